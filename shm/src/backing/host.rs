@@ -1,0 +1,70 @@
+//! What the kernel says about this host's memory, through `/proc` and `/sys`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use nix::sys::statfs::Statfs;
+
+use super::Backing;
+use crate::Error;
+
+fn number(path: impl AsRef<Path>) -> Option<u64> {
+    fs::read_to_string(path).ok()?.trim().parse().ok()
+}
+
+/// The mappable size of a devdax device, whose `st_size` is zero.
+pub fn device_size(path: &Path, device: u64) -> Result<u64, Error> {
+    let sysfs = format!("/sys/dev/char/{}:{}", libc::major(device), libc::minor(device));
+    let sysfs = Path::new(&sysfs);
+    let is_dax = fs::read_link(sysfs.join("subsystem")).is_ok_and(|link| link.ends_with("dax"));
+    let align = number(sysfs.join("align")).filter(|&align| align > 0).unwrap_or(2 << 20);
+    match number(sysfs.join("size")) {
+        Some(size) if is_dax && size >= align => Ok(size / align * align),
+        _ => Err(Error::NotARegion { path: path.to_owned(), why: "it is not a devdax device" }),
+    }
+}
+
+/// The mount points of hugetlbfs.
+pub fn huge_page_mounts() -> Vec<PathBuf> {
+    let mounts = fs::read_to_string("/proc/self/mounts").unwrap_or_default();
+    let mount_point = |line: &str| match line.split(' ').collect::<Vec<_>>()[..] {
+        [_, point, "hugetlbfs", ..] => Some(point.replace("\\040", " ").into()),
+        _ => None,
+    };
+    mounts.lines().filter_map(mount_point).collect()
+}
+
+/// The bytes that a new file on this file system could take.
+pub fn free_bytes(file_system: &Statfs) -> u64 {
+    let block = file_system.block_size() as u64;
+    // A file system mounted without a size reports no blocks.
+    let quota = match file_system.blocks() {
+        0 => u64::MAX,
+        _ => file_system.blocks_available().saturating_mul(block),
+    };
+    quota.min(match Backing::of(file_system) {
+        Backing::HugePages => free_huge_pages(block) * block,
+        Backing::Tmpfs => free_memory(),
+        Backing::Device | Backing::File => u64::MAX,
+    })
+}
+
+fn free_huge_pages(page: u64) -> u64 {
+    let pool = |name| number(format!("/sys/kernel/mm/hugepages/hugepages-{}kB/{name}", page >> 10));
+    pool("free_hugepages").unwrap_or(0).saturating_sub(pool("resv_hugepages").unwrap_or(0))
+}
+
+/// A tmpfs may promise more than the host or the cgroup has, and taking that wakes the OOM killer.
+fn free_memory() -> u64 {
+    let field = |file: &str, prefix: &str| {
+        let text = fs::read_to_string(file).ok()?;
+        text.lines().find_map(|line| Some(line.strip_prefix(prefix)?.trim().to_owned()))
+    };
+    let host = field("/proc/meminfo", "MemAvailable:")
+        .and_then(|text| text.strip_suffix(" kB")?.parse::<u64>().ok())
+        .map(|kib| kib << 10);
+    let cgroup =
+        Path::new("/sys/fs/cgroup").join(field("/proc/self/cgroup", "0::/").unwrap_or_default());
+    let limits = cgroup.ancestors().filter_map(|group| number(group.join("memory.max")));
+    limits.chain(host).min().unwrap_or(u64::MAX)
+}

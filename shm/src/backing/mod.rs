@@ -1,0 +1,101 @@
+//! The memory behind a region: a devdax device, a file on hugetlbfs, or a file on tmpfs.
+
+mod host;
+mod site;
+
+use std::fs::{self, File};
+use std::io::{ErrorKind, Read};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::path::Path;
+use std::sync::Arc;
+
+use memmap2::{MmapOptions, MmapRaw};
+use nix::sys::statfs::{self, Statfs};
+pub use site::{Placement, Site};
+
+use crate::Error;
+
+/// The kind of memory behind a region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backing {
+    /// A devdax character device, such as CXL memory.
+    Device,
+    /// A file on hugetlbfs.
+    HugePages,
+    /// A file on tmpfs, such as `/dev/shm`.
+    Tmpfs,
+    /// A file on any other file system.
+    File,
+}
+
+impl Backing {
+    fn of(file_system: &Statfs) -> Self {
+        match file_system.filesystem_type() {
+            statfs::HUGETLBFS_MAGIC => Self::HugePages,
+            statfs::TMPFS_MAGIC => Self::Tmpfs,
+            _ => Self::File,
+        }
+    }
+
+    /// `devdax`, `hugetlbfs`, `tmpfs` or `file`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Device => "devdax",
+            Self::HugePages => "hugetlbfs",
+            Self::Tmpfs => "tmpfs",
+            Self::File => "file",
+        }
+    }
+}
+
+pub(crate) struct Opened {
+    pub file: File,
+    pub map: Arc<MmapRaw>,
+    pub backing: Backing,
+}
+
+impl Opened {
+    /// Maps from offset zero: a device maps the wrong place, silently, from an unaligned one.
+    fn map(file: File, path: &Path, backing: Backing, len: u64) -> Result<Self, Error> {
+        let map = MmapOptions::new().len(len as usize).map_raw(&file);
+        Ok(Self { map: Arc::new(map.map_err(Error::io("map", path))?), file, backing })
+    }
+}
+
+/// Opens and maps the whole of an existing file or device.
+pub(crate) fn open(path: &Path) -> Result<Opened, Error> {
+    let file = options().open(path).map_err(Error::io("open", path))?;
+    let metadata = file.metadata().map_err(Error::io("examine", path))?;
+    if metadata.file_type().is_char_device() {
+        let size = host::device_size(path, metadata.rdev())?;
+        return Opened::map(file, path, Backing::Device, size);
+    }
+    if !metadata.is_file() || metadata.len() == 0 {
+        return Err(Error::NotARegion { path: path.to_owned(), why: "it has no superblock" });
+    }
+    let file_system = statfs::fstatfs(&file).map_err(Error::io("examine", path))?;
+    Opened::map(file, path, Backing::of(&file_system), metadata.len())
+}
+
+/// Other users can write to `/dev/shm`, so a symbolic link there is never followed.
+fn options() -> fs::OpenOptions {
+    let mut options = File::options();
+    options.read(true).write(true).custom_flags(libc::O_NOFOLLOW);
+    options
+}
+
+/// Whether this is a file of our user's in which no superblock was ever written.
+pub(crate) fn is_unfinished(path: &Path) -> bool {
+    let Ok(file) = options().open(path) else { return false };
+    let mut magic = Vec::new();
+    file.metadata().is_ok_and(|it| it.is_file() && it.uid() == nix::unistd::geteuid().as_raw())
+        && file.take(8).read_to_end(&mut magic).is_ok()
+        && magic.iter().all(|&byte| byte == 0)
+}
+
+pub(crate) fn unlink(path: &Path) -> Result<(), Error> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(Error::io("remove", path)(error)),
+        _ => Ok(()),
+    }
+}

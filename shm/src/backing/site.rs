@@ -1,0 +1,156 @@
+//! Choosing where a new region goes, and reserving its memory.
+
+use std::fs::{self, Permissions};
+use std::io::ErrorKind;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+use nix::fcntl::{FallocateFlags, fallocate};
+use nix::sys::statfs::statfs;
+use nix::unistd::{AccessFlags, access};
+
+use super::{Backing, Opened, host};
+use crate::Error;
+
+const MIB: u64 = 1 << 20;
+/// With 32 lanes, this has room for 4 MiB batches.
+const DEFAULT_SIZE: u64 = 576 * MIB;
+/// Fewer free huge pages than this are not worth a smaller region.
+const LEAST_ON_HUGE_PAGES: u64 = 32 * MIB;
+
+/// What the user asked for.
+#[derive(Clone, Debug)]
+pub struct Placement {
+    /// A device, a directory to put the region in, or a file that does not exist yet.
+    pub path: Option<PathBuf>,
+    /// With none: the whole of a device, or a default that fits what is free.
+    pub size: Option<u64>,
+    /// The permissions of a new file.
+    pub mode: u32,
+    /// Whether a device's contents may be destroyed.
+    pub overwrite_device: bool,
+}
+
+/// A place that seems to have room for a region.
+#[derive(Clone, Debug)]
+pub struct Site {
+    path: PathBuf,
+    backing: Backing,
+    size: u64,
+    placement: Placement,
+}
+
+impl Placement {
+    /// The sites to try, best first. A configured path is the only one; otherwise they are the
+    /// hugetlbfs mounts that have free pages, then `/dev/shm`. A new file is called `name`.
+    pub fn sites(&self, name: &str) -> Vec<Result<Site, Error>> {
+        if let Some(path) = &self.path {
+            return vec![self.configured(path, name)];
+        }
+        let huge = host::huge_page_mounts()
+            .into_iter()
+            .filter(|mount| access(mount, AccessFlags::W_OK).is_ok())
+            .filter_map(|mount| self.in_file(mount.join(name)).ok())
+            .filter(|site| self.size.is_some() || site.size >= LEAST_ON_HUGE_PAGES);
+        huge.map(Ok).chain([self.in_file(Path::new("/dev/shm").join(name))]).collect()
+    }
+
+    fn configured(&self, path: &Path, name: &str) -> Result<Site, Error> {
+        let path = std::path::absolute(path).map_err(Error::io("resolve", path))?;
+        match fs::metadata(&path) {
+            Ok(found) if found.is_dir() => self.in_file(path.join(name)),
+            Ok(found) if found.file_type().is_char_device() => {
+                let path = fs::canonicalize(&path).map_err(Error::io("resolve", &path))?;
+                let free = host::device_size(&path, found.rdev())?;
+                match self.size.unwrap_or(free) {
+                    wanted if wanted > free => Err(Error::NoSpace { path, wanted, free }),
+                    size => Ok(self.site(path, Backing::Device, size)),
+                }
+            }
+            Ok(_) => Err(Error::Occupied { path }),
+            Err(error) if error.kind() == ErrorKind::NotFound => self.in_file(path),
+            Err(error) => Err(Error::io("examine", &path)(error)),
+        }
+    }
+
+    fn in_file(&self, path: PathBuf) -> Result<Site, Error> {
+        let directory = path.parent().unwrap_or(&path);
+        let file_system = statfs(directory).map_err(Error::io("examine", directory))?;
+        let (backing, free) = (Backing::of(&file_system), host::free_bytes(&file_system));
+        let page = file_system.block_size() as u64;
+        // Huge pages are set aside for this. Other memory is shared, so a quarter is left alone.
+        let share = if backing == Backing::HugePages { free } else { free / 4 * 3 / MIB * MIB };
+        let size = self.size.unwrap_or(DEFAULT_SIZE.min(share).max(MIB));
+        match size.checked_next_multiple_of(page) {
+            Some(size) if size <= free => Ok(self.site(path, backing, size)),
+            _ => Err(Error::NoSpace { path: directory.to_owned(), wanted: size, free }),
+        }
+    }
+
+    fn site(&self, path: PathBuf, backing: Backing, size: u64) -> Site {
+        Site { path, backing, size, placement: self.clone() }
+    }
+}
+
+impl Site {
+    /// The region's file or device.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The bytes that the region may use.
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// Treats an existing file as a device: formatted in place and never removed. This is for tests
+    /// on hosts that have no device.
+    pub fn emulated_device(path: &Path, size: u64, overwrite_device: bool) -> Self {
+        let placement = Placement { path: None, size: None, mode: 0, overwrite_device };
+        placement.site(path.to_owned(), Backing::Device, size)
+    }
+
+    pub(crate) fn may_overwrite(&self) -> bool {
+        self.placement.overwrite_device
+    }
+
+    /// Opens the device, or creates the file with all of its memory. A page that is only promised
+    /// would raise SIGBUS when it is first touched.
+    pub(crate) fn reserve(&self) -> Result<Opened, Error> {
+        let Self { path, backing, size, placement } = self;
+        if *backing == Backing::Device {
+            return Ok(Opened { backing: *backing, ..super::open(path)? });
+        }
+        let file = match super::options().create_new(true).mode(0o600).open(path) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                return Err(Error::Occupied { path: path.clone() });
+            }
+            created => created.map_err(Error::io("create", path))?,
+        };
+        let opened = self.allocate(&file).and_then(|()| {
+            let mode = Permissions::from_mode(placement.mode);
+            file.set_permissions(mode).map_err(Error::io("set the permissions of", path))?;
+            Opened::map(file, path, *backing, *size)
+        });
+        opened.inspect_err(|_| drop(super::unlink(path)))
+    }
+
+    /// In pieces, since tmpfs undoes a call that a signal interrupts.
+    fn allocate(&self, file: &fs::File) -> Result<(), Error> {
+        let mut done = 0;
+        while done < self.size {
+            let piece = (self.size - done).min(16 * MIB);
+            match fallocate(file, FallocateFlags::empty(), done as i64, piece as i64) {
+                Ok(()) => done += piece,
+                Err(Errno::EINTR) => {}
+                Err(Errno::ENOSPC | Errno::ENOMEM) => {
+                    let path = self.path.parent().unwrap_or(&self.path).to_owned();
+                    return Err(Error::NoSpace { path, wanted: self.size, free: done });
+                }
+                Err(errno) => return Err(Error::io("reserve memory for", &self.path)(errno)),
+            }
+        }
+        Ok(())
+    }
+}

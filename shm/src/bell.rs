@@ -1,0 +1,83 @@
+//! Wake-ups: a futex word that costs the ringer a system call only when somebody sleeps on it.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use crate::layout::STRIDE;
+use crate::memory::{AtomicU64, Memory, full_fence};
+
+/// The word's low bit. A ring that finds it set adds one, which clears it and changes the word.
+const SLEEPERS: u64 = 1;
+
+/// Wakes the threads of one host that wait for something. It keeps no count of them, so one that
+/// dies asleep leaves nothing to clean up. A bell only shortens waits: every wait has a timeout.
+#[derive(Clone)]
+pub struct Bell(Memory);
+
+/// A promise to be woken by any ring that follows [`Bell::arm`].
+pub struct Alarm<'a> {
+    word: &'a AtomicU64,
+    armed: u64,
+}
+
+impl Bell {
+    pub(crate) fn shared(line: Memory) -> Self {
+        Self(line)
+    }
+
+    /// A bell for the threads of this process.
+    pub fn private() -> Self {
+        Self(Memory::private(2 * STRIDE).window(STRIDE, 1))
+    }
+
+    /// Call this, then check once more for what is awaited, then [`Alarm::wait`].
+    pub fn arm(&self) -> Alarm<'_> {
+        let word = &self.0.all()[0];
+        let armed = word.fetch_or(SLEEPERS, Relaxed) | SLEEPERS;
+        // Pairs with the fence in `take_sleepers`: either we see the news, or the ringer sees us.
+        full_fence();
+        Alarm { word, armed }
+    }
+
+    /// Wakes all sleepers. Call it after publishing.
+    #[inline]
+    pub fn ring(&self) {
+        if self.take_sleepers() {
+            futex(&self.0.all()[0], libc::FUTEX_WAKE, i32::MAX as u32, None);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn take_sleepers(&self) -> bool {
+        let word = &self.0.all()[0];
+        full_fence();
+        let seen = word.load(Relaxed);
+        if seen & SLEEPERS == 0 {
+            return false;
+        }
+        // If this fails, another ringer has changed the word already.
+        let _ = word.compare_exchange(seen, seen.wrapping_add(1), Relaxed, Relaxed);
+        true
+    }
+}
+
+impl Alarm<'_> {
+    /// Sleeps until a ring, a signal or the timeout.
+    pub fn wait(self, timeout: Duration) {
+        let timeout = libc::timespec {
+            tv_sec: timeout.as_secs().try_into().unwrap_or(i32::MAX.into()),
+            tv_nsec: timeout.subsec_nanos().into(),
+        };
+        futex(self.word, libc::FUTEX_WAIT, self.armed as u32, Some(&timeout));
+    }
+}
+
+const _: () = assert!(cfg!(target_endian = "little"), "the futex is the word's low half");
+
+#[cold]
+fn futex(word: &AtomicU64, operation: libc::c_int, value: u32, timeout: Option<&libc::timespec>) {
+    let timeout = timeout.map_or(std::ptr::null(), std::ptr::from_ref);
+    // SAFETY: both pointers are valid for the call, which only reads through them. Every way in
+    // which it can fail means "look again", which callers do anyway.
+    unsafe { libc::syscall(libc::SYS_futex, std::ptr::from_ref(word), operation, value, timeout) };
+}

@@ -1,0 +1,130 @@
+//! A ring of 64-byte slots with one writer and any number of readers: the GOI, and the notices.
+//!
+//! The writer never waits for a reader. It publishes `reclaimed` before it overwrites; a reader
+//! copies, then checks `reclaimed`, and so gets either intact slots or [`Lapped`].
+
+use crate::memory::{LINE, Memory, full_fence, validation_fence};
+
+/// What was asked for has been overwritten.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Lapped;
+
+/// Reads a broadcast ring. Positions count slots from zero.
+#[derive(Clone)]
+pub struct RingReader {
+    pub(crate) slots: Memory,
+    pub(crate) control: Memory,
+    pub(crate) head_at: usize,
+    pub(crate) reclaimed_at: usize,
+}
+
+impl RingReader {
+    /// Slots published so far.
+    #[inline]
+    pub fn head(&self) -> u64 {
+        self.control.observe(self.head_at)
+    }
+
+    /// The first position that is still intact.
+    #[inline]
+    pub fn oldest(&self) -> u64 {
+        self.control.observe(self.reclaimed_at)
+    }
+
+    /// Copies slots from position `from` on. They lie below a [`head`](Self::head) seen earlier.
+    #[inline]
+    pub fn copy(&self, from: u64, into: &mut [[u64; LINE]]) -> Result<(), Lapped> {
+        self.slots.slots(LINE, from, from + into.len() as u64, Memory::invalidate);
+        for (slot, position) in into.iter_mut().zip(from..) {
+            *slot = self.slots.load(self.word_of(position));
+        }
+        validation_fence();
+        if self.oldest() > from { Err(Lapped) } else { Ok(()) }
+    }
+
+    #[inline]
+    fn word_of(&self, position: u64) -> usize {
+        (position as usize).wrapping_mul(LINE) & (self.slots.words() - 1)
+    }
+
+    #[inline]
+    fn capacity(&self) -> u64 {
+        (self.slots.words() / LINE) as u64
+    }
+}
+
+/// Writes a broadcast ring.
+pub struct RingWriter {
+    ring: RingReader,
+    head: u64,
+    published: u64,
+    /// Positions below this can be written without reclaiming more.
+    writable: u64,
+    /// Positions from here on must stay intact.
+    kept: u64,
+}
+
+impl RingWriter {
+    pub(crate) fn new(ring: RingReader) -> Self {
+        let (head, writable) = (ring.head(), ring.oldest() + ring.capacity());
+        Self { ring, head, published: head, writable, kept: u64::MAX }
+    }
+
+    /// Slots written so far, published or not.
+    #[inline]
+    pub fn head(&self) -> u64 {
+        self.head
+    }
+
+    /// Slots that can be pushed before one that is kept would be overwritten.
+    #[inline]
+    pub fn room(&self) -> u64 {
+        self.kept.saturating_add(self.ring.capacity()).saturating_sub(self.head)
+    }
+
+    /// Writes a slot, which readers see once it is published.
+    ///
+    /// # Panics
+    /// When there is no [`room`](Self::room).
+    #[inline]
+    pub fn push(&mut self, slot: [u64; LINE]) {
+        if self.head == self.writable {
+            self.reclaim();
+        }
+        self.ring.slots.store(self.ring.word_of(self.head), slot);
+        self.head += 1;
+    }
+
+    /// Gives up a 16th of the ring, so that the fence is rare and readers keep the rest.
+    #[cold]
+    fn reclaim(&mut self) {
+        assert!(self.room() > 0, "pushed to a full ring");
+        let capacity = self.ring.capacity();
+        let reclaimed = (self.head - capacity + capacity.div_ceil(16)).min(self.kept);
+        self.ring.control.publish(self.ring.reclaimed_at, reclaimed);
+        // Pairs with the fence in `RingReader::copy`: who sees an overwrite also sees `reclaimed`.
+        full_fence();
+        self.writable = reclaimed + capacity;
+    }
+
+    pub(crate) fn keep_from(&mut self, position: u64) {
+        self.kept = position;
+    }
+
+    #[inline]
+    pub(crate) fn has_unpublished(&self) -> bool {
+        self.head != self.published
+    }
+
+    /// Publishes what was pushed, and says whether there was anything.
+    #[inline]
+    pub(crate) fn publish(&mut self) -> bool {
+        if !self.has_unpublished() {
+            return false;
+        }
+        self.ring.slots.slots(LINE, self.published, self.head, Memory::write_back);
+        self.ring.control.publish(self.ring.head_at, self.head);
+        self.published = self.head;
+        true
+    }
+}

@@ -1,0 +1,52 @@
+//! The cache-line instructions behind [`Coherence::Flush`](crate::Coherence::Flush).
+
+#[cfg(target_arch = "x86_64")]
+mod arch {
+    use std::arch::asm;
+    use std::arch::x86_64::{__cpuid, __cpuid_count};
+
+    pub fn available() -> bool {
+        const CLFLUSHOPT_AND_CLWB: u32 = 1 << 23 | 1 << 24;
+        __cpuid(0).eax >= 7 && __cpuid_count(7, 0).ebx & CLFLUSHOPT_AND_CLWB == CLFLUSHOPT_AND_CLWB
+    }
+
+    /// Starts to write the line back to memory. It has arrived after the next [`fence`].
+    pub fn write_back<T>(line: &T) {
+        // SAFETY: the reference is to mapped memory, whose value the instruction leaves alone. A
+        // region refuses flush mode unless `available`.
+        unsafe { asm!("clwb [{}]", in(reg) line, options(nostack, preserves_flags)) }
+    }
+
+    /// Starts to drop the line from this host's caches. It is gone after the next [`fence`].
+    pub fn evict<T>(line: &T) {
+        // SAFETY: as in `write_back`.
+        unsafe { asm!("clflushopt [{}]", in(reg) line, options(nostack, preserves_flags)) }
+    }
+
+    /// `mfence`, because no lighter fence orders `clflushopt` before a later load.
+    pub fn fence() {
+        // SAFETY: the instruction has no operands, and every x86-64 processor has it.
+        unsafe { asm!("mfence", options(nostack, preserves_flags)) }
+    }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+mod arch {
+    pub fn available() -> bool {
+        false
+    }
+
+    pub fn fence() {
+        unreachable!("a region refuses flush mode on this architecture")
+    }
+
+    pub fn write_back<T>(_: &T) {
+        fence()
+    }
+
+    pub fn evict<T>(_: &T) {
+        fence()
+    }
+}
+
+pub(crate) use arch::{available, evict, fence, write_back};

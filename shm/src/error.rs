@@ -1,0 +1,58 @@
+//! What can go wrong while a region is placed, created or opened.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use bytesize::ByteSize;
+
+/// A failure, with its cause. [`Error::help`] says what to do about it.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each variant's message is its documentation")]
+pub enum Error {
+    #[error("cannot {action} {path:?}: {source}")]
+    Io { action: &'static str, path: PathBuf, source: io::Error },
+    #[error("cannot reserve {} in {path:?}: {} is free", ByteSize(*wanted), ByteSize(*free))]
+    NoSpace { path: PathBuf, wanted: u64, free: u64 },
+    #[error("a region of {} is too small for {lanes} lanes, which need {}", ByteSize(*size), ByteSize(*least))]
+    TooSmall { size: u64, lanes: u16, least: u64 },
+    #[error(
+        "{path:?} has layout version {found}, and this build reads version {}",
+        crate::LAYOUT_VERSION
+    )]
+    LayoutVersion { path: PathBuf, found: u64 },
+    #[error("{path:?} is not a usable region: {why}")]
+    NotARegion { path: PathBuf, why: &'static str },
+    #[error("{path:?} already exists and is not this log's region")]
+    Occupied { path: PathBuf },
+    #[error("the device {path:?} holds data that is not this log's")]
+    ForeignBytes { path: PathBuf },
+    #[error("{path:?} is still in use by another process")]
+    InUse { path: PathBuf },
+    #[error("this processor cannot flush cache lines from user space")]
+    NoFlush,
+}
+
+impl Error {
+    /// What the user can do next, where there is something to say.
+    pub fn help(&self) -> Option<&'static str> {
+        Some(match self {
+            Self::Io { .. } | Self::NotARegion { .. } => return None,
+            Self::NoSpace { .. } => {
+                "lower region.size, or make room (a container gets more with --shm-size)"
+            }
+            Self::TooSmall { .. } => "raise region.size, or lower region.lanes",
+            Self::LayoutVersion { .. } => "use the same release for the server and its clients",
+            Self::Occupied { .. } => "remove it if nothing needs it, or choose another region.path",
+            Self::ForeignBytes { .. } => "to destroy that data, set region.overwrite_device=true",
+            Self::InUse { .. } => "stop the server and the clients that are attached to it",
+            Self::NoFlush => "set region.coherence=coherent",
+        })
+    }
+
+    pub(crate) fn io<E: Into<io::Error>>(
+        action: &'static str,
+        path: &Path,
+    ) -> impl FnOnce(E) -> Self {
+        move |source| Self::Io { action, path: path.to_owned(), source: source.into() }
+    }
+}

@@ -1,0 +1,77 @@
+//! How many of each part a region has, and how a given size is divided among them.
+
+use crate::Error;
+use crate::layout::{Layout, PAGE};
+
+/// The sizes of a region's parts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Geometry {
+    /// Producers that can write at once.
+    pub lanes: u16,
+    /// Sequencers that can take turns.
+    pub seats: u16,
+    /// Headers in each lane: a power of two.
+    pub lane_slots: u32,
+    /// Payload bytes in each lane: a multiple of eight.
+    pub lane_bytes: u64,
+    /// Entries in each seat's GOI: a power of two.
+    pub goi_slots: u32,
+    /// Notices in each seat's ring: a power of two.
+    pub notice_slots: u32,
+}
+
+impl Geometry {
+    /// The most lanes that a region can have.
+    pub const MAX_LANES: u16 = 1024;
+    const MAX_SEATS: u16 = 16;
+    const MAX_LANE_BYTES: u64 = 1 << 40;
+
+    /// Divides `size` bytes: at most a 32nd for each GOI, and of each lane's share at most a 16th
+    /// for headers and their verdicts. Payloads get the rest.
+    pub fn fit(size: u64, lanes: u16, seats: u16) -> Result<Self, Error> {
+        assert!((1..=Self::MAX_LANES).contains(&lanes) && (1..=Self::MAX_SEATS).contains(&seats));
+        let least = Self {
+            lanes,
+            seats,
+            lane_slots: 128,
+            lane_bytes: 32 << 10,
+            goi_slots: 8192,
+            notice_slots: 2048,
+        };
+        if size < least.bytes() {
+            return Err(Error::TooSmall { size, lanes, least: least.bytes() });
+        }
+        let slots = |bytes: u64, each: u64, least: u32, most: u32| {
+            1 << (bytes / each).clamp(least.into(), most.into()).ilog2()
+        };
+        let (spare, lanes, seats) = (size - least.bytes(), u64::from(lanes), u64::from(seats));
+        let mut fitted = Self {
+            goi_slots: slots(spare / 32, 64, least.goi_slots, 1 << 22),
+            lane_slots: slots(spare / lanes / 16, 64 + 24 * seats, least.lane_slots, 1 << 16),
+            ..least
+        };
+        let share = (size - fitted.bytes()) / lanes / PAGE * PAGE;
+        fitted.lane_bytes = (fitted.lane_bytes + share).min(Self::MAX_LANE_BYTES);
+        Ok(fitted)
+    }
+
+    /// The bytes that the region needs.
+    pub fn bytes(&self) -> u64 {
+        Layout::of(self).words as u64 * 8
+    }
+
+    /// The largest payload. At a quarter of the lane, a lane that has no room is over half full.
+    pub fn max_payload(&self) -> u32 {
+        (self.lane_bytes / 4).min(1 << 30) as u32
+    }
+
+    pub(crate) fn is_valid(&self) -> bool {
+        (1..=Self::MAX_LANES).contains(&self.lanes)
+            && (1..=Self::MAX_SEATS).contains(&self.seats)
+            && (8..=Self::MAX_LANE_BYTES).contains(&self.lane_bytes)
+            && self.lane_bytes.is_multiple_of(8)
+            && [self.lane_slots, self.goi_slots, self.notice_slots]
+                .iter()
+                .all(|slots| slots.is_power_of_two() && *slots <= 1 << 26)
+    }
+}

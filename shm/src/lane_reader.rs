@@ -1,0 +1,137 @@
+//! The sequencer's end of a lane. It trusts nothing that it finds there.
+
+use crate::lane::IMPOSSIBLY_FAR;
+use crate::layout::{LaneParts, Parts, lane, mailbox};
+use crate::memory::{LINE, Memory};
+use crate::{LaneId, Slot};
+
+/// The high half of a quarantine token, so that no plain fill of memory looks like its echo.
+const TOKEN: u64 = 0x5EA1_ED0F << 32;
+
+/// Takes headers from one lane, in order, each once.
+pub struct LaneReader {
+    id: LaneId,
+    lane: LaneParts,
+    mailbox: Memory,
+    max_payload: u32,
+    /// The next header to take, and the end of the payload before it.
+    next: u64,
+    payload_end: u64,
+    /// The head as last observed.
+    head: u64,
+    quarantines: u32,
+    quarantined: bool,
+}
+
+impl LaneReader {
+    pub(crate) fn new(parts: &Parts, seat: usize, id: LaneId) -> Self {
+        Self {
+            id,
+            lane: parts.lane(id),
+            mailbox: parts.mailbox(seat, id).control,
+            max_payload: parts.geometry.max_payload(),
+            next: 0,
+            payload_end: 0,
+            head: 0,
+            quarantines: 0,
+            quarantined: false,
+        }
+    }
+
+    /// The lane's number.
+    #[inline]
+    pub fn id(&self) -> LaneId {
+        self.id
+    }
+
+    /// Headers taken so far.
+    #[inline]
+    pub fn position(&self) -> u64 {
+        self.next
+    }
+
+    /// Where the last header's payload ends.
+    #[inline]
+    pub fn payload_end(&self) -> u64 {
+        self.payload_end
+    }
+
+    /// Whether the lane is ignored until a new owner repairs it.
+    #[inline]
+    pub fn is_quarantined(&self) -> bool {
+        self.quarantined
+    }
+
+    /// The `global_seq` whose release the owner last waited for, and that owner's generation.
+    pub fn waits_for(&self) -> (u64, u32) {
+        let control = &self.lane.control;
+        (control.observe(lane::WAITS_FOR), control.observe(lane::GENERATION) as u32)
+    }
+
+    /// Looks for new headers, and returns the position after the last.
+    #[inline]
+    pub fn refresh(&mut self) -> u64 {
+        if self.quarantined && !self.try_resume() {
+            return self.head;
+        }
+        let head = self.lane.control.observe(lane::HEAD);
+        if head != self.head {
+            if head < self.head || head - self.next > self.lane.slots() {
+                self.quarantine();
+            } else {
+                self.lane.headers.slots(LINE, self.head, head, Memory::invalidate);
+                self.head = head;
+            }
+        }
+        self.head
+    }
+
+    /// Headers that [`refresh`](Self::refresh) has found and that are not yet taken.
+    #[inline]
+    pub fn backlog(&self) -> u64 {
+        self.head - self.next
+    }
+
+    /// Copies the next header and has `parse` interpret the copy. If it is out of place, or `parse`
+    /// rejects it, the lane is quarantined.
+    #[inline]
+    pub fn take<T>(&mut self, parse: impl FnOnce(Slot) -> Option<T>) -> Option<T> {
+        if self.next == self.head {
+            return None;
+        }
+        let slot = Slot::decode(self.lane.headers.load(self.lane.word_of(self.next)));
+        let in_place = slot.position == self.next as u32
+            && slot.len <= self.max_payload
+            && slot.payload_at.wrapping_sub(self.payload_end) < IMPOSSIBLY_FAR;
+        let Some(header) = in_place.then(|| parse(slot)).flatten() else {
+            self.quarantine();
+            return None;
+        };
+        self.next += 1;
+        self.payload_end = slot.payload_at.wrapping_add(slot.len.into());
+        Some(header)
+    }
+
+    #[cold]
+    fn quarantine(&mut self) {
+        self.head = self.next;
+        self.quarantined = true;
+        self.quarantines = self.quarantines.wrapping_add(1);
+        self.mailbox.store(mailbox::RESUME, [self.next, self.payload_end]);
+        self.mailbox.write_back(mailbox::RESUME, 2);
+        self.mailbox.publish(mailbox::QUARANTINE, self.token());
+    }
+
+    #[cold]
+    fn try_resume(&mut self) -> bool {
+        if self.lane.control.observe(lane::REPAIRED) == self.token() {
+            self.quarantined = false;
+            self.mailbox.publish(mailbox::QUARANTINE, 0);
+        }
+        !self.quarantined
+    }
+
+    fn token(&self) -> u64 {
+        TOKEN | u64::from(self.quarantines)
+    }
+}

@@ -1,0 +1,341 @@
+//! A producer's end of a lane: it writes payloads and headers, reads their verdicts, and reuses the
+//! space of those that the sequencer has released.
+//!
+//! ```text
+//! headers:   free ≤ scanned ≤ published ≤ head ≤ free + slots
+//! payloads:  reclaimed ≤ free_bytes ≤ payload_head ≤ reclaimed + bytes
+//! ```
+
+use crate::lane::IMPOSSIBLY_FAR;
+use crate::layout::{LaneParts, Mailbox, Parts, lane, mailbox, seat};
+use crate::lock::Lock;
+use crate::memory::{LINE, Memory, full_fence};
+use crate::{Bell, LaneId, RawVerdict, Slot};
+
+/// The right to write one lane.
+pub struct LaneWriter {
+    id: LaneId,
+    lane: LaneParts,
+    mailbox: Mailbox,
+    seat: Memory,
+    work: Bell,
+    generation: u32,
+
+    head: u64,
+    published: u64,
+    /// Headers below this have had their verdicts read, except those in `waiting`.
+    scanned: u64,
+    waiting: Vec<u64>,
+    /// Headers below this were written by earlier owners.
+    inherited: u64,
+    free: u64,
+    /// The `committed_seq` at which verdicts were last read.
+    polled: u64,
+    /// The highest `global_seq` among the verdicts read, and among the headers freed.
+    answered_through: u64,
+    freed_through: u64,
+    waits_for: u64,
+
+    payload_head: u64,
+    /// `payload_head` modulo the ring's size.
+    offset: usize,
+    free_bytes: u64,
+    reclaimed: u64,
+    intent: u64,
+    /// The length that `reserve` has made room for.
+    reserved: Option<usize>,
+
+    _lock: Option<Lock>,
+}
+
+impl LaneWriter {
+    /// Takes over the cursors of the lane's last owner, repairing a quarantined lane first. If they
+    /// are garbage that the sequencer has yet to see, this shows it the garbage and gives up.
+    pub(crate) fn inherit(
+        parts: &Parts,
+        seat: usize,
+        id: LaneId,
+        lock: Option<Lock>,
+    ) -> Option<Self> {
+        let (lane, mailbox) = (parts.lane(id), parts.mailbox(seat, id));
+        let control = &lane.control;
+        let token = mailbox.control.observe(mailbox::QUARANTINE);
+        if token != 0 && control.observe(lane::REPAIRED) != token {
+            repair(&lane, &mailbox, token);
+        }
+        let [head, free, payload_head, reclaimed, intent] =
+            [lane::HEAD, lane::FREE, lane::PAYLOAD_HEAD, lane::RECLAIMED, lane::INTENT]
+                .map(|cursor| control.observe(cursor));
+        let within = |low: u64, high: u64, most| high.checked_sub(low).is_some_and(|n| n <= most);
+        if !(within(free, head, lane.slots())
+            && within(mailbox.control.observe(mailbox::ANSWERED), head, lane.slots())
+            && within(reclaimed, payload_head, lane.bytes())
+            && within(reclaimed, intent, lane.bytes()))
+        {
+            control.publish(lane::HEAD, u64::MAX);
+            parts.work_bell().ring();
+            return None;
+        }
+        let generation = (control.observe(lane::GENERATION) as u32).wrapping_add(1);
+        control.publish(lane::WAITS_FOR, 0);
+        control.publish(lane::GENERATION, generation.into());
+        let seat = parts.seat_control(seat);
+        // Which entries the last owner freed is not known, but none came after this one.
+        let freed_through = seat.observe(seat::COMMITTED);
+        Some(Self {
+            id,
+            work: parts.work_bell(),
+            generation,
+            head,
+            published: head,
+            scanned: free,
+            waiting: Vec::with_capacity(lane.slots() as usize),
+            inherited: head,
+            free,
+            polled: 0,
+            answered_through: 0,
+            freed_through,
+            waits_for: 0,
+            payload_head,
+            offset: (payload_head % lane.bytes()) as usize,
+            free_bytes: reclaimed,
+            reclaimed,
+            intent,
+            reserved: None,
+            lane,
+            mailbox,
+            seat,
+            _lock: lock,
+        })
+    }
+
+    /// The lane's number.
+    #[inline]
+    pub fn id(&self) -> LaneId {
+        self.id
+    }
+
+    /// Tells this owner from the lane's earlier and later ones.
+    pub fn generation(&self) -> u32 {
+        self.generation
+    }
+
+    /// Headers pushed whose verdicts have not been read.
+    pub fn unanswered(&self) -> u64 {
+        self.head - self.scanned + self.waiting.len() as u64
+    }
+
+    /// Whether the sequencer has found garbage in the lane, and ignores it while this owner has it.
+    pub fn is_quarantined(&self) -> bool {
+        let token = self.mailbox.control.observe(mailbox::QUARANTINE);
+        token != 0 && self.lane.control.observe(lane::REPAIRED) != token
+    }
+
+    /// Makes room for one header and `len` payload bytes, or says that there is none yet. Room comes
+    /// back only after [`poll`](Self::poll) has read the verdicts.
+    ///
+    /// # Panics
+    /// When `len` is over a quarter of the lane.
+    #[inline]
+    pub fn reserve(&mut self, len: usize) -> bool {
+        assert!(len as u64 <= self.lane.bytes() / 4, "the payload is too large for the lane");
+        let end = self.payload_head + (self.padding(len) + len) as u64;
+        let fits = self.head - self.free < self.lane.slots()
+            && end - self.reclaimed <= self.lane.bytes()
+            || self.make_room(end);
+        self.reserved = fits.then_some(len);
+        fits
+    }
+
+    /// The bytes that [`reserve`](Self::reserve) made room for.
+    #[inline]
+    pub fn payload(&mut self) -> &mut [u8] {
+        let len = self.reserved.expect("no room is reserved");
+        let at = self.start(len);
+        // SAFETY: this value holds the lane's lock.
+        unsafe { self.lane.payload.bytes_mut(at, len) }
+    }
+
+    /// Writes the header of the reserved payload, and returns its position and its payload's. The
+    /// sequencer sees it after [`publish`](Self::publish).
+    #[inline]
+    pub fn push(&mut self, words: [u64; 6]) -> (u64, u64) {
+        let len = self.reserved.take().expect("no room is reserved");
+        let (position, start) = (self.head, self.start(len));
+        let payload_at = self.payload_head + self.padding(len) as u64;
+        let slot = Slot { position: position as u32, payload_at, len: len as u32, words };
+        self.lane.payload.write_back_bytes(start, len);
+        self.lane.headers.store(self.lane.word_of(position), slot.encode());
+        self.head += 1;
+        self.payload_head = payload_at + len as u64;
+        self.offset = start + len;
+        (position, payload_at)
+    }
+
+    /// Hands the pushed headers to the sequencer, and wakes it.
+    #[inline]
+    pub fn publish(&mut self) {
+        if self.head != self.published {
+            self.lane.headers.slots(LINE, self.published, self.head, Memory::write_back);
+            self.lane.control.publish(lane::PAYLOAD_HEAD, self.payload_head);
+            self.lane.control.publish(lane::HEAD, self.head);
+            self.published = self.head;
+            self.work.ring();
+        }
+    }
+
+    /// Whether a header has a verdict that has not been read. It may miss one that was held.
+    #[inline]
+    pub fn has_news(&self) -> bool {
+        self.mailbox.control.observe(mailbox::ANSWERED) > self.scanned
+    }
+
+    /// Calls `each` with the position and verdict of every header that `committed` newly covers.
+    #[inline]
+    pub fn poll(&mut self, committed: u64, mut each: impl FnMut(u64, RawVerdict)) {
+        if committed == self.polled {
+            return;
+        }
+        self.polled = committed;
+        let (mailbox, inherited, mut through) =
+            (&self.mailbox, self.inherited, self.answered_through);
+        let mut is_waiting = |position| {
+            let Some(verdict) = mailbox.read(position, committed) else { return true };
+            through = through.max(verdict.global_seq);
+            if position >= inherited {
+                each(position, verdict);
+            }
+            false
+        };
+        self.waiting.retain(|&position| is_waiting(position));
+        let answered = mailbox.control.observe(mailbox::ANSWERED).min(self.published);
+        for position in self.scanned..answered {
+            if is_waiting(position) {
+                self.waiting.push(position);
+            }
+        }
+        self.scanned = self.scanned.max(answered);
+        self.answered_through = through;
+    }
+
+    /// The third word of a verdict that has one. Read it before the next `reserve`.
+    pub fn extra(&self, position: u64) -> u64 {
+        self.mailbox.extras.observe(self.mailbox.locate(position).0)
+    }
+
+    /// Copies back a payload. It is intact until the `reserve` that follows its verdict.
+    pub fn copy_back(&self, payload_at: u64, into: &mut [u8]) {
+        self.lane.copy_payload(payload_at, into);
+    }
+
+    /// A payload never wraps: one that would starts again at the beginning.
+    #[inline]
+    fn padding(&self, len: usize) -> usize {
+        let left = self.lane.bytes() as usize - self.offset;
+        if len > left { left } else { 0 }
+    }
+
+    #[inline]
+    fn start(&self, len: usize) -> usize {
+        if len > self.lane.bytes() as usize - self.offset { 0 } else { self.offset }
+    }
+
+    #[inline(never)]
+    fn make_room(&mut self, payload_end: u64) -> bool {
+        let released = self.seat.observe(seat::RELEASED);
+        let unreleased = self.free_headers(released);
+        let needed = payload_end.saturating_sub(self.lane.bytes());
+        let blocker = if self.head - self.free == self.lane.slots() || needed > self.free_bytes {
+            unreleased
+        } else if needed <= self.reclaimed || self.reclaim(needed) {
+            return true;
+        } else {
+            self.freed_through
+        };
+        if self.waits_for != blocker {
+            self.waits_for = blocker;
+            self.lane.control.publish(lane::WAITS_FOR, blocker);
+        }
+        false
+    }
+
+    /// Frees the oldest headers, up to the first that is unanswered or not released. Returns that
+    /// one's `global_seq` if it has one, else zero.
+    fn free_headers(&mut self, released: u64) -> u64 {
+        let answered = self.waiting.first().copied().unwrap_or(self.scanned);
+        let (mut free, mut unreleased) = (self.free, 0);
+        if self.answered_through <= released {
+            free = answered;
+            self.freed_through = self.freed_through.max(self.answered_through);
+        }
+        while free < answered {
+            let seq = self.mailbox.read(free, u64::MAX).map_or(0, |verdict| verdict.global_seq);
+            if seq > released {
+                unreleased = seq;
+                break;
+            }
+            self.freed_through = self.freed_through.max(seq);
+            free += 1;
+        }
+        if free != self.free {
+            self.free = free;
+            self.lane.control.publish(lane::FREE, free);
+        }
+        let first_in_use = if free == self.head {
+            self.payload_head
+        } else {
+            Slot::decode(self.lane.headers.load(self.lane.word_of(free))).payload_at
+        };
+        // A header inherited from a damaged lane may say anything.
+        if (self.free_bytes..=self.payload_head).contains(&first_in_use) {
+            self.free_bytes = first_in_use;
+        }
+        unreleased
+    }
+
+    /// Takes payload bytes away from readers: those needed and a 16th of the ring more, so that the
+    /// fences are rare and late readers keep the rest.
+    fn reclaim(&mut self, needed: u64) -> bool {
+        // A new reliable reader moves `released` back, to protect payloads that are free already.
+        let unpinned = |this: &Self| this.seat.observe(seat::RELEASED) >= this.freed_through;
+        if !unpinned(self) {
+            return false;
+        }
+        let reclaimed = (needed + self.lane.bytes() / 16).min(self.free_bytes);
+        self.intent = self.intent.max(reclaimed);
+        self.lane.control.publish(lane::INTENT, self.intent);
+        // Pairs with the fence in `LaneView::keeps`.
+        full_fence();
+        if !unpinned(self) {
+            return false;
+        }
+        self.reclaimed = reclaimed;
+        self.lane.control.publish(lane::RECLAIMED, reclaimed);
+        // Pairs with the fence in `LaneView::copy`: who sees an overwrite also sees `reclaimed`.
+        full_fence();
+        true
+    }
+
+    /// Fills the reserved payload through the modelled atomics.
+    #[cfg(test)]
+    pub(crate) fn fill(&mut self, word: u64) {
+        self.lane.payload.store(self.start(8) / 8, [word]);
+    }
+}
+
+/// Rewrites a quarantined lane's cursors from what the sequencer remembers of it.
+fn repair(lane: &LaneParts, mailbox: &Mailbox, token: u64) {
+    let control = &lane.control;
+    let head = mailbox.control.observe(mailbox::RESUME);
+    let collected = mailbox.control.observe(mailbox::RESUME + 1);
+    // The last owner may have reclaimed payloads that were collected: that must not be undone.
+    let claimed = control.observe(lane::RECLAIMED);
+    let least = collected.saturating_sub(lane.bytes());
+    let reclaimed = if claimed.wrapping_sub(least) < IMPOSSIBLY_FAR / 2 { claimed } else { least };
+    control.publish(lane::INTENT, reclaimed);
+    control.publish(lane::RECLAIMED, reclaimed);
+    control.publish(lane::PAYLOAD_HEAD, collected.max(reclaimed));
+    control.publish(lane::FREE, head.saturating_sub(lane.slots()));
+    control.publish(lane::HEAD, head);
+    control.publish(lane::REPAIRED, token);
+}

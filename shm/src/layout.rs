@@ -1,0 +1,231 @@
+//! Where everything lies, in words from the start of the region.
+//!
+//! Any change here needs a new [`LAYOUT_VERSION`](crate::LAYOUT_VERSION).
+
+use crate::memory::{LINE, Memory};
+use crate::{Bell, Geometry, LaneId};
+
+/// Words between the lines of different writers: two lines, since processors fetch them in pairs.
+pub(crate) const STRIDE: usize = 2 * LINE;
+pub(crate) const PAGE: u64 = 4096;
+pub(crate) const SUPERBLOCK_WORDS: usize = 2 * STRIDE;
+
+/// Readers that can hold publishers back at once.
+pub const READER_SLOTS: usize = 16;
+/// Agents that can keep counters in one seat.
+pub const COUNTER_BLOCKS: usize = 80;
+/// Counters for each of them.
+pub const COUNTERS_PER_BLOCK: usize = 2 * STRIDE;
+/// Words in which a sequencer tells clients its settings.
+pub const POLICY_WORDS: usize = 8;
+
+/// A lane's control words, all written by its owner.
+pub(crate) mod lane {
+    use super::STRIDE;
+
+    // Polled by the collector.
+    /// Headers published.
+    pub const HEAD: usize = 0;
+    /// The `global_seq` that must be released before the owner has room.
+    pub const WAITS_FOR: usize = 1;
+    /// Counts owners.
+    pub const GENERATION: usize = 2;
+    /// Echoes the seat's quarantine token once the lane is in order again.
+    pub const REPAIRED: usize = 3;
+    // Checked by readers.
+    /// Payload bytes below this may have been overwritten.
+    pub const RECLAIMED: usize = STRIDE;
+    /// What `RECLAIMED` may be about to become.
+    pub const INTENT: usize = STRIDE + 1;
+    // Left for the next owner.
+    /// Headers below this are answered and released.
+    pub const FREE: usize = 2 * STRIDE;
+    /// Payload bytes used.
+    pub const PAYLOAD_HEAD: usize = 2 * STRIDE + 1;
+    pub const WORDS: usize = 3 * STRIDE;
+}
+
+/// A reader slot's words, written by its owner.
+pub(crate) mod reader {
+    /// Counts owners.
+    pub const GENERATION: usize = 0;
+    /// The last entry that the owner is done with.
+    pub const POSITION: usize = 1;
+}
+
+/// A seat's control words, written by its GOI writer.
+pub(crate) mod seat {
+    use super::{READER_SLOTS, STRIDE};
+
+    pub const TERM: usize = 0;
+    pub const STATE: usize = 1;
+    pub const POLICY: usize = 8;
+    pub const HEARTBEAT: usize = STRIDE;
+    // One line, so that a client learns all three in one transfer.
+    pub const COMMITTED: usize = 2 * STRIDE;
+    pub const RELEASED: usize = 2 * STRIDE + 1;
+    pub const NOTICES_HEAD: usize = 2 * STRIDE + 2;
+    pub const GOI_RECLAIMED: usize = 3 * STRIDE;
+    pub const NOTICES_RECLAIMED: usize = 3 * STRIDE + 1;
+    /// On a line of its own, since a journal is another writer.
+    pub const DURABLE: usize = 4 * STRIDE;
+    /// For each reader slot, the generation whose pin is in force.
+    pub const PINNED: usize = 5 * STRIDE;
+    pub const WORDS: usize = PINNED + READER_SLOTS.next_multiple_of(STRIDE);
+}
+
+/// What a seat says about one lane.
+pub(crate) mod mailbox {
+    use super::STRIDE;
+
+    /// One past the highest header that has a verdict. Written by the GOI writer.
+    pub const ANSWERED: usize = 0;
+    // Written by the lane's collector.
+    /// Not zero while the lane is quarantined.
+    pub const QUARANTINE: usize = STRIDE;
+    /// The head and the payload head from which a quarantined lane goes on.
+    pub const RESUME: usize = STRIDE + 1;
+    pub const WORDS: usize = 2 * STRIDE;
+}
+
+/// Equal parts, end to end.
+#[derive(Clone, Copy)]
+struct Array {
+    at: usize,
+    words: usize,
+    stride: usize,
+    count: usize,
+}
+
+impl Array {
+    fn get(self, memory: &Memory, index: usize) -> Memory {
+        assert!(index < self.count);
+        memory.window(self.at + index * self.stride, self.words)
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Layout {
+    bells: Array,
+    lane_controls: Array,
+    readers: Array,
+    seat_controls: Array,
+    mailboxes: Array,
+    counters: Array,
+    notices: Array,
+    verdicts: Array,
+    extras: Array,
+    headers: Array,
+    gois: Array,
+    payloads: Array,
+    pub words: usize,
+}
+
+impl Layout {
+    pub fn of(geometry: &Geometry) -> Self {
+        let (lanes, seats) = (usize::from(geometry.lanes), usize::from(geometry.seats));
+        let slots = geometry.lane_slots as usize;
+        let mut end = SUPERBLOCK_WORDS;
+        let mut array = |count: usize, words: usize| {
+            let array = Array { at: end, words, stride: words.next_multiple_of(STRIDE), count };
+            end += count * array.stride;
+            array
+        };
+        // Under loom every word is a modelled atomic, and no model reads a counter.
+        let counter_blocks = if cfg!(test) { 0 } else { COUNTER_BLOCKS };
+        Self {
+            bells: array(2, 1),
+            lane_controls: array(lanes, lane::WORDS),
+            readers: array(1, READER_SLOTS * STRIDE),
+            seat_controls: array(seats, seat::WORDS),
+            mailboxes: array(seats * lanes, mailbox::WORDS),
+            counters: array(seats, counter_blocks * COUNTERS_PER_BLOCK),
+            notices: array(seats, geometry.notice_slots as usize * LINE),
+            verdicts: array(seats * lanes, slots * 2),
+            extras: array(seats * lanes, slots),
+            headers: array(lanes, slots * LINE),
+            gois: array(seats, geometry.goi_slots as usize * LINE),
+            payloads: array(lanes, geometry.lane_bytes as usize / 8),
+            words: end,
+        }
+    }
+
+    /// Everything but the payloads lies below this word.
+    pub fn payloads_at(&self) -> usize {
+        self.payloads.at
+    }
+}
+
+/// A region's memory, cut up by its layout.
+#[derive(Clone)]
+pub(crate) struct Parts {
+    pub geometry: Geometry,
+    layout: Layout,
+    memory: Memory,
+}
+
+/// The parts of a lane that its owner writes.
+#[derive(Clone)]
+pub(crate) struct LaneParts {
+    pub control: Memory,
+    pub headers: Memory,
+    pub payload: Memory,
+}
+
+/// The parts of a seat that belong to one lane.
+pub(crate) struct Mailbox {
+    pub control: Memory,
+    pub verdicts: Memory,
+    pub extras: Memory,
+}
+
+impl Parts {
+    pub fn new(memory: Memory, geometry: Geometry) -> Self {
+        Self { geometry, layout: Layout::of(&geometry), memory }
+    }
+
+    pub fn work_bell(&self) -> Bell {
+        Bell::shared(self.layout.bells.get(&self.memory, 0))
+    }
+
+    pub fn progress_bell(&self) -> Bell {
+        Bell::shared(self.layout.bells.get(&self.memory, 1))
+    }
+
+    pub fn lane(&self, lane: LaneId) -> LaneParts {
+        LaneParts {
+            control: self.layout.lane_controls.get(&self.memory, lane.index()),
+            headers: self.layout.headers.get(&self.memory, lane.index()),
+            payload: self.layout.payloads.get(&self.memory, lane.index()),
+        }
+    }
+
+    pub fn readers(&self) -> Memory {
+        self.layout.readers.get(&self.memory, 0)
+    }
+
+    pub fn seat_control(&self, seat: usize) -> Memory {
+        self.layout.seat_controls.get(&self.memory, seat)
+    }
+
+    pub fn counters(&self, seat: usize) -> Memory {
+        self.layout.counters.get(&self.memory, seat)
+    }
+
+    pub fn goi(&self, seat: usize) -> Memory {
+        self.layout.gois.get(&self.memory, seat)
+    }
+
+    pub fn notices(&self, seat: usize) -> Memory {
+        self.layout.notices.get(&self.memory, seat)
+    }
+
+    pub fn mailbox(&self, seat: usize, lane: LaneId) -> Mailbox {
+        let index = seat * usize::from(self.geometry.lanes) + lane.index();
+        Mailbox {
+            control: self.layout.mailboxes.get(&self.memory, index),
+            verdicts: self.layout.verdicts.get(&self.memory, index),
+            extras: self.layout.extras.get(&self.memory, index),
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! Embarcadero's shared memory: where it lives, how it is laid out, and who may write which part.
+//!
+//! A [`Region`] holds lanes, which producers write, and seats, which sequencers write. Outside the
+//! [`Bell`]s, every cache line has one writer, and the right to write is a value that holds a kernel
+//! lock: [`LaneWriter`], [`Seat`], [`ReaderPin`]. This crate moves words and bytes and gives them no
+//! meaning. It is a part of the `embarcadero` crate and has no stable API of its own.
+
+mod backing;
+mod bell;
+mod broadcast;
+mod cache;
+mod error;
+mod geometry;
+mod lane;
+mod lane_reader;
+mod lane_writer;
+mod layout;
+mod lock;
+mod memory;
+#[cfg(test)]
+mod model_check;
+mod pin;
+mod region;
+mod seat;
+mod superblock;
+mod verdict;
+
+pub use backing::{Backing, Placement, Site};
+pub use bell::{Alarm, Bell};
+pub use broadcast::{Lapped, RingReader, RingWriter};
+pub use error::Error;
+pub use geometry::Geometry;
+pub use lane::{LaneId, LaneView, Slot};
+pub use lane_reader::LaneReader;
+pub use lane_writer::LaneWriter;
+pub use layout::{COUNTER_BLOCKS, COUNTERS_PER_BLOCK, POLICY_WORDS, READER_SLOTS};
+pub use memory::Coherence;
+pub use pin::{PinWatch, Pins, ReaderPin};
+pub use region::Region;
+pub use seat::{CounterBlock, Seat, SeatState, SeatView, SeatWriter};
+pub use superblock::{Identity, LAYOUT_VERSION};
+pub use verdict::RawVerdict;

@@ -1,0 +1,86 @@
+//! Ownership through OFD locks, which the kernel drops when their holder dies.
+//!
+//! Each thing that can be owned has one byte of the region's file as its name. No timeout ever takes
+//! a lock away, since its holder may only be paused.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl};
+
+use crate::LaneId;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Resource {
+    /// Shared by all who have the region mapped, and exclusive while it is formatted.
+    Mapping,
+    Seat(usize),
+    Reader(usize),
+    Lane(LaneId),
+}
+
+impl Resource {
+    fn request(self, kind: libc::c_int) -> libc::flock {
+        let byte = match self {
+            Self::Mapping => 0,
+            Self::Seat(seat) => 0x100 + seat,
+            Self::Reader(slot) => 0x200 + slot,
+            Self::Lane(lane) => 0x400 + lane.index(),
+        };
+        libc::flock {
+            l_type: kind as libc::c_short,
+            l_whence: libc::SEEK_SET as libc::c_short,
+            l_start: byte as libc::off_t,
+            l_len: 1,
+            l_pid: 0,
+        }
+    }
+
+    fn try_set(self, file: &File, kind: libc::c_int) -> io::Result<bool> {
+        match fcntl(file, FcntlArg::F_OFD_SETLK(&self.request(kind))) {
+            Ok(_) => Ok(true),
+            Err(Errno::EAGAIN | Errno::EACCES) => Ok(false),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+
+    pub fn try_own(self, file: &File) -> io::Result<bool> {
+        self.try_set(file, libc::F_WRLCK)
+    }
+
+    pub fn try_share(self, file: &File) -> io::Result<bool> {
+        self.try_set(file, libc::F_RDLCK)
+    }
+
+    /// Whether another open file holds the lock. In doubt it does: "no" frees memory.
+    pub fn is_held(self, file: &File) -> bool {
+        let mut request = self.request(libc::F_WRLCK);
+        fcntl(file, FcntlArg::F_OFD_GETLK(&mut request)).is_err()
+            || request.l_type != libc::F_UNLCK as libc::c_short
+    }
+}
+
+/// Ownership of one resource, until this is dropped or the process dies.
+pub(crate) struct Lock {
+    file: File,
+    resource: Resource,
+}
+
+impl Lock {
+    /// The lock lives on a new open file that is never mapped. So it conflicts with other claims of
+    /// the same process, and no mapping can keep it alive.
+    pub fn try_acquire(region: &File, resource: Resource) -> io::Result<Option<Self>> {
+        let path = format!("/proc/self/fd/{}", region.as_raw_fd());
+        let file = File::options().read(true).write(true).open(path)?;
+        Ok(resource.try_own(&file)?.then_some(Self { file, resource }))
+    }
+}
+
+impl Drop for Lock {
+    /// Closing is not enough while a forked child shares the open file.
+    fn drop(&mut self) {
+        let _ = self.resource.try_set(&self.file, libc::F_UNLCK);
+    }
+}

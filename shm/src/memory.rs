@@ -1,0 +1,196 @@
+//! The publish/observe layer: every access to shared memory goes through [`Memory`].
+//!
+//! A writer stores its data, writes it back and *publishes* a cursor. A reader *observes* the
+//! cursor, invalidates the data and loads it. This crate's unit tests swap in `loom`'s atomics.
+
+use std::any::Any;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+#[cfg(not(test))]
+pub(crate) use std::sync::atomic::{AtomicU64, fence};
+
+#[cfg(test)]
+pub(crate) use loom::sync::atomic::{AtomicU64, fence};
+use memmap2::MmapRaw;
+
+use crate::cache;
+
+/// Words in a cache line.
+pub(crate) const LINE: usize = 8;
+
+/// What it takes for one party's stores to reach another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Coherence {
+    /// The hardware keeps caches coherent: release and acquire are enough.
+    Coherent,
+    /// It does not: writers write lines back, and readers invalidate them first.
+    Flush,
+}
+
+/// A window of shared 64-bit words. It keeps the memory behind it alive.
+#[derive(Clone)]
+pub(crate) struct Memory {
+    base: NonNull<AtomicU64>,
+    words: usize,
+    coherence: Coherence,
+    _owner: Arc<dyn Any + Send + Sync>,
+}
+
+// SAFETY: the memory is owned by `_owner`, which is `Send`, and is reached as atomics or by copy.
+unsafe impl Send for Memory {}
+// SAFETY: as above. The one `&mut` into it comes from `bytes_mut`, which needs `&mut self`.
+unsafe impl Sync for Memory {}
+
+impl Memory {
+    pub fn mapped(map: Arc<MmapRaw>, coherence: Coherence) -> Self {
+        let base = NonNull::new(map.as_mut_ptr().cast()).expect("a mapping is never at zero");
+        Self { base, words: map.len() / 8, coherence, _owner: map }
+    }
+
+    /// Zeroed memory that only this process sees.
+    pub fn private(words: usize) -> Self {
+        let owner: Arc<Vec<_>> = Arc::new((0..words).map(|_| AtomicU64::new(0)).collect());
+        let base = NonNull::from(owner.as_slice()).cast();
+        Self { base, words, coherence: Coherence::Coherent, _owner: owner }
+    }
+
+    pub fn window(&self, at: usize, words: usize) -> Self {
+        let base = NonNull::from(&self.all()[at..at + words]).cast();
+        Self { base, words, ..self.clone() }
+    }
+
+    #[inline]
+    pub fn words(&self) -> usize {
+        self.words
+    }
+
+    #[inline]
+    pub fn all(&self) -> &[AtomicU64] {
+        // SAFETY: `base` is aligned and valid for `words` words while `_owner` lives. Atomics may be
+        // changed by anyone at any time, another process included.
+        unsafe { std::slice::from_raw_parts(self.base.as_ptr(), self.words) }
+    }
+
+    #[inline]
+    fn flushes(&self) -> bool {
+        self.coherence == Coherence::Flush
+    }
+
+    #[inline]
+    pub fn load<const N: usize>(&self, at: usize) -> [u64; N] {
+        let words = &self.all()[at..][..N];
+        std::array::from_fn(|i| words[i].load(Relaxed))
+    }
+
+    #[inline]
+    pub fn store<const N: usize>(&self, at: usize, values: [u64; N]) {
+        for (word, value) in self.all()[at..][..N].iter().zip(values) {
+            word.store(value, Relaxed);
+        }
+    }
+
+    /// Stores a cursor. Whoever observes it also sees all that was written back before.
+    #[inline]
+    pub fn publish(&self, at: usize, value: u64) {
+        let word = &self.all()[at];
+        if self.flushes() {
+            cache::fence();
+        }
+        // Release: pairs with the Acquire in `observe`.
+        word.store(value, Release);
+        if self.flushes() {
+            cache::write_back(word);
+            cache::fence();
+        }
+    }
+
+    /// Loads a cursor that another party publishes.
+    #[inline]
+    pub fn observe(&self, at: usize) -> u64 {
+        self.invalidate(at, 1);
+        // Acquire: pairs with the Release in `publish`.
+        self.all()[at].load(Acquire)
+    }
+
+    /// Sends stored words on their way, ahead of the next `publish`.
+    #[inline]
+    pub fn write_back(&self, at: usize, words: usize) {
+        if self.flushes() {
+            self.each_line(at, words, cache::write_back);
+        }
+    }
+
+    /// Makes the next loads of these words come from memory.
+    #[inline]
+    pub fn invalidate(&self, at: usize, words: usize) {
+        if self.flushes() {
+            self.each_line(at, words, cache::evict);
+            cache::fence();
+        }
+    }
+
+    /// Calls `each(at, words)` on the one or two pieces of a ring that hold slots `from..to`.
+    #[inline]
+    pub fn slots(&self, width: usize, from: u64, to: u64, each: fn(&Self, usize, usize)) {
+        if self.flushes() {
+            let (at, words) = (from as usize * width % self.words, (to - from) as usize * width);
+            let first = words.min(self.words - at);
+            each(self, at, first);
+            each(self, 0, (words - first).min(at));
+        }
+    }
+
+    #[cold]
+    fn each_line(&self, at: usize, words: usize, each: fn(&AtomicU64)) {
+        let words = &self.all()[at..at + words];
+        words.iter().step_by(LINE).chain(words.last()).for_each(each);
+    }
+
+    /// Sends bytes that were written through `bytes_mut` on their way.
+    #[inline]
+    pub fn write_back_bytes(&self, at: usize, len: usize) {
+        self.write_back(at / 8, (at + len).div_ceil(8) - at / 8);
+    }
+
+    /// Copies bytes out. The writer may be overwriting them, so the caller validates afterwards.
+    pub fn read_bytes(&self, at: usize, into: &mut [u8]) {
+        assert!(at + into.len() <= self.words * 8);
+        self.invalidate(at / 8, (at + into.len()).div_ceil(8) - at / 8);
+        #[cfg(not(test))]
+        // SAFETY: the range is inside the window, and `into` is not shared memory. This is a
+        // seqlock's read: the bytes are plain data, and are trusted only once validated.
+        unsafe {
+            let from = self.base.cast::<u8>().add(at);
+            from.copy_to_nonoverlapping(NonNull::from(&mut *into).cast(), into.len());
+        }
+        #[cfg(test)]
+        for (i, word) in into.chunks_exact_mut(8).enumerate() {
+            word.copy_from_slice(&self.load::<1>(at / 8 + i)[0].to_le_bytes());
+        }
+    }
+
+    /// Lends bytes to their writer.
+    ///
+    /// # Safety
+    /// The caller holds the lock that makes it the only writer of this window.
+    #[inline]
+    pub unsafe fn bytes_mut(&mut self, at: usize, len: usize) -> &mut [u8] {
+        assert!(at + len <= self.words * 8);
+        // SAFETY: the range is inside the window. Nobody else writes it, and readers only copy.
+        unsafe { std::slice::from_raw_parts_mut(self.base.cast::<u8>().add(at).as_ptr(), len) }
+    }
+}
+
+/// Orders a `publish` before a later `observe` or overwrite. Each use names its partner.
+#[inline]
+pub(crate) fn full_fence() {
+    fence(SeqCst);
+}
+
+/// Orders the copy of some data before the `observe` that validates it.
+#[inline]
+pub(crate) fn validation_fence() {
+    // Acquire: pairs with the writer's `full_fence` between publishing `reclaimed` and overwriting.
+    fence(Acquire);
+}

@@ -1,0 +1,216 @@
+//! `loom` runs the production ring and watermark code through every interleaving with up to three
+//! preemptions, and the reordered loads that the memory model allows in each.
+
+use loom::thread;
+
+use crate::layout::{Layout, Parts};
+use crate::memory::Memory;
+use crate::seat::answered_after;
+use crate::{
+    Geometry, LaneId, LaneReader, LaneView, LaneWriter, Lapped, Pins, RawVerdict, ReaderPin,
+    SeatView, SeatWriter,
+};
+
+const LANE: LaneId = LaneId(0);
+
+/// Two header slots, four 8-byte payloads and two entries: small enough to wrap at once.
+struct Tiny {
+    parts: Parts,
+    seat: SeatView,
+    sequencer: SeatWriter,
+    collector: LaneReader,
+}
+
+impl Tiny {
+    fn new() -> Self {
+        let geometry = Geometry {
+            lanes: 1,
+            seats: 1,
+            lane_slots: 2,
+            lane_bytes: 32,
+            goi_slots: 2,
+            notice_slots: 2,
+        };
+        let parts = Parts::new(Memory::private(Layout::of(&geometry).words), geometry);
+        let seat = SeatView::new(&parts, 0);
+        let sequencer = SeatWriter::new(&seat, Pins::new(&parts), None);
+        Self { collector: LaneReader::new(&parts, 0, LANE), parts, seat, sequencer }
+    }
+
+    fn producer(&self) -> LaneWriter {
+        LaneWriter::inherit(&self.parts, 0, LANE, None).expect("the lane is in order")
+    }
+
+    fn lane(&self) -> LaneView {
+        LaneView(self.parts.lane(LANE))
+    }
+
+    /// Gives each published header an entry and a verdict that repeat its first word.
+    fn order(&mut self) -> Vec<[u64; 6]> {
+        let mut seen = Vec::new();
+        self.collector.refresh();
+        while let Some(slot) = self.collector.take(Some) {
+            let global_seq = self.sequencer.append([slot.words[0]; 8]);
+            let verdict = RawVerdict { global_seq, code: 1, detail: slot.words[0] };
+            self.sequencer.answer(LANE, slot.position, verdict);
+            seen.push(slot.words);
+        }
+        assert!(!self.collector.is_quarantined());
+        self.sequencer.commit();
+        seen
+    }
+
+    /// A producer whose payload ring is full of the values 1 to 4, all of them released.
+    fn producer_about_to_wrap(&mut self) -> LaneWriter {
+        let mut producer = self.producer();
+        for value in 1..=4 {
+            assert!(send(&mut producer, value));
+            self.order();
+            producer.poll(self.seat.committed(), |_, _| {});
+        }
+        producer
+    }
+}
+
+fn send(producer: &mut LaneWriter, value: u64) -> bool {
+    let room = producer.reserve(8);
+    if room {
+        producer.fill(value);
+        producer.push([value; 6]);
+        producer.publish();
+    }
+    room
+}
+
+fn payload(lane: &LaneView, at: u64) -> Result<u64, Lapped> {
+    let mut bytes = [0; 8];
+    lane.copy(at, &mut bytes).map(|()| u64::from_le_bytes(bytes))
+}
+
+fn model(scenario: fn()) {
+    let mut builder = loom::model::Builder::new();
+    builder.max_branches = 100_000;
+    builder.preemption_bound = Some(3);
+    builder.check(scenario);
+}
+
+#[test]
+fn collector_sees_a_header_and_its_payload_whole_or_not_at_all() {
+    model(|| {
+        let mut tiny = Tiny::new();
+        let mut producer = tiny.producer();
+        let producer = thread::spawn(move || assert!(send(&mut producer, 7)));
+        tiny.collector.refresh();
+        if let Some(slot) = tiny.collector.take(Some) {
+            assert_eq!((slot.words, slot.len), ([7; 6], 8));
+            assert_eq!(payload(&tiny.lane(), slot.payload_at), Ok(7));
+        }
+        assert!(!tiny.collector.is_quarantined());
+        producer.join().unwrap();
+    });
+}
+
+#[test]
+fn watermark_covers_only_whole_entries_and_their_verdicts() {
+    model(|| {
+        let mut tiny = Tiny::new();
+        let (mut producer, seat) = (tiny.producer(), tiny.seat.clone());
+        assert!(send(&mut producer, 7));
+        let sequencer = thread::spawn(move || (tiny.order(), tiny));
+        let (committed, mut verdicts) = (seat.committed(), Vec::new());
+        producer.poll(committed, |position, verdict| verdicts.push((position, verdict.detail)));
+        if committed == 1 {
+            let mut entry = [[0; 8]];
+            assert_eq!((seat.goi().copy(0, &mut entry), entry), (Ok(()), [[7; 8]]));
+            assert_eq!(verdicts, [(0, 7)]);
+        } else {
+            assert_eq!(verdicts, []);
+        }
+        sequencer.join().unwrap();
+    });
+}
+
+#[test]
+fn header_slot_is_not_reused_before_it_is_collected() {
+    model(|| {
+        let mut tiny = Tiny::new();
+        let (mut producer, seat) = (tiny.producer(), tiny.seat.clone());
+        assert!(send(&mut producer, 1) && send(&mut producer, 2));
+        let producer = thread::spawn(move || {
+            producer.poll(seat.committed(), |_, _| {});
+            send(&mut producer, 3)
+        });
+        assert_eq!(tiny.order(), [[1; 6], [2; 6]]);
+        let sent = producer.join().unwrap();
+        assert_eq!(tiny.order().len(), usize::from(sent));
+    });
+}
+
+#[test]
+fn goi_reader_gets_an_intact_entry_or_is_told_that_it_was_lapped() {
+    model(|| {
+        let Tiny { seat, mut sequencer, .. } = Tiny::new();
+        sequencer.append([1; 8]);
+        sequencer.append([2; 8]);
+        sequencer.commit();
+        let sequencer = thread::spawn(move || (sequencer.append([3; 8]), sequencer));
+        let mut entry = [[0; 8]];
+        if seat.goi().copy(0, &mut entry).is_ok() {
+            assert_eq!(entry, [[1; 8]]);
+        }
+        sequencer.join().unwrap();
+    });
+}
+
+#[test]
+fn payload_reader_gets_intact_bytes_or_is_told_that_it_was_lapped() {
+    model(|| {
+        let mut tiny = Tiny::new();
+        let mut producer = tiny.producer_about_to_wrap();
+        let producer = thread::spawn(move || assert!(send(&mut producer, 5)));
+        assert!(matches!(payload(&tiny.lane(), 0), Ok(1) | Err(Lapped)));
+        producer.join().unwrap();
+    });
+}
+
+#[test]
+fn payload_that_a_new_pin_finds_intact_stays_intact() {
+    model(|| {
+        let mut tiny = Tiny::new();
+        let mut producer = tiny.producer_about_to_wrap();
+        let pin = ReaderPin::new(&tiny.parts, 0, 0, None);
+        let producer = thread::spawn(move || send(&mut producer, 5));
+        tiny.sequencer.commit();
+        assert!(pin.is_in_force());
+        let kept = tiny.lane().keeps(0);
+        producer.join().unwrap();
+        if kept {
+            assert_eq!(payload(&tiny.lane(), 0), Ok(1));
+        }
+    });
+}
+
+#[test]
+fn sleeper_either_sees_the_news_or_is_woken() {
+    model(|| {
+        let (bell, news) = (Tiny::new().parts.work_bell(), Memory::private(1));
+        let ringer = thread::spawn({
+            let (bell, news) = (bell.clone(), news.clone());
+            move || {
+                news.publish(0, 1);
+                bell.take_sleepers()
+            }
+        });
+        let _alarm = bell.arm();
+        let seen = news.observe(0) == 1;
+        assert!(ringer.join().unwrap() || seen);
+    });
+}
+
+#[test]
+fn answered_cursor_follows_positions_through_their_32_bit_wrap() {
+    let wrap = 1 << 32;
+    assert_eq!(answered_after(wrap - 2, u32::MAX), wrap);
+    assert_eq!(answered_after(wrap - 2, 5), wrap + 6);
+    assert_eq!(answered_after(wrap + 6, u32::MAX - 1), wrap + 6);
+}

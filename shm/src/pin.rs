@@ -1,0 +1,100 @@
+//! Reader slots: how a reliable reader holds publishers back, and how its hold ends with it.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::layout::{Parts, READER_SLOTS, STRIDE, reader, seat};
+use crate::lock::{Lock, Resource};
+use crate::memory::Memory;
+use crate::{Bell, Region};
+
+/// The position of a reader that has left.
+const GONE: u64 = u64::MAX;
+
+/// A reliable reader's hold on every entry after its position.
+pub struct ReaderPin {
+    slot: Memory,
+    acknowledgement: Memory,
+    generation: u64,
+    work: Bell,
+    _lock: Option<Lock>,
+}
+
+impl ReaderPin {
+    pub(crate) fn new(parts: &Parts, seat: usize, index: usize, lock: Option<Lock>) -> Self {
+        let slot = parts.readers().window(index * STRIDE, STRIDE);
+        let generation = slot.observe(reader::GENERATION).wrapping_add(1).max(1);
+        slot.publish(reader::POSITION, 0);
+        slot.publish(reader::GENERATION, generation);
+        let acknowledgement = parts.seat_control(seat).window(seat::PINNED + index, 1);
+        let work = parts.work_bell();
+        work.ring();
+        Self { slot, acknowledgement, generation, work, _lock: lock }
+    }
+
+    /// Whether the sequencer has seen the pin. From then on, what is intact stays intact.
+    pub fn is_in_force(&self) -> bool {
+        self.acknowledgement.observe(0) == self.generation
+    }
+
+    /// Lets go of the entries up to and including `global_seq`.
+    pub fn advance(&mut self, global_seq: u64) {
+        self.slot.publish(reader::POSITION, global_seq);
+        self.work.ring();
+    }
+}
+
+impl Drop for ReaderPin {
+    fn drop(&mut self) {
+        self.advance(GONE);
+    }
+}
+
+/// The sequencer's view of the reader slots.
+#[derive(Clone)]
+pub struct Pins {
+    slots: Memory,
+    /// For each slot, the last generation that was found dead.
+    dead: Arc<[AtomicU64; READER_SLOTS]>,
+}
+
+impl Pins {
+    pub(crate) fn new(parts: &Parts) -> Self {
+        Self { slots: parts.readers(), dead: Arc::default() }
+    }
+
+    /// The generation and position of the slot's reader, unless it is gone or known to be dead.
+    #[inline]
+    pub fn get(&self, index: usize) -> Option<(u64, u64)> {
+        let generation = self.slots.observe(index * STRIDE + reader::GENERATION);
+        if generation == self.dead[index].load(Relaxed) {
+            return None;
+        }
+        let position = self.slots.observe(index * STRIDE + reader::POSITION);
+        (position != GONE).then_some((generation, position))
+    }
+}
+
+/// Finds readers that died with their pins in place. It makes system calls, so it is kept apart
+/// from the GOI writer.
+pub struct PinWatch {
+    pub(crate) region: Region,
+    pub(crate) pins: Pins,
+}
+
+impl PinWatch {
+    /// Lifts the pins of dead readers.
+    pub fn sweep(&self) {
+        for index in 0..READER_SLOTS {
+            // A reader locks before it takes a generation. So if the lock is free now, the
+            // generation read before is dead, whoever claims the slot meanwhile.
+            if let Some((generation, _)) = self.pins.get(index)
+                && !self.region.is_held(Resource::Reader(index))
+            {
+                self.pins.dead[index].store(generation, Relaxed);
+                self.region.work_bell().ring();
+            }
+        }
+    }
+}

@@ -1,0 +1,297 @@
+//! A seat: everything that one sequencer writes. The GOI, verdicts, notices, watermarks, counters.
+
+use std::sync::Arc;
+
+use crate::layout::{
+    COUNTER_BLOCKS, COUNTERS_PER_BLOCK, Mailbox, POLICY_WORDS, Parts, READER_SLOTS, mailbox, seat,
+};
+use crate::lock::Lock;
+use crate::memory::{LINE, Memory, full_fence};
+use crate::{Bell, LaneId, LaneReader, PinWatch, Pins, RawVerdict, RingReader, RingWriter};
+
+/// What a seat's sequencer last said of itself. One that died may still say `Serving`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SeatState {
+    /// It has not started.
+    Vacant,
+    /// It is ordering.
+    Serving,
+    /// It has committed its last entry.
+    Stopped,
+}
+
+/// A seat as clients see it.
+#[derive(Clone)]
+pub struct SeatView {
+    parts: Parts,
+    index: usize,
+    control: Memory,
+}
+
+impl SeatView {
+    pub(crate) fn new(parts: &Parts, index: usize) -> Self {
+        Self { parts: parts.clone(), index, control: parts.seat_control(index) }
+    }
+
+    pub(crate) fn index(&self) -> usize {
+        self.index
+    }
+
+    /// The term that the seat has started, or zero.
+    pub fn term(&self) -> u64 {
+        self.control.observe(seat::TERM)
+    }
+
+    /// What its sequencer last said of itself.
+    pub fn state(&self) -> SeatState {
+        match self.control.observe(seat::STATE) {
+            state if state == SeatState::Serving as u64 => SeatState::Serving,
+            state if state == SeatState::Stopped as u64 => SeatState::Stopped,
+            _ => SeatState::Vacant,
+        }
+    }
+
+    /// A counter that moves while the sequencer runs. Observers time it by their own clocks.
+    pub fn heartbeat(&self) -> u64 {
+        self.control.observe(seat::HEARTBEAT)
+    }
+
+    /// Every entry up to here is ordered.
+    #[inline]
+    pub fn committed(&self) -> u64 {
+        self.control.observe(seat::COMMITTED)
+    }
+
+    /// Every entry up to here is on disk.
+    pub fn durable(&self) -> u64 {
+        self.control.observe(seat::DURABLE)
+    }
+
+    /// The space of every entry up to here may be reused.
+    #[inline]
+    pub fn released(&self) -> u64 {
+        self.control.observe(seat::RELEASED)
+    }
+
+    /// The settings that the sequencer started its term with.
+    pub fn policy(&self) -> [u64; POLICY_WORDS] {
+        std::array::from_fn(|i| self.control.observe(seat::POLICY + i))
+    }
+
+    /// The GOI. The entry at position `n` has `global_seq` `n + 1`.
+    pub fn goi(&self) -> RingReader {
+        self.ring(self.parts.goi(self.index), seat::COMMITTED, seat::GOI_RECLAIMED)
+    }
+
+    /// The notices to all sessions.
+    pub fn notices(&self) -> RingReader {
+        self.ring(self.parts.notices(self.index), seat::NOTICES_HEAD, seat::NOTICES_RECLAIMED)
+    }
+
+    /// Each counter, summed over the agents that keep it.
+    pub fn counters(&self) -> [u64; COUNTERS_PER_BLOCK] {
+        let counters = self.parts.counters(self.index);
+        counters.invalidate(0, counters.words());
+        let blocks = (0..COUNTER_BLOCKS).map(|block| counters.load(block * COUNTERS_PER_BLOCK));
+        blocks.fold([0; _], |sums, block: [u64; COUNTERS_PER_BLOCK]| {
+            std::array::from_fn(|i| sums[i].wrapping_add(block[i]))
+        })
+    }
+
+    /// Whether the sequencer ignores the lane, because it found garbage there.
+    pub fn is_quarantined(&self, lane: LaneId) -> bool {
+        self.parts.mailbox(self.index, lane).control.observe(mailbox::QUARANTINE) != 0
+    }
+
+    fn ring(&self, slots: Memory, head_at: usize, reclaimed_at: usize) -> RingReader {
+        RingReader { slots, control: self.control.clone(), head_at, reclaimed_at }
+    }
+}
+
+/// The right to be a region's sequencer, in the pieces that its agents take.
+pub struct Seat {
+    /// For the GOI writer.
+    pub writer: SeatWriter,
+    /// For the collectors: one for each lane.
+    pub lanes: Vec<LaneReader>,
+    /// For the agents that count.
+    pub counters: Vec<CounterBlock>,
+    /// For a thread that may make system calls.
+    pub pins: PinWatch,
+}
+
+/// One agent's counters.
+pub struct CounterBlock {
+    pub(crate) words: Memory,
+    pub(crate) _lock: Arc<Lock>,
+}
+
+impl CounterBlock {
+    /// Publishes the first `N` counters.
+    #[inline]
+    pub fn publish<const N: usize>(&mut self, values: [u64; N]) {
+        self.words.store(0, values);
+        self.words.write_back(0, N);
+    }
+}
+
+struct Answers {
+    mailbox: Mailbox,
+    /// One past the highest position answered.
+    answered: u64,
+    changed: bool,
+}
+
+/// Writes a seat's entries, verdicts and notices, and publishes them together.
+pub struct SeatWriter {
+    control: Memory,
+    goi: RingWriter,
+    notices: RingWriter,
+    lanes: Box<[Answers]>,
+    changed_lanes: Vec<LaneId>,
+    pins: Pins,
+    pinned: [u64; READER_SLOTS],
+    released: u64,
+    heartbeat: u64,
+    progress: Bell,
+    _lock: Option<Arc<Lock>>,
+}
+
+impl SeatWriter {
+    pub(crate) fn new(view: &SeatView, pins: Pins, lock: Option<Arc<Lock>>) -> Self {
+        let lanes = (0..view.parts.geometry.lanes).map(|lane| Answers {
+            mailbox: view.parts.mailbox(view.index, LaneId(lane)),
+            answered: 0,
+            changed: false,
+        });
+        let mut goi = RingWriter::new(view.goi());
+        goi.keep_from(0);
+        Self {
+            control: view.control.clone(),
+            goi,
+            notices: RingWriter::new(view.notices()),
+            changed_lanes: Vec::with_capacity(lanes.len()),
+            lanes: lanes.collect(),
+            pins,
+            pinned: [0; _],
+            released: 0,
+            heartbeat: 0,
+            progress: view.parts.progress_bell(),
+            _lock: lock,
+        }
+    }
+
+    /// Starts a term. Clients follow the seat with the highest.
+    pub fn start(&mut self, term: u64, policy: [u64; POLICY_WORDS]) {
+        self.control.store(seat::POLICY, policy);
+        self.control.write_back(seat::POLICY, POLICY_WORDS);
+        self.control.publish(seat::STATE, SeatState::Serving as u64);
+        self.control.publish(seat::TERM, term);
+    }
+
+    /// Shows observers that the sequencer runs.
+    pub fn beat(&mut self) {
+        self.heartbeat += 1;
+        self.control.publish(seat::HEARTBEAT, self.heartbeat);
+    }
+
+    /// Entries that can be appended before a reliable reader must move on.
+    #[inline]
+    pub fn room(&self) -> u64 {
+        self.goi.room()
+    }
+
+    /// Appends an entry, and returns its `global_seq`.
+    #[inline]
+    pub fn append(&mut self, entry: [u64; LINE]) -> u64 {
+        self.goi.push(entry);
+        self.goi.head()
+    }
+
+    /// Answers the header whose position has `position` as its low half.
+    #[inline]
+    pub fn answer(&mut self, lane: LaneId, position: u32, verdict: RawVerdict) {
+        let answers = &mut self.lanes[lane.index()];
+        answers.mailbox.write(position.into(), verdict);
+        answers.answered = answered_after(answers.answered, position);
+        if !answers.changed {
+            answers.changed = true;
+            self.changed_lanes.push(lane);
+        }
+    }
+
+    /// Gives a header's verdict a third word.
+    pub fn answer_extra(&mut self, lane: LaneId, position: u32, extra: u64) {
+        let mailbox = &self.lanes[lane.index()].mailbox;
+        let (slot, _) = mailbox.locate(position.into());
+        mailbox.extras.store(slot, [extra]);
+        mailbox.extras.write_back(slot, 1);
+    }
+
+    /// Adds a notice, overwriting the oldest.
+    pub fn notify(&mut self, notice: [u64; LINE]) {
+        self.notices.push(notice);
+    }
+
+    /// Whether entries have been appended since the last commit.
+    #[inline]
+    pub fn has_uncommitted(&self) -> bool {
+        self.goi.has_unpublished()
+    }
+
+    /// Publishes what was written, releases what no reliable reader needs, and wakes those who wait.
+    /// Returns whether there was anything new.
+    pub fn commit(&mut self) -> bool {
+        for lane in self.changed_lanes.drain(..) {
+            let answers = &mut self.lanes[lane.index()];
+            answers.changed = false;
+            answers.mailbox.control.publish(mailbox::ANSWERED, answers.answered);
+        }
+        // Notices last: whoever reads one can also read every verdict that came before it.
+        let news = self.goi.publish() | self.notices.publish() | self.release();
+        if news {
+            self.progress.ring();
+        }
+        news
+    }
+
+    fn release(&mut self) -> bool {
+        let (mut released, mut newcomer) = (self.goi.head(), None);
+        for index in 0..READER_SLOTS {
+            if let Some((generation, position)) = self.pins.get(index) {
+                released = released.min(position);
+                if self.pinned[index] != generation {
+                    newcomer = Some((index, generation));
+                }
+            }
+        }
+        let moved = released != self.released;
+        if moved {
+            self.released = released;
+            self.goi.keep_from(released);
+            self.control.publish(seat::RELEASED, released);
+        }
+        if let Some((index, generation)) = newcomer {
+            // Puts `released` ahead of the fence in the reader's `LaneView::keeps`.
+            full_fence();
+            self.pinned[index] = generation;
+            self.control.publish(seat::PINNED + index, generation);
+        }
+        moved || newcomer.is_some()
+    }
+}
+
+impl Drop for SeatWriter {
+    /// Tells clients that nothing more will be committed.
+    fn drop(&mut self) {
+        self.control.publish(seat::STATE, SeatState::Stopped as u64);
+        self.progress.ring();
+    }
+}
+
+/// Moves a lane's `answered` cursor past a position that is known only by its low half.
+#[inline]
+pub(crate) fn answered_after(answered: u64, position: u32) -> u64 {
+    let ahead = position.wrapping_add(1).wrapping_sub(answered as u32) as i32;
+    answered + ahead.max(0) as u64
+}

@@ -1,0 +1,95 @@
+//! The first words of a region: what it is, whose it is, and its geometry.
+
+use std::path::Path;
+
+use crate::memory::Memory;
+use crate::{Coherence, Error, Geometry};
+
+/// The version of the region's layout, and of the words that its users put in it.
+pub const LAYOUT_VERSION: u64 = 1;
+
+const MAGIC: u64 = u64::from_le_bytes(*b"EMBARCAD");
+/// Replaces the magic on a device whose region has been given up.
+const RETIRED: u64 = u64::from_le_bytes(*b"EMBARCAx");
+const FIELDS: usize = 12;
+
+/// Which log a region holds, and which life of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Identity {
+    /// The log's id.
+    pub log: u128,
+    /// Counts the regions that the log has had.
+    pub incarnation: u64,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Superblock {
+    pub identity: Identity,
+    pub geometry: Geometry,
+    pub coherence: Coherence,
+}
+
+impl Superblock {
+    /// Writes the superblock, magic last: a region with its magic is complete.
+    pub fn write(&self, memory: &Memory) {
+        let Self { identity, geometry, coherence } = *self;
+        let fields: [u64; FIELDS] = [
+            LAYOUT_VERSION,
+            identity.log as u64,
+            (identity.log >> 64) as u64,
+            identity.incarnation,
+            (coherence == Coherence::Flush).into(),
+            geometry.lanes.into(),
+            geometry.seats.into(),
+            geometry.lane_slots.into(),
+            geometry.lane_bytes,
+            geometry.goi_slots.into(),
+            geometry.notice_slots.into(),
+            geometry.bytes(),
+        ];
+        memory.store(1, fields);
+        memory.write_back(1, FIELDS);
+        memory.publish(0, MAGIC);
+    }
+
+    pub fn read(memory: &Memory, path: &Path) -> Result<Self, Error> {
+        let unusable = |why| Error::NotARegion { path: path.to_owned(), why };
+        if memory.words() <= FIELDS || memory.observe(0) != MAGIC {
+            return Err(unusable("it has no superblock"));
+        }
+        memory.invalidate(1, FIELDS);
+        let [version, log_low, log_high, incarnation, flush, sizes @ .., bytes] =
+            memory.load::<FIELDS>(1);
+        if version != LAYOUT_VERSION {
+            return Err(Error::LayoutVersion { path: path.to_owned(), found: version });
+        }
+        let [lanes, seats, lane_slots, lane_bytes, goi_slots, notice_slots] = sizes;
+        let geometry = Geometry {
+            lanes: lanes as u16,
+            seats: seats as u16,
+            lane_slots: lane_slots as u32,
+            lane_bytes,
+            goi_slots: goi_slots as u32,
+            notice_slots: notice_slots as u32,
+        };
+        if !geometry.is_valid() || geometry.bytes() != bytes || flush > 1 {
+            return Err(unusable("its superblock is damaged"));
+        }
+        if bytes > memory.words() as u64 * 8 {
+            return Err(unusable("it is shorter than its superblock says"));
+        }
+        let log = u128::from(log_high) << 64 | u128::from(log_low);
+        let coherence = if flush == 1 { Coherence::Flush } else { Coherence::Coherent };
+        Ok(Self { identity: Identity { log, incarnation }, geometry, coherence })
+    }
+
+    /// Marks a device as free for any log.
+    pub fn retire(memory: &Memory) {
+        memory.publish(0, RETIRED);
+    }
+
+    /// Whether a device may be formatted: it is retired, or all zeros.
+    pub fn is_vacant(memory: &Memory) -> bool {
+        memory.observe(0) == RETIRED || (0..memory.words()).all(|at| memory.load(at) == [0])
+    }
+}

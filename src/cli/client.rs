@@ -1,0 +1,84 @@
+//! `client`: the committed state of named clients, and what an operator can do to one.
+
+use clap::{Args, Subcommand};
+
+use super::Target;
+use super::output::{self, Printable};
+use crate::{ClientInfo, Result};
+
+#[derive(Args)]
+#[command(after_help = "Example:\n  embarcadero client show gateway-1 --dir /tmp/log")]
+pub struct Client {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    target: Target,
+    /// Print one object for each client
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Show every named client
+    List,
+    /// Show one
+    Show(Name),
+    /// Declare a client's current Order 4 gap lost now
+    Skip(Name),
+    /// Forget a client, ending its session and any ban
+    Delete(Name),
+}
+
+#[derive(Args)]
+struct Name {
+    /// The client's name
+    name: String,
+    /// Whose client it is, if several actors have one of that name
+    #[arg(long)]
+    actor: Option<String>,
+}
+
+impl Client {
+    pub fn run(self) -> Result<()> {
+        let log = self.target.attach()?;
+        let clients = match &self.action {
+            Action::List => log.clients()?,
+            Action::Show(Name { name, actor }) => vec![log.client(name, actor.as_deref())?],
+            Action::Skip(Name { name, actor }) => {
+                let skipped = log.skip_gap(name, actor.as_deref())?;
+                output::note(format_args!(
+                    "client {name:?}: batches {} are declared lost",
+                    gap(&skipped)
+                ));
+                return Ok(());
+            }
+            Action::Delete(Name { name, actor }) => {
+                return log.delete_client(name, actor.as_deref()).map(drop);
+            }
+        };
+        if self.json {
+            return clients.iter().try_for_each(output::print_json);
+        }
+        let titles =
+            ["NAME", "ACTOR", "ORDER", "STATE", "LAST BATCH", "HELD", "MISSING"].map(String::from);
+        let rows: Vec<_> = [titles].into_iter().chain(clients.iter().map(row)).collect();
+        output::print(output::table(&rows))
+    }
+}
+
+fn gap(client: &ClientInfo) -> String {
+    client.gap.map_or("-".into(), |(first, last)| format!("{first} to {last}"))
+}
+
+fn row(client: &ClientInfo) -> [String; 7] {
+    [
+        Printable(client.name.as_bytes()).to_string(),
+        Printable(client.actor.as_bytes()).to_string(),
+        u8::from(client.order).to_string(),
+        format!("{:?}", client.state).to_lowercase(),
+        client.last_client_seq.to_string(),
+        client.held.to_string(),
+        gap(client),
+    ]
+}

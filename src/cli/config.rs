@@ -1,0 +1,62 @@
+//! `config`: prints the settings in force. Also the flags through which settings are given.
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::{Target, output};
+use crate::{ErrorCode, Result, Settings};
+
+#[derive(Args)]
+pub struct SettingsFlags {
+    /// A TOML file of settings
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Change one setting; this wins over the file
+    #[arg(long, value_name = "KEY=VALUE", value_parser = assignment)]
+    set: Vec<(String, String)>,
+}
+
+fn assignment(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
+    let value = value.trim();
+    let unquoted = value.strip_prefix('"').and_then(|value| value.strip_suffix('"'));
+    Ok((key.trim().into(), unquoted.unwrap_or(value).into()))
+}
+
+impl SettingsFlags {
+    /// Applies the file, then the `--set`s, to a command's own defaults.
+    pub fn over(&self, defaults: Settings) -> Result<Settings> {
+        let settings = self.config.iter().try_fold(defaults, Settings::with_file)?;
+        self.set.iter().try_fold(settings, |settings, (key, value)| settings.with(key, value))
+    }
+}
+
+#[derive(Args)]
+#[command(
+    after_help = "With --dir alone, it asks that log's server. Otherwise it prints what `serve` would use.\n\n\
+    Example:\n  embarcadero config --set profile=dedicated > embarcadero.toml"
+)]
+pub struct Config {
+    #[command(flatten)]
+    target: Target,
+    #[command(flatten)]
+    settings: SettingsFlags,
+}
+
+impl Config {
+    pub fn run(self) -> Result<()> {
+        if self.target.dir.is_some()
+            && self.settings.config.is_none()
+            && self.settings.set.is_empty()
+        {
+            match self.target.attach().and_then(|log| log.settings()) {
+                Err(error) if error.code() == ErrorCode::NoServer => {
+                    output::note(format_args!("note: these are the defaults, because of {error}"));
+                }
+                settings => return output::print(settings?.trim_end()),
+            }
+        }
+        output::print(self.settings.over(Settings::default())?.to_string().trim_end())
+    }
+}

@@ -1,0 +1,62 @@
+//! The demo's clients, and the faults that each of them suffers.
+
+use std::time::Duration;
+
+use crate::Order;
+use crate::client::Fate;
+
+/// Its one record tells the reader that the others are done.
+pub const END_CLIENT: &str = "demo-end";
+pub const LANES: usize = 3;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Trouble {
+    /// Some batches are dropped, and arrive when they are sent again.
+    Drops,
+    /// A few batches are dropped however often they are sent.
+    BlackHoles,
+    /// One batch is dropped, and the client says that it cannot send it again.
+    Amnesia,
+}
+
+pub struct Role {
+    pub name: &'static str,
+    pub order: Order,
+    pub trouble: Trouble,
+}
+
+pub const CAST: [Role; 4] = [
+    Role { name: "gateway-1", order: Order::Strict, trouble: Trouble::Drops },
+    Role { name: "gateway-2", order: Order::Strict, trouble: Trouble::Drops },
+    Role { name: "telemetry", order: Order::Gapped, trouble: Trouble::BlackHoles },
+    Role { name: "forgetful", order: Order::Strict, trouble: Trouble::Amnesia },
+];
+
+impl Trouble {
+    /// How often the client is willing to send a batch again.
+    pub fn resends(self) -> u32 {
+        match self {
+            Self::Drops => u32::MAX,
+            // It gives up in the end, as no gap shows behind a last batch.
+            Self::BlackHoles => 4,
+            Self::Amnesia => 0,
+        }
+    }
+
+    /// The fate of one copy of a batch, out of `batches`.
+    pub fn fate(self, batch: u64, copy: u32, batches: u64, random: &mut fastrand::Rng) -> Fate {
+        let is_one_of = |count: u64| {
+            let every = batches.div_ceil(count);
+            (batch - 1) % every == (every - 1) / 2 && (batch < batches || batches == 1)
+        };
+        match self {
+            Self::Drops if copy == 0 && is_one_of(12) => Fate::Drop,
+            Self::BlackHoles if is_one_of(3) => Fate::Drop,
+            Self::Amnesia if is_one_of(1) => Fate::Drop,
+            Self::Drops | Self::BlackHoles if copy == 0 && random.u8(..20) == 0 => {
+                Fate::Delay(Duration::from_micros(random.u64(20..500)))
+            }
+            _ => Fate::Deliver,
+        }
+    }
+}

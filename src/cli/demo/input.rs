@@ -1,0 +1,99 @@
+//! The lines that the demo's clients publish.
+
+use std::fs;
+use std::io::Write;
+use std::path::Path;
+
+use crate::cli::lines::{self, Lines};
+use crate::client::TOO_LARGE_HELP;
+use crate::{Batch, Error, ErrorCode, Result};
+
+const FILE: &str = "input";
+/// The demo is to take seconds, so it uses only about this much of a file.
+const MOST_BYTES: usize = 64 << 20;
+const ORDERS: usize = 1_000_000;
+/// Enough batches to show disorder, unless that makes them larger than this.
+const BATCHES: usize = 4000;
+const BATCH_SIZE: usize = 4 << 10;
+
+pub struct Input {
+    /// Every line ends with a newline.
+    text: Vec<u8>,
+    pub is_cut_short: bool,
+}
+
+impl Input {
+    pub fn read(path: &Path, max_record: usize) -> Result<Self> {
+        let mut lines = Lines::new(lines::open(path)?, Some(b'\n'), max_record);
+        let (mut text, mut more) = (Vec::new(), true);
+        while more && text.len() < MOST_BYTES {
+            more = lines.read(|line| {
+                text.extend_from_slice(line);
+                text.push(b'\n');
+                Ok(())
+            })?;
+        }
+        if text.is_empty() {
+            return Err(Error::invalid(format!(
+                "{path:?} is empty, so there is nothing to publish"
+            )));
+        }
+        Ok(Self { text, is_cut_short: more })
+    }
+
+    pub fn order_flow() -> Self {
+        let (mut text, mut random) = (Vec::new(), fastrand::Rng::with_seed(1));
+        for id in 1..=ORDERS {
+            let side = ["buy", "sell"][random.usize(..2)];
+            let symbol = ["ACME", "GLOBEX", "INITECH", "UMBRA"][random.usize(..4)];
+            let (lots, cents) = (random.u32(1..50), random.u32(9_500..10_500));
+            writeln!(
+                text,
+                "order {id} {side} {lots}00 {symbol} at {}.{:02}",
+                cents / 100,
+                cents % 100
+            )
+            .expect("a vector takes any write");
+        }
+        Self { text, is_cut_short: false }
+    }
+
+    /// Leaves the lines where the other processes find them.
+    pub fn save(&self, dir: &Path, max_record: usize) -> Result<()> {
+        if let Some(index) = self.lines().position(|line| line.len() > max_record) {
+            let why =
+                format!("line {} is longer than the largest record, {max_record} bytes", index + 1);
+            return Err(Error::new(ErrorCode::TooLarge, why).with_help(TOO_LARGE_HELP));
+        }
+        fs::write(dir.join(FILE), &self.text).map_err(Error::file("write to", dir))
+    }
+
+    pub fn load(dir: &Path) -> Result<Self> {
+        Ok(Self {
+            text: fs::read(dir.join(FILE)).map_err(Error::file("read from", dir))?,
+            is_cut_short: false,
+        })
+    }
+
+    pub fn text(&self) -> &[u8] {
+        &self.text
+    }
+
+    pub fn lines(&self) -> impl Iterator<Item = &[u8]> {
+        let mut start = 0;
+        memchr::memchr_iter(b'\n', &self.text)
+            .map(move |end| &self.text[std::mem::replace(&mut start, end + 1)..end])
+    }
+
+    pub fn batches(&self) -> Vec<Batch> {
+        let size = (self.text.len() / BATCHES).min(BATCH_SIZE);
+        let mut batches = Vec::<Batch>::new();
+        for line in self.lines() {
+            match batches.last_mut().filter(|batch| batch.size() + line.len() < size) {
+                Some(batch) => batch.push(line),
+                None => batches.push_mut(Batch::new()).push(line),
+            }
+        }
+        batches
+    }
+}

@@ -1,0 +1,89 @@
+//! One of the demo's clients: it stripes the input over its lanes, through the faults of its role.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use serde::{Deserialize, Serialize};
+
+use super::cast::{CAST, LANES};
+use super::input::Input;
+use crate::client::Fate;
+use crate::{Batch, ErrorCode, Log, Publisher, Result};
+
+/// Batches on their way at once.
+const WINDOW: u32 = 256;
+
+/// What a client says of its run.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Sent {
+    pub batches: u64,
+    pub delayed: u64,
+    pub dropped: u64,
+    pub resent: u64,
+    pub lost: u64,
+    /// If it was invalidated: its last valid batch, and how many it was handed back.
+    pub invalidated: Option<(u64, u64)>,
+}
+
+pub fn run(
+    log: &Log,
+    input: &Input,
+    role: usize,
+    cue: impl FnOnce() -> Result<()>,
+) -> Result<Sent> {
+    let (mut random, role) = (fastrand::Rng::with_seed(role as u64), &CAST[role]);
+    let batches = input.batches();
+    let count = batches.len() as u64;
+    let builder = || {
+        log.publisher().client(role.name).order(role.order).lanes(LANES).window(WINDOW, u32::MAX)
+    };
+    let [delayed, dropped] = [(); 2].map(|()| Arc::new(AtomicU64::new(0)));
+    let tallies = (delayed.clone(), dropped.clone());
+    let mut publisher = builder()
+        .resends(role.trouble.resends())
+        .faults(move |batch, copy| {
+            let fate = role.trouble.fate(batch.0, copy, count, &mut random);
+            tallies.0.fetch_add(matches!(fate, Fate::Delay(_)).into(), Relaxed);
+            tallies.1.fetch_add((fate == Fate::Drop && copy == 0).into(), Relaxed);
+            fate
+        })
+        .open()?;
+    cue()?;
+
+    let mut unsent = &batches[..];
+    let result = send(&mut publisher, &mut unsent);
+    let totals = publisher.totals();
+    let (delayed, dropped) = (delayed.load(Relaxed), dropped.load(Relaxed));
+    let mut sent = Sent {
+        batches: count,
+        delayed,
+        dropped,
+        resent: totals.resends,
+        lost: totals.lost,
+        invalidated: None,
+    };
+    match result {
+        Err(error) if error.code() == ErrorCode::Lost => {}
+        Err(error) if error.code() == ErrorCode::SessionInvalidated => {
+            // What an application does: it goes on in a new session, from what it was handed back.
+            let handed_back = publisher.take_uncommitted();
+            sent.invalidated = Some((totals.last_committed.0, handed_back.len() as u64));
+            drop(publisher);
+            let mut publisher = builder().open()?;
+            send(&mut publisher, &mut &handed_back[..])?;
+            send(&mut publisher, &mut unsent)?;
+        }
+        result => result?,
+    }
+    Ok(sent)
+}
+
+/// Leaves in `batches` those that the publisher did not take.
+fn send(publisher: &mut Publisher, batches: &mut &[Batch]) -> Result<()> {
+    while let [batch, rest @ ..] = batches {
+        publisher.send_batch(batch)?;
+        *batches = rest;
+    }
+    publisher.flush().map(drop)
+}

@@ -1,0 +1,136 @@
+//! What the demo prints.
+
+use std::path::Path;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use hdrhistogram::Histogram;
+
+use super::cast::{CAST, LANES};
+use super::input::Input;
+use super::publisher::Sent;
+use super::reader::Received;
+use crate::cli::output::{grouped, print, table};
+use crate::cli::serve::describe_region;
+use crate::protocol::Counter;
+use crate::{Error, Order, Result, Sequencer, Status};
+
+fn section(rows: &[(&str, String)]) -> Result<()> {
+    rows.iter().try_for_each(|(title, text)| print(format_args!("{title:<13}{text}")))
+}
+
+pub fn setting(sequencer: &Sequencer, input: &Input, file: Option<&Path>) -> Result<()> {
+    let source = file.map_or("a generated order flow".into(), |file| format!("{file:?}"));
+    let part = if input.is_cut_short { "the first " } else { "" };
+    let (lines, size) =
+        (grouped(input.lines().count() as u64), ByteSize(input.text().len() as u64));
+    section(&[
+        ("Region", describe_region(sequencer)),
+        ("Sequencer", sequencer.topology().to_string()),
+        ("Input", format!("{part}{lines} lines ({size}) of {source}")),
+        (
+            "Processes",
+            format!(
+                "{} clients, each striping the input over {LANES} lanes, and a reader\n",
+                CAST.len()
+            ),
+        ),
+    ])
+}
+
+pub fn results(
+    input: &Input,
+    sent: &[Sent],
+    received: &Received,
+    status: &Status,
+    latency: &Histogram<u64>,
+) -> Result<()> {
+    let clients = || CAST.iter().zip(sent).zip(&received.clients);
+    let titles =
+        ["client", "order", "batches", "delayed", "dropped", "resent", "lost", "lines read"]
+            .map(String::from);
+    let rows = clients().map(|((role, sent), seen)| {
+        let numbers =
+            [sent.batches, sent.delayed, sent.dropped, sent.resent, sent.lost, seen.lines];
+        let [a, b, c, d, e, f] = numbers.map(grouped);
+        [role.name.into(), u8::from(role.order).to_string(), a, b, c, d, e, f]
+    });
+    print(table(&[titles].into_iter().chain(rows).collect::<Vec<_>>()) + "\n")?;
+
+    let count = |counter| grouped(status.counters[counter]);
+    let mut rows = vec![
+        (
+            "Disorder",
+            format!(
+                "{} of {} batches arrived out of order",
+                count(Counter::OutOfOrder),
+                count(Counter::Batches)
+            ),
+        ),
+        (
+            "Order 5",
+            format!(
+                "{} retry requests; {} missing batches came again",
+                count(Counter::Order5RetryRequests),
+                count(Counter::Order5RetriesSucceeded)
+            ),
+        ),
+        (
+            "Order 4",
+            format!(
+                "{} gaps declared in the log, with {} batches in them",
+                count(Counter::Gaps),
+                count(Counter::Lost)
+            ),
+        ),
+    ];
+    for ((role, sent), _) in clients() {
+        if let Some((last_valid, handed_back)) = sent.invalidated {
+            let (name, last_valid, handed_back) =
+                (role.name, grouped(last_valid), grouped(handed_back));
+            rows.push((
+                "Invalidated",
+                format!("{name} could not resend a batch; its last valid batch was {last_valid}"),
+            ));
+            rows.push((
+                "",
+                format!("it was handed back {handed_back} batches, and went on in a new session"),
+            ));
+        }
+    }
+    let (records, seconds) =
+        (received.clients.iter().map(|seen| seen.lines).sum::<u64>(), received.time.as_secs_f64());
+    let (rate, bytes) = (
+        grouped((records as f64 / seconds) as u64),
+        ByteSize((received.bytes as f64 / seconds) as u64),
+    );
+    let [p50, p99] =
+        [0.5, 0.99].map(|quantile| Duration::from_nanos(latency.value_at_quantile(quantile)));
+    rows.push((
+        "Rate",
+        format!("{rate} records/s ({bytes}/s) at the reader, waits for dropped batches included"),
+    ));
+    rows.push((
+        "Latency",
+        format!("p50 {p50:.1?}, p99 {p99:.1?} from send to ordered, one record at a time\n"),
+    ));
+    section(&rows)?;
+
+    let lines = grouped(input.lines().count() as u64);
+    let mut passed = true;
+    for ((role, sent), seen) in clients() {
+        let agree = seen.lost_batches == sent.lost
+            && seen.invalidations == u64::from(sent.invalidated.is_some());
+        passed &= seen.is_exact && agree;
+        let finding = match role.order {
+            _ if !seen.is_exact => "FAILED: the reader's lines differ from the input".into(),
+            _ if !agree => "FAILED: the log and the client disagree about its outcomes".into(),
+            Order::Gapped => {
+                format!("ok: in order, and every missing line is in one of its {} gaps", seen.gaps)
+            }
+            _ => format!("ok: all {lines} lines came back exactly once, in order"),
+        };
+        section(&[("Check", format!("{} {finding}", role.name))])?;
+    }
+    passed.then_some(()).ok_or_else(|| Error::system("vouch for this run")("a check has failed"))
+}

@@ -1,0 +1,81 @@
+//! Cutting input into records. A record is a line without its end; every other byte is kept.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+use std::path::Path;
+
+use crate::client::TOO_LARGE_HELP;
+use crate::{Error, ErrorCode, Result};
+
+const READ_SIZE: usize = 256 << 10;
+
+/// Opens a file, or standard input for `-`.
+pub fn open(path: &Path) -> Result<Box<dyn Read>> {
+    if path == Path::new("-") {
+        return Ok(Box::new(io::stdin()));
+    }
+    let file = File::open(path).and_then(|file| match file.metadata()?.is_dir() {
+        true => Err(ErrorKind::IsADirectory.into()),
+        false => Ok(file),
+    });
+    Ok(Box::new(file.map_err(Error::file("read", path))?))
+}
+
+pub struct Lines {
+    input: Box<dyn Read>,
+    /// With none, the whole input is one record.
+    delimiter: Option<u8>,
+    max_record: usize,
+    buffer: Vec<u8>,
+    /// The bytes at the start of the buffer: a record whose end has not come yet.
+    partial: usize,
+    records: u64,
+}
+
+impl Lines {
+    pub fn new(input: Box<dyn Read>, delimiter: Option<u8>, max_record: usize) -> Self {
+        Self { input, delimiter, max_record, buffer: Vec::new(), partial: 0, records: 0 }
+    }
+
+    /// Reads once, and calls `each` with the records that this completes. Says whether more may come.
+    pub fn read(&mut self, mut each: impl FnMut(&[u8]) -> Result<()>) -> Result<bool> {
+        self.buffer.resize(self.buffer.len().max(self.partial + READ_SIZE), 0);
+        let filled = match self.input.read(&mut self.buffer[self.partial..][..READ_SIZE]) {
+            Err(error) if error.kind() == ErrorKind::Interrupted => return Ok(true),
+            read => self.partial + read.map_err(Error::system("read the input"))?,
+        };
+        if filled == self.partial {
+            if filled > 0 || self.delimiter.is_none() {
+                each(&self.buffer[..filled])?;
+            }
+            return Ok(false);
+        }
+        let mut start = 0;
+        if let Some(delimiter) = self.delimiter {
+            for end in memchr::memchr_iter(delimiter, &self.buffer[self.partial..filled]) {
+                let record = &self.buffer[start..self.partial + end];
+                self.check(record.len())?;
+                each(record)?;
+                self.records += 1;
+                start = self.partial + end + 1;
+            }
+        }
+        self.check(filled - start)?;
+        if start > 0 {
+            self.buffer.copy_within(start..filled, 0);
+        }
+        self.partial = filled - start;
+        Ok(true)
+    }
+
+    #[inline]
+    fn check(&self, len: usize) -> Result<()> {
+        if len <= self.max_record {
+            return Ok(());
+        }
+        let what =
+            self.delimiter.map_or("the input".into(), |_| format!("line {}", self.records + 1));
+        let why = format!("{what} is longer than the largest record, {} bytes", self.max_record);
+        Err(Error::new(ErrorCode::TooLarge, why).with_help(TOO_LARGE_HELP))
+    }
+}

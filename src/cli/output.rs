@@ -1,0 +1,66 @@
+//! Writing for people and pipes: a closed pipe is no error, and users' text never drives a terminal.
+
+use std::fmt::{self, Display, Write as _};
+use std::io::{self, ErrorKind, Write};
+
+use crate::{Error, Result};
+
+/// Writes a line to standard output.
+pub fn print(text: impl Display) -> Result<()> {
+    quietly(writeln!(io::stdout(), "{text}"))
+}
+
+pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
+    print(serde_json::to_string(value).map_err(Error::system("write JSON"))?)
+}
+
+/// Writes a line to standard error, if that can be done.
+pub fn note(text: impl Display) {
+    let _ = writeln!(io::stderr(), "{text}");
+}
+
+pub fn quietly(written: io::Result<()>) -> Result<()> {
+    match written {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        written => written.map_err(Error::system("write to standard output")),
+    }
+}
+
+/// Displays bytes with control characters and invalid UTF-8 as escapes.
+pub struct Printable<'a>(pub &'a [u8]);
+
+impl Display for Printable<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for chunk in self.0.utf8_chunks() {
+            for c in chunk.valid().chars() {
+                if c.is_control() && c != '\t' {
+                    write!(f, "{}", c.escape_default())
+                } else {
+                    f.write_char(c)
+                }?;
+            }
+            write!(f, "{}", chunk.invalid().escape_ascii())?;
+        }
+        Ok(())
+    }
+}
+
+/// A number with its thousands set apart.
+pub fn grouped(number: u64) -> String {
+    match number {
+        ..1000 => number.to_string(),
+        _ => format!("{},{:03}", grouped(number / 1000), number % 1000),
+    }
+}
+
+/// Rows in columns, two spaces apart.
+pub fn table<const N: usize>(rows: &[[String; N]]) -> String {
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
+    let widths: [_; N] = std::array::from_fn(|column| width(column).unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let cells: Vec<_> =
+            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        cells.join("  ").trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}

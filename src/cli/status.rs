@@ -1,0 +1,59 @@
+//! `status`: the state of a log that is being served.
+
+use bytesize::ByteSize;
+use clap::Args;
+
+use super::Target;
+use super::output::{self, grouped};
+use crate::Result;
+use crate::protocol::Counter;
+
+#[derive(Args)]
+#[command(after_help = "Example:\n  embarcadero status --dir /tmp/log --json")]
+pub struct Status {
+    #[command(flatten)]
+    target: Target,
+    /// Print one object
+    #[arg(long)]
+    json: bool,
+}
+
+impl Status {
+    pub fn run(self) -> Result<()> {
+        let status = self.target.attach()?.status()?;
+        if self.json {
+            return output::print_json(&status);
+        }
+        let region = &status.region;
+        let mut rows = vec![
+            ("active", format!("{}, in term {}", status.active, status.term)),
+            ("committed_seq", status.committed_seq.to_string()),
+            ("durable_seq", format!("{} (the journal is off)", status.durable_seq)),
+            (
+                "region",
+                format!("{:?}, {} of {}", region.path, ByteSize(region.size), region.backing),
+            ),
+            (
+                "lanes",
+                format!(
+                    "{} of {} in use, {} quarantined",
+                    region.lanes_in_use, region.lanes, region.lanes_quarantined
+                ),
+            ),
+            ("largest record", format!("{} bytes", grouped(status.max_record.into()))),
+            (
+                "reliable readers",
+                match status.reliable_readers {
+                    0 => "none".into(),
+                    count => {
+                        format!("{count}, at most {} entries behind", grouped(status.reliable_lag))
+                    }
+                },
+            ),
+        ];
+        let counted = Counter::ALL.iter().filter(|(counter, _)| status.counters[*counter] > 0);
+        rows.extend(counted.map(|&(counter, name)| (name, grouped(status.counters[counter]))));
+        let rows: Vec<_> = rows.into_iter().map(|(name, value)| [name.into(), value]).collect();
+        output::print(output::table(&rows))
+    }
+}

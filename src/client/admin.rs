@@ -1,0 +1,98 @@
+//! Administrative calls. Each is one line of JSON and its answer, on a socket in the data directory.
+
+use std::io::{BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::protocol::{ClientSeq, Order, SessionId};
+use crate::{Error, ErrorCode, Result, sys};
+
+pub const SOCKET: &str = "admin.sock";
+
+/// Longer than the server itself waits for its sequencer.
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "call", rename_all = "snake_case")]
+pub enum Call {
+    Settings,
+    List,
+    Client { action: Action, name: String, actor: Option<String> },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Action {
+    Show,
+    Skip,
+    Delete,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    Settings(String),
+    Clients(Vec<ClientInfo>),
+    Error(Error),
+}
+
+/// What the log holds of a named client.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ClientInfo {
+    /// Its name.
+    pub name: String,
+    /// Whom the name belongs to.
+    pub actor: String,
+    /// Its latest session.
+    pub session: SessionId,
+    /// That session's order level.
+    pub order: Order,
+    /// Whether that session is open, or how it ended.
+    pub state: ClientState,
+    /// Every batch of it up to this one has its outcome in the log.
+    pub last_client_seq: ClientSeq,
+    /// Its batches that wait for an earlier one.
+    pub held: u32,
+    /// The first and last of the batches that they wait for next.
+    pub gap: Option<(ClientSeq, ClientSeq)>,
+}
+
+/// The state of a client's latest session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ClientState {
+    /// It can publish.
+    Open,
+    /// Its publisher closed it.
+    Closed,
+    /// Its publisher died.
+    Abandoned,
+    /// It was idle for longer than `sessions.ttl`.
+    Expired,
+    /// An Order 5 batch stayed missing.
+    Invalidated,
+    /// It lost too many Order 4 batches.
+    Banned,
+}
+
+pub fn call(dir: &Path, call: &Call) -> Result<Reply> {
+    let exchange = || {
+        let mut socket = sys::with_short_path(dir, SOCKET, UnixStream::connect)?;
+        socket.set_read_timeout(Some(TIMEOUT))?;
+        socket.write_all((serde_json::to_string(call)? + "\n").as_bytes())?;
+        std::io::Result::Ok(serde_json::from_reader(BufReader::new(socket))?)
+    };
+    match exchange() {
+        Ok(Reply::Error(error)) => Err(error),
+        Ok(reply) => Ok(reply),
+        Err(cause) => {
+            let message = format!("no answer on {:?}: {cause}", dir.join(SOCKET));
+            Err(Error::new(ErrorCode::NoServer, message))
+        }
+    }
+}

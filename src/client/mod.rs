@@ -1,0 +1,23 @@
+//! What a program uses to publish, read and administer a log.
+
+pub mod admin;
+mod batch;
+mod cursor;
+pub mod locator;
+mod log;
+pub mod outbox;
+mod publisher;
+mod reader;
+mod status;
+mod watch;
+
+pub use admin::{ClientInfo, ClientState};
+pub use batch::Batch;
+pub use cursor::Cursor;
+pub use log::Log;
+pub(crate) use log::no_journal;
+pub use outbox::{BatchId, Outcome};
+pub(crate) use publisher::TOO_LARGE_HELP;
+pub use publisher::{Ack, Claim, Fate, Publisher, PublisherBuilder, Report, Totals};
+pub use reader::{Delivery, Event, EventKind, Item, Reader, ReaderBuilder, Record};
+pub use status::Status;

@@ -1,0 +1,398 @@
+//! A session's batches from sending to outcome: what is retained, what is sent again and when, and
+//! what each verdict and notice means. It has no clock and no I/O, and never looks inside a body.
+//!
+//! Its transport gives it verdicts in the order of the log, and a notice only after the verdicts
+//! that came before it. So the refusal of one copy never hides the commit of another.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use crate::protocol::{
+    ClientSeq, EndCause, Entry, GlobalSeq, Notice, Order, Refusal, SessionId, StreamSeq, Tick,
+    Verdict,
+};
+
+/// Resends back off to this many times the first wait.
+const MAX_BACKOFF: u32 = 16;
+
+/// Counts a publisher's batches from 1.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct BatchId(pub u64);
+
+/// What became of a batch. Each gets exactly one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// It is in the log.
+    #[non_exhaustive]
+    Committed {
+        /// Its entry, and its first record's number. Unknown if only a resend was acknowledged.
+        at: Option<(GlobalSeq, StreamSeq)>,
+    },
+    /// The stream's rules turned it down.
+    Refused,
+    /// It has been declared lost, and will never appear.
+    Lost,
+    /// It is not in the log, and its session has ended. It is handed back.
+    Invalidated,
+    /// It may or may not be in the log.
+    Unknown,
+}
+
+/// How a session sends.
+#[derive(Clone, Copy, Debug)]
+pub struct Rules {
+    /// Its order level.
+    pub order: Order,
+    /// The most batches from the first without an outcome on.
+    pub window: u16,
+    /// The most bytes in them. One batch may always be sent.
+    pub window_bytes: u32,
+    /// The first wait for a verdict.
+    pub resend_after: Duration,
+    /// How often a missing batch is sent again before the publisher says that it cannot.
+    pub resends: u32,
+}
+
+/// How far the transport got with a copy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Handover {
+    /// It is in a lane of ours. It cannot go missing, and its verdict will reach us.
+    Lodged,
+    /// It is on its way.
+    Uncertain,
+}
+
+/// What the transport is to send next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Errand {
+    /// Another copy of this batch.
+    Resend(BatchId),
+    /// Word that there will be none.
+    CannotRetry(BatchId),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    Sent(Handover),
+    /// The sequencer sent it back. It goes again when its turn comes.
+    Returned,
+    /// It is among the errands.
+    Wanted,
+    /// A cannot-retry is among the errands, or has been sent.
+    GivenUp {
+        told: bool,
+    },
+    Settled(Outcome),
+}
+
+struct Slot<B> {
+    body: B,
+    bytes: u32,
+    state: State,
+    /// How often it has been taken for missing.
+    misses: u32,
+    due: Tick,
+}
+
+/// The batches that a publisher retains. `B` is the transport's hold on a batch's bytes.
+pub struct Outbox<B> {
+    rules: Rules,
+    session: Option<SessionId>,
+    end: Option<Refusal>,
+    /// The id of `slots[0]`, and of the batch before the session's first.
+    first: u64,
+    base: u64,
+    slots: VecDeque<Slot<B>>,
+    bytes: u64,
+    errands: VecDeque<u64>,
+    returned: usize,
+    /// No slot is due before this.
+    next_due: Option<Tick>,
+}
+
+impl<B> Outbox<B> {
+    /// An outbox that has no session yet.
+    pub fn new(rules: Rules) -> Self {
+        Self {
+            rules,
+            session: None,
+            end: None,
+            first: 1,
+            base: 0,
+            slots: VecDeque::new(),
+            bytes: 0,
+            errands: VecDeque::new(),
+            returned: 0,
+            next_due: None,
+        }
+    }
+
+    /// The session. With none and no [`end`](Self::end), the transport opens one, once no copy from
+    /// the one before is on its way.
+    pub fn session(&self) -> Option<SessionId> {
+        self.session
+    }
+
+    /// The refusal that has ended it for good.
+    pub fn end(&self) -> Option<Refusal> {
+        self.end
+    }
+
+    /// A session has been opened. What is retained becomes its first batches.
+    pub fn opened(&mut self, session: SessionId) {
+        (self.session, self.base) = (Some(session), self.first - 1);
+        self.ids().for_each(|id| self.want(id, State::Wanted));
+    }
+
+    /// The id that the next batch will have.
+    #[inline]
+    pub fn next_id(&self) -> BatchId {
+        BatchId(self.first + self.slots.len() as u64)
+    }
+
+    /// A batch's number in the current session.
+    pub fn client_seq(&self, id: BatchId) -> ClientSeq {
+        ClientSeq(id.0 - self.base)
+    }
+
+    /// Whether nothing is retained.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.slots.is_empty()
+    }
+
+    /// Whether a new batch may be sent. While older ones wait to go again, it would only be returned.
+    pub fn has_room(&self, bytes: usize) -> bool {
+        self.session.is_some()
+            && self.returned == 0
+            && self.errands.is_empty()
+            && self.slots.len() < self.rules.window.into()
+            && (self.is_empty() || self.bytes + bytes as u64 <= self.rules.window_bytes.into())
+    }
+
+    /// Retains the batch [`next_id`](Self::next_id), whose first copy has just been sent.
+    pub fn push(&mut self, body: B, bytes: u32, handover: Handover, now: Tick) {
+        let id = self.next_id();
+        self.slots.push_back(Slot { body, bytes, state: State::Wanted, misses: 0, due: now });
+        self.bytes += u64::from(bytes);
+        self.sent(id, handover, now);
+    }
+
+    /// A retained batch's body.
+    pub fn body_mut(&mut self, id: BatchId) -> Option<&mut B> {
+        self.slot(id.0).map(|slot| &mut slot.body)
+    }
+
+    /// What to send next. It stays the same until it is reported [`sent`](Self::sent).
+    pub fn errand(&mut self) -> Option<Errand> {
+        self.session?;
+        while let Some(&id) = self.errands.front() {
+            match self.slot(id).map(|slot| slot.state) {
+                Some(State::Wanted) => return Some(Errand::Resend(BatchId(id))),
+                Some(State::GivenUp { told: false }) => {
+                    return Some(Errand::CannotRetry(BatchId(id)));
+                }
+                _ => self.errands.pop_front(),
+            };
+        }
+        None
+    }
+
+    /// The errand for this batch has been run.
+    pub fn sent(&mut self, BatchId(id): BatchId, handover: Handover, now: Tick) {
+        let fire_and_forget = self.rules.order == Order::AtMostOnce;
+        let state = match self.slot(id).map(|slot| slot.state) {
+            Some(State::GivenUp { .. }) => State::GivenUp { told: true },
+            _ if fire_and_forget && handover == Handover::Uncertain => {
+                State::Settled(Outcome::Unknown)
+            }
+            _ => State::Sent(handover),
+        };
+        self.set(id, state);
+        if state != State::Sent(Handover::Lodged) {
+            self.start_timer(id, now);
+        }
+    }
+
+    /// Takes in the verdict on a copy of a batch, or on its cannot-retry.
+    pub fn verdict(&mut self, BatchId(id): BatchId, verdict: Verdict, entry: GlobalSeq, now: Tick) {
+        let Some(state) = self.unsettled(id) else { return };
+        match verdict {
+            Verdict::Committed(first) => {
+                self.settle(id, Outcome::Committed { at: Some((entry, first)) })
+            }
+            Verdict::Duplicate => self.settle(id, Outcome::Committed { at: None }),
+            Verdict::Lost => self.settle(id, Outcome::Lost),
+            Verdict::Forgotten => self.settle(id, Outcome::Unknown),
+            Verdict::Returned(expected) => {
+                if let State::Sent(_) = state {
+                    self.set(id, State::Returned);
+                    self.start_timer(id, now);
+                }
+                // The hold may have been too short for a retry request, so this stands in for one.
+                let expected = self.base + expected.0;
+                if self.slot(expected).is_some_and(|slot| slot.misses == 0) {
+                    self.miss(expected);
+                }
+            }
+            Verdict::Refused(refusal, last) => self.refused(id, refusal, last),
+            Verdict::Pending | Verdict::Noted | Verdict::Opened(_) => {}
+        }
+    }
+
+    fn refused(&mut self, id: u64, refusal: Refusal, last: ClientSeq) {
+        match refusal {
+            Refusal::UnknownStream | Refusal::AfterRefusal => {
+                self.settle(id, Outcome::Refused);
+                if self.rules.order == Order::Strict {
+                    self.close(refusal, last);
+                }
+            }
+            // The session went idle and expired. If none of these batches was in doubt, another
+            // session can carry them all.
+            Refusal::UnknownSession | Refusal::Ended(EndCause::Expired)
+                if self.ids().all(|id| self.unsettled(id).is_some()) =>
+            {
+                self.session = None;
+            }
+            Refusal::UnknownSession | Refusal::Ended(_) => self.close(refusal, last),
+            // We keep to the window, so the two sides disagree, and the session may go on without us.
+            Refusal::SequenceGap | Refusal::TableFull | Refusal::Malformed => {
+                self.end = Some(refusal);
+                self.abandon(Outcome::Unknown);
+            }
+        }
+    }
+
+    /// Takes in a notice for any session.
+    pub fn notice(&mut self, notice: Notice) {
+        if Some(notice.session()) != self.session {
+            return;
+        }
+        match notice {
+            Notice::Retry { first, last, .. } => {
+                self.ids_of(first, last).for_each(|id| self.miss(id))
+            }
+            Notice::Event(Entry::Gap { first, last, .. }) => {
+                self.ids_of(first, last).for_each(|id| self.settle(id, Outcome::Lost));
+            }
+            // An expired session is replaced only when there is something to send: to open one
+            // now could fence a newer run of the same client.
+            Notice::Event(Entry::Ended { cause: EndCause::Expired, .. }) => {}
+            Notice::Event(Entry::Ended { last, cause, .. }) => {
+                self.close(Refusal::Ended(cause), last)
+            }
+            Notice::Event(_) => {}
+        }
+    }
+
+    /// Looks at the timers, and at whether the returned batches' turn has come.
+    pub fn tick(&mut self, now: Tick) {
+        let their_turn = self.returned > 0
+            && self.ids().find_map(|id| self.unsettled(id)) == Some(State::Returned);
+        if !their_turn && self.next_due.is_none_or(|due| now < due) {
+            return;
+        }
+        self.next_due = None;
+        let mut resend_returned = their_turn;
+        for id in self.ids() {
+            let Slot { state, due, .. } = self.slots[(id - self.first) as usize];
+            match state {
+                State::Sent(Handover::Lodged) | State::Wanted | State::Settled(_) => {}
+                State::Returned if resend_returned || due <= now => {
+                    // In order and all at once: one that overtook another would be returned again.
+                    resend_returned = true;
+                    self.want(id, State::Wanted);
+                }
+                _ if due <= now => self.miss(id),
+                _ => self.next_due = Some(self.next_due.map_or(due, |next| next.min(due))),
+            }
+        }
+    }
+
+    /// Ends the session because of a refusal. It got as far as `last`.
+    pub fn close(&mut self, refusal: Refusal, last: ClientSeq) {
+        if self.rules.order == Order::Strict {
+            let committed = self.ids_of(ClientSeq(1), last);
+            committed.for_each(|id| self.settle(id, Outcome::Committed { at: None }));
+        }
+        self.end.get_or_insert(refusal);
+        self.abandon(Outcome::Invalidated);
+    }
+
+    /// Gives every batch that has no outcome this one. Nothing more is sent.
+    pub fn abandon(&mut self, outcome: Outcome) {
+        self.ids().for_each(|id| self.settle(id, outcome));
+        self.session = None;
+    }
+
+    /// Lets go of the oldest batch, if it has its outcome.
+    #[inline]
+    pub fn pop(&mut self) -> Option<(BatchId, Outcome, B)> {
+        let State::Settled(outcome) = self.slots.front()?.state else { return None };
+        let slot = self.slots.pop_front()?;
+        self.bytes -= u64::from(slot.bytes);
+        self.first += 1;
+        Some((BatchId(self.first - 1), outcome, slot.body))
+    }
+
+    /// The sequencer does not seem to have this batch.
+    fn miss(&mut self, id: u64) {
+        let resends = self.rules.resends;
+        let Some(slot) = self.slot(id) else { return };
+        let state = match slot.state {
+            State::Sent(Handover::Uncertain) if slot.misses < resends => State::Wanted,
+            State::Sent(Handover::Uncertain) | State::GivenUp { told: true } => {
+                State::GivenUp { told: false }
+            }
+            State::Returned => return self.want(id, State::Wanted),
+            _ => return,
+        };
+        slot.misses = slot.misses.saturating_add(1);
+        self.want(id, state);
+    }
+
+    fn want(&mut self, id: u64, state: State) {
+        self.set(id, state);
+        self.errands.push_back(id);
+    }
+
+    fn start_timer(&mut self, id: u64, now: Tick) {
+        let wait = self.rules.resend_after;
+        let Some(slot) = self.slot(id) else { return };
+        let due = now + wait * 2u32.saturating_pow(slot.misses).min(MAX_BACKOFF);
+        slot.due = due;
+        self.next_due = Some(self.next_due.map_or(due, |next| next.min(due)));
+    }
+
+    fn settle(&mut self, id: u64, outcome: Outcome) {
+        self.set(id, State::Settled(outcome));
+    }
+
+    /// An outcome is final.
+    fn set(&mut self, id: u64, state: State) {
+        let Some(before) = self.unsettled(id) else { return };
+        self.returned += usize::from(state == State::Returned);
+        self.returned -= usize::from(before == State::Returned);
+        self.slots[(id - self.first) as usize].state = state;
+    }
+
+    fn slot(&mut self, id: u64) -> Option<&mut Slot<B>> {
+        self.slots.get_mut(id.checked_sub(self.first)? as usize)
+    }
+
+    fn unsettled(&self, id: u64) -> Option<State> {
+        let state = self.slots.get(id.checked_sub(self.first)? as usize)?.state;
+        (!matches!(state, State::Settled(_))).then_some(state)
+    }
+
+    fn ids(&self) -> std::ops::Range<u64> {
+        self.first..self.next_id().0
+    }
+
+    /// The retained batches from `first` to `last` of the session.
+    fn ids_of(&self, first: ClientSeq, last: ClientSeq) -> std::ops::Range<u64> {
+        (self.base + first.0).max(self.first)..(self.base + last.0 + 1).min(self.next_id().0)
+    }
+}

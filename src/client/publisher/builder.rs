@@ -1,0 +1,206 @@
+//! Describing a publisher, and claiming the lanes that it needs.
+
+use std::sync::mpsc::Sender;
+use std::time::{Duration, Instant};
+
+use embarcadero_shm::LaneWriter;
+
+use super::Publisher;
+use super::core::{Core, Report};
+use super::link::{Fate, Faults, Link};
+use crate::client::Log;
+use crate::client::outbox::{BatchId, Outbox, Rules};
+use crate::client::watch::{DEFAULT_TIMEOUT, Watch};
+use crate::protocol::{Order, Origin, Terms};
+use crate::{Error, ErrorCode, Result, sys};
+
+/// How often a publisher that found no free lane looks again.
+const LANE_POLL: Duration = Duration::from_millis(10);
+
+/// What [`Publisher::flush`] waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Ack {
+    /// Only that the records are on their way.
+    None,
+    /// That they are in the log. They then outlive any publisher, but not the region.
+    Ordered,
+    /// That they are on disk. A server without a journal refuses this.
+    Durable,
+}
+
+/// Describes a [`Publisher`]. It comes from [`Log::publisher`].
+#[must_use]
+pub struct PublisherBuilder {
+    log: Log,
+    client: Option<String>,
+    order: Order,
+    ack: Option<Ack>,
+    lanes: usize,
+    window: (u32, u32),
+    batch_size: usize,
+    resends: u32,
+    timeout: Duration,
+    reports: Option<Sender<Report>>,
+    faults: Option<Faults>,
+}
+
+impl PublisherBuilder {
+    pub(crate) fn new(log: &Log) -> Self {
+        Self {
+            log: log.clone(),
+            client: None,
+            order: Order::default(),
+            ack: None,
+            lanes: 1,
+            window: (1000, 16 << 20),
+            batch_size: 64 << 10,
+            resends: u32::MAX,
+            timeout: DEFAULT_TIMEOUT,
+            reports: None,
+            faults: None,
+        }
+    }
+
+    /// The client's lasting name: 1 to 64 bytes. Opening a name fences its earlier session.
+    /// Without one the publisher is anonymous.
+    pub fn client(mut self, name: impl Into<String>) -> Self {
+        self.client = Some(name.into());
+        self
+    }
+
+    /// The order level. The default is [`Order::Strict`].
+    pub fn order(mut self, order: Order) -> Self {
+        self.order = order;
+        self
+    }
+
+    /// What `flush` waits for. The default is the strongest that the server offers, and for
+    /// [`Order::AtMostOnce`] it can only be [`Ack::None`].
+    pub fn ack(mut self, ack: Ack) -> Self {
+        self.ack = Some(ack);
+        self
+    }
+
+    /// How many lanes to stripe batches over. The default is one.
+    pub fn lanes(mut self, lanes: usize) -> Self {
+        self.lanes = lanes;
+        self
+    }
+
+    /// The most batches, and bytes, to send ahead of the first that has no outcome. The defaults
+    /// are 1,000 and 16 MiB. The server's `sessions.max_window` caps the batches.
+    pub fn window(mut self, batches: u32, bytes: u32) -> Self {
+        self.window = (batches, bytes);
+        self
+    }
+
+    /// The most bytes that `send` gathers into one batch. The default is 64 KiB, and with zero
+    /// every record is a batch.
+    pub fn batch_size(mut self, bytes: usize) -> Self {
+        self.batch_size = bytes;
+        self
+    }
+
+    /// How often a missing batch is sent again before the publisher tells the server that it cannot.
+    /// That invalidates an Order 5 session, and loses the batch in others. There is no limit by default.
+    pub fn resends(mut self, resends: u32) -> Self {
+        self.resends = resends;
+        self
+    }
+
+    /// How long to wait for a free lane, and for a server that shows no sign of life. The default is
+    /// 30 seconds. A live server that makes the publisher wait for room is waited for without end.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// Sends each batch's outcome to this channel, in the order of the batches.
+    pub fn outcomes(mut self, reports: Sender<Report>) -> Self {
+        self.reports = Some(reports);
+        self
+    }
+
+    /// Delays or drops copies of batches on purpose, for demonstrations and tests.
+    #[doc(hidden)]
+    pub fn faults(mut self, faults: impl FnMut(BatchId, u32) -> Fate + Send + 'static) -> Self {
+        self.faults = Some(Box::new(faults));
+        self
+    }
+
+    /// Claims the lanes and opens a session.
+    pub fn open(self) -> Result<Publisher> {
+        let mut publisher = self.start()?;
+        publisher.await_session()?;
+        Ok(publisher)
+    }
+
+    /// Like [`open`](Self::open), but does not wait for the sequencer to answer. This is for the
+    /// thread that steps the sequencer.
+    pub fn start(self) -> Result<Publisher> {
+        let (ack, origin, policy) = (self.checked_ack()?, self.origin()?, self.log.policy());
+        let lanes = self.claim_lanes()?;
+        let Self { log, order, window: (window, window_bytes), resends, timeout, .. } = self;
+        let window = window.clamp(1, policy.max_window.into()) as u16;
+        let terms = Terms { order, window, window_bytes, owner: None };
+        let rules =
+            Rules { order, window, window_bytes, resend_after: policy.resend_after, resends };
+        let link = Link::new(&log.region, lanes, origin, terms, self.faults);
+        let watch = Watch::new(&log.region, timeout);
+        let core =
+            Core::new(link, Outbox::new(rules), policy, self.batch_size, self.reports, watch);
+        Publisher::new(core, ack, log.idler(), timeout)
+    }
+
+    fn checked_ack(&self) -> Result<Ack> {
+        match (self.order, self.ack) {
+            (Order::AtMostOnce, None | Some(Ack::None)) => Ok(Ack::None),
+            (Order::AtMostOnce, _) => Err(Error::invalid("Order 0 has no acknowledgements")),
+            (_, Some(Ack::Durable)) => Err(crate::client::no_journal()),
+            (_, ack) => Ok(ack.unwrap_or(Ack::Ordered)),
+        }
+    }
+
+    fn origin(&self) -> Result<Origin> {
+        let mut actor = format!("user:{}", sys::login());
+        if actor.len() > Origin::MAX_ACTOR {
+            actor = format!("user:{}", nix::unistd::geteuid());
+        }
+        Origin::new(self.client.as_deref(), &actor).ok_or_else(|| {
+            let len = self.client.as_ref().map_or(0, String::len);
+            Error::invalid(format!(
+                "a client's name has 1 to {} bytes, and this one has {len}",
+                Origin::MAX_NAME
+            ))
+        })
+    }
+
+    /// All or none, so that publishers that want several cannot starve each other.
+    fn claim_lanes(&self) -> Result<Vec<LaneWriter>> {
+        let (region, since) = (&self.log.region, Instant::now());
+        let total = usize::from(region.geometry().lanes);
+        if !(1..=total).contains(&self.lanes) {
+            return Err(Error::invalid(format!(
+                "cannot stripe over {} of {total} lanes",
+                self.lanes
+            )));
+        }
+        loop {
+            self.log.require_server()?;
+            let claims = std::iter::from_fn(|| region.claim_lane().transpose()).take(self.lanes);
+            let lanes = claims.collect::<Result<Vec<_>, _>>().map_err(Error::region)?;
+            if lanes.len() == self.lanes {
+                return Ok(lanes);
+            }
+            drop(lanes);
+            if since.elapsed() >= self.timeout {
+                let why =
+                    format!("none of the region's {total} lanes came free in {:?}", self.timeout);
+                return Err(Error::new(ErrorCode::NoFreeLane, why)
+                    .with_help("stop another publisher, or raise region.lanes"));
+            }
+            std::thread::sleep(LANE_POLL);
+        }
+    }
+}

@@ -1,0 +1,282 @@
+//! The publisher as programs see it: handles that block, around a [`Core`] that does not.
+
+mod builder;
+mod core;
+mod link;
+mod tender;
+
+use std::sync::{Arc, MutexGuard};
+use std::time::{Duration, Instant};
+
+pub use builder::{Ack, PublisherBuilder};
+pub use link::Fate;
+
+use self::core::Core;
+pub use self::core::{Report, Totals};
+use self::tender::{State, Tender};
+use super::watch::CHECK_EVERY;
+use super::{Batch, BatchId};
+use crate::protocol::{ClientSeq, Refusal};
+use crate::sys::Idler;
+use crate::{Error, ErrorCode, Result};
+
+pub(crate) const TOO_LARGE_HELP: &str =
+    "split it, or raise batch.max_size, which region.size limits to a quarter of a lane";
+
+/// Sends records in one session.
+///
+/// Records are gathered into batches by themselves: one goes at once when the log is idle, and none
+/// waits much longer than 200 µs. Every batch is retained until its outcome, and sent again if the
+/// sequencer asks, by a thread of the publisher's own if the program is busy elsewhere.
+///
+/// A clone is another handle on the same session, for another thread. Dropping the last handle
+/// flushes, for the [timeout](PublisherBuilder::timeout) at most, and closes the session.
+///
+/// ```
+/// # let dir = tempfile::tempdir()?;
+/// # let settings = embarcadero::Settings::default().with("region.size", "16MiB")?;
+/// # let server = embarcadero::Sequencer::start(&dir, &settings)?;
+/// # let log = server.log();
+/// let mut publisher = log.publisher().open()?;
+/// std::thread::scope(|scope| {
+///     for desk in ["rates", "credit"] {
+///         let mut publisher = publisher.clone();
+///         scope.spawn(move || publisher.send(desk.as_bytes()));
+///     }
+/// });
+/// assert_eq!(publisher.flush()?.records, 2);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
+pub struct Publisher {
+    session: Arc<Session>,
+    idler: Idler,
+    /// The totals at this handle's last flush. Each handle hears of each loss once.
+    flushed: Totals,
+}
+
+/// What the handles share.
+struct Session {
+    tender: Tender,
+    ack: Ack,
+    idler: Idler,
+    timeout: Duration,
+}
+
+impl Publisher {
+    fn new(core: Core, ack: Ack, idler: Idler, timeout: Duration) -> Result<Self> {
+        let session = Session { tender: Tender::start(core)?, ack, idler: idler.clone(), timeout };
+        Ok(Self { session: Arc::new(session), idler, flushed: Totals::default() })
+    }
+
+    fn await_session(&mut self) -> Result<()> {
+        self.block_on(|core| {
+            core.advance();
+            core.alive().map(|()| core.outbox.session().map(drop))
+        })
+    }
+
+    /// Sends a copy of a record, waiting for room if need be. Returns the batch that it is in.
+    #[inline]
+    pub fn send(&mut self, record: &[u8]) -> Result<BatchId> {
+        self.block_on(|core| core.try_send(record))
+    }
+
+    /// Like [`send`](Self::send), but returns `None`, having sent nothing, if there is no room now.
+    #[inline]
+    pub fn try_send(&mut self, record: &[u8]) -> Result<Option<BatchId>> {
+        self.session.tender.with(|core| core.try_send(record))
+    }
+
+    /// Sends these records as one batch, which is committed whole or not at all.
+    pub fn send_batch(&mut self, batch: &Batch) -> Result<BatchId> {
+        self.block_on(|core| core.try_send_batch(batch))
+    }
+
+    /// Lends `len` bytes of shared memory to write a record in, so that it is never copied. The
+    /// session's other handles wait until the claim is committed or dropped.
+    ///
+    /// ```
+    /// # let dir = tempfile::tempdir()?;
+    /// # let settings = embarcadero::Settings::default().with("region.size", "16MiB")?;
+    /// # let server = embarcadero::Sequencer::start(&dir, &settings)?;
+    /// # let mut publisher = server.log().publisher().open()?;
+    /// let mut claim = publisher.claim(8)?;
+    /// claim.bytes().copy_from_slice(&42u64.to_le_bytes());
+    /// claim.commit();
+    /// # assert_eq!(publisher.flush()?.records, 1);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn claim(&mut self, len: usize) -> Result<Claim<'_>> {
+        let tender = &self.session.tender;
+        block_on(tender, &mut self.idler, || {
+            let mut state = tender.lock();
+            Ok(state.core.try_claim(len)?.map(|at| Claim { tender, state, at }))
+        })
+    }
+
+    /// Waits until everything sent so far has the [acknowledgement](PublisherBuilder::ack) asked for.
+    ///
+    /// It fails with [`ErrorCode::Lost`] if batches have been lost since this handle's last flush,
+    /// and the session goes on. After an error that ends the session,
+    /// [`take_uncommitted`](Self::take_uncommitted) has what was not committed.
+    pub fn flush(&mut self) -> Result<Totals> {
+        self.flush_for(self.session.ack)
+    }
+
+    /// Like [`flush`](Self::flush), but returns `None` if it would have to wait.
+    pub fn try_flush(&mut self) -> Result<Option<Totals>> {
+        let ack = self.session.ack;
+        let totals = self.session.tender.with(|core| try_flush(core, core.newest(), ack))?;
+        totals.map(|totals| self.review(totals)).transpose()
+    }
+
+    /// Waits for every outcome and, if this is the last handle, ends the session.
+    pub fn close(mut self) -> Result<Totals> {
+        let settled = self.settle();
+        if let Some(mut session) = Arc::into_inner(self.session) {
+            session.close();
+            session.patiently(|core| core.link.is_quiet());
+        }
+        settled
+    }
+
+    /// Waits for every outcome, even if no acknowledgement was asked for.
+    pub(crate) fn settle(&mut self) -> Result<Totals> {
+        self.flush_for(Ack::Ordered)
+    }
+
+    fn flush_for(&mut self, ack: Ack) -> Result<Totals> {
+        let newest = self.session.tender.with(|core| core.newest());
+        let totals = self.block_on(|core| try_flush(core, newest, ack))?;
+        self.review(totals)
+    }
+
+    /// What has become of the batches so far.
+    pub fn totals(&self) -> Totals {
+        self.session.tender.with(|core| core.totals())
+    }
+
+    /// How far this client's session before this one got, or zero. `None` until the session is open.
+    pub fn previous(&self) -> Option<ClientSeq> {
+        self.session.tender.with(|core| core.link.previous)
+    }
+
+    /// The batches that were handed back when the session ended, in the order sent. None of them is
+    /// in the log, so a new publisher can [send](Self::send_batch) them.
+    pub fn take_uncommitted(&mut self) -> Vec<Batch> {
+        self.session.tender.with(|core| std::mem::take(&mut core.uncommitted))
+    }
+
+    #[inline]
+    fn block_on<T>(
+        &mut self,
+        mut attempt: impl FnMut(&mut Core) -> Result<Option<T>>,
+    ) -> Result<T> {
+        let tender = &self.session.tender;
+        block_on(tender, &mut self.idler, || tender.with(&mut attempt))
+    }
+
+    fn review(&mut self, totals: Totals) -> Result<Totals> {
+        let before = std::mem::replace(&mut self.flushed, totals);
+        let (lost, unknown) = (totals.lost - before.lost, totals.unknown - before.unknown);
+        if self.session.ack == Ack::None {
+            Ok(totals)
+        } else if unknown > 0 {
+            Err(Error::new(ErrorCode::OutcomeUnknown, core::unknown_batches(unknown)))
+        } else if totals.refused > before.refused {
+            Err(core::explain(Refusal::UnknownStream, totals.last_committed))
+        } else if lost > 0 {
+            Err(Error::new(ErrorCode::Lost, format!("{lost} batches were declared lost"))
+                .with_number(lost))
+        } else {
+            Ok(totals)
+        }
+    }
+}
+
+#[inline]
+fn block_on<T>(
+    tender: &Tender,
+    idler: &mut Idler,
+    mut attempt: impl FnMut() -> Result<Option<T>>,
+) -> Result<T> {
+    let mut done = attempt().transpose();
+    loop {
+        if let Some(done) = done {
+            return done;
+        }
+        done = idler.wait(CHECK_EVERY, || attempt().transpose());
+        if done.is_none() {
+            tender.with(Core::check_health);
+        }
+    }
+}
+
+fn try_flush(core: &mut Core, through: BatchId, ack: Ack) -> Result<Option<Totals>> {
+    let sent = |core: &Core| core.outbox.next_id() > through;
+    // Later records are left to fill their batch.
+    if sent(core) {
+        core.advance();
+    } else {
+        core.try_seal()?;
+    }
+    // A failure that came after these batches were committed takes nothing from them.
+    if core.totals().last_committed < through {
+        core.alive()?;
+    }
+    let done = if ack == Ack::None { sent(core) } else { core.is_settled(through) };
+    Ok(done.then(|| core.totals()))
+}
+
+impl Session {
+    /// Waits until `done`, a failure or the timeout.
+    fn patiently(&mut self, mut done: impl FnMut(&mut Core) -> bool) {
+        let since = Instant::now();
+        let _ = block_on(&self.tender, &mut self.idler, || {
+            self.tender.with(|core| {
+                core.try_seal()?;
+                Ok((done(core) || since.elapsed() > self.timeout).then_some(()))
+            })
+        });
+    }
+
+    fn close(&mut self) {
+        self.patiently(|core| core.is_settled(core.newest()));
+        self.tender.with(Core::close);
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+impl std::fmt::Debug for Publisher {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Publisher").field("totals", &self.totals()).finish_non_exhaustive()
+    }
+}
+
+/// Room for one record in shared memory, from [`Publisher::claim`]. Dropping it sends nothing.
+#[must_use = "a claim sends nothing until it is committed"]
+pub struct Claim<'a> {
+    tender: &'a Tender,
+    state: MutexGuard<'a, State>,
+    at: usize,
+}
+
+impl Claim<'_> {
+    /// The record. Until they are written, its bytes are whatever the lane held before.
+    pub fn bytes(&mut self) -> &mut [u8] {
+        &mut self.state.core.link.framed()[self.at..]
+    }
+
+    /// Sends the record as a batch of its own.
+    pub fn commit(mut self) -> BatchId {
+        let id = self.state.core.commit(1);
+        self.tender.nudge(&mut self.state);
+        id
+    }
+}

@@ -1,0 +1,109 @@
+//! The thread that tends a publisher while its program is busy elsewhere: it sends a batch that was
+//! left half full, answers retry requests, and notices a dead server.
+//!
+//! It naps for as short a time as the work in hand needs. A caller wakes it only when it leaves work
+//! that cannot wait out the nap, so a steady stream of sends makes no system call.
+
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use super::core::Core;
+use crate::{Result, sys};
+
+/// The longest that a record waits for others to share its batch.
+const LINGER: Duration = Duration::from_micros(200);
+/// The nap after something was sent. It doubles while nothing more is.
+const SHORT_NAP: Duration = Duration::from_millis(1);
+/// The longest nap while anything waits for the sequencer.
+const LONG_NAP: Duration = Duration::from_millis(8);
+const SLEEP: Duration = Duration::from_secs(3600);
+
+pub struct State {
+    pub core: Core,
+    nap: Duration,
+    /// A caller has left a batch half full since the tender last woke.
+    lingered: bool,
+    dismissed: bool,
+}
+
+struct Shared {
+    state: Mutex<State>,
+    wake: Condvar,
+}
+
+pub struct Tender {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Shared {
+    /// A program may panic while it holds a claim, which leaves nothing half done.
+    #[inline]
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn tend(&self) {
+        let mut state = self.lock();
+        let mut sent = state.core.outbox.next_id();
+        while !state.dismissed {
+            let core = &mut state.core;
+            if core.is_busy() && core.try_seal().is_ok() {
+                core.check_health();
+            }
+            let has_sent = std::mem::replace(&mut sent, core.outbox.next_id()) != sent;
+            state.nap = match core.is_busy() {
+                _ if std::mem::take(&mut state.lingered) => LINGER,
+                _ if has_sent => SHORT_NAP,
+                true => (state.nap * 2).min(LONG_NAP),
+                false => SLEEP,
+            };
+            let nap = state.nap;
+            state = self.wake.wait_timeout(state, nap).unwrap_or_else(PoisonError::into_inner).0;
+        }
+    }
+}
+
+impl Tender {
+    pub fn start(mut core: Core) -> Result<Self> {
+        core.advance();
+        let state = State { core, nap: LINGER, lingered: false, dismissed: false };
+        let shared = Arc::new(Shared { state: Mutex::new(state), wake: Condvar::new() });
+        let tended = shared.clone();
+        Ok(Self { shared, thread: Some(sys::spawn("emb-publisher", move || tended.tend())?) })
+    }
+
+    #[inline]
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        self.shared.lock()
+    }
+
+    /// Works on the core, and sees to it that whatever that leaves undone is tended in time.
+    #[inline]
+    pub fn with<T>(&self, work: impl FnOnce(&mut Core) -> T) -> T {
+        let mut state = self.lock();
+        let result = work(&mut state.core);
+        self.nudge(&mut state);
+        result
+    }
+
+    #[inline]
+    pub fn nudge(&self, state: &mut State) {
+        let lingers = state.core.is_filling();
+        state.lingered |= lingers;
+        if state.nap > LINGER && (lingers || state.nap > LONG_NAP && state.core.is_busy()) {
+            state.nap = LINGER;
+            self.shared.wake.notify_one();
+        }
+    }
+}
+
+impl Drop for Tender {
+    fn drop(&mut self) {
+        self.lock().dismissed = true;
+        self.shared.wake.notify_one();
+        // If it panicked, it has said so already.
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}

@@ -1,0 +1,84 @@
+//! Describing a reader.
+
+use std::time::{Duration, SystemTime};
+
+use super::Reader;
+use super::seek::Start;
+use crate::Result;
+use crate::client::Log;
+use crate::client::watch::DEFAULT_TIMEOUT;
+use crate::protocol::{GlobalSeq, StreamSeq};
+
+/// Describes a [`Reader`]. It comes from [`Log::reader`], and by default reads from the first record
+/// that is still kept to the end of the log as it is now.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ReaderBuilder {
+    pub(super) log: Log,
+    pub(super) start: Start,
+    pub(super) follow: bool,
+    pub(super) reliable: bool,
+    pub(super) events: bool,
+    pub(super) timeout: Duration,
+}
+
+impl ReaderBuilder {
+    pub(crate) fn new(log: &Log) -> Self {
+        let (log, start, timeout) = (log.clone(), Start::FirstKept, DEFAULT_TIMEOUT);
+        Self { log, start, follow: false, reliable: false, events: false, timeout }
+    }
+
+    /// Starts at the record with this `stream_seq`.
+    pub fn from(self, stream_seq: u64) -> Self {
+        Self { start: Start::Record(StreamSeq(stream_seq.max(1))), ..self }
+    }
+
+    /// Starts at the entry with this `global_seq`.
+    pub fn from_entry(self, global_seq: u64) -> Self {
+        Self { start: Start::Entry(GlobalSeq(global_seq.max(1))), ..self }
+    }
+
+    /// Starts this many records before the end, or at the first that is kept.
+    pub fn last(self, records: u64) -> Self {
+        Self { start: Start::Last(records), ..self }
+    }
+
+    /// Starts at the first record that was ordered at this time or later.
+    pub fn since(self, time: SystemTime) -> Self {
+        Self { start: Start::Since(time.into()), ..self }
+    }
+
+    /// Waits for more at the end of the log.
+    pub fn follow(self) -> Self {
+        Self { follow: true, ..self }
+    }
+
+    /// Makes publishers wait rather than overwrite what this reader has yet to read. That lasts
+    /// while the reader's process lives, even if it is paused. A log has room for 16 such readers.
+    pub fn reliable(self) -> Self {
+        Self { reliable: true, ..self }
+    }
+
+    /// Also returns gaps, invalidations and bans, from [`Reader::next_item`].
+    pub fn events(self) -> Self {
+        Self { events: true, ..self }
+    }
+
+    /// How long to wait for a server that shows no sign of life. The default is 30 seconds.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Finds the start. From here on, a reliable reader misses nothing.
+    pub fn open(self) -> Result<Reader> {
+        let mut reader = self.start()?;
+        reader.await_place()?;
+        Ok(reader)
+    }
+
+    /// Like [`open`](Self::open), but a reliable reader does not wait for the sequencer to take note
+    /// of it. This is for the thread that steps the sequencer.
+    pub fn start(self) -> Result<Reader> {
+        Reader::new(self)
+    }
+}

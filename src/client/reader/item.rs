@@ -1,0 +1,119 @@
+//! What a reader returns.
+
+use std::time::SystemTime;
+
+use crate::protocol::records::Records;
+use crate::protocol::{ClientSeq, GlobalSeq, SessionId, StreamSeq};
+
+/// A batch or an event, borrowed from the reader.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Item<'a> {
+    /// Committed records.
+    Batch(Delivery<'a>),
+    /// Something that happened to a session. Only a reader that asked for events gets these.
+    Event(Event<'a>),
+}
+
+/// The records of one batch that the reader asked for.
+#[derive(Clone, Debug)]
+pub struct Delivery<'a> {
+    /// The batch's entry.
+    pub global_seq: GlobalSeq,
+    /// Its stream.
+    pub stream: &'a str,
+    /// The number of the first of these records. The others follow it.
+    pub stream_seq: StreamSeq,
+    /// The client that sent it, unless that was anonymous.
+    pub client: Option<&'a str>,
+    /// Whom the client acted for.
+    pub actor: &'a str,
+    /// Its session.
+    pub session: SessionId,
+    /// Its place in the session.
+    pub client_seq: ClientSeq,
+    /// When it was ordered.
+    pub time: SystemTime,
+    pub(super) records: Records<'a>,
+}
+
+impl<'a> Delivery<'a> {
+    /// The records, in order.
+    pub fn records(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+        self.records.clone()
+    }
+}
+
+/// Something that happened to a session.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Event<'a> {
+    /// The event's entry.
+    pub global_seq: GlobalSeq,
+    /// The session.
+    pub session: SessionId,
+    /// Its client's name, if it has one and the reader has seen the session before.
+    pub client: Option<&'a str>,
+    /// When it happened.
+    pub time: SystemTime,
+    /// What happened.
+    pub kind: EventKind,
+}
+
+/// What happened to a session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum EventKind {
+    /// These batches were declared lost, and will never appear.
+    Gap {
+        /// The first.
+        first: ClientSeq,
+        /// The last.
+        last: ClientSeq,
+    },
+    /// An Order 5 batch stayed missing, which ended the session.
+    Invalidated {
+        /// Its last batch in the log, or zero.
+        last_valid: ClientSeq,
+    },
+    /// The client lost too many Order 4 batches, which ended the session.
+    Banned,
+}
+
+/// A copy of one record. See [`Delivery`] for the fields that it has from its batch.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Record {
+    /// Its batch's entry.
+    pub global_seq: GlobalSeq,
+    /// Its place in its stream.
+    pub stream_seq: StreamSeq,
+    /// The client that sent it, unless that was anonymous.
+    pub client: Option<String>,
+    /// Whom the client acted for.
+    pub actor: String,
+    /// Its session.
+    pub session: SessionId,
+    /// Its batch's place in the session.
+    pub client_seq: ClientSeq,
+    /// When it was ordered.
+    pub time: SystemTime,
+    /// The bytes that were sent.
+    pub data: Vec<u8>,
+}
+
+impl Delivery<'_> {
+    pub(super) fn to_records(&self) -> Vec<Record> {
+        let record = |(data, stream_seq): (&[u8], u64)| Record {
+            global_seq: self.global_seq,
+            stream_seq: StreamSeq(stream_seq),
+            client: self.client.map(Into::into),
+            actor: self.actor.into(),
+            session: self.session,
+            client_seq: self.client_seq,
+            time: self.time,
+            data: data.into(),
+        };
+        self.records().zip(self.stream_seq.0..).map(record).collect()
+    }
+}

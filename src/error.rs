@@ -1,0 +1,157 @@
+//! The library's one error type: what failed, why, and what to do.
+
+use std::fmt;
+use std::path::Path;
+
+/// A result with an [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+macro_rules! error_codes {
+    ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
+        /// The kind of an [`Error`]. It displays as the code that the command line prints.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+        #[non_exhaustive]
+        pub enum ErrorCode {
+            $($(#[$doc])* #[serde(rename = $name)] $variant,)*
+        }
+
+        impl fmt::Display for ErrorCode {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(match self {
+                    $(Self::$variant => $name,)*
+                })
+            }
+        }
+    };
+}
+
+error_codes! {
+    /// No sequencer serves the log, or it has stopped answering.
+    NoServer = "NO_SERVER",
+    /// There is no such stream.
+    UnknownStream = "UNKNOWN_STREAM",
+    /// There is no such client.
+    UnknownClient = "UNKNOWN_CLIENT",
+    /// A batch's number was outside its session's window.
+    SequenceGap = "SEQUENCE_GAP",
+    /// The session has ended before its publisher closed it. [`Error::number`] is its last batch.
+    SessionInvalidated = "SESSION_INVALIDATED",
+    /// The client's name has been opened again, or deleted.
+    Fenced = "FENCED",
+    /// Order 4 batches were declared lost. [`Error::number`] is how many. The session goes on.
+    Lost = "LOST",
+    /// The client lost too many batches, and must wait.
+    Banned = "BANNED",
+    /// A record or a batch is over the limit, which is [`Error::number`].
+    TooLarge = "TOO_LARGE",
+    /// There is no room for another session or reliable reader.
+    TableFull = "TABLE_FULL",
+    /// Every lane has an owner.
+    NoFreeLane = "NO_FREE_LANE",
+    /// Publishers have overwritten what the reader had yet to read.
+    Lagged = "LAGGED",
+    /// The records asked for are no longer kept. [`Error::number`] is the first that is.
+    Trimmed = "TRIMMED",
+    /// A batch's bytes are damaged. [`Error::number`] is its `global_seq`. The reader can go on.
+    Corrupt = "CORRUPT",
+    /// Nobody can say whether some batches were committed.
+    OutcomeUnknown = "OUTCOME_UNKNOWN",
+    /// A setting or an argument is not valid.
+    Invalid = "INVALID",
+    /// The host could not do what was asked of it.
+    System = "SYSTEM",
+}
+
+/// A failure. It displays as what failed and why.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+struct Details {
+    code: ErrorCode,
+    message: String,
+    help: Option<String>,
+    number: Option<u64>,
+}
+
+impl Error {
+    /// Its kind.
+    pub fn code(&self) -> ErrorCode {
+        self.0.code
+    }
+
+    /// What the user can do next.
+    pub fn help(&self) -> Option<&str> {
+        self.0.help.as_deref()
+    }
+
+    /// The number that goes with some [codes](ErrorCode).
+    pub fn number(&self) -> Option<u64> {
+        self.0.number
+    }
+
+    #[cold]
+    pub(crate) fn new(code: ErrorCode, message: impl Into<String>) -> Self {
+        Self(Box::new(Details { code, message: message.into(), help: None, number: None }))
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorCode::Invalid, message)
+    }
+
+    /// For `map_err`: the host failed to do `action`.
+    pub(crate) fn system<E: fmt::Display>(action: &str) -> impl FnOnce(E) -> Self {
+        move |cause| Self::new(ErrorCode::System, format!("cannot {action}: {cause}"))
+    }
+
+    /// For `map_err`: the host failed to do `action` to a file.
+    pub(crate) fn file<E: fmt::Display>(action: &str, path: &Path) -> impl FnOnce(E) -> Self {
+        move |cause| Self::system(&format!("{action} {path:?}"))(cause)
+    }
+
+    /// Not a `From`, which would make the region's errors a part of the public API.
+    pub(crate) fn region(error: embarcadero_shm::Error) -> Self {
+        let mut converted = Self::new(ErrorCode::System, error.to_string());
+        converted.0.help = error.help().map(Into::into);
+        converted
+    }
+
+    pub(crate) fn with_help(mut self, help: impl Into<String>) -> Self {
+        self.0.help = Some(help.into());
+        self
+    }
+
+    pub(crate) fn with_number(mut self, number: u64) -> Self {
+        self.0.number = Some(number);
+        self
+    }
+
+    /// The error that this one leads to.
+    pub(crate) fn recoded(mut self, code: ErrorCode, consequence: impl fmt::Display) -> Self {
+        self.0.code = code;
+        self.and_so(consequence)
+    }
+
+    /// Says what it left behind.
+    pub(crate) fn and_so(mut self, result: impl fmt::Display) -> Self {
+        self.0.message = format!("{}; {result}", self.0.message);
+        self
+    }
+
+    /// Says where it happened.
+    pub(crate) fn within(mut self, place: impl fmt::Display) -> Self {
+        self.0.message = format!("{place}: {}", self.0.message);
+        self
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.code() {
+            ErrorCode::Invalid | ErrorCode::System => f.write_str(&self.0.message),
+            code => write!(f, "{code}: {}", self.0.message),
+        }
+    }
+}
+
+impl std::error::Error for Error {}

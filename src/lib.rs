@@ -1,0 +1,91 @@
+//! Embarcadero gives many writers one total order, at memory speed.
+//!
+//! Publishers write batches into shared memory. A sequencer puts each publisher's batches back in the
+//! order in which they were sent, numbers them, and shows them to every reader in the same order.
+//!
+//! ```
+//! use embarcadero::{Log, Sequencer, Settings};
+//! # let dir = tempfile::tempdir()?;
+//! # let settings = Settings::default().with("region.size", "16MiB")?;
+//!
+//! let _sequencer = Sequencer::start(&dir, &settings)?; // or `embarcadero serve --dir …`
+//!
+//! let log = Log::attach(&dir)?;
+//! let mut publisher = log.publisher().client("gateway-1").open()?;
+//! publisher.send(b"buy 100 ACME")?;
+//! publisher.flush()?; // it is in the log
+//!
+//! for record in log.reader().from(1).open()? {
+//!     let record = record?;
+//!     println!("{} {}", record.stream_seq, String::from_utf8_lossy(&record.data));
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! Start with [`Log`], then [`Publisher`] and [`Reader`].
+//!
+//! | feature | adds |
+//! | --- | --- |
+//! | none | publishing, reading and administrative calls |
+//! | `server` | `Sequencer`, `SteppedSequencer` and `Settings` |
+//! | `cli` (default) | the `embarcadero` command, and `server` |
+
+#![forbid(unsafe_code)]
+// Both sides of the protocol share its code, and a smaller build uses only a part.
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
+
+#[cfg(feature = "cli")]
+mod cli;
+mod client;
+mod error;
+#[cfg(feature = "server")]
+mod node;
+mod protocol;
+#[cfg(feature = "server")]
+mod sequencer;
+mod sys;
+
+pub use client::{
+    Ack, Batch, BatchId, Claim, ClientInfo, ClientState, Delivery, Event, EventKind, Item, Log,
+    Outcome, Publisher, PublisherBuilder, Reader, ReaderBuilder, Record, Report, Status, Totals,
+};
+pub use error::{Error, ErrorCode, Result};
+#[cfg(feature = "server")]
+pub use node::{Sequencer, Settings, SteppedSequencer};
+pub use protocol::{ClientSeq, GlobalSeq, Order, SessionId, StreamSeq};
+
+/// For this project's own binary, tests and benchmarks. Any release may change it.
+#[doc(hidden)]
+pub mod unstable {
+    #[cfg(feature = "cli")]
+    pub use crate::cli::main;
+    pub use crate::client::{Cursor, Fate};
+
+    pub mod protocol {
+        pub use crate::protocol::*;
+    }
+
+    pub mod outbox {
+        pub use crate::client::outbox::*;
+    }
+
+    #[cfg(feature = "server")]
+    pub mod sequencer {
+        pub use crate::sequencer::*;
+    }
+
+    #[cfg(feature = "server")]
+    pub mod cores {
+        pub use crate::sys::cores::*;
+    }
+
+    pub fn region(log: &crate::Log) -> &embarcadero_shm::Region {
+        &log.region
+    }
+
+    /// Steps a sequencer on virtual time.
+    #[cfg(feature = "server")]
+    pub fn step_at(sequencer: &mut crate::SteppedSequencer, now: protocol::Now) -> bool {
+        sequencer.step_at(now)
+    }
+}

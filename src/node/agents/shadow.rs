@@ -1,0 +1,201 @@
+//! Shadow mode: the plain [`Model`] is given what each shard was given, and the log is compared with
+//! what it expects. Shards interleave freely, so entries are compared session by session.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::sync::mpsc::Receiver;
+use std::time::Duration;
+
+use embarcadero_shm::{CounterBlock, ReaderPin, SeatView};
+
+use super::Agent;
+use crate::client::Cursor;
+use crate::protocol::{
+    Counter, Counters, Entry, GlobalSeq, Now, SessionId, Source, StreamSeq, Tick,
+};
+use crate::sequencer::{Input, Limits, Model};
+
+/// Entries checked in one step.
+const DRAIN: usize = 1024;
+/// An expected entry is missing after this many rounds, each a second in which nothing held it up.
+const ROUNDS_OF_GRACE: u64 = 3;
+/// Differences are all counted, but only the first few are logged.
+const LOGGED: u64 = 20;
+
+/// One input of a live shard.
+pub struct Observed {
+    pub shard: usize,
+    pub input: Input,
+    pub now: Now,
+    pub granted: Option<SessionId>,
+    /// The shard has not run out of ranges, which the model knows nothing of.
+    pub exact: bool,
+}
+
+/// The headers of one lane that have had their entries: all below `next`, and these.
+#[derive(Clone, Default)]
+struct Named {
+    next: u32,
+    ahead: HashSet<u32>,
+}
+
+pub struct Shadow {
+    inputs: Receiver<Observed>,
+    models: Vec<Model>,
+    exact: bool,
+    /// With the round in which each came to be expected.
+    expected: HashMap<SessionId, VecDeque<(Entry, u64)>>,
+    lanes: Vec<Named>,
+    lane_slots: usize,
+    next_record: StreamSeq,
+    round: u64,
+    round_began: Tick,
+    seat: SeatView,
+    cursor: Cursor,
+    pin: ReaderPin,
+    counters: Counters,
+    block: CounterBlock,
+}
+
+impl Shadow {
+    pub fn new(
+        inputs: Receiver<Observed>,
+        limits: Limits,
+        shards: usize,
+        seat: SeatView,
+        pin: ReaderPin,
+        block: CounterBlock,
+    ) -> Self {
+        Self {
+            inputs,
+            models: (0..shards).map(|_| Model::new(limits)).collect(),
+            exact: true,
+            expected: HashMap::new(),
+            lanes: vec![Named::default(); limits.lanes.into()],
+            lane_slots: limits.lane_slots as usize,
+            next_record: StreamSeq(1),
+            round: 0,
+            round_began: Tick(0),
+            cursor: Cursor::new(&seat, GlobalSeq(0)),
+            seat,
+            pin,
+            counters: Counters::default(),
+            block,
+        }
+    }
+
+    fn run_models(&mut self) {
+        let shards = self.models.len();
+        for Observed { shard, input, now, granted, exact } in self.inputs.try_iter() {
+            if !self.exact {
+                continue;
+            }
+            for entry in self.models[shard].handle(&input, now, granted) {
+                self.expected.entry(entry.session()).or_default().push_back((entry, self.round));
+            }
+            self.exact = exact && self.models[shard].is_exact(shards);
+            if !self.exact {
+                tracing::warn!(
+                    "shadow mode has stopped: the sequencer has had to forget what the model remembers"
+                );
+                self.expected.clear();
+            }
+        }
+    }
+
+    fn check(&mut self, mut entry: Entry) -> Result<(), String> {
+        let named = entry.answer().map_or(Ok(()), |(source, _)| self.name(source));
+        let mut numbered = Ok(());
+        if let Entry::Committed { batch, first } = &mut entry {
+            let (found, due) = (std::mem::take(first), self.next_record);
+            self.next_record = StreamSeq(found.0 + u64::from(batch.records));
+            if found != due {
+                numbered = Err(format!("it starts at record {found} and not {due}"));
+            }
+        }
+        let queue = self.expected.entry(entry.session()).or_default();
+        let expected = queue.pop_front().map(|(expected, _)| expected);
+        if queue.is_empty() {
+            self.expected.remove(&entry.session());
+        }
+        if expected != Some(entry) {
+            return Err(format!("it is {entry:?}, and the model expects {expected:?}"));
+        }
+        named.and(numbered)
+    }
+
+    /// Every header gets one entry.
+    fn name(&mut self, source: Source) -> Result<(), String> {
+        let Named { next, ahead } = &mut self.lanes[source.lane.index()];
+        if (source.position.wrapping_sub(*next) as i32) < 0 || !ahead.insert(source.position) {
+            return Err(format!("it is the second entry for {source:?}"));
+        }
+        let skipped = ahead.len() >= self.lane_slots && !ahead.contains(next);
+        let missing = *next;
+        *next = next.wrapping_add(skipped.into());
+        while ahead.remove(next) {
+            *next = next.wrapping_add(1);
+        }
+        if skipped {
+            Err(format!("header {missing} of lane {} has no entry", source.lane))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn look_for_missing(&mut self, now: Tick) {
+        if now.since(self.round_began) < Duration::from_secs(1)
+            || self.seat.released() < self.cursor.position().0
+        {
+            return;
+        }
+        (self.round, self.round_began) = (self.round + 1, now);
+        let overdue =
+            self.expected.extract_if(|_, queue| queue[0].1 + ROUNDS_OF_GRACE < self.round);
+        for (_, queue) in overdue.collect::<Vec<_>>() {
+            self.report(format!("the model expects {:?}, which has not come", queue[0].0));
+        }
+    }
+
+    fn report(&mut self, difference: String) {
+        self.counters[Counter::ShadowDifferences] += 1;
+        if self.counters[Counter::ShadowDifferences] <= LOGGED {
+            tracing::error!("shadow mode found a difference: {difference}");
+        }
+    }
+}
+
+impl Agent for Shadow {
+    fn step(&mut self, now: Now) -> bool {
+        // The inputs behind these entries were sent before the entries were committed.
+        let (start, committed) = (self.cursor.position(), self.seat.committed());
+        self.run_models();
+        let until = GlobalSeq(committed.min(start.0 + DRAIN as u64));
+        while self.cursor.position() < until
+            && let Some((entry, _)) = self.cursor.advance().expect("the pin keeps these entries")
+        {
+            match self.exact.then(|| self.check(entry)) {
+                Some(Ok(())) => self.counters[Counter::ShadowChecked] += 1,
+                Some(Err(why)) => self.report(format!("entry {}: {why}", self.cursor.position())),
+                None => {}
+            }
+        }
+        if until > start {
+            self.pin.advance(until.0);
+        } else {
+            self.look_for_missing(now.tick);
+        }
+        self.block.publish(self.counters.0);
+        until > start
+    }
+}
+
+impl Drop for Shadow {
+    fn drop(&mut self) {
+        while self.step(Now::default()) {}
+        let [checked, differences] =
+            [Counter::ShadowChecked, Counter::ShadowDifferences].map(|it| self.counters[it]);
+        tracing::info!(
+            "shadow mode: {checked} entries equal the model's; {differences} differences"
+        );
+    }
+}

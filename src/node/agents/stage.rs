@@ -1,0 +1,199 @@
+//! A shard with all that its decisions may not contain: clocks, payload reads, queries, counters.
+
+use std::sync::mpsc::Sender;
+
+use embarcadero_shm::{CounterBlock, LaneView};
+
+use super::query::{Ask, Query};
+use super::shadow::Observed;
+use super::{Intake, Outlet, Sweep};
+use crate::client::admin::Action;
+use crate::node::clock::HoldClock;
+use crate::node::warden::Vacancies;
+use crate::protocol::{Counter, Header, LaneId, Now, Open, Origin, Tick};
+use crate::sequencer::{Input, Mark, Shard};
+
+/// What a stage needs beside its shard and its outlet.
+pub struct Fittings {
+    pub index: usize,
+    pub collectors: usize,
+    pub clock: HoldClock,
+    pub lanes: Box<[LaneView]>,
+    pub vacancies: Vacancies,
+    pub queries: rtrb::Consumer<Box<Query>>,
+    pub shadow: Option<Sender<Observed>>,
+    pub counters: CounterBlock,
+}
+
+/// The last dead owner of a lane that this stage has heard of.
+#[derive(Clone, Copy, Default)]
+struct Departure {
+    generation: u32,
+    /// When it heard, until the lanes have been drained past that and the shard has been told.
+    heard_at: Option<Tick>,
+}
+
+pub struct Stage<O> {
+    shard: Shard,
+    out: O,
+    /// The time as the shard sees it, on the hold clock; its log time in seconds; and the real time.
+    now: Now,
+    seconds: u32,
+    real: Tick,
+    /// An input that ran out of room. It comes before any other.
+    unfinished: Option<(Input, Now)>,
+    changed: bool,
+    /// The latest sweep of each collector.
+    sweeps: Box<[(Tick, bool)]>,
+    departures: Box<[Departure]>,
+    fittings: Fittings,
+}
+
+impl<O: Outlet> Stage<O> {
+    pub fn new(shard: Shard, out: O, fittings: Fittings) -> Self {
+        Self {
+            shard,
+            out,
+            now: Now::default(),
+            seconds: 0,
+            real: Tick(0),
+            unfinished: None,
+            changed: false,
+            sweeps: vec![(Tick(0), false); fittings.collectors].into(),
+            departures: vec![Departure::default(); fittings.lanes.len()].into(),
+            fittings,
+        }
+    }
+
+    fn handle(&mut self, input: Input, now: Now) {
+        self.changed = true;
+        if !self.shard.handle(&input, now, &mut self.out) {
+            self.unfinished = Some((input, now));
+        }
+        // Before the step ends, so the model has an input before the log has its entries.
+        if let Some(shadow) = &self.fittings.shadow {
+            let exact = self.shard.counters()[Counter::RangesExhausted] == 0;
+            let (shard, granted) = (self.fittings.index, self.shard.opened());
+            let _ = shadow.send(Observed { shard, input, now, granted, exact });
+        }
+    }
+
+    #[inline(never)]
+    fn handle_header(&mut self, header: Header) {
+        let origin = if let Header::Open(open) = &header { self.origin(open) } else { None };
+        self.handle(Input::Header(header, origin), self.now);
+    }
+
+    /// The only payload that the sequencer reads.
+    fn origin(&self, Open { source, payload, .. }: &Open) -> Option<Origin> {
+        let mut bytes = [0; Origin::MAX_LEN];
+        let bytes = bytes.get_mut(..payload.len as usize)?;
+        self.fittings.lanes[source.lane.index()].copy(payload.at, bytes).ok()?;
+        Origin::parse(bytes).filter(|_| crc32c::crc32c(bytes) == payload.crc)
+    }
+
+    /// Ends the sessions of dead publishers, once all that they wrote has been drained.
+    fn note_departures(&mut self) {
+        for index in 0..self.departures.len() {
+            let (lane, departure) = (LaneId(index as u16), self.departures[index]);
+            let generation = self.fittings.vacancies.last_dead(lane);
+            match departure.heard_at {
+                None if generation != departure.generation => {
+                    self.departures[index] = Departure { generation, heard_at: Some(self.real) };
+                }
+                Some(heard_at) if heard_at < self.fittings.clock.drained() && self.has_room() => {
+                    self.departures[index].heard_at = None;
+                    self.handle(Input::Vacated(lane, departure.generation), self.now);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn answer(&mut self, mut query: Box<Query>) {
+        let Query { ask, rows, next_page, .. } = &mut *query;
+        match ask {
+            Ask::Nothing => {}
+            Ask::Page(from) => {
+                let (page, next) = self.shard.page(*from, rows.capacity() as u32);
+                rows.extend(page);
+                *next_page = next;
+            }
+            Ask::Client { action, name, actor } => {
+                let named = self.shard.named(name);
+                let found =
+                    named.filter(|row| actor.as_ref().is_none_or(|it| it == row.origin.actor()));
+                rows.extend(found.take(rows.capacity()));
+                match (action, &rows[..]) {
+                    (Action::Skip, [row]) => self.handle(Input::Skip(row.session), self.now),
+                    (Action::Delete, [row]) => self.handle(Input::Delete(row.session), self.now),
+                    _ => {}
+                }
+            }
+        }
+        self.out.reply(query);
+    }
+}
+
+impl<O: Outlet> Intake for Stage<O> {
+    fn begin(&mut self, now: Now) {
+        self.out.begin(now);
+        self.real = now.tick;
+        self.now =
+            Now { tick: self.fittings.clock.at(now.tick), time: now.time.max(self.now.time) };
+        self.seconds = self.now.time.seconds();
+        if let Some((input, then)) = &self.unfinished {
+            self.changed = true;
+            if self.shard.handle(input, *then, &mut self.out) {
+                self.unfinished = None;
+            }
+        }
+    }
+
+    #[inline]
+    fn has_room(&self) -> bool {
+        self.out.has_room() && self.unfinished.is_none()
+    }
+
+    #[inline]
+    fn header(&mut self, header: Header) {
+        match header {
+            Header::Batch(batch) if self.fittings.shadow.is_none() => {
+                self.shard.admit(batch, self.now, self.seconds, &mut self.out);
+            }
+            _ => self.handle_header(header),
+        }
+    }
+
+    fn mark(&mut self, mark: Mark) {
+        self.handle(Input::Mark(mark), self.now);
+    }
+
+    fn sweep(&mut self, Sweep { collector, began, blocked }: Sweep) {
+        self.sweeps[collector] = (began, blocked);
+        let drained = self.sweeps.iter().map(|sweep| sweep.0).min().unwrap_or(began);
+        if drained > self.fittings.clock.drained() {
+            let tick =
+                self.fittings.clock.advance(drained, self.sweeps.iter().any(|sweep| sweep.1));
+            self.handle(Input::Tick, Now { tick, ..self.now });
+            self.note_departures();
+        }
+    }
+
+    fn finish(&mut self) -> bool {
+        while self.has_room()
+            && self
+                .fittings
+                .queries
+                .peek()
+                .is_ok_and(|it| it.after <= self.fittings.clock.drained())
+            && let Ok(query) = self.fittings.queries.pop()
+        {
+            self.answer(query);
+        }
+        if std::mem::take(&mut self.changed) {
+            self.fittings.counters.publish(self.shard.counters().0);
+        }
+        self.out.finish()
+    }
+}

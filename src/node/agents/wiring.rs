@@ -1,0 +1,170 @@
+//! Builds the agents that a topology names, and joins them.
+
+use std::sync::mpsc;
+
+use embarcadero_shm::{Bell, CounterBlock, LaneReader, PinWatch, Region};
+
+use super::collector::Collector;
+use super::links::{Router, ShardAgent, ToWriter, WriterAgent, link};
+use super::query::{self, Desk};
+use super::shadow::{Observed, Shadow};
+use super::stage::{Fittings, Stage};
+use super::writer::Writer;
+use super::{Agent, Intake, Outlet};
+use crate::node::clock::HoldClock;
+use crate::node::settings::{Shape, Values};
+use crate::node::topology::{Role, Topology};
+use crate::node::warden::Vacancies;
+use crate::sequencer::{Ledger, Limits, Sessions, Shard};
+use crate::{Error, Result};
+
+/// Items between two stages, beyond what one burst needs.
+const LINK: usize = 4096;
+
+/// The agents for one thread, and the bell that it parks on.
+pub struct Crew {
+    pub agents: Vec<Box<dyn Agent>>,
+    pub bell: Bell,
+}
+
+/// A sequencer that has started its term, and that nothing runs yet.
+pub struct Pipeline {
+    /// One for each of the topology's threads.
+    pub crews: Vec<Crew>,
+    pub shadow: Option<Crew>,
+    pub desk: Desk,
+    pub pins: PinWatch,
+}
+
+pub struct Wiring<'a> {
+    pub region: &'a Region,
+    pub settings: &'a Values,
+    pub topology: &'a Topology,
+    pub vacancies: &'a Vacancies,
+}
+
+/// What is handed out as the agents are built.
+struct Stock {
+    limits: Limits,
+    blocks: Vec<CounterBlock>,
+    shadow: Option<mpsc::Sender<Observed>>,
+    crews: Vec<Crew>,
+    desk: Desk,
+}
+
+impl Stock {
+    fn block(&mut self) -> CounterBlock {
+        self.blocks.pop().expect("a seat has a block for every agent that the settings allow")
+    }
+}
+
+impl Wiring<'_> {
+    pub fn build(&self) -> Result<Pipeline> {
+        let Self { region, settings, topology, .. } = *self;
+        let limits = settings.limits(region.geometry())?;
+        let mut seat = region.claim_seat(0).map_err(Error::region)?;
+        let (replying, replies) = rtrb::RingBuffer::new(2 * query::QUEUE * topology.shards);
+        let desk = Desk { shards: Vec::new(), replies, collectors: region.work_bell(), serial: 0 };
+        let crews = topology.threads.iter().map(|thread| {
+            // Clients ring the work bell: publishers for the collectors, readers for the writer.
+            let only_shards = thread.roles.iter().all(|role| matches!(role, Role::Shard(_)));
+            Crew {
+                agents: Vec::new(),
+                bell: if only_shards { Bell::private() } else { region.work_bell() },
+            }
+        });
+        let mut stock =
+            Stock { limits, blocks: seat.counters, shadow: None, crews: crews.collect(), desk };
+        let shadow = settings.shadow.then(|| self.shadow(&mut stock)).transpose()?;
+
+        seat.writer.start(1, settings.policy(region.geometry()).encode());
+        let writer =
+            Writer::new(seat.writer, Ledger::new(&limits), limits.burst(), stock.block(), replying);
+        match topology.shape {
+            Shape::Fused => {
+                let stage = self.stage(&mut stock, Role::Fused, 0, writer);
+                self.collector(&mut stock, Role::Fused, 0, seat.lanes, stage);
+            }
+            Shape::Sharded => self.sharded(&mut stock, seat.lanes, writer),
+        }
+        Ok(Pipeline { crews: stock.crews, shadow, desk: stock.desk, pins: seat.pins })
+    }
+
+    fn sharded(&self, stock: &mut Stock, mut lanes: Vec<LaneReader>, writer: Writer) {
+        let Topology { collectors, shards, .. } = *self.topology;
+        let mut inputs: Vec<_> = (0..shards).map(|_| Vec::new()).collect();
+        for index in 0..collectors {
+            let role = Role::Collector(index);
+            let links = inputs.iter_mut().enumerate().map(|(shard, inputs)| {
+                let (sender, receiver) =
+                    link(LINK, self.bell(stock, role), self.bell(stock, Role::Shard(shard)));
+                inputs.push(receiver);
+                sender
+            });
+            let router = Router::new(links.collect());
+            let lanes = lanes.extract_if(.., |lane| lane.id().index() % collectors == index);
+            self.collector(stock, role, index, lanes.collect(), router);
+        }
+        let mut outputs = Vec::new();
+        for (index, collectors) in inputs.into_iter().enumerate() {
+            let (role, burst) = (Role::Shard(index), stock.limits.burst());
+            let (link, receiver) =
+                link(LINK + burst, self.bell(stock, role), self.bell(stock, Role::Writer));
+            outputs.push(receiver);
+            let stage = self.stage(stock, role, index, ToWriter { link, burst });
+            self.enlist(stock, role, ShardAgent { collectors, stage });
+        }
+        self.enlist(stock, Role::Writer, WriterAgent { shards: outputs, writer });
+    }
+
+    fn collector(
+        &self,
+        stock: &mut Stock,
+        role: Role,
+        index: usize,
+        lanes: Vec<LaneReader>,
+        intake: impl Intake + 'static,
+    ) {
+        let (seat, vacancies) = (self.region.seat(), self.vacancies.clone());
+        let collector = Collector::new(index, lanes, intake, seat, vacancies, stock.block());
+        self.enlist(stock, role, collector);
+    }
+
+    fn stage<O: Outlet>(&self, stock: &mut Stock, role: Role, index: usize, out: O) -> Stage<O> {
+        let (asking, queries) = rtrb::RingBuffer::new(query::QUEUE);
+        stock.desk.shards.push((asking, self.bell(stock, role)));
+        let fittings = Fittings {
+            index,
+            collectors: self.topology.collectors,
+            clock: HoldClock::new(2 * self.settings.park()),
+            lanes: self.region.lane_ids().map(|lane| self.region.lane(lane)).collect(),
+            vacancies: self.vacancies.clone(),
+            queries,
+            shadow: stock.shadow.clone(),
+            counters: stock.block(),
+        };
+        Stage::new(
+            Shard::new(Sessions::new(stock.limits, index, self.topology.shards)),
+            out,
+            fittings,
+        )
+    }
+
+    fn shadow(&self, stock: &mut Stock) -> Result<Crew> {
+        let pin =
+            self.region.claim_pin().map_err(Error::region)?.expect("a new region has no readers");
+        let (sender, inputs) = mpsc::channel();
+        stock.shadow = Some(sender);
+        let (shards, seat) = (self.topology.shards, self.region.seat());
+        let shadow = Shadow::new(inputs, stock.limits, shards, seat, pin, stock.block());
+        Ok(Crew { agents: vec![Box::new(shadow)], bell: self.region.progress_bell() })
+    }
+
+    fn bell(&self, stock: &Stock, role: Role) -> Bell {
+        stock.crews[self.topology.thread_of(role)].bell.clone()
+    }
+
+    fn enlist(&self, stock: &mut Stock, role: Role, agent: impl Agent + 'static) {
+        stock.crews[self.topology.thread_of(role)].agents.push(Box::new(agent));
+    }
+}

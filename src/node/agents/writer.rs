@@ -1,0 +1,136 @@
+//! The GOI writer: it numbers entries, applies the streams' rules, writes verdicts and notices, and
+//! publishes `committed_seq`. There is one, so an idle shard cannot hold the watermark back.
+
+use embarcadero_shm::{CounterBlock, RawVerdict, SeatWriter};
+
+use super::Outlet;
+use super::query::Query;
+use crate::protocol::{
+    Batch, Counter, Counters, EndCause, Entry, LogTime, Notice, Now, Tick, Verdict,
+};
+use crate::sequencer::{Effects, Ledger};
+
+pub struct Writer {
+    seat: SeatWriter,
+    ledger: Ledger,
+    burst: u64,
+    time: LogTime,
+    beat_at: Tick,
+    counters: Counters,
+    block: CounterBlock,
+    replies: rtrb::Producer<Box<Query>>,
+}
+
+impl Writer {
+    pub fn new(
+        seat: SeatWriter,
+        ledger: Ledger,
+        burst: usize,
+        block: CounterBlock,
+        replies: rtrb::Producer<Box<Query>>,
+    ) -> Self {
+        let (time, beat_at, counters) = Default::default();
+        Self { seat, ledger, burst: burst as u64, time, beat_at, counters, block, replies }
+    }
+
+    #[inline(always)]
+    fn write(&mut self, entry: Entry) {
+        self.ledger.apply(&entry);
+        let global_seq = self.seat.append(entry.encode(self.time));
+        if let Some((source, verdict)) = entry.answer() {
+            let (code, detail) = verdict.encode();
+            self.seat.answer(source.lane, source.position, RawVerdict { global_seq, code, detail });
+        }
+    }
+
+    fn count(&mut self, entry: &Entry) {
+        let counter = match *entry {
+            Entry::Opened { .. } => Counter::SessionsOpened,
+            Entry::Refused { .. } | Entry::Answered { verdict: Verdict::Refused(..), .. } => {
+                Counter::Refused
+            }
+            Entry::Answered { verdict: Verdict::Duplicate | Verdict::Pending, .. } => {
+                Counter::Duplicates
+            }
+            Entry::Answered { verdict: Verdict::Returned(_), .. } => Counter::Returned,
+            Entry::Ended { cause: EndCause::Invalidated, .. } => Counter::Invalidated,
+            Entry::Ended { cause: EndCause::Banned, .. } => Counter::Banned,
+            Entry::Gap { first, last, .. } => {
+                self.counters[Counter::Lost] += last.0 - first.0 + 1;
+                Counter::Gaps
+            }
+            _ => return,
+        };
+        self.counters[counter] += 1;
+    }
+
+    /// Counters first, so that whoever has an acknowledgement finds it counted.
+    fn commit(&mut self) -> bool {
+        if self.seat.has_uncommitted() {
+            self.block.publish(self.counters.0);
+        }
+        self.seat.commit()
+    }
+}
+
+impl Effects for Writer {
+    #[inline]
+    fn has_room(&self) -> bool {
+        self.seat.room() >= self.burst
+    }
+
+    #[inline]
+    fn batch(&mut self, batch: Batch) {
+        match self.ledger.number(&batch) {
+            Ok(first) => {
+                self.write(Entry::Committed { batch, first });
+                self.counters[Counter::Batches] += 1;
+                self.counters[Counter::Records] += u64::from(batch.records);
+            }
+            Err(refusal) => self.entry(Entry::Refused { batch, refusal }),
+        }
+    }
+
+    #[inline(never)]
+    fn entry(&mut self, entry: Entry) {
+        let entry = self.ledger.amend(entry);
+        self.write(entry);
+        self.count(&entry);
+        match entry {
+            Entry::Opened { open, previous, .. } => {
+                self.seat.answer_extra(open.source.lane, open.source.position, previous.0);
+            }
+            // Nobody is left to hear of these.
+            Entry::Ended { cause: EndCause::Closed | EndCause::Abandoned, .. } => {}
+            Entry::Gap { .. } | Entry::Ended { .. } => self.notice(Notice::Event(entry)),
+            _ => {}
+        }
+    }
+
+    fn notice(&mut self, notice: Notice) {
+        self.seat.notify(notice.encode(self.time));
+    }
+}
+
+impl Outlet for Writer {
+    fn begin(&mut self, now: Now) {
+        self.time = self.time.max(now.time);
+        if now.tick.since(self.beat_at) >= Tick::EPOCH {
+            self.beat_at = now.tick;
+            self.seat.beat();
+        }
+    }
+
+    fn reply(&mut self, mut query: Box<Query>) {
+        for row in &mut query.rows {
+            row.last = self.ledger.reached(row.session, row.last);
+        }
+        self.commit();
+        // If the ring is full, whoever asked has given up.
+        let _ = self.replies.push(query);
+    }
+
+    fn finish(&mut self) -> bool {
+        self.commit()
+    }
+}

@@ -1,0 +1,256 @@
+//! The server's settings: one table gives their names, types, defaults and documentation.
+
+mod value;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use embarcadero_shm::{Coherence, Geometry, Placement};
+use value::{Cores, Count, Mode, Size, Value};
+pub use value::{Profile, Shape};
+
+use crate::protocol::{BUCKETS, Policy, Tick};
+use crate::sequencer::Limits;
+use crate::{Error, Result};
+
+/// A larger file is not a settings file.
+const MAX_FILE: u64 = 1 << 20;
+
+macro_rules! settings {
+    ($(#[doc = $doc:literal] $key:literal $field:ident: $type:ty = $default:literal $(| $dedicated:literal)?;)*) => {
+        /// Every setting, with its default filled in.
+        #[derive(Clone, Debug)]
+        pub(crate) struct Values {
+            $(#[doc = $doc] pub $field: $type,)*
+        }
+
+        const KEYS: &[&str] = &[$($key,)*];
+
+        impl Values {
+            fn defaults(profile: Profile) -> Self {
+                Self {
+                    $($field: {
+                        let texts = [$default $(, $dedicated)?];
+                        let text = texts[if profile == Profile::Shared { 0 } else { texts.len() - 1 }];
+                        Value::parse(text).expect("the defaults are valid")
+                    },)*
+                }
+            }
+
+            /// `None` if there is no such key.
+            fn set(&mut self, key: &str, text: &str) -> Option<Result<(), String>> {
+                match key {
+                    $($key => Some(Value::parse(text).map(|value| self.$field = value)),)*
+                    _ => None,
+                }
+            }
+
+            fn rows(&self) -> Vec<(&'static str, toml::Value, &'static str)> {
+                vec![$(($key, self.$field.show(), $doc),)*]
+            }
+        }
+    };
+}
+
+// After a bar stands the default in the dedicated profile.
+settings! {
+    /// "dedicated" shortens the timers, and makes waiting threads spin.
+    "profile" profile: Profile = "shared";
+    /// A devdax device, a directory, or a new file. "auto" is huge pages, else /dev/shm.
+    "region.path" path: Option<PathBuf> = "auto";
+    /// "auto" is the whole of a device, else 576 MiB or what fits.
+    "region.size" size: Option<Size> = "auto";
+    /// Publishers that can be attached at once.
+    "region.lanes" lanes: Count<1, { Geometry::MAX_LANES as u32 }> = "32";
+    /// "flush" writes cache lines back and invalidates them by hand.
+    "region.coherence" coherence: Coherence = "coherent";
+    /// The permissions of the region and the admin socket. Whoever can open them is trusted.
+    "region.mode" mode: Mode = "0600";
+    /// Allows a device that holds other data to be formatted.
+    "region.overwrite_device" overwrite_device: bool = "false";
+    /// "fused" is one thread. "auto" is that below 8 cores, unless more stages are asked for.
+    "sequencer.topology" shape: Option<Shape> = "auto";
+    /// Agents that drain lanes.
+    "sequencer.collectors" collectors: Option<Count<1, 8>> = "auto";
+    /// Agents that order sessions.
+    "sequencer.shards" shards: Option<Count<1, { BUCKETS as u32 }>> = "auto";
+    /// The cores to pin agents to. "auto" takes the highest that are allowed.
+    "sequencer.cores" cores: Option<Cores> = "auto";
+    /// Checks every entry against a plain model, at a large cost in speed.
+    "sequencer.shadow" shadow: bool = "false";
+    /// This build has no journal, so it must be false.
+    "journal.enabled" journal: bool = "false";
+    /// The largest batch, and so the largest record. A quarter of a lane if that is less.
+    "batch.max_size" max_batch: Size = "4MiB";
+    /// From the start of a hold to the first retry request. Later ones back off.
+    "retry.first_request" first_retry: Duration = "20ms" | "500us";
+    /// How long a publisher waits before it resends what is not yet ordered. It backs off.
+    "retry.resend_after" resend_after: Duration = "250ms" | "5ms";
+    /// The longest that an Order 4 batch is held before the gap below it is declared.
+    "order4.hold" order4_hold: Duration = "1s" | "1.5ms";
+    /// A client with more gaps than this in a minute is banned.
+    "order4.ban_gaps" ban_gaps: Count<1, { u32::MAX }> = "100";
+    /// So is one with more batches than this in those gaps.
+    "order4.ban_batches" ban_batches: Count<1, { u32::MAX }> = "10000";
+    /// How long a ban lasts, rounded up to seconds.
+    "order4.ban" ban: Duration = "5m";
+    /// How long an Order 5 session may wait without progress before it is invalidated.
+    "order5.deadline" order5_deadline: Duration = "10s" | "15ms";
+    /// Batches that one shard holds. More are returned to their publishers.
+    "hold.per_shard" held_per_shard: Count<1, { 1 << 24 }> = "100000";
+    /// Batches that are held for one session.
+    "hold.per_session" held_per_session: Count<1, { u16::MAX as u32 }> = "1000";
+    /// The most batches that a session may send ahead of its first without an outcome.
+    "sessions.max_window" max_window: Count<1, { u16::MAX as u32 }> = "10000";
+    /// Open sessions and remembered client names, together.
+    "sessions.max" max_sessions: Count<1, { 1 << 27 }> = "1048576";
+    /// How long an idle session is kept, rounded up to seconds.
+    "sessions.ttl" ttl: Duration = "7d";
+}
+
+/// A server's settings. They display as the TOML that `embarcadero config` prints.
+///
+/// ```
+/// let settings = embarcadero::Settings::default()
+///     .with("profile", "dedicated")?
+///     .with("region.size", "64MiB")?;
+/// assert!(settings.to_string().contains("order4.hold = \"1.5ms\""));
+/// # Ok::<(), embarcadero::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    /// Kept apart from the defaults, which depend on a profile that may be set later.
+    changes: Vec<(String, String)>,
+}
+
+impl Settings {
+    /// Changes the settings that a TOML file names.
+    pub fn with_file(self, path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let text = std::fs::File::open(path)
+            .and_then(|file| std::io::read_to_string(std::io::Read::take(file, MAX_FILE + 1)))
+            .map_err(Error::file("read", path))?;
+        if text.len() as u64 > MAX_FILE {
+            return Err(Error::file("read", path)(
+                "it is over 1 MiB, so it is not a settings file",
+            ));
+        }
+        let table = text.trim_start_matches('\u{FEFF}').parse();
+        let table =
+            table.map_err(|error: toml::de::Error| Error::invalid(error.to_string().trim_end()));
+        table
+            .and_then(|table| self.with_table("", table))
+            .map_err(|error| error.within(format_args!("{path:?}")))
+    }
+
+    /// Changes one setting.
+    pub fn with(mut self, key: &str, value: &str) -> Result<Self> {
+        let mut values = Values::defaults(Profile::Shared);
+        values.set(key, value).ok_or_else(|| unknown(key))?.map_err(|expected| {
+            Error::invalid(format!("{key} cannot be {value:?}: it takes {expected}"))
+        })?;
+        if values.journal {
+            return Err(Error::invalid(
+                "journal.enabled cannot be true: this build has no journal",
+            ));
+        }
+        self.changes.push((key.into(), value.into()));
+        Ok(self)
+    }
+
+    fn with_table(self, prefix: &str, table: toml::Table) -> Result<Self> {
+        table.into_iter().try_fold(self, |settings, (key, value)| {
+            let key = format!("{prefix}{key}");
+            match value {
+                toml::Value::Table(table) => settings.with_table(&(key + "."), table),
+                toml::Value::String(text) => settings.with(&key, &text),
+                other => settings.with(&key, &other.to_string()),
+            }
+        })
+    }
+
+    pub(crate) fn values(&self) -> Values {
+        let apply = |profile| {
+            let mut values = Values::defaults(profile);
+            self.changes.iter().for_each(|(key, text)| drop(values.set(key, text)));
+            values
+        };
+        apply(apply(Profile::Shared).profile)
+    }
+}
+
+impl fmt::Display for Settings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.values().rows().into_iter().try_for_each(|(key, value, doc)| {
+            writeln!(f, "{:<36} #{doc}", format!("{key} = {value}"))
+        })
+    }
+}
+
+fn unknown(key: &str) -> Error {
+    // A key without its section is as near as can be.
+    let distance = |known: &&&str| match known.rsplit_once('.') {
+        Some((_, name)) if name == key => 0,
+        _ => strsim::damerau_levenshtein(key, known),
+    };
+    let nearest = KEYS.iter().min_by_key(distance).expect("there are settings");
+    Error::invalid(format!("there is no setting {key:?}"))
+        .with_help(format!("the nearest is {nearest:?}; `embarcadero config` lists them all"))
+}
+
+impl Values {
+    pub fn placement(&self) -> Placement {
+        Placement {
+            path: self.path.clone(),
+            size: self.size.map(|size| size.0),
+            mode: self.mode.0,
+            overwrite_device: self.overwrite_device,
+        }
+    }
+
+    pub fn policy(&self, geometry: &Geometry) -> Policy {
+        Policy {
+            max_record: self.max_batch.0.min(Policy::record_that_fits(geometry).into()) as u32,
+            max_window: self.max_window.0 as u16,
+            resend_after: self.resend_after,
+            spin_only: self.profile == Profile::Dedicated,
+        }
+    }
+
+    pub fn limits(&self, geometry: &Geometry) -> Result<Limits> {
+        let seconds = |time: Duration| time.as_secs_f64().ceil() as u32;
+        let limits = Limits {
+            first_retry: self.first_retry,
+            order4_hold: self.order4_hold,
+            order5_deadline: self.order5_deadline,
+            held_per_shard: self.held_per_shard.0,
+            held_per_session: self.held_per_session.0,
+            max_window: self.max_window.0 as u16,
+            ban_gaps: self.ban_gaps.0,
+            ban_batches: self.ban_batches.0,
+            ban_seconds: seconds(self.ban),
+            ttl_seconds: seconds(self.ttl),
+            max_sessions: self.max_sessions.0,
+            lanes: geometry.lanes,
+            lane_slots: geometry.lane_slots,
+            lane_bytes: geometry.lane_bytes,
+        };
+        if limits.burst() > geometry.goi_slots as usize / 2 {
+            let why = format!(
+                "a region with room for {} entries cannot release {} held batches at once",
+                geometry.goi_slots, limits.held_per_session
+            );
+            return Err(
+                Error::invalid(why).with_help("lower hold.per_session, or raise region.size")
+            );
+        }
+        Ok(limits)
+    }
+
+    /// How long an idle sequencer sleeps before it looks at its timers.
+    pub fn park(&self) -> Duration {
+        let shortest = self.first_retry.min(self.order4_hold).min(self.order5_deadline);
+        (shortest / 2).clamp(Tick::EPOCH, Duration::from_millis(10))
+    }
+}

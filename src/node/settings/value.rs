@@ -1,0 +1,178 @@
+//! The kinds of value that a setting can have, as users write them.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use embarcadero_shm::Coherence;
+
+pub trait Value: Sized {
+    /// The error says what was expected.
+    fn parse(text: &str) -> Result<Self, String>;
+    /// In a form that `parse` takes back.
+    fn show(&self) -> toml::Value;
+}
+
+/// A whole number from `MIN` to `MAX`.
+#[derive(Clone, Copy, Debug)]
+pub struct Count<const MIN: u32, const MAX: u32>(pub u32);
+
+impl<const MIN: u32, const MAX: u32> Value for Count<MIN, MAX> {
+    fn parse(text: &str) -> Result<Self, String> {
+        let count = text.replace('_', "").parse().ok().filter(|count| (MIN..=MAX).contains(count));
+        count.map(Self).ok_or_else(|| format!("a whole number from {MIN} to {MAX}"))
+    }
+
+    fn show(&self) -> toml::Value {
+        self.0.into()
+    }
+}
+
+/// A number of bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Size(pub u64);
+
+impl Value for Size {
+    fn parse(text: &str) -> Result<Self, String> {
+        // A bare "64M" means 64 MiB to some tools and 64 MB to others.
+        let size = text.parse::<bytesize::ByteSize>().ok().map(|size| size.0);
+        size.filter(|&size| {
+            size > 0 && text.ends_with(|c: char| c.is_ascii_digit() || c == 'b' || c == 'B')
+        })
+        .map(Self)
+        .ok_or_else(|| "a size such as \"64MiB\" or \"1GB\"".into())
+    }
+
+    fn show(&self) -> toml::Value {
+        let units = [(30, "GiB"), (20, "MiB"), (10, "KiB")];
+        let whole = units.into_iter().find(|&(shift, _)| self.0.trailing_zeros() >= shift);
+        let (shift, unit) = whole.unwrap_or((0, "B"));
+        format!("{}{unit}", self.0 >> shift).into()
+    }
+}
+
+impl Value for Duration {
+    fn parse(text: &str) -> Result<Self, String> {
+        const YEARS_10: Duration = Duration::from_secs(10 * 365 * 86_400);
+        let time = humantime::parse_duration(text).ok();
+        time.filter(|time| !time.is_zero() && *time <= YEARS_10).ok_or_else(|| {
+            "a time such as \"1.5ms\" or \"7d\", above zero and up to ten years".into()
+        })
+    }
+
+    fn show(&self) -> toml::Value {
+        match self.as_secs() {
+            ..60 => format!("{self:?}").replace('µ', "u").into(),
+            _ => humantime::format_duration(*self).to_string().into(),
+        }
+    }
+}
+
+impl Value for bool {
+    fn parse(text: &str) -> Result<Self, String> {
+        text.parse().map_err(|_| "true or false".into())
+    }
+
+    fn show(&self) -> toml::Value {
+        (*self).into()
+    }
+}
+
+impl Value for PathBuf {
+    fn parse(text: &str) -> Result<Self, String> {
+        if text.is_empty() { Err("a path".into()) } else { Ok(text.into()) }
+    }
+
+    fn show(&self) -> toml::Value {
+        self.to_string_lossy().as_ref().into()
+    }
+}
+
+/// `None` is written "auto".
+impl<T: Value> Value for Option<T> {
+    fn parse(text: &str) -> Result<Self, String> {
+        match text {
+            "auto" => Ok(None),
+            _ => T::parse(text).map(Some).map_err(|expected| expected + ", or \"auto\""),
+        }
+    }
+
+    fn show(&self) -> toml::Value {
+        self.as_ref().map_or_else(|| "auto".into(), T::show)
+    }
+}
+
+/// File permissions.
+#[derive(Clone, Copy, Debug)]
+pub struct Mode(pub u32);
+
+impl Value for Mode {
+    fn parse(text: &str) -> Result<Self, String> {
+        // The zero is required, as TOML's 0o660 arrives here as 432.
+        let mode = text.strip_prefix('0').and_then(|octal| u32::from_str_radix(octal, 8).ok());
+        mode.filter(|mode| (0o600..=0o666).contains(mode))
+            .map(Self)
+            .ok_or_else(|| "octal permissions in quotes, from \"0600\" to \"0666\"".into())
+    }
+
+    fn show(&self) -> toml::Value {
+        format!("{:04o}", self.0).into()
+    }
+}
+
+/// Core numbers, each once.
+#[derive(Clone, Debug)]
+pub struct Cores(pub Vec<usize>);
+
+impl Value for Cores {
+    fn parse(text: &str) -> Result<Self, String> {
+        let range = |part: &str| {
+            let (first, last) = part.split_once('-').unwrap_or((part, part));
+            let (first, last) = (first.trim().parse::<u16>().ok()?, last.trim().parse().ok()?);
+            (first <= last).then_some((first..=last).map(usize::from))
+        };
+        let ranges: Option<Vec<_>> = text.trim_matches(['[', ']']).split(',').map(range).collect();
+        let mut cores: Vec<_> =
+            ranges.ok_or("cores such as [2, 3] or \"2-5,8\"")?.into_iter().flatten().collect();
+        cores.sort_unstable();
+        cores.dedup();
+        Ok(Self(cores))
+    }
+
+    fn show(&self) -> toml::Value {
+        self.0.iter().map(|&core| core as i64).collect::<Vec<_>>().into()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Profile {
+    Shared,
+    Dedicated,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shape {
+    Fused,
+    Sharded,
+}
+
+macro_rules! one_of {
+    ($type:ident: $a:ident = $a_name:literal, $b:ident = $b_name:literal) => {
+        impl Value for $type {
+            fn parse(text: &str) -> Result<Self, String> {
+                match text {
+                    $a_name => Ok(Self::$a),
+                    $b_name => Ok(Self::$b),
+                    _ => Err(format!("{:?} or {:?}", $a_name, $b_name)),
+                }
+            }
+
+            fn show(&self) -> toml::Value {
+                if *self == Self::$a { $a_name } else { $b_name }.into()
+            }
+        }
+    };
+}
+
+one_of!(Profile: Shared = "shared", Dedicated = "dedicated");
+one_of!(Shape: Fused = "fused", Sharded = "sharded");
+one_of!(Coherence: Coherent = "coherent", Flush = "flush");

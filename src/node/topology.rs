@@ -1,0 +1,146 @@
+//! Which agents there are and which core each runs on, as data.
+
+use std::fmt;
+
+use super::settings::{Shape, Values};
+use crate::{Error, Result};
+
+/// Below this many cores, one thread is left to do it all, and the other cores to the clients.
+const CORES_FOR_SHARDING: usize = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Collector, shard and GOI writer, calling each other directly.
+    Fused,
+    Collector(usize),
+    Shard(usize),
+    Writer,
+}
+
+/// One pinned thread, which steps its agents in turn.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Thread {
+    pub core: usize,
+    pub roles: Vec<Role>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Topology {
+    pub shape: Shape,
+    pub collectors: usize,
+    pub shards: usize,
+    pub threads: Vec<Thread>,
+}
+
+impl Topology {
+    /// Follows the settings where they speak, and the number of cores where they do not.
+    pub fn plan(settings: &Values, allowed: &[usize]) -> Result<Self> {
+        let cores = settings.cores.as_ref().map_or(allowed, |cores| &cores.0);
+        if cores.is_empty() || !cores.iter().all(|core| allowed.contains(core)) {
+            let why = format!("cannot use the cores {cores:?}: this process may use {allowed:?}");
+            return Err(Error::invalid(why).with_help("change sequencer.cores, or the cpuset"));
+        }
+        let collectors = settings.collectors.map(|count| count.0 as usize);
+        let shards = settings.shards.map(|count| count.0 as usize);
+        let shape = match (settings.shape, collectors.max(shards)) {
+            (Some(Shape::Fused), Some(2..)) => {
+                return Err(Error::invalid("a fused sequencer has one collector and one shard")
+                    .with_help("set sequencer.topology=sharded, or leave the counts at \"auto\""));
+            }
+            (Some(shape), _) => shape,
+            (None, Some(2..)) => Shape::Sharded,
+            (None, None) if cores.len() >= CORES_FOR_SHARDING => Shape::Sharded,
+            (None, _) => Shape::Fused,
+        };
+        let (collectors, shards, roles) = match shape {
+            Shape::Fused => (1, 1, vec![Role::Fused]),
+            Shape::Sharded => {
+                let collectors = collectors.unwrap_or((cores.len() / 8).clamp(1, 4));
+                let shards = shards.unwrap_or((cores.len() / 4).clamp(2, 8));
+                let stages =
+                    (0..collectors).map(Role::Collector).chain((0..shards).map(Role::Shard));
+                (collectors, shards, stages.chain([Role::Writer]).collect())
+            }
+        };
+        // The lowest cores take most interrupts. With too few, neighbouring stages share a thread.
+        let cores = &cores[cores.len().saturating_sub(roles.len())..];
+        let share = |thread: usize| thread * roles.len() / cores.len();
+        let threads = (0..cores.len())
+            .map(|i| Thread { core: cores[i], roles: roles[share(i)..share(i + 1)].to_vec() })
+            .collect();
+        Ok(Self { shape, collectors, shards, threads })
+    }
+
+    pub fn thread_of(&self, role: Role) -> usize {
+        let thread = self.threads.iter().position(|thread| thread.roles.contains(&role));
+        thread.expect("every role has a thread")
+    }
+}
+
+impl Thread {
+    /// At most 15 bytes, which is all that the kernel keeps.
+    pub fn name(&self) -> String {
+        match self.roles[..] {
+            [Role::Fused] => "emb-sequencer".into(),
+            [Role::Collector(index)] => format!("emb-collect-{index}"),
+            [Role::Shard(index)] => format!("emb-shard-{index}"),
+            [Role::Writer] => "emb-writer".into(),
+            _ => format!("emb-core-{}", self.core),
+        }
+    }
+}
+
+impl fmt::Display for Topology {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = |role: &Role| match role {
+            Role::Fused => "collector, shard and GOI writer fused".into(),
+            Role::Collector(index) => format!("collector {index}"),
+            Role::Shard(index) => format!("shard {index}"),
+            Role::Writer => "GOI writer".into(),
+        };
+        let describe = |thread: &Thread| {
+            let roles: Vec<_> = thread.roles.iter().map(name).collect();
+            format!("{} on core {}", roles.join(", "), thread.core)
+        };
+        f.write_str(&self.threads.iter().map(describe).collect::<Vec<_>>().join("; "))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Settings;
+
+    fn plan(cores: std::ops::Range<usize>, changes: &[(&str, &str)]) -> Result<String> {
+        let settings = changes.iter().try_fold(Settings::default(), |it, (k, v)| it.with(k, v))?;
+        Ok(Topology::plan(&settings.values(), &cores.collect::<Vec<_>>())?.to_string())
+    }
+
+    #[test]
+    fn small_host_is_fused_on_its_highest_core() {
+        assert_eq!(plan(4..7, &[]).unwrap(), "collector, shard and GOI writer fused on core 6");
+    }
+
+    #[test]
+    fn large_host_is_sharded_and_leaves_half_of_its_cores() {
+        assert_eq!(
+            plan(0..8, &[]).unwrap(),
+            "collector 0 on core 4; shard 0 on core 5; shard 1 on core 6; GOI writer on core 7"
+        );
+    }
+
+    #[test]
+    fn stages_share_threads_when_cores_are_few() {
+        assert_eq!(
+            plan(0..16, &[("sequencer.shards", "3"), ("sequencer.cores", "2-3")]).unwrap(),
+            "collector 0, shard 0 on core 2; shard 1, shard 2, GOI writer on core 3"
+        );
+    }
+
+    #[test]
+    fn contradictions_and_forbidden_cores_are_refused() {
+        assert!(plan(0..2, &[("sequencer.topology", "fused"), ("sequencer.shards", "2")]).is_err());
+        let error = plan(0..2, &[("sequencer.cores", "[1, 2]")]).unwrap_err();
+        assert!(error.to_string().contains("may use [0, 1]"), "{error}");
+    }
+}

@@ -1,0 +1,247 @@
+//! The log's entries and the notices to sessions, and how both lie in eight words.
+//!
+//! | word | holds |
+//! | --- | --- |
+//! | 0 | where the payload starts |
+//! | 1 | the payload's length, and above it the header's position |
+//! | 2, 3 | the session; a `client_seq` |
+//! | 4 | the payload's CRC32C, and above it the number of records |
+//! | 5 | the stream (in an open, the window's bytes), and above it the kind, a code and the lane |
+//! | 6 | a number that depends on the kind |
+//! | 7 | the log time |
+
+use super::header::{pack, unpack};
+use super::{
+    Batch, ClientSeq, EndCause, LaneId, LogTime, Open, Payload, Refusal, SessionId, Source,
+    StreamId, StreamSeq, Terms, Verdict,
+};
+
+/// Why batches were declared lost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GapCause {
+    /// A later batch was held for as long as is allowed.
+    Timeout,
+    /// The publisher said that it cannot send the batch again.
+    CannotRetry,
+    /// An operator asked.
+    Skipped,
+    /// The publisher left.
+    Departed,
+}
+
+impl GapCause {
+    const ALL: [Self; 4] = [Self::Timeout, Self::CannotRetry, Self::Skipped, Self::Departed];
+}
+
+/// One step of the log. Every header gets exactly one entry that names it; `Gap` and `Ended` are
+/// events, which name none. All lasting state is a fold of these.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the fields are described with their variants")]
+pub enum Entry {
+    /// A batch is committed, and its records are numbered from `first`.
+    Committed { batch: Batch, first: StreamSeq },
+    /// A batch's turn came, and the stream's rules refused it.
+    Refused { batch: Batch, refusal: Refusal },
+    /// A session begins. The client's session before it got as far as `previous`.
+    Opened { open: Open, session: SessionId, previous: ClientSeq },
+    /// Any other header, with its verdict.
+    Answered { source: Source, session: SessionId, client_seq: ClientSeq, verdict: Verdict },
+    /// The batches from `first` to `last` will never appear.
+    Gap { session: SessionId, first: ClientSeq, last: ClientSeq, cause: GapCause },
+    /// A session ends, having got as far as `last`.
+    Ended { session: SessionId, last: ClientSeq, cause: EndCause },
+}
+
+/// A message to a session. Notices may be overwritten unread: a retry request is repeated, and an
+/// event is repeated in the verdict of any batch that it concerns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the fields are described with their variants")]
+pub enum Notice {
+    /// Send the batches from `first` to `last` again.
+    Retry { session: SessionId, first: ClientSeq, last: ClientSeq },
+    /// A copy of a `Gap` or an `Ended`.
+    Event(Entry),
+}
+
+const COMMITTED: u8 = 1;
+const REFUSED: u8 = 2;
+const OPENED: u8 = 3;
+const ANSWERED: u8 = 4;
+const GAP: u8 = 5;
+const ENDED: u8 = 6;
+const RETRY: u8 = 7;
+
+/// The fields of the table above.
+#[derive(Default)]
+struct Fields {
+    kind: u8,
+    code: u8,
+    lane: u16,
+    position: u32,
+    session: u64,
+    client_seq: u64,
+    payload: Payload,
+    records: u32,
+    stream: u32,
+    number: u64,
+}
+
+impl Fields {
+    #[inline]
+    fn event(kind: u8, code: u8, session: SessionId, client_seq: ClientSeq, number: u64) -> Self {
+        Self { kind, code, session: session.0, client_seq: client_seq.0, number, ..Self::default() }
+    }
+
+    #[inline]
+    fn batch(kind: u8, batch: Batch, number: u64) -> Self {
+        let Batch { source, session, client_seq, payload, records, stream, flags } = batch;
+        let fields = Self::event(kind, flags, session, client_seq, number).naming(source);
+        Self { payload, records, stream: stream.0, ..fields }
+    }
+
+    #[inline]
+    fn naming(self, source: Source) -> Self {
+        Self { lane: source.lane.0, position: source.position, ..self }
+    }
+
+    #[inline]
+    fn encode(self, time: LogTime) -> [u64; 8] {
+        let tags = u32::from(self.lane) << 16 | u32::from(self.code) << 8 | u32::from(self.kind);
+        [
+            self.payload.at,
+            pack(self.payload.len, self.position),
+            self.session,
+            self.client_seq,
+            pack(self.payload.crc, self.records),
+            pack(self.stream, tags),
+            self.number,
+            time.0,
+        ]
+    }
+
+    #[inline]
+    fn decode([at, place, session, client_seq, contents, tags, number, _]: [u64; 8]) -> Self {
+        let ((len, position), (crc, records)) = (unpack(place), unpack(contents));
+        let (stream, tags) = unpack(tags);
+        let (kind, code, lane) = (tags as u8, (tags >> 8) as u8, (tags >> 16) as u16);
+        let payload = Payload { at, len, crc };
+        Self { kind, code, lane, position, session, client_seq, payload, records, stream, number }
+    }
+}
+
+impl Entry {
+    /// The entry's eight words.
+    #[inline]
+    pub fn encode(self, time: LogTime) -> [u64; 8] {
+        let fields = match self {
+            Self::Committed { batch, first } => Fields::batch(COMMITTED, batch, first.0),
+            Self::Refused { batch, refusal } => {
+                Fields::batch(REFUSED, batch, refusal.code().into())
+            }
+            Self::Opened { open, session, previous } => Fields {
+                payload: open.payload,
+                stream: open.terms.window_bytes,
+                ..Fields::event(OPENED, 0, session, previous, open.terms.word()).naming(open.source)
+            },
+            Self::Answered { source, session, client_seq, verdict } => {
+                let (code, number) = verdict.encode();
+                Fields::event(ANSWERED, code, session, client_seq, number).naming(source)
+            }
+            Self::Gap { session, first, last, cause } => {
+                Fields::event(GAP, cause as u8, session, first, last.0)
+            }
+            Self::Ended { session, last, cause } => {
+                Fields::event(ENDED, cause as u8, session, last, 0)
+            }
+        };
+        fields.encode(time)
+    }
+
+    /// The inverse of [`encode`](Self::encode).
+    #[inline]
+    pub fn decode(words: [u64; 8]) -> Option<(Self, LogTime)> {
+        let fields = Fields::decode(words);
+        let Fields { code, payload, records, number, .. } = fields;
+        let (session, client_seq) = (SessionId(fields.session), ClientSeq(fields.client_seq));
+        let source = Source { lane: LaneId(fields.lane), position: fields.position };
+        let stream = StreamId(fields.stream);
+        let batch = Batch { source, session, client_seq, payload, records, stream, flags: code };
+        let entry = match fields.kind {
+            COMMITTED => Self::Committed { batch, first: StreamSeq(number) },
+            REFUSED => Self::Refused { batch, refusal: Refusal::from_code(number as u8)? },
+            OPENED => {
+                let terms = Terms::from_word(number, fields.stream)?;
+                let open = Open { source, bucket: session.bucket() as u8, terms, payload };
+                Self::Opened { open, session, previous: client_seq }
+            }
+            ANSWERED => {
+                let verdict = Verdict::decode(code, number)?;
+                Self::Answered { source, session, client_seq, verdict }
+            }
+            GAP => {
+                let cause = *GapCause::ALL.get(usize::from(code))?;
+                Self::Gap { session, first: client_seq, last: ClientSeq(number), cause }
+            }
+            ENDED => Self::Ended { session, last: client_seq, cause: EndCause::from_code(code)? },
+            _ => return None,
+        };
+        Some((entry, LogTime(words[7])))
+    }
+
+    /// The session that it concerns.
+    pub fn session(&self) -> SessionId {
+        match *self {
+            Self::Committed { batch, .. } | Self::Refused { batch, .. } => batch.session,
+            Self::Opened { session, .. }
+            | Self::Answered { session, .. }
+            | Self::Gap { session, .. }
+            | Self::Ended { session, .. } => session,
+        }
+    }
+
+    /// The header that it names, and that header's verdict.
+    #[inline]
+    pub fn answer(&self) -> Option<(Source, Verdict)> {
+        match *self {
+            Self::Committed { batch, first } => Some((batch.source, Verdict::Committed(first))),
+            Self::Refused { batch, refusal } => {
+                Some((batch.source, Verdict::Refused(refusal, ClientSeq(0))))
+            }
+            Self::Opened { open, session, .. } => Some((open.source, Verdict::Opened(session))),
+            Self::Answered { source, verdict, .. } => Some((source, verdict)),
+            Self::Gap { .. } | Self::Ended { .. } => None,
+        }
+    }
+}
+
+impl Notice {
+    /// The notice's eight words.
+    pub fn encode(self, time: LogTime) -> [u64; 8] {
+        match self {
+            Self::Retry { session, first, last } => {
+                Fields::event(RETRY, 0, session, first, last.0).encode(time)
+            }
+            Self::Event(entry) => entry.encode(time),
+        }
+    }
+
+    /// The inverse of [`encode`](Self::encode).
+    pub fn decode(words: [u64; 8]) -> Option<Self> {
+        match Fields::decode(words) {
+            Fields { kind: RETRY, session, client_seq, number, .. } => Some(Self::Retry {
+                session: SessionId(session),
+                first: ClientSeq(client_seq),
+                last: ClientSeq(number),
+            }),
+            _ => Entry::decode(words).map(|(entry, _)| Self::Event(entry)),
+        }
+    }
+
+    /// The session that it is for.
+    pub fn session(&self) -> SessionId {
+        match self {
+            Self::Retry { session, .. } => *session,
+            Self::Event(entry) => entry.session(),
+        }
+    }
+}

@@ -1,0 +1,240 @@
+//! What a producer asks of the sequencer, and how that lies in a header's six free words.
+//!
+//! | word | holds |
+//! | --- | --- |
+//! | 0 | the session; in an open, the bucket |
+//! | 1 | `client_seq`; in an open, the terms |
+//! | 2 | the payload's CRC32C, and above it the number of records |
+//! | 3 | the stream (in an open, the window's bytes), and above it the kind and the flags |
+//! | 4, 5 | zero |
+
+use embarcadero_shm::Slot;
+
+use super::{BUCKETS, ClientSeq, LaneId, SessionId, StreamId};
+
+/// What a session is promised about the order of its batches.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(into = "u8", try_from = "u8")]
+#[non_exhaustive]
+pub enum Order {
+    /// Order 0: fire and forget. A batch appears at most once.
+    AtMostOnce = 0,
+    /// Order 2: every batch appears once, in any order.
+    Unordered = 2,
+    /// Order 4: batches appear in the order sent. One that stays missing is declared lost.
+    Gapped = 4,
+    /// Order 5: the log holds an unbroken prefix of the session.
+    #[default]
+    Strict = 5,
+}
+
+impl From<Order> for u8 {
+    fn from(order: Order) -> Self {
+        order as Self
+    }
+}
+
+impl TryFrom<u8> for Order {
+    type Error = &'static str;
+
+    fn try_from(level: u8) -> Result<Self, Self::Error> {
+        let orders = [Self::AtMostOnce, Self::Unordered, Self::Gapped, Self::Strict];
+        orders.into_iter().find(|&order| order as u8 == level).ok_or("the orders are 0, 2, 4 and 5")
+    }
+}
+
+/// Names a header: its lane, and the low half of its position there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Source {
+    /// The lane.
+    pub lane: LaneId,
+    /// The position, modulo 2³².
+    pub position: u32,
+}
+
+/// Where a header's bytes lie in its lane.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Payload {
+    /// Bytes since the lane began.
+    pub at: u64,
+    /// The length.
+    pub len: u32,
+    /// The publisher's CRC32C of the bytes.
+    pub crc: u32,
+}
+
+/// What a session asks for when it opens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Terms {
+    /// Its order level.
+    pub order: Order,
+    /// The most batches that it sends ahead of the first without an outcome.
+    pub window: u16,
+    /// The most bytes that it does.
+    pub window_bytes: u32,
+    /// The generation of the lane's owner, if the session is to end with that owner. A broker's
+    /// sessions outlive it, and have none.
+    pub owner: Option<u32>,
+}
+
+impl Terms {
+    pub(super) fn word(self) -> u64 {
+        let owner = self.owner.map_or(0, |generation| u64::from(generation) << 32 | 1 << 24);
+        owner | (self.order as u64) << 16 | u64::from(self.window)
+    }
+
+    pub(super) fn from_word(word: u64, window_bytes: u32) -> Option<Self> {
+        let order = Order::try_from((word >> 16) as u8).ok()?;
+        let owner = (word & 1 << 24 != 0).then_some((word >> 32) as u32);
+        Some(Self { order, window: word as u16, window_bytes, owner })
+    }
+}
+
+/// One or more records for one stream, committed together or not at all.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Batch {
+    /// Its header.
+    pub source: Source,
+    /// Its session.
+    pub session: SessionId,
+    /// Its place in the session.
+    pub client_seq: ClientSeq,
+    /// Its bytes: an [`Origin`](super::Origin), then the records.
+    pub payload: Payload,
+    /// How many records it has.
+    pub records: u32,
+    /// Where they go.
+    pub stream: StreamId,
+    /// `STOP_ON_REFUSAL` and `RESENT`.
+    pub flags: u8,
+}
+
+impl Batch {
+    /// If this batch is refused, so is the rest of its session.
+    pub const STOP_ON_REFUSAL: u8 = 1;
+    /// This is not the batch's first copy.
+    pub const RESENT: u8 = 2;
+    const FLAGS: u8 = Self::STOP_ON_REFUSAL | Self::RESENT;
+}
+
+/// Asks for a session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Open {
+    /// Its header.
+    pub source: Source,
+    /// The bucket of the client's name. An anonymous client picks any.
+    pub bucket: u8,
+    /// What it asks for.
+    pub terms: Terms,
+    /// Its bytes: an [`Origin`](super::Origin).
+    pub payload: Payload,
+}
+
+/// A header as the sequencer takes it from a lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "see `Request`")]
+pub enum Header {
+    Batch(Batch),
+    Open(Open),
+    Close { source: Source, session: SessionId },
+    CannotRetry { source: Source, session: SessionId, client_seq: ClientSeq },
+}
+
+/// A header as its producer writes it. The lane adds where it and its payload lie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the fields are those of `Batch` and `Open`")]
+pub enum Request {
+    /// Commit these records.
+    Batch {
+        session: SessionId,
+        client_seq: ClientSeq,
+        crc: u32,
+        records: u32,
+        stream: StreamId,
+        flags: u8,
+    },
+    /// Open a session.
+    Open { bucket: u8, terms: Terms, crc: u32 },
+    /// End this session.
+    Close { session: SessionId },
+    /// This batch will not be sent again.
+    CannotRetry { session: SessionId, client_seq: ClientSeq },
+}
+
+const BATCH: u8 = 1;
+const OPEN: u8 = 2;
+const CLOSE: u8 = 3;
+const CANNOT_RETRY: u8 = 4;
+
+#[inline]
+pub(super) fn pack(low: u32, high: u32) -> u64 {
+    u64::from(high) << 32 | u64::from(low)
+}
+
+#[inline]
+pub(super) fn unpack(word: u64) -> (u32, u32) {
+    (word as u32, (word >> 32) as u32)
+}
+
+impl Request {
+    /// The header's six free words.
+    #[inline]
+    pub fn encode(self) -> [u64; 6] {
+        match self {
+            Self::Batch { session, client_seq, crc, records, stream, flags } => {
+                let kind = u32::from(flags) << 8 | u32::from(BATCH);
+                [session.0, client_seq.0, pack(crc, records), pack(stream.0, kind), 0, 0]
+            }
+            Self::Open { bucket, terms, crc } => {
+                let kind = pack(terms.window_bytes, OPEN.into());
+                [bucket.into(), terms.word(), crc.into(), kind, 0, 0]
+            }
+            Self::Close { session } => [session.0, 0, 0, pack(0, CLOSE.into()), 0, 0],
+            Self::CannotRetry { session, client_seq } => {
+                [session.0, client_seq.0, 0, pack(0, CANNOT_RETRY.into()), 0, 0]
+            }
+        }
+    }
+}
+
+impl Header {
+    /// Interprets a copy of a slot. `None` means that no correct producer wrote it.
+    #[inline]
+    pub fn decode(lane: LaneId, slot: Slot) -> Option<Self> {
+        let [session, number, contents, kind, spare, more_spare] = slot.words;
+        let ((crc, records), (stream, kind)) = (unpack(contents), unpack(kind));
+        let (flags, kind) = (kind >> 8, kind as u8);
+        if spare | more_spare | u64::from(flags & !u32::from(Batch::FLAGS)) != 0 {
+            return None;
+        }
+        let source = Source { lane, position: slot.position };
+        let payload = Payload { at: slot.payload_at, len: slot.len, crc };
+        let (session, client_seq) = (SessionId(session), ClientSeq(number));
+        // Every record takes a byte at least, so garbage cannot use up a stream's numbers.
+        if kind == BATCH && records <= slot.len {
+            let (stream, flags) = (StreamId(stream), flags as u8);
+            let batch = Batch { source, session, client_seq, payload, records, stream, flags };
+            return Some(Self::Batch(batch));
+        }
+        match kind {
+            OPEN if session.0 < BUCKETS as u64 => {
+                let terms = Terms::from_word(number, stream)?;
+                Some(Self::Open(Open { source, bucket: session.0 as u8, terms, payload }))
+            }
+            CLOSE => Some(Self::Close { source, session }),
+            CANNOT_RETRY => Some(Self::CannotRetry { source, session, client_seq }),
+            _ => None,
+        }
+    }
+
+    /// The bucket whose shard takes this header.
+    #[inline]
+    pub fn bucket(&self) -> usize {
+        match self {
+            Self::Open(open) => open.bucket.into(),
+            Self::Batch(Batch { session, .. })
+            | Self::Close { session, .. }
+            | Self::CannotRetry { session, .. } => session.bucket(),
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! The numbers that name things, each with its own type.
+
+use std::fmt;
+
+macro_rules! sequence_number {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(serde::Serialize, serde::Deserialize)]
+        pub struct $name(pub u64);
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+    };
+}
+
+sequence_number! {
+    /// An entry's place in the whole log, from 1. Batches and events share these numbers.
+    GlobalSeq
+}
+sequence_number! {
+    /// A record's place in its stream, from 1, with no holes.
+    StreamSeq
+}
+sequence_number! {
+    /// A batch's place in its session, from 1.
+    ClientSeq
+}
+
+/// A stream's number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StreamId(pub u32);
+
+impl StreamId {
+    /// The stream that exists unasked.
+    pub const DEFAULT: Self = Self(0);
+    /// Its name.
+    pub const DEFAULT_NAME: &str = "default";
+}
+
+/// Client names are hashed into this many buckets, and buckets are dealt to shards. A session's id
+/// holds its bucket, so it finds its shard whatever their number.
+pub const BUCKETS: usize = 64;
+
+/// One run of a client. An id is never given out twice in a log.
+//
+// From the top: a generation of 31 bits, a slot of 27, a bucket of 6.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
+)]
+pub struct SessionId(pub u64);
+
+impl SessionId {
+    pub(crate) const LAST_GENERATION: u32 = u32::MAX >> 1;
+
+    pub(crate) fn new(index: u32, generation: u32) -> Self {
+        Self(u64::from(generation) << 33 | u64::from(index))
+    }
+
+    /// What stands for the session in a header that asks for one. No session has generation zero.
+    pub(crate) fn wanted_in(bucket: usize) -> Self {
+        Self(bucket as u64)
+    }
+
+    #[inline]
+    pub(crate) fn bucket(self) -> usize {
+        self.0 as usize % BUCKETS
+    }
+
+    /// The slot and the bucket together: dense over all sessions.
+    #[inline]
+    pub(crate) fn index(self) -> usize {
+        (self.0 & ((1 << 33) - 1)) as usize
+    }
+
+    #[inline]
+    pub(crate) fn slot(self) -> usize {
+        self.index() / BUCKETS
+    }
+
+    #[inline]
+    pub(crate) fn generation(self) -> u32 {
+        (self.0 >> 33) as u32
+    }
+}
+
+impl fmt::Display for SessionId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}

@@ -1,0 +1,21 @@
+//! The vocabulary that clients and the sequencer share, and its encoding in the region's words.
+
+mod counters;
+mod entry;
+mod header;
+mod ids;
+mod origin;
+mod policy;
+pub mod records;
+mod time;
+mod verdict;
+
+pub use counters::{Counter, Counters};
+pub use embarcadero_shm::LaneId;
+pub use entry::{Entry, GapCause, Notice};
+pub use header::{Batch, Header, Open, Order, Payload, Request, Source, Terms};
+pub use ids::{BUCKETS, ClientSeq, GlobalSeq, SessionId, StreamId, StreamSeq};
+pub use origin::Origin;
+pub use policy::Policy;
+pub use time::{LogTime, Now, Tick};
+pub use verdict::{EndCause, Refusal, Verdict};

@@ -1,0 +1,49 @@
+//! The server's settings that its clients follow. It leaves them in its seat.
+
+use std::time::Duration;
+
+use embarcadero_shm::{Geometry, POLICY_WORDS};
+
+use super::{Origin, records};
+
+/// What the server asks of its clients.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Policy {
+    /// The most bytes in one record.
+    pub max_record: u32,
+    /// The largest window, in batches.
+    pub max_window: u16,
+    /// How long a publisher waits before it sends an unanswered batch again.
+    pub resend_after: Duration,
+    /// Whether those who wait only spin.
+    pub spin_only: bool,
+}
+
+impl Policy {
+    /// The largest record that fits a payload beside its origin and its length.
+    pub fn record_that_fits(geometry: &Geometry) -> u32 {
+        geometry.max_payload().saturating_sub((Origin::MAX_LEN + records::MAX_PREFIX) as u32)
+    }
+
+    /// The most bytes in one batch, with its records' lengths: the largest record just fits.
+    pub fn max_batch(&self) -> usize {
+        self.max_record as usize + records::MAX_PREFIX
+    }
+
+    /// The words for the seat.
+    pub fn encode(self) -> [u64; POLICY_WORDS] {
+        let Self { max_record, max_window, resend_after, spin_only } = self;
+        let resend_after = resend_after.as_nanos() as u64;
+        [max_record.into(), max_window.into(), resend_after, spin_only.into(), 0, 0, 0, 0]
+    }
+
+    /// The inverse of [`encode`](Self::encode).
+    pub fn decode([max_record, max_window, resend_after, spin_only, ..]: [u64; 8]) -> Self {
+        Self {
+            max_record: max_record as u32,
+            max_window: max_window as u16,
+            resend_after: Duration::from_nanos(resend_after),
+            spin_only: spin_only != 0,
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! The sequencer's answer to one header, as a code and one number.
+
+use super::{ClientSeq, SessionId, StreamSeq};
+
+/// Why a session ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EndCause {
+    /// Its publisher closed it.
+    Closed,
+    /// Its publisher died.
+    Abandoned,
+    /// It was idle for too long.
+    Expired,
+    /// Its client's name was opened again.
+    Fenced,
+    /// An operator deleted its client.
+    Deleted,
+    /// An Order 5 batch stayed missing.
+    Invalidated,
+    /// It lost too many Order 4 batches.
+    Banned,
+}
+
+impl EndCause {
+    const ALL: [Self; 7] = [
+        Self::Closed,
+        Self::Abandoned,
+        Self::Expired,
+        Self::Fenced,
+        Self::Deleted,
+        Self::Invalidated,
+        Self::Banned,
+    ];
+
+    /// Whether the session's history can be forgotten. An invalidated or banned one still answers
+    /// resends, until it ends a second time for one of the other causes.
+    pub fn is_final(self) -> bool {
+        !matches!(self, Self::Invalidated | Self::Banned)
+    }
+
+    pub(super) fn from_code(code: u8) -> Option<Self> {
+        Self::ALL.get(usize::from(code)).copied()
+    }
+}
+
+/// Why a header was turned down.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// There is no such stream. The batch has used up its `client_seq`.
+    UnknownStream,
+    /// An earlier batch was refused, and the session stops on refusals. Likewise.
+    AfterRefusal,
+    /// The `client_seq` is outside the window.
+    SequenceGap,
+    /// No such session is known.
+    UnknownSession,
+    /// There is no room for another session.
+    TableFull,
+    /// An open's name, bucket or window is not valid.
+    Malformed,
+    /// The session has ended, or the client may not open one.
+    Ended(EndCause),
+}
+
+impl Refusal {
+    pub(super) fn code(self) -> u8 {
+        match self {
+            Self::UnknownStream => 32,
+            Self::AfterRefusal => 33,
+            Self::SequenceGap => 34,
+            Self::UnknownSession => 35,
+            Self::TableFull => 36,
+            Self::Malformed => 37,
+            Self::Ended(cause) => 64 + cause as u8,
+        }
+    }
+
+    pub(super) fn from_code(code: u8) -> Option<Self> {
+        Some(match code {
+            32 => Self::UnknownStream,
+            33 => Self::AfterRefusal,
+            34 => Self::SequenceGap,
+            35 => Self::UnknownSession,
+            36 => Self::TableFull,
+            37 => Self::Malformed,
+            _ => Self::Ended(EndCause::from_code(code.checked_sub(64)?)?),
+        })
+    }
+}
+
+/// The answer to one header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// The batch is in the log, and this is its first record's number.
+    Committed(StreamSeq),
+    /// The session is open.
+    Opened(SessionId),
+    /// An earlier copy of the batch was committed.
+    Duplicate,
+    /// An earlier copy is held. This is no outcome.
+    Pending,
+    /// The batch cannot be held now, while the session waits for this one. Send it again.
+    Returned(ClientSeq),
+    /// The batch has been declared lost.
+    Lost,
+    /// The batch had an outcome so long ago that it is forgotten.
+    Forgotten,
+    /// A close or a cannot-retry has been heard.
+    Noted,
+    /// The header is turned down. With it comes the session's last number in the log, or zero.
+    Refused(Refusal, ClientSeq),
+}
+
+impl Verdict {
+    /// The code and the number.
+    #[inline]
+    pub fn encode(self) -> (u8, u64) {
+        match self {
+            Self::Committed(first) => (1, first.0),
+            Self::Opened(session) => (2, session.0),
+            Self::Duplicate => (3, 0),
+            Self::Pending => (4, 0),
+            Self::Returned(expected) => (5, expected.0),
+            Self::Lost => (6, 0),
+            Self::Forgotten => (7, 0),
+            Self::Noted => (8, 0),
+            Self::Refused(refusal, last) => (refusal.code(), last.0),
+        }
+    }
+
+    /// The inverse of [`encode`](Self::encode).
+    #[inline]
+    pub fn decode(code: u8, number: u64) -> Option<Self> {
+        Some(match code {
+            1 => Self::Committed(StreamSeq(number)),
+            2 => Self::Opened(SessionId(number)),
+            3 => Self::Duplicate,
+            4 => Self::Pending,
+            5 => Self::Returned(ClientSeq(number)),
+            6 => Self::Lost,
+            7 => Self::Forgotten,
+            8 => Self::Noted,
+            _ => Self::Refused(Refusal::from_code(code)?, ClientSeq(number)),
+        })
+    }
+}

@@ -1,0 +1,148 @@
+//! The streams' rules, which the GOI writer applies at commit: a batch is numbered or refused.
+//!
+//! Shards run ahead of this and never hear of a refusal. So it is the ledger that remembers refusals,
+//! and corrects what a shard says about a batch that it took for committed.
+
+use std::collections::{HashMap, VecDeque};
+
+use super::Limits;
+use crate::protocol::{
+    BUCKETS, Batch, ClientSeq, Entry, Refusal, SessionId, StreamId, StreamSeq, Verdict,
+};
+
+/// Refusals that can be repeated. A resend of an older one is answered `Forgotten`.
+pub(super) const REFUSALS_KEPT: usize = 1 << 16;
+
+/// What refusals have done to one session.
+#[derive(Clone, Copy, Default)]
+struct Scar {
+    /// The refused batch after which the session commits nothing, or zero.
+    stopped_at: u64,
+    /// The highest number whose refusal is forgotten.
+    horizon: u64,
+    /// Whether the session is among [`Ledger::stopped`].
+    counted: bool,
+}
+
+/// The streams, and the refusals that they have made.
+pub struct Ledger {
+    last: StreamSeq,
+    /// For each session slot, the id and the [`Scar`] of the last session there that had one. Plain
+    /// words, so that the array costs no memory until it is written.
+    scars: Vec<[u64; 4]>,
+    /// Live sessions that have stopped. While there is none, a batch needs no look at `scars`.
+    stopped: u32,
+    refusals: HashMap<(SessionId, ClientSeq), Refusal>,
+    refusal_order: VecDeque<(SessionId, ClientSeq)>,
+}
+
+impl Ledger {
+    /// An empty ledger, with all the memory that it will need.
+    pub fn new(limits: &Limits) -> Self {
+        Self {
+            last: StreamSeq(0),
+            scars: vec![[0; 4]; limits.bucket_slots() * BUCKETS],
+            stopped: 0,
+            // At half load or less, the table clears its tombstones in place and never grows.
+            refusals: HashMap::with_capacity(2 * REFUSALS_KEPT + 2),
+            refusal_order: VecDeque::with_capacity(REFUSALS_KEPT),
+        }
+    }
+
+    /// The number of a batch's first record, or why the batch is refused.
+    #[inline]
+    pub fn number(&self, batch: &Batch) -> Result<StreamSeq, Refusal> {
+        if self.stopped > 0 && self.scar(batch.session).stopped_at > 0 {
+            Err(Refusal::AfterRefusal)
+        } else if batch.stream != StreamId::DEFAULT {
+            Err(Refusal::UnknownStream)
+        } else {
+            Ok(StreamSeq(self.last.0 + 1))
+        }
+    }
+
+    /// Corrects a shard's entry for the refusals that the shard does not know of.
+    pub fn amend(&self, mut entry: Entry) -> Entry {
+        if self.refusals.is_empty() {
+            return entry;
+        }
+        match &mut entry {
+            Entry::Answered {
+                session, client_seq, verdict: verdict @ Verdict::Duplicate, ..
+            } => {
+                if let Some(&refusal) = self.refusals.get(&(*session, *client_seq)) {
+                    *verdict = Verdict::Refused(refusal, ClientSeq(0));
+                } else if client_seq.0 <= self.scar(*session).horizon {
+                    *verdict = Verdict::Forgotten;
+                }
+            }
+            Entry::Answered { session, verdict: Verdict::Refused(_, last), .. }
+            | Entry::Ended { session, last, .. } => *last = self.reached(*session, *last),
+            Entry::Opened { session, previous, .. } => {
+                let earlier = SessionId::new(session.index() as u32, session.generation() - 1);
+                *previous = self.reached(earlier, *previous);
+            }
+            _ => {}
+        }
+        entry
+    }
+
+    /// How far a session really got, given how far its shard took it.
+    pub fn reached(&self, session: SessionId, last: ClientSeq) -> ClientSeq {
+        match self.scar(session).stopped_at {
+            0 => last,
+            stopped_at => last.min(ClientSeq(stopped_at - 1)),
+        }
+    }
+
+    /// Folds in one entry.
+    #[inline]
+    pub fn apply(&mut self, entry: &Entry) {
+        match entry {
+            Entry::Committed { batch, .. } => self.last.0 += u64::from(batch.records),
+            Entry::Refused { batch, refusal } => self.remember(batch, *refusal),
+            Entry::Ended { session, cause, .. } if self.stopped > 0 && cause.is_final() => {
+                let scar = self.scar(*session);
+                if scar.counted {
+                    self.stopped -= 1;
+                    self.set_scar(*session, Scar { counted: false, ..scar });
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn remember(&mut self, batch: &Batch, refusal: Refusal) {
+        let mut scar = self.scar(batch.session);
+        if batch.flags & Batch::STOP_ON_REFUSAL != 0 && scar.stopped_at == 0 {
+            scar = Scar { stopped_at: batch.client_seq.0, counted: true, ..scar };
+            self.stopped += 1;
+        }
+        self.set_scar(batch.session, scar);
+        if self.refusal_order.len() == REFUSALS_KEPT
+            && let Some((session, client_seq)) = self.refusal_order.pop_front()
+        {
+            self.refusals.remove(&(session, client_seq));
+            if self.scars[session.index()][0] == session.0 {
+                let scar = self.scar(session);
+                self.set_scar(session, Scar { horizon: scar.horizon.max(client_seq.0), ..scar });
+            }
+        }
+        self.refusals.insert((batch.session, batch.client_seq), refusal);
+        self.refusal_order.push_back((batch.session, batch.client_seq));
+    }
+
+    fn scar(&self, session: SessionId) -> Scar {
+        match self.scars.get(session.index()) {
+            Some(&[id, stopped_at, horizon, counted]) if id == session.0 => {
+                Scar { stopped_at, horizon, counted: counted != 0 }
+            }
+            _ => Scar::default(),
+        }
+    }
+
+    fn set_scar(&mut self, session: SessionId, scar: Scar) {
+        self.scars[session.index()] =
+            [session.0, scar.stopped_at, scar.horizon, scar.counted.into()];
+    }
+}

@@ -1,0 +1,449 @@
+//! The rules once more, as plainly as they can be written: maps, sets and scans, with no fixed
+//! arrays, timers or fast path. Property tests and shadow mode hold the real sequencer to this.
+//!
+//! It models one shard and the ledger behind it. It leaves out retry requests, which are advice, and
+//! stream numbers, which depend on the other shards.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+
+use super::ledger::REFUSALS_KEPT;
+use super::shard::MAX_CLIENT_SEQ;
+use super::{Input, Limits, Mark};
+use crate::protocol::{
+    Batch, ClientSeq, EndCause, Entry, GapCause, Header, LaneId, Now, Open, Order, Origin, Refusal,
+    SessionId, Source, StreamId, StreamSeq, Terms, Tick, Verdict,
+};
+
+struct Session {
+    origin: Origin,
+    terms: Terms,
+    next: u64,
+    /// Order 2: numbers above `next` that have an outcome.
+    settled: BTreeSet<u64>,
+    held: BTreeMap<u64, (Batch, Tick)>,
+    returned: BTreeSet<u64>,
+    lost: BTreeSet<u64>,
+    refused: HashMap<u64, Refusal>,
+    stopped_at: Option<u64>,
+    /// When it began to wait for `next`.
+    waiting_since: Tick,
+    active_at: u32,
+    ended: Option<EndCause>,
+    over: bool,
+    /// The second at which the minute or the ban began; the gaps since; their batches.
+    strikes: (u32, u32, u64),
+    earlier: Vec<SessionId>,
+}
+
+impl Session {
+    fn last(&self) -> ClientSeq {
+        ClientSeq(self.stopped_at.unwrap_or(self.next).min(self.next) - 1)
+    }
+}
+
+/// A plain, slow sequencer.
+pub struct Model {
+    limits: Limits,
+    sessions: HashMap<SessionId, Session>,
+    names: HashMap<Origin, SessionId>,
+    fenced: HashSet<SessionId>,
+    bound: HashMap<LaneId, SessionId>,
+    holding: BTreeSet<SessionId>,
+    held: u32,
+    refusals: usize,
+    now: Now,
+    /// The second in which idle sessions were last looked for.
+    scanned_at: u32,
+    entries: Vec<Entry>,
+}
+
+impl Model {
+    /// A model with no sessions.
+    pub fn new(limits: Limits) -> Self {
+        Self {
+            limits,
+            sessions: HashMap::new(),
+            names: HashMap::new(),
+            fenced: HashSet::new(),
+            bound: HashMap::new(),
+            holding: BTreeSet::new(),
+            held: 0,
+            refusals: 0,
+            now: Now::default(),
+            scanned_at: 0,
+            entries: Vec::new(),
+        }
+    }
+
+    /// The entries that an input leads to. Only their order within each session is specified. An
+    /// open takes the id that the real shard `granted` it, which must be new.
+    pub fn handle(&mut self, input: &Input, now: Now, granted: Option<SessionId>) -> Vec<Entry> {
+        self.now = now;
+        match *input {
+            Input::Header(Header::Batch(batch), _) => self.batch(batch),
+            Input::Header(Header::Open(open), origin) => self.open(open, origin, granted),
+            Input::Header(Header::Close { source, session }, _) => {
+                self.end_if_live(session, EndCause::Closed);
+                self.answer(source, session, 0, Verdict::Noted);
+            }
+            Input::Header(Header::CannotRetry { source, session, client_seq }, _) => {
+                self.cannot_retry(source, session, client_seq.0);
+            }
+            Input::Mark(mark) => self.mark(mark),
+            Input::Tick => self.tick(),
+            Input::Vacated(lane, generation) => {
+                let id = self.bound.get(&lane).copied();
+                let owner = id.and_then(|id| self.sessions.get(&id)?.terms.owner);
+                if let Some((id, owner)) = id.zip(owner)
+                    && generation.wrapping_sub(owner) < 1 << 31
+                {
+                    self.end_if_live(id, EndCause::Abandoned);
+                }
+            }
+            Input::Skip(id) => self.skip(id),
+            Input::Delete(id) if self.sessions.contains_key(&id) => self.end(id, EndCause::Deleted),
+            Input::Delete(_) => {}
+        }
+        std::mem::take(&mut self.entries)
+    }
+
+    /// Whether the real ledger still remembers every refusal that this model does.
+    pub fn is_exact(&self, shards: usize) -> bool {
+        self.refusals * shards <= REFUSALS_KEPT
+    }
+
+    fn session(&mut self, id: SessionId) -> &mut Session {
+        self.sessions.get_mut(&id).expect("the session was looked up before")
+    }
+
+    fn emit(&mut self, entry: Entry) {
+        if let Some(session) = self.sessions.get_mut(&entry.session()) {
+            session.active_at = self.now.time.seconds();
+        }
+        self.entries.push(entry);
+    }
+
+    fn answer(&mut self, source: Source, session: SessionId, number: u64, verdict: Verdict) {
+        self.emit(Entry::Answered { source, session, client_seq: ClientSeq(number), verdict });
+    }
+
+    /// The verdict on a number that its session is not waiting for.
+    fn foregone(&self, id: SessionId, number: u64) -> Option<Verdict> {
+        let refused = |refusal, last| Some(Verdict::Refused(refusal, last));
+        let Some(session) = self.sessions.get(&id) else {
+            return match self.fenced.contains(&id) {
+                true => refused(Refusal::Ended(EndCause::Fenced), ClientSeq(0)),
+                false => refused(Refusal::UnknownSession, ClientSeq(0)),
+            };
+        };
+        let (window, fire_and_forget) =
+            (u64::from(session.terms.window), session.terms.order == Order::AtMostOnce);
+        let settled = (1..session.next).contains(&number) || session.settled.contains(&number);
+        if settled && !session.over && !fire_and_forget {
+            return Some(if !session.lost.is_empty() && number + window < session.next {
+                Verdict::Forgotten
+            } else if session.lost.contains(&number) {
+                Verdict::Lost
+            } else if let Some(&refusal) = session.refused.get(&number) {
+                Verdict::Refused(refusal, ClientSeq(0))
+            } else {
+                Verdict::Duplicate
+            });
+        }
+        let limit = if fire_and_forget { MAX_CLIENT_SEQ } else { session.next + window };
+        match session.ended {
+            Some(cause) => refused(Refusal::Ended(cause), session.last()),
+            None if number == 0 || number >= limit => refused(Refusal::SequenceGap, session.last()),
+            None => session.held.contains_key(&number).then_some(Verdict::Pending),
+        }
+    }
+
+    fn batch(&mut self, batch: Batch) {
+        let (id, number) = (batch.session, batch.client_seq.0);
+        if let Some(verdict) = self.foregone(id, number) {
+            return self.answer(batch.source, id, number, verdict);
+        }
+        let (limits, now, held) = (self.limits, self.now.tick, self.held);
+        let session = self.session(id);
+        if number == session.next
+            || matches!(session.terms.order, Order::AtMostOnce | Order::Unordered)
+        {
+            self.commit(batch);
+            self.release(id);
+        } else if held < limits.held_per_shard
+            && session.held.len() < limits.held_per_session as usize
+            && session.returned.range(..number).next().is_none()
+        {
+            if session.held.is_empty() {
+                session.waiting_since = now;
+            }
+            session.returned.remove(&number);
+            session.held.insert(number, (batch, now));
+            self.holding.insert(id);
+            self.held += 1;
+        } else {
+            self.send_back(batch);
+            self.send_back_from(id, number);
+        }
+    }
+
+    fn commit(&mut self, batch: Batch) {
+        let (id, number) = (batch.session, batch.client_seq.0);
+        self.settle(id, number);
+        let session = self.session(id);
+        let refusal = match session.stopped_at {
+            Some(_) => Refusal::AfterRefusal,
+            None if batch.stream != StreamId::DEFAULT => Refusal::UnknownStream,
+            None => return self.emit(Entry::Committed { batch, first: StreamSeq(0) }),
+        };
+        session.refused.insert(number, refusal);
+        if batch.flags & Batch::STOP_ON_REFUSAL != 0 {
+            session.stopped_at.get_or_insert(number);
+        }
+        self.refusals += 1;
+        self.emit(Entry::Refused { batch, refusal });
+    }
+
+    fn settle(&mut self, id: SessionId, number: u64) {
+        let now = self.now.tick;
+        let session = self.session(id);
+        session.waiting_since = now;
+        session.returned.remove(&number);
+        if session.terms.order == Order::AtMostOnce {
+            session.next = session.next.max(number + 1);
+            return;
+        }
+        session.settled.insert(number);
+        while session.settled.remove(&session.next) {
+            session.next += 1;
+        }
+    }
+
+    fn unhold(&mut self, id: SessionId, from: u64, to: u64) -> Option<Batch> {
+        let session = self.session(id);
+        let number = *session.held.range(from..=to).next()?.0;
+        let (batch, _) = session.held.remove(&number)?;
+        if session.held.is_empty() {
+            self.holding.remove(&id);
+        }
+        self.held -= 1;
+        Some(batch)
+    }
+
+    fn release(&mut self, id: SessionId) {
+        while let Some(batch) = self.unhold(id, 0, self.sessions[&id].next) {
+            self.commit(batch);
+        }
+    }
+
+    fn send_back(&mut self, batch: Batch) {
+        let session = self.session(batch.session);
+        session.returned.insert(batch.client_seq.0);
+        let verdict = Verdict::Returned(ClientSeq(session.next));
+        self.answer(batch.source, batch.session, batch.client_seq.0, verdict);
+    }
+
+    fn send_back_from(&mut self, id: SessionId, number: u64) {
+        while let Some(batch) = self.unhold(id, number, u64::MAX) {
+            self.send_back(batch);
+        }
+    }
+
+    fn mark(&mut self, mark: Mark) {
+        let held = self.holding.iter().flat_map(|id| self.sessions[id].held.values());
+        let mut crowded: Vec<_> = held
+            .map(|&(batch, _)| batch)
+            .filter(|batch| batch.source.lane == mark.lane && mark.crowds(batch, &self.limits))
+            .collect();
+        crowded.sort_by_key(|batch| batch.source.position.wrapping_sub(mark.position) as i32);
+        for batch in crowded {
+            self.send_back_from(batch.session, batch.client_seq.0);
+        }
+    }
+
+    fn lose(&mut self, id: SessionId, first: u64, last: u64, cause: GapCause) {
+        (first..=last).for_each(|number| self.settle(id, number));
+        let now = self.now.time.seconds();
+        let session = self.session(id);
+        session.lost.extend(first..=last);
+        if session.terms.order == Order::Gapped
+            && matches!(cause, GapCause::Timeout | GapCause::CannotRetry)
+        {
+            let (since, gaps, batches) = match session.strikes {
+                (since, gaps @ 1.., batches) if now < since + 60 => (since, gaps, batches),
+                _ => (now, 0, 0),
+            };
+            session.strikes = (since, gaps + 1, batches + last - first + 1);
+        }
+        self.emit(Entry::Gap {
+            session: id,
+            first: ClientSeq(first),
+            last: ClientSeq(last),
+            cause,
+        });
+        self.release(id);
+    }
+
+    fn lose_below(&mut self, id: SessionId, number: u64, cause: GapCause) {
+        while let Some((&lowest, _)) = self.sessions[&id].held.range(..=number).next() {
+            self.lose(id, self.sessions[&id].next, lowest - 1, cause);
+        }
+    }
+
+    fn ban_if_deserved(&mut self, id: SessionId) {
+        let (_, gaps, batches) = self.sessions[&id].strikes;
+        if gaps > self.limits.ban_gaps || batches > self.limits.ban_batches.into() {
+            self.session(id).strikes = (self.now.time.seconds(), 0, 0);
+            self.end(id, EndCause::Banned);
+        }
+    }
+
+    fn skip(&mut self, id: SessionId) {
+        let Some(session) = self.sessions.get(&id) else { return };
+        let seen = session.held.keys().chain(&session.returned).min();
+        if let Some(&seen) = seen.filter(|&&seen| seen > session.next)
+            && session.terms.order == Order::Gapped
+            && session.ended.is_none()
+        {
+            self.lose(id, session.next, seen - 1, GapCause::Skipped);
+        }
+    }
+
+    fn cannot_retry(&mut self, source: Source, id: SessionId, number: u64) {
+        if self.foregone(id, number).is_none() {
+            let session = self.session(id);
+            match session.terms.order {
+                Order::Strict => self.end(id, EndCause::Invalidated),
+                Order::AtMostOnce => {}
+                Order::Gapped if number != session.next => {
+                    if session.returned.first() == Some(&number) {
+                        session.returned.remove(&number);
+                    }
+                }
+                Order::Gapped | Order::Unordered => {
+                    self.lose(id, number, number, GapCause::CannotRetry);
+                    self.ban_if_deserved(id);
+                }
+            }
+        }
+        self.answer(source, id, number, self.foregone(id, number).unwrap_or(Verdict::Noted));
+    }
+
+    fn tick(&mut self) {
+        let (limits, now, second) = (self.limits, self.now.tick, self.now.time.seconds());
+        for id in self.holding.clone() {
+            let session = &self.sessions[&id];
+            let overdue = session.held.iter().rfind(|(_, held)| held.1 + limits.order4_hold <= now);
+            if session.terms.order == Order::Strict {
+                if session.waiting_since + limits.order5_deadline <= now {
+                    self.end(id, EndCause::Invalidated);
+                }
+            } else if let Some((&number, _)) = overdue {
+                self.lose_below(id, number, GapCause::Timeout);
+                self.ban_if_deserved(id);
+            }
+        }
+        if std::mem::replace(&mut self.scanned_at, second) == second {
+            return;
+        }
+        let is_idle =
+            |it: &Session| it.held.is_empty() && second - it.active_at > limits.ttl_seconds;
+        let idle: Vec<_> =
+            self.sessions.iter().filter(|(_, it)| is_idle(it)).map(|(&id, _)| id).collect();
+        idle.into_iter().for_each(|id| self.end_if_live(id, EndCause::Expired));
+    }
+
+    fn end_if_live(&mut self, id: SessionId, cause: EndCause) {
+        if self.sessions.get(&id).is_some_and(|session| !session.over) {
+            self.end(id, cause);
+        }
+    }
+
+    fn end(&mut self, id: SessionId, cause: EndCause) {
+        if self.sessions[&id].terms.order == Order::Gapped
+            && matches!(cause, EndCause::Closed | EndCause::Abandoned)
+        {
+            self.lose_below(id, u64::MAX, GapCause::Departed);
+        }
+        let last = self.sessions[&id].last();
+        while let Some(batch) = self.unhold(id, 0, u64::MAX) {
+            let verdict = Verdict::Refused(Refusal::Ended(cause), last);
+            self.answer(batch.source, id, batch.client_seq.0, verdict);
+        }
+        self.emit(Entry::Ended { session: id, last, cause });
+        let session = self.session(id);
+        session.ended.get_or_insert(cause);
+        session.over = cause.is_final();
+        if (cause == EndCause::Deleted || session.over && session.origin.client().is_none())
+            && let Some(session) = self.sessions.remove(&id)
+        {
+            self.names.remove(&session.origin);
+            session.earlier.iter().for_each(|id| _ = self.fenced.remove(id));
+        }
+    }
+
+    fn open(&mut self, open: Open, origin: Option<Origin>, granted: Option<SessionId>) {
+        let bucket = usize::from(open.bucket);
+        let refuse = |this: &mut Self, refusal| {
+            let verdict = Verdict::Refused(refusal, ClientSeq(0));
+            this.answer(open.source, SessionId::wanted_in(bucket), 0, verdict);
+        };
+        let Some(origin) = origin.filter(|origin| {
+            origin.client().is_none_or(|name| Origin::bucket_of(name) == bucket)
+                && (1..=self.limits.max_window).contains(&open.terms.window)
+        }) else {
+            return refuse(self, Refusal::Malformed);
+        };
+        if let Some(&id) = self.bound.get(&open.source.lane).filter(|_| open.terms.owner.is_some())
+        {
+            self.end_if_live(id, EndCause::Abandoned);
+        }
+        let (before, now) = (self.names.get(&origin).copied(), self.now.time.seconds());
+        if let Some(Session { ended: Some(EndCause::Banned), strikes, .. }) =
+            before.map(|id| &self.sessions[&id])
+            && now - strikes.0 <= self.limits.ban_seconds
+        {
+            return refuse(self, Refusal::Ended(EndCause::Banned));
+        }
+        let is_new = |id: &SessionId| !self.sessions.contains_key(id) && !self.fenced.contains(id);
+        let Some(id) = granted.filter(is_new).filter(|id| id.bucket() == bucket) else {
+            // Room is the real table's affair, but it may not run out while its bucket has some.
+            if self.sessions.len() >= self.limits.bucket_slots() {
+                refuse(self, Refusal::TableFull);
+            }
+            return;
+        };
+        before.inspect(|&before| self.end_if_live(before, EndCause::Fenced));
+        let previous = before.and_then(|before| self.sessions.remove(&before));
+        let last = previous.as_ref().map_or(ClientSeq(0), Session::last);
+        let (strikes, mut earlier) =
+            previous.map(|it| (it.strikes, it.earlier)).unwrap_or_default();
+        earlier.extend(before);
+        self.fenced.extend(before);
+        if origin.client().is_some() {
+            self.names.insert(origin, id);
+        }
+        if open.terms.owner.is_some() {
+            self.bound.insert(open.source.lane, id);
+        }
+        let session = Session {
+            origin,
+            terms: open.terms,
+            next: 1,
+            settled: BTreeSet::new(),
+            held: BTreeMap::new(),
+            returned: BTreeSet::new(),
+            lost: BTreeSet::new(),
+            refused: HashMap::new(),
+            stopped_at: None,
+            waiting_since: self.now.tick,
+            active_at: now,
+            ended: None,
+            over: false,
+            strikes,
+            earlier,
+        };
+        self.sessions.insert(id, session);
+        self.emit(Entry::Opened { open, session: id, previous: last });
+    }
+}

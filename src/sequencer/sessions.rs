@@ -1,0 +1,400 @@
+//! A shard's sessions, as a fold of the log: [`Sessions::apply`] is the one way in which they change.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use super::Limits;
+use super::lists::List;
+use super::names::Names;
+use super::ranges::Ranges;
+use super::session::{Hot, Link, Session, Status, Strikes};
+use crate::protocol::{
+    BUCKETS, ClientSeq, EndCause, Entry, GapCause, LaneId, LogTime, Open, Order, Origin, Refusal,
+    SessionId, Verdict,
+};
+
+/// Ranges that a shard can remember of each kind.
+const RANGES: u32 = 1 << 17;
+
+/// The session arrays. An index is a slot and a bucket, as in [`SessionId`].
+pub struct Slots {
+    hot: [Vec<Hot>; BUCKETS],
+    rest: [Vec<Session>; BUCKETS],
+}
+
+impl Slots {
+    pub fn hot(&self, index: u32) -> &Hot {
+        &self.hot[index as usize % BUCKETS][index as usize / BUCKETS]
+    }
+
+    pub fn session(&self, index: u32) -> &Session {
+        &self.rest[index as usize % BUCKETS][index as usize / BUCKETS]
+    }
+
+    pub fn session_mut(&mut self, index: u32) -> &mut Session {
+        self.both_mut(index).1
+    }
+
+    fn both_mut(&mut self, index: u32) -> (&mut Hot, &mut Session) {
+        let (bucket, slot) = (index as usize % BUCKETS, index as usize / BUCKETS);
+        (&mut self.hot[bucket][slot], &mut self.rest[bucket][slot])
+    }
+}
+
+/// The sessions of one shard.
+pub struct Sessions {
+    limits: Limits,
+    slots: Slots,
+    /// The top of each bucket's stack of free slots.
+    free: [Link; BUCKETS],
+    len: u32,
+    names: Names,
+    ahead: Ranges,
+    lost: Ranges,
+    exhaustions: u64,
+    /// When to look next at each live session's idleness. Activity does not move these.
+    expiry: BinaryHeap<Reverse<(u32, u32)>>,
+    /// For each lane, the session that ends with its owner, and that owner's generation.
+    bound: Box<[Option<(SessionId, u32)>]>,
+}
+
+impl Sessions {
+    /// Reserves all the memory that one of `shards` shards will need. Pages are touched only as
+    /// sessions open.
+    pub fn new(limits: Limits, shard: usize, shards: usize) -> Self {
+        let slots = |bucket| if bucket % shards == shard { limits.bucket_slots() } else { 0 };
+        let capacity = (0..BUCKETS).map(slots).sum();
+        Self {
+            limits,
+            slots: Slots {
+                hot: std::array::from_fn(|bucket| Vec::with_capacity(slots(bucket))),
+                rest: std::array::from_fn(|bucket| Vec::with_capacity(slots(bucket))),
+            },
+            free: [Link::NONE; BUCKETS],
+            len: 0,
+            names: Names::new(capacity),
+            ahead: Ranges::new(RANGES),
+            lost: Ranges::new(RANGES),
+            exhaustions: 0,
+            expiry: BinaryHeap::with_capacity(capacity),
+            bound: vec![None; limits.lanes.into()].into(),
+        }
+    }
+
+    /// Folds in one entry of this shard's. An `Opened` comes with the origin in its payload.
+    pub fn apply(&mut self, entry: &Entry, origin: Option<&Origin>, time: LogTime) {
+        let now = time.seconds();
+        if let Entry::Opened { open, session, .. } = entry {
+            self.open(open, *session, origin.expect("an open has an origin"), now);
+        }
+        let Ok(index) = self.find(entry.session()) else { return };
+        match *entry {
+            Entry::Committed { batch, .. } | Entry::Refused { batch, .. } => {
+                self.settle(index, batch.client_seq.0, batch.client_seq.0);
+            }
+            Entry::Answered { client_seq, verdict: Verdict::Returned(_), .. } => {
+                self.remember_returned(index, client_seq.0);
+            }
+            Entry::Answered { client_seq, verdict: Verdict::Noted, .. } => {
+                self.forget_returned(index, client_seq.0);
+            }
+            Entry::Gap { first, last, cause, .. } => self.lose(index, first.0, last.0, cause, now),
+            Entry::Ended { cause, .. } => self.end(index, cause, now),
+            Entry::Opened { .. } | Entry::Answered { .. } => {}
+        }
+        self.slots.both_mut(index).0.active_at = now;
+        self.set_gate(index);
+    }
+
+    /// What `apply` does for a batch of a plain session that arrives in its turn, if this is one.
+    #[inline]
+    pub(super) fn advance(&mut self, id: SessionId, client_seq: ClientSeq, seconds: u32) -> bool {
+        match self.slots.hot[id.bucket()].get_mut(id.slot()) {
+            Some(hot) if hot.gate == id.generation() && hot.next == client_seq.0 => {
+                hot.next += 1;
+                hot.active_at = seconds;
+                true
+            }
+            _ => false,
+        }
+    }
+
+    fn open(&mut self, open: &Open, id: SessionId, origin: &Origin, now: u32) {
+        let (index, bucket, generation) = (id.index() as u32, id.bucket(), id.generation());
+        let hot = Hot { next: 1, gate: generation, active_at: now };
+        let mut session = Session {
+            status: Status::Open,
+            order: open.terms.order,
+            window: open.terms.window,
+            stall: Link::NONE,
+            ahead: List::EMPTY,
+            lost: List::EMPTY,
+            unheld: 0,
+            has_lost: false,
+            forgot: false,
+            queued: true,
+            strikes: Strikes::default(),
+            first_generation: generation,
+            chain: Link::NONE,
+            origin: *origin,
+        };
+        let before = self.slots.rest[bucket].get(id.slot()).copied();
+        match before {
+            None => {
+                self.slots.hot[bucket].push(hot);
+                self.slots.rest[bucket].push(session);
+            }
+            Some(before) if before.status == Status::Free => self.free[bucket] = before.chain,
+            Some(Session { strikes, first_generation, chain, .. }) => {
+                session = Session { strikes, first_generation, chain, ..session };
+            }
+        }
+        let (hot_slot, session_slot) = self.slots.both_mut(index);
+        (*hot_slot, *session_slot) = (hot, session);
+        if session.first_generation == generation {
+            self.len += 1;
+            origin.client().inspect(|name| self.names.insert(&mut self.slots, index, name));
+        }
+        if !before.is_some_and(|before| before.queued) {
+            self.expiry.push(Reverse((now.saturating_add(self.limits.ttl_seconds), index)));
+        }
+        if let Some(owner) = open.terms.owner {
+            self.bound[open.source.lane.index()] = Some((id, owner));
+        }
+    }
+
+    /// The numbers from `first` to `last` have their outcomes.
+    fn settle(&mut self, index: u32, first: u64, last: u64) {
+        let (hot, session) = self.slots.both_mut(index);
+        if session.order == Order::Unordered && first != hot.next {
+            return self.ahead.insert(&mut session.ahead, first, last);
+        }
+        let mut next = hot.next.max(last + 1);
+        if session.order == Order::Unordered
+            && let Some((_, last)) = self.ahead.first(session.ahead).filter(|run| run.0 == next)
+        {
+            next = last + 1;
+        }
+        self.ahead.remove_below(&mut session.ahead, next);
+        session.unheld = u64::from(session.unheld).saturating_sub(next - hot.next) as u16;
+        hot.next = next;
+    }
+
+    fn remember_returned(&mut self, index: u32, client_seq: u64) {
+        let (hot, session) = self.slots.both_mut(index);
+        if session.order != Order::Unordered && self.ahead.has_room() {
+            self.ahead.insert(&mut session.ahead, client_seq, client_seq);
+            return;
+        }
+        self.exhaustions += 1;
+        if session.order != Order::Unordered {
+            session.unheld = session.unheld.max((client_seq + 1 - hot.next) as u16);
+        }
+    }
+
+    /// The lowest returned batch has come again, or never will.
+    pub(super) fn forget_returned(&mut self, index: u32, client_seq: u64) {
+        if self.lowest_returned(index) == Some(client_seq) {
+            self.ahead.remove_below(&mut self.slots.session_mut(index).ahead, client_seq + 1);
+        }
+    }
+
+    fn lose(&mut self, index: u32, first: u64, last: u64, cause: GapCause, now: u32) {
+        self.settle(index, first, last);
+        let (hot, session) = self.slots.both_mut(index);
+        // A publisher that has moved a whole window past a batch has its outcome.
+        self.lost.remove_below(&mut session.lost, hot.next.saturating_sub(session.window.into()));
+        session.has_lost = true;
+        if self.lost.has_room() {
+            self.lost.insert(&mut session.lost, first, last);
+        } else {
+            session.forgot = true;
+            self.exhaustions += 1;
+        }
+        if session.order == Order::Gapped
+            && matches!(cause, GapCause::Timeout | GapCause::CannotRetry)
+        {
+            let strikes = &mut session.strikes;
+            if strikes.gaps == 0 || now.saturating_sub(strikes.since) >= 60 {
+                *strikes = Strikes { since: now, ..Strikes::default() };
+            }
+            strikes.gaps = strikes.gaps.saturating_add(1);
+            strikes.batches = strikes.batches.saturating_add((last - first + 1) as u32);
+        }
+    }
+
+    fn end(&mut self, index: u32, cause: EndCause, now: u32) {
+        let (hot, session) = self.slots.both_mut(index);
+        if cause == EndCause::Banned {
+            session.strikes = Strikes { since: now, ..Strikes::default() };
+        }
+        if !cause.is_final() {
+            session.status = Status::Broken(cause);
+            return;
+        }
+        session.status = Status::Over(session.end_cause().unwrap_or(cause));
+        self.ahead.clear(&mut session.ahead);
+        self.lost.clear(&mut session.lost);
+        let (origin, worn_out) = (session.origin, hot.generation() == SessionId::LAST_GENERATION);
+        match origin.client() {
+            Some(_) if cause != EndCause::Deleted => return,
+            Some(name) => self.names.remove(&mut self.slots, index, name),
+            None => {}
+        }
+        self.len -= 1;
+        let session = self.slots.session_mut(index);
+        session.status = Status::Free;
+        if !worn_out {
+            let top = &mut self.free[index as usize % BUCKETS];
+            session.chain = std::mem::replace(top, Link::to(index));
+        }
+    }
+
+    pub(super) fn set_stall(&mut self, index: u32, stall: Link) {
+        self.slots.session_mut(index).stall = stall;
+        self.set_gate(index);
+    }
+
+    fn set_gate(&mut self, index: u32) {
+        let (hot, session) = self.slots.both_mut(index);
+        hot.gate = hot.generation() | if session.is_plain() { 0 } else { Hot::DETOUR };
+    }
+
+    /// The slot of a session that is remembered, or why there is none.
+    pub(super) fn find(&self, id: SessionId) -> Result<u32, Refusal> {
+        let hot = self.slots.hot[id.bucket()].get(id.slot()).ok_or(Refusal::UnknownSession)?;
+        let (index, generation) = (id.index() as u32, id.generation());
+        match self.slots.session(index) {
+            Session { status: Status::Free, .. } => Err(Refusal::UnknownSession),
+            _ if generation == hot.generation() => Ok(index),
+            session if (session.first_generation..hot.generation()).contains(&generation) => {
+                Err(Refusal::Ended(EndCause::Fenced))
+            }
+            _ => Err(Refusal::UnknownSession),
+        }
+    }
+
+    pub(super) fn id(&self, index: u32) -> SessionId {
+        SessionId::new(index, self.slots.hot(index).generation())
+    }
+
+    pub(super) fn hot(&self, index: u32) -> &Hot {
+        self.slots.hot(index)
+    }
+
+    pub(super) fn session(&self, index: u32) -> &Session {
+        self.slots.session(index)
+    }
+
+    pub(super) fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    pub(super) fn len(&self) -> u32 {
+        self.len
+    }
+
+    pub(super) fn exhaustions(&self) -> u64 {
+        self.exhaustions
+    }
+
+    pub(super) fn named<'a>(&'a self, name: &'a str) -> impl Iterator<Item = u32> {
+        self.names.find(&self.slots, name)
+    }
+
+    /// One more than the highest index in use.
+    pub(super) fn end_index(&self) -> u32 {
+        (self.slots.hot.iter().map(Vec::len).max().unwrap_or(0) * BUCKETS) as u32
+    }
+
+    pub(super) fn exists(&self, index: u32) -> bool {
+        let slot = self.slots.rest[index as usize % BUCKETS].get(index as usize / BUCKETS);
+        slot.is_some_and(|session| session.status != Status::Free)
+    }
+
+    /// The id of a session that follows the one in this slot.
+    pub(super) fn successor(&self, index: u32) -> Option<SessionId> {
+        let generation = self.slots.hot(index).generation();
+        (generation < SessionId::LAST_GENERATION).then(|| SessionId::new(index, generation + 1))
+    }
+
+    /// The id for a new client in a bucket, if there is room for one.
+    pub(super) fn vacancy(&self, bucket: usize) -> Option<SessionId> {
+        let slots = self.slots.hot[bucket].len();
+        match self.free[bucket].get() {
+            _ if self.len >= self.limits.max_sessions => None,
+            Some(index) => self.successor(index),
+            None if slots >= self.limits.bucket_slots() => None,
+            None => Some(SessionId::new((slots * BUCKETS + bucket) as u32, 1)),
+        }
+    }
+
+    /// The outcome that a batch has had already, if it has had one.
+    pub(super) fn outcome(&self, index: u32, client_seq: u64) -> Option<Verdict> {
+        let (next, session) = (self.slots.hot(index).next, self.slots.session(index));
+        let settled = client_seq < next
+            || session.order == Order::Unordered && self.ahead.contains(session.ahead, client_seq);
+        if !settled {
+            return None;
+        }
+        Some(if session.has_lost && client_seq + u64::from(session.window) < next {
+            Verdict::Forgotten
+        } else if self.lost.contains(session.lost, client_seq) {
+            Verdict::Lost
+        } else if session.forgot {
+            Verdict::Forgotten
+        } else {
+            Verdict::Duplicate
+        })
+    }
+
+    pub(super) fn lowest_returned(&self, index: u32) -> Option<u64> {
+        let session = self.slots.session(index);
+        let first = self.ahead.first(session.ahead).map(|(first, _)| first);
+        match session.order {
+            Order::Unordered => None,
+            _ if session.unheld > 0 => Some(self.slots.hot(index).next),
+            _ => first,
+        }
+    }
+
+    /// Whether an Order 2 session can be told of one more number ahead of its turn.
+    pub(super) fn can_settle_ahead(&self) -> bool {
+        self.ahead.has_room()
+    }
+
+    pub(super) fn deserves_ban(&self, index: u32) -> bool {
+        let strikes = self.slots.session(index).strikes;
+        strikes.gaps > self.limits.ban_gaps || strikes.batches > self.limits.ban_batches
+    }
+
+    pub(super) fn is_banned(&self, index: u32, now: u32) -> bool {
+        let session = self.slots.session(index);
+        session.end_cause() == Some(EndCause::Banned)
+            && now.saturating_sub(session.strikes.since) <= self.limits.ban_seconds
+    }
+
+    /// The live session that ends with an owner of this lane, and that owner's generation.
+    pub(super) fn bound_to(&self, lane: LaneId) -> Option<(u32, u32)> {
+        let (id, owner) = self.bound[lane.index()]?;
+        let index = self.find(id).ok()?;
+        self.slots.session(index).is_live().then_some((index, owner))
+    }
+
+    /// A live session that has been idle for too long. The caller ends it.
+    pub(super) fn next_idle(&mut self, now: u32) -> Option<u32> {
+        while let Some(&Reverse((_, index))) = self.expiry.peek().filter(|due| due.0.0 < now) {
+            self.expiry.pop();
+            let (hot, session) = self.slots.both_mut(index);
+            let active_at = if session.stall().is_some() { now } else { hot.active_at };
+            let due = active_at.saturating_add(self.limits.ttl_seconds);
+            session.queued = session.is_live() && due >= now;
+            if session.queued {
+                self.expiry.push(Reverse((due, index)));
+            } else if session.is_live() {
+                return Some(index);
+            }
+        }
+        None
+    }
+}

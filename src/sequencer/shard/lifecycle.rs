@@ -1,0 +1,87 @@
+//! How sessions begin and end.
+
+use super::Turn;
+use crate::protocol::{
+    ClientSeq, Counter, EndCause, Entry, GapCause, Open, Order, Origin, Refusal, SessionId, Source,
+    Verdict,
+};
+use crate::sequencer::Effects;
+
+impl<E: Effects> Turn<'_, E> {
+    pub(super) fn end(&mut self, index: u32, cause: EndCause) {
+        let departed = matches!(cause, EndCause::Closed | EndCause::Abandoned);
+        if departed && self.sessions.session(index).order == Order::Gapped {
+            self.lose_below(index, u64::MAX, GapCause::Departed);
+        }
+        let (session, last) = (self.sessions.id(index), self.sessions.hot(index).last());
+        while let Some(batch) = self.unhold(index, 0) {
+            self.answer_batch(batch, Verdict::Refused(Refusal::Ended(cause), last));
+            self.counters[Counter::DroppedOnInvalidation] +=
+                u64::from(cause == EndCause::Invalidated);
+        }
+        self.emit(Entry::Ended { session, last, cause });
+    }
+
+    pub(super) fn close(&mut self, source: Source, id: SessionId) {
+        if let Ok(index) = self.sessions.find(id)
+            && self.sessions.session(index).is_live()
+        {
+            self.end(index, EndCause::Closed);
+        }
+        self.answer(source, id, ClientSeq(0), Verdict::Noted);
+    }
+
+    pub(super) fn open(&mut self, open: Open, origin: Option<&Origin>) -> Option<SessionId> {
+        match self.make_way(&open, origin) {
+            Ok((session, previous)) => {
+                let entry = Entry::Opened { open, session, previous };
+                self.sessions.apply(&entry, origin, self.now.time);
+                self.out.entry(entry);
+                Some(session)
+            }
+            Err(refusal) => {
+                let wanted = SessionId::wanted_in(open.bucket.into());
+                self.answer(
+                    open.source,
+                    wanted,
+                    ClientSeq(0),
+                    Verdict::Refused(refusal, ClientSeq(0)),
+                );
+                None
+            }
+        }
+    }
+
+    /// Checks an open, and ends the sessions that it replaces. Returns the new session's id, and how
+    /// far the client's earlier one got.
+    fn make_way(
+        &mut self,
+        open: &Open,
+        origin: Option<&Origin>,
+    ) -> Result<(SessionId, ClientSeq), Refusal> {
+        let (bucket, window) = (usize::from(open.bucket), open.terms.window);
+        let origin = origin
+            .filter(|origin| origin.client().is_none_or(|name| Origin::bucket_of(name) == bucket))
+            .filter(|_| (1..=self.limits().max_window).contains(&window))
+            .ok_or(Refusal::Malformed)?;
+        // A lane has one owner, so the session of the one before has nobody left to use it.
+        if open.terms.owner.is_some()
+            && let Some((index, _)) = self.sessions.bound_to(open.source.lane)
+        {
+            self.end(index, EndCause::Abandoned);
+        }
+        let is_same = |&index: &u32| self.sessions.session(index).origin == *origin;
+        let Some(index) = origin.client().and_then(|name| self.sessions.named(name).find(is_same))
+        else {
+            return Ok((self.sessions.vacancy(bucket).ok_or(Refusal::TableFull)?, ClientSeq(0)));
+        };
+        if self.sessions.is_banned(index, self.now.time.seconds()) {
+            return Err(Refusal::Ended(EndCause::Banned));
+        }
+        let id = self.sessions.successor(index).ok_or(Refusal::TableFull)?;
+        if self.sessions.session(index).is_live() {
+            self.end(index, EndCause::Fenced);
+        }
+        Ok((id, self.sessions.hot(index).last()))
+    }
+}

@@ -1,0 +1,179 @@
+//! One shard: its sessions, its hold buffer, and the inputs that it reacts to.
+
+mod admission;
+mod gaps;
+mod lifecycle;
+
+pub(super) use gaps::MAX_RETRY_RANGES;
+use gaps::current_gap;
+
+use super::holds::Holds;
+use super::{Effects, Input, Sessions};
+use crate::protocol::{
+    Batch, ClientSeq, Counter, Counters, EndCause, Entry, Header, Now, Order, Origin, SessionId,
+    Source, Verdict,
+};
+
+/// Order 0 has no window. This keeps its numbers far from overflow.
+pub(super) const MAX_CLIENT_SEQ: u64 = 1 << 62;
+
+/// Puts the batches of some sessions in order.
+pub struct Shard {
+    sessions: Sessions,
+    holds: Holds,
+    counters: Counters,
+    opened: Option<SessionId>,
+}
+
+/// A named client, for an operator.
+#[derive(Clone, Copy, Debug)]
+pub struct ClientRow {
+    /// Its name and actor.
+    pub origin: Origin,
+    /// Its latest session.
+    pub session: SessionId,
+    /// That session's order level.
+    pub order: Order,
+    /// Why the session ended, if it has.
+    pub ended: Option<EndCause>,
+    /// How far the session has got.
+    pub last: ClientSeq,
+    /// The batches that it holds.
+    pub held: u32,
+    /// The numbers that it waits for first.
+    pub gap: Option<(ClientSeq, ClientSeq)>,
+}
+
+impl Shard {
+    /// A shard that holds nothing. Batches that an earlier one held are still in their lanes.
+    pub fn new(sessions: Sessions) -> Self {
+        let holds = Holds::new(sessions.limits());
+        Self { holds, sessions, counters: Counters::default(), opened: None }
+    }
+
+    /// Admits one batch, and releases any held batches that it unblocks. `seconds` is those of
+    /// `now.time`, which the caller works out once for many batches.
+    #[inline]
+    pub fn admit(&mut self, batch: Batch, now: Now, seconds: u32, out: &mut impl Effects) {
+        if self.sessions.advance(batch.session, batch.client_seq, seconds) {
+            out.batch(batch);
+        } else {
+            self.turn(now, out).admit(batch);
+        }
+    }
+
+    /// Reacts to any input. If that takes more room than `out` has, this returns false, and is to be
+    /// called with the same input and time before any other.
+    #[must_use]
+    pub fn handle(&mut self, input: &Input, now: Now, out: &mut impl Effects) -> bool {
+        let mut turn = self.turn(now, out);
+        match *input {
+            Input::Header(Header::Batch(batch), _) => {
+                self.admit(batch, now, now.time.seconds(), out)
+            }
+            Input::Header(Header::Open(open), ref origin) => {
+                self.opened = turn.open(open, origin.as_ref())
+            }
+            Input::Header(Header::Close { source, session }, _) => turn.close(source, session),
+            Input::Header(Header::CannotRetry { source, session, client_seq }, _) => {
+                turn.cannot_retry(source, session, client_seq);
+            }
+            Input::Mark(mark) => return turn.relieve(mark),
+            Input::Tick => return turn.expire(),
+            Input::Vacated(lane, generation) => {
+                if let Some((index, owner)) = turn.sessions.bound_to(lane)
+                    && generation.wrapping_sub(owner) as i32 >= 0
+                {
+                    turn.end(index, EndCause::Abandoned);
+                }
+            }
+            Input::Skip(session) => turn.skip(session),
+            Input::Delete(session) => {
+                if let Ok(index) = turn.sessions.find(session) {
+                    turn.end(index, EndCause::Deleted);
+                }
+            }
+        }
+        true
+    }
+
+    /// The id that the latest open was given, unless it was refused.
+    pub fn opened(&self) -> Option<SessionId> {
+        self.opened
+    }
+
+    /// What this shard has counted.
+    pub fn counters(&mut self) -> &Counters {
+        self.counters[Counter::Sessions] = self.sessions.len().into();
+        self.counters[Counter::RangesExhausted] = self.sessions.exhaustions();
+        &self.counters
+    }
+
+    /// The clients with this name: one for each actor that has used it.
+    pub fn named<'a>(&'a self, name: &'a str) -> impl Iterator<Item = ClientRow> {
+        self.sessions.named(name).map(|index| self.row(index))
+    }
+
+    /// The named clients among `count` slots from `from`, and where to go on, if anywhere.
+    pub fn page(&self, from: u32, count: u32) -> (impl Iterator<Item = ClientRow>, Option<u32>) {
+        let end = self.sessions.end_index();
+        let until = end.min(from + count);
+        let rows = (from..until).filter(|&index| self.sessions.exists(index));
+        let rows = rows.map(|index| self.row(index)).filter(|row| row.origin.client().is_some());
+        (rows, (until < end).then_some(until))
+    }
+
+    fn row(&self, index: u32) -> ClientRow {
+        let session = self.sessions.session(index);
+        let gap = current_gap(&self.sessions, &self.holds, index);
+        ClientRow {
+            origin: session.origin,
+            session: self.sessions.id(index),
+            order: session.order,
+            ended: session.end_cause(),
+            last: self.sessions.hot(index).last(),
+            held: session.stall().map_or(0, |stall| self.holds.stall(stall).len),
+            gap: gap.map(|(first, last)| (ClientSeq(first), ClientSeq(last))),
+        }
+    }
+
+    #[inline]
+    fn turn<'a, E>(&'a mut self, now: Now, out: &'a mut E) -> Turn<'a, E> {
+        let Self { sessions, holds, counters, .. } = self;
+        Turn { sessions, holds, counters, now, out }
+    }
+}
+
+/// A shard in the middle of one input.
+struct Turn<'a, E> {
+    sessions: &'a mut Sessions,
+    holds: &'a mut Holds,
+    counters: &'a mut Counters,
+    now: Now,
+    out: &'a mut E,
+}
+
+impl<E: Effects> Turn<'_, E> {
+    fn limits(&self) -> &super::Limits {
+        self.sessions.limits()
+    }
+
+    fn emit(&mut self, entry: Entry) {
+        self.sessions.apply(&entry, None, self.now.time);
+        self.out.entry(entry);
+    }
+
+    fn answer(
+        &mut self,
+        source: Source,
+        session: SessionId,
+        client_seq: ClientSeq,
+        verdict: Verdict,
+    ) {
+        self.emit(Entry::Answered { source, session, client_seq, verdict });
+    }
+
+    fn answer_batch(&mut self, batch: Batch, verdict: Verdict) {
+        self.answer(batch.source, batch.session, batch.client_seq, verdict);
+    }
+}

@@ -1,0 +1,74 @@
+//! How a thread waits for something in shared memory: it spins, then yields, then parks.
+
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+use std::{hint, thread};
+
+use embarcadero_shm::Bell;
+
+/// Looks between two readings of the clock.
+const SPINS: u32 = 64;
+/// Longer than a round trip through a sequencer that has to be woken.
+const PARK_AFTER: Duration = Duration::from_micros(100);
+
+/// With one CPU, spinning only keeps the awaited thread from running. This is asked of the process
+/// before any of its threads is pinned.
+static SPINNING_HELPS: LazyLock<bool> =
+    LazyLock::new(|| thread::available_parallelism().is_ok_and(|cpus| cpus.get() > 1));
+
+/// One thread's way of waiting.
+#[derive(Clone)]
+pub struct Idler {
+    bell: Bell,
+    spin_only: bool,
+    spins: u32,
+    /// The last wait found nothing, so the next one parks at once.
+    drowsy: bool,
+}
+
+impl Idler {
+    /// Parks on `bell`, unless it is to `spin_only`.
+    pub fn new(bell: Bell, spin_only: bool) -> Self {
+        let spins = if spin_only || *SPINNING_HELPS { SPINS } else { 1 };
+        Self { bell, spin_only, spins, drowsy: false }
+    }
+
+    /// Calls `look` until it finds something, for about `timeout` at most. It may give up sooner,
+    /// after a wake-up that brought nothing.
+    pub fn wait<T>(&mut self, timeout: Duration, mut look: impl FnMut() -> Option<T>) -> Option<T> {
+        let awake = if self.drowsy { None } else { self.stay_awake(timeout, &mut look) };
+        let found = awake.or_else(|| self.park(timeout, &mut look));
+        self.drowsy = found.is_none() && !self.spin_only;
+        found
+    }
+
+    fn stay_awake<T>(&self, timeout: Duration, look: &mut impl FnMut() -> Option<T>) -> Option<T> {
+        let limit = if self.spin_only { timeout } else { timeout.min(PARK_AFTER) };
+        let mut since = None;
+        loop {
+            for _ in 0..self.spins {
+                if let Some(found) = look() {
+                    return Some(found);
+                }
+                hint::spin_loop();
+            }
+            if since.get_or_insert_with(Instant::now).elapsed() >= limit {
+                return None;
+            }
+            if !self.spin_only {
+                thread::yield_now();
+            }
+        }
+    }
+
+    fn park<T>(&self, timeout: Duration, look: &mut impl FnMut() -> Option<T>) -> Option<T> {
+        if self.spin_only {
+            return None;
+        }
+        let alarm = self.bell.arm();
+        look().or_else(|| {
+            alarm.wait(timeout);
+            look()
+        })
+    }
+}
