@@ -35,16 +35,9 @@ impl RingReader {
     #[inline]
     pub fn copy(&self, from: u64, into: &mut [[u64; LINE]]) -> Result<(), Lapped> {
         self.slots.slots(LINE, from, from + into.len() as u64, Memory::invalidate);
-        for (slot, position) in into.iter_mut().zip(from..) {
-            *slot = self.slots.load(self.word_of(position));
-        }
+        self.slots.ring().copy(from, into);
         validation_fence();
         if self.oldest() > from { Err(Lapped) } else { Ok(()) }
-    }
-
-    #[inline]
-    fn word_of(&self, position: u64) -> usize {
-        (position as usize).wrapping_mul(LINE) & (self.slots.words() - 1)
     }
 
     #[inline]
@@ -82,25 +75,29 @@ impl RingWriter {
         self.kept.saturating_add(self.ring.capacity()).saturating_sub(self.head)
     }
 
-    /// Writes a slot, which readers see once it is published.
+    /// Writes slots, which readers see once they are published.
     ///
     /// # Panics
     /// When there is no [`room`](Self::room).
-    #[inline]
-    pub fn push(&mut self, slot: [u64; LINE]) {
-        if self.head == self.writable {
-            self.reclaim();
+    #[inline(always)]
+    pub fn push<T>(&mut self, items: &[T], mut slot: impl FnMut(&T) -> [u64; LINE]) {
+        let head = self.head + items.len() as u64;
+        if head > self.writable {
+            self.reclaim(head);
         }
-        self.ring.slots.store(self.ring.word_of(self.head), slot);
-        self.head += 1;
+        let ring = self.ring.slots.ring();
+        for (item, position) in items.iter().zip(self.head..) {
+            ring.fill(position, slot(item));
+        }
+        self.head = head;
     }
 
-    /// Gives up a 16th of the ring, so that the fence is rare and readers keep the rest.
+    /// Gives up a 16th of the ring at least, so that the fence is rare and readers keep the rest.
     #[cold]
-    fn reclaim(&mut self) {
-        assert!(self.room() > 0, "pushed to a full ring");
+    fn reclaim(&mut self, head: u64) {
+        assert!(head - self.head <= self.room(), "pushed to a full ring");
         let capacity = self.ring.capacity();
-        let reclaimed = (self.head - capacity + capacity.div_ceil(16)).min(self.kept);
+        let reclaimed = (head - capacity + capacity / 16).min(self.kept);
         self.ring.control.publish(self.ring.reclaimed_at, reclaimed);
         // Pairs with the fence in `RingReader::copy`: who sees an overwrite also sees `reclaimed`.
         full_fence();

@@ -28,6 +28,9 @@ impl Geometry {
 
     /// Divides `size` bytes: at most a 32nd for each GOI, and of each lane's share at most a 16th
     /// for headers and their verdicts. Payloads get the rest.
+    ///
+    /// However large the region, the rings that the sequencer walks stay small enough for a
+    /// last-level cache, where a store costs half of what it does in memory.
     pub fn fit(size: u64, lanes: u16, seats: u16) -> Result<Self, Error> {
         assert!((1..=Self::MAX_LANES).contains(&lanes) && (1..=Self::MAX_SEATS).contains(&seats));
         let least = Self {
@@ -46,8 +49,8 @@ impl Geometry {
         };
         let (spare, lanes, seats) = (size - least.bytes(), u64::from(lanes), u64::from(seats));
         let mut fitted = Self {
-            goi_slots: slots(spare / 32, 64, least.goi_slots, 1 << 22),
-            lane_slots: slots(spare / lanes / 16, 64 + 24 * seats, least.lane_slots, 1 << 16),
+            goi_slots: slots(spare / 32, 64, least.goi_slots, 1 << 16),
+            lane_slots: slots(spare / lanes / 16, 64 + 24 * seats, least.lane_slots, 1 << 13),
             ..least
         };
         let share = (size - fitted.bytes()) / lanes / PAGE * PAGE;

@@ -63,11 +63,6 @@ impl LaneParts {
         self.payload.words() as u64 * 8
     }
 
-    #[inline]
-    pub fn word_of(&self, position: u64) -> usize {
-        (position as usize).wrapping_mul(LINE) & (self.headers.words() - 1)
-    }
-
     pub fn copy_payload(&self, at: u64, into: &mut [u8]) {
         let offset = (at % self.bytes()) as usize;
         // Only a broken producer's payload crosses the end of the ring.

@@ -92,28 +92,29 @@ impl LaneReader {
         self.head - self.next
     }
 
-    /// Copies the next header and has `parse` interpret the copy. If it is out of place, or `parse`
-    /// rejects it, the lane is quarantined.
-    #[inline]
-    pub fn take<T>(&mut self, parse: impl FnOnce(Slot) -> Option<T>) -> Option<T> {
-        if self.next == self.head {
-            return None;
+    /// Fills `into` with what `parse` makes of copies of the next headers, and returns how many there
+    /// were. It stops before one that is out of place or that `parse` rejects.
+    #[inline(always)]
+    pub fn take<T>(&mut self, into: &mut [T], parse: impl Fn(Slot) -> Option<T>) -> usize {
+        let (headers, max_payload) = (self.lane.headers.ring(), self.max_payload);
+        let (mut next, mut payload_end) = (self.next, self.payload_end);
+        let count = into.len().min(self.backlog() as usize);
+        for parsed in &mut into[..count] {
+            let slot = Slot::decode(headers.load(next));
+            let in_place = slot.position == next as u32
+                && slot.len <= max_payload
+                && slot.payload_at.wrapping_sub(payload_end) < IMPOSSIBLY_FAR;
+            let Some(header) = parse(slot).filter(|_| in_place) else { break };
+            *parsed = header;
+            (next, payload_end) = (next + 1, slot.payload_at.wrapping_add(slot.len.into()));
         }
-        let slot = Slot::decode(self.lane.headers.load(self.lane.word_of(self.next)));
-        let in_place = slot.position == self.next as u32
-            && slot.len <= self.max_payload
-            && slot.payload_at.wrapping_sub(self.payload_end) < IMPOSSIBLY_FAR;
-        let Some(header) = in_place.then(|| parse(slot)).flatten() else {
-            self.quarantine();
-            return None;
-        };
-        self.next += 1;
-        self.payload_end = slot.payload_at.wrapping_add(slot.len.into());
-        Some(header)
+        self.payload_end = payload_end;
+        (next - std::mem::replace(&mut self.next, next)) as usize
     }
 
+    /// Ignores the lane from its next header on, until a new owner has repaired it.
     #[cold]
-    fn quarantine(&mut self) {
+    pub fn quarantine(&mut self) {
         self.head = self.next;
         self.quarantined = true;
         self.quarantines = self.quarantines.wrapping_add(1);

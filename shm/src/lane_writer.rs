@@ -6,6 +6,8 @@
 //! payloads:  reclaimed ≤ free_bytes ≤ payload_head ≤ reclaimed + bytes
 //! ```
 
+use std::ops::Range;
+
 use crate::lane::IMPOSSIBLY_FAR;
 use crate::layout::{LaneParts, Mailbox, Parts, lane, mailbox, seat};
 use crate::lock::Lock;
@@ -160,16 +162,44 @@ impl LaneWriter {
     /// sequencer sees it after [`publish`](Self::publish).
     #[inline]
     pub fn push(&mut self, words: [u64; 6]) -> (u64, u64) {
-        let len = self.reserved.take().expect("no room is reserved");
-        let (position, start) = (self.head, self.start(len));
-        let payload_at = self.payload_head + self.padding(len) as u64;
-        let slot = Slot { position: position as u32, payload_at, len: len as u32, words };
-        self.lane.payload.write_back_bytes(start, len);
-        self.lane.headers.store(self.lane.word_of(position), slot.encode());
-        self.head += 1;
-        self.payload_head = payload_at + len as u64;
-        self.offset = start + len;
-        (position, payload_at)
+        let len = self.reserved.expect("no room is reserved");
+        let position = self.push_many(&[words], len, |&words, _| words).start;
+        (position, self.payload_head - len as u64)
+    }
+
+    /// Writes a header and a payload of `len` bytes for as many of `items` as fit in one stretch of
+    /// the lane, and returns their positions. `write` fills the payload and gives the header's words.
+    #[inline(always)]
+    pub fn push_many<T>(
+        &mut self,
+        items: &[T],
+        len: usize,
+        mut write: impl FnMut(&T, &mut [u8]) -> [u64; 6],
+    ) -> Range<u64> {
+        let first = self.head;
+        if items.is_empty() || !self.reserve(len) {
+            return first..first;
+        }
+        let (start, mut payload_at) =
+            (self.start(len), self.payload_head + self.padding(len) as u64);
+        let bytes = self.lane.bytes();
+        let stretch = (self.reclaimed + bytes - payload_at).min(bytes - start as u64);
+        let slots = self.free + self.lane.slots() - first;
+        let count =
+            items.len().min(slots.min(stretch.checked_div(len as u64).unwrap_or(slots)) as usize);
+        // SAFETY: this value holds the lane's lock.
+        let mut payloads = unsafe { self.lane.payload.bytes_mut(start, count * len) };
+        let headers = self.lane.headers.ring();
+        for (item, position) in items[..count].iter().zip(first..) {
+            let words = write(item, payloads.split_off_mut(..len).expect("there is one for each"));
+            let slot = Slot { position: position as u32, payload_at, len: len as u32, words };
+            headers.fill(position, slot.encode());
+            payload_at += len as u64;
+        }
+        self.lane.payload.write_back_bytes(start, count * len);
+        (self.head, self.payload_head) = (first + count as u64, payload_at);
+        (self.offset, self.reserved) = (start + count * len, None);
+        first..self.head
     }
 
     /// Hands the pushed headers to the sequencer, and wakes it.
@@ -197,30 +227,35 @@ impl LaneWriter {
             return;
         }
         self.polled = committed;
-        let (mailbox, inherited, mut through) =
-            (&self.mailbox, self.inherited, self.answered_through);
-        let mut is_waiting = |position| {
-            let Some(verdict) = mailbox.read(position, committed) else { return true };
+        let (verdicts, inherited) = (self.mailbox.verdicts(), self.inherited);
+        let mut through = self.answered_through;
+        self.waiting.retain(|&position| {
+            let Some(verdict) = verdicts.read(position, committed) else { return true };
             through = through.max(verdict.global_seq);
             if position >= inherited {
                 each(position, verdict);
             }
             false
-        };
-        self.waiting.retain(|&position| is_waiting(position));
-        let answered = mailbox.control.observe(mailbox::ANSWERED).min(self.published);
-        for position in self.scanned..answered {
-            if is_waiting(position) {
-                self.waiting.push(position);
-            }
-        }
-        self.scanned = self.scanned.max(answered);
+        });
         self.answered_through = through;
+        let answered = self.mailbox.control.observe(mailbox::ANSWERED).min(self.published);
+        while self.scanned < answered {
+            let (scanned, through) = if self.scanned < inherited {
+                verdicts.read_run(self.scanned..inherited.min(answered), committed, |_, _| {})
+            } else {
+                verdicts.read_run(self.scanned..answered, committed, &mut each)
+            };
+            if scanned == self.scanned {
+                self.waiting.push(scanned);
+            }
+            self.scanned = scanned.max(self.scanned + 1);
+            self.answered_through = self.answered_through.max(through);
+        }
     }
 
     /// The third word of a verdict that has one. Read it before the next `reserve`.
     pub fn extra(&self, position: u64) -> u64 {
-        self.mailbox.extras.observe(self.mailbox.locate(position).0)
+        self.mailbox.extras.observe(position as usize % self.mailbox.extras.words())
     }
 
     /// Copies back a payload. It is intact until the `reserve` that follows its verdict.
@@ -269,7 +304,11 @@ impl LaneWriter {
             self.freed_through = self.freed_through.max(self.answered_through);
         }
         while free < answered {
-            let seq = self.mailbox.read(free, u64::MAX).map_or(0, |verdict| verdict.global_seq);
+            let seq = self
+                .mailbox
+                .verdicts()
+                .read(free, u64::MAX)
+                .map_or(0, |verdict| verdict.global_seq);
             if seq > released {
                 unreleased = seq;
                 break;
@@ -284,7 +323,7 @@ impl LaneWriter {
         let first_in_use = if free == self.head {
             self.payload_head
         } else {
-            Slot::decode(self.lane.headers.load(self.lane.word_of(free))).payload_at
+            Slot::decode(self.lane.headers.ring().load(free)).payload_at
         };
         // A header inherited from a damaged lane may say anything.
         if (self.free_bytes..=self.payload_head).contains(&first_in_use) {

@@ -73,7 +73,7 @@ impl Memory {
     }
 
     #[inline]
-    fn flushes(&self) -> bool {
+    pub fn flushes(&self) -> bool {
         self.coherence == Coherence::Flush
     }
 
@@ -88,6 +88,14 @@ impl Memory {
         for (word, value) in self.all()[at..][..N].iter().zip(values) {
             word.store(value, Relaxed);
         }
+    }
+
+    /// The window as a ring of `N`-word slots, whose number is a power of two.
+    #[inline]
+    pub fn ring<const N: usize>(&self) -> Ring<'_, N> {
+        let slots = self.all().as_chunks().0;
+        assert!(!slots.is_empty());
+        Ring(slots)
     }
 
     /// Stores a cursor. Whoever observes it also sees all that was written back before.
@@ -179,6 +187,57 @@ impl Memory {
         assert!(at + len <= self.words * 8);
         // SAFETY: the range is inside the window. Nobody else writes it, and readers only copy.
         unsafe { std::slice::from_raw_parts_mut(self.base.cast::<u8>().add(at).as_ptr(), len) }
+    }
+}
+
+/// Slots that positions wrap around. A loop that holds one of these checks no bounds.
+#[derive(Clone, Copy)]
+pub(crate) struct Ring<'a, const N: usize>(&'a [[AtomicU64; N]]);
+
+impl<const N: usize> Ring<'_, N> {
+    #[inline]
+    pub fn load(self, position: u64) -> [u64; N] {
+        self.0[position as usize & (self.0.len() - 1)].each_ref().map(|word| word.load(Relaxed))
+    }
+
+    #[inline]
+    pub fn store(self, position: u64, values: [u64; N]) {
+        for (word, value) in self.0[position as usize & (self.0.len() - 1)].iter().zip(values) {
+            word.store(value, Relaxed);
+        }
+    }
+
+    /// Like `store`, but with the widest stores that the compiler likes. It is for slots that are
+    /// read only after a `publish`, or are validated after they are read.
+    #[inline]
+    pub fn fill(self, position: u64, values: [u64; N]) {
+        if cfg!(test) {
+            return self.store(position, values);
+        }
+        let slot = &self.0[position as usize & (self.0.len() - 1)];
+        // SAFETY: atomics may be written through a shared reference, and have the layout of `u64`.
+        // A ring has one writer, and its readers do not use a slot that was being written.
+        unsafe { std::ptr::from_ref(slot).cast::<[u64; N]>().cast_mut().write(values) }
+    }
+
+    /// Copies slots out, as `Memory::read_bytes` does bytes. The caller validates afterwards.
+    #[inline]
+    pub fn copy(self, from: u64, into: &mut [[u64; N]]) {
+        if cfg!(test) {
+            return into.iter_mut().zip(from..).for_each(|(slot, at)| *slot = self.load(at));
+        }
+        let start = from as usize & (self.0.len() - 1);
+        let (first, second) = into.split_at_mut(into.len().min(self.0.len() - start));
+        for (from, into) in [(&self.0[start..], first), (&self.0[..second.len()], second)] {
+            // SAFETY: as in `read_bytes`. Neither piece is longer than the slots that it comes from.
+            unsafe { into.as_mut_ptr().copy_from_nonoverlapping(from.as_ptr().cast(), into.len()) }
+        }
+    }
+
+    /// Which of two laps a position is in.
+    #[inline]
+    pub fn lap(self, position: u64) -> u64 {
+        (position as usize & self.0.len() != 0).into()
     }
 }
 

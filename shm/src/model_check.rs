@@ -5,10 +5,10 @@ use loom::thread;
 
 use crate::layout::{Layout, Parts};
 use crate::memory::Memory;
-use crate::seat::answered_after;
+use crate::seat::past;
 use crate::{
-    Geometry, LaneId, LaneReader, LaneView, LaneWriter, Lapped, Pins, RawVerdict, ReaderPin,
-    SeatView, SeatWriter,
+    Geometry, LaneId, LaneReader, LaneView, LaneWriter, Lapped, Pins, ReaderPin, SeatView,
+    SeatWriter, Slot,
 };
 
 const LANE: LaneId = LaneId(0);
@@ -45,14 +45,20 @@ impl Tiny {
         LaneView(self.parts.lane(LANE))
     }
 
+    fn collect(&mut self) -> Vec<Slot> {
+        let mut slots = [None; 2];
+        self.collector.refresh();
+        self.collector.take(&mut slots, |slot| Some(Some(slot)));
+        assert_eq!(self.collector.backlog(), 0, "a published header is out of place");
+        slots.into_iter().flatten().collect()
+    }
+
     /// Gives each published header an entry and a verdict that repeat its first word.
     fn order(&mut self) -> Vec<[u64; 6]> {
         let mut seen = Vec::new();
-        self.collector.refresh();
-        while let Some(slot) = self.collector.take(Some) {
-            let global_seq = self.sequencer.append([slot.words[0]; 8]);
-            let verdict = RawVerdict { global_seq, code: 1, detail: slot.words[0] };
-            self.sequencer.answer(LANE, slot.position, verdict);
+        for slot in self.collect() {
+            let (position, value) = (slot.position, slot.words[0]);
+            self.sequencer.answer(LANE, &[slot], |_| [value; 8], |_| (position, 1, value));
             seen.push(slot.words);
         }
         assert!(!self.collector.is_quarantined());
@@ -100,8 +106,7 @@ fn collector_sees_a_header_and_its_payload_whole_or_not_at_all() {
         let mut tiny = Tiny::new();
         let mut producer = tiny.producer();
         let producer = thread::spawn(move || assert!(send(&mut producer, 7)));
-        tiny.collector.refresh();
-        if let Some(slot) = tiny.collector.take(Some) {
+        for slot in tiny.collect() {
             assert_eq!((slot.words, slot.len), ([7; 6], 8));
             assert_eq!(payload(&tiny.lane(), slot.payload_at), Ok(7));
         }
@@ -210,7 +215,7 @@ fn sleeper_either_sees_the_news_or_is_woken() {
 #[test]
 fn answered_cursor_follows_positions_through_their_32_bit_wrap() {
     let wrap = 1 << 32;
-    assert_eq!(answered_after(wrap - 2, u32::MAX), wrap);
-    assert_eq!(answered_after(wrap - 2, 5), wrap + 6);
-    assert_eq!(answered_after(wrap + 6, u32::MAX - 1), wrap + 6);
+    assert_eq!(past(wrap - 2, u32::MAX), 2);
+    assert_eq!(past(wrap - 2, 5), 8);
+    assert_eq!(past(wrap + 6, u32::MAX - 1), -7);
 }

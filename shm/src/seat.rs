@@ -201,21 +201,38 @@ impl SeatWriter {
         self.goi.room()
     }
 
-    /// Appends an entry, and returns its `global_seq`.
-    #[inline]
-    pub fn append(&mut self, entry: [u64; LINE]) -> u64 {
-        self.goi.push(entry);
-        self.goi.head()
+    /// Appends an entry that names no header.
+    pub fn append(&mut self, entry: [u64; LINE]) {
+        self.goi.push(&[entry], |&entry| entry);
     }
 
-    /// Answers the header whose position has `position` as its low half.
-    #[inline]
-    pub fn answer(&mut self, lane: LaneId, position: u32, verdict: RawVerdict) {
+    /// Appends an `entry` for each of these headers of one lane, and then writes each one's `verdict`:
+    /// the low half of its position, a code and a detail.
+    #[inline(always)]
+    pub fn answer<T>(
+        &mut self,
+        lane: LaneId,
+        headers: &[T],
+        mut entry: impl FnMut(&T) -> [u64; LINE],
+        mut verdict: impl FnMut(&T) -> (u32, u8, u64),
+    ) {
+        let first = self.goi.head() + 1;
+        self.goi.push(
+            headers,
+            #[inline(always)]
+            |header| entry(header),
+        );
         let answers = &mut self.lanes[lane.index()];
-        answers.mailbox.write(position.into(), verdict);
-        answers.answered = answered_after(answers.answered, position);
-        if !answers.changed {
-            answers.changed = true;
+        let (answered, mut furthest) = (answers.answered, 0);
+        answers.mailbox.verdicts().write(headers.iter().zip(first..).map(
+            |(header, global_seq)| {
+                let (position, code, detail) = verdict(header);
+                furthest = furthest.max(past(answered, position));
+                (position, RawVerdict { global_seq, code, detail })
+            },
+        ));
+        answers.answered += furthest as u64;
+        if !std::mem::replace(&mut answers.changed, true) {
             self.changed_lanes.push(lane);
         }
     }
@@ -223,14 +240,14 @@ impl SeatWriter {
     /// Gives a header's verdict a third word.
     pub fn answer_extra(&mut self, lane: LaneId, position: u32, extra: u64) {
         let mailbox = &self.lanes[lane.index()].mailbox;
-        let (slot, _) = mailbox.locate(position.into());
+        let slot = position as usize % mailbox.extras.words();
         mailbox.extras.store(slot, [extra]);
         mailbox.extras.write_back(slot, 1);
     }
 
     /// Adds a notice, overwriting the oldest.
     pub fn notify(&mut self, notice: [u64; LINE]) {
-        self.notices.push(notice);
+        self.notices.push(&[notice], |&notice| notice);
     }
 
     /// Whether entries have been appended since the last commit.
@@ -289,9 +306,8 @@ impl Drop for SeatWriter {
     }
 }
 
-/// Moves a lane's `answered` cursor past a position that is known only by its low half.
+/// How far a cursor must move to pass a position that is known only by its low half.
 #[inline]
-pub(crate) fn answered_after(answered: u64, position: u32) -> u64 {
-    let ahead = position.wrapping_add(1).wrapping_sub(answered as u32) as i32;
-    answered + ahead.max(0) as u64
+pub(crate) fn past(cursor: u64, position: u32) -> i32 {
+    position.wrapping_add(1).wrapping_sub(cursor as u32) as i32
 }

@@ -3,7 +3,10 @@
 //! A verdict is written with its entry, and counts only once `committed_seq` covers it. So the one
 //! store that commits an entry commits its verdict too, and no crash can separate them.
 
+use std::ops::Range;
+
 use crate::layout::Mailbox;
+use crate::memory::{Memory, Ring};
 
 /// A verdict, without its meaning.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,32 +19,67 @@ pub struct RawVerdict {
     pub detail: u64,
 }
 
-impl Mailbox {
-    /// The slot of a header, and the parity of its lap. A slot gets one verdict in each lap, so one
-    /// bit tells this lap's from the last one's.
-    #[inline]
-    pub fn locate(&self, position: u64) -> (usize, u64) {
-        let slots = self.extras.words();
-        (position as usize & (slots - 1), u64::from(position as usize & slots != 0))
-    }
+/// One lane's verdicts. A slot gets one in each lap, so a bit tells this lap's from the last one's.
+#[derive(Clone, Copy)]
+pub(crate) struct Verdicts<'a> {
+    ring: Ring<'a, 2>,
+    /// Only if its lines must be flushed.
+    memory: Option<&'a Memory>,
+}
 
+impl Mailbox {
     #[inline]
-    pub fn write(&self, position: u64, verdict: RawVerdict) {
-        debug_assert!((1..128).contains(&verdict.code) && verdict.global_seq < 1 << 56);
-        let (slot, lap) = self.locate(position);
-        let first = verdict.global_seq << 8 | u64::from(verdict.code) << 1 | lap;
-        self.verdicts.store(slot * 2, [first, verdict.detail]);
-        self.verdicts.write_back(slot * 2, 2);
+    pub fn verdicts(&self) -> Verdicts<'_> {
+        let memory = self.verdicts.flushes().then_some(&self.verdicts);
+        Verdicts { ring: self.verdicts.ring(), memory }
+    }
+}
+
+impl Verdicts<'_> {
+    /// Writes the verdicts of some headers, each with the low half of its position.
+    #[inline(always)]
+    pub fn write(self, verdicts: impl Iterator<Item = (u32, RawVerdict)>) {
+        let write = |(position, verdict): (u32, RawVerdict)| {
+            debug_assert!((1..128).contains(&verdict.code) && verdict.global_seq < 1 << 56);
+            let (position, first) =
+                (position.into(), verdict.global_seq << 8 | u64::from(verdict.code) << 1);
+            self.ring.store(position, [first | self.ring.lap(position), verdict.detail]);
+            position
+        };
+        match self.memory {
+            None => verdicts.map(write).for_each(drop),
+            Some(memory) => {
+                verdicts.map(write).for_each(|at| memory.slots(2, at, at + 1, Memory::write_back))
+            }
+        }
     }
 
     /// The header's verdict, if `committed`, which was observed earlier, covers it.
     #[inline]
-    pub fn read(&self, position: u64, committed: u64) -> Option<RawVerdict> {
-        let (slot, lap) = self.locate(position);
-        self.verdicts.invalidate(slot * 2, 2);
-        let [first, detail] = self.verdicts.load(slot * 2);
+    pub fn read(self, position: u64, committed: u64) -> Option<RawVerdict> {
+        self.memory.inspect(|it| it.slots(2, position, position + 1, Memory::invalidate));
+        let [first, detail] = self.ring.load(position);
         let verdict = RawVerdict { global_seq: first >> 8, code: first as u8 >> 1, detail };
-        (first & 1 == lap && verdict.code != 0 && verdict.global_seq <= committed)
-            .then_some(verdict)
+        let is_new = first & 1 == self.ring.lap(position) && verdict.code != 0;
+        (is_new && verdict.global_seq <= committed).then_some(verdict)
+    }
+
+    /// Calls `each` for these headers, up to the first that has no verdict. Returns that position,
+    /// and the highest `global_seq` seen.
+    #[inline(always)]
+    pub fn read_run(
+        self,
+        positions: Range<u64>,
+        committed: u64,
+        mut each: impl FnMut(u64, RawVerdict),
+    ) -> (u64, u64) {
+        self.memory.inspect(|it| it.slots(2, positions.start, positions.end, Memory::invalidate));
+        let (fresh, mut through) = (Self { memory: None, ..self }, 0);
+        for position in positions.clone() {
+            let Some(verdict) = fresh.read(position, committed) else { return (position, through) };
+            through = through.max(verdict.global_seq);
+            each(position, verdict);
+        }
+        (positions.end, through)
     }
 }

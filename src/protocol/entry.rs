@@ -10,10 +10,10 @@
 //! | 6 | a number that depends on the kind |
 //! | 7 | the log time |
 
-use super::header::{pack, unpack};
+use super::header::{BATCH, pack, unpack};
 use super::{
     Batch, ClientSeq, EndCause, LaneId, LogTime, Open, Payload, Refusal, SessionId, Source,
-    StreamId, StreamSeq, Terms, Verdict,
+    StreamSeq, Terms, Verdict,
 };
 
 /// Why batches were declared lost.
@@ -63,13 +63,15 @@ pub enum Notice {
     Event(Entry),
 }
 
-const COMMITTED: u8 = 1;
+const COMMITTED: u8 = BATCH;
 const REFUSED: u8 = 2;
 const OPENED: u8 = 3;
 const ANSWERED: u8 = 4;
 const GAP: u8 = 5;
 const ENDED: u8 = 6;
 const RETRY: u8 = 7;
+/// Turns the kind in a batch's sixth word from one into the other.
+const TO_REFUSED: u64 = ((COMMITTED ^ REFUSED) as u64) << 32;
 
 /// The fields of the table above.
 #[derive(Default)]
@@ -81,7 +83,6 @@ struct Fields {
     session: u64,
     client_seq: u64,
     payload: Payload,
-    records: u32,
     stream: u32,
     number: u64,
 }
@@ -90,13 +91,6 @@ impl Fields {
     #[inline]
     fn event(kind: u8, code: u8, session: SessionId, client_seq: ClientSeq, number: u64) -> Self {
         Self { kind, code, session: session.0, client_seq: client_seq.0, number, ..Self::default() }
-    }
-
-    #[inline]
-    fn batch(kind: u8, batch: Batch, number: u64) -> Self {
-        let Batch { source, session, client_seq, payload, records, stream, flags } = batch;
-        let fields = Self::event(kind, flags, session, client_seq, number).naming(source);
-        Self { payload, records, stream: stream.0, ..fields }
     }
 
     #[inline]
@@ -112,7 +106,7 @@ impl Fields {
             pack(self.payload.len, self.position),
             self.session,
             self.client_seq,
-            pack(self.payload.crc, self.records),
+            self.payload.crc.into(),
             pack(self.stream, tags),
             self.number,
             time.0,
@@ -121,22 +115,24 @@ impl Fields {
 
     #[inline]
     fn decode([at, place, session, client_seq, contents, tags, number, _]: [u64; 8]) -> Self {
-        let ((len, position), (crc, records)) = (unpack(place), unpack(contents));
+        let ((len, position), (crc, _)) = (unpack(place), unpack(contents));
         let (stream, tags) = unpack(tags);
         let (kind, code, lane) = (tags as u8, (tags >> 8) as u8, (tags >> 16) as u16);
         let payload = Payload { at, len, crc };
-        Self { kind, code, lane, position, session, client_seq, payload, records, stream, number }
+        Self { kind, code, lane, position, session, client_seq, payload, stream, number }
     }
 }
 
 impl Entry {
     /// The entry's eight words.
-    #[inline]
+    #[inline(always)]
     pub fn encode(self, time: LogTime) -> [u64; 8] {
         let fields = match self {
-            Self::Committed { batch, first } => Fields::batch(COMMITTED, batch, first.0),
-            Self::Refused { batch, refusal } => {
-                Fields::batch(REFUSED, batch, refusal.code().into())
+            Self::Committed { batch: Batch([a, b, c, d, e, tags]), first } => {
+                return [a, b, c, d, e, tags, first.0, time.0];
+            }
+            Self::Refused { batch: Batch([a, b, c, d, e, tags]), refusal } => {
+                return [a, b, c, d, e, tags ^ TO_REFUSED, refusal.code().into(), time.0];
             }
             Self::Opened { open, session, previous } => Fields {
                 payload: open.payload,
@@ -160,15 +156,30 @@ impl Entry {
     /// The inverse of [`encode`](Self::encode).
     #[inline]
     pub fn decode(words: [u64; 8]) -> Option<(Self, LogTime)> {
+        let entry = match Self::committed(&words) {
+            Some((batch, first)) => Self::Committed { batch, first },
+            None => Self::decode_other(words)?,
+        };
+        Some((entry, LogTime(words[7])))
+    }
+
+    /// The fields of a `Committed`, if that is what these words are.
+    #[inline(always)]
+    pub fn committed(&[a, b, c, d, e, tags, first, _]: &[u64; 8]) -> Option<(Batch, StreamSeq)> {
+        ((tags >> 32) as u8 == COMMITTED)
+            .then_some((Batch([a, b, c, d, e, tags]), StreamSeq(first)))
+    }
+
+    fn decode_other(words @ [a, b, c, d, e, tags, ..]: [u64; 8]) -> Option<Self> {
         let fields = Fields::decode(words);
-        let Fields { code, payload, records, number, .. } = fields;
+        let Fields { code, payload, number, .. } = fields;
         let (session, client_seq) = (SessionId(fields.session), ClientSeq(fields.client_seq));
         let source = Source { lane: LaneId(fields.lane), position: fields.position };
-        let stream = StreamId(fields.stream);
-        let batch = Batch { source, session, client_seq, payload, records, stream, flags: code };
-        let entry = match fields.kind {
-            COMMITTED => Self::Committed { batch, first: StreamSeq(number) },
-            REFUSED => Self::Refused { batch, refusal: Refusal::from_code(number as u8)? },
+        Some(match fields.kind {
+            REFUSED => {
+                let batch = Batch([a, b, c, d, e, tags ^ TO_REFUSED]);
+                Self::Refused { batch, refusal: Refusal::from_code(number as u8)? }
+            }
             OPENED => {
                 let terms = Terms::from_word(number, fields.stream)?;
                 let open = Open { source, bucket: session.bucket() as u8, terms, payload };
@@ -184,14 +195,13 @@ impl Entry {
             }
             ENDED => Self::Ended { session, last: client_seq, cause: EndCause::from_code(code)? },
             _ => return None,
-        };
-        Some((entry, LogTime(words[7])))
+        })
     }
 
     /// The session that it concerns.
     pub fn session(&self) -> SessionId {
         match *self {
-            Self::Committed { batch, .. } | Self::Refused { batch, .. } => batch.session,
+            Self::Committed { batch, .. } | Self::Refused { batch, .. } => batch.session(),
             Self::Opened { session, .. }
             | Self::Answered { session, .. }
             | Self::Gap { session, .. }
@@ -200,12 +210,11 @@ impl Entry {
     }
 
     /// The header that it names, and that header's verdict.
-    #[inline]
     pub fn answer(&self) -> Option<(Source, Verdict)> {
         match *self {
-            Self::Committed { batch, first } => Some((batch.source, Verdict::Committed(first))),
+            Self::Committed { batch, first } => Some((batch.source(), Verdict::Committed(first))),
             Self::Refused { batch, refusal } => {
-                Some((batch.source, Verdict::Refused(refusal, ClientSeq(0))))
+                Some((batch.source(), Verdict::Refused(refusal, ClientSeq(0))))
             }
             Self::Opened { open, session, .. } => Some((open.source, Verdict::Opened(session))),
             Self::Answered { source, verdict, .. } => Some((source, verdict)),

@@ -10,7 +10,7 @@
 
 use embarcadero_shm::Slot;
 
-use super::{BUCKETS, ClientSeq, LaneId, SessionId, StreamId};
+use super::{BUCKETS, Batch, ClientSeq, LaneId, SessionId, StreamId};
 
 /// What a session is promised about the order of its batches.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -90,33 +90,6 @@ impl Terms {
     }
 }
 
-/// One or more records for one stream, committed together or not at all.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Batch {
-    /// Its header.
-    pub source: Source,
-    /// Its session.
-    pub session: SessionId,
-    /// Its place in the session.
-    pub client_seq: ClientSeq,
-    /// Its bytes: an [`Origin`](super::Origin), then the records.
-    pub payload: Payload,
-    /// How many records it has.
-    pub records: u32,
-    /// Where they go.
-    pub stream: StreamId,
-    /// `STOP_ON_REFUSAL` and `RESENT`.
-    pub flags: u8,
-}
-
-impl Batch {
-    /// If this batch is refused, so is the rest of its session.
-    pub const STOP_ON_REFUSAL: u8 = 1;
-    /// This is not the batch's first copy.
-    pub const RESENT: u8 = 2;
-    const FLAGS: u8 = Self::STOP_ON_REFUSAL | Self::RESENT;
-}
-
 /// Asks for a session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Open {
@@ -161,7 +134,7 @@ pub enum Request {
     CannotRetry { session: SessionId, client_seq: ClientSeq },
 }
 
-const BATCH: u8 = 1;
+pub(super) const BATCH: u8 = 1;
 const OPEN: u8 = 2;
 const CLOSE: u8 = 3;
 const CANNOT_RETRY: u8 = 4;
@@ -199,31 +172,20 @@ impl Request {
 
 impl Header {
     /// Interprets a copy of a slot. `None` means that no correct producer wrote it.
-    #[inline]
     pub fn decode(lane: LaneId, slot: Slot) -> Option<Self> {
-        let [session, number, contents, kind, spare, more_spare] = slot.words;
-        let ((crc, records), (stream, kind)) = (unpack(contents), unpack(kind));
-        let (flags, kind) = (kind >> 8, kind as u8);
-        if spare | more_spare | u64::from(flags & !u32::from(Batch::FLAGS)) != 0 {
-            return None;
-        }
+        let [session, number, contents, kind, 0, 0] = slot.words else { return None };
+        let ((crc, _), (stream, kind)) = (unpack(contents), unpack(kind));
         let source = Source { lane, position: slot.position };
         let payload = Payload { at: slot.payload_at, len: slot.len, crc };
         let (session, client_seq) = (SessionId(session), ClientSeq(number));
-        // Every record takes a byte at least, so garbage cannot use up a stream's numbers.
-        if kind == BATCH && records <= slot.len {
-            let (stream, flags) = (StreamId(stream), flags as u8);
-            let batch = Batch { source, session, client_seq, payload, records, stream, flags };
-            return Some(Self::Batch(batch));
-        }
-        match kind {
-            OPEN if session.0 < BUCKETS as u64 => {
+        match kind.try_into() {
+            Ok(OPEN) if session.0 < BUCKETS as u64 => {
                 let terms = Terms::from_word(number, stream)?;
                 Some(Self::Open(Open { source, bucket: session.0 as u8, terms, payload }))
             }
-            CLOSE => Some(Self::Close { source, session }),
-            CANNOT_RETRY => Some(Self::CannotRetry { source, session, client_seq }),
-            _ => None,
+            Ok(CLOSE) => Some(Self::Close { source, session }),
+            Ok(CANNOT_RETRY) => Some(Self::CannotRetry { source, session, client_seq }),
+            _ => Batch::decode(lane, slot).map(Self::Batch),
         }
     }
 
@@ -232,9 +194,8 @@ impl Header {
     pub fn bucket(&self) -> usize {
         match self {
             Self::Open(open) => open.bucket.into(),
-            Self::Batch(Batch { session, .. })
-            | Self::Close { session, .. }
-            | Self::CannotRetry { session, .. } => session.bucket(),
+            Self::Batch(batch) => batch.session().bucket(),
+            Self::Close { session, .. } | Self::CannotRetry { session, .. } => session.bucket(),
         }
     }
 }

@@ -72,7 +72,8 @@ impl SessionId {
 
     /// The slot and the bucket together: dense over all sessions.
     #[inline]
-    pub(crate) fn index(self) -> usize {
+    #[doc(hidden)]
+    pub fn index(self) -> usize {
         (self.0 & ((1 << 33) - 1)) as usize
     }
 

@@ -1,5 +1,6 @@
 //! The vocabulary that clients and the sequencer share, and its encoding in the region's words.
 
+mod batch;
 mod counters;
 mod entry;
 mod header;
@@ -10,10 +11,11 @@ pub mod records;
 mod time;
 mod verdict;
 
+pub use batch::Batch;
 pub use counters::{Counter, Counters};
 pub use embarcadero_shm::LaneId;
 pub use entry::{Entry, GapCause, Notice};
-pub use header::{Batch, Header, Open, Order, Payload, Request, Source, Terms};
+pub use header::{Header, Open, Order, Payload, Request, Source, Terms};
 pub use ids::{BUCKETS, ClientSeq, GlobalSeq, SessionId, StreamId, StreamSeq};
 pub use origin::Origin;
 pub use policy::Policy;

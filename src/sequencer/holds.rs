@@ -132,10 +132,10 @@ impl Holds {
 
     pub fn insert(&mut self, id: StallId, batch: Batch, since: Tick) {
         let stall = &mut self.stalls[id as usize];
-        let lane = &mut self.lanes[batch.source.lane.index()];
+        let lane = &mut self.lanes[batch.source().lane.index()];
         let held = Held { batch, since, older: lane.newest, newer: None };
-        let floor = self.batches.floor(stall.batches, batch.client_seq.0);
-        let node = self.batches.insert(&mut stall.batches, floor, batch.client_seq.0, held);
+        let floor = self.batches.floor(stall.batches, batch.client_seq().0);
+        let node = self.batches.insert(&mut stall.batches, floor, batch.client_seq().0, held);
         match lane.newest.replace(node) {
             Some(older) => self.batches.value_mut(older).newer = Some(node),
             None => lane.oldest = Some(node),
@@ -149,7 +149,7 @@ impl Holds {
         let below = self.batches.floor(stall.batches, client_seq.saturating_sub(1));
         let node = self.batches.after(stall.batches, below)?;
         let Held { batch, older, newer, .. } = self.batches.remove(&mut stall.batches, node);
-        let lane = &mut self.lanes[batch.source.lane.index()];
+        let lane = &mut self.lanes[batch.source().lane.index()];
         match older {
             Some(older) => self.batches.value_mut(older).newer = newer,
             None => lane.oldest = newer,

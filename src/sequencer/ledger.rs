@@ -24,9 +24,30 @@ struct Scar {
     counted: bool,
 }
 
+/// One stream's count of records.
+#[derive(Clone, Copy, Default)]
+pub struct Stream {
+    last: u64,
+}
+
+impl Stream {
+    /// Counts a batch's records in, and returns the number of the first.
+    #[inline]
+    pub fn number(&mut self, batch: &Batch) -> StreamSeq {
+        let first = StreamSeq(self.last + 1);
+        self.last += u64::from(batch.records());
+        first
+    }
+
+    /// The records so far.
+    pub fn records(self) -> u64 {
+        self.last
+    }
+}
+
 /// The streams, and the refusals that they have made.
 pub struct Ledger {
-    last: StreamSeq,
+    stream: Stream,
     /// For each session slot, the id and the [`Scar`] of the last session there that had one. Plain
     /// words, so that the array costs no memory until it is written.
     scars: Vec<[u64; 4]>,
@@ -40,7 +61,7 @@ impl Ledger {
     /// An empty ledger, with all the memory that it will need.
     pub fn new(limits: &Limits) -> Self {
         Self {
-            last: StreamSeq(0),
+            stream: Stream::default(),
             scars: vec![[0; 4]; limits.bucket_slots() * BUCKETS],
             stopped: 0,
             // At half load or less, the table clears its tombstones in place and never grows.
@@ -49,16 +70,35 @@ impl Ledger {
         }
     }
 
-    /// The number of a batch's first record, or why the batch is refused.
+    /// Why a batch is refused, if it is.
     #[inline]
-    pub fn number(&self, batch: &Batch) -> Result<StreamSeq, Refusal> {
-        if self.stopped > 0 && self.scar(batch.session).stopped_at > 0 {
-            Err(Refusal::AfterRefusal)
-        } else if batch.stream != StreamId::DEFAULT {
-            Err(Refusal::UnknownStream)
+    pub fn refusal(&self, batch: &Batch) -> Option<Refusal> {
+        if self.stopped > 0 && self.scar(batch.session()).stopped_at > 0 {
+            Some(Refusal::AfterRefusal)
         } else {
-            Ok(StreamSeq(self.last.0 + 1))
+            (batch.stream() != StreamId::DEFAULT).then_some(Refusal::UnknownStream)
         }
+    }
+
+    /// How many batches at the start are from the first one's lane, and are not refused.
+    #[inline]
+    pub fn accepts(&self, batches: &[Batch]) -> usize {
+        let Some(first) = batches.first().filter(|first| self.refusal(first).is_none()) else {
+            return 0;
+        };
+        match self.stopped {
+            0 => batches.iter().take_while(|batch| batch.goes_with(first)).count(),
+            _ => batches
+                .iter()
+                .take_while(|it| it.goes_with(first) && self.refusal(it).is_none())
+                .count(),
+        }
+    }
+
+    /// The stream, for numbering a run of batches that are not refused.
+    #[inline]
+    pub fn stream(&mut self) -> &mut Stream {
+        &mut self.stream
     }
 
     /// Corrects a shard's entry for the refusals that the shard does not know of.
@@ -96,10 +136,9 @@ impl Ledger {
     }
 
     /// Folds in one entry.
-    #[inline]
     pub fn apply(&mut self, entry: &Entry) {
         match entry {
-            Entry::Committed { batch, .. } => self.last.0 += u64::from(batch.records),
+            Entry::Committed { batch, .. } => _ = self.stream.number(batch),
             Entry::Refused { batch, refusal } => self.remember(batch, *refusal),
             Entry::Ended { session, cause, .. } if self.stopped > 0 && cause.is_final() => {
                 let scar = self.scar(*session);
@@ -113,12 +152,12 @@ impl Ledger {
     }
 
     fn remember(&mut self, batch: &Batch, refusal: Refusal) {
-        let mut scar = self.scar(batch.session);
-        if batch.flags & Batch::STOP_ON_REFUSAL != 0 && scar.stopped_at == 0 {
-            scar = Scar { stopped_at: batch.client_seq.0, counted: true, ..scar };
+        let mut scar = self.scar(batch.session());
+        if batch.has(Batch::STOP_ON_REFUSAL) && scar.stopped_at == 0 {
+            scar = Scar { stopped_at: batch.client_seq().0, counted: true, ..scar };
             self.stopped += 1;
         }
-        self.set_scar(batch.session, scar);
+        self.set_scar(batch.session(), scar);
         if self.refusal_order.len() == REFUSALS_KEPT
             && let Some((session, client_seq)) = self.refusal_order.pop_front()
         {
@@ -128,8 +167,8 @@ impl Ledger {
                 self.set_scar(session, Scar { horizon: scar.horizon.max(client_seq.0), ..scar });
             }
         }
-        self.refusals.insert((batch.session, batch.client_seq), refusal);
-        self.refusal_order.push_back((batch.session, batch.client_seq));
+        self.refusals.insert((batch.session(), batch.client_seq()), refusal);
+        self.refusal_order.push_back((batch.session(), batch.client_seq()));
     }
 
     fn scar(&self, session: SessionId) -> Scar {

@@ -18,7 +18,7 @@ mod timers;
 
 use std::time::Duration;
 
-pub use ledger::Ledger;
+pub use ledger::{Ledger, Stream};
 pub use model::Model;
 pub use sessions::Sessions;
 pub use shard::{ClientRow, Shard};
@@ -59,7 +59,7 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// The most effects that a shard has between two looks at [`Effects::has_room`]. The worst case
+    /// The most effects that a shard has between two looks at [`Effects::room`]. The worst case
     /// is an open that releases one session's holds, with a gap before each, and fences another.
     pub fn burst(&self) -> usize {
         3 * self.held_per_session as usize + shard::MAX_RETRY_RANGES + 8
@@ -89,8 +89,8 @@ impl Mark {
     /// Whether a held batch has half of this lane behind it, and so is about to block the lane.
     fn crowds(&self, held: &Batch, limits: &Limits) -> bool {
         self.quarantined
-            || self.position.wrapping_sub(held.source.position) > limits.lane_slots / 2
-            || self.payload_end.wrapping_sub(held.payload.at) > limits.lane_bytes / 2
+            || self.position.wrapping_sub(held.source().position) > limits.lane_slots / 2
+            || self.payload_end.wrapping_sub(held.payload().at) > limits.lane_bytes / 2
     }
 }
 
@@ -113,10 +113,10 @@ pub enum Input {
 
 /// Where a shard's decisions go.
 pub trait Effects {
-    /// Whether [`Limits::burst`] more effects can be taken.
-    fn has_room(&self) -> bool;
-    /// It is this batch's turn. The [`Ledger`] has yet to number or refuse it.
-    fn batch(&mut self, batch: Batch);
+    /// How many effects can be taken, with [`Limits::burst`] to spare before the last of them.
+    fn room(&self) -> usize;
+    /// It is these batches' turn. The [`Ledger`] has yet to number or refuse them.
+    fn batches(&mut self, batches: &[Batch]);
     /// Any other entry.
     fn entry(&mut self, entry: Entry);
     /// A retry request.

@@ -159,9 +159,9 @@ impl Model {
     }
 
     fn batch(&mut self, batch: Batch) {
-        let (id, number) = (batch.session, batch.client_seq.0);
+        let (id, number) = (batch.session(), batch.client_seq().0);
         if let Some(verdict) = self.foregone(id, number) {
-            return self.answer(batch.source, id, number, verdict);
+            return self.answer(batch.source(), id, number, verdict);
         }
         let (limits, now, held) = (self.limits, self.now.tick, self.held);
         let session = self.session(id);
@@ -188,16 +188,16 @@ impl Model {
     }
 
     fn commit(&mut self, batch: Batch) {
-        let (id, number) = (batch.session, batch.client_seq.0);
+        let (id, number) = (batch.session(), batch.client_seq().0);
         self.settle(id, number);
         let session = self.session(id);
         let refusal = match session.stopped_at {
             Some(_) => Refusal::AfterRefusal,
-            None if batch.stream != StreamId::DEFAULT => Refusal::UnknownStream,
+            None if batch.stream() != StreamId::DEFAULT => Refusal::UnknownStream,
             None => return self.emit(Entry::Committed { batch, first: StreamSeq(0) }),
         };
         session.refused.insert(number, refusal);
-        if batch.flags & Batch::STOP_ON_REFUSAL != 0 {
+        if batch.has(Batch::STOP_ON_REFUSAL) {
             session.stopped_at.get_or_insert(number);
         }
         self.refusals += 1;
@@ -237,10 +237,10 @@ impl Model {
     }
 
     fn send_back(&mut self, batch: Batch) {
-        let session = self.session(batch.session);
-        session.returned.insert(batch.client_seq.0);
+        let session = self.session(batch.session());
+        session.returned.insert(batch.client_seq().0);
         let verdict = Verdict::Returned(ClientSeq(session.next));
-        self.answer(batch.source, batch.session, batch.client_seq.0, verdict);
+        self.answer(batch.source(), batch.session(), batch.client_seq().0, verdict);
     }
 
     fn send_back_from(&mut self, id: SessionId, number: u64) {
@@ -253,11 +253,11 @@ impl Model {
         let held = self.holding.iter().flat_map(|id| self.sessions[id].held.values());
         let mut crowded: Vec<_> = held
             .map(|&(batch, _)| batch)
-            .filter(|batch| batch.source.lane == mark.lane && mark.crowds(batch, &self.limits))
+            .filter(|batch| batch.source().lane == mark.lane && mark.crowds(batch, &self.limits))
             .collect();
-        crowded.sort_by_key(|batch| batch.source.position.wrapping_sub(mark.position) as i32);
+        crowded.sort_by_key(|batch| batch.source().position.wrapping_sub(mark.position) as i32);
         for batch in crowded {
-            self.send_back_from(batch.session, batch.client_seq.0);
+            self.send_back_from(batch.session(), batch.client_seq().0);
         }
     }
 
@@ -368,7 +368,7 @@ impl Model {
         let last = self.sessions[&id].last();
         while let Some(batch) = self.unhold(id, 0, u64::MAX) {
             let verdict = Verdict::Refused(Refusal::Ended(cause), last);
-            self.answer(batch.source, id, batch.client_seq.0, verdict);
+            self.answer(batch.source(), id, batch.client_seq().0, verdict);
         }
         self.emit(Entry::Ended { session: id, last, cause });
         let session = self.session(id);

@@ -9,7 +9,7 @@ use super::names::Names;
 use super::ranges::Ranges;
 use super::session::{Hot, Link, Session, Status, Strikes};
 use crate::protocol::{
-    BUCKETS, ClientSeq, EndCause, Entry, GapCause, LaneId, LogTime, Open, Order, Origin, Refusal,
+    BUCKETS, Batch, EndCause, Entry, GapCause, LaneId, LogTime, Open, Order, Origin, Refusal,
     SessionId, Verdict,
 };
 
@@ -90,7 +90,7 @@ impl Sessions {
         let Ok(index) = self.find(entry.session()) else { return };
         match *entry {
             Entry::Committed { batch, .. } | Entry::Refused { batch, .. } => {
-                self.settle(index, batch.client_seq.0, batch.client_seq.0);
+                self.settle(index, batch.client_seq().0, batch.client_seq().0);
             }
             Entry::Answered { client_seq, verdict: Verdict::Returned(_), .. } => {
                 self.remember_returned(index, client_seq.0);
@@ -106,17 +106,22 @@ impl Sessions {
         self.set_gate(index);
     }
 
-    /// What `apply` does for a batch of a plain session that arrives in its turn, if this is one.
+    /// What `apply` does for batches of plain sessions that arrive in their turn, up to the first
+    /// that is not one. Returns how many were.
     #[inline]
-    pub(super) fn advance(&mut self, id: SessionId, client_seq: ClientSeq, seconds: u32) -> bool {
-        match self.slots.hot[id.bucket()].get_mut(id.slot()) {
-            Some(hot) if hot.gate == id.generation() && hot.next == client_seq.0 => {
-                hot.next += 1;
-                hot.active_at = seconds;
-                true
+    pub(super) fn advance(&mut self, batches: &[Batch], seconds: u32) -> usize {
+        let advance = |batch: &&Batch| {
+            let id = batch.session();
+            match self.slots.hot[id.bucket()].get_mut(id.slot()) {
+                Some(hot) if hot.gate == id.generation() && hot.next == batch.client_seq().0 => {
+                    hot.next += 1;
+                    hot.active_at = seconds;
+                    true
+                }
+                _ => false,
             }
-            _ => false,
-        }
+        };
+        batches.iter().take_while(advance).count()
     }
 
     fn open(&mut self, open: &Open, id: SessionId, origin: &Origin, now: u32) {

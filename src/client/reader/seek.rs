@@ -54,11 +54,11 @@ pub fn seek(seat: &SeatView, lanes: &[LaneView], start: Start, end: GlobalSeq) -
             return Ok(place);
         }
         if let Entry::Committed { batch, first } = entry
-            && batch.records > 0
+            && batch.records() > 0
         {
-            let records = u64::from(batch.records);
+            let records = u64::from(batch.records());
             next_record = Some(StreamSeq(first.0 + records));
-            if !lanes[batch.source.lane.index()].keeps(batch.payload.at) {
+            if !lanes[batch.source().lane.index()].keeps(batch.payload().at) {
                 break;
             }
             next_record = Some(first);

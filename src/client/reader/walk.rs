@@ -152,8 +152,8 @@ impl Walk {
             return Ok(None);
         }
         let Entry::Committed { batch, first } = entry else { return Ok(self.examine_event(entry)) };
-        self.unreleased += batch.payload.len as usize;
-        if batch.records == 0 || first.0 + u64::from(batch.records) <= self.first_record.0 {
+        self.unreleased += batch.payload().len as usize;
+        if batch.records() == 0 || first.0 + u64::from(batch.records()) <= self.first_record.0 {
             return Ok(None);
         }
         // The entries that could have told `seek` this were gone.
@@ -161,14 +161,14 @@ impl Walk {
             return Err(Flaw::Trimmed(first));
         }
         let skipped = self.first_record.0.saturating_sub(first.0);
-        self.first_record = StreamSeq(first.0 + u64::from(batch.records));
-        self.copy(batch.source.lane, batch.payload)?;
+        self.first_record = StreamSeq(first.0 + u64::from(batch.records()));
+        self.copy(batch.source().lane, batch.payload())?;
         let (client, _, framed) = Origin::split(&self.payload).ok_or(Flaw::Damaged)?;
-        if !Records(framed).are_exactly(batch.records) {
+        if !Records(framed).are_exactly(batch.records()) {
             return Err(Flaw::Damaged);
         }
         if let Some((names, client)) = self.names.as_mut().zip(client) {
-            names.entry(batch.session).or_insert_with(|| client.into());
+            names.entry(batch.session()).or_insert_with(|| client.into());
         }
         Ok(Some(What::Batch(batch, first, skipped)))
     }
@@ -239,7 +239,8 @@ impl Walk {
     pub fn view(&self, Found { global_seq, time, what }: Found) -> Item<'_> {
         let time = time.into();
         match what {
-            What::Batch(Batch { session, client_seq, .. }, first, skipped) => {
+            What::Batch(batch, first, skipped) => {
+                let (session, client_seq) = (batch.session(), batch.client_seq());
                 let (client, actor, framed) = Origin::split(&self.payload).expect("it was checked");
                 let mut records = Records(framed);
                 records.by_ref().take(skipped as usize).for_each(drop);

@@ -2,13 +2,11 @@
 
 use embarcadero_shm::{CounterBlock, LaneReader, SeatView};
 
+use super::tray::{DRAIN, Tray};
 use super::{Agent, Intake, Sweep};
 use crate::node::warden::Vacancies;
-use crate::protocol::{Counter, Counters, Header, Now, Tick};
+use crate::protocol::{Counter, Counters, Now, Tick};
 use crate::sequencer::Mark;
-
-/// The most headers taken from one lane before the next has its turn.
-const DRAIN: usize = 256;
 
 struct Lane {
     reader: LaneReader,
@@ -22,8 +20,10 @@ pub struct Collector<I> {
     index: usize,
     lanes: Box<[Lane]>,
     intake: I,
+    tray: Tray,
     sweep_began: Tick,
     sweeping: bool,
+    swept: bool,
     seat: SeatView,
     vacancies: Vacancies,
     counters: Counters,
@@ -45,12 +45,22 @@ impl<I: Intake> Collector<I> {
             index,
             lanes,
             intake,
+            tray: Tray::default(),
             sweep_began: Tick(0),
             sweeping: false,
+            swept: false,
             seat,
             vacancies,
             counters,
             block,
+        }
+    }
+
+    fn end_sweep(&mut self) {
+        if self.swept && self.tray.is_empty() && self.intake.has_room() {
+            (self.sweeping, self.swept) = (false, false);
+            let (collector, began, blocked) = (self.index, self.sweep_began, self.is_blocked());
+            self.intake.sweep(Sweep { collector, began, blocked });
         }
     }
 
@@ -65,41 +75,35 @@ impl<I: Intake> Collector<I> {
     }
 }
 
-#[inline(never)]
-fn drain(reader: &mut LaneReader, intake: &mut impl Intake) -> bool {
-    let (id, mut taken) = (reader.id(), 0);
-    while taken < DRAIN
-        && intake.has_room()
-        && let Some(header) = reader.take(|slot| Header::decode(id, slot))
-    {
-        intake.header(header);
-        taken += 1;
-    }
-    taken > 0
-}
-
 impl<I: Intake> Agent for Collector<I> {
     fn step(&mut self, now: Now) -> bool {
         self.intake.begin(now);
+        let mut worked = self.tray.serve(&mut self.intake);
+        // Now as well as after draining, which under overload leaves no room for it.
+        self.end_sweep();
         let begins = !self.sweeping && now.tick.since(self.sweep_began) >= Tick::EPOCH;
         if begins {
             (self.sweeping, self.sweep_began) = (true, now.tick);
         }
-        let (mut worked, mut swept) = (false, self.sweeping);
+        let mut swept = self.sweeping;
         for Lane { reader, sweep_until, marked } in &mut self.lanes {
             let head = reader.refresh();
             if begins {
                 *sweep_until = head;
             }
-            if reader.backlog() > 0 {
-                worked |= drain(reader, &mut self.intake);
+            let share = reader.position() + DRAIN as u64;
+            while reader.backlog() > 0 && reader.position() < share && self.tray.is_empty() {
+                let limit = (share - reader.position()) as usize;
+                self.tray.fill_from(reader, limit);
+                worked |= self.tray.serve(&mut self.intake);
             }
             let (position, quarantined) = (reader.position(), reader.is_quarantined());
             if quarantined {
                 *sweep_until = position;
             }
             swept &= position >= *sweep_until;
-            if *marked != (position, quarantined) && self.intake.has_room() {
+            if *marked != (position, quarantined) && self.tray.is_empty() && self.intake.has_room()
+            {
                 if quarantined && !marked.1 {
                     self.counters[Counter::Quarantines] += 1;
                     self.block.publish(self.counters.0);
@@ -114,10 +118,11 @@ impl<I: Intake> Agent for Collector<I> {
                 });
             }
         }
-        if swept && self.intake.has_room() {
-            self.sweeping = false;
-            let (collector, began, blocked) = (self.index, self.sweep_began, self.is_blocked());
-            self.intake.sweep(Sweep { collector, began, blocked });
+        self.swept = swept;
+        self.end_sweep();
+        // When room is short, the first lane to be served takes it all. So the next one goes first.
+        if !self.tray.is_empty() {
+            self.lanes.rotate_left(1);
         }
         self.intake.finish() | worked
     }

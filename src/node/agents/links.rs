@@ -13,6 +13,8 @@ use crate::sequencer::{Effects, Mark};
 
 /// The most items taken from one ring before the next has its turn.
 const DRAIN: usize = 1024;
+/// The most batches handed to a stage at once.
+const RUN: usize = 256;
 
 pub struct LinkSender<T> {
     ring: rtrb::Producer<T>,
@@ -63,27 +65,35 @@ impl<T> LinkSender<T> {
 }
 
 impl<T> LinkReceiver<T> {
-    /// Gives `to` each waiting item, for as long as it has room.
-    #[inline]
-    fn drain<S>(
-        &mut self,
-        to: &mut S,
-        has_room: impl Fn(&S) -> bool,
-        mut give: impl FnMut(&mut S, T),
-    ) {
+    /// Gives `take` the waiting items, in one or two slices. It returns how many it has used.
+    fn drain(&mut self, mut take: impl FnMut(&mut [T]) -> usize) {
         let waiting = self.ring.slots().min(DRAIN);
-        if waiting == 0 || !has_room(to) {
+        if waiting == 0 {
             return;
         }
-        let mut items = self.ring.read_chunk(waiting).expect("they are waiting").into_iter();
-        while has_room(to)
-            && let Some(item) = items.next()
-        {
-            give(to, item);
+        let mut chunk = self.ring.read_chunk(waiting).expect("they are waiting");
+        let (first, second) = chunk.as_mut_slices();
+        let mut used = take(first);
+        if used == first.len() {
+            used += take(second);
         }
-        drop(items);
-        self.producer.ring();
+        chunk.commit(used);
+        if used > 0 {
+            self.producer.ring();
+        }
     }
+}
+
+/// Copies the batches at the start of `items` into `run`, up to `limit` and to its capacity.
+fn gather<'a, T>(
+    run: &'a mut Vec<Batch>,
+    items: &[T],
+    limit: usize,
+    batch: impl Fn(&T) -> Option<Batch>,
+) -> &'a [Batch] {
+    run.clear();
+    run.extend(items.iter().take(limit.min(run.capacity())).map_while(batch));
+    run
 }
 
 /// From a collector to a shard.
@@ -123,6 +133,12 @@ impl Intake for Router {
         self.credit > 0
     }
 
+    fn batches(&mut self, batches: &[Batch]) -> usize {
+        let taken = batches.len().min(self.credit);
+        batches[..taken].iter().for_each(|&batch| self.header(Header::Batch(batch)));
+        taken
+    }
+
     #[inline]
     fn header(&mut self, header: Header) {
         let shard = header.bucket() as u32 % self.shards.len() as u32;
@@ -151,7 +167,8 @@ pub enum Decided {
     Batch(Batch),
     Entry(Entry),
     Notice(Notice),
-    Reply(Box<Query>),
+    /// The writer takes it out.
+    Reply(Option<Box<Query>>),
 }
 
 /// A shard's link to the GOI writer.
@@ -162,13 +179,13 @@ pub struct ToWriter {
 
 impl Effects for ToWriter {
     #[inline]
-    fn has_room(&self) -> bool {
-        self.link.room() >= self.burst
+    fn room(&self) -> usize {
+        self.link.room().saturating_sub(self.burst)
     }
 
     #[inline]
-    fn batch(&mut self, batch: Batch) {
-        self.link.gathered.push(Decided::Batch(batch));
+    fn batches(&mut self, batches: &[Batch]) {
+        self.link.gathered.extend(batches.iter().copied().map(Decided::Batch));
     }
 
     fn entry(&mut self, entry: Entry) {
@@ -186,7 +203,7 @@ impl Outlet for ToWriter {
     }
 
     fn reply(&mut self, query: Box<Query>) {
-        self.link.gathered.push(Decided::Reply(query));
+        self.link.gathered.push(Decided::Reply(Some(query)));
     }
 
     fn finish(&mut self) -> bool {
@@ -195,47 +212,93 @@ impl Outlet for ToWriter {
 }
 
 pub struct ShardAgent {
-    pub collectors: Vec<LinkReceiver<Collected>>,
-    pub stage: Stage<ToWriter>,
+    collectors: Vec<LinkReceiver<Collected>>,
+    stage: Stage<ToWriter>,
+    run: Vec<Batch>,
+}
+
+impl ShardAgent {
+    pub fn new(collectors: Vec<LinkReceiver<Collected>>, stage: Stage<ToWriter>) -> Self {
+        Self { collectors, stage, run: Vec::with_capacity(RUN) }
+    }
 }
 
 impl Agent for ShardAgent {
     fn step(&mut self, now: Now) -> bool {
-        self.stage.begin(now);
+        let Self { collectors, stage, run } = self;
+        let batch = |item: &Collected| match item {
+            Collected::Header(Header::Batch(batch)) => Some(*batch),
+            _ => None,
+        };
         let mut worked = false;
-        for collector in &mut self.collectors {
-            collector.drain(&mut self.stage, Stage::has_room, |stage, item| match item {
-                Collected::Header(header) => {
-                    worked = true;
-                    stage.header(header);
+        stage.begin(now);
+        for collector in collectors.iter_mut() {
+            collector.drain(|items| {
+                let mut used = 0;
+                while let Some(&item) = items.get(used).filter(|_| stage.has_room()) {
+                    worked |= matches!(item, Collected::Header(_));
+                    match item {
+                        Collected::Header(Header::Batch(_)) => {
+                            used += stage.batches(gather(run, &items[used..], RUN, batch));
+                            continue;
+                        }
+                        Collected::Header(header) => stage.header(header),
+                        Collected::Mark(mark) => stage.mark(mark),
+                        Collected::Sweep(sweep) => stage.sweep(sweep),
+                    }
+                    used += 1;
                 }
-                Collected::Mark(mark) => stage.mark(mark),
-                Collected::Sweep(sweep) => stage.sweep(sweep),
+                used
             });
         }
         // When room is short, the first to be served takes it all.
-        self.collectors.rotate_left(1);
-        self.stage.finish() | worked
+        collectors.rotate_left(1);
+        stage.finish() | worked
     }
 }
 
 pub struct WriterAgent {
-    pub shards: Vec<LinkReceiver<Decided>>,
-    pub writer: Writer,
+    shards: Vec<LinkReceiver<Decided>>,
+    writer: Writer,
+    run: Vec<Batch>,
+}
+
+impl WriterAgent {
+    pub fn new(shards: Vec<LinkReceiver<Decided>>, writer: Writer) -> Self {
+        Self { shards, writer, run: Vec::with_capacity(RUN) }
+    }
 }
 
 impl Agent for WriterAgent {
     fn step(&mut self, now: Now) -> bool {
-        self.writer.begin(now);
-        for shard in &mut self.shards {
-            shard.drain(&mut self.writer, Writer::has_room, |writer, item| match item {
-                Decided::Batch(batch) => writer.batch(batch),
-                Decided::Entry(entry) => writer.entry(entry),
-                Decided::Notice(notice) => writer.notice(notice),
-                Decided::Reply(query) => writer.reply(query),
+        let Self { shards, writer, run } = self;
+        let batch = |item: &Decided| match item {
+            Decided::Batch(batch) => Some(*batch),
+            _ => None,
+        };
+        writer.begin(now);
+        for shard in shards.iter_mut() {
+            shard.drain(|items| {
+                let mut used = 0;
+                while used < items.len() && writer.room() > 0 {
+                    match &mut items[used] {
+                        Decided::Batch(_) => {
+                            writer.batches(gather(run, &items[used..], writer.room(), batch));
+                            used += run.len();
+                            continue;
+                        }
+                        Decided::Entry(entry) => writer.entry(*entry),
+                        Decided::Notice(notice) => writer.notice(*notice),
+                        Decided::Reply(query) => {
+                            query.take().into_iter().for_each(|it| writer.reply(it))
+                        }
+                    }
+                    used += 1;
+                }
+                used
             });
         }
-        self.shards.rotate_left(1);
-        self.writer.finish()
+        shards.rotate_left(1);
+        writer.finish()
     }
 }

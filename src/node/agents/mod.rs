@@ -8,6 +8,7 @@ mod links;
 mod query;
 mod shadow;
 mod stage;
+mod tray;
 mod wiring;
 mod writer;
 
@@ -15,7 +16,7 @@ pub use query::{Ask, Desk};
 pub use wiring::{Crew, Pipeline, Wiring};
 
 use self::query::Query;
-use crate::protocol::{Header, Now, Tick};
+use crate::protocol::{Batch, Header, Now, Tick};
 use crate::sequencer::{Effects, Mark};
 
 pub trait Agent: Send {
@@ -36,6 +37,9 @@ struct Sweep {
 trait Intake: Send {
     fn begin(&mut self, now: Now);
     fn has_room(&self) -> bool;
+    /// Takes as many as it has room for, and returns how many that was.
+    fn batches(&mut self, batches: &[Batch]) -> usize;
+    /// Any other header.
     fn header(&mut self, header: Header);
     fn mark(&mut self, mark: Mark);
     fn sweep(&mut self, sweep: Sweep);

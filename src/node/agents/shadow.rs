@@ -107,7 +107,7 @@ impl Shadow {
         let mut numbered = Ok(());
         if let Entry::Committed { batch, first } = &mut entry {
             let (found, due) = (std::mem::take(first), self.next_record);
-            self.next_record = StreamSeq(found.0 + u64::from(batch.records));
+            self.next_record = StreamSeq(found.0 + u64::from(batch.records()));
             if found != due {
                 numbered = Err(format!("it starts at record {found} and not {due}"));
             }

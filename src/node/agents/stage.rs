@@ -10,7 +10,7 @@ use super::{Intake, Outlet, Sweep};
 use crate::client::admin::Action;
 use crate::node::clock::HoldClock;
 use crate::node::warden::Vacancies;
-use crate::protocol::{Counter, Header, LaneId, Now, Open, Origin, Tick};
+use crate::protocol::{Batch, Counter, Header, LaneId, Now, Open, Origin, Tick};
 use crate::sequencer::{Input, Mark, Shard};
 
 /// What a stage needs beside its shard and its outlet.
@@ -36,9 +36,8 @@ struct Departure {
 pub struct Stage<O> {
     shard: Shard,
     out: O,
-    /// The time as the shard sees it, on the hold clock; its log time in seconds; and the real time.
+    /// The time as the shard sees it, on the hold clock, and the real time.
     now: Now,
-    seconds: u32,
     real: Tick,
     /// An input that ran out of room. It comes before any other.
     unfinished: Option<(Input, Now)>,
@@ -55,7 +54,6 @@ impl<O: Outlet> Stage<O> {
             shard,
             out,
             now: Now::default(),
-            seconds: 0,
             real: Tick(0),
             unfinished: None,
             changed: false,
@@ -70,18 +68,16 @@ impl<O: Outlet> Stage<O> {
         if !self.shard.handle(&input, now, &mut self.out) {
             self.unfinished = Some((input, now));
         }
-        // Before the step ends, so the model has an input before the log has its entries.
+        self.tell_shadow(input, now);
+    }
+
+    /// Before the step ends, so that the model has an input before the log has its entries.
+    fn tell_shadow(&mut self, input: Input, now: Now) {
         if let Some(shadow) = &self.fittings.shadow {
             let exact = self.shard.counters()[Counter::RangesExhausted] == 0;
             let (shard, granted) = (self.fittings.index, self.shard.opened());
             let _ = shadow.send(Observed { shard, input, now, granted, exact });
         }
-    }
-
-    #[inline(never)]
-    fn handle_header(&mut self, header: Header) {
-        let origin = if let Header::Open(open) = &header { self.origin(open) } else { None };
-        self.handle(Input::Header(header, origin), self.now);
     }
 
     /// The only payload that the sequencer reads.
@@ -141,28 +137,46 @@ impl<O: Outlet> Intake for Stage<O> {
         self.real = now.tick;
         self.now =
             Now { tick: self.fittings.clock.at(now.tick), time: now.time.max(self.now.time) };
-        self.seconds = self.now.time.seconds();
         if let Some((input, then)) = &self.unfinished {
             self.changed = true;
             if self.shard.handle(input, *then, &mut self.out) {
                 self.unfinished = None;
             }
         }
+        while self.has_room()
+            && self
+                .fittings
+                .queries
+                .peek()
+                .is_ok_and(|it| it.after <= self.fittings.clock.drained())
+            && let Ok(query) = self.fittings.queries.pop()
+        {
+            self.answer(query);
+        }
     }
 
     #[inline]
     fn has_room(&self) -> bool {
-        self.out.has_room() && self.unfinished.is_none()
+        self.out.room() > 0 && self.unfinished.is_none()
     }
 
-    #[inline]
-    fn header(&mut self, header: Header) {
-        match header {
-            Header::Batch(batch) if self.fittings.shadow.is_none() => {
-                self.shard.admit(batch, self.now, self.seconds, &mut self.out);
+    fn batches(&mut self, batches: &[Batch]) -> usize {
+        self.changed = true;
+        let admitted = match self.unfinished {
+            None => self.shard.admit(batches, self.now, &mut self.out),
+            Some(_) => 0,
+        };
+        if self.fittings.shadow.is_some() {
+            for &batch in &batches[..admitted] {
+                self.tell_shadow(Input::Header(Header::Batch(batch), None), self.now);
             }
-            _ => self.handle_header(header),
         }
+        admitted
+    }
+
+    fn header(&mut self, header: Header) {
+        let origin = if let Header::Open(open) = &header { self.origin(open) } else { None };
+        self.handle(Input::Header(header, origin), self.now);
     }
 
     fn mark(&mut self, mark: Mark) {
@@ -181,16 +195,6 @@ impl<O: Outlet> Intake for Stage<O> {
     }
 
     fn finish(&mut self) -> bool {
-        while self.has_room()
-            && self
-                .fittings
-                .queries
-                .peek()
-                .is_ok_and(|it| it.after <= self.fittings.clock.drained())
-            && let Ok(query) = self.fittings.queries.pop()
-        {
-            self.answer(query);
-        }
         if std::mem::take(&mut self.changed) {
             self.fittings.counters.publish(self.shard.counters().0);
         }

@@ -112,9 +112,9 @@ impl Wiring<'_> {
                 link(LINK + burst, self.bell(stock, role), self.bell(stock, Role::Writer));
             outputs.push(receiver);
             let stage = self.stage(stock, role, index, ToWriter { link, burst });
-            self.enlist(stock, role, ShardAgent { collectors, stage });
+            self.enlist(stock, role, ShardAgent::new(collectors, stage));
         }
-        self.enlist(stock, Role::Writer, WriterAgent { shards: outputs, writer });
+        self.enlist(stock, Role::Writer, WriterAgent::new(outputs, writer));
     }
 
     fn collector(

@@ -1,12 +1,12 @@
 //! The GOI writer: it numbers entries, applies the streams' rules, writes verdicts and notices, and
 //! publishes `committed_seq`. There is one, so an idle shard cannot hold the watermark back.
 
-use embarcadero_shm::{CounterBlock, RawVerdict, SeatWriter};
+use embarcadero_shm::{CounterBlock, SeatWriter};
 
 use super::Outlet;
 use super::query::Query;
 use crate::protocol::{
-    Batch, Counter, Counters, EndCause, Entry, LogTime, Notice, Now, Tick, Verdict,
+    Batch, Counter, Counters, EndCause, Entry, LogTime, Notice, Now, Source, Tick, Verdict,
 };
 use crate::sequencer::{Effects, Ledger};
 
@@ -33,14 +33,21 @@ impl Writer {
         Self { seat, ledger, burst: burst as u64, time, beat_at, counters, block, replies }
     }
 
-    #[inline(always)]
-    fn write(&mut self, entry: Entry) {
-        self.ledger.apply(&entry);
-        let global_seq = self.seat.append(entry.encode(self.time));
-        if let Some((source, verdict)) = entry.answer() {
-            let (code, detail) = verdict.encode();
-            self.seat.answer(source.lane, source.position, RawVerdict { global_seq, code, detail });
-        }
+    /// Numbers batches of one lane that the ledger accepts.
+    #[inline(never)]
+    fn number(&mut self, batches: &[Batch]) {
+        // Each pass counts in a copy of its own, which stays in a register.
+        let (mut for_entries, time) = (*self.ledger.stream(), self.time);
+        let mut for_verdicts = for_entries;
+        self.seat.answer(
+            batches[0].source().lane,
+            batches,
+            |&batch| Entry::Committed { batch, first: for_entries.number(&batch) }.encode(time),
+            |batch| answer(batch.source(), Verdict::Committed(for_verdicts.number(batch))),
+        );
+        *self.ledger.stream() = for_entries;
+        self.counters[Counter::Batches] += batches.len() as u64;
+        self.counters[Counter::Records] = for_entries.records();
     }
 
     fn count(&mut self, entry: &Entry) {
@@ -73,28 +80,39 @@ impl Writer {
     }
 }
 
+#[inline]
+fn answer(source: Source, verdict: Verdict) -> (u32, u8, u64) {
+    let (code, detail) = verdict.encode();
+    (source.position, code, detail)
+}
+
 impl Effects for Writer {
     #[inline]
-    fn has_room(&self) -> bool {
-        self.seat.room() >= self.burst
+    fn room(&self) -> usize {
+        self.seat.room().saturating_sub(self.burst) as usize
     }
 
-    #[inline]
-    fn batch(&mut self, batch: Batch) {
-        match self.ledger.number(&batch) {
-            Ok(first) => {
-                self.write(Entry::Committed { batch, first });
-                self.counters[Counter::Batches] += 1;
-                self.counters[Counter::Records] += u64::from(batch.records);
+    fn batches(&mut self, mut batches: &[Batch]) {
+        while let Some(&batch) = batches.first() {
+            let run = self.ledger.accepts(batches).max(1);
+            match self.ledger.refusal(&batch) {
+                None => self.number(&batches[..run]),
+                Some(refusal) => self.entry(Entry::Refused { batch, refusal }),
             }
-            Err(refusal) => self.entry(Entry::Refused { batch, refusal }),
+            batches = &batches[run..];
         }
     }
 
-    #[inline(never)]
     fn entry(&mut self, entry: Entry) {
         let entry = self.ledger.amend(entry);
-        self.write(entry);
+        self.ledger.apply(&entry);
+        let words = entry.encode(self.time);
+        match entry.answer() {
+            Some((source, verdict)) => {
+                self.seat.answer(source.lane, &[()], |()| words, |()| answer(source, verdict))
+            }
+            None => self.seat.append(words),
+        }
         self.count(&entry);
         match entry {
             Entry::Opened { open, previous, .. } => {

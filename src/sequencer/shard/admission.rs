@@ -13,7 +13,7 @@ impl<E: Effects> Turn<'_, E> {
     fn pass(&mut self, batch: Batch) {
         let entry = Entry::Committed { batch, first: StreamSeq::default() };
         self.sessions.apply(&entry, None, self.now.time);
-        self.out.batch(batch);
+        self.out.batches(&[batch]);
     }
 
     /// The slot of a session that is still waiting for this number, or else the verdict on it.
@@ -45,27 +45,27 @@ impl<E: Effects> Turn<'_, E> {
 
     #[inline(never)]
     pub(super) fn admit(&mut self, batch: Batch) {
-        let awaiting = self.awaiting(batch.session, batch.client_seq);
-        if batch.flags & Batch::RESENT != 0 {
-            self.count_retry(batch.session, awaiting.is_ok());
+        let awaiting = self.awaiting(batch.session(), batch.client_seq());
+        if batch.has(Batch::RESENT) {
+            self.count_retry(batch.session(), awaiting.is_ok());
         }
         let index = match awaiting {
             Ok(index) => index,
             Err(verdict) => return self.answer_batch(batch, verdict),
         };
         let next = self.sessions.hot(index).next;
-        if batch.client_seq.0 == next {
+        if batch.client_seq().0 == next {
             self.pass(batch);
             return self.release(index);
         }
-        self.counters[Counter::OutOfOrder] += u64::from(batch.client_seq.0 > next);
+        self.counters[Counter::OutOfOrder] += u64::from(batch.client_seq().0 > next);
         match self.sessions.session(index).order {
             Order::AtMostOnce => self.pass(batch),
             Order::Unordered if self.sessions.can_settle_ahead() => self.pass(batch),
             Order::Gapped | Order::Strict if self.may_hold(index, batch) => self.hold(index, batch),
             _ => {
                 self.answer_batch(batch, Verdict::Returned(ClientSeq(next)));
-                self.return_from(index, batch.client_seq.0);
+                self.return_from(index, batch.client_seq().0);
             }
         }
     }
@@ -88,15 +88,15 @@ impl<E: Effects> Turn<'_, E> {
             && self
                 .sessions
                 .lowest_returned(index)
-                .is_none_or(|lowest| batch.client_seq.0 <= lowest)
+                .is_none_or(|lowest| batch.client_seq().0 <= lowest)
     }
 
     fn hold(&mut self, index: u32, batch: Batch) {
-        self.sessions.forget_returned(index, batch.client_seq.0);
+        self.sessions.forget_returned(index, batch.client_seq().0);
         let session = self.sessions.session(index);
         let order = session.order;
         let stall = session.stall().unwrap_or_else(|| {
-            let stall = self.holds.begin(batch.session);
+            let stall = self.holds.begin(batch.session());
             self.sessions.set_stall(index, Link::to(stall));
             self.restart_timers(stall, order);
             stall
@@ -164,10 +164,10 @@ impl<E: Effects> Turn<'_, E> {
         while let Some(&batch) = self.holds.oldest_in(mark.lane)
             && mark.crowds(&batch, self.limits())
         {
-            if !self.out.has_room() {
+            if self.out.room() == 0 {
                 return false;
             }
-            self.return_from(batch.session.index() as u32, batch.client_seq.0);
+            self.return_from(batch.session().index() as u32, batch.client_seq().0);
         }
         true
     }

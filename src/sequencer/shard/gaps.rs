@@ -70,7 +70,7 @@ impl<E: Effects> Turn<'_, E> {
     }
 
     pub(super) fn expire(&mut self) -> bool {
-        while self.out.has_room() {
+        while self.out.room() > 0 {
             if let Some(stall) = self.holds.due(self.now.tick) {
                 self.time_out(stall);
             } else if let Some(index) = self.sessions.next_idle(self.now.time.seconds()) {
@@ -92,7 +92,7 @@ impl<E: Effects> Turn<'_, E> {
             return self.end(index, EndCause::Invalidated);
         }
         if let Some(overdue) = self.holds.iter(id).filter(|held| held.since + hold <= now).last() {
-            self.lose_below(index, overdue.batch.client_seq.0, GapCause::Timeout);
+            self.lose_below(index, overdue.batch.client_seq().0, GapCause::Timeout);
             self.ban_if_deserved(index);
         }
         if self.sessions.session(index).stall().is_some() {
@@ -109,7 +109,7 @@ impl<E: Effects> Turn<'_, E> {
         };
         let mut next = self.sessions.hot(index).next;
         let missing = self.holds.iter(id).filter_map(|held| {
-            let ClientSeq(held) = held.batch.client_seq;
+            let ClientSeq(held) = held.batch.client_seq();
             let first = std::mem::replace(&mut next, held + 1);
             (first < held).then_some((ClientSeq(first), ClientSeq(held - 1)))
         });

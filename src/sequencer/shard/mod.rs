@@ -51,14 +51,28 @@ impl Shard {
         Self { holds, sessions, counters: Counters::default(), opened: None }
     }
 
-    /// Admits one batch, and releases any held batches that it unblocks. `seconds` is those of
-    /// `now.time`, which the caller works out once for many batches.
+    /// Admits batches, and releases any held batches that they unblock, while `out` has room.
+    /// Returns how many it admitted.
+    ///
+    /// Batches that arrive in their turn are passed on in runs. The loop that finds a run is so
+    /// short that the processor overlaps the cache misses of many sessions.
     #[inline]
-    pub fn admit(&mut self, batch: Batch, now: Now, seconds: u32, out: &mut impl Effects) {
-        if self.sessions.advance(batch.session, batch.client_seq, seconds) {
-            out.batch(batch);
-        } else {
-            self.turn(now, out).admit(batch);
+    pub fn admit(&mut self, batches: &[Batch], now: Now, out: &mut impl Effects) -> usize {
+        let (mut admitted, seconds) = (0, now.time.seconds());
+        loop {
+            let rest = &batches[admitted..];
+            let rest = &rest[..rest.len().min(out.room())];
+            match self.sessions.advance(rest, seconds) {
+                _ if rest.is_empty() => return admitted,
+                0 => {
+                    self.turn(now, out).admit(rest[0]);
+                    admitted += 1;
+                }
+                run => {
+                    out.batches(&rest[..run]);
+                    admitted += run;
+                }
+            }
         }
     }
 
@@ -68,9 +82,7 @@ impl Shard {
     pub fn handle(&mut self, input: &Input, now: Now, out: &mut impl Effects) -> bool {
         let mut turn = self.turn(now, out);
         match *input {
-            Input::Header(Header::Batch(batch), _) => {
-                self.admit(batch, now, now.time.seconds(), out)
-            }
+            Input::Header(Header::Batch(batch), _) => return self.admit(&[batch], now, out) == 1,
             Input::Header(Header::Open(open), ref origin) => {
                 self.opened = turn.open(open, origin.as_ref())
             }
@@ -174,6 +186,6 @@ impl<E: Effects> Turn<'_, E> {
     }
 
     fn answer_batch(&mut self, batch: Batch, verdict: Verdict) {
-        self.answer(batch.source, batch.session, batch.client_seq, verdict);
+        self.answer(batch.source(), batch.session(), batch.client_seq(), verdict);
     }
 }

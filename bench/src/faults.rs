@@ -1,0 +1,105 @@
+//! The batches that a producer owes the sequencer: overtaken, dropped, or sent back.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::time::Duration;
+
+use embarcadero::SessionId;
+use embarcadero::unstable::protocol::Tick;
+
+/// An overtaken batch follows after this many others.
+const OVERTAKEN_FOR: u64 = 64;
+
+/// A header that is to be sent.
+#[derive(Clone, Copy)]
+pub struct Debt {
+    pub session: SessionId,
+    pub client_seq: u64,
+    /// When the batch was first meant to be sent.
+    pub intended: Tick,
+    pub kind: Kind,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    First,
+    Resend,
+    CannotRetry,
+}
+
+#[derive(Default)]
+struct Trouble {
+    /// With when each is answered for: after a retry request, or else after the resend timeout.
+    dropped: BTreeMap<u64, (Debt, Tick)>,
+    bounced: BTreeMap<u64, Debt>,
+}
+
+#[derive(Default)]
+pub struct Debts {
+    /// With the count of batches at which each is sent.
+    overtaken: VecDeque<(Debt, u64)>,
+    troubles: HashMap<SessionId, Trouble>,
+    due: VecDeque<Debt>,
+}
+
+impl Debts {
+    pub fn overtaken(&mut self, debt: Debt, sent: u64) {
+        self.overtaken.push_back((debt, sent + OVERTAKEN_FOR));
+    }
+
+    /// `debt` is what the client will answer with.
+    pub fn dropped(&mut self, debt: Debt, timeout: Tick) {
+        self.troubles
+            .entry(debt.session)
+            .or_default()
+            .dropped
+            .insert(debt.client_seq, (debt, timeout));
+    }
+
+    pub fn bounced(&mut self, debt: Debt) {
+        self.troubles.entry(debt.session).or_default().bounced.insert(debt.client_seq, debt);
+    }
+
+    pub fn requested(&mut self, session: SessionId, first: u64, last: u64, answer_at: Tick) {
+        let dropped = self.troubles.get_mut(&session).map(|it| it.dropped.range_mut(first..=last));
+        dropped.into_iter().flatten().for_each(|(_, (_, at))| *at = answer_at.min(*at));
+    }
+
+    pub fn forget(&mut self, session: SessionId) {
+        self.troubles.remove(&session);
+    }
+
+    /// Finds what has come due. `next` gives a session's lowest number without an outcome, and
+    /// `resumed` hears of each session whose bounced batches are on their way again.
+    pub fn review(
+        &mut self,
+        now: Tick,
+        repeat: Duration,
+        next: impl Fn(SessionId) -> u64,
+        mut resumed: impl FnMut(SessionId),
+    ) {
+        self.troubles.retain(|&session, Trouble { dropped, bounced }| {
+            let next = next(session);
+            dropped.retain(|&client_seq, (debt, at)| {
+                let is_due = client_seq >= next && *at <= now;
+                if is_due {
+                    self.due.push_back(*debt);
+                    *at = now + repeat;
+                }
+                // A cannot-retry counts only in its turn, so it is repeated until it has an outcome.
+                client_seq >= next && (!is_due || debt.kind == Kind::CannotRetry)
+            });
+            if bounced.first_key_value().is_some_and(|(&lowest, _)| lowest <= next) {
+                self.due.extend(std::mem::take(bounced).into_values());
+                resumed(session);
+            }
+            !(dropped.is_empty() && bounced.is_empty())
+        });
+    }
+
+    /// The next debt to pay, `sent` batches into the run.
+    #[inline]
+    pub fn pop(&mut self, sent: u64) -> Option<Debt> {
+        let overtaken = self.overtaken.pop_front_if(|(_, at)| *at <= sent);
+        overtaken.map(|(debt, _)| debt).or_else(|| self.due.pop_front())
+    }
+}

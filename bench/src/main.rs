@@ -1,0 +1,52 @@
+//! The load harness. It drives the production sequencer as brokers would, injects faults, and checks
+//! every entry that comes out.
+
+#![forbid(unsafe_code)]
+
+mod checker;
+mod counters;
+mod faults;
+mod ideal;
+mod placement;
+mod producer;
+mod ratio;
+mod report;
+mod run;
+mod workload;
+
+use clap::{Parser, Subcommand};
+use workload::Workload;
+
+/// Embarcadero's load harness. Run it with --release, on a machine that is doing nothing else.
+#[derive(Parser)]
+#[command(max_term_width = 100)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run one workload, check its output, and report rate, latency and counters
+    Run(Workload),
+    /// Alternate a workload with the ideal loop, and compare runs that had the same core placement
+    Ratio {
+        /// Runs of each
+        #[arg(long, default_value_t = 9, value_parser = clap::value_parser!(u32).range(1..))]
+        rounds: u32,
+        #[command(flatten)]
+        workload: Workload,
+    },
+}
+
+fn main() -> anyhow::Result<()> {
+    let Cli { command, json } = Cli::parse();
+    match command {
+        Command::Run(workload) => report::print(&run::run(&workload)?, json),
+        Command::Ratio { rounds, workload } => ratio::compare(&workload, rounds, json)?,
+    }
+    Ok(())
+}

@@ -1,0 +1,195 @@
+//! A producer's other half: it reads the log, checks each entry, and acts on its outcomes.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use embarcadero::SessionId;
+use embarcadero::unstable::protocol::{Entry, LaneId, Notice, Refusal, Source, Tick, Verdict};
+
+use super::{CHUNK, Client, PAUSED, Producer, stamp};
+use crate::faults::{Debt, Kind};
+
+/// At saturation, latency is recorded for one batch in this many: a power of two.
+const SAMPLE_EVERY: u64 = 64;
+const REVIEW_EVERY: Duration = Duration::from_micros(50);
+
+impl Producer {
+    /// Reads what is new in the log: entries, verdicts and notices.
+    #[inline(never)]
+    pub(super) fn follow(&mut self) -> Result<()> {
+        let committed = self.seat.committed();
+        let now = self.now();
+        if self.read < committed {
+            let mut buffer = std::mem::take(&mut self.entries);
+            while self.read < committed {
+                let entries = &mut buffer[..CHUNK.min((committed - self.read) as usize)];
+                self.goi
+                    .copy(self.read, entries)
+                    .map_err(|_| anyhow!("a pinned entry was overwritten"))?;
+                self.check(entries, now)
+                    .with_context(|| format!("entry {} is wrong", self.read))?;
+            }
+            self.entries = buffer;
+            self.pin.iter_mut().for_each(|pin| pin.advance(committed));
+            self.read_verdicts(committed);
+        }
+        if now.since(self.reviewed_at) >= REVIEW_EVERY {
+            self.review(now);
+        }
+        Ok(())
+    }
+
+    /// Reads the verdicts up to `committed`.
+    pub(super) fn read_verdicts(&mut self, committed: u64) {
+        let (mut acknowledged, (code, _)) = (0, Verdict::Committed(Default::default()).encode());
+        for broker in &mut self.brokers {
+            broker
+                .lane
+                .poll(committed, |_, verdict| acknowledged += u64::from(verdict.code == code));
+        }
+        self.acknowledged += acknowledged;
+    }
+
+    fn check(&mut self, mut entries: &[[u64; 8]], now: Tick) -> Result<()> {
+        while let [first, ..] = entries {
+            let run = self.checker.run_in_order(entries);
+            self.read += run.max(1) as u64;
+            match Entry::committed(first) {
+                _ if run > 0 => self.committed(&entries[..run], now)?,
+                Some((batch, stream_seq)) => {
+                    self.checker.numbered(&batch, stream_seq)?;
+                    if self.broker_of[batch.source().lane.index()].is_some() {
+                        self.checker.account(batch.session(), batch.client_seq().0)?;
+                        self.committed(&entries[..1], now)?;
+                    }
+                }
+                None => self.event(first, now)?,
+            }
+            entries = &entries[run.max(1)..];
+        }
+        Ok(())
+    }
+
+    /// Checks the payloads of our committed batches, and records their latency.
+    fn committed(&mut self, entries: &[[u64; 8]], now: Tick) -> Result<()> {
+        let batch = |words| Entry::committed(words).expect("these are batches").0;
+        let with_payloads = if self.payload.is_empty() { &[] } else { entries };
+        for batch in with_payloads.iter().map(batch) {
+            let broker =
+                self.broker_of[batch.source().lane.index()].context("it is in another's lane")?;
+            let intact = batch.payload().len as usize == self.payload.len()
+                && self.brokers[broker].view.copy(batch.payload().at, &mut self.read_back).is_ok()
+                && crc32c::crc32c(&self.read_back) == batch.payload().crc
+                && self.read_back.ends_with(&stamp(batch.session(), batch.client_seq()));
+            ensure!(intact, "a payload up to it is not the one that was sent");
+        }
+        let every = if self.workload.rate.is_some() { 1 } else { SAMPLE_EVERY };
+        let skip = self.tally.committed.wrapping_neg() & (every - 1);
+        let timed = if self.workload.check_in_pauses { &[] } else { entries };
+        for words in timed.iter().skip(skip as usize).step_by(every as usize) {
+            let intended = self.note(batch(words).source()).context("it is in another's lane")?;
+            self.latency.saturating_record(now.0.saturating_sub(intended));
+        }
+        self.tally.committed += entries.len() as u64;
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn event(&mut self, words: &[u64; 8], now: Tick) -> Result<()> {
+        let (entry, _) = Entry::decode(*words).context("it cannot be decoded")?;
+        let session = entry.session();
+        let note = entry.answer().and_then(|(source, _)| self.note(source));
+        match (entry, note, self.client(session)) {
+            (Entry::Opened { .. }, Some(client), _) => {
+                self.client_of.resize(self.client_of.len().max(session.index() + 1), None);
+                self.client_of[session.index()] = Some(client as u32);
+                self.clients[client as usize] = Client { session, next: 1 };
+                self.checker.watch(session, self.orders[client as usize]);
+                self.opening -= 1;
+            }
+            (Entry::Answered { client_seq, verdict, .. }, Some(intended), Some(client)) => {
+                let debt = Debt {
+                    session,
+                    client_seq: client_seq.0,
+                    intended: Tick(intended),
+                    kind: Kind::Resend,
+                };
+                self.answered(client, debt, verdict, now)?;
+            }
+            (
+                Entry::Answered { verdict: Verdict::Refused(Refusal::TableFull, _), .. },
+                Some(_),
+                _,
+            ) => {
+                bail!("the sequencer has no room for another session: raise sessions.max");
+            }
+            (Entry::Gap { first, last, .. }, _, Some(_)) => {
+                self.checker.gap(session, first.0, last.0)?;
+                self.tally.lost += last.0 - first.0 + 1;
+            }
+            (Entry::Ended { last, .. }, _, Some(client)) => {
+                let ended = std::mem::replace(
+                    &mut self.clients[client],
+                    Client { session: SessionId(0), next: PAUSED },
+                );
+                self.tally.handed_back +=
+                    (ended.next & !PAUSED) - 1 - self.checker.ended(session, last.0)?;
+                self.debts.forget(session);
+                self.unopened.push(client as u32);
+            }
+            (Entry::Refused { refusal, .. }, ..) => bail!("a batch is refused: {refusal:?}"),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn answered(&mut self, client: usize, debt: Debt, verdict: Verdict, now: Tick) -> Result<()> {
+        let missing = match verdict {
+            Verdict::Returned(expected) => expected.0,
+            // The harness keeps no window, and lets the sequencer tell it where that ends.
+            Verdict::Refused(Refusal::SequenceGap, last) => last.0 + 1,
+            Verdict::Duplicate | Verdict::Pending => {
+                bail!("a batch that was sent once is answered {verdict:?}")
+            }
+            _ => return Ok(()),
+        };
+        self.clients[client].next |= PAUSED;
+        self.debts.bounced(debt);
+        self.debts.requested(debt.session, missing, missing, now + self.workload.retry_delay);
+        Ok(())
+    }
+
+    fn review(&mut self, now: Tick) {
+        self.reviewed_at = now;
+        let (notices, read) = &mut self.notices;
+        for position in std::mem::replace(read, notices.head()).max(notices.oldest())..*read {
+            let mut words = [[0; 8]];
+            if notices.copy(position, &mut words).is_ok()
+                && let Some(Notice::Retry { session, first, last }) = Notice::decode(words[0])
+            {
+                self.debts.requested(session, first.0, last.0, now + self.workload.retry_delay);
+            }
+        }
+        let resumed = |session: SessionId| {
+            let client = self.client_of[session.index()].expect("only our sessions have debts");
+            self.clients[client as usize].next &= !PAUSED;
+        };
+        self.debts.review(
+            now,
+            self.policy.resend_after,
+            |session| self.checker.next(session),
+            resumed,
+        );
+    }
+
+    /// What was noted of a header, if it is ours.
+    fn note(&mut self, Source { lane: LaneId(lane), position }: Source) -> Option<u64> {
+        Some(*self.brokers[self.broker_of[usize::from(lane)]?].note(position))
+    }
+
+    /// The client whose current session this is, if it is ours.
+    pub(super) fn client(&self, session: SessionId) -> Option<usize> {
+        let client = (*self.client_of.get(session.index())?)? as usize;
+        (self.clients[client].session == session && session.0 != 0).then_some(client)
+    }
+}

@@ -1,0 +1,420 @@
+//! One thread of load: it plays some brokers and their clients, and reads the log to check it and
+//! to learn its outcomes. It retains nothing, since it can make any batch again from its number.
+
+mod follow;
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use embarcadero::unstable::protocol::{
+    self, BUCKETS, Origin, Policy, Request, StreamId, Terms, Tick, records,
+};
+use embarcadero::{ClientSeq, Order, SessionId};
+use embarcadero_shm::{LaneView, LaneWriter, ReaderPin, Region, RingReader, SeatView};
+use hdrhistogram::Histogram;
+
+use crate::checker::Checker;
+use crate::faults::{Debt, Debts, Kind};
+use crate::workload::Workload;
+
+/// Headers written to a lane between two publications of its cursor, as in the ideal loop.
+const CHUNK: usize = 256;
+/// The run fails if the log stands still for this long while batches have no outcome.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// What became of a producer's batches.
+#[derive(Clone, Copy, Default)]
+pub struct Tally {
+    pub sent: u64,
+    pub committed: u64,
+    pub dropped: u64,
+    /// Dropped in Order 0, and so never sent again.
+    pub vanished: u64,
+    pub lost: u64,
+    pub handed_back: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Client {
+    session: SessionId,
+    /// Its next number, with `PAUSED` set while it has no session or has batches to send again.
+    next: u64,
+}
+
+const PAUSED: u64 = 1 << 63;
+
+struct Broker {
+    lane: LaneWriter,
+    view: LaneView,
+    /// Parallel to the headers: when a batch was meant to be sent, or which client an open is for.
+    notes: Box<[u64]>,
+}
+
+impl Broker {
+    /// Writes as many of these as fit, each payload stamped with its batch's name. Returns how many.
+    #[inline(never)]
+    fn write(&mut self, debts: &[Debt], template: &[u8]) -> usize {
+        let positions = self.lane.push_many(debts, template.len(), |debt, payload| {
+            let (session, client_seq) = (debt.session, ClientSeq(debt.client_seq));
+            let (mut crc, mut records) = (0, 0);
+            if let Some((body, end)) = payload.split_last_chunk_mut() {
+                body.copy_from_slice(&template[..body.len()]);
+                *end = stamp(session, client_seq);
+                (crc, records) = (crc32c::crc32c(payload), 1);
+            }
+            let flags = if debt.kind == Kind::Resend { protocol::Batch::RESENT } else { 0 };
+            match debt.kind {
+                Kind::CannotRetry => Request::CannotRetry { session, client_seq }.encode(),
+                _ => Request::Batch {
+                    session,
+                    client_seq,
+                    crc,
+                    records,
+                    stream: StreamId::DEFAULT,
+                    flags,
+                }
+                .encode(),
+            }
+        });
+        let notes = &mut *self.notes;
+        for (position, debt) in positions.clone().zip(debts) {
+            notes[position as usize & (notes.len() - 1)] = debt.intended.0;
+        }
+        positions.count()
+    }
+
+    #[inline]
+    fn note(&mut self, position: u32) -> &mut u64 {
+        &mut self.notes[position as usize & (self.notes.len() - 1)]
+    }
+}
+
+pub struct Producer {
+    workload: Workload,
+    policy: Policy,
+    seat: SeatView,
+    brokers: Vec<Broker>,
+    /// For each lane of the region, which of `brokers` it is.
+    broker_of: Vec<Option<usize>>,
+    clients: Vec<Client>,
+    orders: Vec<Order>,
+    /// By session index.
+    client_of: Vec<Option<u32>>,
+    unopened: Vec<u32>,
+    opening: usize,
+    /// A batch's payload, which ends with its stamp, and a buffer for reading one back.
+    payload: Vec<u8>,
+    read_back: Vec<u8>,
+    origin: Origin,
+    /// Thresholds for a random `u32`.
+    drop_below: u64,
+    reorder_below: u64,
+    random: fastrand::Rng,
+    debts: Debts,
+    /// Headers that are about to be written.
+    queue: Vec<Debt>,
+    reviewed_at: Tick,
+    goi: RingReader,
+    /// Entries read, and a buffer for the next.
+    read: u64,
+    entries: Vec<[u64; 8]>,
+    /// Entries between two pauses for checking.
+    burst: u64,
+    pin: Option<ReaderPin>,
+    notices: (RingReader, u64),
+    checker: Checker,
+    /// Verdicts that said "committed". They must agree with the entries.
+    acknowledged: u64,
+    began: Instant,
+    pub tally: Tally,
+    pub latency: Histogram<u64>,
+}
+
+impl Producer {
+    /// All producers must be made before any of them sends.
+    pub fn new(workload: &Workload, region: &Region, index: u16) -> Result<Self> {
+        let (seat, step) = (region.seat(), workload.producers.into());
+        let claim = |_| {
+            let lane = region.claim_lane()?.context("there are more brokers than region.lanes")?;
+            let notes = vec![0; region.geometry().lane_slots as usize].into();
+            Ok(Broker { view: region.lane(lane.id()), lane, notes })
+        };
+        let brokers: Vec<_> =
+            (index..workload.brokers).step_by(step).map(claim).collect::<Result<_>>()?;
+        let orders: Vec<_> = (index.into()..workload.clients)
+            .step_by(step)
+            .map(|it| workload.order_of(it))
+            .collect();
+        let (policy, origin) =
+            (Policy::decode(seat.policy()), Origin::new(None, "user:bench").expect("it is short"));
+        let (size, mut payload) = (workload.batch_size.0, Vec::new());
+        ensure!(
+            size <= policy.max_record.into(),
+            "the largest record has {} bytes",
+            policy.max_record
+        );
+        if size > 0 {
+            payload.extend(origin.as_bytes());
+            records::append(&mut payload, &vec![b'x'; size as usize]);
+        }
+        let threshold = |probability: f64| (probability * 2f64.powi(32)) as u64;
+        Ok(Self {
+            broker_of: region
+                .lane_ids()
+                .map(|id| brokers.iter().position(|it| it.lane.id() == id))
+                .collect(),
+            brokers,
+            clients: vec![Client { session: SessionId(0), next: PAUSED }; orders.len()],
+            client_of: Vec::new(),
+            unopened: (0..orders.len() as u32).rev().collect(),
+            opening: 0,
+            orders,
+            read_back: payload.clone(),
+            payload,
+            origin,
+            drop_below: threshold(workload.drop),
+            // Each overtaking makes two batches, of which one is out of order.
+            reorder_below: threshold(workload.reorder / (1.0 - workload.reorder)),
+            random: fastrand::Rng::with_seed(workload.seed ^ u64::from(index) << 32),
+            debts: Debts::default(),
+            queue: Vec::with_capacity(CHUNK),
+            reviewed_at: Tick(0),
+            goi: seat.goi(),
+            read: 0,
+            burst: u64::from(region.geometry().goi_slots) / 8 * 7,
+            entries: vec![[0; 8]; CHUNK],
+            pin: Some(region.claim_pin()?.context("there are more producers than reader slots")?),
+            notices: (seat.notices(), 0),
+            checker: Checker::default(),
+            acknowledged: 0,
+            began: Instant::now(),
+            tally: Tally::default(),
+            latency: Histogram::new_with_max(3_600_000_000_000, 3)?,
+            workload: workload.clone(),
+            policy,
+            seat,
+        })
+    }
+
+    /// Opens the sessions, and goes on reading the log until `others_are_ready`.
+    pub fn open_sessions(&mut self, mut others_are_ready: impl FnMut() -> bool) -> Result<()> {
+        self.work_until(|this| this.unopened.is_empty() && this.opening == 0 && others_are_ready())
+    }
+
+    /// Sends for the workload's duration, and returns once every batch has its outcome.
+    pub fn run(&mut self) -> Result<()> {
+        self.began = Instant::now();
+        self.reviewed_at = Tick(0);
+        // A pin would keep the lanes from being reused between pauses.
+        self.pin.take_if(|_| self.workload.check_in_pauses);
+        let end = Tick(0) + self.workload.duration;
+        // Picoseconds between this producer's batches. At a fixed rate every batch of the schedule
+        // is sent, however late that is.
+        let second = 1_000_000_000_000 * u64::from(self.workload.producers);
+        let interval = self.workload.rate.map(|rate| (second / rate).max(1));
+        let due_by =
+            |time: Tick| interval.map_or(u64::MAX, |interval| time.0 * 1000 / interval + 1);
+        for broker in (0..self.brokers.len()).cycle() {
+            let now = self.now();
+            let due = due_by(now.min(end));
+            if now >= end && (interval.is_none() || self.tally.sent >= due) {
+                break;
+            }
+            match interval {
+                Some(interval) => {
+                    self.fill(broker, due, |sent| Tick(sent * interval / 1000), now)?
+                }
+                None => self.fill(broker, due, |_| now, now)?,
+            }
+            if self.workload.check_in_pauses {
+                self.check_in_a_pause(false)?;
+            } else {
+                self.follow()?;
+            }
+        }
+        if self.workload.check_in_pauses {
+            self.check_in_a_pause(true)?;
+        }
+        self.work_until(|this| {
+            let Tally { sent, committed, vanished, lost, handed_back, .. } = this.tally;
+            sent == committed + vanished + lost + handed_back && this.acknowledged == committed
+        })?;
+        let mut open = self.clients.iter().filter(|client| client.next != PAUSED);
+        let unfinished = open.find(|it| self.checker.next(it.session) != it.next & !PAUSED);
+        unfinished.map_or(Ok(()), |client| {
+            Err(anyhow!("session {} is not all accounted for", client.session))
+        })
+    }
+
+    /// Reads only verdicts until the GOI is nearly full. Then, or if the run `is_over`, it waits for
+    /// the last of them, stops the clock, and checks every entry.
+    fn check_in_a_pause(&mut self, is_over: bool) -> Result<()> {
+        let unanswered =
+            |this: &Self| this.brokers.iter().map(|it| it.lane.unanswered()).sum::<u64>();
+        let committed = self.seat.committed();
+        self.read_verdicts(committed);
+        if !is_over && committed + unanswered(self) - self.read < self.burst {
+            return Ok(());
+        }
+        while unanswered(self) > 0 {
+            ensure!(
+                self.now().since(Tick(0)) < self.workload.duration + PATIENCE,
+                "some headers were never answered"
+            );
+            self.read_verdicts(self.seat.committed());
+        }
+        let stopped = Instant::now();
+        self.follow()?;
+        self.began += stopped.elapsed();
+        Ok(())
+    }
+
+    /// Stops holding the other producers back.
+    pub fn finish(self) -> (Duration, Tally, Histogram<u64>) {
+        (self.began.elapsed(), self.tally, self.latency)
+    }
+
+    /// Pays debts and reads the log, but sends nothing new.
+    fn work_until(&mut self, mut done: impl FnMut(&Self) -> bool) -> Result<()> {
+        let mut progress = (self.read, Instant::now());
+        while !done(self) {
+            let now = self.now();
+            self.fill(0, 0, |_| now, now)?;
+            self.follow()?;
+            if self.read != progress.0 {
+                progress = (self.read, Instant::now());
+            }
+            ensure!(
+                progress.1.elapsed() < PATIENCE + self.workload.retry_delay,
+                "some batches never got an outcome"
+            );
+            std::thread::yield_now();
+        }
+        Ok(())
+    }
+
+    fn now(&self) -> Tick {
+        Tick(0) + self.began.elapsed()
+    }
+
+    /// Writes a chunk to one lane: opens, debts, and new batches until `due` have been sent.
+    #[inline(never)]
+    fn fill(
+        &mut self,
+        broker: usize,
+        due: u64,
+        intended: impl Fn(u64) -> Tick,
+        now: Tick,
+    ) -> Result<()> {
+        self.open_some(broker);
+        if self.queue.is_empty() {
+            // With nothing new to overtake them, overtaken batches go at once.
+            let sent = if self.tally.sent < due { self.tally.sent } else { u64::MAX };
+            self.queue.extend(std::iter::from_fn(|| self.debts.pop(sent)).take(CHUNK));
+            self.draw((CHUNK - self.queue.len()) as u64, due, intended, now)?;
+        }
+        let broker = &mut self.brokers[broker];
+        let written = broker.write(&self.queue, &self.payload);
+        broker.lane.publish();
+        self.queue.drain(..written);
+        Ok(())
+    }
+
+    fn open_some(&mut self, broker: usize) {
+        let (broker, origin) = (&mut self.brokers[broker], self.origin.as_bytes());
+        while let Some(client) = self.unopened.pop_if(|_| broker.lane.reserve(origin.len())) {
+            broker.lane.payload().copy_from_slice(origin);
+            let (order, window) = (self.orders[client as usize], self.policy.max_window);
+            let terms = Terms { order, window, window_bytes: u32::MAX, owner: None };
+            let (bucket, crc) = ((client as usize % BUCKETS) as u8, crc32c::crc32c(origin));
+            let (position, _) = broker.lane.push(Request::Open { bucket, terms, crc }.encode());
+            *broker.note(position as u32) = client.into();
+            self.opening += 1;
+        }
+    }
+
+    /// Queues the next batches of random clients, but for those that a fault keeps back.
+    #[inline(never)]
+    fn draw(
+        &mut self,
+        most: u64,
+        due: u64,
+        intended: impl Fn(u64) -> Tick,
+        now: Tick,
+    ) -> Result<()> {
+        let (mut random, mut sent, start) = (self.random.fork(), self.tally.sent, self.queue.len());
+        let blank = Debt { session: SessionId(0), client_seq: 0, intended: now, kind: Kind::First };
+        self.queue.resize(start + most.min(due.saturating_sub(sent)) as usize, blank);
+        let (clients, mut paused) = (&mut self.clients[..], 0);
+        for debt in &mut self.queue[start..] {
+            let client =
+                &mut clients[((u64::from(random.u32(..)) * clients.len() as u64) >> 32) as usize];
+            (debt.session, debt.client_seq) = (client.session, client.next);
+            paused |= client.next;
+            client.next += u64::from(client.next & PAUSED == 0);
+        }
+        if paused & PAUSED != 0 {
+            self.queue.retain(|debt| debt.client_seq & PAUSED == 0);
+        }
+        for debt in &mut self.queue[start..] {
+            (debt.intended, sent) = (intended(sent), sent + 1);
+        }
+        self.tally.sent = sent;
+        if self.reorder_below | self.drop_below > 0 {
+            let mut queue = std::mem::take(&mut self.queue);
+            let drops: Vec<_> = queue.extract_if(start.., |debt| self.strike(debt)).collect();
+            self.queue = queue;
+            drops.into_iter().try_for_each(|debt| self.drop_batch(debt, now))?;
+        }
+        Ok(())
+    }
+
+    /// May swap a batch for its client's next, which so overtakes it. Says whether to drop the result.
+    fn strike(&mut self, debt: &mut Debt) -> bool {
+        let dice = self.random.u64(..);
+        if dice >> 32 < self.reorder_below {
+            self.debts.overtaken(*debt, self.tally.sent);
+            let client = self.client(debt.session).expect("it has just been drawn");
+            debt.client_seq = self.clients[client].next;
+            self.clients[client].next += 1;
+            self.tally.sent += 1;
+        }
+        dice & 0xFFFF_FFFF < self.drop_below
+    }
+
+    #[cold]
+    fn drop_batch(&mut self, debt: Debt, now: Tick) -> Result<()> {
+        self.tally.dropped += 1;
+        if self.client(debt.session).is_some_and(|client| self.orders[client] == Order::AtMostOnce)
+        {
+            self.tally.vanished += 1;
+            return self.checker.account(debt.session, debt.client_seq);
+        }
+        let kind = if self.random.f64() < self.workload.retry_success {
+            Kind::Resend
+        } else {
+            Kind::CannotRetry
+        };
+        self.debts.dropped(
+            Debt { kind, ..debt },
+            now + self.policy.resend_after + self.workload.retry_delay,
+        );
+        Ok(())
+    }
+}
+
+#[inline]
+fn stamp(session: SessionId, client_seq: ClientSeq) -> [u8; 16] {
+    (u128::from(session.0) << 64 | u128::from(client_seq.0)).to_le_bytes()
+}
+
+impl std::ops::AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        self.sent += other.sent;
+        self.committed += other.committed;
+        self.dropped += other.dropped;
+        self.vanished += other.vanished;
+        self.lost += other.lost;
+        self.handed_back += other.handed_back;
+    }
+}

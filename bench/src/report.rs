@@ -1,0 +1,79 @@
+//! Prints one run.
+
+use std::time::Duration;
+
+use serde_json::{Map, Value, json};
+
+use crate::counters::Reading;
+use crate::producer::Tally;
+use crate::run::Outcome;
+
+const QUANTILES: [(&str, f64); 4] = [("p50", 0.5), ("p99", 0.99), ("p99.9", 0.999), ("max", 1.0)];
+const SEQUENCER_COUNTERS: [&str; 8] = [
+    "out_of_order",
+    "returned",
+    "order4_retry_requests",
+    "order5_retry_requests",
+    "order5_retries_succeeded",
+    "gaps",
+    "invalidated",
+    "banned",
+];
+
+pub fn print(outcome: &Outcome, as_json: bool) {
+    let Tally { sent, committed, dropped, vanished, lost, handed_back } = outcome.tally;
+    let latency =
+        QUANTILES.map(|(name, quantile)| (name, outcome.latency.value_at_quantile(quantile)));
+    let counted =
+        SEQUENCER_COUNTERS.map(|name| (name, outcome.status.counter(name).expect("it exists")));
+    if as_json {
+        let object = |pairs: &[(&str, u64)]| {
+            pairs.iter().map(|&(k, v)| (k.into(), v.into())).collect::<Map<_, _>>()
+        };
+        let perf =
+            outcome.counters.iter().map(|it| (it.name.into(), Value::from(it.value.clone().ok())));
+        let report = json!({
+            "batches_per_second": outcome.rate(), "seconds": outcome.time.as_secs_f64(),
+            "sent": sent, "committed": committed, "dropped": dropped, "vanished": vanished,
+            "lost": lost, "handed_back": handed_back,
+            "latency_ns": (!outcome.latency.is_empty()).then(|| object(&latency)), "sequencer": object(&counted), "perf": perf.collect::<Map<_, _>>(),
+        });
+        return println!("{report}");
+    }
+    let list = |items: Vec<String>| items.join(", ");
+    println!("sequencer  {}; region on {}", outcome.topology, outcome.backing);
+    println!("rate       {:.3} M batches/s for {:.2?}", outcome.rate() / 1e6, outcome.time);
+    let latency =
+        latency.map(|(name, nanos)| format!("{name} {:.1?}", Duration::from_nanos(nanos)));
+    if !outcome.latency.is_empty() {
+        println!("latency    {}, from the intended send time", list(latency.into()));
+    }
+    println!(
+        "checked    {sent} sent = {committed} committed + {lost} lost + {handed_back} handed back + {vanished} dropped in Order 0"
+    );
+    println!(
+        "faults     {dropped} dropped, {}",
+        list(counted.map(|(name, count)| format!("{count} {name}")).into())
+    );
+    for (is_hardware, title) in [(true, "hardware"), (false, "software")] {
+        let readings = outcome.counters.iter().filter(|it| it.is_hardware == is_hardware);
+        let per_batch = |it: &Reading| {
+            Some(format!(
+                "{:.3} {}",
+                *it.value.as_ref().ok()? as f64 / committed.max(1) as f64,
+                it.name
+            ))
+        };
+        match (
+            readings.clone().filter_map(per_batch).collect::<Vec<_>>(),
+            readings.filter_map(|it| it.value.clone().err()).next(),
+        ) {
+            (counted, Some(why)) if counted.is_empty() => {
+                println!("{title}   this machine gives no {title} counters: {why}")
+            }
+            (counted, _) => {
+                println!("{title}   the sequencer's, for each batch: {}", list(counted))
+            }
+        }
+    }
+}

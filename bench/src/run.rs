@@ -1,0 +1,89 @@
+//! One run: a fresh sequencer on its own threads, and producers on the other cores.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use embarcadero::unstable::{self, cores};
+use embarcadero::{Sequencer, Status};
+use hdrhistogram::Histogram;
+
+use crate::counters::{Counters, Reading};
+use crate::producer::{Producer, Tally};
+use crate::workload::Workload;
+
+/// A run whose output has passed its checks.
+pub struct Outcome {
+    pub topology: String,
+    pub backing: &'static str,
+    /// From the first batch sent to the last outcome.
+    pub time: Duration,
+    pub tally: Tally,
+    pub latency: Histogram<u64>,
+    pub status: Status,
+    pub counters: Vec<Reading>,
+}
+
+impl Outcome {
+    pub fn rate(&self) -> f64 {
+        self.tally.committed as f64 / self.time.as_secs_f64()
+    }
+}
+
+pub fn run(workload: &Workload) -> Result<Outcome> {
+    workload.validate()?;
+    let dir = tempfile::tempdir()?;
+    let sequencer = Sequencer::start(&dir, &workload.settings()?)?;
+    let (log, cores) = (sequencer.log(), cores::allowed());
+    let region = unstable::region(&log);
+    // Nobody else attaches. Without a name, the memory is freed however this process ends.
+    if region.backing() != embarcadero_shm::Backing::Device {
+        region.remove()?;
+    }
+    let producers = (0..workload.producers).map(|index| Producer::new(workload, region, index));
+    let producers = producers.collect::<Result<Vec<_>>>()?;
+
+    let unready = &AtomicUsize::new(producers.len() + 1);
+    // The sequencer takes the highest cores, so producers share the others.
+    let spare_cores = cores[..(cores.len() - 1).max(1)].iter().cycle();
+    let (counters, results) = thread::scope(|scope| {
+        let start = |(mut producer, &core): (Producer, &usize)| {
+            scope.spawn(move || {
+                cores::pin(core);
+                let mut waiting = Some(unready);
+                let mut arrive = || waiting.take().map(|unready| unready.fetch_sub(1, SeqCst));
+                let opened =
+                    producer.open_sessions(|| arrive().is_none() && unready.load(SeqCst) == 0);
+                arrive();
+                opened.and_then(|()| producer.run()).map(|()| producer.finish())
+            })
+        };
+        let threads: Vec<_> = producers.into_iter().zip(spare_cores).map(start).collect();
+        while unready.load(SeqCst) > 1 {
+            thread::sleep(Duration::from_millis(1));
+        }
+        let counters = Counters::start();
+        unready.store(0, SeqCst);
+        let results: Vec<_> =
+            threads.into_iter().map(|it| it.join().expect("a producer has panicked")).collect();
+        (counters.stop(), results)
+    });
+
+    let (mut time, mut tally, mut latency) = (Duration::ZERO, Tally::default(), Histogram::new(3)?);
+    for result in results {
+        let (took, part, histogram) = result?;
+        time = time.max(took);
+        tally += part;
+        latency.add(histogram)?;
+    }
+    let status = log.status()?;
+    ensure!(
+        status.counter("batches") == Some(tally.committed),
+        "the sequencer counts other batches than the log holds"
+    );
+    ensure!(status.counter("shadow_differences") == Some(0), "shadow mode has found a difference");
+    let (topology, backing) = (sequencer.topology().to_string(), region.backing().name());
+    Ok(Outcome { topology, backing, time, tally, latency, status, counters })
+}

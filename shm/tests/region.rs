@@ -1,0 +1,146 @@
+//! The region on real memory: backings, ownership and wrap-around.
+
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::Path;
+
+use embarcadero_shm::{
+    Backing, Coherence, Error, Geometry, Identity, LaneId, Placement, Region, Site,
+};
+
+const SIZE: u64 = 4 << 20;
+const IDENTITY: Identity = Identity { log: 7, incarnation: 1 };
+
+fn placement(path: Option<&Path>) -> Placement {
+    Placement { path: path.map(Into::into), size: Some(SIZE), mode: 0o600, overwrite_device: false }
+}
+
+fn create(site: &Site, coherence: Coherence) -> Result<Region, Error> {
+    Region::create(site, Geometry::fit(site.size(), 2, 1)?, coherence, IDENTITY)
+}
+
+fn create_in(path: &Path, coherence: Coherence) -> Result<Region, Error> {
+    create(&placement(Some(path)).sites("region").remove(0)?, coherence)
+}
+
+/// Sends payloads of random lengths through a second mapping until every ring has wrapped.
+fn wrap_every_ring(region: &Region) {
+    let (mut random, client) = (fastrand::Rng::with_seed(1), Region::open(region.path()).unwrap());
+    let mut seat = region.claim_seat(0).unwrap();
+    let mut lane = client.claim_lane().unwrap().unwrap();
+    let (id, view) = (lane.id(), client.seat());
+    for number in 0..3 * u64::from(region.geometry().goi_slots) {
+        let longest = if number % 100 == 0 { region.geometry().max_payload() } else { 200 };
+        let payload = vec![number as u8; random.u32(..=longest) as usize];
+        assert!(lane.reserve(payload.len()));
+        lane.payload().copy_from_slice(&payload);
+        lane.push([number; 6]);
+        lane.publish();
+
+        let (collector, mut slots) = (&mut seat.lanes[id.index()], [None]);
+        collector.refresh();
+        collector.take(&mut slots, |slot| Some(Some(slot)));
+        let slot = slots[0].unwrap();
+        seat.writer.answer(id, &[slot], |it| [it.words[0]; 8], |it| (it.position, 1, number));
+        seat.writer.commit();
+
+        let (mut verdicts, mut entry, mut copy) = (vec![], [[0; 8]], vec![0; slot.len as usize]);
+        lane.poll(view.committed(), |at, verdict| verdicts.push((at, verdict.detail)));
+        view.goi().copy(number, &mut entry).unwrap();
+        region.lane(id).copy(slot.payload_at, &mut copy).unwrap();
+        assert!(verdicts == [(number, number)] && entry == [[number; 8]] && copy == payload);
+    }
+    assert!(
+        view.goi().copy(0, &mut [[0; 8]]).is_err() && region.lane(id).copy(0, &mut [0]).is_err()
+    );
+}
+
+#[test]
+fn rings_wrap_on_tmpfs_in_both_coherence_modes() {
+    for coherence in [Coherence::Coherent, Coherence::Flush] {
+        let dir = tempfile::tempdir_in("/dev/shm").unwrap();
+        match create_in(dir.path(), coherence) {
+            Err(error @ Error::NoFlush) => eprintln!("skipped: {error}"),
+            region => wrap_every_ring(&region.unwrap()),
+        }
+    }
+}
+
+#[test]
+fn rings_wrap_on_huge_pages() {
+    let placement = placement(None);
+    let site = placement.sites(&format!("embarcadero-test-{}", std::process::id())).remove(0);
+    let region = create(&site.unwrap(), Coherence::Coherent).unwrap();
+    match region.backing() {
+        Backing::HugePages => wrap_every_ring(&region),
+        _ => eprintln!("skipped: no hugetlbfs mount has free pages"),
+    }
+    region.remove().unwrap();
+}
+
+#[test]
+fn device_with_foreign_bytes_is_overwritten_only_when_asked() {
+    let device = tempfile::NamedTempFile::new().unwrap();
+    let mut foreign = vec![0; SIZE as usize];
+    foreign[SIZE as usize - 1] = 1;
+    fs::write(&device, &foreign).unwrap();
+    let format = |overwrite| {
+        create(&Site::emulated_device(device.path(), SIZE, overwrite), Coherence::Coherent)
+    };
+    assert!(matches!(format(false), Err(Error::ForeignBytes { .. })));
+    assert!(fs::read(&device).unwrap() == foreign);
+
+    fs::write(&device, vec![0xA5; SIZE as usize]).unwrap();
+    let region = format(true).unwrap();
+    wrap_every_ring(&region);
+    assert!(matches!(format(true), Err(Error::InUse { .. })));
+    region.remove().unwrap();
+    drop(region);
+    wrap_every_ring(&format(false).unwrap());
+}
+
+#[test]
+fn configured_path_is_used_or_refused_and_never_followed() {
+    let dir = tempfile::tempdir().unwrap();
+    let (file, link) = (dir.path().join("file"), dir.path().join("region"));
+    fs::write(&file, "precious").unwrap();
+    symlink(dir.path().join("elsewhere"), &link).unwrap();
+    for path in [&file, dir.path()] {
+        assert!(matches!(create_in(path, Coherence::Coherent), Err(Error::Occupied { .. })));
+    }
+    assert!(matches!(
+        create_in("/dev/null".as_ref(), Coherence::Coherent),
+        Err(Error::NotARegion { .. })
+    ));
+    assert!(matches!(Region::open(&file), Err(Error::NotARegion { .. })));
+    assert_eq!(fs::read_to_string(&file).unwrap(), "precious");
+}
+
+#[test]
+fn lane_has_one_owner_and_the_next_inherits_its_cursors() {
+    let dir = tempfile::tempdir_in("/dev/shm").unwrap();
+    let region = create_in(dir.path(), Coherence::Coherent).unwrap();
+    assert_eq!(fs::metadata(region.path()).unwrap().permissions().mode() & 0o777, 0o600);
+    let [mut first, _second] = [(); 2].map(|()| region.claim_lane().unwrap().unwrap());
+    assert!(region.claim_lane().unwrap().is_none());
+    assert!(first.reserve(10));
+    first.push([0; 6]);
+    first.publish();
+    drop(first);
+    assert!(!region.is_owned(LaneId(0)) && region.is_owned(LaneId(1)));
+    let mut heir = region.claim_lane().unwrap().unwrap();
+    assert!(heir.reserve(1));
+    assert_eq!((heir.push([0; 6]), heir.generation()), ((1, 10), 2));
+}
+
+#[test]
+fn geometry_fits_any_size_that_it_accepts() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..10_000 {
+        let (size, lanes) = (random.u64(..1 << 36) >> random.u8(..18), random.u16(1..=1024));
+        match Geometry::fit(size, lanes, random.u16(1..=3)) {
+            Ok(geometry) => assert!(geometry.bytes() <= size, "{geometry:?} in {size}"),
+            Err(error) => assert!(matches!(error, Error::TooSmall { least, .. } if least > size)),
+        }
+    }
+}
