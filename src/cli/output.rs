@@ -53,6 +53,16 @@ pub fn grouped(number: u64) -> String {
     }
 }
 
+/// A number of things, such as `1 gap` or `1,200 batches`.
+pub fn counted(number: u64, thing: &str) -> String {
+    let ending = match number {
+        1 => "",
+        _ if thing.ends_with("ch") => "es",
+        _ => "s",
+    };
+    format!("{} {thing}{ending}", grouped(number))
+}
+
 /// Rows in columns, two spaces apart.
 pub fn table<const N: usize>(rows: &[[String; N]]) -> String {
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();

@@ -353,6 +353,10 @@ impl Sessions {
         })
     }
 
+    pub(super) fn was_returned(&self, index: u32, client_seq: u64) -> bool {
+        self.ahead.contains(self.slots.session(index).ahead, client_seq)
+    }
+
     pub(super) fn lowest_returned(&self, index: u32) -> Option<u64> {
         let session = self.slots.session(index);
         let first = self.ahead.first(session.ahead).map(|(first, _)| first);

@@ -10,7 +10,7 @@ use super::cast::{CAST, LANES};
 use super::input::Input;
 use super::publisher::Sent;
 use super::reader::Received;
-use crate::cli::output::{grouped, print, table};
+use crate::cli::output::{counted, grouped, print, table};
 use crate::cli::serve::describe_region;
 use crate::protocol::Counter;
 use crate::{Error, Order, Result, Sequencer, Status};
@@ -20,14 +20,18 @@ fn section(rows: &[(&str, String)]) -> Result<()> {
 }
 
 pub fn setting(sequencer: &Sequencer, input: &Input, file: Option<&Path>) -> Result<()> {
-    let source = file.map_or("a generated order flow".into(), |file| format!("{file:?}"));
+    let source = match file {
+        None => "a generated order flow".into(),
+        Some(file) if file == "-" => "standard input".into(),
+        Some(file) => format!("{file:?}"),
+    };
     let part = if input.is_cut_short { "the first " } else { "" };
     let (lines, size) =
-        (grouped(input.lines().count() as u64), ByteSize(input.text().len() as u64));
+        (counted(input.lines().count() as u64, "line"), ByteSize(input.text().len() as u64));
     section(&[
         ("Region", describe_region(sequencer)),
         ("Sequencer", sequencer.topology().to_string()),
-        ("Input", format!("{part}{lines} lines ({size}) of {source}")),
+        ("Input", format!("{part}{lines} ({size}) of {source}")),
         (
             "Processes",
             format!(
@@ -57,44 +61,28 @@ pub fn results(
     });
     print(table(&[titles].into_iter().chain(rows).collect::<Vec<_>>()) + "\n")?;
 
-    let count = |counter| grouped(status.counters[counter]);
+    let count = |counter, thing| counted(status.counters[counter], thing);
+    let (early, batches) =
+        (grouped(status.counters[Counter::OutOfOrder]), count(Counter::Batches, "batch"));
+    let requests = count(Counter::Order5RetryRequests, "retry request");
+    let retried = count(Counter::Order5RetriesSucceeded, "missing batch");
+    let (gaps, lost) = (count(Counter::Gaps, "gap"), count(Counter::Lost, "batch"));
     let mut rows = vec![
-        (
-            "Disorder",
-            format!(
-                "{} of {} batches arrived out of order",
-                count(Counter::OutOfOrder),
-                count(Counter::Batches)
-            ),
-        ),
-        (
-            "Order 5",
-            format!(
-                "{} retry requests; {} missing batches came again",
-                count(Counter::Order5RetryRequests),
-                count(Counter::Order5RetriesSucceeded)
-            ),
-        ),
-        (
-            "Order 4",
-            format!(
-                "{} gaps declared in the log, with {} batches in them",
-                count(Counter::Gaps),
-                count(Counter::Lost)
-            ),
-        ),
+        ("Disorder", format!("{early} of {batches} arrived out of order")),
+        ("Order 5", format!("{requests}; {retried} came again")),
+        ("Order 4", format!("{gaps} declared in the log, for {lost}")),
     ];
     for ((role, sent), _) in clients() {
         if let Some((last_valid, handed_back)) = sent.invalidated {
             let (name, last_valid, handed_back) =
-                (role.name, grouped(last_valid), grouped(handed_back));
+                (role.name, grouped(last_valid), counted(handed_back, "batch"));
             rows.push((
                 "Invalidated",
                 format!("{name} could not resend a batch; its last valid batch was {last_valid}"),
             ));
             rows.push((
                 "",
-                format!("it was handed back {handed_back} batches, and went on in a new session"),
+                format!("it was handed back {handed_back}, and went on in a new session"),
             ));
         }
     }
@@ -116,7 +104,7 @@ pub fn results(
     ));
     section(&rows)?;
 
-    let lines = grouped(input.lines().count() as u64);
+    let lines = counted(input.lines().count() as u64, "line");
     let mut passed = true;
     for ((role, sent), seen) in clients() {
         let agree = seen.lost_batches == sent.lost
@@ -126,9 +114,12 @@ pub fn results(
             _ if !seen.is_exact => "FAILED: the reader's lines differ from the input".into(),
             _ if !agree => "FAILED: the log and the client disagree about its outcomes".into(),
             Order::Gapped => {
-                format!("ok: in order, and every missing line is in one of its {} gaps", seen.gaps)
+                format!(
+                    "ok: in order, and nothing is missing outside its {}",
+                    counted(seen.gaps, "gap")
+                )
             }
-            _ => format!("ok: all {lines} lines came back exactly once, in order"),
+            _ => format!("ok: its {lines} came back exactly once, in order"),
         };
         section(&[("Check", format!("{} {finding}", role.name))])?;
     }

@@ -199,3 +199,53 @@ impl Drop for Shadow {
         );
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use embarcadero_shm::{Coherence, Geometry, Identity, Region};
+
+    use super::*;
+    use crate::Settings;
+    use crate::protocol::{ClientSeq, Header, LaneId, Verdict};
+
+    /// The model hears of one close. Returns the differences that it finds in a log of `verdicts`.
+    fn differences(verdicts: &[Verdict]) -> u64 {
+        let dir = tempfile::tempdir().unwrap();
+        let settings = Settings::default().with("region.path", dir.path().to_str().unwrap());
+        let values = settings.unwrap().with("region.size", "8MiB").unwrap().values();
+        let site = values.placement().sites("region").remove(0).unwrap();
+        let (geometry, identity) =
+            (Geometry::fit(site.size(), 1, 1).unwrap(), Identity { log: 1, incarnation: 1 });
+        let region = Region::create(&site, geometry, Coherence::Coherent, identity).unwrap();
+        let (mut seat, (sender, inputs)) =
+            (region.claim_seat(0).unwrap(), std::sync::mpsc::channel());
+        let (limits, pin) =
+            (values.limits(&geometry).unwrap(), region.claim_pin().unwrap().unwrap());
+        let mut shadow =
+            Shadow::new(inputs, limits, 1, region.seat(), pin, seat.counters.remove(0));
+
+        let (source, session) = (Source { lane: LaneId(0), position: 0 }, SessionId(1 << 40));
+        let (input, mut now) =
+            (Input::Header(Header::Close { source, session }, None), Now::default());
+        sender.send(Observed { shard: 0, input, now, granted: None, exact: true }).unwrap();
+        for &verdict in verdicts {
+            let entry = Entry::Answered { source, session, client_seq: ClientSeq(0), verdict };
+            seat.writer.append(entry.encode(now.time));
+        }
+        seat.writer.commit();
+        for _ in 0..10 {
+            shadow.step(now);
+            seat.writer.commit();
+            now.tick = now.tick + Duration::from_secs(1);
+        }
+        shadow.counters[Counter::ShadowDifferences]
+    }
+
+    #[test]
+    fn wrong_doubled_and_missing_entries_are_each_reported() {
+        assert_eq!(differences(&[Verdict::Noted]), 0);
+        assert_eq!(differences(&[Verdict::Lost]), 1);
+        assert_eq!(differences(&[Verdict::Noted, Verdict::Noted]), 1);
+        assert_eq!(differences(&[]), 1);
+    }
+}

@@ -47,7 +47,7 @@ impl<E: Effects> Turn<'_, E> {
     pub(super) fn admit(&mut self, batch: Batch) {
         let awaiting = self.awaiting(batch.session(), batch.client_seq());
         if batch.has(Batch::RESENT) {
-            self.count_retry(batch.session(), awaiting.is_ok());
+            self.count_retry(batch, awaiting.is_ok());
         }
         let index = match awaiting {
             Ok(index) => index,
@@ -70,11 +70,14 @@ impl<E: Effects> Turn<'_, E> {
         }
     }
 
-    fn count_retry(&mut self, id: SessionId, was_missing: bool) {
-        let Ok(session) = self.sessions.find(id).map(|it| self.sessions.session(it)) else {
-            return;
-        };
-        if session.order == Order::Strict && !session.is_plain() {
+    /// A batch that comes again because it was returned is no retry.
+    fn count_retry(&mut self, batch: Batch, was_missing: bool) {
+        let Ok(index) = self.sessions.find(batch.session()) else { return };
+        let session = self.sessions.session(index);
+        if session.order == Order::Strict
+            && !session.is_plain()
+            && !self.sessions.was_returned(index, batch.client_seq().0)
+        {
             self.counters[Counter::Order5RetriesReceived] += 1;
             self.counters[Counter::Order5RetriesSucceeded] += u64::from(was_missing);
         }

@@ -1,0 +1,127 @@
+//! The sequencer's limits: holds, windows, the ban, the session table and expiry.
+
+use std::time::Duration;
+
+use embarcadero::Order::{Gapped, Strict};
+use embarcadero::unstable::protocol::{Counter, EndCause, Refusal, Verdict};
+use embarcadero::{ClientSeq, ClientState, unstable};
+
+use crate::support::rig::{Rig, rigged};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+fn refused(refusal: Refusal) -> Verdict {
+    Verdict::Refused(refusal, ClientSeq(0))
+}
+
+/// Leaves out every other batch, each of which becomes a gap.
+fn make_gaps(rig: &mut Rig, session: embarcadero::SessionId, gaps: std::ops::Range<u64>) {
+    rig.send(session, gaps.map(|gap| 2 * gap + 2));
+    (0..4).for_each(|_| rig.age(Duration::ZERO));
+}
+
+#[test]
+fn client_is_banned_for_five_minutes_after_100_gaps_in_one() {
+    rigged(&[], |rig| {
+        let session = rig.open_as(Some("lossy"), Gapped, 1000);
+        make_gaps(rig, session, 0..100);
+        assert_eq!((rig.count(Counter::Gaps), rig.count(Counter::Banned)), (100, 0));
+        make_gaps(rig, session, 100..101);
+        rig.send(session, [203]);
+        assert!(rig.story(session).ends_with("203 refused as banned after 202"));
+        let banned = refused(Refusal::Ended(EndCause::Banned));
+        rig.age(299 * SECOND);
+        assert_eq!(rig.try_open(Some("lossy"), Gapped, 1000), banned);
+        rig.age(2 * SECOND);
+        rig.open_as(Some("lossy"), Gapped, 1000);
+    });
+}
+
+#[test]
+fn gaps_count_against_a_name_for_a_minute_whatever_its_sessions() {
+    rigged(&["order4.ban_gaps=3"], |rig| {
+        let session = rig.open_as(Some("lossy"), Gapped, 100);
+        make_gaps(rig, session, 0..3);
+        rig.age(61 * SECOND);
+        make_gaps(rig, session, 3..6);
+        assert_eq!(rig.count(Counter::Banned), 0);
+        let session = rig.open_as(Some("lossy"), Gapped, 100);
+        make_gaps(rig, session, 0..1);
+        assert_eq!(rig.count(Counter::Banned), 1);
+    });
+}
+
+#[test]
+fn client_is_banned_after_losing_10000_batches_until_it_is_deleted() {
+    rigged(&[], |rig| {
+        let session = rig.open_as(Some("lossy"), Gapped, 10_000);
+        rig.play(session, "e0:{5001} e10:{10002}");
+        rig.until(20);
+        assert_eq!((rig.count(Counter::Lost), rig.count(Counter::Banned)), (10_000, 0));
+        rig.play(session, "e20:{10004}");
+        rig.until(30);
+        let deleted = rig.call(|log| log.delete_client("lossy", None)).unwrap();
+        assert_eq!(deleted.state, ClientState::Banned);
+        rig.open_as(Some("lossy"), Gapped, 10_000);
+    });
+}
+
+#[test]
+fn session_holds_1000_batches_and_gets_the_next_back() {
+    rigged(&["region.size=128MiB"], |rig| {
+        let session = rig.open(Strict);
+        rig.send(session, 2..=1002);
+        assert_eq!(rig.story(session), "e0: 1002 returned");
+        assert_eq!(rig.count(Counter::Held), 1000);
+    });
+}
+
+#[test]
+fn held_batch_is_returned_once_it_has_half_of_its_lane_behind_it() {
+    rigged(&[], |rig| {
+        let (stuck, busy) = (rig.open(Strict), rig.open(Strict));
+        let half = u64::from(unstable::region(&rig.log).geometry().lane_slots) / 2;
+        rig.send(stuck, [2]);
+        rig.send(busy, 1..half);
+        assert_eq!(rig.story(stuck), "");
+        rig.send(busy, half..=5 * half);
+        assert_eq!(rig.committed(busy).len() as u64, 5 * half);
+        rig.send(stuck, [1, 2]);
+        assert_eq!(rig.story(stuck), "e0: 2 returned, 1, 2");
+    });
+}
+
+#[test]
+fn window_over_the_largest_is_refused() {
+    rigged(&[], |rig| {
+        assert_eq!(rig.try_open(None, Strict, 10_001), refused(Refusal::Malformed));
+        assert_eq!(rig.try_open(None, Strict, 0), refused(Refusal::Malformed));
+    });
+}
+
+#[test]
+fn full_table_refuses_new_clients_and_still_takes_known_ones() {
+    let mut rig = Rig::new(&["sessions.max=2"]);
+    rig.open_as(Some("a"), Strict, 1);
+    rig.open_as(Some("b"), Strict, 1);
+    assert_eq!(rig.try_open(Some("c"), Strict, 1), refused(Refusal::TableFull));
+    rig.open_as(Some("a"), Strict, 1);
+    rig.call(|log| log.delete_client("b", None)).unwrap();
+    rig.open_as(Some("c"), Strict, 1);
+}
+
+#[test]
+fn idle_session_expires_after_seven_days_and_its_batches_are_refused() {
+    const DAY: Duration = Duration::from_secs(86_400);
+    rigged(&[], |rig| {
+        let (idle, busy) = (rig.open(Strict), rig.open(Strict));
+        rig.send(idle, [1]);
+        rig.age(7 * DAY - SECOND);
+        rig.send(busy, [1]);
+        rig.age(2 * SECOND);
+        rig.send(idle, [1]);
+        rig.send(busy, [2]);
+        assert_eq!(rig.story(idle), "e0: 1; e2: expired after 1, 1 unknownsession");
+        assert_eq!(rig.story(busy), "e1: 1; e2: 2");
+    });
+}

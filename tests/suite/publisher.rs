@@ -1,0 +1,236 @@
+//! `Publisher`, against a sequencer on its own threads.
+
+use std::sync::mpsc;
+use std::time::Duration;
+
+use embarcadero::unstable::Fate;
+use embarcadero::{
+    Ack, Batch, BatchId, ClientSeq, ClientState, ErrorCode, Order, Outcome, Publisher, StreamSeq,
+};
+
+use crate::support::{Embedded, counter, numbers, seed, texts, wait_until};
+
+/// Every record is a batch, so batch `n` holds the text of `n`.
+fn send(publisher: &mut Publisher, range: std::ops::RangeInclusive<u64>) {
+    range.for_each(|number| _ = publisher.send(number.to_string().as_bytes()).unwrap());
+}
+
+fn drop_if(is_dropped: bool) -> Fate {
+    if is_dropped { Fate::Drop } else { Fate::Deliver }
+}
+
+#[test]
+fn dropped_batch_is_asked_for_sent_again_and_committed_in_its_place() {
+    // With no resend timer to speak of, only a retry request can bring the batch back.
+    let server = Embedded::start(&["retry.resend_after=1h"]);
+    let builder = server.log.publisher().batch_size(0).lanes(3);
+    let mut publisher = builder.faults(|id, copy| drop_if(id.0 == 5 && copy == 0)).open().unwrap();
+    send(&mut publisher, 1..=10);
+    assert_eq!(publisher.flush().unwrap().resends, 1);
+    assert_eq!(texts(&server.log), numbers(1..=10));
+    assert!(counter(&server.log, "order5_retry_requests") >= 1);
+    assert_eq!(counter(&server.log, "order5_retries_succeeded"), 1);
+}
+
+#[test]
+fn dropped_last_batch_is_resent_though_nothing_follows_it() {
+    for order in [Order::Unordered, Order::Gapped, Order::Strict] {
+        let server = Embedded::start(&["retry.resend_after=5ms"]);
+        let builder = server.log.publisher().order(order).batch_size(0);
+        let mut publisher =
+            builder.faults(|id, copy| drop_if(id.0 == 3 && copy < 2)).open().unwrap();
+        send(&mut publisher, 1..=3);
+        assert_eq!(publisher.flush().unwrap().records, 3);
+        assert_eq!(texts(&server.log), numbers(1..=3));
+    }
+}
+
+#[test]
+fn invalidated_publisher_learns_its_last_valid_batch_and_is_handed_the_rest() {
+    let server =
+        Embedded::start(&["retry.first_request=1h", "retry.resend_after=1h", "order5.deadline=2s"]);
+    let builder = server.log.publisher().client("gateway").batch_size(0).lanes(2);
+    let mut publisher = builder.faults(|id, _| drop_if(id.0 == 4)).open().unwrap();
+    send(&mut publisher, 1..=9);
+    let error = publisher.flush().unwrap_err();
+    assert_eq!((error.code(), error.number()), (ErrorCode::SessionInvalidated, Some(3)));
+    assert_eq!(texts(&server.log), numbers(1..=3));
+
+    let mut successor = server.log.publisher().client("gateway").open().unwrap();
+    assert_eq!(successor.previous(), Some(ClientSeq(3)));
+    for batch in publisher.take_uncommitted() {
+        successor.send_batch(&batch).unwrap();
+    }
+    successor.flush().unwrap();
+    assert_eq!(texts(&server.log), numbers(1..=9));
+}
+
+#[test]
+fn order4_publisher_hears_exactly_which_batches_were_lost_and_goes_on() {
+    let server = Embedded::start(&["order4.hold=50ms"]);
+    let (reports, outcomes) = mpsc::channel();
+    let builder = server.log.publisher().order(Order::Gapped).batch_size(0).outcomes(reports);
+    let mut publisher = builder.faults(|id, _| drop_if([2, 3].contains(&id.0))).open().unwrap();
+    send(&mut publisher, 1..=5);
+    let error = publisher.flush().unwrap_err();
+    assert_eq!((error.code(), error.number()), (ErrorCode::Lost, Some(2)));
+    send(&mut publisher, 6..=6);
+    publisher.close().unwrap();
+    let lost = outcomes.iter().map(|report| (report.batch.0, report.outcome == Outcome::Lost));
+    assert!(lost.eq((1..=6).map(|id| (id, [2, 3].contains(&id)))));
+    assert_eq!(texts(&server.log), numbers([1, 4, 5, 6]));
+}
+
+#[test]
+fn records_survive_drops_delays_and_returns_in_every_topology_and_mode() {
+    let seed = seed();
+    let cramped = ["hold.per_session=16", "retry.first_request=1ms", "retry.resend_after=10ms"];
+    for variant in ["sequencer.topology=fused", "sequencer.shards=3", "region.coherence=flush"] {
+        if variant.ends_with("flush") && !cfg!(target_arch = "x86_64") {
+            eprintln!("skipped: flush mode needs x86-64");
+            continue;
+        }
+        let patient = [variant, "sequencer.shadow=true", "order5.deadline=1h"];
+        let server = Embedded::start(&[&cramped[..], &patient].concat());
+        let mut random = fastrand::Rng::with_seed(seed);
+        let faults = move |_, _| match random.u8(..100) {
+            0 => Fate::Drop,
+            1..10 => Fate::Delay(Duration::from_micros(random.u64(..3000))),
+            _ => Fate::Deliver,
+        };
+        let builder = server.log.publisher().batch_size(0).lanes(4).window(64, u32::MAX);
+        let mut publisher = builder.faults(faults).open().unwrap();
+        let reader = server.log.reader().follow().reliable().open().unwrap();
+        let reading = std::thread::spawn(|| {
+            reader.take(1500).map(|it| String::from_utf8(it.unwrap().data).unwrap()).collect()
+        });
+        send(&mut publisher, 1..=1500);
+        assert_eq!(publisher.close().unwrap().records, 1500);
+        let read: Vec<_> = reading.join().unwrap();
+        assert_eq!(read, numbers(1..=1500));
+        assert!(counter(&server.log, "returned") > 0);
+        assert_eq!(counter(&server.log, "shadow_differences"), 0);
+    }
+}
+
+#[test]
+fn threads_that_share_a_session_each_keep_their_own_order() {
+    let server = Embedded::start(&[]);
+    let mut publisher = server.log.publisher().open().unwrap();
+    std::thread::scope(|scope| {
+        for thread in 0..4 {
+            let mut publisher = publisher.clone();
+            scope.spawn(move || send(&mut publisher, thread * 10_000..=thread * 10_000 + 1999));
+        }
+    });
+    assert_eq!(publisher.flush().unwrap().records, 8000);
+    let mut next = [0, 10_000, 20_000, 30_000];
+    for number in texts(&server.log).iter().map(|text| text.parse::<usize>().unwrap()) {
+        assert_eq!(number, next[number / 10_000]);
+        next[number / 10_000] += 1;
+    }
+    assert_eq!(next, [2000, 12_000, 22_000, 32_000]);
+}
+
+#[test]
+fn record_is_published_without_a_flush() {
+    let server = Embedded::start(&[]);
+    let mut publisher = server.log.publisher().open().unwrap();
+    send(&mut publisher, 1..=100);
+    wait_until("all are in the log", || texts(&server.log) == numbers(1..=100));
+}
+
+#[test]
+fn claim_sends_only_when_committed_and_keeps_its_place_among_sends() {
+    let server = Embedded::start(&[]);
+    let mut publisher = server.log.publisher().open().unwrap();
+    send(&mut publisher, 1..=2);
+    publisher.claim(3).unwrap().bytes().copy_from_slice(b"not");
+    let mut claim = publisher.claim(1).unwrap();
+    claim.bytes()[0] = b'3';
+    claim.commit();
+    send(&mut publisher, 4..=4);
+    let totals = publisher.close().unwrap();
+    assert_eq!((totals.first_seq, totals.last_seq), (Some(StreamSeq(1)), Some(StreamSeq(4))));
+    assert_eq!(texts(&server.log), numbers(1..=4));
+}
+
+#[test]
+fn try_send_says_when_there_is_no_room_and_loses_nothing() {
+    let server = Embedded::start(&[]);
+    let reader = server.log.reader().follow().reliable().open().unwrap();
+    let mut publisher = server.log.publisher().batch_size(0).open().unwrap();
+    let record = |number: u64| format!("{number:10000}").into_bytes();
+    let sent = (0..).take_while(|&it| publisher.try_send(&record(it)).unwrap().is_some()).count();
+    assert!(sent > 50);
+    assert!(reader.take(sent).map(|it| it.unwrap().data).eq((0..sent as u64).map(record)));
+    assert_eq!(publisher.close().unwrap().records, sent as u64);
+}
+
+#[test]
+fn largest_record_fits_and_one_byte_more_is_refused_without_harm() {
+    let server = Embedded::start(&[]);
+    let largest = server.log.status().unwrap().max_record as usize;
+    let mut publisher = server.log.publisher().client("n".repeat(64)).open().unwrap();
+    let error = publisher.send(&vec![0; largest + 1]).unwrap_err();
+    assert_eq!((error.code(), error.number()), (ErrorCode::TooLarge, Some(largest as u64)));
+    let mut batch = Batch::new();
+    (0..2).for_each(|_| batch.push(&vec![0; largest / 2 + 8]));
+    assert_eq!(publisher.send_batch(&batch).unwrap_err().code(), ErrorCode::TooLarge);
+    for _ in 0..9 {
+        publisher.send(&vec![7; largest]).unwrap();
+    }
+    assert_eq!(publisher.flush().unwrap().last_committed, BatchId(9));
+    let last = server.log.reader().last(1).open().unwrap().next().unwrap().unwrap();
+    assert!(last.data == vec![7; largest]);
+}
+
+#[test]
+fn fenced_publisher_is_told_and_commits_nothing_more() {
+    let server = Embedded::start(&[]);
+    let mut old = server.log.publisher().client("gateway").open().unwrap();
+    send(&mut old, 1..=1);
+    old.flush().unwrap();
+    let mut new = server.log.publisher().client("gateway").open().unwrap();
+    let fenced = old.send(b"stale").and_then(|_| old.flush()).unwrap_err();
+    assert_eq!(fenced.code(), ErrorCode::Fenced);
+    send(&mut new, 2..=2);
+    new.close().unwrap();
+    assert_eq!(texts(&server.log), numbers(1..=2));
+    assert_eq!(server.log.client("gateway", None).unwrap().state, ClientState::Closed);
+}
+
+#[test]
+fn publisher_whose_session_expired_just_opens_another() {
+    let server = Embedded::start(&["sessions.ttl=1s"]);
+    let mut publisher = server.log.publisher().open().unwrap();
+    send(&mut publisher, 1..=2);
+    publisher.flush().unwrap();
+    wait_until("it expires", || counter(&server.log, "sessions") == 0);
+    send(&mut publisher, 3..=4);
+    assert_eq!(publisher.flush().unwrap().records, 4);
+    assert_eq!(texts(&server.log), numbers(1..=4));
+}
+
+#[test]
+fn publisher_waits_for_a_lane_and_names_the_cause_if_none_comes() {
+    let server = Embedded::start(&["region.lanes=1"]);
+    let first = server.log.publisher().open().unwrap();
+    let error = server.log.publisher().timeout(Duration::from_millis(20)).open().unwrap_err();
+    assert_eq!(error.code(), ErrorCode::NoFreeLane);
+    let waiting = server.log.publisher();
+    let waiting = std::thread::spawn(|| waiting.open()?.close());
+    drop(first);
+    waiting.join().unwrap().unwrap();
+}
+
+#[test]
+fn without_a_journal_durable_is_refused_and_a_stop_hands_batches_back() {
+    let mut server = Embedded::start(&[]);
+    assert!(server.log.publisher().ack(Ack::Durable).open().is_err());
+    let mut publisher = server.log.publisher().open().unwrap();
+    server.sequencer = None;
+    let error = publisher.send(b"late").and_then(|_| publisher.flush()).unwrap_err();
+    assert_eq!(error.code(), ErrorCode::NoServer);
+    assert!(publisher.take_uncommitted().iter().flat_map(Batch::records).eq([b"late"]));
+}

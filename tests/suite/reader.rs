@@ -1,0 +1,132 @@
+//! `Reader`: where it starts, and that it gives intact bytes or says why it cannot.
+
+use std::time::{Duration, SystemTime};
+
+use embarcadero::unstable::protocol::{Request, StreamId};
+use embarcadero::{Batch, ClientSeq, ErrorCode, EventKind, Item, Log, Order, ReaderBuilder};
+
+use crate::support::broker::Broker;
+use crate::support::{Embedded, numbers, wait_until};
+
+/// Publishes numbers, three to a batch.
+fn publish(log: &Log, range: std::ops::RangeInclusive<u64>) {
+    let mut publisher = log.publisher().open().unwrap();
+    for chunk in numbers(range).chunks(3) {
+        let mut batch = Batch::new();
+        chunk.iter().for_each(|text| batch.push(text.as_bytes()));
+        publisher.send_batch(&batch).unwrap();
+    }
+    publisher.close().unwrap();
+}
+
+fn read(builder: ReaderBuilder) -> Vec<String> {
+    let text = |record: embarcadero::Result<embarcadero::Record>| {
+        let record = record.unwrap();
+        assert_eq!(record.data, record.stream_seq.to_string().as_bytes());
+        record.stream_seq.to_string()
+    };
+    builder.open().unwrap().map(text).collect()
+}
+
+#[test]
+fn reader_starts_at_any_record_even_inside_a_batch() {
+    let Embedded { log, .. } = &Embedded::start(&[]);
+    publish(log, 1..=10);
+    let between = SystemTime::now();
+    std::thread::sleep(Duration::from_millis(5));
+    publish(log, 11..=20);
+    for from in 1..=22 {
+        assert_eq!(read(log.reader().from(from)), numbers(from..=20));
+        assert_eq!(
+            read(log.reader().last(from - 1)),
+            numbers(22u64.saturating_sub(from).max(1)..=20)
+        );
+    }
+    assert_eq!(read(log.reader().since(between)), numbers(11..=20));
+    assert_eq!(read(log.reader().from_entry(3)), numbers(4..=20));
+}
+
+#[test]
+fn lapped_reader_is_told_and_a_late_one_learns_the_first_record_kept() {
+    let Embedded { log, .. } = &Embedded::start(&[]);
+    publish(log, 1..=3);
+    let mut slow = log.reader().follow().open().unwrap();
+    assert_eq!(slow.by_ref().take(3).count(), 3);
+    publish(log, 4..=100_000);
+    assert_eq!(slow.next().unwrap().unwrap_err().code(), ErrorCode::Lagged);
+    assert!(slow.next().is_none());
+
+    let trimmed = log.reader().from(1).open().unwrap_err();
+    assert_eq!(trimmed.code(), ErrorCode::Trimmed);
+    let kept = numbers(trimmed.number().unwrap()..=100_000);
+    assert_eq!(read(log.reader().from(trimmed.number().unwrap())), kept);
+    assert_eq!(read(log.reader()), kept);
+}
+
+#[test]
+fn reader_that_races_a_wrapping_lane_never_sees_torn_bytes() {
+    let Embedded { log, .. } = &Embedded::start(&["region.size=4MiB"]);
+    let mut intact = 0;
+    std::thread::scope(|scope| {
+        let writer = scope.spawn(|| {
+            let mut publisher = log.publisher().open().unwrap();
+            (1..=40_000u32).for_each(|number| _ = publisher.send(&[number as u8; 5000]).unwrap());
+        });
+        while !writer.is_finished() || intact == 0 {
+            for record in log.reader().open().unwrap() {
+                match record {
+                    Ok(record) => assert!(record.data == [record.stream_seq.0 as u8; 5000]),
+                    Err(error) => assert_eq!(error.code(), ErrorCode::Lagged),
+                }
+                intact += 1;
+            }
+        }
+    });
+}
+
+#[test]
+fn damaged_batch_is_reported_and_the_reader_goes_on() {
+    let Embedded { log, .. } = &Embedded::start(&[]);
+    let mut broker = Broker::new(log);
+    let session = broker.open(None, Order::Strict);
+    let (client_seq, stream) = (ClientSeq(1), StreamId::DEFAULT);
+    broker.write(b"\0\0\x01x", |crc| Request::Batch {
+        session,
+        client_seq,
+        crc: !crc,
+        records: 1,
+        stream,
+        flags: 0,
+    });
+    broker.send(session, 2);
+    let mut reader = log.reader().follow().open().unwrap();
+    assert_eq!(reader.next().unwrap().unwrap_err().code(), ErrorCode::Corrupt);
+    assert_eq!(reader.next().unwrap().unwrap().data, b"2");
+}
+
+#[test]
+fn gaps_and_invalidations_reach_a_reader_that_asks_with_their_clients_names() {
+    let Embedded { log, .. } = &Embedded::start(&["order4.hold=1ms", "order5.deadline=1ms"]);
+    let mut reader = log.reader().follow().events().open().unwrap();
+    let mut broker = Broker::new(log);
+    let gap = EventKind::Gap { first: ClientSeq(1), last: ClientSeq(2) };
+    let invalidated = EventKind::Invalidated { last_valid: ClientSeq(0) };
+    for (name, order, kind) in
+        [("strict", Order::Strict, invalidated), ("lossy", Order::Gapped, gap)]
+    {
+        let session = broker.open(Some(name), order);
+        broker.send(session, 3);
+        let Some(Item::Event(event)) = reader.next_item().unwrap() else { panic!("no event") };
+        assert_eq!((event.client, event.session, event.kind), (Some(name), session, kind));
+    }
+}
+
+#[test]
+fn seventeenth_reliable_reader_is_refused_until_one_leaves() {
+    let Embedded { log, .. } = &Embedded::start(&[]);
+    let open = || log.reader().follow().reliable().open();
+    let mut readers: Vec<_> = (0..16).map(|_| open().unwrap()).collect();
+    assert_eq!(open().unwrap_err().code(), ErrorCode::TableFull);
+    readers.pop();
+    wait_until("a slot is free", || open().is_ok());
+}

@@ -1,0 +1,130 @@
+//! What the server may use: allocations, memory, idle time and cores.
+
+use std::fs;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use embarcadero::Order;
+use embarcadero::unstable::cores;
+use embarcadero::unstable::protocol::{Counter, Request, StreamId, Verdict};
+
+use crate::support::broker::Broker;
+use crate::support::process::{PROGRAM, Process, Site, lines};
+use crate::support::rig::Rig;
+use crate::support::{counter, seed, wait_until};
+
+#[test]
+fn sequencer_allocates_nothing_whatever_arrives() {
+    for topology in ["sequencer.topology=fused", "sequencer.shards=3"] {
+        let mut rig = Rig::new(&[topology, "hold.per_session=3", "order4.ban_gaps=10"]);
+        let mut random = fastrand::Rng::with_seed(seed());
+        let orders = [Order::AtMostOnce, Order::Unordered, Order::Gapped, Order::Strict];
+        let (mut sessions, mut allocations) = (Vec::new(), 0);
+        for round in 0..4000 {
+            let broker = &mut rig.brokers[round % 2];
+            if round % 8 == 0 {
+                let name = format!("client {}", random.u8(..40));
+                broker.try_open(random.bool().then_some(&name), orders[random.usize(..4)], 100);
+            }
+            for (_, verdict) in broker.verdicts.drain(..) {
+                if let Verdict::Opened(session) = verdict {
+                    sessions.insert(0, (session, 0));
+                }
+            }
+            sessions.truncate(12);
+            for (session, last) in &mut sessions {
+                *last += 1;
+                match random.u8(..100) {
+                    0 => broker.write(&[], |_| Request::Close { session: *session }),
+                    1..6 => None,
+                    6..9 => broker.try_send(*session, *last - 1),
+                    9 => broker.try_send_to(StreamId(9), 0, *session, *last),
+                    _ => broker.try_send(*session, *last),
+                };
+            }
+            rig.pause(1);
+            allocations += allocation_counter::measure(|| while rig.step() {}).count_total;
+        }
+        assert_eq!(allocations, 0);
+        for counter in [
+            Counter::Batches,
+            Counter::Returned,
+            Counter::Gaps,
+            Counter::Duplicates,
+            Counter::Refused,
+            Counter::Order5RetryRequests,
+        ] {
+            assert!(rig.count(counter) > 0, "the load had no {counter:?}");
+        }
+        assert_eq!(allocation_counter::measure(|| drop(sessions.clone())).count_total, 1);
+    }
+}
+
+#[test]
+fn a_million_idle_sessions_take_at_most_200_bytes_each() {
+    const SESSIONS: u64 = 1_000_000;
+    let mut site = Site::serving(&[]);
+    let (log, before) = (site.log(), site.server().status_field("RssAnon:"));
+    let mut broker = Broker::new(&log);
+    for client in 0..SESSIONS {
+        let name = format!("{client:064}");
+        while broker.try_open(Some(&name), Order::Strict, 100).is_none() {
+            std::thread::yield_now();
+        }
+        broker.verdicts.clear();
+    }
+    wait_until("all are open", || counter(&log, "sessions") == SESSIONS);
+    let each = (site.server().status_field("RssAnon:") - before) * 1024 / SESSIONS;
+    println!("{each} bytes for each session");
+    assert!((100..=200).contains(&each), "{each} bytes");
+}
+
+/// The time that all of a process's threads have spent on a core.
+fn cpu_time(process: &Process) -> Duration {
+    let threads = fs::read_dir(format!("/proc/{}/task", process.id())).unwrap();
+    let nanoseconds = threads.map(|thread| {
+        let statistics = fs::read_to_string(thread.unwrap().path().join("schedstat")).unwrap();
+        statistics.split(' ').next().unwrap().parse::<u64>().unwrap()
+    });
+    Duration::from_nanos(nanoseconds.sum())
+}
+
+#[test]
+fn idle_server_reader_and_publisher_use_under_3_percent_of_a_core() {
+    if !fs::exists("/proc/self/schedstat").unwrap() {
+        return eprintln!("skipped: this kernel keeps no schedstat");
+    }
+    let site = Site::serving(&["region.lanes=32"]);
+    let (reader, publisher) = (site.reliable_reader(&[]), site.start(&["publish"]));
+    wait_until("the publisher is open", || site.status("/counters/sessions") == 1);
+    let used = || {
+        [site.server.as_ref().unwrap(), &reader, &publisher].map(cpu_time).iter().sum::<Duration>()
+    };
+    let (before, since) = (used(), Instant::now());
+    std::thread::sleep(Duration::from_secs(3));
+    let share = (used() - before).div_duration_f64(since.elapsed());
+    println!("{:.2}% of a core", share * 100.0);
+    assert!(share < 0.03, "{share}");
+}
+
+#[test]
+fn everything_works_confined_to_one_cpu() {
+    let core = cores::allowed()[0];
+    // Children inherit this thread's affinity.
+    let confined = std::thread::spawn(move || {
+        assert!(cores::pin(core));
+        for variant in ["sequencer.topology=auto", "sequencer.shards=2", "profile=dedicated"] {
+            let mut site = Site::serving(&[variant]);
+            assert!(site.server().stderr().contains(&format!("on core {core}\n")));
+            let input = lines("p", 30_000, 200);
+            let mut reader = site.reliable_reader(&["--count=30000"]);
+            site.feed(&["publish"], &input).wait().ok();
+            assert!(reader.wait().ok() == input);
+        }
+        let input = Site::new();
+        Process::start(Command::new(PROGRAM).arg("demo").arg(input.file(&lines("p", 5000, 80))))
+            .wait()
+            .ok();
+    });
+    confined.join().unwrap();
+}

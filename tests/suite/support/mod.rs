@@ -1,0 +1,67 @@
+//! What the tests share.
+
+pub mod broker;
+pub mod process;
+pub mod rig;
+
+use std::time::{Duration, Instant};
+
+use embarcadero::{Log, Sequencer, Settings};
+use tempfile::TempDir;
+
+/// Only a test that has failed waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(90);
+
+/// Settings that every test starts from.
+pub const SMALL: [&str; 3] = ["region.size=16MiB", "region.lanes=12", "journal.enabled=false"];
+
+pub fn settings(changes: &[&str]) -> Settings {
+    SMALL.iter().chain(changes).fold(Settings::default(), |settings, change| {
+        let (key, value) = change.split_once('=').unwrap();
+        settings.with(key, value).unwrap()
+    })
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    let since = Instant::now();
+    while !holds() {
+        assert!(since.elapsed() < PATIENCE, "it never came true that {what}");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// The seed in `EMBARCADERO_SEED`, or a fixed one. A test that fails shows it.
+pub fn seed() -> u64 {
+    let seed = std::env::var("EMBARCADERO_SEED").map_or(1, |seed| seed.parse().unwrap());
+    println!("EMBARCADERO_SEED={seed}");
+    seed
+}
+
+/// A sequencer on threads of the test's process.
+pub struct Embedded {
+    pub log: Log,
+    pub sequencer: Option<Sequencer>,
+    _dir: TempDir,
+}
+
+impl Embedded {
+    pub fn start(changes: &[&str]) -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        let sequencer = Sequencer::start(&dir, &settings(changes)).unwrap();
+        Self { log: sequencer.log(), sequencer: Some(sequencer), _dir: dir }
+    }
+}
+
+pub fn counter(log: &Log, name: &str) -> u64 {
+    log.status().unwrap().counter(name).unwrap()
+}
+
+/// Every record that is kept, as text.
+pub fn texts(log: &Log) -> Vec<String> {
+    log.reader().open().unwrap().map(|it| String::from_utf8(it.unwrap().data).unwrap()).collect()
+}
+
+pub fn numbers(range: impl IntoIterator<Item = u64>) -> Vec<String> {
+    range.into_iter().map(|number| number.to_string()).collect()
+}

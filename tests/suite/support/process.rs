@@ -1,0 +1,225 @@
+//! The `embarcadero` command, as real processes. None outlives its test.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Child, ChildStdin, Command, ExitStatus, Stdio};
+
+use embarcadero::Log;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use tempfile::{NamedTempFile, TempDir};
+
+use super::{SMALL, wait_until};
+
+pub const PROGRAM: &str = env!("CARGO_BIN_EXE_embarcadero");
+
+/// A running command, whose output goes to files.
+pub struct Process {
+    child: Child,
+    stdout: NamedTempFile,
+    stderr: NamedTempFile,
+}
+
+/// A command that has ended.
+pub struct Ended {
+    pub status: ExitStatus,
+    pub stdout: Vec<u8>,
+    pub stderr: String,
+}
+
+pub fn command(arguments: &[&str]) -> Command {
+    let mut command = Command::new(PROGRAM);
+    command.args(arguments).env_remove("EMBARCADERO_DIR").stdin(Stdio::piped());
+    command
+}
+
+impl Process {
+    pub fn start(command: &mut Command) -> Self {
+        let [stdout, stderr] = [(); 2].map(|()| NamedTempFile::new().unwrap());
+        command.stdout(stdout.reopen().unwrap()).stderr(stderr.reopen().unwrap());
+        Self { child: command.spawn().unwrap(), stdout, stderr }
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn stdin(&mut self) -> ChildStdin {
+        self.child.stdin.take().unwrap()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.id() as i32), signal).unwrap();
+    }
+
+    pub fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
+    pub fn stdout(&self) -> Vec<u8> {
+        fs::read(&self.stdout).unwrap()
+    }
+
+    pub fn stderr(&self) -> String {
+        fs::read_to_string(&self.stderr).unwrap()
+    }
+
+    #[track_caller]
+    pub fn wait(&mut self) -> Ended {
+        self.child.stdin = None;
+        wait_until("the process ends", || self.has_ended());
+        Ended { status: self.child.wait().unwrap(), stdout: self.stdout(), stderr: self.stderr() }
+    }
+
+    /// A number in `/proc/PID/status`.
+    pub fn status_field(&self, name: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
+        let value = status.lines().find_map(|line| line.strip_prefix(name)).unwrap();
+        value.trim_matches(|c: char| !c.is_ascii_digit()).parse().unwrap()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        if std::thread::panicking() {
+            eprintln!("process {} said:\n{}", self.id(), self.stderr());
+        }
+    }
+}
+
+impl Ended {
+    #[track_caller]
+    pub fn ok(self) -> Vec<u8> {
+        assert!(self.status.success(), "{}: {}", self.status, self.stderr);
+        self.stdout
+    }
+
+    #[track_caller]
+    pub fn text(self) -> String {
+        String::from_utf8(self.ok()).unwrap()
+    }
+
+    /// One value for each line.
+    #[track_caller]
+    pub fn json(self) -> Vec<serde_json::Value> {
+        self.text().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    #[track_caller]
+    pub fn fails(self, code: i32, phrases: &[&str]) {
+        assert_eq!(self.status.code(), Some(code), "{}", self.stderr);
+        for phrase in phrases {
+            assert!(self.stderr.contains(phrase), "{phrase:?} is not in: {}", self.stderr);
+        }
+    }
+}
+
+/// A data directory, and the server on it if there is one.
+pub struct Site {
+    pub server: Option<Process>,
+    pub dir: PathBuf,
+    scratch: TempDir,
+    /// Where its regions go, so that a killed server leaves nothing behind.
+    pub memory: TempDir,
+}
+
+impl Site {
+    pub fn new() -> Self {
+        let (scratch, memory) = (TempDir::new().unwrap(), TempDir::new_in("/dev/shm").unwrap());
+        Self { server: None, dir: scratch.path().join("log"), scratch, memory }
+    }
+
+    pub fn serving(changes: &[&str]) -> Self {
+        let mut site = Self::new();
+        site.serve(changes);
+        site
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = command(arguments);
+        command.arg("--dir").arg(&self.dir);
+        command
+    }
+
+    pub fn serve_command(&self, changes: &[&str]) -> Command {
+        let mut command = self.command(&["serve"]);
+        command.arg(format!("--set=region.path={}", self.memory.path().display()));
+        command.args(SMALL.iter().chain(changes).map(|change| format!("--set={change}")));
+        command
+    }
+
+    pub fn serve(&mut self, changes: &[&str]) {
+        self.serve_with(&mut self.serve_command(changes));
+    }
+
+    pub fn serve_with(&mut self, command: &mut Command) {
+        let server = self.server.insert(Process::start(command));
+        wait_until("the server serves", || {
+            assert!(!server.has_ended(), "the server has ended");
+            server.stderr().contains("serving")
+        });
+    }
+
+    pub fn server(&mut self) -> &mut Process {
+        self.server.as_mut().unwrap()
+    }
+
+    pub fn log(&self) -> Log {
+        Log::attach(&self.dir).unwrap()
+    }
+
+    pub fn start(&self, arguments: &[&str]) -> Process {
+        Process::start(&mut self.command(arguments))
+    }
+
+    #[track_caller]
+    pub fn run(&self, arguments: &[&str]) -> Ended {
+        self.start(arguments).wait()
+    }
+
+    /// Starts a command that reads this input from a file.
+    pub fn feed(&self, arguments: &[&str], input: &[u8]) -> Process {
+        let file = File::open(self.file(input)).unwrap();
+        Process::start(self.command(arguments).stdin(file))
+    }
+
+    pub fn file(&self, contents: &[u8]) -> PathBuf {
+        let mut file = NamedTempFile::new_in(&self.scratch).unwrap();
+        file.write_all(contents).unwrap();
+        file.keep().unwrap().1
+    }
+
+    /// A field of `status --json`, by its JSON pointer.
+    #[track_caller]
+    pub fn status(&self, pointer: &str) -> serde_json::Value {
+        self.run(&["status", "--json"]).json()[0].pointer(pointer).unwrap().clone()
+    }
+
+    /// Starts a reader that publishers wait for, and returns once they do.
+    pub fn reliable_reader(&self, arguments: &[&str]) -> Process {
+        let before = self.status("/reliable_readers");
+        let reader = self.start(&[&["read", "--follow", "--reliable"], arguments].concat());
+        wait_until("the reader is attached", || self.status("/reliable_readers") != before);
+        reader
+    }
+}
+
+pub fn is_empty(dir: &Path) -> bool {
+    fs::read_dir(dir).unwrap().next().is_none()
+}
+
+/// `count` lines such as `name 17 ….`, of lengths that vary up to `longest`.
+pub fn lines(name: &str, count: usize, longest: usize) -> Vec<u8> {
+    let line = |number| format!("{name} {number} {}\n", ".".repeat(number * 7919 % longest));
+    (1..=count).flat_map(|number| line(number).into_bytes()).collect()
+}
+
+/// The lines of one name.
+pub fn lines_of(name: &str, text: &[u8]) -> Vec<u8> {
+    let prefix = format!("{name} ");
+    let lines = text.split_inclusive(|&byte| byte == b'\n');
+    lines.filter(|line| line.starts_with(prefix.as_bytes())).flatten().copied().collect()
+}
