@@ -44,7 +44,7 @@ error_codes! {
     Banned = "BANNED",
     /// A record or a batch is over the limit, which is [`Error::number`].
     TooLarge = "TOO_LARGE",
-    /// There is no room for another session or reliable reader.
+    /// There is no room for another session, cursor or reliable reader.
     TableFull = "TABLE_FULL",
     /// Every lane has an owner.
     NoFreeLane = "NO_FREE_LANE",
@@ -54,6 +54,15 @@ error_codes! {
     Trimmed = "TRIMMED",
     /// A batch's bytes are damaged. [`Error::number`] is its `global_seq`. The reader can go on.
     Corrupt = "CORRUPT",
+    /// Entries that the reader has returned were only ordered, and were lost with the region.
+    /// [`Error::number`] is the last `global_seq` that still stands, if that is known.
+    Rewound = "REWOUND",
+    /// A stored file is damaged or missing. [`Error::number`] is the offset in it, if there is one.
+    Damaged = "DAMAGED",
+    /// The disk, or the user's quota on it, is full.
+    DiskFull = "DISK_FULL",
+    /// There is no such cursor.
+    UnknownCursor = "UNKNOWN_CURSOR",
     /// Nobody can say whether some batches were committed.
     OutcomeUnknown = "OUTCOME_UNKNOWN",
     /// A setting or an argument is not valid.

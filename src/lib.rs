@@ -13,7 +13,7 @@
 //! let log = Log::attach(&dir)?;
 //! let mut publisher = log.publisher().client("gateway-1").open()?;
 //! publisher.send(b"buy 100 ACME")?;
-//! publisher.flush()?; // it is in the log
+//! publisher.flush()?; // it is ordered and on disk
 //!
 //! for record in log.reader().from(1).open()? {
 //!     let record = record?;
@@ -30,24 +30,33 @@
 //! | `server` | `Sequencer`, `SteppedSequencer` and `Settings` |
 //! | `cli` (default) | the `embarcadero` command, and `server` |
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 // Both sides of the protocol share its code, and a smaller build uses only a part.
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
 #[cfg(feature = "cli")]
+#[forbid(unsafe_code)]
 mod cli;
+#[forbid(unsafe_code)]
 mod client;
+#[forbid(unsafe_code)]
 mod error;
+#[forbid(unsafe_code)]
+mod journal;
 #[cfg(feature = "server")]
+#[forbid(unsafe_code)]
 mod node;
+#[forbid(unsafe_code)]
 mod protocol;
 #[cfg(feature = "server")]
+#[forbid(unsafe_code)]
 mod sequencer;
 mod sys;
 
 pub use client::{
-    Ack, Batch, BatchId, Claim, ClientInfo, ClientState, Delivery, Event, EventKind, Item, Log,
-    Outcome, Publisher, PublisherBuilder, Reader, ReaderBuilder, Record, Report, Status, Totals,
+    Ack, Batch, BatchId, Claim, ClientInfo, ClientState, CursorInfo, Delivery, Event, EventKind,
+    Item, Level, Log, Outcome, Publisher, PublisherBuilder, Reader, ReaderBuilder, Record, Report,
+    Status, Totals,
 };
 pub use error::{Error, ErrorCode, Result};
 #[cfg(feature = "server")]
@@ -59,7 +68,15 @@ pub use protocol::{ClientSeq, GlobalSeq, Order, SessionId, StreamSeq};
 pub mod unstable {
     #[cfg(feature = "cli")]
     pub use crate::cli::main;
-    pub use crate::client::{Cursor, Fate};
+    pub use crate::client::{Core, Fate, GoiCursor, Stopwatch};
+    #[cfg(feature = "server")]
+    pub use crate::node::Assembly;
+    #[cfg(feature = "cli")]
+    pub use crate::node::care::verify;
+
+    pub mod journal {
+        pub use crate::journal::*;
+    }
 
     pub mod protocol {
         pub use crate::protocol::*;
@@ -79,8 +96,8 @@ pub mod unstable {
         pub use crate::sys::cores::*;
     }
 
-    pub fn region(log: &crate::Log) -> &embarcadero_shm::Region {
-        &log.region
+    pub fn region(log: &crate::Log) -> embarcadero_shm::Region {
+        log.region().expect("the log has a region")
     }
 
     /// Steps a sequencer on virtual time.

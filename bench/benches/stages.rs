@@ -15,7 +15,11 @@ const ROUND: usize = 256;
 
 fn sequencer(changes: &[(&str, &str)]) -> (SteppedSequencer, tempfile::TempDir) {
     let dir = tempfile::tempdir().unwrap();
-    let settings = changes.iter().fold(Settings::default(), |it, (k, v)| it.with(k, v).unwrap());
+    let settings = changes
+        .iter()
+        .fold(Settings::default().with("journal.enabled", "false").unwrap(), |it, (k, v)| {
+            it.with(k, v).unwrap()
+        });
     (SteppedSequencer::start(&dir, &settings).unwrap(), dir)
 }
 

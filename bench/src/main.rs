@@ -5,6 +5,7 @@
 
 mod checker;
 mod counters;
+mod durable;
 mod faults;
 mod ideal;
 mod placement;
@@ -40,12 +41,15 @@ enum Command {
         #[command(flatten)]
         workload: Workload,
     },
+    /// Alternate durable publishing with plain writes and fsync to the same disk, and compare them
+    Durable(durable::Durable),
 }
 
 fn main() -> anyhow::Result<()> {
     let Cli { command, json } = Cli::parse();
     match command {
         Command::Run(workload) => report::print(&run::run(&workload)?, json),
+        Command::Durable(durable) => durable.compare(json)?,
         Command::Ratio { rounds, workload } => ratio::compare(&workload, rounds, json)?,
     }
     Ok(())

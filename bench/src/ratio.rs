@@ -21,10 +21,13 @@ fn probed(name: &str, measure: impl FnOnce() -> Result<f64>) -> Result<(f64, Opt
     Ok((rate, Some(Placement::of(before)).filter(|&it| it == Placement::of(after))))
 }
 
-/// The lowest, the median and the highest of the rates that had this placement, and their number.
+/// The summary of the rates that had this placement.
 fn spread(runs: &[(f64, Option<Placement>)], placement: Placement) -> Option<([f64; 3], usize)> {
-    let mut rates: Vec<_> =
-        runs.iter().filter(|run| run.1 == Some(placement)).map(|run| run.0).collect();
+    summarize(runs.iter().filter(|run| run.1 == Some(placement)).map(|run| run.0).collect())
+}
+
+/// The lowest, the median and the highest of some rates, and their number.
+pub fn summarize(mut rates: Vec<f64>) -> Option<([f64; 3], usize)> {
     rates.sort_by(f64::total_cmp);
     let (&lowest, count) = (rates.first()?, rates.len());
     Some(([lowest, (rates[(count - 1) / 2] + rates[count / 2]) / 2.0, rates[count - 1]], count))

@@ -42,7 +42,7 @@ pub fn run(workload: &Workload) -> Result<Outcome> {
     if region.backing() != embarcadero_shm::Backing::Device {
         region.remove()?;
     }
-    let producers = (0..workload.producers).map(|index| Producer::new(workload, region, index));
+    let producers = (0..workload.producers).map(|index| Producer::new(workload, &region, index));
     let producers = producers.collect::<Result<Vec<_>>>()?;
 
     let unready = &AtomicUsize::new(producers.len() + 1);

@@ -62,6 +62,13 @@ fn share(text: &str) -> anyhow::Result<(Order, u32)> {
     Ok((Order::try_from(level.parse::<u8>()?).map_err(anyhow::Error::msg)?, weight.parse()?))
 }
 
+pub fn change(settings: Settings, changes: &[String]) -> anyhow::Result<Settings> {
+    changes.iter().try_fold(settings, |settings, change| {
+        let (key, value) = change.split_once('=').context("write a setting as KEY=VALUE")?;
+        Ok(settings.with(key, value)?)
+    })
+}
+
 impl Workload {
     pub fn validate(&self) -> anyhow::Result<()> {
         ensure!(self.producers <= self.brokers, "each producer needs a broker of its own");
@@ -82,10 +89,12 @@ impl Workload {
     }
 
     pub fn settings(&self) -> anyhow::Result<Settings> {
-        self.set.iter().try_fold(Settings::default(), |settings, change| {
-            let (key, value) = change.split_once('=').context("write a setting as KEY=VALUE")?;
-            Ok(settings.with(key, value)?)
-        })
+        let settings = change(Settings::default().with("journal.enabled", "false")?, &self.set)?;
+        ensure!(
+            settings.to_string().contains("journal.enabled = false"),
+            "the journal is measured by `durable`"
+        );
+        Ok(settings)
     }
 
     /// Deals the levels out in proportion to their weights.

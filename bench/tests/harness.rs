@@ -37,3 +37,15 @@ fn saturating_run_commits_all_that_it_sends() {
         assert!(report["sent"] == report["committed"] && report["sent"].as_u64() > Some(0));
     }
 }
+
+#[test]
+fn durable_run_reads_its_journal_back_and_reports_a_ratio() {
+    let mut harness = Command::new(env!("CARGO_BIN_EXE_embarcadero-bench"));
+    let output = harness
+        .args(["durable", "--json", "--size=8MiB", "--rounds=1", "--set=region.size=48MiB"])
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert!(report["ratio"].as_f64() > Some(0.0));
+}

@@ -69,6 +69,12 @@ impl RingWriter {
         self.head
     }
 
+    /// The first position that is still intact.
+    #[inline]
+    pub(crate) fn oldest(&self) -> u64 {
+        self.writable - self.ring.capacity()
+    }
+
     /// Slots that can be pushed before one that is kept would be overwritten.
     #[inline]
     pub fn room(&self) -> u64 {

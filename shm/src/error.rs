@@ -13,6 +13,8 @@ pub enum Error {
     Io { action: &'static str, path: PathBuf, source: io::Error },
     #[error("cannot reserve {} in {path:?}: {} is free", ByteSize(*wanted), ByteSize(*free))]
     NoSpace { path: PathBuf, wanted: u64, free: u64 },
+    #[error("cannot fit {} in the device {path:?}, which has {}", ByteSize(*wanted), ByteSize(*size))]
+    DeviceTooSmall { path: PathBuf, wanted: u64, size: u64 },
     #[error("a region of {} is too small for {lanes} lanes, which need {}", ByteSize(*size), ByteSize(*least))]
     TooSmall { size: u64, lanes: u16, least: u64 },
     #[error(
@@ -39,6 +41,9 @@ impl Error {
             Self::Io { .. } | Self::NotARegion { .. } => return None,
             Self::NoSpace { .. } => {
                 "lower region.size, or make room (a container gets more with --shm-size)"
+            }
+            Self::DeviceTooSmall { .. } => {
+                "lower region.size, or leave it at \"auto\" for the whole device"
             }
             Self::TooSmall { .. } => "raise region.size, or lower region.lanes",
             Self::LayoutVersion { .. } => "use the same release for the server and its clients",

@@ -6,7 +6,7 @@ use crate::layout::{Layout, PAGE};
 /// The sizes of a region's parts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Geometry {
-    /// Producers that can write at once.
+    /// Producers that can write at once. Each seat keeps one of the last lanes for its own server.
     pub lanes: u16,
     /// Sequencers that can take turns.
     pub seats: u16,
@@ -21,7 +21,7 @@ pub struct Geometry {
 }
 
 impl Geometry {
-    /// The most lanes that a region can have.
+    /// The most lanes that a region can have for clients.
     pub const MAX_LANES: u16 = 1024;
     const MAX_SEATS: u16 = 16;
     const MAX_LANE_BYTES: u64 = 1 << 40;
@@ -31,8 +31,9 @@ impl Geometry {
     ///
     /// However large the region, the rings that the sequencer walks stay small enough for a
     /// last-level cache, where a store costs half of what it does in memory.
-    pub fn fit(size: u64, lanes: u16, seats: u16) -> Result<Self, Error> {
-        assert!((1..=Self::MAX_LANES).contains(&lanes) && (1..=Self::MAX_SEATS).contains(&seats));
+    pub fn fit(size: u64, clients: u16, seats: u16) -> Result<Self, Error> {
+        assert!((1..=Self::MAX_LANES).contains(&clients) && (1..=Self::MAX_SEATS).contains(&seats));
+        let lanes = clients + seats;
         let least = Self {
             lanes,
             seats,
@@ -42,7 +43,7 @@ impl Geometry {
             notice_slots: 2048,
         };
         if size < least.bytes() {
-            return Err(Error::TooSmall { size, lanes, least: least.bytes() });
+            return Err(Error::TooSmall { size, lanes: clients, least: least.bytes() });
         }
         let slots = |bytes: u64, each: u64, least: u32, most: u32| {
             1 << (bytes / each).clamp(least.into(), most.into()).ilog2()
@@ -58,6 +59,11 @@ impl Geometry {
         Ok(fitted)
     }
 
+    /// The lanes that clients can claim.
+    pub fn client_lanes(&self) -> u16 {
+        self.lanes.saturating_sub(self.seats)
+    }
+
     /// The bytes that the region needs.
     pub fn bytes(&self) -> u64 {
         Layout::of(self).words as u64 * 8
@@ -69,7 +75,7 @@ impl Geometry {
     }
 
     pub(crate) fn is_valid(&self) -> bool {
-        (1..=Self::MAX_LANES).contains(&self.lanes)
+        (1..=Self::MAX_LANES).contains(&self.client_lanes())
             && (1..=Self::MAX_SEATS).contains(&self.seats)
             && (8..=Self::MAX_LANE_BYTES).contains(&self.lane_bytes)
             && self.lane_bytes.is_multiple_of(8)

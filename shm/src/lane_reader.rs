@@ -1,7 +1,9 @@
 //! The sequencer's end of a lane. It trusts nothing that it finds there.
 
+use std::collections::VecDeque;
+
 use crate::lane::IMPOSSIBLY_FAR;
-use crate::layout::{LaneParts, Parts, lane, mailbox};
+use crate::layout::{LaneParts, Parts, lane, mailbox, seat};
 use crate::memory::{LINE, Memory};
 use crate::{LaneId, Slot};
 
@@ -19,23 +21,50 @@ pub struct LaneReader {
     payload_end: u64,
     /// The head as last observed.
     head: u64,
+    /// Headers that an earlier sequencer collected and never answered.
+    leftovers: VecDeque<Slot>,
     quarantines: u32,
     quarantined: bool,
 }
 
 impl LaneReader {
+    /// Goes on where the seat's last sequencer stopped, once its uncommitted verdicts are revoked.
     pub(crate) fn new(parts: &Parts, seat: usize, id: LaneId) -> Self {
+        let (lane, mailbox) = (parts.lane(id), parts.mailbox(seat, id));
+        let committed = parts.seat_control(seat).observe(seat::COMMITTED);
+        let [token, next, payload_end] =
+            [mailbox::QUARANTINE, mailbox::COLLECTED, mailbox::COLLECTED + 1]
+                .map(|word| mailbox.control.observe(word));
+        let (first, max_payload) =
+            (next.saturating_sub(lane.slots()), parts.geometry.max_payload());
+        lane.headers.slots(LINE, first, next, Memory::invalidate);
+        let leftovers =
+            (first..next).filter(|&it| mailbox.verdicts().read(it, committed).is_none());
+        let leftovers =
+            leftovers.map(|position| match Slot::decode(lane.headers.ring().load(position)) {
+                slot if slot.position == position as u32 && slot.len <= max_payload => slot,
+                _ => Slot { position: position as u32, payload_at: 0, len: 0, words: [0; 6] },
+            });
+        let last_token = if token == 0 { lane.control.observe(lane::REPAIRED) } else { token };
         Self {
             id,
-            lane: parts.lane(id),
-            mailbox: parts.mailbox(seat, id).control,
-            max_payload: parts.geometry.max_payload(),
-            next: 0,
-            payload_end: 0,
-            head: 0,
-            quarantines: 0,
-            quarantined: false,
+            leftovers: leftovers.collect(),
+            lane,
+            mailbox: mailbox.control,
+            max_payload,
+            next,
+            payload_end,
+            head: next,
+            quarantines: last_token as u32,
+            quarantined: token != 0,
         }
+    }
+
+    /// The headers below [`position`](Self::position) that have yet to be taken again, since an
+    /// earlier sequencer took them and died. One that has been overwritten since is all zeros.
+    #[inline]
+    pub fn leftovers(&mut self) -> &mut VecDeque<Slot> {
+        &mut self.leftovers
     }
 
     /// The lane's number.
@@ -101,14 +130,19 @@ impl LaneReader {
         let count = into.len().min(self.backlog() as usize);
         for parsed in &mut into[..count] {
             let slot = Slot::decode(headers.load(next));
+            // In either direction: a crash can part the two words of `COLLECTED`.
+            let distance =
+                slot.payload_at.wrapping_sub(payload_end).wrapping_add(IMPOSSIBLY_FAR / 2);
             let in_place = slot.position == next as u32
                 && slot.len <= max_payload
-                && slot.payload_at.wrapping_sub(payload_end) < IMPOSSIBLY_FAR;
+                && distance < IMPOSSIBLY_FAR;
             let Some(header) = parse(slot).filter(|_| in_place) else { break };
             *parsed = header;
             (next, payload_end) = (next + 1, slot.payload_at.wrapping_add(slot.len.into()));
         }
         self.payload_end = payload_end;
+        self.mailbox.store(mailbox::COLLECTED, [next, payload_end]);
+        self.mailbox.write_back(mailbox::COLLECTED, 2);
         (next - std::mem::replace(&mut self.next, next)) as usize
     }
 
@@ -118,8 +152,6 @@ impl LaneReader {
         self.head = self.next;
         self.quarantined = true;
         self.quarantines = self.quarantines.wrapping_add(1);
-        self.mailbox.store(mailbox::RESUME, [self.next, self.payload_end]);
-        self.mailbox.write_back(mailbox::RESUME, 2);
         self.mailbox.publish(mailbox::QUARANTINE, self.token());
     }
 

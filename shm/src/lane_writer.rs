@@ -365,8 +365,8 @@ impl LaneWriter {
 /// Rewrites a quarantined lane's cursors from what the sequencer remembers of it.
 fn repair(lane: &LaneParts, mailbox: &Mailbox, token: u64) {
     let control = &lane.control;
-    let head = mailbox.control.observe(mailbox::RESUME);
-    let collected = mailbox.control.observe(mailbox::RESUME + 1);
+    let head = mailbox.control.observe(mailbox::COLLECTED);
+    let collected = mailbox.control.observe(mailbox::COLLECTED + 1);
     // The last owner may have reclaimed payloads that were collected: that must not be undone.
     let claimed = control.observe(lane::RECLAIMED);
     let least = collected.saturating_sub(lane.bytes());

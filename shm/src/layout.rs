@@ -83,8 +83,9 @@ pub(crate) mod mailbox {
     // Written by the lane's collector.
     /// Not zero while the lane is quarantined.
     pub const QUARANTINE: usize = STRIDE;
-    /// The head and the payload head from which a quarantined lane goes on.
-    pub const RESUME: usize = STRIDE + 1;
+    /// The headers and the payload bytes collected. A repaired lane goes on from here, and so does
+    /// the next sequencer.
+    pub const COLLECTED: usize = STRIDE + 1;
     pub const WORDS: usize = 2 * STRIDE;
 }
 

@@ -101,6 +101,9 @@ impl Memory {
     /// Stores a cursor. Whoever observes it also sees all that was written back before.
     #[inline]
     pub fn publish(&self, at: usize, value: u64) {
+        if cfg!(debug_assertions) && !crate::crash::point() {
+            return;
+        }
         let word = &self.all()[at];
         if self.flushes() {
             cache::fence();

@@ -33,7 +33,7 @@ impl Tiny {
         };
         let parts = Parts::new(Memory::private(Layout::of(&geometry).words), geometry);
         let seat = SeatView::new(&parts, 0);
-        let sequencer = SeatWriter::new(&seat, Pins::new(&parts), None);
+        let sequencer = SeatWriter::new(&seat, None, Pins::new(&parts), None);
         Self { collector: LaneReader::new(&parts, 0, LANE), parts, seat, sequencer }
     }
 

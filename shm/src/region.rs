@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use memmap2::{Advice, MmapRaw};
 
@@ -12,13 +12,25 @@ use crate::lock::{Lock, Resource};
 use crate::memory::Memory;
 use crate::superblock::Superblock;
 use crate::{
-    Backing, Bell, Coherence, CounterBlock, Error, Geometry, Identity, LaneId, LaneReader,
-    LaneView, LaneWriter, PinWatch, Pins, ReaderPin, Seat, SeatView, SeatWriter, Site, cache,
+    Backing, Bell, Coherence, CounterBlock, DurableMark, Error, Geometry, Identity, LaneId,
+    LaneReader, LaneView, LaneWriter, PinWatch, Pins, ReaderPin, Seat, SeatView, SeatWriter, Site,
+    Tenure, cache,
 };
 
 /// A region, mapped into this process. Clones share the mapping.
 #[derive(Clone)]
 pub struct Region(Arc<Mapped>);
+
+/// Finds a [`Region`] again, without keeping its memory.
+#[derive(Clone, Default)]
+pub struct WeakRegion(Weak<Mapped>);
+
+impl WeakRegion {
+    /// The region, if anything else has it mapped.
+    pub fn upgrade(&self) -> Option<Region> {
+        self.0.upgrade().map(Region)
+    }
+}
 
 struct Mapped {
     path: PathBuf,
@@ -102,6 +114,21 @@ impl Region {
         }
     }
 
+    /// A handle that does not keep the mapping.
+    pub fn downgrade(&self) -> WeakRegion {
+        WeakRegion(Arc::downgrade(&self.0))
+    }
+
+    /// Whether it is mapped elsewhere on this host. Its memory is freed only when it is not.
+    pub fn is_shared(&self) -> bool {
+        self.is_held(Resource::Mapping)
+    }
+
+    /// Whether it is a device, or a file of this process's user. Others can write to `/dev/shm` too.
+    pub fn is_ours(&self) -> bool {
+        self.backing() == Backing::Device || backing::is_ours(self.file())
+    }
+
     /// Where the region lives.
     pub fn path(&self) -> &Path {
         &self.0.path
@@ -181,17 +208,20 @@ impl Region {
     /// It takes the one with the fewest headers so far. Short-lived publishers then spread over the
     /// whole region, which keeps as much as it can for late readers.
     pub fn claim_lane(&self) -> Result<Option<LaneWriter>, Error> {
-        let seat = self.seat().index();
-        let mut lanes: Vec<_> = self.lane_ids().collect();
+        let mut lanes: Vec<_> = (0..self.geometry().client_lanes()).map(LaneId).collect();
         lanes.sort_by_cached_key(|&lane| self.lane(lane).head());
-        for lane in lanes {
-            if let Some(lock) = self.try_lock(Resource::Lane(lane))?
-                && let Some(writer) = LaneWriter::inherit(&self.0.parts, seat, lane, Some(lock))
-            {
-                return Ok(Some(writer));
-            }
-        }
-        Ok(None)
+        lanes.into_iter().find_map(|lane| self.try_claim(lane).transpose()).transpose()
+    }
+
+    /// Claims the lane that the active seat keeps for its server.
+    pub fn claim_server_lane(&self) -> Result<Option<LaneWriter>, Error> {
+        self.try_claim(LaneId(self.geometry().client_lanes() + self.seat().index() as u16))
+    }
+
+    fn try_claim(&self, lane: LaneId) -> Result<Option<LaneWriter>, Error> {
+        let (parts, seat) = (&self.0.parts, self.seat().index());
+        let lock = self.try_lock(Resource::Lane(lane))?;
+        Ok(lock.and_then(|lock| LaneWriter::inherit(parts, seat, lane, Some(lock))))
     }
 
     /// Claims a free reader slot, if there is one.
@@ -205,22 +235,29 @@ impl Region {
         Ok(None)
     }
 
-    /// Claims a seat that has never been used.
-    pub fn claim_seat(&self, index: usize) -> Result<Seat, Error> {
+    /// Claims a seat, new or as its last sequencer left it. `journal` is the last entry on disk, if
+    /// there is a journal: nothing later is then reused before its [`DurableMark`] has passed it.
+    pub fn claim_seat(&self, index: usize, journal: Option<u64>) -> Result<Seat, Error> {
         let parts = &self.0.parts;
         let view = SeatView::new(parts, index);
-        let lock = self.try_lock(Resource::Seat(index))?.filter(|_| view.term() == 0);
+        let lock = self.try_lock(Resource::Seat(index))?;
         let lock = Arc::new(lock.ok_or_else(|| Error::InUse { path: self.path().to_owned() })?);
         let pins = Pins::new(parts);
-        let block = |block| CounterBlock {
-            words: parts.counters(index).window(block * COUNTERS_PER_BLOCK, COUNTERS_PER_BLOCK),
-            _lock: lock.clone(),
+        let block = |block| {
+            let words =
+                parts.counters(index).window(block * COUNTERS_PER_BLOCK, COUNTERS_PER_BLOCK);
+            let mut block = CounterBlock { words, _lock: lock.clone() };
+            block.publish([0; COUNTERS_PER_BLOCK]);
+            block
         };
         Ok(Seat {
-            writer: SeatWriter::new(&view, pins.clone(), Some(lock.clone())),
+            // First: it revokes what the lanes' readers must not take for verdicts.
+            writer: SeatWriter::new(&view, journal, pins.clone(), Some(lock.clone())),
             lanes: self.lane_ids().map(|lane| LaneReader::new(parts, index, lane)).collect(),
             counters: (0..COUNTER_BLOCKS).map(block).collect(),
             pins: PinWatch { region: self.clone(), pins },
+            durable: DurableMark::new(&view, lock.clone()),
+            tenure: Tenure { view, _lock: lock },
         })
     }
 

@@ -16,7 +16,7 @@ pub enum SeatState {
     Vacant,
     /// It is ordering.
     Serving,
-    /// It has committed its last entry.
+    /// It has committed its last entry, and the region is given up.
     Stopped,
 }
 
@@ -63,6 +63,7 @@ impl SeatView {
     }
 
     /// Every entry up to here is on disk.
+    #[inline]
     pub fn durable(&self) -> u64 {
         self.control.observe(seat::DURABLE)
     }
@@ -118,6 +119,45 @@ pub struct Seat {
     pub counters: Vec<CounterBlock>,
     /// For a thread that may make system calls.
     pub pins: PinWatch,
+    /// For the journal.
+    pub durable: DurableMark,
+    /// For whoever stops the others.
+    pub tenure: Tenure,
+}
+
+/// The right to say what is on disk.
+pub struct DurableMark {
+    control: Memory,
+    bells: [Bell; 2],
+    _lock: Arc<Lock>,
+}
+
+impl DurableMark {
+    pub(crate) fn new(view: &SeatView, lock: Arc<Lock>) -> Self {
+        let bells = [view.parts.progress_bell(), view.parts.work_bell()];
+        Self { control: view.control.clone(), bells, _lock: lock }
+    }
+
+    /// Publishes `durable_seq`. It wakes clients, and the GOI writer, which can then release more.
+    pub fn publish(&mut self, global_seq: u64) {
+        self.control.publish(seat::DURABLE, global_seq);
+        self.bells.iter().for_each(Bell::ring);
+    }
+}
+
+/// Keeps the seat while its agents stop. If it is just dropped, the seat is left as a crash would
+/// leave it, for the next sequencer.
+pub struct Tenure {
+    pub(crate) view: SeatView,
+    pub(crate) _lock: Arc<Lock>,
+}
+
+impl Tenure {
+    /// Tells clients that nothing more will be committed in this region.
+    pub fn stop(self) {
+        self.view.control.publish(seat::STATE, SeatState::Stopped as u64);
+        self.view.parts.progress_bell().ring();
+    }
 }
 
 /// One agent's counters.
@@ -151,6 +191,7 @@ pub struct SeatWriter {
     changed_lanes: Vec<LaneId>,
     pins: Pins,
     pinned: [u64; READER_SLOTS],
+    journaled: bool,
     released: u64,
     heartbeat: u64,
     progress: Bell,
@@ -158,14 +199,30 @@ pub struct SeatWriter {
 }
 
 impl SeatWriter {
-    pub(crate) fn new(view: &SeatView, pins: Pins, lock: Option<Arc<Lock>>) -> Self {
-        let lanes = (0..view.parts.geometry.lanes).map(|lane| Answers {
-            mailbox: view.parts.mailbox(view.index, LaneId(lane)),
-            answered: 0,
-            changed: false,
+    /// `journal` is the last entry on disk, if there is a journal. A new seat begins after it, and a
+    /// used one goes on from its last commit.
+    pub(crate) fn new(
+        view: &SeatView,
+        journal: Option<u64>,
+        pins: Pins,
+        lock: Option<Arc<Lock>>,
+    ) -> Self {
+        if let Some(durable) = journal {
+            let begun = [seat::COMMITTED, seat::RELEASED, seat::GOI_RECLAIMED];
+            let cursors = begun.into_iter().filter(|_| view.term() == 0).chain([seat::DURABLE]);
+            cursors.for_each(|cursor| view.control.publish(cursor, durable));
+        }
+        let lanes = (0..view.parts.geometry.lanes).map(|lane| {
+            let mailbox = view.parts.mailbox(view.index, LaneId(lane));
+            mailbox.revoke_after(view.committed());
+            Answers {
+                answered: mailbox.control.observe(mailbox::ANSWERED),
+                mailbox,
+                changed: false,
+            }
         });
         let mut goi = RingWriter::new(view.goi());
-        goi.keep_from(0);
+        goi.keep_from(view.released());
         Self {
             control: view.control.clone(),
             goi,
@@ -174,8 +231,9 @@ impl SeatWriter {
             lanes: lanes.collect(),
             pins,
             pinned: [0; _],
-            released: 0,
-            heartbeat: 0,
+            journaled: journal.is_some(),
+            released: view.released(),
+            heartbeat: view.heartbeat(),
             progress: view.parts.progress_bell(),
             _lock: lock,
         }
@@ -195,10 +253,15 @@ impl SeatWriter {
         self.control.publish(seat::HEARTBEAT, self.heartbeat);
     }
 
-    /// Entries that can be appended before a reliable reader must move on.
+    /// Entries that can be appended before the journal or a reliable reader must move on.
     #[inline]
     pub fn room(&self) -> u64 {
         self.goi.room()
+    }
+
+    /// The last entry appended.
+    pub fn head(&self) -> u64 {
+        self.goi.head()
     }
 
     /// Appends an entry that names no header.
@@ -256,7 +319,7 @@ impl SeatWriter {
         self.goi.has_unpublished()
     }
 
-    /// Publishes what was written, releases what no reliable reader needs, and wakes those who wait.
+    /// Publishes what was written, releases what is durable and read, and wakes those who wait.
     /// Returns whether there was anything new.
     pub fn commit(&mut self) -> bool {
         for lane in self.changed_lanes.drain(..) {
@@ -274,9 +337,15 @@ impl SeatWriter {
 
     fn release(&mut self) -> bool {
         let (mut released, mut newcomer) = (self.goi.head(), None);
+        if self.journaled {
+            released = self.control.observe(seat::DURABLE);
+        }
         for index in 0..READER_SLOTS {
             if let Some((generation, position)) = self.pins.get(index) {
-                released = released.min(position);
+                // One that is still catching up in the journal holds nobody back.
+                if !self.journaled || position >= self.goi.oldest() {
+                    released = released.min(position);
+                }
                 if self.pinned[index] != generation {
                     newcomer = Some((index, generation));
                 }
@@ -295,14 +364,6 @@ impl SeatWriter {
             self.control.publish(seat::PINNED + index, generation);
         }
         moved || newcomer.is_some()
-    }
-}
-
-impl Drop for SeatWriter {
-    /// Tells clients that nothing more will be committed.
-    fn drop(&mut self) {
-        self.control.publish(seat::STATE, SeatState::Stopped as u64);
-        self.progress.ring();
     }
 }
 

@@ -33,6 +33,18 @@ impl Mailbox {
         let memory = self.verdicts.flushes().then_some(&self.verdicts);
         Verdicts { ring: self.verdicts.ring(), memory }
     }
+
+    /// Turns each verdict that a dead sequencer wrote and never committed back into one of the lap
+    /// before. Its number is about to be given to another entry.
+    pub fn revoke_after(&self, committed: u64) {
+        self.verdicts.invalidate(0, self.verdicts.words());
+        for at in (0..self.verdicts.words()).step_by(2) {
+            let [first] = self.verdicts.load(at);
+            if first >> 8 > committed {
+                self.verdicts.publish(at, first & 0xFF ^ 1);
+            }
+        }
+    }
 }
 
 impl Verdicts<'_> {

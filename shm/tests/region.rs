@@ -26,7 +26,7 @@ fn create_in(path: &Path, coherence: Coherence) -> Result<Region, Error> {
 /// Sends payloads of random lengths through a second mapping until every ring has wrapped.
 fn wrap_every_ring(region: &Region) {
     let (mut random, client) = (fastrand::Rng::with_seed(1), Region::open(region.path()).unwrap());
-    let mut seat = region.claim_seat(0).unwrap();
+    let mut seat = region.claim_seat(0, None).unwrap();
     let mut lane = client.claim_lane().unwrap().unwrap();
     let (id, view) = (lane.id(), client.seat());
     for number in 0..3 * u64::from(region.geometry().goi_slots) {

@@ -2,27 +2,33 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
+use std::os::fd::AsFd;
 use std::path::Path;
+use std::time::Duration;
 
 use crate::client::TOO_LARGE_HELP;
-use crate::{Error, ErrorCode, Result};
+use crate::{Error, ErrorCode, Result, sys};
 
 const READ_SIZE: usize = 256 << 10;
 
 /// Opens a file, or standard input for `-`.
-pub fn open(path: &Path) -> Result<Box<dyn Read>> {
+pub fn open(path: &Path) -> Result<File> {
     if path == Path::new("-") {
-        return Ok(Box::new(io::stdin()));
+        return io::stdin()
+            .as_fd()
+            .try_clone_to_owned()
+            .map(File::from)
+            .map_err(Error::system("use standard input"));
     }
     let file = File::open(path).and_then(|file| match file.metadata()?.is_dir() {
         true => Err(ErrorKind::IsADirectory.into()),
         false => Ok(file),
     });
-    Ok(Box::new(file.map_err(Error::file("read", path))?))
+    file.map_err(Error::file("read", path))
 }
 
 pub struct Lines {
-    input: Box<dyn Read>,
+    input: File,
     /// With none, the whole input is one record.
     delimiter: Option<u8>,
     max_record: usize,
@@ -33,8 +39,13 @@ pub struct Lines {
 }
 
 impl Lines {
-    pub fn new(input: Box<dyn Read>, delimiter: Option<u8>, max_record: usize) -> Self {
+    pub fn new(input: File, delimiter: Option<u8>, max_record: usize) -> Self {
         Self { input, delimiter, max_record, buffer: Vec::new(), partial: 0, records: 0 }
+    }
+
+    /// Waits for input or its end, and says whether that has come in time.
+    pub fn is_ready_within(&self, timeout: Duration) -> bool {
+        sys::is_readable(&self.input, timeout)
     }
 
     /// Reads once, and calls `each` with the records that this completes. Says whether more may come.

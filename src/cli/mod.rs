@@ -1,20 +1,27 @@
 //! The `embarcadero` command: one file for each of its commands.
 
+mod backup;
 mod client;
 mod config;
+mod cursor;
 mod demo;
 mod lines;
 mod output;
 mod publish;
 mod read;
+mod repair;
+mod resume;
 mod serve;
 mod status;
+mod verify;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
+use crate::journal::{Directory, Disk};
 use crate::protocol::StreamId;
 use crate::{Error, ErrorCode, Log, Result};
 
@@ -30,7 +37,7 @@ struct Cli {
 enum Command {
     /// Run the whole system, with faults injected, in a temporary directory
     Demo(demo::Demo),
-    /// Run the sequencer for a directory
+    /// Run the sequencer and the journal for a directory
     Serve(serve::Serve),
     /// Publish one record for each line of a file or of standard input
     Publish(publish::Publish),
@@ -40,6 +47,14 @@ enum Command {
     Status(status::Status),
     /// Show or change the state of named clients
     Client(client::Client),
+    /// Show or change readers' saved positions
+    Cursor(cursor::Cursor),
+    /// Check every checksum and every ordering invariant of a journal
+    Verify(verify::Verify),
+    /// Show what it would cost to go on from a damaged journal, and with --yes do it
+    Repair(repair::Repair),
+    /// Copy a log, whose server may be running, into a new directory
+    Backup(backup::Backup),
     /// Print the settings in force, as TOML
     Config(config::Config),
     #[command(subcommand, hide = true)]
@@ -59,6 +74,10 @@ impl Target {
         self.dir
             .as_ref()
             .unwrap_or_else(|| wrong_usage("name the log with --dir DIR, or EMBARCADERO_DIR"))
+    }
+
+    fn disk(&self) -> Result<Arc<dyn Disk>> {
+        Ok(Arc::new(Directory::open(self.dir()).map_err(Error::file("open", self.dir()))?))
     }
 
     fn attach(&self) -> Result<Log> {
@@ -88,6 +107,10 @@ pub fn main() -> ExitCode {
         Command::Read(command) => command.run(),
         Command::Status(command) => command.run(),
         Command::Client(command) => command.run(),
+        Command::Cursor(command) => command.run(),
+        Command::Verify(command) => command.run(),
+        Command::Repair(command) => command.run(),
+        Command::Backup(command) => command.run(),
         Command::Config(command) => command.run(),
         Command::DemoPart(part) => part.run(),
     };

@@ -6,11 +6,14 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 
 use super::lines::{self, Lines};
+use super::resume::Progress;
 use super::{Target, output, require_stream, wrong_usage};
 use crate::protocol::{StreamId, StreamSeq, records};
 use crate::{Ack, Batch, Order, Publisher, Result};
 
 const BATCH_SIZE: usize = 64 << 10;
+/// How soon a failure is reported while no input comes.
+const IDLE_POLL: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum AckFlag {
@@ -31,13 +34,16 @@ pub struct Publish {
     /// 0: at most once. 2: once, in any order. 4: in order, gaps declared. 5: in order, no gaps
     #[arg(long, value_name = "0|2|4|5", default_value = "5", value_parser = order)]
     order: Order,
-    /// What counts as an acknowledgement [default: ordered, and none for Order 0]
+    /// What counts as an acknowledgement [default: durable; ordered with the journal off; none for Order 0]
     #[arg(long)]
     ack: Option<AckFlag>,
     /// The client's lasting name. Using it fences any publisher that still does
     #[arg(long, value_name = "NAME")]
     client: Option<String>,
-    /// How long to wait for a free lane, or for a server that shows no sign of life
+    /// Skip the records that this client has committed already. The input must begin with them
+    #[arg(long, requires = "client")]
+    resume: bool,
+    /// How long to wait for a free lane, or for a server that is gone or shows no sign of life
     #[arg(long, value_name = "T", default_value = "30s", value_parser = humantime::parse_duration)]
     timeout: Duration,
     /// Publish the whole input as one record
@@ -64,6 +70,9 @@ struct Summary {
     first_seq: Option<StreamSeq>,
     last_seq: Option<StreamSeq>,
     deduplicated: bool,
+    /// With --resume.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    skipped: Option<u64>,
 }
 
 impl Publish {
@@ -71,12 +80,23 @@ impl Publish {
         if self.order == Order::AtMostOnce && self.ack.is_some_and(|ack| ack != AckFlag::None) {
             wrong_usage("--order 0 has no acknowledgements, so --ack can only be none");
         }
+        if self.resume && self.order != Order::Strict {
+            wrong_usage("--resume needs Order 5, in which the log holds a prefix of the input");
+        }
         let log = self.target.attach()?;
-        log.require_server()?;
+        let policy = log.policy()?;
+        if self.resume && !policy.journal {
+            return Err(crate::client::no_journal("it keeps no checkpoints to resume from"));
+        }
         require_stream(&self.stream)?;
         // Before the session opens: a mistyped file name must not fence a running publisher.
         let input = lines::open(&self.file)?;
         let mut builder = log.publisher().order(self.order).timeout(self.timeout);
+        let (has_checkpoint, is_resumable) =
+            (self.client.is_some() && policy.journal, self.order == Order::Strict);
+        if has_checkpoint && !self.resume {
+            builder = builder.checkpoint(Progress::reset(is_resumable));
+        }
         if let Some(client) = self.client {
             builder = builder.client(client);
         }
@@ -89,15 +109,30 @@ impl Publish {
         let mut publisher = builder.open()?;
 
         let delimiter = (!self.whole).then_some(if self.null { b'\0' } else { b'\n' });
-        let (policy, mut sent) = (log.policy(), 0);
+        let progress = match self.resume {
+            true => Some(Progress::resuming(publisher.checkpoint()?)?),
+            false => (has_checkpoint && is_resumable).then(Progress::default),
+        };
+        let skipped = progress.as_ref().filter(|_| self.resume).map(Progress::skipped);
         let lines = Lines::new(input, delimiter, policy.max_record as usize);
-        let copied = copy(lines, &mut publisher, BATCH_SIZE.min(policy.max_batch()), &mut sent);
+        let mut copier = Copier {
+            publisher,
+            progress,
+            batch: Batch::new(),
+            batch_size: BATCH_SIZE.min(policy.max_batch()),
+            sent: 0,
+        };
+        let copied = copier.copy(lines);
+        let Copier { mut publisher, sent, .. } = copier;
         // Even after bad input, what came before it gets its outcome.
         let settled = publisher.settle();
         let totals = publisher.totals();
         copied.and(settled).map_err(|error| {
+            let earlier = skipped
+                .map(|count| format!(", beside the {count} of earlier runs"))
+                .unwrap_or_default();
             error.and_so(format_args!(
-                "{} of the {sent} records read were committed",
+                "{} of the {sent} records read were committed{earlier}",
                 totals.records
             ))
         })?;
@@ -106,37 +141,52 @@ impl Publish {
             return Ok(());
         }
         let (records, first_seq, last_seq) = (totals.records, totals.first_seq, totals.last_seq);
-        output::print_json(&Summary { records, first_seq, last_seq, deduplicated: false })
+        output::print_json(&Summary { records, first_seq, last_seq, deduplicated: false, skipped })
     }
 }
 
-/// Sends what each read brings at once, so that a line from a slow pipe does not wait for others.
-fn copy(
-    mut lines: Lines,
-    publisher: &mut Publisher,
+struct Copier {
+    publisher: Publisher,
+    progress: Option<Progress>,
+    batch: Batch,
     batch_size: usize,
-    read: &mut u64,
-) -> Result<()> {
-    let mut send = |batch: &mut Batch| {
-        if !batch.is_empty() {
-            publisher.send_batch(batch)?;
-            batch.clear();
-        }
-        Ok(())
-    };
-    let mut batch = Batch::new();
-    loop {
-        let more = lines.read(|record| {
-            if batch.size() + records::MAX_PREFIX + record.len() > batch_size {
-                send(&mut batch)?;
+    /// The records that it has tried to send.
+    sent: u64,
+}
+
+impl Copier {
+    /// Sends what each read brings at once, so that a line from a slow pipe does not wait for others.
+    fn copy(&mut self, mut lines: Lines) -> Result<()> {
+        loop {
+            while !lines.is_ready_within(IDLE_POLL) {
+                self.publisher.alive()?;
             }
-            batch.push(record);
-            *read += 1;
-            Ok(())
-        });
-        send(&mut batch)?;
-        if !more? {
+            let more = lines.read(|record| {
+                if self.batch.size() + records::MAX_PREFIX + record.len() > self.batch_size
+                    || self.progress.as_ref().is_some_and(|it| it.ends_skipping(&self.batch))
+                {
+                    self.send()?;
+                }
+                self.batch.push(record);
+                Ok(())
+            });
+            self.send()?;
+            if !more? {
+                return self.progress.as_ref().map_or(Ok(()), Progress::finish);
+            }
+        }
+    }
+
+    fn send(&mut self) -> Result<()> {
+        if self.batch.is_empty() {
             return Ok(());
         }
+        let is_new = self.progress.as_mut().map_or(Ok(true), |it| it.pass(&mut self.batch));
+        let sent = is_new.and_then(|is_new| {
+            self.sent += u64::from(is_new) * self.batch.len() as u64;
+            is_new.then(|| self.publisher.send_batch(&self.batch)).transpose()
+        });
+        self.batch.clear();
+        sent.map(drop)
     }
 }

@@ -1,9 +1,10 @@
-//! `serve`: runs the sequencer until it is asked to stop.
+//! `serve`: runs the sequencer and the journal until it is asked to stop.
 
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use clap::Args;
+use embarcadero_shm::Region;
 
 use super::Target;
 use super::config::SettingsFlags;
@@ -12,7 +13,7 @@ use crate::{Result, Sequencer, Settings};
 
 #[derive(Args)]
 #[command(
-    after_help = "SIGTERM or Ctrl-C commits what has been published, removes the region and exits 0.\n\n\
+    after_help = "SIGTERM or Ctrl-C commits what has been published, syncs it, removes the region and exits 0.\n\n\
     Example:\n  embarcadero serve --dir /tmp/log --set region.size=64MiB"
 )]
 pub struct Serve {
@@ -32,23 +33,29 @@ impl Serve {
             .init();
         let stop = StopSignal::install()?;
         let sequencer = Sequencer::start(dir, &settings)?;
-        tracing::info!("region: {}", describe_region(&sequencer));
+        tracing::info!("region: {}", describe_region(&sequencer.node.region));
         tracing::info!("sequencer: {}", sequencer.topology());
-        tracing::info!(
-            "serving {dir:?}; the journal is off, so the log lasts as long as this process"
-        );
-        while !stop.is_raised() {
-            sequencer.check()?;
-            std::thread::sleep(Duration::from_millis(50));
+        match sequencer.node.backend {
+            Some(backend) => {
+                let entries = sequencer.node.region.seat().committed();
+                tracing::info!(
+                    "serving {dir:?} from entry {entries}; the journal is written with {backend}"
+                );
+            }
+            None => tracing::info!(
+                "serving {dir:?}; the journal is off, so the log lasts as long as this process"
+            ),
         }
-        drop(sequencer);
+        while !stop.is_raised() && sequencer.check().is_ok() {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        sequencer.stop()?;
         tracing::info!("stopped");
         Ok(())
     }
 }
 
-pub fn describe_region(sequencer: &Sequencer) -> String {
-    let region = sequencer.log().region;
+pub fn describe_region(region: &Region) -> String {
     let (path, size, backing) = (region.path(), ByteSize(region.size()), region.backing().name());
-    format!("{path:?} ({size} of {backing}, {} lanes)", region.geometry().lanes)
+    format!("{path:?} ({size} of {backing}, {} lanes)", region.geometry().client_lanes())
 }

@@ -28,7 +28,14 @@ impl Status {
         let mut rows = vec![
             ("active", format!("{}, in term {}", status.active, status.term)),
             ("committed_seq", status.committed_seq.to_string()),
-            ("durable_seq", format!("{} (the journal is off)", status.durable_seq)),
+            (
+                "durable_seq",
+                match status.counters[Counter::DiskFull] {
+                    _ if !status.journal => format!("{} (the journal is off)", status.durable_seq),
+                    0 => status.durable_seq.to_string(),
+                    _ => format!("{} (the disk is full, and publishers wait)", status.durable_seq),
+                },
+            ),
             (
                 "region",
                 format!("{:?}, {} of {}", region.path, ByteSize(region.size), region.backing),

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::{ClientSeq, Order, SessionId};
-use crate::{Error, ErrorCode, Result, sys};
+use crate::journal::Directory;
+use crate::protocol::{Checkpoint, ClientSeq, Order, SessionId, StreamSeq};
+use crate::{Error, ErrorCode, Result};
 
 pub const SOCKET: &str = "admin.sock";
 
@@ -20,7 +21,29 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 pub enum Call {
     Settings,
     List,
-    Client { action: Action, name: String, actor: Option<String> },
+    Client {
+        action: Action,
+        name: String,
+        actor: Option<String>,
+    },
+    /// The checkpoint of this session's client.
+    Checkpoint {
+        session: SessionId,
+    },
+    Cursors,
+    /// A list of this one, or of none.
+    Cursor {
+        name: String,
+    },
+    /// A reader says in which incarnation it has seen that record.
+    SetCursor {
+        name: String,
+        position: u64,
+        seen_in: Option<u64>,
+    },
+    DeleteCursor {
+        name: String,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,7 +59,22 @@ pub enum Action {
 pub enum Reply {
     Settings(String),
     Clients(Vec<ClientInfo>),
+    Checkpoint(Option<Checkpoint>),
+    Cursors(Vec<CursorInfo>),
+    Done,
     Error(Error),
+}
+
+/// A reader's saved place.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct CursorInfo {
+    /// Its name.
+    pub name: String,
+    /// The last record that was delivered, or zero.
+    pub position: StreamSeq,
+    /// The records after that one.
+    pub lag: u64,
 }
 
 /// What the log holds of a named client.
@@ -80,9 +118,14 @@ pub enum ClientState {
     Banned,
 }
 
+pub fn connect(dir: &Path) -> std::io::Result<UnixStream> {
+    let dir = Directory::open(dir)?;
+    UnixStream::connect(dir.short_path(SOCKET))
+}
+
 pub fn call(dir: &Path, call: &Call) -> Result<Reply> {
     let exchange = || {
-        let mut socket = sys::with_short_path(dir, SOCKET, UnixStream::connect)?;
+        let mut socket = connect(dir)?;
         socket.set_read_timeout(Some(TIMEOUT))?;
         socket.write_all((serde_json::to_string(call)? + "\n").as_bytes())?;
         std::io::Result::Ok(serde_json::from_reader(BufReader::new(socket))?)

@@ -1,5 +1,6 @@
 //! A batch that a program puts together itself.
 
+use crate::protocol::Checkpoint;
 use crate::protocol::records::{self, Records};
 
 /// Records that are committed together or not at all.
@@ -14,6 +15,7 @@ use crate::protocol::records::{self, Records};
 pub struct Batch {
     pub(crate) framed: Vec<u8>,
     pub(crate) records: u32,
+    pub(crate) checkpoint: Option<Checkpoint>,
 }
 
 impl Batch {
@@ -32,10 +34,17 @@ impl Batch {
         self.records += 1;
     }
 
-    /// Removes the records and keeps the memory.
+    /// Adds 16 bytes of the publisher's own, such as its place in its input. They are committed with
+    /// the batch, and the client's next run gets them from
+    /// [`Publisher::checkpoint`](crate::Publisher::checkpoint).
+    pub fn set_checkpoint(&mut self, checkpoint: [u8; 16]) {
+        self.checkpoint = Some(checkpoint);
+    }
+
+    /// Removes the records and the checkpoint, and keeps the memory.
     pub fn clear(&mut self) {
         self.framed.clear();
-        self.records = 0;
+        (self.records, self.checkpoint) = (0, None);
     }
 
     /// The number of records.

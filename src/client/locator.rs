@@ -1,71 +1,94 @@
-//! The file in a data directory that says where the log's region is.
+//! The file in a data directory that says where the log's region is, and what became of the
+//! regions before it.
 
-use std::fs;
-use std::io::ErrorKind;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use embarcadero_shm::Identity;
+use embarcadero_shm::{Identity, Region};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result};
+use crate::journal::Disk;
+use crate::journal::envelope::Envelope;
+use crate::{Error, Result, sys};
 
-pub const FILE: &str = "region.json";
-const VERSION: u32 = 1;
+const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCLOC", version: 1 };
+/// A client that sleeps through more restarts than this cannot tell what has survived them.
+const LINEAGE: usize = 64;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Locator {
-    version: u32,
     pub path: PathBuf,
     log: u128,
-    incarnation: u64,
+    /// Whether the log has a journal.
+    pub journal: bool,
+    /// The latest incarnations, oldest first, each with the last entry that it took over.
+    lineage: Vec<(u64, u64)>,
     /// The device and inode of the directory that this was written in. A copy has others.
     home: (u64, u64),
+    /// A region in a file or on a device is still there after a power cut, but only in part.
+    boot: String,
 }
 
-#[derive(Deserialize)]
-struct Versioned {
-    version: u32,
-}
-
-fn home(dir: &Path) -> Result<(u64, u64)> {
-    fs::metadata(dir).map(|it| (it.dev(), it.ino())).map_err(Error::file("examine", dir))
+fn home(disk: &dyn Disk) -> Result<(u64, u64)> {
+    disk.identity().map_err(Error::file("examine", disk.location()))
 }
 
 impl Locator {
-    /// The directory's region, if it has one. A copied directory has none, whatever its file says.
-    pub fn read(dir: &Path) -> Result<Option<Self>> {
-        let file = dir.join(FILE);
-        let text = match fs::read(&file) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            text => text.map_err(Error::file("read", &file))?,
-        };
-        let damaged = |error| {
-            Error::file("understand", &file)(error).with_help("if no server is running, remove it")
-        };
-        let Versioned { version } = serde_json::from_slice(&text).map_err(damaged)?;
-        if version != VERSION {
-            let why = format!("it has format version {version}, and this build reads {VERSION}");
-            return Err(Error::file("understand", &file)(why).with_help("use a later release"));
-        }
-        let locator: Self = serde_json::from_slice(&text).map_err(damaged)?;
-        Ok((locator.home == home(dir)?).then_some(locator))
+    pub const FILE: &str = "region";
+    pub const SPARE: &str = "region.spare";
+
+    /// The directory's own. A copied directory has none, whatever its file says.
+    pub fn read(disk: &dyn Disk) -> Result<Option<Self>> {
+        let home = home(disk)?;
+        Ok(ENVELOPE.read::<Self>(disk, Self::FILE)?.filter(|locator| locator.home == home))
     }
 
-    /// Replaces the file in one step.
-    pub fn write(dir: &Path, path: &Path, Identity { log, incarnation }: Identity) -> Result<()> {
-        let locator =
-            Self { version: VERSION, path: path.into(), log, incarnation, home: home(dir)? };
-        let (draft, file) = (dir.join("region.json.new"), dir.join(FILE));
-        let text = serde_json::to_string(&locator).map_err(Error::file("record", path))?;
-        // Synced, so that a power cut cannot leave an empty file that stops the next start.
-        fs::write(&draft, text + "\n")
-            .and_then(|()| fs::File::open(&draft)?.sync_all())
-            .and_then(|()| fs::rename(&draft, &file))
-            .map_err(Error::file("write", &file))
+    /// One for a region that has yet to be placed, which takes over the entries up to `base`.
+    pub fn new(
+        disk: &dyn Disk,
+        identity: Identity,
+        base: Option<u64>,
+        before: Option<&Self>,
+    ) -> Result<Self> {
+        let earlier = before.filter(|it| it.log == identity.log).map_or(&[][..], |it| &it.lineage);
+        let latest = [(identity.incarnation, base.unwrap_or(0))];
+        Ok(Self {
+            path: PathBuf::new(),
+            log: identity.log,
+            journal: base.is_some(),
+            lineage: [&earlier[earlier.len().saturating_sub(LINEAGE - 1)..], &latest].concat(),
+            home: home(disk)?,
+            boot: sys::boot_id().into(),
+        })
+    }
+
+    /// Replaces the file, durably.
+    pub fn write(&self, disk: &dyn Disk) -> Result<()> {
+        if self.path.to_str().is_none() {
+            return Err(Error::invalid(format!("the region's path {:?} is not UTF-8", self.path)));
+        }
+        disk.replace(Self::FILE, Self::SPARE, &ENVELOPE.seal(self))
     }
 
     pub fn identity(&self) -> Identity {
-        Identity { log: self.log, incarnation: self.incarnation }
+        Identity { log: self.log, incarnation: self.lineage.last().map_or(0, |latest| latest.0) }
+    }
+
+    /// The last entry of an earlier incarnation that is still in the log, if that is known.
+    pub fn survivor_of(&self, incarnation: u64) -> Option<u64> {
+        let later = self.lineage.iter().filter(|it| it.0 > incarnation);
+        later.map(|it| it.1).min().filter(|_| self.lineage[0].0 <= incarnation + 1)
+    }
+
+    /// The region, if it is still there and a sequencer has started in it.
+    pub fn open(&self) -> Result<Option<Region>> {
+        if self.boot != sys::boot_id() {
+            return Ok(None);
+        }
+        let region = match Region::open(&self.path) {
+            Err(embarcadero_shm::Error::NotARegion { .. }) => return Ok(None),
+            Err(_) if matches!(self.path.try_exists(), Ok(false)) => return Ok(None),
+            region => region.map_err(Error::region)?,
+        };
+        Ok((region.identity() == self.identity() && region.seat().term() > 0).then_some(region))
     }
 }

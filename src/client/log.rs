@@ -1,22 +1,26 @@
 //! A handle on one log, from which publishers and readers are made.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use embarcadero_shm::{Region, SeatState};
+use embarcadero_shm::{Region, WeakRegion};
 
 use super::admin::{self, Action, Call, Reply};
 use super::locator::Locator;
-use super::watch::Outage;
-use super::{ClientInfo, PublisherBuilder, ReaderBuilder, Status};
+use super::watch::{CHECK_EVERY, Outage, Stopwatch};
+use super::{ClientInfo, CursorInfo, PublisherBuilder, ReaderBuilder, Status};
+use crate::journal::{Directory, Disk, Manifest};
 use crate::protocol::{Policy, Tick};
-use crate::sys::Idler;
 use crate::{Error, ErrorCode, Result};
 
+/// How long a new client waits for a server that is starting.
+const START_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long [`Log::status`] waits for a heartbeat.
 const PULSE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// A log on this host, reached through shared memory. Clones are cheap.
+/// A log on this host, reached through shared memory. It stays good across restarts of the server.
+/// Clones are cheap.
 ///
 /// ```
 /// # let dir = tempfile::tempdir()?;
@@ -33,40 +37,34 @@ const PULSE_TIMEOUT: Duration = Duration::from_secs(2);
 /// ```
 #[derive(Clone)]
 pub struct Log {
-    dir: PathBuf,
-    pub(crate) region: Region,
+    pub(crate) disk: Arc<dyn Disk>,
+    pub(crate) stopwatch: Stopwatch,
+    /// The region that was last found. Only publishers and readers keep it mapped.
+    mapped: Arc<Mutex<WeakRegion>>,
 }
 
 impl Log {
-    /// Attaches to the log whose data directory this is. What a crashed server left in its region
-    /// can still be read.
+    /// Attaches to the log whose data directory this is. It can be read while no server runs.
     pub fn attach(dir: impl AsRef<Path>) -> Result<Self> {
         let dir = dir.as_ref();
-        let no_server = |why: &str| {
-            Error::new(ErrorCode::NoServer, format!("no server is serving {dir:?}{why}"))
-                .with_help(format!("start one with `embarcadero serve --dir {dir:?}`"))
-        };
-        let locator = Locator::read(dir)?.ok_or_else(|| no_server(""))?;
-        let region = match Region::open(&locator.path) {
-            Err(embarcadero_shm::Error::NotARegion { why, .. }) => {
-                return Err(no_server(&format!(
-                    ": its region {:?} is not ready: {why}",
-                    locator.path
-                )));
+        let log = match Directory::open(dir) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+                return Err(no_server(dir));
             }
-            Err(_) if matches!(locator.path.try_exists(), Ok(false)) => {
-                return Err(no_server(&format!(": its region {:?} is gone", locator.path)));
+            opened => {
+                Self::on(Arc::new(opened.map_err(Error::file("open", dir))?), Stopwatch::real())
             }
-            region => region.map_err(Error::region)?,
         };
-        if region.identity() != locator.identity() || region.seat().state() == SeatState::Vacant {
-            return Err(no_server(""));
+        if log.locate()?.is_none() && Manifest::read(&*log.disk)?.is_none() {
+            log.served_region()?;
         }
-        Self::new(dir, region)
+        Ok(log)
     }
 
-    pub(crate) fn new(dir: &Path, region: Region) -> Result<Self> {
-        Ok(Self { dir: std::path::absolute(dir).map_err(Error::file("resolve", dir))?, region })
+    /// A log on any disk and any clock, for the simulator.
+    #[doc(hidden)]
+    pub fn on(disk: Arc<dyn Disk>, stopwatch: Stopwatch) -> Self {
+        Self { disk, stopwatch, mapped: Arc::default() }
     }
 
     /// Begins to describe a publisher.
@@ -81,17 +79,18 @@ impl Log {
 
     /// The log's state. It fails unless a sequencer is serving, and shows so with a heartbeat.
     pub fn status(&self) -> Result<Status> {
-        let (seat, since) = (self.region.seat(), Instant::now());
+        let region = self.served_region()?;
+        let (seat, since) = (region.seat(), Instant::now());
         let heartbeat = seat.heartbeat();
         while seat.heartbeat() == heartbeat {
-            self.require_server()?;
+            Outage::require_none(&region)?;
             if since.elapsed() > PULSE_TIMEOUT {
                 return Err(Outage::Frozen(PULSE_TIMEOUT).error());
             }
-            self.region.work_bell().ring();
+            region.work_bell().ring();
             std::thread::sleep(Tick::EPOCH);
         }
-        Ok(Status::of(&self.region))
+        Ok(Status::of(&region))
     }
 
     /// Every named client, by name.
@@ -126,6 +125,28 @@ impl Log {
         }
     }
 
+    /// Every named cursor, by name.
+    pub fn cursors(&self) -> Result<Vec<CursorInfo>> {
+        self.ask_about_cursors(&Call::Cursors)
+    }
+
+    /// Creates or moves a cursor, durably. A reader that uses it starts after the record `position`.
+    pub fn set_cursor(&self, name: &str, position: u64) -> Result<()> {
+        self.call(&Call::SetCursor { name: name.into(), position, seen_in: None }).map(drop)
+    }
+
+    /// Forgets a cursor.
+    pub fn delete_cursor(&self, name: &str) -> Result<()> {
+        self.call(&Call::DeleteCursor { name: name.into() }).map(drop)
+    }
+
+    pub(super) fn ask_about_cursors(&self, call: &Call) -> Result<Vec<CursorInfo>> {
+        match self.call(call)? {
+            Reply::Cursors(cursors) => Ok(cursors),
+            _ => Err(unexpected_reply()),
+        }
+    }
+
     /// The server's settings, as TOML.
     pub(crate) fn settings(&self) -> Result<String> {
         match self.call(&Call::Settings)? {
@@ -134,37 +155,76 @@ impl Log {
         }
     }
 
-    fn call(&self, call: &Call) -> Result<Reply> {
-        self.require_server()?;
-        admin::call(&self.dir, call)
+    pub(super) fn call(&self, call: &Call) -> Result<Reply> {
+        self.served_region()?;
+        admin::call(self.disk.location(), call)
     }
 
-    pub(crate) fn require_server(&self) -> Result<()> {
-        Outage::of(&self.region).map_or(Ok(()), |outage| Err(outage.error()))
+    /// Spares later clients a mapping of their own, while this one lasts.
+    pub(crate) fn remember(&self, region: &Region) {
+        *self.mapped.lock().unwrap_or_else(PoisonError::into_inner) = region.downgrade();
     }
 
-    pub(crate) fn policy(&self) -> Policy {
-        Policy::decode(self.region.seat().policy())
+    /// The log's region, if it has one. Its server may have died.
+    pub(crate) fn locate(&self) -> Result<Option<(Locator, Region)>> {
+        let Some(locator) = Locator::read(&*self.disk)? else { return Ok(None) };
+        let mapped = self.mapped.lock().unwrap_or_else(PoisonError::into_inner).upgrade();
+        let region = match mapped.filter(|it| it.identity() == locator.identity()) {
+            None => locator.open()?.inspect(|region| self.remember(region)),
+            found => found,
+        };
+        Ok(region.map(|region| (locator, region)))
     }
 
-    /// Waits for the sequencer's progress.
-    pub(crate) fn idler(&self) -> Idler {
-        Idler::new(self.region.progress_bell(), self.policy().spin_only)
+    pub(crate) fn region(&self) -> Result<Region> {
+        self.locate()?.map(|(_, region)| region).ok_or_else(|| no_server(self.disk.location()))
+    }
+
+    /// A server listens before it recovers the log, so one that is starting can be waited for.
+    pub(crate) fn served_region(&self) -> Result<Region> {
+        let (dir, since) = (self.disk.location(), Instant::now());
+        loop {
+            match self.region().and_then(|region| Outage::require_none(&region).map(|()| region)) {
+                Err(error)
+                    if error.code() == ErrorCode::NoServer && admin::connect(dir).is_ok() =>
+                {
+                    if since.elapsed() > START_TIMEOUT {
+                        let why = format!(
+                            "the server of {dir:?} is still starting, or its region has been deleted"
+                        );
+                        return Err(Error::new(ErrorCode::NoServer, why)
+                            .with_help("see what it has logged"));
+                    }
+                    std::thread::sleep(CHECK_EVERY);
+                }
+                found => return found,
+            }
+        }
+    }
+
+    /// What the server that is serving asks of its clients.
+    pub(crate) fn policy(&self) -> Result<Policy> {
+        Ok(Policy::of(&self.served_region()?))
     }
 }
 
 impl std::fmt::Debug for Log {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Log").field("dir", &self.dir).finish_non_exhaustive()
+        f.debug_struct("Log").field("dir", &self.disk.location()).finish_non_exhaustive()
     }
 }
 
-fn unexpected_reply() -> Error {
+pub(super) fn no_server(dir: &Path) -> Error {
+    Error::new(ErrorCode::NoServer, format!("no server is serving {dir:?}"))
+        .with_help(format!("start one with `embarcadero serve --dir {dir:?}`"))
+}
+
+pub(super) fn unexpected_reply() -> Error {
     Error::new(ErrorCode::System, "the server's answer does not fit the question")
 }
 
-/// The answer to whoever asks for `durable`.
-pub(crate) fn no_journal() -> Error {
-    Error::invalid("this server has no journal, so nothing becomes durable")
-        .with_help("ask for `ordered`")
+/// The answer to whoever asks for something that needs the journal.
+pub(crate) fn no_journal(consequence: &str) -> Error {
+    Error::invalid(format!("this server has no journal, so {consequence}"))
+        .with_help("do without, or serve with journal.enabled=true")
 }

@@ -2,7 +2,7 @@
 
 pub mod admin;
 mod batch;
-mod cursor;
+mod goi;
 pub mod locator;
 mod log;
 pub mod outbox;
@@ -11,13 +11,14 @@ mod reader;
 mod status;
 mod watch;
 
-pub use admin::{ClientInfo, ClientState};
+pub use admin::{ClientInfo, ClientState, CursorInfo};
 pub use batch::Batch;
-pub use cursor::Cursor;
+pub use goi::GoiCursor;
 pub use log::Log;
 pub(crate) use log::no_journal;
 pub use outbox::{BatchId, Outcome};
 pub(crate) use publisher::TOO_LARGE_HELP;
-pub use publisher::{Ack, Claim, Fate, Publisher, PublisherBuilder, Report, Totals};
-pub use reader::{Delivery, Event, EventKind, Item, Reader, ReaderBuilder, Record};
+pub use publisher::{Ack, Claim, Core, Fate, Publisher, PublisherBuilder, Report, Totals};
+pub use reader::{Delivery, Event, EventKind, Item, Level, Reader, ReaderBuilder, Record};
 pub use status::Status;
+pub use watch::Stopwatch;

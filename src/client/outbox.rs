@@ -44,6 +44,8 @@ pub enum Outcome {
 pub struct Rules {
     /// Its order level.
     pub order: Order,
+    /// Whether its client has a name.
+    pub is_named: bool,
     /// The most batches from the first without an outcome on.
     pub window: u16,
     /// The most bytes in them. One batch may always be sent.
@@ -83,6 +85,8 @@ enum State {
     GivenUp {
         told: bool,
     },
+    /// The cannot-retry came before its turn, and is repeated then.
+    Premature,
     Settled(Outcome),
 }
 
@@ -100,6 +104,8 @@ pub struct Outbox<B> {
     rules: Rules,
     session: Option<SessionId>,
     end: Option<Refusal>,
+    /// The sequencer that knew the session is gone, and the next has yet to take it up.
+    suspended: bool,
     /// The id of `slots[0]`, and of the batch before the session's first.
     first: u64,
     base: u64,
@@ -118,6 +124,7 @@ impl<B> Outbox<B> {
             rules,
             session: None,
             end: None,
+            suspended: false,
             first: 1,
             base: 0,
             slots: VecDeque::new(),
@@ -142,7 +149,40 @@ impl<B> Outbox<B> {
     /// A session has been opened. What is retained becomes its first batches.
     pub fn opened(&mut self, session: SessionId) {
         (self.session, self.base) = (Some(session), self.first - 1);
+        self.send_all_again();
+    }
+
+    /// No copy that is on its way will arrive. Nothing is sent until the session has been
+    /// [`resumed`](Self::resumed), or another [`opened`](Self::opened).
+    pub fn suspend(&mut self) {
+        self.suspended = true;
+    }
+
+    /// Whether the session waits to be resumed.
+    pub fn is_suspended(&self) -> bool {
+        self.suspended
+    }
+
+    /// Takes in the verdict on a resume. The session `is_broken` if it has lost outcomes.
+    pub fn resumed(&mut self, verdict: Verdict, is_broken: bool) {
+        match verdict {
+            Verdict::Refused(_, last) if is_broken => {
+                self.close(Refusal::Ended(EndCause::Invalidated), last)
+            }
+            Verdict::Refused(refusal, last) => self.refused(self.first, refusal, last),
+            _ => self.send_all_again(),
+        }
+    }
+
+    fn send_all_again(&mut self) {
+        self.suspended = false;
+        self.errands.clear();
         self.ids().for_each(|id| self.want(id, State::Wanted));
+    }
+
+    /// The bodies of all the batches that are retained.
+    pub fn bodies(&mut self) -> impl Iterator<Item = &mut B> {
+        self.slots.iter_mut().map(|slot| &mut slot.body)
     }
 
     /// The id that the next batch will have.
@@ -165,6 +205,7 @@ impl<B> Outbox<B> {
     /// Whether a new batch may be sent. While older ones wait to go again, it would only be returned.
     pub fn has_room(&self, bytes: usize) -> bool {
         self.session.is_some()
+            && !self.suspended
             && self.returned == 0
             && self.errands.is_empty()
             && self.slots.len() < self.rules.window.into()
@@ -186,7 +227,7 @@ impl<B> Outbox<B> {
 
     /// What to send next. It stays the same until it is reported [`sent`](Self::sent).
     pub fn errand(&mut self) -> Option<Errand> {
-        self.session?;
+        self.session.filter(|_| !self.suspended)?;
         while let Some(&id) = self.errands.front() {
             match self.slot(id).map(|slot| slot.state) {
                 Some(State::Wanted) => return Some(Errand::Resend(BatchId(id))),
@@ -237,6 +278,9 @@ impl<B> Outbox<B> {
                 }
             }
             Verdict::Refused(refusal, last) => self.refused(id, refusal, last),
+            Verdict::Noted if state == (State::GivenUp { told: true }) => {
+                self.set(id, State::Premature)
+            }
             Verdict::Pending | Verdict::Noted | Verdict::Opened(_) => {}
         }
     }
@@ -249,10 +293,14 @@ impl<B> Outbox<B> {
                     self.close(refusal, last);
                 }
             }
-            // The session went idle and expired. If none of these batches was in doubt, another
-            // session can carry them all.
+            // A name outlives its session's expiry, so this one has been deleted.
+            Refusal::UnknownSession if self.rules.is_named => {
+                self.close(Refusal::Ended(EndCause::Deleted), last)
+            }
+            // The session went idle and expired. Another can carry the batches that have no
+            // outcome, unless a later one has.
             Refusal::UnknownSession | Refusal::Ended(EndCause::Expired)
-                if self.ids().all(|id| self.unsettled(id).is_some()) =>
+                if self.ids().is_sorted_by_key(|id| self.unsettled(id).is_some()) =>
             {
                 self.session = None;
             }
@@ -289,6 +337,9 @@ impl<B> Outbox<B> {
 
     /// Looks at the timers, and at whether the returned batches' turn has come.
     pub fn tick(&mut self, now: Tick) {
+        if self.unsettled(self.first) == Some(State::Premature) {
+            self.miss(self.first);
+        }
         let their_turn = self.returned > 0
             && self.ids().find_map(|id| self.unsettled(id)) == Some(State::Returned);
         if !their_turn && self.next_due.is_none_or(|due| now < due) {
@@ -343,7 +394,7 @@ impl<B> Outbox<B> {
         let Some(slot) = self.slot(id) else { return };
         let state = match slot.state {
             State::Sent(Handover::Uncertain) if slot.misses < resends => State::Wanted,
-            State::Sent(Handover::Uncertain) | State::GivenUp { told: true } => {
+            State::Sent(Handover::Uncertain) | State::GivenUp { told: true } | State::Premature => {
                 State::GivenUp { told: false }
             }
             State::Returned => return self.want(id, State::Wanted),

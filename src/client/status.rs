@@ -23,6 +23,7 @@ pub struct Status {
     pub active: String,
     /// The most bytes in one record.
     pub max_record: u32,
+    pub(crate) journal: bool,
     pub(crate) log: String,
     pub(crate) incarnation: u64,
     pub(crate) region: RegionStatus,
@@ -60,13 +61,16 @@ impl Status {
     pub(crate) fn of(region: &Region) -> Self {
         let (seat, geometry, readers) =
             (region.seat(), region.geometry(), region.reliable_readers());
-        let committed = seat.committed();
+        // In this order, `durable_seq` is never ahead.
+        let (durable, committed, policy) = (seat.durable(), seat.committed(), Policy::of(region));
+        let client_lanes = region.lane_ids().take(geometry.client_lanes().into());
         Self {
             committed_seq: GlobalSeq(committed),
-            durable_seq: GlobalSeq(seat.durable()),
+            durable_seq: GlobalSeq(durable),
             term: seat.term(),
             active: LONE_MEMBER.into(),
-            max_record: Policy::decode(seat.policy()).max_record,
+            max_record: policy.max_record,
+            journal: policy.journal,
             log: format!("{:032x}", region.identity().log),
             incarnation: region.identity().incarnation,
             region: RegionStatus {
@@ -77,8 +81,8 @@ impl Status {
                     Coherence::Coherent => "coherent",
                     Coherence::Flush => "flush",
                 },
-                lanes: geometry.lanes,
-                lanes_in_use: region.lane_ids().filter(|&lane| region.is_owned(lane)).count(),
+                lanes: geometry.client_lanes(),
+                lanes_in_use: client_lanes.filter(|&lane| region.is_owned(lane)).count(),
                 lanes_quarantined: region.lane_ids().filter(|&it| seat.is_quarantined(it)).count(),
                 lane_bytes: geometry.lane_bytes,
                 lane_slots: geometry.lane_slots,

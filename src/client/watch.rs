@@ -1,15 +1,44 @@
-//! Telling a slow sequencer from one that has stopped, died or frozen.
+//! Following the sequencer: telling a slow one from one that has stopped, died or frozen, and
+//! finding the one that comes after it.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use embarcadero_shm::{Region, SeatState, SeatView};
+use embarcadero_shm::{Bell, Identity, Region, SeatState};
 
-use crate::{Error, ErrorCode};
+use super::Log;
+use crate::protocol::{Policy, Tick};
+use crate::{Error, ErrorCode, Result};
 
 /// How often a waiting client looks at the sequencer's health. A look is a system call.
 pub const CHECK_EVERY: Duration = Duration::from_millis(50);
 /// How long a client waits for a sequencer that shows no sign of life, unless it is told otherwise.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// A client's clock.
+#[derive(Clone)]
+pub enum Stopwatch {
+    /// The time since this.
+    Real(Instant),
+    /// Nanoseconds that the simulator sets.
+    Virtual(Arc<AtomicU64>),
+}
+
+impl Stopwatch {
+    pub(crate) fn real() -> Self {
+        Self::Real(Instant::now())
+    }
+
+    #[inline]
+    pub(crate) fn now(&self) -> Tick {
+        match self {
+            Self::Real(started) => Tick(0) + started.elapsed(),
+            Self::Virtual(nanoseconds) => Tick(nanoseconds.load(Relaxed)),
+        }
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outage {
@@ -20,14 +49,17 @@ pub enum Outage {
 }
 
 impl Outage {
-    /// Whether the sequencer has committed its last entry.
-    pub fn of(region: &Region) -> Option<Self> {
+    fn of(region: &Region) -> Option<Self> {
         // The lock first: a clean stop writes its state before it lets go.
         let served = region.is_served();
         match region.seat().state() {
             SeatState::Stopped => Some(Self::Stopped),
             _ => (!served).then_some(Self::Died),
         }
+    }
+
+    pub fn require_none(region: &Region) -> Result<()> {
+        Self::of(region).map_or(Ok(()), |outage| Err(outage.error()))
     }
 
     pub fn error(self) -> Error {
@@ -43,45 +75,131 @@ impl Outage {
     }
 }
 
-const RESTART: &str = "start it with `embarcadero serve`; with the journal off it begins a new log";
+const RESTART: &str = "start it with `embarcadero serve`";
+
+/// What a client must do something about.
+pub enum News {
+    /// The server has stopped with all that it committed on disk. The client lets go of the region,
+    /// whose memory the next server needs.
+    Left,
+    /// The log is served from this region now, and has kept the entries up to `survivor`, if that
+    /// is known. It is told again until the client [`follow`](Watch::follow)s.
+    Moved { region: Region, survivor: Option<u64> },
+    /// The client gives up. If that `is_final`, nothing will be committed beyond what it can see.
+    Failed { error: Error, is_final: bool },
+}
 
 pub struct Watch {
-    region: Region,
-    seat: SeatView,
+    log: Log,
+    identity: Identity,
+    journal: bool,
+    region: Option<Region>,
     timeout: Duration,
     heartbeat: u64,
-    checked_at: Instant,
+    checked_at: Tick,
     silent_for: Duration,
 }
 
 impl Watch {
-    pub fn new(region: &Region, timeout: Duration) -> Self {
-        let seat = region.seat();
+    /// Watches for a server to start on a journal.
+    pub fn without_region(log: &Log, identity: Identity, timeout: Duration) -> Self {
+        let (log, checked_at, silent_for) = (log.clone(), log.stopwatch.now(), Duration::ZERO);
         Self {
-            region: region.clone(),
-            heartbeat: seat.heartbeat(),
-            seat,
+            log,
+            identity,
+            journal: true,
+            region: None,
             timeout,
-            checked_at: Instant::now(),
-            silent_for: Duration::ZERO,
+            heartbeat: 0,
+            checked_at,
+            silent_for,
         }
     }
 
-    /// Cheap enough to call after every wake-up.
-    pub fn check(&mut self) -> Option<Outage> {
-        let elapsed = self.checked_at.elapsed();
-        if elapsed < CHECK_EVERY && self.seat.state() != SeatState::Stopped {
+    pub fn new(log: &Log, region: &Region, timeout: Duration) -> Self {
+        let mut watch = Self::without_region(log, region.identity(), timeout);
+        watch.follow(region);
+        watch
+    }
+
+    pub fn follow(&mut self, region: &Region) {
+        (self.identity, self.journal) = (region.identity(), Policy::of(region).journal);
+        (self.heartbeat, self.silent_for) = (region.seat().heartbeat(), Duration::ZERO);
+        self.region = Some(region.clone());
+    }
+
+    /// For a client that has failed, and checks no more.
+    pub fn let_go(&mut self) {
+        self.region = None;
+    }
+
+    pub fn log(&self) -> &Log {
+        &self.log
+    }
+
+    pub fn incarnation(&self) -> u64 {
+        self.identity.incarnation
+    }
+
+    /// Whether the region that the client is in has a server, which may be paused.
+    pub fn is_served(&self) -> bool {
+        self.region.as_ref().is_some_and(|region| Outage::of(region).is_none())
+    }
+
+    /// Rings when the sequencer makes progress. It keeps the region mapped, so it is for one wait.
+    pub fn bell(&self) -> Bell {
+        self.region.as_ref().map_or_else(Bell::private, Region::progress_bell)
+    }
+
+    /// Cheap enough to call after every wake-up. The timeout runs only while the client `is_waiting`.
+    pub fn check(&mut self, is_waiting: bool) -> Option<News> {
+        let now = self.log.stopwatch.now();
+        let (elapsed, seat) = (now.since(self.checked_at), self.region.as_ref().map(Region::seat));
+        if elapsed < CHECK_EVERY && seat.as_ref().is_none_or(|it| it.state() != SeatState::Stopped)
+        {
             return None;
         }
-        self.checked_at += elapsed;
-        let heartbeat = self.seat.heartbeat();
-        if std::mem::replace(&mut self.heartbeat, heartbeat) == heartbeat {
+        self.checked_at = now;
+        let heartbeat = seat.map_or(self.heartbeat, |seat| seat.heartbeat());
+        if std::mem::replace(&mut self.heartbeat, heartbeat) == heartbeat && is_waiting {
             // If this process was paused too, that time is not held against the sequencer.
             self.silent_for += elapsed.min(4 * CHECK_EVERY);
         } else {
             self.silent_for = Duration::ZERO;
         }
-        Outage::of(&self.region)
-            .or((self.silent_for > self.timeout).then_some(Outage::Frozen(self.timeout)))
+
+        let is_overdue = self.silent_for > self.timeout;
+        match self.region.as_ref().map_or(Some(Outage::Stopped), Outage::of) {
+            None => is_overdue.then(|| self.failed(Outage::Frozen(self.timeout).error())),
+            Some(outage) if !self.journal => {
+                Some(News::Failed { error: outage.error(), is_final: true })
+            }
+            Some(Outage::Stopped) if self.region.take().is_some() => Some(News::Left),
+            Some(outage) if is_overdue => {
+                let wait = format_args!("none has taken its place in {:?}", self.timeout);
+                Some(self.failed(outage.error().and_so(wait)))
+            }
+            Some(_) => self.successor(),
+        }
+    }
+
+    fn failed(&self, error: Error) -> News {
+        News::Failed { error, is_final: self.region.is_none() }
+    }
+
+    /// A server that adopts our region is not news: its heartbeat just goes on.
+    fn successor(&self) -> Option<News> {
+        // What cannot be read in the middle of a start is read again at the next check.
+        let (locator, region) = self.log.locate().ok()??;
+        let identity = locator.identity();
+        if identity.log != self.identity.log {
+            return Some(
+                self.failed(Error::new(ErrorCode::NoServer, "the directory holds another log now")),
+            );
+        }
+        (identity.incarnation > self.identity.incarnation).then(|| News::Moved {
+            region,
+            survivor: locator.survivor_of(self.identity.incarnation),
+        })
     }
 }

@@ -6,6 +6,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::agents::{Ask, Desk};
+use super::clerk::Clerk;
 use super::clock::Clock;
 use crate::client::admin::{Action, Call, ClientInfo, ClientState, Reply};
 use crate::protocol::{EndCause, Order, Origin, Tick};
@@ -19,6 +20,8 @@ const SEQUENCER_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Admin {
     pub desk: Mutex<Desk>,
+    /// None, with the journal off.
+    pub clerk: Option<Clerk>,
     pub clock: Clock,
     pub settings: String,
 }
@@ -50,7 +53,19 @@ impl Admin {
     fn answer(&self, call: Call) -> Result<Reply> {
         let now = self.clock.now().tick;
         let shards = self.desk.lock().unwrap_or_else(PoisonError::into_inner).shards();
+        let clerk = || {
+            self.clerk
+                .as_ref()
+                .ok_or_else(|| crate::client::no_journal("it keeps no cursors or checkpoints"))
+        };
         match call {
+            Call::Checkpoint { session } => Ok(clerk()?.checkpoint(session)),
+            Call::Cursors => clerk()?.cursors(None),
+            Call::Cursor { name } => clerk()?.cursors(Some(&name)),
+            Call::SetCursor { name, position, seen_in } => {
+                clerk()?.set_cursor(name, position, seen_in)
+            }
+            Call::DeleteCursor { name } => clerk()?.delete_cursor(name),
             Call::Settings => Ok(Reply::Settings(self.settings.clone())),
             Call::List => {
                 let mut clients = Vec::new();

@@ -1,96 +1,94 @@
-//! A server's hold on its data directory and its region, and the cleaning up of both.
+//! A data directory's region: finding the one that the last server left, placing a new one, and
+//! clearing one away.
 
-use std::fs::{self, File, Permissions, TryLockError};
-use std::os::unix::fs::PermissionsExt;
-use std::os::unix::net::UnixListener;
-use std::path::{Path, PathBuf};
-
-use embarcadero_shm::{Geometry, Identity, Region, Site};
+use embarcadero_shm::{Geometry, Identity, Region, SeatState, Site};
 
 use super::settings::Values;
-use crate::client::admin::SOCKET;
-use crate::client::locator::{self, Locator};
-use crate::{Error, Result, sys};
+use crate::client::locator::Locator;
+use crate::journal::Disk;
+use crate::{Error, Result};
 
-pub struct Home {
-    pub dir: PathBuf,
-    pub region: Region,
-    /// The directory itself is what is locked, so there is no lock file for anyone to delete.
-    lock: File,
+pub fn random_id() -> Result<u128> {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).map_err(Error::system("choose a random id"))?;
+    Ok(u128::from_le_bytes(bytes))
 }
 
-impl Home {
-    /// Takes the directory, and begins a new log in a new region.
-    pub fn create(dir: &Path, settings: &Values) -> Result<Self> {
-        fs::create_dir_all(dir).map_err(Error::file("create the directory", dir))?;
-        let dir = std::path::absolute(dir).map_err(Error::file("resolve", dir))?;
-        let lock = File::open(&dir).map_err(Error::file("open", &dir))?;
-        lock.try_lock().map_err(|error| match error {
-            TryLockError::WouldBlock => {
-                Error::file("serve", &dir)("another server is already serving it")
-                    .with_help("stop that one, or choose another directory")
-            }
-            TryLockError::Error(error) => Error::file("lock", &dir)(error),
-        })?;
-        if let Some(left) = Locator::read(&dir)? {
-            Region::remove_leftover(&left.path, left.identity()).map_err(|error| {
-                Error::region(error).within("cannot clear away the last server's region")
-            })?;
-            tracing::warn!(
-                "the last server did not stop cleanly; with the journal off, its log is gone"
-            );
+/// The region that a crash has left of this log, with all that was ordered in it.
+pub fn survivor(locator: Option<&Locator>, log: u128) -> Result<Option<Region>> {
+    let locator = locator.filter(|it| it.journal && it.identity().log == log);
+    match locator.map(Locator::open).transpose()?.flatten() {
+        Some(region) if region.seat().state() == SeatState::Stopped => Ok(None),
+        Some(region) if !region.is_ours() => {
+            Err(Error::file("adopt", region.path())("it belongs to another user")
+                .with_help("start the server as the user that ran it before"))
         }
-        let region = place_region(&dir, settings).inspect_err(|_| forget(&dir))?;
-        Ok(Self { dir, region, lock })
-    }
-
-    pub fn listen(&self, mode: u32) -> Result<UnixListener> {
-        let socket = self.dir.join(SOCKET);
-        let _ = fs::remove_file(&socket);
-        sys::with_short_path(&self.dir, SOCKET, UnixListener::bind)
-            .and_then(|listener| {
-                fs::set_permissions(&socket, Permissions::from_mode(mode)).map(|()| listener)
-            })
-            .map_err(Error::file("listen on", &socket))
+        region => Ok(region),
     }
 }
 
-impl Drop for Home {
-    fn drop(&mut self) {
-        match self.region.remove() {
-            Ok(()) => forget(&self.dir),
-            Err(error) => tracing::error!("{error}"),
-        }
-        // Closing is not enough while a forked child shares the open file.
-        let _ = self.lock.unlock();
-    }
+/// Removes the region that a locator names, if it is still there.
+pub fn clear_away(locator: &Locator) -> Result<()> {
+    Region::remove_leftover(&locator.path, locator.identity())
+        .map_err(|error| Error::region(error).within("cannot clear away the last server's region"))
 }
 
-fn forget(dir: &Path) {
-    for name in [SOCKET, locator::FILE] {
-        let _ = fs::remove_file(dir.join(name));
+/// Replaces the region of the locator `before` with a new one. With a journal, its entries follow `base`.
+pub fn place(
+    disk: &dyn Disk,
+    settings: &Values,
+    identity: Identity,
+    base: Option<u64>,
+    before: Option<&Locator>,
+) -> Result<Region> {
+    let name = format!("embarcadero-{:032x}", random_id()?);
+    if let Some(before) = before {
+        refuse_early(settings, &name, before)?;
+        clear_away(before)?;
     }
-}
-
-fn place_region(dir: &Path, settings: &Values) -> Result<Region> {
-    let mut log = [0; 16];
-    getrandom::fill(&mut log).map_err(Error::system("choose the log's id"))?;
-    let identity = Identity { log: u128::from_le_bytes(log), incarnation: 1 };
-    let create = |site: Result<Site, _>| {
+    let mut locator = Locator::new(disk, identity, base, before)?;
+    let mut create = |site: Result<Site, _>| {
         let site = site.map_err(Error::region)?;
-        let geometry =
-            Geometry::fit(site.size(), settings.lanes.0 as u16, 1).map_err(Error::region)?;
+        let geometry = geometry(settings, site.size())?;
         // First, so that a crash cannot leave a region that nothing points to.
-        Locator::write(dir, site.path(), identity)?;
-        Region::create(&site, geometry, settings.coherence, identity).map_err(Error::region)
+        locator.path = site.path().into();
+        locator.write(disk)?;
+        Ok(Region::create(&site, geometry, settings.coherence, identity).map_err(Error::region))
     };
-    let mut sites = settings.placement().sites(&format!("embarcadero-{:032x}", identity.log));
+    let mut sites = settings.placement().sites(&name);
     let last_resort = sites.pop().expect("there is always a site to try");
     for site in sites {
-        match create(site) {
-            Ok(region) => return Ok(region),
-            Err(error) => tracing::warn!("not using huge pages: {error}"),
+        if let Ok(site) = site
+            && geometry(settings, site.size()).is_ok()
+        {
+            match create(Ok(site))? {
+                Ok(region) => return Ok(region),
+                Err(error) => tracing::warn!("not using huge pages: {error}"),
+            }
         }
     }
-    create(last_resort)
+    create(last_resort)?
+}
+
+fn geometry(settings: &Values, size: u64) -> Result<Geometry> {
+    let geometry = Geometry::fit(size, settings.lanes.0 as u16, 1).map_err(Error::region)?;
+    settings.limits(&geometry).map(|_| geometry)
+}
+
+/// With the journal off, the last region is all there is of its log. Settings that could not work
+/// even in its place must not cost that.
+fn refuse_early(settings: &Values, name: &str, before: &Locator) -> Result<()> {
+    use embarcadero_shm::Error::{NoSpace, Occupied};
+    let Ok(Some(region)) = before.open() else { return Ok(()) };
+    settings.size.map(|size| geometry(settings, size.0)).transpose()?;
+    let is_hopeless = |site: &Result<Site, _>| match site {
+        Err(NoSpace { wanted, free, .. }) => *wanted > free + region.size(),
+        Err(Occupied { path }) => path != region.path(),
+        site => site.is_err(),
+    };
+    let mut sites = settings.placement().sites(name);
+    match sites.iter().all(is_hopeless).then(|| sites.pop()).flatten() {
+        Some(Err(error)) => Err(Error::region(error)),
+        _ => Ok(()),
+    }
 }

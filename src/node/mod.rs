@@ -1,13 +1,22 @@
-//! The server: it wires the pure decisions to a region, threads and a data directory.
+//! The server: it wires the pure decisions to a region, a journal, threads and a data directory.
 
 mod admin;
 mod agents;
+mod assembly;
+#[cfg(feature = "cli")]
+pub mod care;
+mod clerk;
 mod clock;
-mod home;
+pub mod home;
+mod recovery;
+mod runner;
 mod server;
 mod settings;
+mod store;
 mod topology;
 mod warden;
 
+pub use assembly::Assembly;
 pub use server::{Sequencer, SteppedSequencer};
 pub use settings::Settings;
+pub use topology::Topology;

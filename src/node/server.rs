@@ -1,33 +1,16 @@
 //! A sequencer inside a program: on threads of its own, or stepped by the caller.
 
-use std::os::fd::AsRawFd;
-use std::os::unix::net::UnixListener;
 use std::path::Path;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
-use std::thread::{self, JoinHandle};
-use std::time::Duration;
 
-use embarcadero_shm::Bell;
-use nix::sys::socket::{Shutdown, shutdown};
-
-use super::admin::Admin;
-use super::agents::{Crew, Desk, Pipeline, Wiring};
-use super::clock::Clock;
-use super::home::Home;
+use super::agents::{Crew, Desk};
+use super::runner::Node;
 use super::settings::{Profile, Settings};
-use super::topology::Topology;
-use super::warden::{self, Vacancies, Warden};
 use crate::protocol::Now;
-use crate::sys::{self, Idler, cores};
-use crate::{Error, Log, Result};
-
-/// How long a stop waits for a reliable reader that keeps the lanes from being drained.
-const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
+use crate::sys::{Idler, cores};
+use crate::{Log, Result};
 
 /// A sequencer on pinned threads of its own. It serves its directory exactly as
-/// `embarcadero serve` does. Dropping it commits what has been published, and removes the region.
+/// `embarcadero serve` does. Dropping it [`stop`](Self::stop)s it.
 ///
 /// ```
 /// use embarcadero::{Sequencer, Settings};
@@ -39,13 +22,12 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Sequencer {
-    node: Node,
-    topology: Topology,
+    pub(crate) node: Node,
 }
 
 /// A sequencer that orders only while the caller [`step`](Self::step)s it, so that it can share a
-/// thread with the program's own event loop. Two background threads still answer administrative
-/// calls and look for dead clients.
+/// thread with the program's own event loop. Background threads still write the journal, answer
+/// administrative calls and look for dead clients.
 ///
 /// ```
 /// use embarcadero::{Settings, SteppedSequencer};
@@ -60,109 +42,8 @@ pub struct Sequencer {
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct SteppedSequencer {
-    // Before the node, so that clients hear of the stop before the region goes.
     crews: Vec<Crew>,
     node: Node,
-}
-
-/// What both kinds of sequencer have.
-struct Node {
-    log: Log,
-    admin: Arc<Admin>,
-    listener: Arc<UnixListener>,
-    halt: Arc<AtomicBool>,
-    bells: Vec<Bell>,
-    threads: Vec<JoinHandle<()>>,
-    _home: Home,
-}
-
-/// Halts the whole node when any of its threads ends, as one that panics does.
-struct HaltOnExit(Arc<AtomicBool>);
-
-impl Drop for HaltOnExit {
-    fn drop(&mut self) {
-        self.0.store(true, Relaxed);
-    }
-}
-
-impl Node {
-    /// Returns the crews too: the topology's, then the shadow's.
-    fn start(dir: &Path, settings: &Settings) -> Result<(Self, Topology, Vec<Crew>)> {
-        let values = settings.values();
-        let topology = Topology::plan(&values, &cores::allowed())?;
-        let home = Home::create(dir, &values)?;
-        // Before the term starts, so that whoever finds the server can also call it.
-        let listener = Arc::new(home.listen(values.mode.0)?);
-        let (region, clock) = (home.region.clone(), Clock::new());
-        let vacancies = Vacancies::new(&region);
-        let wiring = Wiring {
-            region: &region,
-            settings: &values,
-            topology: &topology,
-            vacancies: &vacancies,
-        };
-        let Pipeline { mut crews, shadow, desk, pins } = wiring.build()?;
-        crews.extend(shadow);
-        let mut warden = Warden::new(region.clone(), vacancies, pins, clock.clone());
-        let admin =
-            Arc::new(Admin { desk: Mutex::new(desk), clock, settings: settings.to_string() });
-        let mut node = Self {
-            log: Log::new(&home.dir, region)?,
-            admin: admin.clone(),
-            listener: listener.clone(),
-            halt: Arc::default(),
-            bells: crews.iter().map(|crew| crew.bell.clone()).collect(),
-            threads: Vec::new(),
-            _home: home,
-        };
-        node.spawn("emb-warden", move || {
-            warden.patrol();
-            thread::park_timeout(warden::ROUND);
-        })?;
-        node.spawn("emb-admin", move || match listener.accept() {
-            // A caller that has gone away needs no answer.
-            Ok((socket, _)) => drop(admin.serve(&socket)),
-            Err(_) => thread::park_timeout(warden::ROUND),
-        })?;
-        Ok((node, topology, crews))
-    }
-
-    /// Starts a thread that does `round` again and again until the node halts.
-    fn spawn(&mut self, name: &str, mut round: impl FnMut() + Send + 'static) -> Result<()> {
-        let halt = HaltOnExit(self.halt.clone());
-        self.threads.push(sys::spawn(name, move || {
-            let halt = halt;
-            while !halt.0.load(Relaxed) {
-                round();
-            }
-        })?);
-        Ok(())
-    }
-
-    fn is_running(&self) -> bool {
-        !self.halt.load(Relaxed)
-    }
-
-    fn drain(&self, pause: impl FnMut()) {
-        if self.is_running() && !self.admin.drain(DRAIN_TIMEOUT, pause) {
-            tracing::warn!(
-                "stopping with batches still in their lanes; their publishers get them back"
-            );
-        }
-    }
-}
-
-impl Drop for Node {
-    fn drop(&mut self) {
-        self.halt.store(true, Relaxed);
-        self.bells.iter().for_each(Bell::ring);
-        let _ = shutdown(self.listener.as_raw_fd(), Shutdown::Both);
-        for thread in self.threads.drain(..) {
-            thread.thread().unpark();
-            // If it panicked, it has said so already.
-            let _ = thread.join();
-        }
-    }
 }
 
 impl Crew {
@@ -173,24 +54,25 @@ impl Crew {
 }
 
 impl Sequencer {
-    /// Begins a new log in `dir`, which is created if need be, and serves it.
+    /// Serves the log in `dir`, recovering it first. With none there, it begins one.
     pub fn start(dir: impl AsRef<Path>, settings: &Settings) -> Result<Self> {
-        let (mut node, topology, crews) = Node::start(dir.as_ref(), settings)?;
+        let (mut node, crews) = Node::start(dir.as_ref(), settings)?;
         let values = settings.values();
         for (index, mut crew) in crews.into_iter().enumerate() {
-            let thread = topology.threads.get(index);
+            let thread = node.topology.threads.get(index).cloned();
             let spin_only = values.profile == Profile::Dedicated && thread.is_some();
-            let mut idler = Idler::new(crew.bell.clone(), spin_only);
+            let (mut idler, bell) = (Idler::new(spin_only), crew.bell.clone());
             let (clock, park, mut unpinned) =
-                (node.admin.clock.clone(), values.park(), thread.map(|it| it.core));
+                (node.clock.clone(), values.park(), thread.as_ref().map(|it| it.core));
             node.spawn(&thread.map_or("emb-shadow".into(), |it| it.name()), move || {
                 if let Some(core) = unpinned.take().filter(|&core| !cores::pin(core)) {
                     tracing::warn!("cannot pin a thread to core {core}, so it runs on any");
                 }
-                idler.wait(park, || crew.step(clock.now()).then_some(()));
+                idler.wait(&bell, park, || crew.step(clock.now()).then_some(()));
+                Ok(())
             })?;
         }
-        Ok(Self { node, topology })
+        Ok(Self { node })
     }
 
     /// The log that it serves.
@@ -198,17 +80,21 @@ impl Sequencer {
         self.node.log.clone()
     }
 
-    /// An error if one of its threads has panicked, which stops them all.
+    /// The failure that has halted it, if one has: a failed sync, or a thread's panic. Its clients
+    /// then wait for it to be dropped, and for another to start.
     pub fn check(&self) -> Result<()> {
-        match self.node.is_running() {
-            true => Ok(()),
-            false => Err(Error::system("go on")("a thread of the sequencer has panicked")),
-        }
+        self.node.check()
+    }
+
+    /// Commits what has been published, makes it durable, and removes the region.
+    pub fn stop(mut self) -> Result<()> {
+        self.node.drain(Desk::nap);
+        self.node.stop()
     }
 
     /// Which stages run on which cores, for people to read.
     pub fn topology(&self) -> impl std::fmt::Display {
-        &self.topology
+        &self.node.topology
     }
 }
 
@@ -219,9 +105,9 @@ impl Drop for Sequencer {
 }
 
 impl SteppedSequencer {
-    /// Begins a new log in `dir`, which is created if need be.
+    /// Recovers the log in `dir`, or begins one.
     pub fn start(dir: impl AsRef<Path>, settings: &Settings) -> Result<Self> {
-        let (node, _, crews) = Node::start(dir.as_ref(), settings)?;
+        let (node, crews) = Node::start(dir.as_ref(), settings)?;
         Ok(Self { crews, node })
     }
 
@@ -230,10 +116,15 @@ impl SteppedSequencer {
         self.node.log.clone()
     }
 
+    /// See [`Sequencer::check`].
+    pub fn check(&self) -> Result<()> {
+        self.node.check()
+    }
+
     /// Does a bounded piece of work without blocking, and says whether there was any. Call it every
     /// few milliseconds even when there is none: it is also the heartbeat, and the timers.
     pub fn step(&mut self) -> bool {
-        self.step_at(self.node.admin.clock.now())
+        self.step_at(self.node.clock.now())
     }
 
     pub(crate) fn step_at(&mut self, now: Now) -> bool {
@@ -248,6 +139,6 @@ fn step_all(crews: &mut [Crew], now: Now) -> bool {
 impl Drop for SteppedSequencer {
     fn drop(&mut self) {
         let Self { crews, node } = self;
-        node.drain(|| _ = step_all(crews, node.admin.clock.now()));
+        node.drain(|| _ = step_all(crews, node.clock.now()));
     }
 }

@@ -1,5 +1,5 @@
-//! The system calls that the sequencer must not make: finding dead clients, and reading the wall
-//! clock. A thread of its own makes them, and leaves the results where the agents look.
+//! The system calls that the sequencer must not make: finding dead clients, and a region that has
+//! been deleted. A thread of its own makes them, and leaves the results where the agents look.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use embarcadero_shm::{PinWatch, Region};
 
-use super::clock::Clock;
 use crate::protocol::LaneId;
 
 /// The longest that a dead client goes unnoticed.
@@ -33,17 +32,29 @@ pub struct Warden {
     region: Region,
     vacancies: Vacancies,
     pins: PinWatch,
-    clock: Clock,
+    is_deleted: bool,
     quarantined: Vec<bool>,
 }
 
 impl Warden {
-    pub fn new(region: Region, vacancies: Vacancies, pins: PinWatch, clock: Clock) -> Self {
-        Self { quarantined: vec![false; region.lane_ids().len()], region, vacancies, pins, clock }
+    pub fn new(region: Region, vacancies: Vacancies, pins: PinWatch) -> Self {
+        Self {
+            quarantined: vec![false; region.lane_ids().len()],
+            region,
+            vacancies,
+            pins,
+            is_deleted: false,
+        }
     }
 
     pub fn patrol(&mut self) {
-        self.clock.follow_wall_clock();
+        let path = self.region.path();
+        if !self.is_deleted && matches!(path.try_exists(), Ok(false)) {
+            self.is_deleted = true;
+            tracing::error!(
+                "the region {path:?} has been deleted (by logind's RemoveIPC?): no new client can attach until a restart"
+            );
+        }
         self.pins.sweep();
         let seat = self.region.seat();
         for lane in self.region.lane_ids() {

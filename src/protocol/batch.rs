@@ -19,11 +19,14 @@ impl Batch {
     pub const STOP_ON_REFUSAL: u8 = 1;
     /// This is not the batch's first copy.
     pub const RESENT: u8 = 2;
+    /// Its payload has a checkpoint.
+    pub const CHECKPOINT: u8 = 4;
 
     /// Interprets a copy of a slot, if it is a batch's and a correct producer wrote it.
     #[inline(always)]
     pub fn decode(lane: LaneId, slot: Slot) -> Option<Self> {
-        const FLAGS: u32 = ((Batch::STOP_ON_REFUSAL | Batch::RESENT) as u32) << 8;
+        const FLAGS: u32 =
+            ((Batch::STOP_ON_REFUSAL | Batch::RESENT | Batch::CHECKPOINT) as u32) << 8;
         let [session, client_seq, contents, tags, spare, more_spare] = slot.words;
         let place = pack(slot.len, slot.position);
         // Every record takes a byte at least, so garbage cannot use up a stream's numbers.
@@ -58,7 +61,7 @@ impl Batch {
         ClientSeq(self.0[3])
     }
 
-    /// Its bytes: an [`Origin`](super::Origin), then the records.
+    /// Its bytes: see [`Contents`](super::Contents).
     #[inline]
     pub fn payload(&self) -> Payload {
         Payload { at: self.0[0], len: unpack(self.0[1]).0, crc: unpack(self.0[4]).0 }
@@ -82,7 +85,7 @@ impl Batch {
         (self.0[5] ^ other.0[5]) & 0xFFFF_0000_FFFF_FFFF == 0
     }
 
-    /// Whether it has `STOP_ON_REFUSAL`, or `RESENT`.
+    /// Whether it has one of the flags above.
     #[inline]
     pub fn has(&self, flag: u8) -> bool {
         (self.0[5] >> 40) as u8 & flag != 0

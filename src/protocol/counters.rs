@@ -64,6 +64,12 @@ counters! {
     ShadowChecked = "shadow_checked",
     /// Differences that it found.
     ShadowDifferences = "shadow_differences",
+    /// Groups of entries written to the journal and synced.
+    JournalSyncs = "journal_syncs",
+    /// Entries journaled without their bytes, which were damaged in their lane.
+    JournalVoids = "journal_voids",
+    /// One while the journal waits for disk space.
+    DiskFull = "disk_full",
 }
 
 const COUNT: usize = Counter::ALL.len();

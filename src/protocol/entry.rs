@@ -8,13 +8,18 @@
 //! | 4 | the payload's CRC32C, and above it the number of records |
 //! | 5 | the stream (in an open, the window's bytes), and above it the kind, a code and the lane |
 //! | 6 | a number that depends on the kind |
-//! | 7 | the log time |
+//! | 7 | the log time; in a notice, the last entry before it |
+//!
+//! The journal stores entries in these words, so a change here needs a new format version.
 
 use super::header::{BATCH, pack, unpack};
 use super::{
-    Batch, ClientSeq, EndCause, LaneId, LogTime, Open, Payload, Refusal, SessionId, Source,
-    StreamSeq, Terms, Verdict,
+    Batch, ClientSeq, EndCause, GlobalSeq, LaneId, LogTime, Open, Payload, Refusal, SessionId,
+    Source, StreamSeq, Terms, Verdict,
 };
+
+/// An entry or a notice, encoded.
+pub type Words = [u64; 8];
 
 /// Why batches were declared lost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,8 +38,8 @@ impl GapCause {
     const ALL: [Self; 4] = [Self::Timeout, Self::CannotRetry, Self::Skipped, Self::Departed];
 }
 
-/// One step of the log. Every header gets exactly one entry that names it; `Gap` and `Ended` are
-/// events, which name none. All lasting state is a fold of these.
+/// One step of the log. Every header gets exactly one entry that names it; `Gap` and those after
+/// it are events, which name none. All lasting state is a fold of these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the fields are described with their variants")]
 pub enum Entry {
@@ -44,12 +49,20 @@ pub enum Entry {
     Refused { batch: Batch, refusal: Refusal },
     /// A session begins. The client's session before it got as far as `previous`.
     Opened { open: Open, session: SessionId, previous: ClientSeq },
+    /// A session from an earlier region now ends with this `owner` of the source's lane.
+    Resumed { source: Source, session: SessionId, owner: u32 },
+    /// Something that the server notes in the log, such as a cursor's position.
+    Memo { source: Source, payload: Payload },
     /// Any other header, with its verdict.
     Answered { source: Source, session: SessionId, client_seq: ClientSeq, verdict: Verdict },
     /// The batches from `first` to `last` will never appear.
     Gap { session: SessionId, first: ClientSeq, last: ClientSeq, cause: GapCause },
     /// A session ends, having got as far as `last`.
     Ended { session: SessionId, last: ClientSeq, cause: EndCause },
+    /// A new region begins. Lanes and positions in the entries before this mean nothing in it.
+    Began { incarnation: u64 },
+    /// Stands in the journal for entries that a repair gave up, and keeps their numbers taken.
+    Hole { entries: u64, records: u64 },
 }
 
 /// A message to a session. Notices may be overwritten unread: a retry request is repeated, and an
@@ -70,6 +83,10 @@ const ANSWERED: u8 = 4;
 const GAP: u8 = 5;
 const ENDED: u8 = 6;
 const RETRY: u8 = 7;
+const RESUMED: u8 = 8;
+const MEMO: u8 = 9;
+const BEGAN: u8 = 10;
+const HOLE: u8 = 11;
 /// Turns the kind in a batch's sixth word from one into the other.
 const TO_REFUSED: u64 = ((COMMITTED ^ REFUSED) as u64) << 32;
 
@@ -99,7 +116,7 @@ impl Fields {
     }
 
     #[inline]
-    fn encode(self, time: LogTime) -> [u64; 8] {
+    fn encode(self, time: LogTime) -> Words {
         let tags = u32::from(self.lane) << 16 | u32::from(self.code) << 8 | u32::from(self.kind);
         [
             self.payload.at,
@@ -114,7 +131,7 @@ impl Fields {
     }
 
     #[inline]
-    fn decode([at, place, session, client_seq, contents, tags, number, _]: [u64; 8]) -> Self {
+    fn decode([at, place, session, client_seq, contents, tags, number, _]: Words) -> Self {
         let ((len, position), (crc, _)) = (unpack(place), unpack(contents));
         let (stream, tags) = unpack(tags);
         let (kind, code, lane) = (tags as u8, (tags >> 8) as u8, (tags >> 16) as u16);
@@ -126,7 +143,7 @@ impl Fields {
 impl Entry {
     /// The entry's eight words.
     #[inline(always)]
-    pub fn encode(self, time: LogTime) -> [u64; 8] {
+    pub fn encode(self, time: LogTime) -> Words {
         let fields = match self {
             Self::Committed { batch: Batch([a, b, c, d, e, tags]), first } => {
                 return [a, b, c, d, e, tags, first.0, time.0];
@@ -149,13 +166,25 @@ impl Entry {
             Self::Ended { session, last, cause } => {
                 Fields::event(ENDED, cause as u8, session, last, 0)
             }
+            Self::Resumed { source, session, owner } => {
+                Fields::event(RESUMED, 0, session, ClientSeq(0), owner.into()).naming(source)
+            }
+            Self::Memo { source, payload } => {
+                Fields { kind: MEMO, payload, ..Fields::default() }.naming(source)
+            }
+            Self::Began { incarnation } => {
+                Fields { kind: BEGAN, number: incarnation, ..Fields::default() }
+            }
+            Self::Hole { entries, records } => {
+                Fields::event(HOLE, 0, SessionId::NONE, ClientSeq(entries), records)
+            }
         };
         fields.encode(time)
     }
 
     /// The inverse of [`encode`](Self::encode).
     #[inline]
-    pub fn decode(words: [u64; 8]) -> Option<(Self, LogTime)> {
+    pub fn decode(words: Words) -> Option<(Self, LogTime)> {
         let entry = match Self::committed(&words) {
             Some((batch, first)) => Self::Committed { batch, first },
             None => Self::decode_other(words)?,
@@ -165,12 +194,34 @@ impl Entry {
 
     /// The fields of a `Committed`, if that is what these words are.
     #[inline(always)]
-    pub fn committed(&[a, b, c, d, e, tags, first, _]: &[u64; 8]) -> Option<(Batch, StreamSeq)> {
+    pub fn committed(&[a, b, c, d, e, tags, first, _]: &Words) -> Option<(Batch, StreamSeq)> {
         ((tags >> 32) as u8 == COMMITTED)
             .then_some((Batch([a, b, c, d, e, tags]), StreamSeq(first)))
     }
 
-    fn decode_other(words @ [a, b, c, d, e, tags, ..]: [u64; 8]) -> Option<Self> {
+    /// Where the bytes lie that are kept with an entry, if it has any.
+    #[inline]
+    pub fn payload(words: &Words) -> Option<(LaneId, Payload)> {
+        let Fields { kind, lane, payload, .. } = Fields::decode(*words);
+        matches!(kind, COMMITTED | OPENED | MEMO).then_some((LaneId(lane), payload))
+    }
+
+    /// Takes an entry's damaged bytes away. It keeps its numbers.
+    pub fn void(words: &mut Words) {
+        (words[1], words[4]) = (pack(0, unpack(words[1]).1), pack(0, unpack(words[4]).1));
+    }
+
+    /// How many `global_seq` and record numbers an entry takes.
+    #[inline]
+    pub fn extent(words: &Words) -> (u64, u64) {
+        match Fields::decode(*words) {
+            Fields { kind: COMMITTED, .. } => (1, unpack(words[4]).1.into()),
+            Fields { kind: HOLE, client_seq, number, .. } => (client_seq, number),
+            _ => (1, 0),
+        }
+    }
+
+    fn decode_other(words @ [a, b, c, d, e, tags, ..]: Words) -> Option<Self> {
         let fields = Fields::decode(words);
         let Fields { code, payload, number, .. } = fields;
         let (session, client_seq) = (SessionId(fields.session), ClientSeq(fields.client_seq));
@@ -194,6 +245,10 @@ impl Entry {
                 Self::Gap { session, first: client_seq, last: ClientSeq(number), cause }
             }
             ENDED => Self::Ended { session, last: client_seq, cause: EndCause::from_code(code)? },
+            RESUMED => Self::Resumed { source, session, owner: number as u32 },
+            MEMO => Self::Memo { source, payload },
+            BEGAN => Self::Began { incarnation: number },
+            HOLE => Self::Hole { entries: client_seq.0, records: number },
             _ => return None,
         })
     }
@@ -205,7 +260,9 @@ impl Entry {
             Self::Opened { session, .. }
             | Self::Answered { session, .. }
             | Self::Gap { session, .. }
+            | Self::Resumed { session, .. }
             | Self::Ended { session, .. } => session,
+            Self::Memo { .. } | Self::Began { .. } | Self::Hole { .. } => SessionId::NONE,
         }
     }
 
@@ -218,14 +275,18 @@ impl Entry {
             }
             Self::Opened { open, session, .. } => Some((open.source, Verdict::Opened(session))),
             Self::Answered { source, verdict, .. } => Some((source, verdict)),
-            Self::Gap { .. } | Self::Ended { .. } => None,
+            Self::Resumed { source, .. } | Self::Memo { source, .. } => {
+                Some((source, Verdict::Noted))
+            }
+            Self::Gap { .. } | Self::Ended { .. } | Self::Began { .. } | Self::Hole { .. } => None,
         }
     }
 }
 
 impl Notice {
-    /// The notice's eight words.
-    pub fn encode(self, time: LogTime) -> [u64; 8] {
+    /// The eight words of a notice that comes `after` an entry.
+    pub fn encode(self, after: GlobalSeq) -> Words {
+        let time = LogTime(after.0);
         match self {
             Self::Retry { session, first, last } => {
                 Fields::event(RETRY, 0, session, first, last.0).encode(time)
@@ -235,7 +296,7 @@ impl Notice {
     }
 
     /// The inverse of [`encode`](Self::encode).
-    pub fn decode(words: [u64; 8]) -> Option<Self> {
+    pub fn decode(words: Words) -> Option<Self> {
         match Fields::decode(words) {
             Fields { kind: RETRY, session, client_seq, number, .. } => Some(Self::Retry {
                 session: SessionId(session),
@@ -244,6 +305,11 @@ impl Notice {
             }),
             _ => Entry::decode(words).map(|(entry, _)| Self::Event(entry)),
         }
+    }
+
+    /// The last entry before a notice. An event is only as durable as that.
+    pub fn after(words: &Words) -> GlobalSeq {
+        GlobalSeq(words[7])
     }
 
     /// The session that it is for.

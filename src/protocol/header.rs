@@ -3,7 +3,7 @@
 //! | word | holds |
 //! | --- | --- |
 //! | 0 | the session; in an open, the bucket |
-//! | 1 | `client_seq`; in an open, the terms |
+//! | 1 | `client_seq`; in an open, the terms; in a resume, the owner |
 //! | 2 | the payload's CRC32C, and above it the number of records |
 //! | 3 | the stream (in an open, the window's bytes), and above it the kind and the flags |
 //! | 4, 5 | zero |
@@ -63,6 +63,14 @@ pub struct Payload {
     pub crc: u32,
 }
 
+impl Payload {
+    /// Whether these are the bytes that the publisher wrote.
+    #[inline]
+    pub fn matches(&self, bytes: &[u8]) -> bool {
+        crc32c::crc32c(bytes) == self.crc
+    }
+}
+
 /// What a session asks for when it opens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Terms {
@@ -99,7 +107,7 @@ pub struct Open {
     pub bucket: u8,
     /// What it asks for.
     pub terms: Terms,
-    /// Its bytes: an [`Origin`](super::Origin).
+    /// Its bytes: an [`Origin`](super::Origin), and perhaps a checkpoint to begin with.
     pub payload: Payload,
 }
 
@@ -111,6 +119,8 @@ pub enum Header {
     Open(Open),
     Close { source: Source, session: SessionId },
     CannotRetry { source: Source, session: SessionId, client_seq: ClientSeq },
+    Resume { source: Source, session: SessionId, owner: u32, broken: bool },
+    Memo { source: Source, payload: Payload },
 }
 
 /// A header as its producer writes it. The lane adds where it and its payload lie.
@@ -132,12 +142,19 @@ pub enum Request {
     Close { session: SessionId },
     /// This batch will not be sent again.
     CannotRetry { session: SessionId, client_seq: ClientSeq },
+    /// This session comes from an earlier region, and now ends with this lane's `owner`. It is
+    /// `broken` if outcomes that it had were lost with that region.
+    Resume { session: SessionId, owner: u32, broken: bool },
+    /// Put this payload in the log. It means nothing to the sequencer.
+    Memo { crc: u32 },
 }
 
 pub(super) const BATCH: u8 = 1;
 const OPEN: u8 = 2;
 const CLOSE: u8 = 3;
 const CANNOT_RETRY: u8 = 4;
+const RESUME: u8 = 5;
+const MEMO: u8 = 6;
 
 #[inline]
 pub(super) fn pack(low: u32, high: u32) -> u64 {
@@ -166,6 +183,10 @@ impl Request {
             Self::CannotRetry { session, client_seq } => {
                 [session.0, client_seq.0, 0, pack(0, CANNOT_RETRY.into()), 0, 0]
             }
+            Self::Resume { session, owner, broken } => {
+                [session.0, pack(owner, broken.into()), 0, pack(0, RESUME.into()), 0, 0]
+            }
+            Self::Memo { crc } => [0, 0, crc.into(), pack(0, MEMO.into()), 0, 0],
         }
     }
 }
@@ -185,6 +206,11 @@ impl Header {
             }
             Ok(CLOSE) => Some(Self::Close { source, session }),
             Ok(CANNOT_RETRY) => Some(Self::CannotRetry { source, session, client_seq }),
+            Ok(RESUME) => {
+                let (owner, broken) = unpack(number);
+                Some(Self::Resume { source, session, owner, broken: broken != 0 })
+            }
+            Ok(MEMO) => Some(Self::Memo { source, payload }),
             _ => Batch::decode(lane, slot).map(Self::Batch),
         }
     }
@@ -195,7 +221,10 @@ impl Header {
         match self {
             Self::Open(open) => open.bucket.into(),
             Self::Batch(batch) => batch.session().bucket(),
-            Self::Close { session, .. } | Self::CannotRetry { session, .. } => session.bucket(),
+            Self::Close { session, .. }
+            | Self::CannotRetry { session, .. }
+            | Self::Resume { session, .. } => session.bucket(),
+            Self::Memo { .. } => SessionId::NONE.bucket(),
         }
     }
 }

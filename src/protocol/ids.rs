@@ -54,6 +54,8 @@ pub const BUCKETS: usize = 64;
 pub struct SessionId(pub u64);
 
 impl SessionId {
+    /// Stands in the entries that belong to no session.
+    pub(crate) const NONE: Self = Self(0);
     pub(crate) const LAST_GENERATION: u32 = u32::MAX >> 1;
 
     pub(crate) fn new(index: u32, generation: u32) -> Self {

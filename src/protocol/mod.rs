@@ -1,6 +1,7 @@
 //! The vocabulary that clients and the sequencer share, and its encoding in the region's words.
 
 mod batch;
+mod contents;
 mod counters;
 mod entry;
 mod header;
@@ -12,9 +13,10 @@ mod time;
 mod verdict;
 
 pub use batch::Batch;
+pub use contents::{Checkpoint, Contents};
 pub use counters::{Counter, Counters};
 pub use embarcadero_shm::LaneId;
-pub use entry::{Entry, GapCause, Notice};
+pub use entry::{Entry, GapCause, Notice, Words};
 pub use header::{Header, Open, Order, Payload, Request, Source, Terms};
 pub use ids::{BUCKETS, ClientSeq, GlobalSeq, SessionId, StreamId, StreamSeq};
 pub use origin::Origin;

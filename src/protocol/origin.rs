@@ -17,6 +17,9 @@ impl Origin {
     /// The longest encoding.
     pub const MAX_LEN: usize = 2 + Self::MAX_NAME + Self::MAX_ACTOR;
 
+    /// Stands for an origin whose bytes were damaged.
+    pub const UNKNOWN: Self = Self([0; Self::MAX_LEN]);
+
     /// An anonymous client has no name. Returns `None` if a text is too long or the name is empty.
     pub fn new(client: Option<&str>, actor: &str) -> Option<Self> {
         let name = client.unwrap_or_default();
@@ -68,5 +71,18 @@ impl Origin {
 impl fmt::Debug for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?} of {:?}", self.client(), self.actor())
+    }
+}
+
+impl serde::Serialize for Origin {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(self.as_bytes())
+    }
+}
+
+impl<'de> serde::Deserialize<'de> for Origin {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Self::parse(<&[u8]>::deserialize(deserializer)?)
+            .ok_or_else(|| serde::de::Error::custom("not an origin"))
     }
 }

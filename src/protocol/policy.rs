@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use embarcadero_shm::{Geometry, POLICY_WORDS};
+use embarcadero_shm::{Geometry, POLICY_WORDS, Region};
 
-use super::{Origin, records};
+use super::{Contents, records};
 
 /// What the server asks of its clients.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,12 +17,14 @@ pub struct Policy {
     pub resend_after: Duration,
     /// Whether those who wait only spin.
     pub spin_only: bool,
+    /// Whether entries become durable.
+    pub journal: bool,
 }
 
 impl Policy {
-    /// The largest record that fits a payload beside its origin and its length.
+    /// The largest record that fits a payload beside its preamble and its length.
     pub fn record_that_fits(geometry: &Geometry) -> u32 {
-        geometry.max_payload().saturating_sub((Origin::MAX_LEN + records::MAX_PREFIX) as u32)
+        geometry.max_payload().saturating_sub((Contents::MAX_PREAMBLE + records::MAX_PREFIX) as u32)
     }
 
     /// The most bytes in one batch, with its records' lengths: the largest record just fits.
@@ -32,18 +34,29 @@ impl Policy {
 
     /// The words for the seat.
     pub fn encode(self) -> [u64; POLICY_WORDS] {
-        let Self { max_record, max_window, resend_after, spin_only } = self;
+        let Self { max_record, max_window, resend_after, spin_only, journal } = self;
         let resend_after = resend_after.as_nanos() as u64;
-        [max_record.into(), max_window.into(), resend_after, spin_only.into(), 0, 0, 0, 0]
+        [
+            max_record.into(),
+            max_window.into(),
+            resend_after,
+            spin_only.into(),
+            journal.into(),
+            0,
+            0,
+            0,
+        ]
     }
 
-    /// The inverse of [`encode`](Self::encode).
-    pub fn decode([max_record, max_window, resend_after, spin_only, ..]: [u64; 8]) -> Self {
+    /// What a region's sequencer started its term with.
+    pub fn of(region: &Region) -> Self {
+        let [max_record, max_window, resend_after, spin_only, journal, ..] = region.seat().policy();
         Self {
             max_record: max_record as u32,
             max_window: max_window as u16,
             resend_after: Duration::from_nanos(resend_after),
             spin_only: spin_only != 0,
+            journal: journal != 0,
         }
     }
 }

@@ -28,7 +28,18 @@ impl Add<Duration> for Tick {
 }
 
 /// Nanoseconds since 1970, as the log has it: it follows the wall clock, but never backwards.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    serde::Serialize,
+    serde::Deserialize,
+)]
 pub struct LogTime(pub u64);
 
 impl LogTime {

@@ -3,7 +3,7 @@
 use super::{ClientSeq, SessionId, StreamSeq};
 
 /// Why a session ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum EndCause {
     /// Its publisher closed it.
     Closed,
@@ -44,7 +44,7 @@ impl EndCause {
 }
 
 /// Why a header was turned down.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Refusal {
     /// There is no such stream. The batch has used up its `client_seq`.
     UnknownStream,
@@ -105,7 +105,7 @@ pub enum Verdict {
     Lost,
     /// The batch had an outcome so long ago that it is forgotten.
     Forgotten,
-    /// A close or a cannot-retry has been heard.
+    /// A header that is no batch and no open has been heard.
     Noted,
     /// The header is turned down. With it comes the session's last number in the log, or zero.
     Refused(Refusal, ClientSeq),

@@ -5,6 +5,8 @@
 
 use std::collections::{HashMap, VecDeque};
 
+use serde::{Deserialize, Serialize};
+
 use super::Limits;
 use crate::protocol::{
     BUCKETS, Batch, ClientSeq, Entry, Refusal, SessionId, StreamId, StreamSeq, Verdict,
@@ -14,10 +16,10 @@ use crate::protocol::{
 pub(super) const REFUSALS_KEPT: usize = 1 << 16;
 
 /// What refusals have done to one session.
-#[derive(Clone, Copy, Default)]
-struct Scar {
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Scar {
     /// The refused batch after which the session commits nothing, or zero.
-    stopped_at: u64,
+    pub stopped_at: u64,
     /// The highest number whose refusal is forgotten.
     horizon: u64,
     /// Whether the session is among [`Ledger::stopped`].
@@ -57,7 +59,44 @@ pub struct Ledger {
     refusal_order: VecDeque<(SessionId, ClientSeq)>,
 }
 
+/// The ledger as a snapshot stores it.
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct SavedLedger {
+    pub records: u64,
+    pub scars: Vec<(SessionId, Scar)>,
+    /// Oldest first.
+    pub refusals: Vec<(SessionId, ClientSeq, Refusal)>,
+}
+
 impl Ledger {
+    pub(super) fn save(&self) -> SavedLedger {
+        // Reading the array would fault all of it in.
+        let scars = if self.refusal_order.is_empty() { &[] } else { &self.scars[..] };
+        let scarred = scars.iter().filter(|scar| scar[0] != 0).map(|scar| SessionId(scar[0]));
+        let refusals = self
+            .refusal_order
+            .iter()
+            .filter_map(|key| Some((key.0, key.1, *self.refusals.get(key)?)));
+        SavedLedger {
+            records: self.stream.last,
+            scars: scarred.map(|session| (session, self.scar(session))).collect(),
+            refusals: refusals.collect(),
+        }
+    }
+
+    pub(super) fn restore(limits: &Limits, saved: &SavedLedger) -> Self {
+        let mut ledger = Self { stream: Stream { last: saved.records }, ..Self::new(limits) };
+        for &(session, scar) in &saved.scars {
+            ledger.stopped += u32::from(scar.counted);
+            ledger.set_scar(session, scar);
+        }
+        for &(session, client_seq, refusal) in &saved.refusals {
+            ledger.refusals.insert((session, client_seq), refusal);
+            ledger.refusal_order.push_back((session, client_seq));
+        }
+        ledger
+    }
+
     /// An empty ledger, with all the memory that it will need.
     pub fn new(limits: &Limits) -> Self {
         Self {
@@ -139,6 +178,7 @@ impl Ledger {
     pub fn apply(&mut self, entry: &Entry) {
         match entry {
             Entry::Committed { batch, .. } => _ = self.stream.number(batch),
+            Entry::Hole { records, .. } => self.stream.last += records,
             Entry::Refused { batch, refusal } => self.remember(batch, *refusal),
             Entry::Ended { session, cause, .. } if self.stopped > 0 && cause.is_final() => {
                 let scar = self.scar(*session);
@@ -181,6 +221,10 @@ impl Ledger {
     }
 
     fn set_scar(&mut self, session: SessionId, scar: Scar) {
+        // A session may date from a time when `sessions.max` was higher.
+        if self.scars.len() <= session.index() {
+            self.scars.resize(session.index() + 1, [0; 4]);
+        }
         self.scars[session.index()] =
             [session.0, scar.stopped_at, scar.horizon, scar.counted.into()];
     }

@@ -14,6 +14,7 @@ mod ranges;
 mod session;
 mod sessions;
 mod shard;
+mod state;
 mod timers;
 
 use std::time::Duration;
@@ -22,6 +23,7 @@ pub use ledger::{Ledger, Stream};
 pub use model::Model;
 pub use sessions::Sessions;
 pub use shard::{ClientRow, Shard};
+pub use state::{SavedState, State};
 
 use crate::protocol::{BUCKETS, Batch, Entry, Header, LaneId, Notice, Origin, SessionId};
 

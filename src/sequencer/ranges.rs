@@ -18,6 +18,11 @@ impl Ranges {
         set.first().map(|node| (self.0.key(node), *self.0.value(node)))
     }
 
+    pub fn iter(&self, set: List) -> impl Iterator<Item = (u64, u64)> {
+        std::iter::successors(set.first(), |&node| self.0.next(node))
+            .map(|node| (self.0.key(node), *self.0.value(node)))
+    }
+
     pub fn contains(&self, set: List, number: u64) -> bool {
         self.0.floor(set, number).is_some_and(|node| number <= *self.0.value(node))
     }

@@ -1,5 +1,7 @@
 //! What is remembered of one session: 16 bytes that every batch touches, and the rest.
 
+use serde::{Deserialize, Serialize};
+
 use super::holds::StallId;
 use super::lists::List;
 use crate::protocol::{ClientSeq, EndCause, Order, Origin, SessionId};
@@ -30,7 +32,7 @@ impl Hot {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Status {
     Open,
     /// Invalidated or banned. It still repeats its outcomes.
@@ -42,7 +44,7 @@ pub enum Status {
 }
 
 /// A client's recent Order 4 gaps.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Strikes {
     /// When the minute began or, for a banned client, the ban.
     pub since: u32,
@@ -94,6 +96,24 @@ pub struct Session {
 }
 
 impl Session {
+    /// A slot that no session has had.
+    pub const VACANT: Self = Self {
+        status: Status::Free,
+        order: Order::Strict,
+        window: 0,
+        stall: Link::NONE,
+        ahead: List::EMPTY,
+        lost: List::EMPTY,
+        unheld: 0,
+        has_lost: false,
+        forgot: false,
+        queued: false,
+        strikes: Strikes { since: 0, gaps: 0, batches: 0 },
+        first_generation: 0,
+        chain: Link::NONE,
+        origin: Origin::UNKNOWN,
+    };
+
     pub fn stall(&self) -> Option<StallId> {
         self.stall.get()
     }

@@ -19,7 +19,6 @@ static SPINNING_HELPS: LazyLock<bool> =
 /// One thread's way of waiting.
 #[derive(Clone)]
 pub struct Idler {
-    bell: Bell,
     spin_only: bool,
     spins: u32,
     /// The last wait found nothing, so the next one parks at once.
@@ -27,17 +26,22 @@ pub struct Idler {
 }
 
 impl Idler {
-    /// Parks on `bell`, unless it is to `spin_only`.
-    pub fn new(bell: Bell, spin_only: bool) -> Self {
+    /// It never parks if it is to `spin_only`.
+    pub fn new(spin_only: bool) -> Self {
         let spins = if spin_only || *SPINNING_HELPS { SPINS } else { 1 };
-        Self { bell, spin_only, spins, drowsy: false }
+        Self { spin_only, spins, drowsy: false }
     }
 
     /// Calls `look` until it finds something, for about `timeout` at most. It may give up sooner,
-    /// after a wake-up that brought nothing.
-    pub fn wait<T>(&mut self, timeout: Duration, mut look: impl FnMut() -> Option<T>) -> Option<T> {
+    /// after a ring of the `bell` that brought nothing.
+    pub fn wait<T>(
+        &mut self,
+        bell: &Bell,
+        timeout: Duration,
+        mut look: impl FnMut() -> Option<T>,
+    ) -> Option<T> {
         let awake = if self.drowsy { None } else { self.stay_awake(timeout, &mut look) };
-        let found = awake.or_else(|| self.park(timeout, &mut look));
+        let found = awake.or_else(|| self.park(bell, timeout, &mut look));
         self.drowsy = found.is_none() && !self.spin_only;
         found
     }
@@ -61,11 +65,16 @@ impl Idler {
         }
     }
 
-    fn park<T>(&self, timeout: Duration, look: &mut impl FnMut() -> Option<T>) -> Option<T> {
+    fn park<T>(
+        &self,
+        bell: &Bell,
+        timeout: Duration,
+        look: &mut impl FnMut() -> Option<T>,
+    ) -> Option<T> {
         if self.spin_only {
             return None;
         }
-        let alarm = self.bell.arm();
+        let alarm = bell.arm();
         look().or_else(|| {
             alarm.wait(timeout);
             look()

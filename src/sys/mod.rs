@@ -2,18 +2,26 @@
 
 #[cfg(feature = "server")]
 pub mod cores;
+#[cfg(feature = "server")]
+#[allow(unsafe_code)]
+pub mod heap;
 mod idle;
 #[cfg(feature = "cli")]
+mod pipes;
+#[cfg(feature = "cli")]
 pub mod signals;
+#[cfg(feature = "server")]
+#[allow(unsafe_code)]
+pub mod uring;
 
-use std::fs::File;
-use std::io;
-use std::os::fd::AsRawFd;
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::sync::LazyLock;
 use std::thread::JoinHandle;
 
 pub use idle::Idler;
 use nix::unistd::{User, geteuid};
+#[cfg(feature = "cli")]
+pub use pipes::{is_hung_up, is_readable};
 
 use crate::{Error, Result};
 
@@ -31,21 +39,9 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHan
         .map_err(Error::system("start a thread"))
 }
 
-/// Whether this is a pipe that its reader has closed.
-#[cfg(feature = "cli")]
-pub fn is_hung_up(file: &File) -> bool {
-    use std::os::fd::AsFd;
-
-    use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-    poll(&mut [PollFd::new(file.as_fd(), PollFlags::empty())], PollTimeout::ZERO) == Ok(1)
-}
-
-/// Calls `use_path` with a short path to a file in `dir`, as a socket's may have only 107 bytes.
-pub fn with_short_path<T>(
-    dir: &Path,
-    name: &str,
-    use_path: impl FnOnce(PathBuf) -> io::Result<T>,
-) -> io::Result<T> {
-    let dir = File::open(dir)?;
-    use_path(format!("/proc/self/fd/{}/{name}", dir.as_raw_fd()).into())
+/// Changes whenever the host starts. Empty if the kernel does not say.
+pub fn boot_id() -> &'static str {
+    static ID: LazyLock<String> =
+        LazyLock::new(|| fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default());
+    ID.trim()
 }

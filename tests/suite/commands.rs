@@ -11,7 +11,7 @@ use serde_json::json;
 
 use crate::support::broker::Broker;
 use crate::support::process::{Process, Site, command, is_empty, lines};
-use crate::support::wait_until;
+use crate::support::{NO_JOURNAL, wait_until};
 
 #[test]
 fn every_byte_but_the_newline_is_kept() {
@@ -31,7 +31,7 @@ fn every_byte_but_the_newline_is_kept() {
     );
     let fields =
         ["stream", "stream_seq", "client", "client_seq", "global_seq"].map(|it| &records[1][it]);
-    assert_eq!(fields, [&json!("default"), &json!(4), &json!("a\"b"), &json!(1), &json!(2)]);
+    assert_eq!(fields, [&json!("default"), &json!(4), &json!("a\"b"), &json!(1), &json!(3)]);
     assert!(records[0]["actor"].as_str().unwrap().starts_with("user:"));
     records[0]["time"].as_str().unwrap().parse::<jiff::Timestamp>().unwrap();
 }
@@ -196,7 +196,7 @@ fn endless_line_is_refused_at_once_and_the_lines_before_it_are_kept() {
 
 #[test]
 fn publish_names_what_it_cannot_have() {
-    let site = Site::serving(&["region.lanes=1"]);
+    let site = Site::serving(&["region.lanes=1", NO_JOURNAL]);
     site.run(&["publish", "--stream=orders"]).fails(1, &["UNKNOWN_STREAM"]);
     site.run(&["publish", "--ack=durable"]).fails(1, &["no journal"]);
     site.run(&["publish", "/nonexistent"]).fails(1, &["/nonexistent"]);

@@ -9,7 +9,7 @@ use nix::sys::signal::Signal::{SIGCONT, SIGKILL, SIGSTOP};
 
 use crate::support::broker::Broker;
 use crate::support::process::{Process, Site, lines, lines_of};
-use crate::support::{seed, wait_until};
+use crate::support::{NO_JOURNAL, seed, wait_until};
 
 #[test]
 fn eight_publishers_and_two_readers_agree_on_one_order() {
@@ -33,7 +33,7 @@ fn eight_publishers_and_two_readers_agree_on_one_order() {
 
 #[test]
 fn reliable_reader_gets_every_byte_of_ten_times_the_region() {
-    let site = Site::serving(&["region.size=4MiB", "region.lanes=4"]);
+    let site = Site::serving(&["region.size=4MiB", "region.lanes=4", NO_JOURNAL]);
     let input = lines("big", 90_000, 1000);
     assert!(input.len() > 10 * (4 << 20));
     let mut reader = site.reliable_reader(&["--count=90000"]);
@@ -154,8 +154,8 @@ fn frozen_reliable_reader_holds_publishers_back_and_a_dead_one_does_not() {
 }
 
 #[test]
-fn killed_server_fails_its_clients_and_the_next_one_clears_its_region_away() {
-    let mut site = Site::serving(&[]);
+fn without_a_journal_a_killed_server_fails_its_clients_and_the_next_begins_a_new_log() {
+    let mut site = Site::serving(&[NO_JOURNAL]);
     let mut reader = site.reliable_reader(&[]);
     let mut publisher = endless_publisher(&site, "p");
     site.server = None;
@@ -171,7 +171,7 @@ fn killed_server_fails_its_clients_and_the_next_one_clears_its_region_away() {
 fn publisher_rides_out_a_frozen_server_or_says_that_the_outcome_is_unknown() {
     let mut site = Site::serving(&[]);
     let mut publishers = ["--timeout=300ms", "--timeout=1m"].map(|it| site.start(&["publish", it]));
-    wait_until("both are open", || site.status("/counters/sessions") == 2);
+    site.await_sessions(2);
     site.server().signal(SIGSTOP);
     publishers.iter_mut().for_each(|it| it.stdin().write_all(b"x\n").unwrap());
     publishers[0].wait().fails(1, &["OUTCOME_UNKNOWN"]);

@@ -1,11 +1,16 @@
 //! The product's promises, checked from outside. It is one program, so that it links once.
 
 mod commands;
+mod cursors;
+mod damage;
 mod faults;
+mod format;
 mod limits;
 mod model;
 mod ordering;
 mod publisher;
 mod reader;
+mod recovery;
 mod resources;
+mod storage;
 mod support;

@@ -111,7 +111,7 @@ impl Effects for Output {
     }
 
     fn notice(&mut self, notice: Notice) {
-        assert_eq!(Notice::decode(notice.encode(LogTime(7))), Some(notice));
+        assert_eq!(Notice::decode(notice.encode(embarcadero::GlobalSeq(7))), Some(notice));
     }
 }
 

@@ -87,7 +87,7 @@ fn order5_second_gap_has_a_deadline_and_retry_requests_of_its_own() {
         rig.play(session, "e0:{2,4} e1:{1}");
         assert_eq!(
             rig.whole_story(session),
-            "e1: 1, 2; e31: 4 refused as invalidated after 2, invalidated after 2"
+            "e1: 1, 2; e31: invalidated after 2, 4 refused as invalidated after 2"
         );
         let requests = rig.retry_requests(session);
         assert!(
@@ -129,8 +129,8 @@ fn order5_retry_that_never_arrives_invalidates_and_drops_all_that_was_held() {
         rig.play(session, "e0:{1,3,4} e31:{2,1}");
         assert_eq!(
             rig.whole_story(session),
-            "e0: 1; e30: 3 refused as invalidated after 1, 4 refused as invalidated after 1, \
-             invalidated after 1; e31: 2 refused as invalidated after 1, 1 duplicate"
+            "e0: 1; e30: invalidated after 1, 3 refused as invalidated after 1, \
+             4 refused as invalidated after 1; e31: 2 refused as invalidated after 1, 1 duplicate"
         );
         assert_eq!((rig.count(Counter::Held), rig.count(Counter::DroppedOnInvalidation)), (0, 2));
     });
@@ -155,7 +155,7 @@ fn cannot_retry_for_a_missing_batch_invalidates_at_once() {
         rig.cannot_retry(session, 1);
         assert_eq!(
             rig.story(session),
-            "e0: 2 refused as invalidated after 0, invalidated after 0, \
+            "e0: invalidated after 0, 2 refused as invalidated after 0, \
              1 refused as invalidated after 0"
         );
     });
@@ -341,7 +341,7 @@ fn opening_a_name_again_fences_its_old_run() {
         rig.play(new, "e1:{1}");
         assert_eq!(
             rig.whole_story(old),
-            "e0: 1, 3 refused as fenced after 1, fenced after 1; e1: 2 refused as fenced after 0"
+            "e0: 1, fenced after 1, 3 refused as fenced after 1; e1: 2 refused as fenced after 0"
         );
         assert_eq!(rig.story(new), "e1: 1");
     });

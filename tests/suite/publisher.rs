@@ -4,11 +4,15 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use embarcadero::unstable::Fate;
+use embarcadero::unstable::outbox::{Errand, Handover, Outbox, Rules};
+use embarcadero::unstable::protocol::{EndCause, Notice, Refusal, Tick, Verdict};
 use embarcadero::{
-    Ack, Batch, BatchId, ClientSeq, ClientState, ErrorCode, Order, Outcome, Publisher, StreamSeq,
+    Ack, Batch, BatchId, ClientSeq, ClientState, ErrorCode, GlobalSeq, Order, Outcome, Publisher,
+    SessionId, StreamSeq,
 };
 
-use crate::support::{Embedded, counter, numbers, seed, texts, wait_until};
+use crate::support::rig::Rig;
+use crate::support::{Embedded, NO_JOURNAL, counter, numbers, seed, texts, wait_until};
 
 /// Every record is a batch, so batch `n` holds the text of `n`.
 fn send(publisher: &mut Publisher, range: std::ops::RangeInclusive<u64>) {
@@ -226,11 +230,87 @@ fn publisher_waits_for_a_lane_and_names_the_cause_if_none_comes() {
 
 #[test]
 fn without_a_journal_durable_is_refused_and_a_stop_hands_batches_back() {
-    let mut server = Embedded::start(&[]);
+    let mut server = Embedded::start(&[NO_JOURNAL]);
     assert!(server.log.publisher().ack(Ack::Durable).open().is_err());
     let mut publisher = server.log.publisher().open().unwrap();
     server.sequencer = None;
     let error = publisher.send(b"late").and_then(|_| publisher.flush()).unwrap_err();
     assert_eq!(error.code(), ErrorCode::NoServer);
     assert!(publisher.take_uncommitted().iter().flat_map(Batch::records).eq([b"late"]));
+}
+
+#[test]
+fn flush_fails_when_a_batch_is_handed_back_though_a_later_one_is_committed() {
+    let server = Embedded::start(&["retry.resend_after=1h"]);
+    let builder = || server.log.publisher().client("c").order(Order::Unordered).batch_size(0);
+    let mut publisher = builder().faults(|id, _| drop_if(id.0 == 1)).open().unwrap();
+    send(&mut publisher, 1..=2);
+    wait_until("the second is committed", || texts(&server.log) == ["2"]);
+    let _successor = builder().open().unwrap();
+    assert_eq!(publisher.flush().unwrap_err().code(), ErrorCode::Fenced);
+    assert!(publisher.take_uncommitted().iter().flat_map(Batch::records).eq([b"1"]));
+}
+
+#[test]
+fn deleted_client_that_missed_the_notice_does_not_open_its_name_again() {
+    let rules = Rules {
+        order: Order::Strict,
+        is_named: true,
+        window: 9,
+        window_bytes: 9,
+        resend_after: Duration::MAX,
+        resends: 0,
+    };
+    let mut outbox = Outbox::new(rules);
+    outbox.opened(SessionId(1));
+    outbox.push((), 1, Handover::Lodged, Tick(0));
+    outbox.verdict(
+        BatchId(1),
+        Verdict::Refused(Refusal::UnknownSession, ClientSeq(0)),
+        GlobalSeq(1),
+        Tick(0),
+    );
+    assert_eq!(outbox.end(), Some(Refusal::Ended(EndCause::Deleted)));
+}
+
+#[test]
+fn cannot_retry_that_came_before_its_turn_is_repeated_at_its_turn() {
+    let (hour, now) = (Duration::from_secs(3600), Tick(0));
+    let mut outbox = Outbox::new(Rules {
+        order: Order::Gapped,
+        is_named: false,
+        window: 9,
+        window_bytes: 9,
+        resend_after: hour,
+        resends: 0,
+    });
+    outbox.opened(SessionId(1));
+    [Handover::Lodged, Handover::Uncertain].into_iter().for_each(|it| outbox.push((), 1, it, now));
+    outbox.notice(Notice::Retry { session: SessionId(1), first: ClientSeq(2), last: ClientSeq(2) });
+    outbox.sent(BatchId(2), Handover::Lodged, now);
+    outbox.verdict(BatchId(2), Verdict::Noted, GlobalSeq(1), now);
+    outbox.tick(now);
+    assert_eq!(outbox.errand(), None);
+    outbox.verdict(BatchId(1), Verdict::Committed(StreamSeq(1)), GlobalSeq(2), now);
+    outbox.pop();
+    outbox.tick(now);
+    assert_eq!(outbox.errand(), Some(Errand::CannotRetry(BatchId(2))));
+}
+
+#[test]
+fn dead_publishers_batch_in_another_lane_is_ordered_though_its_first_lane_is_reused() {
+    let mut rig = Rig::new(&["region.lanes=4"]);
+    let mut striped = rig.log.publisher().lanes(2).core().unwrap().0;
+    striped.advance();
+    rig.settle();
+    striped.advance();
+    let session = striped.session().unwrap();
+    assert!(striped.try_send(b"last words").unwrap().is_some());
+    drop(striped);
+    let mut heir = rig.log.publisher().core().unwrap().0;
+    heir.advance();
+    rig.until(10);
+    heir.advance();
+    assert!(heir.session().is_some());
+    assert_eq!(rig.committed(session), [1]);
 }

@@ -6,7 +6,7 @@ use embarcadero::unstable::protocol::{Request, StreamId};
 use embarcadero::{Batch, ClientSeq, ErrorCode, EventKind, Item, Log, Order, ReaderBuilder};
 
 use crate::support::broker::Broker;
-use crate::support::{Embedded, numbers, wait_until};
+use crate::support::{Embedded, NO_JOURNAL, numbers, wait_until};
 
 /// Publishes numbers, three to a batch.
 fn publish(log: &Log, range: std::ops::RangeInclusive<u64>) {
@@ -30,7 +30,11 @@ fn read(builder: ReaderBuilder) -> Vec<String> {
 
 #[test]
 fn reader_starts_at_any_record_even_inside_a_batch() {
-    let Embedded { log, .. } = &Embedded::start(&[]);
+    starts_at_any_record(&Embedded::start(&[]).log, 4);
+    starts_at_any_record(&Embedded::start(&[NO_JOURNAL]).log, 3);
+}
+
+fn starts_at_any_record(log: &Log, second_batch: u64) {
     publish(log, 1..=10);
     let between = SystemTime::now();
     std::thread::sleep(Duration::from_millis(5));
@@ -43,12 +47,12 @@ fn reader_starts_at_any_record_even_inside_a_batch() {
         );
     }
     assert_eq!(read(log.reader().since(between)), numbers(11..=20));
-    assert_eq!(read(log.reader().from_entry(3)), numbers(4..=20));
+    assert_eq!(read(log.reader().from_entry(second_batch)), numbers(4..=20));
 }
 
 #[test]
 fn lapped_reader_is_told_and_a_late_one_learns_the_first_record_kept() {
-    let Embedded { log, .. } = &Embedded::start(&[]);
+    let Embedded { log, .. } = &Embedded::start(&[NO_JOURNAL]);
     publish(log, 1..=3);
     let mut slow = log.reader().follow().open().unwrap();
     assert_eq!(slow.by_ref().take(3).count(), 3);
@@ -65,7 +69,7 @@ fn lapped_reader_is_told_and_a_late_one_learns_the_first_record_kept() {
 
 #[test]
 fn reader_that_races_a_wrapping_lane_never_sees_torn_bytes() {
-    let Embedded { log, .. } = &Embedded::start(&["region.size=4MiB"]);
+    let Embedded { log, .. } = &Embedded::start(&["region.size=4MiB", NO_JOURNAL]);
     let mut intact = 0;
     std::thread::scope(|scope| {
         let writer = scope.spawn(|| {

@@ -74,9 +74,10 @@ fn a_million_idle_sessions_take_at_most_200_bytes_each() {
         broker.verdicts.clear();
     }
     wait_until("all are open", || counter(&log, "sessions") == SESSIONS);
-    let each = (site.server().status_field("RssAnon:") - before) * 1024 / SESSIONS;
-    println!("{each} bytes for each session");
-    assert!((100..=200).contains(&each), "{each} bytes");
+    // Snapshots take more while they are made.
+    let mut each = || (site.server().status_field("RssAnon:") - before) * 1024 / SESSIONS;
+    wait_until("they take 200 bytes each", || (100..=200).contains(&each()));
+    println!("{} bytes for each session", each());
 }
 
 /// The time that all of a process's threads have spent on a core.

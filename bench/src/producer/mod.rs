@@ -146,7 +146,7 @@ impl Producer {
             .map(|it| workload.order_of(it))
             .collect();
         let (policy, origin) =
-            (Policy::decode(seat.policy()), Origin::new(None, "user:bench").expect("it is short"));
+            (Policy::of(region), Origin::new(None, "user:bench").expect("it is short"));
         let (size, mut payload) = (workload.batch_size.0, Vec::new());
         ensure!(
             size <= policy.max_record.into(),

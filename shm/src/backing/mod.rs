@@ -84,11 +84,15 @@ fn options() -> fs::OpenOptions {
     options
 }
 
+pub(crate) fn is_ours(file: &File) -> bool {
+    file.metadata().is_ok_and(|it| it.is_file() && it.uid() == nix::unistd::geteuid().as_raw())
+}
+
 /// Whether this is a file of our user's in which no superblock was ever written.
 pub(crate) fn is_unfinished(path: &Path) -> bool {
     let Ok(file) = options().open(path) else { return false };
     let mut magic = Vec::new();
-    file.metadata().is_ok_and(|it| it.is_file() && it.uid() == nix::unistd::geteuid().as_raw())
+    is_ours(&file)
         && file.take(8).read_to_end(&mut magic).is_ok()
         && magic.iter().all(|&byte| byte == 0)
 }

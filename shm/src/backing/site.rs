@@ -64,7 +64,9 @@ impl Placement {
                 let path = fs::canonicalize(&path).map_err(Error::io("resolve", &path))?;
                 let free = host::device_size(&path, found.rdev())?;
                 match self.size.unwrap_or(free) {
-                    wanted if wanted > free => Err(Error::NoSpace { path, wanted, free }),
+                    wanted if wanted > free => {
+                        Err(Error::DeviceTooSmall { path, wanted, size: free })
+                    }
                     size => Ok(self.site(path, Backing::Device, size)),
                 }
             }

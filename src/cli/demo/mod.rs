@@ -1,28 +1,35 @@
-//! `demo`: a sequencer in this process, and clients and a reader in processes of their own.
+//! `demo`: clients, a reader and a sequencer in processes of their own. That sequencer is killed
+//! under load, and another takes over in this process.
 
 mod cast;
 mod input;
+mod process;
 mod publisher;
 mod reader;
 mod report;
 
-use std::io::{BufRead, BufReader, Write};
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use cast::{CAST, END_CLIENT};
 use clap::{Args, Subcommand};
+use embarcadero_shm::Region;
 use hdrhistogram::Histogram;
 use input::Input;
-use serde::de::DeserializeOwned;
+use process::Process;
+use report::Crash;
 
 use super::config::SettingsFlags;
 use super::output;
+use crate::client::locator::Locator;
+use crate::journal::Directory;
+use crate::node::{Topology, home};
+use crate::protocol::{Counter, Counters};
+use crate::sys::cores;
 use crate::sys::signals::{self, StopSignal};
-use crate::{Error, Log, Result, Sequencer, Settings};
+use crate::{Ack, Error, Log, Result, Sequencer, Settings};
 
+const SETTINGS_FILE: &str = "demo.toml";
 /// Shorter timers than a shared host's defaults, so that the injected faults pass quickly.
 const SETTINGS: [(&str, &str); 4] = [
     ("region.lanes", "16"),
@@ -31,7 +38,7 @@ const SETTINGS: [(&str, &str); 4] = [
     ("order4.hold", "50ms"),
 ];
 const PROBES: u32 = 20_000;
-const PROBE_TIME: Duration = Duration::from_millis(500);
+const PROBE_TIME: Duration = Duration::from_millis(300);
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  embarcadero demo /var/lib/dpkg/status")]
@@ -47,6 +54,7 @@ pub struct Demo {
 pub enum Part {
     Publisher { dir: PathBuf, role: usize },
     Reader { dir: PathBuf },
+    Sequencer { dir: PathBuf },
 }
 
 impl Part {
@@ -64,6 +72,13 @@ impl Part {
             Self::Publisher { dir, role } => {
                 let (log, input) = (Log::attach(&dir)?, Input::load(&dir)?);
                 output::print_json(&publisher::run(&log, &input, role, cue)?)
+            }
+            Self::Sequencer { dir } => {
+                let _sequencer = Sequencer::start(
+                    &dir,
+                    &Settings::default().with_file(dir.join(SETTINGS_FILE))?,
+                )?;
+                cue()
             }
             Self::Reader { dir } => {
                 let (log, input) = (Log::attach(&dir)?, Input::load(&dir)?);
@@ -87,9 +102,16 @@ impl Demo {
         let stop = StopSignal::install()?;
         let dir = tempfile::Builder::new().prefix("embarcadero-demo-").tempdir();
         let dir = dir.map_err(Error::system("create a temporary directory"))?;
-        let sequencer = Sequencer::start(&dir, &settings)?;
-        input.save(dir.path(), sequencer.log().policy().max_record as usize)?;
-        report::setting(&sequencer, &input, self.file.as_deref())?;
+        let topology = Topology::plan(&settings.values(), &cores::allowed())?;
+        let _sweeper = Sweeper(dir.path());
+        std::fs::write(dir.path().join(SETTINGS_FILE), settings.to_string())
+            .map_err(Error::file("write to", dir.path()))?;
+        let mut doomed = Process::start("sequencer", dir.path(), None)?;
+        doomed.await_ready()?;
+        let log = Log::attach(&dir)?;
+        let (region, policy) = (log.region()?, log.policy()?);
+        input.save(dir.path(), policy.max_record as usize)?;
+        report::setting(&region, &topology, &input, self.file.as_deref())?;
 
         let mut reader = Process::start("reader", dir.path(), None)?;
         let publishers =
@@ -97,17 +119,65 @@ impl Demo {
         let mut publishers = publishers.collect::<Result<Vec<_>>>()?;
         publishers.iter_mut().chain([&mut reader]).try_for_each(Process::await_ready)?;
         publishers.iter_mut().chain([&mut reader]).try_for_each(Process::cue)?;
+        let (crash, _sequencer) = if policy.journal {
+            let third = (input.batches().len() * CAST.len() / 3) as u64;
+            while Counters::of(&region.seat())[Counter::Batches] < third
+                && !stop.is_raised()
+                && !publishers.iter_mut().all(Process::has_ended)
+            {
+                std::thread::sleep(Duration::from_micros(200));
+            }
+            let (crash, sequencer) = replace(doomed, &region, dir.path(), &settings)?;
+            (Some(crash), Some(sequencer))
+        } else {
+            (None, None)
+        };
         let sent = publishers.iter_mut().map(|it| it.report(&stop)).collect::<Result<Vec<_>>>()?;
-        let (log, status) = (sequencer.log(), sequencer.log().status()?);
+        let mut counters = log.status()?.counters;
+        crash
+            .iter()
+            .flat_map(|crash| crash.counters.0.iter().enumerate())
+            .for_each(|(index, count)| counters.0[index] += count);
         log.publisher().client(END_CLIENT).open()?.send(b"")?;
         let received = reader.report(&stop)?;
-        report::results(&input, &sent, &received, &status, &probe(&log)?)
+
+        let acks = [(Ack::Ordered, "ordered"), (Ack::Durable, "on disk")]
+            .into_iter()
+            .take(1 + usize::from(policy.journal));
+        let latencies =
+            acks.map(|(ack, name)| Ok((name, probe(&log, ack)?))).collect::<Result<Vec<_>>>()?;
+        report::results(&input, &sent, &received, &counters, crash.as_ref(), &latencies)
     }
 }
 
-/// Times one record after another, from `send` until it is known to be ordered.
-fn probe(log: &Log) -> Result<Histogram<u64>> {
-    let mut publisher = log.publisher().open()?;
+/// Kills a sequencer, and starts another.
+fn replace(
+    doomed: Process,
+    region: &Region,
+    dir: &Path,
+    settings: &Settings,
+) -> Result<(Crash, Sequencer)> {
+    drop(doomed);
+    let (seat, since) = (region.seat(), Instant::now());
+    let (committed, durable, counters) = (seat.committed(), seat.durable(), Counters::of(&seat));
+    let sequencer = Sequencer::start(dir, settings)?;
+    Ok((Crash { committed, durable, counters, outage: since.elapsed() }, sequencer))
+}
+
+/// Removes the region of a sequencer that was killed and not replaced.
+struct Sweeper<'a>(&'a Path);
+
+impl Drop for Sweeper<'_> {
+    fn drop(&mut self) {
+        if let Ok(Ok(Some(locator))) = Directory::open(self.0).map(|dir| Locator::read(&dir)) {
+            let _ = home::clear_away(&locator);
+        }
+    }
+}
+
+/// Times one record after another, from `send` until its acknowledgement.
+fn probe(log: &Log, ack: Ack) -> Result<Histogram<u64>> {
+    let mut publisher = log.publisher().ack(ack).open()?;
     let mut latency = Histogram::new(3).expect("three digits are supported");
     let began = Instant::now();
     for _ in (0..PROBES).take_while(|&probe| probe == 0 || began.elapsed() < PROBE_TIME) {
@@ -117,62 +187,4 @@ fn probe(log: &Log) -> Result<Histogram<u64>> {
         latency += sent.elapsed().as_nanos() as u64;
     }
     Ok(latency)
-}
-
-/// A part that is running. Dropping it kills it.
-struct Process {
-    name: &'static str,
-    child: Child,
-    output: BufReader<ChildStdout>,
-}
-
-impl Process {
-    fn start(name: &'static str, dir: &Path, role: Option<usize>) -> Result<Self> {
-        let mut child =
-            Command::new(std::env::current_exe().map_err(Error::system("find this program"))?)
-                .args(["demo-part", name])
-                .arg(dir)
-                .args(role.map(|role| role.to_string()))
-                // A group of its own keeps Ctrl-C from it: the demo ends its parts itself.
-                .process_group(0)
-                .stdin(Stdio::piped())
-                .stdout(Stdio::piped())
-                .spawn()
-                .map_err(Error::system("start a part of the demo"))?;
-        let output = BufReader::new(child.stdout.take().expect("it is piped"));
-        Ok(Self { name, child, output })
-    }
-
-    fn await_ready(&mut self) -> Result<()> {
-        match self.output.read_line(&mut String::new()) {
-            Ok(1..) => Ok(()),
-            _ => Err(self.failed()),
-        }
-    }
-
-    fn cue(&mut self) -> Result<()> {
-        let mut input = self.child.stdin.take().expect("it is cued once");
-        input.write_all(b"\n").map_err(|_| self.failed())
-    }
-
-    fn report<T: DeserializeOwned>(&mut self, stop: &StopSignal) -> Result<T> {
-        while !stop.is_raised() {
-            if self.child.try_wait().map_err(|_| self.failed())?.is_some() {
-                return serde_json::from_reader(&mut self.output).map_err(|_| self.failed());
-            }
-            std::thread::sleep(Duration::from_millis(2));
-        }
-        Err(Error::system("finish the demo")("it was interrupted"))
-    }
-
-    fn failed(&self) -> Error {
-        Error::system("finish the demo")(format!("a {} has failed", self.name))
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
-    }
 }

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use embarcadero_shm::Region;
 use hdrhistogram::Histogram;
 
 use super::cast::{CAST, LANES};
@@ -12,14 +13,29 @@ use super::publisher::Sent;
 use super::reader::Received;
 use crate::cli::output::{counted, grouped, print, table};
 use crate::cli::serve::describe_region;
-use crate::protocol::Counter;
-use crate::{Error, Order, Result, Sequencer, Status};
+use crate::node::Topology;
+use crate::protocol::{Counter, Counters};
+use crate::{Error, Order, Result};
+
+/// Where the first sequencer was when it was killed.
+pub struct Crash {
+    pub committed: u64,
+    pub durable: u64,
+    pub counters: Counters,
+    /// Until the next had started.
+    pub outage: Duration,
+}
 
 fn section(rows: &[(&str, String)]) -> Result<()> {
     rows.iter().try_for_each(|(title, text)| print(format_args!("{title:<13}{text}")))
 }
 
-pub fn setting(sequencer: &Sequencer, input: &Input, file: Option<&Path>) -> Result<()> {
+pub fn setting(
+    region: &Region,
+    topology: &Topology,
+    input: &Input,
+    file: Option<&Path>,
+) -> Result<()> {
     let source = match file {
         None => "a generated order flow".into(),
         Some(file) if file == "-" => "standard input".into(),
@@ -29,8 +45,8 @@ pub fn setting(sequencer: &Sequencer, input: &Input, file: Option<&Path>) -> Res
     let (lines, size) =
         (counted(input.lines().count() as u64, "line"), ByteSize(input.text().len() as u64));
     section(&[
-        ("Region", describe_region(sequencer)),
-        ("Sequencer", sequencer.topology().to_string()),
+        ("Region", describe_region(region)),
+        ("Sequencer", topology.to_string()),
         ("Input", format!("{part}{lines} ({size}) of {source}")),
         (
             "Processes",
@@ -46,8 +62,9 @@ pub fn results(
     input: &Input,
     sent: &[Sent],
     received: &Received,
-    status: &Status,
-    latency: &Histogram<u64>,
+    counters: &Counters,
+    crash: Option<&Crash>,
+    latencies: &[(&str, Histogram<u64>)],
 ) -> Result<()> {
     let clients = || CAST.iter().zip(sent).zip(&received.clients);
     let titles =
@@ -61,9 +78,9 @@ pub fn results(
     });
     print(table(&[titles].into_iter().chain(rows).collect::<Vec<_>>()) + "\n")?;
 
-    let count = |counter, thing| counted(status.counters[counter], thing);
+    let count = |counter, thing| counted(counters[counter], thing);
     let (early, batches) =
-        (grouped(status.counters[Counter::OutOfOrder]), count(Counter::Batches, "batch"));
+        (grouped(counters[Counter::OutOfOrder]), count(Counter::Batches, "batch"));
     let requests = count(Counter::Order5RetryRequests, "retry request");
     let retried = count(Counter::Order5RetriesSucceeded, "missing batch");
     let (gaps, lost) = (count(Counter::Gaps, "gap"), count(Counter::Lost, "batch"));
@@ -86,23 +103,39 @@ pub fn results(
             ));
         }
     }
+    if let Some(&Crash { committed, durable, outage, .. }) = crash {
+        let (at, unsynced) = (grouped(committed), grouped(committed - durable));
+        rows.push((
+            "Crash",
+            format!(
+                "SIGKILL hit the sequencer at entry {at}, with {unsynced} of them not yet on disk"
+            ),
+        ));
+        rows.push((
+            "",
+            format!("another took over in {outage:.0?}, and the clients and the reader went on"),
+        ));
+    }
     let (records, seconds) =
         (received.clients.iter().map(|seen| seen.lines).sum::<u64>(), received.time.as_secs_f64());
     let (rate, bytes) = (
         grouped((records as f64 / seconds) as u64),
         ByteSize((received.bytes as f64 / seconds) as u64),
     );
-    let [p50, p99] =
-        [0.5, 0.99].map(|quantile| Duration::from_nanos(latency.value_at_quantile(quantile)));
     rows.push((
         "Rate",
-        format!("{rate} records/s ({bytes}/s) at the reader, waits for dropped batches included"),
+        format!("{rate} records/s ({bytes}/s) at the reader, waits for all these faults included"),
     ));
-    rows.push((
-        "Latency",
-        format!("p50 {p50:.1?}, p99 {p99:.1?} from send to ordered, one record at a time\n"),
-    ));
+    for ((goal, latency), title) in latencies.iter().zip(["Latency", ""]) {
+        let [p50, p99] =
+            [0.5, 0.99].map(|quantile| Duration::from_nanos(latency.value_at_quantile(quantile)));
+        rows.push((
+            title,
+            format!("p50 {p50:.1?}, p99 {p99:.1?} from send to {goal}, one record at a time"),
+        ));
+    }
     section(&rows)?;
+    print("")?;
 
     let lines = counted(input.lines().count() as u64, "line");
     let mut passed = true;

@@ -3,15 +3,16 @@
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
-use embarcadero_shm::LaneWriter;
+use embarcadero_shm::{LaneWriter, Region};
 
 use super::Publisher;
-use super::core::{Core, Report};
-use super::link::{Fate, Faults, Link};
+use super::account::{Account, Report};
+use super::core::{Core, Parts};
+use super::link::{Charter, Fate, Faults, Link};
 use crate::client::Log;
 use crate::client::outbox::{BatchId, Outbox, Rules};
 use crate::client::watch::{DEFAULT_TIMEOUT, Watch};
-use crate::protocol::{Order, Origin, Terms};
+use crate::protocol::{Checkpoint, Order, Origin, Policy, Terms};
 use crate::{Error, ErrorCode, Result, sys};
 
 /// How often a publisher that found no free lane looks again.
@@ -23,7 +24,7 @@ const LANE_POLL: Duration = Duration::from_millis(10);
 pub enum Ack {
     /// Only that the records are on their way.
     None,
-    /// That they are in the log. They then outlive any publisher, but not the region.
+    /// That they are in the log. They then outlive any process, but not the region.
     Ordered,
     /// That they are on disk. A server without a journal refuses this.
     Durable,
@@ -34,6 +35,7 @@ pub enum Ack {
 pub struct PublisherBuilder {
     log: Log,
     client: Option<String>,
+    checkpoint: Option<Checkpoint>,
     order: Order,
     ack: Option<Ack>,
     lanes: usize,
@@ -50,6 +52,7 @@ impl PublisherBuilder {
         Self {
             log: log.clone(),
             client: None,
+            checkpoint: None,
             order: Order::default(),
             ack: None,
             lanes: 1,
@@ -66,6 +69,12 @@ impl PublisherBuilder {
     /// Without one the publisher is anonymous.
     pub fn client(mut self, name: impl Into<String>) -> Self {
         self.client = Some(name.into());
+        self
+    }
+
+    /// Replaces the client's [checkpoint](Publisher::checkpoint) as the session opens.
+    pub fn checkpoint(mut self, checkpoint: [u8; 16]) -> Self {
+        self.checkpoint = Some(checkpoint);
         self
     }
 
@@ -109,8 +118,8 @@ impl PublisherBuilder {
         self
     }
 
-    /// How long to wait for a free lane, and for a server that shows no sign of life. The default is
-    /// 30 seconds. A live server that makes the publisher wait for room is waited for without end.
+    /// How long to wait for a free lane, and for a server that is gone or shows no sign of life. The
+    /// default is 30 seconds. A live server that makes the publisher wait for room is waited for without end.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self
@@ -139,26 +148,49 @@ impl PublisherBuilder {
     /// Like [`open`](Self::open), but does not wait for the sequencer to answer. This is for the
     /// thread that steps the sequencer.
     pub fn start(self) -> Result<Publisher> {
-        let (ack, origin, policy) = (self.checked_ack()?, self.origin()?, self.log.policy());
-        let lanes = self.claim_lanes()?;
-        let Self { log, order, window: (window, window_bytes), resends, timeout, .. } = self;
-        let window = window.clamp(1, policy.max_window.into()) as u16;
-        let terms = Terms { order, window, window_bytes, owner: None };
-        let rules =
-            Rules { order, window, window_bytes, resend_after: policy.resend_after, resends };
-        let link = Link::new(&log.region, lanes, origin, terms, self.faults);
-        let watch = Watch::new(&log.region, timeout);
-        let core =
-            Core::new(link, Outbox::new(rules), policy, self.batch_size, self.reports, watch);
-        Publisher::new(core, ack, log.idler(), timeout)
+        let timeout = self.timeout;
+        let (core, ack) = self.core()?;
+        Publisher::new(core, ack, timeout)
     }
 
-    fn checked_ack(&self) -> Result<Ack> {
+    /// The publisher without its thread, for the simulator.
+    #[doc(hidden)]
+    pub fn core(self) -> Result<(Core, Ack)> {
+        let origin = self.origin()?;
+        let (region, lanes) = self.claim_lanes()?;
+        let (policy, ack) = (Policy::of(&region), self.checked_ack(Policy::of(&region))?);
+        let Self { log, checkpoint, order, window: (window, window_bytes), resends, .. } = self;
+        let window = window.clamp(1, policy.max_window.into()) as u16;
+        let terms = Terms { order, window, window_bytes, owner: None };
+        let parts = Parts {
+            link: Link::new(
+                Charter { origin, terms, checkpoint, durable: ack == Ack::Durable },
+                self.faults,
+            ),
+            outbox: Outbox::new(Rules {
+                order,
+                is_named: origin.client().is_some(),
+                window,
+                window_bytes,
+                resend_after: policy.resend_after,
+                resends,
+            }),
+            account: Account::new(self.reports),
+            watch: Watch::new(&log, &region, self.timeout),
+            batch_size: self.batch_size,
+        };
+        let core = Core::new(parts, &region, lanes);
+        checkpoint.map_or(Ok(()), |_| core.require_checkpoints()).map(|()| (core, ack))
+    }
+
+    fn checked_ack(&self, Policy { journal, .. }: Policy) -> Result<Ack> {
         match (self.order, self.ack) {
             (Order::AtMostOnce, None | Some(Ack::None)) => Ok(Ack::None),
             (Order::AtMostOnce, _) => Err(Error::invalid("Order 0 has no acknowledgements")),
-            (_, Some(Ack::Durable)) => Err(crate::client::no_journal()),
-            (_, ack) => Ok(ack.unwrap_or(Ack::Ordered)),
+            (_, Some(Ack::Durable)) if !journal => {
+                Err(crate::client::no_journal("nothing becomes durable"))
+            }
+            (_, ack) => Ok(ack.unwrap_or(if journal { Ack::Durable } else { Ack::Ordered })),
         }
     }
 
@@ -177,21 +209,21 @@ impl PublisherBuilder {
     }
 
     /// All or none, so that publishers that want several cannot starve each other.
-    fn claim_lanes(&self) -> Result<Vec<LaneWriter>> {
-        let (region, since) = (&self.log.region, Instant::now());
-        let total = usize::from(region.geometry().lanes);
-        if !(1..=total).contains(&self.lanes) {
-            return Err(Error::invalid(format!(
-                "cannot stripe over {} of {total} lanes",
-                self.lanes
-            )));
-        }
+    fn claim_lanes(&self) -> Result<(Region, Vec<LaneWriter>)> {
+        let since = Instant::now();
         loop {
-            self.log.require_server()?;
+            let region = self.log.served_region()?;
+            let total = usize::from(region.geometry().client_lanes());
+            if !(1..=total).contains(&self.lanes) {
+                return Err(Error::invalid(format!(
+                    "cannot stripe over {} of {total} lanes",
+                    self.lanes
+                )));
+            }
             let claims = std::iter::from_fn(|| region.claim_lane().transpose()).take(self.lanes);
             let lanes = claims.collect::<Result<Vec<_>, _>>().map_err(Error::region)?;
             if lanes.len() == self.lanes {
-                return Ok(lanes);
+                return Ok((region, lanes));
             }
             drop(lanes);
             if since.elapsed() >= self.timeout {

@@ -1,98 +1,75 @@
-//! A publisher's state behind its lock: the batch being filled, and the account of what was sent.
-//! Nothing here blocks.
+//! A publisher's state behind its lock: the batch being filled, and the session from one server to
+//! the next. Nothing here blocks.
 
-use std::sync::mpsc::Sender;
-use std::time::Instant;
+use embarcadero_shm::{LaneWriter, Region};
 
+use super::account::{Account, Report, Totals};
 use super::link::{Body, Link};
 use crate::client::Batch;
 use crate::client::outbox::{BatchId, Outbox, Outcome};
-use crate::client::watch::{Outage, Watch};
+use crate::client::watch::{News, Watch};
 use crate::protocol::records::{self, Prefix};
-use crate::protocol::{EndCause, Policy, Refusal, StreamSeq, Tick};
+use crate::protocol::{Checkpoint, ClientSeq, EndCause, Order, Policy, Refusal, Tick};
 use crate::{Error, ErrorCode, Result};
 
-/// One batch's outcome.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Report {
-    /// The batch.
-    pub batch: BatchId,
-    /// How many records it had.
-    pub records: u32,
-    /// What became of it.
-    pub outcome: Outcome,
-}
-
-/// What has become of a publisher's batches so far.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Totals {
-    /// Records committed.
-    pub records: u64,
-    /// The lowest of their stream numbers.
-    pub first_seq: Option<StreamSeq>,
-    /// The highest.
-    pub last_seq: Option<StreamSeq>,
-    /// The last batch committed, or zero.
-    pub last_committed: BatchId,
-    /// Batches declared lost.
-    pub lost: u64,
-    /// Batches that were refused while their session went on.
-    pub refused: u64,
-    /// Batches whose outcome nobody can know.
-    pub unknown: u64,
-    /// Copies sent beyond each batch's first.
-    pub resends: u64,
-}
-
+/// A publisher without its thread.
 pub struct Core {
-    pub link: Link,
-    pub outbox: Outbox<Body>,
-    pub uncommitted: Vec<Batch>,
-    policy: Policy,
+    pub(super) link: Link,
+    pub(super) outbox: Outbox<Body>,
+    pub(super) account: Account,
+    pub(super) watch: Watch,
+    pub(super) policy: Policy,
+    lanes: usize,
     /// The size at which `filling` is sent even though earlier batches are on their way.
     batch_size: usize,
     filling: Batch,
-    /// Every batch up to this one has been accounted for.
-    settled: BatchId,
-    totals: Totals,
-    reports: Option<Sender<Report>>,
     failure: Option<Error>,
     closed: bool,
-    watch: Watch,
-    started: Instant,
+}
+
+/// What a [`Core`] is made of.
+pub struct Parts {
+    pub link: Link,
+    pub outbox: Outbox<Body>,
+    pub account: Account,
+    pub watch: Watch,
+    pub batch_size: usize,
 }
 
 impl Core {
-    pub fn new(
-        link: Link,
-        outbox: Outbox<Body>,
-        policy: Policy,
-        batch_size: usize,
-        reports: Option<Sender<Report>>,
-        watch: Watch,
-    ) -> Self {
+    pub(super) fn new(parts: Parts, region: &Region, lanes: Vec<LaneWriter>) -> Self {
+        let Parts { mut link, outbox, account, watch, batch_size } = parts;
+        let (policy, count) = (Policy::of(region), lanes.len());
         let batch_size = batch_size.min(policy.max_batch());
+        let filling = Batch { framed: Vec::with_capacity(batch_size), ..Batch::new() };
+        link.attach(region, lanes);
         Self {
             link,
             outbox,
-            uncommitted: Vec::new(),
+            account,
+            watch,
             policy,
+            lanes: count,
             batch_size,
-            filling: Batch { framed: Vec::with_capacity(batch_size), records: 0 },
-            settled: BatchId(0),
-            totals: Totals::default(),
-            reports,
+            filling,
             failure: None,
             closed: false,
-            watch,
-            started: Instant::now(),
         }
     }
 
+    /// The session, once it is open.
+    pub fn session(&self) -> Option<crate::SessionId> {
+        self.outbox.session()
+    }
+
+    /// What was handed back.
+    pub fn take_uncommitted(&mut self) -> Vec<Batch> {
+        std::mem::take(&mut self.account.uncommitted)
+    }
+
+    /// What has become of the batches so far.
     pub fn totals(&self) -> Totals {
-        Totals { resends: self.link.resends, ..self.totals }
+        Totals { resends: self.link.resends, ..self.account.totals }
     }
 
     /// The error that has ended this publisher, if one has.
@@ -102,23 +79,30 @@ impl Core {
     }
 
     #[inline]
-    pub fn is_filling(&self) -> bool {
+    pub(super) fn is_filling(&self) -> bool {
         !self.filling.is_empty()
     }
 
     /// Whether anything is waiting for the sequencer.
     pub fn is_busy(&self) -> bool {
         self.failure.is_none()
-            && (self.is_filling() || !self.outbox.is_empty() || self.outbox.session().is_none())
+            && (self.is_filling()
+                || !self.outbox.is_empty()
+                || self.outbox.session().is_none()
+                || self.is_resuming())
+    }
+
+    fn is_resuming(&self) -> bool {
+        self.outbox.is_suspended() && self.link.is_attached()
     }
 
     /// The last batch that has been given a record.
     pub fn newest(&self) -> BatchId {
-        BatchId(self.outbox.next_id().0 - u64::from(!self.is_filling())).max(self.settled)
+        BatchId(self.outbox.next_id().0 - u64::from(!self.is_filling())).max(self.account.settled)
     }
 
-    pub fn is_settled(&self, through: BatchId) -> bool {
-        self.settled >= through
+    pub(super) fn is_settled(&self, through: BatchId) -> bool {
+        self.account.settled >= through
     }
 
     /// Adds a record to the batch being filled. That batch goes at once if no other is on its way,
@@ -147,6 +131,7 @@ impl Core {
         if self.try_seal()? { self.try_send(record) } else { Ok(None) }
     }
 
+    /// Sends a batch, unless there is no room for it now.
     pub fn try_send_batch(&mut self, batch: &Batch) -> Result<Option<BatchId>> {
         if batch.is_empty() {
             return Err(Error::invalid("a batch needs a record"));
@@ -154,21 +139,34 @@ impl Core {
         if batch.size() > self.policy.max_batch() {
             return Err(too_large("batch", batch.size(), self.policy.max_record));
         }
-        if !(self.try_seal()? && self.try_reserve(batch.size())) {
+        if batch.checkpoint.is_some() {
+            self.require_checkpoints()?;
+        }
+        if !(self.try_seal()? && self.try_reserve(batch.size(), batch.checkpoint.as_ref())) {
             return Ok(None);
         }
         self.link.framed().copy_from_slice(&batch.framed);
         Ok(Some(self.commit(batch.records)))
     }
 
+    pub(super) fn require_checkpoints(&self) -> Result<()> {
+        if !self.link.is_named() {
+            return Err(Error::invalid("only a named client has a checkpoint"));
+        }
+        self.policy
+            .journal
+            .then_some(())
+            .ok_or_else(|| crate::client::no_journal("it keeps no checkpoints"))
+    }
+
     /// Reserves a batch of one record in a lane, and returns where in it the record goes.
-    pub fn try_claim(&mut self, len: usize) -> Result<Option<usize>> {
+    pub(super) fn try_claim(&mut self, len: usize) -> Result<Option<usize>> {
         if len > self.policy.max_record as usize {
             return Err(too_large("record", len, self.policy.max_record));
         }
         let prefix = Prefix::new(len as u32);
         let prefix = prefix.as_bytes();
-        if !(self.try_seal()? && self.try_reserve(prefix.len() + len)) {
+        if !(self.try_seal()? && self.try_reserve(prefix.len() + len, None)) {
             return Ok(None);
         }
         self.link.framed()[..prefix.len()].copy_from_slice(prefix);
@@ -176,7 +174,7 @@ impl Core {
     }
 
     /// Sends the batch that is reserved.
-    pub fn commit(&mut self, records: u32) -> BatchId {
+    pub(super) fn commit(&mut self, records: u32) -> BatchId {
         let now = self.now();
         self.link.send(&mut self.outbox, records, now)
     }
@@ -190,15 +188,15 @@ impl Core {
     }
 
     fn seal(&mut self) {
-        if self.is_filling() && self.try_reserve(self.filling.size()) {
+        if self.is_filling() && self.try_reserve(self.filling.size(), None) {
             self.link.framed().copy_from_slice(&self.filling.framed);
             self.commit(self.filling.records);
             self.filling.clear();
         }
     }
 
-    fn try_reserve(&mut self, size: usize) -> bool {
-        self.outbox.has_room(size) && self.link.reserve(size)
+    fn try_reserve(&mut self, size: usize, checkpoint: Option<&Checkpoint>) -> bool {
+        self.outbox.has_room(size) && self.link.reserve(size, checkpoint)
     }
 
     /// Takes in what the sequencer has said, and does what follows from it.
@@ -209,12 +207,13 @@ impl Core {
         }
         let now = self.now();
         self.link.receive(&mut self.outbox, now);
-        self.account();
+        self.settle();
         if let Some(refusal) = self.outbox.end() {
-            return self.fail(explain(refusal, self.totals.last_committed));
+            let error = explain(refusal, self.account.totals.last_committed, self.link.is_broken);
+            return self.fail(Outcome::Invalidated, error);
         }
-        if self.outbox.session().is_none() && self.link.is_quiet() {
-            self.link.open();
+        if (self.outbox.session().is_none() || self.outbox.is_suspended()) && self.link.is_quiet() {
+            self.link.open(self.outbox.session());
         }
         self.outbox.tick(now);
         self.link.run_errands(&mut self.outbox, now);
@@ -226,78 +225,114 @@ impl Core {
     /// Asks to end the session, once. If the lanes have no room for that, or batches are still on
     /// their way, the server ends it when it finds the lanes without an owner.
     pub fn close(&mut self) {
-        if let Some(session) = self.outbox.session().filter(|_| self.outbox.is_empty())
+        if let Some(session) =
+            self.outbox.session().filter(|_| self.outbox.is_empty() && !self.link.is_broken)
             && !std::mem::replace(&mut self.closed, true)
         {
             self.link.close(session);
         }
     }
 
-    /// Ends the publisher if what it waits for will never come.
+    /// Follows the log to its next server, or ends the publisher if what it waits for will never come.
     pub fn check_health(&mut self) {
-        let (outcome, error) = match self.watch.check() {
-            _ if self.failure.is_some() => return,
-            // It has committed its last entry, and what is not in the log never will be.
-            Some(outage @ (Outage::Stopped | Outage::Died)) => {
-                (Outcome::Invalidated, outage.error())
+        if self.failure.is_some() {
+            return;
+        }
+        let now = self.now();
+        match self.watch.check(self.is_busy()) {
+            Some(News::Left) => self.link.detach(&mut self.outbox, self.link.durable(), now),
+            Some(News::Moved { region, survivor }) => self.follow(&region, survivor),
+            Some(News::Failed { error, is_final }) => {
+                self.link.receive(&mut self.outbox, now);
+                self.fail(if is_final { Outcome::Invalidated } else { Outcome::Unknown }, error);
             }
-            Some(outage) => (Outcome::Unknown, outage.error()),
             None if self.link.is_quarantined() => {
                 let why = "the server found garbage in this publisher's lane, and ignores it";
-                (Outcome::Unknown, Error::new(ErrorCode::SessionInvalidated, why))
+                self.link.receive(&mut self.outbox, now);
+                self.fail(Outcome::Unknown, Error::new(ErrorCode::SessionInvalidated, why));
             }
             None => return,
+        }
+        self.advance();
+    }
+
+    fn follow(&mut self, region: &Region, survivor: Option<u64>) {
+        let invalidated = |why| Error::new(ErrorCode::SessionInvalidated, why);
+        // After a clean stop, all that we heard was on disk.
+        let Some(survivor) = survivor.or((!self.link.is_attached()).then_some(u64::MAX)) else {
+            return self.fail(
+                Outcome::Unknown,
+                invalidated("the log has had too many regions since ours"),
+            );
         };
         let now = self.now();
-        self.link.receive(&mut self.outbox, now);
-        self.outbox.abandon(outcome);
-        self.account();
-        self.fail(match self.totals.unknown {
-            0 => error,
-            unknown => error.recoded(ErrorCode::OutcomeUnknown, unknown_batches(unknown)),
-        });
-    }
+        self.link.detach(&mut self.outbox, survivor, now);
+        self.settle();
+        self.account.revoke(survivor);
+        self.link.is_broken |= self.link.heard > survivor && self.link.order() != Order::AtMostOnce;
+        self.link.heard = self.link.heard.min(survivor);
+        if self.link.is_broken && self.outbox.session().is_none() {
+            // It has expired, and another must not go on as if nothing had been lost.
+            return self.outbox.close(Refusal::Ended(EndCause::Invalidated), ClientSeq(0));
+        }
+        if self.link.opened_at > survivor {
+            return self
+                .fail(Outcome::Invalidated, invalidated("a repair has given up the session"));
+        }
 
-    /// Counts and reports the batches that have their outcomes, oldest first.
-    fn account(&mut self) {
-        while let Some((batch, outcome, body)) = self.outbox.pop() {
-            let (records, totals) = (body.records, &mut self.totals);
-            match outcome {
-                Outcome::Committed { at } => {
-                    totals.records += u64::from(records);
-                    totals.last_committed = batch;
-                    if let Some((_, first)) = at {
-                        let last = StreamSeq(first.0 + u64::from(records) - 1);
-                        totals.first_seq = Some(totals.first_seq.map_or(first, |it| it.min(first)));
-                        totals.last_seq = totals.last_seq.max(Some(last));
-                    }
-                }
-                Outcome::Refused => totals.refused += 1,
-                Outcome::Lost => totals.lost += 1,
-                Outcome::Unknown => totals.unknown += 1,
-                Outcome::Invalidated => self.uncommitted.push(self.link.hand_back(body)),
-            }
-            self.report(Report { batch, records, outcome });
+        self.policy = Policy::of(region);
+        self.batch_size = self.batch_size.min(self.policy.max_batch());
+        let largest =
+            self.outbox.bodies().map(|body| body.size).fold(self.filling.size(), usize::max);
+        if largest > self.policy.max_batch() {
+            return self
+                .fail(Outcome::Invalidated, too_large("batch", largest, self.policy.max_record));
+        }
+        // Fewer lanes than before will do. With none, the watch tells us of the region again.
+        let claims = std::iter::from_fn(|| region.claim_lane().ok().flatten());
+        let lanes: Vec<_> = claims.take(self.lanes).collect();
+        if !lanes.is_empty() {
+            self.link.attach(region, lanes);
+            self.watch.follow(region);
         }
     }
 
-    fn fail(&mut self, error: Error) {
+    /// Accounts for the batches that have their outcomes, oldest first.
+    fn settle(&mut self) {
+        let before = self.account.settled;
+        while let Some((batch, outcome, body)) = self.outbox.pop() {
+            self.account.enter(Report { batch, records: body.records, outcome }, self.link.heard);
+            if outcome == Outcome::Invalidated {
+                self.account.uncommitted.push(self.link.hand_back(body));
+            }
+        }
+        if self.account.settled != before {
+            self.account.confirm(self.link.durable());
+        }
+    }
+
+    /// Gives the batches that are on their way this outcome, and lets go of the region.
+    fn fail(&mut self, outcome: Outcome, error: Error) {
+        self.outbox.abandon(outcome);
+        self.settle();
         if self.is_filling() {
             let (batch, records) = (self.outbox.next_id(), self.filling.records);
-            self.report(Report { batch, records, outcome: Outcome::Invalidated });
-            self.uncommitted.push(std::mem::take(&mut self.filling));
+            self.account.enter(Report { batch, records, outcome: Outcome::Invalidated }, 0);
+            self.account.uncommitted.push(std::mem::take(&mut self.filling));
         }
-        self.failure = Some(error);
-    }
-
-    fn report(&mut self, report: Report) {
-        self.settled = report.batch;
-        // The receiver is free to have lost interest.
-        self.reports.take_if(|reports| reports.send(report).is_err());
+        self.failure = Some(match self.account.totals.unknown {
+            unknown @ 1.. if outcome == Outcome::Unknown => {
+                error.recoded(ErrorCode::OutcomeUnknown, unknown_batches(unknown))
+            }
+            _ => error,
+        });
+        let now = self.now();
+        self.link.detach(&mut self.outbox, 0, now);
+        self.watch.let_go();
     }
 
     fn now(&self) -> Tick {
-        Tick(0) + self.started.elapsed()
+        self.watch.log().stopwatch.now()
     }
 }
 
@@ -314,8 +349,13 @@ fn too_large(what: &str, size: usize, limit: u32) -> Error {
     .with_number(limit.into())
 }
 
-pub fn explain(refusal: Refusal, BatchId(last): BatchId) -> Error {
+pub fn explain(refusal: Refusal, BatchId(last): BatchId, is_broken: bool) -> Error {
     let (code, why, help) = match refusal {
+        _ if is_broken => (
+            ErrorCode::SessionInvalidated,
+            "batches that were acknowledged as ordered have been lost with the region",
+            Some("go on after the last batch committed, in a new session; `durable` prevents this"),
+        ),
         Refusal::UnknownStream | Refusal::AfterRefusal => {
             (ErrorCode::UnknownStream, "a batch was for a stream that does not exist", None)
         }

@@ -6,12 +6,14 @@
 
 use std::time::Duration;
 
-use embarcadero_shm::{LaneWriter, RawVerdict, Region, RingReader, SeatView};
+use embarcadero_shm::{LaneWriter, RawVerdict, Region};
 
+use super::inbox::Inbox;
 use crate::client::Batch;
 use crate::client::outbox::{BatchId, Errand, Handover, Outbox};
 use crate::protocol::{
-    ClientSeq, GlobalSeq, Notice, Order, Origin, Request, SessionId, StreamId, Terms, Tick, Verdict,
+    self, Checkpoint, ClientSeq, GlobalSeq, Order, Origin, Policy, Request, SessionId, StreamId,
+    Terms, Tick, Verdict,
 };
 
 /// What an injected fault does to one copy of a batch, as a network between brokers might.
@@ -20,6 +22,7 @@ use crate::protocol::{
 pub enum Fate {
     Deliver,
     Delay(Duration),
+    Duplicate(Duration),
     Drop,
 }
 
@@ -29,6 +32,9 @@ pub type Faults = Box<dyn FnMut(BatchId, u32) -> Fate + Send>;
 /// A retained batch.
 pub struct Body {
     pub records: u32,
+    /// Of its framed records.
+    pub size: usize,
+    has_checkpoint: bool,
     crc: u32,
     copies: u32,
     bytes: Bytes,
@@ -44,6 +50,7 @@ enum Bytes {
 enum Tag {
     Batch(BatchId),
     Open,
+    Resume,
     Close,
 }
 
@@ -69,54 +76,103 @@ struct Delayed {
     payload: Vec<u8>,
 }
 
+/// What a link is to ask for when it opens a session.
+pub struct Charter {
+    pub origin: Origin,
+    pub terms: Terms,
+    /// Replaces the client's checkpoint when the first session opens.
+    pub checkpoint: Option<Checkpoint>,
+    /// Whether a verdict counts only once it is on disk.
+    pub durable: bool,
+}
+
 pub struct Link {
+    /// None, and no inbox, between two regions.
     ports: Vec<Port>,
+    inbox: Option<Inbox>,
     /// The port in use. New batches move it on; resends stay on it, and so stay in order.
     port: usize,
-    seat: SeatView,
-    notices: RingReader,
-    notices_read: u64,
     verdicts: Vec<(RawVerdict, Tag, u64)>,
-    origin: Origin,
-    terms: Terms,
+    charter: Charter,
+    /// Whether the batch that is reserved has a checkpoint.
+    has_checkpoint: bool,
     faults: Option<Faults>,
     delayed: Vec<Delayed>,
+    /// The entry that opened the session, and the last that has given the outbox an outcome.
+    pub opened_at: u64,
+    pub heard: u64,
+    /// Outcomes that the outbox was given have been lost with their region.
+    pub is_broken: bool,
     /// How far the client's session before the first of ours got.
     pub previous: Option<ClientSeq>,
     pub resends: u64,
 }
 
 impl Link {
-    pub fn new(
-        region: &Region,
-        lanes: Vec<LaneWriter>,
-        origin: Origin,
-        terms: Terms,
-        faults: Option<Faults>,
-    ) -> Self {
-        let (seat, slots) = (region.seat(), region.geometry().lane_slots as usize);
-        let terms = Terms { owner: Some(lanes[0].generation()), ..terms };
-        let port = |lane| Port { lane, tags: vec![Tag::Close; slots].into() };
+    pub fn new(charter: Charter, faults: Option<Faults>) -> Self {
+        let (ports, inbox, verdicts, delayed) = Default::default();
+        let (port, has_checkpoint, opened_at, heard, is_broken, previous, resends) =
+            Default::default();
         Self {
-            ports: lanes.into_iter().map(port).collect(),
-            port: 0,
-            notices: seat.notices(),
-            notices_read: seat.notices().head(),
-            seat,
-            verdicts: Vec::new(),
-            origin,
-            terms,
+            ports,
+            inbox,
+            port,
+            verdicts,
+            charter,
+            has_checkpoint,
             faults,
-            delayed: Vec::new(),
-            previous: None,
-            resends: 0,
+            delayed,
+            opened_at,
+            heard,
+            is_broken,
+            previous,
+            resends,
         }
     }
 
-    /// Whether a verdict is waiting. Reads only lines that change when one is.
+    /// Begins to use these lanes of a region.
+    pub fn attach(&mut self, region: &Region, lanes: Vec<LaneWriter>) {
+        let (slots, terms) = (region.geometry().lane_slots as usize, &mut self.charter.terms);
+        terms.owner = Some(lanes[0].generation());
+        terms.window = terms.window.min(Policy::of(region).max_window);
+        let port = |lane| Port { lane, tags: vec![Tag::Close; slots].into() };
+        (self.ports, self.port) = (lanes.into_iter().map(port).collect(), 0);
+        self.inbox = Some(Inbox::new(region));
+    }
+
+    /// Leaves a region whose entries after `survivor` will never count. What has no outcome by then
+    /// is not in the log, and is taken along.
+    pub fn detach(&mut self, outbox: &mut Outbox<Body>, survivor: u64, now: Tick) {
+        self.receive_up_to(outbox, survivor, now);
+        outbox.bodies().for_each(|body| _ = own(&self.ports, body));
+        outbox.suspend();
+        (self.ports, self.inbox, self.delayed) = Default::default();
+    }
+
+    pub fn is_attached(&self) -> bool {
+        self.inbox.is_some()
+    }
+
+    /// The last entry on disk, or zero between two regions.
+    pub fn durable(&self) -> u64 {
+        self.inbox.as_ref().map_or(0, Inbox::durable)
+    }
+
+    pub fn is_named(&self) -> bool {
+        self.charter.origin.client().is_some()
+    }
+
+    pub fn order(&self) -> Order {
+        self.charter.terms.order
+    }
+
+    /// Whether a verdict is waiting. Reads only lines that change when one may be.
     #[inline]
     pub fn has_news(&self) -> bool {
-        self.ports.iter().any(|port| port.lane.has_news())
+        match self.charter.durable {
+            true => self.inbox.as_ref().is_some_and(Inbox::has_become_durable),
+            false => self.ports.iter().any(|port| port.lane.has_news()),
+        }
     }
 
     /// Whether every header has been answered.
@@ -129,32 +185,42 @@ impl Link {
     }
 
     /// Makes room for a new batch with `size` bytes of framed records.
-    pub fn reserve(&mut self, size: usize) -> bool {
-        self.port = (self.port + 1) % self.ports.len();
-        let reserved = self.reserve_anywhere(self.origin.as_bytes().len() + size);
+    pub fn reserve(&mut self, size: usize, checkpoint: Option<&Checkpoint>) -> bool {
+        (self.port, self.has_checkpoint) =
+            ((self.port + 1) % self.ports.len(), checkpoint.is_some());
+        let reserved = self.reserve_anywhere(self.preamble(self.has_checkpoint) + size);
         if reserved {
-            let origin = self.origin.as_bytes();
-            self.ports[self.port].lane.payload()[..origin.len()].copy_from_slice(origin);
+            write_preamble(self.ports[self.port].lane.payload(), &self.charter.origin, checkpoint);
         }
         reserved
     }
 
+    /// The bytes of a payload before its records.
+    fn preamble(&self, has_checkpoint: bool) -> usize {
+        self.charter.origin.as_bytes().len() + usize::from(has_checkpoint) * size_of::<Checkpoint>()
+    }
+
     /// Where the reserved batch's framed records go.
     pub fn framed(&mut self) -> &mut [u8] {
-        &mut self.ports[self.port].lane.payload()[self.origin.as_bytes().len()..]
+        let preamble = self.preamble(self.has_checkpoint);
+        &mut self.ports[self.port].lane.payload()[preamble..]
     }
 
     /// Sends the reserved batch, and has the outbox retain it.
     pub fn send(&mut self, outbox: &mut Outbox<Body>, records: u32, now: Tick) -> BatchId {
-        let (id, port) = (outbox.next_id(), self.port);
+        let (id, port, has_checkpoint, size) =
+            (outbox.next_id(), self.port, self.has_checkpoint, self.framed().len());
         let payload = self.ports[port].lane.payload();
         let (len, crc) = (payload.len(), crc32c::crc32c(payload));
-        let request = self.request(outbox, id, crc, records, 0);
-        let (bytes, handover) = match self.transmit(id, request, 0, now) {
+        let mut body =
+            Body { records, size, has_checkpoint, crc, copies: 0, bytes: Bytes::Owned(Vec::new()) };
+        let request = body.request(outbox.session(), outbox.client_seq(id), self.order());
+        let handover;
+        (body.bytes, handover) = match self.transmit(id, request, 0, now) {
             Some(at) => (Bytes::InLane { port, at, len }, Handover::Lodged),
             None => (Bytes::Owned(self.ports[port].lane.payload().to_vec()), Handover::Uncertain),
         };
-        outbox.push(Body { records, crc, copies: 1, bytes }, len as u32, handover, now);
+        outbox.push(Body { copies: 1, ..body }, len as u32, handover, now);
         self.ports[port].lane.publish();
         id
     }
@@ -184,15 +250,15 @@ impl Link {
                 (id, Handover::Lodged)
             }
             Errand::Resend(id) => {
+                let (session, client_seq) = (outbox.session(), outbox.client_seq(id));
                 let body = outbox.body_mut(id)?;
                 let payload = own(&self.ports, body);
                 self.reserve_anywhere(payload.len()).then_some(())?;
                 self.ports[self.port].lane.payload().copy_from_slice(payload);
-                let Body { crc, records, copies, .. } = *body;
+                let (request, copies) =
+                    (body.request(session, client_seq, self.order()), body.copies);
                 body.copies += 1;
                 self.resends += 1;
-                let request =
-                    self.request(outbox, id, crc, records, crate::protocol::Batch::RESENT);
                 let lodged = self.transmit(id, request, copies, now);
                 (id, lodged.map_or(Handover::Uncertain, |_| Handover::Lodged))
             }
@@ -201,20 +267,28 @@ impl Link {
         Some(())
     }
 
-    /// Asks for a session. It goes through the first lane, with whose owner it is to end.
-    pub fn open(&mut self) {
-        let (origin, port) = (self.origin.as_bytes(), &mut self.ports[0]);
-        if port.lane.reserve(origin.len()) {
-            port.lane.payload().copy_from_slice(origin);
-            let any_bucket = port.lane.id().index() % crate::protocol::BUCKETS;
-            let bucket = self.origin.client().map_or(any_bucket, Origin::bucket_of) as u8;
-            port.push(
-                Request::Open { bucket, terms: self.terms, crc: crc32c::crc32c(origin) },
-                Tag::Open,
-            );
-            port.lane.publish();
-            self.delayed.clear();
+    /// Asks for a session, or for this one to go on in a new region. Either goes through the first
+    /// lane, with whose owner the session is to end.
+    pub fn open(&mut self, resumed: Option<SessionId>) {
+        let len =
+            if resumed.is_some() { 0 } else { self.preamble(self.charter.checkpoint.is_some()) };
+        let Some(port) = self.ports.first_mut() else { return };
+        if !port.lane.reserve(len) {
+            return;
         }
+        let Charter { ref origin, terms, ref checkpoint, .. } = self.charter;
+        if let Some(session) = resumed {
+            let (owner, broken) = (port.lane.generation(), self.is_broken);
+            port.push(Request::Resume { session, owner, broken }, Tag::Resume);
+        } else {
+            write_preamble(port.lane.payload(), origin, checkpoint.as_ref());
+            let any_bucket = port.lane.id().index() % protocol::BUCKETS;
+            let bucket = origin.client().map_or(any_bucket, Origin::bucket_of) as u8;
+            let crc = crc32c::crc32c(port.lane.payload());
+            port.push(Request::Open { bucket, terms, crc }, Tag::Open);
+        }
+        port.lane.publish();
+        self.delayed.clear();
     }
 
     /// Asks to end the session, if there is room to.
@@ -227,10 +301,18 @@ impl Link {
 
     /// Gives the outbox the new verdicts of all lanes in the order of the log, and then the notices.
     pub fn receive(&mut self, outbox: &mut Outbox<Body>, now: Tick) {
-        let (notices, committed) = (self.notices.head(), self.seat.committed());
+        // A session's id must not be used before it is sure never to be given out again.
+        let durable = self.charter.durable || outbox.session().is_none();
+        if let Some(watermark) = self.inbox.as_mut().map(|inbox| inbox.look(durable)) {
+            self.receive_up_to(outbox, watermark, now);
+        }
+    }
+
+    fn receive_up_to(&mut self, outbox: &mut Outbox<Body>, watermark: u64, now: Tick) {
+        let Some(inbox) = &mut self.inbox else { return };
         for Port { lane, tags } in &mut self.ports {
             let start = self.verdicts.len();
-            lane.poll(committed, |position, verdict| {
+            lane.poll(watermark, |position, verdict| {
                 self.verdicts.push((verdict, tags[position as usize % tags.len()], position));
             });
             for (_, tag, position) in &mut self.verdicts[start..] {
@@ -250,28 +332,34 @@ impl Link {
                     {
                         own(&self.ports, body);
                     }
+                    if !matches!(verdict, Verdict::Pending | Verdict::Returned(_) | Verdict::Noted)
+                    {
+                        self.heard = raw.global_seq;
+                    }
                     outbox.verdict(id, verdict, GlobalSeq(raw.global_seq), now);
                 }
-                (Tag::Open, Verdict::Opened(session)) => outbox.opened(session),
+                (Tag::Open, Verdict::Opened(session)) => {
+                    (self.opened_at, self.charter.checkpoint) = (raw.global_seq, None);
+                    outbox.opened(session);
+                }
                 (Tag::Open, Verdict::Refused(refusal, last)) => outbox.close(refusal, last),
+                (Tag::Resume, _) => outbox.resumed(verdict, self.is_broken),
                 (Tag::Open | Tag::Close, _) => {}
             }
         }
-        while self.notices_read < notices {
-            let mut words = [[0; 8]];
-            if self.notices.copy(self.notices_read, &mut words).is_err() {
-                self.notices_read = self.notices.oldest();
-                continue;
-            }
-            self.notices_read += 1;
-            Notice::decode(words[0]).inspect(|&notice| outbox.notice(notice));
-        }
+        self.heard = self.heard.max(inbox.deliver(outbox, watermark));
     }
 
     /// The records of a batch that was not committed.
     pub fn hand_back(&self, mut body: Body) -> Batch {
-        let framed = own(&self.ports, &mut body)[self.origin.as_bytes().len()..].to_vec();
-        Batch { framed, records: body.records }
+        let Body { records, has_checkpoint, .. } = body;
+        let (preamble, framed) =
+            own(&self.ports, &mut body).split_at(self.preamble(has_checkpoint));
+        Batch {
+            framed: framed.to_vec(),
+            records,
+            checkpoint: preamble.last_chunk().copied().filter(|_| has_checkpoint),
+        }
     }
 
     fn reserve_anywhere(&mut self, len: usize) -> bool {
@@ -283,38 +371,40 @@ impl Link {
             .is_some()
     }
 
-    fn request(
-        &self,
-        outbox: &Outbox<Body>,
-        id: BatchId,
-        crc: u32,
-        records: u32,
-        flags: u8,
-    ) -> Request {
-        let stops = self.terms.order == Order::Strict;
-        Request::Batch {
-            session: outbox.session().expect("batches are sent only in a session"),
-            client_seq: outbox.client_seq(id),
-            crc,
-            records,
-            stream: StreamId::DEFAULT,
-            flags: flags | if stops { crate::protocol::Batch::STOP_ON_REFUSAL } else { 0 },
-        }
-    }
-
     /// Pushes the reserved payload's header, unless a fault strikes. Returns where the payload lies.
     fn transmit(&mut self, id: BatchId, request: Request, copy: u32, now: Tick) -> Option<u64> {
         let port = &mut self.ports[self.port];
-        match self.faults.as_mut().map_or(Fate::Deliver, |faults| faults(id, copy)) {
-            Fate::Deliver => return Some(port.push(request, Tag::Batch(id))),
-            Fate::Delay(delay) => {
-                let payload = port.lane.payload().to_vec();
-                self.delayed.push(Delayed { until: now + delay, id, request, payload });
-            }
-            Fate::Drop => {}
+        let fate = self.faults.as_mut().map_or(Fate::Deliver, |faults| faults(id, copy));
+        if let Fate::Delay(delay) | Fate::Duplicate(delay) = fate {
+            let payload = port.lane.payload().to_vec();
+            self.delayed.push(Delayed { until: now + delay, id, request, payload });
         }
-        None
+        matches!(fate, Fate::Deliver | Fate::Duplicate(_))
+            .then(|| port.push(request, Tag::Batch(id)))
     }
+}
+
+impl Body {
+    /// The header of its next copy.
+    fn request(&self, session: Option<SessionId>, client_seq: ClientSeq, order: Order) -> Request {
+        let flag = |is_set, flag| if is_set { flag } else { 0 };
+        Request::Batch {
+            session: session.expect("batches are sent only in a session"),
+            client_seq,
+            crc: self.crc,
+            records: self.records,
+            stream: StreamId::DEFAULT,
+            flags: flag(order == Order::Strict, protocol::Batch::STOP_ON_REFUSAL)
+                | flag(self.copies > 0, protocol::Batch::RESENT)
+                | flag(self.has_checkpoint, protocol::Batch::CHECKPOINT),
+        }
+    }
+}
+
+fn write_preamble(payload: &mut [u8], origin: &Origin, checkpoint: Option<&Checkpoint>) {
+    let (start, rest) = payload.split_at_mut(origin.as_bytes().len());
+    start.copy_from_slice(origin.as_bytes());
+    checkpoint.inspect(|checkpoint| rest[..checkpoint.len()].copy_from_slice(*checkpoint));
 }
 
 /// Copies a body out of its lane, if it is still there.

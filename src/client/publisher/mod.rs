@@ -1,7 +1,9 @@
 //! The publisher as programs see it: handles that block, around a [`Core`] that does not.
 
+mod account;
 mod builder;
 mod core;
+mod inbox;
 mod link;
 mod tender;
 
@@ -11,12 +13,13 @@ use std::time::{Duration, Instant};
 pub use builder::{Ack, PublisherBuilder};
 pub use link::Fate;
 
-use self::core::Core;
-pub use self::core::{Report, Totals};
+pub use self::account::{Report, Totals};
+pub use self::core::Core;
 use self::tender::{State, Tender};
+use super::admin::{Call, Reply};
 use super::watch::CHECK_EVERY;
 use super::{Batch, BatchId};
-use crate::protocol::{ClientSeq, Refusal};
+use crate::protocol::{ClientSeq, Refusal, SessionId};
 use crate::sys::Idler;
 use crate::{Error, ErrorCode, Result};
 
@@ -27,7 +30,8 @@ pub(crate) const TOO_LARGE_HELP: &str =
 ///
 /// Records are gathered into batches by themselves: one goes at once when the log is idle, and none
 /// waits much longer than 200 µs. Every batch is retained until its outcome, and sent again if the
-/// sequencer asks, by a thread of the publisher's own if the program is busy elsewhere.
+/// sequencer asks, by a thread of the publisher's own if the program is busy elsewhere. The session
+/// goes on through a crash or a restart of the server.
 ///
 /// A clone is another handle on the same session, for another thread. Dropping the last handle
 /// flushes, for the [timeout](PublisherBuilder::timeout) at most, and closes the session.
@@ -64,15 +68,16 @@ struct Session {
 }
 
 impl Publisher {
-    fn new(core: Core, ack: Ack, idler: Idler, timeout: Duration) -> Result<Self> {
+    fn new(core: Core, ack: Ack, timeout: Duration) -> Result<Self> {
+        let idler = Idler::new(core.policy.spin_only);
         let session = Session { tender: Tender::start(core)?, ack, idler: idler.clone(), timeout };
         Ok(Self { session: Arc::new(session), idler, flushed: Totals::default() })
     }
 
-    fn await_session(&mut self) -> Result<()> {
+    fn await_session(&mut self) -> Result<SessionId> {
         self.block_on(|core| {
             core.advance();
-            core.alive().map(|()| core.outbox.session().map(drop))
+            core.alive().map(|()| core.session())
         })
     }
 
@@ -152,6 +157,11 @@ impl Publisher {
         self.review(totals)
     }
 
+    /// The error that has ended the session, if one has.
+    pub(crate) fn alive(&self) -> Result<()> {
+        self.session.tender.lock().core.alive()
+    }
+
     /// What has become of the batches so far.
     pub fn totals(&self) -> Totals {
         self.session.tender.with(|core| core.totals())
@@ -162,10 +172,48 @@ impl Publisher {
         self.session.tender.with(|core| core.link.previous)
     }
 
+    /// The last [checkpoint](Batch::set_checkpoint) that this client has committed, in this session
+    /// or an earlier one. Asked for before anything is sent, it says where to go on.
+    ///
+    /// ```
+    /// # let dir = tempfile::tempdir()?;
+    /// # let settings = embarcadero::Settings::default().with("region.size", "16MiB")?;
+    /// # let server = embarcadero::Sequencer::start(&dir, &settings)?;
+    /// # let log = server.log();
+    /// let mut batch = embarcadero::Batch::new();
+    /// batch.push(b"row 7");
+    /// batch.set_checkpoint(7u128.to_le_bytes());
+    /// log.publisher().client("importer").open()?.send_batch(&batch)?;
+    ///
+    /// let mut next_run = log.publisher().client("importer").open()?;
+    /// assert_eq!(next_run.checkpoint()?.map(u128::from_le_bytes), Some(7));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn checkpoint(&mut self) -> Result<Option<[u8; 16]>> {
+        let log = self
+            .session
+            .tender
+            .with(|core| core.require_checkpoints().map(|()| core.watch.log().clone()))?;
+        let session = self.await_session()?;
+        let since = Instant::now();
+        loop {
+            match log.call(&Call::Checkpoint { session }) {
+                Err(error)
+                    if error.code() == ErrorCode::NoServer
+                        && since.elapsed() < self.session.timeout =>
+                {
+                    std::thread::sleep(CHECK_EVERY);
+                }
+                Ok(Reply::Checkpoint(checkpoint)) => return Ok(checkpoint),
+                reply => return reply.and(Err(super::log::unexpected_reply())),
+            }
+        }
+    }
+
     /// The batches that were handed back when the session ended, in the order sent. None of them is
     /// in the log, so a new publisher can [send](Self::send_batch) them.
     pub fn take_uncommitted(&mut self) -> Vec<Batch> {
-        self.session.tender.with(|core| std::mem::take(&mut core.uncommitted))
+        self.session.tender.with(Core::take_uncommitted)
     }
 
     #[inline]
@@ -185,7 +233,7 @@ impl Publisher {
         } else if unknown > 0 {
             Err(Error::new(ErrorCode::OutcomeUnknown, core::unknown_batches(unknown)))
         } else if totals.refused > before.refused {
-            Err(core::explain(Refusal::UnknownStream, totals.last_committed))
+            Err(core::explain(Refusal::UnknownStream, totals.last_committed, false))
         } else if lost > 0 {
             Err(Error::new(ErrorCode::Lost, format!("{lost} batches were declared lost"))
                 .with_number(lost))
@@ -206,7 +254,8 @@ fn block_on<T>(
         if let Some(done) = done {
             return done;
         }
-        done = idler.wait(CHECK_EVERY, || attempt().transpose());
+        let bell = tender.lock().core.watch.bell();
+        done = idler.wait(&bell, CHECK_EVERY, || attempt().transpose());
         if done.is_none() {
             tender.with(Core::check_health);
         }
@@ -222,7 +271,9 @@ fn try_flush(core: &mut Core, through: BatchId, ack: Ack) -> Result<Option<Total
         core.try_seal()?;
     }
     // A failure that came after these batches were committed takes nothing from them.
-    if core.totals().last_committed < through {
+    if core.totals().last_committed < through
+        || core.account.first_stranded.is_some_and(|it| it <= through)
+    {
         core.alive()?;
     }
     let done = if ack == Ack::None { sent(core) } else { core.is_settled(through) };

@@ -1,5 +1,5 @@
 //! The thread that tends a publisher while its program is busy elsewhere: it sends a batch that was
-//! left half full, answers retry requests, and notices a dead server.
+//! left half full, answers retry requests, and follows the log to its next server.
 //!
 //! It naps for as short a time as the work in hand needs. A caller wakes it only when it leaves work
 //! that cannot wait out the nap, so a steady stream of sends makes no system call.
@@ -17,7 +17,8 @@ const LINGER: Duration = Duration::from_micros(200);
 const SHORT_NAP: Duration = Duration::from_millis(1);
 /// The longest nap while anything waits for the sequencer.
 const LONG_NAP: Duration = Duration::from_millis(8);
-const SLEEP: Duration = Duration::from_secs(3600);
+/// The nap of an idle publisher, which still lets go of a region whose server has stopped.
+const SLEEP: Duration = Duration::from_millis(200);
 
 pub struct State {
     pub core: Core,
@@ -49,9 +50,11 @@ impl Shared {
         let mut sent = state.core.outbox.next_id();
         while !state.dismissed {
             let core = &mut state.core;
-            if core.is_busy() && core.try_seal().is_ok() {
-                core.check_health();
+            if core.is_busy() {
+                // A failure stays in the core, for the program's next call.
+                let _ = core.try_seal();
             }
+            core.check_health();
             let has_sent = std::mem::replace(&mut sent, core.outbox.next_id()) != sent;
             state.nap = match core.is_busy() {
                 _ if std::mem::take(&mut state.lingered) => LINGER,

@@ -9,6 +9,17 @@ use crate::client::Log;
 use crate::client::watch::DEFAULT_TIMEOUT;
 use crate::protocol::{GlobalSeq, StreamSeq};
 
+/// How far a reader reads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Level {
+    /// All that is ordered. If the region is lost, the last of it may be taken back, and the reader
+    /// then gets [`ErrorCode::Rewound`](crate::ErrorCode::Rewound).
+    Ordered,
+    /// All that is on disk. A server without a journal refuses this.
+    Durable,
+}
+
 /// Describes a [`Reader`]. It comes from [`Log::reader`], and by default reads from the first record
 /// that is still kept to the end of the log as it is now.
 #[derive(Clone, Debug)]
@@ -16,6 +27,8 @@ use crate::protocol::{GlobalSeq, StreamSeq};
 pub struct ReaderBuilder {
     pub(super) log: Log,
     pub(super) start: Start,
+    pub(super) cursor: Option<String>,
+    pub(super) level: Option<Level>,
     pub(super) follow: bool,
     pub(super) reliable: bool,
     pub(super) events: bool,
@@ -25,7 +38,16 @@ pub struct ReaderBuilder {
 impl ReaderBuilder {
     pub(crate) fn new(log: &Log) -> Self {
         let (log, start, timeout) = (log.clone(), Start::FirstKept, DEFAULT_TIMEOUT);
-        Self { log, start, follow: false, reliable: false, events: false, timeout }
+        Self {
+            log,
+            start,
+            cursor: None,
+            level: None,
+            follow: false,
+            reliable: false,
+            events: false,
+            timeout,
+        }
     }
 
     /// Starts at the record with this `stream_seq`.
@@ -48,12 +70,24 @@ impl ReaderBuilder {
         Self { start: Start::Since(time.into()), ..self }
     }
 
+    /// Starts after the record that this named cursor was last [moved](Reader::save_cursor) to. Only
+    /// if it does not exist yet does any other start count. It needs a server with a journal.
+    pub fn cursor(self, name: impl Into<String>) -> Self {
+        Self { cursor: Some(name.into()), ..self }
+    }
+
+    /// How far to read. The default is [`Level::Durable`], unless the server has no journal.
+    pub fn level(self, level: Level) -> Self {
+        Self { level: Some(level), ..self }
+    }
+
     /// Waits for more at the end of the log.
     pub fn follow(self) -> Self {
         Self { follow: true, ..self }
     }
 
-    /// Makes publishers wait rather than overwrite what this reader has yet to read. That lasts
+    /// Makes publishers wait rather than overwrite what this reader has yet to read, and keeps
+    /// retention from removing it. That lasts
     /// while the reader's process lives, even if it is paused. A log has room for 16 such readers.
     pub fn reliable(self) -> Self {
         Self { reliable: true, ..self }
@@ -64,21 +98,24 @@ impl ReaderBuilder {
         Self { events: true, ..self }
     }
 
-    /// How long to wait for a server that shows no sign of life. The default is 30 seconds.
+    /// How long to wait for a server that is gone or shows no sign of life. The default is 30 seconds.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
 
     /// Finds the start. From here on, a reliable reader misses nothing.
     pub fn open(self) -> Result<Reader> {
-        let mut reader = self.start()?;
+        let mut reader = Reader::new(self)?;
         reader.await_place()?;
         Ok(reader)
     }
 
-    /// Like [`open`](Self::open), but a reliable reader does not wait for the sequencer to take note
-    /// of it. This is for the thread that steps the sequencer.
+    /// Like [`open`](Self::open), but does not wait for the sequencer to take note of a reliable
+    /// reader, nor for what has just been ordered to reach the disk. This is for the thread that
+    /// steps the sequencer.
     pub fn start(self) -> Result<Reader> {
-        Reader::new(self)
+        let mut reader = Reader::new(self)?;
+        reader.walk.place()?;
+        Ok(reader)
     }
 }

@@ -1,22 +1,34 @@
 //! The reader as programs see it: it waits, around a [`Walk`] that does not.
 
 mod builder;
+mod feed;
 mod item;
 mod seek;
 mod walk;
 
 use std::time::{Duration, Instant};
 
-pub use builder::ReaderBuilder;
-use embarcadero_shm::READER_SLOTS;
+pub use builder::{Level, ReaderBuilder};
+use embarcadero_shm::Identity;
+use feed::{Feed, Live};
 pub use item::{Delivery, Event, EventKind, Item, Record};
+use seek::Start;
 use walk::{Found, Walk};
 
-use super::watch::{CHECK_EVERY, Outage, Watch};
+use super::Log;
+use super::admin::Call;
+use super::locator::Locator;
+use super::watch::{CHECK_EVERY, News, Outage, Watch};
+use crate::journal::Journal;
+use crate::protocol::{Policy, StreamSeq};
 use crate::sys::Idler;
 use crate::{Error, ErrorCode, Result};
 
-/// Reads the log in order. It returns intact bytes or an error that says why it cannot.
+/// How long a new reader waits for what has been ordered to reach the disk.
+const SYNC_PATIENCE: Duration = Duration::from_secs(1);
+
+/// Reads the log in order. It returns intact bytes or an error that says why it cannot. It reads
+/// the journal or the region, whichever has the next entry, and goes on through a restart.
 ///
 /// As an iterator it returns a copy of each record. [`next_item`](Self::next_item) returns whole
 /// batches, and events, without allocating; use one or the other. After [`ErrorCode::Corrupt`] the
@@ -39,37 +51,127 @@ pub struct Reader {
     walk: Walk,
     idler: Idler,
     watch: Watch,
+    cursor: Option<String>,
     records: std::vec::IntoIter<Record>,
     failed: bool,
 }
 
+/// A feed and a watch for a log that has no region.
+fn at_rest(log: &Log, timeout: Duration) -> Result<(Feed, Watch)> {
+    let Some(journal) = Journal::open(&log.disk)? else {
+        return Err(super::log::no_server(log.disk.location()));
+    };
+    let tail = journal.tail(0)?;
+    journal.sync_tail()?;
+    let first = Identity { log: journal.manifest.log, incarnation: 0 };
+    let identity = Locator::read(&*log.disk)?.map_or(first, |locator| locator.identity());
+    // If it ends before it should, the reader comes to the damage and names it.
+    let feed = Feed::new(Some(log.disk.clone()), tail.end.seq.max(tail.vouched), true);
+    Ok((feed, Watch::without_region(log, identity, timeout)))
+}
+
 impl Reader {
     fn new(builder: ReaderBuilder) -> Result<Self> {
-        let ReaderBuilder { log, start, follow, reliable, events, timeout } = builder;
-        let region = &log.region;
-        let no_slot = || {
-            Error::new(
-                ErrorCode::TableFull,
-                format!("the log has {READER_SLOTS} reliable readers already"),
-            )
+        let ReaderBuilder { log, mut start, cursor, level, follow, mut reliable, events, timeout } =
+            builder;
+        if let Some(name) = cursor.clone()
+            && let Some(saved) = log.ask_about_cursors(&Call::Cursor { name })?.pop()
+        {
+            start = Start::Record(StreamSeq(saved.position.0 + 1));
+        }
+        let region = log.locate()?.map(|(_, region)| region);
+        let (feed, watch) = match region.as_ref().map(|region| (region, Policy::of(region).journal))
+        {
+            None => at_rest(&log, timeout)?,
+            Some((_, false)) if level == Some(Level::Durable) => {
+                return Err(super::no_journal("nothing becomes durable"));
+            }
+            Some((region, journal)) => {
+                // With no server and none to come, nothing moves, and there is nobody to ask.
+                reliable &= journal || Outage::require_none(region).is_ok();
+                let durable_only = journal && level != Some(Level::Ordered);
+                (
+                    Feed::new(journal.then(|| log.disk.clone()), 0, durable_only),
+                    Watch::new(&log, region, timeout),
+                )
+            }
         };
-        // With no server left, nothing moves, and there is nobody to ask.
-        let pin = (reliable && log.require_server().is_ok())
-            .then(|| region.claim_pin().map_err(Error::region)?.ok_or_else(no_slot))
-            .transpose()?;
-        let mut walk = Walk::new(region, start, follow, events, pin);
-        walk.place()?;
-        let (idler, watch) = (log.idler(), Watch::new(region, timeout));
-        Ok(Self { walk, idler, watch, records: Vec::new().into_iter(), failed: false })
+        let mut walk = Walk::new(feed, start, follow, reliable, events);
+        walk.switch(region.as_ref(), u64::MAX)?;
+        let idler = Idler::new(region.is_some_and(|region| Policy::of(&region).spin_only));
+        Ok(Self { walk, idler, watch, cursor, records: Vec::new().into_iter(), failed: false })
     }
 
     fn await_place(&mut self) -> Result<()> {
+        // So that it has what was acknowledged as ordered just before it was opened.
+        let ordered = self.walk.feed.live().map_or(0, |Live { seat, .. }| seat.committed());
+        let since = Instant::now();
         loop {
-            let placed = || self.walk.place().map(|placed| placed.then_some(())).transpose();
-            if let Some(placed) = self.idler.wait(CHECK_EVERY, placed) {
+            let Self { idler, walk, watch, .. } = self;
+            let is_impatient = since.elapsed() > SYNC_PATIENCE || !watch.is_served();
+            let placed = || match is_impatient || walk.feed.refresh() >= ordered {
+                true => walk.place().map(|placed| placed.then_some(())).transpose(),
+                false => None,
+            };
+            if let Some(placed) = idler.wait(&watch.bell(), CHECK_EVERY, placed) {
                 return placed;
             }
-            self.watch.check().map_or(Ok(()), |outage| Err(outage.error()))?;
+            self.check_health()?;
+        }
+    }
+
+    /// Follows the log to its next server, or says why there will be none.
+    fn check_health(&mut self) -> Result<()> {
+        match self.watch.check(true) {
+            None => Ok(()),
+            Some(News::Left) => self.walk.switch(None, u64::MAX),
+            Some(News::Moved { region, survivor }) => {
+                self.watch.follow(&region);
+                self.walk.switch(Some(&region), survivor.unwrap_or(self.walk.feed.durable()))
+            }
+            Some(News::Failed { error, .. }) => Err(error),
+        }
+    }
+
+    /// Moves the reader's [cursor](ReaderBuilder::cursor) to the record `delivered`, durably. Call it
+    /// once the program is done with the records up to that one: a run that dies before then gets
+    /// them again.
+    ///
+    /// ```
+    /// # let dir = tempfile::tempdir()?;
+    /// # let settings = embarcadero::Settings::default().with("region.size", "16MiB")?;
+    /// # let server = embarcadero::Sequencer::start(&dir, &settings)?;
+    /// # let log = server.log();
+    /// # log.publisher().open()?.send(b"invoice 1")?;
+    /// let mut reader = log.reader().cursor("billing").open()?;
+    /// while let Some(record) = reader.next().transpose()? {
+    ///     reader.save_cursor(record.stream_seq)?;
+    /// }
+    /// assert_eq!(log.reader().cursor("billing").open()?.count(), 0);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn save_cursor(&mut self, StreamSeq(position): StreamSeq) -> Result<()> {
+        let name =
+            self.cursor.clone().ok_or_else(|| Error::invalid("this reader has no cursor"))?;
+        let mut retries = 2;
+        loop {
+            let call = Call::SetCursor {
+                name: name.clone(),
+                position,
+                seen_in: Some(self.watch.incarnation()),
+            };
+            match self.walk.unpinned(|| self.watch.log().call(&call)) {
+                Err(error)
+                    if error.code() == ErrorCode::NoServer
+                        && (!self.watch.is_served() || retries > 0) =>
+                {
+                    // One that has just died may have a successor already.
+                    retries = u32::saturating_sub(retries, self.watch.is_served().into());
+                    std::thread::sleep(CHECK_EVERY);
+                    self.check_health().inspect_err(|_| self.failed = true)?;
+                }
+                saved => return saved.map(drop),
+            }
         }
     }
 
@@ -105,22 +207,24 @@ impl Reader {
         let since = Instant::now();
         loop {
             let left = timeout.saturating_sub(since.elapsed()).min(CHECK_EVERY);
-            let Self { idler, walk, .. } = self;
-            let look = || walk.find().transpose();
+            let Self { idler, walk, watch, .. } = self;
             if !left.is_zero()
-                && let Some(found) = idler.wait(left, look)
+                && let Some(found) = idler.wait(&watch.bell(), left, || walk.find().transpose())
             {
                 return found.map(Some);
             }
-            if let Some(outage) = self.watch.check() {
-                // What it committed before it went is still there to be read.
-                if matches!(outage, Outage::Stopped | Outage::Died) {
+            match self.check_health() {
+                // What the server committed before it went is still there to be read.
+                Err(error) if error.code() == ErrorCode::NoServer => {
                     self.walk.unpin();
+                    let found = self.walk.find()?;
+                    return if found.is_some() || self.walk.is_at_end() {
+                        Ok(found)
+                    } else {
+                        Err(error)
+                    };
                 }
-                return match self.walk.find()? {
-                    None if !self.walk.is_at_end() => Err(outage.error()),
-                    found => Ok(found),
-                };
+                checked => checked?,
             }
             if left.is_zero() || self.walk.is_at_end() {
                 return Ok(None);

@@ -1,16 +1,14 @@
-//! Reading the log from shared memory: copy, validate, check, deliver.
+//! Picking what a reader asked for out of its feed, and saying why when it cannot be had.
 
 use std::collections::HashMap;
 
-use embarcadero_shm::{LaneView, Lapped, ReaderPin, Region, SeatView};
+use embarcadero_shm::{READER_SLOTS, ReaderPin, Region};
 
-use super::seek::{self, Start};
+use super::feed::{Feed, Flaw};
+use super::seek::{self, Place, Start};
 use super::{Delivery, Event, EventKind, Item};
-use crate::client::Cursor;
-use crate::protocol::records::Records;
 use crate::protocol::{
-    Batch, EndCause, Entry, GlobalSeq, LaneId, LogTime, Origin, Payload, SessionId, StreamId,
-    StreamSeq,
+    Batch, Contents, EndCause, Entry, GlobalSeq, LogTime, Origin, SessionId, StreamId, StreamSeq,
 };
 use crate::{Error, ErrorCode, Result};
 
@@ -20,25 +18,26 @@ const RELEASE_EVERY: usize = 16 << 10;
 
 /// The part of a reader that never waits.
 pub struct Walk {
-    seat: SeatView,
-    lanes: Box<[LaneView]>,
+    pub feed: Feed,
     start: Start,
     /// `None` until the start has been found.
-    cursor: Option<Cursor>,
-    /// Records before this one are skipped.
-    first_record: StreamSeq,
-    has_delivered: bool,
+    place: Option<Place>,
+    /// The last entry that the program has been told of, and the last that its start rests on.
+    told: u64,
+    basis: u64,
     follow: bool,
     /// The end of the log when the start was found.
-    end: GlobalSeq,
+    end: u64,
+    is_reliable: bool,
     pin: Option<ReaderPin>,
     unreleased: usize,
+    /// The entry that is being read for a second time.
+    retried: u64,
     /// The names of the live sessions seen, kept only to label events.
     names: Option<HashMap<SessionId, String>>,
-    payload: Vec<u8>,
 }
 
-/// An item whose bytes are in [`Walk::payload`].
+/// An item whose bytes are in the feed.
 #[derive(Clone, Copy)]
 pub struct Found {
     global_seq: GlobalSeq,
@@ -53,34 +52,61 @@ enum What {
     Event(SessionId, EventKind),
 }
 
-enum Flaw {
-    Lapped,
-    Damaged,
+enum Trouble {
+    Feed(Flaw),
+    /// The batch has no bytes, or not those of its records.
+    Void,
+    /// A repair has given up these records.
+    Hole(u64, u64),
     Trimmed(StreamSeq),
 }
 
 impl Walk {
-    pub fn new(
-        region: &Region,
-        start: Start,
-        follow: bool,
-        events: bool,
-        pin: Option<ReaderPin>,
-    ) -> Self {
+    pub fn new(feed: Feed, start: Start, follow: bool, is_reliable: bool, events: bool) -> Self {
+        let (place, told, basis, end, pin, unreleased, retried) = Default::default();
+        let names = events.then(HashMap::new);
         Self {
-            lanes: region.lane_ids().map(|lane| region.lane(lane)).collect(),
+            feed,
             start,
-            cursor: None,
-            first_record: StreamSeq(0),
-            has_delivered: false,
+            place,
+            told,
+            basis,
             follow,
-            end: GlobalSeq(0),
-            seat: region.seat(),
+            end,
+            is_reliable,
             pin,
-            unreleased: 0,
-            names: events.then(HashMap::new),
-            payload: Vec::new(),
+            unreleased,
+            retried,
+            names,
         }
+    }
+
+    /// Goes on in this region, or in none, in a log that has kept the entries up to `survivor`.
+    pub fn switch(&mut self, region: Option<&Region>, survivor: u64) -> Result<()> {
+        if self.told.max(self.basis) > survivor {
+            let why = format!(
+                "the entries after {survivor} were lost, and their numbers are given out again"
+            );
+            return Err(Error::new(ErrorCode::Rewound, why)
+                .with_help("read again from there; a durable reader is not affected by the loss of a region")
+                .with_number(survivor));
+        }
+        if self.feed.position() > survivor {
+            self.place.iter_mut().for_each(|place| place.upcoming = 0);
+        }
+        (self.end, self.pin) = (self.end.min(survivor), None);
+        self.feed.switch(region, survivor);
+        if let Some(region) = region.filter(|_| self.is_reliable) {
+            let full = || {
+                Error::new(
+                    ErrorCode::TableFull,
+                    format!("the log has {READER_SLOTS} reliable readers already"),
+                )
+            };
+            self.pin = Some(region.claim_pin().map_err(Error::region)?.ok_or_else(full)?);
+            self.release(self.feed.position());
+        }
+        Ok(())
     }
 
     /// Stops holding publishers back.
@@ -88,89 +114,129 @@ impl Walk {
         self.pin = None;
     }
 
-    /// Finds the start, unless a pin is not yet in force. Says whether the start is known.
-    pub fn place(&mut self) -> Result<bool> {
-        if self.cursor.is_none() && self.pin.as_ref().is_none_or(ReaderPin::is_in_force) {
-            self.end = GlobalSeq(self.seat.committed());
-            let place = seek::seek(&self.seat, &self.lanes, self.start, self.end)?;
-            self.cursor = Some(Cursor::new(&self.seat, place.after));
-            self.first_record = place.record;
-            self.release(place.after);
+    /// Runs something that needs the log to move, which this reader's pin may prevent.
+    pub fn unpinned<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        let position = self.feed.position();
+        if self.feed.live().is_some_and(|live| position >= live.seat.goi().oldest()) {
+            self.release(u64::MAX - 1);
         }
-        Ok(self.cursor.is_some())
+        let result = work();
+        self.release(position);
+        result
+    }
+
+    /// Finds the start, unless that must wait for a pin to be in force. Says whether it is known.
+    pub fn place(&mut self) -> Result<bool> {
+        if self.place.is_none()
+            && (self.feed.has_journal() || self.pin.as_ref().is_none_or(ReaderPin::is_in_force))
+        {
+            self.end = self.feed.refresh();
+            self.place = Some(seek::seek(&mut self.feed, self.start, self.end)?);
+            self.basis = if matches!(self.start, Start::Last(_)) { self.end } else { 0 };
+            self.release(self.feed.position());
+        }
+        Ok(self.place.is_some())
     }
 
     #[inline]
     pub fn is_at_end(&self) -> bool {
-        !self.follow && self.cursor.as_ref().is_some_and(|cursor| cursor.position() >= self.end)
+        !self.follow && self.place.is_some() && self.feed.position() >= self.end
     }
 
-    /// The next item that is wanted, if it has been committed.
+    /// The next item that is wanted, if it can be read yet.
     #[inline]
     pub fn find(&mut self) -> Result<Option<Found>> {
         while !self.is_at_end() {
-            let Some(cursor) = &mut self.cursor else {
+            let Some(mut place) = self.place else {
                 if self.place()? {
                     continue;
                 }
                 return Ok(None);
             };
-            let (done, next) = (cursor.position(), cursor.advance());
+            let (done, next) = (self.feed.position(), self.feed.advance());
             if self.unreleased > if matches!(next, Ok(None)) { 0 } else { RELEASE_EVERY } {
                 self.release(done);
             }
-            let global_seq = GlobalSeq(done.0 + 1);
             let examined = match next {
                 Ok(None) => return Ok(None),
-                Ok(Some((entry, time))) => self.examine(entry, time).map(|what| (what, time)),
-                Err(Lapped) => Err(Flaw::Lapped),
+                Ok(Some((entry, time))) => {
+                    self.examine(entry, time, &mut place).map(|what| (what, time))
+                }
+                Err(flaw) => Err(Trouble::Feed(flaw)),
             };
             match examined {
+                Ok((None, _)) => self.place = Some(place),
                 Ok((Some(what), time)) => {
-                    self.has_delivered = true;
-                    return Ok(Some(Found { global_seq, time, what }));
+                    (self.place, self.told) = (Some(place), done + 1);
+                    return Ok(Some(Found { global_seq: GlobalSeq(done + 1), time, what }));
                 }
-                Ok((None, _)) => {}
-                Err(flaw) => self.recover(flaw, global_seq)?,
+                Err(trouble) => self.recover(trouble, done + 1, place)?,
             }
         }
         self.unpin();
         Ok(None)
     }
 
-    fn release(&mut self, through: GlobalSeq) {
+    fn release(&mut self, through: u64) {
         self.unreleased = 0;
         if let Some(pin) = &mut self.pin {
-            pin.advance(through.0);
+            pin.advance(through);
         }
     }
 
+    /// Moves `place` past an entry.
     #[inline]
-    fn examine(&mut self, entry: Entry, time: LogTime) -> Result<Option<What>, Flaw> {
+    fn examine(
+        &mut self,
+        entry: Entry,
+        time: LogTime,
+        place: &mut Place,
+    ) -> Result<Option<What>, Trouble> {
         self.unreleased += 64;
-        if matches!(self.start, Start::Since(since) if time < since) {
-            return Ok(None);
-        }
-        let Entry::Committed { batch, first } = entry else { return Ok(self.examine_event(entry)) };
+        let is_early = match self.start {
+            Start::Since(since) => time < since,
+            Start::Entry(first) => self.feed.position() < first.0,
+            _ => false,
+        };
+        let (batch, first) = match entry {
+            Entry::Committed { batch, first } => (batch, first),
+            Entry::Hole { records, .. } => {
+                let first = place.upcoming.max(place.wanted);
+                place.upcoming += records;
+                let is_missed = !is_early && first < place.upcoming;
+                return if is_missed {
+                    Err(Trouble::Hole(first, place.upcoming - 1))
+                } else {
+                    Ok(None)
+                };
+            }
+            _ => {
+                let is_early = is_early || (1..place.wanted).contains(&place.upcoming);
+                return Ok(self.examine_event(entry).filter(|_| !is_early));
+            }
+        };
         self.unreleased += batch.payload().len as usize;
-        if batch.records() == 0 || first.0 + u64::from(batch.records()) <= self.first_record.0 {
+        let is_first =
+            std::mem::replace(&mut place.upcoming, first.0 + u64::from(batch.records())) == 0;
+        if is_early || batch.records() == 0 || place.upcoming <= place.wanted {
             return Ok(None);
         }
         // The entries that could have told `seek` this were gone.
-        if matches!(self.start, Start::Record(_)) && first > self.first_record {
-            return Err(Flaw::Trimmed(first));
+        if is_first
+            && matches!(self.start, Start::Record(record) if first > record)
+            && !self.feed.has_journal()
+        {
+            return Err(Trouble::Trimmed(first));
         }
-        let skipped = self.first_record.0.saturating_sub(first.0);
-        self.first_record = StreamSeq(first.0 + u64::from(batch.records()));
-        self.copy(batch.source().lane, batch.payload())?;
-        let (client, _, framed) = Origin::split(&self.payload).ok_or(Flaw::Damaged)?;
-        if !Records(framed).are_exactly(batch.records()) {
-            return Err(Flaw::Damaged);
-        }
-        if let Some((names, client)) = self.names.as_mut().zip(client) {
+        self.feed.load(batch.source().lane, batch.payload()).map_err(Trouble::Feed)?;
+        let contents = Contents::parse(&batch, self.feed.payload());
+        let contents = contents
+            .filter(|it| it.records.clone().are_exactly(batch.records()))
+            .ok_or(Trouble::Void)?;
+        if let Some((names, client)) = self.names.as_mut().zip(contents.client) {
             names.entry(batch.session()).or_insert_with(|| client.into());
         }
-        Ok(Some(What::Batch(batch, first, skipped)))
+        Ok(Some(What::Batch(batch, first, place.wanted.saturating_sub(first.0))))
     }
 
     fn examine_event(&mut self, entry: Entry) -> Option<What> {
@@ -183,56 +249,84 @@ impl Walk {
             Entry::Ended { cause: EndCause::Banned, .. } => EventKind::Banned,
             Entry::Ended { session, .. } => return names.remove(&session).and(None),
             Entry::Opened { open, session, .. } => {
-                self.copy(open.source.lane, open.payload).ok()?;
-                let client = Origin::split(&self.payload)?.0?.into();
+                self.feed.load(open.source.lane, open.payload).ok()?;
+                let client = Origin::split(self.feed.payload())?.0?.into();
                 return self.names.as_mut()?.insert(session, client).and(None);
             }
             _ => return None,
         };
-        // An event before the first record asked for is not wanted either.
-        let wanted =
-            self.has_delivered || !matches!(self.start, Start::Record(record) if record.0 > 1);
-        wanted.then_some(What::Event(entry.session(), kind))
+        Some(What::Event(entry.session(), kind))
     }
 
-    #[inline]
-    fn copy(&mut self, lane: LaneId, payload: Payload) -> Result<(), Flaw> {
-        self.payload.resize(payload.len as usize, 0);
-        let lapped = self.lanes[lane.index()].copy(payload.at, &mut self.payload).is_err();
-        // Under a pin, only a broken publisher overwrites. That is damage, and the reader goes on.
-        if lapped && self.pin.is_none() {
-            Err(Flaw::Lapped)
-        } else if crc32c::crc32c(&self.payload) != payload.crc {
-            Err(Flaw::Damaged)
-        } else {
-            Ok(())
-        }
-    }
-
+    /// Finds another way to the entry `at`, or says why there is none. `past` is the place after it.
     #[cold]
-    fn recover(&mut self, flaw: Flaw, at: GlobalSeq) -> Result<()> {
-        Err(match flaw {
-            // The oldest records are the next to go. Nothing has been returned, so start again.
-            Flaw::Lapped if self.start == Start::FirstKept && !self.has_delivered => {
-                self.cursor = None;
+    fn recover(&mut self, trouble: Trouble, at: u64, past: Place) -> Result<()> {
+        // Under a pin, only a broken publisher overwrites. That is damage, and the reader goes on.
+        let is_lapped = matches!(trouble, Trouble::Feed(Flaw::Lapped))
+            && !self.feed.has_journal()
+            && self.pin.is_none();
+        let why = match trouble {
+            Trouble::Feed(Flaw::Journal(error)) if error.code() == ErrorCode::Trimmed => {
+                return self.pass_trimmed(past);
+            }
+            _ if is_lapped && self.takes_any_start() => {
+                self.place = None;
                 return Ok(());
             }
-            Flaw::Lapped => Error::new(
-                ErrorCode::Lagged,
-                format!("entry {at} was overwritten before it was read"),
-            )
-            .with_help("a reliable reader makes publishers wait; a larger region.size keeps more")
-            .with_number(at.0),
-            Flaw::Damaged => {
-                self.has_delivered = true;
-                Error::new(
-                    ErrorCode::Corrupt,
-                    format!("the batch in entry {at} was damaged in its publisher's lane"),
+            _ if is_lapped => {
+                return Err(Error::new(
+                    ErrorCode::Lagged,
+                    format!("entry {at} was overwritten before it was read"),
                 )
-                .with_number(at.0)
+                .with_help(
+                    "a reliable reader makes publishers wait; with the journal on, none is lapped",
+                )
+                .with_number(at));
             }
-            Flaw::Trimmed(first) => seek::trimmed("record", first.0),
-        })
+            Trouble::Trimmed(first) => {
+                return Err(seek::trimmed("record", first.0).with_help(seek::REGION_HELP));
+            }
+            // What was read ahead may have been a torn tail that a restart has replaced since.
+            Trouble::Feed(Flaw::Journal(error))
+                if std::mem::replace(&mut self.retried, at) == at =>
+            {
+                return Err(error);
+            }
+            Trouble::Feed(_) if self.feed.has_journal() => {
+                self.feed.fall_back(at - 1);
+                return Ok(());
+            }
+            Trouble::Feed(_) | Trouble::Void => {
+                format!("the bytes of the batch in entry {at} were damaged, and are gone")
+            }
+            Trouble::Hole(first, last) => {
+                format!("a repair has given up the records {first} to {last}")
+            }
+        };
+        (self.place, self.told) = (Some(past), self.feed.position());
+        Err(Error::new(ErrorCode::Corrupt, why).with_number(at))
+    }
+
+    /// The oldest records are the next to go. Until one has been returned, any will do as the first.
+    fn takes_any_start(&self) -> bool {
+        self.start == Start::FirstKept && self.told == 0
+    }
+
+    /// Retention has overtaken the reader, which goes on if it has missed nothing that it wants.
+    fn pass_trimmed(&mut self, place: Place) -> Result<()> {
+        let first_kept = self.feed.seek(|_| false)?;
+        let is_before_start = match self.start {
+            Start::Entry(entry) => first_kept.seq < entry.0,
+            Start::Since(time) => first_kept.time < time,
+            _ => first_kept.records + 1 < place.wanted,
+        };
+        let has_every_record = first_kept.records < place.wanted.max(place.upcoming);
+        self.place = Some(Place { upcoming: first_kept.records + 1, ..place });
+        match self.takes_any_start() || is_before_start || has_every_record && self.names.is_none()
+        {
+            true => Ok(()),
+            false => Err(seek::trimmed("record", first_kept.records + 1)),
+        }
     }
 
     #[inline]
@@ -241,8 +335,8 @@ impl Walk {
         match what {
             What::Batch(batch, first, skipped) => {
                 let (session, client_seq) = (batch.session(), batch.client_seq());
-                let (client, actor, framed) = Origin::split(&self.payload).expect("it was checked");
-                let mut records = Records(framed);
+                let Contents { client, actor, mut records, .. } =
+                    Contents::parse(&batch, self.feed.payload()).expect("it was checked");
                 records.by_ref().take(skipped as usize).for_each(drop);
                 let (stream, stream_seq) = (StreamId::DEFAULT_NAME, StreamSeq(first.0 + skipped));
                 Item::Batch(Delivery {

@@ -91,6 +91,16 @@ impl<I: Intake> Agent for Collector<I> {
             if begins {
                 *sweep_until = head;
             }
+            for _ in 0..DRAIN {
+                if !(self.tray.is_empty() && self.tray.fill_with_leftover(reader)) {
+                    break;
+                }
+                worked |= self.tray.serve(&mut self.intake);
+            }
+            if !reader.leftovers().is_empty() {
+                swept = false;
+                continue;
+            }
             let share = reader.position() + DRAIN as u64;
             while reader.backlog() > 0 && reader.position() < share && self.tray.is_empty() {
                 let limit = (share - reader.position()) as usize;

@@ -5,14 +5,14 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-use embarcadero_shm::{CounterBlock, ReaderPin, SeatView};
+use embarcadero_shm::{CounterBlock, LaneReader, ReaderPin, SeatView};
 
 use super::Agent;
-use crate::client::Cursor;
+use crate::client::GoiCursor;
 use crate::protocol::{
     Counter, Counters, Entry, GlobalSeq, Now, SessionId, Source, StreamSeq, Tick,
 };
-use crate::sequencer::{Input, Limits, Model};
+use crate::sequencer::{Input, Limits, Model, State};
 
 /// Entries checked in one step.
 const DRAIN: usize = 1024;
@@ -38,6 +38,17 @@ struct Named {
     ahead: HashSet<u32>,
 }
 
+impl Named {
+    fn of(lane: &mut LaneReader) -> Self {
+        let (end, leftovers) = (lane.position() as u32, lane.leftovers());
+        let next = leftovers.front().map_or(end, |slot| slot.position);
+        let mut ahead: HashSet<_> =
+            (0..end.wrapping_sub(next)).map(|it| next.wrapping_add(it)).collect();
+        leftovers.iter().for_each(|slot| _ = ahead.remove(&slot.position));
+        Self { next, ahead }
+    }
+}
+
 pub struct Shadow {
     inputs: Receiver<Observed>,
     models: Vec<Model>,
@@ -50,32 +61,41 @@ pub struct Shadow {
     round: u64,
     round_began: Tick,
     seat: SeatView,
-    cursor: Cursor,
+    cursor: GoiCursor,
     pin: ReaderPin,
     counters: Counters,
     block: CounterBlock,
 }
 
 impl Shadow {
+    /// It begins where the seat's log ends, with the `state` that the sequencer begins with.
     pub fn new(
         inputs: Receiver<Observed>,
         limits: Limits,
-        shards: usize,
+        state: &mut State,
+        lanes: &mut [LaneReader],
         seat: SeatView,
-        pin: ReaderPin,
+        mut pin: ReaderPin,
         block: CounterBlock,
     ) -> Self {
+        let (saved, shards) = (state.save(), state.shards.len());
+        let mut models: Vec<_> = (0..shards).map(|_| Model::new(limits)).collect();
+        models
+            .iter_mut()
+            .enumerate()
+            .for_each(|(shard, model)| model.restore(&saved, shard, shards));
+        pin.advance(seat.committed());
         Self {
             inputs,
-            models: (0..shards).map(|_| Model::new(limits)).collect(),
+            models,
             exact: true,
             expected: HashMap::new(),
-            lanes: vec![Named::default(); limits.lanes.into()],
+            lanes: lanes.iter_mut().map(Named::of).collect(),
             lane_slots: limits.lane_slots as usize,
-            next_record: StreamSeq(1),
+            next_record: StreamSeq(state.ledger.stream().records() + 1),
             round: 0,
             round_began: Tick(0),
-            cursor: Cursor::new(&seat, GlobalSeq(0)),
+            cursor: GoiCursor::new(&seat, GlobalSeq(seat.committed())),
             seat,
             pin,
             counters: Counters::default(),
@@ -171,7 +191,8 @@ impl Agent for Shadow {
         self.run_models();
         let until = GlobalSeq(committed.min(start.0 + DRAIN as u64));
         while self.cursor.position() < until
-            && let Some((entry, _)) = self.cursor.advance().expect("the pin keeps these entries")
+            && let Some((entry, _)) =
+                self.cursor.advance(committed).expect("the pin keeps these entries")
         {
             match self.exact.then(|| self.check(entry)) {
                 Some(Ok(())) => self.counters[Counter::ShadowChecked] += 1,
@@ -218,11 +239,19 @@ mod tests {
             (Geometry::fit(site.size(), 1, 1).unwrap(), Identity { log: 1, incarnation: 1 });
         let region = Region::create(&site, geometry, Coherence::Coherent, identity).unwrap();
         let (mut seat, (sender, inputs)) =
-            (region.claim_seat(0).unwrap(), std::sync::mpsc::channel());
+            (region.claim_seat(0, None).unwrap(), std::sync::mpsc::channel());
         let (limits, pin) =
             (values.limits(&geometry).unwrap(), region.claim_pin().unwrap().unwrap());
-        let mut shadow =
-            Shadow::new(inputs, limits, 1, region.seat(), pin, seat.counters.remove(0));
+        let mut state = State::restore(limits, 1, &Default::default());
+        let mut shadow = Shadow::new(
+            inputs,
+            limits,
+            &mut state,
+            &mut seat.lanes,
+            region.seat(),
+            pin,
+            seat.counters.remove(0),
+        );
 
         let (source, session) = (Source { lane: LaneId(0), position: 0 }, SessionId(1 << 40));
         let (input, mut now) =

@@ -10,7 +10,7 @@ use super::{Intake, Outlet, Sweep};
 use crate::client::admin::Action;
 use crate::node::clock::HoldClock;
 use crate::node::warden::Vacancies;
-use crate::protocol::{Batch, Counter, Header, LaneId, Now, Open, Origin, Tick};
+use crate::protocol::{Batch, Contents, Counter, Header, LaneId, LogTime, Now, Open, Origin, Tick};
 use crate::sequencer::{Input, Mark, Shard};
 
 /// What a stage needs beside its shard and its outlet.
@@ -31,6 +31,9 @@ struct Departure {
     generation: u32,
     /// When it heard, until the lanes have been drained past that and the shard has been told.
     heard_at: Option<Tick>,
+    /// A later owner's open or resume, and when it came. It ends the dead owner's session, so it too
+    /// waits until all that that owner wrote, in any lane, has been drained.
+    heir: Option<(Header, Tick)>,
 }
 
 pub struct Stage<O> {
@@ -49,11 +52,11 @@ pub struct Stage<O> {
 }
 
 impl<O: Outlet> Stage<O> {
-    pub fn new(shard: Shard, out: O, fittings: Fittings) -> Self {
+    pub fn new(shard: Shard, out: O, time: LogTime, fittings: Fittings) -> Self {
         Self {
             shard,
             out,
-            now: Now::default(),
+            now: Now { time, ..Now::default() },
             real: Tick(0),
             unfinished: None,
             changed: false,
@@ -80,12 +83,17 @@ impl<O: Outlet> Stage<O> {
         }
     }
 
+    fn take(&mut self, header: Header) {
+        let origin = if let Header::Open(open) = &header { self.origin(open) } else { None };
+        self.handle(Input::Header(header, origin), self.now);
+    }
+
     /// The only payload that the sequencer reads.
     fn origin(&self, Open { source, payload, .. }: &Open) -> Option<Origin> {
-        let mut bytes = [0; Origin::MAX_LEN];
+        let mut bytes = [0; Contents::MAX_PREAMBLE];
         let bytes = bytes.get_mut(..payload.len as usize)?;
         self.fittings.lanes[source.lane.index()].copy(payload.at, bytes).ok()?;
-        Origin::parse(bytes).filter(|_| crc32c::crc32c(bytes) == payload.crc)
+        Origin::parse(bytes).filter(|_| payload.matches(bytes))
     }
 
     /// Ends the sessions of dead publishers, once all that they wrote has been drained.
@@ -93,9 +101,17 @@ impl<O: Outlet> Stage<O> {
         for index in 0..self.departures.len() {
             let (lane, departure) = (LaneId(index as u16), self.departures[index]);
             let generation = self.fittings.vacancies.last_dead(lane);
+            if let Some((header, came_at)) = departure.heir {
+                if came_at < self.fittings.clock.drained() && self.has_room() {
+                    self.departures[index].heir = None;
+                    self.take(header);
+                }
+                continue;
+            }
             match departure.heard_at {
                 None if generation != departure.generation => {
-                    self.departures[index] = Departure { generation, heard_at: Some(self.real) };
+                    self.departures[index] =
+                        Departure { generation, heard_at: Some(self.real), heir: None };
                 }
                 Some(heard_at) if heard_at < self.fittings.clock.drained() && self.has_room() => {
                     self.departures[index].heard_at = None;
@@ -175,8 +191,10 @@ impl<O: Outlet> Intake for Stage<O> {
     }
 
     fn header(&mut self, header: Header) {
-        let origin = if let Header::Open(open) = &header { self.origin(open) } else { None };
-        self.handle(Input::Header(header, origin), self.now);
+        match self.shard.displaces(&header).map(|lane| &mut self.departures[lane.index()].heir) {
+            Some(heir @ None) => *heir = Some((header, self.real)),
+            _ => self.take(header),
+        }
     }
 
     fn mark(&mut self, mark: Mark) {

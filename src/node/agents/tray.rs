@@ -5,7 +5,7 @@ use std::ops::Range;
 use embarcadero_shm::LaneReader;
 
 use super::Intake;
-use crate::protocol::{Batch, Header};
+use crate::protocol::{Batch, Header, SessionId, Source};
 
 /// The most headers taken from one source before the next has its turn.
 pub const DRAIN: usize = 256;
@@ -42,6 +42,17 @@ impl Tray {
         {
             lane.quarantine();
         }
+    }
+
+    /// Takes a header that an earlier sequencer left unanswered, and says whether there was one.
+    #[inline]
+    pub fn fill_with_leftover(&mut self, lane: &mut LaneReader) -> bool {
+        let Some(slot) = lane.leftovers().pop_front() else { return false };
+        // Even one that has been overwritten since needs its entry, or its slot is never free.
+        let source = Source { lane: lane.id(), position: slot.position };
+        self.last = Header::decode(lane.id(), slot)
+            .or(Some(Header::Close { source, session: SessionId::NONE }));
+        true
     }
 
     /// Gives the intake what it has room for, and says whether that was anything.

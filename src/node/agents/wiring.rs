@@ -2,7 +2,7 @@
 
 use std::sync::mpsc;
 
-use embarcadero_shm::{Bell, CounterBlock, LaneReader, PinWatch, Region};
+use embarcadero_shm::{Bell, CounterBlock, LaneReader, Region, SeatWriter};
 
 use super::collector::Collector;
 use super::links::{Router, ShardAgent, ToWriter, WriterAgent, link};
@@ -15,7 +15,8 @@ use crate::node::clock::HoldClock;
 use crate::node::settings::{Shape, Values};
 use crate::node::topology::{Role, Topology};
 use crate::node::warden::Vacancies;
-use crate::sequencer::{Ledger, Limits, Sessions, Shard};
+use crate::protocol::LogTime;
+use crate::sequencer::{Limits, Sessions, Shard, State};
 use crate::{Error, Result};
 
 /// Items between two stages, beyond what one burst needs.
@@ -33,7 +34,6 @@ pub struct Pipeline {
     pub crews: Vec<Crew>,
     pub shadow: Option<Crew>,
     pub desk: Desk,
-    pub pins: PinWatch,
 }
 
 pub struct Wiring<'a> {
@@ -46,6 +46,9 @@ pub struct Wiring<'a> {
 /// What is handed out as the agents are built.
 struct Stock {
     limits: Limits,
+    time: LogTime,
+    /// The last shard's first.
+    sessions: Vec<Sessions>,
     blocks: Vec<CounterBlock>,
     shadow: Option<mpsc::Sender<Observed>>,
     crews: Vec<Crew>,
@@ -59,10 +62,30 @@ impl Stock {
 }
 
 impl Wiring<'_> {
-    pub fn build(&self) -> Result<Pipeline> {
+    /// `state` is the fold of all that the seat has committed.
+    pub fn build(
+        &self,
+        mut seat: SeatWriter,
+        mut lanes: Vec<LaneReader>,
+        mut blocks: Vec<CounterBlock>,
+        mut state: State,
+    ) -> Result<Pipeline> {
         let Self { region, settings, topology, .. } = *self;
         let limits = settings.limits(region.geometry())?;
-        let mut seat = region.claim_seat(0).map_err(Error::region)?;
+        state.fit(limits);
+        let (mut shadow, mut observer) = (None, None);
+        if settings.shadow {
+            let no_slot =
+                || Error::invalid("shadow mode needs a reliable reader's slot, and none is free");
+            let pin = region.claim_pin().map_err(Error::region)?.ok_or_else(no_slot)?;
+            let ((sender, inputs), block) = (mpsc::channel(), blocks.remove(0));
+            let agent =
+                Shadow::new(inputs, limits, &mut state, &mut lanes, region.seat(), pin, block);
+            (shadow, observer) = (
+                Some(Crew { agents: vec![Box::new(agent)], bell: region.progress_bell() }),
+                Some(sender),
+            );
+        }
         let (replying, replies) = rtrb::RingBuffer::new(2 * query::QUEUE * topology.shards);
         let desk = Desk { shards: Vec::new(), replies, collectors: region.work_bell(), serial: 0 };
         let crews = topology.threads.iter().map(|thread| {
@@ -73,21 +96,27 @@ impl Wiring<'_> {
                 bell: if only_shards { Bell::private() } else { region.work_bell() },
             }
         });
-        let mut stock =
-            Stock { limits, blocks: seat.counters, shadow: None, crews: crews.collect(), desk };
-        let shadow = settings.shadow.then(|| self.shadow(&mut stock)).transpose()?;
-
-        seat.writer.start(1, settings.policy(region.geometry()).encode());
-        let writer =
-            Writer::new(seat.writer, Ledger::new(&limits), limits.burst(), stock.block(), replying);
+        let State { shards, ledger, time, .. } = state;
+        let sessions = shards.into_iter().rev().collect();
+        let mut stock = Stock {
+            limits,
+            time,
+            sessions,
+            blocks,
+            shadow: observer,
+            crews: crews.collect(),
+            desk,
+        };
+        seat.start(region.seat().term() + 1, settings.policy(region.geometry()).encode());
+        let writer = Writer::new(seat, ledger, time, limits.burst(), stock.block(), replying);
         match topology.shape {
             Shape::Fused => {
                 let stage = self.stage(&mut stock, Role::Fused, 0, writer);
-                self.collector(&mut stock, Role::Fused, 0, seat.lanes, stage);
+                self.collector(&mut stock, Role::Fused, 0, lanes, stage);
             }
-            Shape::Sharded => self.sharded(&mut stock, seat.lanes, writer),
+            Shape::Sharded => self.sharded(&mut stock, lanes, writer),
         }
-        Ok(Pipeline { crews: stock.crews, shadow, desk: stock.desk, pins: seat.pins })
+        Ok(Pipeline { crews: stock.crews, shadow, desk: stock.desk })
     }
 
     fn sharded(&self, stock: &mut Stock, mut lanes: Vec<LaneReader>, writer: Writer) {
@@ -143,21 +172,8 @@ impl Wiring<'_> {
             shadow: stock.shadow.clone(),
             counters: stock.block(),
         };
-        Stage::new(
-            Shard::new(Sessions::new(stock.limits, index, self.topology.shards)),
-            out,
-            fittings,
-        )
-    }
-
-    fn shadow(&self, stock: &mut Stock) -> Result<Crew> {
-        let pin =
-            self.region.claim_pin().map_err(Error::region)?.expect("a new region has no readers");
-        let (sender, inputs) = mpsc::channel();
-        stock.shadow = Some(sender);
-        let (shards, seat) = (self.topology.shards, self.region.seat());
-        let shadow = Shadow::new(inputs, stock.limits, shards, seat, pin, stock.block());
-        Ok(Crew { agents: vec![Box::new(shadow)], bell: self.region.progress_bell() })
+        let sessions = stock.sessions.pop().expect("the state has been dealt to as many shards");
+        Stage::new(Shard::new(sessions), out, stock.time, fittings)
     }
 
     fn bell(&self, stock: &Stock, role: Role) -> Bell {

@@ -6,7 +6,8 @@ use embarcadero_shm::{CounterBlock, SeatWriter};
 use super::Outlet;
 use super::query::Query;
 use crate::protocol::{
-    Batch, Counter, Counters, EndCause, Entry, LogTime, Notice, Now, Source, Tick, Verdict,
+    Batch, Counter, Counters, EndCause, Entry, GlobalSeq, LogTime, Notice, Now, Source, Tick,
+    Verdict,
 };
 use crate::sequencer::{Effects, Ledger};
 
@@ -25,11 +26,12 @@ impl Writer {
     pub fn new(
         seat: SeatWriter,
         ledger: Ledger,
+        time: LogTime,
         burst: usize,
         block: CounterBlock,
         replies: rtrb::Producer<Box<Query>>,
     ) -> Self {
-        let (time, beat_at, counters) = Default::default();
+        let (beat_at, counters) = Default::default();
         Self { seat, ledger, burst: burst as u64, time, beat_at, counters, block, replies }
     }
 
@@ -45,9 +47,9 @@ impl Writer {
             |&batch| Entry::Committed { batch, first: for_entries.number(&batch) }.encode(time),
             |batch| answer(batch.source(), Verdict::Committed(for_verdicts.number(batch))),
         );
-        *self.ledger.stream() = for_entries;
+        let before = std::mem::replace(self.ledger.stream(), for_entries);
         self.counters[Counter::Batches] += batches.len() as u64;
-        self.counters[Counter::Records] = for_entries.records();
+        self.counters[Counter::Records] += for_entries.records() - before.records();
     }
 
     fn count(&mut self, entry: &Entry) {
@@ -126,7 +128,7 @@ impl Effects for Writer {
     }
 
     fn notice(&mut self, notice: Notice) {
-        self.seat.notify(notice.encode(self.time));
+        self.seat.notify(notice.encode(GlobalSeq(self.seat.head())));
     }
 }
 

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use embarcadero_shm::{Coherence, Geometry, Placement};
-use value::{Cores, Count, Mode, Size, Value};
-pub use value::{Profile, Shape};
+pub use value::{Backend, Profile, Shape};
+use value::{Cores, Count, Limit, Mode, Size, Value};
 
 use crate::protocol::{BUCKETS, Policy, Tick};
 use crate::sequencer::Limits;
@@ -65,7 +65,7 @@ settings! {
     "region.lanes" lanes: Count<1, { Geometry::MAX_LANES as u32 }> = "32";
     /// "flush" writes cache lines back and invalidates them by hand.
     "region.coherence" coherence: Coherence = "coherent";
-    /// The permissions of the region and the admin socket. Whoever can open them is trusted.
+    /// The permissions of the region and the directory's files. Whoever can open them is trusted.
     "region.mode" mode: Mode = "0600";
     /// Allows a device that holds other data to be formatted.
     "region.overwrite_device" overwrite_device: bool = "false";
@@ -79,8 +79,16 @@ settings! {
     "sequencer.cores" cores: Option<Cores> = "auto";
     /// Checks every entry against a plain model, at a large cost in speed.
     "sequencer.shadow" shadow: bool = "false";
-    /// This build has no journal, so it must be false.
-    "journal.enabled" journal: bool = "false";
+    /// With false, nothing is durable, and each start begins a new log.
+    "journal.enabled" journal: bool = "true";
+    /// The size of a journal file. It is a quarter of journal.retain_size at most.
+    "journal.segment_size" segment_size: Size = "64MiB";
+    /// The oldest file is removed while the others hold this much.
+    "journal.retain_size" retain_size: Limit<Size> = "off";
+    /// A file is removed once all of its entries are this old.
+    "journal.retain_age" retain_age: Limit<Duration> = "off";
+    /// "poll" is plain system calls. "auto" is "uring" unless io_uring is blocked.
+    "io.backend" backend: Option<Backend> = "auto";
     /// The largest batch, and so the largest record. A quarter of a lane if that is less.
     "batch.max_size" max_batch: Size = "4MiB";
     /// From the start of a hold to the first retry request. Later ones back off.
@@ -150,11 +158,6 @@ impl Settings {
         values.set(key, value).ok_or_else(|| unknown(key))?.map_err(|expected| {
             Error::invalid(format!("{key} cannot be {value:?}: it takes {expected}"))
         })?;
-        if values.journal {
-            return Err(Error::invalid(
-                "journal.enabled cannot be true: this build has no journal",
-            ));
-        }
         self.changes.push((key.into(), value.into()));
         Ok(self)
     }
@@ -215,12 +218,14 @@ impl Values {
             max_window: self.max_window.0 as u16,
             resend_after: self.resend_after,
             spin_only: self.profile == Profile::Dedicated,
+            journal: self.journal,
         }
     }
 
-    pub fn limits(&self, geometry: &Geometry) -> Result<Limits> {
+    /// The limits that a fold of the log needs, which has no region.
+    pub fn limits_at_rest(&self) -> Limits {
         let seconds = |time: Duration| time.as_secs_f64().ceil() as u32;
-        let limits = Limits {
+        Limits {
             first_retry: self.first_retry,
             order4_hold: self.order4_hold,
             order5_deadline: self.order5_deadline,
@@ -232,10 +237,15 @@ impl Values {
             ban_seconds: seconds(self.ban),
             ttl_seconds: seconds(self.ttl),
             max_sessions: self.max_sessions.0,
-            lanes: geometry.lanes,
-            lane_slots: geometry.lane_slots,
-            lane_bytes: geometry.lane_bytes,
-        };
+            lanes: 0,
+            lane_slots: 0,
+            lane_bytes: 0,
+        }
+    }
+
+    pub fn limits(&self, geometry: &Geometry) -> Result<Limits> {
+        let Geometry { lanes, lane_slots, lane_bytes, .. } = *geometry;
+        let limits = Limits { lanes, lane_slots, lane_bytes, ..self.limits_at_rest() };
         if limits.burst() > geometry.goi_slots as usize / 2 {
             let why = format!(
                 "a region with room for {} entries cannot release {} held batches at once",
@@ -246,6 +256,11 @@ impl Values {
             );
         }
         Ok(limits)
+    }
+
+    /// Retention removes whole segments, so they are small beside what it keeps.
+    pub fn segment_bytes(&self) -> u64 {
+        self.segment_size.0.min(self.retain_size.0.map_or(u64::MAX, |size| size.0 / 4))
     }
 
     /// How long an idle sequencer sleeps before it looks at its timers.

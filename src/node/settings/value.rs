@@ -101,6 +101,21 @@ impl<T: Value> Value for Option<T> {
     }
 }
 
+/// A bound, or "off".
+#[derive(Clone, Copy, Debug)]
+pub struct Limit<T>(pub Option<T>);
+
+impl<T: Value> Value for Limit<T> {
+    fn parse(text: &str) -> Result<Self, String> {
+        let bound = (text != "off").then(|| T::parse(text)).transpose();
+        bound.map(Self).map_err(|expected| expected + ", or \"off\"")
+    }
+
+    fn show(&self) -> toml::Value {
+        self.0.as_ref().map_or_else(|| "off".into(), T::show)
+    }
+}
+
 /// File permissions.
 #[derive(Clone, Copy, Debug)]
 pub struct Mode(pub u32);
@@ -155,6 +170,12 @@ pub enum Shape {
     Sharded,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backend {
+    Uring,
+    Poll,
+}
+
 macro_rules! one_of {
     ($type:ident: $a:ident = $a_name:literal, $b:ident = $b_name:literal) => {
         impl Value for $type {
@@ -176,3 +197,4 @@ macro_rules! one_of {
 one_of!(Profile: Shared = "shared", Dedicated = "dedicated");
 one_of!(Shape: Fused = "fused", Sharded = "sharded");
 one_of!(Coherence: Coherent = "coherent", Flush = "flush");
+one_of!(Backend: Uring = "uring", Poll = "poll");

@@ -2,8 +2,8 @@
 
 use super::Turn;
 use crate::protocol::{
-    ClientSeq, Counter, EndCause, Entry, GapCause, Open, Order, Origin, Refusal, SessionId, Source,
-    Verdict,
+    BUCKETS, ClientSeq, Counter, EndCause, Entry, GapCause, LaneId, Open, Order, Origin, Refusal,
+    SessionId, Source, Verdict,
 };
 use crate::sequencer::Effects;
 
@@ -14,12 +14,55 @@ impl<E: Effects> Turn<'_, E> {
             self.lose_below(index, u64::MAX, GapCause::Departed);
         }
         let (session, last) = (self.sessions.id(index), self.sessions.hot(index).last());
+        // Before the refusals, since a crash may come between any two entries.
+        self.emit(Entry::Ended { session, last, cause });
         while let Some(batch) = self.unhold(index, 0) {
             self.answer_batch(batch, Verdict::Refused(Refusal::Ended(cause), last));
             self.counters[Counter::DroppedOnInvalidation] +=
                 u64::from(cause == EndCause::Invalidated);
         }
-        self.emit(Entry::Ended { session, last, cause });
+    }
+
+    /// Ends the sessions of a lane's dead owners. Says whether there was room for them all.
+    pub(super) fn vacate(&mut self, lane: LaneId, generation: u32) -> bool {
+        for bucket in 0..BUCKETS {
+            if let Some((index, owner)) = self.sessions.bound_to(lane, bucket)
+                && generation.wrapping_sub(owner) as i32 >= 0
+            {
+                if self.out.room() == 0 {
+                    return false;
+                }
+                self.end(index, EndCause::Abandoned);
+            }
+        }
+        true
+    }
+
+    /// A lane has one owner, so the session of the one before has nobody left to use it.
+    fn displace(&mut self, lane: LaneId, bucket: usize) {
+        if let Some((index, _)) = self.sessions.bound_to(lane, bucket) {
+            self.end(index, EndCause::Abandoned);
+        }
+    }
+
+    pub(super) fn resume(&mut self, source: Source, session: SessionId, owner: u32, broken: bool) {
+        self.displace(source.lane, session.bucket());
+        let refusal = self.sessions.find(session).map_or_else(
+            |why| Some((why, ClientSeq(0))),
+            |index| {
+                if broken && self.sessions.session(index).end_cause().is_none() {
+                    self.end(index, EndCause::Invalidated);
+                }
+                let cause = self.sessions.session(index).end_cause()?;
+                Some((Refusal::Ended(cause), self.sessions.hot(index).last()))
+            },
+        );
+        match refusal {
+            Some((why, last)) => {
+                self.answer(source, session, ClientSeq(0), Verdict::Refused(why, last))
+            }
+            None => self.emit(Entry::Resumed { source, session, owner }),
+        }
     }
 
     pub(super) fn close(&mut self, source: Source, id: SessionId) {
@@ -64,11 +107,8 @@ impl<E: Effects> Turn<'_, E> {
             .filter(|origin| origin.client().is_none_or(|name| Origin::bucket_of(name) == bucket))
             .filter(|_| (1..=self.limits().max_window).contains(&window))
             .ok_or(Refusal::Malformed)?;
-        // A lane has one owner, so the session of the one before has nobody left to use it.
-        if open.terms.owner.is_some()
-            && let Some((index, _)) = self.sessions.bound_to(open.source.lane)
-        {
-            self.end(index, EndCause::Abandoned);
+        if open.terms.owner.is_some() {
+            self.displace(open.source.lane, bucket);
         }
         let is_same = |&index: &u32| self.sessions.session(index).origin == *origin;
         let Some(index) = origin.client().and_then(|name| self.sessions.named(name).find(is_same))

@@ -10,8 +10,8 @@ use gaps::current_gap;
 use super::holds::Holds;
 use super::{Effects, Input, Sessions};
 use crate::protocol::{
-    Batch, ClientSeq, Counter, Counters, EndCause, Entry, Header, Now, Order, Origin, SessionId,
-    Source, Verdict,
+    Batch, ClientSeq, Counter, Counters, EndCause, Entry, Header, LaneId, Now, Order, Origin,
+    SessionId, Source, Verdict,
 };
 
 /// Order 0 has no window. This keeps its numbers far from overflow.
@@ -90,15 +90,15 @@ impl Shard {
             Input::Header(Header::CannotRetry { source, session, client_seq }, _) => {
                 turn.cannot_retry(source, session, client_seq);
             }
+            Input::Header(Header::Resume { source, session, owner, broken }, _) => {
+                turn.resume(source, session, owner, broken);
+            }
+            Input::Header(Header::Memo { source, payload }, _) => {
+                turn.emit(Entry::Memo { source, payload })
+            }
             Input::Mark(mark) => return turn.relieve(mark),
             Input::Tick => return turn.expire(),
-            Input::Vacated(lane, generation) => {
-                if let Some((index, owner)) = turn.sessions.bound_to(lane)
-                    && generation.wrapping_sub(owner) as i32 >= 0
-                {
-                    turn.end(index, EndCause::Abandoned);
-                }
-            }
+            Input::Vacated(lane, generation) => return turn.vacate(lane, generation),
             Input::Skip(session) => turn.skip(session),
             Input::Delete(session) => {
                 if let Ok(index) = turn.sessions.find(session) {
@@ -107,6 +107,16 @@ impl Shard {
             }
         }
         true
+    }
+
+    /// The lane of a header that would end the session of that lane's last owner.
+    pub fn displaces(&self, header: &Header) -> Option<LaneId> {
+        let lane = match *header {
+            Header::Open(open) if open.terms.owner.is_some() => open.source.lane,
+            Header::Resume { source, .. } => source.lane,
+            _ => return None,
+        };
+        self.sessions.bound_to(lane, header.bucket()).map(|_| lane)
     }
 
     /// The id that the latest open was given, unless it was refused.

@@ -13,7 +13,8 @@ use tempfile::TempDir;
 pub const PATIENCE: Duration = Duration::from_secs(90);
 
 /// Settings that every test starts from.
-pub const SMALL: [&str; 3] = ["region.size=16MiB", "region.lanes=12", "journal.enabled=false"];
+pub const SMALL: [&str; 2] = ["region.size=16MiB", "region.lanes=12"];
+pub const NO_JOURNAL: &str = "journal.enabled=false";
 
 pub fn settings(changes: &[&str]) -> Settings {
     SMALL.iter().chain(changes).fold(Settings::default(), |settings, change| {

@@ -167,6 +167,37 @@ impl Site {
         self.server.as_mut().unwrap()
     }
 
+    /// Stops the server cleanly, and returns what it has logged.
+    #[track_caller]
+    pub fn stop(&mut self) -> String {
+        let mut server = self.server.take().unwrap();
+        server.signal(Signal::SIGTERM);
+        server.wait().ok();
+        server.stderr()
+    }
+
+    /// Kills the server, and takes its region away as a reboot would.
+    pub fn lose_region(&mut self) {
+        self.server = None;
+        fs::read_dir(&self.memory)
+            .unwrap()
+            .for_each(|it| fs::remove_file(it.unwrap().path()).unwrap());
+    }
+
+    /// The journal's files, oldest first.
+    pub fn segments(&self) -> Vec<PathBuf> {
+        let paths = fs::read_dir(&self.dir).unwrap().map(|it| it.unwrap().path());
+        let mut segments: Vec<_> =
+            paths.filter(|it| it.extension().is_some_and(|it| it == "segment")).collect();
+        segments.sort();
+        segments
+    }
+
+    #[track_caller]
+    pub fn publish(&self, input: &[u8]) {
+        self.feed(&["publish"], input).wait().ok();
+    }
+
     pub fn log(&self) -> Log {
         Log::attach(&self.dir).unwrap()
     }
@@ -198,6 +229,14 @@ impl Site {
         self.run(&["status", "--json"]).json()[0].pointer(pointer).unwrap().clone()
     }
 
+    /// Waits until this many sessions are open, and their publishers can know it.
+    pub fn await_sessions(&self, count: u64) {
+        wait_until("they are open", || self.status("/counters/sessions_opened") == count);
+        wait_until("that is durable", || {
+            self.status("/durable_seq") == self.status("/committed_seq")
+        });
+    }
+
     /// Starts a reader that publishers wait for, and returns once they do.
     pub fn reliable_reader(&self, arguments: &[&str]) -> Process {
         let before = self.status("/reliable_readers");
@@ -222,4 +261,9 @@ pub fn lines_of(name: &str, text: &[u8]) -> Vec<u8> {
     let prefix = format!("{name} ");
     let lines = text.split_inclusive(|&byte| byte == b'\n');
     lines.filter(|line| line.starts_with(prefix.as_bytes())).flatten().copied().collect()
+}
+
+/// Splits text after this many lines.
+pub fn split_lines(text: &[u8], count: usize) -> (&[u8], &[u8]) {
+    text.split_at(text.split_inclusive(|&byte| byte == b'\n').take(count).map(<[u8]>::len).sum())
 }

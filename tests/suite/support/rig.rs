@@ -8,8 +8,9 @@ use std::time::Duration;
 use embarcadero::unstable::protocol::{
     Counter, Counters, Entry, LogTime, Notice, Now, Refusal, Request, Tick, Verdict,
 };
-use embarcadero::unstable::{self, Cursor};
+use embarcadero::unstable::{self, GoiCursor};
 use embarcadero::{ClientSeq, GlobalSeq, Log, Order, SessionId, SteppedSequencer};
+use embarcadero_shm::SeatView;
 use tempfile::TempDir;
 
 use super::broker::Broker;
@@ -24,7 +25,8 @@ pub struct Rig {
     epoch: u32,
     /// Log time that has passed beside the epochs.
     skipped: Duration,
-    cursor: Cursor,
+    cursor: GoiCursor,
+    seat: SeatView,
     entries: Vec<(u32, Entry)>,
     notices: Vec<(u32, Notice)>,
     _dir: TempDir,
@@ -45,12 +47,14 @@ pub fn rigged(changes: &[&str], case: impl Fn(&mut Rig)) {
 impl Rig {
     pub fn new(changes: &[&str]) -> Self {
         let dir = tempfile::tempdir().unwrap();
-        let settings = super::settings(&[&["profile=dedicated"], changes].concat());
+        let settings =
+            super::settings(&[&["profile=dedicated", super::NO_JOURNAL], changes].concat());
         let sequencer = SteppedSequencer::start(&dir, &settings).unwrap();
         let log = sequencer.log();
         Self {
             brokers: [Broker::new(&log), Broker::new(&log)],
-            cursor: Cursor::new(&unstable::region(&log).seat(), GlobalSeq(0)),
+            seat: unstable::region(&log).seat(),
+            cursor: GoiCursor::new(&unstable::region(&log).seat(), GlobalSeq(0)),
             log,
             sequencer,
             epoch: 0,
@@ -71,11 +75,11 @@ impl Rig {
     pub fn settle(&mut self) {
         // A step in which only time moves between stages does not count as work.
         while (0..3).fold(false, |worked, _| self.step() | worked) {
-            while let Some((entry, _)) = self.cursor.advance().unwrap() {
+            while let Some((entry, _)) = self.cursor.advance(self.seat.committed()).unwrap() {
                 self.entries.push((self.epoch, entry));
             }
         }
-        let notices = unstable::region(&self.log).seat().notices();
+        let notices = self.seat.notices();
         for position in self.notices.len() as u64..notices.head() {
             let mut words = [[0; 8]];
             notices.copy(position, &mut words).unwrap();
@@ -161,7 +165,7 @@ impl Rig {
 
     pub fn count(&mut self, counter: Counter) -> u64 {
         self.settle();
-        Counters::of(&unstable::region(&self.log).seat())[counter]
+        Counters::of(&self.seat)[counter]
     }
 
     /// A session's entries so far, such as `e3: gap 1, 2; e4: 2 duplicate`.
@@ -230,7 +234,11 @@ fn range(first: ClientSeq, last: ClientSeq) -> String {
 
 fn tell(entry: Entry) -> Option<String> {
     let text = match entry {
-        Entry::Opened { .. } => return None,
+        Entry::Opened { .. }
+        | Entry::Resumed { .. }
+        | Entry::Memo { .. }
+        | Entry::Began { .. }
+        | Entry::Hole { .. } => return None,
         Entry::Committed { batch, .. } => batch.client_seq().to_string(),
         Entry::Refused { batch, refusal } => format!("{} {refusal:?}", batch.client_seq()),
         Entry::Gap { first, last, .. } => format!("gap {}", range(first, last)),

@@ -4,13 +4,15 @@
 //! It models one shard and the ledger behind it. It leaves out retry requests, which are advice, and
 //! stream numbers, which depend on the other shards.
 
+mod lifecycle;
+
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use super::ledger::REFUSALS_KEPT;
 use super::shard::MAX_CLIENT_SEQ;
 use super::{Input, Limits, Mark};
 use crate::protocol::{
-    Batch, ClientSeq, EndCause, Entry, GapCause, Header, LaneId, Now, Open, Order, Origin, Refusal,
+    Batch, ClientSeq, EndCause, Entry, GapCause, Header, LaneId, Now, Order, Origin, Refusal,
     SessionId, Source, StreamId, StreamSeq, Terms, Tick, Verdict,
 };
 
@@ -47,7 +49,8 @@ pub struct Model {
     sessions: HashMap<SessionId, Session>,
     names: HashMap<Origin, SessionId>,
     fenced: HashSet<SessionId>,
-    bound: HashMap<LaneId, SessionId>,
+    /// By lane and bucket: a session, and the owner that it ends with.
+    bound: HashMap<(LaneId, usize), (SessionId, u32)>,
     holding: BTreeSet<SessionId>,
     held: u32,
     refusals: usize,
@@ -89,17 +92,15 @@ impl Model {
             Input::Header(Header::CannotRetry { source, session, client_seq }, _) => {
                 self.cannot_retry(source, session, client_seq.0);
             }
+            Input::Header(Header::Resume { source, session, owner, broken }, _) => {
+                self.resume(source, session, owner, broken);
+            }
+            Input::Header(Header::Memo { source, payload }, _) => {
+                self.emit(Entry::Memo { source, payload })
+            }
             Input::Mark(mark) => self.mark(mark),
             Input::Tick => self.tick(),
-            Input::Vacated(lane, generation) => {
-                let id = self.bound.get(&lane).copied();
-                let owner = id.and_then(|id| self.sessions.get(&id)?.terms.owner);
-                if let Some((id, owner)) = id.zip(owner)
-                    && generation.wrapping_sub(owner) < 1 << 31
-                {
-                    self.end_if_live(id, EndCause::Abandoned);
-                }
-            }
+            Input::Vacated(lane, generation) => self.vacate(lane, generation),
             Input::Skip(id) => self.skip(id),
             Input::Delete(id) if self.sessions.contains_key(&id) => self.end(id, EndCause::Deleted),
             Input::Delete(_) => {}
@@ -351,99 +352,5 @@ impl Model {
         let idle: Vec<_> =
             self.sessions.iter().filter(|(_, it)| is_idle(it)).map(|(&id, _)| id).collect();
         idle.into_iter().for_each(|id| self.end_if_live(id, EndCause::Expired));
-    }
-
-    fn end_if_live(&mut self, id: SessionId, cause: EndCause) {
-        if self.sessions.get(&id).is_some_and(|session| !session.over) {
-            self.end(id, cause);
-        }
-    }
-
-    fn end(&mut self, id: SessionId, cause: EndCause) {
-        if self.sessions[&id].terms.order == Order::Gapped
-            && matches!(cause, EndCause::Closed | EndCause::Abandoned)
-        {
-            self.lose_below(id, u64::MAX, GapCause::Departed);
-        }
-        let last = self.sessions[&id].last();
-        while let Some(batch) = self.unhold(id, 0, u64::MAX) {
-            let verdict = Verdict::Refused(Refusal::Ended(cause), last);
-            self.answer(batch.source(), id, batch.client_seq().0, verdict);
-        }
-        self.emit(Entry::Ended { session: id, last, cause });
-        let session = self.session(id);
-        session.ended.get_or_insert(cause);
-        session.over = cause.is_final();
-        if (cause == EndCause::Deleted || session.over && session.origin.client().is_none())
-            && let Some(session) = self.sessions.remove(&id)
-        {
-            self.names.remove(&session.origin);
-            session.earlier.iter().for_each(|id| _ = self.fenced.remove(id));
-        }
-    }
-
-    fn open(&mut self, open: Open, origin: Option<Origin>, granted: Option<SessionId>) {
-        let bucket = usize::from(open.bucket);
-        let refuse = |this: &mut Self, refusal| {
-            let verdict = Verdict::Refused(refusal, ClientSeq(0));
-            this.answer(open.source, SessionId::wanted_in(bucket), 0, verdict);
-        };
-        let Some(origin) = origin.filter(|origin| {
-            origin.client().is_none_or(|name| Origin::bucket_of(name) == bucket)
-                && (1..=self.limits.max_window).contains(&open.terms.window)
-        }) else {
-            return refuse(self, Refusal::Malformed);
-        };
-        if let Some(&id) = self.bound.get(&open.source.lane).filter(|_| open.terms.owner.is_some())
-        {
-            self.end_if_live(id, EndCause::Abandoned);
-        }
-        let (before, now) = (self.names.get(&origin).copied(), self.now.time.seconds());
-        if let Some(Session { ended: Some(EndCause::Banned), strikes, .. }) =
-            before.map(|id| &self.sessions[&id])
-            && now - strikes.0 <= self.limits.ban_seconds
-        {
-            return refuse(self, Refusal::Ended(EndCause::Banned));
-        }
-        let is_new = |id: &SessionId| !self.sessions.contains_key(id) && !self.fenced.contains(id);
-        let Some(id) = granted.filter(is_new).filter(|id| id.bucket() == bucket) else {
-            // Room is the real table's affair, but it may not run out while its bucket has some.
-            if self.sessions.len() >= self.limits.bucket_slots() {
-                refuse(self, Refusal::TableFull);
-            }
-            return;
-        };
-        before.inspect(|&before| self.end_if_live(before, EndCause::Fenced));
-        let previous = before.and_then(|before| self.sessions.remove(&before));
-        let last = previous.as_ref().map_or(ClientSeq(0), Session::last);
-        let (strikes, mut earlier) =
-            previous.map(|it| (it.strikes, it.earlier)).unwrap_or_default();
-        earlier.extend(before);
-        self.fenced.extend(before);
-        if origin.client().is_some() {
-            self.names.insert(origin, id);
-        }
-        if open.terms.owner.is_some() {
-            self.bound.insert(open.source.lane, id);
-        }
-        let session = Session {
-            origin,
-            terms: open.terms,
-            next: 1,
-            settled: BTreeSet::new(),
-            held: BTreeMap::new(),
-            returned: BTreeSet::new(),
-            lost: BTreeSet::new(),
-            refused: HashMap::new(),
-            stopped_at: None,
-            waiting_since: self.now.tick,
-            active_at: now,
-            ended: None,
-            over: false,
-            strikes,
-            earlier,
-        };
-        self.sessions.insert(id, session);
-        self.emit(Entry::Opened { open, session: id, previous: last });
     }
 }

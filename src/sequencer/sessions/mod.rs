@@ -1,10 +1,13 @@
 //! A shard's sessions, as a fold of the log: [`Sessions::apply`] is the one way in which they change.
 
+mod saved;
+
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
+pub use saved::SavedSessions;
+
 use super::Limits;
-use super::lists::List;
 use super::names::Names;
 use super::ranges::Ranges;
 use super::session::{Hot, Link, Session, Status, Strikes};
@@ -35,6 +38,15 @@ impl Slots {
         self.both_mut(index).1
     }
 
+    /// Makes sure that a slot exists.
+    fn reach(&mut self, index: u32) {
+        let (bucket, slots) = (index as usize % BUCKETS, index as usize / BUCKETS + 1);
+        if self.hot[bucket].len() < slots {
+            self.hot[bucket].resize(slots, Hot { next: 1, gate: Hot::DETOUR, active_at: 0 });
+            self.rest[bucket].resize(slots, Session::VACANT);
+        }
+    }
+
     fn both_mut(&mut self, index: u32) -> (&mut Hot, &mut Session) {
         let (bucket, slot) = (index as usize % BUCKETS, index as usize / BUCKETS);
         (&mut self.hot[bucket][slot], &mut self.rest[bucket][slot])
@@ -54,8 +66,9 @@ pub struct Sessions {
     exhaustions: u64,
     /// When to look next at each live session's idleness. Activity does not move these.
     expiry: BinaryHeap<Reverse<(u32, u32)>>,
-    /// For each lane, the session that ends with its owner, and that owner's generation.
-    bound: Box<[Option<(SessionId, u32)>]>,
+    /// For each lane and bucket, the session that ends with an owner of the lane, and that owner's
+    /// generation. By bucket, so that it is the same for any number of shards.
+    bound: Vec<[Option<(SessionId, u32)>; BUCKETS]>,
 }
 
 impl Sessions {
@@ -77,15 +90,24 @@ impl Sessions {
             lost: Ranges::new(RANGES),
             exhaustions: 0,
             expiry: BinaryHeap::with_capacity(capacity),
-            bound: vec![None; limits.lanes.into()].into(),
+            bound: vec![[None; BUCKETS]; limits.lanes.into()],
         }
     }
 
-    /// Folds in one entry of this shard's. An `Opened` comes with the origin in its payload.
+    /// Takes the limits of the region that it is to serve.
+    pub(super) fn fit(&mut self, limits: Limits) {
+        self.limits = limits;
+        self.bound.resize(limits.lanes.into(), [None; BUCKETS]);
+    }
+
+    /// Folds in one entry of this shard's. An `Opened` comes with the origin in its payload, unless
+    /// that has been damaged since.
     pub fn apply(&mut self, entry: &Entry, origin: Option<&Origin>, time: LogTime) {
         let now = time.seconds();
-        if let Entry::Opened { open, session, .. } = entry {
-            self.open(open, *session, origin.expect("an open has an origin"), now);
+        match entry {
+            Entry::Opened { open, session, .. } => self.open(open, *session, origin, now),
+            Entry::Began { .. } => self.bound.fill([None; BUCKETS]),
+            _ => {}
         }
         let Ok(index) = self.find(entry.session()) else { return };
         match *entry {
@@ -100,7 +122,8 @@ impl Sessions {
             }
             Entry::Gap { first, last, cause, .. } => self.lose(index, first.0, last.0, cause, now),
             Entry::Ended { cause, .. } => self.end(index, cause, now),
-            Entry::Opened { .. } | Entry::Answered { .. } => {}
+            Entry::Resumed { source, session, owner } => self.bind(source.lane, session, owner),
+            _ => {}
         }
         self.slots.both_mut(index).0.active_at = now;
         self.set_gate(index);
@@ -124,48 +147,69 @@ impl Sessions {
         batches.iter().take_while(advance).count()
     }
 
-    fn open(&mut self, open: &Open, id: SessionId, origin: &Origin, now: u32) {
-        let (index, bucket, generation) = (id.index() as u32, id.bucket(), id.generation());
-        let hot = Hot { next: 1, gate: generation, active_at: now };
-        let mut session = Session {
-            status: Status::Open,
-            order: open.terms.order,
-            window: open.terms.window,
-            stall: Link::NONE,
-            ahead: List::EMPTY,
-            lost: List::EMPTY,
-            unheld: 0,
-            has_lost: false,
-            forgot: false,
-            queued: true,
-            strikes: Strikes::default(),
-            first_generation: generation,
-            chain: Link::NONE,
-            origin: *origin,
-        };
-        let before = self.slots.rest[bucket].get(id.slot()).copied();
-        match before {
-            None => {
-                self.slots.hot[bucket].push(hot);
-                self.slots.rest[bucket].push(session);
-            }
-            Some(before) if before.status == Status::Free => self.free[bucket] = before.chain,
-            Some(Session { strikes, first_generation, chain, .. }) => {
-                session = Session { strikes, first_generation, chain, ..session };
-            }
+    fn open(&mut self, open: &Open, id: SessionId, origin: Option<&Origin>, now: u32) {
+        let (index, generation) = (id.index() as u32, id.generation());
+        self.slots.reach(index);
+        // Only after a hole in the log can a slot be taken from a session that has not ended.
+        let before = *self.slots.session(index);
+        if before.status != Status::Free && origin.is_some_and(|it| *it != before.origin) {
+            self.end(index, EndCause::Deleted, now);
+        }
+        let before = *self.slots.session(index);
+        let (status, order, window) = (Status::Open, open.terms.order, open.terms.window);
+        let mut session = Session { status, order, window, queued: true, ..Session::VACANT };
+        if before.status == Status::Free {
+            self.unfree(index);
+            (session.first_generation, session.origin) =
+                (generation, *origin.unwrap_or(&Origin::UNKNOWN));
+        } else {
+            let Session { strikes, first_generation, chain, origin, .. } = before;
+            session = Session { strikes, first_generation, chain, origin, ..session };
         }
         let (hot_slot, session_slot) = self.slots.both_mut(index);
-        (*hot_slot, *session_slot) = (hot, session);
-        if session.first_generation == generation {
-            self.len += 1;
-            origin.client().inspect(|name| self.names.insert(&mut self.slots, index, name));
+        (*hot_slot, *session_slot) = (Hot { next: 1, gate: generation, active_at: now }, session);
+        if before.status == Status::Free {
+            self.enrol(index);
         }
-        if !before.is_some_and(|before| before.queued) {
+        if !before.queued {
             self.expiry.push(Reverse((now.saturating_add(self.limits.ttl_seconds), index)));
         }
         if let Some(owner) = open.terms.owner {
-            self.bound[open.source.lane.index()] = Some((id, owner));
+            self.bind(open.source.lane, id, owner);
         }
+    }
+
+    fn enrol(&mut self, index: u32) {
+        let origin = self.slots.session(index).origin;
+        self.len += 1;
+        origin.client().inspect(|name| self.names.insert(&mut self.slots, index, name));
+    }
+
+    fn free(&mut self, index: u32) {
+        let top = std::mem::replace(&mut self.free[index as usize % BUCKETS], Link::to(index));
+        self.slots.session_mut(index).chain = top;
+    }
+
+    /// Takes a slot off its stack. It is on top, unless it is new or the log has a hole.
+    fn unfree(&mut self, index: u32) {
+        let (top, below) =
+            (&mut self.free[index as usize % BUCKETS], self.slots.session(index).chain);
+        let mut stack = std::iter::successors(top.get(), |&it| self.slots.session(it).chain.get());
+        if *top == Link::to(index) {
+            *top = below;
+        } else if let Some(above) =
+            stack.find(|&it| self.slots.session(it).chain == Link::to(index))
+        {
+            self.slots.session_mut(above).chain = below;
+        }
+    }
+
+    fn bind(&mut self, lane: LaneId, session: SessionId, owner: u32) {
+        // An earlier region may have had more lanes.
+        if self.bound.len() <= lane.index() {
+            self.bound.resize(lane.index() + 1, [None; BUCKETS]);
+        }
+        self.bound[lane.index()][session.bucket()] = Some((session, owner));
     }
 
     /// The numbers from `first` to `last` have their outcomes.
@@ -193,7 +237,7 @@ impl Sessions {
         }
         self.exhaustions += 1;
         if session.order != Order::Unordered {
-            session.unheld = session.unheld.max((client_seq + 1 - hot.next) as u16);
+            session.unheld = session.unheld.max((client_seq + 1).saturating_sub(hot.next) as u16);
         }
     }
 
@@ -247,11 +291,9 @@ impl Sessions {
             None => {}
         }
         self.len -= 1;
-        let session = self.slots.session_mut(index);
-        session.status = Status::Free;
+        self.slots.session_mut(index).status = Status::Free;
         if !worn_out {
-            let top = &mut self.free[index as usize % BUCKETS];
-            session.chain = std::mem::replace(top, Link::to(index));
+            self.free(index);
         }
     }
 
@@ -383,9 +425,9 @@ impl Sessions {
             && now.saturating_sub(session.strikes.since) <= self.limits.ban_seconds
     }
 
-    /// The live session that ends with an owner of this lane, and that owner's generation.
-    pub(super) fn bound_to(&self, lane: LaneId) -> Option<(u32, u32)> {
-        let (id, owner) = self.bound[lane.index()]?;
+    /// The bucket's live session that ends with an owner of this lane, and that owner's generation.
+    pub(super) fn bound_to(&self, lane: LaneId, bucket: usize) -> Option<(u32, u32)> {
+        let (id, owner) = self.bound[lane.index()][bucket]?;
         let index = self.find(id).ok()?;
         self.slots.session(index).is_live().then_some((index, owner))
     }

@@ -2,26 +2,29 @@
 
 use embarcadero_shm::{Lapped, RingReader, SeatView};
 
-use crate::protocol::{Entry, GlobalSeq, LogTime};
+use crate::protocol::{Entry, GlobalSeq, LogTime, Words};
 
 /// Entries that are copied, and validated, at once.
 const CHUNK: usize = 256;
 
 /// A place in the GOI.
-pub struct Cursor {
+pub struct GoiCursor {
     goi: RingReader,
     /// The `global_seq` of the last entry returned.
     position: u64,
-    committed: u64,
-    chunk: Box<[[u64; 8]; CHUNK]>,
+    chunk: Box<[Words; CHUNK]>,
     unread: std::ops::Range<usize>,
 }
 
-impl Cursor {
+impl GoiCursor {
     /// A cursor whose first entry is the one after `position`.
     pub fn new(seat: &SeatView, position: GlobalSeq) -> Self {
-        let chunk = Box::new([[0; 8]; CHUNK]);
-        Self { goi: seat.goi(), position: position.0, committed: 0, chunk, unread: 0..0 }
+        Self {
+            goi: seat.goi(),
+            position: position.0,
+            chunk: Box::new([[0; 8]; CHUNK]),
+            unread: 0..0,
+        }
     }
 
     /// The last entry returned.
@@ -30,14 +33,14 @@ impl Cursor {
         GlobalSeq(self.position)
     }
 
-    /// The next committed entry, if there is one yet.
+    /// The next entry, unless it lies beyond `watermark`, which is one of the seat's.
     ///
     /// # Panics
     /// On an entry that no sequencer of this layout version writes.
     #[inline]
-    pub fn advance(&mut self) -> Result<Option<(Entry, LogTime)>, Lapped> {
+    pub fn advance(&mut self, watermark: u64) -> Result<Option<(Entry, LogTime)>, Lapped> {
         if self.unread.is_empty() {
-            self.refill()?;
+            self.refill(watermark)?;
         }
         let Some(index) = self.unread.next() else { return Ok(None) };
         self.position += 1;
@@ -45,11 +48,8 @@ impl Cursor {
     }
 
     #[inline(never)]
-    fn refill(&mut self) -> Result<(), Lapped> {
-        if self.committed <= self.position {
-            self.committed = self.goi.head();
-        }
-        let count = self.committed.saturating_sub(self.position).min(CHUNK as u64) as usize;
+    fn refill(&mut self, watermark: u64) -> Result<(), Lapped> {
+        let count = watermark.saturating_sub(self.position).min(CHUNK as u64) as usize;
         if count > 0 {
             self.goi.copy(self.position, &mut self.chunk[..count])?;
             self.unread = 0..count;

@@ -1,0 +1,138 @@
+//! Durable publishing as a share of what the disk takes from plain writes, from alternating runs.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use bytesize::ByteSize;
+use clap::{Args, value_parser};
+use embarcadero::{Ack, Item, Log, Sequencer, Settings};
+
+use crate::ratio::summarize;
+use crate::workload;
+
+/// The size of a plain write.
+const BLOCK: usize = 8 << 20;
+
+#[derive(Args)]
+pub struct Durable {
+    /// A directory on the disk to measure [default: the temporary directory]
+    #[arg(long)]
+    dir: Option<PathBuf>,
+    /// The records' bytes in one run
+    #[arg(long, value_name = "SIZE", default_value = "1GiB")]
+    size: ByteSize,
+    /// Bytes in each record: 8 or more
+    #[arg(long, value_name = "SIZE", default_value = "1KiB")]
+    record_size: ByteSize,
+    /// Runs of each
+    #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// A setting for the sequencer
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+}
+
+fn noise(len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(1).fill(&mut bytes);
+    bytes
+}
+
+impl Durable {
+    pub fn compare(&self, as_json: bool) -> Result<()> {
+        ensure!(
+            (8..=self.size.0).contains(&self.record_size.0),
+            "a record needs 8 bytes for its number, and a run needs a record"
+        );
+        let mut rates = [const { Vec::new() }; 3];
+        for _ in 0..self.rounds {
+            let round = [
+                self.in_scratch(|dir| self.publish(dir))?,
+                self.in_scratch(|dir| self.write(dir, true))?,
+                self.in_scratch(|dir| self.write(dir, false))?,
+            ];
+            let [ours, each, last] = round.map(|rate| rate / 1e6);
+            eprintln!(
+                "ours {ours:4.0} MB/s   fsync each 8 MiB {each:4.0} MB/s   fsync at the end {last:4.0} MB/s"
+            );
+            rates.iter_mut().zip(round).for_each(|(rates, rate)| rates.push(rate));
+        }
+        let [ours, each, last] = rates.map(|rates| summarize(rates).expect("there was a round").0);
+        let baseline = if each[1] > last[1] { each } else { last };
+        let ratio = ours[1] / baseline[1];
+        if as_json {
+            println!(
+                "{}",
+                serde_json::json!({ "ours": ours[1], "baseline": baseline[1], "unit": "bytes/s", "ratio": ratio })
+            );
+        } else {
+            let show = |rates: [f64; 3]| {
+                format!(
+                    "{:.0} MB/s ({:.0} to {:.0})",
+                    rates[1] / 1e6,
+                    rates[0] / 1e6,
+                    rates[2] / 1e6
+                )
+            };
+            println!(
+                "{ratio:.2}x   ours {}, the faster way to write plainly {}",
+                show(ours),
+                show(baseline)
+            );
+        }
+        Ok(())
+    }
+
+    /// The removal is synced too, so that the next run does not pay for it.
+    fn in_scratch(&self, run: impl FnOnce(&Path) -> Result<f64>) -> Result<f64> {
+        let parent = self.dir.clone().unwrap_or_else(std::env::temp_dir);
+        let rate = run(tempfile::tempdir_in(&parent)?.path())?;
+        File::open(parent)?.sync_all()?;
+        Ok(rate)
+    }
+
+    /// One `send` for each record, and the clock stops when the last is on disk.
+    fn publish(&self, dir: &Path) -> Result<f64> {
+        let sequencer = Sequencer::start(dir, &workload::change(Settings::default(), &self.set)?)?;
+        let mut publisher = sequencer.log().publisher().ack(Ack::Durable).open()?;
+        let (mut record, count) =
+            (noise(self.record_size.0 as usize), self.size.0 / self.record_size.0);
+        let since = Instant::now();
+        for number in 0..count {
+            record[..8].copy_from_slice(&number.to_le_bytes());
+            publisher.send(&record)?;
+        }
+        publisher.flush()?;
+        let time = since.elapsed();
+        publisher.close()?;
+        sequencer.stop()?;
+
+        let (mut reader, mut numbers) = (Log::attach(dir)?.reader().open()?, 0..count);
+        while let Some(Item::Batch(batch)) = reader.next_item()? {
+            let is_next = |found: &[u8]| {
+                numbers
+                    .next()
+                    .is_some_and(|it| found[..8] == it.to_le_bytes() && found[8..] == record[8..])
+            };
+            ensure!(batch.records().all(is_next), "the journal differs from what was sent");
+        }
+        ensure!(numbers.is_empty(), "the journal ends before record {}", numbers.start + 1);
+        Ok((count * self.record_size.0) as f64 / time.as_secs_f64())
+    }
+
+    fn write(&self, dir: &Path, sync_each: bool) -> Result<f64> {
+        let (mut file, block) = (File::create(dir.join("plain"))?, noise(BLOCK));
+        let since = Instant::now();
+        for written in (0..self.size.0).step_by(BLOCK) {
+            file.write_all(&block[..BLOCK.min((self.size.0 - written) as usize)])?;
+            if sync_each {
+                file.sync_data()?;
+            }
+        }
+        file.sync_data()?;
+        Ok(self.size.0 as f64 / since.elapsed().as_secs_f64())
+    }
+}

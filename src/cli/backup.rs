@@ -1,0 +1,29 @@
+//! `backup`: copies a log into a new data directory.
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::{Target, output, verify};
+use crate::Result;
+use crate::node::care;
+
+#[derive(Args)]
+#[command(
+    after_help = "The copy has all that was durable when this began, and is verified. To restore it, serve it.\n\n\
+    Example:\n  embarcadero backup --dir /tmp/log /tmp/log-copy"
+)]
+pub struct Backup {
+    #[command(flatten)]
+    target: Target,
+    /// A directory that is empty or does not exist
+    #[arg(value_name = "DEST")]
+    destination: PathBuf,
+}
+
+impl Backup {
+    pub fn run(self) -> Result<()> {
+        let summary = care::backup(&self.target.disk()?, &self.destination)?;
+        output::print(format_args!("copied and verified {}", verify::describe(&summary)))
+    }
+}

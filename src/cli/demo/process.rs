@@ -1,0 +1,74 @@
+//! The demo's other processes, as their parent sees them.
+
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+
+use crate::sys::signals::StopSignal;
+use crate::{Error, Result};
+
+/// A part that is running. Dropping it kills it.
+pub struct Process {
+    name: &'static str,
+    child: Child,
+    output: BufReader<ChildStdout>,
+}
+
+impl Process {
+    pub fn start(name: &'static str, dir: &Path, role: Option<usize>) -> Result<Self> {
+        let mut child =
+            Command::new(std::env::current_exe().map_err(Error::system("find this program"))?)
+                .args(["demo-part", name])
+                .arg(dir)
+                .args(role.map(|role| role.to_string()))
+                // A group of its own keeps Ctrl-C from it: the demo ends its parts itself.
+                .process_group(0)
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .spawn()
+                .map_err(Error::system("start a part of the demo"))?;
+        let output = BufReader::new(child.stdout.take().expect("it is piped"));
+        Ok(Self { name, child, output })
+    }
+
+    pub fn await_ready(&mut self) -> Result<()> {
+        match self.output.read_line(&mut String::new()) {
+            Ok(1..) => Ok(()),
+            _ => Err(self.failed()),
+        }
+    }
+
+    pub fn cue(&mut self) -> Result<()> {
+        let mut input = self.child.stdin.take().expect("it is cued once");
+        input.write_all(b"\n").map_err(|_| self.failed())
+    }
+
+    pub fn has_ended(&mut self) -> bool {
+        !matches!(self.child.try_wait(), Ok(None))
+    }
+
+    pub fn report<T: DeserializeOwned>(&mut self, stop: &StopSignal) -> Result<T> {
+        while !stop.is_raised() {
+            if self.has_ended() {
+                return serde_json::from_reader(&mut self.output).map_err(|_| self.failed());
+            }
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        Err(Error::system("finish the demo")("it was interrupted"))
+    }
+
+    fn failed(&self) -> Error {
+        Error::system("finish the demo")(format!("a {} has failed", self.name))
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}

@@ -1,0 +1,202 @@
+//! `read`: prints records, as lines or as JSON.
+
+mod printer;
+
+use std::fs::File;
+use std::io::{self, BufWriter, IsTerminal, Write};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant, SystemTime};
+
+use clap::{Args, ValueEnum};
+use printer::{Format, Printer};
+
+use super::{Target, output, require_stream};
+use crate::protocol::StreamId;
+use crate::{Error, ErrorCode, Item, Level, Reader, Result, sys};
+
+/// How soon an idle follower notices that its pipe has been closed.
+const HANGUP_POLL: Duration = Duration::from_millis(200);
+/// How often a cursor is saved while records come.
+const SAVE_EVERY: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum LevelFlag {
+    Ordered,
+    Durable,
+}
+
+#[derive(Args)]
+#[command(
+    after_help = "On a terminal, control characters in records are shown as escapes. A pipe or a file gets \
+    every byte.\n\nExample:\n  embarcadero read --dir /tmp/log --last 10 --follow --json"
+)]
+pub struct Read {
+    #[command(flatten)]
+    target: Target,
+    /// The stream to read
+    #[arg(long, value_name = "S", default_value = StreamId::DEFAULT_NAME)]
+    stream: String,
+    /// Read every stream; --from then counts entries (global_seq)
+    #[arg(long, conflicts_with = "stream")]
+    all: bool,
+    /// Start at this stream_seq [default: the first that is kept]
+    #[arg(long, value_name = "N", group = "start")]
+    from: Option<u64>,
+    /// Start at this time (RFC 3339), or this long ago (such as 5m)
+    #[arg(long, value_name = "TIME", group = "start", value_parser = time)]
+    since: Option<SystemTime>,
+    /// Start this many records before the end
+    #[arg(long, value_name = "N", group = "start")]
+    last: Option<u64>,
+    /// Stop after this many records
+    #[arg(long, value_name = "N")]
+    count: Option<u64>,
+    /// Wait for more at the end of the log
+    #[arg(long)]
+    follow: bool,
+    /// Start after this cursor's position, if it has one, and move it past what is printed
+    #[arg(long, value_name = "NAME")]
+    cursor: Option<String>,
+    /// Read what is ordered, or only what is on disk [default: durable; ordered with the journal off]
+    #[arg(long)]
+    level: Option<LevelFlag>,
+    /// How long to wait for a server that is gone or shows no sign of life
+    #[arg(long, value_name = "T", default_value = "30s", value_parser = humantime::parse_duration)]
+    timeout: Duration,
+    /// Make publishers wait rather than overwrite what this has yet to read
+    #[arg(long)]
+    reliable: bool,
+    /// Add gaps and invalidations; without --json they go to standard error
+    #[arg(long)]
+    events: bool,
+    /// End records with NUL, not newline
+    #[arg(short = 'z', conflicts_with = "json")]
+    null: bool,
+    /// Print one object for each record
+    #[arg(long)]
+    json: bool,
+}
+
+fn time(text: &str) -> Result<SystemTime, &'static str> {
+    let ago = || SystemTime::now().checked_sub(humantime::parse_duration(text).ok()?);
+    let time = text.parse::<jiff::Timestamp>().ok().map(SystemTime::from).or_else(ago);
+    time.ok_or("write a time such as 2026-01-31T09:30:00Z, with its offset, or an age such as 5m")
+}
+
+impl Read {
+    pub fn run(self) -> Result<()> {
+        let reader = self.open()?;
+        let stdout = io::stdout()
+            .as_fd()
+            .try_clone_to_owned()
+            .map_err(Error::system("use standard output"))?;
+        let printer = Printer {
+            format: match self.json {
+                true => Format::Json,
+                false if stdout.is_terminal() => Format::Escaped,
+                false => Format::Raw,
+            },
+            end: if self.null { b'\0' } else { b'\n' },
+            left: self.count.unwrap_or(u64::MAX),
+            mention_trim: self.from.is_none()
+                && self.since.is_none()
+                && self.last.is_none()
+                && self.cursor.is_none(),
+            last: None,
+            out: BufWriter::with_capacity(256 << 10, File::from(stdout)),
+        };
+        let mut relay =
+            Relay { reader, printer, saved_at: self.cursor.map(|_| Instant::now()), failure: None };
+        output::quietly(relay.run())?;
+        relay.failure.map_or(Ok(()), Err)
+    }
+
+    fn open(&self) -> Result<Reader> {
+        let log = self.target.attach()?;
+        require_stream(&self.stream)?;
+        let mut builder = match (self.from, self.since, self.last) {
+            (Some(entry), ..) if self.all => log.reader().from_entry(entry),
+            (Some(record), ..) => log.reader().from(record),
+            (_, Some(time), _) => log.reader().since(time),
+            (.., Some(records)) => log.reader().last(records),
+            _ => log.reader(),
+        };
+        builder = match self.level {
+            Some(LevelFlag::Ordered) => builder.level(Level::Ordered),
+            Some(LevelFlag::Durable) => builder.level(Level::Durable),
+            None => builder,
+        };
+        if let Some(name) = &self.cursor {
+            builder = builder.cursor(name);
+        }
+        if self.follow {
+            builder = builder.follow();
+        }
+        if self.reliable {
+            builder = builder.reliable();
+        }
+        if self.events {
+            builder = builder.events();
+        }
+        builder.timeout(self.timeout).open()
+    }
+}
+
+/// Takes items from the reader to the printer.
+struct Relay {
+    reader: Reader,
+    printer: Printer,
+    /// With a cursor: when it was last saved.
+    saved_at: Option<Instant>,
+    /// The reader's last error.
+    failure: Option<Error>,
+}
+
+impl Relay {
+    fn run(&mut self) -> io::Result<()> {
+        let mut patience = Duration::ZERO;
+        while self.printer.left > 0 && !self.reader.is_finished() {
+            let out = &self.printer.out;
+            match self.reader.next_item_within(std::mem::take(&mut patience)) {
+                Ok(Some(Item::Batch(batch))) => self.printer.print_batch(&batch)?,
+                Ok(Some(Item::Event(event))) => self.printer.print_event(&event)?,
+                Ok(None) if out.buffer().is_empty() && sys::is_hung_up(out.get_ref()) => break,
+                Ok(None) => {
+                    self.printer.out.flush()?;
+                    patience = HANGUP_POLL;
+                }
+                Err(error) if error.code() == ErrorCode::Corrupt => {
+                    output::note(format_args!("warning: {error}"));
+                    self.printer.mention_trim = false;
+                    self.failure =
+                        Some(Error::new(ErrorCode::Corrupt, "damaged records were left out"));
+                }
+                Err(error) => self.failure = Some(error),
+            }
+            if self.saved_at.is_some_and(|it| it.elapsed() >= SAVE_EVERY) && !self.deliver()? {
+                return Ok(());
+            }
+        }
+        self.deliver().map(drop)
+    }
+
+    /// Writes out what has been printed, and only then moves the cursor. Says whether that worked.
+    fn deliver(&mut self) -> io::Result<bool> {
+        self.printer.out.flush()?;
+        // With no server it cannot be saved, and after a rewind it must not be.
+        let is_cut_off = self
+            .failure
+            .as_ref()
+            .is_some_and(|it| matches!(it.code(), ErrorCode::NoServer | ErrorCode::Rewound));
+        if self.saved_at.is_none() || is_cut_off {
+            return Ok(true);
+        }
+        let Some(last) = self.printer.last.take() else { return Ok(true) };
+        let saved = self
+            .reader
+            .save_cursor(last)
+            .map_err(|error| error.within("the cursor has not been moved"));
+        self.saved_at = Some(Instant::now());
+        Ok(saved.map_err(|error| self.failure = Some(error)).is_ok())
+    }
+}

@@ -1,0 +1,146 @@
+//! Records and events as text: their bytes, their bytes with escapes, or JSON.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::time::SystemTime;
+
+use base64::Engine;
+use serde::Serialize;
+
+use crate::cli::output::{self, Printable};
+use crate::protocol::LogTime;
+use crate::{ClientSeq, Delivery, Event, EventKind, GlobalSeq, SessionId, StreamSeq};
+
+#[derive(Clone, Copy)]
+pub enum Format {
+    Raw,
+    Escaped,
+    Json,
+}
+
+pub struct Printer {
+    pub format: Format,
+    pub end: u8,
+    /// Records still to print.
+    pub left: u64,
+    /// Whether to say so if the first record printed is not the log's first.
+    pub mention_trim: bool,
+    /// The last record printed.
+    pub last: Option<StreamSeq>,
+    pub out: BufWriter<File>,
+}
+
+#[derive(Serialize)]
+struct RecordLine<'a> {
+    global_seq: GlobalSeq,
+    stream: &'a str,
+    stream_seq: u64,
+    client: Option<&'a str>,
+    session: SessionId,
+    client_seq: ClientSeq,
+    actor: &'a str,
+    time: &'a str,
+    #[serde(flatten)]
+    data: Data<'a>,
+}
+
+#[derive(Serialize)]
+enum Data<'a> {
+    #[serde(rename = "data")]
+    Text(&'a str),
+    #[serde(rename = "data_base64")]
+    Bytes(String),
+}
+
+#[derive(Serialize)]
+struct EventLine<'a> {
+    global_seq: GlobalSeq,
+    #[serde(flatten)]
+    kind: Kind,
+    client: Option<&'a str>,
+    session: SessionId,
+    time: String,
+}
+
+#[derive(Serialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+enum Kind {
+    Gap { first_client_seq: ClientSeq, last_client_seq: ClientSeq },
+    Invalidated { last_valid_client_seq: ClientSeq },
+    Banned,
+}
+
+fn rfc3339(time: SystemTime) -> String {
+    let time = jiff::Timestamp::from_nanosecond(LogTime::from(time).0.into());
+    format!("{:.9}", time.expect("64 bits of nanoseconds are in range"))
+}
+
+impl Printer {
+    pub fn print_batch(&mut self, batch: &Delivery) -> io::Result<()> {
+        if std::mem::take(&mut self.mention_trim) && batch.stream_seq.0 > 1 {
+            output::note(format_args!(
+                "note: the records before {} are no longer kept",
+                batch.stream_seq
+            ));
+        }
+        let time =
+            matches!(self.format, Format::Json).then(|| rfc3339(batch.time)).unwrap_or_default();
+        let wanted = batch.records().take(self.left.try_into().unwrap_or(usize::MAX));
+        for (record, stream_seq) in wanted.zip(batch.stream_seq.0..) {
+            match self.format {
+                Format::Raw => self.out.write_all(record)?,
+                Format::Escaped => write!(self.out, "{}", Printable(record))?,
+                Format::Json => {
+                    let Delivery { global_seq, stream, client, session, client_seq, actor, .. } =
+                        *batch;
+                    let encode =
+                        |_| Data::Bytes(base64::engine::general_purpose::STANDARD.encode(record));
+                    let (time, data) =
+                        (&time, str::from_utf8(record).map_or_else(encode, Data::Text));
+                    let line = RecordLine {
+                        global_seq,
+                        stream,
+                        stream_seq,
+                        client,
+                        session,
+                        client_seq,
+                        actor,
+                        time,
+                        data,
+                    };
+                    serde_json::to_writer(&mut self.out, &line)?;
+                }
+            }
+            self.out.write_all(&[self.end])?;
+            (self.left, self.last) = (self.left - 1, Some(StreamSeq(stream_seq)));
+        }
+        Ok(())
+    }
+
+    pub fn print_event(&mut self, event: &Event) -> io::Result<()> {
+        let Event { global_seq, client, session, time, .. } = *event;
+        let (kind, text) = match event.kind {
+            EventKind::Gap { first, last } => (
+                Kind::Gap { first_client_seq: first, last_client_seq: last },
+                format!("gap: batches {first} to {last} are lost"),
+            ),
+            EventKind::Invalidated { last_valid } => (
+                Kind::Invalidated { last_valid_client_seq: last_valid },
+                format!("invalidated after batch {last_valid}"),
+            ),
+            EventKind::Banned => (Kind::Banned, "banned".into()),
+        };
+        if let Format::Json = self.format {
+            serde_json::to_writer(
+                &mut self.out,
+                &EventLine { global_seq, kind, client, session, time: rfc3339(time) },
+            )?;
+            return self.out.write_all(b"\n");
+        }
+        self.out.flush()?;
+        let who =
+            client.map_or_else(|| format!("session {session}"), |name| format!("client {name:?}"));
+        output::note(format_args!("entry {global_seq}: {who}: {text}"));
+        Ok(())
+    }
+}

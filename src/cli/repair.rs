@@ -1,0 +1,53 @@
+//! `repair`: shows what it would give up, and does so only when it is told to.
+
+use std::io::IsTerminal;
+
+use clap::Args;
+
+use super::verify::SHOWN;
+use super::{Target, output};
+use crate::node::care;
+use crate::{Error, Result};
+
+#[derive(Args)]
+#[command(
+    after_help = "The server must be stopped. Damaged files are moved to DIR/damaged.N, and never deleted.\n\n\
+    Example:\n  embarcadero repair --dir /tmp/log --yes"
+)]
+pub struct Repair {
+    #[command(flatten)]
+    target: Target,
+    /// Go ahead without asking
+    #[arg(long)]
+    yes: bool,
+}
+
+impl Repair {
+    pub fn run(self) -> Result<()> {
+        let plan = care::Repair::plan(self.target.dir())?;
+        if !plan.is_needed() {
+            return output::print("nothing needs repair");
+        }
+        plan.flaws.iter().take(SHOWN).try_for_each(output::print)?;
+        output::print(if plan.losses.is_empty() {
+            "A repair gives up nothing."
+        } else {
+            "A repair gives up:"
+        })?;
+        plan.losses.iter().try_for_each(|loss| output::print(format_args!("  {loss}")))?;
+        if !(self.yes || is_confirmed()) {
+            return Err(
+                Error::invalid("nothing has been changed").with_help("to go ahead, add --yes")
+            );
+        }
+        output::print(format_args!("repaired; the damaged files are in {:?}", plan.apply()?))
+    }
+}
+
+fn is_confirmed() -> bool {
+    let (input, mut answer) = (std::io::stdin(), String::new());
+    input.is_terminal() && {
+        output::note("Type yes to go ahead.");
+        input.read_line(&mut answer).is_ok() && answer.trim() == "yes"
+    }
+}

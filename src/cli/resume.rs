@@ -1,0 +1,75 @@
+//! How far `publish` has got through its input. That is its client's checkpoint: a count of records,
+//! and a hash of them.
+
+use xxhash_rust::xxh3::Xxh3Default;
+
+use crate::protocol::Checkpoint;
+use crate::{Batch, Error, Result};
+
+/// Marks a run whose committed records need not be a prefix of its input.
+const NOT_RESUMABLE: u64 = u64::MAX;
+
+#[derive(Default)]
+pub struct Progress {
+    records: u64,
+    hash: Xxh3Default,
+    /// The count and the hash of the records that earlier runs have committed.
+    committed: (u64, u64),
+}
+
+fn encode(records: u64, hash: u64) -> Checkpoint {
+    (u128::from(hash) << 64 | u128::from(records)).to_le_bytes()
+}
+
+fn refusal(why: String) -> Error {
+    Error::invalid(format!("cannot resume: {why}"))
+        .with_help("give it the same input, or leave --resume out to publish all of this one")
+}
+
+impl Progress {
+    /// The checkpoint that starts the count again.
+    pub fn reset(is_resumable: bool) -> Checkpoint {
+        encode(if is_resumable { 0 } else { NOT_RESUMABLE }, 0)
+    }
+
+    pub fn resuming(checkpoint: Option<Checkpoint>) -> Result<Self> {
+        let both = u128::from_le_bytes(checkpoint.unwrap_or_default());
+        match (both as u64, (both >> 64) as u64) {
+            (NOT_RESUMABLE, _) => Err(refusal("this client's last run did not use Order 5".into())),
+            committed => Ok(Self { committed, ..Self::default() }),
+        }
+    }
+
+    pub fn skipped(&self) -> u64 {
+        self.committed.0
+    }
+
+    /// Whether a batch must end with this many records, since the next is the first to be sent.
+    pub fn ends_skipping(&self, batch: &Batch) -> bool {
+        self.records + batch.len() as u64 == self.committed.0
+    }
+
+    /// Counts the next batch in, and says whether it is to be sent. If so, it has its checkpoint.
+    pub fn pass(&mut self, batch: &mut Batch) -> Result<bool> {
+        self.records += batch.len() as u64;
+        self.hash.update(&batch.framed);
+        let (count, hash) = self.committed;
+        if self.records == count && self.hash.digest() != hash {
+            return Err(refusal(format!(
+                "the first {count} records of the input differ from those that this client has committed"
+            )));
+        }
+        batch.set_checkpoint(encode(self.records, self.hash.digest()));
+        Ok(self.records > count)
+    }
+
+    /// The input has ended.
+    pub fn finish(&self) -> Result<()> {
+        match (self.records, self.committed.0) {
+            (read, count) if read < count => Err(refusal(format!(
+                "the input has {read} records, and this client has committed {count}"
+            ))),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! `verify`: checks a journal from its first byte to its last.
+
+use clap::Args;
+
+use super::Target;
+use super::output::{self, counted};
+use crate::Result;
+use crate::journal::damaged;
+use crate::node::care::{self, Summary};
+
+/// Problems beyond these are only counted.
+pub const SHOWN: usize = 100;
+
+#[derive(Args)]
+#[command(
+    after_help = "It changes nothing, and the server may be running. Exits 0 only if it finds no problem.\n\n\
+    Example:\n  embarcadero verify --dir /tmp/log"
+)]
+pub struct Verify {
+    #[command(flatten)]
+    target: Target,
+    /// Print the summary as one object
+    #[arg(long)]
+    json: bool,
+}
+
+impl Verify {
+    pub fn run(self) -> Result<()> {
+        let mut turns = 0..SHOWN;
+        let summary = care::verify(&self.target.disk()?, |problem| {
+            turns.next().inspect(|_| output::note(problem));
+        })?;
+        if summary.torn_bytes > 0 {
+            output::note(format_args!(
+                "note: the last {} are an unfinished write",
+                counted(summary.torn_bytes, "byte")
+            ));
+        }
+        match summary.problems {
+            _ if self.json => output::print_json(&summary)?,
+            0 => output::print(format_args!("ok: {}", describe(&summary)))?,
+            _ => {}
+        }
+        match summary.problems {
+            0 => Ok(()),
+            problems => Err(damaged(format!("found {}", counted(problems, "problem")))),
+        }
+    }
+}
+
+pub fn describe(summary: &Summary) -> String {
+    let Summary { segments, records, last_global_seq, void_records, .. } = *summary;
+    let void =
+        if void_records > 0 { format!(" ({void_records} of them void)") } else { String::new() };
+    format!(
+        "{}{void} in {}, up to entry {last_global_seq}",
+        counted(records, "record"),
+        counted(segments, "segment")
+    )
+}

@@ -1,0 +1,204 @@
+//! The log's entries in order, from the region while it has them and from the journal when not.
+
+use std::sync::Arc;
+
+use embarcadero_shm::{LaneView, Lapped, Region, SeatView};
+
+use crate::client::GoiCursor;
+use crate::journal::{self, Disk, Journal, Point};
+use crate::protocol::{Entry, GlobalSeq, LaneId, LogTime, Payload};
+use crate::{Error, Result};
+
+/// Why an entry cannot be had.
+pub enum Flaw {
+    /// The region has overwritten it.
+    Lapped,
+    /// Its bytes in the region fail their checksum.
+    Garbled,
+    Journal(Error),
+}
+
+/// A region, as a reader uses it.
+pub struct Live {
+    pub seat: SeatView,
+    pub lanes: Box<[LaneView]>,
+}
+
+enum Source {
+    /// It is chosen when the next entry is asked for.
+    Undecided,
+    Ring(GoiCursor),
+    Journal(Box<journal::Cursor>),
+}
+
+pub struct Feed {
+    /// The journal's directory, if there is a journal.
+    disk: Option<Arc<dyn Disk>>,
+    live: Option<Live>,
+    durable_only: bool,
+    source: Source,
+    /// The last entry returned.
+    position: u64,
+    /// The watermarks as they were last seen.
+    durable: u64,
+    visible: u64,
+    /// The region is not tried for entries up to this one.
+    spoiled: u64,
+    payload: Vec<u8>,
+}
+
+impl Feed {
+    /// One that has no region yet, and a journal that is known to reach `durable`.
+    pub fn new(disk: Option<Arc<dyn Disk>>, durable: u64, durable_only: bool) -> Self {
+        let (live, position, spoiled, payload) = Default::default();
+        Self {
+            disk,
+            live,
+            durable_only,
+            source: Source::Undecided,
+            position,
+            durable,
+            visible: durable,
+            spoiled,
+            payload,
+        }
+    }
+
+    /// Goes on in this region, or with the journal alone, in a log that has kept the entries up to
+    /// `survivor` of those that this has seen.
+    pub fn switch(&mut self, region: Option<&Region>, survivor: u64) {
+        self.refresh();
+        let live = |region: &Region| Live {
+            seat: region.seat(),
+            lanes: region.lane_ids().map(|it| region.lane(it)).collect(),
+        };
+        (self.live, self.spoiled) = (region.map(live), 0);
+        self.go_to(self.position.min(survivor));
+        self.refresh();
+    }
+
+    pub fn live(&self) -> Option<&Live> {
+        self.live.as_ref()
+    }
+
+    pub fn has_journal(&self) -> bool {
+        self.disk.is_some()
+    }
+
+    #[inline]
+    pub fn position(&self) -> u64 {
+        self.position
+    }
+
+    /// The last entry that is known to be on disk.
+    pub fn durable(&self) -> u64 {
+        self.durable
+    }
+
+    /// Returns the last entry that can be read now.
+    #[inline]
+    pub fn refresh(&mut self) -> u64 {
+        if let Some(Live { seat, .. }) = &self.live {
+            if self.disk.is_some() {
+                self.durable = seat.durable();
+            }
+            self.visible = if self.durable_only { self.durable } else { seat.committed() };
+        }
+        self.visible
+    }
+
+    /// Makes the entry after `position` the next.
+    pub fn go_to(&mut self, position: u64) {
+        (self.position, self.source) = (position, Source::Undecided);
+    }
+
+    /// Goes to a point that `is_early`, close before the first that is not, or else to the start of
+    /// what the journal has kept.
+    pub fn seek(&mut self, is_early: impl Fn(&Point) -> bool) -> Result<Point> {
+        let cursor = self.journal()?.seek(|point| point.seq <= self.durable && is_early(point))?;
+        let point = cursor.point();
+        (self.position, self.source) = (point.seq, Source::Journal(Box::new(cursor)));
+        Ok(point)
+    }
+
+    fn journal(&self) -> Result<Journal> {
+        let disk = self.disk.as_ref().expect("only a log with a journal is read from it");
+        Journal::open(disk)?.ok_or_else(|| journal::vanished(&**disk))
+    }
+
+    /// Has the entry after `position`, which the region could not give, read from the journal.
+    pub fn fall_back(&mut self, position: u64) {
+        self.spoiled = position + 1;
+        self.go_to(position);
+    }
+
+    /// The next entry, if it can be read yet. A hole moves the position past all that it stands for.
+    #[inline]
+    pub fn advance(&mut self) -> Result<Option<(Entry, LogTime)>, Flaw> {
+        if self.position >= self.visible && self.position >= self.refresh() {
+            return Ok(None);
+        }
+        let Source::Ring(cursor) = &mut self.source else { return self.advance_elsewhere() };
+        let next = cursor.advance(self.visible).map_err(|Lapped| Flaw::Lapped)?;
+        self.position = cursor.position().0;
+        Ok(next)
+    }
+
+    /// Once in the journal it stays there until it has caught up, and so is not soon lapped again.
+    #[inline(never)]
+    fn advance_elsewhere(&mut self) -> Result<Option<(Entry, LogTime)>, Flaw> {
+        if self.position >= self.durable {
+            self.refresh();
+        }
+        let is_stored = self.position < self.durable;
+        if let Source::Journal(cursor) = &mut self.source
+            && is_stored
+        {
+            let next = cursor.advance().map_err(Flaw::Journal)?;
+            self.position = cursor.point().seq;
+            return Ok(Some(next));
+        }
+        let is_worth_trying = |live: &&Live| {
+            self.disk.is_none() || self.position >= self.spoiled.max(live.seat.goi().oldest())
+        };
+        self.source = match self.live.as_ref().filter(is_worth_trying) {
+            Some(live) => Source::Ring(GoiCursor::new(&live.seat, GlobalSeq(self.position))),
+            None if is_stored => {
+                Source::Journal(Box::new(self.find_position().map_err(Flaw::Journal)?))
+            }
+            None => return Ok(None),
+        };
+        self.advance()
+    }
+
+    fn find_position(&self) -> Result<journal::Cursor> {
+        let mut cursor = self.journal()?.seek(|point| point.seq <= self.position)?;
+        if cursor.point().seq > self.position {
+            return Err(journal::trimmed());
+        }
+        cursor.skip_to(self.position).map(|()| cursor)
+    }
+
+    /// Fetches and checks the payload of the entry that was last returned.
+    #[inline]
+    pub fn load(&mut self, lane: LaneId, payload: Payload) -> Result<(), Flaw> {
+        if let Source::Journal(cursor) = &self.source {
+            return cursor.checked_payload().map(drop).map_err(Flaw::Journal);
+        }
+        let live = self.live.as_ref().expect("the entry came from a region");
+        self.payload.resize(payload.len as usize, 0);
+        live.lanes[lane.index()]
+            .copy(payload.at, &mut self.payload)
+            .map_err(|Lapped| Flaw::Lapped)?;
+        payload.matches(&self.payload).then_some(()).ok_or(Flaw::Garbled)
+    }
+
+    /// The payload that was last loaded.
+    #[inline]
+    pub fn payload(&self) -> &[u8] {
+        match &self.source {
+            Source::Journal(cursor) => cursor.payload(),
+            _ => &self.payload,
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! The manifest of a journal that is being written. Its writer and its retention both change it.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use super::{Disk, DiskFile, Journal, Manifest, Point, SegmentHeader, segment_name};
+use crate::{Error, Result};
+
+/// The right to add segments to a journal, and to remove them.
+pub struct Catalog {
+    pub(super) disk: Arc<dyn Disk>,
+    manifest: Mutex<Manifest>,
+    /// Apart from the manifest, so that the writer does not wait while that is synced.
+    durable: Mutex<Point>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl SegmentHeader {
+    /// The header of a new segment.
+    pub fn new(log: u128, number: u64, start: Point) -> Result<Self> {
+        let marker = getrandom::u64().map_err(Error::system("choose a segment's marker"))?;
+        Ok(Self { log, number, marker, start })
+    }
+}
+
+impl Catalog {
+    /// Takes charge of a directory's journal. If it has none, this begins one with the id `log`.
+    pub fn open(disk: &Arc<dyn Disk>, log: u128) -> Result<Self> {
+        // The last server may have died before it synced a name that this one will rely on.
+        disk.sync_names()?;
+        let manifest = match Journal::open(disk)? {
+            Some(journal) => journal.manifest,
+            None => {
+                let manifest = Manifest { log, first: 1, last: 0, durable: Point::default() };
+                manifest.write(&**disk).map(|()| manifest)?
+            }
+        };
+        let (durable, is_new) = (Mutex::new(manifest.durable), manifest.last == 0);
+        let catalog = Self { disk: disk.clone(), manifest: Mutex::new(manifest), durable };
+        if is_new {
+            catalog.add_segment(Point::default())?;
+        }
+        Ok(catalog)
+    }
+
+    /// The journal as it is now.
+    pub fn journal(&self) -> Journal {
+        Journal { disk: self.disk.clone(), manifest: *lock(&self.manifest) }
+    }
+
+    /// The directory.
+    pub fn disk(&self) -> &dyn Disk {
+        &*self.disk
+    }
+
+    pub(super) fn note_durable(&self, durable: Point) {
+        *lock(&self.durable) = durable;
+    }
+
+    /// Begins the next segment. It is in the manifest before any frame is in it.
+    pub(super) fn add_segment(&self, start: Point) -> Result<(SegmentHeader, Arc<dyn DiskFile>)> {
+        let Manifest { log, last, .. } = *lock(&self.manifest);
+        let header = SegmentHeader::new(log, last + 1, start)?;
+        let file = self.disk.write(&segment_name(header.number), &header.encode())?;
+        self.disk.sync_names()?;
+        self.update(|manifest| manifest.last = header.number).map(|()| (header, file))
+    }
+
+    /// Records how far the journal is durable, so that damage up to there is never taken for a torn write.
+    pub fn vouch(&self) -> Result<()> {
+        self.update(|_| {})
+    }
+
+    /// Removes the segments before `first`, and any that a crash left behind.
+    pub fn trim(&self, first: u64) -> Result<()> {
+        self.update(|manifest| manifest.first = first)?;
+        let old = Manifest::segments_in(&*self.disk)?.into_iter().take_while(|&it| it < first);
+        { old }.try_for_each(|number| self.disk.discard(&segment_name(number)))
+    }
+
+    fn update(&self, change: impl FnOnce(&mut Manifest)) -> Result<()> {
+        let mut manifest = lock(&self.manifest);
+        let mut changed = Manifest { durable: *lock(&self.durable), ..*manifest };
+        change(&mut changed);
+        if changed != *manifest {
+            changed.write(&*self.disk)?;
+            *manifest = changed;
+        }
+        Ok(())
+    }
+}

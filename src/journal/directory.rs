@@ -1,0 +1,158 @@
+//! A real directory as a [`Disk`].
+
+use std::fs::{self, File, Permissions, TryLockError};
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use nix::fcntl::{RenameFlags, renameat2};
+
+use super::{Disk, DiskFile};
+use crate::{Error, Result};
+
+/// A server that was killed in the middle of a sync takes a moment to let go.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// An open directory. If it is moved or deleted, this never touches another that takes its name.
+pub struct Directory {
+    location: PathBuf,
+    handle: File,
+    /// The permissions of new files.
+    mode: u32,
+}
+
+impl Directory {
+    /// Opens a directory that exists.
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let handle = File::options().read(true).custom_flags(nix::libc::O_DIRECTORY).open(path)?;
+        Ok(Self { location: std::path::absolute(path)?, handle, mode: 0o600 })
+    }
+
+    /// Opens a directory, creating it and its parents durably if need be.
+    pub fn create(path: &Path, mode: u32) -> Result<Self> {
+        let create = || {
+            let path = std::path::absolute(path)?;
+            let missing = path.ancestors().take_while(|it| !it.exists()).count();
+            fs::create_dir_all(&path)?;
+            path.ancestors().skip(1).take(missing).try_for_each(|it| File::open(it)?.sync_all())?;
+            Self::open(&path)
+        };
+        Ok(Self { mode, ..create().map_err(Error::file("create the directory", path))? })
+    }
+
+    /// Keeps every other server and repair out, until the result is dropped. The directory itself is
+    /// what is locked, so there is no lock file for anyone to delete.
+    pub fn lock(&self) -> Result<Exclusive> {
+        let file = File::open(self.short_path("")).map_err(Error::file("lock", &self.location))?;
+        let since = Instant::now();
+        loop {
+            match file.try_lock() {
+                Ok(()) => return Ok(Exclusive(file)),
+                Err(TryLockError::Error(why)) => {
+                    return Err(Error::file("lock", &self.location)(why));
+                }
+                Err(TryLockError::WouldBlock) if since.elapsed() > LOCK_TIMEOUT => {
+                    return Err(Error::file("use", &self.location)(
+                        "another server is already serving it",
+                    )
+                    .with_help("stop that one first"));
+                }
+                Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(5)),
+            }
+        }
+    }
+
+    /// A path to one of its files that is short enough for a socket's, which has 107 bytes.
+    pub fn short_path(&self, name: &str) -> PathBuf {
+        format!("/proc/self/fd/{}/{name}", self.handle.as_raw_fd()).into()
+    }
+}
+
+/// The lock on a [`Directory`].
+pub struct Exclusive(File);
+
+impl Drop for Exclusive {
+    /// Closing is not enough while a forked child shares the open file.
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
+}
+
+impl Disk for Directory {
+    fn location(&self) -> &Path {
+        &self.location
+    }
+
+    fn identity(&self) -> io::Result<(u64, u64)> {
+        self.handle.metadata().map(|it| (it.dev(), it.ino()))
+    }
+
+    fn list(&self) -> io::Result<Vec<String>> {
+        let entries = fs::read_dir(self.short_path(""))?;
+        entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
+    }
+
+    fn open(&self, name: &str, writable: bool) -> io::Result<Arc<dyn DiskFile>> {
+        let (path, mut options) = (self.short_path(name), File::options());
+        match options.read(true).write(writable).open(&path) {
+            Err(error) if writable && error.kind() == ErrorKind::NotFound => {
+                let file = options.create(true).mode(0o600).open(&path)?;
+                file.set_permissions(Permissions::from_mode(self.mode))?;
+                Ok(Arc::new(file))
+            }
+            file => Ok(Arc::new(file?)),
+        }
+    }
+
+    fn exchange(&self, from: &str, to: &str) -> io::Result<()> {
+        // It fails if there is nothing to displace, and on file systems that cannot exchange.
+        renameat2(&self.handle, from, &self.handle, to, RenameFlags::RENAME_EXCHANGE)
+            .or_else(|_| fs::rename(self.short_path(from), self.short_path(to)))
+    }
+
+    fn remove(&self, name: &str) -> io::Result<()> {
+        fs::remove_file(self.short_path(name))
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.handle.sync_all()
+    }
+}
+
+impl DiskFile for File {
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.metadata()?.len())
+    }
+
+    fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<usize> {
+        let mut filled = 0;
+        while filled < into.len() {
+            match self.read_at(&mut into[filled..], offset + filled as u64) {
+                Ok(0) => break,
+                Ok(read) => filled += read,
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(filled)
+    }
+
+    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.write_all_at(bytes, offset)
+    }
+
+    fn truncate(&self, len: u64) -> io::Result<()> {
+        self.set_len(len)
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.sync_data()
+    }
+
+    fn as_file(&self) -> Option<&File> {
+        Some(self)
+    }
+}

@@ -1,0 +1,121 @@
+//! What the journal needs of a directory, and nothing that a simulated one cannot give.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::{Error, ErrorCode, Result};
+
+/// A flat directory. A change to its names survives a power cut only after [`sync`](Self::sync).
+pub trait Disk: Send + Sync {
+    /// Where it is, for messages.
+    fn location(&self) -> &Path;
+    /// Tells it from a copy of it.
+    fn identity(&self) -> io::Result<(u64, u64)>;
+    /// Its files' names.
+    fn list(&self) -> io::Result<Vec<String>>;
+    /// Opens a file for reading, or for writing too, in which case it is created if need be.
+    fn open(&self, name: &str, writable: bool) -> io::Result<Arc<dyn DiskFile>>;
+    /// Gives a file a name in one step. If it can, it gives the first name to the file displaced.
+    fn exchange(&self, from: &str, to: &str) -> io::Result<()>;
+    /// Removes a name.
+    fn remove(&self, name: &str) -> io::Result<()>;
+    /// Makes the names durable.
+    fn sync(&self) -> io::Result<()>;
+}
+
+/// An open file. A change survives a power cut only after [`sync`](Self::sync).
+pub trait DiskFile: Send + Sync {
+    /// Its length.
+    fn size(&self) -> io::Result<u64>;
+    /// Fills `into` unless the file ends first, and returns how many bytes that was.
+    fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<usize>;
+    /// Writes all of the bytes, or fails having written some.
+    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
+    /// Sets its length.
+    fn truncate(&self, len: u64) -> io::Result<()>;
+    /// Makes its bytes and length durable.
+    fn sync(&self) -> io::Result<()>;
+    /// The kernel's file, if it is one.
+    fn as_file(&self) -> Option<&File> {
+        None
+    }
+}
+
+impl dyn Disk + '_ {
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.location().join(name)
+    }
+
+    pub(crate) fn names(&self) -> Result<Vec<String>> {
+        self.list().map_err(Error::file("list", self.location()))
+    }
+
+    /// A file for reading, if it exists.
+    pub(crate) fn find(&self, name: &str) -> Result<Option<Arc<dyn DiskFile>>> {
+        match self.open(name, false) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            file => file.map(Some).map_err(Error::file("open", &self.path(name))),
+        }
+    }
+
+    /// A whole file, if it exists.
+    pub(crate) fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        let read = |file: Arc<dyn DiskFile>| {
+            let mut bytes = vec![0; file.size()? as usize];
+            let len = file.read(0, &mut bytes)?;
+            bytes.truncate(len);
+            io::Result::Ok(bytes)
+        };
+        self.find(name)?.map(read).transpose().map_err(Error::file("read", &self.path(name)))
+    }
+
+    /// Gives a file these contents and syncs it, writing over the blocks that it has.
+    pub(crate) fn write(&self, name: &str, bytes: &[u8]) -> Result<Arc<dyn DiskFile>> {
+        let path = self.path(name);
+        let file = self.open(name, true).map_err(write_failed(&path))?;
+        let written = file.write(0, bytes).and_then(|()| file.truncate(bytes.len() as u64));
+        written.map_err(write_failed(&path))?;
+        file.sync().map_err(Error::file("sync", &path))?;
+        Ok(file)
+    }
+
+    /// Replaces a file in one durable step. The file that it displaces is kept as the `spare` for the
+    /// next time, so that this needs no new blocks, and works on a full disk.
+    pub(crate) fn replace(&self, name: &str, spare: &str, bytes: &[u8]) -> Result<()> {
+        self.write(spare, bytes)?;
+        self.exchange(spare, name).map_err(write_failed(&self.path(name)))?;
+        self.sync_names()?;
+        if self.find(spare)?.is_some() {
+            return Ok(());
+        }
+        match self.write(spare, bytes) {
+            Err(error) if error.code() == ErrorCode::DiskFull => Ok(()),
+            written => written.and_then(|_| self.sync_names()),
+        }
+    }
+
+    pub(crate) fn sync_names(&self) -> Result<()> {
+        self.sync().map_err(Error::file("sync", self.location()))
+    }
+
+    /// Removes a file, if it exists.
+    pub(crate) fn discard(&self, name: &str) -> Result<()> {
+        match self.remove(name) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            removed => removed.map_err(Error::file("remove", &self.path(name))),
+        }
+    }
+}
+
+/// For `map_err`. A write that found no space can be tried again, which a failed sync never can.
+pub(crate) fn write_failed(path: &Path) -> impl FnOnce(io::Error) -> Error {
+    move |error| match error.kind() {
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
+            Error::new(ErrorCode::DiskFull, format!("cannot write {path:?}: {error}"))
+                .with_help("free some space, or set journal.retain_size")
+        }
+        _ => Error::file("write", path)(error),
+    }
+}

@@ -1,0 +1,66 @@
+//! Files that are written whole: a magic, a version, a CRC32C, and a value in `postcard`'s encoding.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Disk, damaged_at};
+use crate::{Error, Result};
+
+const HEAD: usize = 16;
+
+/// One kind of file.
+pub struct Envelope {
+    /// Opens the file.
+    pub magic: [u8; 8],
+    /// The version of the value's encoding.
+    pub version: u32,
+}
+
+impl Envelope {
+    /// A file's bytes.
+    pub fn seal(&self, value: &impl Serialize) -> Vec<u8> {
+        let head = [&self.magic[..], &self.version.to_le_bytes(), &[0; 4]].concat();
+        let mut bytes = postcard::to_extend(value, head).expect("a vector takes any value");
+        let crc = checksum(&bytes);
+        bytes[HEAD - 4..HEAD].copy_from_slice(&crc);
+        bytes
+    }
+
+    /// The value in a file, if the file exists.
+    pub fn read<T: DeserializeOwned>(&self, disk: &dyn Disk, name: &str) -> Result<Option<T>> {
+        let is_intact = |bytes: &Vec<u8>| {
+            bytes.len() >= HEAD
+                && bytes[..8] == self.magic
+                && bytes[HEAD - 4..HEAD] == checksum(bytes)
+        };
+        let path = disk.path(name);
+        let mut bytes = disk.read(name)?;
+        // The file that was opened may have become the spare since, and been written over.
+        if !bytes.as_ref().is_none_or(is_intact) {
+            bytes = disk.read(name)?;
+        }
+        let Some(bytes) = bytes else { return Ok(None) };
+        if !is_intact(&bytes) {
+            return Err(damaged_at(&path, 0, "it fails its checksum"));
+        }
+        let version = u32::from_le_bytes(*bytes[8..].first_chunk().expect("it has a head"));
+        if version != self.version {
+            return Err(unknown_version(&path, version.into(), self.version.into()));
+        }
+        postcard::from_bytes(&bytes[HEAD..])
+            .map(Some)
+            .map_err(|why| damaged_at(&path, HEAD as u64, why))
+    }
+}
+
+fn checksum(bytes: &[u8]) -> [u8; 4] {
+    crc32c::crc32c_append(crc32c::crc32c(&bytes[..HEAD - 4]), &bytes[HEAD..]).to_le_bytes()
+}
+
+/// A later release wrote this file.
+pub fn unknown_version(path: &std::path::Path, found: u64, known: u64) -> Error {
+    Error::file("understand", path)(format!(
+        "it has format version {found}, and this build reads {known}"
+    ))
+    .with_help("use a later release")
+}

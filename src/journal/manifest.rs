@@ -1,0 +1,71 @@
+//! What a journal must hold. Without this, a lost file would look like a shorter log.
+
+use serde::{Deserialize, Serialize};
+
+use super::envelope::Envelope;
+use super::format::segment_number;
+use super::{Disk, Point, SegmentHeader, damaged, segment_name};
+use crate::Result;
+
+const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCMAN", version: 1 };
+
+/// The journal's segments, and how far they are known to reach.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Manifest {
+    /// The log's id.
+    pub log: u128,
+    /// The first segment that retention has kept.
+    pub first: u64,
+    /// The last segment, or zero in a log that has none yet.
+    pub last: u64,
+    /// Everything before this was on disk. After a clean stop, it is the end.
+    pub durable: Point,
+}
+
+impl Manifest {
+    /// Its file.
+    pub const FILE: &str = "manifest";
+
+    /// The directory's manifest, or `None` if the directory holds no journal.
+    pub fn read(disk: &dyn Disk) -> Result<Option<Self>> {
+        match ENVELOPE.read(disk, Self::FILE)? {
+            // A new log's manifest comes before its first segment, so it is looked for again.
+            None if !Self::segments_in(disk)?.is_empty() => {
+                let missing = || damaged(format!("{:?} is missing", disk.path(Self::FILE)));
+                ENVELOPE.read(disk, Self::FILE)?.ok_or_else(missing).map(Some)
+            }
+            manifest => Ok(manifest),
+        }
+    }
+
+    /// What the segments in a directory say that its manifest was, if any of them can.
+    pub fn guess(disk: &dyn Disk) -> Result<Option<Self>> {
+        let numbers = Self::segments_in(disk)?;
+        let log = numbers.iter().rev().find_map(|&number| {
+            let mut bytes = [0; SegmentHeader::LEN as usize];
+            disk.open(&segment_name(number), false)
+                .and_then(|file| file.read(0, &mut bytes))
+                .ok()?;
+            Some(SegmentHeader::decode(&bytes)?.0.log)
+        });
+        Ok(log.map(|log| Self {
+            log,
+            first: numbers[0],
+            last: numbers[numbers.len() - 1],
+            durable: Point::default(),
+        }))
+    }
+
+    /// Replaces the file, durably.
+    pub fn write(&self, disk: &dyn Disk) -> Result<()> {
+        disk.replace(Self::FILE, "manifest.spare", &ENVELOPE.seal(self))
+    }
+
+    /// The segments that really are in a directory, in order.
+    pub fn segments_in(disk: &dyn Disk) -> Result<Vec<u64>> {
+        let mut numbers: Vec<_> =
+            disk.names()?.iter().filter_map(|it| segment_number(it)).collect();
+        numbers.sort_unstable();
+        Ok(numbers)
+    }
+}

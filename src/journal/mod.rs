@@ -1,0 +1,63 @@
+//! The log on disk: numbered segments of checksummed frames, and a manifest that says which exist.
+//!
+//! The journal stores entries and their payloads, and does not interpret them. All of its I/O goes
+//! through [`Disk`], so the same code runs on a directory and in the simulator.
+
+#[cfg(feature = "server")]
+mod catalog;
+mod cursor;
+mod directory;
+mod disk;
+pub mod envelope;
+mod format;
+#[cfg(feature = "server")]
+mod group;
+mod manifest;
+mod segment;
+#[cfg(feature = "server")]
+mod spool;
+#[cfg(feature = "cli")]
+pub mod survey;
+mod tail;
+#[cfg(feature = "server")]
+mod writer;
+
+#[cfg(feature = "server")]
+pub use catalog::Catalog;
+pub use cursor::{Cursor, Journal};
+pub use directory::{Directory, Exclusive};
+pub(crate) use disk::write_failed;
+pub use disk::{Disk, DiskFile};
+pub use format::{Point, SegmentHeader, segment_name};
+#[cfg(feature = "server")]
+pub use group::Group;
+pub use manifest::Manifest;
+#[cfg(feature = "server")]
+pub use spool::{Failure, Job, PlainSpool, Spool, UringSpool};
+pub use tail::Tail;
+#[cfg(feature = "server")]
+pub use writer::Writer;
+
+use crate::{Error, ErrorCode};
+
+/// A stored file is not as it was written.
+pub fn damaged(message: String) -> Error {
+    Error::new(ErrorCode::Damaged, message)
+        .with_help("restore a backup, or see what `embarcadero repair` would give up")
+}
+
+/// The same, at a known place.
+pub fn damaged_at(path: &std::path::Path, offset: u64, why: impl std::fmt::Display) -> Error {
+    damaged(format!("{path:?} at offset {offset}: {why}")).with_number(offset)
+}
+
+/// A directory that had a journal has none.
+pub fn vanished(disk: &dyn Disk) -> Error {
+    damaged(format!("the journal's files are missing from {:?}", disk.location()))
+        .with_help("restore a backup, or empty the directory to begin a new log")
+}
+
+/// Retention has overtaken a reader.
+pub fn trimmed() -> Error {
+    Error::new(ErrorCode::Trimmed, "retention has removed what was yet to be read")
+}

@@ -1,0 +1,171 @@
+//! Appending to the journal, with group commit: what arrives while one group is being written and
+//! synced becomes the next.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::disk::write_failed;
+use super::{
+    Catalog, DiskFile, Failure, Group, Job, Point, SegmentHeader, Spool, Tail, segment_name,
+};
+use crate::protocol::{LogTime, Words};
+use crate::{Error, Result};
+
+/// A larger group gains little, and keeps its publishers waiting longer.
+const GROUP_SIZE: u64 = 8 << 20;
+
+enum Flight {
+    /// With the group that is filled next.
+    Idle(Group),
+    Writing,
+    /// The disk was full.
+    Stalled(Job),
+}
+
+/// The end of the journal.
+pub struct Writer {
+    catalog: Arc<Catalog>,
+    spool: Box<dyn Spool>,
+    segment_size: u64,
+    header: SegmentHeader,
+    file: Arc<dyn DiskFile>,
+    /// The end of what is durable, in the file and in the log.
+    offset: u64,
+    durable: Point,
+    filling: Group,
+    flight: Flight,
+}
+
+impl Writer {
+    /// Cuts a torn tail off, and makes the rest durable.
+    pub fn resume(
+        catalog: Arc<Catalog>,
+        tail: &Tail,
+        spool: Box<dyn Spool>,
+        segment_size: u64,
+    ) -> Result<Self> {
+        let name = segment_name(tail.header.number);
+        let path = catalog.disk.path(&name);
+        let file = catalog.disk.open(&name, true).map_err(write_failed(&path))?;
+        // After a failed sync the kernel keeps pages that it will never write, and calls them clean.
+        // Only writing them again puts them on disk.
+        let mut unsynced = vec![0; (tail.offset - tail.unsynced) as usize];
+        file.read(tail.unsynced, &mut unsynced).map_err(Error::file("read", &path))?;
+        let rewritten =
+            file.truncate(tail.offset).and_then(|()| file.write(tail.unsynced, &unsynced));
+        rewritten.map_err(write_failed(&path))?;
+        file.sync().map_err(Error::file("sync", &path))?;
+        catalog.note_durable(tail.end);
+        let (mut filling, flight) = (Group::default(), Flight::Idle(Group::default()));
+        filling.begin(tail.end);
+        let Tail { header, offset, end: durable, .. } = *tail;
+        Ok(Self { catalog, spool, segment_size, header, file, offset, durable, filling, flight })
+    }
+
+    /// How it writes, for people to read.
+    pub fn backend(&self) -> &'static str {
+        self.spool.name()
+    }
+
+    /// The end of what has been appended.
+    pub fn end(&self) -> Point {
+        self.filling.end()
+    }
+
+    /// The end of what is on disk.
+    pub fn durable(&self) -> Point {
+        self.durable
+    }
+
+    /// Whether a group is on its way to the disk.
+    pub fn is_writing(&self) -> bool {
+        matches!(self.flight, Flight::Writing)
+    }
+
+    /// The bytes that the next group can still take.
+    pub fn room(&self) -> usize {
+        (GROUP_SIZE.min(self.segment_size / 4 + 1) as usize)
+            .saturating_sub(self.filling.bytes().len())
+    }
+
+    /// Appends some of these entries, and returns how many. See [`Group::push`] for `fill`.
+    pub fn append(
+        &mut self,
+        entries: &[Words],
+        fill: impl FnMut(&Words, &mut [u8]) -> bool,
+    ) -> usize {
+        self.filling.push(entries, self.room(), fill)
+    }
+
+    /// Sends what has been appended to the disk, unless a group is on its way.
+    ///
+    /// After `DISK_FULL`, from this or any other call, it can be called again. Any other error is final.
+    pub fn flush(&mut self) -> Result<()> {
+        let len = self.filling.bytes().len() as u64;
+        if matches!(self.flight, Flight::Idle(_))
+            && len > 0
+            && self.offset + len > self.segment_size
+        {
+            self.roll()?;
+        }
+        match std::mem::replace(&mut self.flight, Flight::Writing) {
+            Flight::Stalled(job) => self.spool.submit(job),
+            Flight::Idle(mut next) if len > 0 => {
+                next.begin(self.filling.end());
+                let mut group = std::mem::replace(&mut self.filling, next);
+                group.seal(self.header.marker, self.offset);
+                self.spool.submit(Job { file: self.file.clone(), offset: self.offset, group });
+            }
+            unchanged => self.flight = unchanged,
+        }
+        Ok(())
+    }
+
+    /// Says whether the group on its way has become durable, waiting about `wait` for that.
+    pub fn reap(&mut self, wait: Duration) -> Result<bool> {
+        let Some((job, result)) = self.spool.reap(wait) else { return Ok(false) };
+        match result {
+            Ok(()) => {
+                (self.offset, self.durable) =
+                    (job.offset + job.group.bytes().len() as u64, job.group.end());
+                self.catalog.note_durable(self.durable);
+                self.flight = Flight::Idle(job.group);
+                Ok(true)
+            }
+            Err(Failure::Write(error)) => {
+                self.flight = Flight::Stalled(job);
+                Err(write_failed(&self.path())(error))
+            }
+            Err(Failure::Sync(error)) => Err(Error::file("sync", &self.path())(error)),
+        }
+    }
+
+    /// Frees the buffers that a burst has grown, unless they are in use.
+    pub fn shrink(&mut self) {
+        if matches!(self.flight, Flight::Idle(_)) && self.filling.bytes().is_empty() {
+            (self.filling, self.flight) = (Group::default(), Flight::Idle(Group::default()));
+            self.filling.begin(self.durable);
+        }
+    }
+
+    /// Ends the segment if it began before this time, so that retention by age can reach its entries.
+    pub fn roll_if_older_than(&mut self, time: LogTime) -> Result<()> {
+        match self.flight {
+            Flight::Idle(_) if self.header.start.time < time => self.roll(),
+            _ => Ok(()),
+        }
+    }
+
+    fn roll(&mut self) -> Result<()> {
+        if self.offset > SegmentHeader::LEN {
+            (self.header, self.file) = self.catalog.add_segment(self.durable)?;
+            self.offset = SegmentHeader::LEN;
+        }
+        Ok(())
+    }
+
+    fn path(&self) -> PathBuf {
+        self.catalog.disk.path(&segment_name(self.header.number))
+    }
+}

@@ -1,0 +1,75 @@
+//! Copying a journal while its server runs. The copy is a data directory of its own.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::Path;
+use std::sync::Arc;
+
+use super::{Summary, verify};
+use crate::journal::{Directory, Disk, Manifest, segment_name, trimmed, write_failed};
+use crate::node::store::snapshot::{self, Snapshot};
+use crate::{Error, ErrorCode, Result};
+
+/// How often it begins again when retention has overtaken it.
+const ATTEMPTS: usize = 5;
+
+/// Copies all that is durable now into an empty directory, and verifies the copy.
+pub fn backup(source: &Arc<dyn Disk>, destination: &Path) -> Result<Summary> {
+    super::open(source)?;
+    let directory = Directory::create(destination, 0o600)?;
+    if !<dyn Disk>::names(&directory)?.is_empty() {
+        return Err(Error::invalid(format!("{destination:?} is not empty"))
+            .with_help("a backup never overwrites; name a new directory"));
+    }
+    let (_lock, target): (_, Arc<dyn Disk>) = (directory.lock()?, Arc::new(directory));
+    let attempt = || {
+        copy(source, &*target).inspect_err(|_| {
+            target.names().into_iter().flatten().for_each(|name| drop(target.discard(&name)));
+        })
+    };
+    let mut attempts = std::iter::repeat_with(attempt).take(ATTEMPTS);
+    let is_overtaken =
+        |result: &Result<()>| result.as_ref().is_err_and(|it| it.code() == ErrorCode::Trimmed);
+    attempts.find(|result| !is_overtaken(result)).unwrap_or_else(|| Err(trimmed()))?;
+
+    let mut first_problem = None;
+    let summary = verify(&target, |problem| _ = first_problem.get_or_insert(problem))?;
+    first_problem
+        .map_or(Ok(summary), |problem| Err(problem.within("the copy is complete, and has a flaw")))
+}
+
+fn copy(source: &Arc<dyn Disk>, target: &dyn Disk) -> Result<()> {
+    // Before the manifest, which then names the snapshot's segment unless that has been removed.
+    let snapshots = snapshot::FILES.map(|name| Snapshot::read(&**source, name).ok().flatten());
+    let by_region =
+        super::region_of(&super::open(source)?).map_or(0, |region| region.seat().durable());
+    let journal = super::open(source)?;
+    let Manifest { log, first, last, .. } = journal.manifest;
+    let tail = journal.tail(by_region)?;
+    // What a running server writes while the tail is read can look like damage, but not twice.
+    let tail = if tail.damage().is_some() { journal.tail(by_region)? } else { tail };
+    tail.damage().map_or_else(|| journal.sync_tail(), Err)?;
+
+    match snapshots.into_iter().flatten().filter(|it| it.log == log).max_by_key(|it| it.segment) {
+        Some(snapshot) if snapshot.segment < first => return Err(trimmed()),
+        Some(snapshot) => drop(snapshot.write(target)?),
+        None => {}
+    }
+    for number in first..=last {
+        let name = segment_name(number);
+        let from = File::open(source.path(&name)).map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound => journal.missing(number),
+            _ => Error::file("read", &source.path(&name))(error),
+        })?;
+        let copy = || {
+            target.open(&name, true)?;
+            let mut to = fs::OpenOptions::new().write(true).open(target.path(&name))?;
+            io::copy(&mut from.take(if number == last { tail.offset } else { u64::MAX }), &mut to)?;
+            to.sync_data()
+        };
+        copy().map_err(write_failed(&target.path(&name)))?;
+    }
+    // Last, so that a copy which was cut short cannot be taken for a shorter log.
+    target.sync_names()?;
+    Manifest { durable: tail.end, ..journal.manifest }.write(target)
+}

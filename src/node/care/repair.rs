@@ -1,0 +1,302 @@
+//! The explicit way on from damage. What cannot be read is given up and keeps its numbers: an entry
+//! that has lost its payload becomes void, and a hole stands for entries that are gone. All else is
+//! kept, and each file that is replaced is set aside.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use embarcadero_shm::Region;
+
+use super::rewrite::Draft;
+use crate::client::locator::Locator;
+use crate::journal::survey::Finding;
+use crate::journal::{
+    Directory, Disk, Exclusive, Journal, Manifest, Point, SegmentHeader, segment_name, write_failed,
+};
+use crate::node::home;
+use crate::node::store::snapshot::{self, Snapshot};
+use crate::protocol::{Entry, LogTime};
+use crate::{Error, Result};
+
+/// A plan, with the lock that keeps it true.
+pub struct Repair {
+    /// What is wrong.
+    pub flaws: Vec<Error>,
+    /// What it would give up, for people to read.
+    pub losses: Vec<String>,
+    disk: Arc<dyn Disk>,
+    journal: Journal,
+    vouched: u64,
+    /// The segments to write anew, and the other files to set aside.
+    segments: BTreeSet<u64>,
+    files: Vec<&'static str>,
+    /// Where the first segment will start, where the last one's entries end, and where it will end.
+    start: Point,
+    readable: Point,
+    end: Point,
+    _lock: Exclusive,
+}
+
+fn describe(from: Point, to: Point) -> String {
+    let entries = if from.seq + 1 == to.seq {
+        format!("entry {}", to.seq)
+    } else {
+        format!("entries {} to {}", from.seq + 1, to.seq)
+    };
+    match to.records - from.records {
+        0 => format!("{entries}, with no records"),
+        1 => format!("record {} ({entries})", to.records),
+        _ => format!("records {} to {} ({entries})", from.records + 1, to.records),
+    }
+}
+
+/// Where a region's log ends. Its last batch says how many records there have been.
+fn end_of(region: &Region, known: Point) -> Point {
+    let (goi, mut words) = (region.seat().goi(), [[0; 8]]);
+    let mut end = Point { seq: goi.head(), ..known };
+    for position in (goi.oldest()..goi.head()).rev() {
+        goi.copy(position, &mut words).expect("no server is running");
+        end.time = end.time.max(LogTime(words[0][7]));
+        if let Some((batch, first)) = Entry::committed(&words[0]) {
+            return Point {
+                records: known.records.max(first.0 + u64::from(batch.records()) - 1),
+                ..end
+            };
+        }
+    }
+    end
+}
+
+impl Repair {
+    /// Reads the whole journal, and changes nothing.
+    pub fn plan(dir: &Path) -> Result<Self> {
+        let directory = Directory::open(dir).map_err(Error::file("open", dir))?;
+        let (lock, disk): (_, Arc<dyn Disk>) = (directory.lock()?, Arc::new(directory));
+        let (mut flaws, mut files) = (Vec::new(), Vec::new());
+        let journal = match super::damage(super::open(&disk))? {
+            Ok(journal) => journal,
+            Err(flaw) => {
+                let manifest = Manifest::guess(&*disk)?.ok_or_else(|| flaw.clone())?;
+                (flaws, files) = (vec![flaw], vec![Manifest::FILE]);
+                Journal::with(&disk, manifest)
+            }
+        };
+        let region = super::region_of(&journal);
+        let vouched =
+            super::vouched(&journal, region.as_ref().map_or(0, |it| it.seat().durable()))?;
+        let (losses, segments, start, readable, end) = Default::default();
+        let mut repair = Self {
+            flaws,
+            losses,
+            disk,
+            journal,
+            vouched,
+            segments,
+            files,
+            start,
+            readable,
+            end,
+            _lock: lock,
+        };
+        if !repair.files.is_empty() {
+            repair
+                .losses
+                .push("the means to tell whether the first or last segments are missing".into());
+        }
+        let starts = repair.plan_segments()?;
+        repair.plan_end(region.as_ref());
+        repair.plan_snapshots(&starts)?;
+        if let Err(flaw) = super::damage(Locator::read(&*repair.disk))? {
+            repair.flaws.push(flaw);
+            repair.files.push(Locator::FILE);
+            repair.losses.push(
+                "any region that a crash has left, with its entries that are not on disk".into(),
+            );
+        }
+        Ok(repair)
+    }
+
+    /// Returns where each segment will start.
+    fn plan_segments(&mut self) -> Result<Vec<(u64, Option<Point>)>> {
+        let (mut starts, mut first, mut number) = (Vec::new(), None, 0);
+        let journal = self.journal.clone();
+        self.readable = journal.survey(self.vouched, &super::landmarks(&journal), |finding| {
+            match finding {
+                Finding::Segment(next, start) => {
+                    (number, first) = (next, first.or(start));
+                    starts.push((number, start));
+                }
+                Finding::Entry(words, point, payload) => {
+                    let (entries, records) = Entry::extent(words);
+                    let before = Point {
+                        seq: point.seq - entries,
+                        records: point.records - records,
+                        ..point
+                    };
+                    first.get_or_insert(before);
+                    self.losses.extend(
+                        payload
+                            .is_none()
+                            .then(|| format!("the bytes of {}", describe(before, point))),
+                    );
+                }
+                Finding::Flaw(flaw) => {
+                    self.flaws.push(flaw);
+                    self.segments.insert(number);
+                }
+                Finding::Lost(from, to) => {
+                    self.losses.push(describe(from, to));
+                    self.segments.insert(number);
+                }
+                Finding::Torn(_) => {}
+            }
+            Ok(())
+        })?;
+        self.start = first.unwrap_or(journal.manifest.durable);
+        if starts[0].1.is_none() {
+            self.losses
+                .push(format!("whatever retention has kept before entry {}", self.start.seq + 1));
+            self.readable = if first.is_some() { self.readable } else { self.start };
+        }
+        Ok(starts)
+    }
+
+    /// If the journal ends too soon, a hole takes every number that is known to have been given out.
+    fn plan_end(&mut self, region: Option<&Region>) {
+        self.end = self.readable;
+        if self.readable.seq >= self.vouched {
+            return;
+        }
+        let known = [self.readable, self.journal.manifest.durable]
+            .into_iter()
+            .max_by_key(|it| it.seq)
+            .expect("there are two");
+        let known = region.map_or(known, |region| end_of(region, known));
+        self.end = Point { seq: known.seq.max(self.vouched), ..known };
+        self.segments.insert(self.journal.manifest.last);
+        self.losses.push(describe(self.readable, self.end) + ", at the end of the log");
+        if region.is_none() && self.vouched > self.journal.manifest.durable.seq {
+            self.losses.push("any later records, whose numbers will be given out again".into());
+        }
+    }
+
+    fn plan_snapshots(&mut self, starts: &[(u64, Option<Point>)]) -> Result<()> {
+        let mut is_rebuildable = self.journal.manifest.first == 1;
+        for name in snapshot::FILES {
+            let fits = |it: &Snapshot| {
+                it.log == self.journal.manifest.log
+                    && starts.contains(&(it.segment, Some(it.point)))
+            };
+            match super::damage(Snapshot::read(&*self.disk, name))? {
+                Ok(None) => {}
+                Ok(Some(copy)) if fits(&copy) => is_rebuildable = true,
+                unusable => {
+                    self.flaws.extend(unusable.err());
+                    self.files.push(name);
+                }
+            }
+        }
+        if !is_rebuildable {
+            self.flaws.push(snapshot::lost(&*self.disk));
+            self.files.extend(snapshot::FILES);
+            self.losses.push(format!(
+                "the sessions, checkpoints and cursors from before entry {}",
+                self.start.seq + 1
+            ));
+        }
+        Ok(())
+    }
+
+    /// Whether there is anything to do.
+    pub fn is_needed(&self) -> bool {
+        !self.segments.is_empty() || !self.files.is_empty()
+    }
+
+    /// Does it, and returns the directory that has the damaged files. If this is cut short, it can
+    /// be planned and done again.
+    pub fn apply(self) -> Result<PathBuf> {
+        let (disk, manifest) = (&*self.disk, self.journal.manifest);
+        self.write_drafts()?;
+        let aside = (1..)
+            .map(|it| disk.path(&format!("damaged.{it}")))
+            .find(|it| !it.exists())
+            .expect("there is no end to them");
+        let keeper = Directory::create(&aside, 0o600)?;
+        let segments: Vec<_> = self.segments.iter().copied().map(segment_name).collect();
+        for name in segments.iter().map(String::as_str).chain(self.files.iter().copied()) {
+            let (from, to) = (disk.path(name), aside.join(name));
+            if from.exists() && !to.exists() {
+                let copy = |_| fs::copy(&from, &to).and_then(|_| fs::File::open(&to)?.sync_all());
+                fs::hard_link(&from, &to).or_else(copy).map_err(write_failed(&to))?;
+            }
+        }
+        <dyn Disk>::sync_names(&keeper)?;
+
+        if self.end != self.readable {
+            self.give_up_region()?;
+        }
+        for name in &segments {
+            fs::rename(disk.path(&draft_name(name)), disk.path(name))
+                .map_err(write_failed(&disk.path(name)))?;
+        }
+        self.files
+            .iter()
+            .filter(|&&name| name != Manifest::FILE)
+            .try_for_each(|name| disk.discard(name))?;
+        self.journal.sync_tail()?;
+        Manifest { durable: self.end, ..manifest }.write(disk)?;
+        let journal = super::open(&self.disk)?;
+        if manifest.first > 1 && snapshot::FILES.iter().all(|name| !disk.path(name).exists()) {
+            Snapshot::blank(manifest.log, manifest.first, journal.start_of(manifest.first)?)
+                .write(disk)?;
+        }
+        Ok(aside)
+    }
+
+    fn write_drafts(&self) -> Result<()> {
+        let mut draft: Option<Draft> = None;
+        self.journal.survey(self.vouched, &super::landmarks(&self.journal), |finding| {
+            match (finding, &mut draft) {
+                (Finding::Segment(number, start), draft) => {
+                    draft.take().map_or(Ok(()), Draft::finish)?;
+                    if self.segments.contains(&number) {
+                        let header = SegmentHeader::new(
+                            self.journal.manifest.log,
+                            number,
+                            start.unwrap_or(self.start),
+                        )?;
+                        *draft = Some(Draft::begin(
+                            &*self.disk,
+                            &draft_name(&segment_name(number)),
+                            header,
+                        )?);
+                    }
+                    Ok(())
+                }
+                (Finding::Entry(words, _, payload), Some(draft)) => draft.push(*words, payload),
+                (Finding::Lost(from, to), Some(draft)) => draft.push_hole(from, to),
+                _ => Ok(()),
+            }
+        })?;
+        if let Some(draft) = draft.as_mut().filter(|_| self.end != self.readable) {
+            draft.push_hole(self.readable, self.end)?;
+        }
+        draft.map_or(Ok(()), Draft::finish)
+    }
+
+    /// Clients that are still attached learn that the log goes on from where it was readable.
+    fn give_up_region(&self) -> Result<()> {
+        let Ok(Some(before)) = Locator::read(&*self.disk) else { return Ok(()) };
+        home::clear_away(&before)?;
+        let mut identity = before.identity();
+        identity.incarnation += 1;
+        Locator::new(&*self.disk, identity, Some(self.readable.seq), Some(&before))?
+            .write(&*self.disk)
+    }
+}
+
+fn draft_name(segment: &str) -> String {
+    format!("{segment}.repaired")
+}

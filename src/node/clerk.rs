@@ -1,0 +1,135 @@
+//! Answers the calls about checkpoints and cursors. A change goes through the server's own lane and
+//! the log, like any batch, and is answered once it is durable.
+
+use std::time::{Duration, Instant};
+
+use embarcadero_shm::Region;
+
+use super::store::{Memo, SharedRegistry};
+use crate::client::admin::{CursorInfo, Reply};
+use crate::protocol::{Origin, Request, SessionId, StreamSeq};
+use crate::{Error, ErrorCode, Result};
+
+const MAX_CURSORS: usize = 65_536;
+/// How long a change may take to reach the disk, while other callers wait.
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+pub struct Clerk {
+    pub region: Region,
+    pub registry: SharedRegistry,
+    /// Says whether the server still runs.
+    pub is_running: Box<dyn Fn() -> bool + Send + Sync>,
+}
+
+fn check_name(name: &str) -> Result<()> {
+    match name.len() {
+        1..=Origin::MAX_NAME => Ok(()),
+        len => Err(Error::invalid(format!(
+            "a cursor's name has 1 to {} bytes, and this one has {len}",
+            Origin::MAX_NAME
+        ))),
+    }
+}
+
+impl Clerk {
+    pub fn checkpoint(&self, session: SessionId) -> Reply {
+        Reply::Checkpoint(self.registry.lock().checkpoint(session))
+    }
+
+    /// All of them, or the one of this name.
+    pub fn cursors(&self, name: Option<&str>) -> Result<Reply> {
+        name.map(check_name).transpose()?;
+        let registry = self.registry.lock();
+        let describe = |(name, &position): (&String, &u64)| CursorInfo {
+            name: name.clone(),
+            position: StreamSeq(position),
+            lag: registry.records.saturating_sub(position),
+        };
+        Ok(Reply::Cursors(match name {
+            Some(name) => registry.cursors.get_key_value(name).map(describe).into_iter().collect(),
+            None => registry.cursors.iter().map(describe).collect(),
+        }))
+    }
+
+    pub fn set_cursor(&self, name: String, position: u64, seen_in: Option<u64>) -> Result<Reply> {
+        check_name(&name)?;
+        if seen_in.is_some_and(|it| it != self.region.identity().incarnation) {
+            return Err(Error::new(
+                ErrorCode::NoServer,
+                "the server has restarted since that record was read",
+            ));
+        }
+        // The record may be ordered, and not yet counted.
+        if position > self.registry.lock().records {
+            let (seat, ordered) = (self.region.seat(), self.region.seat().committed());
+            self.wait_until(|| seat.durable() >= ordered)?;
+        }
+        let registry = self.registry.lock();
+        if position > registry.records {
+            return Err(Error::invalid(format!(
+                "a cursor cannot be at record {position}: the last is {}",
+                registry.records
+            )));
+        }
+        if registry.cursors.len() >= MAX_CURSORS && !registry.cursors.contains_key(&name) {
+            return Err(Error::new(
+                ErrorCode::TableFull,
+                format!("the log has {MAX_CURSORS} cursors already"),
+            )
+            .with_help("forget one with `embarcadero cursor delete`"));
+        }
+        drop(registry);
+        self.record(&Memo::SetCursor { name, position })
+    }
+
+    pub fn delete_cursor(&self, name: String) -> Result<Reply> {
+        if !self.registry.lock().cursors.contains_key(&name) {
+            return Err(Error::new(
+                ErrorCode::UnknownCursor,
+                format!("there is no cursor {name:?}"),
+            ));
+        }
+        self.record(&Memo::DeleteCursor { name })
+    }
+
+    fn record(&self, memo: &Memo) -> Result<Reply> {
+        let bytes = postcard::to_allocvec(memo).expect("a vector takes any value");
+        let lane = self.region.claim_server_lane().map_err(Error::region)?;
+        let mut lane = lane
+            .ok_or_else(|| Error::system("use the server's lane")("it holds garbage; try again"))?;
+        let seat = self.region.seat();
+        self.wait_until(|| {
+            lane.poll(seat.durable(), |_, _| {});
+            lane.reserve(bytes.len())
+        })?;
+        lane.payload().copy_from_slice(&bytes);
+        lane.push(Request::Memo { crc: crc32c::crc32c(&bytes) }.encode());
+        lane.publish();
+        self.wait_until(|| {
+            lane.poll(seat.durable(), |_, _| {});
+            lane.unanswered() == 0
+        })?;
+        Ok(Reply::Done)
+    }
+
+    fn wait_until(&self, mut holds: impl FnMut() -> bool) -> Result<()> {
+        let (bell, since) = (self.region.progress_bell(), Instant::now());
+        loop {
+            let alarm = bell.arm();
+            if holds() {
+                return Ok(());
+            } else if !(self.is_running)() {
+                return Err(Error::new(ErrorCode::NoServer, "the server is stopping"));
+            } else if since.elapsed() > TIMEOUT {
+                return Err(Error::new(
+                    ErrorCode::OutcomeUnknown,
+                    format!("the change has not reached the disk in {TIMEOUT:?}, and may yet"),
+                )
+                .with_help(
+                    "see whether the disk is full, or a reliable reader is holding the log back",
+                ));
+            }
+            alarm.wait(Duration::from_millis(10));
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! Start-up: from a data directory in any state to a seat, and the state that goes with it.
+//!
+//! It loads the newest good snapshot, folds the journal after it, and then whatever a surviving
+//! region holds beyond that. Nothing is changed until all of that has been found sound, and it can be
+//! killed at any point.
+
+use std::sync::Arc;
+
+use embarcadero_shm::{Identity, Region, Seat};
+
+use super::home;
+use super::settings::Values;
+use super::store::{Fold, Registry};
+use crate::client::GoiCursor;
+use crate::client::locator::Locator;
+use crate::journal::{self, Catalog, Disk, Journal, Spool, Writer, segment_name};
+use crate::protocol::{Entry, GlobalSeq, LogTime};
+use crate::sequencer::{SavedState, State};
+use crate::{Error, Result};
+
+pub struct Recovered {
+    pub region: Region,
+    pub seat: Seat,
+    /// The fold of all that the seat has committed.
+    pub state: State,
+    pub stored: Option<Stored>,
+}
+
+/// A journal, ready for more.
+pub struct Stored {
+    pub catalog: Arc<Catalog>,
+    pub writer: Writer,
+    /// The fold of the journal.
+    pub registry: Registry,
+    /// See [`Fold::secured`].
+    pub secured: u64,
+}
+
+/// Begins a new log that has no journal.
+pub fn afresh(disk: &Arc<dyn Disk>, settings: &Values, shards: usize) -> Result<Recovered> {
+    if Journal::open(disk)?.is_some() {
+        return Err(Error::invalid(format!(
+            "{:?} holds a journal, and journal.enabled is false",
+            disk.location()
+        ))
+        .with_help("leave the journal on, or choose another directory"));
+    }
+    let before = Locator::read(&**disk)?;
+    let identity = Identity { log: home::random_id()?, incarnation: 1 };
+    let region = home::place(&**disk, settings, identity, None, before.as_ref())?;
+    if before.is_some() {
+        tracing::warn!(
+            "the last server did not stop cleanly; with the journal off, its log is gone"
+        );
+    }
+    let seat = region.claim_seat(0, None).map_err(Error::region)?;
+    let state = State::restore(settings.limits_at_rest(), shards, &SavedState::default());
+    Ok(Recovered { region, seat, state, stored: None })
+}
+
+/// Goes on with the directory's log, or begins one.
+pub fn recover(
+    disk: &Arc<dyn Disk>,
+    settings: &Values,
+    shards: usize,
+    spool: Box<dyn Spool>,
+    now: LogTime,
+) -> Result<Recovered> {
+    let locator = Locator::read(&**disk)?;
+    if locator.as_ref().is_some_and(|it| it.journal) && Journal::open(disk)?.is_none() {
+        return Err(journal::vanished(&**disk));
+    }
+    let catalog = Arc::new(Catalog::open(disk, home::random_id()?)?);
+    let journal = catalog.journal();
+    journal.require_segments()?;
+    let survivor = home::survivor(locator.as_ref(), journal.manifest.log)?;
+    let tail = journal.tail(survivor.as_ref().map_or(0, |region| region.seat().durable()))?;
+    tail.damage().map_or(Ok(()), Err)?;
+    let mut fold = Fold::begin(&journal, settings.limits_at_rest(), shards)?;
+    fold.advance(tail.end.seq, usize::MAX)?;
+    let Fold { mut state, registry, secured, .. } = fold;
+
+    let (writer, end) =
+        (Writer::resume(catalog.clone(), &tail, spool, settings.segment_bytes())?, tail.end.seq);
+    if tail.torn > 0 {
+        let path = disk.path(&segment_name(tail.header.number));
+        tracing::warn!(
+            "cut a torn tail of {} bytes off {path:?} at offset {}; none of it was acknowledged as durable",
+            tail.torn,
+            tail.offset
+        );
+    }
+    let (region, seat) = match survivor.filter(|region| region.seat().committed() >= end) {
+        Some(region) => {
+            settings.limits(region.geometry())?;
+            let seat = region.claim_seat(0, Some(end)).map_err(Error::region)?;
+            fold_region(&region, end, &mut state);
+            let ordered = seat.writer.head() - end;
+            tracing::warn!(
+                "the last server did not stop cleanly; adopted its region as it is, with {ordered} entries that are not yet on disk"
+            );
+            (region, seat)
+        }
+        None => {
+            let incarnation =
+                locator.as_ref().map_or(0, |it| it.identity().incarnation).max(state.incarnation)
+                    + 1;
+            let identity = Identity { log: journal.manifest.log, incarnation };
+            let region = home::place(&**disk, settings, identity, Some(end), locator.as_ref())?;
+            let mut seat = region.claim_seat(0, Some(end)).map_err(Error::region)?;
+            // Before the term starts, so that a region which can be adopted has it.
+            let (began, time) = (Entry::Began { incarnation }, now.max(state.time));
+            seat.writer.append(began.encode(time));
+            seat.writer.commit();
+            state.apply(&began, &[], time);
+            (region, seat)
+        }
+    };
+    Ok(Recovered {
+        region,
+        seat,
+        state,
+        stored: Some(Stored { catalog, writer, registry, secured }),
+    })
+}
+
+/// Folds in what the region has committed after the entry `end`.
+fn fold_region(region: &Region, end: u64, state: &mut State) {
+    let (seat, mut origin) = (region.seat(), Vec::new());
+    let mut cursor = GoiCursor::new(&seat, GlobalSeq(end));
+    while let Some((entry, time)) =
+        cursor.advance(seat.committed()).expect("an entry is kept until it is durable")
+    {
+        origin.clear();
+        if let Entry::Opened { open, .. } = entry {
+            origin.resize(open.payload.len as usize, 0);
+            let _ = region.lane(open.source.lane).copy(open.payload.at, &mut origin);
+            origin.truncate(if open.payload.matches(&origin) { usize::MAX } else { 0 });
+        }
+        state.apply(&entry, &origin, time);
+    }
+}

@@ -1,0 +1,146 @@
+//! The archivist does the journal's slow chores, off the path of any acknowledgement: it vouches for
+//! what is durable, takes snapshots, and removes what retention no longer keeps.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use embarcadero_shm::Region;
+
+use super::Fold;
+use crate::journal::{Catalog, Journal, Point};
+use crate::node::settings::Values;
+use crate::protocol::{LogTime, Now, Tick};
+use crate::sequencer::Limits;
+use crate::{ErrorCode, Result};
+
+const VOUCH_EVERY: Duration = Duration::from_secs(1);
+/// The bytes that one step folds.
+const STRIDE: usize = 4 << 20;
+/// The journal grows by this many times a snapshot's size before the next is due.
+const SNAPSHOT_SPACING: u64 = 8;
+/// How long it leaves a damaged journal alone.
+const DAMAGE_PAUSE: Duration = Duration::from_secs(60);
+
+pub struct Archivist {
+    catalog: Arc<Catalog>,
+    region: Region,
+    limits: Limits,
+    segment_size: u64,
+    retain_size: Option<u64>,
+    retain_age: Option<Duration>,
+    /// The segment at whose start both copies of the snapshot are good, or zero.
+    secured: u64,
+    snapshot_size: u64,
+    /// The snapshot in the making, with its segment and that segment's start.
+    folding: Option<(Box<Fold>, u64, Point)>,
+    /// With retention on: the size and the end of each segment but the last.
+    sealed: VecDeque<(u64, Point)>,
+    vouched_at: Tick,
+    paused_until: Tick,
+}
+
+impl Archivist {
+    /// How often it is stepped while it has nothing to do.
+    pub const ROUND: Duration = Duration::from_millis(100);
+
+    pub fn new(catalog: Arc<Catalog>, region: Region, settings: &Values, secured: u64) -> Self {
+        Self {
+            catalog,
+            region,
+            limits: settings.limits_at_rest(),
+            segment_size: settings.segment_bytes(),
+            retain_size: settings.retain_size.0.map(|size| size.0),
+            retain_age: settings.retain_age.0,
+            secured,
+            snapshot_size: 0,
+            folding: None,
+            sealed: VecDeque::new(),
+            vouched_at: Tick(0),
+            paused_until: Tick(0),
+        }
+    }
+
+    /// Does a bounded piece of work, and says whether there is more. An error is final.
+    pub fn step(&mut self, now: Now) -> Result<bool> {
+        if now.tick.since(self.vouched_at) >= VOUCH_EVERY {
+            self.vouched_at = now.tick;
+            self.vouch()?;
+        }
+        if now.tick < self.paused_until {
+            return Ok(false);
+        }
+        self.tidy(now.time).or_else(|error| {
+            let pause = match error.code() {
+                ErrorCode::DiskFull => VOUCH_EVERY,
+                ErrorCode::Damaged => {
+                    tracing::error!(
+                        "no snapshot can be taken, and the next start will fail: {error}"
+                    );
+                    DAMAGE_PAUSE
+                }
+                _ => return Err(error),
+            };
+            (self.folding, self.paused_until) = (None, now.tick + pause);
+            Ok(false)
+        })
+    }
+
+    /// Records in the manifest how far the journal is durable, if the disk has room for that.
+    pub fn vouch(&self) -> Result<()> {
+        self.catalog
+            .vouch()
+            .or_else(|error| if error.code() == ErrorCode::DiskFull { Ok(()) } else { Err(error) })
+    }
+
+    fn tidy(&mut self, now: LogTime) -> Result<bool> {
+        let journal = self.catalog.journal();
+        let manifest = journal.manifest;
+        if let Some((mut fold, segment, start)) = self.folding.take() {
+            if fold.advance(start.seq, STRIDE)? {
+                self.snapshot_size =
+                    fold.into_snapshot(manifest.log, segment).write(journal.disk())?;
+                self.secured = segment;
+            } else {
+                self.folding = Some((fold, segment, start));
+            }
+            return Ok(true);
+        }
+
+        let wanted = self.first_to_keep(&journal, now)?;
+        let first = wanted.min(self.secured);
+        if first > manifest.first {
+            self.catalog.trim(first)?;
+            self.sealed.drain(..(first - manifest.first) as usize);
+            return Ok(true);
+        }
+        let growth = (manifest.last - self.secured).saturating_mul(self.segment_size);
+        if wanted > self.secured || growth > SNAPSHOT_SPACING * self.snapshot_size {
+            let fold = Box::new(Fold::begin(&journal, self.limits, 1)?);
+            self.folding = Some((fold, manifest.last, journal.start_of(manifest.last)?));
+        }
+        Ok(self.folding.is_some())
+    }
+
+    /// The first segment that the settings, or a reliable reader, want kept.
+    fn first_to_keep(&mut self, journal: &Journal, now: LogTime) -> Result<u64> {
+        let (first, last) = (journal.manifest.first, journal.manifest.last);
+        if self.retain_size.is_none() && self.retain_age.is_none() {
+            return Ok(first);
+        }
+        for number in first + self.sealed.len() as u64..last {
+            self.sealed.push_back((journal.size_of(number)?, journal.start_of(number + 1)?));
+        }
+        let mut kept =
+            journal.size_of(last)? + self.sealed.iter().map(|(size, _)| size).sum::<u64>();
+        let read_by_all = self.region.reliable_readers().into_iter().min().unwrap_or(u64::MAX);
+        let unwanted = self.sealed.iter().take_while(|(size, end)| {
+            kept -= size;
+            let age = Duration::from_nanos(now.0.saturating_sub(end.time.0));
+            end.seq <= read_by_all
+                && (self.retain_size.is_some_and(|it| kept >= it)
+                    || self.retain_age.is_some_and(|it| age > it))
+        });
+        Ok(first + unwanted.count() as u64)
+    }
+}

@@ -1,0 +1,12 @@
+//! The server's side of the journal: writing it, folding it, and keeping it short.
+
+mod archivist;
+mod fold;
+mod registry;
+mod scribe;
+pub mod snapshot;
+
+pub use archivist::Archivist;
+pub use fold::Fold;
+pub use registry::{Memo, Registry, SharedRegistry};
+pub use scribe::Scribe;

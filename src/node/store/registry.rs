@@ -1,0 +1,82 @@
+//! The state that lies in payloads, which the sequencer never reads: checkpoints and cursors.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use serde::{Deserialize, Serialize};
+
+use crate::protocol::{Batch, Checkpoint, Contents, EndCause, Entry, Origin, SessionId, Words};
+
+/// The payload of an [`Entry::Memo`], in `postcard`'s encoding. New kinds go at the end.
+#[derive(Serialize, Deserialize)]
+pub enum Memo {
+    SetCursor { name: String, position: u64 },
+    DeleteCursor { name: String },
+}
+
+/// A fold of the journal.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Registry {
+    /// The records so far.
+    pub records: u64,
+    /// By the slot that a named client keeps through all of its sessions.
+    checkpoints: BTreeMap<usize, Checkpoint>,
+    pub cursors: BTreeMap<String, u64>,
+}
+
+impl Registry {
+    /// That of a log of which only this is known.
+    pub fn forgotten(records: u64) -> Self {
+        Self { records, ..Self::default() }
+    }
+
+    pub fn checkpoint(&self, session: SessionId) -> Option<Checkpoint> {
+        self.checkpoints.get(&session.index()).copied()
+    }
+
+    /// Folds in one entry. A void one has an empty payload.
+    #[inline]
+    pub fn apply(&mut self, words: &Words, payload: &[u8]) {
+        self.records += Entry::extent(words).1;
+        if Entry::committed(words).is_none_or(|(batch, _)| batch.has(Batch::CHECKPOINT)) {
+            self.interpret(words, payload);
+        }
+    }
+
+    fn interpret(&mut self, words: &Words, payload: &[u8]) -> Option<()> {
+        let (entry, _) = Entry::decode(*words)?;
+        let slot = entry.session().index();
+        match entry {
+            Entry::Committed { batch, .. } => {
+                let contents = Contents::parse(&batch, payload).filter(|it| it.client.is_some())?;
+                self.checkpoints.insert(slot, contents.checkpoint?);
+            }
+            Entry::Opened { .. } => {
+                let (_, _, rest) =
+                    Origin::split(payload).filter(|(client, ..)| client.is_some())?;
+                self.checkpoints.insert(slot, *rest.first_chunk()?);
+            }
+            Entry::Ended { cause: EndCause::Deleted, .. } => drop(self.checkpoints.remove(&slot)),
+            Entry::Memo { .. } => match postcard::from_bytes(payload).ok()? {
+                Memo::SetCursor { name, position } => drop(self.cursors.insert(name, position)),
+                Memo::DeleteCursor { name } => drop(self.cursors.remove(&name)),
+            },
+            _ => {}
+        }
+        Some(())
+    }
+}
+
+/// The scribe keeps it up to date, and administrative calls read it.
+#[derive(Clone)]
+pub struct SharedRegistry(Arc<Mutex<Registry>>);
+
+impl SharedRegistry {
+    pub fn new(registry: Registry) -> Self {
+        Self(Arc::new(Mutex::new(registry)))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Registry> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

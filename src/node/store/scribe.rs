@@ -1,0 +1,149 @@
+//! The scribe follows the committed GOI, appends entries and payloads to the journal, and publishes
+//! `durable_seq`. It is the only agent that touches every byte.
+
+use std::time::Duration;
+
+use embarcadero_shm::{CounterBlock, DurableMark, LaneView, Region, RingReader};
+
+use super::SharedRegistry;
+use crate::journal::Writer;
+use crate::protocol::{Counter, Counters, Entry, LogTime, Now, Tick, Words};
+use crate::{ErrorCode, Result};
+
+/// Entries that are copied from the GOI at once.
+const CHUNK: usize = 1024;
+/// How often a full disk is tried again.
+const RETRY: Duration = Duration::from_millis(100);
+/// How long an idle journal keeps its buffers.
+const SHRINK_AFTER: Duration = Duration::from_secs(1);
+
+pub struct Scribe {
+    goi: RingReader,
+    lanes: Box<[LaneView]>,
+    chunk: Box<[Words; CHUNK]>,
+    writer: Writer,
+    mark: DurableMark,
+    registry: SharedRegistry,
+    /// A segment is ended once it is this old.
+    segment_age: Option<Duration>,
+    gathered_at: Tick,
+    retry_at: Tick,
+    counters: Counters,
+    block: CounterBlock,
+}
+
+impl Scribe {
+    pub fn new(
+        region: &Region,
+        writer: Writer,
+        mark: DurableMark,
+        registry: SharedRegistry,
+        segment_age: Option<Duration>,
+        block: CounterBlock,
+    ) -> Self {
+        let (goi, lanes) =
+            (region.seat().goi(), region.lane_ids().map(|it| region.lane(it)).collect());
+        let (chunk, retry_at, counters) = (Box::new([[0; 8]; CHUNK]), Tick(0), Counters::default());
+        Self {
+            goi,
+            lanes,
+            chunk,
+            writer,
+            mark,
+            registry,
+            segment_age,
+            gathered_at: Tick(0),
+            retry_at,
+            counters,
+            block,
+        }
+    }
+
+    /// How it writes, for people to read.
+    pub fn backend(&self) -> &'static str {
+        self.writer.backend()
+    }
+
+    /// Gathers the next group, and waits about `wait` for the one that is on its way to the disk.
+    /// Returns whether there is or was anything to do. An error is final.
+    pub fn step(&mut self, now: Now, wait: Duration) -> Result<bool> {
+        let gathered = self.gather();
+        if gathered {
+            self.gathered_at = now.tick;
+        } else if now.tick.since(self.gathered_at) > SHRINK_AFTER {
+            self.writer.shrink();
+        }
+        if now.tick < self.retry_at {
+            return Ok(gathered);
+        }
+        match self.write(now, wait) {
+            Err(error) if error.code() == ErrorCode::DiskFull => {
+                if self.note_disk_full(true) {
+                    tracing::warn!("publishers wait for space: {error}");
+                }
+                self.retry_at = now.tick + RETRY;
+                Ok(gathered)
+            }
+            synced => Ok(synced? | gathered | self.writer.is_writing()),
+        }
+    }
+
+    /// Makes all that is committed durable, once nothing commits any more.
+    pub fn finish(&mut self) -> Result<()> {
+        while self.writer.durable().seq < self.goi.head() {
+            self.gather();
+            self.write(Now::default(), Duration::from_secs(1))?;
+        }
+        Ok(())
+    }
+
+    fn gather(&mut self) -> bool {
+        let (start, committed) = (self.writer.end().seq, self.goi.head());
+        while self.writer.end().seq < committed && self.writer.room() > 0 {
+            let from = self.writer.end().seq;
+            let mut entries = &mut self.chunk[..(committed - from).min(CHUNK as u64) as usize];
+            self.goi.copy(from, entries).expect("an entry is kept until it is durable");
+            let mut registry = self.registry.lock();
+            while !entries.is_empty() && self.writer.room() > 0 {
+                let appended = self.writer.append(entries, |entry, bytes| {
+                    // Only a broken publisher overwrites what is not durable, and the checksum shows it.
+                    let is_intact = Entry::payload(entry).is_none_or(|(lane, payload)| {
+                        let _ = self.lanes[lane.index()].copy(payload.at, bytes);
+                        payload.matches(bytes)
+                    });
+                    registry.apply(entry, if is_intact { bytes } else { &[] });
+                    self.counters[Counter::JournalVoids] += u64::from(!is_intact);
+                    is_intact
+                });
+                entries = &mut entries[appended..];
+            }
+        }
+        self.writer.end().seq > start
+    }
+
+    fn write(&mut self, now: Now, wait: Duration) -> Result<bool> {
+        if let Some(age) = self.segment_age {
+            self.writer
+                .roll_if_older_than(LogTime(now.time.0.saturating_sub(age.as_nanos() as u64)))?;
+        }
+        self.writer.flush()?;
+        let synced = self.writer.reap(wait)?;
+        if synced {
+            self.counters[Counter::JournalSyncs] += 1;
+        }
+        if !self.writer.is_writing() && self.note_disk_full(false) {
+            tracing::info!("the disk has space again");
+        }
+        if synced {
+            self.mark.publish(self.writer.durable().seq);
+        }
+        Ok(synced)
+    }
+
+    /// Publishes the counters, and says whether this one has changed.
+    fn note_disk_full(&mut self, is_full: bool) -> bool {
+        let before = std::mem::replace(&mut self.counters[Counter::DiskFull], is_full.into());
+        self.block.publish(self.counters.0);
+        before != u64::from(is_full)
+    }
+}

@@ -1,0 +1,76 @@
+//! All that the sequencer remembers, apart from the agents that use it. Recovery and snapshots
+//! build it by folding the log.
+
+use serde::{Deserialize, Serialize};
+
+use super::ledger::SavedLedger;
+use super::sessions::SavedSessions;
+use super::{Ledger, Limits, Sessions};
+use crate::protocol::{Entry, LogTime, Origin};
+
+/// The fold of a log.
+pub struct State {
+    /// One for each shard.
+    pub shards: Vec<Sessions>,
+    /// The streams.
+    pub ledger: Ledger,
+    /// The time of the last entry.
+    pub time: LogTime,
+    /// The last region that began.
+    pub incarnation: u64,
+}
+
+/// A [`State`] as a snapshot stores it. The default is an empty log's.
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+pub struct SavedState {
+    pub(super) sessions: SavedSessions,
+    pub(super) ledger: SavedLedger,
+    time: LogTime,
+    incarnation: u64,
+}
+
+impl SavedState {
+    /// The state of a log of which only this is known.
+    pub fn forgotten(records: u64, time: LogTime) -> Self {
+        Self { ledger: SavedLedger { records, ..SavedLedger::default() }, time, ..Self::default() }
+    }
+}
+
+impl State {
+    /// Deals a saved state out to any number of shards.
+    pub fn restore(limits: Limits, shards: usize, saved: &SavedState) -> Self {
+        let mut shards: Vec<_> =
+            (0..shards).map(|shard| Sessions::new(limits, shard, shards)).collect();
+        saved.sessions.restore(&mut shards);
+        let ledger = Ledger::restore(&limits, &saved.ledger);
+        Self { shards, ledger, time: saved.time, incarnation: saved.incarnation }
+    }
+
+    /// The inverse of [`restore`](Self::restore).
+    pub fn save(&self) -> SavedState {
+        let (sessions, ledger) = (SavedSessions::of(&self.shards), self.ledger.save());
+        SavedState { sessions, ledger, time: self.time, incarnation: self.incarnation }
+    }
+
+    /// Takes the limits of the region that it is to serve.
+    pub fn fit(&mut self, limits: Limits) {
+        self.shards.iter_mut().for_each(|shard| shard.fit(limits));
+    }
+
+    /// Folds in one entry, with its payload.
+    pub fn apply(&mut self, entry: &Entry, payload: &[u8], time: LogTime) {
+        self.time = time;
+        self.ledger.apply(entry);
+        let shard = entry.session().bucket() % self.shards.len();
+        match *entry {
+            Entry::Began { incarnation } => {
+                self.incarnation = incarnation;
+                self.shards.iter_mut().for_each(|shard| shard.apply(entry, None, time));
+            }
+            Entry::Opened { .. } => {
+                self.shards[shard].apply(entry, Origin::parse(payload).as_ref(), time)
+            }
+            _ => self.shards[shard].apply(entry, None, time),
+        }
+    }
+}

@@ -1,0 +1,18 @@
+//! Looking at standard input and output without using them.
+
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+/// Whether this is a pipe that its reader has closed.
+pub fn is_hung_up(file: &File) -> bool {
+    poll(&mut [PollFd::new(file.as_fd(), PollFlags::empty())], PollTimeout::ZERO) == Ok(1)
+}
+
+/// Waits until a read would not block, and says whether that has come in time.
+pub fn is_readable(file: &File, timeout: Duration) -> bool {
+    let timeout = PollTimeout::try_from(timeout).unwrap_or(PollTimeout::MAX);
+    poll(&mut [PollFd::new(file.as_fd(), PollFlags::POLLIN)], timeout) != Ok(0)
+}

@@ -1,0 +1,254 @@
+//! A disk that keeps only its promises. What has not been synced may be torn, reordered or lost; it
+//! fills up; and a failed sync leaves pages that can be read and are never written.
+
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use embarcadero::unstable::journal::{Disk, DiskFile, Failure, Job, Spool};
+use embarcadero_shm::crash;
+use fastrand::Rng;
+
+const SECTOR: usize = 512;
+const BLOCK: usize = 4096;
+
+enum Change {
+    Write(usize, Vec<u8>),
+    Resize(usize),
+}
+
+impl Change {
+    fn apply(&self, bytes: &mut Vec<u8>) {
+        match self {
+            Self::Resize(len) => bytes.resize(*len, 0),
+            Self::Write(at, written) => {
+                bytes.resize(bytes.len().max(at + written.len()), 0);
+                bytes[*at..][..written.len()].copy_from_slice(written);
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+struct Inode {
+    cached: Vec<u8>,
+    stored: Vec<u8>,
+    dirty: Vec<Change>,
+}
+
+impl Inode {
+    fn change(&mut self, change: Change) {
+        change.apply(&mut self.cached);
+        self.dirty.push(change);
+    }
+
+    /// Stores some of what is dirty, and forgets the rest.
+    fn store_some(&mut self, random: &mut Rng) {
+        let share = [0.0, 0.5, 0.95, 1.0][random.usize(..4)];
+        self.dirty
+            .drain(..)
+            .filter(|_| random.f32() < share)
+            .for_each(|it| it.apply(&mut self.stored));
+    }
+}
+
+/// Names, and the inodes that they get in one step.
+type Renaming = Vec<(String, Option<usize>)>;
+
+#[derive(Default)]
+pub struct Platter {
+    inodes: Vec<Inode>,
+    names: BTreeMap<String, usize>,
+    stored_names: BTreeMap<String, usize>,
+    dirty_names: Vec<Renaming>,
+    random: Rng,
+    /// No file gets another block.
+    pub is_full: bool,
+    pub fails_next_sync: bool,
+    /// A sync has failed since the last good start, so the cache may have what the disk has not.
+    pub has_phantoms: bool,
+}
+
+fn rename(names: &mut BTreeMap<String, usize>, renaming: &Renaming) {
+    for (name, inode) in renaming {
+        match inode {
+            Some(inode) => names.insert(name.clone(), *inode),
+            None => names.remove(name),
+        };
+    }
+}
+
+impl Platter {
+    fn rename(&mut self, renaming: Renaming) {
+        rename(&mut self.names, &renaming);
+        self.dirty_names.push(renaming);
+    }
+
+    fn find(&self, name: &str) -> io::Result<usize> {
+        self.names.get(name).copied().ok_or(ErrorKind::NotFound.into())
+    }
+
+    pub fn cut_power(&mut self) {
+        for inode in &mut self.inodes {
+            inode.store_some(&mut self.random);
+            inode.cached.clone_from(&inode.stored);
+        }
+        let kept = self.dirty_names.drain(..).filter(|_| self.random.bool());
+        kept.for_each(|renaming| rename(&mut self.stored_names, &renaming));
+        (self.names, self.has_phantoms) = (self.stored_names.clone(), false);
+    }
+}
+
+#[derive(Clone)]
+pub struct SimulatedDisk(Arc<Mutex<Platter>>);
+
+impl SimulatedDisk {
+    pub fn new(random: Rng) -> Self {
+        Self(Arc::new(Mutex::new(Platter { random, ..Platter::default() })))
+    }
+
+    pub fn platter(&self) -> MutexGuard<'_, Platter> {
+        self.0.lock().unwrap()
+    }
+
+    /// The caller may be killed just before it changes anything.
+    fn for_change(&self) -> io::Result<MutexGuard<'_, Platter>> {
+        crash::point()
+            .then(|| self.platter())
+            .ok_or_else(|| io::Error::other("the process is dead"))
+    }
+}
+
+impl Disk for SimulatedDisk {
+    fn location(&self) -> &Path {
+        Path::new("/dev/null/simulated")
+    }
+
+    fn identity(&self) -> io::Result<(u64, u64)> {
+        Ok((0, 0))
+    }
+
+    fn list(&self) -> io::Result<Vec<String>> {
+        Ok(self.platter().names.keys().cloned().collect())
+    }
+
+    fn open(&self, name: &str, writable: bool) -> io::Result<Arc<dyn DiskFile>> {
+        if writable && self.platter().find(name).is_err() {
+            let mut platter = self.for_change()?;
+            let inode = platter.inodes.len();
+            platter.inodes.push(Inode::default());
+            platter.rename(vec![(name.into(), Some(inode))]);
+        }
+        Ok(Arc::new(File { disk: self.clone(), inode: self.platter().find(name)? }))
+    }
+
+    fn exchange(&self, from: &str, to: &str) -> io::Result<()> {
+        let mut platter = self.for_change()?;
+        let renaming =
+            vec![(to.into(), Some(platter.find(from)?)), (from.into(), platter.find(to).ok())];
+        platter.rename(renaming);
+        Ok(())
+    }
+
+    fn remove(&self, name: &str) -> io::Result<()> {
+        let mut platter = self.for_change()?;
+        platter.find(name).map(|_| platter.rename(vec![(name.into(), None)]))
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        let mut platter = self.for_change()?;
+        if std::mem::take(&mut platter.fails_next_sync) {
+            return Err(io::Error::other("injected"));
+        }
+        (platter.stored_names, platter.dirty_names) = (platter.names.clone(), Vec::new());
+        Ok(())
+    }
+}
+
+struct File {
+    disk: SimulatedDisk,
+    inode: usize,
+}
+
+impl DiskFile for File {
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.disk.platter().inodes[self.inode].cached.len() as u64)
+    }
+
+    fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<usize> {
+        let platter = self.disk.platter();
+        io::Read::read(
+            &mut platter.inodes[self.inode].cached.get(offset as usize..).unwrap_or_default(),
+            into,
+        )
+    }
+
+    fn write(&self, offset: u64, mut bytes: &[u8]) -> io::Result<()> {
+        let (mut at, halfway) = (offset as usize, bytes.len() / 2);
+        while !bytes.is_empty() {
+            let len = bytes.len().min(SECTOR - at % SECTOR);
+            let may_die =
+                at == offset as usize || (at..at + len).contains(&(offset as usize + halfway));
+            let platter = &mut *if may_die { self.disk.for_change()? } else { self.disk.platter() };
+            let inode = &mut platter.inodes[self.inode];
+            if platter.is_full && at + len > inode.cached.len().next_multiple_of(BLOCK) {
+                return Err(ErrorKind::StorageFull.into());
+            }
+            inode.change(Change::Write(at, bytes.split_off(..len).unwrap().into()));
+            at += len;
+        }
+        Ok(())
+    }
+
+    fn truncate(&self, len: u64) -> io::Result<()> {
+        self.disk
+            .for_change()
+            .map(|mut platter| platter.inodes[self.inode].change(Change::Resize(len as usize)))
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        let platter = &mut *self.disk.for_change()?;
+        let inode = &mut platter.inodes[self.inode];
+        if std::mem::take(&mut platter.fails_next_sync) {
+            inode.store_some(&mut platter.random);
+            platter.has_phantoms = true;
+            return Err(io::Error::other("injected"));
+        }
+        inode.dirty.drain(..).for_each(|change| change.apply(&mut inode.stored));
+        inode.stored.resize(inode.cached.len(), 0);
+        Ok(())
+    }
+}
+
+/// Writes and syncs at two later times, as io_uring does.
+pub struct SlowSpool {
+    random: Rng,
+    job: Option<(Job, bool)>,
+}
+
+impl SlowSpool {
+    pub fn new(random: Rng) -> Self {
+        Self { random, job: None }
+    }
+}
+
+impl Spool for SlowSpool {
+    fn name(&self) -> &'static str {
+        "a simulation"
+    }
+
+    fn submit(&mut self, job: Job) {
+        self.job = Some((job, false));
+    }
+
+    fn reap(&mut self, _: Duration) -> Option<(Job, Result<(), Failure>)> {
+        let (job, is_written) = self.job.as_mut().filter(|_| self.random.bool())?;
+        let result = match std::mem::replace(is_written, true) {
+            false => Err(Failure::Write(job.file.write(job.offset, job.group.bytes()).err()?)),
+            true => job.file.sync().map_err(Failure::Sync),
+        };
+        self.job.take().map(|(job, _)| (job, result))
+    }
+}

@@ -1,0 +1,244 @@
+//! A client, which runs one production publisher after another.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{self, Receiver};
+use std::time::Duration;
+
+use embarcadero::unstable::{Assembly, Core, Fate};
+use embarcadero::{Ack, Batch, ErrorCode, Log, Order, Outcome, Report};
+use embarcadero_shm::crash;
+use fastrand::Rng;
+
+use crate::Tally;
+use crate::oracle::{Label, Oracle};
+
+pub const MOST_LANES: usize = 2;
+
+pub struct Client {
+    index: usize,
+    log: Log,
+    name: Option<String>,
+    order: Order,
+    ack: Ack,
+    /// Of 100 copies of batches, how many are dropped, delayed or doubled.
+    trouble: u8,
+    longest: usize,
+    is_calm: Arc<AtomicBool>,
+    running: Option<Running>,
+    /// A run has died with its open on the way, which may be ordered after the next run's.
+    has_stray_open: bool,
+    /// Batches that it has had committed.
+    pub progress: u64,
+}
+
+struct Running {
+    core: Core,
+    reports: Receiver<Report>,
+    run: usize,
+    sent: u64,
+    /// The line of its input before its first batch, once it has asked.
+    resumed_at: Option<u64>,
+    /// The regions that had been replaced when it began.
+    cuts: usize,
+}
+
+impl Client {
+    pub fn new(index: usize, log: Log, is_calm: Arc<AtomicBool>, random: &mut Rng) -> Self {
+        let order = random
+            .choice([
+                Order::AtMostOnce,
+                Order::Unordered,
+                Order::Gapped,
+                Order::Strict,
+                Order::Strict,
+            ])
+            .unwrap();
+        let ack = match order {
+            Order::AtMostOnce => Ack::None,
+            _ => random.choice([Ack::None, Ack::Ordered, Ack::Durable, Ack::Durable]).unwrap(),
+        };
+        let (trouble, longest) =
+            (random.choice([0, 0, 2, 20]).unwrap(), random.choice([8, 200, 2000]).unwrap());
+        let name = (random.u8(..3) > 0).then(|| format!("client {index}"));
+        Self {
+            index,
+            log,
+            name,
+            order,
+            ack,
+            trouble,
+            longest,
+            is_calm,
+            running: None,
+            has_stray_open: false,
+            progress: 0,
+        }
+    }
+
+    fn resumes(&self) -> bool {
+        self.name.is_some() && self.order == Order::Strict
+    }
+
+    fn start(&self, oracle: &mut Oracle, random: &mut Rng) -> Option<Running> {
+        let ((sender, reports), mut fates) = (mpsc::channel(), random.fork());
+        let (trouble, is_calm, order) = (self.trouble, self.is_calm.clone(), self.order);
+        let fate = move |_, _| match (fates.u8(..3), Duration::from_micros(fates.u64(..50_000))) {
+            _ if is_calm.load(Relaxed) || fates.u8(..100) >= trouble => Fate::Deliver,
+            (0, delay) => Fate::Delay(delay),
+            // Order 0 never sends a second copy, and so the sequencer looks for none.
+            (1, delay) if order != Order::AtMostOnce => Fate::Duplicate(delay),
+            _ => Fate::Drop,
+        };
+        let builder = self
+            .log
+            .publisher()
+            .order(order)
+            .ack(self.ack)
+            .outcomes(sender)
+            .faults(fate)
+            .timeout(Duration::MAX);
+        let builder = builder
+            .lanes(random.usize(1..=MOST_LANES))
+            .window(random.choice([1, 8, 500]).unwrap(), 1 << 20);
+        let builder = builder.resends(random.choice([1, u32::MAX, u32::MAX]).unwrap());
+        match self.name.iter().fold(builder, |builder, name| builder.client(name)).core() {
+            Err(error) if error.code() == ErrorCode::NoServer => None,
+            started => {
+                let run = oracle.begin_run(self.index, order, self.ack, self.longest);
+                let resumed_at = (!self.resumes()).then_some(0);
+                Some(Running {
+                    core: started.unwrap().0,
+                    reports,
+                    run,
+                    sent: 0,
+                    resumed_at,
+                    cuts: oracle.cuts.len(),
+                })
+            }
+        }
+    }
+
+    /// Does what its threads would, and offers up to `load` batches.
+    pub fn step(
+        &mut self,
+        load: u32,
+        server: Option<&Assembly>,
+        oracle: &mut Oracle,
+        random: &mut Rng,
+        tally: &mut Tally,
+    ) {
+        let resumes = self.resumes();
+        let Some(running) = &mut self.running else {
+            self.running = self.start(oracle, random);
+            return;
+        };
+        running.core.check_health();
+        running.core.advance();
+        if let (None, Some(server), Some(session)) =
+            (running.resumed_at, server, running.core.session())
+        {
+            running.resumed_at =
+                Some(server.checkpoint(session).map_or(0, u128::from_le_bytes) as u64);
+        }
+        for _ in 0..load {
+            let Some(resumed_at) = running.resumed_at else { break };
+            let (number, mut batch) = (running.sent + 1, Batch::new());
+            let label = Label {
+                run: running.run,
+                batch: number,
+                line: if resumes { resumed_at + number } else { 0 },
+            };
+            label.records(self.longest).iter().for_each(|record| batch.push(record));
+            if resumes {
+                batch.set_checkpoint(u128::from(label.line).to_le_bytes());
+            }
+            let Ok(Some(id)) = running.core.try_send_batch(&batch) else { break };
+            running.sent = id.0;
+        }
+        for Report { batch, outcome, .. } in running.reports.try_iter() {
+            oracle.report(running.run, batch.0, outcome);
+            self.progress += u64::from(matches!(outcome, Outcome::Committed { .. }));
+            assert!(
+                outcome != Outcome::Lost || self.trouble > 0,
+                "G8: a batch was lost to overload"
+            );
+        }
+        if let Err(error) = running.core.alive() {
+            let may_have_lost_acks = self.ack != Ack::Durable && oracle.cuts.len() > running.cuts;
+            let may_have_expired_with_holes =
+                self.order == Order::Unordered && oracle.has_expired_any;
+            let has_cause = match error.code() {
+                ErrorCode::SessionInvalidated => {
+                    self.trouble > 0 || may_have_lost_acks || may_have_expired_with_holes
+                }
+                ErrorCode::Banned => self.trouble > 0,
+                ErrorCode::Fenced => self.has_stray_open,
+                _ => false,
+            };
+            assert!(has_cause, "G8: run {} has failed for no reason: {error}", running.run);
+            tally.count("sessions invalidated");
+            self.review(oracle);
+            self.running = None;
+        }
+    }
+
+    /// Checks a publisher that has nothing on its way.
+    pub fn review(&mut self, oracle: &Oracle) {
+        let Some(Running { core, run, sent, .. }) = &mut self.running else { return };
+        let outcomes = &oracle.runs[*run].outcomes;
+        assert_eq!(outcomes.len() as u64, *sent, "G7: every batch has its outcome");
+        let uncommitted = outcomes.iter().filter(|&&it| it == Outcome::Invalidated).count();
+        assert_eq!(
+            core.take_uncommitted().len(),
+            uncommitted,
+            "G4: what is not committed is handed back"
+        );
+        if self.order != Order::AtMostOnce && core.alive().is_ok() {
+            assert!(
+                !oracle.has_misled(*run),
+                "G6: run {run} has lost acknowledged batches, and goes on"
+            );
+        }
+        if self.order != Order::AtMostOnce && (self.ack == Ack::Durable || !oracle.has_misled(*run))
+        {
+            assert_eq!(
+                core.totals().records,
+                oracle.records_of(*run),
+                "G7: the totals of run {run} are true"
+            );
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.running.as_ref().is_some_and(|it| !it.core.is_busy())
+    }
+
+    pub fn kill(&mut self) {
+        crash::bury(self.end());
+    }
+
+    /// Closes the session as a program that ends would, if nothing is on its way.
+    pub fn leave(&mut self) {
+        self.end().iter_mut().for_each(|running| running.core.close());
+    }
+
+    fn end(&mut self) -> Option<Running> {
+        self.running
+            .take()
+            .inspect(|running| self.has_stray_open |= running.core.session().is_none())
+    }
+}
+
+impl std::fmt::Display for Client {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { name, order, ack, trouble, .. } = self;
+        let running =
+            self.running.as_ref().map(|it| (it.run, it.core.session(), it.sent, it.core.totals()));
+        write!(
+            f,
+            "{name:?}, {order:?}, {ack:?}, {trouble}% trouble; run, session, batches sent: {running:?}"
+        )
+    }
+}

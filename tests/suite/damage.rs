@@ -1,0 +1,225 @@
+//! Stored files that are flipped, torn and deleted, and what `serve`, `read`, `verify` and `repair` make of them.
+
+use std::fs;
+use std::path::Path;
+
+use crate::support::process::{Ended, Process, Site, lines, split_lines};
+use crate::support::{seed, wait_until};
+
+const SMALL_SEGMENTS: &str = "journal.segment_size=100KiB";
+
+/// A stopped log that holds its input in several segments, with snapshots at the last.
+fn stored(changes: &[&str]) -> (Site, Vec<u8>) {
+    let (mut site, input) = (Site::serving(changes), lines("p", 6000, 200));
+    let mut rest = &input[..];
+    while !rest.is_empty() {
+        let part;
+        (part, rest) = split_lines(rest, 200);
+        site.publish(part);
+    }
+    site.stop();
+    (site, input)
+}
+
+fn flip(path: &Path, offset: usize) {
+    let mut bytes = fs::read(path).unwrap();
+    bytes[offset] ^= 0x10;
+    fs::write(path, bytes).unwrap();
+}
+
+fn offset_of(path: &Path, text: &str) -> usize {
+    fs::read(path).unwrap().windows(text.len()).position(|it| it == text.as_bytes()).unwrap()
+}
+
+fn name(path: &Path) -> &str {
+    path.file_name().unwrap().to_str().unwrap()
+}
+
+fn try_serve(site: &Site) -> Ended {
+    Process::start(&mut site.serve_command(&[])).wait()
+}
+
+/// After a repair: all that is read is the input's, under its old numbers, and new records follow them.
+fn lines_left(site: &mut Site, input: &[u8]) -> usize {
+    site.run(&["verify"]).ok();
+    site.serve(&[]);
+    assert_eq!(site.feed(&["publish", "--json"], b"new\n").wait().json()[0]["first_seq"], 6001);
+    let (read, input) = (site.run(&["read", "--json"]).stdout, str::from_utf8(input).unwrap());
+    let expected: Vec<_> = input.lines().chain(["new"]).collect();
+    let records = serde_json::Deserializer::from_slice(&read)
+        .into_iter::<serde_json::Value>()
+        .map(Result::unwrap);
+    records
+        .inspect(|it| {
+            assert_eq!(it["data"], expected[it["stream_seq"].as_u64().unwrap() as usize - 1])
+        })
+        .count()
+        - 1
+}
+
+#[test]
+fn flipped_bit_is_named_and_never_served_and_nothing_after_it_is_cut() {
+    let (mut site, input) = stored(&[]);
+    let segment = site.segments().remove(0);
+    let at = offset_of(&segment, "p 3001 ");
+    flip(&segment, at);
+    let damaged = fs::read(&segment).unwrap();
+
+    let (read, started) = (site.run(&["read"]), try_serve(&site));
+    assert!(read.stdout == split_lines(&input, 3000).0);
+    let offset: usize = started
+        .stderr
+        .split("at offset ")
+        .nth(1)
+        .unwrap()
+        .split(':')
+        .next()
+        .unwrap()
+        .parse()
+        .unwrap();
+    assert!(
+        (offset..offset + 128).contains(&at),
+        "{offset} is not where the batch around {at} starts"
+    );
+    for ended in [read, started, site.run(&["verify"])] {
+        ended.fails(1, &["DAMAGED", name(&segment), &format!("at offset {offset}")]);
+    }
+    assert!(site.run(&["read", "--from=3201"]).ok() == split_lines(&input, 3200).1);
+
+    let plan = site.run(&["repair"]);
+    assert!(String::from_utf8_lossy(&plan.stdout).contains("records 3001 to 3200"));
+    plan.fails(1, &["nothing has been changed", "--yes"]);
+    assert!(fs::read(&segment).unwrap() == damaged);
+    site.run(&["repair", "--yes"]).ok();
+    assert!(fs::read(site.dir.join("damaged.1").join(name(&segment))).unwrap() == damaged);
+    assert_eq!(lines_left(&mut site, &input), 5800);
+    site.run(&["read"]).fails(1, &["CORRUPT"]);
+    site.run(&["repair"]).fails(1, &["already serving"]);
+}
+
+#[test]
+fn flip_anywhere_in_any_file_is_found_and_can_be_repaired() {
+    let mut random = fastrand::Rng::with_seed(seed());
+    let (original, input) = stored(&[SMALL_SEGMENTS]);
+    let mut files = original.segments();
+    files.extend(
+        ["manifest", "region", "snapshot.1"]
+            .map(|it| original.dir.join(it))
+            .into_iter()
+            .filter(|it| it.exists()),
+    );
+    for (round, file) in files.iter().cycle().take(40).enumerate() {
+        let mut site = Site::new();
+        fs::create_dir(&site.dir).unwrap();
+        for entry in fs::read_dir(&original.dir).unwrap().map(Result::unwrap) {
+            fs::copy(entry.path(), site.dir.join(entry.file_name())).unwrap();
+        }
+        // Headers and entries are a small part of a segment, and lie at its start.
+        let len = fs::metadata(file).unwrap().len() as usize;
+        let offset = random.usize(..if round % 4 == 0 { len } else { len.min(300) });
+        println!("{} at {offset}", name(file));
+        flip(&site.dir.join(name(file)), offset);
+        site.run(&["verify"]).fails(1, &["DAMAGED", name(file)]);
+        assert!(input.starts_with(&site.run(&["read"]).stdout));
+        site.run(&["repair", "--yes"]).ok();
+        assert!(lines_left(&mut site, &input) >= 5800);
+    }
+}
+
+#[test]
+fn torn_tail_is_cut_and_logged_but_a_shortened_journal_is_an_error() {
+    let (mut site, input) = stored(&[]);
+    let segment = site.segments().remove(0);
+    let whole = fs::read(&segment).unwrap();
+    fs::write(&segment, [&whole, &whole[80..5000]].concat()).unwrap();
+    assert!(site.run(&["read"]).ok() == input);
+    assert_eq!(site.run(&["verify", "--json"]).json()[0]["torn_bytes"], 4920);
+    site.serve(&[]);
+    assert!(site.stop().contains(&format!(
+        "cut a torn tail of 4920 bytes off {segment:?} at offset {}",
+        whole.len()
+    )));
+    assert!(site.run(&["read"]).ok() == input);
+
+    fs::write(&segment, &whole[..offset_of(&segment, "p 5801 ")]).unwrap();
+    try_serve(&site).fails(1, &["DAMAGED", name(&segment), "were on disk"]);
+    site.run(&["read"]).fails(1, &["DAMAGED"]);
+    site.run(&["repair", "--yes"]).ok();
+    assert_eq!(lines_left(&mut site, &input), 5800);
+}
+
+#[test]
+fn region_vouches_for_what_the_manifest_has_not_heard_of() {
+    let mut site = Site::serving(&[]);
+    let manifest = fs::read(site.dir.join("manifest")).unwrap();
+    site.feed(&["publish"], b"one\ntwo\n").wait().ok();
+    site.server = None;
+    let segment = site.segments().remove(0);
+    fs::write(site.dir.join("manifest"), manifest).unwrap();
+    fs::write(&segment, &fs::read(&segment).unwrap()[..offset_of(&segment, "two")]).unwrap();
+    try_serve(&site).fails(1, &["DAMAGED", "were on disk"]);
+    assert!(site.run(&["repair", "--yes"]).text().contains("records 1 to 2"));
+    site.serve(&[]);
+    assert_eq!(site.feed(&["publish", "--json"], b"three\n").wait().json()[0]["first_seq"], 3);
+}
+
+#[test]
+fn missing_segment_is_an_error_wherever_it_was() {
+    for place in [0.0, 0.5, 1.0] {
+        let (mut site, input) = stored(&[SMALL_SEGMENTS]);
+        let segments = site.segments();
+        let missing = &segments[((segments.len() - 1) as f64 * place) as usize];
+        fs::remove_file(missing).unwrap();
+        for ended in [try_serve(&site), site.run(&["verify"]), site.run(&["read"])] {
+            ended.fails(1, &["DAMAGED", name(missing), "is missing"]);
+        }
+        site.run(&["repair", "--yes"]).ok();
+        assert!((4500..=6000).contains(&lines_left(&mut site, &input)));
+    }
+}
+
+#[test]
+fn damaged_or_missing_snapshot_is_rebuilt() {
+    let (mut site, input) = stored(&[SMALL_SEGMENTS]);
+    site.serve(&[]);
+    site.run(&["cursor", "set", "c", "7"]).ok();
+    let copies = ["snapshot.1", "snapshot.2"].map(|it| site.dir.join(it));
+    wait_until("there are snapshots", || copies.iter().all(|it| it.exists()));
+    site.stop();
+    flip(&copies[0], 20);
+    fs::remove_file(&copies[1]).unwrap();
+    site.serve(&[]);
+    wait_until("both are rebuilt", || copies[1].exists() && site.run(&["verify"]).status.success());
+    assert_eq!(site.run(&["cursor", "list", "--json"]).json()[0]["position"], 7);
+    assert!(site.stop().contains("not using a snapshot"));
+    assert_eq!(lines_left(&mut site, &input), 6000);
+}
+
+#[test]
+fn state_that_nothing_can_rebuild_fails_closed() {
+    let (mut site, input) = stored(&[]);
+    site.serve(&["journal.retain_age=1ms"]);
+    wait_until("retention has been", || site.run(&["read"]).stdout.is_empty());
+    site.stop();
+    fs::remove_file(site.dir.join("snapshot.1")).unwrap();
+    site.run(&["verify"]).ok();
+    fs::remove_file(site.dir.join("snapshot.2")).unwrap();
+    try_serve(&site).fails(1, &["DAMAGED", "no usable snapshot"]);
+    assert!(site.run(&["repair", "--yes"]).text().contains("checkpoints and cursors"));
+    assert_eq!(lines_left(&mut site, &input), 0);
+}
+
+#[test]
+fn lost_manifest_or_journal_is_never_taken_for_a_new_log() {
+    let (mut site, input) = stored(&[SMALL_SEGMENTS]);
+    fs::remove_file(site.dir.join("manifest")).unwrap();
+    try_serve(&site).fails(1, &["DAMAGED", "manifest"]);
+    site.run(&["repair", "--yes"]).ok();
+    assert_eq!(lines_left(&mut site, &input), 6000);
+    site.stop();
+    site.segments()
+        .into_iter()
+        .chain([site.dir.join("manifest")])
+        .for_each(|it| fs::remove_file(it).unwrap());
+    try_serve(&site).fails(1, &["DAMAGED", "files are missing"]);
+}

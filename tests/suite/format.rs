@@ -1,0 +1,66 @@
+//! Directories that earlier builds wrote. They are never made anew: each must open in every later build.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+
+use serde_json::json;
+
+use crate::support::process::{Process, Site};
+
+fn copy_of(fixture: &str) -> Site {
+    let site = Site::new();
+    fs::create_dir(&site.dir).unwrap();
+    for entry in fs::read_dir(format!("{}/tests/fixtures/{fixture}", env!("CARGO_MANIFEST_DIR")))
+        .unwrap()
+        .map(Result::unwrap)
+    {
+        fs::copy(entry.path(), site.dir.join(entry.file_name())).unwrap();
+    }
+    site
+}
+
+/// The client `early` sent records 1 and 2, which retention has removed since. Then came the numbers
+/// 3 to 302, a restart, `late` with record 303, and a repair that gave up record 304.
+#[test]
+fn version_1_opens_whole() {
+    let mut site = copy_of("v1");
+    assert_eq!(site.run(&["verify", "--json"]).json()[0]["void_records"], 1);
+    site.serve(&[]);
+    let read = site.run(&["read", "--from=290"]);
+    assert_eq!(read.stdout, (290..=303).map(|it| format!("{it}\n")).collect::<String>().as_bytes());
+    read.fails(1, &["CORRUPT"]);
+    site.run(&["read", "--from=2"]).fails(1, &["TRIMMED"]);
+    let cursors = [
+        json!({"name": "early", "position": 2, "lag": 302}),
+        json!({"name": "late", "position": 303, "lag": 1}),
+    ];
+    assert_eq!(site.run(&["cursor", "list", "--json"]).json(), cursors);
+    assert_eq!(site.feed(&["publish", "--json"], b"305\n").wait().json()[0]["first_seq"], 305);
+
+    // The names belong to the login that wrote them, so this asks as their publishers would.
+    for (name, records) in [("early", 2), ("late", 1)] {
+        let client = site.log().client(name, None).unwrap();
+        let (mut socket, mut reply) =
+            (UnixStream::connect(site.dir.join("admin.sock")).unwrap(), String::new());
+        writeln!(socket, "{}", json!({"call": "checkpoint", "session": client.session})).unwrap();
+        socket.read_to_string(&mut reply).unwrap();
+        assert!(reply.starts_with(&format!("{{\"checkpoint\":[{records},0,")), "{reply}");
+    }
+}
+
+#[test]
+fn later_version_is_refused_and_left_alone() {
+    let site = copy_of("v1");
+    let mut manifest = fs::read(site.dir.join("manifest")).unwrap();
+    manifest[8] = 9;
+    let crc = crc32c::crc32c_append(crc32c::crc32c(&manifest[..12]), &manifest[16..]);
+    manifest[12..16].copy_from_slice(&crc.to_le_bytes());
+    fs::write(site.dir.join("manifest"), &manifest).unwrap();
+    for mut command in
+        [site.serve_command(&[]), site.command(&["read"]), site.command(&["repair", "--yes"])]
+    {
+        Process::start(&mut command).wait().fails(1, &["format version 9", "later release"]);
+    }
+    assert_eq!(fs::read(site.dir.join("manifest")).unwrap(), manifest);
+}
