@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
@@ -30,6 +30,12 @@ pub struct Durable {
     /// Runs of each
     #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..))]
     rounds: u32,
+    /// How long the machine rests before each run
+    #[arg(long, value_name = "T", default_value = "5s", value_parser = humantime::parse_duration)]
+    pause: Duration,
+    /// Instead, fill and free page cache before each run
+    #[arg(long, conflicts_with = "pause")]
+    warm: bool,
     /// A setting for the sequencer
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
@@ -94,13 +100,27 @@ impl Durable {
         Ok(rate)
     }
 
+    /// In a virtual machine, memory that has lain free for seconds is several times slower to touch than
+    /// what a deleted file has just left. Each run finds the same kind, whichever ran before it.
+    fn start_clock(&self, dir: &Path) -> Result<Instant> {
+        if self.warm {
+            let (mut file, block) = (tempfile::tempfile_in(dir)?, vec![1; BLOCK]);
+            (0..=self.size.0 + self.size.0 / 4)
+                .step_by(BLOCK)
+                .try_for_each(|_| file.write_all(&block))?;
+        } else {
+            std::thread::sleep(self.pause);
+        }
+        Ok(Instant::now())
+    }
+
     /// One `send` for each record, and the clock stops when the last is on disk.
     fn publish(&self, dir: &Path) -> Result<f64> {
         let sequencer = Sequencer::start(dir, &workload::change(Settings::default(), &self.set)?)?;
         let mut publisher = sequencer.log().publisher().ack(Ack::Durable).open()?;
         let (mut record, count) =
             (noise(self.record_size.0 as usize), self.size.0 / self.record_size.0);
-        let since = Instant::now();
+        let since = self.start_clock(dir)?;
         for number in 0..count {
             record[..8].copy_from_slice(&number.to_le_bytes());
             publisher.send(&record)?;
@@ -125,7 +145,7 @@ impl Durable {
 
     fn write(&self, dir: &Path, sync_each: bool) -> Result<f64> {
         let (mut file, block) = (File::create(dir.join("plain"))?, noise(BLOCK));
-        let since = Instant::now();
+        let since = self.start_clock(dir)?;
         for written in (0..self.size.0).step_by(BLOCK) {
             file.write_all(&block[..BLOCK.min((self.size.0 - written) as usize)])?;
             if sync_each {

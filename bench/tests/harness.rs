@@ -42,7 +42,14 @@ fn saturating_run_commits_all_that_it_sends() {
 fn durable_run_reads_its_journal_back_and_reports_a_ratio() {
     let mut harness = Command::new(env!("CARGO_BIN_EXE_embarcadero-bench"));
     let output = harness
-        .args(["durable", "--json", "--size=8MiB", "--rounds=1", "--set=region.size=48MiB"])
+        .args([
+            "durable",
+            "--json",
+            "--size=8MiB",
+            "--rounds=1",
+            "--warm",
+            "--set=region.size=48MiB",
+        ])
         .output()
         .unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));

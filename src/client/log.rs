@@ -1,7 +1,7 @@
 //! A handle on one log, from which publishers and readers are made.
 
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use embarcadero_shm::{Region, WeakRegion};
@@ -12,6 +12,7 @@ use super::watch::{CHECK_EVERY, Outage, Stopwatch};
 use super::{ClientInfo, CursorInfo, PublisherBuilder, ReaderBuilder, Status};
 use crate::journal::{Directory, Disk, Manifest};
 use crate::protocol::{Policy, Tick};
+use crate::sys::Shared;
 use crate::{Error, ErrorCode, Result};
 
 /// How long a new client waits for a server that is starting.
@@ -40,7 +41,7 @@ pub struct Log {
     pub(crate) disk: Arc<dyn Disk>,
     pub(crate) stopwatch: Stopwatch,
     /// The region that was last found. Only publishers and readers keep it mapped.
-    mapped: Arc<Mutex<WeakRegion>>,
+    mapped: Shared<WeakRegion>,
 }
 
 impl Log {
@@ -64,7 +65,7 @@ impl Log {
     /// A log on any disk and any clock, for the simulator.
     #[doc(hidden)]
     pub fn on(disk: Arc<dyn Disk>, stopwatch: Stopwatch) -> Self {
-        Self { disk, stopwatch, mapped: Arc::default() }
+        Self { disk, stopwatch, mapped: Shared::new(WeakRegion::default()) }
     }
 
     /// Begins to describe a publisher.
@@ -162,13 +163,13 @@ impl Log {
 
     /// Spares later clients a mapping of their own, while this one lasts.
     pub(crate) fn remember(&self, region: &Region) {
-        *self.mapped.lock().unwrap_or_else(PoisonError::into_inner) = region.downgrade();
+        *self.mapped.lock() = region.downgrade();
     }
 
     /// The log's region, if it has one. Its server may have died.
     pub(crate) fn locate(&self) -> Result<Option<(Locator, Region)>> {
         let Some(locator) = Locator::read(&*self.disk)? else { return Ok(None) };
-        let mapped = self.mapped.lock().unwrap_or_else(PoisonError::into_inner).upgrade();
+        let mapped = self.mapped.lock().upgrade();
         let region = match mapped.filter(|it| it.identity() == locator.identity()) {
             None => locator.open()?.inspect(|region| self.remember(region)),
             found => found,

@@ -1,20 +1,17 @@
 //! The manifest of a journal that is being written. Its writer and its retention both change it.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use super::{Disk, DiskFile, Journal, Manifest, Point, SegmentHeader, segment_name};
+use crate::sys::Shared;
 use crate::{Error, Result};
 
 /// The right to add segments to a journal, and to remove them.
 pub struct Catalog {
     pub(super) disk: Arc<dyn Disk>,
-    manifest: Mutex<Manifest>,
+    manifest: Shared<Manifest>,
     /// Apart from the manifest, so that the writer does not wait while that is synced.
-    durable: Mutex<Point>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+    durable: Shared<Point>,
 }
 
 impl SegmentHeader {
@@ -37,8 +34,8 @@ impl Catalog {
                 manifest.write(&**disk).map(|()| manifest)?
             }
         };
-        let (durable, is_new) = (Mutex::new(manifest.durable), manifest.last == 0);
-        let catalog = Self { disk: disk.clone(), manifest: Mutex::new(manifest), durable };
+        let (durable, is_new) = (Shared::new(manifest.durable), manifest.last == 0);
+        let catalog = Self { disk: disk.clone(), manifest: Shared::new(manifest), durable };
         if is_new {
             catalog.add_segment(Point::default())?;
         }
@@ -47,7 +44,7 @@ impl Catalog {
 
     /// The journal as it is now.
     pub fn journal(&self) -> Journal {
-        Journal { disk: self.disk.clone(), manifest: *lock(&self.manifest) }
+        Journal { disk: self.disk.clone(), manifest: *self.manifest.lock() }
     }
 
     /// The directory.
@@ -56,12 +53,12 @@ impl Catalog {
     }
 
     pub(super) fn note_durable(&self, durable: Point) {
-        *lock(&self.durable) = durable;
+        *self.durable.lock() = durable;
     }
 
     /// Begins the next segment. It is in the manifest before any frame is in it.
     pub(super) fn add_segment(&self, start: Point) -> Result<(SegmentHeader, Arc<dyn DiskFile>)> {
-        let Manifest { log, last, .. } = *lock(&self.manifest);
+        let Manifest { log, last, .. } = *self.manifest.lock();
         let header = SegmentHeader::new(log, last + 1, start)?;
         let file = self.disk.write(&segment_name(header.number), &header.encode())?;
         self.disk.sync_names()?;
@@ -81,8 +78,8 @@ impl Catalog {
     }
 
     fn update(&self, change: impl FnOnce(&mut Manifest)) -> Result<()> {
-        let mut manifest = lock(&self.manifest);
-        let mut changed = Manifest { durable: *lock(&self.durable), ..*manifest };
+        let mut manifest = self.manifest.lock();
+        let mut changed = Manifest { durable: *self.durable.lock(), ..*manifest };
         change(&mut changed);
         if changed != *manifest {
             changed.write(&*self.disk)?;

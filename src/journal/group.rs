@@ -6,23 +6,46 @@ use crate::protocol::{Entry, Words};
 
 /// A reader loads a whole frame to get at one entry, so a frame ends once it has this many bytes.
 const FRAME_SIZE: usize = 128 << 10;
+/// A group is bulky from this size on, if it has this many bytes for each entry.
+const BULKY_SIZE: usize = 256 << 10;
+const BULKY_ENTRY: u64 = 1024;
 
 /// Frames in memory. They learn where they lie when they are sealed.
 #[derive(Default)]
 pub struct Group {
     /// Never shortened, so that it is not zeroed again for each use.
     buffer: Vec<u8>,
+    /// Where in it the frames begin.
+    base: usize,
     len: usize,
-    /// With offsets in the buffer.
+    /// With offsets from `base`.
     frames: Vec<FrameHeader>,
     end: Point,
 }
 
 impl Group {
-    /// Empties it, for the entries after `start`.
-    pub fn begin(&mut self, start: Point) {
+    /// Once a bulky group is sealed, each multiple of this in its file is one in memory too.
+    pub const PAGE: usize = 4096;
+
+    /// Empties it, for the entries after `start`, which will probably be written at `offset`.
+    pub fn begin(&mut self, start: Point, offset: u64) {
         self.frames.clear();
-        (self.len, self.end) = (0, start);
+        self.reserve(0);
+        (self.base, self.len, self.end) = (self.base_for(offset), 0, start);
+    }
+
+    fn base_for(&self, offset: u64) -> usize {
+        (offset as usize).wrapping_sub(self.buffer.as_ptr().addr()) % Self::PAGE
+    }
+
+    fn reserve(&mut self, len: usize) {
+        self.buffer.resize(self.buffer.len().max(Self::PAGE + len), 0);
+    }
+
+    /// Whether it is large, and nearly all payloads, which the server will not read again.
+    pub fn is_bulky(&self) -> bool {
+        self.len >= BULKY_SIZE
+            && self.len as u64 >= BULKY_ENTRY * (self.end.seq - self.frames[0].start.seq)
     }
 
     /// Where its last frame ends in the log.
@@ -32,7 +55,7 @@ impl Group {
 
     /// Its frames, which are whole once it is sealed.
     pub fn bytes(&self) -> &[u8] {
-        &self.buffer[..self.len]
+        &self.buffer[self.base..][..self.len]
     }
 
     /// Adds a frame of about `room` bytes at most, with one entry at least. Returns how many it has.
@@ -51,8 +74,8 @@ impl Group {
             (count, size) = (count + 1, size + ENTRY_LEN + payload_len(&entries[count]));
         }
         let (start, body) = (self.end, self.len + FrameHeader::LEN);
-        self.buffer.resize(self.buffer.len().max(body + size), 0);
-        let (table, payloads) = self.buffer[body..].split_at_mut(count * ENTRY_LEN);
+        self.reserve(body + size);
+        let (table, payloads) = self.buffer[self.base + body..].split_at_mut(count * ENTRY_LEN);
         let mut payload_bytes = 0;
         for (entry, slot) in entries.iter().zip(table.chunks_exact_mut(ENTRY_LEN)) {
             let (mut stored, len) = (*entry, payload_len(entry));
@@ -79,13 +102,18 @@ impl Group {
     /// Writes the frames' headers, for the place at `offset` in the segment that has this `marker`.
     /// Everything before the group is on disk.
     pub fn seal(&mut self, marker: u64, offset: u64) {
+        let base = self.base_for(offset);
+        if base != self.base && self.is_bulky() {
+            self.buffer.copy_within(self.base..self.base + self.len, base);
+            self.base = base;
+        }
         for frame in &self.frames {
             let sealed = FrameHeader {
                 offset: offset + frame.offset,
                 synced: self.frames[0].start.seq,
                 ..*frame
             };
-            self.buffer[frame.offset as usize..][..FrameHeader::LEN]
+            self.buffer[self.base + frame.offset as usize..][..FrameHeader::LEN]
                 .copy_from_slice(&sealed.encode(marker));
         }
     }

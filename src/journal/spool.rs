@@ -1,11 +1,14 @@
 //! Writing and syncing one group: in the background through io_uring, or at once with plain calls.
 
+use std::fs::File;
 use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::{DiskFile, Group};
-use crate::sys::uring::{Completion, SyncedWrites};
+use crate::sys::uring::{Completion, SyncedWrites, Write};
 
 /// A group, and where it goes.
 pub struct Job {
@@ -62,10 +65,31 @@ impl Spool for PlainSpool {
 }
 
 /// Leaves its job to the kernel, so that the next group is gathered meanwhile.
+///
+/// The whole pages of a bulky group go straight to the disk. Allocating and filling page cache for them
+/// would take several times as long as the disk does. No page is ever written both ways.
 pub struct UringSpool {
-    ring: SyncedWrites<Job>,
+    /// With each job, its file opened for direct writes, if it is to have any.
+    ring: SyncedWrites<(Job, Option<File>)>,
     /// Takes a job that the ring does not.
     plain: PlainSpool,
+}
+
+/// Not every file system allows this.
+fn open_direct(file: &File) -> Option<File> {
+    let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+    File::options().write(true).custom_flags(nix::libc::O_DIRECT).open(path).ok()
+}
+
+fn pieces((job, direct): &(Job, Option<File>)) -> Option<[Write<'_>; 3]> {
+    let (file, offset, bytes) = (job.file.as_file()?, job.offset, job.group.bytes());
+    let Some(direct) = direct else {
+        return Some([(file, offset, bytes), (file, 0, &[]), (file, 0, &[])]);
+    };
+    let start = offset.next_multiple_of(Group::PAGE as u64);
+    let (head, rest) = bytes.split_at((start - offset) as usize);
+    let (pages, tail) = rest.split_at(rest.len() / Group::PAGE * Group::PAGE);
+    Some([(file, offset, head), (direct, start, pages), (file, start + pages.len() as u64, tail)])
 }
 
 impl UringSpool {
@@ -81,9 +105,8 @@ impl Spool for UringSpool {
     }
 
     fn submit(&mut self, job: Job) {
-        if let Err(job) =
-            self.ring.submit(job, |job| Some((job.file.as_file()?, job.offset, job.group.bytes())))
-        {
+        let direct = job.file.as_file().filter(|_| job.group.is_bulky()).and_then(open_direct);
+        if let Err((job, _)) = self.ring.submit((job, direct), pieces) {
             self.plain.submit(job);
         }
     }
@@ -91,9 +114,9 @@ impl Spool for UringSpool {
     fn reap(&mut self, wait: Duration) -> Option<(Job, Result<(), Failure>)> {
         self.plain.reap(wait).or_else(|| {
             Some(match self.ring.reap(wait)? {
-                (job, Completion::Synced(synced)) => (job, synced.map_err(Failure::Sync)),
+                ((job, _), Completion::Synced(synced)) => (job, synced.map_err(Failure::Sync)),
                 // A short write does not say why. Plain calls finish it, or do.
-                (job, Completion::Unfinished) => job.run(),
+                ((job, _), Completion::Unfinished) => job.run(),
             })
         })
     }

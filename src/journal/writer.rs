@@ -58,7 +58,7 @@ impl Writer {
         file.sync().map_err(Error::file("sync", &path))?;
         catalog.note_durable(tail.end);
         let (mut filling, flight) = (Group::default(), Flight::Idle(Group::default()));
-        filling.begin(tail.end);
+        filling.begin(tail.end, tail.offset);
         let Tail { header, offset, end: durable, .. } = *tail;
         Ok(Self { catalog, spool, segment_size, header, file, offset, durable, filling, flight })
     }
@@ -112,7 +112,7 @@ impl Writer {
         match std::mem::replace(&mut self.flight, Flight::Writing) {
             Flight::Stalled(job) => self.spool.submit(job),
             Flight::Idle(mut next) if len > 0 => {
-                next.begin(self.filling.end());
+                next.begin(self.filling.end(), self.offset + len);
                 let mut group = std::mem::replace(&mut self.filling, next);
                 group.seal(self.header.marker, self.offset);
                 self.spool.submit(Job { file: self.file.clone(), offset: self.offset, group });
@@ -145,7 +145,7 @@ impl Writer {
     pub fn shrink(&mut self) {
         if matches!(self.flight, Flight::Idle(_)) && self.filling.bytes().is_empty() {
             (self.filling, self.flight) = (Group::default(), Flight::Idle(Group::default()));
-            self.filling.begin(self.durable);
+            self.filling.begin(self.durable, self.offset);
         }
     }
 

@@ -2,7 +2,6 @@
 
 use std::io::{BufRead, BufReader, BufWriter, Read, Write};
 use std::os::unix::net::UnixStream;
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::agents::{Ask, Desk};
@@ -11,6 +10,7 @@ use super::clock::Clock;
 use crate::client::admin::{Action, Call, ClientInfo, ClientState, Reply};
 use crate::protocol::{EndCause, Order, Origin, Tick};
 use crate::sequencer::ClientRow;
+use crate::sys::Shared;
 use crate::{Error, ErrorCode, Result};
 
 const MAX_CALL: u64 = 4096;
@@ -19,7 +19,7 @@ const CALLER_TIMEOUT: Duration = Duration::from_secs(2);
 const SEQUENCER_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Admin {
-    pub desk: Mutex<Desk>,
+    pub desk: Shared<Desk>,
     /// None, with the journal off.
     pub clerk: Option<Clerk>,
     pub clock: Clock,
@@ -45,14 +45,14 @@ impl Admin {
     /// Waits until all that has been published so far is committed, or is held.
     pub fn drain(&self, timeout: Duration, mut pause: impl FnMut()) -> bool {
         let (after, deadline) = (self.clock.now().tick, Instant::now() + timeout);
-        let mut desk = self.desk.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut desk = self.desk.lock();
         (0..desk.shards())
             .all(|it| desk.ask(it, Ask::Nothing, after, deadline, &mut pause).is_some())
     }
 
     fn answer(&self, call: Call) -> Result<Reply> {
         let now = self.clock.now().tick;
-        let shards = self.desk.lock().unwrap_or_else(PoisonError::into_inner).shards();
+        let shards = self.desk.lock().shards();
         let clerk = || {
             self.clerk
                 .as_ref()
@@ -98,7 +98,7 @@ impl Admin {
         after: Tick,
         clients: &mut Vec<ClientInfo>,
     ) -> Result<Option<u32>> {
-        let mut desk = self.desk.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut desk = self.desk.lock();
         let deadline = Instant::now() + SEQUENCER_TIMEOUT;
         let reply = desk.ask(shard, ask, after, deadline, Desk::nap).ok_or_else(|| {
             let why = format!(

@@ -8,12 +8,13 @@ use embarcadero_shm::{Region, Seat, Tenure};
 use super::agents::{Crew, Desk, Pipeline, Wiring};
 use super::recovery::{self, Recovered, Stored};
 use super::settings::Settings;
-use super::store::{Archivist, Scribe, SharedRegistry};
+use super::store::{Archivist, Registry, Scribe};
 use super::topology::Topology;
 use super::warden::{Vacancies, Warden};
 use crate::client::locator::Locator;
 use crate::journal::{Disk, Spool};
 use crate::protocol::{Checkpoint, LogTime, Now, SessionId};
+use crate::sys::Shared;
 use crate::sys::cores;
 use crate::{Error, ErrorCode, Result};
 
@@ -25,7 +26,7 @@ pub struct Assembly {
     pub(super) desk: Desk,
     pub(super) warden: Warden,
     pub(super) keepers: Option<(Scribe, Archivist)>,
-    pub(super) registry: Option<SharedRegistry>,
+    pub(super) registry: Option<Shared<Registry>>,
     pub(super) topology: Topology,
     pub(super) remains: Remains,
 }
@@ -54,11 +55,13 @@ impl Assembly {
         let Seat { writer, lanes, mut counters, pins, durable, tenure } = seat;
         let (mut keepers, mut shared) = (None, None);
         if let Some(Stored { catalog, writer, registry, secured }) = stored {
-            let registry = shared.insert(SharedRegistry::new(registry)).clone();
+            let registry = shared.insert(Shared::new(registry)).clone();
             let (segment_age, block) =
                 (settings.retain_age.0.map(|age| age / 4), counters.remove(0));
             let scribe = Scribe::new(&region, writer, durable, registry, segment_age, block);
-            keepers = Some((scribe, Archivist::new(catalog, region.clone(), settings, secured)));
+            let archivist =
+                Archivist::new(catalog, scribe.digest(), region.clone(), settings, secured);
+            keepers = Some((scribe, archivist));
         }
         let vacancies = Vacancies::new(&region);
         let wiring =

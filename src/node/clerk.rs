@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 
 use embarcadero_shm::Region;
 
-use super::store::{Memo, SharedRegistry};
+use super::store::{Memo, Registry};
 use crate::client::admin::{CursorInfo, Reply};
 use crate::protocol::{Origin, Request, SessionId, StreamSeq};
+use crate::sys::Shared;
 use crate::{Error, ErrorCode, Result};
 
 const MAX_CURSORS: usize = 65_536;
@@ -16,7 +17,7 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Clerk {
     pub region: Region,
-    pub registry: SharedRegistry,
+    pub registry: Shared<Registry>,
     /// Says whether the server still runs.
     pub is_running: Box<dyn Fn() -> bool + Send + Sync>,
 }

@@ -8,7 +8,7 @@ use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -27,7 +27,7 @@ use super::warden;
 use crate::client::Stopwatch;
 use crate::client::admin::SOCKET;
 use crate::journal::{Directory, Exclusive, PlainSpool, Spool, UringSpool};
-use crate::sys::{self, Idler};
+use crate::sys::{self, Idler, Shared};
 use crate::{Error, Log, Result};
 
 /// How long a stop waits for a reliable reader or a full disk that keeps the lanes from being drained.
@@ -97,14 +97,10 @@ pub struct Node {
     halt: Arc<Halt>,
     bells: Vec<Bell>,
     threads: Vec<JoinHandle<()>>,
-    keepers: Option<Arc<(Mutex<Scribe>, Mutex<Archivist>)>>,
+    keepers: Option<(Shared<Scribe>, Shared<Archivist>)>,
     /// `None` once it has stopped.
     remains: Option<Remains>,
     door: Door,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn spool(settings: &Values) -> Result<Box<dyn Spool>> {
@@ -138,7 +134,7 @@ impl Node {
             }
         });
         let admin = Arc::new(Admin {
-            desk: Mutex::new(desk),
+            desk: Shared::new(desk),
             clerk,
             clock: clock.clone(),
             settings: settings.to_string(),
@@ -157,7 +153,8 @@ impl Node {
             admin: admin.clone(),
             halt,
             threads: Vec::new(),
-            keepers: keepers.map(|(scribe, archivist)| Arc::new((scribe.into(), archivist.into()))),
+            keepers: keepers
+                .map(|(scribe, archivist)| (Shared::new(scribe), Shared::new(archivist))),
             remains: Some(remains),
             door,
         };
@@ -180,12 +177,11 @@ impl Node {
     }
 
     fn spawn_keepers(&mut self) -> Result<()> {
-        let Some(keepers) = self.keepers.clone() else { return Ok(()) };
-        let for_scribe = keepers.clone();
+        let Some((scribe, archivist)) = self.keepers.clone() else { return Ok(()) };
         let (clock, bell, mut idler) =
             (self.clock.clone(), self.region.progress_bell(), Idler::new(false));
         self.spawn("emb-journal", move || {
-            let mut scribe = lock(&for_scribe.0);
+            let mut scribe = scribe.lock();
             let step = || {
                 scribe
                     .step(clock.now(), GATHER_EVERY)
@@ -197,7 +193,7 @@ impl Node {
         // Recovery, like a snapshot, leaves a large heap behind.
         let (clock, mut was_busy) = (self.clock.clone(), true);
         self.spawn("emb-archivist", move || {
-            let is_busy = lock(&keepers.1).step(clock.now())?;
+            let is_busy = archivist.lock().step(clock.now())?;
             if std::mem::replace(&mut was_busy, is_busy) && !is_busy {
                 sys::heap::trim();
             }
@@ -252,11 +248,11 @@ impl Node {
             let _ = thread.join();
         }
         let Some(remains) = self.remains.take() else { return Ok(()) };
-        let Some(keepers) = self.keepers.take() else {
+        let Some((scribe, archivist)) = self.keepers.take() else {
             return remains.close(None).and(self.check());
         };
         self.check()?;
-        remains.close(Some((&mut lock(&keepers.0), &lock(&keepers.1))))?;
+        remains.close(Some((&mut scribe.lock(), &archivist.lock())))?;
         let since = Instant::now();
         while self.region.is_shared() && since.elapsed() < RELEASE_TIMEOUT {
             thread::sleep(Duration::from_millis(2));

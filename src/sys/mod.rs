@@ -8,6 +8,7 @@ pub mod heap;
 mod idle;
 #[cfg(feature = "cli")]
 mod pipes;
+mod shared;
 #[cfg(feature = "cli")]
 pub mod signals;
 #[cfg(feature = "server")]
@@ -22,6 +23,7 @@ pub use idle::Idler;
 use nix::unistd::{User, geteuid};
 #[cfg(feature = "cli")]
 pub use pipes::{is_hung_up, is_readable};
+pub use shared::Shared;
 
 use crate::{Error, Result};
 

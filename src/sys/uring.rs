@@ -1,4 +1,4 @@
-//! A write with an fdatasync linked to it, through io_uring.
+//! Some writes with an fdatasync linked to them, through io_uring.
 
 use std::fs::File;
 use std::io;
@@ -6,86 +6,92 @@ use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use io_uring::{IoUring, opcode, squeue, types};
+use nix::libc::ECANCELED;
 
-const WRITE: u64 = 0;
-const SYNC: u64 = 1;
+/// The user data of the sync. A write's is its length.
+const SYNC: u64 = u64::MAX;
 
 /// A file, an offset in it, and the bytes that go there.
 pub type Write<'a> = (&'a File, u64, &'a [u8]);
 
-/// How a write ended.
+/// How the writes ended.
 pub enum Completion {
-    /// All of it was written, and this is what the sync said.
+    /// All was written, and this is what the sync said.
     Synced(io::Result<()>),
-    /// The write failed or was short, or the sync never ran.
+    /// A write failed or was short, or the sync never ran.
     Unfinished,
 }
 
-/// One write at a time. `T` owns its file and its bytes, and is kept until the kernel is done.
+/// One job at a time. `T` owns its files and its bytes, and is kept until the kernel is done.
 pub struct SyncedWrites<T> {
     ring: IoUring,
     /// Boxed, so that the bytes stay where they are even if they lie in `T` itself.
     owner: Option<Box<T>>,
-    len: u32,
-    results: [Option<i32>; 2],
+    /// The operations that have been submitted for it.
+    operations: usize,
 }
 
 impl<T> SyncedWrites<T> {
     pub fn new() -> io::Result<Self> {
-        let ring = IoUring::new(2)?;
+        let ring = IoUring::new(4)?;
         if !ring.params().is_feature_ext_arg() {
             return Err(io::Error::other("it needs Linux 5.11"));
         }
         // A filter may allow a ring to be made and not to be entered.
         ring.submit()?;
-        Ok(Self { ring, owner: None, len: 0, results: [None; 2] })
+        Ok(Self { ring, owner: None, operations: 0 })
     }
 
-    /// Begins to write the bytes that `what` finds, at the offset, to the file. Gives the owner back
-    /// if it finds none that one call can write.
+    /// Begins the writes that `what` finds, which go to one inode, one after the other. Gives the owner
+    /// back if it finds none.
     ///
     /// # Panics
-    /// When the last write has not been reaped.
-    pub fn submit(&mut self, owner: T, what: fn(&T) -> Option<Write<'_>>) -> Result<(), T> {
+    /// When the last job has not been reaped.
+    pub fn submit(&mut self, owner: T, what: fn(&T) -> Option<[Write<'_>; 3]>) -> Result<(), T> {
         assert!(self.owner.is_none());
-        let Some((file, offset, bytes)) =
-            what(self.owner.insert(Box::new(owner))).filter(|it| it.2.len() < 1 << 30)
-        else {
+        let Some(writes) = what(self.owner.insert(Box::new(owner))) else {
             return Err(*self.owner.take().expect("it has just been put there"));
         };
-        let file = types::Fd(file.as_raw_fd());
-        (self.len, self.results) = (bytes.len() as u32, [None; 2]);
-        let write = opcode::Write::new(file, bytes.as_ptr(), self.len).offset(offset).build();
-        let sync = opcode::Fsync::new(file).flags(types::FsyncFlags::DATASYNC).build();
-        let linked = [write.flags(squeue::Flags::IO_LINK).user_data(WRITE), sync.user_data(SYNC)];
-        // SAFETY: the file and the bytes are borrowed from `self.owner`, which is not touched, moved
-        // or dropped until both operations have completed.
-        unsafe { self.ring.submission().push_multiple(&linked) }.expect("the queue is empty");
+        let mut queue = self.ring.submission();
+        let mut push = |operation: squeue::Entry, result: u64| {
+            let link = if result == SYNC { squeue::Flags::empty() } else { squeue::Flags::IO_LINK };
+            // SAFETY: the files and the bytes are borrowed from `self.owner`, which is not touched,
+            // moved or dropped until every operation has completed.
+            unsafe { queue.push(&operation.flags(link).user_data(result)) }.expect("there is room");
+        };
+        let fd = |file: &File| types::Fd(file.as_raw_fd());
+        for (file, offset, bytes) in writes.into_iter().filter(|write| !write.2.is_empty()) {
+            let write = opcode::Write::new(fd(file), bytes.as_ptr(), bytes.len() as u32);
+            push(write.offset(offset).build(), bytes.len() as u64);
+        }
+        push(opcode::Fsync::new(fd(writes[0].0)).flags(types::FsyncFlags::DATASYNC).build(), SYNC);
+        self.operations = queue.len();
+        drop(queue);
         // If this is interrupted, `reap` submits them.
         let _ = self.ring.submit();
         Ok(())
     }
 
-    /// The owner, if both operations are over, or are within `wait`.
+    /// The owner, if every operation is over, or is within `wait`.
     pub fn reap(&mut self, wait: Duration) -> Option<(T, Completion)> {
         self.owner.as_ref()?;
-        let awaited = self.results.iter().filter(|result| result.is_none()).count();
-        if self.ring.completion().len() < awaited && !wait.is_zero() {
+        if self.ring.completion().len() < self.operations && !wait.is_zero() {
             let timeout = wait.into();
+            let arguments = types::SubmitArgs::new().timespec(&timeout);
             // A timeout or a signal only means that there is nothing yet.
-            let _ = self
-                .ring
-                .submitter()
-                .submit_with_args(awaited, &types::SubmitArgs::new().timespec(&timeout));
+            let _ = self.ring.submitter().submit_with_args(self.operations, &arguments);
         }
-        for completion in self.ring.completion() {
-            self.results[completion.user_data() as usize] = Some(completion.result());
+        let completions = Some(self.ring.completion()).filter(|it| it.len() == self.operations)?;
+        let (mut is_whole, mut errno) = (true, 0);
+        for completion in completions {
+            match completion.user_data() {
+                SYNC => errno = -completion.result(),
+                expected => is_whole &= i64::from(completion.result()) == expected as i64,
+            }
         }
-        let [Some(written), Some(synced)] = self.results else { return None };
-        let completion = match -synced {
-            nix::libc::ECANCELED => Completion::Unfinished,
-            0 if written != self.len as i32 => Completion::Unfinished,
-            0 => Completion::Synced(Ok(())),
+        let completion = match errno {
+            0 if is_whole => Completion::Synced(Ok(())),
+            0 | ECANCELED => Completion::Unfinished,
             errno => Completion::Synced(Err(io::Error::from_raw_os_error(errno))),
         };
         Some((*self.owner.take()?, completion))

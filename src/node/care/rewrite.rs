@@ -25,7 +25,7 @@ pub struct Draft {
 impl Draft {
     pub fn begin(disk: &dyn Disk, name: &str, header: SegmentHeader) -> Result<Self> {
         let (file, mut group) = (disk.write(name, &header.encode())?, Group::default());
-        group.begin(header.start);
+        group.begin(header.start, SegmentHeader::LEN);
         let (entries, payloads) = Default::default();
         Ok(Self {
             path: disk.path(name),
@@ -76,7 +76,7 @@ impl Draft {
         self.group.seal(self.marker, self.offset);
         self.file.write(self.offset, self.group.bytes()).map_err(write_failed(&self.path))?;
         self.offset += self.group.bytes().len() as u64;
-        self.group.begin(self.group.end());
+        self.group.begin(self.group.end(), self.offset);
         self.entries.clear();
         self.payloads.clear();
         Ok(())

@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use embarcadero_shm::Region;
 
-use super::Fold;
+use super::{Digest, Fold};
 use crate::journal::{Catalog, Journal, Point};
 use crate::node::settings::Values;
 use crate::protocol::{LogTime, Now, Tick};
 use crate::sequencer::Limits;
+use crate::sys::Shared;
 use crate::{ErrorCode, Result};
 
 const VOUCH_EVERY: Duration = Duration::from_secs(1);
@@ -24,6 +25,7 @@ const DAMAGE_PAUSE: Duration = Duration::from_secs(60);
 
 pub struct Archivist {
     catalog: Arc<Catalog>,
+    digest: Shared<Digest>,
     region: Region,
     limits: Limits,
     segment_size: u64,
@@ -32,8 +34,8 @@ pub struct Archivist {
     /// The segment at whose start both copies of the snapshot are good, or zero.
     secured: u64,
     snapshot_size: u64,
-    /// The snapshot in the making, with its segment and that segment's start.
-    folding: Option<(Box<Fold>, u64, Point)>,
+    /// The snapshot in the making, with its segment and the last entries before that.
+    folding: Option<(Box<Fold>, u64, Digest)>,
     /// With retention on: the size and the end of each segment but the last.
     sealed: VecDeque<(u64, Point)>,
     vouched_at: Tick,
@@ -44,9 +46,16 @@ impl Archivist {
     /// How often it is stepped while it has nothing to do.
     pub const ROUND: Duration = Duration::from_millis(100);
 
-    pub fn new(catalog: Arc<Catalog>, region: Region, settings: &Values, secured: u64) -> Self {
+    pub fn new(
+        catalog: Arc<Catalog>,
+        digest: Shared<Digest>,
+        region: Region,
+        settings: &Values,
+        secured: u64,
+    ) -> Self {
         Self {
             catalog,
+            digest,
             region,
             limits: settings.limits_at_rest(),
             segment_size: settings.segment_bytes(),
@@ -96,13 +105,13 @@ impl Archivist {
     fn tidy(&mut self, now: LogTime) -> Result<bool> {
         let journal = self.catalog.journal();
         let manifest = journal.manifest;
-        if let Some((mut fold, segment, start)) = self.folding.take() {
-            if fold.advance(start.seq, STRIDE)? {
+        if let Some((mut fold, segment, digest)) = self.folding.take() {
+            if fold.advance(digest.after, STRIDE)? {
                 self.snapshot_size =
-                    fold.into_snapshot(manifest.log, segment).write(journal.disk())?;
+                    fold.into_snapshot(&digest, manifest.log, segment).write(journal.disk())?;
                 self.secured = segment;
             } else {
-                self.folding = Some((fold, segment, start));
+                self.folding = Some((fold, segment, digest));
             }
             return Ok(true);
         }
@@ -117,7 +126,8 @@ impl Archivist {
         let growth = (manifest.last - self.secured).saturating_mul(self.segment_size);
         if wanted > self.secured || growth > SNAPSHOT_SPACING * self.snapshot_size {
             let fold = Box::new(Fold::begin(&journal, self.limits, 1)?);
-            self.folding = Some((fold, manifest.last, journal.start_of(manifest.last)?));
+            let start = journal.start_of(manifest.last)?;
+            self.folding = Some((fold, manifest.last, self.digest.lock().take_through(start.seq)));
         }
         Ok(self.folding.is_some())
     }

@@ -1,9 +1,10 @@
 //! Rebuilding the server's state from the newest good snapshot and the journal after it. Recovery
 //! does this to the journal's end, and the archivist to the start of its last segment.
 
-use super::Registry;
 use super::snapshot::{self, Snapshot};
+use super::{Digest, Registry};
 use crate::journal::{Cursor, Journal, Point};
+use crate::protocol::Entry;
 use crate::sequencer::{Limits, State};
 use crate::{ErrorCode, Result};
 
@@ -56,14 +57,15 @@ impl Fold {
         Ok(self.cursor.point().seq >= seq)
     }
 
-    /// It has got to the start of this segment.
-    pub fn into_snapshot(self, log: u128, segment: u64) -> Snapshot {
-        Snapshot {
-            log,
-            segment,
-            point: self.cursor.point(),
-            state: self.state.save(),
-            registry: self.registry,
+    /// Folds in the rest of a digest, which it has reached, and which ends where this segment starts.
+    pub fn into_snapshot(mut self, digest: &Digest, log: u128, segment: u64) -> Snapshot {
+        let mut point = self.cursor.point();
+        for (words, payload) in digest.entries.iter().skip((point.seq - digest.after) as usize) {
+            let (entry, time) = Entry::decode(*words).expect("the sequencer writes valid entries");
+            self.state.apply(&entry, payload, time);
+            self.registry.apply(words, payload);
+            point.pass(words);
         }
+        Snapshot { log, segment, point, state: self.state.save(), registry: self.registry }
     }
 }

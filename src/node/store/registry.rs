@@ -1,7 +1,6 @@
 //! The state that lies in payloads, which the sequencer never reads: checkpoints and cursors.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use serde::{Deserialize, Serialize};
 
@@ -64,19 +63,5 @@ impl Registry {
             _ => {}
         }
         Some(())
-    }
-}
-
-/// The scribe keeps it up to date, and administrative calls read it.
-#[derive(Clone)]
-pub struct SharedRegistry(Arc<Mutex<Registry>>);
-
-impl SharedRegistry {
-    pub fn new(registry: Registry) -> Self {
-        Self(Arc::new(Mutex::new(registry)))
-    }
-
-    pub fn lock(&self) -> MutexGuard<'_, Registry> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use embarcadero_shm::{CounterBlock, DurableMark, LaneView, Region, RingReader};
 
-use super::SharedRegistry;
+use super::{Digest, Registry};
 use crate::journal::Writer;
 use crate::protocol::{Counter, Counters, Entry, LogTime, Now, Tick, Words};
+use crate::sys::Shared;
 use crate::{ErrorCode, Result};
 
 /// Entries that are copied from the GOI at once.
@@ -23,7 +24,8 @@ pub struct Scribe {
     chunk: Box<[Words; CHUNK]>,
     writer: Writer,
     mark: DurableMark,
-    registry: SharedRegistry,
+    registry: Shared<Registry>,
+    digest: Shared<Digest>,
     /// A segment is ended once it is this old.
     segment_age: Option<Duration>,
     gathered_at: Tick,
@@ -37,14 +39,16 @@ impl Scribe {
         region: &Region,
         writer: Writer,
         mark: DurableMark,
-        registry: SharedRegistry,
+        registry: Shared<Registry>,
         segment_age: Option<Duration>,
         block: CounterBlock,
     ) -> Self {
         let (goi, lanes) =
             (region.seat().goi(), region.lane_ids().map(|it| region.lane(it)).collect());
         let (chunk, retry_at, counters) = (Box::new([[0; 8]; CHUNK]), Tick(0), Counters::default());
+        let digest = Shared::new(Digest { after: writer.end().seq, ..Digest::default() });
         Self {
+            digest,
             goi,
             lanes,
             chunk,
@@ -57,6 +61,11 @@ impl Scribe {
             counters,
             block,
         }
+    }
+
+    /// What it has appended lately.
+    pub fn digest(&self) -> Shared<Digest> {
+        self.digest.clone()
     }
 
     /// How it writes, for people to read.
@@ -72,6 +81,7 @@ impl Scribe {
             self.gathered_at = now.tick;
         } else if now.tick.since(self.gathered_at) > SHRINK_AFTER {
             self.writer.shrink();
+            self.digest.lock().forget();
         }
         if now.tick < self.retry_at {
             return Ok(gathered);
@@ -103,7 +113,7 @@ impl Scribe {
             let from = self.writer.end().seq;
             let mut entries = &mut self.chunk[..(committed - from).min(CHUNK as u64) as usize];
             self.goi.copy(from, entries).expect("an entry is kept until it is durable");
-            let mut registry = self.registry.lock();
+            let (mut registry, mut digest) = (self.registry.lock(), self.digest.lock());
             while !entries.is_empty() && self.writer.room() > 0 {
                 let appended = self.writer.append(entries, |entry, bytes| {
                     // Only a broken publisher overwrites what is not durable, and the checksum shows it.
@@ -111,7 +121,9 @@ impl Scribe {
                         let _ = self.lanes[lane.index()].copy(payload.at, bytes);
                         payload.matches(bytes)
                     });
-                    registry.apply(entry, if is_intact { bytes } else { &[] });
+                    let kept = if is_intact { &*bytes } else { &[] };
+                    registry.apply(entry, kept);
+                    digest.push(entry, kept);
                     self.counters[Counter::JournalVoids] += u64::from(!is_intact);
                     is_intact
                 });
