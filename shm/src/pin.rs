@@ -11,6 +11,8 @@ use crate::{Bell, Region};
 
 /// The position of a reader that has left.
 const GONE: u64 = u64::MAX;
+/// Added to a position, it puts that ahead of any entry.
+pub(crate) const RELAXED: u64 = 1 << 62;
 
 /// A reliable reader's hold on every entry after its position.
 pub struct ReaderPin {
@@ -36,6 +38,11 @@ impl ReaderPin {
     /// Whether the sequencer has seen the pin. From then on, what is intact stays intact.
     pub fn is_in_force(&self) -> bool {
         self.acknowledgement.observe(0) == self.generation
+    }
+
+    /// Lets publishers go on until the next [`advance`](Self::advance). Others still see the position.
+    pub fn relax(&mut self, global_seq: u64) {
+        self.advance(global_seq | RELAXED);
     }
 
     /// Lets go of the entries up to and including `global_seq`.

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use memmap2::{Advice, MmapRaw};
 
@@ -10,6 +11,7 @@ use crate::backing::{self, Opened};
 use crate::layout::{COUNTER_BLOCKS, COUNTERS_PER_BLOCK, Layout, Parts, READER_SLOTS};
 use crate::lock::{Lock, Resource};
 use crate::memory::Memory;
+use crate::pin::RELAXED;
 use crate::superblock::Superblock;
 use crate::{
     Backing, Bell, Coherence, CounterBlock, DurableMark, Error, Geometry, Identity, LaneId,
@@ -52,12 +54,10 @@ impl Region {
         require(coherence)?;
         let opened = site.reserve()?;
         let path = site.path();
-        if !Resource::Mapping.try_own(&opened.file).map_err(Error::io("lock", path))? {
-            return Err(Error::InUse { path: path.to_owned() });
-        }
         let memory = Memory::mapped(opened.map.clone(), coherence);
         let indexes = Layout::of(&geometry).payloads_at();
         if opened.backing == Backing::Device {
+            take_device(&opened.file, path)?;
             if !site.may_overwrite() && !Superblock::is_vacant(&memory) {
                 return Err(Error::ForeignBytes { path: path.to_owned() });
             }
@@ -200,7 +200,7 @@ impl Region {
     pub fn reliable_readers(&self) -> Vec<u64> {
         let pins = Pins::new(&self.0.parts);
         let live = (0..READER_SLOTS).filter(|&slot| self.is_held(Resource::Reader(slot)));
-        live.filter_map(|slot| pins.get(slot)).map(|(_, position)| position).collect()
+        live.filter_map(|slot| pins.get(slot)).map(|(_, position)| position & !RELAXED).collect()
     }
 
     /// Claims a free lane, if there is one.
@@ -281,6 +281,17 @@ impl Region {
     fn file(&self) -> &File {
         &self.0.opened.file
     }
+}
+
+/// Waits until nobody else has a device mapped. A client that looks for a server maps it for a moment.
+fn take_device(file: &File, path: &Path) -> Result<(), Error> {
+    for _ in 0..100 {
+        if Resource::Mapping.try_own(file).map_err(Error::io("lock", path))? {
+            return Ok(());
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    Err(Error::InUse { path: path.to_owned() })
 }
 
 fn require(coherence: Coherence) -> Result<(), Error> {

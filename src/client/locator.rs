@@ -73,10 +73,10 @@ impl Locator {
         Identity { log: self.log, incarnation: self.lineage.last().map_or(0, |latest| latest.0) }
     }
 
-    /// The last entry of an earlier incarnation that is still in the log, if that is known.
-    pub fn survivor_of(&self, incarnation: u64) -> Option<u64> {
+    /// The last entry of an incarnation that can still be in the log, and whether all before it are.
+    pub fn survivor_of(&self, incarnation: u64) -> (u64, bool) {
         let later = self.lineage.iter().filter(|it| it.0 > incarnation);
-        later.map(|it| it.1).min().filter(|_| self.lineage[0].0 <= incarnation + 1)
+        (later.map(|it| it.1).min().unwrap_or(u64::MAX), self.lineage[0].0 <= incarnation + 1)
     }
 
     /// The region, if it is still there and a sequencer has started in it.
@@ -86,7 +86,11 @@ impl Locator {
         }
         let region = match Region::open(&self.path) {
             Err(embarcadero_shm::Error::NotARegion { .. }) => return Ok(None),
-            Err(_) if matches!(self.path.try_exists(), Ok(false)) => return Ok(None),
+            Err(embarcadero_shm::Error::Io { source, .. })
+                if source.kind() == std::io::ErrorKind::NotFound =>
+            {
+                return Ok(None);
+            }
             region => region.map_err(Error::region)?,
         };
         Ok((region.identity() == self.identity() && region.seat().term() > 0).then_some(region))

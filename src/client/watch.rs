@@ -82,9 +82,10 @@ pub enum News {
     /// The server has stopped with all that it committed on disk. The client lets go of the region,
     /// whose memory the next server needs.
     Left,
-    /// The log is served from this region now, and has kept the entries up to `survivor`, if that
-    /// is known. It is told again until the client [`follow`](Watch::follow)s.
-    Moved { region: Region, survivor: Option<u64> },
+    /// The log is served from this region now. Of what the client has seen, the entries after
+    /// `survivor` are gone; if that `is_exact`, all the others stand. It is told again until the client
+    /// [`follow`](Watch::follow)s.
+    Moved { region: Region, survivor: u64, is_exact: bool },
     /// The client gives up. If that `is_final`, nothing will be committed beyond what it can see.
     Failed { error: Error, is_final: bool },
 }
@@ -92,6 +93,8 @@ pub enum News {
 pub struct Watch {
     log: Log,
     identity: Identity,
+    /// The first incarnation that is news.
+    awaited: u64,
     journal: bool,
     region: Option<Region>,
     timeout: Duration,
@@ -107,6 +110,8 @@ impl Watch {
         Self {
             log,
             identity,
+            // Its server may be starting at this moment.
+            awaited: identity.incarnation,
             journal: true,
             region: None,
             timeout,
@@ -125,7 +130,7 @@ impl Watch {
     pub fn follow(&mut self, region: &Region) {
         (self.identity, self.journal) = (region.identity(), Policy::of(region).journal);
         (self.heartbeat, self.silent_for) = (region.seat().heartbeat(), Duration::ZERO);
-        self.region = Some(region.clone());
+        (self.region, self.awaited) = (Some(region.clone()), self.identity.incarnation + 1);
     }
 
     /// For a client that has failed, and checks no more.
@@ -197,9 +202,7 @@ impl Watch {
                 self.failed(Error::new(ErrorCode::NoServer, "the directory holds another log now")),
             );
         }
-        (identity.incarnation > self.identity.incarnation).then(|| News::Moved {
-            region,
-            survivor: locator.survivor_of(self.identity.incarnation),
-        })
+        let (survivor, is_exact) = locator.survivor_of(self.identity.incarnation);
+        (identity.incarnation >= self.awaited).then_some(News::Moved { region, survivor, is_exact })
     }
 }

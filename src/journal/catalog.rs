@@ -30,7 +30,13 @@ impl Catalog {
         let manifest = match Journal::open(disk)? {
             Some(journal) => journal.manifest,
             None => {
-                let manifest = Manifest { log, first: 1, last: 0, durable: Point::default() };
+                let manifest = Manifest {
+                    log,
+                    first: 1,
+                    last: 0,
+                    durable: Point::default(),
+                    is_closed: false,
+                };
                 manifest.write(&**disk).map(|()| manifest)?
             }
         };
@@ -66,8 +72,9 @@ impl Catalog {
     }
 
     /// Records how far the journal is durable, so that damage up to there is never taken for a torn write.
-    pub fn vouch(&self) -> Result<()> {
-        self.update(|_| {})
+    /// It `is_closed` if nothing more will be written.
+    pub fn vouch(&self, is_closed: bool) -> Result<()> {
+        self.update(|manifest| manifest.is_closed = is_closed)
     }
 
     /// Removes the segments before `first`, and any that a crash left behind.

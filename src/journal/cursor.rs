@@ -25,7 +25,7 @@ impl Journal {
         {
             manifest.last += 1;
         }
-        Ok(Some(Self { disk: disk.clone(), manifest }))
+        Ok((manifest.last > 0).then(|| Self { disk: disk.clone(), manifest }))
     }
 
     /// Its directory.
@@ -64,9 +64,9 @@ impl Journal {
         Ok(self.segment(number)?.header.start)
     }
 
-    /// A segment's bytes on disk.
+    /// A segment's bytes on disk, whatever state it is in.
     pub fn size_of(&self, number: u64) -> Result<u64> {
-        self.segment(number)?.size()
+        Segment::unchecked(&*self.disk, self.manifest.log, number)?.map_or(Ok(0), |it| it.size())
     }
 
     /// A cursor at the start of a segment.

@@ -20,15 +20,16 @@ const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
 pub struct Directory {
     location: PathBuf,
     handle: File,
-    /// The permissions of new files.
+    /// The permissions of new files, and their owner and group unless those are ours.
     mode: u32,
+    owner: Option<(u32, u32)>,
 }
 
 impl Directory {
     /// Opens a directory that exists.
     pub fn open(path: &Path) -> io::Result<Self> {
         let handle = File::options().read(true).custom_flags(nix::libc::O_DIRECTORY).open(path)?;
-        Ok(Self { location: std::path::absolute(path)?, handle, mode: 0o600 })
+        Ok(Self { location: std::path::absolute(path)?, handle, mode: 0o600, owner: None })
     }
 
     /// Opens a directory, creating it and its parents durably if need be.
@@ -41,6 +42,12 @@ impl Directory {
             Self::open(&path)
         };
         Ok(Self { mode, ..create().map_err(Error::file("create the directory", path))? })
+    }
+
+    /// Gives new files the owner and permissions of one that it has.
+    pub fn like(self, name: &str) -> Self {
+        let Ok(model) = fs::metadata(self.short_path(name)) else { return self };
+        Self { mode: model.mode() & 0o777, owner: Some((model.uid(), model.gid())), ..self }
     }
 
     /// Keeps every other server and repair out, until the result is dropped. The directory itself is
@@ -101,6 +108,10 @@ impl Disk for Directory {
             Err(error) if writable && error.kind() == ErrorKind::NotFound => {
                 let file = options.create(true).mode(0o600).open(&path)?;
                 file.set_permissions(Permissions::from_mode(self.mode))?;
+                if let Some((user, group)) = self.owner {
+                    // Only root can give a file away, and anyone else's stays theirs.
+                    let _ = std::os::unix::fs::fchown(&file, Some(user), Some(group));
+                }
                 Ok(Arc::new(file))
             }
             file => Ok(Arc::new(file?)),

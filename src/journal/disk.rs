@@ -114,7 +114,7 @@ pub(crate) fn write_failed(path: &Path) -> impl FnOnce(io::Error) -> Error {
     move |error| match error.kind() {
         ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
             Error::new(ErrorCode::DiskFull, format!("cannot write {path:?}: {error}"))
-                .with_help("free some space, or set journal.retain_size")
+                .with_help("free some space")
         }
         _ => Error::file("write", path)(error),
     }

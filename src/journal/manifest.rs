@@ -18,8 +18,10 @@ pub struct Manifest {
     pub first: u64,
     /// The last segment, or zero in a log that has none yet.
     pub last: u64,
-    /// Everything before this was on disk. After a clean stop, it is the end.
+    /// Everything before this was on disk.
     pub durable: Point,
+    /// Whether that is the end, as it is after a clean stop.
+    pub is_closed: bool,
 }
 
 impl Manifest {
@@ -53,6 +55,7 @@ impl Manifest {
             first: numbers[0],
             last: numbers[numbers.len() - 1],
             durable: Point::default(),
+            is_closed: false,
         }))
     }
 

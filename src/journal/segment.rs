@@ -16,6 +16,8 @@ use crate::{Error, Result};
 const READ_AHEAD: usize = 128 << 10;
 /// Read at once while looking for a frame.
 const PROBE: u64 = 16 << 10;
+/// What one bad sector costs.
+const BLOCK: u64 = 4096;
 
 pub struct Segment {
     pub header: SegmentHeader,
@@ -24,6 +26,8 @@ pub struct Segment {
     buffer: Vec<u8>,
     /// The part of the file that is in the buffer.
     buffered: Range<u64>,
+    /// The first block that the disk could not read for it. Such blocks are zeros there.
+    unreadable: Option<u64>,
 }
 
 /// One entry of a frame that is loaded.
@@ -76,6 +80,7 @@ impl Segment {
             file,
             buffer: Vec::new(),
             buffered: 0..0,
+            unreadable: None,
         };
         Ok(disk.find(&name)?.map(segment))
     }
@@ -85,7 +90,10 @@ impl Segment {
     }
 
     pub fn damage(&self, offset: u64, why: impl std::fmt::Display) -> Error {
-        damaged_at(&self.path, offset, why)
+        let error = damaged_at(&self.path, offset, why);
+        self.unreadable
+            .into_iter()
+            .fold(error, |error, at| error.and_so(format_args!("the disk cannot read offset {at}")))
     }
 
     /// Fewer bytes than `len` mean that the file ends.
@@ -93,10 +101,31 @@ impl Segment {
         if offset < self.buffered.start || offset + len > self.buffered.end {
             let wanted = len as usize + ahead;
             self.buffer.resize(self.buffer.len().max(wanted), 0);
-            let read = self.file.read(offset, &mut self.buffer[..wanted]);
+            (self.buffered, self.unreadable) = (0..0, None);
+            let read = match self.file.read(offset, &mut self.buffer[..wanted]) {
+                Err(error) if error.raw_os_error() == Some(nix::libc::EIO) => {
+                    self.read_by_blocks(offset, wanted)
+                }
+                read => read,
+            };
             self.buffered = offset..offset + read.map_err(Error::file("read", &self.path))? as u64;
         }
         Ok(self.bytes(offset..self.buffered.end.min(offset + len)))
+    }
+
+    #[cold]
+    fn read_by_blocks(&mut self, offset: u64, len: usize) -> std::io::Result<usize> {
+        let (mut at, end) = (offset, self.file.size()?.clamp(offset, offset + len as u64));
+        while at < end {
+            let next = (at + 1).next_multiple_of(BLOCK).min(end);
+            let block = &mut self.buffer[(at - offset) as usize..(next - offset) as usize];
+            if self.file.read(at, block).is_err() {
+                block.fill(0);
+                self.unreadable.get_or_insert(at);
+            }
+            at = next;
+        }
+        Ok((end - offset) as usize)
     }
 
     /// Bytes that are in the buffer.

@@ -66,25 +66,24 @@ impl Journal {
         Ok(survey.point.unwrap_or_default())
     }
 
-    /// A segment whose header is no use. Its marker is there twice, and one will do.
+    /// A segment whose header is no use. Its marker is in any frame that says where it lies.
     fn headless(&self, number: u64) -> Result<Option<Segment>> {
         let Some(mut segment) = Segment::unchecked(self.disk(), self.manifest.log, number)? else {
             return Ok(None);
         };
-        let bytes = segment.read(0, SegmentHeader::LEN + FrameHeader::LEN as u64, 0)?;
         // An intact header means that the file is somebody else's.
-        if SegmentHeader::decode(bytes).is_some() || bytes.len() < SegmentHeader::LEN as usize + 8 {
+        if SegmentHeader::decode(segment.read(0, SegmentHeader::LEN, 0)?).is_some() {
             return Ok(None);
         }
-        let [_, _, _, _, _, in_header, .., in_frame] = words::<11>(bytes);
-        let is_framed = FrameHeader::decode(
-            &bytes[SegmentHeader::LEN as usize..],
-            in_frame,
-            SegmentHeader::LEN,
-        )
-        .is_some();
-        segment.header.marker = if is_framed { in_frame } else { in_header };
-        Ok(Some(segment))
+        for offset in SegmentHeader::LEN..segment.size()?.saturating_sub(FrameHeader::LEN as u64) {
+            let bytes = segment.read(offset, FrameHeader::LEN as u64, 1 << 20)?;
+            let [marker, its_offset] = words(bytes);
+            if its_offset == offset && FrameHeader::decode(bytes, marker, offset).is_some() {
+                segment.header.marker = marker;
+                return Ok(Some(segment));
+            }
+        }
+        Ok(None)
     }
 }
 

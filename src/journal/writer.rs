@@ -57,6 +57,9 @@ impl Writer {
         rewritten.map_err(write_failed(&path))?;
         file.sync().map_err(Error::file("sync", &path))?;
         catalog.note_durable(tail.end);
+        if catalog.journal().manifest.is_closed {
+            catalog.vouch(false)?;
+        }
         let (mut filling, flight) = (Group::default(), Flight::Idle(Group::default()));
         filling.begin(tail.end, tail.offset);
         let Tail { header, offset, end: durable, .. } = *tail;

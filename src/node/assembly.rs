@@ -128,7 +128,7 @@ impl Remains {
                     );
                     return Ok(());
                 }
-                finished => finished.and_then(|()| archivist.vouch())?,
+                finished => finished.and_then(|()| archivist.vouch(true))?,
             }
         }
         self.tenure.stop();

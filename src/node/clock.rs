@@ -41,13 +41,22 @@ impl Clock {
 pub struct HoldClock {
     counted: Tick,
     drained: Tick,
+    /// The time up to which it has counted, and the time before which it will not count again.
+    counted_to: Tick,
+    resumes_at: Tick,
     /// The most that one step of this clock counts for.
     longest_step: Duration,
 }
 
 impl HoldClock {
     pub fn new(longest_step: Duration) -> Self {
-        Self { counted: Tick(0), drained: Tick(0), longest_step }
+        Self {
+            counted: Tick(0),
+            drained: Tick(0),
+            counted_to: Tick(0),
+            resumes_at: Tick(0),
+            longest_step,
+        }
     }
 
     /// Every lane has been drained past this.
@@ -58,14 +67,38 @@ impl HoldClock {
     /// What this clock will show when the lanes have been drained past `now`.
     #[inline]
     pub fn at(&self, now: Tick) -> Tick {
-        self.counted + now.since(self.drained).min(self.longest_step)
+        self.counted + now.since(self.counted_to).min(self.longest_step)
     }
 
-    pub fn advance(&mut self, drained: Tick, paused: bool) -> Tick {
-        if !paused {
-            self.counted = self.at(drained);
-        }
+    /// Word has come `now` that the lanes have been drained past `drained`.
+    pub fn advance(&mut self, drained: Tick, now: Tick, paused: bool) -> Tick {
         self.drained = drained;
+        if drained >= self.resumes_at {
+            if !paused {
+                self.counted = self.at(drained);
+            }
+            self.counted_to = drained;
+            // A shard that is behind takes in one collector's newer headers before another's older
+            // sweeps. Those must not count against them, so the whole backlog is one step.
+            if now.since(drained) > self.longest_step {
+                self.resumes_at = now;
+            }
+        }
         self.counted
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn backlog_of_sweeps_does_not_count_against_a_batch_that_came_after_it() {
+        let (mut clock, now) = (HoldClock::new(Duration::from_nanos(10)), Tick(1000));
+        let held_at = clock.at(now);
+        let shown =
+            (1..=200).map(|sweep| clock.advance(Tick(5 * sweep), now, false)).last().unwrap();
+        assert!(shown.since(held_at) <= Duration::from_nanos(10));
+        assert_eq!(clock.advance(Tick(1005), Tick(1005), false), Tick(shown.0 + 5));
     }
 }

@@ -47,6 +47,12 @@ impl Origin {
         Self::split(payload).and_then(|(client, actor, _)| Self::new(client, actor))
     }
 
+    /// Whether it is [`UNKNOWN`](Self::UNKNOWN). Any other has an actor.
+    #[inline]
+    pub fn is_unknown(&self) -> bool {
+        self.0[..2] == [0, 0]
+    }
+
     /// The encoding.
     pub fn as_bytes(&self) -> &[u8] {
         &self.0[..2 + usize::from(self.0[0]) + usize::from(self.0[1])]

@@ -67,6 +67,10 @@ impl State {
                 self.incarnation = incarnation;
                 self.shards.iter_mut().for_each(|shard| shard.apply(entry, None, time));
             }
+            Entry::Committed { batch, .. } => {
+                self.shards[shard].recall(batch.session(), || Origin::parse(payload), time);
+                self.shards[shard].apply(entry, None, time);
+            }
             Entry::Opened { .. } => {
                 self.shards[shard].apply(entry, Origin::parse(payload).as_ref(), time)
             }

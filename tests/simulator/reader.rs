@@ -25,6 +25,8 @@ struct Running {
     reached: u64,
     /// The last entry that it has returned, as the log then had it.
     last: Option<(u64, Option<Words>)>,
+    /// Whether it has found nothing since then.
+    has_waited: bool,
     /// The regions that had been replaced when it began.
     cuts: usize,
 }
@@ -59,6 +61,7 @@ impl Subscriber {
                 next,
                 reached,
                 last: None,
+                has_waited: false,
                 cuts: oracle.cuts.len(),
             }),
         };
@@ -71,14 +74,17 @@ impl Subscriber {
         random: &mut Rng,
         tally: &mut Tally,
     ) {
-        let Some(Running { reader, next, reached, last, cuts }) = &mut self.running else { return };
+        let Some(Running { reader, next, reached, last, has_waited, cuts }) = &mut self.running
+        else {
+            return;
+        };
         for _ in 0..random.usize(1..40) {
             // What it reads from a region that has been replaced may be gone, and then it must hear so.
             let cut =
                 oracle.cuts[*cuts..].iter().copied().min().filter(|_| self.level == Level::Ordered);
             let batch = match reader.next_item_within(Duration::ZERO) {
                 Ok(Some(Item::Batch(batch))) => batch,
-                Ok(_) => return,
+                Ok(_) => return *has_waited = true,
                 Err(error) => {
                     let has_cause = match error.code() {
                         ErrorCode::Rewound => error
@@ -86,8 +92,9 @@ impl Subscriber {
                             .is_some_and(|it| it < *reached && cut.is_some_and(|cut| cut <= it)),
                         ErrorCode::Trimmed => {
                             has_retention
-                                && next
-                                    .is_none_or(|next| error.number() > Some(next) || cut.is_some())
+                                && next.is_none_or(|next| {
+                                    error.number() >= Some(next) || cut.is_some()
+                                })
                         }
                         _ => false,
                     };
@@ -127,9 +134,10 @@ impl Subscriber {
             let still_stands = |(entry, words): &(u64, Option<Words>)| {
                 oracle.log.get(*entry as usize - 1).map(|it| it.words) == *words && words.is_some()
             };
+            // Until it has waited it is in the same region, whose entries may match the next one's by chance.
             assert!(
-                !is_in_log || last.as_ref().is_none_or(still_stands),
-                "G10: a reader goes on after a record that is gone"
+                !std::mem::take(has_waited) || !is_in_log || last.as_ref().is_none_or(still_stands),
+                "G10: a reader goes on to entry {entry} after {last:?}, which is gone"
             );
             *last = Some((entry, is_in_log.then(|| oracle.log[entry as usize - 1].words)));
             *reached = (*reached).max(entry);

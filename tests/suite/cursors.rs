@@ -78,3 +78,30 @@ fn what_needs_the_journal_is_refused_without_it() {
         site.run(arguments).fails(1, &["no journal"]);
     }
 }
+
+#[test]
+fn new_cursor_is_saved_even_if_nothing_is_printed() {
+    let site = Site::serving(&[]);
+    site.publish(b"old\n");
+    assert_eq!(site.run(&["read", "--cursor=c", "--last=0"]).text(), "");
+    site.publish(b"new\n");
+    assert_eq!(site.run(&["read", "--cursor=c", "--last=0"]).text(), "new\n");
+}
+
+#[test]
+fn reliable_reader_is_seen_at_its_place_while_it_saves_its_cursor() {
+    let site = Site::serving(&[]);
+    site.publish(b"a\n");
+    let log = site.log();
+    let (region, mut reader) =
+        (embarcadero::unstable::region(&log), log.reader().reliable().cursor("c").open().unwrap());
+    let before = region.reliable_readers();
+    std::thread::scope(|scope| {
+        let saver = scope.spawn(|| {
+            (0..50).for_each(|it| reader.save_cursor(embarcadero::StreamSeq(it % 2)).unwrap())
+        });
+        while !saver.is_finished() {
+            assert_eq!(region.reliable_readers(), before);
+        }
+    });
+}

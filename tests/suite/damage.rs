@@ -1,7 +1,13 @@
 //! Stored files that are flipped, torn and deleted, and what `serve`, `read`, `verify` and `repair` make of them.
 
 use std::fs;
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::sync::Arc;
+
+use embarcadero::unstable::journal::{Directory, Disk, DiskFile};
+use embarcadero::unstable::protocol::Origin;
 
 use crate::support::process::{Ended, Process, Site, lines, split_lines};
 use crate::support::{seed, wait_until};
@@ -222,4 +228,142 @@ fn lost_manifest_or_journal_is_never_taken_for_a_new_log() {
         .chain([site.dir.join("manifest")])
         .for_each(|it| fs::remove_file(it).unwrap());
     try_serve(&site).fails(1, &["DAMAGED", "files are missing"]);
+}
+
+#[test]
+fn zeroed_first_sector_costs_one_frame_and_the_new_file_has_the_old_ones_permissions() {
+    let (mut site, input) = stored(&["region.mode=0660"]);
+    let segment = site.segments().remove(0);
+    fs::File::options().write(true).open(&segment).unwrap().write_all(&[0; 512]).unwrap();
+    site.run(&["repair", "--yes"]).ok();
+    assert_eq!(fs::metadata(&segment).unwrap().permissions().mode() & 0o777, 0o660);
+    assert_eq!(lines_left(&mut site, &input), 5800);
+}
+
+#[test]
+fn repair_says_so_when_it_cannot_know_how_many_records_are_gone() {
+    let mut site = Site::serving(&[]);
+    site.publish(b"a\n");
+    site.lose_region();
+    fs::remove_file(site.segments().remove(0)).unwrap();
+    assert!(site.run(&["repair", "--yes"]).text().contains("GIVEN OUT AGAIN"));
+
+    let (site, _) = stored(&[]);
+    fs::remove_file(site.segments().remove(0)).unwrap();
+    assert!(!site.run(&["repair", "--yes"]).text().contains("GIVEN OUT AGAIN"));
+}
+
+#[test]
+fn client_whose_open_is_given_up_keeps_its_name_its_checkpoint_and_its_session_id() {
+    let rival = (0..)
+        .map(|it| format!("n{it}"))
+        .find(|it| Origin::bucket_of(it) == Origin::bucket_of("alice"))
+        .unwrap();
+    // In the open's payload, and in its entry.
+    for before in [0, 30] {
+        let mut site = Site::serving(&[]);
+        let mut alice = site.start(&["publish", "--client=alice"]);
+        let mut stdin = alice.stdin();
+        stdin.write_all(b"a1\n").unwrap();
+        wait_until("it is durable", || site.run(&["read"]).text() == "a1\n");
+        site.server = None;
+        let segment = site.segments().remove(0);
+        flip(&segment, offset_of(&segment, "alice") - before);
+        site.run(&["repair", "--yes"]).ok();
+        site.serve(&[]);
+        site.feed(&["publish", "--resume", "--client", &rival], b"n1\nn2\n").wait().ok();
+
+        stdin.write_all(b"a2\n").ok();
+        drop(stdin);
+        assert_eq!(alice.wait().status.success(), before == 0);
+        site.feed(&["publish", "--resume", "--client=alice"], b"a1\na2\n").wait().ok();
+        assert_eq!(site.run(&["read"]).text(), "a1\nn1\nn2\na2\n");
+        site.run(&["verify"]).ok();
+    }
+}
+
+#[test]
+fn retention_removes_a_segment_whose_header_is_damaged() {
+    let (mut site, _) = stored(&[SMALL_SEGMENTS]);
+    site.serve(&[]);
+    site.publish(b"x\n");
+    let segments = site.segments();
+    // Start-up reads no segment before its snapshot's.
+    wait_until("it can start without the old segments", || {
+        site.stop();
+        flip(&segments[1], 20);
+        let mut server = Process::start(&mut site.serve_command(&["journal.retain_size=100KiB"]));
+        wait_until("it has tried", || server.has_ended() || server.stderr().contains("serving \""));
+        let has_started = !server.has_ended();
+        site.server = Some(server);
+        if !has_started {
+            flip(&segments[1], 20);
+            site.serve(&[]);
+        }
+        has_started
+    });
+    wait_until("it is removed", || !segments[1].exists());
+}
+
+/// A directory in which one block of each segment cannot be read.
+struct BadSector<T>(T);
+
+const BAD_BLOCK: u64 = 40 * 4096;
+
+impl Disk for BadSector<Directory> {
+    fn location(&self) -> &Path {
+        self.0.location()
+    }
+    fn identity(&self) -> io::Result<(u64, u64)> {
+        self.0.identity()
+    }
+    fn list(&self) -> io::Result<Vec<String>> {
+        self.0.list()
+    }
+    fn open(&self, name: &str, writable: bool) -> io::Result<Arc<dyn DiskFile>> {
+        Ok(Arc::new(BadSector(self.0.open(name, writable)?)))
+    }
+    fn exchange(&self, _: &str, _: &str) -> io::Result<()> {
+        Err(io::ErrorKind::ReadOnlyFilesystem.into())
+    }
+    fn remove(&self, _: &str) -> io::Result<()> {
+        Err(io::ErrorKind::ReadOnlyFilesystem.into())
+    }
+    fn sync(&self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl DiskFile for BadSector<Arc<dyn DiskFile>> {
+    fn size(&self) -> io::Result<u64> {
+        self.0.size()
+    }
+    fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<usize> {
+        let read = self.0.read(offset, into)?;
+        let is_bad = offset < BAD_BLOCK + 4096 && offset + read as u64 > BAD_BLOCK;
+        if is_bad { Err(nix::errno::Errno::EIO.into()) } else { Ok(read) }
+    }
+    fn write(&self, _: u64, _: &[u8]) -> io::Result<()> {
+        Err(io::ErrorKind::ReadOnlyFilesystem.into())
+    }
+    fn truncate(&self, _: u64) -> io::Result<()> {
+        Err(io::ErrorKind::ReadOnlyFilesystem.into())
+    }
+    fn sync(&self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[test]
+fn block_that_cannot_be_read_is_damage_like_any_other() {
+    let (site, _) = stored(&[]);
+    let (disk, mut problems): (Arc<dyn Disk>, _) =
+        (Arc::new(BadSector(Directory::open(&site.dir).unwrap())), Vec::new());
+    let summary =
+        embarcadero::unstable::verify(&disk, |problem| problems.push(problem.to_string())).unwrap();
+    assert!(
+        summary.records >= 5600
+            && problems[0].contains(&format!("the disk cannot read offset {BAD_BLOCK}")),
+        "{problems:?}"
+    );
 }

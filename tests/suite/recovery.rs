@@ -262,3 +262,24 @@ fn plain_writes_are_chosen_where_io_uring_is_blocked() {
     assert!(site.stop().contains("written with pwrite"));
     assert!(site.run(&["read"]).ok() == input);
 }
+
+#[test]
+fn clients_that_come_while_the_server_starts_neither_stop_it_nor_miss_it() {
+    let mut random = fastrand::Rng::with_seed(seed());
+    let mut site = Site::serving(&[]);
+    for round in 0..10 {
+        site.stop();
+        site.server = Some(Process::start(&mut site.serve_command(&["region.size=48MiB"])));
+        let (log, mut readers) = (site.log(), Vec::new());
+        while !site.server().stderr().contains("serving") {
+            assert!(!site.server().has_ended());
+            readers.push(log.reader().from(round + 1).follow().open().unwrap());
+            // Enough to have some from each stage of the start.
+            if readers.len() > 20 {
+                readers.swap_remove(random.usize(..20));
+            }
+        }
+        site.publish(b"x\n");
+        assert!(readers.iter_mut().all(|reader| reader.next().unwrap().unwrap().data == b"x"));
+    }
+}

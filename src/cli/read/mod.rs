@@ -191,7 +191,9 @@ impl Relay {
         if self.saved_at.is_none() || is_cut_off {
             return Ok(true);
         }
-        let Some(last) = self.printer.last.take() else { return Ok(true) };
+        // Unless --count has cut a batch short, all that the reader has passed is done with.
+        let passed = self.reader.passed().filter(|_| self.printer.left > 0);
+        let Some(last) = passed.or(self.printer.last) else { return Ok(true) };
         let saved = self
             .reader
             .save_cursor(last)

@@ -241,7 +241,15 @@ impl Core {
         let now = self.now();
         match self.watch.check(self.is_busy()) {
             Some(News::Left) => self.link.detach(&mut self.outbox, self.link.durable(), now),
-            Some(News::Moved { region, survivor }) => self.follow(&region, survivor),
+            Some(News::Moved { region, survivor, is_exact: true }) => {
+                self.follow(&region, survivor)
+            }
+            Some(News::Moved { .. }) => {
+                let why = "the log has been repaired, or restarted too often, since this publisher last saw it";
+                let outcome =
+                    if self.link.is_attached() { Outcome::Unknown } else { Outcome::Invalidated };
+                self.fail(outcome, Error::new(ErrorCode::SessionInvalidated, why));
+            }
             Some(News::Failed { error, is_final }) => {
                 self.link.receive(&mut self.outbox, now);
                 self.fail(if is_final { Outcome::Invalidated } else { Outcome::Unknown }, error);
@@ -256,15 +264,7 @@ impl Core {
         self.advance();
     }
 
-    fn follow(&mut self, region: &Region, survivor: Option<u64>) {
-        let invalidated = |why| Error::new(ErrorCode::SessionInvalidated, why);
-        // After a clean stop, all that we heard was on disk.
-        let Some(survivor) = survivor.or((!self.link.is_attached()).then_some(u64::MAX)) else {
-            return self.fail(
-                Outcome::Unknown,
-                invalidated("the log has had too many regions since ours"),
-            );
-        };
+    fn follow(&mut self, region: &Region, survivor: u64) {
         let now = self.now();
         self.link.detach(&mut self.outbox, survivor, now);
         self.settle();
@@ -276,8 +276,13 @@ impl Core {
             return self.outbox.close(Refusal::Ended(EndCause::Invalidated), ClientSeq(0));
         }
         if self.link.opened_at > survivor {
-            return self
-                .fail(Outcome::Invalidated, invalidated("a repair has given up the session"));
+            return self.fail(
+                Outcome::Invalidated,
+                Error::new(
+                    ErrorCode::SessionInvalidated,
+                    "the log has been put back to before the session",
+                ),
+            );
         }
 
         self.policy = Policy::of(region);

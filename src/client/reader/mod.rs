@@ -51,7 +51,9 @@ pub struct Reader {
     walk: Walk,
     idler: Idler,
     watch: Watch,
+    /// Its cursor, and where that is known to be.
     cursor: Option<String>,
+    saved: Option<StreamSeq>,
     records: std::vec::IntoIter<Record>,
     failed: bool,
 }
@@ -61,24 +63,27 @@ fn at_rest(log: &Log, timeout: Duration) -> Result<(Feed, Watch)> {
     let Some(journal) = Journal::open(&log.disk)? else {
         return Err(super::log::no_server(log.disk.location()));
     };
-    let tail = journal.tail(0)?;
-    journal.sync_tail()?;
+    // If it ends before it should, the reader comes to the damage and names it.
+    let end = match journal.tail(0) {
+        Err(error) if error.code() == ErrorCode::Damaged => u64::MAX,
+        tail => {
+            tail.and_then(|tail| journal.sync_tail().map(|()| tail.end.seq.max(tail.vouched)))?
+        }
+    };
     let first = Identity { log: journal.manifest.log, incarnation: 0 };
     let identity = Locator::read(&*log.disk)?.map_or(first, |locator| locator.identity());
-    // If it ends before it should, the reader comes to the damage and names it.
-    let feed = Feed::new(Some(log.disk.clone()), tail.end.seq.max(tail.vouched), true);
+    let feed = Feed::new(Some(log.disk.clone()), end, true);
     Ok((feed, Watch::without_region(log, identity, timeout)))
 }
 
 impl Reader {
     fn new(builder: ReaderBuilder) -> Result<Self> {
-        let ReaderBuilder { log, mut start, cursor, level, follow, mut reliable, events, timeout } =
+        let ReaderBuilder { log, start, cursor, level, follow, mut reliable, events, timeout } =
             builder;
-        if let Some(name) = cursor.clone()
-            && let Some(saved) = log.ask_about_cursors(&Call::Cursor { name })?.pop()
-        {
-            start = Start::Record(StreamSeq(saved.position.0 + 1));
-        }
+        let saved =
+            cursor.clone().map(|name| log.ask_about_cursors(&Call::Cursor { name })).transpose()?;
+        let saved = saved.and_then(|mut found| found.pop()).map(|cursor| cursor.position);
+        let start = saved.map_or(start, |position| Start::Record(StreamSeq(position.0 + 1)));
         let region = log.locate()?.map(|(_, region)| region);
         let (feed, watch) = match region.as_ref().map(|region| (region, Policy::of(region).journal))
         {
@@ -99,7 +104,15 @@ impl Reader {
         let mut walk = Walk::new(feed, start, follow, reliable, events);
         walk.switch(region.as_ref(), u64::MAX)?;
         let idler = Idler::new(region.is_some_and(|region| Policy::of(&region).spin_only));
-        Ok(Self { walk, idler, watch, cursor, records: Vec::new().into_iter(), failed: false })
+        Ok(Self {
+            walk,
+            idler,
+            watch,
+            cursor,
+            saved,
+            records: Vec::new().into_iter(),
+            failed: false,
+        })
     }
 
     fn await_place(&mut self) -> Result<()> {
@@ -125,9 +138,11 @@ impl Reader {
         match self.watch.check(true) {
             None => Ok(()),
             Some(News::Left) => self.walk.switch(None, u64::MAX),
-            Some(News::Moved { region, survivor }) => {
+            Some(News::Moved { region, survivor, is_exact }) => {
                 self.watch.follow(&region);
-                self.walk.switch(Some(&region), survivor.unwrap_or(self.walk.feed.durable()))
+                let certain =
+                    if is_exact { survivor } else { survivor.min(self.walk.feed.durable()) };
+                self.walk.switch(Some(&region), certain)
             }
             Some(News::Failed { error, .. }) => Err(error),
         }
@@ -150,11 +165,11 @@ impl Reader {
     /// assert_eq!(log.reader().cursor("billing").open()?.count(), 0);
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
-    pub fn save_cursor(&mut self, StreamSeq(position): StreamSeq) -> Result<()> {
+    pub fn save_cursor(&mut self, delivered: StreamSeq) -> Result<()> {
         let name =
             self.cursor.clone().ok_or_else(|| Error::invalid("this reader has no cursor"))?;
-        let mut retries = 2;
-        loop {
+        let (position, mut retries) = (delivered.0, 2);
+        while self.saved != Some(delivered) {
             let call = Call::SetCursor {
                 name: name.clone(),
                 position,
@@ -170,9 +185,15 @@ impl Reader {
                     std::thread::sleep(CHECK_EVERY);
                     self.check_health().inspect_err(|_| self.failed = true)?;
                 }
-                saved => return saved.map(drop),
+                reply => self.saved = reply.map(|_| Some(delivered))?,
             }
         }
+        Ok(())
+    }
+
+    /// The last record that it has returned or passed over, once it has come to its start.
+    pub(crate) fn passed(&self) -> Option<StreamSeq> {
+        self.walk.passed()
     }
 
     /// The next batch or event, waiting for one if the reader follows. `None` is the end.

@@ -26,8 +26,9 @@ pub struct Place {
     pub upcoming: u64,
 }
 
-/// Moves the feed to the start, or a little before it, in a log that ends with the entry `end`.
-pub fn seek(feed: &mut Feed, start: Start, end: u64) -> Result<Place> {
+/// Moves the feed to the start, or a little before it, in a log that ends with the entry `end`. The
+/// `events` before the first record may lie further back than it does.
+pub fn seek(feed: &mut Feed, start: Start, end: u64, events: bool) -> Result<Place> {
     if let Some(live) = feed.live().filter(|_| !feed.has_journal()) {
         let (after, place) =
             in_region(live, start, GlobalSeq(end)).map_err(|error| error.with_help(REGION_HELP))?;
@@ -41,7 +42,7 @@ pub fn seek(feed: &mut Feed, start: Start, end: u64) -> Result<Place> {
     };
     let is_early = |point: &Point| match start {
         Start::FirstKept => false,
-        Start::Record(_) | Start::Last(_) => point.records + 1 < wanted,
+        Start::Record(_) | Start::Last(_) => point.records + u64::from(events) < wanted,
         Start::Entry(entry) => point.seq < entry.0,
         Start::Since(time) => point.time < time,
     };

@@ -84,11 +84,9 @@ impl Walk {
     /// Goes on in this region, or in none, in a log that has kept the entries up to `survivor`.
     pub fn switch(&mut self, region: Option<&Region>, survivor: u64) -> Result<()> {
         if self.told.max(self.basis) > survivor {
-            let why = format!(
-                "the entries after {survivor} were lost, and their numbers are given out again"
-            );
+            let why = format!("the entries after {survivor} are not in the log as they were read");
             return Err(Error::new(ErrorCode::Rewound, why)
-                .with_help("read again from there; a durable reader is not affected by the loss of a region")
+                .with_help("they were lost with the region before they were durable, or to a repair; read again from there")
                 .with_number(survivor));
         }
         if self.feed.position() > survivor {
@@ -117,9 +115,7 @@ impl Walk {
     /// Runs something that needs the log to move, which this reader's pin may prevent.
     pub fn unpinned<T>(&mut self, work: impl FnOnce() -> T) -> T {
         let position = self.feed.position();
-        if self.feed.live().is_some_and(|live| position >= live.seat.goi().oldest()) {
-            self.release(u64::MAX - 1);
-        }
+        self.pin.iter_mut().for_each(|pin| pin.relax(position));
         let result = work();
         self.release(position);
         result
@@ -131,7 +127,8 @@ impl Walk {
             && (self.feed.has_journal() || self.pin.as_ref().is_none_or(ReaderPin::is_in_force))
         {
             self.end = self.feed.refresh();
-            self.place = Some(seek::seek(&mut self.feed, self.start, self.end)?);
+            self.place =
+                Some(seek::seek(&mut self.feed, self.start, self.end, self.names.is_some())?);
             self.basis = if matches!(self.start, Start::Last(_)) { self.end } else { 0 };
             self.release(self.feed.position());
         }
@@ -321,12 +318,18 @@ impl Walk {
             _ => first_kept.records + 1 < place.wanted,
         };
         let has_every_record = first_kept.records < place.wanted.max(place.upcoming);
-        self.place = Some(Place { upcoming: first_kept.records + 1, ..place });
-        match self.takes_any_start() || is_before_start || has_every_record && self.names.is_none()
+        if !(self.takes_any_start() || is_before_start || has_every_record && self.names.is_none())
         {
-            true => Ok(()),
-            false => Err(seek::trimmed("record", first_kept.records + 1)),
+            return Err(seek::trimmed("record", first_kept.records + 1));
         }
+        self.place = Some(Place { upcoming: first_kept.records + 1, ..place });
+        Ok(())
+    }
+
+    /// The last record that it has returned or passed over, once it has come to its start.
+    pub fn passed(&self) -> Option<StreamSeq> {
+        let place = self.place.filter(|place| place.upcoming >= place.wanted)?;
+        place.upcoming.checked_sub(1).map(StreamSeq)
     }
 
     #[inline]

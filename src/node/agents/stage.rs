@@ -205,8 +205,11 @@ impl<O: Outlet> Intake for Stage<O> {
         self.sweeps[collector] = (began, blocked);
         let drained = self.sweeps.iter().map(|sweep| sweep.0).min().unwrap_or(began);
         if drained > self.fittings.clock.drained() {
-            let tick =
-                self.fittings.clock.advance(drained, self.sweeps.iter().any(|sweep| sweep.1));
+            let tick = self.fittings.clock.advance(
+                drained,
+                self.real,
+                self.sweeps.iter().any(|sweep| sweep.1),
+            );
             self.handle(Input::Tick, Now { tick, ..self.now });
             self.note_departures();
         }

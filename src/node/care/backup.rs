@@ -71,5 +71,5 @@ fn copy(source: &Arc<dyn Disk>, target: &dyn Disk) -> Result<()> {
     }
     // Last, so that a copy which was cut short cannot be taken for a shorter log.
     target.sync_names()?;
-    Manifest { durable: tail.end, ..journal.manifest }.write(target)
+    Manifest { durable: tail.end, is_closed: true, ..journal.manifest }.write(target)
 }

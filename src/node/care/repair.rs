@@ -17,7 +17,7 @@ use crate::journal::{
 };
 use crate::node::home;
 use crate::node::store::snapshot::{self, Snapshot};
-use crate::protocol::{Entry, LogTime};
+use crate::protocol::{Entry, LogTime, Words};
 use crate::{Error, Result};
 
 /// A plan, with the lock that keeps it true.
@@ -36,6 +36,9 @@ pub struct Repair {
     start: Point,
     readable: Point,
     end: Point,
+    /// Whether any entry is given up whole, and whether the last thing that was found is a flaw.
+    has_hole: bool,
+    ends_in_flaw: bool,
     _lock: Exclusive,
 }
 
@@ -49,6 +52,21 @@ fn describe(from: Point, to: Point) -> String {
         0 => format!("{entries}, with no records"),
         1 => format!("record {} ({entries})", to.records),
         _ => format!("records {} to {} ({entries})", from.records + 1, to.records),
+    }
+}
+
+fn describe_void(words: &Words, from: Point, to: Point) -> String {
+    match Entry::decode(*words).map(|(entry, _)| entry) {
+        Some(Entry::Memo { .. }) => {
+            format!("one change to a cursor (entry {}), which may be back where it was", to.seq)
+        }
+        Some(Entry::Opened { session, .. }) => {
+            format!(
+                "the name and first checkpoint of session {session} (entry {}), unless it has sent a batch",
+                to.seq
+            )
+        }
+        _ => format!("the bytes of {}", describe(from, to)),
     }
 }
 
@@ -73,6 +91,8 @@ impl Repair {
     /// Reads the whole journal, and changes nothing.
     pub fn plan(dir: &Path) -> Result<Self> {
         let directory = Directory::open(dir).map_err(Error::file("open", dir))?;
+        let model = Manifest::segments_in(&directory)?.first().map(|&number| segment_name(number));
+        let directory = directory.like(model.as_deref().unwrap_or(Manifest::FILE));
         let (lock, disk): (_, Arc<dyn Disk>) = (directory.lock()?, Arc::new(directory));
         let (mut flaws, mut files) = (Vec::new(), Vec::new());
         let journal = match super::damage(super::open(&disk))? {
@@ -86,7 +106,7 @@ impl Repair {
         let region = super::region_of(&journal);
         let vouched =
             super::vouched(&journal, region.as_ref().map_or(0, |it| it.seat().durable()))?;
-        let (losses, segments, start, readable, end) = Default::default();
+        let (losses, segments, start, readable, end, has_hole, ends_in_flaw) = Default::default();
         let mut repair = Self {
             flaws,
             losses,
@@ -98,6 +118,8 @@ impl Repair {
             start,
             readable,
             end,
+            has_hole,
+            ends_in_flaw,
             _lock: lock,
         };
         if !repair.files.is_empty() {
@@ -123,6 +145,7 @@ impl Repair {
         let (mut starts, mut first, mut number) = (Vec::new(), None, 0);
         let journal = self.journal.clone();
         self.readable = journal.survey(self.vouched, &super::landmarks(&journal), |finding| {
+            self.ends_in_flaw = matches!(finding, Finding::Flaw(_));
             match finding {
                 Finding::Segment(next, start) => {
                     (number, first) = (next, first.or(start));
@@ -136,17 +159,15 @@ impl Repair {
                         ..point
                     };
                     first.get_or_insert(before);
-                    self.losses.extend(
-                        payload
-                            .is_none()
-                            .then(|| format!("the bytes of {}", describe(before, point))),
-                    );
+                    self.losses
+                        .extend(payload.is_none().then(|| describe_void(words, before, point)));
                 }
                 Finding::Flaw(flaw) => {
                     self.flaws.push(flaw);
                     self.segments.insert(number);
                 }
                 Finding::Lost(from, to) => {
+                    self.has_hole = true;
                     self.losses.push(describe(from, to));
                     self.segments.insert(number);
                 }
@@ -163,23 +184,29 @@ impl Repair {
         Ok(starts)
     }
 
-    /// If the journal ends too soon, a hole takes every number that is known to have been given out.
+    /// A hole at the end takes every number that is known to have been given out. After any hole the
+    /// region is given up, since its clients may rely on what was in that.
     fn plan_end(&mut self, region: Option<&Region>) {
-        self.end = self.readable;
-        if self.readable.seq >= self.vouched {
+        let Manifest { last, durable, is_closed, .. } = self.journal.manifest;
+        let is_short = self.readable.seq < self.vouched;
+        (self.end, self.has_hole) = (self.readable, self.has_hole || is_short || self.ends_in_flaw);
+        if !self.has_hole {
             return;
         }
-        let known = [self.readable, self.journal.manifest.durable]
-            .into_iter()
-            .max_by_key(|it| it.seq)
-            .expect("there are two");
+        let known = if durable.seq > self.readable.seq { durable } else { self.readable };
         let known = region.map_or(known, |region| end_of(region, known));
-        self.end = Point { seq: known.seq.max(self.vouched), ..known };
-        self.segments.insert(self.journal.manifest.last);
-        self.losses.push(describe(self.readable, self.end) + ", at the end of the log");
-        if region.is_none() && self.vouched > self.journal.manifest.durable.seq {
-            self.losses.push("any later records, whose numbers will be given out again".into());
+        if known.seq.max(self.vouched) > self.readable.seq {
+            self.end = Point { seq: known.seq.max(self.vouched), ..known };
+            self.segments.insert(last);
+            self.losses.push(describe(self.readable, self.end) + ", at the end of the log");
         }
+        if (is_short || self.ends_in_flaw) && region.is_none() && !is_closed {
+            self.losses.push(format!(
+                "any records after {}: nothing says how many there were, so THEIR NUMBERS WILL BE GIVEN OUT AGAIN",
+                self.end.records
+            ));
+        }
+        self.losses.push("the sessions of any publishers that still wait for a server, and any checkpoints and cursor changes in those entries".into());
     }
 
     fn plan_snapshots(&mut self, starts: &[(u64, Option<Point>)]) -> Result<()> {
@@ -234,7 +261,12 @@ impl Repair {
         }
         <dyn Disk>::sync_names(&keeper)?;
 
-        if self.end != self.readable {
+        // First, since the region may be all else that knows where the log ended.
+        if !self.segments.contains(&manifest.last) {
+            self.journal.sync_tail()?;
+        }
+        Manifest { durable: self.end, ..manifest }.write(disk)?;
+        if self.has_hole {
             self.give_up_region()?;
         }
         for name in &segments {
@@ -245,8 +277,7 @@ impl Repair {
             .iter()
             .filter(|&&name| name != Manifest::FILE)
             .try_for_each(|name| disk.discard(name))?;
-        self.journal.sync_tail()?;
-        Manifest { durable: self.end, ..manifest }.write(disk)?;
+        disk.sync_names()?;
         let journal = super::open(&self.disk)?;
         if manifest.first > 1 && snapshot::FILES.iter().all(|name| !disk.path(name).exists()) {
             Snapshot::blank(manifest.log, manifest.first, journal.start_of(manifest.first)?)
@@ -286,14 +317,13 @@ impl Repair {
         draft.map_or(Ok(()), Draft::finish)
     }
 
-    /// Clients that are still attached learn that the log goes on from where it was readable.
+    /// Clients that are still attached find their region missing from the lineage, and trust nothing.
     fn give_up_region(&self) -> Result<()> {
         let Ok(Some(before)) = Locator::read(&*self.disk) else { return Ok(()) };
         home::clear_away(&before)?;
         let mut identity = before.identity();
-        identity.incarnation += 1;
-        Locator::new(&*self.disk, identity, Some(self.readable.seq), Some(&before))?
-            .write(&*self.disk)
+        identity.incarnation += 2;
+        Locator::new(&*self.disk, identity, Some(self.end.seq), None)?.write(&*self.disk)
     }
 }
 

@@ -74,7 +74,7 @@ impl Archivist {
     pub fn step(&mut self, now: Now) -> Result<bool> {
         if now.tick.since(self.vouched_at) >= VOUCH_EVERY {
             self.vouched_at = now.tick;
-            self.vouch()?;
+            self.vouch(false)?;
         }
         if now.tick < self.paused_until {
             return Ok(false);
@@ -83,9 +83,7 @@ impl Archivist {
             let pause = match error.code() {
                 ErrorCode::DiskFull => VOUCH_EVERY,
                 ErrorCode::Damaged => {
-                    tracing::error!(
-                        "no snapshot can be taken, and the next start will fail: {error}"
-                    );
+                    tracing::error!("no snapshot can be taken: {error}");
                     DAMAGE_PAUSE
                 }
                 _ => return Err(error),
@@ -96,9 +94,9 @@ impl Archivist {
     }
 
     /// Records in the manifest how far the journal is durable, if the disk has room for that.
-    pub fn vouch(&self) -> Result<()> {
+    pub fn vouch(&self, is_closed: bool) -> Result<()> {
         self.catalog
-            .vouch()
+            .vouch(is_closed)
             .or_else(|error| if error.code() == ErrorCode::DiskFull { Ok(()) } else { Err(error) })
     }
 
@@ -139,7 +137,12 @@ impl Archivist {
             return Ok(first);
         }
         for number in first + self.sealed.len() as u64..last {
-            self.sealed.push_back((journal.size_of(number)?, journal.start_of(number + 1)?));
+            // A damaged header must not keep retention from removing its segment.
+            let end = (number + 1..last).find_map(|next| journal.start_of(next).ok());
+            self.sealed.push_back((
+                journal.size_of(number)?,
+                end.map_or_else(|| journal.start_of(last), Ok)?,
+            ));
         }
         let mut kept =
             journal.size_of(last)? + self.sealed.iter().map(|(size, _)| size).sum::<u64>();

@@ -18,8 +18,9 @@ pub enum Memo {
 pub struct Registry {
     /// The records so far.
     pub records: u64,
-    /// By the slot that a named client keeps through all of its sessions.
-    checkpoints: BTreeMap<usize, Checkpoint>,
+    /// By the slot that a named client keeps through all of its sessions. With each is a checksum of its
+    /// owner, in case a repair has given up the entry at which the slot changed hands.
+    checkpoints: BTreeMap<usize, (u32, Checkpoint)>,
     pub cursors: BTreeMap<String, u64>,
 }
 
@@ -30,7 +31,7 @@ impl Registry {
     }
 
     pub fn checkpoint(&self, session: SessionId) -> Option<Checkpoint> {
-        self.checkpoints.get(&session.index()).copied()
+        self.checkpoints.get(&session.index()).map(|&(_, checkpoint)| checkpoint)
     }
 
     /// Folds in one entry. A void one has an empty payload.
@@ -45,15 +46,18 @@ impl Registry {
     fn interpret(&mut self, words: &Words, payload: &[u8]) -> Option<()> {
         let (entry, _) = Entry::decode(*words)?;
         let slot = entry.session().index();
+        let owner = || Origin::parse(payload).map(|origin| crc32c::crc32c(origin.as_bytes()));
         match entry {
             Entry::Committed { batch, .. } => {
                 let contents = Contents::parse(&batch, payload).filter(|it| it.client.is_some())?;
-                self.checkpoints.insert(slot, contents.checkpoint?);
+                self.checkpoints.insert(slot, (owner()?, contents.checkpoint?));
             }
             Entry::Opened { .. } => {
-                let (_, _, rest) =
-                    Origin::split(payload).filter(|(client, ..)| client.is_some())?;
-                self.checkpoints.insert(slot, *rest.first_chunk()?);
+                let ((client, _, rest), owner) = (Origin::split(payload)?, owner()?);
+                if self.checkpoints.get(&slot).is_some_and(|it| it.0 != owner) {
+                    self.checkpoints.remove(&slot);
+                }
+                self.checkpoints.insert(slot, (owner, *client.and(rest.first_chunk())?));
             }
             Entry::Ended { cause: EndCause::Deleted, .. } => drop(self.checkpoints.remove(&slot)),
             Entry::Memo { .. } => match postcard::from_bytes(payload).ok()? {

@@ -1,5 +1,6 @@
 //! A shard's sessions, as a fold of the log: [`Sessions::apply`] is the one way in which they change.
 
+mod recall;
 mod saved;
 
 use std::cmp::Reverse;

@@ -1,0 +1,36 @@
+//! Folding a log that has been repaired, in which a session's batches may be all that is left of it.
+
+use super::Sessions;
+use crate::protocol::{
+    EndCause, LaneId, LogTime, Open, Order, Origin, Payload, SessionId, Source, Terms,
+};
+use crate::sequencer::session::Status;
+
+impl Sessions {
+    /// A batch of this session is in the log, and has this `origin` unless it is void. If the session's
+    /// open is gone, its id is still taken; and if its name is, the client gets that back.
+    #[inline]
+    pub(in crate::sequencer) fn recall(
+        &mut self,
+        id: SessionId,
+        origin: impl FnOnce() -> Option<Origin>,
+        time: LogTime,
+    ) {
+        let (index, hot) = (id.index() as u32, self.slots.hot[id.bucket()].get(id.slot()));
+        if hot.is_none_or(|hot| hot.generation() < id.generation()) {
+            let terms = Terms { order: Order::Strict, window: 1, window_bytes: 0, owner: None };
+            let source = Source { lane: LaneId(0), position: 0 };
+            let open =
+                Open { source, bucket: id.bucket() as u8, terms, payload: Payload::default() };
+            self.open(&open, id, origin().as_ref(), time.seconds());
+            self.end(index, EndCause::Abandoned, time.seconds());
+            self.set_gate(index);
+        } else if self.slots.session(index).origin.is_unknown()
+            && self.slots.session(index).status != Status::Free
+            && let Some(origin) = origin()
+        {
+            self.slots.session_mut(index).origin = origin;
+            origin.client().inspect(|name| self.names.insert(&mut self.slots, index, name));
+        }
+    }
+}
