@@ -19,10 +19,16 @@ start() {
     took=$(((${EPOCHREALTIME/./} - began) / 1000))
 }
 
-# Prints the times of seven restarts after this signal, lowest first.
+publish() {
+    head -c "$1" <(yes "$(printf '%0999d' 0)") | "$program" publish
+}
+
+# Prints the times of nine restarts after this signal, lowest first. A restart reads the last segment,
+# so they are spread over the filling of one.
 restarts() {
     local times=()
-    for _ in {1..7}; do
+    for _ in {1..9}; do
+        publish 7500kB
         kill "-$1" "$server"
         wait "$server" 2>/dev/null || true
         start
@@ -34,7 +40,7 @@ restarts() {
 start
 written=0
 for gigabytes in 1 10; do
-    head -c "$((gigabytes - written))GB" <(yes "$(printf '%0999d' 0)") | "$program" publish
+    publish "$((gigabytes - written))GB"
     written=$gigabytes
     echo "$gigabytes GB: $(find "/proc/$server/fd" -mindepth 1 | wc -l) descriptors, $(grep RssAnon "/proc/$server/status" | xargs)"
     restarts KILL

@@ -167,18 +167,20 @@ impl Log {
     }
 
     /// The log's region, if it has one. Its server may have died.
-    pub(crate) fn locate(&self) -> Result<Option<(Locator, Region)>> {
-        let Some(locator) = Locator::read(&*self.disk)? else { return Ok(None) };
+    pub(crate) fn locate(&self) -> Result<Option<Region>> {
+        Locator::read(&*self.disk)?.map_or(Ok(None), |locator| self.open_region(&locator))
+    }
+
+    pub(super) fn open_region(&self, locator: &Locator) -> Result<Option<Region>> {
         let mapped = self.mapped.lock().upgrade();
-        let region = match mapped.filter(|it| it.identity() == locator.identity()) {
-            None => locator.open()?.inspect(|region| self.remember(region)),
-            found => found,
-        };
-        Ok(region.map(|region| (locator, region)))
+        match mapped.filter(|it| it.identity() == locator.identity()) {
+            None => Ok(locator.open()?.inspect(|region| self.remember(region))),
+            found => Ok(found),
+        }
     }
 
     pub(crate) fn region(&self) -> Result<Region> {
-        self.locate()?.map(|(_, region)| region).ok_or_else(|| no_server(self.disk.location()))
+        self.locate()?.ok_or_else(|| no_server(self.disk.location()))
     }
 
     /// A server listens before it recovers the log, so one that is starting can be waited for.

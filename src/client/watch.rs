@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use embarcadero_shm::{Bell, Identity, Region, SeatState};
 
 use super::Log;
+use super::locator::Locator;
 use crate::protocol::{Policy, Tick};
 use crate::{Error, ErrorCode, Result};
 
@@ -79,13 +80,10 @@ const RESTART: &str = "start it with `embarcadero serve`";
 
 /// What a client must do something about.
 pub enum News {
-    /// The server has stopped with all that it committed on disk. The client lets go of the region,
-    /// whose memory the next server needs.
-    Left,
-    /// The log is served from this region now. Of what the client has seen, the entries after
-    /// `survivor` are gone; if that `is_exact`, all the others stand. It is told again until the client
-    /// [`follow`](Watch::follow)s.
-    Moved { region: Region, survivor: u64, is_exact: bool },
+    /// The client's region has been given up, and the next server needs its memory. Of what the client
+    /// has seen, the entries after `survivor` are gone; if that `is_exact`, all the others stand. Once
+    /// there is a `next` region, this is told until the client [`follow`](Watch::follow)s.
+    Moved { next: Option<Region>, survivor: u64, is_exact: bool },
     /// The client gives up. If that `is_final`, nothing will be committed beyond what it can see.
     Failed { error: Error, is_final: bool },
 }
@@ -179,7 +177,10 @@ impl Watch {
             Some(outage) if !self.journal => {
                 Some(News::Failed { error: outage.error(), is_final: true })
             }
-            Some(Outage::Stopped) if self.region.take().is_some() => Some(News::Left),
+            Some(Outage::Stopped) if self.region.is_some() => {
+                let survivor = self.region.take()?.seat().durable();
+                Some(News::Moved { next: None, survivor, is_exact: true })
+            }
             Some(outage) if is_overdue => {
                 let wait = format_args!("none has taken its place in {:?}", self.timeout);
                 Some(self.failed(outage.error().and_so(wait)))
@@ -193,16 +194,21 @@ impl Watch {
     }
 
     /// A server that adopts our region is not news: its heartbeat just goes on.
-    fn successor(&self) -> Option<News> {
+    fn successor(&mut self) -> Option<News> {
         // What cannot be read in the middle of a start is read again at the next check.
-        let (locator, region) = self.log.locate().ok()??;
+        let locator = Locator::read(&*self.log.disk).ok()??;
         let identity = locator.identity();
         if identity.log != self.identity.log {
             return Some(
                 self.failed(Error::new(ErrorCode::NoServer, "the directory holds another log now")),
             );
         }
+        if identity.incarnation < self.awaited {
+            return None;
+        }
         let (survivor, is_exact) = locator.survivor_of(self.identity.incarnation);
-        (identity.incarnation >= self.awaited).then_some(News::Moved { region, survivor, is_exact })
+        let (had_region, next) =
+            (self.region.take().is_some(), self.log.open_region(&locator).ok().flatten());
+        (had_region || next.is_some()).then_some(News::Moved { next, survivor, is_exact })
     }
 }

@@ -232,6 +232,15 @@ impl Segment {
         Ok(None)
     }
 
+    /// The last entry that any frame from this offset on says was on disk.
+    pub fn vouched_from(&mut self, mut offset: u64) -> Result<u64> {
+        let (size, mut vouched) = (self.size()?, 0);
+        while let Some(frame) = self.find(offset..size)? {
+            (vouched, offset) = (vouched.max(frame.synced), frame.offset + 1);
+        }
+        Ok(vouched)
+    }
+
     /// The offset and start of the last frame whose start `is_early`, or else of the first.
     pub fn bisect(&mut self, is_early: impl Fn(&Point) -> bool) -> Result<(u64, Point)> {
         let (mut low, mut high) = ((SegmentHeader::LEN, self.header.start), self.size()?);

@@ -115,7 +115,9 @@ impl<F: FnMut(Finding) -> Result<()>> Survey<'_, F> {
             offset = match loaded {
                 Ok(frame) => self.entries(&segment, &frame).map(|()| frame.end())?,
                 Err(error) if error.code() != ErrorCode::Damaged => return Err(error),
-                Err(_) if may_be_torn => return (self.visit)(Finding::Torn(size - offset)),
+                Err(_) if may_be_torn && segment.vouched_from(offset)? <= start.seq => {
+                    return (self.visit)(Finding::Torn(size - offset));
+                }
                 Err(flaw) => (self.visit)(Finding::Flaw(flaw))
                     .and_then(|()| self.pass_over(&mut segment, offset, size))?,
             };

@@ -52,10 +52,7 @@ impl Journal {
                 Err(error) => return Err(error),
             }
         };
-        let (size, mut from) = (segment.size()?, offset);
-        while let Some(later) = segment.find(from..size)? {
-            (vouched, from) = (vouched.max(later.synced), later.offset + 1);
-        }
+        let (size, vouched) = (segment.size()?, vouched.max(segment.vouched_from(offset)?));
         let torn = size.saturating_sub(offset);
         Ok(Tail { header: segment.header, end, offset, unsynced, torn, vouched, flaw })
     }

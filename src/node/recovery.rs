@@ -102,6 +102,13 @@ pub fn recover(
             (region, seat)
         }
         None => {
+            if let Some(Locator { path, .. }) =
+                locator.as_ref().filter(|_| !journal.manifest.is_closed)
+            {
+                tracing::warn!(
+                    "the last server did not stop cleanly, and its region {path:?} is gone or unusable; the log goes on from what is on disk"
+                );
+            }
             let incarnation =
                 locator.as_ref().map_or(0, |it| it.identity().incarnation).max(state.incarnation)
                     + 1;

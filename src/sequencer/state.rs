@@ -71,9 +71,11 @@ impl State {
                 self.shards[shard].recall(batch.session(), || Origin::parse(payload), time);
                 self.shards[shard].apply(entry, None, time);
             }
-            Entry::Opened { .. } => {
-                self.shards[shard].apply(entry, Origin::parse(payload).as_ref(), time)
+            Entry::Opened { session, .. } => {
+                self.shards[shard].apply(entry, Origin::parse(payload).as_ref(), time);
+                self.shards[shard].delete_namesake(session.index() as u32, time);
             }
+
             _ => self.shards[shard].apply(entry, None, time),
         }
     }

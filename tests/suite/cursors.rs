@@ -86,6 +86,8 @@ fn new_cursor_is_saved_even_if_nothing_is_printed() {
     assert_eq!(site.run(&["read", "--cursor=c", "--last=0"]).text(), "");
     site.publish(b"new\n");
     assert_eq!(site.run(&["read", "--cursor=c", "--last=0"]).text(), "new\n");
+    site.run(&["read", "--cursor=future", "--since=2100-01-01T00:00:00Z"]).ok();
+    assert_eq!(site.log().cursors().unwrap().len(), 1);
 }
 
 #[test]

@@ -220,7 +220,7 @@ fn lost_manifest_or_journal_is_never_taken_for_a_new_log() {
     let (mut site, input) = stored(&[SMALL_SEGMENTS]);
     fs::remove_file(site.dir.join("manifest")).unwrap();
     try_serve(&site).fails(1, &["DAMAGED", "manifest"]);
-    site.run(&["repair", "--yes"]).ok();
+    assert!(site.run(&["repair", "--yes"]).text().contains("GIVEN OUT AGAIN"));
     assert_eq!(lines_left(&mut site, &input), 6000);
     site.stop();
     site.segments()
@@ -366,4 +366,22 @@ fn block_that_cannot_be_read_is_damage_like_any_other() {
             && problems[0].contains(&format!("the disk cannot read offset {BAD_BLOCK}")),
         "{problems:?}"
     );
+}
+
+#[test]
+fn later_frames_vouch_for_a_last_segment_that_has_lost_its_start() {
+    let (mut site, input) = (Site::serving(&[]), lines("p", 6000, 200));
+    let stale = fs::read(site.dir.join("manifest")).unwrap();
+    let (first, rest) = split_lines(&input, 200);
+    [first, rest].into_iter().for_each(|part| site.publish(part));
+    site.lose_region();
+    fs::write(site.dir.join("manifest"), stale).unwrap();
+    fs::File::options()
+        .write(true)
+        .open(&site.segments()[0])
+        .unwrap()
+        .write_all(&[0; 4096])
+        .unwrap();
+    assert!(site.run(&["repair", "--yes"]).text().contains("records 1 to 200"));
+    assert_eq!(lines_left(&mut site, &input), 5800);
 }

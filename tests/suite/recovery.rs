@@ -19,16 +19,14 @@ const SMALL_SEGMENTS: &str = "journal.segment_size=256KiB";
 fn file_comes_back_exactly_once_through_100_kills_at_random_moments() {
     let mut random = fastrand::Rng::with_seed(seed());
     let (mut site, input) = (Site::new(), lines("p", 200_000, 200));
-    let since = Instant::now();
     site.serve(&[SMALL_SEGMENTS]);
-    let start_up = since.elapsed();
     let mut reader = site.reliable_reader(&["--count=200000", "--timeout=90s"]);
     let mut publisher = site.start(&["publish", "--client=p", "--timeout=90s"]);
     let (mut stdin, log) = (publisher.stdin(), site.log());
     wait_until("the publisher is open", || log.client("p", None).is_ok());
 
     let (parts, fed) = std::sync::mpsc::channel::<&[u8]>();
-    let mut early_kills = 0;
+    let (mut life, mut early_kills) = (Duration::from_millis(3), 0);
     std::thread::scope(|scope| {
         scope.spawn(move || fed.into_iter().for_each(|part| stdin.write_all(part).unwrap()));
         for part in input.chunks(input.len().div_ceil(100)) {
@@ -36,13 +34,15 @@ fn file_comes_back_exactly_once_through_100_kills_at_random_moments() {
             let backend = format!("io.backend={}", random.choice(["auto", "poll"]).unwrap());
             let changes = [SMALL_SEGMENTS, &shards, &backend];
             parts.send(part).unwrap();
-            std::thread::sleep(Duration::from_micros(random.u64(..3000)));
+            std::thread::sleep(life.mul_f64(random.f64()));
             early_kills += usize::from(!site.server.take().unwrap().stderr().contains("serving"));
+            // Half of them get to serve. The others have about as long as a start has just taken.
             if random.bool() {
+                let since = Instant::now();
                 site.serve(&changes);
+                life = since.elapsed().min(Duration::from_millis(50));
             } else {
                 site.server = Some(Process::start(&mut site.serve_command(&changes)));
-                std::thread::sleep(start_up.min(Duration::from_millis(20)).mul_f64(random.f64()));
             }
         }
         drop(parts);
@@ -282,4 +282,16 @@ fn clients_that_come_while_the_server_starts_neither_stop_it_nor_miss_it() {
         site.publish(b"x\n");
         assert!(readers.iter_mut().all(|reader| reader.next().unwrap().unwrap().data == b"x"));
     }
+}
+
+#[test]
+fn publisher_that_was_idle_through_a_stop_gives_up_in_time_when_it_sends() {
+    let mut site = Site::serving(&[]);
+    let mut publisher = site.start(&["publish", "--timeout=200ms"]);
+    site.await_sessions(1);
+    site.stop();
+    let maps = format!("/proc/{}/maps", publisher.id());
+    wait_until("it has let go", || !std::fs::read_to_string(&maps).unwrap().contains("/dev/shm"));
+    publisher.stdin().write_all(b"x\n").unwrap();
+    publisher.wait().fails(1, &["NO_SERVER", "has stopped", "0 of the 1 records"]);
 }

@@ -23,6 +23,8 @@ pub struct Core {
     /// The size at which `filling` is sent even though earlier batches are on their way.
     batch_size: usize,
     filling: Batch,
+    /// The last batch that was offered found no room.
+    lacks_room: bool,
     failure: Option<Error>,
     closed: bool,
 }
@@ -52,6 +54,7 @@ impl Core {
             lanes: count,
             batch_size,
             filling,
+            lacks_room: false,
             failure: None,
             closed: false,
         }
@@ -196,7 +199,8 @@ impl Core {
     }
 
     fn try_reserve(&mut self, size: usize, checkpoint: Option<&Checkpoint>) -> bool {
-        self.outbox.has_room(size) && self.link.reserve(size, checkpoint)
+        self.lacks_room = !(self.outbox.has_room(size) && self.link.reserve(size, checkpoint));
+        !self.lacks_room
     }
 
     /// Takes in what the sequencer has said, and does what follows from it.
@@ -239,10 +243,9 @@ impl Core {
             return;
         }
         let now = self.now();
-        match self.watch.check(self.is_busy()) {
-            Some(News::Left) => self.link.detach(&mut self.outbox, self.link.durable(), now),
-            Some(News::Moved { region, survivor, is_exact: true }) => {
-                self.follow(&region, survivor)
+        match self.watch.check(self.is_busy() || self.lacks_room) {
+            Some(News::Moved { next, survivor, is_exact: true }) => {
+                self.follow(next.as_ref(), survivor)
             }
             Some(News::Moved { .. }) => {
                 let why = "the log has been repaired, or restarted too often, since this publisher last saw it";
@@ -264,7 +267,7 @@ impl Core {
         self.advance();
     }
 
-    fn follow(&mut self, region: &Region, survivor: u64) {
+    fn follow(&mut self, next: Option<&Region>, survivor: u64) {
         let now = self.now();
         self.link.detach(&mut self.outbox, survivor, now);
         self.settle();
@@ -285,6 +288,7 @@ impl Core {
             );
         }
 
+        let Some(region) = next else { return };
         self.policy = Policy::of(region);
         self.batch_size = self.batch_size.min(self.policy.max_batch());
         let largest =

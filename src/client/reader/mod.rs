@@ -84,7 +84,7 @@ impl Reader {
             cursor.clone().map(|name| log.ask_about_cursors(&Call::Cursor { name })).transpose()?;
         let saved = saved.and_then(|mut found| found.pop()).map(|cursor| cursor.position);
         let start = saved.map_or(start, |position| Start::Record(StreamSeq(position.0 + 1)));
-        let region = log.locate()?.map(|(_, region)| region);
+        let region = log.locate()?;
         let (feed, watch) = match region.as_ref().map(|region| (region, Policy::of(region).journal))
         {
             None => at_rest(&log, timeout)?,
@@ -137,12 +137,11 @@ impl Reader {
     fn check_health(&mut self) -> Result<()> {
         match self.watch.check(true) {
             None => Ok(()),
-            Some(News::Left) => self.walk.switch(None, u64::MAX),
-            Some(News::Moved { region, survivor, is_exact }) => {
-                self.watch.follow(&region);
+            Some(News::Moved { next, survivor, is_exact }) => {
+                next.iter().for_each(|region| self.watch.follow(region));
                 let certain =
                     if is_exact { survivor } else { survivor.min(self.walk.feed.durable()) };
-                self.walk.switch(Some(&region), certain)
+                self.walk.switch(next.as_ref(), certain)
             }
             Some(News::Failed { error, .. }) => Err(error),
         }

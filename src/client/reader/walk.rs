@@ -328,7 +328,10 @@ impl Walk {
 
     /// The last record that it has returned or passed over, once it has come to its start.
     pub fn passed(&self) -> Option<StreamSeq> {
-        let place = self.place.filter(|place| place.upcoming >= place.wanted)?;
+        let is_by_record = !matches!(self.start, Start::Since(_) | Start::Entry(_));
+        let place = self
+            .place
+            .filter(|place| place.upcoming >= place.wanted && (is_by_record || self.told > 0))?;
         place.upcoming.checked_sub(1).map(StreamSeq)
     }
 

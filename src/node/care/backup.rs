@@ -1,5 +1,6 @@
 //! Copying a journal while its server runs. The copy is a data directory of its own.
 
+use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::Path;
@@ -11,7 +12,9 @@ use crate::node::store::snapshot::{self, Snapshot};
 use crate::{Error, ErrorCode, Result};
 
 /// How often it begins again when retention has overtaken it.
-const ATTEMPTS: usize = 5;
+const ATTEMPTS: usize = 20;
+/// Segments that are opened ahead of their turn. Retention cannot take an open file away.
+const OPEN_AHEAD: usize = 256;
 
 /// Copies all that is durable now into an empty directory, and verifies the copy.
 pub fn backup(source: &Arc<dyn Disk>, destination: &Path) -> Result<Summary> {
@@ -45,6 +48,14 @@ fn copy(source: &Arc<dyn Disk>, target: &dyn Disk) -> Result<()> {
         super::region_of(&super::open(source)?).map_or(0, |region| region.seat().durable());
     let journal = super::open(source)?;
     let Manifest { log, first, last, .. } = journal.manifest;
+    let mut files = (first..=last).map(|number| {
+        let path = source.path(&segment_name(number));
+        File::open(&path).map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound => journal.missing(number),
+            _ => Error::file("read", &path)(error),
+        })
+    });
+    let mut opened = files.by_ref().take(OPEN_AHEAD).collect::<Result<VecDeque<_>>>()?;
     let tail = journal.tail(by_region)?;
     // What a running server writes while the tail is read can look like damage, but not twice.
     let tail = if tail.damage().is_some() { journal.tail(by_region)? } else { tail };
@@ -57,10 +68,8 @@ fn copy(source: &Arc<dyn Disk>, target: &dyn Disk) -> Result<()> {
     }
     for number in first..=last {
         let name = segment_name(number);
-        let from = File::open(source.path(&name)).map_err(|error| match error.kind() {
-            io::ErrorKind::NotFound => journal.missing(number),
-            _ => Error::file("read", &source.path(&name))(error),
-        })?;
+        opened.extend(files.next().transpose()?);
+        let from = opened.pop_front().expect("there is one for each number");
         let copy = || {
             target.open(&name, true)?;
             let mut to = fs::OpenOptions::new().write(true).open(target.path(&name))?;

@@ -6,8 +6,9 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
-use embarcadero_shm::Region;
+use embarcadero_shm::{Identity, Region};
 
 use super::rewrite::Draft;
 use crate::client::locator::Locator;
@@ -100,7 +101,12 @@ impl Repair {
             Err(flaw) => {
                 let manifest = Manifest::guess(&*disk)?.ok_or_else(|| flaw.clone())?;
                 (flaws, files) = (vec![flaw], vec![Manifest::FILE]);
-                Journal::with(&disk, manifest)
+                let reached =
+                    super::landmarks(&Journal::with(&disk, manifest)).into_iter().map(|it| it.0);
+                Journal::with(
+                    &disk,
+                    Manifest { last: reached.fold(manifest.last, u64::max), ..manifest },
+                )
             }
         };
         let region = super::region_of(&journal);
@@ -122,11 +128,6 @@ impl Repair {
             ends_in_flaw,
             _lock: lock,
         };
-        if !repair.files.is_empty() {
-            repair
-                .losses
-                .push("the means to tell whether the first or last segments are missing".into());
-        }
         let starts = repair.plan_segments()?;
         repair.plan_end(region.as_ref());
         repair.plan_snapshots(&starts)?;
@@ -145,7 +146,10 @@ impl Repair {
         let (mut starts, mut first, mut number) = (Vec::new(), None, 0);
         let journal = self.journal.clone();
         self.readable = journal.survey(self.vouched, &super::landmarks(&journal), |finding| {
-            self.ends_in_flaw = matches!(finding, Finding::Flaw(_));
+            self.ends_in_flaw = match finding {
+                Finding::Torn(_) => self.ends_in_flaw,
+                _ => matches!(finding, Finding::Flaw(_)),
+            };
             match finding {
                 Finding::Segment(next, start) => {
                     (number, first) = (next, first.or(start));
@@ -171,6 +175,10 @@ impl Repair {
                     self.losses.push(describe(from, to));
                     self.segments.insert(number);
                 }
+                // With the manifest gone, nothing says that it was not acknowledged.
+                Finding::Torn(_) if self.files.contains(&Manifest::FILE) => {
+                    _ = self.segments.insert(number)
+                }
                 Finding::Torn(_) => {}
             }
             Ok(())
@@ -188,8 +196,9 @@ impl Repair {
     /// region is given up, since its clients may rely on what was in that.
     fn plan_end(&mut self, region: Option<&Region>) {
         let Manifest { last, durable, is_closed, .. } = self.journal.manifest;
-        let is_short = self.readable.seq < self.vouched;
-        (self.end, self.has_hole) = (self.readable, self.has_hole || is_short || self.ends_in_flaw);
+        let is_unbounded = region.is_none() && self.files.contains(&Manifest::FILE);
+        let may_be_short = self.readable.seq < self.vouched || self.ends_in_flaw || is_unbounded;
+        (self.end, self.has_hole) = (self.readable, self.has_hole || may_be_short);
         if !self.has_hole {
             return;
         }
@@ -200,9 +209,9 @@ impl Repair {
             self.segments.insert(last);
             self.losses.push(describe(self.readable, self.end) + ", at the end of the log");
         }
-        if (is_short || self.ends_in_flaw) && region.is_none() && !is_closed {
+        if may_be_short && region.is_none() && !is_closed {
             self.losses.push(format!(
-                "any records after {}: nothing says how many there were, so THEIR NUMBERS WILL BE GIVEN OUT AGAIN",
+                "any records after {}: nothing says whether there were more, and THEIR NUMBERS WILL BE GIVEN OUT AGAIN",
                 self.end.records
             ));
         }
@@ -266,7 +275,7 @@ impl Repair {
             self.journal.sync_tail()?;
         }
         Manifest { durable: self.end, ..manifest }.write(disk)?;
-        if self.has_hole {
+        if self.has_hole || !matches!(Locator::read(disk), Ok(Some(_))) {
             self.give_up_region()?;
         }
         for name in &segments {
@@ -275,8 +284,10 @@ impl Repair {
         }
         self.files
             .iter()
-            .filter(|&&name| name != Manifest::FILE)
+            .filter(|name| snapshot::FILES.contains(name))
             .try_for_each(|name| disk.discard(name))?;
+        Manifest { durable: self.end, is_closed: manifest.is_closed || self.has_hole, ..manifest }
+            .write(disk)?;
         disk.sync_names()?;
         let journal = super::open(&self.disk)?;
         if manifest.first > 1 && snapshot::FILES.iter().all(|name| !disk.path(name).exists()) {
@@ -319,10 +330,12 @@ impl Repair {
 
     /// Clients that are still attached find their region missing from the lineage, and trust nothing.
     fn give_up_region(&self) -> Result<()> {
-        let Ok(Some(before)) = Locator::read(&*self.disk) else { return Ok(()) };
-        home::clear_away(&before)?;
-        let mut identity = before.identity();
-        identity.incarnation += 2;
+        let before = Locator::read(&*self.disk).ok().flatten();
+        before.as_ref().map_or(Ok(()), home::clear_away)?;
+        // The last incarnation's number may be gone with the rest, and none has been as high as the time.
+        let time = LogTime::from(SystemTime::now()).seconds().into();
+        let incarnation = before.map_or(0, |it| it.identity().incarnation).max(time) + 2;
+        let identity = Identity { log: self.journal.manifest.log, incarnation };
         Locator::new(&*self.disk, identity, Some(self.end.seq), None)?.write(&*self.disk)
     }
 }

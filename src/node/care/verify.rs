@@ -45,6 +45,7 @@ pub fn verify(disk: &Arc<dyn Disk>, mut report: impl FnMut(Error)) -> Result<Sum
     };
     let (mut path, mut reached, mut is_explained) =
         (disk.location().to_owned(), Point::default(), false);
+    let mut is_sound = true;
     let end = journal.survey(vouched, &super::landmarks(&journal), |finding| {
         match finding {
             Finding::Segment(number, _) => {
@@ -72,7 +73,7 @@ pub fn verify(disk: &Arc<dyn Disk>, mut report: impl FnMut(Error)) -> Result<Sum
                 }
             }
             Finding::Flaw(flaw) => {
-                is_explained = true;
+                (is_explained, is_sound) = (true, false);
                 report(flaw);
             }
             Finding::Lost(..) if is_explained => {}
@@ -85,7 +86,10 @@ pub fn verify(disk: &Arc<dyn Disk>, mut report: impl FnMut(Error)) -> Result<Sum
         report(ends_early(&path, end.seq, vouched));
     }
     super::damage(Locator::read(&**disk))?.err().into_iter().for_each(&mut report);
-    snapshot_problems(disk)?.into_iter().for_each(report);
+    // Whether a snapshot fits a damaged journal says nothing more.
+    if is_sound {
+        snapshot_problems(disk)?.into_iter().for_each(report);
+    }
     Ok(Summary { last_global_seq: end.seq, problems, ..summary })
 }
 

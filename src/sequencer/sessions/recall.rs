@@ -23,6 +23,7 @@ impl Sessions {
             let open =
                 Open { source, bucket: id.bucket() as u8, terms, payload: Payload::default() };
             self.open(&open, id, origin().as_ref(), time.seconds());
+            self.delete_namesake(index, time);
             self.end(index, EndCause::Abandoned, time.seconds());
             self.set_gate(index);
         } else if self.slots.session(index).origin.is_unknown()
@@ -31,6 +32,18 @@ impl Sessions {
         {
             self.slots.session_mut(index).origin = origin;
             origin.client().inspect(|name| self.names.insert(&mut self.slots, index, name));
+            self.delete_namesake(index, time);
+        }
+    }
+
+    /// A client can move to this slot only by being deleted, even if the entry that says so is gone.
+    pub(in crate::sequencer) fn delete_namesake(&mut self, index: u32, time: LogTime) {
+        let origin = self.slots.session(index).origin;
+        let is_namesake =
+            |&other: &u32| other != index && self.slots.session(other).origin == origin;
+        if let Some(other) = origin.client().and_then(|name| self.named(name).find(is_namesake)) {
+            self.end(other, EndCause::Deleted, time.seconds());
+            self.set_gate(other);
         }
     }
 }
