@@ -144,12 +144,14 @@ impl Writer {
         }
     }
 
-    /// Frees the buffers that a burst has grown, unless they are in use.
-    pub fn shrink(&mut self) {
-        if matches!(self.flight, Flight::Idle(_)) && self.filling.bytes().is_empty() {
+    /// Frees the buffers that a burst has grown, and says so, unless they are in use.
+    pub fn shrink(&mut self) -> bool {
+        let is_idle = matches!(self.flight, Flight::Idle(_)) && self.filling.bytes().is_empty();
+        if is_idle {
             (self.filling, self.flight) = (Group::default(), Flight::Idle(Group::default()));
             self.filling.begin(self.durable, self.offset);
         }
+        is_idle
     }
 
     /// Ends the segment if it began before this time, so that retention by age can reach its entries.

@@ -8,7 +8,7 @@ use embarcadero_shm::{CounterBlock, DurableMark, LaneView, Region, RingReader};
 use super::{Digest, Registry};
 use crate::journal::Writer;
 use crate::protocol::{Counter, Counters, Entry, LogTime, Now, Tick, Words};
-use crate::sys::Shared;
+use crate::sys::{Shared, heap};
 use crate::{ErrorCode, Result};
 
 /// Entries that are copied from the GOI at once.
@@ -28,7 +28,8 @@ pub struct Scribe {
     digest: Shared<Digest>,
     /// A segment is ended once it is this old.
     segment_age: Option<Duration>,
-    gathered_at: Tick,
+    /// When it last had something to copy, until it has freed its buffers.
+    gathered_at: Option<Tick>,
     retry_at: Tick,
     counters: Counters,
     block: CounterBlock,
@@ -56,7 +57,7 @@ impl Scribe {
             mark,
             registry,
             segment_age,
-            gathered_at: Tick(0),
+            gathered_at: None,
             retry_at,
             counters,
             block,
@@ -78,10 +79,13 @@ impl Scribe {
     pub fn step(&mut self, now: Now, wait: Duration) -> Result<bool> {
         let gathered = self.gather();
         if gathered {
-            self.gathered_at = now.tick;
-        } else if now.tick.since(self.gathered_at) > SHRINK_AFTER {
-            self.writer.shrink();
+            self.gathered_at = Some(now.tick);
+        } else if self.gathered_at.is_some_and(|it| now.tick.since(it) > SHRINK_AFTER)
+            && self.writer.shrink()
+        {
+            self.gathered_at = None;
             self.digest.lock().forget();
+            heap::trim();
         }
         if now.tick < self.retry_at {
             return Ok(gathered);
