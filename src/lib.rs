@@ -100,6 +100,12 @@ pub mod unstable {
         log.region().expect("the log has a region")
     }
 
+    /// What clients are told has survived of a region, once it has been given up.
+    pub fn survivor_of(disk: &dyn journal::Disk, incarnation: u64) -> Option<u64> {
+        let locator = crate::client::locator::Locator::read(disk).ok()??;
+        (locator.identity().incarnation > incarnation).then(|| locator.survivor_of(incarnation).0)
+    }
+
     /// Steps a sequencer on virtual time.
     #[cfg(feature = "server")]
     pub fn step_at(sequencer: &mut crate::SteppedSequencer, now: protocol::Now) -> bool {

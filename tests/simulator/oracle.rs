@@ -178,6 +178,7 @@ impl Oracle {
         }
         self.records.truncate(self.records.partition_point(|&entry| entry <= base));
         self.cuts.push(base);
+        self.durable = base;
     }
 
     /// A publisher reports the outcome of its next batch.

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use embarcadero::unstable::Assembly;
 use embarcadero::unstable::journal::Disk;
 use embarcadero::unstable::protocol::{Counter, Counters, Now};
+use embarcadero::unstable::{self, Assembly};
 use embarcadero::{Error, ErrorCode, Settings};
 use embarcadero_shm::{Region, crash};
 use fastrand::Rng;
@@ -94,6 +94,14 @@ impl Server {
         let (disk, spool) = (self.disk(), Box::new(SlowSpool::new(random.fork())));
         let started = crash::after(life, || Assembly::start(disk, &settings, spool, now.time));
         self.region.as_ref().inspect(|region| oracle.observe(region));
+        // Clients learn that their region is given up even from a start that gets no further.
+        let survivor =
+            |region: &Region| unstable::survivor_of(&self.disk, region.identity().incarnation);
+        if let Some(base) = self.region.as_ref().and_then(survivor) {
+            tally.add("entries lost with a region", oracle.end().saturating_sub(base));
+            oracle.cut(base, std::mem::take(&mut self.was_region_lost));
+            self.region = None;
+        }
         match started {
             None => tally.count("kills during start-up"),
             Some(Err(error)) if error.code() == ErrorCode::DiskFull && !self.has_started => {}
@@ -107,11 +115,8 @@ impl Server {
                 {
                     tally.count("regions adopted");
                 } else {
-                    tally.add(
-                        "entries lost with a region",
-                        oracle.end().saturating_sub(seat.durable()),
-                    );
-                    oracle.cut(seat.durable(), std::mem::take(&mut self.was_region_lost));
+                    oracle.cut(seat.durable(), false);
+                    self.was_region_lost = false;
                 }
                 oracle.observe(server.region());
                 (self.running, self.has_started, self.disk.platter().has_phantoms) =
