@@ -53,11 +53,6 @@ impl Catalog {
         Journal { disk: self.disk.clone(), manifest: *self.manifest.lock() }
     }
 
-    /// The directory.
-    pub fn disk(&self) -> &dyn Disk {
-        &*self.disk
-    }
-
     pub(super) fn note_durable(&self, durable: Point) {
         *self.durable.lock() = durable;
     }
