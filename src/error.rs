@@ -26,7 +26,7 @@ macro_rules! error_codes {
 }
 
 error_codes! {
-    /// No sequencer serves the log, or it has stopped answering.
+    /// No sequencer serves the log, or it has stopped answering, or no broker can be reached.
     NoServer = "NO_SERVER",
     /// There is no such stream.
     UnknownStream = "UNKNOWN_STREAM",
@@ -44,7 +44,7 @@ error_codes! {
     Banned = "BANNED",
     /// A record or a batch is over the limit, which is [`Error::number`].
     TooLarge = "TOO_LARGE",
-    /// There is no room for another session, cursor or reliable reader.
+    /// There is no room for another session, cursor, token, reliable reader or connection.
     TableFull = "TABLE_FULL",
     /// Every lane has an owner.
     NoFreeLane = "NO_FREE_LANE",
@@ -63,6 +63,10 @@ error_codes! {
     DiskFull = "DISK_FULL",
     /// There is no such cursor.
     UnknownCursor = "UNKNOWN_CURSOR",
+    /// There is no such token.
+    UnknownToken = "UNKNOWN_TOKEN",
+    /// A broker needs a token, or does not know this one, or this one does not allow the call.
+    Unauthenticated = "UNAUTHENTICATED",
     /// Nobody can say whether some batches were committed.
     OutcomeUnknown = "OUTCOME_UNKNOWN",
     /// A setting or an argument is not valid.
@@ -97,6 +101,30 @@ impl Error {
     /// The number that goes with some [codes](ErrorCode).
     pub fn number(&self) -> Option<u64> {
         self.0.number
+    }
+
+    /// What failed and why, without the code.
+    pub(crate) fn message(&self) -> &str {
+        &self.0.message
+    }
+
+    pub(crate) fn to_json(&self) -> Vec<u8> {
+        serde_json::to_vec(self).expect("an error is plain data")
+    }
+
+    /// What a broker has sent. One with a code from a later release is shown as it came.
+    pub(crate) fn from_json(json: &[u8]) -> Self {
+        let unknown = |_| Self::new(ErrorCode::System, String::from_utf8_lossy(json));
+        serde_json::from_slice(json).unwrap_or_else(unknown).tamed()
+    }
+
+    /// Escapes the control characters in text that has come from the network.
+    pub(crate) fn tamed(mut self) -> Self {
+        let tame = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
+        for text in std::iter::once(&mut self.0.message).chain(&mut self.0.help) {
+            *text = text.chars().map(tame).collect();
+        }
+        self
     }
 
     #[cold]

@@ -1,6 +1,6 @@
 //! Embarcadero gives many writers one total order, at memory speed.
 //!
-//! Publishers write batches into shared memory. A sequencer puts each publisher's batches back in the
+//! Publishers write batches into shared memory, or send them through brokers over TCP. A sequencer puts each publisher's batches back in the
 //! order in which they were sent, numbers them, and shows them to every reader in the same order.
 //!
 //! ```
@@ -10,7 +10,7 @@
 //!
 //! let _sequencer = Sequencer::start(&dir, &settings)?; // or `embarcadero serve --dir …`
 //!
-//! let log = Log::attach(&dir)?;
+//! let log = Log::attach(&dir)?; // or `Log::connect("host-1:7400,host-2:7400")`
 //! let mut publisher = log.publisher().client("gateway-1").open()?;
 //! publisher.send(b"buy 100 ACME")?;
 //! publisher.flush()?; // it is ordered and on disk
@@ -26,14 +26,18 @@
 //!
 //! | feature | adds |
 //! | --- | --- |
-//! | none | publishing, reading and administrative calls |
-//! | `server` | `Sequencer`, `SteppedSequencer` and `Settings` |
+//! | none | publishing, reading and administrative calls, through shared memory and plain TCP |
+//! | `tls` | TLS to brokers |
+//! | `server` | `Sequencer`, `SteppedSequencer`, `Broker` and `Settings`, and `tls` |
 //! | `cli` (default) | the `embarcadero` command, and `server` |
 
 #![deny(unsafe_code)]
 // Both sides of the protocol share its code, and a smaller build uses only a part.
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
+#[cfg(feature = "server")]
+#[forbid(unsafe_code)]
+mod broker;
 #[cfg(feature = "cli")]
 #[forbid(unsafe_code)]
 mod cli;
@@ -43,6 +47,8 @@ mod client;
 mod error;
 #[forbid(unsafe_code)]
 mod journal;
+#[forbid(unsafe_code)]
+mod net;
 #[cfg(feature = "server")]
 #[forbid(unsafe_code)]
 mod node;
@@ -54,13 +60,13 @@ mod sequencer;
 mod sys;
 
 pub use client::{
-    Ack, Batch, BatchId, Claim, ClientInfo, ClientState, CursorInfo, Delivery, Event, EventKind,
-    Item, Level, Log, Outcome, Publisher, PublisherBuilder, Reader, ReaderBuilder, Record, Report,
-    Status, Totals,
+    Ack, Batch, BatchId, Brokers, Claim, ClientInfo, ClientState, CursorInfo, Delivery, Event,
+    EventKind, Item, Level, Log, Outcome, Publisher, PublisherBuilder, Reader, ReaderBuilder,
+    Record, Report, Status, TokenInfo, TokenKind, Totals,
 };
 pub use error::{Error, ErrorCode, Result};
 #[cfg(feature = "server")]
-pub use node::{Sequencer, Settings, SteppedSequencer};
+pub use node::{Broker, Sequencer, Settings, SteppedSequencer};
 pub use protocol::{ClientSeq, GlobalSeq, Order, SessionId, StreamSeq};
 
 /// For this project's own binary, tests and benchmarks. Any release may change it.
@@ -82,6 +88,23 @@ pub mod unstable {
         pub use crate::protocol::*;
     }
 
+    /// Brokers and their clients on a network that may be simulated.
+    pub mod net {
+        #[cfg(feature = "server")]
+        pub use crate::broker::{Hub, Limits, OneByOne};
+        pub use crate::net::{Dialer, Network, Readiness, Stream, Vigil};
+
+        pub fn connect(
+            network: std::sync::Arc<dyn Network>,
+            stopwatch: super::Stopwatch,
+            policy: super::protocol::Policy,
+        ) -> crate::Log {
+            crate::Log(crate::client::Route::Remote(crate::client::remote::Remote::over(
+                network, stopwatch, policy,
+            )))
+        }
+    }
+
     pub mod outbox {
         pub use crate::client::outbox::*;
     }
@@ -97,7 +120,7 @@ pub mod unstable {
     }
 
     pub fn region(log: &crate::Log) -> embarcadero_shm::Region {
-        log.region().expect("the log has a region")
+        log.local().and_then(|log| log.region()).expect("the log has a region")
     }
 
     /// What clients are told has survived of a region, once it has been given up.

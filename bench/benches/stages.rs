@@ -41,7 +41,13 @@ impl Feeder {
             assert!(lane.reserve(origin.as_bytes().len()));
             lane.payload().copy_from_slice(origin.as_bytes());
             lane.push(
-                Request::Open { bucket, terms, crc: crc32c::crc32c(origin.as_bytes()) }.encode(),
+                Request::Open {
+                    bucket,
+                    terms,
+                    replaces: None,
+                    crc: crc32c::crc32c(origin.as_bytes()),
+                }
+                .encode(),
             );
             lane.publish();
             while sequencer.step() {}

@@ -69,6 +69,8 @@ pub(crate) mod seat {
     pub const NOTICES_RECLAIMED: usize = 3 * STRIDE + 1;
     /// On a line of its own, since a journal is another writer.
     pub const DURABLE: usize = 4 * STRIDE;
+    /// A digest of the log's tokens, or zero if it has none. Likewise: the server's clerk writes it.
+    pub const TOKENS: usize = DURABLE + 8;
     /// For each reader slot, the generation whose pin is in force.
     pub const PINNED: usize = 5 * STRIDE;
     pub const WORDS: usize = PINNED + READER_SLOTS.next_multiple_of(STRIDE);

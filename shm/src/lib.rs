@@ -38,6 +38,8 @@ pub use layout::{COUNTER_BLOCKS, COUNTERS_PER_BLOCK, POLICY_WORDS, READER_SLOTS}
 pub use memory::Coherence;
 pub use pin::{PinWatch, Pins, ReaderPin};
 pub use region::{Region, WeakRegion};
-pub use seat::{CounterBlock, DurableMark, Seat, SeatState, SeatView, SeatWriter, Tenure};
+pub use seat::{
+    CounterBlock, DurableMark, Seat, SeatState, SeatView, SeatWriter, Tenure, TokenMark,
+};
 pub use superblock::{Identity, LAYOUT_VERSION};
 pub use verdict::RawVerdict;

@@ -16,7 +16,7 @@ use crate::superblock::Superblock;
 use crate::{
     Backing, Bell, Coherence, CounterBlock, DurableMark, Error, Geometry, Identity, LaneId,
     LaneReader, LaneView, LaneWriter, PinWatch, Pins, ReaderPin, Seat, SeatView, SeatWriter, Site,
-    Tenure, cache,
+    Tenure, TokenMark, cache,
 };
 
 /// A region, mapped into this process. Clones share the mapping.
@@ -257,6 +257,7 @@ impl Region {
             counters: (0..COUNTER_BLOCKS).map(block).collect(),
             pins: PinWatch { region: self.clone(), pins },
             durable: DurableMark::new(&view, lock.clone()),
+            tokens: TokenMark { view: view.clone(), _lock: lock.clone() },
             tenure: Tenure { view, _lock: lock },
         })
     }

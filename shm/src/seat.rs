@@ -74,6 +74,18 @@ impl SeatView {
         self.control.observe(seat::RELEASED)
     }
 
+    /// Changes whenever a watermark moves or a notice is added.
+    #[inline]
+    pub fn stamp(&self) -> u64 {
+        let cursors = [seat::COMMITTED, seat::RELEASED, seat::NOTICES_HEAD, seat::DURABLE];
+        cursors.into_iter().fold(0, |sum, cursor| sum.wrapping_add(self.control.observe(cursor)))
+    }
+
+    /// A digest of the log's tokens, which tells brokers when to ask for them again.
+    pub fn tokens(&self) -> u64 {
+        self.control.observe(seat::TOKENS)
+    }
+
     /// The settings that the sequencer started its term with.
     pub fn policy(&self) -> [u64; POLICY_WORDS] {
         std::array::from_fn(|i| self.control.observe(seat::POLICY + i))
@@ -121,6 +133,8 @@ pub struct Seat {
     pub pins: PinWatch,
     /// For the journal.
     pub durable: DurableMark,
+    /// For whoever keeps the tokens.
+    pub tokens: TokenMark,
     /// For whoever stops the others.
     pub tenure: Tenure,
 }
@@ -142,6 +156,21 @@ impl DurableMark {
     pub fn publish(&mut self, global_seq: u64) {
         self.control.publish(seat::DURABLE, global_seq);
         self.bells.iter().for_each(Bell::ring);
+    }
+}
+
+/// The right to say that the tokens have changed.
+pub struct TokenMark {
+    pub(crate) view: SeatView,
+    pub(crate) _lock: Arc<Lock>,
+}
+
+impl TokenMark {
+    /// Publishes their digest, if it is new.
+    pub fn publish(&mut self, digest: u64) {
+        if self.view.tokens() != digest {
+            self.view.control.publish(seat::TOKENS, digest);
+        }
     }
 }
 

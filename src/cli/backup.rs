@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::{Target, output, verify};
+use super::{Directory, output, verify};
 use crate::Result;
 use crate::node::care;
 
@@ -15,7 +15,7 @@ use crate::node::care;
 )]
 pub struct Backup {
     #[command(flatten)]
-    target: Target,
+    directory: Directory,
     /// A directory that is empty or does not exist
     #[arg(value_name = "DEST")]
     destination: PathBuf,
@@ -23,7 +23,7 @@ pub struct Backup {
 
 impl Backup {
     pub fn run(self) -> Result<()> {
-        let summary = care::backup(&self.target.disk()?, &self.destination)?;
+        let summary = care::backup(&self.directory.disk()?, &self.destination)?;
         output::print(format_args!("copied and verified {}", verify::describe(&summary)))
     }
 }

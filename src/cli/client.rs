@@ -41,7 +41,7 @@ struct Name {
 
 impl Client {
     pub fn run(self) -> Result<()> {
-        let log = self.target.attach()?;
+        let log = self.target.open()?;
         let clients = match &self.action {
             Action::List => log.clients()?,
             Action::Show(Name { name, actor }) => vec![log.client(name, actor.as_deref())?],

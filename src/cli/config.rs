@@ -34,7 +34,7 @@ impl SettingsFlags {
 
 #[derive(Args)]
 #[command(
-    after_help = "With --dir alone, it asks that log's server. Otherwise it prints what `serve` would use.\n\n\
+    after_help = "With --dir or --brokers alone, it asks that log's server. Otherwise it prints what `serve` would use.\n\n\
     Example:\n  embarcadero config --set profile=dedicated > embarcadero.toml"
 )]
 pub struct Config {
@@ -46,11 +46,9 @@ pub struct Config {
 
 impl Config {
     pub fn run(self) -> Result<()> {
-        if self.target.dir.is_some()
-            && self.settings.config.is_none()
-            && self.settings.set.is_empty()
+        if self.target.is_named() && self.settings.config.is_none() && self.settings.set.is_empty()
         {
-            match self.target.attach().and_then(|log| log.settings()) {
+            match self.target.open().and_then(|log| log.settings()) {
                 Err(error) if error.code() == ErrorCode::NoServer => {
                     output::note(format_args!("note: these are the defaults, because of {error}"));
                 }

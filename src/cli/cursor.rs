@@ -42,7 +42,7 @@ enum Action {
 
 impl Cursor {
     pub fn run(self) -> Result<()> {
-        let log = self.target.attach()?;
+        let log = self.target.open()?;
         let cursors = match self.action {
             Action::List => log.cursors()?,
             Action::Set { name, position } => return log.set_cursor(&name, position),

@@ -1,6 +1,7 @@
 //! The `embarcadero` command: one file for each of its commands.
 
 mod backup;
+mod broker;
 mod client;
 mod config;
 mod cursor;
@@ -13,17 +14,17 @@ mod repair;
 mod resume;
 mod serve;
 mod status;
+mod target;
+mod token;
 mod verify;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::Arc;
 
-use clap::{Args, CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use target::{Directory, Target};
 
-use crate::journal::{Directory, Disk};
 use crate::protocol::StreamId;
-use crate::{Error, ErrorCode, Log, Result};
+use crate::{Error, ErrorCode, Result};
 
 /// One total order for many writers, at memory speed.
 #[derive(Parser)]
@@ -37,8 +38,10 @@ struct Cli {
 enum Command {
     /// Run the whole system, with faults injected, in a temporary directory
     Demo(demo::Demo),
-    /// Run the sequencer and the journal for a directory
+    /// Run the sequencer and the journal for a directory, and brokers if asked
     Serve(serve::Serve),
+    /// Serve a log on this host over TCP, from a process of its own
+    Broker(broker::Broker),
     /// Publish one record for each line of a file or of standard input
     Publish(publish::Publish),
     /// Print records, one on each line
@@ -49,6 +52,8 @@ enum Command {
     Client(client::Client),
     /// Show or change readers' saved positions
     Cursor(cursor::Cursor),
+    /// Make, show or revoke the tokens with which clients authenticate
+    Token(token::Token),
     /// Check every checksum and every ordering invariant of a journal
     Verify(verify::Verify),
     /// Show what it would cost to go on from a damaged journal, and with --yes do it
@@ -59,30 +64,6 @@ enum Command {
     Config(config::Config),
     #[command(subcommand, hide = true)]
     DemoPart(demo::Part),
-}
-
-/// The log that a command works on.
-#[derive(Args)]
-struct Target {
-    /// The log's data directory
-    #[arg(long, env = "EMBARCADERO_DIR", global = true)]
-    dir: Option<PathBuf>,
-}
-
-impl Target {
-    fn dir(&self) -> &PathBuf {
-        self.dir
-            .as_ref()
-            .unwrap_or_else(|| wrong_usage("name the log with --dir DIR, or EMBARCADERO_DIR"))
-    }
-
-    fn disk(&self) -> Result<Arc<dyn Disk>> {
-        Ok(Arc::new(Directory::open(self.dir()).map_err(Error::file("open", self.dir()))?))
-    }
-
-    fn attach(&self) -> Result<Log> {
-        Log::attach(self.dir())
-    }
 }
 
 /// For a mistake that the parser cannot see. Exits with 2.
@@ -103,6 +84,8 @@ pub fn main() -> ExitCode {
     let done = match Cli::parse().command {
         Command::Demo(command) => command.run(),
         Command::Serve(command) => command.run(),
+        Command::Broker(command) => command.run(),
+        Command::Token(command) => command.run(),
         Command::Publish(command) => command.run(),
         Command::Read(command) => command.run(),
         Command::Status(command) => command.run(),

@@ -9,7 +9,7 @@ use super::lines::{self, Lines};
 use super::resume::Progress;
 use super::{Target, output, require_stream, wrong_usage};
 use crate::protocol::{StreamId, StreamSeq, records};
-use crate::{Ack, Batch, Order, Publisher, Result};
+use crate::{Ack, Batch, Item, Level, Log, Order, Publisher, Result, SessionId};
 
 const BATCH_SIZE: usize = 64 << 10;
 /// How soon a failure is reported while no input comes.
@@ -83,7 +83,7 @@ impl Publish {
         if self.resume && self.order != Order::Strict {
             wrong_usage("--resume needs Order 5, in which the log holds a prefix of the input");
         }
-        let log = self.target.attach()?;
+        let log = self.target.open_within(self.timeout)?;
         let policy = log.policy()?;
         if self.resume && !policy.journal {
             return Err(crate::client::no_journal("it keeps no checkpoints to resume from"));
@@ -136,13 +136,42 @@ impl Publish {
                 totals.records
             ))
         })?;
+        let unplaced = publisher.unplaced();
         publisher.close()?;
         if !self.json {
             return Ok(());
         }
-        let (records, first_seq, last_seq) = (totals.records, totals.first_seq, totals.last_seq);
+        let records = totals.records;
+        let (first_seq, last_seq) = match unplaced {
+            None => (totals.first_seq, totals.last_seq),
+            Some(unplaced) => look_up(&log, unplaced).unwrap_or_default(),
+        };
         output::print_json(&Summary { records, first_seq, last_seq, deduplicated: false, skipped })
     }
+}
+
+/// The answer to a resend has no numbers, so these are found in the log: those of the session's first
+/// record after its open, and of its last from the entry `placed` on.
+fn look_up(
+    log: &Log,
+    (session, opened, placed): (SessionId, u64, u64),
+) -> Result<(Option<StreamSeq>, Option<StreamSeq>)> {
+    let scan = |from, to_end: bool| {
+        let (mut reader, mut found) =
+            (log.reader().from_entry(from).level(Level::Ordered).open()?, None);
+        while (to_end || found.is_none())
+            && let Some(item) = reader.next_item()?
+        {
+            if let Item::Batch(batch) = item
+                && batch.session == session
+            {
+                let later = if to_end { batch.records().count() as u64 - 1 } else { 0 };
+                found = Some(StreamSeq(batch.stream_seq.0 + later));
+            }
+        }
+        Result::Ok(found)
+    };
+    Ok((scan(opened, false).unwrap_or_default(), scan(placed, true)?))
 }
 
 struct Copier {

@@ -5,7 +5,7 @@ use std::io::IsTerminal;
 use clap::Args;
 
 use super::verify::SHOWN;
-use super::{Target, output};
+use super::{Directory, output};
 use crate::node::care;
 use crate::{Error, Result};
 
@@ -16,7 +16,7 @@ use crate::{Error, Result};
 )]
 pub struct Repair {
     #[command(flatten)]
-    target: Target,
+    directory: Directory,
     /// Go ahead without asking
     #[arg(long)]
     yes: bool,
@@ -24,7 +24,7 @@ pub struct Repair {
 
 impl Repair {
     pub fn run(self) -> Result<()> {
-        let plan = care::Repair::plan(self.target.dir())?;
+        let plan = care::Repair::plan(self.directory.path())?;
         if !plan.is_needed() {
             return output::print("nothing needs repair");
         }

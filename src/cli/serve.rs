@@ -6,35 +6,37 @@ use bytesize::ByteSize;
 use clap::Args;
 use embarcadero_shm::Region;
 
-use super::Target;
+use super::broker::{self, Listen};
 use super::config::SettingsFlags;
+use super::{Directory, output};
 use crate::sys::signals::StopSignal;
-use crate::{Result, Sequencer, Settings};
+use crate::{Broker, Result, Sequencer, Settings};
 
 #[derive(Args)]
 #[command(
     after_help = "SIGTERM or Ctrl-C commits what has been published, syncs it, removes the region and exits 0.\n\n\
-    Example:\n  embarcadero serve --dir /tmp/log --set region.size=64MiB"
+    Example:\n  embarcadero serve --dir /tmp/log --listen 127.0.0.1:7400 --set region.size=64MiB"
 )]
 pub struct Serve {
     #[command(flatten)]
-    target: Target,
+    directory: Directory,
+    #[command(flatten)]
+    listen: Listen,
     #[command(flatten)]
     settings: SettingsFlags,
 }
 
 impl Serve {
     pub fn run(self) -> Result<()> {
-        let (dir, settings) = (self.target.dir(), self.settings.over(Settings::default())?);
-        tracing_subscriber::fmt()
-            .with_writer(std::io::stderr)
-            .with_target(false)
-            .log_internal_errors(false)
-            .init();
+        let (dir, settings) = (self.directory.path(), self.settings.over(Settings::default())?);
+        output::log_to_stderr();
         let stop = StopSignal::install()?;
+        // First, so that a mistake costs no log, and early clients wait in the kernel's queue.
+        let bound = self.listen.bind(&settings)?;
         let sequencer = Sequencer::start(dir, &settings)?;
         tracing::info!("region: {}", describe_region(&sequencer.node.region));
         tracing::info!("sequencer: {}", sequencer.topology());
+        let brokers = broker::start_all(bound, &sequencer.log())?;
         match sequencer.node.backend {
             Some(backend) => {
                 let entries = sequencer.node.region.seat().committed();
@@ -46,10 +48,13 @@ impl Serve {
                 "serving {dir:?}; the journal is off, so the log lasts as long as this process"
             ),
         }
-        while !stop.is_raised() && sequencer.check().is_ok() {
+        let check_brokers = || brokers.iter().try_for_each(Broker::check);
+        while !stop.is_raised() && sequencer.check().and(check_brokers()).is_ok() {
             std::thread::sleep(Duration::from_millis(20));
         }
-        sequencer.stop()?;
+        // The brokers last, so that they pass on its final verdicts.
+        sequencer.stop().and(check_brokers())?;
+        drop(brokers);
         tracing::info!("stopped");
         Ok(())
     }

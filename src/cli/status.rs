@@ -20,7 +20,7 @@ pub struct Status {
 
 impl Status {
     pub fn run(self) -> Result<()> {
-        let status = self.target.attach()?.status()?;
+        let status = self.target.open()?.status()?;
         if self.json {
             return output::print_json(&status);
         }

@@ -2,7 +2,7 @@
 
 use clap::Args;
 
-use super::Target;
+use super::Directory;
 use super::output::{self, counted};
 use crate::Result;
 use crate::journal::damaged;
@@ -18,7 +18,7 @@ pub const SHOWN: usize = 100;
 )]
 pub struct Verify {
     #[command(flatten)]
-    target: Target,
+    directory: Directory,
     /// Print the summary as one object
     #[arg(long)]
     json: bool,
@@ -27,7 +27,7 @@ pub struct Verify {
 impl Verify {
     pub fn run(self) -> Result<()> {
         let mut turns = 0..SHOWN;
-        let summary = care::verify(&self.target.disk()?, |problem| {
+        let summary = care::verify(&self.directory.disk()?, |problem| {
             turns.next().inspect(|_| output::note(problem));
         })?;
         if summary.torn_bytes > 0 {

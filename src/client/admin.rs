@@ -1,4 +1,5 @@
-//! Administrative calls. Each is one line of JSON and its answer, on a socket in the data directory.
+//! Administrative calls and their replies, which are JSON. On the server's host each is one line and its
+//! answer, on a socket in the data directory.
 
 use std::io::{BufReader, Write};
 use std::os::unix::net::UnixStream;
@@ -8,8 +9,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::journal::Directory;
-use crate::protocol::{Checkpoint, ClientSeq, Order, SessionId, StreamSeq};
-use crate::{Error, ErrorCode, Result};
+use crate::protocol::{Checkpoint, ClientSeq, Order, SessionId, StreamSeq, Token};
+use crate::{Error, ErrorCode, Result, Status};
 
 pub const SOCKET: &str = "admin.sock";
 
@@ -26,9 +27,10 @@ pub enum Call {
         name: String,
         actor: Option<String>,
     },
-    /// The checkpoint of this session's client.
+    /// The checkpoint of this session's client. A broker goes by the name, among its caller's own.
     Checkpoint {
         session: SessionId,
+        client: Option<String>,
     },
     Cursors,
     /// A list of this one, or of none.
@@ -42,6 +44,18 @@ pub enum Call {
         seen_in: Option<u64>,
     },
     DeleteCursor {
+        name: String,
+    },
+    Status,
+    Tokens,
+    /// For a broker, which never passes it on from the network.
+    TokenHashes,
+    CreateToken {
+        name: String,
+        user: bool,
+        admin: bool,
+    },
+    RevokeToken {
         name: String,
     },
 }
@@ -61,8 +75,77 @@ pub enum Reply {
     Clients(Vec<ClientInfo>),
     Checkpoint(Option<Checkpoint>),
     Cursors(Vec<CursorInfo>),
+    Status(Box<Status>),
+    Tokens(Vec<TokenInfo>),
+    TokenHashes { digest: u64, tokens: Vec<Token> },
+    Secret(String),
     Done,
     Error(Error),
+}
+
+impl Call {
+    /// Whether making it twice does no more than making it once.
+    pub fn is_repeatable(&self) -> bool {
+        use Action::{Delete, Skip};
+        !matches!(
+            self,
+            Self::Client { action: Skip | Delete, .. }
+                | Self::DeleteCursor { .. }
+                | Self::CreateToken { .. }
+                | Self::RevokeToken { .. }
+        )
+    }
+}
+
+impl Reply {
+    /// What a broker has sent.
+    pub fn from_json(json: &[u8]) -> Self {
+        match serde_json::from_slice(json) {
+            Ok(Self::Error(error)) => Self::Error(error.tamed()),
+            reply => reply.unwrap_or_else(|why| {
+                Self::Error(Error::system("understand the broker's reply")(why).tamed())
+            }),
+        }
+    }
+
+    pub fn into_result(self) -> Result<Self> {
+        match self {
+            Self::Error(error) => Err(error),
+            reply => Ok(reply),
+        }
+    }
+}
+
+/// A token, without its secret.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct TokenInfo {
+    /// Its name.
+    pub name: String,
+    /// Whom its holder acts for: `user:` or `client:`, and its name.
+    pub actor: String,
+    /// Whether it allows administrative calls.
+    pub admin: bool,
+}
+
+/// What a new token is for. The default stands for a program, which can publish and read.
+#[derive(Clone, Copy, Debug, Default)]
+#[must_use]
+pub struct TokenKind {
+    pub(crate) user: bool,
+    pub(crate) admin: bool,
+}
+
+impl TokenKind {
+    /// It stands for a person: its actor is `user:` and its name, as that of a local login is.
+    pub fn user(self) -> Self {
+        Self { user: true, ..self }
+    }
+
+    /// It also allows administrative calls.
+    pub fn admin(self) -> Self {
+        Self { admin: true, ..self }
+    }
 }
 
 /// A reader's saved place.
@@ -131,8 +214,7 @@ pub fn call(dir: &Path, call: &Call) -> Result<Reply> {
         std::io::Result::Ok(serde_json::from_reader(BufReader::new(socket))?)
     };
     match exchange() {
-        Ok(Reply::Error(error)) => Err(error),
-        Ok(reply) => Ok(reply),
+        Ok(reply) => Reply::into_result(reply),
         Err(cause) => {
             let message = format!("no answer on {:?}: {cause}", dir.join(SOCKET));
             Err(Error::new(ErrorCode::NoServer, message))

@@ -10,7 +10,7 @@ use crate::journal::Disk;
 use crate::journal::envelope::Envelope;
 use crate::{Error, Result, sys};
 
-const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCLOC", version: 1 };
+const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCLOC", additions: &[] };
 /// A client that sleeps through more restarts than this cannot tell what has survived them.
 const LINEAGE: usize = 64;
 

@@ -2,26 +2,21 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use embarcadero_shm::{Region, WeakRegion};
-
-use super::admin::{self, Action, Call, Reply};
-use super::locator::Locator;
-use super::watch::{CHECK_EVERY, Outage, Stopwatch};
-use super::{ClientInfo, CursorInfo, PublisherBuilder, ReaderBuilder, Status};
-use crate::journal::{Directory, Disk, Manifest};
-use crate::protocol::{Policy, Tick};
-use crate::sys::Shared;
+use super::admin::{Action, Call, Reply};
+use super::local::Local;
+use super::remote::{Caller, Remote};
+use super::watch::Stopwatch;
+use super::{
+    Brokers, ClientInfo, CursorInfo, PublisherBuilder, ReaderBuilder, Status, TokenInfo, TokenKind,
+};
+use crate::journal::Disk;
+use crate::protocol::Policy;
+use crate::sys::Helper;
 use crate::{Error, ErrorCode, Result};
 
-/// How long a new client waits for a server that is starting.
-const START_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long [`Log::status`] waits for a heartbeat.
-const PULSE_TIMEOUT: Duration = Duration::from_secs(2);
-
-/// A log on this host, reached through shared memory. It stays good across restarts of the server.
-/// Clones are cheap.
+/// A log, reached through shared memory or through brokers. It stays good across restarts of the server
+/// and of the brokers. Clones are cheap.
 ///
 /// ```
 /// # let dir = tempfile::tempdir()?;
@@ -37,35 +32,50 @@ const PULSE_TIMEOUT: Duration = Duration::from_secs(2);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone)]
-pub struct Log {
-    pub(crate) disk: Arc<dyn Disk>,
-    pub(crate) stopwatch: Stopwatch,
-    /// The region that was last found. Only publishers and readers keep it mapped.
-    mapped: Shared<WeakRegion>,
+pub struct Log(pub(crate) Route);
+
+#[derive(Clone)]
+pub(crate) enum Route {
+    Local(Local),
+    Remote(Remote),
 }
 
 impl Log {
     /// Attaches to the log whose data directory this is. It can be read while no server runs.
     pub fn attach(dir: impl AsRef<Path>) -> Result<Self> {
-        let dir = dir.as_ref();
-        let log = match Directory::open(dir) {
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
-                return Err(no_server(dir));
-            }
-            opened => {
-                Self::on(Arc::new(opened.map_err(Error::file("open", dir))?), Stopwatch::real())
-            }
-        };
-        if log.locate()?.is_none() && Manifest::read(&*log.disk)?.is_none() {
-            log.served_region()?;
-        }
-        Ok(log)
+        Local::attach(dir.as_ref()).map(|local| Self(Route::Local(local)))
+    }
+
+    /// Connects to a log over TCP. It fails at once if none of the brokers is serving it.
+    ///
+    /// ```
+    /// # use embarcadero::{Broker, Log, Sequencer, Settings};
+    /// # let dir = tempfile::tempdir()?;
+    /// # let settings = Settings::default().with("region.size", "16MiB")?;
+    /// # let server = Sequencer::start(&dir, &settings)?;
+    /// # let brokers = [(); 2].map(|()| Broker::start(&server.log(), "127.0.0.1:0", &settings).unwrap());
+    /// # let [first, second] = brokers.each_ref().map(Broker::address);
+    /// let log = Log::connect(format!("{first},{second}"))?;
+    /// let mut publisher = log.publisher().open()?; // one session, through both
+    /// publisher.send(b"buy 100 ACME")?;
+    /// publisher.flush()?;
+    /// assert_eq!(log.reader().open()?.count(), 1);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn connect(brokers: impl Into<Brokers>) -> Result<Self> {
+        Remote::connect(&brokers.into()).map(|remote| Self(Route::Remote(remote)))
+    }
+
+    /// Like [`connect`](Self::connect), for any executor.
+    pub async fn connect_async(brokers: impl Into<Brokers>) -> Result<Self> {
+        let brokers = brokers.into();
+        Helper::once(|| Self::connect(brokers)).await
     }
 
     /// A log on any disk and any clock, for the simulator.
     #[doc(hidden)]
     pub fn on(disk: Arc<dyn Disk>, stopwatch: Stopwatch) -> Self {
-        Self { disk, stopwatch, mapped: Shared::new(WeakRegion::default()) }
+        Self(Route::Local(Local::new(disk, stopwatch)))
     }
 
     /// Begins to describe a publisher.
@@ -80,18 +90,10 @@ impl Log {
 
     /// The log's state. It fails unless a sequencer is serving, and shows so with a heartbeat.
     pub fn status(&self) -> Result<Status> {
-        let region = self.served_region()?;
-        let (seat, since) = (region.seat(), Instant::now());
-        let heartbeat = seat.heartbeat();
-        while seat.heartbeat() == heartbeat {
-            Outage::require_none(&region)?;
-            if since.elapsed() > PULSE_TIMEOUT {
-                return Err(Outage::Frozen(PULSE_TIMEOUT).error());
-            }
-            region.work_bell().ring();
-            std::thread::sleep(Tick::EPOCH);
+        match self.call(&Call::Status)? {
+            Reply::Status(status) => Ok(*status),
+            _ => Err(unexpected_reply()),
         }
-        Ok(Status::of(&region))
     }
 
     /// Every named client, by name.
@@ -156,73 +158,77 @@ impl Log {
         }
     }
 
-    pub(super) fn call(&self, call: &Call) -> Result<Reply> {
-        self.served_region()?;
-        admin::call(self.disk.location(), call)
-    }
-
-    /// Spares later clients a mapping of their own, while this one lasts.
-    pub(crate) fn remember(&self, region: &Region) {
-        *self.mapped.lock() = region.downgrade();
-    }
-
-    /// The log's region, if it has one. Its server may have died.
-    pub(crate) fn locate(&self) -> Result<Option<Region>> {
-        Locator::read(&*self.disk)?.map_or(Ok(None), |locator| self.open_region(&locator))
-    }
-
-    pub(super) fn open_region(&self, locator: &Locator) -> Result<Option<Region>> {
-        let mapped = self.mapped.lock().upgrade();
-        match mapped.filter(|it| it.identity() == locator.identity()) {
-            None => Ok(locator.open()?.inspect(|region| self.remember(region))),
-            found => Ok(found),
+    /// Every token, by name.
+    pub fn tokens(&self) -> Result<Vec<TokenInfo>> {
+        match self.call(&Call::Tokens)? {
+            Reply::Tokens(tokens) => Ok(tokens),
+            _ => Err(unexpected_reply()),
         }
     }
 
-    pub(crate) fn region(&self) -> Result<Region> {
-        self.locate()?.ok_or_else(|| no_server(self.disk.location()))
+    /// Creates a token, and returns its secret. The log keeps only a hash of that. A name has 1 to 32 bytes.
+    pub fn create_token(&self, name: &str, kind: TokenKind) -> Result<String> {
+        match self.call(&Call::CreateToken {
+            name: name.into(),
+            user: kind.user,
+            admin: kind.admin,
+        })? {
+            Reply::Secret(secret) => Ok(secret),
+            _ => Err(unexpected_reply()),
+        }
     }
 
-    /// A server listens before it recovers the log, so one that is starting can be waited for.
-    pub(crate) fn served_region(&self) -> Result<Region> {
-        let (dir, since) = (self.disk.location(), Instant::now());
-        loop {
-            match self.region().and_then(|region| Outage::require_none(&region).map(|()| region)) {
-                Err(error)
-                    if error.code() == ErrorCode::NoServer && admin::connect(dir).is_ok() =>
-                {
-                    if since.elapsed() > START_TIMEOUT {
-                        let why = format!(
-                            "the server of {dir:?} is still starting, or its region has been deleted"
-                        );
-                        return Err(Error::new(ErrorCode::NoServer, why)
-                            .with_help("see what it has logged"));
-                    }
-                    std::thread::sleep(CHECK_EVERY);
-                }
-                found => return found,
+    /// Forgets a token. Brokers end the connections that use it.
+    pub fn revoke_token(&self, name: &str) -> Result<()> {
+        self.call(&Call::RevokeToken { name: name.into() }).map(drop)
+    }
+
+    pub(super) fn call(&self, call: &Call) -> Result<Reply> {
+        match &self.0 {
+            Route::Local(local) => local.call(call),
+            Route::Remote(remote) => Caller::new(remote, remote.timeout)?.call(call),
+        }
+    }
+
+    /// The log on this host, for what brokers cannot do.
+    pub(crate) fn local(&self) -> Result<&Local> {
+        match &self.0 {
+            Route::Local(local) => Ok(local),
+            Route::Remote(_) => {
+                Err(Error::invalid("this needs the log's data directory, and not its brokers"))
             }
         }
     }
 
     /// What the server that is serving asks of its clients.
     pub(crate) fn policy(&self) -> Result<Policy> {
-        Ok(Policy::of(&self.served_region()?))
+        match &self.0 {
+            Route::Local(local) => Ok(Policy::of(&local.served_region()?)),
+            Route::Remote(remote) => Ok(remote.policy()),
+        }
+    }
+
+    pub(super) fn stopwatch(&self) -> &Stopwatch {
+        match &self.0 {
+            Route::Local(Local { stopwatch, .. }) | Route::Remote(Remote { stopwatch, .. }) => {
+                stopwatch
+            }
+        }
     }
 }
 
 impl std::fmt::Debug for Log {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Log").field("dir", &self.disk.location()).finish_non_exhaustive()
+        let mut out = f.debug_struct("Log");
+        match &self.0 {
+            Route::Local(local) => out.field("dir", &local.disk.location()),
+            Route::Remote(remote) => out.field("brokers", &remote.network.brokers()),
+        }
+        .finish_non_exhaustive()
     }
 }
 
-pub(super) fn no_server(dir: &Path) -> Error {
-    Error::new(ErrorCode::NoServer, format!("no server is serving {dir:?}"))
-        .with_help(format!("start one with `embarcadero serve --dir {dir:?}`"))
-}
-
-pub(super) fn unexpected_reply() -> Error {
+pub(crate) fn unexpected_reply() -> Error {
     Error::new(ErrorCode::System, "the server's answer does not fit the question")
 }
 

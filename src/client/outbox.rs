@@ -1,8 +1,8 @@
 //! A session's batches from sending to outcome: what is retained, what is sent again and when, and
 //! what each verdict and notice means. It has no clock and no I/O, and never looks inside a body.
 //!
-//! Its transport gives it verdicts in the order of the log, and a notice only after the verdicts
-//! that came before it. So the refusal of one copy never hides the commit of another.
+//! Its transport tells it of a session's end only after the verdicts that came before that. So the
+//! refusal of one copy never hides the commit of another.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -61,6 +61,8 @@ pub struct Rules {
 pub enum Handover {
     /// It is in a lane of ours. It cannot go missing, and its verdict will reach us.
     Lodged,
+    /// It is in a connection. It needs no timer, as the transport says if it goes [`missing`](Outbox::missing).
+    Carried,
     /// It is on its way.
     Uncertain,
 }
@@ -169,7 +171,7 @@ impl<B> Outbox<B> {
             Verdict::Refused(_, last) if is_broken => {
                 self.close(Refusal::Ended(EndCause::Invalidated), last)
             }
-            Verdict::Refused(refusal, last) => self.refused(self.first, refusal, last),
+            Verdict::Refused(refusal, last) => self.refused(BatchId(self.first), refusal, last),
             _ => self.send_all_again(),
         }
     }
@@ -196,6 +198,16 @@ impl<B> Outbox<B> {
         ClientSeq(id.0 - self.base)
     }
 
+    /// The batch that has this number in the current session.
+    pub fn id_of(&self, client_seq: ClientSeq) -> BatchId {
+        BatchId(self.base.saturating_add(client_seq.0))
+    }
+
+    /// Keeps to a smaller window from now on.
+    pub fn narrow(&mut self, window: u16) {
+        self.rules.window = self.rules.window.min(window);
+    }
+
     /// Whether nothing is retained.
     #[inline]
     pub fn is_empty(&self) -> bool {
@@ -212,12 +224,10 @@ impl<B> Outbox<B> {
             && (self.is_empty() || self.bytes + bytes as u64 <= self.rules.window_bytes.into())
     }
 
-    /// Retains the batch [`next_id`](Self::next_id), whose first copy has just been sent.
-    pub fn push(&mut self, body: B, bytes: u32, handover: Handover, now: Tick) {
-        let id = self.next_id();
-        self.slots.push_back(Slot { body, bytes, state: State::Wanted, misses: 0, due: now });
+    /// Retains the batch [`next_id`](Self::next_id), whose first copy is then reported [`sent`](Self::sent).
+    pub fn push(&mut self, body: B, bytes: u32) {
+        self.slots.push_back(Slot { body, bytes, state: State::Wanted, misses: 0, due: Tick(0) });
         self.bytes += u64::from(bytes);
-        self.sent(id, handover, now);
     }
 
     /// A retained batch's body.
@@ -251,7 +261,7 @@ impl<B> Outbox<B> {
             _ => State::Sent(handover),
         };
         self.set(id, state);
-        if state != State::Sent(Handover::Lodged) {
+        if !matches!(state, State::Sent(Handover::Lodged | Handover::Carried)) {
             self.start_timer(id, now);
         }
     }
@@ -267,25 +277,61 @@ impl<B> Outbox<B> {
             Verdict::Lost => self.settle(id, Outcome::Lost),
             Verdict::Forgotten => self.settle(id, Outcome::Unknown),
             Verdict::Returned(expected) => {
-                if let State::Sent(_) = state {
-                    self.set(id, State::Returned);
-                    self.start_timer(id, now);
-                }
+                self.defer(BatchId(id), now);
                 // The hold may have been too short for a retry request, so this stands in for one.
-                let expected = self.base + expected.0;
+                let expected = self.id_of(expected).0;
                 if self.slot(expected).is_some_and(|slot| slot.misses == 0) {
                     self.miss(expected);
                 }
             }
-            Verdict::Refused(refusal, last) => self.refused(id, refusal, last),
+            Verdict::Refused(refusal, last) => self.refused(BatchId(id), refusal, last),
             Verdict::Noted if state == (State::GivenUp { told: true }) => {
                 self.set(id, State::Premature)
             }
-            Verdict::Pending | Verdict::Noted | Verdict::Opened(_) => {}
+            Verdict::Pending | Verdict::Noted | Verdict::Opened(_) | Verdict::Taken(_) => {}
         }
     }
 
-    fn refused(&mut self, id: u64, refusal: Refusal, last: ClientSeq) {
+    /// The copy that was on its way may never arrive, or never be answered.
+    pub fn missing(&mut self, BatchId(id): BatchId) {
+        self.miss(id);
+    }
+
+    /// No verdict is to come for the copies that were sent, so another goes when the batch's turn comes.
+    pub fn defer(&mut self, BatchId(id): BatchId, now: Tick) {
+        if let Some(State::Sent(_)) = self.unsettled(id) {
+            self.set(id, State::Returned);
+            self.start_timer(id, now);
+        }
+    }
+
+    /// Gives a batch an outcome that the transport has worked out, unless it has one.
+    pub fn decide(&mut self, BatchId(id): BatchId, outcome: Outcome) {
+        self.settle(id, outcome);
+    }
+
+    /// Takes back the outcomes that wait for an earlier batch's, which may have been lost with their
+    /// region. Those batches are sent again, and `each` is called with their bodies.
+    pub fn retract(&mut self, mut each: impl FnMut(&mut B)) {
+        for (id, slot) in self.ids().zip(&mut self.slots) {
+            if matches!(slot.state, State::Settled(_)) && self.rules.order != Order::AtMostOnce {
+                slot.state = State::Wanted;
+                self.errands.push_back(id);
+                each(&mut slot.body);
+            }
+        }
+    }
+
+    /// The batches that have no outcome, oldest first.
+    pub fn open_batches(&self) -> impl Iterator<Item = (BatchId, &B)> {
+        let slots = self.ids().zip(&self.slots);
+        slots
+            .filter(|(_, slot)| !matches!(slot.state, State::Settled(_)))
+            .map(|(id, slot)| (BatchId(id), &slot.body))
+    }
+
+    /// The sequencer turns a batch down. The session has got as far as `last`.
+    pub fn refused(&mut self, BatchId(id): BatchId, refusal: Refusal, last: ClientSeq) {
         match refusal {
             Refusal::UnknownStream | Refusal::AfterRefusal => {
                 self.settle(id, Outcome::Refused);
@@ -350,7 +396,9 @@ impl<B> Outbox<B> {
         for id in self.ids() {
             let Slot { state, due, .. } = self.slots[(id - self.first) as usize];
             match state {
-                State::Sent(Handover::Lodged) | State::Wanted | State::Settled(_) => {}
+                State::Sent(Handover::Lodged | Handover::Carried)
+                | State::Wanted
+                | State::Settled(_) => {}
                 State::Returned if resend_returned || due <= now => {
                     // In order and all at once: one that overtook another would be returned again.
                     resend_returned = true;
@@ -390,11 +438,15 @@ impl<B> Outbox<B> {
 
     /// The sequencer does not seem to have this batch.
     fn miss(&mut self, id: u64) {
-        let resends = self.rules.resends;
+        let Rules { order, resends, .. } = self.rules;
         let Some(slot) = self.slot(id) else { return };
         let state = match slot.state {
-            State::Sent(Handover::Uncertain) if slot.misses < resends => State::Wanted,
-            State::Sent(Handover::Uncertain) | State::GivenUp { told: true } | State::Premature => {
+            State::Sent(Handover::Lodged) => return,
+            State::Sent(_) if order == Order::AtMostOnce => {
+                return self.settle(id, Outcome::Unknown);
+            }
+            State::Sent(_) if slot.misses < resends => State::Wanted,
+            State::Sent(_) | State::GivenUp { told: true } | State::Premature => {
                 State::GivenUp { told: false }
             }
             State::Returned => return self.want(id, State::Wanted),
@@ -444,6 +496,7 @@ impl<B> Outbox<B> {
 
     /// The retained batches from `first` to `last` of the session.
     fn ids_of(&self, first: ClientSeq, last: ClientSeq) -> std::ops::Range<u64> {
-        (self.base + first.0).max(self.first)..(self.base + last.0 + 1).min(self.next_id().0)
+        self.id_of(first).0.max(self.first)
+            ..self.id_of(last).0.saturating_add(1).min(self.next_id().0)
     }
 }

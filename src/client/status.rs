@@ -1,5 +1,6 @@
 //! A look at a running log, taken from its region at no cost to the sequencer.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 
 use embarcadero_shm::{Coherence, Region};
@@ -10,7 +11,7 @@ use crate::protocol::{Counter, Counters, GlobalSeq, Policy};
 const LONE_MEMBER: &str = "solo";
 
 /// The state of a log. It serializes to what `embarcadero status --json` prints.
-#[derive(Clone, Debug, serde::Serialize)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct Status {
     /// Every entry up to here is ordered.
@@ -30,16 +31,16 @@ pub struct Status {
     pub(crate) reliable_readers: usize,
     /// Entries that the slowest of them has yet to read.
     pub(crate) reliable_lag: u64,
-    #[serde(serialize_with = "by_name")]
+    #[serde(serialize_with = "by_name", deserialize_with = "from_names")]
     pub(crate) counters: Counters,
 }
 
-#[derive(Clone, Debug, serde::Serialize)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct RegionStatus {
     pub path: PathBuf,
-    pub backing: &'static str,
+    pub backing: String,
     pub size: u64,
-    pub coherence: &'static str,
+    pub coherence: String,
     pub lanes: u16,
     pub lanes_in_use: usize,
     pub lanes_quarantined: usize,
@@ -50,6 +51,12 @@ pub(crate) struct RegionStatus {
 
 fn by_name<S: serde::Serializer>(counters: &Counters, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_map(Counter::ALL.iter().map(|&(counter, name)| (name, counters[counter])))
+}
+
+/// A server of another release may have more counters, or fewer.
+fn from_names<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Counters, D::Error> {
+    let values: HashMap<String, u64> = serde::Deserialize::deserialize(deserializer)?;
+    Ok(Counters(std::array::from_fn(|it| values.get(Counter::ALL[it].1).copied().unwrap_or(0))))
 }
 
 impl Status {
@@ -75,12 +82,13 @@ impl Status {
             incarnation: region.identity().incarnation,
             region: RegionStatus {
                 path: region.path().into(),
-                backing: region.backing().name(),
+                backing: region.backing().name().into(),
                 size: region.size(),
                 coherence: match region.coherence() {
                     Coherence::Coherent => "coherent",
                     Coherence::Flush => "flush",
-                },
+                }
+                .into(),
                 lanes: geometry.client_lanes(),
                 lanes_in_use: client_lanes.filter(|&lane| region.is_owned(lane)).count(),
                 lanes_quarantined: region.lane_ids().filter(|&it| seat.is_quarantined(it)).count(),

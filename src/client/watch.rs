@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 
 use embarcadero_shm::{Bell, Identity, Region, SeatState};
 
-use super::Log;
+use super::local::Local;
 use super::locator::Locator;
+use crate::net::Vigil;
 use crate::protocol::{Policy, Tick};
 use crate::{Error, ErrorCode, Result};
 
@@ -38,6 +39,33 @@ impl Stopwatch {
             Self::Real(started) => Tick(0) + started.elapsed(),
             Self::Virtual(nanoseconds) => Tick(nanoseconds.load(Relaxed)),
         }
+    }
+}
+
+/// How long a client has been waiting without a sign of life from the sequencer.
+pub struct Patience {
+    pub timeout: Duration,
+    checked_at: Tick,
+    silent_for: Duration,
+}
+
+impl Patience {
+    pub fn new(timeout: Duration, now: Tick) -> Self {
+        Self { timeout, checked_at: now, silent_for: Duration::ZERO }
+    }
+
+    /// There has been a sign.
+    #[inline]
+    pub fn renew(&mut self) {
+        self.silent_for = Duration::ZERO;
+    }
+
+    /// Counts the time since the last call, if the client `is_waiting`.
+    pub fn is_over(&mut self, is_waiting: bool, now: Tick) -> bool {
+        // If this process was paused too, that time is not held against the sequencer.
+        let elapsed = now.since(std::mem::replace(&mut self.checked_at, now)).min(4 * CHECK_EVERY);
+        self.silent_for = if is_waiting { self.silent_for + elapsed } else { Duration::ZERO };
+        self.silent_for > self.timeout
     }
 }
 
@@ -89,37 +117,32 @@ pub enum News {
 }
 
 pub struct Watch {
-    log: Log,
+    log: Local,
     identity: Identity,
     /// The first incarnation that is news.
     awaited: u64,
     journal: bool,
     region: Option<Region>,
-    timeout: Duration,
     heartbeat: u64,
-    checked_at: Tick,
-    silent_for: Duration,
+    patience: Patience,
 }
 
 impl Watch {
     /// Watches for a server to start on a journal.
-    pub fn without_region(log: &Log, identity: Identity, timeout: Duration) -> Self {
-        let (log, checked_at, silent_for) = (log.clone(), log.stopwatch.now(), Duration::ZERO);
+    pub fn without_region(log: &Local, identity: Identity, timeout: Duration) -> Self {
         Self {
-            log,
+            log: log.clone(),
             identity,
             // Its server may be starting at this moment.
             awaited: identity.incarnation,
             journal: true,
             region: None,
-            timeout,
             heartbeat: 0,
-            checked_at,
-            silent_for,
+            patience: Patience::new(timeout, log.stopwatch.now()),
         }
     }
 
-    pub fn new(log: &Log, region: &Region, timeout: Duration) -> Self {
+    pub fn new(log: &Local, region: &Region, timeout: Duration) -> Self {
         let mut watch = Self::without_region(log, region.identity(), timeout);
         watch.follow(region);
         watch
@@ -127,7 +150,8 @@ impl Watch {
 
     pub fn follow(&mut self, region: &Region) {
         (self.identity, self.journal) = (region.identity(), Policy::of(region).journal);
-        (self.heartbeat, self.silent_for) = (region.seat().heartbeat(), Duration::ZERO);
+        self.heartbeat = region.seat().heartbeat();
+        self.patience.renew();
         (self.region, self.awaited) = (Some(region.clone()), self.identity.incarnation + 1);
     }
 
@@ -136,7 +160,7 @@ impl Watch {
         self.region = None;
     }
 
-    pub fn log(&self) -> &Log {
+    pub fn log(&self) -> &Local {
         &self.log
     }
 
@@ -149,31 +173,25 @@ impl Watch {
         self.region.as_ref().is_some_and(|region| Outage::of(region).is_none())
     }
 
-    /// Rings when the sequencer makes progress. It keeps the region mapped, so it is for one wait.
-    pub fn bell(&self) -> Bell {
-        self.region.as_ref().map_or_else(Bell::private, Region::progress_bell)
+    /// Waits for the sequencer to make progress.
+    pub fn vigil(&self) -> Vigil {
+        Vigil::Bell(self.region.as_ref().map_or_else(Bell::private, Region::progress_bell))
     }
 
     /// Cheap enough to call after every wake-up. The timeout runs only while the client `is_waiting`.
     pub fn check(&mut self, is_waiting: bool) -> Option<News> {
         let now = self.log.stopwatch.now();
-        let (elapsed, seat) = (now.since(self.checked_at), self.region.as_ref().map(Region::seat));
+        let (elapsed, seat) =
+            (now.since(self.patience.checked_at), self.region.as_ref().map(Region::seat));
         if elapsed < CHECK_EVERY && seat.as_ref().is_none_or(|it| it.state() != SeatState::Stopped)
         {
             return None;
         }
-        self.checked_at = now;
         let heartbeat = seat.map_or(self.heartbeat, |seat| seat.heartbeat());
-        if std::mem::replace(&mut self.heartbeat, heartbeat) == heartbeat && is_waiting {
-            // If this process was paused too, that time is not held against the sequencer.
-            self.silent_for += elapsed.min(4 * CHECK_EVERY);
-        } else {
-            self.silent_for = Duration::ZERO;
-        }
-
-        let is_overdue = self.silent_for > self.timeout;
+        let is_silent = std::mem::replace(&mut self.heartbeat, heartbeat) == heartbeat;
+        let is_overdue = self.patience.is_over(is_silent && is_waiting, now);
         match self.region.as_ref().map_or(Some(Outage::Stopped), Outage::of) {
-            None => is_overdue.then(|| self.failed(Outage::Frozen(self.timeout).error())),
+            None => is_overdue.then(|| self.failed(Outage::Frozen(self.patience.timeout).error())),
             Some(outage) if !self.journal => {
                 Some(News::Failed { error: outage.error(), is_final: true })
             }
@@ -182,7 +200,7 @@ impl Watch {
                 Some(News::Moved { next: None, survivor, is_exact: true })
             }
             Some(outage) if is_overdue => {
-                let wait = format_args!("none has taken its place in {:?}", self.timeout);
+                let wait = format_args!("none has taken its place in {:?}", self.patience.timeout);
                 Some(self.failed(outage.error().and_so(wait)))
             }
             Some(_) => self.successor(),

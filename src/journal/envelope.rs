@@ -12,14 +12,19 @@ const HEAD: usize = 16;
 pub struct Envelope {
     /// Opens the file.
     pub magic: [u8; 8],
-    /// The version of the value's encoding.
-    pub version: u32,
+    /// For each version after the first, the encoding of the defaults of the fields that it added at
+    /// the end of the value. An older file is read with those appended.
+    pub additions: &'static [&'static [u8]],
 }
 
 impl Envelope {
+    fn version(&self) -> u32 {
+        1 + self.additions.len() as u32
+    }
+
     /// A file's bytes.
     pub fn seal(&self, value: &impl Serialize) -> Vec<u8> {
-        let head = [&self.magic[..], &self.version.to_le_bytes(), &[0; 4]].concat();
+        let head = [&self.magic[..], &self.version().to_le_bytes(), &[0; 4]].concat();
         let mut bytes = postcard::to_extend(value, head).expect("a vector takes any value");
         let crc = checksum(&bytes);
         bytes[HEAD - 4..HEAD].copy_from_slice(&crc);
@@ -39,14 +44,15 @@ impl Envelope {
         if !bytes.as_ref().is_none_or(is_intact) {
             bytes = disk.read(name)?;
         }
-        let Some(bytes) = bytes else { return Ok(None) };
+        let Some(mut bytes) = bytes else { return Ok(None) };
         if !is_intact(&bytes) {
             return Err(damaged_at(&path, 0, "it fails its checksum"));
         }
         let version = u32::from_le_bytes(*bytes[8..].first_chunk().expect("it has a head"));
-        if version != self.version {
-            return Err(unknown_version(&path, version.into(), self.version.into()));
+        if !(1..=self.version()).contains(&version) {
+            return Err(unknown_version(&path, version.into(), self.version().into()));
         }
+        bytes.extend(self.additions[version as usize - 1..].concat());
         postcard::from_bytes(&bytes[HEAD..])
             .map(Some)
             .map_err(|why| damaged_at(&path, HEAD as u64, why))

@@ -7,7 +7,7 @@ use super::format::segment_number;
 use super::{Disk, Point, SegmentHeader, damaged, segment_name};
 use crate::Result;
 
-const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCMAN", version: 1 };
+const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCMAN", additions: &[] };
 
 /// The journal's segments, and how far they are known to reach.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

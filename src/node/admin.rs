@@ -20,8 +20,7 @@ const SEQUENCER_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Admin {
     pub desk: Shared<Desk>,
-    /// None, with the journal off.
-    pub clerk: Option<Clerk>,
+    pub clerk: Clerk,
     pub clock: Clock,
     pub settings: String,
 }
@@ -53,19 +52,20 @@ impl Admin {
     fn answer(&self, call: Call) -> Result<Reply> {
         let now = self.clock.now().tick;
         let shards = self.desk.lock().shards();
-        let clerk = || {
-            self.clerk
-                .as_ref()
-                .ok_or_else(|| crate::client::no_journal("it keeps no cursors or checkpoints"))
-        };
+        let clerk = &self.clerk;
         match call {
-            Call::Checkpoint { session } => Ok(clerk()?.checkpoint(session)),
-            Call::Cursors => clerk()?.cursors(None),
-            Call::Cursor { name } => clerk()?.cursors(Some(&name)),
+            Call::Checkpoint { session, .. } => clerk.checkpoint(session),
+            Call::Cursors => clerk.cursors(None),
+            Call::Cursor { name } => clerk.cursors(Some(&name)),
             Call::SetCursor { name, position, seen_in } => {
-                clerk()?.set_cursor(name, position, seen_in)
+                clerk.set_cursor(name, position, seen_in)
             }
-            Call::DeleteCursor { name } => clerk()?.delete_cursor(name),
+            Call::DeleteCursor { name } => clerk.delete_cursor(name),
+            Call::Tokens => Ok(clerk.tokens()),
+            Call::TokenHashes => Ok(clerk.token_hashes()),
+            Call::CreateToken { name, user, admin } => clerk.create_token(name, user, admin),
+            Call::RevokeToken { name } => clerk.revoke_token(name),
+            Call::Status => Err(Error::invalid("the status is read from the region")),
             Call::Settings => Ok(Reply::Settings(self.settings.clone())),
             Call::List => {
                 let mut clients = Vec::new();

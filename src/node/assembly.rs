@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use embarcadero_shm::{Region, Seat, Tenure};
+use embarcadero_shm::{Region, Seat, Tenure, TokenMark};
 
 use super::agents::{Crew, Desk, Pipeline, Wiring};
 use super::recovery::{self, Recovered, Stored};
@@ -26,7 +26,8 @@ pub struct Assembly {
     pub(super) desk: Desk,
     pub(super) warden: Warden,
     pub(super) keepers: Option<(Scribe, Archivist)>,
-    pub(super) registry: Option<Shared<Registry>>,
+    pub(super) registry: Shared<Registry>,
+    pub(super) tokens: TokenMark,
     pub(super) topology: Topology,
     pub(super) remains: Remains,
 }
@@ -52,13 +53,15 @@ impl Assembly {
             true => recovery::recover(&disk, settings, topology.shards, spool, now)?,
             false => recovery::afresh(&disk, settings, topology.shards)?,
         };
-        let Seat { writer, lanes, mut counters, pins, durable, tenure } = seat;
-        let (mut keepers, mut shared) = (None, None);
+        let Seat { writer, lanes, mut counters, pins, durable, mut tokens, tenure } = seat;
+        let (mut keepers, shared) = (None, Shared::new(Registry::default()));
         if let Some(Stored { catalog, writer, registry, secured }) = stored {
-            let registry = shared.insert(Shared::new(registry)).clone();
+            // Before the term starts, so that no broker takes the log for one without tokens.
+            tokens.publish(registry.tokens.digest);
+            *shared.lock() = registry;
             let (segment_age, block) =
                 (settings.retain_age.0.map(|age| age / 4), counters.remove(0));
-            let scribe = Scribe::new(&region, writer, durable, registry, segment_age, block);
+            let scribe = Scribe::new(&region, writer, durable, shared.clone(), segment_age, block);
             let archivist =
                 Archivist::new(catalog, scribe.digest(), region.clone(), settings, secured);
             keepers = Some((scribe, archivist));
@@ -75,6 +78,7 @@ impl Assembly {
             warden,
             keepers,
             registry: shared,
+            tokens,
             topology,
             remains: Remains { disk, region, tenure },
         })
@@ -104,7 +108,7 @@ impl Assembly {
 
     /// What it would tell a session of its client's checkpoint.
     pub fn checkpoint(&self, session: SessionId) -> Option<Checkpoint> {
-        self.registry.as_ref()?.lock().checkpoint(session)
+        self.registry.lock().checkpoint(session)
     }
 
     /// Stops cleanly.

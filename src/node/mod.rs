@@ -3,6 +3,7 @@
 mod admin;
 mod agents;
 mod assembly;
+mod broker;
 #[cfg(feature = "cli")]
 pub mod care;
 mod clerk;
@@ -17,6 +18,7 @@ mod topology;
 mod warden;
 
 pub use assembly::Assembly;
+pub use broker::{Bound, Broker};
 pub use server::{Sequencer, SteppedSequencer};
 pub use settings::Settings;
 pub use topology::Topology;

@@ -20,10 +20,11 @@ use super::agents::Crew;
 use super::assembly::{Assembly, Remains};
 use super::clerk::Clerk;
 use super::clock::Clock;
-use super::settings::{Backend, Settings, Values};
+use super::settings::{Settings, Values};
 use super::store::{Archivist, Scribe};
 use super::topology::Topology;
 use super::warden;
+use crate::broker::Backend;
 use crate::client::Stopwatch;
 use crate::client::admin::SOCKET;
 use crate::journal::{Directory, Exclusive, PlainSpool, Spool, UringSpool};
@@ -122,17 +123,15 @@ impl Node {
         Topology::plan(&values, &sys::cores::allowed())?;
         // Before recovery, so that clients can tell a server that is starting from none.
         let door = Door::open(dir, values.mode.0)?;
-        let Assembly { crews, desk, mut warden, keepers, registry, topology, remains } =
+        let Assembly { crews, desk, mut warden, keepers, registry, tokens, topology, remains } =
             Assembly::start(door.directory.clone(), settings, spool(&values)?, clock.now().time)?;
         let (region, listener) = (remains.region.clone(), door.listener.clone());
-        let clerk = registry.map(|registry| {
+        let is_running = {
             let halt = halt.clone();
-            Clerk {
-                region: region.clone(),
-                registry,
-                is_running: Box::new(move || !halt.is_raised.load(Relaxed)),
-            }
-        });
+            Box::new(move || !halt.is_raised.load(Relaxed))
+        };
+        let clerk =
+            Clerk { region: region.clone(), registry, mark: Shared::new(tokens), is_running };
         let admin = Arc::new(Admin {
             desk: Shared::new(desk),
             clerk,
@@ -158,8 +157,11 @@ impl Node {
             remains: Some(remains),
             door,
         };
-        node.log.remember(&node.region);
+        node.log.local()?.remember(&node.region);
+        let late = admin.clone();
         node.spawn("emb-warden", move || {
+            // A change that its caller has given up waiting for may have come through since.
+            late.clerk.announce_tokens();
             clock.follow_wall_clock();
             warden.patrol();
             thread::park_timeout(warden::ROUND);

@@ -21,12 +21,13 @@ impl Batch {
     pub const RESENT: u8 = 2;
     /// Its payload has a checkpoint.
     pub const CHECKPOINT: u8 = 4;
+    /// All of those.
+    pub const FLAGS: u8 = Self::STOP_ON_REFUSAL | Self::RESENT | Self::CHECKPOINT;
 
     /// Interprets a copy of a slot, if it is a batch's and a correct producer wrote it.
     #[inline(always)]
     pub fn decode(lane: LaneId, slot: Slot) -> Option<Self> {
-        const FLAGS: u32 =
-            ((Batch::STOP_ON_REFUSAL | Batch::RESENT | Batch::CHECKPOINT) as u32) << 8;
+        const FLAGS: u32 = (Batch::FLAGS as u32) << 8;
         let [session, client_seq, contents, tags, spare, more_spare] = slot.words;
         let place = pack(slot.len, slot.position);
         // Every record takes a byte at least, so garbage cannot use up a stream's numbers.

@@ -25,8 +25,14 @@ impl<'a> Contents<'a> {
     /// `None` if no correct publisher wrote it.
     #[inline]
     pub fn parse(batch: &Batch, payload: &'a [u8]) -> Option<Self> {
+        Self::split(payload, batch.has(Batch::CHECKPOINT))
+    }
+
+    /// The same, for a payload that has come without its header.
+    #[inline]
+    pub fn split(payload: &'a [u8], has_checkpoint: bool) -> Option<Self> {
         let (client, actor, rest) = Origin::split(payload)?;
-        let (checkpoint, framed) = match batch.has(Batch::CHECKPOINT) {
+        let (checkpoint, framed) = match has_checkpoint {
             true => rest.split_first_chunk().map(|(first, rest)| (Some(*first), rest))?,
             false => (None, rest),
         };

@@ -233,7 +233,8 @@ impl Entry {
             }
             OPENED => {
                 let terms = Terms::from_word(number, fields.stream)?;
-                let open = Open { source, bucket: session.bucket() as u8, terms, payload };
+                let open =
+                    Open { source, bucket: session.bucket() as u8, terms, replaces: None, payload };
                 Self::Opened { open, session, previous: client_seq }
             }
             ANSWERED => {

@@ -3,10 +3,10 @@
 //! | word | holds |
 //! | --- | --- |
 //! | 0 | the session; in an open, the bucket |
-//! | 1 | `client_seq`; in an open, the terms; in a resume, the owner |
+//! | 1 | `client_seq`; in an open, the terms; in a resume or a join, the owner and whether it is broken |
 //! | 2 | the payload's CRC32C, and above it the number of records |
 //! | 3 | the stream (in an open, the window's bytes), and above it the kind and the flags |
-//! | 4, 5 | zero |
+//! | 4, 5 | zero; in an open, the session that it replaces and whether it names one |
 
 use embarcadero_shm::Slot;
 
@@ -107,6 +107,9 @@ pub struct Open {
     pub bucket: u8,
     /// What it asks for.
     pub terms: Terms,
+    /// If this is given, it opens only if the client is new or this is its latest session. So an open
+    /// that a network has kept back cannot fence the one that was sent in its place. No entry keeps it.
+    pub replaces: Option<SessionId>,
     /// Its bytes: an [`Origin`](super::Origin), and perhaps a checkpoint to begin with.
     pub payload: Payload,
 }
@@ -120,6 +123,7 @@ pub enum Header {
     Close { source: Source, session: SessionId },
     CannotRetry { source: Source, session: SessionId, client_seq: ClientSeq },
     Resume { source: Source, session: SessionId, owner: u32, broken: bool },
+    Join { source: Source, session: SessionId, broken: bool, payload: Payload },
     Memo { source: Source, payload: Payload },
 }
 
@@ -137,7 +141,7 @@ pub enum Request {
         flags: u8,
     },
     /// Open a session.
-    Open { bucket: u8, terms: Terms, crc: u32 },
+    Open { bucket: u8, terms: Terms, replaces: Option<SessionId>, crc: u32 },
     /// End this session.
     Close { session: SessionId },
     /// This batch will not be sent again.
@@ -145,6 +149,8 @@ pub enum Request {
     /// This session comes from an earlier region, and now ends with this lane's `owner`. It is
     /// `broken` if outcomes that it had were lost with that region.
     Resume { session: SessionId, owner: u32, broken: bool },
+    /// A broker asks whether this session belongs to the origin in the payload, before it sends for it.
+    Join { session: SessionId, broken: bool, crc: u32 },
     /// Put this payload in the log. It means nothing to the sequencer.
     Memo { crc: u32 },
 }
@@ -155,6 +161,7 @@ const CLOSE: u8 = 3;
 const CANNOT_RETRY: u8 = 4;
 const RESUME: u8 = 5;
 const MEMO: u8 = 6;
+const JOIN: u8 = 7;
 
 #[inline]
 pub(super) fn pack(low: u32, high: u32) -> u64 {
@@ -175,9 +182,10 @@ impl Request {
                 let kind = u32::from(flags) << 8 | u32::from(BATCH);
                 [session.0, client_seq.0, pack(crc, records), pack(stream.0, kind), 0, 0]
             }
-            Self::Open { bucket, terms, crc } => {
+            Self::Open { bucket, terms, replaces, crc } => {
                 let kind = pack(terms.window_bytes, OPEN.into());
-                [bucket.into(), terms.word(), crc.into(), kind, 0, 0]
+                let (replaced, is_named) = (replaces.map_or(0, |it| it.0), replaces.is_some());
+                [bucket.into(), terms.word(), crc.into(), kind, replaced, is_named.into()]
             }
             Self::Close { session } => [session.0, 0, 0, pack(0, CLOSE.into()), 0, 0],
             Self::CannotRetry { session, client_seq } => {
@@ -185,6 +193,9 @@ impl Request {
             }
             Self::Resume { session, owner, broken } => {
                 [session.0, pack(owner, broken.into()), 0, pack(0, RESUME.into()), 0, 0]
+            }
+            Self::Join { session, broken, crc } => {
+                [session.0, pack(0, broken.into()), crc.into(), pack(0, JOIN.into()), 0, 0]
             }
             Self::Memo { crc } => [0, 0, crc.into(), pack(0, MEMO.into()), 0, 0],
         }
@@ -194,16 +205,19 @@ impl Request {
 impl Header {
     /// Interprets a copy of a slot. `None` means that no correct producer wrote it.
     pub fn decode(lane: LaneId, slot: Slot) -> Option<Self> {
-        let [session, number, contents, kind, 0, 0] = slot.words else { return None };
+        let [session, number, contents, kind, replaced, is_named] = slot.words;
         let ((crc, _), (stream, kind)) = (unpack(contents), unpack(kind));
         let source = Source { lane, position: slot.position };
         let payload = Payload { at: slot.payload_at, len: slot.len, crc };
         let (session, client_seq) = (SessionId(session), ClientSeq(number));
         match kind.try_into() {
-            Ok(OPEN) if session.0 < BUCKETS as u64 => {
+            Ok(OPEN) if session.0 < BUCKETS as u64 && is_named <= 1 => {
                 let terms = Terms::from_word(number, stream)?;
-                Some(Self::Open(Open { source, bucket: session.0 as u8, terms, payload }))
+                let replaces = (is_named == 1).then_some(SessionId(replaced));
+                Some(Self::Open(Open { source, bucket: session.0 as u8, terms, replaces, payload }))
             }
+            _ if replaced | is_named != 0 => None,
+            Ok(JOIN) => Some(Self::Join { source, session, broken: number != 0, payload }),
             Ok(CLOSE) => Some(Self::Close { source, session }),
             Ok(CANNOT_RETRY) => Some(Self::CannotRetry { source, session, client_seq }),
             Ok(RESUME) => {
@@ -215,6 +229,16 @@ impl Header {
         }
     }
 
+    /// Where its origin lies, if the sequencer needs that.
+    pub fn origin(&self) -> Option<(LaneId, Payload)> {
+        match *self {
+            Self::Open(Open { source, payload, .. }) | Self::Join { source, payload, .. } => {
+                Some((source.lane, payload))
+            }
+            _ => None,
+        }
+    }
+
     /// The bucket whose shard takes this header.
     #[inline]
     pub fn bucket(&self) -> usize {
@@ -223,6 +247,7 @@ impl Header {
             Self::Batch(batch) => batch.session().bucket(),
             Self::Close { session, .. }
             | Self::CannotRetry { session, .. }
+            | Self::Join { session, .. }
             | Self::Resume { session, .. } => session.bucket(),
             Self::Memo { .. } => SessionId::NONE.bucket(),
         }

@@ -1,4 +1,5 @@
-//! The vocabulary that clients and the sequencer share, and its encoding in the region's words.
+//! The vocabulary that clients and the sequencer share, and its encoding in the region's words and
+//! on the wire.
 
 mod batch;
 mod contents;
@@ -10,7 +11,9 @@ mod origin;
 mod policy;
 pub mod records;
 mod time;
+mod token;
 mod verdict;
+pub mod wire;
 
 pub use batch::Batch;
 pub use contents::{Checkpoint, Contents};
@@ -22,4 +25,5 @@ pub use ids::{BUCKETS, ClientSeq, GlobalSeq, SessionId, StreamId, StreamSeq};
 pub use origin::Origin;
 pub use policy::Policy;
 pub use time::{LogTime, Now, Tick};
+pub use token::{Token, TokenHash};
 pub use verdict::{EndCause, Refusal, Verdict};

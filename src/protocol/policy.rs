@@ -7,7 +7,7 @@ use embarcadero_shm::{Geometry, POLICY_WORDS, Region};
 use super::{Contents, records};
 
 /// What the server asks of its clients.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Policy {
     /// The most bytes in one record.
     pub max_record: u32,
@@ -19,6 +19,8 @@ pub struct Policy {
     pub spin_only: bool,
     /// Whether entries become durable.
     pub journal: bool,
+    /// Whether every broker must ask for a token.
+    pub needs_tokens: bool,
 }
 
 impl Policy {
@@ -34,7 +36,7 @@ impl Policy {
 
     /// The words for the seat.
     pub fn encode(self) -> [u64; POLICY_WORDS] {
-        let Self { max_record, max_window, resend_after, spin_only, journal } = self;
+        let Self { max_record, max_window, resend_after, spin_only, journal, needs_tokens } = self;
         let resend_after = resend_after.as_nanos() as u64;
         [
             max_record.into(),
@@ -42,7 +44,7 @@ impl Policy {
             resend_after,
             spin_only.into(),
             journal.into(),
-            0,
+            needs_tokens.into(),
             0,
             0,
         ]
@@ -50,13 +52,15 @@ impl Policy {
 
     /// What a region's sequencer started its term with.
     pub fn of(region: &Region) -> Self {
-        let [max_record, max_window, resend_after, spin_only, journal, ..] = region.seat().policy();
+        let [max_record, max_window, resend_after, spin_only, journal, needs_tokens, ..] =
+            region.seat().policy();
         Self {
             max_record: max_record as u32,
             max_window: max_window as u16,
             resend_after: Duration::from_nanos(resend_after),
             spin_only: spin_only != 0,
             journal: journal != 0,
+            needs_tokens: needs_tokens != 0,
         }
     }
 }

@@ -107,6 +107,8 @@ pub enum Verdict {
     Forgotten,
     /// A header that is no batch and no open has been heard.
     Noted,
+    /// The open does not replace its client's latest session, which is this one.
+    Taken(SessionId),
     /// The header is turned down. With it comes the session's last number in the log, or zero.
     Refused(Refusal, ClientSeq),
 }
@@ -124,8 +126,15 @@ impl Verdict {
             Self::Lost => (6, 0),
             Self::Forgotten => (7, 0),
             Self::Noted => (8, 0),
+            Self::Taken(session) => (9, session.0),
             Self::Refused(refusal, last) => (refusal.code(), last.0),
         }
+    }
+
+    /// One that a lane's owner has read.
+    #[inline]
+    pub fn of(raw: embarcadero_shm::RawVerdict) -> Self {
+        Self::decode(raw.code, raw.detail).expect("the sequencer writes valid verdicts")
     }
 
     /// The inverse of [`encode`](Self::encode).
@@ -140,6 +149,7 @@ impl Verdict {
             6 => Self::Lost,
             7 => Self::Forgotten,
             8 => Self::Noted,
+            9 => Self::Taken(SessionId(number)),
             _ => Self::Refused(Refusal::from_code(code)?, ClientSeq(number)),
         })
     }

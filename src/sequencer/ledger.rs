@@ -156,6 +156,7 @@ impl Ledger {
                 }
             }
             Entry::Answered { session, verdict: Verdict::Refused(_, last), .. }
+            | Entry::Answered { session, client_seq: last, verdict: Verdict::Taken(_), .. }
             | Entry::Ended { session, last, .. } => *last = self.reached(*session, *last),
             Entry::Opened { session, previous, .. } => {
                 let earlier = SessionId::new(session.index() as u32, session.generation() - 1);

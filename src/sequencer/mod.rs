@@ -99,7 +99,7 @@ impl Mark {
 /// Anything that a shard reacts to.
 #[derive(Clone, Copy, Debug)]
 pub enum Input {
-    /// A header. An open comes with the origin in its payload, if that was intact.
+    /// A header. An open or a join comes with the origin in its payload, if that was intact.
     Header(Header, Option<Origin>),
     /// A lane has advanced.
     Mark(Mark),

@@ -5,6 +5,7 @@ pub mod cores;
 #[cfg(feature = "server")]
 #[allow(unsafe_code)]
 pub mod heap;
+mod helper;
 mod idle;
 #[cfg(feature = "cli")]
 mod pipes;
@@ -13,12 +14,16 @@ mod shared;
 pub mod signals;
 #[cfg(feature = "server")]
 #[allow(unsafe_code)]
+pub mod sockets;
+#[cfg(feature = "server")]
+#[allow(unsafe_code)]
 pub mod uring;
 
 use std::fs;
 use std::sync::LazyLock;
 use std::thread::JoinHandle;
 
+pub use helper::{Helper, Task};
 pub use idle::Idler;
 use nix::unistd::{User, geteuid};
 #[cfg(feature = "cli")]

@@ -41,6 +41,10 @@ enum Step {
         window: u16,
         owned: bool,
     },
+    Join {
+        name: Option<&'static str>,
+        broken: bool,
+    },
     /// A batch this far from the one that its session expects.
     Send {
         offset: i64,
@@ -73,6 +77,7 @@ fn steps() -> impl Strategy<Value = Vec<(Step, Index, u16)>> {
         6 => open.prop_map(|(name, order, window, owned)| Step::Open { name, order, window, owned }),
         80 => (prop_oneof![Just(0), -3..9i64, 1..4i64], rarely(), any::<bool>())
             .prop_map(|(offset, is_refused, stops)| Step::Send { offset, is_refused, stops }),
+        2 => (select(&[None, Some("a"), Some("b")]), any::<bool>()).prop_map(|(name, broken)| Step::Join { name, broken }),
         3 => (-1..3i64).prop_map(|offset| Step::CannotRetry { offset }),
         3 => select(&[Step::Close, Step::Skip, Step::Skip, Step::Delete, Step::Vacate]),
         8 => Just(Step::Mark),
@@ -136,7 +141,13 @@ impl Player {
             Step::Open { name, order, window, owned } => {
                 origin = Origin::new(name, "user:test");
                 let terms = Terms { order, window, window_bytes: 0, owner: owned.then_some(1) };
-                Request::Open { bucket: name.map_or(0, Origin::bucket_of) as u8, terms, crc: 0 }
+                let (bucket, replaces) =
+                    (name.map_or(0, Origin::bucket_of) as u8, (window % 3 == 0).then_some(session));
+                Request::Open { bucket, terms, replaces, crc: 0 }
+            }
+            Step::Join { name, broken } => {
+                origin = Origin::new(name, "user:test");
+                Request::Join { session, broken, crc: 0 }
             }
             Step::Send { offset, is_refused, stops } => {
                 let (stream, flags) = (StreamId(is_refused.into()), u8::from(stops));

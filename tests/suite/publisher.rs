@@ -263,7 +263,8 @@ fn deleted_client_that_missed_the_notice_does_not_open_its_name_again() {
     };
     let mut outbox = Outbox::new(rules);
     outbox.opened(SessionId(1));
-    outbox.push((), 1, Handover::Lodged, Tick(0));
+    outbox.push((), 1);
+    outbox.sent(BatchId(1), Handover::Lodged, Tick(0));
     outbox.verdict(
         BatchId(1),
         Verdict::Refused(Refusal::UnknownSession, ClientSeq(0)),
@@ -285,7 +286,10 @@ fn cannot_retry_that_came_before_its_turn_is_repeated_at_its_turn() {
         resends: 0,
     });
     outbox.opened(SessionId(1));
-    [Handover::Lodged, Handover::Uncertain].into_iter().for_each(|it| outbox.push((), 1, it, now));
+    for (id, handover) in [(1, Handover::Lodged), (2, Handover::Uncertain)] {
+        outbox.push((), 1);
+        outbox.sent(BatchId(id), handover, now);
+    }
     outbox.notice(Notice::Retry { session: SessionId(1), first: ClientSeq(2), last: ClientSeq(2) });
     outbox.sent(BatchId(2), Handover::Lodged, now);
     outbox.verdict(BatchId(2), Verdict::Noted, GlobalSeq(1), now);

@@ -327,7 +327,8 @@ impl Producer {
             let (order, window) = (self.orders[client as usize], self.policy.max_window);
             let terms = Terms { order, window, window_bytes: u32::MAX, owner: None };
             let (bucket, crc) = ((client as usize % BUCKETS) as u8, crc32c::crc32c(origin));
-            let (position, _) = broker.lane.push(Request::Open { bucket, terms, crc }.encode());
+            let (position, _) =
+                broker.lane.push(Request::Open { bucket, terms, replaces: None, crc }.encode());
             *broker.note(position as u32) = client.into();
             self.opening += 1;
         }

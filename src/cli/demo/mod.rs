@@ -109,7 +109,7 @@ impl Demo {
         let mut doomed = Process::start("sequencer", dir.path(), None)?;
         doomed.await_ready()?;
         let log = Log::attach(&dir)?;
-        let (region, policy) = (log.region()?, log.policy()?);
+        let (region, policy) = (log.local()?.region()?, log.policy()?);
         input.save(dir.path(), policy.max_record as usize)?;
         report::setting(&region, &topology, &input, self.file.as_deref())?;
 

@@ -112,7 +112,7 @@ impl Read {
     }
 
     fn open(&self) -> Result<Reader> {
-        let log = self.target.attach()?;
+        let log = self.target.open_within(self.timeout)?;
         require_stream(&self.stream)?;
         let mut builder = match (self.from, self.since, self.last) {
             (Some(entry), ..) if self.all => log.reader().from_entry(entry),

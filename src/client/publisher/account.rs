@@ -44,6 +44,7 @@ pub struct Totals {
 /// A commit that was acknowledged before it was on disk, with the totals as they were before it.
 struct Provisional {
     entry: u64,
+    batch: BatchId,
     records: u32,
     last_committed: BatchId,
     last_seq: Option<StreamSeq>,
@@ -57,7 +58,11 @@ pub struct Account {
     /// The first batch that was handed back, or whose outcome is unknown.
     pub first_stranded: Option<BatchId>,
     pub uncommitted: Vec<Batch>,
+    /// Whether a batch was committed without its numbers becoming known, and the last entry whose did.
+    pub has_unplaced: bool,
+    pub last_placed: u64,
     provisional: VecDeque<Provisional>,
+    revoked: Vec<Provisional>,
     reports: Option<Sender<Report>>,
 }
 
@@ -75,13 +80,16 @@ impl Account {
                 let entry = at.map_or(heard, |(entry, _)| entry.0);
                 self.provisional.push_back(Provisional {
                     entry,
+                    batch,
                     records,
                     last_committed,
                     last_seq,
                 });
                 totals.records += u64::from(records);
                 totals.last_committed = batch;
+                self.has_unplaced |= at.is_none();
                 if let Some((_, first)) = at {
+                    self.last_placed = self.last_placed.max(entry);
                     totals.first_seq = Some(totals.first_seq.map_or(first, |it| it.min(first)));
                     totals.last_seq =
                         totals.last_seq.max(Some(StreamSeq(first.0 + u64::from(records) - 1)));
@@ -112,6 +120,15 @@ impl Account {
             totals.records -= u64::from(commit.records);
             (totals.last_committed, totals.last_seq) = (commit.last_committed, commit.last_seq);
             totals.first_seq = totals.first_seq.filter(|_| totals.records > 0);
+            self.revoked.push(commit);
+        }
+    }
+
+    /// Counts the batches up to this one in again. It was only the acknowledgement of a resend that was lost.
+    pub fn reinstate(&mut self, through: BatchId) {
+        for commit in self.revoked.drain(..).filter(|commit| commit.batch <= through) {
+            self.totals.records += u64::from(commit.records);
+            self.totals.last_committed = through.min(self.settled);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Describing a publisher, and claiming the lanes that it needs.
+//! Describing a publisher, and giving it its lanes or its brokers.
 
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
@@ -7,12 +7,18 @@ use embarcadero_shm::{LaneWriter, Region};
 
 use super::Publisher;
 use super::account::{Account, Report};
-use super::core::{Core, Parts};
-use super::link::{Charter, Fate, Faults, Link};
-use crate::client::Log;
+use super::core::Core;
+use super::lanes::Lanes;
+use super::link::{Fate, Faults, Link};
+use super::run::{Charter, Run};
+use super::stripes::Stripes;
+use crate::client::local::Local;
 use crate::client::outbox::{BatchId, Outbox, Rules};
+use crate::client::remote::{Fleet, Spread};
 use crate::client::watch::{DEFAULT_TIMEOUT, Watch};
+use crate::client::{Log, Route};
 use crate::protocol::{Checkpoint, Order, Origin, Policy, Terms};
+use crate::sys::Helper;
 use crate::{Error, ErrorCode, Result, sys};
 
 /// How often a publisher that found no free lane looks again.
@@ -91,7 +97,7 @@ impl PublisherBuilder {
         self
     }
 
-    /// How many lanes to stripe batches over. The default is one.
+    /// How many lanes to stripe batches over. The default is one. Over TCP it uses all of its brokers instead.
     pub fn lanes(mut self, lanes: usize) -> Self {
         self.lanes = lanes;
         self
@@ -118,7 +124,7 @@ impl PublisherBuilder {
         self
     }
 
-    /// How long to wait for a free lane, and for a server that is gone or shows no sign of life. The
+    /// How long to wait for a free lane, and for a server or brokers that are gone or show no sign of life. The
     /// default is 30 seconds. A live server that makes the publisher wait for room is waited for without end.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
@@ -138,11 +144,16 @@ impl PublisherBuilder {
         self
     }
 
-    /// Claims the lanes and opens a session.
+    /// Claims the lanes or connects to the brokers, and opens a session.
     pub fn open(self) -> Result<Publisher> {
         let mut publisher = self.start()?;
         publisher.await_session()?;
         Ok(publisher)
+    }
+
+    /// Like [`open`](Self::open), for any executor.
+    pub async fn open_async(self) -> Result<Publisher> {
+        Helper::once(|| self.open()).await
     }
 
     /// Like [`open`](Self::open), but does not wait for the sequencer to answer. This is for the
@@ -157,29 +168,29 @@ impl PublisherBuilder {
     #[doc(hidden)]
     pub fn core(self) -> Result<(Core, Ack)> {
         let origin = self.origin()?;
-        let (region, lanes) = self.claim_lanes()?;
-        let (policy, ack) = (Policy::of(&region), self.checked_ack(Policy::of(&region))?);
-        let Self { log, checkpoint, order, window: (window, window_bytes), resends, .. } = self;
-        let window = window.clamp(1, policy.max_window.into()) as u16;
-        let terms = Terms { order, window, window_bytes, owner: None };
-        let parts = Parts {
-            link: Link::new(
-                Charter { origin, terms, checkpoint, durable: ack == Ack::Durable },
-                self.faults,
+        let (link, policy): (Box<dyn Link>, _) = match &self.log.0 {
+            Route::Local(local) => {
+                let (region, lanes) = self.claim_lanes(local)?;
+                let watch = Watch::new(local, &region, self.timeout);
+                (Box::new(Lanes::new(origin, watch, &region, lanes)), Policy::of(&region))
+            }
+            Route::Remote(remote) => (
+                Box::new(Stripes::new(Fleet::new(remote, Spread::All, self.timeout)?)),
+                remote.policy(),
             ),
-            outbox: Outbox::new(Rules {
-                order,
-                is_named: origin.client().is_some(),
-                window,
-                window_bytes,
-                resend_after: policy.resend_after,
-                resends,
-            }),
-            account: Account::new(self.reports),
-            watch: Watch::new(&log, &region, self.timeout),
-            batch_size: self.batch_size,
         };
-        let core = Core::new(parts, &region, lanes);
+        let ack = self.checked_ack(policy)?;
+        let Self {
+            log, client, checkpoint, order, window: (window, window_bytes), resends, ..
+        } = self;
+        let window = window.clamp(1, policy.max_window.into()) as u16;
+        let (is_named, resend_after) = (client.is_some(), policy.resend_after);
+        let outbox =
+            Outbox::new(Rules { order, is_named, window, window_bytes, resend_after, resends });
+        let terms = Terms { order, window, window_bytes, owner: None };
+        let charter = Charter { client, terms, checkpoint, durable: ack == Ack::Durable };
+        let run = Run::new(charter, policy, outbox, Account::new(self.reports), self.faults);
+        let core = Core::new(log, link, run, self.batch_size);
         checkpoint.map_or(Ok(()), |_| core.require_checkpoints()).map(|()| (core, ack))
     }
 
@@ -194,6 +205,7 @@ impl PublisherBuilder {
         }
     }
 
+    /// Over TCP it only checks the name, since the broker sets the actor.
     fn origin(&self) -> Result<Origin> {
         let mut actor = format!("user:{}", sys::login());
         if actor.len() > Origin::MAX_ACTOR {
@@ -209,10 +221,10 @@ impl PublisherBuilder {
     }
 
     /// All or none, so that publishers that want several cannot starve each other.
-    fn claim_lanes(&self) -> Result<(Region, Vec<LaneWriter>)> {
+    fn claim_lanes(&self, local: &Local) -> Result<(Region, Vec<LaneWriter>)> {
         let since = Instant::now();
         loop {
-            let region = self.log.served_region()?;
+            let region = local.served_region()?;
             let total = usize::from(region.geometry().client_lanes());
             if !(1..=total).contains(&self.lanes) {
                 return Err(Error::invalid(format!(

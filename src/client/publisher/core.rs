@@ -1,25 +1,20 @@
 //! A publisher's state behind its lock: the batch being filled, and the session from one server to
 //! the next. Nothing here blocks.
 
-use embarcadero_shm::{LaneWriter, Region};
-
-use super::account::{Account, Report, Totals};
-use super::link::{Body, Link};
-use crate::client::Batch;
-use crate::client::outbox::{BatchId, Outbox, Outcome};
-use crate::client::watch::{News, Watch};
+use super::account::{Report, Totals};
+use super::link::{Failure, Link};
+use super::run::{Run, check_size, too_large};
+use crate::client::outbox::{BatchId, Outcome};
+use crate::client::{Batch, Log};
 use crate::protocol::records::{self, Prefix};
-use crate::protocol::{Checkpoint, ClientSeq, EndCause, Order, Policy, Refusal, Tick};
+use crate::protocol::{Checkpoint, EndCause, Order, Refusal, Tick};
 use crate::{Error, ErrorCode, Result};
 
 /// A publisher without its thread.
 pub struct Core {
-    pub(super) link: Link,
-    pub(super) outbox: Outbox<Body>,
-    pub(super) account: Account,
-    pub(super) watch: Watch,
-    pub(super) policy: Policy,
-    lanes: usize,
+    pub(super) log: Log,
+    pub(super) link: Box<dyn Link>,
+    pub(super) run: Run,
     /// The size at which `filling` is sent even though earlier batches are on their way.
     batch_size: usize,
     filling: Batch,
@@ -29,29 +24,14 @@ pub struct Core {
     closed: bool,
 }
 
-/// What a [`Core`] is made of.
-pub struct Parts {
-    pub link: Link,
-    pub outbox: Outbox<Body>,
-    pub account: Account,
-    pub watch: Watch,
-    pub batch_size: usize,
-}
-
 impl Core {
-    pub(super) fn new(parts: Parts, region: &Region, lanes: Vec<LaneWriter>) -> Self {
-        let Parts { mut link, outbox, account, watch, batch_size } = parts;
-        let (policy, count) = (Policy::of(region), lanes.len());
-        let batch_size = batch_size.min(policy.max_batch());
+    pub(super) fn new(log: Log, link: Box<dyn Link>, run: Run, batch_size: usize) -> Self {
+        let batch_size = batch_size.min(run.policy.max_batch());
         let filling = Batch { framed: Vec::with_capacity(batch_size), ..Batch::new() };
-        link.attach(region, lanes);
         Self {
+            log,
             link,
-            outbox,
-            account,
-            watch,
-            policy,
-            lanes: count,
+            run,
             batch_size,
             filling,
             lacks_room: false,
@@ -62,17 +42,17 @@ impl Core {
 
     /// The session, once it is open.
     pub fn session(&self) -> Option<crate::SessionId> {
-        self.outbox.session()
+        self.run.outbox.session()
     }
 
     /// What was handed back.
     pub fn take_uncommitted(&mut self) -> Vec<Batch> {
-        std::mem::take(&mut self.account.uncommitted)
+        std::mem::take(&mut self.run.account.uncommitted)
     }
 
     /// What has become of the batches so far.
     pub fn totals(&self) -> Totals {
-        Totals { resends: self.link.resends, ..self.account.totals }
+        self.run.account.totals
     }
 
     /// The error that has ended this publisher, if one has.
@@ -86,26 +66,29 @@ impl Core {
         !self.filling.is_empty()
     }
 
+    /// Whether anything waits in this process for more to share its batch, or its write.
+    #[inline]
+    pub(super) fn lingers(&self) -> bool {
+        self.is_filling() || self.link.has_unsent()
+    }
+
     /// Whether anything is waiting for the sequencer.
     pub fn is_busy(&self) -> bool {
         self.failure.is_none()
             && (self.is_filling()
-                || !self.outbox.is_empty()
-                || self.outbox.session().is_none()
-                || self.is_resuming())
-    }
-
-    fn is_resuming(&self) -> bool {
-        self.outbox.is_suspended() && self.link.is_attached()
+                || !self.run.outbox.is_empty()
+                || self.run.outbox.session().is_none()
+                || self.link.is_resuming(&self.run))
     }
 
     /// The last batch that has been given a record.
     pub fn newest(&self) -> BatchId {
-        BatchId(self.outbox.next_id().0 - u64::from(!self.is_filling())).max(self.account.settled)
+        BatchId(self.run.outbox.next_id().0 - u64::from(!self.is_filling()))
+            .max(self.run.account.settled)
     }
 
     pub(super) fn is_settled(&self, through: BatchId) -> bool {
-        self.account.settled >= through
+        self.run.account.settled >= through
     }
 
     /// Adds a record to the batch being filled. That batch goes at once if no other is on its way,
@@ -116,10 +99,10 @@ impl Core {
         if self.filling.size() + records::MAX_PREFIX + record.len() > self.batch_size {
             return self.try_send_after_filling(record);
         }
-        let id = self.outbox.next_id();
+        let id = self.run.outbox.next_id();
         self.filling.push(record);
-        if self.outbox.is_empty() || self.link.has_news() {
-            self.advance();
+        if self.run.outbox.is_empty() || self.link.has_news(self.run.charter.durable) {
+            self.catch_up();
         }
         Ok(Some(id))
     }
@@ -139,9 +122,7 @@ impl Core {
         if batch.is_empty() {
             return Err(Error::invalid("a batch needs a record"));
         }
-        if batch.size() > self.policy.max_batch() {
-            return Err(too_large("batch", batch.size(), self.policy.max_record));
-        }
+        check_size(&self.run.policy, batch.size())?;
         if batch.checkpoint.is_some() {
             self.require_checkpoints()?;
         }
@@ -153,19 +134,20 @@ impl Core {
     }
 
     pub(super) fn require_checkpoints(&self) -> Result<()> {
-        if !self.link.is_named() {
+        if self.run.charter.client.is_none() {
             return Err(Error::invalid("only a named client has a checkpoint"));
         }
-        self.policy
+        self.run
+            .policy
             .journal
             .then_some(())
             .ok_or_else(|| crate::client::no_journal("it keeps no checkpoints"))
     }
 
-    /// Reserves a batch of one record in a lane, and returns where in it the record goes.
+    /// Reserves a batch of one record, and returns where in it the record goes.
     pub(super) fn try_claim(&mut self, len: usize) -> Result<Option<usize>> {
-        if len > self.policy.max_record as usize {
-            return Err(too_large("record", len, self.policy.max_record));
+        if len > self.run.policy.max_record as usize {
+            return Err(too_large("record", len, self.run.policy.max_record));
         }
         let prefix = Prefix::new(len as u32);
         let prefix = prefix.as_bytes();
@@ -179,15 +161,22 @@ impl Core {
     /// Sends the batch that is reserved.
     pub(super) fn commit(&mut self, records: u32) -> BatchId {
         let now = self.now();
-        self.link.send(&mut self.outbox, records, now)
+        self.link.send(&mut self.run, records, now)
     }
 
     /// Sends the batch being filled, however small, and says whether nothing is left of it.
     pub fn try_seal(&mut self) -> Result<bool> {
-        self.advance();
+        self.catch_up();
         self.alive()?;
         self.seal();
         Ok(!self.is_filling())
+    }
+
+    /// Writes out what has been sent, without waiting for more to share the write.
+    pub(super) fn push(&mut self) {
+        if self.link.has_unsent() {
+            self.advance();
+        }
     }
 
     fn seal(&mut self) {
@@ -199,163 +188,110 @@ impl Core {
     }
 
     fn try_reserve(&mut self, size: usize, checkpoint: Option<&Checkpoint>) -> bool {
-        self.lacks_room = !(self.outbox.has_room(size) && self.link.reserve(size, checkpoint));
+        self.lacks_room =
+            !(self.run.outbox.has_room(size) && self.link.reserve(&self.run, size, checkpoint));
         !self.lacks_room
     }
 
-    /// Takes in what the sequencer has said, and does what follows from it.
-    #[inline(never)]
-    pub fn advance(&mut self) {
-        if self.failure.is_some() {
-            return;
-        }
+    /// Like [`advance`](Self::advance), but it spares a stream of sends most of its system calls.
+    fn catch_up(&mut self) {
         let now = self.now();
-        self.link.receive(&mut self.outbox, now);
-        self.settle();
-        if let Some(refusal) = self.outbox.end() {
-            let error = explain(refusal, self.account.totals.last_committed, self.link.is_broken);
-            return self.fail(Outcome::Invalidated, error);
-        }
-        if (self.outbox.session().is_none() || self.outbox.is_suspended()) && self.link.is_quiet() {
-            self.link.open(self.outbox.session());
-        }
-        self.outbox.tick(now);
-        self.link.run_errands(&mut self.outbox, now);
-        if self.outbox.is_empty() {
+        if self.lacks_room || !self.link.is_fresh(now) {
+            self.advance_at(now);
+        } else if self.run.outbox.is_empty() {
             self.seal();
         }
     }
 
-    /// Asks to end the session, once. If the lanes have no room for that, or batches are still on
-    /// their way, the server ends it when it finds the lanes without an owner.
+    /// Takes in what the sequencer has said, and does what follows from it.
+    pub fn advance(&mut self) {
+        self.advance_at(self.now());
+    }
+
+    #[inline(never)]
+    fn advance_at(&mut self, now: Tick) {
+        if self.failure.is_some() {
+            return;
+        }
+        if let Err(failure) = self.receive(now) {
+            return self.fail(failure);
+        }
+        self.link.transmit(&mut self.run, now);
+        if self.run.outbox.is_empty() {
+            self.seal();
+        }
+    }
+
+    fn receive(&mut self, now: Tick) -> Result<(), Failure> {
+        let Self { link, run, .. } = self;
+        link.receive(run, now)?;
+        run.settle(&mut **link);
+        self.batch_size = self.batch_size.min(run.policy.max_batch());
+        if let Some(refusal) = run.outbox.end() {
+            return Err(Failure(
+                Outcome::Invalidated,
+                explain(refusal, run.account.totals.last_committed, run.is_broken),
+            ));
+        }
+        // A new server may take less than the last did.
+        check_size(&run.policy, self.filling.size())
+            .map_err(|error| Failure(link.outcome_if_stopped(), error))
+    }
+
+    /// Asks to end the session, once. If there is no room for that, or batches are still on their way,
+    /// the server ends it when it finds the lanes without an owner, or when it expires.
     pub fn close(&mut self) {
         if let Some(session) =
-            self.outbox.session().filter(|_| self.outbox.is_empty() && !self.link.is_broken)
+            self.run.outbox.session().filter(|_| self.run.outbox.is_empty() && !self.run.is_broken)
             && !std::mem::replace(&mut self.closed, true)
         {
-            self.link.close(session);
+            let now = self.now();
+            self.link.close(session, now);
         }
     }
 
     /// Follows the log to its next server, or ends the publisher if what it waits for will never come.
     pub fn check_health(&mut self) {
-        if self.failure.is_some() {
-            return;
-        }
-        let now = self.now();
-        match self.watch.check(self.is_busy() || self.lacks_room) {
-            Some(News::Moved { next, survivor, is_exact: true }) => {
-                self.follow(next.as_ref(), survivor)
-            }
-            Some(News::Moved { .. }) => {
-                let why = "the log has been repaired, or restarted too often, since this publisher last saw it";
-                let outcome =
-                    if self.link.is_attached() { Outcome::Unknown } else { Outcome::Invalidated };
-                self.fail(outcome, Error::new(ErrorCode::SessionInvalidated, why));
-            }
-            Some(News::Failed { error, is_final }) => {
-                self.link.receive(&mut self.outbox, now);
-                self.fail(if is_final { Outcome::Invalidated } else { Outcome::Unknown }, error);
-            }
-            None if self.link.is_quarantined() => {
-                let why = "the server found garbage in this publisher's lane, and ignores it";
-                self.link.receive(&mut self.outbox, now);
-                self.fail(Outcome::Unknown, Error::new(ErrorCode::SessionInvalidated, why));
-            }
-            None => return,
-        }
         self.advance();
-    }
-
-    fn follow(&mut self, next: Option<&Region>, survivor: u64) {
-        let now = self.now();
-        self.link.detach(&mut self.outbox, survivor, now);
-        self.settle();
-        self.account.revoke(survivor);
-        self.link.is_broken |= self.link.heard > survivor && self.link.order() != Order::AtMostOnce;
-        self.link.heard = self.link.heard.min(survivor);
-        if self.link.is_broken && self.outbox.session().is_none() {
-            // It has expired, and another must not go on as if nothing had been lost.
-            return self.outbox.close(Refusal::Ended(EndCause::Invalidated), ClientSeq(0));
-        }
-        if self.link.opened_at > survivor {
-            return self.fail(
-                Outcome::Invalidated,
-                Error::new(
-                    ErrorCode::SessionInvalidated,
-                    "the log has been put back to before the session",
-                ),
-            );
-        }
-
-        let Some(region) = next else { return };
-        self.policy = Policy::of(region);
-        self.batch_size = self.batch_size.min(self.policy.max_batch());
-        let largest =
-            self.outbox.bodies().map(|body| body.size).fold(self.filling.size(), usize::max);
-        if largest > self.policy.max_batch() {
-            return self
-                .fail(Outcome::Invalidated, too_large("batch", largest, self.policy.max_record));
-        }
-        // Fewer lanes than before will do. With none, the watch tells us of the region again.
-        let claims = std::iter::from_fn(|| region.claim_lane().ok().flatten());
-        let lanes: Vec<_> = claims.take(self.lanes).collect();
-        if !lanes.is_empty() {
-            self.link.attach(region, lanes);
-            self.watch.follow(region);
-        }
-    }
-
-    /// Accounts for the batches that have their outcomes, oldest first.
-    fn settle(&mut self) {
-        let before = self.account.settled;
-        while let Some((batch, outcome, body)) = self.outbox.pop() {
-            self.account.enter(Report { batch, records: body.records, outcome }, self.link.heard);
-            if outcome == Outcome::Invalidated {
-                self.account.uncommitted.push(self.link.hand_back(body));
+        if self.failure.is_none() {
+            let (now, is_waiting) = (self.now(), self.is_busy() || self.lacks_room);
+            match self.link.check_health(&mut self.run, is_waiting, now) {
+                Ok(false) => {}
+                Ok(true) => self.advance_at(now),
+                Err(failure) => self.fail(failure),
             }
         }
-        if self.account.settled != before {
-            self.account.confirm(self.link.durable());
-        }
     }
 
-    /// Gives the batches that are on their way this outcome, and lets go of the region.
-    fn fail(&mut self, outcome: Outcome, error: Error) {
-        self.outbox.abandon(outcome);
-        self.settle();
+    /// Gives the batches that are on their way their outcome, and lets go of the log.
+    fn fail(&mut self, Failure(outcome, error): Failure) {
+        self.run.outbox.abandon(outcome);
+        self.run.settle(&mut *self.link);
         if self.is_filling() {
-            let (batch, records) = (self.outbox.next_id(), self.filling.records);
-            self.account.enter(Report { batch, records, outcome: Outcome::Invalidated }, 0);
-            self.account.uncommitted.push(std::mem::take(&mut self.filling));
+            let (batch, records) = (self.run.outbox.next_id(), self.filling.records);
+            self.run.account.enter(Report { batch, records, outcome: Outcome::Invalidated }, 0);
+            self.run.account.uncommitted.push(std::mem::take(&mut self.filling));
         }
-        self.failure = Some(match self.account.totals.unknown {
-            unknown @ 1.. if outcome == Outcome::Unknown => {
+        self.failure = Some(match self.run.account.totals.unknown {
+            0 => error,
+            unknown
+                if outcome == Outcome::Unknown && error.code() != ErrorCode::Unauthenticated =>
+            {
                 error.recoded(ErrorCode::OutcomeUnknown, unknown_batches(unknown))
             }
-            _ => error,
+            _ if self.run.order() == Order::AtMostOnce => error,
+            unknown => error.and_so(unknown_batches(unknown)),
         });
-        let now = self.now();
-        self.link.detach(&mut self.outbox, 0, now);
-        self.watch.let_go();
+        self.link.let_go();
     }
 
     fn now(&self) -> Tick {
-        self.watch.log().stopwatch.now()
+        self.log.stopwatch().now()
     }
 }
 
 pub fn unknown_batches(count: u64) -> String {
     format!("{count} batches may or may not have been committed")
-}
-
-fn too_large(what: &str, size: usize, limit: u32) -> Error {
-    Error::new(
-        ErrorCode::TooLarge,
-        format!("a {what} of {size} bytes is over the limit of {limit}"),
-    )
-    .with_help(super::TOO_LARGE_HELP)
-    .with_number(limit.into())
 }
 
 pub fn explain(refusal: Refusal, BatchId(last): BatchId, is_broken: bool) -> Error {

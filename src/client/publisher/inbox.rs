@@ -35,6 +35,10 @@ impl Inbox {
         self.durable() != self.watermark
     }
 
+    pub fn stamp(&self) -> u64 {
+        self.seat.stamp()
+    }
+
     /// Notes how far the notices reach, and then returns the watermark up to which verdicts count.
     pub fn look(&mut self, durable: bool) -> u64 {
         self.unread.end = self.notices.head();

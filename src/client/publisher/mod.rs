@@ -1,10 +1,14 @@
 //! The publisher as programs see it: handles that block, around a [`Core`] that does not.
 
 mod account;
+mod awaiting;
 mod builder;
 mod core;
 mod inbox;
+mod lanes;
 mod link;
+mod run;
+mod stripes;
 mod tender;
 
 use std::sync::{Arc, MutexGuard};
@@ -31,7 +35,7 @@ pub(crate) const TOO_LARGE_HELP: &str =
 /// Records are gathered into batches by themselves: one goes at once when the log is idle, and none
 /// waits much longer than 200 µs. Every batch is retained until its outcome, and sent again if the
 /// sequencer asks, by a thread of the publisher's own if the program is busy elsewhere. The session
-/// goes on through a crash or a restart of the server.
+/// goes on through a crash or a restart of the server, or of any broker.
 ///
 /// A clone is another handle on the same session, for another thread. Dropping the last handle
 /// flushes, for the [timeout](PublisherBuilder::timeout) at most, and closes the session.
@@ -69,7 +73,7 @@ struct Session {
 
 impl Publisher {
     fn new(core: Core, ack: Ack, timeout: Duration) -> Result<Self> {
-        let idler = Idler::new(core.policy.spin_only);
+        let idler = Idler::new(core.run.policy.spin_only);
         let session = Session { tender: Tender::start(core)?, ack, idler: idler.clone(), timeout };
         Ok(Self { session: Arc::new(session), idler, flushed: Totals::default() })
     }
@@ -98,7 +102,7 @@ impl Publisher {
         self.block_on(|core| core.try_send_batch(batch))
     }
 
-    /// Lends `len` bytes of shared memory to write a record in, so that it is never copied. The
+    /// Lends `len` bytes to write a record in: in shared memory, so that it is never copied. The
     /// session's other handles wait until the claim is committed or dropped.
     ///
     /// ```
@@ -141,7 +145,7 @@ impl Publisher {
         let settled = self.settle();
         if let Some(mut session) = Arc::into_inner(self.session) {
             session.close();
-            session.patiently(|core| core.link.is_quiet());
+            session.patiently(|core| core.link.is_closed());
         }
         settled
     }
@@ -162,6 +166,14 @@ impl Publisher {
         self.session.tender.lock().core.alive()
     }
 
+    /// If some batches are known only to be committed and not where: the session, the entry that opened
+    /// it, and the last entry that is known to be its own.
+    pub(crate) fn unplaced(&self) -> Option<(SessionId, u64, u64)> {
+        let run = &self.session.tender.lock().core.run;
+        let (session, placed) = (run.outbox.session()?, run.account.last_placed.max(run.opened_at));
+        run.account.has_unplaced.then_some((session, run.opened_at, placed))
+    }
+
     /// What has become of the batches so far.
     pub fn totals(&self) -> Totals {
         self.session.tender.with(|core| core.totals())
@@ -169,7 +181,7 @@ impl Publisher {
 
     /// How far this client's session before this one got, or zero. `None` until the session is open.
     pub fn previous(&self) -> Option<ClientSeq> {
-        self.session.tender.with(|core| core.link.previous)
+        self.session.tender.with(|core| core.run.previous)
     }
 
     /// The last [checkpoint](Batch::set_checkpoint) that this client has committed, in this session
@@ -190,14 +202,13 @@ impl Publisher {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn checkpoint(&mut self) -> Result<Option<[u8; 16]>> {
-        let log = self
-            .session
-            .tender
-            .with(|core| core.require_checkpoints().map(|()| core.watch.log().clone()))?;
+        let (log, client) = self.session.tender.with(|core| {
+            core.require_checkpoints().map(|()| (core.log.clone(), core.run.charter.client.clone()))
+        })?;
         let session = self.await_session()?;
         let since = Instant::now();
         loop {
-            match log.call(&Call::Checkpoint { session }) {
+            match log.call(&Call::Checkpoint { session, client: client.clone() }) {
                 Err(error)
                     if error.code() == ErrorCode::NoServer
                         && since.elapsed() < self.session.timeout =>
@@ -254,8 +265,8 @@ fn block_on<T>(
         if let Some(done) = done {
             return done;
         }
-        let bell = tender.lock().core.watch.bell();
-        done = idler.wait(&bell, CHECK_EVERY, || attempt().transpose());
+        let vigil = tender.lock().core.link.vigil();
+        done = vigil.wait(idler, CHECK_EVERY, || attempt().transpose());
         if done.is_none() {
             tender.with(Core::check_health);
         }
@@ -263,20 +274,25 @@ fn block_on<T>(
 }
 
 fn try_flush(core: &mut Core, through: BatchId, ack: Ack) -> Result<Option<Totals>> {
-    let sent = |core: &Core| core.outbox.next_id() > through;
+    let sent = |core: &Core| core.run.outbox.next_id() > through;
     // Later records are left to fill their batch.
     if sent(core) {
         core.advance();
     } else {
         core.try_seal()?;
+        core.push();
     }
     // A failure that came after these batches were committed takes nothing from them.
     if core.totals().last_committed < through
-        || core.account.first_stranded.is_some_and(|it| it <= through)
+        || core.run.account.first_stranded.is_some_and(|it| it <= through)
     {
         core.alive()?;
     }
-    let done = if ack == Ack::None { sent(core) } else { core.is_settled(through) };
+    let done = if ack == Ack::None {
+        sent(core) && !core.link.has_unsent()
+    } else {
+        core.is_settled(through)
+    };
     Ok(done.then(|| core.totals()))
 }
 
@@ -287,6 +303,7 @@ impl Session {
         let _ = block_on(&self.tender, &mut self.idler, || {
             self.tender.with(|core| {
                 core.try_seal()?;
+                core.advance();
                 Ok((done(core) || since.elapsed() > self.timeout).then_some(()))
             })
         });
@@ -295,6 +312,7 @@ impl Session {
     fn close(&mut self) {
         self.patiently(|core| core.is_settled(core.newest()));
         self.tender.with(Core::close);
+        self.patiently(|core| !core.link.must_see_close() || core.link.is_closed());
     }
 }
 

@@ -3,11 +3,12 @@
 use std::time::{Duration, SystemTime};
 
 use super::Reader;
-use super::seek::Start;
 use crate::Result;
 use crate::client::Log;
 use crate::client::watch::DEFAULT_TIMEOUT;
+use crate::protocol::wire::Start;
 use crate::protocol::{GlobalSeq, StreamSeq};
+use crate::sys::Helper;
 
 /// How far a reader reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,6 +90,7 @@ impl ReaderBuilder {
     /// Makes publishers wait rather than overwrite what this reader has yet to read, and keeps
     /// retention from removing it. That lasts
     /// while the reader's process lives, even if it is paused. A log has room for 16 such readers.
+    /// Over TCP its broker holds the place for it, so the hold lapses while it moves to another.
     pub fn reliable(self) -> Self {
         Self { reliable: true, ..self }
     }
@@ -98,7 +100,7 @@ impl ReaderBuilder {
         Self { events: true, ..self }
     }
 
-    /// How long to wait for a server that is gone or shows no sign of life. The default is 30 seconds.
+    /// How long to wait for a server or brokers that are gone or show no sign of life. The default is 30 seconds.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
@@ -106,8 +108,13 @@ impl ReaderBuilder {
     /// Finds the start. From here on, a reliable reader misses nothing.
     pub fn open(self) -> Result<Reader> {
         let mut reader = Reader::new(self)?;
-        reader.await_place()?;
+        reader.source().await_place()?;
         Ok(reader)
+    }
+
+    /// Like [`open`](Self::open), for any executor.
+    pub async fn open_async(self) -> Result<Reader> {
+        Helper::once(|| self.open()).await
     }
 
     /// Like [`open`](Self::open), but does not wait for the sequencer to take note of a reliable
@@ -115,7 +122,7 @@ impl ReaderBuilder {
     /// steps the sequencer.
     pub fn start(self) -> Result<Reader> {
         let mut reader = Reader::new(self)?;
-        reader.walk.place()?;
+        reader.source().begin()?;
         Ok(reader)
     }
 }

@@ -193,6 +193,13 @@ impl Feed {
         payload.matches(&self.payload).then_some(()).ok_or(Flaw::Garbled)
     }
 
+    /// Frees the copy of a payload that has more than this many bytes.
+    pub fn slim(&mut self, kept: usize) {
+        if self.payload.capacity() > kept {
+            self.payload = Vec::new();
+        }
+    }
+
     /// The payload that was last loaded.
     #[inline]
     pub fn payload(&self) -> &[u8] {

@@ -80,6 +80,23 @@ pub enum EventKind {
     Banned,
 }
 
+impl EventKind {
+    /// As it lies in a frame: a code and two numbers.
+    pub(crate) fn encode(self) -> (u8, ClientSeq, ClientSeq) {
+        match self {
+            Self::Gap { first, last } => (1, first, last),
+            Self::Invalidated { last_valid } => (2, ClientSeq(0), last_valid),
+            Self::Banned => (3, ClientSeq(0), ClientSeq(0)),
+        }
+    }
+
+    pub(super) fn decode(code: u8, first: ClientSeq, last: ClientSeq) -> Option<Self> {
+        let kinds =
+            [Self::Gap { first, last }, Self::Invalidated { last_valid: last }, Self::Banned];
+        kinds.into_iter().find(|kind| kind.encode().0 == code)
+    }
+}
+
 /// A copy of one record. See [`Delivery`] for the fields that it has from its batch.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -103,8 +120,8 @@ pub struct Record {
 }
 
 impl Delivery<'_> {
-    pub(super) fn to_records(&self) -> Vec<Record> {
-        let record = |(data, stream_seq): (&[u8], u64)| Record {
+    pub(super) fn to_records(&self) -> impl Iterator<Item = Record> {
+        let record = move |(data, stream_seq): (&[u8], u64)| Record {
             global_seq: self.global_seq,
             stream_seq: StreamSeq(stream_seq),
             client: self.client.map(Into::into),
@@ -114,6 +131,6 @@ impl Delivery<'_> {
             time: self.time,
             data: data.into(),
         };
-        self.records().zip(self.stream_seq.0..).map(record).collect()
+        self.records().zip(self.stream_seq.0..).map(record)
     }
 }

@@ -1,34 +1,50 @@
-//! The reader as programs see it: it waits, around a [`Walk`] that does not.
+//! The reader as programs see it, around a [`Source`] on this host or behind brokers.
 
+mod awaiting;
 mod builder;
+mod distant;
 mod feed;
 mod item;
+mod nearby;
 mod seek;
 mod walk;
 
-use std::time::{Duration, Instant};
+use std::collections::VecDeque;
+use std::time::Duration;
 
+use awaiting::Loan;
 pub use builder::{Level, ReaderBuilder};
-use embarcadero_shm::Identity;
-use feed::{Feed, Live};
+use distant::Distant;
 pub use item::{Delivery, Event, EventKind, Item, Record};
-use seek::Start;
-use walk::{Found, Walk};
+use nearby::Nearby;
+pub use walk::{Found, Query, Walk, What};
 
-use super::Log;
+use super::Route;
 use super::admin::Call;
-use super::locator::Locator;
-use super::watch::{CHECK_EVERY, News, Outage, Watch};
-use crate::journal::Journal;
-use crate::protocol::{Policy, StreamSeq};
-use crate::sys::Idler;
+use crate::protocol::StreamSeq;
+use crate::protocol::wire::{ENDLESS, Start};
+use crate::sys::Helper;
 use crate::{Error, ErrorCode, Result};
 
 /// How long a new reader waits for what has been ordered to reach the disk.
-const SYNC_PATIENCE: Duration = Duration::from_secs(1);
+pub const SYNC_PATIENCE: Duration = Duration::from_secs(1);
+
+/// Where a reader gets its items. An error other than [`ErrorCode::Corrupt`] is its last word.
+trait Source: Send + Sync {
+    /// Looks for the start, without waiting.
+    fn begin(&mut self) -> Result<()>;
+    fn await_place(&mut self) -> Result<()>;
+    fn next_within(&mut self, timeout: Duration) -> Result<Option<Item<'_>>>;
+    fn is_at_end(&self) -> bool;
+    /// The last record that it has returned or passed over, once it has come to its start.
+    fn passed(&self) -> Option<StreamSeq>;
+    /// The inner error is a refusal, after which it can go on.
+    fn save_cursor(&mut self, name: &str, position: StreamSeq) -> Result<Result<()>>;
+}
 
 /// Reads the log in order. It returns intact bytes or an error that says why it cannot. It reads
-/// the journal or the region, whichever has the next entry, and goes on through a restart.
+/// the journal or the region, whichever has the next entry, and goes on through a restart. Over TCP
+/// it moves to another broker when its own fails, with no hole and no repeat.
 ///
 /// As an iterator it returns a copy of each record. [`next_item`](Self::next_item) returns whole
 /// batches, and events, without allocating; use one or the other. After [`ErrorCode::Corrupt`] the
@@ -48,103 +64,60 @@ const SYNC_PATIENCE: Duration = Duration::from_secs(1);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Reader {
-    walk: Walk,
-    idler: Idler,
-    watch: Watch,
+    /// `None` while it is on `loan` to the `helper`, which works for an executor's task.
+    source: Option<Box<dyn Source>>,
+    loan: Option<Loan>,
+    helper: Option<Helper>,
     /// Its cursor, and where that is known to be.
     cursor: Option<String>,
     saved: Option<StreamSeq>,
-    records: std::vec::IntoIter<Record>,
+    /// What has been taken from the source and not yet returned.
+    records: VecDeque<Result<Record>>,
     failed: bool,
 }
 
-/// A feed and a watch for a log that has no region.
-fn at_rest(log: &Log, timeout: Duration) -> Result<(Feed, Watch)> {
-    let Some(journal) = Journal::open(&log.disk)? else {
-        return Err(super::log::no_server(log.disk.location()));
-    };
-    // If it ends before it should, the reader comes to the damage and names it.
-    let end = match journal.tail(0) {
-        Err(error) if error.code() == ErrorCode::Damaged => u64::MAX,
-        tail => {
-            tail.and_then(|tail| journal.sync_tail().map(|()| tail.end.seq.max(tail.vouched)))?
-        }
-    };
-    let first = Identity { log: journal.manifest.log, incarnation: 0 };
-    let identity = Locator::read(&*log.disk)?.map_or(first, |locator| locator.identity());
-    let feed = Feed::new(Some(log.disk.clone()), end, true);
-    Ok((feed, Watch::without_region(log, identity, timeout)))
+fn is_last_word(error: &Error) -> bool {
+    error.code() != ErrorCode::Corrupt
+}
+
+fn nothing_durable() -> Error {
+    super::no_journal("nothing becomes durable")
+}
+
+fn rewound(survivor: u64) -> Error {
+    Error::new(ErrorCode::Rewound, format!("the entries after {survivor} are not in the log as they were read"))
+        .with_help("they were lost with the region before they were durable, or to a repair; read again from there")
+        .with_number(survivor)
 }
 
 impl Reader {
     fn new(builder: ReaderBuilder) -> Result<Self> {
-        let ReaderBuilder { log, start, cursor, level, follow, mut reliable, events, timeout } =
+        let ReaderBuilder { log, start, cursor, level, follow, reliable, events, timeout } =
             builder;
         let saved =
             cursor.clone().map(|name| log.ask_about_cursors(&Call::Cursor { name })).transpose()?;
         let saved = saved.and_then(|mut found| found.pop()).map(|cursor| cursor.position);
         let start = saved.map_or(start, |position| Start::Record(StreamSeq(position.0 + 1)));
-        let region = log.locate()?;
-        let (feed, watch) = match region.as_ref().map(|region| (region, Policy::of(region).journal))
-        {
-            None => at_rest(&log, timeout)?,
-            Some((_, false)) if level == Some(Level::Durable) => {
-                return Err(super::no_journal("nothing becomes durable"));
+        let (end, durable) = (if follow { ENDLESS } else { 0 }, level != Some(Level::Ordered));
+        let (query, needs_journal) =
+            (Query { start, end, durable, reliable, events }, level == Some(Level::Durable));
+        let source: Box<dyn Source> = match &log.0 {
+            Route::Local(local) => Box::new(Nearby::new(local, query, needs_journal, timeout)?),
+            Route::Remote(remote) if needs_journal && !remote.policy().journal => {
+                return Err(nothing_durable());
             }
-            Some((region, journal)) => {
-                // With no server and none to come, nothing moves, and there is nobody to ask.
-                reliable &= journal || Outage::require_none(region).is_ok();
-                let durable_only = journal && level != Some(Level::Ordered);
-                (
-                    Feed::new(journal.then(|| log.disk.clone()), 0, durable_only),
-                    Watch::new(&log, region, timeout),
-                )
-            }
+            Route::Remote(remote) => Box::new(Distant::new(remote, query, timeout)?),
         };
-        let mut walk = Walk::new(feed, start, follow, reliable, events);
-        walk.switch(region.as_ref(), u64::MAX)?;
-        let idler = Idler::new(region.is_some_and(|region| Policy::of(&region).spin_only));
-        Ok(Self {
-            walk,
-            idler,
-            watch,
-            cursor,
-            saved,
-            records: Vec::new().into_iter(),
-            failed: false,
-        })
+        let (loan, helper, records, failed) = Default::default();
+        Ok(Self { source: Some(source), loan, helper, cursor, saved, records, failed })
     }
 
-    fn await_place(&mut self) -> Result<()> {
-        // So that it has what was acknowledged as ordered just before it was opened.
-        let ordered = self.walk.feed.live().map_or(0, |Live { seat, .. }| seat.committed());
-        let since = Instant::now();
-        loop {
-            let Self { idler, walk, watch, .. } = self;
-            let is_impatient = since.elapsed() > SYNC_PATIENCE || !watch.is_served();
-            let placed = || match is_impatient || walk.feed.refresh() >= ordered {
-                true => walk.place().map(|placed| placed.then_some(())).transpose(),
-                false => None,
-            };
-            if let Some(placed) = idler.wait(&watch.bell(), CHECK_EVERY, placed) {
-                return placed;
-            }
-            self.check_health()?;
+    #[inline]
+    fn source(&mut self) -> &mut dyn Source {
+        if self.loan.is_some() {
+            self.call_in_loan();
         }
-    }
-
-    /// Follows the log to its next server, or says why there will be none.
-    fn check_health(&mut self) -> Result<()> {
-        match self.watch.check(true) {
-            None => Ok(()),
-            Some(News::Moved { next, survivor, is_exact }) => {
-                next.iter().for_each(|region| self.watch.follow(region));
-                let certain =
-                    if is_exact { survivor } else { survivor.min(self.walk.feed.durable()) };
-                self.walk.switch(next.as_ref(), certain)
-            }
-            Some(News::Failed { error, .. }) => Err(error),
-        }
+        self.source.as_deref_mut().expect("it is not on loan")
     }
 
     /// Moves the reader's [cursor](ReaderBuilder::cursor) to the record `delivered`, durably. Call it
@@ -165,34 +138,24 @@ impl Reader {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn save_cursor(&mut self, delivered: StreamSeq) -> Result<()> {
+        let Some(name) = self.cursor_to_move(delivered)? else { return Ok(()) };
+        let saved = self.source().save_cursor(&name, delivered);
+        self.note_saved(delivered, saved)
+    }
+
+    fn cursor_to_move(&self, delivered: StreamSeq) -> Result<Option<String>> {
         let name =
             self.cursor.clone().ok_or_else(|| Error::invalid("this reader has no cursor"))?;
-        let (position, mut retries) = (delivered.0, 2);
-        while self.saved != Some(delivered) {
-            let call = Call::SetCursor {
-                name: name.clone(),
-                position,
-                seen_in: Some(self.watch.incarnation()),
-            };
-            match self.walk.unpinned(|| self.watch.log().call(&call)) {
-                Err(error)
-                    if error.code() == ErrorCode::NoServer
-                        && (!self.watch.is_served() || retries > 0) =>
-                {
-                    // One that has just died may have a successor already.
-                    retries = u32::saturating_sub(retries, self.watch.is_served().into());
-                    std::thread::sleep(CHECK_EVERY);
-                    self.check_health().inspect_err(|_| self.failed = true)?;
-                }
-                reply => self.saved = reply.map(|_| Some(delivered))?,
-            }
-        }
-        Ok(())
+        Ok(Some(name).filter(|_| self.saved != Some(delivered)))
+    }
+
+    fn note_saved(&mut self, delivered: StreamSeq, saved: Result<Result<()>>) -> Result<()> {
+        saved.inspect_err(|_| self.failed = true)?.map(|()| self.saved = Some(delivered))
     }
 
     /// The last record that it has returned or passed over, once it has come to its start.
     pub(crate) fn passed(&self) -> Option<StreamSeq> {
-        self.walk.passed()
+        self.source.as_ref()?.passed()
     }
 
     /// The next batch or event, waiting for one if the reader follows. `None` is the end.
@@ -204,52 +167,19 @@ impl Reader {
     /// [`is_finished`](Self::is_finished) tells which. With zero it never waits.
     #[inline]
     pub fn next_item_within(&mut self, timeout: Duration) -> Result<Option<Item<'_>>> {
-        if self.failed {
-            return Ok(None);
+        self.source();
+        match self.source.as_mut().filter(|_| !self.failed) {
+            Some(source) => {
+                source.next_within(timeout).inspect_err(|error| self.failed = is_last_word(error))
+            }
+            None => Ok(None),
         }
-        let found = match self.walk.find() {
-            Ok(None) if !self.walk.is_at_end() => self.wait(timeout),
-            found => found,
-        };
-        if found.as_ref().is_err_and(|error| error.code() != ErrorCode::Corrupt) {
-            self.failed = true;
-            self.walk.unpin();
-        }
-        Ok(found?.map(|found| self.walk.view(found)))
     }
 
     /// Whether the reader has returned all that it ever will.
     pub fn is_finished(&self) -> bool {
-        self.failed || self.walk.is_at_end()
-    }
-
-    fn wait(&mut self, timeout: Duration) -> Result<Option<Found>> {
-        let since = Instant::now();
-        loop {
-            let left = timeout.saturating_sub(since.elapsed()).min(CHECK_EVERY);
-            let Self { idler, walk, watch, .. } = self;
-            if !left.is_zero()
-                && let Some(found) = idler.wait(&watch.bell(), left, || walk.find().transpose())
-            {
-                return found.map(Some);
-            }
-            match self.check_health() {
-                // What the server committed before it went is still there to be read.
-                Err(error) if error.code() == ErrorCode::NoServer => {
-                    self.walk.unpin();
-                    let found = self.walk.find()?;
-                    return if found.is_some() || self.walk.is_at_end() {
-                        Ok(found)
-                    } else {
-                        Err(error)
-                    };
-                }
-                checked => checked?,
-            }
-            if left.is_zero() || self.walk.is_at_end() {
-                return Ok(None);
-            }
-        }
+        self.records.is_empty()
+            && (self.failed || self.source.as_ref().is_some_and(|source| source.is_at_end()))
     }
 }
 
@@ -257,12 +187,13 @@ impl Iterator for Reader {
     type Item = Result<Record>;
 
     fn next(&mut self) -> Option<Result<Record>> {
+        self.source();
         loop {
-            if let Some(record) = self.records.next() {
-                return Some(Ok(record));
+            if let Some(record) = self.records.pop_front() {
+                return Some(record);
             }
             match self.next_item().transpose()? {
-                Ok(Item::Batch(batch)) => self.records = batch.to_records().into_iter(),
+                Ok(Item::Batch(batch)) => self.records = batch.to_records().map(Ok).collect(),
                 Ok(Item::Event(_)) => {}
                 Err(error) => return Some(Err(error)),
             }

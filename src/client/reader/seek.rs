@@ -3,21 +3,12 @@
 
 use super::feed::{Feed, Flaw, Live};
 use crate::journal::Point;
-use crate::protocol::{Entry, GlobalSeq, LogTime, StreamSeq};
+use crate::protocol::wire::Start;
+use crate::protocol::{Entry, GlobalSeq, StreamSeq};
 use crate::{Error, ErrorCode, Result};
 
 pub const REGION_HELP: &str = "with the journal off, the log reaches back one lane's worth of its busiest \
     publisher at most; a larger region.size or fewer region.lanes keeps more";
-
-/// Where a reader asks to start.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Start {
-    FirstKept,
-    Record(StreamSeq),
-    Entry(GlobalSeq),
-    Last(u64),
-    Since(LogTime),
-}
 
 /// The first record that is wanted, and the first that the feed will come to. Zero is any, and unknown.
 #[derive(Clone, Copy, Debug, Default)]

@@ -5,16 +5,31 @@ use std::collections::HashMap;
 use embarcadero_shm::{READER_SLOTS, ReaderPin, Region};
 
 use super::feed::{Feed, Flaw};
-use super::seek::{self, Place, Start};
+use super::seek::{self, Place};
 use super::{Delivery, Event, EventKind, Item};
+use crate::client::local::Local;
+use crate::protocol::wire::{ENDLESS, Start};
 use crate::protocol::{
-    Batch, Contents, EndCause, Entry, GlobalSeq, LogTime, Origin, SessionId, StreamId, StreamSeq,
+    Batch, Contents, EndCause, Entry, GlobalSeq, LogTime, Origin, Policy, SessionId, StreamId,
+    StreamSeq,
 };
 use crate::{Error, ErrorCode, Result};
 
 /// A reliable reader that is behind lets go of what it has read after about this many bytes, each
 /// entry counting for its 64 as well.
 const RELEASE_EVERY: usize = 16 << 10;
+
+/// What a reader asks for.
+#[derive(Clone, Copy)]
+pub struct Query {
+    pub start: Start,
+    /// The last entry to read, or [`ENDLESS`]. Zero is the end of the log when the start is found.
+    pub end: u64,
+    /// Whether it reads only what is on disk, if there is a journal.
+    pub durable: bool,
+    pub reliable: bool,
+    pub events: bool,
+}
 
 /// The part of a reader that never waits.
 pub struct Walk {
@@ -25,9 +40,9 @@ pub struct Walk {
     /// The last entry that the program has been told of, and the last that its start rests on.
     told: u64,
     basis: u64,
-    follow: bool,
-    /// The end of the log when the start was found.
+    /// As in [`Query`], until the start has been found.
     end: u64,
+    is_open_ended: bool,
     is_reliable: bool,
     pin: Option<ReaderPin>,
     unreleased: usize,
@@ -40,13 +55,13 @@ pub struct Walk {
 /// An item whose bytes are in the feed.
 #[derive(Clone, Copy)]
 pub struct Found {
-    global_seq: GlobalSeq,
-    time: LogTime,
-    what: What,
+    pub global_seq: GlobalSeq,
+    pub time: LogTime,
+    pub what: What,
 }
 
 #[derive(Clone, Copy)]
-enum What {
+pub enum What {
     /// With its first record's number, and how many of its records to skip.
     Batch(Batch, StreamSeq, u64),
     Event(SessionId, EventKind),
@@ -62,18 +77,18 @@ enum Trouble {
 }
 
 impl Walk {
-    pub fn new(feed: Feed, start: Start, follow: bool, is_reliable: bool, events: bool) -> Self {
-        let (place, told, basis, end, pin, unreleased, retried) = Default::default();
-        let names = events.then(HashMap::new);
+    pub fn new(feed: Feed, Query { start, end, reliable, events, .. }: Query) -> Self {
+        let (place, told, basis, pin, unreleased, retried) = Default::default();
+        let (names, is_open_ended) = (events.then(HashMap::new), end == 0);
         Self {
             feed,
             start,
             place,
             told,
             basis,
-            follow,
             end,
-            is_reliable,
+            is_open_ended,
+            is_reliable: reliable,
             pin,
             unreleased,
             retried,
@@ -81,18 +96,25 @@ impl Walk {
         }
     }
 
+    pub fn in_region(log: &Local, region: &Region, query: Query) -> Result<Self> {
+        let disk = Policy::of(region).journal.then(|| log.disk.clone());
+        let durable_only = query.durable && disk.is_some();
+        let mut walk = Self::new(Feed::new(disk, 0, durable_only), query);
+        walk.switch(Some(region), u64::MAX).map(|()| walk)
+    }
+
     /// Goes on in this region, or in none, in a log that has kept the entries up to `survivor`.
     pub fn switch(&mut self, region: Option<&Region>, survivor: u64) -> Result<()> {
-        if self.told.max(self.basis) > survivor {
-            let why = format!("the entries after {survivor} are not in the log as they were read");
-            return Err(Error::new(ErrorCode::Rewound, why)
-                .with_help("they were lost with the region before they were durable, or to a repair; read again from there")
-                .with_number(survivor));
+        if self.rests_on() > survivor {
+            return Err(super::rewound(survivor));
         }
         if self.feed.position() > survivor {
             self.place.iter_mut().for_each(|place| place.upcoming = 0);
         }
-        (self.end, self.pin) = (self.end.min(survivor), None);
+        if self.end != ENDLESS {
+            self.end = self.end.min(survivor);
+        }
+        self.pin = None;
         self.feed.switch(region, survivor);
         if let Some(region) = region.filter(|_| self.is_reliable) {
             let full = || {
@@ -112,13 +134,51 @@ impl Walk {
         self.pin = None;
     }
 
-    /// Runs something that needs the log to move, which this reader's pin may prevent.
-    pub fn unpinned<T>(&mut self, work: impl FnOnce() -> T) -> T {
+    /// Lets publishers go on for now, or holds them back again. It is for when the reader waits for
+    /// something that needs the log to move.
+    pub fn relax(&mut self, is_relaxed: bool) {
         let position = self.feed.position();
-        self.pin.iter_mut().for_each(|pin| pin.relax(position));
-        let result = work();
-        self.release(position);
-        result
+        match &mut self.pin {
+            Some(pin) if is_relaxed => pin.relax(position),
+            _ => self.release(position),
+        }
+    }
+
+    /// The last entry that must stand for what the reader has been told to be true.
+    pub fn rests_on(&self) -> u64 {
+        self.told.max(self.basis)
+    }
+
+    /// The start and the end with which another walk would go on exactly where this one is.
+    pub fn bookmark(&self) -> (Start, u64) {
+        let next = GlobalSeq(self.feed.position() + 1);
+        let start = match (self.start, self.place) {
+            (start, None) => start,
+            (Start::Entry(first), _) => Start::Entry(first.max(next)),
+            _ if self.told > 0 => Start::Entry(next),
+            (Start::Last(_), Some(Place { wanted: 0, .. })) => Start::Entry(next),
+            (Start::Last(_), Some(place)) => {
+                Start::Record(StreamSeq(place.wanted.max(place.upcoming)))
+            }
+            (start, _) => start,
+        };
+        (start, self.end)
+    }
+
+    /// Like [`find`](Self::find), but leaves a batch for later unless the size of its payload `fits`.
+    pub fn find_if(&mut self, fits: impl FnOnce(usize) -> bool) -> Result<Option<Found>> {
+        let told = self.told;
+        match self.find()? {
+            Some(Found { global_seq, what: What::Batch(batch, first, _), .. })
+                if !fits(batch.payload().len as usize) =>
+            {
+                self.feed.go_to(global_seq.0 - 1);
+                self.place.iter_mut().for_each(|place| place.upcoming = first.0);
+                self.told = told;
+                Ok(None)
+            }
+            found => Ok(found),
+        }
     }
 
     /// Finds the start, unless that must wait for a pin to be in force. Says whether it is known.
@@ -126,10 +186,12 @@ impl Walk {
         if self.place.is_none()
             && (self.feed.has_journal() || self.pin.as_ref().is_none_or(ReaderPin::is_in_force))
         {
-            self.end = self.feed.refresh();
-            self.place =
-                Some(seek::seek(&mut self.feed, self.start, self.end, self.names.is_some())?);
-            self.basis = if matches!(self.start, Start::Last(_)) { self.end } else { 0 };
+            let end = self.feed.refresh();
+            self.place = Some(seek::seek(&mut self.feed, self.start, end, self.names.is_some())?);
+            self.basis = if matches!(self.start, Start::Last(_)) { end } else { 0 };
+            if self.is_open_ended {
+                self.end = end;
+            }
             self.release(self.feed.position());
         }
         Ok(self.place.is_some())
@@ -137,7 +199,7 @@ impl Walk {
 
     #[inline]
     pub fn is_at_end(&self) -> bool {
-        !self.follow && self.place.is_some() && self.feed.position() >= self.end
+        self.place.is_some() && self.feed.position() >= self.end
     }
 
     /// The next item that is wanted, if it can be read yet.
@@ -335,6 +397,11 @@ impl Walk {
         place.upcoming.checked_sub(1).map(StreamSeq)
     }
 
+    /// The name of a session's client, if the reader has asked for events and has seen it.
+    pub fn client_of(&self, session: SessionId) -> Option<&str> {
+        self.names.as_ref()?.get(&session).map(String::as_str)
+    }
+
     #[inline]
     pub fn view(&self, Found { global_seq, time, what }: Found) -> Item<'_> {
         let time = time.into();
@@ -357,16 +424,13 @@ impl Walk {
                     records,
                 })
             }
-            What::Event(session, kind) => {
-                let client = self.names.as_ref().and_then(|names| names.get(&session));
-                Item::Event(Event {
-                    global_seq,
-                    session,
-                    client: client.map(String::as_str),
-                    time,
-                    kind,
-                })
-            }
+            What::Event(session, kind) => Item::Event(Event {
+                global_seq,
+                session,
+                client: self.client_of(session),
+                time,
+                kind,
+            }),
         }
     }
 }

@@ -10,7 +10,9 @@ use super::{Intake, Outlet, Sweep};
 use crate::client::admin::Action;
 use crate::node::clock::HoldClock;
 use crate::node::warden::Vacancies;
-use crate::protocol::{Batch, Contents, Counter, Header, LaneId, LogTime, Now, Open, Origin, Tick};
+use crate::protocol::{
+    Batch, Contents, Counter, Header, LaneId, LogTime, Now, Origin, Payload, Tick,
+};
 use crate::sequencer::{Input, Mark, Shard};
 
 /// What a stage needs beside its shard and its outlet.
@@ -84,15 +86,15 @@ impl<O: Outlet> Stage<O> {
     }
 
     fn take(&mut self, header: Header) {
-        let origin = if let Header::Open(open) = &header { self.origin(open) } else { None };
+        let origin = header.origin().and_then(|(lane, payload)| self.origin(lane, payload));
         self.handle(Input::Header(header, origin), self.now);
     }
 
     /// The only payload that the sequencer reads.
-    fn origin(&self, Open { source, payload, .. }: &Open) -> Option<Origin> {
+    fn origin(&self, lane: LaneId, payload: Payload) -> Option<Origin> {
         let mut bytes = [0; Contents::MAX_PREAMBLE];
         let bytes = bytes.get_mut(..payload.len as usize)?;
-        self.fittings.lanes[source.lane.index()].copy(payload.at, bytes).ok()?;
+        self.fittings.lanes[lane.index()].copy(payload.at, bytes).ok()?;
         Origin::parse(bytes).filter(|_| payload.matches(bytes))
     }
 

@@ -6,7 +6,7 @@ use embarcadero_shm::{CounterBlock, SeatWriter};
 use super::Outlet;
 use super::query::Query;
 use crate::protocol::{
-    Batch, Counter, Counters, EndCause, Entry, GlobalSeq, LogTime, Notice, Now, Source, Tick,
+    Batch, Counter, Counters, EndCause, Entry, GlobalSeq, LogTime, Notice, Now, Open, Source, Tick,
     Verdict,
 };
 use crate::sequencer::{Effects, Ledger};
@@ -117,8 +117,9 @@ impl Effects for Writer {
         }
         self.count(&entry);
         match entry {
-            Entry::Opened { open, previous, .. } => {
-                self.seat.answer_extra(open.source.lane, open.source.position, previous.0);
+            Entry::Opened { open: Open { source, .. }, previous: last, .. }
+            | Entry::Answered { source, client_seq: last, verdict: Verdict::Taken(_), .. } => {
+                self.seat.answer_extra(source.lane, source.position, last.0);
             }
             // Nobody is left to hear of these.
             Entry::Ended { cause: EndCause::Closed | EndCause::Abandoned, .. } => {}

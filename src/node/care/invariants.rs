@@ -144,6 +144,7 @@ mod tests {
             source: Source { lane, position: 0 },
             bucket: 0,
             terms,
+            replaces: None,
             payload: Payload::default(),
         };
         let entries = story.split(' ').zip(1..).map(|(word, position)| {

@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use embarcadero_shm::{Coherence, Geometry, Placement};
-pub use value::{Backend, Profile, Shape};
-use value::{Cores, Count, Limit, Mode, Size, Value};
+use value::{AbsolutePath, Cores, Count, Limit, Mode, Size, Value};
+pub use value::{Profile, Shape};
 
+use crate::broker::{self, Backend};
 use crate::protocol::{BUCKETS, Policy, Tick};
 use crate::sequencer::Limits;
 use crate::{Error, Result};
@@ -61,7 +62,7 @@ settings! {
     "region.path" path: Option<PathBuf> = "auto";
     /// "auto" is the whole of a device, else 576 MiB or what fits.
     "region.size" size: Option<Size> = "auto";
-    /// Publishers that can be attached at once.
+    /// Local publishers and brokers that can be attached at once.
     "region.lanes" lanes: Count<1, { Geometry::MAX_LANES as u32 }> = "32";
     /// "flush" writes cache lines back and invalidates them by hand.
     "region.coherence" coherence: Coherence = "coherent";
@@ -89,6 +90,20 @@ settings! {
     "journal.retain_age" retain_age: Limit<Duration> = "off";
     /// "poll" is plain system calls. "auto" is "uring" unless io_uring is blocked.
     "io.backend" backend: Option<Backend> = "auto";
+    /// A PEM file of a broker's certificate and its chain. With one, brokers speak only TLS.
+    "tls.cert" tls_cert: Limit<AbsolutePath> = "off";
+    /// A PEM file of its private key.
+    "tls.key" tls_key: Limit<AbsolutePath> = "off";
+    /// Brokers serve nobody without a token.
+    "auth.required" auth_required: bool = "false";
+    /// Connections to one broker.
+    "broker.max_connections" max_connections: Count<1, { 1 << 20 }> = "10000";
+    /// How long a connection may take to authenticate, or stand still in the middle of a frame.
+    "broker.timeout" broker_timeout: Duration = "5s";
+    /// What one broker holds of frames over 128 KiB that are on their way in or out.
+    "broker.large_frames" large_frames: Size = "256MiB";
+    /// Frames that a broker reads from one connection in 500 us.
+    "broker.frames_per_epoch" frames_per_epoch: Count<1, { u32::MAX }> = "10000";
     /// The largest batch, and so the largest record. A quarter of a lane if that is less.
     "batch.max_size" max_batch: Size = "4MiB";
     /// From the start of a hold to the first retry request. Later ones back off.
@@ -162,6 +177,17 @@ impl Settings {
         Ok(self)
     }
 
+    /// What a server has printed. One of another release may have settings that this build has not.
+    pub(crate) fn of_server(text: &str) -> Self {
+        let with_line = |settings: Self, line: &str| {
+            line.parse()
+                .ok()
+                .and_then(|table| settings.clone().with_table("", table).ok())
+                .unwrap_or(settings)
+        };
+        text.lines().fold(Self::default(), with_line)
+    }
+
     fn with_table(self, prefix: &str, table: toml::Table) -> Result<Self> {
         table.into_iter().try_fold(self, |settings, (key, value)| {
             let key = format!("{prefix}{key}");
@@ -219,6 +245,17 @@ impl Values {
             resend_after: self.resend_after,
             spin_only: self.profile == Profile::Dedicated,
             journal: self.journal,
+            needs_tokens: self.auth_required,
+        }
+    }
+
+    pub fn broker_limits(&self) -> broker::Limits {
+        broker::Limits {
+            needs_tokens: self.auth_required,
+            connections: self.max_connections.0 as usize,
+            timeout: self.broker_timeout,
+            large_frames: self.large_frames.0 as usize,
+            frames_per_epoch: self.frames_per_epoch.0,
         }
     }
 

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use embarcadero_shm::Coherence;
 
+use crate::broker::Backend;
+
 pub trait Value: Sized {
     /// The error says what was expected.
     fn parse(text: &str) -> Result<Self, String>;
@@ -87,6 +89,20 @@ impl Value for PathBuf {
     }
 }
 
+/// A path that means the same to a broker with another working directory.
+#[derive(Clone, Debug)]
+pub struct AbsolutePath(pub PathBuf);
+
+impl Value for AbsolutePath {
+    fn parse(text: &str) -> Result<Self, String> {
+        std::path::absolute(text).map(Self).map_err(|_| "a path".into())
+    }
+
+    fn show(&self) -> toml::Value {
+        self.0.show()
+    }
+}
+
 /// `None` is written "auto".
 impl<T: Value> Value for Option<T> {
     fn parse(text: &str) -> Result<Self, String> {
@@ -101,7 +117,7 @@ impl<T: Value> Value for Option<T> {
     }
 }
 
-/// A bound, or "off".
+/// A bound or a file, or "off".
 #[derive(Clone, Copy, Debug)]
 pub struct Limit<T>(pub Option<T>);
 
@@ -168,12 +184,6 @@ pub enum Profile {
 pub enum Shape {
     Fused,
     Sharded,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Backend {
-    Uring,
-    Poll,
 }
 
 macro_rules! one_of {

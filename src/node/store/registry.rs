@@ -1,16 +1,20 @@
-//! The state that lies in payloads, which the sequencer never reads: checkpoints and cursors.
+//! The state that lies in payloads, which the sequencer never reads: checkpoints, cursors and tokens.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::{Batch, Checkpoint, Contents, EndCause, Entry, Origin, SessionId, Words};
+use crate::protocol::{
+    Batch, Checkpoint, Contents, EndCause, Entry, Origin, SessionId, Token, Words,
+};
 
 /// The payload of an [`Entry::Memo`], in `postcard`'s encoding. New kinds go at the end.
 #[derive(Serialize, Deserialize)]
 pub enum Memo {
     SetCursor { name: String, position: u64 },
     DeleteCursor { name: String },
+    CreateToken(Token),
+    RevokeToken { name: String },
 }
 
 /// A fold of the journal.
@@ -22,6 +26,26 @@ pub struct Registry {
     /// owner, in case a repair has given up the entry at which the slot changed hands.
     checkpoints: BTreeMap<usize, (u32, Checkpoint)>,
     pub cursors: BTreeMap<String, u64>,
+    pub tokens: Tokens,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Tokens {
+    pub by_name: BTreeMap<String, Token>,
+    /// The sum of some bits of each hash, which changes with any of them.
+    pub digest: u64,
+}
+
+impl Tokens {
+    /// The encoding of none.
+    pub const NONE: [u8; 2] = [0, 0];
+
+    fn set(&mut self, name: String, token: Option<Token>) {
+        let bits = |it: &Token| u64::from_le_bytes(*it.hash.0.first_chunk().expect("it has 32"));
+        self.digest ^=
+            self.by_name.remove(&name).iter().chain(&token).fold(0, |sum, it| sum ^ bits(it));
+        self.by_name.extend(token.map(|token| (name, token)));
+    }
 }
 
 impl Registry {
@@ -60,12 +84,18 @@ impl Registry {
                 self.checkpoints.insert(slot, (owner, *client.and(rest.first_chunk())?));
             }
             Entry::Ended { cause: EndCause::Deleted, .. } => drop(self.checkpoints.remove(&slot)),
-            Entry::Memo { .. } => match postcard::from_bytes(payload).ok()? {
-                Memo::SetCursor { name, position } => drop(self.cursors.insert(name, position)),
-                Memo::DeleteCursor { name } => drop(self.cursors.remove(&name)),
-            },
+            Entry::Memo { .. } => self.note(postcard::from_bytes(payload).ok()?),
             _ => {}
         }
         Some(())
+    }
+
+    pub fn note(&mut self, memo: Memo) {
+        match memo {
+            Memo::SetCursor { name, position } => drop(self.cursors.insert(name, position)),
+            Memo::DeleteCursor { name } => drop(self.cursors.remove(&name)),
+            Memo::CreateToken(token) => self.tokens.set(token.name.clone(), Some(token)),
+            Memo::RevokeToken { name } => self.tokens.set(name, None),
+        }
     }
 }

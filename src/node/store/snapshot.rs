@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Registry;
+use super::registry::{Registry, Tokens};
 use crate::journal::envelope::Envelope;
 use crate::journal::{Disk, Journal, Point, damaged};
 use crate::sequencer::SavedState;
@@ -13,7 +13,7 @@ use crate::{Error, Result};
 
 pub const FILES: [&str; 2] = ["snapshot.1", "snapshot.2"];
 const SPARE: &str = "snapshot.spare";
-const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCSNP", version: 1 };
+const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCSNP", additions: &[&Tokens::NONE] };
 
 #[derive(Serialize, Deserialize)]
 pub struct Snapshot {

@@ -81,6 +81,25 @@ impl Model {
         }
     }
 
+    pub(super) fn join(
+        &mut self,
+        source: Source,
+        id: SessionId,
+        broken: bool,
+        origin: Option<Origin>,
+    ) {
+        if self.sessions.get(&id).is_some_and(|it| Some(it.origin) != origin) {
+            let verdict = Verdict::Refused(Refusal::UnknownSession, ClientSeq(0));
+            return self.answer(source, SessionId::wanted_in(id.bucket()), 0, verdict);
+        }
+        let is_open = self.sessions.get(&id).is_some_and(|it| it.ended.is_none());
+        if broken && is_open {
+            self.end(id, EndCause::Invalidated);
+        }
+        let refusal = self.foregone(id, 0).filter(|_| broken || !is_open);
+        self.answer(source, id, 0, refusal.unwrap_or(Verdict::Noted));
+    }
+
     pub(super) fn end_if_live(&mut self, id: SessionId, cause: EndCause) {
         if self.sessions.get(&id).is_some_and(|session| !session.over) {
             self.end(id, cause);
@@ -116,6 +135,12 @@ impl Model {
             let verdict = Verdict::Refused(refusal, ClientSeq(0));
             this.answer(open.source, SessionId::wanted_in(bucket), 0, verdict);
         };
+        if let Some(&latest) = origin.and_then(|origin| self.names.get(&origin))
+            && open.replaces.is_some_and(|it| it != latest)
+        {
+            let last = self.sessions[&latest].last();
+            return self.answer(open.source, latest, last.0, Verdict::Taken(latest));
+        }
         let Some(origin) = origin.filter(|origin| {
             origin.client().is_none_or(|name| Origin::bucket_of(name) == bucket)
                 && (1..=self.limits.max_window).contains(&open.terms.window)
@@ -155,7 +180,11 @@ impl Model {
         }
         let session = Session { strikes, earlier, ..Session::new(origin, open.terms, now) };
         self.sessions.insert(id, session);
-        self.emit(Entry::Opened { open, session: id, previous: last });
+        self.emit(Entry::Opened {
+            open: Open { replaces: None, ..open },
+            session: id,
+            previous: last,
+        });
     }
 }
 

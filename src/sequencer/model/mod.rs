@@ -95,6 +95,9 @@ impl Model {
             Input::Header(Header::Resume { source, session, owner, broken }, _) => {
                 self.resume(source, session, owner, broken);
             }
+            Input::Header(Header::Join { source, session, broken, .. }, origin) => {
+                self.join(source, session, broken, origin);
+            }
             Input::Header(Header::Memo { source, payload }, _) => {
                 self.emit(Entry::Memo { source, payload })
             }

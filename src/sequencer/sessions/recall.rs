@@ -20,8 +20,13 @@ impl Sessions {
         if hot.is_none_or(|hot| hot.generation() < id.generation()) {
             let terms = Terms { order: Order::Strict, window: 1, window_bytes: 0, owner: None };
             let source = Source { lane: LaneId(0), position: 0 };
-            let open =
-                Open { source, bucket: id.bucket() as u8, terms, payload: Payload::default() };
+            let open = Open {
+                source,
+                bucket: id.bucket() as u8,
+                terms,
+                replaces: None,
+                payload: Payload::default(),
+            };
             self.open(&open, id, origin().as_ref(), time.seconds());
             self.delete_namesake(index, time);
             self.end(index, EndCause::Abandoned, time.seconds());

@@ -47,22 +47,45 @@ impl<E: Effects> Turn<'_, E> {
 
     pub(super) fn resume(&mut self, source: Source, session: SessionId, owner: u32, broken: bool) {
         self.displace(source.lane, session.bucket());
-        let refusal = self.sessions.find(session).map_or_else(
-            |why| Some((why, ClientSeq(0))),
-            |index| {
-                if broken && self.sessions.session(index).end_cause().is_none() {
-                    self.end(index, EndCause::Invalidated);
-                }
-                let cause = self.sessions.session(index).end_cause()?;
-                Some((Refusal::Ended(cause), self.sessions.hot(index).last()))
-            },
-        );
-        match refusal {
-            Some((why, last)) => {
-                self.answer(source, session, ClientSeq(0), Verdict::Refused(why, last))
-            }
+        match self.objection(session, broken) {
+            Some(verdict) => self.answer(source, session, ClientSeq(0), verdict),
             None => self.emit(Entry::Resumed { source, session, owner }),
         }
+    }
+
+    /// To anyone else, a session is as unknown as one that does not exist.
+    pub(super) fn join(
+        &mut self,
+        source: Source,
+        id: SessionId,
+        broken: bool,
+        origin: Option<&Origin>,
+    ) {
+        let is_foreign = |index| Some(&self.sessions.session(index).origin) != origin;
+        if self.sessions.find(id).is_ok_and(is_foreign) {
+            return self.refuse(source, id.bucket(), Refusal::UnknownSession);
+        }
+        let verdict = self.objection(id, broken).unwrap_or(Verdict::Noted);
+        self.answer(source, id, ClientSeq(0), verdict);
+    }
+
+    /// Why a session cannot go on. One that is `broken` is invalidated first.
+    fn objection(&mut self, session: SessionId, broken: bool) -> Option<Verdict> {
+        let index = match self.sessions.find(session) {
+            Ok(index) => index,
+            Err(why) => return Some(Verdict::Refused(why, ClientSeq(0))),
+        };
+        if broken && self.sessions.session(index).end_cause().is_none() {
+            self.end(index, EndCause::Invalidated);
+        }
+        let cause = self.sessions.session(index).end_cause()?;
+        Some(Verdict::Refused(Refusal::Ended(cause), self.sessions.hot(index).last()))
+    }
+
+    /// Turns down a header that has no session.
+    fn refuse(&mut self, source: Source, bucket: usize, refusal: Refusal) {
+        let verdict = Verdict::Refused(refusal, ClientSeq(0));
+        self.answer(source, SessionId::wanted_in(bucket), ClientSeq(0), verdict);
     }
 
     pub(super) fn close(&mut self, source: Source, id: SessionId) {
@@ -75,24 +98,33 @@ impl<E: Effects> Turn<'_, E> {
     }
 
     pub(super) fn open(&mut self, open: Open, origin: Option<&Origin>) -> Option<SessionId> {
+        if let Some((replaces, index)) = open.replaces.zip(origin.and_then(|it| self.client(it)))
+            && replaces != self.sessions.id(index)
+        {
+            let (latest, last) = (self.sessions.id(index), self.sessions.hot(index).last());
+            self.answer(open.source, latest, last, Verdict::Taken(latest));
+            return None;
+        }
         match self.make_way(&open, origin) {
             Ok((session, previous)) => {
-                let entry = Entry::Opened { open, session, previous };
+                let entry =
+                    Entry::Opened { open: Open { replaces: None, ..open }, session, previous };
                 self.sessions.apply(&entry, origin, self.now.time);
                 self.out.entry(entry);
                 Some(session)
             }
             Err(refusal) => {
-                let wanted = SessionId::wanted_in(open.bucket.into());
-                self.answer(
-                    open.source,
-                    wanted,
-                    ClientSeq(0),
-                    Verdict::Refused(refusal, ClientSeq(0)),
-                );
+                self.refuse(open.source, open.bucket.into(), refusal);
                 None
             }
         }
+    }
+
+    /// The slot of a named client.
+    fn client(&self, origin: &Origin) -> Option<u32> {
+        self.sessions
+            .named(origin.client()?)
+            .find(|&it| self.sessions.session(it).origin == *origin)
     }
 
     /// Checks an open, and ends the sessions that it replaces. Returns the new session's id, and how
@@ -110,9 +142,7 @@ impl<E: Effects> Turn<'_, E> {
         if open.terms.owner.is_some() {
             self.displace(open.source.lane, bucket);
         }
-        let is_same = |&index: &u32| self.sessions.session(index).origin == *origin;
-        let Some(index) = origin.client().and_then(|name| self.sessions.named(name).find(is_same))
-        else {
+        let Some(index) = self.client(origin) else {
             return Ok((self.sessions.vacancy(bucket).ok_or(Refusal::TableFull)?, ClientSeq(0)));
         };
         if self.sessions.is_banned(index, self.now.time.seconds()) {

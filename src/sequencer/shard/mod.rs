@@ -93,6 +93,9 @@ impl Shard {
             Input::Header(Header::Resume { source, session, owner, broken }, _) => {
                 turn.resume(source, session, owner, broken);
             }
+            Input::Header(Header::Join { source, session, broken, .. }, ref origin) => {
+                turn.join(source, session, broken, origin.as_ref());
+            }
             Input::Header(Header::Memo { source, payload }, _) => {
                 turn.emit(Entry::Memo { source, payload })
             }

@@ -48,8 +48,12 @@ impl Broker {
     pub fn try_open(&mut self, name: Option<&str>, order: Order, window: u16) -> Option<u64> {
         let bucket = name.map_or(self.opens % BUCKETS, Origin::bucket_of) as u8;
         let terms = Terms { order, window, window_bytes: u32::MAX, owner: None };
-        let position =
-            self.write(origin(name).as_bytes(), |crc| Request::Open { bucket, terms, crc })?;
+        let position = self.write(origin(name).as_bytes(), |crc| Request::Open {
+            bucket,
+            terms,
+            replaces: None,
+            crc,
+        })?;
         self.opens += 1;
         Some(position)
     }

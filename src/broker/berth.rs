@@ -1,0 +1,94 @@
+//! A broker's place in one region. No connection outlives it, so nothing that a client sent for one
+//! region can reach the next.
+
+use std::time::Duration;
+
+use embarcadero_shm::{Region, SeatView};
+
+use super::port::Port;
+use crate::client::local::Local;
+use crate::client::locator::Locator;
+use crate::client::watch::Watch;
+use crate::protocol::Policy;
+use crate::protocol::wire::{self, FromBroker};
+use crate::{Error, ErrorCode, Result};
+
+pub struct Berth {
+    pub region: Region,
+    pub seat: SeatView,
+    pub policy: Policy,
+    /// None while every lane has another owner.
+    pub port: Option<Port>,
+    locator: Locator,
+    watch: Watch,
+}
+
+impl Berth {
+    /// A place in the region that is being served now, if there is one.
+    pub fn find(log: &Local) -> Result<Option<Self>> {
+        let Some(locator) = Locator::read(&*log.disk)? else { return Ok(None) };
+        let Some(region) = log.open_region(&locator)? else { return Ok(None) };
+        let (seat, policy, watch) =
+            (region.seat(), Policy::of(&region), Watch::new(log, &region, Duration::MAX));
+        let mut berth = Self { region, seat, policy, port: None, locator, watch };
+        Ok(berth.is_served().then(|| {
+            berth.claim_lane();
+            berth
+        }))
+    }
+
+    pub fn claim_lane(&mut self) {
+        if self.port.is_none() {
+            self.port =
+                self.region.claim_lane().ok().flatten().map(|lane| Port::new(&self.region, lane));
+        }
+    }
+
+    pub fn port(&mut self) -> Result<&mut Port> {
+        self.port.as_mut().ok_or_else(|| {
+            Error::new(ErrorCode::NoFreeLane, "the broker has found no free lane")
+                .with_help("stop a local publisher or another broker, or raise region.lanes")
+        })
+    }
+
+    pub fn is_served(&self) -> bool {
+        self.watch.is_served()
+    }
+
+    /// Whether it must be given up. A server that adopts the region after a crash is no reason, unless
+    /// it has other terms than the clients were told.
+    pub fn is_over(&mut self) -> bool {
+        self.watch.check(false).is_some()
+            || Policy::of(&self.region) != self.policy
+            || self.port.as_ref().is_some_and(Port::is_quarantined)
+    }
+
+    /// With no journal, an entry is as durable as it will ever be once it is ordered.
+    #[inline]
+    pub fn durable(&self) -> u64 {
+        if self.policy.journal { self.seat.durable() } else { self.seat.committed() }
+    }
+
+    pub fn pulse(&self) -> FromBroker<'static> {
+        FromBroker::Pulse { heartbeat: self.seat.heartbeat(), durable: self.durable() }
+    }
+
+    /// For a client that has last seen the incarnation `seen`.
+    pub fn welcome<'a>(&self, version: u16, seen: u64, actor: &'a str) -> FromBroker<'a> {
+        let Policy { max_record, max_window, resend_after, journal, .. } = self.policy;
+        let (identity, (survivor, is_exact)) =
+            (self.region.identity(), self.locator.survivor_of(seen.min(u64::MAX - 1)));
+        FromBroker::Welcome {
+            version: version.min(wire::VERSION),
+            log: identity.log,
+            incarnation: identity.incarnation,
+            resend_after: resend_after.as_nanos() as u64,
+            survivor,
+            is_exact,
+            journal,
+            max_record,
+            max_window,
+            actor,
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! Something scarce that connections share: bytes of memory, or file descriptors.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// Clones share what is in use.
+#[derive(Clone)]
+pub struct Budget {
+    used: Arc<AtomicUsize>,
+    capacity: usize,
+}
+
+/// A share, which goes back when this is dropped.
+pub struct Grant {
+    used: Arc<AtomicUsize>,
+    amount: usize,
+}
+
+impl Budget {
+    pub fn new(capacity: usize) -> Self {
+        Self { used: Arc::default(), capacity }
+    }
+
+    pub fn with_capacity(&self, capacity: usize) -> Self {
+        Self { used: self.used.clone(), capacity }
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    pub fn has_room(&self, amount: usize) -> bool {
+        self.fits(self.used.load(Relaxed), amount)
+    }
+
+    /// The first share is always given, so that no capacity is too small to make progress.
+    fn fits(&self, used: usize, amount: usize) -> bool {
+        used == 0 || used + amount <= self.capacity
+    }
+
+    pub fn take(&self, amount: usize) -> Option<Grant> {
+        self.used
+            .fetch_update(Relaxed, Relaxed, |used| self.fits(used, amount).then(|| used + amount))
+            .ok()?;
+        Some(Grant { used: self.used.clone(), amount })
+    }
+}
+
+impl Drop for Grant {
+    fn drop(&mut self) {
+        self.used.fetch_sub(self.amount, Relaxed);
+    }
+}

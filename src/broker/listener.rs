@@ -1,0 +1,133 @@
+//! The sockets that a broker listens on, and the connections that come from them.
+
+use std::io::{self, ErrorKind, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::fd::AsFd;
+use std::sync::LazyLock;
+
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::sys::resource::{Resource, getrlimit};
+use nix::sys::socket::{Backlog, listen};
+
+use super::budget::Budget;
+use super::hub::{Hub, ROUND};
+use super::poller::Poller;
+use crate::net::tls::Acceptor;
+use crate::net::{self, Address, Stream};
+use crate::protocol::wire::{Frame, FromBroker, Rest};
+use crate::{Error, Result};
+
+/// Descriptors that connections leave to the rest of the process. Without them a journal would fail.
+const RESERVED: u64 = 96;
+
+/// All the brokers of a process share its descriptors.
+static DESCRIPTORS: LazyLock<Budget> = LazyLock::new(|| Budget::new(0));
+
+pub struct Listener {
+    sockets: Vec<TcpListener>,
+    addresses: Vec<SocketAddr>,
+    /// The poller watches this in their place. io_uring would keep a socket that it polls open for a
+    /// moment after the process has died, and so keep a new broker from its port.
+    group: Epoll,
+    tls: Option<Acceptor>,
+}
+
+impl Listener {
+    /// Listens on each address of the host that this machine has, once `check` has allowed them all.
+    pub fn bind(
+        address: &Address,
+        tls: Option<Acceptor>,
+        check: impl Fn(SocketAddr) -> Result<()>,
+    ) -> Result<Self> {
+        let failed = |cause| Error::system(&format!("listen on {address}"))(cause);
+        let mut wanted = address.resolve().map_err(failed)?;
+        wanted.sort_unstable();
+        wanted.dedup();
+        wanted.iter().copied().try_for_each(check)?;
+        let group =
+            Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(|cause| failed(cause.into()))?;
+        let (mut listener, mut failure) =
+            (Self { sockets: Vec::new(), addresses: Vec::new(), group, tls }, None);
+        for mut address in wanted {
+            // A port that the kernel has chosen for the first is wanted for the others too.
+            address.set_port(listener.addresses.first().unwrap_or(&address).port());
+            match TcpListener::bind(address).and_then(|socket| listener.add(socket)) {
+                Err(error) if error.kind() == ErrorKind::AddrInUse => return Err(failed(error)),
+                bound => failure = failure.or(bound.err()),
+            }
+        }
+        match listener.sockets.is_empty() {
+            true => {
+                Err(failed(failure.unwrap_or_else(|| io::Error::other("its name has no address"))))
+            }
+            false => Ok(listener),
+        }
+    }
+
+    fn add(&mut self, socket: TcpListener) -> io::Result<()> {
+        listen(&socket, Backlog::MAXCONN)?;
+        socket.set_nonblocking(true)?;
+        self.group.add(&socket, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
+        self.addresses.push(socket.local_addr()?);
+        self.sockets.push(socket);
+        Ok(())
+    }
+
+    pub fn addresses(&self) -> &[SocketAddr] {
+        &self.addresses
+    }
+
+    pub(super) fn watch(&self, poller: &mut dyn Poller, token: u64) -> io::Result<()> {
+        poller.watch(self.group.0.as_fd(), token)
+    }
+
+    /// Gives the hub some of the connections that wait. Says whether there may be more.
+    pub(super) fn accept(&self, hub: &mut Hub, poller: &mut dyn Poller) -> io::Result<bool> {
+        let (limit, _) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        hub.commons.descriptors = DESCRIPTORS
+            .with_capacity(limit.saturating_sub(RESERVED).max(limit / 4).min(1 << 30) as usize);
+        let mut has_more = false;
+        for listener in &self.sockets {
+            for taken in 1..=ROUND {
+                match listener.accept() {
+                    Ok((socket, peer)) => {
+                        if let Err(error) = self.admit(socket, peer, hub, poller) {
+                            hub.complain(format_args!("refused {peer}: {}", error.message()));
+                        }
+                    }
+                    Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+                    Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
+                    Err(error) => return Err(error),
+                }
+                has_more |= taken == ROUND;
+            }
+        }
+        Ok(has_more)
+    }
+
+    fn admit(
+        &self,
+        mut socket: TcpStream,
+        peer: SocketAddr,
+        hub: &mut Hub,
+        poller: &mut dyn Poller,
+    ) -> Result<()> {
+        let failed = |cause| Error::system("set its socket up")(cause);
+        net::tune(&socket).map_err(failed)?;
+        if let Some(objection) = hub.objection() {
+            let mut frame = Vec::new();
+            FromBroker::Error { json: Rest(&objection.to_json()) }.encode(&mut frame);
+            // A handshake is more than a full broker can afford.
+            let _ = self.tls.is_none().then(|| socket.write(&frame));
+            return Err(objection);
+        }
+        let token = hub.next_id();
+        poller.watch(socket.as_fd(), token).map_err(failed)?;
+        let stream: io::Result<Box<dyn Stream>> = match &self.tls {
+            Some(tls) => tls.accept(Box::new(socket)),
+            None => Ok(Box::new(socket)),
+        };
+        hub.admit(stream.inspect_err(|_| poller.forget(token)).map_err(failed)?, peer.to_string());
+        Ok(())
+    }
+}

@@ -1,0 +1,235 @@
+//! A connection that reads. It is given more only once its socket has taken what it had, so TCP is its
+//! flow control. While it is behind, a helper reads for it, since that may wait for the disk.
+
+use std::task::Waker;
+
+use super::LARGE;
+use super::berth::Berth;
+use super::budget::{Budget, Grant};
+use super::connection::Next;
+use super::hub::Commons;
+use crate::client::reader::{Found, Query, SYNC_PATIENCE, Walk, What};
+use crate::net::Channel;
+use crate::protocol::wire::{Frame, FromBroker, Rest};
+use crate::protocol::{Batch, StreamId, Tick};
+use crate::sys::Task;
+use crate::{Error, ErrorCode, Result};
+
+/// About the most bytes that a reader is given at once.
+const HELPING: usize = 128 << 10;
+
+/// Why a helping has ended.
+enum Pause {
+    Full,
+    CaughtUp,
+    /// The next batch has this many bytes, and the budget for large frames has no room for them.
+    Starved(usize),
+    Ended,
+}
+
+/// The part of a reader that a helper can borrow.
+struct Waiter {
+    walk: Walk,
+    is_placed: bool,
+    /// For a large batch among what it was last given.
+    grant: Option<Grant>,
+}
+
+enum Whereabouts {
+    Here(Box<Waiter>),
+    Away(Task<(Box<Waiter>, Vec<u8>, Result<Pause>)>),
+    Gone,
+}
+
+pub struct Reading {
+    waiter: Whereabouts,
+    pause: Pause,
+    /// The start is sought once this entry can be read, or at this time. The reader then has what was
+    /// acknowledged as ordered just before it came.
+    due: (u64, Tick),
+    is_relaxed: bool,
+    /// For the journal's file.
+    _descriptor: Grant,
+}
+
+impl Waiter {
+    fn position(&self) -> FromBroker<'static> {
+        let ((restart, end), next_record) =
+            (self.walk.bookmark(), self.walk.passed().map_or(0, |it| it.0 + 1));
+        FromBroker::Position { restart, end, rests_on: self.walk.rests_on(), next_record }
+    }
+
+    fn fill(&mut self, out: &mut Vec<u8>, large: &Budget) -> Result<Pause> {
+        if !self.is_placed {
+            if !self.walk.place()? {
+                return Ok(Pause::CaughtUp);
+            }
+            self.is_placed = true;
+            self.position().encode(out);
+        }
+        while out.len() < HELPING {
+            let mut wanted = None;
+            // The frame and the walk's own copy.
+            let fits = |len| {
+                wanted = Some(2 * len).filter(|_| len > LARGE);
+                self.grant = wanted.and_then(|wanted| large.take(wanted));
+                wanted.is_some() == self.grant.is_some()
+            };
+            match (self.walk.find_if(fits), wanted) {
+                (Ok(Some(found)), _) => self.encode(found, out),
+                (Ok(None), Some(wanted)) => return Ok(Pause::Starved(wanted)),
+                (Ok(None), None) if !self.walk.is_at_end() => return Ok(Pause::CaughtUp),
+                (Ok(None), None) => {
+                    [self.position(), FromBroker::End {}]
+                        .into_iter()
+                        .for_each(|frame| frame.encode(out));
+                    return Ok(Pause::Ended);
+                }
+                (Err(error), _) if error.code() == ErrorCode::Corrupt => {
+                    FromBroker::Skipped { json: Rest(&error.to_json()) }.encode(out);
+                    self.position().encode(out);
+                }
+                (Err(error), _) => return Err(error),
+            }
+        }
+        Ok(Pause::Full)
+    }
+
+    fn encode(&self, Found { global_seq: entry, time, what }: Found, out: &mut Vec<u8>) {
+        match what {
+            What::Batch(batch, first, skip) => FromBroker::Records {
+                entry,
+                time,
+                first,
+                session: batch.session(),
+                client_seq: batch.client_seq(),
+                skip: skip as u32,
+                has_checkpoint: batch.has(Batch::CHECKPOINT),
+                crc: batch.payload().crc,
+                stream: StreamId::DEFAULT_NAME,
+                payload: Rest(self.walk.feed.payload()),
+            },
+            What::Event(session, kind) => {
+                let ((kind, first, last), client) =
+                    (kind.encode(), self.walk.client_of(session).unwrap_or_default());
+                FromBroker::Event { entry, time, session, kind, first, last, client }
+            }
+        }
+        .encode(out);
+    }
+}
+
+impl Reading {
+    pub fn begin(query: Query, berth: &Berth, commons: &Commons) -> Result<Self> {
+        let descriptor = commons.descriptors.take(1).ok_or_else(|| {
+            Error::new(
+                ErrorCode::TableFull,
+                "the broker has no file descriptor to spare for another reader",
+            )
+        })?;
+        let waiter = Waiter {
+            walk: Walk::in_region(&commons.log, &berth.region, query)?,
+            is_placed: false,
+            grant: None,
+        };
+        Ok(Self {
+            waiter: Whereabouts::Here(Box::new(waiter)),
+            pause: Pause::Full,
+            due: (berth.seat.committed(), commons.now + SYNC_PATIENCE),
+            is_relaxed: false,
+            _descriptor: descriptor,
+        })
+    }
+
+    pub fn is_over(&self) -> bool {
+        matches!(self.waiter, Whereabouts::Gone)
+    }
+
+    pub fn holds_grant(&self) -> bool {
+        matches!(&self.waiter, Whereabouts::Here(waiter) if waiter.grant.is_some())
+    }
+
+    pub fn relax(&mut self, is_relaxed: bool) {
+        self.is_relaxed = is_relaxed;
+        if let Whereabouts::Here(waiter) = &mut self.waiter {
+            waiter.walk.relax(is_relaxed);
+        }
+    }
+
+    /// Where it has got to, if that can be told now.
+    pub fn position(&self) -> Option<FromBroker<'static>> {
+        let Whereabouts::Here(waiter) = &self.waiter else { return None };
+        waiter.is_placed.then(|| waiter.position())
+    }
+
+    /// Gives the channel its next helping, if it has taken the last.
+    pub fn serve(
+        &mut self,
+        channel: &mut Channel,
+        commons: &Commons,
+        waker: &Waker,
+    ) -> Result<Next> {
+        if let Whereabouts::Away(task) = &mut self.waiter {
+            let Some((waiter, mut frames, pause)) = task.check(waker) else {
+                return Ok(Next::Event);
+            };
+            match channel.backlog() {
+                0 => std::mem::swap(channel.outbox(), &mut frames),
+                _ => channel.outbox().append(&mut frames),
+            }
+            self.waiter = Whereabouts::Here(waiter);
+            // The log may have moved since the helper looked, and that news has gone by.
+            return self.paused(pause?).map(|next| {
+                if next == Next::Log && self.position().is_some() { Next::Again } else { next }
+            });
+        }
+        let Whereabouts::Here(waiter) = &mut self.waiter else { return Ok(Next::Event) };
+        if channel.backlog() > 0 {
+            return Ok(Next::Room);
+        }
+        waiter.grant = None;
+        if !waiter.is_placed && waiter.walk.feed.refresh() < self.due.0 && commons.now < self.due.1
+        {
+            return Ok(Next::Log);
+        }
+        match self.pause {
+            Pause::Starved(wanted) if !commons.large.has_room(wanted) => Ok(Next::Memory),
+            Pause::CaughtUp if waiter.is_placed => {
+                let pause = waiter.fill(channel.outbox(), &commons.large)?;
+                self.paused(pause)
+            }
+            _ => {
+                let Whereabouts::Here(mut waiter) =
+                    std::mem::replace(&mut self.waiter, Whereabouts::Gone)
+                else {
+                    unreachable!()
+                };
+                let (large, mut frames) = (commons.large.clone(), std::mem::take(channel.outbox()));
+                self.waiter = Whereabouts::Away(commons.reads.run(move || {
+                    let pause = waiter.fill(&mut frames, &large);
+                    (waiter, frames, pause)
+                }));
+                self.serve(channel, commons, waker)
+            }
+        }
+    }
+
+    fn paused(&mut self, pause: Pause) -> Result<Next> {
+        if let Whereabouts::Here(waiter) = &mut self.waiter {
+            waiter.walk.feed.slim(LARGE);
+            if self.is_relaxed {
+                waiter.walk.relax(true);
+            }
+        }
+        self.pause = pause;
+        Ok(match self.pause {
+            Pause::Full => Next::Room,
+            Pause::CaughtUp => Next::Log,
+            Pause::Starved(_) => Next::Memory,
+            Pause::Ended => {
+                self.waiter = Whereabouts::Gone;
+                Next::Event
+            }
+        })
+    }
+}

@@ -1,0 +1,107 @@
+//! `broker`: serves a log over TCP from a process of its own. Also the flags that `serve` shares with it.
+
+use std::time::{Duration, Instant};
+
+use clap::Args;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+use super::config::SettingsFlags;
+use super::{Directory, output, wrong_usage};
+use crate::client::watch::CHECK_EVERY;
+use crate::net::Address;
+use crate::node::Bound;
+use crate::sys::signals::StopSignal;
+use crate::{ErrorCode, Log, Result, Settings};
+
+/// How long it waits for a directory that a server may be about to create.
+const DIRECTORY_PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Args)]
+pub struct Listen {
+    /// Serve TCP on this HOST:PORT, with a broker for each; port 0 is any that is free
+    #[arg(long, value_name = "ADDR", value_parser = address)]
+    listen: Vec<String>,
+    /// Allow an address other than loopback without TLS and tokens
+    #[arg(long, requires = "listen")]
+    insecure: bool,
+}
+
+fn address(text: &str) -> Result<String, &'static str> {
+    Address::parse(text)
+        .map(|_| text.into())
+        .map_err(|_| "write HOST:PORT, such as 127.0.0.1:7400 or [::1]:7400")
+}
+
+impl Listen {
+    pub fn bind(&self, settings: &Settings) -> Result<Vec<Bound>> {
+        // The usual soft limit is 1,024, for the sake of programs that use `select`.
+        if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+            let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
+        }
+        self.listen.iter().map(|address| Bound::new(address, settings, self.insecure)).collect()
+    }
+}
+
+pub fn start_all(bound: Vec<Bound>, log: &Log) -> Result<Vec<crate::Broker>> {
+    let announce = |broker: &crate::Broker| {
+        broker.addresses.iter().for_each(|address| {
+            tracing::info!("listening on {address} with {}", broker.worker.backend)
+        });
+    };
+    bound.into_iter().map(|bound| bound.serve(log).inspect(announce)).collect()
+}
+
+#[derive(Args)]
+#[command(
+    after_help = "It starts from its server's settings, and waits for a server if there is none.\n\n\
+    Example:\n  embarcadero broker --dir /tmp/log --listen 127.0.0.1:7401"
+)]
+pub struct Broker {
+    #[command(flatten)]
+    directory: Directory,
+    #[command(flatten)]
+    listen: Listen,
+    #[command(flatten)]
+    settings: SettingsFlags,
+}
+
+impl Broker {
+    pub fn run(self) -> Result<()> {
+        if self.listen.listen.is_empty() {
+            wrong_usage("say where to listen with --listen HOST:PORT");
+        }
+        self.settings.over(Settings::default())?;
+        output::log_to_stderr();
+        let stop = StopSignal::install()?;
+        let Some((log, inherited)) = self.await_server(&stop)? else { return Ok(()) };
+        let brokers = start_all(self.listen.bind(&self.settings.over(inherited)?)?, &log)?;
+        tracing::info!("serving {:?}", self.directory.path());
+        while !stop.is_raised() {
+            brokers.iter().try_for_each(crate::Broker::check)?;
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        drop(brokers);
+        tracing::info!("stopped");
+        Ok(())
+    }
+
+    fn await_server(&self, stop: &StopSignal) -> Result<Option<(Log, Settings)>> {
+        let (dir, since, mut has_said_so) = (self.directory.path(), Instant::now(), false);
+        while !stop.is_raised() {
+            match Log::attach(dir).and_then(|log| Ok((Settings::of_server(&log.settings()?), log)))
+            {
+                Err(error)
+                    if error.code() == ErrorCode::NoServer
+                        && (dir.exists() || since.elapsed() < DIRECTORY_PATIENCE) =>
+                {
+                    if !std::mem::replace(&mut has_said_so, true) {
+                        tracing::info!("waiting for a server of {dir:?}");
+                    }
+                    std::thread::sleep(CHECK_EVERY);
+                }
+                found => return found.map(|(settings, log)| Some((log, settings))),
+            }
+        }
+        Ok(None)
+    }
+}

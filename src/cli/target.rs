@@ -1,0 +1,115 @@
+//! The flags that name the log which a command works on.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use clap::Args;
+
+use super::wrong_usage;
+use crate::client::watch::DEFAULT_TIMEOUT;
+use crate::journal::{self, Disk};
+use crate::{Brokers, Error, Log, Result};
+
+/// Far more than a token, whatever surrounds it.
+const MAX_TOKEN_FILE: u64 = 4096;
+
+/// A log on this host.
+#[derive(Args)]
+pub struct Directory {
+    /// The log's data directory
+    #[arg(long, env = "EMBARCADERO_DIR", global = true)]
+    dir: Option<PathBuf>,
+}
+
+impl Directory {
+    pub fn path(&self) -> &Path {
+        self.dir
+            .as_ref()
+            .unwrap_or_else(|| wrong_usage("name the log with --dir DIR, or EMBARCADERO_DIR"))
+    }
+
+    pub fn disk(&self) -> Result<Arc<dyn Disk>> {
+        Ok(Arc::new(
+            journal::Directory::open(self.path()).map_err(Error::file("open", self.path()))?,
+        ))
+    }
+}
+
+/// A log on this host, or behind brokers. A flag wins over either variable.
+#[derive(Args)]
+pub struct Target {
+    /// The log's data directory, on this host [env: EMBARCADERO_DIR]
+    #[arg(long, global = true)]
+    dir: Option<PathBuf>,
+    /// The log's brokers [env: EMBARCADERO_BROKERS]
+    #[arg(long, value_name = "HOST:PORT,…", global = true)]
+    brokers: Option<String>,
+    /// A file with the token to show the brokers [env: EMBARCADERO_TOKEN, with the token itself]
+    #[arg(long, value_name = "F", global = true)]
+    token_file: Option<PathBuf>,
+    /// Use TLS, and trust the certificates in this PEM file [env: EMBARCADERO_TLS_CA]
+    #[arg(long, value_name = "F", global = true)]
+    tls_ca: Option<PathBuf>,
+}
+
+fn variable(name: &str) -> Option<std::ffi::OsString> {
+    std::env::var_os(name).filter(|value| !value.is_empty())
+}
+
+impl Target {
+    fn names(&self) -> (Option<PathBuf>, Option<String>) {
+        if self.dir.is_some() || self.brokers.is_some() {
+            return (self.dir.clone(), self.brokers.clone());
+        }
+        (
+            variable("EMBARCADERO_DIR").map(Into::into),
+            variable("EMBARCADERO_BROKERS").map(|it| it.to_string_lossy().into()),
+        )
+    }
+
+    pub fn is_named(&self) -> bool {
+        self.names() != (None, None)
+    }
+
+    pub fn open(&self) -> Result<Log> {
+        self.open_within(DEFAULT_TIMEOUT)
+    }
+
+    pub fn open_within(&self, timeout: Duration) -> Result<Log> {
+        match self.names() {
+            (Some(_), None) if self.token_file.is_some() || self.tls_ca.is_some() => {
+                wrong_usage("--token-file and --tls-ca go with --brokers")
+            }
+            (Some(dir), None) => Log::attach(dir),
+            (None, Some(addresses)) => {
+                let brokers = self
+                    .token()?
+                    .into_iter()
+                    .fold(Brokers::new(addresses).timeout(timeout), Brokers::token);
+                let authority =
+                    self.tls_ca.clone().or_else(|| variable("EMBARCADERO_TLS_CA").map(Into::into));
+                Log::connect(authority.into_iter().fold(brokers, Brokers::tls_ca))
+            }
+            (Some(_), Some(_)) => wrong_usage(
+                "both a directory and brokers are named; choose with either --dir or --brokers",
+            ),
+            (None, None) => wrong_usage(
+                "name the log with --dir DIR or --brokers HOST:PORT, or EMBARCADERO_DIR or EMBARCADERO_BROKERS",
+            ),
+        }
+    }
+
+    fn token(&self) -> Result<Option<String>> {
+        let Some(path) = &self.token_file else {
+            return Ok(variable("EMBARCADERO_TOKEN").map(|token| token.to_string_lossy().into()));
+        };
+        let mut token = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(MAX_TOKEN_FILE).read_to_end(&mut token))
+            .map_err(Error::file("read", path))?;
+        Ok(Some(String::from_utf8_lossy(&token).into()))
+    }
+}

@@ -1,0 +1,66 @@
+//! `token`: the secrets with which clients authenticate to brokers.
+
+use clap::{Args, Subcommand};
+
+use super::Target;
+use super::output::{self, Printable};
+use crate::{Result, TokenKind};
+
+#[derive(Args)]
+#[command(
+    after_help = "Example:\n  embarcadero token create gateway-1 --dir /tmp/log > gateway-1.token"
+)]
+pub struct Token {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    target: Target,
+    /// Print one object for each token in a list
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Make a token and print its secret, which cannot be shown again
+    Create {
+        /// Its name; its actor is client:NAME
+        name: String,
+        /// It stands for a person, and its actor is user:NAME
+        #[arg(long)]
+        user: bool,
+        /// It also allows administrative calls
+        #[arg(long)]
+        admin: bool,
+    },
+    /// Show every token
+    List,
+    /// Forget one, and end the connections that use it
+    Revoke {
+        /// The token's name
+        name: String,
+    },
+}
+
+impl Token {
+    pub fn run(self) -> Result<()> {
+        let log = self.target.open()?;
+        let tokens = match self.action {
+            Action::Create { name, user, admin } => {
+                return output::print(log.create_token(&name, TokenKind { user, admin })?);
+            }
+            Action::List => log.tokens()?,
+            Action::Revoke { name } => return log.revoke_token(&name),
+        };
+        if self.json {
+            return tokens.iter().try_for_each(output::print_json);
+        }
+        let text = |text: &str| Printable(text.as_bytes()).to_string();
+        let rows = tokens
+            .iter()
+            .map(|it| [text(&it.name), text(&it.actor), text(if it.admin { "yes" } else { "no" })]);
+        output::print(output::table(
+            &[["NAME", "ACTOR", "ADMIN"].map(text)].into_iter().chain(rows).collect::<Vec<_>>(),
+        ))
+    }
+}

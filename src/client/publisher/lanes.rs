@@ -1,0 +1,400 @@
+//! A publisher's transport over shared memory: it stripes batches over its lanes, and brings the
+//! verdicts and notices back to the outbox.
+//!
+//! A lane keeps a payload until its verdict has been read, so the lane is the retention. A batch is
+//! copied out only if it is not committed.
+
+use embarcadero_shm::{LaneWriter, RawVerdict, Region};
+
+use super::inbox::Inbox;
+use super::link::{Body, Bytes, Failure, Fate, Link};
+use super::run::{Run, lost_track};
+use crate::client::outbox::{BatchId, Errand, Handover, Outcome};
+use crate::client::watch::{News, Watch};
+use crate::net::Vigil;
+use crate::protocol::{
+    self, Checkpoint, ClientSeq, GlobalSeq, Order, Origin, Policy, Request, SessionId, StreamId,
+    Tick, Verdict,
+};
+use crate::{Error, ErrorCode};
+
+/// What a header was for.
+#[derive(Clone, Copy)]
+enum Tag {
+    Batch(BatchId),
+    Open,
+    Resume,
+    Close,
+}
+
+struct Port {
+    lane: LaneWriter,
+    /// Parallel to the lane's headers.
+    tags: Box<[Tag]>,
+}
+
+impl Port {
+    fn push(&mut self, request: Request, tag: Tag) -> u64 {
+        let (position, payload_at) = self.lane.push(request.encode());
+        self.tags[position as usize % self.tags.len()] = tag;
+        payload_at
+    }
+}
+
+/// A copy that a fault is keeping back.
+struct Delayed {
+    until: Tick,
+    id: BatchId,
+    request: Request,
+    payload: Vec<u8>,
+}
+
+pub struct Lanes {
+    origin: Origin,
+    watch: Watch,
+    /// How many lanes it wants.
+    count: usize,
+    /// None, and no inbox, between two regions.
+    ports: Vec<Port>,
+    inbox: Option<Inbox>,
+    /// The port in use. New batches move it on; resends stay on it, and so stay in order.
+    port: usize,
+    verdicts: Vec<(RawVerdict, Tag, u64)>,
+    /// Whether the batch that is reserved has a checkpoint.
+    has_checkpoint: bool,
+    delayed: Vec<Delayed>,
+}
+
+impl Lanes {
+    pub fn new(origin: Origin, watch: Watch, region: &Region, lanes: Vec<LaneWriter>) -> Self {
+        let (ports, inbox, port, verdicts, has_checkpoint, delayed) = Default::default();
+        let mut link = Self {
+            origin,
+            watch,
+            count: lanes.len(),
+            ports,
+            inbox,
+            port,
+            verdicts,
+            has_checkpoint,
+            delayed,
+        };
+        link.attach(region, lanes);
+        link
+    }
+
+    fn attach(&mut self, region: &Region, lanes: Vec<LaneWriter>) {
+        let slots = region.geometry().lane_slots as usize;
+        let port = |lane| Port { lane, tags: vec![Tag::Close; slots].into() };
+        (self.ports, self.port) = (lanes.into_iter().map(port).collect(), 0);
+        self.inbox = Some(Inbox::new(region));
+    }
+
+    /// Leaves a region whose entries after `survivor` will never count. What has no outcome by then
+    /// is not in the log, and is taken along to the `next`.
+    fn follow(
+        &mut self,
+        run: &mut Run,
+        next: Option<&Region>,
+        survivor: u64,
+        now: Tick,
+    ) -> Result<(), Error> {
+        self.receive_up_to(run, survivor, now);
+        run.outbox.bodies().for_each(|body| own(&self.ports, body));
+        run.outbox.suspend();
+        (self.ports, self.inbox, self.delayed) = Default::default();
+        run.rewind(self, survivor)?;
+
+        let Some(region) = next.filter(|_| run.outbox.end().is_none()) else { return Ok(()) };
+        run.adopt(Policy::of(region))?;
+        // Fewer lanes than before will do. With none, the watch tells us of the region again.
+        let claims = std::iter::from_fn(|| region.claim_lane().ok().flatten());
+        let lanes: Vec<_> = claims.take(self.count).collect();
+        if !lanes.is_empty() {
+            self.attach(region, lanes);
+            self.watch.follow(region);
+        }
+        Ok(())
+    }
+
+    /// Whether every header has been answered.
+    fn is_quiet(&self) -> bool {
+        self.ports.iter().all(|port| port.lane.unanswered() == 0)
+    }
+
+    /// The bytes of a payload before its records.
+    fn preamble(&self, has_checkpoint: bool) -> usize {
+        self.origin.as_bytes().len() + usize::from(has_checkpoint) * size_of::<Checkpoint>()
+    }
+
+    fn run_errand(&mut self, errand: Errand, run: &mut Run, now: Tick) -> Option<()> {
+        let (Errand::Resend(id) | Errand::CannotRetry(id)) = errand;
+        let (session, client_seq, order) =
+            (run.outbox.session()?, run.outbox.client_seq(id), run.order());
+        let handover = if errand == Errand::CannotRetry(id) {
+            self.reserve_anywhere(0).then_some(())?;
+            self.ports[self.port]
+                .push(Request::CannotRetry { session, client_seq }, Tag::Batch(id));
+            Handover::Lodged
+        } else {
+            let body = run.outbox.body_mut(id)?;
+            own(&self.ports, body);
+            self.reserve_anywhere(body.payload().len()).then_some(())?;
+            self.ports[self.port].lane.payload().copy_from_slice(body.payload());
+            let (request, copies) = (request(body, session, client_seq, order), body.copies);
+            body.copies += 1;
+            self.lodge(id, request, run.fate(id, copies), now)
+                .map_or(Handover::Uncertain, |_| Handover::Lodged)
+        };
+        run.outbox.sent(id, handover, now);
+        Some(())
+    }
+
+    /// Asks for a session, or for this one to go on in a new region. Either goes through the first
+    /// lane, with whose owner the session is to end.
+    fn open(&mut self, run: &Run) {
+        let (resumed, checkpoint) = (run.outbox.session(), run.charter.checkpoint.as_ref());
+        let len = if resumed.is_some() { 0 } else { self.preamble(checkpoint.is_some()) };
+        let Some(port) = self.ports.first_mut() else { return };
+        if !port.lane.reserve(len) {
+            return;
+        }
+        let owner = port.lane.generation();
+        if let Some(session) = resumed {
+            port.push(Request::Resume { session, owner, broken: run.is_broken }, Tag::Resume);
+        } else {
+            write_preamble(port.lane.payload(), &self.origin, checkpoint);
+            let any_bucket = port.lane.id().index() % protocol::BUCKETS;
+            let bucket = self.origin.client().map_or(any_bucket, Origin::bucket_of) as u8;
+            let terms = protocol::Terms { owner: Some(owner), ..run.charter.terms };
+            let crc = crc32c::crc32c(port.lane.payload());
+            port.push(Request::Open { bucket, terms, replaces: None, crc }, Tag::Open);
+        }
+        self.delayed.clear();
+    }
+
+    /// Gives the outbox the verdicts of all lanes in the order of the log, and then the notices.
+    fn receive_up_to(&mut self, run: &mut Run, watermark: u64, now: Tick) {
+        let Some(inbox) = &mut self.inbox else { return };
+        for Port { lane, tags } in &mut self.ports {
+            let start = self.verdicts.len();
+            lane.poll(watermark, |position, verdict| {
+                self.verdicts.push((verdict, tags[position as usize % tags.len()], position));
+            });
+            for (_, tag, extra) in &mut self.verdicts[start..] {
+                if let Tag::Open = tag {
+                    *extra = lane.extra(*extra);
+                }
+            }
+        }
+        self.verdicts.sort_unstable_by_key(|(verdict, ..)| verdict.global_seq);
+        for (raw, tag, extra) in self.verdicts.drain(..) {
+            let (entry, verdict) = (GlobalSeq(raw.global_seq), Verdict::of(raw));
+            match (tag, verdict) {
+                (Tag::Batch(id), _) => {
+                    if !matches!(verdict, Verdict::Committed(_))
+                        && let Some(body) = run.outbox.body_mut(id)
+                    {
+                        own(&self.ports, body);
+                    }
+                    if !matches!(verdict, Verdict::Pending | Verdict::Returned(_) | Verdict::Noted)
+                    {
+                        run.heard = entry.0;
+                    }
+                    run.outbox.verdict(id, verdict, entry, now);
+                }
+                (Tag::Open, Verdict::Opened(session)) => {
+                    run.opened(session, entry, ClientSeq(extra))
+                }
+                (Tag::Open, Verdict::Refused(refusal, last)) => run.outbox.close(refusal, last),
+                (Tag::Resume, _) => run.outbox.resumed(verdict, run.is_broken),
+                (Tag::Open | Tag::Close, _) => {}
+            }
+        }
+        run.heard = run.heard.max(inbox.deliver(&mut run.outbox, watermark));
+    }
+
+    fn reserve_anywhere(&mut self, len: usize) -> bool {
+        let count = self.ports.len();
+        let mut ports = (self.port..self.port + count).map(|port| port % count);
+        ports
+            .find(|&port| self.ports[port].lane.reserve(len))
+            .map(|port| self.port = port)
+            .is_some()
+    }
+
+    /// Pushes the reserved payload's header, unless a fault strikes. Returns where the payload lies.
+    fn lodge(&mut self, id: BatchId, request: Request, fate: Fate, now: Tick) -> Option<u64> {
+        let port = &mut self.ports[self.port];
+        if let Fate::Delay(delay) | Fate::Duplicate(delay) = fate {
+            let payload = port.lane.payload().to_vec();
+            self.delayed.push(Delayed { until: now + delay, id, request, payload });
+        }
+        matches!(fate, Fate::Deliver | Fate::Duplicate(_))
+            .then(|| port.push(request, Tag::Batch(id)))
+    }
+}
+
+impl Link for Lanes {
+    /// Reads only lines that change when there may be some.
+    #[inline]
+    fn has_news(&self, durable: bool) -> bool {
+        match durable {
+            true => self.inbox.as_ref().is_some_and(Inbox::has_become_durable),
+            false => self.ports.iter().any(|port| port.lane.has_news()),
+        }
+    }
+
+    fn is_resuming(&self, run: &Run) -> bool {
+        run.outbox.is_suspended() && self.inbox.is_some()
+    }
+
+    fn is_closed(&self) -> bool {
+        self.is_quiet()
+    }
+
+    fn durable(&self) -> u64 {
+        self.inbox.as_ref().map_or(0, Inbox::durable)
+    }
+
+    fn stamp(&self) -> u64 {
+        self.inbox.as_ref().map_or(0, Inbox::stamp)
+    }
+
+    fn vigil(&self) -> Vigil {
+        self.watch.vigil()
+    }
+
+    fn reserve(&mut self, _: &Run, size: usize, checkpoint: Option<&Checkpoint>) -> bool {
+        (self.port, self.has_checkpoint) =
+            ((self.port + 1) % self.ports.len(), checkpoint.is_some());
+        let reserved = self.reserve_anywhere(self.preamble(self.has_checkpoint) + size);
+        if reserved {
+            write_preamble(self.ports[self.port].lane.payload(), &self.origin, checkpoint);
+        }
+        reserved
+    }
+
+    fn framed(&mut self) -> &mut [u8] {
+        let preamble = self.preamble(self.has_checkpoint);
+        &mut self.ports[self.port].lane.payload()[preamble..]
+    }
+
+    fn send(&mut self, run: &mut Run, records: u32, now: Tick) -> BatchId {
+        let (id, port, size) = (run.outbox.next_id(), self.port, self.framed().len());
+        let payload = self.ports[port].lane.payload();
+        let (len, crc) = (payload.len(), crc32c::crc32c(payload));
+        let mut body = Body::new(records, size, self.has_checkpoint, crc, Bytes::Owned(Vec::new()));
+        let session = run.outbox.session().expect("batches are sent only in a session");
+        let request = request(&body, session, run.outbox.client_seq(id), run.order());
+        let handover;
+        (body.bytes, handover) = match self.lodge(id, request, run.fate(id, 0), now) {
+            Some(at) => (Bytes::InLane { port, at, len }, Handover::Lodged),
+            None => (Bytes::Owned(self.ports[port].lane.payload().to_vec()), Handover::Uncertain),
+        };
+        run.outbox.push(Body { copies: 1, ..body }, len as u32);
+        run.outbox.sent(id, handover, now);
+        self.ports[port].lane.publish();
+        id
+    }
+
+    fn receive(&mut self, run: &mut Run, now: Tick) -> Result<(), Failure> {
+        // A session's id must not be used before it is sure never to be given out again.
+        let durable = run.charter.durable || run.outbox.session().is_none();
+        if let Some(watermark) = self.inbox.as_mut().map(|inbox| inbox.look(durable)) {
+            self.receive_up_to(run, watermark, now);
+        }
+        Ok(())
+    }
+
+    fn transmit(&mut self, run: &mut Run, now: Tick) {
+        if (run.outbox.session().is_none() || run.outbox.is_suspended()) && self.is_quiet() {
+            self.open(run);
+        }
+        run.outbox.tick(now);
+        while let Some(errand) = run.outbox.errand()
+            && self.run_errand(errand, run, now).is_some()
+        {}
+        while let Some(index) = self.delayed.iter().position(|copy| copy.until <= now)
+            && self.reserve_anywhere(self.delayed[index].payload.len())
+        {
+            let Delayed { id, request, payload, .. } = self.delayed.remove(index);
+            self.ports[self.port].lane.payload().copy_from_slice(&payload);
+            self.ports[self.port].push(request, Tag::Batch(id));
+        }
+        self.ports.iter_mut().for_each(|port| port.lane.publish());
+    }
+
+    fn check_health(
+        &mut self,
+        run: &mut Run,
+        is_waiting: bool,
+        now: Tick,
+    ) -> Result<bool, Failure> {
+        let unsure = |is_unsure| if is_unsure { Outcome::Unknown } else { Outcome::Invalidated };
+        let failure = match self.watch.check(is_waiting) {
+            Some(News::Moved { next, survivor, is_exact: true }) => {
+                let followed = self.follow(run, next.as_ref(), survivor, now);
+                return followed
+                    .map(|()| true)
+                    .map_err(|error| Failure(Outcome::Invalidated, error));
+            }
+            Some(News::Moved { .. }) => return Err(lost_track(unsure(self.inbox.is_some()))),
+            Some(News::Failed { error, is_final }) => Failure(unsure(!is_final), error),
+            None if self.ports.iter().any(|port| port.lane.is_quarantined()) => {
+                let why = "the server found garbage in this publisher's lane, and ignores it";
+                Failure(Outcome::Unknown, Error::new(ErrorCode::SessionInvalidated, why))
+            }
+            None => return Ok(false),
+        };
+        self.receive(run, now).and(Err(failure))
+    }
+
+    fn outcome_if_stopped(&self) -> Outcome {
+        Outcome::Invalidated
+    }
+
+    fn close(&mut self, session: SessionId, _: Tick) {
+        if self.reserve_anywhere(0) {
+            self.ports[self.port].push(Request::Close { session }, Tag::Close);
+            self.ports[self.port].lane.publish();
+        }
+    }
+
+    fn reclaim(&self, body: &mut Body) {
+        own(&self.ports, body);
+    }
+
+    fn let_go(&mut self) {
+        (self.ports, self.inbox, self.delayed) = Default::default();
+        self.watch.let_go();
+    }
+}
+
+/// The header of a batch's next copy.
+fn request(body: &Body, session: SessionId, client_seq: ClientSeq, order: Order) -> Request {
+    let Body { crc, records, .. } = *body;
+    Request::Batch {
+        session,
+        client_seq,
+        crc,
+        records,
+        stream: StreamId::DEFAULT,
+        flags: body.flags(order),
+    }
+}
+
+fn write_preamble(payload: &mut [u8], origin: &Origin, checkpoint: Option<&Checkpoint>) {
+    let (start, rest) = payload.split_at_mut(origin.as_bytes().len());
+    start.copy_from_slice(origin.as_bytes());
+    checkpoint.inspect(|checkpoint| rest[..checkpoint.len()].copy_from_slice(*checkpoint));
+}
+
+/// Copies a body out of its lane, if it is still there.
+fn own(ports: &[Port], body: &mut Body) {
+    if let Bytes::InLane { port, at, len } = body.bytes {
+        let mut payload = vec![0; len];
+        ports[port].lane.copy_back(at, &mut payload);
+        body.bytes = Bytes::Owned(payload);
+    }
+}

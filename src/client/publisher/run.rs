@@ -1,0 +1,137 @@
+//! What a publisher knows of its session, whichever transport carries that.
+
+use super::account::{Account, Report};
+use super::link::{Body, Failure, Fate, Faults, Link};
+use crate::client::outbox::{BatchId, Outbox, Outcome};
+use crate::protocol::{
+    Checkpoint, ClientSeq, EndCause, GlobalSeq, Order, Policy, Refusal, SessionId, Terms,
+};
+use crate::{Error, ErrorCode};
+
+/// What a publisher asks for when it opens a session.
+pub struct Charter {
+    pub client: Option<String>,
+    pub terms: Terms,
+    /// Replaces the client's checkpoint when the first session opens.
+    pub checkpoint: Option<Checkpoint>,
+    /// Whether a verdict counts only once it is on disk.
+    pub durable: bool,
+}
+
+pub struct Run {
+    pub charter: Charter,
+    pub policy: Policy,
+    pub outbox: Outbox<Body>,
+    pub account: Account,
+    pub faults: Option<Faults>,
+    /// The entry that opened the session, and the last that has given the outbox an outcome.
+    pub opened_at: u64,
+    pub heard: u64,
+    /// Outcomes that the outbox was given have been lost with their region.
+    pub is_broken: bool,
+    /// How far the client's session before the first of ours got.
+    pub previous: Option<ClientSeq>,
+}
+
+impl Run {
+    pub fn new(
+        charter: Charter,
+        policy: Policy,
+        outbox: Outbox<Body>,
+        account: Account,
+        faults: Option<Faults>,
+    ) -> Self {
+        Self {
+            charter,
+            policy,
+            outbox,
+            account,
+            faults,
+            opened_at: 0,
+            heard: 0,
+            is_broken: false,
+            previous: None,
+        }
+    }
+
+    pub fn order(&self) -> Order {
+        self.charter.terms.order
+    }
+
+    /// What is to become of one copy of a batch.
+    #[inline]
+    pub fn fate(&mut self, id: BatchId, copy: u32) -> Fate {
+        self.account.totals.resends += u64::from(copy > 0);
+        self.faults.as_mut().map_or(Fate::Deliver, |faults| faults(id, copy))
+    }
+
+    pub fn opened(&mut self, session: SessionId, entry: GlobalSeq, previous: ClientSeq) {
+        (self.opened_at, self.charter.checkpoint) = (entry.0, None);
+        self.previous.get_or_insert(previous);
+        self.outbox.opened(session);
+    }
+
+    /// Accounts for the batches that have their outcomes, oldest first.
+    pub fn settle(&mut self, link: &mut dyn Link) {
+        let before = self.account.settled;
+        while let Some((batch, outcome, mut body)) = self.outbox.pop() {
+            self.account.enter(Report { batch, records: body.records, outcome }, self.heard);
+            if outcome == Outcome::Invalidated {
+                link.reclaim(&mut body);
+                self.account.uncommitted.push(body.to_batch());
+            }
+            link.retire(body);
+        }
+        if self.account.settled != before {
+            self.account.confirm(link.durable());
+        }
+    }
+
+    /// The log has a new region, and the entries after `survivor` are gone.
+    pub fn rewind(&mut self, link: &mut dyn Link, survivor: u64) -> Result<(), Error> {
+        self.settle(link);
+        self.account.revoke(survivor);
+        self.is_broken |= self.heard > survivor && self.order() != Order::AtMostOnce;
+        self.heard = self.heard.min(survivor);
+        if self.is_broken && self.outbox.session().is_none() {
+            // It has expired, and another must not go on as if nothing had been lost.
+            self.outbox.close(Refusal::Ended(EndCause::Invalidated), ClientSeq(0));
+        } else if self.opened_at > survivor {
+            let why = "the log has been put back to before the session";
+            return Err(Error::new(ErrorCode::SessionInvalidated, why));
+        }
+        Ok(())
+    }
+
+    /// Takes on the limits of a new server, unless a batch that is retained is over them.
+    pub fn adopt(&mut self, policy: Policy) -> Result<(), Error> {
+        self.policy = policy;
+        self.charter.terms.window = self.charter.terms.window.min(policy.max_window);
+        self.outbox.narrow(policy.max_window);
+        self.outbox.bodies().try_for_each(|body| check_size(&policy, body.size))
+    }
+}
+
+#[inline]
+pub fn check_size(policy: &Policy, size: usize) -> Result<(), Error> {
+    if size > policy.max_batch() {
+        Err(too_large("batch", size, policy.max_record))
+    } else {
+        Ok(())
+    }
+}
+
+pub fn too_large(what: &str, size: usize, limit: u32) -> Error {
+    Error::new(
+        ErrorCode::TooLarge,
+        format!("a {what} of {size} bytes is over the limit of {limit}"),
+    )
+    .with_help(super::TOO_LARGE_HELP)
+    .with_number(limit.into())
+}
+
+/// Nobody can say how much of what the publisher has heard still stands.
+pub fn lost_track(outcome: Outcome) -> Failure {
+    let why = "the log has been repaired, or restarted too often, since this publisher last saw it";
+    Failure(outcome, Error::new(ErrorCode::SessionInvalidated, why))
+}

@@ -1,0 +1,94 @@
+//! The end of a session that spans brokers. Word of it may overtake the commit of an earlier batch, and
+//! a copy that a broken connection carried is never answered. So the outbox hears of the end only
+//! when every answer is in, and each batch that is still in doubt has been decided.
+
+use super::Stripes;
+use super::routing::{Standing, Stripe};
+use crate::client::outbox::Outcome;
+use crate::client::publisher::run::Run;
+use crate::protocol::{ClientSeq, EndCause, GlobalSeq, Order, Refusal, Tick};
+use crate::{Error, ErrorCode};
+
+#[derive(Clone, Copy)]
+pub struct Ending {
+    refusal: Refusal,
+    /// How far the session got, if any broker has said so.
+    last: Option<ClientSeq>,
+    entry: GlobalSeq,
+}
+
+impl Stripes {
+    pub(super) fn note_end(
+        &mut self,
+        refusal: Refusal,
+        last: Option<ClientSeq>,
+        entry: GlobalSeq,
+        run: &mut Run,
+    ) {
+        if self.ending.is_none() {
+            // A session that is invalidated or banned still repeats its outcomes.
+            let strays =
+                run.outbox.open_batches().filter(|(_, it)| it.unanswered > 0 && it.carriers == 0);
+            let strays: Vec<_> = strays.map(|(id, _)| id).collect();
+            strays.into_iter().for_each(|id| run.outbox.missing(id));
+        }
+        if self.ending.is_none_or(|ending| ending.last.is_none() && last.is_some()) {
+            self.ending = Some(Ending { refusal, last, entry });
+        }
+    }
+
+    pub(super) fn conclude(&mut self, run: &mut Run, now: Tick) {
+        let Some(Ending { refusal, last, entry }) = self.ending else { return };
+        let (order, owes) = (run.order(), |stripe: &Stripe| stripe.owed > 0 && !stripe.is_stalled);
+        let is_plain = order == Order::Strict && last.is_some();
+        let can_learn_more =
+            !is_plain && refusal != Refusal::UnknownSession && run.outbox.errand().is_some();
+        if can_learn_more || self.stripes.iter().any(owes) {
+            return;
+        }
+        let in_doubt = run.outbox.open_batches().filter(|(_, body)| body.unanswered > 0);
+        let decided = in_doubt.filter_map(|(id, _)| {
+            match (order, last.map(|last| run.outbox.client_seq(id) <= last)) {
+                (Order::Strict | Order::Gapped, Some(false)) => None,
+                (Order::Strict, Some(true)) => Some((id, Outcome::Committed { at: None })),
+                _ => Some((id, Outcome::Unknown)),
+            }
+        });
+        let decided: Vec<_> = decided.collect();
+        decided.iter().for_each(|&(id, outcome)| run.outbox.decide(id, outcome));
+        if let Some(last) = last.filter(|_| is_plain) {
+            run.account.reinstate(run.outbox.id_of(last));
+        }
+        (run.heard, self.ending) = (run.heard.max(entry.0), None);
+        let (last, is_unsure) =
+            (last.unwrap_or_default(), decided.iter().any(|it| it.1 == Outcome::Unknown));
+        if run.is_broken {
+            run.outbox.close(Refusal::Ended(EndCause::Invalidated), last);
+        } else if is_unsure && order != Order::AtMostOnce
+            || !matches!(refusal, Refusal::UnknownSession | Refusal::Ended(_))
+        {
+            run.outbox.close(refusal, last);
+        } else {
+            run.outbox.refused(run.outbox.next_id(), refusal, last);
+        }
+        self.start_afresh(run, now);
+    }
+
+    /// Another session may follow, and no answer for this one must be taken for its own.
+    fn start_afresh(&mut self, run: &mut Run, now: Tick) {
+        self.delayed.clear();
+        run.outbox.bodies().for_each(|body| (body.carriers, body.unanswered) = (0, 0));
+        for (index, stripe) in self.stripes.iter_mut().enumerate() {
+            if stripe.owed > 0 {
+                self.fleet.hang_up(
+                    index,
+                    Error::new(ErrorCode::NoServer, "it has fallen silent"),
+                    now,
+                );
+                stripe.standing = Standing::Away;
+            } else if stripe.standing != Standing::Away {
+                stripe.standing = Standing::Greeted;
+            }
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! A reader's source on the log's own host: it waits, around a [`Walk`] that does not.
+
+use std::time::{Duration, Instant};
+
+use embarcadero_shm::Identity;
+
+use super::feed::{Feed, Live};
+use super::walk::{Found, Query, Walk};
+use super::{Item, SYNC_PATIENCE, Source};
+use crate::client::admin::Call;
+use crate::client::local::{Local, no_server};
+use crate::client::locator::Locator;
+use crate::client::watch::{CHECK_EVERY, News, Outage, Watch};
+use crate::journal::Journal;
+use crate::protocol::{Policy, StreamSeq};
+use crate::sys::Idler;
+use crate::{ErrorCode, Result};
+
+pub struct Nearby {
+    walk: Walk,
+    idler: Idler,
+    watch: Watch,
+}
+
+/// A feed and a watch for a log that has no region.
+fn at_rest(log: &Local, timeout: Duration) -> Result<(Feed, Watch)> {
+    let Some(journal) = Journal::open(&log.disk)? else {
+        return Err(no_server(log.disk.location()));
+    };
+    // If it ends before it should, the reader comes to the damage and names it.
+    let end = match journal.tail(0) {
+        Err(error) if error.code() == ErrorCode::Damaged => u64::MAX,
+        tail => {
+            tail.and_then(|tail| journal.sync_tail().map(|()| tail.end.seq.max(tail.vouched)))?
+        }
+    };
+    let first = Identity { log: journal.manifest.log, incarnation: 0 };
+    let identity = Locator::read(&*log.disk)?.map_or(first, |locator| locator.identity());
+    let feed = Feed::new(Some(log.disk.clone()), end, true);
+    Ok((feed, Watch::without_region(log, identity, timeout)))
+}
+
+impl Nearby {
+    /// With `needs_journal`, it refuses a log that has none.
+    pub fn new(
+        log: &Local,
+        mut query: Query,
+        needs_journal: bool,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let Some(region) = log.locate()? else {
+            let (feed, watch) = at_rest(log, timeout)?;
+            return Ok(Self { walk: Walk::new(feed, query), idler: Idler::new(false), watch });
+        };
+        let Policy { journal, spin_only, .. } = Policy::of(&region);
+        if needs_journal && !journal {
+            return Err(super::nothing_durable());
+        }
+        // With no server and none to come, nothing moves, and there is nobody to ask.
+        query.reliable &= journal || Outage::require_none(&region).is_ok();
+        let watch = Watch::new(log, &region, timeout);
+        Ok(Self {
+            walk: Walk::in_region(log, &region, query)?,
+            idler: Idler::new(spin_only),
+            watch,
+        })
+    }
+
+    /// Follows the log to its next server, or says why there will be none.
+    fn check_health(&mut self) -> Result<()> {
+        match self.watch.check(true) {
+            None => Ok(()),
+            Some(News::Moved { next, survivor, is_exact }) => {
+                next.iter().for_each(|region| self.watch.follow(region));
+                let certain =
+                    if is_exact { survivor } else { survivor.min(self.walk.feed.durable()) };
+                self.walk.switch(next.as_ref(), certain)
+            }
+            Some(News::Failed { error, .. }) => Err(error),
+        }
+    }
+
+    fn wait(&mut self, timeout: Duration) -> Result<Option<Found>> {
+        let since = Instant::now();
+        loop {
+            let left = timeout.saturating_sub(since.elapsed()).min(CHECK_EVERY);
+            let Self { idler, walk, watch, .. } = self;
+            if !left.is_zero()
+                && let Some(found) = watch.vigil().wait(idler, left, || walk.find().transpose())
+            {
+                return found.map(Some);
+            }
+            match self.check_health() {
+                // What the server committed before it went is still there to be read.
+                Err(error) if error.code() == ErrorCode::NoServer => {
+                    self.walk.unpin();
+                    let found = self.walk.find()?;
+                    return if found.is_some() || self.walk.is_at_end() {
+                        Ok(found)
+                    } else {
+                        Err(error)
+                    };
+                }
+                checked => checked?,
+            }
+            if left.is_zero() || self.walk.is_at_end() {
+                return Ok(None);
+            }
+        }
+    }
+}
+
+impl Source for Nearby {
+    fn begin(&mut self) -> Result<()> {
+        self.walk.place().map(drop)
+    }
+
+    fn await_place(&mut self) -> Result<()> {
+        // So that it has what was acknowledged as ordered just before it was opened.
+        let ordered = self.walk.feed.live().map_or(0, |Live { seat, .. }| seat.committed());
+        let since = Instant::now();
+        loop {
+            let Self { idler, walk, watch, .. } = self;
+            let is_impatient = since.elapsed() > SYNC_PATIENCE || !watch.is_served();
+            let placed = || match is_impatient || walk.feed.refresh() >= ordered {
+                true => walk.place().map(|placed| placed.then_some(())).transpose(),
+                false => None,
+            };
+            if let Some(placed) = watch.vigil().wait(idler, CHECK_EVERY, placed) {
+                return placed;
+            }
+            self.check_health()?;
+        }
+    }
+
+    #[inline]
+    fn next_within(&mut self, timeout: Duration) -> Result<Option<Item<'_>>> {
+        let found = match self.walk.find() {
+            Ok(None) if !self.walk.is_at_end() => self.wait(timeout),
+            found => found,
+        };
+        if found.as_ref().is_err_and(|error| error.code() != ErrorCode::Corrupt) {
+            self.walk.unpin();
+        }
+        Ok(found?.map(|found| self.walk.view(found)))
+    }
+
+    fn is_at_end(&self) -> bool {
+        self.walk.is_at_end()
+    }
+
+    fn passed(&self) -> Option<StreamSeq> {
+        self.walk.passed()
+    }
+
+    fn save_cursor(&mut self, name: &str, StreamSeq(position): StreamSeq) -> Result<Result<()>> {
+        let mut retries = 2;
+        loop {
+            let call = Call::SetCursor {
+                name: name.into(),
+                position,
+                seen_in: Some(self.watch.incarnation()),
+            };
+            self.walk.relax(true);
+            let reply = self.watch.log().call(&call);
+            self.walk.relax(false);
+            match reply {
+                Err(error)
+                    if error.code() == ErrorCode::NoServer
+                        && (!self.watch.is_served() || retries > 0) =>
+                {
+                    // One that has just died may have a successor already.
+                    retries = u32::saturating_sub(retries, self.watch.is_served().into());
+                    std::thread::sleep(CHECK_EVERY);
+                    self.check_health()?;
+                }
+                reply => return Ok(reply.map(drop)),
+            }
+        }
+    }
+}

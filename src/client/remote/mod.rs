@@ -1,0 +1,146 @@
+//! A log that is reached through its brokers.
+
+mod caller;
+mod fleet;
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use caller::Caller;
+pub use fleet::{Change, Fleet, Spread};
+
+use super::watch::{DEFAULT_TIMEOUT, Stopwatch};
+use crate::net::{Address, Network, Tcp};
+use crate::protocol::Policy;
+use crate::sys::Shared;
+use crate::{Error, ErrorCode, Result};
+
+/// A publisher keeps a bit for each.
+pub const MAX_BROKERS: usize = 64;
+const MAX_TOKEN: usize = 256;
+
+/// Which brokers to [connect](crate::Log::connect) to, and how. A plain text converts into this.
+///
+/// ```
+/// let brokers = embarcadero::Brokers::new("log-1.example.com:7400,log-2.example.com:7400")
+///     .token("emb_…")
+///     .tls_ca("/etc/embarcadero/ca.pem");
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Brokers {
+    addresses: String,
+    token: Option<String>,
+    tls_ca: Option<PathBuf>,
+    timeout: Duration,
+}
+
+impl Brokers {
+    /// Up to 64 brokers of one log, each as `HOST:PORT`, with commas between them.
+    pub fn new(addresses: impl Into<String>) -> Self {
+        Self { addresses: addresses.into(), token: None, tls_ca: None, timeout: DEFAULT_TIMEOUT }
+    }
+
+    /// The secret to authenticate with, from [`Log::create_token`](crate::Log::create_token).
+    pub fn token(self, secret: impl Into<String>) -> Self {
+        Self { token: Some(secret.into()), ..self }
+    }
+
+    /// Uses TLS, and trusts the certificates in this PEM file and no others.
+    #[cfg(feature = "tls")]
+    pub fn tls_ca(self, path: impl Into<PathBuf>) -> Self {
+        Self { tls_ca: Some(path.into()), ..self }
+    }
+
+    /// How long connecting, and each administrative call, waits for a sign of life. The default is
+    /// 30 seconds. Publishers and readers have timeouts of their own.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    fn network(&self) -> Result<Tcp> {
+        let mut addresses = Vec::new();
+        for text in self.addresses.split(',').map(str::trim).filter(|text| !text.is_empty()) {
+            let address = Address::parse(text)?;
+            if !addresses.contains(&address) {
+                addresses.push(address);
+            }
+            if addresses.len() > MAX_BROKERS {
+                return Err(Error::invalid(format!(
+                    "a client can use {MAX_BROKERS} brokers at most"
+                )));
+            }
+        }
+        if addresses.is_empty() {
+            return Err(Error::invalid("no broker is named")
+                .with_help("write HOST:PORT, with commas between several"));
+        }
+        Ok(Tcp {
+            addresses: addresses.into(),
+            #[cfg(feature = "tls")]
+            tls: self.tls_ca.as_deref().map(crate::net::tls::Connector::trusting).transpose()?,
+        })
+    }
+}
+
+impl<T: AsRef<str>> From<T> for Brokers {
+    fn from(addresses: T) -> Self {
+        Self::new(addresses.as_ref())
+    }
+}
+
+/// It leaves the token out.
+impl fmt::Debug for Brokers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Brokers")
+            .field("addresses", &self.addresses)
+            .field("tls_ca", &self.tls_ca)
+            .finish_non_exhaustive()
+    }
+}
+
+/// What the publishers, readers and callers of one [`Log`](crate::Log) share. Each has its own connections.
+#[derive(Clone)]
+pub struct Remote {
+    pub network: Arc<dyn Network>,
+    pub stopwatch: Stopwatch,
+    pub timeout: Duration,
+    token: Arc<str>,
+    /// What the latest welcome said.
+    policy: Shared<Policy>,
+}
+
+impl Remote {
+    pub fn connect(brokers: &Brokers) -> Result<Self> {
+        let token =
+            brokers.token.as_deref().map(|token| token.trim_start_matches('\u{FEFF}').trim());
+        if token.is_some_and(|token| !(1..=MAX_TOKEN).contains(&token.len())) {
+            return Err(Error::new(
+                ErrorCode::Unauthenticated,
+                "the token is empty, or too long to be one",
+            ));
+        }
+        let remote = Self {
+            token: token.unwrap_or_default().into(),
+            timeout: brokers.timeout,
+            ..Self::over(Arc::new(brokers.network()?), Stopwatch::real(), Policy::default())
+        };
+        Fleet::new(&remote, Spread::One, remote.timeout)?.await_line().map(|_| remote)
+    }
+
+    pub fn over(network: Arc<dyn Network>, stopwatch: Stopwatch, policy: Policy) -> Self {
+        Self {
+            network,
+            stopwatch,
+            timeout: DEFAULT_TIMEOUT,
+            token: "".into(),
+            policy: Shared::new(policy),
+        }
+    }
+
+    pub fn policy(&self) -> Policy {
+        *self.policy.lock()
+    }
+}

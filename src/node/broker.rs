@@ -1,0 +1,84 @@
+//! A broker inside a program, and the rule that keeps it off a network unless it is protected.
+
+use std::net::SocketAddr;
+
+use super::Settings;
+use crate::broker::{Listener, Worker};
+use crate::net::Address;
+use crate::net::tls::Acceptor;
+use crate::{Error, Log, Result};
+
+/// Serves a log on this host over TCP, on threads of its own, exactly as `embarcadero broker` does. It
+/// goes on through restarts of the server. Dropping it stops it, once its clients have their answers.
+///
+/// See [`Log::connect`] for an example.
+pub struct Broker {
+    pub(crate) worker: Worker,
+    pub(crate) addresses: Vec<SocketAddr>,
+}
+
+/// A broker that has its sockets, and has yet to serve.
+pub struct Bound {
+    listener: Listener,
+    settings: Settings,
+}
+
+impl Bound {
+    pub fn new(address: &str, settings: &Settings, is_insecure: bool) -> Result<Self> {
+        let values = settings.values();
+        let tls = match (&values.tls_cert.0, &values.tls_key.0) {
+            (Some(certificate), Some(key)) => Some(Acceptor::new(&certificate.0, &key.0)?),
+            (None, None) => None,
+            _ => {
+                return Err(Error::invalid(
+                    "tls.cert and tls.key go together: set both, or neither",
+                ));
+            }
+        };
+        let lacking = match (tls.is_some(), values.auth_required) {
+            (true, true) => None,
+            (true, false) => Some("tokens (auth.required=true)"),
+            (false, true) => Some("TLS (tls.cert and tls.key)"),
+            (false, false) => Some("TLS (tls.cert and tls.key) and tokens (auth.required=true)"),
+        };
+        let check = |address: SocketAddr| match lacking
+            .filter(|_| !is_insecure && !address.ip().to_canonical().is_loopback())
+        {
+            None => Ok(()),
+            Some(lacking) => Err(Error::invalid(format!(
+                "{address} is not a loopback address, so it needs {lacking}"
+            ))
+            .with_help("set that, or on a network that you trust pass --insecure")),
+        };
+        Ok(Self {
+            listener: Listener::bind(&Address::parse(address)?, tls, check)?,
+            settings: settings.clone(),
+        })
+    }
+
+    pub fn serve(self, log: &Log) -> Result<Broker> {
+        let (values, addresses) = (self.settings.values(), self.listener.addresses().to_vec());
+        Ok(Broker {
+            worker: Worker::start(log, self.listener, values.broker_limits(), values.backend)?,
+            addresses,
+        })
+    }
+}
+
+impl Broker {
+    /// Listens on `HOST:PORT`, where port 0 is any that is free. It takes a lane, and uses the settings
+    /// `tls.*`, `auth.*`, `broker.*` and `io.backend`. An address other than loopback needs TLS and tokens.
+    pub fn start(log: &Log, address: &str, settings: &Settings) -> Result<Self> {
+        Bound::new(address, settings, false)?.serve(log)
+    }
+
+    /// Where it listens.
+    pub fn address(&self) -> SocketAddr {
+        self.addresses[0]
+    }
+
+    /// The failure that has halted it, if one has: its thread's panic.
+    pub fn check(&self) -> Result<()> {
+        self.worker.check()
+    }
+}

@@ -1,0 +1,39 @@
+//! What the log keeps of a token: a hash of its secret, and whom it stands for.
+
+use serde::{Deserialize, Serialize};
+
+/// The SHA-256 of a secret. Secrets are random, so a slow hash would add nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct TokenHash(pub [u8; 32]);
+
+impl TokenHash {
+    /// Hashes a secret.
+    #[cfg(feature = "server")]
+    pub fn of(secret: &str) -> Self {
+        let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, secret.as_bytes());
+        Self(digest.as_ref().try_into().expect("SHA-256 has 32 bytes"))
+    }
+}
+
+/// A token, as memos and snapshots store it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Token {
+    /// Its name.
+    pub name: String,
+    /// Its secret's hash.
+    pub hash: TokenHash,
+    /// Whether it stands for a person.
+    pub is_user: bool,
+    /// Whether it allows administrative calls.
+    pub is_admin: bool,
+}
+
+impl Token {
+    /// The longest name, in bytes, which leaves room in an actor for its kind.
+    pub const MAX_NAME: usize = 32;
+
+    /// Whom its holder acts for.
+    pub fn actor(&self) -> String {
+        format!("{}:{}", if self.is_user { "user" } else { "client" }, self.name)
+    }
+}
