@@ -21,7 +21,7 @@ use crate::{Error, ErrorCode, Result};
 /// What is read at once.
 pub const CHUNK: usize = 32 << 10;
 /// A batch that lacks this many bytes is read straight into the lane.
-const BULK: usize = 8 << 10;
+const BULK: usize = 4 << 10;
 /// The bytes of frames that a connection may have served in one turn.
 const TURN: usize = 256 << 10;
 /// Nothing is read from a peer while this many bytes wait for it to read them.
@@ -235,7 +235,7 @@ impl Connection {
             }
             (bytes, self.quota.1, self.served) = (bytes + len, self.quota.1 + 1, self.served + 1);
             (self.grant, self.is_bulky, self.timers.hoarding) =
-                (None, len >= 2 * BULK, Duration::ZERO);
+                (None, len >= 4 * BULK, Duration::ZERO);
         }
         Ok(match self.channel.backlog() {
             _ if commons.is_stopping => Next::Event,

@@ -1,9 +1,11 @@
-//! The production sequencer, journal, recovery, publisher and reader, on one thread, a virtual clock
-//! and a simulated disk. One seed decides every step and every fault.
+//! The production sequencer, journal, recovery, broker, publisher and reader, on one thread, a virtual
+//! clock, and a simulated disk and network. One seed decides every step and every fault.
 //!
 //! `EMBARCADERO_SEED` replays a seed. With `EMBARCADERO_SIMULATE=20m` it tries new ones for that long.
 
+mod broker;
 mod disk;
+mod network;
 mod oracle;
 mod publisher;
 mod reader;
@@ -20,8 +22,14 @@ use world::World;
 
 const FIXED_SEEDS: Range<u64> = 0..1000;
 /// What the fixed seeds must come across, or they would show little.
-const KINDS: [&str; 14] = [
+const KINDS: [&str; 20] = [
+    "batches committed through brokers",
+    "batches read through brokers",
+    "brokers killed",
+    "brokers killed while writing",
     "clean stops",
+    "connections cut",
+    "connections stalled",
     "entries",
     "entries lost with a region",
     "failed syncs",
@@ -92,7 +100,7 @@ fn every_guarantee_holds_through_every_fault() {
         let tally = simulate(FIXED_SEEDS);
         // Without debug assertions, nothing is killed between two stores to the region.
         let is_expected =
-            |kind: &&str| cfg!(debug_assertions) || !kind.starts_with("publishers killed");
+            |kind: &&str| cfg!(debug_assertions) || !kind.ends_with("killed while writing");
         KINDS
             .into_iter()
             .filter(is_expected)

@@ -182,7 +182,7 @@ impl Oracle {
     }
 
     /// A publisher reports the outcome of its next batch.
-    pub fn report(&mut self, run: usize, batch: u64, outcome: Outcome) {
+    pub fn report(&mut self, run: usize, batch: u64, outcome: Outcome, may_be_unknown: bool) {
         let Run { order, ack, outcomes, committed, rewound, .. } = &mut self.runs[run];
         outcomes.push(outcome);
         assert_eq!(batch, outcomes.len() as u64, "G7: each batch has one outcome");
@@ -194,7 +194,7 @@ impl Oracle {
             (Outcome::Committed { .. }, None) => *ack != Ack::Durable && rewound.contains(&batch),
             (Outcome::Lost, None) => *order != Order::Strict,
             (Outcome::Invalidated, None) => true,
-            (Outcome::Unknown, _) => *order == Order::AtMostOnce,
+            (Outcome::Unknown, _) => may_be_unknown || *order == Order::AtMostOnce,
             _ => false,
         };
         assert!(

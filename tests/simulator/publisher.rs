@@ -19,6 +19,7 @@ pub const MOST_LANES: usize = 2;
 pub struct Client {
     index: usize,
     log: Log,
+    is_remote: bool,
     name: Option<String>,
     order: Order,
     ack: Ack,
@@ -45,7 +46,12 @@ struct Running {
 }
 
 impl Client {
-    pub fn new(index: usize, log: Log, is_calm: Arc<AtomicBool>, random: &mut Rng) -> Self {
+    pub fn new(
+        index: usize,
+        (log, is_remote): (Log, bool),
+        is_calm: Arc<AtomicBool>,
+        random: &mut Rng,
+    ) -> Self {
         let order = random
             .choice([
                 Order::AtMostOnce,
@@ -65,6 +71,7 @@ impl Client {
         Self {
             index,
             log,
+            is_remote,
             name,
             order,
             ack,
@@ -157,28 +164,34 @@ impl Client {
             let Ok(Some(id)) = running.core.try_send_batch(&batch) else { break };
             running.sent = id.0;
         }
+        // A network keeps batches back for longer than any deadline, and loses answers.
+        let (is_troubled, may_have_lost_acks) = (
+            self.trouble > 0 || self.is_remote,
+            self.ack != Ack::Durable && oracle.cuts.len() > running.cuts,
+        );
+        let has_forgotten =
+            oracle.has_expired_any || may_have_lost_acks && self.order == Order::Unordered;
         for Report { batch, outcome, .. } in running.reports.try_iter() {
-            oracle.report(running.run, batch.0, outcome);
-            self.progress += u64::from(matches!(outcome, Outcome::Committed { .. }));
-            assert!(
-                outcome != Outcome::Lost || self.trouble > 0,
-                "G8: a batch was lost to overload"
-            );
+            oracle.report(running.run, batch.0, outcome, self.is_remote && has_forgotten);
+            let is_committed = matches!(outcome, Outcome::Committed { .. });
+            self.progress += u64::from(is_committed);
+            tally.add("batches committed through brokers", (is_committed && self.is_remote).into());
+            assert!(outcome != Outcome::Lost || is_troubled, "G8: a batch was lost to overload");
         }
         if let Err(error) = running.core.alive() {
-            let may_have_lost_acks = self.ack != Ack::Durable && oracle.cuts.len() > running.cuts;
             let may_have_expired_with_holes =
                 self.order == Order::Unordered && oracle.has_expired_any;
             let has_cause = match error.code() {
                 ErrorCode::SessionInvalidated => {
-                    self.trouble > 0 || may_have_lost_acks || may_have_expired_with_holes
+                    is_troubled || may_have_lost_acks || may_have_expired_with_holes
                 }
-                ErrorCode::Banned => self.trouble > 0,
-                ErrorCode::Fenced => self.has_stray_open,
+                ErrorCode::Banned => is_troubled,
+                ErrorCode::Fenced => self.has_stray_open && !self.is_remote,
+                ErrorCode::NoServer => self.is_remote && running.sent == 0,
                 _ => false,
             };
             assert!(has_cause, "G8: run {} has failed for no reason: {error}", running.run);
-            tally.count("sessions invalidated");
+            tally.add("sessions invalidated", (error.code() != ErrorCode::NoServer).into());
             self.review(oracle);
             self.running = None;
         }
@@ -186,7 +199,7 @@ impl Client {
 
     /// Checks a publisher that has nothing on its way.
     pub fn review(&mut self, oracle: &Oracle) {
-        let Some(Running { core, run, sent, .. }) = &mut self.running else { return };
+        let Some(Running { core, run, sent, cuts, .. }) = &mut self.running else { return };
         let outcomes = &oracle.runs[*run].outcomes;
         assert_eq!(outcomes.len() as u64, *sent, "G7: every batch has its outcome");
         let uncommitted = outcomes.iter().filter(|&&it| it == Outcome::Invalidated).count();
@@ -201,8 +214,14 @@ impl Client {
                 "G6: run {run} has lost acknowledged batches, and goes on"
             );
         }
-        if self.order != Order::AtMostOnce && (self.ack == Ack::Durable || !oracle.has_misled(*run))
-        {
+        // Outside Order 5, a resend whose acknowledgement was lost with the region is not counted.
+        let may_be_short = self.is_remote
+            && self.order != Order::Strict
+            && self.ack != Ack::Durable
+            && oracle.cuts.len() > *cuts;
+        let is_exact =
+            self.order != Order::AtMostOnce && !may_be_short && core.totals().unknown == 0;
+        if is_exact && (self.ack == Ack::Durable || !oracle.has_misled(*run)) {
             assert_eq!(
                 core.totals().records,
                 oracle.records_of(*run),
@@ -233,12 +252,12 @@ impl Client {
 
 impl std::fmt::Display for Client {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { name, order, ack, trouble, .. } = self;
+        let Self { name, order, ack, trouble, is_remote, .. } = self;
         let running =
             self.running.as_ref().map(|it| (it.run, it.core.session(), it.sent, it.core.totals()));
         write!(
             f,
-            "{name:?}, {order:?}, {ack:?}, {trouble}% trouble; run, session, batches sent: {running:?}"
+            "{name:?}, {order:?}, {ack:?}, remote: {is_remote}, {trouble}% trouble; run, session, batches sent: {running:?}"
         )
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use embarcadero::unstable::protocol::Words;
-use embarcadero::{ErrorCode, Item, Level, Log, Reader};
+use embarcadero::{Error, ErrorCode, Item, Level, Log, Reader};
 use embarcadero_shm::crash;
 use fastrand::Rng;
 
@@ -12,6 +12,7 @@ use crate::oracle::Oracle;
 
 pub struct Subscriber {
     log: Log,
+    is_remote: bool,
     level: Level,
     pub is_reliable: bool,
     running: Option<Running>,
@@ -32,9 +33,9 @@ struct Running {
 }
 
 impl Subscriber {
-    pub fn new(log: Log, random: &mut Rng) -> Self {
+    pub fn new((log, is_remote): (Log, bool), random: &mut Rng) -> Self {
         let level = random.choice([Level::Ordered, Level::Durable]).unwrap();
-        Self { log, level, is_reliable: random.u8(..4) == 0, running: None }
+        Self { log, is_remote, level, is_reliable: random.u8(..4) == 0, running: None }
     }
 
     pub fn start(&mut self, oracle: &Oracle, has_retention: bool, random: &mut Rng) {
@@ -53,9 +54,15 @@ impl Subscriber {
             ),
             _ => (builder.last(random.u64(..50)), None),
         };
-        let reached = if next.is_none() { oracle.end() } else { 0 };
+        let reached = match next {
+            // Its broker counts back from a later end.
+            None if self.is_remote => u64::MAX,
+            None => oracle.end(),
+            Some(_) => 0,
+        };
         self.running = match builder.start() {
             Err(error) if error.code() == ErrorCode::Trimmed && has_retention => None,
+            Err(error) if error.code() == ErrorCode::NoServer && self.is_remote => None,
             reader => Some(Running {
                 reader: reader.unwrap(),
                 next,
@@ -78,6 +85,10 @@ impl Subscriber {
         else {
             return;
         };
+        let cannot_start = |error: &Error| {
+            error.code() == ErrorCode::NoServer
+                || error.code() == ErrorCode::Trimmed && has_retention
+        };
         for _ in 0..random.usize(1..40) {
             // What it reads from a region that has been replaced may be gone, and then it must hear so.
             let cut =
@@ -85,6 +96,10 @@ impl Subscriber {
             let batch = match reader.next_item_within(Duration::ZERO) {
                 Ok(Some(Item::Batch(batch))) => batch,
                 Ok(_) => return *has_waited = true,
+                // What a local reader is told as it starts.
+                Err(error) if self.is_remote && last.is_none() && cannot_start(&error) => {
+                    return self.running = None;
+                }
                 Err(error) => {
                     let has_cause = match error.code() {
                         ErrorCode::Rewound => error
@@ -111,6 +126,7 @@ impl Subscriber {
                     return;
                 }
             };
+            tally.add("batches read through brokers", self.is_remote.into());
             let (entry, first, records) =
                 (batch.global_seq.0, batch.stream_seq.0, batch.records().collect::<Vec<_>>());
             assert_eq!(

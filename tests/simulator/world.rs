@@ -6,12 +6,14 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use embarcadero::Log;
 use embarcadero::unstable::journal::Journal;
-use embarcadero::unstable::protocol::{Entry, LogTime, Now, Tick};
-use embarcadero::unstable::{Stopwatch, verify};
+use embarcadero::unstable::protocol::{Entry, LogTime, Now, Policy, Tick};
+use embarcadero::unstable::{Stopwatch, net, verify};
 use embarcadero_shm::crash;
 use fastrand::Rng;
 
 use crate::Tally;
+use crate::broker::Broker;
+use crate::network::SimulatedNetwork;
 use crate::oracle::Oracle;
 use crate::publisher::Client;
 use crate::reader::Subscriber;
@@ -19,10 +21,12 @@ use crate::server::Server;
 
 const MILLISECOND: u64 = 1_000_000;
 const FOREVER: u32 = u32::MAX;
-/// The most parts that a server has, and the most clients and subscribers.
+/// The most parts that a server has, and the most clients, subscribers and brokers.
 const PARTS: usize = 12;
 const CLIENTS: usize = 4;
 const SUBSCRIBERS: usize = 3;
+const BROKERS: usize = 3;
+const ACTORS: usize = PARTS + CLIENTS + SUBSCRIBERS + BROKERS;
 /// The virtual time in which a calm world must have done what it is waited for.
 const PATIENCE: u64 = 120_000 * MILLISECOND;
 
@@ -36,8 +40,10 @@ pub struct World<'a> {
     has_retention: bool,
     clients: Vec<Client>,
     subscribers: Vec<Subscriber>,
-    /// When each actor runs again: the server's parts, the clients, then the subscribers.
-    paused_until: [u64; PARTS + CLIENTS + SUBSCRIBERS],
+    brokers: Vec<Broker>,
+    network: SimulatedNetwork,
+    /// When each actor runs again: the server's parts, the clients, the subscribers, then the brokers.
+    paused_until: [u64; ACTORS],
     restart_at: u64,
     /// The most batches that a client offers in one step.
     load: u32,
@@ -51,11 +57,37 @@ impl<'a> World<'a> {
             (Rng::with_seed(seed), Arc::<AtomicU64>::default(), Arc::<AtomicBool>::default());
         let server = Server::new(&mut random);
         let log = || Log::on(server.disk(), Stopwatch::Virtual(clock.clone()));
+        let brokers = random.usize(..=BROKERS);
+        let network = SimulatedNetwork::new(brokers, random.fork());
+        let route = |random: &mut Rng| match brokers > 0 && random.u8(..3) > 0 {
+            true => {
+                // What a first welcome would have said.
+                let policy = Policy {
+                    max_record: 8000,
+                    max_window: 10_000,
+                    journal: true,
+                    ..Policy::default()
+                };
+                (
+                    net::connect(
+                        Arc::new(network.clone()),
+                        Stopwatch::Virtual(clock.clone()),
+                        policy,
+                    ),
+                    true,
+                )
+            }
+            false => (log(), false),
+        };
         let mut world = Self {
             clients: (0..random.usize(2..=CLIENTS))
-                .map(|it| Client::new(it, log(), is_calm.clone(), &mut random))
+                .map(|it| Client::new(it, route(&mut random), is_calm.clone(), &mut random))
                 .collect(),
-            subscribers: (0..SUBSCRIBERS).map(|_| Subscriber::new(log(), &mut random)).collect(),
+            subscribers: (0..SUBSCRIBERS)
+                .map(|_| Subscriber::new(route(&mut random), &mut random))
+                .collect(),
+            brokers: (0..brokers).map(|it| Broker::new(it, log(), network.clone())).collect(),
+            network,
             load: random.choice([1, 3, 30]).unwrap(),
             has_retention: server.has_retention(),
             wall: 1_800_000_000_000 * MILLISECOND,
@@ -96,6 +128,9 @@ impl<'a> World<'a> {
         if server.running.is_some() {
             self.restart_at = now.tick.0 + random.choice([1, 20, 150]).unwrap() * MILLISECOND;
         }
+        if random.u8(..4) == 0 {
+            self.network.fabric().step(now.tick.0);
+        }
         if now.tick.0 < self.paused_until[actor] {
             return;
         }
@@ -112,6 +147,13 @@ impl<'a> World<'a> {
             {
                 tally.count("publishers killed while writing");
                 client.kill();
+            }
+        } else if let Some(index) = actor.checked_sub(ACTORS - BROKERS) {
+            if let Some(broker) = self.brokers.get_mut(index)
+                && crash::after(life, || broker.step()).is_none()
+            {
+                tally.count("brokers killed while writing");
+                broker.kill();
             }
         } else if let Some(subscriber) =
             actor.checked_sub(PARTS + CLIENTS).map(|it| &mut self.subscribers[it])
@@ -131,7 +173,7 @@ impl<'a> World<'a> {
 
     fn storm(&mut self) {
         // Each seed leaves some kinds of fault out, so that the others get far.
-        let faults: Vec<_> = (0..12).filter(|_| self.random.u8(..3) > 0).collect();
+        let faults: Vec<_> = (0..16).filter(|_| self.random.u8(..3) > 0).collect();
         let rarity = self.random.choice([100, 400, 2000]).unwrap();
         for _ in 0..self.random.choice([3_000, 10_000, 30_000]).unwrap() {
             match self.random.choice(&faults).filter(|_| self.random.u32(..rarity) == 0) {
@@ -158,6 +200,7 @@ impl<'a> World<'a> {
             5 => {
                 self.clients.iter_mut().for_each(Client::kill);
                 self.subscribers.iter_mut().for_each(Subscriber::kill);
+                self.brokers.iter_mut().for_each(Broker::kill);
                 self.server.lose_region();
                 self.server.disk.platter().cut_power();
                 self.tally.count("power cuts");
@@ -169,7 +212,7 @@ impl<'a> World<'a> {
             }
             7 => self.server.disk.platter().fails_next_sync = true,
             8 | 9 => {
-                self.paused_until[self.random.usize(..PARTS + CLIENTS + SUBSCRIBERS)] =
+                self.paused_until[self.random.usize(..ACTORS)] =
                     now + self.random.u64(..500 * MILLISECOND)
             }
             10 => match self.random.u8(..3) {
@@ -177,6 +220,21 @@ impl<'a> World<'a> {
                 1 => self.clients[client].leave(),
                 _ => self.subscribers[self.random.usize(..SUBSCRIBERS)].kill(),
             },
+            11 => self.tally.add("connections cut", self.network.fabric().cut().into()),
+            12 => {
+                let until = now + self.random.choice([10, 100, 3000]).unwrap() * MILLISECOND;
+                self.tally.add("connections stalled", self.network.fabric().stall(until).into());
+            }
+            13 | 14 if self.brokers.is_empty() => {}
+            13 | 14 => {
+                let index = self.random.usize(..self.brokers.len());
+                self.paused_until[ACTORS - BROKERS + index] =
+                    now + self.random.choice([1, 100, 3000]).unwrap() * MILLISECOND;
+                if fault == 13 {
+                    self.brokers[index].kill();
+                    self.tally.count("brokers killed");
+                }
+            }
             _ => self.wall = self.wall + self.random.u64(..9000 * MILLISECOND) - 2000 * MILLISECOND,
         }
     }
@@ -200,10 +258,14 @@ impl<'a> World<'a> {
         if !self.subscribers[0].is_reliable {
             self.paused_until[PARTS + CLIENTS] = u64::MAX;
         }
+        // A frozen broker would go on holding the place of a reliable reader.
+        if self.brokers.len() > 1 && !self.subscribers.iter().any(|it| it.is_reliable) {
+            self.paused_until[ACTORS - BROKERS] = u64::MAX;
+        }
         let before: Vec<_> = self.clients.iter().map(|it| it.progress).collect();
         let has_progressed =
             |world: &Self, index: usize| world.clients[index].progress > before[index] + 20;
-        self.until("G9: the others go on beside a frozen client", |it| {
+        self.until("G9: the others go on beside a frozen client and broker", |it| {
             (1..before.len()).all(|index| has_progressed(it, index))
         });
         self.paused_until.fill(0);

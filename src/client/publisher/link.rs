@@ -51,6 +51,11 @@ impl Body {
         Self { records, size, has_checkpoint, crc, copies: 0, bytes, carriers: 0, unanswered: 0 }
     }
 
+    /// A broker is given a copy, or word that there will be none, and owes an answer.
+    pub fn hand_to(&mut self, broker: usize) {
+        (self.carriers, self.unanswered) = (self.carriers | 1 << broker, self.unanswered + 1);
+    }
+
     /// The flags of its next copy.
     pub fn flags(&self, order: Order) -> u8 {
         let flag = |is_set, flag| if is_set { flag } else { 0 };

@@ -168,8 +168,12 @@ impl Distant {
             }
             _ => return Ok(false),
         };
-        (self.query.start, self.rests_on) =
-            (Start::Entry(GlobalSeq(entry.0.saturating_add(1))), self.rests_on.max(entry.0));
+        self.rests_on = self.rests_on.max(entry.0);
+        // By record where it can be, since retention may remove entries that hold none.
+        self.query.start = match self.passed.filter(|_| !self.query.events) {
+            Some(last) => Start::Record(StreamSeq(last.0.saturating_add(1))),
+            None => Start::Entry(GlobalSeq(entry.0.saturating_add(1))),
+        };
         Ok(true)
     }
 

@@ -154,6 +154,9 @@ impl Walk {
         let next = GlobalSeq(self.feed.position() + 1);
         let start = match (self.start, self.place) {
             (start, None) => start,
+            (_, Some(place)) if self.told > 0 && self.names.is_none() && place.upcoming > 0 => {
+                Start::Record(StreamSeq(place.upcoming))
+            }
             (Start::Entry(first), _) => Start::Entry(first.max(next)),
             _ if self.told > 0 => Start::Entry(next),
             (Start::Last(_), Some(Place { wanted: 0, .. })) => Start::Entry(next),

@@ -15,36 +15,34 @@ pub struct Ending {
     /// How far the session got, if any broker has said so.
     last: Option<ClientSeq>,
     entry: GlobalSeq,
+    /// Whether the batches in doubt have been sent once more.
+    has_asked: bool,
 }
 
 impl Stripes {
-    pub(super) fn note_end(
-        &mut self,
-        refusal: Refusal,
-        last: Option<ClientSeq>,
-        entry: GlobalSeq,
-        run: &mut Run,
-    ) {
-        if self.ending.is_none() {
-            // A session that is invalidated or banned still repeats its outcomes.
-            let strays =
-                run.outbox.open_batches().filter(|(_, it)| it.unanswered > 0 && it.carriers == 0);
-            let strays: Vec<_> = strays.map(|(id, _)| id).collect();
-            strays.into_iter().for_each(|id| run.outbox.missing(id));
-        }
+    pub(super) fn note_end(&mut self, refusal: Refusal, last: Option<ClientSeq>, entry: GlobalSeq) {
         if self.ending.is_none_or(|ending| ending.last.is_none() && last.is_some()) {
-            self.ending = Some(Ending { refusal, last, entry });
+            self.ending = Some(Ending { refusal, last, entry, has_asked: false });
         }
     }
 
     pub(super) fn conclude(&mut self, run: &mut Run, now: Tick) {
-        let Some(Ending { refusal, last, entry }) = self.ending else { return };
-        let (order, owes) = (run.order(), |stripe: &Stripe| stripe.owed > 0 && !stripe.is_stalled);
-        let is_plain = order == Order::Strict && last.is_some();
-        let can_learn_more =
-            !is_plain && refusal != Refusal::UnknownSession && run.outbox.errand().is_some();
-        if can_learn_more || self.stripes.iter().any(owes) {
+        let owes = |stripe: &Stripe| stripe.owed > 0 && !stripe.is_stalled;
+        let Some(ending) = self.ending.as_mut().filter(|_| !self.stripes.iter().any(owes)) else {
             return;
+        };
+        let (Ending { refusal, last, entry, .. }, order) = (*ending, run.order());
+        let is_plain = order == Order::Strict && last.is_some();
+        // A session that is invalidated or banned still repeats its outcomes, so it is worth asking.
+        if !is_plain && refusal != Refusal::UnknownSession {
+            if !std::mem::replace(&mut ending.has_asked, true) {
+                let in_doubt = run.outbox.open_batches().filter(|(_, body)| body.unanswered > 0);
+                let in_doubt: Vec<_> = in_doubt.map(|(id, _)| id).collect();
+                in_doubt.into_iter().for_each(|id| run.outbox.missing(id));
+            }
+            if run.outbox.errand().is_some() {
+                return;
+            }
         }
         let in_doubt = run.outbox.open_batches().filter(|(_, body)| body.unanswered > 0);
         let decided = in_doubt.filter_map(|(id, _)| {

@@ -142,7 +142,7 @@ impl Stripes {
                 Standing::Joined,
                 Some(_),
             ) => {
-                self.note_end(refusal, Some(last), entry, run);
+                self.note_end(refusal, Some(last), entry);
             }
             _ => {}
         }
@@ -183,7 +183,7 @@ impl Stripes {
                 Standing::Shunned
             }
             (Verdict::Refused(refusal, last), Some(_)) => {
-                self.note_end(refusal, known(refusal, last), entry, run);
+                self.note_end(refusal, known(refusal, last), entry);
                 if refusal == Refusal::UnknownSession {
                     Standing::Shunned
                 } else {
@@ -210,13 +210,13 @@ impl Stripes {
         let is_carried = body.carriers != 0;
         match verdict {
             Verdict::Refused(refusal @ (Refusal::UnknownSession | Refusal::Ended(_)), last) => {
-                return self.note_end(refusal, known(refusal, last), entry, run);
+                return self.note_end(refusal, known(refusal, last), entry);
             }
             Verdict::Refused(refusal @ (Refusal::UnknownStream | Refusal::AfterRefusal), _)
                 if run.order() == Order::Strict =>
             {
                 run.outbox.decide(id, Outcome::Refused);
-                return self.note_end(refusal, None, entry, run);
+                return self.note_end(refusal, None, entry);
             }
             // The copy that is held may be in the lane of a broker that has died.
             Verdict::Pending if !is_carried => run.outbox.defer(id, now),

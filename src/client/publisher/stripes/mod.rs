@@ -134,7 +134,7 @@ impl Stripes {
         let (order, session) = (run.order(), run.outbox.session());
         let client_seq = session.map(|_| run.outbox.client_seq(id));
         let Some((body, client_seq)) = run.outbox.body_mut(id).zip(client_seq) else { return };
-        (body.carriers, body.unanswered) = (body.carriers | 1 << self.current, body.unanswered + 1);
+        body.hand_to(self.current);
         let (flags, payload, Body { records, crc, .. }) =
             (body.flags(order), Rest(body.payload()), &*body);
         let frame = ToBroker::Batch {
@@ -151,18 +151,16 @@ impl Stripes {
     fn run_errand(&mut self, errand: Errand, run: &mut Run, now: Tick) -> Option<()> {
         let (Errand::Resend(id) | Errand::CannotRetry(id)) = errand;
         let (client_seq, body) = (run.outbox.client_seq(id), run.outbox.body_mut(id)?);
-        // Behind its copy, if there is one, a cannot-retry does no harm.
-        let is_resend = errand == Errand::Resend(id);
-        let shunned = if is_resend { body.carriers } else { 0 };
-        match self.route_again(shunned, now) {
+        match self.route_again(body.carriers, now) {
             Some(index) if !self.has_room(index) => return None,
-            Some(_) if is_resend => self.dispatch(run, id, now),
+            Some(_) if errand == Errand::Resend(id) => self.dispatch(run, id, now),
             Some(index) => {
-                body.unanswered += 1;
+                body.hand_to(index);
                 self.ask(index, ToBroker::CannotRetry { client_seq }, now);
                 run.outbox.sent(id, Handover::Carried, now);
             }
-            None if shunned != 0 => run.outbox.sent(id, Handover::Carried, now),
+            // Every broker that could take it has it already.
+            None if body.carriers != 0 => run.outbox.sent(id, Handover::Carried, now),
             None => return None,
         }
         Some(())
@@ -254,7 +252,9 @@ impl Link for Stripes {
         if self.closing.is_none() {
             self.introduce(run, now);
         }
-        run.outbox.tick(now);
+        if self.ending.is_none() {
+            run.outbox.tick(now);
+        }
         while let Some(errand) = run.outbox.errand()
             && self.run_errand(errand, run, now).is_some()
         {}
