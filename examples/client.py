@@ -36,6 +36,8 @@ COMMITTED, OPENED, DUPLICATE, PENDING, RETURNED, NOTED, TAKEN = 1, 2, 3, 4, 5, 8
 ENDED = 64  # Verdicts from here up say why a session has ended.
 ENDINGS = ("closed", "abandoned", "expired", "fenced", "deleted", "invalidated", "banned")
 TRANSIENT = ("NO_SERVER", "NO_FREE_LANE", "TABLE_FULL", "CORRUPT")
+OLDEST, STREAM_SEQ, GLOBAL_SEQ = 0, 1, 2  # Kinds of `start`.
+FOREVER = 2**64 - 1
 
 WINDOW = 8  # Batches in flight.
 CHUNK = 64 * 1024  # The usual size of a batch.
@@ -102,7 +104,6 @@ class Log:
     tls: ssl.SSLContext | None
     token: str
     id: bytes = b""
-    incarnation: int = 0
     max_record: int = 0
     max_window: int = 0
 
@@ -115,6 +116,9 @@ class Link:
         self.socket: socket.socket | None = None
         self.joined = False
         self.deadline = 0.0
+        self.incarnation = 0
+        self.survivor = FOREVER  # The last entry that outlived a restart just before this socket.
+        self.rests_on = 0  # The last entry that this link's answers have relied on.
 
     def run(self, action: Callable[[Link], T]) -> T:
         """Do `action` through one broker after another, until it gets to its end."""
@@ -143,12 +147,15 @@ class Link:
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if log.tls:
             self.socket = log.tls.wrap_socket(self.socket, server_hostname=broker[0])
-        self.send(HELLO, struct.pack("<4sHQ", b"EMBR", 1, log.incarnation) + text(log.token))
-        _, log_id, incarnation, *_, max_record, max_window = self.expect(WELCOME, "<H16sQQ??IH")
+        self.send(HELLO, struct.pack("<4sHQ", b"EMBR", 1, self.incarnation) + text(log.token))
+        log_id, incarnation, survivor, max_record, max_window = self.expect(WELCOME, "<2x16sQQ2xIH")
         if log.id and log.id != log_id:
             raise Failure("a broker serves a different log from the one that this run began with")
-        log.id, log.incarnation = log_id, incarnation
-        log.max_record, log.max_window = max_record, max_window
+        log.id, log.max_record, log.max_window = log_id, max_record, max_window
+        self.survivor = survivor if 0 < self.incarnation < incarnation else FOREVER
+        self.incarnation = incarnation
+        if self.rests_on > self.survivor:  # Even durable entries go if a backup is restored.
+            raise Failure(f"REWOUND: the entries after {survivor} are no longer in the log")
 
     def send(self, kind: int, fields: bytes = b"") -> None:
         assert self.socket
@@ -227,7 +234,7 @@ class Session:
                 raise Failure(f"the session cannot be joined ({refusal(code)})")
             link.joined = True
         link.send(kind, fields)
-        _, code, number = link.expect(VERDICT, "<QBQ")
+        link.rests_on, code, number = link.expect(VERDICT, "<QBQ")
         return code, number
 
     def commit(self, link: Link, seq: int, records: list[bytes]) -> int:
@@ -280,20 +287,24 @@ def publish(log: Log, client: str) -> None:
 
 def read(log: Log, first: int | None, follow: bool) -> None:
     """Print records. `start` and `end` always say how to go on through another broker."""
-    start = (0, 0) if first is None else (1, first)
-    end = 2**64 - 1 if follow else 0
+    start = (OLDEST, 0) if first is None else (STREAM_SEQ, first)
+    end = FOREVER if follow else 0
     complete = True
 
     def go_on(link: Link) -> None:
         nonlocal start, end, complete
+        if start[0] == GLOBAL_SEQ:
+            start = GLOBAL_SEQ, min(start[1], link.survivor + 1)
+        if not follow:
+            end = min(end, link.survivor)
         link.send(READ, struct.pack("<BQQ???", *start, end, True, False, False))
         while True:
             kind, fields = link.receive(RECORDS, POSITION, SKIPPED, END)
             if kind == END:
                 return
             if kind == POSITION:
-                start_kind, number, end = struct.unpack_from("<BQQ", fields)
-                start = start_kind, number
+                start_kind, number, end, rests_on = struct.unpack_from("<BQQQ", fields)
+                start, link.rests_on = (start_kind, number), max(link.rests_on, rests_on)
                 if end == 0:  # The log is empty.
                     return
             elif kind == SKIPPED:
@@ -302,7 +313,8 @@ def read(log: Log, first: int | None, follow: bool) -> None:
             else:
                 entry, records = parse_records(fields)
                 emit(b"".join(record + b"\n" for record in records))
-                start, link.deadline = (2, entry + 1), time.monotonic() + PATIENCE
+                start, link.rests_on = (GLOBAL_SEQ, entry + 1), entry
+                link.deadline = time.monotonic() + PATIENCE
 
     Link(log).run(go_on)
     if not complete:
@@ -358,7 +370,7 @@ def main() -> None:
     reader.add_argument("--follow", action="store_true", help="wait for more at the end")
     add("status", parents=[common], help="print the log's state as JSON")
     args = parser.parse_args()
-    if args.command == "read" and not 0 <= (args.first or 0) < 2**64:
+    if args.command == "read" and not 0 <= (args.first or 0) <= FOREVER:
         parser.error("--from is out of range")
 
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C does not wait for the threads.
