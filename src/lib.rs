@@ -94,6 +94,11 @@ pub mod unstable {
         pub use crate::broker::{Hub, Limits, OneByOne};
         pub use crate::net::{Dialer, Network, Readiness, Stream, Vigil};
 
+        #[cfg(feature = "server")]
+        pub fn has_uring() -> bool {
+            crate::sys::sockets::SocketRing::new(1).is_ok()
+        }
+
         pub fn connect(
             network: std::sync::Arc<dyn Network>,
             stopwatch: super::Stopwatch,

@@ -11,7 +11,7 @@ use clap::{Args, value_parser};
 use embarcadero::{Ack, Item, Log, Sequencer, Settings};
 
 use crate::ratio::summarize;
-use crate::workload;
+use crate::{report, workload};
 
 /// The size of a plain write.
 const BLOCK: usize = 8 << 20;
@@ -68,27 +68,7 @@ impl Durable {
         }
         let [ours, each, last] = rates.map(|rates| summarize(rates).expect("there was a round").0);
         let baseline = if each[1] > last[1] { each } else { last };
-        let ratio = ours[1] / baseline[1];
-        if as_json {
-            println!(
-                "{}",
-                serde_json::json!({ "ours": ours[1], "baseline": baseline[1], "unit": "bytes/s", "ratio": ratio })
-            );
-        } else {
-            let show = |rates: [f64; 3]| {
-                format!(
-                    "{:.0} MB/s ({:.0} to {:.0})",
-                    rates[1] / 1e6,
-                    rates[0] / 1e6,
-                    rates[2] / 1e6
-                )
-            };
-            println!(
-                "{ratio:.2}x   ours {}, the faster way to write plainly {}",
-                show(ours),
-                show(baseline)
-            );
-        }
+        report::print_ratio(ours, "the faster way to write plainly", baseline, as_json);
         Ok(())
     }
 

@@ -8,11 +8,13 @@ mod counters;
 mod durable;
 mod faults;
 mod ideal;
+mod nuisance;
 mod placement;
 mod producer;
 mod ratio;
 mod report;
 mod run;
+mod tcp;
 mod workload;
 
 use clap::{Parser, Subcommand};
@@ -43,6 +45,8 @@ enum Command {
     },
     /// Alternate durable publishing with plain writes and fsync to the same disk, and compare them
     Durable(durable::Durable),
+    /// Alternate publishing through a broker with a bare TCP stream on loopback, and compare them
+    Tcp(tcp::Tcp),
 }
 
 fn main() -> anyhow::Result<()> {
@@ -50,6 +54,7 @@ fn main() -> anyhow::Result<()> {
     match command {
         Command::Run(workload) => report::print(&run::run(&workload)?, json),
         Command::Durable(durable) => durable.compare(json)?,
+        Command::Tcp(tcp) => tcp.compare(json)?,
         Command::Ratio { rounds, workload } => ratio::compare(&workload, rounds, json)?,
     }
     Ok(())

@@ -77,3 +77,18 @@ pub fn print(outcome: &Outcome, as_json: bool) {
         }
     }
 }
+
+/// Compares two rates in bytes a second, each as its lowest, its median and its highest.
+pub fn print_ratio(ours: [f64; 3], name: &str, baseline: [f64; 3], as_json: bool) {
+    let ratio = ours[1] / baseline[1];
+    let show = |[lowest, median, highest]: [f64; 3]| {
+        format!("{:.0} MB/s ({:.0} to {:.0})", median / 1e6, lowest / 1e6, highest / 1e6)
+    };
+    match as_json {
+        true => println!(
+            "{}",
+            serde_json::json!({ "ours": ours[1], "baseline": baseline[1], "unit": "bytes/s", "ratio": ratio })
+        ),
+        false => println!("{ratio:.2}x   ours {}, {name} {}", show(ours), show(baseline)),
+    }
+}

@@ -56,3 +56,23 @@ fn durable_run_reads_its_journal_back_and_reports_a_ratio() {
     let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
     assert!(report["ratio"].as_f64() > Some(0.0));
 }
+
+#[test]
+fn tcp_runs_check_what_they_sent_and_report_a_ratio() {
+    for variant in ["--brokers=2", "--beside=stuck", "--beside=deaf"] {
+        let mut harness = Command::new(env!("CARGO_BIN_EXE_embarcadero-bench"));
+        harness.args([
+            "tcp",
+            "--json",
+            "--duration=200ms",
+            "--rounds=1",
+            "--set=region.size=48MiB",
+            "--set=region.lanes=3",
+            variant,
+        ]);
+        let output = harness.output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+        assert!(report["ratio"].as_f64() > Some(0.0));
+    }
+}

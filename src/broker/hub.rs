@@ -294,7 +294,7 @@ impl Hub {
         );
         mover.receive(&mut round.iter_mut().filter_map(|(_, connection)| {
             let len = Some(connection.appetite()).filter(|&len| len > 0)?;
-            connection.channel.borrow_inbox(|| self.spares.pop().unwrap_or_default());
+            connection.channel.borrow_inbox(len, &mut self.spares);
             Some((&mut connection.channel, len))
         }));
         round.iter_mut().for_each(|(_, connection)| self.serve(connection));
@@ -317,11 +317,13 @@ impl Hub {
                 Next::Room | Next::Event | Next::Memory => {}
             }
             let is_resting = matches!(connection.next, Next::Event | Next::Log);
-            let spare = connection
-                .channel
-                .slim(LARGE + CHUNK, if is_resting { 4 << 10 } else { 4 * LARGE });
-            self.spares
-                .extend(spare.filter(|it| it.len() <= LARGE + CHUNK && self.spares.len() < ROUND));
+            connection.channel.slim_outbox(if is_resting { 4 << 10 } else { 4 * LARGE });
+            if connection.next != Next::Again {
+                let is_useful = |it: &Vec<u8>| {
+                    (CHUNK..=LARGE + CHUNK).contains(&it.len()) && self.spares.len() < ROUND
+                };
+                self.spares.extend(connection.channel.slim_inbox().filter(is_useful));
+            }
             self.connections.insert(id, connection);
         }
         self.round = round;

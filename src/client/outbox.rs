@@ -386,21 +386,34 @@ impl<B> Outbox<B> {
         if self.unsettled(self.first) == Some(State::Premature) {
             self.miss(self.first);
         }
-        let their_turn = self.returned > 0
-            && self.ids().find_map(|id| self.unsettled(id)) == Some(State::Returned);
-        if !their_turn && self.next_due.is_none_or(|due| now < due) {
+        let first = self.ids().find_map(|id| self.unsettled(id));
+        if first == Some(State::Returned) {
+            // In order, and only up to one that is still on its way: any that overtook another would be
+            // returned again.
+            for id in self.ids() {
+                match self.unsettled(id) {
+                    Some(State::Returned) => self.want(id, State::Wanted),
+                    Some(_) => break,
+                    None => {}
+                }
+            }
+        }
+        if self.next_due.is_none_or(|due| now < due) {
             return;
         }
         self.next_due = None;
-        let mut resend_returned = their_turn;
+        // Returned batches go before their turn only so that a deadline can end the wait for it. There is
+        // no call for that while the first is in a connection.
+        let (is_moving, mut resend_returned) =
+            (matches!(first, Some(State::Sent(Handover::Carried) | State::Returned)), false);
         for id in self.ids() {
             let Slot { state, due, .. } = self.slots[(id - self.first) as usize];
             match state {
                 State::Sent(Handover::Lodged | Handover::Carried)
                 | State::Wanted
                 | State::Settled(_) => {}
+                State::Returned if is_moving => self.start_timer(id, now),
                 State::Returned if resend_returned || due <= now => {
-                    // In order and all at once: one that overtook another would be returned again.
                     resend_returned = true;
                     self.want(id, State::Wanted);
                 }

@@ -276,26 +276,28 @@ impl Channel {
         self.stream.finish();
     }
 
-    /// Gives it a buffer to read into, if it has none.
-    pub fn borrow_inbox(&mut self, spare: impl FnOnce() -> Vec<u8>) {
-        if self.inbox.is_empty() {
-            self.inbox = spare();
+    /// Gives it a buffer to read into, if its own has under `len` bytes and there is a larger one to spare.
+    pub fn borrow_inbox(&mut self, len: usize, spares: &mut Vec<Vec<u8>>) {
+        if let Some(mut spare) = spares.pop_if(|spare| self.inbox.len() < len.min(spare.len())) {
+            spare[..self.unread.len()].copy_from_slice(self.unread());
+            (self.inbox, self.unread) = (spare, 0..self.unread.len());
         }
     }
 
-    /// Frees an idle outbox that is over `kept_out` bytes and an inbox that need not be over `kept`, and
-    /// gives up an inbox that is empty.
-    pub fn slim(&mut self, kept: usize, kept_out: usize) -> Option<Vec<u8>> {
-        if self.backlog() == 0 && self.outbox.capacity() > kept_out {
+    /// Gives up an inbox that is over twice what its next frame needs, and keeps only what is unread.
+    pub fn slim_inbox(&mut self) -> Option<Vec<u8>> {
+        let unread = self.unread.len();
+        (2 * (unread + self.lacking().unwrap_or(0)) < self.inbox.len()).then(|| {
+            let kept = self.unread().to_vec();
+            self.unread = 0..unread;
+            std::mem::replace(&mut self.inbox, kept)
+        })
+    }
+
+    /// Frees an outbox that has been written, if it has room for over `kept` bytes.
+    pub fn slim_outbox(&mut self, kept: usize) {
+        if self.backlog() == 0 && self.outbox.capacity() > kept {
             (self.outbox, self.written) = (Vec::new(), 0);
         }
-        if self.unread.is_empty() {
-            self.discard_unread();
-            return Some(std::mem::take(&mut self.inbox)).filter(|inbox| !inbox.is_empty());
-        }
-        if self.inbox.len() > kept && self.unread.len() + self.lacking().unwrap_or(0) <= kept {
-            (self.inbox, self.unread) = (self.unread().to_vec(), 0..self.unread.len());
-        }
-        None
     }
 }

@@ -7,6 +7,7 @@ mod faults;
 mod format;
 mod limits;
 mod model;
+mod network;
 mod ordering;
 mod publisher;
 mod reader;

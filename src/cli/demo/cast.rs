@@ -7,7 +7,7 @@ use crate::client::Fate;
 
 /// Its one record tells the reader that the others are done.
 pub const END_CLIENT: &str = "demo-end";
-pub const LANES: usize = 3;
+pub const BROKERS: usize = 3;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Trouble {

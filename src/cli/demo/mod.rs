@@ -1,5 +1,5 @@
-//! `demo`: clients, a reader and a sequencer in processes of their own. That sequencer is killed
-//! under load, and another takes over in this process.
+//! `demo`: clients, brokers, a reader and a sequencer in processes of their own. Under load a broker is
+//! killed, and then the sequencer, whose successor runs in this process.
 
 mod cast;
 mod input;
@@ -11,7 +11,7 @@ mod report;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use cast::{CAST, END_CLIENT};
+use cast::{BROKERS, CAST, END_CLIENT};
 use clap::{Args, Subcommand};
 use embarcadero_shm::Region;
 use hdrhistogram::Histogram;
@@ -27,18 +27,18 @@ use crate::node::{Topology, home};
 use crate::protocol::{Counter, Counters};
 use crate::sys::cores;
 use crate::sys::signals::{self, StopSignal};
-use crate::{Ack, Error, Log, Result, Sequencer, Settings};
+use crate::{Ack, Broker, Error, Log, Result, Sequencer, Settings};
 
 const SETTINGS_FILE: &str = "demo.toml";
 /// Shorter timers than a shared host's defaults, so that the injected faults pass quickly.
 const SETTINGS: [(&str, &str); 4] = [
     ("region.lanes", "16"),
-    ("retry.first_request", "2ms"),
+    ("retry.first_request", "5ms"),
     ("retry.resend_after", "50ms"),
-    ("order4.hold", "50ms"),
+    ("order4.hold", "100ms"),
 ];
 const PROBES: u32 = 20_000;
-const PROBE_TIME: Duration = Duration::from_millis(300);
+const PROBE_TIME: Duration = Duration::from_millis(200);
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  embarcadero demo /var/lib/dpkg/status")]
@@ -52,8 +52,9 @@ pub struct Demo {
 /// One of the demo's other processes.
 #[derive(Subcommand)]
 pub enum Part {
-    Publisher { dir: PathBuf, role: usize },
-    Reader { dir: PathBuf },
+    Broker { dir: PathBuf },
+    Publisher { dir: PathBuf, brokers: String, role: usize },
+    Reader { dir: PathBuf, brokers: String },
     Sequencer { dir: PathBuf },
 }
 
@@ -61,28 +62,30 @@ impl Part {
     pub fn run(self) -> Result<()> {
         signals::die_with_parent()?;
         // Tells the parent that this part is ready, and waits for its word.
-        let cue = || {
-            output::print("ready")?;
+        let cue = |news: &str| {
+            output::print(news)?;
             std::io::stdin()
                 .read_line(&mut String::new())
                 .map(drop)
                 .map_err(Error::system("hear from the demo"))
         };
+        let settings = |dir: &Path| Settings::default().with_file(dir.join(SETTINGS_FILE));
         match self {
-            Self::Publisher { dir, role } => {
-                let (log, input) = (Log::attach(&dir)?, Input::load(&dir)?);
-                output::print_json(&publisher::run(&log, &input, role, cue)?)
+            Self::Broker { dir } => {
+                let broker = Broker::start(&Log::attach(&dir)?, "127.0.0.1:0", &settings(&dir)?)?;
+                cue(&broker.address().to_string())
+            }
+            Self::Publisher { dir, brokers, role } => {
+                let (log, input) = (Log::connect(brokers)?, Input::load(&dir)?);
+                output::print_json(&publisher::run(&log, &input, role, || cue("ready"))?)
             }
             Self::Sequencer { dir } => {
-                let _sequencer = Sequencer::start(
-                    &dir,
-                    &Settings::default().with_file(dir.join(SETTINGS_FILE))?,
-                )?;
-                cue()
+                let _sequencer = Sequencer::start(&dir, &settings(&dir)?)?;
+                cue("ready")
             }
-            Self::Reader { dir } => {
-                let (log, input) = (Log::attach(&dir)?, Input::load(&dir)?);
-                output::print_json(&reader::run(&log, &input, cue)?)
+            Self::Reader { dir, brokers } => {
+                let (log, input) = (Log::connect(brokers)?, Input::load(&dir)?);
+                output::print_json(&reader::run(&log, &input, || cue("ready"))?)
             }
         }
     }
@@ -106,27 +109,41 @@ impl Demo {
         let _sweeper = Sweeper(dir.path());
         std::fs::write(dir.path().join(SETTINGS_FILE), settings.to_string())
             .map_err(Error::file("write to", dir.path()))?;
-        let mut doomed = Process::start("sequencer", dir.path(), None)?;
+        let mut doomed = Process::start("sequencer", dir.path(), &[])?;
         doomed.await_ready()?;
         let log = Log::attach(&dir)?;
         let (region, policy) = (log.local()?.region()?, log.policy()?);
         input.save(dir.path(), policy.max_record as usize)?;
         report::setting(&region, &topology, &input, self.file.as_deref())?;
 
-        let mut reader = Process::start("reader", dir.path(), None)?;
-        let publishers =
-            (0..CAST.len()).map(|role| Process::start("publisher", dir.path(), Some(role)));
+        let mut brokers = (0..BROKERS)
+            .map(|_| Process::start("broker", dir.path(), &[]))
+            .collect::<Result<Vec<_>>>()?;
+        let addresses = brokers.iter_mut().map(Process::await_ready).collect::<Result<Vec<_>>>()?;
+        // The reader keeps to those that will live, where it knows every session's name from its open.
+        let (all, lasting) = (addresses.join(","), addresses[..BROKERS - 1].join(","));
+        let mut reader = Process::start("reader", dir.path(), &[&lasting])?;
+        let publishers = (0..CAST.len())
+            .map(|role| Process::start("publisher", dir.path(), &[&all, &role.to_string()]));
         let mut publishers = publishers.collect::<Result<Vec<_>>>()?;
-        publishers.iter_mut().chain([&mut reader]).try_for_each(Process::await_ready)?;
+        publishers
+            .iter_mut()
+            .chain([&mut reader])
+            .try_for_each(|part| part.await_ready().map(drop))?;
         publishers.iter_mut().chain([&mut reader]).try_for_each(Process::cue)?;
-        let (crash, _sequencer) = if policy.journal {
-            let third = (input.batches().len() * CAST.len() / 3) as u64;
-            while Counters::of(&region.seat())[Counter::Batches] < third
+        let third = (input.batches().len() * CAST.len() / 3) as u64;
+        let mut await_batches = |count| {
+            while Counters::of(&region.seat())[Counter::Batches] < count
                 && !stop.is_raised()
                 && !publishers.iter_mut().all(Process::has_ended)
             {
                 std::thread::sleep(Duration::from_micros(200));
             }
+        };
+        await_batches(third / 2);
+        brokers.pop();
+        let (crash, _sequencer) = if policy.journal {
+            await_batches(third);
             let (crash, sequencer) = replace(doomed, &region, dir.path(), &settings)?;
             (Some(crash), Some(sequencer))
         } else {
@@ -141,11 +158,15 @@ impl Demo {
         log.publisher().client(END_CLIENT).open()?.send(b"")?;
         let received = reader.report(&stop)?;
 
-        let acks = [(Ack::Ordered, "ordered"), (Ack::Durable, "on disk")]
+        let (remote, mut latencies) = (Log::connect(&addresses[0])?, Vec::new());
+        for (ack, goal) in [(Ack::Ordered, "ordered"), (Ack::Durable, "on disk")]
             .into_iter()
-            .take(1 + usize::from(policy.journal));
-        let latencies =
-            acks.map(|(ack, name)| Ok((name, probe(&log, ack)?))).collect::<Result<Vec<_>>>()?;
+            .take(1 + usize::from(policy.journal))
+        {
+            for (log, way) in [(&log, "shared memory"), (&remote, "TCP")] {
+                latencies.push((format!("{goal}, through {way}"), probe(log, ack)?));
+            }
+        }
         report::results(&input, &sent, &received, &counters, crash.as_ref(), &latencies)
     }
 }

@@ -19,12 +19,12 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn start(name: &'static str, dir: &Path, role: Option<usize>) -> Result<Self> {
+    pub fn start(name: &'static str, dir: &Path, arguments: &[&str]) -> Result<Self> {
         let mut child =
             Command::new(std::env::current_exe().map_err(Error::system("find this program"))?)
                 .args(["demo-part", name])
                 .arg(dir)
-                .args(role.map(|role| role.to_string()))
+                .args(arguments)
                 // A group of its own keeps Ctrl-C from it: the demo ends its parts itself.
                 .process_group(0)
                 .stdin(Stdio::piped())
@@ -35,9 +35,11 @@ impl Process {
         Ok(Self { name, child, output })
     }
 
-    pub fn await_ready(&mut self) -> Result<()> {
-        match self.output.read_line(&mut String::new()) {
-            Ok(1..) => Ok(()),
+    /// Returns what the part has to say once it is.
+    pub fn await_ready(&mut self) -> Result<String> {
+        let mut line = String::new();
+        match self.output.read_line(&mut line) {
+            Ok(1..) => Ok(line.trim_end().into()),
             _ => Err(self.failed()),
         }
     }

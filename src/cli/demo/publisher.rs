@@ -1,4 +1,4 @@
-//! One of the demo's clients: it stripes the input over its lanes, through the faults of its role.
+//! One of the demo's clients: it stripes the input over the brokers, through the faults of its role.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 
-use super::cast::{CAST, LANES};
+use super::cast::CAST;
 use super::input::Input;
 use crate::client::Fate;
 use crate::{Batch, ErrorCode, Log, Publisher, Result};
@@ -35,9 +35,7 @@ pub fn run(
     let (mut random, role) = (fastrand::Rng::with_seed(role as u64), &CAST[role]);
     let batches = input.batches();
     let count = batches.len() as u64;
-    let builder = || {
-        log.publisher().client(role.name).order(role.order).lanes(LANES).window(WINDOW, u32::MAX)
-    };
+    let builder = || log.publisher().client(role.name).order(role.order).window(WINDOW, u32::MAX);
     let [delayed, dropped] = [(); 2].map(|()| Arc::new(AtomicU64::new(0)));
     let tallies = (delayed.clone(), dropped.clone());
     let mut publisher = builder()

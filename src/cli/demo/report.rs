@@ -7,7 +7,7 @@ use bytesize::ByteSize;
 use embarcadero_shm::Region;
 use hdrhistogram::Histogram;
 
-use super::cast::{CAST, LANES};
+use super::cast::{BROKERS, CAST};
 use super::input::Input;
 use super::publisher::Sent;
 use super::reader::Received;
@@ -51,7 +51,7 @@ pub fn setting(
         (
             "Processes",
             format!(
-                "{} clients, each striping the input over {LANES} lanes, and a reader\n",
+                "{} clients, each striping the input over {BROKERS} TCP brokers, and a reader\n",
                 CAST.len()
             ),
         ),
@@ -64,7 +64,7 @@ pub fn results(
     received: &Received,
     counters: &Counters,
     crash: Option<&Crash>,
-    latencies: &[(&str, Histogram<u64>)],
+    latencies: &[(String, Histogram<u64>)],
 ) -> Result<()> {
     let clients = || CAST.iter().zip(sent).zip(&received.clients);
     let titles =
@@ -103,6 +103,10 @@ pub fn results(
             ));
         }
     }
+    rows.push((
+        "Broker",
+        "SIGKILL hit one of the three, and what it had not answered went through the others".into(),
+    ));
     if let Some(&Crash { committed, durable, outage, .. }) = crash {
         let (at, unsynced) = (grouped(committed), grouped(committed - durable));
         rows.push((
@@ -126,13 +130,10 @@ pub fn results(
         "Rate",
         format!("{rate} records/s ({bytes}/s) at the reader, waits for all these faults included"),
     ));
-    for ((goal, latency), title) in latencies.iter().zip(["Latency", ""]) {
+    for ((goal, latency), title) in latencies.iter().zip(["Latency", "", "", ""]) {
         let [p50, p99] =
             [0.5, 0.99].map(|quantile| Duration::from_nanos(latency.value_at_quantile(quantile)));
-        rows.push((
-            title,
-            format!("p50 {p50:.1?}, p99 {p99:.1?} from send to {goal}, one record at a time"),
-        ));
+        rows.push((title, format!("p50 {p50:.1?}, p99 {p99:.1?} from send to {goal}")));
     }
     section(&rows)?;
     print("")?;

@@ -193,8 +193,12 @@ impl Feed {
         payload.matches(&self.payload).then_some(()).ok_or(Flaw::Garbled)
     }
 
-    /// Frees the copy of a payload that has more than this many bytes.
+    /// Frees the copy of a payload that has more than this many bytes, and closes a journal that it has
+    /// read to the end.
     pub fn slim(&mut self, kept: usize) {
+        if matches!(self.source, Source::Journal(_)) && self.position >= self.durable {
+            self.source = Source::Undecided;
+        }
         if self.payload.capacity() > kept {
             self.payload = Vec::new();
         }

@@ -1,7 +1,9 @@
 //! What the tests share.
 
 pub mod broker;
+pub mod network;
 pub mod process;
+pub mod proxy;
 pub mod rig;
 
 use std::time::{Duration, Instant};

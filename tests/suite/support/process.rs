@@ -30,7 +30,10 @@ pub struct Ended {
 
 pub fn command(arguments: &[&str]) -> Command {
     let mut command = Command::new(PROGRAM);
-    command.args(arguments).env_remove("EMBARCADERO_DIR").stdin(Stdio::piped());
+    command.args(arguments).stdin(Stdio::piped());
+    for variable in ["DIR", "BROKERS", "TOKEN", "TLS_CA"] {
+        command.env_remove(format!("EMBARCADERO_{variable}"));
+    }
     command
 }
 
@@ -53,12 +56,27 @@ impl Process {
         kill(Pid::from_raw(self.id() as i32), signal).unwrap();
     }
 
+    /// Returns once every thread of it has stopped.
+    pub fn freeze(&self) {
+        self.signal(Signal::SIGSTOP);
+        let is_stopped = |task: fs::DirEntry| {
+            fs::read_to_string(task.path().join("stat")).map_or(true, |it| it.contains(") T "))
+        };
+        wait_until("it has stopped", || {
+            fs::read_dir(format!("/proc/{}/task", self.id())).unwrap().flatten().all(is_stopped)
+        });
+    }
+
     pub fn has_ended(&mut self) -> bool {
         self.child.try_wait().unwrap().is_some()
     }
 
     pub fn stdout(&self) -> Vec<u8> {
         fs::read(&self.stdout).unwrap()
+    }
+
+    pub fn stdout_len(&self) -> usize {
+        fs::metadata(&self.stdout).unwrap().len() as usize
     }
 
     pub fn stderr(&self) -> String {

@@ -1,0 +1,101 @@
+//! Clients that misbehave, for another to be measured beside.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use clap::ValueEnum;
+use embarcadero::unstable::Fate;
+use embarcadero::unstable::protocol::wire::{self, Frame, FromBroker, Rest, ToBroker};
+use embarcadero::unstable::protocol::{StreamId, records};
+use embarcadero::{BatchId, ClientSeq, Log, Order, SessionId};
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Nuisance {
+    /// Its first batch never arrives, and it keeps a full window of 64 KiB batches behind that
+    Stuck,
+    /// It sends small batches for as long as its socket takes them, and reads none of the answers
+    Deaf,
+}
+
+struct Flood(TcpStream, Option<JoinHandle<()>>);
+
+impl Drop for Flood {
+    fn drop(&mut self) {
+        let _ = self.0.shutdown(Shutdown::Both);
+        let _ = self.1.take().map(JoinHandle::join);
+    }
+}
+
+impl Nuisance {
+    /// It goes on until what this returns is dropped.
+    pub fn start(self, broker: SocketAddr) -> Result<Box<dyn Send>> {
+        match self {
+            Self::Stuck => {
+                let fate = |batch, _| if batch == BatchId(1) { Fate::Drop } else { Fate::Deliver };
+                // The timeout also bounds the wait as it is dropped.
+                let builder =
+                    Log::connect(broker.to_string())?.publisher().timeout(Duration::from_secs(1));
+                let mut publisher = builder.faults(fate).batch_size(0).open()?;
+                for _ in 0..255 {
+                    publisher.send(&[0; 64 << 10])?;
+                }
+                Ok(Box::new(publisher))
+            }
+            Self::Deaf => flood(TcpStream::connect(broker)?),
+        }
+    }
+}
+
+fn flood(mut socket: TcpStream) -> Result<Box<dyn Send>> {
+    let (mut frames, mut payload) = (Vec::new(), Vec::new());
+    ToBroker::Hello { magic: wire::MAGIC, version: wire::VERSION, incarnation: 0, token: "" }
+        .encode(&mut frames);
+    let (order, replaces) = (Order::AtMostOnce, SessionId(0));
+    ToBroker::Open {
+        order,
+        durable: false,
+        window: 1,
+        window_bytes: 0,
+        replaces,
+        checkpoint: None,
+        client: "",
+    }
+    .encode(&mut frames);
+    socket.write_all(&frames)?;
+    let seed = loop {
+        let mut len = [0; wire::PREFIX];
+        socket.read_exact(&mut len)?;
+        frames.resize(u32::from_le_bytes(len) as usize, 0);
+        socket.read_exact(&mut frames)?;
+        match FromBroker::decode(&frames) {
+            Ok(FromBroker::Session { seed, .. }) => break seed,
+            Ok(FromBroker::Welcome { .. } | FromBroker::Pulse { .. }) => {}
+            other => bail!("the broker has answered {other:?}"),
+        }
+    };
+    records::append(&mut payload, b"is anybody listening?");
+    let (crc, handle) = (crc32c::crc32c_append(seed, &payload), socket.try_clone()?);
+    let thread = thread::spawn(move || {
+        let mut numbers = (1..).map(ClientSeq);
+        let mut write = || {
+            frames.clear();
+            for client_seq in numbers.by_ref().take(1000) {
+                ToBroker::Batch {
+                    client_seq,
+                    flags: 0,
+                    stream: StreamId::DEFAULT,
+                    records: 1,
+                    crc,
+                    payload: Rest(&payload),
+                }
+                .encode(&mut frames);
+            }
+            socket.write_all(&frames)
+        };
+        while write().is_ok() {}
+    });
+    Ok(Box::new(Flood(handle, Some(thread))))
+}

@@ -1,0 +1,224 @@
+//! Peers that are many, broken or hostile. None may cost the broker its life, its memory or its others.
+
+use std::io::Write;
+use std::net::Shutdown;
+use std::process::Command;
+use std::time::Duration;
+
+use embarcadero::unstable::protocol::wire::{ENDLESS, FromBroker, Rest, Start, ToBroker};
+use embarcadero::unstable::protocol::{StreamId, Verdict};
+use embarcadero::{ClientSeq, Order, SessionId};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+use crate::support::network::{
+    Cluster, Peer, client, encoded, hello, on_both_backends, open, private_address,
+};
+use crate::support::process::{Process, Site, lines, lines_of};
+use crate::support::{counter, seed, wait_until};
+
+on_both_backends!(
+    bad_peers_are_dropped_with_a_reason_and_few_log_lines,
+    five_thousand_connections_take_bounded_memory,
+    running_out_of_descriptors_is_survived,
+    client_that_is_stuck_or_never_reads_stops_nobody,
+    half_frames_cannot_keep_the_memory_for_large_ones,
+);
+
+const FOLLOW: ToBroker = ToBroker::Read {
+    start: Start::Last(0),
+    end: ENDLESS,
+    durable: false,
+    reliable: false,
+    events: false,
+};
+
+/// Its private memory, in KiB.
+fn memory(process: &Process) -> u64 {
+    process.status_field("RssAnon:")
+}
+
+fn bad_peers_are_dropped_with_a_reason_and_few_log_lines(backend: &str) {
+    let (cluster, mut random) =
+        (Cluster::start(1, &[backend, "broker.timeout=1s"]), fastrand::Rng::with_seed(seed()));
+    let (address, since) = (&cluster.addresses[0], std::time::Instant::now());
+    let greeting = encoded(hello(""));
+    let strangers: [(&[u8], &str); 7] = [
+        (b"GET / HTTP/1.1\r\nHost: log\r\n\r\n", "is no hello"),
+        (b"*1\r\n$4\r\nPING\r\n", "is no hello"),
+        (b"\x16\x03\x01\x02\x00\x01\x00", "speaks TLS"),
+        (b"\xFF\xFF\xFF\xFF\x1B[2J", "is no hello"),
+        (b"\0\0\0\0", "is no hello"),
+        (&greeting[..9], "not authenticated in 1s"),
+        (b"", "not authenticated in 1s"),
+    ];
+    let mut peers: Vec<_> = strangers
+        .iter()
+        .map(|&(bytes, why)| (Peer::connect(address), bytes.to_vec(), why))
+        .collect();
+    let batch = |flags, records, payload: &[u8]| {
+        let (client_seq, stream) = (ClientSeq(1), StreamId::DEFAULT);
+        let crc = crc32c::crc32c(&[b"\0\x10system:anonymous", payload].concat());
+        encoded(ToBroker::Batch { client_seq, flags, stream, records, crc, payload: Rest(payload) })
+    };
+    let mut damaged = batch(0, 1, b"\x01a");
+    *damaged.last_mut().unwrap() ^= 1;
+    let publishers: [(&[u8], &str); 10] = [
+        (b"\xF0\xFF\xFF\xFF\x04", "TOO_LARGE"),
+        (b"\x00\x00\x01\x00\x09", "over the limit of 4096"),
+        (b"\x00\x00\x04\x00\x04 and no more", "rest of a frame has not come in 1s"),
+        (b"\x01\0\0\0\x63", "no frame of kind 99"),
+        (b"\x02\0\0\0\x04\0", "too short"),
+        (&damaged, "CORRUPT"),
+        (&batch(0, 2, b"\x01a"), "is not 2 records"),
+        (&batch(0, 0, b""), "is not 0 records"),
+        (&batch(0x80, 1, b"\x01a"), "unknown flags"),
+        (&encoded(FOLLOW), "does not fit"),
+    ];
+    peers.extend(
+        publishers
+            .map(|(bytes, why)| (Peer::opened(address, Order::Strict, "").0, bytes.to_vec(), why)),
+    );
+    peers.push((
+        Peer::greeted(address, ""),
+        encoded(open(Order::Strict, &"n".repeat(65), SessionId(0))),
+        "64 bytes at most",
+    ));
+    peers.iter_mut().for_each(|(peer, bytes, _)| peer.socket.write_all(bytes).unwrap());
+    for _ in 0..300 {
+        let (mut peer, mut noise) = (
+            if random.bool() { Peer::connect(address) } else { Peer::greeted(address, "") },
+            vec![0; random.usize(..3000)],
+        );
+        random.fill(&mut noise);
+        let _ = peer.socket.write_all(&noise).and_then(|()| peer.socket.shutdown(Shutdown::Write));
+        peer.last_words();
+    }
+    for (mut peer, bytes, why) in peers {
+        let words = peer.last_words();
+        assert!(words.contains(why), "{} was answered with {words:?}", bytes.escape_ascii());
+    }
+    cluster.feed(&["publish"], b"unharmed\n").ok();
+    assert_eq!(cluster.run(&["read"]).text(), "unharmed\n");
+    let (log, memory) = (cluster.brokers[0].stderr(), memory(&cluster.brokers[0]));
+    assert!(
+        (1..=since.elapsed().as_secs() + 1).contains(&(log.matches("WARN").count() as u64)),
+        "{log}"
+    );
+    assert!(!log.contains(['\x1B', '\r']) && memory < 16 << 10, "{memory} KiB\n{log}");
+}
+
+fn five_thousand_connections_take_bounded_memory(backend: &str) {
+    // Two at once would need twice the descriptors.
+    static ALONE: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let (_alone, (_, most)) = (ALONE.lock(), getrlimit(Resource::RLIMIT_NOFILE).unwrap());
+    if most < 8000 {
+        return eprintln!("skipped: a process can have only {most} descriptors here");
+    }
+    setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
+    let cluster = Cluster::start(1, &[backend, "broker.max_connections=5000"]);
+    let mut peers: Vec<_> = (0..5000).map(|_| Peer::greeted(&cluster.addresses[0], "")).collect();
+    cluster.run(&["status"]).fails(1, &["TABLE_FULL", "5000 connections"]);
+
+    let (readers, publishers) = peers.split_at_mut(1000);
+    readers.iter_mut().for_each(|reader| reader.send(FOLLOW));
+    readers
+        .iter_mut()
+        .for_each(|reader| assert!(matches!(reader.next(), Some(FromBroker::Position { .. }))));
+    publishers.iter_mut().for_each(|peer| peer.send(open(Order::Strict, "", SessionId(0))));
+    publishers.iter_mut().for_each(|peer| assert!(matches!(peer.verdict(), Verdict::Opened(_))));
+    publishers[0].publish(1);
+    for reader in readers {
+        while !matches!(reader.next().unwrap(), FromBroker::Records { .. }) {}
+        reader.socket.shutdown(Shutdown::Both).unwrap();
+    }
+    publishers[1..]
+        .iter_mut()
+        .for_each(|peer| peer.socket.write_all(&peer.batch(1, &[b'.'; 3000])).unwrap());
+    publishers.iter_mut().for_each(|peer| assert!(matches!(peer.verdict(), Verdict::Committed(_))));
+    let memory = memory(&cluster.brokers[0]);
+    println!("{memory} KiB for 4,000 publishers and 1,000 readers");
+    assert!(memory < 128 << 10, "{memory} KiB");
+    drop(peers);
+    wait_until("there is room again", || cluster.run(&["status"]).status.success());
+}
+
+fn running_out_of_descriptors_is_survived(backend: &str) {
+    let (mut site, address) = (Site::new(), private_address());
+    let (server, mut limited) =
+        (site.serve_command(&[backend, "journal.segment_size=64KiB"]), Command::new("sh"));
+    limited
+        .args(["-c", r#"ulimit -n 200 && exec "$@""#, "sh"])
+        .arg(server.get_program())
+        .args(server.get_args());
+    site.serve_with(limited.args(["--listen", &address]));
+    let (mut early, _) = Peer::opened(&address, Order::Strict, "");
+    let crowd: Vec<_> = (0..400).map(|_| Peer::connect(&address)).collect();
+    wait_until("some are refused", || site.server().stderr().contains("file descriptors"));
+
+    // The journal still has descriptors for its next files.
+    site.publish(&lines("local", 10_000, 100));
+    early.publish(1);
+    assert!(matches!(early.verdict(), Verdict::Committed(_)));
+    drop(crowd);
+    wait_until("there is room again", || client(&address, &["status"]).wait().status.success());
+    site.stop();
+}
+
+#[test]
+fn broker_goes_on_after_accept_has_failed_for_want_of_descriptors() {
+    let cluster = Cluster::start(1, &[]);
+    let limit = |soft: u32| {
+        Command::new("prlimit")
+            .args([format!("--pid={}", cluster.brokers[0].id()), format!("--nofile={soft}:")])
+            .status()
+    };
+    if !limit(3).is_ok_and(|status| status.success()) {
+        return eprintln!("skipped: there is no prlimit here");
+    }
+    let mut waiting = Peer::connect(&cluster.addresses[0]);
+    waiting.send(hello(""));
+    wait_until("it has noticed", || cluster.brokers[0].stderr().contains("cannot accept"));
+    assert!(limit(500).unwrap().success());
+    assert!(matches!(waiting.next(), Some(FromBroker::Welcome { .. })));
+}
+
+fn client_that_is_stuck_or_never_reads_stops_nobody(backend: &str) {
+    let (cluster, text) =
+        (Cluster::start(1, &[backend, "order5.deadline=1h"]), lines("a", 100_000, 300));
+    let (address, log) = (&cluster.addresses[0], cluster.site.log());
+    let (mut stuck, _) = Peer::opened(address, Order::Strict, "");
+    (2..100).for_each(|number| stuck.publish(number));
+    let mut reader = Peer::greeted(address, "");
+    reader.send(FOLLOW);
+    // Each of these is answered, until the broker stops reading them.
+    let (mut deaf, _) = Peer::opened(address, Order::Strict, "");
+    let frames = deaf.batch(1, b"again").repeat(10_000);
+    deaf.socket.set_write_timeout(Some(Duration::from_secs(1))).unwrap();
+    let mut before = u64::MAX;
+    wait_until("the broker reads no more", || {
+        deaf.socket.write_all(&frames).is_err()
+            && std::mem::replace(&mut before, counter(&log, "duplicates")) == before
+    });
+
+    cluster.feed(&["publish"], &text).ok();
+    assert!(lines_of("a", &cluster.run(&["read"]).ok()) == text);
+    assert!(memory(&cluster.brokers[0]) < 16 << 10);
+    assert_eq!(stuck.verdict(), Verdict::Returned(ClientSeq(1)));
+}
+
+fn half_frames_cannot_keep_the_memory_for_large_ones(backend: &str) {
+    let cluster = Cluster::start(1, &[backend, "broker.large_frames=300KiB", "broker.timeout=2s"]);
+    let (mut hoarder, _) = Peer::opened(&cluster.addresses[0], Order::Strict, "");
+    let (frame, mut socket) =
+        (hoarder.batch(1, &[0; 250_000]), hoarder.socket.try_clone().unwrap());
+    socket.write_all(&frame[..200_000]).unwrap();
+    let dribble = std::thread::spawn(move || {
+        frame[200_000..].chunks(1).try_for_each(|byte| {
+            socket.write_all(byte).map(|()| std::thread::sleep(Duration::from_millis(20)))
+        })
+    });
+    let mut publisher = cluster.log().publisher().open().unwrap();
+    assert_eq!(publisher.send(&[1; 250_000]).and_then(|_| publisher.close()).unwrap().records, 1);
+    assert!(hoarder.last_words().contains("has not"));
+    assert!(dribble.join().unwrap().is_err());
+}

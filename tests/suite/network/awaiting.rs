@@ -1,0 +1,98 @@
+//! Publishing and reading from async code, on an executor that is a few lines long.
+
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::Instant;
+
+use embarcadero::{Log, StreamSeq};
+use nix::sys::signal::SIGCONT;
+
+use crate::support::network::Cluster;
+use crate::support::{PATIENCE, numbers};
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+/// Futures must be `Send`, for the executors that move them.
+fn block_on<T>(future: impl Future<Output = T> + Send) -> T {
+    let (mut future, waker) = (pin!(future), Waker::from(Arc::new(Unpark(thread::current()))));
+    loop {
+        if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            return output;
+        }
+        let since = Instant::now();
+        thread::park_timeout(PATIENCE);
+        assert!(since.elapsed() < PATIENCE, "the task was never woken");
+    }
+}
+
+fn is_pending<T>(future: Pin<&mut impl Future<Output = T>>) -> bool {
+    future.poll(&mut Context::from_waker(Waker::noop())).is_pending()
+}
+
+fn on_both_transports(test: fn(&mut Cluster, Log)) {
+    let connect = |cluster: &Cluster| block_on(Log::connect_async(cluster.list())).unwrap();
+    for open in [connect, |cluster: &Cluster| cluster.site.log()] {
+        let mut cluster = Cluster::start(2, &[]);
+        let log = open(&cluster);
+        test(&mut cluster, log);
+    }
+}
+
+#[test]
+fn records_that_are_awaited_come_back_in_order() {
+    on_both_transports(|_, log| {
+        block_on(async {
+            let builder =
+                log.publisher().client("task").checkpoint([1; 16]).window(4, 4096).batch_size(100);
+            let mut publisher = builder.open_async().await?;
+            for number in numbers(1..=5000) {
+                publisher.send_async(number.as_bytes()).await?;
+            }
+            assert_eq!(publisher.flush_async().await?.records, 5000);
+            assert_eq!(publisher.checkpoint_async().await?, Some([1; 16]));
+            publisher.close_async().await?;
+
+            let (mut reader, mut found) =
+                (log.reader().cursor("task").open_async().await?, Vec::new());
+            while let Some(record) = reader.next_async().await {
+                found.push(String::from_utf8(record?.data).unwrap());
+            }
+            assert_eq!(found, numbers(1..=5000));
+            reader.save_cursor_async(StreamSeq(4999)).await?;
+            assert_eq!(log.reader().cursor("task").open()?.count(), 1);
+            Ok::<_, embarcadero::Error>(())
+        })
+        .unwrap()
+    });
+}
+
+#[test]
+fn futures_give_way_while_the_server_is_frozen_and_lose_nothing_when_dropped() {
+    on_both_transports(|cluster, log| {
+        let (mut publisher, mut reader) = (
+            log.publisher().window(1, 1).batch_size(0).open().unwrap(),
+            log.reader().follow().open().unwrap(),
+        );
+        cluster.site.server().freeze();
+        block_on(publisher.send_async(b"1")).unwrap();
+        assert!(is_pending(pin!(publisher.send_async(b"dropped"))));
+        assert!(is_pending(pin!(publisher.flush_async())));
+        assert!(is_pending(pin!(reader.next_async())));
+        cluster.site.server().signal(SIGCONT);
+
+        block_on(publisher.send_async(b"2")).unwrap();
+        assert_eq!(block_on(reader.next_async()).unwrap().unwrap().data, b"1");
+        assert_eq!(reader.next().unwrap().unwrap().data, b"2");
+        assert!(is_pending(pin!(reader.next_async())));
+        publisher.send(b"3").unwrap();
+        assert_eq!(reader.next().unwrap().unwrap().data, b"3");
+    });
+}

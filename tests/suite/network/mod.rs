@@ -1,0 +1,9 @@
+//! Brokers and their clients, on real sockets.
+
+mod abuse;
+mod awaiting;
+mod commands;
+mod decoders;
+mod ordering;
+mod security;
+mod striping;

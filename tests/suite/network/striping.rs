@@ -1,0 +1,329 @@
+//! One session over several brokers, while they, their connections and the server fail.
+
+use std::collections::BTreeSet;
+use std::io::Write;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use embarcadero::unstable::journal::{Directory, Disk, Journal};
+use embarcadero::unstable::protocol::Entry;
+use embarcadero::{Ack, Batch, ErrorCode, EventKind, Item, Level, Log, Order, Outcome};
+use nix::sys::signal::{SIGCONT, SIGSTOP};
+use serde_json::json;
+
+use crate::support::network::{Cluster, client, on_both_backends};
+use crate::support::process::Site;
+use crate::support::proxy::{Proxy, Weather};
+use crate::support::{NO_JOURNAL, numbers, seed, texts, wait_until};
+
+on_both_backends!(
+    file_comes_back_exactly_once_while_brokers_and_the_server_are_killed_and_frozen,
+    file_comes_back_exactly_once_through_proxies_that_cut_delay_and_stall,
+    order4_reports_exactly_the_ranges_that_were_lost,
+    invalidated_publisher_gets_back_exactly_what_was_not_committed,
+    largest_records_get_through_beside_each_other,
+);
+
+/// Real text: this project's source, again and again.
+fn real_file(bytes: usize) -> Vec<u8> {
+    let (mut paths, mut text) =
+        (vec![std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("src")], Vec::new());
+    while let Some(path) = paths.pop() {
+        match std::fs::read_dir(&path) {
+            Ok(entries) => paths.extend(entries.map(|entry| entry.unwrap().path())),
+            Err(_) => text.extend(std::fs::read(path).unwrap()),
+        }
+    }
+    text.repeat(bytes.div_ceil(text.len()))
+}
+
+fn summary_of(text: &[u8]) -> serde_json::Value {
+    let lines = text.iter().filter(|&&byte| byte == b'\n').count();
+    json!({"records": lines, "first_seq": 1, "last_seq": lines, "deduplicated": false})
+}
+
+/// The lanes that have carried a committed batch.
+fn lanes_used(site: &Site) -> BTreeSet<u16> {
+    let disk: Arc<dyn Disk> = Arc::new(Directory::open(&site.dir).unwrap());
+    let mut cursor = Journal::open(&disk).unwrap().unwrap().seek(|_| false).unwrap();
+    let entries =
+        (0..site.log().status().unwrap().durable_seq.0).map(|_| cursor.advance().unwrap().0);
+    entries
+        .filter_map(|it| {
+            if let Entry::Committed { batch, .. } = it { Some(batch.source().lane.0) } else { None }
+        })
+        .collect()
+}
+
+fn file_comes_back_exactly_once_while_brokers_and_the_server_are_killed_and_frozen(backend: &str) {
+    let (mut cluster, text) = (Cluster::start(3, &[backend]), real_file(48 << 20));
+    let (mut publisher, follower) = (
+        cluster.client(&["publish", "--json", "--client=importer"]),
+        cluster.client(&["read", "--follow"]),
+    );
+    let faults: [fn(&mut Cluster); 12] = [
+        |it| {
+            wait_until("every broker has carried batches", || lanes_used(&it.site).len() == 3);
+            it.kill(0)
+        },
+        |it| it.brokers[1].signal(SIGSTOP),
+        |it| it.revive(0),
+        |it| it.kill(2),
+        |it| it.brokers[1].signal(SIGCONT),
+        |it| it.revive(2),
+        |it| {
+            it.site.server = None;
+            it.serve()
+        },
+        |it| {
+            it.site.stop();
+            it.serve()
+        },
+        |it| {
+            it.site.lose_region();
+            it.serve()
+        },
+        |it| {
+            (0..3).for_each(|index| it.kill(index));
+            it.revive(1)
+        },
+        |it| [0, 2].into_iter().for_each(|index| it.revive(index)),
+        |it| it.brokers[1].signal(SIGSTOP),
+    ];
+    let (mut input, (cue, cues)) = (publisher.stdin(), mpsc::channel());
+    std::thread::scope(|scope| {
+        // Each fault comes as a part of the file is half written, and the part after it waits for it.
+        let ((struck, strikes), text) = (mpsc::channel(), &text);
+        scope.spawn(move || {
+            for part in text.chunks(text.len().div_ceil(faults.len())) {
+                let (first, second) = part.split_at(part.len() / 2);
+                input.write_all(first).unwrap();
+                cue.send(()).unwrap();
+                input.write_all(second).unwrap();
+                strikes.recv().unwrap()
+            }
+        });
+        for (fault, ()) in faults.iter().zip(cues) {
+            wait_until("the follower has begun", || !follower.stdout().is_empty());
+            fault(&mut cluster);
+            struck.send(()).unwrap();
+        }
+    });
+    assert_eq!(publisher.wait().json(), [summary_of(&text)]);
+    assert!(cluster.run(&["read"]).ok() == text, "the log differs from the file");
+    wait_until("the follower has it all", || follower.stdout_len() >= text.len());
+    assert!(follower.stdout() == text, "the follower has a hole or a repeat");
+    cluster.site.run(&["verify"]).ok();
+}
+
+fn behind_proxies(cluster: &Cluster, weather: Weather) -> (Vec<Proxy>, String) {
+    let proxies: Vec<_> = cluster
+        .addresses
+        .iter()
+        .zip(seed()..)
+        .map(|(address, seed)| Proxy::start(address, weather, seed))
+        .collect();
+    let list = proxies.iter().map(|proxy| proxy.address.as_str()).collect::<Vec<_>>().join(",");
+    (proxies, list)
+}
+
+fn file_comes_back_exactly_once_through_proxies_that_cut_delay_and_stall(backend: &str) {
+    let (cluster, text) = (Cluster::start(3, &[backend]), real_file(24 << 20));
+    let (proxies, list) =
+        behind_proxies(&cluster, Weather { cut: 2 << 20, delay: 1 << 20, stall: 4 << 20 });
+    let follower = client(&list, &["read", "--follow"]);
+    let published =
+        client(&list, &["publish", "--json", cluster.site.file(&text).to_str().unwrap()]).wait();
+    assert_eq!(published.json(), [summary_of(&text)]);
+    assert!(client(&list, &["read"]).wait().ok() == text, "the log differs from the file");
+    wait_until("the follower has it all", || follower.stdout_len() >= text.len());
+    assert!(follower.stdout() == text, "the follower has a hole or a repeat");
+    let tallies = proxies.iter().map(|it| {
+        [&it.tally.cuts, &it.tally.delays, &it.tally.stalls].map(|count| count.load(Relaxed))
+    });
+    let totals = tallies.fold([0; 3], |sums, it| [0, 1, 2].map(|kind| sums[kind] + it[kind]));
+    assert!(totals.iter().all(|&count| count > 0), "cuts, delays and stalls: {totals:?}");
+}
+
+fn numbered(number: u64) -> Batch {
+    let mut batch = Batch::new();
+    batch.push(format!("{number} {}", ".".repeat(2000)).as_bytes());
+    batch
+}
+
+fn number_of(record: &[u8]) -> u64 {
+    str::from_utf8(record).unwrap().split(' ').next().unwrap().parse().unwrap()
+}
+
+fn order4_reports_exactly_the_ranges_that_were_lost(backend: &str) {
+    let cluster = Cluster::start(
+        3,
+        &[backend, "order4.ban_gaps=1000000", "order4.ban_batches=1000000", "order4.hold=100ms"],
+    );
+    let (_proxies, list) =
+        behind_proxies(&cluster, Weather { cut: 500 << 10, delay: 500 << 10, stall: 8 << 20 });
+    let (reports, outcomes) = mpsc::channel();
+    let builder = Log::connect(list)
+        .unwrap()
+        .publisher()
+        .order(Order::Gapped)
+        .resends(0)
+        .window(100, u32::MAX);
+    let (mut publisher, mut sent) = (builder.outcomes(reports).open().unwrap(), 0);
+    while publisher.totals().lost < 100 || publisher.totals().records < 2000 {
+        sent += 1;
+        publisher.send_batch(&numbered(sent)).unwrap();
+    }
+    assert_eq!(publisher.close().unwrap_err().code(), ErrorCode::Lost);
+
+    let (mut reader, mut story) = (cluster.log().reader().events().open().unwrap(), Vec::new());
+    while let Some(item) = reader.next_item().unwrap() {
+        match item {
+            Item::Batch(batch) => {
+                story.extend(batch.records().map(|record| (number_of(record), true)))
+            }
+            Item::Event(embarcadero::Event { kind: EventKind::Gap { first, last }, .. }) => {
+                story.extend((first.0..=last.0).map(|it| (it, false)))
+            }
+            other => panic!("{other:?}"),
+        }
+    }
+    let is_committed = |outcome| {
+        matches!(outcome, Outcome::Committed { .. })
+            || (outcome != Outcome::Lost && panic!("{outcome:?}"))
+    };
+    assert_eq!(
+        story,
+        outcomes.iter().map(|it| (it.batch.0, is_committed(it.outcome))).collect::<Vec<_>>()
+    );
+    assert_eq!(story.len() as u64, sent);
+}
+
+fn invalidated_publisher_gets_back_exactly_what_was_not_committed(backend: &str) {
+    let cluster = Cluster::start(3, &[backend]);
+    let (_proxies, list) =
+        behind_proxies(&cluster, Weather { cut: 1 << 20, delay: 1 << 20, stall: 0 });
+    let (log, mut next, mut handed_back) = (Log::connect(list).unwrap(), 1, 0);
+    for _ in 0..10 {
+        let (mut publisher, first) =
+            (log.publisher().client("forgetful").resends(0).open().unwrap(), next);
+        let (unsent, error) = (first..)
+            .find_map(|it| Some((it, publisher.send_batch(&numbered(it)).err()?)))
+            .unwrap();
+        assert_eq!(error.code(), ErrorCode::SessionInvalidated, "{error}");
+        next = first + error.number().unwrap();
+        assert_eq!(publisher.take_uncommitted(), (next..unsent).map(numbered).collect::<Vec<_>>());
+        handed_back += unsent - next;
+    }
+    let found: Vec<_> =
+        cluster.log().reader().open().unwrap().map(|it| number_of(&it.unwrap().data)).collect();
+    assert_eq!(found, (1..next).collect::<Vec<_>>());
+    assert!(handed_back >= 10);
+}
+
+fn largest_records_get_through_beside_each_other(backend: &str) {
+    // Only two such frames can be held at once.
+    let cluster = Cluster::start(2, &[backend, "broker.large_frames=700KiB"]);
+    let (log, longest) = (cluster.log(), cluster.log().status().unwrap().max_record as usize);
+    let record = |writer: u8, number: u8| {
+        [[writer, number].repeat(longest / 2), vec![0; longest % 2]].concat()
+    };
+    let follow = |reader: embarcadero::Reader| {
+        reader.take(80).map(|it| it.unwrap().data).collect::<Vec<_>>()
+    };
+    let seen = std::thread::scope(|scope| {
+        let readers = [(); 3]
+            .map(|()| log.reader().follow().open().unwrap())
+            .map(|reader| scope.spawn(move || follow(reader)));
+        for writer in 0..4 {
+            let mut publisher = log.publisher().open().unwrap();
+            assert_eq!(
+                publisher.send(&vec![0; longest + 1]).unwrap_err().code(),
+                ErrorCode::TooLarge
+            );
+            scope.spawn(move || {
+                (0..20).for_each(|number| _ = publisher.send(&record(writer, number)).unwrap())
+            });
+        }
+        readers.map(|reader| reader.join().unwrap())
+    });
+    assert!(seen[0] == seen[1] && seen[1] == seen[2]);
+    for writer in 0..4 {
+        assert!(
+            seen[0]
+                .iter()
+                .filter(|it| it[0] == writer)
+                .cloned()
+                .eq((0..20).map(|number| record(writer, number)))
+        );
+    }
+}
+
+#[test]
+fn broker_that_does_not_keep_up_is_given_little() {
+    let cluster = Cluster::start(2, &[]);
+    let fast = Proxy::start(&cluster.addresses[0], Weather::default(), seed());
+    let slow =
+        Proxy::start(&cluster.addresses[1], Weather { delay: 1, ..Weather::default() }, seed());
+    let mut publisher = Log::connect(format!("{},{}", fast.address, slow.address))
+        .unwrap()
+        .publisher()
+        .open()
+        .unwrap();
+    (1..=20_000).for_each(|number| _ = publisher.send_batch(&numbered(number)).unwrap());
+    assert_eq!(publisher.close().unwrap().records, 20_000);
+    let [fast, slow] = [fast, slow].map(|proxy| proxy.tally.bytes.load(Relaxed));
+    assert!(slow < fast / 4, "{slow} bytes went the slow way, and {fast} the fast");
+}
+
+#[test]
+fn ordered_publisher_and_reader_are_told_what_was_lost_with_the_region() {
+    let mut cluster = Cluster::start(2, &[]);
+    let mut publisher = cluster.log().publisher().ack(Ack::Ordered).open().unwrap();
+    let mut reader = cluster.log().reader().level(Level::Ordered).follow().open().unwrap();
+    publisher.send(b"1").and_then(|_| publisher.flush()).unwrap();
+    cluster.site.stop();
+    let backup = cluster.site.dir.with_file_name("before");
+    cluster.site.run(&["backup", backup.to_str().unwrap()]).ok();
+    cluster.serve();
+    publisher.send(b"2").and_then(|_| publisher.flush()).unwrap();
+    assert_eq!(reader.by_ref().take(2).count(), 2);
+
+    // As if the second record had never reached the disk.
+    cluster.site.lose_region();
+    for file in std::fs::read_dir(&backup).unwrap().map(Result::unwrap) {
+        std::fs::copy(file.path(), cluster.site.dir.join(file.file_name())).unwrap();
+    }
+    cluster.serve();
+    let error = publisher.send(b"3").and_then(|_| publisher.flush()).unwrap_err();
+    assert_eq!((error.code(), error.number()), (ErrorCode::SessionInvalidated, Some(1)), "{error}");
+    assert_eq!(reader.next().unwrap().unwrap_err().code(), ErrorCode::Rewound);
+    assert_eq!(texts(&cluster.log()), numbers([1]));
+}
+
+#[test]
+fn publisher_that_loses_every_broker_says_what_it_cannot_know() {
+    let mut cluster = Cluster::start(1, &[]);
+    let mut publisher = cluster.log().publisher().timeout(Duration::from_secs(3)).open().unwrap();
+    cluster.brokers[0].signal(SIGSTOP);
+    publisher.send(b"in doubt").unwrap();
+    cluster.kill(0);
+    let error = publisher.flush().unwrap_err();
+    assert_eq!(error.code(), ErrorCode::OutcomeUnknown, "{error}");
+    assert!(error.to_string().contains(&cluster.addresses[0]), "{error}");
+    assert_eq!((publisher.totals().unknown, publisher.take_uncommitted().len()), (1, 0));
+}
+
+#[test]
+fn publisher_does_not_go_on_in_a_new_log() {
+    let mut cluster = Cluster::start(1, &[NO_JOURNAL]);
+    let (log, mut publisher) = (cluster.log(), cluster.log().publisher().open().unwrap());
+    publisher.send(b"old").and_then(|_| publisher.flush()).unwrap();
+    cluster.site.stop();
+    cluster.serve();
+    let error = publisher.send(b"stray").and_then(|_| publisher.flush()).unwrap_err();
+    assert!(error.to_string().contains("another log"), "{error}");
+    log.publisher().open().unwrap().send(b"new").unwrap();
+    assert_eq!(texts(&log), ["new"]);
+}

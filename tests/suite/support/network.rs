@@ -1,0 +1,265 @@
+//! Brokers as real processes, and a client that writes its frames by hand.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+use embarcadero::unstable::protocol::wire::{self, Frame, FromBroker, Rest, ToBroker};
+use embarcadero::unstable::protocol::{StreamId, Verdict, records};
+use embarcadero::{ClientSeq, Log, Order, SessionId};
+
+use super::process::{Ended, Process, Site, command};
+use super::{PATIENCE, wait_until};
+
+/// Makes two tests of each function, which takes the setting for an I/O backend.
+macro_rules! on_both_backends {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            #[test]
+            fn uring() {
+                match embarcadero::unstable::net::has_uring() {
+                    true => super::$test("io.backend=uring"),
+                    false => eprintln!("skipped: io_uring is not to be had here"),
+                }
+            }
+
+            #[test]
+            fn poll() {
+                super::$test("io.backend=poll");
+            }
+        }
+    )*};
+}
+pub(crate) use on_both_backends;
+
+/// A loopback address that nothing else uses, so that a broker can come back on it.
+pub fn private_address() -> String {
+    static TAKEN: AtomicU32 = AtomicU32::new(0);
+    let [high, middle, low, _] = (std::process::id() << 10).to_be_bytes();
+    format!("127.{high}.{middle}.{}:{}", low | 2, 7400 + TAKEN.fetch_add(1, Relaxed))
+}
+
+/// A server and its brokers, each a process.
+pub struct Cluster {
+    pub site: Site,
+    pub brokers: Vec<Process>,
+    pub addresses: Vec<String>,
+    settings: Vec<String>,
+}
+
+impl Cluster {
+    /// The brokers take their settings from the server.
+    pub fn start(brokers: usize, settings: &[&str]) -> Self {
+        let (site, addresses) =
+            (Site::serving(settings), (0..brokers).map(|_| private_address()).collect());
+        let mut cluster = Self {
+            site,
+            brokers: Vec::new(),
+            addresses,
+            settings: settings.iter().map(|&it| it.into()).collect(),
+        };
+        cluster.brokers = (0..brokers).map(|index| cluster.spawn(index)).collect();
+        (0..brokers).for_each(|index| cluster.await_broker(index));
+        cluster
+    }
+
+    fn spawn(&self, index: usize) -> Process {
+        self.site.start(&["broker", "--listen", &self.addresses[index]])
+    }
+
+    fn await_broker(&mut self, index: usize) {
+        let broker = &mut self.brokers[index];
+        wait_until("the broker serves", || {
+            assert!(!broker.has_ended(), "the broker has ended");
+            broker.stderr().contains("serving")
+        });
+    }
+
+    pub fn kill(&mut self, index: usize) {
+        self.brokers[index].signal(nix::sys::signal::SIGKILL);
+        self.brokers[index].wait();
+    }
+
+    pub fn revive(&mut self, index: usize) {
+        self.brokers[index] = self.spawn(index);
+        self.await_broker(index);
+    }
+
+    /// Starts the server again, once it has been stopped or killed.
+    pub fn serve(&mut self) {
+        self.site.serve(&self.settings.iter().map(String::as_str).collect::<Vec<_>>());
+    }
+
+    pub fn list(&self) -> String {
+        self.addresses.join(",")
+    }
+
+    pub fn log(&self) -> Log {
+        Log::connect(self.list()).unwrap()
+    }
+
+    pub fn client(&self, arguments: &[&str]) -> Process {
+        client(&self.list(), arguments)
+    }
+
+    #[track_caller]
+    pub fn run(&self, arguments: &[&str]) -> Ended {
+        self.client(arguments).wait()
+    }
+
+    #[track_caller]
+    pub fn feed(&self, arguments: &[&str], input: &[u8]) -> Ended {
+        self.run(&[arguments, &[self.site.file(input).to_str().unwrap()]].concat())
+    }
+}
+
+/// A command that uses these brokers.
+pub fn client(brokers: &str, arguments: &[&str]) -> Process {
+    Process::start(command(arguments).args(["--brokers", brokers]))
+}
+
+/// One connection.
+pub struct Peer {
+    pub socket: TcpStream,
+    frame: Vec<u8>,
+    seed: u32,
+}
+
+pub fn encoded(frame: ToBroker) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    frame.encode(&mut bytes);
+    bytes
+}
+
+pub fn hello(token: &str) -> ToBroker<'_> {
+    ToBroker::Hello { magic: wire::MAGIC, version: wire::VERSION, incarnation: 0, token }
+}
+
+pub fn open(order: Order, client: &str, replaces: SessionId) -> ToBroker<'_> {
+    ToBroker::Open {
+        order,
+        durable: false,
+        window: 10_000,
+        window_bytes: u32::MAX,
+        replaces,
+        checkpoint: None,
+        client,
+    }
+}
+
+impl Peer {
+    pub fn connect(address: &str) -> Self {
+        let socket = TcpStream::connect(address).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).and(socket.set_nodelay(true)).unwrap();
+        Self { socket, frame: Vec::new(), seed: 0 }
+    }
+
+    #[track_caller]
+    pub fn greeted(address: &str, token: &str) -> Self {
+        let mut peer = Self::connect(address);
+        peer.send(hello(token));
+        let welcome = peer.next();
+        assert!(matches!(welcome, Some(FromBroker::Welcome { .. })), "{welcome:?}");
+        peer
+    }
+
+    /// One with a new session.
+    #[track_caller]
+    pub fn opened(address: &str, order: Order, client: &str) -> (Self, SessionId) {
+        let mut peer = Self::greeted(address, "");
+        let Verdict::Opened(session) = peer.ask(open(order, client, SessionId(0))) else {
+            panic!("it is not opened")
+        };
+        (peer, session)
+    }
+
+    #[track_caller]
+    pub fn joined(address: &str, session: SessionId, client: &str) -> Self {
+        let mut peer = Self::greeted(address, "");
+        assert_eq!(
+            peer.ask(ToBroker::Join { session, durable: false, broken: false, client }),
+            Verdict::Noted
+        );
+        peer
+    }
+
+    pub fn send(&mut self, frame: ToBroker) {
+        self.socket.write_all(&encoded(frame)).unwrap();
+    }
+
+    /// The next frame that is no pulse, unless the connection ends first.
+    pub fn next(&mut self) -> Option<FromBroker<'_>> {
+        loop {
+            let mut len = [0; wire::PREFIX];
+            let read = self.socket.read_exact(&mut len);
+            read.inspect_err(|error| {
+                assert_ne!(error.kind(), std::io::ErrorKind::WouldBlock, "no frame has come")
+            })
+            .ok()?;
+            self.frame.resize(u32::from_le_bytes(len) as usize, 0);
+            self.socket.read_exact(&mut self.frame).ok()?;
+            if !matches!(FromBroker::decode(&self.frame), Ok(FromBroker::Pulse { .. })) {
+                return Some(FromBroker::decode(&self.frame).unwrap());
+            }
+        }
+    }
+
+    /// The next verdict, past any notices.
+    #[track_caller]
+    pub fn verdict(&mut self) -> Verdict {
+        loop {
+            match self.next().expect("the connection has ended") {
+                FromBroker::Verdict { verdict, .. } => return verdict,
+                FromBroker::Session { verdict, seed, .. } => {
+                    self.seed = seed;
+                    return verdict;
+                }
+                FromBroker::Error { json } => panic!("{}", json.0.escape_ascii()),
+                _ => {}
+            }
+        }
+    }
+
+    #[track_caller]
+    pub fn ask(&mut self, frame: ToBroker) -> Verdict {
+        self.send(frame);
+        self.verdict()
+    }
+
+    /// The frame of a batch with this one record.
+    pub fn batch_to(&self, stream: StreamId, number: u64, record: &[u8]) -> Vec<u8> {
+        let mut payload = Vec::new();
+        records::append(&mut payload, record);
+        let (client_seq, crc) = (ClientSeq(number), crc32c::crc32c_append(self.seed, &payload));
+        encoded(ToBroker::Batch {
+            client_seq,
+            flags: 0,
+            stream,
+            records: 1,
+            crc,
+            payload: Rest(&payload),
+        })
+    }
+
+    pub fn batch(&self, number: u64, record: &[u8]) -> Vec<u8> {
+        self.batch_to(StreamId::DEFAULT, number, record)
+    }
+
+    /// Sends a batch whose one record is its number.
+    pub fn publish(&mut self, number: u64) {
+        let frame = self.batch(number, number.to_string().as_bytes());
+        self.socket.write_all(&frame).unwrap();
+    }
+
+    /// Reads to the end of the connection, and returns the error that came last.
+    pub fn last_words(&mut self) -> String {
+        let mut error = String::new();
+        while let Some(frame) = self.next() {
+            if let FromBroker::Error { json } = frame {
+                error = String::from_utf8_lossy(json.0).into();
+            }
+        }
+        error
+    }
+}

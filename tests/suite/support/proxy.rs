@@ -1,0 +1,93 @@
+//! A TCP proxy that cuts, delays and stalls the connections through it.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::thread;
+use std::time::Duration;
+
+use fastrand::Rng;
+
+/// How often each fault strikes: once in so many bytes on average, or with zero never.
+#[derive(Clone, Copy, Default)]
+pub struct Weather {
+    pub cut: usize,
+    /// By up to 30 ms.
+    pub delay: usize,
+    /// For longer than a publisher waits before it goes another way.
+    pub stall: usize,
+}
+
+#[derive(Default)]
+pub struct Tally {
+    pub bytes: AtomicU64,
+    pub cuts: AtomicU64,
+    pub delays: AtomicU64,
+    pub stalls: AtomicU64,
+    is_over: AtomicBool,
+}
+
+pub struct Proxy {
+    pub address: String,
+    pub tally: Arc<Tally>,
+}
+
+impl Proxy {
+    pub fn start(target: &str, weather: Weather, seed: u64) -> Self {
+        let (listener, tally) =
+            (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<Tally>::default());
+        let proxy =
+            Self { address: listener.local_addr().unwrap().to_string(), tally: tally.clone() };
+        let (target, mut random) = (target.to_owned(), Rng::with_seed(seed));
+        thread::spawn(move || {
+            for near in listener.incoming().flatten().take_while(|_| !tally.is_over.load(Relaxed)) {
+                let Ok(far) = TcpStream::connect(&target) else { continue };
+                for (from, to) in [(&near, &far), (&far, &near)] {
+                    let (from, to, tally, random) = (
+                        from.try_clone().unwrap(),
+                        to.try_clone().unwrap(),
+                        tally.clone(),
+                        random.fork(),
+                    );
+                    thread::spawn(move || relay(from, to, weather, &tally, random));
+                }
+            }
+        });
+        proxy
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.tally.is_over.store(true, Relaxed);
+        let _ = TcpStream::connect(&self.address);
+    }
+}
+
+fn relay(mut from: TcpStream, mut to: TcpStream, weather: Weather, tally: &Tally, mut random: Rng) {
+    let (mut buffer, _) = (vec![0; 32 << 10], to.set_nodelay(true));
+    while let Ok(count @ 1..) = from.read(&mut buffer) {
+        let mut strikes = |rarity: usize, counter: &AtomicU64| {
+            let strikes = rarity > 0 && random.usize(..rarity) < count;
+            counter.fetch_add(strikes.into(), Relaxed);
+            strikes
+        };
+        let [is_cut, is_delayed, is_stalled] = [
+            strikes(weather.cut, &tally.cuts),
+            strikes(weather.delay, &tally.delays),
+            strikes(weather.stall, &tally.stalls),
+        ];
+        thread::sleep(Duration::from_millis(
+            random.u64(..30) * u64::from(is_delayed) + 400 * u64::from(is_stalled),
+        ));
+        tally.bytes.fetch_add(count as u64, Relaxed);
+        if to.write_all(&buffer[..if is_cut { random.usize(..count) } else { count }]).is_err()
+            || is_cut
+        {
+            break;
+        }
+    }
+    [from, to].iter().for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
+}
