@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use clap::ValueEnum;
@@ -14,7 +14,7 @@ use embarcadero::{BatchId, ClientSeq, Log, Order, SessionId};
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Nuisance {
-    /// Its first batch never arrives, and it keeps a full window of 64 KiB batches behind that
+    /// Its first batch never arrives, and it sends as many 64 KiB batches behind that as it may
     Stuck,
     /// It sends small batches for as long as its socket takes them, and reads none of the answers
     Deaf,
@@ -39,8 +39,9 @@ impl Nuisance {
                 let builder =
                     Log::connect(broker.to_string())?.publisher().timeout(Duration::from_secs(1));
                 let mut publisher = builder.faults(fate).batch_size(0).open()?;
-                for _ in 0..255 {
-                    publisher.send(&[0; 64 << 10])?;
+                let since = Instant::now();
+                while since.elapsed() < Duration::from_millis(50) {
+                    publisher.try_send(&[0; 64 << 10])?;
                 }
                 Ok(Box::new(publisher))
             }

@@ -1,6 +1,6 @@
 //! Publishing through brokers: as a share of a bare TCP stream, and beside clients that misbehave.
 
-use std::io::{Read, Write};
+use std::io::{self, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use bytesize::ByteSize;
 use clap::{Args, value_parser};
+use embarcadero::unstable::cores;
 use embarcadero::{Broker, Item, Log, Sequencer, Settings};
 
 use crate::nuisance::Nuisance;
@@ -39,17 +40,26 @@ pub struct Tcp {
 impl Tcp {
     pub fn compare(&self, as_json: bool) -> Result<()> {
         ensure!(self.batch_size.0 >= 8, "a record needs 8 bytes for its number");
-        let (mut ours, mut baselines) = (Vec::new(), Vec::new());
-        let name = if self.beside.is_some() { "alone" } else { "a bare stream" };
+        let name = if self.beside.is_some() { "alone" } else { "the fastest bare stream" };
+        let mut series = Vec::<Vec<f64>>::new();
         for _ in 0..self.rounds {
-            let rate = self.publish(self.beside)?;
-            let baseline = if self.beside.is_some() { self.publish(None)? } else { self.stream()? };
-            eprintln!("ours {:4.0} MB/s   {name} {:4.0} MB/s", rate / 1e6, baseline / 1e6);
-            ours.push(rate);
-            baselines.push(baseline);
+            let mut round = vec![self.publish(self.beside)?];
+            match self.beside {
+                Some(_) => round.push(self.publish(None)?),
+                None => placements()
+                    .into_iter()
+                    .try_for_each(|cores| self.stream(cores).map(|rate| round.push(rate)))?,
+            }
+            eprintln!(
+                "MB/s, ours first: {:5.0?}",
+                round.iter().map(|rate| rate / 1e6).collect::<Vec<_>>()
+            );
+            series.resize(round.len(), Vec::new());
+            series.iter_mut().zip(round).for_each(|(rates, rate)| rates.push(rate));
         }
-        let [ours, baseline] =
-            [ours, baselines].map(|rates| summarize(rates).expect("there was a round").0);
+        let mut summaries = series.into_iter().filter_map(summarize).map(|(summary, _)| summary);
+        let ours = summaries.next().expect("there was a round");
+        let baseline = summaries.max_by(|a, b| a[1].total_cmp(&b[1])).expect("it had a baseline");
         crate::report::print_ratio(ours, name, baseline, as_json);
         Ok(())
     }
@@ -85,39 +95,49 @@ impl Tcp {
             count += 1;
         }
         let (totals, time) = (publisher.flush()?, since.elapsed());
-        drop(nuisance);
         ensure!(totals.records == count, "{} of {count} records were committed", totals.records);
-        check_tail(&sequencer.log(), &record, count)?;
+        // What a stuck client sends again may have pushed the last of them out of the lane already.
+        let last = check_tail(&sequencer.log(), &record)?.or(nuisance.as_ref().map(|_| count - 1));
+        ensure!(last == Some(count - 1), "the log ends with record {last:?} of {count}");
         Ok((count * self.batch_size.0) as f64 / time.as_secs_f64())
     }
 
     /// One thread writes batch-sized blocks to a blocking socket, and another reads them.
-    fn stream(&self) -> Result<f64> {
+    fn stream(&self, pinning: Option<[usize; 2]>) -> Result<f64> {
         let listener = TcpListener::bind("127.0.0.1:0")?;
         let (mut socket, (mut peer, _)) =
             (TcpStream::connect(listener.local_addr()?)?, listener.accept()?);
-        let (block, since) = (self.record(), Instant::now());
-        let reader = thread::spawn(move || {
-            let (mut buffer, mut total) = (vec![0; 64 << 10], 0);
-            loop {
-                match peer.read(&mut buffer)? {
-                    0 => return std::io::Result::Ok(total),
-                    count => total += count,
-                }
+        socket.set_nodelay(true)?;
+        let (block, duration, since) = (self.record(), self.duration, Instant::now());
+        let writer = thread::spawn(move || {
+            pinning.map(|[core, _]| cores::pin(core));
+            while since.elapsed() < duration {
+                socket.write_all(&block)?;
             }
+            io::Result::Ok(0)
         });
-        while since.elapsed() < self.duration {
-            socket.write_all(&block)?;
-        }
-        drop(socket);
-        let Ok(total) = reader.join() else { bail!("the reader has panicked") };
-        Ok(total? as f64 / since.elapsed().as_secs_f64())
+        let reader = thread::spawn(move || {
+            pinning.map(|[_, core]| cores::pin(core));
+            io::copy(&mut BufReader::with_capacity(1 << 20, &mut peer), &mut io::sink())
+        });
+        let [Ok(written), Ok(total)] = [writer.join(), reader.join()] else {
+            bail!("a thread has panicked")
+        };
+        Ok(written.and(total)? as f64 / since.elapsed().as_secs_f64())
     }
 }
 
-/// With no journal, only the last records are still there. The broker has checked every batch's checksum.
-fn check_tail(log: &Log, record: &[u8], count: u64) -> Result<()> {
-    let (mut reader, mut last) = (log.reader().open()?, None);
+/// A stream's two threads left to the scheduler, on two cores, and on one. Any may be the fastest.
+fn placements() -> [Option<[usize; 2]>; 3] {
+    let allowed = cores::allowed();
+    let ends = allowed.first().zip(allowed.last());
+    [None, ends.map(|(&low, &high)| [low, high]), ends.map(|(&low, _)| [low, low])]
+}
+
+/// Checks the records that the region still has, and returns the number of the last. The broker has checked
+/// every batch's checksum.
+fn check_tail(log: &Log, record: &[u8]) -> Result<Option<u64>> {
+    let (mut reader, mut last) = (log.reader().reliable().open()?, None);
     while let Some(Item::Batch(batch)) = reader.next_item()? {
         if batch.client == Some("measured") {
             let number = batch.client_seq.0 - 1;
@@ -130,6 +150,5 @@ fn check_tail(log: &Log, record: &[u8], count: u64) -> Result<()> {
             );
         }
     }
-    ensure!(last == Some(count - 1), "the log ends with record {last:?} of {count}");
-    Ok(())
+    Ok(last)
 }

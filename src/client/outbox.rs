@@ -98,6 +98,8 @@ struct Slot<B> {
     state: State,
     /// How often it has been taken for missing.
     misses: u32,
+    /// How often it has been sent again for any reason. Its timer backs off with this.
+    repeats: u32,
     due: Tick,
 }
 
@@ -226,7 +228,14 @@ impl<B> Outbox<B> {
 
     /// Retains the batch [`next_id`](Self::next_id), whose first copy is then reported [`sent`](Self::sent).
     pub fn push(&mut self, body: B, bytes: u32) {
-        self.slots.push_back(Slot { body, bytes, state: State::Wanted, misses: 0, due: Tick(0) });
+        self.slots.push_back(Slot {
+            body,
+            bytes,
+            state: State::Wanted,
+            misses: 0,
+            repeats: 0,
+            due: Tick(0),
+        });
         self.bytes += u64::from(bytes);
     }
 
@@ -472,12 +481,13 @@ impl<B> Outbox<B> {
     fn want(&mut self, id: u64, state: State) {
         self.set(id, state);
         self.errands.push_back(id);
+        self.slot(id).into_iter().for_each(|slot| slot.repeats = slot.repeats.saturating_add(1));
     }
 
     fn start_timer(&mut self, id: u64, now: Tick) {
         let wait = self.rules.resend_after;
         let Some(slot) = self.slot(id) else { return };
-        let due = now + wait * 2u32.saturating_pow(slot.misses).min(MAX_BACKOFF);
+        let due = now + wait * 2u32.saturating_pow(slot.repeats).min(MAX_BACKOFF);
         slot.due = due;
         self.next_due = Some(self.next_due.map_or(due, |next| next.min(due)));
     }
