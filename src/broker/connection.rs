@@ -205,7 +205,7 @@ impl Connection {
                 let fed = reading.serve(&mut self.channel, commons, &self.waker)?;
                 Ok(if next == Next::Again { next } else { fed })
             }
-            Role::Calling(_) => self.serve(commons),
+            Role::Calling(_) => Ok(Next::Again),
             _ => Ok(next),
         }
     }

@@ -42,6 +42,13 @@ pub struct Point {
 }
 
 impl Point {
+    /// No log counts this far, so sums of such numbers cannot overflow.
+    pub(super) const LIMIT: u64 = 1 << 56;
+
+    pub(super) fn is_possible(&self) -> bool {
+        self.seq.max(self.records) < Self::LIMIT
+    }
+
     /// Moves past an entry.
     #[inline]
     pub fn pass(&mut self, entry: &Words) {
@@ -119,11 +126,15 @@ impl SegmentHeader {
             return None;
         };
         let (log, time) = (u128::from(high) << 64 | u128::from(low), LogTime(time));
-        Some((Self { log, number, marker, start: Point { seq, records, time } }, version))
+        let start = Point { seq, records, time };
+        (start.is_possible() || version != VERSION)
+            .then_some((Self { log, number, marker, start }, version))
     }
 }
 
+/// What opens a group of entries and their payloads.
 #[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "docs/storage.md has the format")]
 pub struct FrameHeader {
     /// Where it lies in its file. A copy of it anywhere else is no frame.
     pub offset: u64,
@@ -136,19 +147,24 @@ pub struct FrameHeader {
 }
 
 impl FrameHeader {
+    /// Its bytes.
     pub const LEN: usize = 64;
 
+    /// Its encoding, in a segment with this marker.
     pub fn encode(&self, marker: u64) -> [u8; Self::LEN] {
         let Self { offset, start: Point { seq, records, time }, synced, .. } = *self;
         let sizes = u64::from(self.payload_bytes) << 32 | u64::from(self.entries);
         seal(&[marker, offset, seq, records, time.0, synced, sizes, self.entries_crc.into()])
     }
 
+    /// The header that these bytes are, if they are one that belongs at this offset.
     pub fn decode(bytes: &[u8], marker: u64, offset: u64) -> Option<Self> {
         let [its_marker, its_offset, seq, records, time, synced, sizes, crcs] = unseal(bytes)?;
-        (its_marker == marker && its_offset == offset && sizes as u32 > 0).then_some(Self {
+        let start = Point { seq, records, time: LogTime(time) };
+        let is_possible = sizes as u32 > 0 && start.is_possible() && synced < Point::LIMIT;
+        (its_marker == marker && its_offset == offset && is_possible).then_some(Self {
             offset,
-            start: Point { seq, records, time: LogTime(time) },
+            start,
             synced,
             entries: sizes as u32,
             payload_bytes: (sizes >> 32) as u32,

@@ -30,13 +30,25 @@ impl Manifest {
 
     /// The directory's manifest, or `None` if the directory holds no journal.
     pub fn read(disk: &dyn Disk) -> Result<Option<Self>> {
-        match ENVELOPE.read(disk, Self::FILE)? {
+        let manifest = match ENVELOPE.read(disk, Self::FILE)? {
             // A new log's manifest comes before its first segment, so it is looked for again.
             None if !Self::segments_in(disk)?.is_empty() => {
                 let missing = || damaged(format!("{:?} is missing", disk.path(Self::FILE)));
-                ENVELOPE.read(disk, Self::FILE)?.ok_or_else(missing).map(Some)
+                ENVELOPE.read(disk, Self::FILE)?.ok_or_else(missing).map(Some)?
             }
-            manifest => Ok(manifest),
+            manifest => manifest,
+        };
+        let is_possible = |it: &Self| {
+            it.last < Point::LIMIT
+                && (1..=it.last.max(1)).contains(&it.first)
+                && it.durable.is_possible()
+        };
+        match manifest.as_ref().is_none_or(is_possible) {
+            true => Ok(manifest),
+            false => Err(damaged(format!(
+                "{:?} has numbers that no log can have",
+                disk.path(Self::FILE)
+            ))),
         }
     }
 

@@ -28,7 +28,7 @@ pub use cursor::{Cursor, Journal};
 pub use directory::{Directory, Exclusive};
 pub(crate) use disk::write_failed;
 pub use disk::{Disk, DiskFile};
-pub use format::{Point, SegmentHeader, segment_name};
+pub use format::{FrameHeader, Point, SegmentHeader, segment_name};
 #[cfg(feature = "server")]
 pub use group::Group;
 pub use manifest::Manifest;

@@ -158,13 +158,27 @@ impl Segment {
             );
         };
         let len = frame.end() - offset;
-        if (self.read(offset, len, READ_AHEAD)?.len() as u64) < len {
+        // No memory is spent on a length that the file does not bear out.
+        let readable = if len > READ_AHEAD as u64 {
+            len.min(self.size()?.saturating_sub(offset))
+        } else {
+            len
+        };
+        if (self.read(offset, readable, READ_AHEAD)?.len() as u64) < len {
             return Err(self.damage(self.buffered.end, "the file ends in the middle of a frame"));
         }
         let entries = self.bytes(frame.entries_at());
-        let payloads = entries.chunks_exact(ENTRY_LEN).map(|entry| payload_len(&words(entry)));
+        let (mut payloads, mut end, mut is_possible) = (0, start, true);
+        for entry in entries.chunks_exact(ENTRY_LEN).map(words) {
+            let (count, records) = Entry::extent(&entry);
+            (end.seq, end.records) =
+                (end.seq.saturating_add(count), end.records.saturating_add(records));
+            (payloads, is_possible) =
+                (payloads + payload_len(&entry), is_possible && Entry::is_possible(&entry));
+        }
         if crc32c::crc32c(entries) != frame.entries_crc
-            || payloads.sum::<u64>() != u64::from(frame.payload_bytes)
+            || payloads != u64::from(frame.payload_bytes)
+            || !(is_possible && end.is_possible())
         {
             let why = format!("the entries from {} on fail their checksum", start.seq + 1);
             return Err(self.damage(frame.entries_at().start, why));

@@ -211,6 +211,17 @@ impl Entry {
         (words[1], words[4]) = (pack(0, unpack(words[1]).1), pack(0, unpack(words[4]).1));
     }
 
+    /// Whether the numbers that its readers count on from are such as a sequencer writes.
+    #[inline]
+    pub fn is_possible(words: &Words) -> bool {
+        match Fields::decode(*words) {
+            Fields { kind: COMMITTED | REFUSED | GAP, client_seq, number, .. } => {
+                client_seq | number < 1 << 62
+            }
+            _ => true,
+        }
+    }
+
     /// How many `global_seq` and record numbers an entry takes.
     #[inline]
     pub fn extent(words: &Words) -> (u64, u64) {

@@ -4,9 +4,12 @@ use std::fs;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
+use embarcadero::{Brokers, Log};
 use serde_json::json;
 
+use crate::support::network::private_address;
 use crate::support::process::{Process, Site};
+use crate::support::{numbers, texts};
 
 fn copy_of(fixture: &str) -> Site {
     let site = Site::new();
@@ -47,6 +50,22 @@ fn version_1_opens_whole() {
         socket.read_to_string(&mut reply).unwrap();
         assert!(reply.starts_with(&format!("{{\"checkpoint\":[{records},0,")), "{reply}");
     }
+}
+
+/// The snapshot has the tokens `early` and `gone`. With the first, the client `remote` sent the numbers 1
+/// to 300 through a broker, ten in each run. Then `gone` was revoked, and `late` created.
+#[test]
+fn version_2_opens_whole() {
+    const EARLY: &str = "emb_65ac2a34cecb5ec9f83f07891f5df2dad71cbe20654b3dd35cd29ae30596fb26";
+    let (mut site, address) = (copy_of("v2"), private_address());
+    site.run(&["verify"]).ok();
+    site.serve_with(site.serve_command(&["auth.required=true"]).args(["--listen", &address]));
+    let log = Log::connect(Brokers::new(address).token(EARLY)).unwrap();
+    let tokens: Vec<_> = log.tokens().unwrap().into_iter().map(|it| (it.actor, it.admin)).collect();
+    assert_eq!(tokens, [("user:early".into(), true), ("client:late".into(), false)]);
+    assert!(texts(&log).ends_with(&numbers(281..=300)));
+    let checkpoint = log.publisher().client("remote").open().unwrap().checkpoint().unwrap();
+    assert_eq!(checkpoint.unwrap()[..8], 10u64.to_le_bytes());
 }
 
 #[test]

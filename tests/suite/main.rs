@@ -3,6 +3,7 @@
 mod commands;
 mod cursors;
 mod damage;
+mod decoders;
 mod faults;
 mod format;
 mod limits;

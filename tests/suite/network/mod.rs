@@ -3,7 +3,6 @@
 mod abuse;
 mod awaiting;
 mod commands;
-mod decoders;
 mod ordering;
 mod security;
 mod striping;

@@ -1,0 +1,201 @@
+//! A check of the journal's decoders. It gives them checksums that match, so that they see the rest.
+
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use embarcadero::Log;
+use embarcadero::unstable::journal::envelope::Envelope;
+use embarcadero::unstable::journal::{
+    Disk, DiskFile, FrameHeader, Manifest, Point, SegmentHeader, segment_name,
+};
+use embarcadero::unstable::protocol::{Entry, LogTime, Words};
+use embarcadero::unstable::{Stopwatch, verify};
+
+struct Files(BTreeMap<String, Arc<Bytes>>);
+struct Bytes(Vec<u8>);
+
+fn read_only<T>() -> io::Result<T> {
+    Err(ErrorKind::ReadOnlyFilesystem.into())
+}
+
+impl Disk for Files {
+    fn location(&self) -> &Path {
+        Path::new("/dev/null/imagined")
+    }
+
+    fn identity(&self) -> io::Result<(u64, u64)> {
+        Ok((1, 1))
+    }
+
+    fn list(&self) -> io::Result<Vec<String>> {
+        Ok(self.0.keys().cloned().collect())
+    }
+
+    fn open(&self, name: &str, _: bool) -> io::Result<Arc<dyn DiskFile>> {
+        Ok(self.0.get(name).ok_or(ErrorKind::NotFound)?.clone())
+    }
+
+    fn exchange(&self, _: &str, _: &str) -> io::Result<()> {
+        read_only()
+    }
+
+    fn remove(&self, _: &str) -> io::Result<()> {
+        read_only()
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl DiskFile for Bytes {
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.0.len() as u64)
+    }
+
+    fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<usize> {
+        io::Read::read(&mut self.0.get(offset as usize..).unwrap_or_default(), into)
+    }
+
+    fn write(&self, _: u64, _: &[u8]) -> io::Result<()> {
+        read_only()
+    }
+
+    fn truncate(&self, _: u64) -> io::Result<()> {
+        read_only()
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Gives zeros once the bytes have run out.
+struct Dice<'a>(&'a [u8]);
+
+impl<'a> Dice<'a> {
+    fn bytes(&mut self, len: usize) -> &'a [u8] {
+        self.0.split_off(..len.min(self.0.len())).unwrap_or_default()
+    }
+
+    fn byte(&mut self) -> u8 {
+        self.bytes(1).first().copied().unwrap_or(0)
+    }
+
+    /// Mostly small, and sometimes at the edge of a word or of its half.
+    fn number(&mut self) -> u64 {
+        match self.byte() {
+            small @ ..0xF0 => small.into(),
+            edge @ ..0xF8 => (1 << 32) - u64::from(edge & 7),
+            edge => u64::MAX - u64::from(edge & 7),
+        }
+    }
+
+    /// What is right, or now and then something else.
+    fn or(&mut self, right: u64) -> u64 {
+        if self.byte() >= 0xF0 { self.number() } else { right }
+    }
+
+    fn point(&mut self, Point { seq, records, time }: Point) -> Point {
+        Point { seq: self.or(seq), records: self.or(records), time: LogTime(self.or(time.0)) }
+    }
+
+    /// Appends a frame of one entry, and moves `point` past it.
+    fn frame(&mut self, file: &mut Vec<u8>, point: &mut Point) {
+        let len = self.byte() % 16;
+        let payload = self.bytes(len.into());
+        let mut words: Words = std::array::from_fn(|_| self.number());
+        let tags = u64::from(self.byte() % 12) | u64::from(self.byte()) << 8 | self.or(0) << 16;
+        (words[1], words[4], words[5]) = (
+            self.or(payload.len() as u64),
+            words[4] << 32 | u64::from(crc32c::crc32c(payload)),
+            tags << 32,
+        );
+        let payload = Entry::payload(&words).map_or(&[][..], |_| payload);
+        let entry: Vec<_> = words.into_iter().flat_map(u64::to_le_bytes).collect();
+        let header = FrameHeader {
+            offset: file.len() as u64,
+            start: self.point(*point),
+            synced: self.or(point.seq),
+            entries: self.or(1) as u32,
+            payload_bytes: self.or(payload.len() as u64) as u32,
+            entries_crc: crc32c::crc32c(&entry),
+        };
+        file.extend([&header.encode(MARKER)[..], &entry, payload].concat());
+        let (entries, records) = Entry::extent(&words);
+        *point = Point {
+            seq: point.seq.wrapping_add(entries),
+            records: point.records.wrapping_add(records),
+            time: LogTime(words[7]),
+        };
+    }
+}
+
+const MARKER: u64 = 0x5EED_5EED_5EED_5EED;
+
+fn directory(mut dice: Dice) -> Files {
+    let (mut files, mut point) = (BTreeMap::new(), Point::default());
+    let last = 1 + u64::from(dice.byte() % 2);
+    for number in 1..=last {
+        point = dice.point(point);
+        let mut file =
+            SegmentHeader { log: 1, number, marker: MARKER, start: point }.encode().to_vec();
+        (0..dice.byte() % 8).for_each(|_| dice.frame(&mut file, &mut point));
+        // Damage that no checksum was made for.
+        let (at, flipped, cut) =
+            (dice.number() as u16 as usize * 3 % file.len(), dice.or(0) as u8, dice.or(0) as usize);
+        file[at] ^= flipped;
+        file.truncate(file.len().saturating_sub(cut));
+        files.insert(segment_name(number), file);
+    }
+    let manifest = Manifest {
+        log: 1,
+        first: dice.or(1),
+        last: dice.or(last),
+        durable: dice.point(point),
+        is_closed: dice.byte() % 2 == 1,
+    };
+    files.insert(
+        Manifest::FILE.into(),
+        Envelope { magic: *b"EMBRCMAN", additions: &[] }.seal(&manifest),
+    );
+    let others = [("manifest", b"EMBRCMAN"), ("snapshot.1", b"EMBRCSNP"), ("region", b"EMBRCLOC")];
+    if let Some(&(name, magic)) = others.get(usize::from(dice.byte()).wrapping_sub(8)) {
+        let head = [&magic[..], &1u32.to_le_bytes()].concat();
+        let crc = crc32c::crc32c_append(crc32c::crc32c(&head), dice.0);
+        files.insert(name.into(), [&head[..], &crc.to_le_bytes(), dice.0].concat());
+    }
+    Files(files.into_iter().map(|(name, bytes)| (name, Arc::new(Bytes(bytes)))).collect())
+}
+
+/// Whatever `verify` passes can be read to its end, and nothing at all panics or goes on for ever.
+pub fn journal(bytes: &[u8]) {
+    let disk: Arc<dyn Disk> = Arc::new(directory(Dice(bytes)));
+    // Each segment that is missing is reported, which takes its time.
+    if Manifest::read(&*disk).is_ok_and(|manifest| manifest.is_some_and(|it| it.last > 1000)) {
+        return;
+    }
+    let summary = verify(&disk, drop).ok().filter(|it| it.problems == 0 && it.void_records == 0);
+    let log = Log::on(disk, Stopwatch::Real(Instant::now()));
+    for (index, builder) in [
+        log.reader().events(),
+        log.reader().last(2),
+        log.reader().from(3),
+        log.reader().from_entry(3),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        let Ok(mut reader) = builder.start() else { continue };
+        for items in 0.. {
+            match reader.next_item_within(Duration::ZERO) {
+                Ok(None) => break,
+                Ok(Some(_)) => assert!(items < 16, "there are not so many entries"),
+                Err(error) => assert!(summary.is_none() || index > 0, "verify has missed: {error}"),
+            }
+        }
+    }
+}

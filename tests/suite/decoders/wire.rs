@@ -1,0 +1,283 @@
+//! Checks of the wire's decoders, and of what acts on their frames.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, Read, Write};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use embarcadero::unstable::Stopwatch;
+use embarcadero::unstable::net::{
+    self, Dialer, Hub, Limits, Network, OneByOne, Readiness, Stream, Vigil,
+};
+use embarcadero::unstable::protocol::wire::{self, Frame, FromBroker, Start, ToBroker};
+use embarcadero::unstable::protocol::{Policy, Verdict};
+use embarcadero::{
+    Batch, ClientSeq, ErrorCode, GlobalSeq, Item, Order, SessionId, Settings, SteppedSequencer,
+};
+
+pub fn frames(bytes: &[u8]) {
+    let (mut to, mut from) = (Vec::new(), Vec::new());
+    if let Ok(frame) = ToBroker::decode(bytes) {
+        frame.encode(&mut to);
+        assert_eq!(ToBroker::decode(&to[wire::PREFIX..]), Ok(frame));
+    }
+    if let Ok(frame) = FromBroker::decode(bytes) {
+        frame.encode(&mut from);
+        assert_eq!(FromBroker::decode(&from[wire::PREFIX..]), Ok(frame));
+    }
+    assert!(to.len().max(from.len()) <= wire::PREFIX + bytes.len());
+}
+
+/// Cuts bytes into frames, each after a length of one byte, and lets `mend` make each likelier to be
+/// taken. A length of 255 passes the rest on as it is.
+fn framed(mut bytes: &[u8], out: &mut Vec<u8>, mend: impl Fn(&mut Vec<u8>)) {
+    while let Some((&len, rest)) = bytes.split_first().filter(|(len, _)| **len < 255) {
+        let (body, rest) = rest.split_at(rest.len().min(usize::from(len) + 1));
+        let mut body = body.to_vec();
+        mend(&mut body);
+        out.extend((body.len() as u32).to_le_bytes().into_iter().chain(body));
+        bytes = rest;
+    }
+    out.extend(bytes.iter().skip(1));
+}
+
+/// A stream with so many bytes to read, which keeps what is written to it.
+#[derive(Clone, Default)]
+struct Script(Arc<Mutex<Tape>>);
+
+#[derive(Default)]
+struct Tape {
+    input: VecDeque<u8>,
+    output: Vec<u8>,
+    has_ended: bool,
+}
+
+impl Read for Script {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        let Tape { input, has_ended, .. } = &mut *self.0.lock().unwrap();
+        if input.is_empty() && !*has_ended {
+            Err(ErrorKind::WouldBlock.into())
+        } else {
+            input.read(into)
+        }
+    }
+}
+
+impl Write for Script {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.lock().unwrap().output.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Stream for Script {}
+
+impl Script {
+    fn of(input: Vec<u8>) -> Self {
+        Self(Arc::new(Mutex::new(Tape { input: input.into(), ..Tape::default() })))
+    }
+}
+
+struct Server {
+    hub: Hub,
+    sequencer: SteppedSequencer,
+    _dir: tempfile::TempDir,
+}
+
+impl Server {
+    fn start() -> Self {
+        let dir = tempfile::tempdir_in("/dev/shm").unwrap();
+        let settings = [
+            ("journal.enabled", "false"),
+            ("region.size", "2MiB"),
+            ("region.lanes", "1"),
+            ("sessions.ttl", "1s"),
+            ("region.path", dir.path().to_str().unwrap()),
+        ];
+        let settings =
+            settings.iter().try_fold(Settings::default(), |it, (key, value)| it.with(key, value));
+        let sequencer =
+            SteppedSequencer::start(dir.path().join("log"), &settings.unwrap()).unwrap();
+        let limits = Limits {
+            needs_tokens: false,
+            connections: 1,
+            timeout: Duration::MAX,
+            large_frames: 1,
+            frames_per_epoch: u32::MAX,
+        };
+        Self { hub: Hub::new(&sequencer.log(), limits, None).unwrap(), sequencer, _dir: dir }
+    }
+}
+
+/// The first byte says how far a well-behaved client has got before the rest comes.
+pub fn broker(bytes: &[u8]) {
+    thread_local!(static SERVER: RefCell<Server> = RefCell::new(Server::start()));
+    let Some((&stage, bytes)) = bytes.split_first() else { return };
+    let (order, replaces) = (Order::try_from(stage >> 2 & 7).unwrap_or_default(), SessionId(0));
+    let opening = [
+        ToBroker::Hello { magic: wire::MAGIC, version: wire::VERSION, incarnation: 0, token: "" },
+        ToBroker::Open {
+            order,
+            durable: false,
+            window: 9,
+            window_bytes: 9,
+            replaces,
+            checkpoint: None,
+            client: "",
+        },
+    ];
+    let mut input = Vec::new();
+    opening.iter().take(usize::from(stage & 3)).for_each(|frame| frame.encode(&mut input));
+    framed(bytes, &mut input, |body| match body.first() {
+        Some(&wire::BATCH) if body.len() >= wire::BATCH_HEAD => {
+            let crc = crc32c::crc32c_append(
+                crc32c::crc32c(b"\0\x10system:anonymous"),
+                &body[wire::BATCH_HEAD..],
+            );
+            body[wire::BATCH_HEAD - 4..wire::BATCH_HEAD].copy_from_slice(&crc.to_le_bytes());
+        }
+        // A call would wait for the sequencer, which shares this thread. It stays one that cannot be read.
+        Some(9) => body.insert(1, b'!'),
+        _ => {}
+    });
+    let script = Script::of(input);
+    SERVER.with_borrow_mut(|Server { hub, sequencer, .. }| {
+        let id = hub.admit(Box::new(script.clone()), "the script".into());
+        for has_ended in [false, true] {
+            script.0.lock().unwrap().has_ended = has_ended;
+            hub.note(id, Readiness { closed: has_ended, ..Readiness::ASSUMED });
+            while hub.step(&mut OneByOne) | sequencer.step() {}
+        }
+        let last = sequencer.log().reader().last(1).start().unwrap().next();
+        assert!(
+            last.as_ref().is_none_or(|it| it
+                .as_ref()
+                .err()
+                .is_none_or(|error| error.code() != ErrorCode::Corrupt)),
+            "{last:?}"
+        );
+    });
+    let mut output = &script.0.lock().unwrap().output[..];
+    while let Some((len, rest)) = output.split_first_chunk() {
+        let (body, rest) = rest.split_at(u32::from_le_bytes(*len) as usize);
+        FromBroker::decode(body).expect("the broker writes only frames");
+        output = rest;
+    }
+}
+
+/// A broker that says this on every connection.
+#[derive(Clone)]
+struct Parrot(Vec<u8>);
+
+impl Network for Parrot {
+    fn brokers(&self) -> Vec<String> {
+        vec!["one".into(), "another".into()]
+    }
+
+    fn dialer(&self) -> io::Result<Box<dyn Dialer>> {
+        Ok(Box::new(self.clone()))
+    }
+}
+
+impl Dialer for Parrot {
+    fn dial(&mut self, _: usize) -> io::Result<Box<dyn Stream>> {
+        Ok(Box::new(Trickle(Script::of(self.0.clone()))))
+    }
+
+    fn vigil(&self) -> Vigil {
+        Vigil::Bell(embarcadero_shm::Bell::private())
+    }
+
+    fn jitter(&mut self) -> u64 {
+        0
+    }
+}
+
+/// Gives a few bytes at a time, so that the client acts between frames.
+struct Trickle(Script);
+
+impl Read for Trickle {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        self.0.read(&mut into[..24])
+    }
+}
+
+impl Write for Trickle {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Stream for Trickle {}
+
+/// The first byte says how far a well-behaved broker has got before the rest comes.
+pub fn clients(bytes: &[u8]) {
+    let Some((&stage, bytes)) = bytes.split_first() else { return };
+    let (entry, verdict) = (GlobalSeq(1), Verdict::Opened(SessionId(1)));
+    let opening = [
+        FromBroker::Welcome {
+            version: 1,
+            log: 1,
+            incarnation: 1,
+            survivor: 0,
+            is_exact: true,
+            journal: true,
+            max_record: 99,
+            max_window: 9,
+            resend_after: 1 << 26,
+            actor: "",
+        },
+        FromBroker::Pulse { heartbeat: 1, durable: 1 },
+        FromBroker::Session { entry, verdict, previous: ClientSeq(0), seed: 0 },
+        FromBroker::Position { restart: Start::FirstKept, end: 9, rests_on: 0, next_record: 1 },
+    ];
+    let mut said = Vec::new();
+    opening
+        .iter()
+        .take(if stage & 3 == 0 { 0 } else { 4 })
+        .for_each(|frame| frame.encode(&mut said));
+    framed(bytes, &mut said, |body| {
+        body.resize(body.len().max(50), 0);
+        body[0] |= 128;
+        if let Ok(FromBroker::Records { payload, .. }) = FromBroker::decode(body) {
+            let crc = crc32c::crc32c(payload.0);
+            body[46..50].copy_from_slice(&crc.to_le_bytes());
+        }
+    });
+    let (clock, policy) = (
+        Arc::<AtomicU64>::default(),
+        Policy { max_record: 99, max_window: 9, journal: true, ..Policy::default() },
+    );
+    let log = net::connect(Arc::new(Parrot(said)), Stopwatch::Virtual(clock.clone()), policy);
+    let ((reports, outcomes), mut batch, mut sent) = (std::sync::mpsc::channel(), Batch::new(), 0);
+    batch.push(b"record");
+    let order = Order::try_from(stage >> 2 & 7).unwrap_or_default();
+    let (mut publisher, _) = log.publisher().order(order).outcomes(reports).core().unwrap();
+    let mut reader = log.reader().follow().events().start().ok();
+    for _ in 0..60 {
+        clock.fetch_add(20_000_000, Relaxed);
+        publisher.check_health();
+        sent += u64::from(matches!(publisher.try_send_batch(&batch), Ok(Some(_))));
+        if let Some(Ok(Some(Item::Batch(batch)))) =
+            reader.as_mut().map(|it| it.next_item_within(Duration::ZERO))
+        {
+            assert!(batch.records().map(<[u8]>::len).sum::<usize>() <= bytes.len());
+        }
+    }
+    let reported: Vec<_> = outcomes.try_iter().map(|report| report.batch.0).collect();
+    assert!(
+        reported.iter().copied().eq(1..=reported.len() as u64),
+        "each batch has one outcome: {reported:?}"
+    );
+    assert!(publisher.alive().is_ok() || reported.len() as u64 == sent);
+}
