@@ -97,6 +97,11 @@ impl LaneReader {
         (control.observe(lane::WAITS_FOR), control.observe(lane::GENERATION) as u32)
     }
 
+    /// Changes whenever the owner [pleads congestion](crate::LaneWriter::plead_congestion).
+    pub fn pleas(&self) -> u64 {
+        self.lane.control.observe(lane::PLEAS)
+    }
+
     /// Looks for new headers, and returns the position after the last.
     #[inline]
     pub fn refresh(&mut self) -> u64 {

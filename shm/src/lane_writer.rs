@@ -214,6 +214,13 @@ impl LaneWriter {
         }
     }
 
+    /// Says that batches wait for something other than room in the lane. It holds only for a moment, so
+    /// that an owner which freezes pleads no more.
+    pub fn plead_congestion(&mut self) {
+        let pleas = self.lane.control.observe(lane::PLEAS);
+        self.lane.control.publish(lane::PLEAS, pleas.wrapping_add(1));
+    }
+
     /// Whether a header has a verdict that has not been read. It may miss one that was held.
     #[inline]
     pub fn has_news(&self) -> bool {

@@ -32,6 +32,8 @@ pub(crate) mod lane {
     pub const GENERATION: usize = 2;
     /// Echoes the seat's quarantine token once the lane is in order again.
     pub const REPAIRED: usize = 3;
+    /// Changes again and again while the owner has batches that it cannot get as far as the lane.
+    pub const PLEAS: usize = 4;
     // Checked by readers.
     /// Payload bytes below this may have been overwritten.
     pub const RECLAIMED: usize = STRIDE;

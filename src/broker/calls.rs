@@ -1,37 +1,83 @@
 //! Administrative calls from the network: who may make which, and passing them on to the server.
 
+use super::budget::Budget;
 use super::gate::unauthenticated;
 use crate::client::admin::{Action, Call, Reply};
 use crate::client::local::Local;
 use crate::client::unexpected_reply;
-use crate::{Error, Result};
+use crate::sys::{Helper, Task};
+use crate::{Error, ErrorCode, Result};
 
-/// It blocks.
-pub fn answer(json: &[u8], actor: String, is_admin: bool, log: &Local) -> Result<Reply> {
-    let call = serde_json::from_slice(json)
-        .map_err(|why| Error::invalid(format!("the broker does not understand the call: {why}")))?;
-    let own = |name| Call::Client { action: Action::Show, name, actor: Some(actor.clone()) };
-    log.call(&match call {
-        Call::TokenHashes => {
-            return Err(unauthenticated("tokens' hashes stay on the server's host"));
+/// The most calls that wait for one helper. A caller may hang up long before its turn.
+const QUEUE: usize = 1024;
+
+pub struct Switchboard {
+    to_server: (Helper, Budget),
+    /// A status is wanted most when the other calls are stuck.
+    for_status: (Helper, Budget),
+}
+
+impl Switchboard {
+    pub fn new(to_server: Helper, for_status: Helper) -> Self {
+        Self {
+            to_server: (to_server, Budget::new(QUEUE)),
+            for_status: (for_status, Budget::new(QUEUE)),
         }
-        Call::Checkpoint { client: Some(name), .. } => match log.call(&own(name))? {
-            Reply::Clients(found) if found.len() == 1 => {
-                Call::Checkpoint { session: found[0].session, client: None }
-            }
-            _ => return Err(unexpected_reply()),
-        },
-        call if is_admin => call,
+    }
+
+    pub fn put_through(
+        &self,
+        json: &[u8],
+        actor: &str,
+        is_admin: bool,
+        log: &Local,
+    ) -> Result<Task<Result<Reply>>> {
+        let call = serde_json::from_slice(json).map_err(|why| {
+            Error::invalid(format!("the broker does not understand the call: {why}"))
+        })?;
+        let call = authorize(call, actor, is_admin)?;
+        let (helper, queue) =
+            if let Call::Status = call { &self.for_status } else { &self.to_server };
+        let place = queue.take(1).ok_or_else(|| {
+            Error::new(ErrorCode::TableFull, format!("{QUEUE} calls wait at the broker already"))
+        })?;
+        let (actor, log) = (actor.to_owned(), log.clone());
+        Ok(helper.run(move || {
+            let _place = place;
+            answer(call, &actor, &log)
+        }))
+    }
+}
+
+fn own_client(name: String, actor: &str) -> Call {
+    Call::Client { action: Action::Show, name, actor: Some(actor.into()) }
+}
+
+fn authorize(call: Call, actor: &str, is_admin: bool) -> Result<Call> {
+    match call {
+        Call::TokenHashes => Err(unauthenticated("tokens' hashes stay on the server's host")),
+        call if is_admin => Ok(call),
         // What publishers and readers need for themselves.
-        Call::Status | Call::Cursor { .. } | Call::SetCursor { seen_in: Some(_), .. } => call,
+        Call::Status
+        | Call::Checkpoint { client: Some(_), .. }
+        | Call::Cursor { .. }
+        | Call::SetCursor { seen_in: Some(_), .. } => Ok(call),
         Call::Client { action: Action::Show, name, actor: whose }
-            if whose.as_ref().is_none_or(|it| *it == actor) =>
+            if whose.as_ref().is_none_or(|it| it == actor) =>
         {
-            own(name)
+            Ok(own_client(name, actor))
         }
-        _ => {
-            return Err(unauthenticated("this call needs an admin token")
-                .with_help("make one with `embarcadero token create NAME --admin --dir DIR`"));
+        _ => Err(unauthenticated("this call needs an admin token")
+            .with_help("make one with `embarcadero token create NAME --admin --dir DIR`")),
+    }
+}
+
+fn answer(call: Call, actor: &str, log: &Local) -> Result<Reply> {
+    let Call::Checkpoint { client: Some(name), .. } = call else { return log.call(&call) };
+    match log.call(&own_client(name, actor))? {
+        Reply::Clients(found) if found.len() == 1 => {
+            log.call(&Call::Checkpoint { session: found[0].session, client: None })
         }
-    })
+        _ => Err(unexpected_reply()),
+    }
 }

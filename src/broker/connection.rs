@@ -9,7 +9,7 @@ use super::hub::Commons;
 use super::port::Port;
 use super::publishing::{self, Lodging, PEEK, Publishing};
 use super::reading::Reading;
-use super::{ConnectionId, LARGE, calls, outage, violation};
+use super::{ConnectionId, LARGE, outage, violation};
 use crate::client::admin::Reply;
 use crate::client::reader::Query;
 use crate::net::Channel;
@@ -23,7 +23,7 @@ pub const CHUNK: usize = 32 << 10;
 /// A batch that lacks this many bytes is read straight into the lane.
 const BULK: usize = 4 << 10;
 /// The bytes of frames that a connection may have served in one turn.
-const TURN: usize = 256 << 10;
+const TURN_BYTES: usize = 256 << 10;
 /// Nothing is read from a peer while this many bytes wait for it to read them.
 const BACKLOG: usize = 64 << 10;
 /// How often a reader or a caller is sent a pulse.
@@ -132,15 +132,20 @@ impl Connection {
 
     /// Whether there is no more to do for it.
     pub fn is_spent(&self) -> bool {
-        let has_ended = self.channel.failure().is_some();
+        let (has_ended, is_flushed) =
+            (self.channel.failure().is_some(), self.channel.backlog() == 0);
         match self.role {
-            Role::Closing(left) => left.is_zero() || has_ended && self.channel.backlog() == 0,
+            _ if self.channel.is_mute() => true,
+            Role::Closing(left) => left.is_zero() || has_ended && is_flushed,
             Role::Reading(_) => has_ended,
             // A peer that has only finished writing still gets its answers.
-            _ if !has_ended || self.channel.lacking() == Some(0) => false,
-            Role::Calling(_) => self.channel.is_mute(),
-            _ => self.channel.is_mute() || !self.is_owed() && self.channel.backlog() == 0,
+            Role::Calling(_) => false,
+            _ => has_ended && is_flushed && !self.is_owed() && self.channel.lacking() != Some(0),
         }
+    }
+
+    pub fn is_reader(&self) -> bool {
+        matches!(self.role, Role::Reading(_))
     }
 
     fn takes_frames(&self) -> bool {
@@ -192,9 +197,7 @@ impl Connection {
             }
             Role::Calling(task) => {
                 let Some(reply) = task.check(&self.waker) else { return Ok(Next::Event) };
-                let json = serde_json::to_vec(&reply.unwrap_or_else(Reply::Error))
-                    .map_err(Error::system("write JSON"))?;
-                self.channel.send(FromBroker::Reply { json: Rest(&json) });
+                self.reply(reply)?;
                 self.role = Role::Idle;
             }
             _ => {}
@@ -210,6 +213,13 @@ impl Connection {
         }
     }
 
+    fn reply(&mut self, reply: Result<Reply>) -> Result<()> {
+        let json = serde_json::to_vec(&reply.unwrap_or_else(Reply::Error))
+            .map_err(Error::system("write JSON"))?;
+        self.channel.send(FromBroker::Reply { json: Rest(&json) });
+        Ok(())
+    }
+
     fn take_frames(&mut self, commons: &mut Commons) -> Result<Next> {
         if commons.now.since(self.quota.0) >= Tick::EPOCH {
             self.quota = (commons.now, 0);
@@ -218,11 +228,11 @@ impl Connection {
         while self.takes_frames() && !commons.is_stopping {
             let Some((len, body)) = self.channel.peek() else { break };
             self.check_length(len, body, commons)?;
-            if bytes > TURN || self.quota.1 >= commons.limits.frames_per_epoch {
+            if bytes > TURN_BYTES || self.quota.1 >= commons.limits.frames_per_epoch {
                 return Ok(Next::Again);
             }
             if len > LARGE && self.grant.is_none() {
-                self.grant = commons.large.take(len);
+                self.grant = commons.inbound.take(len);
                 if self.grant.is_none() {
                     return Ok(Next::Memory);
                 }
@@ -357,15 +367,15 @@ impl Connection {
                 return Ok(Some(Next::Event));
             }
             (ToBroker::Call { json: Rest(json) }, Role::Idle) => {
-                let (json, actor, is_admin, log) = (
-                    json.to_vec(),
-                    pass.actor.clone(),
+                match commons.calls.put_through(
+                    json,
+                    &pass.actor,
                     commons.gate.is_admin(pass),
-                    commons.log.clone(),
-                );
-                self.role = Role::Calling(
-                    commons.calls.run(move || calls::answer(&json, actor, is_admin, &log)),
-                );
+                    &commons.log,
+                ) {
+                    Ok(task) => self.role = Role::Calling(task),
+                    Err(error) => self.reply(Err(error))?,
+                }
                 Lodging::Done
             }
             _ => return Err(violation("a frame does not fit what the connection is doing")),

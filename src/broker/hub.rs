@@ -10,6 +10,7 @@ use embarcadero_shm::{Region, SeatState};
 
 use super::berth::Berth;
 use super::budget::Budget;
+use super::calls::Switchboard;
 use super::complaints::Complaints;
 use super::connection::{CHUNK, Connection, Next};
 use super::gate::{Gate, unauthenticated};
@@ -56,9 +57,11 @@ pub struct Commons {
     pub limits: Limits,
     pub berth: Option<Berth>,
     pub gate: Gate,
-    pub calls: Helper,
+    pub calls: Switchboard,
     pub reads: Helper,
-    pub large: Budget,
+    /// For large frames. Apart, since publishers may wait for a reader while they hold theirs.
+    pub inbound: Budget,
+    pub outbound: Budget,
     pub descriptors: Budget,
     pub now: Tick,
     pub is_stopping: bool,
@@ -106,9 +109,10 @@ impl Hub {
         let commons = Commons {
             berth: Berth::find(&log)?,
             gate: Gate::new(helper("emb-tokens", 1)?),
-            calls: helper("emb-calls", 4)?,
+            calls: Switchboard::new(helper("emb-calls", 2)?, helper("emb-status", 2)?),
             reads: helper("emb-reads", 2)?,
-            large: Budget::new(limits.large_frames),
+            inbound: Budget::new(limits.large_frames),
+            outbound: Budget::new(limits.large_frames),
             descriptors: Budget::new(usize::MAX / 2),
             now: log.stopwatch.now(),
             is_stopping: false,
@@ -314,6 +318,10 @@ impl Hub {
                 }
                 Next::Lane => enqueue(&mut self.queues, LANE, id, &mut connection),
                 Next::Log => enqueue(&mut self.queues, LOG, id, &mut connection),
+                // It has a turn at every tick while it waits.
+                Next::Memory if !connection.is_reader() => {
+                    self.commons.port().into_iter().for_each(Port::plead_congestion)
+                }
                 Next::Room | Next::Event | Next::Memory => {}
             }
             let is_resting = matches!(connection.next, Next::Event | Next::Log);
@@ -359,14 +367,20 @@ impl Hub {
         if let Some(berth) = commons.berth.as_ref().filter(|_| !has_new_tokens) {
             commons.gate.request(berth.seat.tokens(), &commons.log);
         }
-        let is_memory_wanted =
-            connections.values().any(|connection| connection.next == Next::Memory);
+        let wants_memory = |is_reader| {
+            connections.values().any(|it| it.next == Next::Memory && it.is_reader() == is_reader)
+        };
+        let is_memory_wanted = [false, true].map(wants_memory);
         for (&id, connection) in connections {
             let is_revoked = has_new_tokens
                 && connection.pass.as_ref().is_some_and(|pass| commons.gate.is_revoked(pass));
             let ticked = match is_revoked {
                 true => Err(unauthenticated("the token has been revoked")),
-                false => connection.tick(elapsed, is_memory_wanted, commons),
+                false => connection.tick(
+                    elapsed,
+                    is_memory_wanted[usize::from(connection.is_reader())],
+                    commons,
+                ),
             };
             if ticked
                 .inspect_err(|error| commons.expel(connection, error, complaints))

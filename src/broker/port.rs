@@ -81,6 +81,11 @@ impl Port {
         (!self.is_full).then(|| self.lane.payload())
     }
 
+    /// A batch waits in its socket for memory, which must stop the deadlines as a full lane does.
+    pub fn plead_congestion(&mut self) {
+        self.lane.plead_congestion();
+    }
+
     /// Writes the header of the reserved payload.
     #[inline]
     pub fn push(&mut self, request: Request, addressee: Addressee, subject: Subject) {

@@ -20,8 +20,6 @@ pub struct Publishing {
     /// The checksum of the origin, from which that of each payload goes on.
     seed: u32,
     pub session: Option<SessionId>,
-    /// Whether the sequencer has said that the session is this origin's.
-    pub is_joined: bool,
     /// An open or a join awaits its answer, and the frames behind it wait too.
     pub is_asking: bool,
     /// The answers that are to come.
@@ -82,15 +80,7 @@ impl Publishing {
             _ => None,
         };
         let seed = crc32c::crc32c(origin.as_bytes());
-        Ok(Some(Self {
-            addressee,
-            origin,
-            seed,
-            session,
-            is_joined: false,
-            is_asking: true,
-            owed: 1,
-        }))
+        Ok(Some(Self { addressee, origin, seed, session, is_asking: true, owed: 1 }))
     }
 
     /// Takes in an answer or a notice, and returns it as the client is to get it.
@@ -105,15 +95,13 @@ impl Publishing {
             Verdict::Noted | Verdict::Refused(Refusal::Ended(_), _) => self.session,
             _ => None,
         };
-        (self.is_asking, self.is_joined) = (false, self.session.is_some());
+        self.is_asking = false;
         self.session.inspect(|&session| port.enrol(session, self.addressee));
         FromBroker::Session { entry, verdict, previous, seed: self.seed }
     }
 
     fn session(&self) -> Result<SessionId> {
-        self.session
-            .filter(|_| self.is_joined)
-            .ok_or_else(|| violation("the connection has no session"))
+        self.session.ok_or_else(|| violation("the connection has no session"))
     }
 
     /// A cannot-retry for a batch or, with none, a close.

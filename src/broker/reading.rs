@@ -28,7 +28,7 @@ enum Pause {
 }
 
 /// The part of a reader that a helper can borrow.
-struct Waiter {
+struct Feeder {
     walk: Walk,
     is_placed: bool,
     /// For a large batch among what it was last given.
@@ -36,13 +36,13 @@ struct Waiter {
 }
 
 enum Whereabouts {
-    Here(Box<Waiter>),
-    Away(Task<(Box<Waiter>, Vec<u8>, Result<Pause>)>),
+    Here(Box<Feeder>),
+    Away(Task<(Box<Feeder>, Vec<u8>, Result<Pause>)>),
     Gone,
 }
 
 pub struct Reading {
-    waiter: Whereabouts,
+    feeder: Whereabouts,
     pause: Pause,
     /// The start is sought once this entry can be read, or at this time. The reader then has what was
     /// acknowledged as ordered just before it came.
@@ -52,7 +52,7 @@ pub struct Reading {
     _descriptor: Grant,
 }
 
-impl Waiter {
+impl Feeder {
     fn position(&self) -> FromBroker<'static> {
         let ((restart, end), next_record) =
             (self.walk.bookmark(), self.walk.passed().map_or(0, |it| it.0 + 1));
@@ -127,13 +127,13 @@ impl Reading {
                 "the broker has no file descriptor to spare for another reader",
             )
         })?;
-        let waiter = Waiter {
+        let feeder = Feeder {
             walk: Walk::in_region(&commons.log, &berth.region, query)?,
             is_placed: false,
             grant: None,
         };
         Ok(Self {
-            waiter: Whereabouts::Here(Box::new(waiter)),
+            feeder: Whereabouts::Here(Box::new(feeder)),
             pause: Pause::Full,
             due: (berth.seat.committed(), commons.now + SYNC_PATIENCE),
             is_relaxed: false,
@@ -142,24 +142,24 @@ impl Reading {
     }
 
     pub fn is_over(&self) -> bool {
-        matches!(self.waiter, Whereabouts::Gone)
+        matches!(self.feeder, Whereabouts::Gone)
     }
 
     pub fn holds_grant(&self) -> bool {
-        matches!(&self.waiter, Whereabouts::Here(waiter) if waiter.grant.is_some())
+        matches!(&self.feeder, Whereabouts::Here(feeder) if feeder.grant.is_some())
     }
 
     pub fn relax(&mut self, is_relaxed: bool) {
         self.is_relaxed = is_relaxed;
-        if let Whereabouts::Here(waiter) = &mut self.waiter {
-            waiter.walk.relax(is_relaxed);
+        if let Whereabouts::Here(feeder) = &mut self.feeder {
+            feeder.walk.relax(is_relaxed);
         }
     }
 
     /// Where it has got to, if that can be told now.
     pub fn position(&self) -> Option<FromBroker<'static>> {
-        let Whereabouts::Here(waiter) = &self.waiter else { return None };
-        waiter.is_placed.then(|| waiter.position())
+        let Whereabouts::Here(feeder) = &self.feeder else { return None };
+        feeder.is_placed.then(|| feeder.position())
     }
 
     /// Gives the channel its next helping, if it has taken the last.
@@ -169,45 +169,48 @@ impl Reading {
         commons: &Commons,
         waker: &Waker,
     ) -> Result<Next> {
-        if let Whereabouts::Away(task) = &mut self.waiter {
-            let Some((waiter, mut frames, pause)) = task.check(waker) else {
+        if let Whereabouts::Away(task) = &mut self.feeder {
+            let Some((feeder, mut frames, pause)) = task.check(waker) else {
                 return Ok(Next::Event);
             };
             match channel.backlog() {
                 0 => std::mem::swap(channel.outbox(), &mut frames),
                 _ => channel.outbox().append(&mut frames),
             }
-            self.waiter = Whereabouts::Here(waiter);
+            self.feeder = Whereabouts::Here(feeder);
             // The log may have moved since the helper looked, and that news has gone by.
             return self.paused(pause?).map(|next| {
                 if next == Next::Log && self.position().is_some() { Next::Again } else { next }
             });
         }
-        let Whereabouts::Here(waiter) = &mut self.waiter else { return Ok(Next::Event) };
+        let Whereabouts::Here(feeder) = &mut self.feeder else { return Ok(Next::Event) };
         if channel.backlog() > 0 {
+            // By the time there is room, the next entry may be only in the journal.
+            self.pause = Pause::Full;
             return Ok(Next::Room);
         }
-        waiter.grant = None;
-        if !waiter.is_placed && waiter.walk.feed.refresh() < self.due.0 && commons.now < self.due.1
+        feeder.grant = None;
+        if !feeder.is_placed && feeder.walk.feed.refresh() < self.due.0 && commons.now < self.due.1
         {
             return Ok(Next::Log);
         }
         match self.pause {
-            Pause::Starved(wanted) if !commons.large.has_room(wanted) => Ok(Next::Memory),
-            Pause::CaughtUp if waiter.is_placed => {
-                let pause = waiter.fill(channel.outbox(), &commons.large)?;
+            Pause::Starved(wanted) if !commons.outbound.has_room(wanted) => Ok(Next::Memory),
+            Pause::CaughtUp if feeder.is_placed => {
+                let pause = feeder.fill(channel.outbox(), &commons.outbound)?;
                 self.paused(pause)
             }
             _ => {
-                let Whereabouts::Here(mut waiter) =
-                    std::mem::replace(&mut self.waiter, Whereabouts::Gone)
+                let Whereabouts::Here(mut feeder) =
+                    std::mem::replace(&mut self.feeder, Whereabouts::Gone)
                 else {
                     unreachable!()
                 };
-                let (large, mut frames) = (commons.large.clone(), std::mem::take(channel.outbox()));
-                self.waiter = Whereabouts::Away(commons.reads.run(move || {
-                    let pause = waiter.fill(&mut frames, &large);
-                    (waiter, frames, pause)
+                let (large, mut frames) =
+                    (commons.outbound.clone(), std::mem::take(channel.outbox()));
+                self.feeder = Whereabouts::Away(commons.reads.run(move || {
+                    let pause = feeder.fill(&mut frames, &large);
+                    (feeder, frames, pause)
                 }));
                 self.serve(channel, commons, waker)
             }
@@ -215,10 +218,10 @@ impl Reading {
     }
 
     fn paused(&mut self, pause: Pause) -> Result<Next> {
-        if let Whereabouts::Here(waiter) = &mut self.waiter {
-            waiter.walk.feed.slim(LARGE);
+        if let Whereabouts::Here(feeder) = &mut self.feeder {
+            feeder.walk.feed.slim(LARGE);
             if self.is_relaxed {
-                waiter.walk.relax(true);
+                feeder.walk.relax(true);
             }
         }
         self.pause = pause;
@@ -227,7 +230,7 @@ impl Reading {
             Pause::CaughtUp => Next::Log,
             Pause::Starved(_) => Next::Memory,
             Pause::Ended => {
-                self.waiter = Whereabouts::Gone;
+                self.feeder = Whereabouts::Gone;
                 Next::Event
             }
         })

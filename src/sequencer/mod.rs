@@ -50,6 +50,8 @@ pub struct Limits {
     pub ban_seconds: u32,
     /// How long an idle session lasts.
     pub ttl_seconds: u32,
+    /// The same, if it is anonymous and has no owner whose death would be noticed. It is no longer.
+    pub orphan_seconds: u32,
     /// Sessions and named clients remembered.
     pub max_sessions: u32,
     /// The region's lanes.

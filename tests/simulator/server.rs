@@ -15,7 +15,7 @@ use crate::disk::{SimulatedDisk, SlowSpool};
 use crate::oracle::Oracle;
 
 /// For each setting, the values that a seed chooses from. The first few are chosen at every start.
-const CHOICES: [(&str, &[&str]); 16] = [
+const CHOICES: [(&str, &[&str]); 17] = [
     ("sequencer.shards", &["1", "1", "2", "5"]),
     ("sequencer.collectors", &["1", "1", "2"]),
     ("region.size", &["1408KiB", "1408KiB", "3MiB"]),
@@ -26,6 +26,7 @@ const CHOICES: [(&str, &[&str]); 16] = [
     ("region.lanes", &["12"]),
     ("sessions.max", &["4096"]),
     ("sessions.ttl", &["7d", "7d", "5s"]),
+    ("sessions.anonymous_ttl", &["10m", "10m", "2s"]),
     ("hold.per_session", &["3", "1000"]),
     ("retry.first_request", &["2ms"]),
     ("retry.resend_after", &["20ms"]),

@@ -114,14 +114,14 @@ fn full_table_refuses_new_clients_and_still_takes_known_ones() {
 fn idle_session_expires_after_seven_days_and_its_batches_are_refused() {
     const DAY: Duration = Duration::from_secs(86_400);
     rigged(&[], |rig| {
-        let (idle, busy) = (rig.open(Strict), rig.open(Strict));
+        let [idle, busy] = ["idle", "busy"].map(|name| rig.open_as(Some(name), Strict, 9));
         rig.send(idle, [1]);
         rig.age(7 * DAY - SECOND);
         rig.send(busy, [1]);
         rig.age(2 * SECOND);
         rig.send(idle, [1]);
         rig.send(busy, [2]);
-        assert_eq!(rig.story(idle), "e0: 1; e2: expired after 1, 1 unknownsession");
+        assert_eq!(rig.story(idle), "e0: 1; e2: expired after 1, 1 refused as expired after 1");
         assert_eq!(rig.story(busy), "e1: 1; e2: 2");
     });
 }

@@ -27,6 +27,7 @@ const LIMITS: Limits = Limits {
     ban_batches: 9,
     ban_seconds: 20,
     ttl_seconds: 90,
+    orphan_seconds: 40,
     max_sessions: 6,
     lanes: 2,
     lane_slots: 32,

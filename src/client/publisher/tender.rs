@@ -170,7 +170,11 @@ impl Drop for Tender {
     fn drop(&mut self) {
         self.lock().dismissed = true;
         self.shared.wake.notify_one();
-        // If it panicked, it has said so already.
-        let _ = self.thread.take().map(JoinHandle::join);
+        // A task that it wakes may drop the last handle. If it panicked, it has said so already.
+        let _ = self
+            .thread
+            .take()
+            .filter(|it| it.thread().id() != std::thread::current().id())
+            .map(JoinHandle::join);
     }
 }

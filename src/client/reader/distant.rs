@@ -140,12 +140,13 @@ impl Distant {
                 let Some(count) = contents.map(|contents| contents.records.count() as u64) else {
                     self.fleet.hang_up(
                         line,
-                        Error::new(ErrorCode::NoServer, "a batch was damaged on its way"),
+                        Error::new(ErrorCode::Corrupt, "a batch was damaged on its way"),
                         now,
                     );
                     return Ok(false);
                 };
                 self.passed = first.0.saturating_add(count).checked_sub(1).map(StreamSeq);
+                self.fleet.note_intact();
                 entry
             }
             FromBroker::Event { entry, kind, first, last, .. }

@@ -20,6 +20,7 @@ const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
 /// A client that needs one broker gives each this long before it dials the next as well.
 const HEAD_START: Duration = Duration::from_millis(200);
 const BACKOFF: Range<Duration> = Duration::from_millis(10)..Duration::from_secs(1);
+const MOST_DAMAGED: u32 = 16;
 /// The least that is read at once.
 const CHUNK: usize = 16 << 10;
 
@@ -75,6 +76,8 @@ pub struct Fleet {
     heartbeat: u64,
     durable: u64,
     patience: Patience,
+    /// Batches that have been damaged on their way, since one was not.
+    damaged: u32,
     /// Counts what has happened, and how much of that the waiting threads have been woken for.
     stamp: u64,
     rung: u64,
@@ -91,7 +94,8 @@ impl Fleet {
             .into_iter()
             .map(|name| Line { name, ..Line::default() })
             .collect();
-        let (known, heartbeat, durable, stamp, rung, changes, failure) = Default::default();
+        let (known, heartbeat, durable, damaged, stamp, rung, changes, failure) =
+            Default::default();
         Ok(Self {
             remote: remote.clone(),
             next: dialer.jitter() as usize % lines.len(),
@@ -104,6 +108,7 @@ impl Fleet {
             known,
             heartbeat,
             durable,
+            damaged,
             stamp,
             rung,
             changes,
@@ -371,8 +376,20 @@ impl Fleet {
         ) {
             self.failure.get_or_insert_with(|| error.clone());
         }
+        self.damaged += u32::from(error.code() == ErrorCode::Corrupt);
+        if self.damaged > MOST_DAMAGED {
+            self.failure.get_or_insert(Error::system("go on")(
+                "batches are damaged on their way again and again",
+            ));
+        }
         line.error = Some(error);
         self.stamp += 1;
+    }
+
+    /// A batch has got through whole.
+    #[inline]
+    pub fn note_intact(&mut self) {
+        self.damaged = 0;
     }
 
     /// Closes a line that owes something and has said nothing for too long.

@@ -1,5 +1,7 @@
 //! The collector: it drains its lanes in turn, and says how far in time it has drained them.
 
+use std::time::Duration;
+
 use embarcadero_shm::{CounterBlock, LaneReader, SeatView};
 
 use super::tray::{DRAIN, Tray};
@@ -8,12 +10,17 @@ use crate::node::warden::Vacancies;
 use crate::protocol::{Counter, Counters, Now, Tick};
 use crate::sequencer::Mark;
 
+/// How long a plea of congestion holds. A broker renews it at least four times as often.
+const PLEA: Duration = Duration::from_millis(200);
+
 struct Lane {
     reader: LaneReader,
     /// The sweep under way is over, for this lane, at this position.
     sweep_until: u64,
     /// The position and quarantine that the shards were last told of.
     marked: (u64, bool),
+    /// Its owner's pleas of congestion as last seen, and until when the last of them holds.
+    pleas: (u64, Tick),
 }
 
 pub struct Collector<I> {
@@ -39,7 +46,12 @@ impl<I: Intake> Collector<I> {
         vacancies: Vacancies,
         block: CounterBlock,
     ) -> Self {
-        let lane = |reader| Lane { reader, sweep_until: 0, marked: (0, false) };
+        let lane = |reader: LaneReader| Lane {
+            pleas: (reader.pleas(), Tick(0)),
+            reader,
+            sweep_until: 0,
+            marked: (0, false),
+        };
         let (lanes, counters) = (lanes.into_iter().map(lane).collect(), Counters::default());
         Self {
             index,
@@ -64,14 +76,21 @@ impl<I: Intake> Collector<I> {
         }
     }
 
-    /// Whether a live producer has no room because of a reliable reader. What it cannot write may be
-    /// the very batch that a session is waiting for.
-    fn is_blocked(&self) -> bool {
-        let unreleased = self.seat.released() + 1..=self.seat.committed();
-        self.lanes.iter().any(|Lane { reader, .. }| {
+    /// Whether a live producer has no room because of the journal or a reliable reader, or is congested.
+    /// What it cannot write may be the very batch that a session is waiting for.
+    fn is_blocked(&mut self) -> bool {
+        let (unreleased, mut is_blocked) =
+            (self.seat.released() + 1..=self.seat.committed(), false);
+        for Lane { reader, pleas, .. } in &mut self.lanes {
             let (waits_for, owner) = reader.waits_for();
-            unreleased.contains(&waits_for) && self.vacancies.last_dead(reader.id()) != owner
-        })
+            if reader.pleas() != pleas.0 {
+                *pleas = (reader.pleas(), self.sweep_began + PLEA);
+            }
+            is_blocked |= self.sweep_began < pleas.1 && !reader.is_quarantined()
+                || unreleased.contains(&waits_for)
+                    && self.vacancies.last_dead(reader.id()) != owner;
+        }
+        is_blocked
     }
 }
 
@@ -86,7 +105,7 @@ impl<I: Intake> Agent for Collector<I> {
             (self.sweeping, self.sweep_began) = (true, now.tick);
         }
         let mut swept = self.sweeping;
-        for Lane { reader, sweep_until, marked } in &mut self.lanes {
+        for Lane { reader, sweep_until, marked, .. } in &mut self.lanes {
             let head = reader.refresh();
             if begins {
                 *sweep_until = head;

@@ -100,7 +100,7 @@ settings! {
     "broker.max_connections" max_connections: Count<1, { 1 << 20 }> = "10000";
     /// How long a connection may take to authenticate, or stand still in the middle of a frame.
     "broker.timeout" broker_timeout: Duration = "5s";
-    /// What one broker holds of frames over 128 KiB that are on their way in or out.
+    /// What one broker holds of frames over 128 KiB on their way in, and again on their way out.
     "broker.large_frames" large_frames: Size = "256MiB";
     /// Frames that a broker reads from one connection in 500 us.
     "broker.frames_per_epoch" frames_per_epoch: Count<1, { u32::MAX }> = "10000";
@@ -130,6 +130,8 @@ settings! {
     "sessions.max" max_sessions: Count<1, { 1 << 27 }> = "1048576";
     /// How long an idle session is kept, rounded up to seconds.
     "sessions.ttl" ttl: Duration = "7d";
+    /// The same for an anonymous one over TCP, whose publisher may have died unnoticed.
+    "sessions.anonymous_ttl" anonymous_ttl: Duration = "10m";
 }
 
 /// A server's settings. They display as the TOML that `embarcadero config` prints.
@@ -273,6 +275,7 @@ impl Values {
             ban_batches: self.ban_batches.0,
             ban_seconds: seconds(self.ban),
             ttl_seconds: seconds(self.ttl),
+            orphan_seconds: seconds(self.anonymous_ttl.min(self.ttl)),
             max_sessions: self.max_sessions.0,
             lanes: 0,
             lane_slots: 0,

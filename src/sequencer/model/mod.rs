@@ -57,6 +57,7 @@ pub struct Model {
     now: Now,
     /// The second in which idle sessions were last looked for.
     scanned_at: u32,
+    awake_since: Option<u32>,
     entries: Vec<Entry>,
 }
 
@@ -74,6 +75,7 @@ impl Model {
             refusals: 0,
             now: Now::default(),
             scanned_at: 0,
+            awake_since: None,
             entries: Vec::new(),
         }
     }
@@ -347,13 +349,20 @@ impl Model {
                 self.ban_if_deserved(id);
             }
         }
+        let awake_since = *self.awake_since.get_or_insert(second);
         if std::mem::replace(&mut self.scanned_at, second) == second {
             return;
         }
-        let is_idle =
-            |it: &Session| it.held.is_empty() && second - it.active_at > limits.ttl_seconds;
-        let idle: Vec<_> =
-            self.sessions.iter().filter(|(_, it)| is_idle(it)).map(|(&id, _)| id).collect();
+        let is_orphan = |id, it: &Session| {
+            it.origin.client().is_none() && self.bound.values().all(|bound| bound.0 != id)
+        };
+        let is_idle = |&(&id, it): &(&SessionId, &Session)| {
+            let is_overdue = second - it.active_at > limits.ttl_seconds
+                || second - it.active_at.max(awake_since) > limits.orphan_seconds
+                    && is_orphan(id, it);
+            it.held.is_empty() && is_overdue
+        };
+        let idle: Vec<_> = self.sessions.iter().filter(is_idle).map(|(&id, _)| id).collect();
         idle.into_iter().for_each(|id| self.end_if_live(id, EndCause::Expired));
     }
 }

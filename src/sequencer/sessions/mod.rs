@@ -1,5 +1,6 @@
 //! A shard's sessions, as a fold of the log: [`Sessions::apply`] is the one way in which they change.
 
+mod expiry;
 mod recall;
 mod saved;
 
@@ -67,6 +68,8 @@ pub struct Sessions {
     exhaustions: u64,
     /// When to look next at each live session's idleness. Activity does not move these.
     expiry: BinaryHeap<Reverse<(u32, u32)>>,
+    /// When it first looked.
+    awake_since: Option<u32>,
     /// For each lane and bucket, the session that ends with an owner of the lane, and that owner's
     /// generation. By bucket, so that it is the same for any number of shards.
     bound: Vec<[Option<(SessionId, u32)>; BUCKETS]>,
@@ -91,6 +94,7 @@ impl Sessions {
             lost: Ranges::new(RANGES),
             exhaustions: 0,
             expiry: BinaryHeap::with_capacity(capacity),
+            awake_since: None,
             bound: vec![[None; BUCKETS]; limits.lanes.into()],
         }
     }
@@ -172,8 +176,9 @@ impl Sessions {
         if before.status == Status::Free {
             self.enrol(index);
         }
-        if !before.queued {
-            self.expiry.push(Reverse((now.saturating_add(self.limits.ttl_seconds), index)));
+        // A deleted client leaves a look behind that comes too late for an anonymous session.
+        if !before.queued || before.origin.client().is_some() && session.origin.client().is_none() {
+            self.watch_idleness(index, now);
         }
         if let Some(owner) = open.terms.owner {
             self.bind(open.source.lane, id, owner);
@@ -431,22 +436,5 @@ impl Sessions {
         let (id, owner) = self.bound[lane.index()][bucket]?;
         let index = self.find(id).ok()?;
         self.slots.session(index).is_live().then_some((index, owner))
-    }
-
-    /// A live session that has been idle for too long. The caller ends it.
-    pub(super) fn next_idle(&mut self, now: u32) -> Option<u32> {
-        while let Some(&Reverse((_, index))) = self.expiry.peek().filter(|due| due.0.0 < now) {
-            self.expiry.pop();
-            let (hot, session) = self.slots.both_mut(index);
-            let active_at = if session.stall().is_some() { now } else { hot.active_at };
-            let due = active_at.saturating_add(self.limits.ttl_seconds);
-            session.queued = session.is_live() && due >= now;
-            if session.queued {
-                self.expiry.push(Reverse((due, index)));
-            } else if session.is_live() {
-                return Some(index);
-            }
-        }
-        None
     }
 }

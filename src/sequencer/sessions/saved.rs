@@ -1,7 +1,5 @@
 //! Sessions as a snapshot stores them: plain rows, the same for any number of shards.
 
-use std::cmp::Reverse;
-
 use serde::{Deserialize, Serialize};
 
 use super::Sessions;
@@ -101,7 +99,7 @@ impl Sessions {
         row.lost.iter().for_each(|run| self.lost.insert(&mut session.lost, run.0, run.1));
         if session.is_live() {
             session.queued = true;
-            self.expiry.push(Reverse((active_at.saturating_add(self.limits.ttl_seconds), index)));
+            self.watch_idleness(index, active_at);
         }
         if status != Status::Free {
             self.enrol(index);

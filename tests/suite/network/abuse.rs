@@ -22,6 +22,7 @@ on_both_backends!(
     running_out_of_descriptors_is_survived,
     client_that_is_stuck_or_never_reads_stops_nobody,
     half_frames_cannot_keep_the_memory_for_large_ones,
+    connection_that_is_reset_while_it_is_not_read_is_let_go,
 );
 
 const FOLLOW: ToBroker = ToBroker::Read {
@@ -221,4 +222,77 @@ fn half_frames_cannot_keep_the_memory_for_large_ones(backend: &str) {
     assert_eq!(publisher.send(&[1; 250_000]).and_then(|_| publisher.close()).unwrap().records, 1);
     assert!(hoarder.last_words().contains("has not"));
     assert!(dribble.join().unwrap().is_err());
+}
+
+fn connection_that_is_reset_while_it_is_not_read_is_let_go(backend: &str) {
+    let mut cluster = Cluster::start(1, &[backend, "broker.max_connections=2"]);
+    let mut deaf = Peer::greeted(&cluster.addresses[0], "");
+    let calls = encoded(ToBroker::Call { json: Rest(b"?") }).repeat(10_000);
+    deaf.socket.set_write_timeout(Some(Duration::from_secs(1))).unwrap();
+    while deaf.socket.write_all(&calls).is_ok() {}
+    let mut caller = Peer::greeted(&cluster.addresses[0], "");
+    cluster.site.server().freeze();
+    caller.send(ToBroker::Call { json: Rest(br#"{"call":"cursors"}"#) });
+    drop((deaf, caller));
+    wait_until("both places are free", || {
+        let mut peers = [(); 2].map(|()| Peer::connect(&cluster.addresses[0]));
+        peers.iter_mut().all(|peer| {
+            peer.socket.write_all(&encoded(hello(""))).is_ok()
+                && matches!(peer.next(), Some(FromBroker::Welcome { .. }))
+        })
+    });
+}
+
+#[test]
+fn status_is_answered_while_other_calls_are_stuck() {
+    let mut cluster = Cluster::start(1, &[]);
+    cluster.site.server().freeze();
+    let mut callers: Vec<_> = (0..20).map(|_| Peer::greeted(&cluster.addresses[0], "")).collect();
+    callers
+        .iter_mut()
+        .for_each(|caller| caller.send(ToBroker::Call { json: Rest(br#"{"call":"cursors"}"#) }));
+    cluster.run(&["status"]).fails(1, &["no sign of life for 2s"]);
+}
+
+#[test]
+fn batch_that_waits_for_memory_is_not_lost() {
+    let cluster = Cluster::start(
+        2,
+        &["broker.large_frames=300KiB", "broker.timeout=3s", "order4.hold=500ms"],
+    );
+    let (mut hoarder, _) = Peer::opened(&cluster.addresses[0], Order::Strict, "");
+    hoarder.socket.write_all(&hoarder.batch(1, &[0; 250_000])[..1000]).unwrap();
+    let (mut first, session) = Peer::opened(&cluster.addresses[0], Order::Gapped, "");
+    let (frame, mut socket) = (first.batch(1, &[1; 250_000]), first.socket.try_clone().unwrap());
+    socket.write_all(&frame[..1000]).unwrap();
+    Peer::joined(&cluster.addresses[1], session, "").publish(2);
+    let writer = std::thread::spawn(move || socket.write_all(&frame[1000..]));
+    assert!(matches!(first.verdict(), Verdict::Committed(_)));
+    writer.join().unwrap().unwrap();
+}
+
+#[test]
+fn publishers_that_wait_for_a_reliable_reader_leave_it_memory() {
+    let cluster = Cluster::start(1, &["broker.large_frames=600KiB", crate::support::NO_JOURNAL]);
+    let reader = cluster.log().reader().follow().reliable().open().unwrap();
+    std::thread::scope(|scope| {
+        for mut publisher in (0..6).map(|_| cluster.log().publisher().open().unwrap()) {
+            scope.spawn(move || (0..20).for_each(|_| _ = publisher.send(&[0; 250_000]).unwrap()));
+        }
+        assert_eq!(reader.take(120).map(Result::unwrap).count(), 120);
+    });
+}
+
+#[test]
+fn anonymous_session_whose_publisher_has_vanished_is_freed_and_a_live_one_goes_on() {
+    let cluster = Cluster::start(1, &["sessions.anonymous_ttl=1s"]);
+    let (log, mut remote) = (cluster.site.log(), cluster.log().publisher().open().unwrap());
+    let _lasting = (
+        log.publisher().open().unwrap(),
+        Peer::opened(&cluster.addresses[0], Order::Strict, "named"),
+    );
+    remote.send(b"before").and_then(|_| remote.flush()).unwrap();
+    drop(Peer::opened(&cluster.addresses[0], Order::Strict, ""));
+    wait_until("both have expired", || counter(&log, "sessions") == 2);
+    assert_eq!(remote.send(b"after").and_then(|_| remote.close()).unwrap().records, 2);
 }

@@ -21,6 +21,7 @@ pub struct Ending {
 
 impl Stripes {
     pub(super) fn note_end(&mut self, refusal: Refusal, last: Option<ClientSeq>, entry: GlobalSeq) {
+        let last = last.or(self.expired_after);
         if self.ending.is_none_or(|ending| ending.last.is_none() && last.is_some()) {
             self.ending = Some(Ending { refusal, last, entry, has_asked: false });
         }
@@ -75,6 +76,7 @@ impl Stripes {
     /// Another session may follow, and no answer for this one must be taken for its own.
     fn start_afresh(&mut self, run: &mut Run, now: Tick) {
         self.delayed.clear();
+        self.expired_after = None;
         run.outbox.bodies().for_each(|body| (body.carriers, body.unanswered) = (0, 0));
         for (index, stripe) in self.stripes.iter_mut().enumerate() {
             if stripe.owed > 0 {

@@ -50,7 +50,7 @@ impl Stripes {
                 Change::Moved { survivor, .. } => {
                     run.rewind(self, survivor).map_err(in_doubt)?;
                     run.outbox.retract(|body| body.unanswered += 1);
-                    (self.ending, self.next_request) = (None, 0);
+                    (self.ending, self.expired_after, self.next_request) = (None, None, 0);
                 }
             }
         }
@@ -132,11 +132,11 @@ impl Stripes {
             // An expired session is replaced only when there is something to send.
             (
                 FromBroker::Ended {
-                    verdict: Verdict::Refused(Refusal::Ended(EndCause::Expired), _),
+                    verdict: Verdict::Refused(Refusal::Ended(EndCause::Expired), last),
                     ..
                 },
                 ..,
-            ) => {}
+            ) => self.expired_after = Some(last),
             (
                 FromBroker::Ended { entry, verdict: Verdict::Refused(refusal, last) },
                 Standing::Joined,
@@ -222,7 +222,10 @@ impl Stripes {
             Verdict::Pending if !is_carried => run.outbox.defer(id, now),
             Verdict::Returned(expected) => self.blame(run.outbox.id_of(expected), run, now),
             Verdict::Pending | Verdict::Noted => {}
-            _ => run.heard = run.heard.max(entry.0),
+            _ => {
+                run.heard = run.heard.max(entry.0);
+                self.fleet.note_intact();
+            }
         }
         run.outbox.verdict(id, verdict, entry, now);
     }

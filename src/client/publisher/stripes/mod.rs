@@ -40,6 +40,8 @@ pub struct Stripes {
     current: usize,
     opening: Opening,
     ending: Option<Ending>,
+    /// How far the session had got when it expired. The sequencer forgets that of an anonymous one.
+    expired_after: Option<ClientSeq>,
     /// The checksum of the origin that brokers put before each payload.
     seed: u32,
     /// Every broker passes each retry request on. This is the next that is new.
@@ -63,6 +65,7 @@ impl Stripes {
             fleet,
             current,
             ending,
+            expired_after: None,
             seed,
             next_request,
             reserved,
