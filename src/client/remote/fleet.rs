@@ -2,11 +2,11 @@
 //! knowing when to give up. Nothing here blocks, but for [`Fleet::await_line`].
 
 use std::collections::VecDeque;
-use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::time::Duration;
 
 use super::Remote;
+use super::reasons::{broken, restarting, silent, stranger, wants_tls};
 use crate::client::watch::{CHECK_EVERY, Patience};
 use crate::net::{Channel, Dialer, Readiness, Vigil};
 use crate::protocol::wire::{self, Flaw, Frame, FromBroker, Rest, ToBroker};
@@ -466,31 +466,4 @@ impl Fleet {
             self.check(true, stopwatch.now())?;
         }
     }
-}
-
-fn broken(error: &io::Error) -> Error {
-    let outage = |why: &str| Error::new(ErrorCode::NoServer, why);
-    match error.kind() {
-        ErrorKind::UnexpectedEof => outage("it has closed the connection"),
-        ErrorKind::ConnectionRefused => outage("nothing listens there")
-            .with_help("start a broker with `embarcadero serve --listen`"),
-        _ => outage(&error.to_string()),
-    }
-}
-
-fn silent(time: Duration) -> Error {
-    Error::new(ErrorCode::NoServer, format!("it has not answered in {time:?}"))
-}
-
-fn restarting() -> Error {
-    Error::new(ErrorCode::NoServer, "its server is restarting")
-}
-
-fn stranger() -> Error {
-    Error::new(ErrorCode::NoServer, "it does not answer as a broker would")
-}
-
-fn wants_tls() -> Error {
-    Error::new(ErrorCode::NoServer, "it speaks only TLS")
-        .with_help("name the certificates to trust, with --tls-ca")
 }

@@ -2,6 +2,7 @@
 
 mod caller;
 mod fleet;
+mod reasons;
 
 use std::fmt;
 use std::path::PathBuf;

@@ -15,7 +15,7 @@ use embarcadero::unstable::net::{
 use embarcadero::unstable::protocol::wire::{self, Frame, FromBroker, Start, ToBroker};
 use embarcadero::unstable::protocol::{Policy, Verdict};
 use embarcadero::{
-    Batch, ClientSeq, ErrorCode, GlobalSeq, Item, Order, SessionId, Settings, SteppedSequencer,
+    Batch, ClientSeq, GlobalSeq, Item, Order, SessionId, Settings, SteppedSequencer,
 };
 
 pub fn frames(bytes: &[u8]) {
@@ -148,20 +148,16 @@ pub fn broker(bytes: &[u8]) {
     });
     let script = Script::of(input);
     SERVER.with_borrow_mut(|Server { hub, sequencer, .. }| {
+        let before = embarcadero::unstable::region(&sequencer.log()).seat().committed();
         let id = hub.admit(Box::new(script.clone()), "the script".into());
         for has_ended in [false, true] {
             script.0.lock().unwrap().has_ended = has_ended;
             hub.note(id, Readiness { closed: has_ended, ..Readiness::ASSUMED });
             while hub.step(&mut OneByOne) | sequencer.step() {}
         }
-        let last = sequencer.log().reader().last(1).start().unwrap().next();
-        assert!(
-            last.as_ref().is_none_or(|it| it
-                .as_ref()
-                .err()
-                .is_none_or(|error| error.code() != ErrorCode::Corrupt)),
-            "{last:?}"
-        );
+        for record in sequencer.log().reader().from_entry(before + 1).start().unwrap() {
+            assert_eq!(record.unwrap().actor, "system:anonymous");
+        }
     });
     let mut output = &script.0.lock().unwrap().output[..];
     while let Some((len, rest)) = output.split_first_chunk() {

@@ -1,0 +1,33 @@
+//! Why a broker is of no use for now, in words for whoever has to put that right.
+
+use std::io::{self, ErrorKind};
+use std::time::Duration;
+
+use crate::{Error, ErrorCode};
+
+pub fn broken(error: &io::Error) -> Error {
+    let outage = |why: &str| Error::new(ErrorCode::NoServer, why);
+    match error.kind() {
+        ErrorKind::UnexpectedEof => outage("it has closed the connection"),
+        ErrorKind::ConnectionRefused => outage("nothing listens there")
+            .with_help("start a broker with `embarcadero serve --listen`"),
+        _ => outage(&error.to_string()),
+    }
+}
+
+pub fn silent(time: Duration) -> Error {
+    Error::new(ErrorCode::NoServer, format!("it has not answered in {time:?}"))
+}
+
+pub fn restarting() -> Error {
+    Error::new(ErrorCode::NoServer, "its server is restarting")
+}
+
+pub fn stranger() -> Error {
+    Error::new(ErrorCode::NoServer, "it does not answer as a broker would")
+}
+
+pub fn wants_tls() -> Error {
+    Error::new(ErrorCode::NoServer, "it speaks only TLS")
+        .with_help("name the certificates to trust, with --tls-ca")
+}
