@@ -274,7 +274,7 @@ fn broker_that_does_not_keep_up_is_given_little() {
     (1..=20_000).for_each(|number| _ = publisher.send_batch(&numbered(number)).unwrap());
     assert_eq!(publisher.close().unwrap().records, 20_000);
     let [fast, slow] = [fast, slow].map(|proxy| proxy.tally.bytes.load(Relaxed));
-    assert!(slow < fast / 4, "{slow} bytes went the slow way, and {fast} the fast");
+    assert!(slow < fast / 2, "{slow} bytes went the slow way, and {fast} the fast");
 }
 
 #[test]

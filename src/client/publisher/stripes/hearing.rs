@@ -225,6 +225,7 @@ impl Stripes {
             _ => {
                 run.heard = run.heard.max(entry.0);
                 self.fleet.note_intact();
+                self.stripes[index].credit();
             }
         }
         run.outbox.verdict(id, verdict, entry, now);

@@ -34,6 +34,8 @@ pub struct Stripe {
     pub is_stalled: bool,
     benched_until: Tick,
     penalty: Duration,
+    /// Once it has been benched: how many answers it may owe. Each outcome through it adds one.
+    allowance: Option<u32>,
 }
 
 impl Stripe {
@@ -41,8 +43,18 @@ impl Stripe {
         self.standing == Standing::Joined && !self.is_stalled
     }
 
+    fn keeps_up(&self, now: Tick) -> bool {
+        now >= self.benched_until && self.allowance.is_none_or(|most| self.owed < most)
+    }
+
+    /// A batch has had its outcome through it.
+    pub fn credit(&mut self) {
+        self.allowance = self.allowance.and_then(|most| most.checked_add(1));
+    }
+
     /// The sequencer has had to wait for a batch that this broker carries.
     pub fn bench(&mut self, now: Tick) {
+        self.allowance = Some(1);
         if now >= self.benched_until {
             let is_relapse = now.since(self.benched_until) < PENALTY.end;
             self.penalty = (self.penalty * 2 * is_relapse.into()).clamp(PENALTY.start, PENALTY.end);
@@ -56,22 +68,19 @@ impl Stripes {
         self.fleet.backlog(index) < BACKLOG
     }
 
-    /// The usable stripes that are not `shunned`, as bits. Those on the bench count only if all are.
-    fn candidates(&self, shunned: u64, now: Tick) -> u64 {
+    /// As bits, the stripes that are not `shunned` and are `wanted`, or with none of those, are usable.
+    fn candidates(&self, shunned: u64, wanted: impl Fn(&Stripe) -> bool) -> u64 {
         let bits = |wanted: &dyn Fn(&Stripe) -> bool| {
-            self.stripes.iter().rev().fold(0, |bits, stripe| bits << 1 | u64::from(wanted(stripe)))
-                & !shunned
+            let each = self.stripes.iter().rev().map(|stripe| stripe.is_usable() && wanted(stripe));
+            each.fold(0, |bits, bit| bits << 1 | u64::from(bit)) & !shunned
         };
-        match bits(&|stripe| stripe.is_usable() && now >= stripe.benched_until) {
-            0 => bits(&Stripe::is_usable),
-            keeping_up => keeping_up,
-        }
+        Some(bits(&wanted)).filter(|&bits| bits != 0).unwrap_or_else(|| bits(&|_| true))
     }
 
     /// Moves on to the stripe for a new batch, if any has room. The `laggards` carry the batch that all
     /// the others wait for, so they come last.
     pub(super) fn route_anew(&mut self, laggards: u64, now: Tick) -> bool {
-        let (candidates, count) = (self.candidates(0, now), self.stripes.len());
+        let (candidates, count) = (self.candidates(0, |it| it.keeps_up(now)), self.stripes.len());
         let in_turn = (1..=count).map(|step| (self.current + step) % count);
         let found = in_turn
             .filter(|&it| candidates >> it & 1 == 1 && self.has_room(it))
@@ -81,7 +90,8 @@ impl Stripes {
 
     /// Stays on the current stripe if it can, and returns the one that it is then on.
     pub(super) fn route_again(&mut self, shunned: u64, now: Tick) -> Option<usize> {
-        let (candidates, count) = (self.candidates(shunned, now), self.stripes.len());
+        let (candidates, count) =
+            (self.candidates(shunned, |it| now >= it.benched_until), self.stripes.len());
         self.current = (0..count)
             .map(|step| (self.current + step) % count)
             .find(|it| candidates >> it & 1 == 1)?;
