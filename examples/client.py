@@ -3,6 +3,7 @@
 
     seq 1000 | client.py publish --brokers host:7400,host:7401 --client counter
     client.py read --brokers host:7400,host:7401 --from 990 --follow
+    echo hello | client.py publish --brokers host:7400 --stream lobby
     client.py status --brokers [::1]:7400 --tls-ca ca.pem
 
 The token, if one is needed, is in EMBARCADERO_TOKEN. It publishes in Order 5 and asks for
@@ -33,6 +34,7 @@ HELLO, OPEN, JOIN, BATCH, CLOSE, READ, CALL = 1, 2, 3, 4, 6, 7, 9
 WELCOME, ERROR, PULSE, SESSION, VERDICT = 128, 129, 130, 131, 132
 RECORDS, POSITION, SKIPPED, END, REPLY = 136, 138, 139, 140, 141
 COMMITTED, OPENED, DUPLICATE, PENDING, RETURNED, NOTED, TAKEN = 1, 2, 3, 4, 5, 8, 9
+STREAM_REFUSALS = {32: "no such stream", 33: "an earlier batch was refused", 38: "not a member"}
 ENDED = 64  # Verdicts from here up say why a session has ended.
 ENDINGS = ("closed", "abandoned", "expired", "fenced", "deleted", "invalidated", "banned")
 TRANSIENT = ("NO_SERVER", "NO_FREE_LANE", "TABLE_FULL", "CORRUPT")
@@ -78,7 +80,8 @@ def pack_record(record: bytes) -> bytes:
     return bytes([*prefix, length]) + record
 
 
-def unpack_records(payload: bytes, at: int) -> Iterator[bytes]:
+def unpack_records(payload: bytes) -> Iterator[bytes]:
+    at = 0
     while at < len(payload):
         length, shift, more = 0, 0, True
         while more:
@@ -93,7 +96,7 @@ def describe(error: dict[str, Any]) -> str:
 
 
 def refusal(code: int) -> str:
-    return dict(enumerate(ENDINGS, ENDED)).get(code, f"verdict {code}")
+    return (STREAM_REFUSALS | dict(enumerate(ENDINGS, ENDED))).get(code, f"verdict {code}")
 
 
 @dataclass
@@ -177,6 +180,8 @@ class Link:
         heartbeat = b""
         while True:
             length, kind = struct.unpack("<IB", self.take(5))
+            if not self.incarnation and length.to_bytes(4, "little").startswith(b"\x15\x03"):  # A TLS alert.
+                raise OSError("it speaks only TLS: use --tls-ca")
             fields = self.take(length - 1)
             if kind == ERROR:
                 error = json.loads(fields)
@@ -192,6 +197,20 @@ class Link:
 
     def expect(self, kind: int, layout: str) -> tuple[Any, ...]:
         return struct.unpack_from(layout, self.receive(kind)[1])
+
+    def call(self, call: str, **fields: Any) -> Any:
+        """Return what is in the reply's one field."""
+        self.send(CALL, json.dumps({"call": call, **fields}).encode())
+        reply = json.loads(self.receive(REPLY)[1])
+        if "error" in reply:
+            raise Failure(describe(reply["error"]))
+        return next(iter(reply.values()))
+
+
+def find_stream(link: Link, name: str) -> int:
+    if name == "default":
+        return 0
+    return int(link.run(lambda link: link.call("stream", name=name))["streams"][0]["id"])
 
 
 def batches(max_record: int) -> Iterator[list[bytes]]:
@@ -213,12 +232,13 @@ def batches(max_record: int) -> Iterator[list[bytes]]:
 class Session:
     """An Order 5 session, whose methods take the link to use."""
 
-    def __init__(self, link: Link, client: str) -> None:
+    def __init__(self, link: Link, client: str, stream: int) -> None:
+        self.stream = stream
         self.client, self.window = text(client), min(WINDOW, link.log.max_window)
         window_bytes = min(self.window * (link.log.max_record + 5), 2**32 - 1)
         code, self.id = TAKEN, 0
         while code == TAKEN:  # The number is then the session to replace.
-            fields = struct.pack("<B?HIQ?16x", 5, True, self.window, window_bytes, self.id, False)
+            fields = struct.pack("<B?HIQ?20x", 5, True, self.window, window_bytes, self.id, False)
             link.send(OPEN, fields + self.client)
             _, code, self.id, _, self.seed = link.expect(SESSION, "<QBQQI")
         if code != OPENED:
@@ -244,7 +264,7 @@ class Session:
 
         def send(link: Link) -> tuple[int, int]:
             nonlocal flags
-            header = struct.pack("<QBIII", seq, flags, 0, len(records), crc)
+            header = struct.pack("<QBIII", seq, flags, self.stream, len(records), crc)
             flags |= 2  # Any later copy is a resend.
             return self.ask(link, BATCH, header + payload)
 
@@ -256,13 +276,14 @@ class Session:
         raise Failure(f"batch {seq} was refused ({refusal(code)})")
 
 
-def publish(log: Log, client: str) -> None:
+def publish(log: Log, client: str, name: str) -> None:
     """Stripe batches over a link for each place in the window, with one batch on each link.
 
     A link keeps its batch until it has a verdict, so no `Retry` notice needs an answer.
     """
     first = Link(log)
-    session = first.run(lambda link: Session(link, client))
+    stream = find_stream(first, name)
+    session = first.run(lambda link: Session(link, client, stream))
     links = [first] + [Link(log, first.turn + n) for n in range(1, session.window)]
     flight: deque[Future[int]] = deque()
     committed = 0
@@ -285,11 +306,13 @@ def publish(log: Log, client: str) -> None:
     print(json.dumps({"records": committed}))
 
 
-def read(log: Log, first: int | None, follow: bool) -> None:
+def read(log: Log, name: str, first: int | None, follow: bool) -> None:
     """Print records. `start` and `end` always say how to go on through another broker."""
     start = (OLDEST, 0) if first is None else (STREAM_SEQ, first)
     end = FOREVER if follow else 0
     complete = True
+    reader = Link(log)
+    stream = find_stream(reader, name)
 
     def go_on(link: Link) -> None:
         nonlocal start, end, complete
@@ -297,7 +320,7 @@ def read(log: Log, first: int | None, follow: bool) -> None:
             start = GLOBAL_SEQ, min(start[1], link.survivor + 1)
         if not follow:
             end = min(end, link.survivor)
-        link.send(READ, struct.pack("<BQQ???", *start, end, True, False, False))
+        link.send(READ, struct.pack("<IBQQ???", stream, *start, end, True, False, False))
         while True:
             kind, fields = link.receive(RECORDS, POSITION, SKIPPED, END)
             if kind == END:
@@ -316,19 +339,20 @@ def read(log: Log, first: int | None, follow: bool) -> None:
                 start, link.rests_on = (GLOBAL_SEQ, entry + 1), entry
                 link.deadline = time.monotonic() + PATIENCE
 
-    Link(log).run(go_on)
+    reader.run(go_on)
     if not complete:
         raise Failure("some records were left out")
 
 
 def parse_records(fields: bytes) -> tuple[int, list[bytes]]:
-    header = struct.Struct("<Q32xI?IH")
-    entry, skip, has_checkpoint, crc, stream_length = header.unpack_from(fields)
+    header = struct.Struct("<Q32xIBI8xH")
+    entry, skip, flags, crc, stream_length = header.unpack_from(fields)
     payload = fields[header.size + stream_length :]
     if crc32c(payload) != crc:
         raise OSError(f"entry {entry} fails its CRC")  # Another broker may deliver it intact.
-    at = 2 + payload[0] + payload[1] + 16 * has_checkpoint
-    return entry, list(unpack_records(payload, at))[skip:]
+    start = 2 + payload[0] + payload[1] + 16 * bool(flags & 4)
+    end = len(payload) - 24 * bool(flags & 8) - 8 * bool(flags & 16)
+    return entry, list(unpack_records(payload[start:end]))[skip:]
 
 
 def emit(data: bytes) -> None:
@@ -343,11 +367,7 @@ def emit(data: bytes) -> None:
 
 
 def status(link: Link) -> None:
-    link.send(CALL, json.dumps({"call": "status"}).encode())
-    reply = json.loads(link.receive(REPLY)[1])
-    if "error" in reply:
-        raise Failure(describe(reply["error"]))
-    emit(json.dumps(reply["status"]).encode() + b"\n")
+    emit(json.dumps(link.call("status")).encode() + b"\n")
 
 
 def addresses(value: str) -> list[tuple[str, int]]:
@@ -361,13 +381,18 @@ def main() -> None:
     common = argparse.ArgumentParser(add_help=False)
     common.add_argument("--brokers", required=True, type=addresses, metavar="HOST:PORT,...")
     common.add_argument("--tls-ca", metavar="FILE", help="use TLS, and trust this PEM file")
-    parser = argparse.ArgumentParser(description="A client of Embarcadero's brokers.")
+    parser = argparse.ArgumentParser(
+        description="A client of Embarcadero's brokers.",
+        epilog="The token, if one is needed, is in EMBARCADERO_TOKEN.",
+    )
     add = parser.add_subparsers(dest="command", required=True).add_parser
     publisher = add("publish", parents=[common], help="publish each line of standard input")
     publisher.add_argument("--client", default="", metavar="NAME", help="its lasting name")
     reader = add("read", parents=[common], help="print records, one on each line")
     reader.add_argument("--from", dest="first", type=int, metavar="N", help="a stream_seq")
     reader.add_argument("--follow", action="store_true", help="wait for more at the end")
+    for command in publisher, reader:
+        command.add_argument("--stream", default="default", metavar="S", help="its name")
     add("status", parents=[common], help="print the log's state as JSON")
     args = parser.parse_args()
     if args.command == "read" and not 0 <= (args.first or 0) <= FOREVER:
@@ -378,12 +403,12 @@ def main() -> None:
         tls = ssl.create_default_context(cafile=args.tls_ca) if args.tls_ca else None
     except OSError as error:
         sys.exit(f"client.py: {args.tls_ca}: {error}")
-    log = Log(args.brokers, tls, os.environ.get("EMBARCADERO_TOKEN", ""))
+    log = Log(args.brokers, tls, os.environ.get("EMBARCADERO_TOKEN", "").strip())
     try:
         if args.command == "publish":
-            publish(log, args.client)
+            publish(log, args.client, args.stream)
         elif args.command == "read":
-            read(log, args.first, args.follow)
+            read(log, args.stream, args.first, args.follow)
         else:
             Link(log).run(status)
     except (Failure, OSError, UnicodeError) as error:

@@ -30,6 +30,12 @@ error_codes! {
     NoServer = "NO_SERVER",
     /// There is no such stream.
     UnknownStream = "UNKNOWN_STREAM",
+    /// The stream is private, and the actor is not among its members.
+    NotAMember = "NOT_A_MEMBER",
+    /// The stream has the batch's key already, with other records or another expectation.
+    IdempotencyKeyReused = "IDEMPOTENCY_KEY_REUSED",
+    /// The stream does not end with the record that the batch expected, but with [`Error::number`].
+    SequenceMismatch = "SEQUENCE_MISMATCH",
     /// There is no such client.
     UnknownClient = "UNKNOWN_CLIENT",
     /// A batch's number was outside its session's window.
@@ -44,7 +50,7 @@ error_codes! {
     Banned = "BANNED",
     /// A record or a batch is over the limit, which is [`Error::number`].
     TooLarge = "TOO_LARGE",
-    /// There is no room for another session, cursor, token, reliable reader or connection.
+    /// There is no room for another session, stream, member, key, cursor, token, reliable reader or connection.
     TableFull = "TABLE_FULL",
     /// Every lane has an owner.
     NoFreeLane = "NO_FREE_LANE",

@@ -22,7 +22,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! Start with [`Log`], then [`Publisher`] and [`Reader`].
+//! Start with [`Log`], then [`Publisher`] and [`Reader`]. [`Stream`] shows streams, keys and conditional appends.
 //!
 //! | feature | adds |
 //! | --- | --- |
@@ -46,6 +46,8 @@ mod client;
 #[forbid(unsafe_code)]
 mod error;
 #[forbid(unsafe_code)]
+mod index;
+#[forbid(unsafe_code)]
 mod journal;
 #[forbid(unsafe_code)]
 mod net;
@@ -57,17 +59,20 @@ mod protocol;
 #[cfg(feature = "server")]
 #[forbid(unsafe_code)]
 mod sequencer;
+#[forbid(unsafe_code)]
+mod streams;
 mod sys;
 
 pub use client::{
-    Ack, Batch, BatchId, Brokers, Claim, ClientInfo, ClientState, CursorInfo, Delivery, Event,
-    EventKind, Item, Level, Log, Outcome, Publisher, PublisherBuilder, Reader, ReaderBuilder,
-    Record, Report, Status, TokenInfo, TokenKind, Totals,
+    Ack, Batch, BatchId, Brokers, Claim, ClientInfo, ClientState, ClientStream, CursorInfo,
+    Delivery, Event, EventKind, Item, Level, Log, Outcome, Publisher, PublisherBuilder, Reader,
+    ReaderBuilder, Receipt, Record, Report, Status, Stream, TokenInfo, TokenKind, Totals,
+    Visibility,
 };
 pub use error::{Error, ErrorCode, Result};
 #[cfg(feature = "server")]
 pub use node::{Broker, Sequencer, Settings, SteppedSequencer};
-pub use protocol::{ClientSeq, GlobalSeq, Order, SessionId, StreamSeq};
+pub use protocol::{ClientSeq, GlobalSeq, Key, Order, SessionId, StreamSeq};
 
 /// For this project's own binary, tests and benchmarks. Any release may change it.
 #[doc(hidden)]
@@ -108,6 +113,10 @@ pub mod unstable {
                 network, stopwatch, policy,
             )))
         }
+    }
+
+    pub mod streams {
+        pub use crate::streams::*;
     }
 
     pub mod outbox {

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use anyhow::{Result, bail, ensure};
-use embarcadero::unstable::protocol::{Batch, Entry};
+use anyhow::{Context, Result, bail, ensure};
+use embarcadero::unstable::protocol::{Batch, Entry, StreamId};
 use embarcadero::{Order, SessionId, StreamSeq};
 
 #[derive(Clone, Copy)]
@@ -15,6 +15,37 @@ struct Expected {
 
 const NOBODY: Expected = Expected { session: SessionId(0), next: 0 };
 
+/// Counts a batch in if its records are the next, and says whether they are.
+#[inline]
+fn count_in(records: &mut u64, batch: &Batch, first: StreamSeq) -> bool {
+    let is_next = first.0 == *records + 1;
+    if is_next {
+        *records += u64::from(batch.records());
+    }
+    is_next
+}
+
+#[inline]
+fn in_order(
+    sessions: &mut [Expected],
+    entries: &[[u64; 8]],
+    mut is_numbered: impl FnMut(&Batch, StreamSeq) -> bool,
+) -> usize {
+    let is_next = |words: &&[u64; 8]| {
+        let Some((batch, first)) = Entry::committed(words) else { return false };
+        let Some(it) = sessions.get_mut(batch.session().index()) else { return false };
+        if it.session != batch.session()
+            || it.next != batch.client_seq().0
+            || !is_numbered(&batch, first)
+        {
+            return false;
+        }
+        it.next += 1;
+        true
+    };
+    entries.iter().take_while(is_next).count()
+}
+
 /// Follows the sessions that it is told to watch.
 #[derive(Default)]
 pub struct Checker {
@@ -23,10 +54,17 @@ pub struct Checker {
     orders: Vec<Order>,
     /// Orders 0 and 2: the numbers above `next` that are accounted for.
     ahead: HashMap<SessionId, BTreeSet<u64>>,
+    /// In the default stream, and in each other.
     records: u64,
+    streams: Vec<u64>,
 }
 
 impl Checker {
+    /// One for a log that has this many streams beside the default one.
+    pub fn new(streams: u32) -> Self {
+        Self { streams: vec![0; streams as usize], ..Self::default() }
+    }
+
     pub fn watch(&mut self, session: SessionId, order: Order) {
         let len = self.sessions.len().max(session.index() + 1);
         self.sessions.resize(len, NOBODY);
@@ -45,30 +83,31 @@ impl Checker {
     #[inline(never)]
     pub fn run_in_order(&mut self, entries: &[[u64; 8]]) -> usize {
         let (sessions, mut records) = (&mut self.sessions[..], self.records);
-        let is_next = |words: &&[u64; 8]| {
-            let Some((batch, first)) = Entry::committed(words) else { return false };
-            let Some(it) = sessions.get_mut(batch.session().index()) else { return false };
-            if it.session != batch.session()
-                || it.next != batch.client_seq().0
-                || first.0 != records + 1
-            {
-                return false;
+        match &mut self.streams[..] {
+            _ if !self.ahead.is_empty() => 0,
+            [] => {
+                let count = in_order(sessions, entries, |batch, first| {
+                    batch.stream() == StreamId::DEFAULT && count_in(&mut records, batch, first)
+                });
+                self.records = records;
+                count
             }
-            it.next += 1;
-            records += u64::from(batch.records());
-            true
-        };
-        let count =
-            if self.ahead.is_empty() { entries.iter().take_while(is_next).count() } else { 0 };
-        self.records = records;
-        count
+            streams => in_order(sessions, entries, |batch, first| {
+                streams
+                    .get_mut(batch.stream().index().wrapping_sub(1))
+                    .is_some_and(|records| count_in(records, batch, first))
+            }),
+        }
     }
 
-    /// Records are numbered without holes. This takes every session's batches, watched or not.
+    /// Each stream's records are numbered without holes. This takes every session's batches, watched or not.
     #[inline]
     pub fn numbered(&mut self, batch: &Batch, first: StreamSeq) -> Result<()> {
-        ensure!(first.0 == self.records + 1, "record {first} follows record {}", self.records);
-        self.records += u64::from(batch.records());
+        let records = match batch.stream().index().checked_sub(1) {
+            Some(index) => self.streams.get_mut(index).context("its stream was never created")?,
+            None => &mut self.records,
+        };
+        ensure!(count_in(records, batch, first), "record {first} follows record {records}");
         Ok(())
     }
 

@@ -3,6 +3,7 @@
 
 #![forbid(unsafe_code)]
 
+mod catch_up;
 mod checker;
 mod counters;
 mod durable;
@@ -14,6 +15,7 @@ mod producer;
 mod ratio;
 mod report;
 mod run;
+mod tables;
 mod tcp;
 mod workload;
 
@@ -35,11 +37,14 @@ struct Cli {
 enum Command {
     /// Run one workload, check its output, and report rate, latency and counters
     Run(Workload),
-    /// Alternate a workload with the ideal loop, and compare runs that had the same core placement
+    /// Alternate a workload with a baseline, and compare runs that had the same core placement
     Ratio {
         /// Runs of each
         #[arg(long, default_value_t = 9, value_parser = clap::value_parser!(u32).range(1..))]
         rounds: u32,
+        /// The baseline
+        #[arg(long, default_value = "ideal")]
+        against: ratio::Baseline,
         #[command(flatten)]
         workload: Workload,
     },
@@ -47,6 +52,10 @@ enum Command {
     Durable(durable::Durable),
     /// Alternate publishing through a broker with a bare TCP stream on loopback, and compare them
     Tcp(tcp::Tcp),
+    /// Alternate reading a page of one stream from a log, and from a larger one, and compare the times
+    CatchUp(catch_up::CatchUp),
+    /// Fill the tables of streams and keys, let the keys expire, and report memory and the longest steps
+    Tables(tables::Tables),
 }
 
 fn main() -> anyhow::Result<()> {
@@ -55,7 +64,11 @@ fn main() -> anyhow::Result<()> {
         Command::Run(workload) => report::print(&run::run(&workload)?, json),
         Command::Durable(durable) => durable.compare(json)?,
         Command::Tcp(tcp) => tcp.compare(json)?,
-        Command::Ratio { rounds, workload } => ratio::compare(&workload, rounds, json)?,
+        Command::CatchUp(catch_up) => catch_up.compare(json)?,
+        Command::Tables(tables) => tables.measure(json)?,
+        Command::Ratio { rounds, against, workload } => {
+            ratio::compare(&workload, against, rounds, json)?
+        }
     }
     Ok(())
 }

@@ -62,6 +62,7 @@ fn flood(mut socket: TcpStream) -> Result<Box<dyn Send>> {
         window_bytes: 0,
         replaces,
         checkpoint: None,
+        stream: StreamId::DEFAULT,
         client: "",
     }
     .encode(&mut frames);

@@ -1,4 +1,4 @@
-//! A workload's rate as a share of the ideal loop's, from alternating runs.
+//! A workload's rate as a share of the ideal loop's, or of a simpler workload's, from alternating runs.
 
 use std::time::Duration;
 
@@ -7,6 +7,29 @@ use anyhow::Result;
 use crate::placement::{self, Placement};
 use crate::workload::Workload;
 use crate::{ideal, run};
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Baseline {
+    /// The ideal loop
+    Ideal,
+    /// The same workload without --streams and --keys
+    Plain,
+    /// That without its records too
+    Headers,
+}
+
+impl Baseline {
+    fn rate(self, workload: &Workload) -> Result<f64> {
+        let mut simpler = workload.clone();
+        (simpler.streams, simpler.keys) = (0, false);
+        match self {
+            Self::Ideal => return ideal::rate(workload.clients, workload.duration),
+            Self::Plain => {}
+            Self::Headers => simpler.batch_size.0 = 0,
+        }
+        Ok(run::run(&simpler)?.rate())
+    }
+}
 
 /// A rate, with the cores' placement if that was the same before and after it was measured.
 fn probed(name: &str, measure: impl FnOnce() -> Result<f64>) -> Result<(f64, Option<Placement>)> {
@@ -33,21 +56,21 @@ pub fn summarize(mut rates: Vec<f64>) -> Option<([f64; 3], usize)> {
     Some(([lowest, (rates[(count - 1) / 2] + rates[count / 2]) / 2.0, rates[count - 1]], count))
 }
 
-pub fn compare(workload: &Workload, rounds: u32, as_json: bool) -> Result<()> {
-    let (mut ours, mut ideals) = (Vec::new(), Vec::new());
+pub fn compare(workload: &Workload, baseline: Baseline, rounds: u32, as_json: bool) -> Result<()> {
+    let (mut ours, mut baselines) = (Vec::new(), Vec::new());
     for _ in 0..rounds {
         ours.push(probed("ours", || Ok(run::run(workload)?.rate()))?);
-        ideals.push(probed("ideal", || ideal::rate(workload.clients, workload.duration))?);
+        baselines.push(probed("base", || baseline.rate(workload))?);
     }
     for (placement, name) in [(Placement::Near, "near"), (Placement::Far, "far")] {
-        let Some((ours, ideal)) = spread(&ours, placement).zip(spread(&ideals, placement)) else {
+        let Some((ours, base)) = spread(&ours, placement).zip(spread(&baselines, placement)) else {
             eprintln!("{name}: the cores were not so placed for a run of each");
             continue;
         };
-        let ratio = ours.0[1] / ideal.0[1];
+        let ratio = ours.0[1] / base.0[1];
         if as_json {
             let report = serde_json::json!({
-                "placement": name, "ours": ours.0[1], "baseline": ideal.0[1], "unit": "batches/s", "ratio": ratio,
+                "placement": name, "ours": ours.0[1], "baseline": base.0[1], "unit": "batches/s", "ratio": ratio,
             });
             println!("{report}");
         } else {
@@ -55,7 +78,7 @@ pub fn compare(workload: &Workload, rounds: u32, as_json: bool) -> Result<()> {
                 let [lowest, median, highest] = rates.map(|rate| rate / 1e6);
                 format!("{median:.1} M/s ({lowest:.1} to {highest:.1} in {count} runs)")
             };
-            println!("{name}: {ratio:.2}x   ours {}, ideal {}", show(ours), show(ideal));
+            println!("{name}: {ratio:.2}x   ours {}, baseline {}", show(ours), show(base));
         }
     }
     Ok(())

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use embarcadero::unstable::{self, cores};
-use embarcadero::{Sequencer, Status};
+use embarcadero::{Sequencer, Status, Visibility};
 use hdrhistogram::Histogram;
 
 use crate::counters::{Counters, Reading};
@@ -38,6 +38,10 @@ pub fn run(workload: &Workload) -> Result<Outcome> {
     let sequencer = Sequencer::start(&dir, &workload.settings()?)?;
     let (log, cores) = (sequencer.log(), cores::allowed());
     let region = unstable::region(&log);
+    log.create_streams(
+        (1..=workload.streams).map(|number| format!("stream-{number}")),
+        Visibility::Public,
+    )?;
     // Nobody else attaches. Without a name, the memory is freed however this process ends.
     if region.backing() != embarcadero_shm::Backing::Device {
         region.remove()?;
@@ -82,6 +86,10 @@ pub fn run(workload: &Workload) -> Result<Outcome> {
     ensure!(
         status.counter("batches") == Some(tally.committed),
         "the sequencer counts other batches than the log holds"
+    );
+    ensure!(
+        workload.keys == (status.counter("keys") > Some(0)),
+        "the sequencer has not kept the keys that were sent"
     );
     ensure!(status.counter("shadow_differences") == Some(0), "shadow mode has found a difference");
     let (topology, backing) = (sequencer.topology().to_string(), region.backing().name());

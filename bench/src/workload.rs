@@ -20,6 +20,12 @@ pub struct Workload {
     /// Bytes in each batch's one record: 16 or more. With 0 there are only headers, as in the ideal loop
     #[arg(long, value_name = "SIZE", default_value = "0")]
     pub batch_size: bytesize::ByteSize,
+    /// Spread the batches evenly over this many streams, and not into the default one
+    #[arg(long, default_value_t = 0)]
+    pub streams: u32,
+    /// Give each batch an idempotency key of its own
+    #[arg(long)]
+    pub keys: bool,
     /// The clients' order levels, as LEVEL=WEIGHT, such as 0=1,2=1,4=1,5=7
     #[arg(long, default_value = "5=1", value_delimiter = ',', value_parser = share)]
     pub mix: Vec<(Order, u32)>,
@@ -75,6 +81,10 @@ impl Workload {
         ensure!(u32::from(self.producers) <= self.clients, "each producer needs a client");
         ensure!(self.reorder <= 0.5, "at most half of the batches can overtake their predecessor");
         ensure!(!(1..16).contains(&self.batch_size.0), "a record needs 16 bytes for its stamp");
+        ensure!(
+            self.batch_size.0 > 0 || self.is_plain(),
+            "--streams and --keys need a --batch-size"
+        );
         ensure!(self.mix.iter().any(|share| share.1 > 0), "the mix has no weight");
         ensure!(!self.duration.is_zero(), "the duration is zero");
         let is_bare = self.producers == 1
@@ -88,8 +98,16 @@ impl Workload {
         Ok(())
     }
 
+    /// Whether its batches have neither streams nor keys.
+    pub fn is_plain(&self) -> bool {
+        self.streams == 0 && !self.keys
+    }
+
     pub fn settings(&self) -> anyhow::Result<Settings> {
-        let settings = change(Settings::default().with("journal.enabled", "false")?, &self.set)?;
+        // No key expires within a run.
+        let settings =
+            Settings::default().with("journal.enabled", "false")?.with("keys.max", "268435456")?;
+        let settings = change(settings, &self.set)?;
         ensure!(
             settings.to_string().contains("journal.enabled = false"),
             "the journal is measured by `durable`"

@@ -2,12 +2,19 @@
 
 use std::process::Command;
 
-fn run(arguments: &str) -> serde_json::Value {
+fn reports(arguments: &str) -> Vec<serde_json::Value> {
     let mut harness = Command::new(env!("CARGO_BIN_EXE_embarcadero-bench"));
-    harness.args(["run", "--json", "--duration=200ms", "--set=region.size=48MiB"]);
-    let output = harness.args(arguments.split(' ')).output().unwrap();
+    let output = harness
+        .args(arguments.split(' '))
+        .args(["--json", "--set=region.size=48MiB"])
+        .output()
+        .unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    serde_json::from_slice(&output.stdout).unwrap()
+    serde_json::Deserializer::from_slice(&output.stdout).into_iter().map(Result::unwrap).collect()
+}
+
+fn run(arguments: &str) -> serde_json::Value {
+    reports(&format!("run --duration=200ms {arguments}")).remove(0)
 }
 
 #[test]
@@ -40,39 +47,40 @@ fn saturating_run_commits_all_that_it_sends() {
 
 #[test]
 fn durable_run_reads_its_journal_back_and_reports_a_ratio() {
-    let mut harness = Command::new(env!("CARGO_BIN_EXE_embarcadero-bench"));
-    let output = harness
-        .args([
-            "durable",
-            "--json",
-            "--size=8MiB",
-            "--rounds=1",
-            "--warm",
-            "--set=region.size=48MiB",
-        ])
-        .output()
-        .unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
-    assert!(report["ratio"].as_f64() > Some(0.0));
+    assert!(reports("durable --size=8MiB --rounds=1 --warm")[0]["ratio"].as_f64() > Some(0.0));
 }
 
 #[test]
 fn tcp_runs_check_what_they_sent_and_report_a_ratio() {
     for variant in ["--brokers=2", "--beside=stuck", "--beside=deaf"] {
-        let mut harness = Command::new(env!("CARGO_BIN_EXE_embarcadero-bench"));
-        harness.args([
-            "tcp",
-            "--json",
-            "--duration=200ms",
-            "--rounds=1",
-            "--set=region.size=48MiB",
-            "--set=region.lanes=3",
-            variant,
-        ]);
-        let output = harness.output().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
-        assert!(report["ratio"].as_f64() > Some(0.0));
+        let arguments = format!("tcp --duration=200ms --rounds=1 --set=region.lanes=3 {variant}");
+        assert!(reports(&arguments)[0]["ratio"].as_f64() > Some(0.0));
     }
+}
+
+#[test]
+fn keyed_batches_over_many_streams_survive_faults_and_agree_with_the_model() {
+    let report = run(
+        "--streams=5000 --keys --batch-size=32 --rate=100000 --reorder=0.2 --drop=0.01 --set=sequencer.shadow=true",
+    );
+    assert!(report["sent"] == report["committed"] && report["sent"].as_u64() > Some(0));
+}
+
+#[test]
+fn stream_takes_at_most_150_bytes_and_a_key_80() {
+    let phases = reports("tables --streams=300000 --keys=3000000");
+    let [streams, _, keys, renewed] =
+        [0, 1, 2, 3].map(|it| phases[it]["bytes_each"].as_f64().unwrap());
+    assert!(
+        (36.0..=150.0).contains(&streams) && (16.0..=80.0).contains(&(keys + renewed)),
+        "{phases:?}"
+    );
+}
+
+#[test]
+fn catch_up_checks_its_pages_and_reports_a_ratio() {
+    assert!(
+        reports("catch-up --streams=20 --records=200 --rounds=5 --pause=0s")[0]["ratio"].as_f64()
+            > Some(0.0)
+    );
 }

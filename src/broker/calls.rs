@@ -2,7 +2,7 @@
 
 use super::budget::Budget;
 use super::gate::unauthenticated;
-use crate::client::admin::{Action, Call, Reply};
+use crate::client::admin::{Action, Call, CursorOf, Reply};
 use crate::client::local::Local;
 use crate::client::unexpected_reply;
 use crate::sys::{Helper, Task};
@@ -13,15 +13,15 @@ const QUEUE: usize = 1024;
 
 pub struct Switchboard {
     to_server: (Helper, Budget),
-    /// A status is wanted most when the other calls are stuck.
-    for_status: (Helper, Budget),
+    /// A status is wanted most when the other calls are stuck, and readers start meanwhile too.
+    for_lookups: (Helper, Budget),
 }
 
 impl Switchboard {
-    pub fn new(to_server: Helper, for_status: Helper) -> Self {
+    pub fn new(to_server: Helper, for_lookups: Helper) -> Self {
         Self {
             to_server: (to_server, Budget::new(QUEUE)),
-            for_status: (for_status, Budget::new(QUEUE)),
+            for_lookups: (for_lookups, Budget::new(QUEUE)),
         }
     }
 
@@ -36,8 +36,12 @@ impl Switchboard {
             Error::invalid(format!("the broker does not understand the call: {why}"))
         })?;
         let call = authorize(call, actor, is_admin)?;
-        let (helper, queue) =
-            if let Call::Status = call { &self.for_status } else { &self.to_server };
+        let (helper, queue) = if let Call::Status | Call::Stream { .. } | Call::Cursor { .. } = call
+        {
+            &self.for_lookups
+        } else {
+            &self.to_server
+        };
         let place = queue.take(1).ok_or_else(|| {
             Error::new(ErrorCode::TableFull, format!("{QUEUE} calls wait at the broker already"))
         })?;
@@ -53,13 +57,22 @@ fn own_client(name: String, actor: &str) -> Call {
     Call::Client { action: Action::Show, name, actor: Some(actor.into()) }
 }
 
-fn authorize(call: Call, actor: &str, is_admin: bool) -> Result<Call> {
+fn authorize(mut call: Call, actor: &str, is_admin: bool) -> Result<Call> {
+    // Only an administrator can make a call that is for nobody, and so passes over membership.
+    if let Call::Stream { actor: whose, .. }
+    | Call::Cursor { of: CursorOf { actor: whose, .. }, .. }
+    | Call::SetCursor { of: CursorOf { actor: whose, .. }, .. } = &mut call
+        && (whose.is_some() || !is_admin)
+    {
+        *whose = Some(actor.into());
+    }
     match call {
         Call::TokenHashes => Err(unauthenticated("tokens' hashes stay on the server's host")),
         call if is_admin => Ok(call),
         // What publishers and readers need for themselves.
         Call::Status
         | Call::Checkpoint { client: Some(_), .. }
+        | Call::Stream { .. }
         | Call::Cursor { .. }
         | Call::SetCursor { seen_in: Some(_), .. } => Ok(call),
         Call::Client { action: Action::Show, name, actor: whose }
@@ -73,10 +86,10 @@ fn authorize(call: Call, actor: &str, is_admin: bool) -> Result<Call> {
 }
 
 fn answer(call: Call, actor: &str, log: &Local) -> Result<Reply> {
-    let Call::Checkpoint { client: Some(name), .. } = call else { return log.call(&call) };
+    let Call::Checkpoint { client: Some(name), stream, .. } = call else { return log.call(&call) };
     match log.call(&own_client(name, actor))? {
         Reply::Clients(found) if found.len() == 1 => {
-            log.call(&Call::Checkpoint { session: found[0].session, client: None })
+            log.call(&Call::Checkpoint { session: found[0].session, stream, client: None })
         }
         _ => Err(unexpected_reply()),
     }

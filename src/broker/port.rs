@@ -126,7 +126,13 @@ impl Port {
             let (addressee, subject) = self.tags[position as usize % self.tags.len()];
             let frame = match (subject, verdict) {
                 (Subject::Batch(client_seq), _) => {
-                    FromBroker::Verdict { entry, verdict, client_seq }
+                    let verdict = verdict.with_original(|| self.lane.extra(position));
+                    FromBroker::Verdict {
+                        entry,
+                        verdict,
+                        client_seq,
+                        original: verdict.original().unwrap_or_default(),
+                    }
                 }
                 (Subject::Session, Verdict::Opened(_) | Verdict::Taken(_)) => FromBroker::Session {
                     entry,

@@ -6,8 +6,8 @@ use crate::net::Channel;
 use crate::protocol::records::Records;
 use crate::protocol::wire::{FromBroker, Rest, ToBroker};
 use crate::protocol::{
-    BUCKETS, Batch, Checkpoint, ClientSeq, Origin, Policy, Refusal, Request, SessionId, Terms,
-    Verdict,
+    BUCKETS, Batch, Checkpoint, ClientSeq, Conditions, Fingerprint, Origin, Policy, Refusal,
+    Request, SessionId, Terms, Verdict,
 };
 use crate::{Error, ErrorCode, Result};
 
@@ -53,9 +53,10 @@ impl Publishing {
             Origin::new(Some(client).filter(|name| !name.is_empty()), actor).ok_or_else(|| {
                 violation(format_args!("a client's name has {} bytes at most", Origin::MAX_NAME))
             })?;
-        let checkpoint =
-            if let ToBroker::Open { checkpoint, .. } = frame { checkpoint } else { None };
-        let payload = [origin.as_bytes(), checkpoint.as_ref().map_or(&[], |it| it)].concat();
+        let payload = match frame {
+            ToBroker::Open { checkpoint, stream, .. } => origin.opening(checkpoint, stream),
+            _ => origin.as_bytes().into(),
+        };
         let Some(room) = port.reserve(payload.len()) else { return Ok(None) };
         room.copy_from_slice(&payload);
         let (addressee, crc) = (Addressee { connection, durable }, crc32c::crc32c(&payload));
@@ -136,16 +137,20 @@ impl Publishing {
         let (arrived, lacking) = (&body[crate::protocol::wire::BATCH_HEAD..], len - body.len());
         let preamble =
             origin.len() + usize::from(flags & Batch::CHECKPOINT != 0) * size_of::<Checkpoint>();
-        let total = origin.len() + arrived.len() + lacking;
-        if total.saturating_sub(preamble) > policy.max_batch() {
-            return Err(too_large(total - preamble, policy));
+        // The broker adds a key's fingerprint itself, so that no client needs the hash, or can forge it.
+        let sent = origin.len() + arrived.len() + lacking;
+        let total = sent + usize::from(flags & Batch::KEY != 0) * size_of::<Fingerprint>();
+        let framed = preamble..total.saturating_sub(Conditions::len(flags));
+        if framed.len() > policy.max_batch() {
+            return Err(too_large(framed.len(), policy));
         }
-        let Some(payload) = port.reserve(total) else { return Ok(Lodging::NoRoom) };
+        let Some(whole) = port.reserve(total) else { return Ok(Lodging::NoRoom) };
+        let payload = &mut whole[..sent];
         payload[..origin.len()].copy_from_slice(origin);
-        payload[origin.len()..total - lacking].copy_from_slice(arrived);
+        payload[origin.len()..sent - lacking].copy_from_slice(arrived);
         if lacking == 0 {
             channel.take();
-        } else if !channel.divert(&mut payload[total - lacking..], PEEK) {
+        } else if !channel.divert(&mut payload[sent - lacking..], PEEK) {
             return Ok(Lodging::Incomplete);
         }
         if crc32c::crc32c(payload) != crc {
@@ -155,12 +160,14 @@ impl Publishing {
             ));
         }
         let is_whole =
-            payload.get(preamble..).is_some_and(|framed| Records(framed).are_exactly(records));
+            payload.get(framed).is_some_and(|framed| Records(framed).are_exactly(records));
         if records == 0 || !is_whole || flags & !Batch::FLAGS != 0 {
             return Err(violation(format_args!(
                 "batch {client_seq} is not {records} records, or has unknown flags"
             )));
         }
+        let fingerprint = Conditions::seal(flags, &mut whole[preamble..]);
+        let crc = fingerprint.map_or(crc, |it| crc32c::crc32c_append(crc, &it.0));
         port.push(
             Request::Batch { session, client_seq, crc, records, stream, flags },
             self.addressee,

@@ -11,15 +11,19 @@ use super::hub::Commons;
 use crate::client::reader::{Found, Query, SYNC_PATIENCE, Walk, What};
 use crate::net::Channel;
 use crate::protocol::wire::{Frame, FromBroker, Rest};
-use crate::protocol::{Batch, StreamId, Tick};
+use crate::protocol::{Batch, Tick};
 use crate::sys::Task;
 use crate::{Error, ErrorCode, Result};
 
 /// About the most bytes that a reader is given at once.
 const HELPING: usize = 128 << 10;
 
+/// About the most entries that are looked through for that: by the broker's own thread, and by a helper.
+const RATIONS: [u64; 2] = [1 << 13, 1 << 20];
+
 /// Why a helping has ended.
 enum Pause {
+    /// There is more, for a helper.
     Full,
     CaughtUp,
     /// The next batch has this many bytes, and the budget for large frames has no room for them.
@@ -59,7 +63,8 @@ impl Feeder {
         FromBroker::Position { restart, end, rests_on: self.walk.rests_on(), next_record }
     }
 
-    fn fill(&mut self, out: &mut Vec<u8>, large: &Budget) -> Result<Pause> {
+    fn fill(&mut self, out: &mut Vec<u8>, large: &Budget, may_block: bool) -> Result<Pause> {
+        self.walk.ration(RATIONS[usize::from(may_block)], may_block);
         if !self.is_placed {
             if !self.walk.place()? {
                 return Ok(Pause::CaughtUp);
@@ -78,6 +83,7 @@ impl Feeder {
             match (self.walk.find_if(fits), wanted) {
                 (Ok(Some(found)), _) => self.encode(found, out),
                 (Ok(None), Some(wanted)) => return Ok(Pause::Starved(wanted)),
+                (Ok(None), None) if self.walk.is_held_up() => break,
                 (Ok(None), None) if !self.walk.is_at_end() => return Ok(Pause::CaughtUp),
                 (Ok(None), None) => {
                     [self.position(), FromBroker::End {}]
@@ -97,16 +103,17 @@ impl Feeder {
 
     fn encode(&self, Found { global_seq: entry, time, what }: Found, out: &mut Vec<u8>) {
         match what {
-            What::Batch(batch, first, skip) => FromBroker::Records {
+            What::Batch { batch, first, position, skip } => FromBroker::Records {
                 entry,
                 time,
                 first,
                 session: batch.session(),
                 client_seq: batch.client_seq(),
                 skip: skip as u32,
-                has_checkpoint: batch.has(Batch::CHECKPOINT),
+                flags: batch.flags() & (Batch::CHECKPOINT | Batch::CONDITIONS),
+                position,
                 crc: batch.payload().crc,
-                stream: StreamId::DEFAULT_NAME,
+                stream: self.walk.stream_of(&batch),
                 payload: Rest(self.walk.feed.payload()),
             },
             What::Event(session, kind) => {
@@ -120,7 +127,7 @@ impl Feeder {
 }
 
 impl Reading {
-    pub fn begin(query: Query, berth: &Berth, commons: &Commons) -> Result<Self> {
+    pub fn begin(query: Query, actor: &str, berth: &Berth, commons: &Commons) -> Result<Self> {
         let descriptor = commons.descriptors.take(1).ok_or_else(|| {
             Error::new(
                 ErrorCode::TableFull,
@@ -128,7 +135,7 @@ impl Reading {
             )
         })?;
         let feeder = Feeder {
-            walk: Walk::in_region(&commons.log, &berth.region, query)?,
+            walk: Walk::in_region(&commons.log, &berth.region, query, actor.into())?,
             is_placed: false,
             grant: None,
         };
@@ -197,7 +204,7 @@ impl Reading {
         match self.pause {
             Pause::Starved(wanted) if !commons.outbound.has_room(wanted) => Ok(Next::Memory),
             Pause::CaughtUp if feeder.is_placed => {
-                let pause = feeder.fill(channel.outbox(), &commons.outbound)?;
+                let pause = feeder.fill(channel.outbox(), &commons.outbound, false)?;
                 self.paused(pause)
             }
             _ => {
@@ -209,7 +216,7 @@ impl Reading {
                 let (large, mut frames) =
                     (commons.outbound.clone(), std::mem::take(channel.outbox()));
                 self.feeder = Whereabouts::Away(commons.reads.run(move || {
-                    let pause = feeder.fill(&mut frames, &large);
+                    let pause = feeder.fill(&mut frames, &large, true);
                     (feeder, frames, pause)
                 }));
                 self.serve(channel, commons, waker)

@@ -1,6 +1,6 @@
 //! `broker`: serves a log over TCP from a process of its own. Also the flags that `serve` shares with it.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use clap::Args;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -12,9 +12,6 @@ use crate::net::Address;
 use crate::node::Bound;
 use crate::sys::signals::StopSignal;
 use crate::{ErrorCode, Log, Result, Settings};
-
-/// How long it waits for a directory that a server may be about to create.
-const DIRECTORY_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
 pub struct Listen {
@@ -86,16 +83,14 @@ impl Broker {
     }
 
     fn await_server(&self, stop: &StopSignal) -> Result<Option<(Log, Settings)>> {
-        let (dir, since, mut has_said_so) = (self.directory.path(), Instant::now(), false);
+        let (dir, mut has_said_so) = (self.directory.path(), false);
         while !stop.is_raised() {
             match Log::attach(dir).and_then(|log| Ok((Settings::of_server(&log.settings()?), log)))
             {
-                Err(error)
-                    if error.code() == ErrorCode::NoServer
-                        && (dir.exists() || since.elapsed() < DIRECTORY_PATIENCE) =>
-                {
+                Err(error) if error.code() == ErrorCode::NoServer => {
                     if !std::mem::replace(&mut has_said_so, true) {
-                        tracing::info!("waiting for a server of {dir:?}");
+                        let note = if dir.exists() { "" } else { ", which does not exist yet" };
+                        tracing::info!("waiting for a server of {dir:?}{note}");
                     }
                     std::thread::sleep(CHECK_EVERY);
                 }

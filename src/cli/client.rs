@@ -4,7 +4,7 @@ use clap::{Args, Subcommand};
 
 use super::Target;
 use super::output::{self, Printable};
-use crate::{ClientInfo, Result};
+use crate::{ClientInfo, ClientStream, Result};
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  embarcadero client show gateway-1 --dir /tmp/log")]
@@ -22,7 +22,7 @@ pub struct Client {
 enum Action {
     /// Show every named client
     List,
-    /// Show one
+    /// Show one, and what it has in each stream
     Show(Name),
     /// Declare a client's current Order 4 gap lost now
     Skip(Name),
@@ -63,7 +63,17 @@ impl Client {
         let titles =
             ["NAME", "ACTOR", "ORDER", "STATE", "LAST BATCH", "HELD", "MISSING"].map(String::from);
         let rows: Vec<_> = [titles].into_iter().chain(clients.iter().map(row)).collect();
-        output::print(output::table(&rows))
+        output::print(output::table(&rows))?;
+        let streams = clients.iter().flat_map(|client| &client.streams).map(stream_row);
+        let rows: Vec<_> = [["STREAM", "RECORDS", "LAST RECORD", "CHECKPOINT"].map(String::from)]
+            .into_iter()
+            .chain(streams)
+            .collect();
+        if rows.len() > 1 {
+            output::print(format_args!("\n{}", output::table(&rows)))
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -80,5 +90,16 @@ fn row(client: &ClientInfo) -> [String; 7] {
         client.last_client_seq.to_string(),
         client.held.to_string(),
         gap(client),
+    ]
+}
+
+fn stream_row(it: &ClientStream) -> [String; 4] {
+    let checkpoint =
+        it.checkpoint.map_or("-".into(), |bytes| format!("{:032x}", u128::from_be_bytes(bytes)));
+    [
+        Printable(it.stream.as_bytes()).to_string(),
+        it.records.to_string(),
+        it.last_seq.to_string(),
+        checkpoint,
     ]
 }

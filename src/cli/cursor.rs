@@ -5,6 +5,7 @@ use clap::{Args, Subcommand};
 use super::Target;
 use super::output::{self, Printable};
 use crate::Result;
+use crate::client::admin::{Call, CursorOf};
 
 #[derive(Args)]
 #[command(
@@ -16,6 +17,12 @@ pub struct Cursor {
     action: Action,
     #[command(flatten)]
     target: Target,
+    /// Only the cursors in this stream [default for set: the name's only cursor, or else `default`]
+    #[arg(long, value_name = "S", global = true)]
+    stream: Option<String>,
+    /// Only those of `read --all`, whose positions count the records of all streams
+    #[arg(long, global = true, conflicts_with = "stream")]
+    all: bool,
     /// Print one object for each cursor
     #[arg(long, global = true)]
     json: bool,
@@ -43,18 +50,35 @@ enum Action {
 impl Cursor {
     pub fn run(self) -> Result<()> {
         let log = self.target.open()?;
-        let cursors = match self.action {
+        let Self { stream, all, .. } = self;
+        let of = CursorOf { stream: stream.clone(), all, actor: None };
+        let mut cursors = match self.action {
             Action::List => log.cursors()?,
-            Action::Set { name, position } => return log.set_cursor(&name, position),
-            Action::Delete { name } => return log.delete_cursor(&name),
+            Action::Set { name, position } => {
+                return log.call(&Call::SetCursor { name, of, position, seen_in: None }).map(drop);
+            }
+            Action::Delete { name } => return log.call(&Call::DeleteCursor { name, of }).map(drop),
         };
+        if let Some(name) = &stream {
+            log.call(&Call::Stream { name: name.clone(), actor: None })?;
+        }
+        cursors.retain(|it| it.stream == stream || stream.is_none() && !all);
         if self.json {
             return cursors.iter().try_for_each(output::print_json);
         }
         let rows = cursors.iter().map(|it| {
-            [Printable(it.name.as_bytes()).to_string(), it.position.to_string(), it.lag.to_string()]
+            let stream = it
+                .stream
+                .as_ref()
+                .map_or("(all)".into(), |name| Printable(name.as_bytes()).to_string());
+            [
+                Printable(it.name.as_bytes()).to_string(),
+                it.position.to_string(),
+                it.lag.to_string(),
+                stream,
+            ]
         });
-        let titles = ["NAME", "POSITION", "LAG"].map(String::from);
+        let titles = ["NAME", "POSITION", "LAG", "STREAM"].map(String::from);
         output::print(output::table(&[titles].into_iter().chain(rows).collect::<Vec<_>>()))
     }
 }

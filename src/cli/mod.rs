@@ -14,6 +14,7 @@ mod repair;
 mod resume;
 mod serve;
 mod status;
+mod stream;
 mod target;
 mod token;
 mod verify;
@@ -22,9 +23,6 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use target::{Directory, Target};
-
-use crate::protocol::StreamId;
-use crate::{Error, ErrorCode, Result};
 
 /// One total order for many writers, at memory speed.
 #[derive(Parser)]
@@ -48,6 +46,8 @@ enum Command {
     Read(read::Read),
     /// Show the state of a log; exits 0 only while a sequencer is serving
     Status(status::Status),
+    /// Create or show streams, and say who their members are
+    Stream(stream::Stream),
     /// Show or change the state of named clients
     Client(client::Client),
     /// Show or change readers' saved positions
@@ -71,14 +71,6 @@ fn wrong_usage(message: &str) -> ! {
     Cli::command().error(clap::error::ErrorKind::ArgumentConflict, message).exit()
 }
 
-fn require_stream(name: &str) -> Result<()> {
-    if name == StreamId::DEFAULT_NAME {
-        return Ok(());
-    }
-    Err(Error::new(ErrorCode::UnknownStream, format!("there is no stream {name:?}"))
-        .with_help(format!("this log has one stream, {:?}", StreamId::DEFAULT_NAME)))
-}
-
 /// Runs the command line.
 pub fn main() -> ExitCode {
     let done = match Cli::parse().command {
@@ -89,6 +81,7 @@ pub fn main() -> ExitCode {
         Command::Publish(command) => command.run(),
         Command::Read(command) => command.run(),
         Command::Status(command) => command.run(),
+        Command::Stream(command) => command.run(),
         Command::Client(command) => command.run(),
         Command::Cursor(command) => command.run(),
         Command::Verify(command) => command.run(),

@@ -7,9 +7,13 @@ use clap::{Args, ValueEnum};
 
 use super::lines::{self, Lines};
 use super::resume::Progress;
-use super::{Target, output, require_stream, wrong_usage};
-use crate::protocol::{StreamId, StreamSeq, records};
-use crate::{Ack, Batch, Item, Level, Log, Order, Publisher, Result, SessionId};
+use super::target::find_stream;
+use super::{Target, output, wrong_usage};
+use crate::client::TOO_LARGE_HELP;
+use crate::protocol::{Policy, StreamId, StreamSeq, records};
+use crate::{
+    Ack, Batch, Error, ErrorCode, Log, Order, Publisher, PublisherBuilder, Receipt, Result,
+};
 
 const BATCH_SIZE: usize = 64 << 10;
 /// How soon a failure is reported while no input comes.
@@ -43,6 +47,12 @@ pub struct Publish {
     /// Skip the records that this client has committed already. The input must begin with them
     #[arg(long, requires = "client")]
     resume: bool,
+    /// An idempotency key: a UUID, or any text. A retry with it gets the first result. The input is one batch
+    #[arg(long, value_name = "K", conflicts_with = "resume", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    key: Option<String>,
+    /// Append only if the stream ends with this stream_seq, or with 0 is empty. The input is one batch
+    #[arg(long, value_name = "N", conflicts_with = "resume")]
+    expect: Option<u64>,
     /// How long to wait for a free lane, or for a server that is gone or shows no sign of life
     #[arg(long, value_name = "T", default_value = "30s", value_parser = humantime::parse_duration)]
     timeout: Duration,
@@ -80,6 +90,11 @@ impl Publish {
         if self.order == Order::AtMostOnce && self.ack.is_some_and(|ack| ack != AckFlag::None) {
             wrong_usage("--order 0 has no acknowledgements, so --ack can only be none");
         }
+        if self.order == Order::AtMostOnce && self.is_atomic() {
+            wrong_usage(
+                "--order 0 has no acknowledgements, so it could not say what became of --key or --expect",
+            );
+        }
         if self.resume && self.order != Order::Strict {
             wrong_usage("--resume needs Order 5, in which the log holds a prefix of the input");
         }
@@ -88,33 +103,101 @@ impl Publish {
         if self.resume && !policy.journal {
             return Err(crate::client::no_journal("it keeps no checkpoints to resume from"));
         }
-        require_stream(&self.stream)?;
-        // Before the session opens: a mistyped file name must not fence a running publisher.
-        let input = lines::open(&self.file)?;
+        // Before the session opens: a mistyped name must not fence a running publisher.
+        let stream = find_stream(&log, &self.stream)?;
+        let delimiter = (!self.whole).then_some(if self.null { b'\0' } else { b'\n' });
+        let lines = Lines::new(lines::open(&self.file)?, delimiter, policy.max_record as usize);
         let mut builder = log.publisher().order(self.order).timeout(self.timeout);
-        let (has_checkpoint, is_resumable) =
-            (self.client.is_some() && policy.journal, self.order == Order::Strict);
-        if has_checkpoint && !self.resume {
-            builder = builder.checkpoint(Progress::reset(is_resumable));
-        }
-        if let Some(client) = self.client {
-            builder = builder.client(client);
-        }
+        builder = stream.iter().fold(builder, PublisherBuilder::stream);
+        builder = self.client.iter().fold(builder, PublisherBuilder::client);
         builder = match self.ack {
             Some(AckFlag::None) => builder.ack(Ack::None),
             Some(AckFlag::Ordered) => builder.ack(Ack::Ordered),
             Some(AckFlag::Durable) => builder.ack(Ack::Durable),
             None => builder,
         };
-        let mut publisher = builder.open()?;
+        let summary = match self.is_atomic() {
+            true => self.append(builder, lines, policy),
+            false => self.copy(&log, builder, lines, policy),
+        }?;
+        if self.json { output::print_json(&summary) } else { Ok(()) }
+    }
 
-        let delimiter = (!self.whole).then_some(if self.null { b'\0' } else { b'\n' });
+    fn is_atomic(&self) -> bool {
+        self.key.is_some() || self.expect.is_some()
+    }
+
+    /// Publishes the input as one batch.
+    fn append(
+        &self,
+        builder: PublisherBuilder,
+        mut lines: Lines,
+        policy: Policy,
+    ) -> Result<Summary> {
+        let mut batch = Batch::new();
+        let mut add = |record: &[u8]| {
+            batch.push(record);
+            let why = || {
+                format!(
+                    "with --key or --expect the input is one batch, and it is over the limit of {} bytes",
+                    policy.max_record
+                )
+            };
+            (batch.size() <= policy.max_batch())
+                .then_some(())
+                .ok_or_else(|| Error::new(ErrorCode::TooLarge, why()).with_help(TOO_LARGE_HELP))
+        };
+        while lines.read(&mut add)? {}
+        if batch.is_empty() {
+            return Err(Error::invalid(
+                "with --key or --expect the input is one batch, and it has no record",
+            ));
+        }
+        self.key.as_deref().into_iter().for_each(|key| batch.set_key(key));
+        self.expect.into_iter().for_each(|last| batch.set_expect(last));
+        let mut publisher = builder.stop_on_refusal(false).open()?;
+        let receipt = publisher
+            .append(&batch)
+            .map_err(|error| error.within(format_args!("stream {:?}", self.stream)))?;
+        publisher.close()?;
+        let (records, Receipt { stream_seq: first, deduplicated, .. }) =
+            (batch.len() as u64, receipt);
+        Ok(Summary {
+            records,
+            first_seq: Some(first),
+            last_seq: Some(StreamSeq(first.0 + records - 1)),
+            deduplicated,
+            skipped: None,
+        })
+    }
+
+    /// Publishes the input as it comes.
+    fn copy(
+        &self,
+        log: &Log,
+        mut builder: PublisherBuilder,
+        lines: Lines,
+        policy: Policy,
+    ) -> Result<Summary> {
+        let (has_checkpoint, is_resumable) =
+            (self.client.is_some() && policy.journal, self.order == Order::Strict);
+        if has_checkpoint && !self.resume {
+            builder = builder.checkpoint(Progress::reset(is_resumable));
+        }
+        let mut publisher = builder.open()?;
         let progress = match self.resume {
             true => Some(Progress::resuming(publisher.checkpoint()?)?),
             false => (has_checkpoint && is_resumable).then(Progress::default),
         };
         let skipped = progress.as_ref().filter(|_| self.resume).map(Progress::skipped);
-        let lines = Lines::new(input, delimiter, policy.max_record as usize);
+        if let Some(name) = self.client.as_ref().filter(|_| skipped == Some(0))
+            && let Err(error) = log.client(name, None)
+            && error.code() == ErrorCode::Invalid
+        {
+            output::note(format_args!(
+                "warning: nothing is skipped: {error}, and each resumes only its own"
+            ));
+        }
         let mut copier = Copier {
             publisher,
             progress,
@@ -126,52 +209,24 @@ impl Publish {
         let Copier { mut publisher, sent, .. } = copier;
         // Even after bad input, what came before it gets its outcome.
         let settled = publisher.settle();
-        let totals = publisher.totals();
+        let records = publisher.totals().records;
         copied.and(settled).map_err(|error| {
             let earlier = skipped
                 .map(|count| format!(", beside the {count} of earlier runs"))
                 .unwrap_or_default();
             error.and_so(format_args!(
-                "{} of the {sent} records read were committed{earlier}",
-                totals.records
+                "{records} of the {sent} records read were committed{earlier}"
             ))
         })?;
-        let unplaced = publisher.unplaced();
-        publisher.close()?;
-        if !self.json {
-            return Ok(());
-        }
-        let records = totals.records;
-        let (first_seq, last_seq) = match unplaced {
-            None => (totals.first_seq, totals.last_seq),
-            Some(unplaced) => look_up(&log, unplaced).unwrap_or_default(),
-        };
-        output::print_json(&Summary { records, first_seq, last_seq, deduplicated: false, skipped })
+        let (first_seq, last_seq) = if self.json { publisher.extent() } else { (None, None) };
+        publisher.close().map(|_| Summary {
+            records,
+            first_seq,
+            last_seq,
+            deduplicated: false,
+            skipped,
+        })
     }
-}
-
-/// The answer to a resend has no numbers, so these are found in the log: those of the session's first
-/// record after its open, and of its last from the entry `placed` on.
-fn look_up(
-    log: &Log,
-    (session, opened, placed): (SessionId, u64, u64),
-) -> Result<(Option<StreamSeq>, Option<StreamSeq>)> {
-    let scan = |from, to_end: bool| {
-        let (mut reader, mut found) =
-            (log.reader().from_entry(from).level(Level::Ordered).open()?, None);
-        while (to_end || found.is_none())
-            && let Some(item) = reader.next_item()?
-        {
-            if let Item::Batch(batch) = item
-                && batch.session == session
-            {
-                let later = if to_end { batch.records().count() as u64 - 1 } else { 0 };
-                found = Some(StreamSeq(batch.stream_seq.0 + later));
-            }
-        }
-        Result::Ok(found)
-    };
-    Ok((scan(opened, false).unwrap_or_default(), scan(placed, true)?))
 }
 
 struct Copier {

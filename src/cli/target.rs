@@ -8,10 +8,12 @@ use std::time::Duration;
 
 use clap::Args;
 
-use super::wrong_usage;
+use super::{output, wrong_usage};
 use crate::client::watch::DEFAULT_TIMEOUT;
 use crate::journal::{self, Disk};
-use crate::{Brokers, Error, Log, Result};
+use crate::net::Address;
+use crate::protocol::{StreamId, Token};
+use crate::{Brokers, Error, Log, Result, Stream};
 
 /// Far more than a token, whatever surrounds it.
 const MAX_TOKEN_FILE: u64 = 4096;
@@ -59,6 +61,11 @@ fn variable(name: &str) -> Option<std::ffi::OsString> {
     std::env::var_os(name).filter(|value| !value.is_empty())
 }
 
+/// What `--stream` names. The default stream needs no handle, and so no call.
+pub fn find_stream(log: &Log, name: &str) -> Result<Option<Stream>> {
+    (name != StreamId::DEFAULT_NAME).then(|| log.stream(name)).transpose()
+}
+
 impl Target {
     fn names(&self) -> (Option<PathBuf>, Option<String>) {
         if self.dir.is_some() || self.brokers.is_some() {
@@ -83,6 +90,11 @@ impl Target {
             (Some(_), None) if self.token_file.is_some() || self.tls_ca.is_some() => {
                 wrong_usage("--token-file and --tls-ca go with --brokers")
             }
+            (Some(dir), None)
+                if !dir.exists() && dir.to_str().is_some_and(|it| Address::parse(it).is_ok()) =>
+            {
+                wrong_usage("--dir takes a directory; a HOST:PORT goes with --brokers")
+            }
             (Some(dir), None) => Log::attach(dir),
             (None, Some(addresses)) => {
                 let brokers = self
@@ -91,7 +103,10 @@ impl Target {
                     .fold(Brokers::new(addresses).timeout(timeout), Brokers::token);
                 let authority =
                     self.tls_ca.clone().or_else(|| variable("EMBARCADERO_TLS_CA").map(Into::into));
-                Log::connect(authority.into_iter().fold(brokers, Brokers::tls_ca))
+                let warn = |error: Error| {
+                    output::note(format_args!("warning: going on without {}", error.message()))
+                };
+                Log::connect_or_tell(&authority.into_iter().fold(brokers, Brokers::tls_ca), warn)
             }
             (Some(_), Some(_)) => wrong_usage(
                 "both a directory and brokers are named; choose with either --dir or --brokers",
@@ -106,6 +121,11 @@ impl Target {
         let Some(path) = &self.token_file else {
             return Ok(variable("EMBARCADERO_TOKEN").map(|token| token.to_string_lossy().into()));
         };
+        if path.to_str().is_some_and(Token::is_secret) {
+            wrong_usage(
+                "--token-file takes a file's name; the token itself goes in EMBARCADERO_TOKEN",
+            );
+        }
         let mut token = Vec::new();
         File::open(path)
             .and_then(|file| file.take(MAX_TOKEN_FILE).read_to_end(&mut token))

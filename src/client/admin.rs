@@ -8,8 +8,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+pub use super::listing::Listing;
 use crate::journal::Directory;
-use crate::protocol::{Checkpoint, ClientSeq, Order, SessionId, StreamSeq, Token};
+use crate::protocol::{Checkpoint, ClientSeq, Order, SessionId, StreamId, StreamSeq, Token};
 use crate::{Error, ErrorCode, Result, Status};
 
 pub const SOCKET: &str = "admin.sock";
@@ -30,21 +31,55 @@ pub enum Call {
     /// The checkpoint of this session's client. A broker goes by the name, among its caller's own.
     Checkpoint {
         session: SessionId,
+        #[serde(default)]
+        stream: StreamId,
         client: Option<String>,
     },
     Cursors,
     /// A list of this one, or of none.
     Cursor {
         name: String,
+        #[serde(flatten)]
+        of: CursorOf,
     },
     /// A reader says in which incarnation it has seen that record.
     SetCursor {
         name: String,
+        #[serde(flatten)]
+        of: CursorOf,
         position: u64,
         seen_in: Option<u64>,
     },
     DeleteCursor {
         name: String,
+        #[serde(flatten)]
+        of: CursorOf,
+    },
+    /// A list of this one, if the actor may use it.
+    Stream {
+        name: String,
+        actor: Option<String>,
+    },
+    /// Up to a [page](Listing::PAGE) of them, as they are to the actor.
+    Streams {
+        from: StreamId,
+        count: u32,
+        actor: Option<String>,
+    },
+    CreateStreams {
+        names: Vec<String>,
+        private: bool,
+    },
+    Grant {
+        stream: String,
+        member: String,
+    },
+    Revoke {
+        stream: String,
+        member: String,
+    },
+    Members {
+        stream: String,
     },
     Status,
     Tokens,
@@ -58,6 +93,16 @@ pub enum Call {
     RevokeToken {
         name: String,
     },
+}
+
+/// What a cursor counts the records of.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CursorOf {
+    pub stream: Option<String>,
+    pub all: bool,
+    /// In a reader's call: whom that acts for. A broker puts its caller's in its place.
+    pub actor: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -75,6 +120,8 @@ pub enum Reply {
     Clients(Vec<ClientInfo>),
     Checkpoint(Option<Checkpoint>),
     Cursors(Vec<CursorInfo>),
+    Streams(Listing),
+    Members(Vec<String>),
     Status(Box<Status>),
     Tokens(Vec<TokenInfo>),
     TokenHashes { digest: u64, tokens: Vec<Token> },
@@ -91,6 +138,7 @@ impl Call {
             self,
             Self::Client { action: Skip | Delete, .. }
                 | Self::DeleteCursor { .. }
+                | Self::Revoke { .. }
                 | Self::CreateToken { .. }
                 | Self::RevokeToken { .. }
         )
@@ -154,6 +202,8 @@ impl TokenKind {
 pub struct CursorInfo {
     /// Its name.
     pub name: String,
+    /// Its stream, or `None` if it is for readers of all streams.
+    pub stream: Option<String>,
     /// The last record that was delivered, or zero.
     pub position: StreamSeq,
     /// The records after that one.
@@ -180,6 +230,24 @@ pub struct ClientInfo {
     pub held: u32,
     /// The first and last of the batches that they wait for next.
     pub gap: Option<(ClientSeq, ClientSeq)>,
+    /// What it has on disk in each stream, from all of its sessions. Only [`Log::client`](crate::Log::client)
+    /// fills this in.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub streams: Vec<ClientStream>,
+}
+
+/// What one stream holds of a named client.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ClientStream {
+    /// The stream's name.
+    pub stream: String,
+    /// How many of its records are the client's.
+    pub records: u64,
+    /// The last of those.
+    pub last_seq: StreamSeq,
+    /// The client's last [checkpoint](crate::Batch::set_checkpoint) there.
+    pub checkpoint: Option<[u8; 16]>,
 }
 
 /// The state of a client's latest session.
@@ -199,6 +267,15 @@ pub enum ClientState {
     Invalidated,
     /// It lost too many Order 4 batches.
     Banned,
+}
+
+pub fn check_name(what: &str, name: &str, longest: usize) -> Result<()> {
+    match name.len() {
+        len if (1..=longest).contains(&len) => Ok(()),
+        len => Err(Error::invalid(format!(
+            "a {what}'s name has 1 to {longest} bytes, and this one has {len}"
+        ))),
+    }
 }
 
 pub fn connect(dir: &Path) -> std::io::Result<UnixStream> {

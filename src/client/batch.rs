@@ -1,7 +1,9 @@
 //! A batch that a program puts together itself.
 
-use crate::protocol::Checkpoint;
+use super::streams::{Address, Stream};
+use super::wrapping::Wrapping;
 use crate::protocol::records::{self, Records};
+use crate::protocol::{Key, StreamSeq};
 
 /// Records that are committed together or not at all.
 ///
@@ -15,7 +17,8 @@ use crate::protocol::records::{self, Records};
 pub struct Batch {
     pub(crate) framed: Vec<u8>,
     pub(crate) records: u32,
-    pub(crate) checkpoint: Option<Checkpoint>,
+    pub(super) stream: Option<Address>,
+    pub(super) wrapping: Wrapping,
 }
 
 impl Batch {
@@ -34,17 +37,35 @@ impl Batch {
         self.records += 1;
     }
 
-    /// Adds 16 bytes of the publisher's own, such as its place in its input. They are committed with
-    /// the batch, and the client's next run gets them from
-    /// [`Publisher::checkpoint`](crate::Publisher::checkpoint).
-    pub fn set_checkpoint(&mut self, checkpoint: [u8; 16]) {
-        self.checkpoint = Some(checkpoint);
+    /// Sends it to this stream, and not to its [publisher's](crate::PublisherBuilder::stream).
+    pub fn set_stream(&mut self, stream: &Stream) {
+        self.stream = Some(stream.address);
     }
 
-    /// Removes the records and the checkpoint, and keeps the memory.
+    /// Gives it an idempotency key. While its stream has the key, which is for `keys.ttl`, the same batch
+    /// from any publisher gets the first one's result. One with other records, or another expectation,
+    /// gets [`ErrorCode::IdempotencyKeyReused`](crate::ErrorCode::IdempotencyKeyReused).
+    pub fn set_key(&mut self, key: impl Into<Key>) {
+        self.wrapping.key = Some(key.into());
+    }
+
+    /// Has it appended only if its stream then ends with this record, or with zero is empty. Otherwise it
+    /// gets [`ErrorCode::SequenceMismatch`](crate::ErrorCode::SequenceMismatch).
+    pub fn set_expect(&mut self, last_seq: u64) {
+        self.wrapping.expect = Some(StreamSeq(last_seq));
+    }
+
+    /// Adds 16 bytes of the publisher's own, such as its place in its input. They are committed with
+    /// the batch, and the client's next run on that stream gets them from
+    /// [`Publisher::checkpoint`](crate::Publisher::checkpoint).
+    pub fn set_checkpoint(&mut self, checkpoint: [u8; 16]) {
+        self.wrapping.checkpoint = Some(checkpoint);
+    }
+
+    /// Removes the records and all that was set, and keeps the memory.
     pub fn clear(&mut self) {
         self.framed.clear();
-        (self.records, self.checkpoint) = (0, None);
+        (self.records, self.stream, self.wrapping) = (0, None, Wrapping::NONE);
     }
 
     /// The number of records.

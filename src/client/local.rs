@@ -4,15 +4,18 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use embarcadero_shm::{Region, WeakRegion};
+use embarcadero_shm::{Identity, Region, WeakRegion};
 
 use super::Status;
-use super::admin::{self, Call, Reply};
+use super::admin::{self, Call, Listing, Reply};
 use super::locator::Locator;
+use super::offline::Folded;
+use super::reader::Nameplates;
 use super::watch::{CHECK_EVERY, Outage, Stopwatch};
-use crate::journal::{Directory, Disk, Manifest};
-use crate::protocol::Tick;
-use crate::sys::Shared;
+use crate::journal::{Directory, Disk, Journal, Manifest};
+use crate::protocol::{Origin, Tick};
+use crate::streams::Streams;
+use crate::sys::{self, Shared};
 use crate::{Error, ErrorCode, Result};
 
 /// How long a new client waits for a server that is starting.
@@ -26,6 +29,9 @@ pub struct Local {
     pub stopwatch: Stopwatch,
     /// The region that was last found. Only publishers, readers and brokers keep it mapped.
     mapped: Shared<WeakRegion>,
+    /// Kept only while there is no server to ask about the streams.
+    pub(super) folded: Shared<Option<Folded>>,
+    pub(super) nameplates: Nameplates,
 }
 
 impl Local {
@@ -45,7 +51,8 @@ impl Local {
     }
 
     pub fn new(disk: Arc<dyn Disk>, stopwatch: Stopwatch) -> Self {
-        Self { disk, stopwatch, mapped: Shared::new(WeakRegion::default()) }
+        let (mapped, folded, nameplates) = Default::default();
+        Self { disk, stopwatch, mapped, folded, nameplates }
     }
 
     fn status(&self) -> Result<Status> {
@@ -67,8 +74,42 @@ impl Local {
         if let Call::Status = call {
             return Ok(Reply::Status(Box::new(self.status()?)));
         }
-        self.served_region()?;
-        admin::call(self.disk.location(), call)
+        match self.served_region().and_then(|_| admin::call(self.disk.location(), call)) {
+            Err(outage) if outage.code() == ErrorCode::NoServer => {
+                self.answer_alone(call)?.ok_or(outage)
+            }
+            reply => reply.inspect(|_| *self.folded.lock() = None),
+        }
+    }
+
+    /// What a reader asks is answered without a server too, if there is a journal.
+    fn answer_alone(&self, call: &Call) -> Result<Option<Reply>> {
+        let (Call::Stream { actor, .. } | Call::Streams { actor, .. }) = call else {
+            return Ok(None);
+        };
+        let Some(journal) = Journal::open(&self.disk)? else { return Ok(None) };
+        let actor = actor.as_deref();
+        let listing = match call {
+            Call::Stream { name, .. } => self
+                .list_stored(&journal, |all: &Streams| Listing::named(all, name, actor))?
+                .require(name, actor)?,
+            &Call::Streams { from, count, .. } => {
+                self.list_stored(&journal, |all| Listing::page(all, from, count, actor))?
+            }
+            _ => return Ok(None),
+        };
+        Ok(Some(Reply::Streams(listing)))
+    }
+
+    /// Which log a journal that has no region is, and its last entry. If it ends before it should, that is
+    /// later, so that whoever reads it comes to the damage and names it.
+    pub(super) fn at_rest(&self, journal: &Journal) -> Result<(Identity, u64)> {
+        let end = match journal.tail(0) {
+            Err(error) if error.code() == ErrorCode::Damaged => u64::MAX,
+            tail => tail.map(|tail| tail.end.seq.max(tail.vouched))?,
+        };
+        let first = Identity { log: journal.manifest.log, incarnation: 0 };
+        Ok((Locator::read(&*self.disk)?.map_or(first, |locator| locator.identity()), end))
     }
 
     /// Spares later clients a mapping of their own, while this one lasts.
@@ -114,6 +155,12 @@ impl Local {
             }
         }
     }
+}
+
+/// Whom this process acts for, on the log's own host.
+pub fn actor() -> String {
+    let by_name = Some(format!("user:{}", sys::login())).filter(|it| it.len() <= Origin::MAX_ACTOR);
+    by_name.unwrap_or_else(|| format!("user:{}", nix::unistd::geteuid()))
 }
 
 pub fn no_server(dir: &Path) -> Error {

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::admin::{Action, Call, Reply};
+use super::admin::{Action, Call, CursorOf, Reply};
 use super::local::Local;
 use super::remote::{Caller, Remote};
 use super::watch::Stopwatch;
@@ -40,13 +40,15 @@ pub(crate) enum Route {
     Remote(Remote),
 }
 
+type Calling<'a> = Box<dyn FnMut(&Call) -> Result<Reply> + 'a>;
+
 impl Log {
     /// Attaches to the log whose data directory this is. It can be read while no server runs.
     pub fn attach(dir: impl AsRef<Path>) -> Result<Self> {
         Local::attach(dir.as_ref()).map(|local| Self(Route::Local(local)))
     }
 
-    /// Connects to a log over TCP. It fails at once if none of the brokers is serving it.
+    /// Connects to a log over TCP. It fails if none of the brokers is serving it, or if two serve different logs.
     ///
     /// ```
     /// # use embarcadero::{Broker, Log, Sequencer, Settings};
@@ -63,7 +65,14 @@ impl Log {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn connect(brokers: impl Into<Brokers>) -> Result<Self> {
-        Remote::connect(&brokers.into()).map(|remote| Self(Route::Remote(remote)))
+        Self::connect_or_tell(&brokers.into(), drop)
+    }
+
+    /// Says why of each broker that is of no use for now.
+    pub(crate) fn connect_or_tell(brokers: &Brokers, absent: impl FnMut(Error)) -> Result<Self> {
+        let (remote, errors) = Remote::connect(brokers)?;
+        errors.into_iter().for_each(absent);
+        Ok(Self(Route::Remote(remote)))
     }
 
     /// Like [`connect`](Self::connect), for any executor.
@@ -133,14 +142,21 @@ impl Log {
         self.ask_about_cursors(&Call::Cursors)
     }
 
-    /// Creates or moves a cursor, durably. A reader that uses it starts after the record `position`.
+    /// Creates or moves a cursor, durably. A reader that uses it starts after the record `position`. If
+    /// the name has no cursor, or several, this is the default stream's.
     pub fn set_cursor(&self, name: &str, position: u64) -> Result<()> {
-        self.call(&Call::SetCursor { name: name.into(), position, seen_in: None }).map(drop)
+        self.call(&Call::SetCursor {
+            name: name.into(),
+            of: CursorOf::default(),
+            position,
+            seen_in: None,
+        })
+        .map(drop)
     }
 
-    /// Forgets a cursor.
+    /// Forgets the cursors of this name.
     pub fn delete_cursor(&self, name: &str) -> Result<()> {
-        self.call(&Call::DeleteCursor { name: name.into() }).map(drop)
+        self.call(&Call::DeleteCursor { name: name.into(), of: CursorOf::default() }).map(drop)
     }
 
     pub(super) fn ask_about_cursors(&self, call: &Call) -> Result<Vec<CursorInfo>> {
@@ -183,11 +199,19 @@ impl Log {
         self.call(&Call::RevokeToken { name: name.into() }).map(drop)
     }
 
-    pub(super) fn call(&self, call: &Call) -> Result<Reply> {
-        match &self.0 {
-            Route::Local(local) => local.call(call),
-            Route::Remote(remote) => Caller::new(remote, remote.timeout)?.call(call),
-        }
+    pub(crate) fn call(&self, call: &Call) -> Result<Reply> {
+        self.caller()?(call)
+    }
+
+    /// Makes one call after another, on one connection if they go through a broker.
+    pub(super) fn caller(&self) -> Result<Calling<'_>> {
+        Ok(match &self.0 {
+            Route::Local(local) => Box::new(|call| local.call(call)),
+            Route::Remote(remote) => {
+                let mut caller = Caller::new(remote, remote.timeout)?;
+                Box::new(move |call| caller.call(call))
+            }
+        })
     }
 
     /// The log on this host, for what brokers cannot do.

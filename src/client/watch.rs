@@ -164,8 +164,8 @@ impl Watch {
         &self.log
     }
 
-    pub fn incarnation(&self) -> u64 {
-        self.identity.incarnation
+    pub fn identity(&self) -> Identity {
+        self.identity
     }
 
     /// Whether the region that the client is in has a server, which may be paused.

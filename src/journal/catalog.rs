@@ -36,6 +36,7 @@ impl Catalog {
                     last: 0,
                     durable: Point::default(),
                     is_closed: false,
+                    has_streams: false,
                 };
                 manifest.write(&**disk).map(|()| manifest)?
             }
@@ -70,6 +71,11 @@ impl Catalog {
     /// It `is_closed` if nothing more will be written.
     pub fn vouch(&self, is_closed: bool) -> Result<()> {
         self.update(|manifest| manifest.is_closed = is_closed)
+    }
+
+    /// Comes before the first entry of a stream other than the default one is written.
+    pub fn note_streams(&self) -> Result<()> {
+        self.update(|manifest| manifest.has_streams = true)
     }
 
     /// Removes the segments before `first`, and any that a crash left behind.

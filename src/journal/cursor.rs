@@ -2,10 +2,19 @@
 
 use std::sync::Arc;
 
-use super::segment::{Segment, Stored, Unread};
+use super::segment::{Reach, Segment, Stored, Unread};
 use super::{Disk, Manifest, Point, SegmentHeader, damaged, segment_name, trimmed};
 use crate::protocol::{Entry, LogTime, Words};
 use crate::{Error, ErrorCode, Result};
+
+/// Where a frame lies.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Spot {
+    /// Its segment's number.
+    pub segment: u64,
+    /// Its offset there.
+    pub offset: u64,
+}
 
 /// A journal as it was when it was opened.
 #[derive(Clone)]
@@ -64,6 +73,11 @@ impl Journal {
         Ok(self.segment(number)?.header.start)
     }
 
+    /// What tells a segment from any other that has had its number.
+    pub fn marker_of(&self, number: u64) -> Result<u64> {
+        Ok(self.segment(number)?.header.marker)
+    }
+
     /// A segment's bytes on disk, whatever state it is in.
     pub fn size_of(&self, number: u64) -> Result<u64> {
         Segment::unchecked(&*self.disk, self.manifest.log, number)?.map_or(Ok(0), |it| it.size())
@@ -92,8 +106,17 @@ impl Journal {
     }
 
     fn cursor(&self, (next_frame, point): (u64, Point), segment: Segment) -> Cursor {
-        let (unread, last) = Default::default();
-        Cursor { journal: self.clone(), segment, next_frame, unread, last, point }
+        let (frame, (unread, last)) = (next_frame, Default::default());
+        Cursor {
+            journal: self.clone(),
+            segment,
+            frame,
+            next_frame,
+            reach: Reach::Onward,
+            unread,
+            last,
+            point,
+        }
     }
 }
 
@@ -101,7 +124,10 @@ impl Journal {
 pub struct Cursor {
     journal: Journal,
     segment: Segment,
+    /// The offsets of the frame that is loaded, and of the next.
+    frame: u64,
     next_frame: u64,
+    reach: Reach,
     unread: Unread,
     last: Stored,
     point: Point,
@@ -112,6 +138,38 @@ impl Cursor {
     #[inline]
     pub fn point(&self) -> Point {
         self.point
+    }
+
+    /// Where the last entry's frame lies.
+    #[inline]
+    pub fn spot(&self) -> Spot {
+        Spot { segment: self.segment.header.number, offset: self.frame }
+    }
+
+    /// From now on it reads only entries, and has no payloads to give.
+    pub fn skimming(self) -> Self {
+        Self { reach: Reach::Entries, ..self }
+    }
+
+    /// Goes on from a frame, unless it is there already. After an error it is of no more use.
+    pub fn jump(&mut self, spot: Spot) -> Result<()> {
+        let Spot { segment, offset } = spot;
+        if segment == self.segment.header.number && (self.frame..=self.next_frame).contains(&offset)
+        {
+            return Ok(());
+        }
+        if segment != self.segment.header.number {
+            let mut next = self.journal.segment(segment)?;
+            next.inherit(&mut self.segment);
+            self.segment = next;
+        }
+        let frame = self
+            .segment
+            .header_at(offset)?
+            .ok_or_else(|| self.segment.damage(offset, "no frame lies here"))?;
+        (self.frame, self.next_frame, self.point) = (offset, offset, frame.start);
+        (self.unread, self.reach) = (Unread::default(), Reach::Frame);
+        Ok(())
     }
 
     /// The next entry, which must exist.
@@ -167,18 +225,25 @@ impl Cursor {
 
     #[inline(never)]
     fn load(&mut self) -> Result<()> {
-        let loaded = self.segment.load(self.next_frame, self.point).or_else(|_| {
+        let loaded = self.segment.load(self.next_frame, self.point, self.reach).or_else(|_| {
             self.segment.refresh();
-            self.segment.load(self.next_frame, self.point)
+            self.segment.load(self.next_frame, self.point, self.reach)
         });
         match loaded {
-            Ok(frame) => (self.unread, self.next_frame) = (Unread::of(&frame), frame.end()),
+            Ok(frame) => {
+                (self.unread, self.frame, self.next_frame) =
+                    (Unread::of(&frame), frame.offset, frame.end());
+                if self.reach == Reach::Frame {
+                    self.reach = Reach::Onward;
+                }
+            }
             Err(flaw) => {
                 let (number, is_at_end) =
                     (self.segment.header.number, self.next_frame >= self.segment.size()?);
                 match self.journal.segment(number + 1) {
                     Ok(next) if next.header.start == self.point => {
-                        (self.segment, self.next_frame) = (next, SegmentHeader::LEN);
+                        (self.segment, self.frame, self.next_frame) =
+                            (next, SegmentHeader::LEN, SegmentHeader::LEN);
                     }
                     Err(error)
                         if is_at_end

@@ -33,6 +33,16 @@ impl Envelope {
 
     /// The value in a file, if the file exists.
     pub fn read<T: DeserializeOwned>(&self, disk: &dyn Disk, name: &str) -> Result<Option<T>> {
+        self.read_with(disk, name, |_, bytes| postcard::from_bytes(bytes))
+    }
+
+    /// The same, for a value whose versions differ by more than additions.
+    pub fn read_with<T>(
+        &self,
+        disk: &dyn Disk,
+        name: &str,
+        decode: impl FnOnce(u32, &[u8]) -> postcard::Result<T>,
+    ) -> Result<Option<T>> {
         let is_intact = |bytes: &Vec<u8>| {
             bytes.len() >= HEAD
                 && bytes[..8] == self.magic
@@ -53,9 +63,7 @@ impl Envelope {
             return Err(unknown_version(&path, version.into(), self.version().into()));
         }
         bytes.extend(self.additions[version as usize - 1..].concat());
-        postcard::from_bytes(&bytes[HEAD..])
-            .map(Some)
-            .map_err(|why| damaged_at(&path, HEAD as u64, why))
+        decode(version, &bytes[HEAD..]).map(Some).map_err(|why| damaged_at(&path, HEAD as u64, why))
     }
 }
 

@@ -35,7 +35,7 @@ pub fn segment_number(name: &str) -> Option<u64> {
 pub struct Point {
     /// The last entry's `global_seq`.
     pub seq: u64,
-    /// The records so far.
+    /// The records so far, in all streams.
     pub records: u64,
     /// The last entry's time.
     pub time: LogTime,

@@ -7,7 +7,7 @@ use super::format::segment_number;
 use super::{Disk, Point, SegmentHeader, damaged, segment_name};
 use crate::Result;
 
-const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCMAN", additions: &[] };
+const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCMAN", additions: &[&[false as u8]] };
 
 /// The journal's segments, and how far they are known to reach.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -22,6 +22,8 @@ pub struct Manifest {
     pub durable: Point,
     /// Whether that is the end, as it is after a clean stop.
     pub is_closed: bool,
+    /// Whether there may be streams beside the default one. Until then, a [`Point`] counts its records.
+    pub has_streams: bool,
 }
 
 impl Manifest {
@@ -68,6 +70,7 @@ impl Manifest {
             last: numbers[numbers.len() - 1],
             durable: Point::default(),
             is_closed: false,
+            has_streams: true,
         }))
     }
 

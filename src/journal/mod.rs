@@ -24,7 +24,7 @@ mod writer;
 
 #[cfg(feature = "server")]
 pub use catalog::Catalog;
-pub use cursor::{Cursor, Journal};
+pub use cursor::{Cursor, Journal, Spot};
 pub use directory::{Directory, Exclusive};
 pub(crate) use disk::write_failed;
 pub use disk::{Disk, DiskFile};

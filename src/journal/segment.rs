@@ -19,6 +19,17 @@ const PROBE: u64 = 16 << 10;
 /// What one bad sector costs.
 const BLOCK: u64 = 4096;
 
+/// How much is read along with a frame's entries.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    /// Its payloads, and some of what follows.
+    Onward,
+    /// Its payloads.
+    Frame,
+    /// What follows it if it is small, and otherwise not even its payloads.
+    Entries,
+}
+
 pub struct Segment {
     pub header: SegmentHeader,
     pub path: PathBuf,
@@ -140,13 +151,19 @@ impl Segment {
         self.buffered = 0..0;
     }
 
-    fn header_at(&mut self, offset: u64) -> Result<Option<FrameHeader>> {
+    /// Takes over the memory of a segment that is no longer read.
+    pub fn inherit(&mut self, earlier: &mut Self) {
+        (self.buffer, self.buffered) = (std::mem::take(&mut earlier.buffer), 0..0);
+        earlier.refresh();
+    }
+
+    pub fn header_at(&mut self, offset: u64) -> Result<Option<FrameHeader>> {
         let marker = self.header.marker;
         Ok(FrameHeader::decode(self.read(offset, FrameHeader::LEN as u64, 0)?, marker, offset))
     }
 
     /// Reads the frame that must be at `offset` and begin at `start`, and checks all but its payloads.
-    pub fn load(&mut self, offset: u64, start: Point) -> Result<FrameHeader> {
+    pub fn load(&mut self, offset: u64, start: Point, reach: Reach) -> Result<FrameHeader> {
         let Some(frame) = self.header_at(offset)?.filter(|frame| frame.start == start) else {
             let what = if offset >= self.size()? {
                 "the file ends"
@@ -157,14 +174,18 @@ impl Segment {
                 self.damage(offset, format_args!("{what} where entry {} should be", start.seq + 1))
             );
         };
-        let len = frame.end() - offset;
+        let (len, ahead) = match (reach, frame.end() - offset) {
+            (Reach::Frame, len) => (len, 0),
+            (Reach::Entries, PROBE..) => (frame.entries_at().end - offset, 0),
+            (_, len) => (len, READ_AHEAD),
+        };
         // No memory is spent on a length that the file does not bear out.
         let readable = if len > READ_AHEAD as u64 {
             len.min(self.size()?.saturating_sub(offset))
         } else {
             len
         };
-        if (self.read(offset, readable, READ_AHEAD)?.len() as u64) < len {
+        if (self.read(offset, readable, ahead)?.len() as u64) < len {
             return Err(self.damage(self.buffered.end, "the file ends in the middle of a frame"));
         }
         let entries = self.bytes(frame.entries_at());
@@ -219,7 +240,7 @@ impl Segment {
 
     /// Like `load`, but checks the payloads too. Returns where the frame ends in the log.
     pub fn load_whole(&mut self, offset: u64, mut point: Point) -> Result<(FrameHeader, Point)> {
-        let frame = self.load(offset, point)?;
+        let frame = self.load(offset, point, Reach::Onward)?;
         let mut unread = Unread::of(&frame);
         while let Some(stored) = self.take(&mut unread) {
             point.pass(&stored.words);

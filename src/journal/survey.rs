@@ -1,7 +1,7 @@
 //! Reading every byte of a journal that may be damaged, and going on after each flaw.
 
 use super::format::{FrameHeader, words};
-use super::segment::{Segment, Unread};
+use super::segment::{Reach, Segment, Unread};
 use super::{Journal, Point, SegmentHeader};
 use crate::protocol::Words;
 use crate::{Error, ErrorCode, Result};
@@ -110,7 +110,7 @@ impl<F: FnMut(Finding) -> Result<()>> Survey<'_, F> {
             let may_be_torn = is_last && start.seq >= self.vouched && self.point.is_some();
             let loaded = match may_be_torn {
                 true => segment.load_whole(offset, start).map(|(frame, _)| frame),
-                false => segment.load(offset, start),
+                false => segment.load(offset, start, Reach::Onward),
             };
             offset = match loaded {
                 Ok(frame) => self.entries(&segment, &frame).map(|()| frame.end())?,

@@ -71,6 +71,11 @@ impl Writer {
         self.spool.name()
     }
 
+    /// The manifest of the journal that it writes.
+    pub fn catalog(&self) -> &Catalog {
+        &self.catalog
+    }
+
     /// The end of what has been appended.
     pub fn end(&self) -> Point {
         self.filling.end()

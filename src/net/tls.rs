@@ -142,6 +142,10 @@ impl Acceptor {
         let config = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
             .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, secret))
+            .map_err(|error| match error {
+                rustls::Error::InconsistentKeys(_) => "the key is not that certificate's".into(),
+                error => error.to_string(),
+            })
             .map_err(Error::system(&format!("use {certificate:?} with {key:?}")))?;
         Ok(Self(Arc::new(config)))
     }
@@ -179,6 +183,10 @@ impl Tls {
                 rustls::Error::InvalidMessage(_) if self.tls.is_handshaking() => {
                     "the peer does not speak TLS".into()
                 }
+                rustls::Error::InvalidCertificate(
+                    CertificateError::UnknownIssuer | CertificateError::BadSignature,
+                ) => "its TLS certificate is not signed by any that this client trusts (--tls-ca)"
+                    .into(),
                 error => format!("TLS has failed: {error}"),
             };
             io::Error::new(ErrorKind::InvalidData, why)

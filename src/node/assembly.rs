@@ -5,15 +5,15 @@ use std::time::Duration;
 
 use embarcadero_shm::{Region, Seat, Tenure, TokenMark};
 
-use super::agents::{Crew, Desk, Pipeline, Wiring};
+use super::agents::{Crew, Desk, Pipeline, Window, Wiring};
 use super::recovery::{self, Recovered, Stored};
 use super::settings::Settings;
-use super::store::{Archivist, Registry, Scribe};
+use super::store::{Archivist, Indexer, Registry, Scribe};
 use super::topology::Topology;
 use super::warden::{Vacancies, Warden};
 use crate::client::locator::Locator;
 use crate::journal::{Disk, Spool};
-use crate::protocol::{Checkpoint, LogTime, Now, SessionId};
+use crate::protocol::{Checkpoint, LogTime, Now, SessionId, StreamId};
 use crate::sys::Shared;
 use crate::sys::cores;
 use crate::{Error, ErrorCode, Result};
@@ -24,8 +24,10 @@ pub struct Assembly {
     /// The topology's, then the shadow's.
     pub(super) crews: Vec<Crew>,
     pub(super) desk: Desk,
+    pub(super) window: Window,
     pub(super) warden: Warden,
     pub(super) keepers: Option<(Scribe, Archivist)>,
+    pub(super) indexer: Option<Indexer>,
     pub(super) registry: Shared<Registry>,
     pub(super) tokens: TokenMark,
     pub(super) topology: Topology,
@@ -54,7 +56,7 @@ impl Assembly {
             false => recovery::afresh(&disk, settings, topology.shards)?,
         };
         let Seat { writer, lanes, mut counters, pins, durable, mut tokens, tenure } = seat;
-        let (mut keepers, shared) = (None, Shared::new(Registry::default()));
+        let (mut keepers, mut indexer, shared) = (None, None, Shared::new(Registry::default()));
         if let Some(Stored { catalog, writer, registry, secured }) = stored {
             // Before the term starts, so that no broker takes the log for one without tokens.
             tokens.publish(registry.tokens.digest);
@@ -62,6 +64,7 @@ impl Assembly {
             let (segment_age, block) =
                 (settings.retain_age.0.map(|age| age / 4), counters.remove(0));
             let scribe = Scribe::new(&region, writer, durable, shared.clone(), segment_age, block);
+            indexer = Some(Indexer::new(catalog.clone(), region.seat())?);
             let archivist =
                 Archivist::new(catalog, scribe.digest(), region.clone(), settings, secured);
             keepers = Some((scribe, archivist));
@@ -69,14 +72,17 @@ impl Assembly {
         let vacancies = Vacancies::new(&region);
         let wiring =
             Wiring { region: &region, settings, topology: &topology, vacancies: &vacancies };
-        let Pipeline { mut crews, shadow, desk } = wiring.build(writer, lanes, counters, state)?;
+        let Pipeline { mut crews, shadow, desk, window } =
+            wiring.build(writer, lanes, counters, state)?;
         crews.extend(shadow);
         let warden = Warden::new(region.clone(), vacancies, pins);
         Ok(Self {
             crews,
             desk,
+            window,
             warden,
             keepers,
+            indexer,
             registry: shared,
             tokens,
             topology,
@@ -91,7 +97,7 @@ impl Assembly {
 
     /// How many parts it has that run beside each other.
     pub fn parts(&self) -> usize {
-        3 + self.crews.iter().map(|crew| crew.agents.len()).sum::<usize>()
+        4 + self.crews.iter().map(|crew| crew.agents.len()).sum::<usize>()
     }
 
     /// Steps one of them, and says whether it had anything to do.
@@ -99,16 +105,17 @@ impl Assembly {
         match (part, &mut self.keepers) {
             (0, Some((scribe, _))) => return scribe.step(now, Duration::ZERO),
             (1, Some((_, archivist))) => return archivist.step(now),
-            (..=2, _) => self.warden.patrol(),
+            (2, _) => return self.indexer.as_mut().map_or(Ok(false), |indexer| indexer.step(now)),
+            (..=3, _) => self.warden.patrol(),
             _ => {}
         }
         let mut agents = self.crews.iter_mut().flat_map(|crew| &mut crew.agents);
-        Ok(part.checked_sub(3).and_then(|it| agents.nth(it)).is_some_and(|agent| agent.step(now)))
+        Ok(part.checked_sub(4).and_then(|it| agents.nth(it)).is_some_and(|agent| agent.step(now)))
     }
 
     /// What it would tell a session of its client's checkpoint.
-    pub fn checkpoint(&self, session: SessionId) -> Option<Checkpoint> {
-        self.registry.lock().checkpoint(session)
+    pub fn checkpoint(&self, session: SessionId, stream: StreamId) -> Option<Checkpoint> {
+        self.registry.lock().standings.checkpoint(session, stream)
     }
 
     /// Stops cleanly.

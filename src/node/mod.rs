@@ -6,7 +6,6 @@ mod assembly;
 mod broker;
 #[cfg(feature = "cli")]
 pub mod care;
-mod clerk;
 mod clock;
 pub mod home;
 mod recovery;

@@ -14,8 +14,8 @@ use super::store::{Fold, Registry};
 use crate::client::GoiCursor;
 use crate::client::locator::Locator;
 use crate::journal::{self, Catalog, Disk, Journal, Spool, Writer, segment_name};
-use crate::protocol::{Entry, GlobalSeq, LogTime};
-use crate::sequencer::{SavedState, State};
+use crate::protocol::{Batch, Entry, GlobalSeq, LogTime};
+use crate::sequencer::{SavedState, Stamp, State};
 use crate::{Error, Result};
 
 pub struct Recovered {
@@ -76,7 +76,7 @@ pub fn recover(
     let survivor = home::survivor(locator.as_ref(), journal.manifest.log)?;
     let tail = journal.tail(survivor.as_ref().map_or(0, |region| region.seat().durable()))?;
     tail.damage().map_or(Ok(()), Err)?;
-    let mut fold = Fold::begin(&journal, settings.limits_at_rest(), shards)?;
+    let mut fold = Fold::begin_whole(&journal, settings.limits_at_rest(), shards)?;
     fold.advance(tail.end.seq, usize::MAX)?;
     let Fold { mut state, registry, secured, .. } = fold;
 
@@ -119,7 +119,7 @@ pub fn recover(
             let (began, time) = (Entry::Began { incarnation }, now.max(state.time));
             seat.writer.append(began.encode(time));
             seat.writer.commit();
-            state.apply(&began, &[], time);
+            state.apply(&began, &[], Stamp { seq: GlobalSeq(end + 1), time });
             (region, seat)
         }
     };
@@ -133,17 +133,18 @@ pub fn recover(
 
 /// Folds in what the region has committed after the entry `end`.
 fn fold_region(region: &Region, end: u64, state: &mut State) {
-    let (seat, mut origin) = (region.seat(), Vec::new());
+    let (seat, mut bytes) = (region.seat(), Vec::new());
     let mut cursor = GoiCursor::new(&seat, GlobalSeq(end));
     while let Some((entry, time)) =
         cursor.advance(seat.committed()).expect("an entry is kept until it is durable")
     {
-        origin.clear();
-        if let Entry::Opened { open, .. } = entry {
-            origin.resize(open.payload.len as usize, 0);
-            let _ = region.lane(open.source.lane).copy(open.payload.at, &mut origin);
-            origin.truncate(if open.payload.matches(&origin) { usize::MAX } else { 0 });
+        bytes.clear();
+        let is_plain = matches!(entry, Entry::Committed { batch, .. } if !batch.has(Batch::KEY));
+        if let Some((lane, payload)) = Entry::payload(&entry.encode(time)).filter(|_| !is_plain) {
+            bytes.resize(payload.len as usize, 0);
+            let _ = region.lane(lane).copy(payload.at, &mut bytes);
+            bytes.truncate(if payload.matches(&bytes) { usize::MAX } else { 0 });
         }
-        state.apply(&entry, &origin, time);
+        state.apply(&entry, &bytes, Stamp { seq: cursor.position(), time });
     }
 }

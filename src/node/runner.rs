@@ -8,20 +8,19 @@ use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use embarcadero_shm::{Bell, Region};
 use nix::sys::socket::{Shutdown, shutdown};
 
-use super::admin::Admin;
+use super::admin::{Admin, Clerk};
 use super::agents::Crew;
 use super::assembly::{Assembly, Remains};
-use super::clerk::Clerk;
 use super::clock::Clock;
 use super::settings::{Settings, Values};
-use super::store::{Archivist, Scribe};
+use super::store::{Archivist, Indexer, Scribe};
 use super::topology::Topology;
 use super::warden;
 use crate::broker::Backend;
@@ -37,6 +36,8 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
 const RELEASE_TIMEOUT: Duration = Duration::from_millis(500);
 /// How often the scribe adds to the next group while one is on its way to the disk.
 const GATHER_EVERY: Duration = Duration::from_millis(1);
+/// Calls that wait for their turn, each with a descriptor. Any more wait in the socket's queue.
+const WAITING_CALLS: usize = 16;
 
 /// Stops all of a node's threads.
 #[derive(Default)]
@@ -123,18 +124,29 @@ impl Node {
         Topology::plan(&values, &sys::cores::allowed())?;
         // Before recovery, so that clients can tell a server that is starting from none.
         let door = Door::open(dir, values.mode.0)?;
-        let Assembly { crews, desk, mut warden, keepers, registry, tokens, topology, remains } =
-            Assembly::start(door.directory.clone(), settings, spool(&values)?, clock.now().time)?;
+        let Assembly {
+            crews,
+            desk,
+            window,
+            mut warden,
+            keepers,
+            indexer,
+            registry,
+            tokens,
+            topology,
+            remains,
+        } = Assembly::start(door.directory.clone(), settings, spool(&values)?, clock.now().time)?;
         let (region, listener) = (remains.region.clone(), door.listener.clone());
         let is_running = {
             let halt = halt.clone();
             Box::new(move || !halt.is_raised.load(Relaxed))
         };
-        let clerk =
-            Clerk { region: region.clone(), registry, mark: Shared::new(tokens), is_running };
         let admin = Arc::new(Admin {
             desk: Shared::new(desk),
-            clerk,
+            window: Shared::new(window),
+            clerk: Clerk { region: region.clone(), is_running },
+            registry,
+            mark: Shared::new(tokens),
             clock: clock.clone(),
             settings: settings.to_string(),
         });
@@ -161,21 +173,38 @@ impl Node {
         let late = admin.clone();
         node.spawn("emb-warden", move || {
             // A change that its caller has given up waiting for may have come through since.
-            late.clerk.announce_tokens();
+            late.announce_tokens();
             clock.follow_wall_clock();
             warden.patrol();
             thread::park_timeout(warden::ROUND);
             Ok(())
         })?;
+        let ((queue, waiting), clerk) = (mpsc::sync_channel(WAITING_CALLS), admin.clone());
+        // A caller that has gone away needs no answer.
         node.spawn("emb-admin", move || {
-            match listener.accept() {
-                // A caller that has gone away needs no answer.
-                Ok((socket, _)) => drop(admin.serve(&socket)),
+            match listener.accept().map(|(socket, _)| admin.receive(socket)) {
+                Ok(Ok(Some(call))) => drop(queue.send(call)),
+                Ok(_) => {}
                 Err(_) => thread::park_timeout(warden::ROUND),
             }
             Ok(())
         })?;
-        node.spawn_keepers().map(|()| (node, crews))
+        node.spawn("emb-clerk", move || {
+            let _ = waiting.recv().map(|call| clerk.serve(call));
+            Ok(())
+        })?;
+        node.spawn_keepers()?;
+        indexer.map_or(Ok(()), |indexer| node.spawn_indexer(indexer)).map(|()| (node, crews))
+    }
+
+    fn spawn_indexer(&mut self, mut indexer: Indexer) -> Result<()> {
+        let clock = self.clock.clone();
+        self.spawn("emb-indexer", move || {
+            if !indexer.step(clock.now())? {
+                thread::park_timeout(Archivist::ROUND);
+            }
+            Ok(())
+        })
     }
 
     fn spawn_keepers(&mut self) -> Result<()> {

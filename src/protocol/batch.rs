@@ -21,8 +21,15 @@ impl Batch {
     pub const RESENT: u8 = 2;
     /// Its payload has a checkpoint.
     pub const CHECKPOINT: u8 = 4;
+    /// Its payload ends with an idempotency key.
+    pub const KEY: u8 = 8;
+    /// Its payload says which record its stream must end with.
+    pub const EXPECT: u8 = 16;
+    /// Those that give it [`Conditions`](super::Conditions).
+    pub const CONDITIONS: u8 = Self::KEY | Self::EXPECT;
     /// All of those.
-    pub const FLAGS: u8 = Self::STOP_ON_REFUSAL | Self::RESENT | Self::CHECKPOINT;
+    pub const FLAGS: u8 =
+        Self::STOP_ON_REFUSAL | Self::RESENT | Self::CHECKPOINT | Self::CONDITIONS;
 
     /// Interprets a copy of a slot, if it is a batch's and a correct producer wrote it.
     #[inline(always)]
@@ -80,16 +87,22 @@ impl Batch {
         StreamId(unpack(self.0[5]).0)
     }
 
-    /// Whether it has the same lane and stream as another.
+    /// Whether it has the same lane, stream and kinds of conditions as another.
     #[inline]
     pub fn goes_with(&self, other: &Self) -> bool {
-        (self.0[5] ^ other.0[5]) & 0xFFFF_0000_FFFF_FFFF == 0
+        (self.0[5] ^ other.0[5]) & (0xFFFF_0000_FFFF_FFFF | (Self::CONDITIONS as u64) << 40) == 0
     }
 
-    /// Whether it has one of the flags above.
+    /// Its flags.
     #[inline]
-    pub fn has(&self, flag: u8) -> bool {
-        (self.0[5] >> 40) as u8 & flag != 0
+    pub fn flags(&self) -> u8 {
+        (self.0[5] >> 40) as u8
+    }
+
+    /// Whether it has any of these flags.
+    #[inline]
+    pub fn has(&self, flags: u8) -> bool {
+        self.flags() & flags != 0
     }
 }
 

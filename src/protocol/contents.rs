@@ -1,7 +1,8 @@
-//! What a batch's payload holds: its origin, the optional fields that its flags name, its records.
+//! What a batch's payload holds: its origin, its checkpoint, its records and its conditions. Its flags say
+//! whether it has the second and the last.
 
 use super::records::Records;
-use super::{Batch, Origin};
+use super::{Batch, Conditions, Origin};
 
 /// Sixteen bytes of a publisher's own, such as its place in its input.
 pub type Checkpoint = [u8; 16];
@@ -19,23 +20,26 @@ pub struct Contents<'a> {
 }
 
 impl<'a> Contents<'a> {
-    /// The most bytes before the records.
-    pub const MAX_PREAMBLE: usize = Origin::MAX_LEN + size_of::<Checkpoint>();
+    /// The most bytes in a payload beside its records. An open's has no more.
+    pub const MAX_OVERHEAD: usize = Origin::MAX_LEN + size_of::<Checkpoint>() + Conditions::MAX_LEN;
 
     /// `None` if no correct publisher wrote it.
     #[inline]
-    pub fn parse(batch: &Batch, payload: &'a [u8]) -> Option<Self> {
-        Self::split(payload, batch.has(Batch::CHECKPOINT))
+    pub fn parse(flags: u8, payload: &'a [u8]) -> Option<Self> {
+        let (client, actor, rest) = Origin::split(payload)?;
+        let (checkpoint, rest) = match flags & Batch::CHECKPOINT {
+            0 => (None, rest),
+            _ => rest.split_first_chunk().map(|(first, rest)| (Some(*first), rest))?,
+        };
+        let framed = &rest[..rest.len().checked_sub(Conditions::len(flags))?];
+        Some(Self { client, actor, checkpoint, records: Records(framed) })
     }
 
-    /// The same, for a payload that has come without its header.
-    #[inline]
-    pub fn split(payload: &'a [u8], has_checkpoint: bool) -> Option<Self> {
-        let (client, actor, rest) = Origin::split(payload)?;
-        let (checkpoint, framed) = match has_checkpoint {
-            true => rest.split_first_chunk().map(|(first, rest)| (Some(*first), rest))?,
-            false => (None, rest),
-        };
-        Some(Self { client, actor, checkpoint, records: Records(framed) })
+    /// What lies before a payload's records, and what after them. Together they are a payload with none.
+    pub fn without_records(flags: u8, payload: &[u8]) -> Option<[&[u8]; 2]> {
+        let [name, actor] = payload.first_chunk()?.map(usize::from);
+        let checkpoint = usize::from(flags & Batch::CHECKPOINT != 0) * size_of::<Checkpoint>();
+        let (before, rest) = payload.split_at_checked(2 + name + actor + checkpoint)?;
+        Some([before, &rest[rest.len().checked_sub(Conditions::len(flags))?..]])
     }
 }

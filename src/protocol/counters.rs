@@ -70,6 +70,14 @@ counters! {
     JournalVoids = "journal_voids",
     /// One while the journal waits for disk space.
     DiskFull = "disk_full",
+    /// Batches that were answered with their key's first result.
+    Deduplicated = "deduplicated",
+    /// Streams beside the default one.
+    Streams = "streams",
+    /// Idempotency keys remembered now.
+    Keys = "keys",
+    /// Records in all streams since the log began.
+    LogRecords = "log_records",
 }
 
 const COUNT: usize = Counter::ALL.len();

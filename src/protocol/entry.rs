@@ -2,20 +2,20 @@
 //!
 //! | word | holds |
 //! | --- | --- |
-//! | 0 | where the payload starts |
+//! | 0 | where the payload starts; in the answer to a repeat, the original's entry |
 //! | 1 | the payload's length, and above it the header's position |
 //! | 2, 3 | the session; a `client_seq` |
 //! | 4 | the payload's CRC32C, and above it the number of records |
 //! | 5 | the stream (in an open, the window's bytes), and above it the kind, a code and the lane |
-//! | 6 | a number that depends on the kind |
+//! | 6 | a number that depends on the kind; in a refusal, its code and above that its number |
 //! | 7 | the log time; in a notice, the last entry before it |
 //!
-//! The journal stores entries in these words, so a change here needs a new format version.
+//! The journal stores entries in these words, so a change to a kind needs a new format version.
 
 use super::header::{BATCH, pack, unpack};
 use super::{
-    Batch, ClientSeq, EndCause, GlobalSeq, LaneId, LogTime, Open, Payload, Refusal, SessionId,
-    Source, StreamSeq, Terms, Verdict,
+    Batch, Change, ChangeKind, ClientSeq, EndCause, GlobalSeq, LaneId, LogTime, Open, Payload,
+    Refusal, SessionId, Source, StreamId, StreamSeq, Terms, Verdict,
 };
 
 /// An entry or a notice, encoded.
@@ -45,7 +45,7 @@ impl GapCause {
 pub enum Entry {
     /// A batch is committed, and its records are numbered from `first`.
     Committed { batch: Batch, first: StreamSeq },
-    /// A batch's turn came, and the stream's rules refused it.
+    /// A batch's turn came, and the stream's rules did not append it. See [`Entry::refused`].
     Refused { batch: Batch, refusal: Refusal },
     /// A session begins. The client's session before it got as far as `previous`.
     Opened { open: Open, session: SessionId, previous: ClientSeq },
@@ -53,6 +53,8 @@ pub enum Entry {
     Resumed { source: Source, session: SessionId, owner: u32 },
     /// Something that the server notes in the log, such as a cursor's position.
     Memo { source: Source, payload: Payload },
+    /// A stream is created, or gains or loses a member.
+    Changed(Change),
     /// Any other header, with its verdict.
     Answered { source: Source, session: SessionId, client_seq: ClientSeq, verdict: Verdict },
     /// The batches from `first` to `last` will never appear.
@@ -87,6 +89,7 @@ const RESUMED: u8 = 8;
 const MEMO: u8 = 9;
 const BEGAN: u8 = 10;
 const HOLE: u8 = 11;
+const CHANGED: u8 = 12;
 /// Turns the kind in a batch's sixth word from one into the other.
 const TO_REFUSED: u64 = ((COMMITTED ^ REFUSED) as u64) << 32;
 
@@ -141,6 +144,16 @@ impl Fields {
 }
 
 impl Entry {
+    /// The entry for a batch that is not appended. Its payload is not kept, so a repeat has a word for
+    /// its original.
+    #[inline]
+    pub fn refused(mut batch: Batch, refusal: Refusal) -> Self {
+        if let Refusal::Repeat(original) = refusal {
+            batch.0[0] = original.entry.0;
+        }
+        Self::Refused { batch, refusal }
+    }
+
     /// The entry's eight words.
     #[inline(always)]
     pub fn encode(self, time: LogTime) -> Words {
@@ -149,7 +162,9 @@ impl Entry {
                 return [a, b, c, d, e, tags, first.0, time.0];
             }
             Self::Refused { batch: Batch([a, b, c, d, e, tags]), refusal } => {
-                return [a, b, c, d, e, tags ^ TO_REFUSED, refusal.code().into(), time.0];
+                let (code, number) = refusal.encode();
+                let why = number.unwrap_or(0) << 8 | u64::from(code);
+                return [a, b, c, d, e, tags ^ TO_REFUSED, why, time.0];
             }
             Self::Opened { open, session, previous } => Fields {
                 payload: open.payload,
@@ -158,7 +173,12 @@ impl Entry {
             },
             Self::Answered { source, session, client_seq, verdict } => {
                 let (code, number) = verdict.encode();
-                Fields::event(ANSWERED, code, session, client_seq, number).naming(source)
+                let payload =
+                    Payload { at: verdict.original().unwrap_or_default().0, ..Payload::default() };
+                Fields {
+                    payload,
+                    ..Fields::event(ANSWERED, code, session, client_seq, number).naming(source)
+                }
             }
             Self::Gap { session, first, last, cause } => {
                 Fields::event(GAP, cause as u8, session, first, last.0)
@@ -171,6 +191,10 @@ impl Entry {
             }
             Self::Memo { source, payload } => {
                 Fields { kind: MEMO, payload, ..Fields::default() }.naming(source)
+            }
+            Self::Changed(Change { source, kind, stream: StreamId(stream), payload }) => {
+                Fields { kind: CHANGED, code: kind as u8, stream, payload, ..Fields::default() }
+                    .naming(source)
             }
             Self::Began { incarnation } => {
                 Fields { kind: BEGAN, number: incarnation, ..Fields::default() }
@@ -203,7 +227,7 @@ impl Entry {
     #[inline]
     pub fn payload(words: &Words) -> Option<(LaneId, Payload)> {
         let Fields { kind, lane, payload, .. } = Fields::decode(*words);
-        matches!(kind, COMMITTED | OPENED | MEMO).then_some((LaneId(lane), payload))
+        matches!(kind, COMMITTED | OPENED | MEMO | CHANGED).then_some((LaneId(lane), payload))
     }
 
     /// Takes an entry's damaged bytes away. It keeps its numbers.
@@ -215,6 +239,7 @@ impl Entry {
     #[inline]
     pub fn is_possible(words: &Words) -> bool {
         match Fields::decode(*words) {
+            Fields { kind: COMMITTED | CHANGED, stream, .. } if stream > StreamId::MAX.0 => false,
             Fields { kind: COMMITTED | REFUSED | GAP, client_seq, number, .. } => {
                 client_seq | number < 1 << 62
             }
@@ -240,7 +265,7 @@ impl Entry {
         Some(match fields.kind {
             REFUSED => {
                 let batch = Batch([a, b, c, d, e, tags ^ TO_REFUSED]);
-                Self::Refused { batch, refusal: Refusal::from_code(number as u8)? }
+                Self::Refused { batch, refusal: Refusal::decode(number as u8, number >> 8, a)? }
             }
             OPENED => {
                 let terms = Terms::from_word(number, fields.stream)?;
@@ -249,7 +274,7 @@ impl Entry {
                 Self::Opened { open, session, previous: client_seq }
             }
             ANSWERED => {
-                let verdict = Verdict::decode(code, number)?;
+                let verdict = Verdict::decode(code, number)?.with_original(|| a);
                 Self::Answered { source, session, client_seq, verdict }
             }
             GAP => {
@@ -259,6 +284,10 @@ impl Entry {
             ENDED => Self::Ended { session, last: client_seq, cause: EndCause::from_code(code)? },
             RESUMED => Self::Resumed { source, session, owner: number as u32 },
             MEMO => Self::Memo { source, payload },
+            CHANGED => {
+                let (kind, stream) = (ChangeKind::from_code(code.into())?, StreamId(fields.stream));
+                Self::Changed(Change { source, kind, stream, payload })
+            }
             BEGAN => Self::Began { incarnation: number },
             HOLE => Self::Hole { entries: client_seq.0, records: number },
             _ => return None,
@@ -274,11 +303,14 @@ impl Entry {
             | Self::Gap { session, .. }
             | Self::Resumed { session, .. }
             | Self::Ended { session, .. } => session,
-            Self::Memo { .. } | Self::Began { .. } | Self::Hole { .. } => SessionId::NONE,
+            Self::Memo { .. } | Self::Changed(_) | Self::Began { .. } | Self::Hole { .. } => {
+                SessionId::NONE
+            }
         }
     }
 
     /// The header that it names, and that header's verdict.
+    #[inline]
     pub fn answer(&self) -> Option<(Source, Verdict)> {
         match *self {
             Self::Committed { batch, first } => Some((batch.source(), Verdict::Committed(first))),
@@ -287,9 +319,9 @@ impl Entry {
             }
             Self::Opened { open, session, .. } => Some((open.source, Verdict::Opened(session))),
             Self::Answered { source, verdict, .. } => Some((source, verdict)),
-            Self::Resumed { source, .. } | Self::Memo { source, .. } => {
-                Some((source, Verdict::Noted))
-            }
+            Self::Resumed { source, .. }
+            | Self::Memo { source, .. }
+            | Self::Changed(Change { source, .. }) => Some((source, Verdict::Noted)),
             Self::Gap { .. } | Self::Ended { .. } | Self::Began { .. } | Self::Hole { .. } => None,
         }
     }

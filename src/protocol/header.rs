@@ -3,7 +3,7 @@
 //! | word | holds |
 //! | --- | --- |
 //! | 0 | the session; in an open, the bucket |
-//! | 1 | `client_seq`; in an open, the terms; in a resume or a join, the owner and whether it is broken |
+//! | 1 | `client_seq`; in an open, the terms; in a resume or a join, the owner and whether it is broken; in a change, its kind |
 //! | 2 | the payload's CRC32C, and above it the number of records |
 //! | 3 | the stream (in an open, the window's bytes), and above it the kind and the flags |
 //! | 4, 5 | zero; in an open, the session that it replaces and whether it names one |
@@ -110,7 +110,46 @@ pub struct Open {
     /// If this is given, it opens only if the client is new or this is its latest session. So an open
     /// that a network has kept back cannot fence the one that was sent in its place. No entry keeps it.
     pub replaces: Option<SessionId>,
-    /// Its bytes: an [`Origin`](super::Origin), and perhaps a checkpoint to begin with.
+    /// Its bytes: an [`Origin`](super::Origin), and perhaps a checkpoint to begin with and its stream.
+    pub payload: Payload,
+}
+
+/// What a [`Change`] does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ChangeKind {
+    /// Creates a stream that anyone may use. The payload is its name.
+    CreatePublic,
+    /// Creates one that only its members may.
+    CreatePrivate,
+    /// Adds a member. The payload is the actor.
+    Grant,
+    /// Removes one.
+    Revoke,
+}
+
+impl ChangeKind {
+    pub(super) fn from_code(code: u64) -> Option<Self> {
+        [Self::CreatePublic, Self::CreatePrivate, Self::Grant, Self::Revoke]
+            .into_iter()
+            .find(|&it| it as u64 == code)
+    }
+
+    /// Whether it creates a stream.
+    pub fn creates(self) -> bool {
+        matches!(self, Self::CreatePublic | Self::CreatePrivate)
+    }
+}
+
+/// A change to the streams or their members.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Change {
+    /// Its header.
+    pub source: Source,
+    /// What it does.
+    pub kind: ChangeKind,
+    /// To which stream. A new one's number is filled in as it is committed.
+    pub stream: StreamId,
+    /// Its text.
     pub payload: Payload,
 }
 
@@ -125,6 +164,7 @@ pub enum Header {
     Resume { source: Source, session: SessionId, owner: u32, broken: bool },
     Join { source: Source, session: SessionId, broken: bool, payload: Payload },
     Memo { source: Source, payload: Payload },
+    Change(Change),
 }
 
 /// A header as its producer writes it. The lane adds where it and its payload lie.
@@ -153,6 +193,8 @@ pub enum Request {
     Join { session: SessionId, broken: bool, crc: u32 },
     /// Put this payload in the log. It means nothing to the sequencer.
     Memo { crc: u32 },
+    /// Change the streams.
+    Change { kind: ChangeKind, stream: StreamId, crc: u32 },
 }
 
 pub(super) const BATCH: u8 = 1;
@@ -162,6 +204,7 @@ const CANNOT_RETRY: u8 = 4;
 const RESUME: u8 = 5;
 const MEMO: u8 = 6;
 const JOIN: u8 = 7;
+const CHANGE: u8 = 8;
 
 #[inline]
 pub(super) fn pack(low: u32, high: u32) -> u64 {
@@ -198,6 +241,9 @@ impl Request {
                 [session.0, pack(0, broken.into()), crc.into(), pack(0, JOIN.into()), 0, 0]
             }
             Self::Memo { crc } => [0, 0, crc.into(), pack(0, MEMO.into()), 0, 0],
+            Self::Change { kind, stream, crc } => {
+                [0, kind as u64, crc.into(), pack(stream.0, CHANGE.into()), 0, 0]
+            }
         }
     }
 }
@@ -225,6 +271,10 @@ impl Header {
                 Some(Self::Resume { source, session, owner, broken: broken != 0 })
             }
             Ok(MEMO) => Some(Self::Memo { source, payload }),
+            Ok(CHANGE) => {
+                let (kind, stream) = (ChangeKind::from_code(number)?, StreamId(stream));
+                Some(Self::Change(Change { source, kind, stream, payload }))
+            }
             _ => Batch::decode(lane, slot).map(Self::Batch),
         }
     }
@@ -249,7 +299,7 @@ impl Header {
             | Self::CannotRetry { session, .. }
             | Self::Join { session, .. }
             | Self::Resume { session, .. } => session.bucket(),
-            Self::Memo { .. } => SessionId::NONE.bucket(),
+            Self::Memo { .. } | Self::Change(_) => SessionId::NONE.bucket(),
         }
     }
 }

@@ -30,8 +30,20 @@ sequence_number! {
     ClientSeq
 }
 
-/// A stream's number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A stream's number. They are given out in order, and never again.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    serde::Serialize,
+    serde::Deserialize,
+)]
 pub struct StreamId(pub u32);
 
 impl StreamId {
@@ -39,6 +51,38 @@ impl StreamId {
     pub const DEFAULT: Self = Self(0);
     /// Its name.
     pub const DEFAULT_NAME: &str = "default";
+    /// The longest name, in bytes.
+    pub const MAX_NAME: usize = 255;
+    /// No stream has a higher number.
+    pub const MAX: Self = Self(1 << 24);
+
+    /// The number as an array index.
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// What a reader reads, and a cursor counts.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
+pub enum Scope {
+    /// One stream's records, by their own numbers.
+    Stream(StreamId),
+    /// The records of all streams, numbered from 1 in the order of the log.
+    All,
+}
+
+impl Scope {
+    /// The stream that exists unasked.
+    pub const DEFAULT: Self = Self::Stream(StreamId::DEFAULT);
+
+    /// Whether it has a stream's records.
+    #[inline]
+    pub fn has(self, stream: StreamId) -> bool {
+        self == Self::All || self == Self::Stream(stream)
+    }
 }
 
 /// Client names are hashed into this many buckets, and buckets are dealt to shards. A session's id

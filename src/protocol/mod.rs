@@ -2,6 +2,7 @@
 //! on the wire.
 
 mod batch;
+mod conditions;
 mod contents;
 mod counters;
 mod entry;
@@ -16,14 +17,15 @@ mod verdict;
 pub mod wire;
 
 pub use batch::Batch;
+pub use conditions::{Conditions, Fingerprint, Key};
 pub use contents::{Checkpoint, Contents};
 pub use counters::{Counter, Counters};
 pub use embarcadero_shm::LaneId;
 pub use entry::{Entry, GapCause, Notice, Words};
-pub use header::{Header, Open, Order, Payload, Request, Source, Terms};
-pub use ids::{BUCKETS, ClientSeq, GlobalSeq, SessionId, StreamId, StreamSeq};
-pub use origin::Origin;
+pub use header::{Change, ChangeKind, Header, Open, Order, Payload, Request, Source, Terms};
+pub use ids::{BUCKETS, ClientSeq, GlobalSeq, Scope, SessionId, StreamId, StreamSeq};
+pub use origin::{Actor, Origin};
 pub use policy::Policy;
 pub use time::{LogTime, Now, Tick};
 pub use token::{Token, TokenHash};
-pub use verdict::{EndCause, Refusal, Verdict};
+pub use verdict::{EndCause, Original, Refusal, Verdict};

@@ -3,7 +3,41 @@
 
 use std::fmt;
 
-use super::BUCKETS;
+use super::{BUCKETS, Checkpoint, StreamId};
+
+/// Whom a client acts for, without a heap.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Actor {
+    len: u8,
+    bytes: [u8; Origin::MAX_ACTOR],
+}
+
+impl Actor {
+    /// `None` if the text is too long.
+    pub fn new(text: &str) -> Option<Self> {
+        let mut bytes = [0; _];
+        bytes.get_mut(..text.len())?.copy_from_slice(text.as_bytes());
+        Some(Self { len: text.len() as u8, bytes })
+    }
+
+    /// The text.
+    pub fn as_str(&self) -> &str {
+        str::from_utf8(&self.bytes[..self.len.into()]).expect("it was made of a text")
+    }
+}
+
+impl serde::Serialize for Actor {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.as_str())
+    }
+}
+
+impl<'de> serde::Deserialize<'de> for Actor {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Self::new(<&str>::deserialize(deserializer)?)
+            .ok_or_else(|| serde::de::Error::custom("not an actor"))
+    }
+}
 
 /// A client's name and its actor, encoded: two length bytes, then the two texts.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -56,6 +90,13 @@ impl Origin {
     /// The encoding.
     pub fn as_bytes(&self) -> &[u8] {
         &self.0[..2 + usize::from(self.0[0]) + usize::from(self.0[1])]
+    }
+
+    /// The payload of an open, which may replace the client's checkpoint in a stream.
+    pub fn opening(&self, checkpoint: Option<Checkpoint>, stream: StreamId) -> Vec<u8> {
+        let rest =
+            checkpoint.into_iter().flat_map(|it| it.into_iter().chain(stream.0.to_le_bytes()));
+        self.as_bytes().iter().copied().chain(rest).collect()
     }
 
     /// The client's name, if it has one.

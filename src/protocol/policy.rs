@@ -24,9 +24,9 @@ pub struct Policy {
 }
 
 impl Policy {
-    /// The largest record that fits a payload beside its preamble and its length.
+    /// The largest record that fits a payload beside its length and all else.
     pub fn record_that_fits(geometry: &Geometry) -> u32 {
-        geometry.max_payload().saturating_sub((Contents::MAX_PREAMBLE + records::MAX_PREFIX) as u32)
+        geometry.max_payload().saturating_sub((Contents::MAX_OVERHEAD + records::MAX_PREFIX) as u32)
     }
 
     /// The most bytes in one batch, with its records' lengths: the largest record just fits.

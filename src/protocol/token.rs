@@ -29,6 +29,15 @@ pub struct Token {
 }
 
 impl Token {
+    /// What every secret begins with, before its 64 hexadecimal digits.
+    pub const PREFIX: &str = "emb_";
+
+    /// Whether a text has the form of a secret.
+    pub fn is_secret(text: &str) -> bool {
+        text.strip_prefix(Self::PREFIX)
+            .is_some_and(|it| it.len() == 64 && it.bytes().all(|byte| byte.is_ascii_hexdigit()))
+    }
+
     /// The longest name, in bytes, which leaves room in an actor for its kind.
     pub const MAX_NAME: usize = 32;
 

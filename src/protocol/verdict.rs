@@ -1,6 +1,6 @@
-//! The sequencer's answer to one header, as a code and one number.
+//! The sequencer's answer to one header, as a code and a number, and rarely an extra one.
 
-use super::{ClientSeq, SessionId, StreamSeq};
+use super::{ClientSeq, GlobalSeq, SessionId, StreamSeq};
 
 /// Why a session ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -43,46 +43,94 @@ impl EndCause {
     }
 }
 
-/// Why a header was turned down.
+/// Where a keyed batch was appended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Original {
+    /// Its entry.
+    pub entry: GlobalSeq,
+    /// Its first record's number.
+    pub first: StreamSeq,
+}
+
+/// Why a header was turned down. Snapshots store these, so new ones go at the end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Refusal {
-    /// There is no such stream. The batch has used up its `client_seq`.
+    /// There is no such stream.
     UnknownStream,
-    /// An earlier batch was refused, and the session stops on refusals. Likewise.
+    /// An earlier batch was refused, and the session stops on refusals.
     AfterRefusal,
     /// The `client_seq` is outside the window.
     SequenceGap,
     /// No such session is known.
     UnknownSession,
-    /// There is no room for another session.
+    /// There is no room for another session, stream or member.
     TableFull,
-    /// An open's name, bucket or window is not valid.
+    /// An open's name, bucket or window is not valid, or a change's text.
     Malformed,
     /// The session has ended, or the client may not open one.
     Ended(EndCause),
+    /// The stream is private, and the actor is no member.
+    NotAMember,
+    /// The stream has the key, for other contents.
+    KeyReused,
+    /// The stream does not end with the record that was expected, but with this.
+    Mismatch(StreamSeq),
+    /// There is no room for another key.
+    KeysFull,
+    /// The stream has the key, for these very contents. To its publisher that is a commit, and it stops
+    /// no session.
+    Repeat(Original),
 }
 
 impl Refusal {
-    pub(super) fn code(self) -> u8 {
+    const REPEAT: u8 = 10;
+
+    /// Whether a stream's rules have turned a batch down, which has so used up its `client_seq`.
+    pub fn is_by_stream(self) -> bool {
+        matches!(
+            self,
+            Self::UnknownStream
+                | Self::AfterRefusal
+                | Self::NotAMember
+                | Self::KeyReused
+                | Self::Mismatch(_)
+                | Self::KeysFull
+        )
+    }
+
+    /// Its code, and its number if it has one.
+    pub(super) fn encode(self) -> (u8, Option<u64>) {
         match self {
-            Self::UnknownStream => 32,
-            Self::AfterRefusal => 33,
-            Self::SequenceGap => 34,
-            Self::UnknownSession => 35,
-            Self::TableFull => 36,
-            Self::Malformed => 37,
-            Self::Ended(cause) => 64 + cause as u8,
+            Self::Repeat(original) => (Self::REPEAT, Some(original.first.0)),
+            Self::UnknownStream => (32, None),
+            Self::AfterRefusal => (33, None),
+            Self::SequenceGap => (34, None),
+            Self::UnknownSession => (35, None),
+            Self::TableFull => (36, None),
+            Self::Malformed => (37, None),
+            Self::NotAMember => (38, None),
+            Self::KeyReused => (39, None),
+            Self::Mismatch(last) => (40, Some(last.0)),
+            Self::KeysFull => (41, None),
+            Self::Ended(cause) => (64 + cause as u8, None),
         }
     }
 
-    pub(super) fn from_code(code: u8) -> Option<Self> {
+    pub(super) fn decode(code: u8, number: u64, extra: u64) -> Option<Self> {
         Some(match code {
+            Self::REPEAT => {
+                Self::Repeat(Original { entry: GlobalSeq(extra), first: StreamSeq(number) })
+            }
             32 => Self::UnknownStream,
             33 => Self::AfterRefusal,
             34 => Self::SequenceGap,
             35 => Self::UnknownSession,
             36 => Self::TableFull,
             37 => Self::Malformed,
+            38 => Self::NotAMember,
+            39 => Self::KeyReused,
+            40 => Self::Mismatch(StreamSeq(number)),
+            41 => Self::KeysFull,
             _ => Self::Ended(EndCause::from_code(code.checked_sub(64)?)?),
         })
     }
@@ -127,8 +175,27 @@ impl Verdict {
             Self::Forgotten => (7, 0),
             Self::Noted => (8, 0),
             Self::Taken(session) => (9, session.0),
-            Self::Refused(refusal, last) => (refusal.code(), last.0),
+            Self::Refused(refusal, last) => {
+                let (code, number) = refusal.encode();
+                (code, number.unwrap_or(last.0))
+            }
         }
+    }
+
+    /// The entry that a repeat names, which the code and the number leave out.
+    #[inline]
+    pub fn original(self) -> Option<GlobalSeq> {
+        let Self::Refused(Refusal::Repeat(original), _) = self else { return None };
+        Some(original.entry)
+    }
+
+    /// Puts that back.
+    #[inline]
+    pub fn with_original(mut self, entry: impl FnOnce() -> u64) -> Self {
+        if let Self::Refused(Refusal::Repeat(original), _) = &mut self {
+            original.entry = GlobalSeq(entry());
+        }
+        self
     }
 
     /// One that a lane's owner has read.
@@ -150,7 +217,10 @@ impl Verdict {
             7 => Self::Forgotten,
             8 => Self::Noted,
             9 => Self::Taken(SessionId(number)),
-            _ => Self::Refused(Refusal::from_code(code)?, ClientSeq(number)),
+            _ => {
+                let refusal = Refusal::decode(code, number, 0)?;
+                Self::Refused(refusal, ClientSeq(refusal.encode().1.map_or(number, |_| 0)))
+            }
         })
     }
 }

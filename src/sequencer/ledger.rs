@@ -1,232 +1,250 @@
-//! The streams' rules, which the GOI writer applies at commit: a batch is numbered or refused.
-//!
-//! Shards run ahead of this and never hear of a refusal. So it is the ledger that remembers refusals,
-//! and corrects what a shard says about a batch that it took for committed.
-
-use std::collections::{HashMap, VecDeque};
-
-use serde::{Deserialize, Serialize};
+//! The streams' rules, which the GOI writer applies at commit, in this order: the session has not stopped,
+//! the stream exists, the actor is a member, the key is new, the stream ends where it is expected to, and
+//! the key has room. Only then are a batch's records numbered.
 
 use super::Limits;
+use super::refusals::{Refusals, SavedRefusals};
 use crate::protocol::{
-    BUCKETS, Batch, ClientSeq, Entry, Refusal, SessionId, StreamId, StreamSeq, Verdict,
+    Batch, Change, ChangeKind, ClientSeq, Conditions, Entry, GlobalSeq, LaneId, LogTime, Origin,
+    Original, Refusal, SessionId, StreamId, StreamSeq, Verdict,
 };
+use crate::streams::{KeyRow, Keys, Streams, Tag};
 
-/// Refusals that can be repeated. A resend of an older one is answered `Forgotten`.
-pub(super) const REFUSALS_KEPT: usize = 1 << 16;
-
-/// What refusals have done to one session.
-#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Scar {
-    /// The refused batch after which the session commits nothing, or zero.
-    pub stopped_at: u64,
-    /// The highest number whose refusal is forgotten.
-    horizon: u64,
-    /// Whether the session is among [`Ledger::stopped`].
-    counted: bool,
+/// The payloads of the headers that are being decided.
+pub trait Payloads {
+    /// Fills `into` with a lane's bytes from `at` on.
+    fn read(&self, lane: LaneId, at: u64, into: &mut [u8]);
 }
 
-/// One stream's count of records.
-#[derive(Clone, Copy, Default)]
-pub struct Stream {
-    last: u64,
+/// Where an entry goes in the log, and when.
+#[derive(Clone, Copy, Debug)]
+pub struct Stamp {
+    /// Its number.
+    pub seq: GlobalSeq,
+    /// Its time.
+    pub time: LogTime,
 }
 
-impl Stream {
-    /// Counts a batch's records in, and returns the number of the first.
-    #[inline]
-    pub fn number(&mut self, batch: &Batch) -> StreamSeq {
-        let first = StreamSeq(self.last + 1);
-        self.last += u64::from(batch.records());
-        first
-    }
-
-    /// The records so far.
-    pub fn records(self) -> u64 {
-        self.last
-    }
-}
-
-/// The streams, and the refusals that they have made.
+/// The streams with their keys, and the refusals that they have made.
 pub struct Ledger {
-    stream: Stream,
-    /// For each session slot, the id and the [`Scar`] of the last session there that had one. Plain
-    /// words, so that the array costs no memory until it is written.
-    scars: Vec<[u64; 4]>,
-    /// Live sessions that have stopped. While there is none, a batch needs no look at `scars`.
-    stopped: u32,
-    refusals: HashMap<(SessionId, ClientSeq), Refusal>,
-    refusal_order: VecDeque<(SessionId, ClientSeq)>,
-}
-
-/// The ledger as a snapshot stores it.
-#[derive(Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct SavedLedger {
-    pub records: u64,
-    pub scars: Vec<(SessionId, Scar)>,
-    /// Oldest first.
-    pub refusals: Vec<(SessionId, ClientSeq, Refusal)>,
+    /// The streams.
+    pub streams: Streams,
+    /// Their keys.
+    pub keys: Keys,
+    pub(super) refusals: Refusals,
+    limits: Limits,
+    /// What has been fetched for the run that is being judged.
+    fetched: Box<[(Conditions, Tag); Self::RUN]>,
 }
 
 impl Ledger {
-    pub(super) fn save(&self) -> SavedLedger {
-        // Reading the array would fault all of it in.
-        let scars = if self.refusal_order.is_empty() { &[] } else { &self.scars[..] };
-        let scarred = scars.iter().filter(|scar| scar[0] != 0).map(|scar| SessionId(scar[0]));
-        let refusals = self
-            .refusal_order
-            .iter()
-            .filter_map(|key| Some((key.0, key.1, *self.refusals.get(key)?)));
-        SavedLedger {
-            records: self.stream.last,
-            scars: scarred.map(|session| (session, self.scar(session))).collect(),
-            refusals: refusals.collect(),
-        }
-    }
+    /// The most batches that are judged at once.
+    pub const RUN: usize = 64;
 
-    pub(super) fn restore(limits: &Limits, saved: &SavedLedger) -> Self {
-        let mut ledger = Self { stream: Stream { last: saved.records }, ..Self::new(limits) };
-        for &(session, scar) in &saved.scars {
-            ledger.stopped += u32::from(scar.counted);
-            ledger.set_scar(session, scar);
-        }
-        for &(session, client_seq, refusal) in &saved.refusals {
-            ledger.refusals.insert((session, client_seq), refusal);
-            ledger.refusal_order.push_back((session, client_seq));
-        }
-        ledger
-    }
-
-    /// An empty ledger, with all the memory that it will need.
+    /// That of an empty log.
     pub fn new(limits: &Limits) -> Self {
+        Self::restore(limits, &SavedRefusals::default())
+    }
+
+    pub(super) fn restore(limits: &Limits, saved: &SavedRefusals) -> Self {
         Self {
-            stream: Stream::default(),
-            scars: vec![[0; 4]; limits.bucket_slots() * BUCKETS],
-            stopped: 0,
-            // At half load or less, the table clears its tombstones in place and never grows.
-            refusals: HashMap::with_capacity(2 * REFUSALS_KEPT + 2),
-            refusal_order: VecDeque::with_capacity(REFUSALS_KEPT),
+            streams: Streams::lone(0),
+            keys: Keys::new(limits.key_ttl),
+            refusals: Refusals::restore(limits, saved),
+            limits: *limits,
+            fetched: Box::new([Default::default(); _]),
         }
     }
 
-    /// Why a batch is refused, if it is.
-    #[inline]
-    pub fn refusal(&self, batch: &Batch) -> Option<Refusal> {
-        if self.stopped > 0 && self.scar(batch.session()).stopped_at > 0 {
-            Some(Refusal::AfterRefusal)
-        } else {
-            (batch.stream() != StreamId::DEFAULT).then_some(Refusal::UnknownStream)
-        }
+    /// Reserves all the memory that it will need. Pages are touched only as they are used.
+    pub fn reserve(&mut self) {
+        let Limits { max_streams, max_members, max_keys, .. } = self.limits;
+        self.streams.reserve(max_streams as usize, max_members as usize);
+        self.keys.reserve(max_keys as usize);
     }
 
-    /// How many batches at the start are from the first one's lane, and are not refused.
+    /// How many batches at the start are from one lane for one stream, and need only their numbers.
     #[inline]
-    pub fn accepts(&self, batches: &[Batch]) -> usize {
-        let Some(first) = batches.first().filter(|first| self.refusal(first).is_none()) else {
-            return 0;
+    pub fn plain_run(&self, batches: &[Batch]) -> usize {
+        let is_plain = |first: &&Batch| {
+            !first.has(Batch::CONDITIONS)
+                && self.streams.count(first.stream()).is_some_and(|it| !it.is_private())
         };
-        match self.stopped {
-            0 => batches.iter().take_while(|batch| batch.goes_with(first)).count(),
-            _ => batches
-                .iter()
-                .take_while(|it| it.goes_with(first) && self.refusal(it).is_none())
-                .count(),
+        let Some(first) = batches.first().filter(is_plain) else { return 0 };
+        let alike = batches.iter().take_while(|batch| batch.goes_with(first));
+        match self.refusals.have_stopped_any() {
+            false => alike.count(),
+            true => alike.take_while(|batch| !self.refusals.have_stopped(batch.session())).count(),
         }
     }
 
-    /// The stream, for numbering a run of batches that are not refused.
+    /// Numbers or refuses each of at most [`RUN`](Self::RUN) batches, whose entries begin at `stamp`.
+    ///
+    /// It goes over them several times, in loops so short that their cache misses overlap.
     #[inline]
-    pub fn stream(&mut self) -> &mut Stream {
-        &mut self.stream
+    pub fn judge(
+        &mut self,
+        batches: &[Batch],
+        mut stamp: Stamp,
+        payloads: &impl Payloads,
+        mut each: impl FnMut(Entry),
+    ) {
+        self.keys.expire(stamp.time);
+        let fetched = &mut self.fetched[..batches.len()];
+        for (batch, (conditions, tag)) in batches.iter().zip(&mut *fetched) {
+            *conditions = conditions_of(batch, payloads);
+            *tag = conditions
+                .key
+                .map_or_else(Tag::default, |(key, _)| self.keys.tag(batch.stream(), &key));
+        }
+        for (batch, &(_, tag)) in batches.iter().zip(&*fetched) {
+            std::hint::black_box(self.streams.count(batch.stream()));
+            self.keys.touch(tag);
+        }
+        for (at, &batch) in batches.iter().enumerate() {
+            each(match self.append(&batch, self.fetched[at], stamp, payloads) {
+                Ok(first) => Entry::Committed { batch, first },
+                Err(refusal) => self.refuse(batch, refusal),
+            });
+            stamp.seq.0 += 1;
+        }
     }
 
-    /// Corrects a shard's entry for the refusals that the shard does not know of.
-    pub fn amend(&self, mut entry: Entry) -> Entry {
-        if self.refusals.is_empty() {
-            return entry;
+    #[inline(always)]
+    fn append(
+        &mut self,
+        batch: &Batch,
+        (Conditions { expect, key }, tag): (Conditions, Tag),
+        Stamp { seq: entry, time }: Stamp,
+        payloads: &impl Payloads,
+    ) -> Result<StreamSeq, Refusal> {
+        if self.refusals.have_stopped(batch.session()) {
+            return Err(Refusal::AfterRefusal);
         }
-        match &mut entry {
-            Entry::Answered {
-                session, client_seq, verdict: verdict @ Verdict::Duplicate, ..
-            } => {
-                if let Some(&refusal) = self.refusals.get(&(*session, *client_seq)) {
-                    *verdict = Verdict::Refused(refusal, ClientSeq(0));
-                } else if client_seq.0 <= self.scar(*session).horizon {
-                    *verdict = Verdict::Forgotten;
-                }
-            }
-            Entry::Answered { session, verdict: Verdict::Refused(_, last), .. }
-            | Entry::Answered { session, client_seq: last, verdict: Verdict::Taken(_), .. }
-            | Entry::Ended { session, last, .. } => *last = self.reached(*session, *last),
-            Entry::Opened { session, previous, .. } => {
-                let earlier = SessionId::new(session.index() as u32, session.generation() - 1);
-                *previous = self.reached(earlier, *previous);
-            }
-            _ => {}
+        let stream = batch.stream();
+        let mut count = self.streams.count(stream).ok_or(Refusal::UnknownStream)?;
+        if count.is_private() && !self.is_from_member(batch, payloads) {
+            return Err(Refusal::NotAMember);
         }
+        if let Some((key, fingerprint)) = key
+            && let Some(row) = self.keys.find(tag, stream, &key)
+        {
+            return Err(if row.fingerprint == fingerprint {
+                Refusal::Repeat(row.original)
+            } else {
+                Refusal::KeyReused
+            });
+        }
+        if expect.is_some_and(|last| last != count.last()) {
+            return Err(Refusal::Mismatch(count.last()));
+        }
+        let first = count.number(batch);
+        if let Some((key, fingerprint)) = key {
+            if self.keys.live() >= self.limits.max_keys.into() {
+                return Err(Refusal::KeysFull);
+            }
+            self.keys.insert(
+                tag,
+                KeyRow { stream, key, fingerprint, original: Original { entry, first }, time },
+            );
+        }
+        self.streams.advance(stream, count);
+        Ok(first)
+    }
+
+    #[inline(never)]
+    fn refuse(&mut self, batch: Batch, refusal: Refusal) -> Entry {
+        let entry = Entry::refused(batch, refusal);
+        self.refusals.apply(&entry);
         entry
+    }
+
+    fn is_from_member(&self, batch: &Batch, payloads: &impl Payloads) -> bool {
+        let start = &mut [0; Origin::MAX_LEN][..Origin::MAX_LEN.min(batch.payload().len as usize)];
+        payloads.read(batch.source().lane, batch.payload().at, start);
+        Origin::split(start)
+            .is_some_and(|(_, actor, _)| self.streams.has_member(batch.stream(), actor))
+    }
+
+    /// Takes any other entry of a shard's, and returns it as it goes in the log.
+    pub fn enter(&mut self, entry: Entry, stamp: Stamp, payloads: &impl Payloads) -> Entry {
+        let Entry::Changed(change @ Change { source, payload, .. }) = entry else {
+            let entry = self.refusals.amend(entry);
+            self.refusals.apply(&entry);
+            return entry;
+        };
+        let bytes = &mut [0; StreamId::MAX_NAME][..StreamId::MAX_NAME.min(payload.len as usize)];
+        payloads.read(source.lane, payload.at, bytes);
+        let text = str::from_utf8(bytes)
+            .ok()
+            .filter(|text| !text.is_empty() && payload.matches(text.as_bytes()));
+        let verdict =
+            match text.ok_or(Refusal::Malformed).and_then(|text| self.target(&change, text)) {
+                Ok(Some(stream)) => {
+                    let entry = Entry::Changed(Change { stream, ..change });
+                    self.streams.apply(&entry, stamp.seq, bytes);
+                    return entry;
+                }
+                Ok(None) => Verdict::Noted,
+                Err(refusal) => Verdict::Refused(refusal, ClientSeq(0)),
+            };
+        Entry::Answered { source, session: SessionId::NONE, client_seq: ClientSeq(0), verdict }
+    }
+
+    /// The stream that a change is to, or `None` if it is so already.
+    fn target(
+        &self,
+        &Change { kind, stream, .. }: &Change,
+        text: &str,
+    ) -> Result<Option<StreamId>, Refusal> {
+        let Self { streams, limits, .. } = self;
+        match kind {
+            _ if kind.creates() && streams.find(text).is_some() => Ok(None),
+            _ if kind.creates() && streams.next_id().0 > limits.max_streams => {
+                Err(Refusal::TableFull)
+            }
+            _ if kind.creates() => Ok(Some(streams.next_id())),
+            _ if !streams.count(stream).is_some_and(|it| it.is_private()) => {
+                Err(Refusal::UnknownStream)
+            }
+            _ if text.len() > Origin::MAX_ACTOR => Err(Refusal::Malformed),
+            ChangeKind::Grant if streams.has_member(stream, text) => Ok(None),
+            ChangeKind::Grant if streams.grants().len() >= limits.max_members as usize => {
+                Err(Refusal::TableFull)
+            }
+            ChangeKind::Revoke if !streams.has_member(stream, text) => Err(Refusal::NotAMember),
+            _ => Ok(Some(stream)),
+        }
     }
 
     /// How far a session really got, given how far its shard took it.
     pub fn reached(&self, session: SessionId, last: ClientSeq) -> ClientSeq {
-        match self.scar(session).stopped_at {
-            0 => last,
-            stopped_at => last.min(ClientSeq(stopped_at - 1)),
-        }
+        self.refusals.reached(session, last)
     }
 
-    /// Folds in one entry.
-    pub fn apply(&mut self, entry: &Entry) {
-        match entry {
-            Entry::Committed { batch, .. } => _ = self.stream.number(batch),
-            Entry::Hole { records, .. } => self.stream.last += records,
-            Entry::Refused { batch, refusal } => self.remember(batch, *refusal),
-            Entry::Ended { session, cause, .. } if self.stopped > 0 && cause.is_final() => {
-                let scar = self.scar(*session);
-                if scar.counted {
-                    self.stopped -= 1;
-                    self.set_scar(*session, Scar { counted: false, ..scar });
-                }
-            }
-            _ => {}
-        }
-    }
-
-    fn remember(&mut self, batch: &Batch, refusal: Refusal) {
-        let mut scar = self.scar(batch.session());
-        if batch.has(Batch::STOP_ON_REFUSAL) && scar.stopped_at == 0 {
-            scar = Scar { stopped_at: batch.client_seq().0, counted: true, ..scar };
-            self.stopped += 1;
-        }
-        self.set_scar(batch.session(), scar);
-        if self.refusal_order.len() == REFUSALS_KEPT
-            && let Some((session, client_seq)) = self.refusal_order.pop_front()
+    /// Folds in an entry from the log, with its payload.
+    pub(super) fn apply(&mut self, entry: &Entry, payload: &[u8], Stamp { seq, time }: Stamp) {
+        self.refusals.apply(entry);
+        self.streams.apply(entry, seq, payload);
+        self.keys.expire(time);
+        if let Entry::Committed { batch, first } = *entry
+            && let Some(Conditions { key: Some((key, fingerprint)), .. }) =
+                Conditions::parse(batch.flags(), payload)
         {
-            self.refusals.remove(&(session, client_seq));
-            if self.scars[session.index()][0] == session.0 {
-                let scar = self.scar(session);
-                self.set_scar(session, Scar { horizon: scar.horizon.max(client_seq.0), ..scar });
-            }
+            let (stream, original) = (batch.stream(), Original { entry: seq, first });
+            self.keys.recall(KeyRow { stream, key, fingerprint, original, time });
         }
-        self.refusals.insert((batch.session(), batch.client_seq()), refusal);
-        self.refusal_order.push_back((batch.session(), batch.client_seq()));
     }
+}
 
-    fn scar(&self, session: SessionId) -> Scar {
-        match self.scars.get(session.index()) {
-            Some(&[id, stopped_at, horizon, counted]) if id == session.0 => {
-                Scar { stopped_at, horizon, counted: counted != 0 }
-            }
-            _ => Scar::default(),
-        }
-    }
-
-    fn set_scar(&mut self, session: SessionId, scar: Scar) {
-        // A session may date from a time when `sessions.max` was higher.
-        if self.scars.len() <= session.index() {
-            self.scars.resize(session.index() + 1, [0; 4]);
-        }
-        self.scars[session.index()] =
-            [session.0, scar.stopped_at, scar.horizon, scar.counted.into()];
-    }
+/// A payload that is too short for its conditions has none, and its readers find it damaged.
+#[inline]
+fn conditions_of(batch: &Batch, payloads: &impl Payloads) -> Conditions {
+    let (len, payload) = (Conditions::len(batch.flags()), batch.payload());
+    let Some(start) = u64::from(payload.len).checked_sub(len as u64).filter(|_| len > 0) else {
+        return Conditions::default();
+    };
+    let end = &mut [0; Conditions::MAX_LEN][..len];
+    payloads.read(batch.source().lane, payload.at.wrapping_add(start), end);
+    Conditions::parse(batch.flags(), end).unwrap_or_default()
 }

@@ -11,6 +11,7 @@ mod lists;
 mod model;
 mod names;
 mod ranges;
+mod refusals;
 mod session;
 mod sessions;
 mod shard;
@@ -19,15 +20,15 @@ mod timers;
 
 use std::time::Duration;
 
-pub use ledger::{Ledger, Stream};
-pub use model::Model;
+pub use ledger::{Ledger, Payloads, Stamp};
+pub use model::{LedgerModel, Model};
 pub use sessions::Sessions;
 pub use shard::{ClientRow, Shard};
-pub use state::{SavedState, State};
+pub use state::{SavedState, SavedStateV2, State};
 
 use crate::protocol::{BUCKETS, Batch, Entry, Header, LaneId, Notice, Origin, SessionId};
 
-/// Everything that bounds a shard.
+/// Everything that bounds a shard and the ledger.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     /// From the start of a hold to the first retry request.
@@ -54,6 +55,14 @@ pub struct Limits {
     pub orphan_seconds: u32,
     /// Sessions and named clients remembered.
     pub max_sessions: u32,
+    /// Streams beside the default one.
+    pub max_streams: u32,
+    /// Members of all streams together.
+    pub max_members: u32,
+    /// Live idempotency keys.
+    pub max_keys: u32,
+    /// How long one lives.
+    pub key_ttl: Duration,
     /// The region's lanes.
     pub lanes: u16,
     /// Headers in a lane.

@@ -3,9 +3,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::ledger::SavedLedger;
+use super::refusals::SavedRefusals;
 use super::sessions::SavedSessions;
-use super::{Ledger, Limits, Sessions};
+use super::{Ledger, Limits, Sessions, Stamp};
 use crate::protocol::{Entry, LogTime, Origin};
 
 /// The fold of a log.
@@ -20,19 +20,29 @@ pub struct State {
     pub incarnation: u64,
 }
 
-/// A [`State`] as a snapshot stores it. The default is an empty log's.
+/// A [`State`] as a snapshot stores it, but for the streams and their keys. The default is an empty log's.
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 pub struct SavedState {
     pub(super) sessions: SavedSessions,
-    pub(super) ledger: SavedLedger,
+    pub(super) refusals: SavedRefusals,
     time: LogTime,
     incarnation: u64,
 }
 
+/// The same in versions 1 and 2, with the count of their one stream's records.
+#[derive(Deserialize)]
+pub struct SavedStateV2(SavedSessions, u64, SavedRefusals, LogTime, u64);
+
+impl From<SavedStateV2> for SavedState {
+    fn from(SavedStateV2(sessions, _records, refusals, time, incarnation): SavedStateV2) -> Self {
+        Self { sessions, refusals, time, incarnation }
+    }
+}
+
 impl SavedState {
     /// The state of a log of which only this is known.
-    pub fn forgotten(records: u64, time: LogTime) -> Self {
-        Self { ledger: SavedLedger { records, ..SavedLedger::default() }, time, ..Self::default() }
+    pub fn forgotten(time: LogTime) -> Self {
+        Self { time, ..Self::default() }
     }
 }
 
@@ -42,25 +52,26 @@ impl State {
         let mut shards: Vec<_> =
             (0..shards).map(|shard| Sessions::new(limits, shard, shards)).collect();
         saved.sessions.restore(&mut shards);
-        let ledger = Ledger::restore(&limits, &saved.ledger);
+        let ledger = Ledger::restore(&limits, &saved.refusals);
         Self { shards, ledger, time: saved.time, incarnation: saved.incarnation }
     }
 
     /// The inverse of [`restore`](Self::restore).
     pub fn save(&self) -> SavedState {
-        let (sessions, ledger) = (SavedSessions::of(&self.shards), self.ledger.save());
-        SavedState { sessions, ledger, time: self.time, incarnation: self.incarnation }
+        let (sessions, refusals) = (SavedSessions::of(&self.shards), self.ledger.refusals.save());
+        SavedState { sessions, refusals, time: self.time, incarnation: self.incarnation }
     }
 
     /// Takes the limits of the region that it is to serve.
     pub fn fit(&mut self, limits: Limits) {
         self.shards.iter_mut().for_each(|shard| shard.fit(limits));
+        self.ledger.reserve();
     }
 
     /// Folds in one entry, with its payload.
-    pub fn apply(&mut self, entry: &Entry, payload: &[u8], time: LogTime) {
+    pub fn apply(&mut self, entry: &Entry, payload: &[u8], stamp @ Stamp { time, .. }: Stamp) {
         self.time = time;
-        self.ledger.apply(entry);
+        self.ledger.apply(entry, payload, stamp);
         let shard = entry.session().bucket() % self.shards.len();
         match *entry {
             Entry::Began { incarnation } => {
@@ -75,7 +86,6 @@ impl State {
                 self.shards[shard].apply(entry, Origin::parse(payload).as_ref(), time);
                 self.shards[shard].delete_namesake(session.index() as u32, time);
             }
-
             _ => self.shards[shard].apply(entry, None, time),
         }
     }

@@ -10,6 +10,7 @@ mod oracle;
 mod publisher;
 mod reader;
 mod server;
+mod streams;
 mod world;
 
 use std::collections::BTreeMap;
@@ -22,7 +23,15 @@ use world::World;
 
 const FIXED_SEEDS: Range<u64> = 0..1000;
 /// What the fixed seeds must come across, or they would show little.
-const KINDS: [&str; 20] = [
+const KINDS: [&str; 28] = [
+    "batches deduplicated",
+    "batches read from all streams",
+    "batches read from a private stream",
+    "readers turned away",
+    "refusals for a key",
+    "refusals for a member",
+    "refusals for an expectation",
+    "refusals for room",
     "batches committed through brokers",
     "batches read through brokers",
     "brokers killed",

@@ -2,11 +2,14 @@
 //! It reads the region after each step of the server, and shares no logic with it.
 
 use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
 
 use embarcadero::unstable::GoiCursor;
-use embarcadero::unstable::protocol::{Contents, EndCause, Entry, Words};
-use embarcadero::{Ack, GlobalSeq, Order, Outcome};
+use embarcadero::unstable::protocol::{Batch, Contents, EndCause, Entry, Refusal, Words};
+use embarcadero::{Ack, GlobalSeq, Order, Outcome, SessionId};
 use embarcadero_shm::Region;
+
+use crate::streams::Book;
 
 /// Names a batch, and determines its records.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -40,30 +43,57 @@ impl Label {
     }
 }
 
-/// One publisher, from its start to its death.
-pub struct Run {
+/// What a keyed batch has, whoever sends it. Now and then that is something else.
+pub fn keyed_records(key: u8, is_odd: bool) -> Vec<Vec<u8>> {
+    (0..=key % 3).map(|index| format!("key {key} {index} {is_odd}").into_bytes()).collect()
+}
+
+/// What a publisher has asked for.
+#[derive(Clone, Copy)]
+pub struct Terms {
     pub client: usize,
     pub order: Order,
+    pub stops: bool,
     pub ack: Ack,
     pub longest: usize,
+}
+
+/// One publisher, from its start to its death.
+pub struct Run {
+    pub terms: Terms,
     /// What it has been told of its batches, in order.
     pub outcomes: Vec<Outcome>,
-    /// Those that are in the log, with their entries.
-    committed: BTreeMap<u64, u64>,
-    /// Those that were, until a region was lost.
+    /// Those that have had their turn in the log, with their entries.
+    turns: BTreeMap<u64, u64>,
+    /// Those that had, until a region was lost.
     rewound: Vec<u64>,
 }
 
 pub struct Committed {
     pub words: Words,
     pub payload: Vec<u8>,
-    pub label: Option<Label>,
+    label: Option<Label>,
 }
 
-#[derive(Default)]
+impl Committed {
+    pub fn entry(&self) -> Entry {
+        Entry::decode(self.words).unwrap().0
+    }
+
+    /// The records of a batch that is committed or repeats one.
+    fn records(&self) -> Option<u64> {
+        match self.entry() {
+            Entry::Committed { batch, .. }
+            | Entry::Refused { batch, refusal: Refusal::Repeat(_) } => Some(batch.records().into()),
+            _ => None,
+        }
+    }
+}
+
 pub struct Oracle {
     pub log: Vec<Committed>,
-    /// Each record's entry.
+    pub book: Book,
+    /// Each record's entry, in all streams.
     pub records: Vec<u64>,
     /// The highest `durable_seq` that was ever published, or entry that was read as durable.
     pub durable: u64,
@@ -71,13 +101,31 @@ pub struct Oracle {
     pub cuts: Vec<u64>,
     pub has_expired_any: bool,
     pub runs: Vec<Run>,
+    /// Each session's run, and its first batch there.
+    pub sessions: HashMap<SessionId, (usize, u64)>,
     lines: HashMap<usize, u64>,
 }
 
 impl Oracle {
-    pub fn begin_run(&mut self, client: usize, order: Order, ack: Ack, longest: usize) -> usize {
-        let (outcomes, committed, rewound) = Default::default();
-        self.runs.push(Run { client, order, ack, longest, outcomes, committed, rewound });
+    pub fn new(key_ttl: Duration) -> Self {
+        let (log, records, durable, cuts, has_expired_any, runs, sessions, lines) =
+            Default::default();
+        Self {
+            log,
+            book: Book::new(key_ttl),
+            records,
+            durable,
+            cuts,
+            has_expired_any,
+            runs,
+            sessions,
+            lines,
+        }
+    }
+
+    pub fn begin_run(&mut self, terms: Terms) -> usize {
+        let (outcomes, turns, rewound) = Default::default();
+        self.runs.push(Run { terms, outcomes, turns, rewound });
         self.runs.len() - 1
     }
 
@@ -102,50 +150,89 @@ impl Oracle {
         {
             self.has_expired_any |= matches!(entry, Entry::Ended { cause: EndCause::Expired, .. });
             let (words, mut payload) = (entry.encode(time), Vec::new());
-            if let Some((lane, place)) = Entry::payload(&words) {
+            let place = match entry {
+                Entry::Refused { refusal: Refusal::Repeat(_), .. } => None,
+                Entry::Refused { batch, .. } => Some((batch.source().lane, batch.payload())),
+                _ => Entry::payload(&words),
+            };
+            if let Some((lane, place)) = place {
                 payload.resize(place.len as usize, 0);
                 region
                     .lane(lane)
                     .copy(place.at, &mut payload)
                     .expect("G10: a payload was overwritten before its commit");
             }
-            let label = Entry::committed(&words).map(|(batch, first)| {
-                assert_eq!(
-                    first.0,
-                    self.records.len() as u64 + 1,
-                    "G1: records are numbered without holes"
-                );
-                self.commit(Contents::parse(&batch, &payload).unwrap().records.collect())
-            });
+            self.book.observe(&entry, self.end() + 1, time, &payload);
+            let label = match entry {
+                Entry::Committed { batch, .. } => Some(self.commit(&batch, &payload)),
+                Entry::Refused { batch, .. } => Some(self.label_of(&batch)),
+                _ => None,
+            };
+            payload.truncate(Entry::payload(&words).map_or(0, |(_, place)| place.len as usize));
             self.log.push(Committed { words, payload, label });
+            label.inspect(|&label| self.take_turn(label));
         }
     }
 
-    fn commit(&mut self, records: Vec<&[u8]>) -> Label {
-        let (label, entry) = (Label::of(records[0]), self.end() + 1);
-        let run = &mut self.runs[label.run];
-        assert_eq!(records, label.records(run.longest), "G10: the log has what was sent");
-        let before = run.committed.last_key_value().map_or(0, |(&batch, _)| batch);
+    fn label_of(&self, batch: &Batch) -> Label {
+        let (run, first) = self.sessions[&batch.session()];
+        Label { run, batch: first + batch.client_seq().0 - 1, line: 0 }
+    }
+
+    fn commit(&mut self, batch: &Batch, payload: &[u8]) -> Label {
+        let (records, entry): (Vec<_>, _) =
+            (Contents::parse(batch.flags(), payload).unwrap().records.collect(), self.end() + 1);
+        self.records.extend(records.iter().map(|_| entry));
+        if batch.has(Batch::KEY) {
+            return self.label_of(batch);
+        }
+        let label = Label::of(records[0]);
+        let Terms { client, longest, .. } = self.runs[label.run].terms;
+        assert_eq!(records, label.records(longest), "G10: the log has what was sent");
+        if label.line > 0 {
+            let line = self.lines.insert(client, label.line).unwrap_or(0);
+            assert_eq!(label.line, line + 1, "G5: a client that resumes has each line once");
+        }
+        label
+    }
+
+    /// The last entry is this batch's.
+    fn take_turn(&mut self, label: Label) {
+        let entry = self.end();
+        let (run, is_in) = (&mut self.runs[label.run], |entry: u64| {
+            self.log[entry as usize - 1].records().is_some()
+        });
+        // A refusal that its publisher never heard of is void once its session has expired.
+        let session = |entry: u64| self.log[entry as usize - 1].entry().session();
+        while let Some(turn) = run.turns.last_entry()
+            && !(is_in(*turn.get())
+                || session(*turn.get()) == session(entry)
+                || *turn.key() as usize <= run.outcomes.len())
+        {
+            turn.remove();
+        }
+        let (before, its_entry) =
+            run.turns.last_key_value().map_or((0, None), |(&batch, &entry)| (batch, Some(entry)));
         assert!(
-            run.committed.insert(label.batch, entry).is_none(),
+            run.turns.insert(label.batch, entry).is_none(),
             "G5: {label:?} is in the log twice"
         );
-        match run.order {
+        match run.terms.order {
             Order::Gapped => assert!(label.batch > before, "G3: {label:?} follows batch {before}"),
             Order::Strict => assert_eq!(label.batch, before + 1, "G4: {label:?} is not the next"),
             _ => {}
         }
         let outcome = run.outcomes.get(label.batch as usize - 1);
-        assert!(
-            matches!(outcome, None | Some(Outcome::Unknown)),
-            "G7: {label:?} is committed after {outcome:?}"
-        );
-        if label.line > 0 {
-            let line = self.lines.insert(run.client, label.line).unwrap_or(0);
-            assert_eq!(label.line, line + 1, "G5: a client that resumes has each line once");
+        if is_in(entry) {
+            assert!(
+                !run.terms.stops || its_entry.is_none_or(is_in),
+                "G4: {label:?} is committed after a refusal"
+            );
+            assert!(
+                matches!(outcome, None | Some(Outcome::Unknown)),
+                "G7: {label:?} is committed after {outcome:?}"
+            );
         }
-        self.records.extend(records.iter().map(|_| entry));
-        label
     }
 
     /// A new region has taken over the entries up to `base`.
@@ -164,34 +251,55 @@ impl Oracle {
             let run = &mut self.runs[label.run];
             let is_acknowledged = matches!(
                 run.outcomes.get(label.batch as usize - 1),
-                Some(Outcome::Committed { .. })
+                Some(Outcome::Committed { .. } | Outcome::Refused)
             );
             assert!(
-                !(is_acknowledged && run.ack == Ack::Durable),
+                !(is_acknowledged && run.terms.ack == Ack::Durable),
                 "G6: {label:?} was acknowledged as durable, and is gone"
             );
-            run.committed.remove(&label.batch);
+            run.turns.remove(&label.batch);
             run.rewound.push(label.batch);
             if label.line > 0 {
-                self.lines.insert(run.client, label.line - 1);
+                self.lines.insert(run.terms.client, label.line - 1);
             }
         }
         self.records.truncate(self.records.partition_point(|&entry| entry <= base));
+        self.book.cut(base);
         self.cuts.push(base);
         self.durable = base;
     }
 
     /// A publisher reports the outcome of its next batch.
     pub fn report(&mut self, run: usize, batch: u64, outcome: Outcome, may_be_unknown: bool) {
-        let Run { order, ack, outcomes, committed, rewound, .. } = &mut self.runs[run];
+        let Run { terms: Terms { order, stops, ack, .. }, outcomes, turns, rewound } =
+            &mut self.runs[run];
         outcomes.push(outcome);
         assert_eq!(batch, outcomes.len() as u64, "G7: each batch has one outcome");
-        let is_true = match (outcome, committed.get(&batch)) {
-            (Outcome::Committed { at, .. }, Some(&entry)) => {
-                at.is_none_or(|at| at.0.0 == entry && self.records[at.1.0 as usize - 1] == entry)
-                    && (*ack != Ack::Durable || entry <= self.durable)
+        let turn =
+            turns.get(&batch).map(|&seq| (GlobalSeq(seq), self.log[seq as usize - 1].entry()));
+        let is_covered = *ack != Ack::Durable || turn.is_none_or(|(seq, _)| seq.0 <= self.durable);
+        let is_true = match (outcome, turn) {
+            (
+                Outcome::Committed { at, deduplicated, .. },
+                Some((seq, Entry::Committed { first, .. })),
+            ) => at.is_none_or(|at| at == (seq, first)) && !deduplicated && is_covered,
+            (
+                Outcome::Committed { at, deduplicated, .. },
+                Some((_, Entry::Refused { refusal: Refusal::Repeat(it), .. })),
+            ) => {
+                at.is_none_or(|at| at == (it.entry, it.first))
+                    && deduplicated == at.is_some()
+                    && is_covered
             }
-            (Outcome::Committed { .. }, None) => *ack != Ack::Durable && rewound.contains(&batch),
+            (Outcome::Invalidated, Some((_, Entry::Refused { refusal, .. }))) => {
+                *stops && !matches!(refusal, Refusal::Repeat(_))
+            }
+            (Outcome::Refused, Some((_, Entry::Refused { refusal, .. }))) => {
+                !matches!(refusal, Refusal::AfterRefusal | Refusal::Repeat(_)) && is_covered
+            }
+            (Outcome::Committed { .. } | Outcome::Refused, None) => {
+                *ack != Ack::Durable && rewound.contains(&batch)
+            }
             (Outcome::Lost, None) => *order != Order::Strict,
             (Outcome::Invalidated, None) => true,
             (Outcome::Unknown, _) => may_be_unknown || *order == Order::AtMostOnce,
@@ -199,21 +307,25 @@ impl Oracle {
         };
         assert!(
             is_true,
-            "G7: batch {batch} of run {run} is reported {outcome:?}, and its entry is {:?}",
-            committed.get(&batch)
+            "G7: batch {batch} of run {run} is reported {outcome:?}, and its entry is {turn:?}"
         );
     }
 
-    /// The records that a run has in the log.
+    /// The records that a run has in the log, or has repeated.
     pub fn records_of(&self, run: usize) -> u64 {
-        self.runs[run].committed.keys().map(|batch| batch % 3 + 1).sum()
+        self.runs[run]
+            .turns
+            .values()
+            .filter_map(|&entry| self.log[entry as usize - 1].records())
+            .sum()
     }
 
-    /// Whether a run has been told of a commit that is no longer in the log.
+    /// Whether a run has been told of a commit or a refusal that is no longer in the log.
     pub fn has_misled(&self, run: usize) -> bool {
-        let Run { outcomes, committed, .. } = &self.runs[run];
+        let Run { outcomes, turns, .. } = &self.runs[run];
         outcomes.iter().zip(1..).any(|(it, batch)| {
-            matches!(it, Outcome::Committed { .. }) && !committed.contains_key(&batch)
+            matches!(it, Outcome::Committed { .. } | Outcome::Refused)
+                && !turns.contains_key(&batch)
         })
     }
 }

@@ -7,12 +7,12 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
 use embarcadero::unstable::{Assembly, Core, Fate};
-use embarcadero::{Ack, Batch, ErrorCode, Log, Order, Outcome, Report};
+use embarcadero::{Ack, Batch, ErrorCode, Log, Order, Outcome, Report, Stream};
 use embarcadero_shm::crash;
 use fastrand::Rng;
 
 use crate::Tally;
-use crate::oracle::{Label, Oracle};
+use crate::oracle::{Label, Oracle, Terms, keyed_records};
 
 pub const MOST_LANES: usize = 2;
 
@@ -22,7 +22,10 @@ pub struct Client {
     is_remote: bool,
     name: Option<String>,
     order: Order,
+    stops: bool,
     ack: Ack,
+    /// Whether it sends batches that may be refused or deduplicated.
+    is_demanding: bool,
     /// Of 100 copies of batches, how many are dropped, delayed or doubled.
     trouble: u8,
     longest: usize,
@@ -68,7 +71,14 @@ impl Client {
         let (trouble, longest) =
             (random.choice([0, 0, 2, 20]).unwrap(), random.choice([8, 200, 2000]).unwrap());
         let name = (random.u8(..3) > 0).then(|| format!("client {index}"));
+        let is_demanding = order != Order::AtMostOnce && random.u8(..3) == 0;
+        let stops = match order {
+            Order::Gapped | Order::Strict if is_demanding => random.bool(),
+            _ => order == Order::Strict,
+        };
         Self {
+            stops,
+            is_demanding,
             index,
             log,
             is_remote,
@@ -85,7 +95,7 @@ impl Client {
     }
 
     fn resumes(&self) -> bool {
-        self.name.is_some() && self.order == Order::Strict
+        self.name.is_some() && self.order == Order::Strict && !self.is_demanding
     }
 
     fn start(&self, oracle: &mut Oracle, random: &mut Rng) -> Option<Running> {
@@ -102,6 +112,7 @@ impl Client {
             .log
             .publisher()
             .order(order)
+            .stop_on_refusal(self.stops)
             .ack(self.ack)
             .outcomes(sender)
             .faults(fate)
@@ -113,7 +124,13 @@ impl Client {
         match self.name.iter().fold(builder, |builder, name| builder.client(name)).core() {
             Err(error) if error.code() == ErrorCode::NoServer => None,
             started => {
-                let run = oracle.begin_run(self.index, order, self.ack, self.longest);
+                let run = oracle.begin_run(Terms {
+                    client: self.index,
+                    order,
+                    stops: self.stops,
+                    ack: self.ack,
+                    longest: self.longest,
+                });
                 let resumed_at = (!self.resumes()).then_some(0);
                 Some(Running {
                     core: started.unwrap().0,
@@ -131,6 +148,7 @@ impl Client {
     pub fn step(
         &mut self,
         load: u32,
+        streams: &[Stream],
         server: Option<&Assembly>,
         oracle: &mut Oracle,
         random: &mut Rng,
@@ -147,31 +165,46 @@ impl Client {
             (running.resumed_at, server, running.core.session())
         {
             running.resumed_at =
-                Some(server.checkpoint(session).map_or(0, u128::from_le_bytes) as u64);
+                Some(server.checkpoint(session, Default::default()).map_or(0, u128::from_le_bytes)
+                    as u64);
         }
         for _ in 0..load {
             let Some(resumed_at) = running.resumed_at else { break };
-            let (number, mut batch) = (running.sent + 1, Batch::new());
+            let number = running.sent + 1;
             let label = Label {
                 run: running.run,
                 batch: number,
                 line: if resumes { resumed_at + number } else { 0 },
             };
-            label.records(self.longest).iter().for_each(|record| batch.push(record));
-            if resumes {
-                batch.set_checkpoint(u128::from(label.line).to_le_bytes());
-            }
+            let batch = compose(
+                label,
+                self.longest,
+                self.is_demanding && random.u8(..3) == 0,
+                streams,
+                oracle,
+                random,
+            );
             let Ok(Some(id)) = running.core.try_send_batch(&batch) else { break };
             running.sent = id.0;
         }
+        self.introduce(oracle);
+        let Some(running) = &mut self.running else { return };
         // A network keeps batches back for longer than any deadline, and loses answers.
         let (is_troubled, may_have_lost_acks) = (
             self.trouble > 0 || self.is_remote,
             self.ack != Ack::Durable && oracle.cuts.len() > running.cuts,
         );
-        let has_forgotten =
-            oracle.has_expired_any || may_have_lost_acks && self.order == Order::Unordered;
-        for Report { batch, outcome, .. } in running.reports.try_iter() {
+        // As its session ends it asks once more about the batches in doubt, and that copy may be dropped.
+        let may_go_unanswered = self.trouble > 0 && !(self.order == Order::Strict && self.stops);
+        let has_forgotten = oracle.has_expired_any
+            || may_go_unanswered
+            || may_have_lost_acks && self.order == Order::Unordered;
+        for report @ Report { batch, outcome, .. } in running.reports.try_iter() {
+            tally.add(
+                "batches deduplicated",
+                matches!(outcome, Outcome::Committed { deduplicated: true, .. }).into(),
+            );
+            report.error().inspect(|error| tally.count(refusal_of(error.code()).unwrap()));
             oracle.report(running.run, batch.0, outcome, self.is_remote && has_forgotten);
             let is_committed = matches!(outcome, Outcome::Committed { .. });
             self.progress += u64::from(is_committed);
@@ -188,7 +221,7 @@ impl Client {
                 ErrorCode::Banned => is_troubled,
                 ErrorCode::Fenced => self.has_stray_open && !self.is_remote,
                 ErrorCode::NoServer => self.is_remote && running.sent == 0,
-                _ => false,
+                code => self.stops && self.is_demanding && refusal_of(code).is_some(),
             };
             assert!(has_cause, "G8: run {} has failed for no reason: {error}", running.run);
             tally.add("sessions invalidated", (error.code() != ErrorCode::NoServer).into());
@@ -197,12 +230,24 @@ impl Client {
         }
     }
 
+    /// Tells the oracle which session its batches are in.
+    pub fn introduce(&self, oracle: &mut Oracle) {
+        if let Some(Running { core, run, .. }) = &self.running {
+            oracle
+                .sessions
+                .extend(core.session().map(|session| (session, (*run, core.first_of_session().0))));
+        }
+    }
+
     /// Checks a publisher that has nothing on its way.
     pub fn review(&mut self, oracle: &Oracle) {
         let Some(Running { core, run, sent, cuts, .. }) = &mut self.running else { return };
         let outcomes = &oracle.runs[*run].outcomes;
         assert_eq!(outcomes.len() as u64, *sent, "G7: every batch has its outcome");
-        let uncommitted = outcomes.iter().filter(|&&it| it == Outcome::Invalidated).count();
+        let uncommitted = outcomes
+            .iter()
+            .filter(|&&it| it == Outcome::Invalidated || it == Outcome::Refused && self.stops)
+            .count();
         assert_eq!(
             core.take_uncommitted().len(),
             uncommitted,
@@ -214,9 +259,9 @@ impl Client {
                 "G6: run {run} has lost acknowledged batches, and goes on"
             );
         }
-        // Outside Order 5, a resend whose acknowledgement was lost with the region is not counted.
+        // Unless it commits a prefix, a resend whose acknowledgement was lost with the region is not counted.
         let may_be_short = self.is_remote
-            && self.order != Order::Strict
+            && !(self.order == Order::Strict && self.stops)
             && self.ack != Ack::Durable
             && oracle.cuts.len() > *cuts;
         let is_exact =
@@ -250,14 +295,57 @@ impl Client {
     }
 }
 
+fn refusal_of(code: ErrorCode) -> Option<&'static str> {
+    Some(match code {
+        ErrorCode::IdempotencyKeyReused => "refusals for a key",
+        ErrorCode::NotAMember => "refusals for a member",
+        ErrorCode::SequenceMismatch => "refusals for an expectation",
+        ErrorCode::TableFull => "refusals for room",
+        _ => return None,
+    })
+}
+
+/// A batch for any stream, which nothing can refuse unless it `is_demanding`.
+fn compose(
+    label: Label,
+    longest: usize,
+    is_demanding: bool,
+    streams: &[Stream],
+    oracle: &Oracle,
+    random: &mut Rng,
+) -> Batch {
+    let (mut batch, mut records, mut stream) = (Batch::new(), label.records(longest), 0);
+    if label.line > 0 {
+        batch.set_checkpoint(u128::from(label.line).to_le_bytes());
+    } else if let Some((index, handle)) = random.choice(streams.iter().enumerate())
+        && (is_demanding || !handle.private)
+        && (handle.name != "rare" || random.u8(..50) == 0)
+    {
+        batch.set_stream(handle);
+        stream = index;
+    }
+    match random.u8(..8) {
+        _ if !is_demanding => {}
+        0 => batch.set_expect(oracle.book.streams[stream].records.len() as u64),
+        1 => {}
+        _ => {
+            let key = random.u8(..14);
+            batch.set_key([key; 16]);
+            records = keyed_records(key, random.u8(..20) == 0);
+        }
+    }
+    records.iter().for_each(|record| batch.push(record));
+    batch
+}
+
 impl std::fmt::Display for Client {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { name, order, ack, trouble, is_remote, .. } = self;
+        let Self { name, order, stops, ack, trouble, is_remote, .. } = self;
         let running =
             self.running.as_ref().map(|it| (it.run, it.core.session(), it.sent, it.core.totals()));
         write!(
             f,
-            "{name:?}, {order:?}, {ack:?}, remote: {is_remote}, {trouble}% trouble; run, session, batches sent: {running:?}"
+            "{name:?}, {order:?}, stops: {stops}, {ack:?}, remote: {is_remote}, {trouble}% trouble; run, session, batches sent: {running:?}"
         )
     }
 }

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use embarcadero::unstable::protocol::Words;
-use embarcadero::{Error, ErrorCode, Item, Level, Log, Reader};
+use embarcadero::unstable::protocol::{Contents, Entry, Scope, StreamId, Words};
+use embarcadero::{Error, ErrorCode, Item, Level, Log, Reader, Stream};
 use embarcadero_shm::crash;
 use fastrand::Rng;
 
@@ -20,6 +20,9 @@ pub struct Subscriber {
 
 struct Running {
     reader: Reader,
+    scope: Scope,
+    /// The last entry that was on disk when it began.
+    began: u64,
     /// The record that must come next, if that is known.
     next: Option<u64>,
     /// The last entry that it has returned, or that its start was counted back from.
@@ -32,25 +35,61 @@ struct Running {
     cuts: usize,
 }
 
+/// The entry of each record in a scope.
+fn records_in(scope: Scope, oracle: &Oracle) -> &[u64] {
+    match scope {
+        Scope::Stream(stream) => &oracle.book.streams[stream.index()].records,
+        Scope::All => &oracle.records,
+    }
+}
+
+/// Whether the record at this position of all streams may be kept from a reader that `began` at this entry.
+fn may_be_hidden(position: u64, actor: &str, began: u64, oracle: &Oracle) -> bool {
+    let entry = oracle.records[position as usize - 1];
+    let (batch, _) = Entry::committed(&oracle.log[entry as usize - 1].words).unwrap();
+    oracle.book.streams[batch.stream().index()].has_been(false, actor, began.max(entry))
+}
+
 impl Subscriber {
+    fn actor<'a>(&self, oracle: &'a Oracle) -> &'a str {
+        oracle
+            .book
+            .actors
+            .iter()
+            .find(|actor| actor.starts_with("system:") == self.is_remote)
+            .map_or("", String::as_str)
+    }
+
     pub fn new((log, is_remote): (Log, bool), random: &mut Rng) -> Self {
         let level = random.choice([Level::Ordered, Level::Durable]).unwrap();
         Self { log, is_remote, level, is_reliable: random.u8(..4) == 0, running: None }
     }
 
-    pub fn start(&mut self, oracle: &Oracle, has_retention: bool, random: &mut Rng) {
+    pub fn start(
+        &mut self,
+        streams: &[Stream],
+        oracle: &Oracle,
+        has_retention: bool,
+        random: &mut Rng,
+    ) {
         let mut builder = self.log.reader().level(self.level).follow().timeout(Duration::MAX);
         if self.is_reliable {
             builder = builder.reliable();
         }
-        let records = oracle.records.len() as u64;
-        let (record, entry) = (random.u64(1..=records + 1), random.u64(1..=oracle.durable + 1));
+        let (builder, scope) = match random.choice(streams.iter().zip(0..u32::MAX)) {
+            _ if random.u8(..4) == 0 => (builder.all(), Scope::All),
+            Some((stream, id)) => (builder.stream(stream), Scope::Stream(StreamId(id))),
+            None => (builder, Scope::DEFAULT),
+        };
+        let records = records_in(scope, oracle);
+        let (record, entry) =
+            (random.u64(1..=records.len() as u64 + 1), random.u64(1..=oracle.durable + 1));
         let (builder, next) = match random.u8(..4) {
             0 => (builder, (!has_retention).then_some(1)),
             1 => (builder.from(record), Some(record)),
             2 => (
                 builder.from_entry(entry),
-                Some(oracle.records.partition_point(|&it| it < entry) as u64 + 1),
+                Some(records.partition_point(|&it| it < entry) as u64 + 1),
             ),
             _ => (builder.last(random.u64(..50)), None),
         };
@@ -63,7 +102,10 @@ impl Subscriber {
         self.running = match builder.start() {
             Err(error) if error.code() == ErrorCode::Trimmed && has_retention => None,
             Err(error) if error.code() == ErrorCode::NoServer && self.is_remote => None,
+            Err(error) if error.code() == ErrorCode::NotAMember => None,
             reader => Some(Running {
+                scope,
+                began: oracle.durable,
                 reader: reader.unwrap(),
                 next,
                 reached,
@@ -81,7 +123,9 @@ impl Subscriber {
         random: &mut Rng,
         tally: &mut Tally,
     ) {
-        let Some(Running { reader, next, reached, last, has_waited, cuts }) = &mut self.running
+        let actor = &self.actor(oracle).to_owned();
+        let Some(Running { reader, scope, began, next, reached, last, has_waited, cuts }) =
+            &mut self.running
         else {
             return;
         };
@@ -111,34 +155,62 @@ impl Subscriber {
                                     error.number() >= Some(next) || cut.is_some()
                                 })
                         }
+                        ErrorCode::NotAMember => match *scope {
+                            Scope::Stream(stream) => {
+                                oracle.cuts.len() > *cuts
+                                    || oracle.book.streams[stream.index()]
+                                        .has_been(false, actor, *began)
+                            }
+                            Scope::All => false,
+                        },
                         _ => false,
                     };
                     assert!(
                         has_cause,
                         "G10: a reader at record {next:?} has failed for no reason: {error}"
                     );
-                    tally.count(if error.code() == ErrorCode::Rewound {
-                        "readers rewound"
-                    } else {
-                        "readers trimmed"
+                    tally.count(match error.code() {
+                        ErrorCode::Rewound => "readers rewound",
+                        ErrorCode::Trimmed => "readers trimmed",
+                        _ => "readers turned away",
                     });
                     self.running = None;
                     return;
                 }
             };
             tally.add("batches read through brokers", self.is_remote.into());
+            tally.add("batches read from all streams", (*scope == Scope::All).into());
+            tally.add("batches read from a private stream", (batch.stream == "private").into());
             let (entry, first, records) =
-                (batch.global_seq.0, batch.stream_seq.0, batch.records().collect::<Vec<_>>());
-            assert_eq!(
-                next.replace(first + records.len() as u64).unwrap_or(first),
-                first,
-                "G1: a reader has no hole and no repeat"
+                (batch.global_seq.0, batch.position.0, batch.records().collect::<Vec<_>>());
+            let (mut skipped, is_steady) = (
+                next.replace(first + records.len() as u64).unwrap_or(first)..first,
+                oracle.cuts.len() == *cuts,
             );
-            let label = oracle.log.get(entry as usize - 1).and_then(|it| it.label);
-            let expected =
-                label.map(|it| it.records(oracle.runs[it.run].longest)).unwrap_or_default();
-            let is_in_log = oracle.records.get(first as usize - 1) == Some(&entry)
-                && expected.iter().rev().take(records.len()).eq(records.iter().rev());
+            let is_next = skipped.start == first
+                || *scope == Scope::All
+                    && !skipped.is_empty()
+                    && (!is_steady || skipped.all(|it| may_be_hidden(it, actor, *began, oracle)));
+            assert!(is_next, "G1: a reader has a hole or a repeat before {first}");
+            let is_in_log = oracle.log.get(entry as usize - 1).is_some_and(|logged| {
+                let Some((its, _)) = Entry::committed(&logged.words) else { return false };
+                let stream = &oracle.book.streams[its.stream().index()];
+                assert!(
+                    !is_steady || stream.has_been(true, actor, entry.max(*began)),
+                    "entry {entry} is read by one who is no member"
+                );
+                let expected: Vec<_> =
+                    Contents::parse(its.flags(), &logged.payload).unwrap().records.collect();
+                let numbers =
+                    [(records_in(*scope, oracle), first), (&stream.records, batch.stream_seq.0)];
+                let ends_here = |(entries, first): (&[u64], u64)| {
+                    entries.partition_point(|&it| it <= entry) == first as usize - 1 + records.len()
+                };
+                scope.has(its.stream())
+                    && stream.name == batch.stream
+                    && expected.ends_with(&records)
+                    && numbers.into_iter().all(ends_here)
+            });
             let is_of_lost_region = cut.is_some_and(|cut| entry > cut) && !is_in_log;
             assert!(
                 is_in_log || is_of_lost_region,
@@ -165,9 +237,14 @@ impl Subscriber {
     }
 
     pub fn is_at_end(&self, oracle: &Oracle) -> bool {
-        self.running
-            .as_ref()
-            .is_some_and(|it| it.next.is_none_or(|next| next > oracle.records.len() as u64))
+        self.running.as_ref().is_some_and(|&Running { scope, next, began, cuts, .. }| {
+            let is_excused = |it| {
+                scope == Scope::All
+                    && (oracle.cuts.len() > cuts
+                        || may_be_hidden(it, self.actor(oracle), began, oracle))
+            };
+            next.is_none_or(|next| (next..=records_in(scope, oracle).len() as u64).all(is_excused))
+        })
     }
 
     pub fn kill(&mut self) {

@@ -15,7 +15,7 @@ use crate::disk::{SimulatedDisk, SlowSpool};
 use crate::oracle::Oracle;
 
 /// For each setting, the values that a seed chooses from. The first few are chosen at every start.
-const CHOICES: [(&str, &[&str]); 17] = [
+const CHOICES: [(&str, &[&str]); 21] = [
     ("sequencer.shards", &["1", "1", "2", "5"]),
     ("sequencer.collectors", &["1", "1", "2"]),
     ("region.size", &["1408KiB", "1408KiB", "3MiB"]),
@@ -27,6 +27,10 @@ const CHOICES: [(&str, &[&str]); 17] = [
     ("sessions.max", &["4096"]),
     ("sessions.ttl", &["7d", "7d", "5s"]),
     ("sessions.anonymous_ttl", &["10m", "10m", "2s"]),
+    ("streams.max", &["8"]),
+    ("streams.max_members", &["8"]),
+    ("keys.max", &["24"]),
+    ("keys.ttl", &["300ms", "7d"]),
     ("hold.per_session", &["3", "1000"]),
     ("retry.first_request", &["2ms"]),
     ("retry.resend_after", &["20ms"]),
@@ -34,6 +38,7 @@ const CHOICES: [(&str, &[&str]); 17] = [
     ("order4.ban", &["1s"]),
     ("order5.deadline", &["200ms"]),
 ];
+pub const MAX_KEYS: usize = 24;
 const CHOSEN_AT_EVERY_START: usize = 4;
 
 pub struct Server {
@@ -80,6 +85,12 @@ impl Server {
             .to_string()
             .lines()
             .any(|line| line.starts_with("journal.retain") && !line.contains("= \"off\""))
+    }
+
+    pub fn key_ttl(&self) -> std::time::Duration {
+        let settings = self.settings.to_string();
+        let line = settings.lines().find(|line| line.starts_with("keys.ttl")).unwrap();
+        humantime::parse_duration(line.split('"').nth(1).unwrap()).unwrap()
     }
 
     /// It is killed if it comes to more than `life` points.

@@ -18,11 +18,12 @@ use crate::oracle::Oracle;
 use crate::publisher::Client;
 use crate::reader::Subscriber;
 use crate::server::Server;
+use crate::streams::Operator;
 
 const MILLISECOND: u64 = 1_000_000;
 const FOREVER: u32 = u32::MAX;
 /// The most parts that a server has, and the most clients, subscribers and brokers.
-const PARTS: usize = 12;
+const PARTS: usize = 13;
 const CLIENTS: usize = 4;
 const SUBSCRIBERS: usize = 3;
 const BROKERS: usize = 3;
@@ -42,6 +43,9 @@ pub struct World<'a> {
     subscribers: Vec<Subscriber>,
     brokers: Vec<Broker>,
     network: SimulatedNetwork,
+    operator: Operator,
+    /// Once in how many steps the operator does something. With zero there is only the default stream.
+    leisure: u32,
     /// When each actor runs again: the server's parts, the clients, the subscribers, then the brokers.
     paused_until: [u64; ACTORS],
     restart_at: u64,
@@ -88,12 +92,14 @@ impl<'a> World<'a> {
                 .collect(),
             brokers: (0..brokers).map(|it| Broker::new(it, log(), network.clone())).collect(),
             network,
+            operator: Operator::new(log()),
+            leisure: random.choice([0, 50, 500]).unwrap(),
             load: random.choice([1, 3, 30]).unwrap(),
             has_retention: server.has_retention(),
             wall: 1_800_000_000_000 * MILLISECOND,
             paused_until: [0; _],
             restart_at: 0,
-            oracle: Oracle::default(),
+            oracle: Oracle::new(server.key_ttl()),
             random,
             clock,
             is_calm,
@@ -131,6 +137,12 @@ impl<'a> World<'a> {
         if random.u8(..4) == 0 {
             self.network.fabric().step(now.tick.0);
         }
+        if let Some(server) =
+            server.running.as_ref().filter(|_| self.leisure > 0 && random.u32(..self.leisure) == 0)
+        {
+            self.operator.step(server.region(), &oracle.book, random);
+        }
+        let streams = &self.operator.handles;
         if now.tick.0 < self.paused_until[actor] {
             return;
         }
@@ -141,11 +153,12 @@ impl<'a> World<'a> {
             let is_sated = self.is_calm.load(Relaxed) && oracle.end() > oracle.durable + 50;
             let load = if is_sated { 0 } else { random.u32(..=self.load) };
             if crash::after(life, || {
-                client.step(load, server.running.as_ref(), oracle, random, tally)
+                client.step(load, streams, server.running.as_ref(), oracle, random, tally)
             })
             .is_none()
             {
                 tally.count("publishers killed while writing");
+                client.introduce(oracle);
                 client.kill();
             }
         } else if let Some(index) = actor.checked_sub(ACTORS - BROKERS) {
@@ -165,7 +178,7 @@ impl<'a> World<'a> {
                 && server.has_started
                 && (server.running.is_some() || is_sound(&server.disk.platter()))
             {
-                subscriber.start(oracle, self.has_retention, random);
+                subscriber.start(streams, oracle, self.has_retention, random);
             }
             subscriber.step(oracle, self.has_retention, random, tally);
         }
@@ -271,7 +284,7 @@ impl<'a> World<'a> {
         self.paused_until.fill(0);
         self.until("the frozen client goes on", |it| has_progressed(it, 0));
 
-        self.load = 0;
+        (self.load, self.leisure) = (0, 0);
         self.until("every batch has its outcome", |it| it.clients.iter().all(Client::is_idle));
         self.until("all is durable", |it| it.oracle.durable == it.oracle.end());
         self.until("every reader has it all", |it| {

@@ -14,7 +14,7 @@ fn cursor_goes_on_after_the_last_record_printed_through_a_lost_region() {
     assert_eq!(site.run(&["read", "--cursor=c", "--from=2", "--count=2"]).text(), "b\nc\n");
     assert_eq!(
         site.run(&["cursor", "list", "--json"]).json(),
-        [json!({"name": "c", "position": 3, "lag": 2})]
+        [json!({"name": "c", "stream": "default", "position": 3, "lag": 2})]
     );
     site.lose_region();
     site.run(&["read", "--cursor=c"]).fails(1, &["NO_SERVER"]);

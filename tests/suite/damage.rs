@@ -211,7 +211,7 @@ fn state_that_nothing_can_rebuild_fails_closed() {
     site.run(&["verify"]).ok();
     fs::remove_file(site.dir.join("snapshot.2")).unwrap();
     try_serve(&site).fails(1, &["DAMAGED", "no usable snapshot"]);
-    assert!(site.run(&["repair", "--yes"]).text().contains("checkpoints and cursors"));
+    assert!(site.run(&["repair", "--yes"]).text().contains("checkpoints, cursors"));
     assert_eq!(lines_left(&mut site, &input), 0);
 }
 

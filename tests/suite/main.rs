@@ -15,4 +15,5 @@ mod reader;
 mod recovery;
 mod resources;
 mod storage;
+mod streams;
 mod support;

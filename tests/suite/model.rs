@@ -1,16 +1,18 @@
 //! Random schedules through a shard and the ledger, against the plain model, with limits so small
 //! that every one of them is reached.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use embarcadero::unstable::protocol::{
-    Batch, Entry, Header, LaneId, LogTime, Notice, Now, Origin, Request, StreamId, Terms, Tick,
+    Batch, ChangeKind, Conditions, Entry, Header, LaneId, LogTime, Notice, Now, Origin, Request,
+    StreamId, Terms, Tick,
 };
 use embarcadero::unstable::sequencer::{
-    Effects, Input, Ledger, Limits, Mark, Model, Sessions, Shard,
+    Effects, Input, Ledger, LedgerModel, Limits, Mark, Model, Payloads, Sessions, Shard, Stamp,
 };
-use embarcadero::{ClientSeq, Order, SessionId, StreamSeq};
+use embarcadero::{ClientSeq, GlobalSeq, Order, SessionId, StreamSeq};
 use embarcadero_shm::Slot;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -29,10 +31,26 @@ const LIMITS: Limits = Limits {
     ttl_seconds: 90,
     orphan_seconds: 40,
     max_sessions: 6,
+    max_streams: 2,
+    max_members: 2,
+    max_keys: 5,
+    key_ttl: Duration::from_millis(30),
     lanes: 2,
     lane_slots: 32,
     lane_bytes: 1 << 20,
 };
+
+const ACTORS: [&str; 3] = ["user:a", "user:b", "user:c"];
+
+/// What a batch asks of its stream.
+#[derive(Clone, Debug)]
+struct Append {
+    stream: u32,
+    actor: &'static str,
+    record: u8,
+    key: Option<u8>,
+    expect: Option<u64>,
+}
 
 #[derive(Clone, Debug)]
 enum Step {
@@ -49,8 +67,13 @@ enum Step {
     /// A batch this far from the one that its session expects.
     Send {
         offset: i64,
-        is_refused: bool,
+        append: Append,
         stops: bool,
+    },
+    Change {
+        kind: ChangeKind,
+        stream: u32,
+        text: &'static str,
     },
     CannotRetry {
         offset: i64,
@@ -74,10 +97,31 @@ fn steps() -> impl Strategy<Value = Vec<(Step, Index, u16)>> {
     ];
     let rarely = || prop::bool::weighted(0.04);
     let open = (select(&[None, Some("a"), Some("b")]), select(orders.to_vec()), 1..10u16, rarely());
+    let stream = || prop_oneof![6 => Just(0), 1 => 0..4u32];
+    let (key, expect) =
+        (prop::option::weighted(0.3, 0..8u8), prop::option::weighted(0.05, 0..4u64));
+    let append = (stream(), select(&ACTORS), prop::bool::weighted(0.1), key, expect).prop_map(
+        |(stream, actor, is_odd, key, expect)| Append {
+            stream,
+            actor,
+            record: is_odd.into(),
+            key,
+            expect,
+        },
+    );
+    let kinds = [
+        ChangeKind::CreatePublic,
+        ChangeKind::CreatePrivate,
+        ChangeKind::Grant,
+        ChangeKind::Grant,
+        ChangeKind::Revoke,
+    ];
     let step = prop_oneof![
+        8 => (select(kinds.to_vec()), 0..4u32, select([&ACTORS[..], &[""]].concat()))
+            .prop_map(|(kind, stream, text)| Step::Change { kind, stream, text }),
         6 => open.prop_map(|(name, order, window, owned)| Step::Open { name, order, window, owned }),
-        80 => (prop_oneof![Just(0), -3..9i64, 1..4i64], rarely(), any::<bool>())
-            .prop_map(|(offset, is_refused, stops)| Step::Send { offset, is_refused, stops }),
+        80 => (prop_oneof![Just(0), -3..9i64, 1..4i64], append, prop::bool::weighted(0.2))
+            .prop_map(|(offset, append, stops)| Step::Send { offset, append, stops }),
         2 => (select(&[None, Some("a"), Some("b")]), any::<bool>()).prop_map(|(name, broken)| Step::Join { name, broken }),
         3 => (-1..3i64).prop_map(|offset| Step::CannotRetry { offset }),
         3 => select(&[Step::Close, Step::Skip, Step::Skip, Step::Delete, Step::Vacate]),
@@ -88,11 +132,36 @@ fn steps() -> impl Strategy<Value = Vec<(Step, Index, u16)>> {
     prop::collection::vec((step, any::<Index>(), 0..LIMITS.lanes), 1..400)
 }
 
+/// Every payload, end to end.
+#[derive(Default)]
+struct Bytes(Vec<u8>);
+
+impl Payloads for Bytes {
+    fn read(&self, _: LaneId, at: u64, into: &mut [u8]) {
+        into.copy_from_slice(&self.0[at as usize..][..into.len()]);
+    }
+}
+
 /// What the GOI writer does with a shard's effects. It has room for only so many in each call.
 struct Output {
     ledger: Ledger,
+    model: LedgerModel,
+    payloads: Bytes,
+    stamp: Stamp,
+    /// As the shard gives them, and as they go in the log.
     entries: Vec<Entry>,
+    log: Vec<Entry>,
     room: usize,
+}
+
+impl Output {
+    fn append(&mut self, given: Entry, entered: Entry) {
+        assert_eq!(entered, self.model.enter(given, self.stamp, &self.payloads));
+        assert_eq!(Entry::decode(entered.encode(LogTime(7))), Some((entered, LogTime(7))));
+        self.entries.push(given);
+        self.log.push(entered);
+        (self.stamp.seq.0, self.room) = (self.stamp.seq.0 + 1, self.room.saturating_sub(1));
+    }
 }
 
 impl Effects for Output {
@@ -101,23 +170,20 @@ impl Effects for Output {
     }
 
     fn batches(&mut self, batches: &[Batch]) {
-        for &batch in batches {
-            let committed = Entry::Committed { batch, first: StreamSeq(0) };
-            let refused = |refusal| Entry::Refused { batch, refusal };
-            self.entry(self.ledger.refusal(&batch).map_or(committed, refused));
+        let mut judged = Vec::new();
+        self.ledger.judge(batches, self.stamp, &self.payloads, |entry| judged.push(entry));
+        for (&batch, entered) in batches.iter().zip(judged) {
+            self.append(Entry::Committed { batch, first: StreamSeq(0) }, entered);
         }
     }
 
     fn entry(&mut self, entry: Entry) {
-        let entry = self.ledger.amend(entry);
-        self.ledger.apply(&entry);
-        assert_eq!(Entry::decode(entry.encode(LogTime(7))), Some((entry, LogTime(7))));
-        self.entries.push(entry);
-        self.room = self.room.saturating_sub(1);
+        let entered = self.ledger.enter(entry, self.stamp, &self.payloads);
+        self.append(entry, entered);
     }
 
     fn notice(&mut self, notice: Notice) {
-        assert_eq!(Notice::decode(notice.encode(embarcadero::GlobalSeq(7))), Some(notice));
+        assert_eq!(Notice::decode(notice.encode(GlobalSeq(7))), Some(notice));
     }
 }
 
@@ -131,13 +197,13 @@ struct Player {
 }
 
 impl Player {
-    fn input(&mut self, step: Step, who: Index, lane: LaneId) -> Input {
+    fn input(&mut self, step: Step, who: Index, lane: LaneId, Bytes(bytes): &mut Bytes) -> Input {
         let recent = &self.sessions[self.sessions.len().saturating_sub(3)..];
         let session = if recent.is_empty() { SessionId(1 << 40) } else { *who.get(recent) };
         let next = self.reached.get(&session).map_or(1, |last| last + 1);
         let number = |offset| ClientSeq(next.saturating_add_signed(offset));
         let position = &mut self.positions[lane.index()];
-        let mut origin = None;
+        let (mut origin, payload_at) = (None, bytes.len());
         let request = match step {
             Step::Open { name, order, window, owned } => {
                 origin = Origin::new(name, "user:test");
@@ -150,10 +216,33 @@ impl Player {
                 origin = Origin::new(name, "user:test");
                 Request::Join { session, broken, crc: 0 }
             }
-            Step::Send { offset, is_refused, stops } => {
-                let (stream, flags) = (StreamId(is_refused.into()), u8::from(stops));
-                let client_seq = number(offset);
-                Request::Batch { session, client_seq, crc: 0, records: 0, stream, flags }
+            Step::Send { offset, append: Append { stream, actor, record, key, expect }, stops } => {
+                let flags = u8::from(stops)
+                    + u8::from(key.is_some()) * Batch::KEY
+                    + u8::from(expect.is_some()) * Batch::EXPECT;
+                bytes.extend(Origin::new(None, actor).unwrap().as_bytes());
+                let framed = bytes.len();
+                bytes.extend(
+                    [1, record].into_iter().chain(expect.into_iter().flat_map(u64::to_le_bytes)),
+                );
+                bytes.extend(key.into_iter().flat_map(|key| [key; 24]));
+                Conditions::seal(flags, &mut bytes[framed..]);
+                Request::Batch {
+                    session,
+                    client_seq: number(offset),
+                    crc: 0,
+                    records: 1,
+                    stream: StreamId(stream),
+                    flags,
+                }
+            }
+            Step::Change { kind, stream, text } => {
+                bytes.extend(text.as_bytes());
+                Request::Change {
+                    kind,
+                    stream: StreamId(stream),
+                    crc: crc32c::crc32c(text.as_bytes()),
+                }
             }
             Step::CannotRetry { offset } => {
                 Request::CannotRetry { session, client_seq: number(offset) }
@@ -163,7 +252,12 @@ impl Player {
             Step::Delete => return Input::Delete(session),
             Step::Vacate => return Input::Vacated(lane, 1),
             Step::Mark => {
-                let mark = Mark { lane, position: *position, payload_end: 0, quarantined: false };
+                let mark = Mark {
+                    lane,
+                    position: *position,
+                    payload_end: payload_at as u64,
+                    quarantined: false,
+                };
                 return Input::Mark(mark);
             }
             Step::Wait(time) => {
@@ -172,7 +266,8 @@ impl Player {
                 return Input::Tick;
             }
         };
-        let slot = Slot { position: *position, payload_at: 0, len: 0, words: request.encode() };
+        let (payload_at, len) = (payload_at as u64, (bytes.len() - payload_at) as u32);
+        let slot = Slot { position: *position, payload_at, len, words: request.encode() };
         *position += 1;
         Input::Header(Header::decode(lane, slot).unwrap(), origin)
     }
@@ -180,7 +275,7 @@ impl Player {
     fn observe(&mut self, entry: &Entry) {
         let last = match *entry {
             Entry::Opened { session, .. } => return self.sessions.push(session),
-            Entry::Committed { batch, .. } | Entry::Refused { batch, .. } => batch.client_seq(),
+            Entry::Committed { batch, .. } => batch.client_seq(),
             Entry::Gap { last, .. } => last,
             _ => return,
         };
@@ -200,13 +295,24 @@ fn shard_and_ledger_agree_with_the_plain_model_on_random_schedules() {
     let rng_seed = RngSeed::Fixed(crate::support::seed());
     let config = Config { failure_persistence: None, rng_seed, ..Config::default() };
     let config = Config { cases: config.cases * 4, ..config };
+    let refusals = Mutex::new(BTreeSet::new());
     let result = TestRunner::new(config).run(&(steps(), 1..4usize), |(steps, room)| {
         let (mut shard, mut model) = (Shard::new(Sessions::new(LIMITS, 0, 1)), Model::new(LIMITS));
-        let mut out = Output { ledger: Ledger::new(&LIMITS), entries: Vec::new(), room };
+        let (ledger, stamp) = (Ledger::new(&LIMITS), Stamp { seq: GlobalSeq(1), time: LogTime(0) });
+        let (payloads, entries, log) = Default::default();
+        let mut out = Output {
+            model: LedgerModel::new(LIMITS, &ledger),
+            ledger,
+            payloads,
+            stamp,
+            entries,
+            log,
+            room,
+        };
         let mut player = Player::default();
         for (step, who, lane) in steps {
-            let input = player.input(step, who, LaneId(lane));
-            out.room = room;
+            let input = player.input(step, who, LaneId(lane), &mut out.payloads);
+            (out.room, out.stamp.time) = (room, player.now.time);
             while !shard.handle(&input, player.now, &mut out) {
                 out.room = room;
             }
@@ -215,7 +321,25 @@ fn shard_and_ledger_agree_with_the_plain_model_on_random_schedules() {
             prop_assert!(out.entries.len() <= LIMITS.burst() || matches!(input, Input::Tick));
             out.entries.drain(..).for_each(|entry| player.observe(&entry));
         }
+        for entry in out.log {
+            if let Entry::Refused { refusal, .. } = entry {
+                refusals
+                    .lock()
+                    .unwrap()
+                    .insert(format!("{refusal:?}").split('(').next().unwrap().to_owned());
+            }
+        }
         Ok(())
     });
     result.unwrap_or_else(|failure| panic!("{failure}"));
+    let every = [
+        "AfterRefusal",
+        "KeyReused",
+        "KeysFull",
+        "Mismatch",
+        "NotAMember",
+        "Repeat",
+        "UnknownStream",
+    ];
+    assert!(refusals.lock().unwrap().iter().eq(every), "{refusals:?}");
 }

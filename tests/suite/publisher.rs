@@ -255,6 +255,7 @@ fn flush_fails_when_a_batch_is_handed_back_though_a_later_one_is_committed() {
 fn deleted_client_that_missed_the_notice_does_not_open_its_name_again() {
     let rules = Rules {
         order: Order::Strict,
+        stops: true,
         is_named: true,
         window: 9,
         window_bytes: 9,
@@ -279,6 +280,7 @@ fn cannot_retry_that_came_before_its_turn_is_repeated_at_its_turn() {
     let (hour, now) = (Duration::from_secs(3600), Tick(0));
     let mut outbox = Outbox::new(Rules {
         order: Order::Gapped,
+        stops: false,
         is_named: false,
         window: 9,
         window_bytes: 9,

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use embarcadero::Order;
 use embarcadero::unstable::cores;
-use embarcadero::unstable::protocol::{Counter, Request, StreamId, Verdict};
+use embarcadero::unstable::protocol::{Batch, ChangeKind, Counter, Request, StreamId, Verdict};
 
 use crate::support::broker::Broker;
 use crate::support::process::{PROGRAM, Process, Site, lines};
@@ -16,7 +16,8 @@ use crate::support::{counter, seed, wait_until};
 #[test]
 fn sequencer_allocates_nothing_whatever_arrives() {
     for topology in ["sequencer.topology=fused", "sequencer.shards=3"] {
-        let mut rig = Rig::new(&[topology, "hold.per_session=3", "order4.ban_gaps=10"]);
+        let mut rig =
+            Rig::new(&[topology, "hold.per_session=3", "order4.ban_gaps=10", "keys.ttl=500ms"]);
         let mut random = fastrand::Rng::with_seed(seed());
         let orders = [Order::AtMostOnce, Order::Unordered, Order::Gapped, Order::Strict];
         let (mut sessions, mut allocations) = (Vec::new(), 0);
@@ -26,6 +27,15 @@ fn sequencer_allocates_nothing_whatever_arrives() {
                 let name = format!("client {}", random.u8(..40));
                 broker.try_open(random.bool().then_some(&name), orders[random.usize(..4)], 100);
             }
+            let kinds = [
+                ChangeKind::CreatePublic,
+                ChangeKind::CreatePrivate,
+                ChangeKind::Grant,
+                ChangeKind::Revoke,
+            ];
+            let (kind, stream) = (kinds[random.usize(..4)], StreamId(random.u32(..40)));
+            let text = if kind.creates() { format!("stream {round}") } else { "user:test".into() };
+            broker.write(text.as_bytes(), |crc| Request::Change { kind, stream, crc });
             for (_, verdict) in broker.verdicts.drain(..) {
                 if let Verdict::Opened(session) = verdict {
                     sessions.insert(0, (session, 0));
@@ -38,7 +48,9 @@ fn sequencer_allocates_nothing_whatever_arrives() {
                     0 => broker.write(&[], |_| Request::Close { session: *session }),
                     1..6 => None,
                     6..9 => broker.try_send(*session, *last - 1),
-                    9 => broker.try_send_to(StreamId(9), 0, *session, *last),
+                    9..50 => {
+                        broker.try_send_to(StreamId(random.u32(..40)), Batch::KEY, *session, *last)
+                    }
                     _ => broker.try_send(*session, *last),
                 };
             }
@@ -52,6 +64,9 @@ fn sequencer_allocates_nothing_whatever_arrives() {
             Counter::Gaps,
             Counter::Duplicates,
             Counter::Refused,
+            Counter::Deduplicated,
+            Counter::Keys,
+            Counter::Streams,
             Counter::Order5RetryRequests,
         ] {
             assert!(rig.count(counter) > 0, "the load had no {counter:?}");

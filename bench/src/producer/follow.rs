@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use embarcadero::SessionId;
 use embarcadero::unstable::protocol::{Entry, LaneId, Notice, Refusal, Source, Tick, Verdict};
 
-use super::{CHUNK, Client, PAUSED, Producer, stamp};
+use super::{CHUNK, Client, PAUSED, Producer};
 use crate::faults::{Debt, Kind};
 
 /// At saturation, latency is recorded for one batch in this many: a power of two.
@@ -73,14 +73,14 @@ impl Producer {
     /// Checks the payloads of our committed batches, and records their latency.
     fn committed(&mut self, entries: &[[u64; 8]], now: Tick) -> Result<()> {
         let batch = |words| Entry::committed(words).expect("these are batches").0;
-        let with_payloads = if self.payload.is_empty() { &[] } else { entries };
+        let with_payloads = if self.template.len() == 0 { &[] } else { entries };
         for batch in with_payloads.iter().map(batch) {
             let broker =
                 self.broker_of[batch.source().lane.index()].context("it is in another's lane")?;
-            let intact = batch.payload().len as usize == self.payload.len()
+            let intact = batch.payload().len as usize == self.template.len()
                 && self.brokers[broker].view.copy(batch.payload().at, &mut self.read_back).is_ok()
                 && crc32c::crc32c(&self.read_back) == batch.payload().crc
-                && self.read_back.ends_with(&stamp(batch.session(), batch.client_seq()));
+                && self.template.is_of(&batch, &self.read_back);
             ensure!(intact, "a payload up to it is not the one that was sent");
         }
         let every = if self.workload.rate.is_some() { 1 } else { SAMPLE_EVERY };

@@ -2,16 +2,18 @@
 //! to learn its outcomes. It retains nothing, since it can make any batch again from its number.
 
 mod follow;
+mod template;
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use embarcadero::unstable::protocol::{
-    self, BUCKETS, Origin, Policy, Request, StreamId, Terms, Tick, records,
+    self, BUCKETS, Origin, Policy, Request, StreamId, Terms, Tick,
 };
 use embarcadero::{ClientSeq, Order, SessionId};
 use embarcadero_shm::{LaneView, LaneWriter, ReaderPin, Region, RingReader, SeatView};
 use hdrhistogram::Histogram;
+use template::Template;
 
 use crate::checker::Checker;
 use crate::faults::{Debt, Debts, Kind};
@@ -53,29 +55,33 @@ struct Broker {
 impl Broker {
     /// Writes as many of these as fit, each payload stamped with its batch's name. Returns how many.
     #[inline(never)]
-    fn write(&mut self, debts: &[Debt], template: &[u8]) -> usize {
-        let positions = self.lane.push_many(debts, template.len(), |debt, payload| {
+    fn write(&mut self, debts: &[Debt], template: &Template) -> usize {
+        let header = |debt: &Debt, (crc, records, stream, flags): (u32, u32, StreamId, u8)| {
             let (session, client_seq) = (debt.session, ClientSeq(debt.client_seq));
-            let (mut crc, mut records) = (0, 0);
-            if let Some((body, end)) = payload.split_last_chunk_mut() {
-                body.copy_from_slice(&template[..body.len()]);
-                *end = stamp(session, client_seq);
-                (crc, records) = (crc32c::crc32c(payload), 1);
-            }
-            let flags = if debt.kind == Kind::Resend { protocol::Batch::RESENT } else { 0 };
+            let flags = flags | if debt.kind == Kind::Resend { protocol::Batch::RESENT } else { 0 };
             match debt.kind {
                 Kind::CannotRetry => Request::CannotRetry { session, client_seq }.encode(),
-                _ => Request::Batch {
-                    session,
-                    client_seq,
-                    crc,
-                    records,
-                    stream: StreamId::DEFAULT,
-                    flags,
-                }
-                .encode(),
+                _ => Request::Batch { session, client_seq, crc, records, stream, flags }.encode(),
             }
-        });
+        };
+        let positions = match template.len() {
+            0 => {
+                self.lane.push_many(debts, 0, |debt, _| header(debt, (0, 0, StreamId::DEFAULT, 0)))
+            }
+            len => self.lane.push_many(debts, len, |debt, payload| {
+                let (session, client_seq) = (debt.session, ClientSeq(debt.client_seq));
+                template.fill(session, client_seq, payload);
+                header(
+                    debt,
+                    (
+                        crc32c::crc32c(payload),
+                        1,
+                        template.stream(session, client_seq),
+                        template.flags,
+                    ),
+                )
+            }),
+        };
         let notes = &mut *self.notes;
         for (position, debt) in positions.clone().zip(debts) {
             notes[position as usize & (notes.len() - 1)] = debt.intended.0;
@@ -102,8 +108,8 @@ pub struct Producer {
     client_of: Vec<Option<u32>>,
     unopened: Vec<u32>,
     opening: usize,
-    /// A batch's payload, which ends with its stamp, and a buffer for reading one back.
-    payload: Vec<u8>,
+    template: Template,
+    /// For reading a payload back.
     read_back: Vec<u8>,
     origin: Origin,
     /// Thresholds for a random `u32`.
@@ -147,16 +153,15 @@ impl Producer {
             .collect();
         let (policy, origin) =
             (Policy::of(region), Origin::new(None, "user:bench").expect("it is short"));
-        let (size, mut payload) = (workload.batch_size.0, Vec::new());
+        let size = workload.batch_size.0;
         ensure!(
             size <= policy.max_record.into(),
             "the largest record has {} bytes",
             policy.max_record
         );
-        if size > 0 {
-            payload.extend(origin.as_bytes());
-            records::append(&mut payload, &vec![b'x'; size as usize]);
-        }
+        let (template, read) = (Template::new(workload, &origin), seat.committed());
+        let mut pin = region.claim_pin()?.context("there are more producers than reader slots")?;
+        pin.advance(read);
         let threshold = |probability: f64| (probability * 2f64.powi(32)) as u64;
         Ok(Self {
             broker_of: region
@@ -169,8 +174,8 @@ impl Producer {
             unopened: (0..orders.len() as u32).rev().collect(),
             opening: 0,
             orders,
-            read_back: payload.clone(),
-            payload,
+            read_back: vec![0; template.len()],
+            template,
             origin,
             drop_below: threshold(workload.drop),
             // Each overtaking makes two batches, of which one is out of order.
@@ -180,12 +185,12 @@ impl Producer {
             queue: Vec::with_capacity(CHUNK),
             reviewed_at: Tick(0),
             goi: seat.goi(),
-            read: 0,
+            read,
             burst: u64::from(region.geometry().goi_slots) / 8 * 7,
             entries: vec![[0; 8]; CHUNK],
-            pin: Some(region.claim_pin()?.context("there are more producers than reader slots")?),
+            pin: Some(pin),
             notices: (seat.notices(), 0),
-            checker: Checker::default(),
+            checker: Checker::new(workload.streams),
             acknowledged: 0,
             began: Instant::now(),
             tally: Tally::default(),
@@ -314,7 +319,7 @@ impl Producer {
             self.draw((CHUNK - self.queue.len()) as u64, due, intended, now)?;
         }
         let broker = &mut self.brokers[broker];
-        let written = broker.write(&self.queue, &self.payload);
+        let written = broker.write(&self.queue, &self.template);
         broker.lane.publish();
         self.queue.drain(..written);
         Ok(())
@@ -402,11 +407,6 @@ impl Producer {
         );
         Ok(())
     }
-}
-
-#[inline]
-fn stamp(session: SessionId, client_seq: ClientSeq) -> [u8; 16] {
-    (u128::from(session.0) << 64 | u128::from(client_seq.0)).to_le_bytes()
 }
 
 impl std::ops::AddAssign for Tally {

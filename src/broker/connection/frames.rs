@@ -9,7 +9,7 @@ use crate::broker::reading::Reading;
 use crate::broker::{LARGE, outage, violation};
 use crate::client::reader::Query;
 use crate::protocol::wire::{self, Flaw, Frame, Rest, ToBroker};
-use crate::protocol::{Checkpoint, Tick};
+use crate::protocol::{Checkpoint, Conditions, Tick};
 use crate::{Error, Result};
 
 /// The bytes of frames that a connection may have served in one turn.
@@ -59,19 +59,25 @@ impl Connection {
         match (&self.role, policy) {
             _ if len <= wire::MAX_CONTROL => Ok(()),
             _ if self.pass.is_none() => Err(foreign(self.channel.unread())),
+            (Role::Idle, _)
+                if len <= wire::MAX_CALL && body.first().is_none_or(|&kind| kind == wire::CALL) =>
+            {
+                Ok(())
+            }
             (Role::Publishing(_), Some(policy))
                 if body.first().is_none_or(|&kind| kind == wire::BATCH) =>
             {
                 let size = len - wire::BATCH_HEAD;
-                if size > size_of::<Checkpoint>() + policy.max_batch() {
+                if size > size_of::<Checkpoint>() + Conditions::MAX_LEN + policy.max_batch() {
                     Err(publishing::too_large(size, policy))
                 } else {
                     Ok(())
                 }
             }
             _ => Err(violation(format_args!(
-                "a frame of {len} bytes is over the limit of {}",
-                wire::MAX_CONTROL
+                "a frame of {len} bytes is over the limit of {}, or for a call {}",
+                wire::MAX_CONTROL,
+                wire::MAX_CALL
             ))),
         }
     }
@@ -149,12 +155,12 @@ impl Connection {
                 self.turn_into(Role::Publishing(Box::new(publishing)), berth.port.as_mut());
                 Lodging::Done
             }
-            (ToBroker::Read { start, end, durable, reliable, events }, Role::Idle) => {
+            (ToBroker::Read { scope, start, end, durable, reliable, events }, Role::Idle) => {
                 let (query, berth) = (
-                    Query { start, end, durable, reliable, events },
+                    Query { scope, start, end, durable, reliable, events },
                     commons.berth.as_ref().expect("it has just been used"),
                 );
-                self.role = Role::Reading(Reading::begin(query, berth, commons)?);
+                self.role = Role::Reading(Reading::begin(query, &pass.actor, berth, commons)?);
                 Lodging::Done
             }
             (ToBroker::Relax { relaxed }, Role::Reading(reading)) => {

@@ -148,7 +148,9 @@ impl Connection {
     /// Whether the rest of its next frame is to go from the socket straight to the lane.
     fn is_divertible(&self) -> bool {
         let (lacking, arrived) = (self.channel.lacking().unwrap_or(0), self.channel.unread().len());
-        lacking >= BULK && (wire::PREFIX + wire::BATCH_HEAD..=CHUNK + PEEK).contains(&arrived)
+        matches!(self.role, Role::Publishing(_))
+            && lacking >= BULK
+            && (wire::PREFIX + wire::BATCH_HEAD..=CHUNK + PEEK).contains(&arrived)
     }
 
     /// How many bytes to read into its inbox now.

@@ -10,7 +10,8 @@ use std::time::{Duration, Instant, SystemTime};
 use clap::{Args, ValueEnum};
 use printer::{Format, Printer};
 
-use super::{Target, output, require_stream};
+use super::target::find_stream;
+use super::{Target, output};
 use crate::protocol::StreamId;
 use crate::{Error, ErrorCode, Item, Level, Reader, Result, sys};
 
@@ -36,7 +37,7 @@ pub struct Read {
     /// The stream to read
     #[arg(long, value_name = "S", default_value = StreamId::DEFAULT_NAME)]
     stream: String,
-    /// Read every stream; --from then counts entries (global_seq)
+    /// Read every stream that you may; --from then counts entries (global_seq)
     #[arg(long, conflicts_with = "stream")]
     all: bool,
     /// Start at this stream_seq [default: the first that is kept]
@@ -113,13 +114,17 @@ impl Read {
 
     fn open(&self) -> Result<Reader> {
         let log = self.target.open_within(self.timeout)?;
-        require_stream(&self.stream)?;
-        let mut builder = match (self.from, self.since, self.last) {
-            (Some(entry), ..) if self.all => log.reader().from_entry(entry),
-            (Some(record), ..) => log.reader().from(record),
-            (_, Some(time), _) => log.reader().since(time),
-            (.., Some(records)) => log.reader().last(records),
-            _ => log.reader(),
+        let mut builder = match find_stream(&log, &self.stream)? {
+            _ if self.all => log.reader().all(),
+            Some(stream) => log.reader().stream(&stream),
+            None => log.reader(),
+        };
+        builder = match (self.from, self.since, self.last) {
+            (Some(entry), ..) if self.all => builder.from_entry(entry),
+            (Some(record), ..) => builder.from(record),
+            (_, Some(time), _) => builder.since(time),
+            (.., Some(records)) => builder.last(records),
+            _ => builder,
         };
         builder = match self.level {
             Some(LevelFlag::Ordered) => builder.level(Level::Ordered),

@@ -8,7 +8,7 @@ use base64::Engine;
 use serde::Serialize;
 
 use crate::cli::output::{self, Printable};
-use crate::protocol::LogTime;
+use crate::protocol::{LogTime, StreamId};
 use crate::{ClientSeq, Delivery, Event, EventKind, GlobalSeq, SessionId, StreamSeq};
 
 #[derive(Clone, Copy)]
@@ -23,9 +23,9 @@ pub struct Printer {
     pub end: u8,
     /// Records still to print.
     pub left: u64,
-    /// Whether to say so if the first record printed is not the log's first.
+    /// Whether to say so if the first record printed is not its stream's first.
     pub mention_trim: bool,
-    /// The last record printed.
+    /// The position of the last record printed.
     pub last: Option<StreamSeq>,
     pub out: BufWriter<File>,
 }
@@ -78,15 +78,19 @@ fn rfc3339(time: SystemTime) -> String {
 impl Printer {
     pub fn print_batch(&mut self, batch: &Delivery) -> io::Result<()> {
         if std::mem::take(&mut self.mention_trim) && batch.stream_seq.0 > 1 {
+            let of = Some(batch.stream)
+                .filter(|&it| it != StreamId::DEFAULT_NAME)
+                .map(|it| format!(" of {it:?}"));
             output::note(format_args!(
-                "note: the records before {} are no longer kept",
+                "note: the records{} before {} are no longer kept",
+                of.unwrap_or_default(),
                 batch.stream_seq
             ));
         }
         let time =
             matches!(self.format, Format::Json).then(|| rfc3339(batch.time)).unwrap_or_default();
         let wanted = batch.records().take(self.left.try_into().unwrap_or(usize::MAX));
-        for (record, stream_seq) in wanted.zip(batch.stream_seq.0..) {
+        for (record, later) in wanted.zip(0..) {
             match self.format {
                 Format::Raw => self.out.write_all(record)?,
                 Format::Escaped => write!(self.out, "{}", Printable(record))?,
@@ -100,7 +104,7 @@ impl Printer {
                     let line = RecordLine {
                         global_seq,
                         stream,
-                        stream_seq,
+                        stream_seq: batch.stream_seq.0 + later,
                         client,
                         session,
                         client_seq,
@@ -112,7 +116,7 @@ impl Printer {
                 }
             }
             self.out.write_all(&[self.end])?;
-            (self.left, self.last) = (self.left - 1, Some(StreamSeq(stream_seq)));
+            (self.left, self.last) = (self.left - 1, Some(StreamSeq(batch.position.0 + later)));
         }
         Ok(())
     }

@@ -6,12 +6,12 @@
 
 mod resends;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use crate::protocol::{
-    ClientSeq, EndCause, Entry, GlobalSeq, Notice, Order, Refusal, SessionId, StreamSeq, Tick,
-    Verdict,
+    ClientSeq, EndCause, Entry, GlobalSeq, Notice, Order, Original, Refusal, SessionId, StreamSeq,
+    Tick, Verdict,
 };
 
 /// Counts a publisher's batches from 1.
@@ -27,8 +27,10 @@ pub enum Outcome {
     Committed {
         /// Its entry, and its first record's number. Unknown if only a resend was acknowledged.
         at: Option<(GlobalSeq, StreamSeq)>,
+        /// Whether `at` is that of an earlier batch with the same key, so that nothing was appended.
+        deduplicated: bool,
     },
-    /// The stream's rules turned it down.
+    /// The stream's rules turned it down. [`Report::error`](crate::Report::error) says why.
     Refused,
     /// It has been declared lost, and will never appear.
     Lost,
@@ -38,11 +40,18 @@ pub enum Outcome {
     Unknown,
 }
 
+impl Outcome {
+    /// It is in the log, and nobody has said where.
+    pub(crate) const SOMEWHERE: Self = Self::Committed { at: None, deduplicated: false };
+}
+
 /// How a session sends.
 #[derive(Clone, Copy, Debug)]
 pub struct Rules {
     /// Its order level.
     pub order: Order,
+    /// Whether a batch that its stream refuses ends it.
+    pub stops: bool,
     /// Whether its client has a name.
     pub is_named: bool,
     /// The most batches from the first without an outcome on.
@@ -107,6 +116,8 @@ pub struct Outbox<B> {
     rules: Rules,
     session: Option<SessionId>,
     end: Option<Refusal>,
+    /// The refusal at which the session stops. It ends once the batches before that have their outcomes.
+    stop: Option<Refusal>,
     /// The sequencer that knew the session is gone, and the next has yet to take it up.
     suspended: bool,
     /// The id of `slots[0]`, and of the batch before the session's first.
@@ -116,6 +127,8 @@ pub struct Outbox<B> {
     bytes: u64,
     errands: VecDeque<u64>,
     returned: usize,
+    /// Why each batch that is refused was.
+    reasons: BTreeMap<u64, Refusal>,
     /// No slot is due before this.
     next_due: Option<Tick>,
 }
@@ -127,6 +140,7 @@ impl<B> Outbox<B> {
             rules,
             session: None,
             end: None,
+            stop: None,
             suspended: false,
             first: 1,
             base: 0,
@@ -134,6 +148,7 @@ impl<B> Outbox<B> {
             bytes: 0,
             errands: VecDeque::new(),
             returned: 0,
+            reasons: BTreeMap::new(),
             next_due: None,
         }
     }
@@ -146,7 +161,7 @@ impl<B> Outbox<B> {
 
     /// The refusal that has ended it for good.
     pub fn end(&self) -> Option<Refusal> {
-        self.end
+        self.stop.filter(|_| self.is_empty()).or(self.end)
     }
 
     /// A session has been opened. What is retained becomes its first batches.
@@ -218,6 +233,7 @@ impl<B> Outbox<B> {
     /// Whether a new batch may be sent. While older ones wait to go again, it would only be returned.
     pub fn has_room(&self, bytes: usize) -> bool {
         self.session.is_some()
+            && self.stop.is_none()
             && !self.suspended
             && self.returned == 0
             && self.errands.is_empty()
@@ -278,10 +294,9 @@ impl<B> Outbox<B> {
     pub fn verdict(&mut self, BatchId(id): BatchId, verdict: Verdict, entry: GlobalSeq, now: Tick) {
         let Some(state) = self.unsettled(id) else { return };
         match verdict {
-            Verdict::Committed(first) => {
-                self.settle(id, Outcome::Committed { at: Some((entry, first)) })
-            }
-            Verdict::Duplicate => self.settle(id, Outcome::Committed { at: None }),
+            Verdict::Committed(first) => self
+                .settle(id, Outcome::Committed { at: Some((entry, first)), deduplicated: false }),
+            Verdict::Duplicate => self.settle(id, Outcome::SOMEWHERE),
             Verdict::Lost => self.settle(id, Outcome::Lost),
             Verdict::Forgotten => self.settle(id, Outcome::Unknown),
             Verdict::Returned(expected) => {
@@ -325,6 +340,7 @@ impl<B> Outbox<B> {
             if matches!(slot.state, State::Settled(_)) && self.rules.order != Order::AtMostOnce {
                 slot.state = State::Wanted;
                 self.errands.push_back(id);
+                self.reasons.remove(&id);
                 each(&mut slot.body);
             }
         }
@@ -338,15 +354,40 @@ impl<B> Outbox<B> {
             .map(|(id, slot)| (BatchId(id), &slot.body))
     }
 
+    /// Its stream has refused a batch, or one before it.
+    fn turn_down(&mut self, id: u64, refusal: Refusal) {
+        if refusal != Refusal::AfterRefusal {
+            self.reasons.insert(id, refusal);
+            self.settle(id, Outcome::Refused);
+        }
+        if self.rules.stops {
+            self.stop = self.stop.filter(|&it| it != Refusal::AfterRefusal).or(Some(refusal));
+            (id..self.next_id().0).for_each(|id| self.settle(id, Outcome::Invalidated));
+        }
+    }
+
+    /// Why a batch that has been [popped](Self::pop) was refused.
+    pub fn take_reason(&mut self, BatchId(id): BatchId) -> Option<Refusal> {
+        self.reasons.remove(&id)
+    }
+
+    /// Whether every batch is committed up to where the session has got.
+    pub fn commits_a_prefix(&self) -> bool {
+        self.rules.order == Order::Strict && self.rules.stops
+    }
+
     /// The sequencer turns a batch down. The session has got as far as `last`.
     pub fn refused(&mut self, BatchId(id): BatchId, refusal: Refusal, last: ClientSeq) {
         match refusal {
-            Refusal::UnknownStream | Refusal::AfterRefusal => {
-                self.settle(id, Outcome::Refused);
-                if self.rules.order == Order::Strict {
-                    self.close(refusal, last);
-                }
+            Refusal::Repeat(Original { entry, first }) => {
+                self.settle(id, Outcome::Committed { at: Some((entry, first)), deduplicated: true })
             }
+            Refusal::UnknownStream
+            | Refusal::AfterRefusal
+            | Refusal::NotAMember
+            | Refusal::KeyReused
+            | Refusal::Mismatch(_)
+            | Refusal::KeysFull => self.turn_down(id, refusal),
             // A name outlives its session's expiry, so this one has been deleted.
             Refusal::UnknownSession if self.rules.is_named => {
                 self.close(Refusal::Ended(EndCause::Deleted), last)
@@ -354,7 +395,8 @@ impl<B> Outbox<B> {
             // The session went idle and expired. Another can carry the batches that have no
             // outcome, unless a later one has.
             Refusal::UnknownSession | Refusal::Ended(EndCause::Expired)
-                if self.ids().is_sorted_by_key(|id| self.unsettled(id).is_some()) =>
+                if self.stop.is_none()
+                    && self.ids().is_sorted_by_key(|id| self.unsettled(id).is_some()) =>
             {
                 self.session = None;
             }
@@ -392,8 +434,9 @@ impl<B> Outbox<B> {
     /// Ends the session because of a refusal. It got as far as `last`.
     pub fn close(&mut self, refusal: Refusal, last: ClientSeq) {
         if self.rules.order == Order::Strict {
-            let committed = self.ids_of(ClientSeq(1), last);
-            committed.for_each(|id| self.settle(id, Outcome::Committed { at: None }));
+            let outcome =
+                if self.commits_a_prefix() { Outcome::SOMEWHERE } else { Outcome::Unknown };
+            self.ids_of(ClientSeq(1), last).for_each(|id| self.settle(id, outcome));
         }
         self.end.get_or_insert(refusal);
         self.abandon(Outcome::Invalidated);

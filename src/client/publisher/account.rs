@@ -3,9 +3,12 @@
 use std::collections::VecDeque;
 use std::sync::mpsc::Sender;
 
+use super::explain;
+use super::receipt::{Claimed, Ticket};
+use crate::Error;
 use crate::client::Batch;
 use crate::client::outbox::{BatchId, Outcome};
-use crate::protocol::StreamSeq;
+use crate::protocol::{Refusal, StreamSeq};
 
 /// One batch's outcome.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,6 +20,23 @@ pub struct Report {
     pub records: u32,
     /// What became of it.
     pub outcome: Outcome,
+    pub(super) refusal: Option<Refusal>,
+}
+
+impl Report {
+    /// Why it was [refused](Outcome::Refused), if it was.
+    pub fn error(&self) -> Option<Error> {
+        self.refusal.map(explain::refusal)
+    }
+}
+
+/// What a flush has to tell of. A batch that somebody has waited for is not counted here.
+#[derive(Clone, Copy, Default)]
+pub struct Setbacks {
+    pub lost: u64,
+    pub unknown: u64,
+    pub refused: u64,
+    pub last_refusal: Option<Refusal>,
 }
 
 /// What has become of a publisher's batches so far.
@@ -25,7 +45,7 @@ pub struct Report {
 pub struct Totals {
     /// Records committed.
     pub records: u64,
-    /// The lowest of their stream numbers.
+    /// The lowest of their numbers in the publisher's own stream.
     pub first_seq: Option<StreamSeq>,
     /// The highest.
     pub last_seq: Option<StreamSeq>,
@@ -33,8 +53,10 @@ pub struct Totals {
     pub last_committed: BatchId,
     /// Batches declared lost.
     pub lost: u64,
-    /// Batches that were refused while their session went on.
+    /// Batches that their streams refused.
     pub refused: u64,
+    /// Batches that got the result of an earlier one with their key. They count as committed.
+    pub deduplicated: u64,
     /// Batches whose outcome nobody can know.
     pub unknown: u64,
     /// Copies sent beyond each batch's first.
@@ -53,6 +75,9 @@ struct Provisional {
 #[derive(Default)]
 pub struct Account {
     pub totals: Totals,
+    pub setbacks: Setbacks,
+    /// The batches that somebody waits for, in order.
+    pub tickets: VecDeque<(BatchId, Ticket)>,
     /// Every batch up to this one has been accounted for.
     pub settled: BatchId,
     /// The first batch that was handed back, or whose outcome is unknown.
@@ -72,12 +97,23 @@ impl Account {
     }
 
     /// Counts and reports the next batch. Its outcome rests on entries up to `heard`.
-    pub fn enter(&mut self, report: Report, heard: u64) {
-        let (Report { batch, records, outcome }, totals) = (report, &mut self.totals);
+    #[inline]
+    pub fn enter(
+        &mut self,
+        claimed @ Claimed { report, .. }: Claimed,
+        is_for_own_stream: bool,
+        heard: u64,
+    ) {
+        let (Report { batch, records, outcome, refusal }, totals) = (report, &mut self.totals);
+        let ticket = self
+            .tickets
+            .pop_front_if(|(id, _)| *id == batch)
+            .inspect(|(_, ticket)| _ = ticket.set(claimed));
+        let (setbacks, is_untold) = (&mut self.setbacks, u64::from(ticket.is_none()));
         match outcome {
-            Outcome::Committed { at } => {
+            Outcome::Committed { at, deduplicated } => {
                 let Totals { last_committed, last_seq, .. } = *totals;
-                let entry = at.map_or(heard, |(entry, _)| entry.0);
+                let entry = at.filter(|_| !deduplicated).map_or(heard, |(entry, _)| entry.0);
                 self.provisional.push_back(Provisional {
                     entry,
                     batch,
@@ -86,18 +122,28 @@ impl Account {
                     last_seq,
                 });
                 totals.records += u64::from(records);
+                totals.deduplicated += u64::from(deduplicated);
                 totals.last_committed = batch;
-                self.has_unplaced |= at.is_none();
-                if let Some((_, first)) = at {
-                    self.last_placed = self.last_placed.max(entry);
+                self.has_unplaced |= at.is_none() && is_for_own_stream;
+                if let Some((entry, first)) = at.filter(|_| is_for_own_stream) {
+                    self.last_placed = self.last_placed.max(entry.0);
                     totals.first_seq = Some(totals.first_seq.map_or(first, |it| it.min(first)));
                     totals.last_seq =
                         totals.last_seq.max(Some(StreamSeq(first.0 + u64::from(records) - 1)));
                 }
             }
-            Outcome::Refused => totals.refused += 1,
-            Outcome::Lost => totals.lost += 1,
-            Outcome::Unknown => totals.unknown += 1,
+            Outcome::Refused => {
+                (totals.refused, setbacks.refused) =
+                    (totals.refused + 1, setbacks.refused + is_untold);
+                setbacks.last_refusal = refusal.filter(|_| is_untold > 0).or(setbacks.last_refusal);
+            }
+            Outcome::Lost => {
+                (totals.lost, setbacks.lost) = (totals.lost + 1, setbacks.lost + is_untold)
+            }
+            Outcome::Unknown => {
+                (totals.unknown, setbacks.unknown) =
+                    (totals.unknown + 1, setbacks.unknown + is_untold)
+            }
             Outcome::Invalidated => {}
         }
         if matches!(outcome, Outcome::Unknown | Outcome::Invalidated) {

@@ -22,8 +22,8 @@ impl Publisher {
     /// Like [`flush`](Self::flush).
     pub async fn flush_async(&mut self) -> Result<Totals> {
         let (newest, ack) = (self.session.tender.with(|core| core.newest()), self.session.ack);
-        let totals = self.until(|core| try_flush(core, newest, ack)).await?;
-        self.review(totals)
+        let flushed = self.until(|core| try_flush(core, newest, ack)).await?;
+        self.review(flushed)
     }
 
     /// Like [`checkpoint`](Self::checkpoint).
@@ -37,7 +37,10 @@ impl Publisher {
         Helper::once(|| self.close()).await
     }
 
-    async fn until<T>(&self, mut attempt: impl FnMut(&mut Core) -> Result<Option<T>>) -> Result<T> {
+    pub(super) async fn until<T>(
+        &self,
+        mut attempt: impl FnMut(&mut Core) -> Result<Option<T>>,
+    ) -> Result<T> {
         poll_fn(|context| {
             self.session.tender.poll(context.waker(), |core| attempt(core).transpose())
         })

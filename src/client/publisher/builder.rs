@@ -12,14 +12,15 @@ use super::lanes::Lanes;
 use super::link::{Fate, Faults, Link};
 use super::run::{Charter, Run};
 use super::stripes::Stripes;
-use crate::client::local::Local;
+use crate::client::local::{self, Local};
 use crate::client::outbox::{BatchId, Outbox, Rules};
 use crate::client::remote::{Fleet, Spread};
+use crate::client::streams::Address;
 use crate::client::watch::{DEFAULT_TIMEOUT, Watch};
-use crate::client::{Log, Route};
+use crate::client::{Log, Route, Stream};
 use crate::protocol::{Checkpoint, Order, Origin, Policy, Terms};
 use crate::sys::Helper;
-use crate::{Error, ErrorCode, Result, sys};
+use crate::{Error, ErrorCode, Result};
 
 /// How often a publisher that found no free lane looks again.
 const LANE_POLL: Duration = Duration::from_millis(10);
@@ -41,7 +42,9 @@ pub enum Ack {
 pub struct PublisherBuilder {
     log: Log,
     client: Option<String>,
+    stream: Option<Address>,
     checkpoint: Option<Checkpoint>,
+    stops: Option<bool>,
     order: Order,
     ack: Option<Ack>,
     lanes: usize,
@@ -58,7 +61,9 @@ impl PublisherBuilder {
         Self {
             log: log.clone(),
             client: None,
+            stream: None,
             checkpoint: None,
+            stops: None,
             order: Order::default(),
             ack: None,
             lanes: 1,
@@ -75,6 +80,20 @@ impl PublisherBuilder {
     /// Without one the publisher is anonymous.
     pub fn client(mut self, name: impl Into<String>) -> Self {
         self.client = Some(name.into());
+        self
+    }
+
+    /// The publisher's own stream, for all that [names no other](crate::Batch::set_stream). Without this
+    /// it is `default`.
+    pub fn stream(mut self, stream: &Stream) -> Self {
+        self.stream = Some(stream.address);
+        self
+    }
+
+    /// Whether a batch that its stream refuses ends the session, so that nothing after it is committed. That
+    /// is the default in Order 5, and can be had in Order 4. Otherwise later batches go on.
+    pub fn stop_on_refusal(mut self, stops: bool) -> Self {
+        self.stops = Some(stops);
         self
     }
 
@@ -167,7 +186,10 @@ impl PublisherBuilder {
     /// The publisher without its thread, for the simulator.
     #[doc(hidden)]
     pub fn core(self) -> Result<(Core, Ack)> {
-        let origin = self.origin()?;
+        let (origin, stops) = (self.origin()?, self.stops.unwrap_or(self.order == Order::Strict));
+        if stops && !matches!(self.order, Order::Gapped | Order::Strict) {
+            return Err(Error::invalid("only in Orders 4 and 5 can a session stop on a refusal"));
+        }
         let (link, policy): (Box<dyn Link>, _) = match &self.log.0 {
             Route::Local(local) => {
                 let (region, lanes) = self.claim_lanes(local)?;
@@ -181,14 +203,29 @@ impl PublisherBuilder {
         };
         let ack = self.checked_ack(policy)?;
         let Self {
-            log, client, checkpoint, order, window: (window, window_bytes), resends, ..
+            log,
+            client,
+            stream,
+            checkpoint,
+            order,
+            window: (window, window_bytes),
+            resends,
+            ..
         } = self;
         let window = window.clamp(1, policy.max_window.into()) as u16;
         let (is_named, resend_after) = (client.is_some(), policy.resend_after);
-        let outbox =
-            Outbox::new(Rules { order, is_named, window, window_bytes, resend_after, resends });
+        let outbox = Outbox::new(Rules {
+            order,
+            stops,
+            is_named,
+            window,
+            window_bytes,
+            resend_after,
+            resends,
+        });
         let terms = Terms { order, window, window_bytes, owner: None };
-        let charter = Charter { client, terms, checkpoint, durable: ack == Ack::Durable };
+        let charter =
+            Charter { client, terms, stream, stops, checkpoint, durable: ack == Ack::Durable };
         let run = Run::new(charter, policy, outbox, Account::new(self.reports), self.faults);
         let core = Core::new(log, link, run, self.batch_size);
         checkpoint.map_or(Ok(()), |_| core.require_checkpoints()).map(|()| (core, ack))
@@ -207,11 +244,7 @@ impl PublisherBuilder {
 
     /// Over TCP it only checks the name, since the broker sets the actor.
     fn origin(&self) -> Result<Origin> {
-        let mut actor = format!("user:{}", sys::login());
-        if actor.len() > Origin::MAX_ACTOR {
-            actor = format!("user:{}", nix::unistd::geteuid());
-        }
-        Origin::new(self.client.as_deref(), &actor).ok_or_else(|| {
+        Origin::new(self.client.as_deref(), &local::actor()).ok_or_else(|| {
             let len = self.client.as_ref().map_or(0, String::len);
             Error::invalid(format!(
                 "a client's name has 1 to {} bytes, and this one has {len}",

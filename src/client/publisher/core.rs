@@ -1,13 +1,15 @@
 //! A publisher's state behind its lock: the batch being filled, and the session from one server to
 //! the next. Nothing here blocks.
 
-use super::account::{Report, Totals};
+use super::account::Totals;
+use super::explain::{self, unknown_batches};
 use super::link::{Failure, Link};
 use super::run::{Run, check_size, too_large};
 use crate::client::outbox::{BatchId, Outcome};
+use crate::client::wrapping::Wrapping;
 use crate::client::{Batch, Log};
 use crate::protocol::records::{self, Prefix};
-use crate::protocol::{Checkpoint, EndCause, Order, Refusal, Tick};
+use crate::protocol::{Order, StreamId, Tick};
 use crate::{Error, ErrorCode, Result};
 
 /// A publisher without its thread.
@@ -43,6 +45,11 @@ impl Core {
     /// The session, once it is open.
     pub fn session(&self) -> Option<crate::SessionId> {
         self.run.outbox.session()
+    }
+
+    /// The batch that is the session's first, or will be.
+    pub fn first_of_session(&self) -> BatchId {
+        self.run.outbox.id_of(crate::ClientSeq(1))
     }
 
     /// What was handed back.
@@ -123,14 +130,15 @@ impl Core {
             return Err(Error::invalid("a batch needs a record"));
         }
         check_size(&self.run.policy, batch.size())?;
-        if batch.checkpoint.is_some() {
+        if batch.wrapping.checkpoint.is_some() {
             self.require_checkpoints()?;
         }
-        if !(self.try_seal()? && self.try_reserve(batch.size(), batch.checkpoint.as_ref())) {
+        if !(self.try_seal()? && self.try_reserve(batch.size(), &batch.wrapping)) {
             return Ok(None);
         }
+        batch.stream.map_or(Ok(()), |stream| stream.require_in(self.link.log()))?;
         self.link.framed().copy_from_slice(&batch.framed);
-        Ok(Some(self.commit(batch.records)))
+        Ok(Some(self.commit_to(batch.stream.map(|stream| stream.id), batch.records)))
     }
 
     pub(super) fn require_checkpoints(&self) -> Result<()> {
@@ -151,7 +159,7 @@ impl Core {
         }
         let prefix = Prefix::new(len as u32);
         let prefix = prefix.as_bytes();
-        if !(self.try_seal()? && self.try_reserve(prefix.len() + len, None)) {
+        if !(self.try_seal()? && self.try_reserve(prefix.len() + len, &Wrapping::NONE)) {
             return Ok(None);
         }
         self.link.framed()[..prefix.len()].copy_from_slice(prefix);
@@ -160,8 +168,12 @@ impl Core {
 
     /// Sends the batch that is reserved.
     pub(super) fn commit(&mut self, records: u32) -> BatchId {
+        self.commit_to(None, records)
+    }
+
+    fn commit_to(&mut self, stream: Option<StreamId>, records: u32) -> BatchId {
         let now = self.now();
-        self.link.send(&mut self.run, records, now)
+        self.link.send(&mut self.run, stream, records, now)
     }
 
     /// Sends the batch being filled, however small, and says whether nothing is left of it.
@@ -180,16 +192,16 @@ impl Core {
     }
 
     fn seal(&mut self) {
-        if self.is_filling() && self.try_reserve(self.filling.size(), None) {
+        if self.is_filling() && self.try_reserve(self.filling.size(), &Wrapping::NONE) {
             self.link.framed().copy_from_slice(&self.filling.framed);
             self.commit(self.filling.records);
             self.filling.clear();
         }
     }
 
-    fn try_reserve(&mut self, size: usize, checkpoint: Option<&Checkpoint>) -> bool {
+    fn try_reserve(&mut self, size: usize, wrapping: &Wrapping) -> bool {
         self.lacks_room =
-            !(self.run.outbox.has_room(size) && self.link.reserve(&self.run, size, checkpoint));
+            !(self.run.outbox.has_room(size) && self.link.reserve(&self.run, size, wrapping));
         !self.lacks_room
     }
 
@@ -228,10 +240,19 @@ impl Core {
         run.settle(&mut **link);
         self.batch_size = self.batch_size.min(run.policy.max_batch());
         if let Some(refusal) = run.outbox.end() {
+            // One that has stopped at a refusal is still open.
+            run.outbox
+                .session()
+                .filter(|_| !run.is_broken)
+                .into_iter()
+                .for_each(|session| link.close(session, now));
             return Err(Failure(
                 Outcome::Invalidated,
-                explain(refusal, run.account.totals.last_committed, run.is_broken),
+                explain::ending(refusal, run.account.totals.last_committed, run.is_broken),
             ));
+        }
+        if let Some(stream) = run.charter.stream.filter(|_| run.outbox.session().is_some()) {
+            stream.require_in(link.log()).map_err(|error| Failure(Outcome::Invalidated, error))?;
         }
         // A new server may take less than the last did.
         check_size(&run.policy, self.filling.size())
@@ -269,7 +290,7 @@ impl Core {
         self.run.settle(&mut *self.link);
         if self.is_filling() {
             let (batch, records) = (self.run.outbox.next_id(), self.filling.records);
-            self.run.account.enter(Report { batch, records, outcome: Outcome::Invalidated }, 0);
+            self.run.report(batch, records, None, Outcome::Invalidated);
             self.run.account.uncommitted.push(std::mem::take(&mut self.filling));
         }
         self.failure = Some(match self.run.account.totals.unknown {
@@ -288,56 +309,4 @@ impl Core {
     fn now(&self) -> Tick {
         self.log.stopwatch().now()
     }
-}
-
-pub fn unknown_batches(count: u64) -> String {
-    format!("{count} batches may or may not have been committed")
-}
-
-pub fn explain(refusal: Refusal, BatchId(last): BatchId, is_broken: bool) -> Error {
-    let (code, why, help) = match refusal {
-        _ if is_broken => (
-            ErrorCode::SessionInvalidated,
-            "batches that were acknowledged as ordered have been lost with the region",
-            Some("go on after the last batch committed, in a new session; `durable` prevents this"),
-        ),
-        Refusal::UnknownStream | Refusal::AfterRefusal => {
-            (ErrorCode::UnknownStream, "a batch was for a stream that does not exist", None)
-        }
-        Refusal::SequenceGap => (ErrorCode::SequenceGap, "a batch was outside the window", None),
-        Refusal::TableFull => (
-            ErrorCode::TableFull,
-            "the server has no room for another session",
-            Some("raise sessions.max, or forget old clients with `embarcadero client delete`"),
-        ),
-        Refusal::Malformed => {
-            (ErrorCode::Invalid, "the server could not read the session's terms", None)
-        }
-        Refusal::Ended(EndCause::Fenced) => (
-            ErrorCode::Fenced,
-            "another publisher has opened this client's name",
-            Some("give each publisher that runs at once a name of its own"),
-        ),
-        Refusal::Ended(EndCause::Deleted) => {
-            (ErrorCode::Fenced, "this client has been deleted", None)
-        }
-        Refusal::Ended(EndCause::Banned) => (
-            ErrorCode::Banned,
-            "this client has lost too many batches",
-            Some("wait for order4.ban to pass, or lift the ban with `embarcadero client delete`"),
-        ),
-        Refusal::Ended(EndCause::Invalidated) => (
-            ErrorCode::SessionInvalidated,
-            "a batch stayed missing",
-            Some("send what was not committed in a new session"),
-        ),
-        Refusal::UnknownSession | Refusal::Ended(_) => {
-            (ErrorCode::SessionInvalidated, "the server has ended the session", None)
-        }
-    };
-    let error = match last {
-        0 => Error::new(code, why),
-        _ => Error::new(code, format!("{why}; the last batch committed is {last}")),
-    };
-    help.into_iter().fold(error.with_number(last), Error::with_help)
 }

@@ -7,13 +7,14 @@
 use embarcadero_shm::{LaneWriter, RawVerdict, Region};
 
 use super::inbox::Inbox;
-use super::link::{Body, Bytes, Failure, Fate, Link};
+use super::link::{Body, Bytes, Failure, Fate, Link, Shape};
 use super::run::{Run, lost_track};
 use crate::client::outbox::{BatchId, Errand, Handover, Outcome};
 use crate::client::watch::{News, Watch};
+use crate::client::wrapping::Wrapping;
 use crate::net::Vigil;
 use crate::protocol::{
-    self, Checkpoint, ClientSeq, GlobalSeq, Order, Origin, Policy, Request, SessionId, StreamId,
+    self, ClientSeq, Conditions, GlobalSeq, Origin, Policy, Refusal, Request, SessionId, StreamId,
     Tick, Verdict,
 };
 use crate::{Error, ErrorCode};
@@ -60,14 +61,13 @@ pub struct Lanes {
     /// The port in use. New batches move it on; resends stay on it, and so stay in order.
     port: usize,
     verdicts: Vec<(RawVerdict, Tag, u64)>,
-    /// Whether the batch that is reserved has a checkpoint.
-    has_checkpoint: bool,
+    reserved: Shape,
     delayed: Vec<Delayed>,
 }
 
 impl Lanes {
     pub fn new(origin: Origin, watch: Watch, region: &Region, lanes: Vec<LaneWriter>) -> Self {
-        let (ports, inbox, port, verdicts, has_checkpoint, delayed) = Default::default();
+        let (ports, inbox, port, verdicts, reserved, delayed) = Default::default();
         let mut link = Self {
             origin,
             watch,
@@ -76,7 +76,7 @@ impl Lanes {
             inbox,
             port,
             verdicts,
-            has_checkpoint,
+            reserved,
             delayed,
         };
         link.attach(region, lanes);
@@ -122,15 +122,10 @@ impl Lanes {
         self.ports.iter().all(|port| port.lane.unanswered() == 0)
     }
 
-    /// The bytes of a payload before its records.
-    fn preamble(&self, has_checkpoint: bool) -> usize {
-        self.origin.as_bytes().len() + usize::from(has_checkpoint) * size_of::<Checkpoint>()
-    }
-
     fn run_errand(&mut self, errand: Errand, run: &mut Run, now: Tick) -> Option<()> {
         let (Errand::Resend(id) | Errand::CannotRetry(id)) = errand;
-        let (session, client_seq, order) =
-            (run.outbox.session()?, run.outbox.client_seq(id), run.order());
+        let (session, client_seq, heading) =
+            (run.outbox.session()?, run.outbox.client_seq(id), run.heading());
         let handover = if errand == Errand::CannotRetry(id) {
             self.reserve_anywhere(0).then_some(())?;
             self.ports[self.port]
@@ -141,7 +136,8 @@ impl Lanes {
             own(&self.ports, body);
             self.reserve_anywhere(body.payload().len()).then_some(())?;
             self.ports[self.port].lane.payload().copy_from_slice(body.payload());
-            let (request, copies) = (request(body, session, client_seq, order), body.copies);
+            let (request, copies) =
+                (request(body, session, client_seq, heading(body)), body.copies);
             body.copies += 1;
             self.lodge(id, request, run.fate(id, copies), now)
                 .map_or(Handover::Uncertain, |_| Handover::Lodged)
@@ -153,8 +149,9 @@ impl Lanes {
     /// Asks for a session, or for this one to go on in a new region. Either goes through the first
     /// lane, with whose owner the session is to end.
     fn open(&mut self, run: &Run) {
-        let (resumed, checkpoint) = (run.outbox.session(), run.charter.checkpoint.as_ref());
-        let len = if resumed.is_some() { 0 } else { self.preamble(checkpoint.is_some()) };
+        let resumed = run.outbox.session();
+        let payload = self.origin.opening(run.charter.checkpoint, run.stream());
+        let len = if resumed.is_some() { 0 } else { payload.len() };
         let Some(port) = self.ports.first_mut() else { return };
         if !port.lane.reserve(len) {
             return;
@@ -163,7 +160,7 @@ impl Lanes {
         if let Some(session) = resumed {
             port.push(Request::Resume { session, owner, broken: run.is_broken }, Tag::Resume);
         } else {
-            write_preamble(port.lane.payload(), &self.origin, checkpoint);
+            port.lane.payload().copy_from_slice(&payload);
             let any_bucket = port.lane.id().index() % protocol::BUCKETS;
             let bucket = self.origin.client().map_or(any_bucket, Origin::bucket_of) as u8;
             let terms = protocol::Terms { owner: Some(owner), ..run.charter.terms };
@@ -181,19 +178,22 @@ impl Lanes {
             lane.poll(watermark, |position, verdict| {
                 self.verdicts.push((verdict, tags[position as usize % tags.len()], position));
             });
-            for (_, tag, extra) in &mut self.verdicts[start..] {
-                if let Tag::Open = tag {
+            for (raw, tag, extra) in &mut self.verdicts[start..] {
+                if matches!(tag, Tag::Open) || Verdict::of(*raw).original().is_some() {
                     *extra = lane.extra(*extra);
                 }
             }
         }
         self.verdicts.sort_unstable_by_key(|(verdict, ..)| verdict.global_seq);
         for (raw, tag, extra) in self.verdicts.drain(..) {
-            let (entry, verdict) = (GlobalSeq(raw.global_seq), Verdict::of(raw));
+            let (entry, verdict) =
+                (GlobalSeq(raw.global_seq), Verdict::of(raw).with_original(|| extra));
             match (tag, verdict) {
                 (Tag::Batch(id), _) => {
-                    if !matches!(verdict, Verdict::Committed(_))
-                        && let Some(body) = run.outbox.body_mut(id)
+                    if !matches!(
+                        verdict,
+                        Verdict::Committed(_) | Verdict::Refused(Refusal::Repeat(_), _)
+                    ) && let Some(body) = run.outbox.body_mut(id)
                     {
                         own(&self.ports, body);
                     }
@@ -253,6 +253,10 @@ impl Link for Lanes {
         self.is_quiet()
     }
 
+    fn log(&self) -> u128 {
+        self.watch.identity().log
+    }
+
     fn durable(&self) -> u64 {
         self.inbox.as_ref().map_or(0, Inbox::durable)
     }
@@ -265,28 +269,37 @@ impl Link for Lanes {
         self.watch.vigil()
     }
 
-    fn reserve(&mut self, _: &Run, size: usize, checkpoint: Option<&Checkpoint>) -> bool {
-        (self.port, self.has_checkpoint) =
-            ((self.port + 1) % self.ports.len(), checkpoint.is_some());
-        let reserved = self.reserve_anywhere(self.preamble(self.has_checkpoint) + size);
+    fn reserve(&mut self, _: &Run, size: usize, wrapping: &Wrapping) -> bool {
+        let shape = Shape::new(self.origin.as_bytes().len(), size, wrapping);
+        (self.port, self.reserved) = ((self.port + 1) % self.ports.len(), shape);
+        let reserved = self.reserve_anywhere(shape.framed().end + Conditions::len(shape.flags));
         if reserved {
-            write_preamble(self.ports[self.port].lane.payload(), &self.origin, checkpoint);
+            let (origin, rest) =
+                self.ports[self.port].lane.payload().split_at_mut(self.origin.as_bytes().len());
+            origin.copy_from_slice(self.origin.as_bytes());
+            wrapping.write(size, rest);
         }
         reserved
     }
 
     fn framed(&mut self) -> &mut [u8] {
-        let preamble = self.preamble(self.has_checkpoint);
-        &mut self.ports[self.port].lane.payload()[preamble..]
+        &mut self.ports[self.port].lane.payload()[self.reserved.framed()]
     }
 
-    fn send(&mut self, run: &mut Run, records: u32, now: Tick) -> BatchId {
-        let (id, port, size) = (run.outbox.next_id(), self.port, self.framed().len());
+    fn send(
+        &mut self,
+        run: &mut Run,
+        stream: Option<StreamId>,
+        records: u32,
+        now: Tick,
+    ) -> BatchId {
+        let (id, port, shape) = (run.outbox.next_id(), self.port, self.reserved);
         let payload = self.ports[port].lane.payload();
+        Conditions::seal(shape.flags, &mut payload[shape.framed().start..]);
         let (len, crc) = (payload.len(), crc32c::crc32c(payload));
-        let mut body = Body::new(records, size, self.has_checkpoint, crc, Bytes::Owned(Vec::new()));
+        let mut body = Body::new(records, shape, stream, crc, Bytes::Owned(Vec::new()));
         let session = run.outbox.session().expect("batches are sent only in a session");
-        let request = request(&body, session, run.outbox.client_seq(id), run.order());
+        let request = request(&body, session, run.outbox.client_seq(id), run.heading()(&body));
         let handover;
         (body.bytes, handover) = match self.lodge(id, request, run.fate(id, 0), now) {
             Some(at) => (Bytes::InLane { port, at, len }, Handover::Lodged),
@@ -372,22 +385,13 @@ impl Link for Lanes {
 }
 
 /// The header of a batch's next copy.
-fn request(body: &Body, session: SessionId, client_seq: ClientSeq, order: Order) -> Request {
-    let Body { crc, records, .. } = *body;
-    Request::Batch {
-        session,
-        client_seq,
-        crc,
-        records,
-        stream: StreamId::DEFAULT,
-        flags: body.flags(order),
-    }
-}
-
-fn write_preamble(payload: &mut [u8], origin: &Origin, checkpoint: Option<&Checkpoint>) {
-    let (start, rest) = payload.split_at_mut(origin.as_bytes().len());
-    start.copy_from_slice(origin.as_bytes());
-    checkpoint.inspect(|checkpoint| rest[..checkpoint.len()].copy_from_slice(*checkpoint));
+fn request(
+    body: &Body,
+    session: SessionId,
+    client_seq: ClientSeq,
+    (stream, flags): (StreamId, u8),
+) -> Request {
+    Request::Batch { session, client_seq, crc: body.crc, records: body.records, stream, flags }
 }
 
 /// Copies a body out of its lane, if it is still there.

@@ -6,8 +6,10 @@ use super::run::Run;
 use crate::Error;
 use crate::client::Batch;
 use crate::client::outbox::{BatchId, Outcome};
+use crate::client::streams::Address;
+use crate::client::wrapping::Wrapping;
 use crate::net::Vigil;
-use crate::protocol::{self, Checkpoint, Order, SessionId, Tick};
+use crate::protocol::{SessionId, StreamId, Tick};
 
 /// What an injected fault does to one copy of a batch, as a network might.
 #[doc(hidden)]
@@ -25,12 +27,36 @@ pub type Faults = Box<dyn FnMut(BatchId, u32) -> Fate + Send>;
 /// Ends a publisher. The batches that are on their way get this outcome.
 pub struct Failure(pub Outcome, pub Error);
 
+/// How a batch's bytes are laid out: `origin` of them, and then its records in their wrapping.
+#[derive(Clone, Copy, Default)]
+pub struct Shape {
+    origin: u8,
+    /// Those of its wrapping.
+    pub flags: u8,
+    /// Of its framed records.
+    pub size: u32,
+}
+
+impl Shape {
+    #[inline]
+    pub fn new(origin: usize, size: usize, wrapping: &Wrapping) -> Self {
+        Self { origin: origin as u8, flags: wrapping.flags(), size: size as u32 }
+    }
+
+    /// Where the records lie.
+    #[inline]
+    pub fn framed(self) -> std::ops::Range<usize> {
+        let start = usize::from(self.origin) + Wrapping::margins(self.flags).0;
+        start..start + self.size as usize
+    }
+}
+
 /// A retained batch.
 pub struct Body {
     pub records: u32,
-    /// Of its framed records, with which its bytes end.
-    pub size: usize,
-    pub has_checkpoint: bool,
+    pub shape: Shape,
+    /// The one that it names, if it names one.
+    pub stream: Option<StreamId>,
     pub crc: u32,
     pub copies: u32,
     pub bytes: Bytes,
@@ -47,21 +73,19 @@ pub enum Bytes {
 
 impl Body {
     /// One that has yet to be sent.
-    pub fn new(records: u32, size: usize, has_checkpoint: bool, crc: u32, bytes: Bytes) -> Self {
-        Self { records, size, has_checkpoint, crc, copies: 0, bytes, carriers: 0, unanswered: 0 }
+    pub fn new(
+        records: u32,
+        shape: Shape,
+        stream: Option<StreamId>,
+        crc: u32,
+        bytes: Bytes,
+    ) -> Self {
+        Self { records, shape, stream, crc, copies: 0, bytes, carriers: 0, unanswered: 0 }
     }
 
     /// A broker is given a copy, or word that there will be none, and owes an answer.
     pub fn hand_to(&mut self, broker: usize) {
         (self.carriers, self.unanswered) = (self.carriers | 1 << broker, self.unanswered + 1);
-    }
-
-    /// The flags of its next copy.
-    pub fn flags(&self, order: Order) -> u8 {
-        let flag = |is_set, flag| if is_set { flag } else { 0 };
-        flag(order == Order::Strict, protocol::Batch::STOP_ON_REFUSAL)
-            | flag(self.copies > 0, protocol::Batch::RESENT)
-            | flag(self.has_checkpoint, protocol::Batch::CHECKPOINT)
     }
 
     /// Its bytes, once they are its own.
@@ -73,10 +97,16 @@ impl Body {
     }
 
     /// What its program gave, once its bytes are its own.
-    pub fn to_batch(&self) -> Batch {
-        let (preamble, framed) = self.payload().split_at(self.payload().len() - self.size);
-        let checkpoint = preamble.last_chunk().copied().filter(|_| self.has_checkpoint);
-        Batch { framed: framed.to_vec(), records: self.records, checkpoint }
+    pub fn to_batch(&self, log: u128) -> Batch {
+        let Shape { origin, flags, size } = self.shape;
+        let (wrapping, framed) =
+            Wrapping::read(flags, size as usize, &self.payload()[origin.into()..]);
+        Batch {
+            framed: framed.to_vec(),
+            records: self.records,
+            stream: self.stream.map(|id| Address { log, id }),
+            wrapping,
+        }
     }
 }
 
@@ -106,6 +136,9 @@ pub trait Link: Send {
         false
     }
 
+    /// The log's id, once there is a session.
+    fn log(&self) -> u128;
+
     /// The last entry that is known to be on disk.
     fn durable(&self) -> u64;
 
@@ -116,13 +149,14 @@ pub trait Link: Send {
     fn vigil(&self) -> Vigil;
 
     /// Makes room for a new batch with `size` bytes of framed records, if there is any.
-    fn reserve(&mut self, run: &Run, size: usize, checkpoint: Option<&Checkpoint>) -> bool;
+    fn reserve(&mut self, run: &Run, size: usize, wrapping: &Wrapping) -> bool;
 
     /// Where the reserved batch's framed records go.
     fn framed(&mut self) -> &mut [u8];
 
     /// Sends the reserved batch, and has the outbox retain it.
-    fn send(&mut self, run: &mut Run, records: u32, now: Tick) -> BatchId;
+    fn send(&mut self, run: &mut Run, stream: Option<StreamId>, records: u32, now: Tick)
+    -> BatchId;
 
     /// Gives the outbox the new verdicts and notices.
     fn receive(&mut self, run: &mut Run, now: Tick) -> Result<(), Failure>;

@@ -4,9 +4,11 @@ mod account;
 mod awaiting;
 mod builder;
 mod core;
+mod explain;
 mod inbox;
 mod lanes;
 mod link;
+mod receipt;
 mod run;
 mod stripes;
 mod tender;
@@ -16,16 +18,18 @@ use std::time::{Duration, Instant};
 
 pub use builder::{Ack, PublisherBuilder};
 pub use link::Fate;
+pub use receipt::Receipt;
 
+use self::account::Setbacks;
 pub use self::account::{Report, Totals};
 pub use self::core::Core;
 use self::tender::{State, Tender};
 use super::admin::{Call, Reply};
 use super::watch::CHECK_EVERY;
 use super::{Batch, BatchId};
-use crate::protocol::{ClientSeq, Refusal, SessionId};
+use crate::protocol::{ClientSeq, SessionId};
 use crate::sys::Idler;
-use crate::{Error, ErrorCode, Result};
+use crate::{ErrorCode, Result};
 
 pub(crate) const TOO_LARGE_HELP: &str =
     "split it, or raise batch.max_size, which region.size limits to a quarter of a lane";
@@ -59,8 +63,8 @@ pub(crate) const TOO_LARGE_HELP: &str =
 pub struct Publisher {
     session: Arc<Session>,
     idler: Idler,
-    /// The totals at this handle's last flush. Each handle hears of each loss once.
-    flushed: Totals,
+    /// Those at this handle's last flush. Each handle hears of each once.
+    flushed: Setbacks,
 }
 
 /// What the handles share.
@@ -75,7 +79,7 @@ impl Publisher {
     fn new(core: Core, ack: Ack, timeout: Duration) -> Result<Self> {
         let idler = Idler::new(core.run.policy.spin_only);
         let session = Session { tender: Tender::start(core)?, ack, idler: idler.clone(), timeout };
-        Ok(Self { session: Arc::new(session), idler, flushed: Totals::default() })
+        Ok(Self { session: Arc::new(session), idler, flushed: Setbacks::default() })
     }
 
     fn await_session(&mut self) -> Result<SessionId> {
@@ -126,8 +130,8 @@ impl Publisher {
 
     /// Waits until everything sent so far has the [acknowledgement](PublisherBuilder::ack) asked for.
     ///
-    /// It fails with [`ErrorCode::Lost`] if batches have been lost since this handle's last flush,
-    /// and the session goes on. After an error that ends the session,
+    /// It fails if batches have been lost or refused since this handle's last flush, even where
+    /// the session goes on. After an error that ends the session,
     /// [`take_uncommitted`](Self::take_uncommitted) has what was not committed.
     pub fn flush(&mut self) -> Result<Totals> {
         self.flush_for(self.session.ack)
@@ -136,8 +140,8 @@ impl Publisher {
     /// Like [`flush`](Self::flush), but returns `None` if it would have to wait.
     pub fn try_flush(&mut self) -> Result<Option<Totals>> {
         let ack = self.session.ack;
-        let totals = self.session.tender.with(|core| try_flush(core, core.newest(), ack))?;
-        totals.map(|totals| self.review(totals)).transpose()
+        let flushed = self.session.tender.with(|core| try_flush(core, core.newest(), ack))?;
+        flushed.map(|flushed| self.review(flushed)).transpose()
     }
 
     /// Waits for every outcome and, if this is the last handle, ends the session.
@@ -157,21 +161,13 @@ impl Publisher {
 
     fn flush_for(&mut self, ack: Ack) -> Result<Totals> {
         let newest = self.session.tender.with(|core| core.newest());
-        let totals = self.block_on(|core| try_flush(core, newest, ack))?;
-        self.review(totals)
+        let flushed = self.block_on(|core| try_flush(core, newest, ack))?;
+        self.review(flushed)
     }
 
     /// The error that has ended the session, if one has.
     pub(crate) fn alive(&self) -> Result<()> {
         self.session.tender.lock().core.alive()
-    }
-
-    /// If some batches are known only to be committed and not where: the session, the entry that opened
-    /// it, and the last entry that is known to be its own.
-    pub(crate) fn unplaced(&self) -> Option<(SessionId, u64, u64)> {
-        let run = &self.session.tender.lock().core.run;
-        let (session, placed) = (run.outbox.session()?, run.account.last_placed.max(run.opened_at));
-        run.account.has_unplaced.then_some((session, run.opened_at, placed))
     }
 
     /// What has become of the batches so far.
@@ -184,8 +180,8 @@ impl Publisher {
         self.session.tender.with(|core| core.run.previous)
     }
 
-    /// The last [checkpoint](Batch::set_checkpoint) that this client has committed, in this session
-    /// or an earlier one. Asked for before anything is sent, it says where to go on.
+    /// The last [checkpoint](Batch::set_checkpoint) that this client has committed to the publisher's own
+    /// stream, in this session or an earlier one. Asked for before anything is sent, it says where to go on.
     ///
     /// ```
     /// # let dir = tempfile::tempdir()?;
@@ -202,13 +198,14 @@ impl Publisher {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn checkpoint(&mut self) -> Result<Option<[u8; 16]>> {
-        let (log, client) = self.session.tender.with(|core| {
-            core.require_checkpoints().map(|()| (core.log.clone(), core.run.charter.client.clone()))
+        let (log, stream, client) = self.session.tender.with(|core| {
+            core.require_checkpoints()
+                .map(|()| (core.log.clone(), core.run.stream(), core.run.charter.client.clone()))
         })?;
         let session = self.await_session()?;
         let since = Instant::now();
         loop {
-            match log.call(&Call::Checkpoint { session, client: client.clone() }) {
+            match log.call(&Call::Checkpoint { session, stream, client: client.clone() }) {
                 Err(error)
                     if error.code() == ErrorCode::NoServer
                         && since.elapsed() < self.session.timeout =>
@@ -221,8 +218,8 @@ impl Publisher {
         }
     }
 
-    /// The batches that were handed back when the session ended, in the order sent. None of them is
-    /// in the log, so a new publisher can [send](Self::send_batch) them.
+    /// The batches that were handed back when the session ended, in the order sent, with any whose
+    /// refusal ended it. None of them is in the log, so a new publisher can [send](Self::send_batch) them.
     pub fn take_uncommitted(&mut self) -> Vec<Batch> {
         self.session.tender.with(Core::take_uncommitted)
     }
@@ -236,20 +233,15 @@ impl Publisher {
         block_on(tender, &mut self.idler, || tender.with(&mut attempt))
     }
 
-    fn review(&mut self, totals: Totals) -> Result<Totals> {
-        let before = std::mem::replace(&mut self.flushed, totals);
-        let (lost, unknown) = (totals.lost - before.lost, totals.unknown - before.unknown);
-        if self.session.ack == Ack::None {
-            Ok(totals)
-        } else if unknown > 0 {
-            Err(Error::new(ErrorCode::OutcomeUnknown, core::unknown_batches(unknown)))
-        } else if totals.refused > before.refused {
-            Err(core::explain(Refusal::UnknownStream, totals.last_committed, false))
-        } else if lost > 0 {
-            Err(Error::new(ErrorCode::Lost, format!("{lost} batches were declared lost"))
-                .with_number(lost))
-        } else {
-            Ok(totals)
+    fn review(&mut self, (totals, setbacks): (Totals, Setbacks)) -> Result<Totals> {
+        let before = std::mem::replace(&mut self.flushed, setbacks);
+        let (lost, unknown) = (setbacks.lost - before.lost, setbacks.unknown - before.unknown);
+        match setbacks.last_refusal.filter(|_| setbacks.refused > before.refused) {
+            _ if self.session.ack == Ack::None => Ok(totals),
+            _ if unknown > 0 => Err(explain::unknown(unknown)),
+            Some(refusal) => Err(explain::refusal(refusal)),
+            None if lost > 0 => Err(explain::lost(lost)),
+            None => Ok(totals),
         }
     }
 }
@@ -273,7 +265,7 @@ fn block_on<T>(
     }
 }
 
-fn try_flush(core: &mut Core, through: BatchId, ack: Ack) -> Result<Option<Totals>> {
+fn try_flush(core: &mut Core, through: BatchId, ack: Ack) -> Result<Option<(Totals, Setbacks)>> {
     let sent = |core: &Core| core.run.outbox.next_id() > through;
     // Later records are left to fill their batch.
     if sent(core) {
@@ -293,7 +285,7 @@ fn try_flush(core: &mut Core, through: BatchId, ack: Ack) -> Result<Option<Total
     } else {
         core.is_settled(through)
     };
-    Ok(done.then(|| core.totals()))
+    Ok(done.then(|| (core.totals(), core.run.account.setbacks)))
 }
 
 impl Session {

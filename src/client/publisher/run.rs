@@ -2,9 +2,12 @@
 
 use super::account::{Account, Report};
 use super::link::{Body, Failure, Fate, Faults, Link};
+use super::receipt::Claimed;
 use crate::client::outbox::{BatchId, Outbox, Outcome};
+use crate::client::streams::Address;
 use crate::protocol::{
-    Checkpoint, ClientSeq, EndCause, GlobalSeq, Order, Policy, Refusal, SessionId, Terms,
+    Batch, Checkpoint, ClientSeq, EndCause, GlobalSeq, Order, Policy, Refusal, SessionId, StreamId,
+    Terms,
 };
 use crate::{Error, ErrorCode};
 
@@ -12,7 +15,11 @@ use crate::{Error, ErrorCode};
 pub struct Charter {
     pub client: Option<String>,
     pub terms: Terms,
-    /// Replaces the client's checkpoint when the first session opens.
+    /// Where the batches go that name no stream, unless that is the default one.
+    pub stream: Option<Address>,
+    /// Whether a refusal ends the session.
+    pub stops: bool,
+    /// Replaces the client's checkpoint there when the first session opens.
     pub checkpoint: Option<Checkpoint>,
     /// Whether a verdict counts only once it is on disk.
     pub durable: bool,
@@ -24,6 +31,8 @@ pub struct Run {
     pub outbox: Outbox<Body>,
     pub account: Account,
     pub faults: Option<Faults>,
+    /// The last session that was opened, even if it has ended.
+    pub latest: SessionId,
     /// The entry that opened the session, and the last that has given the outbox an outcome.
     pub opened_at: u64,
     pub heard: u64,
@@ -47,6 +56,7 @@ impl Run {
             outbox,
             account,
             faults,
+            latest: SessionId::NONE,
             opened_at: 0,
             heard: 0,
             is_broken: false,
@@ -58,6 +68,24 @@ impl Run {
         self.charter.terms.order
     }
 
+    /// The publisher's own.
+    #[inline]
+    pub fn stream(&self) -> StreamId {
+        self.charter.stream.map_or(StreamId::DEFAULT, |stream| stream.id)
+    }
+
+    /// The stream and the flags of a batch's next copy.
+    #[inline]
+    pub fn heading(&self) -> impl Fn(&Body) -> (StreamId, u8) + use<> {
+        let (own, stops) = (self.stream(), u8::from(self.charter.stops) * Batch::STOP_ON_REFUSAL);
+        move |body| {
+            (
+                body.stream.unwrap_or(own),
+                body.shape.flags | stops | (u8::from(body.copies > 0) * Batch::RESENT),
+            )
+        }
+    }
+
     /// What is to become of one copy of a batch.
     #[inline]
     pub fn fate(&mut self, id: BatchId, copy: u32) -> Fate {
@@ -66,7 +94,7 @@ impl Run {
     }
 
     pub fn opened(&mut self, session: SessionId, entry: GlobalSeq, previous: ClientSeq) {
-        (self.opened_at, self.charter.checkpoint) = (entry.0, None);
+        (self.latest, self.opened_at, self.charter.checkpoint) = (session, entry.0, None);
         self.previous.get_or_insert(previous);
         self.outbox.opened(session);
     }
@@ -75,16 +103,38 @@ impl Run {
     pub fn settle(&mut self, link: &mut dyn Link) {
         let before = self.account.settled;
         while let Some((batch, outcome, mut body)) = self.outbox.pop() {
-            self.account.enter(Report { batch, records: body.records, outcome }, self.heard);
-            if outcome == Outcome::Invalidated {
+            self.report(batch, body.records, body.stream, outcome);
+            if outcome == Outcome::Invalidated || outcome == Outcome::Refused && self.charter.stops
+            {
                 link.reclaim(&mut body);
-                self.account.uncommitted.push(body.to_batch());
+                self.account.uncommitted.push(body.to_batch(link.log()));
             }
             link.retire(body);
         }
         if self.account.settled != before {
             self.account.confirm(link.durable());
         }
+    }
+
+    /// Accounts for the next batch.
+    #[inline]
+    pub fn report(
+        &mut self,
+        batch: BatchId,
+        records: u32,
+        stream: Option<StreamId>,
+        outcome: Outcome,
+    ) {
+        let refusal =
+            if outcome == Outcome::Refused { self.outbox.take_reason(batch) } else { None };
+        let (report, client_seq) =
+            (Report { batch, records, outcome, refusal }, self.outbox.client_seq(batch));
+        let is_for_own_stream = stream.is_none_or(|stream| stream == self.stream());
+        self.account.enter(
+            Claimed { report, session: self.latest, client_seq },
+            is_for_own_stream,
+            self.heard,
+        );
     }
 
     /// The log has a new region, and the entries after `survivor` are gone.
@@ -108,7 +158,7 @@ impl Run {
         self.policy = policy;
         self.charter.terms.window = self.charter.terms.window.min(policy.max_window);
         self.outbox.narrow(policy.max_window);
-        self.outbox.bodies().try_for_each(|body| check_size(&policy, body.size))
+        self.outbox.bodies().try_for_each(|body| check_size(&policy, body.shape.size as usize))
     }
 }
 

@@ -96,9 +96,9 @@ impl Reader {
     pub async fn save_cursor_async(&mut self, delivered: StreamSeq) -> Result<()> {
         self.loan.iter().for_each(|loan| loan.recall.raise());
         self.await_loan().await?;
-        let Some(name) = self.cursor_to_move(delivered)? else { return Ok(()) };
+        let Some(cursor) = self.cursor_to_move(delivered)? else { return Ok(()) };
         self.lend(move |source, _| {
-            Proceeds::Saved(delivered, source.save_cursor(&name, delivered))
+            Proceeds::Saved(delivered, source.save_cursor(&cursor, delivered))
         })?;
         self.await_loan().await
     }

@@ -4,10 +4,11 @@ use std::time::{Duration, SystemTime};
 
 use super::Reader;
 use crate::Result;
-use crate::client::Log;
+use crate::client::streams::Address;
 use crate::client::watch::DEFAULT_TIMEOUT;
+use crate::client::{Log, Stream};
 use crate::protocol::wire::Start;
-use crate::protocol::{GlobalSeq, StreamSeq};
+use crate::protocol::{GlobalSeq, Scope, StreamSeq};
 use crate::sys::Helper;
 
 /// How far a reader reads.
@@ -21,12 +22,15 @@ pub enum Level {
     Durable,
 }
 
-/// Describes a [`Reader`]. It comes from [`Log::reader`], and by default reads from the first record
-/// that is still kept to the end of the log as it is now.
+/// Describes a [`Reader`]. It comes from [`Log::reader`], and by default reads the stream `default`, from
+/// the first record that is still kept to the end of the log as it is now.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ReaderBuilder {
     pub(super) log: Log,
+    pub(super) scope: Scope,
+    /// The name and the address of the stream that it has been given.
+    pub(super) stream: Option<(String, Address)>,
     pub(super) start: Start,
     pub(super) cursor: Option<String>,
     pub(super) level: Option<Level>,
@@ -41,6 +45,8 @@ impl ReaderBuilder {
         let (log, start, timeout) = (log.clone(), Start::FirstKept, DEFAULT_TIMEOUT);
         Self {
             log,
+            scope: Scope::DEFAULT,
+            stream: None,
             start,
             cursor: None,
             level: None,
@@ -49,6 +55,27 @@ impl ReaderBuilder {
             events: false,
             timeout,
         }
+    }
+
+    /// Reads this stream. That costs time for its own records, and not for the rest of the log.
+    ///
+    /// If it is private, the reader gets [`ErrorCode::NotAMember`](crate::ErrorCode::NotAMember) as it opens,
+    /// or as it comes to the revocation of its actor's grant.
+    pub fn stream(self, stream: &Stream) -> Self {
+        Self {
+            stream: Some((stream.name.clone(), stream.address)),
+            ..self.within(Scope::Stream(stream.address.id))
+        }
+    }
+
+    /// Reads every stream that the actor may, in the order of the log. [`from`](Self::from),
+    /// [`last`](Self::last) and a cursor then count [positions](crate::Record::position).
+    pub fn all(self) -> Self {
+        self.within(Scope::All)
+    }
+
+    pub(crate) fn within(self, scope: Scope) -> Self {
+        Self { scope, stream: None, ..self }
     }
 
     /// Starts at the record with this `stream_seq`.
@@ -72,7 +99,8 @@ impl ReaderBuilder {
     }
 
     /// Starts after the record that this named cursor was last [moved](Reader::save_cursor) to. Only
-    /// if it does not exist yet does any other start count. It needs a server with a journal.
+    /// if it does not exist yet does any other start count. Each stream has cursors of its
+    /// own. They need a server with a journal.
     pub fn cursor(self, name: impl Into<String>) -> Self {
         Self { cursor: Some(name.into()), ..self }
     }

@@ -4,9 +4,9 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use super::{Delivery, Event, EventKind, Item, Query, Source};
-use crate::client::admin::Call;
+use super::{Cursor, Delivery, Event, EventKind, Item, Query, Source};
 use crate::client::remote::{Caller, Change, Fleet, Remote, Spread};
+use crate::client::streams::Address;
 use crate::client::watch::CHECK_EVERY;
 use crate::protocol::wire::{ENDLESS, FromBroker, Rest, Start, ToBroker};
 use crate::protocol::{Contents, GlobalSeq, StreamSeq, Tick};
@@ -18,6 +18,7 @@ pub struct Distant {
     /// The line that is reading.
     line: Option<usize>,
     query: Query,
+    stream: Option<Address>,
     /// The start that the program asked for.
     start: Start,
     /// The last entry that must stand for what the program has been told to be true.
@@ -31,13 +32,19 @@ pub struct Distant {
 }
 
 impl Distant {
-    pub fn new(remote: &Remote, query: Query, timeout: Duration) -> Result<Self> {
+    pub fn new(
+        remote: &Remote,
+        query: Query,
+        stream: Option<Address>,
+        timeout: Duration,
+    ) -> Result<Self> {
         let (line, rests_on, passed, is_placed, is_at_end, caller) = Default::default();
         let fleet = Fleet::new(remote, Spread::One, timeout)?;
         Ok(Self {
             fleet,
             line,
             query,
+            stream,
             start: query.start,
             rests_on,
             passed,
@@ -58,10 +65,13 @@ impl Distant {
         while let Some(change) = self.fleet.change().map_err(|error| self.explain(error))? {
             match change {
                 Change::Up(line) => {
-                    let Query { start, end, durable, reliable, events } = self.query;
+                    self.stream.map_or(Ok(()), |stream| stream.require_in(self.fleet.log()))?;
+                    let Query { scope, start, end, durable, reliable, events } = self.query;
                     if !self.is_at_end {
-                        self.fleet
-                            .send(line, ToBroker::Read { start, end, durable, reliable, events });
+                        self.fleet.send(
+                            line,
+                            ToBroker::Read { scope, start, end, durable, reliable, events },
+                        );
                     }
                     self.fleet.expect(line, now);
                     self.line = Some(line);
@@ -127,16 +137,9 @@ impl Distant {
     /// Moves the query past a frame, and says whether that is an item.
     fn examine(&mut self, line: usize, frame: Range<usize>, now: Tick) -> Result<bool> {
         let entry = match self.fleet.frame(line, frame) {
-            FromBroker::Records {
-                entry,
-                first,
-                has_checkpoint,
-                crc,
-                payload: Rest(payload),
-                ..
-            } => {
-                let contents = Contents::split(payload, has_checkpoint)
-                    .filter(|_| crc32c::crc32c(payload) == crc);
+            FromBroker::Records { entry, position, flags, crc, payload: Rest(payload), .. } => {
+                let contents =
+                    Contents::parse(flags, payload).filter(|_| crc32c::crc32c(payload) == crc);
                 let Some(count) = contents.map(|contents| contents.records.count() as u64) else {
                     self.fleet.hang_up(
                         line,
@@ -145,7 +148,7 @@ impl Distant {
                     );
                     return Ok(false);
                 };
-                self.passed = first.0.saturating_add(count).checked_sub(1).map(StreamSeq);
+                self.passed = position.0.saturating_add(count).checked_sub(1).map(StreamSeq);
                 self.fleet.note_intact();
                 entry
             }
@@ -187,20 +190,24 @@ impl Distant {
                 client_seq,
                 first,
                 skip,
-                has_checkpoint,
+                flags,
+                position,
                 stream,
                 payload,
                 ..
             } => {
                 let Contents { client, actor, mut records, .. } =
-                    Contents::split(payload.0, has_checkpoint)?;
+                    Contents::parse(flags, payload.0)?;
                 records.by_ref().take(skip as usize).for_each(drop);
-                let (stream_seq, time) =
-                    (StreamSeq(first.0.saturating_add(skip.into())), time.into());
+                let ([stream_seq, position], time) = (
+                    [first, position].map(|it| StreamSeq(it.0.saturating_add(skip.into()))),
+                    time.into(),
+                );
                 Item::Batch(Delivery {
                     global_seq: entry,
                     stream,
                     stream_seq,
+                    position,
                     client,
                     actor,
                     session,
@@ -297,14 +304,10 @@ impl Source for Distant {
         self.passed
     }
 
-    fn save_cursor(&mut self, name: &str, StreamSeq(position): StreamSeq) -> Result<Result<()>> {
+    fn save_cursor(&mut self, cursor: &Cursor, position: StreamSeq) -> Result<Result<()>> {
         let since = Instant::now();
         loop {
-            let call = Call::SetCursor {
-                name: name.into(),
-                position,
-                seen_in: Some(self.fleet.incarnation()),
-            };
+            let call = cursor.moving(position, self.fleet.incarnation());
             let mut caller = self
                 .caller
                 .take()

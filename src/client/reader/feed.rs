@@ -5,7 +5,7 @@ use std::sync::Arc;
 use embarcadero_shm::{LaneView, Lapped, Region, SeatView};
 
 use crate::client::GoiCursor;
-use crate::journal::{self, Disk, Journal, Point};
+use crate::journal::{self, Disk, Journal, Point, Spot};
 use crate::protocol::{Entry, GlobalSeq, LaneId, LogTime, Payload};
 use crate::{Error, Result};
 
@@ -19,6 +19,7 @@ pub enum Flaw {
 }
 
 /// A region, as a reader uses it.
+#[derive(Clone)]
 pub struct Live {
     pub seat: SeatView,
     pub lanes: Box<[LaneView]>,
@@ -77,6 +78,14 @@ impl Feed {
         self.refresh();
     }
 
+    /// Another feed of the same log, which sees all that is ordered.
+    pub fn scout(&self) -> Self {
+        let mut scout =
+            Self { live: self.live.clone(), ..Self::new(self.disk.clone(), self.durable, false) };
+        scout.refresh();
+        scout
+    }
+
     pub fn live(&self) -> Option<&Live> {
         self.live.as_ref()
     }
@@ -121,7 +130,37 @@ impl Feed {
         Ok(point)
     }
 
-    fn journal(&self) -> Result<Journal> {
+    /// Goes on from the frame that has the entry `wanted`, which is yet to come.
+    pub fn jump(&mut self, journal: &Journal, spot: Spot, wanted: u64) -> Result<()> {
+        let mut cursor = match std::mem::replace(&mut self.source, Source::Undecided) {
+            Source::Journal(cursor) => cursor,
+            _ => Box::new(journal.at_segment(spot.segment)?),
+        };
+        cursor.jump(spot)?;
+        if cursor.point().seq >= wanted {
+            return Err(journal::damaged(format!("the index does not lead to entry {wanted}")));
+        }
+        cursor.skip_to(self.position)?;
+        (self.position, self.source) = (cursor.point().seq, Source::Journal(cursor));
+        Ok(())
+    }
+
+    /// Whether the next entry will be looked for in the region.
+    pub fn is_in_region(&self) -> bool {
+        match self.source {
+            Source::Ring(_) => true,
+            Source::Journal(_) if self.position < self.durable => false,
+            _ => self.region_to_try().is_some(),
+        }
+    }
+
+    fn region_to_try(&self) -> Option<&Live> {
+        self.live.as_ref().filter(|live| {
+            self.disk.is_none() || self.position >= self.spoiled.max(live.seat.goi().oldest())
+        })
+    }
+
+    pub fn journal(&self) -> Result<Journal> {
         let disk = self.disk.as_ref().expect("only a log with a journal is read from it");
         Journal::open(disk)?.ok_or_else(|| journal::vanished(&**disk))
     }
@@ -144,6 +183,17 @@ impl Feed {
         Ok(next)
     }
 
+    /// The same, from the journal if the region has lapped the feed.
+    pub fn advance_anyhow(&mut self) -> Result<Option<Entry>> {
+        loop {
+            match self.advance() {
+                Ok(next) => return Ok(next.map(|(entry, _)| entry)),
+                Err(Flaw::Journal(error)) => return Err(error),
+                Err(_) => self.fall_back(self.position),
+            }
+        }
+    }
+
     /// Once in the journal it stays there until it has caught up, and so is not soon lapped again.
     #[inline(never)]
     fn advance_elsewhere(&mut self) -> Result<Option<(Entry, LogTime)>, Flaw> {
@@ -158,10 +208,7 @@ impl Feed {
             self.position = cursor.point().seq;
             return Ok(Some(next));
         }
-        let is_worth_trying = |live: &&Live| {
-            self.disk.is_none() || self.position >= self.spoiled.max(live.seat.goi().oldest())
-        };
-        self.source = match self.live.as_ref().filter(is_worth_trying) {
+        self.source = match self.region_to_try() {
             Some(live) => Source::Ring(GoiCursor::new(&live.seat, GlobalSeq(self.position))),
             None if is_stored => {
                 Source::Journal(Box::new(self.find_position().map_err(Flaw::Journal)?))

@@ -24,6 +24,8 @@ pub struct Delivery<'a> {
     pub stream: &'a str,
     /// The number of the first of these records. The others follow it.
     pub stream_seq: StreamSeq,
+    /// That record's [position](Record::position).
+    pub position: StreamSeq,
     /// The client that sent it, unless that was anonymous.
     pub client: Option<&'a str>,
     /// Whom the client acted for.
@@ -103,8 +105,13 @@ impl EventKind {
 pub struct Record {
     /// Its batch's entry.
     pub global_seq: GlobalSeq,
-    /// Its place in its stream.
+    /// Its stream.
+    pub stream: String,
+    /// Its place there.
     pub stream_seq: StreamSeq,
+    /// What a [cursor](crate::Reader::save_cursor) is moved to. It is `stream_seq`, but for a reader of
+    /// [all](crate::ReaderBuilder::all) streams it counts all of the log's records.
+    pub position: StreamSeq,
     /// The client that sent it, unless that was anonymous.
     pub client: Option<String>,
     /// Whom the client acted for.
@@ -121,9 +128,11 @@ pub struct Record {
 
 impl Delivery<'_> {
     pub(super) fn to_records(&self) -> impl Iterator<Item = Record> {
-        let record = move |(data, stream_seq): (&[u8], u64)| Record {
+        let record = move |(data, later): (&[u8], u64)| Record {
             global_seq: self.global_seq,
-            stream_seq: StreamSeq(stream_seq),
+            stream: self.stream.into(),
+            stream_seq: StreamSeq(self.stream_seq.0 + later),
+            position: StreamSeq(self.position.0 + later),
             client: self.client.map(Into::into),
             actor: self.actor.into(),
             session: self.session,
@@ -131,6 +140,6 @@ impl Delivery<'_> {
             time: self.time,
             data: data.into(),
         };
-        self.records().zip(self.stream_seq.0..).map(record)
+        self.records().zip(0..).map(record)
     }
 }

@@ -1,17 +1,22 @@
 //! The reader as programs see it, around a [`Source`] on this host or behind brokers.
 
+mod atlas;
 mod awaiting;
 mod builder;
 mod distant;
 mod feed;
+mod guide;
 mod item;
 mod nearby;
+mod retrace;
 mod seek;
+mod tally;
 mod walk;
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
+pub use atlas::Nameplates;
 use awaiting::Loan;
 pub use builder::{Level, ReaderBuilder};
 use distant::Distant;
@@ -19,10 +24,10 @@ pub use item::{Delivery, Event, EventKind, Item, Record};
 use nearby::Nearby;
 pub use walk::{Found, Query, Walk, What};
 
-use super::Route;
-use super::admin::Call;
-use crate::protocol::StreamSeq;
+use super::admin::{Call, CursorOf};
+use super::{Route, local};
 use crate::protocol::wire::{ENDLESS, Start};
+use crate::protocol::{Scope, StreamSeq};
 use crate::sys::Helper;
 use crate::{Error, ErrorCode, Result};
 
@@ -39,7 +44,21 @@ trait Source: Send + Sync {
     /// The last record that it has returned or passed over, once it has come to its start.
     fn passed(&self) -> Option<StreamSeq>;
     /// The inner error is a refusal, after which it can go on.
-    fn save_cursor(&mut self, name: &str, position: StreamSeq) -> Result<Result<()>>;
+    fn save_cursor(&mut self, cursor: &Cursor, position: StreamSeq) -> Result<Result<()>>;
+}
+
+#[derive(Clone)]
+struct Cursor {
+    name: String,
+    of: CursorOf,
+}
+
+impl Cursor {
+    /// The call that moves it to a record which was read in this incarnation.
+    fn moving(&self, StreamSeq(position): StreamSeq, incarnation: u64) -> Call {
+        let Self { name, of } = self.clone();
+        Call::SetCursor { name, of, position, seen_in: Some(incarnation) }
+    }
 }
 
 /// Reads the log in order. It returns intact bytes or an error that says why it cannot. It reads
@@ -69,7 +88,7 @@ pub struct Reader {
     loan: Option<Loan>,
     helper: Option<Helper>,
     /// Its cursor, and where that is known to be.
-    cursor: Option<String>,
+    cursor: Option<Cursor>,
     saved: Option<StreamSeq>,
     /// What has been taken from the source and not yet returned.
     records: VecDeque<Result<Record>>,
@@ -92,21 +111,40 @@ fn rewound(survivor: u64) -> Error {
 
 impl Reader {
     fn new(builder: ReaderBuilder) -> Result<Self> {
-        let ReaderBuilder { log, start, cursor, level, follow, reliable, events, timeout } =
-            builder;
-        let saved =
-            cursor.clone().map(|name| log.ask_about_cursors(&Call::Cursor { name })).transpose()?;
+        let ReaderBuilder {
+            log,
+            scope,
+            stream,
+            start,
+            cursor,
+            level,
+            follow,
+            reliable,
+            events,
+            timeout,
+        } = builder;
+        let (stream, address) = stream.unzip();
+        let cursor = cursor.map(|name| Cursor {
+            name,
+            of: CursorOf { stream, all: scope == Scope::All, actor: Some(local::actor()) },
+        });
+        let saved = cursor
+            .clone()
+            .map(|Cursor { name, of }| log.ask_about_cursors(&Call::Cursor { name, of }))
+            .transpose()?;
         let saved = saved.and_then(|mut found| found.pop()).map(|cursor| cursor.position);
         let start = saved.map_or(start, |position| Start::Record(StreamSeq(position.0 + 1)));
         let (end, durable) = (if follow { ENDLESS } else { 0 }, level != Some(Level::Ordered));
         let (query, needs_journal) =
-            (Query { start, end, durable, reliable, events }, level == Some(Level::Durable));
+            (Query { scope, start, end, durable, reliable, events }, level == Some(Level::Durable));
         let source: Box<dyn Source> = match &log.0 {
-            Route::Local(local) => Box::new(Nearby::new(local, query, needs_journal, timeout)?),
+            Route::Local(local) => {
+                Box::new(Nearby::new(local, query, address, needs_journal, timeout)?)
+            }
             Route::Remote(remote) if needs_journal && !remote.policy().journal => {
                 return Err(nothing_durable());
             }
-            Route::Remote(remote) => Box::new(Distant::new(remote, query, timeout)?),
+            Route::Remote(remote) => Box::new(Distant::new(remote, query, address, timeout)?),
         };
         let (loan, helper, records, failed) = Default::default();
         Ok(Self { source: Some(source), loan, helper, cursor, saved, records, failed })
@@ -120,8 +158,8 @@ impl Reader {
         self.source.as_deref_mut().expect("it is not on loan")
     }
 
-    /// Moves the reader's [cursor](ReaderBuilder::cursor) to the record `delivered`, durably. Call it
-    /// once the program is done with the records up to that one: a run that dies before then gets
+    /// Moves the reader's [cursor](ReaderBuilder::cursor) to the record whose
+    /// [position](Record::position) is `delivered`, durably. Call it once the program is done with the records up to that one: a run that dies before then gets
     /// them again.
     ///
     /// ```
@@ -132,21 +170,21 @@ impl Reader {
     /// # log.publisher().open()?.send(b"invoice 1")?;
     /// let mut reader = log.reader().cursor("billing").open()?;
     /// while let Some(record) = reader.next().transpose()? {
-    ///     reader.save_cursor(record.stream_seq)?;
+    ///     reader.save_cursor(record.position)?;
     /// }
     /// assert_eq!(log.reader().cursor("billing").open()?.count(), 0);
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn save_cursor(&mut self, delivered: StreamSeq) -> Result<()> {
-        let Some(name) = self.cursor_to_move(delivered)? else { return Ok(()) };
-        let saved = self.source().save_cursor(&name, delivered);
+        let Some(cursor) = self.cursor_to_move(delivered)? else { return Ok(()) };
+        let saved = self.source().save_cursor(&cursor, delivered);
         self.note_saved(delivered, saved)
     }
 
-    fn cursor_to_move(&self, delivered: StreamSeq) -> Result<Option<String>> {
-        let name =
+    fn cursor_to_move(&self, delivered: StreamSeq) -> Result<Option<Cursor>> {
+        let cursor =
             self.cursor.clone().ok_or_else(|| Error::invalid("this reader has no cursor"))?;
-        Ok(Some(name).filter(|_| self.saved != Some(delivered)))
+        Ok(Some(cursor).filter(|_| self.saved != Some(delivered)))
     }
 
     fn note_saved(&mut self, delivered: StreamSeq, saved: Result<Result<()>>) -> Result<()> {

@@ -2,14 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use embarcadero_shm::Identity;
+use embarcadero_shm::Region;
 
 use super::feed::{Feed, Live};
 use super::walk::{Found, Query, Walk};
-use super::{Item, SYNC_PATIENCE, Source};
-use crate::client::admin::Call;
-use crate::client::local::{Local, no_server};
-use crate::client::locator::Locator;
+use super::{Cursor, Item, SYNC_PATIENCE, Source};
+use crate::client::local::{self, Local, no_server};
+use crate::client::streams::Address;
 use crate::client::watch::{CHECK_EVERY, News, Outage, Watch};
 use crate::journal::Journal;
 use crate::protocol::{Policy, StreamSeq};
@@ -22,45 +21,60 @@ pub struct Nearby {
     watch: Watch,
 }
 
-/// A feed and a watch for a log that has no region.
-fn at_rest(log: &Local, timeout: Duration) -> Result<(Feed, Watch)> {
-    let Some(journal) = Journal::open(&log.disk)? else {
-        return Err(no_server(log.disk.location()));
-    };
-    // If it ends before it should, the reader comes to the damage and names it.
-    let end = match journal.tail(0) {
-        Err(error) if error.code() == ErrorCode::Damaged => u64::MAX,
-        tail => {
-            tail.and_then(|tail| journal.sync_tail().map(|()| tail.end.seq.max(tail.vouched)))?
-        }
-    };
-    let first = Identity { log: journal.manifest.log, incarnation: 0 };
-    let identity = Locator::read(&*log.disk)?.map_or(first, |locator| locator.identity());
-    let feed = Feed::new(Some(log.disk.clone()), end, true);
-    Ok((feed, Watch::without_region(log, identity, timeout)))
-}
-
 impl Nearby {
     /// With `needs_journal`, it refuses a log that has none.
     pub fn new(
         log: &Local,
+        query: Query,
+        stream: Option<Address>,
+        needs_journal: bool,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let nearby = match log.locate()? {
+            Some(region) => Self::in_region(log, &region, query, needs_journal, timeout),
+            None => Self::at_rest(log, query, timeout),
+        }?;
+        stream
+            .map_or(Ok(()), |stream| stream.require_in(nearby.watch.identity().log))
+            .map(|()| nearby)
+    }
+
+    fn at_rest(log: &Local, query: Query, timeout: Duration) -> Result<Self> {
+        let journal = Journal::open(&log.disk)?.ok_or_else(|| no_server(log.disk.location()))?;
+        let (identity, end) = log.at_rest(&journal)?;
+        if end != u64::MAX {
+            journal.sync_tail()?;
+        }
+        let walk = Walk::new(
+            Feed::new(Some(log.disk.clone()), end, true),
+            log,
+            identity,
+            query,
+            local::actor(),
+        );
+        Ok(Self {
+            walk,
+            idler: Idler::new(false),
+            watch: Watch::without_region(log, identity, timeout),
+        })
+    }
+
+    fn in_region(
+        log: &Local,
+        region: &Region,
         mut query: Query,
         needs_journal: bool,
         timeout: Duration,
     ) -> Result<Self> {
-        let Some(region) = log.locate()? else {
-            let (feed, watch) = at_rest(log, timeout)?;
-            return Ok(Self { walk: Walk::new(feed, query), idler: Idler::new(false), watch });
-        };
-        let Policy { journal, spin_only, .. } = Policy::of(&region);
+        let Policy { journal, spin_only, .. } = Policy::of(region);
         if needs_journal && !journal {
             return Err(super::nothing_durable());
         }
         // With no server and none to come, nothing moves, and there is nobody to ask.
-        query.reliable &= journal || Outage::require_none(&region).is_ok();
-        let watch = Watch::new(log, &region, timeout);
+        query.reliable &= journal || Outage::require_none(region).is_ok();
+        let watch = Watch::new(log, region, timeout);
         Ok(Self {
-            walk: Walk::in_region(log, &region, query)?,
+            walk: Walk::in_region(log, region, query, local::actor())?,
             idler: Idler::new(spin_only),
             watch,
         })
@@ -153,14 +167,10 @@ impl Source for Nearby {
         self.walk.passed()
     }
 
-    fn save_cursor(&mut self, name: &str, StreamSeq(position): StreamSeq) -> Result<Result<()>> {
+    fn save_cursor(&mut self, cursor: &Cursor, position: StreamSeq) -> Result<Result<()>> {
         let mut retries = 2;
         loop {
-            let call = Call::SetCursor {
-                name: name.into(),
-                position,
-                seen_in: Some(self.watch.incarnation()),
-            };
+            let call = cursor.moving(position, self.watch.identity().incarnation);
             self.walk.relax(true);
             let reply = self.watch.log().call(&call);
             self.walk.relax(false);

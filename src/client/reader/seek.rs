@@ -1,14 +1,13 @@
-//! Finding where a reader starts: by bisecting the journal, or with none by walking back through
-//! the region.
+//! Finding where a reader starts in the journal: by bisecting it, or for one stream among many by the index.
 
-use super::feed::{Feed, Flaw, Live};
+use super::atlas::Atlas;
+use super::feed::Feed;
+use super::guide::Guide;
+use super::tally::{self, Tally};
 use crate::journal::Point;
 use crate::protocol::wire::Start;
-use crate::protocol::{Entry, GlobalSeq, StreamSeq};
+use crate::protocol::{Scope, StreamId, StreamSeq};
 use crate::{Error, ErrorCode, Result};
-
-pub const REGION_HELP: &str = "with the journal off, the log reaches back one lane's worth of its busiest \
-    publisher at most; a larger region.size or fewer region.lanes keeps more";
 
 /// The first record that is wanted, and the first that the feed will come to. Zero is any, and unknown.
 #[derive(Clone, Copy, Debug, Default)]
@@ -18,102 +17,88 @@ pub struct Place {
 }
 
 /// Moves the feed to the start, or a little before it, in a log that ends with the entry `end`. The
-/// `events` before the first record may lie further back than it does.
-pub fn seek(feed: &mut Feed, start: Start, end: u64, events: bool) -> Result<Place> {
-    if let Some(live) = feed.live().filter(|_| !feed.has_journal()) {
-        let (after, place) =
-            in_region(live, start, GlobalSeq(end)).map_err(|error| error.with_help(REGION_HELP))?;
-        feed.go_to(after.0);
-        return Ok(place);
+/// `events` before the first record may lie further back than it does. `None` if it cannot be found yet.
+pub fn seek(
+    feed: &mut Feed,
+    atlas: &mut Atlas,
+    start: Start,
+    end: u64,
+    events: bool,
+) -> Result<Option<Place>> {
+    match tally::stream_apart(feed, atlas.scope)? {
+        Some(stream) => among_streams(feed, atlas, stream, start, end, events),
+        None => by_points(feed, atlas.scope, start, end, events),
     }
-    let wanted = match start {
-        Start::Record(record) => record.0,
-        Start::Last(count) => records_through(feed, end)?.saturating_sub(count) + 1,
-        _ => 0,
-    };
-    let is_early = |point: &Point| match start {
-        Start::FirstKept => false,
-        Start::Record(_) | Start::Last(_) => point.records + u64::from(events) < wanted,
+}
+
+fn is_before(start: Start, point: &Point) -> bool {
+    match start {
         Start::Entry(entry) => point.seq < entry.0,
         Start::Since(time) => point.time < time,
-    };
-    let found = feed.seek(is_early)?;
-    match start {
-        Start::Record(_) if found.records >= wanted => Err(trimmed("record", found.records + 1)),
-        Start::Entry(_) if !is_early(&found) => Err(trimmed("entry", found.seq + 1)),
-        Start::Since(_) if !is_early(&found) && found.records > 0 => {
-            Err(trimmed("record", found.records + 1))
-        }
-        _ => Ok(Place { wanted, upcoming: found.records + 1 }),
+        Start::FirstKept | Start::Record(_) | Start::Last(_) => false,
     }
 }
 
-fn records_through(feed: &mut Feed, end: u64) -> Result<u64> {
-    let mut records = feed.seek(|point| point.seq <= end)?.records;
-    while feed.position() < end {
-        match feed.advance() {
-            Ok(Some((Entry::Committed { batch, .. }, _))) => records += u64::from(batch.records()),
-            Ok(Some((Entry::Hole { records: lost, .. }, _))) => records += lost,
-            Ok(_) => {}
-            Err(Flaw::Journal(error)) => return Err(error),
-            Err(_) => feed.fall_back(feed.position()),
-        }
-    }
-    Ok(records)
-}
-
-/// Lanes wrap at their own pace, so old entries outlive newer ones' payloads. What is *kept* begins
-/// after the last batch whose payload is gone: from there on the log has no holes.
-fn in_region(
-    Live { seat, lanes }: &Live,
+fn by_points(
+    feed: &mut Feed,
+    scope: Scope,
     start: Start,
-    end: GlobalSeq,
-) -> Result<(GlobalSeq, Place)> {
-    let goi = seat.goi();
-    let (mut after, mut place) = (end, Place::default());
-    // The first record after `after`, once a batch has shown what it is.
-    let mut next_record = None;
-    let mut wanted = start;
-    if let Start::Record(record) = start {
-        place.wanted = record.0;
+    end: u64,
+    events: bool,
+) -> Result<Option<Place>> {
+    let wanted = match start {
+        Start::Record(record) => record.0,
+        Start::Last(count) => match tally::by_points(feed, scope, end)? {
+            Some(records) => records.saturating_sub(count) + 1,
+            None => return Ok(None),
+        },
+        _ => 0,
+    };
+    let found =
+        feed.seek(|point| is_before(start, point) || point.records + u64::from(events) < wanted)?;
+    require_kept(start, wanted, &found, Tally::exactly(found.records)).map(Some)
+}
+
+fn among_streams(
+    feed: &mut Feed,
+    atlas: &mut Atlas,
+    stream: StreamId,
+    start: Start,
+    end: u64,
+    events: bool,
+) -> Result<Option<Place>> {
+    let wanted = match start {
+        Start::Record(record) => record.0,
+        Start::Last(count) => match tally::of_stream(feed, atlas, stream, end)? {
+            Some(tally) => tally.records.saturating_sub(count) + 1,
+            None => return Ok(None),
+        },
+        _ => 0,
+    };
+    let found = match start {
+        Start::Entry(_) | Start::Since(_) => feed.seek(|point| is_before(start, point))?,
+        _ => feed.journal().and_then(|journal| journal.start_of(journal.manifest.first))?,
+    };
+    let row = (wanted > 1).then(|| Guide::last_before(feed, stream, StreamSeq(wanted))).flatten();
+    let (position, before) = row.map_or((atlas.created(stream), 0), |row| (row.entry, row.last.0));
+    if position >= found.seq && !(events && matches!(start, Start::Entry(_))) {
+        feed.go_to(position);
+        return Ok(Some(Place { wanted, upcoming: before + 1 }));
     }
-    loop {
-        let arrived = match wanted {
-            Start::Record(record) => next_record.is_some_and(|next| next <= record),
-            Start::Entry(entry) => after < entry,
-            Start::Last(count) => count == 0,
-            Start::FirstKept | Start::Since(_) => false,
-        };
-        if arrived || after.0 == 0 {
-            return Ok((after, place));
+    feed.go_to(found.seq);
+    let tally = tally::of_stream(feed, atlas, stream, found.seq)?;
+    tally.map(|tally| require_kept(start, wanted, &found, tally)).transpose()
+}
+
+/// The place at a point that has `tally` before it, unless retention has removed the start.
+fn require_kept(start: Start, wanted: u64, found: &Point, tally: Tally) -> Result<Place> {
+    match start {
+        Start::Record(_) if tally.upcoming() > wanted => Err(trimmed("record", tally.upcoming())),
+        Start::Entry(_) if !is_before(start, found) => Err(trimmed("entry", found.seq + 1)),
+        Start::Since(_) if !is_before(start, found) && found.seq > 0 && tally.records > 0 => {
+            Err(trimmed("record", tally.records + 1))
         }
-        let mut words = [[0; 8]];
-        let intact = goi.copy(after.0 - 1, &mut words).is_ok();
-        let Some((entry, time)) = intact.then(|| Entry::decode(words[0])).flatten() else { break };
-        if matches!(start, Start::Since(since) if time < since) {
-            return Ok((after, place));
-        }
-        if let Entry::Committed { batch, first } = entry
-            && batch.records() > 0
-        {
-            let records = u64::from(batch.records());
-            next_record = Some(StreamSeq(first.0 + records));
-            if !lanes[batch.source().lane.index()].keeps(batch.payload().at) {
-                break;
-            }
-            (next_record, place.upcoming) = (Some(first), first.0);
-            if let Start::Last(count) = &mut wanted {
-                place.wanted = first.0 + records.saturating_sub(*count);
-                *count = count.saturating_sub(records);
-            }
-        }
-        after.0 -= 1;
-    }
-    match (start, next_record) {
-        (Start::Record(record), Some(next)) if record < next => Err(trimmed("record", next.0)),
-        (Start::Entry(_), _) => Err(trimmed("entry", after.0 + 1)),
-        (Start::Since(_), Some(next)) if next.0 > 1 => Err(trimmed("record", next.0)),
-        _ => Ok((after, place)),
+        _ => Ok(Place { wanted, upcoming: tally.upcoming() }),
     }
 }
 

@@ -18,7 +18,7 @@ impl Caller {
     /// If the connection breaks before the reply, the call is made again only if that can do no harm.
     pub fn call(&mut self, call: &Call) -> Result<Reply> {
         let json = serde_json::to_vec(call).map_err(Error::system("write JSON"))?;
-        if json.len() >= wire::MAX_CONTROL {
+        if json.len() >= wire::MAX_CALL {
             return Err(Error::invalid("a name in the call is far longer than any can be"));
         }
         loop {

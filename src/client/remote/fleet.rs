@@ -132,6 +132,11 @@ impl Fleet {
         self.policy
     }
 
+    /// The log's id, once a broker has been heard from.
+    pub fn log(&self) -> u128 {
+        self.known.map_or(0, |(log, _)| log)
+    }
+
     pub fn incarnation(&self) -> u64 {
         self.known.map_or(0, |(_, incarnation)| incarnation)
     }
@@ -268,9 +273,11 @@ impl Fleet {
         };
         let (known_log, known) = *self.known.get_or_insert((log, incarnation));
         if log != known_log {
+            let (name, other) =
+                (&self.lines[index].name, self.any().map(|other| &self.lines[other].name));
             let why = format!(
-                "{} serves another log than this client has been using",
-                self.lines[index].name
+                "{name} serves another log than {}",
+                other.map_or("this client has been using", String::as_str)
             );
             let help = "name only brokers of one log; with the journal off, each start of the server begins a new one";
             return self.failure = Some(Error::new(ErrorCode::NoServer, why).with_help(help));
@@ -417,6 +424,7 @@ impl Fleet {
                 ErrorCode::NoServer,
                 format!("the server has shown no sign of life for {timeout:?}"),
             ),
+            None if self.lines.iter().all(|line| line.error.is_none()) => self.unreachable(),
             None => self.unreachable().and_so(format_args!("that has not changed in {timeout:?}")),
         })
     }
@@ -439,6 +447,25 @@ impl Fleet {
             format!("no broker serves this client ({})", reasons.collect::<Vec<_>>().join("; ")),
         );
         errors.iter().find_map(Error::help).into_iter().fold(error, Error::with_help)
+    }
+
+    /// Blocks until a line is up, and a little longer for the others, which must be of the same log. Returns
+    /// why each is of no use that has failed by then.
+    pub fn survey(&mut self) -> Result<Vec<Error>> {
+        self.await_line()?;
+        let deadline = self.remote.stopwatch.now() + HEAD_START;
+        self.block_on(|fleet, now| {
+            fleet.maintain(now);
+            while fleet.change()?.is_some() {}
+            Ok((now >= deadline
+                || fleet.lines.iter().all(|line| line.is_up() || line.error.is_some()))
+            .then_some(()))
+        })?;
+        Ok(self
+            .lines
+            .iter()
+            .filter_map(|line| Some(line.error.clone()?.within(&line.name)))
+            .collect())
     }
 
     /// Blocks until a line is up, for a client to which nothing else that happens matters.

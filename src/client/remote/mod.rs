@@ -14,13 +14,12 @@ pub use fleet::{Change, Fleet, Spread};
 
 use super::watch::{DEFAULT_TIMEOUT, Stopwatch};
 use crate::net::{Address, Network, Tcp};
-use crate::protocol::Policy;
+use crate::protocol::{Policy, Token};
 use crate::sys::Shared;
 use crate::{Error, ErrorCode, Result};
 
 /// A publisher keeps a bit for each.
 pub const MAX_BROKERS: usize = 64;
-const MAX_TOKEN: usize = 256;
 
 /// Which brokers to [connect](crate::Log::connect) to, and how. A plain text converts into this.
 ///
@@ -114,13 +113,17 @@ pub struct Remote {
 }
 
 impl Remote {
-    pub fn connect(brokers: &Brokers) -> Result<Self> {
+    /// With why each broker is of no use for now, if any is not.
+    pub fn connect(brokers: &Brokers) -> Result<(Self, Vec<Error>)> {
         let token =
             brokers.token.as_deref().map(|token| token.trim_start_matches('\u{FEFF}').trim());
-        if token.is_some_and(|token| !(1..=MAX_TOKEN).contains(&token.len())) {
+        if token.is_some_and(|token| !Token::is_secret(token)) {
             return Err(Error::new(
                 ErrorCode::Unauthenticated,
-                "the token is empty, or too long to be one",
+                "that is not a token, which is \"emb_\" and 64 hexadecimal digits",
+            )
+            .with_help(
+                "give the line that `embarcadero token create` has printed, alone and in UTF-8",
             ));
         }
         let remote = Self {
@@ -128,7 +131,7 @@ impl Remote {
             timeout: brokers.timeout,
             ..Self::over(Arc::new(brokers.network()?), Stopwatch::real(), Policy::default())
         };
-        Fleet::new(&remote, Spread::One, remote.timeout)?.await_line().map(|_| remote)
+        Fleet::new(&remote, Spread::All, remote.timeout)?.survey().map(|absent| (remote, absent))
     }
 
     pub fn over(network: Arc<dyn Network>, stopwatch: Stopwatch, policy: Policy) -> Self {

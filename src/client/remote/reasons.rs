@@ -11,12 +11,15 @@ pub fn broken(error: &io::Error) -> Error {
         ErrorKind::UnexpectedEof => outage("it has closed the connection"),
         ErrorKind::ConnectionRefused => outage("nothing listens there")
             .with_help("start a broker with `embarcadero serve --listen`"),
+        ErrorKind::InvalidData => outage(&error.to_string())
+            .with_help("--tls-ca turns TLS on, and must fit the broker's tls.cert"),
         _ => outage(&error.to_string()),
     }
 }
 
 pub fn silent(time: Duration) -> Error {
     Error::new(ErrorCode::NoServer, format!("it has not answered in {time:?}"))
+        .with_help("it may be frozen, or no broker at all")
 }
 
 pub fn restarting() -> Error {

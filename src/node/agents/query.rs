@@ -1,13 +1,17 @@
 //! Questions for the shards. A query travels through its shard and the GOI writer like a batch, in
 //! memory that the asker provides. So its answer is committed state, and costs them no allocation.
+//!
+//! Questions about the streams go straight to the writer, and so are answered even while the log is held back.
 
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use embarcadero_shm::Bell;
 
 use crate::client::admin::Action;
-use crate::protocol::Tick;
+use crate::protocol::{GlobalSeq, Tick};
 use crate::sequencer::ClientRow;
+use crate::streams::Streams;
 
 /// Queries that may wait for one shard.
 pub const QUEUE: usize = 8;
@@ -29,6 +33,30 @@ pub struct Query {
     pub ask: Ask,
     pub rows: Vec<ClientRow>,
     pub next_page: Option<u32>,
+}
+
+/// Looks at the streams as they are after an entry. It runs on the writer's thread, so it must be brief.
+pub type Enquiry = Box<dyn FnOnce(&Streams, GlobalSeq) + Send>;
+
+/// Where enquiries are handed in.
+pub struct Window {
+    pub(super) enquiries: rtrb::Producer<Enquiry>,
+    pub(super) writer: Bell,
+}
+
+impl Window {
+    /// Returns what its answer will come through. That closes at once if too many wait already.
+    pub fn enquire<T: Send + 'static>(
+        &mut self,
+        look: impl FnOnce(&Streams, GlobalSeq) -> T + Send + 'static,
+    ) -> mpsc::Receiver<T> {
+        let (answer, answered) = mpsc::sync_channel(1);
+        let _ = self
+            .enquiries
+            .push(Box::new(move |streams, seq| drop(answer.try_send(look(streams, seq)))));
+        self.writer.ring();
+        answered
+    }
 }
 
 /// The asker's end.

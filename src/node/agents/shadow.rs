@@ -5,14 +5,12 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-use embarcadero_shm::{CounterBlock, LaneReader, ReaderPin, SeatView};
+use embarcadero_shm::{CounterBlock, LaneReader, LaneView, ReaderPin, Region, SeatView};
 
 use super::Agent;
 use crate::client::GoiCursor;
-use crate::protocol::{
-    Counter, Counters, Entry, GlobalSeq, Now, SessionId, Source, StreamSeq, Tick,
-};
-use crate::sequencer::{Input, Limits, Model, State};
+use crate::protocol::{Counter, Counters, Entry, GlobalSeq, Now, SessionId, Source, Tick};
+use crate::sequencer::{Input, LedgerModel, Limits, Model, Stamp, State};
 
 /// Entries checked in one step.
 const DRAIN: usize = 1024;
@@ -52,12 +50,13 @@ impl Named {
 pub struct Shadow {
     inputs: Receiver<Observed>,
     models: Vec<Model>,
+    ledger: LedgerModel,
+    payloads: Box<[LaneView]>,
     exact: bool,
     /// With the round in which each came to be expected.
     expected: HashMap<SessionId, VecDeque<(Entry, u64)>>,
     lanes: Vec<Named>,
     lane_slots: usize,
-    next_record: StreamSeq,
     round: u64,
     round_began: Tick,
     seat: SeatView,
@@ -72,13 +71,13 @@ impl Shadow {
     pub fn new(
         inputs: Receiver<Observed>,
         limits: Limits,
-        state: &mut State,
+        state: &State,
         lanes: &mut [LaneReader],
-        seat: SeatView,
+        region: &Region,
         mut pin: ReaderPin,
         block: CounterBlock,
     ) -> Self {
-        let (saved, shards) = (state.save(), state.shards.len());
+        let (saved, shards, seat) = (state.save(), state.shards.len(), region.seat());
         let mut models: Vec<_> = (0..shards).map(|_| Model::new(limits)).collect();
         models
             .iter_mut()
@@ -92,7 +91,8 @@ impl Shadow {
             expected: HashMap::new(),
             lanes: lanes.iter_mut().map(Named::of).collect(),
             lane_slots: limits.lane_slots as usize,
-            next_record: StreamSeq(state.ledger.stream().records() + 1),
+            ledger: LedgerModel::new(limits, &state.ledger),
+            payloads: region.lane_ids().map(|lane| region.lane(lane)).collect(),
             round: 0,
             round_began: Tick(0),
             cursor: GoiCursor::new(&seat, GlobalSeq(seat.committed())),
@@ -104,43 +104,43 @@ impl Shadow {
     }
 
     fn run_models(&mut self) {
-        let shards = self.models.len();
-        for Observed { shard, input, now, granted, exact } in self.inputs.try_iter() {
-            if !self.exact {
-                continue;
-            }
-            for entry in self.models[shard].handle(&input, now, granted) {
-                self.expected.entry(entry.session()).or_default().push_back((entry, self.round));
-            }
-            self.exact = exact && self.models[shard].is_exact(shards);
-            if !self.exact {
-                tracing::warn!(
-                    "shadow mode has stopped: the sequencer has had to forget what the model remembers"
-                );
-                self.expected.clear();
+        while let Ok(Observed { shard, input, now, granted, exact }) = self.inputs.try_recv() {
+            if self.exact {
+                for entry in self.models[shard].handle(&input, now, granted) {
+                    self.expected
+                        .entry(entry.session())
+                        .or_default()
+                        .push_back((entry, self.round));
+                }
+                self.stop_unless(exact);
             }
         }
     }
 
-    fn check(&mut self, mut entry: Entry) -> Result<(), String> {
-        let named = entry.answer().map_or(Ok(()), |(source, _)| self.name(source));
-        let mut numbered = Ok(());
-        if let Entry::Committed { batch, first } = &mut entry {
-            let (found, due) = (std::mem::take(first), self.next_record);
-            self.next_record = StreamSeq(found.0 + u64::from(batch.records()));
-            if found != due {
-                numbered = Err(format!("it starts at record {found} and not {due}"));
-            }
+    fn stop_unless(&mut self, is_exact: bool) {
+        if !is_exact {
+            tracing::warn!(
+                "shadow mode has stopped: the sequencer has had to forget what the model remembers"
+            );
+            self.exact = false;
+            self.expected.clear();
         }
+    }
+
+    fn check(&mut self, entry: Entry, stamp: Stamp) -> Result<(), String> {
+        let named = entry.answer().map_or(Ok(()), |(source, _)| self.name(source));
         let queue = self.expected.entry(entry.session()).or_default();
-        let expected = queue.pop_front().map(|(expected, _)| expected);
+        let expected = queue
+            .pop_front()
+            .map(|(expected, _)| self.ledger.enter(expected, stamp, &self.payloads));
         if queue.is_empty() {
             self.expected.remove(&entry.session());
         }
+        self.stop_unless(self.ledger.is_exact());
         if expected != Some(entry) {
             return Err(format!("it is {entry:?}, and the model expects {expected:?}"));
         }
-        named.and(numbered)
+        named
     }
 
     /// Every header gets one entry.
@@ -191,10 +191,11 @@ impl Agent for Shadow {
         self.run_models();
         let until = GlobalSeq(committed.min(start.0 + DRAIN as u64));
         while self.cursor.position() < until
-            && let Some((entry, _)) =
+            && let Some((entry, time)) =
                 self.cursor.advance(committed).expect("the pin keeps these entries")
         {
-            match self.exact.then(|| self.check(entry)) {
+            match self.exact.then(|| self.check(entry, Stamp { seq: self.cursor.position(), time }))
+            {
                 Some(Ok(())) => self.counters[Counter::ShadowChecked] += 1,
                 Some(Err(why)) => self.report(format!("entry {}: {why}", self.cursor.position())),
                 None => {}
@@ -223,7 +224,7 @@ impl Drop for Shadow {
 
 #[cfg(test)]
 mod tests {
-    use embarcadero_shm::{Coherence, Geometry, Identity, Region};
+    use embarcadero_shm::{Coherence, Geometry, Identity};
 
     use super::*;
     use crate::Settings;
@@ -242,13 +243,13 @@ mod tests {
             (region.claim_seat(0, None).unwrap(), std::sync::mpsc::channel());
         let (limits, pin) =
             (values.limits(&geometry).unwrap(), region.claim_pin().unwrap().unwrap());
-        let mut state = State::restore(limits, 1, &Default::default());
+        let state = State::restore(limits, 1, &Default::default());
         let mut shadow = Shadow::new(
             inputs,
             limits,
-            &mut state,
+            &state,
             &mut seat.lanes,
-            region.seat(),
+            &region,
             pin,
             seat.counters.remove(0),
         );

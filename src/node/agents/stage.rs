@@ -90,9 +90,9 @@ impl<O: Outlet> Stage<O> {
         self.handle(Input::Header(header, origin), self.now);
     }
 
-    /// The only payload that the sequencer reads.
+    /// The only payload that a shard reads.
     fn origin(&self, lane: LaneId, payload: Payload) -> Option<Origin> {
-        let mut bytes = [0; Contents::MAX_PREAMBLE];
+        let mut bytes = [0; Contents::MAX_OVERHEAD];
         let bytes = bytes.get_mut(..payload.len as usize)?;
         self.fittings.lanes[lane.index()].copy(payload.at, bytes).ok()?;
         Origin::parse(bytes).filter(|_| payload.matches(bytes))

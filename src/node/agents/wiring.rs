@@ -6,10 +6,10 @@ use embarcadero_shm::{Bell, CounterBlock, LaneReader, Region, SeatWriter};
 
 use super::collector::Collector;
 use super::links::{Router, ShardAgent, ToWriter, WriterAgent, link};
-use super::query::{self, Desk};
+use super::query::{self, Desk, Window};
 use super::shadow::{Observed, Shadow};
 use super::stage::{Fittings, Stage};
-use super::writer::Writer;
+use super::writer::{self, Writer};
 use super::{Agent, Intake, Outlet};
 use crate::node::clock::HoldClock;
 use crate::node::settings::{Shape, Values};
@@ -34,6 +34,7 @@ pub struct Pipeline {
     pub crews: Vec<Crew>,
     pub shadow: Option<Crew>,
     pub desk: Desk,
+    pub window: Window,
 }
 
 pub struct Wiring<'a> {
@@ -65,7 +66,7 @@ impl Wiring<'_> {
     /// `state` is the fold of all that the seat has committed.
     pub fn build(
         &self,
-        mut seat: SeatWriter,
+        seat: SeatWriter,
         mut lanes: Vec<LaneReader>,
         mut blocks: Vec<CounterBlock>,
         mut state: State,
@@ -79,8 +80,7 @@ impl Wiring<'_> {
                 || Error::invalid("shadow mode needs a reliable reader's slot, and none is free");
             let pin = region.claim_pin().map_err(Error::region)?.ok_or_else(no_slot)?;
             let ((sender, inputs), block) = (mpsc::channel(), blocks.remove(0));
-            let agent =
-                Shadow::new(inputs, limits, &mut state, &mut lanes, region.seat(), pin, block);
+            let agent = Shadow::new(inputs, limits, &state, &mut lanes, region, pin, block);
             (shadow, observer) = (
                 Some(Crew { agents: vec![Box::new(agent)], bell: region.progress_bell() }),
                 Some(sender),
@@ -107,8 +107,16 @@ impl Wiring<'_> {
             crews: crews.collect(),
             desk,
         };
-        seat.start(region.seat().term() + 1, settings.policy(region.geometry()).encode());
-        let writer = Writer::new(seat, ledger, time, limits.burst(), stock.block(), replying);
+        let (enquiring, enquiries) = rtrb::RingBuffer::new(query::QUEUE);
+        let fittings = writer::Fittings {
+            lanes: region.lane_ids().map(|lane| region.lane(lane)).collect(),
+            burst: limits.burst(),
+            counters: stock.block(),
+            replies: replying,
+            enquiries,
+        };
+        let mut writer = Writer::new(seat, ledger, time, fittings);
+        writer.start(region.seat().term() + 1, settings.policy(region.geometry()));
         match topology.shape {
             Shape::Fused => {
                 let stage = self.stage(&mut stock, Role::Fused, 0, writer);
@@ -116,7 +124,8 @@ impl Wiring<'_> {
             }
             Shape::Sharded => self.sharded(&mut stock, lanes, writer),
         }
-        Ok(Pipeline { crews: stock.crews, shadow, desk: stock.desk })
+        let window = Window { enquiries: enquiring, writer: region.work_bell() };
+        Ok(Pipeline { crews: stock.crews, shadow, desk: stock.desk, window })
     }
 
     fn sharded(&self, stock: &mut Stock, mut lanes: Vec<LaneReader>, writer: Writer) {

@@ -1,85 +1,145 @@
 //! The GOI writer: it numbers entries, applies the streams' rules, writes verdicts and notices, and
 //! publishes `committed_seq`. There is one, so an idle shard cannot hold the watermark back.
 
-use embarcadero_shm::{CounterBlock, SeatWriter};
+use embarcadero_shm::{CounterBlock, LaneView, SeatWriter};
 
 use super::Outlet;
-use super::query::Query;
+use super::query::{Enquiry, Query};
 use crate::protocol::{
-    Batch, Counter, Counters, EndCause, Entry, GlobalSeq, LogTime, Notice, Now, Open, Source, Tick,
-    Verdict,
+    Batch, Counter, Counters, EndCause, Entry, GlobalSeq, LaneId, LogTime, Notice, Now, Open,
+    Policy, Refusal, Source, Tick, Verdict, Words,
 };
-use crate::sequencer::{Effects, Ledger};
+use crate::sequencer::{Effects, Ledger, Payloads, Stamp};
+
+/// Fewer batches than this for one stream are judged along with those that follow them.
+const SHORTEST_RUN: usize = 4;
+
+impl Payloads for Box<[LaneView]> {
+    /// Only a broken producer overwrites what has no verdict, and then the checksum shows it.
+    #[inline]
+    fn read(&self, lane: LaneId, at: u64, into: &mut [u8]) {
+        let _ = self[lane.index()].copy(at, into);
+    }
+}
+
+/// What the writer needs beside its seat and its ledger.
+pub struct Fittings {
+    pub lanes: Box<[LaneView]>,
+    pub burst: usize,
+    pub counters: CounterBlock,
+    pub replies: rtrb::Producer<Box<Query>>,
+    pub enquiries: rtrb::Consumer<Enquiry>,
+}
 
 pub struct Writer {
     seat: SeatWriter,
     ledger: Ledger,
-    burst: u64,
     time: LogTime,
     beat_at: Tick,
     counters: Counters,
-    block: CounterBlock,
-    replies: rtrb::Producer<Box<Query>>,
+    /// The entries and verdicts of the run that is being judged.
+    judged: Vec<(Words, (u32, u8, u64))>,
+    fittings: Fittings,
 }
 
 impl Writer {
-    pub fn new(
-        seat: SeatWriter,
-        ledger: Ledger,
-        time: LogTime,
-        burst: usize,
-        block: CounterBlock,
-        replies: rtrb::Producer<Box<Query>>,
-    ) -> Self {
-        let (beat_at, counters) = Default::default();
-        Self { seat, ledger, burst: burst as u64, time, beat_at, counters, block, replies }
+    pub fn new(seat: SeatWriter, ledger: Ledger, time: LogTime, fittings: Fittings) -> Self {
+        let (beat_at, counters, judged) =
+            (Tick(0), Counters::default(), Vec::with_capacity(Ledger::RUN));
+        Self { seat, ledger, time, beat_at, counters, judged, fittings }
     }
 
-    /// Numbers batches of one lane that the ledger accepts.
+    /// Counters first, since they tell clients whether the log has streams.
+    pub fn start(&mut self, term: u64, policy: Policy) {
+        self.publish_counters();
+        self.seat.start(term, policy.encode());
+    }
+
+    fn stamp(&self) -> Stamp {
+        Stamp { seq: GlobalSeq(self.seat.head() + 1), time: self.time }
+    }
+
+    /// Numbers a [plain run](Ledger::plain_run).
     #[inline(never)]
     fn number(&mut self, batches: &[Batch]) {
+        let (stream, time) = (batches[0].stream(), self.time);
+        let before = self.ledger.streams.count(stream).expect("the run is plain");
         // Each pass counts in a copy of its own, which stays in a register.
-        let (mut for_entries, time) = (*self.ledger.stream(), self.time);
-        let mut for_verdicts = for_entries;
+        let (mut for_entries, mut for_verdicts) = (before, before);
         self.seat.answer(
             batches[0].source().lane,
             batches,
             |&batch| Entry::Committed { batch, first: for_entries.number(&batch) }.encode(time),
             |batch| answer(batch.source(), Verdict::Committed(for_verdicts.number(batch))),
         );
-        let before = std::mem::replace(self.ledger.stream(), for_entries);
+        self.ledger.streams.advance(stream, for_entries);
         self.counters[Counter::Batches] += batches.len() as u64;
-        self.counters[Counter::Records] += for_entries.records() - before.records();
+        self.counters[Counter::Records] += for_entries.last().0 - before.last().0;
     }
 
-    fn count(&mut self, entry: &Entry) {
-        let counter = match *entry {
-            Entry::Opened { .. } => Counter::SessionsOpened,
-            Entry::Refused { .. } | Entry::Answered { verdict: Verdict::Refused(..), .. } => {
-                Counter::Refused
-            }
-            Entry::Answered { verdict: Verdict::Duplicate | Verdict::Pending, .. } => {
-                Counter::Duplicates
-            }
-            Entry::Answered { verdict: Verdict::Returned(_), .. } => Counter::Returned,
-            Entry::Ended { cause: EndCause::Invalidated, .. } => Counter::Invalidated,
-            Entry::Ended { cause: EndCause::Banned, .. } => Counter::Banned,
-            Entry::Gap { first, last, .. } => {
-                self.counters[Counter::Lost] += last.0 - first.0 + 1;
-                Counter::Gaps
-            }
-            _ => return,
-        };
-        self.counters[counter] += 1;
+    /// Judges the batches at the start that are from one lane, and returns how many that was.
+    #[inline(never)]
+    fn judge(&mut self, batches: &[Batch]) -> usize {
+        let (lane, stamp) = (batches[0].source().lane, self.stamp());
+        let run =
+            batches.iter().take(Ledger::RUN).take_while(|it| it.source().lane == lane).count();
+        let Self { seat, ledger, counters, judged, fittings, .. } = self;
+        judged.clear();
+        ledger.judge(&batches[..run], stamp, &fittings.lanes, |entry| {
+            let (source, verdict) = entry.answer().expect("it names a batch");
+            verdict
+                .original()
+                .inspect(|original| seat.answer_extra(lane, source.position, original.0));
+            judged.push((entry.encode(stamp.time), answer(source, verdict)));
+            count(counters, &entry);
+        });
+        seat.answer(lane, judged, |it| it.0, |it| it.1);
+        run
+    }
+
+    fn publish_counters(&mut self) {
+        let Ledger { streams, keys, .. } = &self.ledger;
+        self.counters[Counter::Streams] = u64::from(streams.next_id().0 - 1);
+        (self.counters[Counter::LogRecords], self.counters[Counter::Keys]) =
+            (streams.records(), keys.live());
+        self.fittings.counters.publish(self.counters.0);
     }
 
     /// Counters first, so that whoever has an acknowledgement finds it counted.
     fn commit(&mut self) -> bool {
-        if self.seat.has_uncommitted() {
-            self.block.publish(self.counters.0);
+        if self.seat.has_uncommitted() || self.counters[Counter::Keys] != self.ledger.keys.live() {
+            self.publish_counters();
         }
         self.seat.commit()
     }
+}
+
+#[inline]
+fn count(counters: &mut Counters, entry: &Entry) {
+    let counter = match *entry {
+        Entry::Committed { batch, .. } => {
+            counters[Counter::Records] += u64::from(batch.records());
+            Counter::Batches
+        }
+        Entry::Opened { .. } => Counter::SessionsOpened,
+        Entry::Refused { refusal: Refusal::Repeat(_), .. } => Counter::Deduplicated,
+        Entry::Answered {
+            verdict: Verdict::Duplicate | Verdict::Pending | Verdict::Refused(Refusal::Repeat(_), _),
+            ..
+        } => Counter::Duplicates,
+        Entry::Refused { .. } | Entry::Answered { verdict: Verdict::Refused(..), .. } => {
+            Counter::Refused
+        }
+        Entry::Answered { verdict: Verdict::Returned(_), .. } => Counter::Returned,
+        Entry::Ended { cause: EndCause::Invalidated, .. } => Counter::Invalidated,
+        Entry::Ended { cause: EndCause::Banned, .. } => Counter::Banned,
+        Entry::Gap { first, last, .. } => {
+            counters[Counter::Lost] += last.0 - first.0 + 1;
+            Counter::Gaps
+        }
+        _ => return,
+    };
+    counters[counter] += 1;
 }
 
 #[inline]
@@ -91,31 +151,33 @@ fn answer(source: Source, verdict: Verdict) -> (u32, u8, u64) {
 impl Effects for Writer {
     #[inline]
     fn room(&self) -> usize {
-        self.seat.room().saturating_sub(self.burst) as usize
+        self.seat.room().saturating_sub(self.fittings.burst as u64) as usize
     }
 
     fn batches(&mut self, mut batches: &[Batch]) {
-        while let Some(&batch) = batches.first() {
-            let run = self.ledger.accepts(batches).max(1);
-            match self.ledger.refusal(&batch) {
-                None => self.number(&batches[..run]),
-                Some(refusal) => self.entry(Entry::Refused { batch, refusal }),
+        while !batches.is_empty() {
+            let mut run = self.ledger.plain_run(batches);
+            match run >= SHORTEST_RUN.min(batches.len()) {
+                true => self.number(&batches[..run]),
+                false => run = self.judge(batches),
             }
             batches = &batches[run..];
         }
     }
 
     fn entry(&mut self, entry: Entry) {
-        let entry = self.ledger.amend(entry);
-        self.ledger.apply(&entry);
+        let entry = self.ledger.enter(entry, self.stamp(), &self.fittings.lanes);
         let words = entry.encode(self.time);
         match entry.answer() {
             Some((source, verdict)) => {
-                self.seat.answer(source.lane, &[()], |()| words, |()| answer(source, verdict))
+                self.seat.answer(source.lane, &[()], |()| words, |()| answer(source, verdict));
+                verdict
+                    .original()
+                    .inspect(|it| self.seat.answer_extra(source.lane, source.position, it.0));
             }
             None => self.seat.append(words),
         }
-        self.count(&entry);
+        count(&mut self.counters, &entry);
         match entry {
             Entry::Opened { open: Open { source, .. }, previous: last, .. }
             | Entry::Answered { source, client_seq: last, verdict: Verdict::Taken(_), .. } => {
@@ -139,6 +201,10 @@ impl Outlet for Writer {
         if now.tick.since(self.beat_at) >= Tick::EPOCH {
             self.beat_at = now.tick;
             self.seat.beat();
+            self.ledger.keys.expire(self.time);
+        }
+        if let Ok(enquiry) = self.fittings.enquiries.pop() {
+            enquiry(&self.ledger.streams, GlobalSeq(self.seat.head()));
         }
     }
 
@@ -148,7 +214,7 @@ impl Outlet for Writer {
         }
         self.commit();
         // If the ring is full, whoever asked has given up.
-        let _ = self.replies.push(query);
+        let _ = self.fittings.replies.push(query);
     }
 
     fn finish(&mut self) -> bool {

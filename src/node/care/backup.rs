@@ -61,9 +61,16 @@ fn copy(source: &Arc<dyn Disk>, target: &dyn Disk) -> Result<()> {
     let tail = if tail.damage().is_some() { journal.tail(by_region)? } else { tail };
     tail.damage().map_or_else(|| journal.sync_tail(), Err)?;
 
-    match snapshots.into_iter().flatten().filter(|it| it.log == log).max_by_key(|it| it.segment) {
-        Some(snapshot) if snapshot.segment < first => return Err(trimmed()),
-        Some(snapshot) => drop(snapshot.write(target)?),
+    // What the tail has may be newer than the manifest that was read before it.
+    let has_streams = super::open(source)?.manifest.has_streams;
+    match snapshots
+        .into_iter()
+        .flatten()
+        .filter(|it| it.at.log == log)
+        .max_by_key(|it| it.at.segment)
+    {
+        Some(snapshot) if snapshot.at.segment < first => return Err(trimmed()),
+        Some(snapshot) => copy_snapshot(&snapshot, &**source, target)?,
         None => {}
     }
     for number in first..=last {
@@ -80,5 +87,18 @@ fn copy(source: &Arc<dyn Disk>, target: &dyn Disk) -> Result<()> {
     }
     // Last, so that a copy which was cut short cannot be taken for a shorter log.
     target.sync_names()?;
-    Manifest { durable: tail.end, is_closed: true, ..journal.manifest }.write(target)
+    Manifest { durable: tail.end, is_closed: true, has_streams, ..journal.manifest }.write(target)
+}
+
+fn copy_snapshot(snapshot: &Snapshot, source: &dyn Disk, target: &dyn Disk) -> Result<()> {
+    for shelf in &snapshot.shelves {
+        let (keys, _) = shelf.read(source).map_err(|error| {
+            match Snapshot::read(source, snapshot::FILES[0]) {
+                Ok(Some(later)) if !later.shelves.contains(shelf) => trimmed(),
+                _ => error,
+            }
+        })?;
+        shelf.write(target, &keys)?;
+    }
+    snapshot.write(target).map(drop)
 }

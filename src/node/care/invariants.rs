@@ -28,7 +28,7 @@ pub struct Invariants {
     is_partial: bool,
 }
 
-fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Result<(), String> {
+pub fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Result<(), String> {
     if holds { Ok(()) } else { Err(otherwise()) }
 }
 
@@ -50,12 +50,10 @@ impl Invariants {
         })?;
         entry.answer().map_or(Ok(()), |(source, _)| self.name(source))?;
         match *entry {
-            Entry::Committed { batch, first } => {
-                let due = point.records - u64::from(batch.records()) + 1;
-                require(first.0 == due, || format!("its records begin with {first}, and {due} is next"))?;
+            Entry::Committed { batch, .. } => {
                 self.batch(&batch)?;
                 let is_whole = |it: Contents| it.records.are_exactly(batch.records());
-                require(payload.is_empty() || Contents::parse(&batch, payload).is_some_and(is_whole), || {
+                require(payload.is_empty() || Contents::parse(batch.flags(), payload).is_some_and(is_whole), || {
                     format!("its publisher did not write the {} records that it counted", batch.records())
                 })
             }
@@ -81,7 +79,7 @@ impl Invariants {
                 self.skip();
                 Ok(())
             }
-            Entry::Answered { .. } | Entry::Resumed { .. } | Entry::Memo { .. } => Ok(()),
+            Entry::Answered { .. } | Entry::Resumed { .. } | Entry::Memo { .. } | Entry::Changed(_) => Ok(()),
         }
     }
 

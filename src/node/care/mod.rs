@@ -2,6 +2,7 @@
 
 mod backup;
 mod invariants;
+mod numbering;
 mod repair;
 mod rewrite;
 mod verify;
@@ -56,5 +57,8 @@ fn vouched(journal: &Journal, by_region: u64) -> Result<u64> {
 fn landmarks(journal: &Journal) -> Vec<(u64, Point)> {
     let copies =
         snapshot::FILES.iter().filter_map(|name| Snapshot::read(journal.disk(), name).ok()?);
-    copies.filter(|it| it.log == journal.manifest.log).map(|it| (it.segment, it.point)).collect()
+    copies
+        .filter(|it| it.at.log == journal.manifest.log)
+        .map(|it| (it.at.segment, it.at.point))
+        .collect()
 }

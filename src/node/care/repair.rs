@@ -12,13 +12,15 @@ use embarcadero_shm::{Identity, Region};
 
 use super::rewrite::Draft;
 use crate::client::locator::Locator;
+use crate::index::Index;
 use crate::journal::survey::Finding;
 use crate::journal::{
     Directory, Disk, Exclusive, Journal, Manifest, Point, SegmentHeader, segment_name, write_failed,
 };
 use crate::node::home;
+use crate::node::store::Shelf;
 use crate::node::store::snapshot::{self, Snapshot};
-use crate::protocol::{Entry, LogTime, Words};
+use crate::protocol::{Counter, Counters, Entry, LogTime, Words};
 use crate::{Error, Result};
 
 /// A plan, with the lock that keeps it true.
@@ -33,6 +35,8 @@ pub struct Repair {
     /// The segments to write anew, and the other files to set aside.
     segments: BTreeSet<u64>,
     files: Vec<&'static str>,
+    /// Keys that are lost, and whose files are written anew without them.
+    shelves: Vec<Shelf>,
     /// Where the first segment will start, where the last one's entries end, and where it will end.
     start: Point,
     readable: Point,
@@ -59,7 +63,19 @@ fn describe(from: Point, to: Point) -> String {
 fn describe_void(words: &Words, from: Point, to: Point) -> String {
     match Entry::decode(*words).map(|(entry, _)| entry) {
         Some(Entry::Memo { .. }) => {
-            format!("one change to a cursor (entry {}), which may be back where it was", to.seq)
+            format!(
+                "one change to a cursor or a token (entry {}), which may be back as it was",
+                to.seq
+            )
+        }
+        Some(Entry::Changed(change)) if change.kind.creates() => {
+            format!(
+                "the name of a stream (entry {}), which may become \"lost-{}\"",
+                to.seq, change.stream.0
+            )
+        }
+        Some(Entry::Changed(_)) => {
+            format!("one grant or revocation (entry {}), which may be undone", to.seq)
         }
         Some(Entry::Opened { session, .. }) => {
             format!(
@@ -71,18 +87,17 @@ fn describe_void(words: &Words, from: Point, to: Point) -> String {
     }
 }
 
-/// Where a region's log ends. Its last batch says how many records there have been.
+/// Where a region's log ends. Its counter says how many records there have been, or if an earlier
+/// release has left it, its last batch.
 fn end_of(region: &Region, known: Point) -> Point {
     let (goi, mut words) = (region.seat().goi(), [[0; 8]]);
-    let mut end = Point { seq: goi.head(), ..known };
+    let records = known.records.max(Counters::of(&region.seat())[Counter::LogRecords]);
+    let mut end = Point { seq: goi.head(), records, ..known };
     for position in (goi.oldest()..goi.head()).rev() {
         goi.copy(position, &mut words).expect("no server is running");
         end.time = end.time.max(LogTime(words[0][7]));
         if let Some((batch, first)) = Entry::committed(&words[0]) {
-            return Point {
-                records: known.records.max(first.0 + u64::from(batch.records()) - 1),
-                ..end
-            };
+            return Point { records: records.max(first.0 + u64::from(batch.records()) - 1), ..end };
         }
     }
     end
@@ -121,6 +136,7 @@ impl Repair {
             vouched,
             segments,
             files,
+            shelves: Vec::new(),
             start,
             readable,
             end,
@@ -216,18 +232,28 @@ impl Repair {
             ));
         }
         self.losses.push("the sessions of any publishers that still wait for a server, and any checkpoints and cursor changes in those entries".into());
+        if self.journal.manifest.has_streams {
+            self.losses.push(
+                "any streams, grants, revocations and keys in those entries. Their records are counted here across all \
+                 streams, and each stream that has no later record skips that many numbers"
+                    .into(),
+            );
+        }
     }
 
     fn plan_snapshots(&mut self, starts: &[(u64, Option<Point>)]) -> Result<()> {
         let mut is_rebuildable = self.journal.manifest.first == 1;
         for name in snapshot::FILES {
             let fits = |it: &Snapshot| {
-                it.log == self.journal.manifest.log
-                    && starts.contains(&(it.segment, Some(it.point)))
+                it.at.log == self.journal.manifest.log
+                    && starts.contains(&(it.at.segment, Some(it.at.point)))
             };
             match super::damage(Snapshot::read(&*self.disk, name))? {
                 Ok(None) => {}
-                Ok(Some(copy)) if fits(&copy) => is_rebuildable = true,
+                Ok(Some(copy)) if fits(&copy) => {
+                    is_rebuildable = true;
+                    copy.shelves.into_iter().try_for_each(|shelf| self.plan_shelf(shelf))?;
+                }
                 unusable => {
                     self.flaws.extend(unusable.err());
                     self.files.push(name);
@@ -238,8 +264,24 @@ impl Repair {
             self.flaws.push(snapshot::lost(&*self.disk));
             self.files.extend(snapshot::FILES);
             self.losses.push(format!(
-                "the sessions, checkpoints and cursors from before entry {}",
+                "the sessions, checkpoints, cursors, tokens, keys, and streams' names and members from before entry {}",
                 self.start.seq + 1
+            ));
+        }
+        Ok(())
+    }
+
+    /// While the journal has all of its entries, the next start rebuilds a shelf.
+    fn plan_shelf(&mut self, shelf: Shelf) -> Result<()> {
+        if self.journal.manifest.first > 1
+            && !self.shelves.contains(&shelf)
+            && let Err(flaw) = super::damage(shelf.read(&*self.disk))?
+        {
+            self.flaws.push(flaw);
+            self.shelves.push(shelf);
+            self.losses.push(format!(
+                "the idempotency keys of entries {} to {}, so that a retry appends again",
+                shelf.first, shelf.last
             ));
         }
         Ok(())
@@ -247,7 +289,7 @@ impl Repair {
 
     /// Whether there is anything to do.
     pub fn is_needed(&self) -> bool {
-        !self.segments.is_empty() || !self.files.is_empty()
+        !(self.segments.is_empty() && self.files.is_empty() && self.shelves.is_empty())
     }
 
     /// Does it, and returns the directory that has the damaged files. If this is cut short, it can
@@ -261,7 +303,10 @@ impl Repair {
             .expect("there is no end to them");
         let keeper = Directory::create(&aside, 0o600)?;
         let segments: Vec<_> = self.segments.iter().copied().map(segment_name).collect();
-        for name in segments.iter().map(String::as_str).chain(self.files.iter().copied()) {
+        let shelves: Vec<_> = self.shelves.iter().flat_map(Shelf::files).collect();
+        for name in
+            segments.iter().chain(&shelves).map(String::as_str).chain(self.files.iter().copied())
+        {
             let (from, to) = (disk.path(name), aside.join(name));
             if from.exists() && !to.exists() {
                 let copy = |_| fs::copy(&from, &to).and_then(|_| fs::File::open(&to)?.sync_all());
@@ -269,6 +314,14 @@ impl Repair {
             }
         }
         <dyn Disk>::sync_names(&keeper)?;
+
+        // The files that were set aside are links, which must not be written through.
+        shelves
+            .iter()
+            .map(String::as_str)
+            .chain([Index::FILE])
+            .try_for_each(|name| disk.discard(name))?;
+        self.shelves.iter().try_for_each(|shelf| shelf.write(disk, &[]))?;
 
         // First, since the region may be all else that knows where the log ended.
         if !self.segments.contains(&manifest.last) {

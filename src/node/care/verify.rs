@@ -1,15 +1,16 @@
-//! Checking every checksum and every ordering invariant of a journal. Its server may be running.
+//! Checking every checksum and every invariant of a journal. Its server may be running.
 
 use std::sync::Arc;
 
 use super::invariants::Invariants;
-use crate::Error;
-use crate::Result;
+use super::numbering::Numbering;
 use crate::client::locator::Locator;
+use crate::index::{Index, RunReader};
 use crate::journal::survey::Finding;
 use crate::journal::{Disk, Journal, Point, damaged, segment_name};
 use crate::node::store::snapshot::{self, Snapshot};
 use crate::protocol::Entry;
+use crate::{Error, Result};
 
 /// What a journal holds.
 #[derive(Clone, Copy, Debug, Default, serde::Serialize)]
@@ -45,16 +46,31 @@ pub fn verify(disk: &Arc<dyn Disk>, mut report: impl FnMut(Error)) -> Result<Sum
     };
     let (mut path, mut reached, mut is_explained) =
         (disk.location().to_owned(), Point::default(), false);
-    let mut is_sound = true;
+    let (mut is_sound, mut numbering) = (true, Numbering::default());
+    let snapshots =
+        snapshot::FILES.map(|name| Some((name, Snapshot::read_for(&journal, name).ok()??)));
     let end = journal.survey(vouched, &super::landmarks(&journal), |finding| {
         match finding {
             Finding::Segment(number, _) => {
                 (path, summary.segments) = (disk.path(&segment_name(number)), summary.segments + 1);
+                for (name, copy) in snapshots
+                    .iter()
+                    .flatten()
+                    .filter(|it| is_sound && it.1.at.point == reached && it.1.at.segment == number)
+                {
+                    if let Err(why) = numbering.compare(&copy.streams) {
+                        report(Error::invalid(format!(
+                            "{:?} breaks a rule: {why}",
+                            disk.path(name)
+                        )));
+                    }
+                }
             }
             Finding::Entry(words, point, payload) => {
                 let (entries, records) = Entry::extent(words);
                 if std::mem::replace(&mut reached, point).seq + entries != point.seq {
                     invariants.skip();
+                    numbering.skip(point.seq - entries);
                 }
                 (summary.entries, summary.records) =
                     (summary.entries + entries, summary.records + records);
@@ -64,7 +80,10 @@ pub fn verify(disk: &Arc<dyn Disk>, mut report: impl FnMut(Error)) -> Result<Sum
                 let entry =
                     Entry::decode(*words).ok_or_else(|| "it is of no known kind".to_owned());
                 if let Err(why) = entry.and_then(|(entry, _)| {
-                    invariants.check(&entry, point, payload.unwrap_or_default())
+                    let payload = payload.unwrap_or_default();
+                    invariants
+                        .check(&entry, point, payload)
+                        .and(numbering.check(&entry, point.seq, payload))
                 }) {
                     report(Error::invalid(format!(
                         "{path:?}: entry {} breaks a rule: {why}",
@@ -88,7 +107,12 @@ pub fn verify(disk: &Arc<dyn Disk>, mut report: impl FnMut(Error)) -> Result<Sum
     super::damage(Locator::read(&**disk))?.err().into_iter().for_each(&mut report);
     // Whether a snapshot fits a damaged journal says nothing more.
     if is_sound {
-        snapshot_problems(disk)?.into_iter().for_each(report);
+        snapshot_problems(disk)?.into_iter().for_each(&mut report);
+        settled(|| check_shelves(disk))?.into_iter().for_each(&mut report);
+        let flaw = settled(|| check_index(disk))?;
+        flaw.into_iter().for_each(|flaw| {
+            report(flaw.and_so("the next start rebuilds the index").with_help("restart the server"))
+        });
     }
     Ok(Summary { last_global_seq: end.seq, problems, ..summary })
 }
@@ -111,5 +135,28 @@ fn snapshot_problems(disk: &Arc<dyn Disk>) -> Result<Vec<Error>> {
     Ok(match is_rebuildable {
         true => problems.map(|error| error.and_so("the next start rebuilds it")).collect(),
         false => problems.chain([snapshot::lost(&**disk)]).collect(),
+    })
+}
+
+/// The damage that a check finds again and again. A running server may remove a file that it has just listed.
+fn settled(check: impl Fn() -> Result<()>) -> Result<Option<Error>> {
+    super::damage(check().or_else(|_| check()).or_else(|_| check())).map(Result::err)
+}
+
+fn check_shelves(disk: &Arc<dyn Disk>) -> Result<()> {
+    let copies = snapshot::FILES.iter().filter_map(|name| Snapshot::read(&**disk, name).ok()?);
+    let shelves = copies.max_by_key(|it| it.at.segment).map(|it| it.shelves).unwrap_or_default();
+    shelves.iter().try_for_each(|shelf| {
+        shelf.read(&**disk)?.1.map_or(Ok(()), |flaw| Err(flaw.and_so("the next start mends it")))
+    })
+}
+
+fn check_index(disk: &Arc<dyn Disk>) -> Result<()> {
+    let runs = Index::read(&super::open(disk)?, u64::MAX)?.unwrap_or_default().runs;
+    // All at once, since an open file outlives the merge that replaces it.
+    let readers =
+        runs.into_iter().map(|run| RunReader::open(&**disk, run)).collect::<Result<Vec<_>>>()?;
+    readers.into_iter().try_for_each(|mut reader| {
+        (0..reader.run().rows).try_for_each(|at| reader.row(at).map(drop))
     })
 }

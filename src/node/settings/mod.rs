@@ -11,7 +11,7 @@ use value::{AbsolutePath, Cores, Count, Limit, Mode, Size, Value};
 pub use value::{Profile, Shape};
 
 use crate::broker::{self, Backend};
-use crate::protocol::{BUCKETS, Policy, Tick};
+use crate::protocol::{BUCKETS, Policy, StreamId, Tick};
 use crate::sequencer::Limits;
 use crate::{Error, Result};
 
@@ -132,6 +132,14 @@ settings! {
     "sessions.ttl" ttl: Duration = "7d";
     /// The same for an anonymous one over TCP, whose publisher may have died unnoticed.
     "sessions.anonymous_ttl" anonymous_ttl: Duration = "10m";
+    /// Streams beside "default".
+    "streams.max" max_streams: Count<1, { StreamId::MAX.0 }> = "1048576";
+    /// Members of all private streams together.
+    "streams.max_members" max_members: Count<1, { 1 << 26 }> = "4194304";
+    /// Live idempotency keys. Beyond this, a batch with a new key is refused.
+    "keys.max" max_keys: Count<1, { 1 << 28 }> = "16777216";
+    /// How long an idempotency key lives, in log time.
+    "keys.ttl" key_ttl: Duration = "7d";
 }
 
 /// A server's settings. They display as the TOML that `embarcadero config` prints.
@@ -277,6 +285,10 @@ impl Values {
             ttl_seconds: seconds(self.ttl),
             orphan_seconds: seconds(self.anonymous_ttl.min(self.ttl)),
             max_sessions: self.max_sessions.0,
+            max_streams: self.max_streams.0,
+            max_members: self.max_members.0,
+            max_keys: self.max_keys.0,
+            key_ttl: self.key_ttl,
             lanes: 0,
             lane_slots: 0,
             lane_bytes: 0,

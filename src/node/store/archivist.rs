@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use embarcadero_shm::Region;
 
-use super::{Digest, Fold};
+use super::{Digest, Fold, Shelf};
 use crate::journal::{Catalog, Journal, Point};
 use crate::node::settings::Values;
 use crate::protocol::{LogTime, Now, Tick};
@@ -105,10 +105,11 @@ impl Archivist {
         let manifest = journal.manifest;
         if let Some((mut fold, segment, digest)) = self.folding.take() {
             if fold.advance(digest.after, STRIDE)? {
-                self.snapshot_size =
-                    fold.into_snapshot(&digest, manifest.log, segment).write(journal.disk())?;
-                self.secured = segment;
+                let snapshot = fold.into_snapshot(&digest, &journal, segment)?;
+                (self.snapshot_size, self.secured) = (snapshot.write(journal.disk())?, segment);
+                Shelf::sweep(journal.disk(), &snapshot.shelves)?;
             } else {
+                fold.shelve(journal.disk())?;
                 self.folding = Some((fold, segment, digest));
             }
             return Ok(true);

@@ -1,11 +1,14 @@
 //! Rebuilding the server's state from the newest good snapshot and the journal after it. Recovery
 //! does this to the journal's end, and the archivist to the start of its last segment.
 
+use super::shelf::Shelf;
 use super::snapshot::{self, Snapshot};
 use super::{Digest, Registry};
-use crate::journal::{Cursor, Journal, Point};
-use crate::protocol::Entry;
-use crate::sequencer::{Limits, State};
+use crate::journal::{Cursor, Disk, Journal, Point};
+use crate::protocol::{Entry, GlobalSeq, Words};
+use crate::sequencer::{Limits, Stamp, State};
+use crate::streams::Keys;
+use crate::streams::stored::Landmark;
 use crate::{ErrorCode, Result};
 
 pub struct Fold {
@@ -13,10 +16,14 @@ pub struct Fold {
     pub registry: Registry,
     /// The segment at whose start both copies of the snapshot are good, or zero.
     pub secured: u64,
+    /// The keys that are older than those in the state.
+    shelves: Vec<Shelf>,
+    limits: Limits,
     cursor: Cursor,
 }
 
 impl Fold {
+    /// One whose state leaves the keys that are on shelves there.
     pub fn begin(journal: &Journal, limits: Limits, shards: usize) -> Result<Self> {
         let mut copies = Vec::new();
         for name in snapshot::FILES {
@@ -28,21 +35,51 @@ impl Fold {
             }
         }
         let secured =
-            copies.iter().map(|it| it.segment).min().filter(|_| copies.len() == 2).unwrap_or(0);
-        let Snapshot { segment, state, registry, .. } =
-            match copies.into_iter().max_by_key(|it| it.segment) {
+            copies.iter().map(|it| it.at.segment).min().filter(|_| copies.len() == 2).unwrap_or(0);
+        let Snapshot { at, streams, state, registry, shelves, keys } =
+            match copies.into_iter().max_by_key(|it| it.at.segment) {
                 Some(newest) => newest,
                 None if journal.manifest.first == 1 => {
                     Snapshot::blank(journal.manifest.log, 1, Point::default())
                 }
                 None => return Err(snapshot::lost(journal.disk())),
             };
+        let mut state = State::restore(limits, shards, &state);
+        state.ledger.streams = streams.indexed();
+        keys.into_iter().for_each(|row| state.ledger.keys.recall(row));
         Ok(Self {
-            state: State::restore(limits, shards, &state),
+            state,
             registry,
             secured,
-            cursor: journal.at_segment(segment)?,
+            shelves,
+            limits,
+            cursor: journal.at_segment(at.segment)?,
         })
+    }
+
+    /// One whose state has every key. It mends a shelf that has lost one copy.
+    pub fn begin_whole(journal: &Journal, limits: Limits, shards: usize) -> Result<Self> {
+        let (mut fold, disk) = (Self::begin(journal, limits, shards)?, journal.disk());
+        let recent = std::mem::replace(&mut fold.state.ledger.keys, Keys::new(limits.key_ttl));
+        for shelf in std::mem::take(&mut fold.shelves) {
+            let (keys, flaw) = match shelf.read(disk) {
+                Err(error) if error.code() == ErrorCode::Damaged && journal.manifest.first == 1 => {
+                    tracing::warn!("rebuilding the snapshots: {error}");
+                    snapshot::FILES.iter().try_for_each(|name| disk.discard(name))?;
+                    return Self::begin(journal, limits, shards);
+                }
+                read => read?,
+            };
+            if let Some(flaw) = flaw {
+                tracing::warn!("using the other copy of some keys: {flaw}");
+                shelf.write(disk, &keys).or_else(|it| {
+                    if it.code() == ErrorCode::DiskFull { Ok(()) } else { Err(it) }
+                })?;
+            }
+            keys.into_iter().for_each(|row| fold.state.ledger.keys.recall(row));
+        }
+        recent.iter().for_each(|row| fold.state.ledger.keys.recall(row));
+        Ok(fold)
     }
 
     /// Folds in entries up to `seq`, but stops after about `bytes`. Says whether it has got there.
@@ -50,22 +87,57 @@ impl Fold {
         while self.cursor.point().seq < seq && bytes > 0 {
             let (entry, time) = self.cursor.advance()?;
             let payload = self.cursor.checked_payload()?;
-            self.state.apply(&entry, payload, time);
+            self.state.apply(
+                &entry,
+                payload,
+                Stamp { seq: GlobalSeq(self.cursor.point().seq), time },
+            );
             self.registry.apply(self.cursor.words(), payload);
             bytes = bytes.saturating_sub(64 + payload.len());
         }
         Ok(self.cursor.point().seq >= seq)
     }
 
-    /// Folds in the rest of a digest, which it has reached, and which ends where this segment starts.
-    pub fn into_snapshot(mut self, digest: &Digest, log: u128, segment: u64) -> Snapshot {
-        let mut point = self.cursor.point();
-        for (words, payload) in digest.entries.iter().skip((point.seq - digest.after) as usize) {
-            let (entry, time) = Entry::decode(*words).expect("the sequencer writes valid entries");
-            self.state.apply(&entry, payload, time);
-            self.registry.apply(words, payload);
-            point.pass(words);
+    /// Moves the oldest keys out of the state and onto shelves, as far as they fill those.
+    pub fn shelve(&mut self, disk: &dyn Disk) -> Result<()> {
+        let (keys, size) = (&mut self.state.ledger.keys, Shelf::size(self.limits.max_keys));
+        while keys.live() >= size as u64 {
+            let oldest: Vec<_> = keys.iter().take(size).collect();
+            self.shelves.push(Shelf::of(&oldest));
+            Shelf::of(&oldest).write(disk, &oldest)?;
+            keys.forget(size as u64);
         }
-        Snapshot { log, segment, point, state: self.state.save(), registry: self.registry }
+        Ok(())
+    }
+
+    /// Folds in the rest of a digest, which it has reached, and which ends where the segment starts.
+    pub fn into_snapshot(
+        mut self,
+        digest: &Digest,
+        journal: &Journal,
+        segment: u64,
+    ) -> Result<Snapshot> {
+        let mut point = self.cursor.point();
+        for (words, payload) in digest.iter().skip((point.seq - digest.after) as usize) {
+            point.pass(words);
+            self.apply(words, payload, point);
+        }
+        self.shelve(journal.disk())?;
+        let Self { state, registry, mut shelves, .. } = self;
+        shelves.retain(|shelf| !state.ledger.keys.has_expired(shelf.time, point.time));
+        Ok(Snapshot {
+            at: Landmark { log: journal.manifest.log, segment, point },
+            state: state.save(),
+            keys: state.ledger.keys.iter().collect(),
+            streams: state.ledger.streams,
+            registry,
+            shelves,
+        })
+    }
+
+    fn apply(&mut self, words: &Words, payload: &[u8], Point { seq, time, .. }: Point) {
+        let (entry, _) = Entry::decode(*words).expect("the sequencer writes valid entries");
+        self.state.apply(&entry, payload, Stamp { seq: GlobalSeq(seq), time });
+        self.registry.apply(words, payload);
     }
 }

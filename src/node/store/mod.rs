@@ -1,14 +1,20 @@
-//! The server's side of the journal: writing it, folding it, and keeping it short.
+//! The server's side of the journal: writing it, folding it, indexing it, and keeping it short.
 
 mod archivist;
 mod digest;
 mod fold;
+mod indexer;
+mod merge;
 mod registry;
 mod scribe;
+mod shelf;
 pub mod snapshot;
+mod standings;
 
 pub use archivist::Archivist;
 pub use digest::Digest;
 pub use fold::Fold;
+pub use indexer::Indexer;
 pub use registry::{Memo, Registry};
 pub use scribe::Scribe;
+pub use shelf::Shelf;

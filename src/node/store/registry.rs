@@ -1,32 +1,63 @@
-//! The state that lies in payloads, which the sequencer never reads: checkpoints, cursors and tokens.
+//! The state that lies in payloads, and that the sequencer does not need: clients' standings, cursors and tokens.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::{
-    Batch, Checkpoint, Contents, EndCause, Entry, Origin, SessionId, Token, Words,
-};
+use super::standings::Standings;
+use crate::protocol::{Checkpoint, Entry, Scope, StreamId, Token, Words};
 
 /// The payload of an [`Entry::Memo`], in `postcard`'s encoding. New kinds go at the end.
 #[derive(Serialize, Deserialize)]
 pub enum Memo {
-    SetCursor { name: String, position: u64 },
-    DeleteCursor { name: String },
+    /// As logs without streams have it.
+    SetDefaultCursor {
+        name: String,
+        position: u64,
+    },
+    /// All of that name.
+    DeleteCursors {
+        name: String,
+    },
     CreateToken(Token),
-    RevokeToken { name: String },
+    RevokeToken {
+        name: String,
+    },
+    SetCursor {
+        name: String,
+        scope: Scope,
+        position: u64,
+    },
+    DeleteCursor {
+        name: String,
+        scope: Scope,
+    },
 }
 
 /// A fold of the journal.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Registry {
-    /// The records so far.
+    /// The records so far, in all streams.
     pub records: u64,
-    /// By the slot that a named client keeps through all of its sessions. With each is a checksum of its
-    /// owner, in case a repair has given up the entry at which the slot changed hands.
-    checkpoints: BTreeMap<usize, (u32, Checkpoint)>,
-    pub cursors: BTreeMap<String, u64>,
+    /// Once there is any stream beside the default one: the records before that.
+    pub before_streams: Option<u64>,
+    pub standings: Standings,
+    pub cursors: BTreeMap<(String, Scope), u64>,
     pub tokens: Tokens,
+}
+
+/// The same in snapshots of versions 1 and 2: the records, checkpoints, cursors and tokens.
+#[derive(Deserialize)]
+pub struct RegistryV2(u64, BTreeMap<u32, (u32, Checkpoint)>, BTreeMap<String, u64>, Tokens);
+
+impl From<RegistryV2> for Registry {
+    fn from(RegistryV2(records, checkpoints, cursors, tokens): RegistryV2) -> Self {
+        let cursors = cursors
+            .into_iter()
+            .map(|(name, position)| ((name, Scope::DEFAULT), position))
+            .collect();
+        Self { records, before_streams: None, standings: checkpoints.into(), cursors, tokens }
+    }
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -37,9 +68,6 @@ pub struct Tokens {
 }
 
 impl Tokens {
-    /// The encoding of none.
-    pub const NONE: [u8; 2] = [0, 0];
-
     fn set(&mut self, name: String, token: Option<Token>) {
         let bits = |it: &Token| u64::from_le_bytes(*it.hash.0.first_chunk().expect("it has 32"));
         self.digest ^=
@@ -54,46 +82,57 @@ impl Registry {
         Self { records, ..Self::default() }
     }
 
-    pub fn checkpoint(&self, session: SessionId) -> Option<Checkpoint> {
-        self.checkpoints.get(&session.index()).map(|&(_, checkpoint)| checkpoint)
+    /// A cursor's position. The records before the first stream was created have the same numbers in all
+    /// streams as in the default one, and a cursor among them serves for both.
+    pub fn cursor(&self, name: &str, scope: Scope) -> Option<u64> {
+        let find = |scope| self.cursors.get(&(name.into(), scope)).copied();
+        let is_shared =
+            |position: &u64| scope == Scope::All && Some(*position) <= self.before_streams;
+        find(scope).or_else(|| find(Scope::DEFAULT).filter(is_shared))
+    }
+
+    /// The cursors of one name.
+    pub fn cursors_named(&self, name: &str) -> impl Iterator<Item = (Scope, u64)> {
+        let named = self.cursors.range((name.into(), Scope::DEFAULT)..=(name.into(), Scope::All));
+        named.map(|((_, scope), &position)| (*scope, position))
     }
 
     /// Folds in one entry. A void one has an empty payload.
     #[inline]
     pub fn apply(&mut self, words: &Words, payload: &[u8]) {
-        self.records += Entry::extent(words).1;
-        if Entry::committed(words).is_none_or(|(batch, _)| batch.has(Batch::CHECKPOINT)) {
-            self.interpret(words, payload);
+        match Entry::committed(words) {
+            Some((batch, first)) => {
+                if batch.stream() != StreamId::DEFAULT {
+                    self.before_streams.get_or_insert(self.records);
+                }
+                self.standings.commit(&batch, first, payload);
+            }
+            None => self.interpret(words, payload),
         }
+        self.records += Entry::extent(words).1;
     }
 
-    fn interpret(&mut self, words: &Words, payload: &[u8]) -> Option<()> {
-        let (entry, _) = Entry::decode(*words)?;
-        let slot = entry.session().index();
-        let owner = || Origin::parse(payload).map(|origin| crc32c::crc32c(origin.as_bytes()));
-        match entry {
-            Entry::Committed { batch, .. } => {
-                let contents = Contents::parse(&batch, payload).filter(|it| it.client.is_some())?;
-                self.checkpoints.insert(slot, (owner()?, contents.checkpoint?));
+    fn interpret(&mut self, words: &Words, payload: &[u8]) {
+        match Entry::decode(*words) {
+            Some((Entry::Memo { .. }, _)) => {
+                postcard::from_bytes(payload).into_iter().for_each(|memo| self.note(memo))
             }
-            Entry::Opened { .. } => {
-                let ((client, _, rest), owner) = (Origin::split(payload)?, owner()?);
-                if self.checkpoints.get(&slot).is_some_and(|it| it.0 != owner) {
-                    self.checkpoints.remove(&slot);
-                }
-                self.checkpoints.insert(slot, (owner, *client.and(rest.first_chunk())?));
-            }
-            Entry::Ended { cause: EndCause::Deleted, .. } => drop(self.checkpoints.remove(&slot)),
-            Entry::Memo { .. } => self.note(postcard::from_bytes(payload).ok()?),
-            _ => {}
+            Some((Entry::Changed(_), _)) => _ = self.before_streams.get_or_insert(self.records),
+            Some((entry, _)) => self.standings.apply(&entry, payload),
+            None => {}
         }
-        Some(())
     }
 
     pub fn note(&mut self, memo: Memo) {
         match memo {
-            Memo::SetCursor { name, position } => drop(self.cursors.insert(name, position)),
-            Memo::DeleteCursor { name } => drop(self.cursors.remove(&name)),
+            Memo::SetDefaultCursor { name, position } => {
+                self.cursors.insert((name, Scope::DEFAULT), position);
+            }
+            Memo::SetCursor { name, scope, position } => {
+                self.cursors.insert((name, scope), position);
+            }
+            Memo::DeleteCursors { name } => self.cursors.retain(|(it, _), _| *it != name),
+            Memo::DeleteCursor { name, scope } => _ = self.cursors.remove(&(name, scope)),
             Memo::CreateToken(token) => self.tokens.set(token.name.clone(), Some(token)),
             Memo::RevokeToken { name } => self.tokens.set(name, None),
         }

@@ -31,6 +31,8 @@ pub struct Scribe {
     /// When it last had something to copy, until it has freed its buffers.
     gathered_at: Option<Tick>,
     retry_at: Tick,
+    /// Whether the entries that it has gathered have any other stream, and whether the manifest says so.
+    has_streams: (bool, bool),
     counters: Counters,
     block: CounterBlock,
 }
@@ -47,8 +49,13 @@ impl Scribe {
         let (goi, lanes) =
             (region.seat().goi(), region.lane_ids().map(|it| region.lane(it)).collect());
         let (chunk, retry_at, counters) = (Box::new([[0; 8]; CHUNK]), Tick(0), Counters::default());
-        let digest = Shared::new(Digest { after: writer.end().seq, ..Digest::default() });
+        let digest = Shared::new(Digest::after(writer.end().seq));
+        let has_streams = (
+            registry.lock().before_streams.is_some(),
+            writer.catalog().journal().manifest.has_streams,
+        );
         Self {
+            has_streams,
             digest,
             goi,
             lanes,
@@ -133,11 +140,16 @@ impl Scribe {
                 });
                 entries = &mut entries[appended..];
             }
+            self.has_streams.0 = registry.before_streams.is_some();
         }
         self.writer.end().seq > start
     }
 
     fn write(&mut self, now: Now, wait: Duration) -> Result<bool> {
+        if self.has_streams == (true, false) {
+            self.writer.catalog().note_streams()?;
+            self.has_streams.1 = true;
+        }
         if let Some(age) = self.segment_age {
             self.writer
                 .roll_if_older_than(LogTime(now.time.0.saturating_sub(age.as_nanos() as u64)))?;

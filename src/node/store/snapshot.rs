@@ -3,57 +3,69 @@
 //! A snapshot is derived, but once retention has removed what it was folded from, nothing can rebuild
 //! it. So it is kept twice.
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use super::registry::{Registry, Tokens};
-use crate::journal::envelope::Envelope;
+use super::registry::{Registry, RegistryV2};
+use super::shelf::Shelf;
 use crate::journal::{Disk, Journal, Point, damaged};
-use crate::sequencer::SavedState;
+use crate::sequencer::{SavedState, SavedStateV2};
+pub use crate::streams::stored::FILES;
+use crate::streams::stored::{self, ENVELOPE, Landmark};
+use crate::streams::{KeyRow, Streams};
 use crate::{Error, Result};
 
-pub const FILES: [&str; 2] = ["snapshot.1", "snapshot.2"];
 const SPARE: &str = "snapshot.spare";
-const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCSNP", additions: &[&Tokens::NONE] };
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize)]
 pub struct Snapshot {
-    pub log: u128,
-    pub segment: u64,
-    /// Where that segment starts.
-    pub point: Point,
+    pub at: Landmark,
+    pub streams: Streams,
     pub state: SavedState,
     pub registry: Registry,
+    /// The live keys, oldest first: those in files of their own, and then the rest.
+    pub shelves: Vec<Shelf>,
+    pub keys: Vec<KeyRow>,
 }
 
 impl Snapshot {
     /// For a journal whose entries before `point` are unknown, or are none.
     pub fn blank(log: u128, segment: u64, point: Point) -> Self {
-        let (state, registry) =
-            (SavedState::forgotten(point.records, point.time), Registry::forgotten(point.records));
-        Self { log, segment, point, state, registry }
+        Self {
+            at: Landmark { log, segment, point },
+            streams: Streams::lone(point.records),
+            state: SavedState::forgotten(point.time),
+            registry: Registry::forgotten(point.records),
+            shelves: Vec::new(),
+            keys: Vec::new(),
+        }
     }
 
     /// One copy, if it exists, whichever journal it belongs to.
     pub fn read(disk: &dyn Disk, name: &str) -> Result<Option<Self>> {
-        ENVELOPE.read(disk, name)
+        ENVELOPE.read_with(disk, name, |version, bytes| {
+            let (at, streams, rest) = stored::take(version, bytes)?;
+            let (state, registry, shelves, keys) = match version {
+                stored::WITH_STREAMS.. => postcard::from_bytes(rest)?,
+                _ => {
+                    let (state, registry): (SavedStateV2, RegistryV2) = postcard::from_bytes(rest)?;
+                    (state.into(), registry.into(), Vec::new(), Vec::new())
+                }
+            };
+            Ok(Self { at, streams, state, registry, shelves, keys })
+        })
     }
 
     /// One copy, if it exists. It is an error unless the journal goes on from it.
     pub fn read_for(journal: &Journal, name: &str) -> Result<Option<Self>> {
         let Some(snapshot) = Self::read(journal.disk(), name)? else { return Ok(None) };
-        let Self { log, segment, point, .. } = snapshot;
-        let manifest = journal.manifest;
-        if log == manifest.log
-            && (manifest.first..=manifest.last).contains(&segment)
-            && journal.start_of(segment)? == point
-        {
-            return Ok(Some(snapshot));
-        }
-        Err(damaged(format!("{:?} does not fit the journal", journal.disk().path(name))))
+        snapshot.at.require_in(journal, name).map(|()| Some(snapshot))
     }
 
     /// Replaces both copies, one after the other, and returns the size of one.
     pub fn write(&self, disk: &dyn Disk) -> Result<u64> {
+        if !self.shelves.is_empty() {
+            disk.sync_names()?;
+        }
         let bytes = ENVELOPE.seal(self);
         FILES
             .iter()

@@ -2,7 +2,8 @@
 
 use super::Start;
 use crate::protocol::{
-    Checkpoint, ClientSeq, GlobalSeq, LogTime, Order, SessionId, StreamId, StreamSeq, Verdict,
+    Checkpoint, ClientSeq, GlobalSeq, LogTime, Order, Scope, SessionId, StreamId, StreamSeq,
+    Verdict,
 };
 
 pub trait Field<'a>: Sized {
@@ -73,6 +74,9 @@ converted! {
     StreamSeq as u64: |it| it.0, |it| Some(StreamSeq(it));
     SessionId as u64: |it| it.0, |it| Some(SessionId(it));
     StreamId as u32: |it| it.0, |it| Some(StreamId(it));
+    Scope as u32:
+        |it| if let Scope::Stream(stream) = it { stream.0 } else { u32::MAX },
+        |it| Some(if it == u32::MAX { Scope::All } else { Scope::Stream(StreamId(it)) });
     LogTime as u64: |it| it.0, |it| Some(LogTime(it));
     Verdict as (u8, u64): Verdict::encode, |(code, number)| Verdict::decode(code, number);
     Start as (u8, u64): Start::encode, Start::decode;

@@ -11,7 +11,8 @@ use field::Field;
 pub use field::Rest;
 
 use super::{
-    Checkpoint, ClientSeq, GlobalSeq, LogTime, Order, SessionId, StreamId, StreamSeq, Verdict,
+    Checkpoint, ClientSeq, GlobalSeq, LogTime, Order, Scope, SessionId, StreamId, StreamSeq,
+    Verdict,
 };
 
 /// Opens a client's first frame.
@@ -20,8 +21,11 @@ pub const MAGIC: u32 = u32::from_le_bytes(*b"EMBR");
 pub const VERSION: u16 = 1;
 /// The bytes of a frame's length, which does not count them.
 pub const PREFIX: usize = 4;
-/// The longest frame to a broker, other than a batch; and from one, before its welcome.
+/// The longest frame to a broker, other than a batch or a call; and from one, before its welcome.
 pub const MAX_CONTROL: usize = 4096;
+/// The kind of a call's frame, and the longest that it is.
+pub const CALL: u8 = 9;
+pub const MAX_CALL: usize = 64 << 10;
 /// The kind of a batch's frame.
 pub const BATCH: u8 = 4;
 /// A batch's frame without its payload and its prefix.
@@ -129,13 +133,13 @@ frames! {
         1 Hello { magic: u32, version: u16, incarnation: u64, token: &'a str }
         2 Open {
             order: Order, durable: bool, window: u16, window_bytes: u32, replaces: SessionId,
-            checkpoint: Option<Checkpoint>, client: &'a str,
+            checkpoint: Option<Checkpoint>, stream: StreamId, client: &'a str,
         }
         3 Join { session: SessionId, durable: bool, broken: bool, client: &'a str }
         4 Batch { client_seq: ClientSeq, flags: u8, stream: StreamId, records: u32, crc: u32, payload: Rest<'a> }
         5 CannotRetry { client_seq: ClientSeq }
         6 Close {}
-        7 Read { start: Start, end: u64, durable: bool, reliable: bool, events: bool }
+        7 Read { scope: Scope, start: Start, end: u64, durable: bool, reliable: bool, events: bool }
         8 Relax { relaxed: bool }
         9 Call { json: Rest<'a> }
     }
@@ -151,13 +155,13 @@ frames! {
         129 Error { json: Rest<'a> }
         130 Pulse { heartbeat: u64, durable: u64 }
         131 Session { entry: GlobalSeq, verdict: Verdict, previous: ClientSeq, seed: u32 }
-        132 Verdict { entry: GlobalSeq, verdict: Verdict, client_seq: ClientSeq }
+        132 Verdict { entry: GlobalSeq, verdict: Verdict, client_seq: ClientSeq, original: GlobalSeq }
         133 Retry { serial: u64, first: ClientSeq, last: ClientSeq }
         134 Gap { entry: GlobalSeq, first: ClientSeq, last: ClientSeq }
         135 Ended { entry: GlobalSeq, verdict: Verdict }
         136 Records {
             entry: GlobalSeq, time: LogTime, session: SessionId, client_seq: ClientSeq, first: StreamSeq,
-            skip: u32, has_checkpoint: bool, crc: u32, stream: &'a str, payload: Rest<'a>,
+            skip: u32, flags: u8, crc: u32, position: StreamSeq, stream: &'a str, payload: Rest<'a>,
         }
         137 Event {
             entry: GlobalSeq, time: LogTime, session: SessionId, kind: u8, first: ClientSeq, last: ClientSeq,

@@ -1,6 +1,6 @@
 //! How the model's sessions begin, end, and come back after a restart.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Model, Session};
 use crate::protocol::{
@@ -41,15 +41,6 @@ impl Model {
         }
         for &(lane, id, owner) in saved.sessions.bound.iter().filter(|bound| is_ours(bound.1)) {
             self.bound.insert((LaneId(lane), id.bucket()), (id, owner));
-        }
-        for (id, scar) in &saved.ledger.scars {
-            if let Some(session) = self.sessions.get_mut(id) {
-                session.stopped_at = Some(scar.stopped_at).filter(|&at| at > 0);
-            }
-        }
-        for &(id, number, refusal) in saved.ledger.refusals.iter().filter(|it| is_ours(it.0)) {
-            self.refusals += 1;
-            self.sessions.get_mut(&id).map(|session| session.refused.insert(number.0, refusal));
         }
     }
 
@@ -198,8 +189,6 @@ impl Session {
             held: BTreeMap::new(),
             returned: BTreeSet::new(),
             lost: BTreeSet::new(),
-            refused: HashMap::new(),
-            stopped_at: None,
             waiting_since: Tick(0),
             active_at,
             ended: None,

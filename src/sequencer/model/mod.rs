@@ -1,19 +1,21 @@
 //! The rules once more, as plainly as they can be written: maps, sets and scans, with no fixed
 //! arrays, timers or fast path. Property tests and shadow mode hold the real sequencer to this.
 //!
-//! It models one shard and the ledger behind it. It leaves out retry requests, which are advice, and
-//! stream numbers, which depend on the other shards.
+//! [`Model`] is one shard, without its retry requests, which are advice. [`LedgerModel`] is what becomes of
+//! the shards' entries, and needs them in the order of the log.
 
+mod ledger;
 mod lifecycle;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use super::ledger::REFUSALS_KEPT;
+pub use ledger::LedgerModel;
+
 use super::shard::MAX_CLIENT_SEQ;
 use super::{Input, Limits, Mark};
 use crate::protocol::{
     Batch, ClientSeq, EndCause, Entry, GapCause, Header, LaneId, Now, Order, Origin, Refusal,
-    SessionId, Source, StreamId, StreamSeq, Terms, Tick, Verdict,
+    SessionId, Source, StreamSeq, Terms, Tick, Verdict,
 };
 
 struct Session {
@@ -25,8 +27,6 @@ struct Session {
     held: BTreeMap<u64, (Batch, Tick)>,
     returned: BTreeSet<u64>,
     lost: BTreeSet<u64>,
-    refused: HashMap<u64, Refusal>,
-    stopped_at: Option<u64>,
     /// When it began to wait for `next`.
     waiting_since: Tick,
     active_at: u32,
@@ -39,11 +39,11 @@ struct Session {
 
 impl Session {
     fn last(&self) -> ClientSeq {
-        ClientSeq(self.stopped_at.unwrap_or(self.next).min(self.next) - 1)
+        ClientSeq(self.next - 1)
     }
 }
 
-/// A plain, slow sequencer.
+/// A plain, slow shard.
 pub struct Model {
     limits: Limits,
     sessions: HashMap<SessionId, Session>,
@@ -53,7 +53,6 @@ pub struct Model {
     bound: HashMap<(LaneId, usize), (SessionId, u32)>,
     holding: BTreeSet<SessionId>,
     held: u32,
-    refusals: usize,
     now: Now,
     /// The second in which idle sessions were last looked for.
     scanned_at: u32,
@@ -72,7 +71,6 @@ impl Model {
             bound: HashMap::new(),
             holding: BTreeSet::new(),
             held: 0,
-            refusals: 0,
             now: Now::default(),
             scanned_at: 0,
             awake_since: None,
@@ -103,6 +101,7 @@ impl Model {
             Input::Header(Header::Memo { source, payload }, _) => {
                 self.emit(Entry::Memo { source, payload })
             }
+            Input::Header(Header::Change(change), _) => self.emit(Entry::Changed(change)),
             Input::Mark(mark) => self.mark(mark),
             Input::Tick => self.tick(),
             Input::Vacated(lane, generation) => self.vacate(lane, generation),
@@ -111,11 +110,6 @@ impl Model {
             Input::Delete(_) => {}
         }
         std::mem::take(&mut self.entries)
-    }
-
-    /// Whether the real ledger still remembers every refusal that this model does.
-    pub fn is_exact(&self, shards: usize) -> bool {
-        self.refusals * shards <= REFUSALS_KEPT
     }
 
     fn session(&mut self, id: SessionId) -> &mut Session {
@@ -150,8 +144,6 @@ impl Model {
                 Verdict::Forgotten
             } else if session.lost.contains(&number) {
                 Verdict::Lost
-            } else if let Some(&refusal) = session.refused.get(&number) {
-                Verdict::Refused(refusal, ClientSeq(0))
             } else {
                 Verdict::Duplicate
             });
@@ -194,20 +186,8 @@ impl Model {
     }
 
     fn commit(&mut self, batch: Batch) {
-        let (id, number) = (batch.session(), batch.client_seq().0);
-        self.settle(id, number);
-        let session = self.session(id);
-        let refusal = match session.stopped_at {
-            Some(_) => Refusal::AfterRefusal,
-            None if batch.stream() != StreamId::DEFAULT => Refusal::UnknownStream,
-            None => return self.emit(Entry::Committed { batch, first: StreamSeq(0) }),
-        };
-        session.refused.insert(number, refusal);
-        if batch.has(Batch::STOP_ON_REFUSAL) {
-            session.stopped_at.get_or_insert(number);
-        }
-        self.refusals += 1;
-        self.emit(Entry::Refused { batch, refusal });
+        self.settle(batch.session(), batch.client_seq().0);
+        self.emit(Entry::Committed { batch, first: StreamSeq(0) });
     }
 
     fn settle(&mut self, id: SessionId, number: u64) {

@@ -99,6 +99,7 @@ impl Shard {
             Input::Header(Header::Memo { source, payload }, _) => {
                 turn.emit(Entry::Memo { source, payload })
             }
+            Input::Header(Header::Change(change), _) => turn.emit(Entry::Changed(change)),
             Input::Mark(mark) => return turn.relieve(mark),
             Input::Tick => return turn.expire(),
             Input::Vacated(lane, generation) => return turn.vacate(lane, generation),

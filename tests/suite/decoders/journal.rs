@@ -157,14 +157,21 @@ fn directory(mut dice: Dice) -> Files {
         last: dice.or(last),
         durable: dice.point(point),
         is_closed: dice.byte() % 2 == 1,
+        has_streams: dice.byte() % 2 == 1,
     };
     files.insert(
         Manifest::FILE.into(),
-        Envelope { magic: *b"EMBRCMAN", additions: &[] }.seal(&manifest),
+        Envelope { magic: *b"EMBRCMAN", additions: &[&[0]] }.seal(&manifest),
     );
-    let others = [("manifest", b"EMBRCMAN"), ("snapshot.1", b"EMBRCSNP"), ("region", b"EMBRCLOC")];
-    if let Some(&(name, magic)) = others.get(usize::from(dice.byte()).wrapping_sub(8)) {
-        let head = [&magic[..], &1u32.to_le_bytes()].concat();
+    let others = [
+        ("manifest", b"EMBRCMAN", 1u32),
+        ("snapshot.1", b"EMBRCSNP", 1),
+        ("region", b"EMBRCLOC", 1),
+        ("snapshot.1", b"EMBRCSNP", 3),
+        ("index", b"EMBRCIDX", 1),
+    ];
+    if let Some(&(name, magic, version)) = others.get(usize::from(dice.byte()).wrapping_sub(8)) {
+        let head = [&magic[..], &version.to_le_bytes()].concat();
         let crc = crc32c::crc32c_append(crc32c::crc32c(&head), dice.0);
         files.insert(name.into(), [&head[..], &crc.to_le_bytes(), dice.0].concat());
     }
@@ -181,6 +188,7 @@ pub fn journal(bytes: &[u8]) {
     let summary = verify(&disk, drop).ok().filter(|it| it.problems == 0 && it.void_records == 0);
     let log = Log::on(disk, Stopwatch::Real(Instant::now()));
     for (index, builder) in [
+        log.reader().all().events(),
         log.reader().events(),
         log.reader().last(2),
         log.reader().from(3),

@@ -13,7 +13,7 @@ use embarcadero::unstable::net::{
     self, Dialer, Hub, Limits, Network, OneByOne, Readiness, Stream, Vigil,
 };
 use embarcadero::unstable::protocol::wire::{self, Frame, FromBroker, Start, ToBroker};
-use embarcadero::unstable::protocol::{Policy, Verdict};
+use embarcadero::unstable::protocol::{Policy, StreamId, Verdict};
 use embarcadero::{
     Batch, ClientSeq, GlobalSeq, Item, Order, SessionId, Settings, SteppedSequencer,
 };
@@ -129,6 +129,7 @@ pub fn broker(bytes: &[u8]) {
             window_bytes: 9,
             replaces,
             checkpoint: None,
+            stream: StreamId::DEFAULT,
             client: "",
         },
     ];
@@ -143,7 +144,9 @@ pub fn broker(bytes: &[u8]) {
             body[wire::BATCH_HEAD - 4..wire::BATCH_HEAD].copy_from_slice(&crc.to_le_bytes());
         }
         // A call would wait for the sequencer, which shares this thread. It stays one that cannot be read.
-        Some(9) => body.insert(1, b'!'),
+        Some(&wire::CALL) => body.insert(1, b'!'),
+        // So would a read of any stream but the default one.
+        Some(7) => body.iter_mut().skip(1).take(4).for_each(|byte| *byte = 0),
         _ => {}
     });
     let script = Script::of(input);
@@ -243,7 +246,7 @@ pub fn clients(bytes: &[u8]) {
         .take(if stage & 3 == 0 { 0 } else { 4 })
         .for_each(|frame| frame.encode(&mut said));
     framed(bytes, &mut said, |body| {
-        body.resize(body.len().max(50), 0);
+        body.resize(body.len().max(60), 0);
         body[0] |= 128;
         if let Ok(FromBroker::Records { payload, .. }) = FromBroker::decode(body) {
             let crc = crc32c::crc32c(payload.0);

@@ -26,6 +26,7 @@ on_both_backends!(
 );
 
 const FOLLOW: ToBroker = ToBroker::Read {
+    scope: embarcadero::unstable::protocol::Scope::DEFAULT,
     start: Start::Last(0),
     end: ENDLESS,
     durable: false,
@@ -275,8 +276,10 @@ fn batch_that_waits_for_memory_is_not_lost() {
 fn publishers_that_wait_for_a_reliable_reader_leave_it_memory() {
     let cluster = Cluster::start(1, &["broker.large_frames=600KiB", crate::support::NO_JOURNAL]);
     let reader = cluster.log().reader().follow().reliable().open().unwrap();
+    // All open before any fills the lane, which then stays full until the reader begins.
+    let publishers = [(); 6].map(|()| cluster.log().publisher().open().unwrap());
     std::thread::scope(|scope| {
-        for mut publisher in (0..6).map(|_| cluster.log().publisher().open().unwrap()) {
+        for mut publisher in publishers {
             scope.spawn(move || (0..20).for_each(|_| _ = publisher.send(&[0; 250_000]).unwrap()));
         }
         assert_eq!(reader.take(120).map(Result::unwrap).count(), 120);

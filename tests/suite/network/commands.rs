@@ -195,4 +195,35 @@ fn python_client_agrees_with_ours_and_outlives_a_broker() {
         "client:script"
     );
     assert_eq!(python(&["status"]).wait().json()[0]["counters"]["records"], 3000);
+
+    cluster.site.run(&["stream", "create", "staff", "--private"]).ok();
+    python(&["read", "--stream=staff"]).wait().fails(1, &["NOT_A_MEMBER"]);
+    cluster.site.run(&["stream", "grant", "staff", "client:script"]).ok();
+    let mut publisher = python(&["publish", "--stream=staff"]);
+    std::io::Write::write_all(&mut publisher.stdin(), b"one\n").unwrap();
+    publisher.wait().ok();
+    let token = format!("--token-file={}", cluster.site.file(token.as_bytes()).display());
+    cluster.feed(&["publish", &token, "--stream=staff", "--key=k", "--expect=1"], b"two\n").ok();
+    assert_eq!(python(&["read", "--stream=staff"]).wait().text(), "one\ntwo\n");
+}
+
+#[test]
+fn list_of_brokers_with_a_stranger_is_refused_and_with_an_absent_one_is_warned_of() {
+    let ([ours, theirs], absent) = ([(); 2].map(|()| Cluster::start(1, &[])), private_address());
+    client(&format!("{},{}", ours.list(), theirs.list()), &["read"])
+        .wait()
+        .fails(1, &["another log", &ours.list(), &theirs.list()]);
+    let read = client(&format!("{},{absent}", ours.list()), &["read"]).wait();
+    read.fails(0, &["warning", &absent, "nothing listens there"]);
+}
+
+#[test]
+fn resuming_a_name_that_another_actor_has_is_warned_of() {
+    let (cluster, arguments) = (Cluster::start(1, &[]), ["publish", "--client=c", "--resume"]);
+    assert_eq!(cluster.feed(&arguments, b"1\n").stderr, "");
+    cluster
+        .site
+        .feed(&arguments, b"1\n")
+        .wait()
+        .fails(0, &["nothing is skipped", "system:anonymous"]);
 }

@@ -208,7 +208,9 @@ fn tls_carries_a_file_and_refuses_what_it_cannot_trust(backend: &str) {
     client(&address, &["publish", &right, site.file(&text).to_str().unwrap()]).wait().ok();
     assert!(client(&address, &["read", &right]).wait().ok() == text);
 
-    client(&address, &["status", &wrong]).wait().fails(1, &["TLS", "UnknownIssuer"]);
+    client(&address, &["status", &wrong])
+        .wait()
+        .fails(1, &["TLS", "not signed by any", "--tls-ca"]);
     client(&format!("127.0.0.1:{port}"), &["status", &right])
         .wait()
         .fails(1, &["TLS", "not valid for name"]);

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use embarcadero::unstable::protocol::{
-    BUCKETS, Origin, Request, StreamId, Terms, Verdict, records,
+    BUCKETS, Conditions, Origin, Request, StreamId, Terms, Verdict, records,
 };
 use embarcadero::{ClientSeq, Log, Order, SessionId, unstable};
 use embarcadero_shm::{LaneWriter, SeatView};
@@ -63,6 +63,7 @@ impl Broker {
         self.try_send_to(StreamId::DEFAULT, 0, session, number)
     }
 
+    /// If it is to have a key, that is its number too.
     pub fn try_send_to(
         &mut self,
         stream: StreamId,
@@ -72,6 +73,9 @@ impl Broker {
     ) -> Option<u64> {
         let mut payload = origin(None).as_bytes().to_vec();
         records::append(&mut payload, number.to_string().as_bytes());
+        payload
+            .extend([number.to_le_bytes(); 4].as_flattened().iter().take(Conditions::len(flags)));
+        Conditions::seal(flags, &mut payload[origin(None).as_bytes().len()..]);
         let client_seq = ClientSeq(number);
         self.write(&payload, |crc| Request::Batch {
             session,

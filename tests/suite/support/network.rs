@@ -144,6 +144,7 @@ pub fn open(order: Order, client: &str, replaces: SessionId) -> ToBroker<'_> {
         window_bytes: u32::MAX,
         replaces,
         checkpoint: None,
+        stream: StreamId::DEFAULT,
         client,
     }
 }

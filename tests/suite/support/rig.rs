@@ -213,7 +213,10 @@ impl Rig {
         for (source, verdict) in self.entries.iter().filter_map(|(_, entry)| entry.answer()) {
             assert!(named.insert((source.lane, source.position)), "{source:?} has two entries");
             if let Some(broker) = self.brokers.iter_mut().find(|it| it.lane.id() == source.lane) {
-                assert_eq!(broker.verdict(source.position.into()), Some(verdict));
+                assert_eq!(
+                    broker.verdict(source.position.into()),
+                    Some(verdict.with_original(|| 0))
+                );
             }
         }
     }
@@ -237,6 +240,7 @@ fn tell(entry: Entry) -> Option<String> {
         Entry::Opened { .. }
         | Entry::Resumed { .. }
         | Entry::Memo { .. }
+        | Entry::Changed(_)
         | Entry::Began { .. }
         | Entry::Hole { .. } => return None,
         Entry::Committed { batch, .. } => batch.client_seq().to_string(),

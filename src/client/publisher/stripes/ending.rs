@@ -33,7 +33,7 @@ impl Stripes {
             return;
         };
         let (Ending { refusal, last, entry, .. }, order) = (*ending, run.order());
-        let is_plain = order == Order::Strict && last.is_some();
+        let is_plain = run.outbox.commits_a_prefix() && last.is_some();
         // A session that is invalidated or banned still repeats its outcomes, so it is worth asking.
         if !is_plain && refusal != Refusal::UnknownSession {
             if !std::mem::replace(&mut ending.has_asked, true) {
@@ -49,7 +49,7 @@ impl Stripes {
         let decided = in_doubt.filter_map(|(id, _)| {
             match (order, last.map(|last| run.outbox.client_seq(id) <= last)) {
                 (Order::Strict | Order::Gapped, Some(false)) => None,
-                (Order::Strict, Some(true)) => Some((id, Outcome::Committed { at: None })),
+                (_, Some(true)) if is_plain => Some((id, Outcome::SOMEWHERE)),
                 _ => Some((id, Outcome::Unknown)),
             }
         });

@@ -108,9 +108,12 @@ impl Stripes {
                 self.seed = seed;
                 self.stripes[index].standing = self.hear_of_session(verdict, entry, previous, run);
             }
-            (FromBroker::Verdict { entry, verdict, client_seq }, Standing::Joined, Some(_))
-                if client_seq.0 > 0 =>
-            {
+            (
+                FromBroker::Verdict { entry, verdict, client_seq, original },
+                Standing::Joined,
+                Some(_),
+            ) if client_seq.0 > 0 => {
+                let verdict = verdict.with_original(|| original.0);
                 self.hear_verdict(index, run.outbox.id_of(client_seq), verdict, entry, run, now);
             }
             (FromBroker::Retry { serial, first, last }, Standing::Joined, Some(session))
@@ -211,12 +214,6 @@ impl Stripes {
         match verdict {
             Verdict::Refused(refusal @ (Refusal::UnknownSession | Refusal::Ended(_)), last) => {
                 return self.note_end(refusal, known(refusal, last), entry);
-            }
-            Verdict::Refused(refusal @ (Refusal::UnknownStream | Refusal::AfterRefusal), _)
-                if run.order() == Order::Strict =>
-            {
-                run.outbox.decide(id, Outcome::Refused);
-                return self.note_end(refusal, None, entry);
             }
             // The copy that is held may be in the lane of a broker that has died.
             Verdict::Pending if !is_carried => run.outbox.defer(id, now),

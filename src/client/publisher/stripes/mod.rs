@@ -12,13 +12,14 @@ use std::time::Duration;
 use ending::Ending;
 use routing::{Standing, Stripe};
 
-use super::link::{Body, Bytes, Failure, Fate, Link};
+use super::link::{Body, Bytes, Failure, Fate, Link, Shape};
 use super::run::Run;
 use crate::client::outbox::{BatchId, Errand, Handover, Outcome};
 use crate::client::remote::Fleet;
+use crate::client::wrapping::Wrapping;
 use crate::net::Vigil;
 use crate::protocol::wire::{Rest, ToBroker};
-use crate::protocol::{Checkpoint, ClientSeq, SessionId, StreamId, Terms, Tick};
+use crate::protocol::{ClientSeq, SessionId, StreamId, Terms, Tick};
 
 /// A stream of sends looks for answers this often, and writes the small batches that have gathered.
 const FRESH: Duration = Duration::from_micros(50);
@@ -46,8 +47,7 @@ pub struct Stripes {
     seed: u32,
     /// Every broker passes each retry request on. This is the next that is new.
     next_request: u64,
-    /// The reserved batch, and how many of its bytes are its checkpoint.
-    reserved: (Vec<u8>, usize),
+    reserved: (Vec<u8>, Shape),
     spares: Vec<Vec<u8>>,
     /// Copies that a fault is keeping back.
     delayed: Vec<(Tick, BatchId)>,
@@ -106,6 +106,7 @@ impl Stripes {
                     window_bytes,
                     replaces,
                     checkpoint,
+                    stream: run.stream(),
                     client,
                 },
             };
@@ -134,20 +135,14 @@ impl Stripes {
     }
 
     fn deliver(&mut self, run: &mut Run, id: BatchId, now: Tick) {
-        let (order, session) = (run.order(), run.outbox.session());
+        let (heading, session) = (run.heading(), run.outbox.session());
         let client_seq = session.map(|_| run.outbox.client_seq(id));
         let Some((body, client_seq)) = run.outbox.body_mut(id).zip(client_seq) else { return };
         body.hand_to(self.current);
-        let (flags, payload, Body { records, crc, .. }) =
-            (body.flags(order), Rest(body.payload()), &*body);
-        let frame = ToBroker::Batch {
-            client_seq,
-            flags,
-            stream: StreamId::DEFAULT,
-            records: *records,
-            crc: *crc,
-            payload,
-        };
+        let ((stream, flags), payload, Body { records, crc, .. }) =
+            (heading(body), Rest(body.payload()), &*body);
+        let frame =
+            ToBroker::Batch { client_seq, flags, stream, records: *records, crc: *crc, payload };
         self.ask(self.current, frame, now);
     }
 
@@ -199,6 +194,10 @@ impl Link for Stripes {
         true
     }
 
+    fn log(&self) -> u128 {
+        self.fleet.log()
+    }
+
     fn durable(&self) -> u64 {
         self.fleet.durable()
     }
@@ -211,34 +210,36 @@ impl Link for Stripes {
         self.fleet.vigil()
     }
 
-    fn reserve(&mut self, run: &Run, size: usize, checkpoint: Option<&Checkpoint>) -> bool {
+    fn reserve(&mut self, run: &Run, size: usize, wrapping: &Wrapping) -> bool {
         let laggards = run.outbox.open_batches().next().map_or(0, |(_, body)| body.carriers);
         if self.ending.is_some() || !self.route_anew(laggards, self.looked_at) {
             return false;
         }
-        let (payload, preamble) = &mut self.reserved;
+        let (payload, shape) = &mut self.reserved;
         if payload.capacity() == 0 {
             *payload = self.spares.pop().unwrap_or_default();
         }
-        let checkpoint = checkpoint.map_or(&[][..], |it| it);
-        *preamble = checkpoint.len();
-        payload.resize(*preamble + size, 0);
-        payload[..*preamble].copy_from_slice(checkpoint);
+        *shape = Shape::new(0, size, wrapping);
+        payload.resize(shape.framed().end + Wrapping::margins(shape.flags).1, 0);
+        wrapping.write(size, payload);
         true
     }
 
     fn framed(&mut self) -> &mut [u8] {
-        &mut self.reserved.0[self.reserved.1..]
+        &mut self.reserved.0[self.reserved.1.framed()]
     }
 
-    fn send(&mut self, run: &mut Run, records: u32, now: Tick) -> BatchId {
-        let (id, is_alone, (payload, preamble)) =
+    fn send(
+        &mut self,
+        run: &mut Run,
+        stream: Option<StreamId>,
+        records: u32,
+        now: Tick,
+    ) -> BatchId {
+        let (id, is_alone, (payload, shape)) =
             (run.outbox.next_id(), run.outbox.is_empty(), std::mem::take(&mut self.reserved));
         let (len, crc) = (payload.len(), crc32c::crc32c_append(self.seed, &payload));
-        run.outbox.push(
-            Body::new(records, len - preamble, preamble > 0, crc, Bytes::Owned(payload)),
-            len as u32,
-        );
+        run.outbox.push(Body::new(records, shape, stream, crc, Bytes::Owned(payload)), len as u32);
         self.dispatch(run, id, now);
         if is_alone {
             self.fleet.flush();

@@ -1,20 +1,28 @@
-//! Picking what a reader asked for out of its feed, and saying why when it cannot be had.
+//! Picking what a reader asked for out of its feed.
+
+mod trouble;
 
 use std::collections::HashMap;
 
-use embarcadero_shm::{READER_SLOTS, ReaderPin, Region};
+use embarcadero_shm::{Identity, READER_SLOTS, ReaderPin, Region};
+use trouble::Trouble;
 
-use super::feed::{Feed, Flaw};
+use super::atlas::Atlas;
+use super::feed::Feed;
+use super::guide::Guide;
+use super::retrace::retrace;
 use super::seek::{self, Place};
-use super::{Delivery, Event, EventKind, Item};
+use super::{Delivery, Event, EventKind, Item, tally};
 use crate::client::local::Local;
 use crate::protocol::wire::{ENDLESS, Start};
 use crate::protocol::{
-    Batch, Contents, EndCause, Entry, GlobalSeq, LogTime, Origin, Policy, SessionId, StreamId,
+    Batch, Contents, EndCause, Entry, GlobalSeq, LogTime, Origin, Policy, Scope, SessionId,
     StreamSeq,
 };
 use crate::{Error, ErrorCode, Result};
 
+/// The most entries that a walk passes between two looks around.
+const STRIDE: u64 = 4096;
 /// A reliable reader that is behind lets go of what it has read after about this many bytes, each
 /// entry counting for its 64 as well.
 const RELEASE_EVERY: usize = 16 << 10;
@@ -22,6 +30,7 @@ const RELEASE_EVERY: usize = 16 << 10;
 /// What a reader asks for.
 #[derive(Clone, Copy)]
 pub struct Query {
+    pub scope: Scope,
     pub start: Start,
     /// The last entry to read, or [`ENDLESS`]. Zero is the end of the log when the start is found.
     pub end: u64,
@@ -31,9 +40,15 @@ pub struct Query {
     pub events: bool,
 }
 
-/// The part of a reader that never waits.
+/// The part of a reader that never waits for the log to move.
 pub struct Walk {
     pub feed: Feed,
+    atlas: Atlas,
+    /// Only for one stream's records, without events.
+    guide: Option<Guide>,
+    /// It looks around once it has got to this entry, and may do so this many more times.
+    next_look: u64,
+    looks_left: u64,
     start: Start,
     /// `None` until the start has been found.
     place: Option<Place>,
@@ -62,26 +77,27 @@ pub struct Found {
 
 #[derive(Clone, Copy)]
 pub enum What {
-    /// With its first record's number, and how many of its records to skip.
-    Batch(Batch, StreamSeq, u64),
+    /// With its first record's numbers in its stream and in the scope, and how many records to skip.
+    Batch {
+        batch: Batch,
+        first: StreamSeq,
+        position: StreamSeq,
+        skip: u64,
+    },
     Event(SessionId, EventKind),
 }
 
-enum Trouble {
-    Feed(Flaw),
-    /// The batch has no bytes, or not those of its records.
-    Void,
-    /// A repair has given up these records.
-    Hole(u64, u64),
-    Trimmed(StreamSeq),
-}
-
 impl Walk {
-    pub fn new(feed: Feed, Query { start, end, reliable, events, .. }: Query) -> Self {
+    pub fn new(feed: Feed, log: &Local, identity: Identity, query: Query, actor: String) -> Self {
+        let Query { scope, start, end, reliable, events, .. } = query;
         let (place, told, basis, pin, unreleased, retried) = Default::default();
         let (names, is_open_ended) = (events.then(HashMap::new), end == 0);
-        Self {
+        let mut walk = Self {
             feed,
+            atlas: Atlas::new(log, identity, scope, actor),
+            guide: None,
+            next_look: 0,
+            looks_left: u64::MAX,
             start,
             place,
             told,
@@ -93,13 +109,16 @@ impl Walk {
             unreleased,
             retried,
             names,
-        }
+        };
+        walk.look_again();
+        walk
     }
 
-    pub fn in_region(log: &Local, region: &Region, query: Query) -> Result<Self> {
+    pub fn in_region(log: &Local, region: &Region, query: Query, actor: String) -> Result<Self> {
         let disk = Policy::of(region).journal.then(|| log.disk.clone());
         let durable_only = query.durable && disk.is_some();
-        let mut walk = Self::new(Feed::new(disk, 0, durable_only), query);
+        let mut walk =
+            Self::new(Feed::new(disk, 0, durable_only), log, region.identity(), query, actor);
         walk.switch(Some(region), u64::MAX).map(|()| walk)
     }
 
@@ -116,6 +135,8 @@ impl Walk {
         }
         self.pin = None;
         self.feed.switch(region, survivor);
+        self.atlas.switch(region.map(Region::identity));
+        self.look_again();
         if let Some(region) = region.filter(|_| self.is_reliable) {
             let full = || {
                 Error::new(
@@ -127,6 +148,18 @@ impl Walk {
             self.release(self.feed.position());
         }
         Ok(())
+    }
+
+    /// Has it stop after about this many entries. Unless it `may_block`, it also stops before it would
+    /// wait for the server or the disk.
+    pub fn ration(&mut self, entries: u64, may_block: bool) {
+        (self.looks_left, self.atlas.may_block, self.atlas.is_held_up) =
+            (entries / STRIDE + 1, may_block, false);
+    }
+
+    /// Whether it has found nothing only because of its ration.
+    pub fn is_held_up(&self) -> bool {
+        self.atlas.is_held_up
     }
 
     /// Stops holding publishers back.
@@ -172,11 +205,11 @@ impl Walk {
     pub fn find_if(&mut self, fits: impl FnOnce(usize) -> bool) -> Result<Option<Found>> {
         let told = self.told;
         match self.find()? {
-            Some(Found { global_seq, what: What::Batch(batch, first, _), .. })
+            Some(Found { global_seq, what: What::Batch { batch, position, .. }, .. })
                 if !fits(batch.payload().len as usize) =>
             {
                 self.feed.go_to(global_seq.0 - 1);
-                self.place.iter_mut().for_each(|place| place.upcoming = first.0);
+                self.place.iter_mut().for_each(|place| place.upcoming = position.0);
                 self.told = told;
                 Ok(None)
             }
@@ -184,20 +217,72 @@ impl Walk {
         }
     }
 
-    /// Finds the start, unless that must wait for a pin to be in force. Says whether it is known.
+    /// Finds the start, unless that must wait, as for a pin to be in force. Says whether it is known.
     pub fn place(&mut self) -> Result<bool> {
-        if self.place.is_none()
-            && (self.feed.has_journal() || self.pin.as_ref().is_none_or(ReaderPin::is_in_force))
+        if self.place.is_some()
+            || !(self.feed.has_journal() || self.pin.as_ref().is_none_or(ReaderPin::is_in_force))
         {
-            let end = self.feed.refresh();
-            self.place = Some(seek::seek(&mut self.feed, self.start, end, self.names.is_some())?);
-            self.basis = if matches!(self.start, Start::Last(_)) { end } else { 0 };
-            if self.is_open_ended {
-                self.end = end;
-            }
+            return Ok(self.place.is_some());
+        }
+        let Self { feed, atlas, start, .. } = self;
+        let end = feed.refresh();
+        let found = match feed.has_journal() {
+            _ if !atlas.is_cleared(feed)? => None,
+            true => seek::seek(feed, atlas, *start, end, self.names.is_some())?
+                .map(|place| (place, end)),
+            false => retrace(feed, atlas, *start, end)?,
+        };
+        let Some((place, end)) = found else { return Ok(false) };
+        atlas.leap_to(feed.position());
+        (self.place, self.basis) =
+            (Some(place), if matches!(start, Start::Last(_)) { end } else { 0 });
+        if self.is_open_ended {
+            self.end = end;
+        }
+        self.look_again();
+        self.release(self.feed.position());
+        Ok(true)
+    }
+
+    /// Has it look around before the next entry, as if it had just begun.
+    fn look_again(&mut self) {
+        self.next_look = 0;
+        if let Scope::Stream(stream) = self.atlas.scope {
+            self.guide =
+                (self.names.is_none() && self.feed.has_journal()).then(|| Guide::new(stream));
+        }
+    }
+
+    /// Does what need not be done for each entry, and says whether the walk can go on now.
+    #[inline(never)]
+    fn look_around(&mut self) -> Result<bool> {
+        if self.looks_left == 0 || !(self.atlas.may_block || self.feed.is_in_region()) {
+            self.atlas.is_held_up = true;
+            return Ok(false);
+        }
+        self.looks_left -= 1;
+        if self.guide.as_mut().is_some_and(|guide| guide.lead(&mut self.feed)) {
+            self.atlas.leap_to(self.feed.position());
             self.release(self.feed.position());
         }
-        Ok(self.place.is_some())
+        let position = self.feed.position();
+        // No batch says what its number is among all records.
+        if let Some(place @ Place { upcoming: 0, .. }) = &mut self.place
+            && self.atlas.scope == Scope::All
+            && self.feed.has_journal()
+        {
+            place.upcoming = tally::by_points(&self.feed, Scope::All, position)?
+                .map_or(0, |records| records + 1);
+        }
+        let is_cleared = self.is_at_end() || self.atlas.is_cleared(&self.feed)?;
+        let until = self
+            .guide
+            .as_ref()
+            .map(|guide| guide.until)
+            .filter(|&until| until >= position && !self.feed.is_in_region());
+        self.next_look =
+            if is_cleared { until.unwrap_or(u64::MAX).min(position + STRIDE) } else { 0 };
+        Ok(is_cleared)
     }
 
     #[inline]
@@ -215,6 +300,12 @@ impl Walk {
                 }
                 return Ok(None);
             };
+            if self.feed.position() >= self.next_look {
+                if self.look_around()? {
+                    continue;
+                }
+                return Ok(None);
+            }
             let (done, next) = (self.feed.position(), self.feed.advance());
             if self.unreleased > if matches!(next, Ok(None)) { 0 } else { RELEASE_EVERY } {
                 self.release(done);
@@ -232,7 +323,11 @@ impl Walk {
                     (self.place, self.told) = (Some(place), done + 1);
                     return Ok(Some(Found { global_seq: GlobalSeq(done + 1), time, what }));
                 }
-                Err(trouble) => self.recover(trouble, done + 1, place)?,
+                Err(trouble) => {
+                    if !self.recover(trouble, done + 1, place)? {
+                        return Ok(None);
+                    }
+                }
             }
         }
         self.unpin();
@@ -262,15 +357,12 @@ impl Walk {
         };
         let (batch, first) = match entry {
             Entry::Committed { batch, first } => (batch, first),
-            Entry::Hole { records, .. } => {
-                let first = place.upcoming.max(place.wanted);
-                place.upcoming += records;
-                let is_missed = !is_early && first < place.upcoming;
-                return if is_missed {
-                    Err(Trouble::Hole(first, place.upcoming - 1))
-                } else {
-                    Ok(None)
-                };
+            Entry::Hole { records, .. } => return Err(Trouble::Hole { records, is_early }),
+            Entry::Changed(change) => {
+                if self.atlas.note(change, &mut self.feed) {
+                    self.next_look = 0;
+                }
+                return Ok(None);
             }
             _ => {
                 let is_early = is_early || (1..place.wanted).contains(&place.upcoming);
@@ -278,8 +370,17 @@ impl Walk {
             }
         };
         self.unreleased += batch.payload().len as usize;
+        let scope = self.atlas.scope;
+        if !scope.has(batch.stream()) {
+            return Ok(None);
+        }
+        let position = if scope == Scope::All && place.upcoming > 0 {
+            StreamSeq(place.upcoming)
+        } else {
+            first
+        };
         let is_first =
-            std::mem::replace(&mut place.upcoming, first.0 + u64::from(batch.records())) == 0;
+            std::mem::replace(&mut place.upcoming, position.0 + u64::from(batch.records())) == 0;
         if is_early || batch.records() == 0 || place.upcoming <= place.wanted {
             return Ok(None);
         }
@@ -290,15 +391,30 @@ impl Walk {
         {
             return Err(Trouble::Trimmed(first));
         }
+        if !self
+            .atlas
+            .admits(batch.stream(), &self.feed)
+            .map_err(Trouble::Failed)?
+            .ok_or(Trouble::Unsettled)?
+        {
+            // The positions of the records after it count it in.
+            self.basis = self.basis.max(self.feed.position());
+            return Ok(None);
+        }
         self.feed.load(batch.source().lane, batch.payload()).map_err(Trouble::Feed)?;
-        let contents = Contents::parse(&batch, self.feed.payload());
+        let contents = Contents::parse(batch.flags(), self.feed.payload());
         let contents = contents
             .filter(|it| it.records.clone().are_exactly(batch.records()))
             .ok_or(Trouble::Void)?;
         if let Some((names, client)) = self.names.as_mut().zip(contents.client) {
             names.entry(batch.session()).or_insert_with(|| client.into());
         }
-        Ok(Some(What::Batch(batch, first, place.wanted.saturating_sub(first.0))))
+        Ok(Some(What::Batch {
+            batch,
+            first,
+            position,
+            skip: place.wanted.saturating_sub(position.0),
+        }))
     }
 
     fn examine_event(&mut self, entry: Entry) -> Option<What> {
@@ -320,77 +436,6 @@ impl Walk {
         Some(What::Event(entry.session(), kind))
     }
 
-    /// Finds another way to the entry `at`, or says why there is none. `past` is the place after it.
-    #[cold]
-    fn recover(&mut self, trouble: Trouble, at: u64, past: Place) -> Result<()> {
-        // Under a pin, only a broken publisher overwrites. That is damage, and the reader goes on.
-        let is_lapped = matches!(trouble, Trouble::Feed(Flaw::Lapped))
-            && !self.feed.has_journal()
-            && self.pin.is_none();
-        let why = match trouble {
-            Trouble::Feed(Flaw::Journal(error)) if error.code() == ErrorCode::Trimmed => {
-                return self.pass_trimmed(past);
-            }
-            _ if is_lapped && self.takes_any_start() => {
-                self.place = None;
-                return Ok(());
-            }
-            _ if is_lapped => {
-                return Err(Error::new(
-                    ErrorCode::Lagged,
-                    format!("entry {at} was overwritten before it was read"),
-                )
-                .with_help(
-                    "a reliable reader makes publishers wait; with the journal on, none is lapped",
-                )
-                .with_number(at));
-            }
-            Trouble::Trimmed(first) => {
-                return Err(seek::trimmed("record", first.0).with_help(seek::REGION_HELP));
-            }
-            // What was read ahead may have been a torn tail that a restart has replaced since.
-            Trouble::Feed(Flaw::Journal(error))
-                if std::mem::replace(&mut self.retried, at) == at =>
-            {
-                return Err(error);
-            }
-            Trouble::Feed(_) if self.feed.has_journal() => {
-                self.feed.fall_back(at - 1);
-                return Ok(());
-            }
-            Trouble::Feed(_) | Trouble::Void => {
-                format!("the bytes of the batch in entry {at} were damaged, and are gone")
-            }
-            Trouble::Hole(first, last) => {
-                format!("a repair has given up the records {first} to {last}")
-            }
-        };
-        (self.place, self.told) = (Some(past), self.feed.position());
-        Err(Error::new(ErrorCode::Corrupt, why).with_number(at))
-    }
-
-    /// The oldest records are the next to go. Until one has been returned, any will do as the first.
-    fn takes_any_start(&self) -> bool {
-        self.start == Start::FirstKept && self.told == 0
-    }
-
-    /// Retention has overtaken the reader, which goes on if it has missed nothing that it wants.
-    fn pass_trimmed(&mut self, place: Place) -> Result<()> {
-        let first_kept = self.feed.seek(|_| false)?;
-        let is_before_start = match self.start {
-            Start::Entry(entry) => first_kept.seq < entry.0,
-            Start::Since(time) => first_kept.time < time,
-            _ => first_kept.records + 1 < place.wanted,
-        };
-        let has_every_record = first_kept.records < place.wanted.max(place.upcoming);
-        if !(self.takes_any_start() || is_before_start || has_every_record && self.names.is_none())
-        {
-            return Err(seek::trimmed("record", first_kept.records + 1));
-        }
-        self.place = Some(Place { upcoming: first_kept.records + 1, ..place });
-        Ok(())
-    }
-
     /// The last record that it has returned or passed over, once it has come to its start.
     pub fn passed(&self) -> Option<StreamSeq> {
         let is_by_record = !matches!(self.start, Start::Since(_) | Start::Entry(_));
@@ -405,20 +450,28 @@ impl Walk {
         self.names.as_ref()?.get(&session).map(String::as_str)
     }
 
+    /// The name of the stream of the batch that it has just found.
+    #[inline]
+    pub fn stream_of(&self, batch: &Batch) -> &str {
+        self.atlas.name(batch.stream())
+    }
+
     #[inline]
     pub fn view(&self, Found { global_seq, time, what }: Found) -> Item<'_> {
         let time = time.into();
         match what {
-            What::Batch(batch, first, skipped) => {
+            What::Batch { batch, first, position, skip } => {
                 let (session, client_seq) = (batch.session(), batch.client_seq());
                 let Contents { client, actor, mut records, .. } =
-                    Contents::parse(&batch, self.feed.payload()).expect("it was checked");
-                records.by_ref().take(skipped as usize).for_each(drop);
-                let (stream, stream_seq) = (StreamId::DEFAULT_NAME, StreamSeq(first.0 + skipped));
+                    Contents::parse(batch.flags(), self.feed.payload()).expect("it was checked");
+                records.by_ref().take(skip as usize).for_each(drop);
+                let (stream, [stream_seq, position]) =
+                    (self.stream_of(&batch), [first, position].map(|it| StreamSeq(it.0 + skip)));
                 Item::Batch(Delivery {
                     global_seq,
                     stream,
                     stream_seq,
+                    position,
                     client,
                     actor,
                     session,

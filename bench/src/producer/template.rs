@@ -1,0 +1,65 @@
+//! What a batch holds, and where it goes. Both follow from its session and its number.
+
+use embarcadero::unstable::protocol::{Batch, Conditions, Origin, StreamId, records};
+use embarcadero::{ClientSeq, SessionId};
+
+use crate::workload::Workload;
+
+/// A payload of one record, which ends with its batch's stamp. That is also its key, if it has one.
+pub struct Template {
+    pub flags: u8,
+    bytes: Vec<u8>,
+    /// Where the framed record lies.
+    framed: std::ops::Range<usize>,
+    streams: u32,
+}
+
+#[inline]
+fn stamp(session: SessionId, client_seq: ClientSeq) -> [u8; 16] {
+    (u128::from(session.0) << 64 | u128::from(client_seq.0)).to_le_bytes()
+}
+
+impl Template {
+    pub fn new(workload: &Workload, origin: &Origin) -> Self {
+        let (flags, mut bytes) = (u8::from(workload.keys) * Batch::KEY, Vec::new());
+        if workload.batch_size.0 > 0 {
+            bytes.extend(origin.as_bytes());
+            records::append(&mut bytes, &vec![b'x'; workload.batch_size.0 as usize]);
+        }
+        let framed = origin.as_bytes().len()..bytes.len();
+        bytes.resize(bytes.len() + Conditions::len(flags), 0);
+        Self { flags, bytes, framed, streams: workload.streams }
+    }
+
+    /// Zero if there are only headers.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.bytes.len()
+    }
+
+    #[inline]
+    pub fn stream(&self, session: SessionId, client_seq: ClientSeq) -> StreamId {
+        let mix = |it: u64| (it ^ it >> 32).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+        let share = (mix(mix(session.0) ^ client_seq.0) >> 32) * u64::from(self.streams);
+        StreamId((share >> 32) as u32 + u32::from(self.streams > 0))
+    }
+
+    #[inline]
+    pub fn fill(&self, session: SessionId, client_seq: ClientSeq, payload: &mut [u8]) {
+        let (stamp, end) = (stamp(session, client_seq), self.framed.end);
+        payload.copy_from_slice(&self.bytes);
+        payload[end - stamp.len()..end].copy_from_slice(&stamp);
+        if let Some(key) = payload[end..].first_chunk_mut() {
+            *key = stamp;
+            Conditions::seal(self.flags, &mut payload[self.framed.start..]);
+        }
+    }
+
+    /// Whether a batch is in its stream, and this is its payload.
+    #[inline]
+    pub fn is_of(&self, batch: &Batch, payload: &[u8]) -> bool {
+        let (session, client_seq) = (batch.session(), batch.client_seq());
+        batch.stream() == self.stream(session, client_seq)
+            && payload[..self.framed.end].ends_with(&stamp(session, client_seq))
+    }
+}

@@ -1,0 +1,196 @@
+//! What the tables of streams and keys cost in memory, and whether the sequencer pauses for them.
+//!
+//! One thread writes a round of headers, and then steps the sequencer and times that.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, value_parser};
+use embarcadero::unstable::protocol::{
+    Batch, ChangeKind, Conditions, Counter, Counters, LogTime, Now, Origin, Request, StreamId,
+    Terms, Tick, Verdict, records,
+};
+use embarcadero::{ClientSeq, Order, Settings, SteppedSequencer, unstable};
+use embarcadero_shm::{LaneWriter, SeatView};
+use hdrhistogram::Histogram;
+use nix::time::{ClockId, clock_gettime};
+
+use crate::workload;
+
+const ROUND: u64 = 256;
+/// Longer than a key's life, and shorter than the session's.
+const LEAP: Duration = Duration::from_secs(2 * 86_400);
+
+#[derive(Args)]
+pub struct Tables {
+    /// Streams to create, with names of 36 bytes
+    #[arg(long, default_value_t = 1_000_000, value_parser = value_parser!(u64).range(1..))]
+    streams: u64,
+    /// Keys to spread over them
+    #[arg(long, default_value_t = 10_000_000, value_parser = value_parser!(u64).range(1..))]
+    keys: u64,
+    /// A setting for the sequencer
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+}
+
+struct Stand {
+    sequencer: SteppedSequencer,
+    lane: LaneWriter,
+    seat: SeatView,
+    now: Now,
+}
+
+/// What some headers have cost.
+struct Phase {
+    bytes_each: f64,
+    steps: Histogram<u64>,
+    last: Verdict,
+}
+
+/// This process's private memory.
+fn resident() -> Result<f64> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let field = status
+        .lines()
+        .find_map(|line| line.strip_prefix("RssAnon:"))
+        .context("it has no RssAnon")?;
+    Ok(field.trim_end_matches("kB").trim().parse::<f64>()? * 1024.0)
+}
+
+/// It has page faults in it, and leaves out the time for which another thread has had the core.
+fn thread_time() -> Result<Duration> {
+    Ok(clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID)?.into())
+}
+
+impl Stand {
+    /// Has `count` headers answered, none with a refusal. `make` writes each one's payload.
+    fn play(
+        &mut self,
+        count: u64,
+        mut make: impl FnMut(u64, &mut Vec<u8>) -> Request,
+    ) -> Result<Phase> {
+        let (mut steps, mut payload, mut last) =
+            (Histogram::new_with_max(60_000_000_000, 2)?, Vec::new(), Verdict::Noted);
+        let (before, mut sent, mut is_refused) = (resident()?, 0, false);
+        while sent < count || self.lane.unanswered() > 0 {
+            let until = count.min(sent + ROUND);
+            while sent < until {
+                payload.clear();
+                let request = make(sent, &mut payload);
+                if !self.lane.reserve(payload.len()) {
+                    break;
+                }
+                self.lane.payload().copy_from_slice(&payload);
+                self.lane.push(request.encode());
+                sent += 1;
+            }
+            self.lane.publish();
+            self.now = Now {
+                tick: self.now.tick + Duration::from_micros(20),
+                time: LogTime(self.now.time.0 + 20_000),
+            };
+            let since = thread_time()?;
+            unstable::step_at(&mut self.sequencer, self.now);
+            steps.saturating_record((thread_time()? - since).as_nanos() as u64);
+            self.lane.poll(self.seat.committed(), |_, raw| {
+                last = Verdict::of(raw);
+                is_refused |=
+                    !matches!(last, Verdict::Committed(_) | Verdict::Noted | Verdict::Opened(_));
+            });
+            ensure!(!is_refused, "a header was refused, and the last verdict is {last:?}");
+        }
+        Ok(Phase { bytes_each: (resident()? - before) / count as f64, steps, last })
+    }
+}
+
+impl Tables {
+    pub fn measure(&self, as_json: bool) -> Result<()> {
+        let settings =
+            Settings::default().with("journal.enabled", "false")?.with("keys.ttl", "1d")?;
+        let dir = tempfile::tempdir()?;
+        let sequencer = SteppedSequencer::start(&dir, &workload::change(settings, &self.set)?)?;
+        let (region, now) = (
+            unstable::region(&sequencer.log()),
+            Now { tick: Tick(0), time: std::time::SystemTime::now().into() },
+        );
+        let mut stand = Stand {
+            lane: region.claim_lane()?.context("no lane is free")?,
+            seat: region.seat(),
+            sequencer,
+            now,
+        };
+
+        let origin = Origin::new(None, "user:bench").expect("it is short");
+        let opened = stand.play(1, |_, payload| {
+            payload.extend(origin.as_bytes());
+            let terms = Terms { order: Order::Strict, window: 1000, window_bytes: 0, owner: None };
+            Request::Open { bucket: 0, terms, replaces: None, crc: crc32c::crc32c(payload) }
+        })?;
+        let Verdict::Opened(session) = opened.last else { unreachable!("it was not refused") };
+        let append = |earlier: u64, flags: u8| {
+            move |number: u64, payload: &mut Vec<u8>| {
+                let (client_seq, stream) = (
+                    ClientSeq(earlier + number + 1),
+                    StreamId((number * 7919 % self.streams) as u32 + 1),
+                );
+                payload.extend(origin.as_bytes());
+                records::append(payload, b"record");
+                payload.extend(
+                    [client_seq.0.to_le_bytes(); 3]
+                        .as_flattened()
+                        .iter()
+                        .take(Conditions::len(flags)),
+                );
+                Conditions::seal(flags, &mut payload[origin.as_bytes().len()..]);
+                Request::Batch {
+                    session,
+                    client_seq,
+                    crc: crc32c::crc32c(payload),
+                    records: 1,
+                    stream,
+                    flags,
+                }
+            }
+        };
+        let streams = stand.play(self.streams, |number, payload| {
+            payload.extend(format!("{number:036}").as_bytes());
+            Request::Change {
+                kind: ChangeKind::CreatePublic,
+                stream: StreamId::DEFAULT,
+                crc: crc32c::crc32c(payload),
+            }
+        })?;
+        let unkeyed = stand.play(self.keys, append(0, 0))?;
+        let keys = stand.play(self.keys, append(self.keys, Batch::KEY))?;
+        stand.now.time.0 += LEAP.as_nanos() as u64;
+        let renewed = stand.play(self.keys, append(2 * self.keys, Batch::KEY))?;
+        let counters = Counters::of(&stand.seat);
+        ensure!(
+            [counters[Counter::Streams], counters[Counter::Keys]] == [self.streams, self.keys],
+            "the tables hold something else"
+        );
+
+        for (name, Phase { bytes_each, steps, .. }) in [
+            ("streams", streams),
+            ("no_keys", unkeyed),
+            ("keys", keys),
+            ("keys_after_expiry", renewed),
+        ] {
+            let [p50, p9999, longest] =
+                [0.5, 0.9999, 1.0].map(|quantile| steps.value_at_quantile(quantile));
+            if as_json {
+                println!(
+                    "{}",
+                    serde_json::json!({ "phase": name, "bytes_each": bytes_each, "step_ns": { "p50": p50, "p99.99": p9999, "max": longest } })
+                );
+            } else {
+                let [p50, p9999, longest] = [p50, p9999, longest].map(Duration::from_nanos);
+                println!(
+                    "{name:17} {bytes_each:5.1} bytes each; a step of {ROUND}: p50 {p50:.0?}, p99.99 {p9999:.0?}, longest {longest:.0?}"
+                );
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,91 @@
+//! `stream`: the named parts of a log, and who may use them.
+
+use clap::{Args, Subcommand};
+
+use super::Target;
+use super::output::{self, Printable};
+use crate::{Result, Visibility};
+
+#[derive(Args)]
+#[command(after_help = "Example:\n  embarcadero stream create lobby --dir /tmp/log\n  \
+    embarcadero stream create staff --private --dir /tmp/log\n  embarcadero stream grant staff user:alice --dir /tmp/log")]
+pub struct Stream {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    target: Target,
+    /// Print one object for each stream or member
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Create streams; one that exists already is left as it is
+    Create {
+        /// Their names, of 1 to 255 bytes each
+        #[arg(value_name = "S", required = true)]
+        names: Vec<String>,
+        /// Only members may write and read them, and at first they have none
+        #[arg(long)]
+        private: bool,
+    },
+    /// Show every stream
+    List,
+    /// Make an actor a member of a private stream
+    Grant(Membership),
+    /// Take a grant back, and end the actor's follows of the stream
+    Revoke(Membership),
+    /// Show the members of a private stream
+    Members {
+        /// The stream's name
+        #[arg(value_name = "S")]
+        stream: String,
+    },
+}
+
+#[derive(Args)]
+struct Membership {
+    /// The stream's name
+    #[arg(value_name = "S")]
+    stream: String,
+    /// user:NAME for a login or a --user token, or client:NAME for any other token
+    actor: String,
+}
+
+impl Stream {
+    pub fn run(self) -> Result<()> {
+        let log = self.target.open()?;
+        let text = |text: &str| Printable(text.as_bytes()).to_string();
+        let streams = match self.action {
+            Action::Create { names, private } => {
+                let created = log.create_streams(
+                    names,
+                    if private { Visibility::Private } else { Visibility::Public },
+                )?;
+                return created.iter().filter(|_| self.json).try_for_each(output::print_json);
+            }
+            Action::List => log.streams()?,
+            Action::Grant(Membership { stream, actor }) => return log.grant(&stream, &actor),
+            Action::Revoke(Membership { stream, actor }) => return log.revoke(&stream, &actor),
+            Action::Members { stream } => {
+                return log.members(&stream)?.iter().try_for_each(|actor| match self.json {
+                    true => output::print_json(&serde_json::json!({ "actor": actor })),
+                    false => output::print(text(actor)),
+                });
+            }
+        };
+        if self.json {
+            return streams.iter().try_for_each(output::print_json);
+        }
+        let rows = streams.iter().map(|it| {
+            [text(&it.name), text(if it.private { "yes" } else { "no" }), it.last_seq.to_string()]
+        });
+        output::print(output::table(
+            &[["NAME", "PRIVATE", "LAST RECORD"].map(text)]
+                .into_iter()
+                .chain(rows)
+                .collect::<Vec<_>>(),
+        ))
+    }
+}

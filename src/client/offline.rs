@@ -1,0 +1,85 @@
+//! The streams of a log that has no server to ask, folded from its snapshot and its journal.
+
+use embarcadero_shm::Identity;
+
+use super::admin::Listing;
+use super::local::Local;
+use crate::journal::{Journal, damaged};
+use crate::protocol::{Entry, GlobalSeq};
+use crate::streams::{StreamRow, Streams, stored};
+use crate::{ErrorCode, Result};
+
+/// The streams as they are after the entry `position`.
+pub struct Folded {
+    identity: Identity,
+    streams: Streams,
+    position: u64,
+}
+
+impl Folded {
+    fn begin(journal: &Journal, identity: Identity) -> Result<Self> {
+        for name in stored::FILES {
+            let head = |version, bytes: &[u8]| {
+                stored::take(version, bytes).map(|(at, streams, _)| (at, streams))
+            };
+            match stored::ENVELOPE.read_with(journal.disk(), name, head) {
+                Ok(Some((at, streams))) if at.require_in(journal, name).is_ok() => {
+                    return Ok(Self {
+                        identity,
+                        streams: streams.indexed(),
+                        position: at.point.seq,
+                    });
+                }
+                Err(error) if error.code() != ErrorCode::Damaged => return Err(error),
+                _ => {}
+            }
+        }
+        match journal.manifest.first {
+            1 => Ok(Self { identity, streams: Streams::lone(0), position: 0 }),
+            _ => Err(damaged(format!(
+                "{:?} has no usable snapshot of its streams",
+                journal.disk().location()
+            ))),
+        }
+    }
+
+    fn advance(&mut self, journal: &Journal, end: u64) -> Result<()> {
+        if self.position >= end {
+            return Ok(());
+        }
+        let mut cursor = journal.seek(|point| point.seq <= self.position)?;
+        cursor.skip_to(self.position)?;
+        while self.position < end {
+            let (entry, _) = cursor.advance()?;
+            let payload =
+                if let Entry::Changed(_) = entry { cursor.checked_payload()? } else { &[] };
+            self.position = cursor.point().seq;
+            self.streams.apply(&entry, GlobalSeq(self.position), payload);
+        }
+        Ok(())
+    }
+}
+
+impl Local {
+    /// Lists what `pick` finds among the streams that are on disk.
+    pub(super) fn list_stored(
+        &self,
+        journal: &Journal,
+        pick: impl FnOnce(&Streams) -> Vec<StreamRow>,
+    ) -> Result<Listing> {
+        let (identity, end) = match self.locate()? {
+            Some(region) => (region.identity(), region.seat().durable()),
+            None => self.at_rest(journal)?,
+        };
+        let (mut cache, kept) = (self.folded.lock(), journal.start_of(journal.manifest.first)?.seq);
+        let known = cache.take().filter(|it| it.identity == identity && it.position >= kept);
+        let folded = cache.insert(known.map_or_else(|| Folded::begin(journal, identity), Ok)?);
+        folded.advance(journal, end)?;
+        Ok(Listing::of(
+            identity,
+            GlobalSeq(folded.position),
+            &folded.streams,
+            pick(&folded.streams),
+        ))
+    }
+}

@@ -1,0 +1,147 @@
+//! What a walk does about an entry that it cannot have: find another way to it, wait, or say why not.
+
+use super::Walk;
+use crate::client::reader::feed::Flaw;
+use crate::client::reader::retrace;
+use crate::client::reader::seek::{self, Place};
+use crate::client::reader::tally::{self, Tally};
+use crate::protocol::StreamSeq;
+use crate::protocol::wire::Start;
+use crate::{Error, ErrorCode, Result};
+
+pub enum Trouble {
+    Feed(Flaw),
+    /// The batch has no bytes, or not those of its records.
+    Void,
+    /// A repair has given up this many records of all streams, which may lie before the start.
+    Hole {
+        records: u64,
+        is_early: bool,
+    },
+    Trimmed(StreamSeq),
+    /// Whether the actor may read the batch is not known yet.
+    Unsettled,
+    Failed(Error),
+}
+
+impl Walk {
+    /// Deals with the entry `at`, and says whether the walk can go on now. `past` is the place after it.
+    #[cold]
+    pub(super) fn recover(&mut self, trouble: Trouble, at: u64, past: Place) -> Result<bool> {
+        // Under a pin, only a broken publisher overwrites. That is damage, and the reader goes on.
+        let is_lapped = matches!(trouble, Trouble::Feed(Flaw::Lapped))
+            && !self.feed.has_journal()
+            && self.pin.is_none();
+        self.look_again();
+        match trouble {
+            Trouble::Feed(Flaw::Journal(error)) if error.code() == ErrorCode::Trimmed => {
+                self.pass_trimmed(at, past)
+            }
+            _ if is_lapped && self.takes_any_start() => {
+                self.place = None;
+                Ok(true)
+            }
+            _ if is_lapped => Err(Error::new(
+                ErrorCode::Lagged,
+                format!("entry {at} was overwritten before it was read"),
+            )
+            .with_help(
+                "a reliable reader makes publishers wait; with the journal on, none is lapped",
+            )
+            .with_number(at)),
+            Trouble::Trimmed(first) => {
+                Err(seek::trimmed("record", first.0).with_help(retrace::HELP))
+            }
+            // What was read ahead may have been a torn tail that a restart has replaced since.
+            Trouble::Feed(Flaw::Journal(error))
+                if std::mem::replace(&mut self.retried, at) == at =>
+            {
+                Err(error)
+            }
+            Trouble::Feed(_) if self.feed.has_journal() => {
+                self.feed.fall_back(at - 1);
+                Ok(true)
+            }
+            Trouble::Feed(_) | Trouble::Void => Err(self.give_up(
+                at,
+                past,
+                format!("the bytes of the batch in entry {at} were damaged, and are gone"),
+            )),
+            Trouble::Hole { records, is_early } => self.pass_hole(at, past, records, is_early),
+            Trouble::Unsettled => self.put_off(at),
+            Trouble::Failed(error) => Err(error),
+        }
+    }
+
+    fn put_off(&mut self, at: u64) -> Result<bool> {
+        self.feed.go_to(at - 1);
+        Ok(false)
+    }
+
+    fn give_up(&mut self, at: u64, past: Place, why: String) -> Error {
+        (self.place, self.told) = (Some(past), self.feed.position());
+        Error::new(ErrorCode::Corrupt, why).with_number(at)
+    }
+
+    /// The oldest records are the next to go. Until one has been returned, any will do as the first.
+    fn takes_any_start(&self) -> bool {
+        self.start == Start::FirstKept && self.told == 0
+    }
+
+    /// The scope's records up to the feed's position, which is `by_points` if the points count those.
+    fn tally(&mut self, by_points: u64) -> Result<Option<Tally>> {
+        match tally::stream_apart(&self.feed, self.atlas.scope)? {
+            Some(stream) => {
+                tally::of_stream(&self.feed, &mut self.atlas, stream, self.feed.position())
+            }
+            None => Ok(Some(Tally::exactly(by_points))),
+        }
+    }
+
+    fn pass_hole(&mut self, at: u64, place: Place, records: u64, is_early: bool) -> Result<bool> {
+        let Some(Tally { records: last, .. }) =
+            self.tally((place.upcoming + records).saturating_sub(1))?
+        else {
+            return self.put_off(at);
+        };
+        let past = Place { upcoming: last + 1, ..place };
+        self.atlas.leap_to(self.feed.position());
+        match place.upcoming.max(place.wanted) {
+            first if is_early || first.max(1) > last => {
+                self.place = Some(past);
+                Ok(true)
+            }
+            0 => Err(self.give_up(
+                at,
+                past,
+                format!("a repair may have given up records, up to {last}"),
+            )),
+            first => Err(self.give_up(
+                at,
+                past,
+                format!("a repair has given up the records {first} to {last}"),
+            )),
+        }
+    }
+
+    /// Retention has overtaken the reader, which goes on if it has missed nothing that it wants.
+    fn pass_trimmed(&mut self, at: u64, place: Place) -> Result<bool> {
+        let first_kept = self.feed.seek(|_| false)?;
+        let Some(tally @ Tally { records, .. }) = self.tally(first_kept.records)? else {
+            return self.put_off(at);
+        };
+        let is_before_start = match self.start {
+            Start::Entry(entry) => first_kept.seq < entry.0,
+            Start::Since(time) => first_kept.time < time,
+            _ => records + 1 < place.wanted,
+        };
+        let has_every_record = records < place.wanted.max(place.upcoming);
+        if !(self.takes_any_start() || is_before_start || has_every_record && self.names.is_none())
+        {
+            return Err(seek::trimmed("record", records + 1));
+        }
+        self.place = Some(Place { upcoming: tally.upcoming(), ..place });
+        self.atlas.leap_to(first_kept.seq);
+        Ok(true)
+    }
+}

@@ -1,0 +1,142 @@
+//! Answers administrative calls on the data directory's socket.
+//!
+//! Calls that change something, or that take long, are answered one at a time. What publishers and readers
+//! ask as they start does not wait for those.
+
+mod clerk;
+mod clients;
+mod cursors;
+mod streams;
+mod tokens;
+
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+pub use clerk::Clerk;
+use embarcadero_shm::TokenMark;
+
+use super::agents::{Ask, Desk, Window};
+use super::clock::Clock;
+use super::store::{Memo, Registry};
+use crate::client::admin::{Call, Reply, check_name};
+use crate::protocol::{ChangeKind, Request, wire};
+use crate::sys::Shared;
+use crate::{Error, ErrorCode, Result};
+
+/// How long a caller may take over each read or write, while others wait.
+const CALLER_TIMEOUT: Duration = Duration::from_secs(2);
+const SEQUENCER_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub struct Admin {
+    pub desk: Shared<Desk>,
+    pub window: Shared<Window>,
+    pub clerk: Clerk,
+    pub registry: Shared<Registry>,
+    pub mark: Shared<TokenMark>,
+    pub clock: Clock,
+    pub settings: String,
+}
+
+/// A call that waits for its turn.
+pub struct Waiting(UnixStream, Call);
+
+fn send(socket: &UnixStream, reply: Result<Reply>) -> io::Result<()> {
+    let mut out = BufWriter::new(socket);
+    serde_json::to_writer(&mut out, &reply.unwrap_or_else(Reply::Error))?;
+    out.flush()
+}
+
+impl Admin {
+    /// Reads a call, and answers it unless it must wait for its turn.
+    pub fn receive(&self, socket: UnixStream) -> io::Result<Option<Waiting>> {
+        socket.set_read_timeout(Some(CALLER_TIMEOUT))?;
+        socket.set_write_timeout(Some(CALLER_TIMEOUT))?;
+        let mut line = Vec::new();
+        // A broker adds to what it has been sent.
+        BufReader::new((&socket).take(2 * wire::MAX_CALL as u64)).read_until(b'\n', &mut line)?;
+        let reply = match serde_json::from_slice(&line) {
+            Ok(
+                call @ (Call::Stream { .. }
+                | Call::Streams { .. }
+                | Call::Cursor { .. }
+                | Call::TokenHashes),
+            ) => self.answer(call),
+            Ok(call) => return Ok(Some(Waiting(socket, call))),
+            Err(why) => {
+                Err(Error::invalid(format!("the server does not understand the call: {why}")))
+            }
+        };
+        send(&socket, reply).map(|()| None)
+    }
+
+    pub fn serve(&self, Waiting(socket, call): Waiting) -> io::Result<()> {
+        send(&socket, self.answer(call))
+    }
+
+    /// Waits until all that has been published so far is committed, or is held.
+    pub fn drain(&self, timeout: Duration, mut pause: impl FnMut()) -> bool {
+        let (after, deadline) = (self.clock.now().tick, Instant::now() + timeout);
+        let mut desk = self.desk.lock();
+        (0..desk.shards())
+            .all(|it| desk.ask(it, Ask::Nothing, after, deadline, &mut pause).is_some())
+    }
+
+    fn answer(&self, call: Call) -> Result<Reply> {
+        match call {
+            Call::Settings => Ok(Reply::Settings(self.settings.clone())),
+            Call::Status => Err(Error::invalid("the status is read from the region")),
+            Call::List => self.clients(),
+            Call::Client { action, name, actor } => self.client(action, name, actor),
+            Call::Checkpoint { session, stream, .. } => {
+                self.require_journal()?;
+                Ok(Reply::Checkpoint(self.registry.lock().standings.checkpoint(session, stream)))
+            }
+            Call::Cursors => self.cursors(),
+            Call::Cursor { name, of } => self.cursor(name, &of),
+            Call::SetCursor { name, of, position, seen_in } => {
+                self.set_cursor(name, &of, position, seen_in)
+            }
+            Call::DeleteCursor { name, of } => self.delete_cursor(name, &of),
+            Call::Tokens => Ok(self.tokens()),
+            Call::TokenHashes => Ok(self.token_hashes()),
+            Call::CreateToken { name, user, admin } => self.create_token(name, user, admin),
+            Call::RevokeToken { name } => self.revoke_token(name),
+            Call::Stream { name, actor } => self.stream(name, actor).map(Reply::Streams),
+            Call::Streams { from, count, actor } => {
+                self.streams(from, count, actor).map(Reply::Streams)
+            }
+            Call::CreateStreams { names, private } => self.create_streams(&names, private),
+            Call::Grant { stream, member } => {
+                self.change_members(ChangeKind::Grant, stream, &member)
+            }
+            Call::Revoke { stream, member } => {
+                self.change_members(ChangeKind::Revoke, stream, &member)
+            }
+            Call::Members { stream } => self.members(stream),
+        }
+    }
+
+    /// Makes a change to the registry.
+    fn record(&self, memo: Memo) -> Result<Reply> {
+        match self.clerk.has_journal() {
+            true => {
+                let bytes = postcard::to_allocvec(&memo).expect("a vector takes any value");
+                self.clerk.submit(&[bytes], |crc| Request::Memo { crc })?;
+            }
+            // Nothing would ever fold it.
+            false => self.registry.lock().note(memo),
+        }
+        self.announce_tokens();
+        Ok(Reply::Done)
+    }
+
+    fn require_journal(&self) -> Result<()> {
+        let error = || crate::client::no_journal("it keeps no cursors or checkpoints");
+        self.clerk.has_journal().then_some(()).ok_or_else(error)
+    }
+}
+
+fn stopping() -> Error {
+    Error::new(ErrorCode::NoServer, "the server is stopping")
+}

@@ -1,0 +1,165 @@
+//! The calls about streams and their members. The ledger has the one copy of those, so they ask the GOI
+//! writer, a page at a time.
+
+use std::sync::mpsc::RecvTimeoutError;
+use std::time::Instant;
+
+use super::{Admin, SEQUENCER_TIMEOUT, check_name, stopping};
+use crate::client::admin::{Listing, Reply};
+use crate::client::watch::CHECK_EVERY;
+use crate::protocol::{ChangeKind, GlobalSeq, Origin, Refusal, Request, StreamId, Verdict};
+use crate::streams::{StreamRow, Streams};
+use crate::{Error, ErrorCode, Result};
+
+/// Members that are looked at in one enquiry.
+const GRANTS: usize = 8192;
+
+impl Admin {
+    fn enquire<T: Send + 'static>(
+        &self,
+        look: impl FnOnce(&Streams, GlobalSeq) -> T + Send + 'static,
+    ) -> Result<T> {
+        let (answer, since) = (self.window.lock().enquire(look), Instant::now());
+        loop {
+            match answer.recv_timeout(CHECK_EVERY) {
+                Ok(answer) => return Ok(answer),
+                _ if !(self.clerk.is_running)() => return Err(stopping()),
+                Err(RecvTimeoutError::Timeout) if since.elapsed() < SEQUENCER_TIMEOUT => {}
+                Err(_) => {
+                    return Err(Error::new(ErrorCode::NoServer, "the sequencer does not answer"));
+                }
+            }
+        }
+    }
+
+    /// A stream's number may be given out again until its creation is durable, so nobody hears of it before.
+    fn list(
+        &self,
+        pick: impl FnOnce(&Streams) -> Vec<StreamRow> + Send + 'static,
+    ) -> Result<Listing> {
+        let identity = self.clerk.region.identity();
+        let mut listing =
+            self.enquire(move |streams, seq| Listing::of(identity, seq, streams, pick(streams)))?;
+        let durable = GlobalSeq(self.clerk.durable());
+        listing.streams.retain(|row| row.created <= durable);
+        Ok(listing)
+    }
+
+    /// A list of the one stream of this name, if the actor may use it.
+    pub(super) fn stream(&self, name: String, actor: Option<String>) -> Result<Listing> {
+        let (wanted, asker) = (name.clone(), actor.clone());
+        let listing =
+            self.list(move |streams| Listing::named(streams, &wanted, asker.as_deref()))?;
+        listing.require(&name, actor.as_deref())
+    }
+
+    pub(super) fn streams(
+        &self,
+        from: StreamId,
+        count: u32,
+        actor: Option<String>,
+    ) -> Result<Listing> {
+        self.list(move |streams| Listing::page(streams, from, count, actor.as_deref()))
+    }
+
+    /// The streams that have these numbers.
+    pub(super) fn rows(&self, ids: Vec<StreamId>) -> Result<Vec<StreamRow>> {
+        let mut rows = Vec::new();
+        for ids in ids.chunks(Listing::PAGE as usize).map(<[_]>::to_vec) {
+            // A repair can give up the last streams, and keep what mentions them.
+            let row = |streams: &Streams, id| {
+                streams.row(id, None).unwrap_or_else(|| StreamRow { id, ..StreamRow::default() })
+            };
+            rows.extend(self.enquire(move |streams, _| {
+                ids.into_iter().map(|id| row(streams, id)).collect::<Vec<_>>()
+            })?);
+        }
+        Ok(rows)
+    }
+
+    pub(super) fn create_streams(&self, names: &[String], private: bool) -> Result<Reply> {
+        names.iter().try_for_each(|name| check_name("stream", name, StreamId::MAX_NAME))?;
+        let kind = if private { ChangeKind::CreatePrivate } else { ChangeKind::CreatePublic };
+        let verdicts = self.clerk.submit(names, |crc| Request::Change {
+            kind,
+            stream: StreamId::DEFAULT,
+            crc,
+        })?;
+        if let Some((name, _)) =
+            names.iter().zip(verdicts).find(|(_, verdict)| *verdict != Verdict::Noted)
+        {
+            return Err(Error::new(
+                ErrorCode::TableFull,
+                format!("the log has no room for the stream {name:?}, or any after it"),
+            )
+            .with_help("raise streams.max"));
+        }
+        let mut listing = self.list(|_| Vec::new())?;
+        for names in names.chunks(Listing::PAGE as usize).map(<[_]>::to_vec) {
+            let named = move |streams: &Streams| {
+                names.iter().flat_map(|name| Listing::named(streams, name, None)).collect()
+            };
+            listing.streams.extend(self.list(named)?.streams);
+        }
+        match listing.streams.iter().find(|row| row.private != private) {
+            Some(StreamRow { name, private, .. }) => {
+                let is = if *private { "private" } else { "not private" };
+                Err(Error::invalid(format!("there is a stream {name:?} already, and it is {is}")))
+            }
+            None => Ok(Reply::Streams(listing)),
+        }
+    }
+
+    fn private(&self, name: String) -> Result<StreamRow> {
+        let row = self.stream(name, None)?.streams.remove(0);
+        match row.private {
+            true => Ok(row),
+            false => Err(Error::invalid(format!(
+                "stream {:?} is not private, so it has no members",
+                row.name
+            ))
+            .with_help("anyone may use it; only `stream create --private` makes one that is")),
+        }
+    }
+
+    pub(super) fn change_members(
+        &self,
+        kind: ChangeKind,
+        stream: String,
+        member: &str,
+    ) -> Result<Reply> {
+        let is_actor = matches!(member.split_once(':'), Some(("user" | "client" | "system", name)) if !name.is_empty());
+        if !is_actor || member.len() > Origin::MAX_ACTOR {
+            return Err(Error::invalid(format!("{member:?} is no actor")).with_help(
+                "write user:NAME for a login or a --user token, or client:NAME for any other token",
+            ));
+        }
+        let StreamRow { id, name, .. } = self.private(stream)?;
+        match self.clerk.submit(&[member], |crc| Request::Change { kind, stream: id, crc })?[..] {
+            [Verdict::Noted] => Ok(Reply::Done),
+            [Verdict::Refused(Refusal::NotAMember, _)] => Err(Listing::not_a_member(&name, member)),
+            _ => Err(Error::new(ErrorCode::TableFull, "the log has no room for another member")
+                .with_help("raise streams.max_members")),
+        }
+    }
+
+    /// Nothing is granted or revoked meanwhile, since those calls wait for their turn.
+    pub(super) fn members(&self, stream: String) -> Result<Reply> {
+        let (id, mut members) = (self.private(stream)?.id, Vec::new());
+        for page in 0.. {
+            let found = self.enquire(move |streams, _| {
+                let own = streams
+                    .grants()
+                    .chunks(GRANTS)
+                    .nth(page)?
+                    .iter()
+                    .filter(|(stream, _)| *stream == id);
+                Some(own.map(|&(_, actor)| actor).collect::<Vec<_>>())
+            })?;
+            let Some(found) = found else { break };
+            members.extend(found.iter().map(|actor| actor.as_str().to_owned()));
+        }
+        members.sort_unstable();
+        Ok(Reply::Members(members))
+    }
+}

@@ -1,0 +1,189 @@
+//! A hash index into somebody else's array, which grows by one page at a time and so never pauses.
+//!
+//! It is extendible hashing. A tag's top bits choose a page, and its low bits the slot from which that is
+//! probed. A page that fills up drops its dead slots, and splits if that is not enough.
+
+use std::hash::{BuildHasher, RandomState};
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+const SLOTS: usize = 512;
+/// Probes get long beyond this.
+const FULL: u16 = 416;
+const EMPTY: u64 = 0;
+const REMOVED: u32 = u32::MAX;
+
+/// A hash of whatever is looked for. It is never zero.
+#[derive(Clone, Copy, Default)]
+pub struct Tag(u32);
+
+#[derive(Clone, Copy)]
+struct Usage {
+    slots: u16,
+    /// The top bits that its tags share.
+    depth: u32,
+}
+
+#[derive(Clone)]
+pub struct Finder {
+    /// Random, so that nobody can choose what collides. No decision depends on it.
+    seed: u64,
+    /// The page for each value of a tag's top `depth` bits.
+    directory: Vec<u32>,
+    depth: u32,
+    /// A slot is a tag above a value.
+    pages: Vec<[u64; SLOTS]>,
+    usage: Vec<Usage>,
+}
+
+impl Default for Finder {
+    fn default() -> Self {
+        let (seed, usage) = (RandomState::new().hash_one(0), vec![Usage { slots: 0, depth: 0 }]);
+        Self { seed, directory: vec![0], depth: 0, pages: vec![[EMPTY; SLOTS]], usage }
+    }
+}
+
+fn put(page: &mut [u64; SLOTS], slot: u64) {
+    let mut at = (slot >> 32) as usize;
+    while page[at % SLOTS] != EMPTY {
+        at += 1;
+    }
+    page[at % SLOTS] = slot;
+}
+
+impl Finder {
+    /// Reserves address space for this many live values.
+    pub fn reserve(&mut self, values: usize) {
+        let pages = 1 + 4 * values / usize::from(FULL);
+        self.pages.reserve(pages.saturating_sub(self.pages.len()));
+        self.usage.reserve(pages.saturating_sub(self.usage.len()));
+        self.directory
+            .reserve((2 * pages.next_power_of_two()).saturating_sub(self.directory.len()));
+    }
+
+    /// The tag of some bytes that belong to the stream `scope`.
+    #[inline]
+    pub fn tag(&self, scope: u32, bytes: &[u8]) -> Tag {
+        let seed = self.seed ^ u64::from(scope).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+        Tag((xxh3_64_with_seed(bytes, seed) as u32).max(1))
+    }
+
+    #[inline]
+    fn page_of(&self, Tag(tag): Tag) -> usize {
+        self.directory[(u64::from(tag) >> (32 - self.depth)) as usize] as usize
+    }
+
+    /// Brings a tag's slot into the cache. In a loop of these, the misses overlap.
+    #[inline]
+    pub fn touch(&self, tag: Tag) {
+        std::hint::black_box(self.pages[self.page_of(tag)][tag.0 as usize % SLOTS]);
+    }
+
+    #[inline]
+    fn probe(&self, tag: Tag, mut is_it: impl FnMut(u32) -> bool) -> Option<(usize, usize)> {
+        let (index, mut at) = (self.page_of(tag), tag.0 as usize % SLOTS);
+        let page = &self.pages[index];
+        while page[at] != EMPTY {
+            let (its_tag, value) = ((page[at] >> 32) as u32, page[at] as u32);
+            if its_tag == tag.0 && value != REMOVED && is_it(value) {
+                return Some((index, at));
+            }
+            at = (at + 1) % SLOTS;
+        }
+        None
+    }
+
+    /// The value with this tag that `is_it`.
+    #[inline]
+    pub fn find(&self, tag: Tag, is_it: impl FnMut(u32) -> bool) -> Option<u32> {
+        self.probe(tag, is_it).map(|(page, at)| self.pages[page][at] as u32)
+    }
+
+    pub fn remove(&mut self, tag: Tag, value: u32) {
+        if let Some((page, at)) = self.probe(tag, |it| it == value) {
+            self.pages[page][at] |= u64::from(REMOVED);
+        }
+    }
+
+    /// Adds a value, which is not `u32::MAX`. Any that is not `is_live` may be dropped to make room.
+    #[inline]
+    pub fn insert(&mut self, tag: Tag, value: u32, is_live: impl Fn(u32) -> bool) {
+        let mut page = self.page_of(tag);
+        while self.usage[page].slots >= FULL {
+            self.relieve(tag, &is_live);
+            page = self.page_of(tag);
+        }
+        put(&mut self.pages[page], u64::from(tag.0) << 32 | u64::from(value));
+        self.usage[page].slots += 1;
+    }
+
+    #[inline(never)]
+    fn relieve(&mut self, tag: Tag, is_live: &impl Fn(u32) -> bool) {
+        let (page, mut live) = (self.page_of(tag), 0);
+        let mut slots = std::mem::replace(&mut self.pages[page], [EMPTY; SLOTS]);
+        for at in 0..SLOTS {
+            let slot = slots[at];
+            slots[live] = slot;
+            live += usize::from(slot != EMPTY && slot as u32 != REMOVED && is_live(slot as u32));
+        }
+        self.usage[page].slots = 0;
+        if live > usize::from(FULL) * 3 / 4 {
+            self.split(page, tag);
+        }
+        for &slot in &slots[..live] {
+            let page = self.page_of(Tag((slot >> 32) as u32));
+            put(&mut self.pages[page], slot);
+            self.usage[page].slots += 1;
+        }
+    }
+
+    /// Gives the upper half of an emptied page's tags, of which this is one, to a new page.
+    fn split(&mut self, page: usize, Tag(tag): Tag) {
+        if self.usage[page].depth == self.depth {
+            self.depth += 1;
+            self.directory.resize(1 << self.depth, 0);
+            (0..1 << self.depth).rev().for_each(|at| self.directory[at] = self.directory[at / 2]);
+        }
+        let shared = self.usage[page].depth;
+        let span = 1 << (self.depth - shared);
+        let start = (u64::from(tag) >> (32 - shared)) as usize * span;
+        self.directory[start + span / 2..start + span].fill(self.pages.len() as u32);
+        self.usage[page].depth += 1;
+        self.usage.push(self.usage[page]);
+        self.pages.push([EMPTY; SLOTS]);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn tag(finder: &Finder, value: u32) -> Tag {
+        finder.tag(0, &value.to_le_bytes())
+    }
+
+    #[test]
+    fn finds_what_is_in_it_through_splits_and_removals() {
+        let mut finder = Finder::default();
+        (0..100_000).for_each(|it| finder.insert(tag(&finder, it), it, |_| true));
+        (0..100_000).step_by(3).for_each(|it| finder.remove(tag(&finder, it), it));
+        for value in 0..110_000 {
+            let found = finder.find(tag(&finder, value), |it| it == value);
+            assert_eq!(found.is_some(), value < 100_000 && value % 3 != 0, "{value}");
+        }
+    }
+
+    #[test]
+    fn stays_within_its_reserve_while_values_die() {
+        let mut finder = Finder::default();
+        finder.reserve(20_000);
+        let reserved = (finder.pages.capacity(), finder.directory.capacity());
+        (0..1_000_000)
+            .for_each(|new| finder.insert(tag(&finder, new), new, |it| new - it < 20_000));
+        assert_eq!((finder.pages.capacity(), finder.directory.capacity()), reserved);
+        assert!(
+            (980_001..1_000_000)
+                .all(|it| finder.find(tag(&finder, it), |found| found == it).is_some())
+        );
+    }
+}

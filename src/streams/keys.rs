@@ -1,0 +1,211 @@
+//! The live idempotency keys, oldest first. Log time never runs backwards, so they expire from the front,
+//! and any number of them does so by one move of a cursor.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::finder::{Finder, Tag};
+use crate::protocol::{Fingerprint, Key, LogTime, Original, StreamId, Tick};
+
+/// Rows in one allocation.
+const BLOCK: u64 = 1 << 16;
+/// The finder has these bits of a row's position. They tell it from any other that is live.
+const POSITION: u64 = (1 << 31) - 1;
+
+/// A key, with its first result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[repr(Rust, packed(4))]
+#[allow(missing_docs, reason = "they are those of its batch")]
+pub struct KeyRow {
+    pub stream: StreamId,
+    pub key: Key,
+    pub fingerprint: Fingerprint,
+    pub original: Original,
+    pub time: LogTime,
+}
+
+const _: () = assert!(size_of::<KeyRow>() == 52);
+
+/// The keys of all streams.
+pub struct Keys {
+    ttl: Duration,
+    /// The first has the row at `oldest`, or will have.
+    blocks: VecDeque<Vec<KeyRow>>,
+    /// The last is the one that was used last, so that memory which has been touched is used first.
+    spares: Vec<Vec<KeyRow>>,
+    /// Positions, which count all the rows that there have been.
+    oldest: u64,
+    next: u64,
+    finder: Finder,
+}
+
+impl Keys {
+    /// An empty table, whose keys live for `ttl`.
+    pub fn new(ttl: Duration) -> Self {
+        let (blocks, spares, oldest, next, finder) = Default::default();
+        Self { ttl, blocks, spares, oldest, next, finder }
+    }
+
+    /// Reserves address space for this many.
+    pub fn reserve(&mut self, keys: usize) {
+        let blocks = keys.div_ceil(BLOCK as usize) + 1;
+        self.blocks.reserve(blocks);
+        self.spares.reserve(blocks + self.blocks.len());
+        while self.blocks.len() + self.spares.len() < blocks {
+            self.spares.insert(0, Vec::with_capacity(BLOCK as usize));
+        }
+        self.finder.reserve(keys);
+    }
+
+    /// How many are live.
+    #[inline]
+    pub fn live(&self) -> u64 {
+        self.next - self.oldest
+    }
+
+    /// Whether a key that was made at `time` is gone `now`.
+    #[inline]
+    pub fn has_expired(&self, time: LogTime, now: LogTime) -> bool {
+        Tick(time.0) + self.ttl <= Tick(now.0)
+    }
+
+    /// The row that has this many before it.
+    #[inline]
+    fn row(&self, older: u64) -> &KeyRow {
+        let at = self.oldest % BLOCK + older;
+        &self.blocks[(at / BLOCK) as usize][(at % BLOCK) as usize]
+    }
+
+    /// The live ones, oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = KeyRow> {
+        (0..self.live()).map(|older| *self.row(older))
+    }
+
+    /// Forgets those that have expired by `now`.
+    #[inline]
+    pub fn expire(&mut self, now: LogTime) {
+        let is_expired = |older| older < self.live() && self.has_expired(self.row(older).time, now);
+        if is_expired(0) {
+            // Doubling first, since mostly few have.
+            let (mut last, mut step) = (0, 1);
+            while is_expired(last + step) {
+                (last, step) = (last + step, 2 * step);
+            }
+            while step > 1 {
+                step /= 2;
+                last += step * u64::from(is_expired(last + step));
+            }
+            self.forget(last + 1);
+        }
+    }
+
+    /// Forgets this many of the oldest.
+    pub fn forget(&mut self, count: u64) {
+        for _ in 0..(self.oldest % BLOCK + count) / BLOCK {
+            self.spares.extend(self.blocks.pop_front());
+        }
+        self.oldest += count;
+    }
+
+    /// What a key is found by.
+    #[inline]
+    pub fn tag(&self, stream: StreamId, key: &Key) -> Tag {
+        self.finder.tag(stream.0, &key.0)
+    }
+
+    /// Brings what `find` reads first into the cache.
+    #[inline]
+    pub fn touch(&self, tag: Tag) {
+        self.finder.touch(tag);
+    }
+
+    #[inline]
+    fn at(&self, position: u32) -> Option<&KeyRow> {
+        let older = u64::from(position).wrapping_sub(self.oldest) & POSITION;
+        (older < self.live()).then(|| self.row(older))
+    }
+
+    #[inline]
+    fn position(&self, tag: Tag, stream: StreamId, key: &Key) -> Option<u32> {
+        self.finder
+            .find(tag, |it| self.at(it).is_some_and(|row| row.key == *key && row.stream == stream))
+    }
+
+    /// A key that is live.
+    #[inline]
+    pub fn find(&self, tag: Tag, stream: StreamId, key: &Key) -> Option<&KeyRow> {
+        self.at(self.position(tag, stream, key)?)
+    }
+
+    /// Adds a key that is not live.
+    #[inline]
+    pub fn insert(&mut self, tag: Tag, row: KeyRow) {
+        if self.next.is_multiple_of(BLOCK) {
+            let mut block = self.spares.pop().unwrap_or_else(|| Vec::with_capacity(BLOCK as usize));
+            block.clear();
+            self.blocks.push_back(block);
+        }
+        self.blocks.back_mut().expect("there is one for each position").push(row);
+        let (oldest, live) = (self.oldest, self.live());
+        let is_live = |position| u64::from(position).wrapping_sub(oldest) & POSITION < live;
+        self.finder.insert(tag, (self.next & POSITION) as u32, is_live);
+        self.next += 1;
+    }
+
+    /// Adds a key from the log. It may be live still, if it had expired under a shorter `keys.ttl`.
+    pub fn recall(&mut self, row: KeyRow) {
+        let tag = self.tag(row.stream, &row.key);
+        if let Some(earlier) = self.position(tag, row.stream, &row.key) {
+            self.finder.remove(tag, earlier);
+        }
+        self.insert(tag, row);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::{GlobalSeq, StreamSeq};
+
+    fn row(key: u64, time: u64) -> KeyRow {
+        let original = Original { entry: GlobalSeq(time), first: StreamSeq(time) };
+        let (stream, key) = (StreamId(1), u128::from(key).into());
+        KeyRow { stream, key, fingerprint: Fingerprint::default(), original, time: LogTime(time) }
+    }
+
+    fn find(keys: &Keys, key: u64) -> Option<KeyRow> {
+        let KeyRow { stream, key, .. } = row(key, 0);
+        keys.find(keys.tag(stream, &key), stream, &key).copied()
+    }
+
+    #[test]
+    fn key_lives_for_exactly_its_ttl_across_blocks_and_the_wrap_of_positions() {
+        let start = POSITION + 1 - 2 * BLOCK;
+        let mut keys =
+            Keys { oldest: start, next: start, ..Keys::new(Duration::from_nanos(100_000)) };
+        for now in 0..400_000 {
+            keys.recall(row(now, now));
+            if now % 997 == 0 {
+                keys.expire(LogTime(now));
+                assert_eq!(keys.live(), (now + 1).min(100_000));
+                let oldest = now + 1 - keys.live();
+                assert_eq!(find(&keys, oldest), Some(row(oldest, oldest)));
+                assert_eq!(find(&keys, oldest.wrapping_sub(1)), None);
+            }
+        }
+        assert!(keys.blocks.len() + keys.spares.len() <= 3);
+        keys.expire(LogTime(u64::MAX));
+        assert_eq!(keys.live(), 0);
+    }
+
+    #[test]
+    fn later_use_of_a_key_hides_the_earlier() {
+        let mut keys = Keys::new(Duration::from_nanos(10));
+        [row(7, 1), row(7, 5)].into_iter().for_each(|it| keys.recall(it));
+        assert_eq!(find(&keys, 7), Some(row(7, 5)));
+        keys.expire(LogTime(12));
+        assert_eq!(find(&keys, 7), Some(row(7, 5)));
+    }
+}

@@ -1,0 +1,50 @@
+//! How a snapshot begins. That much of it is for readers too, who need the streams when no server runs.
+
+use serde::{Deserialize, Serialize};
+
+use super::Streams;
+use crate::Result;
+use crate::journal::envelope::Envelope;
+use crate::journal::{Journal, Point, damaged};
+
+/// The two copies of the snapshot.
+pub const FILES: [&str; 2] = ["snapshot.1", "snapshot.2"];
+/// Version 2 added the tokens, and version 3 the streams.
+pub const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCSNP", additions: &[&[0, 0], &[]] };
+/// The first version that has streams.
+pub const WITH_STREAMS: u32 = 3;
+
+/// Which place in which log a snapshot is of.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Landmark {
+    /// The log's id.
+    pub log: u128,
+    /// A segment.
+    pub segment: u64,
+    /// Where that starts.
+    pub point: Point,
+}
+
+impl Landmark {
+    /// An error unless the journal goes on from the snapshot in this file.
+    pub fn require_in(&self, journal: &Journal, name: &str) -> Result<()> {
+        let (Self { log, segment, point }, manifest) = (*self, journal.manifest);
+        if log == manifest.log
+            && (manifest.first..=manifest.last).contains(&segment)
+            && journal.start_of(segment)? == point
+        {
+            return Ok(());
+        }
+        Err(damaged(format!("{:?} does not fit the journal", journal.disk().path(name))))
+    }
+}
+
+/// Takes a snapshot's place and its streams off its start. They have yet to be [`indexed`](Streams::indexed).
+pub fn take(version: u32, bytes: &[u8]) -> postcard::Result<(Landmark, Streams, &[u8])> {
+    let (landmark, rest): (Landmark, _) = postcard::take_from_bytes(bytes)?;
+    let (streams, rest) = match version {
+        WITH_STREAMS.. => postcard::take_from_bytes(rest)?,
+        _ => (Streams::lone(landmark.point.records), rest),
+    };
+    Ok((landmark, streams, rest))
+}

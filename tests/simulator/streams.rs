@@ -1,0 +1,219 @@
+//! What is true of the streams, and an operator who creates them and changes their members.
+
+use std::collections::{BTreeSet, HashMap};
+use std::time::Duration;
+
+use embarcadero::unstable::protocol::{
+    Batch, Change, ChangeKind, Conditions, Contents, Entry, Key, LogTime, Original, Refusal,
+    Request, StreamId,
+};
+use embarcadero::{Log, Stream};
+use embarcadero_shm::Region;
+use fastrand::Rng;
+
+const NAMES: [(&str, ChangeKind); 3] = [
+    ("open", ChangeKind::CreatePublic),
+    ("private", ChangeKind::CreatePrivate),
+    ("rare", ChangeKind::CreatePublic),
+];
+
+/// One use of a key.
+struct Use {
+    original: Original,
+    time: LogTime,
+    /// Its records and what it expected.
+    contents: (Vec<Vec<u8>>, Option<u64>),
+}
+
+#[derive(Default)]
+pub struct Facts {
+    pub name: String,
+    pub is_private: bool,
+    created: u64,
+    /// Each record's entry.
+    pub records: Vec<u64>,
+    /// Each grant's and revocation's entry and actor, and whether it is a grant.
+    changes: Vec<(u64, String, bool)>,
+    keys: HashMap<Key, Vec<Use>>,
+}
+
+impl Facts {
+    /// Whether an actor has been allowed, or has not, at any time from this entry on.
+    pub fn has_been(&self, is_allowed: bool, actor: &str, from: u64) -> bool {
+        let own = || self.changes.iter().filter(|change| change.1 == actor);
+        let then = !self.is_private
+            || own().rfind(|change| change.0 <= from).is_some_and(|change| change.2);
+        then == is_allowed || own().any(|change| change.0 > from && change.2 == is_allowed)
+    }
+}
+
+/// Every stream, by its number.
+pub struct Book {
+    pub streams: Vec<Facts>,
+    /// Those that have committed anything.
+    pub actors: BTreeSet<String>,
+    key_ttl: Duration,
+}
+
+impl Book {
+    pub fn new(key_ttl: Duration) -> Self {
+        Self {
+            streams: vec![Facts { name: "default".into(), ..Facts::default() }],
+            actors: BTreeSet::new(),
+            key_ttl,
+        }
+    }
+
+    /// Checks the entry `seq`, and takes it in. A repeat's payload cannot be had.
+    pub fn observe(&mut self, entry: &Entry, seq: u64, time: LogTime, payload: &[u8]) {
+        match *entry {
+            Entry::Committed { batch, first } => self.judge(
+                &batch,
+                Ok(Original { entry: embarcadero::GlobalSeq(seq), first }),
+                time,
+                payload,
+            ),
+            Entry::Refused { batch, refusal: Refusal::Repeat(original) } => {
+                let mut uses = self.streams[batch.stream().index()]
+                    .keys
+                    .values()
+                    .filter_map(|uses| uses.last());
+                let is_live = uses.any(|it| it.original == original && self.is_live(it, time));
+                assert!(is_live, "a batch repeats {original:?}, which has no live key");
+            }
+            Entry::Refused { refusal: Refusal::AfterRefusal, .. } => {}
+            Entry::Refused { batch, refusal } => self.judge(&batch, Err(refusal), time, payload),
+            Entry::Changed(Change { kind, stream, .. }) => {
+                let text = String::from_utf8(payload.into()).unwrap();
+                if kind.creates() {
+                    assert!(
+                        stream.index() == self.streams.len()
+                            && self.streams.iter().all(|it| it.name != text),
+                        "{text} is not new"
+                    );
+                    self.streams.push(Facts {
+                        name: text,
+                        is_private: kind == ChangeKind::CreatePrivate,
+                        created: seq,
+                        ..Facts::default()
+                    });
+                } else {
+                    self.streams[stream.index()].changes.push((
+                        seq,
+                        text,
+                        kind == ChangeKind::Grant,
+                    ));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn is_live(&self, used: &Use, now: LogTime) -> bool {
+        Duration::from_nanos(now.0 - used.time.0) < self.key_ttl
+    }
+
+    fn judge(
+        &mut self,
+        batch: &Batch,
+        result: Result<Original, Refusal>,
+        time: LogTime,
+        payload: &[u8],
+    ) {
+        let Contents { actor, records, .. } = Contents::parse(batch.flags(), payload).unwrap();
+        let Conditions { expect, key } = Conditions::parse(batch.flags(), payload).unwrap();
+        let (stream, contents) = (
+            &self.streams[batch.stream().index()],
+            (records.map(Vec::from).collect(), expect.map(|it| it.0)),
+        );
+        let (last, earlier) =
+            (stream.records.len() as u64, key.and_then(|(key, _)| stream.keys.get(&key)?.last()));
+        let due = match earlier.filter(|it| self.is_live(it, time)) {
+            _ if !stream.has_been(true, actor, u64::MAX) => Some(Refusal::NotAMember),
+            Some(earlier) if earlier.contents == contents => {
+                Some(Refusal::Repeat(earlier.original))
+            }
+            Some(_) => Some(Refusal::KeyReused),
+            None if expect.is_some_and(|it| it.0 != last) => {
+                Some(Refusal::Mismatch(embarcadero::StreamSeq(last)))
+            }
+            None => {
+                let uses = self
+                    .streams
+                    .iter()
+                    .flat_map(|it| it.keys.values())
+                    .filter_map(|uses| uses.last());
+                let is_full =
+                    || uses.filter(|it| self.is_live(it, time)).count() >= crate::server::MAX_KEYS;
+                (key.is_some() && is_full()).then_some(Refusal::KeysFull)
+            }
+        };
+        assert_eq!(result.err(), due, "the streams' rules say otherwise of {batch:?}");
+        let (Ok(original), stream) = (result, &mut self.streams[batch.stream().index()]) else {
+            return;
+        };
+        assert_eq!(original.first.0, last + 1, "G1: a stream's records are numbered without holes");
+        stream.records.extend((0..batch.records()).map(|_| original.entry.0));
+        key.inspect(|(key, _)| {
+            stream.keys.entry(*key).or_default().push(Use { original, time, contents })
+        });
+        if !self.actors.contains(actor) {
+            self.actors.insert(actor.into());
+        }
+    }
+
+    /// The entries after `base` are gone.
+    pub fn cut(&mut self, base: u64) {
+        self.streams.retain(|stream| stream.created <= base);
+        for Facts { records, changes, keys, .. } in &mut self.streams {
+            records.truncate(records.partition_point(|&entry| entry <= base));
+            changes.retain(|change| change.0 <= base);
+            keys.values_mut().for_each(|uses| uses.retain(|it| it.original.entry.0 <= base));
+        }
+    }
+}
+
+/// It writes to the server's lane as the admin socket's thread would.
+pub struct Operator {
+    log: Log,
+    /// The streams that clients can know of, by their numbers. There are none before the first is created.
+    pub handles: Vec<Stream>,
+}
+
+impl Operator {
+    pub fn new(log: Log) -> Self {
+        Self { log, handles: Vec::new() }
+    }
+
+    pub fn step(&mut self, region: &Region, book: &Book, random: &mut Rng) {
+        let durable = region.seat().durable();
+        let known = book.streams.iter().filter(|it| it.created <= durable).count();
+        if known > self.handles.len().max(1) {
+            self.handles = self.log.streams().unwrap();
+            assert!(
+                self.handles
+                    .iter()
+                    .map(|it| &it.name)
+                    .eq(book.streams[..known].iter().map(|it| &it.name))
+            );
+        }
+        let private =
+            self.handles.iter().position(|it| it.private).zip(random.choice(&book.actors));
+        let (kind, stream, text) = match (private, random.choice(NAMES).unwrap()) {
+            (Some((stream, actor)), _) if random.bool() => {
+                let kind = if random.u8(..4) == 0 { ChangeKind::Revoke } else { ChangeKind::Grant };
+                (kind, StreamId(stream as u32), actor.as_str())
+            }
+            (_, (name, kind)) => (kind, StreamId::DEFAULT, name),
+        };
+        let mut lane = region.claim_server_lane().unwrap().unwrap();
+        lane.poll(durable, |_, _| {});
+        if lane.reserve(text.len()) {
+            lane.payload().copy_from_slice(text.as_bytes());
+            lane.push(
+                Request::Change { kind, stream, crc: crc32c::crc32c(text.as_bytes()) }.encode(),
+            );
+            lane.publish();
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! Streams: their numbers, keys, conditions and members, and reading one among many.
+
+mod catch_up;
+mod commands;
+mod conditions;
+mod keys;
+mod members;
+mod numbering;
+
+use embarcadero::{Batch, Broker, Log, Publisher, ReaderBuilder, Stream, Visibility};
+
+use crate::support::{Embedded, settings};
+
+/// Runs a case through shared memory, and on another log through two brokers.
+fn both_ways(changes: &[&str], case: impl Fn(&Log)) {
+    case(&Embedded::start(changes).log);
+    let server = Embedded::start(changes);
+    let brokers =
+        [(); 2].map(|()| Broker::start(&server.log, "127.0.0.1:0", &settings(changes)).unwrap());
+    println!("through brokers");
+    case(&Log::connect(brokers.each_ref().map(|it| it.address().to_string()).join(",")).unwrap());
+}
+
+fn batch(stream: &Stream, text: &str) -> Batch {
+    let mut batch = Batch::new();
+    batch.set_stream(stream);
+    text.split(' ').for_each(|word| batch.push(word.as_bytes()));
+    batch
+}
+
+fn keyed(stream: &Stream, key: &str, text: &str) -> Batch {
+    let mut batch = batch(stream, text);
+    batch.set_key(key);
+    batch
+}
+
+/// One that goes on after a refusal.
+fn writer(log: &Log) -> Publisher {
+    log.publisher().stop_on_refusal(false).open().unwrap()
+}
+
+/// A new stream, whose records are the numbers up to `last`.
+fn filled(log: &Log, name: &str, last: u64) -> Stream {
+    let stream = log.create_stream(name, Visibility::Public).unwrap();
+    let mut publisher = log.publisher().stream(&stream).open().unwrap();
+    (1..=last).for_each(|number| _ = publisher.send(number.to_string().as_bytes()).unwrap());
+    publisher.close().unwrap();
+    stream
+}
+
+fn read(reader: ReaderBuilder) -> Vec<String> {
+    reader.open().unwrap().map(|it| String::from_utf8(it.unwrap().data).unwrap()).collect()
+}
+
+/// A stream's records, which are numbered from 1 with no hole.
+fn contents(log: &Log, stream: &Stream) -> Vec<String> {
+    let numbers = log.reader().stream(stream).open().unwrap().map(|it| it.unwrap().stream_seq.0);
+    assert!(numbers.zip(1..).all(|(number, expected)| number == expected));
+    read(log.reader().stream(stream))
+}
