@@ -13,16 +13,19 @@ const QUEUE: usize = 1024;
 
 pub struct Switchboard {
     to_server: (Helper, Budget),
-    /// A status is wanted most when the other calls are stuck, and readers start meanwhile too.
+    /// Readers start, and a status is wanted most, while the other calls are stuck.
     for_lookups: (Helper, Budget),
+    for_status: (Helper, Budget),
 }
 
 impl Switchboard {
-    pub fn new(to_server: Helper, for_lookups: Helper) -> Self {
-        Self {
-            to_server: (to_server, Budget::new(QUEUE)),
-            for_lookups: (for_lookups, Budget::new(QUEUE)),
-        }
+    pub fn new(helper: impl Fn(&'static str) -> Result<Helper>) -> Result<Self> {
+        let line = |name| helper(name).map(|helper| (helper, Budget::new(QUEUE)));
+        Ok(Self {
+            to_server: line("emb-calls")?,
+            for_lookups: line("emb-lookups")?,
+            for_status: line("emb-status")?,
+        })
     }
 
     pub fn put_through(
@@ -36,11 +39,10 @@ impl Switchboard {
             Error::invalid(format!("the broker does not understand the call: {why}"))
         })?;
         let call = authorize(call, actor, is_admin)?;
-        let (helper, queue) = if let Call::Status | Call::Stream { .. } | Call::Cursor { .. } = call
-        {
-            &self.for_lookups
-        } else {
-            &self.to_server
+        let (helper, queue) = match call {
+            Call::Status => &self.for_status,
+            Call::Stream { .. } | Call::Cursor { .. } => &self.for_lookups,
+            _ => &self.to_server,
         };
         let place = queue.take(1).ok_or_else(|| {
             Error::new(ErrorCode::TableFull, format!("{QUEUE} calls wait at the broker already"))

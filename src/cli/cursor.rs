@@ -17,7 +17,7 @@ pub struct Cursor {
     action: Action,
     #[command(flatten)]
     target: Target,
-    /// Only the cursors in this stream [default for set: the name's only cursor, or else `default`]
+    /// Only the cursors in this stream [default for set: the name's only cursor, or for a new one `default`]
     #[arg(long, value_name = "S", global = true)]
     stream: Option<String>,
     /// Only those of `read --all`, whose positions count the records of all streams

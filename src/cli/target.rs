@@ -9,6 +9,8 @@ use std::time::Duration;
 use clap::Args;
 
 use super::{output, wrong_usage};
+use crate::client::Route;
+use crate::client::local::Local;
 use crate::client::watch::DEFAULT_TIMEOUT;
 use crate::journal::{self, Disk};
 use crate::net::Address;
@@ -95,7 +97,9 @@ impl Target {
             {
                 wrong_usage("--dir takes a directory; a HOST:PORT goes with --brokers")
             }
-            (Some(dir), None) => Log::attach(dir),
+            (Some(dir), None) => {
+                Local::attach(&dir).map(|local| Log(Route::Local(local.within(timeout))))
+            }
             (None, Some(addresses)) => {
                 let brokers = self
                     .token()?

@@ -16,7 +16,7 @@ use crate::{Error, ErrorCode, Result, Status};
 pub const SOCKET: &str = "admin.sock";
 
 /// Longer than the server itself waits for its sequencer.
-const TIMEOUT: Duration = Duration::from_secs(30);
+pub const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "call", rename_all = "snake_case")]
@@ -283,10 +283,10 @@ pub fn connect(dir: &Path) -> std::io::Result<UnixStream> {
     UnixStream::connect(dir.short_path(SOCKET))
 }
 
-pub fn call(dir: &Path, call: &Call) -> Result<Reply> {
+pub fn call(dir: &Path, call: &Call, timeout: Duration) -> Result<Reply> {
     let exchange = || {
         let mut socket = connect(dir)?;
-        socket.set_read_timeout(Some(TIMEOUT))?;
+        socket.set_read_timeout(Some(timeout))?;
         socket.write_all((serde_json::to_string(call)? + "\n").as_bytes())?;
         std::io::Result::Ok(serde_json::from_reader(BufReader::new(socket))?)
     };

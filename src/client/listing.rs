@@ -35,6 +35,8 @@ mod hex {
 impl Listing {
     /// The most rows that the sequencer copies at once.
     pub const PAGE: u32 = 256;
+    pub const MEMBERS_HELP: &str =
+        "`embarcadero stream members` shows who is, and `stream grant` adds one";
 
     pub fn of(
         Identity { log, incarnation }: Identity,
@@ -79,6 +81,6 @@ impl Listing {
             ErrorCode::NotAMember,
             format!("{actor:?} is not a member of the private stream {name:?}"),
         )
-        .with_help("`embarcadero stream members` shows who is, and `stream grant` adds one")
+        .with_help(Self::MEMBERS_HELP)
     }
 }

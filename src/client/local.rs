@@ -14,7 +14,6 @@ use super::reader::Nameplates;
 use super::watch::{CHECK_EVERY, Outage, Stopwatch};
 use crate::journal::{Directory, Disk, Journal, Manifest};
 use crate::protocol::{Origin, Tick};
-use crate::streams::Streams;
 use crate::sys::{self, Shared};
 use crate::{Error, ErrorCode, Result};
 
@@ -27,6 +26,8 @@ const PULSE_TIMEOUT: Duration = Duration::from_secs(2);
 pub struct Local {
     pub disk: Arc<dyn Disk>,
     pub stopwatch: Stopwatch,
+    /// How long a question about the streams waits for the server, before the journal is asked instead.
+    patience: Duration,
     /// The region that was last found. Only publishers, readers and brokers keep it mapped.
     mapped: Shared<WeakRegion>,
     /// Kept only while there is no server to ask about the streams.
@@ -52,7 +53,12 @@ impl Local {
 
     pub fn new(disk: Arc<dyn Disk>, stopwatch: Stopwatch) -> Self {
         let (mapped, folded, nameplates) = Default::default();
-        Self { disk, stopwatch, mapped, folded, nameplates }
+        Self { disk, stopwatch, patience: admin::TIMEOUT, mapped, folded, nameplates }
+    }
+
+    /// The same log, for a client that waits this long for a sign of life.
+    pub fn within(&self, timeout: Duration) -> Self {
+        Self { patience: timeout.clamp(PULSE_TIMEOUT, admin::TIMEOUT), ..self.clone() }
     }
 
     fn status(&self) -> Result<Status> {
@@ -71,34 +77,37 @@ impl Local {
     }
 
     pub fn call(&self, call: &Call) -> Result<Reply> {
-        if let Call::Status = call {
-            return Ok(Reply::Status(Box::new(self.status()?)));
-        }
-        match self.served_region().and_then(|_| admin::call(self.disk.location(), call)) {
-            Err(outage) if outage.code() == ErrorCode::NoServer => {
-                self.answer_alone(call)?.ok_or(outage)
-            }
-            reply => reply.inspect(|_| *self.folded.lock() = None),
+        match call {
+            Call::Status => Ok(Reply::Status(Box::new(self.status()?))),
+            Call::Stream { name, actor } => self.look_up(call, |journal| {
+                let actor = actor.as_deref();
+                self.list_stored(journal, |all| Listing::named(all, name, actor))?
+                    .require(name, actor)
+            }),
+            Call::Streams { from, count, actor } => self.look_up(call, |journal| {
+                self.list_stored(journal, |all| Listing::page(all, *from, *count, actor.as_deref()))
+            }),
+            _ => self.ask(call, admin::TIMEOUT),
         }
     }
 
+    fn ask(&self, call: &Call, timeout: Duration) -> Result<Reply> {
+        self.served_region()?;
+        admin::call(self.disk.location(), call, timeout).inspect(|_| *self.folded.lock() = None)
+    }
+
     /// What a reader asks is answered without a server too, if there is a journal.
-    fn answer_alone(&self, call: &Call) -> Result<Option<Reply>> {
-        let (Call::Stream { actor, .. } | Call::Streams { actor, .. }) = call else {
-            return Ok(None);
-        };
-        let Some(journal) = Journal::open(&self.disk)? else { return Ok(None) };
-        let actor = actor.as_deref();
-        let listing = match call {
-            Call::Stream { name, .. } => self
-                .list_stored(&journal, |all: &Streams| Listing::named(all, name, actor))?
-                .require(name, actor)?,
-            &Call::Streams { from, count, .. } => {
-                self.list_stored(&journal, |all| Listing::page(all, from, count, actor))?
+    fn look_up(
+        &self,
+        call: &Call,
+        alone: impl FnOnce(&Journal) -> Result<Listing>,
+    ) -> Result<Reply> {
+        match self.ask(call, self.patience) {
+            Err(outage) if outage.code() == ErrorCode::NoServer => {
+                alone(&Journal::open(&self.disk)?.ok_or(outage)?).map(Reply::Streams)
             }
-            _ => return Ok(None),
-        };
-        Ok(Some(Reply::Streams(listing)))
+            reply => reply,
+        }
     }
 
     /// Which log a journal that has no region is, and its last entry. If it ends before it should, that is

@@ -142,8 +142,8 @@ impl Log {
         self.ask_about_cursors(&Call::Cursors)
     }
 
-    /// Creates or moves a cursor, durably. A reader that uses it starts after the record `position`. If
-    /// the name has no cursor, or several, this is the default stream's.
+    /// Creates or moves a cursor, durably. A reader that uses it starts after the record `position`. A
+    /// new cursor is the default stream's. It is an error if several streams have one of this name.
     pub fn set_cursor(&self, name: &str, position: u64) -> Result<()> {
         self.call(&Call::SetCursor {
             name: name.into(),

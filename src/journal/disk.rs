@@ -68,7 +68,12 @@ impl dyn Disk + '_ {
             bytes.truncate(len);
             io::Result::Ok(bytes)
         };
-        self.find(name)?.map(read).transpose().map_err(Error::file("read", &self.path(name)))
+        self.find(name)?.map(read).transpose().map_err(|error| match error.raw_os_error() {
+            Some(nix::libc::EIO) => {
+                super::damaged(format!("{:?} cannot be read: {error}", self.path(name)))
+            }
+            _ => Error::file("read", &self.path(name))(error),
+        })
     }
 
     /// Gives a file these contents and syncs it, writing over the blocks that it has.

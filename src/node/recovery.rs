@@ -76,9 +76,8 @@ pub fn recover(
     let survivor = home::survivor(locator.as_ref(), journal.manifest.log)?;
     let tail = journal.tail(survivor.as_ref().map_or(0, |region| region.seat().durable()))?;
     tail.damage().map_or(Ok(()), Err)?;
-    let mut fold = Fold::begin_whole(&journal, settings.limits_at_rest(), shards)?;
-    fold.advance(tail.end.seq, usize::MAX)?;
-    let Fold { mut state, registry, secured, .. } = fold;
+    let Fold { mut state, registry, secured, .. } =
+        Fold::whole(&journal, tail.end.seq, settings.limits_at_rest(), shards)?;
 
     let (writer, end) =
         (Writer::resume(catalog.clone(), &tail, spool, settings.segment_bytes())?, tail.end.seq);

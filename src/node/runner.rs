@@ -8,7 +8,8 @@ use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock, mpsc};
+use std::sync::mpsc::{self, TrySendError};
+use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -36,8 +37,8 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
 const RELEASE_TIMEOUT: Duration = Duration::from_millis(500);
 /// How often the scribe adds to the next group while one is on its way to the disk.
 const GATHER_EVERY: Duration = Duration::from_millis(1);
-/// Calls that wait for their turn, each with a descriptor. Any more wait in the socket's queue.
-const WAITING_CALLS: usize = 16;
+/// Calls that wait for their turn, each with a descriptor. Any more are refused.
+const WAITING_CALLS: usize = 256;
 
 /// Stops all of a node's threads.
 #[derive(Default)]
@@ -183,7 +184,11 @@ impl Node {
         // A caller that has gone away needs no answer.
         node.spawn("emb-admin", move || {
             match listener.accept().map(|(socket, _)| admin.receive(socket)) {
-                Ok(Ok(Some(call))) => drop(queue.send(call)),
+                Ok(Ok(Some(call))) => {
+                    if let Err(TrySendError::Full(call)) = queue.try_send(call) {
+                        let _ = call.turn_away();
+                    }
+                }
                 Ok(_) => {}
                 Err(_) => thread::park_timeout(warden::ROUND),
             }

@@ -25,6 +25,15 @@ sequence_number! {
     /// A record's place in its stream, from 1, with no holes.
     StreamSeq
 }
+
+impl StreamSeq {
+    /// The last of this many records, of which this is the first.
+    #[inline]
+    pub(crate) fn last_of(self, records: u32) -> Self {
+        Self((self.0 + u64::from(records)).saturating_sub(1))
+    }
+}
+
 sequence_number! {
     /// A batch's place in its session, from 1.
     ClientSeq

@@ -2,6 +2,8 @@
 //! the stream exists, the actor is a member, the key is new, the stream ends where it is expected to, and
 //! the key has room. Only then are a batch's records numbered.
 
+use std::collections::TryReserveError;
+
 use super::Limits;
 use super::refusals::{Refusals, SavedRefusals};
 use crate::protocol::{
@@ -57,10 +59,10 @@ impl Ledger {
     }
 
     /// Reserves all the memory that it will need. Pages are touched only as they are used.
-    pub fn reserve(&mut self) {
+    pub fn reserve(&mut self) -> Result<(), TryReserveError> {
         let Limits { max_streams, max_members, max_keys, .. } = self.limits;
-        self.streams.reserve(max_streams as usize, max_members as usize);
-        self.keys.reserve(max_keys as usize);
+        self.streams.reserve(max_streams as usize, max_members as usize)?;
+        self.keys.reserve(max_keys as usize)
     }
 
     /// How many batches at the start are from one lane for one stream, and need only their numbers.

@@ -65,7 +65,6 @@ impl State {
     /// Takes the limits of the region that it is to serve.
     pub fn fit(&mut self, limits: Limits) {
         self.shards.iter_mut().for_each(|shard| shard.fit(limits));
-        self.ledger.reserve();
     }
 
     /// Folds in one entry, with its payload.

@@ -3,6 +3,7 @@
 //! It is extendible hashing. A tag's top bits choose a page, and its low bits the slot from which that is
 //! probed. A page that fills up drops its dead slots, and splits if that is not enough.
 
+use std::collections::TryReserveError;
 use std::hash::{BuildHasher, RandomState};
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -53,12 +54,12 @@ fn put(page: &mut [u64; SLOTS], slot: u64) {
 
 impl Finder {
     /// Reserves address space for this many live values.
-    pub fn reserve(&mut self, values: usize) {
+    pub fn reserve(&mut self, values: usize) -> Result<(), TryReserveError> {
         let pages = 1 + 4 * values / usize::from(FULL);
-        self.pages.reserve(pages.saturating_sub(self.pages.len()));
-        self.usage.reserve(pages.saturating_sub(self.usage.len()));
+        self.pages.try_reserve(pages.saturating_sub(self.pages.len()))?;
+        self.usage.try_reserve(pages.saturating_sub(self.usage.len()))?;
         self.directory
-            .reserve((2 * pages.next_power_of_two()).saturating_sub(self.directory.len()));
+            .try_reserve((2 * pages.next_power_of_two()).saturating_sub(self.directory.len()))
     }
 
     /// The tag of some bytes that belong to the stream `scope`.
@@ -176,7 +177,7 @@ mod tests {
     #[test]
     fn stays_within_its_reserve_while_values_die() {
         let mut finder = Finder::default();
-        finder.reserve(20_000);
+        finder.reserve(20_000).unwrap();
         let reserved = (finder.pages.capacity(), finder.directory.capacity());
         (0..1_000_000)
             .for_each(|new| finder.insert(tag(&finder, new), new, |it| new - it < 20_000));

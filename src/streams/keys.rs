@@ -1,7 +1,7 @@
 //! The live idempotency keys, oldest first. Log time never runs backwards, so they expire from the front,
 //! and any number of them does so by one move of a cursor.
 
-use std::collections::VecDeque;
+use std::collections::{TryReserveError, VecDeque};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -49,14 +49,16 @@ impl Keys {
     }
 
     /// Reserves address space for this many.
-    pub fn reserve(&mut self, keys: usize) {
+    pub fn reserve(&mut self, keys: usize) -> Result<(), TryReserveError> {
         let blocks = keys.div_ceil(BLOCK as usize) + 1;
-        self.blocks.reserve(blocks);
-        self.spares.reserve(blocks + self.blocks.len());
+        self.blocks.try_reserve(blocks)?;
+        self.spares.try_reserve(blocks + self.blocks.len())?;
         while self.blocks.len() + self.spares.len() < blocks {
-            self.spares.insert(0, Vec::with_capacity(BLOCK as usize));
+            let mut block = Vec::new();
+            block.try_reserve_exact(BLOCK as usize)?;
+            self.spares.insert(0, block);
         }
-        self.finder.reserve(keys);
+        self.finder.reserve(keys)
     }
 
     /// How many are live.

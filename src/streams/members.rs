@@ -1,5 +1,7 @@
 //! Who belongs to which private stream.
 
+use std::collections::TryReserveError;
+
 use serde::{Deserialize, Serialize};
 
 use super::finder::{Finder, Tag};
@@ -20,9 +22,9 @@ impl Members {
         (0..self.grants.len()).for_each(|at| self.enrol(at));
     }
 
-    pub fn reserve(&mut self, grants: usize) {
-        self.grants.reserve(grants.saturating_sub(self.grants.len()));
-        self.finder.reserve(grants);
+    pub fn reserve(&mut self, grants: usize) -> Result<(), TryReserveError> {
+        self.grants.try_reserve(grants.saturating_sub(self.grants.len()))?;
+        self.finder.reserve(grants)
     }
 
     pub fn grants(&self) -> &[Grant] {

@@ -1,5 +1,7 @@
 //! The streams themselves: [`Streams::apply`] is how they come to be, and how their members change.
 
+use std::collections::TryReserveError;
+
 use serde::{Deserialize, Serialize};
 
 use super::finder::Finder;
@@ -84,14 +86,14 @@ impl Streams {
     }
 
     /// Reserves address space for this many streams beside the default one, and this many members.
-    pub fn reserve(&mut self, streams: usize, members: usize) {
+    pub fn reserve(&mut self, streams: usize, members: usize) -> Result<(), TryReserveError> {
         let more = (streams + 1).saturating_sub(self.counts.len());
-        self.counts.reserve(more);
-        self.created.reserve(more);
-        self.names.reserve(more * StreamId::MAX_NAME);
-        self.name_ends.reserve(more);
-        self.by_name.reserve(streams);
-        self.members.reserve(members);
+        self.counts.try_reserve(more)?;
+        self.created.try_reserve(more)?;
+        self.names.try_reserve(more * StreamId::MAX_NAME)?;
+        self.name_ends.try_reserve(more)?;
+        self.by_name.reserve(streams)?;
+        self.members.reserve(members)
     }
 
     /// The number that the next stream will have.
@@ -160,8 +162,7 @@ impl Streams {
                 self.reach(batch.stream().index() + 1);
                 let count = &mut self.counts[batch.stream().index()];
                 // The entry knows better than the count, which a hole may have raised too far.
-                count.0 = count.0 & Count::PRIVATE
-                    | (first.0 + u64::from(batch.records())).saturating_sub(1);
+                count.0 = count.0 & Count::PRIVATE | first.last_of(batch.records()).0;
                 self.records += u64::from(batch.records());
             }
             // Nobody knows whose records they were, so no stream may use their numbers again.
@@ -191,11 +192,11 @@ impl Streams {
     }
 
     /// Only after a repair can an entry name a stream whose creation is not in the log. Whether that was
-    /// private is lost with it, so it is.
+    /// private is lost with it, so it is. So is its count, which is at most that of all streams.
     #[inline]
     fn reach(&mut self, streams: usize) {
         while self.counts.len() < streams {
-            self.push_nameless(Count(Count::PRIVATE), GlobalSeq(0));
+            self.push_nameless(Count(Count::PRIVATE | self.records), GlobalSeq(0));
         }
     }
 

@@ -111,7 +111,7 @@ impl Hub {
         let commons = Commons {
             berth: Berth::find(&log)?,
             gate: Gate::new(helper("emb-tokens", 1)?),
-            calls: Switchboard::new(helper("emb-calls", 2)?, helper("emb-status", 2)?),
+            calls: Switchboard::new(|name| helper(name, 2))?,
             reads: helper("emb-reads", 2)?,
             inbound: Budget::new(limits.large_frames),
             outbound: Budget::new(limits.large_frames),

@@ -28,6 +28,7 @@ pub enum Outcome {
         /// Its entry, and its first record's number. Unknown if only a resend was acknowledged.
         at: Option<(GlobalSeq, StreamSeq)>,
         /// Whether `at` is that of an earlier batch with the same key, so that nothing was appended.
+        /// That is unknown too, and false, when `at` is.
         deduplicated: bool,
     },
     /// The stream's rules turned it down. [`Report::error`](crate::Report::error) says why.

@@ -68,6 +68,7 @@ struct Provisional {
     entry: u64,
     batch: BatchId,
     records: u32,
+    deduplicated: bool,
     last_committed: BatchId,
     last_seq: Option<StreamSeq>,
 }
@@ -118,6 +119,7 @@ impl Account {
                     entry,
                     batch,
                     records,
+                    deduplicated,
                     last_committed,
                     last_seq,
                 });
@@ -128,8 +130,7 @@ impl Account {
                 if let Some((entry, first)) = at.filter(|_| is_for_own_stream) {
                     self.last_placed = self.last_placed.max(entry.0);
                     totals.first_seq = Some(totals.first_seq.map_or(first, |it| it.min(first)));
-                    totals.last_seq =
-                        totals.last_seq.max(Some(StreamSeq(first.0 + u64::from(records) - 1)));
+                    totals.last_seq = totals.last_seq.max(Some(first.last_of(records)));
                 }
             }
             Outcome::Refused => {
@@ -164,8 +165,9 @@ impl Account {
         let totals = &mut self.totals;
         for commit in self.provisional.drain(..).rev().filter(|commit| commit.entry > survivor) {
             totals.records -= u64::from(commit.records);
+            totals.deduplicated -= u64::from(commit.deduplicated);
             (totals.last_committed, totals.last_seq) = (commit.last_committed, commit.last_seq);
-            totals.first_seq = totals.first_seq.filter(|_| totals.records > 0);
+            totals.first_seq = totals.first_seq.filter(|_| totals.last_seq.is_some());
             self.revoked.push(commit);
         }
     }
@@ -174,6 +176,7 @@ impl Account {
     pub fn reinstate(&mut self, through: BatchId) {
         for commit in self.revoked.drain(..).filter(|commit| commit.batch <= through) {
             self.totals.records += u64::from(commit.records);
+            self.totals.deduplicated += u64::from(commit.deduplicated);
             self.totals.last_committed = through.min(self.settled);
         }
     }

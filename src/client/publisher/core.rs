@@ -251,7 +251,8 @@ impl Core {
                 explain::ending(refusal, run.account.totals.last_committed, run.is_broken),
             ));
         }
-        if let Some(stream) = run.charter.stream.filter(|_| run.outbox.session().is_some()) {
+        // Before the session opens, which would fence the client's last and replace a checkpoint.
+        if let Some(stream) = run.charter.stream.filter(|_| link.log() != 0) {
             stream.require_in(link.log()).map_err(|error| Failure(Outcome::Invalidated, error))?;
         }
         // A new server may take less than the last did.

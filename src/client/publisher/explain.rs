@@ -1,5 +1,6 @@
 //! What a publisher tells its program when a batch is not committed.
 
+use crate::client::admin::Listing;
 use crate::client::outbox::BatchId;
 use crate::protocol::{EndCause, Refusal};
 use crate::{Error, ErrorCode};
@@ -58,7 +59,7 @@ pub fn refusal(refusal: Refusal) -> Error {
         Refusal::NotAMember => (
             ErrorCode::NotAMember,
             "the stream is private, and this actor is not a member",
-            Some("`embarcadero stream members` shows who is, and `stream grant` adds one"),
+            Some(Listing::MEMBERS_HELP),
         ),
         Refusal::KeyReused => (
             ErrorCode::IdempotencyKeyReused,

@@ -136,7 +136,7 @@ pub trait Link: Send {
         false
     }
 
-    /// The log's id, once there is a session.
+    /// The log's id, or zero until that is known.
     fn log(&self) -> u128;
 
     /// The last entry that is known to be on disk.

@@ -239,6 +239,7 @@ impl Publisher {
         match setbacks.last_refusal.filter(|_| setbacks.refused > before.refused) {
             _ if self.session.ack == Ack::None => Ok(totals),
             _ if unknown > 0 => Err(explain::unknown(unknown)),
+            Some(refusal) if lost > 0 => Err(explain::refusal(refusal).and_so(explain::lost(lost))),
             Some(refusal) => Err(explain::refusal(refusal)),
             None if lost > 0 => Err(explain::lost(lost)),
             None => Ok(totals),

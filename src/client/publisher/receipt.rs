@@ -6,7 +6,9 @@ use super::account::Report;
 use super::{Core, Publisher, explain};
 use crate::client::streams::Address;
 use crate::client::{Batch, Delivery, Item, Level, Log, Outcome};
-use crate::protocol::{ClientSeq, GlobalSeq, Order, Scope, SessionId, StreamId, StreamSeq};
+use crate::protocol::{
+    ClientSeq, GlobalSeq, Order, Refusal, Scope, SessionId, StreamId, StreamSeq,
+};
 use crate::sys::Helper;
 use crate::{Error, ErrorCode, Result};
 
@@ -45,7 +47,9 @@ impl Appending {
         if core.run.order() == Order::AtMostOnce {
             return Err(Error::invalid("Order 0 has no acknowledgements"));
         }
-        let Some(id) = core.try_send_batch(batch)? else { return Ok(None) };
+        let sent =
+            core.try_send_batch(batch).map_err(|error| stopped_earlier(core).unwrap_or(error));
+        let Some(id) = sent? else { return Ok(None) };
         let (run, ticket) = (&mut core.run, Ticket::default());
         run.account.tickets.push_back((id, ticket.clone()));
         let stream = batch.stream.map_or(run.stream(), |Address { id, .. }| id);
@@ -61,13 +65,13 @@ impl Appending {
         let error = match claimed.report.outcome {
             Outcome::Committed { .. } => return Ok(Some(claimed)),
             Outcome::Lost => Some(explain::lost(1)),
-            Outcome::Refused if !core.run.charter.stops => claimed.report.error(),
+            Outcome::Refused => {
+                core.alive().err().filter(|_| core.run.charter.stops).or(claimed.report.error())
+            }
             Outcome::Unknown => {
                 core.alive().err().filter(|it| it.code() == ErrorCode::OutcomeUnknown)
             }
-            Outcome::Refused | Outcome::Invalidated => {
-                core.alive().err().or(claimed.report.error())
-            }
+            Outcome::Invalidated => stopped_earlier(core).or(core.alive().err()),
         };
         Err(error.unwrap_or_else(|| explain::unknown(1)))
     }
@@ -90,6 +94,17 @@ impl Appending {
             .with_help("if it has a key, appending it again is safe, and says where it is")
         })
     }
+}
+
+/// If a refusal has ended the session: an error that no other batch can take for its own refusal.
+fn stopped_earlier(core: &Core) -> Option<Error> {
+    let ending =
+        core.alive().err().filter(|_| core.run.outbox.end().is_some_and(Refusal::is_by_stream))?;
+    let error = Error::new(
+        ErrorCode::SessionInvalidated,
+        format!("an earlier batch was refused with {ending}"),
+    );
+    Some(error.with_number(core.totals().last_committed.0))
 }
 
 impl Claimed {
@@ -119,7 +134,8 @@ fn scan(
 impl Publisher {
     /// Sends a batch, waits for its own [acknowledgement](crate::PublisherBuilder::ack), and says where it
     /// is. A refusal is this call's error, and no [`flush`](Self::flush) repeats it unless it has
-    /// [ended the session](crate::PublisherBuilder::stop_on_refusal).
+    /// [ended the session](crate::PublisherBuilder::stop_on_refusal). Later appends then get
+    /// [`ErrorCode::SessionInvalidated`].
     ///
     /// Clones of a publisher can append at the same time. To keep many batches on their way from one
     /// thread, use [`send_batch`](Self::send_batch) and [`outcomes`](crate::PublisherBuilder::outcomes).

@@ -147,7 +147,7 @@ impl ReaderBuilder {
 
     /// Like [`open`](Self::open), but does not wait for the sequencer to take note of a reliable
     /// reader, nor for what has just been ordered to reach the disk. This is for the thread that
-    /// steps the sequencer.
+    /// steps the sequencer, and only for the stream `default`: a reader asks the sequencer about any other.
     pub fn start(self) -> Result<Reader> {
         let mut reader = Reader::new(self)?;
         reader.source().begin()?;

@@ -202,7 +202,8 @@ impl Reader {
     }
 
     /// Like [`next_item`](Self::next_item), but `None` may also mean that `timeout` has passed;
-    /// [`is_finished`](Self::is_finished) tells which. With zero it never waits.
+    /// [`is_finished`](Self::is_finished) tells which. With zero it never waits for records,
+    /// though it may for the server to say what a stream is, the first time that it meets one.
     #[inline]
     pub fn next_item_within(&mut self, timeout: Duration) -> Result<Option<Item<'_>>> {
         self.source();

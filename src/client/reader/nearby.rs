@@ -30,6 +30,7 @@ impl Nearby {
         needs_journal: bool,
         timeout: Duration,
     ) -> Result<Self> {
+        let log = &log.within(timeout);
         let nearby = match log.locate()? {
             Some(region) => Self::in_region(log, &region, query, needs_journal, timeout),
             None => Self::at_rest(log, query, timeout),

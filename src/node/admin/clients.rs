@@ -1,5 +1,6 @@
 //! The calls about named clients, whose sessions only their shards know.
 
+use std::iter::successors;
 use std::time::Instant;
 
 use super::{Admin, SEQUENCER_TIMEOUT};
@@ -51,9 +52,9 @@ impl Admin {
         let (mut found, mut from) = (Vec::new(), StreamId::DEFAULT);
         loop {
             let registry = self.registry.lock();
-            let page = registry.standings.of(session, from).take(PAGE);
+            let next = |from| registry.standings.next_of(session, from);
             let page: Vec<_> =
-                page.map(|(id, it)| (id, it, registry.standings.checkpoint(session, id))).collect();
+                successors(next(from), |(id, ..)| next(StreamId(id.0 + 1))).take(PAGE).collect();
             drop(registry);
             let Some(&(last, ..)) = page.last() else { return Ok(found) };
             let rows = self.rows(page.iter().map(|it| it.0).collect())?;

@@ -18,9 +18,7 @@ impl Admin {
         self.require_journal()?;
         check_name("cursor", name, Origin::MAX_NAME)?;
         Ok(match stream.as_deref() {
-            _ if *all => {
-                Some(self.registry.lock().before_streams.map_or(Scope::DEFAULT, |_| Scope::All))
-            }
+            _ if *all => Some(Scope::All),
             // A reader's call is never for whichever cursor there is.
             None => actor.as_ref().map(|_| Scope::DEFAULT),
             Some(StreamId::DEFAULT_NAME) => Some(Scope::DEFAULT),
@@ -34,7 +32,7 @@ impl Admin {
     fn ends(&self, scopes: &[Scope]) -> Result<Vec<(Option<String>, u64)>> {
         let (records, has_streams) = {
             let registry = self.registry.lock();
-            (registry.records, registry.before_streams.is_some())
+            (registry.records, registry.has_streams())
         };
         let id = |scope: &Scope| {
             if let Scope::Stream(id) = *scope { Some(id).filter(|_| has_streams) } else { None }
@@ -66,8 +64,10 @@ impl Admin {
 
     pub(super) fn cursor(&self, name: String, of: &CursorOf) -> Result<Reply> {
         let scope = self.scope(&name, of)?.unwrap_or(Scope::DEFAULT);
-        let position = self.registry.lock().cursor(&name, scope);
-        self.describe(position.map(|position| ((name, scope), position)).into_iter().collect())
+        let (key, registry) = ((name, scope), self.registry.lock());
+        let found = registry.cursors.get(&key).map(|&position| (key, position));
+        drop(registry);
+        self.describe(found.into_iter().collect())
     }
 
     pub(super) fn set_cursor(
@@ -113,15 +113,15 @@ impl Admin {
         self.record(Memo::SetCursor { name, scope, position })
     }
 
-    /// That of the name's only cursor, or else the default stream.
+    /// That of the name's only cursor, or the default stream if it has none.
     fn implied_scope(&self, name: &str) -> Result<Scope> {
         let scopes: Vec<_> =
             self.registry.lock().cursors_named(name).map(|(scope, _)| scope).take(2).collect();
         match scopes[..] {
             [only] => Ok(only),
-            [] | [Scope::DEFAULT, ..] => Ok(Scope::DEFAULT),
-            _ => Err(Error::invalid(format!("several streams have a cursor {name:?}"))
-                .with_help("name one with --stream")),
+            [] => Ok(Scope::DEFAULT),
+            _ => Err(Error::invalid(format!("there are several cursors {name:?}"))
+                .with_help("say which with --stream or --all")),
         }
     }
 

@@ -41,6 +41,13 @@ pub struct Admin {
 /// A call that waits for its turn.
 pub struct Waiting(UnixStream, Call);
 
+impl Waiting {
+    pub fn turn_away(self) -> io::Result<()> {
+        let error = Error::new(ErrorCode::TableFull, "too many calls wait at the server already");
+        send(&self.0, Err(error.with_help("see whether the disk is full or slow, and try again")))
+    }
+}
+
 fn send(socket: &UnixStream, reply: Result<Reply>) -> io::Result<()> {
     let mut out = BufWriter::new(socket);
     serde_json::to_writer(&mut out, &reply.unwrap_or_else(Reply::Error))?;
@@ -60,6 +67,7 @@ impl Admin {
                 call @ (Call::Stream { .. }
                 | Call::Streams { .. }
                 | Call::Cursor { .. }
+                | Call::Checkpoint { .. }
                 | Call::TokenHashes),
             ) => self.answer(call),
             Ok(call) => return Ok(Some(Waiting(socket, call))),

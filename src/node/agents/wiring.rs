@@ -74,6 +74,11 @@ impl Wiring<'_> {
         let Self { region, settings, topology, .. } = *self;
         let limits = settings.limits(region.geometry())?;
         state.fit(limits);
+        state.ledger.reserve().map_err(|why| {
+            Error::system("reserve address space for the streams and their keys")(why).with_help(
+                "lower keys.max, streams.max or streams.max_members, or raise `ulimit -v`",
+            )
+        })?;
         let (mut shadow, mut observer) = (None, None);
         if settings.shadow {
             let no_slot =

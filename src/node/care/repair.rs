@@ -20,8 +20,10 @@ use crate::journal::{
 use crate::node::home;
 use crate::node::store::Shelf;
 use crate::node::store::snapshot::{self, Snapshot};
-use crate::protocol::{Counter, Counters, Entry, LogTime, Words};
+use crate::protocol::{Batch, Counter, Counters, Entry, LogTime, Words};
 use crate::{Error, Result};
+
+const STALE_HANDLES: &str = "the streams that programs have looked up: restart those programs, since a new stream may take a lost one's place";
 
 /// A plan, with the lock that keeps it true.
 pub struct Repair {
@@ -83,6 +85,9 @@ fn describe_void(words: &Words, from: Point, to: Point) -> String {
                 to.seq
             )
         }
+        Some(Entry::Committed { batch, .. }) if batch.has(Batch::KEY) => {
+            format!("the bytes of {}, and perhaps their idempotency key", describe(from, to))
+        }
         _ => format!("the bytes of {}", describe(from, to)),
     }
 }
@@ -97,7 +102,7 @@ fn end_of(region: &Region, known: Point) -> Point {
         goi.copy(position, &mut words).expect("no server is running");
         end.time = end.time.max(LogTime(words[0][7]));
         if let Some((batch, first)) = Entry::committed(&words[0]) {
-            return Point { records: records.max(first.0 + u64::from(batch.records()) - 1), ..end };
+            return Point { records: records.max(first.last_of(batch.records()).0), ..end };
         }
     }
     end
@@ -238,6 +243,7 @@ impl Repair {
                  streams, and each stream that has no later record skips that many numbers"
                     .into(),
             );
+            self.losses.push(STALE_HANDLES.into());
         }
     }
 
@@ -267,6 +273,8 @@ impl Repair {
                 "the sessions, checkpoints, cursors, tokens, keys, and streams' names and members from before entry {}",
                 self.start.seq + 1
             ));
+            let is_news = self.journal.manifest.has_streams && !self.has_hole;
+            self.losses.extend(is_news.then(|| STALE_HANDLES.into()));
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use super::shelf::Shelf;
 use super::snapshot::{self, Snapshot};
 use super::{Digest, Registry};
 use crate::journal::{Cursor, Disk, Journal, Point};
-use crate::protocol::{Entry, GlobalSeq, Words};
+use crate::protocol::{Entry, GlobalSeq};
 use crate::sequencer::{Limits, Stamp, State};
 use crate::streams::Keys;
 use crate::streams::stored::Landmark;
@@ -36,37 +36,49 @@ impl Fold {
         }
         let secured =
             copies.iter().map(|it| it.at.segment).min().filter(|_| copies.len() == 2).unwrap_or(0);
-        let Snapshot { at, streams, state, registry, shelves, keys } =
-            match copies.into_iter().max_by_key(|it| it.at.segment) {
-                Some(newest) => newest,
-                None if journal.manifest.first == 1 => {
-                    Snapshot::blank(journal.manifest.log, 1, Point::default())
-                }
-                None => return Err(snapshot::lost(journal.disk())),
-            };
+        let newest = copies.into_iter().max_by_key(|it| it.at.segment);
+        Ok(Self { secured, ..Self::from(newest, journal, limits, shards)? })
+    }
+
+    fn from(
+        snapshot: Option<Snapshot>,
+        journal: &Journal,
+        limits: Limits,
+        shards: usize,
+    ) -> Result<Self> {
+        let Snapshot { at, streams, state, registry, shelves, keys } = match snapshot {
+            Some(snapshot) => snapshot,
+            None if journal.manifest.first == 1 => {
+                Snapshot::blank(journal.manifest.log, 1, Point::default())
+            }
+            None => return Err(snapshot::lost(journal.disk())),
+        };
         let mut state = State::restore(limits, shards, &state);
         state.ledger.streams = streams.indexed();
         keys.into_iter().for_each(|row| state.ledger.keys.recall(row));
         Ok(Self {
             state,
             registry,
-            secured,
+            secured: 0,
             shelves,
             limits,
             cursor: journal.at_segment(at.segment)?,
         })
     }
 
-    /// One whose state has every key. It mends a shelf that has lost one copy.
-    pub fn begin_whole(journal: &Journal, limits: Limits, shards: usize) -> Result<Self> {
+    /// The fold up to the entry `end`, with every key in its state. It mends a shelf that has lost one copy.
+    pub fn whole(journal: &Journal, end: u64, limits: Limits, shards: usize) -> Result<Self> {
         let (mut fold, disk) = (Self::begin(journal, limits, shards)?, journal.disk());
         let recent = std::mem::replace(&mut fold.state.ledger.keys, Keys::new(limits.key_ttl));
         for shelf in std::mem::take(&mut fold.shelves) {
             let (keys, flaw) = match shelf.read(disk) {
                 Err(error) if error.code() == ErrorCode::Damaged && journal.manifest.first == 1 => {
                     tracing::warn!("rebuilding the snapshots: {error}");
+                    fold = Self::from(None, journal, limits, shards)?;
+                    fold.advance(end, usize::MAX)?;
+                    // Only now that the journal is known to stand in for them.
                     snapshot::FILES.iter().try_for_each(|name| disk.discard(name))?;
-                    return Self::begin(journal, limits, shards);
+                    return Ok(fold);
                 }
                 read => read?,
             };
@@ -79,7 +91,7 @@ impl Fold {
             keys.into_iter().for_each(|row| fold.state.ledger.keys.recall(row));
         }
         recent.iter().for_each(|row| fold.state.ledger.keys.recall(row));
-        Ok(fold)
+        fold.advance(end, usize::MAX).map(|_| fold)
     }
 
     /// Folds in entries up to `seq`, but stops after about `bytes`. Says whether it has got there.
@@ -103,8 +115,7 @@ impl Fold {
         let (keys, size) = (&mut self.state.ledger.keys, Shelf::size(self.limits.max_keys));
         while keys.live() >= size as u64 {
             let oldest: Vec<_> = keys.iter().take(size).collect();
-            self.shelves.push(Shelf::of(&oldest));
-            Shelf::of(&oldest).write(disk, &oldest)?;
+            self.shelves.push_mut(Shelf::of(&oldest)).write(disk, &oldest)?;
             keys.forget(size as u64);
         }
         Ok(())
@@ -120,7 +131,9 @@ impl Fold {
         let mut point = self.cursor.point();
         for (words, payload) in digest.iter().skip((point.seq - digest.after) as usize) {
             point.pass(words);
-            self.apply(words, payload, point);
+            let (entry, time) = Entry::decode(*words).expect("the sequencer writes valid entries");
+            self.state.apply(&entry, payload, Stamp { seq: GlobalSeq(point.seq), time });
+            self.registry.apply(words, payload);
         }
         self.shelve(journal.disk())?;
         let Self { state, registry, mut shelves, .. } = self;
@@ -133,11 +146,5 @@ impl Fold {
             registry,
             shelves,
         })
-    }
-
-    fn apply(&mut self, words: &Words, payload: &[u8], Point { seq, time, .. }: Point) {
-        let (entry, _) = Entry::decode(*words).expect("the sequencer writes valid entries");
-        self.state.apply(&entry, payload, Stamp { seq: GlobalSeq(seq), time });
-        self.registry.apply(words, payload);
     }
 }

@@ -173,17 +173,12 @@ impl Indexer {
         while cursor.point().seq < durable.min(after + STRIDE as u64) {
             let (stream, last) = match cursor.advance()?.0 {
                 Entry::Committed { batch, first } => {
-                    (batch.stream(), (first.0 + u64::from(batch.records())).saturating_sub(1))
+                    (batch.stream(), first.last_of(batch.records()))
                 }
-                Entry::Hole { .. } => (HOLES, 0),
+                Entry::Hole { .. } => (HOLES, StreamSeq(0)),
                 _ => continue,
             };
-            let row = Row {
-                stream,
-                entry: cursor.point().seq,
-                last: StreamSeq(last),
-                spot: cursor.spot(),
-            };
+            let row = Row { stream, entry: cursor.point().seq, last, spot: cursor.spot() };
             rows.pop_if(|earlier| is_superseded(earlier, &row));
             rows.push(row);
         }

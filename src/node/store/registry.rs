@@ -39,8 +39,7 @@ pub enum Memo {
 pub struct Registry {
     /// The records so far, in all streams.
     pub records: u64,
-    /// Once there is any stream beside the default one: the records before that.
-    pub before_streams: Option<u64>,
+    last_stream: StreamId,
     pub standings: Standings,
     pub cursors: BTreeMap<(String, Scope), u64>,
     pub tokens: Tokens,
@@ -56,7 +55,13 @@ impl From<RegistryV2> for Registry {
             .into_iter()
             .map(|(name, position)| ((name, Scope::DEFAULT), position))
             .collect();
-        Self { records, before_streams: None, standings: checkpoints.into(), cursors, tokens }
+        Self {
+            records,
+            last_stream: StreamId::DEFAULT,
+            standings: checkpoints.into(),
+            cursors,
+            tokens,
+        }
     }
 }
 
@@ -82,13 +87,9 @@ impl Registry {
         Self { records, ..Self::default() }
     }
 
-    /// A cursor's position. The records before the first stream was created have the same numbers in all
-    /// streams as in the default one, and a cursor among them serves for both.
-    pub fn cursor(&self, name: &str, scope: Scope) -> Option<u64> {
-        let find = |scope| self.cursors.get(&(name.into(), scope)).copied();
-        let is_shared =
-            |position: &u64| scope == Scope::All && Some(*position) <= self.before_streams;
-        find(scope).or_else(|| find(Scope::DEFAULT).filter(is_shared))
+    /// Whether there is any stream beside the default one.
+    pub fn has_streams(&self) -> bool {
+        self.last_stream != StreamId::DEFAULT
     }
 
     /// The cursors of one name.
@@ -102,9 +103,7 @@ impl Registry {
     pub fn apply(&mut self, words: &Words, payload: &[u8]) {
         match Entry::committed(words) {
             Some((batch, first)) => {
-                if batch.stream() != StreamId::DEFAULT {
-                    self.before_streams.get_or_insert(self.records);
-                }
+                self.last_stream = self.last_stream.max(batch.stream());
                 self.standings.commit(&batch, first, payload);
             }
             None => self.interpret(words, payload),
@@ -117,8 +116,10 @@ impl Registry {
             Some((Entry::Memo { .. }, _)) => {
                 postcard::from_bytes(payload).into_iter().for_each(|memo| self.note(memo))
             }
-            Some((Entry::Changed(_), _)) => _ = self.before_streams.get_or_insert(self.records),
-            Some((entry, _)) => self.standings.apply(&entry, payload),
+            Some((Entry::Changed(change), _)) => {
+                self.last_stream = self.last_stream.max(change.stream)
+            }
+            Some((entry, _)) => self.standings.apply(&entry, payload, self.last_stream),
             None => {}
         }
     }
@@ -128,6 +129,8 @@ impl Registry {
             Memo::SetDefaultCursor { name, position } => {
                 self.cursors.insert((name, Scope::DEFAULT), position);
             }
+            // A repair has given that stream up, and the next to have its number must not inherit this.
+            Memo::SetCursor { scope: Scope::Stream(stream), .. } if stream > self.last_stream => {}
             Memo::SetCursor { name, scope, position } => {
                 self.cursors.insert((name, scope), position);
             }

@@ -50,10 +50,8 @@ impl Scribe {
             (region.seat().goi(), region.lane_ids().map(|it| region.lane(it)).collect());
         let (chunk, retry_at, counters) = (Box::new([[0; 8]; CHUNK]), Tick(0), Counters::default());
         let digest = Shared::new(Digest::after(writer.end().seq));
-        let has_streams = (
-            registry.lock().before_streams.is_some(),
-            writer.catalog().journal().manifest.has_streams,
-        );
+        let has_streams =
+            (registry.lock().has_streams(), writer.catalog().journal().manifest.has_streams);
         Self {
             has_streams,
             digest,
@@ -140,7 +138,7 @@ impl Scribe {
                 });
                 entries = &mut entries[appended..];
             }
-            self.has_streams.0 = registry.before_streams.is_some();
+            self.has_streams.0 = registry.has_streams();
         }
         self.writer.end().seq > start
     }

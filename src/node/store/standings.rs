@@ -50,16 +50,21 @@ impl Standings {
         self.checkpoints.get(&(session.index() as u32, stream)).map(|&(_, checkpoint)| checkpoint)
     }
 
-    /// The streams from this one on to which a session's client has committed.
-    pub fn of(
+    /// The first stream, from this one on, in which a session's client has records or a checkpoint.
+    pub fn next_of(
         &self,
         session: SessionId,
         from: StreamId,
-    ) -> impl Iterator<Item = (StreamId, Standing)> {
-        let (slot, _) = *pairs_of(session).start();
-        self.standings
-            .range((slot, from)..=*pairs_of(session).end())
-            .map(|(&(_, stream), &standing)| (stream, standing))
+    ) -> Option<(StreamId, Standing, Option<Checkpoint>)> {
+        let rest = (session.index() as u32, from)..=*pairs_of(session).end();
+        let with_records = self.standings.range(rest.clone()).map(|(&pair, _)| pair).next();
+        let with_checkpoint = self.checkpoints.range(rest).map(|(&pair, _)| pair).next();
+        let pair @ (_, stream) = with_records.into_iter().chain(with_checkpoint).min()?;
+        Some((
+            stream,
+            self.standings.get(&pair).copied().unwrap_or_default(),
+            self.checkpoint(session, stream),
+        ))
     }
 
     /// Folds in a batch whose first record is `first`.
@@ -73,7 +78,7 @@ impl Standings {
                 .entry(pair)
                 .or_insert_with(|| Standing { owner: owner_of(payload), ..Standing::default() });
             standing.records += u64::from(batch.records());
-            standing.last_seq = StreamSeq(first.0 + u64::from(batch.records()) - 1);
+            standing.last_seq = first.last_of(batch.records());
             if batch.has(Batch::CHECKPOINT) {
                 let checkpoint =
                     Contents::parse(batch.flags(), payload).and_then(|it| it.checkpoint);
@@ -82,8 +87,8 @@ impl Standings {
         }
     }
 
-    /// Folds in any other entry.
-    pub fn apply(&mut self, entry: &Entry, payload: &[u8]) {
+    /// Folds in any other entry. A checkpoint for a stream after the last is not kept.
+    pub fn apply(&mut self, entry: &Entry, payload: &[u8], last_stream: StreamId) {
         let session = entry.session();
         match (entry, Origin::split(payload)) {
             (Entry::Opened { .. }, Some((client, _, rest))) => {
@@ -97,7 +102,10 @@ impl Standings {
                     let stream = stream
                         .first_chunk()
                         .map_or(StreamId::DEFAULT, |it| StreamId(u32::from_le_bytes(*it)));
-                    self.checkpoints.insert((session.index() as u32, stream), (owner, *checkpoint));
+                    if stream <= last_stream {
+                        self.checkpoints
+                            .insert((session.index() as u32, stream), (owner, *checkpoint));
+                    }
                 }
             }
             (Entry::Ended { cause: EndCause::Deleted, .. }, _) => self.forget(session),

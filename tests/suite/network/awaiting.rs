@@ -6,7 +6,7 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::Instant;
 
-use embarcadero::{Log, StreamSeq};
+use embarcadero::{Batch, ErrorCode, Log, StreamSeq, Visibility};
 use nix::sys::signal::SIGCONT;
 
 use crate::support::network::Cluster;
@@ -68,6 +68,35 @@ fn records_that_are_awaited_come_back_in_order() {
             assert_eq!(found, numbers(1..=5000));
             reader.save_cursor_async(StreamSeq(4999)).await?;
             assert_eq!(log.reader().cursor("task").open()?.count(), 1);
+            Ok::<_, embarcadero::Error>(())
+        })
+        .unwrap()
+    });
+}
+
+#[test]
+fn append_that_is_awaited_gets_its_receipt_or_its_refusal() {
+    on_both_transports(|_, log| {
+        log.create_stream("room", Visibility::Public).unwrap();
+        block_on(async {
+            assert_eq!(
+                log.stream_async("typo").await.unwrap_err().code(),
+                ErrorCode::UnknownStream
+            );
+            let room = log.stream_async("room").await?;
+            let (mut publisher, mut batch) =
+                (log.publisher().stream(&room).open_async().await?, Batch::new());
+            batch.set_key("k");
+            batch.push(b"hello");
+            for is_retry in [false, true] {
+                let receipt = publisher.append_async(&batch).await?;
+                assert_eq!((receipt.stream_seq.0, receipt.deduplicated), (1, is_retry));
+            }
+            batch.push(b"again");
+            assert_eq!(
+                publisher.append_async(&batch).await.unwrap_err().code(),
+                ErrorCode::IdempotencyKeyReused
+            );
             Ok::<_, embarcadero::Error>(())
         })
         .unwrap()

@@ -115,6 +115,8 @@ fn cursor_belongs_to_its_stream_and_one_for_all_goes_on_when_streams_come() {
         [read("--all"), read("--stream=a"), read("--all"), read("--stream=a")],
         ["d3\na1\n", "a1\na2\n", "a2\na3\n", "a3\n"]
     );
+    assert_eq!(read("--stream=default"), "d1\nd2\n");
+    site.run(&["cursor", "set", "c", "1"]).fails(1, &["several cursors"]);
     site.run(&["cursor", "set", "c", "1", "--stream=a"]).ok();
     site.run(&["cursor", "set", "c", "4", "--stream=a"]).fails(1, &["the last is 3"]);
     let listed = |scope| site.run(&["cursor", "list", "--json", scope]).json();

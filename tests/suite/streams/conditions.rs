@@ -97,6 +97,22 @@ fn session_that_stops_commits_nothing_after_a_refusal_and_is_handed_back_the_res
 }
 
 #[test]
+fn append_after_a_stop_does_not_take_the_refusal_for_its_own() {
+    both_ways(&[], |log| {
+        let room = filled(log, "room", 3);
+        let hold_back = |_, copy| if copy == 0 { Fate::Drop } else { Fate::Deliver };
+        let mut publisher = log.publisher().faults(hold_back).open().unwrap();
+        publisher.send_batch(&expecting(&room, 0, "wrong")).unwrap();
+        // The first is on its way as the session stops, and the second comes after that.
+        for _ in 0..2 {
+            let error = publisher.append(&expecting(&room, 3, "right")).unwrap_err();
+            assert_eq!((error.code(), error.number()), (ErrorCode::SessionInvalidated, Some(0)));
+        }
+        assert_eq!(publisher.flush().unwrap_err().code(), ErrorCode::SequenceMismatch);
+    });
+}
+
+#[test]
 fn session_that_goes_on_hears_of_each_refusal_once() {
     both_ways(&[], |log| {
         for order in [Order::Unordered, Order::Gapped, Order::Strict] {

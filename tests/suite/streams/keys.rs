@@ -184,5 +184,11 @@ fn client_state_is_kept_as_a_whole_and_for_each_stream() {
             Some([2; 16])
         );
         assert_eq!(log.publisher().client("c").open().unwrap().checkpoint().unwrap(), None);
+        log.publisher().client("c").checkpoint([4; 16]).open().unwrap();
+        let default = log.client("c", None).unwrap().streams.remove(0);
+        assert_eq!(
+            (&*default.stream, default.records, default.checkpoint),
+            ("default", 0, Some([4; 16]))
+        );
     });
 }

@@ -3,6 +3,7 @@
 mod catch_up;
 mod commands;
 mod conditions;
+mod damage;
 mod keys;
 mod members;
 mod numbering;

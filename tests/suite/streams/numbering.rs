@@ -255,7 +255,7 @@ fn handle_from_another_log_is_refused() {
         let ours = filled(log, "ours", 1);
         let errors = [
             writer(log).append(&batch(&other, "x")).map(drop),
-            log.publisher().stream(&other).open().map(drop),
+            log.publisher().client("c").stream(&other).checkpoint([1; 16]).open().map(drop),
             log.reader().stream(&other).open().map(drop),
         ];
         assert!(
@@ -265,5 +265,6 @@ fn handle_from_another_log_is_refused() {
             "{errors:?}"
         );
         assert_eq!(contents(log, &ours), ["1"]);
+        assert!(log.clients().unwrap().is_empty());
     });
 }

@@ -151,12 +151,11 @@ impl Stripes {
         }
     }
 
+    /// Once a batch has been sent another way too, nobody can tell which of those is slow.
     fn blame(&mut self, id: BatchId, run: &mut Run, now: Tick) {
-        let carriers = run.outbox.body_mut(id).map_or(0, |body| body.carriers);
-        self.fleet
-            .indexes()
-            .filter(|it| carriers >> it & 1 == 1)
-            .for_each(|it| self.stripes[it].bench(now));
+        if let Some(body) = run.outbox.body_mut(id).filter(|body| body.carriers.is_power_of_two()) {
+            self.stripes[body.carriers.trailing_zeros() as usize].bench(now);
+        }
     }
 
     /// Returns the standing of the broker that has answered an open or a join.

@@ -68,13 +68,20 @@ impl Stripes {
         self.fleet.backlog(index) < BACKLOG
     }
 
-    /// As bits, the stripes that are not `shunned` and are `wanted`, or with none of those, are usable.
+    /// As bits, the usable stripes that are not `shunned` and are `wanted`, or with none of those, that
+    /// have been slow least often.
     fn candidates(&self, shunned: u64, wanted: impl Fn(&Stripe) -> bool) -> u64 {
-        let bits = |wanted: &dyn Fn(&Stripe) -> bool| {
-            let each = self.stripes.iter().rev().map(|stripe| stripe.is_usable() && wanted(stripe));
-            each.fold(0, |bits, bit| bits << 1 | u64::from(bit)) & !shunned
+        let usable = || {
+            let all = self.stripes.iter().enumerate();
+            all.filter(|(index, stripe)| stripe.is_usable() && shunned >> index & 1 == 0)
         };
-        Some(bits(&wanted)).filter(|&bits| bits != 0).unwrap_or_else(|| bits(&|_| true))
+        let bits = |wanted: &dyn Fn(&Stripe) -> bool| {
+            usable().fold(0, |bits, (index, stripe)| bits | u64::from(wanted(stripe)) << index)
+        };
+        Some(bits(&wanted)).filter(|&bits| bits != 0).unwrap_or_else(|| {
+            let least = usable().map(|(_, stripe)| stripe.penalty).min();
+            bits(&|stripe| Some(stripe.penalty) == least)
+        })
     }
 
     /// Moves on to the stripe for a new batch, if any has room. The `laggards` carry the batch that all

@@ -236,6 +236,9 @@ impl Walk {
         atlas.leap_to(feed.position());
         (self.place, self.basis) =
             (Some(place), if matches!(start, Start::Last(_)) { end } else { 0 });
+        if let Scope::Stream(stream) = atlas.scope {
+            self.basis = self.basis.max(atlas.created(stream));
+        }
         if self.is_open_ended {
             self.end = end;
         }

@@ -99,7 +99,7 @@ impl Walk {
     }
 
     fn pass_hole(&mut self, at: u64, place: Place, records: u64, is_early: bool) -> Result<bool> {
-        let Some(Tally { records: last, .. }) =
+        let Some(tally @ Tally { records: last, .. }) =
             self.tally((place.upcoming + records).saturating_sub(1))?
         else {
             return self.put_off(at);
@@ -107,7 +107,11 @@ impl Walk {
         let past = Place { upcoming: last + 1, ..place };
         self.atlas.leap_to(self.feed.position());
         match place.upcoming.max(place.wanted) {
-            first if is_early || first.max(1) > last => {
+            _ if is_early => {
+                self.place = Some(Place { upcoming: tally.upcoming(), ..place });
+                Ok(true)
+            }
+            first if first.max(1) > last => {
                 self.place = Some(past);
                 Ok(true)
             }

@@ -1,0 +1,135 @@
+//! What becomes of streams when their files are damaged, or their server cannot answer.
+
+use std::fs;
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+use std::process::Command;
+
+use super::{batch, filled, keyed, writer};
+use crate::support::process::{PROGRAM, Process, Site, lines};
+use crate::support::wait_until;
+
+const SMALL_SEGMENTS: &str = "journal.segment_size=8KiB";
+
+fn begin_segment(site: &Site) {
+    let before = site.segments().len();
+    wait_until("a segment begins", || {
+        site.publish(&lines("p", 200, 100));
+        site.segments().len() > before
+    });
+}
+
+/// Gives up the segments that `work` writes, and the snapshots that remember them.
+fn lose<T>(site: &mut Site, work: impl FnOnce(&Site) -> T, later: impl FnOnce(&Site, T)) {
+    begin_segment(site);
+    let (first, made) = (site.segments().len() - 1, work(site));
+    begin_segment(site);
+    let end = site.segments().len() - 1;
+    later(site, made);
+    site.stop();
+    site.segments()[first..end].iter().for_each(|path| fs::remove_file(path).unwrap());
+    ["snapshot.1", "snapshot.2"].iter().for_each(|name| drop(fs::remove_file(site.dir.join(name))));
+    assert!(site.run(&["repair", "--yes"]).text().contains("restart those programs"));
+    site.serve(&[SMALL_SEGMENTS]);
+}
+
+#[test]
+fn stream_whose_creation_is_given_up_never_gives_a_number_out_again() {
+    let mut site = Site::serving(&[SMALL_SEGMENTS]);
+    lose(
+        &mut site,
+        |site| [filled(&site.log(), "quiet", 7), filled(&site.log(), "busy", 2)],
+        |site, [_, busy]| _ = writer(&site.log()).append(&batch(&busy, "3")).unwrap(),
+    );
+    let streams = site.log().streams().unwrap();
+    let found: Vec<_> = streams[1..].iter().map(|it| (&*it.name, it.private)).collect();
+    assert_eq!(found, [("lost-1", true), ("lost-2", true)]);
+    assert!(streams[1].last_seq.0 >= 7 && streams[2].last_seq.0 == 3, "{streams:?}");
+    site.run(&["verify"]).ok();
+}
+
+#[test]
+fn stream_that_takes_a_lost_ones_place_inherits_no_cursor_or_checkpoint() {
+    let mut site = Site::serving(&[SMALL_SEGMENTS]);
+    lose(
+        &mut site,
+        |site| filled(&site.log(), "old", 2),
+        |site, old| {
+            site.run(&["read", "--stream=old", "--cursor=c"]).ok();
+            site.log().publisher().client("p").stream(&old).checkpoint([1; 16]).open().unwrap();
+        },
+    );
+    let new = filled(&site.log(), "new", 3);
+    assert_eq!(site.run(&["read", "--stream=new", "--cursor=c"]).text(), "1\n2\n3\n");
+    let mut publisher = site.log().publisher().client("p").stream(&new).open().unwrap();
+    assert_eq!(publisher.checkpoint().unwrap(), None);
+}
+
+#[test]
+fn snapshots_are_given_up_for_lost_keys_only_if_the_journal_can_stand_in() {
+    let settings = [SMALL_SEGMENTS, "keys.max=16"];
+    let mut site = Site::serving(&settings);
+    let room = filled(&site.log(), "room", 0);
+    let append =
+        |site: &Site, key| writer(&site.log()).append(&keyed(&room, key, "first segment")).unwrap();
+    ["a", "b"].into_iter().for_each(|key| _ = append(&site, key));
+    let shelves = |site: &Site| {
+        let paths = fs::read_dir(&site.dir).unwrap().map(|it| it.unwrap().path());
+        paths.filter(|it| it.to_str().unwrap().contains("/keys-")).collect::<Vec<_>>()
+    };
+    wait_until("they are shelved", || {
+        begin_segment(&site);
+        shelves(&site).len() == 2
+    });
+    site.stop();
+    shelves(&site).iter().for_each(|path| fs::remove_file(path).unwrap());
+    let (segment, intact) = (site.segments().remove(0), fs::read(&site.segments()[0]).unwrap());
+    fs::write(&segment, &intact[..200]).unwrap();
+    Process::start(&mut site.serve_command(&settings)).wait().fails(1, &["DAMAGED"]);
+    assert!(site.dir.join("snapshot.1").exists() && site.dir.join("snapshot.2").exists());
+
+    fs::write(segment, intact).unwrap();
+    site.serve(&settings);
+    assert!(append(&site, "a").deduplicated);
+}
+
+#[test]
+fn stream_is_read_from_the_journal_while_its_server_is_frozen() {
+    let mut site = Site::serving(&[]);
+    filled(&site.log(), "room", 2);
+    site.server().freeze();
+    assert_eq!(site.run(&["read", "--stream=room", "--timeout=1s"]).text(), "1\n2\n");
+}
+
+#[test]
+fn lookups_are_answered_however_many_changes_wait() {
+    let site = Site::serving(&[]);
+    filled(&site.log(), "room", 1);
+    // Each answer is more than a socket holds, and is not read, so it takes the server's whole timeout.
+    let names = vec!["room"; 5000];
+    let slow = serde_json::json!({"call": "create_streams", "names": names, "private": false});
+    let call = |call: &serde_json::Value| {
+        let mut socket = UnixStream::connect(site.dir.join("admin.sock")).unwrap();
+        writeln!(socket, "{call}").map(|()| socket).unwrap()
+    };
+    let _unread: Vec<_> = (0..30)
+        .map(|_| call(&slow))
+        .chain((0..300).map(|_| call(&serde_json::json!({"call": "tokens"}))))
+        .collect();
+    assert_eq!(site.log().stream("room").unwrap().last_seq.0, 1);
+    site.run(&["token", "list"]).fails(1, &["TABLE_FULL", "too many calls"]);
+}
+
+#[test]
+fn too_little_address_space_is_named_with_the_settings_that_need_it() {
+    let site = Site::new();
+    let limited = |changes: &[&str]| {
+        let mut command = Command::new("sh");
+        command.args(["-c", r#"ulimit -v 1000000 && exec "$0" "$@""#, PROGRAM]);
+        command.args(site.serve_command(changes).get_args()).env("MALLOC_ARENA_MAX", "1");
+        Process::start(&mut command)
+    };
+    limited(&[]).wait().fails(1, &["address space", "keys.max"]);
+    let server = limited(&["keys.max=1000", "streams.max=1000", "streams.max_members=1000"]);
+    wait_until("it serves", || server.stderr().contains("serving"));
+}
