@@ -29,6 +29,9 @@ pub struct Tables {
     /// Keys to spread over them
     #[arg(long, default_value_t = 10_000_000, value_parser = value_parser!(u64).range(1..))]
     keys: u64,
+    /// How long the journal is given to finish its snapshot and free its buffers, before memory is read
+    #[arg(long, value_name = "T", default_value = "5s", value_parser = humantime::parse_duration)]
+    pause: Duration,
     /// A setting for the sequencer
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
@@ -39,6 +42,7 @@ struct Stand {
     lane: LaneWriter,
     seat: SeatView,
     now: Now,
+    pause: Duration,
 }
 
 /// What some headers have cost.
@@ -100,6 +104,7 @@ impl Stand {
             });
             ensure!(!is_refused, "a header was refused, and the last verdict is {last:?}");
         }
+        std::thread::sleep(self.pause);
         Ok(Phase { bytes_each: (resident()? - before) / count as f64, steps, last })
     }
 }
@@ -119,6 +124,7 @@ impl Tables {
             seat: region.seat(),
             sequencer,
             now,
+            pause: self.pause,
         };
 
         let origin = Origin::new(None, "user:bench").expect("it is short");

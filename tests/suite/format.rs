@@ -68,6 +68,35 @@ fn version_2_opens_whole() {
     assert_eq!(checkpoint.unwrap()[..8], 10u64.to_le_bytes());
 }
 
+/// The client `keyed` appended the numbers 1 to 40 to `room`, each with itself as its key, and retention has
+/// removed the first of those. Most keys are in files of their own. `staff` is private, and `client:bob` lost
+/// his grant after the last snapshot. Its clock said 2086, so that the keys have not expired.
+#[test]
+fn version_3_opens_whole() {
+    let mut site = copy_of("v3");
+    site.run(&["verify"]).ok();
+    assert_eq!(site.run(&["read", "--stream=room", "--from=39"]).text(), "39\n40\n");
+    site.serve(&[]);
+    let log = site.log();
+    let streams: Vec<_> =
+        log.streams().unwrap().into_iter().map(|it| (it.name, it.private, it.last_seq.0)).collect();
+    assert_eq!(streams[1..], [("room".into(), false, 40), ("staff".into(), true, 0)]);
+    assert_eq!(log.members("staff").unwrap(), ["user:alice"]);
+    let cursors: Vec<_> =
+        log.cursors().unwrap().into_iter().map(|it| (it.stream, it.position.0)).collect();
+    assert_eq!(cursors, [(Some("room".into()), 2), (None, 3)]);
+    assert_eq!(log.client("keyed", None).unwrap().streams[0].records, 40);
+    for number in 1..=41 {
+        let (key, arguments) =
+            (number.to_string(), ["publish", "--stream=room", "--json", "--key"]);
+        let summary = site.feed(&[&arguments[..], &[&key]].concat(), key.as_bytes()).wait().json();
+        assert_eq!(
+            (&summary[0]["first_seq"], &summary[0]["deduplicated"]),
+            (&json!(number), &json!(number <= 40))
+        );
+    }
+}
+
 #[test]
 fn later_version_is_refused_and_left_alone() {
     let site = copy_of("v1");
