@@ -68,7 +68,7 @@ fn keyed_batches_over_many_streams_survive_faults_and_agree_with_the_model() {
 
 #[test]
 fn stream_takes_at_most_150_bytes_and_a_key_80() {
-    let phases = reports("tables --streams=300000 --keys=3000000");
+    let phases = reports("tables --streams=300000 --keys=3000000 --pause=0s");
     let [streams, _, keys, renewed] =
         [0, 1, 2, 3].map(|it| phases[it]["bytes_each"].as_f64().unwrap());
     assert!(

@@ -40,7 +40,7 @@ enum Action {
         #[arg(value_name = "N")]
         position: u64,
     },
-    /// Forget one
+    /// Forget a name's cursors: in every stream, unless --stream or --all says which
     Delete {
         /// The cursor's name
         name: String,

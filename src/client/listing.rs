@@ -35,8 +35,7 @@ mod hex {
 impl Listing {
     /// The most rows that the sequencer copies at once.
     pub const PAGE: u32 = 256;
-    pub const MEMBERS_HELP: &str =
-        "`embarcadero stream members` shows who is, and `stream grant` adds one";
+    pub const MEMBERS_HELP: &str = "an admin can add one with `embarcadero stream grant`";
 
     pub fn of(
         Identity { log, incarnation }: Identity,

@@ -32,6 +32,14 @@ impl StreamSeq {
     pub(crate) fn last_of(self, records: u32) -> Self {
         Self((self.0 + u64::from(records)).saturating_sub(1))
     }
+
+    /// The same records, for people to read.
+    pub(crate) fn describe(self, records: u32) -> String {
+        match records {
+            1 => format!("record {self}"),
+            _ => format!("records {self} to {}", self.last_of(records)),
+        }
+    }
 }
 
 sequence_number! {

@@ -187,7 +187,10 @@ impl Streams {
             (ChangeKind::Revoke, Some(actor)) => self.members.remove(&(stream, actor)),
             _ if !kind.creates() || stream != self.next_id() => {}
             _ if text.is_empty() => self.push_nameless(count, seq),
-            _ => self.push(text, count, seq),
+            _ => {
+                self.find(text).into_iter().for_each(|nameless| self.rename(nameless));
+                self.push(text, count, seq)
+            }
         }
     }
 
@@ -207,6 +210,20 @@ impl Streams {
             name.push('+');
         }
         self.push(&name, count, created);
+    }
+
+    /// Frees the name that a nameless stream was given, for a later one that really has it.
+    #[cold]
+    fn rename(&mut self, id: StreamId) {
+        let taken = self.name(id).to_owned();
+        let mut names = "_+=~.:"
+            .chars()
+            .map(|dash| format!("lost{dash}{}", taken.get(5..).unwrap_or_default()));
+        if let Some(name) = names.find(|it| it.len() == taken.len() && self.find(it).is_none()) {
+            let end = self.name_ends[id.index()] as usize;
+            self.names.replace_range(end - name.len()..end, &name);
+            self.enrol(id);
+        }
     }
 
     fn push(&mut self, name: &str, count: Count, created: GlobalSeq) {

@@ -37,7 +37,7 @@ pub struct Read {
     /// The stream to read
     #[arg(long, value_name = "S", default_value = StreamId::DEFAULT_NAME)]
     stream: String,
-    /// Read every stream that you may; --from then counts entries (global_seq)
+    /// Read every stream that you may; --from then counts entries (global_seq), so page with --cursor
     #[arg(long, conflicts_with = "stream")]
     all: bool,
     /// Start at this stream_seq [default: the first that is kept]
@@ -86,6 +86,20 @@ fn time(text: &str) -> Result<SystemTime, &'static str> {
 
 impl Read {
     pub fn run(self) -> Result<()> {
+        self.print().map_err(|error| match (error.code(), error.number(), &self.cursor) {
+            (ErrorCode::Trimmed, Some(first), Some(name)) => {
+                let scope =
+                    if self.all { "--all".into() } else { format!("--stream {:?}", self.stream) };
+                error.with_help(format!(
+                    "to go on there: `embarcadero cursor set {name:?} {} {scope}`",
+                    first - 1
+                ))
+            }
+            _ => error,
+        })
+    }
+
+    fn print(&self) -> Result<()> {
         let reader = self.open()?;
         let stdout = io::stdout()
             .as_fd()
@@ -106,8 +120,12 @@ impl Read {
             last: None,
             out: BufWriter::with_capacity(256 << 10, File::from(stdout)),
         };
-        let mut relay =
-            Relay { reader, printer, saved_at: self.cursor.map(|_| Instant::now()), failure: None };
+        let mut relay = Relay {
+            reader,
+            printer,
+            saved_at: self.cursor.as_ref().map(|_| Instant::now()),
+            failure: None,
+        };
         output::quietly(relay.run())?;
         relay.failure.map_or(Ok(()), Err)
     }

@@ -79,21 +79,34 @@ impl Admin {
 
     pub(super) fn create_streams(&self, names: &[String], private: bool) -> Result<Reply> {
         names.iter().try_for_each(|name| check_name("stream", name, StreamId::MAX_NAME))?;
+        // A creation that its caller gave up on must show before this looks.
+        let ordered = self.clerk.region.seat().committed();
+        self.clerk.wait_until(|| self.clerk.durable() >= ordered)?;
+        let clash = self.named(names)?.streams.into_iter().find(|row| row.private != private);
+        if let Some(StreamRow { name, private, .. }) = clash {
+            let is = if private { "private" } else { "not private" };
+            return Err(Error::invalid(format!(
+                "there is a stream {name:?} already, and it is {is}"
+            )));
+        }
         let kind = if private { ChangeKind::CreatePrivate } else { ChangeKind::CreatePublic };
         let verdicts = self.clerk.submit(names, |crc| Request::Change {
             kind,
             stream: StreamId::DEFAULT,
             crc,
         })?;
-        if let Some((name, _)) =
-            names.iter().zip(verdicts).find(|(_, verdict)| *verdict != Verdict::Noted)
-        {
-            return Err(Error::new(
+        match names.iter().zip(verdicts).find(|(_, verdict)| *verdict != Verdict::Noted) {
+            Some((name, _)) => Err(Error::new(
                 ErrorCode::TableFull,
                 format!("the log has no room for the stream {name:?}, or any after it"),
             )
-            .with_help("raise streams.max"));
+            .with_help("raise streams.max")),
+            None => self.named(names).map(Reply::Streams),
         }
+    }
+
+    /// Those of these streams that exist.
+    fn named(&self, names: &[String]) -> Result<Listing> {
         let mut listing = self.list(|_| Vec::new())?;
         for names in names.chunks(Listing::PAGE as usize).map(<[_]>::to_vec) {
             let named = move |streams: &Streams| {
@@ -101,13 +114,7 @@ impl Admin {
             };
             listing.streams.extend(self.list(named)?.streams);
         }
-        match listing.streams.iter().find(|row| row.private != private) {
-            Some(StreamRow { name, private, .. }) => {
-                let is = if *private { "private" } else { "not private" };
-                Err(Error::invalid(format!("there is a stream {name:?} already, and it is {is}")))
-            }
-            None => Ok(Reply::Streams(listing)),
-        }
+        Ok(listing)
     }
 
     fn private(&self, name: String) -> Result<StreamRow> {
@@ -137,7 +144,10 @@ impl Admin {
         let StreamRow { id, name, .. } = self.private(stream)?;
         match self.clerk.submit(&[member], |crc| Request::Change { kind, stream: id, crc })?[..] {
             [Verdict::Noted] => Ok(Reply::Done),
-            [Verdict::Refused(Refusal::NotAMember, _)] => Err(Listing::not_a_member(&name, member)),
+            [Verdict::Refused(Refusal::NotAMember, _)] => Err(Listing::not_a_member(&name, member)
+                .with_help(
+                    "there is nothing to revoke; `embarcadero stream members` shows who is",
+                )),
             _ => Err(Error::new(ErrorCode::TableFull, "the log has no room for another member")
                 .with_help("raise streams.max_members")),
         }

@@ -85,8 +85,17 @@ fn describe_void(words: &Words, from: Point, to: Point) -> String {
                 to.seq
             )
         }
-        Some(Entry::Committed { batch, .. }) if batch.has(Batch::KEY) => {
-            format!("the bytes of {}, and perhaps their idempotency key", describe(from, to))
+        Some(Entry::Committed { batch, first }) => {
+            let stream = match batch.stream().0 {
+                0 => String::new(),
+                id => format!(" of the stream in row {} of `stream list`", id + 1),
+            };
+            let key = if batch.has(Batch::KEY) { ", and perhaps its idempotency key" } else { "" };
+            format!(
+                "the bytes of {}{stream} (entry {}){key}",
+                first.describe(batch.records()),
+                to.seq
+            )
         }
         _ => format!("the bytes of {}", describe(from, to)),
     }

@@ -18,7 +18,8 @@ fn stream_is_never_created_by_a_typo_and_creating_it_again_changes_nothing() {
     }
     site.feed(&["publish", "--stream=orders"], b"a\nb\n").wait().ok();
     site.run(&["stream", "create", "orders", "default"]).ok();
-    site.run(&["stream", "create", "orders", "--private"]).fails(1, &["already", "not private"]);
+    site.run(&["stream", "create", "new", "orders", "--private"])
+        .fails(1, &["already", "not private"]);
     site.run(&["stream", "grant", "orders", "user:a"]).fails(1, &["not private"]);
     assert_eq!(
         site.run(&["stream", "list", "--json"]).json(),

@@ -133,3 +133,25 @@ fn too_little_address_space_is_named_with_the_settings_that_need_it() {
     let server = limited(&["keys.max=1000", "streams.max=1000", "streams.max_members=1000"]);
     wait_until("it serves", || server.stderr().contains("serving"));
 }
+
+#[test]
+fn stream_that_has_lost_its_name_never_takes_that_of_another() {
+    let mut site = Site::serving(&[]);
+    ["PAYROLL", "lost-1"].into_iter().for_each(|name| _ = filled(&site.log(), name, 1));
+    site.feed(&["publish", "--stream=lost-1"], b"two\nTHREE\n").wait().ok();
+    site.stop();
+    let (segment, mut bytes) = (site.segments().remove(0), fs::read(&site.segments()[0]).unwrap());
+    for text in ["PAYROLL", "THREE"] {
+        let at = bytes.windows(text.len()).position(|it| it == text.as_bytes()).unwrap();
+        bytes[at] ^= 1;
+    }
+    fs::write(segment, bytes).unwrap();
+    assert!(
+        site.run(&["repair", "--yes"]).text().contains("records 2 to 3 of the stream in row 3")
+    );
+    site.serve(&[]);
+    let names: Vec<_> = site.log().streams().unwrap().into_iter().map(|it| it.name).collect();
+    assert_eq!(names, ["default", "lost_1", "lost-1"]);
+    assert_eq!(site.run(&["read", "--stream=lost_1"]).text(), "1\n");
+    site.run(&["read", "--stream=lost-1"]).fails(1, &["records 2 to 3 of the stream \"lost-1\""]);
+}

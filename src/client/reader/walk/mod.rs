@@ -408,7 +408,7 @@ impl Walk {
         let contents = Contents::parse(batch.flags(), self.feed.payload());
         let contents = contents
             .filter(|it| it.records.clone().are_exactly(batch.records()))
-            .ok_or(Trouble::Void)?;
+            .ok_or(Trouble::Void(batch, first))?;
         if let Some((names, client)) = self.names.as_mut().zip(contents.client) {
             names.entry(batch.session()).or_insert_with(|| client.into());
         }

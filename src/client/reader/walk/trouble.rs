@@ -5,14 +5,14 @@ use crate::client::reader::feed::Flaw;
 use crate::client::reader::retrace;
 use crate::client::reader::seek::{self, Place};
 use crate::client::reader::tally::{self, Tally};
-use crate::protocol::StreamSeq;
 use crate::protocol::wire::Start;
+use crate::protocol::{Batch, StreamSeq};
 use crate::{Error, ErrorCode, Result};
 
 pub enum Trouble {
     Feed(Flaw),
-    /// The batch has no bytes, or not those of its records.
-    Void,
+    /// The batch with this first record has no bytes, or not those of its records.
+    Void(Batch, StreamSeq),
     /// A repair has given up this many records of all streams, which may lie before the start.
     Hole {
         records: u64,
@@ -62,7 +62,14 @@ impl Walk {
                 self.feed.fall_back(at - 1);
                 Ok(true)
             }
-            Trouble::Feed(_) | Trouble::Void => Err(self.give_up(
+            Trouble::Void(batch, first) => {
+                let (records, stream) = (first.describe(batch.records()), self.stream_of(&batch));
+                let why = format!(
+                    "the bytes of {records} of the stream {stream:?}, in entry {at}, were damaged, and are gone"
+                );
+                Err(self.give_up(at, past, why))
+            }
+            Trouble::Feed(_) => Err(self.give_up(
                 at,
                 past,
                 format!("the bytes of the batch in entry {at} were damaged, and are gone"),
