@@ -80,10 +80,10 @@ pub mod unstable {
     #[cfg(feature = "cli")]
     pub use crate::cli::main;
     pub use crate::client::{Core, Fate, GoiCursor, Stopwatch};
-    #[cfg(feature = "server")]
-    pub use crate::node::Assembly;
     #[cfg(feature = "cli")]
     pub use crate::node::care::verify;
+    #[cfg(feature = "server")]
+    pub use crate::node::{Assembly, Exporter};
 
     pub mod journal {
         pub use crate::journal::*;

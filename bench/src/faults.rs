@@ -59,9 +59,14 @@ impl Debts {
         self.troubles.entry(debt.session).or_default().bounced.insert(debt.client_seq, debt);
     }
 
-    pub fn requested(&mut self, session: SessionId, first: u64, last: u64, answer_at: Tick) {
+    /// Returns how many batches will now be sent again for a request, and not for their timeout.
+    pub fn requested(&mut self, session: SessionId, first: u64, last: u64, answer_at: Tick) -> u64 {
         let dropped = self.troubles.get_mut(&session).map(|it| it.dropped.range_mut(first..=last));
-        dropped.into_iter().flatten().for_each(|(_, (_, at))| *at = answer_at.min(*at));
+        let hasten = |(_, (debt, at)): (_, &mut (Debt, Tick))| {
+            let is_sooner = answer_at < std::mem::replace(at, answer_at.min(*at));
+            u64::from(is_sooner && debt.kind == Kind::Resend)
+        };
+        dropped.into_iter().flatten().map(hasten).sum()
     }
 
     pub fn forget(&mut self, session: SessionId) {

@@ -21,7 +21,7 @@ const SEQUENCER_COUNTERS: [&str; 8] = [
 ];
 
 pub fn print(outcome: &Outcome, as_json: bool) {
-    let Tally { sent, committed, dropped, vanished, lost, handed_back } = outcome.tally;
+    let Tally { sent, committed, dropped, vanished, lost, handed_back, order5 } = outcome.tally;
     let latency =
         QUANTILES.map(|(name, quantile)| (name, outcome.latency.value_at_quantile(quantile)));
     let counted =
@@ -36,6 +36,10 @@ pub fn print(outcome: &Outcome, as_json: bool) {
             "batches_per_second": outcome.rate(), "seconds": outcome.time.as_secs_f64(),
             "sent": sent, "committed": committed, "dropped": dropped, "vanished": vanished,
             "lost": lost, "handed_back": handed_back,
+            "order5": {
+                "retry_requests": order5.retry_requests, "retries": order5.retries,
+                "invalidations": order5.invalidations, "dropped_on_invalidation": order5.dropped_on_invalidation,
+            },
             "latency_ns": (!outcome.latency.is_empty()).then(|| object(&latency)), "sequencer": object(&counted), "perf": perf.collect::<Map<_, _>>(),
         });
         return println!("{report}");

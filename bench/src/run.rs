@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use embarcadero::unstable::{self, cores};
+use embarcadero::unstable::{self, Exporter, cores};
 use embarcadero::{Sequencer, Status, Visibility};
 use hdrhistogram::Histogram;
 
@@ -38,6 +38,16 @@ pub fn run(workload: &Workload) -> Result<Outcome> {
     let sequencer = Sequencer::start(&dir, &workload.settings()?)?;
     let (log, cores) = (sequencer.log(), cores::allowed());
     let region = unstable::region(&log);
+    let exporter = workload.metrics.as_deref().map(Exporter::start).transpose()?;
+    let hold = |news| match &exporter {
+        Some(exporter) => {
+            exporter.watch(&sequencer);
+            eprintln!("{news} Metrics are on {}; press Enter to go on.", exporter.address());
+            std::io::stdin().read_line(&mut String::new()).map(drop)
+        }
+        None => Ok(()),
+    };
+    hold("Ready.")?;
     log.create_streams(
         (1..=workload.streams).map(|number| format!("stream-{number}")),
         Visibility::Public,
@@ -54,15 +64,18 @@ pub fn run(workload: &Workload) -> Result<Outcome> {
     let spare_cores = cores[..(cores.len() - 1).max(1)].iter().cycle();
     let (counters, results) = thread::scope(|scope| {
         let start = |(mut producer, &core): (Producer, &usize)| {
-            scope.spawn(move || {
-                cores::pin(core);
-                let mut waiting = Some(unready);
-                let mut arrive = || waiting.take().map(|unready| unready.fetch_sub(1, SeqCst));
-                let opened =
-                    producer.open_sessions(|| arrive().is_none() && unready.load(SeqCst) == 0);
-                arrive();
-                opened.and_then(|()| producer.run()).map(|()| producer.finish())
-            })
+            thread::Builder::new()
+                .name("producer".into())
+                .spawn_scoped(scope, move || {
+                    cores::pin(core);
+                    let mut waiting = Some(unready);
+                    let mut arrive = || waiting.take().map(|unready| unready.fetch_sub(1, SeqCst));
+                    let opened =
+                        producer.open_sessions(|| arrive().is_none() && unready.load(SeqCst) == 0);
+                    arrive();
+                    opened.and_then(|()| producer.run()).map(|()| producer.finish())
+                })
+                .expect("a thread can be started")
         };
         let threads: Vec<_> = producers.into_iter().zip(spare_cores).map(start).collect();
         while unready.load(SeqCst) > 1 {
@@ -92,6 +105,7 @@ pub fn run(workload: &Workload) -> Result<Outcome> {
         "the sequencer has not kept the keys that were sent"
     );
     ensure!(status.counter("shadow_differences") == Some(0), "shadow mode has found a difference");
+    hold("Done.")?;
     let (topology, backing) = (sequencer.topology().to_string(), region.backing().name());
     Ok(Outcome { topology, backing, time, tally, latency, status, counters })
 }

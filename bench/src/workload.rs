@@ -54,6 +54,9 @@ pub struct Workload {
     /// Seeds the choice of clients and faults
     #[arg(long, default_value_t = 1)]
     pub seed: u64,
+    /// Serve the sequencer's metrics on this HOST:PORT. The load waits for a line on standard input, and so does the exit
+    #[arg(long, value_name = "ADDR")]
+    pub metrics: Option<String>,
     /// A setting for the sequencer
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,

@@ -79,6 +79,12 @@ impl LaneReader {
         self.next
     }
 
+    /// One past the highest header that has a verdict.
+    #[inline]
+    pub fn answered(&self) -> u64 {
+        self.mailbox.observe(mailbox::ANSWERED)
+    }
+
     /// Where the last header's payload ends.
     #[inline]
     pub fn payload_end(&self) -> u64 {

@@ -15,7 +15,7 @@ pub const READER_SLOTS: usize = 16;
 /// Agents that can keep counters in one seat.
 pub const COUNTER_BLOCKS: usize = 80;
 /// Counters for each of them.
-pub const COUNTERS_PER_BLOCK: usize = 2 * STRIDE;
+pub const COUNTERS_PER_BLOCK: usize = 7 * STRIDE;
 /// Words in which a sequencer tells clients its settings.
 pub const POLICY_WORDS: usize = 8;
 
@@ -111,6 +111,7 @@ impl Array {
 
 #[derive(Clone)]
 pub(crate) struct Layout {
+    home: Array,
     bells: Array,
     lane_controls: Array,
     readers: Array,
@@ -136,9 +137,10 @@ impl Layout {
             end += count * array.stride;
             array
         };
-        // Under loom every word is a modelled atomic, and no model reads a counter.
+        // Under loom every word is a modelled atomic, and no model reads a counter or the home.
         let counter_blocks = if cfg!(test) { 0 } else { COUNTER_BLOCKS };
         Self {
+            home: array(usize::from(!cfg!(test)), PAGE as usize / 8),
             bells: array(2, 1),
             lane_controls: array(lanes, lane::WORDS),
             readers: array(1, READER_SLOTS * STRIDE),
@@ -187,6 +189,11 @@ pub(crate) struct Mailbox {
 impl Parts {
     pub fn new(memory: Memory, geometry: Geometry) -> Self {
         Self { geometry, layout: Layout::of(&geometry), memory }
+    }
+
+    /// A path, which ends with a zero.
+    pub fn home(&self) -> Memory {
+        self.layout.home.get(&self.memory, 0)
     }
 
     pub fn work_bell(&self) -> Bell {

@@ -26,7 +26,7 @@ mod seat;
 mod superblock;
 mod verdict;
 
-pub use backing::{Backing, Placement, Site};
+pub use backing::{Backing, Placement, Site, huge_page_mounts};
 pub use bell::{Alarm, Bell};
 pub use broadcast::{Lapped, RingReader, RingWriter};
 pub use error::Error;
@@ -39,7 +39,7 @@ pub use memory::Coherence;
 pub use pin::{PinWatch, Pins, ReaderPin};
 pub use region::{Region, WeakRegion};
 pub use seat::{
-    CounterBlock, DurableMark, Seat, SeatState, SeatView, SeatWriter, Tenure, TokenMark,
+    CounterBlock, DurableMark, LaneLoad, Seat, SeatState, SeatView, SeatWriter, Tenure, TokenMark,
 };
 pub use superblock::{Identity, LAYOUT_VERSION};
 pub use verdict::RawVerdict;

@@ -1,6 +1,8 @@
 //! A mapped region, and the claims that can be made on it.
 
+use std::ffi::OsString;
 use std::fs::{self, File};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -134,6 +136,30 @@ impl Region {
         &self.0.path
     }
 
+    /// The data directory that its last server [noted](Self::note_home), for people to read.
+    pub fn home(&self) -> PathBuf {
+        let home = self.0.parts.home();
+        let bytes = (0..home.words()).flat_map(|at| home.observe(at).to_le_bytes());
+        OsString::from_vec(bytes.take_while(|&byte| byte != 0).collect()).into()
+    }
+
+    /// Says whose region it is. Only its server may.
+    pub fn note_home(&self, dir: &Path) {
+        let (home, mut bytes) = (self.0.parts.home(), dir.as_os_str().as_bytes().to_vec());
+        bytes.resize(home.words() * 8, 0);
+        let words = bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
+        words.enumerate().for_each(|(at, word)| home.store(at, [word]));
+        home.write_back(0, home.words());
+    }
+
+    /// Keeps it out of swap while this mapping lasts. Huge pages and devices are never swapped.
+    pub fn lock_memory(&self) -> std::io::Result<()> {
+        match self.backing() {
+            Backing::Tmpfs | Backing::File => self.0.opened.map.lock(),
+            Backing::HugePages | Backing::Device => Ok(()),
+        }
+    }
+
     /// What kind of memory it is.
     pub fn backing(&self) -> Backing {
         self.0.opened.backing
@@ -247,7 +273,7 @@ impl Region {
             let words =
                 parts.counters(index).window(block * COUNTERS_PER_BLOCK, COUNTERS_PER_BLOCK);
             let mut block = CounterBlock { words, _lock: lock.clone() };
-            block.publish([0; COUNTERS_PER_BLOCK]);
+            block.publish(0, [0; COUNTERS_PER_BLOCK]);
             block
         };
         Ok(Seat {

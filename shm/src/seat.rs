@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use crate::layout::{
-    COUNTER_BLOCKS, COUNTERS_PER_BLOCK, Mailbox, POLICY_WORDS, Parts, READER_SLOTS, mailbox, seat,
+    COUNTER_BLOCKS, COUNTERS_PER_BLOCK, Mailbox, POLICY_WORDS, Parts, READER_SLOTS, lane, mailbox,
+    seat,
 };
 use crate::lock::Lock;
 use crate::memory::{LINE, Memory, full_fence};
@@ -18,6 +19,15 @@ pub enum SeatState {
     Serving,
     /// It has committed its last entry, and the region is given up.
     Stopped,
+}
+
+/// What a lane holds at one moment.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct LaneLoad {
+    /// Headers that no collector has taken yet.
+    pub backlog: u64,
+    /// The share of its headers or of its bytes, whichever is larger, that cannot be reused yet.
+    pub fill: f64,
 }
 
 /// A seat as clients see it.
@@ -101,14 +111,34 @@ impl SeatView {
         self.ring(self.parts.notices(self.index), seat::NOTICES_HEAD, seat::NOTICES_RECLAIMED)
     }
 
-    /// Each counter, summed over the agents that keep it.
-    pub fn counters(&self) -> [u64; COUNTERS_PER_BLOCK] {
+    /// `N` of each agent's counters, from the one numbered `at`.
+    pub fn counters<const N: usize>(&self, at: usize) -> impl Iterator<Item = [u64; N]> {
         let counters = self.parts.counters(self.index);
-        counters.invalidate(0, counters.words());
-        let blocks = (0..COUNTER_BLOCKS).map(|block| counters.load(block * COUNTERS_PER_BLOCK));
-        blocks.fold([0; _], |sums, block: [u64; COUNTERS_PER_BLOCK]| {
-            std::array::from_fn(|i| sums[i].wrapping_add(block[i]))
+        (0..COUNTER_BLOCKS).map(move |block| {
+            let at = block * COUNTERS_PER_BLOCK + at;
+            counters.invalidate(at, N);
+            counters.load(at)
         })
+    }
+
+    /// How full a lane is. Its owner frees space only when it needs some, so this looks at the verdicts.
+    pub fn load_of(&self, id: LaneId) -> LaneLoad {
+        let (lane, mailbox) = (self.parts.lane(id), self.parts.mailbox(self.index, id));
+        let [free, head, payload_head] =
+            [lane::FREE, lane::HEAD, lane::PAYLOAD_HEAD].map(|it| lane.control.observe(it));
+        let backlog = head.saturating_sub(mailbox.control.observe(mailbox::COLLECTED));
+        if self.is_quarantined(id) || backlog > lane.slots() || free > head {
+            return LaneLoad::default();
+        }
+        let in_use = free.max(head.saturating_sub(lane.slots()))..head;
+        let (first, _) = mailbox.verdicts().read_run(in_use, self.released(), |_, _| {});
+        let payload_at = lane.headers.observe((first % lane.slots()) as usize * LINE);
+        let bytes = if first < head { payload_head.saturating_sub(payload_at) } else { 0 };
+        let fill = f64::max(
+            (head - first) as f64 / lane.slots() as f64,
+            bytes as f64 / lane.bytes() as f64,
+        );
+        LaneLoad { backlog, fill: fill.min(1.0) }
     }
 
     /// Whether the sequencer ignores the lane, because it found garbage there.
@@ -196,11 +226,11 @@ pub struct CounterBlock {
 }
 
 impl CounterBlock {
-    /// Publishes the first `N` counters.
+    /// Publishes `N` counters, from the one numbered `at`.
     #[inline]
-    pub fn publish<const N: usize>(&mut self, values: [u64; N]) {
-        self.words.store(0, values);
-        self.words.write_back(0, N);
+    pub fn publish<const N: usize>(&mut self, at: usize, values: [u64; N]) {
+        self.words.store(at, values);
+        self.words.write_back(at, N);
     }
 }
 

@@ -6,7 +6,7 @@ use crate::memory::Memory;
 use crate::{Coherence, Error, Geometry};
 
 /// The version of the region's layout, and of the words that its users put in it.
-pub const LAYOUT_VERSION: u64 = 1;
+pub const LAYOUT_VERSION: u64 = 2;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"EMBARCAD");
 /// Replaces the magic on a device whose region has been given up.

@@ -23,6 +23,7 @@ pub struct Backup {
 
 impl Backup {
     pub fn run(self) -> Result<()> {
+        super::logging::only_progress();
         let summary = care::backup(&self.directory.disk()?, &self.destination)?;
         output::print(format_args!("copied and verified {}", verify::describe(&summary)))
     }

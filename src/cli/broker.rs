@@ -6,7 +6,9 @@ use clap::Args;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use super::config::SettingsFlags;
-use super::{Directory, output, wrong_usage};
+use super::logging::LogFlags;
+use super::supervisor::Supervisor;
+use super::{Directory, wrong_usage};
 use crate::client::watch::CHECK_EVERY;
 use crate::net::Address;
 use crate::node::Bound;
@@ -23,7 +25,7 @@ pub struct Listen {
     insecure: bool,
 }
 
-fn address(text: &str) -> Result<String, &'static str> {
+pub fn address(text: &str) -> Result<String, &'static str> {
     Address::parse(text)
         .map(|_| text.into())
         .map_err(|_| "write HOST:PORT, such as 127.0.0.1:7400 or [::1]:7400")
@@ -60,6 +62,8 @@ pub struct Broker {
     listen: Listen,
     #[command(flatten)]
     settings: SettingsFlags,
+    #[command(flatten)]
+    logs: LogFlags,
 }
 
 impl Broker {
@@ -68,15 +72,17 @@ impl Broker {
             wrong_usage("say where to listen with --listen HOST:PORT");
         }
         self.settings.over(Settings::default())?;
-        output::log_to_stderr();
+        let _logs = self.logs.start();
         let stop = StopSignal::install()?;
         let Some((log, inherited)) = self.await_server(&stop)? else { return Ok(()) };
         let brokers = start_all(self.listen.bind(&self.settings.over(inherited)?)?, &log)?;
         tracing::info!("serving {:?}", self.directory.path());
+        let supervisor = Supervisor::ready();
         while !stop.is_raised() {
             brokers.iter().try_for_each(crate::Broker::check)?;
             std::thread::sleep(Duration::from_millis(20));
         }
+        supervisor.stopping();
         drop(brokers);
         tracing::info!("stopped");
         Ok(())

@@ -21,12 +21,16 @@ pub struct Client {
 #[derive(Subcommand)]
 enum Action {
     /// Show every named client
+    #[command(after_help = "Example:\n  embarcadero client list --dir /tmp/log")]
     List,
     /// Show one, and what it has in each stream
+    #[command(after_help = "Example:\n  embarcadero client show gateway-1 --dir /tmp/log")]
     Show(Name),
     /// Declare a client's current Order 4 gap lost now
+    #[command(after_help = "Example:\n  embarcadero client skip telemetry --dir /tmp/log")]
     Skip(Name),
     /// Forget a client, ending its session and any ban
+    #[command(after_help = "Example:\n  embarcadero client delete gateway-1 --dir /tmp/log")]
     Delete(Name),
 }
 

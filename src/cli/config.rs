@@ -25,6 +25,10 @@ fn assignment(text: &str) -> Result<(String, String), &'static str> {
 }
 
 impl SettingsFlags {
+    pub fn is_empty(&self) -> bool {
+        self.config.is_none() && self.set.is_empty()
+    }
+
     /// Applies the file, then the `--set`s, to a command's own defaults.
     pub fn over(&self, defaults: Settings) -> Result<Settings> {
         let settings = self.config.iter().try_fold(defaults, Settings::with_file)?;
@@ -46,8 +50,7 @@ pub struct Config {
 
 impl Config {
     pub fn run(self) -> Result<()> {
-        if self.target.is_named() && self.settings.config.is_none() && self.settings.set.is_empty()
-        {
+        if self.target.is_named() && self.settings.is_empty() {
             match self.target.open().and_then(|log| log.settings()) {
                 Err(error) if error.code() == ErrorCode::NoServer => {
                     output::note(format_args!("note: these are the defaults, because of {error}"));

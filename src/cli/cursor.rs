@@ -31,8 +31,10 @@ pub struct Cursor {
 #[derive(Subcommand)]
 enum Action {
     /// Show every cursor
+    #[command(after_help = "Example:\n  embarcadero cursor list --dir /tmp/log")]
     List,
     /// Create or move one
+    #[command(after_help = "Example:\n  embarcadero cursor set billing 0 --dir /tmp/log")]
     Set {
         /// The cursor's name
         name: String,
@@ -41,6 +43,7 @@ enum Action {
         position: u64,
     },
     /// Forget a name's cursors: in every stream, unless --stream or --all says which
+    #[command(after_help = "Example:\n  embarcadero cursor delete billing --dir /tmp/log")]
     Delete {
         /// The cursor's name
         name: String,

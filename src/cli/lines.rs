@@ -1,12 +1,13 @@
 //! Cutting input into records. A record is a line without its end; every other byte is kept.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind, IsTerminal, Read};
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::time::Duration;
 
 use crate::client::TOO_LARGE_HELP;
+use crate::node::progress;
 use crate::{Error, ErrorCode, Result, sys};
 
 const READ_SIZE: usize = 256 << 10;
@@ -36,11 +37,15 @@ pub struct Lines {
     /// The bytes at the start of the buffer: a record whose end has not come yet.
     partial: usize,
     records: u64,
+    /// The bytes so far, and all of them if that is known. With `None`, someone is typing them.
+    extent: Option<(u64, u64)>,
 }
 
 impl Lines {
     pub fn new(input: File, delimiter: Option<u8>, max_record: usize) -> Self {
-        Self { input, delimiter, max_record, buffer: Vec::new(), partial: 0, records: 0 }
+        let size = input.metadata().ok().filter(|it| it.is_file()).map_or(u64::MAX, |it| it.len());
+        let extent = (!input.is_terminal()).then_some((0, size));
+        Self { input, delimiter, max_record, buffer: Vec::new(), partial: 0, records: 0, extent }
     }
 
     /// Waits for input or its end, and says whether that has come in time.
@@ -55,6 +60,10 @@ impl Lines {
             Err(error) if error.kind() == ErrorKind::Interrupted => return Ok(true),
             read => self.partial + read.map_err(Error::system("read the input"))?,
         };
+        if let Some((read, size)) = &mut self.extent {
+            *read += (filled - self.partial) as u64;
+            progress::report("publishing", "bytes", *read, *size);
+        }
         if filled == self.partial {
             if filled > 0 || self.delimiter.is_none() {
                 each(&self.buffer[..filled])?;

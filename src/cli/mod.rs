@@ -1,12 +1,16 @@
 //! The `embarcadero` command: one file for each of its commands.
 
 mod backup;
+mod bar;
 mod broker;
 mod client;
+mod completions;
 mod config;
 mod cursor;
 mod demo;
+mod doctor;
 mod lines;
+mod logging;
 mod output;
 mod publish;
 mod read;
@@ -15,8 +19,10 @@ mod resume;
 mod serve;
 mod status;
 mod stream;
+mod supervisor;
 mod target;
 mod token;
+mod top;
 mod verify;
 
 use std::process::ExitCode;
@@ -26,7 +32,7 @@ use target::{Directory, Target};
 
 /// One total order for many writers, at memory speed.
 #[derive(Parser)]
-#[command(version, max_term_width = 100)]
+#[command(version, max_term_width = 100, after_help = "Example:\n  embarcadero demo")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -46,6 +52,8 @@ enum Command {
     Read(read::Read),
     /// Show the state of a log; exits 0 only while a sequencer is serving
     Status(status::Status),
+    /// Watch a log live: rates, latency, lanes, shards, sessions that are holding, and readers
+    Top(top::Top),
     /// Create or show streams, and say who their members are
     Stream(stream::Stream),
     /// Show or change the state of named clients
@@ -62,6 +70,10 @@ enum Command {
     Backup(backup::Backup),
     /// Print the settings in force, as TOML
     Config(config::Config),
+    /// Check this host for what affects safety or speed, and say how to fix it
+    Doctor(doctor::Doctor),
+    /// Print a script that completes commands and flags in a shell
+    Completions(completions::Completions),
     #[command(subcommand, hide = true)]
     DemoPart(demo::Part),
 }
@@ -88,8 +100,12 @@ pub fn main() -> ExitCode {
         Command::Repair(command) => command.run(),
         Command::Backup(command) => command.run(),
         Command::Config(command) => command.run(),
+        Command::Top(command) => command.run(),
+        Command::Doctor(command) => command.run(),
+        Command::Completions(command) => command.run(),
         Command::DemoPart(part) => part.run(),
     };
+    bar::clear();
     match done {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

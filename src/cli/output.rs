@@ -3,10 +3,12 @@
 use std::fmt::{self, Display, Write as _};
 use std::io::{self, ErrorKind, Write};
 
+use super::bar;
 use crate::{Error, Result};
 
 /// Writes a line to standard output.
 pub fn print(text: impl Display) -> Result<()> {
+    bar::clear();
     quietly(writeln!(io::stdout(), "{text}"))
 }
 
@@ -16,17 +18,7 @@ pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
 
 /// Writes a line to standard error, if that can be done.
 pub fn note(text: impl Display) {
-    let _ = writeln!(io::stderr(), "{text}");
-}
-
-/// For the commands that run until they are stopped.
-pub fn log_to_stderr() {
-    tracing_subscriber::fmt()
-        .with_writer(io::stderr)
-        .with_ansi(false)
-        .with_target(false)
-        .log_internal_errors(false)
-        .init();
+    let _ = bar::aside(|| writeln!(io::stderr(), "{text}"));
 }
 
 pub fn quietly(written: io::Result<()>) -> Result<()> {

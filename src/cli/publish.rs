@@ -87,6 +87,7 @@ struct Summary {
 
 impl Publish {
     pub fn run(self) -> Result<()> {
+        super::logging::only_progress();
         if self.order == Order::AtMostOnce && self.ack.is_some_and(|ack| ack != AckFlag::None) {
             wrong_usage("--order 0 has no acknowledgements, so --ack can only be none");
         }

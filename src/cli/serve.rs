@@ -6,9 +6,13 @@ use bytesize::ByteSize;
 use clap::Args;
 use embarcadero_shm::Region;
 
+use super::Directory;
 use super::broker::{self, Listen};
 use super::config::SettingsFlags;
-use super::{Directory, output};
+use super::logging::LogFlags;
+use super::supervisor::Supervisor;
+use crate::node::Exporter;
+use crate::sys::cores;
 use crate::sys::signals::StopSignal;
 use crate::{Broker, Result, Sequencer, Settings};
 
@@ -22,18 +26,29 @@ pub struct Serve {
     directory: Directory,
     #[command(flatten)]
     listen: Listen,
+    /// Serve Prometheus metrics at /metrics, and a health check at /health, on this HOST:PORT
+    #[arg(long, value_name = "ADDR", value_parser = broker::address)]
+    metrics: Option<String>,
     #[command(flatten)]
     settings: SettingsFlags,
+    #[command(flatten)]
+    logs: LogFlags,
 }
 
 impl Serve {
     pub fn run(self) -> Result<()> {
         let (dir, settings) = (self.directory.path(), self.settings.over(Settings::default())?);
-        output::log_to_stderr();
+        let _logs = self.logs.start();
         let stop = StopSignal::install()?;
         // First, so that a mistake costs no log, and early clients wait in the kernel's queue.
         let bound = self.listen.bind(&settings)?;
+        let exporter = self.metrics.as_deref().map(Exporter::start).transpose()?;
         let sequencer = Sequencer::start(dir, &settings)?;
+        cores::confine(&sequencer.node.spare_cores);
+        if let Some(exporter) = &exporter {
+            exporter.watch(&sequencer);
+            tracing::info!(address = %exporter.address(), "exporting /metrics and /health");
+        }
         tracing::info!("region: {}", describe_region(&sequencer.node.region));
         tracing::info!("sequencer: {}", sequencer.topology());
         let brokers = broker::start_all(bound, &sequencer.log())?;
@@ -49,9 +64,12 @@ impl Serve {
             ),
         }
         let check_brokers = || brokers.iter().try_for_each(Broker::check);
+        let mut supervisor = Supervisor::ready();
         while !stop.is_raised() && sequencer.check().and(check_brokers()).is_ok() {
+            supervisor.vouch(|| sequencer.node.region.seat().heartbeat());
             std::thread::sleep(Duration::from_millis(20));
         }
+        supervisor.stopping();
         // The brokers last, so that they pass on its final verdicts.
         sequencer.stop().and(check_brokers())?;
         drop(brokers);

@@ -60,7 +60,11 @@ impl Status {
         ];
         let counted = Counter::ALL.iter().filter(|(counter, _)| status.counters[*counter] > 0);
         rows.extend(counted.map(|&(counter, name)| (name, grouped(status.counters[counter]))));
-        let rows: Vec<_> = rows.into_iter().map(|(name, value)| [name.into(), value]).collect();
+        let refusals = status.refusals.iter().filter(|(_, count)| **count > 0);
+        let refusals =
+            refusals.map(|(code, &count)| [format!("refused with {code}"), grouped(count)]);
+        let rows: Vec<_> =
+            rows.into_iter().map(|(name, value)| [name.into(), value]).chain(refusals).collect();
         output::print(output::table(&rows))
     }
 }

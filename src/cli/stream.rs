@@ -22,6 +22,7 @@ pub struct Stream {
 #[derive(Subcommand)]
 enum Action {
     /// Create streams; one that exists already is left as it is
+    #[command(after_help = "Example:\n  embarcadero stream create lobby --dir /tmp/log")]
     Create {
         /// Their names, of 1 to 255 bytes each
         #[arg(value_name = "S", required = true)]
@@ -31,12 +32,16 @@ enum Action {
         private: bool,
     },
     /// Show every stream
+    #[command(after_help = "Example:\n  embarcadero stream list --dir /tmp/log")]
     List,
     /// Make an actor a member of a private stream
+    #[command(after_help = "Example:\n  embarcadero stream grant staff user:alice --dir /tmp/log")]
     Grant(Membership),
     /// Take a grant back, and end the actor's follows of the stream
+    #[command(after_help = "Example:\n  embarcadero stream revoke staff user:alice --dir /tmp/log")]
     Revoke(Membership),
     /// Show the members of a private stream
+    #[command(after_help = "Example:\n  embarcadero stream members staff --dir /tmp/log")]
     Members {
         /// The stream's name
         #[arg(value_name = "S")]

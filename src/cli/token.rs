@@ -23,6 +23,9 @@ pub struct Token {
 #[derive(Subcommand)]
 enum Action {
     /// Make a token and print its secret, which cannot be shown again
+    #[command(
+        after_help = "Example:\n  embarcadero token create gateway-1 --dir /tmp/log > gateway-1.token"
+    )]
     Create {
         /// Its name; its actor is client:NAME
         name: String,
@@ -34,8 +37,10 @@ enum Action {
         admin: bool,
     },
     /// Show every token
+    #[command(after_help = "Example:\n  embarcadero token list --dir /tmp/log")]
     List,
     /// Forget one, and end the connections that use it
+    #[command(after_help = "Example:\n  embarcadero token revoke gateway-1 --dir /tmp/log")]
     Revoke {
         /// The token's name
         name: String,

@@ -26,6 +26,7 @@ pub struct Verify {
 
 impl Verify {
     pub fn run(self) -> Result<()> {
+        super::logging::only_progress();
         let mut turns = 0..SHOWN;
         let summary = care::verify(&self.directory.disk()?, |problem| {
             turns.next().inspect(|_| output::note(problem));

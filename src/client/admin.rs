@@ -23,6 +23,8 @@ pub const TIMEOUT: Duration = Duration::from_secs(30);
 pub enum Call {
     Settings,
     List,
+    /// Some of the sessions that hold batches. An anonymous one has an empty name.
+    Holding,
     Client {
         action: Action,
         name: String,

@@ -130,7 +130,7 @@ impl Log {
         self.ask_about_clients(&call)?.pop().ok_or_else(unexpected_reply)
     }
 
-    fn ask_about_clients(&self, call: &Call) -> Result<Vec<ClientInfo>> {
+    pub(crate) fn ask_about_clients(&self, call: &Call) -> Result<Vec<ClientInfo>> {
         match self.call(call)? {
             Reply::Clients(clients) => Ok(clients),
             _ => Err(unexpected_reply()),

@@ -1,11 +1,11 @@
 //! A look at a running log, taken from its region at no cost to the sequencer.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 
-use embarcadero_shm::{Coherence, Region};
+use embarcadero_shm::{Coherence, LaneId, LaneLoad, Region};
 
-use crate::protocol::{Counter, Counters, GlobalSeq, Policy};
+use crate::protocol::{Counter, Counters, GlobalSeq, Latencies, Policy, RefusalCounts, Timed};
 
 /// The name of a lone server, which is a committee of one.
 const LONE_MEMBER: &str = "solo";
@@ -33,6 +33,31 @@ pub struct Status {
     pub(crate) reliable_lag: u64,
     #[serde(serialize_with = "by_name", deserialize_with = "from_names")]
     pub(crate) counters: Counters,
+    /// By error code.
+    pub(crate) refusals: BTreeMap<String, u64>,
+    pub(crate) commit_latency: Latencies,
+    pub(crate) sync_latency: Latencies,
+    /// Those that have an owner, or hold something.
+    pub(crate) lanes: Vec<LaneStatus>,
+    pub(crate) shards: Vec<ShardStatus>,
+}
+
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub(crate) struct LaneStatus {
+    pub lane: u16,
+    pub owned: bool,
+    pub quarantined: bool,
+    /// Since the region began.
+    pub headers: u64,
+    pub backlog: u64,
+    pub fill: f64,
+}
+
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub(crate) struct ShardStatus {
+    pub admitted: u64,
+    pub sessions: u64,
+    pub held: u64,
 }
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
@@ -70,7 +95,22 @@ impl Status {
             (region.seat(), region.geometry(), region.reliable_readers());
         // In this order, `durable_seq` is never ahead.
         let (durable, committed, policy) = (seat.durable(), seat.committed(), Policy::of(region));
-        let client_lanes = region.lane_ids().take(geometry.client_lanes().into());
+        let lane = |id: LaneId| {
+            let LaneLoad { backlog, fill } = seat.load_of(id);
+            let (owned, quarantined, headers) =
+                (region.is_owned(id), seat.is_quarantined(id), region.lane(id).head());
+            LaneStatus { lane: id.0, owned, quarantined, headers, backlog, fill }
+        };
+        let lanes: Vec<_> = region
+            .lane_ids()
+            .map(lane)
+            .filter(|it| it.owned || it.quarantined || it.fill > 0.0)
+            .collect();
+        let shard = |it: Counters| ShardStatus {
+            admitted: it[Counter::Admitted],
+            sessions: it[Counter::Sessions],
+            held: it[Counter::Held],
+        };
         Self {
             committed_seq: GlobalSeq(committed),
             durable_seq: GlobalSeq(durable),
@@ -90,8 +130,11 @@ impl Status {
                 }
                 .into(),
                 lanes: geometry.client_lanes(),
-                lanes_in_use: client_lanes.filter(|&lane| region.is_owned(lane)).count(),
-                lanes_quarantined: region.lane_ids().filter(|&it| seat.is_quarantined(it)).count(),
+                lanes_in_use: lanes
+                    .iter()
+                    .filter(|it| it.owned && it.lane < geometry.client_lanes())
+                    .count(),
+                lanes_quarantined: lanes.iter().filter(|it| it.quarantined).count(),
                 lane_bytes: geometry.lane_bytes,
                 lane_slots: geometry.lane_slots,
                 goi_slots: geometry.goi_slots,
@@ -99,6 +142,13 @@ impl Status {
             reliable_readers: readers.len(),
             reliable_lag: readers.iter().map(|&at| committed.saturating_sub(at)).max().unwrap_or(0),
             counters: Counters::of(&seat),
+            refusals: RefusalCounts::of(&seat)
+                .map(|(code, count)| (code.to_string(), count))
+                .collect(),
+            commit_latency: Latencies::of(&seat, Timed::Commit),
+            sync_latency: Latencies::of(&seat, Timed::Sync),
+            lanes,
+            shards: Counters::of_shards(&seat).into_iter().map(shard).collect(),
         }
     }
 }

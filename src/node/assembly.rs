@@ -55,6 +55,7 @@ impl Assembly {
             true => recovery::recover(&disk, settings, topology.shards, spool, now)?,
             false => recovery::afresh(&disk, settings, topology.shards)?,
         };
+        region.note_home(&std::path::absolute(disk.location()).unwrap_or_default());
         let Seat { writer, lanes, mut counters, pins, durable, mut tokens, tenure } = seat;
         let (mut keepers, mut indexer, shared) = (None, None, Shared::new(Registry::default()));
         if let Some(Stored { catalog, writer, registry, secured }) = stored {
@@ -106,7 +107,7 @@ impl Assembly {
             (0, Some((scribe, _))) => return scribe.step(now, Duration::ZERO),
             (1, Some((_, archivist))) => return archivist.step(now),
             (2, _) => return self.indexer.as_mut().map_or(Ok(false), |indexer| indexer.step(now)),
-            (..=3, _) => self.warden.patrol(),
+            (..=3, _) => self.warden.patrol(now.tick),
             _ => {}
         }
         let mut agents = self.crews.iter_mut().flat_map(|crew| &mut crew.agents);

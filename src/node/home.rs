@@ -70,7 +70,7 @@ pub fn place(
     create(last_resort)?
 }
 
-fn geometry(settings: &Values, size: u64) -> Result<Geometry> {
+pub fn geometry(settings: &Values, size: u64) -> Result<Geometry> {
     let geometry = Geometry::fit(size, settings.lanes.0 as u16, 1).map_err(Error::region)?;
     settings.limits(&geometry).map(|_| geometry)
 }

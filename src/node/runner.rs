@@ -20,7 +20,7 @@ use super::admin::{Admin, Clerk};
 use super::agents::Crew;
 use super::assembly::{Assembly, Remains};
 use super::clock::Clock;
-use super::settings::{Settings, Values};
+use super::settings::{Profile, Settings, Values};
 use super::store::{Archivist, Indexer, Scribe};
 use super::topology::Topology;
 use super::warden;
@@ -96,7 +96,9 @@ pub struct Node {
     pub topology: Topology,
     /// How the journal is written, if there is one.
     pub backend: Option<&'static str>,
-    admin: Arc<Admin>,
+    /// The cores to which all threads keep that are not pinned. With none, they run on any.
+    pub spare_cores: Vec<usize>,
+    pub(super) admin: Arc<Admin>,
     halt: Arc<Halt>,
     bells: Vec<Bell>,
     threads: Vec<JoinHandle<()>>,
@@ -138,6 +140,14 @@ impl Node {
             remains,
         } = Assembly::start(door.directory.clone(), settings, spool(&values)?, clock.now().time)?;
         let (region, listener) = (remains.region.clone(), door.listener.clone());
+        let mut spare_cores = Vec::new();
+        if values.profile == Profile::Dedicated {
+            spare_cores = sys::cores::allowed();
+            spare_cores.retain(|&core| topology.threads.iter().all(|thread| thread.core != core));
+            if let Err(error) = region.lock_memory() {
+                tracing::warn!(%error, "cannot lock the region, so it may be swapped out; raise `ulimit -l`, or use huge pages");
+            }
+        }
         let is_running = {
             let halt = halt.clone();
             Box::new(move || !halt.is_raised.load(Relaxed))
@@ -161,6 +171,7 @@ impl Node {
             region,
             clock: clock.clone(),
             topology,
+            spare_cores,
             backend: keepers.as_ref().map(|(scribe, _)| scribe.backend()),
             admin: admin.clone(),
             halt,
@@ -176,7 +187,7 @@ impl Node {
             // A change that its caller has given up waiting for may have come through since.
             late.announce_tokens();
             clock.follow_wall_clock();
-            warden.patrol();
+            warden.patrol(clock.now().tick);
             thread::park_timeout(warden::ROUND);
             Ok(())
         })?;
@@ -246,9 +257,10 @@ impl Node {
         name: &str,
         mut round: impl FnMut() -> Result<()> + Send + 'static,
     ) -> Result<()> {
-        let halt = HaltOnExit(self.halt.clone());
+        let (halt, cores) = (HaltOnExit(self.halt.clone()), self.spare_cores.clone());
         self.threads.push(sys::spawn(name, move || {
             let halt = halt;
+            sys::cores::confine(&cores);
             while !halt.0.is_raised.load(Relaxed) {
                 if let Err(error) = round() {
                     let _ = halt.0.failure.set(error);

@@ -36,7 +36,9 @@ impl Topology {
     /// Follows the settings where they speak, and the number of cores where they do not.
     pub fn plan(settings: &Values, allowed: &[usize]) -> Result<Self> {
         let cores = settings.cores.as_ref().map_or(allowed, |cores| &cores.0);
-        if cores.is_empty() || !cores.iter().all(|core| allowed.contains(core)) {
+        let is_usable =
+            |core| allowed.contains(core) || crate::sys::cores::isolated().contains(core);
+        if cores.is_empty() || !cores.iter().all(is_usable) {
             let why = format!("cannot use the cores {cores:?}: this process may use {allowed:?}");
             return Err(Error::invalid(why).with_help("change sequencer.cores, or the cpuset"));
         }

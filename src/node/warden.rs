@@ -1,5 +1,5 @@
 //! The system calls that the sequencer must not make: finding dead clients, and a region that has
-//! been deleted. A thread of its own makes them, and leaves the results where the agents look.
+//! been deleted, and logging what it has counted. A thread of its own makes them, and leaves the results where the agents look.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
@@ -8,10 +8,13 @@ use std::time::Duration;
 
 use embarcadero_shm::{PinWatch, Region};
 
-use crate::protocol::LaneId;
+use crate::protocol::{Counter, Counters, LaneId, Tick};
 
 /// The longest that a dead client goes unnoticed.
 pub const ROUND: Duration = Duration::from_millis(100);
+
+/// How often it logs what has gone wrong for clients, if anything has.
+const REPORT_EVERY: Duration = Duration::from_secs(1);
 
 /// For each lane, the generation of the last owner that is known to be gone.
 #[derive(Clone)]
@@ -33,21 +36,15 @@ pub struct Warden {
     vacancies: Vacancies,
     pins: PinWatch,
     is_deleted: bool,
-    quarantined: Vec<bool>,
+    reported: (Tick, Counters),
 }
 
 impl Warden {
     pub fn new(region: Region, vacancies: Vacancies, pins: PinWatch) -> Self {
-        Self {
-            quarantined: vec![false; region.lane_ids().len()],
-            region,
-            vacancies,
-            pins,
-            is_deleted: false,
-        }
+        Self { reported: Default::default(), region, vacancies, pins, is_deleted: false }
     }
 
-    pub fn patrol(&mut self) {
+    pub fn patrol(&mut self, now: Tick) {
         let path = self.region.path();
         if !self.is_deleted && matches!(path.try_exists(), Ok(false)) {
             self.is_deleted = true;
@@ -56,7 +53,6 @@ impl Warden {
             );
         }
         self.pins.sweep();
-        let seat = self.region.seat();
         for lane in self.region.lane_ids() {
             // An owner locks before it takes a generation. So the one read first is dead if the lock
             // is free afterwards, and the one before it is dead in any case.
@@ -65,12 +61,45 @@ impl Warden {
                 let dead = generation.wrapping_sub(self.region.is_owned(lane).into());
                 self.vacancies.0[lane.index()].store(dead, Release);
             }
-            let quarantined = seat.is_quarantined(lane);
-            if !std::mem::replace(&mut self.quarantined[lane.index()], quarantined) && quarantined {
-                tracing::warn!(
-                    "lane {lane} holds garbage, and is ignored until it has a new owner"
-                );
-            }
+        }
+        if now.since(self.reported.0) >= REPORT_EVERY {
+            self.report(now);
+        }
+    }
+
+    fn report(&mut self, now: Tick) {
+        let (seat, counters) = (self.region.seat(), Counters::of(&self.region.seat()));
+        let (_, before) = std::mem::replace(&mut self.reported, (now, counters));
+        let news = |counter| {
+            Some(counters[counter].saturating_sub(before[counter])).filter(|&count| count > 0)
+        };
+        if let Some(sessions) = news(Counter::Invalidated) {
+            tracing::warn!(sessions, "Order 5 sessions were invalidated");
+        }
+        if let Some(gaps) = news(Counter::Gaps) {
+            tracing::warn!(gaps, batches = news(Counter::Lost), "batches were declared lost");
+        }
+        if let Some(clients) = news(Counter::Banned) {
+            tracing::warn!(clients, "clients were banned for losing too many batches");
+        }
+        if let Some(entries) = news(Counter::JournalVoids) {
+            tracing::error!(
+                entries,
+                "payloads were damaged in their lanes, and are journaled as void"
+            );
+        }
+        if let Some(times) = news(Counter::Quarantines) {
+            let lanes: Vec<_> = self
+                .region
+                .lane_ids()
+                .filter(|&it| seat.is_quarantined(it))
+                .map(|it| it.0)
+                .collect();
+            tracing::warn!(
+                times,
+                ?lanes,
+                "a lane holds garbage, and is ignored until it has a new owner"
+            );
         }
     }
 }

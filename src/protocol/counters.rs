@@ -2,17 +2,26 @@
 
 use std::ops::{Index, IndexMut};
 
+use embarcadero_shm::{CounterBlock, SeatView};
+
+use super::tallies::{self, summed};
+
 macro_rules! counters {
-    ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
+    ($(#[doc = $doc:literal] $variant:ident = $name:literal,)*) => {
         /// One of the seat's counters. Their order is a part of the region's layout.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Counter {
-            $($(#[$doc])* $variant,)*
+            $(#[doc = $doc] $variant,)*
         }
 
         impl Counter {
             /// Every counter, with its name in `status`.
             pub const ALL: &[(Self, &str)] = &[$((Self::$variant, $name),)*];
+
+            /// What it counts, as a sentence.
+            pub fn meaning(self) -> &'static str {
+                [$($doc,)*][self as usize].trim_start()
+            }
         }
     };
 }
@@ -36,7 +45,7 @@ counters! {
     Refused = "refused",
     /// Gaps declared.
     Gaps = "gaps",
-    /// Batches in those gaps.
+    /// Batches declared lost.
     Lost = "lost",
     /// Ranges asked for again, in Order 4.
     Order4RetryRequests = "order4_retry_requests",
@@ -44,11 +53,11 @@ counters! {
     Order5RetryRequests = "order5_retry_requests",
     /// Resent batches that reached an Order 5 session while it was waiting.
     Order5RetriesReceived = "order5_retries_received",
-    /// Those of them that were still missing.
+    /// Resent Order 5 batches that were still missing when they came.
     Order5RetriesSucceeded = "order5_retries_succeeded",
     /// Sessions invalidated.
     Invalidated = "invalidated",
-    /// Held batches handed back by those invalidations.
+    /// Held batches handed back because their session was invalidated.
     DroppedOnInvalidation = "dropped_on_invalidation",
     /// Sessions ended by a ban.
     Banned = "banned",
@@ -62,7 +71,7 @@ counters! {
     Quarantines = "quarantines",
     /// Entries that shadow mode found equal to the model's.
     ShadowChecked = "shadow_checked",
-    /// Differences that it found.
+    /// Differences that shadow mode found.
     ShadowDifferences = "shadow_differences",
     /// Groups of entries written to the journal and synced.
     JournalSyncs = "journal_syncs",
@@ -78,10 +87,12 @@ counters! {
     Keys = "keys",
     /// Records in all streams since the log began.
     LogRecords = "log_records",
+    /// Batches that reached a shard, whatever became of them.
+    Admitted = "admitted",
 }
 
 const COUNT: usize = Counter::ALL.len();
-const _: () = assert!(COUNT <= embarcadero_shm::COUNTERS_PER_BLOCK);
+const _: () = assert!(COUNT <= tallies::SHARD);
 
 /// A value for each [`Counter`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -89,9 +100,27 @@ pub struct Counters(pub [u64; COUNT]);
 
 impl Counters {
     /// The sums over all of a seat's agents.
-    pub fn of(seat: &embarcadero_shm::SeatView) -> Self {
-        let sums = seat.counters();
-        Self(std::array::from_fn(|i| sums[i]))
+    pub fn of(seat: &SeatView) -> Self {
+        Self(summed(seat, 0))
+    }
+
+    /// Those of each shard, in order.
+    pub fn of_shards(seat: &SeatView) -> Vec<Self> {
+        let blocks = seat.counters(tallies::SHARD).zip(seat.counters(0).map(Self));
+        let mut shards: Vec<_> = blocks.filter(|([number], _)| *number > 0).collect();
+        shards.sort_by_key(|(number, _)| *number);
+        shards.into_iter().map(|(_, counters)| counters).collect()
+    }
+
+    /// Marks a block as that of a shard.
+    pub fn dedicate(block: &mut CounterBlock, shard: usize) {
+        block.publish(tallies::SHARD, [shard as u64 + 1]);
+    }
+
+    /// Shows one agent's counters.
+    #[inline]
+    pub fn publish(&self, block: &mut CounterBlock) {
+        block.publish(0, self.0);
     }
 }
 

@@ -11,6 +11,7 @@ mod ids;
 mod origin;
 mod policy;
 pub mod records;
+mod tallies;
 mod time;
 mod token;
 mod verdict;
@@ -26,6 +27,7 @@ pub use header::{Change, ChangeKind, Header, Open, Order, Payload, Request, Sour
 pub use ids::{BUCKETS, ClientSeq, GlobalSeq, Scope, SessionId, StreamId, StreamSeq};
 pub use origin::{Actor, Origin};
 pub use policy::Policy;
+pub use tallies::{Latencies, RefusalCounts, Timed};
 pub use time::{LogTime, Now, Tick};
 pub use token::{Token, TokenHash};
 pub use verdict::{EndCause, Original, Refusal, Verdict};

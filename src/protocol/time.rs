@@ -70,3 +70,11 @@ pub struct Now {
     /// For entries, expiry and bans.
     pub time: LogTime,
 }
+
+impl Now {
+    /// Whether the wall clock has been set forward, by more than its drift could explain.
+    pub fn has_leapt_since(self, then: Self) -> bool {
+        Tick(self.time.0).since(Tick(then.time.0))
+            > self.tick.since(then.tick) + Duration::from_secs(1)
+    }
+}

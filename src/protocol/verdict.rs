@@ -1,6 +1,7 @@
 //! The sequencer's answer to one header, as a code and a number, and rarely an extra one.
 
 use super::{ClientSeq, GlobalSeq, SessionId, StreamSeq};
+use crate::ErrorCode;
 
 /// Why a session ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -98,7 +99,25 @@ impl Refusal {
         )
     }
 
-    /// Its code, and its number if it has one.
+    /// What a program is told.
+    pub fn code(self) -> ErrorCode {
+        match self {
+            Self::UnknownStream => ErrorCode::UnknownStream,
+            Self::NotAMember => ErrorCode::NotAMember,
+            Self::KeyReused => ErrorCode::IdempotencyKeyReused,
+            Self::Mismatch(_) => ErrorCode::SequenceMismatch,
+            Self::SequenceGap => ErrorCode::SequenceGap,
+            Self::TableFull | Self::KeysFull => ErrorCode::TableFull,
+            Self::Malformed => ErrorCode::Invalid,
+            Self::Ended(EndCause::Fenced | EndCause::Deleted) => ErrorCode::Fenced,
+            Self::Ended(EndCause::Banned) => ErrorCode::Banned,
+            Self::Ended(_) | Self::UnknownSession | Self::AfterRefusal | Self::Repeat(_) => {
+                ErrorCode::SessionInvalidated
+            }
+        }
+    }
+
+    /// Its code on the wire, and its number if it has one.
     pub(super) fn encode(self) -> (u8, Option<u64>) {
         match self {
             Self::Repeat(original) => (Self::REPEAT, Some(original.first.0)),

@@ -64,6 +64,11 @@ impl Holds {
         self.batches.has_room()
     }
 
+    /// The sessions that have a stall, roughly by their next timer.
+    pub fn sessions(&self) -> impl Iterator<Item = SessionId> {
+        self.timers.keys().map(|stall| self.stalls[stall as usize].session)
+    }
+
     /// Begins a stall. It has no timer until it is [`schedule`](Self::schedule)d.
     pub fn begin(&mut self, session: SessionId) -> StallId {
         let (never, backoff) = (Tick(u64::MAX), Duration::ZERO);

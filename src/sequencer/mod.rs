@@ -116,6 +116,8 @@ pub enum Input {
     Mark(Mark),
     /// Every lane has been drained past now, so deadlines up to now count.
     Tick,
+    /// The wall clock has been set forward. Nobody was idle in the time that it has skipped.
+    Leap,
     /// The lane's owners, up to this generation, are dead, and what they wrote has been drained.
     Vacated(LaneId, u32),
     /// An operator declares this session's current gap lost.

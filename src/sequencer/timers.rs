@@ -22,6 +22,10 @@ impl Timers {
         self.heap.first().filter(|(at, _)| *at <= now).map(|&(_, key)| key)
     }
 
+    pub fn keys(&self) -> impl Iterator<Item = u32> {
+        self.heap.iter().map(|&(_, key)| key)
+    }
+
     pub fn set(&mut self, key: u32, at: Tick) {
         if self.places.len() <= key as usize {
             self.places.resize(key as usize + 1, UNSET);

@@ -1,13 +1,43 @@
 //! The cores that this process may use, and pinning to them.
 
-use core_affinity::CoreId;
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::unistd::Pid;
+
+const THIS_THREAD: Pid = Pid::from_raw(0);
 
 /// The cores in the calling thread's affinity mask, which its cpuset bounds. Lowest first.
 pub fn allowed() -> Vec<usize> {
-    core_affinity::get_core_ids().unwrap_or_default().into_iter().map(|core| core.id).collect()
+    let mask = sched_getaffinity(THIS_THREAD).unwrap_or_default();
+    (0..CpuSet::count()).filter(|&core| mask.is_set(core) == Ok(true)).collect()
+}
+
+/// The cores of `isolcpus`. They are in no mask that a process inherits, and it may still ask for them.
+pub fn isolated() -> Vec<usize> {
+    let list = std::fs::read_to_string("/sys/devices/system/cpu/isolated").unwrap_or_default();
+    parse(&list).unwrap_or_default()
+}
+
+/// The cores in a list such as `2-5,8`, each once and lowest first.
+pub fn parse(list: &str) -> Option<Vec<usize>> {
+    let range = |part: &str| {
+        let (first, last) = part.split_once('-').unwrap_or((part, part));
+        let (first, last) = (first.trim().parse::<u16>().ok()?, last.trim().parse().ok()?);
+        (first <= last).then_some((first..=last).map(usize::from))
+    };
+    let ranges: Vec<_> = list.split(',').map(range).collect::<Option<_>>()?;
+    let cores: std::collections::BTreeSet<_> = ranges.into_iter().flatten().collect();
+    Some(cores.into_iter().collect())
 }
 
 /// Pins the calling thread, and says whether the kernel let it.
 pub fn pin(core: usize) -> bool {
-    core_affinity::set_for_current(CoreId { id: core })
+    confine(&[core])
+}
+
+/// Keeps the calling thread, and those that it starts, to these cores. With none it changes nothing.
+pub fn confine(cores: &[usize]) -> bool {
+    let mut mask = CpuSet::new();
+    !cores.is_empty()
+        && cores.iter().all(|&core| mask.set(core).is_ok())
+        && sched_setaffinity(THIS_THREAD, &mask).is_ok()
 }

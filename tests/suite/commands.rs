@@ -120,15 +120,6 @@ fn printed_settings_are_a_settings_file_however_it_is_saved() {
 }
 
 #[test]
-fn every_setting_is_in_the_manual() {
-    let manual = include_str!("../../docs/settings.md");
-    for line in Process::start(&mut command(&["config"])).wait().text().lines() {
-        let key = line.split(' ').next().unwrap();
-        assert!(manual.contains(&format!("`{key}`")), "{key} is missing");
-    }
-}
-
-#[test]
 fn commands_fail_at_once_with_no_server() {
     let site = Site::new();
     for arguments in [&["publish"][..], &["read"], &["status"], &["client", "list"]] {

@@ -9,6 +9,7 @@ mod format;
 mod limits;
 mod model;
 mod network;
+mod operations;
 mod ordering;
 mod publisher;
 mod reader;

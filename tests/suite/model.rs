@@ -82,6 +82,7 @@ enum Step {
     Skip,
     Delete,
     Vacate,
+    Leap,
     Mark,
     Wait(Duration),
 }
@@ -124,7 +125,7 @@ fn steps() -> impl Strategy<Value = Vec<(Step, Index, u16)>> {
             .prop_map(|(offset, append, stops)| Step::Send { offset, append, stops }),
         2 => (select(&[None, Some("a"), Some("b")]), any::<bool>()).prop_map(|(name, broken)| Step::Join { name, broken }),
         3 => (-1..3i64).prop_map(|offset| Step::CannotRetry { offset }),
-        3 => select(&[Step::Close, Step::Skip, Step::Skip, Step::Delete, Step::Vacate]),
+        3 => select(&[Step::Close, Step::Skip, Step::Skip, Step::Delete, Step::Vacate, Step::Leap]),
         8 => Just(Step::Mark),
         16 => select(&[1, 1, 1, 2, 3, 20]).prop_map(|epochs| Step::Wait(Tick::EPOCH * epochs)),
         1 => (1..70u64).prop_map(|seconds| Step::Wait(Duration::from_secs(seconds))),
@@ -250,6 +251,7 @@ impl Player {
             Step::Close => Request::Close { session },
             Step::Skip => return Input::Skip(session),
             Step::Delete => return Input::Delete(session),
+            Step::Leap => return Input::Leap,
             Step::Vacate => return Input::Vacated(lane, 1),
             Step::Mark => {
                 let mark = Mark {

@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use embarcadero::SessionId;
-use embarcadero::unstable::protocol::{Entry, LaneId, Notice, Refusal, Source, Tick, Verdict};
+use embarcadero::unstable::protocol::{
+    EndCause, Entry, LaneId, Notice, Refusal, Source, Tick, Verdict,
+};
+use embarcadero::{Order, SessionId};
 
-use super::{CHUNK, Client, PAUSED, Producer};
+use super::{CHUNK, Client, NEVER, PAUSED, Producer};
 use crate::faults::{Debt, Kind};
 
 /// At saturation, latency is recorded for one batch in this many: a power of two.
@@ -107,6 +109,12 @@ impl Producer {
                 self.checker.watch(session, self.orders[client as usize]);
                 self.opening -= 1;
             }
+            (Entry::Answered { .. }, Some(intended), _) if self.ending.contains(&session) => {
+                match Tick(intended) {
+                    NEVER => _ = self.ending.remove(&session),
+                    _ => self.tally.order5.dropped_on_invalidation += 1,
+                }
+            }
             (Entry::Answered { client_seq, verdict, .. }, Some(intended), Some(client)) => {
                 let debt = Debt {
                     session,
@@ -127,7 +135,11 @@ impl Producer {
                 self.checker.gap(session, first.0, last.0)?;
                 self.tally.lost += last.0 - first.0 + 1;
             }
-            (Entry::Ended { last, .. }, _, Some(client)) => {
+            (Entry::Ended { last, cause, .. }, _, Some(client)) => {
+                if cause == EndCause::Invalidated {
+                    self.tally.order5.invalidations += 1;
+                    self.ending.insert(session);
+                }
                 let ended = std::mem::replace(
                     &mut self.clients[client],
                     Client { session: SessionId(0), next: PAUSED },
@@ -159,7 +171,7 @@ impl Producer {
         Ok(())
     }
 
-    fn review(&mut self, now: Tick) {
+    pub(super) fn review(&mut self, now: Tick) {
         self.reviewed_at = now;
         let (notices, read) = &mut self.notices;
         for position in std::mem::replace(read, notices.head()).max(notices.oldest())..*read {
@@ -167,7 +179,13 @@ impl Producer {
             if notices.copy(position, &mut words).is_ok()
                 && let Some(Notice::Retry { session, first, last }) = Notice::decode(words[0])
             {
-                self.debts.requested(session, first.0, last.0, now + self.workload.retry_delay);
+                let resends =
+                    self.debts.requested(session, first.0, last.0, now + self.workload.retry_delay);
+                let client = self.client_of.get(session.index()).copied().flatten();
+                if client.is_some_and(|it| self.orders[it as usize] == Order::Strict) {
+                    self.tally.order5.retry_requests += 1;
+                    self.tally.order5.retries += resends;
+                }
             }
         }
         let resumed = |session: SessionId| {

@@ -4,6 +4,7 @@
 mod follow;
 mod template;
 
+use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -34,6 +35,19 @@ pub struct Tally {
     pub vanished: u64,
     pub lost: u64,
     pub handed_back: u64,
+    pub order5: Order5,
+}
+
+/// What the faults have come to in Order 5, counted apart from the sequencer.
+#[derive(Clone, Copy, Default)]
+pub struct Order5 {
+    /// Requests that were heard.
+    pub retry_requests: u64,
+    /// Dropped batches that were sent again for one of those.
+    pub retries: u64,
+    pub invalidations: u64,
+    /// Batches that were being held when their session said that it could not retry.
+    pub dropped_on_invalidation: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -44,6 +58,8 @@ struct Client {
 }
 
 const PAUSED: u64 = 1 << 63;
+/// The time that is noted for a cannot-retry.
+const NEVER: Tick = Tick(u64::MAX);
 
 struct Broker {
     lane: LaneWriter,
@@ -117,6 +133,8 @@ pub struct Producer {
     reorder_below: u64,
     random: fastrand::Rng,
     debts: Debts,
+    /// Sessions that have been invalidated, and whose cannot-retry has yet to be answered.
+    ending: HashSet<SessionId>,
     /// Headers that are about to be written.
     queue: Vec<Debt>,
     reviewed_at: Tick,
@@ -182,6 +200,7 @@ impl Producer {
             reorder_below: threshold(workload.reorder / (1.0 - workload.reorder)),
             random: fastrand::Rng::with_seed(workload.seed ^ u64::from(index) << 32),
             debts: Debts::default(),
+            ending: HashSet::new(),
             queue: Vec::with_capacity(CHUNK),
             reviewed_at: Tick(0),
             goi: seat.goi(),
@@ -242,8 +261,11 @@ impl Producer {
         }
         self.work_until(|this| {
             let Tally { sent, committed, vanished, lost, handed_back, .. } = this.tally;
-            sent == committed + vanished + lost + handed_back && this.acknowledged == committed
+            sent == committed + vanished + lost + handed_back
+                && this.acknowledged == committed
+                && this.brokers.iter().all(|it| it.lane.unanswered() == 0)
         })?;
+        self.review(self.now());
         let mut open = self.clients.iter().filter(|client| client.next != PAUSED);
         let unfinished = open.find(|it| self.checker.next(it.session) != it.next & !PAUSED);
         unfinished.map_or(Ok(()), |client| {
@@ -396,15 +418,11 @@ impl Producer {
             self.tally.vanished += 1;
             return self.checker.account(debt.session, debt.client_seq);
         }
-        let kind = if self.random.f64() < self.workload.retry_success {
-            Kind::Resend
-        } else {
-            Kind::CannotRetry
+        let answer = match self.random.f64() < self.workload.retry_success {
+            true => Debt { kind: Kind::Resend, ..debt },
+            false => Debt { kind: Kind::CannotRetry, intended: NEVER, ..debt },
         };
-        self.debts.dropped(
-            Debt { kind, ..debt },
-            now + self.policy.resend_after + self.workload.retry_delay,
-        );
+        self.debts.dropped(answer, now + self.policy.resend_after + self.workload.retry_delay);
         Ok(())
     }
 }
@@ -417,5 +435,9 @@ impl std::ops::AddAssign for Tally {
         self.vanished += other.vanished;
         self.lost += other.lost;
         self.handed_back += other.handed_back;
+        self.order5.retry_requests += other.order5.retry_requests;
+        self.order5.retries += other.order5.retries;
+        self.order5.invalidations += other.order5.invalidations;
+        self.order5.dropped_on_invalidation += other.order5.dropped_on_invalidation;
     }
 }

@@ -9,6 +9,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
+pub use host::huge_page_mounts;
 use memmap2::{MmapOptions, MmapRaw};
 use nix::sys::statfs::{self, Statfs};
 pub use site::{Placement, Site};

@@ -101,6 +101,11 @@ impl Site {
         &self.path
     }
 
+    /// What kind of memory it is.
+    pub fn backing(&self) -> Backing {
+        self.backing
+    }
+
     /// The bytes that the region may use.
     pub fn size(&self) -> u64 {
         self.size

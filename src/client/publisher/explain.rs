@@ -42,68 +42,49 @@ pub fn ending(cause: Refusal, BatchId(last): BatchId, is_broken: bool) -> Error 
 }
 
 pub fn refusal(refusal: Refusal) -> Error {
-    let (code, why, help) = match refusal {
+    let (why, help) = match refusal {
         Refusal::Mismatch(last) => {
             let why = match last.0 {
                 0 => "the stream is empty (its last number is 0), which is not what was expected"
                     .into(),
                 _ => format!("the stream ends with record {last}, which is not what was expected"),
             };
-            return Error::new(ErrorCode::SequenceMismatch, why)
+            return Error::new(refusal.code(), why)
                 .with_help("read what is new, and expect that number")
                 .with_number(last.0);
         }
-        Refusal::UnknownStream => {
-            (ErrorCode::UnknownStream, "a batch was for a stream that does not exist", None)
+        Refusal::UnknownStream => ("a batch was for a stream that does not exist", None),
+        Refusal::NotAMember => {
+            ("the stream is private, and this actor is not a member", Some(Listing::MEMBERS_HELP))
         }
-        Refusal::NotAMember => (
-            ErrorCode::NotAMember,
-            "the stream is private, and this actor is not a member",
-            Some(Listing::MEMBERS_HELP),
-        ),
         Refusal::KeyReused => (
-            ErrorCode::IdempotencyKeyReused,
             "the stream has this key already, for other records or another expectation",
             Some("a retry must be the same in every byte; give anything new a key of its own"),
         ),
         Refusal::KeysFull => (
-            ErrorCode::TableFull,
             "the server has no room for another idempotency key",
             Some("wait for keys to expire, or raise keys.max or lower keys.ttl"),
         ),
-        Refusal::AfterRefusal | Refusal::Repeat(_) => {
-            (ErrorCode::SessionInvalidated, "an earlier batch was refused", None)
-        }
-        Refusal::SequenceGap => (ErrorCode::SequenceGap, "a batch was outside the window", None),
+        Refusal::AfterRefusal | Refusal::Repeat(_) => ("an earlier batch was refused", None),
+        Refusal::SequenceGap => ("a batch was outside the window", None),
         Refusal::TableFull => (
-            ErrorCode::TableFull,
             "the server has no room for another session",
             Some("raise sessions.max, or forget old clients with `embarcadero client delete`"),
         ),
-        Refusal::Malformed => {
-            (ErrorCode::Invalid, "the server could not read the session's terms", None)
-        }
+        Refusal::Malformed => ("the server could not read the session's terms", None),
         Refusal::Ended(EndCause::Fenced) => (
-            ErrorCode::Fenced,
             "another publisher has opened this client's name",
             Some("give each publisher that runs at once a name of its own"),
         ),
-        Refusal::Ended(EndCause::Deleted) => {
-            (ErrorCode::Fenced, "this client has been deleted", None)
-        }
+        Refusal::Ended(EndCause::Deleted) => ("this client has been deleted", None),
         Refusal::Ended(EndCause::Banned) => (
-            ErrorCode::Banned,
             "this client has lost too many batches",
             Some("wait for order4.ban to pass, or lift the ban with `embarcadero client delete`"),
         ),
-        Refusal::Ended(EndCause::Invalidated) => (
-            ErrorCode::SessionInvalidated,
-            "a batch stayed missing",
-            Some("send what was not committed in a new session"),
-        ),
-        Refusal::UnknownSession | Refusal::Ended(_) => {
-            (ErrorCode::SessionInvalidated, "the server has ended the session", None)
+        Refusal::Ended(EndCause::Invalidated) => {
+            ("a batch stayed missing", Some("send what was not committed in a new session"))
         }
+        Refusal::UnknownSession | Refusal::Ended(_) => ("the server has ended the session", None),
     };
-    help.into_iter().fold(Error::new(code, why), Error::with_help)
+    help.into_iter().fold(Error::new(refusal.code(), why), Error::with_help)
 }

@@ -1,5 +1,6 @@
 //! The calls about named clients, whose sessions only their shards know.
 
+use std::cmp::Reverse;
 use std::iter::successors;
 use std::time::Instant;
 
@@ -10,7 +11,7 @@ use crate::protocol::{EndCause, Order, Origin, SessionId, StreamId, Tick};
 use crate::sequencer::ClientRow;
 use crate::{Error, ErrorCode, Result};
 
-/// A client's streams that are copied while the journal waits.
+/// A client's streams that are copied while the journal waits, and the most sessions that are listed as holding.
 const PAGE: usize = 1024;
 
 impl Admin {
@@ -24,6 +25,15 @@ impl Admin {
             }
         }
         clients.sort_by(|a, b| (&a.name, &a.actor).cmp(&(&b.name, &b.actor)));
+        Ok(Reply::Clients(clients))
+    }
+
+    pub(super) fn holding(&self) -> Result<Reply> {
+        let (shards, mut clients) = (self.desk.lock().shards(), Vec::new());
+        (0..shards)
+            .try_for_each(|it| self.ask(it, Ask::Holding, Tick(0), &mut clients).map(drop))?;
+        clients.sort_by_key(|client| (Reverse(client.held), client.session));
+        clients.truncate(PAGE);
         Ok(Reply::Clients(clients))
     }
 

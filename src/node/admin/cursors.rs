@@ -56,7 +56,7 @@ impl Admin {
         Ok(Reply::Cursors(cursors.into_iter().zip(ends).map(describe).collect()))
     }
 
-    pub(super) fn cursors(&self) -> Result<Reply> {
+    pub fn cursors(&self) -> Result<Reply> {
         self.require_journal()?;
         let cursors = self.registry.lock().cursors.clone();
         self.describe(cursors.into_iter().collect())

@@ -95,6 +95,7 @@ impl Admin {
             Call::Settings => Ok(Reply::Settings(self.settings.clone())),
             Call::Status => Err(Error::invalid("the status is read from the region")),
             Call::List => self.clients(),
+            Call::Holding => self.holding(),
             Call::Client { action, name, actor } => self.client(action, name, actor),
             Call::Checkpoint { session, stream, .. } => {
                 self.require_journal()?;

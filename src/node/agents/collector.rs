@@ -7,7 +7,7 @@ use embarcadero_shm::{CounterBlock, LaneReader, SeatView};
 use super::tray::{DRAIN, Tray};
 use super::{Agent, Intake, Sweep};
 use crate::node::warden::Vacancies;
-use crate::protocol::{Counter, Counters, Now, Tick};
+use crate::protocol::{Counter, Counters, Latencies, Now, Tick, Timed};
 use crate::sequencer::Mark;
 
 /// How long a plea of congestion holds. A broker renews it at least four times as often.
@@ -21,6 +21,32 @@ struct Lane {
     marked: (u64, bool),
     /// Its owner's pleas of congestion as last seen, and until when the last of them holds.
     pleas: (u64, Tick),
+    probe: Probe,
+}
+
+/// Times the newest header of a lane, once an epoch at most, with the clock readings that steps make anyway.
+#[derive(Default)]
+struct Probe {
+    /// One past that header, until it has its verdict.
+    until: Option<u64>,
+    since: Tick,
+}
+
+impl Probe {
+    #[inline]
+    fn look(&mut self, reader: &LaneReader, now: Tick) -> Option<Duration> {
+        match self.until {
+            None if reader.backlog() > 0 && now >= self.since + Tick::EPOCH => {
+                *self = Self { until: Some(reader.position() + reader.backlog()), since: now };
+            }
+            Some(_) if reader.is_quarantined() => self.until = None,
+            Some(until) if reader.answered() >= until => {
+                return self.until.take().map(|_| now.since(self.since));
+            }
+            _ => {}
+        }
+        None
+    }
 }
 
 pub struct Collector<I> {
@@ -34,6 +60,7 @@ pub struct Collector<I> {
     seat: SeatView,
     vacancies: Vacancies,
     counters: Counters,
+    latencies: Latencies,
     block: CounterBlock,
 }
 
@@ -51,6 +78,7 @@ impl<I: Intake> Collector<I> {
             reader,
             sweep_until: 0,
             marked: (0, false),
+            probe: Probe::default(),
         };
         let (lanes, counters) = (lanes.into_iter().map(lane).collect(), Counters::default());
         Self {
@@ -64,6 +92,7 @@ impl<I: Intake> Collector<I> {
             seat,
             vacancies,
             counters,
+            latencies: Latencies::default(),
             block,
         }
     }
@@ -105,8 +134,11 @@ impl<I: Intake> Agent for Collector<I> {
             (self.sweeping, self.sweep_began) = (true, now.tick);
         }
         let mut swept = self.sweeping;
-        for Lane { reader, sweep_until, marked, .. } in &mut self.lanes {
+        for Lane { reader, sweep_until, marked, probe, .. } in &mut self.lanes {
             let head = reader.refresh();
+            if let Some(time) = probe.look(reader, now.tick) {
+                self.latencies.record(time, Timed::Commit, &mut self.block);
+            }
             if begins {
                 *sweep_until = head;
             }
@@ -135,7 +167,7 @@ impl<I: Intake> Agent for Collector<I> {
             {
                 if quarantined && !marked.1 {
                     self.counters[Counter::Quarantines] += 1;
-                    self.block.publish(self.counters.0);
+                    self.counters.publish(&mut self.block);
                 }
                 *marked = (position, quarantined);
                 let (lane, payload_end) = (reader.id(), reader.payload_end());

@@ -22,6 +22,8 @@ pub enum Ask {
     Nothing,
     /// The named clients in some slots from this one on.
     Page(u32),
+    /// Some of the sessions that hold batches.
+    Holding,
     /// The clients of this name. If there is exactly one, the action is taken on it.
     Client { action: Action, name: String, actor: Option<String> },
 }

@@ -206,7 +206,7 @@ impl Agent for Shadow {
         } else {
             self.look_for_missing(now.tick);
         }
-        self.block.publish(self.counters.0);
+        self.counters.publish(&mut self.block);
         until > start
     }
 }

@@ -11,7 +11,7 @@ use crate::client::admin::Action;
 use crate::node::clock::HoldClock;
 use crate::node::warden::Vacancies;
 use crate::protocol::{
-    Batch, Contents, Counter, Header, LaneId, LogTime, Now, Origin, Payload, Tick,
+    Batch, Contents, Counter, Counters, Header, LaneId, LogTime, Now, Origin, Payload, Tick,
 };
 use crate::sequencer::{Input, Mark, Shard};
 
@@ -44,6 +44,8 @@ pub struct Stage<O> {
     /// The time as the shard sees it, on the hold clock, and the real time.
     now: Now,
     real: Tick,
+    /// Both clocks at the last sweep.
+    swept_at: Option<Now>,
     /// An input that ran out of room. It comes before any other.
     unfinished: Option<(Input, Now)>,
     changed: bool,
@@ -54,12 +56,14 @@ pub struct Stage<O> {
 }
 
 impl<O: Outlet> Stage<O> {
-    pub fn new(shard: Shard, out: O, time: LogTime, fittings: Fittings) -> Self {
+    pub fn new(shard: Shard, out: O, time: LogTime, mut fittings: Fittings) -> Self {
+        Counters::dedicate(&mut fittings.counters, fittings.index);
         Self {
             shard,
             out,
             now: Now { time, ..Now::default() },
             real: Tick(0),
+            swept_at: None,
             unfinished: None,
             changed: false,
             sweeps: vec![(Tick(0), false); fittings.collectors].into(),
@@ -133,6 +137,7 @@ impl<O: Outlet> Stage<O> {
                 rows.extend(page);
                 *next_page = next;
             }
+            Ask::Holding => rows.extend(self.shard.holding().take(rows.capacity())),
             Ask::Client { action, name, actor } => {
                 let named = self.shard.named(name);
                 let found =
@@ -212,6 +217,10 @@ impl<O: Outlet> Intake for Stage<O> {
                 self.real,
                 self.sweeps.iter().any(|sweep| sweep.1),
             );
+            let now = Now { tick: self.real, ..self.now };
+            if self.swept_at.replace(now).is_some_and(|then| now.has_leapt_since(then)) {
+                self.handle(Input::Leap, self.now);
+            }
             self.handle(Input::Tick, Now { tick, ..self.now });
             self.note_departures();
         }
@@ -219,7 +228,7 @@ impl<O: Outlet> Intake for Stage<O> {
 
     fn finish(&mut self) -> bool {
         if std::mem::take(&mut self.changed) {
-            self.fittings.counters.publish(self.shard.counters().0);
+            self.shard.counters().publish(&mut self.fittings.counters);
         }
         self.out.finish()
     }

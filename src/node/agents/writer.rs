@@ -7,7 +7,7 @@ use super::Outlet;
 use super::query::{Enquiry, Query};
 use crate::protocol::{
     Batch, Counter, Counters, EndCause, Entry, GlobalSeq, LaneId, LogTime, Notice, Now, Open,
-    Policy, Refusal, Source, Tick, Verdict, Words,
+    Policy, Refusal, RefusalCounts, Source, Tick, Verdict, Words,
 };
 use crate::sequencer::{Effects, Ledger, Payloads, Stamp};
 
@@ -37,6 +37,7 @@ pub struct Writer {
     time: LogTime,
     beat_at: Tick,
     counters: Counters,
+    refusals: RefusalCounts,
     /// The entries and verdicts of the run that is being judged.
     judged: Vec<(Words, (u32, u8, u64))>,
     fittings: Fittings,
@@ -46,7 +47,16 @@ impl Writer {
     pub fn new(seat: SeatWriter, ledger: Ledger, time: LogTime, fittings: Fittings) -> Self {
         let (beat_at, counters, judged) =
             (Tick(0), Counters::default(), Vec::with_capacity(Ledger::RUN));
-        Self { seat, ledger, time, beat_at, counters, judged, fittings }
+        Self {
+            seat,
+            ledger,
+            time,
+            beat_at,
+            counters,
+            refusals: RefusalCounts::default(),
+            judged,
+            fittings,
+        }
     }
 
     /// Counters first, since they tell clients whether the log has streams.
@@ -83,7 +93,7 @@ impl Writer {
         let (lane, stamp) = (batches[0].source().lane, self.stamp());
         let run =
             batches.iter().take(Ledger::RUN).take_while(|it| it.source().lane == lane).count();
-        let Self { seat, ledger, counters, judged, fittings, .. } = self;
+        let Self { seat, ledger, counters, refusals, judged, fittings, .. } = self;
         judged.clear();
         ledger.judge(&batches[..run], stamp, &fittings.lanes, |entry| {
             let (source, verdict) = entry.answer().expect("it names a batch");
@@ -91,7 +101,7 @@ impl Writer {
                 .original()
                 .inspect(|original| seat.answer_extra(lane, source.position, original.0));
             judged.push((entry.encode(stamp.time), answer(source, verdict)));
-            count(counters, &entry);
+            count(counters, &entry, |why| refusals.record(why, &mut fittings.counters));
         });
         seat.answer(lane, judged, |it| it.0, |it| it.1);
         run
@@ -102,7 +112,7 @@ impl Writer {
         self.counters[Counter::Streams] = u64::from(streams.next_id().0 - 1);
         (self.counters[Counter::LogRecords], self.counters[Counter::Keys]) =
             (streams.records(), keys.live());
-        self.fittings.counters.publish(self.counters.0);
+        self.counters.publish(&mut self.fittings.counters);
     }
 
     /// Counters first, so that whoever has an acknowledgement finds it counted.
@@ -115,7 +125,7 @@ impl Writer {
 }
 
 #[inline]
-fn count(counters: &mut Counters, entry: &Entry) {
+fn count(counters: &mut Counters, entry: &Entry, refused: impl FnOnce(Refusal)) {
     let counter = match *entry {
         Entry::Committed { batch, .. } => {
             counters[Counter::Records] += u64::from(batch.records());
@@ -127,7 +137,9 @@ fn count(counters: &mut Counters, entry: &Entry) {
             verdict: Verdict::Duplicate | Verdict::Pending | Verdict::Refused(Refusal::Repeat(_), _),
             ..
         } => Counter::Duplicates,
-        Entry::Refused { .. } | Entry::Answered { verdict: Verdict::Refused(..), .. } => {
+        Entry::Refused { refusal, .. }
+        | Entry::Answered { verdict: Verdict::Refused(refusal, _), .. } => {
+            refused(refusal);
             Counter::Refused
         }
         Entry::Answered { verdict: Verdict::Returned(_), .. } => Counter::Returned,
@@ -177,7 +189,9 @@ impl Effects for Writer {
             }
             None => self.seat.append(words),
         }
-        count(&mut self.counters, &entry);
+        count(&mut self.counters, &entry, |why| {
+            self.refusals.record(why, &mut self.fittings.counters)
+        });
         match entry {
             Entry::Opened { open: Open { source, .. }, previous: last, .. }
             | Entry::Answered { source, client_seq: last, verdict: Verdict::Taken(_), .. } => {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use super::{Summary, verify};
 use crate::journal::{Directory, Disk, Manifest, segment_name, trimmed, write_failed};
+use crate::node::progress;
 use crate::node::store::snapshot::{self, Snapshot};
 use crate::{Error, ErrorCode, Result};
 
@@ -84,6 +85,7 @@ fn copy(source: &Arc<dyn Disk>, target: &dyn Disk) -> Result<()> {
             to.sync_data()
         };
         copy().map_err(write_failed(&target.path(&name)))?;
+        progress::report("copying", "segments", number + 1 - first, last + 1 - first);
     }
     // Last, so that a copy which was cut short cannot be taken for a shorter log.
     target.sync_names()?;

@@ -8,6 +8,7 @@ use crate::client::locator::Locator;
 use crate::index::{Index, RunReader};
 use crate::journal::survey::Finding;
 use crate::journal::{Disk, Journal, Point, damaged, segment_name};
+use crate::node::progress;
 use crate::node::store::snapshot::{self, Snapshot};
 use crate::protocol::Entry;
 use crate::{Error, Result};
@@ -46,6 +47,7 @@ pub fn verify(disk: &Arc<dyn Disk>, mut report: impl FnMut(Error)) -> Result<Sum
     };
     let (mut path, mut reached, mut is_explained) =
         (disk.location().to_owned(), Point::default(), false);
+    let first = journal.start_of(journal.manifest.first).map_or(0, |start| start.seq);
     let (mut is_sound, mut numbering) = (true, Numbering::default());
     let snapshots =
         snapshot::FILES.map(|name| Some((name, Snapshot::read_for(&journal, name).ok()??)));
@@ -77,6 +79,14 @@ pub fn verify(disk: &Arc<dyn Disk>, mut report: impl FnMut(Error)) -> Result<Sum
                 summary.void_records +=
                     if payload.is_some_and(<[u8]>::is_empty) { records } else { 0 };
                 is_explained = false;
+                if point.seq % 1024 == 0 || payload.is_some_and(|it| it.len() > 4096) {
+                    progress::report(
+                        "verifying",
+                        "entries",
+                        point.seq.saturating_sub(first),
+                        vouched.saturating_sub(first),
+                    );
+                }
                 let entry =
                     Entry::decode(*words).ok_or_else(|| "it is of no known kind".to_owned());
                 if let Err(why) = entry.and_then(|(entry, _)| {

@@ -163,7 +163,12 @@ impl Settings {
         let path = path.as_ref();
         let text = std::fs::File::open(path)
             .and_then(|file| std::io::read_to_string(std::io::Read::take(file, MAX_FILE + 1)))
-            .map_err(Error::file("read", path))?;
+            .map_err(|why| match why.kind() {
+                std::io::ErrorKind::InvalidData => {
+                    Error::file("read", path)("it is not UTF-8").with_help("save it as UTF-8")
+                }
+                _ => Error::file("read", path)(why),
+            })?;
         if text.len() as u64 > MAX_FILE {
             return Err(Error::file("read", path)(
                 "it is over 1 MiB, so it is not a settings file",
@@ -179,7 +184,7 @@ impl Settings {
 
     /// Changes one setting.
     pub fn with(mut self, key: &str, value: &str) -> Result<Self> {
-        let mut values = Values::defaults(Profile::Shared);
+        let (mut values, value) = (Values::defaults(Profile::Shared), value.trim());
         values.set(key, value).ok_or_else(|| unknown(key))?.map_err(|expected| {
             Error::invalid(format!("{key} cannot be {value:?}: it takes {expected}"))
         })?;

@@ -35,13 +35,15 @@ pub struct Size(pub u64);
 
 impl Value for Size {
     fn parse(text: &str) -> Result<Self, String> {
-        // A bare "64M" means 64 MiB to some tools and 64 MB to others.
+        // "64M" is 64 MiB to some tools and 64 MB to others, and nobody means bytes by "64".
+        let is_clear = |&size: &u64| match text.ends_with(|c: char| c.is_ascii_digit()) {
+            true => size >= 1 << 20,
+            false => size > 0 && text.ends_with(['b', 'B']),
+        };
         let size = text.parse::<bytesize::ByteSize>().ok().map(|size| size.0);
-        size.filter(|&size| {
-            size > 0 && text.ends_with(|c: char| c.is_ascii_digit() || c == 'b' || c == 'B')
-        })
-        .map(Self)
-        .ok_or_else(|| "a size such as \"64MiB\" or \"1GB\"".into())
+        size.filter(is_clear)
+            .map(Self)
+            .ok_or_else(|| "a size with its unit, such as \"64MiB\" or \"1GB\"".into())
     }
 
     fn show(&self) -> toml::Value {
@@ -55,7 +57,8 @@ impl Value for Size {
 impl Value for Duration {
     fn parse(text: &str) -> Result<Self, String> {
         const YEARS_10: Duration = Duration::from_secs(10 * 365 * 86_400);
-        let time = humantime::parse_duration(text).ok();
+        // In any case, since "5M" would be five months.
+        let time = humantime::parse_duration(&text.to_lowercase()).ok();
         time.filter(|time| !time.is_zero() && *time <= YEARS_10).ok_or_else(|| {
             "a time such as \"1.5ms\" or \"7d\", above zero and up to ten years".into()
         })
@@ -71,7 +74,7 @@ impl Value for Duration {
 
 impl Value for bool {
     fn parse(text: &str) -> Result<Self, String> {
-        text.parse().map_err(|_| "true or false".into())
+        text.to_lowercase().parse().map_err(|_| "true or false".into())
     }
 
     fn show(&self) -> toml::Value {
@@ -106,7 +109,7 @@ impl Value for AbsolutePath {
 /// `None` is written "auto".
 impl<T: Value> Value for Option<T> {
     fn parse(text: &str) -> Result<Self, String> {
-        match text {
+        match &*text.to_lowercase() {
             "auto" => Ok(None),
             _ => T::parse(text).map(Some).map_err(|expected| expected + ", or \"auto\""),
         }
@@ -123,7 +126,7 @@ pub struct Limit<T>(pub Option<T>);
 
 impl<T: Value> Value for Limit<T> {
     fn parse(text: &str) -> Result<Self, String> {
-        let bound = (text != "off").then(|| T::parse(text)).transpose();
+        let bound = (!text.eq_ignore_ascii_case("off")).then(|| T::parse(text)).transpose();
         bound.map(Self).map_err(|expected| expected + ", or \"off\"")
     }
 
@@ -156,17 +159,8 @@ pub struct Cores(pub Vec<usize>);
 
 impl Value for Cores {
     fn parse(text: &str) -> Result<Self, String> {
-        let range = |part: &str| {
-            let (first, last) = part.split_once('-').unwrap_or((part, part));
-            let (first, last) = (first.trim().parse::<u16>().ok()?, last.trim().parse().ok()?);
-            (first <= last).then_some((first..=last).map(usize::from))
-        };
-        let ranges: Option<Vec<_>> = text.trim_matches(['[', ']']).split(',').map(range).collect();
-        let mut cores: Vec<_> =
-            ranges.ok_or("cores such as [2, 3] or \"2-5,8\"")?.into_iter().flatten().collect();
-        cores.sort_unstable();
-        cores.dedup();
-        Ok(Self(cores))
+        let cores = crate::sys::cores::parse(text.trim_matches(['[', ']']));
+        cores.map(Self).ok_or_else(|| "cores such as [2, 3] or \"2-5,8\"".into())
     }
 
     fn show(&self) -> toml::Value {
@@ -190,7 +184,7 @@ macro_rules! one_of {
     ($type:ident: $a:ident = $a_name:literal, $b:ident = $b_name:literal) => {
         impl Value for $type {
             fn parse(text: &str) -> Result<Self, String> {
-                match text {
+                match &*text.to_lowercase() {
                     $a_name => Ok(Self::$a),
                     $b_name => Ok(Self::$b),
                     _ => Err(format!("{:?} or {:?}", $a_name, $b_name)),

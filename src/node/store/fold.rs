@@ -5,6 +5,7 @@ use super::shelf::Shelf;
 use super::snapshot::{self, Snapshot};
 use super::{Digest, Registry};
 use crate::journal::{Cursor, Disk, Journal, Point};
+use crate::node::progress;
 use crate::protocol::{Entry, GlobalSeq};
 use crate::sequencer::{Limits, Stamp, State};
 use crate::streams::Keys;
@@ -70,12 +71,14 @@ impl Fold {
     pub fn whole(journal: &Journal, end: u64, limits: Limits, shards: usize) -> Result<Self> {
         let (mut fold, disk) = (Self::begin(journal, limits, shards)?, journal.disk());
         let recent = std::mem::replace(&mut fold.state.ledger.keys, Keys::new(limits.key_ttl));
-        for shelf in std::mem::take(&mut fold.shelves) {
+        let shelves = std::mem::take(&mut fold.shelves);
+        for (shelf, done) in shelves.iter().zip(1..) {
+            progress::report("loading keys", "files", done, shelves.len() as u64);
             let (keys, flaw) = match shelf.read(disk) {
                 Err(error) if error.code() == ErrorCode::Damaged && journal.manifest.first == 1 => {
                     tracing::warn!("rebuilding the snapshots: {error}");
                     fold = Self::from(None, journal, limits, shards)?;
-                    fold.advance(end, usize::MAX)?;
+                    fold.catch_up(end)?;
                     // Only now that the journal is known to stand in for them.
                     snapshot::FILES.iter().try_for_each(|name| disk.discard(name))?;
                     return Ok(fold);
@@ -91,7 +94,16 @@ impl Fold {
             keys.into_iter().for_each(|row| fold.state.ledger.keys.recall(row));
         }
         recent.iter().for_each(|row| fold.state.ledger.keys.recall(row));
-        fold.advance(end, usize::MAX).map(|_| fold)
+        fold.catch_up(end).map(|()| fold)
+    }
+
+    fn catch_up(&mut self, end: u64) -> Result<()> {
+        let start = self.cursor.point().seq;
+        while self.cursor.point().seq < end {
+            self.advance(end, 4 << 20)?;
+            progress::report("recovering", "entries", self.cursor.point().seq - start, end - start);
+        }
+        Ok(())
     }
 
     /// Folds in entries up to `seq`, but stops after about `bytes`. Says whether it has got there.

@@ -7,7 +7,7 @@ use embarcadero_shm::{CounterBlock, DurableMark, LaneView, Region, RingReader};
 
 use super::{Digest, Registry};
 use crate::journal::Writer;
-use crate::protocol::{Counter, Counters, Entry, LogTime, Now, Tick, Words};
+use crate::protocol::{Counter, Counters, Entry, Latencies, LogTime, Now, Tick, Timed, Words};
 use crate::sys::{Shared, heap};
 use crate::{ErrorCode, Result};
 
@@ -15,6 +15,8 @@ use crate::{ErrorCode, Result};
 const CHUNK: usize = 1024;
 /// How often a full disk is tried again.
 const RETRY: Duration = Duration::from_millis(100);
+/// How often one is logged.
+const WARN_EVERY: Duration = Duration::from_secs(60);
 /// How long an idle journal keeps its buffers.
 const SHRINK_AFTER: Duration = Duration::from_secs(1);
 
@@ -33,6 +35,11 @@ pub struct Scribe {
     retry_at: Tick,
     /// Whether the entries that it has gathered have any other stream, and whether the manifest says so.
     has_streams: (bool, bool),
+    /// When the group that is on its way set out, and when the one did that the last step found synced.
+    set_out: (Tick, Option<Tick>),
+    latencies: Latencies,
+    /// Until when a full disk is not logged again, and whether its end is still to be.
+    warned: (Tick, bool),
     counters: Counters,
     block: CounterBlock,
 }
@@ -64,6 +71,9 @@ impl Scribe {
             segment_age,
             gathered_at: None,
             retry_at,
+            set_out: Default::default(),
+            latencies: Latencies::default(),
+            warned: Default::default(),
             counters,
             block,
         }
@@ -82,6 +92,9 @@ impl Scribe {
     /// Gathers the next group, and waits about `wait` for the one that is on its way to the disk.
     /// Returns whether there is or was anything to do. An error is final.
     pub fn step(&mut self, now: Now, wait: Duration) -> Result<bool> {
+        if let Some(since) = self.set_out.1.take() {
+            self.latencies.record(now.tick.since(since), Timed::Sync, &mut self.block);
+        }
         let gathered = self.gather();
         if gathered {
             self.gathered_at = Some(now.tick);
@@ -97,7 +110,9 @@ impl Scribe {
         }
         match self.write(now, wait) {
             Err(error) if error.code() == ErrorCode::DiskFull => {
-                if self.note_disk_full(true) {
+                self.note_disk_full(true);
+                if now.tick >= self.warned.0 {
+                    self.warned = (now.tick + WARN_EVERY, true);
                     tracing::warn!("publishers wait for space: {error}");
                 }
                 self.retry_at = now.tick + RETRY;
@@ -152,13 +167,20 @@ impl Scribe {
             self.writer
                 .roll_if_older_than(LogTime(now.time.0.saturating_sub(age.as_nanos() as u64)))?;
         }
+        if !self.writer.is_writing() {
+            self.set_out.0 = now.tick;
+        }
         self.writer.flush()?;
         let synced = self.writer.reap(wait)?;
         if synced {
             self.counters[Counter::JournalSyncs] += 1;
+            self.set_out.1 = Some(self.set_out.0);
         }
-        if !self.writer.is_writing() && self.note_disk_full(false) {
-            tracing::info!("the disk has space again");
+        if !self.writer.is_writing() {
+            self.note_disk_full(false);
+            if std::mem::take(&mut self.warned.1) {
+                tracing::info!("the disk has space again");
+            }
         }
         if synced {
             self.mark.publish(self.writer.durable().seq);
@@ -166,10 +188,9 @@ impl Scribe {
         Ok(synced)
     }
 
-    /// Publishes the counters, and says whether this one has changed.
-    fn note_disk_full(&mut self, is_full: bool) -> bool {
-        let before = std::mem::replace(&mut self.counters[Counter::DiskFull], is_full.into());
-        self.block.publish(self.counters.0);
-        before != u64::from(is_full)
+    /// Publishes the counters.
+    fn note_disk_full(&mut self, is_full: bool) {
+        self.counters[Counter::DiskFull] = is_full.into();
+        self.counters.publish(&mut self.block);
     }
 }

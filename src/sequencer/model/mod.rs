@@ -104,6 +104,9 @@ impl Model {
             Input::Header(Header::Change(change), _) => self.emit(Entry::Changed(change)),
             Input::Mark(mark) => self.mark(mark),
             Input::Tick => self.tick(),
+            Input::Leap => {
+                self.sessions.values_mut().for_each(|it| it.active_at = now.time.seconds())
+            }
             Input::Vacated(lane, generation) => self.vacate(lane, generation),
             Input::Skip(id) => self.skip(id),
             Input::Delete(id) if self.sessions.contains_key(&id) => self.end(id, EndCause::Deleted),

@@ -70,6 +70,8 @@ pub struct Sessions {
     expiry: BinaryHeap<Reverse<(u32, u32)>>,
     /// When it first looked.
     awake_since: Option<u32>,
+    /// Where the wall clock was last set forward to. Idleness counts from there at the earliest.
+    leapt_to: u32,
     /// For each lane and bucket, the session that ends with an owner of the lane, and that owner's
     /// generation. By bucket, so that it is the same for any number of shards.
     bound: Vec<[Option<(SessionId, u32)>; BUCKETS]>,
@@ -95,6 +97,7 @@ impl Sessions {
             exhaustions: 0,
             expiry: BinaryHeap::with_capacity(capacity),
             awake_since: None,
+            leapt_to: 0,
             bound: vec![[None; BUCKETS]; limits.lanes.into()],
         }
     }

@@ -63,7 +63,10 @@ impl Shard {
             let rest = &batches[admitted..];
             let rest = &rest[..rest.len().min(out.room())];
             match self.sessions.advance(rest, seconds) {
-                _ if rest.is_empty() => return admitted,
+                _ if rest.is_empty() => {
+                    self.counters[Counter::Admitted] += admitted as u64;
+                    return admitted;
+                }
                 0 => {
                     self.turn(now, out).admit(rest[0]);
                     admitted += 1;
@@ -102,6 +105,7 @@ impl Shard {
             Input::Header(Header::Change(change), _) => turn.emit(Entry::Changed(change)),
             Input::Mark(mark) => return turn.relieve(mark),
             Input::Tick => return turn.expire(),
+            Input::Leap => turn.sessions.leap_to(now.time.seconds()),
             Input::Vacated(lane, generation) => return turn.vacate(lane, generation),
             Input::Skip(session) => turn.skip(session),
             Input::Delete(session) => {
@@ -138,6 +142,11 @@ impl Shard {
     /// The clients with this name: one for each actor that has used it.
     pub fn named<'a>(&'a self, name: &'a str) -> impl Iterator<Item = ClientRow> {
         self.sessions.named(name).map(|index| self.row(index))
+    }
+
+    /// The sessions that hold batches, named or not.
+    pub fn holding(&self) -> impl Iterator<Item = ClientRow> {
+        self.holds.sessions().map(|session| self.row(session.index() as u32))
     }
 
     /// The named clients among `count` slots from `from`, and where to go on, if anywhere.

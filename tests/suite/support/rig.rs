@@ -23,7 +23,7 @@ pub struct Rig {
     pub brokers: [Broker; 2],
     sequencer: SteppedSequencer,
     epoch: u32,
-    /// Log time that has passed beside the epochs.
+    /// Time that has passed beside the epochs.
     skipped: Duration,
     cursor: GoiCursor,
     seat: SeatView,
@@ -67,8 +67,8 @@ impl Rig {
 
     /// Steps the sequencer once, and says whether it did anything.
     pub fn step(&mut self) -> bool {
-        let tick = START + Tick::EPOCH * self.epoch;
-        unstable::step_at(&mut self.sequencer, Now { tick, time: LogTime((tick + self.skipped).0) })
+        let tick = START + Tick::EPOCH * self.epoch + self.skipped;
+        unstable::step_at(&mut self.sequencer, Now { tick, time: LogTime(tick.0) })
     }
 
     /// Lets the sequencer do all that it can in this epoch.
@@ -100,7 +100,7 @@ impl Rig {
         self.epoch += epochs;
     }
 
-    /// Moves the log's clock on, and runs the next epoch.
+    /// Moves the clocks on, and runs the next epoch.
     pub fn age(&mut self, time: Duration) {
         self.settle();
         self.skipped += time;

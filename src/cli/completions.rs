@@ -1,0 +1,28 @@
+//! `completions`: prints a script that completes commands and flags in a shell.
+
+use clap::{Args, CommandFactory};
+use clap_complete::Shell;
+
+use super::{Cli, output};
+use crate::Result;
+
+#[derive(Args)]
+#[command(
+    after_help = "Example:\n  embarcadero completions bash > ~/.local/share/bash-completion/completions/embarcadero"
+)]
+pub struct Completions {
+    /// The shell
+    shell: Shell,
+}
+
+impl Completions {
+    pub fn run(self) -> Result<()> {
+        let (all, mut script) = (Cli::command(), Vec::new());
+        // The generators take no notice of what is hidden.
+        let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
+        let mut command =
+            clap::Command::new("embarcadero").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
+        clap_complete::generate(self.shell, &mut command, "embarcadero", &mut script);
+        output::print(String::from_utf8_lossy(&script).trim_end())
+    }
+}

@@ -1,0 +1,84 @@
+//! The checks of the journal's file system.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use bytesize::ByteSize;
+use nix::sys::statfs::{self, statfs};
+
+use super::Grade::{Fail, Note, Warn};
+use super::{Finding, Patient, ok};
+
+const SYNCS: usize = 15;
+/// Several times what an SSD with a protected cache takes.
+const SLOW: Duration = Duration::from_millis(2);
+
+/// Checks the data directory, or if that is yet to be made, the one that it would be made in.
+fn check(patient: &Patient, examine: impl FnOnce(&Path) -> io::Result<Finding>) -> Finding {
+    let dir = match patient.dir.as_ref().and_then(|dir| std::path::absolute(dir).ok()) {
+        _ if !patient.settings.journal => return ok("the journal is off"),
+        Some(dir) => dir.ancestors().find(|it| it.exists()).map_or_else(PathBuf::new, Into::into),
+        None => return Note.found("not checked", "name the data directory with --dir"),
+    };
+    examine(&dir).unwrap_or_else(|why| {
+        Fail.found(
+            format!("cannot use {dir:?}: {why}"),
+            "run this as the server's user, who must be able to write there",
+        )
+    })
+}
+
+pub fn space(patient: &Patient) -> Finding {
+    check(patient, |dir| {
+        let disk = nix::sys::statvfs::statvfs(dir)?;
+        let [free, size] =
+            [disk.blocks_available(), disk.blocks()].map(|it| ByteSize(it * disk.fragment_size()));
+        let is_bounded =
+            patient.settings.retain_size.0.is_some() || patient.settings.retain_age.0.is_some();
+        let what = format!(
+            "{free} of {size} are free, and retention is {}",
+            if is_bounded { "on" } else { "off" }
+        );
+        Ok(match free.0 < (size.0 / 10).max(2 * patient.settings.segment_bytes()) {
+            true => Warn.found(
+                what,
+                "make room, or set journal.retain_size; on a full disk publishers wait",
+            ),
+            false => ok(what),
+        })
+    })
+}
+
+pub fn sync(patient: &Patient) -> Finding {
+    check(patient, |dir| {
+        let kind = statfs(dir)?.filesystem_type();
+        if kind == statfs::TMPFS_MAGIC || kind == statfs::OVERLAYFS_SUPER_MAGIC {
+            let end = if kind == statfs::TMPFS_MAGIC {
+                "in memory, so a power cut"
+            } else {
+                "in a container's own layer, so removing that"
+            };
+            return Ok(Warn.found(
+                format!("{dir:?} is {end} loses the log"),
+                "put the data directory on a disk or a volume",
+            ));
+        }
+        let mut file = tempfile::tempfile_in(dir)?;
+        let mut append = |_| {
+            let since = Instant::now();
+            file.write_all(&[1; 4096]).and_then(|()| file.sync_data()).map(|()| since.elapsed())
+        };
+        let mut times = (0..SYNCS).map(&mut append).collect::<io::Result<Vec<_>>>()?;
+        times.sort();
+        let what = format!(
+            "appending 4 KiB and syncing takes {:.0?}, and at worst of {SYNCS} {:.0?}",
+            times[SYNCS / 2],
+            times[SYNCS - 1]
+        );
+        Ok(match times[SYNCS / 2] > SLOW {
+            true => Note.found(what, "each durable acknowledgement waits for that; use a local SSD with power-loss protection"),
+            false => ok(what),
+        })
+    })
+}

@@ -1,0 +1,45 @@
+//! Reading what the kernel and systemd say. Whatever is missing or unreadable is `None`, or empty.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use crate::sys::cores;
+
+/// The root of its file system.
+pub struct Host(pub PathBuf);
+
+impl Host {
+    pub fn has(&self, path: &str) -> bool {
+        self.0.join(path).exists()
+    }
+
+    pub fn text(&self, path: impl AsRef<Path>) -> Option<String> {
+        fs::read_to_string(self.0.join(path)).ok().map(|text| text.trim().to_owned())
+    }
+
+    /// The rest of a file's first line that begins with this.
+    pub fn field(&self, path: impl AsRef<Path>, prefix: &str) -> Option<String> {
+        self.text(path)?.lines().find_map(|line| Some(line.strip_prefix(prefix)?.trim().to_owned()))
+    }
+
+    pub fn cores(&self, path: impl AsRef<Path>) -> Vec<usize> {
+        self.text(path).and_then(|list| cores::parse(&list)).unwrap_or_default()
+    }
+
+    /// The paths in a directory, in order.
+    pub fn list(&self, dir: impl AsRef<Path>) -> Vec<PathBuf> {
+        let mut paths: Vec<_> = fs::read_dir(self.0.join(dir))
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|it| it.path())
+            .collect();
+        paths.sort();
+        paths
+    }
+}
+
+/// The number at the start of some text.
+pub fn number(text: &str) -> Option<u64> {
+    text.split_whitespace().next()?.parse().ok()
+}

@@ -1,0 +1,106 @@
+//! The checks of what the kernel offers, and of the limits that it sets.
+
+use bytesize::ByteSize;
+use embarcadero_shm::Backing;
+
+use super::Grade::{Fail, Note, Warn};
+use super::host::number;
+use super::{Finding, Patient, ok};
+use crate::broker::Backend;
+use crate::journal::UringSpool;
+use crate::sys::sockets::SocketRing;
+
+/// The clock sources that a program reads without a system call.
+const FAST_CLOCKS: [&str; 4] =
+    ["tsc", "kvm-clock", "hyperv_clocksource_tsc_page", "arch_sys_counter"];
+
+impl Patient {
+    /// The soft and the hard one. `None` is no limit.
+    fn limits(&self, name: &str) -> [Option<u64>; 2] {
+        let line = self.host.field(format!("{}/limits", self.process), name).unwrap_or_default();
+        let mut values = line.split_whitespace().map(number);
+        [(); 2].map(|()| values.next().flatten())
+    }
+}
+
+pub fn clock_source(patient: &Patient) -> Finding {
+    match patient.host.text("sys/devices/system/clocksource/clocksource0/current_clocksource") {
+        Some(source) if FAST_CLOCKS.contains(&&*source) => ok(source),
+        Some(source) => Note.found(
+            format!("with {source:?}, each step of the sequencer makes a system call for the time"),
+            "boot with clocksource=tsc, if `dmesg` does not call that unstable",
+        ),
+        None => ok("the kernel does not say"),
+    }
+}
+
+pub fn io_uring(patient: &Patient) -> Finding {
+    let refusal = UringSpool::new().map(drop).and_then(|()| SocketRing::new(1).map(drop)).err();
+    let fix = "use Linux 6.1 or later, set kernel.io_uring_disabled=0, and allow io_uring in a container's seccomp profile";
+    match (patient.settings.backend, refusal) {
+        (Some(Backend::Poll), _) => {
+            Note.found("io.backend turns it off, which slows bulk writes", "set io.backend=auto")
+        }
+        (Some(Backend::Uring), Some(why)) => {
+            Fail.found(format!("io.backend demands it, and it is refused: {why}"), fix)
+        }
+        (None, Some(why)) => {
+            Note.found(format!("plain system calls are used, since it is refused: {why}"), fix)
+        }
+        (_, None) => ok("it works for this process"),
+    }
+}
+
+pub fn open_files(patient: &Patient) -> Finding {
+    // A reader takes two, and the server raises its soft limit by itself.
+    let wanted = 2 * u64::from(patient.settings.max_connections.0) + 128;
+    match patient.limits("Max open files") {
+        [_, Some(hard)] if hard < wanted => Note.found(
+            format!("the limit of {hard} may be reached before broker.max_connections"),
+            format!("raise `ulimit -Hn`, or LimitNOFILE, to {wanted}"),
+        ),
+        _ => ok(format!("the limit allows {wanted}")),
+    }
+}
+
+pub fn locked_memory(patient: &Patient) -> Finding {
+    let size = patient.place().map_or(0, |place| place.size);
+    let is_locked = patient
+        .host
+        .field(format!("{}/status", patient.process), "VmLck:")
+        .and_then(|it| number(&it))
+        >= Some(size >> 10);
+    let has_swap =
+        patient.host.field("proc/meminfo", "SwapTotal:").and_then(|it| number(&it)) > Some(0);
+    match patient.limits("Max locked memory") {
+        _ if !(patient.is_on(Backing::Tmpfs) && has_swap) || is_locked => {
+            ok("the region cannot be swapped out")
+        }
+        _ if !patient.is_dedicated() => Note.found(
+            "the region can be swapped out",
+            "use huge pages, or profile=dedicated, which locks it",
+        ),
+        [Some(soft), _] if soft < size => Warn.found(
+            format!("the region can be swapped out, since only {} may be locked", ByteSize(soft)),
+            "sudo tuning/tune.sh apply memlock --user USER, or set LimitMEMLOCK",
+        ),
+        _ => ok("the limit has room for the region"),
+    }
+}
+
+pub fn address_space(patient: &Patient) -> Finding {
+    let is_strict = patient.host.text("proc/sys/vm/overcommit_memory").is_some_and(|it| it == "2");
+    let fix = "lift that, or lower keys.max, streams.max and streams.max_members";
+    match patient.limits("Max address space") {
+        _ if patient.status.is_some() => ok("the server has reserved what its tables need"),
+        [Some(soft), _] => Warn.found(
+            format!("it is limited to {}, and the default tables reserve 2 GB", ByteSize(soft)),
+            fix,
+        ),
+        _ if is_strict => Warn.found(
+            "with vm.overcommit_memory=2, the 2 GB that the default tables reserve count as used",
+            fix,
+        ),
+        _ => ok("it is not limited"),
+    }
+}

@@ -1,0 +1,235 @@
+//! The checks of where the region is, or would be.
+
+use std::collections::BTreeSet;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use bytesize::ByteSize;
+use embarcadero_shm::{Backing, Region, huge_page_mounts};
+use nix::unistd::{AccessFlags, access, geteuid};
+
+use super::Grade::{Fail, Note, Warn};
+use super::host::number;
+use super::{Finding, Patient, ok};
+use crate::client::locator::Locator;
+use crate::journal::Directory;
+use crate::node::home;
+use crate::{Error, Result};
+
+const HUGE_PAGES: &str = "sudo tuning/tune.sh apply hugepages --user USER, and restart the server";
+/// systemd leaves the files of the users up to this one alone.
+const LAST_SYSTEM_USER: u32 = 999;
+
+pub struct Place {
+    pub path: PathBuf,
+    pub backing: String,
+    pub size: u64,
+    max_record: u32,
+}
+
+impl Patient {
+    pub fn place(&self) -> Result<Place> {
+        if let Some(status) = &self.status {
+            let (path, backing, size) =
+                (status.region.path.clone(), status.region.backing.clone(), status.region.size);
+            return Ok(Place { path, backing, size, max_record: status.max_record });
+        }
+        let mut places = self.settings.placement().sites("embarcadero-…").into_iter().map(|site| {
+            let site = site.map_err(Error::region)?;
+            let max_record =
+                self.settings.policy(&home::geometry(&self.settings, site.size())?).max_record;
+            Ok(Place {
+                path: site.path().into(),
+                backing: site.backing().name().into(),
+                size: site.size(),
+                max_record,
+            })
+        });
+        let first = places.next().expect("there is always a site to try");
+        places.fold(first, Result::or)
+    }
+
+    pub fn is_on(&self, backing: Backing) -> bool {
+        self.place().is_ok_and(|place| place.backing == backing.name())
+    }
+}
+
+pub fn backing(patient: &Patient) -> Finding {
+    let Place { path, backing, size, max_record } = match patient.place() {
+        Ok(place) => place,
+        Err(error) => return error.into(),
+    };
+    let what = format!("{} of {backing} at {path:?}", ByteSize(size));
+    match patient.outage.as_ref() {
+        Some(error) => Fail.found(
+            format!("a server holds the directory, and no client can attach: {}", error.message()),
+            "wait if it is starting; otherwise restart it, and see remove_ipc",
+        ),
+        _ if backing == Backing::File.name() => Warn.found(
+            format!("{what} is written back to a disk, which stalls the sequencer"),
+            "set region.path to huge pages or /dev/shm",
+        ),
+        _ if u64::from(max_record) < patient.settings.max_batch.0 => Note.found(
+            format!("{what} has room for records of only {}", ByteSize(max_record.into())),
+            "raise region.size (in a container, --shm-size too), or lower region.lanes",
+        ),
+        _ => ok(what),
+    }
+}
+
+pub fn huge_pages(patient: &Patient) -> Finding {
+    let field =
+        |name| patient.host.field("proc/meminfo", name).and_then(|it| number(&it)).unwrap_or(0);
+    let free = ByteSize::kib(
+        field("HugePages_Free:").saturating_sub(field("HugePages_Rsvd:")) * field("Hugepagesize:"),
+    );
+    let is_mounted =
+        huge_page_mounts().iter().any(|mount| access(mount, AccessFlags::W_OK).is_ok());
+    match (free.0, is_mounted) {
+        _ if patient.is_on(Backing::HugePages) => {
+            ok(format!("the region is on them, and {free} are free"))
+        }
+        _ if patient.is_on(Backing::Device) => ok("a device needs none"),
+        (0, _) => Note.found("none are free, so the sequencer has more TLB misses", HUGE_PAGES),
+        (_, false) => Note.found(
+            format!("{free} are free, and this user can write to no hugetlbfs mount"),
+            HUGE_PAGES,
+        ),
+        (_, true) => Note.found(
+            format!("{free} are free, and the region is not on them"),
+            "leave region.path at \"auto\", see that region.size fits, and restart the server",
+        ),
+    }
+}
+
+pub fn numa(patient: &Patient) -> Finding {
+    let host = &patient.host;
+    let nodes = host.cores("sys/devices/system/node/online");
+    if nodes.len() < 2 {
+        return ok("there is one node");
+    }
+    let cores = patient.pinned_cores();
+    let has_core = |node: &usize| {
+        host.cores(format!("sys/devices/system/node/node{node}/cpulist"))
+            .iter()
+            .any(|it| cores.contains(it))
+    };
+    let near: BTreeSet<_> = nodes.into_iter().filter(has_core).collect();
+    let memory = patient.place().map(|place| nodes_of(patient, &place.path)).unwrap_or_default();
+    if near.len() > 1 {
+        Note.found(
+            format!("the sequencer's cores {cores:?} are on the nodes {near:?}"),
+            "choose sequencer.cores on one node",
+        )
+    } else if !memory.is_subset(&near) {
+        let fix = "choose sequencer.cores on the memory's node, or start the server under `numactl --preferred`";
+        Note.found(format!("the sequencer is on node {near:?}, and the region on {memory:?}"), fix)
+    } else if host.text("proc/sys/kernel/numa_balancing").is_some_and(|it| it != "0") {
+        Note.found(
+            "automatic balancing is on, and unmaps pages to sample them",
+            "sudo tuning/tune.sh apply numa",
+        )
+    } else {
+        ok(format!(
+            "the sequencer is on node {near:?}, and no part of the region is known to be elsewhere"
+        ))
+    }
+}
+
+/// The node that a device is attached to, or those of a file's pages that the server has touched.
+fn nodes_of(patient: &Patient, path: &Path) -> BTreeSet<usize> {
+    if patient.is_on(Backing::Device) {
+        let device = Path::new("sys/bus/dax/devices").join(path.file_name().unwrap_or_default());
+        return patient
+            .host
+            .text(device.join("numa_node"))
+            .and_then(|it| it.parse().ok())
+            .into_iter()
+            .collect();
+    }
+    let maps = patient.host.text(format!("{}/numa_maps", patient.process)).unwrap_or_default();
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let fields = maps.lines().filter(|line| line.contains(&*name)).flat_map(str::split_whitespace);
+    fields.filter_map(|field| field.strip_prefix('N')?.split_once('=')?.0.parse().ok()).collect()
+}
+
+pub fn remove_ipc(patient: &Patient) -> Finding {
+    let host = &patient.host;
+    let mut drop_ins: Vec<_> = ["usr/lib", "run", "etc"]
+        .into_iter()
+        .flat_map(|it| host.list(format!("{it}/systemd/logind.conf.d")))
+        .collect();
+    drop_ins.retain(|path| path.extension().is_some_and(|it| it == "conf"));
+    drop_ins.sort_by_key(|path| path.file_name().map(ToOwned::to_owned));
+    let files = ["usr/lib/systemd/logind.conf".into(), "etc/systemd/logind.conf".into()]
+        .into_iter()
+        .chain(drop_ins);
+    let text = files.filter_map(|path: PathBuf| host.text(path)).collect::<Vec<_>>().join("\n");
+    let mut values = text
+        .lines()
+        .filter_map(|line| line.split_once('=').filter(|(key, _)| key.trim() == "RemoveIPC"));
+    let is_off = values.next_back().is_some_and(|(_, value)| {
+        ["no", "n", "false", "f", "off", "0"].contains(&&*value.trim().to_lowercase())
+    });
+    let user = host
+        .field(format!("{}/status", patient.process), "Uid:")
+        .and_then(|it| number(&it))
+        .map_or(geteuid().as_raw(), |it| it as u32);
+    match patient.place() {
+        Ok(place) if !place.path.starts_with("/dev/shm") => ok("the region is not in /dev/shm"),
+        _ if is_off || !host.has("run/systemd/system") => ok("systemd-logind deletes nothing at logout"),
+        _ if user <= LAST_SYSTEM_USER => ok("it does not apply to a system user"),
+        _ => Warn.found(
+            "systemd-logind deletes the region when its user logs out",
+            "serve as a system user, or on huge pages, or set RemoveIPC=no in /etc/systemd/logind.conf",
+        ),
+    }
+}
+
+pub fn left_regions(patient: &Patient) -> Finding {
+    let configured = patient
+        .settings
+        .path
+        .iter()
+        .map(|path| if path.is_dir() { path.clone() } else { path.with_file_name("") });
+    let dirs: BTreeSet<_> =
+        huge_page_mounts().into_iter().chain(["/dev/shm".into()]).chain(configured).collect();
+    let is_region = |path: &PathBuf| {
+        path.file_name().is_some_and(|it| it.as_encoded_bytes().starts_with(b"embarcadero-"))
+            || Some(path) == patient.settings.path.as_ref()
+    };
+    let files = dirs
+        .iter()
+        .flat_map(|dir| patient.host.list(dir))
+        .filter(|path| is_region(path) && path.is_file());
+    let (mut left, mut bytes, mut waiting) = (Vec::new(), 0, 0);
+    for (path, region) in files.map(|path| (path.clone(), Region::open(&path))) {
+        match region {
+            Ok(region) if region.is_served() => {}
+            Ok(region) if is_awaited(&region) => waiting += 1,
+            Ok(region) => {
+                bytes += path.metadata().map_or(0, |it| it.size());
+                left.push(format!("{path:?} of {:?}", region.home()));
+            }
+            // It is another user's, or of another release.
+            Err(_) => {}
+        }
+    }
+    match (&left[..], waiting) {
+        ([], 0) => ok("there are none that this user can open"),
+        ([], _) => ok(format!("{waiting} wait for their logs to be served again, and may hold records that are not yet on disk")),
+        _ => Warn.found(
+            format!("{} are held for logs that are gone: {}", ByteSize(bytes), left.join(", ")),
+            "serve a log that has only moved, or is in another container; otherwise remove the file",
+        ),
+    }
+}
+
+/// Whether its log is still there, and would adopt it.
+fn is_awaited(region: &Region) -> bool {
+    match Directory::open(&region.home()) {
+        Ok(dir) => Locator::read(&dir)
+            .map_or(true, |it| it.is_some_and(|it| it.identity() == region.identity())),
+        Err(error) => error.kind() != std::io::ErrorKind::NotFound,
+    }
+}

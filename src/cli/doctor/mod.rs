@@ -1,0 +1,159 @@
+//! `doctor`: what on this host affects a log's safety or speed, each with its fix. It changes nothing.
+
+mod disk;
+mod host;
+mod kernel;
+mod memory;
+mod processors;
+
+use std::path::PathBuf;
+
+use clap::Args;
+use host::Host;
+use nix::sys::socket::{getsockopt, sockopt};
+
+use super::config::SettingsFlags;
+use super::output::{self, counted};
+use crate::client::admin;
+use crate::node::settings::Values;
+use crate::{Error, Log, Result, Settings, Status};
+
+#[derive(Args)]
+#[command(
+    after_help = "If a server is serving --dir, it checks that one, and otherwise one that you would start with these \
+    settings. A `note` costs speed, a `warn` may cost data or service, and with a `FAIL` it exits 1.\n\n\
+    Example:\n  embarcadero doctor --dir /var/lib/embarcadero --set profile=dedicated"
+)]
+pub struct Doctor {
+    /// The log's data directory, which need not exist yet
+    #[arg(long, env = "EMBARCADERO_DIR")]
+    dir: Option<PathBuf>,
+    #[command(flatten)]
+    settings: SettingsFlags,
+    /// Print one object for each check
+    #[arg(long)]
+    json: bool,
+    /// Where /sys, /proc, /run and /etc are, for tests
+    #[arg(long, hide = true, default_value = "/")]
+    root: PathBuf,
+}
+
+/// What is examined.
+struct Patient {
+    host: Host,
+    dir: Option<PathBuf>,
+    settings: Values,
+    /// With a server that is serving, its state.
+    status: Option<Status>,
+    /// Why a server that is there does not say.
+    outage: Option<Error>,
+    /// That server's directory in `/proc`, or else this process's.
+    process: String,
+}
+
+#[derive(Clone, Copy, PartialEq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Grade {
+    Ok,
+    Note,
+    Warn,
+    Fail,
+}
+
+#[derive(serde::Serialize)]
+struct Finding {
+    grade: Grade,
+    finding: String,
+    fix: Option<String>,
+}
+
+impl Grade {
+    fn found(self, finding: impl Into<String>, fix: impl Into<String>) -> Finding {
+        Finding { grade: self, finding: finding.into(), fix: Some(fix.into()) }
+    }
+}
+
+fn ok(finding: impl Into<String>) -> Finding {
+    Finding { grade: Grade::Ok, finding: finding.into(), fix: None }
+}
+
+impl From<Error> for Finding {
+    fn from(error: Error) -> Self {
+        Grade::Fail.found(
+            error.message(),
+            error.help().unwrap_or("correct that, or the setting that names it"),
+        )
+    }
+}
+
+type Check = fn(&Patient) -> Finding;
+
+const CHECKS: [(&str, Check); 15] = [
+    ("backing", memory::backing),
+    ("huge_pages", memory::huge_pages),
+    ("numa", memory::numa),
+    ("remove_ipc", memory::remove_ipc),
+    ("left_regions", memory::left_regions),
+    ("cpuset", processors::cpuset),
+    ("isolation", processors::isolation),
+    ("governor", processors::governor),
+    ("clock_source", kernel::clock_source),
+    ("io_uring", kernel::io_uring),
+    ("open_files", kernel::open_files),
+    ("locked_memory", kernel::locked_memory),
+    ("address_space", kernel::address_space),
+    ("disk_space", disk::space),
+    ("disk_sync", disk::sync),
+];
+
+impl Doctor {
+    pub fn run(self) -> Result<()> {
+        let (patient, mut failures) = (self.admit()?, 0);
+        for (check, examine) in CHECKS {
+            let Finding { grade, finding, fix } = examine(&patient);
+            failures += u64::from(grade == Grade::Fail);
+            if self.json {
+                output::print_json(
+                    &serde_json::json!({ "check": check, "grade": grade, "finding": finding, "fix": fix }),
+                )?;
+                continue;
+            }
+            output::print(format_args!(
+                "{:5} {check:14} {finding}",
+                ["ok", "note", "warn", "FAIL"][grade as usize]
+            ))?;
+            fix.map_or(Ok(()), |fix| output::print(format_args!("{:20} fix: {fix}", "")))?;
+        }
+        match failures {
+            0 => Ok(()),
+            _ => Err(Error::invalid(format!("{} failed", counted(failures, "check")))),
+        }
+    }
+
+    fn admit(&self) -> Result<Patient> {
+        let dir = self.dir.as_deref().filter(|_| self.settings.is_empty());
+        let server = dir.and_then(|dir| Some((dir, admin::connect(dir).ok()?)));
+        output::note(match server {
+            Some(_) => "Checking the server of that directory.",
+            None => "Checking this host for a server that you would start.",
+        });
+        let (mut settings, mut process) =
+            (self.settings.over(Settings::default())?, "proc/self".into());
+        let status = server.map(|(dir, socket)| {
+            // In another PID namespace its id is zero.
+            if let Ok(id @ 1..) =
+                getsockopt(&socket, sockopt::PeerCredentials).map(|peer| peer.pid())
+            {
+                process = format!("proc/{id}");
+            }
+            drop(socket);
+            let log = Log::attach(dir)?;
+            let status = log.status()?;
+            settings = Settings::of_server(&log.settings()?);
+            Ok(status)
+        });
+        let (outage, status) = (status.clone().and_then(Result::err), status.and_then(Result::ok));
+        let (host, dir) = (Host(self.root.clone()), self.dir.clone());
+        Ok(Patient { host, dir, settings: settings.values(), status, outage, process })
+    }
+}

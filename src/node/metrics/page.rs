@@ -1,0 +1,218 @@
+//! One look at a server, under the names that Prometheus knows it by.
+
+use std::cmp::Reverse;
+use std::fmt;
+
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, EncodeGaugeValue, NoLabelSet, text};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::registry::Registry;
+
+use crate::protocol::{Counter, Latencies};
+use crate::{CursorInfo, Status};
+
+/// The cursors that get labels of their own: those that are furthest behind.
+const NAMED_CURSORS: usize = 32;
+
+#[derive(Debug)]
+pub struct Page {
+    pub status: Status,
+    pub cursors: Vec<CursorInfo>,
+    /// The free bytes of the journal's file system, and all of them.
+    pub disk: Option<[u64; 2]>,
+}
+
+impl Page {
+    pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+    pub fn render(mut self) -> String {
+        self.cursors.sort_by_key(|cursor| Reverse(cursor.lag));
+        let (mut registry, mut body) = (Registry::default(), String::new());
+        registry.register_collector(Box::new(self));
+        text::encode(&mut body, &registry).expect("a string takes any text");
+        body
+    }
+}
+
+/// A counter's name, without the `_total` that the encoder adds.
+fn name_of(counter: Counter, plain: &str) -> String {
+    let order5 = match counter {
+        Counter::Order5RetryRequests => "retry_requests",
+        Counter::Order5RetriesReceived => "retries_received",
+        Counter::Order5RetriesSucceeded => "retries_succeeded",
+        Counter::Invalidated => "clients_invalidated",
+        Counter::DroppedOnInvalidation => "batches_dropped_on_invalidation",
+        Counter::Order5Held => "extended_hold_buffer_size",
+        _ => return format!("embarcadero_{plain}"),
+    };
+    format!("sequencer_order5_{order5}")
+}
+
+type Labels = Vec<(&'static str, String)>;
+
+fn label(key: &'static str, value: impl ToString) -> Labels {
+    vec![(key, value.to_string())]
+}
+
+struct Writer<'a>(DescriptorEncoder<'a>);
+
+impl Writer<'_> {
+    fn gauge(&mut self, name: &str, help: &str, value: u64) -> fmt::Result {
+        self.0.encode_descriptor(name, help, None, MetricType::Gauge)?.encode_gauge(&value)
+    }
+
+    fn counter(&mut self, name: &str, help: &str, value: u64) -> fmt::Result {
+        self.0
+            .encode_descriptor(name, help, None, MetricType::Counter)?
+            .encode_counter::<NoLabelSet, _, u64>(&value, None)
+    }
+
+    fn gauges(
+        &mut self,
+        name: &str,
+        help: &str,
+        mut rows: impl Iterator<Item = (Labels, impl EncodeGaugeValue)>,
+    ) -> fmt::Result {
+        let mut family = self.0.encode_descriptor(name, help, None, MetricType::Gauge)?;
+        rows.try_for_each(|(labels, value)| family.encode_family(&labels)?.encode_gauge(&value))
+    }
+
+    fn counters(
+        &mut self,
+        name: &str,
+        help: &str,
+        mut rows: impl Iterator<Item = (Labels, u64)>,
+    ) -> fmt::Result {
+        let mut family = self.0.encode_descriptor(name, help, None, MetricType::Counter)?;
+        rows.try_for_each(|(labels, value)| {
+            family.encode_family(&labels)?.encode_counter::<NoLabelSet, _, u64>(&value, None)
+        })
+    }
+
+    fn histogram(&mut self, name: &str, help: &str, times: &Latencies) -> fmt::Result {
+        let buckets: Vec<_> = times
+            .buckets()
+            .map(|(bound, count)| (bound.map_or(f64::INFINITY, |it| it.as_secs_f64()), count))
+            .collect();
+        let (sum, count) = (times.nanoseconds as f64 / 1e9, times.counts.iter().sum());
+        self.0
+            .encode_descriptor(name, help, None, MetricType::Histogram)?
+            .encode_histogram::<NoLabelSet>(sum, count, &buckets, None)
+    }
+}
+
+impl Collector for Page {
+    fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
+        let (Self { status, cursors, disk }, mut out) = (self, Writer(encoder));
+        let about = [
+            ("version", env!("CARGO_PKG_VERSION")),
+            ("log", &status.log),
+            ("backing", &status.region.backing),
+        ];
+        let about = about.map(|(key, value)| (key, value.to_owned())).to_vec();
+        out.gauges("embarcadero_info", "What is running.", [(about, 1u64)].into_iter())?;
+
+        for &(counter, plain) in Counter::ALL {
+            use Counter::*;
+            let (name, help, value) =
+                (name_of(counter, plain), counter.meaning(), status.counters[counter]);
+            match counter {
+                Refused => out.counters(
+                    &name,
+                    help,
+                    status.refusals.iter().map(|(code, &count)| (label("code", code), count)),
+                ),
+                Admitted => out.counters(
+                    &name,
+                    help,
+                    status
+                        .shards
+                        .iter()
+                        .zip(0..)
+                        .map(|(it, index)| (label("shard", index), it.admitted)),
+                ),
+                Held | Order5Held | Sessions | DiskFull | Streams | Keys | LogRecords => {
+                    out.gauge(&name, help, value)
+                }
+                _ => out.counter(&name, help, value),
+            }?;
+        }
+
+        let (committed, region) = (status.committed_seq.0, &status.region);
+        let unsynced = if status.journal { committed - status.durable_seq.0 } else { 0 };
+        let [free, size] = [0, 1].map(|it| disk.map(|bytes| bytes[it]));
+        for (name, help, value) in [
+            (
+                "term",
+                "The sequencer's term, which grows with each adoption of the region.",
+                Some(status.term),
+            ),
+            ("committed_seq", "The last entry that is ordered.", Some(committed)),
+            (
+                "durable_seq",
+                "The last entry that is on disk.",
+                status.journal.then_some(status.durable_seq.0),
+            ),
+            ("unsynced_entries", "Entries that wait for the disk.", Some(unsynced)),
+            ("disk_free_bytes", "Free space on the journal's file system.", free),
+            ("disk_size_bytes", "The size of the journal's file system.", size),
+            ("lanes", "Lanes for publishers and brokers.", Some(region.lanes.into())),
+            ("lanes_in_use", "Lanes that have an owner.", Some(region.lanes_in_use as u64)),
+            (
+                "lanes_quarantined",
+                "Lanes that hold garbage.",
+                Some(region.lanes_quarantined as u64),
+            ),
+            (
+                "backlog_headers",
+                "Headers in lanes that no collector has taken yet.",
+                Some(status.lanes.iter().map(|it| it.backlog).sum()),
+            ),
+            (
+                "reliable_readers",
+                "Readers that can hold publishers back.",
+                Some(status.reliable_readers as u64),
+            ),
+            (
+                "reader_lag_entries",
+                "Entries that the slowest reliable reader has yet to read.",
+                Some(status.reliable_lag),
+            ),
+            ("cursors", "Named cursors.", Some(cursors.len() as u64)),
+        ] {
+            value.map_or(Ok(()), |value| out.gauge(&format!("embarcadero_{name}"), help, value))?;
+        }
+
+        let lanes = status.lanes.iter().map(|it| (label("lane", it.lane), it.fill));
+        out.gauges(
+            "embarcadero_lane_fill_ratio",
+            "The share of a lane that cannot be reused yet.",
+            lanes,
+        )?;
+        let cursors = cursors.iter().take(NAMED_CURSORS).map(|it| {
+            (
+                [
+                    label("cursor", &it.name),
+                    label("stream", it.stream.as_deref().unwrap_or_default()),
+                ]
+                .concat(),
+                it.lag,
+            )
+        });
+        out.gauges(
+            "embarcadero_cursor_lag_records",
+            "Records after a cursor, for those furthest behind.",
+            cursors,
+        )?;
+        out.histogram(
+            "embarcadero_commit_latency_seconds",
+            "From the first sight of a header to its verdict, sampled.",
+            &status.commit_latency,
+        )?;
+        out.histogram(
+            "embarcadero_sync_latency_seconds",
+            "Writing and syncing one group of the journal.",
+            &status.sync_latency,
+        )
+    }
+}

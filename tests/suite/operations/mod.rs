@@ -1,0 +1,7 @@
+//! What an operator has: metrics, `top`, `doctor`, logs, and a server that copes with its host.
+
+mod doctor;
+mod host;
+mod manual;
+mod metrics;
+mod terminal;

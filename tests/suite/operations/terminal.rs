@@ -1,0 +1,115 @@
+//! What is drawn on a terminal, and only there.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::process::{Child, Command, Stdio};
+use std::sync::{Arc, Mutex};
+
+use embarcadero::Order;
+use nix::pty::{Winsize, openpty};
+
+use crate::support::broker::Broker;
+use crate::support::process::{PROGRAM, Site, lines};
+use crate::support::wait_until;
+
+/// A command whose output goes to a terminal of its own, of 80 by 24.
+struct Terminal {
+    child: Child,
+    keyboard: File,
+    screen: Arc<Mutex<vt100::Parser>>,
+}
+
+impl Terminal {
+    fn start(command: &Command, stdin: Option<Stdio>) -> Self {
+        let pty =
+            openpty(&Winsize { ws_row: 24, ws_col: 80, ws_xpixel: 0, ws_ypixel: 0 }, None).unwrap();
+        let side = || Stdio::from(pty.slave.try_clone().unwrap());
+        let mut apart = Command::new("setsid");
+        apart
+            .args(stdin.is_none().then_some("--ctty"))
+            .arg(PROGRAM)
+            .args(command.get_args())
+            .env("TERM", "xterm");
+        let child =
+            apart.stdin(stdin.unwrap_or_else(side)).stdout(side()).stderr(side()).spawn().unwrap();
+        let (keyboard, screen) =
+            (File::from(pty.master), Arc::new(Mutex::new(vt100::Parser::new(24, 80, 0))));
+        let (mut output, parser, mut bytes) =
+            (keyboard.try_clone().unwrap(), screen.clone(), [0; 4096]);
+        std::thread::spawn(move || {
+            while let Ok(len @ 1..) = output.read(&mut bytes) {
+                parser.lock().unwrap().process(&bytes[..len]);
+            }
+        });
+        Self { child, keyboard, screen }
+    }
+
+    /// With runs of blanks as one.
+    fn text(&self) -> String {
+        self.screen
+            .lock()
+            .unwrap()
+            .screen()
+            .contents()
+            .split_whitespace()
+            .collect::<Vec<_>>()
+            .join(" ")
+    }
+
+    #[track_caller]
+    fn await_text(&self, phrase: &str) {
+        wait_until(&format!("it shows {phrase:?}"), || self.text().contains(phrase));
+    }
+
+    fn end(&mut self) {
+        wait_until("it ends", || {
+            self.child.try_wait().unwrap().is_some_and(|status| status.success())
+        });
+        wait_until("it has left nothing behind", || self.text().is_empty());
+    }
+}
+
+impl Drop for Terminal {
+    fn drop(&mut self) {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+        if std::thread::panicking() {
+            eprintln!("{}", self.screen.lock().unwrap().screen().contents());
+        }
+    }
+}
+
+#[test]
+fn top_shows_who_holds_and_who_lags_through_a_restart_and_gives_the_terminal_back() {
+    let mut site = Site::serving(&["order5.deadline=1h"]);
+    site.run(&["top"]).fails(1, &["needs a terminal"]);
+    site.publish(b"a\nb\nc\n");
+    site.run(&["cursor", "set", "billing", "1"]).ok();
+    let mut broker = Broker::new(&site.log());
+    let session = broker.open(Some("x\x1b[2J"), Order::Strict);
+    (7..10).for_each(|it| broker.send(session, it));
+
+    let mut top = Terminal::start(&site.command(&["top", "--interval=100ms"]), None);
+    for phrase in ["x\\u{1b}[2J 5 3 1", "billing default 2", "1 of 12 in use", "0 0 1 3", "commit"]
+    {
+        top.await_text(phrase);
+    }
+    site.server = None;
+    top.await_text("NO_SERVER");
+    site.serve(&[]);
+    top.await_text("term 2");
+    top.keyboard.write_all(b"q").unwrap();
+    top.end();
+}
+
+#[test]
+fn long_publish_shows_a_bar_on_a_terminal_and_takes_it_away() {
+    let site = Site::serving(&[]);
+    let mut publish = Terminal::start(&site.command(&["publish"]), Some(Stdio::piped()));
+    let mut input = publish.child.stdin.take().unwrap();
+    wait_until("there is a bar", || {
+        input.write_all(&lines("p", 10, 9)).unwrap();
+        publish.text().starts_with("publishing")
+    });
+    drop(input);
+    publish.end();
+}

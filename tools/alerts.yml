@@ -1,0 +1,66 @@
+# Prometheus alert rules. Each has an entry of the same name in docs/runbook.md.
+groups:
+  - name: embarcadero
+    rules:
+      - alert: EmbarcaderoDown
+        expr: up{job="embarcadero"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "The server does not answer"}
+
+      - alert: Order5HighInvalidationRate
+        expr: rate(sequencer_order5_clients_invalidated_total[5m]) > 10
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: "Over ten Order 5 sessions a second are invalidated"}
+
+      - alert: Order5RetryFailureRate
+        expr: >-
+          rate(sequencer_order5_retries_succeeded_total[5m]) /
+          rate(sequencer_order5_retry_requests_total[5m]) < 0.9
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "Fewer than nine in ten retry requests bring their batch"}
+
+      - alert: CommitStalled
+        expr: min_over_time(embarcadero_backlog_headers[1m]) > 0 and changes(embarcadero_committed_seq[1m]) == 0
+        for: 30s
+        labels: {severity: critical}
+        annotations: {summary: "Batches wait in their lanes, and committed_seq stands still"}
+
+      - alert: DurableStalled
+        expr: min_over_time(embarcadero_unsynced_entries[1m]) > 0 and changes(embarcadero_durable_seq[1m]) == 0
+        for: 30s
+        labels: {severity: critical}
+        annotations: {summary: "Entries wait for the disk, and durable_seq stands still"}
+
+      - alert: DiskFull
+        expr: max_over_time(embarcadero_disk_full[1m]) > 0
+        labels: {severity: critical}
+        annotations: {summary: "The disk is full, and publishers wait"}
+
+      - alert: DiskFilling
+        expr: embarcadero_disk_free_bytes / embarcadero_disk_size_bytes < 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "Under a tenth of the disk is free"}
+
+      - alert: ReaderLagging
+        expr: >-
+          embarcadero_reader_lag_entries > 4096
+          or (embarcadero_reader_lag_entries > 0 and on (instance) embarcadero_lane_fill_ratio > 0.9)
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "A reliable reader is behind, and may hold publishers back"}
+
+      - alert: CursorLagging
+        expr: embarcadero_cursor_lag_records > 100000
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "A cursor is over 100,000 records behind"}
+
+      - alert: LaneQuarantined
+        expr: embarcadero_lanes_quarantined > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "A lane holds garbage"}

@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# Installs the last commit from its git URL, and from the output of `cargo package`, and runs the demo of each
+# outside the checkout. Arguments go to `cargo install`: with --debug it takes half as long.
+set -euo pipefail
+
+checkout=$(git -C "$(dirname "$0")" rev-parse --show-toplevel)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$scratch/target}
+cd "$scratch"
+
+cargo install --locked --git "file://$checkout" --root from-git "$@" embarcadero
+
+git clone --quiet "$checkout" clone
+cargo package --manifest-path clone/Cargo.toml --no-verify -p embarcadero-shm -p embarcadero
+for crate in "$CARGO_TARGET_DIR"/package/*.crate; do tar -xzf "$crate"; done
+rm -rf clone
+# Until both crates are in a registry, the one must be told where the other is.
+shm=("$scratch"/embarcadero-shm-*)
+cargo install --path embarcadero-[0-9]* --root from-package "$@" \
+    --config "patch.crates-io.embarcadero-shm.path='${shm[0]}'"
+
+for root in from-git from-package; do "$root/bin/embarcadero" demo; done
