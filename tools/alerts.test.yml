@@ -95,6 +95,21 @@ tests:
 
   - interval: 30s
     input_series:
+      - {series: 'embarcadero_reader_lag_entries{instance="bad"}', values: 5x60}
+      - {series: 'embarcadero_reader_seq{instance="bad"}', values: 7x60}
+      - {series: 'embarcadero_reader_lag_entries{instance="good"}', values: 5x60}
+      - {series: 'embarcadero_reader_seq{instance="good"}', values: 7+1x60}
+      - {series: 'embarcadero_reader_lag_entries{instance="idle"}', values: 0x60}
+      - {series: 'embarcadero_reader_seq{instance="idle"}', values: 7x60}
+    alert_rule_test:
+      - alertname: ReaderStalled
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: critical}
+            exp_annotations: {summary: "A reliable reader stands still, and publishers will wait for it"}
+
+  - interval: 30s
+    input_series:
       - {series: 'embarcadero_reader_lag_entries{instance="bad"}', values: 60x60}
       - {series: 'embarcadero_lane_fill_ratio{instance="bad", lane="3"}', values: 1x60}
       - {series: 'embarcadero_reader_lag_entries{instance="good"}', values: 60x60}
@@ -129,3 +144,25 @@ tests:
         exp_alerts:
           - exp_labels: {instance: bad, severity: warning}
             exp_annotations: {summary: "A lane holds garbage"}
+
+  - interval: 30s
+    input_series:
+      - {series: 'embarcadero_region_deleted{instance="bad"}', values: 0 1x60}
+      - {series: 'embarcadero_region_deleted{instance="good"}', values: 0x60}
+    alert_rule_test:
+      - alertname: RegionDeleted
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: critical}
+            exp_annotations: {summary: "The region has been deleted, and no client can attach"}
+
+  - interval: 30s
+    input_series:
+      - {series: 'embarcadero_journal_voids_total{instance="bad"}', values: 0x30 1x30}
+      - {series: 'embarcadero_journal_voids_total{instance="good"}', values: 0 1x60}
+    alert_rule_test:
+      - alertname: PayloadsDamaged
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: critical}
+            exp_annotations: {summary: "Records were damaged before they reached the disk"}

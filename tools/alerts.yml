@@ -45,10 +45,16 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "Under a tenth of the disk is free"}
 
+      - alert: ReaderStalled
+        expr: min_over_time(embarcadero_reader_lag_entries[1m]) > 0 and changes(embarcadero_reader_seq[1m]) == 0
+        for: 30s
+        labels: {severity: critical}
+        annotations: {summary: "A reliable reader stands still, and publishers will wait for it"}
+
       - alert: ReaderLagging
         expr: >-
           embarcadero_reader_lag_entries > 4096
-          or (embarcadero_reader_lag_entries > 0 and on (instance) embarcadero_lane_fill_ratio > 0.9)
+          or embarcadero_reader_lag_entries > 0 and on (instance) embarcadero_lane_fill_ratio > 0.7
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "A reliable reader is behind, and may hold publishers back"}
@@ -64,3 +70,13 @@ groups:
         for: 1m
         labels: {severity: warning}
         annotations: {summary: "A lane holds garbage"}
+
+      - alert: RegionDeleted
+        expr: embarcadero_region_deleted > 0
+        labels: {severity: critical}
+        annotations: {summary: "The region has been deleted, and no client can attach"}
+
+      - alert: PayloadsDamaged
+        expr: increase(embarcadero_journal_voids_total[15m]) > 0
+        labels: {severity: critical}
+        annotations: {summary: "Records were damaged before they reached the disk"}

@@ -53,6 +53,8 @@ pub(crate) mod reader {
     pub const GENERATION: usize = 0;
     /// The last entry that the owner is done with.
     pub const POSITION: usize = 1;
+    /// The owner's process id, for people to read.
+    pub const PROCESS: usize = 2;
 }
 
 /// A seat's control words, written by its GOI writer.

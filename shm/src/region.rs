@@ -10,7 +10,9 @@ use std::time::Duration;
 use memmap2::{Advice, MmapRaw};
 
 use crate::backing::{self, Opened};
-use crate::layout::{COUNTER_BLOCKS, COUNTERS_PER_BLOCK, Layout, Parts, READER_SLOTS};
+use crate::layout::{
+    COUNTER_BLOCKS, COUNTERS_PER_BLOCK, Layout, Parts, READER_SLOTS, STRIDE, reader,
+};
 use crate::lock::{Lock, Resource};
 use crate::memory::Memory;
 use crate::pin::RELAXED;
@@ -222,11 +224,19 @@ impl Region {
         self.is_held(Resource::Lane(lane))
     }
 
-    /// The positions of the live reliable readers.
-    pub fn reliable_readers(&self) -> Vec<u64> {
-        let pins = Pins::new(&self.0.parts);
+    /// The live reliable readers, slowest first: each one's position, and its process id as that sees it.
+    pub fn reliable_readers(&self) -> Vec<(u64, u32)> {
+        let (pins, slots) = (Pins::new(&self.0.parts), self.0.parts.readers());
         let live = (0..READER_SLOTS).filter(|&slot| self.is_held(Resource::Reader(slot)));
-        live.filter_map(|slot| pins.get(slot)).map(|(_, position)| position & !RELAXED).collect()
+        let describe = |slot| {
+            Some((
+                pins.get(slot)?.1 & !RELAXED,
+                slots.observe(slot * STRIDE + reader::PROCESS) as u32,
+            ))
+        };
+        let mut readers: Vec<_> = live.filter_map(describe).collect();
+        readers.sort_unstable();
+        readers
     }
 
     /// Claims a free lane, if there is one.
@@ -255,6 +265,10 @@ impl Region {
         for slot in 0..READER_SLOTS {
             if let Some(lock) = self.try_lock(Resource::Reader(slot))? {
                 let seat = self.seat().index();
+                self.0
+                    .parts
+                    .readers()
+                    .publish(slot * STRIDE + reader::PROCESS, std::process::id().into());
                 return Ok(Some(ReaderPin::new(&self.0.parts, seat, slot, Some(lock))));
             }
         }

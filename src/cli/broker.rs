@@ -68,11 +68,14 @@ pub struct Broker {
 
 impl Broker {
     pub fn run(self) -> Result<()> {
+        self.logs.around(|| self.serve())
+    }
+
+    fn serve(&self) -> Result<()> {
         if self.listen.listen.is_empty() {
             wrong_usage("say where to listen with --listen HOST:PORT");
         }
         self.settings.over(Settings::default())?;
-        let _logs = self.logs.start();
         let stop = StopSignal::install()?;
         let Some((log, inherited)) = self.await_server(&stop)? else { return Ok(()) };
         let brokers = start_all(self.listen.bind(&self.settings.over(inherited)?)?, &log)?;

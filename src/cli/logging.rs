@@ -9,6 +9,7 @@ use tracing_subscriber::filter::LevelFilter;
 use tracing_subscriber::prelude::*;
 
 use super::bar;
+use crate::Result;
 
 /// Lines that wait to be written.
 const BACKLOG: usize = 1024;
@@ -49,8 +50,19 @@ impl Write for Stderr {
 }
 
 impl LogFlags {
+    /// Runs a command. In JSON, even its last error is an object.
+    pub fn around(&self, command: impl FnOnce() -> Result<()>) -> Result<()> {
+        let (guard, done) = (self.start(), command());
+        if let (Format::Json, Err(error)) = (self.log_format, &done) {
+            tracing::error!(code = %error.code(), help = error.help(), "{}", error.message());
+            drop(guard);
+            std::process::exit(1);
+        }
+        done
+    }
+
     /// Dropping the result writes out what is left.
-    pub fn start(&self) -> WorkerGuard {
+    fn start(&self) -> WorkerGuard {
         let (writer, guard) = NonBlockingBuilder::default()
             .buffered_lines_limit(BACKLOG)
             .thread_name("emb-log")

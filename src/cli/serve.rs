@@ -37,14 +37,17 @@ pub struct Serve {
 
 impl Serve {
     pub fn run(self) -> Result<()> {
+        self.logs.around(|| self.serve())
+    }
+
+    fn serve(&self) -> Result<()> {
         let (dir, settings) = (self.directory.path(), self.settings.over(Settings::default())?);
-        let _logs = self.logs.start();
         let stop = StopSignal::install()?;
         // First, so that a mistake costs no log, and early clients wait in the kernel's queue.
         let bound = self.listen.bind(&settings)?;
         let exporter = self.metrics.as_deref().map(Exporter::start).transpose()?;
-        let sequencer = Sequencer::start(dir, &settings)?;
-        cores::confine(&sequencer.node.spare_cores);
+        let (our_threads, sequencer) = (cores::threads(), Sequencer::start(dir, &settings)?);
+        our_threads.into_iter().for_each(|it| _ = cores::confine(it, &sequencer.node.spare_cores));
         if let Some(exporter) = &exporter {
             exporter.watch(&sequencer);
             tracing::info!(address = %exporter.address(), "exporting /metrics and /health");

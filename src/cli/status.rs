@@ -50,12 +50,10 @@ impl Status {
             ("largest record", format!("{} bytes", grouped(status.max_record.into()))),
             (
                 "reliable readers",
-                match status.reliable_readers {
-                    0 => "none".into(),
-                    count => {
-                        format!("{count}, at most {} entries behind", grouped(status.reliable_lag))
-                    }
-                },
+                status.reliable_process.map_or("none".into(), |process| {
+                    let (count, lag) = (status.reliable_readers, grouped(status.reliable_lag));
+                    format!("{count}; the slowest, in process {process}, is {lag} entries behind")
+                }),
             ),
         ];
         let counted = Counter::ALL.iter().filter(|(counter, _)| status.counters[*counter] > 0);

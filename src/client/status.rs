@@ -31,6 +31,8 @@ pub struct Status {
     pub(crate) reliable_readers: usize,
     /// Entries that the slowest of them has yet to read.
     pub(crate) reliable_lag: u64,
+    /// Its process, or that of its broker.
+    pub(crate) reliable_process: Option<u32>,
     #[serde(serialize_with = "by_name", deserialize_with = "from_names")]
     pub(crate) counters: Counters,
     /// By error code.
@@ -72,6 +74,13 @@ pub(crate) struct RegionStatus {
     pub lane_bytes: u64,
     pub lane_slots: u32,
     pub goi_slots: u32,
+}
+
+impl RegionStatus {
+    /// It says that only on the server's host.
+    pub fn is_deleted(&self) -> bool {
+        matches!(self.path.try_exists(), Ok(false))
+    }
 }
 
 fn by_name<S: serde::Serializer>(counters: &Counters, serializer: S) -> Result<S::Ok, S::Error> {
@@ -140,7 +149,8 @@ impl Status {
                 goi_slots: geometry.goi_slots,
             },
             reliable_readers: readers.len(),
-            reliable_lag: readers.iter().map(|&at| committed.saturating_sub(at)).max().unwrap_or(0),
+            reliable_lag: readers.first().map_or(0, |&(at, _)| committed.saturating_sub(at)),
+            reliable_process: readers.first().map(|&(_, process)| process),
             counters: Counters::of(&seat),
             refusals: RefusalCounts::of(&seat)
                 .map(|(code, count)| (code.to_string(), count))

@@ -260,7 +260,7 @@ impl Node {
         let (halt, cores) = (HaltOnExit(self.halt.clone()), self.spare_cores.clone());
         self.threads.push(sys::spawn(name, move || {
             let halt = halt;
-            sys::cores::confine(&cores);
+            sys::cores::confine(sys::cores::THIS_THREAD, &cores);
             while !halt.0.is_raised.load(Relaxed) {
                 if let Err(error) = round() {
                     let _ = halt.0.failure.set(error);

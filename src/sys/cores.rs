@@ -3,7 +3,8 @@
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 
-const THIS_THREAD: Pid = Pid::from_raw(0);
+/// To the calls that take a thread.
+pub const THIS_THREAD: Pid = Pid::from_raw(0);
 
 /// The cores in the calling thread's affinity mask, which its cpuset bounds. Lowest first.
 pub fn allowed() -> Vec<usize> {
@@ -31,13 +32,19 @@ pub fn parse(list: &str) -> Option<Vec<usize>> {
 
 /// Pins the calling thread, and says whether the kernel let it.
 pub fn pin(core: usize) -> bool {
-    confine(&[core])
+    confine(THIS_THREAD, &[core])
 }
 
-/// Keeps the calling thread, and those that it starts, to these cores. With none it changes nothing.
-pub fn confine(cores: &[usize]) -> bool {
+/// This process's threads.
+pub fn threads() -> Vec<Pid> {
+    let tasks = std::fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
+    tasks.filter_map(|task| task.file_name().to_str()?.parse().ok()).map(Pid::from_raw).collect()
+}
+
+/// Keeps a thread, and those that it starts, to these cores. With none it changes nothing.
+pub fn confine(thread: Pid, cores: &[usize]) -> bool {
     let mut mask = CpuSet::new();
     !cores.is_empty()
         && cores.iter().all(|&core| mask.set(core).is_ok())
-        && sched_setaffinity(THIS_THREAD, &mask).is_ok()
+        && sched_setaffinity(thread, &mask).is_ok()
 }

@@ -14,6 +14,7 @@ stage_isolation() {
     else
         report note "to isolate core $list, add this to the kernel's command line and reboot:"
         report note "  isolcpus=managed_irq,domain,$list nohz_full=$list rcu_nocbs=$list irqaffinity=$others"
+        report note "then set sequencer.cores = \"$list\", since \"auto\" passes over isolated cores"
     fi
     for core in $cores; do siblings+=,$(value_of "$CPUS/cpu$core/topology/thread_siblings_list"); done
     siblings=$(without "$(to_set "$siblings")" "$cores")

@@ -24,7 +24,7 @@ fn check(patient: &Patient, examine: impl FnOnce(&Path) -> io::Result<Finding>) 
     examine(&dir).unwrap_or_else(|why| {
         Fail.found(
             format!("cannot use {dir:?}: {why}"),
-            "run this as the server's user, who must be able to write there",
+            "it must be a directory that the server's user can write to; run this as that user",
         )
     })
 }

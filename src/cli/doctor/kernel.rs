@@ -82,7 +82,7 @@ pub fn locked_memory(patient: &Patient) -> Finding {
         ),
         [Some(soft), _] if soft < size => Warn.found(
             format!("the region can be swapped out, since only {} may be locked", ByteSize(soft)),
-            "sudo tuning/tune.sh apply memlock --user USER, or set LimitMEMLOCK",
+            "sudo tune.sh apply memlock --user USER, or set LimitMEMLOCK",
         ),
         _ => ok("the limit has room for the region"),
     }

@@ -16,7 +16,7 @@ use crate::journal::Directory;
 use crate::node::home;
 use crate::{Error, Result};
 
-const HUGE_PAGES: &str = "sudo tuning/tune.sh apply hugepages --user USER, and restart the server";
+const HUGE_PAGES: &str = "sudo tune.sh apply hugepages --user USER, and restart the server";
 /// systemd leaves the files of the users up to this one alone.
 const LAST_SYSTEM_USER: u32 = 999;
 
@@ -28,11 +28,21 @@ pub struct Place {
 }
 
 impl Patient {
+    /// The log's own. A server has it, or the next will adopt it.
+    fn region(&self) -> Option<Region> {
+        Locator::read(&Directory::open(self.dir.as_ref()?).ok()?).ok()??.open().ok()?
+    }
+
     pub fn place(&self) -> Result<Place> {
-        if let Some(status) = &self.status {
+        if let Some(region) = self.region() {
             let (path, backing, size) =
-                (status.region.path.clone(), status.region.backing.clone(), status.region.size);
-            return Ok(Place { path, backing, size, max_record: status.max_record });
+                (region.path().into(), region.backing().name().into(), region.size());
+            return Ok(Place {
+                path,
+                backing,
+                size,
+                max_record: self.settings.policy(region.geometry()).max_record,
+            });
         }
         let mut places = self.settings.placement().sites("embarcadero-…").into_iter().map(|site| {
             let site = site.map_err(Error::region)?;
@@ -127,7 +137,7 @@ pub fn numa(patient: &Patient) -> Finding {
     } else if host.text("proc/sys/kernel/numa_balancing").is_some_and(|it| it != "0") {
         Note.found(
             "automatic balancing is on, and unmaps pages to sample them",
-            "sudo tuning/tune.sh apply numa",
+            "sudo tune.sh apply numa",
         )
     } else {
         ok(format!(

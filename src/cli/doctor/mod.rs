@@ -7,6 +7,7 @@ mod memory;
 mod processors;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::Args;
 use host::Host;
@@ -88,7 +89,7 @@ impl From<Error> for Finding {
 
 type Check = fn(&Patient) -> Finding;
 
-const CHECKS: [(&str, Check); 15] = [
+const CHECKS: [(&str, Check); 16] = [
     ("backing", memory::backing),
     ("huge_pages", memory::huge_pages),
     ("numa", memory::numa),
@@ -104,7 +105,25 @@ const CHECKS: [(&str, Check); 15] = [
     ("address_space", kernel::address_space),
     ("disk_space", disk::space),
     ("disk_sync", disk::sync),
+    ("readers", readers),
 ];
+
+fn readers(patient: &Patient) -> Finding {
+    let slowest = |status: &Status| {
+        Some((status.reliable_process?, status.committed_seq.0 - status.reliable_lag))
+    };
+    let stuck = patient.status.as_ref().filter(|it| it.reliable_lag > 0).and_then(slowest).filter(
+        |&before| {
+            std::thread::sleep(Duration::from_secs(1));
+            let later = patient.dir.as_ref().and_then(|dir| Log::attach(dir).ok()?.status().ok());
+            later.as_ref().and_then(slowest) == Some(before)
+        },
+    );
+    stuck.map_or(ok("no reliable reader stands still"), |(process, entry)| {
+        let what = format!("a reliable reader in process {process} stands still at entry {entry}, and publishers will wait for it");
+        Grade::Warn.found(what, "wake that process, or end it")
+    })
+}
 
 impl Doctor {
     pub fn run(self) -> Result<()> {

@@ -80,7 +80,7 @@ pub fn isolation(patient: &Patient) -> Finding {
         false => ok("the shared profile's timers allow for other work on its cores"),
         true => Warn.found(
             format!("other work may run on the cores {shared:?}, and the dedicated profile's timers do not allow for pauses"),
-            "`tuning/tune.sh check isolation` prints the kernel parameters, and sequencer.cores must name those cores; or set profile=shared",
+            "`tune.sh check isolation` prints the kernel parameters, and sequencer.cores must name those cores; or set profile=shared",
         ),
     }
 }
@@ -93,7 +93,7 @@ pub fn governor(patient: &Patient) -> Finding {
     match governors.iter().find(|it| *it != "performance") {
         Some(slow) => Note.found(
             format!("{slow:?} lowers the clock of a core that waits"),
-            "sudo tuning/tune.sh apply cpu",
+            "sudo tune.sh apply cpu",
         ),
         None if governors.is_empty() => ok("this kernel does not set the cores' clock"),
         None => ok("performance"),

@@ -306,11 +306,11 @@ impl View {
     }
 
     fn readers(&self, frame: &mut Frame, area: Rect) {
-        let Status { reliable_readers, reliable_lag, journal, .. } = self.now;
+        let Status { reliable_process, reliable_lag, journal, .. } = self.now;
         let mut cursors: Vec<_> = self.cursors.iter().flatten().collect();
         cursors.sort_by_key(|cursor| Reverse(cursor.lag));
-        let reliable = (reliable_readers > 0).then(|| {
-            [format!("({reliable_readers} reliable)"), "entries".into(), short(reliable_lag as f64)]
+        let reliable = reliable_process.map(|process| {
+            [format!("process {process}"), "(reliable)".into(), short(reliable_lag as f64)]
         });
         let failure = self
             .cursors

@@ -11,8 +11,7 @@ use page::Page;
 
 use super::admin::Admin;
 use crate::client::admin::Reply;
-use crate::protocol::Counter;
-use crate::sys::cores;
+use crate::protocol::{Counter, Tick};
 use crate::{Error, ErrorCode, Log, Result, Sequencer, Status};
 
 /// Answers `/metrics` and `/health` until it is dropped.
@@ -24,7 +23,6 @@ pub struct Exporter {
 struct Subject {
     log: Log,
     admin: Weak<Admin>,
-    spare_cores: Vec<usize>,
 }
 
 impl Exporter {
@@ -47,9 +45,8 @@ impl Exporter {
 
     /// Reports on this sequencer from now on.
     pub fn watch(&self, Sequencer { node }: &Sequencer) {
-        let (log, admin, spare_cores) =
-            (node.log.clone(), Arc::downgrade(&node.admin), node.spare_cores.clone());
-        self.subject.get_or_init(|| Subject { log, admin, spare_cores });
+        self.subject
+            .get_or_init(|| Subject { log: node.log.clone(), admin: Arc::downgrade(&node.admin) });
     }
 }
 
@@ -60,7 +57,6 @@ fn answer(path: &str, subject: Option<&Subject>) -> Response {
         _ => return Response::text(404, "there are /metrics and /health"),
     };
     let Some(subject) = subject else { return Response::text(503, "the server is starting") };
-    cores::confine(&subject.spare_cores);
     let admin = subject.admin.upgrade().filter(|admin| (admin.clerk.is_running)());
     let admin = admin.ok_or_else(|| Error::new(ErrorCode::NoServer, "the server is stopping"));
     admin
@@ -68,12 +64,22 @@ fn answer(path: &str, subject: Option<&Subject>) -> Response {
         .unwrap_or_else(|error| Response::text(503, error))
 }
 
+/// A scrape matters most when the sequencer is stuck, and must then not wait for it.
+fn is_beating(admin: &Admin) -> bool {
+    let seat = admin.clerk.region.seat();
+    let before = seat.heartbeat();
+    (0..200).any(|_| {
+        std::thread::sleep(Tick::EPOCH);
+        seat.heartbeat() != before
+    })
+}
+
 impl Subject {
     fn metrics(&self, admin: &Admin) -> Result<Response> {
         let (status, dir) = (Status::of(&admin.clerk.region), self.log.local()?.disk.location());
-        let cursors = match admin.cursors() {
-            Ok(Reply::Cursors(cursors)) => cursors,
-            _ => Vec::new(),
+        let cursors = match is_beating(admin).then(|| admin.cursors()) {
+            Some(Ok(Reply::Cursors(cursors))) => Some(cursors),
+            _ => None,
         };
         let disk = nix::sys::statvfs::statvfs(dir).ok().filter(|_| status.journal);
         let disk = disk.map(|it| {
@@ -89,8 +95,8 @@ impl Subject {
     /// Whether a new publisher could get an acknowledgement, but for a reliable reader that holds it back.
     fn health(&self, _: &Admin) -> Result<Response> {
         let status = self.log.status()?;
-        Ok(match status.region.path.try_exists() {
-            Ok(false) => Response::text(503, "the region has been deleted"),
+        Ok(match status.region.is_deleted() {
+            true => Response::text(503, "the region has been deleted"),
             _ if status.counters[Counter::DiskFull] > 0 => Response::text(503, "the disk is full"),
             _ => Response::text(200, "ok"),
         })

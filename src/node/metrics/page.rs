@@ -17,7 +17,8 @@ const NAMED_CURSORS: usize = 32;
 #[derive(Debug)]
 pub struct Page {
     pub status: Status,
-    pub cursors: Vec<CursorInfo>,
+    /// `None` if there is no journal, or their streams cannot be asked about now.
+    pub cursors: Option<Vec<CursorInfo>>,
     /// The free bytes of the journal's file system, and all of them.
     pub disk: Option<[u64; 2]>,
 }
@@ -26,7 +27,7 @@ impl Page {
     pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
     pub fn render(mut self) -> String {
-        self.cursors.sort_by_key(|cursor| Reverse(cursor.lag));
+        self.cursors.iter_mut().for_each(|cursors| cursors.sort_by_key(|it| Reverse(it.lag)));
         let (mut registry, mut body) = (Registry::default(), String::new());
         registry.register_collector(Box::new(self));
         text::encode(&mut body, &registry).expect("a string takes any text");
@@ -178,7 +179,17 @@ impl Collector for Page {
                 "Entries that the slowest reliable reader has yet to read.",
                 Some(status.reliable_lag),
             ),
-            ("cursors", "Named cursors.", Some(cursors.len() as u64)),
+            (
+                "reader_seq",
+                "The last entry that the slowest reliable reader has read.",
+                status.reliable_process.map(|_| committed - status.reliable_lag),
+            ),
+            ("cursors", "Named cursors.", cursors.as_ref().map(|it| it.len() as u64)),
+            (
+                "region_deleted",
+                "One if no new client can find the region.",
+                Some(region.is_deleted().into()),
+            ),
         ] {
             value.map_or(Ok(()), |value| out.gauge(&format!("embarcadero_{name}"), help, value))?;
         }
@@ -189,7 +200,7 @@ impl Collector for Page {
             "The share of a lane that cannot be reused yet.",
             lanes,
         )?;
-        let cursors = cursors.iter().take(NAMED_CURSORS).map(|it| {
+        let cursors = cursors.iter().flatten().take(NAMED_CURSORS).map(|it| {
             (
                 [
                     label("cursor", &it.name),

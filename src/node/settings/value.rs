@@ -57,10 +57,11 @@ impl Value for Size {
 impl Value for Duration {
     fn parse(text: &str) -> Result<Self, String> {
         const YEARS_10: Duration = Duration::from_secs(10 * 365 * 86_400);
-        // In any case, since "5M" would be five months.
-        let time = humantime::parse_duration(&text.to_lowercase()).ok();
+        // Some write that for minutes, and some for months.
+        let is_unclear = text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M");
+        let time = humantime::parse_duration(&text.to_lowercase()).ok().filter(|_| !is_unclear);
         time.filter(|time| !time.is_zero() && *time <= YEARS_10).ok_or_else(|| {
-            "a time such as \"1.5ms\" or \"7d\", above zero and up to ten years".into()
+            "a time such as \"1.5ms\", \"5min\", \"7d\" or \"6months\", above zero and up to ten years".into()
         })
     }
 
@@ -143,9 +144,9 @@ impl Value for Mode {
     fn parse(text: &str) -> Result<Self, String> {
         // The zero is required, as TOML's 0o660 arrives here as 432.
         let mode = text.strip_prefix('0').and_then(|octal| u32::from_str_radix(octal, 8).ok());
-        mode.filter(|mode| (0o600..=0o666).contains(mode))
-            .map(Self)
-            .ok_or_else(|| "octal permissions in quotes, from \"0600\" to \"0666\"".into())
+        mode.filter(|mode| (0o600..=0o666).contains(mode)).map(Self).ok_or_else(|| {
+            "octal permissions in quotes and with a leading zero, from \"0600\" to \"0666\"".into()
+        })
     }
 
     fn show(&self) -> toml::Value {

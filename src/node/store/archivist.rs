@@ -147,7 +147,8 @@ impl Archivist {
         }
         let mut kept =
             journal.size_of(last)? + self.sealed.iter().map(|(size, _)| size).sum::<u64>();
-        let read_by_all = self.region.reliable_readers().into_iter().min().unwrap_or(u64::MAX);
+        let read_by_all =
+            self.region.reliable_readers().first().map_or(u64::MAX, |slowest| slowest.0);
         let unwanted = self.sealed.iter().take_while(|(size, end)| {
             kept -= size;
             let age = Duration::from_nanos(now.0.saturating_sub(end.time.0));

@@ -150,6 +150,13 @@ fn running_server_is_checked_as_it_is() {
     site.serve(&["region.lanes=2"]);
     assert!(examine(&site, "backing", &[], None).contains("16.0 MiB of tmpfs"));
     assert!(examine(&site, "disk_sync", &[], None).contains("in memory"));
+    let reader = site.reliable_reader(&[]);
+    reader.freeze();
+    site.publish(b"a\n");
+    assert!(
+        examine(&site, "readers", &[], None)
+            .contains(&format!("process {} stands still", reader.id()))
+    );
     fs::remove_file(site.status("/region/path").as_str().unwrap()).unwrap();
     assert!(examine(&site, "backing", &[], None).starts_with("fail"));
 }
@@ -164,6 +171,8 @@ fn region_is_called_left_behind_only_once_its_log_is_gone() {
     };
     assert!(!is_named(&site));
     site.server = None;
+    // The next server would adopt it, and need no room for another.
+    assert!(!examine(&site, "backing", &["region.size=900TiB"], None).starts_with("fail"));
     assert!(!is_named(&site));
     fs::remove_dir_all(&site.dir).unwrap();
     assert!(is_named(&site));

@@ -113,10 +113,12 @@ fn dedicated_server_keeps_its_other_threads_off_the_sequencers_core() {
         return eprintln!("skipped: there is only one core");
     };
     let mut site = Site::new();
-    site.serve_with(
-        site.serve_command(&["profile=dedicated", "sequencer.topology=fused"])
-            .args(["--listen", &private_address()]),
-    );
+    site.serve_with(site.serve_command(&["profile=dedicated", "sequencer.topology=fused"]).args([
+        "--listen",
+        &private_address(),
+        "--metrics",
+        &private_address(),
+    ]));
     site.publish(&lines("p", 10, 9));
     let tasks = format!("/proc/{}/task", site.server().id());
     wait_until("only the sequencer is there", || {
@@ -128,7 +130,6 @@ fn dedicated_server_keeps_its_other_threads_off_the_sequencers_core() {
         };
         let there = statuses
             .filter(|it| cores::parse(&field(it, "Cpus_allowed_list:")).unwrap().contains(&last));
-        // That one sleeps until there is something to log.
-        there.map(|it| field(&it, "Name:")).filter(|name| name != "emb-log").eq(["emb-sequencer"])
+        there.map(|it| field(&it, "Name:")).eq(["emb-sequencer"])
     });
 }

@@ -55,7 +55,7 @@ fn settings_as_people_write_them_are_read_correctly_or_refused() {
         ("region.path = \" /dev/dax0.0 \"", "region.path = \"/dev/dax0.0\""),
         ("region.path = \"Auto\"", "region.path = \"auto\""),
         ("tls.cert = \"OFF\"", "tls.cert = \"off\""),
-        ("keys.ttl = \"5M\"", "keys.ttl = \"5m\""),
+        ("keys.ttl = \"5 Min\"", "keys.ttl = \"5m\""),
         ("profile = \"Dedicated\"", "profile = \"dedicated\""),
     ] {
         assert!(read(written.as_bytes()).text().contains(meant), "{written}");
@@ -64,6 +64,7 @@ fn settings_as_people_write_them_are_read_correctly_or_refused() {
         (&b"journal.retain_size = 100"[..], "with its unit"),
         (b"journal.retain_size = \"100M\"", "with its unit"),
         (b"journal.retain_size = \"1,5GB\"", "with its unit"),
+        (b"journal.retain_age = \"6M\"", "6months"),
         (b"journal.retain_age = 7", "a time such as"),
         (b"region.size = 64 MB", "line 1"),
         (b"\xFF\xFEp\0r\0", "not UTF-8"),
@@ -115,7 +116,8 @@ fn bash_completes_commands_and_flags() {
 
 #[test]
 fn each_metric_is_in_the_manual_and_each_that_is_used_exists() {
-    let (_, page) = Watched::start(&[]).get("/metrics");
+    let server = Watched::start(&[]);
+    let (_reader, page) = (server.site.reliable_reader(&[]), server.page());
     let mut exported = BTreeSet::new();
     for (name, kind) in
         page.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split_once(' '))

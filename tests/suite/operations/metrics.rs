@@ -33,14 +33,24 @@ impl Watched {
     }
 
     /// The status and the body.
-    pub fn get(&self, path: &str) -> (u16, String) {
+    fn get(&self, path: &str) -> (u16, String) {
         let response = self.exchange(format!("GET {path} HTTP/1.1\r\nHost: x\r\n\r\n").as_bytes());
         (response[9..12].parse().unwrap(), response.split_once("\r\n\r\n").unwrap().1.into())
     }
 
+    /// One that has the cursors, which are left out while the sequencer has no core.
+    pub fn page(&self) -> String {
+        let mut page = String::new();
+        wait_until("it has the cursors", || {
+            page = self.get("/metrics").1;
+            page.contains("embarcadero_cursors")
+        });
+        page
+    }
+
     /// Each series, with its labels.
     fn scrape(&self) -> HashMap<String, f64> {
-        let (_, page) = self.get("/metrics");
+        let page = self.page();
         let samples = page
             .lines()
             .filter(|line| !line.starts_with('#'))
@@ -142,6 +152,7 @@ fn health_names_its_cause_and_bad_requests_harm_no_scrape() {
 
     std::fs::remove_file(server.site.status("/region/path").as_str().unwrap()).unwrap();
     assert_eq!(server.get("/health"), (503, "the region has been deleted\n".into()));
+    assert_eq!(server.scrape()["region_deleted"], 1.0);
     let other = Site::new();
     Process::start(other.serve_command(&[]).args(["--metrics", &server.address]))
         .wait()
@@ -198,4 +209,10 @@ fn logs_are_json_if_asked_and_faults_are_summed_up() {
     };
     wait_until("all are logged", || counts(&mut site).iter().sum::<u64>() == 50);
     assert!(counts(&mut site).len() as u64 <= since.elapsed().as_secs() + 1);
+    let refused = Process::start(site.serve_command(&[]).arg("--log-format=json")).wait();
+    assert_eq!(
+        serde_json::from_str::<serde_json::Value>(&refused.stderr).unwrap()["level"],
+        "ERROR"
+    );
+    refused.fails(1, &["another server"]);
 }
