@@ -180,7 +180,9 @@ class Link:
         heartbeat = b""
         while True:
             length, kind = struct.unpack("<IB", self.take(5))
-            if not self.incarnation and length.to_bytes(4, "little").startswith(b"\x15\x03"):  # A TLS alert.
+            if not self.incarnation and length.to_bytes(4, "little").startswith(
+                b"\x15\x03"
+            ):  # A TLS alert.
                 raise OSError("it speaks only TLS: use --tls-ca")
             fields = self.take(length - 1)
             if kind == ERROR:
