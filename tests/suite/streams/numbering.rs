@@ -160,7 +160,8 @@ fn lost_counts_are_rebuilt_from_the_journal_or_else_stop_the_server() {
 #[test]
 fn one_session_writes_to_many_streams_and_hears_both_numbers() {
     for journal in ["journal.enabled=true", NO_JOURNAL] {
-        both_ways(&[journal], |log| {
+        // The answer to a resend has no numbers.
+        both_ways(&[journal, "retry.first_request=1h", "retry.resend_after=1h"], |log| {
             let streams = log
                 .create_streams((0..700).map(|it| format!("s{it}")), Visibility::Public)
                 .unwrap();
