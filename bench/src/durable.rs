@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use clap::{Args, value_parser};
-use embarcadero::{Ack, Item, Log, Sequencer, Settings};
+use embarcadero::{Ack, Log, Sequencer, Settings};
 
+use crate::numbered::Numbered;
 use crate::ratio::summarize;
 use crate::{report, workload};
 
@@ -98,28 +99,17 @@ impl Durable {
     fn publish(&self, dir: &Path) -> Result<f64> {
         let sequencer = Sequencer::start(dir, &workload::change(Settings::default(), &self.set)?)?;
         let mut publisher = sequencer.log().publisher().ack(Ack::Durable).open()?;
-        let (mut record, count) =
-            (noise(self.record_size.0 as usize), self.size.0 / self.record_size.0);
+        let (mut records, count) =
+            (Numbered::new(self.record_size.0 as usize), self.size.0 / self.record_size.0);
         let since = self.start_clock(dir)?;
-        for number in 0..count {
-            record[..8].copy_from_slice(&number.to_le_bytes());
-            publisher.send(&record)?;
+        for _ in 0..count {
+            publisher.send(records.next())?;
         }
         publisher.flush()?;
         let time = since.elapsed();
         publisher.close()?;
         sequencer.stop()?;
-
-        let (mut reader, mut numbers) = (Log::attach(dir)?.reader().open()?, 0..count);
-        while let Some(Item::Batch(batch)) = reader.next_item()? {
-            let is_next = |found: &[u8]| {
-                numbers
-                    .next()
-                    .is_some_and(|it| found[..8] == it.to_le_bytes() && found[8..] == record[8..])
-            };
-            ensure!(batch.records().all(is_next), "the journal differs from what was sent");
-        }
-        ensure!(numbers.is_empty(), "the journal ends before record {}", numbers.start + 1);
+        records.check_log(&Log::attach(dir)?)?;
         Ok((count * self.record_size.0) as f64 / time.as_secs_f64())
     }
 

@@ -10,14 +10,18 @@ mod durable;
 mod faults;
 mod ideal;
 mod nuisance;
+mod numbered;
 mod placement;
 mod producer;
 mod ratio;
 mod report;
 mod run;
 mod tables;
+mod targets;
 mod tcp;
 mod workload;
+
+use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use workload::Workload;
@@ -35,6 +39,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run each speed target beside its baseline, and say whether it is met
+    Targets(targets::Targets),
     /// Run one workload, check its output, and report rate, latency and counters
     Run(Workload),
     /// Alternate a workload with a baseline, and compare runs that had the same core placement
@@ -58,9 +64,16 @@ enum Command {
     Tables(tables::Tables),
 }
 
-fn main() -> anyhow::Result<()> {
+/// Under this name, the program is the `embarcadero` command.
+const COMMAND: &str = "embarcadero";
+
+fn main() -> anyhow::Result<ExitCode> {
+    if std::env::args_os().next().is_some_and(|name| name == COMMAND) {
+        return Ok(embarcadero::unstable::main());
+    }
     let Cli { command, json } = Cli::parse();
     match command {
+        Command::Targets(targets) => targets.run(json)?,
         Command::Run(workload) => report::print(&run::run(&workload)?, json),
         Command::Durable(durable) => durable.compare(json)?,
         Command::Tcp(tcp) => tcp.compare(json)?,
@@ -70,5 +83,5 @@ fn main() -> anyhow::Result<()> {
             ratio::compare(&workload, against, rounds, json)?
         }
     }
-    Ok(())
+    Ok(ExitCode::SUCCESS)
 }

@@ -21,7 +21,21 @@ pub enum Placement {
 }
 
 impl Placement {
-    pub fn of(round_trip: Duration) -> Self {
+    /// The result of a run, with the placement if that was the same before and after it.
+    pub fn during<T>(run: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<(T, Option<Self>)> {
+        let (before, result, after) = (Self::of(round_trip()?), run()?, Self::of(round_trip()?));
+        Ok((result, (before == after).then_some(before)))
+    }
+
+    pub fn name(placement: Option<Self>) -> &'static str {
+        match placement {
+            Some(Self::Near) => "near",
+            Some(Self::Far) => "far",
+            None => "moved",
+        }
+    }
+
+    fn of(round_trip: Duration) -> Self {
         if round_trip < NEAR { Self::Near } else { Self::Far }
     }
 }
@@ -42,7 +56,7 @@ pub fn on_two_cores<T: Send>(
 }
 
 /// The median time for a cache line to go to the other core and for another to come back.
-pub fn round_trip() -> anyhow::Result<Duration> {
+fn round_trip() -> anyhow::Result<Duration> {
     let [ping, pong] = &[0, 0].map(|zero| CachePadded::new(AtomicU64::new(zero)));
     let echo = || {
         for trip in 1..=SAMPLES * TRIPS {

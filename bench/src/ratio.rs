@@ -1,10 +1,8 @@
 //! A workload's rate as a share of the ideal loop's, or of a simpler workload's, from alternating runs.
 
-use std::time::Duration;
-
 use anyhow::Result;
 
-use crate::placement::{self, Placement};
+use crate::placement::Placement;
 use crate::workload::Workload;
 use crate::{ideal, run};
 
@@ -33,15 +31,9 @@ impl Baseline {
 
 /// A rate, with the cores' placement if that was the same before and after it was measured.
 fn probed(name: &str, measure: impl FnOnce() -> Result<f64>) -> Result<(f64, Option<Placement>)> {
-    let (before, rate, after) = (placement::round_trip()?, measure()?, placement::round_trip()?);
-    let trip = |time: Duration| time.as_nanos();
-    eprintln!(
-        "{name:5} {:6.1} M/s   round trip {} ns before, {} ns after",
-        rate / 1e6,
-        trip(before),
-        trip(after)
-    );
-    Ok((rate, Some(Placement::of(before)).filter(|&it| it == Placement::of(after))))
+    let (rate, placement) = Placement::during(measure)?;
+    eprintln!("{name:5} {:6.1} M/s   {}", rate / 1e6, Placement::name(placement));
+    Ok((rate, placement))
 }
 
 /// The summary of the rates that had this placement.

@@ -71,7 +71,7 @@ impl Tcp {
     }
 
     /// The clock stops when the last batch is known to be ordered.
-    fn publish(&self, nuisance: Option<Nuisance>) -> Result<f64> {
+    pub fn publish(&self, nuisance: Option<Nuisance>) -> Result<f64> {
         // A client that is stuck stays so for the whole run.
         let settings =
             Settings::default().with("journal.enabled", "false")?.with("order5.deadline", "1h")?;
@@ -103,7 +103,7 @@ impl Tcp {
     }
 
     /// One thread writes batch-sized blocks to a blocking socket, and another reads them.
-    fn stream(&self, pinning: Option<[usize; 2]>) -> Result<f64> {
+    pub fn stream(&self, pinning: Option<[usize; 2]>) -> Result<f64> {
         let listener = TcpListener::bind("127.0.0.1:0")?;
         let (mut socket, (mut peer, _)) =
             (TcpStream::connect(listener.local_addr()?)?, listener.accept()?);
@@ -128,7 +128,7 @@ impl Tcp {
 }
 
 /// A stream's two threads left to the scheduler, on two cores, and on one. Any may be the fastest.
-fn placements() -> [Option<[usize; 2]>; 3] {
+pub fn placements() -> [Option<[usize; 2]>; 3] {
     let allowed = cores::allowed();
     let ends = allowed.first().zip(allowed.last());
     [None, ends.map(|(&low, &high)| [low, high]), ends.map(|(&low, _)| [low, low])]

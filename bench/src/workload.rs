@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use clap::{Args, value_parser};
+use clap::{Args, FromArgMatches, value_parser};
 use embarcadero::{Order, Settings};
 
 #[derive(Args, Clone)]
@@ -69,6 +69,14 @@ fn probability(text: &str) -> Result<f64, &'static str> {
 fn share(text: &str) -> anyhow::Result<(Order, u32)> {
     let (level, weight) = text.split_once('=').context("write it as LEVEL=WEIGHT")?;
     Ok((Order::try_from(level.parse::<u8>()?).map_err(anyhow::Error::msg)?, weight.parse()?))
+}
+
+/// A command's arguments, for a run that another command makes.
+pub fn parse<T: Args + FromArgMatches>(
+    arguments: impl IntoIterator<Item = String>,
+) -> anyhow::Result<T> {
+    let command = T::augment_args(clap::Command::new("run").no_binary_name(true));
+    Ok(T::from_arg_matches(&command.try_get_matches_from(arguments)?)?)
 }
 
 pub fn change(settings: Settings, changes: &[String]) -> anyhow::Result<Settings> {

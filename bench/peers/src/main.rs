@@ -1,0 +1,94 @@
+//! One verified run of one of the systems that Embarcadero is compared with.
+
+#![forbid(unsafe_code)]
+
+mod aeron;
+mod iceoryx;
+mod ipc;
+mod measure;
+mod nats;
+mod record;
+mod redis;
+mod server;
+mod stop;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::builder::RangedU64ValueParser;
+use clap::{Parser, ValueEnum};
+use measure::Figures;
+
+/// Measures a peer once, checks every record, and prints the figures as JSON.
+#[derive(Parser)]
+struct Run {
+    peer: Peer,
+    work: Work,
+    /// Bytes in each record
+    #[arg(long, value_name = "BYTES", value_parser = sizes())]
+    size: usize,
+    /// How long to measure, such as 2s
+    #[arg(long, value_name = "T", value_parser = duration)]
+    duration: Duration,
+    /// Where a server keeps its files during the run
+    #[arg(long, default_value_os_t = std::env::temp_dir())]
+    dir: PathBuf,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Peer {
+    /// Aeron IPC
+    Aeron,
+    /// iceoryx2 publish-subscribe, without loss
+    Iceoryx2,
+    /// Redis Streams, with fsync before each acknowledgement
+    Redis,
+    /// NATS JetStream on files, with its default sync
+    Nats,
+    /// NATS JetStream on files, with fsync before each acknowledgement
+    NatsFsync,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Work {
+    /// As many records as the peer takes
+    Stream,
+    /// One record at a time, each waiting for its answer
+    RoundTrip,
+}
+
+fn sizes() -> RangedU64ValueParser<usize> {
+    (record::MIN_SIZE as u64..=aeron::MAX_SIZE as u64).into()
+}
+
+fn duration(text: &str) -> anyhow::Result<Duration> {
+    let duration = humantime::parse_duration(text)?;
+    let range = Duration::from_millis(1)..=Duration::from_secs(3600);
+    anyhow::ensure!(range.contains(&duration), "it must be from 1ms to 1h");
+    Ok(duration)
+}
+
+fn measure(run: &Run) -> anyhow::Result<Figures> {
+    stop::on_signals()?;
+    match run.peer {
+        Peer::Aeron => ipc::measure(&aeron::Driver::start()?, run),
+        Peer::Iceoryx2 => ipc::measure(&iceoryx::Domain::create(run.size)?, run),
+        Peer::Redis => server::measure(redis::Redis::start(&run.dir)?, run),
+        Peer::Nats => server::measure(nats::Nats::start(&run.dir, nats::Fsync::Default)?, run),
+        Peer::NatsFsync => server::measure(nats::Nats::start(&run.dir, nats::Fsync::Always)?, run),
+    }
+}
+
+fn main() -> ExitCode {
+    match measure(&Run::parse()) {
+        Ok(figures) => {
+            println!("{figures}");
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

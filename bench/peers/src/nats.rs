@@ -1,0 +1,128 @@
+//! NATS JetStream: one stream on files, with one replica.
+
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::record::Records;
+use crate::server::{Client, Server};
+
+#[derive(Clone, Copy)]
+pub enum Fsync {
+    /// Every two minutes, long after the acknowledgement.
+    Default,
+    Always,
+}
+
+pub struct Nats {
+    server: Server,
+    fsync: Fsync,
+    acknowledged: u64,
+}
+
+impl Nats {
+    pub fn start(dir: &Path, fsync: Fsync) -> Result<Self> {
+        let sync = match fsync {
+            Fsync::Default => "",
+            Fsync::Always => "sync_interval: always",
+        };
+        let config = |port| {
+            format!(
+                "listen: \"127.0.0.1:{port}\"\njetstream {{\nstore_dir: \"store\"\n{sync}\n}}\n"
+            )
+        };
+        let mut server = Server::start("nats-server", &["--config"], dir, config)?;
+        let greeting = server.line()?;
+        ensure!(greeting.starts_with("INFO "), "NATS said {greeting}");
+        // Every answer comes to the subject `a`. Short names leave the server less to parse.
+        server.out.extend(b"CONNECT {\"verbose\":false,\"pedantic\":false}\r\nSUB a 1\r\n");
+        let mut nats = Self { server, fsync, acknowledged: 0 };
+        nats.call("STREAM.CREATE.S", r#"{"name":"S","subjects":["s"],"storage":"file"}"#)?;
+        Ok(nats)
+    }
+
+    fn request(&mut self, api: &str, body: &str) -> Result<()> {
+        write!(self.server.out, "PUB $JS.API.{api} a {}\r\n{body}\r\n", body.len())?;
+        self.server.flush()
+    }
+
+    fn call(&mut self, api: &str, body: &str) -> Result<&str> {
+        self.request(api, body)?;
+        self.answer()
+    }
+
+    fn answer(&mut self) -> Result<&str> {
+        let json = str::from_utf8(self.message()?)?;
+        ensure!(!json.contains(r#""error""#), "NATS answered {json}");
+        Ok(json)
+    }
+
+    fn message(&mut self) -> Result<&[u8]> {
+        loop {
+            let line = self.server.line()?;
+            if let Some(("MSG", fields)) = line.split_once(' ') {
+                let length = fields.rsplit(' ').next().unwrap_or_default().parse()?;
+                return self.server.blob(length);
+            } else if line == "PING" {
+                self.server.out.extend(b"PONG\r\n");
+                self.server.flush()?;
+            } else {
+                ensure!(line.starts_with("INFO "), "NATS said {line}");
+            }
+        }
+    }
+}
+
+/// The integer after `key`. The client shares two cores with the server, so it parses no more.
+fn integer(json: &str, key: &str) -> Result<u64> {
+    let digits = json.split_once(key).and_then(|(_, rest)| rest.split([',', '}']).next());
+    digits.and_then(|digits| digits.parse().ok()).with_context(|| format!("NATS answered {json}"))
+}
+
+impl Client for Nats {
+    fn burst(&self) -> usize {
+        match self.fsync {
+            // Deeper gains little, and later versions drop what passes 10,000 in flight.
+            Fsync::Default => 2048,
+            // It syncs each record by itself, so more would only make the run overshoot.
+            Fsync::Always => 32,
+        }
+    }
+
+    fn publish(&mut self, records: &mut Records, count: usize) -> Result<()> {
+        let head = format!("PUB s a {}\r\n", records.size());
+        for _ in 0..count {
+            self.server.out.extend(head.as_bytes());
+            records.append_next(&mut self.server.out);
+            self.server.out.extend(b"\r\n");
+        }
+        self.server.flush()
+    }
+
+    fn confirm(&mut self, count: usize) -> Result<()> {
+        for _ in 0..count {
+            self.acknowledged += 1;
+            let (due, seq) = (self.acknowledged, integer(self.answer()?, r#""seq":"#)?);
+            ensure!(seq == due, "NATS acknowledged {seq} when {due} was due");
+        }
+        Ok(())
+    }
+
+    fn stored(&mut self) -> Result<u64> {
+        integer(self.call("STREAM.INFO.S", "")?, r#""messages":"#)
+    }
+
+    fn read_back(&mut self, records: &mut Records, count: usize) -> Result<()> {
+        // Made only now, since a consumer would add to the cost of each publish.
+        if records.count() == 0 {
+            let config = r#"{"durable_name":"C","ack_policy":"none","mem_storage":true}"#;
+            self.call(
+                "CONSUMER.CREATE.S.C",
+                &format!(r#"{{"stream_name":"S","config":{config}}}"#),
+            )?;
+        }
+        self.request("CONSUMER.MSG.NEXT.S.C", &format!(r#"{{"batch":{count}}}"#))?;
+        (0..count).try_for_each(|_| records.check_next(self.message()?))
+    }
+}

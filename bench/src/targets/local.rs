@@ -1,0 +1,60 @@
+//! The rows that go through shared memory, with the journal off. The publisher has one core.
+
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use embarcadero::unstable::cores;
+use embarcadero::{Item, Sequencer, SteppedSequencer};
+
+use super::Targets;
+use super::contest::Figure;
+use crate::numbered::Numbered;
+use crate::placement::on_two_cores;
+
+/// The other core has both the sequencer and the reader, on one thread. The clock stops when that has
+/// checked the last record.
+pub fn stream(options: &Targets, size: usize) -> Result<Figure> {
+    let dir = tempfile::tempdir()?;
+    let sequencer =
+        SteppedSequencer::start(&dir, &options.settings(false)?.with("profile", "dedicated")?)?;
+    let (log, sent) = (sequencer.log(), OnceLock::<Result<(u64, Instant)>>::new());
+    let reader = log.reader().follow().reliable().start()?;
+    let publish = || {
+        let (mut publisher, mut records) = (log.publisher().open()?, Numbered::new(size));
+        let since = Instant::now();
+        records.send_for(&mut publisher, options.duration)?;
+        publisher.close()?;
+        Ok((records.count, since))
+    };
+    let read = || {
+        // Both end with it, or after a failure the publisher would wait for them.
+        let (mut sequencer, mut reader) = (sequencer, reader);
+        let mut records = Numbered::new(size);
+        while sent.get().is_none_or(|it| it.as_ref().is_ok_and(|(count, _)| records.count < *count))
+        {
+            sequencer.step();
+            while let Some(Item::Batch(batch)) = reader.next_item_within(Duration::ZERO)? {
+                records.check(&batch)?;
+            }
+        }
+        anyhow::Ok(Instant::now())
+    };
+    let ended = on_two_cores(|| drop(sent.set(publish())), read)??;
+    let (count, since) = sent.into_inner().context("the publisher has not ended")??;
+    Ok(Figure::Rate(count as f64 / (ended - since).as_secs_f64()))
+}
+
+pub fn round_trip(options: &Targets) -> Result<Figure> {
+    let dir = tempfile::tempdir()?;
+    let sequencer =
+        Sequencer::start(&dir, &options.settings(false)?.with("profile", "dedicated")?)?;
+    let (log, mut records) = (sequencer.log(), Numbered::new(32));
+    let mut time = || {
+        cores::pin(cores::allowed()[0]);
+        records.time_each(&mut log.publisher().open()?, options.duration)
+    };
+    let times =
+        std::thread::scope(|scope| scope.spawn(&mut time).join().expect("it does not panic"))?;
+    records.check_log(&log).map(|()| Figure::of(&times))
+}

@@ -1,0 +1,214 @@
+//! The speed targets: each row of work beside its baseline, in alternating runs.
+
+mod chart;
+mod contest;
+mod files;
+mod local;
+mod peers;
+mod remote;
+
+use std::path::PathBuf;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use bytesize::ByteSize;
+use clap::{Args, value_parser};
+use contest::{Figure, Goal, Row, Side};
+use embarcadero::Settings;
+use files::Corpus;
+
+use crate::placement::Placement;
+use crate::tcp::Tcp;
+use crate::workload::{self, Workload};
+use crate::{ideal, run};
+
+#[derive(Args)]
+#[command(after_help = "The rows with peers need `bench/peers/install.sh` first.")]
+pub struct Targets {
+    /// The rows to run [default: all]
+    #[arg(value_parser = clap::builder::PossibleValuesParser::new(ROWS.map(|row| row.name)))]
+    names: Vec<String>,
+    /// Runs of each side that must have the same placement
+    #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// The length of one run
+    #[arg(long, value_name = "T", default_value = "1s", value_parser = humantime::parse_duration)]
+    duration: Duration,
+    /// A directory on the disk to measure [default: the temporary directory]
+    #[arg(long)]
+    dir: Option<PathBuf>,
+    /// A directory of text files, for durable-file and replay [default: the sources that cargo has fetched]
+    #[arg(long, value_name = "DIR")]
+    text: Option<PathBuf>,
+    /// How much of that text is published; it is repeated if there is less
+    #[arg(long, value_name = "SIZE", default_value = "600MB")]
+    text_size: ByteSize,
+    /// Draw the ratios in this SVG file
+    #[arg(long, value_name = "FILE")]
+    chart: Option<PathBuf>,
+    /// A setting for the sequencer
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+    #[arg(skip)]
+    corpus: OnceLock<Corpus>,
+}
+
+const IDEAL: Side = ("the ideal loop", |it| ideal::rate(10_000, it.duration).map(Figure::Rate));
+const ORDER: Side = ("order", |it| it.order("--check-in-pauses"));
+
+const ROWS: [Row; 11] = [
+    Row {
+        name: "order",
+        unit: "batches/s",
+        goal: |cores| Goal::AtLeast(if cores == Placement::Near { 0.3 } else { 0.7 }),
+        ours: ORDER.1,
+        baselines: &[IDEAL],
+    },
+    Row {
+        name: "order-million",
+        unit: "batches/s",
+        goal: |_| Goal::AtLeast(0.4),
+        ours: |it| it.order("--check-in-pauses --clients=1000000"),
+        baselines: &[(IDEAL.0, |it| ideal::rate(1_000_000, it.duration).map(Figure::Rate))],
+    },
+    Row {
+        name: "order-disorder",
+        unit: "batches/s",
+        goal: |_| Goal::AtLeast(0.6),
+        ours: |it| it.order("--reorder=0.25 --drop=0.001"),
+        baselines: &[ORDER],
+    },
+    Row {
+        name: "ipc-small",
+        unit: "records/s",
+        goal: |_| Goal::AtLeast(2.0),
+        ours: |it| local::stream(it, 32),
+        baselines: &[
+            ("Aeron IPC", |it| it.peer("aeron stream --size=32")),
+            ("iceoryx2", |it| it.peer("iceoryx2 stream --size=32")),
+        ],
+    },
+    Row {
+        name: "ipc-large",
+        unit: "records/s",
+        goal: |_| Goal::AtLeast(1.0),
+        ours: |it| local::stream(it, 1024),
+        baselines: &[
+            ("Aeron IPC", |it| it.peer("aeron stream --size=1024")),
+            ("iceoryx2", |it| it.peer("iceoryx2 stream --size=1024")),
+        ],
+    },
+    Row {
+        name: "ipc-latency",
+        unit: "ns",
+        goal: |_| Goal::AtMost(2.0),
+        ours: local::round_trip,
+        baselines: &[
+            ("Aeron IPC", |it| it.peer("aeron round-trip --size=32")),
+            ("iceoryx2", |it| it.peer("iceoryx2 round-trip --size=32")),
+        ],
+    },
+    Row {
+        name: "tcp-bulk",
+        unit: "bytes/s",
+        goal: |_| Goal::AtLeast(0.8),
+        ours: |it| it.parse::<Tcp>("")?.publish(None).map(Figure::Rate),
+        baselines: &[
+            ("a bare stream", |it| it.bare_stream(0)),
+            ("a bare stream on two cores", |it| it.bare_stream(1)),
+            ("a bare stream on one core", |it| it.bare_stream(2)),
+        ],
+    },
+    Row {
+        name: "tcp-durable",
+        unit: "records/s",
+        goal: |_| Goal::AtLeast(15.0),
+        ours: remote::stream,
+        baselines: &[
+            ("Redis Streams", |it| it.peer("redis stream --size=100")),
+            ("JetStream", |it| it.peer("nats stream --size=100")),
+        ],
+    },
+    Row {
+        name: "durable-latency",
+        unit: "ns",
+        goal: |_| Goal::AtMost(0.7),
+        ours: remote::round_trip,
+        baselines: &[
+            ("Redis Streams", |it| it.peer("redis round-trip --size=100")),
+            ("JetStream", |it| it.peer("nats-fsync round-trip --size=100")),
+        ],
+    },
+    Row {
+        name: "durable-file",
+        unit: "bytes/s",
+        goal: |_| Goal::AtLeast(0.8),
+        ours: files::publish,
+        baselines: &[("dd", files::dd)],
+    },
+    Row {
+        name: "replay",
+        unit: "bytes/s",
+        goal: |_| Goal::AtLeast(0.4),
+        ours: files::read,
+        baselines: &[("cat", files::cat)],
+    },
+];
+
+impl Targets {
+    pub fn run(&self, as_json: bool) -> Result<()> {
+        let (mut results, mut failures) = (Vec::new(), 0);
+        for row in ROWS
+            .iter()
+            .filter(|row| self.names.is_empty() || self.names.iter().any(|it| it == row.name))
+        {
+            match row.contest(self) {
+                Ok(found) => results.extend(found.into_iter().inspect(|it| it.print(as_json))),
+                Err(error) => {
+                    eprintln!("{}: not measured: {error:#}", row.name);
+                    failures += 1;
+                }
+            }
+        }
+        self.chart.as_ref().map_or(Ok(()), |path| chart::draw(&results, path))?;
+        ensure!(failures == 0, "{failures} of the rows could not be measured");
+        Ok(())
+    }
+
+    /// The arguments of another of the harness's commands, with this one's duration and settings.
+    fn parse<T: Args + clap::FromArgMatches>(&self, arguments: &str) -> Result<T> {
+        let own = self
+            .set
+            .iter()
+            .map(|it| format!("--set={it}"))
+            .chain([format!("--duration={}ms", self.duration.as_millis())]);
+        workload::parse(arguments.split_whitespace().map(String::from).chain(own))
+    }
+
+    fn order(&self, arguments: &str) -> Result<Figure> {
+        Ok(Figure::Rate(run::run(&self.parse::<Workload>(arguments)?)?.rate()))
+    }
+
+    fn bare_stream(&self, pinning: usize) -> Result<Figure> {
+        self.parse::<Tcp>("")?.stream(crate::tcp::placements()[pinning]).map(Figure::Rate)
+    }
+
+    fn settings(&self, journal: bool) -> Result<Settings> {
+        workload::change(
+            Settings::default().with("journal.enabled", &journal.to_string())?,
+            &self.set,
+        )
+    }
+
+    fn parent(&self) -> PathBuf {
+        self.dir.clone().unwrap_or_else(std::env::temp_dir)
+    }
+
+    /// An empty directory, once the disk is done with whatever the last run removed.
+    fn scratch(&self) -> Result<tempfile::TempDir> {
+        let dir = tempfile::tempdir_in(self.parent())?;
+        nix::unistd::syncfs(std::fs::File::open(&dir)?)?;
+        Ok(dir)
+    }
+}

@@ -1,0 +1,34 @@
+//! Running the peers, which are a program of their own so that nothing else has to build them.
+
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use super::Targets;
+use super::contest::Figure;
+
+const PROGRAM: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/peers/bin/embarcadero-peers");
+
+impl Targets {
+    pub fn peer(&self, arguments: &str) -> Result<Figure> {
+        let (mut command, dir) = (Command::new(PROGRAM), self.scratch()?);
+        command
+            .args(arguments.split(' '))
+            .arg(format!("--duration={}ms", self.duration.as_millis()))
+            .arg("--dir")
+            .arg(dir.path());
+        let output =
+            command.output().context("the peers are not installed; run bench/peers/install.sh")?;
+        ensure!(
+            output.status.success(),
+            "{arguments}: {}",
+            String::from_utf8_lossy(&output.stderr).trim_end()
+        );
+        let report: serde_json::Value = serde_json::from_slice(&output.stdout)?;
+        let [rate, p50, p99] =
+            ["per_second", "p50_ns", "p99_ns"].map(|field| report[field].as_f64());
+        rate.map(Figure::Rate)
+            .or(p50.zip(p99).map(|(p50, p99)| Figure::Nanoseconds(p50, p99)))
+            .context("a peer has reported nothing")
+    }
+}

@@ -1,0 +1,43 @@
+//! The rows that go over TCP to the disk, with 100-byte records. The scheduler places the threads.
+
+use std::time::Instant;
+
+use anyhow::Result;
+use embarcadero::{Ack, Broker, Log, Publisher, Sequencer};
+
+use super::Targets;
+use super::contest::Figure;
+use crate::numbered::Numbered;
+
+/// Runs some work on a new log, and then checks what is on its disk.
+fn durably(
+    options: &Targets,
+    work: impl FnOnce(&mut Numbered, &mut Publisher) -> Result<Figure>,
+) -> Result<Figure> {
+    let (dir, settings, mut records) =
+        (options.scratch()?, options.settings(true)?, Numbered::new(100));
+    let sequencer = Sequencer::start(&dir, &settings)?;
+    let broker = Broker::start(&sequencer.log(), "127.0.0.1:0", &settings)?;
+    let mut publisher =
+        Log::connect(broker.address().to_string())?.publisher().ack(Ack::Durable).open()?;
+    let figure = work(&mut records, &mut publisher)?;
+    publisher.close()?;
+    drop(broker);
+    sequencer.stop()?;
+    records.check_log(&Log::attach(&dir)?).map(|()| figure)
+}
+
+pub fn stream(options: &Targets) -> Result<Figure> {
+    durably(options, |records, publisher| {
+        let since = Instant::now();
+        records.send_for(publisher, options.duration)?;
+        publisher.flush()?;
+        Ok(Figure::Rate(records.count as f64 / since.elapsed().as_secs_f64()))
+    })
+}
+
+pub fn round_trip(options: &Targets) -> Result<Figure> {
+    durably(options, |records, publisher| {
+        Ok(Figure::of(&records.time_each(publisher, options.duration)?))
+    })
+}
