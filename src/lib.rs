@@ -143,6 +143,12 @@ pub mod unstable {
         (locator.identity().incarnation > incarnation).then(|| locator.survivor_of(incarnation).0)
     }
 
+    /// Steps one of a sequencer's agents, if it has so many. They are numbered in the order of the stages.
+    #[cfg(feature = "server")]
+    pub fn step_agent(sequencer: &mut crate::SteppedSequencer, index: usize) -> bool {
+        sequencer.step_agent(index)
+    }
+
     /// Steps a sequencer on virtual time.
     #[cfg(feature = "server")]
     pub fn step_at(sequencer: &mut crate::SteppedSequencer, now: protocol::Now) -> bool {

@@ -1,13 +1,10 @@
 //! The batches that a producer owes the sequencer: overtaken, dropped, or sent back.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use embarcadero::SessionId;
 use embarcadero::unstable::protocol::Tick;
-
-/// An overtaken batch follows after this many others.
-const OVERTAKEN_FOR: u64 = 64;
 
 /// A header that is to be sent.
 #[derive(Clone, Copy)]
@@ -35,17 +32,13 @@ struct Trouble {
 
 #[derive(Default)]
 pub struct Debts {
-    /// With the count of batches at which each is sent.
-    overtaken: VecDeque<(Debt, u64)>,
+    /// They go with the next chunk, and so through another lane.
+    pub overtaken: Vec<Debt>,
     troubles: HashMap<SessionId, Trouble>,
-    due: VecDeque<Debt>,
+    due: Vec<Debt>,
 }
 
 impl Debts {
-    pub fn overtaken(&mut self, debt: Debt, sent: u64) {
-        self.overtaken.push_back((debt, sent + OVERTAKEN_FOR));
-    }
-
     /// `debt` is what the client will answer with.
     pub fn dropped(&mut self, debt: Debt, timeout: Tick) {
         self.troubles
@@ -87,7 +80,7 @@ impl Debts {
             dropped.retain(|&client_seq, (debt, at)| {
                 let is_due = client_seq >= next && *at <= now;
                 if is_due {
-                    self.due.push_back(*debt);
+                    self.due.push(*debt);
                     *at = now + repeat;
                 }
                 // A cannot-retry counts only in its turn, so it is repeated until it has an outcome.
@@ -101,10 +94,10 @@ impl Debts {
         });
     }
 
-    /// The next debt to pay, `sent` batches into the run.
+    /// Moves the debts that are to be paid now to a queue.
     #[inline]
-    pub fn pop(&mut self, sent: u64) -> Option<Debt> {
-        let overtaken = self.overtaken.pop_front_if(|(_, at)| *at <= sent);
-        overtaken.map(|(debt, _)| debt).or_else(|| self.due.pop_front())
+    pub fn collect(&mut self, queue: &mut Vec<Debt>) {
+        queue.append(&mut self.overtaken);
+        queue.append(&mut self.due);
     }
 }

@@ -6,6 +6,7 @@
 mod catch_up;
 mod checker;
 mod counters;
+mod curve;
 mod durable;
 mod faults;
 mod ideal;
@@ -16,6 +17,7 @@ mod producer;
 mod ratio;
 mod report;
 mod run;
+mod stages;
 mod tables;
 mod targets;
 mod tcp;
@@ -43,6 +45,16 @@ enum Command {
     Targets(targets::Targets),
     /// Run one workload, check its output, and report rate, latency and counters
     Run(Workload),
+    /// Offer a workload at rising rates, and report its latency at each
+    Curve(curve::Curve),
+    /// Time each stage on its own, and model the sharded topology from that
+    Stages {
+        /// Runs of each
+        #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+        rounds: u32,
+        #[command(flatten)]
+        workload: Workload,
+    },
     /// Alternate a workload with a baseline, and compare runs that had the same core placement
     Ratio {
         /// Runs of each
@@ -75,6 +87,8 @@ fn main() -> anyhow::Result<ExitCode> {
     match command {
         Command::Targets(targets) => targets.run(json)?,
         Command::Run(workload) => report::print(&run::run(&workload)?, json),
+        Command::Curve(curve) => curve.measure(json)?,
+        Command::Stages { rounds, workload } => stages::measure(&workload, rounds, json)?,
         Command::Durable(durable) => durable.compare(json)?,
         Command::Tcp(tcp) => tcp.compare(json)?,
         Command::CatchUp(catch_up) => catch_up.compare(json)?,

@@ -32,10 +32,18 @@ impl Numbered {
 
     /// One `send` for each, for this long.
     pub fn send_for(&mut self, publisher: &mut Publisher, time: Duration) -> Result<()> {
-        let since = Instant::now();
+        // They are numbered a few at a time. A copy of bytes that have just been written would wait for that store.
+        let (size, since) = (self.record.len(), Instant::now());
+        let mut few = self.record.repeat(16);
         while since.elapsed() < time {
-            for _ in 0..STRIDE {
-                publisher.send(self.next())?;
+            for _ in 0..STRIDE / 16 {
+                for record in few.chunks_exact_mut(size) {
+                    record[..8].copy_from_slice(&self.count.to_le_bytes());
+                    self.count += 1;
+                }
+                for record in few.chunks_exact(size) {
+                    publisher.send(record)?;
+                }
             }
         }
         Ok(())

@@ -48,6 +48,12 @@ pub fn summarize(mut rates: Vec<f64>) -> Option<([f64; 3], usize)> {
     Some(([lowest, (rates[(count - 1) / 2] + rates[count / 2]) / 2.0, rates[count - 1]], count))
 }
 
+/// # Panics
+/// When there are none.
+pub fn median(figures: impl IntoIterator<Item = f64>) -> f64 {
+    summarize(figures.into_iter().collect()).expect("there are some").0[1]
+}
+
 pub fn compare(workload: &Workload, baseline: Baseline, rounds: u32, as_json: bool) -> Result<()> {
     let (mut ours, mut baselines) = (Vec::new(), Vec::new());
     for _ in 0..rounds {

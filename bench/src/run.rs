@@ -70,8 +70,8 @@ pub fn run(workload: &Workload) -> Result<Outcome> {
                     cores::pin(core);
                     let mut waiting = Some(unready);
                     let mut arrive = || waiting.take().map(|unready| unready.fetch_sub(1, SeqCst));
-                    let opened =
-                        producer.open_sessions(|| arrive().is_none() && unready.load(SeqCst) == 0);
+                    let opened = producer
+                        .open_sessions(|| {}, || arrive().is_none() && unready.load(SeqCst) == 0);
                     arrive();
                     opened.and_then(|()| producer.run()).map(|()| producer.finish())
                 })

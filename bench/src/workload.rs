@@ -48,7 +48,7 @@ pub struct Workload {
     #[arg(long, value_name = "T", default_value = "1s", value_parser = humantime::parse_duration)]
     pub duration: Duration,
     /// Check the log in pauses, with the clock stopped, and not beside the load. Then nothing reads it
-    /// while it is timed, as in the ideal loop. Only for one producer of headers without drops
+    /// while it is timed, as in the ideal loop. Only for one producer of headers
     #[arg(long)]
     pub check_in_pauses: bool,
     /// Seeds the choice of clients and faults
@@ -100,11 +100,11 @@ impl Workload {
         ensure!(!self.duration.is_zero(), "the duration is zero");
         let is_bare = self.producers == 1
             && self.batch_size.0 == 0
-            && self.drop == 0.0
+            && self.retry_success == 1.0
             && self.rate.is_none();
         ensure!(
             is_bare || !self.check_in_pauses,
-            "--check-in-pauses rules out --producers, --batch-size, --drop and --rate"
+            "--check-in-pauses rules out --producers, --batch-size, --retry-success and --rate"
         );
         Ok(())
     }

@@ -46,6 +46,51 @@ fn saturating_run_commits_all_that_it_sends() {
 }
 
 #[test]
+fn curve_has_a_latency_for_each_load_and_is_drawn() {
+    let dir = tempfile::tempdir().unwrap();
+    let chart = dir.path().join("curve.svg");
+    let points = reports(&format!(
+        "curve --rounds=1 --duration=20ms --clients=100 --chart={}",
+        chart.display()
+    ));
+    assert!(points.len() > 5 && points.is_sorted_by_key(|it| it["offered"].as_f64()));
+    assert!(points.iter().all(|it| it["latency_ns"]["p50"].as_f64() > Some(0.0)));
+    assert!(std::fs::read_to_string(chart).unwrap().contains("p99"));
+}
+
+#[test]
+fn each_stage_is_timed_and_its_output_checked() {
+    // Nothing is reported if the host has moved the cores, but each run is still checked.
+    for report in
+        reports("stages --rounds=1 --duration=50ms --clients=100 --reorder=0.25 --drop=0.001")
+    {
+        for stage in ["fused", "collector", "shard", "writer"] {
+            assert!(report["ns_per_batch"][stage].as_f64() > Some(0.0), "{report}");
+        }
+    }
+}
+
+#[test]
+fn targets_without_peers_report_their_ratios() {
+    let rows = ["order", "order-disorder", "tcp-bulk", "durable-file", "replay"];
+    let text = concat!("--text-size=2MB --text=", env!("CARGO_MANIFEST_DIR"), "/src");
+    let found = reports(&format!(
+        "targets --rounds=1 --duration=50ms --set=region.lanes=4 {text} {}",
+        rows.join(" ")
+    ));
+    for name in rows {
+        let row = found.iter().find(|it| it["name"] == name).unwrap();
+        let [ours, baseline, ratio, target] =
+            ["ours", "baseline", "ratio", "target"].map(|it| row[it].as_f64().unwrap());
+        assert!(
+            ours > 0.0 && (ours / baseline / ratio - 1.0).abs() < 1e-9 && row["unit"].is_string(),
+            "{row}"
+        );
+        assert_eq!(row["met"], ratio >= target);
+    }
+}
+
+#[test]
 fn durable_run_reads_its_journal_back_and_reports_a_ratio() {
     assert!(reports("durable --size=8MiB --rounds=1 --warm")[0]["ratio"].as_f64() > Some(0.0));
 }

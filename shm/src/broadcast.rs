@@ -93,6 +93,7 @@ impl RingWriter {
         }
         let ring = self.ring.slots.ring();
         for (item, position) in items.iter().zip(self.head..) {
+            ring.preown_after(position);
             ring.fill(position, slot(item));
         }
         self.head = head;

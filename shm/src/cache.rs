@@ -1,4 +1,4 @@
-//! The cache-line instructions behind [`Coherence::Flush`](crate::Coherence::Flush).
+//! Cache-line instructions: prefetches, and those behind [`Coherence::Flush`](crate::Coherence::Flush).
 
 #[cfg(target_arch = "x86_64")]
 mod arch {
@@ -8,6 +8,22 @@ mod arch {
     pub fn available() -> bool {
         const CLFLUSHOPT_AND_CLWB: u32 = 1 << 23 | 1 << 24;
         __cpuid(0).eax >= 7 && __cpuid_count(7, 0).ebx & CLFLUSHOPT_AND_CLWB == CLFLUSHOPT_AND_CLWB
+    }
+
+    /// Starts to bring the line into this core's cache.
+    #[inline(always)]
+    pub fn prefetch<T>(line: &T) {
+        // SAFETY: it is a hint, and changes no value.
+        unsafe {
+            asm!("prefetcht0 [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
+        }
+    }
+
+    /// The same, and takes it from other cores, so that a store to it will not wait.
+    #[inline(always)]
+    pub fn preown<T>(line: &T) {
+        // SAFETY: as in `prefetch`. A processor that lacks the instruction passes over it.
+        unsafe { asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags)) }
     }
 
     /// Starts to write the line back to memory. It has arrived after the next [`fence`].
@@ -36,6 +52,10 @@ mod arch {
         false
     }
 
+    pub fn prefetch<T>(_: &T) {}
+
+    pub fn preown<T>(_: &T) {}
+
     pub fn fence() {
         unreachable!("a region refuses flush mode on this architecture")
     }
@@ -49,4 +69,4 @@ mod arch {
     }
 }
 
-pub(crate) use arch::{available, evict, fence, write_back};
+pub(crate) use arch::{available, evict, fence, prefetch, preown, write_back};

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use crate::lane::IMPOSSIBLY_FAR;
 use crate::layout::{LaneParts, Parts, lane, mailbox, seat};
-use crate::memory::{LINE, Memory};
+use crate::memory::{AHEAD, LINE, Memory};
 use crate::{LaneId, Slot};
 
 /// The high half of a quarantine token, so that no plain fill of memory looks like its echo.
@@ -108,6 +108,12 @@ impl LaneReader {
         self.lane.control.observe(lane::PLEAS)
     }
 
+    /// Whether the lane's head is not where [`refresh`](Self::refresh) last found it.
+    #[inline]
+    pub fn has_moved(&self) -> bool {
+        self.lane.control.observe(lane::HEAD) != self.head
+    }
+
     /// Looks for new headers, and returns the position after the last.
     #[inline]
     pub fn refresh(&mut self) -> u64 {
@@ -139,7 +145,9 @@ impl LaneReader {
         let (headers, max_payload) = (self.lane.headers.ring(), self.max_payload);
         let (mut next, mut payload_end) = (self.next, self.payload_end);
         let count = into.len().min(self.backlog() as usize);
+        let last = self.head.wrapping_sub(1);
         for parsed in &mut into[..count] {
+            headers.prefetch(last.min(next + AHEAD));
             let slot = Slot::decode(headers.load(next));
             // In either direction: a crash can part the two words of `COLLECTED`.
             let distance =

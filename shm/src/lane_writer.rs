@@ -193,6 +193,7 @@ impl LaneWriter {
         for (item, position) in items[..count].iter().zip(first..) {
             let words = write(item, payloads.split_off_mut(..len).expect("there is one for each"));
             let slot = Slot { position: position as u32, payload_at, len: len as u32, words };
+            headers.preown_after(position);
             headers.fill(position, slot.encode());
             payload_at += len as u64;
         }

@@ -19,6 +19,10 @@ use crate::cache;
 /// Words in a cache line.
 pub(crate) const LINE: usize = 8;
 
+/// How many lines ahead of itself a loop asks for those of a ring. They are in another core's cache,
+/// or the last level's, and the processor's own prefetcher stops at each page.
+pub(crate) const AHEAD: u64 = 32;
+
 /// What it takes for one party's stores to reach another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Coherence {
@@ -235,6 +239,19 @@ impl<const N: usize> Ring<'_, N> {
             // SAFETY: as in `read_bytes`. Neither piece is longer than the slots that it comes from.
             unsafe { into.as_mut_ptr().copy_from_nonoverlapping(from.as_ptr().cast(), into.len()) }
         }
+    }
+
+    /// Hints that a slot will be read soon.
+    #[inline(always)]
+    pub fn prefetch(self, position: u64) {
+        cache::prefetch(&self.0[position as usize & (self.0.len() - 1)]);
+    }
+
+    /// Hints that the slots from `position` on are written in turn.
+    #[inline(always)]
+    pub fn preown_after(self, position: u64) {
+        let ahead = AHEAD as usize * LINE / N;
+        cache::preown(&self.0[(position as usize + ahead) & (self.0.len() - 1)]);
     }
 
     /// Which of two laps a position is in.

@@ -55,6 +55,7 @@ impl Verdicts<'_> {
             debug_assert!((1..128).contains(&verdict.code) && verdict.global_seq < 1 << 56);
             let (position, first) =
                 (position.into(), verdict.global_seq << 8 | u64::from(verdict.code) << 1);
+            self.ring.preown_after(position);
             self.ring.store(position, [first | self.ring.lap(position), verdict.detail]);
             position
         };

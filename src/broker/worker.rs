@@ -20,8 +20,8 @@ use crate::{Error, Log, Result};
 /// Tokens from this one up are not those of connections.
 const DOORBELL: u64 = 1 << 60;
 const LISTENER: u64 = DOORBELL + 1;
-/// How long it keeps looking for the sequencer's answer before it sleeps.
-const SPIN: Duration = Duration::from_micros(100);
+/// How long it keeps looking for the log's answer before it sleeps: longer than a fast disk's sync.
+const SPIN: Duration = Duration::from_micros(500);
 /// How long a stop waits for the answers that clients are owed.
 const DRAIN: Duration = Duration::from_secs(1);
 

@@ -9,6 +9,8 @@ const FRAME_SIZE: usize = 128 << 10;
 /// A group is bulky from this size on, if it has this many bytes for each entry.
 const BULKY_SIZE: usize = 256 << 10;
 const BULKY_ENTRY: u64 = 1024;
+/// A group is small under this size. Syncing it takes as long as syncing one record does.
+const SMALL_SIZE: usize = 16 << 10;
 
 /// Frames in memory. They learn where they lie when they are sealed.
 #[derive(Default)]
@@ -18,6 +20,8 @@ pub struct Group {
     /// Where in it the frames begin.
     base: usize,
     len: usize,
+    /// The zeros that are written after them.
+    padding: usize,
     /// With offsets from `base`.
     frames: Vec<FrameHeader>,
     end: Point,
@@ -31,7 +35,7 @@ impl Group {
     pub fn begin(&mut self, start: Point, offset: u64) {
         self.frames.clear();
         self.reserve(0);
-        (self.base, self.len, self.end) = (self.base_for(offset), 0, start);
+        (self.base, self.len, self.padding, self.end) = (self.base_for(offset), 0, 0, start);
     }
 
     fn base_for(&self, offset: u64) -> usize {
@@ -53,9 +57,25 @@ impl Group {
         self.end
     }
 
-    /// Its frames, which are whole once it is sealed.
+    pub(super) fn is_small(&self) -> bool {
+        self.len < SMALL_SIZE
+    }
+
+    /// The bytes of its frames.
+    pub(super) fn size(&self) -> u64 {
+        self.len as u64
+    }
+
+    /// Its frames, which are whole once it is sealed, and its padding.
     pub fn bytes(&self) -> &[u8] {
-        &self.buffer[self.base..][..self.len]
+        &self.buffer[self.base..][..self.len + self.padding]
+    }
+
+    /// Has this many zeros follow its last frame.
+    pub(super) fn pad(&mut self, padding: usize) {
+        self.reserve(self.len + padding);
+        self.buffer[self.base + self.len..][..padding].fill(0);
+        self.padding = padding;
     }
 
     /// Adds a frame of about `room` bytes at most, with one entry at least. Returns how many it has.

@@ -177,6 +177,8 @@ impl Segment {
         let (len, ahead) = match (reach, frame.end() - offset) {
             (Reach::Frame, len) => (len, 0),
             (Reach::Entries, PROBE..) => (frame.entries_at().end - offset, 0),
+            // Of a large frame, whatever was read ahead would be read again.
+            (_, len @ PROBE..) => (len, FrameHeader::LEN),
             (_, len) => (len, READ_AHEAD),
         };
         // No memory is spent on a length that the file does not bear out.
@@ -267,13 +269,26 @@ impl Segment {
         Ok(None)
     }
 
-    /// The last entry that any frame from this offset on says was on disk.
-    pub fn vouched_from(&mut self, mut offset: u64) -> Result<u64> {
-        let (size, mut vouched) = (self.size()?, 0);
+    /// The last entry that any frame from a flaw on says was on disk. It is zero if the flaw has gone,
+    /// because a running server has written there since.
+    pub fn vouched_beyond(&mut self, flaw: u64, start: Point) -> Result<u64> {
+        let (size, mut offset, mut vouched) = (self.size()?, flaw, 0);
         while let Some(frame) = self.find(offset..size)? {
             (vouched, offset) = (vouched.max(frame.synced), frame.offset + 1);
         }
-        Ok(vouched)
+        self.refresh();
+        Ok(if self.load_whole(flaw, start).is_ok() { 0 } else { vouched })
+    }
+
+    /// The bytes from this offset on, without the zeros that a writer keeps ahead of itself.
+    pub fn written_from(&mut self, offset: u64) -> Result<u64> {
+        let mut written = 0;
+        for at in (offset..self.size()?).step_by(PROBE as usize) {
+            if let Some(last) = self.read(at, PROBE, 0)?.iter().rposition(|&byte| byte != 0) {
+                written = at + last as u64 + 1 - offset;
+            }
+        }
+        Ok(written)
     }
 
     /// The offset and start of the last frame whose start `is_early`, or else of the first.

@@ -105,6 +105,10 @@ impl Spool for UringSpool {
     }
 
     fn submit(&mut self, job: Job) {
+        // The ring would hand it to a worker of the kernel's and back, which is two more wake-ups.
+        if job.group.is_small() {
+            return self.plain.submit(job);
+        }
         let direct = job.file.as_file().filter(|_| job.group.is_bulky()).and_then(open_direct);
         if let Err((job, _)) = self.ring.submit((job, direct), pieces) {
             self.plain.submit(job);

@@ -16,7 +16,7 @@ pub enum Finding<'a> {
     Flaw(Error),
     /// The entries between these points cannot be read. They belong in the current segment.
     Lost(Point, Point),
-    /// The last segment ends with this many bytes of a write that was never vouched for.
+    /// The last segment ends with this many bytes of a write that was never vouched for, or with only zeros.
     Torn(u64),
 }
 
@@ -115,8 +115,8 @@ impl<F: FnMut(Finding) -> Result<()>> Survey<'_, F> {
             offset = match loaded {
                 Ok(frame) => self.entries(&segment, &frame).map(|()| frame.end())?,
                 Err(error) if error.code() != ErrorCode::Damaged => return Err(error),
-                Err(_) if may_be_torn && segment.vouched_from(offset)? <= start.seq => {
-                    return (self.visit)(Finding::Torn(size - offset));
+                Err(_) if may_be_torn && segment.vouched_beyond(offset, start)? <= start.seq => {
+                    return (self.visit)(Finding::Torn(segment.written_from(offset)?));
                 }
                 Err(flaw) => (self.visit)(Finding::Flaw(flaw))
                     .and_then(|()| self.pass_over(&mut segment, offset, size))?,

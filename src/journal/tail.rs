@@ -16,7 +16,7 @@ pub struct Tail {
     pub offset: u64,
     /// The frames from this offset on may not be on disk.
     pub unsynced: u64,
-    /// The bytes after `offset`.
+    /// The bytes after `offset`, but for any zeros that end them.
     pub torn: u64,
     /// The last entry that is known to have been on disk.
     pub vouched: u64,
@@ -52,8 +52,8 @@ impl Journal {
                 Err(error) => return Err(error),
             }
         };
-        let (size, vouched) = (segment.size()?, vouched.max(segment.vouched_from(offset)?));
-        let torn = size.saturating_sub(offset);
+        let vouched = vouched.max(segment.vouched_beyond(offset, end)?);
+        let torn = segment.written_from(offset)?;
         Ok(Tail { header: segment.header, end, offset, unsynced, torn, vouched, flaw })
     }
 

@@ -1,5 +1,8 @@
 //! Appending to the journal, with group commit: what arrives while one group is being written and
 //! synced becomes the next.
+//!
+//! While groups are small, it keeps a *runway* of zeros ahead of them. A sync of blocks that the file has
+//! already need not wait for the file system's own journal.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -14,6 +17,9 @@ use crate::{Error, Result};
 
 /// A larger group gains little, and keeps its publishers waiting longer.
 const GROUP_SIZE: u64 = 8 << 20;
+/// The runway is extended by this much at a time, once there have been this many small groups in a row.
+const RUNWAY: u64 = 512 << 10;
+const STREAK: u32 = 16;
 
 enum Flight {
     /// With the group that is filled next.
@@ -33,6 +39,9 @@ pub struct Writer {
     /// The end of what is durable, in the file and in the log.
     offset: u64,
     durable: Point,
+    /// Where the runway ends, if there is one.
+    runway: Option<u64>,
+    streak: u32,
     filling: Group,
     flight: Flight,
 }
@@ -63,7 +72,19 @@ impl Writer {
         let (mut filling, flight) = (Group::default(), Flight::Idle(Group::default()));
         filling.begin(tail.end, tail.offset);
         let Tail { header, offset, end: durable, .. } = *tail;
-        Ok(Self { catalog, spool, segment_size, header, file, offset, durable, filling, flight })
+        Ok(Self {
+            catalog,
+            spool,
+            segment_size,
+            header,
+            file,
+            offset,
+            durable,
+            runway: None,
+            streak: 0,
+            filling,
+            flight,
+        })
     }
 
     /// How it writes, for people to read.
@@ -93,8 +114,7 @@ impl Writer {
 
     /// The bytes that the next group can still take.
     pub fn room(&self) -> usize {
-        (GROUP_SIZE.min(self.segment_size / 4 + 1) as usize)
-            .saturating_sub(self.filling.bytes().len())
+        GROUP_SIZE.min(self.segment_size / 4 + 1).saturating_sub(self.filling.size()) as usize
     }
 
     /// Appends some of these entries, and returns how many. See [`Group::push`] for `fill`.
@@ -110,12 +130,12 @@ impl Writer {
     ///
     /// After `DISK_FULL`, from this or any other call, it can be called again. Any other error is final.
     pub fn flush(&mut self) -> Result<()> {
-        let len = self.filling.bytes().len() as u64;
-        if matches!(self.flight, Flight::Idle(_))
-            && len > 0
-            && self.offset + len > self.segment_size
-        {
-            self.roll()?;
+        let len = self.filling.size();
+        if matches!(self.flight, Flight::Idle(_)) && len > 0 {
+            if self.offset + len > self.segment_size {
+                self.roll()?;
+            }
+            self.tend_runway()?;
         }
         match std::mem::replace(&mut self.flight, Flight::Writing) {
             Flight::Stalled(job) => self.spool.submit(job),
@@ -130,18 +150,45 @@ impl Writer {
         Ok(())
     }
 
+    fn tend_runway(&mut self) -> Result<()> {
+        if !self.filling.is_small() {
+            self.streak = 0;
+            // A bulky group bypasses the page cache, which must have none of its pages.
+            return if self.filling.is_bulky() { self.cut_runway() } else { Ok(()) };
+        }
+        self.streak = self.streak.saturating_add(1);
+        let end = self.offset + self.filling.size();
+        if self.streak >= STREAK && self.runway.is_none_or(|runway| runway < end) {
+            let padding = RUNWAY.min(self.segment_size.saturating_sub(end));
+            self.filling.pad(padding as usize);
+            self.runway = Some(end + padding);
+        }
+        Ok(())
+    }
+
+    /// Makes the segment end with its last frame, on disk. No group may be on its way.
+    pub fn cut_runway(&mut self) -> Result<()> {
+        if self.runway.is_some_and(|runway| runway > self.offset) {
+            self.file.truncate(self.offset).map_err(write_failed(&self.path()))?;
+            self.file.sync().map_err(Error::file("sync", &self.path()))?;
+        }
+        self.runway = None;
+        Ok(())
+    }
+
     /// Says whether the group on its way has become durable, waiting about `wait` for that.
     pub fn reap(&mut self, wait: Duration) -> Result<bool> {
-        let Some((job, result)) = self.spool.reap(wait) else { return Ok(false) };
+        let Some((mut job, result)) = self.spool.reap(wait) else { return Ok(false) };
         match result {
             Ok(()) => {
-                (self.offset, self.durable) =
-                    (job.offset + job.group.bytes().len() as u64, job.group.end());
+                (self.offset, self.durable) = (job.offset + job.group.size(), job.group.end());
                 self.catalog.note_durable(self.durable);
                 self.flight = Flight::Idle(job.group);
                 Ok(true)
             }
             Err(Failure::Write(error)) => {
+                // There may be room for the group alone.
+                job.group.pad(0);
                 self.flight = Flight::Stalled(job);
                 Err(write_failed(&self.path())(error))
             }
@@ -151,7 +198,7 @@ impl Writer {
 
     /// Frees the buffers that a burst has grown, and says so, unless they are in use.
     pub fn shrink(&mut self) -> bool {
-        let is_idle = matches!(self.flight, Flight::Idle(_)) && self.filling.bytes().is_empty();
+        let is_idle = matches!(self.flight, Flight::Idle(_)) && self.filling.size() == 0;
         if is_idle {
             (self.filling, self.flight) = (Group::default(), Flight::Idle(Group::default()));
             self.filling.begin(self.durable, self.offset);
@@ -169,6 +216,7 @@ impl Writer {
 
     fn roll(&mut self) -> Result<()> {
         if self.offset > SegmentHeader::LEN {
+            self.cut_runway()?;
             (self.header, self.file) = self.catalog.add_segment(self.durable)?;
             self.offset = SegmentHeader::LEN;
         }

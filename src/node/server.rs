@@ -130,6 +130,11 @@ impl SteppedSequencer {
     pub(crate) fn step_at(&mut self, now: Now) -> bool {
         step_all(&mut self.crews, now)
     }
+
+    pub(crate) fn step_agent(&mut self, index: usize) -> bool {
+        let agent = self.crews.iter_mut().flat_map(|crew| &mut crew.agents).nth(index);
+        agent.is_some_and(|agent| agent.step(self.node.clock.now()))
+    }
 }
 
 fn step_all(crews: &mut [Crew], now: Now) -> bool {

@@ -45,10 +45,63 @@ pub fn append(framed: &mut Vec<u8>, record: &[u8]) {
 #[derive(Clone, Debug)]
 pub struct Records<'a>(pub(crate) &'a [u8]);
 
-impl Records<'_> {
+impl<'a> Records<'a> {
     /// Whether the bytes are exactly `count` records.
     pub(crate) fn are_exactly(mut self, count: u32) -> bool {
-        self.by_ref().count() == count as usize && self.0.is_empty()
+        self.are_uniform(count as usize)
+            || self.by_ref().count() == count as usize && self.0.is_empty()
+    }
+
+    /// Whether they are `count` records of one length. Unlike a walk, that needs no load to wait for
+    /// the one before it.
+    fn are_uniform(&self, count: usize) -> bool {
+        let mut rest = self.clone();
+        let Some(first) = rest.next() else { return false };
+        let stride = self.0.len() - rest.0.len();
+        let is_as_first = |at: usize| {
+            self.0.chunks_exact(stride).fold(0, |odd, framed| odd | framed[at] ^ self.0[at]) == 0
+        };
+        stride.checked_mul(count) == Some(self.0.len())
+            && (0..stride - first.len()).all(is_as_first)
+    }
+
+    /// The first record and what follows it, whatever its length.
+    fn split(bytes: &'a [u8]) -> Option<(&'a [u8], &'a [u8])> {
+        let mut len = 0;
+        for (i, &byte) in bytes.iter().take(MAX_PREFIX).enumerate() {
+            len |= usize::from(byte & 0x7F) << (7 * i);
+            if byte < 0x80 {
+                return bytes[i + 1..].split_at_checked(len);
+            }
+        }
+        None
+    }
+
+    /// Puts each record in `into`, followed by `end`. Returns those bytes, and how many records they are.
+    #[cfg(feature = "cli")]
+    pub(crate) fn join(self, end: u8, into: &mut Vec<u8>) -> (&[u8], u64) {
+        /// A copy of a fixed size is a few instructions, and no call or branch.
+        const SHORT: usize = 96;
+        into.resize(into.len().max(self.0.len() + SHORT), 0);
+        let (mut framed, joined, mut at, mut count) = (self.0, &mut into[..], 0, 0);
+        loop {
+            let len = match (framed.first_chunk::<{ SHORT + 1 }>(), joined[at..].first_chunk_mut())
+            {
+                (Some([len, bytes @ ..]), Some(room)) if usize::from(*len) <= SHORT => {
+                    (*room, framed) = (*bytes, &framed[usize::from(*len) + 1..]);
+                    usize::from(*len)
+                }
+                _ => {
+                    let Some((record, rest)) = Self::split(framed) else { break };
+                    joined[at..][..record.len()].copy_from_slice(record);
+                    framed = rest;
+                    record.len()
+                }
+            };
+            joined[at + len] = end;
+            (at, count) = (at + len + 1, count + 1);
+        }
+        (&into[..at], count)
     }
 }
 
@@ -57,16 +110,12 @@ impl<'a> Iterator for Records<'a> {
 
     #[inline]
     fn next(&mut self) -> Option<&'a [u8]> {
-        let mut len = 0;
-        for (i, &byte) in self.0.iter().take(MAX_PREFIX).enumerate() {
-            len |= usize::from(byte & 0x7F) << (7 * i);
-            if byte < 0x80 {
-                let (record, rest) = self.0[i + 1..].split_at_checked(len)?;
-                self.0 = rest;
-                return Some(record);
-            }
-        }
-        None
+        let record;
+        (record, self.0) = match self.0.split_first()? {
+            (&len @ ..0x80, rest) => rest.split_at_checked(len.into()),
+            _ => Self::split(self.0),
+        }?;
+        Some(record)
     }
 }
 
@@ -84,5 +133,35 @@ mod tests {
         assert!(!Records(&framed).are_exactly(6));
         assert!(!Records(&framed[..framed.len() - 1]).are_exactly(6));
         assert!(!Records(&[0xFF; 9]).are_exactly(0));
+    }
+
+    #[test]
+    fn shortcuts_agree_with_a_plain_walk_on_whole_and_damaged_bytes() {
+        for seed in 0..5000 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let (shortest, count) = (random.usize(..200), random.u32(..9));
+            let (longest, mut framed) = (shortest + random.usize(..2) * 90, Vec::new());
+            for _ in 0..count {
+                append(&mut framed, &vec![random.u8(..); random.usize(shortest..=longest)]);
+            }
+            if random.bool() && count > 0 {
+                let stride = framed.len() / count as usize;
+                framed[stride * random.usize(..count as usize) + random.usize(..2.min(stride))] ^=
+                    1 << random.u8(..8);
+            }
+            let (mut rest, mut lines, mut found) = (&framed[..], Vec::new(), 0);
+            while let Some((record, after)) = Records::split(rest) {
+                lines.extend(record.iter().chain(b"\n"));
+                (rest, found) = (after, found + 1);
+            }
+            let is_exact = rest.is_empty() && found == count;
+            assert_eq!(Records(&framed).are_exactly(count), is_exact, "seed {seed}");
+            #[cfg(feature = "cli")]
+            assert_eq!(
+                Records(&framed).join(b'\n', &mut vec![7; 50]),
+                (&lines[..], found.into()),
+                "seed {seed}"
+            );
+        }
     }
 }

@@ -206,6 +206,7 @@ fn returned_batch_that_comes_again_is_not_counted_as_a_retry() {
     rigged(&["hold.per_session=1"], |rig| {
         let session = rig.open(Strict);
         rig.play(session, "e0:{2,3}");
+        rig.settle();
         for number in [1, 3] {
             rig.brokers[0].try_send_to(StreamId::DEFAULT, Batch::RESENT, session, number);
         }
@@ -284,6 +285,7 @@ fn order2_commits_in_order_of_arrival_and_acknowledges_a_duplicate_again() {
 #[test]
 fn order0_never_waits() {
     case(AtMostOnce, "e0:{7,2,90000}", "e0: 7, 2, 90000");
+    case(AtMostOnce, "e0:{2,1}", "e0: 2, 1");
 }
 
 #[test]

@@ -162,6 +162,36 @@ fn backup_of_a_live_log_has_all_that_was_acknowledged_and_can_be_served_beside_i
 }
 
 #[test]
+fn runway_of_zeros_is_neither_damage_nor_a_torn_tail_and_goes_at_a_clean_stop() {
+    let (mut site, input) = (Site::serving(&[]), lines("p", 40, 50));
+    let trickle = |site: &Site| {
+        let mut publisher = site.log().publisher().open().unwrap();
+        for line in input.split_inclusive(|&byte| byte == b'\n') {
+            publisher.send(&line[..line.len() - 1]).unwrap();
+            publisher.flush().unwrap();
+        }
+    };
+    let size = |site: &Site| fs::metadata(site.segments().last().unwrap()).unwrap().len();
+    trickle(&site);
+    assert!(size(&site) > 512 << 10);
+    assert_eq!(site.run(&["verify", "--json"]).json()[0]["torn_bytes"], 0);
+    let copy = Site::new();
+    site.run(&["backup", copy.dir.to_str().unwrap()]).ok();
+    assert!(size(&copy) < 64 << 10);
+    assert_eq!(copy.run(&["read"]).ok(), input);
+
+    site.lose_region();
+    assert_eq!(site.run(&["verify", "--json"]).json()[0]["torn_bytes"], 0);
+    assert_eq!(site.run(&["read"]).ok(), input);
+    site.serve(&[]);
+    trickle(&site);
+    assert!(size(&site) > 512 << 10);
+    assert!(!site.stop().contains("torn tail"));
+    assert!(size(&site) < 64 << 10);
+    assert_eq!(site.run(&["read"]).ok(), input.repeat(2));
+}
+
+#[test]
 fn on_a_full_disk_publishers_wait_and_reads_and_restarts_work() {
     let (mut site, mount) = (Site::new(), tempfile::tempdir().unwrap());
     let mut holder = Command::new("unshare");

@@ -35,10 +35,14 @@ impl Producer {
             self.pin.iter_mut().for_each(|pin| pin.advance(committed));
             self.read_verdicts(committed);
         }
+        self.review_at_times(now);
+        Ok(())
+    }
+
+    pub(super) fn review_at_times(&mut self, now: Tick) {
         if now.since(self.reviewed_at) >= REVIEW_EVERY {
             self.review(now);
         }
-        Ok(())
     }
 
     /// Reads the verdicts up to `committed`.

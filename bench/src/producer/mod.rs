@@ -1,6 +1,7 @@
 //! One thread of load: it plays some brokers and their clients, and reads the log to check it and
 //! to learn its outcomes. It retains nothing, since it can make any batch again from its number.
 
+mod draw;
 mod follow;
 mod template;
 
@@ -9,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use embarcadero::unstable::protocol::{
-    self, BUCKETS, Origin, Policy, Request, StreamId, Terms, Tick,
+    self, BUCKETS, Counter, Counters, Origin, Policy, Request, StreamId, Terms, Tick,
 };
 use embarcadero::{ClientSeq, Order, SessionId};
 use embarcadero_shm::{LaneView, LaneWriter, ReaderPin, Region, RingReader, SeatView};
@@ -128,8 +129,9 @@ pub struct Producer {
     /// For reading a payload back.
     read_back: Vec<u8>,
     origin: Origin,
-    /// Thresholds for a random `u32`.
-    drop_below: u64,
+    /// The batches that get through before the next is dropped.
+    undropped: u64,
+    /// A threshold for a random `u32`.
     reorder_below: u64,
     random: fastrand::Rng,
     debts: Debts,
@@ -180,6 +182,7 @@ impl Producer {
         let (template, read) = (Template::new(workload, &origin), seat.committed());
         let mut pin = region.claim_pin()?.context("there are more producers than reader slots")?;
         pin.advance(read);
+        let mut random = fastrand::Rng::with_seed(workload.seed ^ u64::from(index) << 32);
         let threshold = |probability: f64| (probability * 2f64.powi(32)) as u64;
         Ok(Self {
             broker_of: region
@@ -195,10 +198,10 @@ impl Producer {
             read_back: vec![0; template.len()],
             template,
             origin,
-            drop_below: threshold(workload.drop),
+            undropped: draw::until_a_drop(&mut random, workload.drop),
             // Each overtaking makes two batches, of which one is out of order.
             reorder_below: threshold(workload.reorder / (1.0 - workload.reorder)),
-            random: fastrand::Rng::with_seed(workload.seed ^ u64::from(index) << 32),
+            random,
             debts: Debts::default(),
             ending: HashSet::new(),
             queue: Vec::with_capacity(CHUNK),
@@ -220,9 +223,29 @@ impl Producer {
         })
     }
 
-    /// Opens the sessions, and goes on reading the log until `others_are_ready`.
-    pub fn open_sessions(&mut self, mut others_are_ready: impl FnMut() -> bool) -> Result<()> {
-        self.work_until(|this| this.unopened.is_empty() && this.opening == 0 && others_are_ready())
+    /// Opens the sessions, and goes on reading the log until `others_are_ready`. `order` steps a sequencer
+    /// that has no thread.
+    pub fn open_sessions(
+        &mut self,
+        order: impl Fn(),
+        mut others_are_ready: impl FnMut() -> bool,
+    ) -> Result<()> {
+        self.work_until(order, |this| {
+            this.unopened.is_empty() && this.opening == 0 && others_are_ready()
+        })
+    }
+
+    /// Like [`run`](Self::run), but it writes a chunk to each lane, has them ordered, and then checks them.
+    pub fn take_turns(&mut self, order: impl Fn()) -> Result<()> {
+        (self.began, self.reviewed_at) = (Instant::now(), Tick(0));
+        while self.began.elapsed() < self.workload.duration {
+            let now = self.now();
+            (0..self.brokers.len())
+                .try_for_each(|broker| self.fill(broker, u64::MAX, |_| now, now))?;
+            order();
+            self.follow()?;
+        }
+        self.await_outcomes(order)
     }
 
     /// Sends for the workload's duration, and returns once every batch has its outcome.
@@ -252,6 +275,7 @@ impl Producer {
             }
             if self.workload.check_in_pauses {
                 self.check_in_a_pause(false)?;
+                self.review_at_times(now);
             } else {
                 self.follow()?;
             }
@@ -259,7 +283,11 @@ impl Producer {
         if self.workload.check_in_pauses {
             self.check_in_a_pause(true)?;
         }
-        self.work_until(|this| {
+        self.await_outcomes(|| {})
+    }
+
+    fn await_outcomes(&mut self, order: impl Fn()) -> Result<()> {
+        self.work_until(order, |this| {
             let Tally { sent, committed, vanished, lost, handed_back, .. } = this.tally;
             sent == committed + vanished + lost + handed_back
                 && this.acknowledged == committed
@@ -274,7 +302,7 @@ impl Producer {
     }
 
     /// Reads only verdicts until the GOI is nearly full. Then, or if the run `is_over`, it waits for
-    /// the last of them, stops the clock, and checks every entry.
+    /// all that are not held, stops the clock, and checks every entry.
     fn check_in_a_pause(&mut self, is_over: bool) -> Result<()> {
         let unanswered =
             |this: &Self| this.brokers.iter().map(|it| it.lane.unanswered()).sum::<u64>();
@@ -283,7 +311,7 @@ impl Producer {
         if !is_over && committed + unanswered(self) - self.read < self.burst {
             return Ok(());
         }
-        while unanswered(self) > 0 {
+        while unanswered(self) > Counters::of(&self.seat)[Counter::Held] {
             ensure!(
                 self.now().since(Tick(0)) < self.workload.duration + PATIENCE,
                 "some headers were never answered"
@@ -302,11 +330,12 @@ impl Producer {
     }
 
     /// Pays debts and reads the log, but sends nothing new.
-    fn work_until(&mut self, mut done: impl FnMut(&Self) -> bool) -> Result<()> {
+    fn work_until(&mut self, order: impl Fn(), mut done: impl FnMut(&Self) -> bool) -> Result<()> {
         let mut progress = (self.read, Instant::now());
         while !done(self) {
             let now = self.now();
             self.fill(0, 0, |_| now, now)?;
+            order();
             self.follow()?;
             if self.read != progress.0 {
                 progress = (self.read, Instant::now());
@@ -335,13 +364,11 @@ impl Producer {
     ) -> Result<()> {
         self.open_some(broker);
         if self.queue.is_empty() {
-            // With nothing new to overtake them, overtaken batches go at once.
-            let sent = if self.tally.sent < due { self.tally.sent } else { u64::MAX };
-            self.queue.extend(std::iter::from_fn(|| self.debts.pop(sent)).take(CHUNK));
-            self.draw((CHUNK - self.queue.len()) as u64, due, intended, now)?;
+            self.debts.collect(&mut self.queue);
+            self.draw(CHUNK.saturating_sub(self.queue.len()) as u64, due, intended, now)?;
         }
         let broker = &mut self.brokers[broker];
-        let written = broker.write(&self.queue, &self.template);
+        let written = broker.write(&self.queue[..self.queue.len().min(CHUNK)], &self.template);
         broker.lane.publish();
         self.queue.drain(..written);
         Ok(())
@@ -359,71 +386,6 @@ impl Producer {
             *broker.note(position as u32) = client.into();
             self.opening += 1;
         }
-    }
-
-    /// Queues the next batches of random clients, but for those that a fault keeps back.
-    #[inline(never)]
-    fn draw(
-        &mut self,
-        most: u64,
-        due: u64,
-        intended: impl Fn(u64) -> Tick,
-        now: Tick,
-    ) -> Result<()> {
-        let (mut random, mut sent, start) = (self.random.fork(), self.tally.sent, self.queue.len());
-        let blank = Debt { session: SessionId(0), client_seq: 0, intended: now, kind: Kind::First };
-        self.queue.resize(start + most.min(due.saturating_sub(sent)) as usize, blank);
-        let (clients, mut paused) = (&mut self.clients[..], 0);
-        for debt in &mut self.queue[start..] {
-            let client =
-                &mut clients[((u64::from(random.u32(..)) * clients.len() as u64) >> 32) as usize];
-            (debt.session, debt.client_seq) = (client.session, client.next);
-            paused |= client.next;
-            client.next += u64::from(client.next & PAUSED == 0);
-        }
-        if paused & PAUSED != 0 {
-            self.queue.retain(|debt| debt.client_seq & PAUSED == 0);
-        }
-        for debt in &mut self.queue[start..] {
-            (debt.intended, sent) = (intended(sent), sent + 1);
-        }
-        self.tally.sent = sent;
-        if self.reorder_below | self.drop_below > 0 {
-            let mut queue = std::mem::take(&mut self.queue);
-            let drops: Vec<_> = queue.extract_if(start.., |debt| self.strike(debt)).collect();
-            self.queue = queue;
-            drops.into_iter().try_for_each(|debt| self.drop_batch(debt, now))?;
-        }
-        Ok(())
-    }
-
-    /// May swap a batch for its client's next, which so overtakes it. Says whether to drop the result.
-    fn strike(&mut self, debt: &mut Debt) -> bool {
-        let dice = self.random.u64(..);
-        if dice >> 32 < self.reorder_below {
-            self.debts.overtaken(*debt, self.tally.sent);
-            let client = self.client(debt.session).expect("it has just been drawn");
-            debt.client_seq = self.clients[client].next;
-            self.clients[client].next += 1;
-            self.tally.sent += 1;
-        }
-        dice & 0xFFFF_FFFF < self.drop_below
-    }
-
-    #[cold]
-    fn drop_batch(&mut self, debt: Debt, now: Tick) -> Result<()> {
-        self.tally.dropped += 1;
-        if self.client(debt.session).is_some_and(|client| self.orders[client] == Order::AtMostOnce)
-        {
-            self.tally.vanished += 1;
-            return self.checker.account(debt.session, debt.client_seq);
-        }
-        let answer = match self.random.f64() < self.workload.retry_success {
-            true => Debt { kind: Kind::Resend, ..debt },
-            false => Debt { kind: Kind::CannotRetry, intended: NEVER, ..debt },
-        };
-        self.debts.dropped(answer, now + self.policy.resend_after + self.workload.retry_delay);
-        Ok(())
     }
 }
 

@@ -76,7 +76,7 @@ const ROWS: [Row; 11] = [
         name: "order-disorder",
         unit: "batches/s",
         goal: |_| Goal::AtLeast(0.6),
-        ours: |it| it.order("--reorder=0.25 --drop=0.001"),
+        ours: |it| it.order("--check-in-pauses --reorder=0.25 --drop=0.001"),
         baselines: &[ORDER],
     },
     Row {
@@ -187,7 +187,9 @@ impl Targets {
     }
 
     fn order(&self, arguments: &str) -> Result<Figure> {
-        Ok(Figure::Rate(run::run(&self.parse::<Workload>(arguments)?)?.rate()))
+        // A pause of the host must not invalidate a session.
+        let arguments = format!("--set=profile=dedicated --set=order5.deadline=10s {arguments}");
+        Ok(Figure::Rate(run::run(&self.parse::<Workload>(&arguments)?)?.rate()))
     }
 
     fn bare_stream(&self, pinning: usize) -> Result<Figure> {

@@ -118,7 +118,9 @@ impl Read {
                 && self.last.is_none()
                 && self.cursor.is_none(),
             last: None,
-            out: BufWriter::with_capacity(256 << 10, File::from(stdout)),
+            joined: Vec::new(),
+            // A full batch is larger, and so is not copied again.
+            out: BufWriter::with_capacity(32 << 10, File::from(stdout)),
         };
         let mut relay = Relay {
             reader,

@@ -27,6 +27,8 @@ pub struct Printer {
     pub mention_trim: bool,
     /// The position of the last record printed.
     pub last: Option<StreamSeq>,
+    /// For one batch's records, as they are printed.
+    pub joined: Vec<u8>,
     pub out: BufWriter<File>,
 }
 
@@ -86,6 +88,15 @@ impl Printer {
                 of.unwrap_or_default(),
                 batch.stream_seq
             ));
+        }
+        if let Format::Raw = self.format {
+            let (bytes, count) = batch.records.clone().join(self.end, &mut self.joined);
+            if (1..=self.left).contains(&count) {
+                self.out.write_all(bytes)?;
+                (self.left, self.last) =
+                    (self.left - count, Some(StreamSeq(batch.position.0 + count - 1)));
+                return Ok(());
+            }
         }
         let time =
             matches!(self.format, Format::Json).then(|| rfc3339(batch.time)).unwrap_or_default();

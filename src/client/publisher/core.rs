@@ -1,6 +1,8 @@
 //! A publisher's state behind its lock: the batch being filled, and the session from one server to
 //! the next. Nothing here blocks.
 
+use std::time::Duration;
+
 use super::account::Totals;
 use super::explain::{self, unknown_batches};
 use super::link::{Failure, Link};
@@ -12,6 +14,12 @@ use crate::protocol::records::{self, Prefix};
 use crate::protocol::{Order, StreamId, Tick};
 use crate::{Error, ErrorCode, Result};
 
+/// Records that come this close together are a *flood*. A batch for each round trip would cost more than
+/// its records do, so a flood's batch is left to fill for the second of these times.
+const FLOOD: (Duration, Duration) = (Duration::from_nanos(200), Duration::from_micros(16));
+/// The most records of a flood between two readings of the clock.
+const STRIDE: u32 = 128;
+
 /// A publisher without its thread.
 pub struct Core {
     pub(super) log: Log,
@@ -20,6 +28,9 @@ pub struct Core {
     /// The size at which `filling` is sent even though earlier batches are on their way.
     batch_size: usize,
     filling: Batch,
+    /// When that began to wait, and how many more records it takes before anything is looked at.
+    begun_at: Tick,
+    unwatched: u32,
     /// The last batch that was offered found no room.
     lacks_room: bool,
     failure: Option<Error>,
@@ -36,6 +47,8 @@ impl Core {
             run,
             batch_size,
             filling,
+            begun_at: Tick(0),
+            unwatched: 0,
             lacks_room: false,
             failure: None,
             closed: false,
@@ -98,18 +111,41 @@ impl Core {
         self.run.account.settled >= through
     }
 
+    /// Adds a record to the batch being filled, if it is part of a flood and that is all there is to do.
+    #[inline]
+    pub(super) fn gather(&mut self, record: &[u8]) -> Option<BatchId> {
+        if self.unwatched == 0 || !self.takes(record) {
+            return None;
+        }
+        self.unwatched -= 1;
+        self.filling.push(record);
+        Some(self.run.outbox.next_id())
+    }
+
+    #[inline]
+    fn takes(&self, record: &[u8]) -> bool {
+        self.filling.size() + records::MAX_PREFIX + record.len() <= self.batch_size
+    }
+
     /// Adds a record to the batch being filled. That batch goes at once if no other is on its way,
     /// so batches are small when the log is idle and grow with the load.
-    #[inline]
     pub fn try_send(&mut self, record: &[u8]) -> Result<Option<BatchId>> {
         self.alive()?;
-        if self.filling.size() + records::MAX_PREFIX + record.len() > self.batch_size {
+        if !self.takes(record) {
             return self.try_send_after_filling(record);
         }
-        let id = self.run.outbox.next_id();
+        let (id, now) = (self.run.outbox.next_id(), self.now());
+        if !self.is_filling() {
+            self.begun_at = now;
+        }
         self.filling.push(record);
-        if self.run.outbox.is_empty() || self.link.has_news(self.run.charter.durable) {
-            self.catch_up();
+        let (earlier, age) = (self.filling.records - 1, now.since(self.begun_at));
+        let is_flood = age < FLOOD.0 * earlier;
+        self.unwatched = if is_flood { self.filling.records.min(STRIDE) } else { 0 };
+        if !(is_flood && age < FLOOD.1)
+            && (self.run.outbox.is_empty() || self.link.has_news(self.run.charter.durable))
+        {
+            self.catch_up(now);
         }
         Ok(Some(id))
     }
@@ -178,9 +214,10 @@ impl Core {
 
     /// Sends the batch being filled, however small, and says whether nothing is left of it.
     pub fn try_seal(&mut self) -> Result<bool> {
-        self.catch_up();
+        let now = self.now();
+        self.catch_up(now);
         self.alive()?;
-        self.seal();
+        self.seal(now);
         Ok(!self.is_filling())
     }
 
@@ -191,10 +228,11 @@ impl Core {
         }
     }
 
-    fn seal(&mut self) {
+    fn seal(&mut self, now: Tick) {
+        self.unwatched = 0;
         if self.is_filling() && self.try_reserve(self.filling.size(), &Wrapping::NONE) {
             self.link.framed().copy_from_slice(&self.filling.framed);
-            self.commit(self.filling.records);
+            self.link.send(&mut self.run, None, self.filling.records, now);
             self.filling.clear();
         }
     }
@@ -206,12 +244,11 @@ impl Core {
     }
 
     /// Like [`advance`](Self::advance), but it spares a stream of sends most of its system calls.
-    fn catch_up(&mut self) {
-        let now = self.now();
+    fn catch_up(&mut self, now: Tick) {
         if self.lacks_room || !self.link.is_fresh(now) {
             self.advance_at(now);
         } else if self.run.outbox.is_empty() {
-            self.seal();
+            self.seal(now);
         }
     }
 
@@ -230,7 +267,7 @@ impl Core {
         }
         self.link.transmit(&mut self.run, now);
         if self.run.outbox.is_empty() {
-            self.seal();
+            self.seal(now);
         }
     }
 
@@ -287,6 +324,7 @@ impl Core {
 
     /// Gives the batches that are on their way their outcome, and lets go of the log.
     fn fail(&mut self, Failure(outcome, error): Failure) {
+        self.unwatched = 0;
         self.run.outbox.abandon(outcome);
         self.run.settle(&mut *self.link);
         if self.is_filling() {

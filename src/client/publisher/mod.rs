@@ -36,8 +36,10 @@ pub(crate) const TOO_LARGE_HELP: &str =
 
 /// Sends records in one session.
 ///
-/// Records are gathered into batches by themselves: one goes at once when the log is idle, and none
-/// waits much longer than 200 µs. Every batch is retained until its outcome, and sent again if the
+/// Records are gathered into batches by themselves: one goes at once when the log is idle, those that
+/// come less than 200 ns apart share a batch for 16 µs, and none waits much longer than 200 µs.
+///
+/// Every batch is retained until its outcome, and sent again if the
 /// sequencer asks, by a thread of the publisher's own if the program is busy elsewhere. The session
 /// goes on through a crash or a restart of the server, or of any broker.
 ///
@@ -92,13 +94,21 @@ impl Publisher {
     /// Sends a copy of a record, waiting for room if need be. Returns the batch that it is in.
     #[inline]
     pub fn send(&mut self, record: &[u8]) -> Result<BatchId> {
+        let gathered = self.session.tender.lock().core.gather(record);
+        gathered.map_or_else(|| self.send_and_look(record), Ok)
+    }
+
+    #[inline(never)]
+    fn send_and_look(&mut self, record: &[u8]) -> Result<BatchId> {
         self.block_on(|core| core.try_send(record))
     }
 
     /// Like [`send`](Self::send), but returns `None`, having sent nothing, if there is no room now.
     #[inline]
     pub fn try_send(&mut self, record: &[u8]) -> Result<Option<BatchId>> {
-        self.session.tender.with(|core| core.try_send(record))
+        self.session.tender.with(|core| {
+            core.gather(record).map_or_else(|| core.try_send(record), |id| Ok(Some(id)))
+        })
     }
 
     /// Sends these records as one batch, which is committed whole or not at all.
@@ -160,8 +170,11 @@ impl Publisher {
     }
 
     fn flush_for(&mut self, ack: Ack) -> Result<Totals> {
-        let newest = self.session.tender.with(|core| core.newest());
-        let flushed = self.block_on(|core| try_flush(core, newest, ack))?;
+        let mut through = None;
+        let flushed = self.block_on(|core| {
+            let through = *through.get_or_insert(core.newest());
+            try_flush(core, through, ack)
+        })?;
         self.review(flushed)
     }
 

@@ -36,7 +36,7 @@ pub struct Delivery<'a> {
     pub client_seq: ClientSeq,
     /// When it was ordered.
     pub time: SystemTime,
-    pub(super) records: Records<'a>,
+    pub(crate) records: Records<'a>,
 }
 
 impl<'a> Delivery<'a> {

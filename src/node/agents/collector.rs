@@ -12,6 +12,8 @@ use crate::sequencer::Mark;
 
 /// How long a plea of congestion holds. A broker renews it at least four times as often.
 const PLEA: Duration = Duration::from_millis(200);
+/// The most times that one step goes round the lanes, for the sake of batches that are set aside.
+const ROUNDS: usize = 4;
 
 struct Lane {
     reader: LaneReader,
@@ -22,6 +24,8 @@ struct Lane {
     /// Its owner's pleas of congestion as last seen, and until when the last of them holds.
     pleas: (u64, Tick),
     probe: Probe,
+    /// Nothing is to be done for it until its head moves, or a sweep begins.
+    is_calm: bool,
 }
 
 /// Times the newest header of a lane, once an epoch at most, with the clock readings that steps make anyway.
@@ -57,6 +61,8 @@ pub struct Collector<I> {
     sweep_began: Tick,
     sweeping: bool,
     swept: bool,
+    /// Every lane is.
+    is_calm: bool,
     seat: SeatView,
     vacancies: Vacancies,
     counters: Counters,
@@ -79,6 +85,7 @@ impl<I: Intake> Collector<I> {
             sweep_until: 0,
             marked: (0, false),
             probe: Probe::default(),
+            is_calm: false,
         };
         let (lanes, counters) = (lanes.into_iter().map(lane).collect(), Counters::default());
         Self {
@@ -89,11 +96,74 @@ impl<I: Intake> Collector<I> {
             sweep_began: Tick(0),
             sweeping: false,
             swept: false,
+            is_calm: false,
             seat,
             vacancies,
             counters,
             latencies: Latencies::default(),
             block,
+        }
+    }
+
+    /// Takes each lane's share, and says whether the intake took anything.
+    fn drain(&mut self, now: Tick) -> bool {
+        let mut worked = false;
+        for Lane { reader, probe, is_calm, .. } in &mut self.lanes {
+            if *is_calm && !reader.has_moved() {
+                continue;
+            }
+            (*is_calm, self.is_calm) = (false, false);
+            reader.refresh();
+            if let Some(time) = probe.look(reader, now) {
+                self.latencies.record(time, Timed::Commit, &mut self.block);
+            }
+            for _ in 0..DRAIN {
+                if !(self.tray.can_fill() && self.tray.fill_with_leftover(reader)) {
+                    break;
+                }
+                worked |= self.tray.serve(&mut self.intake);
+            }
+            let share = if reader.leftovers().is_empty() { DRAIN as u64 } else { 0 };
+            let until = reader.position() + share;
+            while reader.backlog() > 0 && reader.position() < until && self.tray.can_fill() {
+                self.tray.fill_from(reader, (until - reader.position()) as usize);
+                worked |= self.tray.serve(&mut self.intake);
+            }
+        }
+        worked
+    }
+
+    /// Tells the intake how far each lane has been drained, and notes whether the sweep is through.
+    fn mark(&mut self) {
+        (self.swept, self.is_calm) = (self.sweeping, true);
+        for lane in self.lanes.iter_mut().filter(|lane| !lane.is_calm) {
+            let Lane { reader, sweep_until, marked, probe, is_calm, .. } = lane;
+            if !reader.leftovers().is_empty() {
+                (self.swept, self.is_calm) = (false, false);
+                continue;
+            }
+            let (position, quarantined) = (reader.position(), reader.is_quarantined());
+            if quarantined {
+                *sweep_until = position;
+            }
+            self.swept &= position >= *sweep_until;
+            if *marked != (position, quarantined) && self.tray.is_empty() && self.intake.has_room()
+            {
+                if quarantined && !marked.1 {
+                    self.counters[Counter::Quarantines] += 1;
+                    self.counters.publish(&mut self.block);
+                }
+                *marked = (position, quarantined);
+                let (lane, payload_end) = (reader.id(), reader.payload_end());
+                self.intake.mark(Mark {
+                    lane,
+                    position: position as u32,
+                    payload_end,
+                    quarantined,
+                });
+            }
+            *is_calm = *marked == (position + reader.backlog(), false) && probe.until.is_none();
+            self.is_calm &= *is_calm;
         }
     }
 
@@ -126,60 +196,26 @@ impl<I: Intake> Collector<I> {
 impl<I: Intake> Agent for Collector<I> {
     fn step(&mut self, now: Now) -> bool {
         self.intake.begin(now);
-        let mut worked = self.tray.serve(&mut self.intake);
+        let mut worked = self.tray.settle(&mut self.intake) | self.tray.serve(&mut self.intake);
         // Now as well as after draining, which under overload leaves no room for it.
         self.end_sweep();
-        let begins = !self.sweeping && now.tick.since(self.sweep_began) >= Tick::EPOCH;
-        if begins {
-            (self.sweeping, self.sweep_began) = (true, now.tick);
-        }
-        let mut swept = self.sweeping;
-        for Lane { reader, sweep_until, marked, probe, .. } in &mut self.lanes {
-            let head = reader.refresh();
-            if let Some(time) = probe.look(reader, now.tick) {
-                self.latencies.record(time, Timed::Commit, &mut self.block);
-            }
-            if begins {
-                *sweep_until = head;
-            }
-            for _ in 0..DRAIN {
-                if !(self.tray.is_empty() && self.tray.fill_with_leftover(reader)) {
-                    break;
-                }
-                worked |= self.tray.serve(&mut self.intake);
-            }
-            if !reader.leftovers().is_empty() {
-                swept = false;
-                continue;
-            }
-            let share = reader.position() + DRAIN as u64;
-            while reader.backlog() > 0 && reader.position() < share && self.tray.is_empty() {
-                let limit = (share - reader.position()) as usize;
-                self.tray.fill_from(reader, limit);
-                worked |= self.tray.serve(&mut self.intake);
-            }
-            let (position, quarantined) = (reader.position(), reader.is_quarantined());
-            if quarantined {
-                *sweep_until = position;
-            }
-            swept &= position >= *sweep_until;
-            if *marked != (position, quarantined) && self.tray.is_empty() && self.intake.has_room()
-            {
-                if quarantined && !marked.1 {
-                    self.counters[Counter::Quarantines] += 1;
-                    self.counters.publish(&mut self.block);
-                }
-                *marked = (position, quarantined);
-                let (lane, payload_end) = (reader.id(), reader.payload_end());
-                self.intake.mark(Mark {
-                    lane,
-                    position: position as u32,
-                    payload_end,
-                    quarantined,
-                });
+        if !self.sweeping && now.tick.since(self.sweep_began) >= Tick::EPOCH {
+            (self.sweeping, self.sweep_began, self.is_calm) = (true, now.tick, false);
+            for lane in &mut self.lanes {
+                (lane.sweep_until, lane.is_calm) = (lane.reader.refresh(), false);
             }
         }
-        self.swept = swept;
+        for _ in 0..ROUNDS {
+            let found = self.drain(now.tick);
+            worked |= found;
+            if !(self.tray.retry(&mut self.intake) && found) {
+                break;
+            }
+        }
+        worked |= self.tray.settle(&mut self.intake);
+        if !self.is_calm {
+            self.mark();
+        }
         self.end_sweep();
         // When room is short, the first lane to be served takes it all. So the next one goes first.
         if !self.tray.is_empty() {

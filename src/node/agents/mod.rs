@@ -39,6 +39,11 @@ trait Intake: Send {
     fn has_room(&self) -> bool;
     /// Takes as many as it has room for, and returns how many that was.
     fn batches(&mut self, batches: &[Batch]) -> usize;
+    /// The same, but it may add those whose turn has not come to `aside`, and spoil those that it takes.
+    /// With `again`, they were set aside before.
+    fn sift(&mut self, batches: &mut [Batch], _aside: &mut Vec<Batch>, _again: bool) -> usize {
+        self.batches(batches)
+    }
     /// Any other header.
     fn header(&mut self, header: Header);
     fn mark(&mut self, mark: Mark);

@@ -89,6 +89,15 @@ impl<O: Outlet> Stage<O> {
         }
     }
 
+    #[inline]
+    fn tell_shadow_of(&mut self, batches: &[Batch]) {
+        if self.fittings.shadow.is_some() {
+            for &batch in batches {
+                self.tell_shadow(Input::Header(Header::Batch(batch), None), self.now);
+            }
+        }
+    }
+
     fn take(&mut self, header: Header) {
         let origin = header.origin().and_then(|(lane, payload)| self.origin(lane, payload));
         self.handle(Input::Header(header, origin), self.now);
@@ -189,12 +198,20 @@ impl<O: Outlet> Intake for Stage<O> {
             None => self.shard.admit(batches, self.now, &mut self.out),
             Some(_) => 0,
         };
-        if self.fittings.shadow.is_some() {
-            for &batch in &batches[..admitted] {
-                self.tell_shadow(Input::Header(Header::Batch(batch), None), self.now);
-            }
-        }
+        self.tell_shadow_of(&batches[..admitted]);
         admitted
+    }
+
+    fn sift(&mut self, batches: &mut [Batch], aside: &mut Vec<Batch>, again: bool) -> usize {
+        self.changed = true;
+        let taken = if self.has_room() { batches.len().min(self.out.room()) } else { 0 };
+        let (admitted, sifted) =
+            self.shard.sift(&mut batches[..taken], aside, self.now, &mut self.out);
+        if again {
+            self.shard.count_early(admitted.len());
+        }
+        self.tell_shadow_of(admitted);
+        if sifted < taken { sifted + self.batches(&batches[sifted..taken]) } else { taken }
     }
 
     fn header(&mut self, header: Header) {

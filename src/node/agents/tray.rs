@@ -1,4 +1,7 @@
 //! Headers on their way from a lane to an intake. They go in runs, so that each stage is a short loop.
+//!
+//! A batch that comes before its turn is mostly ahead by one lane's run. So it is set *aside*, and tried
+//! again after the other lanes, which is cheaper than holding it. To the shard it has only come later.
 
 use std::ops::Range;
 
@@ -9,24 +12,42 @@ use crate::protocol::{Batch, Header, SessionId, Source};
 
 /// The most headers taken from one source before the next has its turn.
 pub const DRAIN: usize = 256;
+/// The most batches that are set aside.
+const ASIDE: usize = 8 * DRAIN;
 
 /// A run of batches, and the header that ended it. What a stage has no room for waits here.
 pub struct Tray {
     batches: Box<[Batch; DRAIN]>,
     unserved: Range<usize>,
     last: Option<Header>,
+    /// In the order of their arrival. Only other batches may overtake them.
+    aside: Vec<Batch>,
+    spare: Vec<Batch>,
 }
 
 impl Default for Tray {
     fn default() -> Self {
-        Self { batches: Box::new([Batch::default(); DRAIN]), unserved: 0..0, last: None }
+        let [aside, spare] = [(); 2].map(|()| Vec::with_capacity(ASIDE));
+        Self {
+            batches: Box::new([Batch::default(); DRAIN]),
+            unserved: 0..0,
+            last: None,
+            aside,
+            spare,
+        }
     }
 }
 
 impl Tray {
     #[inline]
-    pub fn is_empty(&self) -> bool {
+    pub fn can_fill(&self) -> bool {
         self.unserved.is_empty() && self.last.is_none()
+    }
+
+    /// Whether the intake has had all that was taken from the lanes.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.can_fill() && self.aside.is_empty()
     }
 
     /// Takes at most `limit` headers. One that no correct producer wrote quarantines the lane.
@@ -58,15 +79,42 @@ impl Tray {
     /// Gives the intake what it has room for, and says whether that was anything.
     #[inline]
     pub fn serve(&mut self, intake: &mut impl Intake) -> bool {
-        let mut taken = 0;
+        let mut worked = false;
         if !self.unserved.is_empty() {
-            taken = intake.batches(&self.batches[self.unserved.clone()]);
+            if self.aside.len() + self.unserved.len() > ASIDE {
+                worked = self.settle(intake);
+            }
+            let end = self.unserved.end.min(self.unserved.start + ASIDE - self.aside.len());
+            let taken =
+                intake.sift(&mut self.batches[self.unserved.start..end], &mut self.aside, false);
             self.unserved.start += taken;
+            worked |= taken > 0;
         }
-        if let Some(header) = self.last.take_if(|_| self.unserved.is_empty() && intake.has_room()) {
-            intake.header(header);
-            taken += 1;
+        if self.unserved.is_empty() && self.last.is_some() {
+            worked |= self.settle(intake);
+            if let Some(header) = self.last.take_if(|_| self.aside.is_empty() && intake.has_room())
+            {
+                intake.header(header);
+                worked = true;
+            }
         }
-        taken > 0
+        worked
+    }
+
+    /// Tries those that are aside again, and says whether any stay there.
+    #[inline]
+    pub fn retry(&mut self, intake: &mut impl Intake) -> bool {
+        if !self.aside.is_empty() {
+            std::mem::swap(&mut self.aside, &mut self.spare);
+            let taken = intake.sift(&mut self.spare, &mut self.aside, true);
+            self.aside.extend(self.spare.drain(..).skip(taken));
+        }
+        !self.aside.is_empty()
+    }
+
+    /// Gives the intake those that are aside, to hold if it must. Says whether it had room for any.
+    #[inline]
+    pub fn settle(&mut self, intake: &mut impl Intake) -> bool {
+        !self.aside.is_empty() && self.aside.drain(..intake.batches(&self.aside)).len() > 0
     }
 }

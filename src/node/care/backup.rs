@@ -58,8 +58,6 @@ fn copy(source: &Arc<dyn Disk>, target: &dyn Disk) -> Result<()> {
     });
     let mut opened = files.by_ref().take(OPEN_AHEAD).collect::<Result<VecDeque<_>>>()?;
     let tail = journal.tail(by_region)?;
-    // What a running server writes while the tail is read can look like damage, but not twice.
-    let tail = if tail.damage().is_some() { journal.tail(by_region)? } else { tail };
     tail.damage().map_or_else(|| journal.sync_tail(), Err)?;
 
     // What the tail has may be newer than the manifest that was read before it.

@@ -128,7 +128,7 @@ impl Scribe {
             self.gather();
             self.write(Now::default(), Duration::from_secs(1))?;
         }
-        Ok(())
+        self.writer.cut_runway()
     }
 
     fn gather(&mut self) -> bool {

@@ -25,6 +25,8 @@ const RANGES: u32 = 1 << 17;
 pub struct Slots {
     hot: [Vec<Hot>; BUCKETS],
     rest: [Vec<Session>; BUCKETS],
+    /// For each slot, a bit for each bucket in which its session's early batches wait for their turn.
+    waits: Vec<u64>,
 }
 
 impl Slots {
@@ -40,13 +42,17 @@ impl Slots {
         self.both_mut(index).1
     }
 
-    /// Makes sure that a slot exists.
-    fn reach(&mut self, index: u32) {
+    /// Makes sure that a slot exists, for a session of this order.
+    fn reach(&mut self, index: u32, order: Order) {
         let (bucket, slots) = (index as usize % BUCKETS, index as usize / BUCKETS + 1);
         if self.hot[bucket].len() < slots {
             self.hot[bucket].resize(slots, Hot { next: 1, gate: Hot::DETOUR, active_at: 0 });
             self.rest[bucket].resize(slots, Session::VACANT);
+            self.waits.resize(self.waits.len().max(slots), 0);
         }
+        let (bits, waits) =
+            (&mut self.waits[slots - 1], matches!(order, Order::Gapped | Order::Strict));
+        *bits = *bits & !(1 << bucket) | u64::from(waits) << bucket;
     }
 
     fn both_mut(&mut self, index: u32) -> (&mut Hot, &mut Session) {
@@ -86,6 +92,7 @@ impl Sessions {
         Self {
             limits,
             slots: Slots {
+                waits: Vec::new(),
                 hot: std::array::from_fn(|bucket| Vec::with_capacity(slots(bucket))),
                 rest: std::array::from_fn(|bucket| Vec::with_capacity(slots(bucket))),
             },
@@ -155,9 +162,33 @@ impl Sessions {
         batches.iter().take_while(advance).count()
     }
 
+    /// The same for each of at most 64 batches that is one, up to the first other that must not be
+    /// overtaken. Returns a bit for each of those, and how many it has looked at. No branch depends on
+    /// whether a batch is early, since none could be predicted.
+    #[inline]
+    pub(super) fn advance_any(&mut self, batches: &[Batch], seconds: u32) -> (u64, usize) {
+        let (Slots { hot, waits, .. }, mut advanced) = (&mut self.slots, 0);
+        for (at, batch) in batches.iter().enumerate() {
+            let id = batch.session();
+            let (Some(hot), Some(waits)) =
+                (hot[id.bucket()].get_mut(id.slot()), waits.get(id.slot()))
+            else {
+                return (advanced, at);
+            };
+            let in_turn = (hot.gate == id.generation()) & (hot.next == batch.client_seq().0);
+            if (waits >> id.bucket() | u64::from(in_turn)) & 1 == 0 {
+                return (advanced, at);
+            }
+            hot.next += u64::from(in_turn);
+            hot.active_at = std::hint::select_unpredictable(in_turn, seconds, hot.active_at);
+            advanced |= u64::from(in_turn) << at;
+        }
+        (advanced, batches.len())
+    }
+
     fn open(&mut self, open: &Open, id: SessionId, origin: Option<&Origin>, now: u32) {
         let (index, generation) = (id.index() as u32, id.generation());
-        self.slots.reach(index);
+        self.slots.reach(index, open.terms.order);
         // Only after a hole in the log can a slot be taken from a session that has not ended.
         let before = *self.slots.session(index);
         if before.status != Status::Free && origin.is_some_and(|it| *it != before.origin) {

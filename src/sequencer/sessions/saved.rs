@@ -90,7 +90,7 @@ impl Sessions {
         let SavedSession { id, next, active_at, status, order, window, unheld, .. } = *row;
         let SavedSession { has_lost, forgot, strikes, first_generation, origin, .. } = *row;
         let index = id.index() as u32;
-        self.slots.reach(index);
+        self.slots.reach(index, order);
         let (hot, session) = self.slots.both_mut(index);
         *hot = Hot { next, gate: id.generation(), active_at };
         *session = Session { status, order, window, unheld, has_lost, forgot, ..Session::VACANT };

@@ -79,6 +79,40 @@ impl Shard {
         }
     }
 
+    /// Admits the batches whose turn it is, and adds the others to `aside` as if they had yet to arrive. It
+    /// stops at one of those whose session takes batches as they arrive. `out` must have room for all.
+    /// Returns those admitted, which it has moved to the start, and how many it has dealt with.
+    #[inline]
+    pub fn sift<'a>(
+        &mut self,
+        batches: &'a mut [Batch],
+        aside: &mut Vec<Batch>,
+        now: Now,
+        out: &mut impl Effects,
+    ) -> (&'a [Batch], usize) {
+        let seconds = now.time.seconds();
+        let mut admitted = self.sessions.advance(batches, seconds);
+        let mut sifted = admitted;
+        loop {
+            let some = &batches[sifted..batches.len().min(sifted + 64)];
+            let (in_turn, seen @ 1..) = self.sessions.advance_any(some, seconds) else { break };
+            aside.extend(set_bits(!in_turn & u64::MAX >> (64 - seen)).map(|at| some[at]));
+            for at in set_bits(in_turn) {
+                batches[admitted] = batches[sifted + at];
+                admitted += 1;
+            }
+            sifted += seen;
+        }
+        self.counters[Counter::Admitted] += admitted as u64;
+        out.batches(&batches[..admitted]);
+        (&batches[..admitted], sifted)
+    }
+
+    /// Counts batches that were set aside, and whose turn has come since.
+    pub fn count_early(&mut self, batches: usize) {
+        self.counters[Counter::OutOfOrder] += batches as u64;
+    }
+
     /// Reacts to any input. If that takes more room than `out` has, this returns false, and is to be
     /// called with the same input and time before any other.
     #[must_use]
@@ -177,6 +211,15 @@ impl Shard {
         let Self { sessions, holds, counters, .. } = self;
         Turn { sessions, holds, counters, now, out }
     }
+}
+
+#[inline]
+fn set_bits(mut bits: u64) -> impl Iterator<Item = usize> {
+    (0..bits.count_ones()).map(move |_| {
+        let at = bits.trailing_zeros();
+        bits &= bits - 1;
+        at as usize
+    })
 }
 
 /// A shard in the middle of one input.

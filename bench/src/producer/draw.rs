@@ -1,0 +1,102 @@
+//! Which batches a producer sends next, and which of them a fault strikes.
+
+use anyhow::Result;
+use embarcadero::unstable::protocol::Tick;
+use embarcadero::{Order, SessionId};
+
+use super::{NEVER, PAUSED, Producer};
+use crate::faults::{Debt, Kind};
+
+/// How many batches get through before one is dropped.
+pub fn until_a_drop(random: &mut fastrand::Rng, probability: f64) -> u64 {
+    if probability == 0.0 {
+        u64::MAX
+    } else {
+        ((-random.f64()).ln_1p() / (-probability).ln_1p()) as u64
+    }
+}
+
+impl Producer {
+    /// Queues the next batches of random clients, but for those that a fault keeps back.
+    #[inline(never)]
+    pub(super) fn draw(
+        &mut self,
+        most: u64,
+        due: u64,
+        intended: impl Fn(u64) -> Tick,
+        now: Tick,
+    ) -> Result<()> {
+        let (start, count) =
+            (self.queue.len(), most.min(due.saturating_sub(self.tally.sent)) as usize);
+        let blank = Debt { session: SessionId(0), client_seq: 0, intended: now, kind: Kind::First };
+        self.queue.resize(start + count, blank);
+        let paused = match self.reorder_below {
+            0 => self.choose::<false>(start),
+            _ => self.choose::<true>(start),
+        };
+        if paused {
+            self.queue.retain(|debt| debt.client_seq & PAUSED == 0);
+            self.debts.overtaken.retain(|debt| debt.client_seq & PAUSED == 0);
+        }
+        let mut sent = self.tally.sent;
+        for debts in [&mut self.queue[start..], &mut self.debts.overtaken] {
+            for debt in debts {
+                (debt.intended, sent) = (intended(sent.min(due - 1)), sent + 1);
+            }
+        }
+        self.tally.sent = sent;
+        let mut at = start;
+        while self.undropped < (self.queue.len() - at) as u64 {
+            at += self.undropped as usize;
+            self.undropped = until_a_drop(&mut self.random, self.workload.drop);
+            let debt = self.queue.remove(at);
+            self.drop_batch(debt, now)?;
+        }
+        self.undropped -= (self.queue.len() - at) as u64;
+        Ok(())
+    }
+
+    /// Numbers the queue from `start` on, and says whether it has chosen a client that is paused. One that
+    /// `REORDERS` may send its next batch but one. No branch depends on the dice, so that the harness keeps up.
+    #[inline(always)]
+    fn choose<const REORDERS: bool>(&mut self, start: usize) -> bool {
+        let (clients, queue, overtaken) =
+            (&mut self.clients[..], &mut self.queue[start..], &mut self.debts.overtaken);
+        let (mut random, reorder_below, mut paused, mut count) =
+            (self.random.fork(), self.reorder_below, 0, 0);
+        if REORDERS {
+            overtaken.extend_from_slice(queue);
+        }
+        for debt in queue {
+            let dice = random.u64(..);
+            let client = &mut clients[(((dice >> 32) * clients.len() as u64) >> 32) as usize];
+            let overtakes = u64::from(REORDERS && dice & 0xFFFF_FFFF < reorder_below);
+            (debt.session, debt.client_seq) = (client.session, client.next + overtakes);
+            if REORDERS {
+                (overtaken[count].session, overtaken[count].client_seq) =
+                    (client.session, client.next);
+                count += overtakes as usize;
+            }
+            paused |= client.next;
+            client.next += u64::from(client.next & PAUSED == 0) << overtakes;
+        }
+        overtaken.truncate(count);
+        paused & PAUSED != 0
+    }
+
+    #[cold]
+    fn drop_batch(&mut self, debt: Debt, now: Tick) -> Result<()> {
+        self.tally.dropped += 1;
+        if self.client(debt.session).is_some_and(|client| self.orders[client] == Order::AtMostOnce)
+        {
+            self.tally.vanished += 1;
+            return self.checker.account(debt.session, debt.client_seq);
+        }
+        let answer = match self.random.f64() < self.workload.retry_success {
+            true => Debt { kind: Kind::Resend, ..debt },
+            false => Debt { kind: Kind::CannotRetry, intended: NEVER, ..debt },
+        };
+        self.debts.dropped(answer, now + self.policy.resend_after + self.workload.retry_delay);
+        Ok(())
+    }
+}
