@@ -92,7 +92,7 @@ impl Sessions {
         Self {
             limits,
             slots: Slots {
-                waits: Vec::new(),
+                waits: Vec::with_capacity(limits.bucket_slots()),
                 hot: std::array::from_fn(|bucket| Vec::with_capacity(slots(bucket))),
                 rest: std::array::from_fn(|bucket| Vec::with_capacity(slots(bucket))),
             },
