@@ -26,6 +26,8 @@ mod workload;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use tracing_subscriber::filter::{self, LevelFilter};
+use tracing_subscriber::prelude::*;
 use workload::Workload;
 
 /// Embarcadero's load harness. Run it with --release, on a machine that is doing nothing else.
@@ -84,6 +86,11 @@ fn main() -> anyhow::Result<ExitCode> {
         return Ok(embarcadero::unstable::main());
     }
     let Cli { command, json } = Cli::parse();
+    // What shadow mode finds is only logged.
+    let shadow =
+        filter::Targets::new().with_target("embarcadero::node::agents::shadow", LevelFilter::ERROR);
+    let lines = tracing_subscriber::fmt::layer().with_ansi(false).with_writer(std::io::stderr);
+    tracing_subscriber::registry().with(lines.with_filter(shadow)).init();
     match command {
         Command::Targets(targets) => targets.run(json)?,
         Command::Run(workload) => report::print(&run::run(&workload)?, json),

@@ -135,9 +135,14 @@ impl Holds {
         self.lanes[lane.index()].oldest.map(|node| &self.batches.value(node).batch)
     }
 
+    /// A lane's batches must come in the lane's order, so that the oldest is the one that blocks it.
     pub fn insert(&mut self, id: StallId, batch: Batch, since: Tick) {
         let stall = &mut self.stalls[id as usize];
         let lane = &mut self.lanes[batch.source().lane.index()];
+        debug_assert!(lane.newest.is_none_or(|newest| {
+            let newest = self.batches.value(newest).batch.source().position;
+            batch.source().position.wrapping_sub(newest) as i32 > 0
+        }));
         let held = Held { batch, since, older: lane.newest, newer: None };
         let floor = self.batches.floor(stall.batches, batch.client_seq().0);
         let node = self.batches.insert(&mut stall.batches, floor, batch.client_seq().0, held);

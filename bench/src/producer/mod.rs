@@ -261,11 +261,18 @@ impl Producer {
         let interval = self.workload.rate.map(|rate| (second / rate).max(1));
         let due_by =
             |time: Tick| interval.map_or(u64::MAX, |interval| time.0 * 1000 / interval + 1);
+        let mut progress = (0, end);
         for broker in (0..self.brokers.len()).cycle() {
             let now = self.now();
             let due = due_by(now.min(end));
-            if now >= end && (interval.is_none() || self.tally.sent >= due) {
-                break;
+            if now >= end {
+                if interval.is_none() || self.tally.sent >= due {
+                    break;
+                }
+                if self.tally.sent != progress.0 {
+                    progress = (self.tally.sent, now);
+                }
+                ensure!(now.since(progress.1) < PATIENCE, "the sequencer takes no more batches");
             }
             match interval {
                 Some(interval) => {

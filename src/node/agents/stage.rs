@@ -204,14 +204,22 @@ impl<O: Outlet> Intake for Stage<O> {
 
     fn sift(&mut self, batches: &mut [Batch], aside: &mut Vec<Batch>, again: bool) -> usize {
         self.changed = true;
-        let taken = if self.has_room() { batches.len().min(self.out.room()) } else { 0 };
-        let (admitted, sifted) =
-            self.shard.sift(&mut batches[..taken], aside, self.now, &mut self.out);
-        if again {
-            self.shard.count_early(admitted.len());
+        let mut taken = 0;
+        while self.has_room() && taken < batches.len() {
+            let end = batches.len().min(taken + self.out.room());
+            let (admitted, sifted) =
+                self.shard.sift(&mut batches[taken..end], aside, self.now, &mut self.out);
+            if again {
+                self.shard.count_early(admitted.len());
+            }
+            self.tell_shadow_of(admitted);
+            taken += sifted;
+            // Only the batch that stopped it, which is never held. None may be held ahead of those aside.
+            if taken < end {
+                taken += self.batches(&batches[taken..=taken]);
+            }
         }
-        self.tell_shadow_of(admitted);
-        if sifted < taken { sifted + self.batches(&batches[sifted..taken]) } else { taken }
+        taken
     }
 
     fn header(&mut self, header: Header) {
