@@ -160,13 +160,15 @@ fn lost_counts_are_rebuilt_from_the_journal_or_else_stop_the_server() {
 #[test]
 fn one_session_writes_to_many_streams_and_hears_both_numbers() {
     for journal in ["journal.enabled=true", NO_JOURNAL] {
-        // The answer to a resend has no numbers.
+        // The answer to a second copy has no numbers. So no timer may ask for one, and nor may a
+        // batch that is returned because a window has filled half of a lane.
         both_ways(&[journal, "retry.first_request=1h", "retry.resend_after=1h"], |log| {
             let streams = log
                 .create_streams((0..700).map(|it| format!("s{it}")), Visibility::Public)
                 .unwrap();
             let (reports, outcomes) = mpsc::channel();
-            let mut publisher = log.publisher().outcomes(reports).open().unwrap();
+            let mut publisher =
+                log.publisher().window(64, 1 << 20).outcomes(reports).open().unwrap();
             for round in ["1 2", "3 4"] {
                 streams
                     .iter()
