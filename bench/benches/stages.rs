@@ -6,7 +6,7 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use embarcadero::unstable::protocol::{BUCKETS, Origin, Request, StreamId, Terms, Verdict};
+use embarcadero::unstable::protocol::{BUCKETS, Origin, Request, StreamId, Terms, Verdict, crc32c};
 use embarcadero::{ClientSeq, Item, Order, SessionId, Settings, SteppedSequencer, unstable};
 use embarcadero_shm::LaneWriter;
 
@@ -41,13 +41,8 @@ impl Feeder {
             assert!(lane.reserve(origin.as_bytes().len()));
             lane.payload().copy_from_slice(origin.as_bytes());
             lane.push(
-                Request::Open {
-                    bucket,
-                    terms,
-                    replaces: None,
-                    crc: crc32c::crc32c(origin.as_bytes()),
-                }
-                .encode(),
+                Request::Open { bucket, terms, replaces: None, crc: crc32c(origin.as_bytes()) }
+                    .encode(),
             );
             lane.publish();
             while sequencer.step() {}

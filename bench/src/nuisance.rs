@@ -9,7 +9,7 @@ use anyhow::{Result, bail};
 use clap::ValueEnum;
 use embarcadero::unstable::Fate;
 use embarcadero::unstable::protocol::wire::{self, Frame, FromBroker, Rest, ToBroker};
-use embarcadero::unstable::protocol::{StreamId, records};
+use embarcadero::unstable::protocol::{StreamId, crc32c_append, records};
 use embarcadero::{BatchId, ClientSeq, Log, Order, SessionId};
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -79,7 +79,7 @@ fn flood(mut socket: TcpStream) -> Result<Box<dyn Send>> {
         }
     };
     records::append(&mut payload, b"is anybody listening?");
-    let (crc, handle) = (crc32c::crc32c_append(seed, &payload), socket.try_clone()?);
+    let (crc, handle) = (crc32c_append(seed, &payload), socket.try_clone()?);
     let thread = thread::spawn(move || {
         let mut numbers = (1..).map(ClientSeq);
         let mut write = || {

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, value_parser};
 use embarcadero::unstable::protocol::{
     Batch, ChangeKind, Conditions, Counter, Counters, LogTime, Now, Origin, Request, StreamId,
-    Terms, Tick, Verdict, records,
+    Terms, Tick, Verdict, crc32c, records,
 };
 use embarcadero::{ClientSeq, Order, Settings, SteppedSequencer, unstable};
 use embarcadero_shm::{LaneWriter, SeatView};
@@ -131,7 +131,7 @@ impl Tables {
         let opened = stand.play(1, |_, payload| {
             payload.extend(origin.as_bytes());
             let terms = Terms { order: Order::Strict, window: 1000, window_bytes: 0, owner: None };
-            Request::Open { bucket: 0, terms, replaces: None, crc: crc32c::crc32c(payload) }
+            Request::Open { bucket: 0, terms, replaces: None, crc: crc32c(payload) }
         })?;
         let Verdict::Opened(session) = opened.last else { unreachable!("it was not refused") };
         let append = |earlier: u64, flags: u8| {
@@ -152,7 +152,7 @@ impl Tables {
                 Request::Batch {
                     session,
                     client_seq,
-                    crc: crc32c::crc32c(payload),
+                    crc: crc32c(payload),
                     records: 1,
                     stream,
                     flags,
@@ -164,7 +164,7 @@ impl Tables {
             Request::Change {
                 kind: ChangeKind::CreatePublic,
                 stream: StreamId::DEFAULT,
-                crc: crc32c::crc32c(payload),
+                crc: crc32c(payload),
             }
         })?;
         let unkeyed = stand.play(self.keys, append(0, 0))?;

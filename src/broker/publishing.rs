@@ -7,7 +7,7 @@ use crate::protocol::records::Records;
 use crate::protocol::wire::{FromBroker, Rest, ToBroker};
 use crate::protocol::{
     BUCKETS, Batch, Checkpoint, ClientSeq, Conditions, Fingerprint, Origin, Policy, Refusal,
-    Request, SessionId, Terms, Verdict,
+    Request, SessionId, Terms, Verdict, crc32c, crc32c_append,
 };
 use crate::{Error, ErrorCode, Result};
 
@@ -59,7 +59,7 @@ impl Publishing {
         };
         let Some(room) = port.reserve(payload.len()) else { return Ok(None) };
         room.copy_from_slice(&payload);
-        let (addressee, crc) = (Addressee { connection, durable }, crc32c::crc32c(&payload));
+        let (addressee, crc) = (Addressee { connection, durable }, crc32c(&payload));
         let session = match frame {
             ToBroker::Open { order, window, window_bytes, replaces, .. } => {
                 let bucket =
@@ -80,7 +80,7 @@ impl Publishing {
             }
             _ => None,
         };
-        let seed = crc32c::crc32c(origin.as_bytes());
+        let seed = crc32c(origin.as_bytes());
         Ok(Some(Self { addressee, origin, seed, session, is_asking: true, owed: 1 }))
     }
 
@@ -153,7 +153,7 @@ impl Publishing {
         } else if !channel.divert(&mut payload[sent - lacking..], PEEK) {
             return Ok(Lodging::Incomplete);
         }
-        if crc32c::crc32c(payload) != crc {
+        if crc32c(payload) != crc {
             return Err(Error::new(
                 ErrorCode::Corrupt,
                 format!("batch {client_seq} fails its checksum"),
@@ -167,7 +167,7 @@ impl Publishing {
             )));
         }
         let fingerprint = Conditions::seal(flags, &mut whole[preamble..]);
-        let crc = fingerprint.map_or(crc, |it| crc32c::crc32c_append(crc, &it.0));
+        let crc = fingerprint.map_or(crc, |it| crc32c_append(crc, &it.0));
         port.push(
             Request::Batch { session, client_seq, crc, records, stream, flags },
             self.addressee,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::journal::{Disk, DiskFile, Spot, damaged, damaged_at, write_failed};
-use crate::protocol::{StreamId, StreamSeq};
+use crate::protocol::{StreamId, StreamSeq, crc32c, crc32c_append};
 use crate::{Error, Result};
 
 const BLOCK: usize = 4096;
@@ -69,9 +69,8 @@ impl Run {
 
     /// It covers the block's place too, so that no other block can pass for it.
     fn checksum(&self, block: u64, bytes: &[u8]) -> [u8; 4] {
-        let place =
-            crc32c::crc32c([self.after, self.through, block].map(u64::to_le_bytes).as_flattened());
-        crc32c::crc32c_append(place, &bytes[..BLOCK - 4]).to_le_bytes()
+        let place = crc32c([self.after, self.through, block].map(u64::to_le_bytes).as_flattened());
+        crc32c_append(place, &bytes[..BLOCK - 4]).to_le_bytes()
     }
 }
 

@@ -4,6 +4,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{Disk, damaged_at};
+use crate::protocol::{crc32c, crc32c_append};
 use crate::{Error, Result};
 
 const HEAD: usize = 16;
@@ -68,7 +69,7 @@ impl Envelope {
 }
 
 fn checksum(bytes: &[u8]) -> [u8; 4] {
-    crc32c::crc32c_append(crc32c::crc32c(&bytes[..HEAD - 4]), &bytes[HEAD..]).to_le_bytes()
+    crc32c_append(crc32c(&bytes[..HEAD - 4]), &bytes[HEAD..]).to_le_bytes()
 }
 
 /// A later release wrote this file.

@@ -10,7 +10,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::{Entry, LogTime, Words};
+use crate::protocol::{Entry, LogTime, Words, crc32c};
 
 /// The version of segments, and of the entries and payloads in them.
 pub const VERSION: u64 = 1;
@@ -76,14 +76,14 @@ pub fn put_words(words: &[u64], into: &mut [u8]) {
 fn seal<const LEN: usize>(words: &[u64]) -> [u8; LEN] {
     let mut bytes = [0; LEN];
     put_words(words, &mut bytes);
-    let crc = crc32c::crc32c(&bytes[..LEN - 4]);
+    let crc = crc32c(&bytes[..LEN - 4]);
     bytes[LEN - 4..].copy_from_slice(&crc.to_le_bytes());
     bytes
 }
 
 fn unseal<const N: usize>(bytes: &[u8]) -> Option<[u64; N]> {
     let (body, crc) = bytes.get(..N * 8)?.split_last_chunk()?;
-    (crc32c::crc32c(body) == u32::from_le_bytes(*crc)).then(|| words(bytes))
+    (crc32c(body) == u32::from_le_bytes(*crc)).then(|| words(bytes))
 }
 
 /// What a segment says of itself.

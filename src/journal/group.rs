@@ -2,7 +2,7 @@
 
 use super::Point;
 use super::format::{ENTRY_LEN, FrameHeader, put_words};
-use crate::protocol::{Entry, Words};
+use crate::protocol::{Entry, Words, crc32c};
 
 /// A reader loads a whole frame to get at one entry, so a frame ends once it has this many bytes.
 const FRAME_SIZE: usize = 128 << 10;
@@ -113,7 +113,7 @@ impl Group {
             synced: 0,
             entries: count as u32,
             payload_bytes: payload_bytes as u32,
-            entries_crc: crc32c::crc32c(table),
+            entries_crc: crc32c(table),
         });
         self.len = body + table.len() + payload_bytes;
         count

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::envelope::unknown_version;
 use super::format::{ENTRY_LEN, FrameHeader, VERSION, words};
 use super::{Disk, DiskFile, Point, SegmentHeader, damaged_at, segment_name};
-use crate::protocol::{Entry, Words};
+use crate::protocol::{Entry, Words, crc32c};
 use crate::{Error, Result};
 
 /// Read beyond a frame, so that small frames do not cost a system call each.
@@ -199,7 +199,7 @@ impl Segment {
             (payloads, is_possible) =
                 (payloads + payload_len(&entry), is_possible && Entry::is_possible(&entry));
         }
-        if crc32c::crc32c(entries) != frame.entries_crc
+        if crc32c(entries) != frame.entries_crc
             || payloads != u64::from(frame.payload_bytes)
             || !(is_possible && end.is_possible())
         {

@@ -10,7 +10,7 @@
 
 use embarcadero_shm::Slot;
 
-use super::{BUCKETS, Batch, ClientSeq, LaneId, SessionId, StreamId};
+use super::{BUCKETS, Batch, ClientSeq, LaneId, SessionId, StreamId, crc32c};
 
 /// What a session is promised about the order of its batches.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -67,7 +67,7 @@ impl Payload {
     /// Whether these are the bytes that the publisher wrote.
     #[inline]
     pub fn matches(&self, bytes: &[u8]) -> bool {
-        crc32c::crc32c(bytes) == self.crc
+        crc32c(bytes) == self.crc
     }
 }
 

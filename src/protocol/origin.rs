@@ -3,7 +3,7 @@
 
 use std::fmt;
 
-use super::{BUCKETS, Checkpoint, StreamId};
+use super::{BUCKETS, Checkpoint, StreamId, crc32c};
 
 /// Whom a client acts for, without a heap.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -111,7 +111,7 @@ impl Origin {
 
     /// The bucket in which a name's sessions live.
     pub fn bucket_of(client: &str) -> usize {
-        crc32c::crc32c(client.as_bytes()) as usize % BUCKETS
+        crc32c(client.as_bytes()) as usize % BUCKETS
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use embarcadero::unstable::protocol::{
     Batch, Change, ChangeKind, Conditions, Contents, Entry, Key, LogTime, Original, Refusal,
-    Request, StreamId,
+    Request, StreamId, crc32c,
 };
 use embarcadero::{Log, Stream};
 use embarcadero_shm::Region;
@@ -210,9 +210,7 @@ impl Operator {
         lane.poll(durable, |_, _| {});
         if lane.reserve(text.len()) {
             lane.payload().copy_from_slice(text.as_bytes());
-            lane.push(
-                Request::Change { kind, stream, crc: crc32c::crc32c(text.as_bytes()) }.encode(),
-            );
+            lane.push(Request::Change { kind, stream, crc: crc32c(text.as_bytes()) }.encode());
             lane.publish();
         }
     }

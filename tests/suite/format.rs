@@ -4,6 +4,7 @@ use std::fs;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
+use embarcadero::unstable::protocol::{crc32c, crc32c_append};
 use embarcadero::{Brokers, Log};
 use serde_json::json;
 
@@ -102,7 +103,7 @@ fn later_version_is_refused_and_left_alone() {
     let site = copy_of("v1");
     let mut manifest = fs::read(site.dir.join("manifest")).unwrap();
     manifest[8] = 9;
-    let crc = crc32c::crc32c_append(crc32c::crc32c(&manifest[..12]), &manifest[16..]);
+    let crc = crc32c_append(crc32c(&manifest[..12]), &manifest[16..]);
     manifest[12..16].copy_from_slice(&crc.to_le_bytes());
     fs::write(site.dir.join("manifest"), &manifest).unwrap();
     for mut command in

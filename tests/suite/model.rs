@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use embarcadero::unstable::protocol::{
     Batch, ChangeKind, Conditions, Entry, Header, LaneId, LogTime, Notice, Now, Origin, Request,
-    StreamId, Terms, Tick,
+    StreamId, Terms, Tick, crc32c,
 };
 use embarcadero::unstable::sequencer::{
     Effects, Input, Ledger, LedgerModel, Limits, Mark, Model, Payloads, Sessions, Shard, Stamp,
@@ -239,11 +239,7 @@ impl Player {
             }
             Step::Change { kind, stream, text } => {
                 bytes.extend(text.as_bytes());
-                Request::Change {
-                    kind,
-                    stream: StreamId(stream),
-                    crc: crc32c::crc32c(text.as_bytes()),
-                }
+                Request::Change { kind, stream: StreamId(stream), crc: crc32c(text.as_bytes()) }
             }
             Step::CannotRetry { offset } => {
                 Request::CannotRetry { session, client_seq: number(offset) }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use embarcadero::unstable::protocol::{
-    EndCause, Entry, LaneId, Notice, Refusal, Source, Tick, Verdict,
+    EndCause, Entry, LaneId, Notice, Refusal, Source, Tick, Verdict, crc32c,
 };
 use embarcadero::{Order, SessionId};
 
@@ -85,7 +85,7 @@ impl Producer {
                 self.broker_of[batch.source().lane.index()].context("it is in another's lane")?;
             let intact = batch.payload().len as usize == self.template.len()
                 && self.brokers[broker].view.copy(batch.payload().at, &mut self.read_back).is_ok()
-                && crc32c::crc32c(&self.read_back) == batch.payload().crc
+                && crc32c(&self.read_back) == batch.payload().crc
                 && self.template.is_of(&batch, &self.read_back);
             ensure!(intact, "a payload up to it is not the one that was sent");
         }

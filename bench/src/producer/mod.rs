@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use embarcadero::unstable::protocol::{
-    self, BUCKETS, Counter, Counters, Origin, Policy, Request, StreamId, Terms, Tick,
+    self, BUCKETS, Counter, Counters, Origin, Policy, Request, StreamId, Terms, Tick, crc32c,
 };
 use embarcadero::{ClientSeq, Order, SessionId};
 use embarcadero_shm::{LaneView, LaneWriter, ReaderPin, Region, RingReader, SeatView};
@@ -90,12 +90,7 @@ impl Broker {
                 template.fill(session, client_seq, payload);
                 header(
                     debt,
-                    (
-                        crc32c::crc32c(payload),
-                        1,
-                        template.stream(session, client_seq),
-                        template.flags,
-                    ),
+                    (crc32c(payload), 1, template.stream(session, client_seq), template.flags),
                 )
             }),
         };
@@ -387,7 +382,7 @@ impl Producer {
             broker.lane.payload().copy_from_slice(origin);
             let (order, window) = (self.orders[client as usize], self.policy.max_window);
             let terms = Terms { order, window, window_bytes: u32::MAX, owner: None };
-            let (bucket, crc) = ((client as usize % BUCKETS) as u8, crc32c::crc32c(origin));
+            let (bucket, crc) = ((client as usize % BUCKETS) as u8, crc32c(origin));
             let (position, _) =
                 broker.lane.push(Request::Open { bucket, terms, replaces: None, crc }.encode());
             *broker.note(position as u32) = client.into();

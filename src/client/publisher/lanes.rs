@@ -15,7 +15,7 @@ use crate::client::wrapping::Wrapping;
 use crate::net::Vigil;
 use crate::protocol::{
     self, ClientSeq, Conditions, GlobalSeq, Origin, Policy, Refusal, Request, SessionId, StreamId,
-    Tick, Verdict,
+    Tick, Verdict, crc32c,
 };
 use crate::{Error, ErrorCode};
 
@@ -164,7 +164,7 @@ impl Lanes {
             let any_bucket = port.lane.id().index() % protocol::BUCKETS;
             let bucket = self.origin.client().map_or(any_bucket, Origin::bucket_of) as u8;
             let terms = protocol::Terms { owner: Some(owner), ..run.charter.terms };
-            let crc = crc32c::crc32c(port.lane.payload());
+            let crc = crc32c(port.lane.payload());
             port.push(Request::Open { bucket, terms, replaces: None, crc }, Tag::Open);
         }
         self.delayed.clear();
@@ -296,7 +296,7 @@ impl Link for Lanes {
         let (id, port, shape) = (run.outbox.next_id(), self.port, self.reserved);
         let payload = self.ports[port].lane.payload();
         Conditions::seal(shape.flags, &mut payload[shape.framed().start..]);
-        let (len, crc) = (payload.len(), crc32c::crc32c(payload));
+        let (len, crc) = (payload.len(), crc32c(payload));
         let mut body = Body::new(records, shape, stream, crc, Bytes::Owned(Vec::new()));
         let session = run.outbox.session().expect("batches are sent only in a session");
         let request = request(&body, session, run.outbox.client_seq(id), run.heading()(&body));

@@ -9,7 +9,7 @@ use crate::client::remote::{Caller, Change, Fleet, Remote, Spread};
 use crate::client::streams::Address;
 use crate::client::watch::CHECK_EVERY;
 use crate::protocol::wire::{ENDLESS, FromBroker, Rest, Start, ToBroker};
-use crate::protocol::{Contents, GlobalSeq, StreamSeq, Tick};
+use crate::protocol::{Contents, GlobalSeq, StreamSeq, Tick, crc32c};
 use crate::sys::Idler;
 use crate::{Error, ErrorCode, Result};
 
@@ -138,8 +138,7 @@ impl Distant {
     fn examine(&mut self, line: usize, frame: Range<usize>, now: Tick) -> Result<bool> {
         let entry = match self.fleet.frame(line, frame) {
             FromBroker::Records { entry, position, flags, crc, payload: Rest(payload), .. } => {
-                let contents =
-                    Contents::parse(flags, payload).filter(|_| crc32c::crc32c(payload) == crc);
+                let contents = Contents::parse(flags, payload).filter(|_| crc32c(payload) == crc);
                 let Some(count) = contents.map(|contents| contents.records.count() as u64) else {
                     self.fleet.hang_up(
                         line,

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use embarcadero_shm::Region;
 
 use super::stopping;
-use crate::protocol::{Policy, Request, Verdict};
+use crate::protocol::{Policy, Request, Verdict, crc32c};
 use crate::{Error, ErrorCode, Result};
 
 /// How long a change may take to reach the disk, while other callers wait.
@@ -56,7 +56,7 @@ impl Clerk {
                 unsent.first().map(AsRef::as_ref).filter(|it| lane.reserve(it.len()))
             {
                 lane.payload().copy_from_slice(payload);
-                first.get_or_insert(lane.push(request(crc32c::crc32c(payload)).encode()).0);
+                first.get_or_insert(lane.push(request(crc32c(payload)).encode()).0);
                 unsent = &unsent[1..];
             }
             lane.publish();

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::protocol::{
-    Batch, Checkpoint, Contents, EndCause, Entry, Origin, SessionId, StreamId, StreamSeq,
+    Batch, Checkpoint, Contents, EndCause, Entry, Origin, SessionId, StreamId, StreamSeq, crc32c,
 };
 
 /// The slot that a named client keeps through all of its sessions, and a stream.
@@ -33,7 +33,7 @@ fn pairs_of(session: SessionId) -> std::ops::RangeInclusive<Pair> {
 }
 
 fn owner_of(payload: &[u8]) -> Owner {
-    Origin::parse(payload).map_or(0, |origin| crc32c::crc32c(origin.as_bytes()))
+    Origin::parse(payload).map_or(0, |origin| crc32c(origin.as_bytes()))
 }
 
 impl From<BTreeMap<u32, (Owner, Checkpoint)>> for Standings {

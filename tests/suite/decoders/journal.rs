@@ -11,7 +11,7 @@ use embarcadero::unstable::journal::envelope::Envelope;
 use embarcadero::unstable::journal::{
     Disk, DiskFile, FrameHeader, Manifest, Point, SegmentHeader, segment_name,
 };
-use embarcadero::unstable::protocol::{Entry, LogTime, Words};
+use embarcadero::unstable::protocol::{Entry, LogTime, Words, crc32c, crc32c_append};
 use embarcadero::unstable::{Stopwatch, verify};
 
 struct Files(BTreeMap<String, Arc<Bytes>>);
@@ -111,7 +111,7 @@ impl<'a> Dice<'a> {
         let tags = u64::from(self.byte() % 12) | u64::from(self.byte()) << 8 | self.or(0) << 16;
         (words[1], words[4], words[5]) = (
             self.or(payload.len() as u64),
-            words[4] << 32 | u64::from(crc32c::crc32c(payload)),
+            words[4] << 32 | u64::from(crc32c(payload)),
             tags << 32,
         );
         let payload = Entry::payload(&words).map_or(&[][..], |_| payload);
@@ -122,7 +122,7 @@ impl<'a> Dice<'a> {
             synced: self.or(point.seq),
             entries: self.or(1) as u32,
             payload_bytes: self.or(payload.len() as u64) as u32,
-            entries_crc: crc32c::crc32c(&entry),
+            entries_crc: crc32c(&entry),
         };
         file.extend([&header.encode(MARKER)[..], &entry, payload].concat());
         let (entries, records) = Entry::extent(&words);
@@ -172,7 +172,7 @@ fn directory(mut dice: Dice) -> Files {
     ];
     if let Some(&(name, magic, version)) = others.get(usize::from(dice.byte()).wrapping_sub(8)) {
         let head = [&magic[..], &version.to_le_bytes()].concat();
-        let crc = crc32c::crc32c_append(crc32c::crc32c(&head), dice.0);
+        let crc = crc32c_append(crc32c(&head), dice.0);
         files.insert(name.into(), [&head[..], &crc.to_le_bytes(), dice.0].concat());
     }
     Files(files.into_iter().map(|(name, bytes)| (name, Arc::new(Bytes(bytes)))).collect())

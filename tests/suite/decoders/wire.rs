@@ -13,7 +13,7 @@ use embarcadero::unstable::net::{
     self, Dialer, Hub, Limits, Network, OneByOne, Readiness, Stream, Vigil,
 };
 use embarcadero::unstable::protocol::wire::{self, Frame, FromBroker, Start, ToBroker};
-use embarcadero::unstable::protocol::{Policy, StreamId, Verdict};
+use embarcadero::unstable::protocol::{Policy, StreamId, Verdict, crc32c, crc32c_append};
 use embarcadero::{
     Batch, ClientSeq, GlobalSeq, Item, Order, SessionId, Settings, SteppedSequencer,
 };
@@ -137,10 +137,7 @@ pub fn broker(bytes: &[u8]) {
     opening.iter().take(usize::from(stage & 3)).for_each(|frame| frame.encode(&mut input));
     framed(bytes, &mut input, |body| match body.first() {
         Some(&wire::BATCH) if body.len() >= wire::BATCH_HEAD => {
-            let crc = crc32c::crc32c_append(
-                crc32c::crc32c(b"\0\x10system:anonymous"),
-                &body[wire::BATCH_HEAD..],
-            );
+            let crc = crc32c_append(crc32c(b"\0\x10system:anonymous"), &body[wire::BATCH_HEAD..]);
             body[wire::BATCH_HEAD - 4..wire::BATCH_HEAD].copy_from_slice(&crc.to_le_bytes());
         }
         // A call would wait for the sequencer, which shares this thread. It stays one that cannot be read.
@@ -249,7 +246,7 @@ pub fn clients(bytes: &[u8]) {
         body.resize(body.len().max(60), 0);
         body[0] |= 128;
         if let Ok(FromBroker::Records { payload, .. }) = FromBroker::decode(body) {
-            let crc = crc32c::crc32c(payload.0);
+            let crc = crc32c(payload.0);
             body[46..50].copy_from_slice(&crc.to_le_bytes());
         }
     });

@@ -6,7 +6,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use embarcadero::unstable::protocol::wire::{ENDLESS, FromBroker, Rest, Start, ToBroker};
-use embarcadero::unstable::protocol::{StreamId, Verdict};
+use embarcadero::unstable::protocol::{StreamId, Verdict, crc32c};
 use embarcadero::{ClientSeq, Order, SessionId};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
@@ -59,7 +59,7 @@ fn bad_peers_are_dropped_with_a_reason_and_few_log_lines(backend: &str) {
         .collect();
     let batch = |flags, records, payload: &[u8]| {
         let (client_seq, stream) = (ClientSeq(1), StreamId::DEFAULT);
-        let crc = crc32c::crc32c(&[b"\0\x10system:anonymous", payload].concat());
+        let crc = crc32c(&[b"\0\x10system:anonymous", payload].concat());
         encoded(ToBroker::Batch { client_seq, flags, stream, records, crc, payload: Rest(payload) })
     };
     let mut damaged = batch(0, 1, b"\x01a");

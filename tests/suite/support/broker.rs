@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use embarcadero::unstable::protocol::{
-    BUCKETS, Conditions, Origin, Request, StreamId, Terms, Verdict, records,
+    BUCKETS, Conditions, Origin, Request, StreamId, Terms, Verdict, crc32c, records,
 };
 use embarcadero::{ClientSeq, Log, Order, SessionId, unstable};
 use embarcadero_shm::{LaneWriter, SeatView};
@@ -40,7 +40,7 @@ impl Broker {
         self.poll();
         self.lane.reserve(payload.len()).then_some(())?;
         self.lane.payload().copy_from_slice(payload);
-        let (position, _) = self.lane.push(request(crc32c::crc32c(payload)).encode());
+        let (position, _) = self.lane.push(request(crc32c(payload)).encode());
         self.lane.publish();
         Some(position)
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use embarcadero::unstable::protocol::wire::{self, Frame, FromBroker, Rest, ToBroker};
-use embarcadero::unstable::protocol::{StreamId, Verdict, records};
+use embarcadero::unstable::protocol::{StreamId, Verdict, crc32c_append, records};
 use embarcadero::{ClientSeq, Log, Order, SessionId};
 
 use super::process::{Ended, Process, Site, command};
@@ -232,7 +232,7 @@ impl Peer {
     pub fn batch_to(&self, stream: StreamId, number: u64, record: &[u8]) -> Vec<u8> {
         let mut payload = Vec::new();
         records::append(&mut payload, record);
-        let (client_seq, crc) = (ClientSeq(number), crc32c::crc32c_append(self.seed, &payload));
+        let (client_seq, crc) = (ClientSeq(number), crc32c_append(self.seed, &payload));
         encoded(ToBroker::Batch {
             client_seq,
             flags: 0,

@@ -19,7 +19,7 @@ use crate::client::remote::Fleet;
 use crate::client::wrapping::Wrapping;
 use crate::net::Vigil;
 use crate::protocol::wire::{Rest, ToBroker};
-use crate::protocol::{ClientSeq, SessionId, StreamId, Terms, Tick};
+use crate::protocol::{ClientSeq, SessionId, StreamId, Terms, Tick, crc32c_append};
 
 /// A stream of sends looks for answers this often, and writes the small batches that have gathered.
 const FRESH: Duration = Duration::from_micros(50);
@@ -238,7 +238,7 @@ impl Link for Stripes {
     ) -> BatchId {
         let (id, is_alone, (payload, shape)) =
             (run.outbox.next_id(), run.outbox.is_empty(), std::mem::take(&mut self.reserved));
-        let (len, crc) = (payload.len(), crc32c::crc32c_append(self.seed, &payload));
+        let (len, crc) = (payload.len(), crc32c_append(self.seed, &payload));
         run.outbox.push(Body::new(records, shape, stream, crc, Bytes::Owned(payload)), len as u32);
         self.dispatch(run, id, now);
         if is_alone {
