@@ -1,5 +1,9 @@
 //! What the rest needs of the operating system.
 
+#[allow(unsafe_code)]
+mod barrier;
+#[allow(unsafe_code)]
+mod biased;
 #[cfg(feature = "server")]
 pub mod cores;
 #[cfg(feature = "server")]
@@ -23,6 +27,7 @@ use std::fs;
 use std::sync::LazyLock;
 use std::thread::JoinHandle;
 
+pub use biased::{Biased, Guard};
 pub use helper::{Helper, Task};
 pub use idle::Idler;
 use nix::unistd::{User, geteuid};

@@ -21,7 +21,7 @@ impl Publisher {
 
     /// Like [`flush`](Self::flush).
     pub async fn flush_async(&mut self) -> Result<Totals> {
-        let (newest, ack) = (self.session.tender.with(|core| core.newest()), self.session.ack);
+        let (newest, ack) = (self.tender.with(|core| core.newest()), self.session.ack);
         let flushed = self.until(|core| try_flush(core, newest, ack)).await?;
         self.review(flushed)
     }
@@ -41,9 +41,6 @@ impl Publisher {
         &self,
         mut attempt: impl FnMut(&mut Core) -> Result<Option<T>>,
     ) -> Result<T> {
-        poll_fn(|context| {
-            self.session.tender.poll(context.waker(), |core| attempt(core).transpose())
-        })
-        .await
+        poll_fn(|context| self.tender.poll(context.waker(), |core| attempt(core).transpose())).await
     }
 }

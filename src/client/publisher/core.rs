@@ -18,7 +18,9 @@ use crate::{Error, ErrorCode, Result};
 /// its records do, so a flood's batch is left to fill for the second of these times.
 const FLOOD: (Duration, Duration) = (Duration::from_nanos(200), Duration::from_micros(16));
 /// The most records of a flood between two readings of the clock.
-const STRIDE: u32 = 128;
+const STRIDE: u32 = 512;
+/// A shorter flood is not worth a way round the lock.
+const SUSTAINED: u32 = 16;
 
 /// A publisher without its thread.
 pub struct Core {
@@ -111,6 +113,12 @@ impl Core {
         self.run.account.settled >= through
     }
 
+    /// Whether many more records are likely to need nothing but [`gather`](Self::gather).
+    #[inline]
+    pub(super) fn is_flooded(&self) -> bool {
+        self.unwatched > 0 && self.filling.records >= SUSTAINED
+    }
+
     /// Adds a record to the batch being filled, if it is part of a flood and that is all there is to do.
     #[inline]
     pub(super) fn gather(&mut self, record: &[u8]) -> Option<BatchId> {
@@ -130,6 +138,9 @@ impl Core {
     /// Adds a record to the batch being filled. That batch goes at once if no other is on its way,
     /// so batches are small when the log is idle and grow with the load.
     pub fn try_send(&mut self, record: &[u8]) -> Result<Option<BatchId>> {
+        if let Some(id) = self.gather(record) {
+            return Ok(Some(id));
+        }
         self.alive()?;
         if !self.takes(record) {
             return self.try_send_after_filling(record);

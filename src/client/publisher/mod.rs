@@ -13,7 +13,7 @@ mod run;
 mod stripes;
 mod tender;
 
-use std::sync::{Arc, MutexGuard};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use builder::{Ack, PublisherBuilder};
@@ -23,12 +23,12 @@ pub use receipt::Receipt;
 use self::account::Setbacks;
 pub use self::account::{Report, Totals};
 pub use self::core::Core;
-use self::tender::{State, Tender};
+use self::tender::{State, Tender, Tenure};
 use super::admin::{Call, Reply};
 use super::watch::CHECK_EVERY;
 use super::{Batch, BatchId};
 use crate::protocol::{ClientSeq, SessionId};
-use crate::sys::Idler;
+use crate::sys::{Guard, Idler};
 use crate::{ErrorCode, Result};
 
 pub(crate) const TOO_LARGE_HELP: &str =
@@ -43,8 +43,9 @@ pub(crate) const TOO_LARGE_HELP: &str =
 /// sequencer asks, by a thread of the publisher's own if the program is busy elsewhere. The session
 /// goes on through a crash or a restart of the server, or of any broker.
 ///
-/// A clone is another handle on the same session, for another thread. Dropping the last handle
-/// flushes, for the [timeout](PublisherBuilder::timeout) at most, and closes the session.
+/// A clone is another handle on the same session, for another thread. While there are several, each
+/// `send` takes a lock. Dropping the last handle flushes,
+/// for the [timeout](PublisherBuilder::timeout) at most, and closes the session.
 ///
 /// ```
 /// # let dir = tempfile::tempdir()?;
@@ -63,6 +64,7 @@ pub(crate) const TOO_LARGE_HELP: &str =
 /// ```
 #[derive(Clone)]
 pub struct Publisher {
+    tender: Tender,
     session: Arc<Session>,
     idler: Idler,
     /// Those at this handle's last flush. Each handle hears of each once.
@@ -71,7 +73,7 @@ pub struct Publisher {
 
 /// What the handles share.
 struct Session {
-    tender: Tender,
+    tenure: Tenure,
     ack: Ack,
     idler: Idler,
     timeout: Duration,
@@ -80,8 +82,9 @@ struct Session {
 impl Publisher {
     fn new(core: Core, ack: Ack, timeout: Duration) -> Result<Self> {
         let idler = Idler::new(core.run.policy.spin_only);
-        let session = Session { tender: Tender::start(core)?, ack, idler: idler.clone(), timeout };
-        Ok(Self { session: Arc::new(session), idler, flushed: Setbacks::default() })
+        let session = Session { tenure: Tenure::start(core)?, ack, idler: idler.clone(), timeout };
+        let tender = session.tenure.tender.clone();
+        Ok(Self { tender, session: Arc::new(session), idler, flushed: Setbacks::default() })
     }
 
     fn await_session(&mut self) -> Result<SessionId> {
@@ -94,21 +97,29 @@ impl Publisher {
     /// Sends a copy of a record, waiting for room if need be. Returns the batch that it is in.
     #[inline]
     pub fn send(&mut self, record: &[u8]) -> Result<BatchId> {
-        let gathered = self.session.tender.lock().core.gather(record);
-        gathered.map_or_else(|| self.send_and_look(record), Ok)
+        match self.tender.gather(record) {
+            Some(id) => Ok(id),
+            None => self.send_locked(record),
+        }
     }
 
     #[inline(never)]
-    fn send_and_look(&mut self, record: &[u8]) -> Result<BatchId> {
-        self.block_on(|core| core.try_send(record))
+    fn send_locked(&mut self, record: &[u8]) -> Result<BatchId> {
+        let (is_alone, tender) = (self.is_alone(), &self.tender);
+        block_on(tender, &mut self.idler, || tender.try_send(record, is_alone))
+    }
+
+    fn is_alone(&self) -> bool {
+        Arc::strong_count(&self.session) == 1
     }
 
     /// Like [`send`](Self::send), but returns `None`, having sent nothing, if there is no room now.
     #[inline]
     pub fn try_send(&mut self, record: &[u8]) -> Result<Option<BatchId>> {
-        self.session.tender.with(|core| {
-            core.gather(record).map_or_else(|| core.try_send(record), |id| Ok(Some(id)))
-        })
+        match self.tender.gather(record) {
+            None => self.tender.try_send(record, self.is_alone()),
+            gathered => Ok(gathered),
+        }
     }
 
     /// Sends these records as one batch, which is committed whole or not at all.
@@ -131,10 +142,10 @@ impl Publisher {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn claim(&mut self, len: usize) -> Result<Claim<'_>> {
-        let tender = &self.session.tender;
+        let tender = &self.tender;
         block_on(tender, &mut self.idler, || {
             let mut state = tender.lock();
-            Ok(state.core.try_claim(len)?.map(|at| Claim { tender, state, at }))
+            Ok(state.core.try_claim(len)?.map(|at| Claim { state, at }))
         })
     }
 
@@ -150,7 +161,7 @@ impl Publisher {
     /// Like [`flush`](Self::flush), but returns `None` if it would have to wait.
     pub fn try_flush(&mut self) -> Result<Option<Totals>> {
         let ack = self.session.ack;
-        let flushed = self.session.tender.with(|core| try_flush(core, core.newest(), ack))?;
+        let flushed = self.tender.with(|core| try_flush(core, core.newest(), ack))?;
         flushed.map(|flushed| self.review(flushed)).transpose()
     }
 
@@ -180,17 +191,17 @@ impl Publisher {
 
     /// The error that has ended the session, if one has.
     pub(crate) fn alive(&self) -> Result<()> {
-        self.session.tender.lock().core.alive()
+        self.tender.lock().core.alive()
     }
 
     /// What has become of the batches so far.
     pub fn totals(&self) -> Totals {
-        self.session.tender.with(|core| core.totals())
+        self.tender.with(|core| core.totals())
     }
 
     /// How far this client's session before this one got, or zero. `None` until the session is open.
     pub fn previous(&self) -> Option<ClientSeq> {
-        self.session.tender.with(|core| core.run.previous)
+        self.tender.with(|core| core.run.previous)
     }
 
     /// The last [checkpoint](Batch::set_checkpoint) that this client has committed to the publisher's own
@@ -211,7 +222,7 @@ impl Publisher {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn checkpoint(&mut self) -> Result<Option<[u8; 16]>> {
-        let (log, stream, client) = self.session.tender.with(|core| {
+        let (log, stream, client) = self.tender.with(|core| {
             core.require_checkpoints()
                 .map(|()| (core.log.clone(), core.run.stream(), core.run.charter.client.clone()))
         })?;
@@ -234,7 +245,7 @@ impl Publisher {
     /// The batches that were handed back when the session ended, in the order sent, with any whose
     /// refusal ended it. None of them is in the log, so a new publisher can [send](Self::send_batch) them.
     pub fn take_uncommitted(&mut self) -> Vec<Batch> {
-        self.session.tender.with(Core::take_uncommitted)
+        self.tender.with(Core::take_uncommitted)
     }
 
     #[inline]
@@ -242,7 +253,7 @@ impl Publisher {
         &mut self,
         mut attempt: impl FnMut(&mut Core) -> Result<Option<T>>,
     ) -> Result<T> {
-        let tender = &self.session.tender;
+        let tender = &self.tender;
         block_on(tender, &mut self.idler, || tender.with(&mut attempt))
     }
 
@@ -306,8 +317,9 @@ impl Session {
     /// Waits until `done`, a failure or the timeout.
     fn patiently(&mut self, mut done: impl FnMut(&mut Core) -> bool) {
         let since = Instant::now();
-        let _ = block_on(&self.tender, &mut self.idler, || {
-            self.tender.with(|core| {
+        let tender = &self.tenure.tender;
+        let _ = block_on(tender, &mut self.idler, || {
+            tender.with(|core| {
                 core.try_seal()?;
                 core.advance();
                 Ok((done(core) || since.elapsed() > self.timeout).then_some(()))
@@ -317,7 +329,7 @@ impl Session {
 
     fn close(&mut self) {
         self.patiently(|core| core.is_settled(core.newest()));
-        self.tender.with(Core::close);
+        self.tenure.tender.with(Core::close);
         self.patiently(|core| !core.link.must_see_close() || core.link.is_closed());
     }
 }
@@ -337,8 +349,7 @@ impl std::fmt::Debug for Publisher {
 /// Room for one record in shared memory, from [`Publisher::claim`]. Dropping it sends nothing.
 #[must_use = "a claim sends nothing until it is committed"]
 pub struct Claim<'a> {
-    tender: &'a Tender,
-    state: MutexGuard<'a, State>,
+    state: Guard<'a, State>,
     at: usize,
 }
 
@@ -351,7 +362,7 @@ impl Claim<'_> {
     /// Sends the record as a batch of its own.
     pub fn commit(mut self) -> BatchId {
         let id = self.state.core.commit(1);
-        self.tender.nudge(&mut self.state);
+        self.state.nudge();
         id
     }
 }

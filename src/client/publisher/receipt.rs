@@ -156,13 +156,13 @@ impl Publisher {
     }
 
     fn log(&self) -> Log {
-        self.session.tender.lock().core.log.clone()
+        self.tender.lock().core.log.clone()
     }
 
     /// The first and last of its records in its own stream. The answer to a resend has no numbers, so
     /// this may have to find them in the log.
     pub(crate) fn extent(&self) -> (Option<StreamSeq>, Option<StreamSeq>) {
-        let state = self.session.tender.lock();
+        let state = self.tender.lock();
         let (run, log) = (&state.core.run, state.core.log.clone());
         let (session, stream, opened, placed) =
             (run.latest, run.stream(), run.opened_at, run.account.last_placed);

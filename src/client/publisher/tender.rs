@@ -5,13 +5,13 @@
 //! that cannot wait out the nap, so a steady stream of sends makes no system call. While tasks of an
 //! executor wait, it watches the link for them instead.
 
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::{Poll, Waker};
-use std::thread::JoinHandle;
+use std::thread::{self, JoinHandle, Thread};
 use std::time::Duration;
 
 use super::core::Core;
-use crate::sys::Idler;
+use crate::client::BatchId;
+use crate::sys::{Biased, Guard, Idler};
 use crate::{Result, sys};
 
 /// The longest that a record waits for others to share its batch.
@@ -25,6 +25,8 @@ const SLEEP: Duration = Duration::from_millis(200);
 
 pub struct State {
     pub core: Core,
+    /// Once it has started.
+    thread: Option<Thread>,
     nap: Duration,
     /// A caller has left a batch half full since the tender last woke.
     lingered: bool,
@@ -35,25 +37,40 @@ pub struct State {
     is_watching: bool,
 }
 
-struct Shared {
-    state: Mutex<State>,
-    wake: Condvar,
+impl State {
+    /// Sees to it that whatever a caller has left undone is tended in time.
+    #[inline]
+    pub fn nudge(&mut self) {
+        let lingers = self.core.lingers();
+        self.lingered |= lingers;
+        if self.nap > LINGER && (lingers || self.nap > LONG_NAP && self.core.is_busy()) {
+            self.nap = LINGER;
+            match self.is_watching {
+                true => self.core.link.vigil().ring(),
+                false => self.end_nap(),
+            }
+        }
+    }
+
+    fn end_nap(&self) {
+        self.thread.iter().for_each(Thread::unpark);
+    }
 }
 
-pub struct Tender {
-    shared: Arc<Shared>,
+/// A handle on the state.
+#[derive(Clone)]
+pub struct Tender(Biased<State>);
+
+/// The thread, which is dismissed when this is dropped.
+pub struct Tenure {
+    pub tender: Tender,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Shared {
-    /// A program may panic while it holds a claim, which leaves nothing half done.
-    #[inline]
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
+impl Tender {
     fn tend(&self) {
         let mut state = self.lock();
+        state.thread = Some(thread::current());
         let mut sent = state.core.run.outbox.next_id();
         let mut idler = Idler::new(state.core.run.policy.spin_only);
         while !state.dismissed {
@@ -74,7 +91,9 @@ impl Shared {
             let nap = state.nap;
             state = match state.tasks.is_empty() {
                 true => {
-                    self.wake.wait_timeout(state, nap).unwrap_or_else(PoisonError::into_inner).0
+                    drop(state);
+                    thread::park_timeout(nap);
+                    self.lock()
                 }
                 false => self.watch(state, &mut idler),
             };
@@ -82,11 +101,7 @@ impl Shared {
     }
 
     /// Wakes the tasks when there is news, or when the nap is over.
-    fn watch<'a>(
-        &'a self,
-        mut state: MutexGuard<'a, State>,
-        idler: &mut Idler,
-    ) -> MutexGuard<'a, State> {
+    fn watch<'a>(&'a self, mut state: Guard<'a, State>, idler: &mut Idler) -> Guard<'a, State> {
         let (vigil, nap, stamp) = (state.core.link.vigil(), state.nap.min(LONG_NAP), state.stamp);
         state.is_watching = true;
         drop(state);
@@ -103,28 +118,11 @@ impl Shared {
         tasks.into_iter().for_each(Waker::wake);
         self.lock()
     }
-}
 
-impl Tender {
-    pub fn start(mut core: Core) -> Result<Self> {
-        core.advance();
-        let state = State {
-            core,
-            nap: LINGER,
-            lingered: false,
-            dismissed: false,
-            tasks: Vec::new(),
-            stamp: 0,
-            is_watching: false,
-        };
-        let shared = Arc::new(Shared { state: Mutex::new(state), wake: Condvar::new() });
-        let tended = shared.clone();
-        Ok(Self { shared, thread: Some(sys::spawn("emb-publisher", move || tended.tend())?) })
-    }
-
+    /// A program may panic while it holds a claim, which leaves nothing half done.
     #[inline]
-    pub fn lock(&self) -> MutexGuard<'_, State> {
-        self.shared.lock()
+    pub fn lock(&self) -> Guard<'_, State> {
+        self.0.lock()
     }
 
     /// Works on the core, and sees to it that whatever that leaves undone is tended in time.
@@ -132,21 +130,26 @@ impl Tender {
     pub fn with<T>(&self, work: impl FnOnce(&mut Core) -> T) -> T {
         let mut state = self.lock();
         let result = work(&mut state.core);
-        self.nudge(&mut state);
+        state.nudge();
         result
     }
 
-    #[inline]
-    pub fn nudge(&self, state: &mut State) {
-        let lingers = state.core.lingers();
-        state.lingered |= lingers;
-        if state.nap > LINGER && (lingers || state.nap > LONG_NAP && state.core.is_busy()) {
-            state.nap = LINGER;
-            match state.is_watching {
-                true => state.core.link.vigil().ring(),
-                false => self.shared.wake.notify_one(),
-            }
+    /// Adds a record to a flood's batch without taking the lock, if this handle is favoured.
+    #[inline(always)]
+    pub fn gather(&mut self, record: &[u8]) -> Option<BatchId> {
+        self.0.if_favoured(|state| state.core.gather(record))
+    }
+
+    /// Sends a record under the lock, which would cost a flood more than its records do. So a handle
+    /// that `is_alone` is favoured during one.
+    pub fn try_send(&self, record: &[u8], is_alone: bool) -> Result<Option<BatchId>> {
+        let mut state = self.lock();
+        let sent = state.core.try_send(record);
+        state.nudge();
+        if is_alone && state.core.is_flooded() {
+            state.favour();
         }
+        sent
     }
 
     /// Makes an attempt for a task, which is woken to make another if this one finds nothing.
@@ -154,11 +157,11 @@ impl Tender {
         let mut state = self.lock();
         let stamp = state.core.link.stamp();
         let found = attempt(&mut state.core);
-        self.nudge(&mut state);
+        state.nudge();
         if found.is_none() && !state.tasks.iter().any(|waiting| waiting.will_wake(task)) {
             if state.tasks.is_empty() {
                 state.stamp = stamp;
-                self.shared.wake.notify_one();
+                state.end_nap();
             }
             state.tasks.push(task.clone());
         }
@@ -166,15 +169,35 @@ impl Tender {
     }
 }
 
-impl Drop for Tender {
+impl Tenure {
+    pub fn start(mut core: Core) -> Result<Self> {
+        core.advance();
+        let tender = Tender(Biased::new(State {
+            core,
+            thread: None,
+            nap: LINGER,
+            lingered: false,
+            dismissed: false,
+            tasks: Vec::new(),
+            stamp: 0,
+            is_watching: false,
+        }));
+        let its_own = tender.clone();
+        Ok(Self { tender, thread: Some(sys::spawn("emb-publisher", move || its_own.tend())?) })
+    }
+}
+
+impl Drop for Tenure {
     fn drop(&mut self) {
-        self.lock().dismissed = true;
-        self.shared.wake.notify_one();
+        let mut state = self.tender.lock();
+        state.dismissed = true;
+        state.end_nap();
+        drop(state);
         // A task that it wakes may drop the last handle. If it panicked, it has said so already.
         let _ = self
             .thread
             .take()
-            .filter(|it| it.thread().id() != std::thread::current().id())
+            .filter(|it| it.thread().id() != thread::current().id())
             .map(JoinHandle::join);
     }
 }
