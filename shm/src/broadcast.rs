@@ -3,7 +3,7 @@
 //! The writer never waits for a reader. It publishes `reclaimed` before it overwrites; a reader
 //! copies, then checks `reclaimed`, and so gets either intact slots or [`Lapped`].
 
-use crate::memory::{LINE, Memory, full_fence, validation_fence};
+use crate::memory::{AHEAD, LINE, Memory, full_fence, validation_fence};
 
 /// What was asked for has been overwritten.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,7 +93,7 @@ impl RingWriter {
         }
         let ring = self.ring.slots.ring();
         for (item, position) in items.iter().zip(self.head..) {
-            ring.preown_after(position);
+            ring.preown(position + AHEAD);
             ring.fill(position, slot(item));
         }
         self.head = head;

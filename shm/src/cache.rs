@@ -12,8 +12,8 @@ mod arch {
 
     /// Starts to bring the line into this core's cache.
     #[inline(always)]
-    pub fn prefetch<T>(line: &T) {
-        // SAFETY: it is a hint, and changes no value.
+    pub fn prefetch<T>(line: *const T) {
+        // SAFETY: it is a hint, which changes no value and faults at no address.
         unsafe {
             asm!("prefetcht0 [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
         }
@@ -21,7 +21,7 @@ mod arch {
 
     /// The same, and takes it from other cores, so that a store to it will not wait.
     #[inline(always)]
-    pub fn preown<T>(line: &T) {
+    pub fn preown<T>(line: *const T) {
         // SAFETY: as in `prefetch`. A processor that lacks the instruction passes over it.
         unsafe { asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags)) }
     }
@@ -52,9 +52,9 @@ mod arch {
         false
     }
 
-    pub fn prefetch<T>(_: &T) {}
+    pub fn prefetch<T>(_: *const T) {}
 
-    pub fn preown<T>(_: &T) {}
+    pub fn preown<T>(_: *const T) {}
 
     pub fn fence() {
         unreachable!("a region refuses flush mode on this architecture")

@@ -64,13 +64,19 @@ impl LaneParts {
     }
 
     pub fn copy_payload(&self, at: u64, into: &mut [u8]) {
+        self.pieces(at, into).for_each(|(offset, piece)| self.payload.read_bytes(offset, piece));
+    }
+
+    /// Only a broken producer's payload crosses the end of the ring, and has two.
+    #[inline]
+    fn pieces<'a>(
+        &self,
+        at: u64,
+        into: &'a mut [u8],
+    ) -> impl Iterator<Item = (usize, &'a mut [u8])> {
         let offset = (at % self.bytes()) as usize;
-        // Only a broken producer's payload crosses the end of the ring.
         let (first, rest) = into.split_at_mut(into.len().min(self.bytes() as usize - offset));
-        self.payload.read_bytes(offset, first);
-        if !rest.is_empty() {
-            self.payload.read_bytes(0, rest);
-        }
+        [(offset, first), (0, rest)].into_iter().filter(|(_, piece)| !piece.is_empty())
     }
 }
 
@@ -85,6 +91,18 @@ impl LaneView {
     /// payloads whose checksums fail.
     pub fn copy(&self, at: u64, into: &mut [u8]) -> Result<(), Lapped> {
         self.0.copy_payload(at, into);
+        self.validate(at)
+    }
+
+    /// The same, and returns the copy's CRC32C, which takes little longer.
+    #[inline]
+    pub fn copy_summed(&self, at: u64, into: &mut [u8]) -> (u32, Result<(), Lapped>) {
+        let read = |sum, (offset, piece)| self.0.payload.read_summed(offset, piece, sum);
+        (self.0.pieces(at, into).fold(0, read), self.validate(at))
+    }
+
+    #[inline]
+    fn validate(&self, at: u64) -> Result<(), Lapped> {
         validation_fence();
         if self.has_passed(lane::RECLAIMED, at) { Err(Lapped) } else { Ok(()) }
     }

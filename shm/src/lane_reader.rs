@@ -1,11 +1,12 @@
 //! The sequencer's end of a lane. It trusts nothing that it finds there.
 
 use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::lane::IMPOSSIBLY_FAR;
 use crate::layout::{LaneParts, Parts, lane, mailbox, seat};
 use crate::memory::{AHEAD, LINE, Memory};
-use crate::{LaneId, Slot};
+use crate::{LaneId, Slot, cache};
 
 /// The high half of a quarantine token, so that no plain fill of memory looks like its echo.
 const TOKEN: u64 = 0x5EA1_ED0F << 32;
@@ -114,6 +115,14 @@ impl LaneReader {
         self.lane.control.observe(lane::HEAD) != self.head
     }
 
+    /// Hints that a header is awaited, so that it crosses from the other core along with the head.
+    #[inline]
+    pub fn expect(&self) {
+        if !self.lane.headers.flushes() {
+            self.lane.headers.ring::<LINE>().prefetch(self.next);
+        }
+    }
+
     /// Looks for new headers, and returns the position after the last.
     #[inline]
     pub fn refresh(&mut self) -> u64 {
@@ -144,20 +153,23 @@ impl LaneReader {
     pub fn take<T>(&mut self, into: &mut [T], parse: impl Fn(Slot) -> Option<T>) -> usize {
         let (headers, max_payload) = (self.lane.headers.ring(), self.max_payload);
         let (mut next, mut payload_end) = (self.next, self.payload_end);
-        let count = into.len().min(self.backlog() as usize);
-        let last = self.head.wrapping_sub(1);
-        for parsed in &mut into[..count] {
-            headers.prefetch(last.min(next + AHEAD));
-            let slot = Slot::decode(headers.load(next));
-            // In either direction: a crash can part the two words of `COLLECTED`.
-            let distance =
-                slot.payload_at.wrapping_sub(payload_end).wrapping_add(IMPOSSIBLY_FAR / 2);
-            let in_place = slot.position == next as u32
-                && slot.len <= max_payload
-                && distance < IMPOSSIBLY_FAR;
-            let Some(header) = parse(slot).filter(|_| in_place) else { break };
-            *parsed = header;
-            (next, payload_end) = (next + 1, slot.payload_at.wrapping_add(slot.len.into()));
+        let end = next + self.backlog().min(into.len() as u64);
+        'stretches: while next < end {
+            let slots = headers.stretch(next, self.head);
+            let last = slots.as_ptr_range().end.wrapping_sub(1);
+            for (slot, parsed) in slots.iter().zip(&mut into[(next - self.next) as usize..]) {
+                cache::prefetch(last.min(std::ptr::from_ref(slot).wrapping_add(AHEAD as usize)));
+                let slot = Slot::decode(slot.each_ref().map(|word| word.load(Relaxed)));
+                // In either direction: a crash can part the two words of `COLLECTED`.
+                let distance =
+                    slot.payload_at.wrapping_sub(payload_end).wrapping_add(IMPOSSIBLY_FAR / 2);
+                let in_place = slot.position == next as u32
+                    && slot.len <= max_payload
+                    && distance < IMPOSSIBLY_FAR;
+                let Some(header) = parse(slot).filter(|_| in_place) else { break 'stretches };
+                *parsed = header;
+                (next, payload_end) = (next + 1, slot.payload_at.wrapping_add(slot.len.into()));
+            }
         }
         self.payload_end = payload_end;
         self.mailbox.store(mailbox::COLLECTED, [next, payload_end]);

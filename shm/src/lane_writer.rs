@@ -11,7 +11,7 @@ use std::ops::Range;
 use crate::lane::IMPOSSIBLY_FAR;
 use crate::layout::{LaneParts, Mailbox, Parts, lane, mailbox, seat};
 use crate::lock::Lock;
-use crate::memory::{LINE, Memory, full_fence};
+use crate::memory::{AHEAD, LINE, Memory, full_fence};
 use crate::{Bell, LaneId, RawVerdict, Slot};
 
 /// The right to write one lane.
@@ -193,7 +193,7 @@ impl LaneWriter {
         for (item, position) in items[..count].iter().zip(first..) {
             let words = write(item, payloads.split_off_mut(..len).expect("there is one for each"));
             let slot = Slot { position: position as u32, payload_at, len: len as u32, words };
-            headers.preown_after(position);
+            headers.preown(position + AHEAD);
             headers.fill(position, slot.encode());
             payload_at += len as u64;
         }
@@ -201,6 +201,15 @@ impl LaneWriter {
         (self.head, self.payload_head) = (first + count as u64, payload_at);
         (self.offset, self.reserved) = (start + count * len, None);
         first..self.head
+    }
+
+    /// For a caller that is about to push many, and has other work first. Each call of the result takes
+    /// one more of their lines back from the sequencer.
+    #[inline]
+    pub fn preowner(&self) -> impl FnMut() {
+        let headers = self.lane.headers.ring::<LINE>();
+        let mut positions = self.head + AHEAD..self.free + self.lane.slots();
+        move || positions.next().into_iter().for_each(|position| headers.preown(position))
     }
 
     /// Hands the pushed headers to the sequencer, and wakes it.
@@ -231,11 +240,15 @@ impl LaneWriter {
     /// Calls `each` with the position and verdict of every header that `committed` newly covers.
     #[inline]
     pub fn poll(&mut self, committed: u64, mut each: impl FnMut(u64, RawVerdict)) {
-        if committed == self.polled {
+        let (verdicts, inherited) = (self.mailbox.verdicts(), self.inherited);
+        // Whoever waits for a lone header would otherwise fetch three lines, one after the other.
+        let is_lone = self.scanned + 1 == self.published;
+        if std::mem::replace(&mut self.polled, committed) == committed {
+            if is_lone {
+                verdicts.expect(self.scanned);
+            }
             return;
         }
-        self.polled = committed;
-        let (verdicts, inherited) = (self.mailbox.verdicts(), self.inherited);
         let mut through = self.answered_through;
         self.waiting.retain(|&position| {
             let Some(verdict) = verdicts.read(position, committed) else { return true };
@@ -246,7 +259,13 @@ impl LaneWriter {
             false
         });
         self.answered_through = through;
-        let answered = self.mailbox.control.observe(mailbox::ANSWERED).min(self.published);
+        let answered = if self.scanned == self.published
+            || is_lone && verdicts.read(self.scanned, committed).is_some()
+        {
+            self.published
+        } else {
+            self.mailbox.control.observe(mailbox::ANSWERED).min(self.published)
+        };
         while self.scanned < answered {
             let (scanned, through) = if self.scanned < inherited {
                 verdicts.read_run(self.scanned..inherited.min(answered), committed, |_, _| {})

@@ -2,7 +2,7 @@
 //!
 //! A [`Region`] holds lanes, which producers write, and seats, which sequencers write. Outside the
 //! [`Bell`]s, every cache line has one writer, and the right to write is a value that holds a kernel
-//! lock: [`LaneWriter`], [`Seat`], [`ReaderPin`]. This crate moves words and bytes and gives them no
+//! lock: [`LaneWriter`], [`Seat`], [`ReaderPin`]. This crate moves and sums bytes, and gives them no
 //! meaning. It is a part of the `embarcadero` crate and has no stable API of its own.
 
 mod backing;
@@ -10,6 +10,7 @@ mod bell;
 mod broadcast;
 mod cache;
 pub mod crash;
+pub mod crc;
 mod error;
 mod geometry;
 mod lane;

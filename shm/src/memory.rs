@@ -14,7 +14,7 @@ pub(crate) use std::sync::atomic::{AtomicU64, fence};
 pub(crate) use loom::sync::atomic::{AtomicU64, fence};
 use memmap2::MmapRaw;
 
-use crate::cache;
+use crate::{cache, crc};
 
 /// Words in a cache line.
 pub(crate) const LINE: usize = 8;
@@ -185,6 +185,15 @@ impl Memory {
         }
     }
 
+    /// Like `read_bytes`, and returns the copy's checksum, after that of the bytes `before`.
+    #[inline]
+    pub fn read_summed(&self, at: usize, into: &mut [u8], before: u32) -> u32 {
+        assert!(at + into.len() <= self.words * 8);
+        self.invalidate(at / 8, (at + into.len()).div_ceil(8) - at / 8);
+        // SAFETY: as in `read_bytes`.
+        unsafe { crc::fill(before, into, 0, self.base.cast::<u8>().add(at).as_ptr()) }
+    }
+
     /// Lends bytes to their writer.
     ///
     /// # Safety
@@ -201,7 +210,7 @@ impl Memory {
 #[derive(Clone, Copy)]
 pub(crate) struct Ring<'a, const N: usize>(&'a [[AtomicU64; N]]);
 
-impl<const N: usize> Ring<'_, N> {
+impl<'a, const N: usize> Ring<'a, N> {
     #[inline]
     pub fn load(self, position: u64) -> [u64; N] {
         self.0[position as usize & (self.0.len() - 1)].each_ref().map(|word| word.load(Relaxed))
@@ -247,11 +256,17 @@ impl<const N: usize> Ring<'_, N> {
         cache::prefetch(&self.0[position as usize & (self.0.len() - 1)]);
     }
 
-    /// Hints that the slots from `position` on are written in turn.
+    /// Hints that a slot will be written soon.
     #[inline(always)]
-    pub fn preown_after(self, position: u64) {
-        let ahead = AHEAD as usize * LINE / N;
-        cache::preown(&self.0[(position as usize + ahead) & (self.0.len() - 1)]);
+    pub fn preown(self, position: u64) {
+        cache::preown(&self.0[position as usize & (self.0.len() - 1)]);
+    }
+
+    /// The slots from `position` on, up to `end` or to the end of the ring.
+    #[inline]
+    pub fn stretch(self, position: u64, end: u64) -> &'a [[AtomicU64; N]] {
+        let slots = &self.0[position as usize & (self.0.len() - 1)..];
+        &slots[..slots.len().min((end - position) as usize)]
     }
 
     /// Which of two laps a position is in.

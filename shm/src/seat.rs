@@ -338,15 +338,22 @@ impl SeatWriter {
         mut entry: impl FnMut(&T) -> [u64; LINE],
         mut verdict: impl FnMut(&T) -> (u32, u8, u64),
     ) {
-        let first = self.goi.head() + 1;
+        let (answers, first) = (&mut self.lanes[lane.index()], self.goi.head() + 1);
+        let (verdicts, answered) = (answers.mailbox.verdicts(), answers.answered);
+        // The verdicts' lines are taken from the lane's owner while the entries are written.
+        let mut likely = answered;
         self.goi.push(
             headers,
             #[inline(always)]
-            |header| entry(header),
+            |header| {
+                verdicts.preown(likely);
+                likely += 1;
+                entry(header)
+            },
         );
-        let answers = &mut self.lanes[lane.index()];
-        let (answered, mut furthest) = (answers.answered, 0);
-        answers.mailbox.verdicts().write(headers.iter().zip(first..).map(
+        let mut furthest = 0;
+        verdicts.write(headers.iter().zip(first..).map(
+            #[inline(always)]
             |(header, global_seq)| {
                 let (position, code, detail) = verdict(header);
                 furthest = furthest.max(past(answered, position));
@@ -381,20 +388,24 @@ impl SeatWriter {
     /// Publishes what was written, releases what is durable and read, and wakes those who wait.
     /// Returns whether there was anything new.
     pub fn commit(&mut self) -> bool {
+        // First, so that the stores to the watermarks' line come together, and no client takes it between them.
+        let (released, newcomer) = self.releasable();
         for lane in self.changed_lanes.drain(..) {
             let answers = &mut self.lanes[lane.index()];
             answers.changed = false;
             answers.mailbox.control.publish(mailbox::ANSWERED, answers.answered);
         }
         // Notices last: whoever reads one can also read every verdict that came before it.
-        let news = self.goi.publish() | self.notices.publish() | self.release();
+        let news = self.goi.publish() | self.notices.publish() | self.release(released, newcomer);
         if news {
             self.progress.ring();
         }
         news
     }
 
-    fn release(&mut self) -> bool {
+    /// The last entry that is durable and read, and the slot and generation of a pin that is not yet in force.
+    #[inline]
+    fn releasable(&self) -> (u64, Option<(usize, u64)>) {
         let (mut released, mut newcomer) = (self.goi.head(), None);
         if self.journaled {
             released = self.control.observe(seat::DURABLE);
@@ -410,6 +421,11 @@ impl SeatWriter {
                 }
             }
         }
+        (released, newcomer)
+    }
+
+    #[inline]
+    fn release(&mut self, released: u64, newcomer: Option<(usize, u64)>) -> bool {
         let moved = released != self.released;
         if moved {
             self.released = released;

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use crate::layout::Mailbox;
-use crate::memory::{Memory, Ring};
+use crate::memory::{AHEAD, Memory, Ring};
 
 /// A verdict, without its meaning.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,19 +51,35 @@ impl Verdicts<'_> {
     /// Writes the verdicts of some headers, each with the low half of its position.
     #[inline(always)]
     pub fn write(self, verdicts: impl Iterator<Item = (u32, RawVerdict)>) {
-        let write = |(position, verdict): (u32, RawVerdict)| {
+        let write = |position: u64, verdict: RawVerdict| {
             debug_assert!((1..128).contains(&verdict.code) && verdict.global_seq < 1 << 56);
-            let (position, first) =
-                (position.into(), verdict.global_seq << 8 | u64::from(verdict.code) << 1);
-            self.ring.preown_after(position);
+            let first = verdict.global_seq << 8 | u64::from(verdict.code) << 1;
             self.ring.store(position, [first | self.ring.lap(position), verdict.detail]);
-            position
         };
-        match self.memory {
-            None => verdicts.map(write).for_each(drop),
-            Some(memory) => {
-                verdicts.map(write).for_each(|at| memory.slots(2, at, at + 1, Memory::write_back))
+        // Two loops, so that the usual one has no call in it, and keeps all in registers.
+        let Some(memory) = self.memory else {
+            for (position, verdict) in verdicts {
+                write(position.into(), verdict);
             }
+            return;
+        };
+        for (position, verdict) in verdicts {
+            write(position.into(), verdict);
+            memory.slots(2, position.into(), u64::from(position) + 1, Memory::write_back);
+        }
+    }
+
+    /// Hints that this header's verdict is about to be written.
+    #[inline(always)]
+    pub fn preown(self, position: u64) {
+        self.ring.preown(position);
+    }
+
+    /// Hints that this header's verdict is awaited. Without coherence, that could leave a stale line behind.
+    #[inline]
+    pub fn expect(self, position: u64) {
+        if self.memory.is_none() {
+            self.ring.prefetch(position);
         }
     }
 
@@ -88,7 +104,11 @@ impl Verdicts<'_> {
     ) -> (u64, u64) {
         self.memory.inspect(|it| it.slots(2, positions.start, positions.end, Memory::invalidate));
         let (fresh, mut through) = (Self { memory: None, ..self }, 0);
+        // Four verdicts share a line.
+        let (ahead, first) = (4 * AHEAD, positions.start);
+        (first..positions.end.min(first + ahead)).step_by(4).for_each(|it| self.expect(it));
         for position in positions.clone() {
+            self.expect((position + ahead).min(positions.end - 1));
             let Some(verdict) = fresh.read(position, committed) else { return (position, through) };
             through = through.max(verdict.global_seq);
             each(position, verdict);

@@ -24,6 +24,12 @@ impl Prefix {
         prefix
     }
 
+    /// The encoding, and zeros after it.
+    #[inline]
+    pub fn padded(&self) -> [u8; MAX_PREFIX] {
+        self.bytes
+    }
+
     /// The encoding.
     #[inline]
     pub fn as_bytes(&self) -> &[u8] {

@@ -8,7 +8,7 @@ use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU8, compiler_fence};
+use std::sync::atomic::{AtomicBool, AtomicUsize, compiler_fence};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{hint, thread};
 
@@ -18,10 +18,10 @@ use super::barrier;
 /// process's other threads an interrupt.
 const PATIENCE: u32 = 64;
 
-const BETWEEN_VISITS: u8 = 0;
-const INSIDE: u8 = 1;
+const BETWEEN_VISITS: usize = 0;
+const INSIDE: usize = 1;
 /// It will not come in again before it is favoured again.
-const GONE: u8 = 2;
+const GONE: usize = 2;
 
 /// One handle's standing.
 #[derive(Default)]
@@ -29,8 +29,8 @@ const GONE: u8 = 2;
 struct Pass {
     /// Written under the mutex.
     is_favoured: AtomicBool,
-    /// Written by the handle alone.
-    presence: AtomicU8,
+    /// Written by the handle alone. As a byte beside the other, its store would hold up the load of that.
+    presence: AtomicUsize,
 }
 
 struct Locked<T> {
@@ -121,7 +121,7 @@ impl<T> Drop for Biased<T> {
 }
 
 /// Ends even if its work panics.
-struct Visit<'a>(&'a AtomicU8);
+struct Visit<'a>(&'a AtomicUsize);
 
 impl Drop for Visit<'_> {
     #[inline(always)]

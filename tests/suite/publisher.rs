@@ -320,3 +320,41 @@ fn dead_publishers_batch_in_another_lane_is_ordered_though_its_first_lane_is_reu
     assert!(heir.session().is_some());
     assert_eq!(rig.committed(session), [1]);
 }
+
+/// A flood goes round the publisher's lock, so the tending thread and a clone each have to win that back.
+#[test]
+fn flood_of_any_sizes_arrives_whole_and_in_order_through_pauses_and_clones() {
+    let (server, seed) = (Embedded::start(&[NO_JOURNAL]), seed());
+    let (mut noise, mut pace) = (vec![0; 40_000], fastrand::Rng::with_seed(seed));
+    pace.fill(&mut noise);
+    let records = || {
+        let (mut random, noise) = (fastrand::Rng::with_seed(seed), &noise);
+        (0..500_000).map(move |_| {
+            let longest = if random.u16(..2000) == 0 { 20_000 } else { 80 };
+            &noise[random.usize(..20_000)..][..random.usize(..longest)]
+        })
+    };
+    let reader = server.log.reader().follow().reliable().open().unwrap();
+    std::thread::scope(|scope| {
+        // It stops after a failure here, or the reader would wait for ever.
+        let server = server;
+        let reading = scope.spawn(|| {
+            let pairs = records().zip(reader);
+            pairs.take_while(|(sent, read)| read.as_ref().unwrap().data == *sent).count()
+        });
+        let mut publisher = server.log.publisher().open().unwrap();
+        for record in records() {
+            match pace.u32(..20_000) {
+                0 => std::thread::sleep(Duration::from_micros(pace.u64(..400))),
+                1 => publisher = publisher.clone(),
+                2 => _ = publisher.clone().totals(),
+                _ => {}
+            }
+            publisher.send(record).unwrap();
+        }
+        // The last records linger with no flush, and the reader must get them all the same.
+        wait_until("every record is committed", || counter(&server.log, "records") == 500_000);
+        assert_eq!(publisher.close().unwrap().records, 500_000);
+        assert_eq!(reading.join().unwrap(), 500_000);
+    });
+}

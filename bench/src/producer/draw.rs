@@ -21,9 +21,10 @@ impl Producer {
     #[inline(never)]
     pub(super) fn draw(
         &mut self,
+        broker: usize,
         most: u64,
         due: u64,
-        intended: impl Fn(u64) -> Tick,
+        interval: Option<u64>,
         now: Tick,
     ) -> Result<()> {
         let (start, count) =
@@ -31,20 +32,20 @@ impl Producer {
         let blank = Debt { session: SessionId(0), client_seq: 0, intended: now, kind: Kind::First };
         self.queue.resize(start + count, blank);
         let paused = match self.reorder_below {
-            0 => self.choose::<false>(start),
-            _ => self.choose::<true>(start),
+            0 => self.choose::<false>(broker, start),
+            _ => self.choose::<true>(broker, start),
         };
         if paused {
             self.queue.retain(|debt| debt.client_seq & PAUSED == 0);
             self.debts.overtaken.retain(|debt| debt.client_seq & PAUSED == 0);
         }
-        let mut sent = self.tally.sent;
-        for debts in [&mut self.queue[start..], &mut self.debts.overtaken] {
-            for debt in debts {
-                (debt.intended, sent) = (intended(sent.min(due - 1)), sent + 1);
+        if let Some(interval) = interval {
+            let drawn = self.queue[start..].iter_mut().chain(&mut self.debts.overtaken);
+            for (debt, sent) in drawn.zip(self.tally.sent..) {
+                debt.intended = Tick(sent.min(due - 1) * interval / 1000);
             }
         }
-        self.tally.sent = sent;
+        self.tally.sent += (self.queue.len() - start + self.debts.overtaken.len()) as u64;
         let mut at = start;
         while self.undropped < (self.queue.len() - at) as u64 {
             at += self.undropped as usize;
@@ -59,7 +60,7 @@ impl Producer {
     /// Numbers the queue from `start` on, and says whether it has chosen a client that is paused. One that
     /// `REORDERS` may send its next batch but one. No branch depends on the dice, so that the harness keeps up.
     #[inline(always)]
-    fn choose<const REORDERS: bool>(&mut self, start: usize) -> bool {
+    fn choose<const REORDERS: bool>(&mut self, broker: usize, start: usize) -> bool {
         let (clients, queue, overtaken) =
             (&mut self.clients[..], &mut self.queue[start..], &mut self.debts.overtaken);
         let (mut random, reorder_below, mut paused, mut count) =
@@ -67,7 +68,12 @@ impl Producer {
         if REORDERS {
             overtaken.extend_from_slice(queue);
         }
-        for debt in queue {
+        // The ideal loop draws while it waits for its lines, and so does this.
+        let mut preown = self.brokers[broker].lane.preowner();
+        for (at, debt) in queue.iter_mut().enumerate() {
+            if at % 2 == 0 {
+                preown();
+            }
             let dice = random.u64(..);
             let client = &mut clients[(((dice >> 32) * clients.len() as u64) >> 32) as usize];
             let overtakes = u64::from(REORDERS && dice & 0xFFFF_FFFF < reorder_below);

@@ -236,7 +236,7 @@ impl Producer {
         while self.began.elapsed() < self.workload.duration {
             let now = self.now();
             (0..self.brokers.len())
-                .try_for_each(|broker| self.fill(broker, u64::MAX, |_| now, now))?;
+                .try_for_each(|broker| self.fill(broker, u64::MAX, None, now))?;
             order();
             self.follow()?;
         }
@@ -269,12 +269,7 @@ impl Producer {
                 }
                 ensure!(now.since(progress.1) < PATIENCE, "the sequencer takes no more batches");
             }
-            match interval {
-                Some(interval) => {
-                    self.fill(broker, due, |sent| Tick(sent * interval / 1000), now)?
-                }
-                None => self.fill(broker, due, |_| now, now)?,
-            }
+            self.fill(broker, due, interval, now)?;
             if self.workload.check_in_pauses {
                 self.check_in_a_pause(false)?;
                 self.review_at_times(now);
@@ -336,7 +331,7 @@ impl Producer {
         let mut progress = (self.read, Instant::now());
         while !done(self) {
             let now = self.now();
-            self.fill(0, 0, |_| now, now)?;
+            self.fill(0, 0, None, now)?;
             order();
             self.follow()?;
             if self.read != progress.0 {
@@ -355,19 +350,14 @@ impl Producer {
         Tick(0) + self.began.elapsed()
     }
 
-    /// Writes a chunk to one lane: opens, debts, and new batches until `due` have been sent.
+    /// Writes a chunk to one lane: opens, debts, and new batches until `due` have been sent. At a fixed
+    /// rate those are `interval` picoseconds apart.
     #[inline(never)]
-    fn fill(
-        &mut self,
-        broker: usize,
-        due: u64,
-        intended: impl Fn(u64) -> Tick,
-        now: Tick,
-    ) -> Result<()> {
+    fn fill(&mut self, broker: usize, due: u64, interval: Option<u64>, now: Tick) -> Result<()> {
         self.open_some(broker);
         if self.queue.is_empty() {
             self.debts.collect(&mut self.queue);
-            self.draw(CHUNK.saturating_sub(self.queue.len()) as u64, due, intended, now)?;
+            self.draw(broker, CHUNK.saturating_sub(self.queue.len()) as u64, due, interval, now)?;
         }
         let broker = &mut self.brokers[broker];
         let written = broker.write(&self.queue[..self.queue.len().min(CHUNK)], &self.template);

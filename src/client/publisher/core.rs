@@ -1,38 +1,24 @@
 //! A publisher's state behind its lock: the batch being filled, and the session from one server to
 //! the next. Nothing here blocks.
 
-use std::time::Duration;
-
 use super::account::Totals;
 use super::explain::{self, unknown_batches};
-use super::link::{Failure, Link};
+use super::filling::Filling;
+use super::link::{Cargo, Failure, Link};
 use super::run::{Run, check_size, too_large};
 use crate::client::outbox::{BatchId, Outcome};
 use crate::client::wrapping::Wrapping;
 use crate::client::{Batch, Log};
-use crate::protocol::records::{self, Prefix};
-use crate::protocol::{Order, StreamId, Tick};
+use crate::protocol::records::Prefix;
+use crate::protocol::{Order, Tick};
 use crate::{Error, ErrorCode, Result};
-
-/// Records that come this close together are a *flood*. A batch for each round trip would cost more than
-/// its records do, so a flood's batch is left to fill for the second of these times.
-const FLOOD: (Duration, Duration) = (Duration::from_nanos(200), Duration::from_micros(16));
-/// The most records of a flood between two readings of the clock.
-const STRIDE: u32 = 512;
-/// A shorter flood is not worth a way round the lock.
-const SUSTAINED: u32 = 16;
 
 /// A publisher without its thread.
 pub struct Core {
     pub(super) log: Log,
     pub(super) link: Box<dyn Link>,
     pub(super) run: Run,
-    /// The size at which `filling` is sent even though earlier batches are on their way.
-    batch_size: usize,
-    filling: Batch,
-    /// When that began to wait, and how many more records it takes before anything is looked at.
-    begun_at: Tick,
-    unwatched: u32,
+    filling: Filling,
     /// The last batch that was offered found no room.
     lacks_room: bool,
     failure: Option<Error>,
@@ -41,20 +27,8 @@ pub struct Core {
 
 impl Core {
     pub(super) fn new(log: Log, link: Box<dyn Link>, run: Run, batch_size: usize) -> Self {
-        let batch_size = batch_size.min(run.policy.max_batch());
-        let filling = Batch { framed: Vec::with_capacity(batch_size), ..Batch::new() };
-        Self {
-            log,
-            link,
-            run,
-            batch_size,
-            filling,
-            begun_at: Tick(0),
-            unwatched: 0,
-            lacks_room: false,
-            failure: None,
-            closed: false,
-        }
+        let filling = Filling::new(batch_size.min(run.policy.max_batch()));
+        Self { log, link, run, filling, lacks_room: false, failure: None, closed: false }
     }
 
     /// The session, once it is open.
@@ -116,23 +90,13 @@ impl Core {
     /// Whether many more records are likely to need nothing but [`gather`](Self::gather).
     #[inline]
     pub(super) fn is_flooded(&self) -> bool {
-        self.unwatched > 0 && self.filling.records >= SUSTAINED
+        self.filling.is_flooded()
     }
 
     /// Adds a record to the batch being filled, if it is part of a flood and that is all there is to do.
-    #[inline]
+    #[inline(always)]
     pub(super) fn gather(&mut self, record: &[u8]) -> Option<BatchId> {
-        if self.unwatched == 0 || !self.takes(record) {
-            return None;
-        }
-        self.unwatched -= 1;
-        self.filling.push(record);
-        Some(self.run.outbox.next_id())
-    }
-
-    #[inline]
-    fn takes(&self, record: &[u8]) -> bool {
-        self.filling.size() + records::MAX_PREFIX + record.len() <= self.batch_size
+        self.filling.gather(record).then(|| self.run.outbox.next_id())
     }
 
     /// Adds a record to the batch being filled. That batch goes at once if no other is on its way,
@@ -142,18 +106,11 @@ impl Core {
             return Ok(Some(id));
         }
         self.alive()?;
-        if !self.takes(record) {
+        if !self.filling.takes(record) {
             return self.try_send_after_filling(record);
         }
         let (id, now) = (self.run.outbox.next_id(), self.now());
-        if !self.is_filling() {
-            self.begun_at = now;
-        }
-        self.filling.push(record);
-        let (earlier, age) = (self.filling.records - 1, now.since(self.begun_at));
-        let is_flood = age < FLOOD.0 * earlier;
-        self.unwatched = if is_flood { self.filling.records.min(STRIDE) } else { 0 };
-        if !(is_flood && age < FLOOD.1)
+        if !self.filling.add(record, now)
             && (self.run.outbox.is_empty() || self.link.has_news(self.run.charter.durable))
         {
             self.catch_up(now);
@@ -163,10 +120,8 @@ impl Core {
 
     #[inline(never)]
     fn try_send_after_filling(&mut self, record: &[u8]) -> Result<Option<BatchId>> {
-        if records::MAX_PREFIX + record.len() > self.batch_size {
-            let Some(at) = self.try_claim(record.len())? else { return Ok(None) };
-            self.link.framed()[at..].copy_from_slice(record);
-            return Ok(Some(self.commit(1)));
+        if !self.filling.could_take(record) {
+            return Ok(self.try_claim(record.len())?.map(|_| self.commit(record)));
         }
         if self.try_seal()? { self.try_send(record) } else { Ok(None) }
     }
@@ -184,8 +139,8 @@ impl Core {
             return Ok(None);
         }
         batch.stream.map_or(Ok(()), |stream| stream.require_in(self.link.log()))?;
-        self.link.framed().copy_from_slice(&batch.framed);
-        Ok(Some(self.commit_to(batch.stream.map(|stream| stream.id), batch.records)))
+        let stream = batch.stream.map(|stream| stream.id);
+        Ok(Some(self.send(Cargo { stream, records: batch.records, tail: &batch.framed })))
     }
 
     pub(super) fn require_checkpoints(&self) -> Result<()> {
@@ -213,14 +168,14 @@ impl Core {
         Ok(Some(prefix.len()))
     }
 
-    /// Sends the batch that is reserved.
-    pub(super) fn commit(&mut self, records: u32) -> BatchId {
-        self.commit_to(None, records)
+    /// Sends the record that is claimed. It is in place, but for this `tail`.
+    pub(super) fn commit(&mut self, tail: &[u8]) -> BatchId {
+        self.send(Cargo { stream: None, records: 1, tail })
     }
 
-    fn commit_to(&mut self, stream: Option<StreamId>, records: u32) -> BatchId {
+    fn send(&mut self, cargo: Cargo) -> BatchId {
         let now = self.now();
-        self.link.send(&mut self.run, stream, records, now)
+        self.link.send(&mut self.run, cargo, now)
     }
 
     /// Sends the batch being filled, however small, and says whether nothing is left of it.
@@ -240,10 +195,9 @@ impl Core {
     }
 
     fn seal(&mut self, now: Tick) {
-        self.unwatched = 0;
-        if self.is_filling() && self.try_reserve(self.filling.size(), &Wrapping::NONE) {
-            self.link.framed().copy_from_slice(&self.filling.framed);
-            self.link.send(&mut self.run, None, self.filling.records, now);
+        self.filling.watch();
+        if self.is_filling() && self.try_reserve(self.filling.cargo().tail.len(), &Wrapping::NONE) {
+            self.link.send(&mut self.run, self.filling.cargo(), now);
             self.filling.clear();
         }
     }
@@ -286,7 +240,7 @@ impl Core {
         let Self { link, run, .. } = self;
         link.receive(run, now)?;
         run.settle(&mut **link);
-        self.batch_size = self.batch_size.min(run.policy.max_batch());
+        self.filling.narrow(run.policy.max_batch());
         if let Some(refusal) = run.outbox.end() {
             // One that has stopped at a refusal is still open.
             run.outbox
@@ -304,7 +258,7 @@ impl Core {
             stream.require_in(link.log()).map_err(|error| Failure(Outcome::Invalidated, error))?;
         }
         // A new server may take less than the last did.
-        check_size(&run.policy, self.filling.size())
+        check_size(&run.policy, self.filling.cargo().tail.len())
             .map_err(|error| Failure(link.outcome_if_stopped(), error))
     }
 
@@ -335,13 +289,12 @@ impl Core {
 
     /// Gives the batches that are on their way their outcome, and lets go of the log.
     fn fail(&mut self, Failure(outcome, error): Failure) {
-        self.unwatched = 0;
         self.run.outbox.abandon(outcome);
         self.run.settle(&mut *self.link);
         if self.is_filling() {
-            let (batch, records) = (self.run.outbox.next_id(), self.filling.records);
-            self.run.report(batch, records, None, Outcome::Invalidated);
-            self.run.account.uncommitted.push(std::mem::take(&mut self.filling));
+            let (id, batch) = (self.run.outbox.next_id(), self.filling.take());
+            self.run.report(id, batch.records, None, Outcome::Invalidated);
+            self.run.account.uncommitted.push(batch);
         }
         self.failure = Some(match self.run.account.totals.unknown {
             0 => error,

@@ -4,10 +4,13 @@
 //! A lane keeps a payload until its verdict has been read, so the lane is the retention. A batch is
 //! copied out only if it is not committed.
 
+use std::time::Duration;
+
+use embarcadero_shm::crc::{crc32c_append, stream_and_append};
 use embarcadero_shm::{LaneWriter, RawVerdict, Region};
 
 use super::inbox::Inbox;
-use super::link::{Body, Bytes, Failure, Fate, Link, Shape};
+use super::link::{Body, Bytes, Cargo, Failure, Fate, Link, Shape};
 use super::run::{Run, lost_track};
 use crate::client::outbox::{BatchId, Errand, Handover, Outcome};
 use crate::client::watch::{News, Watch};
@@ -18,6 +21,9 @@ use crate::protocol::{
     Tick, Verdict, crc32c,
 };
 use crate::{Error, ErrorCode};
+
+/// A send that follows an acknowledgement so closely does not look for news again.
+const FRESH: Duration = Duration::from_micros(1);
 
 /// What a header was for.
 #[derive(Clone, Copy)]
@@ -30,14 +36,14 @@ enum Tag {
 
 struct Port {
     lane: LaneWriter,
-    /// Parallel to the lane's headers.
+    /// Parallel to the lane's headers, whose number is a power of two.
     tags: Box<[Tag]>,
 }
 
 impl Port {
     fn push(&mut self, request: Request, tag: Tag) -> u64 {
         let (position, payload_at) = self.lane.push(request.encode());
-        self.tags[position as usize % self.tags.len()] = tag;
+        self.tags[position as usize & (self.tags.len() - 1)] = tag;
         payload_at
     }
 }
@@ -63,11 +69,12 @@ pub struct Lanes {
     verdicts: Vec<(RawVerdict, Tag, u64)>,
     reserved: Shape,
     delayed: Vec<Delayed>,
+    looked_at: Tick,
 }
 
 impl Lanes {
     pub fn new(origin: Origin, watch: Watch, region: &Region, lanes: Vec<LaneWriter>) -> Self {
-        let (ports, inbox, port, verdicts, reserved, delayed) = Default::default();
+        let (ports, inbox, port, verdicts, reserved, delayed, looked_at) = Default::default();
         let mut link = Self {
             origin,
             watch,
@@ -78,6 +85,7 @@ impl Lanes {
             verdicts,
             reserved,
             delayed,
+            looked_at,
         };
         link.attach(region, lanes);
         link
@@ -176,7 +184,8 @@ impl Lanes {
         for Port { lane, tags } in &mut self.ports {
             let start = self.verdicts.len();
             lane.poll(watermark, |position, verdict| {
-                self.verdicts.push((verdict, tags[position as usize % tags.len()], position));
+                let tag = tags[position as usize & (tags.len() - 1)];
+                self.verdicts.push((verdict, tag, position));
             });
             for (raw, tag, extra) in &mut self.verdicts[start..] {
                 if matches!(tag, Tag::Open) || Verdict::of(*raw).original().is_some() {
@@ -215,9 +224,8 @@ impl Lanes {
     }
 
     fn reserve_anywhere(&mut self, len: usize) -> bool {
-        let count = self.ports.len();
-        let mut ports = (self.port..self.port + count).map(|port| port % count);
-        ports
+        (self.port..self.ports.len())
+            .chain(0..self.port.min(self.ports.len()))
             .find(|&port| self.ports[port].lane.reserve(len))
             .map(|port| self.port = port)
             .is_some()
@@ -243,6 +251,10 @@ impl Link for Lanes {
             true => self.inbox.as_ref().is_some_and(Inbox::has_become_durable),
             false => self.ports.iter().any(|port| port.lane.has_news()),
         }
+    }
+
+    fn is_fresh(&self, now: Tick) -> bool {
+        now.since(self.looked_at) < FRESH && self.is_quiet()
     }
 
     fn is_resuming(&self, run: &Run) -> bool {
@@ -271,7 +283,8 @@ impl Link for Lanes {
 
     fn reserve(&mut self, _: &Run, size: usize, wrapping: &Wrapping) -> bool {
         let shape = Shape::new(self.origin.as_bytes().len(), size, wrapping);
-        (self.port, self.reserved) = ((self.port + 1) % self.ports.len(), shape);
+        (self.port, self.reserved) =
+            (if self.port + 1 < self.ports.len() { self.port + 1 } else { 0 }, shape);
         let reserved = self.reserve_anywhere(shape.framed().end + Conditions::len(shape.flags));
         if reserved {
             let (origin, rest) =
@@ -286,18 +299,16 @@ impl Link for Lanes {
         &mut self.ports[self.port].lane.payload()[self.reserved.framed()]
     }
 
-    fn send(
-        &mut self,
-        run: &mut Run,
-        stream: Option<StreamId>,
-        records: u32,
-        now: Tick,
-    ) -> BatchId {
+    fn send(&mut self, run: &mut Run, cargo: Cargo, now: Tick) -> BatchId {
         let (id, port, shape) = (run.outbox.next_id(), self.port, self.reserved);
         let payload = self.ports[port].lane.payload();
-        Conditions::seal(shape.flags, &mut payload[shape.framed().start..]);
-        let (len, crc) = (payload.len(), crc32c(payload));
-        let mut body = Body::new(records, shape, stream, crc, Bytes::Owned(Vec::new()));
+        let (len, framed) = (payload.len(), shape.framed());
+        let mut crc = stream_and_append(0, &mut payload[..framed.end], cargo.tail);
+        if framed.end < len {
+            Conditions::seal(shape.flags, &mut payload[framed.start..]);
+            crc = crc32c_append(crc, &payload[framed.end..]);
+        }
+        let mut body = Body::new(cargo, shape, crc, Bytes::Owned(Vec::new()));
         let session = run.outbox.session().expect("batches are sent only in a session");
         let request = request(&body, session, run.outbox.client_seq(id), run.heading()(&body));
         let handover;
@@ -305,13 +316,14 @@ impl Link for Lanes {
             Some(at) => (Bytes::InLane { port, at, len }, Handover::Lodged),
             None => (Bytes::Owned(self.ports[port].lane.payload().to_vec()), Handover::Uncertain),
         };
+        self.ports[port].lane.publish();
         run.outbox.push(Body { copies: 1, ..body }, len as u32);
         run.outbox.sent(id, handover, now);
-        self.ports[port].lane.publish();
         id
     }
 
     fn receive(&mut self, run: &mut Run, now: Tick) -> Result<(), Failure> {
+        self.looked_at = now;
         // A session's id must not be used before it is sure never to be given out again.
         let durable = run.charter.durable || run.outbox.session().is_none();
         if let Some(watermark) = self.inbox.as_mut().map(|inbox| inbox.look(durable)) {

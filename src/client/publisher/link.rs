@@ -51,6 +51,17 @@ impl Shape {
     }
 }
 
+/// What a reserved batch is sent with.
+#[derive(Clone, Copy)]
+pub struct Cargo<'a> {
+    /// The stream that it names, if it names one.
+    pub stream: Option<StreamId>,
+    pub records: u32,
+    /// The end of its framed records, which is copied as the checksum is taken. Any bytes before that are
+    /// [in place](Link::framed).
+    pub tail: &'a [u8],
+}
+
 /// A retained batch.
 pub struct Body {
     pub records: u32,
@@ -73,13 +84,7 @@ pub enum Bytes {
 
 impl Body {
     /// One that has yet to be sent.
-    pub fn new(
-        records: u32,
-        shape: Shape,
-        stream: Option<StreamId>,
-        crc: u32,
-        bytes: Bytes,
-    ) -> Self {
+    pub fn new(Cargo { stream, records, .. }: Cargo, shape: Shape, crc: u32, bytes: Bytes) -> Self {
         Self { records, shape, stream, crc, copies: 0, bytes, carriers: 0, unanswered: 0 }
     }
 
@@ -155,8 +160,7 @@ pub trait Link: Send {
     fn framed(&mut self) -> &mut [u8];
 
     /// Sends the reserved batch, and has the outbox retain it.
-    fn send(&mut self, run: &mut Run, stream: Option<StreamId>, records: u32, now: Tick)
-    -> BatchId;
+    fn send(&mut self, run: &mut Run, cargo: Cargo, now: Tick) -> BatchId;
 
     /// Gives the outbox the new verdicts and notices.
     fn receive(&mut self, run: &mut Run, now: Tick) -> Result<(), Failure>;

@@ -5,6 +5,7 @@ mod awaiting;
 mod builder;
 mod core;
 mod explain;
+mod filling;
 mod inbox;
 mod lanes;
 mod link;
@@ -39,13 +40,13 @@ pub(crate) const TOO_LARGE_HELP: &str =
 /// Records are gathered into batches by themselves: one goes at once when the log is idle, those that
 /// come less than 200 ns apart share a batch for 16 µs, and none waits much longer than 200 µs.
 ///
-/// Every batch is retained until its outcome, and sent again if the
-/// sequencer asks, by a thread of the publisher's own if the program is busy elsewhere. The session
-/// goes on through a crash or a restart of the server, or of any broker.
+/// Every batch is retained until its outcome, and sent again if the sequencer asks, by a thread of the
+/// publisher's own if the program is busy elsewhere. The session goes on through a crash or a restart of
+/// the server, or of any broker.
 ///
 /// A clone is another handle on the same session, for another thread. While there are several, each
-/// `send` takes a lock. Dropping the last handle flushes,
-/// for the [timeout](PublisherBuilder::timeout) at most, and closes the session.
+/// `send` takes a lock. Dropping the last handle flushes, for the [timeout](PublisherBuilder::timeout) at
+/// most, and closes the session.
 ///
 /// ```
 /// # let dir = tempfile::tempdir()?;
@@ -95,7 +96,7 @@ impl Publisher {
     }
 
     /// Sends a copy of a record, waiting for room if need be. Returns the batch that it is in.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, record: &[u8]) -> Result<BatchId> {
         match self.tender.gather(record) {
             Some(id) => Ok(id),
@@ -361,7 +362,7 @@ impl Claim<'_> {
 
     /// Sends the record as a batch of its own.
     pub fn commit(mut self) -> BatchId {
-        let id = self.state.core.commit(1);
+        let id = self.state.core.commit(&[]);
         self.state.nudge();
         id
     }

@@ -137,7 +137,10 @@ impl Tender {
     /// Adds a record to a flood's batch without taking the lock, if this handle is favoured.
     #[inline(always)]
     pub fn gather(&mut self, record: &[u8]) -> Option<BatchId> {
-        self.0.if_favoured(|state| state.core.gather(record))
+        self.0.if_favoured(
+            #[inline(always)]
+            |state| state.core.gather(record),
+        )
     }
 
     /// Sends a record under the lock, which would cost a flood more than its records do. So a handle

@@ -234,10 +234,10 @@ impl Feed {
         }
         let live = self.live.as_ref().expect("the entry came from a region");
         self.payload.resize(payload.len as usize, 0);
-        live.lanes[lane.index()]
-            .copy(payload.at, &mut self.payload)
-            .map_err(|Lapped| Flaw::Lapped)?;
-        payload.matches(&self.payload).then_some(()).ok_or(Flaw::Garbled)
+        match live.lanes[lane.index()].copy_summed(payload.at, &mut self.payload) {
+            (_, Err(Lapped)) => Err(Flaw::Lapped),
+            (crc, Ok(())) => (crc == payload.crc).then_some(()).ok_or(Flaw::Garbled),
+        }
     }
 
     /// Frees the copy of a payload that has more than this many bytes, and closes a journal that it has

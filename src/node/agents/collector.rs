@@ -63,6 +63,11 @@ pub struct Collector<I> {
     swept: bool,
     /// Every lane is.
     is_calm: bool,
+    /// A round ends with this lane. When room is short, the first lane to be served takes it all, so the next
+    /// one goes first. When the log is quiet, nothing then comes between its header and the commit.
+    last_served: usize,
+    /// Batches stay aside for the next step, since the lanes have more that may come before them.
+    carries_over: bool,
     seat: SeatView,
     vacancies: Vacancies,
     counters: Counters,
@@ -97,6 +102,8 @@ impl<I: Intake> Collector<I> {
             sweeping: false,
             swept: false,
             is_calm: false,
+            last_served: 0,
+            carries_over: false,
             seat,
             vacancies,
             counters,
@@ -107,8 +114,12 @@ impl<I: Intake> Collector<I> {
 
     /// Takes each lane's share, and says whether the intake took anything.
     fn drain(&mut self, now: Tick) -> bool {
-        let mut worked = false;
-        for Lane { reader, probe, is_calm, .. } in &mut self.lanes {
+        let (mut worked, last) = (false, self.last_served);
+        for index in (last + 1..self.lanes.len()).chain(0..self.lanes.len().min(last + 1)) {
+            let Lane { reader, probe, is_calm, .. } = &mut self.lanes[index];
+            if index == last {
+                reader.expect();
+            }
             if *is_calm && !reader.has_moved() {
                 continue;
             }
@@ -121,11 +132,13 @@ impl<I: Intake> Collector<I> {
                 if !(self.tray.can_fill() && self.tray.fill_with_leftover(reader)) {
                     break;
                 }
+                self.last_served = index;
                 worked |= self.tray.serve(&mut self.intake);
             }
             let share = if reader.leftovers().is_empty() { DRAIN as u64 } else { 0 };
             let until = reader.position() + share;
             while reader.backlog() > 0 && reader.position() < until && self.tray.can_fill() {
+                self.last_served = index;
                 self.tray.fill_from(reader, (until - reader.position()) as usize);
                 worked |= self.tray.serve(&mut self.intake);
             }
@@ -196,7 +209,8 @@ impl<I: Intake> Collector<I> {
 impl<I: Intake> Agent for Collector<I> {
     fn step(&mut self, now: Now) -> bool {
         self.intake.begin(now);
-        let mut worked = self.tray.settle(&mut self.intake) | self.tray.serve(&mut self.intake);
+        let mut worked = !self.carries_over && self.tray.settle(&mut self.intake);
+        worked |= self.tray.serve(&mut self.intake);
         // Now as well as after draining, which under overload leaves no room for it.
         self.end_sweep();
         if !self.sweeping && now.tick.since(self.sweep_began) >= Tick::EPOCH {
@@ -208,19 +222,21 @@ impl<I: Intake> Agent for Collector<I> {
         for _ in 0..ROUNDS {
             let found = self.drain(now.tick);
             worked |= found;
-            if !(self.tray.retry(&mut self.intake) && found) {
+            self.carries_over = self.tray.retry(&mut self.intake) && found;
+            if !self.carries_over {
                 break;
             }
         }
-        worked |= self.tray.settle(&mut self.intake);
-        if !self.is_calm {
-            self.mark();
+        // A sweep cannot end, nor a lane be marked, with any aside.
+        self.carries_over &= !self.swept;
+        worked |= !self.carries_over && self.tray.settle(&mut self.intake);
+        // What has been taken does not wait for the housekeeping.
+        worked |= self.intake.finish();
+        if self.is_calm && !self.swept {
+            return worked;
         }
+        self.mark();
         self.end_sweep();
-        // When room is short, the first lane to be served takes it all. So the next one goes first.
-        if !self.tray.is_empty() {
-            self.lanes.rotate_left(1);
-        }
         self.intake.finish() | worked
     }
 }

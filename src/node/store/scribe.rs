@@ -142,8 +142,7 @@ impl Scribe {
                 let appended = self.writer.append(entries, |entry, bytes| {
                     // Only a broken publisher overwrites what is not durable, and the checksum shows it.
                     let is_intact = Entry::payload(entry).is_none_or(|(lane, payload)| {
-                        let _ = self.lanes[lane.index()].copy(payload.at, bytes);
-                        payload.matches(bytes)
+                        self.lanes[lane.index()].copy_summed(payload.at, bytes).0 == payload.crc
                     });
                     let kept = if is_intact { &*bytes } else { &[] };
                     registry.apply(entry, kept);

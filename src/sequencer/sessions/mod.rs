@@ -27,6 +27,8 @@ pub struct Slots {
     rest: [Vec<Session>; BUCKETS],
     /// For each slot, a bit for each bucket in which its session's early batches wait for their turn.
     waits: Vec<u64>,
+    /// No session so far has had an order in which they do not.
+    all_wait: bool,
 }
 
 impl Slots {
@@ -53,6 +55,7 @@ impl Slots {
         let (bits, waits) =
             (&mut self.waits[slots - 1], matches!(order, Order::Gapped | Order::Strict));
         *bits = *bits & !(1 << bucket) | u64::from(waits) << bucket;
+        self.all_wait &= waits;
     }
 
     fn both_mut(&mut self, index: u32) -> (&mut Hot, &mut Session) {
@@ -93,6 +96,7 @@ impl Sessions {
             limits,
             slots: Slots {
                 waits: Vec::with_capacity(limits.bucket_slots()),
+                all_wait: true,
                 hot: std::array::from_fn(|bucket| Vec::with_capacity(slots(bucket))),
                 rest: std::array::from_fn(|bucket| Vec::with_capacity(slots(bucket))),
             },
@@ -167,23 +171,35 @@ impl Sessions {
     /// whether a batch is early, since none could be predicted.
     #[inline]
     pub(super) fn advance_any(&mut self, batches: &[Batch], seconds: u32) -> (u64, usize) {
-        let (Slots { hot, waits, .. }, mut advanced) = (&mut self.slots, 0);
-        for (at, batch) in batches.iter().enumerate() {
+        match self.slots.all_wait {
+            true => self.advance_each(batches, seconds, |_, _| true),
+            false => self.advance_each(batches, seconds, |waits, id| {
+                waits.get(id.slot()).is_some_and(|bits| bits >> id.bucket() & 1 == 1)
+            }),
+        }
+    }
+
+    #[inline(never)]
+    fn advance_each(
+        &mut self,
+        batches: &[Batch],
+        seconds: u32,
+        can_wait: impl Fn(&[u64], SessionId) -> bool,
+    ) -> (u64, usize) {
+        let (Slots { hot, waits, .. }, mut advanced, mut seen) = (&mut self.slots, 0u64, 0);
+        for batch in batches {
             let id = batch.session();
-            let (Some(hot), Some(waits)) =
-                (hot[id.bucket()].get_mut(id.slot()), waits.get(id.slot()))
-            else {
-                return (advanced, at);
-            };
-            let in_turn = (hot.gate == id.generation()) & (hot.next == batch.client_seq().0);
-            if (waits >> id.bucket() | u64::from(in_turn)) & 1 == 0 {
-                return (advanced, at);
+            let Some(hot) = hot[id.bucket()].get_mut(id.slot()) else { break };
+            let in_turn =
+                u64::from(hot.gate ^ id.generation()) | hot.next ^ batch.client_seq().0 == 0;
+            if !(can_wait(waits, id) | in_turn) {
+                break;
             }
             hot.next += u64::from(in_turn);
             hot.active_at = std::hint::select_unpredictable(in_turn, seconds, hot.active_at);
-            advanced |= u64::from(in_turn) << at;
+            (advanced, seen) = (2 * advanced + u64::from(in_turn), seen + 1);
         }
-        (advanced, batches.len())
+        (advanced.reverse_bits().unbounded_shr(64 - seen as u32), seen)
     }
 
     fn open(&mut self, open: &Open, id: SessionId, origin: Option<&Origin>, now: u32) {

@@ -9,17 +9,18 @@ mod routing;
 
 use std::time::Duration;
 
+use embarcadero_shm::crc::{copy_and_append, crc32c_append};
 use ending::Ending;
 use routing::{Standing, Stripe};
 
-use super::link::{Body, Bytes, Failure, Fate, Link, Shape};
+use super::link::{Body, Bytes, Cargo, Failure, Fate, Link, Shape};
 use super::run::Run;
 use crate::client::outbox::{BatchId, Errand, Handover, Outcome};
 use crate::client::remote::Fleet;
 use crate::client::wrapping::Wrapping;
 use crate::net::Vigil;
 use crate::protocol::wire::{Rest, ToBroker};
-use crate::protocol::{ClientSeq, SessionId, StreamId, Terms, Tick, crc32c_append};
+use crate::protocol::{ClientSeq, SessionId, Terms, Tick};
 
 /// A stream of sends looks for answers this often, and writes the small batches that have gathered.
 const FRESH: Duration = Duration::from_micros(50);
@@ -229,17 +230,12 @@ impl Link for Stripes {
         &mut self.reserved.0[self.reserved.1.framed()]
     }
 
-    fn send(
-        &mut self,
-        run: &mut Run,
-        stream: Option<StreamId>,
-        records: u32,
-        now: Tick,
-    ) -> BatchId {
-        let (id, is_alone, (payload, shape)) =
+    fn send(&mut self, run: &mut Run, cargo: Cargo, now: Tick) -> BatchId {
+        let (id, is_alone, (mut payload, shape)) =
             (run.outbox.next_id(), run.outbox.is_empty(), std::mem::take(&mut self.reserved));
-        let (len, crc) = (payload.len(), crc32c_append(self.seed, &payload));
-        run.outbox.push(Body::new(records, shape, stream, crc, Bytes::Owned(payload)), len as u32);
+        let (len, (records, after)) = (payload.len(), payload.split_at_mut(shape.framed().end));
+        let crc = crc32c_append(copy_and_append(self.seed, records, cargo.tail), after);
+        run.outbox.push(Body::new(cargo, shape, crc, Bytes::Owned(payload)), len as u32);
         self.dispatch(run, id, now);
         if is_alone {
             self.fleet.flush();

@@ -1,0 +1,106 @@
+//! CRC32C, the checksum of payloads and of every stored format. Its instructions are chosen at run time.
+
+#[cfg(target_arch = "x86_64")]
+mod blocks;
+
+use crc_fast::{CrcAlgorithm, Digest};
+
+/// The checksum of these bytes.
+#[inline]
+pub fn crc32c(bytes: &[u8]) -> u32 {
+    crc_fast::crc32_iscsi(bytes)
+}
+
+/// The checksum of whatever has the checksum `before`, followed by these bytes.
+#[inline]
+pub fn crc32c_append(before: u32, bytes: &[u8]) -> u32 {
+    match (before, bytes) {
+        (_, []) => before,
+        (0, _) => crc32c(bytes),
+        _ => {
+            let mut sum = Digest::new_with_init_state(CrcAlgorithm::Crc32Iscsi, (!before).into());
+            sum.update(bytes);
+            sum.finalize() as u32
+        }
+    }
+}
+
+/// Copies `tail` to the end of `into`, and returns what [`crc32c_append`] would for all of `into`.
+#[inline]
+pub fn copy_and_append(before: u32, into: &mut [u8], tail: &[u8]) -> u32 {
+    let start = into.len().checked_sub(tail.len()).expect("the tail fits");
+    // SAFETY: `tail` has that many bytes, and they are not those of `into`.
+    unsafe { fill(before, into, start, tail.as_ptr()) }
+}
+
+/// The same, for bytes that another core reads next. Many of them go past the caches, straight to memory:
+/// to take each line back from its last reader can cost twice as much.
+#[inline]
+pub fn stream_and_append(before: u32, into: &mut [u8], tail: &[u8]) -> u32 {
+    #[cfg(target_arch = "x86_64")]
+    if tail.len() >= 8 << 10 && is_x86_feature_detected!("sse4.2") {
+        let start = into.len() - tail.len();
+        let (lead, tail) = tail.split_at(into[start..].as_ptr().align_offset(blocks::LINE));
+        let (head, aligned) = into.split_at_mut(start + lead.len());
+        // SAFETY: the processor has the instruction.
+        return unsafe { blocks::stream(copy_and_append(before, head, lead), aligned, tail) };
+    }
+    copy_and_append(before, into, tail)
+}
+
+/// Like [`copy_and_append`], from memory that may be changing: the checksum is of the copy.
+///
+/// # Safety
+/// `from` can be read for as many bytes as `into` has after `start`, and does not overlap it.
+#[inline]
+pub(crate) unsafe fn fill(before: u32, into: &mut [u8], start: usize, from: *const u8) -> u32 {
+    #[cfg(target_arch = "x86_64")]
+    if into.len() - start >= 2 * blocks::BLOCK && is_x86_feature_detected!("sse4.2") {
+        let (head, tail) = into.split_at_mut(start);
+        // SAFETY: the processor has the instruction, and the caller vouches for `from`.
+        return unsafe { blocks::fill(crc32c_append(before, head), tail, from) };
+    }
+    let tail = &mut into[start..];
+    // SAFETY: the caller vouches for `from`.
+    unsafe { from.copy_to_nonoverlapping(tail.as_mut_ptr(), tail.len()) };
+    crc32c_append(before, into)
+}
+
+/// The definition: a remainder after one more bit, which is zero.
+#[cfg(any(test, target_arch = "x86_64"))]
+const fn shift(remainder: u32) -> u32 {
+    (remainder >> 1) ^ ((remainder & 1) * 0x82F6_3B78)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn bit_by_bit(bytes: &[u8]) -> u32 {
+        !bytes.iter().fold(!0, |crc, &byte| (0..8).fold(crc ^ u32::from(byte), |it, _| shift(it)))
+    }
+
+    #[test]
+    fn agrees_with_the_definition_at_any_length_alignment_and_split() {
+        assert_eq!(crc32c(b"123456789"), 0xE306_9283);
+        let (mut random, mut noise) = (fastrand::Rng::with_seed(1), vec![0; 70_000]);
+        random.fill(&mut noise);
+        for len in
+            (0..1100).chain((3000..14_000).step_by(23)).chain([3071, 3072, 4608, 65_535, 65_536])
+        {
+            let bytes = &noise[random.usize(..64)..][..len];
+            let (expected, (head, tail)) =
+                (bit_by_bit(bytes), bytes.split_at(random.usize(..=len)));
+            assert_eq!(crc32c(bytes), expected, "{len} bytes");
+            assert_eq!(crc32c_append(crc32c(head), tail), expected, "{len} bytes in two parts");
+            for copy in [copy_and_append, stream_and_append] {
+                for (summed, kept) in [(0, 0), (0, len.min(random.usize(..64))), (len / 9, len / 5)]
+                {
+                    let mut into = [&bytes[summed..kept], &vec![0; len - kept]].concat();
+                    let sum = copy(crc32c(&bytes[..summed]), &mut into, &bytes[kept..]);
+                    assert!(sum == expected && into == bytes[summed..], "{len} bytes copied");
+                }
+            }
+        }
+    }
+}
