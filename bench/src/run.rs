@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use embarcadero::unstable::{self, Exporter, cores};
-use embarcadero::{Sequencer, Status, Visibility};
+use embarcadero::{Sequencer, Status};
 use hdrhistogram::Histogram;
 
 use crate::counters::{Counters, Reading};
@@ -48,10 +48,7 @@ pub fn run(workload: &Workload) -> Result<Outcome> {
         None => Ok(()),
     };
     hold("Ready.")?;
-    log.create_streams(
-        (1..=workload.streams).map(|number| format!("stream-{number}")),
-        Visibility::Public,
-    )?;
+    workload.create_streams(&log)?;
     // Nobody else attaches. Without a name, the memory is freed however this process ends.
     if region.backing() != embarcadero_shm::Backing::Device {
         region.remove()?;

@@ -61,7 +61,15 @@ fn cost(workload: &Workload, (_, topology, timed): Stage) -> Result<f64> {
     .into_iter()
     .try_fold(workload.settings()?, |settings, (key, value)| settings.with(key, value))?;
     let dir = tempfile::tempdir()?;
-    let sequencer = SteppedSequencer::start(&dir, &settings)?;
+    let mut sequencer = SteppedSequencer::start(&dir, &settings)?;
+    std::thread::scope(|scope| {
+        let log = sequencer.log();
+        let creating = scope.spawn(move || workload.create_streams(&log));
+        while !creating.is_finished() {
+            sequencer.step();
+        }
+        creating.join().expect("it does not panic")
+    })?;
     let mut producer = Producer::new(workload, &unstable::region(&sequencer.log()), 0)?;
     // With the time that the stage has worked.
     let shared = Mutex::new((sequencer, Duration::ZERO));

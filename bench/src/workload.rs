@@ -87,6 +87,11 @@ pub fn change(settings: Settings, changes: &[String]) -> anyhow::Result<Settings
 }
 
 impl Workload {
+    pub fn create_streams(&self, log: &embarcadero::Log) -> anyhow::Result<()> {
+        let names = (1..=self.streams).map(|number| format!("stream-{number}"));
+        Ok(log.create_streams(names, embarcadero::Visibility::Public).map(drop)?)
+    }
+
     pub fn validate(&self) -> anyhow::Result<()> {
         ensure!(self.producers <= self.brokers, "each producer needs a broker of its own");
         ensure!(u32::from(self.producers) <= self.clients, "each producer needs a client");

@@ -5,8 +5,13 @@ use std::fmt;
 use super::settings::{Shape, Values};
 use crate::{Error, Result};
 
-/// Below this many cores, one thread is left to do it all, and the other cores to the clients.
-const CORES_FOR_SHARDING: usize = 8;
+/// By the model in `docs/performance.md`, this many collectors and shards keep the GOI writer busy, and
+/// more add nothing.
+const COLLECTORS: usize = 2;
+const SHARDS: usize = 3;
+/// Sharding makes every batch cross between cores twice more, and pays only from tens of millions of them a
+/// second. So it is chosen unasked only if its threads leave ten cores to produce such a load.
+const CORES_FOR_CLIENTS: usize = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -44,6 +49,7 @@ impl Topology {
         }
         let collectors = settings.collectors.map(|count| count.0 as usize);
         let shards = settings.shards.map(|count| count.0 as usize);
+        let for_clients = if settings.cores.is_some() { 0 } else { CORES_FOR_CLIENTS };
         let shape = match (settings.shape, collectors.max(shards)) {
             (Some(Shape::Fused), Some(2..)) => {
                 return Err(Error::invalid("a fused sequencer has one collector and one shard")
@@ -51,14 +57,14 @@ impl Topology {
             }
             (Some(shape), _) => shape,
             (None, Some(2..)) => Shape::Sharded,
-            (None, None) if cores.len() >= CORES_FOR_SHARDING => Shape::Sharded,
+            (None, None) if cores.len() > COLLECTORS + SHARDS + for_clients => Shape::Sharded,
             (None, _) => Shape::Fused,
         };
         let (collectors, shards, roles) = match shape {
             Shape::Fused => (1, 1, vec![Role::Fused]),
             Shape::Sharded => {
-                let collectors = collectors.unwrap_or((cores.len() / 8).clamp(1, 4));
-                let shards = shards.unwrap_or((cores.len() / 4).clamp(2, 8));
+                let collectors = collectors.unwrap_or((cores.len() / 3).clamp(1, COLLECTORS));
+                let shards = shards.unwrap_or((cores.len() / 2).clamp(2, SHARDS));
                 let stages =
                     (0..collectors).map(Role::Collector).chain((0..shards).map(Role::Shard));
                 (collectors, shards, stages.chain([Role::Writer]).collect())
@@ -124,11 +130,19 @@ mod tests {
     }
 
     #[test]
-    fn large_host_is_sharded_and_leaves_half_of_its_cores() {
-        assert_eq!(
-            plan(0..8, &[]).unwrap(),
-            "collector 0 on core 4; shard 0 on core 5; shard 1 on core 6; GOI writer on core 7"
-        );
+    fn host_is_sharded_only_with_cores_to_feed_it_and_then_on_six_however_large() {
+        let sharded = |first| {
+            let roles =
+                ["collector 0", "collector 1", "shard 0", "shard 1", "shard 2", "GOI writer"];
+            let threads =
+                roles.iter().zip(first..).map(|(role, core)| format!("{role} on core {core}"));
+            threads.collect::<Vec<_>>().join("; ")
+        };
+        assert!(plan(0..15, &[]).unwrap().contains("fused"));
+        assert_eq!(plan(0..16, &[]).unwrap(), sharded(10));
+        assert_eq!(plan(0..128, &[]).unwrap(), sharded(122));
+        assert!(plan(0..128, &[("sequencer.cores", "2-6")]).unwrap().contains("fused"));
+        assert_eq!(plan(0..8, &[("sequencer.cores", "2-7")]).unwrap(), sharded(2));
     }
 
     #[test]
