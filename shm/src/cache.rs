@@ -52,6 +52,7 @@ mod arch {
         false
     }
 
+    /// Does nothing on this architecture.
     pub fn prefetch<T>(_: *const T) {}
 
     pub fn preown<T>(_: *const T) {}
@@ -69,4 +70,5 @@ mod arch {
     }
 }
 
-pub(crate) use arch::{available, evict, fence, prefetch, preown, write_back};
+pub use arch::prefetch;
+pub(crate) use arch::{available, evict, fence, preown, write_back};

@@ -203,15 +203,6 @@ impl LaneWriter {
         first..self.head
     }
 
-    /// For a caller that is about to push many, and has other work first. Each call of the result takes
-    /// one more of their lines back from the sequencer.
-    #[inline]
-    pub fn preowner(&self) -> impl FnMut() {
-        let headers = self.lane.headers.ring::<LINE>();
-        let mut positions = self.head + AHEAD..self.free + self.lane.slots();
-        move || positions.next().into_iter().for_each(|position| headers.preown(position))
-    }
-
     /// Hands the pushed headers to the sequencer, and wakes it.
     #[inline]
     pub fn publish(&mut self) {

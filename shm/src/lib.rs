@@ -30,6 +30,7 @@ mod verdict;
 pub use backing::{Backing, Placement, Site, huge_page_mounts};
 pub use bell::{Alarm, Bell};
 pub use broadcast::{Lapped, RingReader, RingWriter};
+pub use cache::prefetch;
 pub use error::Error;
 pub use geometry::Geometry;
 pub use lane::{LaneId, LaneView, Slot};

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use embarcadero::unstable::protocol::Tick;
 use embarcadero::{Order, SessionId};
+use embarcadero_shm::prefetch;
 
 use super::{NEVER, PAUSED, Producer};
 use crate::faults::{Debt, Kind};
@@ -21,7 +22,6 @@ impl Producer {
     #[inline(never)]
     pub(super) fn draw(
         &mut self,
-        broker: usize,
         most: u64,
         due: u64,
         interval: Option<u64>,
@@ -32,8 +32,8 @@ impl Producer {
         let blank = Debt { session: SessionId(0), client_seq: 0, intended: now, kind: Kind::First };
         self.queue.resize(start + count, blank);
         let paused = match self.reorder_below {
-            0 => self.choose::<false>(broker, start),
-            _ => self.choose::<true>(broker, start),
+            0 => self.choose::<false>(start),
+            _ => self.choose::<true>(start),
         };
         if paused {
             self.queue.retain(|debt| debt.client_seq & PAUSED == 0);
@@ -60,7 +60,7 @@ impl Producer {
     /// Numbers the queue from `start` on, and says whether it has chosen a client that is paused. One that
     /// `REORDERS` may send its next batch but one. No branch depends on the dice, so that the harness keeps up.
     #[inline(always)]
-    fn choose<const REORDERS: bool>(&mut self, broker: usize, start: usize) -> bool {
+    fn choose<const REORDERS: bool>(&mut self, start: usize) -> bool {
         let (clients, queue, overtaken) =
             (&mut self.clients[..], &mut self.queue[start..], &mut self.debts.overtaken);
         let (mut random, reorder_below, mut paused, mut count) =
@@ -68,14 +68,17 @@ impl Producer {
         if REORDERS {
             overtaken.extend_from_slice(queue);
         }
-        // The ideal loop draws while it waits for its lines, and so does this.
-        let mut preown = self.brokers[broker].lane.preowner();
-        for (at, debt) in queue.iter_mut().enumerate() {
-            if at % 2 == 0 {
-                preown();
+        let chosen =
+            |dice: u64, clients: &[_]| (((dice >> 32) * clients.len() as u64) >> 32) as usize;
+        // The dice are rolled twice, so that a table beyond the caches is fetched ahead of its use.
+        let (is_large, mut ahead) = (size_of_val(clients) > 1 << 20, random.clone());
+        (0..24).for_each(|_| _ = ahead.u64(..));
+        for debt in queue {
+            if is_large {
+                prefetch(&clients[chosen(ahead.u64(..), clients)]);
             }
             let dice = random.u64(..);
-            let client = &mut clients[(((dice >> 32) * clients.len() as u64) >> 32) as usize];
+            let client = &mut clients[chosen(dice, clients)];
             let overtakes = u64::from(REORDERS && dice & 0xFFFF_FFFF < reorder_below);
             (debt.session, debt.client_seq) = (client.session, client.next + overtakes);
             if REORDERS {

@@ -357,7 +357,7 @@ impl Producer {
         self.open_some(broker);
         if self.queue.is_empty() {
             self.debts.collect(&mut self.queue);
-            self.draw(broker, CHUNK.saturating_sub(self.queue.len()) as u64, due, interval, now)?;
+            self.draw(CHUNK.saturating_sub(self.queue.len()) as u64, due, interval, now)?;
         }
         let broker = &mut self.brokers[broker];
         let written = broker.write(&self.queue[..self.queue.len().min(CHUNK)], &self.template);

@@ -3,66 +3,29 @@
 mod expiry;
 mod recall;
 mod saved;
+mod slots;
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 pub use saved::SavedSessions;
+pub use slots::Slots;
 
 use super::Limits;
 use super::names::Names;
 use super::ranges::Ranges;
 use super::session::{Hot, Link, Session, Status, Strikes};
 use crate::protocol::{
-    BUCKETS, Batch, EndCause, Entry, GapCause, LaneId, LogTime, Open, Order, Origin, Refusal,
-    SessionId, Verdict,
+    BUCKETS, Batch, ClientSeq, EndCause, Entry, GapCause, LaneId, LogTime, Open, Order, Origin,
+    Refusal, SessionId, Verdict,
 };
 
 /// Ranges that a shard can remember of each kind.
 const RANGES: u32 = 1 << 17;
 
-/// The session arrays. An index is a slot and a bucket, as in [`SessionId`].
-pub struct Slots {
-    hot: [Vec<Hot>; BUCKETS],
-    rest: [Vec<Session>; BUCKETS],
-    /// For each slot, a bit for each bucket in which its session's early batches wait for their turn.
-    waits: Vec<u64>,
-    /// No session so far has had an order in which they do not.
-    all_wait: bool,
-}
-
-impl Slots {
-    pub fn hot(&self, index: u32) -> &Hot {
-        &self.hot[index as usize % BUCKETS][index as usize / BUCKETS]
-    }
-
-    pub fn session(&self, index: u32) -> &Session {
-        &self.rest[index as usize % BUCKETS][index as usize / BUCKETS]
-    }
-
-    pub fn session_mut(&mut self, index: u32) -> &mut Session {
-        self.both_mut(index).1
-    }
-
-    /// Makes sure that a slot exists, for a session of this order.
-    fn reach(&mut self, index: u32, order: Order) {
-        let (bucket, slots) = (index as usize % BUCKETS, index as usize / BUCKETS + 1);
-        if self.hot[bucket].len() < slots {
-            self.hot[bucket].resize(slots, Hot { next: 1, gate: Hot::DETOUR, active_at: 0 });
-            self.rest[bucket].resize(slots, Session::VACANT);
-            self.waits.resize(self.waits.len().max(slots), 0);
-        }
-        let (bits, waits) =
-            (&mut self.waits[slots - 1], matches!(order, Order::Gapped | Order::Strict));
-        *bits = *bits & !(1 << bucket) | u64::from(waits) << bucket;
-        self.all_wait &= waits;
-    }
-
-    fn both_mut(&mut self, index: u32) -> (&mut Hot, &mut Session) {
-        let (bucket, slot) = (index as usize % BUCKETS, index as usize / BUCKETS);
-        (&mut self.hot[bucket][slot], &mut self.rest[bucket][slot])
-    }
-}
+/// How many batches ahead a session is fetched. A core has about this many misses on their way at once, and
+/// drops any further hints.
+const AHEAD: usize = 24;
 
 /// The sessions of one shard.
 pub struct Sessions {
@@ -90,16 +53,11 @@ impl Sessions {
     /// Reserves all the memory that one of `shards` shards will need. Pages are touched only as
     /// sessions open.
     pub fn new(limits: Limits, shard: usize, shards: usize) -> Self {
-        let slots = |bucket| if bucket % shards == shard { limits.bucket_slots() } else { 0 };
-        let capacity = (0..BUCKETS).map(slots).sum();
+        let is_own = |bucket| bucket % shards == shard;
+        let capacity = (0..BUCKETS).filter(|&it| is_own(it)).count() * limits.bucket_slots();
         Self {
             limits,
-            slots: Slots {
-                waits: Vec::with_capacity(limits.bucket_slots()),
-                all_wait: true,
-                hot: std::array::from_fn(|bucket| Vec::with_capacity(slots(bucket))),
-                rest: std::array::from_fn(|bucket| Vec::with_capacity(slots(bucket))),
-            },
+            slots: Slots::new(limits.bucket_slots(), is_own),
             free: [Link::NONE; BUCKETS],
             len: 0,
             names: Names::new(capacity),
@@ -152,18 +110,21 @@ impl Sessions {
     /// that is not one. Returns how many were.
     #[inline]
     pub(super) fn advance(&mut self, batches: &[Batch], seconds: u32) -> usize {
-        let advance = |batch: &&Batch| {
+        let is_large = self.slots.is_large();
+        for (at, batch) in batches.iter().enumerate() {
+            if is_large && let Some(later) = batches.get(at + AHEAD) {
+                self.slots.expect(later.session());
+            }
             let id = batch.session();
-            match self.slots.hot[id.bucket()].get_mut(id.slot()) {
+            match self.slots.hot_mut(id) {
                 Some(hot) if hot.gate == id.generation() && hot.next == batch.client_seq().0 => {
                     hot.next += 1;
                     hot.active_at = seconds;
-                    true
                 }
-                _ => false,
+                _ => return at,
             }
-        };
-        batches.iter().take_while(advance).count()
+        }
+        batches.len()
     }
 
     /// The same for each of at most 64 batches that is one, up to the first other that must not be
@@ -171,11 +132,9 @@ impl Sessions {
     /// whether a batch is early, since none could be predicted.
     #[inline]
     pub(super) fn advance_any(&mut self, batches: &[Batch], seconds: u32) -> (u64, usize) {
-        match self.slots.all_wait {
+        match self.slots.all_wait() {
             true => self.advance_each(batches, seconds, |_, _| true),
-            false => self.advance_each(batches, seconds, |waits, id| {
-                waits.get(id.slot()).is_some_and(|bits| bits >> id.bucket() & 1 == 1)
-            }),
+            false => self.advance_each(batches, seconds, Slots::waits),
         }
     }
 
@@ -184,15 +143,15 @@ impl Sessions {
         &mut self,
         batches: &[Batch],
         seconds: u32,
-        can_wait: impl Fn(&[u64], SessionId) -> bool,
+        waits: impl Fn(&Slots, SessionId) -> bool,
     ) -> (u64, usize) {
-        let (Slots { hot, waits, .. }, mut advanced, mut seen) = (&mut self.slots, 0u64, 0);
+        let (mut advanced, mut seen) = (0u64, 0);
         for batch in batches {
-            let id = batch.session();
-            let Some(hot) = hot[id.bucket()].get_mut(id.slot()) else { break };
-            let in_turn =
-                u64::from(hot.gate ^ id.generation()) | hot.next ^ batch.client_seq().0 == 0;
-            if !(can_wait(waits, id) | in_turn) {
+            let (id, ClientSeq(client_seq)) = (batch.session(), batch.client_seq());
+            let can_wait = waits(&self.slots, id);
+            let Some(hot) = self.slots.hot_mut(id) else { break };
+            let in_turn = u64::from(hot.gate ^ id.generation()) | (hot.next ^ client_seq) == 0;
+            if !(can_wait | in_turn) {
                 break;
             }
             hot.next += u64::from(in_turn);
@@ -365,7 +324,7 @@ impl Sessions {
 
     /// The slot of a session that is remembered, or why there is none.
     pub(super) fn find(&self, id: SessionId) -> Result<u32, Refusal> {
-        let hot = self.slots.hot[id.bucket()].get(id.slot()).ok_or(Refusal::UnknownSession)?;
+        let hot = self.slots.get(id).ok_or(Refusal::UnknownSession)?;
         let (index, generation) = (id.index() as u32, id.generation());
         match self.slots.session(index) {
             Session { status: Status::Free, .. } => Err(Refusal::UnknownSession),
@@ -407,12 +366,11 @@ impl Sessions {
 
     /// One more than the highest index in use.
     pub(super) fn end_index(&self) -> u32 {
-        (self.slots.hot.iter().map(Vec::len).max().unwrap_or(0) * BUCKETS) as u32
+        self.slots.end()
     }
 
     pub(super) fn exists(&self, index: u32) -> bool {
-        let slot = self.slots.rest[index as usize % BUCKETS].get(index as usize / BUCKETS);
-        slot.is_some_and(|session| session.status != Status::Free)
+        self.slots.is_taken(index)
     }
 
     /// The id of a session that follows the one in this slot.
@@ -423,7 +381,7 @@ impl Sessions {
 
     /// The id for a new client in a bucket, if there is room for one.
     pub(super) fn vacancy(&self, bucket: usize) -> Option<SessionId> {
-        let slots = self.slots.hot[bucket].len();
+        let slots = self.slots.len(bucket);
         match self.free[bucket].get() {
             _ if self.len >= self.limits.max_sessions => None,
             Some(index) => self.successor(index),

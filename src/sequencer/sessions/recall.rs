@@ -16,7 +16,7 @@ impl Sessions {
         origin: impl FnOnce() -> Option<Origin>,
         time: LogTime,
     ) {
-        let (index, hot) = (id.index() as u32, self.slots.hot[id.bucket()].get(id.slot()));
+        let (index, hot) = (id.index() as u32, self.slots.get(id));
         if hot.is_none_or(|hot| hot.generation() < id.generation()) {
             let terms = Terms { order: Order::Strict, window: 1, window_bytes: 0, owner: None };
             let source = Source { lane: LaneId(0), position: 0 };

@@ -40,7 +40,7 @@ impl SavedSessions {
         let mut saved = Self::default();
         for bucket in 0..BUCKETS {
             let shard = &shards[bucket % shards.len()];
-            let indexes = (0..shard.slots.hot[bucket].len()).map(|slot| slot * BUCKETS + bucket);
+            let indexes = (0..shard.slots.len(bucket)).map(|slot| slot * BUCKETS + bucket);
             saved.slots.extend(indexes.map(|index| shard.save(index as u32)));
             let below = |&index: &u32| shard.slots.session(index).chain.get();
             saved.free.extend(std::iter::successors(shard.free[bucket].get(), below));
