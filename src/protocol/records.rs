@@ -86,26 +86,29 @@ impl<'a> Records<'a> {
     /// Puts each record in `into`, followed by `end`. Returns those bytes, and how many records they are.
     #[cfg(feature = "cli")]
     pub(crate) fn join(self, end: u8, into: &mut Vec<u8>) -> (&[u8], u64) {
-        /// A copy of a fixed size is a few instructions, and no call or branch.
-        const SHORT: usize = 96;
-        into.resize(into.len().max(self.0.len() + SHORT), 0);
-        let (mut framed, joined, mut at, mut count) = (self.0, &mut into[..], 0, 0);
+        /// What is copied on the chance that all its records are short.
+        const WINDOW: usize = 2048;
+        into.resize(into.len().max(self.0.len()), 0);
+        let (mut framed, mut at, mut count) = (self.0, 0, 0);
         loop {
-            let len = match (framed.first_chunk::<{ SHORT + 1 }>(), joined[at..].first_chunk_mut())
-            {
-                (Some([len, bytes @ ..]), Some(room)) if usize::from(*len) <= SHORT => {
-                    (*room, framed) = (*bytes, &framed[usize::from(*len) + 1..]);
-                    usize::from(*len)
+            // Short records lie as they are to be printed, with each one's length where the last is to end.
+            if let [..0x80, window @ ..] = &framed[..framed.len().min(WINDOW)] {
+                let joined = &mut into[at..][..window.len()];
+                joined.copy_from_slice(window);
+                let (mut done, mut next) = (0, usize::from(framed[0]));
+                while let Some((&len, place)) = window.get(next).zip(joined.get_mut(next)) {
+                    (*place, done, count) = (end, next + 1, count + 1);
+                    if len >= 0x80 {
+                        break;
+                    }
+                    next = done + usize::from(len);
                 }
-                _ => {
-                    let Some((record, rest)) = Self::split(framed) else { break };
-                    joined[at..][..record.len()].copy_from_slice(record);
-                    framed = rest;
-                    record.len()
-                }
-            };
-            joined[at + len] = end;
-            (at, count) = (at + len + 1, count + 1);
+                (framed, at) = (&framed[done..], at + done);
+            }
+            let Some((record, rest)) = Self::split(framed) else { break };
+            into[at..][..record.len()].copy_from_slice(record);
+            into[at + record.len()] = end;
+            (framed, at, count) = (rest, at + record.len() + 1, count + 1);
         }
         (&into[..at], count)
     }
@@ -145,7 +148,8 @@ mod tests {
     fn shortcuts_agree_with_a_plain_walk_on_whole_and_damaged_bytes() {
         for seed in 0..5000 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let (shortest, count) = (random.usize(..200), random.u32(..9));
+            let most = if random.bool() { 9 } else { 90 };
+            let (shortest, count) = (random.usize(..200), random.u32(..most));
             let (longest, mut framed) = (shortest + random.usize(..2) * 90, Vec::new());
             for _ in 0..count {
                 append(&mut framed, &vec![random.u8(..); random.usize(shortest..=longest)]);
