@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::{Args, value_parser};
 use plotters::prelude::*;
 
@@ -12,14 +12,14 @@ use crate::ratio::median;
 use crate::run::{self, Outcome};
 use crate::workload::Workload;
 
-/// The loads that are offered, as shares of what a run without a rate has carried.
+/// The loads that are offered, as shares of the most that a run without a rate has carried.
 const SHARES: [f64; 11] = [0.001, 0.01, 0.05, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.95, 1.1];
 const QUANTILES: [(&str, f64, RGBColor); 2] =
     [("p50", 0.5, RGBColor(0x2a, 0x7a, 0xb0)), ("p99", 0.99, RGBColor(0xe0, 0x82, 0x14))];
 
 #[derive(Args)]
 pub struct Curve {
-    /// Runs at each load
+    /// Runs at each load that must have the same placement
     #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..))]
     rounds: u32,
     /// Draw the curve in this SVG file
@@ -29,8 +29,11 @@ pub struct Curve {
     workload: Workload,
 }
 
+type Run = (Outcome, Option<Placement>);
+
 /// The medians of the runs at one load.
 struct Point {
+    placement: &'static str,
     offered: f64,
     carried: f64,
     nanoseconds: [f64; 2],
@@ -39,57 +42,74 @@ struct Point {
 impl Curve {
     pub fn measure(&self, as_json: bool) -> Result<()> {
         ensure!(self.workload.rate.is_none(), "the curve chooses its own rates: leave --rate out");
-        let saturated = (0..self.rounds).map(|_| Ok(self.run(None)?.rate()));
-        let saturation = median(saturated.collect::<Result<Vec<_>>>()?);
+        let saturated = (0..self.rounds).map(|_| Ok(self.run(None)?.0.rate()));
+        let saturation = saturated.collect::<Result<Vec<_>>>()?.into_iter().fold(0.0, f64::max);
         let mut loads = SHARES.map(|share| ((saturation * share).ceil(), Vec::new()));
         // In turns, so that a bad moment of the host spoils one run of each and not one load.
-        for _ in 0..self.rounds {
+        for _ in 0..Placement::PATIENCE * self.rounds {
             for (offered, runs) in &mut loads {
                 runs.push(self.run(Some(*offered as u64))?);
             }
+            for placement in [Placement::Near, Placement::Far] {
+                let points =
+                    loads.iter().map(|(offered, runs)| self.point(*offered, runs, placement));
+                if let Some(points) = points.collect::<Option<Vec<_>>>() {
+                    points.iter().for_each(|point| point.print(as_json));
+                    return self.chart.as_ref().map_or(Ok(()), |path| draw(&points, path));
+                }
+            }
         }
-        let points = loads.map(|(offered, runs)| Point {
-            offered,
-            carried: median(runs.iter().map(Outcome::rate)),
-            nanoseconds: QUANTILES.map(|(_, quantile, _)| {
-                median(runs.iter().map(|run| run.latency.value_at_quantile(quantile) as f64))
-            }),
-        });
-        points.iter().for_each(|point| point.print(as_json));
-        self.chart.as_ref().map_or(Ok(()), |path| draw(&points, path))
+        bail!("the host keeps moving the cores")
     }
 
-    fn run(&self, rate: Option<u64>) -> Result<Outcome> {
+    /// `None` until enough of the runs have had this placement.
+    fn point(&self, offered: f64, runs: &[Run], placement: Placement) -> Option<Point> {
+        let runs = || runs.iter().filter(|run| run.1 == Some(placement)).map(|run| &run.0);
+        (runs().count() >= self.rounds as usize).then(|| Point {
+            placement: Placement::name(Some(placement)),
+            offered,
+            carried: median(runs().map(Outcome::rate)),
+            nanoseconds: QUANTILES.map(|(_, quantile, _)| {
+                median(runs().map(|run| run.latency.value_at_quantile(quantile) as f64))
+            }),
+        })
+    }
+
+    fn run(&self, rate: Option<u64>) -> Result<Run> {
         let mut workload = self.workload.clone();
         workload.rate = rate;
         let (outcome, placement) = Placement::during(|| run::run(&workload))?;
         eprintln!("  {:.3} M batches/s, {}", outcome.rate() / 1e6, Placement::name(placement));
-        Ok(outcome)
+        Ok((outcome, placement))
     }
 }
 
 impl Point {
     fn print(&self, as_json: bool) {
-        let Self { offered, carried, nanoseconds: [p50, p99] } = *self;
+        let Self { placement, offered, carried, nanoseconds: [p50, p99] } = *self;
         if as_json {
             let latency = serde_json::json!({ "p50": p50, "p99": p99 });
-            let line = serde_json::json!({ "offered": offered, "carried": carried, "unit": "batches/s", "latency_ns": latency });
+            let line = serde_json::json!({ "placement": placement, "offered": offered, "carried": carried, "unit": "batches/s", "latency_ns": latency });
             return println!("{line}");
         }
         let [p50, p99] = [p50, p99].map(|it| Duration::from_nanos(it as u64));
         let [offered, carried] = [offered, carried].map(|it| it / 1e6);
         println!(
-            "offered {offered:7.3} M/s   carried {carried:7.3} M/s   p50 {p50:8.1?}   p99 {p99:8.1?}"
+            "offered {offered:7.3} M/s   carried {carried:7.3} M/s   p50 {p50:8.1?}   p99 {p99:8.1?}   {placement}"
         );
     }
 }
 
 fn draw(points: &[Point], path: &Path) -> Result<()> {
     let most = |of: fn(&Point) -> f64| points.iter().map(of).fold(0.0, f64::max);
+    let title = format!(
+        "From the intended send time until the batch is ordered, with {} cores",
+        points[0].placement
+    );
     let area = SVGBackend::new(path, (820, 420)).into_drawing_area();
     area.fill(&WHITE)?;
     let mut chart = ChartBuilder::on(&area)
-        .caption("From the intended send time until the batch is ordered", ("sans-serif", 18))
+        .caption(title, ("sans-serif", 18))
         .margin(12)
         .x_label_area_size(44)
         .y_label_area_size(70)

@@ -21,6 +21,9 @@ pub enum Placement {
 }
 
 impl Placement {
+    /// A measurement gives up after this many times the rounds that it needs of one placement.
+    pub const PATIENCE: u32 = 6;
+
     /// The result of a run, with the placement if that was the same before and after it.
     pub fn during<T>(run: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<(T, Option<Self>)> {
         let (before, result, after) = (Self::of(round_trip()?), run()?, Self::of(round_trip()?));

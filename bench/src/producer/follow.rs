@@ -11,8 +11,10 @@ use embarcadero::{Order, SessionId};
 use super::{CHUNK, Client, NEVER, PAUSED, Producer};
 use crate::faults::{Debt, Kind};
 
-/// At saturation, latency is recorded for one batch in this many: a power of two.
+/// Latency is recorded for one batch in this many, a power of two, unless the rate is fixed and at most
+/// the second. To record more would make the harness what saturates.
 const SAMPLE_EVERY: u64 = 64;
+const RECORDS_ALL: u64 = 2_000_000;
 const REVIEW_EVERY: Duration = Duration::from_micros(50);
 
 impl Producer {
@@ -89,7 +91,8 @@ impl Producer {
                 && self.template.is_of(&batch, &self.read_back);
             ensure!(intact, "a payload up to it is not the one that was sent");
         }
-        let every = if self.workload.rate.is_some() { 1 } else { SAMPLE_EVERY };
+        let every =
+            if self.workload.rate.is_some_and(|it| it <= RECORDS_ALL) { 1 } else { SAMPLE_EVERY };
         let skip = self.tally.committed.wrapping_neg() & (every - 1);
         let timed = if self.workload.check_in_pauses { &[] } else { entries };
         for words in timed.iter().skip(skip as usize).step_by(every as usize) {

@@ -10,9 +10,6 @@ use super::Targets;
 use crate::placement::Placement;
 use crate::ratio::summarize;
 
-/// It gives up after this many times the rounds that it needs.
-const PATIENCE: u32 = 6;
-
 /// What one run has measured.
 #[derive(Clone, Copy)]
 pub enum Figure {
@@ -90,7 +87,7 @@ impl Row {
         let sides: Vec<_> =
             [("ours", self.ours)].into_iter().chain(self.baselines.iter().copied()).collect();
         let mut runs = vec![Vec::new(); sides.len()];
-        for _ in 0..PATIENCE * options.rounds {
+        for _ in 0..Placement::PATIENCE * options.rounds {
             for ((name, run), runs) in sides.iter().zip(&mut runs) {
                 let (figure, placement) = Placement::during(|| run(options))?;
                 let shown: Vec<_> =
