@@ -9,6 +9,7 @@ use plotters::prelude::*;
 
 use crate::placement::Placement;
 use crate::ratio::median;
+use crate::report::require_writable;
 use crate::run::{self, Outcome};
 use crate::workload::Workload;
 
@@ -42,13 +43,21 @@ struct Point {
 impl Curve {
     pub fn measure(&self, as_json: bool) -> Result<()> {
         ensure!(self.workload.rate.is_none(), "the curve chooses its own rates: leave --rate out");
+        self.chart.as_deref().map_or(Ok(()), require_writable)?;
         let saturated = (0..self.rounds).map(|_| Ok(self.run(None)?.0.rate()));
         let saturation = saturated.collect::<Result<Vec<_>>>()?.into_iter().fold(0.0, f64::max);
-        let mut loads = SHARES.map(|share| ((saturation * share).ceil(), Vec::new()));
+        let mut loads = Vec::from(SHARES.map(|share| ((saturation * share).ceil(), Vec::new())));
         // In turns, so that a bad moment of the host spoils one run of each and not one load.
         for _ in 0..Placement::PATIENCE * self.rounds {
             for (offered, runs) in &mut loads {
                 runs.push(self.run(Some(*offered as u64))?);
+            }
+            // The cores may have been further apart when the loads were chosen.
+            while let Some((offered, [.., (last, _)])) = loads.last().map(|it| (it.0, &it.1[..]))
+                && last.rate() > 0.95 * offered
+            {
+                let more = (1.25 * offered).ceil();
+                loads.push((more, vec![self.run(Some(more as u64))?]));
             }
             for placement in [Placement::Near, Placement::Far] {
                 let points =

@@ -9,8 +9,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use crossbeam_utils::CachePadded;
+use embarcadero_shm::prefetch;
 
 use crate::placement::on_two_cores;
+use crate::producer::draw;
 
 const SLOTS: usize = 65_536;
 const CHUNK: usize = 256;
@@ -24,10 +26,15 @@ pub fn rate(clients: u32, duration: Duration) -> anyhow::Result<f64> {
     let (mut headers, mut inbox) = rtrb::RingBuffer::<Line>::new(SLOTS);
     let produce = move || {
         let (mut next, mut random) = (vec![0u64; clients as usize], fastrand::Rng::with_seed(1));
+        let chosen = |dice: u64| ((dice >> 32) * u64::from(clients)) >> 32;
+        let mut ahead = draw::lookahead(&next, &random);
         while !headers.is_abandoned() {
             let Ok(chunk) = headers.write_chunk_uninit(CHUNK) else { continue };
             chunk.fill_from_iter(std::iter::repeat_with(|| {
-                let client = ((random.u64(..) >> 32) * u64::from(clients)) >> 32;
+                if let Some(ahead) = &mut ahead {
+                    prefetch(&next[chosen(ahead.u64(..)) as usize]);
+                }
+                let client = chosen(random.u64(..));
                 let next = &mut next[client as usize];
                 *next += 1;
                 Line([client, *next, 0, 0, 0, 0, 0, 0])

@@ -96,3 +96,9 @@ pub fn print_ratio(ours: [f64; 3], name: &str, baseline: [f64; 3], as_json: bool
         false => println!("{ratio:.2}x   ours {}, {name} {}", show(ours), show(baseline)),
     }
 }
+
+/// So that a bad path is not found only after minutes of measuring. A file that is there keeps its bytes.
+pub fn require_writable(path: &std::path::Path) -> anyhow::Result<()> {
+    let opened = std::fs::File::options().create(true).append(true).open(path);
+    anyhow::Context::with_context(opened.map(drop), || format!("cannot write {path:?}"))
+}

@@ -10,8 +10,8 @@ use crate::{Error, Result};
 const COLLECTORS: usize = 2;
 const SHARDS: usize = 3;
 /// Sharding makes every batch cross between cores twice more, and pays only from tens of millions of them a
-/// second. So it is chosen unasked only if its threads leave ten cores to produce such a load.
-const CORES_FOR_CLIENTS: usize = 10;
+/// second. So it is chosen unasked only with this many cores to spare.
+const CORES_FOR_SHARDING: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -49,7 +49,8 @@ impl Topology {
         }
         let collectors = settings.collectors.map(|count| count.0 as usize);
         let shards = settings.shards.map(|count| count.0 as usize);
-        let for_clients = if settings.cores.is_some() { 0 } else { CORES_FOR_CLIENTS };
+        // Unless cores are named for the sequencer, half are left to those who produce its load.
+        let spare = if settings.cores.is_some() { cores.len() } else { cores.len() / 2 };
         let shape = match (settings.shape, collectors.max(shards)) {
             (Some(Shape::Fused), Some(2..)) => {
                 return Err(Error::invalid("a fused sequencer has one collector and one shard")
@@ -57,14 +58,14 @@ impl Topology {
             }
             (Some(shape), _) => shape,
             (None, Some(2..)) => Shape::Sharded,
-            (None, None) if cores.len() > COLLECTORS + SHARDS + for_clients => Shape::Sharded,
+            (None, None) if spare >= CORES_FOR_SHARDING => Shape::Sharded,
             (None, _) => Shape::Fused,
         };
         let (collectors, shards, roles) = match shape {
             Shape::Fused => (1, 1, vec![Role::Fused]),
             Shape::Sharded => {
-                let collectors = collectors.unwrap_or((cores.len() / 3).clamp(1, COLLECTORS));
-                let shards = shards.unwrap_or((cores.len() / 2).clamp(2, SHARDS));
+                let collectors = collectors.unwrap_or((spare / 3).clamp(1, COLLECTORS));
+                let shards = shards.unwrap_or((spare / 2).clamp(2, SHARDS));
                 let stages =
                     (0..collectors).map(Role::Collector).chain((0..shards).map(Role::Shard));
                 (collectors, shards, stages.chain([Role::Writer]).collect())
@@ -141,8 +142,10 @@ mod tests {
         assert!(plan(0..15, &[]).unwrap().contains("fused"));
         assert_eq!(plan(0..16, &[]).unwrap(), sharded(10));
         assert_eq!(plan(0..128, &[]).unwrap(), sharded(122));
-        assert!(plan(0..128, &[("sequencer.cores", "2-6")]).unwrap().contains("fused"));
-        assert_eq!(plan(0..8, &[("sequencer.cores", "2-7")]).unwrap(), sharded(2));
+        assert!(plan(0..128, &[("sequencer.cores", "1-7")]).unwrap().contains("fused"));
+        assert_eq!(plan(0..8, &[("sequencer.cores", "0-7")]).unwrap(), sharded(2));
+        let asked = plan(0..6, &[("sequencer.topology", "sharded")]).unwrap();
+        assert!(asked.starts_with("collector 0 on core 2; shard 0"), "{asked}");
     }
 
     #[test]

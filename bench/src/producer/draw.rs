@@ -17,6 +17,16 @@ pub fn until_a_drop(random: &mut fastrand::Rng, probability: f64) -> u64 {
     }
 }
 
+/// For a table of clients that is beyond a core's caches: the same dice, rolled far enough ahead to fetch each
+/// client before its use.
+pub fn lookahead<T>(table: &[T], dice: &fastrand::Rng) -> Option<fastrand::Rng> {
+    (size_of_val(table) > 1 << 20).then(|| {
+        let mut ahead = dice.clone();
+        (0..24).for_each(|_| _ = ahead.u64(..));
+        ahead
+    })
+}
+
 impl Producer {
     /// Queues the next batches of random clients, but for those that a fault keeps back.
     #[inline(never)]
@@ -70,11 +80,9 @@ impl Producer {
         }
         let chosen =
             |dice: u64, clients: &[_]| (((dice >> 32) * clients.len() as u64) >> 32) as usize;
-        // The dice are rolled twice, so that a table beyond the caches is fetched ahead of its use.
-        let (is_large, mut ahead) = (size_of_val(clients) > 1 << 20, random.clone());
-        (0..24).for_each(|_| _ = ahead.u64(..));
+        let mut ahead = lookahead(clients, &random);
         for debt in queue {
-            if is_large {
+            if let Some(ahead) = &mut ahead {
                 prefetch(&clients[chosen(ahead.u64(..), clients)]);
             }
             let dice = random.u64(..);

@@ -1,7 +1,7 @@
 //! One thread of load: it plays some brokers and their clients, and reads the log to check it and
 //! to learn its outcomes. It retains nothing, since it can make any batch again from its number.
 
-mod draw;
+pub mod draw;
 mod follow;
 mod template;
 

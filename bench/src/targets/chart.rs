@@ -23,6 +23,7 @@ pub fn draw(standings: &[Standing], path: &Path) -> Result<()> {
             ("sans-serif", 18),
         )
         .margin(12)
+        .margin_right(28)
         .x_label_area_size(44)
         .y_label_area_size(190)
         .build_cartesian_2d(

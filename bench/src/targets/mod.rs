@@ -19,6 +19,7 @@ use embarcadero::Settings;
 use files::Corpus;
 
 use crate::placement::Placement;
+use crate::report::require_writable;
 use crate::tcp::Tcp;
 use crate::workload::{self, Workload};
 use crate::{ideal, run};
@@ -158,6 +159,7 @@ const ROWS: [Row; 11] = [
 
 impl Targets {
     pub fn run(&self, as_json: bool) -> Result<()> {
+        self.chart.as_deref().map_or(Ok(()), require_writable)?;
         let (mut results, mut failures) = (Vec::new(), 0);
         for row in ROWS
             .iter()
@@ -182,7 +184,7 @@ impl Targets {
             .set
             .iter()
             .map(|it| format!("--set={it}"))
-            .chain([format!("--duration={}ms", self.duration.as_millis())]);
+            .chain([format!("--duration={}ns", self.duration.as_nanos())]);
         workload::parse(arguments.split_whitespace().map(String::from).chain(own))
     }
 

@@ -14,7 +14,7 @@ impl Targets {
         let (mut command, dir) = (Command::new(PROGRAM), self.scratch()?);
         command
             .args(arguments.split(' '))
-            .arg(format!("--duration={}ms", self.duration.as_millis()))
+            .arg(format!("--duration={}ns", self.duration.as_nanos()))
             .arg("--dir")
             .arg(dir.path());
         let output =

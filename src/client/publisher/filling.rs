@@ -12,8 +12,9 @@ use crate::protocol::records::{MAX_PREFIX, Prefix};
 const FLOOD: (Duration, Duration) = (Duration::from_nanos(200), Duration::from_micros(16));
 /// The most records of a flood between two readings of the clock.
 const STRIDE: u32 = 512;
-/// A shorter flood is not worth a way round the lock.
-const SUSTAINED: u32 = 16;
+/// A flood is sustained from this many records, in batches that begin no further apart than this. A shorter
+/// one is not worth a way round the lock, whose end interrupts every thread of the process.
+const SUSTAINED: (u32, Duration) = (4096, Duration::from_micros(64));
 
 pub struct Filling {
     /// Its framed records are the first `size` bytes. It is sent when it has no room, even though earlier
@@ -24,11 +25,20 @@ pub struct Filling {
     /// When its first record came, and how many it may have before anything is looked at again.
     begun_at: Tick,
     unwatched: u32,
+    /// The records of the flood's earlier batches.
+    flooded: u32,
 }
 
 impl Filling {
     pub fn new(capacity: usize) -> Self {
-        Self { buffer: vec![0; capacity], size: 0, records: 0, begun_at: Tick(0), unwatched: 0 }
+        Self {
+            buffer: vec![0; capacity],
+            size: 0,
+            records: 0,
+            begun_at: Tick(0),
+            unwatched: 0,
+            flooded: 0,
+        }
     }
 
     #[inline]
@@ -68,6 +78,9 @@ impl Filling {
     #[inline]
     pub fn add(&mut self, record: &[u8], now: Tick) -> bool {
         if self.is_empty() {
+            if now.since(self.begun_at) > SUSTAINED.1 {
+                self.flooded = 0;
+            }
             self.begun_at = now;
         }
         let age = now.since(self.begun_at);
@@ -80,7 +93,7 @@ impl Filling {
     /// Whether many more records are likely to need nothing but [`gather`](Self::gather).
     #[inline]
     pub fn is_flooded(&self) -> bool {
-        (SUSTAINED..self.unwatched).contains(&self.records)
+        self.records < self.unwatched && self.flooded >= SUSTAINED.0
     }
 
     /// Has the next record looked at.
@@ -91,6 +104,10 @@ impl Filling {
 
     #[inline]
     pub fn clear(&mut self) {
+        // A steady stream of small batches is no flood.
+        if self.records >= 16 {
+            self.flooded = self.flooded.saturating_add(self.records);
+        }
         (self.size, self.records, self.unwatched) = (0, 0, 0);
     }
 
@@ -153,5 +170,20 @@ mod tests {
             expected.push(&record);
         }
         assert_eq!(filling.take(), expected);
+    }
+
+    #[test]
+    fn only_a_sustained_flood_goes_round_the_lock_and_a_pause_ends_it() {
+        let (mut filling, mut now) = (Filling::new(64 << 10), Tick(0));
+        let mut burst = |pause_in_microseconds| {
+            now = now + Duration::from_micros(pause_in_microseconds);
+            (0..100).for_each(|_| _ = filling.gather(b"tick") || filling.add(b"tick", now));
+            let is_flooded = filling.is_flooded();
+            filling.clear();
+            is_flooded
+        };
+        assert!((0..1000).all(|_| !burst(500)));
+        assert_eq!((0..1000).position(|_| burst(10)), Some(40));
+        assert!(!burst(500));
     }
 }

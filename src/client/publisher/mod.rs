@@ -44,6 +44,9 @@ pub(crate) const TOO_LARGE_HELP: &str =
 /// publisher's own if the program is busy elsewhere. The session goes on through a crash or a restart of
 /// the server, or of any broker.
 ///
+/// Once thousands of records have come that close together, the process makes the system call
+/// `membarrier`. A seccomp filter may refuse that with an error, which only makes each `send` take a lock.
+///
 /// A clone is another handle on the same session, for another thread. While there are several, each
 /// `send` takes a lock. Dropping the last handle flushes, for the [timeout](PublisherBuilder::timeout) at
 /// most, and closes the session.

@@ -70,7 +70,7 @@ settings! {
     "region.mode" mode: Mode = "0600";
     /// Allows a device that holds other data to be formatted.
     "region.overwrite_device" overwrite_device: bool = "false";
-    /// "fused" is one thread. "auto" is that below 16 cores, or 6 named ones, unless more stages are asked for.
+    /// "fused" is one thread. "auto" is that below 16 cores, or 8 named ones, unless more stages are asked for.
     "sequencer.topology" shape: Option<Shape> = "auto";
     /// Agents that drain lanes.
     "sequencer.collectors" collectors: Option<Count<1, 8>> = "auto";
