@@ -6,9 +6,9 @@ use crate::protocol::{BUCKETS, Order, SessionId};
 use crate::sequencer::session::{Hot, Session, Status};
 
 pub struct Slots {
-    /// A row for each slot, with a column for each of the shard's buckets.
-    hot: Vec<Hot>,
-    grid: Grid,
+    /// Not one array: once glibc has freed a block that large, as each snapshot would have it do, it keeps
+    /// twice as much free memory from the kernel.
+    hot: [Vec<Hot>; BUCKETS],
     rest: [Vec<Session>; BUCKETS],
     /// For each slot, a bit for each bucket in which its session's early batches wait for their turn.
     waits: Vec<u64>,
@@ -16,30 +16,13 @@ pub struct Slots {
     all_wait: bool,
 }
 
-struct Grid {
-    width: usize,
-    /// That of another shard's bucket lies beyond any array.
-    columns: [usize; BUCKETS],
-}
-
-impl Grid {
-    #[inline]
-    fn place(&self, index: usize) -> usize {
-        index / BUCKETS * self.width + self.columns[index % BUCKETS]
-    }
-}
-
 impl Slots {
     /// Reserves room for this many slots in each bucket that `is_own`.
     pub fn new(slots: usize, is_own: impl Fn(usize) -> bool) -> Self {
-        let mut grid = Grid { width: 0, columns: [usize::MAX / 2; BUCKETS] };
-        for bucket in (0..BUCKETS).filter(|&bucket| is_own(bucket)) {
-            (grid.columns[bucket], grid.width) = (grid.width, grid.width + 1);
-        }
+        let room = |bucket| if is_own(bucket) { slots } else { 0 };
         Self {
-            hot: Vec::with_capacity(slots * grid.width),
-            grid,
-            rest: std::array::from_fn(|it| Vec::with_capacity(if is_own(it) { slots } else { 0 })),
+            hot: std::array::from_fn(|bucket| Vec::with_capacity(room(bucket))),
+            rest: std::array::from_fn(|bucket| Vec::with_capacity(room(bucket))),
             waits: Vec::with_capacity(slots),
             all_wait: true,
         }
@@ -62,29 +45,28 @@ impl Slots {
 
     /// What is in the slot that an id names, if any session has had that.
     pub fn get(&self, id: SessionId) -> Option<&Hot> {
-        (id.slot() < self.len(id.bucket())).then(|| &self.hot[self.grid.place(id.index())])
+        self.hot[id.bucket()].get(id.slot())
     }
 
     /// Whether there are more sessions than a core's own caches hold.
     #[inline]
     pub fn is_large(&self) -> bool {
-        size_of_val(&self.hot[..]) > 1 << 20
+        self.end() as usize * size_of::<Hot>() > 1 << 20
     }
 
     /// Hints that a session will be looked at soon.
     #[inline]
     pub fn expect(&self, id: SessionId) {
-        prefetch(self.hot.as_ptr().wrapping_add(self.grid.place(id.index())));
+        prefetch(self.hot[id.bucket()].as_ptr().wrapping_add(id.slot()));
     }
 
-    /// For a loop over batches. A slot that no session has had may be there, with a gate that is shut.
     #[inline]
     pub fn hot_mut(&mut self, id: SessionId) -> Option<&mut Hot> {
-        self.hot.get_mut(self.grid.place(id.index()))
+        self.hot[id.bucket()].get_mut(id.slot())
     }
 
     pub fn hot(&self, index: u32) -> &Hot {
-        &self.hot[self.grid.place(index as usize)]
+        &self.hot[index as usize % BUCKETS][index as usize / BUCKETS]
     }
 
     pub fn session(&self, index: u32) -> &Session {
@@ -96,8 +78,8 @@ impl Slots {
     }
 
     pub fn both_mut(&mut self, index: u32) -> (&mut Hot, &mut Session) {
-        let index = index as usize;
-        (&mut self.hot[self.grid.place(index)], &mut self.rest[index % BUCKETS][index / BUCKETS])
+        let (bucket, slot) = (index as usize % BUCKETS, index as usize / BUCKETS);
+        (&mut self.hot[bucket][slot], &mut self.rest[bucket][slot])
     }
 
     /// Whether the early batches of every session wait for their turn.
@@ -116,11 +98,9 @@ impl Slots {
     pub fn reach(&mut self, index: u32, order: Order) {
         let (bucket, slots) = (index as usize % BUCKETS, index as usize / BUCKETS + 1);
         if self.len(bucket) < slots {
-            let rows = self.waits.len().max(slots);
-            self.hot
-                .resize(rows * self.grid.width, Hot { next: 1, gate: Hot::DETOUR, active_at: 0 });
+            self.hot[bucket].resize(slots, Hot { next: 1, gate: Hot::DETOUR, active_at: 0 });
             self.rest[bucket].resize(slots, Session::VACANT);
-            self.waits.resize(rows, 0);
+            self.waits.resize(self.waits.len().max(slots), 0);
         }
         let (bits, waits) =
             (&mut self.waits[slots - 1], matches!(order, Order::Gapped | Order::Strict));
