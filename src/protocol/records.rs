@@ -82,14 +82,41 @@ impl<'a> Records<'a> {
         }
         None
     }
+}
 
-    /// Puts each record in `into`, followed by `end`. Returns those bytes, and how many records they are.
-    #[cfg(feature = "cli")]
-    pub(crate) fn join(self, end: u8, into: &mut Vec<u8>) -> (&[u8], u64) {
+/// A batch's records as text, each followed by one byte. Making that counts and checks them too, which
+/// spares a program that prints them a second walk.
+#[derive(Debug)]
+pub struct Lines {
+    end: u8,
+    buffer: Vec<u8>,
+    len: usize,
+    count: u64,
+}
+
+#[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the command prints"))]
+impl Lines {
+    /// None yet, each of which is to be followed by `end`.
+    pub fn new(end: u8) -> Self {
+        Self { end, buffer: Vec::new(), len: 0, count: 0 }
+    }
+
+    /// The text.
+    pub fn bytes(&self) -> &[u8] {
+        &self.buffer[..self.len]
+    }
+
+    /// The records in it.
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+
+    /// Becomes these records, and returns how many they are, unless bytes are left over.
+    pub fn fill(&mut self, Records(mut framed): Records) -> Option<u64> {
         /// What is copied on the chance that all its records are short.
         const WINDOW: usize = 2048;
-        into.resize(into.len().max(self.0.len()), 0);
-        let (mut framed, mut at, mut count) = (self.0, 0, 0);
+        self.buffer.resize(self.buffer.len().max(framed.len()), 0);
+        let (into, end, mut at, mut count) = (&mut self.buffer[..], self.end, 0, 0);
         loop {
             // Short records lie as they are to be printed, with each one's length where the last is to end.
             if let [..0x80, window @ ..] = &framed[..framed.len().min(WINDOW)] {
@@ -105,12 +132,13 @@ impl<'a> Records<'a> {
                 }
                 (framed, at) = (&framed[done..], at + done);
             }
-            let Some((record, rest)) = Self::split(framed) else { break };
+            let Some((record, rest)) = Records::split(framed) else { break };
             into[at..][..record.len()].copy_from_slice(record);
             into[at + record.len()] = end;
             (framed, at, count) = (rest, at + record.len() + 1, count + 1);
         }
-        (&into[..at], count)
+        (self.len, self.count) = (at, count);
+        framed.is_empty().then_some(count)
     }
 }
 
@@ -146,6 +174,7 @@ mod tests {
 
     #[test]
     fn shortcuts_agree_with_a_plain_walk_on_whole_and_damaged_bytes() {
+        let mut joined = Lines::new(b'\n');
         for seed in 0..5000 {
             let mut random = fastrand::Rng::with_seed(seed);
             let most = if random.bool() { 9 } else { 90 };
@@ -166,12 +195,9 @@ mod tests {
             }
             let is_exact = rest.is_empty() && found == count;
             assert_eq!(Records(&framed).are_exactly(count), is_exact, "seed {seed}");
-            #[cfg(feature = "cli")]
-            assert_eq!(
-                Records(&framed).join(b'\n', &mut vec![7; 50]),
-                (&lines[..], found.into()),
-                "seed {seed}"
-            );
+            let counted = joined.fill(Records(&framed));
+            assert_eq!(counted, rest.is_empty().then_some(found.into()), "seed {seed}");
+            assert_eq!((joined.bytes(), joined.count()), (&lines[..], found.into()), "seed {seed}");
         }
     }
 }

@@ -100,7 +100,6 @@ impl Read {
     }
 
     fn print(&self) -> Result<()> {
-        let reader = self.open()?;
         let stdout = io::stdout()
             .as_fd()
             .try_clone_to_owned()
@@ -118,12 +117,11 @@ impl Read {
                 && self.last.is_none()
                 && self.cursor.is_none(),
             last: None,
-            joined: Vec::new(),
             // A full batch is larger, and so is not copied again.
             out: BufWriter::with_capacity(32 << 10, File::from(stdout)),
         };
         let mut relay = Relay {
-            reader,
+            reader: self.open(matches!(printer.format, Format::Raw).then_some(printer.end))?,
             printer,
             saved_at: self.cursor.as_ref().map(|_| Instant::now()),
             failure: None,
@@ -132,7 +130,7 @@ impl Read {
         relay.failure.map_or(Ok(()), Err)
     }
 
-    fn open(&self) -> Result<Reader> {
+    fn open(&self, line_end: Option<u8>) -> Result<Reader> {
         let log = self.target.open_within(self.timeout)?;
         let mut builder = match find_stream(&log, &self.stream)? {
             _ if self.all => log.reader().all(),
@@ -162,6 +160,9 @@ impl Read {
         }
         if self.events {
             builder = builder.events();
+        }
+        if let Some(end) = line_end {
+            builder = builder.joining(end);
         }
         builder.timeout(self.timeout).open()
     }

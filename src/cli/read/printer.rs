@@ -27,8 +27,6 @@ pub struct Printer {
     pub mention_trim: bool,
     /// The position of the last record printed.
     pub last: Option<StreamSeq>,
-    /// For one batch's records, as they are printed.
-    pub joined: Vec<u8>,
     pub out: BufWriter<File>,
 }
 
@@ -89,14 +87,11 @@ impl Printer {
                 batch.stream_seq
             ));
         }
-        if let Format::Raw = self.format {
-            let (bytes, count) = batch.records.clone().join(self.end, &mut self.joined);
-            if (1..=self.left).contains(&count) {
-                self.out.write_all(bytes)?;
-                (self.left, self.last) =
-                    (self.left - count, Some(StreamSeq(batch.position.0 + count - 1)));
-                return Ok(());
-            }
+        if let Some(lines) = batch.lines.filter(|it| (1..=self.left).contains(&it.count())) {
+            self.out.write_all(lines.bytes())?;
+            self.left -= lines.count();
+            self.last = Some(StreamSeq(batch.position.0 + lines.count() - 1));
+            return Ok(());
         }
         let time =
             matches!(self.format, Format::Json).then(|| rfc3339(batch.time)).unwrap_or_default();

@@ -38,6 +38,7 @@ pub struct ReaderBuilder {
     pub(super) reliable: bool,
     pub(super) events: bool,
     pub(super) timeout: Duration,
+    pub(super) line_end: Option<u8>,
 }
 
 impl ReaderBuilder {
@@ -54,6 +55,7 @@ impl ReaderBuilder {
             reliable: false,
             events: false,
             timeout,
+            line_end: None,
         }
     }
 
@@ -131,6 +133,12 @@ impl ReaderBuilder {
     /// How long to wait for a server or brokers that are gone or show no sign of life. The default is 30 seconds.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
+    }
+
+    /// Also returns each batch's records as text, each followed by `end`.
+    #[cfg(feature = "cli")]
+    pub(crate) fn joining(self, end: u8) -> Self {
+        Self { line_end: Some(end), ..self }
     }
 
     /// Finds the start. From here on, a reliable reader misses nothing.

@@ -8,6 +8,7 @@ use super::{Cursor, Delivery, Event, EventKind, Item, Query, Source};
 use crate::client::remote::{Caller, Change, Fleet, Remote, Spread};
 use crate::client::streams::Address;
 use crate::client::watch::CHECK_EVERY;
+use crate::protocol::records::Lines;
 use crate::protocol::wire::{ENDLESS, FromBroker, Rest, Start, ToBroker};
 use crate::protocol::{Contents, GlobalSeq, StreamSeq, Tick, crc32c};
 use crate::sys::Idler;
@@ -29,6 +30,7 @@ pub struct Distant {
     timeout: Duration,
     /// It saves the cursor on a connection of its own, where no records are in the way.
     caller: Option<Caller>,
+    lines: Option<Lines>,
 }
 
 impl Distant {
@@ -52,6 +54,7 @@ impl Distant {
             is_at_end,
             timeout,
             caller,
+            lines: None,
         })
     }
 
@@ -139,7 +142,11 @@ impl Distant {
         let entry = match self.fleet.frame(line, frame) {
             FromBroker::Records { entry, position, flags, crc, payload: Rest(payload), .. } => {
                 let contents = Contents::parse(flags, payload).filter(|_| crc32c(payload) == crc);
-                let Some(count) = contents.map(|contents| contents.records.count() as u64) else {
+                let count = contents.and_then(|Contents { records, .. }| match &mut self.lines {
+                    Some(lines) => lines.fill(records),
+                    None => Some(records.count() as u64),
+                });
+                let Some(count) = count else {
                     self.fleet.hang_up(
                         line,
                         Error::new(ErrorCode::Corrupt, "a batch was damaged on its way"),
@@ -213,6 +220,7 @@ impl Distant {
                     client_seq,
                     time,
                     records,
+                    lines: self.lines.as_ref().filter(|_| skip == 0),
                 })
             }
             FromBroker::Event { entry, time, session, kind, first, last, client } => {
@@ -277,6 +285,10 @@ impl Distant {
 }
 
 impl Source for Distant {
+    fn join_into(&mut self, lines: Lines) {
+        self.lines = Some(lines);
+    }
+
     fn begin(&mut self) -> Result<()> {
         self.connect(self.now())
     }

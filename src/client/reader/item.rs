@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use crate::protocol::records::Records;
+use crate::protocol::records::{Lines, Records};
 use crate::protocol::{ClientSeq, GlobalSeq, SessionId, StreamSeq};
 
 /// A batch or an event, borrowed from the reader.
@@ -37,6 +37,9 @@ pub struct Delivery<'a> {
     /// When it was ordered.
     pub time: SystemTime,
     pub(crate) records: Records<'a>,
+    /// The same records, if the reader [joins](super::ReaderBuilder::joining) them and has skipped none.
+    #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the command prints"))]
+    pub(crate) lines: Option<&'a Lines>,
 }
 
 impl<'a> Delivery<'a> {

@@ -26,6 +26,7 @@ pub use walk::{Found, Query, Walk, What};
 
 use super::admin::{Call, CursorOf};
 use super::{Route, local};
+use crate::protocol::records::Lines;
 use crate::protocol::wire::{ENDLESS, Start};
 use crate::protocol::{Scope, StreamSeq};
 use crate::sys::Helper;
@@ -36,6 +37,8 @@ pub const SYNC_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Where a reader gets its items. An error other than [`ErrorCode::Corrupt`] is its last word.
 trait Source: Send + Sync {
+    /// Has it join each batch's records as it checks them.
+    fn join_into(&mut self, lines: Lines);
     /// Looks for the start, without waiting.
     fn begin(&mut self) -> Result<()>;
     fn await_place(&mut self) -> Result<()>;
@@ -122,6 +125,7 @@ impl Reader {
             reliable,
             events,
             timeout,
+            line_end,
         } = builder;
         let (stream, address) = stream.unzip();
         let cursor = cursor.map(|name| Cursor {
@@ -137,7 +141,7 @@ impl Reader {
         let (end, durable) = (if follow { ENDLESS } else { 0 }, level != Some(Level::Ordered));
         let (query, needs_journal) =
             (Query { scope, start, end, durable, reliable, events }, level == Some(Level::Durable));
-        let source: Box<dyn Source> = match &log.0 {
+        let mut source: Box<dyn Source> = match &log.0 {
             Route::Local(local) => {
                 Box::new(Nearby::new(local, query, address, needs_journal, timeout)?)
             }
@@ -146,6 +150,7 @@ impl Reader {
             }
             Route::Remote(remote) => Box::new(Distant::new(remote, query, address, timeout)?),
         };
+        line_end.into_iter().for_each(|end| source.join_into(Lines::new(end)));
         let (loan, helper, records, failed) = Default::default();
         Ok(Self { source: Some(source), loan, helper, cursor, saved, records, failed })
     }

@@ -11,6 +11,7 @@ use crate::client::local::{self, Local, no_server};
 use crate::client::streams::Address;
 use crate::client::watch::{CHECK_EVERY, News, Outage, Watch};
 use crate::journal::Journal;
+use crate::protocol::records::Lines;
 use crate::protocol::{Policy, StreamSeq};
 use crate::sys::Idler;
 use crate::{ErrorCode, Result};
@@ -126,6 +127,10 @@ impl Nearby {
 }
 
 impl Source for Nearby {
+    fn join_into(&mut self, lines: Lines) {
+        self.walk.lines = Some(lines);
+    }
+
     fn begin(&mut self) -> Result<()> {
         self.walk.place().map(drop)
     }

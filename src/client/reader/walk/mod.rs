@@ -14,6 +14,7 @@ use super::retrace::retrace;
 use super::seek::{self, Place};
 use super::{Delivery, Event, EventKind, Item, tally};
 use crate::client::local::Local;
+use crate::protocol::records::Lines;
 use crate::protocol::wire::{ENDLESS, Start};
 use crate::protocol::{
     Batch, Contents, EndCause, Entry, GlobalSeq, LogTime, Origin, Policy, Scope, SessionId,
@@ -43,6 +44,8 @@ pub struct Query {
 /// The part of a reader that never waits for the log to move.
 pub struct Walk {
     pub feed: Feed,
+    /// The last batch's records, if they are to be joined.
+    pub lines: Option<Lines>,
     atlas: Atlas,
     /// Only for one stream's records, without events.
     guide: Option<Guide>,
@@ -94,6 +97,7 @@ impl Walk {
         let (names, is_open_ended) = (events.then(HashMap::new), end == 0);
         let mut walk = Self {
             feed,
+            lines: None,
             atlas: Atlas::new(log, identity, scope, actor),
             guide: None,
             next_look: 0,
@@ -407,7 +411,10 @@ impl Walk {
         self.feed.load(batch.source().lane, batch.payload()).map_err(Trouble::Feed)?;
         let contents = Contents::parse(batch.flags(), self.feed.payload());
         let contents = contents
-            .filter(|it| it.records.clone().are_exactly(batch.records()))
+            .filter(|Contents { records, .. }| match &mut self.lines {
+                Some(lines) => lines.fill(records.clone()) == Some(batch.records().into()),
+                None => records.clone().are_exactly(batch.records()),
+            })
             .ok_or(Trouble::Void(batch, first))?;
         if let Some((names, client)) = self.names.as_mut().zip(contents.client) {
             names.entry(batch.session()).or_insert_with(|| client.into());
@@ -481,6 +488,7 @@ impl Walk {
                     client_seq,
                     time,
                     records,
+                    lines: self.lines.as_ref().filter(|_| skip == 0),
                 })
             }
             What::Event(session, kind) => Item::Event(Event {
