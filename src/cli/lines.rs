@@ -6,11 +6,16 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::time::Duration;
 
+use wide::u8x16;
+
 use crate::client::TOO_LARGE_HELP;
 use crate::node::progress;
-use crate::{Error, ErrorCode, Result, sys};
+use crate::protocol::records;
+use crate::{Batch, Error, ErrorCode, Result, sys};
 
 const READ_SIZE: usize = 256 << 10;
+/// The bytes that are searched at once.
+const BLOCK: usize = 64;
 
 /// Opens a file, or standard input for `-`.
 pub fn open(path: &Path) -> Result<File> {
@@ -26,6 +31,35 @@ pub fn open(path: &Path) -> Result<File> {
         false => Ok(file),
     });
     file.map_err(Error::file("read", path))
+}
+
+/// A record, where it lies in the input.
+#[derive(Clone, Copy)]
+pub struct Line<'a> {
+    /// Its bytes, and any that follow.
+    onward: &'a [u8],
+    len: usize,
+}
+
+impl<'a> Line<'a> {
+    #[inline]
+    pub fn bytes(self) -> &'a [u8] {
+        &self.onward[..self.len]
+    }
+
+    #[inline(always)]
+    pub fn add_to(self, batch: &mut Batch) {
+        records::append_first(&mut batch.framed, self.onward, self.len);
+        batch.records += 1;
+    }
+}
+
+/// A bit for each of these bytes that is the `delimiter`. Lines are short, so one search for each would be
+/// mostly its own overhead.
+#[inline]
+fn delimiters(block: &[u8; BLOCK], delimiter: u8) -> u64 {
+    let bits = |&bytes| u8x16::from_array(bytes).simd_eq(u8x16::splat(delimiter)).to_bitmask();
+    block.as_chunks().0.iter().rfold(0, |later, bytes| later << 16 | u64::from(bits(bytes)))
 }
 
 pub struct Lines {
@@ -54,8 +88,8 @@ impl Lines {
     }
 
     /// Reads once, and calls `each` with the records that this completes. Says whether more may come.
-    pub fn read(&mut self, mut each: impl FnMut(&[u8]) -> Result<()>) -> Result<bool> {
-        self.buffer.resize(self.buffer.len().max(self.partial + READ_SIZE), 0);
+    pub fn read(&mut self, mut each: impl FnMut(Line) -> Result<()>) -> Result<bool> {
+        self.buffer.resize(self.buffer.len().max(self.partial + READ_SIZE + BLOCK), 0);
         let filled = match self.input.read(&mut self.buffer[self.partial..][..READ_SIZE]) {
             Err(error) if error.kind() == ErrorKind::Interrupted => return Ok(true),
             read => self.partial + read.map_err(Error::system("read the input"))?,
@@ -66,18 +100,22 @@ impl Lines {
         }
         if filled == self.partial {
             if filled > 0 || self.delimiter.is_none() {
-                each(&self.buffer[..filled])?;
+                each(Line { onward: &self.buffer, len: filled })?;
             }
             return Ok(false);
         }
         let mut start = 0;
         if let Some(delimiter) = self.delimiter {
-            for end in memchr::memchr_iter(delimiter, &self.buffer[self.partial..filled]) {
-                let record = &self.buffer[start..self.partial + end];
-                self.check(record.len())?;
-                each(record)?;
-                self.records += 1;
-                start = self.partial + end + 1;
+            let blocks = self.buffer[self.partial..].as_chunks().0;
+            for (block, at) in blocks.iter().zip((self.partial..filled).step_by(BLOCK)) {
+                let was_read = u64::MAX >> (at + BLOCK).saturating_sub(filled);
+                let mut ends = delimiters(block, delimiter) & was_read;
+                while ends != 0 {
+                    let end = at + ends.trailing_zeros() as usize;
+                    self.check(end - start)?;
+                    each(Line { onward: &self.buffer[start..], len: end - start })?;
+                    (self.records, start, ends) = (self.records + 1, end + 1, ends & (ends - 1));
+                }
             }
         }
         self.check(filled - start)?;
@@ -90,12 +128,41 @@ impl Lines {
 
     #[inline]
     fn check(&self, len: usize) -> Result<()> {
-        if len <= self.max_record {
-            return Ok(());
-        }
+        if len <= self.max_record { Ok(()) } else { Err(self.too_long()) }
+    }
+
+    #[cold]
+    fn too_long(&self) -> Error {
         let what =
             self.delimiter.map_or("the input".into(), |_| format!("line {}", self.records + 1));
         let why = format!("{what} is longer than the largest record, {} bytes", self.max_record);
-        Err(Error::new(ErrorCode::TooLarge, why).with_help(TOO_LARGE_HELP))
+        Error::new(ErrorCode::TooLarge, why).with_help(TOO_LARGE_HELP)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Seek, Write};
+
+    use super::*;
+
+    /// The last read is short, so delimiters of the one before it still lie behind it in the buffer.
+    #[test]
+    fn lines_of_every_length_are_found_at_every_offset_and_none_in_stale_bytes() {
+        let seed = fastrand::u64(..);
+        println!("seed {seed}");
+        let mut random = fastrand::Rng::with_seed(seed);
+        let line = |_| (0..random.usize(..200)).map(|_| random.u8(b'\x0b'..)).collect();
+        let expected: Vec<Vec<u8>> = (0..8000).map(line).chain([b"last".into()]).collect();
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(&expected.join(&b'\n')).and_then(|()| file.rewind()).unwrap();
+
+        let (mut lines, mut batch) = (Lines::new(file, Some(b'\n'), 200), Batch::new());
+        let mut add = |line: Line| {
+            line.add_to(&mut batch);
+            Ok(())
+        };
+        while lines.read(&mut add).unwrap() {}
+        assert!(batch.records().eq(expected.iter().map(Vec::as_slice)));
     }
 }

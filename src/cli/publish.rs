@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 
-use super::lines::{self, Lines};
+use super::lines::{self, Line, Lines};
 use super::resume::Progress;
 use super::target::find_stream;
 use super::{Target, output, wrong_usage};
@@ -136,8 +136,8 @@ impl Publish {
         policy: Policy,
     ) -> Result<Summary> {
         let mut batch = Batch::new();
-        let mut add = |record: &[u8]| {
-            batch.push(record);
+        let mut add = |line: Line| {
+            line.add_to(&mut batch);
             let why = || {
                 format!(
                     "with --key or --expect the input is one batch, and it is over the limit of {} bytes",
@@ -246,13 +246,13 @@ impl Copier {
             while !lines.is_ready_within(IDLE_POLL) {
                 self.publisher.alive()?;
             }
-            let more = lines.read(|record| {
-                if self.batch.size() + records::MAX_PREFIX + record.len() > self.batch_size
+            let more = lines.read(|line| {
+                if self.batch.size() + records::MAX_PREFIX + line.bytes().len() > self.batch_size
                     || self.progress.as_ref().is_some_and(|it| it.ends_skipping(&self.batch))
                 {
                     self.send()?;
                 }
-                self.batch.push(record);
+                line.add_to(&mut self.batch);
                 Ok(())
             });
             self.send()?;
@@ -262,6 +262,7 @@ impl Copier {
         }
     }
 
+    #[inline(never)]
     fn send(&mut self) -> Result<()> {
         if self.batch.is_empty() {
             return Ok(());

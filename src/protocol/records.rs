@@ -47,6 +47,20 @@ pub fn append(framed: &mut Vec<u8>, record: &[u8]) {
     framed.extend_from_slice(record);
 }
 
+/// Appends the record that is the first `len` of these bytes. A short one is copied with what follows it,
+/// since a copy of a fixed size needs no branch that its length decides.
+#[cfg(feature = "cli")]
+#[inline(always)]
+pub fn append_first(framed: &mut Vec<u8>, bytes: &[u8], len: usize) {
+    let Some(chunk) = bytes.first_chunk::<0x80>().filter(|_| len < 0x80) else {
+        return append(framed, &bytes[..len]);
+    };
+    let end = framed.len() + 1 + len;
+    framed.push(len as u8);
+    framed.extend_from_slice(chunk);
+    framed.truncate(end);
+}
+
 /// The records of a batch, in order.
 #[derive(Clone, Debug)]
 pub struct Records<'a>(pub(crate) &'a [u8]);

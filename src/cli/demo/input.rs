@@ -28,7 +28,7 @@ impl Input {
         let (mut text, mut more) = (Vec::new(), true);
         while more && text.len() < MOST_BYTES {
             more = lines.read(|line| {
-                text.extend_from_slice(line);
+                text.extend_from_slice(line.bytes());
                 text.push(b'\n');
                 Ok(())
             })?;
