@@ -3,6 +3,7 @@
 use super::Point;
 use super::format::{ENTRY_LEN, FrameHeader, put_words};
 use crate::protocol::{Entry, Words, crc32c};
+use crate::sys::Pages;
 
 /// A reader loads a whole frame to get at one entry, so a frame ends once it has this many bytes.
 const FRAME_SIZE: usize = 128 << 10;
@@ -15,8 +16,7 @@ const SMALL_SIZE: usize = 16 << 10;
 /// Frames in memory. They learn where they lie when they are sealed.
 #[derive(Default)]
 pub struct Group {
-    /// Never shortened, so that it is not zeroed again for each use.
-    buffer: Vec<u8>,
+    buffer: Pages,
     /// Where in it the frames begin.
     base: usize,
     len: usize,
@@ -35,15 +35,15 @@ impl Group {
     pub fn begin(&mut self, start: Point, offset: u64) {
         self.frames.clear();
         self.reserve(0);
-        (self.base, self.len, self.padding, self.end) = (self.base_for(offset), 0, 0, start);
+        (self.base, self.len, self.padding, self.end) = (Self::base_for(offset), 0, 0, start);
     }
 
-    fn base_for(&self, offset: u64) -> usize {
-        (offset as usize).wrapping_sub(self.buffer.as_ptr().addr()) % Self::PAGE
+    fn base_for(offset: u64) -> usize {
+        offset as usize % Self::PAGE
     }
 
     fn reserve(&mut self, len: usize) {
-        self.buffer.resize(self.buffer.len().max(Self::PAGE + len), 0);
+        self.buffer.grow(Self::PAGE + len);
     }
 
     /// Whether it is large, and nearly all payloads, which the server will not read again.
@@ -122,7 +122,7 @@ impl Group {
     /// Writes the frames' headers, for the place at `offset` in the segment that has this `marker`.
     /// Everything before the group is on disk.
     pub fn seal(&mut self, marker: u64, offset: u64) {
-        let base = self.base_for(offset);
+        let base = Self::base_for(offset);
         if base != self.base && self.is_bulky() {
             self.buffer.copy_within(self.base..self.base + self.len, base);
             self.base = base;

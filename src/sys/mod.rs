@@ -11,6 +11,8 @@ pub mod cores;
 pub mod heap;
 mod helper;
 mod idle;
+#[cfg(feature = "server")]
+mod pages;
 #[cfg(feature = "cli")]
 mod pipes;
 mod shared;
@@ -31,6 +33,8 @@ pub use biased::{Biased, Guard};
 pub use helper::{Helper, Task};
 pub use idle::Idler;
 use nix::unistd::{User, geteuid};
+#[cfg(feature = "server")]
+pub use pages::Pages;
 #[cfg(feature = "cli")]
 pub use pipes::{is_hung_up, is_readable};
 pub use shared::Shared;
