@@ -43,6 +43,9 @@ mod broker;
 mod cli;
 #[forbid(unsafe_code)]
 mod client;
+#[cfg(feature = "server")]
+#[forbid(unsafe_code)]
+mod committee;
 #[forbid(unsafe_code)]
 mod error;
 #[forbid(unsafe_code)]
@@ -83,7 +86,7 @@ pub mod unstable {
     #[cfg(feature = "cli")]
     pub use crate::node::care::verify;
     #[cfg(feature = "server")]
-    pub use crate::node::{Assembly, Exporter};
+    pub use crate::node::{Assembly, Exporter, is_start_over, member::Joining};
 
     pub mod journal {
         pub use crate::journal::*;

@@ -8,48 +8,59 @@ use crate::memory::{AtomicU64, Memory, full_fence};
 
 /// The word's low bit. A ring that finds it set adds one, which clears it and changes the word.
 const SLEEPERS: u64 = 1;
+/// How often a sleeper looks for news from other hosts.
+const POLL: Duration = Duration::from_micros(250);
 
 /// Wakes the threads of one host that wait for something. It keeps no count of them, so one that
 /// dies asleep leaves nothing to clean up. A bell only shortens waits: every wait has a timeout.
 #[derive(Clone)]
-pub struct Bell(Memory);
+pub struct Bell {
+    word: Memory,
+    longest_wait: Duration,
+}
 
 /// A promise to be woken by any ring that follows [`Bell::arm`].
 pub struct Alarm<'a> {
     word: &'a AtomicU64,
     armed: u64,
+    longest_wait: Duration,
 }
 
 impl Bell {
     pub(crate) fn shared(line: Memory) -> Self {
-        Self(line)
+        Self { word: line, longest_wait: Duration::MAX }
     }
 
     /// A bell for the threads of this process.
     pub fn private() -> Self {
-        Self(Memory::private(2 * STRIDE).window(STRIDE, 1))
+        Self::shared(Memory::private(2 * STRIDE).window(STRIDE, 1))
+    }
+
+    /// The same, for news that may also come from another host, which cannot ring.
+    pub(crate) fn polled() -> Self {
+        Self { longest_wait: POLL, ..Self::private() }
     }
 
     /// Call this, then check once more for what is awaited, then [`Alarm::wait`].
     pub fn arm(&self) -> Alarm<'_> {
-        let word = &self.0.all()[0];
+        let word = &self.word.all()[0];
         let armed = word.fetch_or(SLEEPERS, Relaxed) | SLEEPERS;
         // Pairs with the fence in `take_sleepers`: either we see the news, or the ringer sees us.
         full_fence();
-        Alarm { word, armed }
+        Alarm { word, armed, longest_wait: self.longest_wait }
     }
 
     /// Wakes all sleepers. Call it after publishing.
     #[inline]
     pub fn ring(&self) {
         if self.take_sleepers() {
-            futex(&self.0.all()[0], libc::FUTEX_WAKE, i32::MAX as u32, None);
+            futex(&self.word.all()[0], libc::FUTEX_WAKE, i32::MAX as u32, None);
         }
     }
 
     #[inline]
     pub(crate) fn take_sleepers(&self) -> bool {
-        let word = &self.0.all()[0];
+        let word = &self.word.all()[0];
         full_fence();
         let seen = word.load(Relaxed);
         if seen & SLEEPERS == 0 {
@@ -64,6 +75,7 @@ impl Bell {
 impl Alarm<'_> {
     /// Sleeps until a ring, a signal or the timeout.
     pub fn wait(self, timeout: Duration) {
+        let timeout = timeout.min(self.longest_wait);
         let timeout = libc::timespec {
             tv_sec: timeout.as_secs().try_into().unwrap_or(i32::MAX.into()),
             tv_nsec: timeout.subsec_nanos().into(),

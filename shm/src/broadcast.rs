@@ -120,13 +120,24 @@ impl RingWriter {
         self.head != self.published
     }
 
+    /// Makes the slots up to `head`, which are in the ring already, count as pushed.
+    pub(crate) fn resume_at(&mut self, head: u64) {
+        self.head = head;
+    }
+
+    /// Sends what was pushed on its way, ahead of the next cursor that is published.
+    #[inline]
+    pub(crate) fn write_back(&self) {
+        self.ring.slots.slots(LINE, self.published, self.head, Memory::write_back);
+    }
+
     /// Publishes what was pushed, and says whether there was anything.
     #[inline]
     pub(crate) fn publish(&mut self) -> bool {
         if !self.has_unpublished() {
             return false;
         }
-        self.ring.slots.slots(LINE, self.published, self.head, Memory::write_back);
+        self.write_back();
         self.ring.control.publish(self.ring.head_at, self.head);
         self.published = self.head;
         true

@@ -71,4 +71,27 @@ mod arch {
 }
 
 pub use arch::prefetch;
-pub(crate) use arch::{available, evict, fence, preown, write_back};
+pub(crate) use arch::{available, preown};
+
+use crate::stale::{self, Instruction};
+
+#[inline]
+pub(crate) fn write_back<T>(line: &T) {
+    if !stale::simulates(Instruction::WriteBack(std::ptr::from_ref(line).addr())) {
+        arch::write_back(line);
+    }
+}
+
+#[inline]
+pub(crate) fn evict<T>(line: &T) {
+    if !stale::simulates(Instruction::Evict(std::ptr::from_ref(line).addr())) {
+        arch::evict(line);
+    }
+}
+
+#[inline]
+pub(crate) fn fence() {
+    if !stale::simulates(Instruction::Fence) {
+        arch::fence();
+    }
+}

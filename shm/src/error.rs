@@ -18,7 +18,7 @@ pub enum Error {
     #[error("a region of {} is too small for {lanes} lanes, which need {}", ByteSize(*size), ByteSize(*least))]
     TooSmall { size: u64, lanes: u16, least: u64 },
     #[error(
-        "{path:?} has layout version {found}, and this build reads version {}",
+        "{path:?} has layout version {found}, and this build reads versions up to {}",
         crate::LAYOUT_VERSION
     )]
     LayoutVersion { path: PathBuf, found: u64 },

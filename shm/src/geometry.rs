@@ -1,7 +1,7 @@
 //! How many of each part a region has, and how a given size is divided among them.
 
-use crate::Error;
 use crate::layout::{Layout, PAGE};
+use crate::{Error, LaneId};
 
 /// The sizes of a region's parts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -10,6 +10,8 @@ pub struct Geometry {
     pub lanes: u16,
     /// Sequencers that can take turns.
     pub seats: u16,
+    /// Whether the seats belong to the members of a committee. Otherwise there is one.
+    pub is_committee: bool,
     /// Headers in each lane: a power of two.
     pub lane_slots: u32,
     /// Payload bytes in each lane: a multiple of eight.
@@ -23,7 +25,8 @@ pub struct Geometry {
 impl Geometry {
     /// The most lanes that a region can have for clients.
     pub const MAX_LANES: u16 = 1024;
-    const MAX_SEATS: u16 = 16;
+    /// The most members of a committee. Each then has two reader slots.
+    pub const MAX_SEATS: u16 = 8;
     const MAX_LANE_BYTES: u64 = 1 << 40;
 
     /// Divides `size` bytes: at most a 32nd for each GOI, and of each lane's share at most a 16th
@@ -31,12 +34,14 @@ impl Geometry {
     ///
     /// However large the region, the rings that the sequencer walks stay small enough for a
     /// last-level cache, where a store costs half of what it does in memory.
-    pub fn fit(size: u64, clients: u16, seats: u16) -> Result<Self, Error> {
+    pub fn fit(size: u64, clients: u16, members: Option<u16>) -> Result<Self, Error> {
+        let seats = members.unwrap_or(1);
         assert!((1..=Self::MAX_LANES).contains(&clients) && (1..=Self::MAX_SEATS).contains(&seats));
         let lanes = clients + seats;
         let least = Self {
             lanes,
             seats,
+            is_committee: members.is_some(),
             lane_slots: 128,
             lane_bytes: 32 << 10,
             goi_slots: 8192,
@@ -62,6 +67,11 @@ impl Geometry {
     /// The lanes that clients can claim.
     pub fn client_lanes(&self) -> u16 {
         self.lanes.saturating_sub(self.seats)
+    }
+
+    /// The seat on whose host a lane's owners run.
+    pub fn host_of(&self, lane: LaneId) -> usize {
+        lane.0.checked_sub(self.client_lanes()).unwrap_or(lane.0 % self.seats).into()
     }
 
     /// The bytes that the region needs.

@@ -29,7 +29,7 @@ pub struct LaneReader {
 }
 
 impl LaneReader {
-    /// Goes on where the seat's last sequencer stopped, once its uncommitted verdicts are revoked.
+    /// Goes on where the last sequencer stopped, once its uncommitted verdicts are revoked.
     pub(crate) fn new(parts: &Parts, seat: usize, id: LaneId) -> Self {
         let (lane, mailbox) = (parts.lane(id), parts.mailbox(seat, id));
         let committed = parts.seat_control(seat).observe(seat::COMMITTED);
@@ -173,7 +173,11 @@ impl LaneReader {
         }
         self.payload_end = payload_end;
         self.mailbox.store(mailbox::COLLECTED, [next, payload_end]);
-        self.mailbox.write_back(mailbox::COLLECTED, 2);
+        if self.mailbox.flushes() {
+            // The GOI writer's fence, on another core, would not wait for it.
+            self.mailbox.write_back(mailbox::COLLECTED, 2);
+            cache::fence();
+        }
         (next - std::mem::replace(&mut self.next, next)) as usize
     }
 

@@ -12,13 +12,14 @@ use crate::lane::IMPOSSIBLY_FAR;
 use crate::layout::{LaneParts, Mailbox, Parts, lane, mailbox, seat};
 use crate::lock::Lock;
 use crate::memory::{AHEAD, LINE, Memory, full_fence};
-use crate::{Bell, LaneId, RawVerdict, Slot};
+use crate::{Bell, LaneId, RawVerdict, SeatView, Slot};
 
 /// The right to write one lane.
 pub struct LaneWriter {
     id: LaneId,
     lane: LaneParts,
     mailbox: Mailbox,
+    seat_index: usize,
     seat: Memory,
     work: Bell,
     generation: u32,
@@ -81,7 +82,7 @@ impl LaneWriter {
         let generation = (control.observe(lane::GENERATION) as u32).wrapping_add(1);
         control.publish(lane::WAITS_FOR, 0);
         control.publish(lane::GENERATION, generation.into());
-        let seat = parts.seat_control(seat);
+        let (seat_index, seat) = (seat, parts.seat_control(seat));
         // Which entries the last owner freed is not known, but none came after this one.
         let freed_through = seat.observe(seat::COMMITTED);
         Some(Self {
@@ -106,9 +107,19 @@ impl LaneWriter {
             reserved: None,
             lane,
             mailbox,
+            seat_index,
             seat,
             _lock: lock,
         })
+    }
+
+    /// Reads its verdicts from this seat, which has [taken over](SeatView::follow) if it is another.
+    #[inline]
+    pub fn follow(&mut self, seat: &SeatView) {
+        if self.seat_index != seat.index() {
+            (self.seat_index, self.seat) = (seat.index(), seat.control.clone());
+            (self.mailbox, self.polled) = (seat.parts.mailbox(seat.index(), self.id), 0);
+        }
     }
 
     /// The lane's number.

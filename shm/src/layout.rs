@@ -2,12 +2,15 @@
 //!
 //! Any change here needs a new [`LAYOUT_VERSION`](crate::LAYOUT_VERSION).
 
+use std::sync::Arc;
+
 use crate::memory::{LINE, Memory};
 use crate::{Bell, Geometry, LaneId};
 
 /// Words between the lines of different writers: two lines, since processors fetch them in pairs.
 pub(crate) const STRIDE: usize = 2 * LINE;
 pub(crate) const PAGE: u64 = 4096;
+pub(crate) const NOTE_WORDS: usize = 1024;
 pub(crate) const SUPERBLOCK_WORDS: usize = 2 * STRIDE;
 
 /// Readers that can hold publishers back at once.
@@ -95,6 +98,29 @@ pub(crate) mod mailbox {
     pub const WORDS: usize = 2 * STRIDE;
 }
 
+/// What a member of a committee says beside its seat. Each of its threads has lines of its own.
+pub(crate) mod member {
+    use super::{NOTE_WORDS, READER_SLOTS, STRIDE};
+
+    // The active member reads these at every commit, so nothing else changes beside them.
+    /// The highest term that it has tried to start.
+    pub const CLAIM: usize = 0;
+    /// Not zero once it has given the region up.
+    pub const CLOSING: usize = 1;
+    /// The last entry in its seat that may have been committed. Written by its GOI writer.
+    pub const PROPOSED: usize = STRIDE;
+    /// The last entry on its disk. Written by its journal.
+    pub const SYNCED: usize = 2 * STRIDE;
+    pub const PULSE: usize = 3 * STRIDE;
+    pub const BULLETIN: usize = 3 * STRIDE + 1;
+    /// Stands for the start of the host that it last ran on.
+    pub const BOOT: usize = 3 * STRIDE + 2;
+    pub const NOTE: usize = 4 * STRIDE;
+    /// For each reader slot of its host and then each lane, the last generation that it has found dead.
+    pub const DEAD_READERS: usize = NOTE + NOTE_WORDS;
+    pub const DEAD_OWNERS: usize = DEAD_READERS + READER_SLOTS;
+}
+
 /// Equal parts, end to end.
 #[derive(Clone, Copy)]
 struct Array {
@@ -115,6 +141,8 @@ impl Array {
 pub(crate) struct Layout {
     home: Array,
     bells: Array,
+    notes: Array,
+    members: Array,
     lane_controls: Array,
     readers: Array,
     seat_controls: Array,
@@ -141,9 +169,12 @@ impl Layout {
         };
         // Under loom every word is a modelled atomic, and no model reads a counter or the home.
         let counter_blocks = if cfg!(test) { 0 } else { COUNTER_BLOCKS };
+        let committee = usize::from(geometry.is_committee);
         Self {
             home: array(usize::from(!cfg!(test)), PAGE as usize / 8),
-            bells: array(2, 1),
+            bells: array(2 + committee, 1),
+            notes: array(2 * committee, NOTE_WORDS),
+            members: array(seats * committee, member::DEAD_OWNERS + lanes),
             lane_controls: array(lanes, lane::WORDS),
             readers: array(1, READER_SLOTS * STRIDE),
             seat_controls: array(seats, seat::WORDS),
@@ -171,6 +202,8 @@ pub(crate) struct Parts {
     pub geometry: Geometry,
     layout: Layout,
     memory: Memory,
+    /// This process's stand-ins for the region's, if that may span hosts.
+    bells: Option<Arc<[Bell; 3]>>,
 }
 
 /// The parts of a lane that its owner writes.
@@ -189,8 +222,13 @@ pub(crate) struct Mailbox {
 }
 
 impl Parts {
-    pub fn new(memory: Memory, geometry: Geometry) -> Self {
-        Self { geometry, layout: Layout::of(&geometry), memory }
+    pub fn new(memory: Memory, geometry: Geometry, spans_hosts: bool) -> Self {
+        let bells = spans_hosts.then(|| Arc::new([(); 3].map(|()| Bell::polled())));
+        Self { geometry, layout: Layout::of(&geometry), memory, bells }
+    }
+
+    pub fn spans_hosts(&self) -> bool {
+        self.bells.is_some()
     }
 
     /// A path, which ends with a zero.
@@ -198,12 +236,36 @@ impl Parts {
         self.layout.home.get(&self.memory, 0)
     }
 
+    fn bell(&self, index: usize) -> Bell {
+        match &self.bells {
+            Some(bells) => bells[index].clone(),
+            None => Bell::shared(self.layout.bells.get(&self.memory, index)),
+        }
+    }
+
     pub fn work_bell(&self) -> Bell {
-        Bell::shared(self.layout.bells.get(&self.memory, 0))
+        self.bell(0)
     }
 
     pub fn progress_bell(&self) -> Bell {
-        Bell::shared(self.layout.bells.get(&self.memory, 1))
+        self.bell(1)
+    }
+
+    pub fn committee_bell(&self) -> Bell {
+        self.bell(2)
+    }
+
+    pub fn note(&self, index: usize) -> Memory {
+        self.layout.notes.get(&self.memory, index)
+    }
+
+    pub fn member(&self, seat: usize) -> Memory {
+        self.layout.members.get(&self.memory, seat)
+    }
+
+    /// Every member's words. A lone server has none.
+    pub fn members(&self) -> Box<[Memory]> {
+        (0..self.layout.members.count).map(|seat| self.member(seat)).collect()
     }
 
     pub fn lane(&self, lane: LaneId) -> LaneParts {

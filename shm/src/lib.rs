@@ -9,6 +9,7 @@ mod backing;
 mod bell;
 mod broadcast;
 mod cache;
+pub mod committee;
 pub mod crash;
 pub mod crc;
 mod error;
@@ -24,6 +25,7 @@ mod model_check;
 mod pin;
 mod region;
 mod seat;
+pub mod stale;
 mod superblock;
 mod verdict;
 
@@ -38,10 +40,11 @@ pub use lane_reader::LaneReader;
 pub use lane_writer::LaneWriter;
 pub use layout::{COUNTER_BLOCKS, COUNTERS_PER_BLOCK, POLICY_WORDS, READER_SLOTS};
 pub use memory::Coherence;
-pub use pin::{PinWatch, Pins, ReaderPin};
+pub use pin::{Patrol, Pins, ReaderPin};
 pub use region::{Region, WeakRegion};
 pub use seat::{
-    CounterBlock, DurableMark, LaneLoad, Seat, SeatState, SeatView, SeatWriter, Tenure, TokenMark,
+    CounterBlock, DurableMark, Duties, LaneLoad, Seat, SeatState, SeatView, SeatWriter, Tenure,
+    Term, TokenMark,
 };
 pub use superblock::{Identity, LAYOUT_VERSION};
 pub use verdict::RawVerdict;

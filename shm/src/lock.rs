@@ -62,6 +62,11 @@ impl Resource {
     }
 }
 
+/// Another open file for the same one, which shares no lock with it.
+pub(crate) fn reopen(file: &File) -> io::Result<File> {
+    File::options().read(true).write(true).open(format!("/proc/self/fd/{}", file.as_raw_fd()))
+}
+
 /// Ownership of one resource, until this is dropped or the process dies.
 pub(crate) struct Lock {
     file: File,
@@ -72,8 +77,7 @@ impl Lock {
     /// The lock lives on a new open file that is never mapped. So it conflicts with other claims of
     /// the same process, and no mapping can keep it alive.
     pub fn try_acquire(region: &File, resource: Resource) -> io::Result<Option<Self>> {
-        let path = format!("/proc/self/fd/{}", region.as_raw_fd());
-        let file = File::options().read(true).write(true).open(path)?;
+        let file = reopen(region)?;
         Ok(resource.try_own(&file)?.then_some(Self { file, resource }))
     }
 }

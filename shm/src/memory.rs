@@ -32,6 +32,13 @@ pub enum Coherence {
     Flush,
 }
 
+impl Coherence {
+    /// Whether this processor has the instructions for it.
+    pub fn is_available(self) -> bool {
+        self == Self::Coherent || cache::available()
+    }
+}
+
 /// A window of shared 64-bit words. It keeps the memory behind it alive.
 #[derive(Clone)]
 pub(crate) struct Memory {
@@ -145,15 +152,29 @@ impl Memory {
         }
     }
 
+    /// Copies words from the same place in another writer's window, and sends them on their way. That
+    /// writer may be changing them, so the caller validates afterwards.
+    pub fn copy_from(&self, source: &Self, at: usize, words: usize) {
+        source.invalidate(at, words);
+        let (from, into) = (&source.all()[at..][..words], &self.all()[at..][..words]);
+        // SAFETY: as in `read_bytes` and `Ring::fill`. The windows of two writers do not overlap.
+        unsafe { into.as_ptr().cast_mut().copy_from_nonoverlapping(from.as_ptr(), words) }
+        self.write_back(at, words);
+    }
+
     /// Calls `each(at, words)` on the one or two pieces of a ring that hold slots `from..to`.
     #[inline]
     pub fn slots(&self, width: usize, from: u64, to: u64, each: fn(&Self, usize, usize)) {
         if self.flushes() {
-            let (at, words) = (from as usize * width % self.words, (to - from) as usize * width);
-            let first = words.min(self.words - at);
-            each(self, at, first);
-            each(self, 0, (words - first).min(at));
+            self.spans(width, from, to).into_iter().for_each(|(at, words)| each(self, at, words));
         }
+    }
+
+    /// Those pieces, of which the second may be empty.
+    pub fn spans(&self, width: usize, from: u64, to: u64) -> [(usize, usize); 2] {
+        let (at, words) = (from as usize * width % self.words, (to - from) as usize * width);
+        let first = words.min(self.words - at);
+        [(at, first), (0, (words - first).min(at))]
     }
 
     #[cold]

@@ -26,14 +26,15 @@ impl Tiny {
         let geometry = Geometry {
             lanes: 1,
             seats: 1,
+            is_committee: false,
             lane_slots: 2,
             lane_bytes: 32,
             goi_slots: 2,
             notice_slots: 2,
         };
-        let parts = Parts::new(Memory::private(Layout::of(&geometry).words), geometry);
-        let seat = SeatView::new(&parts, 0);
-        let sequencer = SeatWriter::new(&seat, None, Pins::new(&parts), None);
+        let parts = Parts::new(Memory::private(Layout::of(&geometry).words), geometry, false);
+        let seat = SeatView::new(&parts, 0, None);
+        let sequencer = SeatWriter::new(&seat, 0, false, Pins::new(&parts), None, None);
         Self { collector: LaneReader::new(&parts, 0, LANE), parts, seat, sequencer }
     }
 

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::layout::{Parts, READER_SLOTS, STRIDE, reader, seat};
-use crate::lock::{Lock, Resource};
+use crate::layout::{Parts, READER_SLOTS, STRIDE, member, reader, seat};
+use crate::lock::Lock;
 use crate::memory::Memory;
-use crate::{Bell, Region};
+use crate::{Bell, LaneId, Region};
 
 /// The position of a reader that has left.
 const GONE: u64 = u64::MAX;
@@ -62,7 +62,7 @@ impl Drop for ReaderPin {
 #[derive(Clone)]
 pub struct Pins {
     slots: Memory,
-    /// For each slot, the last generation that was found dead.
+    /// For each slot, the generation that the last sweep found dead, or zero.
     dead: Arc<[AtomicU64; READER_SLOTS]>,
 }
 
@@ -75,7 +75,7 @@ impl Pins {
     #[inline]
     pub fn get(&self, index: usize) -> Option<(u64, u64)> {
         let generation = self.slots.observe(index * STRIDE + reader::GENERATION);
-        if generation == self.dead[index].load(Relaxed) {
+        if generation == 0 || generation == self.dead[index].load(Relaxed) {
             return None;
         }
         let position = self.slots.observe(index * STRIDE + reader::POSITION);
@@ -83,25 +83,51 @@ impl Pins {
     }
 }
 
-/// Finds readers that died with their pins in place. It makes system calls, so it is kept apart
-/// from the GOI writer.
-pub struct PinWatch {
+/// Finds the owners of lanes and pins that have died. It makes system calls, so it is kept apart from the
+/// GOI writer. Locks end at a host, so in a committee each member reports on its own.
+pub struct Patrol {
     pub(crate) region: Region,
     pub(crate) pins: Pins,
+    /// The words of its member, if others rely on those.
+    pub(crate) report: Option<Memory>,
 }
 
-impl PinWatch {
+impl Patrol {
     /// Lifts the pins of dead readers.
     pub fn sweep(&self) {
         for index in 0..READER_SLOTS {
             // A reader locks before it takes a generation. So if the lock is free now, the
             // generation read before is dead, whoever claims the slot meanwhile.
-            if let Some((generation, _)) = self.pins.get(index)
-                && !self.region.is_held(Resource::Reader(index))
-            {
-                self.pins.dead[index].store(generation, Relaxed);
+            let generation = self.pins.slots.observe(index * STRIDE + reader::GENERATION);
+            let is_dead = generation != 0 && !self.region.has_reader(index);
+            let dead = if is_dead { generation } else { 0 };
+            if self.pins.dead[index].swap(dead, Relaxed) != dead {
                 self.region.work_bell().ring();
             }
+            self.tell(self.region.host_of_reader(index), member::DEAD_READERS + index, dead);
+        }
+    }
+
+    /// The generation of a lane's last owner that is known to be gone. It was `before` at the last look.
+    pub fn last_dead(&self, lane: LaneId, before: u32) -> u32 {
+        let (host, at) = (self.region.geometry().host_of(lane), member::DEAD_OWNERS + lane.index());
+        if let Some(report) = self.region.report_of(host) {
+            return report.observe(at) as u32;
+        }
+        // An owner locks before it takes a generation. So the one read first is dead if the lock is free
+        // afterwards, and the one before it is dead in any case.
+        let generation = self.region.lane(lane).generation();
+        let dead =
+            generation.wrapping_sub((generation != before && self.region.is_owned(lane)).into());
+        self.tell(host, at, dead.into());
+        dead
+    }
+
+    fn tell(&self, host: usize, at: usize, generation: u64) {
+        if let Some(report) = self.report.as_ref().filter(|_| self.region.member() == Some(host))
+            && report.observe(at) != generation
+        {
+            report.publish(at, generation);
         }
     }
 }

@@ -3,24 +3,23 @@
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use memmap2::{Advice, MmapRaw};
 
 use crate::backing::{self, Opened};
-use crate::layout::{
-    COUNTER_BLOCKS, COUNTERS_PER_BLOCK, Layout, Parts, READER_SLOTS, STRIDE, reader,
-};
+use crate::committee::Committee;
+use crate::layout::{Layout, Parts, READER_SLOTS, STRIDE, member, reader, seat};
 use crate::lock::{Lock, Resource};
 use crate::memory::Memory;
 use crate::pin::RELAXED;
 use crate::superblock::Superblock;
 use crate::{
-    Backing, Bell, Coherence, CounterBlock, DurableMark, Error, Geometry, Identity, LaneId,
-    LaneReader, LaneView, LaneWriter, PinWatch, Pins, ReaderPin, Seat, SeatView, SeatWriter, Site,
-    Tenure, TokenMark, cache,
+    Backing, Bell, Coherence, Duties, Error, Geometry, Identity, LaneId, LaneView, LaneWriter,
+    Patrol, Pins, ReaderPin, Seat, SeatView, SeatWriter, Site, Tenure, Term, cache,
 };
 
 /// A region, mapped into this process. Clones share the mapping.
@@ -44,6 +43,7 @@ struct Mapped {
     superblock: Superblock,
     memory: Memory,
     parts: Parts,
+    member: OnceLock<usize>,
 }
 
 impl Region {
@@ -89,8 +89,50 @@ impl Region {
         let superblock = Superblock::read(&Memory::mapped(opened.map.clone(), wary), path)?;
         require(superblock.coherence)?;
         let memory = Memory::mapped(opened.map.clone(), superblock.coherence);
-        let parts = Parts::new(memory.clone(), superblock.geometry);
-        Ok(Self(Arc::new(Mapped { path: path.to_owned(), opened, superblock, memory, parts })))
+        let spans_hosts = superblock.geometry.is_committee
+            && (opened.backing == Backing::Device || superblock.coherence == Coherence::Flush);
+        let parts = Parts::new(memory.clone(), superblock.geometry, spans_hosts);
+        let (path, member) = (path.to_owned(), OnceLock::new());
+        Ok(Self(Arc::new(Mapped { path, opened, superblock, memory, parts, member })))
+    }
+
+    /// Uses a committee's region on the host of this member: its share of the lanes, and its journal.
+    pub fn through(self, member: usize) -> Self {
+        assert!(self.geometry().is_committee && member < self.geometry().seats.into());
+        assert_eq!(*self.0.member.get_or_init(|| member), member);
+        self
+    }
+
+    /// The member that it is used [through](Self::through).
+    pub fn member(&self) -> Option<usize> {
+        self.0.member.get().copied()
+    }
+
+    /// Whether other hosts may have it mapped. No lock and no wake-up reaches those.
+    pub fn spans_hosts(&self) -> bool {
+        self.0.parts.spans_hosts()
+    }
+
+    pub(crate) fn parts(&self) -> &Parts {
+        &self.0.parts
+    }
+
+    /// Says which log a committee's region holds. Only its founder may, and only once.
+    pub fn name(&self, identity: Identity) {
+        Superblock { identity, ..self.0.superblock }.write(&self.0.memory);
+    }
+
+    /// Whether its path still leads to it.
+    pub fn is_in_place(&self) -> bool {
+        match self.backing() {
+            Backing::Device => Superblock::read(&self.0.memory, self.path()).is_ok(),
+            _ => self.file().metadata().is_ok_and(|it| it.nlink() > 0),
+        }
+    }
+
+    /// Spares a sequencer the page faults of its first lap.
+    pub(crate) fn prefault(&self) {
+        prefault(&self.0.opened.map, Layout::of(self.geometry()).payloads_at() * 8);
     }
 
     /// Gives the memory back. Those who have the region mapped can still read what it holds.
@@ -99,7 +141,8 @@ impl Region {
             Superblock::retire(&self.0.memory);
             return Ok(());
         }
-        backing::unlink(self.path())
+        // A committee's next region has the same name.
+        if self.is_in_place() { backing::unlink(self.path()) } else { Ok(()) }
     }
 
     /// Removes the region of `identity` that a crash left at `path`, finished or not. Whatever else
@@ -172,9 +215,13 @@ impl Region {
         self.0.opened.map.len() as u64
     }
 
-    /// Which log it holds.
+    /// Which log it holds. A committee's says so only once it is [named](Self::name), and no longer once
+    /// another host has formatted it.
     pub fn identity(&self) -> Identity {
-        self.0.superblock.identity
+        match self.geometry().is_committee {
+            true => Superblock::identity(&self.0.memory),
+            false => self.0.superblock.identity,
+        }
     }
 
     /// The sizes of its parts.
@@ -209,25 +256,76 @@ impl Region {
 
     /// The seat with the highest started term.
     pub fn seat(&self) -> SeatView {
-        let seats =
-            (0..self.geometry().seats.into()).map(|seat| SeatView::new(&self.0.parts, seat));
-        seats.max_by_key(SeatView::term).expect("a region has a seat")
+        let mut seat = self.seat_at(0);
+        seat.follow();
+        seat
     }
 
-    /// Whether a process on this host holds that seat. It may be paused.
+    /// One seat, whatever its term.
+    pub fn seat_at(&self, index: usize) -> SeatView {
+        SeatView::new(&self.0.parts, index, self.member())
+    }
+
+    /// Whether a process on this host holds a seat. It may be paused.
     pub fn is_served(&self) -> bool {
-        self.is_held(Resource::Seat(self.seat().index()))
+        (0..self.geometry().seats.into()).any(|seat| self.is_held(Resource::Seat(seat)))
     }
 
-    /// Whether a process on this host owns the lane.
+    /// The words of a seat's member, if the locks of its host cannot be seen from here.
+    pub(crate) fn report_of(&self, host: usize) -> Option<Memory> {
+        (self.spans_hosts() && self.member() != Some(host)).then(|| self.0.parts.member(host))
+    }
+
+    /// Whether a process owns the lane. On another host, that is as its member last reported.
     pub fn is_owned(&self, lane: LaneId) -> bool {
-        self.is_held(Resource::Lane(lane))
+        match self.report_of(self.geometry().host_of(lane)) {
+            Some(report) => {
+                report.observe(member::DEAD_OWNERS + lane.index()) as u32
+                    != self.lane(lane).generation()
+            }
+            None => self.is_held(Resource::Lane(lane)),
+        }
+    }
+
+    pub(crate) fn host_of_reader(&self, slot: usize) -> usize {
+        slot % usize::from(self.geometry().seats)
+    }
+
+    /// Whether a reader slot's last owner lives. One whose member is silent is taken for dead, since it may be
+    /// a part of that member, or have died with its host. That is safe: it can go on from a journal.
+    pub(crate) fn has_reader(&self, slot: usize) -> bool {
+        let host = self.host_of_reader(slot);
+        let is_alive = match self.report_of(host) {
+            Some(report) => {
+                report.observe(member::DEAD_READERS + slot)
+                    != self.0.parts.readers().observe(slot * STRIDE + reader::GENERATION)
+            }
+            None => self.is_held(Resource::Reader(slot)),
+        };
+        let counts =
+            |it: Committee| self.is_on_this_host(host) || it.is_up(host) || it.is_vacant(host);
+        is_alive && self.committee().is_none_or(counts)
+    }
+
+    fn is_on_this_host(&self, host: usize) -> bool {
+        host == self.member().unwrap_or(0)
+    }
+
+    /// The lanes that clients on this host can claim.
+    pub fn local_lanes(&self) -> Vec<LaneId> {
+        let lanes = (0..self.geometry().client_lanes()).map(LaneId);
+        lanes.filter(|&lane| self.is_on_this_host(self.geometry().host_of(lane))).collect()
+    }
+
+    /// The reader slots that they can.
+    pub fn local_reader_slots(&self) -> impl Iterator<Item = usize> {
+        (0..READER_SLOTS).filter(|&slot| self.is_on_this_host(self.host_of_reader(slot)))
     }
 
     /// The live reliable readers, slowest first: each one's position, and its process id as that sees it.
     pub fn reliable_readers(&self) -> Vec<(u64, u32)> {
         let (pins, slots) = (Pins::new(&self.0.parts), self.0.parts.readers());
-        let live = (0..READER_SLOTS).filter(|&slot| self.is_held(Resource::Reader(slot)));
+        let live = (0..READER_SLOTS).filter(|&slot| self.has_reader(slot));
         let describe = |slot| {
             Some((
                 pins.get(slot)?.1 & !RELAXED,
@@ -244,25 +342,26 @@ impl Region {
     /// It takes the one with the fewest headers so far. Short-lived publishers then spread over the
     /// whole region, which keeps as much as it can for late readers.
     pub fn claim_lane(&self) -> Result<Option<LaneWriter>, Error> {
-        let mut lanes: Vec<_> = (0..self.geometry().client_lanes()).map(LaneId).collect();
+        let mut lanes = self.local_lanes();
         lanes.sort_by_cached_key(|&lane| self.lane(lane).head());
         lanes.into_iter().find_map(|lane| self.try_claim(lane).transpose()).transpose()
     }
 
-    /// Claims the lane that the active seat keeps for its server.
+    /// Claims the lane that is kept for the server on this host.
     pub fn claim_server_lane(&self) -> Result<Option<LaneWriter>, Error> {
-        self.try_claim(LaneId(self.geometry().client_lanes() + self.seat().index() as u16))
+        self.try_claim(LaneId(self.geometry().client_lanes() + self.member().unwrap_or(0) as u16))
     }
 
     fn try_claim(&self, lane: LaneId) -> Result<Option<LaneWriter>, Error> {
-        let (parts, seat) = (&self.0.parts, self.seat().index());
         let lock = self.try_lock(Resource::Lane(lane))?;
+        // After the lock: the last owner has followed no later seat than this.
+        let (parts, seat) = (&self.0.parts, self.seat().index());
         Ok(lock.and_then(|lock| LaneWriter::inherit(parts, seat, lane, Some(lock))))
     }
 
     /// Claims a free reader slot, if there is one.
     pub fn claim_pin(&self) -> Result<Option<ReaderPin>, Error> {
-        for slot in 0..READER_SLOTS {
+        for slot in self.local_reader_slots() {
             if let Some(lock) = self.try_lock(Resource::Reader(slot))? {
                 let seat = self.seat().index();
                 self.0
@@ -275,31 +374,31 @@ impl Region {
         Ok(None)
     }
 
-    /// Claims a seat, new or as its last sequencer left it. `journal` is the last entry on disk, if
-    /// there is a journal: nothing later is then reused before its [`DurableMark`] has passed it.
-    pub fn claim_seat(&self, index: usize, journal: Option<u64>) -> Result<Seat, Error> {
-        let parts = &self.0.parts;
-        let view = SeatView::new(parts, index);
-        let lock = self.try_lock(Resource::Seat(index))?;
-        let lock = Arc::new(lock.ok_or_else(|| Error::InUse { path: self.path().to_owned() })?);
-        let pins = Pins::new(parts);
-        let block = |block| {
-            let words =
-                parts.counters(index).window(block * COUNTERS_PER_BLOCK, COUNTERS_PER_BLOCK);
-            let mut block = CounterBlock { words, _lock: lock.clone() };
-            block.publish(0, [0; COUNTERS_PER_BLOCK]);
-            block
-        };
+    /// Claims a lone server's seat, new or as its last sequencer left it. `journal` is the last entry on disk,
+    /// if there is a journal. A new seat begins after it, and a used one goes on from its last commit.
+    pub fn claim_seat(&self, journal: Option<u64>) -> Result<Seat, Error> {
+        assert!(!self.geometry().is_committee);
+        let (view, pins) = (self.seat_at(0), Pins::new(&self.0.parts));
+        let lock = self.lock_seat(0)?;
+        if let Some(durable) = journal {
+            let begun = [seat::COMMITTED, seat::RELEASED, seat::GOI_RECLAIMED];
+            let cursors = begun.into_iter().filter(|_| view.term() == 0).chain([seat::DURABLE]);
+            cursors.for_each(|cursor| view.control.publish(cursor, durable));
+        }
+        let (head, patrol) =
+            (view.committed(), Patrol { region: self.clone(), pins: pins.clone(), report: None });
+        let writer =
+            SeatWriter::new(&view, head, journal.is_some(), pins, None, Some(lock.clone()));
         Ok(Seat {
-            // First: it revokes what the lanes' readers must not take for verdicts.
-            writer: SeatWriter::new(&view, journal, pins.clone(), Some(lock.clone())),
-            lanes: self.lane_ids().map(|lane| LaneReader::new(parts, index, lane)).collect(),
-            counters: (0..COUNTER_BLOCKS).map(block).collect(),
-            pins: PinWatch { region: self.clone(), pins },
-            durable: DurableMark::new(&view, lock.clone()),
-            tokens: TokenMark { view: view.clone(), _lock: lock.clone() },
+            term: Term::new(writer, view.clone(), &lock),
+            duties: Duties::new(&view, patrol, &lock),
             tenure: Tenure { view, _lock: lock },
         })
+    }
+
+    pub(crate) fn lock_seat(&self, index: usize) -> Result<Arc<Lock>, Error> {
+        let lock = self.try_lock(Resource::Seat(index))?;
+        lock.map(Arc::new).ok_or_else(|| Error::InUse { path: self.path().to_owned() })
     }
 
     /// Overwrites everything that the lane's owner writes, as a wild pointer in it might. This is
@@ -336,10 +435,7 @@ fn take_device(file: &File, path: &Path) -> Result<(), Error> {
 }
 
 fn require(coherence: Coherence) -> Result<(), Error> {
-    match coherence {
-        Coherence::Flush if !cache::available() => Err(Error::NoFlush),
-        _ => Ok(()),
-    }
+    coherence.is_available().then_some(()).ok_or(Error::NoFlush)
 }
 
 /// Spares the sequencer the page faults of its first lap. Older kernels refuse, which is harmless.

@@ -6,7 +6,9 @@ use crate::memory::Memory;
 use crate::{Coherence, Error, Geometry};
 
 /// The version of the region's layout, and of the words that its users put in it.
-pub const LAYOUT_VERSION: u64 = 2;
+pub const LAYOUT_VERSION: u64 = 3;
+/// The same without a committee's parts. Clients that know of no committee can use such a region.
+const LONE_VERSION: u64 = 2;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"EMBARCAD");
 /// Replaces the magic on a device whose region has been given up.
@@ -14,7 +16,7 @@ const RETIRED: u64 = u64::from_le_bytes(*b"EMBARCAx");
 const FIELDS: usize = 12;
 
 /// Which log a region holds, and which life of it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Identity {
     /// The log's id.
     pub log: u128,
@@ -34,7 +36,7 @@ impl Superblock {
     pub fn write(&self, memory: &Memory) {
         let Self { identity, geometry, coherence } = *self;
         let fields: [u64; FIELDS] = [
-            LAYOUT_VERSION,
+            if geometry.is_committee { LAYOUT_VERSION } else { LONE_VERSION },
             identity.log as u64,
             (identity.log >> 64) as u64,
             identity.incarnation,
@@ -58,15 +60,15 @@ impl Superblock {
             return Err(unusable("it has no superblock"));
         }
         memory.invalidate(1, FIELDS);
-        let [version, log_low, log_high, incarnation, flush, sizes @ .., bytes] =
-            memory.load::<FIELDS>(1);
-        if version != LAYOUT_VERSION {
+        let [version, _, _, _, flush, sizes @ .., bytes] = memory.load::<FIELDS>(1);
+        if !(LONE_VERSION..=LAYOUT_VERSION).contains(&version) {
             return Err(Error::LayoutVersion { path: path.to_owned(), found: version });
         }
         let [lanes, seats, lane_slots, lane_bytes, goi_slots, notice_slots] = sizes;
         let geometry = Geometry {
             lanes: lanes as u16,
             seats: seats as u16,
+            is_committee: version != LONE_VERSION,
             lane_slots: lane_slots as u32,
             lane_bytes,
             goi_slots: goi_slots as u32,
@@ -78,9 +80,13 @@ impl Superblock {
         if bytes > memory.words() as u64 * 8 {
             return Err(unusable("it is shorter than its superblock says"));
         }
-        let log = u128::from(log_high) << 64 | u128::from(log_low);
         let coherence = if flush == 1 { Coherence::Flush } else { Coherence::Coherent };
-        Ok(Self { identity: Identity { log, incarnation }, geometry, coherence })
+        Ok(Self { identity: Self::identity(memory), geometry, coherence })
+    }
+
+    pub fn identity(memory: &Memory) -> Identity {
+        let [low, high, incarnation] = [2, 3, 4].map(|at| memory.observe(at));
+        Identity { log: u128::from(high) << 64 | u128::from(low), incarnation }
     }
 
     /// Marks a device as free for any log.

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use crate::layout::Mailbox;
+use crate::layout::{Mailbox, mailbox};
 use crate::memory::{AHEAD, Memory, Ring};
 
 /// A verdict, without its meaning.
@@ -34,11 +34,22 @@ impl Mailbox {
         Verdicts { ring: self.verdicts.ring(), memory }
     }
 
+    /// The slots beyond these have never had a verdict.
+    pub fn slots_used(&self) -> usize {
+        self.control.observe(mailbox::COLLECTED).min(self.extras.words() as u64) as usize
+    }
+
     /// Turns each verdict that a dead sequencer wrote and never committed back into one of the lap
     /// before. Its number is about to be given to another entry.
     pub fn revoke_after(&self, committed: u64) {
-        self.verdicts.invalidate(0, self.verdicts.words());
-        for at in (0..self.verdicts.words()).step_by(2) {
+        self.revoke_among(self.slots_used(), committed);
+    }
+
+    /// The same, in the first `slots`.
+    pub fn revoke_among(&self, slots: usize, committed: u64) {
+        let words = 2 * slots;
+        self.verdicts.invalidate(0, words);
+        for at in (0..words).step_by(2) {
             let [first] = self.verdicts.load(at);
             if first >> 8 > committed {
                 self.verdicts.publish(at, first & 0xFF ^ 1);

@@ -16,7 +16,7 @@ fn placement(path: Option<&Path>) -> Placement {
 }
 
 fn create(site: &Site, coherence: Coherence) -> Result<Region, Error> {
-    Region::create(site, Geometry::fit(site.size(), 2, 1)?, coherence, IDENTITY)
+    Region::create(site, Geometry::fit(site.size(), 2, None)?, coherence, IDENTITY)
 }
 
 fn create_in(path: &Path, coherence: Coherence) -> Result<Region, Error> {
@@ -26,7 +26,7 @@ fn create_in(path: &Path, coherence: Coherence) -> Result<Region, Error> {
 /// Sends payloads of random lengths through a second mapping until every ring has wrapped.
 fn wrap_every_ring(region: &Region) {
     let (mut random, client) = (fastrand::Rng::with_seed(1), Region::open(region.path()).unwrap());
-    let mut seat = region.claim_seat(0, None).unwrap();
+    let mut seat = region.claim_seat(None).unwrap().term;
     let mut lane = client.claim_lane().unwrap().unwrap();
     let (id, view) = (lane.id(), client.seat());
     for number in 0..3 * u64::from(region.geometry().goi_slots) {
@@ -138,7 +138,7 @@ fn geometry_fits_any_size_that_it_accepts() {
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..10_000 {
         let (size, lanes) = (random.u64(..1 << 36) >> random.u8(..18), random.u16(1..=1024));
-        match Geometry::fit(size, lanes, random.u16(1..=3)) {
+        match Geometry::fit(size, lanes, Some(random.u16(..=3)).filter(|&it| it > 0)) {
             Ok(geometry) => assert!(geometry.bytes() <= size, "{geometry:?} in {size}"),
             Err(error) => assert!(matches!(error, Error::TooSmall { least, .. } if least > size)),
         }

@@ -9,8 +9,9 @@ use super::port::Port;
 use crate::client::local::Local;
 use crate::client::locator::Locator;
 use crate::client::watch::Watch;
-use crate::protocol::Policy;
+use crate::protocol::committee::Charter;
 use crate::protocol::wire::{self, FromBroker};
+use crate::protocol::{Policy, TokenHash};
 use crate::{Error, ErrorCode, Result};
 
 pub struct Berth {
@@ -19,6 +20,8 @@ pub struct Berth {
     pub policy: Policy,
     /// None while every lane has another owner.
     pub port: Option<Port>,
+    /// What a committee's members show each other's brokers.
+    pub secret: Option<TokenHash>,
     locator: Locator,
     watch: Watch,
 }
@@ -27,10 +30,12 @@ impl Berth {
     /// A place in the region that is being served now, if there is one.
     pub fn find(log: &Local) -> Result<Option<Self>> {
         let Some(locator) = Locator::read(&*log.disk)? else { return Ok(None) };
-        let Some(region) = log.open_region(&locator)? else { return Ok(None) };
+        let Some(region) = log.map_region(&locator)? else { return Ok(None) };
         let (seat, policy, watch) =
             (region.seat(), Policy::of(&region), Watch::new(log, &region, Duration::MAX));
-        let mut berth = Self { region, seat, policy, port: None, locator, watch };
+        let charter = region.committee().as_ref().and_then(Charter::of);
+        let secret = charter.map(|charter| TokenHash::of(&charter.secret));
+        let mut berth = Self { region, seat, policy, port: None, secret, locator, watch };
         Ok(berth.is_served().then(|| {
             berth.claim_lane();
             berth
@@ -38,13 +43,16 @@ impl Berth {
     }
 
     pub fn claim_lane(&mut self) {
-        if self.port.is_none() {
+        if self.port.is_none() && !self.policy.is_copy {
             self.port =
                 self.region.claim_lane().ok().flatten().map(|lane| Port::new(&self.region, lane));
         }
     }
 
     pub fn port(&mut self) -> Result<&mut Port> {
+        if self.policy.is_copy {
+            return Err(crate::client::only_a_copy());
+        }
         self.port.as_mut().ok_or_else(|| {
             Error::new(ErrorCode::NoFreeLane, "the broker has found no free lane")
                 .with_help("stop a local publisher or another broker, or raise region.lanes")
@@ -53,6 +61,11 @@ impl Berth {
 
     pub fn is_served(&self) -> bool {
         self.watch.is_served()
+    }
+
+    /// Whether any but a committee's members may come in.
+    pub fn is_open(&self) -> bool {
+        self.locator.is_open(&self.region)
     }
 
     /// Whether it must be given up. A server that adopts the region after a crash is no reason, unless

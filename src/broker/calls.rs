@@ -1,8 +1,8 @@
 //! Administrative calls from the network: who may make which, and passing them on to the server.
 
 use super::budget::Budget;
-use super::gate::unauthenticated;
-use crate::client::admin::{Action, Call, CursorOf, Reply};
+use super::gate::{Pass, needs_admin, unauthenticated};
+use crate::client::admin::{self, Action, Call, CursorOf, Reply};
 use crate::client::local::Local;
 use crate::client::unexpected_reply;
 use crate::sys::{Helper, Task};
@@ -16,6 +16,7 @@ pub struct Switchboard {
     /// Readers start, and a status is wanted most, while the other calls are stuck.
     for_lookups: (Helper, Budget),
     for_status: (Helper, Budget),
+    for_members: (Helper, Budget),
 }
 
 impl Switchboard {
@@ -25,21 +26,24 @@ impl Switchboard {
             to_server: line("emb-calls")?,
             for_lookups: line("emb-lookups")?,
             for_status: line("emb-status")?,
+            for_members: line("emb-relay")?,
         })
     }
 
     pub fn put_through(
         &self,
         json: &[u8],
-        actor: &str,
+        pass: &Pass,
         is_admin: bool,
         log: &Local,
     ) -> Result<Task<Result<Reply>>> {
         let call = serde_json::from_slice(json).map_err(|why| {
             Error::invalid(format!("the broker does not understand the call: {why}"))
         })?;
-        let call = authorize(call, actor, is_admin)?;
+        let call = if pass.is_member { call } else { authorize(call, &pass.actor, is_admin)? };
         let (helper, queue) = match call {
+            // The other helpers may all be waiting for the member that has passed this on.
+            _ if pass.is_member => &self.for_members,
             Call::Status => &self.for_status,
             Call::Stream { .. } | Call::Cursor { .. } => &self.for_lookups,
             _ => &self.to_server,
@@ -47,10 +51,10 @@ impl Switchboard {
         let place = queue.take(1).ok_or_else(|| {
             Error::new(ErrorCode::TableFull, format!("{QUEUE} calls wait at the broker already"))
         })?;
-        let (actor, log) = (actor.to_owned(), log.clone());
+        let (actor, is_member, log) = (pass.actor.clone(), pass.is_member, log.clone());
         Ok(helper.run(move || {
             let _place = place;
-            answer(call, &actor, &log)
+            if is_member { log.ask_here(&call, admin::TIMEOUT) } else { answer(call, &actor, &log) }
         }))
     }
 }
@@ -82,8 +86,7 @@ fn authorize(mut call: Call, actor: &str, is_admin: bool) -> Result<Call> {
         {
             Ok(own_client(name, actor))
         }
-        _ => Err(unauthenticated("this call needs an admin token")
-            .with_help("make one with `embarcadero token create NAME --admin --dir DIR`")),
+        _ => Err(needs_admin("this call")),
     }
 }
 

@@ -12,11 +12,20 @@ use crate::{Error, ErrorCode, Result};
 
 /// The actor of a connection without a token. No token can have it.
 const NOBODY: &str = "system:anonymous";
+const MEMBER: &str = "system:member";
 
 /// What a connection has shown.
 pub struct Pass {
     pub actor: String,
     token: Option<TokenHash>,
+    /// It can read the committee's region, and so is trusted as a local client is.
+    pub is_member: bool,
+}
+
+impl Pass {
+    pub fn of_member() -> Self {
+        Self { actor: MEMBER.into(), token: None, is_member: true }
+    }
 }
 
 pub struct Gate {
@@ -30,6 +39,11 @@ pub struct Gate {
 
 pub fn unauthenticated(why: &str) -> Error {
     Error::new(ErrorCode::Unauthenticated, why)
+}
+
+pub fn needs_admin(what: &str) -> Error {
+    unauthenticated(&format!("{what} needs an admin token"))
+        .with_help("make one with `embarcadero token create NAME --admin --dir DIR`")
 }
 
 impl Gate {
@@ -68,14 +82,14 @@ impl Gate {
         let help = "get one from `embarcadero token create`, and give it with --token-file or EMBARCADERO_TOKEN";
         let hash = TokenHash::of(secret);
         match self.tokens.get(&hash) {
-            Some(token) => Ok(Pass { actor: token.actor(), token: Some(hash) }),
+            Some(token) => Ok(Pass { actor: token.actor(), token: Some(hash), is_member: false }),
             None if !secret.is_empty() => {
                 Err(unauthenticated("the token is unknown, or has been revoked").with_help(help))
             }
             None if needs_token => {
                 Err(unauthenticated("this broker needs a token").with_help(help))
             }
-            None => Ok(Pass { actor: NOBODY.into(), token: None }),
+            None => Ok(Pass { actor: NOBODY.into(), token: None, is_member: false }),
         }
     }
 
@@ -85,7 +99,7 @@ impl Gate {
 
     /// Where no token is needed, anyone administers a log until it has an admin token.
     pub fn is_admin(&self, pass: &Pass) -> bool {
-        pass.token.map_or(!self.has_admin, |hash| {
+        pass.token.map_or(pass.is_member || !self.has_admin, |hash| {
             self.tokens.get(&hash).is_some_and(|token| token.is_admin)
         })
     }

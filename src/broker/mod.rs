@@ -9,6 +9,7 @@ mod budget;
 mod calls;
 mod complaints;
 mod connection;
+mod copying;
 mod gate;
 mod hub;
 mod listener;
@@ -16,6 +17,7 @@ mod poller;
 mod port;
 mod publishing;
 mod reading;
+mod seed;
 mod worker;
 
 use std::time::Duration;

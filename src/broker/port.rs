@@ -108,6 +108,10 @@ impl Port {
 
     /// Adds what can be told now to `mail`.
     pub fn collect(&mut self, mail: &mut Vec<Mail>) {
+        if self.seat.follow() {
+            self.notices = self.seat.notices();
+        }
+        self.lane.follow(&self.seat);
         let (notices, committed) = (self.notices.head(), self.seat.committed());
         let durable = if self.journal { self.seat.durable() } else { u64::MAX };
         while let Some((_, due)) = self.undurable.pop_front_if(|waiting| waiting.0 <= durable) {

@@ -2,6 +2,7 @@
 //! flow control. While it is behind, a helper reads for it, since that may wait for the disk.
 
 use std::task::Waker;
+use std::time::Duration;
 
 use super::LARGE;
 use super::berth::Berth;
@@ -13,13 +14,16 @@ use crate::net::Channel;
 use crate::protocol::wire::{Frame, FromBroker, Rest};
 use crate::protocol::{Batch, Tick};
 use crate::sys::Task;
-use crate::{Error, ErrorCode, Result};
+use crate::{ErrorCode, Result};
 
 /// About the most bytes that a reader is given at once.
 const HELPING: usize = 128 << 10;
 
 /// About the most entries that are looked through for that: by the broker's own thread, and by a helper.
 const RATIONS: [u64; 2] = [1 << 13, 1 << 20];
+
+/// How long a reader waits for the journal of a member that is behind, before it is sent to another broker.
+const JOURNAL_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Why a helping has ended.
 enum Pause {
@@ -128,17 +132,10 @@ impl Feeder {
 
 impl Reading {
     pub fn begin(query: Query, actor: &str, berth: &Berth, commons: &Commons) -> Result<Self> {
-        let descriptor = commons.descriptors.take(1).ok_or_else(|| {
-            Error::new(
-                ErrorCode::TableFull,
-                "the broker has no file descriptor to spare for another reader",
-            )
-        })?;
-        let feeder = Feeder {
-            walk: Walk::in_region(&commons.log, &berth.region, query, actor.into())?,
-            is_placed: false,
-            grant: None,
-        };
+        let descriptor = commons.spare_descriptor()?;
+        let mut walk = Walk::in_region(&commons.log, &berth.region, query, actor.into())?;
+        walk.patience = JOURNAL_PATIENCE;
+        let feeder = Feeder { walk, is_placed: false, grant: None };
         Ok(Self {
             feeder: Whereabouts::Here(Box::new(feeder)),
             pause: Pause::Full,

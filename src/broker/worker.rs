@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
+use super::berth::Berth;
 use super::hub::Hub;
 use super::poller::{self, Backend, Poller};
 use super::{Limits, Listener, outage};
@@ -71,7 +72,7 @@ impl Worker {
             .map_err(Error::system("make an eventfd"))?;
         let doorbell = Arc::new(Doorbell { counter, is_stopping: AtomicBool::new(false) });
         let mut hub = Hub::new(log, limits, Some(doorbell.clone().into()))?;
-        hub.commons.berth.as_mut().map(|berth| berth.port()).transpose()?;
+        hub.commons.berth.as_mut().filter(|it| !it.policy.is_copy).map(Berth::port).transpose()?;
         let ((started, start), rung) = (mpsc::channel(), doorbell.clone());
         // A ring belongs to the thread that makes it.
         let thread =

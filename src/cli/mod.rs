@@ -9,6 +9,8 @@ mod config;
 mod cursor;
 mod demo;
 mod doctor;
+mod follow;
+mod handover;
 mod lines;
 mod logging;
 mod output;
@@ -17,6 +19,7 @@ mod read;
 mod repair;
 mod resume;
 mod serve;
+mod service;
 mod status;
 mod stream;
 mod supervisor;
@@ -46,6 +49,10 @@ enum Command {
     Serve(serve::Serve),
     /// Serve a log on this host over TCP, from a process of its own
     Broker(broker::Broker),
+    /// Keep a copy of a log on another host, and serve reads from it
+    Follow(follow::Follow),
+    /// Make another member of a committee the active one
+    Handover(handover::Handover),
     /// Publish one record for each line of a file or of standard input
     Publish(publish::Publish),
     /// Print records, one on each line
@@ -89,6 +96,8 @@ pub fn main() -> ExitCode {
         Command::Demo(command) => command.run(),
         Command::Serve(command) => command.run(),
         Command::Broker(command) => command.run(),
+        Command::Follow(command) => command.run(),
+        Command::Handover(command) => command.run(),
         Command::Token(command) => command.run(),
         Command::Publish(command) => command.run(),
         Command::Read(command) => command.run(),

@@ -1,87 +1,92 @@
-//! `serve`: runs the sequencer and the journal until it is asked to stop.
+//! `serve`: runs the sequencer and the journal, alone or as a member of a committee, until it is asked to stop.
 
+use std::path::Path;
 use std::time::Duration;
 
-use bytesize::ByteSize;
 use clap::Args;
-use embarcadero_shm::Region;
 
 use super::Directory;
-use super::broker::{self, Listen};
-use super::config::SettingsFlags;
-use super::logging::LogFlags;
-use super::supervisor::Supervisor;
-use crate::node::Exporter;
-use crate::sys::cores;
-use crate::sys::signals::StopSignal;
-use crate::{Broker, Result, Sequencer, Settings};
+use super::service::{Service, ServiceFlags, describe_region};
+use crate::node::{Host, Node, member};
+use crate::{Result, Sequencer, Settings};
 
 #[derive(Args)]
 #[command(
-    after_help = "SIGTERM or Ctrl-C commits what has been published, syncs it, removes the region and exits 0.\n\n\
+    after_help = "SIGTERM or Ctrl-C commits what has been published, syncs it, removes the region and exits 0. A member \
+    hands over first, and only the last one removes the region.\n\n\
     Example:\n  embarcadero serve --dir /tmp/log --listen 127.0.0.1:7400 --set region.size=64MiB"
 )]
 pub struct Serve {
     #[command(flatten)]
     directory: Directory,
+    /// Be this one of committee.members
+    #[arg(long, value_name = "NAME")]
+    member: Option<String>,
+    /// Once the region is lost, go on without these members, and give up the entries that only they have
+    #[arg(long, value_name = "NAME,…")]
+    without: Option<String>,
     #[command(flatten)]
-    listen: Listen,
-    /// Serve Prometheus metrics at /metrics, and a health check at /health, on this HOST:PORT
-    #[arg(long, value_name = "ADDR", value_parser = broker::address)]
-    metrics: Option<String>,
-    #[command(flatten)]
-    settings: SettingsFlags,
-    #[command(flatten)]
-    logs: LogFlags,
+    service: ServiceFlags,
 }
 
 impl Serve {
     pub fn run(self) -> Result<()> {
-        self.logs.around(|| self.serve())
+        self.service.logs.around(|| self.serve())
     }
 
     fn serve(&self) -> Result<()> {
-        let (dir, settings) = (self.directory.path(), self.settings.over(Settings::default())?);
-        let stop = StopSignal::install()?;
-        // First, so that a mistake costs no log, and early clients wait in the kernel's queue.
-        let bound = self.listen.bind(&settings)?;
-        let exporter = self.metrics.as_deref().map(Exporter::start).transpose()?;
-        let (our_threads, sequencer) = (cores::threads(), Sequencer::start(dir, &settings)?);
-        our_threads.into_iter().for_each(|it| _ = cores::confine(it, &sequencer.node.spare_cores));
-        if let Some(exporter) = &exporter {
-            exporter.watch(&sequencer);
-            tracing::info!(address = %exporter.address(), "exporting /metrics and /health");
+        let (dir, mut settings) =
+            (self.directory.path(), self.service.settings.over(Settings::default())?);
+        for (key, value) in
+            [("committee.member", &self.member), ("committee.without", &self.without)]
+        {
+            settings =
+                value.iter().try_fold(settings, |settings, value| settings.with(key, value))?;
         }
-        tracing::info!("region: {}", describe_region(&sequencer.node.region));
-        tracing::info!("sequencer: {}", sequencer.topology());
-        let brokers = broker::start_all(bound, &sequencer.log())?;
-        match sequencer.node.backend {
-            Some(backend) => {
-                let entries = sequencer.node.region.seat().committed();
-                tracing::info!(
-                    "serving {dir:?} from entry {entries}; the journal is written with {backend}"
-                );
+        let (roster, shown) = (settings.values().roster()?, dir.to_owned());
+        let mut service =
+            Service::bind(&self.service, &settings, move |node| announce(node, &shown))?;
+        let result = match roster {
+            None => alone(dir, &settings, &mut service),
+            Some(roster) => {
+                let (name, address) = &roster.members[roster.me];
+                if !service.listens() {
+                    tracing::warn!(
+                        "there is no --listen, so a broker must serve {address} for the others to catch up from {name}"
+                    );
+                }
+                let log = service.open(dir, &settings)?;
+                member::run(dir, &log, &settings, &mut service)
             }
-            None => tracing::info!(
-                "serving {dir:?}; the journal is off, so the log lasts as long as this process"
-            ),
-        }
-        let check_brokers = || brokers.iter().try_for_each(Broker::check);
-        let mut supervisor = Supervisor::ready();
-        while !stop.is_raised() && sequencer.check().and(check_brokers()).is_ok() {
-            supervisor.vouch(|| sequencer.node.region.seat().heartbeat());
-            std::thread::sleep(Duration::from_millis(20));
-        }
-        supervisor.stopping();
-        // The brokers last, so that they pass on its final verdicts.
-        sequencer.stop().and(check_brokers())?;
-        drop(brokers);
-        tracing::info!("stopped");
-        Ok(())
+        };
+        service.end(result)
     }
 }
 
-pub fn describe_region(region: &Region) -> String {
-    let (path, size, backing) = (region.path(), ByteSize(region.size()), region.backing().name());
-    format!("{path:?} ({size} of {backing}, {} lanes)", region.geometry().client_lanes())
+fn alone(dir: &Path, settings: &Settings, service: &mut Service) -> Result<()> {
+    let sequencer = Sequencer::start(dir, settings)?;
+    service.make_way(&sequencer.node);
+    service.start_brokers(&sequencer.log())?;
+    service.started(&sequencer.node);
+    while !service.tend(|| sequencer.node.region.seat().heartbeat())? && sequencer.check().is_ok() {
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    sequencer.stop()
+}
+
+fn announce(node: &Node, dir: &Path) {
+    tracing::info!("region: {}", describe_region(&node.region));
+    tracing::info!("sequencer: {}", node.topology);
+    let seat = node.region.seat();
+    match node.backend {
+        Some(backend) => {
+            let entries = seat.synced().unwrap_or(seat.committed());
+            tracing::info!(
+                "serving {dir:?} from entry {entries}; the journal is written with {backend}"
+            );
+        }
+        None => tracing::info!(
+            "serving {dir:?}; the journal is off, so the log lasts as long as this process"
+        ),
+    }
 }

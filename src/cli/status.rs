@@ -30,10 +30,10 @@ impl Status {
             ("committed_seq", status.committed_seq.to_string()),
             (
                 "durable_seq",
-                match status.counters[Counter::DiskFull] {
+                match &status.durable_waits {
                     _ if !status.journal => format!("{} (the journal is off)", status.durable_seq),
-                    0 => status.durable_seq.to_string(),
-                    _ => format!("{} (the disk is full, and publishers wait)", status.durable_seq),
+                    None => status.durable_seq.to_string(),
+                    Some(why) => format!("{} ({why}, and publishers wait)", status.durable_seq),
                 },
             ),
             (
@@ -61,8 +61,13 @@ impl Status {
         let refusals = status.refusals.iter().filter(|(_, count)| **count > 0);
         let refusals =
             refusals.map(|(code, &count)| [format!("refused with {code}"), grouped(count)]);
-        let rows: Vec<_> =
+        let members = status
+            .members
+            .iter()
+            .map(|it| [format!("member {}", it.name), it.describe(status.committed_seq)]);
+        let mut rows: Vec<_> =
             rows.into_iter().map(|(name, value)| [name.into(), value]).chain(refusals).collect();
+        rows.splice(1..1, members);
         output::print(output::table(&rows))
     }
 }

@@ -101,16 +101,10 @@ impl Target {
                 Local::attach(&dir).map(|local| Log(Route::Local(local.within(timeout))))
             }
             (None, Some(addresses)) => {
-                let brokers = self
-                    .token()?
-                    .into_iter()
-                    .fold(Brokers::new(addresses).timeout(timeout), Brokers::token);
-                let authority =
-                    self.tls_ca.clone().or_else(|| variable("EMBARCADERO_TLS_CA").map(Into::into));
                 let warn = |error: Error| {
                     output::note(format_args!("warning: going on without {}", error.message()))
                 };
-                Log::connect_or_tell(&authority.into_iter().fold(brokers, Brokers::tls_ca), warn)
+                Log::connect_or_tell(&self.reach(addresses)?.timeout(timeout), warn)
             }
             (Some(_), Some(_)) => wrong_usage(
                 "both a directory and brokers are named; choose with either --dir or --brokers",
@@ -119,6 +113,26 @@ impl Target {
                 "name the log with --dir DIR or --brokers HOST:PORT, or EMBARCADERO_DIR or EMBARCADERO_BROKERS",
             ),
         }
+    }
+
+    /// For a command that needs brokers and a directory.
+    pub fn both(&self) -> Result<(Brokers, PathBuf)> {
+        let addresses = self
+            .brokers
+            .clone()
+            .or_else(|| Some(variable("EMBARCADERO_BROKERS")?.to_string_lossy().into()));
+        match (addresses, self.dir.clone().or_else(|| variable("EMBARCADERO_DIR").map(Into::into)))
+        {
+            (Some(addresses), Some(dir)) => Ok((self.reach(addresses)?, dir)),
+            _ => wrong_usage("name the log with --brokers HOST:PORT, and its copy with --dir DIR"),
+        }
+    }
+
+    fn reach(&self, addresses: String) -> Result<Brokers> {
+        let brokers = self.token()?.into_iter().fold(Brokers::new(addresses), Brokers::token);
+        let authority =
+            self.tls_ca.clone().or_else(|| variable("EMBARCADERO_TLS_CA").map(Into::into));
+        Ok(authority.into_iter().fold(brokers, Brokers::tls_ca))
     }
 
     fn token(&self) -> Result<Option<String>> {

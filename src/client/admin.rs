@@ -1,14 +1,15 @@
 //! Administrative calls and their replies, which are JSON. On the server's host each is one line and its
 //! answer, on a socket in the data directory.
 
-use std::io::{BufReader, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
 pub use super::listing::Listing;
+use super::watch::CHECK_EVERY;
 use crate::journal::Directory;
 use crate::protocol::{Checkpoint, ClientSeq, Order, SessionId, StreamId, StreamSeq, Token};
 use crate::{Error, ErrorCode, Result, Status};
@@ -95,6 +96,9 @@ pub enum Call {
     RevokeToken {
         name: String,
     },
+    Handover {
+        member: String,
+    },
 }
 
 /// What a cursor counts the records of.
@@ -126,9 +130,14 @@ pub enum Reply {
     Members(Vec<String>),
     Status(Box<Status>),
     Tokens(Vec<TokenInfo>),
-    TokenHashes { digest: u64, tokens: Vec<Token> },
+    TokenHashes {
+        digest: u64,
+        tokens: Vec<Token>,
+    },
     Secret(String),
     Done,
+    /// From a member of a committee. It has done nothing, or only what can be repeated.
+    NotActive,
     Error(Error),
 }
 
@@ -285,18 +294,44 @@ pub fn connect(dir: &Path) -> std::io::Result<UnixStream> {
     UnixStream::connect(dir.short_path(SOCKET))
 }
 
-pub fn call(dir: &Path, call: &Call, timeout: Duration) -> Result<Reply> {
-    let exchange = || {
-        let mut socket = connect(dir)?;
-        socket.set_read_timeout(Some(timeout))?;
-        socket.write_all((serde_json::to_string(call)? + "\n").as_bytes())?;
-        std::io::Result::Ok(serde_json::from_reader(BufReader::new(socket))?)
-    };
-    match exchange() {
-        Ok(reply) => Reply::into_result(reply),
-        Err(cause) => {
-            let message = format!("no answer on {:?}: {cause}", dir.join(SOCKET));
-            Err(Error::new(ErrorCode::NoServer, message))
-        }
+/// Why a call has no reply.
+pub enum Silence {
+    /// It was not made.
+    Unreachable(Error),
+    /// It may have been carried out.
+    Unanswered(Error),
+}
+
+impl Silence {
+    pub fn into_error(self) -> Error {
+        let (Self::Unreachable(error) | Self::Unanswered(error)) = self;
+        error
     }
+}
+
+/// Makes a call on a directory's socket, and waits until the timeout or until that `is_futile`.
+pub fn exchange(
+    dir: &Path,
+    call: &Call,
+    timeout: Duration,
+    is_futile: impl Fn() -> bool,
+) -> Result<Reply, Silence> {
+    let error = |cause: std::io::Error| {
+        Error::new(ErrorCode::NoServer, format!("no answer on {:?}: {cause}", dir.join(SOCKET)))
+    };
+    let mut socket = connect(dir).map_err(error).map_err(Silence::Unreachable)?;
+    let mut converse = || {
+        let (since, mut reply) = (Instant::now(), Vec::new());
+        socket.set_read_timeout(Some(CHECK_EVERY))?;
+        socket.write_all((serde_json::to_string(call)? + "\n").as_bytes())?;
+        while let Err(cause) = socket.read_to_end(&mut reply) {
+            if cause.kind() != ErrorKind::WouldBlock {
+                return Err(cause);
+            } else if since.elapsed() > timeout || is_futile() {
+                return Err(ErrorKind::TimedOut.into());
+            }
+        }
+        Ok(serde_json::from_slice(&reply)?)
+    };
+    converse().map_err(error).map_err(Silence::Unanswered)
 }

@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 
 use embarcadero_shm::{Identity, Region, WeakRegion};
 
-use super::Status;
-use super::admin::{self, Call, Listing, Reply};
+use super::admin::{self, Call, Listing, Reply, Silence};
 use super::locator::Locator;
 use super::offline::Folded;
 use super::reader::Nameplates;
 use super::watch::{CHECK_EVERY, Outage, Stopwatch};
+use super::{Status, relay};
 use crate::journal::{Directory, Disk, Journal, Manifest};
 use crate::protocol::{Origin, Tick};
 use crate::sys::{self, Shared};
@@ -63,12 +63,11 @@ impl Local {
 
     fn status(&self) -> Result<Status> {
         let region = self.served_region()?;
-        let (seat, since) = (region.seat(), Instant::now());
-        let heartbeat = seat.heartbeat();
-        while seat.heartbeat() == heartbeat {
+        let (heartbeat, since) = (region.seat().heartbeat(), Instant::now());
+        while region.seat().heartbeat() == heartbeat {
             Outage::require_none(&region)?;
             if since.elapsed() > PULSE_TIMEOUT {
-                return Err(Outage::Frozen(PULSE_TIMEOUT).error());
+                return Err(Outage::Frozen(PULSE_TIMEOUT).error(&region));
             }
             region.work_bell().ring();
             std::thread::sleep(Tick::EPOCH);
@@ -92,8 +91,22 @@ impl Local {
     }
 
     fn ask(&self, call: &Call, timeout: Duration) -> Result<Reply> {
-        self.served_region()?;
-        admin::call(self.disk.location(), call, timeout).inspect(|_| *self.folded.lock() = None)
+        let region = self.served_region()?;
+        let is_for_this_server = region.member().is_none()
+            || matches!(call, Call::Settings)
+            || matches!(self.stopwatch, Stopwatch::Virtual(_));
+        let reply = match is_for_this_server {
+            true => self.ask_here(call, timeout),
+            false => relay::to_active(self, call, timeout),
+        };
+        reply.inspect(|_| *self.folded.lock() = None)
+    }
+
+    /// Asks the server of this directory, whether or not it is the active one.
+    pub fn ask_here(&self, call: &Call, timeout: Duration) -> Result<Reply> {
+        admin::exchange(self.disk.location(), call, timeout, || false)
+            .map_err(Silence::into_error)?
+            .into_result()
     }
 
     /// What a reader asks is answered without a server too, if there is a journal.
@@ -131,9 +144,16 @@ impl Local {
         Locator::read(&*self.disk)?.map_or(Ok(None), |locator| self.open_region(&locator))
     }
 
+    /// The locator's region, if clients may enter it.
     pub fn open_region(&self, locator: &Locator) -> Result<Option<Region>> {
+        Ok(self.map_region(locator)?.filter(|region| locator.is_open(region)))
+    }
+
+    pub fn map_region(&self, locator: &Locator) -> Result<Option<Region>> {
         let mapped = self.mapped.lock().upgrade();
-        match mapped.filter(|it| it.identity() == locator.identity()) {
+        let is_named =
+            |it: &Region| it.identity() == locator.identity() && it.path() == locator.path;
+        match mapped.filter(|it| is_named(it) && it.seat().term() > 0) {
             None => Ok(locator.open()?.inspect(|region| self.remember(region))),
             found => Ok(found),
         }
@@ -153,7 +173,7 @@ impl Local {
                 {
                     if since.elapsed() > START_TIMEOUT {
                         let why = format!(
-                            "the server of {dir:?} is still starting, or its region has been deleted"
+                            "the server of {dir:?} is still starting, waits for its committee, or has had its region deleted"
                         );
                         return Err(Error::new(ErrorCode::NoServer, why)
                             .with_help("see what it has logged"));

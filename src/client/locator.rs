@@ -8,11 +8,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::journal::Disk;
 use crate::journal::envelope::Envelope;
+use crate::protocol::committee::Lineage;
 use crate::{Error, Result, sys};
 
-const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCLOC", additions: &[] };
+/// Version 2 added the seating. A lone server's is still written as version 1, for clients that know no other.
+const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCLOC", additions: &[&[0]] };
+const LONE: Envelope = Envelope { additions: &[], ..ENVELOPE };
 /// A client that sleeps through more restarts than this cannot tell what has survived them.
-const LINEAGE: usize = 64;
+pub const LINEAGE: usize = 64;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Locator {
@@ -20,12 +23,21 @@ pub struct Locator {
     log: u128,
     /// Whether the log has a journal.
     pub journal: bool,
-    /// The latest incarnations, oldest first, each with the last entry that it took over.
-    lineage: Vec<(u64, u64)>,
+    pub lineage: Lineage,
     /// The device and inode of the directory that this was written in. A copy has others.
     home: (u64, u64),
     /// A region in a file or on a device is still there after a power cut, but only in part.
     boot: String,
+    pub seating: Option<Seating>,
+}
+
+/// Which member of which committee a directory belongs to.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Seating {
+    pub names: Vec<String>,
+    pub seat: usize,
+    /// The certificates to trust, if the members' brokers speak TLS.
+    pub authority: Option<PathBuf>,
 }
 
 fn home(disk: &dyn Disk) -> Result<(u64, u64)> {
@@ -58,6 +70,7 @@ impl Locator {
             lineage: [&earlier[earlier.len().saturating_sub(LINEAGE - 1)..], &latest].concat(),
             home: home(disk)?,
             boot: sys::boot_id().into(),
+            seating: None,
         })
     }
 
@@ -66,7 +79,8 @@ impl Locator {
         if self.path.to_str().is_none() {
             return Err(Error::invalid(format!("the region's path {:?} is not UTF-8", self.path)));
         }
-        disk.replace(Self::FILE, Self::SPARE, &ENVELOPE.seal(self))
+        let envelope = if self.seating.is_some() { ENVELOPE } else { LONE };
+        disk.replace(Self::FILE, Self::SPARE, &envelope.seal(self))
     }
 
     pub fn identity(&self) -> Identity {
@@ -93,6 +107,16 @@ impl Locator {
             }
             region => region.map_err(Error::region)?,
         };
-        Ok((region.identity() == self.identity() && region.seat().term() > 0).then_some(region))
+        let fits = region.identity() == self.identity()
+            && region.geometry().is_committee == self.seating.is_some()
+            && region.seat().term() > 0;
+        Ok(fits.then(|| self.seating.iter().fold(region, |region, it| region.through(it.seat))))
+    }
+
+    /// Whether clients may enter its region. A committee's is open once its first entry is durable. Until then
+    /// too few journals may have what it goes on from, and the next region may go on from less.
+    pub fn is_open(&self, region: &Region) -> bool {
+        self.seating.is_none()
+            || self.lineage.last().is_some_and(|it| region.seat().durable() > it.1)
     }
 }

@@ -199,6 +199,11 @@ impl Log {
         self.call(&Call::RevokeToken { name: name.into() }).map(drop)
     }
 
+    /// Makes a member of the log's committee the active one, and returns once it is.
+    pub fn hand_over(&self, member: &str) -> Result<()> {
+        self.call(&Call::Handover { member: member.into() }).map(drop)
+    }
+
     pub(crate) fn call(&self, call: &Call) -> Result<Reply> {
         self.caller()?(call)
     }
@@ -209,7 +214,7 @@ impl Log {
             Route::Local(local) => Box::new(|call| local.call(call)),
             Route::Remote(remote) => {
                 let mut caller = Caller::new(remote, remote.timeout)?;
-                Box::new(move |call| caller.call(call))
+                Box::new(move |call| caller.call(call)?.into_result())
             }
         })
     }
@@ -222,6 +227,11 @@ impl Log {
                 Err(Error::invalid("this needs the log's data directory, and not its brokers"))
             }
         }
+    }
+
+    /// Its brokers, if it is reached through those.
+    pub(crate) fn remote(&self) -> Option<Remote> {
+        if let Route::Remote(remote) = &self.0 { Some(remote.clone()) } else { None }
     }
 
     /// What the server that is serving asks of its clients.
@@ -254,6 +264,12 @@ impl std::fmt::Debug for Log {
 
 pub(crate) fn unexpected_reply() -> Error {
     Error::new(ErrorCode::System, "the server's answer does not fit the question")
+}
+
+/// The answer to whoever would change a follower's copy.
+pub(crate) fn only_a_copy() -> Error {
+    Error::invalid("this is a follower's copy of the log, which can only be read")
+        .with_help("use the log that it follows")
 }
 
 /// The answer to whoever asks for something that needs the journal.

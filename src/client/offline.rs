@@ -68,7 +68,10 @@ impl Local {
         pick: impl FnOnce(&Streams) -> Vec<StreamRow>,
     ) -> Result<Listing> {
         let (identity, end) = match self.locate()? {
-            Some(region) => (region.identity(), region.seat().durable()),
+            Some(region) => {
+                let seat = region.seat();
+                (region.identity(), seat.durable().min(seat.synced().unwrap_or(u64::MAX)))
+            }
             None => self.at_rest(journal)?,
         };
         let (mut cache, kept) = (self.folded.lock(), journal.start_of(journal.manifest.first)?.seq);

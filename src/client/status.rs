@@ -5,10 +5,14 @@ use std::path::PathBuf;
 
 use embarcadero_shm::{Coherence, LaneId, LaneLoad, Region};
 
+use super::members::{self, MemberStatus};
+use crate::protocol::committee::Charter;
 use crate::protocol::{Counter, Counters, GlobalSeq, Latencies, Policy, RefusalCounts, Timed};
 
 /// The name of a lone server, which is a committee of one.
 const LONE_MEMBER: &str = "solo";
+/// What stands there for a follower, which does not know who is active.
+const FOLLOWER: &str = "follower";
 
 /// The state of a log. It serializes to what `embarcadero status --json` prints.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
@@ -22,6 +26,15 @@ pub struct Status {
     pub term: u64,
     /// The active member's name.
     pub active: String,
+    /// The journals that an entry must be in to be durable.
+    #[serde(default)]
+    pub(crate) copies: usize,
+    /// A lone server has none.
+    #[serde(default)]
+    pub(crate) members: Vec<MemberStatus>,
+    /// Why nothing becomes durable, while that is so.
+    #[serde(default)]
+    pub(crate) durable_waits: Option<String>,
     /// The most bytes in one record.
     pub max_record: u32,
     pub(crate) journal: bool,
@@ -120,11 +133,21 @@ impl Status {
             sessions: it[Counter::Sessions],
             held: it[Counter::Held],
         };
+        let charter = region.committee().as_ref().and_then(Charter::of);
+        let members = charter.as_ref().map_or_else(Vec::new, |it| members::of(region, it));
+        let (counters, copies) = (Counters::of(&seat), charter.as_ref().map(|it| it.copies));
+        let lone = if policy.is_copy { FOLLOWER } else { LONE_MEMBER };
         Self {
+            durable_waits: match copies {
+                Some(copies) => members::shortage(&members, copies),
+                None => (counters[Counter::DiskFull] > 0).then(|| "the disk is full".into()),
+            },
+            copies: copies.unwrap_or(policy.journal.into()),
+            members,
             committed_seq: GlobalSeq(committed),
             durable_seq: GlobalSeq(durable),
             term: seat.term(),
-            active: LONE_MEMBER.into(),
+            active: charter.as_ref().map_or(lone, |it| it.name(seat.index())).into(),
             max_record: policy.max_record,
             journal: policy.journal,
             log: format!("{:032x}", region.identity().log),
@@ -151,7 +174,7 @@ impl Status {
             reliable_readers: readers.len(),
             reliable_lag: readers.first().map_or(0, |&(at, _)| committed.saturating_sub(at)),
             reliable_process: readers.first().map(|&(_, process)| process),
-            counters: Counters::of(&seat),
+            counters,
             refusals: RefusalCounts::of(&seat)
                 .map(|(code, count)| (code.to_string(), count))
                 .collect(),

@@ -88,19 +88,29 @@ impl Outage {
     }
 
     pub fn require_none(region: &Region) -> Result<()> {
-        Self::of(region).map_or(Ok(()), |outage| Err(outage.error()))
+        Self::of(region).map_or(Ok(()), |outage| Err(outage.error(region)))
     }
 
-    pub fn error(self) -> Error {
+    pub fn error(self, region: &Region) -> Error {
+        self.describe(region.member().is_some())
+    }
+
+    fn describe(self, is_committee: bool) -> Error {
         let (what, help) = match self {
             Self::Stopped => ("has stopped".into(), RESTART),
+            Self::Died if is_committee => ("has no member running on this host".into(), RESTART),
             Self::Died => ("has died".into(), RESTART),
+            Self::Frozen(time) if is_committee => (
+                format!("has had no active member for {time:?}"),
+                "see what its members have logged: one that has caught up must be running",
+            ),
             Self::Frozen(time) => (
                 format!("has shown no sign of life for {time:?}"),
                 "its process is alive: see whether it is paused or has no CPU",
             ),
         };
-        Error::new(ErrorCode::NoServer, format!("the server {what}")).with_help(help)
+        let who = if is_committee { "committee" } else { "server" };
+        Error::new(ErrorCode::NoServer, format!("the {who} {what}")).with_help(help)
     }
 }
 
@@ -122,6 +132,7 @@ pub struct Watch {
     /// The first incarnation that is news.
     awaited: u64,
     journal: bool,
+    is_committee: bool,
     region: Option<Region>,
     heartbeat: u64,
     patience: Patience,
@@ -136,6 +147,7 @@ impl Watch {
             // Its server may be starting at this moment.
             awaited: identity.incarnation,
             journal: true,
+            is_committee: false,
             region: None,
             heartbeat: 0,
             patience: Patience::new(timeout, log.stopwatch.now()),
@@ -149,10 +161,14 @@ impl Watch {
     }
 
     pub fn follow(&mut self, region: &Region) {
-        (self.identity, self.journal) = (region.identity(), Policy::of(region).journal);
+        let Policy { journal, is_copy, .. } = Policy::of(region);
+        (self.identity, self.journal) = (region.identity(), journal);
+        self.is_committee = region.member().is_some();
         self.heartbeat = region.seat().heartbeat();
         self.patience.renew();
-        (self.region, self.awaited) = (Some(region.clone()), self.identity.incarnation + 1);
+        // A follower's regions have the incarnation of the log that it copies.
+        self.awaited = self.identity.incarnation + u64::from(!is_copy);
+        self.region = Some(region.clone());
     }
 
     /// For a client that has failed, and checks no more.
@@ -187,13 +203,20 @@ impl Watch {
         {
             return None;
         }
+        if self.region.take_if(|region| region.identity() != self.identity).is_some() {
+            let error =
+                Error::new(ErrorCode::Rewound, "the region's device has been formatted anew");
+            return Some(News::Failed { error, is_final: false });
+        }
         let heartbeat = seat.map_or(self.heartbeat, |seat| seat.heartbeat());
         let is_silent = std::mem::replace(&mut self.heartbeat, heartbeat) == heartbeat;
         let is_overdue = self.patience.is_over(is_silent && is_waiting, now);
         match self.region.as_ref().map_or(Some(Outage::Stopped), Outage::of) {
-            None => is_overdue.then(|| self.failed(Outage::Frozen(self.patience.timeout).error())),
+            None => is_overdue.then(|| {
+                self.failed(Outage::Frozen(self.patience.timeout).describe(self.is_committee))
+            }),
             Some(outage) if !self.journal => {
-                Some(News::Failed { error: outage.error(), is_final: true })
+                Some(News::Failed { error: outage.describe(false), is_final: true })
             }
             Some(Outage::Stopped) if self.region.is_some() => {
                 let survivor = self.region.take()?.seat().durable();
@@ -201,7 +224,7 @@ impl Watch {
             }
             Some(outage) if is_overdue => {
                 let wait = format_args!("none has taken its place in {:?}", self.patience.timeout);
-                Some(self.failed(outage.error().and_so(wait)))
+                Some(self.failed(outage.describe(self.is_committee).and_so(wait)))
             }
             Some(_) => self.successor(),
         }
@@ -221,12 +244,20 @@ impl Watch {
                 self.failed(Error::new(ErrorCode::NoServer, "the directory holds another log now")),
             );
         }
-        if identity.incarnation < self.awaited {
+        let is_ours = |it: &Region| it.identity() == identity && it.path() == locator.path;
+        if identity.incarnation < self.awaited || self.region.as_ref().is_some_and(is_ours) {
+            return None;
+        }
+        let next = self.log.open_region(&locator).ok().flatten();
+        // What a committee goes on from is not settled until its region is open.
+        if next.is_none() && locator.seating.is_some() {
             return None;
         }
         let (survivor, is_exact) = locator.survivor_of(self.identity.incarnation);
-        let (had_region, next) =
-            (self.region.take().is_some(), self.log.open_region(&locator).ok().flatten());
-        (had_region || next.is_some()).then_some(News::Moved { next, survivor, is_exact })
+        (self.region.take().is_some() || next.is_some()).then_some(News::Moved {
+            next,
+            survivor,
+            is_exact,
+        })
     }
 }

@@ -54,6 +54,11 @@ impl Catalog {
         Journal { disk: self.disk.clone(), manifest: *self.manifest.lock() }
     }
 
+    /// The end of what its writer has synced.
+    pub fn durable(&self) -> Point {
+        *self.durable.lock()
+    }
+
     pub(super) fn note_durable(&self, durable: Point) {
         *self.durable.lock() = durable;
     }

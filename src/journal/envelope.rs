@@ -44,27 +44,34 @@ impl Envelope {
         name: &str,
         decode: impl FnOnce(u32, &[u8]) -> postcard::Result<T>,
     ) -> Result<Option<T>> {
-        let is_intact = |bytes: &Vec<u8>| {
-            bytes.len() >= HEAD
-                && bytes[..8] == self.magic
-                && bytes[HEAD - 4..HEAD] == checksum(bytes)
-        };
-        let path = disk.path(name);
         let mut bytes = disk.read(name)?;
         // The file that was opened may have become the spare since, and been written over.
-        if !bytes.as_ref().is_none_or(is_intact) {
+        if !bytes.as_deref().is_none_or(|bytes| self.is_intact(bytes)) {
             bytes = disk.read(name)?;
         }
-        let Some(mut bytes) = bytes else { return Ok(None) };
-        if !is_intact(&bytes) {
-            return Err(damaged_at(&path, 0, "it fails its checksum"));
+        bytes.map(|bytes| self.open(&disk.path(name), bytes, decode)).transpose()
+    }
+
+    fn is_intact(&self, bytes: &[u8]) -> bool {
+        bytes.len() >= HEAD && bytes[..8] == self.magic && bytes[HEAD - 4..HEAD] == checksum(bytes)
+    }
+
+    /// The value in the bytes of a file.
+    pub fn open<T>(
+        &self,
+        path: &std::path::Path,
+        mut bytes: Vec<u8>,
+        decode: impl FnOnce(u32, &[u8]) -> postcard::Result<T>,
+    ) -> Result<T> {
+        if !self.is_intact(&bytes) {
+            return Err(damaged_at(path, 0, "it fails its checksum"));
         }
         let version = u32::from_le_bytes(*bytes[8..].first_chunk().expect("it has a head"));
         if !(1..=self.version()).contains(&version) {
-            return Err(unknown_version(&path, version.into(), self.version().into()));
+            return Err(unknown_version(path, version.into(), self.version().into()));
         }
         bytes.extend(self.additions[version as usize - 1..].concat());
-        decode(version, &bytes[HEAD..]).map(Some).map_err(|why| damaged_at(&path, HEAD as u64, why))
+        decode(version, &bytes[HEAD..]).map_err(|why| damaged_at(path, HEAD as u64, why))
     }
 }
 

@@ -13,6 +13,17 @@ const BULKY_ENTRY: u64 = 1024;
 /// A group is small under this size. Syncing it takes as long as syncing one record does.
 const SMALL_SIZE: usize = 16 << 10;
 
+/// What has become of the space for an entry's payload.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Filled {
+    /// It has the payload.
+    Intact,
+    /// The payload is lost, and the entry is stored without.
+    Void,
+    /// It must come from elsewhere, so the frame ends before this entry.
+    Missing,
+}
+
 /// Frames in memory. They learn where they lie when they are sealed.
 #[derive(Default)]
 pub struct Group {
@@ -78,15 +89,13 @@ impl Group {
         self.padding = padding;
     }
 
-    /// Adds a frame of about `room` bytes at most, with one entry at least. Returns how many it has.
-    ///
-    /// `fill` gets each entry, with space for its payload. If it says that it has no intact payload,
-    /// the entry is stored as void.
+    /// Adds a frame of about `room` bytes at most, with one entry at least unless that is missing. Returns how
+    /// many it has. `fill` gets each entry, with space for its payload.
     pub fn push(
         &mut self,
         entries: &[Words],
         room: usize,
-        mut fill: impl FnMut(&Words, &mut [u8]) -> bool,
+        mut fill: impl FnMut(&Words, &mut [u8]) -> Filled,
     ) -> usize {
         let payload_len = |entry| Entry::payload(entry).map_or(0, |it| it.1.len as usize);
         let (mut count, mut size) = (0, 0);
@@ -96,27 +105,35 @@ impl Group {
         let (start, body) = (self.end, self.len + FrameHeader::LEN);
         self.reserve(body + size);
         let (table, payloads) = self.buffer[self.base + body..].split_at_mut(count * ENTRY_LEN);
-        let mut payload_bytes = 0;
+        let (mut payload_bytes, mut taken) = (0, 0);
         for (entry, slot) in entries.iter().zip(table.chunks_exact_mut(ENTRY_LEN)) {
             let (mut stored, len) = (*entry, payload_len(entry));
-            if fill(entry, &mut payloads[payload_bytes..][..len]) {
-                payload_bytes += len;
-            } else {
-                Entry::void(&mut stored);
+            match fill(entry, &mut payloads[payload_bytes..][..len]) {
+                Filled::Intact => payload_bytes += len,
+                Filled::Void => Entry::void(&mut stored),
+                Filled::Missing => break,
             }
             put_words(&stored, slot);
             self.end.pass(entry);
+            taken += 1;
+        }
+        if taken == 0 {
+            return 0;
+        }
+        let (frame, table) = (&mut self.buffer[self.base + body..], taken * ENTRY_LEN);
+        if taken < count {
+            frame.copy_within(count * ENTRY_LEN..count * ENTRY_LEN + payload_bytes, table);
         }
         self.frames.push(FrameHeader {
             offset: self.len as u64,
             start,
             synced: 0,
-            entries: count as u32,
+            entries: taken as u32,
             payload_bytes: payload_bytes as u32,
-            entries_crc: crc32c(table),
+            entries_crc: crc32c(&frame[..table]),
         });
-        self.len = body + table.len() + payload_bytes;
-        count
+        self.len = body + table + payload_bytes;
+        taken
     }
 
     /// Writes the frames' headers, for the place at `offset` in the segment that has this `marker`.

@@ -28,9 +28,9 @@ pub use cursor::{Cursor, Journal, Spot};
 pub use directory::{Directory, Exclusive};
 pub(crate) use disk::write_failed;
 pub use disk::{Disk, DiskFile};
-pub use format::{FrameHeader, Point, SegmentHeader, segment_name};
+pub use format::{FrameHeader, Point, SegmentHeader, segment_name, segment_number};
 #[cfg(feature = "server")]
-pub use group::Group;
+pub use group::{Filled, Group};
 pub use manifest::Manifest;
 #[cfg(feature = "server")]
 pub use spool::{Failure, Job, PlainSpool, Spool, UringSpool};

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use super::disk::write_failed;
 use super::{
-    Catalog, DiskFile, Failure, Group, Job, Point, SegmentHeader, Spool, Tail, segment_name,
+    Catalog, DiskFile, Failure, Filled, Group, Job, Point, SegmentHeader, Spool, Tail, segment_name,
 };
 use crate::protocol::{LogTime, Words};
 use crate::{Error, Result};
@@ -117,13 +117,14 @@ impl Writer {
         GROUP_SIZE.min(self.segment_size / 4 + 1).saturating_sub(self.filling.size()) as usize
     }
 
-    /// Appends some of these entries, and returns how many. See [`Group::push`] for `fill`.
+    /// Appends some of these entries, and returns how many. See [`Group::push`].
     pub fn append(
         &mut self,
         entries: &[Words],
-        fill: impl FnMut(&Words, &mut [u8]) -> bool,
+        room: usize,
+        fill: impl FnMut(&Words, &mut [u8]) -> Filled,
     ) -> usize {
-        self.filling.push(entries, self.room(), fill)
+        self.filling.push(entries, room, fill)
     }
 
     /// Sends what has been appended to the disk, unless a group is on its way.

@@ -3,46 +3,88 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use embarcadero_shm::{Region, Seat, Tenure, TokenMark};
+use embarcadero_shm::{Duties, Region, Seat, Tenure, TokenMark};
 
-use super::agents::{Crew, Desk, Pipeline, Window, Wiring};
+use super::agents::{Crew, Pipeline, Wiring};
+use super::member::{Steward, Turn};
 use super::recovery::{self, Recovered, Stored};
-use super::settings::Settings;
+use super::settings::{Settings, Values};
 use super::store::{Archivist, Indexer, Registry, Scribe};
 use super::topology::Topology;
 use super::warden::{Vacancies, Warden};
 use crate::client::locator::Locator;
 use crate::journal::{Disk, Spool};
 use crate::protocol::{Checkpoint, LogTime, Now, SessionId, StreamId};
-use crate::sys::Shared;
-use crate::sys::cores;
+use crate::sys::{Shared, cores};
 use crate::{Error, ErrorCode, Result};
 
-/// A server whose term has started, and that nothing runs yet. If it is just dropped, it leaves its
-/// directory and region as a crash would.
+/// Its parts beside the sequencer's agents: the scribe, archivist, indexer, warden and steward.
+const STAFF: usize = 5;
+
+/// A server that has its seat, and that nothing runs yet. If it is just dropped, it leaves its directory and
+/// region as a crash would.
 pub struct Assembly {
-    /// The topology's, then the shadow's.
-    pub(super) crews: Vec<Crew>,
-    pub(super) desk: Desk,
-    pub(super) window: Window,
-    pub(super) warden: Warden,
-    pub(super) keepers: Option<(Scribe, Archivist)>,
-    pub(super) indexer: Option<Indexer>,
-    pub(super) registry: Shared<Registry>,
-    pub(super) tokens: TokenMark,
+    /// A standby and a follower have none.
+    pub(super) pipeline: Option<Pipeline>,
+    pub(super) staff: Staff,
     pub(super) topology: Topology,
     pub(super) remains: Remains,
 }
 
+/// What runs whether or not the server orders.
+pub struct Staff {
+    pub warden: Warden,
+    pub vacancies: Vacancies,
+    pub keepers: Option<(Scribe, Archivist)>,
+    pub indexer: Option<Indexer>,
+    pub registry: Shared<Registry>,
+    pub tokens: TokenMark,
+}
+
 /// What is left to do once a server's agents have stopped.
 pub struct Remains {
-    disk: Arc<dyn Disk>,
-    pub(super) region: Region,
-    tenure: Tenure,
+    pub disk: Arc<dyn Disk>,
+    pub region: Region,
+    pub post: Post,
+}
+
+pub enum Post {
+    Alone(Tenure),
+    Member(Box<Steward>),
+}
+
+impl Staff {
+    pub fn new(
+        region: &Region,
+        duties: Duties,
+        stored: Option<Stored>,
+        settings: &Values,
+    ) -> Result<Self> {
+        let Duties { patrol, durable, counters, mut tokens } = duties;
+        let (mut keepers, mut indexer, shared) = (None, None, Shared::new(Registry::default()));
+        if let Some(Stored { catalog, writer, registry, secured }) = stored {
+            // Before the term starts, so that no broker takes the log for one without tokens. A member's seat
+            // has the digest of the one that it has taken over from.
+            if region.member().is_none() || region.seat().term() == 0 {
+                tokens.publish(registry.tokens.digest);
+            }
+            *shared.lock() = registry;
+            let segment_age = settings.retain_age.0.map(|age| age / 4);
+            let scribe =
+                Scribe::new(region, writer, durable, shared.clone(), segment_age, counters);
+            indexer = Some(Indexer::new(catalog.clone())?);
+            let archivist =
+                Archivist::new(catalog, scribe.digest(), region.clone(), settings, secured);
+            keepers = Some((scribe, archivist));
+        }
+        let vacancies = Vacancies::new(region);
+        let warden = Warden::new(region.clone(), vacancies.clone(), patrol);
+        Ok(Self { warden, vacancies, keepers, indexer, registry: shared, tokens })
+    }
 }
 
 impl Assembly {
-    /// Recovers the log in a directory that the caller has to itself.
+    /// Recovers the log in a directory that the caller has to itself, and starts a lone server's term.
     pub fn start(
         disk: Arc<dyn Disk>,
         settings: &Settings,
@@ -50,44 +92,26 @@ impl Assembly {
         now: LogTime,
     ) -> Result<Self> {
         let settings = &settings.values();
-        let topology = Topology::plan(settings, &cores::allowed())?;
-        let Recovered { region, seat, state, stored } = match settings.journal {
-            true => recovery::recover(&disk, settings, topology.shards, spool, now)?,
-            false => recovery::afresh(&disk, settings, topology.shards)?,
-        };
-        region.note_home(&std::path::absolute(disk.location()).unwrap_or_default());
-        let Seat { writer, lanes, mut counters, pins, durable, mut tokens, tenure } = seat;
-        let (mut keepers, mut indexer, shared) = (None, None, Shared::new(Registry::default()));
-        if let Some(Stored { catalog, writer, registry, secured }) = stored {
-            // Before the term starts, so that no broker takes the log for one without tokens.
-            tokens.publish(registry.tokens.digest);
-            *shared.lock() = registry;
-            let (segment_age, block) =
-                (settings.retain_age.0.map(|age| age / 4), counters.remove(0));
-            let scribe = Scribe::new(&region, writer, durable, shared.clone(), segment_age, block);
-            indexer = Some(Indexer::new(catalog.clone(), region.seat())?);
-            let archivist =
-                Archivist::new(catalog, scribe.digest(), region.clone(), settings, secured);
-            keepers = Some((scribe, archivist));
+        if settings.roster()?.is_some() {
+            return Err(Error::invalid("a committee's member cannot run inside a program")
+                .with_help("run `embarcadero serve --member NAME`, and attach to its directory"));
         }
-        let vacancies = Vacancies::new(&region);
+        let topology = Topology::plan(settings, &cores::allowed())?;
+        let Recovered { region, seat: Seat { term, duties, tenure }, state, stored } =
+            match settings.journal {
+                true => recovery::recover(&disk, settings, topology.shards, spool, now)?,
+                false => recovery::afresh(&disk, settings, topology.shards)?,
+            };
+        region.note_home(&std::path::absolute(disk.location()).unwrap_or_default());
+        let staff = Staff::new(&region, duties, stored, settings)?;
         let wiring =
-            Wiring { region: &region, settings, topology: &topology, vacancies: &vacancies };
-        let Pipeline { mut crews, shadow, desk, window } =
-            wiring.build(writer, lanes, counters, state)?;
-        crews.extend(shadow);
-        let warden = Warden::new(region.clone(), vacancies, pins);
+            Wiring { region: &region, settings, topology: &topology, vacancies: &staff.vacancies };
+        let pipeline = Some(wiring.build(term, state)?);
         Ok(Self {
-            crews,
-            desk,
-            window,
-            warden,
-            keepers,
-            indexer,
-            registry: shared,
-            tokens,
+            pipeline,
+            staff,
             topology,
-            remains: Remains { disk, region, tenure },
+            remains: Remains { disk, region, post: Post::Alone(tenure) },
         })
     }
 
@@ -96,41 +120,64 @@ impl Assembly {
         &self.remains.region
     }
 
-    /// How many parts it has that run beside each other.
-    pub fn parts(&self) -> usize {
-        4 + self.crews.iter().map(|crew| crew.agents.len()).sum::<usize>()
+    fn crews(&mut self) -> impl Iterator<Item = &mut Crew> {
+        self.pipeline.iter_mut().flat_map(|pipeline| &mut pipeline.crews)
     }
 
-    /// Steps one of them, and says whether it had anything to do.
+    /// Steps one of the parts that run beside each other, if it has so many. Says whether that had anything to do.
     pub fn step(&mut self, part: usize, now: Now) -> Result<bool> {
-        match (part, &mut self.keepers) {
-            (0, Some((scribe, _))) => return scribe.step(now, Duration::ZERO),
-            (1, Some((_, archivist))) => return archivist.step(now),
-            (2, _) => return self.indexer.as_mut().map_or(Ok(false), |indexer| indexer.step(now)),
-            (..=3, _) => self.warden.patrol(now.tick),
+        let Staff { keepers, indexer, warden, .. } = &mut self.staff;
+        match (part, keepers, &mut self.remains.post) {
+            (0, Some((scribe, _)), _) => return scribe.step(now, Duration::ZERO),
+            (1, Some((_, archivist)), _) => return archivist.step(now),
+            (2, ..) => return indexer.as_mut().map_or(Ok(false), |indexer| indexer.step(now)),
+            (4, _, Post::Member(steward)) => match steward.step(now)? {
+                Turn::Lead(pipeline) => self.pipeline = Some(pipeline),
+                Turn::StepDown => self.pipeline = None,
+                Turn::Rest | Turn::Again | Turn::End => {}
+            },
+            (..STAFF, ..) => warden.patrol(now.tick),
             _ => {}
         }
-        let mut agents = self.crews.iter_mut().flat_map(|crew| &mut crew.agents);
-        Ok(part.checked_sub(4).and_then(|it| agents.nth(it)).is_some_and(|agent| agent.step(now)))
+        let mut agents = self.crews().flat_map(|crew| &mut crew.agents);
+        Ok(part
+            .checked_sub(STAFF)
+            .and_then(|it| agents.nth(it))
+            .is_some_and(|agent| agent.step(now)))
+    }
+
+    /// What decides when it orders, if it is a member.
+    pub fn steward(&mut self) -> Option<&mut Steward> {
+        self.remains.steward()
+    }
+
+    /// Whether it has a sequencer.
+    pub fn orders(&self) -> bool {
+        self.pipeline.is_some()
     }
 
     /// What it would tell a session of its client's checkpoint.
     pub fn checkpoint(&self, session: SessionId, stream: StreamId) -> Option<Checkpoint> {
-        self.registry.lock().standings.checkpoint(session, stream)
+        self.staff.registry.lock().standings.checkpoint(session, stream)
     }
 
     /// Stops cleanly.
     pub fn stop(mut self) -> Result<()> {
-        self.crews.clear();
-        self.remains.close(self.keepers.as_mut().map(|(scribe, archivist)| (scribe, &*archivist)))
+        self.pipeline = None;
+        self.remains
+            .close(self.staff.keepers.as_mut().map(|(scribe, archivist)| (scribe, &*archivist)))
     }
 }
 
 impl Remains {
-    /// Makes all that is committed durable, tells the clients, and removes the region. If the journal
-    /// cannot take it all, the region stays for the next server.
-    pub(super) fn close(self, keepers: Option<(&mut Scribe, &Archivist)>) -> Result<()> {
-        let has_journal = keepers.is_some();
+    pub fn steward(&mut self) -> Option<&mut Steward> {
+        if let Post::Member(steward) = &mut self.post { Some(steward) } else { None }
+    }
+
+    /// Makes all that is committed durable, tells the clients, and removes the region. If the journal cannot
+    /// take it all, or other members stay, so does the region.
+    pub fn close(self, keepers: Option<(&mut Scribe, &Archivist)>) -> Result<()> {
+        let (has_journal, mut is_whole) = (keepers.is_some(), true);
         if let Some((scribe, archivist)) = keepers {
             match scribe.finish() {
                 Err(error) if error.code() == ErrorCode::DiskFull => {
@@ -138,12 +185,19 @@ impl Remains {
                     tracing::warn!(
                         "leaving {path:?} for the next server, with entries that are not yet on disk: {error}"
                     );
-                    return Ok(());
+                    is_whole = false;
                 }
-                finished => finished.and_then(|()| archivist.vouch(true))?,
+                finished => {
+                    is_whole = finished?;
+                    archivist.vouch(true)?;
+                }
             }
         }
-        self.tenure.stop();
+        match self.post {
+            Post::Member(steward) => return steward.depart(is_whole),
+            Post::Alone(_) if !is_whole => return Ok(()),
+            Post::Alone(tenure) => tenure.stop(),
+        }
         self.region.remove().map_err(Error::region)?;
         if !has_journal {
             [Locator::FILE, Locator::SPARE].iter().try_for_each(|name| self.disk.discard(name))?;

@@ -1,11 +1,14 @@
 //! A data directory's region: finding the one that the last server left, placing a new one, and
 //! clearing one away.
 
+use std::path::Path;
+
 use embarcadero_shm::{Geometry, Identity, Region, SeatState, Site};
 
 use super::settings::Values;
-use crate::client::locator::Locator;
+use crate::client::locator::{Locator, Seating};
 use crate::journal::Disk;
+use crate::protocol::Policy;
 use crate::{Error, Result};
 
 pub fn random_id() -> Result<u128> {
@@ -14,11 +17,49 @@ pub fn random_id() -> Result<u128> {
     Ok(u128::from_le_bytes(bytes))
 }
 
+/// Whether a region has nothing that its journals have not.
+pub fn is_spent(region: &Region) -> bool {
+    region.seat().state() == SeatState::Stopped
+        || Policy::of(region).is_copy
+        || region.committee().is_some_and(|committee| committee.is_closing())
+}
+
+pub fn committee_lives(region: &Region) -> Error {
+    Error::invalid(format!("this directory is that of a member whose committee still has its region, {:?}", region.path()))
+        .with_help("start it with --member and that committee's settings; to change those, first stop every member cleanly")
+}
+
+/// Refuses to go on with a member's directory unless each of its fellows is among `members`, or has been
+/// given up in so many words.
+pub fn require_leave(locator: Option<&Locator>, settings: &Values, members: &[&str]) -> Result<()> {
+    let Some(Seating { names, seat, .. }) = locator.and_then(|it| it.seating.as_ref()) else {
+        return Ok(());
+    };
+    let is_dropped = |name: &&String| {
+        **name != names[*seat]
+            && !members.contains(&name.as_str())
+            && !settings.without.0.contains(name)
+    };
+    let dropped: Vec<_> = names.iter().filter(is_dropped).map(String::as_str).collect();
+    if dropped.is_empty() {
+        return Ok(());
+    }
+    let why = format!(
+        "this directory is that of {:?} in the committee {names:?}, and {dropped:?} may have entries that it lacks",
+        names[*seat]
+    );
+    Err(Error::invalid(why).with_help(format!(
+        "start it with --member and the whole list; or, to give those members up for good, pass --without {}",
+        dropped.join(",")
+    )))
+}
+
 /// The region that a crash has left of this log, with all that was ordered in it.
 pub fn survivor(locator: Option<&Locator>, log: u128) -> Result<Option<Region>> {
     let locator = locator.filter(|it| it.journal && it.identity().log == log);
     match locator.map(Locator::open).transpose()?.flatten() {
-        Some(region) if region.seat().state() == SeatState::Stopped => Ok(None),
+        Some(region) if is_spent(&region) => Ok(None),
+        Some(region) if region.member().is_some() => Err(committee_lives(&region)),
         Some(region) if !region.is_ours() => {
             Err(Error::file("adopt", region.path())("it belongs to another user")
                 .with_help("start the server as the user that ran it before"))
@@ -47,15 +88,27 @@ pub fn place(
         clear_away(before)?;
     }
     let mut locator = Locator::new(disk, identity, base, before)?;
+    // First, so that a crash cannot leave a region that nothing points to.
+    create(settings, &name, identity, |path| {
+        locator.path = path.into();
+        locator.write(disk)
+    })
+}
+
+/// Makes a region at the best site that has room for it, which is first shown to `announce`.
+pub fn create(
+    settings: &Values,
+    name: &str,
+    identity: Identity,
+    mut announce: impl FnMut(&Path) -> Result<()>,
+) -> Result<Region> {
     let mut create = |site: Result<Site, _>| {
         let site = site.map_err(Error::region)?;
         let geometry = geometry(settings, site.size())?;
-        // First, so that a crash cannot leave a region that nothing points to.
-        locator.path = site.path().into();
-        locator.write(disk)?;
+        announce(site.path())?;
         Ok(Region::create(&site, geometry, settings.coherence, identity).map_err(Error::region))
     };
-    let mut sites = settings.placement().sites(&name);
+    let mut sites = settings.placement().sites(name);
     let last_resort = sites.pop().expect("there is always a site to try");
     for site in sites {
         if let Ok(site) = site
@@ -71,7 +124,8 @@ pub fn place(
 }
 
 pub fn geometry(settings: &Values, size: u64) -> Result<Geometry> {
-    let geometry = Geometry::fit(size, settings.lanes.0 as u16, 1).map_err(Error::region)?;
+    let geometry =
+        Geometry::fit(size, settings.lanes.0 as u16, settings.seats()).map_err(Error::region)?;
     settings.limits(&geometry).map(|_| geometry)
 }
 

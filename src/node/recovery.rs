@@ -10,10 +10,10 @@ use embarcadero_shm::{Identity, Region, Seat};
 
 use super::home;
 use super::settings::Values;
-use super::store::{Fold, Registry};
+use super::store::{Fold, Registry, graft};
 use crate::client::GoiCursor;
 use crate::client::locator::Locator;
-use crate::journal::{self, Catalog, Disk, Journal, Spool, Writer, segment_name};
+use crate::journal::{self, Catalog, Disk, Journal, Spool, Tail, Writer, segment_name};
 use crate::protocol::{Batch, Entry, GlobalSeq, LogTime};
 use crate::sequencer::{SavedState, Stamp, State};
 use crate::{Error, Result};
@@ -36,6 +36,55 @@ pub struct Stored {
     pub secured: u64,
 }
 
+/// A journal that has been found sound, and has not been changed.
+pub struct Found {
+    pub catalog: Arc<Catalog>,
+    pub tail: Tail,
+    pub fold: Fold,
+}
+
+/// What every start begins with. Returns the directory's locator, and whether it has a journal.
+pub fn survey(disk: &Arc<dyn Disk>) -> Result<(Option<Locator>, bool)> {
+    graft::complete(&**disk)?;
+    let (locator, has_journal) = (Locator::read(&**disk)?, Journal::open(disk)?.is_some());
+    match locator {
+        Some(Locator { journal: true, .. }) if !has_journal => Err(journal::vanished(&**disk)),
+        locator => Ok((locator, has_journal)),
+    }
+}
+
+impl Found {
+    /// `vouched` is what a region says was on disk.
+    pub fn examine(
+        catalog: Catalog,
+        vouched: u64,
+        settings: &Values,
+        shards: usize,
+    ) -> Result<Self> {
+        let journal = catalog.journal();
+        journal.require_segments()?;
+        let tail = journal.tail(vouched)?;
+        tail.damage().map_or(Ok(()), Err)?;
+        let fold = Fold::whole(&journal, tail.end.seq, settings.limits_at_rest(), shards)?;
+        Ok(Self { catalog: Arc::new(catalog), tail, fold })
+    }
+
+    /// Readies it for more. The state is its fold.
+    pub fn resume(self, spool: Box<dyn Spool>, settings: &Values) -> Result<(Stored, State)> {
+        let Self { catalog, tail, fold: Fold { state, registry, secured, .. } } = self;
+        let writer = Writer::resume(catalog.clone(), &tail, spool, settings.segment_bytes())?;
+        if tail.torn > 0 {
+            let path = catalog.journal().disk().path(&segment_name(tail.header.number));
+            tracing::warn!(
+                "cut a torn tail of {} bytes off {path:?} at offset {}; none of it was acknowledged as durable",
+                tail.torn,
+                tail.offset
+            );
+        }
+        Ok((Stored { catalog, writer, registry, secured }, state))
+    }
+}
+
 /// Begins a new log that has no journal.
 pub fn afresh(disk: &Arc<dyn Disk>, settings: &Values, shards: usize) -> Result<Recovered> {
     if Journal::open(disk)?.is_some() {
@@ -53,7 +102,7 @@ pub fn afresh(disk: &Arc<dyn Disk>, settings: &Values, shards: usize) -> Result<
             "the last server did not stop cleanly; with the journal off, its log is gone"
         );
     }
-    let seat = region.claim_seat(0, None).map_err(Error::region)?;
+    let seat = region.claim_seat(None).map_err(Error::region)?;
     let state = State::restore(settings.limits_at_rest(), shards, &SavedState::default());
     Ok(Recovered { region, seat, state, stored: None })
 }
@@ -66,35 +115,21 @@ pub fn recover(
     spool: Box<dyn Spool>,
     now: LogTime,
 ) -> Result<Recovered> {
-    let locator = Locator::read(&**disk)?;
-    if locator.as_ref().is_some_and(|it| it.journal) && Journal::open(disk)?.is_none() {
-        return Err(journal::vanished(&**disk));
-    }
-    let catalog = Arc::new(Catalog::open(disk, home::random_id()?)?);
+    let (locator, _) = survey(disk)?;
+    home::require_leave(locator.as_ref(), settings, &[])?;
+    let catalog = Catalog::open(disk, home::random_id()?)?;
     let journal = catalog.journal();
-    journal.require_segments()?;
     let survivor = home::survivor(locator.as_ref(), journal.manifest.log)?;
-    let tail = journal.tail(survivor.as_ref().map_or(0, |region| region.seat().durable()))?;
-    tail.damage().map_or(Ok(()), Err)?;
-    let Fold { mut state, registry, secured, .. } =
-        Fold::whole(&journal, tail.end.seq, settings.limits_at_rest(), shards)?;
-
-    let (writer, end) =
-        (Writer::resume(catalog.clone(), &tail, spool, settings.segment_bytes())?, tail.end.seq);
-    if tail.torn > 0 {
-        let path = disk.path(&segment_name(tail.header.number));
-        tracing::warn!(
-            "cut a torn tail of {} bytes off {path:?} at offset {}; none of it was acknowledged as durable",
-            tail.torn,
-            tail.offset
-        );
-    }
+    let vouched = survivor.as_ref().map_or(0, |region| region.seat().durable());
+    let (stored, mut state) =
+        Found::examine(catalog, vouched, settings, shards)?.resume(spool, settings)?;
+    let end = stored.writer.end().seq;
     let (region, seat) = match survivor.filter(|region| region.seat().committed() >= end) {
         Some(region) => {
             settings.limits(region.geometry())?;
-            let seat = region.claim_seat(0, Some(end)).map_err(Error::region)?;
+            let seat = region.claim_seat(Some(end)).map_err(Error::region)?;
             fold_region(&region, end, &mut state);
-            let ordered = seat.writer.head() - end;
+            let ordered = seat.term.writer.head() - end;
             tracing::warn!(
                 "the last server did not stop cleanly; adopted its region as it is, with {ordered} entries that are not yet on disk"
             );
@@ -113,21 +148,16 @@ pub fn recover(
                     + 1;
             let identity = Identity { log: journal.manifest.log, incarnation };
             let region = home::place(&**disk, settings, identity, Some(end), locator.as_ref())?;
-            let mut seat = region.claim_seat(0, Some(end)).map_err(Error::region)?;
+            let mut seat = region.claim_seat(Some(end)).map_err(Error::region)?;
             // Before the term starts, so that a region which can be adopted has it.
             let (began, time) = (Entry::Began { incarnation }, now.max(state.time));
-            seat.writer.append(began.encode(time));
-            seat.writer.commit();
+            seat.term.writer.append(began.encode(time));
+            seat.term.writer.commit();
             state.apply(&began, &[], Stamp { seq: GlobalSeq(end + 1), time });
             (region, seat)
         }
     };
-    Ok(Recovered {
-        region,
-        seat,
-        state,
-        stored: Some(Stored { catalog, writer, registry, secured }),
-    })
+    Ok(Recovered { region, seat, state, stored: Some(stored) })
 }
 
 /// Folds in what the region has committed after the entry `end`.

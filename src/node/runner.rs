@@ -1,33 +1,30 @@
-//! What both kinds of sequencer have: the hold on the directory, the socket, the background threads,
-//! and the order in which all of that stops.
+//! What every kind of server has: the hold on the directory, the socket, the background threads, and the order
+//! in which all of that stops.
 
-use std::fs::{self, Permissions};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::PermissionsExt;
-use std::os::unix::net::UnixListener;
 use std::path::Path;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Arc;
 use std::sync::mpsc::{self, TrySendError};
-use std::sync::{Arc, OnceLock};
-use std::thread::{self, JoinHandle};
+use std::thread;
 use std::time::{Duration, Instant};
 
-use embarcadero_shm::{Bell, Region};
+use embarcadero_shm::Region;
 use nix::sys::socket::{Shutdown, shutdown};
 
 use super::admin::{Admin, Clerk};
-use super::agents::Crew;
-use super::assembly::{Assembly, Remains};
+use super::agents::{Crew, Pipeline};
+use super::assembly::{Assembly, Remains, Staff};
 use super::clock::Clock;
+use super::door::Door;
+use super::member::Steward;
 use super::settings::{Profile, Settings, Values};
 use super::store::{Archivist, Indexer, Scribe};
+use super::threads::Threads;
 use super::topology::Topology;
 use super::warden;
 use crate::broker::Backend;
 use crate::client::Stopwatch;
-use crate::client::admin::SOCKET;
-use crate::journal::{Directory, Exclusive, PlainSpool, Spool, UringSpool};
+use crate::journal::{PlainSpool, Spool, UringSpool};
 use crate::sys::{self, Idler, Shared};
 use crate::{Error, Log, Result};
 
@@ -40,53 +37,12 @@ const GATHER_EVERY: Duration = Duration::from_millis(1);
 /// Calls that wait for their turn, each with a descriptor. Any more are refused.
 const WAITING_CALLS: usize = 256;
 
-/// Stops all of a node's threads.
-#[derive(Default)]
-struct Halt {
-    is_raised: AtomicBool,
-    failure: OnceLock<Error>,
-}
-
-/// Halts the whole node when any of its threads ends.
-struct HaltOnExit(Arc<Halt>);
-
-impl Drop for HaltOnExit {
-    fn drop(&mut self) {
-        if thread::panicking() {
-            let _ = self
-                .0
-                .failure
-                .set(Error::system("go on")("a thread of the sequencer has panicked"));
-        }
-        self.0.is_raised.store(true, Relaxed);
-    }
-}
-
-/// The directory's lock and its socket.
-struct Door {
-    directory: Arc<Directory>,
-    listener: Arc<UnixListener>,
-    _lock: Exclusive,
-}
-
-impl Door {
-    fn open(dir: &Path, mode: u32) -> Result<Self> {
-        let directory = Arc::new(Directory::create(dir, mode)?);
-        let (lock, socket) = (directory.lock()?, directory.short_path(SOCKET));
-        let _ = fs::remove_file(&socket);
-        let listener = UnixListener::bind(&socket)
-            .and_then(|listener| {
-                fs::set_permissions(&socket, Permissions::from_mode(mode)).map(|()| listener)
-            })
-            .map_err(Error::file("listen on", &dir.join(SOCKET)))?;
-        Ok(Self { directory, listener: Arc::new(listener), _lock: lock })
-    }
-}
-
-impl Drop for Door {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(self.directory.short_path(SOCKET));
-    }
+/// The program around a member or a follower, which may start many times in it.
+pub trait Host {
+    /// It has started, or has started over.
+    fn started(&mut self, node: &Node);
+    /// Says whether it is to stop, or fails. This is called often.
+    fn is_stopping(&mut self) -> Result<bool>;
 }
 
 pub struct Node {
@@ -96,19 +52,15 @@ pub struct Node {
     pub topology: Topology,
     /// How the journal is written, if there is one.
     pub backend: Option<&'static str>,
-    /// The cores to which all threads keep that are not pinned. With none, they run on any.
-    pub spare_cores: Vec<usize>,
+    pub threads: Threads,
     pub(super) admin: Arc<Admin>,
-    halt: Arc<Halt>,
-    bells: Vec<Bell>,
-    threads: Vec<JoinHandle<()>>,
     keepers: Option<(Shared<Scribe>, Shared<Archivist>)>,
     /// `None` once it has stopped.
     remains: Option<Remains>,
     door: Door,
 }
 
-fn spool(settings: &Values) -> Result<Box<dyn Spool>> {
+pub(super) fn spool(settings: &Values) -> Result<Box<dyn Spool>> {
     match (settings.journal && settings.backend != Some(Backend::Poll)).then(UringSpool::new) {
         Some(Ok(spool)) => return Ok(Box::new(spool)),
         Some(Err(why)) if settings.backend.is_some() => {
@@ -121,61 +73,57 @@ fn spool(settings: &Values) -> Result<Box<dyn Spool>> {
 }
 
 impl Node {
-    /// Returns the crews too, for the caller to run: the topology's, then the shadow's.
+    /// A lone server. Returns its crews too, for the caller to run.
     pub fn start(dir: &Path, settings: &Settings) -> Result<(Self, Vec<Crew>)> {
-        let (values, clock, halt) = (settings.values(), Clock::new(), Arc::<Halt>::default());
+        let (values, clock) = (settings.values(), Clock::new());
+        values.roster()?;
         Topology::plan(&values, &sys::cores::allowed())?;
         // Before recovery, so that clients can tell a server that is starting from none.
         let door = Door::open(dir, values.mode.0)?;
-        let Assembly {
-            crews,
-            desk,
-            window,
-            mut warden,
-            keepers,
-            indexer,
-            registry,
-            tokens,
-            topology,
-            remains,
-        } = Assembly::start(door.directory.clone(), settings, spool(&values)?, clock.now().time)?;
+        let assembly =
+            Assembly::start(door.directory.clone(), settings, spool(&values)?, clock.now().time)?;
+        let log = Log::on(door.directory.clone(), Stopwatch::real());
+        Self::run(door, assembly, log, settings, clock)
+    }
+
+    /// Gives an assembly its threads, but for the crews'.
+    pub(super) fn run(
+        door: Door,
+        Assembly { pipeline, staff, topology, mut remains }: Assembly,
+        log: Log,
+        settings: &Settings,
+        clock: Clock,
+    ) -> Result<(Self, Vec<Crew>)> {
+        let Staff { mut warden, keepers, indexer, registry, tokens, .. } = staff;
+        let (crews, office) = pipeline.map(|Pipeline { crews, office }| (crews, office)).unzip();
         let (region, listener) = (remains.region.clone(), door.listener.clone());
         let mut spare_cores = Vec::new();
-        if values.profile == Profile::Dedicated {
+        if settings.values().profile == Profile::Dedicated {
             spare_cores = sys::cores::allowed();
             spare_cores.retain(|&core| topology.threads.iter().all(|thread| thread.core != core));
             if let Err(error) = region.lock_memory() {
                 tracing::warn!(%error, "cannot lock the region, so it may be swapped out; raise `ulimit -l`, or use huge pages");
             }
         }
-        let is_running = {
-            let halt = halt.clone();
-            Box::new(move || !halt.is_raised.load(Relaxed))
-        };
+        let mut threads = Threads::new(spare_cores);
+        threads.bells.push(region.progress_bell());
         let admin = Arc::new(Admin {
-            desk: Shared::new(desk),
-            window: Shared::new(window),
-            clerk: Clerk { region: region.clone(), is_running },
+            office: Shared::new(office),
+            heir: remains.steward().map(|steward| steward.heir()).unwrap_or_default(),
+            clerk: Clerk { region: region.clone(), is_running: threads.probe() },
             registry,
             mark: Shared::new(tokens),
             clock: clock.clone(),
             settings: settings.to_string(),
         });
         let mut node = Self {
-            log: Log::on(door.directory.clone(), Stopwatch::real()),
-            bells: crews
-                .iter()
-                .map(|crew| crew.bell.clone())
-                .chain([region.progress_bell()])
-                .collect(),
+            log,
             region,
             clock: clock.clone(),
             topology,
-            spare_cores,
             backend: keepers.as_ref().map(|(scribe, _)| scribe.backend()),
             admin: admin.clone(),
-            halt,
-            threads: Vec::new(),
+            threads,
             keepers: keepers
                 .map(|(scribe, archivist)| (Shared::new(scribe), Shared::new(archivist))),
             remains: Some(remains),
@@ -183,7 +131,7 @@ impl Node {
         };
         node.log.local()?.remember(&node.region);
         let late = admin.clone();
-        node.spawn("emb-warden", move || {
+        node.threads.spawn("emb-warden", move || {
             // A change that its caller has given up waiting for may have come through since.
             late.announce_tokens();
             clock.follow_wall_clock();
@@ -193,7 +141,7 @@ impl Node {
         })?;
         let ((queue, waiting), clerk) = (mpsc::sync_channel(WAITING_CALLS), admin.clone());
         // A caller that has gone away needs no answer.
-        node.spawn("emb-admin", move || {
+        node.threads.spawn("emb-admin", move || {
             match listener.accept().map(|(socket, _)| admin.receive(socket)) {
                 Ok(Ok(Some(call))) => {
                     if let Err(TrySendError::Full(call)) = queue.try_send(call) {
@@ -205,17 +153,19 @@ impl Node {
             }
             Ok(())
         })?;
-        node.spawn("emb-clerk", move || {
+        node.threads.spawn("emb-clerk", move || {
             let _ = waiting.recv().map(|call| clerk.serve(call));
             Ok(())
         })?;
         node.spawn_keepers()?;
-        indexer.map_or(Ok(()), |indexer| node.spawn_indexer(indexer)).map(|()| (node, crews))
+        indexer
+            .map_or(Ok(()), |indexer| node.spawn_indexer(indexer))
+            .map(|()| (node, crews.unwrap_or_default()))
     }
 
     fn spawn_indexer(&mut self, mut indexer: Indexer) -> Result<()> {
         let clock = self.clock.clone();
-        self.spawn("emb-indexer", move || {
+        self.threads.spawn("emb-indexer", move || {
             if !indexer.step(clock.now())? {
                 thread::park_timeout(Archivist::ROUND);
             }
@@ -225,21 +175,21 @@ impl Node {
 
     fn spawn_keepers(&mut self) -> Result<()> {
         let Some((scribe, archivist)) = self.keepers.clone() else { return Ok(()) };
-        let (clock, bell, mut idler) =
-            (self.clock.clone(), self.region.progress_bell(), Idler::new(false));
-        self.spawn("emb-journal", move || {
+        let (clock, mut idler) = (self.clock.clone(), Idler::new(false));
+        self.threads.spawn("emb-journal", move || {
             let mut scribe = scribe.lock();
+            let vigil = scribe.vigil();
             let step = || {
                 scribe
                     .step(clock.now(), GATHER_EVERY)
                     .map(|worked| worked.then_some(()))
                     .transpose()
             };
-            idler.wait(&bell, Archivist::ROUND, step).unwrap_or(Ok(()))
+            vigil.wait(&mut idler, Archivist::ROUND, step).unwrap_or(Ok(()))
         })?;
         // Recovery, like a snapshot, leaves a large heap behind.
         let (clock, mut was_busy) = (self.clock.clone(), true);
-        self.spawn("emb-archivist", move || {
+        self.threads.spawn("emb-archivist", move || {
             let is_busy = archivist.lock().step(clock.now())?;
             if std::mem::replace(&mut was_busy, is_busy) && !is_busy {
                 sys::heap::trim();
@@ -251,34 +201,19 @@ impl Node {
         })
     }
 
-    /// Starts a thread that does `round` again and again, until that fails or the node halts.
-    pub fn spawn(
-        &mut self,
-        name: &str,
-        mut round: impl FnMut() -> Result<()> + Send + 'static,
-    ) -> Result<()> {
-        let (halt, cores) = (HaltOnExit(self.halt.clone()), self.spare_cores.clone());
-        self.threads.push(sys::spawn(name, move || {
-            let halt = halt;
-            sys::cores::confine(sys::cores::THIS_THREAD, &cores);
-            while !halt.0.is_raised.load(Relaxed) {
-                if let Err(error) = round() {
-                    let _ = halt.0.failure.set(error);
-                    return;
-                }
-            }
-        })?);
-        Ok(())
+    /// A member's.
+    pub(super) fn steward(&mut self) -> &mut Steward {
+        self.remains.as_mut().and_then(Remains::steward).expect("it is a member, and runs")
     }
 
     /// The failure that has halted it, if one has.
     pub fn check(&self) -> Result<()> {
-        self.halt.failure.get().cloned().map_or(Ok(()), Err)
+        self.threads.check()
     }
 
     /// Lets the crews commit what has been published. They run during each `pause`.
     pub fn drain(&self, pause: impl FnMut()) {
-        if !self.halt.is_raised.load(Relaxed) && !self.admin.drain(DRAIN_TIMEOUT, pause) {
+        if (self.admin.clerk.is_running)() && !self.admin.drain(DRAIN_TIMEOUT, pause) {
             tracing::warn!(
                 "stopping with batches still in their lanes; their publishers keep them"
             );
@@ -287,22 +222,15 @@ impl Node {
 
     /// After a failure the journal is not touched again, and the region stays for the next server.
     pub fn stop(&mut self) -> Result<()> {
-        self.halt.is_raised.store(true, Relaxed);
-        self.bells.iter().for_each(Bell::ring);
-        let _ = shutdown(self.door.listener.as_raw_fd(), Shutdown::Both);
-        for thread in self.threads.drain(..) {
-            thread.thread().unpark();
-            // If it panicked, it has said so already.
-            let _ = thread.join();
-        }
+        self.threads.stop(|| _ = shutdown(self.door.listener.as_raw_fd(), Shutdown::Both));
         let Some(remains) = self.remains.take() else { return Ok(()) };
         let Some((scribe, archivist)) = self.keepers.take() else {
             return remains.close(None).and(self.check());
         };
         self.check()?;
         remains.close(Some((&mut scribe.lock(), &archivist.lock())))?;
-        let since = Instant::now();
-        while self.region.is_shared() && since.elapsed() < RELEASE_TIMEOUT {
+        let (since, is_removed) = (Instant::now(), !self.region.is_in_place());
+        while is_removed && self.region.is_shared() && since.elapsed() < RELEASE_TIMEOUT {
             thread::sleep(Duration::from_millis(2));
         }
         Ok(())

@@ -4,9 +4,8 @@ use std::path::Path;
 
 use super::agents::{Crew, Desk};
 use super::runner::Node;
-use super::settings::{Profile, Settings};
+use super::settings::Settings;
 use crate::protocol::Now;
-use crate::sys::{Idler, cores};
 use crate::{Log, Result};
 
 /// A sequencer on pinned threads of its own. It serves its directory exactly as
@@ -46,32 +45,11 @@ pub struct SteppedSequencer {
     node: Node,
 }
 
-impl Crew {
-    #[inline]
-    fn step(&mut self, now: Now) -> bool {
-        self.agents.iter_mut().fold(false, |worked, agent| agent.step(now) | worked)
-    }
-}
-
 impl Sequencer {
     /// Serves the log in `dir`, recovering it first. With none there, it begins one.
     pub fn start(dir: impl AsRef<Path>, settings: &Settings) -> Result<Self> {
         let (mut node, crews) = Node::start(dir.as_ref(), settings)?;
-        let values = settings.values();
-        for (index, mut crew) in crews.into_iter().enumerate() {
-            let thread = node.topology.threads.get(index).cloned();
-            let spin_only = values.profile == Profile::Dedicated && thread.is_some();
-            let (mut idler, bell) = (Idler::new(spin_only), crew.bell.clone());
-            let (clock, park, mut unpinned) =
-                (node.clock.clone(), values.park(), thread.as_ref().map(|it| it.core));
-            node.spawn(&thread.map_or("emb-shadow".into(), |it| it.name()), move || {
-                if let Some(core) = unpinned.take().filter(|&core| !cores::pin(core)) {
-                    tracing::warn!("cannot pin a thread to core {core}, so it runs on any");
-                }
-                idler.wait(&bell, park, || crew.step(clock.now()).then_some(()));
-                Ok(())
-            })?;
-        }
+        node.threads.run(crews, &node.topology, &settings.values(), &node.clock)?;
         Ok(Self { node })
     }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Duration;
 
-use embarcadero_shm::{PinWatch, Region};
+use embarcadero_shm::{Patrol, Region, SeatWriter};
 
 use crate::protocol::{Counter, Counters, LaneId, Tick};
 
@@ -34,14 +34,23 @@ impl Vacancies {
 pub struct Warden {
     region: Region,
     vacancies: Vacancies,
-    pins: PinWatch,
+    patrol: Patrol,
+    /// A follower's seat, which has no sequencer to show that it is alive.
+    pub beacon: Option<SeatWriter>,
     is_deleted: bool,
     reported: (Tick, Counters),
 }
 
 impl Warden {
-    pub fn new(region: Region, vacancies: Vacancies, pins: PinWatch) -> Self {
-        Self { reported: Default::default(), region, vacancies, pins, is_deleted: false }
+    pub fn new(region: Region, vacancies: Vacancies, patrol: Patrol) -> Self {
+        Self {
+            reported: Default::default(),
+            region,
+            vacancies,
+            patrol,
+            beacon: None,
+            is_deleted: false,
+        }
     }
 
     pub fn patrol(&mut self, now: Tick) {
@@ -52,15 +61,11 @@ impl Warden {
                 "the region {path:?} has been deleted (by logind's RemoveIPC?): no new client can attach until a restart"
             );
         }
-        self.pins.sweep();
+        self.beacon.iter_mut().for_each(SeatWriter::beat);
+        self.patrol.sweep();
         for lane in self.region.lane_ids() {
-            // An owner locks before it takes a generation. So the one read first is dead if the lock
-            // is free afterwards, and the one before it is dead in any case.
-            let generation = self.region.lane(lane).generation();
-            if generation != self.vacancies.last_dead(lane) {
-                let dead = generation.wrapping_sub(self.region.is_owned(lane).into());
-                self.vacancies.0[lane.index()].store(dead, Release);
-            }
+            let dead = self.patrol.last_dead(lane, self.vacancies.last_dead(lane));
+            self.vacancies.0[lane.index()].store(dead, Release);
         }
         if now.since(self.reported.0) >= REPORT_EVERY {
             self.report(now);
@@ -68,7 +73,8 @@ impl Warden {
     }
 
     fn report(&mut self, now: Tick) {
-        let (seat, counters) = (self.region.seat(), Counters::of(&self.region.seat()));
+        let seat = self.region.seat_at(self.region.member().unwrap_or(0));
+        let counters = Counters::of(&seat);
         let (_, before) = std::mem::replace(&mut self.reported, (now, counters));
         let news = |counter| {
             Some(counters[counter].saturating_sub(before[counter])).filter(|&count| count > 0)

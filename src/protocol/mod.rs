@@ -2,6 +2,7 @@
 //! on the wire.
 
 mod batch;
+pub mod committee;
 mod conditions;
 mod contents;
 mod counters;

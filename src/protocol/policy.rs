@@ -21,6 +21,8 @@ pub struct Policy {
     pub journal: bool,
     /// Whether every broker must ask for a token.
     pub needs_tokens: bool,
+    /// Whether this is a follower's copy of the log, which can only be read.
+    pub is_copy: bool,
 }
 
 impl Policy {
@@ -36,7 +38,15 @@ impl Policy {
 
     /// The words for the seat.
     pub fn encode(self) -> [u64; POLICY_WORDS] {
-        let Self { max_record, max_window, resend_after, spin_only, journal, needs_tokens } = self;
+        let Self {
+            max_record,
+            max_window,
+            resend_after,
+            spin_only,
+            journal,
+            needs_tokens,
+            is_copy,
+        } = self;
         let resend_after = resend_after.as_nanos() as u64;
         [
             max_record.into(),
@@ -45,14 +55,14 @@ impl Policy {
             spin_only.into(),
             journal.into(),
             needs_tokens.into(),
-            0,
+            is_copy.into(),
             0,
         ]
     }
 
     /// What a region's sequencer started its term with.
     pub fn of(region: &Region) -> Self {
-        let [max_record, max_window, resend_after, spin_only, journal, needs_tokens, ..] =
+        let [max_record, max_window, resend_after, spin_only, journal, needs_tokens, is_copy, ..] =
             region.seat().policy();
         Self {
             max_record: max_record as u32,
@@ -61,6 +71,7 @@ impl Policy {
             spin_only: spin_only != 0,
             journal: journal != 0,
             needs_tokens: needs_tokens != 0,
+            is_copy: is_copy != 0,
         }
     }
 }

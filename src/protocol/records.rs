@@ -108,7 +108,6 @@ pub struct Lines {
     count: u64,
 }
 
-#[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the command prints"))]
 impl Lines {
     /// None yet, each of which is to be followed by `end`.
     pub fn new(end: u8) -> Self {

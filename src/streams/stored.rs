@@ -9,6 +9,8 @@ use crate::journal::{Journal, Point, damaged};
 
 /// The two copies of the snapshot.
 pub const FILES: [&str; 2] = ["snapshot.1", "snapshot.2"];
+/// What the names of the files of its keys begin with.
+pub const SHELF_PREFIX: &str = "keys-";
 /// Version 2 added the tokens, and version 3 the streams.
 pub const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCSNP", additions: &[&[0, 0], &[]] };
 /// The first version that has streams.

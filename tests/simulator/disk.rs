@@ -90,6 +90,11 @@ impl Platter {
         self.names.get(name).copied().ok_or(ErrorKind::NotFound.into())
     }
 
+    /// As if the disk had been replaced.
+    pub fn wipe(&mut self) {
+        (self.names, self.stored_names, self.dirty_names) = Default::default();
+    }
+
     pub fn cut_power(&mut self) {
         for inode in &mut self.inodes {
             inode.store_some(&mut self.random);

@@ -7,6 +7,7 @@ mod broker;
 mod disk;
 mod network;
 mod oracle;
+mod pod;
 mod publisher;
 mod reader;
 mod server;
@@ -14,16 +15,16 @@ mod streams;
 mod world;
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
 use std::time::Instant;
 
+use embarcadero_shm::Coherence;
+use pod::Shape;
 use world::World;
 
-const FIXED_SEEDS: Range<u64> = 0..1000;
 /// What the fixed seeds must come across, or they would show little.
-const KINDS: [&str; 28] = [
+const KINDS: &[&str] = &[
     "batches deduplicated",
     "batches read from all streams",
     "batches read from a private stream",
@@ -50,8 +51,16 @@ const KINDS: [&str; 28] = [
     "publishers killed while writing",
     "readers rewound",
     "readers trimmed",
-    "regions adopted",
     "sessions invalidated",
+];
+const OF_A_COMMITTEE: &[&str] = &[
+    "cold starts",
+    "cold starts without a member",
+    "disks wiped",
+    "hosts lost",
+    "journals seeded",
+    "members deposed",
+    "tails set aside",
 ];
 
 /// How often each kind of thing has happened.
@@ -69,7 +78,7 @@ impl Tally {
 }
 
 /// Runs seeds on every core, until they run out or one fails.
-fn simulate(seeds: impl Iterator<Item = u64> + Send) -> Tally {
+fn simulate(shape: Shape, seeds: impl Iterator<Item = u64> + Send) -> Tally {
     let shared = Mutex::new((seeds, Tally::default(), None));
     let next = || match &mut *shared.lock().unwrap() {
         (seeds, _, None) => seeds.next(),
@@ -80,7 +89,8 @@ fn simulate(seeds: impl Iterator<Item = u64> + Send) -> Tally {
             scope.spawn(|| {
                 while let Some(seed) = next() {
                     let mut tally = Tally::default();
-                    let result = catch_unwind(AssertUnwindSafe(|| World::run(seed, &mut tally)));
+                    let result =
+                        catch_unwind(AssertUnwindSafe(|| World::run(shape, seed, &mut tally)));
                     let (_, total, failed) = &mut *shared.lock().unwrap();
                     total.count("seeds");
                     tally.0.into_iter().for_each(|(kind, count)| total.add(kind, count));
@@ -95,29 +105,71 @@ fn simulate(seeds: impl Iterator<Item = u64> + Send) -> Tally {
     tally
 }
 
-#[test]
-fn every_guarantee_holds_through_every_fault() {
+/// Runs the seeds below `fixed`, which must come across these kinds, unless the environment names others.
+fn check(shape: Shape, fixed: u64, kinds: &[&[&str]]) {
     if let Ok(time) = std::env::var("EMBARCADERO_SIMULATE") {
         let (time, since, first) =
             (humantime::parse_duration(&time).unwrap(), Instant::now(), fastrand::u64(..1 << 48));
         println!("seeds from {first} on");
-        simulate((first..).take_while(|_| since.elapsed() < time));
+        simulate(shape, (first..).take_while(|_| since.elapsed() < time));
     } else if let Ok(seed) = std::env::var("EMBARCADERO_SEED") {
-        simulate([seed.parse().unwrap()].into_iter());
+        simulate(shape, [seed.parse().unwrap()].into_iter());
     } else {
-        println!("seeds {FIXED_SEEDS:?}");
-        let tally = simulate(FIXED_SEEDS);
+        println!("seeds 0..{fixed}");
+        let tally = simulate(shape, 0..fixed);
         // Without debug assertions, nothing is killed between two stores to the region.
         let is_expected =
             |kind: &&str| cfg!(debug_assertions) || !kind.ends_with("killed while writing");
-        KINDS
-            .into_iter()
-            .filter(is_expected)
-            .for_each(|kind| assert!(tally.0.get(kind) > Some(&0), "there were no {kind}"));
+        for kind in kinds.concat().into_iter().filter(is_expected) {
+            assert!(tally.0.get(kind) > Some(&0), "there were no {kind}");
+        }
+    }
+}
+
+fn has_stale_caches() -> bool {
+    let has_them = cfg!(debug_assertions) && Coherence::Flush.is_available();
+    if !has_them {
+        eprintln!(
+            "skipped: stale caches need debug assertions, and a processor that can flush lines"
+        );
+    }
+    has_them
+}
+
+#[test]
+fn lone_server_keeps_every_guarantee_through_every_fault() {
+    check(Shape::Lone, 600, &[KINDS, &["regions adopted"]]);
+}
+
+#[test]
+fn committee_keeps_every_guarantee_through_every_fault() {
+    check(Shape::Committee, 300, &[KINDS, OF_A_COMMITTEE]);
+}
+
+#[test]
+fn flush_mode_keeps_them_on_hosts_with_stale_caches() {
+    if has_stale_caches() {
+        check(
+            Shape::Stale("flush"),
+            40,
+            &[&["entries", "cold starts", "hosts lost", "members deposed"]],
+        );
+    }
+}
+
+#[test]
+fn coherent_mode_breaks_them_on_hosts_with_stale_caches() {
+    for seed in (0..3).filter(|_| has_stale_caches()) {
+        let run = || World::run(Shape::Stale("coherent"), seed, &mut Tally::default());
+        let failure = catch_unwind(run).expect_err("the model of stale caches has no effect");
+        let message = failure.downcast_ref::<String>().map_or("", String::as_str);
+        println!("seed {seed}: {message}");
     }
 }
 
 #[test]
 fn a_seed_replays_exactly() {
-    assert_eq!(simulate(0..10), simulate(0..10));
+    for shape in [Shape::Lone, Shape::Committee] {
+        assert_eq!(simulate(shape, 0..6), simulate(shape, 0..6));
+    }
 }

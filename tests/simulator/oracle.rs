@@ -7,7 +7,7 @@ use std::time::Duration;
 use embarcadero::unstable::GoiCursor;
 use embarcadero::unstable::protocol::{Batch, Contents, EndCause, Entry, Refusal, Words};
 use embarcadero::{Ack, GlobalSeq, Order, Outcome, SessionId};
-use embarcadero_shm::Region;
+use embarcadero_shm::{Region, SeatView};
 
 use crate::streams::Book;
 
@@ -104,6 +104,8 @@ pub struct Oracle {
     /// Each session's run, and its first batch there.
     pub sessions: HashMap<SessionId, (usize, u64)>,
     lines: HashMap<usize, u64>,
+    /// For each seat of the region, the last entry there that it has looked at.
+    checked: Vec<u64>,
 }
 
 impl Oracle {
@@ -120,6 +122,7 @@ impl Oracle {
             runs,
             sessions,
             lines,
+            checked: Vec::new(),
         }
     }
 
@@ -135,16 +138,39 @@ impl Oracle {
 
     /// Takes in what the region has committed since the last look.
     pub fn observe(&mut self, region: &Region) {
-        let seat = region.seat();
+        let seats = region.geometry().seats.into();
+        self.checked.resize(seats, 0);
+        let seats: Vec<_> = (0..seats)
+            .map(|it| region.seat_at(it))
+            .filter(|it| it.term() > 0 || !region.geometry().is_committee)
+            .collect();
         assert!(
-            seat.committed() >= self.end(),
+            seats.iter().any(|seat| seat.committed() >= self.end()),
             "G6: committed entries are gone, and their region is not"
         );
-        self.durable = self.durable.max(seat.durable());
-        if seat.committed() == self.end() {
+        for seat in &seats {
+            self.durable = self.durable.max(seat.durable());
+            self.compare(seat);
+            self.extend(region, seat);
+        }
+    }
+
+    /// A member that has been deposed may still commit, and one that takes over commits the same again.
+    fn compare(&mut self, seat: &SeatView) {
+        let (goi, mut words) = (seat.goi(), [[0; 8]]);
+        let from = std::mem::replace(&mut self.checked[seat.index()], seat.committed());
+        for position in from.max(goi.oldest())..seat.committed().min(self.end()) {
+            goi.copy(position, &mut words).unwrap();
+            let known = self.log[position as usize].words;
+            assert_eq!(words[0], known, "G1: two seats differ in entry {}", position + 1);
+        }
+    }
+
+    fn extend(&mut self, region: &Region, seat: &SeatView) {
+        if seat.committed() <= self.end() {
             return;
         }
-        let mut cursor = GoiCursor::new(&seat, GlobalSeq(self.end()));
+        let mut cursor = GoiCursor::new(seat, GlobalSeq(self.end()));
         while let Some((entry, time)) =
             cursor.advance(seat.committed()).expect("G1: an entry was overwritten at once")
         {
@@ -266,6 +292,7 @@ impl Oracle {
         self.records.truncate(self.records.partition_point(|&entry| entry <= base));
         self.book.cut(base);
         self.cuts.push(base);
+        self.checked.clear();
         self.durable = base;
     }
 

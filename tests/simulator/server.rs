@@ -1,25 +1,26 @@
-//! The production server on the simulated disk, with new settings at each start.
+//! The production server on a simulated disk, with new settings at each start.
 
 use std::sync::Arc;
 
 use embarcadero::unstable::journal::Disk;
 use embarcadero::unstable::protocol::{Counter, Counters, Now};
-use embarcadero::unstable::{self, Assembly};
-use embarcadero::{Error, ErrorCode, Settings};
-use embarcadero_shm::{Region, crash};
+use embarcadero::unstable::{Assembly, Joining, is_start_over};
+use embarcadero::{Error, ErrorCode, Log, Settings};
+use embarcadero_shm::crash;
 use fastrand::Rng;
-use tempfile::TempDir;
 
 use crate::Tally;
 use crate::disk::{SimulatedDisk, SlowSpool};
-use crate::oracle::Oracle;
 
-/// For each setting, the values that a seed chooses from. The first few are chosen at every start.
-const CHOICES: [(&str, &[&str]); 21] = [
+/// For each setting, the values that a seed chooses from.
+pub type Choices = &'static [(&'static str, &'static [&'static str])];
+
+/// The first few are chosen at every start.
+pub const CHOICES: Choices = &[
     ("sequencer.shards", &["1", "1", "2", "5"]),
     ("sequencer.collectors", &["1", "1", "2"]),
-    ("region.size", &["1408KiB", "1408KiB", "3MiB"]),
     ("journal.segment_size", &["2KiB", "50KiB", "1MiB"]),
+    ("region.size", &["1408KiB", "1408KiB", "3MiB"]),
     ("journal.retain_size", &["off", "off", "off", "100KiB"]),
     ("journal.retain_age", &["off", "off", "off", "off", "1s"]),
     ("sequencer.shadow", &["false", "true"]),
@@ -43,36 +44,32 @@ const CHOSEN_AT_EVERY_START: usize = 4;
 
 pub struct Server {
     pub running: Option<Assembly>,
+    joining: Option<Box<Joining>>,
     pub disk: SimulatedDisk,
     pub has_started: bool,
-    settings: Settings,
-    memory: TempDir,
-    /// The last that was served.
-    region: Option<Region>,
-    was_region_lost: bool,
+    pub restart_at: u64,
+    pub settings: Settings,
+    /// The brokers through which a member reaches the others.
+    peers: Option<Log>,
 }
 
-fn choose(settings: Settings, choices: &[(&str, &[&str])], random: &mut Rng) -> Settings {
+pub fn choose(settings: Settings, choices: Choices, random: &mut Rng) -> Settings {
     choices
         .iter()
         .fold(settings, |it, (key, values)| it.with(key, random.choice(*values).unwrap()).unwrap())
 }
 
 impl Server {
-    pub fn new(random: &mut Rng) -> Self {
-        let memory = TempDir::new_in("/dev/shm").unwrap();
-        let settings =
-            Settings::default().with("region.path", memory.path().to_str().unwrap()).unwrap();
-        let (settings, disk) =
-            (choose(settings, &CHOICES, random), SimulatedDisk::new(random.fork()));
+    pub fn new(settings: Settings, peers: Option<Log>, random: &mut Rng) -> Self {
+        let disk = SimulatedDisk::new(random.fork());
         Self {
             running: None,
+            joining: None,
             disk,
             has_started: false,
+            restart_at: 0,
             settings,
-            memory,
-            region: None,
-            was_region_lost: false,
+            peers,
         }
     }
 
@@ -80,114 +77,90 @@ impl Server {
         Arc::new(self.disk.clone())
     }
 
-    pub fn has_retention(&self) -> bool {
-        self.settings
-            .to_string()
-            .lines()
-            .any(|line| line.starts_with("journal.retain") && !line.contains("= \"off\""))
+    pub fn is_joining(&self) -> bool {
+        self.joining.is_some()
     }
 
-    pub fn key_ttl(&self) -> std::time::Duration {
-        let settings = self.settings.to_string();
-        let line = settings.lines().find(|line| line.starts_with("keys.ttl")).unwrap();
-        humantime::parse_duration(line.split('"').nth(1).unwrap()).unwrap()
-    }
-
-    /// It is killed if it comes to more than `life` points.
-    pub fn start(
-        &mut self,
-        life: u32,
-        now: Now,
-        oracle: &mut Oracle,
-        random: &mut Rng,
-        tally: &mut Tally,
-    ) {
-        let settings = choose(self.settings.clone(), &CHOICES[..CHOSEN_AT_EVERY_START], random);
-        let (disk, spool) = (self.disk(), Box::new(SlowSpool::new(random.fork())));
-        let started = crash::after(life, || Assembly::start(disk, &settings, spool, now.time));
-        self.region.as_ref().inspect(|region| oracle.observe(region));
-        // Clients learn that their region is given up even from a start that gets no further.
-        let survivor =
-            |region: &Region| unstable::survivor_of(&self.disk, region.identity().incarnation);
-        if let Some(base) = self.region.as_ref().and_then(survivor) {
-            tally.add("entries lost with a region", oracle.end().saturating_sub(base));
-            oracle.cut(base, std::mem::take(&mut self.was_region_lost));
-            self.region = None;
-        }
-        match started {
-            None => tally.count("kills during start-up"),
-            Some(Err(error)) if error.code() == ErrorCode::DiskFull && !self.has_started => {}
-            Some(Err(error)) => excuse(&error, tally),
-            Some(Ok(server)) => {
-                let (identity, seat) = (server.region().identity(), server.region().seat());
-                if self
-                    .region
-                    .replace(server.region().clone())
-                    .is_some_and(|it| it.identity() == identity)
-                {
-                    tally.count("regions adopted");
-                } else {
-                    oracle.cut(seat.durable(), false);
-                    self.was_region_lost = false;
-                }
-                oracle.observe(server.region());
-                (self.running, self.has_started, self.disk.platter().has_phantoms) =
-                    (Some(server), true, false);
+    /// Starts it, or lets a member go on joining. It is killed if it comes to more than `life` points.
+    pub fn start(&mut self, life: u32, now: Now, random: &mut Rng, tally: &mut Tally) {
+        // A committee's region has a size of its own.
+        let choices = &CHOICES[..CHOSEN_AT_EVERY_START - usize::from(self.peers.is_some())];
+        let (disk, mut random) = (self.disk(), random.fork());
+        let started = crash::after(life, || {
+            if let Some(joining) = &mut self.joining {
+                return joining.step(now);
             }
+            let settings = choose(self.settings.clone(), choices, &mut random);
+            let spool = Box::new(SlowSpool::new(random));
+            if self.peers.is_none() {
+                return Assembly::start(disk, &settings, spool, now.time).map(Some);
+            }
+            self.joining =
+                Some(Box::new(Joining::begin(disk, &settings, spool, self.peers.as_ref())?));
+            Ok(None)
+        });
+        match started {
+            Some(Ok(None)) => return,
+            Some(Ok(running)) => {
+                (self.running, self.has_started, self.disk.platter().has_phantoms) =
+                    (running, true, false);
+            }
+            None => tally.count("kills during start-up"),
+            // A member may need room for a new journal at any start.
+            Some(Err(error))
+                if error.code() == ErrorCode::DiskFull
+                    && (!self.has_started || self.peers.is_some()) => {}
+            Some(Err(error)) => excuse(&error, tally),
         }
+        crash::bury(self.joining.take());
     }
 
     /// Steps one of its parts, which is killed, and the rest with it, if it comes to more than `life` points.
-    pub fn step(
-        &mut self,
-        part: usize,
-        life: u32,
-        now: Now,
-        oracle: &mut Oracle,
-        tally: &mut Tally,
-    ) {
-        let Some(server) = self.running.as_mut().filter(|it| part < it.parts()) else { return };
-        let stepped = crash::after(life, || server.step(part, now));
-        oracle.observe(server.region());
-        match stepped {
-            Some(Ok(_)) => return,
+    pub fn step(&mut self, part: usize, life: u32, now: Now, tally: &mut Tally) {
+        let Some(server) = &mut self.running else { return };
+        let ordered = server.orders();
+        match crash::after(life, || server.step(part, now)) {
+            Some(Ok(_)) if server.steward().is_some_and(|it| it.has_ended()) => {
+                return self.stop(life, tally);
+            }
+            Some(Ok(_)) => {
+                return tally.add("members deposed", (ordered && !server.orders()).into());
+            }
+            Some(Err(error)) if is_start_over(&error) => tally.count("journals seeded"),
             Some(Err(error)) => excuse(&error, tally),
             None => tally.count("kills in the middle of a step"),
         }
         self.kill();
     }
 
-    pub fn stop(&mut self, life: u32, oracle: &mut Oracle, tally: &mut Tally) {
+    /// As SIGTERM does.
+    pub fn leave(&mut self, life: u32, tally: &mut Tally) {
+        if let Some(joining) = self.joining.take() {
+            crash::after(life, || joining.leave().unwrap());
+        }
+        match self.running.as_mut().and_then(Assembly::steward) {
+            Some(steward) => steward.leave(),
+            None => self.stop(life, tally),
+        }
+    }
+
+    fn stop(&mut self, life: u32, tally: &mut Tally) {
         let Some(server) = self.running.take().inspect(check_shadow) else { return };
-        let region = server.region().clone();
         match crash::after(life, || server.stop()) {
             Some(Ok(())) => tally.count("clean stops"),
             Some(Err(error)) => excuse(&error, tally),
             None => tally.count("kills during a stop"),
         }
-        oracle.observe(&region);
     }
 
     pub fn kill(&mut self) {
-        crash::bury(self.running.take().inspect(check_shadow));
-    }
-
-    /// Clients that have it mapped can still read it.
-    pub fn lose_region(&mut self) {
-        self.kill();
-        std::fs::read_dir(&self.memory)
-            .unwrap()
-            .for_each(|it| std::fs::remove_file(it.unwrap().path()).unwrap());
-        self.was_region_lost = true;
+        crash::bury((self.joining.take(), self.running.take().inspect(check_shadow)));
     }
 }
 
 fn check_shadow(server: &Assembly) {
-    assert_eq!(
-        Counters::of(&server.region().seat())[Counter::ShadowDifferences],
-        0,
-        "the plain model disagrees"
-    );
+    let seat = server.region().seat_at(server.region().member().unwrap_or(0));
+    assert_eq!(Counters::of(&seat)[Counter::ShadowDifferences], 0, "the plain model disagrees");
 }
 
 /// Nothing but a failed sync may stop a server, or keep it from starting.

@@ -174,22 +174,19 @@ impl Book {
 }
 
 /// It writes to the server's lane as the admin socket's thread would.
+#[derive(Default)]
 pub struct Operator {
-    log: Log,
     /// The streams that clients can know of, by their numbers. There are none before the first is created.
     pub handles: Vec<Stream>,
 }
 
 impl Operator {
-    pub fn new(log: Log) -> Self {
-        Self { log, handles: Vec::new() }
-    }
-
-    pub fn step(&mut self, region: &Region, book: &Book, random: &mut Rng) {
+    /// `log` and `region` are those of the active server.
+    pub fn step(&mut self, log: &Log, region: &Region, book: &Book, random: &mut Rng) {
         let durable = region.seat().durable();
         let known = book.streams.iter().filter(|it| it.created <= durable).count();
         if known > self.handles.len().max(1) {
-            self.handles = self.log.streams().unwrap();
+            self.handles = log.streams().unwrap();
             assert!(
                 self.handles
                     .iter()

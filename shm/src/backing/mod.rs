@@ -14,7 +14,7 @@ use memmap2::{MmapOptions, MmapRaw};
 use nix::sys::statfs::{self, Statfs};
 pub use site::{Placement, Site};
 
-use crate::Error;
+use crate::{Error, stale};
 
 /// The kind of memory behind a region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,7 +59,7 @@ impl Opened {
     /// Maps from offset zero: a device maps the wrong place, silently, from an unaligned one.
     fn map(file: File, path: &Path, backing: Backing, len: u64) -> Result<Self, Error> {
         let map = MmapOptions::new().len(len as usize).map_raw(&file);
-        Ok(Self { map: Arc::new(map.map_err(Error::io("map", path))?), file, backing })
+        Ok(Self { map: stale::view(&file, map.map_err(Error::io("map", path))?), file, backing })
     }
 }
 

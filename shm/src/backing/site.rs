@@ -56,6 +56,16 @@ impl Placement {
         huge.map(Ok).chain([self.in_file(Path::new("/dev/shm").join(name))]).collect()
     }
 
+    /// Where a region called `name` is, if any of those sites has been used for it.
+    pub fn candidates(&self, name: &str) -> Vec<PathBuf> {
+        let Some(path) = &self.path else {
+            let directories = host::huge_page_mounts().into_iter().chain(["/dev/shm".into()]);
+            return directories.map(|directory| directory.join(name)).collect();
+        };
+        let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path));
+        path.into_iter().map(|path| if path.is_dir() { path.join(name) } else { path }).collect()
+    }
+
     fn configured(&self, path: &Path, name: &str) -> Result<Site, Error> {
         let path = std::path::absolute(path).map_err(Error::io("resolve", path))?;
         match fs::metadata(&path) {

@@ -3,13 +3,16 @@
 use std::time::Duration;
 
 use super::{BACKLOG, BULK, Connection, Next, Role};
+use crate::broker::berth::Berth;
+use crate::broker::copying::{Copying, Order};
+use crate::broker::gate::{Pass, needs_admin};
 use crate::broker::hub::Commons;
 use crate::broker::publishing::{self, Lodging, Publishing};
 use crate::broker::reading::Reading;
 use crate::broker::{LARGE, outage, violation};
 use crate::client::reader::Query;
 use crate::protocol::wire::{self, Flaw, Frame, Rest, ToBroker};
-use crate::protocol::{Checkpoint, Conditions, Tick};
+use crate::protocol::{Checkpoint, Conditions, Tick, TokenHash};
 use crate::{Error, Result};
 
 /// The bytes of frames that a connection may have served in one turn.
@@ -95,21 +98,23 @@ impl Connection {
             else {
                 return Err(foreign(self.channel.unread()));
             };
-            let Some(berth) = commons.berth.as_ref().filter(|berth| berth.is_served()) else {
+            let is_member =
+                commons.berth.as_ref().is_some_and(|it| it.secret == Some(TokenHash::of(token)));
+            let admits = |berth: &&Berth| berth.is_served() && (is_member || berth.is_open());
+            let Some(berth) = commons.berth.as_ref().filter(admits) else {
                 return if self.timers.age < GRACE {
                     Ok(Some(Next::Event))
                 } else {
                     Err(outage("no server is serving its log"))
                 };
             };
-            if !commons.gate.is_at(berth.seat.tokens()) {
-                return Ok(Some(Next::Event));
-            }
-            let pass = self.pass.insert(
-                commons
+            let pass = self.pass.insert(match is_member {
+                true => Pass::of_member(),
+                false if !commons.gate.is_at(berth.seat.tokens()) => return Ok(Some(Next::Event)),
+                false => commons
                     .gate
                     .admit(token, commons.limits.needs_tokens || berth.policy.needs_tokens)?,
-            );
+            });
             self.channel.take();
             self.channel.send(berth.welcome(version, incarnation, &pass.actor));
             return Ok(None);
@@ -167,13 +172,26 @@ impl Connection {
                 reading.relax(relaxed);
                 Lodging::Done
             }
-            (ToBroker::Call { .. }, Role::Idle) if !commons.gate.is_at(berth.seat.tokens()) => {
+            (ToBroker::Call { .. } | ToBroker::Copy { .. }, Role::Idle)
+                if !(pass.is_member || commons.gate.is_at(berth.seat.tokens())) =>
+            {
                 return Ok(Some(Next::Event));
+            }
+            (ToBroker::Copy { .. }, Role::Idle) if !commons.gate.is_admin(pass) => {
+                return Err(needs_admin("copying the log"));
+            }
+            (ToBroker::Copy { after, time, durable, may_seed }, Role::Idle) => {
+                let (order, berth) = (
+                    Order { after, time, durable, may_seed },
+                    commons.berth.as_ref().expect("it has just been used"),
+                );
+                self.role = Role::Copying(Copying::begin(order, berth, commons)?);
+                Lodging::Done
             }
             (ToBroker::Call { json: Rest(json) }, Role::Idle) => {
                 match commons.calls.put_through(
                     json,
-                    &pass.actor,
+                    pass,
                     commons.gate.is_admin(pass),
                     &commons.log,
                 ) {

@@ -9,6 +9,7 @@ use std::time::Duration;
 use timers::Timers;
 
 use super::budget::Grant;
+use super::copying::Copying;
 use super::gate::Pass;
 use super::hub::Commons;
 use super::port::Port;
@@ -53,6 +54,7 @@ enum Role {
     Calling(Task<Result<Reply>>),
     Publishing(Box<Publishing>),
     Reading(Reading),
+    Copying(Copying),
     /// It has been told why, and has this long left to read that.
     Closing(Duration),
 }
@@ -123,7 +125,7 @@ impl Connection {
         match self.role {
             _ if self.channel.is_mute() => true,
             Role::Closing(left) => left.is_zero() || has_ended && is_flushed,
-            Role::Reading(_) => has_ended,
+            Role::Reading(_) | Role::Copying(_) => has_ended,
             // A peer that has only finished writing still gets its answers.
             Role::Calling(_) => false,
             _ => has_ended && is_flushed && !self.is_owed() && self.channel.lacking() != Some(0),
@@ -139,7 +141,7 @@ impl Connection {
             Role::Calling(_) | Role::Closing(_) => true,
             Role::Publishing(publishing) => publishing.is_asking,
             // Its backlog is no fault of its own.
-            Role::Reading(_) => return true,
+            Role::Reading(_) | Role::Copying(_) => return true,
             Role::Idle => false,
         };
         !is_busy && self.channel.backlog() < BACKLOG
@@ -194,6 +196,10 @@ impl Connection {
         match &mut self.role {
             Role::Reading(reading) => {
                 let fed = reading.serve(&mut self.channel, commons, &self.waker)?;
+                Ok(if next == Next::Again { next } else { fed })
+            }
+            Role::Copying(copying) => {
+                let fed = copying.serve(&mut self.channel, commons, &self.waker)?;
                 Ok(if next == Next::Again { next } else { fed })
             }
             Role::Calling(_) => Ok(Next::Again),

@@ -62,7 +62,7 @@ impl Connection {
                 publishing.owed > 0 || has_read || matches!(self.next, Next::Lane | Next::Memory)
             }
             Role::Reading(reading) if reading.is_over() => false,
-            Role::Reading(_) | Role::Calling(_) => timers.since_pulse >= PULSE,
+            Role::Reading(_) | Role::Copying(_) | Role::Calling(_) => timers.since_pulse >= PULSE,
             Role::Idle => self.pass.is_some() && self.channel.lacking() == Some(0),
         };
         let pulse = commons

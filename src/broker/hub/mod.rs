@@ -11,7 +11,7 @@ use std::time::Duration;
 use embarcadero_shm::{Region, SeatState};
 
 use super::berth::Berth;
-use super::budget::Budget;
+use super::budget::{Budget, Grant};
 use super::calls::Switchboard;
 use super::complaints::Complaints;
 use super::connection::{CHUNK, Connection, Next};
@@ -250,8 +250,9 @@ impl Hub {
 
     fn deliver_news(&mut self) {
         let Some(berth) = &mut self.commons.berth else { return };
+        // In this order, a takeover in between changes the next stamp.
         let stamp = berth.seat.stamp();
-        if std::mem::replace(&mut self.stamp, stamp) == stamp {
+        if !berth.seat.follow() & (std::mem::replace(&mut self.stamp, stamp) == stamp) {
             return;
         }
         if let Some(port) = &mut berth.port {
@@ -362,6 +363,12 @@ impl Hub {
 }
 
 impl Commons {
+    /// One for the journal's file.
+    pub fn spare_descriptor(&self) -> Result<Grant> {
+        let why = "the broker has no file descriptor to spare for another reader";
+        self.descriptors.take(1).ok_or_else(|| Error::new(ErrorCode::TableFull, why))
+    }
+
     fn port(&mut self) -> Option<&mut Port> {
         self.berth.as_mut()?.port.as_mut()
     }

@@ -12,7 +12,7 @@ use super::input::Input;
 use super::publisher::Sent;
 use super::reader::Received;
 use crate::cli::output::{counted, grouped, print, table};
-use crate::cli::serve::describe_region;
+use crate::cli::service::describe_region;
 use crate::node::Topology;
 use crate::protocol::{Counter, Counters};
 use crate::{Error, Order, Result};

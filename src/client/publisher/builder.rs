@@ -258,7 +258,10 @@ impl PublisherBuilder {
         let since = Instant::now();
         loop {
             let region = local.served_region()?;
-            let total = usize::from(region.geometry().client_lanes());
+            let total = region.local_lanes().len();
+            if Policy::of(&region).is_copy {
+                return Err(crate::client::only_a_copy());
+            }
             if !(1..=total).contains(&self.lanes) {
                 return Err(Error::invalid(format!(
                     "cannot stripe over {} of {total} lanes",

@@ -39,8 +39,23 @@ impl Inbox {
         self.seat.stamp()
     }
 
+    /// The seat that the last watermark is from.
+    #[inline]
+    pub fn seat(&self) -> &SeatView {
+        &self.seat
+    }
+
+    /// Goes on with the seat of a member that has taken over, if one has.
+    #[inline]
+    pub fn follow(&mut self) {
+        if self.seat.follow() {
+            self.notices = self.seat.notices();
+        }
+    }
+
     /// Notes how far the notices reach, and then returns the watermark up to which verdicts count.
     pub fn look(&mut self, durable: bool) -> u64 {
+        self.follow();
         self.unread.end = self.notices.head();
         self.watermark = if durable { self.durable() } else { self.seat.committed() };
         self.watermark

@@ -107,6 +107,7 @@ impl Lanes {
         survivor: u64,
         now: Tick,
     ) -> Result<(), Error> {
+        self.inbox.iter_mut().for_each(Inbox::follow);
         self.receive_up_to(run, survivor, now);
         run.outbox.bodies().for_each(|body| own(&self.ports, body));
         run.outbox.suspend();
@@ -183,6 +184,7 @@ impl Lanes {
         let Some(inbox) = &mut self.inbox else { return };
         for Port { lane, tags } in &mut self.ports {
             let start = self.verdicts.len();
+            lane.follow(inbox.seat());
             lane.poll(watermark, |position, verdict| {
                 let tag = tags[position as usize & (tags.len() - 1)];
                 self.verdicts.push((verdict, tag, position));

@@ -71,13 +71,15 @@ pub struct Atlas {
     actor: String,
     /// A reader of one stream has one page, of one row.
     pages: Vec<Option<Page>>,
-    /// The last answer was of no use while the journal reached this far.
-    stumped_at: Option<u64>,
+    /// The last answer was of no use while this much was durable, and in the journal.
+    stumped_at: Option<(u64, u64)>,
+    /// What was durable when it first asked. The journal of a member that is behind knows less.
+    floor: Option<u64>,
 }
 
 impl Atlas {
     pub fn new(log: &Local, identity: Identity, scope: Scope, actor: String) -> Self {
-        let (is_held_up, pages, stumped_at) = Default::default();
+        let (is_held_up, pages, stumped_at, floor) = Default::default();
         Self {
             scope,
             may_block: true,
@@ -87,13 +89,14 @@ impl Atlas {
             actor,
             pages,
             stumped_at,
+            floor,
         }
     }
 
     /// The entries are now those of this region, or are those of the last that have survived it.
     pub fn switch(&mut self, identity: Option<Identity>) {
-        (self.identity, self.pages, self.stumped_at) =
-            (identity.unwrap_or(self.identity), Vec::new(), None);
+        (self.identity, self.pages, self.stumped_at, self.floor) =
+            (identity.unwrap_or(self.identity), Vec::new(), None, None);
     }
 
     /// The reader has come to this entry without passing all before it.
@@ -109,7 +112,7 @@ impl Atlas {
         count: u32,
         is_of_use: impl FnOnce(&Listing) -> bool,
     ) -> Result<Option<Listing>> {
-        if self.stumped_at == Some(feed.durable()) {
+        if self.stumped_at == Some((feed.durable(), feed.stored())) {
             return Ok(None);
         } else if !self.may_block {
             self.is_held_up = true;
@@ -120,16 +123,18 @@ impl Atlas {
         else {
             return Err(unexpected_reply());
         };
+        let is_current = listing.as_of.0 >= *self.floor.get_or_insert(feed.durable());
         if listing.log != self.identity.log {
             return Err(Error::new(ErrorCode::NoServer, "the directory holds another log now"));
-        } else if self.scope != Scope::All && listing.streams.is_empty() {
+        } else if is_current && self.scope != Scope::All && listing.streams.is_empty() {
             return Err(Error::new(
                 ErrorCode::UnknownStream,
                 format!("there is no stream number {}", from.0),
             ));
         }
-        let is_of_use = listing.incarnation == self.identity.incarnation && is_of_use(&listing);
-        self.stumped_at = (!is_of_use).then(|| feed.durable());
+        let is_of_use =
+            is_current && listing.incarnation == self.identity.incarnation && is_of_use(&listing);
+        self.stumped_at = (!is_of_use).then(|| (feed.durable(), feed.stored()));
         Ok(is_of_use.then_some(listing))
     }
 

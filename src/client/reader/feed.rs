@@ -43,6 +43,8 @@ pub struct Feed {
     /// The watermarks as they were last seen.
     durable: u64,
     visible: u64,
+    /// The last entry that it can read from its journal. A member's may be behind `durable`, or ahead.
+    stored: u64,
     /// The region is not tried for entries up to this one.
     spoiled: u64,
     payload: Vec<u8>,
@@ -60,6 +62,7 @@ impl Feed {
             position,
             durable,
             visible: durable,
+            stored: durable,
             spoiled,
             payload,
         }
@@ -80,8 +83,8 @@ impl Feed {
 
     /// Another feed of the same log, which sees all that is ordered.
     pub fn scout(&self) -> Self {
-        let mut scout =
-            Self { live: self.live.clone(), ..Self::new(self.disk.clone(), self.durable, false) };
+        let (live, stored) = (self.live.clone(), self.stored);
+        let mut scout = Self { live, stored, ..Self::new(self.disk.clone(), self.durable, false) };
         scout.refresh();
         scout
     }
@@ -104,14 +107,43 @@ impl Feed {
         self.durable
     }
 
+    /// What the last [`refresh`](Self::refresh) returned.
+    pub fn visible(&self) -> u64 {
+        self.visible
+    }
+
+    /// The last entry that can be read from the journal.
+    pub fn stored(&self) -> u64 {
+        self.stored
+    }
+
+    /// After it has given nothing: whether that is because the region has lost the next entry before the journal
+    /// of its member has got it.
+    #[inline]
+    pub fn is_stranded(&self) -> bool {
+        self.position < self.visible
+    }
+
+    /// Goes on with the seat of a member that has taken over, and says whether one has.
+    #[inline]
+    fn follow(&mut self) -> bool {
+        let has_moved = self.live.as_mut().is_some_and(|live| live.seat.follow());
+        if has_moved && matches!(self.source, Source::Ring(_)) {
+            self.source = Source::Undecided;
+        }
+        has_moved
+    }
+
     /// Returns the last entry that can be read now.
     #[inline]
     pub fn refresh(&mut self) -> u64 {
+        self.follow();
         if let Some(Live { seat, .. }) = &self.live {
             if self.disk.is_some() {
                 self.durable = seat.durable();
             }
             self.visible = if self.durable_only { self.durable } else { seat.committed() };
+            self.stored = seat.synced().map_or(self.durable, |synced| synced.min(self.visible));
         }
         self.visible
     }
@@ -124,7 +156,7 @@ impl Feed {
     /// Goes to a point that `is_early`, close before the first that is not, or else to the start of
     /// what the journal has kept.
     pub fn seek(&mut self, is_early: impl Fn(&Point) -> bool) -> Result<Point> {
-        let cursor = self.journal()?.seek(|point| point.seq <= self.durable && is_early(point))?;
+        let cursor = self.journal()?.seek(|point| point.seq <= self.stored && is_early(point))?;
         let point = cursor.point();
         (self.position, self.source) = (point.seq, Source::Journal(Box::new(cursor)));
         Ok(point)
@@ -149,7 +181,7 @@ impl Feed {
     pub fn is_in_region(&self) -> bool {
         match self.source {
             Source::Ring(_) => true,
-            Source::Journal(_) if self.position < self.durable => false,
+            Source::Journal(_) if self.position < self.stored => false,
             _ => self.region_to_try().is_some(),
         }
     }
@@ -178,9 +210,19 @@ impl Feed {
             return Ok(None);
         }
         let Source::Ring(cursor) = &mut self.source else { return self.advance_elsewhere() };
-        let next = cursor.advance(self.visible).map_err(|Lapped| Flaw::Lapped)?;
+        let Ok(next) = cursor.advance(self.visible) else { return self.advance_if_moved() };
         self.position = cursor.position().0;
         Ok(next)
+    }
+
+    /// A seat that has lost its term is written over when its member takes over again.
+    #[cold]
+    fn advance_if_moved(&mut self) -> Result<Option<(Entry, LogTime)>, Flaw> {
+        if !self.follow() {
+            return Err(Flaw::Lapped);
+        }
+        self.refresh();
+        self.advance()
     }
 
     /// The same, from the journal if the region has lapped the feed.
@@ -197,10 +239,10 @@ impl Feed {
     /// Once in the journal it stays there until it has caught up, and so is not soon lapped again.
     #[inline(never)]
     fn advance_elsewhere(&mut self) -> Result<Option<(Entry, LogTime)>, Flaw> {
-        if self.position >= self.durable {
-            self.refresh();
+        if self.position >= self.stored && self.position >= self.refresh() {
+            return Ok(None);
         }
-        let is_stored = self.position < self.durable;
+        let is_stored = self.position < self.stored;
         if let Source::Journal(cursor) = &mut self.source
             && is_stored
         {
@@ -243,7 +285,7 @@ impl Feed {
     /// Frees the copy of a payload that has more than this many bytes, and closes a journal that it has
     /// read to the end.
     pub fn slim(&mut self, kept: usize) {
-        if matches!(self.source, Source::Journal(_)) && self.position >= self.durable {
+        if matches!(self.source, Source::Journal(_)) && self.position >= self.stored {
             self.source = Source::Undecided;
         }
         if self.payload.capacity() > kept {

@@ -28,7 +28,7 @@ impl Map {
             .transpose()?
             .flatten();
         feed.refresh();
-        let index = index.filter(|index| index.end() <= feed.durable());
+        let index = index.filter(|index| index.end() <= feed.stored());
         Ok(index.map(|index| Self { journal, index, trails: [stream, HOLES].map(Trail::new) }))
     }
 }

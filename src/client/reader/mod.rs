@@ -4,7 +4,7 @@ mod atlas;
 mod awaiting;
 mod builder;
 mod distant;
-mod feed;
+pub mod feed;
 mod guide;
 mod item;
 mod nearby;

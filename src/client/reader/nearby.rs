@@ -32,10 +32,11 @@ impl Nearby {
         timeout: Duration,
     ) -> Result<Self> {
         let log = &log.within(timeout);
-        let nearby = match log.locate()? {
+        let mut nearby = match log.locate()? {
             Some(region) => Self::in_region(log, &region, query, needs_journal, timeout),
             None => Self::at_rest(log, query, timeout),
         }?;
+        nearby.walk.patience = timeout;
         stream
             .map_or(Ok(()), |stream| stream.require_in(nearby.watch.identity().log))
             .map(|()| nearby)

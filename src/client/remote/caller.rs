@@ -16,6 +16,7 @@ impl Caller {
     }
 
     /// If the connection breaks before the reply, the call is made again only if that can do no harm.
+    /// An error is that of the network; the server's own is in the reply.
     pub fn call(&mut self, call: &Call) -> Result<Reply> {
         let json = serde_json::to_vec(call).map_err(Error::system("write JSON"))?;
         if json.len() >= wire::MAX_CALL {
@@ -30,7 +31,7 @@ impl Caller {
                 self.0.hang_up(line, error.clone(), self.0.remote().stopwatch.now());
             });
             match reply {
-                Ok(Some(reply)) => return reply.into_result(),
+                Ok(Some(reply)) => return Ok(reply),
                 Ok(None) if call.is_repeatable() => {}
                 Err(error) if call.is_repeatable() || error.code() != ErrorCode::NoServer => {
                     return Err(error);

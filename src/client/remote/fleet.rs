@@ -5,6 +5,8 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Duration;
 
+use embarcadero_shm::Identity;
+
 use super::Remote;
 use super::reasons::{broken, restarting, silent, stranger, wants_tls};
 use crate::client::watch::{CHECK_EVERY, Patience};
@@ -53,6 +55,8 @@ struct Line {
     /// When it was dialled or last heard from or, while it is down, when it is dialled again.
     at: Tick,
     failures: u32,
+    /// As it last reported it. A follower's is its own.
+    heartbeat: u64,
     error: Option<Error>,
 }
 
@@ -73,7 +77,6 @@ pub struct Fleet {
     /// The log's id and its incarnation, from the first welcome on.
     known: Option<(u128, u64)>,
     policy: Policy,
-    heartbeat: u64,
     durable: u64,
     patience: Patience,
     /// Batches that have been damaged on their way, since one was not.
@@ -94,8 +97,7 @@ impl Fleet {
             .into_iter()
             .map(|name| Line { name, ..Line::default() })
             .collect();
-        let (known, heartbeat, durable, damaged, stamp, rung, changes, failure) =
-            Default::default();
+        let (known, durable, damaged, stamp, rung, changes, failure) = Default::default();
         Ok(Self {
             remote: remote.clone(),
             next: dialer.jitter() as usize % lines.len(),
@@ -106,7 +108,6 @@ impl Fleet {
             spread,
             lines,
             known,
-            heartbeat,
             durable,
             damaged,
             stamp,
@@ -114,6 +115,11 @@ impl Fleet {
             changes,
             failure,
         })
+    }
+
+    /// One for a client that has seen this incarnation of this log before, and so waits for its brokers.
+    pub fn knowing(self, Identity { log, incarnation }: Identity) -> Self {
+        Self { known: Some((log, incarnation)), ..self }
     }
 
     pub fn remote(&self) -> &Remote {
@@ -290,7 +296,7 @@ impl Fleet {
             for other in self.indexes().filter(|&other| other != index) {
                 self.hang_up(other, restarting(), now);
             }
-            (self.known, self.heartbeat) = (Some((log, incarnation)), 0);
+            self.known = Some((log, incarnation));
             self.changes.push_back(Change::Moved { survivor, is_exact });
         }
         if self.spread == Spread::One {
@@ -340,10 +346,10 @@ impl Fleet {
             let frame = channel.take();
             match FromBroker::decode(channel.recall(frame.clone())) {
                 Ok(FromBroker::Pulse { heartbeat, durable }) if line.greeting.is_none() => {
-                    if heartbeat > self.heartbeat {
+                    if std::mem::replace(&mut line.heartbeat, heartbeat) != heartbeat {
                         self.patience.renew();
                     }
-                    (self.heartbeat, self.durable) = (self.heartbeat.max(heartbeat), durable);
+                    self.durable = durable;
                 }
                 Ok(FromBroker::Error { json: Rest(json) }) => break Error::from_json(json),
                 Ok(FromBroker::Welcome { .. } | FromBroker::Position { .. }) => return Some(frame),
@@ -429,7 +435,8 @@ impl Fleet {
         })
     }
 
-    fn unreachable(&self) -> Error {
+    /// Why each broker was of no use when it was last tried.
+    pub fn unreachable(&self) -> Error {
         let errors: Vec<_> = self
             .lines
             .iter()

@@ -31,10 +31,10 @@ pub const MAX_BROKERS: usize = 64;
 #[derive(Clone)]
 #[must_use]
 pub struct Brokers {
-    addresses: String,
-    token: Option<String>,
-    tls_ca: Option<PathBuf>,
-    timeout: Duration,
+    pub(super) addresses: String,
+    pub(super) token: Option<String>,
+    pub(super) tls_ca: Option<PathBuf>,
+    pub(super) timeout: Duration,
 }
 
 impl Brokers {
@@ -77,6 +77,12 @@ impl Brokers {
             return Err(Error::invalid("no broker is named")
                 .with_help("write HOST:PORT, with commas between several"));
         }
+        if self.tls_ca.is_some() && !cfg!(feature = "tls") {
+            return Err(Error::invalid(
+                "the brokers speak TLS, and this program was built without",
+            )
+            .with_help("turn on the feature `tls`"));
+        }
         Ok(Tcp {
             addresses: addresses.into(),
             #[cfg(feature = "tls")]
@@ -115,6 +121,12 @@ pub struct Remote {
 impl Remote {
     /// With why each broker is of no use for now, if any is not.
     pub fn connect(brokers: &Brokers) -> Result<(Self, Vec<Error>)> {
+        let remote = Self::new(brokers)?;
+        Fleet::new(&remote, Spread::All, remote.timeout)?.survey().map(|absent| (remote, absent))
+    }
+
+    /// One that has yet to hear from any of them.
+    pub fn new(brokers: &Brokers) -> Result<Self> {
         let token =
             brokers.token.as_deref().map(|token| token.trim_start_matches('\u{FEFF}').trim());
         if token.is_some_and(|token| !Token::is_secret(token)) {
@@ -126,12 +138,14 @@ impl Remote {
                 "give the line that `embarcadero token create` has printed, alone and in UTF-8",
             ));
         }
-        let remote = Self {
-            token: token.unwrap_or_default().into(),
-            timeout: brokers.timeout,
-            ..Self::over(Arc::new(brokers.network()?), Stopwatch::real(), Policy::default())
-        };
-        Fleet::new(&remote, Spread::All, remote.timeout)?.survey().map(|absent| (remote, absent))
+        let network = Arc::new(brokers.network()?);
+        let remote = Self::over(network, Stopwatch::real(), Policy::default());
+        Ok(Self { timeout: brokers.timeout, ..remote.showing(token.unwrap_or_default()) })
+    }
+
+    /// The same, with a token.
+    pub fn showing(self, token: &str) -> Self {
+        Self { token: token.into(), ..self }
     }
 
     pub fn over(network: Arc<dyn Network>, stopwatch: Stopwatch, policy: Policy) -> Self {

@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use embarcadero_shm::Region;
+use embarcadero_shm::{Region, SeatView};
 
 use super::stopping;
 use crate::protocol::{Policy, Request, Verdict, crc32c};
@@ -24,12 +24,17 @@ impl Clerk {
     }
 
     /// With no journal, an entry is as durable as it will ever be once it is ordered.
+    pub(super) fn durable_in(&self, seat: &SeatView) -> u64 {
+        if self.has_journal() { seat.durable() } else { seat.committed() }
+    }
+
+    /// The last entry that is durable, and in this server's own journal and registry.
     pub(super) fn durable(&self) -> u64 {
-        if self.has_journal() {
-            self.region.seat().durable()
-        } else {
-            self.region.seat().committed()
-        }
+        self.settled_in(&self.region.seat())
+    }
+
+    fn settled_in(&self, seat: &SeatView) -> u64 {
+        self.durable_in(seat).min(seat.synced().unwrap_or(u64::MAX))
     }
 
     /// Writes a header for each payload, given its checksum, and returns their verdicts. None waits for
@@ -44,8 +49,10 @@ impl Clerk {
             .ok_or_else(|| Error::system("use the server's lane")("it holds garbage; try again"))?;
         let (mut unsent, mut first, mut verdicts) = (payloads, None, Vec::new());
         self.wait_until(|| {
+            let seat = self.region.seat();
+            lane.follow(&seat);
             // Those before the first are for a call that was given up.
-            lane.poll(self.durable(), |position, raw| {
+            lane.poll(self.settled_in(&seat), |position, raw| {
                 verdicts.extend(
                     first
                         .is_some_and(|first| position >= first)
@@ -80,7 +87,7 @@ impl Clerk {
                     format!("the change has not reached the disk in {TIMEOUT:?}, and may yet"),
                 )
                 .with_help(
-                    "see whether the disk is full, or a reliable reader is holding the log back",
+                    "`embarcadero status` shows whether a disk is full, a member is down, or a reliable reader is holding the log back",
                 ));
             }
             alarm.wait(Duration::from_millis(10));

@@ -17,7 +17,7 @@ const PAGE: usize = 1024;
 impl Admin {
     pub(super) fn clients(&self) -> Result<Reply> {
         let (now, shards, mut clients) =
-            (self.clock.now().tick, self.desk.lock().shards(), Vec::new());
+            (self.clock.now().tick, self.office()?.desk.lock().shards(), Vec::new());
         for shard in 0..shards {
             let mut page = Some(0);
             while let Some(from) = page {
@@ -29,7 +29,7 @@ impl Admin {
     }
 
     pub(super) fn holding(&self) -> Result<Reply> {
-        let (shards, mut clients) = (self.desk.lock().shards(), Vec::new());
+        let (shards, mut clients) = (self.office()?.desk.lock().shards(), Vec::new());
         (0..shards)
             .try_for_each(|it| self.ask(it, Ask::Holding, Tick(0), &mut clients).map(drop))?;
         clients.sort_by_key(|client| (Reverse(client.held), client.session));
@@ -44,7 +44,7 @@ impl Admin {
         actor: Option<String>,
     ) -> Result<Reply> {
         let (shard, mut clients) =
-            (Origin::bucket_of(&name) % self.desk.lock().shards(), Vec::new());
+            (Origin::bucket_of(&name) % self.office()?.desk.lock().shards(), Vec::new());
         self.ask(
             shard,
             Ask::Client { action, name: name.clone(), actor: actor.clone() },
@@ -87,7 +87,8 @@ impl Admin {
         after: Tick,
         clients: &mut Vec<ClientInfo>,
     ) -> Result<Option<u32>> {
-        let mut desk = self.desk.lock();
+        let office = self.office()?;
+        let mut desk = office.desk.lock();
         let deadline = Instant::now() + SEQUENCER_TIMEOUT;
         let reply = desk.ask(shard, ask, after, deadline, Desk::nap).ok_or_else(|| {
             let why = format!(

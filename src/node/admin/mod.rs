@@ -6,6 +6,7 @@
 mod clerk;
 mod clients;
 mod cursors;
+mod roles;
 mod streams;
 mod tokens;
 
@@ -16,7 +17,7 @@ use std::time::{Duration, Instant};
 pub use clerk::Clerk;
 use embarcadero_shm::TokenMark;
 
-use super::agents::{Ask, Desk, Window};
+use super::agents::{Ask, Office};
 use super::clock::Clock;
 use super::store::{Memo, Registry};
 use crate::client::admin::{Call, Reply, check_name};
@@ -29,8 +30,10 @@ const CALLER_TIMEOUT: Duration = Duration::from_secs(2);
 const SEQUENCER_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Admin {
-    pub desk: Shared<Desk>,
-    pub window: Shared<Window>,
+    /// There is none while its server does not order.
+    pub office: Shared<Option<Office>>,
+    /// The member that its steward is asked to hand over to.
+    pub heir: Shared<Option<usize>>,
     pub clerk: Clerk,
     pub registry: Shared<Registry>,
     pub mark: Shared<TokenMark>,
@@ -85,12 +88,18 @@ impl Admin {
     /// Waits until all that has been published so far is committed, or is held.
     pub fn drain(&self, timeout: Duration, mut pause: impl FnMut()) -> bool {
         let (after, deadline) = (self.clock.now().tick, Instant::now() + timeout);
-        let mut desk = self.desk.lock();
+        let Ok(office) = self.office() else { return true };
+        let mut desk = office.desk.lock();
         (0..desk.shards())
             .all(|it| desk.ask(it, Ask::Nothing, after, deadline, &mut pause).is_some())
     }
 
-    fn answer(&self, call: Call) -> Result<Reply> {
+    fn office(&self) -> Result<Office> {
+        let error = || Error::new(ErrorCode::NoServer, "this server is not the active one");
+        self.office.lock().clone().ok_or_else(error)
+    }
+
+    fn carry_out(&self, call: Call) -> Result<Reply> {
         match call {
             Call::Settings => Ok(Reply::Settings(self.settings.clone())),
             Call::Status => Err(Error::invalid("the status is read from the region")),
@@ -123,6 +132,7 @@ impl Admin {
                 self.change_members(ChangeKind::Revoke, stream, &member)
             }
             Call::Members { stream } => self.members(stream),
+            Call::Handover { member } => self.hand_over(&member),
         }
     }
 

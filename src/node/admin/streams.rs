@@ -19,12 +19,13 @@ impl Admin {
         &self,
         look: impl FnOnce(&Streams, GlobalSeq) -> T + Send + 'static,
     ) -> Result<T> {
-        let (answer, since) = (self.window.lock().enquire(look), Instant::now());
+        let (answer, since) = (self.office()?.window.lock().enquire(look), Instant::now());
         loop {
             match answer.recv_timeout(CHECK_EVERY) {
                 Ok(answer) => return Ok(answer),
                 _ if !(self.clerk.is_running)() => return Err(stopping()),
-                Err(RecvTimeoutError::Timeout) if since.elapsed() < SEQUENCER_TIMEOUT => {}
+                Err(RecvTimeoutError::Timeout)
+                    if since.elapsed() < SEQUENCER_TIMEOUT && self.office().is_ok() => {}
                 Err(_) => {
                     return Err(Error::new(ErrorCode::NoServer, "the sequencer does not answer"));
                 }
@@ -40,7 +41,7 @@ impl Admin {
         let identity = self.clerk.region.identity();
         let mut listing =
             self.enquire(move |streams, seq| Listing::of(identity, seq, streams, pick(streams)))?;
-        let durable = GlobalSeq(self.clerk.durable());
+        let durable = GlobalSeq(self.clerk.durable_in(&self.clerk.region.seat()));
         listing.streams.retain(|row| row.created <= durable);
         Ok(listing)
     }

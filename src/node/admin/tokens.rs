@@ -62,7 +62,11 @@ impl Admin {
 
     /// Lets the brokers know if the tokens have changed.
     pub fn announce_tokens(&self) {
-        let mut mark = self.mark.lock();
+        // A member's registry may be behind the digest that it has taken over.
+        let (mut mark, synced) = (self.mark.lock(), self.clerk.region.seat().synced());
+        if synced.is_some_and(|synced| !self.office().is_ok_and(|office| synced >= office.since)) {
+            return;
+        }
         mark.publish(self.registry.lock().tokens.digest);
     }
 }

@@ -12,7 +12,7 @@ mod tray;
 mod wiring;
 mod writer;
 
-pub use query::{Ask, Desk, Window};
+pub use query::{Ask, Desk, Office};
 pub use wiring::{Crew, Pipeline, Wiring};
 
 use self::query::Query;

@@ -12,6 +12,7 @@ use crate::client::admin::Action;
 use crate::protocol::{GlobalSeq, Tick};
 use crate::sequencer::ClientRow;
 use crate::streams::Streams;
+use crate::sys::Shared;
 
 /// Queries that may wait for one shard.
 pub const QUEUE: usize = 8;
@@ -39,6 +40,16 @@ pub struct Query {
 
 /// Looks at the streams as they are after an entry. It runs on the writer's thread, so it must be brief.
 pub type Enquiry = Box<dyn FnOnce(&Streams, GlobalSeq) + Send>;
+
+/// Where the sequencer of one term takes questions.
+#[derive(Clone)]
+pub struct Office {
+    pub desk: Shared<Desk>,
+    pub window: Shared<Window>,
+    pub term: u64,
+    /// The last entry that the term took over.
+    pub since: u64,
+}
 
 /// Where enquiries are handed in.
 pub struct Window {
@@ -74,7 +85,7 @@ impl Desk {
         self.shards.len()
     }
 
-    /// Asks one shard, and calls `pause` until the answer or the deadline comes.
+    /// Asks one shard, and calls `pause` until the answer, the deadline or the end of the term comes.
     pub fn ask(
         &mut self,
         shard: usize,
@@ -92,9 +103,12 @@ impl Desk {
             self.collectors.ring();
             pause();
             // Any other is the late answer to a query that was given up.
+            let is_over = self.replies.is_abandoned();
             let mut replies = std::iter::from_fn(|| self.replies.pop().ok());
             if let Some(reply) = replies.find(|reply| reply.serial == serial) {
                 return Some(reply);
+            } else if is_over {
+                break;
             }
         }
         None

@@ -73,11 +73,11 @@ impl Shadow {
         limits: Limits,
         state: &State,
         lanes: &mut [LaneReader],
-        region: &Region,
+        (region, seat): (&Region, SeatView),
         mut pin: ReaderPin,
         block: CounterBlock,
     ) -> Self {
-        let (saved, shards, seat) = (state.save(), state.shards.len(), region.seat());
+        let (saved, shards) = (state.save(), state.shards.len());
         let mut models: Vec<_> = (0..shards).map(|_| Model::new(limits)).collect();
         models
             .iter_mut()
@@ -177,6 +177,10 @@ impl Shadow {
     }
 
     fn report(&mut self, difference: String) {
+        // Under a later term its pin may not count, and its own sequencer commits nothing.
+        if self.seat.clone().follow() {
+            return;
+        }
         self.counters[Counter::ShadowDifferences] += 1;
         if self.counters[Counter::ShadowDifferences] <= LOGGED {
             tracing::error!("shadow mode found a difference: {difference}");
@@ -237,10 +241,10 @@ mod tests {
         let values = settings.unwrap().with("region.size", "8MiB").unwrap().values();
         let site = values.placement().sites("region").remove(0).unwrap();
         let (geometry, identity) =
-            (Geometry::fit(site.size(), 1, 1).unwrap(), Identity { log: 1, incarnation: 1 });
+            (Geometry::fit(site.size(), 1, None).unwrap(), Identity { log: 1, incarnation: 1 });
         let region = Region::create(&site, geometry, Coherence::Coherent, identity).unwrap();
         let (mut seat, (sender, inputs)) =
-            (region.claim_seat(0, None).unwrap(), std::sync::mpsc::channel());
+            (region.claim_seat(None).unwrap().term, std::sync::mpsc::channel());
         let (limits, pin) =
             (values.limits(&geometry).unwrap(), region.claim_pin().unwrap().unwrap());
         let state = State::restore(limits, 1, &Default::default());
@@ -249,7 +253,7 @@ mod tests {
             limits,
             &state,
             &mut seat.lanes,
-            &region,
+            (&region, region.seat()),
             pin,
             seat.counters.remove(0),
         );

@@ -2,11 +2,11 @@
 
 use std::sync::mpsc;
 
-use embarcadero_shm::{Bell, CounterBlock, LaneReader, Region, SeatWriter};
+use embarcadero_shm::{Bell, CounterBlock, LaneReader, Region, SeatView, Term};
 
 use super::collector::Collector;
 use super::links::{Router, ShardAgent, ToWriter, WriterAgent, link};
-use super::query::{self, Desk, Window};
+use super::query::{self, Desk, Office, Window};
 use super::shadow::{Observed, Shadow};
 use super::stage::{Fittings, Stage};
 use super::writer::{self, Writer};
@@ -15,8 +15,9 @@ use crate::node::clock::HoldClock;
 use crate::node::settings::{Shape, Values};
 use crate::node::topology::{Role, Topology};
 use crate::node::warden::Vacancies;
-use crate::protocol::LogTime;
+use crate::protocol::{LogTime, Now};
 use crate::sequencer::{Limits, Sessions, Shard, State};
+use crate::sys::Shared;
 use crate::{Error, Result};
 
 /// Items between two stages, beyond what one burst needs.
@@ -28,13 +29,18 @@ pub struct Crew {
     pub bell: Bell,
 }
 
+impl Crew {
+    #[inline]
+    pub fn step(&mut self, now: Now) -> bool {
+        self.agents.iter_mut().fold(false, |worked, agent| agent.step(now) | worked)
+    }
+}
+
 /// A sequencer that has started its term, and that nothing runs yet.
 pub struct Pipeline {
-    /// One for each of the topology's threads.
+    /// One for each of the topology's threads, and then the shadow's.
     pub crews: Vec<Crew>,
-    pub shadow: Option<Crew>,
-    pub desk: Desk,
-    pub window: Window,
+    pub office: Office,
 }
 
 pub struct Wiring<'a> {
@@ -46,6 +52,7 @@ pub struct Wiring<'a> {
 
 /// What is handed out as the agents are built.
 struct Stock {
+    seat: SeatView,
     limits: Limits,
     time: LogTime,
     /// The last shard's first.
@@ -63,29 +70,30 @@ impl Stock {
 }
 
 impl Wiring<'_> {
-    /// `state` is the fold of all that the seat has committed.
-    pub fn build(
-        &self,
-        seat: SeatWriter,
-        mut lanes: Vec<LaneReader>,
-        mut blocks: Vec<CounterBlock>,
-        mut state: State,
-    ) -> Result<Pipeline> {
-        let Self { region, settings, topology, .. } = *self;
-        let limits = settings.limits(region.geometry())?;
+    /// Readies a state for a sequencer that allocates nothing. This takes long only the first time.
+    pub fn prepare(state: &mut State, limits: Limits) -> Result<()> {
         state.fit(limits);
         state.ledger.reserve().map_err(|why| {
             Error::system("reserve address space for the streams and their keys")(why).with_help(
                 "lower keys.max, streams.max or streams.max_members, or raise `ulimit -v`",
             )
-        })?;
+        })
+    }
+
+    /// `state` is the fold of all that the term's seat has committed.
+    pub fn build(&self, term: Term, mut state: State) -> Result<Pipeline> {
+        let Term { writer, mut lanes, counters: mut blocks, seat } = term;
+        let Self { region, settings, topology, .. } = *self;
+        let limits = settings.limits(region.geometry())?;
+        Self::prepare(&mut state, limits)?;
         let (mut shadow, mut observer) = (None, None);
         if settings.shadow {
             let no_slot =
                 || Error::invalid("shadow mode needs a reliable reader's slot, and none is free");
             let pin = region.claim_pin().map_err(Error::region)?.ok_or_else(no_slot)?;
             let ((sender, inputs), block) = (mpsc::channel(), blocks.remove(0));
-            let agent = Shadow::new(inputs, limits, &state, &mut lanes, region, pin, block);
+            let agent =
+                Shadow::new(inputs, limits, &state, &mut lanes, (region, seat.clone()), pin, block);
             (shadow, observer) = (
                 Some(Crew { agents: vec![Box::new(agent)], bell: region.progress_bell() }),
                 Some(sender),
@@ -104,6 +112,7 @@ impl Wiring<'_> {
         let State { shards, ledger, time, .. } = state;
         let sessions = shards.into_iter().rev().collect();
         let mut stock = Stock {
+            seat,
             limits,
             time,
             sessions,
@@ -120,8 +129,8 @@ impl Wiring<'_> {
             replies: replying,
             enquiries,
         };
-        let mut writer = Writer::new(seat, ledger, time, fittings);
-        writer.start(region.seat().term() + 1, settings.policy(region.geometry()));
+        let mut writer = Writer::new(writer, ledger, time, fittings);
+        writer.start(settings.policy(region.geometry()));
         match topology.shape {
             Shape::Fused => {
                 let stage = self.stage(&mut stock, Role::Fused, 0, writer);
@@ -130,7 +139,13 @@ impl Wiring<'_> {
             Shape::Sharded => self.sharded(&mut stock, lanes, writer),
         }
         let window = Window { enquiries: enquiring, writer: region.work_bell() };
-        Ok(Pipeline { crews: stock.crews, shadow, desk: stock.desk, window })
+        let Stock { seat, mut crews, desk, .. } = stock;
+        crews.extend(shadow);
+        let (desk, window) = (Shared::new(desk), Shared::new(window));
+        Ok(Pipeline {
+            crews,
+            office: Office { desk, window, term: seat.term(), since: seat.committed() },
+        })
     }
 
     fn sharded(&self, stock: &mut Stock, mut lanes: Vec<LaneReader>, writer: Writer) {
@@ -168,7 +183,7 @@ impl Wiring<'_> {
         lanes: Vec<LaneReader>,
         intake: impl Intake + 'static,
     ) {
-        let (seat, vacancies) = (self.region.seat(), self.vacancies.clone());
+        let (seat, vacancies) = (stock.seat.clone(), self.vacancies.clone());
         let collector = Collector::new(index, lanes, intake, seat, vacancies, stock.block());
         self.enlist(stock, role, collector);
     }

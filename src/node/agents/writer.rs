@@ -60,9 +60,9 @@ impl Writer {
     }
 
     /// Counters first, since they tell clients whether the log has streams.
-    pub fn start(&mut self, term: u64, policy: Policy) {
+    pub fn start(&mut self, policy: Policy) {
         self.publish_counters();
-        self.seat.start(term, policy.encode());
+        self.seat.start(policy.encode());
     }
 
     fn stamp(&self) -> Stamp {
@@ -217,7 +217,10 @@ impl Outlet for Writer {
             self.seat.beat();
             self.ledger.keys.expire(self.time);
         }
-        if let Ok(enquiry) = self.fittings.enquiries.pop() {
+        // What a deposed writer has decided may never be in the log.
+        if let Some(enquiry) =
+            self.fittings.enquiries.pop().ok().filter(|_| !self.seat.is_deposed())
+        {
             enquiry(&self.ledger.streams, GlobalSeq(self.seat.head()));
         }
     }
@@ -228,7 +231,9 @@ impl Outlet for Writer {
         }
         self.commit();
         // If the ring is full, whoever asked has given up.
-        let _ = self.fittings.replies.push(query);
+        if !self.seat.is_deposed() {
+            let _ = self.fittings.replies.push(query);
+        }
     }
 
     fn finish(&mut self) -> bool {

@@ -38,9 +38,9 @@ fn damage<T>(result: Result<T>) -> Result<Result<T>> {
     }
 }
 
-/// The journal's region, if it has one and that can be found.
+/// The journal's region, if it has one to itself and that can be found.
 fn region_of(journal: &Journal) -> Option<Region> {
-    let locator = Locator::read(journal.disk()).ok()??;
+    let locator = Locator::read(journal.disk()).ok()?.filter(|it| it.seating.is_none())?;
     locator
         .open()
         .ok()?

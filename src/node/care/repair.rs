@@ -124,6 +124,11 @@ impl Repair {
         let model = Manifest::segments_in(&directory)?.first().map(|&number| segment_name(number));
         let directory = directory.like(model.as_deref().unwrap_or(Manifest::FILE));
         let (lock, disk): (_, Arc<dyn Disk>) = (directory.lock()?, Arc::new(directory));
+        let region = Locator::read(&*disk).ok().flatten().and_then(|it| it.open().ok()?);
+        if let Some(region) = region.filter(|it| it.member().is_some() && !home::is_spent(it)) {
+            let help = "empty the directory and start the member, which then copies the log from the others";
+            return Err(home::committee_lives(&region).with_help(help));
+        }
         let (mut flaws, mut files) = (Vec::new(), Vec::new());
         let journal = match super::damage(super::open(&disk))? {
             Ok(journal) => journal,

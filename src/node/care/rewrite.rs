@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::Result;
-use crate::journal::{Disk, DiskFile, Group, Point, SegmentHeader, write_failed};
+use crate::journal::{Disk, DiskFile, Filled, Group, Point, SegmentHeader, write_failed};
 use crate::protocol::{Entry, Words};
 
 /// Entries and bytes that are gathered before they are written.
@@ -69,7 +69,7 @@ impl Draft {
                 bytes.copy_from_slice(
                     payloads.split_off(..bytes.len()).expect("each was pushed whole"),
                 );
-                true
+                Filled::Intact
             });
             entries = &entries[pushed..];
         }

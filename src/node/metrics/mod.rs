@@ -4,22 +4,25 @@ mod http;
 mod page;
 
 use std::net::{SocketAddr, TcpListener};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 
 use http::{Response, Server};
 use page::Page;
 
+use super::Node;
 use super::admin::Admin;
 use crate::client::admin::Reply;
-use crate::protocol::{Counter, Tick};
+use crate::protocol::Tick;
+use crate::sys::Shared;
 use crate::{Error, ErrorCode, Log, Result, Sequencer, Status};
 
 /// Answers `/metrics` and `/health` until it is dropped.
 pub struct Exporter {
     server: Server,
-    subject: Arc<OnceLock<Subject>>,
+    subject: Shared<Option<Subject>>,
 }
 
+#[derive(Clone)]
 struct Subject {
     log: Log,
     admin: Weak<Admin>,
@@ -30,10 +33,13 @@ impl Exporter {
     pub fn start(address: &str) -> Result<Self> {
         let listener = TcpListener::bind(address)
             .map_err(Error::system(&format!("serve metrics on {address}")))?;
-        let subject = Arc::new(OnceLock::new());
+        let subject = Shared::new(None);
         let watched = subject.clone();
         Ok(Self {
-            server: Server::start(listener, move |path| answer(path, watched.get()))?,
+            server: Server::start(listener, move |path| {
+                let subject = watched.lock().clone();
+                answer(path, subject.as_ref())
+            })?,
             subject,
         })
     }
@@ -45,8 +51,12 @@ impl Exporter {
 
     /// Reports on this sequencer from now on.
     pub fn watch(&self, Sequencer { node }: &Sequencer) {
-        self.subject
-            .get_or_init(|| Subject { log: node.log.clone(), admin: Arc::downgrade(&node.admin) });
+        self.watch_node(node);
+    }
+
+    pub(crate) fn watch_node(&self, node: &Node) {
+        *self.subject.lock() =
+            Some(Subject { log: node.log.clone(), admin: Arc::downgrade(&node.admin) });
     }
 }
 
@@ -88,17 +98,18 @@ impl Subject {
         Ok(Response {
             status: 200,
             content_type: Page::CONTENT_TYPE,
-            body: Page { status, cursors, disk }.render(),
+            body: Page { status, cursors, disk, seat: admin.clerk.region.member() }.render(),
         })
     }
 
     /// Whether a new publisher could get an acknowledgement, but for a reliable reader that holds it back.
-    fn health(&self, _: &Admin) -> Result<Response> {
+    fn health(&self, admin: &Admin) -> Result<Response> {
         let status = self.log.status()?;
-        Ok(match status.region.is_deleted() {
-            true => Response::text(503, "the region has been deleted"),
-            _ if status.counters[Counter::DiskFull] > 0 => Response::text(503, "the disk is full"),
-            _ => Response::text(200, "ok"),
-        })
+        let own = admin.clerk.region.member().and_then(|seat| status.members[seat].trouble());
+        let trouble = (status.region.is_deleted().then(|| "the region has been deleted".into()))
+            .or(status.durable_waits)
+            .or(own.map(|trouble| format!("this member {trouble}")));
+        Ok(trouble
+            .map_or_else(|| Response::text(200, "ok"), |trouble| Response::text(503, trouble)))
     }
 }

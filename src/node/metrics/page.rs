@@ -8,6 +8,7 @@ use prometheus_client::encoding::{DescriptorEncoder, EncodeGaugeValue, NoLabelSe
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 
+use crate::client::members::{MemberState, MemberStatus};
 use crate::protocol::{Counter, Latencies};
 use crate::{CursorInfo, Status};
 
@@ -21,6 +22,8 @@ pub struct Page {
     pub cursors: Option<Vec<CursorInfo>>,
     /// The free bytes of the journal's file system, and all of them.
     pub disk: Option<[u64; 2]>,
+    /// Which of the members this server is.
+    pub seat: Option<usize>,
 }
 
 impl Page {
@@ -90,6 +93,40 @@ impl Writer<'_> {
         })
     }
 
+    fn members(&mut self, status: &Status) -> fmt::Result {
+        let each = |value: fn(&MemberStatus, u64) -> u64| {
+            let row = move |it: &MemberStatus| {
+                (label("member", &it.name), value(it, status.committed_seq.0))
+            };
+            status.members.iter().map(row)
+        };
+        self.gauges(
+            "embarcadero_member_up",
+            "One if the active member finds this one alive.",
+            each(|it, _| (it.state != MemberState::Down).into()),
+        )?;
+        self.gauges(
+            "embarcadero_member_active",
+            "One for the member that orders.",
+            each(|it, _| (it.state == MemberState::Active).into()),
+        )?;
+        self.gauges(
+            "embarcadero_member_lag_entries",
+            "Ordered entries that a member's journal lacks.",
+            each(|it, committed| committed.saturating_sub(it.synced_seq)),
+        )?;
+        let sound = match &status.members[..] {
+            [] => usize::from(status.journal && status.durable_waits.is_none()),
+            members => members.iter().filter(|it| it.trouble().is_none()).count(),
+        };
+        self.gauge("embarcadero_journals", "Journals that take new entries.", sound as u64)?;
+        self.gauge(
+            "embarcadero_journals_needed",
+            "How many must, for any to be durable.",
+            status.copies as u64,
+        )
+    }
+
     fn histogram(&mut self, name: &str, help: &str, times: &Latencies) -> fmt::Result {
         let buckets: Vec<_> = times
             .buckets()
@@ -104,11 +141,12 @@ impl Writer<'_> {
 
 impl Collector for Page {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
-        let (Self { status, cursors, disk }, mut out) = (self, Writer(encoder));
+        let (Self { status, cursors, disk, seat }, mut out) = (self, Writer(encoder));
         let about = [
             ("version", env!("CARGO_PKG_VERSION")),
             ("log", &status.log),
             ("backing", &status.region.backing),
+            ("member", seat.map_or(&status.active, |seat| &status.members[seat].name)),
         ];
         let about = about.map(|(key, value)| (key, value.to_owned())).to_vec();
         out.gauges("embarcadero_info", "What is running.", [(about, 1u64)].into_iter())?;
@@ -145,7 +183,7 @@ impl Collector for Page {
         for (name, help, value) in [
             (
                 "term",
-                "The sequencer's term, which grows with each adoption of the region.",
+                "The sequencer's term, which grows with each takeover or adoption of the region.",
                 Some(status.term),
             ),
             ("committed_seq", "The last entry that is ordered.", Some(committed)),
@@ -194,6 +232,7 @@ impl Collector for Page {
             value.map_or(Ok(()), |value| out.gauge(&format!("embarcadero_{name}"), help, value))?;
         }
 
+        out.members(status)?;
         let lanes = status.lanes.iter().map(|it| (label("lane", it.lane), it.fill));
         out.gauges(
             "embarcadero_lane_fill_ratio",

@@ -1,5 +1,6 @@
 //! The server's settings: one table gives their names, types, defaults and documentation.
 
+mod roster;
 mod value;
 
 use std::fmt;
@@ -7,6 +8,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use embarcadero_shm::{Coherence, Geometry, Placement};
+pub use roster::Roster;
+use roster::{Members, Name, Names};
 use value::{AbsolutePath, Cores, Count, Limit, Mode, Size, Value};
 pub use value::{Profile, Shape};
 
@@ -43,7 +46,7 @@ macro_rules! settings {
             fn set(&mut self, key: &str, text: &str) -> Option<Result<(), String>> {
                 match key {
                     $($key => Some(Value::parse(text).map(|value| self.$field = value)),)*
-                    _ => None,
+                    _ => Some(self.members.add(key.strip_prefix("committee.members.")?, text)),
                 }
             }
 
@@ -94,6 +97,8 @@ settings! {
     "tls.cert" tls_cert: Limit<AbsolutePath> = "off";
     /// A PEM file of its private key.
     "tls.key" tls_key: Limit<AbsolutePath> = "off";
+    /// The certificates by which members trust each other's brokers. With "off", those in tls.cert.
+    "tls.ca" tls_ca: Limit<AbsolutePath> = "off";
     /// Brokers serve nobody without a token.
     "auth.required" auth_required: bool = "false";
     /// Connections to one broker.
@@ -140,6 +145,20 @@ settings! {
     "keys.max" max_keys: Count<1, { 1 << 28 }> = "16777216";
     /// How long an idempotency key lives, in log time.
     "keys.ttl" key_ttl: Duration = "7d";
+    /// Each member's name, and the address of its broker. Every member has the same list.
+    "committee.members" members: Members = "{}";
+    /// Which of them this server is. `serve --member` sets it.
+    "committee.member" member: Limit<Name> = "off";
+    /// The journals that an entry must be in to be durable. "auto" is a majority.
+    "committee.copies" copies: Option<Count<1, { Geometry::MAX_SEATS as u32 }>> = "auto";
+    /// How long a member may be silent before it is taken for dead.
+    "committee.dead_after" dead_after: Duration = "1s" | "5ms";
+    /// The members are ranked anew after this many entries.
+    "committee.range" range: Count<1, { u32::MAX }> = "1048576";
+    /// The active member then hands over to the best-ranked one.
+    "committee.rotate" rotate: bool = "false";
+    /// Members that a new region does not wait for. What only they have is lost. `serve --without` sets it.
+    "committee.without" without: Names = "[]";
 }
 
 /// A server's settings. They display as the TOML that `embarcadero config` prints.
@@ -261,6 +280,7 @@ impl Values {
             spin_only: self.profile == Profile::Dedicated,
             journal: self.journal,
             needs_tokens: self.auth_required,
+            is_copy: false,
         }
     }
 
@@ -315,6 +335,18 @@ impl Values {
         Ok(limits)
     }
 
+    /// The same for a follower, whose region holds no entry and has no publisher.
+    pub fn for_follower(self) -> Self {
+        Self {
+            path: None,
+            size: Some(Size(2 << 20)),
+            lanes: Count(1),
+            member: Limit(None),
+            journal: true,
+            ..self
+        }
+    }
+
     /// Retention removes whole segments, so they are small beside what it keeps.
     pub fn segment_bytes(&self) -> u64 {
         self.segment_size.0.min(self.retain_size.0.map_or(u64::MAX, |size| size.0 / 4))
@@ -323,6 +355,9 @@ impl Values {
     /// How long an idle sequencer sleeps before it looks at its timers.
     pub fn park(&self) -> Duration {
         let shortest = self.first_retry.min(self.order4_hold).min(self.order5_deadline);
+        // Each time, it also shows the other members that it is alive.
+        let shortest =
+            self.member.0.as_ref().map_or(shortest, |_| shortest.min(self.dead_after / 2));
         (shortest / 2).clamp(Tick::EPOCH, Duration::from_millis(10))
     }
 }

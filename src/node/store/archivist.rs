@@ -11,7 +11,7 @@ use super::{Digest, Fold, Shelf};
 use crate::journal::{Catalog, Journal, Point};
 use crate::node::settings::Values;
 use crate::protocol::{LogTime, Now, Tick};
-use crate::sequencer::Limits;
+use crate::sequencer::{Limits, State};
 use crate::sys::Shared;
 use crate::{ErrorCode, Result};
 
@@ -23,7 +23,20 @@ const SNAPSHOT_SPACING: u64 = 8;
 /// How long it leaves a damaged journal alone.
 const DAMAGE_PAUSE: Duration = Duration::from_secs(60);
 
+/// A request for the fold of the whole journal. The archivist meets it, since it alone removes the files that a
+/// fold reads.
+#[derive(Default)]
+pub enum Refold {
+    #[default]
+    Unwanted,
+    /// For this many shards.
+    Wanted(usize),
+    /// With the last entry in it.
+    Done(Box<State>, u64),
+}
+
 pub struct Archivist {
+    pub refold: Shared<Refold>,
     catalog: Arc<Catalog>,
     digest: Shared<Digest>,
     region: Region,
@@ -54,6 +67,7 @@ impl Archivist {
         secured: u64,
     ) -> Self {
         Self {
+            refold: Shared::default(),
             catalog,
             digest,
             region,
@@ -76,6 +90,7 @@ impl Archivist {
             self.vouched_at = now.tick;
             self.vouch(false)?;
         }
+        self.meet_request()?;
         if now.tick < self.paused_until {
             return Ok(false);
         }
@@ -91,6 +106,16 @@ impl Archivist {
             (self.folding, self.paused_until) = (None, now.tick + pause);
             Ok(false)
         })
+    }
+
+    fn meet_request(&mut self) -> Result<()> {
+        let Refold::Wanted(shards) = *self.refold.lock() else { return Ok(()) };
+        // In this order, the manifest names every segment that has those entries.
+        let (end, journal) = (self.catalog.durable().seq, self.catalog.journal());
+        let Fold { state, secured, .. } = Fold::whole(&journal, end, self.limits, shards)?;
+        self.secured = self.secured.min(secured);
+        *self.refold.lock() = Refold::Done(Box::new(state), end);
+        Ok(())
     }
 
     /// Records in the manifest how far the journal is durable, if the disk has room for that.

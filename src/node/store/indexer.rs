@@ -4,8 +4,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use embarcadero_shm::SeatView;
-
 use super::merge::Merge;
 use crate::index::{HOLES, Index, Row, Run, RunReader, RunWriter};
 use crate::journal::{Catalog, Journal};
@@ -22,7 +20,6 @@ const DAMAGE_PAUSE: Duration = Duration::from_secs(60);
 
 pub struct Indexer {
     catalog: Arc<Catalog>,
-    seat: SeatView,
     index: Index,
     /// Each is of runs that are later than the one's before it, and goes first. So a long one holds up nothing.
     merges: Vec<Merge>,
@@ -34,9 +31,9 @@ pub struct Indexer {
 
 impl Indexer {
     /// Comes before the journal grows, after which the index of a longer one could pass for its own.
-    pub fn new(catalog: Arc<Catalog>, seat: SeatView) -> Result<Self> {
+    pub fn new(catalog: Arc<Catalog>) -> Result<Self> {
         let journal = catalog.journal();
-        let found = match Index::read(&journal, seat.durable()) {
+        let found = match Index::read(&journal, catalog.durable().seq) {
             Err(error) if error.code() == ErrorCode::Damaged => None,
             found => found?,
         };
@@ -45,7 +42,6 @@ impl Indexer {
         let mut indexer = Self {
             unchecked: (index.runs.clone(), 0),
             catalog,
-            seat,
             index,
             merges,
             indexed_at,
@@ -144,7 +140,7 @@ impl Indexer {
 
     /// Adds a run for the entries that have become durable, and drops those that retention has overtaken.
     fn extend(&mut self, now: Tick) -> Result<bool> {
-        let (durable, waited) = (self.seat.durable(), now.since(self.indexed_at));
+        let (durable, waited) = (self.catalog.durable().seq, now.since(self.indexed_at));
         let backlog = durable - self.index.end();
         if !(backlog >= STRIDE as u64
             || backlog >= SOON.0 && waited >= SOON.1

@@ -1,8 +1,10 @@
 //! The server's side of the journal: writing it, folding it, indexing it, and keeping it short.
 
 mod archivist;
+mod courier;
 mod digest;
 mod fold;
+pub mod graft;
 mod indexer;
 mod merge;
 mod registry;
@@ -11,10 +13,11 @@ mod shelf;
 pub mod snapshot;
 mod standings;
 
-pub use archivist::Archivist;
+pub use archivist::{Archivist, Refold};
+pub use courier::Courier;
 pub use digest::Digest;
 pub use fold::Fold;
 pub use indexer::Indexer;
 pub use registry::{Memo, Registry};
-pub use scribe::Scribe;
+pub use scribe::{Condition, Scribe};
 pub use shelf::Shelf;

@@ -1,12 +1,19 @@
-//! The scribe follows the committed GOI, appends entries and payloads to the journal, and publishes
-//! `durable_seq`. It is the only agent that touches every byte.
+//! The scribe follows the committed GOI, appends entries and payloads to the journal, and publishes how far
+//! that is on disk. It is the only agent that touches every byte.
+//!
+//! A lone server's region keeps each entry until its journal has it. A committee's does not wait for every
+//! member, so what one finds overwritten its courier fetches. A follower has only a courier.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use embarcadero_shm::{CounterBlock, DurableMark, LaneView, Region, RingReader};
+use embarcadero_shm::{Bell, CounterBlock, DurableMark, LaneView, Region, RingReader, SeatView};
 
-use super::{Digest, Registry};
-use crate::journal::Writer;
+use super::{Courier, Digest, Registry};
+use crate::journal::{Filled, Writer};
+use crate::net::Vigil;
 use crate::protocol::{Counter, Counters, Entry, Latencies, LogTime, Now, Tick, Timed, Words};
 use crate::sys::{Shared, heap};
 use crate::{ErrorCode, Result};
@@ -20,8 +27,21 @@ const WARN_EVERY: Duration = Duration::from_secs(60);
 /// How long an idle journal keeps its buffers.
 const SHRINK_AFTER: Duration = Duration::from_secs(1);
 
+/// What keeps a journal from following its region.
+#[derive(Default)]
+pub struct Condition {
+    pub is_fetching: AtomicBool,
+    pub is_full: AtomicBool,
+}
+
 pub struct Scribe {
+    pub condition: Arc<Condition>,
+    seat: SeatView,
     goi: RingReader,
+    bell: Bell,
+    courier: Option<Courier>,
+    /// The entries up to this one are to come from the courier, and so are any that the region has released.
+    fetch_through: u64,
     lanes: Box<[LaneView]>,
     chunk: Box<[Words; CHUNK]>,
     writer: Writer,
@@ -53,8 +73,7 @@ impl Scribe {
         segment_age: Option<Duration>,
         block: CounterBlock,
     ) -> Self {
-        let (goi, lanes) =
-            (region.seat().goi(), region.lane_ids().map(|it| region.lane(it)).collect());
+        let (seat, lanes) = (region.seat(), region.lane_ids().map(|it| region.lane(it)).collect());
         let (chunk, retry_at, counters) = (Box::new([[0; 8]; CHUNK]), Tick(0), Counters::default());
         let digest = Shared::new(Digest::after(writer.end().seq));
         let has_streams =
@@ -62,7 +81,12 @@ impl Scribe {
         Self {
             has_streams,
             digest,
-            goi,
+            condition: Arc::default(),
+            goi: seat.goi(),
+            seat,
+            bell: region.progress_bell(),
+            courier: None,
+            fetch_through: 0,
             lanes,
             chunk,
             writer,
@@ -77,6 +101,19 @@ impl Scribe {
             counters,
             block,
         }
+    }
+
+    /// Has the courier fetch the entries up to `through`, and any later ones that the region loses.
+    pub fn employ(&mut self, courier: Courier, through: u64) {
+        (self.courier, self.fetch_through) = (Some(courier), through);
+    }
+
+    /// What to wait on while it has nothing to do.
+    pub fn vigil(&self) -> Vigil {
+        self.courier
+            .as_ref()
+            .and_then(Courier::vigil)
+            .unwrap_or_else(|| Vigil::Bell(self.bell.clone()))
     }
 
     /// What it has appended lately.
@@ -95,7 +132,7 @@ impl Scribe {
         if let Some(since) = self.set_out.1.take() {
             self.latencies.record(now.tick.since(since), Timed::Sync, &mut self.block);
         }
-        let gathered = self.gather();
+        let gathered = self.gather() | self.fetch()?;
         if gathered {
             self.gathered_at = Some(now.tick);
         } else if self.gathered_at.is_some_and(|it| now.tick.since(it) > SHRINK_AFTER)
@@ -122,33 +159,90 @@ impl Scribe {
         }
     }
 
-    /// Makes all that is committed durable, once nothing commits any more.
-    pub fn finish(&mut self) -> Result<()> {
-        while self.writer.durable().seq < self.goi.head() {
-            self.gather();
+    /// Puts what is committed now on disk, as far as the region has it. Says whether that was all.
+    pub fn finish(&mut self) -> Result<bool> {
+        self.follow();
+        let committed = self.goi.head();
+        while self.writer.end().seq < committed && self.gather()
+            || self.writer.durable() != self.writer.end()
+        {
             self.write(Now::default(), Duration::from_secs(1))?;
         }
-        self.writer.cut_runway()
+        self.writer.cut_runway().map(|()| self.writer.durable().seq >= committed)
+    }
+
+    fn follow(&mut self) -> bool {
+        let has_moved = self.seat.follow();
+        if has_moved {
+            self.goi = self.seat.goi();
+        }
+        has_moved
+    }
+
+    fn fetch(&mut self) -> Result<bool> {
+        let Self { courier: Some(courier), writer, .. } = self else { return Ok(false) };
+        let start = writer.end().seq;
+        while writer.end().seq < self.fetch_through && writer.room() > 0 {
+            let has_come = courier.receive(writer.end(), |(entries, mut payloads)| {
+                let (mut registry, mut digest) = (self.registry.lock(), self.digest.lock());
+                let mut entries = &entries[..];
+                while !entries.is_empty() {
+                    let appended = writer.append(entries, usize::MAX, |entry, bytes| {
+                        bytes.copy_from_slice(
+                            payloads.split_off(..bytes.len()).expect("it was checked"),
+                        );
+                        registry.apply(entry, bytes);
+                        digest.push(entry, bytes);
+                        Filled::Intact
+                    });
+                    entries = &entries[appended..];
+                }
+                self.has_streams.0 = registry.has_streams();
+            })?;
+            if !has_come {
+                break;
+            }
+            self.fetch_through = self.fetch_through.max(self.seat.released());
+        }
+        let is_fetching = writer.end().seq < self.fetch_through;
+        if self.condition.is_fetching.swap(is_fetching, Relaxed) && !is_fetching {
+            courier.rest(writer.end());
+        }
+        Ok(writer.end().seq > start)
     }
 
     fn gather(&mut self) -> bool {
+        self.follow();
         let (start, committed) = (self.writer.end().seq, self.goi.head());
-        while self.writer.end().seq < committed && self.writer.room() > 0 {
+        while (self.fetch_through..committed).contains(&self.writer.end().seq)
+            && self.writer.room() > 0
+        {
             let from = self.writer.end().seq;
             let mut entries = &mut self.chunk[..(committed - from).min(CHUNK as u64) as usize];
-            self.goi.copy(from, entries).expect("an entry is kept until it is durable");
+            if self.goi.copy(from, entries).is_err() {
+                assert!(self.courier.is_some(), "an entry is kept until it is durable");
+                self.fetch_through = if self.follow() { 0 } else { from + 1 };
+                break;
+            }
             let (mut registry, mut digest) = (self.registry.lock(), self.digest.lock());
-            while !entries.is_empty() && self.writer.room() > 0 {
-                let appended = self.writer.append(entries, |entry, bytes| {
-                    // Only a broken publisher overwrites what is not durable, and the checksum shows it.
+            let mut seq = from;
+            while !entries.is_empty() && self.writer.room() > 0 && self.fetch_through <= seq {
+                let appended = self.writer.append(entries, self.writer.room(), |entry, bytes| {
                     let is_intact = Entry::payload(entry).is_none_or(|(lane, payload)| {
-                        self.lanes[lane.index()].copy_summed(payload.at, bytes).0 == payload.crc
+                        let (crc, kept) = self.lanes[lane.index()].copy_summed(payload.at, bytes);
+                        crc == payload.crc && (kept.is_ok() || self.seat.durable_in_any() <= seq)
                     });
+                    // Only a broken publisher overwrites what is not durable.
+                    if !is_intact && self.courier.is_some() && self.seat.durable_in_any() > seq {
+                        self.fetch_through = seq + 1;
+                        return Filled::Missing;
+                    }
                     let kept = if is_intact { &*bytes } else { &[] };
                     registry.apply(entry, kept);
                     digest.push(entry, kept);
                     self.counters[Counter::JournalVoids] += u64::from(!is_intact);
-                    is_intact
+                    seq += 1;
+                    if is_intact { Filled::Intact } else { Filled::Void }
                 });
                 entries = &mut entries[appended..];
             }
@@ -189,6 +283,7 @@ impl Scribe {
 
     /// Publishes the counters.
     fn note_disk_full(&mut self, is_full: bool) {
+        self.condition.is_full.store(is_full, Relaxed);
         self.counters[Counter::DiskFull] = is_full.into();
         self.counters.publish(&mut self.block);
     }

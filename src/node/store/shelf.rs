@@ -9,10 +9,10 @@ use crate::journal::envelope::Envelope;
 use crate::journal::{Disk, damaged};
 use crate::protocol::{GlobalSeq, LogTime};
 use crate::streams::KeyRow;
+use crate::streams::stored::SHELF_PREFIX as PREFIX;
 use crate::{Error, Result};
 
 const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCKEY", additions: &[] };
-const PREFIX: &str = "keys-";
 
 /// The keys of the entries from `first` to `last`.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]

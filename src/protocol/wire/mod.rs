@@ -142,6 +142,7 @@ frames! {
         7 Read { scope: Scope, start: Start, end: u64, durable: bool, reliable: bool, events: bool }
         8 Relax { relaxed: bool }
         9 Call { json: Rest<'a> }
+        10 Copy { after: u64, time: LogTime, durable: bool, may_seed: bool }
     }
 }
 
@@ -171,5 +172,8 @@ frames! {
         139 Skipped { json: Rest<'a> }
         140 End {}
         141 Reply { json: Rest<'a> }
+        142 Entries { after: u64, count: u32, crc: u32, bytes: Rest<'a> }
+        143 File { name: &'a str, offset: u64, crc: u32, bytes: Rest<'a> }
+        144 Seeded { first: u64, has_streams: bool }
     }
 }

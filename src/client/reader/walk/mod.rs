@@ -3,8 +3,9 @@
 mod trouble;
 
 use std::collections::HashMap;
+use std::time::Duration;
 
-use embarcadero_shm::{Identity, READER_SLOTS, ReaderPin, Region};
+use embarcadero_shm::{Identity, ReaderPin, Region};
 use trouble::Trouble;
 
 use super::atlas::Atlas;
@@ -13,12 +14,13 @@ use super::guide::Guide;
 use super::retrace::retrace;
 use super::seek::{self, Place};
 use super::{Delivery, Event, EventKind, Item, tally};
+use crate::client::Stopwatch;
 use crate::client::local::Local;
 use crate::protocol::records::Lines;
 use crate::protocol::wire::{ENDLESS, Start};
 use crate::protocol::{
     Batch, Contents, EndCause, Entry, GlobalSeq, LogTime, Origin, Policy, Scope, SessionId,
-    StreamSeq,
+    StreamSeq, Tick,
 };
 use crate::{Error, ErrorCode, Result};
 
@@ -66,6 +68,11 @@ pub struct Walk {
     unreleased: usize,
     /// The entry that is being read for a second time.
     retried: u64,
+    /// How long it waits for its member's journal, while that does not grow.
+    pub patience: Duration,
+    /// Where that ended when the wait began, and when that was.
+    stranded: Option<(u64, Tick)>,
+    stopwatch: Stopwatch,
     /// The names of the live sessions seen, kept only to label events.
     names: Option<HashMap<SessionId, String>>,
 }
@@ -112,6 +119,9 @@ impl Walk {
             pin,
             unreleased,
             retried,
+            patience: Duration::MAX,
+            stranded: None,
+            stopwatch: log.stopwatch.clone(),
             names,
         };
         walk.look_again();
@@ -143,9 +153,13 @@ impl Walk {
         self.look_again();
         if let Some(region) = region.filter(|_| self.is_reliable) {
             let full = || {
+                let (slots, whose) = (
+                    region.local_reader_slots().count(),
+                    region.member().map_or("log", |_| "member"),
+                );
                 Error::new(
                     ErrorCode::TableFull,
-                    format!("the log has {READER_SLOTS} reliable readers already"),
+                    format!("the {whose} has {slots} reliable readers already"),
                 )
             };
             self.pin = Some(region.claim_pin().map_err(Error::region)?.ok_or_else(full)?);
@@ -318,6 +332,7 @@ impl Walk {
                 self.release(done);
             }
             let examined = match next {
+                Ok(None) if self.feed.is_stranded() => return self.await_journal().map(|()| None),
                 Ok(None) => return Ok(None),
                 Ok(Some((entry, time))) => {
                     self.examine(entry, time, &mut place).map(|what| (what, time))

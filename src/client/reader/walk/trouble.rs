@@ -80,6 +80,21 @@ impl Walk {
         }
     }
 
+    /// The next entry is to come from the journal of a member that is behind.
+    #[cold]
+    pub(super) fn await_journal(&mut self) -> Result<()> {
+        let (stored, now) = (self.feed.stored(), self.stopwatch.now());
+        let (_, since) = self.stranded.filter(|it| it.0 == stored).unwrap_or((stored, now));
+        self.stranded = Some((stored, since));
+        if now.since(since) <= self.patience {
+            return Ok(());
+        }
+        let why =
+            format!("this member's journal has not grown beyond entry {stored}, and the log has");
+        Err(Error::new(ErrorCode::NoServer, why)
+            .with_help("start the member, or read through another"))
+    }
+
     fn put_off(&mut self, at: u64) -> Result<bool> {
         self.feed.go_to(at - 1);
         Ok(false)

@@ -1,0 +1,151 @@
+//! The right to be one member of a committee.
+
+use std::sync::Arc;
+
+use super::ballot;
+use super::succession::{Benches, Mandate};
+use super::{Bulletin, Note};
+use crate::layout::{NOTE_WORDS, POLICY_WORDS, STRIDE, member, seat};
+use crate::lock::{Lock, Resource};
+use crate::memory::{LINE, Memory, full_fence};
+use crate::seat::announce;
+use crate::{Duties, Error, Patrol, Pins, Region, SeatState, SeatView, SeatWriter, Term};
+
+/// Holds a member's seat. If it is just dropped, the seat is left as a crash would leave it.
+pub struct Membership {
+    region: Region,
+    seat: SeatView,
+    words: Memory,
+    pins: Pins,
+    lock: Arc<Lock>,
+    /// Shared with the mandate of its last term, for as long as that term's agents may write the seat.
+    term: Arc<()>,
+}
+
+impl Membership {
+    /// Takes the seat of the member that the region is used [through](Region::through).
+    pub fn take(region: &Region) -> Result<Self, Error> {
+        let index = region.member().expect("the region is used through a member");
+        Ok(Self {
+            lock: region.lock_seat(index)?,
+            region: region.clone(),
+            seat: region.seat_at(index),
+            words: region.parts().member(index),
+            pins: Pins::new(region.parts()),
+            term: Arc::default(),
+        })
+    }
+
+    /// Makes the seat and its lanes those of the host that has started as `boot`. Says whether it could: the
+    /// clients of a device's earlier region must have let go of them.
+    pub fn move_in(&mut self, boot: u64) -> bool {
+        let (region, parts, index) = (&self.region, self.region.parts(), self.seat.index());
+        self.words.invalidate(0, self.words.words());
+        let before = self.words.observe(member::BOOT);
+        if before != boot && region.spans_hosts() {
+            let lanes = region.lane_ids().filter(|&it| parts.geometry.host_of(it) == index);
+            let (lanes, slots): (Vec<_>, Vec<_>) =
+                (lanes.collect(), region.local_reader_slots().collect());
+            let mut claims = (lanes.iter().copied().map(Resource::Lane))
+                .chain(slots.iter().copied().map(Resource::Reader));
+            if before == 0 && claims.any(|claim| region.is_held(claim)) {
+                return false;
+            }
+            // This host may have old copies of lines that it is about to write in part.
+            let forget = |words: &Memory| words.invalidate(0, words.words());
+            [&self.seat.control, &parts.goi(index), &parts.counters(index)]
+                .into_iter()
+                .for_each(forget);
+            for mailbox in region.lane_ids().map(|lane| parts.mailbox(index, lane)) {
+                [&mailbox.control, &mailbox.verdicts, &mailbox.extras].into_iter().for_each(forget);
+            }
+            let lanes: Vec<_> = lanes.into_iter().map(|lane| parts.lane(lane)).collect();
+            lanes.iter().flat_map(|lane| [&lane.headers, &lane.payload]).for_each(forget);
+            let slots = slots.into_iter().map(|slot| parts.readers().window(slot * STRIDE, STRIDE));
+            for cursors in lanes.into_iter().map(|lane| lane.control).chain(slots) {
+                forget(&cursors);
+                // One of those clients may have woken since the device was wiped.
+                if before == 0 {
+                    (0..cursors.words()).for_each(|at| cursors.store(at, [0]));
+                    cursors.write_back(0, cursors.words());
+                }
+            }
+        }
+        self.words.publish(member::BOOT, boot);
+        true
+    }
+
+    /// Says what its directory holds.
+    pub fn write_note(&mut self, bytes: &[u8]) {
+        Note(self.words.window(member::NOTE, NOTE_WORDS)).write(bytes);
+    }
+
+    /// Shows the others that it runs, and wakes them if it has news.
+    pub fn post(&mut self, bulletin: Bulletin) {
+        self.words.publish(member::PULSE, self.words.observe(member::PULSE) + 1);
+        if self.words.observe(member::BULLETIN) != bulletin.encode() {
+            self.words.publish(member::BULLETIN, bulletin.encode());
+            self.region.parts().committee_bell().ring();
+        }
+    }
+
+    /// Says where its journal ends, before that is written to.
+    pub fn vouch(&mut self, synced: u64) {
+        self.words.publish(member::SYNCED, synced);
+    }
+
+    /// What it does whoever is active.
+    pub fn duties(&self) -> Duties {
+        self.region.prefault();
+        let report = self.region.spans_hosts().then(|| self.words.clone());
+        let patrol = Patrol { region: self.region.clone(), pins: self.pins.clone(), report };
+        Duties::new(&self.seat, patrol, &self.lock)
+    }
+
+    /// Has a seat that has never been used propose the region's first entry, which follows `base`. That is what
+    /// it takes over if no term has started.
+    pub fn prepare(&mut self, base: u64, entry: [u64; LINE]) {
+        if self.words.observe(member::CLAIM) == 0 {
+            let goi = self.region.parts().goi(self.seat.index());
+            goi.ring().store(base, entry);
+            goi.slots(LINE, base, base + 1, Memory::write_back);
+            let cursors = [seat::GOI_RECLAIMED, seat::COMMITTED];
+            cursors.into_iter().for_each(|cursor| self.seat.control.publish(cursor, base));
+            self.words.publish(member::PROPOSED, base + 1);
+        }
+    }
+
+    /// Starts a term and commits what it has taken over, unless another member claims a later one meanwhile.
+    /// An entry is then durable once `copies` journals have it.
+    ///
+    /// # Panics
+    /// While the writer of its last term exists.
+    pub fn take_over(&mut self, policy: [u64; POLICY_WORDS], copies: usize) -> Option<Term> {
+        assert!(Arc::get_mut(&mut self.term).is_some(), "a seat has one writer");
+        announce(&self.seat.control, policy);
+        let mut benches = Benches::new(self.region.parts(), self.seat.index());
+        let (term, proposed) = ballot::take_over(&mut benches)?;
+        let mandate = Some(Mandate::new(benches, term, copies, self.term.clone()));
+        let (pins, lock) = (self.pins.clone(), Some(self.lock.clone()));
+        let mut writer = SeatWriter::new(&self.seat, proposed, true, pins, mandate, lock);
+        writer.commit();
+        self.region.progress_bell().ring();
+        (!writer.is_deposed()).then(|| Term::new(writer, self.seat.clone(), &self.lock))
+    }
+
+    /// Gives the region up for good. If it is the active member and all is durable, clients are told that
+    /// nothing more will be committed. Otherwise they learn from the next region what has survived.
+    pub fn close(&mut self) {
+        self.words.publish(member::CLOSING, 1);
+        // Pairs with the fence in `ballot::take_over`, after which a member that copies looks for this.
+        full_fence();
+        let mut benches = Benches::new(self.region.parts(), self.seat.index());
+        if ballot::stands(&mut benches, self.seat.term())
+            && self.seat.durable() == self.words.observe(member::PROPOSED)
+        {
+            self.seat.control.publish(seat::STATE, SeatState::Stopped as u64);
+        }
+        self.region.progress_bell().ring();
+        self.region.parts().committee_bell().ring();
+    }
+}

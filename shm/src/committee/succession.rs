@@ -1,0 +1,192 @@
+//! The [ballot](super::ballot) on a real region: copying a seat, and committing in one.
+
+use std::sync::Arc;
+
+use super::ballot::{self, Board, Word};
+use crate::layout::{Parts, mailbox, member, seat};
+use crate::memory::{LINE, Memory, full_fence, validation_fence};
+use crate::{Geometry, LaneId, RingWriter, SeatView};
+
+/// Every member's words, as one of them uses them.
+pub(super) struct Benches {
+    parts: Parts,
+    me: usize,
+    members: Box<[Memory]>,
+    seats: Box<[Memory]>,
+    /// Those of the seat that was copied: released, durable and committed.
+    watermarks: [u64; 3],
+}
+
+impl Benches {
+    pub fn new(parts: &Parts, me: usize) -> Self {
+        let members = parts.members();
+        let seats = (0..members.len()).map(|seat| parts.seat_control(seat)).collect();
+        Self { parts: parts.clone(), me, members, seats, watermarks: [0; 3] }
+    }
+
+    #[inline]
+    fn find(&self, member: usize, word: Word) -> (&Memory, usize) {
+        match word {
+            Word::Claim => (&self.members[member], member::CLAIM),
+            Word::Proposed => (&self.members[member], member::PROPOSED),
+            Word::Term => (&self.seats[member], seat::TERM),
+        }
+    }
+
+    /// Moves a cursor of its own seat up to a value.
+    fn raise(&self, cursor: usize, value: u64) {
+        if value > self.seats[self.me].observe(cursor) {
+            self.seats[self.me].publish(cursor, value);
+        }
+    }
+
+    /// What it has committed itself is the same in every later seat, and stays for readers that have yet to follow.
+    fn copy_entries(&self, source: &SeatView, proposed: u64) -> bool {
+        let (from, into) = (source.goi(), self.parts.goi(self.me));
+        loop {
+            let oldest = from.oldest();
+            let first = oldest.max(self.seats[self.me].observe(seat::COMMITTED));
+            if first > proposed || proposed - oldest > self.parts.geometry.goi_slots.into() {
+                return false;
+            }
+            self.raise(seat::GOI_RECLAIMED, oldest);
+            // Pairs with the fence in `RingReader::copy`.
+            full_fence();
+            for (at, words) in into.spans(LINE, first, proposed) {
+                into.copy_from(&from.slots, at, words);
+            }
+            validation_fence();
+            // A source that has yet to see the claim can still overwrite what is released.
+            if from.oldest() == oldest {
+                return true;
+            }
+        }
+    }
+
+    fn copy_verdicts(&self, source: usize, lane: LaneId, proposed: u64) {
+        let [from, into] = [source, self.me].map(|seat| self.parts.mailbox(seat, lane));
+        // In this order, no header is answered that is not collected.
+        let cursors =
+            [mailbox::ANSWERED, mailbox::QUARANTINE, mailbox::COLLECTED, mailbox::COLLECTED + 1];
+        let values = cursors.map(|cursor| from.control.observe(cursor));
+        // Its own seat may have verdicts, from a term in which it was deposed, that the source never reached.
+        let slots = from.slots_used().max(into.slots_used());
+        into.verdicts.copy_from(&from.verdicts, 0, 2 * slots);
+        into.extras.copy_from(&from.extras, 0, slots);
+        into.revoke_among(slots, proposed);
+        let changed =
+            cursors.into_iter().zip(values).filter(|&(at, it)| into.control.observe(at) != it);
+        changed.for_each(|(at, value)| into.control.publish(at, value));
+    }
+}
+
+impl Board for Benches {
+    #[inline]
+    fn place(&self) -> (usize, usize) {
+        (self.me, self.members.len())
+    }
+
+    #[inline]
+    fn load(&mut self, member: usize, word: Word) -> u64 {
+        let (words, at) = self.find(member, word);
+        words.observe(at)
+    }
+
+    #[inline]
+    fn store(&mut self, word: Word, value: u64) {
+        // Only now is the copy known to be whole, and from the next store on clients follow it.
+        if word == Word::Term {
+            let cursors = [seat::RELEASED, seat::DURABLE, seat::COMMITTED];
+            cursors.into_iter().zip(self.watermarks).rev().for_each(|(at, it)| self.raise(at, it));
+        }
+        let (words, at) = self.find(self.me, word);
+        words.publish(at, value);
+    }
+
+    #[inline]
+    fn fence(&mut self) {
+        full_fence();
+    }
+
+    fn copy(&mut self, source: usize, proposed: u64) -> bool {
+        if self.members.iter().any(|it| it.observe(member::CLOSING) != 0) {
+            return false;
+        }
+        let (from, own) = (SeatView::new(&self.parts, source, None), &self.seats[self.me]);
+        if !self.copy_entries(&from, proposed) {
+            return false;
+        }
+        (0..self.parts.geometry.lanes)
+            .for_each(|it| self.copy_verdicts(source, LaneId(it), proposed));
+        // Notices repeat, so only their numbers go on.
+        let notices = from.notices().head().max(own.observe(seat::NOTICES_HEAD));
+        self.raise(seat::NOTICES_RECLAIMED, notices);
+        self.raise(seat::NOTICES_HEAD, notices);
+        self.raise(seat::HEARTBEAT, from.heartbeat());
+        own.publish(seat::TOKENS, from.tokens());
+        // In this order, none is ahead of the next.
+        self.watermarks = [from.released(), from.durable(), from.committed()];
+        validation_fence();
+        true
+    }
+}
+
+/// A member's right to commit, for as long as no other claims a later term.
+pub(crate) struct Mandate {
+    benches: Benches,
+    term: u64,
+    copies: usize,
+    /// `durable_seq` as it was last counted, and as it was last published.
+    durable: (u64, u64),
+    pub is_revoked: bool,
+    _exclusive: Arc<()>,
+}
+
+impl Mandate {
+    pub(super) fn new(benches: Benches, term: u64, copies: usize, exclusive: Arc<()>) -> Self {
+        let durable = benches.seats[benches.me].observe(seat::DURABLE);
+        Self {
+            benches,
+            term,
+            copies,
+            durable: (durable, durable),
+            is_revoked: false,
+            _exclusive: exclusive,
+        }
+    }
+
+    /// Finds the last entry that enough journals have. Returns the last that this member's has too, since its
+    /// administrative calls rest on that one.
+    pub fn count_journals(&mut self) -> u64 {
+        let Benches { me, members, seats, .. } = &self.benches;
+        let mut synced = [0; Geometry::MAX_SEATS as usize];
+        synced.iter_mut().zip(members).for_each(|(it, words)| *it = words.observe(member::SYNCED));
+        let own = synced[*me];
+        synced.sort_unstable_by(|a, b| b.cmp(a));
+        // Journals may have what an earlier term has committed, and this one has yet to.
+        let counted = synced[self.copies - 1].min(seats[*me].observe(seat::COMMITTED));
+        self.durable.0 = self.durable.0.max(counted);
+        own.min(self.durable.0)
+    }
+
+    /// Says whether what has been pushed may be committed.
+    pub fn confirm(&mut self, goi: &RingWriter) -> bool {
+        self.is_revoked = self.is_revoked
+            || if goi.has_unpublished() {
+                goi.write_back();
+                !ballot::propose(&mut self.benches, self.term, goi.head())
+            } else {
+                !ballot::stands(&mut self.benches, self.term)
+            };
+        !self.is_revoked
+    }
+
+    /// Publishes what was counted, and says whether that is new.
+    pub fn publish_durable(&mut self) -> bool {
+        let is_new = std::mem::replace(&mut self.durable.1, self.durable.0) != self.durable.0;
+        if is_new {
+            self.benches.seats[self.benches.me].publish(seat::DURABLE, self.durable.0);
+        }
+        is_new
+    }
+}

@@ -1,0 +1,262 @@
+//! `stateright` runs the production ballot through every interleaving of three members, on memory with a store
+//! buffer for each. Member 0 is active, and may pause at any point; then all three claim, at any times.
+//!
+//! A member's state is what it has read so far. A step replays its program on that, and does one thing more.
+
+use std::collections::VecDeque;
+
+use embarcadero_shm::committee::ballot::{self, Board, Word};
+use stateright::{Checker, Model, Property};
+
+const MEMBERS: usize = 3;
+const FIRST_TERM: u8 = MEMBERS as u8;
+
+/// A member's words: claim, term, proposed and committed, and then one entry in two halves, which can be torn.
+type Seat = [u8; 6];
+const COMMITTED: usize = 3;
+const HALVES: [usize; 2] = [4, 5];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Flaw {
+    NoFence,
+    NoSecondCheck,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+struct Member {
+    /// What the others can see of its seat, and its stores that they cannot see yet.
+    seat: Seat,
+    buffer: VecDeque<(usize, u8)>,
+    /// The result of each thing that it has done. It is forgotten once it has ended.
+    history: Option<Vec<u8>>,
+}
+
+type State = [Member; MEMBERS];
+
+/// One step of one member.
+struct Replay<'a> {
+    state: &'a mut State,
+    me: usize,
+    history: Vec<u8>,
+    next: usize,
+    /// It has read another's word in this step. Nobody can tell when it does anything else.
+    has_read: bool,
+    /// It has come to something that must wait for a later step, and all that follows is void.
+    is_waiting: bool,
+    has_copied: bool,
+    flaw: Option<Flaw>,
+}
+
+impl Replay<'_> {
+    fn once(&mut self, act: impl FnOnce(&mut Self) -> Option<u8>) -> u8 {
+        if self.next == self.history.len() && !self.is_waiting {
+            match act(self) {
+                Some(result) => self.history.push(result),
+                None => self.is_waiting = true,
+            }
+        }
+        let result = self.history.get(self.next).copied();
+        self.next += usize::from(result.is_some());
+        result.unwrap_or(0)
+    }
+
+    fn read(&mut self, member: usize, at: usize) -> u8 {
+        self.once(|it| {
+            let Member { seat, buffer, .. } = &it.state[member];
+            if member == it.me {
+                return Some(
+                    buffer.iter().rfind(|store| store.0 == at).map_or(seat[at], |store| store.1),
+                );
+            }
+            (!std::mem::replace(&mut it.has_read, true)).then_some(seat[at])
+        })
+    }
+
+    fn write(&mut self, at: usize, value: u8) {
+        self.once(|it| {
+            it.state[it.me].buffer.push_back((at, value));
+            Some(0)
+        });
+    }
+
+    /// As the GOI writer does. It appends an entry of its own, unless it has taken one over.
+    fn order(&mut self, term: u64, head: u64) -> bool {
+        if head == 0 {
+            HALVES.into_iter().for_each(|half| self.write(half, term as u8));
+        }
+        self.has_copied = false;
+        let may_commit = ballot::propose(self, term, 1);
+        if may_commit {
+            self.write(COMMITTED, 1);
+        }
+        may_commit
+    }
+
+    fn run(&mut self) {
+        if self.me == 0 && self.order(FIRST_TERM.into(), 0) {
+            return;
+        }
+        if let Some((term, head)) = ballot::take_over(self) {
+            self.order(term, head);
+        }
+    }
+}
+
+impl Board for Replay<'_> {
+    fn place(&self) -> (usize, usize) {
+        (self.me, MEMBERS)
+    }
+
+    fn load(&mut self, member: usize, word: Word) -> u64 {
+        match word {
+            Word::Claim if self.has_copied && self.flaw == Some(Flaw::NoSecondCheck) => 0,
+            _ => self.read(member, word as usize).into(),
+        }
+    }
+
+    fn store(&mut self, word: Word, value: u64) {
+        self.write(word as usize, value as u8);
+    }
+
+    fn fence(&mut self) {
+        if self.flaw != Some(Flaw::NoFence) {
+            self.once(|it| it.state[it.me].buffer.is_empty().then_some(0));
+        }
+    }
+
+    fn copy(&mut self, source: usize, proposed: u64) -> bool {
+        for half in HALVES.into_iter().filter(|_| proposed > 0) {
+            let value = self.read(source, half);
+            self.write(half, value);
+        }
+        self.has_copied = true;
+        true
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Action {
+    Step(usize),
+    /// Its oldest buffered store becomes visible.
+    Drain(usize),
+}
+
+struct Takeover(Option<Flaw>);
+
+fn entry(seat: &Seat) -> [u8; 2] {
+    HALVES.map(|half| seat[half])
+}
+
+fn committed(state: &State) -> impl Iterator<Item = [u8; 2]> {
+    state.iter().filter(|it| it.seat[COMMITTED] > 0).map(|it| entry(&it.seat))
+}
+
+/// The seat that clients follow, and that the next claimer copies.
+fn highest(state: &State) -> &Seat {
+    state.iter().map(|it| &it.seat).max_by_key(|seat| seat[Word::Term as usize]).unwrap()
+}
+
+impl Model for Takeover {
+    type State = State;
+    type Action = Action;
+
+    fn init_states(&self) -> Vec<State> {
+        let mut state: State =
+            std::array::from_fn(|_| Member { history: Some(Vec::new()), ..Member::default() });
+        state[0].seat[..2].fill(FIRST_TERM);
+        vec![state]
+    }
+
+    fn actions(&self, _: &State, actions: &mut Vec<Action>) {
+        actions
+            .extend((0..MEMBERS).flat_map(|member| [Action::Step(member), Action::Drain(member)]));
+    }
+
+    fn next_state(&self, state: &State, action: Action) -> Option<State> {
+        let mut next = state.clone();
+        match action {
+            Action::Drain(member) => {
+                let (at, value) = next[member].buffer.pop_front()?;
+                next[member].seat[at] = value;
+            }
+            Action::Step(me) => {
+                let (history, flaw) = (next[me].history.take()?, self.0);
+                let (has_read, is_waiting, has_copied) = Default::default();
+                let mut replay = Replay {
+                    state: &mut next,
+                    me,
+                    history,
+                    next: 0,
+                    has_read,
+                    is_waiting,
+                    has_copied,
+                    flaw,
+                };
+                replay.run();
+                next[me].history = replay.is_waiting.then_some(replay.history);
+            }
+        }
+        (next != *state).then_some(next)
+    }
+
+    fn properties(&self) -> Vec<Property<Self>> {
+        let kept = |_: &Self, state: &State| {
+            let seat = highest(state);
+            committed(state).all(|it| seat[Word::Proposed as usize] > 0 && it == entry(seat))
+        };
+        let whole = |_: &Self, state: &State| {
+            let (seat, [first, second]) = (highest(state), entry(highest(state)));
+            seat[Word::Proposed as usize] == 0 || first == second && first > 0
+        };
+        let mut properties = Vec::new();
+        // A search for a flaw ends at the first that it finds.
+        if self.0 != Some(Flaw::NoSecondCheck) {
+            properties.push(Property::always(
+                "what any member has committed, the highest term has",
+                kept,
+            ));
+        }
+        if self.0 != Some(Flaw::NoFence) {
+            properties.push(Property::always(
+                "what the highest term proposes, some member has written",
+                whole,
+            ));
+        }
+        if self.0.is_none() {
+            properties.push(Property::sometimes(
+                "a claimer commits what the paused member has proposed",
+                |_, state: &State| {
+                    state[0].seat[COMMITTED] == 0
+                        && committed(state).any(|it| it == [FIRST_TERM; 2])
+                },
+            ));
+            properties.push(Property::sometimes("every member commits", |_, state: &State| {
+                committed(state).count() == MEMBERS
+            }));
+        }
+        properties
+    }
+}
+
+fn check(flaw: Option<Flaw>) -> impl Checker<Takeover> {
+    let checker = Takeover(flaw).checker().threads(2).spawn_dfs().join();
+    println!("{} states", checker.unique_state_count());
+    checker
+}
+
+#[test]
+fn no_interleaving_loses_changes_or_tears_an_entry() {
+    check(None).assert_properties();
+}
+
+#[test]
+fn without_the_fence_a_committed_entry_is_lost() {
+    check(Some(Flaw::NoFence))
+        .assert_any_discovery("what any member has committed, the highest term has");
+}
+
+#[test]
+fn without_the_second_check_a_torn_copy_is_taken_over() {
+    check(Some(Flaw::NoSecondCheck))
+        .assert_any_discovery("what the highest term proposes, some member has written");
+}

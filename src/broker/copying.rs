@@ -1,0 +1,192 @@
+//! A connection that copies the log as it is stored, for a member that is behind or a follower. A helper
+//! reads for it, and TCP is its flow control.
+
+use std::task::Waker;
+
+use super::berth::Berth;
+use super::budget::Grant;
+use super::connection::Next;
+use super::hub::Commons;
+use super::outage;
+use super::seed::Seed;
+use crate::client::reader::feed::{Feed, Flaw};
+use crate::net::Channel;
+use crate::protocol::wire::{Frame, FromBroker, Rest};
+use crate::protocol::{Entry, LogTime, crc32c};
+use crate::sys::Task;
+use crate::{Error, ErrorCode, Result};
+
+/// About the most bytes in a frame, and that a connection is given at once.
+pub const FRAME: usize = 128 << 10;
+const HELPING: usize = 1 << 20;
+
+/// What is asked for.
+#[derive(Clone, Copy)]
+pub struct Order {
+    /// The last entry that the peer has, and its time.
+    pub after: u64,
+    pub time: LogTime,
+    pub durable: bool,
+    /// Whether it would start over from a snapshot, if retention has removed what it lacks.
+    pub may_seed: bool,
+}
+
+enum Stage {
+    Checking,
+    Entries,
+    Seeding(Box<Seed>),
+    Done,
+}
+
+/// The part that a helper can borrow.
+struct Copier {
+    order: Order,
+    feed: Feed,
+    stage: Stage,
+}
+
+pub struct Copying {
+    here: Option<Box<Copier>>,
+    away: Option<Task<(Box<Copier>, Result<Vec<u8>>)>>,
+    _descriptor: Grant,
+}
+
+fn diverged(after: u64, why: &str) -> Error {
+    Error::new(ErrorCode::Rewound, format!("the copy ends with entry {after}, {why}"))
+}
+
+impl Copier {
+    fn has_more(&mut self) -> bool {
+        match self.stage {
+            Stage::Checking => self.feed.refresh() >= self.order.after,
+            Stage::Entries => self.feed.refresh() > self.feed.position(),
+            Stage::Seeding(_) => true,
+            Stage::Done => false,
+        }
+    }
+
+    fn fill(&mut self) -> Result<Vec<u8>> {
+        let mut out = Vec::new();
+        while out.len() < HELPING && self.has_more() {
+            let filled = match &mut self.stage {
+                Stage::Checking => self.check(),
+                Stage::Seeding(seed) => {
+                    if !seed.fill(&mut out)? {
+                        self.stage = Stage::Done;
+                    }
+                    continue;
+                }
+                Stage::Entries | Stage::Done => self.add_entries(&mut out),
+            };
+            match filled {
+                Err(error) if error.code() == ErrorCode::Trimmed && self.order.may_seed => {
+                    let seed = Seed::new(self.feed.journal()?, self.feed.stored())?;
+                    self.stage = Stage::Seeding(Box::new(seed));
+                }
+                // What it has got goes first, and the error comes again.
+                Err(_) if !out.is_empty() => break,
+                filled => filled?,
+            }
+        }
+        Ok(out)
+    }
+
+    /// Times are in nanoseconds, so another history all but surely has another at the same place.
+    fn check(&mut self) -> Result<()> {
+        let Order { after, time, .. } = self.order;
+        if after > 0 {
+            self.feed.go_to(after - 1);
+            match self.next() {
+                Ok((_, its)) if its == time && self.feed.position() == after => {}
+                Ok(_) => return Err(diverged(after, "and the log has another in its place")),
+                Err(error) if error.code() == ErrorCode::Trimmed => self.feed.go_to(after),
+                Err(error) => return Err(error),
+            }
+        }
+        self.stage = Stage::Entries;
+        Ok(())
+    }
+
+    /// The next entry, which exists. Its payload is then in the feed.
+    fn next(&mut self) -> Result<(Entry, LogTime)> {
+        loop {
+            let position = self.feed.position();
+            let loaded = self.feed.advance().and_then(|next| {
+                let payload = next.and_then(|(entry, time)| Entry::payload(&entry.encode(time)));
+                payload.map_or(Ok(()), |(lane, place)| self.feed.load(lane, place)).map(|()| next)
+            });
+            match loaded {
+                Ok(Some(next)) => return Ok(next),
+                Ok(None) => {
+                    return Err(outage(format!("its journal lacks entry {}", position + 1)));
+                }
+                Err(Flaw::Journal(error)) => {
+                    self.feed.go_to(position);
+                    return Err(error);
+                }
+                Err(Flaw::Lapped | Flaw::Garbled) => self.feed.fall_back(position),
+            }
+        }
+    }
+
+    fn add_entries(&mut self, out: &mut Vec<u8>) -> Result<()> {
+        let (after, mut bytes, mut payloads) = (self.feed.position(), Vec::new(), Vec::new());
+        let mut count = 0;
+        while bytes.len() + payloads.len() < FRAME && self.feed.position() < self.feed.visible() {
+            let words = match self.next() {
+                Ok((entry, time)) => entry.encode(time),
+                Err(_) if count > 0 => break,
+                Err(error) => return Err(error),
+            };
+            bytes.extend(words.iter().flat_map(|word| word.to_le_bytes()));
+            if Entry::payload(&words).is_some() {
+                payloads.extend_from_slice(self.feed.payload());
+            }
+            count += 1;
+        }
+        let crc = crc32c(&bytes);
+        bytes.append(&mut payloads);
+        FromBroker::Entries { after, count, crc, bytes: Rest(&bytes) }.encode(out);
+        Ok(())
+    }
+}
+
+impl Copying {
+    pub fn begin(order: Order, berth: &Berth, commons: &Commons) -> Result<Self> {
+        let committed = berth.region.seat().committed();
+        if !berth.policy.journal {
+            return Err(crate::client::no_journal("it cannot be copied"));
+        } else if order.after > committed && (berth.policy.is_copy || !order.durable) {
+            return Err(outage(format!("it has only the entries up to {committed} so far")));
+        } else if order.after > committed {
+            return Err(diverged(order.after, &format!("and the log with entry {committed}")));
+        }
+        let mut feed = Feed::new(Some(commons.log.disk.clone()), 0, order.durable);
+        feed.switch(Some(&berth.region), u64::MAX);
+        let here = Some(Box::new(Copier { order, feed, stage: Stage::Checking }));
+        Ok(Self { here, away: None, _descriptor: commons.spare_descriptor()? })
+    }
+
+    /// Gives the channel its next helping, if it has taken the last.
+    pub fn serve(
+        &mut self,
+        channel: &mut Channel,
+        commons: &Commons,
+        waker: &Waker,
+    ) -> Result<Next> {
+        if let Some(task) = &mut self.away {
+            let Some((copier, frames)) = task.check(waker) else { return Ok(Next::Event) };
+            (self.here, self.away) = (Some(copier), None);
+            channel.outbox().append(&mut frames?);
+        }
+        if channel.backlog() > 0 {
+            return Ok(Next::Room);
+        }
+        let Some(mut copier) = self.here.take_if(|it| it.has_more()) else { return Ok(Next::Log) };
+        self.away = Some(commons.reads.run(move || {
+            let frames = copier.fill();
+            (copier, frames)
+        }));
+        Ok(Next::Again)
+    }
+}

@@ -1,0 +1,44 @@
+//! `follow`: keeps a copy of a log, on a host that does not share its region, and serves reads from it.
+
+use clap::Args;
+
+use super::Target;
+use super::service::{Service, ServiceFlags};
+use crate::client::remote::Remote;
+use crate::node::follower;
+use crate::{Result, Settings};
+
+#[derive(Args)]
+#[command(
+    after_help = "--brokers is the log, for which it needs an admin token, and --dir the copy. If the log is lost, stop this \
+    and `serve` the copy.\n\n\
+    Example:\n  embarcadero follow --brokers 127.0.0.1:7400 --dir /tmp/copy --listen 127.0.0.1:7500"
+)]
+pub struct Follow {
+    #[command(flatten)]
+    target: Target,
+    #[command(flatten)]
+    service: ServiceFlags,
+}
+
+impl Follow {
+    pub fn run(self) -> Result<()> {
+        self.service.logs.around(|| self.follow())
+    }
+
+    fn follow(&self) -> Result<()> {
+        let (brokers, dir) = self.target.both()?;
+        let (source, settings) =
+            (Remote::new(&brokers)?, self.service.settings.over(Settings::default())?);
+        let shown = dir.clone();
+        let mut service = Service::bind(&self.service, &settings, move |node| {
+            tracing::info!(
+                "serving {shown:?} as a follower, from entry {}",
+                node.region.seat().durable()
+            );
+        })?;
+        let log = service.open(&dir, &settings)?;
+        let result = follower::run(&source, &dir, &log, &settings, &mut service);
+        service.end(result)
+    }
+}

@@ -1,0 +1,24 @@
+//! `handover`: moves a committee's active role.
+
+use clap::Args;
+
+use super::{Target, output};
+use crate::Result;
+
+#[derive(Args)]
+#[command(after_help = "Example:\n  embarcadero handover --dir /tmp/log-a b")]
+pub struct Handover {
+    #[command(flatten)]
+    target: Target,
+    /// The member that is to be active
+    #[arg(value_name = "NAME")]
+    member: String,
+}
+
+impl Handover {
+    pub fn run(self) -> Result<()> {
+        self.target.open()?.hand_over(&self.member)?;
+        output::note(format_args!("{} is active", self.member));
+        Ok(())
+    }
+}

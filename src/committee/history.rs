@@ -1,0 +1,66 @@
+//! Which journal a new region goes on from, and how much of any other is a part of the same history.
+
+use crate::client::locator::LINEAGE;
+use crate::protocol::committee::{Decision, Testimony};
+
+/// The best journal is that of the latest incarnation, and then the longest. All are of the log `log`, or empty.
+pub fn decide(testimonies: &[Testimony], log: u128) -> Decision {
+    let best = testimonies.iter().max_by_key(|it| (it.incarnation, it.end)).expect("one has come");
+    // An incarnation that members have accepted keeps its number, even if it never reached a journal.
+    let accepted = testimonies.iter().filter_map(|it| it.lineage.last()).map(|it| it.0);
+    let incarnation = accepted.fold(best.incarnation, u64::max) + 1;
+    let kept = &best.lineage[..best.lineage.partition_point(|it| it.0 <= best.incarnation)];
+    let kept = &kept[kept.len().saturating_sub(LINEAGE - 1)..];
+    let lineage = [kept, &[(incarnation, best.end)]].concat();
+    Decision { log, lineage, parent: best.incarnation, time: best.time }
+}
+
+/// A journal's entries up to this one are the log's, as far as it has them. In doubt it is zero.
+pub fn last_shared(own: &Testimony, decision: &Decision) -> u64 {
+    let is_in = |lineage: &[(u64, u64)]| lineage.iter().any(|it| it.0 == own.incarnation);
+    // A directory that was restored or copied has no lineage, and is known only by its journal.
+    let by_number = match is_in(&decision.lineage) {
+        true => !is_in(&own.lineage),
+        false => own.incarnation == decision.parent,
+    };
+    let common = own.lineage.iter().rfind(|it| decision.lineage.contains(it)).map(|it| it.0);
+    let Some(common) = common.max(by_number.then_some(own.incarnation)) else { return 0 };
+    let later = own.lineage.iter().chain(&decision.lineage).filter(|it| it.0 > common);
+    later.map(|it| it.1).min().unwrap_or(u64::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn journal(incarnation: u64, end: u64, lineage: &[(u64, u64)]) -> Testimony {
+        Testimony { incarnation, end, lineage: lineage.into(), ..Testimony::default() }
+    }
+
+    #[test]
+    fn later_incarnation_beats_a_longer_journal_whose_tail_is_then_not_shared() {
+        let (longer, later) = (journal(1, 90, &[(1, 0)]), journal(2, 60, &[(1, 0), (2, 50)]));
+        let decision = decide(&[longer.clone(), later.clone(), Testimony::default()], 7);
+        assert_eq!(decision.lineage, [(1, 0), (2, 50), (3, 60)]);
+        assert_eq!([&longer, &later].map(|it| last_shared(it, &decision)), [50, 60]);
+    }
+
+    #[test]
+    fn incarnation_that_reached_only_an_absent_journal_is_cut_off_there() {
+        let accepted = [(1, 0), (2, 50)];
+        let decision = decide(&[journal(1, 40, &accepted), journal(1, 30, &accepted)], 7);
+        assert_eq!(decision.lineage, [(1, 0), (3, 40)]);
+        assert_eq!(last_shared(&journal(2, 51, &accepted), &decision), 40);
+        assert_eq!(last_shared(&journal(3, 45, &decision.lineage), &decision), u64::MAX);
+    }
+
+    #[test]
+    fn restored_journal_is_known_by_its_incarnation_and_an_unknown_one_shares_nothing() {
+        let decision = decide(&[journal(5, 80, &[])], 7);
+        assert_eq!(last_shared(&journal(5, 70, &[(4, 10), (5, 60)]), &decision), 80);
+        assert_eq!(last_shared(&journal(4, 70, &[(4, 10)]), &decision), 0);
+        let decision = decide(&[journal(2, 60, &[(1, 0), (2, 50)])], 7);
+        assert_eq!(last_shared(&journal(1, 55, &[]), &decision), 50);
+        assert_eq!(last_shared(&journal(2, 55, &[(1, 0), (2, 45)]), &decision), 45);
+    }
+}

@@ -1,0 +1,96 @@
+//! The order in which members are preferred. Everyone computes it alike, from their names and the log's length.
+
+use std::num::NonZeroU64;
+
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+/// With one position each, the arcs that members are nearest to would differ severalfold.
+const POSITIONS: u64 = 1024;
+
+/// Members at their positions on a circle. The log is cut into ranges, each of which has a position too.
+pub struct Ring {
+    circumference: u64,
+    /// Each member's, in order.
+    positions: Vec<Vec<u64>>,
+    range: NonZeroU64,
+    position_of_range: fn(u64) -> u64,
+}
+
+impl Ring {
+    pub fn new(names: impl IntoIterator<Item = impl AsRef<str>>, range: NonZeroU64) -> Self {
+        let place = |name: &str| {
+            let mut positions: Vec<_> =
+                (0..POSITIONS).map(|seed| xxh3_64_with_seed(name.as_bytes(), seed) >> 1).collect();
+            positions.sort_unstable();
+            positions
+        };
+        Self {
+            circumference: 1 << 63,
+            positions: names.into_iter().map(|name| place(name.as_ref())).collect(),
+            range,
+            position_of_range: |range| xxh3_64(&range.to_le_bytes()) >> 1,
+        }
+    }
+
+    /// The number of the range that a log of this length is in.
+    pub fn range_of(&self, length: u64) -> u64 {
+        length / self.range
+    }
+
+    /// The members, nearest first.
+    pub fn ranking(&self, length: u64) -> Vec<usize> {
+        let target = (self.position_of_range)(self.range_of(length));
+        let distance = |position: u64| {
+            let one_way = position.abs_diff(target);
+            one_way.min(self.circumference - one_way)
+        };
+        let nearest = |positions: &[u64]| {
+            let after = positions.partition_point(|&position| position < target) + positions.len();
+            [after - 1, after].map(|at| distance(positions[at % positions.len()])).into_iter().min()
+        };
+        let mut members: Vec<_> = (0..self.positions.len()).collect();
+        members.sort_by_cached_key(|&member| nearest(&self.positions[member]));
+        members
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nearest_member_leads_a_range_and_the_next_nearest_stands_in() {
+        let [a, b, c, d] = [0, 1, 2, 3];
+        let ring = Ring {
+            circumference: 360,
+            positions: vec![vec![315], vec![45], vec![225], vec![135]],
+            range: NonZeroU64::new(4).unwrap(),
+            position_of_range: |range| [310, 55, 120][range as usize],
+        };
+        let leaders: Vec<_> = (0..12).map(|length| ring.ranking(length)[0]).collect();
+        assert_eq!(leaders, [a, a, a, a, b, b, b, b, d, d, d, d]);
+        assert_eq!(ring.ranking(0), [a, c, b, d]);
+    }
+
+    #[test]
+    fn every_member_leads_about_equally_often_and_so_does_every_stand_in() {
+        let names = ["a", "b", "c", "host-4.example.com", "e", "f", "g", "h"];
+        for members in 2..=names.len() {
+            let ring = Ring::new(&names[..members], NonZeroU64::new(1000).unwrap());
+            let (ranges, mut counts) = (10_000 * members, vec![[0; 2]; members]);
+            for ranking in (0..ranges as u64).map(|range| ring.ranking(range * 1000)) {
+                (0..2).for_each(|rank| counts[ranking[rank]][rank] += 1);
+            }
+            let is_fair = counts.iter().flatten().all(|count| (9_000..=11_000).contains(count));
+            assert!(is_fair, "{counts:?}");
+        }
+    }
+
+    /// Members of different releases must agree.
+    #[test]
+    fn ranking_never_changes() {
+        let ring = Ring::new(["a", "b", "c"], NonZeroU64::MIN);
+        let leaders: Vec<_> = (0..12).map(|length| ring.ranking(length)[0]).collect();
+        assert_eq!(leaders, [0; 12]);
+    }
+}

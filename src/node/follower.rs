@@ -1,0 +1,121 @@
+//! A follower: a copy of a log's durable entries, on a host that does not share its region.
+//!
+//! It has a small region of its own, in which nothing is ordered. So readers and brokers use its directory as they
+//! would a server's. That region has the incarnation of the log's, and is replaced when that one is.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use embarcadero_shm::{Duties, Identity, Seat, Term};
+
+use super::assembly::{Assembly, Post, Remains, Staff};
+use super::clock::Clock;
+use super::door::Door;
+use super::recovery::{self, Found};
+use super::runner::{self, Host, Node};
+use super::settings::Values;
+use super::store::Courier;
+use super::{Settings, Topology, home, is_start_over};
+use crate::client::remote::{Change, Fleet, Remote, Spread};
+use crate::journal::{Catalog, Disk};
+use crate::protocol::Policy;
+use crate::sys::cores;
+use crate::{Error, Log, Result};
+
+/// How long one that has a copy waits for the log as it starts. It then serves what it has.
+const GREETING_TIMEOUT: Duration = Duration::from_millis(500);
+
+/// Follows the log behind `source` until the host says to stop. `log` is that of `dir`.
+pub fn run(
+    source: &Remote,
+    dir: &Path,
+    log: &Log,
+    settings: &Settings,
+    host: &mut dyn Host,
+) -> Result<()> {
+    while !host.is_stopping()? {
+        let values = settings.values().for_follower();
+        let door = Door::open(dir, values.mode.0)?;
+        let assembly = assemble(source, door.directory.clone(), &values)?;
+        let (mut node, _) = Node::run(door, assembly, log.clone(), settings, Clock::new())?;
+        host.started(&node);
+        while node.check().is_ok() && !host.is_stopping()? {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        match node.stop() {
+            Err(error) if is_start_over(&error) => {
+                tracing::info!("starting over: {}", error.message())
+            }
+            ended => ended?,
+        }
+    }
+    Ok(())
+}
+
+/// Which log and incarnation the brokers serve, and what has survived of the one that is `known`.
+fn greet(source: &Remote, known: Option<Identity>) -> Result<(Identity, Option<u64>)> {
+    let fleet = Fleet::new(source, Spread::One, source.timeout)?;
+    let (mut fleet, mut survivor) = (known.into_iter().fold(fleet, Fleet::knowing), None);
+    let deadline = source.stopwatch.now() + GREETING_TIMEOUT;
+    fleet.block_on(|fleet, now| {
+        fleet.maintain(now);
+        while let Some(change) = fleet.change()? {
+            if let Change::Moved { survivor: last, .. } = change {
+                survivor = Some(last);
+            }
+        }
+        Ok((fleet.any().is_some() || known.is_some() && now >= deadline).then_some(()))
+    })?;
+    if fleet.any().is_some() && !fleet.policy().journal {
+        return Err(crate::client::no_journal("it cannot be followed"));
+    }
+    Ok((Identity { log: fleet.log(), incarnation: fleet.incarnation() }, survivor))
+}
+
+fn assemble(source: &Remote, disk: Arc<dyn Disk>, settings: &Values) -> Result<Assembly> {
+    let (locator, has_journal) = recovery::survey(&disk)?;
+    home::require_leave(locator.as_ref(), settings, &[])?;
+    let examine = |log| Found::examine(Catalog::open(&disk, log)?, 0, settings, 1);
+    let found = has_journal.then(|| examine(0)).transpose()?;
+    let known = found.as_ref().map(|Found { catalog, fold, .. }| Identity {
+        log: catalog.journal().manifest.log,
+        incarnation: locator
+            .iter()
+            .map(|it| it.identity().incarnation)
+            .fold(fold.state.incarnation, u64::max),
+    });
+    if let Some(region) =
+        known.map(|it| home::survivor(locator.as_ref(), it.log)).transpose()?.flatten()
+    {
+        return Err(Error::invalid(format!(
+            "a server has left entries in {:?} that may not be on disk",
+            region.path()
+        ))
+        .with_help("follow into another directory"));
+    }
+    let (identity, survivor) = greet(source, known)?;
+    let found = found.map_or_else(|| examine(identity.log), Ok)?;
+    let (stored, _) = found.resume(runner::spool(settings)?, settings)?;
+    let end = stored.writer.end().seq;
+    let base = survivor.unwrap_or(end);
+    let region = home::place(&*disk, settings, identity, Some(base), locator.as_ref())?;
+    region.note_home(disk.location());
+    let Seat { term: Term { mut writer, .. }, duties, tenure } =
+        region.claim_seat(Some(end)).map_err(Error::region)?;
+    let duties = Duties { durable: duties.durable.for_copy(), ..duties };
+    let mut staff = Staff::new(&region, duties, Some(stored), settings)?;
+    let (scribe, _) = staff.keepers.as_mut().expect("it has a journal");
+    scribe.employ(Courier::new(source.clone(), identity, disk.clone(), false), u64::MAX);
+    writer.start(
+        Policy { spin_only: false, is_copy: true, ..settings.policy(region.geometry()) }.encode(),
+    );
+    staff.warden.beacon = Some(writer);
+    let topology = Topology::plan(settings, &cores::allowed())?;
+    Ok(Assembly {
+        pipeline: None,
+        staff,
+        topology,
+        remains: Remains { disk, region, post: Post::Alone(tenure) },
+    })
+}

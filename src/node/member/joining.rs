@@ -1,0 +1,371 @@
+//! From a member's directory, in any state, to a seat in its committee's region.
+//!
+//! If there is no region, the founder makes one. Each member then says what its journal holds, and the founder
+//! decides on the best. Each sets aside what is no part of that history, and stores the new incarnation. A member
+//! that comes to a running committee goes through the same steps, and finds the decision made.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use embarcadero_shm::committee::{Bulletin, Member, Membership, Role};
+use embarcadero_shm::{Error as RegionError, Identity, Region};
+
+use super::steward::{Sitting, Steward, Workshop};
+use super::understudy::Understudy;
+use super::venue::{self, Venue};
+use crate::client::locator::{Locator, Seating};
+use crate::client::relay;
+use crate::client::remote::Remote;
+use crate::committee::history;
+use crate::journal::{Catalog, Disk, Spool};
+use crate::node::assembly::{Assembly, Post, Remains, Staff};
+use crate::node::recovery::{self, Found};
+use crate::node::settings::{Roster, Settings, Values};
+use crate::node::store::{Courier, graft};
+use crate::node::{Topology, home};
+use crate::protocol::committee::{self, Charter, Decision, Testimony};
+use crate::protocol::{Entry, Now, Tick};
+use crate::sys::cores;
+use crate::{Error, Log, Result};
+
+/// It says what it waits for after this long, and then this often.
+const REMIND: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(30));
+/// A longer path is not passed on, and calls then go through the member's broker.
+const MAX_HOME: usize = 512;
+
+/// A member that has yet to take its seat.
+pub struct Joining {
+    disk: Arc<dyn Disk>,
+    settings: Values,
+    roster: Roster,
+    topology: Topology,
+    spool: Option<Box<dyn Spool>>,
+    peers: Option<Remote>,
+    locator: Option<Locator>,
+    found: Option<Found>,
+    testimony: Testimony,
+    venue: Venue,
+    /// With the time at which it sat down.
+    sitting: Option<(Sitting, Tick)>,
+    /// The pulse of its own seat on another host, and since when that has been watched.
+    double: Option<(u64, Tick)>,
+    is_first_sitting: bool,
+    reminds_at: Option<Tick>,
+}
+
+impl Joining {
+    /// Reads the directory, which the caller has to itself. It reaches the other members through the brokers of
+    /// `peers`, or by their addresses.
+    pub fn begin(
+        disk: Arc<dyn Disk>,
+        settings: &Settings,
+        spool: Box<dyn Spool>,
+        peers: Option<&Log>,
+    ) -> Result<Self> {
+        let settings = settings.values();
+        let roster =
+            settings.roster()?.ok_or_else(|| Error::invalid("committee.member is not set"))?;
+        let (topology, venue) =
+            (Topology::plan(&settings, &cores::allowed())?, Venue::new(&settings, &roster)?);
+        let (locator, has_journal) = recovery::survey(&disk)?;
+        require_own(locator.as_ref(), &roster, &venue)?;
+        home::require_leave(locator.as_ref(), &settings, &roster.names().collect::<Vec<_>>())?;
+        let examine = || Found::examine(Catalog::open(&disk, 0)?, 0, &settings, topology.shards);
+        let found = has_journal.then(examine).transpose()?;
+        let mut testimony = Testimony::default();
+        if let Some(Found { catalog, tail, fold }) = &found {
+            let log = catalog.journal().manifest.log;
+            let lineage = locator
+                .iter()
+                .filter(|it| it.identity().log == log)
+                .flat_map(|it| it.lineage.clone());
+            testimony = Testimony {
+                log: (tail.end.seq > 0).then_some(log),
+                incarnation: fold.state.incarnation,
+                end: tail.end.seq,
+                time: tail.end.time,
+                lineage: lineage.collect(),
+                ..testimony
+            };
+        }
+        testimony.home =
+            disk.location().to_str().filter(|it| it.len() <= MAX_HOME).unwrap_or_default().into();
+        let (sitting, double, reminds_at) = Default::default();
+        Ok(Self {
+            spool: Some(spool),
+            peers: peers.and_then(Log::remote),
+            is_first_sitting: true,
+            disk,
+            settings,
+            roster,
+            topology,
+            locator,
+            found,
+            testimony,
+            venue,
+            sitting,
+            double,
+            reminds_at,
+        })
+    }
+
+    /// Goes as far as the other members let it. Once it returns the member, it is of no more use.
+    pub fn step(&mut self, now: Now) -> Result<Option<Assembly>> {
+        let Some((sitting, since)) = &mut self.sitting else {
+            return self.sit(now.tick).map(|()| None);
+        };
+        if sitting.committee.is_closing() || !sitting.region.is_in_place() {
+            let (mut sitting, _) = self.sitting.take().expect("it has just been used");
+            return venue::leave(&mut sitting, false).map(|()| None);
+        }
+        sitting.membership.post(Bulletin { role: Role::Joining, ..Bulletin::default() });
+        sitting.look(now.tick);
+        let Some(decision) = Decision::of(&sitting.committee) else {
+            return self.decide(now.tick).map(|()| None);
+        };
+        // An empty directory must not bring a region back to life that only a crash has kept.
+        if self.testimony.log.is_none() && is_open(&sitting.region) {
+            let is_certain =
+                !sitting.region.spans_hosts() || now.tick.since(*since) > self.settings.dead_after;
+            let is_blank = |(living, member): (&Option<Bulletin>, &Member)| {
+                living.is_some_and(|it| it.role == Role::Joining)
+                    && Testimony::of(member).is_some_and(|it| it.log.is_none())
+            };
+            if is_certain
+                && sitting.outlook.living.iter().zip(&sitting.committee.members).all(is_blank)
+            {
+                tracing::warn!(
+                    "every member's directory is empty, so a new log begins in place of the region's"
+                );
+                sitting.membership.close();
+            }
+            if !(is_certain
+                && sitting.outlook.living.iter().flatten().any(|it| it.role > Role::Joining))
+            {
+                self.remind(
+                    now.tick,
+                    "this directory is empty, so it waits for a member that has the log",
+                );
+                return Ok(None);
+            }
+        }
+        self.accept(&decision, now).map(Some)
+    }
+
+    /// Leaves the region, if it is in one.
+    pub fn leave(self) -> Result<()> {
+        let Some((mut sitting, since)) = self.sitting else { return Ok(()) };
+        sitting.look(since);
+        let closes = !is_open(&sitting.region) && sitting.outlook.is_last(sitting.me);
+        venue::leave(&mut sitting, closes)
+    }
+
+    fn remind(&mut self, now: Tick, what: &str) {
+        if now >= *self.reminds_at.get_or_insert(now + REMIND.0) {
+            self.reminds_at = Some(now + REMIND.1);
+            tracing::info!("{what}");
+        }
+    }
+
+    fn await_members(&mut self, now: Tick, seats: impl Iterator<Item = usize>) {
+        let names =
+            seats.map(|seat| self.roster.members[seat].0.as_str()).collect::<Vec<_>>().join(",");
+        self.remind(now, &format!(
+            "there is no region, so the log waits for every member's journal, and still for {names}; to give up what only that has, start the others with --without {names}"
+        ));
+    }
+
+    fn sit(&mut self, now: Tick) -> Result<()> {
+        let Some((region, charter)) = self.venue.find(&self.settings, &self.roster, now)? else {
+            self.await_members(now, [self.roster.founder()].into_iter());
+            return Ok(());
+        };
+        self.settings.limits(region.geometry())?;
+        let (committee, me) = (region.committee().expect("it has a charter"), self.roster.me);
+        let own = &committee.members[me];
+        let running =
+            || Error::invalid(format!("member {:?} is running already", charter.name(me)));
+        if ![0, venue::boot()].contains(&own.boot()) && own.bulletin().role != Role::Absent {
+            let (pulse, since) = *self.double.get_or_insert((own.pulse(), now));
+            if own.pulse() != pulse {
+                return Err(running().and_so("it is on another host"));
+            } else if now.since(since) <= self.settings.dead_after {
+                return Ok(());
+            }
+        }
+        let mut membership = Membership::take(&region).map_err(|error| match error {
+            RegionError::InUse { .. } => running().with_help("give each server a name of its own"),
+            error => Error::region(error),
+        })?;
+        if !membership.move_in(venue::boot()) {
+            self.remind(
+                now,
+                "waiting for this host's clients to let go of the device's last region",
+            );
+            return Ok(());
+        }
+        // A region that is not open holds nothing. Making another is the simplest way out of any doubt about it.
+        let has_changed = Testimony::of(own)
+            .is_some_and(|it| region.seat().term() == 0 || it.end > self.testimony.end);
+        let gives_up_more = self.roster.founder() == me
+            && self.roster.without.iter().any(|it| !charter.without.contains(it));
+        if std::mem::take(&mut self.is_first_sitting)
+            && !is_open(&region)
+            && (has_changed || gives_up_more)
+        {
+            membership.close();
+        }
+        membership.vouch(own.synced().min(self.testimony.end));
+        membership.write_note(&committee::encode(&self.testimony));
+        (self.sitting, self.double) = (
+            Some((Sitting::new(region, charter, membership, self.settings.dead_after, now), now)),
+            None,
+        );
+        Ok(())
+    }
+
+    fn decide(&mut self, now: Tick) -> Result<()> {
+        let (Sitting { region, committee, charter, me, .. }, _) =
+            self.sitting.as_ref().expect("it sits");
+        let heard: Vec<_> = committee.members.iter().map(Testimony::of).collect();
+        let awaited: Vec<_> = (0..heard.len())
+            .filter(|it| heard[*it].is_none() && !charter.without.contains(it))
+            .collect();
+        if !awaited.is_empty() || charter.founder != *me {
+            let founder = awaited.is_empty().then_some(charter.founder);
+            self.await_members(now, awaited.into_iter().chain(founder));
+            return Ok(());
+        }
+        let mut logs = heard
+            .iter()
+            .enumerate()
+            .filter_map(|(seat, it)| Some((charter.name(seat), it.as_ref()?.log?)));
+        let first = logs.next();
+        if let Some(((one, _), (other, _))) =
+            first.zip(logs.find(|it| Some(it.1) != first.map(|it| it.1)))
+        {
+            return Err(Error::invalid(format!(
+                "the members {one:?} and {other:?} have journals of different logs"
+            ))
+            .with_help("move the wrong one's directory away"));
+        }
+        let log = first.map_or_else(home::random_id, |it| Ok(it.1))?;
+        let decision = history::decide(&heard.into_iter().flatten().collect::<Vec<_>>(), log);
+        region.name(Identity { log, incarnation: decision.beginning().0 });
+        region.note_home(self.disk.location());
+        committee.decision().write(&committee::encode(&decision));
+        Ok(())
+    }
+
+    /// Makes its journal a part of the decided history.
+    fn conform(&mut self, decision: &Decision) -> Result<Found> {
+        if self.testimony.log.is_some_and(|log| log != decision.log) {
+            return Err(Error::invalid(format!(
+                "{:?} holds another log than its committee's",
+                self.disk.location()
+            ))
+            .with_help("move the directory away, and this member copies the committee's"));
+        }
+        let shared = history::last_shared(&self.testimony, decision);
+        match self.found.take() {
+            Some(found)
+                if found.tail.end.seq <= shared
+                    && found.catalog.journal().manifest.log == decision.log =>
+            {
+                return Ok(found);
+            }
+            Some(Found { catalog, tail, .. }) => {
+                graft::cut(&catalog.journal(), tail.end, shared, decision.log)?
+            }
+            None => {}
+        }
+        Found::examine(
+            Catalog::open(&self.disk, decision.log)?,
+            0,
+            &self.settings,
+            self.topology.shards,
+        )
+    }
+
+    fn accept(&mut self, decision: &Decision, now: Now) -> Result<Assembly> {
+        let (found, spool) = (self.conform(decision)?, self.spool.take().expect("it joins once"));
+        let (stored, state) = found.resume(spool, &self.settings)?;
+        let ((mut sitting, _), end) =
+            (self.sitting.take().expect("it sits"), stored.writer.end().seq);
+        let (region, (incarnation, base)) = (sitting.region.clone(), decision.beginning());
+        let identity = Identity { log: decision.log, incarnation };
+        self.note_region(&region, identity, decision)?;
+        sitting.membership.vouch(end);
+        if end == base && region.seat().term() == 0 {
+            let began = Entry::Began { incarnation }.encode(now.time.max(decision.time));
+            sitting.membership.prepare(base, began);
+        }
+
+        let (disk, settings, topology) =
+            (self.disk.clone(), self.settings.clone(), self.topology.clone());
+        let mut staff = Staff::new(&region, sitting.membership.duties(), Some(stored), &settings)?;
+        let (scribe, archivist) = staff.keepers.as_mut().expect("it has a journal");
+        if let Some(peers) = self.peers(&sitting.charter)? {
+            scribe.employ(Courier::new(peers, identity, disk.clone(), true), base);
+        }
+        let limits = settings.limits(region.geometry())?;
+        let understudy =
+            Understudy::new((state, end), disk.clone(), &region, limits, archivist.refold.clone())?;
+        let workshop =
+            Workshop { settings, topology: topology.clone(), vacancies: staff.vacancies.clone() };
+        let steward = Steward::new(sitting, workshop, understudy, scribe.condition.clone(), base);
+        let remains = Remains { disk, region, post: Post::Member(Box::new(steward)) };
+        Ok(Assembly { pipeline: None, staff, topology, remains })
+    }
+
+    fn note_region(&self, region: &Region, identity: Identity, decision: &Decision) -> Result<()> {
+        let before = self.locator.as_ref().filter(|it| it.seating.is_none());
+        before.map_or(Ok(()), home::clear_away)?;
+        let (names, Roster { me: seat, authority, .. }) =
+            (self.roster.names().map(Into::into).collect(), self.roster.clone());
+        let mut locator = Locator::new(&*self.disk, identity, Some(decision.beginning().1), None)?;
+        (locator.path, locator.lineage) = (region.path().into(), decision.lineage.clone());
+        locator.seating = Some(Seating { names, seat, authority });
+        locator.write(&*self.disk)
+    }
+
+    /// A committee of one has none.
+    fn peers(&self, charter: &Charter) -> Result<Option<Remote>> {
+        let Roster { members, me, authority, .. } = &self.roster;
+        let others = (0..members.len()).filter(|seat| seat != me);
+        let by_address = || Remote::new(&relay::brokers(charter, others, authority.as_deref()));
+        let given = self.peers.clone().map(|peers| Ok(peers.showing(&charter.secret)));
+        given.or_else(|| (members.len() > 1).then(by_address)).transpose()
+    }
+}
+
+/// See [`Locator::is_open`].
+fn is_open(region: &Region) -> bool {
+    let decision = region.committee().as_ref().and_then(Decision::of);
+    decision.is_some_and(|decision| region.seat().durable() > decision.beginning().1)
+}
+
+/// Refuses a directory whose region is still needed, and is not the one that this member would join.
+fn require_own(locator: Option<&Locator>, roster: &Roster, venue: &Venue) -> Result<()> {
+    let Some(locator) = locator.filter(|it| it.journal) else { return Ok(()) };
+    let name = &roster.members[roster.me].0;
+    if let Some(Seating { names, seat, .. }) =
+        locator.seating.as_ref().filter(|it| it.names[it.seat] != *name)
+    {
+        return Err(Error::invalid(format!(
+            "this directory is that of the member {:?}, and not of {name:?}",
+            names[*seat]
+        ))
+        .with_help("give each member a directory of its own"));
+    }
+    match locator.open()?.filter(|region| !home::is_spent(region)) {
+        Some(region) if region.member().is_none() => Err(Error::invalid(format!(
+            "a lone server has left entries in {:?} that may not be on disk",
+            region.path()
+        ))
+        .with_help("serve this directory alone once more, and stop it cleanly")),
+        Some(region) if !venue.has(region.path()) => Err(home::committee_lives(&region)
+            .and_so("this member has a different member list or region.path")),
+        _ => Ok(()),
+    }
+}

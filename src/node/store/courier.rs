@@ -1,0 +1,164 @@
+//! The courier fetches entries from another journal, through a broker. It never blocks.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use embarcadero_shm::Identity;
+
+use super::graft;
+use crate::client::remote::{Change, Fleet, Remote, Spread};
+use crate::journal::{Disk, Point};
+use crate::net::Vigil;
+use crate::node::{is_start_over, start_over};
+use crate::protocol::wire::{FromBroker, Rest, ToBroker};
+use crate::protocol::{Entry, Tick, Words, crc32c};
+use crate::{Error, ErrorCode, Result};
+
+/// How long it pauses after a failure that may pass.
+const RETRY: Duration = Duration::from_millis(200);
+/// It says that no broker serves it after this long, and then at most this often.
+const COMPLAIN: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(30));
+
+/// Entries, and their payloads end to end.
+type Parcel<'a> = (Vec<Words>, &'a [u8]);
+
+pub struct Courier {
+    remote: Remote,
+    identity: Identity,
+    disk: Arc<dyn Disk>,
+    /// A member takes all that is ordered, gives up a journal that retention has overtaken, and never gives up.
+    is_member: bool,
+    fleet: Option<Fleet>,
+    resumes_at: Tick,
+    complains_at: Option<Tick>,
+}
+
+/// Checks all that the journal and its readers will rely on.
+fn unpack(count: u32, crc: u32, bytes: &[u8]) -> Option<Parcel<'_>> {
+    let (table, payloads) = bytes.split_at_checked(count as usize * size_of::<Words>())?;
+    let words = |bytes: &[u8]| std::array::from_fn(|i| u64::from_le_bytes(bytes.as_chunks().0[i]));
+    let (entries, mut rest): (Vec<Words>, _) =
+        (table.chunks(size_of::<Words>()).map(words).collect(), payloads);
+    let is_sound = |entry: &Words| {
+        Entry::decode(*entry).is_some()
+            && Entry::is_possible(entry)
+            && Entry::payload(entry).is_none_or(|(_, payload)| {
+                rest.split_off(..payload.len as usize).is_some_and(|bytes| payload.matches(bytes))
+            })
+    };
+    (crc32c(table) == crc && entries.iter().all(is_sound)).then_some((entries, payloads))
+}
+
+fn garbled() -> Error {
+    Error::new(ErrorCode::Corrupt, "what it has sent is damaged, or is not what was asked for")
+}
+
+impl Courier {
+    pub fn new(remote: Remote, identity: Identity, disk: Arc<dyn Disk>, is_member: bool) -> Self {
+        let (fleet, resumes_at, complains_at) = Default::default();
+        Self { remote, identity, disk, is_member, fleet, resumes_at, complains_at }
+    }
+
+    /// What to wait on, while it is at work.
+    pub fn vigil(&self) -> Option<Vigil> {
+        self.fleet.as_ref().map(Fleet::vigil)
+    }
+
+    /// Hangs up.
+    pub fn rest(&mut self, end: Point) {
+        tracing::debug!("has caught up with the region at entry {}", end.seq);
+        (self.fleet, self.complains_at) = (None, None);
+    }
+
+    /// Gives `take` the next entries after `end`, and says whether they have come. An error is final.
+    pub fn receive(&mut self, end: Point, take: impl FnOnce(Parcel)) -> Result<bool> {
+        let now = self.remote.stopwatch.now();
+        match self.pull(end, now, take) {
+            Ok(has_come) => {
+                self.complains_at = self.complains_at.filter(|_| !has_come);
+                Ok(has_come)
+            }
+            Err(error) => self.fail(error, now).map(|()| false),
+        }
+    }
+
+    fn pull(&mut self, end: Point, now: Tick, take: impl FnOnce(Parcel)) -> Result<bool> {
+        if now < self.resumes_at {
+            return Ok(false);
+        }
+        let fleet = match &mut self.fleet {
+            Some(fleet) => fleet,
+            none => none.insert(
+                Fleet::new(&self.remote, Spread::One, Duration::MAX)?.knowing(self.identity),
+            ),
+        };
+        fleet.maintain(now);
+        while let Some(change) = fleet.change()? {
+            match change {
+                Change::Up(line) => {
+                    graft::abandon(&*self.disk)?;
+                    let (durable, may_seed) = (!self.is_member, self.is_member || end.seq == 0);
+                    fleet.send(
+                        line,
+                        ToBroker::Copy { after: end.seq, time: end.time, durable, may_seed },
+                    );
+                }
+                Change::Down(_) => {}
+                Change::Moved { .. } => return Err(start_over("the log has a new region")),
+            }
+        }
+        fleet.flush();
+        let Some(line) = fleet.any() else {
+            let error = fleet.unreachable();
+            self.complain(&error, now);
+            return Ok(false);
+        };
+        while let Some(frame) = fleet.pull(line, now) {
+            match fleet.frame(line, frame) {
+                FromBroker::Entries { after, count, crc, bytes: Rest(bytes) }
+                    if after == end.seq
+                        && let Some(parcel) = unpack(count, crc, bytes) =>
+                {
+                    take(parcel);
+                    return Ok(true);
+                }
+                FromBroker::File { name, offset, crc, bytes: Rest(bytes) }
+                    if crc32c(bytes) == crc && graft::is_seed(name) =>
+                {
+                    graft::receive(&*self.disk, name, offset, bytes)?;
+                }
+                FromBroker::Seeded { first, has_streams } if self.is_member || end.seq == 0 => {
+                    graft::seed(&*self.disk, self.identity.log, first, has_streams)?;
+                    return Err(start_over(
+                        "retention has overtaken this journal, and it goes on from another's snapshot",
+                    ));
+                }
+                _ => fleet.hang_up(line, garbled(), now),
+            }
+        }
+        fleet.hang_up_if_silent(line, now);
+        Ok(false)
+    }
+
+    fn fail(&mut self, error: Error, now: Tick) -> Result<()> {
+        let help = "to copy the log anew, move this directory away";
+        match error.code() {
+            ErrorCode::Rewound => return Err(error.with_help(help)),
+            ErrorCode::Trimmed if !self.is_member => return Err(error.with_help(help)),
+            _ if is_start_over(&error) => return Err(error),
+            ErrorCode::DiskFull | ErrorCode::Damaged => {}
+            _ if self.is_member => {}
+            _ => return Err(error),
+        }
+        (self.fleet, self.resumes_at) = (None, now + RETRY);
+        self.complain(&error, now);
+        Ok(())
+    }
+
+    fn complain(&mut self, error: &Error, now: Tick) {
+        if now >= *self.complains_at.get_or_insert(now + COMPLAIN.0) {
+            self.complains_at = Some(now + COMPLAIN.1);
+            tracing::warn!("cannot fetch the entries that this journal lacks: {error}");
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! The storm: what can go wrong, and how often it does.
+
+use super::{ACTORS, BROKERS, FOREVER, MILLISECOND, PARTS, SUBSCRIBERS, World};
+use crate::server::Server;
+
+#[derive(Clone, Copy)]
+enum Fault {
+    /// Whoever steps next may die between two stores.
+    KillMidStep,
+    KillServer,
+    StopServer,
+    LoseRegion,
+    CutAllPower,
+    FillDisk,
+    FailSync,
+    PauseActor,
+    EndClient,
+    CutConnection,
+    StallConnection,
+    KillBroker,
+    PauseBroker,
+    SetClock,
+    PauseMember,
+    HandOver,
+    CutHostPower,
+    WipeDisk,
+    GoOnWithout,
+}
+
+use Fault::*;
+
+const OF_ANY_LOG: &[Fault] = &[
+    KillMidStep,
+    KillMidStep,
+    KillServer,
+    StopServer,
+    LoseRegion,
+    CutAllPower,
+    FillDisk,
+    FailSync,
+    PauseActor,
+    PauseActor,
+    EndClient,
+    CutConnection,
+    StallConnection,
+    KillBroker,
+    PauseBroker,
+    SetClock,
+];
+const OF_A_COMMITTEE: &[Fault] =
+    &[PauseMember, PauseMember, HandOver, HandOver, CutHostPower, WipeDisk, GoOnWithout];
+
+impl World<'_> {
+    pub(super) fn storm(&mut self) {
+        let all =
+            OF_ANY_LOG.iter().chain(OF_A_COMMITTEE.iter().filter(|_| self.pod.is_committee()));
+        // Each seed leaves some kinds of fault out, so that the others get far.
+        let faults: Vec<_> = all.copied().filter(|_| self.random.u8(..3) > 0).collect();
+        let rarity = self.random.choice([100, 400, 2000]).unwrap();
+        for _ in 0..self.random.choice([3_000, 10_000, 30_000]).unwrap() {
+            match self.random.choice(&faults).filter(|_| self.random.u32(..rarity) == 0) {
+                Some(&fault) => self.strike(fault),
+                None => self.step(FOREVER),
+            }
+        }
+    }
+
+    /// Kills every process of a host.
+    fn kill_host(&mut self, host: usize) {
+        self.pod.on(host, Server::kill);
+        let hosts = self.pod.servers.len();
+        self.clients.iter_mut().skip(host).step_by(hosts).for_each(|it| it.kill());
+        self.subscribers.iter_mut().skip(host).step_by(hosts).for_each(|it| it.kill());
+        self.brokers.iter_mut().skip(host).step_by(hosts).for_each(|it| it.kill());
+    }
+
+    fn cut_power(&mut self, host: usize) {
+        self.kill_host(host);
+        self.pod.cut_power(host, &mut self.random);
+    }
+
+    fn strike(&mut self, fault: Fault) {
+        let (now, hosts) = (self.now().tick.0, self.pod.servers.len());
+        let (client, any) = (self.random.usize(..self.clients.len()), self.random.usize(..hosts));
+        // The active member has more than its share.
+        let host = self.pod.active().filter(|_| self.random.bool()).map_or(any, |it| it.0);
+        let after = |milliseconds: u64| now + milliseconds * MILLISECOND;
+        match fault {
+            KillMidStep => (0..20).for_each(|_| {
+                let life = self.random.choice([..10, ..10, ..100]).unwrap();
+                let life = self.random.u32(life);
+                self.step(life);
+            }),
+            KillServer => self.pod.on(host, Server::kill),
+            StopServer => {
+                let life = self.random.choice([FOREVER, FOREVER, 1, 4, 8, 12]).unwrap();
+                let all = self.random.u8(..4) == 0;
+                for host in (0..hosts).filter(|&it| all || it == host) {
+                    self.pod.on(host, |server| server.leave(life, self.tally));
+                }
+            }
+            LoseRegion => self.pod.lose_region(),
+            CutAllPower => {
+                (0..hosts).for_each(|host| self.cut_power(host));
+                self.pod.lose_region();
+                self.tally.count("power cuts");
+            }
+            FillDisk => {
+                let is_full = self.random.u8(..3) == 0;
+                self.pod.servers[any].disk.platter().is_full = is_full;
+                self.tally.add("full disks", is_full.into());
+            }
+            FailSync => self.pod.servers[host].disk.platter().fails_next_sync = true,
+            PauseActor => match (self.random.usize(..ACTORS), after(self.random.u64(..500))) {
+                (part @ ..PARTS, until) => self.servers_paused_until[host][part] = until,
+                (actor, until) => self.paused_until[actor] = until,
+            },
+            EndClient => {
+                self.pod.enter(self.host_of(client));
+                match self.random.u8(..3) {
+                    0 => self.clients[client].kill(),
+                    1 => self.clients[client].leave(),
+                    _ => self.subscribers[self.random.usize(..SUBSCRIBERS)].kill(),
+                }
+            }
+            CutConnection => self.tally.add("connections cut", self.network.fabric().cut().into()),
+            StallConnection => {
+                let until = after(self.random.choice([10, 100, 3000]).unwrap());
+                self.tally.add("connections stalled", self.network.fabric().stall(until).into());
+            }
+            KillBroker | PauseBroker if self.brokers.is_empty() => {}
+            KillBroker | PauseBroker => {
+                let index = self.random.usize(..self.brokers.len());
+                self.paused_until[ACTORS - BROKERS + index] =
+                    after(self.random.choice([1, 100, 3000]).unwrap());
+                if let KillBroker = fault {
+                    self.brokers[index].kill();
+                    self.tally.count("brokers killed");
+                }
+            }
+            SetClock => {
+                self.wall = self.wall + self.random.u64(..9000 * MILLISECOND) - 2000 * MILLISECOND
+            }
+            PauseMember => {
+                // Its parts wake one by one, so its sequencer may go on before its steward knows anything.
+                let until = after(self.random.choice([30, 150, 500]).unwrap());
+                self.servers_paused_until[host] =
+                    std::array::from_fn(|_| until + self.random.u64(..20 * MILLISECOND));
+            }
+            HandOver => {
+                let steward = self.pod.servers[host].running.as_mut().and_then(|it| it.steward());
+                steward.into_iter().for_each(|steward| *steward.heir().lock() = Some(any));
+            }
+            CutHostPower => {
+                self.cut_power(host);
+                self.tally.count("hosts lost");
+            }
+            WipeDisk if self.pod.gives_up_journal() => {
+                self.kill_host(host);
+                self.pod.servers[host].disk.platter().wipe();
+                self.tally.count("disks wiped");
+            }
+            GoOnWithout if self.pod.gives_up_journal() => {
+                self.kill_host(host);
+                self.pod.go_on_without(host);
+            }
+            WipeDisk | GoOnWithout => {}
+        }
+        self.pod.observe(&mut self.oracle, self.tally);
+    }
+}

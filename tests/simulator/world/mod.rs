@@ -1,0 +1,350 @@
+//! One seed's run: a storm of faults, a calm in which everything must get going again, and an audit.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use embarcadero::Log;
+use embarcadero::unstable::journal::Journal;
+use embarcadero::unstable::protocol::{Entry, LogTime, Now, Policy, Tick};
+use embarcadero::unstable::{Stopwatch, net, verify};
+use embarcadero_shm::crash;
+use fastrand::Rng;
+
+use crate::Tally;
+use crate::broker::Broker;
+use crate::disk::Platter;
+use crate::network::SimulatedNetwork;
+use crate::oracle::Oracle;
+use crate::pod::{MEMBERS, Pod, Shape};
+use crate::publisher::Client;
+use crate::reader::Subscriber;
+use crate::server::Server;
+use crate::streams::Operator;
+
+mod faults;
+
+const MILLISECOND: u64 = 1_000_000;
+const FOREVER: u32 = u32::MAX;
+/// The most parts that a server has, and the most clients, subscribers and brokers.
+const PARTS: usize = 14;
+const CLIENTS: usize = 4;
+const SUBSCRIBERS: usize = 3;
+const BROKERS: usize = 3;
+const ACTORS: usize = PARTS + CLIENTS + SUBSCRIBERS + BROKERS;
+/// The virtual time in which a calm world must have done what it is waited for.
+const PATIENCE: u64 = 120_000 * MILLISECOND;
+
+pub struct World<'a> {
+    random: Rng,
+    clock: Arc<AtomicU64>,
+    /// The wall clock's lead over the other.
+    wall: u64,
+    is_calm: Arc<AtomicBool>,
+    has_retention: bool,
+    clients: Vec<Client>,
+    subscribers: Vec<Subscriber>,
+    brokers: Vec<Broker>,
+    network: SimulatedNetwork,
+    operator: Operator,
+    /// Once in how many steps the operator does something. With zero there is only the default stream.
+    leisure: u32,
+    /// When each actor runs again: the parts of the servers, the clients, the subscribers, then the brokers.
+    paused_until: [u64; ACTORS],
+    /// When each part of each server does.
+    servers_paused_until: [[u64; PARTS]; MEMBERS],
+    /// The most batches that a client offers in one step.
+    load: u32,
+    oracle: Oracle,
+    tally: &'a mut Tally,
+    pod: Pod,
+}
+
+impl<'a> World<'a> {
+    pub fn run(shape: Shape, seed: u64, tally: &'a mut Tally) {
+        let (mut random, clock, is_calm) =
+            (Rng::with_seed(seed), Arc::<AtomicU64>::default(), Arc::<AtomicBool>::default());
+        // Each member has one.
+        let brokers = if shape == Shape::Lone { random.usize(..=BROKERS) } else { BROKERS };
+        let network = SimulatedNetwork::new(brokers, random.fork());
+        // What a first welcome would have said.
+        let policy =
+            Policy { max_record: 8000, max_window: 10_000, journal: true, ..Policy::default() };
+        let remote =
+            || net::connect(Arc::new(network.clone()), Stopwatch::Virtual(clock.clone()), policy);
+        let pod = Pod::new(shape, &remote(), &mut random);
+        let log = |index: usize| {
+            Log::on(
+                pod.servers[index % pod.servers.len()].disk(),
+                Stopwatch::Virtual(clock.clone()),
+            )
+        };
+        let route = |index, random: &mut Rng| match brokers > 0 && random.u8(..3) > 0 {
+            true => (remote(), true),
+            false => (log(index), false),
+        };
+        let mut world = Self {
+            clients: (0..random.usize(2..=CLIENTS))
+                .map(|it| Client::new(it, route(it, &mut random), is_calm.clone(), &mut random))
+                .collect(),
+            subscribers: (0..SUBSCRIBERS)
+                .map(|it| Subscriber::new(route(it, &mut random), &mut random))
+                .collect(),
+            brokers: (0..brokers).map(|it| Broker::new(it, log(it), network.clone())).collect(),
+            network,
+            operator: Operator::default(),
+            leisure: random.choice([0, 50, 500]).unwrap(),
+            load: random.choice([1, 3, 30]).unwrap(),
+            has_retention: ["journal.retain_size", "journal.retain_age"].map(|it| pod.setting(it))
+                != ["off"; 2],
+            wall: 1_800_000_000_000 * MILLISECOND,
+            paused_until: [0; _],
+            servers_paused_until: [[0; _]; _],
+            oracle: Oracle::new(humantime::parse_duration(&pod.setting("keys.ttl")).unwrap()),
+            random,
+            clock,
+            is_calm,
+            pod,
+            tally,
+        };
+        world.storm();
+        world.calm();
+        world.audit();
+    }
+
+    fn now(&self) -> Now {
+        let tick = self.clock.load(Relaxed);
+        Now { tick: Tick(tick), time: LogTime(tick + self.wall) }
+    }
+
+    /// The host of the client, subscriber or broker with this number.
+    fn host_of(&self, index: usize) -> usize {
+        index % self.pod.servers.len()
+    }
+
+    /// Lets time pass, and one actor take a step, in which it dies if it comes to more than `life` points.
+    fn step(&mut self, life: u32) {
+        self.clock.fetch_add(self.random.u64(..MILLISECOND / 4), Relaxed);
+        let (now, actor) = (self.now(), self.random.usize(..ACTORS));
+        self.keep_servers(now);
+        self.pod.evict(&mut self.random);
+        if self.random.u8(..4) == 0 {
+            self.network.fabric().step(now.tick.0);
+        }
+        if self.leisure > 0
+            && self.random.u32(..self.leisure) == 0
+            && let Some((host, server)) = self.pod.active()
+        {
+            let log =
+                Log::on(self.pod.servers[host].disk(), Stopwatch::Virtual(self.clock.clone()));
+            self.pod.enter(host);
+            self.operator.step(&log, server.region(), &self.oracle.book, &mut self.random);
+        }
+        match actor {
+            _ if now.tick.0 < self.paused_until[actor] => {}
+            ..PARTS => self.step_servers(actor, life, now),
+            _ if actor < PARTS + CLIENTS => self.step_client(actor - PARTS, life),
+            _ if actor < ACTORS - BROKERS => self.step_subscriber(actor - PARTS - CLIENTS),
+            _ => self.step_broker(actor - (ACTORS - BROKERS), life),
+        }
+    }
+
+    fn keep_servers(&mut self, now: Now) {
+        let Self { pod, oracle, random, tally, .. } = self;
+        let host = random.usize(..pod.servers.len());
+        let server = &mut pod.servers[host];
+        if server.running.is_some() || server.is_joining() {
+            server.restart_at = now.tick.0 + random.choice([1, 20, 150]).unwrap() * MILLISECOND;
+        }
+        let is_due = now.tick.0 >= server.restart_at || server.is_joining() && random.u8(..4) == 0;
+        if server.running.is_none() && is_due && now.tick.0 >= self.servers_paused_until[host][0] {
+            let is_doomed = !self.is_calm.load(Relaxed)
+                && random.u8(..if server.is_joining() { 40 } else { 4 }) == 0;
+            let life = if is_doomed { random.u32(..40) } else { FOREVER };
+            pod.start(host, life, now, oracle, random, tally);
+        }
+    }
+
+    /// That part of each, so that a committee is about as fast as a lone server.
+    fn step_servers(&mut self, part: usize, life: u32, now: Now) {
+        let (first, count) = (self.random.usize(..self.pod.servers.len()), self.pod.servers.len());
+        for host in (first..count).chain(0..first) {
+            if now.tick.0 >= self.servers_paused_until[host][part] {
+                let life = if host == first { life } else { FOREVER };
+                self.pod.on(host, |server| server.step(part, life, now, self.tally));
+                self.pod.observe(&mut self.oracle, self.tally);
+            }
+        }
+    }
+
+    fn step_client(&mut self, index: usize, life: u32) {
+        let host = self.host_of(index);
+        let Self { pod, oracle, random, operator, .. } = self;
+        let Some(client) = self.clients.get_mut(index) else { return };
+        // In the calm they offer no more than the disk takes, so that the wait for it is short.
+        let is_sated = self.is_calm.load(Relaxed) && oracle.end() > oracle.durable + 50;
+        let (load, server) =
+            (if is_sated { 0 } else { random.u32(..=self.load) }, pod.active().map(|it| it.1));
+        pod.enter(host);
+        if crash::after(life, || {
+            client.step(load, &operator.handles, server, oracle, random, self.tally)
+        })
+        .is_none()
+        {
+            self.tally.count("publishers killed while writing");
+            client.introduce(oracle);
+            client.kill();
+        }
+    }
+
+    fn step_subscriber(&mut self, index: usize) {
+        let host = self.host_of(index);
+        let Self { pod, oracle, random, has_retention, .. } = self;
+        let (subscriber, server) = (&mut self.subscribers[index], &pod.servers[host]);
+        // A reader with no server syncs, and cannot know of a sync that failed before it came. Nor can it know
+        // how much of a member's journal is durable.
+        let is_sound =
+            |disk: &Platter| !disk.has_phantoms && !disk.fails_next_sync && !pod.is_committee();
+        let may_start = !subscriber.is_running()
+            && server.has_started
+            && (pod.is_serving(host) || is_sound(&server.disk.platter()));
+        pod.enter(host);
+        if may_start {
+            subscriber.start(&self.operator.handles, oracle, *has_retention, random);
+        }
+        subscriber.step(oracle, *has_retention, random, self.tally);
+    }
+
+    fn step_broker(&mut self, index: usize, life: u32) {
+        self.pod.enter(self.host_of(index));
+        if let Some(broker) = self.brokers.get_mut(index)
+            && crash::after(life, || broker.step()).is_none()
+        {
+            self.tally.count("brokers killed while writing");
+            broker.kill();
+        }
+    }
+
+    fn until(&mut self, what: &str, holds: impl Fn(&Self) -> bool) {
+        let deadline = self.now().tick.0 + PATIENCE;
+        while !holds(self) {
+            assert!(self.now().tick.0 < deadline, "no progress: it never came true that {what}");
+            self.step(FOREVER);
+        }
+    }
+
+    fn resume_all(&mut self) {
+        (self.paused_until, self.servers_paused_until) = ([0; _], [[0; _]; _]);
+    }
+
+    fn calm(&mut self) {
+        self.is_calm.store(true, Relaxed);
+        for mut platter in self.pod.servers.iter().map(|server| server.disk.platter()) {
+            (platter.is_full, platter.fails_next_sync) = (false, false);
+        }
+        self.resume_all();
+        if self.pod.is_committee() {
+            self.until("every member has caught up", |it| {
+                it.pod.is_sound(0) && it.pod.active().is_some()
+            });
+            if self.pod.setting("committee.copies") != "3" {
+                let frozen = self.pod.active().unwrap().0;
+                self.servers_paused_until[frozen] = [u64::MAX; _];
+            }
+        }
+
+        self.paused_until[PARTS] = u64::MAX;
+        if !self.subscribers[0].is_reliable {
+            self.paused_until[PARTS + CLIENTS] = u64::MAX;
+        }
+        // A frozen broker would go on holding the place of a reliable reader. And a member may need any.
+        if self.brokers.len() > 1
+            && !self.pod.is_committee()
+            && !self.subscribers.iter().any(|it| it.is_reliable)
+        {
+            self.paused_until[ACTORS - BROKERS] = u64::MAX;
+        }
+        let before: Vec<_> = self.clients.iter().map(|it| it.progress).collect();
+        let has_progressed =
+            |world: &Self, index: usize| world.clients[index].progress > before[index] + 20;
+        self.until(
+            "G9: the others go on beside a frozen client, and a frozen broker or member",
+            |it| (1..before.len()).all(|index| has_progressed(it, index)),
+        );
+        self.resume_all();
+        self.until("the frozen client goes on", |it| has_progressed(it, 0));
+
+        (self.load, self.leisure) = (0, 0);
+        self.until("every batch has its outcome", |it| it.clients.iter().all(Client::is_idle));
+        self.until("all is durable", |it| it.oracle.durable == it.oracle.end());
+        self.until("every reader has it all", |it| {
+            it.subscribers.iter().all(|reader| reader.is_at_end(&it.oracle))
+        });
+        self.until("every journal has it all", |it| it.pod.is_sound(it.oracle.end()));
+        self.clients.iter_mut().for_each(|client| client.review(&self.oracle));
+    }
+
+    /// After a clean stop and a power cut, each journal is the log.
+    fn audit(&mut self) {
+        self.paused_until[PARTS..].fill(u64::MAX);
+        let (hosts, settled) = (0..self.pod.servers.len(), self.oracle.end());
+        hosts.clone().for_each(|host| self.pod.on(host, |it| it.leave(FOREVER, self.tally)));
+        while self.pod.servers.iter().any(|server| server.running.is_some()) {
+            self.clock.fetch_add(MILLISECOND / 8, Relaxed);
+            let part = self.random.usize(..PARTS);
+            self.step_servers(part, FOREVER, self.now());
+        }
+        self.pod.observe(&mut self.oracle, self.tally);
+        assert!(self.pod.has_no_region(), "the last server has left the region behind");
+        let ends =
+            hosts.map(|host| self.audit_journal(&self.pod.servers[host])).collect::<Vec<_>>();
+        assert!(
+            ends.iter().all(|&end| end >= settled) && ends.contains(&self.oracle.end()),
+            "G6: the journals end at {ends:?}"
+        );
+        self.tally.add("entries", self.oracle.end());
+        for server in &self.pod.servers {
+            let has_set_aside =
+                server.disk().list().unwrap().iter().any(|it| it.starts_with("aside-"));
+            self.tally.add("tails set aside", has_set_aside.into());
+        }
+    }
+
+    /// Returns its last entry.
+    fn audit_journal(&self, server: &Server) -> u64 {
+        server.disk.platter().cut_power();
+        let summary =
+            verify(&server.disk(), |problem| panic!("verify has found: {problem}")).unwrap();
+        assert_eq!((summary.void_records, summary.torn_bytes), (0, 0));
+        let mut cursor = Journal::open(&server.disk()).unwrap().unwrap().seek(|_| false).unwrap();
+        assert!(
+            self.has_retention || cursor.point().seq == 0,
+            "G6: the journal has lost its start"
+        );
+        for expected in
+            &self.oracle.log[cursor.point().seq as usize..summary.last_global_seq as usize]
+        {
+            cursor.advance().unwrap();
+            assert!(
+                (cursor.words(), cursor.checked_payload().unwrap())
+                    == (&expected.words, &expected.payload),
+                "G6: the journal is not the log"
+            );
+        }
+        summary.last_global_seq
+    }
+}
+
+impl Drop for World<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let Oracle { log, durable, cuts, .. } = &self.oracle;
+            for (index, entry) in log.iter().enumerate().skip(log.len().saturating_sub(16)) {
+                eprintln!("{} {:?}", index + 1, Entry::decode(entry.words).map(|it| it.0));
+            }
+            self.clients.iter().for_each(|client| eprintln!("{client}"));
+            eprintln!("{}", self.pod);
+            eprintln!("durable through {durable}; regions began after {cuts:?}");
+        }
+    }
+}
