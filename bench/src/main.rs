@@ -8,6 +8,7 @@ mod checker;
 mod counters;
 mod curve;
 mod durable;
+mod failover;
 mod faults;
 mod ideal;
 mod nuisance;
@@ -23,6 +24,8 @@ mod targets;
 mod tcp;
 mod workload;
 
+use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -74,12 +77,21 @@ enum Command {
     Tcp(tcp::Tcp),
     /// Alternate reading a page of one stream from a log, and from a larger one, and compare the times
     CatchUp(catch_up::CatchUp),
+    /// Kill, freeze and relieve a committee's active member, and report how long a publisher pauses
+    Failover(failover::Failover),
     /// Fill the tables of streams and keys, let the keys expire, and report memory and the longest steps
     Tables(tables::Tables),
 }
 
 /// Under this name, the program is the `embarcadero` command.
 const COMMAND: &str = "embarcadero";
+
+/// The real command, which is linked into this program.
+fn embarcadero(verb: &str, dir: &Path) -> std::process::Command {
+    let mut command = std::process::Command::new("/proc/self/exe");
+    command.arg0(COMMAND).args([verb, "--dir"]).arg(dir);
+    command
+}
 
 fn main() -> anyhow::Result<ExitCode> {
     if std::env::args_os().next().is_some_and(|name| name == COMMAND) {
@@ -99,6 +111,7 @@ fn main() -> anyhow::Result<ExitCode> {
         Command::Durable(durable) => durable.compare(json)?,
         Command::Tcp(tcp) => tcp.compare(json)?,
         Command::CatchUp(catch_up) => catch_up.compare(json)?,
+        Command::Failover(failover) => failover.measure(json)?,
         Command::Tables(tables) => tables.measure(json)?,
         Command::Ratio { rounds, against, workload } => {
             ratio::compare(&workload, against, rounds, json)?

@@ -129,3 +129,13 @@ fn catch_up_checks_its_pages_and_reports_a_ratio() {
             > Some(0.0)
     );
 }
+
+#[test]
+fn failover_times_each_kind_of_takeover_and_gets_every_record_back() {
+    let rows = reports("failover --rounds=1 --history=1000");
+    assert_eq!(
+        rows.iter().map(|row| &row["name"]).collect::<Vec<_>>(),
+        ["kill", "freeze", "handover"]
+    );
+    assert!(rows.iter().all(|row| row["median_ms"].as_f64() > Some(0.0)));
+}

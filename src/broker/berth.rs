@@ -72,8 +72,18 @@ impl Berth {
     /// it has other terms than the clients were told.
     pub fn is_over(&mut self) -> bool {
         self.watch.check(false).is_some()
+            || self.is_superseded()
             || Policy::of(&self.region) != self.policy
             || self.port.as_ref().is_some_and(Port::is_quarantined)
+    }
+
+    /// Other clients wait for a committee's next region to open. A broker must be in it before, since the
+    /// members that are behind catch up through it.
+    fn is_superseded(&self) -> bool {
+        let is_later = |it: Locator| it.identity() != self.locator.identity();
+        self.secret.is_some()
+            && !self.is_served()
+            && Locator::read(&*self.watch.log().disk).ok().flatten().is_some_and(is_later)
     }
 
     /// With no journal, an entry is as durable as it will ever be once it is ordered.

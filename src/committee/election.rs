@@ -25,8 +25,9 @@ pub struct Sighting {
 #[derive(Clone, Copy, Default)]
 struct Record {
     last: Sighting,
-    /// For how long each of its two counters has stood still.
-    pulseless: Duration,
+    /// For how long each of its two counters has stood still. Until its pulse has been seen to move, what a
+    /// member says may be left from an earlier process.
+    pulseless: Option<Duration>,
     beatless: Duration,
     /// Whether its sequencer has been heard since its last claim.
     has_led: bool,
@@ -36,7 +37,7 @@ struct Record {
 pub struct Lookout {
     records: Vec<Record>,
     dead_after: Duration,
-    looked_at: Tick,
+    looked_at: Option<Tick>,
 }
 
 /// The committee at one moment.
@@ -51,21 +52,24 @@ pub struct Outlook {
 }
 
 impl Lookout {
-    pub fn new(members: usize, dead_after: Duration, now: Tick) -> Self {
-        Self { records: vec![Record::default(); members], dead_after, looked_at: now }
+    pub fn new(members: usize, dead_after: Duration) -> Self {
+        Self { records: vec![Record::default(); members], dead_after, looked_at: None }
     }
 
     pub fn look(&mut self, sightings: impl Iterator<Item = Sighting>, now: Tick) -> Outlook {
         // If the observer was paused too, that time is not held against the others.
-        let elapsed =
-            now.since(std::mem::replace(&mut self.looked_at, now)).min(self.dead_after / 2);
+        let before = self.looked_at.replace(now);
+        let elapsed = now.since(before.unwrap_or(now)).min(self.dead_after / 2);
         let count =
             |timer: Duration, has_moved| if has_moved { Duration::ZERO } else { timer + elapsed };
         for (record, seen) in self.records.iter_mut().zip(sightings) {
             let last = std::mem::replace(&mut record.last, seen);
             let (has_claimed, has_beaten) =
                 (seen.claim != last.claim, seen.heartbeat != last.heartbeat);
-            record.pulseless = count(record.pulseless, seen.pulse != last.pulse);
+            record.pulseless = match before.is_some() && seen.pulse != last.pulse {
+                true => Some(Duration::ZERO),
+                false => record.pulseless.map(|timer| timer + elapsed).filter(|_| !seen.is_vacant),
+            };
             record.beatless = count(record.beatless, has_claimed || has_beaten);
             record.has_led = !has_claimed
                 && (record.has_led || has_beaten && last.bulletin.role == Role::Leading);
@@ -76,7 +80,8 @@ impl Lookout {
             !is_gone(it) && it.last.bulletin.role >= Role::Claiming && it.beatless < patience
         };
         let living = |it: &Record| {
-            (!is_gone(it) && it.pulseless < self.dead_after).then_some(it.last.bulletin)
+            (!is_gone(it) && it.pulseless.is_some_and(|timer| timer < self.dead_after))
+                .then_some(it.last.bulletin)
         };
         let claimants = self.records.iter().enumerate().filter(|(_, it)| it.last.claim > 0);
         Outlook {
@@ -144,7 +149,7 @@ mod tests {
             };
             let members =
                 [member(Role::Leading, 3), member(Role::Ready, 0), member(Role::Ready, 0)];
-            let lookout = Lookout::new(3, DEAD_AFTER, Tick(0));
+            let lookout = Lookout::new(3, DEAD_AFTER);
             let mut scene = Self { members, running: [true; 3], lookout, now: Tick(0) };
             scene.pass(3, 1);
             scene

@@ -229,8 +229,9 @@ impl Node {
         };
         self.check()?;
         remains.close(Some((&mut scribe.lock(), &archivist.lock())))?;
-        let (since, is_removed) = (Instant::now(), !self.region.is_in_place());
-        while is_removed && self.region.is_shared() && since.elapsed() < RELEASE_TIMEOUT {
+        // A member's fellows and its own brokers may well have it mapped.
+        let (since, is_alone) = (Instant::now(), self.region.member().is_none());
+        while is_alone && self.region.is_shared() && since.elapsed() < RELEASE_TIMEOUT {
             thread::sleep(Duration::from_millis(2));
         }
         Ok(())

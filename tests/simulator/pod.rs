@@ -120,16 +120,14 @@ impl Pod {
         own.is_some() && own == self.region.as_ref().map(Region::identity)
     }
 
-    /// The server that would answer an administrative call now, and its host.
-    pub fn active(&self) -> Option<(usize, &Assembly)> {
+    /// The server that orders, its host, and the last entry in its journal.
+    pub fn active(&self) -> Option<(usize, &Assembly, u64)> {
         self.enter(MEMBERS);
         let region = self.region.as_ref()?;
         let seat = region.seat();
-        let has_all =
-            region.committee().is_none_or(|it| it.members[seat.index()].synced() >= seat.durable());
-        let server =
-            self.servers[seat.index()].running.as_ref().filter(|it| it.orders() && has_all)?;
-        self.is_serving(seat.index()).then_some((seat.index(), server))
+        let synced = region.committee().map_or(u64::MAX, |it| it.members[seat.index()].synced());
+        let server = self.servers[seat.index()].running.as_ref().filter(|it| it.orders())?;
+        self.is_serving(seat.index()).then_some((seat.index(), server, synced))
     }
 
     /// Whether every member runs and could take over, and has the entries up to `end`.

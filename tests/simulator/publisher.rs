@@ -44,6 +44,8 @@ struct Running {
     sent: u64,
     /// The line of its input before its first batch, once it has asked.
     resumed_at: Option<u64>,
+    /// What was durable then. A member answers once its own journal has that.
+    asked_at: Option<u64>,
     /// The regions that had been replaced when it began.
     cuts: usize,
 }
@@ -138,18 +140,19 @@ impl Client {
                     run,
                     sent: 0,
                     resumed_at,
+                    asked_at: None,
                     cuts: oracle.cuts.len(),
                 })
             }
         }
     }
 
-    /// Does what its threads would, and offers up to `load` batches.
+    /// Does what its threads would, and offers up to `load` batches. The server comes with the end of its journal.
     pub fn step(
         &mut self,
         load: u32,
         streams: &[Stream],
-        server: Option<&Assembly>,
+        server: Option<(&Assembly, u64)>,
         oracle: &mut Oracle,
         random: &mut Rng,
         tally: &mut Tally,
@@ -161,8 +164,9 @@ impl Client {
         };
         running.core.check_health();
         running.core.advance();
-        if let (None, Some(server), Some(session)) =
+        if let (None, Some((server, synced)), Some(session)) =
             (running.resumed_at, server, running.core.session())
+            && synced >= (*running.asked_at.get_or_insert(oracle.durable)).min(oracle.durable)
         {
             running.resumed_at =
                 Some(server.checkpoint(session, Default::default()).map_or(0, u128::from_le_bytes)

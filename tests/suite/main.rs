@@ -1,6 +1,7 @@
 //! The product's promises, checked from outside. It is one program, so that it links once.
 
 mod commands;
+mod committee;
 mod cursors;
 mod damage;
 mod decoders;

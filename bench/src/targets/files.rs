@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Instant;
@@ -13,6 +12,7 @@ use tempfile::TempDir;
 
 use super::Targets;
 use super::contest::Figure;
+use crate::embarcadero;
 
 /// A larger file is a table that some program wrote.
 const LARGEST: u64 = 256 << 10;
@@ -57,13 +57,6 @@ impl Corpus {
         ensure!(read.wait()?.success() && compared.success(), "the log differs from the text");
         Ok(())
     }
-}
-
-/// The real command, which is linked into this program.
-fn embarcadero(verb: &str, dir: &Path) -> Command {
-    let mut command = Command::new("/proc/self/exe");
-    command.arg0(crate::COMMAND).args([verb, "--dir"]).arg(dir);
-    command
 }
 
 fn find_texts(dir: &Path, found: &mut Vec<PathBuf>) -> Result<()> {

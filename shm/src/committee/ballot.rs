@@ -61,8 +61,12 @@ pub fn take_over(board: &mut impl Board) -> Option<(u64, u64)> {
     board.fence();
 
     let source = (0..members).max_by_key(|&it| (board.load(it, Word::Term), it == me))?;
+    // A later claimer may have looked before that term started, and be copying this member's seat.
+    if !stands(board, term) {
+        return None;
+    }
     let proposed = board.load(source, Word::Proposed);
-    // The source changes what it has proposed only after a claim of its own, which is then higher.
+    // By the same check, the source changes what it has proposed only under a claim that is higher.
     if !((source == me || board.copy(source, proposed)) && stands(board, term)) {
         return None;
     }

@@ -82,9 +82,13 @@ impl Membership {
 
     /// Shows the others that it runs, and wakes them if it has news.
     pub fn post(&mut self, bulletin: Bulletin) {
-        self.words.publish(member::PULSE, self.words.observe(member::PULSE) + 1);
-        if self.words.observe(member::BULLETIN) != bulletin.encode() {
+        let is_new = self.words.observe(member::BULLETIN) != bulletin.encode();
+        if is_new {
             self.words.publish(member::BULLETIN, bulletin.encode());
+        }
+        // Last, so that whoever sees it move reads no bulletin of an earlier process.
+        self.words.publish(member::PULSE, self.words.observe(member::PULSE) + 1);
+        if is_new {
             self.region.parts().committee_bell().ring();
         }
     }

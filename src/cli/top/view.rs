@@ -9,11 +9,12 @@ use ratatui::Frame;
 use ratatui::layout::Constraint::{self, Fill, Length};
 use ratatui::layout::{Layout, Rect};
 use ratatui::style::Stylize;
-use ratatui::text::Line;
+use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Padding, Paragraph, RenderDirection, Row, Sparkline, Table, Wrap};
 
 use super::Sample;
 use crate::cli::output::{Printable, grouped};
+use crate::client::members::MemberStatus;
 use crate::protocol::{Counter, Latencies};
 use crate::{ClientInfo, CursorInfo, Error, Result, Status};
 
@@ -138,9 +139,14 @@ impl View {
 
     pub fn draw(&self, frame: &mut Frame) {
         let chart = if frame.area().height >= 32 { 6 } else { 0 };
-        let [title, summary, chart, upper, lower] =
-            Layout::vertical([Length(2), Length(8), Length(chart), Fill(1), Fill(1)])
-                .areas(frame.area());
+        let [title, summary, chart, upper, lower] = Layout::vertical([
+            Length(2 + u16::from(!self.now.members.is_empty())),
+            Length(8),
+            Length(chart),
+            Fill(1),
+            Fill(1),
+        ])
+        .areas(frame.area());
         let halves = |area| Layout::horizontal([Fill(1); 2]).areas(area);
         let ([rates, latency], [lanes, shards], [holding, readers]) =
             (halves(summary), halves(upper), halves(lower));
@@ -163,8 +169,7 @@ impl View {
     }
 
     fn title(&self) -> Paragraph<'_> {
-        let Status { active, term, region, committed_seq, durable_seq, journal, counters, .. } =
-            &self.now;
+        let Status { active, term, region, committed_seq, durable_seq, journal, .. } = &self.now;
         let first = format!(
             " {}, term {term}, {} of {}; q quits",
             text(active),
@@ -175,15 +180,25 @@ impl View {
             (grouped(committed_seq.0), grouped(committed_seq.0 - durable_seq.0));
         let second = match &self.outage {
             Some(error) => error.to_string().red().bold(),
-            None if counters[Counter::DiskFull] > 0 => {
-                "The disk is full, and publishers wait".red().bold()
+            None if let Some(why) = &self.now.durable_waits => {
+                format!("Publishers wait: {}", text(why)).red().bold()
             }
             None if *journal => {
                 format!("{committed} entries ordered, {unsynced} not yet on disk").into()
             }
             None => format!("{committed} entries ordered; the journal is off").into(),
         };
-        Paragraph::new(vec![Line::from(vec!["Embarcadero".bold(), first.into()]), second.into()])
+        let member = |it: &MemberStatus| {
+            let lag = short(committed_seq.0.saturating_sub(it.synced_seq) as f64);
+            let span = Span::from(format!("{} {}, {lag} behind;  ", text(&it.name), it.state));
+            if it.trouble().is_some() { span.red() } else { span }
+        };
+        let members = self.now.members.iter().map(member).collect();
+        Paragraph::new(vec![
+            Line::from(vec!["Embarcadero".bold(), first.into()]),
+            second.into(),
+            members,
+        ])
     }
 
     fn rates(&self, frame: &mut Frame, area: Rect) {

@@ -45,8 +45,7 @@ pub struct Joining {
     found: Option<Found>,
     testimony: Testimony,
     venue: Venue,
-    /// With the time at which it sat down.
-    sitting: Option<(Sitting, Tick)>,
+    sitting: Option<Sitting>,
     /// The pulse of its own seat on another host, and since when that has been watched.
     double: Option<(u64, Tick)>,
     is_first_sitting: bool,
@@ -111,11 +110,11 @@ impl Joining {
 
     /// Goes as far as the other members let it. Once it returns the member, it is of no more use.
     pub fn step(&mut self, now: Now) -> Result<Option<Assembly>> {
-        let Some((sitting, since)) = &mut self.sitting else {
+        let Some(sitting) = &mut self.sitting else {
             return self.sit(now.tick).map(|()| None);
         };
         if sitting.committee.is_closing() || !sitting.region.is_in_place() {
-            let (mut sitting, _) = self.sitting.take().expect("it has just been used");
+            let mut sitting = self.sitting.take().expect("it has just been used");
             return venue::leave(&mut sitting, false).map(|()| None);
         }
         sitting.membership.post(Bulletin { role: Role::Joining, ..Bulletin::default() });
@@ -125,23 +124,17 @@ impl Joining {
         };
         // An empty directory must not bring a region back to life that only a crash has kept.
         if self.testimony.log.is_none() && is_open(&sitting.region) {
-            let is_certain =
-                !sitting.region.spans_hosts() || now.tick.since(*since) > self.settings.dead_after;
             let is_blank = |(living, member): (&Option<Bulletin>, &Member)| {
                 living.is_some_and(|it| it.role == Role::Joining)
                     && Testimony::of(member).is_some_and(|it| it.log.is_none())
             };
-            if is_certain
-                && sitting.outlook.living.iter().zip(&sitting.committee.members).all(is_blank)
-            {
+            if sitting.outlook.living.iter().zip(&sitting.committee.members).all(is_blank) {
                 tracing::warn!(
                     "every member's directory is empty, so a new log begins in place of the region's"
                 );
                 sitting.membership.close();
             }
-            if !(is_certain
-                && sitting.outlook.living.iter().flatten().any(|it| it.role > Role::Joining))
-            {
+            if !sitting.outlook.living.iter().flatten().any(|it| it.role > Role::Joining) {
                 self.remind(
                     now.tick,
                     "this directory is empty, so it waits for a member that has the log",
@@ -154,8 +147,7 @@ impl Joining {
 
     /// Leaves the region, if it is in one.
     pub fn leave(self) -> Result<()> {
-        let Some((mut sitting, since)) = self.sitting else { return Ok(()) };
-        sitting.look(since);
+        let Some(mut sitting) = self.sitting else { return Ok(()) };
         let closes = !is_open(&sitting.region) && sitting.outlook.is_last(sitting.me);
         venue::leave(&mut sitting, closes)
     }
@@ -217,15 +209,14 @@ impl Joining {
         }
         membership.vouch(own.synced().min(self.testimony.end));
         membership.write_note(&committee::encode(&self.testimony));
-        (self.sitting, self.double) = (
-            Some((Sitting::new(region, charter, membership, self.settings.dead_after, now), now)),
-            None,
-        );
+        let mut sitting = Sitting::new(region, charter, membership, self.settings.dead_after);
+        sitting.look(now);
+        (self.sitting, self.double) = (Some(sitting), None);
         Ok(())
     }
 
     fn decide(&mut self, now: Tick) -> Result<()> {
-        let (Sitting { region, committee, charter, me, .. }, _) =
+        let Sitting { region, committee, charter, me, .. } =
             self.sitting.as_ref().expect("it sits");
         let heard: Vec<_> = committee.members.iter().map(Testimony::of).collect();
         let awaited: Vec<_> = (0..heard.len())
@@ -290,8 +281,7 @@ impl Joining {
     fn accept(&mut self, decision: &Decision, now: Now) -> Result<Assembly> {
         let (found, spool) = (self.conform(decision)?, self.spool.take().expect("it joins once"));
         let (stored, state) = found.resume(spool, &self.settings)?;
-        let ((mut sitting, _), end) =
-            (self.sitting.take().expect("it sits"), stored.writer.end().seq);
+        let (mut sitting, end) = (self.sitting.take().expect("it sits"), stored.writer.end().seq);
         let (region, (incarnation, base)) = (sitting.region.clone(), decision.beginning());
         let identity = Identity { log: decision.log, incarnation };
         self.note_region(&region, identity, decision)?;

@@ -65,14 +65,13 @@ impl Sitting {
         charter: Charter,
         membership: Membership,
         dead_after: Duration,
-        now: Tick,
     ) -> Self {
         let members = charter.members.len();
         Self {
             committee: region.committee().expect("it has a charter"),
             me: region.member().expect("it has a seat"),
             outlook: Outlook::default(),
-            lookout: Lookout::new(members, dead_after, now),
+            lookout: Lookout::new(members, dead_after),
             seats: (0..members).map(|seat| region.seat_at(seat)).collect(),
             region,
             charter,
@@ -84,8 +83,8 @@ impl Sitting {
         let sight = |(seat, member): (usize, &embarcadero_shm::committee::Member)| Sighting {
             // Before the bulletin, which says that the member is claiming by the time that it does.
             claim: member.claim(),
-            bulletin: member.bulletin(),
             pulse: member.pulse(),
+            bulletin: member.bulletin(),
             heartbeat: self.seats[seat].heartbeat(),
             is_vacant: seat != self.me && self.committee.is_vacant(seat),
         };

@@ -28,6 +28,8 @@ pub struct Courier {
     disk: Arc<dyn Disk>,
     /// A member takes all that is ordered, gives up a journal that retention has overtaken, and never gives up.
     is_member: bool,
+    /// Whether it has said that it would start over from a snapshot.
+    may_seed: bool,
     fleet: Option<Fleet>,
     resumes_at: Tick,
     complains_at: Option<Tick>,
@@ -55,8 +57,8 @@ fn garbled() -> Error {
 
 impl Courier {
     pub fn new(remote: Remote, identity: Identity, disk: Arc<dyn Disk>, is_member: bool) -> Self {
-        let (fleet, resumes_at, complains_at) = Default::default();
-        Self { remote, identity, disk, is_member, fleet, resumes_at, complains_at }
+        let (may_seed, fleet, resumes_at, complains_at) = Default::default();
+        Self { remote, identity, disk, is_member, may_seed, fleet, resumes_at, complains_at }
     }
 
     /// What to wait on, while it is at work.
@@ -97,7 +99,8 @@ impl Courier {
             match change {
                 Change::Up(line) => {
                     graft::abandon(&*self.disk)?;
-                    let (durable, may_seed) = (!self.is_member, self.is_member || end.seq == 0);
+                    self.may_seed = self.is_member || end.seq == 0;
+                    let (durable, may_seed) = (!self.is_member, self.may_seed);
                     fleet.send(
                         line,
                         ToBroker::Copy { after: end.seq, time: end.time, durable, may_seed },
@@ -127,7 +130,7 @@ impl Courier {
                 {
                     graft::receive(&*self.disk, name, offset, bytes)?;
                 }
-                FromBroker::Seeded { first, has_streams } if self.is_member || end.seq == 0 => {
+                FromBroker::Seeded { first, has_streams } if self.may_seed => {
                     graft::seed(&*self.disk, self.identity.log, first, has_streams)?;
                     return Err(start_over(
                         "retention has overtaken this journal, and it goes on from another's snapshot",

@@ -133,7 +133,8 @@ impl<'a> World<'a> {
         }
         if self.leisure > 0
             && self.random.u32(..self.leisure) == 0
-            && let Some((host, server)) = self.pod.active()
+            && let Some((host, server, synced)) = self.pod.active()
+            && synced >= self.oracle.durable
         {
             let log =
                 Log::on(self.pod.servers[host].disk(), Stopwatch::Virtual(self.clock.clone()));
@@ -183,8 +184,10 @@ impl<'a> World<'a> {
         let Some(client) = self.clients.get_mut(index) else { return };
         // In the calm they offer no more than the disk takes, so that the wait for it is short.
         let is_sated = self.is_calm.load(Relaxed) && oracle.end() > oracle.durable + 50;
-        let (load, server) =
-            (if is_sated { 0 } else { random.u32(..=self.load) }, pod.active().map(|it| it.1));
+        let (load, server) = (
+            if is_sated { 0 } else { random.u32(..=self.load) },
+            pod.active().map(|it| (it.1, it.2)),
+        );
         pod.enter(host);
         if crash::after(life, || {
             client.step(load, &operator.handles, server, oracle, random, self.tally)
@@ -244,9 +247,11 @@ impl<'a> World<'a> {
         }
         self.resume_all();
         if self.pod.is_committee() {
+            let load = std::mem::take(&mut self.load);
             self.until("every member has caught up", |it| {
                 it.pod.is_sound(0) && it.pod.active().is_some()
             });
+            self.load = load;
             if self.pod.setting("committee.copies") != "3" {
                 let frozen = self.pod.active().unwrap().0;
                 self.servers_paused_until[frozen] = [u64::MAX; _];

@@ -9,6 +9,7 @@ use embarcadero::Order;
 use nix::sys::signal::SIGCONT;
 
 use crate::support::broker::Broker;
+use crate::support::committee::Committee;
 use crate::support::network::private_address;
 use crate::support::process::{Process, Site, lines};
 use crate::support::{PATIENCE, wait_until};
@@ -215,4 +216,30 @@ fn logs_are_json_if_asked_and_faults_are_summed_up() {
         "ERROR"
     );
     refused.fails(1, &["another server"]);
+}
+
+#[test]
+fn standby_exports_how_every_member_is() {
+    let (mut committee, address) = (Committee::serving(&[]), private_address());
+    committee.start(1, &["--metrics", &address]);
+    committee.sites[0].run(&["handover", "a"]).ok();
+    committee.settle();
+    let standby = Watched { site: Site::new(), address };
+    assert_eq!(standby.get("/health").0, 200);
+    committee.kill(2);
+    committee.sites[0].publish(b"x");
+    wait_until("it knows", || standby.scrape()["member_up{member=\"c\"}"] == 0.0);
+    let series = [
+        "member_active{member=\"a\"}",
+        "member_active{member=\"b\"}",
+        "journals",
+        "journals_needed",
+    ];
+    let page = standby.scrape();
+    assert_eq!(series.map(|it| page[it]), [1.0, 0.0, 2.0, 2.0]);
+    assert!(
+        page["member_lag_entries{member=\"c\"}"] > 0.0 && standby.page().contains("member=\"b\"")
+    );
+    committee.kill(0);
+    wait_until("it is unwell", || standby.get("/health").1.contains("a is down, c is down"));
 }

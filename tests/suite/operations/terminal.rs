@@ -9,6 +9,7 @@ use embarcadero::Order;
 use nix::pty::{Winsize, openpty};
 
 use crate::support::broker::Broker;
+use crate::support::committee::Committee;
 use crate::support::process::{PROGRAM, Site, lines};
 use crate::support::wait_until;
 
@@ -112,4 +113,15 @@ fn long_publish_shows_a_bar_on_a_terminal_and_takes_it_away() {
     });
     drop(input);
     publish.end();
+}
+
+#[test]
+fn top_shows_the_members_and_why_publishers_wait() {
+    let mut committee = Committee::serving(&[]);
+    let top = Terminal::start(&committee.sites[0].command(&["top"]), None);
+    top.await_text("standby, 0 behind");
+    [1, 2].into_iter().for_each(|member| committee.kill(member));
+    ["Publishers wait: only 1 of the 2", "a active", "c down"]
+        .into_iter()
+        .for_each(|it| top.await_text(it));
 }

@@ -1,6 +1,7 @@
 //! What the tests share.
 
 pub mod broker;
+pub mod committee;
 pub mod network;
 pub mod process;
 pub mod proxy;

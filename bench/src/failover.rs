@@ -1,0 +1,246 @@
+//! How long a publisher pauses while a committee of three real processes replaces its active member.
+
+use std::net::TcpListener;
+use std::path::PathBuf;
+use std::process::{Child, Stdio};
+use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use embarcadero::{Ack, Log};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::json;
+use tempfile::TempDir;
+
+const NAMES: [&str; 3] = ["a", "b", "c"];
+/// What a takeover may add to the time in which a death is noticed.
+const ALLOWANCE: Duration = Duration::from_millis(10);
+const PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(Args)]
+pub struct Failover {
+    /// Takeovers of each kind
+    #[arg(long, default_value_t = 21, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// committee.dead_after
+    #[arg(long, default_value = "100ms", value_parser = humantime::parse_duration)]
+    dead_after: Duration,
+    /// Wait only until each record is ordered
+    #[arg(long)]
+    ordered: bool,
+    /// Records that are published first, each in a batch of its own, so that the rings are full
+    #[arg(long, default_value_t = 200_000)]
+    history: u64,
+    /// Change a setting of the members
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Blow {
+    Kill,
+    Freeze,
+    Handover,
+}
+
+struct Member(Child);
+
+impl Member {
+    fn signal(&self, signal: Signal) -> Result<()> {
+        Ok(kill(Pid::from_raw(self.0.id() as i32), signal)?)
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+struct Committee {
+    members: Vec<Member>,
+    addresses: Vec<String>,
+    settings: Vec<String>,
+    dirs: TempDir,
+    _memory: TempDir,
+}
+
+impl Committee {
+    fn start(options: &Failover) -> Result<Self> {
+        let (dirs, memory) = (tempfile::tempdir()?, tempfile::tempdir_in("/dev/shm")?);
+        let free = NAMES
+            .iter()
+            .map(|_| TcpListener::bind("127.0.0.1:0"))
+            .collect::<Result<Vec<_>, _>>()?;
+        let addresses = free
+            .into_iter()
+            .map(|it| Ok(it.local_addr()?.to_string()))
+            .collect::<Result<Vec<_>>>()?;
+        let mut settings = vec![
+            format!("region.path={}", memory.path().display()),
+            format!("committee.dead_after={}", humantime::format_duration(options.dead_after)),
+        ];
+        settings.extend(
+            NAMES
+                .iter()
+                .zip(&addresses)
+                .map(|(name, address)| format!("committee.members.{name}={address}")),
+        );
+        settings.extend(options.set.iter().cloned());
+        let mut committee =
+            Self { members: Vec::new(), addresses, settings, dirs, _memory: memory };
+        committee.members =
+            (0..NAMES.len()).map(|member| committee.spawn(member)).collect::<Result<_>>()?;
+        Ok(committee)
+    }
+
+    fn dir(&self, member: usize) -> PathBuf {
+        self.dirs.path().join(NAMES[member])
+    }
+
+    fn spawn(&self, member: usize) -> Result<Member> {
+        let mut command = crate::embarcadero("serve", &self.dir(member));
+        command.args([
+            "--member",
+            NAMES[member],
+            "--listen",
+            &self.addresses[member],
+            "--log-level=error",
+        ]);
+        command.args(self.settings.iter().map(|it| format!("--set={it}")));
+        Ok(Member(command.stdin(Stdio::null()).spawn()?))
+    }
+
+    /// Waits for a term after this one, and with `all` for every member. Returns it, and its member.
+    fn await_term(&mut self, after: u64, all: bool) -> Result<(u64, usize)> {
+        let since = Instant::now();
+        loop {
+            let look = |member| Some(json!(Log::attach(self.dir(member)).ok()?.status().ok()?));
+            let status = (0..NAMES.len()).find_map(look).unwrap_or_default();
+            let is_in = |it: usize| {
+                ["active", "standby"].iter().any(|&state| status["members"][it]["state"] == state)
+            };
+            if let Some(term) = status["term"]
+                .as_u64()
+                .filter(|&term| term > after && (!all || (0..NAMES.len()).all(is_in)))
+            {
+                return Ok((
+                    term,
+                    NAMES
+                        .iter()
+                        .position(|&name| status["active"] == name)
+                        .context("no member is active")?,
+                ));
+            }
+            let has_failed =
+                all && self.members.iter_mut().any(|it| !matches!(it.0.try_wait(), Ok(None)));
+            ensure!(!has_failed && since.elapsed() < PATIENCE, "the committee has not settled");
+            sleep(Duration::from_millis(5));
+        }
+    }
+}
+
+impl Failover {
+    pub fn measure(&self, json: bool) -> Result<()> {
+        let mut committee = Committee::start(self)?;
+        committee.await_term(0, true)?;
+        let log = Log::attach(committee.dir(0))?;
+        let ack = if self.ordered { Ack::Ordered } else { Ack::Durable };
+        let mut publisher = log.publisher().ack(ack).open()?;
+        let mut batch = embarcadero::Batch::new();
+        for number in 0..self.history {
+            batch.clear();
+            batch.push(&number.to_le_bytes());
+            publisher.send_batch(&batch)?;
+        }
+        publisher.flush()?;
+
+        let (longest, is_done) = (Mutex::new(Duration::ZERO), AtomicBool::new(false));
+        let (sent, pauses) = std::thread::scope(|scope| {
+            let publishing = scope.spawn(|| {
+                let (mut sent, mut last) = (self.history, Instant::now());
+                while !is_done.load(Relaxed) {
+                    publisher.send(&sent.to_le_bytes())?;
+                    publisher.flush()?;
+                    let gap = std::mem::replace(&mut last, Instant::now()).elapsed();
+                    let mut longest = longest.lock().expect("nothing panics with it");
+                    (*longest, sent) = (gap.max(*longest), sent + 1);
+                }
+                anyhow::Ok(sent)
+            });
+            let take = || std::mem::take(&mut *longest.lock().expect("nothing panics with it"));
+            let blows = (0..self.rounds).flat_map(|_| [Blow::Kill, Blow::Freeze, Blow::Handover]);
+            let pauses =
+                blows.map(|blow| Ok((blow, self.strike(&mut committee, &log, blow, take)?)));
+            let pauses = pauses.collect::<Result<Vec<_>>>();
+            is_done.store(true, Relaxed);
+            anyhow::Ok((publishing.join().expect("it does not panic")?, pauses?))
+        })?;
+        publisher.close()?;
+        let mut read = 0;
+        for record in log.reader().level(embarcadero::Level::Ordered).open()? {
+            ensure!(record?.data == u64::to_le_bytes(read), "record {read} is not what was sent");
+            read += 1;
+        }
+        ensure!(read == sent, "{sent} records were sent, and {read} came back");
+
+        for (blow, name) in
+            [(Blow::Kill, "kill"), (Blow::Freeze, "freeze"), (Blow::Handover, "handover")]
+        {
+            let mut times: Vec<_> =
+                pauses.iter().filter(|it| it.0 == blow).map(|it| it.1).collect();
+            times.sort_unstable();
+            let target =
+                ALLOWANCE + if blow == Blow::Handover { Duration::ZERO } else { self.dead_after };
+            let (median, ms) = (times[times.len() / 2], |time: Duration| time.as_secs_f64() * 1e3);
+            let (least, most, met) = (ms(times[0]), ms(times[times.len() - 1]), median <= target);
+            let (median, target) = (ms(median), ms(target));
+            match json {
+                true => println!(
+                    "{}",
+                    json!({"name": name, "median_ms": median, "spread_ms": [least, most], "target_ms": target, "met": met})
+                ),
+                false => println!(
+                    "{name:<9} {median:.1} ms ({least:.1} to {most:.1}); the target of {target:.0} ms is {}",
+                    if met { "met" } else { "missed" }
+                ),
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the longest time between two acknowledgements, from before the blow until well after it.
+    fn strike(
+        &self,
+        committee: &mut Committee,
+        log: &Log,
+        blow: Blow,
+        take: impl Fn() -> Duration,
+    ) -> Result<Duration> {
+        committee.await_term(0, true)?;
+        // The member that has just come back has yet to fold the log.
+        sleep(Duration::from_millis(400));
+        let (term, active) = committee.await_term(0, true)?;
+        take();
+        match blow {
+            Blow::Kill => committee.members[active].signal(Signal::SIGKILL)?,
+            Blow::Freeze => committee.members[active].signal(Signal::SIGSTOP)?,
+            Blow::Handover => log.hand_over(NAMES[(active + 1) % NAMES.len()])?,
+        }
+        sleep(self.dead_after + 5 * ALLOWANCE);
+        committee.await_term(term, false)?;
+        sleep(5 * ALLOWANCE);
+        let pause = take();
+        match blow {
+            Blow::Kill => committee.members[active] = committee.spawn(active)?,
+            Blow::Freeze => committee.members[active].signal(Signal::SIGCONT)?,
+            Blow::Handover => {}
+        }
+        Ok(pause)
+    }
+}

@@ -1,0 +1,147 @@
+//! `follow`: a copy on another host.
+
+use std::io::Write;
+
+use embarcadero::Ack;
+
+use crate::support::committee::{Committee, entries};
+use crate::support::network::{Cluster, client, private_address};
+use crate::support::process::{Process, Site, lines};
+use crate::support::{NO_JOURNAL, texts, wait_until};
+
+fn follow(copy: &mut Site, brokers: &str, arguments: &[&str]) {
+    copy.serve_with(copy.command(&["follow", "--brokers", brokers]).args(arguments));
+}
+
+#[track_caller]
+fn await_copy(copy: &Site, original: &Site) {
+    let end = original.log().status().unwrap().durable_seq;
+    wait_until("the copy has it all", || copy.log().status().is_ok_and(|it| it.durable_seq >= end));
+}
+
+#[test]
+fn follower_serves_reads_through_restarts_and_its_directory_can_be_served_as_the_log() {
+    let (mut original, mut copy, address) =
+        (Cluster::start(1, &[]), Site::new(), private_address());
+    let text = lines("a", 30_000, 300);
+    original.site.publish(&text);
+    original.site.run(&["stream", "create", "room"]).ok();
+    original.site.feed(&["publish", "--stream=room", "--key=k"], b"hello").wait().ok();
+    follow(&mut copy, &original.list(), &["--listen", &address]);
+    let arguments = ["read", "--follow", "--count=30002"];
+    let mut readers = [copy.start(&arguments), client(&address, &arguments)];
+    await_copy(&copy, &original.site);
+    readers.iter().for_each(|reader| wait_until("it has begun", || reader.stdout_len() > 0));
+    assert_eq!(client(&address, &["read", "--stream=room"]).wait().text(), "hello\n");
+    copy.feed(&["publish"], b"x").wait().fails(1, &["can only be read"]);
+    client(&address, &["publish", copy.file(b"x").to_str().unwrap()])
+        .wait()
+        .fails(1, &["can only be read"]);
+    copy.run(&["stream", "create", "more"]).fails(1, &["can only be read"]);
+
+    original.site.stop();
+    original.serve();
+    original.site.publish(b"after its restart");
+    await_copy(&copy, &original.site);
+    copy.server = None;
+    original.site.publish(b"after ours");
+    follow(&mut copy, &original.list(), &["--listen", &address]);
+    let all = [&text[..], b"after its restart\nafter ours\n"].concat();
+    assert!(readers.iter_mut().all(|reader| reader.wait().ok() == all));
+
+    // It starts, and serves what it has, with the original gone.
+    await_copy(&copy, &original.site);
+    original.site.stop();
+    copy.stop();
+    assert!(entries(&original.site).starts_with(&entries(&copy)));
+    follow(&mut copy, &original.list(), &[]);
+    assert!(copy.run(&["read"]).ok() == all);
+    copy.server = None;
+    copy.serve(&[]);
+    let summary =
+        copy.feed(&["publish", "--json", "--stream=room", "--key=k"], b"hello").wait().json();
+    assert_eq!(summary[0]["deduplicated"], true);
+    assert_eq!(copy.feed(&["publish", "--json"], b"ours").wait().json()[0]["first_seq"], 30_003);
+    copy.stop();
+
+    // The two have parted, and the copy is not touched.
+    original.serve();
+    original.site.publish(&lines("b", 3, 10));
+    original.site.publish(&lines("c", 3, 10));
+    let before = entries(&copy);
+    let mut follower = copy.start(&["follow", "--brokers", &original.list()]);
+    wait_until("it objects", || follower.has_ended() || follower.stderr().contains("cannot fetch"));
+    drop(follower);
+    assert!(entries(&copy) == before);
+    copy.serve(&[]);
+    copy.stop();
+}
+
+#[test]
+fn follower_of_a_committee_has_only_what_is_durable_and_rides_out_a_takeover() {
+    let (mut committee, mut copy) = (Committee::serving(&[]), Site::new());
+    follow(&mut copy, &committee.brokers(), &[]);
+    let mut publisher = committee.sites[0].log().publisher().ack(Ack::Ordered).open().unwrap();
+    let mut durable = committee.sites[0].start(&["publish"]);
+    durable.stdin().write_all(b"1").unwrap();
+    durable.wait().ok();
+    await_copy(&copy, &committee.sites[0]);
+    [1, 2].into_iter().for_each(|member| committee.kill(member));
+    publisher.send(b"2").and_then(|_| publisher.flush()).unwrap();
+    committee.await_status("one journal has it", |it| {
+        it["members"][0]["synced_seq"] == it["committed_seq"]
+    });
+    assert_eq!(texts(&copy.log()), ["1"]);
+    committee.start(1, &[]);
+    wait_until("the copy has it", || texts(&copy.log()) == ["1", "2"]);
+    copy.stop();
+}
+
+#[test]
+fn follower_needs_a_journal_an_admin_token_and_the_same_history() {
+    let start = |copy: &Site, cluster: &Cluster, token: &str| {
+        Process::start(
+            copy.command(&["follow", "--brokers", &cluster.list()]).env("EMBARCADERO_TOKEN", token),
+        )
+    };
+    start(&Site::new(), &Cluster::start(1, &[NO_JOURNAL]), "").wait().fails(1, &["no journal"]);
+    Site::new().run(&["follow"]).fails(2, &["--brokers"]);
+
+    let (mut original, copy) =
+        (Cluster::start(1, &["auth.required=true", "journal.retain_size=1MiB"]), Site::new());
+    let [plain, admin] = [&["plain"][..], &["root", "--admin"]]
+        .map(|it| original.site.run(&[&["token", "create"], it].concat()).text());
+    start(&copy, &original, "").wait().fails(1, &["needs a token"]);
+    start(&copy, &original, &plain).wait().fails(1, &["needs an admin token"]);
+
+    // A new copy begins with what retention has kept.
+    let outgrow = |site: &Site| {
+        let last = site.segments().pop().unwrap();
+        site.publish(&lines("a", 20_000, 400));
+        wait_until("retention has moved on", || !last.exists());
+    };
+    outgrow(&original.site);
+    let backup = Site::new();
+    original.site.run(&["backup", backup.dir.to_str().unwrap()]).ok();
+    original.site.publish(b"lost with the disk");
+    let follower = start(&copy, &original, &admin);
+    await_copy(&copy, &original.site);
+    assert_eq!(copy.run(&["read", "--last=1"]).text(), "lost with the disk\n");
+    drop(follower);
+    start(&copy, &Cluster::start(1, &[]), "").wait().fails(1, &["another log"]);
+
+    // An old one is never given up unasked.
+    outgrow(&original.site);
+    start(&copy, &original, &admin).wait().fails(1, &["TRIMMED", "move this directory away"]);
+    original.site.stop();
+    std::fs::remove_dir_all(&original.site.dir).unwrap();
+    std::fs::rename(&backup.dir, &original.site.dir).unwrap();
+    original.serve();
+    original.kill(0);
+    original.revive(0);
+    start(&copy, &original, &admin).wait().fails(1, &["REWOUND"]);
+    assert_eq!(copy.run(&["read", "--last=1"]).text(), "lost with the disk\n");
+    let mut copy = copy;
+    copy.serve(&[]);
+    copy.stop();
+}

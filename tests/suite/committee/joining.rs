@@ -1,0 +1,183 @@
+//! Members that come: to a running committee, to none, and to the wrong one.
+
+use std::fs;
+
+use embarcadero::{Ack, ErrorCode, Level};
+use nix::sys::signal::SIGTERM;
+
+use crate::support::committee::Committee;
+use crate::support::process::{Process, Site, is_empty, lines};
+use crate::support::{numbers, texts, wait_until};
+
+#[test]
+fn member_that_was_down_or_has_an_empty_disk_catches_up_from_another() {
+    let mut committee = Committee::serving(&[]);
+    // Many times what a lane holds.
+    let text = lines("a", 60_000, 400);
+    committee.sites[1].stop();
+    committee.sites[0].publish(&text);
+    committee.start(1, &[]);
+    committee.settle();
+    committee.kill(0);
+    fs::remove_dir_all(&committee.sites[0].dir).unwrap();
+    committee.start(0, &[]);
+    committee.settle();
+    committee.sites[2].run(&["handover", "a"]).ok();
+    assert!(committee.sites[0].run(&["read"]).ok() == text);
+    committee.stop_and_compare();
+}
+
+#[test]
+fn member_that_retention_has_overtaken_goes_on_from_a_snapshot_with_all_its_state() {
+    let mut committee = Committee::serving(&["journal.retain_size=1MiB", "keys.max=16"]);
+    committee.sites[2].stop();
+    let site = &committee.sites[0];
+    site.run(&["stream", "create", "room"]).ok();
+    let keyed = |site: &Site, key| {
+        site.feed(&["publish", "--json", "--stream=room", "--key", key], b"x").wait().json()
+    };
+    ["1", "2", "3", "4", "5"].into_iter().for_each(|key| drop(keyed(site, key)));
+    site.run(&["cursor", "set", "early", "2", "--stream=room"]).ok();
+    site.publish(&lines("a", 30_000, 400));
+    for site in &committee.sites[..2] {
+        wait_until("its start is gone", || !site.segments()[0].ends_with("000000000001.segment"));
+    }
+    committee.start(2, &[]);
+    committee.await_line(2, "retention has overtaken");
+    committee.settle();
+    let site = &committee.sites[2];
+    site.run(&["handover", "c"]).ok();
+    assert_eq!(keyed(site, "1")[0]["deduplicated"], true);
+    assert_eq!(site.log().cursors().unwrap()[0].lag, 3);
+    assert!(site.run(&["read", "--last=1"]).text().starts_with("a 30000 "));
+    committee.stop_and_compare();
+}
+
+/// Leaves `a` with the records 1 to 3, and the others with the durable 1 alone. Then the region is lost.
+fn lose_region_with_a_longer_tail(committee: &mut Committee) {
+    let log = committee.sites[0].log();
+    let mut publisher = log.publisher().ack(Ack::Ordered).open().unwrap();
+    committee.sites[1].publish(b"1");
+    committee.await_status("all have it", |it| {
+        (0..3).all(|member| it["members"][member]["synced_seq"] == it["committed_seq"])
+    });
+    [1, 2].into_iter().for_each(|member| committee.kill(member));
+    [b"2", b"3"].into_iter().for_each(|record| _ = publisher.send(record).unwrap());
+    publisher.flush().unwrap();
+    committee.await_status("it is on one disk", |it| {
+        it["members"][0]["synced_seq"] == it["committed_seq"]
+    });
+    committee.lose_region();
+}
+
+#[test]
+fn cold_start_waits_for_every_member_and_takes_the_best_journal() {
+    let mut committee = Committee::serving(&[]);
+    lose_region_with_a_longer_tail(&mut committee);
+    [1, 2].into_iter().for_each(|member| committee.start(member, &[]));
+    committee.await_line(1, "--without a");
+    committee.start(0, &[]);
+    committee.settle();
+    assert_eq!(texts(&committee.sites[2].log()), numbers(1..=3));
+    committee.stop_and_compare();
+
+    // One that gives up waiting leaves nothing behind.
+    committee.start(0, &[]);
+    committee.await_line(0, "--without b,c");
+    committee.sites[0].stop();
+    assert!(is_empty(committee.sites[0].memory.path()));
+}
+
+#[test]
+fn member_that_the_log_has_gone_on_without_sets_its_tail_aside() {
+    let mut committee = Committee::serving(&[]);
+    let mut reader =
+        committee.sites[1].log().reader().level(Level::Ordered).follow().open().unwrap();
+    lose_region_with_a_longer_tail(&mut committee);
+    assert_eq!(reader.by_ref().take(3).filter(Result::is_ok).count(), 3);
+    [1, 2].into_iter().for_each(|member| committee.start(member, &["--without=a"]));
+    committee.settle();
+    committee.sites[2].publish(b"other");
+    assert_eq!(reader.next().unwrap().unwrap_err().code(), ErrorCode::Rewound);
+
+    committee.start(0, &[]);
+    committee.await_line(0, "set aside");
+    committee.stop_and_compare();
+    assert_eq!(texts(&committee.sites[0].log()), ["1", "other"]);
+    let names = fs::read_dir(&committee.sites[0].dir).unwrap().map(|it| it.unwrap().file_name());
+    assert_eq!(names.filter(|it| it.to_str().unwrap().starts_with("aside-")).count(), 1);
+}
+
+#[test]
+fn member_with_another_list_or_log_or_a_name_in_use_is_refused() {
+    let mut committee = Committee::serving(&[]);
+    let region =
+        format!("region.path={}", committee.sites[0].status("/region/path").as_str().unwrap());
+    let stranger = |committee: &Committee, name: &str, changes: &[&str]| {
+        let settings = committee.settings.iter().map(String::as_str).chain(changes.iter().copied());
+        Process::start(
+            Site::new().serve_command(&settings.collect::<Vec<_>>()).args(["--member", name]),
+        )
+        .wait()
+    };
+    let longer = "committee.members.d=127.0.0.1:9";
+    stranger(&committee, "d", &[longer]).fails(1, &["different member list", "d = 127.0.0.1:9"]);
+    stranger(&committee, "d", &[longer, &region]).fails(1, &["different member list"]);
+    stranger(&committee, "b", &[]).fails(1, &["running already"]);
+    stranger(&committee, "z", &[]).fails(1, &["not among committee.members"]);
+    stranger(&committee, "b", &["committee.copies=4"]).fails(1, &["only 3 members"]);
+    stranger(&committee, "b", &["journal.enabled=false"]).fails(1, &["needs the journal"]);
+    stranger(&committee, "b", &["committee.members.e=nowhere"]).fails(1, &["HOST:PORT"]);
+
+    committee.sites[2].stop();
+    let start = |committee: &Committee, changes: &[&str]| {
+        Process::start(&mut committee.command(2, changes)).wait()
+    };
+    start(&committee, &[longer]).fails(1, &["different member list"]);
+    start(&committee, &["committee.copies=3"]).fails(1, &["different committee.copies"]);
+    let site = &mut committee.sites[2];
+    Process::start(site.serve_command(&[]).arg("--without=a,b"))
+        .wait()
+        .fails(1, &["still has its region"]);
+    site.run(&["repair", "--yes"]).fails(1, &["empty the directory"]);
+    fs::remove_dir_all(&site.dir).unwrap();
+    site.serve(&[]);
+    site.stop();
+    start(&committee, &[]).fails(1, &["another log"]);
+}
+
+#[test]
+fn lone_log_becomes_a_committee_and_is_served_alone_again_only_when_told_to() {
+    let (mut committee, text) = (Committee::new(&[]), lines("a", 5000, 100));
+    committee.sites[1].serve(&[]);
+    committee.sites[1].publish(&text);
+    committee.sites[1].stop();
+    committee.start_all();
+    committee.sites[0].publish(b"more");
+    committee.stop_and_compare();
+
+    let site = &mut committee.sites[2];
+    Process::start(&mut site.serve_command(&[])).wait().fails(1, &["--without a,b"]);
+    site.serve_with(site.serve_command(&[]).arg("--without=a,b"));
+    assert!(site.run(&["read"]).ok() == [&text[..], b"more\n"].concat());
+    site.run(&["handover", "a"]).fails(1, &["no committee"]);
+}
+
+#[test]
+fn region_outlives_all_its_members_but_not_all_their_directories() {
+    let mut committee = Committee::serving(&[]);
+    committee.sites[0].publish(b"1");
+    (0..3).for_each(|member| committee.kill(member));
+    committee.sites[0].run(&["status"]).fails(1, &["no member running"]);
+    [1, 2].into_iter().for_each(|member| committee.start(member, &[]));
+    committee.settle();
+    committee.sites[1].publish(b"2");
+    assert_eq!(committee.sites[1].status("/incarnation"), 1);
+
+    (0..3).for_each(|member| committee.kill(member));
+    committee.sites.iter().for_each(|site| fs::remove_dir_all(&site.dir).unwrap());
+    committee.start_all();
+    assert!(texts(&committee.sites[0].log()).is_empty());
+    committee.sites[0].server().signal(SIGTERM);
+    committee.sites[0].server().wait().ok();
+}

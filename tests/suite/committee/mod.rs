@@ -1,0 +1,5 @@
+//! Committees and followers, as real processes.
+
+mod follower;
+mod joining;
+mod takeover;

@@ -1,0 +1,157 @@
+//! Three members of a committee, each a process with a broker.
+
+use std::fs;
+use std::process::Command;
+
+use embarcadero::Log;
+use embarcadero::unstable::journal::{Directory, Disk, Journal};
+use embarcadero::unstable::protocol::Words;
+use serde_json::Value;
+
+use super::network::private_address;
+use super::process::{Process, Site};
+use super::wait_until;
+
+pub const NAMES: [&str; 3] = ["a", "b", "c"];
+
+pub struct Committee {
+    pub sites: [Site; 3],
+    pub addresses: [String; 3],
+    pub settings: Vec<String>,
+}
+
+impl Committee {
+    /// One whose members have yet to be started.
+    pub fn new(changes: &[&str]) -> Self {
+        let (sites, addresses) =
+            ([(); 3].map(|()| Site::new()), [(); 3].map(|()| private_address()));
+        let members = NAMES
+            .iter()
+            .zip(&addresses)
+            .map(|(name, address)| format!("committee.members.{name}={address}"));
+        let region =
+            [format!("region.path={}", sites[0].memory.path().display()), "region.lanes=18".into()];
+        let settings = members.chain(region).chain(changes.iter().map(|&it| it.into())).collect();
+        Self { sites, addresses, settings }
+    }
+
+    pub fn serving(changes: &[&str]) -> Self {
+        let mut committee = Self::new(changes);
+        committee.start_all();
+        committee
+    }
+
+    pub fn command(&self, member: usize, changes: &[&str]) -> Command {
+        let settings = self.settings.iter().map(String::as_str).chain(changes.iter().copied());
+        let mut command = self.sites[member].serve_command(&settings.collect::<Vec<_>>());
+        command.args(["--member", NAMES[member], "--listen", &self.addresses[member]]);
+        command
+    }
+
+    /// Kills the member first, if it runs.
+    pub fn start(&mut self, member: usize, arguments: &[&str]) {
+        self.kill(member);
+        self.sites[member].server = Some(Process::start(self.command(member, &[]).args(arguments)));
+    }
+
+    pub fn start_all(&mut self) {
+        (0..3).for_each(|member| self.start(member, &[]));
+        self.settle();
+    }
+
+    pub fn kill(&mut self, member: usize) {
+        self.sites[member].server = None;
+    }
+
+    /// Kills every member, and takes the region away.
+    pub fn lose_region(&mut self) {
+        (0..3).for_each(|member| self.kill(member));
+        self.sites[0].lose_region();
+    }
+
+    pub fn brokers(&self) -> String {
+        self.addresses.join(",")
+    }
+
+    #[track_caller]
+    pub fn await_line(&mut self, member: usize, phrase: &str) {
+        let server = self.sites[member].server();
+        wait_until(phrase, || {
+            let has_ended = server.has_ended();
+            let has_said_so = server.stderr().contains(phrase);
+            assert!(has_said_so || !has_ended, "the member has ended");
+            has_said_so
+        });
+    }
+
+    /// Waits for a status that `holds`, through any member that runs.
+    #[track_caller]
+    pub fn await_status(&self, what: &str, holds: impl Fn(&Value) -> bool) -> Value {
+        let mut found = Value::Null;
+        wait_until(what, || {
+            let running = self
+                .sites
+                .iter()
+                .filter(|site| site.server.is_some() && site.dir.join("region").exists());
+            let status =
+                running.into_iter().find_map(|site| Log::attach(&site.dir).ok()?.status().ok());
+            found = serde_json::to_value(status).unwrap();
+            !found.is_null() && holds(&found)
+        });
+        found
+    }
+
+    /// Waits until each member that has been started is active or stands by, and returns the active one.
+    #[track_caller]
+    pub fn settle(&mut self) -> usize {
+        let running: Vec<_> = (0..3).filter(|&it| self.sites[it].server.is_some()).collect();
+        running.iter().for_each(|&member| self.await_line(member, "serving"));
+        let status = self.await_status("every member has caught up", |status| {
+            let is_in = |&it: &usize| {
+                ["active", "standby"].map(Value::from).contains(&status["members"][it]["state"])
+            };
+            running.iter().all(is_in) && running.iter().any(|&it| status["active"] == NAMES[it])
+        });
+        NAMES.iter().position(|&name| status["active"] == name).unwrap()
+    }
+
+    /// Stops every member once each has all that is ordered, and checks that their journals are the same.
+    #[track_caller]
+    pub fn stop_and_compare(&mut self) {
+        self.settle();
+        self.await_status("every journal has it all", |status| {
+            (0..3).all(|it| status["members"][it]["synced_seq"] == status["committed_seq"])
+        });
+        self.sites.iter_mut().for_each(|site| drop(site.stop()));
+        assert_eq!(fs::read_dir(&self.sites[0].memory).unwrap().count(), 0, "the region is left");
+        self.sites.iter().for_each(|site| drop(site.run(&["verify"]).ok()));
+        let journals = self.sites.each_ref().map(entries);
+        // Retention may have removed more of one than of another, and a session may have ended since the wait.
+        let first = journals.iter().map(|it| it[0].0).max().unwrap();
+        let last = journals.iter().map(|it| it.last().unwrap().0).min().unwrap();
+        let shared = journals.map(|it| {
+            it.into_iter().filter(|it| (first..=last).contains(&it.0)).collect::<Vec<_>>()
+        });
+        assert!(
+            !shared[0].is_empty() && shared[0] == shared[1] && shared[1] == shared[2],
+            "the journals differ"
+        );
+    }
+}
+
+/// Each entry of a stopped server's journal, with its number and its payload.
+pub fn entries(site: &Site) -> Vec<(u64, Words, Vec<u8>)> {
+    let disk: std::sync::Arc<dyn Disk> = std::sync::Arc::new(Directory::open(&site.dir).unwrap());
+    let journal = Journal::open(&disk).unwrap().unwrap();
+    let (mut cursor, end, mut entries) =
+        (journal.seek(|_| false).unwrap(), journal.tail(0).unwrap().end, Vec::new());
+    while cursor.point() != end {
+        cursor.advance().unwrap();
+        entries.push((
+            cursor.point().seq,
+            *cursor.words(),
+            cursor.checked_payload().unwrap().into(),
+        ));
+    }
+    entries
+}
