@@ -166,3 +166,53 @@ tests:
         exp_alerts:
           - exp_labels: {instance: bad, severity: critical}
             exp_annotations: {summary: "Records were damaged before they reached the disk"}
+
+  - interval: 30s
+    input_series:
+      - {series: 'embarcadero_member_up{instance="bad", member="c"}', values: 1 0x60}
+      - {series: 'embarcadero_member_up{instance="good", member="c"}', values: 1 0 1x60}
+    alert_rule_test:
+      - alertname: MemberDown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, member: c, severity: warning}
+            exp_annotations: {summary: "A member of the committee is down"}
+
+  - interval: 30s
+    input_series:
+      - {series: 'embarcadero_journals{instance="bad"}', values: 3 1x60}
+      - {series: 'embarcadero_journals_needed{instance="bad"}', values: 2x60}
+      - {series: 'embarcadero_journals{instance="good"}', values: 3 2x60}
+      - {series: 'embarcadero_journals_needed{instance="good"}', values: 2x60}
+    alert_rule_test:
+      - alertname: TooFewJournals
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: critical}
+            exp_annotations: {summary: "Too few journals take entries, and durable writes wait"}
+
+  - interval: 30s
+    input_series:
+      - {series: 'embarcadero_member_lag_entries{instance="bad", member="c"}', values: 200000x60}
+      - {series: 'embarcadero_member_up{instance="bad", member="c"}', values: 1x60}
+      - {series: 'embarcadero_member_lag_entries{instance="down", member="c"}', values: 200000x60}
+      - {series: 'embarcadero_member_up{instance="down", member="c"}', values: 0x60}
+      - {series: 'embarcadero_member_lag_entries{instance="good", member="c"}', values: 900x60}
+      - {series: 'embarcadero_member_up{instance="good", member="c"}', values: 1x60}
+    alert_rule_test:
+      - alertname: MemberLagging
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, member: c, severity: warning}
+            exp_annotations: {summary: "A member's journal is over 100,000 entries behind"}
+
+  - interval: 30s
+    input_series:
+      - {series: 'embarcadero_term{instance="bad"}', values: 3+3x60}
+      - {series: 'embarcadero_term{instance="good"}', values: 3x30 7x30}
+    alert_rule_test:
+      - alertname: FrequentTakeovers
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations: {summary: "The active member keeps changing"}

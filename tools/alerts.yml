@@ -80,3 +80,26 @@ groups:
         expr: increase(embarcadero_journal_voids_total[15m]) > 0
         labels: {severity: critical}
         annotations: {summary: "Records were damaged before they reached the disk"}
+
+      - alert: MemberDown
+        expr: embarcadero_member_up == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "A member of the committee is down"}
+
+      - alert: TooFewJournals
+        expr: embarcadero_journals < embarcadero_journals_needed and embarcadero_journals_needed > 1
+        for: 30s
+        labels: {severity: critical}
+        annotations: {summary: "Too few journals take entries, and durable writes wait"}
+
+      - alert: MemberLagging
+        expr: embarcadero_member_lag_entries > 100000 and embarcadero_member_up == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "A member's journal is over 100,000 entries behind"}
+
+      - alert: FrequentTakeovers
+        expr: changes(embarcadero_term[15m]) > 5
+        labels: {severity: warning}
+        annotations: {summary: "The active member keeps changing"}

@@ -78,11 +78,9 @@ impl Local {
         let known = cache.take().filter(|it| it.identity == identity && it.position >= kept);
         let folded = cache.insert(known.map_or_else(|| Folded::begin(journal, identity), Ok)?);
         folded.advance(journal, end)?;
-        Ok(Listing::of(
-            identity,
-            GlobalSeq(folded.position),
-            &folded.streams,
-            pick(&folded.streams),
-        ))
+        // A member's snapshot may be ahead of what is durable.
+        let mut rows = pick(&folded.streams);
+        rows.retain(|row| row.created.0 <= end);
+        Ok(Listing::of(identity, GlobalSeq(folded.position), &folded.streams, rows))
     }
 }

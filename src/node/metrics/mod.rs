@@ -12,7 +12,7 @@ use page::Page;
 use super::Node;
 use super::admin::Admin;
 use crate::client::admin::Reply;
-use crate::protocol::Tick;
+use crate::protocol::{Counter, Counters, Latencies, Tick, Timed};
 use crate::sys::Shared;
 use crate::{Error, ErrorCode, Log, Result, Sequencer, Status};
 
@@ -86,7 +86,15 @@ fn is_beating(admin: &Admin) -> bool {
 
 impl Subject {
     fn metrics(&self, admin: &Admin) -> Result<Response> {
-        let (status, dir) = (Status::of(&admin.clerk.region), self.log.local()?.disk.location());
+        let (region, dir) = (&admin.clerk.region, self.log.local()?.disk.location());
+        let mut status = Status::of(region);
+        if let Some(own) = region.member().map(|seat| region.seat_at(seat)) {
+            let counters = Counters::of(&own);
+            for counter in [Counter::DiskFull, Counter::JournalSyncs, Counter::JournalVoids] {
+                status.counters[counter] = counters[counter];
+            }
+            status.sync_latency = Latencies::of(&own, Timed::Sync);
+        }
         let cursors = match is_beating(admin).then(|| admin.cursors()) {
             Some(Ok(Reply::Cursors(cursors))) => Some(cursors),
             _ => None,
@@ -98,7 +106,7 @@ impl Subject {
         Ok(Response {
             status: 200,
             content_type: Page::CONTENT_TYPE,
-            body: Page { status, cursors, disk, seat: admin.clerk.region.member() }.render(),
+            body: Page { status, cursors, disk, seat: region.member() }.render(),
         })
     }
 

@@ -282,6 +282,8 @@ impl Walk {
             return Ok(false);
         }
         self.looks_left -= 1;
+        // The atlas asks again only once it sees that the log has moved.
+        self.feed.refresh();
         if self.guide.as_mut().is_some_and(|guide| guide.lead(&mut self.feed)) {
             self.atlas.leap_to(self.feed.position());
             self.release(self.feed.position());
