@@ -214,7 +214,7 @@ impl Log {
             Route::Local(local) => Box::new(|call| local.call(call)),
             Route::Remote(remote) => {
                 let mut caller = Caller::new(remote, remote.timeout)?;
-                Box::new(move |call| caller.call(call)?.into_result())
+                Box::new(move |call| caller.call(call))
             }
         })
     }

@@ -83,7 +83,7 @@ fn through_broker(
         let brokers = brokers(&charter, [seat].into_iter(), authority.as_deref());
         Caller::new(&Remote::new(&brokers)?, BROKER_TIMEOUT)
     };
-    let reply = connect().map_err(Silence::Unreachable)?.call(call);
+    let reply = connect().map_err(Silence::Unreachable)?.exchange(call);
     reply.map_err(|error| match error.code() {
         ErrorCode::OutcomeUnknown => Silence::Unanswered(error),
         _ => Silence::Unreachable(error),

@@ -191,7 +191,11 @@ impl Subscriber {
                 || *scope == Scope::All
                     && !skipped.is_empty()
                     && (!is_steady || skipped.all(|it| may_be_hidden(it, actor, *began, oracle)));
-            assert!(is_next, "G1: a reader has a hole or a repeat before {first}");
+            assert!(
+                is_next,
+                "G1: a reader of {scope:?} (remote: {}) has come to {first}, in entry {entry}, after {last:?} and {skipped:?}",
+                self.is_remote
+            );
             let is_in_log = oracle.log.get(entry as usize - 1).is_some_and(|logged| {
                 let Some((its, _)) = Entry::committed(&logged.words) else { return false };
                 let stream = &oracle.book.streams[its.stream().index()];

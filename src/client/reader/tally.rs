@@ -34,7 +34,8 @@ pub fn stream_apart(feed: &Feed, scope: Scope) -> Result<Option<StreamId>> {
     })
 }
 
-/// The records up to the entry `end`, in a scope that the points count. `None` if that entry is not kept.
+/// The records up to the entry `end`, in a scope that the points count. `None` if the journal does not
+/// have that entry: no longer, or not yet.
 pub fn by_points(feed: &Feed, scope: Scope, end: u64) -> Result<Option<u64>> {
     let mut scout = feed.scout();
     let mut records = scout.seek(|point| point.seq <= end)?.records;

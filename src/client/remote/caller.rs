@@ -15,9 +15,13 @@ impl Caller {
         Fleet::new(remote, Spread::One, timeout).map(Self)
     }
 
+    pub fn call(&mut self, call: &Call) -> Result<Reply> {
+        self.exchange(call)?.into_result()
+    }
+
     /// If the connection breaks before the reply, the call is made again only if that can do no harm.
     /// An error is that of the network; the server's own is in the reply.
-    pub fn call(&mut self, call: &Call) -> Result<Reply> {
+    pub fn exchange(&mut self, call: &Call) -> Result<Reply> {
         let json = serde_json::to_vec(call).map_err(Error::system("write JSON"))?;
         if json.len() >= wire::MAX_CALL {
             return Err(Error::invalid("a name in the call is far longer than any can be"));

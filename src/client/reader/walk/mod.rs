@@ -294,8 +294,11 @@ impl Walk {
             && self.atlas.scope == Scope::All
             && self.feed.has_journal()
         {
-            place.upcoming = tally::by_points(&self.feed, Scope::All, position)?
-                .map_or(0, |records| records + 1);
+            match tally::by_points(&self.feed, Scope::All, position)? {
+                Some(records) => place.upcoming = records + 1,
+                // The journal will say whether it has yet to get there, or has been trimmed.
+                None => self.feed.fall_back(position),
+            }
         }
         let is_cleared = self.is_at_end() || self.atlas.is_cleared(&self.feed)?;
         let until = self
@@ -398,10 +401,10 @@ impl Walk {
         if !scope.has(batch.stream()) {
             return Ok(None);
         }
-        let position = if scope == Scope::All && place.upcoming > 0 {
-            StreamSeq(place.upcoming)
-        } else {
-            first
+        let position = match (scope, place.upcoming) {
+            (Scope::All, 0) if self.feed.has_journal() => return Err(Trouble::Unsettled),
+            (Scope::All, upcoming @ 1..) => StreamSeq(upcoming),
+            _ => first,
         };
         let is_first =
             std::mem::replace(&mut place.upcoming, position.0 + u64::from(batch.records())) == 0;

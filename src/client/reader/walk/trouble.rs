@@ -19,7 +19,7 @@ pub enum Trouble {
         is_early: bool,
     },
     Trimmed(StreamSeq),
-    /// Whether the actor may read the batch is not known yet.
+    /// Whether the actor may read the batch, or what its position is, is not known yet.
     Unsettled,
     Failed(Error),
 }
