@@ -135,7 +135,10 @@ pub struct Hosts(());
 impl Hosts {
     /// `None` without debug assertions.
     pub fn simulate() -> Option<Self> {
-        cfg!(debug_assertions).then(|| Self(POD.set(Some(Pod::default()))))
+        cfg!(debug_assertions).then(|| {
+            POD.set(Some(Pod::default()));
+            Self(())
+        })
     }
 
     /// What this thread does from now on, it does on this host.

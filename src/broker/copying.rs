@@ -45,9 +45,12 @@ struct Copier {
     stage: Stage,
 }
 
+/// A copier with a helper, which gives it back with the frames that it has made.
+type Errand = Task<(Box<Copier>, Result<Vec<u8>>)>;
+
 pub struct Copying {
     here: Option<Box<Copier>>,
-    away: Option<Task<(Box<Copier>, Result<Vec<u8>>)>>,
+    away: Option<Errand>,
     _descriptor: Grant,
 }
 

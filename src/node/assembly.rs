@@ -49,7 +49,7 @@ pub struct Remains {
 }
 
 pub enum Post {
-    Alone(Tenure),
+    Alone(Box<Tenure>),
     Member(Box<Steward>),
 }
 
@@ -111,7 +111,7 @@ impl Assembly {
             pipeline,
             staff,
             topology,
-            remains: Remains { disk, region, post: Post::Alone(tenure) },
+            remains: Remains { disk, region, post: Post::Alone(tenure.into()) },
         })
     }
 

@@ -116,6 +116,6 @@ fn assemble(source: &Remote, disk: Arc<dyn Disk>, settings: &Values) -> Result<A
         pipeline: None,
         staff,
         topology,
-        remains: Remains { disk, region, post: Post::Alone(tenure) },
+        remains: Remains { disk, region, post: Post::Alone(tenure.into()) },
     })
 }
