@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::journal::Disk;
 use crate::journal::envelope::Envelope;
-use crate::protocol::committee::Lineage;
+use crate::protocol::committee::{Decision, Lineage};
 use crate::{Error, Result, sys};
 
 /// Version 2 added the seating. A lone server's is still written as version 1, for clients that know no other.
@@ -116,7 +116,12 @@ impl Locator {
     /// Whether clients may enter its region. A committee's is open once its first entry is durable. Until then
     /// too few journals may have what it goes on from, and the next region may go on from less.
     pub fn is_open(&self, region: &Region) -> bool {
-        self.seating.is_none()
-            || self.lineage.last().is_some_and(|it| region.seat().durable() > it.1)
+        // A member that was left out may have accepted another beginning for this incarnation.
+        let is_begun = |beginning: (u64, u64)| {
+            self.lineage.last() == Some(&beginning) && region.seat().durable() > beginning.1
+        };
+        region
+            .committee()
+            .is_none_or(|it| Decision::of(&it).is_some_and(|it| is_begun(it.beginning())))
     }
 }

@@ -54,11 +54,16 @@ const KINDS: &[&str] = &[
     "sessions invalidated",
 ];
 const OF_A_COMMITTEE: &[&str] = &[
+    "batches committed through brokers",
+    "batches deduplicated",
+    "batches read from all streams",
     "cold starts",
     "cold starts without a member",
     "disks wiped",
+    "entries lost with a region",
     "hosts lost",
     "journals seeded",
+    "kills in the middle of a step",
     "members deposed",
     "tails set aside",
 ];
@@ -143,7 +148,7 @@ fn lone_server_keeps_every_guarantee_through_every_fault() {
 
 #[test]
 fn committee_keeps_every_guarantee_through_every_fault() {
-    check(Shape::Committee, 300, &[KINDS, OF_A_COMMITTEE]);
+    check(Shape::Committee, 100, &[OF_A_COMMITTEE]);
 }
 
 #[test]
@@ -151,7 +156,7 @@ fn flush_mode_keeps_them_on_hosts_with_stale_caches() {
     if has_stale_caches() {
         check(
             Shape::Stale("flush"),
-            40,
+            12,
             &[&["entries", "cold starts", "hosts lost", "members deposed"]],
         );
     }

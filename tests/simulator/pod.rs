@@ -166,11 +166,12 @@ impl Pod {
         if self.is_committee() {
             self.enter(MEMBERS);
             let seen = started.map(|region| Region::open(region.path()).unwrap());
+            // An incarnation that only an absent member has accepted is given out again.
             let is_new = |it: &Region| {
                 self.region
                     .iter()
                     .chain(&self.unopened)
-                    .all(|known| known.identity() != it.identity())
+                    .all(|known| known.identity() != it.identity() || !known.is_in_place())
             };
             let seen = seen.filter(is_new);
             self.unopened.extend(seen);
