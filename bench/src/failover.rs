@@ -46,7 +46,16 @@ enum Blow {
     Kill,
     Freeze,
     Handover,
+    /// Nothing is done, to show what the host adds by itself.
+    Feint,
 }
+
+const BLOWS: [(Blow, &str); 4] = [
+    (Blow::Kill, "kill"),
+    (Blow::Freeze, "freeze"),
+    (Blow::Handover, "handover"),
+    (Blow::Feint, "nothing"),
+];
 
 struct Member(Child);
 
@@ -174,7 +183,7 @@ impl Failover {
                 anyhow::Ok(sent)
             });
             let take = || std::mem::take(&mut *longest.lock().expect("nothing panics with it"));
-            let blows = (0..self.rounds).flat_map(|_| [Blow::Kill, Blow::Freeze, Blow::Handover]);
+            let blows = (0..self.rounds).flat_map(|_| BLOWS.map(|(blow, _)| blow));
             let pauses =
                 blows.map(|blow| Ok((blow, self.strike(&mut committee, &log, blow, take)?)));
             let pauses = pauses.collect::<Result<Vec<_>>>();
@@ -189,14 +198,12 @@ impl Failover {
         }
         ensure!(read == sent, "{sent} records were sent, and {read} came back");
 
-        for (blow, name) in
-            [(Blow::Kill, "kill"), (Blow::Freeze, "freeze"), (Blow::Handover, "handover")]
-        {
+        for (blow, name) in BLOWS {
             let mut times: Vec<_> =
                 pauses.iter().filter(|it| it.0 == blow).map(|it| it.1).collect();
             times.sort_unstable();
-            let target =
-                ALLOWANCE + if blow == Blow::Handover { Duration::ZERO } else { self.dead_after };
+            let is_a_death = matches!(blow, Blow::Kill | Blow::Freeze);
+            let target = ALLOWANCE + if is_a_death { self.dead_after } else { Duration::ZERO };
             let (median, ms) = (times[times.len() / 2], |time: Duration| time.as_secs_f64() * 1e3);
             let (least, most, met) = (ms(times[0]), ms(times[times.len() - 1]), median <= target);
             let (median, target) = (ms(median), ms(target));
@@ -231,15 +238,16 @@ impl Failover {
             Blow::Kill => committee.members[active].signal(Signal::SIGKILL)?,
             Blow::Freeze => committee.members[active].signal(Signal::SIGSTOP)?,
             Blow::Handover => log.hand_over(NAMES[(active + 1) % NAMES.len()])?,
+            Blow::Feint => {}
         }
         sleep(self.dead_after + 5 * ALLOWANCE);
-        committee.await_term(term, false)?;
+        committee.await_term(term - u64::from(blow == Blow::Feint), false)?;
         sleep(5 * ALLOWANCE);
         let pause = take();
         match blow {
             Blow::Kill => committee.members[active] = committee.spawn(active)?,
             Blow::Freeze => committee.members[active].signal(Signal::SIGCONT)?,
-            Blow::Handover => {}
+            Blow::Handover | Blow::Feint => {}
         }
         Ok(pause)
     }

@@ -135,7 +135,7 @@ fn failover_times_each_kind_of_takeover_and_gets_every_record_back() {
     let rows = reports("failover --rounds=1 --history=1000");
     assert_eq!(
         rows.iter().map(|row| &row["name"]).collect::<Vec<_>>(),
-        ["kill", "freeze", "handover"]
+        ["kill", "freeze", "handover", "nothing"]
     );
     assert!(rows.iter().all(|row| row["median_ms"].as_f64() > Some(0.0)));
 }

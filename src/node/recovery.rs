@@ -65,7 +65,7 @@ impl Found {
         journal.require_segments()?;
         let tail = journal.tail(vouched)?;
         tail.damage().map_or(Ok(()), Err)?;
-        let fold = Fold::whole(&journal, tail.end.seq, settings.limits_at_rest(), shards)?;
+        let fold = Fold::whole(&journal, tail.end.seq, settings.limits_at_rest(), shards, || {})?;
         Ok(Self { catalog: Arc::new(catalog), tail, fold })
     }
 

@@ -57,6 +57,8 @@ impl Threads {
         mut round: impl FnMut() -> Result<()> + Send + 'static,
     ) -> Result<()> {
         let (halt, cores) = (HaltOnExit(self.halt.clone()), self.spare_cores.clone());
+        let mut elsewhere =
+            Some(cores.clone()).filter(|it| !it.is_empty()).unwrap_or_else(cores::allowed);
         self.handles.push(sys::spawn(name, move || {
             let halt = halt;
             cores::confine(cores::THIS_THREAD, &cores);
@@ -65,6 +67,11 @@ impl Threads {
                     let _ = halt.0.failure.set(error);
                     return;
                 }
+            }
+            // Freeing a sequencer's tables takes milliseconds, and its successor may be on the same core.
+            if let [pinned] = cores::allowed()[..] {
+                elsewhere.retain(|&core| core != pinned);
+                cores::confine(cores::THIS_THREAD, &elsewhere);
             }
         })?);
         Ok(())

@@ -8,6 +8,7 @@ use embarcadero::unstable::protocol::{crc32c, crc32c_append};
 use embarcadero::{Brokers, Log};
 use serde_json::json;
 
+use crate::support::committee::Committee;
 use crate::support::network::private_address;
 use crate::support::process::{Process, Site};
 use crate::support::{numbers, texts};
@@ -96,6 +97,21 @@ fn version_3_opens_whole() {
             (&json!(number), &json!(number <= 40))
         );
     }
+}
+
+/// The directory of `a`, in a committee with `b`. The client `early` sent the numbers 1 to 40, with a
+/// handover after 20, and the cursor `c` read five.
+#[test]
+fn version_4_opens_whole() {
+    let mut committee = Committee::new(&[]);
+    fs::rename(&copy_of("v4").dir, &committee.sites[0].dir).unwrap();
+    committee.start_all();
+    committee.sites[2].run(&["handover", "c"]).ok();
+    let log = committee.sites[2].log();
+    assert_eq!(texts(&log), numbers(1..=40));
+    assert_eq!(log.cursors().unwrap()[0].position.0, 5);
+    assert_eq!(log.client("early", None).unwrap().streams[0].records, 40);
+    committee.stop_and_compare();
 }
 
 #[test]

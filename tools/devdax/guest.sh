@@ -5,7 +5,7 @@
 /bin/busybox mkdir -p /proc /sys /dev /tmp /sbin /usr/bin /usr/sbin
 /bin/busybox --install -s
 set -eu
-trap 'echo FAILED; poweroff -f' EXIT
+trap 'cat /tmp/publisher.log || true; echo FAILED; poweroff -f' EXIT
 
 mount -t proc proc /proc
 mount -t sysfs sysfs /sys
@@ -66,7 +66,7 @@ count() {
         [ $((number % 50)) != 0 ] || sleep 0.1
     done
 }
-count | tee sent | embarcadero publish --timeout 2m &
+count | tee sent | embarcadero publish --timeout 2m 2>publisher.log &
 publisher=$!
 [ "$role" = b ] || wait
 

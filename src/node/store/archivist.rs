@@ -112,7 +112,9 @@ impl Archivist {
         let Refold::Wanted(shards) = *self.refold.lock() else { return Ok(()) };
         // In this order, the manifest names every segment that has those entries.
         let (end, journal) = (self.catalog.durable().seq, self.catalog.journal());
-        let Fold { state, secured, .. } = Fold::whole(&journal, end, self.limits, shards)?;
+        // The log is live meanwhile, and a publisher or a scribe may be waiting for this core.
+        let Fold { state, secured, .. } =
+            Fold::whole(&journal, end, self.limits, shards, std::thread::yield_now)?;
         self.secured = self.secured.min(secured);
         *self.refold.lock() = Refold::Done(Box::new(state), end);
         Ok(())

@@ -68,7 +68,14 @@ impl Fold {
     }
 
     /// The fold up to the entry `end`, with every key in its state. It mends a shelf that has lost one copy.
-    pub fn whole(journal: &Journal, end: u64, limits: Limits, shards: usize) -> Result<Self> {
+    /// It calls `pause` after each fraction of a millisecond of folding.
+    pub fn whole(
+        journal: &Journal,
+        end: u64,
+        limits: Limits,
+        shards: usize,
+        pause: fn(),
+    ) -> Result<Self> {
         let (mut fold, disk) = (Self::begin(journal, limits, shards)?, journal.disk());
         let recent = std::mem::replace(&mut fold.state.ledger.keys, Keys::new(limits.key_ttl));
         let shelves = std::mem::take(&mut fold.shelves);
@@ -78,7 +85,7 @@ impl Fold {
                 Err(error) if error.code() == ErrorCode::Damaged && journal.manifest.first == 1 => {
                     tracing::warn!("rebuilding the snapshots: {error}");
                     fold = Self::from(None, journal, limits, shards)?;
-                    fold.catch_up(end)?;
+                    fold.catch_up(end, pause)?;
                     // Only now that the journal is known to stand in for them.
                     snapshot::FILES.iter().try_for_each(|name| disk.discard(name))?;
                     return Ok(fold);
@@ -94,13 +101,14 @@ impl Fold {
             keys.into_iter().for_each(|row| fold.state.ledger.keys.recall(row));
         }
         recent.iter().for_each(|row| fold.state.ledger.keys.recall(row));
-        fold.catch_up(end).map(|()| fold)
+        fold.catch_up(end, pause).map(|()| fold)
     }
 
-    fn catch_up(&mut self, end: u64) -> Result<()> {
+    fn catch_up(&mut self, end: u64, pause: fn()) -> Result<()> {
         let start = self.cursor.point().seq;
         while self.cursor.point().seq < end {
-            self.advance(end, 4 << 20)?;
+            self.advance(end, 64 << 10)?;
+            pause();
             progress::report("recovering", "entries", self.cursor.point().seq - start, end - start);
         }
         Ok(())
