@@ -3,9 +3,9 @@
 use std::net::TcpListener;
 use std::path::PathBuf;
 use std::process::{Child, Stdio};
-use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, MutexGuard};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -17,9 +17,13 @@ use nix::unistd::Pid;
 use serde_json::json;
 use tempfile::TempDir;
 
+use crate::ratio::summarize;
+
 const NAMES: [&str; 3] = ["a", "b", "c"];
 /// What a takeover may add to the time in which a death is noticed.
 const ALLOWANCE: Duration = Duration::from_millis(10);
+/// The time in which a deposed member folds its journal again, on the same cores.
+const AFTERMATH: Duration = Duration::from_millis(200);
 const PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Args)]
@@ -154,6 +158,31 @@ impl Committee {
     }
 }
 
+/// The times between a publisher's acknowledgements: how many there have been, and the longest.
+#[derive(Default)]
+struct Watch(Mutex<(u64, Duration)>);
+
+impl Watch {
+    fn lock(&self) -> MutexGuard<'_, (u64, Duration)> {
+        self.0.lock().expect("nothing panics with it")
+    }
+
+    fn note(&self, gap: Duration) {
+        let (count, longest) = &mut *self.lock();
+        (*count, *longest) = (*count + 1, gap.max(*longest));
+    }
+
+    /// The longest since the last call, including the one that is under way.
+    fn take(&self) -> Result<Duration> {
+        let (before, since) = (self.lock().0, Instant::now());
+        while self.lock().0 == before {
+            ensure!(since.elapsed() < PATIENCE, "the publisher is stuck");
+            sleep(Duration::from_micros(200));
+        }
+        Ok(std::mem::take(&mut self.lock().1))
+    }
+}
+
 impl Failover {
     pub fn measure(&self, json: bool) -> Result<()> {
         let mut committee = Committee::start(self)?;
@@ -169,23 +198,22 @@ impl Failover {
         }
         publisher.flush()?;
 
-        let (longest, is_done) = (Mutex::new(Duration::ZERO), AtomicBool::new(false));
+        let (watch, is_done) = (Watch::default(), AtomicBool::new(false));
         let (sent, pauses) = std::thread::scope(|scope| {
             let publishing = scope.spawn(|| {
                 let (mut sent, mut last) = (self.history, Instant::now());
                 while !is_done.load(Relaxed) {
                     publisher.send(&sent.to_le_bytes())?;
                     publisher.flush()?;
-                    let gap = std::mem::replace(&mut last, Instant::now()).elapsed();
-                    let mut longest = longest.lock().expect("nothing panics with it");
-                    (*longest, sent) = (gap.max(*longest), sent + 1);
+                    let now = Instant::now();
+                    watch.note(now - std::mem::replace(&mut last, now));
+                    sent += 1;
                 }
                 anyhow::Ok(sent)
             });
-            let take = || std::mem::take(&mut *longest.lock().expect("nothing panics with it"));
             let blows = (0..self.rounds).flat_map(|_| BLOWS.map(|(blow, _)| blow));
             let pauses =
-                blows.map(|blow| Ok((blow, self.strike(&mut committee, &log, blow, take)?)));
+                blows.map(|blow| Ok((blow, self.strike(&mut committee, &log, blow, &watch)?)));
             let pauses = pauses.collect::<Result<Vec<_>>>();
             is_done.store(true, Relaxed);
             anyhow::Ok((publishing.join().expect("it does not panic")?, pauses?))
@@ -199,56 +227,60 @@ impl Failover {
         ensure!(read == sent, "{sent} records were sent, and {read} came back");
 
         for (blow, name) in BLOWS {
-            let mut times: Vec<_> =
-                pauses.iter().filter(|it| it.0 == blow).map(|it| it.1).collect();
-            times.sort_unstable();
+            let of_it = || pauses.iter().filter(|it| it.0 == blow);
+            let [pause, aftermath] = [0, 1].map(|part| {
+                summarize(of_it().map(|it| it.1[part].as_secs_f64() * 1e3).collect())
+                    .expect("there was a round")
+                    .0
+            });
             let is_a_death = matches!(blow, Blow::Kill | Blow::Freeze);
-            let target = ALLOWANCE + if is_a_death { self.dead_after } else { Duration::ZERO };
-            let (median, ms) = (times[times.len() / 2], |time: Duration| time.as_secs_f64() * 1e3);
-            let (least, most, met) = (ms(times[0]), ms(times[times.len() - 1]), median <= target);
-            let (median, target) = (ms(median), ms(target));
+            let target = (ALLOWANCE + self.dead_after * is_a_death.into()).as_secs_f64() * 1e3;
+            let ([least, median, most], after) = (pause, aftermath[1]);
+            let met = median <= target;
             match json {
                 true => println!(
                     "{}",
-                    json!({"name": name, "median_ms": median, "spread_ms": [least, most], "target_ms": target, "met": met})
+                    json!({"name": name, "median_ms": median, "spread_ms": [least, most], "target_ms": target, "met": met, "aftermath_ms": after})
                 ),
                 false => println!(
-                    "{name:<9} {median:.1} ms ({least:.1} to {most:.1}); the target of {target:.0} ms is {}",
-                    if met { "met" } else { "missed" }
+                    "{name:<9} {median:.1} ms ({least:.1} to {most:.1}), {} {target:.0} ms; the longest in the next {AFTERMATH:?} is {after:.1} ms",
+                    if met { "within" } else { "OVER" }
                 ),
             }
         }
         Ok(())
     }
 
-    /// Returns the longest time between two acknowledgements, from before the blow until well after it.
+    /// Returns the longest time between two acknowledgements, from before the blow until the next member has
+    /// been acknowledging for a while, and the longest in the aftermath.
     fn strike(
         &self,
         committee: &mut Committee,
         log: &Log,
         blow: Blow,
-        take: impl Fn() -> Duration,
-    ) -> Result<Duration> {
+        watch: &Watch,
+    ) -> Result<[Duration; 2]> {
         committee.await_term(0, true)?;
         // The member that has just come back has yet to fold the log.
         sleep(Duration::from_millis(400));
         let (term, active) = committee.await_term(0, true)?;
-        take();
+        watch.take()?;
         match blow {
             Blow::Kill => committee.members[active].signal(Signal::SIGKILL)?,
             Blow::Freeze => committee.members[active].signal(Signal::SIGSTOP)?,
             Blow::Handover => log.hand_over(NAMES[(active + 1) % NAMES.len()])?,
             Blow::Feint => {}
         }
-        sleep(self.dead_after + 5 * ALLOWANCE);
         committee.await_term(term - u64::from(blow == Blow::Feint), false)?;
-        sleep(5 * ALLOWANCE);
-        let pause = take();
+        sleep(ALLOWANCE);
+        let pause = watch.take()?;
+        sleep(AFTERMATH);
+        let aftermath = watch.take()?;
         match blow {
             Blow::Kill => committee.members[active] = committee.spawn(active)?,
             Blow::Freeze => committee.members[active].signal(Signal::SIGCONT)?,
             Blow::Handover | Blow::Feint => {}
         }
-        Ok(pause)
+        Ok([pause, aftermath])
     }
 }
