@@ -28,6 +28,7 @@
 //! | --- | --- |
 //! | none | publishing, reading and administrative calls, through shared memory and plain TCP |
 //! | `tls` | TLS to brokers |
+//! | `delegation` | the module `delegation`, for several parties that update one state, and `tls` |
 //! | `server` | `Sequencer`, `SteppedSequencer`, `Broker` and `Settings`, and `tls` |
 //! | `cli` (default) | the `embarcadero` command, and `server` |
 
@@ -43,9 +44,12 @@ mod broker;
 mod cli;
 #[forbid(unsafe_code)]
 mod client;
-#[cfg(feature = "server")]
+#[cfg(any(feature = "server", feature = "delegation"))]
 #[forbid(unsafe_code)]
 mod committee;
+#[cfg(feature = "delegation")]
+#[forbid(unsafe_code)]
+pub mod delegation;
 #[forbid(unsafe_code)]
 mod error;
 #[forbid(unsafe_code)]
@@ -87,6 +91,12 @@ pub mod unstable {
     pub use crate::node::care::verify;
     #[cfg(feature = "server")]
     pub use crate::node::{Assembly, Exporter, is_start_over, member::Joining};
+
+    #[cfg(feature = "delegation")]
+    pub mod delegation {
+        pub use crate::committee::Ring;
+        pub use crate::delegation::machine::*;
+    }
 
     pub mod journal {
         pub use crate::journal::*;

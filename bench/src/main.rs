@@ -5,6 +5,7 @@
 
 mod catch_up;
 mod checker;
+mod contention;
 mod counters;
 mod curve;
 mod durable;
@@ -79,6 +80,8 @@ enum Command {
     CatchUp(catch_up::CatchUp),
     /// Kill, freeze and relieve a committee's active member, and report how long a publisher pauses
     Failover(failover::Failover),
+    /// Have senders update one state at once, and report the rate and the refusals
+    Contention(contention::Contention),
     /// Fill the tables of streams and keys, let the keys expire, and report memory and the longest steps
     Tables(tables::Tables),
 }
@@ -112,6 +115,7 @@ fn main() -> anyhow::Result<ExitCode> {
         Command::Tcp(tcp) => tcp.compare(json)?,
         Command::CatchUp(catch_up) => catch_up.compare(json)?,
         Command::Failover(failover) => failover.measure(json)?,
+        Command::Contention(contention) => contention.report(json)?,
         Command::Tables(tables) => tables.measure(json)?,
         Command::Ratio { rounds, against, workload } => {
             ratio::compare(&workload, against, rounds, json)?

@@ -139,3 +139,15 @@ fn failover_times_each_kind_of_takeover_and_gets_every_record_back() {
     );
     assert!(rows.iter().all(|row| row["median_ms"].as_f64() > Some(0.0)));
 }
+
+#[test]
+fn contending_senders_get_their_records_in_each_way() {
+    for way in ["delegating", "retrying", "chaining"] {
+        let report =
+            reports(&format!("contention --way={way} --duration=200ms --pending=16")).remove(0);
+        assert!(
+            report["rate"].as_f64() > Some(0.0)
+                && report["refused"].as_u64() < report["appends"].as_u64()
+        );
+    }
+}

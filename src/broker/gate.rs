@@ -6,6 +6,7 @@ use std::task::Waker;
 
 use crate::client::admin::{Call, Reply};
 use crate::client::local::Local;
+use crate::client::unknown_token;
 use crate::protocol::{Token, TokenHash};
 use crate::sys::{Helper, Task};
 use crate::{Error, ErrorCode, Result};
@@ -83,9 +84,7 @@ impl Gate {
         let hash = TokenHash::of(secret);
         match self.tokens.get(&hash) {
             Some(token) => Ok(Pass { actor: token.actor(), token: Some(hash), is_member: false }),
-            None if !secret.is_empty() => {
-                Err(unauthenticated("the token is unknown, or has been revoked").with_help(help))
-            }
+            None if !secret.is_empty() => Err(unknown_token().with_help(help)),
             None if needs_token => {
                 Err(unauthenticated("this broker needs a token").with_help(help))
             }

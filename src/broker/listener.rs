@@ -7,13 +7,12 @@ use std::sync::LazyLock;
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::resource::{Resource, getrlimit};
-use nix::sys::socket::{Backlog, listen};
 
 use super::budget::Budget;
 use super::hub::{Hub, ROUND};
 use super::poller::Poller;
 use crate::net::tls::Acceptor;
-use crate::net::{self, Address, Stream};
+use crate::net::{self, Stream};
 use crate::protocol::wire::{Frame, FromBroker, Rest};
 use crate::{Error, Result};
 
@@ -33,44 +32,11 @@ pub struct Listener {
 }
 
 impl Listener {
-    /// Listens on each address of the host that this machine has, once `check` has allowed them all.
-    pub fn bind(
-        address: &Address,
-        tls: Option<Acceptor>,
-        check: impl Fn(SocketAddr) -> Result<()>,
-    ) -> Result<Self> {
-        let failed = |cause| Error::system(&format!("listen on {address}"))(cause);
-        let mut wanted = address.resolve().map_err(failed)?;
-        wanted.sort_unstable();
-        wanted.dedup();
-        wanted.iter().copied().try_for_each(check)?;
-        let group =
-            Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(|cause| failed(cause.into()))?;
-        let (mut listener, mut failure) =
-            (Self { sockets: Vec::new(), addresses: Vec::new(), group, tls }, None);
-        for mut address in wanted {
-            // A port that the kernel has chosen for the first is wanted for the others too.
-            address.set_port(listener.addresses.first().unwrap_or(&address).port());
-            match TcpListener::bind(address).and_then(|socket| listener.add(socket)) {
-                Err(error) if error.kind() == ErrorKind::AddrInUse => return Err(failed(error)),
-                bound => failure = failure.or(bound.err()),
-            }
-        }
-        match listener.sockets.is_empty() {
-            true => {
-                Err(failed(failure.unwrap_or_else(|| io::Error::other("its name has no address"))))
-            }
-            false => Ok(listener),
-        }
-    }
-
-    fn add(&mut self, socket: TcpListener) -> io::Result<()> {
-        listen(&socket, Backlog::MAXCONN)?;
-        socket.set_nonblocking(true)?;
-        self.group.add(&socket, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
-        self.addresses.push(socket.local_addr()?);
-        self.sockets.push(socket);
-        Ok(())
+    pub fn new(sockets: Vec<TcpListener>, tls: Option<Acceptor>) -> io::Result<Self> {
+        let group = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        sockets.iter().try_for_each(|it| group.add(it, EpollEvent::new(EpollFlags::EPOLLIN, 0)))?;
+        let addresses = sockets.iter().map(TcpListener::local_addr).collect::<io::Result<_>>()?;
+        Ok(Self { sockets, addresses, group, tls })
     }
 
     pub fn addresses(&self) -> &[SocketAddr] {

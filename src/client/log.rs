@@ -199,6 +199,22 @@ impl Log {
         self.call(&Call::RevokeToken { name: name.into() }).map(drop)
     }
 
+    /// Whom the holder of this secret acts for.
+    #[cfg(feature = "delegation")]
+    pub(crate) fn actor_of(&self, secret: &str) -> Result<String> {
+        if let Route::Remote(remote) = &self.0 {
+            let remote = remote.clone().showing(secret);
+            let mut fleet =
+                super::remote::Fleet::new(&remote, super::remote::Spread::One, remote.timeout)?;
+            return fleet.await_line().map(|_| fleet.actor);
+        }
+        let Reply::TokenHashes { tokens, .. } = self.call(&Call::TokenHashes)? else {
+            return Err(unexpected_reply());
+        };
+        let hash = crate::protocol::TokenHash::of(secret);
+        tokens.iter().find(|it| it.hash == hash).map(|it| it.actor()).ok_or_else(unknown_token)
+    }
+
     /// Makes a member of the log's committee the active one, and returns once it is.
     pub fn hand_over(&self, member: &str) -> Result<()> {
         self.call(&Call::Handover { member: member.into() }).map(drop)
@@ -276,4 +292,8 @@ pub(crate) fn only_a_copy() -> Error {
 pub(crate) fn no_journal(consequence: &str) -> Error {
     Error::invalid(format!("this server has no journal, so {consequence}"))
         .with_help("do without, or serve with journal.enabled=true")
+}
+
+pub(crate) fn unknown_token() -> Error {
+    Error::new(ErrorCode::Unauthenticated, "the token is unknown, or has been revoked")
 }

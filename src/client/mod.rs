@@ -23,7 +23,7 @@ pub use admin::{ClientInfo, ClientState, ClientStream, CursorInfo, TokenInfo, To
 pub use batch::Batch;
 pub use goi::GoiCursor;
 pub use log::Log;
-pub(crate) use log::{Route, no_journal, only_a_copy, unexpected_reply};
+pub(crate) use log::{Route, no_journal, only_a_copy, unexpected_reply, unknown_token};
 pub use outbox::{BatchId, Outcome};
 pub(crate) use publisher::TOO_LARGE_HELP;
 pub use publisher::{Ack, Claim, Core, Fate, Publisher, PublisherBuilder, Receipt, Report, Totals};

@@ -47,6 +47,14 @@ pub struct Stream {
     pub(super) address: Address,
 }
 
+#[cfg(feature = "delegation")]
+impl Stream {
+    /// The id of the log that it is in.
+    pub(crate) fn log(&self) -> u128 {
+        self.address.log
+    }
+}
+
 /// A stream's number, which means something only in its own log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Address {

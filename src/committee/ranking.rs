@@ -17,6 +17,7 @@ pub struct Ring {
 }
 
 impl Ring {
+    /// The members are known by their places among the names.
     pub fn new(names: impl IntoIterator<Item = impl AsRef<str>>, range: NonZeroU64) -> Self {
         let place = |name: &str| {
             let mut positions: Vec<_> =

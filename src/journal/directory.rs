@@ -53,6 +53,11 @@ impl Directory {
     /// Keeps every other server and repair out, until the result is dropped. The directory itself is
     /// what is locked, so there is no lock file for anyone to delete.
     pub fn lock(&self) -> Result<Exclusive> {
+        self.lock_or("another server is already serving it")
+    }
+
+    /// The same, with what to say if another has the lock.
+    pub fn lock_or(&self, taken: &str) -> Result<Exclusive> {
         let file = File::open(self.short_path("")).map_err(Error::file("lock", &self.location))?;
         let since = Instant::now();
         loop {
@@ -62,10 +67,9 @@ impl Directory {
                     return Err(Error::file("lock", &self.location)(why));
                 }
                 Err(TryLockError::WouldBlock) if since.elapsed() > LOCK_TIMEOUT => {
-                    return Err(Error::file("use", &self.location)(
-                        "another server is already serving it",
-                    )
-                    .with_help("stop that one first"));
+                    return Err(
+                        Error::file("use", &self.location)(taken).with_help("stop that one first")
+                    );
                 }
                 Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(5)),
             }

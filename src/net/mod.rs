@@ -2,6 +2,7 @@
 
 mod channel;
 mod dial;
+mod listen;
 #[cfg(feature = "tls")]
 pub mod tls;
 mod vigil;
@@ -12,6 +13,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 pub use channel::{Channel, Readiness};
 pub use dial::{Address, Dialer, Network, Tcp};
+pub use listen::{Exposure, listen};
 use nix::sys::socket::{setsockopt, sockopt};
 pub use vigil::{Vigil, Waiter};
 

@@ -36,6 +36,15 @@ impl Vigil {
         }
     }
 
+    /// Has a socket's news end the waits too.
+    #[cfg(feature = "delegation")]
+    pub(crate) fn watch(&self, socket: &impl std::os::fd::AsRawFd) -> io::Result<()> {
+        match self {
+            Self::Bell(_) => Err(io::ErrorKind::Unsupported.into()),
+            Self::Sockets(waiter) => waiter.watch(socket.as_raw_fd()),
+        }
+    }
+
     /// Ends the waits.
     pub(crate) fn ring(&self) {
         match self {

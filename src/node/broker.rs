@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 
 use super::Settings;
 use crate::broker::{Listener, Worker};
-use crate::net::Address;
 use crate::net::tls::Acceptor;
+use crate::net::{self, Address, Exposure};
 use crate::{Error, Log, Result};
 
 /// Serves a log on this host over TCP, on threads of its own, exactly as `embarcadero broker` does. It
@@ -41,17 +41,11 @@ impl Bound {
             (false, true) => Some("TLS (tls.cert and tls.key)"),
             (false, false) => Some("TLS (tls.cert and tls.key) and tokens (auth.required=true)"),
         };
-        let check = |address: SocketAddr| match lacking
-            .filter(|_| !is_insecure && !address.ip().to_canonical().is_loopback())
-        {
-            None => Ok(()),
-            Some(lacking) => Err(Error::invalid(format!(
-                "{address} is not a loopback address, so it needs {lacking}"
-            ))
-            .with_help("set that, or on a network that you trust pass --insecure")),
-        };
+        let help = "set that, or on a network that you trust pass --insecure";
+        let exposure = lacking.filter(|_| !is_insecure).map(|lacking| Exposure { lacking, help });
+        let listener = Listener::new(net::listen(&Address::parse(address)?, exposure)?, tls);
         Ok(Self {
-            listener: Listener::bind(&Address::parse(address)?, tls, check)?,
+            listener: listener.map_err(Error::system("watch sockets"))?,
             settings: settings.clone(),
         })
     }

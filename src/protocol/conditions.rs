@@ -15,7 +15,9 @@ use super::{Batch, StreamSeq};
 /// assert_eq!(Key::from("00000000-0000-0000-0000-00000000002A"), Key::from(42u128));
 /// assert_ne!(Key::from("order 42"), Key::from("order 43"));
 /// ```
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct Key(pub [u8; 16]);
 
 impl From<[u8; 16]> for Key {

@@ -2,7 +2,7 @@
 //! whether it has the second and the last.
 
 use super::records::Records;
-use super::{Batch, Conditions, Origin};
+use super::{Batch, Conditions, Key, Origin};
 
 /// Sixteen bytes of a publisher's own, such as its place in its input.
 pub type Checkpoint = [u8; 16];
@@ -17,6 +17,8 @@ pub struct Contents<'a> {
     pub checkpoint: Option<Checkpoint>,
     /// Its records, which are not yet known to be whole.
     pub records: Records<'a>,
+    /// Its idempotency key, if it has one.
+    pub key: Option<Key>,
 }
 
 impl<'a> Contents<'a> {
@@ -32,7 +34,8 @@ impl<'a> Contents<'a> {
             _ => rest.split_first_chunk().map(|(first, rest)| (Some(*first), rest))?,
         };
         let framed = &rest[..rest.len().checked_sub(Conditions::len(flags))?];
-        Some(Self { client, actor, checkpoint, records: Records(framed) })
+        let key = Conditions::parse(flags, rest)?.key.map(|(key, _)| key);
+        Some(Self { client, actor, checkpoint, records: Records(framed), key })
     }
 
     /// What lies before a payload's records, and what after them. Together they are a payload with none.

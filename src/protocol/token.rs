@@ -8,7 +8,7 @@ pub struct TokenHash(pub [u8; 32]);
 
 impl TokenHash {
     /// Hashes a secret.
-    #[cfg(feature = "server")]
+    #[cfg(any(feature = "server", feature = "delegation"))]
     pub fn of(secret: &str) -> Self {
         let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, secret.as_bytes());
         Self(digest.as_ref().try_into().expect("SHA-256 has 32 bytes"))

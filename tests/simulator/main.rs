@@ -4,6 +4,8 @@
 //! `EMBARCADERO_SEED` replays a seed. With `EMBARCADERO_SIMULATE=20m` it tries new ones for that long.
 
 mod broker;
+#[cfg(feature = "delegation")]
+mod delegation;
 mod disk;
 mod network;
 mod oracle;
@@ -83,7 +85,10 @@ impl Tally {
 }
 
 /// Runs seeds on every core, until they run out or one fails.
-fn simulate(shape: Shape, seeds: impl Iterator<Item = u64> + Send) -> Tally {
+fn simulate(
+    run: impl Fn(u64, &mut Tally) + Sync,
+    seeds: impl Iterator<Item = u64> + Send,
+) -> Tally {
     let shared = Mutex::new((seeds, Tally::default(), None));
     let next = || match &mut *shared.lock().unwrap() {
         (seeds, _, None) => seeds.next(),
@@ -94,8 +99,7 @@ fn simulate(shape: Shape, seeds: impl Iterator<Item = u64> + Send) -> Tally {
             scope.spawn(|| {
                 while let Some(seed) = next() {
                     let mut tally = Tally::default();
-                    let result =
-                        catch_unwind(AssertUnwindSafe(|| World::run(shape, seed, &mut tally)));
+                    let result = catch_unwind(AssertUnwindSafe(|| run(seed, &mut tally)));
                     let (_, total, failed) = &mut *shared.lock().unwrap();
                     total.count("seeds");
                     tally.0.into_iter().for_each(|(kind, count)| total.add(kind, count));
@@ -111,17 +115,17 @@ fn simulate(shape: Shape, seeds: impl Iterator<Item = u64> + Send) -> Tally {
 }
 
 /// Runs the seeds below `fixed`, which must come across these kinds, unless the environment names others.
-fn check(shape: Shape, fixed: u64, kinds: &[&[&str]]) {
+fn check(run: impl Fn(u64, &mut Tally) + Sync, fixed: u64, kinds: &[&[&str]]) {
     if let Ok(time) = std::env::var("EMBARCADERO_SIMULATE") {
         let (time, since, first) =
             (humantime::parse_duration(&time).unwrap(), Instant::now(), fastrand::u64(..1 << 48));
         println!("seeds from {first} on");
-        simulate(shape, (first..).take_while(|_| since.elapsed() < time));
+        simulate(run, (first..).take_while(|_| since.elapsed() < time));
     } else if let Ok(seed) = std::env::var("EMBARCADERO_SEED") {
-        simulate(shape, [seed.parse().unwrap()].into_iter());
+        simulate(run, [seed.parse().unwrap()].into_iter());
     } else {
         println!("seeds 0..{fixed}");
-        let tally = simulate(shape, 0..fixed);
+        let tally = simulate(run, 0..fixed);
         // Without debug assertions, nothing is killed between two stores to the region.
         let is_expected =
             |kind: &&str| cfg!(debug_assertions) || !kind.ends_with("killed while writing");
@@ -129,6 +133,10 @@ fn check(shape: Shape, fixed: u64, kinds: &[&[&str]]) {
             assert!(tally.0.get(kind) > Some(&0), "there were no {kind}");
         }
     }
+}
+
+fn world(shape: Shape) -> impl Fn(u64, &mut Tally) + Sync {
+    move |seed, tally| World::run(shape, seed, tally)
 }
 
 fn has_stale_caches() -> bool {
@@ -143,19 +151,19 @@ fn has_stale_caches() -> bool {
 
 #[test]
 fn lone_server_keeps_every_guarantee_through_every_fault() {
-    check(Shape::Lone, 600, &[KINDS, &["regions adopted"]]);
+    check(world(Shape::Lone), 600, &[KINDS, &["regions adopted"]]);
 }
 
 #[test]
 fn committee_keeps_every_guarantee_through_every_fault() {
-    check(Shape::Committee, 100, &[OF_A_COMMITTEE]);
+    check(world(Shape::Committee), 100, &[OF_A_COMMITTEE]);
 }
 
 #[test]
 fn flush_mode_keeps_them_on_hosts_with_stale_caches() {
     if has_stale_caches() {
         check(
-            Shape::Stale("flush"),
+            world(Shape::Stale("flush")),
             12,
             &[&["entries", "cold starts", "hosts lost", "members deposed"]],
         );
@@ -175,6 +183,6 @@ fn coherent_mode_breaks_them_on_hosts_with_stale_caches() {
 #[test]
 fn a_seed_replays_exactly() {
     for shape in [Shape::Lone, Shape::Committee] {
-        assert_eq!(simulate(shape, 0..6), simulate(shape, 0..6));
+        assert_eq!(simulate(world(shape), 0..6), simulate(world(shape), 0..6));
     }
 }

@@ -114,6 +114,23 @@ fn version_4_opens_whole() {
     committee.stop_and_compare();
 }
 
+/// The member `a` of the stream `account` in the log of `v4` has stored the intents `5` and `-9`.
+#[cfg(feature = "delegation")]
+#[test]
+fn intents_of_version_1_go_on() {
+    use embarcadero::delegation::Outcome::{Confirmed, Reverted};
+
+    use crate::delegation::{Account, builder, next_end, roster};
+
+    let (mut site, home) = (copy_of("v4"), copy_of("intents-v1"));
+    site.serve(&[]);
+    let log = site.log();
+    let member =
+        builder(&log, "a", &roster(&log, &["a"])).open(&home.dir, Account::default()).unwrap();
+    let outcomes = [Confirmed(embarcadero::StreamSeq(1)), Reverted("the balance is 5".into())];
+    assert_eq!([(); 2].map(|()| next_end(&member).outcome), outcomes);
+}
+
 #[test]
 fn later_version_is_refused_and_left_alone() {
     let site = copy_of("v1");

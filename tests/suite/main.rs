@@ -5,6 +5,8 @@ mod committee;
 mod cursors;
 mod damage;
 mod decoders;
+#[cfg(feature = "delegation")]
+mod delegation;
 mod faults;
 mod format;
 mod limits;

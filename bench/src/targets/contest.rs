@@ -10,10 +10,15 @@ use super::Targets;
 use crate::placement::Placement;
 use crate::ratio::summarize;
 
+/// The share of our appends that a row with contention must stay under.
+const MAX_REFUSED: f64 = 0.01;
+
 /// What one run has measured.
 #[derive(Clone, Copy)]
 pub enum Figure {
     Rate(f64),
+    /// A rate, and the share of the appends that were refused.
+    Contended(f64, f64),
     /// The p50 and the p99.
     Nanoseconds(f64, f64),
 }
@@ -23,9 +28,13 @@ impl Figure {
         Self::Nanoseconds(times.value_at_quantile(0.5) as f64, times.value_at_quantile(0.99) as f64)
     }
 
+    fn refused(self) -> Option<f64> {
+        if let Self::Contended(_, share) = self { Some(share) } else { None }
+    }
+
     fn numbers(self) -> Vec<f64> {
         match self {
-            Self::Rate(rate) => vec![rate],
+            Self::Rate(rate) | Self::Contended(rate, _) => vec![rate],
             Self::Nanoseconds(p50, p99) => vec![p50, p99],
         }
     }
@@ -80,6 +89,8 @@ pub struct Standing {
     runs: usize,
     /// A rate's, or those of the p50 and the p99.
     pub comparisons: Vec<Comparison>,
+    /// The highest share of appends that any run of ours had refused, where there is contention.
+    refused: Option<f64>,
 }
 
 impl Row {
@@ -144,6 +155,7 @@ impl Row {
             placement,
             runs: sides.iter().map(Vec::len).min()?,
             comparisons,
+            refused: runs[0].iter().filter_map(|run| run.0.refused()).reduce(f64::max),
         })
     }
 }
@@ -170,6 +182,7 @@ impl Standing {
 
     pub fn meets(&self, comparison: &Comparison) -> bool {
         self.goal().merit(comparison.ratio()) >= self.goal().merit(self.goal().ratio())
+            && self.refused.is_none_or(|share| share < MAX_REFUSED)
     }
 
     /// Each comparison, with what tells it from the others.
@@ -190,7 +203,7 @@ impl Standing {
                 Placement::name(Some(self.placement)),
                 self.comparisons.get(1).map(Comparison::to_json),
             );
-            let Value::Object(rest) = json!({ "name": name, "unit": unit, "met": met, "target": target, "placement": placement, "runs": self.runs, "p99": p99 })
+            let Value::Object(rest) = json!({ "name": name, "unit": unit, "met": met, "target": target, "placement": placement, "runs": self.runs, "p99": p99, "refused": self.refused })
             else {
                 unreachable!("it is written as one")
             };
@@ -210,6 +223,9 @@ impl Standing {
                 show(it.baseline)
             );
         }
+        self.refused.inspect(|it| {
+            println!("{:27} at most {:.3}% of our appends were refused", "", 100.0 * it)
+        });
     }
 }
 

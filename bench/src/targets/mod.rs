@@ -18,6 +18,7 @@ use contest::{Figure, Goal, Row, Side};
 use embarcadero::Settings;
 use files::Corpus;
 
+use crate::contention::Contention;
 use crate::placement::Placement;
 use crate::report::require_writable;
 use crate::tcp::Tcp;
@@ -58,7 +59,7 @@ pub struct Targets {
 const IDEAL: Side = ("the ideal loop", |it| ideal::rate(10_000, it.duration).map(Figure::Rate));
 const ORDER: Side = ("order", |it| it.order("--check-in-pauses"));
 
-const ROWS: [Row; 11] = [
+const ROWS: [Row; 12] = [
     Row {
         name: "order",
         unit: "batches/s",
@@ -155,6 +156,13 @@ const ROWS: [Row; 11] = [
         ours: files::read,
         baselines: &[("cat", files::cat)],
     },
+    Row {
+        name: "delegation",
+        unit: "intents/s",
+        goal: |_| Goal::AtLeast(5.0),
+        ours: |it| it.contend("delegating"),
+        baselines: &[("retrying", |it| it.contend("retrying"))],
+    },
 ];
 
 impl Targets {
@@ -192,6 +200,12 @@ impl Targets {
         // A pause of the host must not invalidate a session.
         let arguments = format!("--set=profile=dedicated --set=order5.deadline=10s {arguments}");
         Ok(Figure::Rate(run::run(&self.parse::<Workload>(&arguments)?)?.rate()))
+    }
+
+    fn contend(&self, way: &str) -> Result<Figure> {
+        let (rate, tally) =
+            self.parse::<Contention>(&format!("--way={way}"))?.run(&self.scratch()?)?;
+        Ok(Figure::Contended(rate, tally.refused as f64 / tally.appends as f64))
     }
 
     fn bare_stream(&self, pinning: usize) -> Result<Figure> {

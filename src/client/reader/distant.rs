@@ -202,7 +202,7 @@ impl Distant {
                 payload,
                 ..
             } => {
-                let Contents { client, actor, mut records, .. } =
+                let Contents { client, actor, mut records, key, .. } =
                     Contents::parse(flags, payload.0)?;
                 records.by_ref().take(skip as usize).for_each(drop);
                 let ([stream_seq, position], time) = (
@@ -220,6 +220,7 @@ impl Distant {
                     client_seq,
                     time,
                     records,
+                    key,
                     lines: self.lines.as_ref().filter(|_| skip == 0),
                 })
             }

@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use crate::protocol::records::{Lines, Records};
-use crate::protocol::{ClientSeq, GlobalSeq, SessionId, StreamSeq};
+use crate::protocol::{ClientSeq, GlobalSeq, Key, SessionId, StreamSeq};
 
 /// A batch or an event, borrowed from the reader.
 #[derive(Clone, Debug)]
@@ -37,6 +37,8 @@ pub struct Delivery<'a> {
     /// When it was ordered.
     pub time: SystemTime,
     pub(crate) records: Records<'a>,
+    #[cfg_attr(not(feature = "delegation"), expect(dead_code, reason = "only a sender asks"))]
+    pub(crate) key: Option<Key>,
     /// The same records, if the reader [joins](super::ReaderBuilder::joining) them and has skipped none.
     #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the command prints"))]
     pub(crate) lines: Option<&'a Lines>,

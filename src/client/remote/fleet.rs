@@ -77,6 +77,8 @@ pub struct Fleet {
     /// The log's id and its incarnation, from the first welcome on.
     known: Option<(u128, u64)>,
     policy: Policy,
+    /// Whom the last welcome has said that this client acts for.
+    pub actor: String,
     durable: u64,
     patience: Patience,
     /// Batches that have been damaged on their way, since one was not.
@@ -103,6 +105,7 @@ impl Fleet {
             next: dialer.jitter() as usize % lines.len(),
             vigil: dialer.vigil(),
             policy: remote.policy(),
+            actor: String::new(),
             patience: Patience::new(timeout, remote.stopwatch.now()),
             dialer,
             spread,
@@ -272,11 +275,13 @@ impl Fleet {
             max_record,
             max_window,
             resend_after,
+            actor,
             ..
         } = self.frame(index, frame)
         else {
             return self.hang_up(index, stranger(), now);
         };
+        self.actor = actor.into();
         let (known_log, known) = *self.known.get_or_insert((log, incarnation));
         if log != known_log {
             let (name, other) =

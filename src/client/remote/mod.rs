@@ -107,6 +107,21 @@ impl fmt::Debug for Brokers {
     }
 }
 
+/// A token's secret, without what a file may have around it.
+pub fn secret_in(text: &str) -> Result<&str> {
+    Some(text.trim_start_matches('\u{FEFF}').trim()).filter(|it| Token::is_secret(it)).ok_or_else(
+        || {
+            Error::new(
+                ErrorCode::Unauthenticated,
+                "that is not a token, which is \"emb_\" and 64 hexadecimal digits",
+            )
+            .with_help(
+                "give the line that `embarcadero token create` has printed, alone and in UTF-8",
+            )
+        },
+    )
+}
+
 /// What the publishers, readers and callers of one [`Log`](crate::Log) share. Each has its own connections.
 #[derive(Clone)]
 pub struct Remote {
@@ -127,17 +142,7 @@ impl Remote {
 
     /// One that has yet to hear from any of them.
     pub fn new(brokers: &Brokers) -> Result<Self> {
-        let token =
-            brokers.token.as_deref().map(|token| token.trim_start_matches('\u{FEFF}').trim());
-        if token.is_some_and(|token| !Token::is_secret(token)) {
-            return Err(Error::new(
-                ErrorCode::Unauthenticated,
-                "that is not a token, which is \"emb_\" and 64 hexadecimal digits",
-            )
-            .with_help(
-                "give the line that `embarcadero token create` has printed, alone and in UTF-8",
-            ));
-        }
+        let token = brokers.token.as_deref().map(secret_in).transpose()?;
         let network = Arc::new(brokers.network()?);
         let remote = Self::over(network, Stopwatch::real(), Policy::default());
         Ok(Self { timeout: brokers.timeout, ..remote.showing(token.unwrap_or_default()) })

@@ -177,3 +177,13 @@ frames! {
         144 Seeded { first: u64, has_streams: bool }
     }
 }
+
+frames! {
+    /// What the members of a delegation group send each other. The one that has dialled sends a hello and messages.
+    InGroup {
+        64 Hello { magic: u32, version: u16, group: u64, from: &'a str, to: &'a str, token: &'a str }
+        65 Message { crc: u32, body: Rest<'a> }
+        129 Error { json: Rest<'a> }
+        192 Welcome {}
+    }
+}

@@ -492,7 +492,7 @@ impl Walk {
         match what {
             What::Batch { batch, first, position, skip } => {
                 let (session, client_seq) = (batch.session(), batch.client_seq());
-                let Contents { client, actor, mut records, .. } =
+                let Contents { client, actor, mut records, key, .. } =
                     Contents::parse(batch.flags(), self.feed.payload()).expect("it was checked");
                 records.by_ref().take(skip as usize).for_each(drop);
                 let (stream, [stream_seq, position]) =
@@ -508,6 +508,7 @@ impl Walk {
                     client_seq,
                     time,
                     records,
+                    key,
                     lines: self.lines.as_ref().filter(|_| skip == 0),
                 })
             }

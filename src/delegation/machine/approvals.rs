@@ -1,0 +1,53 @@
+//! What the members have said of one epoch of a coordinator's chain.
+
+#[derive(Clone, Default)]
+pub struct Standing {
+    /// The last link that it has been sent.
+    pub sent: Option<u64>,
+    /// The last that it has checked, and those that it objects to.
+    pub checked: u64,
+    pub objections: Vec<(u64, String)>,
+    /// The last of its own links that it has been asked to confirm, and the last that it has.
+    pub asked: u64,
+    pub granted: u64,
+}
+
+pub enum Judgement<'a> {
+    Open,
+    Endorsed,
+    /// So many object that it cannot be endorsed. This is the first one's reason.
+    Vetoed(&'a str),
+}
+
+pub struct Approvals {
+    pub members: Vec<Standing>,
+    needed: usize,
+}
+
+impl Approvals {
+    pub fn new(members: usize, needed: usize) -> Self {
+        Self { members: vec![Standing::default(); members], needed }
+    }
+
+    pub fn reset(&mut self) {
+        self.members.fill(Standing::default());
+    }
+
+    pub fn judge(&self, position: u64) -> Judgement<'_> {
+        let (mut endorsers, mut objectors, mut reason) = (0, 0, None);
+        for member in self.members.iter().filter(|member| member.checked >= position) {
+            match member.objections.binary_search_by_key(&position, |objection| objection.0) {
+                Ok(index) => {
+                    objectors += 1;
+                    reason.get_or_insert(member.objections[index].1.as_str());
+                }
+                Err(_) => endorsers += 1,
+            }
+        }
+        match reason {
+            _ if endorsers >= self.needed => Judgement::Endorsed,
+            Some(why) if objectors > self.members.len() - self.needed => Judgement::Vetoed(why),
+            _ => Judgement::Open,
+        }
+    }
+}

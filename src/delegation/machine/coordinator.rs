@@ -1,0 +1,337 @@
+//! Chaining the intents that have been delegated, and dispatching each once it is endorsed and confirmed.
+//!
+//! A link is dispatched only when each link before it has been read from the log, or has been dispatched in
+//! the same run, which stops at its first refusal. So it is committed after just those links, or not at all.
+
+use super::approvals::{Approvals, Judgement};
+use super::chain::{Chain, Fit, Link};
+use super::message::{Epoch, Message};
+use super::outlook::Outlook;
+use super::queue::Queue;
+use super::{Append, Charter, Counts, Effect, Key};
+use crate::protocol::Tick;
+
+/// No turn begins while the chain has this many links, or bytes.
+const WINDOW: (u64, usize) = (4096, 4 << 20);
+/// The most intents in a turn.
+const TURN: usize = 256;
+
+struct Turn {
+    sender: usize,
+    intents: Vec<Key>,
+    since: Tick,
+}
+
+pub struct Coordinator {
+    /// The range in which it last accepted a delegation, until it gives the role up.
+    term: Option<u64>,
+    queue: Queue,
+    turn: Option<Turn>,
+    /// The size of the next turn. It starts small and doubles, so that a slow sender ends one in time.
+    quota: usize,
+    epoch: Epoch,
+    chain: Chain,
+    bytes: usize,
+    approvals: Approvals,
+    /// The last link that a predecessor has dispatched, that anyone has, and that is endorsed.
+    inherited: u64,
+    dispatched: u64,
+    endorsed: u64,
+    /// Since when the first link that is not dispatched has been the first.
+    front_since: Tick,
+    run: u64,
+    /// No turn begins before this time, or on a chain that ends before a record which a sender has read.
+    not_before: Tick,
+    horizon: u64,
+    next_heartbeat: Tick,
+    must_announce: bool,
+    pub counts: Counts,
+}
+
+impl Coordinator {
+    pub fn new(charter: &Charter, height: u64, epoch: Epoch) -> Self {
+        Self {
+            term: None,
+            queue: Queue::new(charter.names.len()),
+            turn: None,
+            quota: 1,
+            epoch,
+            chain: Chain::at(height),
+            bytes: 0,
+            approvals: Approvals::new(charter.names.len(), charter.endorsements),
+            inherited: height,
+            dispatched: height,
+            endorsed: height,
+            front_since: Tick::default(),
+            run: 0,
+            not_before: Tick::default(),
+            horizon: 0,
+            next_heartbeat: Tick::default(),
+            must_announce: false,
+            counts: Counts::default(),
+        }
+    }
+
+    pub fn has_work(&self) -> bool {
+        !self.queue.is_empty()
+    }
+
+    fn members(&self) -> std::ops::Range<usize> {
+        0..self.approvals.members.len()
+    }
+
+    pub fn delegate(
+        &mut self,
+        from: usize,
+        height: u64,
+        intents: Vec<Key>,
+        at: &Outlook,
+    ) -> Message {
+        if !at.shares_range(height) || at.rival_of(at.me).is_some() {
+            return Message::Rejected { height: at.height, intents };
+        }
+        self.queue.admit(from, intents);
+        (self.term, self.horizon) = (Some(at.range()), self.horizon.max(height));
+        Message::Accepted
+    }
+
+    /// A member that is ranked below this one is coordinating, and its senders are to hear that they need not use it.
+    pub fn announce(&mut self) {
+        self.must_announce = true;
+    }
+
+    /// Another member is building a chain, which it will hand on if it stops.
+    pub fn defer(&mut self, outlook: &Outlook) {
+        self.not_before = outlook.now + outlook.beat();
+    }
+
+    pub fn inherit(&mut self, mut chain: Chain, outlook: &Outlook) {
+        self.not_before = outlook.now;
+        chain.skip_to(outlook.height);
+        if chain.tip() > self.dispatched {
+            self.cut(self.dispatched, outlook);
+            self.chain.cut(0).iter().for_each(|link| self.queue.forget(&link.intent));
+            chain.after(0).for_each(|(_, link)| self.queue.adopt(link.sender, link.intent));
+            self.bytes = chain.after(0).map(|(_, link)| link.size()).sum();
+            [self.inherited, self.dispatched, self.endorsed] = [chain.tip(); 3];
+            self.chain = chain;
+        }
+    }
+
+    /// Takes in a member's answer.
+    pub fn receive(&mut self, from: usize, answer: Message, outlook: &Outlook) {
+        let standing = &mut self.approvals.members[from];
+        match answer {
+            Message::Assembled { epoch, after, links }
+                if (epoch, after) == (self.epoch, self.chain.tip()) =>
+            {
+                self.end_turn(from, links, outlook);
+            }
+            Message::Endorsed { epoch, through, objections }
+                if epoch == self.epoch && through >= standing.checked =>
+            {
+                (standing.checked, standing.objections) = (through, objections);
+            }
+            Message::Granted { epoch, through } if epoch == self.epoch => {
+                standing.granted = standing.granted.max(through);
+            }
+            Message::Denied { epoch, position }
+                if epoch == self.epoch && position > self.dispatched =>
+            {
+                self.cut(position - 1, outlook);
+            }
+            _ => {}
+        }
+    }
+
+    fn end_turn(&mut self, from: usize, links: Vec<Link>, outlook: &Outlook) {
+        let Some(turn) = self.turn.take_if(|turn| turn.sender == from) else { return };
+        if self.chain.tip() == self.dispatched {
+            self.front_since = outlook.now;
+        }
+        turn.intents.iter().for_each(|intent| self.queue.forget(intent));
+        for link in links {
+            self.queue.adopt(from, link.intent);
+            self.bytes += link.size();
+            self.chain.push(link);
+        }
+        // The sender has put them in its mirror itself.
+        self.approvals.members[from].sent = Some(self.chain.tip());
+        self.quota = TURN.min(2 * self.quota);
+    }
+
+    /// Begins an epoch without the links after this position, whose intents wait to be assembled again.
+    fn cut(&mut self, position: u64, outlook: &Outlook) {
+        if let Some(Turn { sender, intents, .. }) = self.turn.take() {
+            intents.into_iter().rev().for_each(|intent| self.queue.put_back(sender, intent));
+        }
+        for link in self.chain.cut(position).into_iter().rev() {
+            self.bytes -= link.size();
+            self.queue.put_back(link.sender, link.intent);
+        }
+        self.approvals.reset();
+        self.epoch = self.epoch.wrapping_add(1);
+        (self.endorsed, self.front_since) = (self.dispatched, outlook.now);
+    }
+
+    /// Gives the whole chain up, and with it the run.
+    fn start_over(&mut self, outlook: &Outlook) {
+        let unread = self.dispatched.saturating_sub(self.inherited.max(self.chain.base()));
+        (self.counts.refused, self.run) = (self.counts.refused + unread, self.run + unread.min(1));
+        [self.inherited, self.dispatched] = [outlook.height; 2];
+        self.cut(0, outlook);
+        self.chain = Chain::at(outlook.height);
+    }
+
+    /// Takes in the record at the outlook's height.
+    pub fn read(&mut self, key: Option<Key>, record: &[u8], outlook: &Outlook) {
+        match self.chain.meet(outlook.height, key, record) {
+            Fit::Earlier => {}
+            Fit::Same(link) => {
+                self.queue.forget(&link.intent);
+                self.bytes -= link.size();
+                // Another coordinator may have come to the very same link.
+                self.dispatched = self.dispatched.max(outlook.height);
+                self.endorsed = self.endorsed.max(outlook.height);
+            }
+            Fit::Other => self.start_over(outlook),
+        }
+    }
+
+    /// The log takes nothing more from this run.
+    pub fn stopped(&mut self, run: u64, outlook: &Outlook) {
+        if run == self.run {
+            self.start_over(outlook);
+            (self.run, self.not_before) = (run + 1, outlook.now + outlook.lag());
+        }
+    }
+
+    pub fn step(&mut self, outlook: &Outlook, effects: &mut Vec<Effect>) {
+        self.review_role(outlook, effects);
+        if self.has_work() {
+            self.end_stall(outlook);
+            self.count_endorsements(outlook, effects);
+            self.dispatch(outlook, effects);
+            self.begin_turn(outlook, effects);
+            if self.chain.tip() > self.dispatched {
+                self.members().for_each(|member| self.send_links(member, outlook, effects));
+            }
+        }
+        let is_due = self.has_work() && outlook.now >= self.next_heartbeat;
+        if std::mem::take(&mut self.must_announce) || is_due {
+            self.next_heartbeat = outlook.now + outlook.beat();
+            let heartbeat =
+                |to| Message::Heartbeat { height: outlook.height, intents: self.of(to) };
+            effects.extend(self.members().map(|to| Effect::Send(to, heartbeat(to))));
+        }
+    }
+
+    /// A sender's intents that are in flight.
+    fn of(&self, sender: usize) -> Vec<Key> {
+        let linked = self.chain.after(0).map(|(_, link)| link).filter(|it| it.sender == sender);
+        let turn = self.turn.iter().filter(|it| it.sender == sender).flat_map(|it| &it.intents);
+        linked.map(|link| link.intent).chain(turn.copied()).chain(self.queue.of(sender)).collect()
+    }
+
+    /// Gives the role up when it is another's. What is dispatched goes on, and the rest goes back.
+    fn review_role(&mut self, outlook: &Outlook, effects: &mut Vec<Effect>) {
+        if let Some(range) = self.term {
+            let by_range =
+                Some(outlook.choice()).filter(|&it| it != outlook.me && range != outlook.range());
+            let Some(successor) = by_range.or_else(|| outlook.rival_of(outlook.me)) else {
+                return self.term = Some(outlook.range());
+            };
+            self.cut(self.dispatched, outlook);
+            effects.push(Effect::Send(successor, Message::HandOn { chain: self.chain.clone() }));
+            self.term = None;
+        }
+        for sender in self.members() {
+            let intents = self.queue.dismiss(sender);
+            if !intents.is_empty() {
+                let returned = Message::Returned { height: outlook.height, intents };
+                effects.push(Effect::Send(sender, returned));
+            }
+        }
+    }
+
+    /// Asks everything anew when an answer is overdue, and without the sender that owes it.
+    fn end_stall(&mut self, outlook: &Outlook) {
+        let is_overdue = |since| outlook.now.since(since) > outlook.dead_after / 2;
+        let front = self.chain.after(self.dispatched).next().map(|(_, link)| link.sender);
+        let is_inheriting = outlook.height < self.inherited;
+        let (kept, laggard) = match (&self.turn, front) {
+            _ if is_inheriting && is_overdue(self.front_since) => return self.start_over(outlook),
+            (Some(turn), _) if is_overdue(turn.since) => (self.chain.tip(), Some(turn.sender)),
+            (_, Some(sender)) if is_overdue(self.front_since) => {
+                (self.dispatched, (self.endorsed > self.dispatched).then_some(sender))
+            }
+            _ => return,
+        };
+        self.cut(kept, outlook);
+        laggard.into_iter().for_each(|sender| drop(self.queue.dismiss(sender)));
+        self.quota = 1;
+    }
+
+    /// Asks the senders to confirm the links that have been endorsed.
+    fn count_endorsements(&mut self, outlook: &Outlook, effects: &mut Vec<Effect>) {
+        let (before, mut veto) = (self.endorsed, None);
+        for (position, link) in self.chain.after(before) {
+            match self.approvals.judge(position) {
+                Judgement::Open => break,
+                Judgement::Endorsed => self.approvals.members[link.sender].asked = position,
+                Judgement::Vetoed(why) => {
+                    veto = Some(Link { result: Err(why.into()), ..*link });
+                    break;
+                }
+            }
+            self.endorsed = position;
+        }
+        if let Some(link) = veto {
+            self.cut(self.endorsed, outlook);
+            self.queue.adopt(link.sender, link.intent);
+            self.bytes += link.size();
+            return self.chain.push(link);
+        }
+        for (member, it) in
+            self.approvals.members.iter().enumerate().filter(|it| it.1.asked > before)
+        {
+            let (first, last) = (it.granted.max(self.dispatched) + 1, it.asked);
+            effects.push(Effect::Send(member, Message::Confirm { epoch: self.epoch, first, last }));
+        }
+    }
+
+    fn dispatch(&mut self, outlook: &Outlook, effects: &mut Vec<Effect>) {
+        let is_ready = |&(position, link): &(u64, &Link)| {
+            outlook.height >= self.inherited
+                && position <= self.endorsed.min(self.approvals.members[link.sender].granted)
+        };
+        for (position, link) in self.chain.after(self.dispatched).take_while(is_ready) {
+            let (run, key, record) = (self.run, link.intent, link.record().into());
+            effects.push(Effect::Append(Append { run, key, expect: position - 1, record }));
+            (self.dispatched, self.front_since) = (position, outlook.now);
+            self.counts.dispatched += 1;
+        }
+    }
+
+    fn begin_turn(&mut self, outlook: &Outlook, effects: &mut Vec<Effect>) {
+        let after = self.chain.tip();
+        let has_room = after - self.chain.base() < WINDOW.0 && self.bytes < WINDOW.1;
+        if self.turn.is_some() || !has_room || outlook.now < self.not_before || after < self.horizon
+        {
+            return;
+        }
+        let Some((sender, intents)) = self.queue.next_turn(self.quota) else { return };
+        self.send_links(sender, outlook, effects);
+        let request = Message::Assemble { epoch: self.epoch, after, intents: intents.clone() };
+        effects.push(Effect::Send(sender, request));
+        self.turn = Some(Turn { sender, intents, since: outlook.now });
+    }
+
+    fn send_links(&mut self, to: usize, outlook: &Outlook, effects: &mut Vec<Effect>) {
+        let sent = self.approvals.members[to].sent.replace(self.chain.tip());
+        if sent != Some(self.chain.tip()) {
+            let (epoch, chain) = (self.epoch, self.chain.copy_after(sent.unwrap_or(0)));
+            effects.push(Effect::Send(to, Message::Links { epoch, height: outlook.height, chain }));
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! The sockets on which a broker or a member is dialled.
+
+use std::io::{self, ErrorKind};
+use std::net::TcpListener;
+
+use nix::sys::socket::{self, Backlog};
+
+use super::Address;
+use crate::{Error, Result};
+
+/// What keeps a listener off any network but loopback.
+pub struct Exposure {
+    /// The protection that it lacks.
+    pub lacking: &'static str,
+    pub help: &'static str,
+}
+
+/// Listens, without blocking, on each address of the host that this machine has.
+pub fn listen(address: &Address, exposure: Option<Exposure>) -> Result<Vec<TcpListener>> {
+    let failed = |cause| Error::system(&format!("listen on {address}"))(cause);
+    let mut wanted = address.resolve().map_err(failed)?;
+    wanted.sort_unstable();
+    wanted.dedup();
+    let exposed = wanted.iter().find(|it| !it.ip().to_canonical().is_loopback());
+    if let Some((address, Exposure { lacking, help })) = exposed.zip(exposure) {
+        let why = format!("{address} is not a loopback address, so it needs {lacking}");
+        return Err(Error::invalid(why).with_help(help));
+    }
+    let (mut sockets, mut failure) = (Vec::<TcpListener>::new(), None);
+    for mut address in wanted {
+        // A port that the kernel has chosen for the first is wanted for the others too.
+        let first = sockets.first().map_or(Ok(address), TcpListener::local_addr);
+        address.set_port(first.map_err(failed)?.port());
+        match TcpListener::bind(address).and_then(prepare) {
+            Ok(socket) => sockets.push(socket),
+            Err(error) if error.kind() == ErrorKind::AddrInUse => return Err(failed(error)),
+            Err(error) => failure = failure.or(Some(error)),
+        }
+    }
+    match sockets.is_empty() {
+        true => Err(failed(failure.unwrap_or_else(|| io::Error::other("its name has no address")))),
+        false => Ok(sockets),
+    }
+}
+
+fn prepare(listener: TcpListener) -> io::Result<TcpListener> {
+    socket::listen(&listener, Backlog::MAXCONN)?;
+    listener.set_nonblocking(true).map(|()| listener)
+}

@@ -1,0 +1,246 @@
+//! Members, the wires between them, and what must be true whatever happens to those.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use embarcadero::Key;
+use embarcadero::StreamSeq;
+use embarcadero::delegation::{End, Outcome, State};
+use embarcadero::unstable::delegation::{Charter, Effect, Machine, Message};
+use embarcadero::unstable::protocol::Tick;
+
+use super::stream::{Account, Session, Stream};
+
+pub const DEAD_AFTER: Duration = Duration::from_millis(100);
+
+/// Something that can happen next.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Action {
+    /// A wire's first message arrives.
+    Deliver(usize, usize),
+    /// The log decides a session's first append.
+    Decide(usize),
+    /// A member reads one record.
+    Read(usize),
+}
+
+#[derive(Default)]
+pub struct Node {
+    pub machine: Option<Machine<Account>>,
+    life: u64,
+    /// Its intents, each with the record after which it was submitted.
+    stored: BTreeMap<Key, (u64, Vec<u8>)>,
+    /// It reads nothing for now.
+    pub is_behind: bool,
+    /// It reaches only the members on its own side.
+    pub side: u8,
+}
+
+pub struct Group {
+    pub charter: Charter,
+    pub now: Tick,
+    pub nodes: Vec<Node>,
+    pub wires: BTreeMap<(usize, usize), VecDeque<Message>>,
+    pub stream: Stream,
+    pub sessions: Vec<Session>,
+    pub intents: BTreeMap<Key, Vec<u8>>,
+    pub ends: BTreeMap<Key, Outcome>,
+    pub refusals: u64,
+}
+
+impl Group {
+    /// The last member is fussy.
+    pub fn new(charter: Charter, stream: Stream) -> Self {
+        let nodes = charter.names.iter().map(|_| Node::default()).collect();
+        let (now, wires, sessions, intents, ends, refusals) = Default::default();
+        let mut group =
+            Self { charter, now, nodes, wires, stream, sessions, intents, ends, refusals };
+        (0..group.nodes.len()).for_each(|member| group.start(member, 0));
+        group
+    }
+
+    pub fn height(&self, member: usize) -> u64 {
+        self.nodes[member].machine.as_ref().map_or(0, |it| it.state().1)
+    }
+
+    /// What was on its way to it is lost. Its appends are too, unless they have `left`.
+    pub fn crash(&mut self, member: usize, have_left: bool) {
+        self.nodes[member].machine = None;
+        self.wires.retain(|&(_, to), _| to != member);
+        self.sessions.retain(|it| it.member != member || have_left);
+    }
+
+    /// Opens a member with the state after the record `after`, as the library does.
+    pub fn start(&mut self, member: usize, after: u64) {
+        let mut state = Account::after(&self.stream.records[..after as usize]);
+        state.is_fussy = member == self.nodes.len() - 1;
+        let node = &mut self.nodes[member];
+        node.life += 1;
+        let machine = node.machine.insert(Machine::new(
+            &self.charter,
+            member,
+            (state, after),
+            99,
+            node.life << 32,
+        ));
+        node.stored.iter().for_each(|(&id, (_, intent))| machine.submit(id, intent.clone()));
+        let first = node.stored.values().map(|it| it.0).fold(after, u64::min);
+        for ((key, record), number) in self.stream.records.iter().zip(1..).skip(first as usize) {
+            machine.read(StreamSeq(number), *key, record, self.now);
+        }
+        self.step(member);
+    }
+
+    pub fn submit(&mut self, member: usize, intent: &str) -> Key {
+        let (id, after) = (Key::from(self.intents.len() as u128), self.height(member));
+        self.intents.insert(id, intent.into());
+        self.nodes[member].stored.insert(id, (after, intent.into()));
+        self.nodes[member].machine.as_mut().unwrap().submit(id, intent.into());
+        id
+    }
+
+    pub fn step(&mut self, member: usize) {
+        let Some(machine) = &mut self.nodes[member].machine else { return };
+        for effect in machine.step(self.now) {
+            match effect {
+                Effect::Send(to, message) => {
+                    let [sender, recipient] = [member, to].map(|it| &self.nodes[it]);
+                    assert!(message.is_sound(self.nodes.len()));
+                    if recipient.machine.is_some() && sender.side == recipient.side {
+                        self.wires.entry((member, to)).or_default().push_back(message);
+                    }
+                }
+                Effect::Append(append) => {
+                    let origin = (self.nodes[member].life, append.run);
+                    match self
+                        .sessions
+                        .iter_mut()
+                        .find(|it| (it.member, it.origin) == (member, origin))
+                    {
+                        Some(session) => session.waiting.push_back(append),
+                        None => self.sessions.push(Session {
+                            member,
+                            origin,
+                            waiting: [append].into(),
+                            has_stopped: false,
+                        }),
+                    }
+                }
+                Effect::End(end) => self.end(member, end),
+            }
+        }
+    }
+
+    /// Every other end is forgotten at once, so that restarts repeat some.
+    fn end(&mut self, member: usize, End { id, intent, outcome, .. }: End) {
+        assert_eq!(intent, self.nodes[member].stored[&id].1);
+        if id.0[15] % 2 == 0 {
+            self.nodes[member].stored.remove(&id);
+        }
+        let index =
+            self.stream.records.iter().rposition(|it| it.0 == Some(id)).expect("it has a record");
+        match &outcome {
+            Outcome::Reverted(_) => assert!(self.stream.records[index].1.is_empty()),
+            Outcome::Confirmed(at) => assert_eq!(at.0, index as u64 + 1),
+        }
+        self.ends.entry(id).or_insert(outcome);
+    }
+
+    /// Messages first, then appends, then reads.
+    pub fn actions(&self) -> impl Iterator<Item = Action> {
+        let wires = self.wires.iter().filter(|(_, wire)| !wire.is_empty());
+        let sessions = self
+            .sessions
+            .iter()
+            .enumerate()
+            .filter(|(_, it)| !it.has_stopped && !it.waiting.is_empty());
+        let can_read = |&member: &usize| {
+            let node = &self.nodes[member];
+            node.machine.is_some()
+                && !node.is_behind
+                && self.height(member) < self.stream.records.len() as u64
+        };
+        (wires.map(|(&(from, to), _)| Action::Deliver(from, to)))
+            .chain(sessions.map(|(index, _)| Action::Decide(index)))
+            .chain((0..self.nodes.len()).filter(can_read).map(Action::Read))
+    }
+
+    /// Returns the member that has been told something, and is yet to be stepped.
+    pub fn act(&mut self, action: Action) -> usize {
+        match action {
+            Action::Deliver(from, to) => {
+                let message = self.wires.get_mut(&(from, to)).unwrap().pop_front().unwrap();
+                self.nodes[to].machine.as_mut().unwrap().receive(from, message, self.now);
+                to
+            }
+            Action::Decide(index) => {
+                let append = self.sessions[index].waiting.pop_front().unwrap();
+                if !self.stream.append(append) {
+                    self.refusals += 1;
+                    self.stop(index);
+                }
+                self.sessions[index].member
+            }
+            Action::Read(member) => {
+                let height = self.height(member);
+                let (key, record) = &self.stream.records[height as usize];
+                self.nodes[member].machine.as_mut().unwrap().read(
+                    StreamSeq(height + 1),
+                    *key,
+                    record,
+                    self.now,
+                );
+                member
+            }
+        }
+    }
+
+    pub fn stop(&mut self, session: usize) {
+        let Session { member, origin: (life, run), has_stopped, .. } = &mut self.sessions[session];
+        *has_stopped = true;
+        let node = &mut self.nodes[*member];
+        node.machine
+            .iter_mut()
+            .filter(|_| node.life == *life)
+            .for_each(|it| it.stopped(*run, self.now));
+    }
+
+    pub fn pass(&mut self, time: Duration) {
+        self.now = self.now + time;
+        (0..self.nodes.len()).for_each(|member| self.step(member));
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.ends.len() == self.intents.len()
+    }
+
+    /// Each intent has one record, which was made on the state that precedes it.
+    pub fn audit(&self) {
+        let (mut account, mut unseen) = (Account::OPENING, self.intents.clone());
+        let is_unanimous = self.charter.endorsements == self.nodes.len();
+        for (key, record) in &self.stream.records {
+            if let Some(id) = key {
+                let intent = unseen.remove(id).expect("an intent is in the log twice");
+                let endorser = Account { is_fussy: is_unanimous, ..account.clone() };
+                let made =
+                    account.assemble(&intent).and_then(|it| endorser.endorse(&it).map(|()| it));
+                match (&self.ends[id], made) {
+                    (Outcome::Confirmed(_), made) => assert_eq!(Ok(record), made.as_ref()),
+                    (Outcome::Reverted(reason), Err(why)) => {
+                        assert!(
+                            *reason == why
+                                || reason.contains("restarted")
+                                || !why.contains("balance"),
+                            "{reason}; {why}"
+                        );
+                    }
+                    (reverted, Ok(_)) => panic!("{reverted:?}, though it was sound"),
+                }
+            }
+            if !record.is_empty() {
+                account.apply(record);
+            }
+        }
+        assert!(unseen.is_empty());
+    }
+}

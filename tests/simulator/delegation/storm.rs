@@ -1,0 +1,159 @@
+//! Seeded runs of a group: lost and late messages, partitions, crashes, slow readers and other writers, and then calm.
+
+use std::time::Duration;
+
+use embarcadero::delegation::Outcome;
+use embarcadero::unstable::delegation::Charter;
+use fastrand::Rng;
+
+use super::group::{Action, DEAD_AFTER, Group};
+use super::stream::Stream;
+use crate::Tally;
+
+const KINDS: &[&str] = &[
+    "appends refused",
+    "crashes",
+    "intents confirmed",
+    "intents reverted",
+    "messages lost",
+    "partitions",
+    "sessions lost",
+];
+
+struct Storm<'a> {
+    group: Group,
+    random: Rng,
+    /// A wire or a session that is left alone, so that what it has comes late.
+    stuck: Option<Action>,
+    tally: &'a mut Tally,
+}
+
+impl Storm<'_> {
+    fn step(&mut self) {
+        let Self { group, random, stuck, .. } = self;
+        let actions: Vec<_> = group.actions().filter(|it| Some(it) != stuck.as_ref()).collect();
+        match random.choice(actions).filter(|_| random.u8(..50) > 0) {
+            Some(action) => {
+                let member = group.act(action);
+                // A member may learn several things between two steps.
+                if random.u8(..4) > 0 {
+                    group.step(member);
+                }
+            }
+            None => group.pass(Duration::from_micros(random.u64(..2000))),
+        }
+    }
+
+    fn strike(&mut self, kind: u8) {
+        let Self { group, random, stuck, tally } = self;
+        let member = random.usize(..group.nodes.len());
+        match kind {
+            0 | 1 => {
+                let wire = group.wires.values_mut().filter(|it| !it.is_empty()).collect::<Vec<_>>();
+                let lost = random.choice(wire).and_then(|it| it.remove(random.usize(..it.len())));
+                tally.add("messages lost", lost.is_some().into());
+            }
+            2 => {
+                let sides = random.choice([1, 1, 2, 3]).unwrap();
+                group.nodes.iter_mut().for_each(|node| node.side = random.u8(..sides));
+                tally.add("partitions", (sides > 1).into());
+            }
+            3 => {
+                group.crash(member, random.bool());
+                tally.count("crashes");
+            }
+            4 => group.nodes[member].is_behind = random.u8(..3) == 0,
+            5 => *stuck = random.choice(group.actions().collect::<Vec<_>>()),
+            6 => group.stream.deposit(),
+            7 if !group.sessions.is_empty() => {
+                // Its member is told that the outcome is unknown, and what was on its way may still arrive.
+                let index = group.sessions.len() - 1;
+                let had_stopped = group.sessions[index].has_stopped;
+                group.stop(index);
+                group.sessions[index].has_stopped = had_stopped || random.bool();
+                tally.count("sessions lost");
+            }
+            _ => group.pass(DEAD_AFTER.mul_f32(random.f32() * 1.5)),
+        }
+    }
+
+    fn revive(&mut self, member: usize) {
+        if self.group.nodes[member].machine.is_none() {
+            self.group.start(member, self.random.u64(..=self.group.stream.records.len() as u64));
+        }
+    }
+
+    fn rage(&mut self) {
+        let kinds: Vec<_> = (0..9).filter(|_| self.random.u8(..3) > 0).collect();
+        let [rarity, leisure] =
+            [[30, 200, 1000], [20, 100, 300]].map(|it| self.random.choice(it).unwrap());
+        for _ in 0..5000 {
+            let member = self.random.usize(..self.group.nodes.len());
+            if let Some(&kind) =
+                self.random.choice(&kinds).filter(|_| self.random.u32(..rarity) == 0)
+            {
+                self.strike(kind);
+            } else if self.random.u32(..leisure) == 0 {
+                self.revive(member);
+                for _ in 0..self.random.u8(1..6) {
+                    let note = self
+                        .random
+                        .choice(["bad", "odd"].iter().chain(&["fine"; 18]).collect::<Vec<_>>())
+                        .unwrap();
+                    self.group.submit(member, &format!("{} {note}", self.random.i8(-60..50)));
+                }
+            }
+            self.step();
+        }
+    }
+
+    fn calm(&mut self) {
+        self.stuck = None;
+        for member in 0..self.group.nodes.len() {
+            (self.group.nodes[member].side, self.group.nodes[member].is_behind) = (0, false);
+            self.revive(member);
+        }
+        let deadline = self.group.now + 600 * DEAD_AFTER;
+        let is_at_rest = |group: &Group| {
+            let mut machines = group.nodes.iter().flat_map(|it| &it.machine);
+            group.has_ended()
+                && group.actions().next().is_none()
+                && machines.all(|it| it.patience().is_none())
+        };
+        while !is_at_rest(&self.group) {
+            assert!(self.group.now < deadline, "no progress: intents are pending, or members busy");
+            self.step();
+        }
+    }
+}
+
+fn run(seed: u64, tally: &mut Tally) {
+    let mut random = Rng::with_seed(seed);
+    let members = random.usize(1..=5);
+    let charter = Charter {
+        names: (0..members).map(|it| format!("{seed}/{it}")).collect(),
+        range: random.choice([3, 20, 1000]).unwrap().try_into().unwrap(),
+        endorsements: if random.bool() { members } else { random.usize(1..=members) },
+        dead_after: DEAD_AFTER,
+    };
+    let mut stream = Stream::default();
+    stream.forgets_keys = random.u8(..4) == 0;
+    let mut storm = Storm { group: Group::new(charter, stream), random, stuck: None, tally };
+    storm.rage();
+    storm.calm();
+    let Storm { group, tally, .. } = storm;
+    group.audit();
+    tally.add("appends refused", group.refusals);
+    for outcome in group.ends.values() {
+        tally.count(if let Outcome::Confirmed(_) = outcome {
+            "intents confirmed"
+        } else {
+            "intents reverted"
+        });
+    }
+}
+
+#[test]
+fn every_intent_ends_once_on_the_state_before_it_through_every_fault() {
+    crate::check(run, 300, &[KINDS]);
+}

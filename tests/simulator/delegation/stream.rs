@@ -1,0 +1,96 @@
+//! One stream with its keys and expectations, and a state that shows what each record was assembled on.
+
+use std::collections::{HashMap, VecDeque};
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use embarcadero::Key;
+use embarcadero::delegation::State;
+use embarcadero::unstable::delegation::Append;
+
+/// An intent is `AMOUNT NOTE`, and its record adds the digest of the state that it was assembled on.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Account {
+    pub balance: i64,
+    pub digest: u64,
+    /// Every member objects to the note "bad", and one that is fussy also to "odd".
+    pub is_fussy: bool,
+}
+
+fn word(text: &[u8], index: usize) -> &str {
+    str::from_utf8(text).unwrap().split(' ').nth(index).unwrap()
+}
+
+impl Account {
+    pub const OPENING: Self = Self { balance: 100, digest: 0, is_fussy: false };
+
+    /// The state after these records.
+    pub fn after(records: &[Record]) -> Self {
+        let mut account = Self::OPENING;
+        records.iter().filter(|it| !it.1.is_empty()).for_each(|it| account.apply(&it.1));
+        account
+    }
+}
+
+impl State for Account {
+    fn assemble(&self, intent: &[u8]) -> Result<Vec<u8>, String> {
+        match self.balance + word(intent, 0).parse::<i64>().unwrap() {
+            0.. => Ok([intent, format!(" {}", self.digest).as_bytes()].concat()),
+            _ => Err(format!("the balance is {}", self.balance)),
+        }
+    }
+
+    /// It leaves the digest alone, so that only the protocol keeps that right.
+    fn endorse(&self, record: &[u8]) -> Result<(), String> {
+        match word(record, 1) {
+            "odd" if self.is_fussy => Err("it is odd".into()),
+            "bad" => Err("it is bad".into()),
+            _ => Ok(()),
+        }
+    }
+
+    fn apply(&mut self, record: &[u8]) {
+        let mut hasher = DefaultHasher::new();
+        (self.digest, record).hash(&mut hasher);
+        self.balance += word(record, 0).parse::<i64>().unwrap();
+        self.digest = hasher.finish();
+    }
+}
+
+pub type Record = (Option<Key>, Vec<u8>);
+
+/// One run's appends on their way. They may outlive their member.
+pub struct Session {
+    pub member: usize,
+    /// The life of the member, and its run.
+    pub origin: (u64, u64),
+    pub waiting: VecDeque<Append>,
+    pub has_stopped: bool,
+}
+
+#[derive(Default)]
+pub struct Stream {
+    pub records: Vec<Record>,
+    keys: HashMap<Key, usize>,
+    /// As if each had expired at once.
+    pub forgets_keys: bool,
+}
+
+impl Stream {
+    /// Says whether it is committed, or repeats one that was.
+    pub fn append(&mut self, Append { key, expect, record, .. }: Append) -> bool {
+        if let Some(&index) = self.keys.get(&key).filter(|_| !self.forgets_keys) {
+            return index as u64 == expect && self.records[index].1 == record;
+        }
+        let fits = expect == self.records.len() as u64;
+        if fits {
+            self.keys.insert(key, self.records.len());
+            self.records.push((Some(key), record));
+        }
+        fits
+    }
+
+    /// A writer that is no member deposits one.
+    pub fn deposit(&mut self) {
+        self.records.push((None, b"1 outsider".into()));
+    }
+}

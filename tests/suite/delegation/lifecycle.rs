@@ -1,0 +1,121 @@
+//! One member's limits, its directory, and its halts.
+
+use std::fs;
+use std::time::Duration;
+
+use embarcadero::delegation::Outcome::{Confirmed, Reverted};
+use embarcadero::{ErrorCode, StreamSeq};
+
+use super::{Account, STREAM, await_trouble, builder, next_end, roster, settle};
+use crate::support::{Embedded, NO_JOURNAL, wait_until};
+
+#[test]
+fn end_is_repeated_until_it_is_forgotten_even_from_a_later_state() {
+    let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
+    let (log, roster) = (&server.log, roster(&server.log, &["a"]));
+    let member = builder(log, "a", &roster).open(&dir, Account(0)).unwrap();
+    member.submit_all(["5", "-9", "2"]).unwrap();
+    let ends = [(); 3].map(|()| next_end(&member));
+    assert_eq!(ends[1].outcome, Reverted("the balance is 5".into()));
+    member.forget(&ends[2]);
+    let (state, after) = member.state(|state, after| (state.clone(), after)).unwrap();
+    assert_eq!((&state, after), (&Account(7), StreamSeq(3)));
+    drop(member);
+
+    let member = builder(log, "a", &roster).open(&dir, Account(0)).unwrap();
+    assert_eq!([(); 2].map(|()| next_end(&member)), ends[..2]);
+    member.forget(&ends[1]);
+    drop(member);
+    let member = builder(log, "a", &roster).after(after).open(&dir, state).unwrap();
+    assert_eq!(next_end(&member), ends[0]);
+    assert_eq!(settle(&member, "-7"), Confirmed(StreamSeq(4)));
+}
+
+#[test]
+fn records_of_other_writers_count() {
+    let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
+    let (log, roster) = (&server.log, roster(&server.log, &["a"]));
+    let member = builder(log, "a", &roster).open(&dir, Account(0)).unwrap();
+    let mut publisher = log.publisher().stream(&log.stream(STREAM).unwrap()).open().unwrap();
+    for round in 1..=20 {
+        publisher.send(b"10").and_then(|_| publisher.flush()).unwrap();
+        wait_until("it has been read", || member.state(|it, _| it.0).unwrap() == 10);
+        assert_eq!(settle(&member, "-10"), Confirmed(StreamSeq(2 * round)));
+    }
+}
+
+#[test]
+fn what_is_over_a_limit_is_refused_whole() {
+    let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
+    let (log, roster) = (&server.log, roster(&server.log, &["a"]));
+    let member = builder(log, "a", &roster).open(&dir, Account(0)).unwrap();
+    let padded = |len: usize| format!("1 {}", ".".repeat(len - 2));
+    let refusals = [
+        member.submit_all(["1".into(), padded(65_537)]),
+        member.submit_all(std::iter::repeat("1")),
+        member.submit_all(std::iter::repeat(padded(65_536))),
+    ];
+    let codes = [ErrorCode::TooLarge, ErrorCode::TableFull, ErrorCode::TableFull];
+    assert_eq!(refusals.map(|it| it.unwrap_err().code()), codes);
+    let why = "a record has 1 to 65536 bytes, and its own has 65538";
+    assert_eq!(settle(&member, &padded(65_536)), Reverted(why.into()));
+    assert_eq!(member.next_end(Duration::ZERO).unwrap(), None);
+}
+
+#[test]
+fn largest_records_all_go_through_at_once() {
+    let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
+    let (log, roster) = (&server.log, roster(&server.log, &["a", "b", "c"]));
+    let members = ["a", "b", "c"]
+        .map(|it| builder(log, it, &roster).open(dir.path().join(it), Account(0)).unwrap());
+    members
+        .iter()
+        .for_each(|it| drop(it.submit_all(vec![format!("1 {}", ".".repeat(65_500)); 64]).unwrap()));
+    assert!(members.iter().all(|it| (0..64).all(|_| matches!(next_end(it).outcome, Confirmed(_)))));
+}
+
+#[test]
+fn directory_is_one_members_and_its_damage_is_named() {
+    let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
+    let (log, roster) = (&server.log, roster(&server.log, &["a", "b"]));
+    let open = |name| builder(log, name, &roster).open(&dir, Account(0));
+    let member = open("a").unwrap();
+    member.submit("1").unwrap();
+    await_trouble(&member, "the member \"b\": Connection refused");
+    assert!(open("b").unwrap_err().to_string().contains("has it open"));
+    drop(member);
+    assert!(open("b").unwrap_err().to_string().contains("intents of the member \"a\""));
+    let mut bytes = fs::read(dir.path().join("intents")).unwrap();
+    *bytes.last_mut().unwrap() ^= 1;
+    fs::write(dir.path().join("intents"), &bytes).unwrap();
+    assert_eq!(open("a").unwrap_err().code(), ErrorCode::Damaged);
+    assert_eq!(fs::read(dir.path().join("intents")).unwrap(), bytes);
+}
+
+#[test]
+fn panic_halts_the_member_and_loses_no_intent() {
+    let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
+    let (log, roster) = (&server.log, roster(&server.log, &["a"]));
+    let member = builder(log, "a", &roster).open(&dir, Account(0)).unwrap();
+    member.submit("no amount").unwrap();
+    for error in [member.next_end(Duration::MAX).unwrap_err(), member.submit("1").unwrap_err()] {
+        assert!(error.to_string().contains("after a panic"));
+    }
+    drop(member);
+    assert!(fs::read(dir.path().join("intents")).unwrap().ends_with(b"no amount"));
+}
+
+#[test]
+fn log_without_a_journal_or_without_room_for_keys_says_so() {
+    let (server, dir) = (Embedded::start(&[NO_JOURNAL]), tempfile::tempdir().unwrap());
+    let error =
+        builder(&server.log, "a", &roster(&server.log, &["a"])).open(&dir, Account(0)).unwrap_err();
+    assert!(error.to_string().contains("no journal"));
+
+    let server = Embedded::start(&["keys.max=16"]);
+    let member =
+        builder(&server.log, "a", &roster(&server.log, &["a"])).open(&dir, Account(0)).unwrap();
+    member.submit_all(["1"; 17]).unwrap();
+    await_trouble(&member, "TABLE_FULL: cannot append");
+    wait_until("the others have ended", || member.status().unwrap().pending == 1);
+}

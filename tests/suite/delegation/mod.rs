@@ -1,0 +1,68 @@
+//! Delegation groups on a real log and real sockets.
+
+mod admission;
+mod crashes;
+mod lifecycle;
+
+use embarcadero::delegation::{End, Member, MemberBuilder, Outcome, State};
+use embarcadero::{Log, Visibility};
+
+use crate::support::network::private_address;
+use crate::support::{PATIENCE, wait_until};
+
+const STREAM: &str = "account";
+
+/// An intent begins with an amount. Its record is the balance that this leaves, and then the intent.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Account(i64);
+
+fn number(text: &[u8]) -> i64 {
+    String::from_utf8_lossy(text).split(' ').next().unwrap().parse().expect("it has an amount")
+}
+
+impl State for Account {
+    fn assemble(&self, intent: &[u8]) -> Result<Vec<u8>, String> {
+        match self.0 + number(intent) {
+            left @ 0.. => Ok([format!("{left} ").as_bytes(), intent].concat()),
+            _ => Err(format!("the balance is {}", self.0)),
+        }
+    }
+
+    fn endorse(&self, _: &[u8]) -> Result<(), String> {
+        Ok(())
+    }
+
+    fn apply(&mut self, record: &[u8]) {
+        self.0 = number(record);
+    }
+}
+
+/// The names and addresses of a group whose stream exists.
+pub fn roster(log: &Log, names: &[&str]) -> Vec<(String, String)> {
+    log.create_stream(STREAM, Visibility::Public).unwrap();
+    names.iter().map(|&name| (name.into(), private_address())).collect()
+}
+
+pub fn builder(log: &Log, name: &str, roster: &[(String, String)]) -> MemberBuilder<Account> {
+    Member::builder(log, STREAM, name, roster.to_vec())
+}
+
+#[track_caller]
+pub fn next_end(member: &Member<Account>) -> End {
+    member.next_end(PATIENCE).unwrap().expect("no intent has ended")
+}
+
+#[track_caller]
+fn settle(member: &Member<Account>, intent: &str) -> Outcome {
+    let (id, end) = (member.submit(intent).unwrap(), next_end(member));
+    assert_eq!((end.id, &end.intent[..]), (id, intent.as_bytes()));
+    member.forget(&end);
+    end.outcome
+}
+
+#[track_caller]
+fn await_trouble(member: &Member<Account>, phrase: &str) {
+    wait_until(phrase, || {
+        member.status().unwrap().troubles.iter().any(|it| it.to_string().contains(phrase))
+    });
+}
