@@ -5,12 +5,12 @@
 
 use std::collections::HashSet;
 use std::error::Error;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader};
 use std::net::TcpListener;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
-use std::{env, fs, io, process, thread};
+use std::{env, io};
 
 use embarcadero::delegation::{Member, Outcome, State};
 use embarcadero::{Log, Sequencer, Settings, Visibility};
@@ -50,34 +50,34 @@ impl State for Account {
     }
 }
 
-/// Prints each of its payments' ends, and stays in the group until its standard input closes.
+/// Prints each of its payments' ends, and stays in the group until its standard input closes. It forgets no end
+/// until the last, so its stored intents tell a later run that the payments have been submitted.
 fn spend(dir: &Path, name: &str, addresses: &[String]) -> Result<(), Box<dyn Error>> {
-    thread::spawn(|| process::exit(io::stdin().read(&mut [0]).map_or(1, |_| 0)));
-    let (log, home) = (Log::attach(dir.join("log"))?, dir.join(name));
-    let is_first_run = !fs::exists(&home)?;
+    let log = Log::attach(dir.join("log"))?;
     let member = Member::builder(&log, "account", name, SPENDERS.into_iter().zip(addresses))
-        .open(home, Account { balance: OPENING })?;
-    if is_first_run {
+        .open(dir.join(name), Account { balance: OPENING })?;
+    if member.intents().is_empty() {
         member.submit_all((0..PAYMENTS_EACH).map(|it| format!("{name} {it} {}", 1 + it % 19)))?;
     }
-    while let Some(end) = member.next_end(Duration::MAX)? {
+    let mut ends = Vec::new();
+    for _ in 0..PAYMENTS_EACH {
+        let end = member.next_end(Duration::from_secs(60))?.ok_or("the group is stuck")?;
         let verdict = match &end.outcome {
             Outcome::Confirmed(stream_seq) => format!("paid in record {stream_seq}"),
             Outcome::Reverted(reason) => format!("declined, as {reason}"),
         };
         println!("{}: {verdict}", String::from_utf8_lossy(&end.intent));
-        member.forget(&end);
+        ends.push(end);
     }
+    io::copy(&mut io::stdin(), &mut io::sink())?;
+    ends.iter().for_each(|end| member.forget(end));
     Ok(())
 }
 
-/// Gathers a spender's different ends, until there are this many.
-fn gather(spender: &mut Child, ends: &mut HashSet<String>, count: u64) -> io::Result<()> {
-    let mut lines = BufReader::new(spender.stdout.as_mut().expect("it is piped")).lines();
-    while (ends.len() as u64) < count {
-        ends.insert(lines.next().ok_or(io::ErrorKind::UnexpectedEof)??);
-    }
-    Ok(())
+/// A spender's first ends.
+fn hear(spender: &mut Child, count: u64) -> io::Result<HashSet<String>> {
+    let lines = BufReader::new(spender.stdout.as_mut().expect("it is piped")).lines();
+    lines.take(count as usize).collect()
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -98,14 +98,16 @@ fn main() -> Result<(), Box<dyn Error>> {
     };
 
     let mut spenders = SPENDERS.into_iter().map(start).collect::<io::Result<Vec<_>>>()?;
-    let mut ends = SPENDERS.map(|_| HashSet::new());
-    gather(&mut spenders[0], &mut ends[0], 1)?;
+    hear(&mut spenders[0], 1)?;
     spenders[0].kill().and_then(|()| spenders[0].wait())?;
     spenders[0] = start(SPENDERS[0])?;
-    for ((spender, ends), name) in spenders.iter_mut().zip(&mut ends).zip(SPENDERS) {
-        gather(spender, ends, PAYMENTS_EACH)?;
-        let paid = ends.iter().filter(|it| it.contains("paid")).count();
-        println!("{name}: {paid} paid, {} declined", ends.len() - paid);
+    let mut paid = HashSet::new();
+    for (spender, name) in spenders.iter_mut().zip(SPENDERS) {
+        let ends = hear(spender, PAYMENTS_EACH)?;
+        assert_eq!(ends.len() as u64, PAYMENTS_EACH, "{name} has failed");
+        let (own, declined): (Vec<_>, _) = ends.into_iter().partition(|it| it.contains("paid"));
+        println!("{name}: {} paid, {} declined", own.len(), declined.len());
+        paid.extend(own);
     }
     spenders.iter_mut().try_for_each(|spender| spender.wait().map(drop))?;
 
@@ -115,12 +117,13 @@ fn main() -> Result<(), Box<dyn Error>> {
         // An empty record stands for a payment that was declined.
         if let Some((intent, _)) = str::from_utf8(&record.data)?.rsplit_once(' ') {
             let end = format!("{intent}: paid in record {}", record.stream_seq);
-            assert!(ends.iter().any(|it| it.contains(&end)), "nobody was told of {end}");
+            assert!(paid.remove(&end), "nobody was told of {end}");
             account.endorse(&record.data)?;
             account.apply(&record.data);
             payments += 1;
         }
     }
+    assert!(paid.is_empty(), "the log lacks {paid:?}");
     println!("the log has {payments} payments, which leave {} of {OPENING}", account.balance);
     Ok(())
 }

@@ -216,3 +216,14 @@ tests:
         exp_alerts:
           - exp_labels: {instance: bad, severity: warning}
             exp_annotations: {summary: "The active member keeps changing"}
+
+  - interval: 30s
+    input_series:
+      - {series: 'embarcadero_cut_off{instance="bad"}', values: 0 1x60}
+      - {series: 'embarcadero_cut_off{instance="good"}', values: 1 0x60}
+    alert_rule_test:
+      - alertname: FollowerCutOff
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations: {summary: "A follower reaches no broker of its log"}

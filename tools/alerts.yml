@@ -103,3 +103,9 @@ groups:
         expr: changes(embarcadero_term[15m]) > 5
         labels: {severity: warning}
         annotations: {summary: "The active member keeps changing"}
+
+      - alert: FollowerCutOff
+        expr: embarcadero_cut_off > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "A follower reaches no broker of its log"}

@@ -152,9 +152,9 @@ impl Contention {
                 (total.appends + tally.appends, total.refused + tally.refused);
         }
         for member in members {
-            let status = member.status()?;
+            let counts = member.counts()?;
             (total.appends, total.refused) =
-                (total.appends + status.appends, total.refused + status.refused);
+                (total.appends + counts.dispatched, total.refused + counts.refused);
         }
         audit(log, stream, &tallies)
             .map(|()| (total.confirmed as f64 / elapsed.as_secs_f64(), total))

@@ -20,11 +20,14 @@ pub struct Repair {
     /// Go ahead without asking
     #[arg(long)]
     yes: bool,
+    /// For a member's directory: give up these, its fellows, and make it a lone server's
+    #[arg(long, value_name = "NAME,…", value_delimiter = ',')]
+    without: Vec<String>,
 }
 
 impl Repair {
     pub fn run(self) -> Result<()> {
-        let plan = care::Repair::plan(self.directory.path())?;
+        let plan = care::Repair::plan(self.directory.path(), &self.without)?;
         if !plan.is_needed() {
             return output::print("nothing needs repair");
         }

@@ -8,11 +8,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::journal::Disk;
 use crate::journal::envelope::Envelope;
+use crate::protocol::LogTime;
 use crate::protocol::committee::{Decision, Lineage};
 use crate::{Error, Result, sys};
 
-/// Version 2 added the seating. A lone server's is still written as version 1, for clients that know no other.
-const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCLOC", additions: &[&[0]] };
+/// Version 2 added the seating and `is_copy`. A lone server's is still written as version 1, for clients that know no other.
+const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCLOC", additions: &[&[0, 0]] };
 const LONE: Envelope = Envelope { additions: &[], ..ENVELOPE };
 /// A client that sleeps through more restarts than this cannot tell what has survived them.
 pub const LINEAGE: usize = 64;
@@ -29,6 +30,14 @@ pub struct Locator {
     /// A region in a file or on a device is still there after a power cut, but only in part.
     boot: String,
     pub seating: Option<Seating>,
+    /// It is a follower's, whose incarnations are another server's.
+    pub is_copy: bool,
+}
+
+/// The incarnation with which a history breaks away, when others may have gone on from `last` unseen. Their
+/// numbers must not be used again, and none has been as high as the time in microseconds.
+pub fn breakaway(last: u64, now: LogTime) -> u64 {
+    last.max(now.0 / 1000) + 1
 }
 
 /// Which member of which committee a directory belongs to.
@@ -71,6 +80,7 @@ impl Locator {
             home: home(disk)?,
             boot: sys::boot_id().into(),
             seating: None,
+            is_copy: false,
         })
     }
 
@@ -79,8 +89,13 @@ impl Locator {
         if self.path.to_str().is_none() {
             return Err(Error::invalid(format!("the region's path {:?} is not UTF-8", self.path)));
         }
-        let envelope = if self.seating.is_some() { ENVELOPE } else { LONE };
+        let envelope = if self.is_lone() { LONE } else { ENVELOPE };
         disk.replace(Self::FILE, Self::SPARE, &envelope.seal(self))
+    }
+
+    /// Whether its directory alone has given out its incarnations.
+    pub fn is_lone(&self) -> bool {
+        self.seating.is_none() && !self.is_copy
     }
 
     pub fn identity(&self) -> Identity {

@@ -1,14 +1,31 @@
 //! Which journal a new region goes on from, and how much of any other is a part of the same history.
 
-use crate::client::locator::LINEAGE;
+use crate::client::locator::{LINEAGE, breakaway};
+use crate::protocol::LogTime;
 use crate::protocol::committee::{Decision, Testimony};
 
-/// The best journal is that of the latest incarnation, and then the longest. All are of the log `log`, or empty.
-pub fn decide(testimonies: &[Testimony], log: u128) -> Decision {
-    let best = testimonies.iter().max_by_key(|it| (it.incarnation, it.end)).expect("one has come");
+/// That of the latest incarnation, and then the longest.
+fn best(testimonies: &[Testimony]) -> (usize, &Testimony) {
+    let merit = |(_, it): &(_, &Testimony)| (it.incarnation, it.end, !it.is_stranger);
+    testimonies.iter().enumerate().max_by_key(merit).expect("one has come")
+}
+
+/// The best journal, if it has gone its own way outside the committee, and would displace a member's. Only an
+/// operator can choose between those.
+pub fn usurper(testimonies: &[Testimony]) -> Option<usize> {
+    let (index, best) = best(testimonies);
+    let members = || testimonies.iter().filter(|it| it.log.is_some() && !it.is_stranger);
+    let is_known = members().flat_map(|it| &it.lineage).any(|it| it.0 == best.incarnation);
+    (best.is_stranger && !is_known && members().next().is_some()).then_some(index)
+}
+
+/// All are of the log `log`, or empty. Unless they `are_all` the members', another may have gone on unseen.
+pub fn decide(testimonies: &[Testimony], are_all: bool, log: u128, now: LogTime) -> Decision {
+    let (_, best) = best(testimonies);
     // An incarnation that members have accepted keeps its number, even if it never reached a journal.
     let accepted = testimonies.iter().filter_map(|it| it.lineage.last()).map(|it| it.0);
-    let incarnation = accepted.fold(best.incarnation, u64::max) + 1;
+    let last = accepted.fold(best.incarnation, u64::max);
+    let incarnation = if are_all && !best.is_stranger { last + 1 } else { breakaway(last, now) };
     let kept = &best.lineage[..best.lineage.partition_point(|it| it.0 <= best.incarnation)];
     let kept = &kept[kept.len().saturating_sub(LINEAGE - 1)..];
     let lineage = [kept, &[(incarnation, best.end)]].concat();
@@ -35,6 +52,17 @@ mod tests {
 
     fn journal(incarnation: u64, end: u64, lineage: &[(u64, u64)]) -> Testimony {
         Testimony { incarnation, end, lineage: lineage.into(), ..Testimony::default() }
+    }
+
+    fn decide(testimonies: &[Testimony], log: u128) -> Decision {
+        super::decide(testimonies, true, log, LogTime(0))
+    }
+
+    #[test]
+    fn halves_that_go_on_from_the_same_entry_share_nothing_after_it() {
+        let half = |now| super::decide(&[journal(1, 50, &[(1, 0)])], false, 7, LogTime(now));
+        let (first, second) = (half(5_000_000), half(6_000_000));
+        assert_eq!(last_shared(&journal(first.beginning().0, 55, &first.lineage), &second), 50);
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use xxhash_rust::xxh3::xxh3_64;
@@ -18,7 +19,6 @@ use crate::client::remote::secret_in;
 use crate::net::tls::{Acceptor, Connector};
 use crate::net::{self, Address, Exposure, Tcp};
 use crate::protocol::{Tick, Token};
-use crate::sys::Shared;
 use crate::{Error, ErrorCode, Log, Result, StreamSeq};
 
 /// Describes a [`Member`]. It comes from [`Member::builder`].
@@ -80,7 +80,8 @@ impl<S: State> MemberBuilder<S> {
     }
 
     /// How long a coordinator may leave a delegation unanswered, before the next-ranked member is used: 10 ms to
-    /// an hour. Heartbeats are a tenth of it apart, and one [assembly](State::assemble) must take well under half. The default is a second.
+    /// an hour. Heartbeats are a tenth of it apart. A round trip between members should take under a thirtieth, and a call of
+    /// the [`State`]'s, or its clone, under a third. The default is a second.
     pub fn dead_after(self, time: Duration) -> Self {
         Self { dead_after: time, ..self }
     }
@@ -141,8 +142,18 @@ impl<S: State> MemberBuilder<S> {
         let agreed =
             postcard::to_allocvec(&(log, &self.stream, &charter)).expect("it is plain data");
         let mesh = self.mesh(xxh3_64(&agreed), charter.names.clone(), me)?;
-        let driver = Driver::start(machine, mesh, ledger)?;
-        Ok(Member { driver, store: Shared::new(store), names: charter.names })
+        let store = Arc::new(Mutex::new(store));
+        let kept = Arc::downgrade(&store);
+        let tidy = move || {
+            if let Some(Ok(mut store)) = kept.upgrade().as_deref().map(Mutex::try_lock) {
+                store.tidy();
+            }
+        };
+        Ok(Member {
+            driver: Driver::start(machine, mesh, ledger, tidy)?,
+            store,
+            names: charter.names,
+        })
     }
 
     /// With this member's index.
@@ -197,6 +208,12 @@ fn catch_up(machine: &mut Machine<impl State>, store: &Store, ledger: &Ledger) -
         machine.submit(id, stored.intent.clone());
         after = after.min(stored.after);
     }
+    let help = match after < machine.state().1 {
+        true => {
+            "the stored intents may have ended in those; to give the intents up, remove the file `intents`"
+        }
+        false => "begin `after` a state that was saved later",
+    };
     let mut read = || {
         let (mut reader, mut sheaf) = (ledger.reader(after).open()?, Sheaf::default());
         while sheaf.refill(&mut reader)? || !reader.is_finished() {
@@ -205,9 +222,7 @@ fn catch_up(machine: &mut Machine<impl State>, store: &Store, ledger: &Ledger) -
         Ok(())
     };
     read().map_err(|error: Error| match error.code() {
-        ErrorCode::Trimmed => error.with_help(
-            "begin `after` a state that was saved later; the directory's intents need the records since they were submitted",
-        ),
+        ErrorCode::Trimmed => error.with_help(help),
         _ => error,
     })
 }

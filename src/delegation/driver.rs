@@ -41,7 +41,13 @@ pub struct Driver<S> {
 }
 
 impl<S: State> Driver<S> {
-    pub fn start(machine: Machine<S>, mesh: Mesh, ledger: Ledger) -> Result<Arc<Self>> {
+    /// The reader's thread also does the `chore`, many times a second.
+    pub fn start(
+        machine: Machine<S>,
+        mesh: Mesh,
+        ledger: Ledger,
+        chore: impl Fn() + Send + 'static,
+    ) -> Result<Arc<Self>> {
         let reader = ledger.reader(machine.state().1).follow().open()?;
         let ((appends, queue), alarm) = (mpsc::channel(), mesh.alarm.clone());
         let running = Ok(Running { machine, mesh, appends, trouble: None });
@@ -53,7 +59,7 @@ impl<S: State> Driver<S> {
             stopwatch: Stopwatch::real(),
         });
         driver.spawn("emb-group", Self::converse);
-        driver.spawn("emb-group-reader", |it| it.follow(reader));
+        driver.spawn("emb-group-reader", |it| it.follow(reader, chore));
         driver.spawn("emb-group-writer", move |it| {
             ledger.append_all(&queue, |run, error| it.note_stop(run, error));
             Ok(())
@@ -89,9 +95,10 @@ impl<S: State> Driver<S> {
         }
     }
 
-    fn follow(&self, mut reader: Reader) -> Result<()> {
+    fn follow(&self, mut reader: Reader, chore: impl Fn()) -> Result<()> {
         let mut sheaf = Sheaf::default();
         loop {
+            chore();
             match sheaf.refill(&mut reader)? {
                 true => self.tell(|it, now| {
                     sheaf.show(&mut it.machine, now);
@@ -128,7 +135,7 @@ impl<S: State> Driver<S> {
         let told = catch_unwind(AssertUnwindSafe(|| {
             let now = self.stopwatch.now();
             let told = news(it, now);
-            for effect in it.machine.step(now) {
+            for effect in it.machine.step(|| self.stopwatch.now()) {
                 match effect {
                     Effect::Send(to, message) => it.mesh.outbound.send(to, &message, now),
                     Effect::Append(append) => drop(it.appends.send(append)),

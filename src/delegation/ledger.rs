@@ -11,7 +11,7 @@ use crate::{Ack, Batch, Error, Item, Key, Level, Log, Publisher, Reader, ReaderB
 use crate::{Result, Stream, StreamSeq};
 
 /// The most records, and bytes, that the machine is shown between two of its steps.
-const SHEAF: (usize, usize) = (1024, 1 << 20);
+const SHEAF: (usize, usize) = (256, 1 << 20);
 /// How often a session with appends on their way is asked whether it has stopped.
 const POLL: Duration = Duration::from_millis(2);
 

@@ -1,23 +1,23 @@
 //! A member as programs see it.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use super::driver::{Driver, Running};
+use super::machine::{Counts, MAX_PENDING};
 use super::store::Store;
 use super::{End, MemberBuilder, State};
-use crate::sys::Shared;
-use crate::{Error, Key, Log, Result, StreamSeq};
+use crate::{Error, ErrorCode, Key, Log, Result, StreamSeq};
 
 /// One party to a stream's state, with threads of its own. A program's threads can share it.
 ///
-/// It halts when it has been without the log for 30 seconds, cannot read the stream, or when a function of its [`State`]
+/// It halts when it has been without the log for 30 seconds, cannot read the stream, or when [`State::apply`]
 /// panics. Its calls then return that error. Neither a halt, nor a drop, nor a crash loses an intent: open it again.
 ///
 /// The [module](super) has an example.
 pub struct Member<S: State> {
     pub(super) driver: Arc<Driver<S>>,
-    pub(super) store: Shared<Store>,
+    pub(super) store: Arc<Mutex<Store>>,
     pub(super) names: Vec<String>,
 }
 
@@ -29,11 +29,8 @@ pub struct Status {
     pub coordinator: String,
     /// Its own intents that have not ended.
     pub pending: usize,
-    /// The appends that it has made as a coordinator, since it was opened.
-    pub appends: u64,
-    /// Those of them that were refused, followed a refusal, or had an unknown outcome.
-    pub refused: u64,
-    /// What may hold intents up: why it cannot reach some members, or cannot append.
+    /// What may hold intents up: whom the coordinator waits for, why this member cannot reach another or has
+    /// refused one, and why it cannot append.
     pub troubles: Vec<Error>,
 }
 
@@ -64,7 +61,9 @@ impl<S: State> Member<S> {
         &self,
         intents: impl IntoIterator<Item = impl AsRef<[u8]>>,
     ) -> Result<Vec<Key>> {
-        let mut store = self.store.lock();
+        // The iterator is the program's, and may call this member.
+        let intents: Vec<_> = intents.into_iter().take(MAX_PENDING + 1).collect();
+        let mut store = self.store();
         let ids = store.add(intents, self.driver.look(|it| it.machine.state().1)?)?;
         // They are stored, so a halt only puts them off.
         let _ = self.driver.tell(|it, _| {
@@ -73,15 +72,25 @@ impl<S: State> Member<S> {
         Ok(ids)
     }
 
+    fn store(&self) -> MutexGuard<'_, Store> {
+        self.store.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The intents that are stored and not forgotten, with their ids. After a crash in [`submit`](Self::submit), or its
+    /// [`OutcomeUnknown`](ErrorCode::OutcomeUnknown), open the member again and look here before you submit anew.
+    pub fn intents(&self) -> Vec<(Key, Vec<u8>)> {
+        self.store().intents().iter().map(|(&id, stored)| (id, stored.intent.clone())).collect()
+    }
+
     /// The next of this member's intents to end, unless `timeout` passes first. Each is returned once, and then once
     /// more each time that the member is opened, until it is [forgotten](Self::forget).
     pub fn next_end(&self, timeout: Duration) -> Result<Option<End>> {
         self.driver.next_end(timeout)
     }
 
-    /// Says that the program is done with an end. That is stored with the next submission, or as the member is dropped.
+    /// Says that the program is done with an end. That is stored within about a second, or as the member is dropped.
     pub fn forget(&self, end: &End) {
-        self.store.lock().forget(&end.id);
+        self.store().forget(&end.id);
     }
 
     /// Shows the state after the durable records that the member has read, and the number of the last. They include
@@ -95,19 +104,31 @@ impl<S: State> Member<S> {
 
     /// How it is doing. Look here when intents do not end.
     pub fn status(&self) -> Result<Status> {
-        self.driver.look(|Running { machine, mesh, trouble, .. }| Status {
-            coordinator: self.names[machine.choice()].clone(),
-            pending: machine.pending(),
-            appends: machine.counts().dispatched,
-            refused: machine.counts().refused,
-            troubles: mesh.outbound.troubles().chain(trouble.clone()).collect(),
+        self.driver.look(|Running { machine, mesh, trouble, .. }| {
+            let coordinator = self.names[machine.choice()].clone();
+            let awaited = machine.awaited().iter().map(|&member| {
+                let why =
+                    format!("the coordinator {coordinator:?} waits for {:?}", self.names[member]);
+                Error::new(ErrorCode::NoServer, why)
+                    .with_help("see whether that one runs, and the status of both")
+            });
+            let troubles = awaited.chain(mesh.troubles()).chain(trouble.clone()).collect();
+            Status { coordinator, pending: machine.pending(), troubles }
         })
+    }
+
+    /// For the harness.
+    #[doc(hidden)]
+    pub fn counts(&self) -> Result<Counts> {
+        self.driver.look(|it| it.machine.counts())
     }
 }
 
 impl<S: State> Drop for Member<S> {
     fn drop(&mut self) {
         self.driver.halt(Error::invalid("the member has been dropped"));
+        // If this fails, the next run only repeats some ends.
+        let _ = self.store().save();
     }
 }
 

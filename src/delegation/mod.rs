@@ -68,7 +68,7 @@ const MAX_SIZE: usize = 64 << 10;
 ///
 /// The functions are also called on *speculative* states, which include records that may never be committed, so they
 /// must have no other effects. Their member does nothing else meanwhile, and they must not call it. The state is cloned when the coordinator
-/// changes or discards records, and not for each record.
+/// changes or discards records, and not for each record. A panic in `assemble` or `endorse` counts as its error.
 pub trait State: Clone + Send + 'static {
     /// Makes the record that carries an intent out in this state, or says why it cannot be. Only the intent's sender
     /// calls it, and perhaps several times. A record has 1 byte to 64 KiB.
@@ -99,6 +99,6 @@ pub struct End {
 pub enum Outcome {
     /// Its record is in the stream, with this number.
     Confirmed(StreamSeq),
-    /// It could not be assembled, or was not endorsed, for this reason. The stream has an empty record in its place.
+    /// It could not be assembled, or was not endorsed, for this reason, which is for people to read. The stream has an empty record in its place.
     Reverted(String),
 }

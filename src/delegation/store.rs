@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +17,9 @@ const SPARE: &str = "intents.spare";
 const ENVELOPE: Envelope = Envelope { magic: *b"EMBINTNT", additions: &[] };
 /// The file is written whole, so this bounds what one submission costs.
 const MAX_BYTES: usize = 4 << 20;
+
+/// How long a forgotten intent may stay in the file, if nothing is submitted.
+const LINGER: Duration = Duration::from_secs(1);
 
 /// Whose intents they are.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,7 +43,8 @@ pub struct Store {
     intents: BTreeMap<Key, Stored>,
     /// Its upper half is random, and the lower counts.
     next_id: u128,
-    is_saved: bool,
+    /// When it was first changed since it was saved.
+    changed_at: Option<Instant>,
 }
 
 impl Store {
@@ -63,7 +68,7 @@ impl Store {
             found => found.map(|(_, intents)| intents).unwrap_or_default(),
         };
         let next_id = u128::from(nonce) << 64;
-        Ok(Self { directory, _lock, owner, intents, next_id, is_saved: true })
+        Ok(Self { directory, _lock, owner, intents, next_id, changed_at: None })
     }
 
     pub fn intents(&self) -> &BTreeMap<Key, Stored> {
@@ -87,7 +92,7 @@ impl Store {
         }
         let ids: Vec<_> = new.iter().map(|(id, _)| *id).collect();
         self.intents.extend(new);
-        self.is_saved &= ids.is_empty();
+        self.changed_at = self.changed_at.or(ids.first().map(|_| Instant::now()));
         let saved = self.save().inspect_err(|_| ids.iter().for_each(|id| self.forget(id)));
         saved.map(|()| ids).map_err(|error| match error.code() {
             ErrorCode::DiskFull => error,
@@ -97,14 +102,23 @@ impl Store {
 
     /// It lasts from the next save on.
     pub fn forget(&mut self, id: &Key) {
-        self.is_saved &= self.intents.remove(id).is_none();
+        if self.intents.remove(id).is_some() {
+            self.changed_at.get_or_insert_with(Instant::now);
+        }
     }
 
-    fn save(&mut self) -> Result<()> {
-        if !self.is_saved {
+    /// Saves what has been forgotten a while ago. If that fails, the next run only repeats some ends.
+    pub fn tidy(&mut self) {
+        if self.changed_at.is_some_and(|it| it.elapsed() >= LINGER) && self.save().is_err() {
+            self.changed_at = Some(Instant::now());
+        }
+    }
+
+    pub fn save(&mut self) -> Result<()> {
+        if self.changed_at.is_some() {
             let bytes = ENVELOPE.seal(&(&self.owner, &self.intents));
             <dyn Disk>::replace(&self.directory, FILE, SPARE, &bytes)?;
-            self.is_saved = true;
+            self.changed_at = None;
         }
         Ok(())
     }
@@ -122,11 +136,4 @@ fn check_room(len: usize, count: usize, bytes: usize) -> Result<()> {
             .with_help("wait for some to end, and `forget` those that have"));
     }
     Ok(())
-}
-
-impl Drop for Store {
-    /// If this fails, the next run only repeats some ends.
-    fn drop(&mut self) {
-        let _ = self.save();
-    }
 }

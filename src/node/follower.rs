@@ -17,6 +17,7 @@ use super::runner::{self, Host, Node};
 use super::settings::Values;
 use super::store::Courier;
 use super::{Settings, Topology, home, is_start_over};
+use crate::client::locator::Locator;
 use crate::client::remote::{Change, Fleet, Remote, Spread};
 use crate::journal::{Catalog, Disk};
 use crate::protocol::Policy;
@@ -75,7 +76,8 @@ fn greet(source: &Remote, known: Option<Identity>) -> Result<(Identity, Option<u
 
 fn assemble(source: &Remote, disk: Arc<dyn Disk>, settings: &Values) -> Result<Assembly> {
     let (locator, has_journal) = recovery::survey(&disk)?;
-    home::require_leave(locator.as_ref(), settings, &[])?;
+    home::require_leave(locator.as_ref(), &settings.without.0, &[])
+        .map_err(|error| error.with_help("follow into another directory"))?;
     let examine = |log| Found::examine(Catalog::open(&disk, log)?, 0, settings, 1);
     let found = has_journal.then(|| examine(0)).transpose()?;
     let known = found.as_ref().map(|Found { catalog, fold, .. }| Identity {
@@ -99,7 +101,9 @@ fn assemble(source: &Remote, disk: Arc<dyn Disk>, settings: &Values) -> Result<A
     let (stored, _) = found.resume(runner::spool(settings)?, settings)?;
     let end = stored.writer.end().seq;
     let base = survivor.unwrap_or(end);
-    let region = home::place(&*disk, settings, identity, Some(base), locator.as_ref())?;
+    let mut next = Locator::new(&*disk, identity, Some(base), locator.as_ref())?;
+    next.is_copy = true;
+    let region = home::place(&*disk, settings, next, locator.as_ref())?;
     region.note_home(disk.location());
     let Seat { term: Term { mut writer, .. }, duties, tenure } =
         region.claim_seat(Some(end)).map_err(Error::region)?;

@@ -11,6 +11,10 @@ use crate::journal::Disk;
 use crate::protocol::Policy;
 use crate::{Error, Result};
 
+/// What to do about a member's damaged directory.
+pub const RECOPY: &str =
+    "if another member has the log, empty the directory and start the member, which then copies it";
+
 pub fn random_id() -> Result<u128> {
     let mut bytes = [0; 16];
     getrandom::fill(&mut bytes).map_err(Error::system("choose a random id"))?;
@@ -31,14 +35,16 @@ pub fn committee_lives(region: &Region) -> Error {
 
 /// Refuses to go on with a member's directory unless each of its fellows is among `members`, or has been
 /// given up in so many words.
-pub fn require_leave(locator: Option<&Locator>, settings: &Values, members: &[&str]) -> Result<()> {
+pub fn require_leave(
+    locator: Option<&Locator>,
+    without: &[String],
+    members: &[&str],
+) -> Result<()> {
     let Some(Seating { names, seat, .. }) = locator.and_then(|it| it.seating.as_ref()) else {
         return Ok(());
     };
     let is_dropped = |name: &&String| {
-        **name != names[*seat]
-            && !members.contains(&name.as_str())
-            && !settings.without.0.contains(name)
+        **name != names[*seat] && !members.contains(&name.as_str()) && !without.contains(name)
     };
     let dropped: Vec<_> = names.iter().filter(is_dropped).map(String::as_str).collect();
     if dropped.is_empty() {
@@ -74,12 +80,11 @@ pub fn clear_away(locator: &Locator) -> Result<()> {
         .map_err(|error| Error::region(error).within("cannot clear away the last server's region"))
 }
 
-/// Replaces the region of the locator `before` with a new one. With a journal, its entries follow `base`.
+/// Replaces the region of the locator `before` with one for the new `locator`.
 pub fn place(
     disk: &dyn Disk,
     settings: &Values,
-    identity: Identity,
-    base: Option<u64>,
+    mut locator: Locator,
     before: Option<&Locator>,
 ) -> Result<Region> {
     let name = format!("embarcadero-{:032x}", random_id()?);
@@ -87,9 +92,8 @@ pub fn place(
         refuse_early(settings, &name, before)?;
         clear_away(before)?;
     }
-    let mut locator = Locator::new(disk, identity, base, before)?;
     // First, so that a crash cannot leave a region that nothing points to.
-    create(settings, &name, identity, |path| {
+    create(settings, &name, locator.identity(), |path| {
         locator.path = path.into();
         locator.write(disk)
     })

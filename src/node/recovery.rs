@@ -12,7 +12,7 @@ use super::home;
 use super::settings::Values;
 use super::store::{Fold, Registry, graft};
 use crate::client::GoiCursor;
-use crate::client::locator::Locator;
+use crate::client::locator::{Locator, breakaway};
 use crate::journal::{self, Catalog, Disk, Journal, Spool, Tail, Writer, segment_name};
 use crate::protocol::{Batch, Entry, GlobalSeq, LogTime};
 use crate::sequencer::{SavedState, Stamp, State};
@@ -96,7 +96,8 @@ pub fn afresh(disk: &Arc<dyn Disk>, settings: &Values, shards: usize) -> Result<
     }
     let before = Locator::read(&**disk)?;
     let identity = Identity { log: home::random_id()?, incarnation: 1 };
-    let region = home::place(&**disk, settings, identity, None, before.as_ref())?;
+    let locator = Locator::new(&**disk, identity, None, before.as_ref())?;
+    let region = home::place(&**disk, settings, locator, before.as_ref())?;
     if before.is_some() {
         tracing::warn!(
             "the last server did not stop cleanly; with the journal off, its log is gone"
@@ -116,7 +117,7 @@ pub fn recover(
     now: LogTime,
 ) -> Result<Recovered> {
     let (locator, _) = survey(disk)?;
-    home::require_leave(locator.as_ref(), settings, &[])?;
+    home::require_leave(locator.as_ref(), &settings.without.0, &[])?;
     let catalog = Catalog::open(disk, home::random_id()?)?;
     let journal = catalog.journal();
     let survivor = home::survivor(locator.as_ref(), journal.manifest.log)?;
@@ -143,11 +144,17 @@ pub fn recover(
                     "the last server did not stop cleanly, and its region {path:?} is gone or unusable; the log goes on from what is on disk"
                 );
             }
-            let incarnation =
-                locator.as_ref().map_or(0, |it| it.identity().incarnation).max(state.incarnation)
-                    + 1;
-            let identity = Identity { log: journal.manifest.log, incarnation };
-            let region = home::place(&**disk, settings, identity, Some(end), locator.as_ref())?;
+            let last = locator
+                .iter()
+                .map(|it| it.identity().incarnation)
+                .fold(state.incarnation, u64::max);
+            let identity = Identity { log: journal.manifest.log, incarnation: last + 1 };
+            let mut next = Locator::new(&**disk, identity, Some(end), locator.as_ref())?;
+            if !locator.as_ref().map_or(end == 0, Locator::is_lone) {
+                next.lineage.push((breakaway(last + 1, now), end));
+            }
+            let incarnation = next.identity().incarnation;
+            let region = home::place(&**disk, settings, next, locator.as_ref())?;
             let mut seat = region.claim_seat(Some(end)).map_err(Error::region)?;
             // Before the term starts, so that a region which can be adopted has it.
             let (began, time) = (Entry::Began { incarnation }, now.max(state.time));

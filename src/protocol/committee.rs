@@ -45,6 +45,8 @@ pub struct Testimony {
     pub time: LogTime,
     /// The history that the journal is a part of. It may reach beyond the journal.
     pub lineage: Lineage,
+    /// It was not last a member's: it has been served alone, copied, restored or repaired.
+    pub is_stranger: bool,
 }
 
 /// What a new region goes on from: the best journal.

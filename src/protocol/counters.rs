@@ -89,6 +89,8 @@ counters! {
     LogRecords = "log_records",
     /// Batches that reached a shard, whatever became of them.
     Admitted = "admitted",
+    /// One while a follower reaches no broker of its log.
+    CutOff = "cut_off",
 }
 
 const COUNT: usize = Counter::ALL.len();

@@ -166,7 +166,7 @@ impl Pod {
         if self.is_committee() {
             self.enter(MEMBERS);
             let seen = started.map(|region| Region::open(region.path()).unwrap());
-            // An incarnation that only an absent member has accepted is given out again.
+            // An incarnation that only a wiped member has accepted is given out again.
             let is_new = |it: &Region| {
                 self.region
                     .iter()

@@ -59,7 +59,7 @@ pub struct Targets {
 const IDEAL: Side = ("the ideal loop", |it| ideal::rate(10_000, it.duration).map(Figure::Rate));
 const ORDER: Side = ("order", |it| it.order("--check-in-pauses"));
 
-const ROWS: [Row; 12] = [
+const ROWS: [Row; 13] = [
     Row {
         name: "order",
         unit: "batches/s",
@@ -162,6 +162,13 @@ const ROWS: [Row; 12] = [
         goal: |_| Goal::AtLeast(5.0),
         ours: |it| it.contend("delegating"),
         baselines: &[("retrying", |it| it.contend("retrying"))],
+    },
+    Row {
+        name: "delegation-chains",
+        unit: "intents/s",
+        goal: |_| Goal::AtLeast(5.0),
+        ours: |it| it.contend("delegating"),
+        baselines: &[("chaining", |it| it.contend("chaining"))],
     },
 ];
 

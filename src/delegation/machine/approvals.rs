@@ -33,7 +33,13 @@ impl Approvals {
         self.members.fill(Standing::default());
     }
 
-    pub fn judge(&self, position: u64) -> Judgement<'_> {
+    /// The members that have yet to check a link.
+    pub fn silent(&self, position: u64) -> Vec<usize> {
+        (0..self.members.len()).filter(|&it| self.members[it].checked < position).collect()
+    }
+
+    /// When the answers are `overdue`, and enough have come to endorse it, no more are waited for.
+    pub fn judge(&self, position: u64, overdue: bool) -> Judgement<'_> {
         let (mut endorsers, mut objectors, mut reason) = (0, 0, None);
         for member in self.members.iter().filter(|member| member.checked >= position) {
             match member.objections.binary_search_by_key(&position, |objection| objection.0) {
@@ -47,6 +53,7 @@ impl Approvals {
         match reason {
             _ if endorsers >= self.needed => Judgement::Endorsed,
             Some(why) if objectors > self.members.len() - self.needed => Judgement::Vetoed(why),
+            Some(why) if overdue && endorsers + objectors >= self.needed => Judgement::Vetoed(why),
             _ => Judgement::Open,
         }
     }

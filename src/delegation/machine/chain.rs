@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::Key;
 
+/// No turn begins while a chain has this many links, or bytes.
+const FULL: (usize, usize) = (4096, 4 << 20);
+
 /// An intent, as it is to end.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Link {
@@ -30,10 +33,19 @@ impl Link {
 
 /// Links at consecutive positions, which are the `stream_seq` that they are to get.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "(u64, VecDeque<Link>)")]
 pub struct Chain {
     /// The record before the first link. Its holder may have yet to read that.
     base: u64,
     links: VecDeque<Link>,
+    #[serde(skip)]
+    bytes: usize,
+}
+
+impl From<(u64, VecDeque<Link>)> for Chain {
+    fn from((base, links): (u64, VecDeque<Link>)) -> Self {
+        Self { base, bytes: links.iter().map(Link::size).sum(), links }
+    }
 }
 
 /// What a record of the log means for a chain.
@@ -48,7 +60,7 @@ pub(super) enum Fit {
 
 impl Chain {
     pub(super) fn at(base: u64) -> Self {
-        Self { base, links: VecDeque::new() }
+        Self { base, links: VecDeque::new(), bytes: 0 }
     }
 
     pub(super) fn base(&self) -> u64 {
@@ -57,6 +69,11 @@ impl Chain {
 
     pub(super) fn tip(&self) -> u64 {
         self.base + self.links.len() as u64
+    }
+
+    /// Whether it has this many times what a coordinator lets its own grow to.
+    pub(super) fn is_full(&self, times: usize) -> bool {
+        self.links.len() >= times * FULL.0 || self.bytes >= times * FULL.1
     }
 
     /// The number of links up to this position.
@@ -71,29 +88,32 @@ impl Chain {
 
     pub(super) fn copy_after(&self, position: u64) -> Self {
         let skipped = self.count(position);
-        let links = self.links.range(skipped..).cloned().collect();
-        Self { base: self.base + skipped as u64, links }
+        (self.base + skipped as u64, self.links.range(skipped..).cloned().collect()).into()
     }
 
     pub(super) fn push(&mut self, link: Link) {
+        self.bytes += link.size();
         self.links.push_back(link);
     }
 
     /// Adds what is new in another part of the same chain, which begins at the tip or before it.
     pub(super) fn merge(&mut self, mut other: Self) {
         other.skip_to(self.tip());
+        self.bytes += other.bytes;
         self.links.append(&mut other.links);
     }
 
     /// Drops the links up to this position.
     pub(super) fn skip_to(&mut self, position: u64) {
-        self.links.drain(..self.count(position));
+        self.links.drain(..self.count(position)).for_each(|link| self.bytes -= link.size());
         self.base = self.base.max(position);
     }
 
     /// Removes the links after this position.
     pub(super) fn cut(&mut self, position: u64) -> VecDeque<Link> {
-        self.links.split_off(self.count(position))
+        let cut = self.links.split_off(self.count(position));
+        cut.iter().for_each(|link| self.bytes -= link.size());
+        cut
     }
 
     pub(super) fn meet(&mut self, position: u64, key: Option<Key>, record: &[u8]) -> Fit {
@@ -102,7 +122,7 @@ impl Chain {
         }
         match self.links.pop_front_if(|link| Some(link.intent) == key && link.record() == record) {
             Some(link) => {
-                self.base = position;
+                (self.base, self.bytes) = (position, self.bytes - link.size());
                 Fit::Same(link)
             }
             None => Fit::Other,

@@ -7,14 +7,10 @@ use super::approvals::{Approvals, Judgement};
 use super::chain::{Chain, Fit, Link};
 use super::message::{Epoch, Message};
 use super::outlook::Outlook;
+use super::pace::Pace;
 use super::queue::Queue;
 use super::{Append, Charter, Counts, Effect, Key};
 use crate::protocol::Tick;
-
-/// No turn begins while the chain has this many links, or bytes.
-const WINDOW: (u64, usize) = (4096, 4 << 20);
-/// The most intents in a turn.
-const TURN: usize = 256;
 
 struct Turn {
     sender: usize,
@@ -27,11 +23,9 @@ pub struct Coordinator {
     term: Option<u64>,
     queue: Queue,
     turn: Option<Turn>,
-    /// The size of the next turn. It starts small and doubles, so that a slow sender ends one in time.
-    quota: usize,
+    pace: Pace,
     epoch: Epoch,
     chain: Chain,
-    bytes: usize,
     approvals: Approvals,
     /// The last link that a predecessor has dispatched, that anyone has, and that is endorsed.
     inherited: u64,
@@ -39,6 +33,10 @@ pub struct Coordinator {
     endorsed: u64,
     /// Since when the first link that is not dispatched has been the first.
     front_since: Tick,
+    /// The members whose answers were overdue, unless a link has been dispatched since.
+    awaited: Vec<usize>,
+    /// Since when it has needed the log to move, and has read nothing.
+    unread_since: Option<Tick>,
     run: u64,
     /// No turn begins before this time, or on a chain that ends before a record which a sender has read.
     not_before: Tick,
@@ -54,15 +52,16 @@ impl Coordinator {
             term: None,
             queue: Queue::new(charter.names.len()),
             turn: None,
-            quota: 1,
+            pace: Pace::START,
             epoch,
             chain: Chain::at(height),
-            bytes: 0,
             approvals: Approvals::new(charter.names.len(), charter.endorsements),
             inherited: height,
             dispatched: height,
             endorsed: height,
             front_since: Tick::default(),
+            awaited: Vec::new(),
+            unread_since: None,
             run: 0,
             not_before: Tick::default(),
             horizon: 0,
@@ -87,7 +86,9 @@ impl Coordinator {
         intents: Vec<Key>,
         at: &Outlook,
     ) -> Message {
-        if !at.shares_range(height) || at.rival_of(at.me).is_some() {
+        if at.has_resigned(at.me) && at.choice() != at.me {
+            return Message::Resigned;
+        } else if !at.shares_range(height) || at.rival_of(at.me).is_some() {
             return Message::Rejected { height: at.height, intents };
         }
         self.queue.admit(from, intents);
@@ -112,7 +113,6 @@ impl Coordinator {
             self.cut(self.dispatched, outlook);
             self.chain.cut(0).iter().for_each(|link| self.queue.forget(&link.intent));
             chain.after(0).for_each(|(_, link)| self.queue.adopt(link.sender, link.intent));
-            self.bytes = chain.after(0).map(|(_, link)| link.size()).sum();
             [self.inherited, self.dispatched, self.endorsed] = [chain.tip(); 3];
             self.chain = chain;
         }
@@ -152,12 +152,10 @@ impl Coordinator {
         turn.intents.iter().for_each(|intent| self.queue.forget(intent));
         for link in links {
             self.queue.adopt(from, link.intent);
-            self.bytes += link.size();
             self.chain.push(link);
         }
         // The sender has put them in its mirror itself.
         self.approvals.members[from].sent = Some(self.chain.tip());
-        self.quota = TURN.min(2 * self.quota);
     }
 
     /// Begins an epoch without the links after this position, whose intents wait to be assembled again.
@@ -166,10 +164,10 @@ impl Coordinator {
             intents.into_iter().rev().for_each(|intent| self.queue.put_back(sender, intent));
         }
         for link in self.chain.cut(position).into_iter().rev() {
-            self.bytes -= link.size();
             self.queue.put_back(link.sender, link.intent);
         }
         self.approvals.reset();
+        self.pace.note_cut();
         self.epoch = self.epoch.wrapping_add(1);
         (self.endorsed, self.front_since) = (self.dispatched, outlook.now);
     }
@@ -185,11 +183,11 @@ impl Coordinator {
 
     /// Takes in the record at the outlook's height.
     pub fn read(&mut self, key: Option<Key>, record: &[u8], outlook: &Outlook) {
+        self.unread_since = None;
         match self.chain.meet(outlook.height, key, record) {
             Fit::Earlier => {}
             Fit::Same(link) => {
                 self.queue.forget(&link.intent);
-                self.bytes -= link.size();
                 // Another coordinator may have come to the very same link.
                 self.dispatched = self.dispatched.max(outlook.height);
                 self.endorsed = self.endorsed.max(outlook.height);
@@ -207,11 +205,12 @@ impl Coordinator {
     }
 
     pub fn step(&mut self, outlook: &Outlook, effects: &mut Vec<Effect>) {
+        self.review_log(outlook, effects);
         self.review_role(outlook, effects);
         if self.has_work() {
-            self.end_stall(outlook);
             self.count_endorsements(outlook, effects);
             self.dispatch(outlook, effects);
+            self.end_stall(outlook);
             self.begin_turn(outlook, effects);
             if self.chain.tip() > self.dispatched {
                 self.members().for_each(|member| self.send_links(member, outlook, effects));
@@ -220,8 +219,11 @@ impl Coordinator {
         let is_due = self.has_work() && outlook.now >= self.next_heartbeat;
         if std::mem::take(&mut self.must_announce) || is_due {
             self.next_heartbeat = outlook.now + outlook.beat();
-            let heartbeat =
-                |to| Message::Heartbeat { height: outlook.height, intents: self.of(to) };
+            let heartbeat = |to| Message::Heartbeat {
+                height: outlook.height,
+                intents: self.of(to),
+                awaited: self.awaited.clone(),
+            };
             effects.extend(self.members().map(|to| Effect::Send(to, heartbeat(to))));
         }
     }
@@ -231,6 +233,27 @@ impl Coordinator {
         let linked = self.chain.after(0).map(|(_, link)| link).filter(|it| it.sender == sender);
         let turn = self.turn.iter().filter(|it| it.sender == sender).flat_map(|it| &it.intents);
         linked.map(|link| link.intent).chain(turn.copied()).chain(self.queue.of(sender)).collect()
+    }
+
+    /// Resigns if its appends do not come back, or it cannot read what a sender has. Another may have better luck.
+    fn review_log(&mut self, outlook: &Outlook, effects: &mut Vec<Effect>) {
+        if !self.has_work() {
+            self.unread_since = None;
+        } else if self.dispatched > self.inherited.max(outlook.height)
+            || self.chain.tip() < self.horizon
+        {
+            self.unread_since.get_or_insert(outlook.now);
+        }
+        if self
+            .unread_since
+            .take_if(|since| outlook.now.since(*since) > outlook.dead_after)
+            .is_some()
+        {
+            self.start_over(outlook);
+            self.members().for_each(|sender| drop(self.queue.dismiss(sender)));
+            effects.extend(self.members().map(|to| Effect::Send(to, Message::Resigned)));
+            self.term = None;
+        }
     }
 
     /// Gives the role up when it is another's. What is dispatched goes on, and the rest goes back.
@@ -256,7 +279,7 @@ impl Coordinator {
 
     /// Asks everything anew when an answer is overdue, and without the sender that owes it.
     fn end_stall(&mut self, outlook: &Outlook) {
-        let is_overdue = |since| outlook.now.since(since) > outlook.dead_after / 2;
+        let is_overdue = |since| self.pace.is_overdue(since, outlook);
         let front = self.chain.after(self.dispatched).next().map(|(_, link)| link.sender);
         let is_inheriting = outlook.height < self.inherited;
         let (kept, laggard) = match (&self.turn, front) {
@@ -267,16 +290,18 @@ impl Coordinator {
             }
             _ => return,
         };
+        self.awaited = laggard.map_or_else(|| self.approvals.silent(kept + 1), |it| vec![it]);
         self.cut(kept, outlook);
         laggard.into_iter().for_each(|sender| drop(self.queue.dismiss(sender)));
-        self.quota = 1;
+        self.pace.note_stall();
     }
 
     /// Asks the senders to confirm the links that have been endorsed.
     fn count_endorsements(&mut self, outlook: &Outlook, effects: &mut Vec<Effect>) {
         let (before, mut veto) = (self.endorsed, None);
+        let is_overdue = self.pace.is_overdue(self.front_since, outlook);
         for (position, link) in self.chain.after(before) {
-            match self.approvals.judge(position) {
+            match self.approvals.judge(position, is_overdue) {
                 Judgement::Open => break,
                 Judgement::Endorsed => self.approvals.members[link.sender].asked = position,
                 Judgement::Vetoed(why) => {
@@ -289,7 +314,6 @@ impl Coordinator {
         if let Some(link) = veto {
             self.cut(self.endorsed, outlook);
             self.queue.adopt(link.sender, link.intent);
-            self.bytes += link.size();
             return self.chain.push(link);
         }
         for (member, it) in
@@ -310,17 +334,19 @@ impl Coordinator {
             effects.push(Effect::Append(Append { run, key, expect: position - 1, record }));
             (self.dispatched, self.front_since) = (position, outlook.now);
             self.counts.dispatched += 1;
+            self.pace.note_dispatch(position, outlook);
+            self.awaited.clear();
         }
     }
 
     fn begin_turn(&mut self, outlook: &Outlook, effects: &mut Vec<Effect>) {
-        let after = self.chain.tip();
-        let has_room = after - self.chain.base() < WINDOW.0 && self.bytes < WINDOW.1;
-        if self.turn.is_some() || !has_room || outlook.now < self.not_before || after < self.horizon
-        {
+        let (after, waiting) = (self.chain.tip(), self.chain.tip() - self.dispatched);
+        let has_room = self.turn.is_none() && self.pace.room(waiting) > 0 && !self.chain.is_full(1);
+        if !has_room || outlook.now < self.not_before || after < self.horizon {
             return;
         }
-        let Some((sender, intents)) = self.queue.next_turn(self.quota) else { return };
+        let Some((sender, intents)) = self.queue.next_turn(self.pace.room(waiting)) else { return };
+        self.pace.note_turn(after, intents.len(), waiting, outlook.now);
         self.send_links(sender, outlook, effects);
         let request = Message::Assemble { epoch: self.epoch, after, intents: intents.clone() };
         effects.push(Effect::Send(sender, request));

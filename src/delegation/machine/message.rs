@@ -21,8 +21,8 @@ pub enum Message {
     Rejected { height: u64, intents: Vec<Key> },
     /// It had taken them on, and has stopped coordinating before it dispatched them.
     Returned { height: u64, intents: Vec<Key> },
-    /// A coordinator is alive, and has these of the recipient's intents in flight.
-    Heartbeat { height: u64, intents: Vec<Key> },
+    /// A coordinator is alive, and has these of the recipient's intents in flight. It names the members whose answers are overdue.
+    Heartbeat { height: u64, intents: Vec<Key>, awaited: Vec<usize> },
     /// More of a coordinator's chain, to be endorsed.
     Links { epoch: Epoch, height: u64, chain: Chain },
     /// It is the sender's turn to add these to the chain, which ends at `after`. No turn is offered twice.
@@ -39,6 +39,8 @@ pub enum Message {
     Denied { epoch: Epoch, position: u64 },
     /// What a coordinator had dispatched when it stopped, for its successor to build on.
     HandOn { chain: Chain },
+    /// A coordinator gets nowhere with the log. It has forgotten all intents, and wants none for a while.
+    Resigned,
 }
 
 impl Message {
@@ -51,6 +53,7 @@ impl Message {
             Self::Links { chain, .. } | Self::HandOn { chain } => {
                 chain.base() < u64::MAX / 2 && are_known(&mut chain.after(0).map(|(_, link)| link))
             }
+            Self::Heartbeat { awaited, .. } => awaited.iter().all(|&member| member < members),
             Self::Assembled { links, .. } => are_known(&mut links.iter()),
             Self::Endorsed { through, .. } | Self::Granted { through, .. } => {
                 *through < u64::MAX / 2
@@ -72,12 +75,13 @@ mod tests {
         let link = |result| Link { intent: intents()[0], sender: 3, result };
         let (links, mut chain) = (vec![link(Err("no".into()))], Chain::at(4));
         chain.push(link(Ok(b"r".into())));
-        let messages: [(Message, &[u8]); 13] = [
+        let messages: [(Message, &[u8]); 14] = [
             (Delegate { height, intents: intents() }, b"\0\x02\x01kkkkkkkkkkkkkkkk"),
             (Accepted, b"\x01"),
             (Rejected { height, intents: vec![] }, b"\x02\x02\0"),
             (Returned { height, intents: vec![] }, b"\x03\x02\0"),
-            (Heartbeat { height, intents: vec![] }, b"\x04\x02\0"),
+            (Heartbeat { height, intents: vec![], awaited: vec![3] }, b"\x04\x02\0\x01\x03"),
+            (Resigned, b"\x0d"),
             (Links { epoch, height, chain }, b"\x05\x01\x02\x04\x01kkkkkkkkkkkkkkkk\x03\0\x01r"),
             (Assemble { epoch, after: 2, intents: vec![] }, b"\x06\x01\x02\0"),
             (
@@ -95,6 +99,7 @@ mod tests {
         ];
         for (message, bytes) in messages {
             assert_eq!(postcard::to_allocvec(&message).unwrap(), bytes, "{message:?}");
+            assert_eq!(postcard::from_bytes(bytes), Ok(message));
         }
     }
 }

@@ -8,7 +8,7 @@ use std::collections::{HashSet, VecDeque};
 
 use super::chain::{Chain, Fit, Link};
 use super::message::{Epoch, Message};
-use super::{Key, clipped};
+use super::{Key, consult};
 use crate::delegation::State;
 
 /// What a coordinator has asked of a sender.
@@ -69,8 +69,8 @@ impl<S: State> Mirror<S> {
         for (position, link) in self.chain.after(*through) {
             self.own.extend((link.sender == me).then_some(link.intent));
             if let Ok(record) = &link.result {
-                let objection = state.endorse(record).err();
-                self.objections.extend(objection.map(|why| (position, clipped(why))));
+                let objection = consult("endorse", || state.endorse(record)).err();
+                self.objections.extend(objection.map(|why| (position, why)));
                 state.apply(record);
             }
             (*through, self.owes_endorsement) = (position, true);

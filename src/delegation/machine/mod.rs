@@ -7,10 +7,12 @@ mod coordinator;
 mod message;
 mod mirror;
 mod outlook;
+mod pace;
 mod queue;
 mod sender;
 
 use std::num::NonZeroU64;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use chain::Chain;
@@ -28,9 +30,14 @@ use crate::{Key, StreamSeq};
 pub const MAX_PENDING: usize = 4096;
 const MAX_REASON: usize = 1024;
 
-fn clipped(mut reason: String) -> String {
-    reason.truncate(reason.floor_char_boundary(MAX_REASON));
-    reason
+/// Calls a function of the program's that changes nothing. Its panic is a reason like any other, so that
+/// no intent can halt a member each time that it is opened.
+fn consult<T>(name: &str, function: impl FnOnce() -> Result<T, String>) -> Result<T, String> {
+    let answer = catch_unwind(AssertUnwindSafe(function));
+    answer.unwrap_or_else(|_| Err(format!("`{name}` has panicked"))).map_err(|mut reason| {
+        reason.truncate(reason.floor_char_boundary(MAX_REASON));
+        reason
+    })
 }
 
 /// What all the members of a group must agree on.
@@ -88,6 +95,8 @@ pub struct Machine<S> {
     coordinator: Coordinator,
     /// By coordinator.
     mirrors: Vec<Option<Mirror<S>>>,
+    /// The members that its coordinator has last said it waits for.
+    awaited: Vec<usize>,
     effects: Vec<Effect>,
 }
 
@@ -107,6 +116,7 @@ impl<S: State> Machine<S> {
             coordinator: Coordinator::new(charter, height, nonce),
             mirrors: charter.names.iter().map(|_| None).collect(),
             outlook,
+            awaited: Vec::new(),
             effects: Vec::new(),
         }
     }
@@ -119,6 +129,11 @@ impl<S: State> Machine<S> {
     /// Whom it delegates to.
     pub fn choice(&self) -> usize {
         self.outlook.choice()
+    }
+
+    /// The members whose silence holds its intents up.
+    pub fn awaited(&self) -> &[usize] {
+        if self.pending() > 0 { &self.awaited } else { &[] }
     }
 
     /// What it has done as a coordinator.
@@ -183,7 +198,14 @@ impl<S: State> Machine<S> {
             Message::Rejected { height, intents } | Message::Returned { height, intents } => {
                 sender.take_back(from, height, &intents, outlook);
             }
-            Message::Heartbeat { height, intents } => {
+            Message::Resigned => {
+                outlook.hear_resignation(from);
+                sender.lose(from, outlook);
+            }
+            Message::Heartbeat { height, intents, awaited } => {
+                if from == outlook.choice() {
+                    self.awaited = awaited;
+                }
                 outlook.hear_heartbeat(from);
                 sender.reassure(from, &intents, outlook);
                 mirror.into_iter().for_each(|mirror| mirror.height = height);
@@ -217,7 +239,12 @@ impl<S: State> Machine<S> {
 
     fn reflect(&mut self, from: usize, epoch: u64, height: u64, mut chain: Chain) {
         match &mut self.mirrors[from] {
-            Some(mirror) if mirror.epoch == epoch && chain.base() <= mirror.chain.tip() => {
+            // One that is far behind in the log lets go of the chain, and waits until it has read that part.
+            Some(mirror)
+                if mirror.epoch == epoch
+                    && chain.base() <= mirror.chain.tip()
+                    && !mirror.chain.is_full(3) =>
+            {
                 mirror.extend(height, chain);
             }
             mirror if chain.tip() < self.outlook.height => *mirror = None,
@@ -228,10 +255,11 @@ impl<S: State> Machine<S> {
         }
     }
 
-    /// Acts on all that it has been told, and on the time.
-    pub fn step(&mut self, now: Tick) -> Vec<Effect> {
-        let (me, mut outward) = (self.outlook.me, Vec::new());
-        self.outlook.now = now;
+    /// Acts on all that it has been told, and on the time. The program's functions may be slow, so it reads the
+    /// `clock` as it goes, and leaves its own work for the next step once the others are due to hear from it.
+    pub fn step(&mut self, clock: impl Fn() -> Tick) -> Vec<Effect> {
+        let (me, since, mut outward) = (self.outlook.me, clock(), Vec::new());
+        self.outlook.now = since;
         loop {
             self.sender.step(&mut self.outlook, &mut self.effects);
             self.serve_coordinators();
@@ -241,9 +269,12 @@ impl<S: State> Machine<S> {
             }
             for effect in std::mem::take(&mut self.effects) {
                 match effect {
-                    Effect::Send(to, message) if to == me => self.receive(me, message, now),
+                    Effect::Send(to, message) if to == me => self.receive(me, message, clock()),
                     effect => outward.push(effect),
                 }
+            }
+            if self.outlook.now.since(since) > self.outlook.beat() {
+                return outward;
             }
         }
     }

@@ -6,11 +6,15 @@ use super::Charter;
 use crate::committee::Ring;
 use crate::protocol::Tick;
 
+/// A member that has resigned is passed over for this many times `dead_after`.
+const RESPITE: u32 = 5;
+
 #[derive(Clone, Copy, Default)]
 struct Impression {
     /// It has left a delegation unanswered, and has not been heard since.
     is_suspected: bool,
     last_heartbeat: Option<Tick>,
+    resigned_until: Tick,
 }
 
 pub struct Outlook {
@@ -71,22 +75,36 @@ impl Outlook {
         self.impressions[member].last_heartbeat = Some(self.now);
     }
 
+    pub fn hear_resignation(&mut self, member: usize) {
+        let Impression { last_heartbeat, resigned_until, .. } = &mut self.impressions[member];
+        *last_heartbeat = None;
+        if self.now >= *resigned_until {
+            *resigned_until = self.now + RESPITE * self.dead_after;
+        }
+    }
+
+    pub fn has_resigned(&self, member: usize) -> bool {
+        self.now < self.impressions[member].resigned_until
+    }
+
     pub fn suspect(&mut self, member: usize) {
         self.impressions[member].is_suspected = member != self.me;
     }
 
-    /// Whom this member delegates to.
+    /// Whom this member delegates to. One that has resigned will do if all have.
     pub fn choice(&self) -> usize {
-        let is_available = |member: &usize| !self.impressions[*member].is_suspected;
-        self.ranking.iter().copied().find(is_available).expect("no member suspects itself")
+        let available =
+            self.ranking.iter().copied().filter(|&it| !self.impressions[it].is_suspected);
+        available.min_by_key(|&it| self.has_resigned(it)).expect("no member suspects itself")
     }
 
     fn betters(&self, member: usize) -> impl Iterator<Item = usize> {
         self.ranking.iter().copied().take_while(move |&other| other != member)
     }
 
+    /// Whether this member should coordinate rather than that one.
     pub fn outranks(&self, member: usize) -> bool {
-        self.betters(member).any(|other| other == self.me)
+        !self.has_resigned(self.me) && self.betters(member).any(|other| other == self.me)
     }
 
     /// The best member that is ranked above this one, and has lately offered to coordinate.

@@ -6,7 +6,7 @@ use super::chain::Link;
 use super::message::Message;
 use super::mirror::Mirror;
 use super::outlook::Outlook;
-use super::{Effect, Key, clipped};
+use super::{Effect, Key, consult};
 use crate::StreamSeq;
 use crate::delegation::{End, Outcome, State};
 use crate::protocol::Tick;
@@ -84,6 +84,16 @@ impl Sender {
         let due = if is_settled { outlook.now } else { outlook.now + outlook.lag() };
         self.each_with(from, ids, |intent| intent.recall(due));
         (self.horizon, self.next_due) = (self.horizon.max(height), self.next_due.min(due));
+    }
+
+    /// A member has forgotten all that it had.
+    pub fn lose(&mut self, from: usize, outlook: &Outlook) {
+        let due = outlook.now + outlook.lag();
+        self.intents
+            .values_mut()
+            .filter(|it| it.coordinator == Some(from))
+            .for_each(|it| it.recall(due));
+        self.next_due = self.next_due.min(due);
     }
 
     /// The end of the intent that this record is for, if it has one. The record follows `state`, if that is known.
@@ -188,7 +198,7 @@ impl Sender {
 }
 
 fn assemble(state: &impl State, intent: &[u8], max_record: usize) -> Result<Vec<u8>, String> {
-    let record = state.assemble(intent).map_err(clipped)?;
+    let record = consult("assemble", || state.assemble(intent))?;
     match record.len() {
         len if (1..=max_record).contains(&len) => Ok(record),
         len => Err(format!("a record has 1 to {max_record} bytes, and its own has {len}")),

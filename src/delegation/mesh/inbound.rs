@@ -47,6 +47,8 @@ pub struct Inbound {
     doorman: Doorman,
     /// Oldest first.
     connections: Vec<Connection>,
+    /// The last that it has given a caller, for a while.
+    pub refusal: Option<(Tick, Error)>,
 }
 
 fn unauthenticated(why: impl Into<String>) -> Error {
@@ -158,7 +160,14 @@ impl Inbound {
         let helper = Helper::start("emb-doorman", credentials.token.is_some().into())?;
         let (log, checks, waker) = (log.clone(), Arc::default(), alarm.clone().into());
         let doorman = Doorman { credentials, log, helper, checks, waker };
-        Ok(Self { listeners, tls, alarm: alarm.clone(), doorman, connections: Vec::new() })
+        Ok(Self {
+            listeners,
+            tls,
+            alarm: alarm.clone(),
+            doorman,
+            connections: Vec::new(),
+            refusal: None,
+        })
     }
 
     fn connection(&self, socket: TcpStream, now: Tick) -> std::io::Result<Connection> {
@@ -185,6 +194,7 @@ impl Inbound {
             let (is_in, channel) = (connection.member().is_some(), &mut connection.channel);
             if let Err(error) = &served {
                 channel.send(InGroup::Error { json: Rest(&error.to_json()) });
+                self.refusal = Some((now, error.clone().within("this member has told a caller")));
             }
             channel.flush();
             has_more |= is_in && channel.is_readable();
@@ -192,6 +202,7 @@ impl Inbound {
             served.is_ok() && channel.failure().is_none() && !is_late
         });
         self.thin_out();
+        self.refusal.take_if(|(at, _)| now.since(*at) > GREETING_TIMEOUT);
         has_more
     }
 

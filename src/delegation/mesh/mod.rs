@@ -66,7 +66,7 @@ impl Wake for Alarm {
 
 pub struct Mesh {
     pub alarm: Arc<Alarm>,
-    pub inbound: Inbound,
+    inbound: Inbound,
     pub outbound: Outbound,
 }
 
@@ -81,6 +81,13 @@ impl Mesh {
         let alarm = Arc::new(Alarm { vigil: dialer.vigil(), has_rung: AtomicBool::new(false) });
         let inbound = Inbound::new(credentials.clone(), listeners, tls, log, &alarm)?;
         Ok(Self { alarm, inbound, outbound: Outbound::new(credentials, dialer) })
+    }
+
+    /// Why it has failed to reach each member that it has, and why it has last refused one.
+    pub fn troubles(&self) -> impl Iterator<Item = Error> {
+        self.outbound
+            .troubles()
+            .chain(self.inbound.refusal.as_ref().map(|(_, error)| error.clone()))
     }
 
     /// Reads every socket, and says whether one may have more.

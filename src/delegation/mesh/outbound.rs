@@ -106,8 +106,7 @@ impl Outbound {
         }
     }
 
-    /// Why each member that it has failed to reach was not reached.
-    pub fn troubles(&self) -> impl Iterator<Item = Error> {
+    pub(super) fn troubles(&self) -> impl Iterator<Item = Error> {
         let named = |(line, name): (&Line, &String)| {
             Some(line.trouble.clone()?.within(format_args!("the member {name:?}")))
         };

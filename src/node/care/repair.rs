@@ -11,7 +11,7 @@ use std::time::SystemTime;
 use embarcadero_shm::{Identity, Region};
 
 use super::rewrite::Draft;
-use crate::client::locator::Locator;
+use crate::client::locator::{Locator, breakaway};
 use crate::index::Index;
 use crate::journal::survey::Finding;
 use crate::journal::{
@@ -118,17 +118,21 @@ fn end_of(region: &Region, known: Point) -> Point {
 }
 
 impl Repair {
-    /// Reads the whole journal, and changes nothing.
-    pub fn plan(dir: &Path) -> Result<Self> {
+    /// Reads the whole journal, and changes nothing. A member's directory is repaired only `without` its
+    /// fellows, whose journals it would no longer equal.
+    pub fn plan(dir: &Path, without: &[String]) -> Result<Self> {
         let directory = Directory::open(dir).map_err(Error::file("open", dir))?;
         let model = Manifest::segments_in(&directory)?.first().map(|&number| segment_name(number));
         let directory = directory.like(model.as_deref().unwrap_or(Manifest::FILE));
         let (lock, disk): (_, Arc<dyn Disk>) = (directory.lock()?, Arc::new(directory));
-        let region = Locator::read(&*disk).ok().flatten().and_then(|it| it.open().ok()?);
+        let locator = Locator::read(&*disk).ok().flatten();
+        let region = locator.as_ref().and_then(|it| it.open().ok()?);
         if let Some(region) = region.filter(|it| it.member().is_some() && !home::is_spent(it)) {
-            let help = "empty the directory and start the member, which then copies the log from the others";
-            return Err(home::committee_lives(&region).with_help(help));
+            return Err(home::committee_lives(&region).with_help(home::RECOPY));
         }
+        home::require_leave(locator.as_ref(), without, &[]).map_err(|error| {
+            error.with_help(format!("{}; if none has, name them all in --without", home::RECOPY))
+        })?;
         let (mut flaws, mut files) = (Vec::new(), Vec::new());
         let journal = match super::damage(super::open(&disk))? {
             Ok(journal) => journal,
@@ -350,7 +354,7 @@ impl Repair {
             self.journal.sync_tail()?;
         }
         Manifest { durable: self.end, ..manifest }.write(disk)?;
-        if self.has_hole || !matches!(Locator::read(disk), Ok(Some(_))) {
+        if self.has_hole || !matches!(Locator::read(disk), Ok(Some(it)) if it.is_lone()) {
             self.give_up_region()?;
         }
         for name in &segments {
@@ -407,9 +411,9 @@ impl Repair {
     fn give_up_region(&self) -> Result<()> {
         let before = Locator::read(&*self.disk).ok().flatten();
         before.as_ref().map_or(Ok(()), home::clear_away)?;
-        // The last incarnation's number may be gone with the rest, and none has been as high as the time.
-        let time = LogTime::from(SystemTime::now()).seconds().into();
-        let incarnation = before.map_or(0, |it| it.identity().incarnation).max(time) + 2;
+        // The last incarnation's number may be gone with the rest. One is left out, so that none leads to this.
+        let last = before.map_or(0, |it| it.identity().incarnation);
+        let incarnation = breakaway(last, SystemTime::now().into()) + 1;
         let identity = Identity { log: self.journal.manifest.log, incarnation };
         Locator::new(&*self.disk, identity, Some(self.end.seq), None)?.write(&*self.disk)
     }

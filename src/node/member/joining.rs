@@ -26,7 +26,7 @@ use crate::node::{Topology, home};
 use crate::protocol::committee::{self, Charter, Decision, Testimony};
 use crate::protocol::{Entry, Now, Tick};
 use crate::sys::cores;
-use crate::{Error, Log, Result};
+use crate::{Error, ErrorCode, Log, Result};
 
 /// It says what it waits for after this long, and then this often.
 const REMIND: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(30));
@@ -68,9 +68,13 @@ impl Joining {
             (Topology::plan(&settings, &cores::allowed())?, Venue::new(&settings, &roster)?);
         let (locator, has_journal) = recovery::survey(&disk)?;
         require_own(locator.as_ref(), &roster, &venue)?;
-        home::require_leave(locator.as_ref(), &settings, &roster.names().collect::<Vec<_>>())?;
+        home::require_leave(
+            locator.as_ref(),
+            &settings.without.0,
+            &roster.names().collect::<Vec<_>>(),
+        )?;
         let examine = || Found::examine(Catalog::open(&disk, 0)?, 0, &settings, topology.shards);
-        let found = has_journal.then(examine).transpose()?;
+        let found = has_journal.then(examine).transpose().map_err(as_member)?;
         let mut testimony = Testimony::default();
         if let Some(Found { catalog, tail, fold }) = &found {
             let log = catalog.journal().manifest.log;
@@ -78,9 +82,13 @@ impl Joining {
                 .iter()
                 .filter(|it| it.identity().log == log)
                 .flat_map(|it| it.lineage.clone());
+            // A repair begins an incarnation, which has yet to reach the journal.
+            let own = locator.iter().filter(|it| it.is_lone()).map(|it| it.identity().incarnation);
+            let has_entries = tail.end.seq > 0;
             testimony = Testimony {
-                log: (tail.end.seq > 0).then_some(log),
-                incarnation: fold.state.incarnation,
+                log: has_entries.then_some(log),
+                incarnation: own.filter(|_| has_entries).fold(fold.state.incarnation, u64::max),
+                is_stranger: has_entries && locator.as_ref().is_none_or(|it| it.seating.is_none()),
                 end: tail.end.seq,
                 time: tail.end.time,
                 lineage: lineage.collect(),
@@ -120,7 +128,7 @@ impl Joining {
         sitting.membership.post(Bulletin { role: Role::Joining, ..Bulletin::default() });
         sitting.look(now.tick);
         let Some(decision) = Decision::of(&sitting.committee) else {
-            return self.decide(now.tick).map(|()| None);
+            return self.decide(now).map(|()| None);
         };
         // An empty directory must not bring a region back to life that only a crash has kept.
         if self.testimony.log.is_none() && is_open(&sitting.region) {
@@ -215,7 +223,7 @@ impl Joining {
         Ok(())
     }
 
-    fn decide(&mut self, now: Tick) -> Result<()> {
+    fn decide(&mut self, now: Now) -> Result<()> {
         let Sitting { region, committee, charter, me, .. } =
             self.sitting.as_ref().expect("it sits");
         let heard: Vec<_> = committee.members.iter().map(Testimony::of).collect();
@@ -224,7 +232,7 @@ impl Joining {
             .collect();
         if !awaited.is_empty() || charter.founder != *me {
             let founder = awaited.is_empty().then_some(charter.founder);
-            self.await_members(now, awaited.into_iter().chain(founder));
+            self.await_members(now.tick, awaited.into_iter().chain(founder));
             return Ok(());
         }
         let mut logs = heard
@@ -241,7 +249,17 @@ impl Joining {
             .with_help("move the wrong one's directory away"));
         }
         let log = first.map_or_else(home::random_id, |it| Ok(it.1))?;
-        let decision = history::decide(&heard.into_iter().flatten().collect::<Vec<_>>(), log);
+        let (seats, heard): (Vec<_>, Vec<_>) =
+            heard.into_iter().enumerate().filter_map(|(seat, it)| Some((seat, it?))).unzip();
+        if let Some(name) = history::usurper(&heard).map(|it| charter.name(seats[it])) {
+            let why = format!(
+                "the directory of {name:?} has been served or repaired outside the committee, and would displace the others' journals"
+            );
+            return Err(Error::invalid(why).with_help(format!(
+                "stop all members; move the directory of {name:?} away, or to go on from that one, all the others'"
+            )));
+        }
+        let decision = history::decide(&heard, seats.len() == charter.members.len(), log, now.time);
         region.name(Identity { log, incarnation: decision.beginning().0 });
         region.note_home(self.disk.location());
         committee.decision().write(&committee::encode(&decision));
@@ -326,6 +344,13 @@ impl Joining {
         let by_address = || Remote::new(&relay::brokers(charter, others, authority.as_deref()));
         let given = self.peers.clone().map(|peers| Ok(peers.showing(&charter.secret)));
         given.or_else(|| (members.len() > 1).then(by_address)).transpose()
+    }
+}
+
+fn as_member(error: Error) -> Error {
+    match error.code() {
+        ErrorCode::Damaged => error.with_help(home::RECOPY),
+        _ => error,
     }
 }
 

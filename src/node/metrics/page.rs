@@ -170,7 +170,7 @@ impl Collector for Page {
                         .zip(0..)
                         .map(|(it, index)| (label("shard", index), it.admitted)),
                 ),
-                Held | Order5Held | Sessions | DiskFull | Streams | Keys | LogRecords => {
+                Held | Order5Held | Sessions | DiskFull | CutOff | Streams | Keys | LogRecords => {
                     out.gauge(&name, help, value)
                 }
                 _ => out.counter(&name, help, value),

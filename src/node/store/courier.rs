@@ -66,6 +66,11 @@ impl Courier {
         self.fleet.as_ref().map(Fleet::vigil)
     }
 
+    /// Whether it is a follower's, and reaches no broker.
+    pub fn is_cut_off(&self) -> bool {
+        !self.is_member && self.fleet.as_ref().and_then(Fleet::any).is_none()
+    }
+
     /// Hangs up.
     pub fn rest(&mut self, end: Point) {
         tracing::debug!("has caught up with the region at entry {}", end.seq);

@@ -208,6 +208,10 @@ impl Scribe {
         if self.condition.is_fetching.swap(is_fetching, Relaxed) && !is_fetching {
             courier.rest(writer.end());
         }
+        let cut_off = courier.is_cut_off().into();
+        if std::mem::replace(&mut self.counters[Counter::CutOff], cut_off) != cut_off {
+            self.counters.publish(&mut self.block);
+        }
         Ok(writer.end().seq > start)
     }
 

@@ -1,6 +1,9 @@
 //! Members, the wires between them, and what must be true whatever happens to those.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use embarcadero::Key;
@@ -34,6 +37,13 @@ pub struct Node {
     pub is_behind: bool,
     /// It reaches only the members on its own side.
     pub side: u8,
+    /// None of its appends reaches the log.
+    pub is_gagged: bool,
+    /// What `assemble` and `endorse` cost it, from its next start on.
+    pub costs: [Duration; 2],
+    /// While that is ahead of the group's it is busy, and what its last step asked for is yet to be done.
+    clock: Arc<AtomicU64>,
+    effects: Vec<Effect>,
 }
 
 pub struct Group {
@@ -65,7 +75,7 @@ impl Group {
 
     /// What was on its way to it is lost. Its appends are too, unless they have `left`.
     pub fn crash(&mut self, member: usize, have_left: bool) {
-        self.nodes[member].machine = None;
+        (self.nodes[member].machine, self.nodes[member].effects) = (None, Vec::new());
         self.wires.retain(|&(_, to), _| to != member);
         self.sessions.retain(|it| it.member != member || have_left);
     }
@@ -75,7 +85,8 @@ impl Group {
         let mut state = Account::after(&self.stream.records[..after as usize]);
         state.is_fussy = member == self.nodes.len() - 1;
         let node = &mut self.nodes[member];
-        node.life += 1;
+        (node.life, node.clock) = (node.life + 1, Arc::default());
+        state.toil = Some((node.clock.clone(), node.costs.map(|it| it.as_nanos() as u64)));
         let machine = node.machine.insert(Machine::new(
             &self.charter,
             member,
@@ -99,9 +110,21 @@ impl Group {
         id
     }
 
+    fn is_busy(&self, member: usize) -> bool {
+        self.nodes[member].clock.load(Relaxed) > self.now.0
+    }
+
     pub fn step(&mut self, member: usize) {
-        let Some(machine) = &mut self.nodes[member].machine else { return };
-        for effect in machine.step(self.now) {
+        let (is_busy, node) = (self.is_busy(member), &mut self.nodes[member]);
+        if let Some(machine) = node.machine.as_mut().filter(|_| !is_busy && node.effects.is_empty())
+        {
+            node.clock.store(self.now.0, Relaxed);
+            node.effects = machine.step(|| Tick(node.clock.load(Relaxed)));
+        }
+        if self.is_busy(member) {
+            return;
+        }
+        for effect in std::mem::take(&mut self.nodes[member].effects) {
             match effect {
                 Effect::Send(to, message) => {
                     let [sender, recipient] = [member, to].map(|it| &self.nodes[it]);
@@ -148,16 +171,15 @@ impl Group {
 
     /// Messages first, then appends, then reads.
     pub fn actions(&self) -> impl Iterator<Item = Action> {
-        let wires = self.wires.iter().filter(|(_, wire)| !wire.is_empty());
-        let sessions = self
-            .sessions
-            .iter()
-            .enumerate()
-            .filter(|(_, it)| !it.has_stopped && !it.waiting.is_empty());
+        let wires =
+            self.wires.iter().filter(|((_, to), wire)| !wire.is_empty() && !self.is_busy(*to));
+        let sessions = self.sessions.iter().enumerate().filter(|(_, it)| {
+            !it.has_stopped && !it.waiting.is_empty() && !self.nodes[it.member].is_gagged
+        });
         let can_read = |&member: &usize| {
             let node = &self.nodes[member];
             node.machine.is_some()
-                && !node.is_behind
+                && !(node.is_behind || self.is_busy(member))
                 && self.height(member) < self.stream.records.len() as u64
         };
         (wires.map(|(&(from, to), _)| Action::Deliver(from, to)))
@@ -210,6 +232,10 @@ impl Group {
         (0..self.nodes.len()).for_each(|member| self.step(member));
     }
 
+    pub fn is_still(&self) -> bool {
+        self.actions().next().is_none() && self.nodes.iter().all(|it| it.effects.is_empty())
+    }
+
     pub fn has_ended(&self) -> bool {
         self.ends.len() == self.intents.len()
     }
@@ -234,6 +260,8 @@ impl Group {
                             "{reason}; {why}"
                         );
                     }
+                    // The others' answers were overdue.
+                    (Outcome::Reverted(_), Ok(_)) if intent.ends_with(b"odd") => {}
                     (reverted, Ok(_)) => panic!("{reverted:?}, though it was sound"),
                 }
             }

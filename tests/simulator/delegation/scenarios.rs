@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use embarcadero::delegation::Outcome::{Confirmed, Reverted};
 use embarcadero::unstable::delegation::{Charter, Message, Ring};
+use embarcadero::unstable::protocol::Tick;
 use embarcadero::{Key, StreamSeq};
 
 use super::group::{Action, DEAD_AFTER, Group};
@@ -347,22 +348,75 @@ fn intent_that_the_heartbeats_leave_out_is_delegated_again() {
 fn two_coordinators_in_a_partition_keep_the_log_right_and_one_remains_when_it_heals() {
     let mut stage = Stage::new(2, RANGE);
     [STAND_IN, SENDER].into_iter().for_each(|it| stage.group.nodes[it].side = 1);
+    stage.group.submit(SENDER, "0 fine");
+    stage.finish();
     stage.held.push("appends");
     // Each alone can be paid, and not both.
     let ids = [NEW, SENDER].map(|it| stage.group.submit(it, "-60 fine"));
-    stage.until(|it| it.group.sessions.len() == 2);
+    stage.until(|it| it.group.sessions.iter().filter(|it| !it.waiting.is_empty()).count() == 2);
     stage.finish();
     assert_eq!(stage.group.refusals, 1);
-    let ends = [Confirmed(StreamSeq(1)), Reverted("the balance is 40".into())];
+    let ends = [Reverted("the balance is 40".into()), Confirmed(StreamSeq(2))];
     assert_eq!(ids.map(|id| stage.group.ends[&id].clone()), ends);
 
     stage.held.push("Granted");
     [NEW, SENDER].into_iter().for_each(|it| _ = stage.pay(it));
-    stage.until(|it| it.count("Confirm") == 5);
+    stage.trace.clear();
+    stage.until(|it| it.count("Confirm") == 2);
     stage.group.wires.clear();
     stage.group.nodes.iter_mut().for_each(|it| it.side = 0);
     stage.trace.clear();
     stage.finish();
     stage.has_seen(&["old>stand-in Heartbeat of 0", "stand-in>sender Returned"]);
     assert_eq!((stage.count("old appends"), stage.count("stand-in appends")), (2, 0));
+}
+
+#[test]
+fn slow_functions_slow_the_group_down_and_no_more() {
+    let cases = [([0, 200], 300), ([500, 0], 300), ([10_000, 0], 12), ([30_000, 30_000], 4)];
+    for (microseconds, count) in cases {
+        for slow in [&[SENDER][..], &[OLD], &[OLD, STAND_IN, NEW, SENDER]] {
+            let mut stage = Stage::new(4, RANGE);
+            for &member in slow {
+                stage.group.nodes[member].costs = microseconds.map(Duration::from_micros);
+                stage.group.start(member, 0);
+            }
+            (0..count).for_each(|it| _ = stage.group.submit([OLD, SENDER][it % 2], "1 fine"));
+            let work = Duration::from_micros(microseconds.iter().sum()) * count as u32;
+            (1..=count).for_each(|ended| stage.until(|it| it.group.ends.len() >= ended));
+            stage.finish();
+            assert!(
+                stage.group.now.since(Tick(0)) < 4 * work,
+                "{microseconds:?} for {slow:?}: {:?}",
+                stage.group.now
+            );
+        }
+    }
+}
+
+#[test]
+fn split_vote_that_waits_for_a_member_which_is_down_is_a_revert() {
+    let mut stage = Stage::new(3, RANGE);
+    stage.group.crash(STAND_IN, false);
+    let ids = ["-1 odd", "-1 fine"].map(|it| stage.group.submit(NEW, it));
+    stage.finish();
+    assert_eq!(
+        ids.map(|id| stage.group.ends[&id].clone()),
+        [Reverted("it is odd".into()), Confirmed(StreamSeq(2))]
+    );
+}
+
+#[test]
+fn coordinator_that_cannot_append_or_cannot_read_resigns() {
+    for is_gagged in [true, false] {
+        let mut stage = Stage::new(2, RANGE);
+        (stage.group.nodes[OLD].is_gagged, stage.group.nodes[OLD].is_behind) =
+            (is_gagged, !is_gagged);
+        stage.group.stream.deposit();
+        stage.wait(DEAD_AFTER);
+        stage.pay(SENDER);
+        stage.finish();
+        stage.has_seen(&["old>sender Resigned", "sender>stand-in Delegate", "stand-in appends"]);
+        assert!(stage.group.now.since(Tick(0)) < 3 * DEAD_AFTER);
+    }
 }

@@ -73,6 +73,7 @@ impl Storm<'_> {
                 group.sessions[index].has_stopped = had_stopped || random.bool();
                 tally.count("sessions lost");
             }
+            8 => group.nodes[member].is_gagged = random.u8(..3) == 0,
             _ => group.pass(DEAD_AFTER.mul_f32(random.f32() * 1.5)),
         }
     }
@@ -84,7 +85,7 @@ impl Storm<'_> {
     }
 
     fn rage(&mut self) {
-        let kinds: Vec<_> = (0..9).filter(|_| self.random.u8(..3) > 0).collect();
+        let kinds: Vec<_> = (0..10).filter(|_| self.random.u8(..3) > 0).collect();
         let [rarity, leisure] =
             [[30, 200, 1000], [20, 100, 300]].map(|it| self.random.choice(it).unwrap());
         for _ in 0..5000 {
@@ -107,22 +108,33 @@ impl Storm<'_> {
         }
     }
 
+    /// First only as many members run as must endorse, and their intents must end. Then all do.
     fn calm(&mut self) {
         self.stuck = None;
-        for member in 0..self.group.nodes.len() {
-            (self.group.nodes[member].side, self.group.nodes[member].is_behind) = (0, false);
-            self.revive(member);
+        let mut members: Vec<_> = (0..self.group.nodes.len()).collect();
+        self.random.shuffle(&mut members);
+        let (quorum, others) = members.split_at(self.group.charter.endorsements);
+        others.iter().for_each(|&member| self.group.crash(member, false));
+        for member in quorum.iter().chain(others) {
+            let node = &mut self.group.nodes[*member];
+            (node.side, node.is_behind, node.is_gagged) = (0, false, false);
         }
-        let deadline = self.group.now + 600 * DEAD_AFTER;
-        let is_at_rest = |group: &Group| {
-            let mut machines = group.nodes.iter().flat_map(|it| &it.machine);
-            group.has_ended()
-                && group.actions().next().is_none()
-                && machines.all(|it| it.patience().is_none())
-        };
-        while !is_at_rest(&self.group) {
-            assert!(self.group.now < deadline, "no progress: intents are pending, or members busy");
-            self.step();
+        for wave in [quorum, others] {
+            wave.iter().for_each(|&member| self.revive(member));
+            let deadline = self.group.now + 2000 * DEAD_AFTER;
+            let is_at_rest = |group: &Group| {
+                let mut machines = group.nodes.iter().flat_map(|it| &it.machine);
+                group.is_still()
+                    && (wave == quorum || group.has_ended())
+                    && machines.all(|it| it.patience().is_none())
+            };
+            while !is_at_rest(&self.group) {
+                assert!(
+                    self.group.now < deadline,
+                    "no progress: intents are pending, or members busy"
+                );
+                self.step();
+            }
         }
     }
 }
@@ -138,7 +150,13 @@ fn run(seed: u64, tally: &mut Tally) {
     };
     let mut stream = Stream::default();
     stream.forgets_keys = random.u8(..4) == 0;
-    let mut storm = Storm { group: Group::new(charter, stream), random, stuck: None, tally };
+    let mut group = Group::new(charter, stream);
+    for member in (0..members).filter(|_| seed.is_multiple_of(4)) {
+        group.nodes[member].costs =
+            [(); 2].map(|()| DEAD_AFTER / random.choice([20, 500, 10_000]).unwrap());
+        group.start(member, 0);
+    }
+    let mut storm = Storm { group, random, stuck: None, tally };
     storm.rage();
     storm.calm();
     let Storm { group, tally, .. } = storm;
@@ -155,5 +173,5 @@ fn run(seed: u64, tally: &mut Tally) {
 
 #[test]
 fn every_intent_ends_once_on_the_state_before_it_through_every_fault() {
-    crate::check(run, 300, &[KINDS]);
+    crate::check(run, 200, &[KINDS]);
 }

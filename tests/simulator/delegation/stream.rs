@@ -2,18 +2,23 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use embarcadero::Key;
 use embarcadero::delegation::State;
 use embarcadero::unstable::delegation::Append;
 
 /// An intent is `AMOUNT NOTE`, and its record adds the digest of the state that it was assembled on.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone)]
 pub struct Account {
     pub balance: i64,
     pub digest: u64,
     /// Every member objects to the note "bad", and one that is fussy also to "odd".
     pub is_fussy: bool,
+    /// Its member's clock, and the nanoseconds that `assemble` and `endorse` put on that.
+    pub toil: Option<(Arc<AtomicU64>, [u64; 2])>,
 }
 
 fn word(text: &[u8], index: usize) -> &str {
@@ -21,7 +26,11 @@ fn word(text: &[u8], index: usize) -> &str {
 }
 
 impl Account {
-    pub const OPENING: Self = Self { balance: 100, digest: 0, is_fussy: false };
+    pub const OPENING: Self = Self { balance: 100, digest: 0, is_fussy: false, toil: None };
+
+    fn work(&self, function: usize) {
+        self.toil.iter().for_each(|(clock, costs)| _ = clock.fetch_add(costs[function], Relaxed));
+    }
 
     /// The state after these records.
     pub fn after(records: &[Record]) -> Self {
@@ -33,6 +42,7 @@ impl Account {
 
 impl State for Account {
     fn assemble(&self, intent: &[u8]) -> Result<Vec<u8>, String> {
+        self.work(0);
         match self.balance + word(intent, 0).parse::<i64>().unwrap() {
             0.. => Ok([intent, format!(" {}", self.digest).as_bytes()].concat()),
             _ => Err(format!("the balance is {}", self.balance)),
@@ -41,6 +51,7 @@ impl State for Account {
 
     /// It leaves the digest alone, so that only the protocol keeps that right.
     fn endorse(&self, record: &[u8]) -> Result<(), String> {
+        self.work(1);
         match word(record, 1) {
             "odd" if self.is_fussy => Err("it is odd".into()),
             "bad" => Err("it is bad".into()),

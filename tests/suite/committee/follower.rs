@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use embarcadero::Ack;
+use embarcadero::{Ack, ErrorCode, Log};
 
 use crate::support::committee::{Committee, entries};
 use crate::support::network::{Cluster, client, private_address};
@@ -143,5 +143,37 @@ fn follower_needs_a_journal_an_admin_token_and_the_same_history() {
     assert_eq!(copy.run(&["read", "--last=1"]).text(), "lost with the disk\n");
     let mut copy = copy;
     copy.serve(&[]);
+    copy.stop();
+}
+
+#[test]
+fn clients_learn_of_the_loss_when_a_follower_that_missed_a_restart_is_served() {
+    let (mut original, mut copy) = (Cluster::start(1, &[]), Site::new());
+    original.site.publish(b"1");
+    follow(&mut copy, &original.list(), &[]);
+    await_copy(&copy, &original.site);
+    wait_until("it is connected", || copy.status("/counters/cut_off") == 0);
+    original.site.stop();
+    wait_until("it says that it is cut off", || copy.status("/counters/cut_off") == 1);
+    copy.stop();
+    original.serve();
+    wait_until("the broker is back", || Log::connect(original.list()).is_ok());
+    let log = original.log();
+    let (mut reader, mut publisher) =
+        (log.reader().follow().open().unwrap(), log.publisher().open().unwrap());
+    publisher.send(b"lost").and_then(|_| publisher.flush()).unwrap();
+    assert_eq!(reader.nth(1).unwrap().unwrap().data, b"lost");
+
+    original.kill(0);
+    copy.serve(&[]);
+    [b"2", b"3", b"4"].into_iter().for_each(|record| copy.publish(record));
+    let _broker = copy.start(&["broker", "--listen", &original.list()]);
+    assert_eq!(reader.next().unwrap().unwrap_err().code(), ErrorCode::Rewound);
+    let error = publisher.send(b"after it").and_then(|_| publisher.flush()).unwrap_err();
+    assert!(
+        matches!(error.code(), ErrorCode::SessionInvalidated | ErrorCode::OutcomeUnknown),
+        "{error}"
+    );
+    assert_eq!(texts(&copy.log()), ["1", "2", "3", "4"]);
     copy.stop();
 }

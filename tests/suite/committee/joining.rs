@@ -181,3 +181,95 @@ fn region_outlives_all_its_members_but_not_all_their_directories() {
     committee.sites[0].server().signal(SIGTERM);
     committee.sites[0].server().wait().ok();
 }
+
+fn cut_short(site: &Site) {
+    let segment = fs::File::options().write(true).open(site.segments().pop().unwrap()).unwrap();
+    segment.set_len(segment.metadata().unwrap().len() - 100).unwrap();
+}
+
+#[test]
+fn repaired_journal_never_passes_for_a_members() {
+    let mut committee = Committee::serving(&[]);
+    committee.sites[0].publish(b"1\n2\n3");
+    committee.stop_and_compare();
+    cut_short(&committee.sites[0]);
+    Process::start(&mut committee.command(0, &[]))
+        .wait()
+        .fails(1, &["DAMAGED", "empty the directory"]);
+    committee.sites[0].run(&["repair", "--yes"]).fails(1, &["empty the directory", "--without"]);
+    committee.sites[0].run(&["repair", "--yes", "--without=b,c"]).ok();
+    (0..3).for_each(|member| committee.start(member, &[]));
+    committee.sites[0].server().wait().fails(1, &["\"a\" has been served or repaired outside"]);
+
+    [1, 2].into_iter().for_each(|member| drop(committee.sites[member].stop()));
+    committee.kill(0);
+    [1, 2].into_iter().for_each(|member| committee.start(member, &["--without=a"]));
+    committee.settle();
+    committee.start(0, &[]);
+    committee.await_line(0, "set aside");
+    committee.stop_and_compare();
+    assert_eq!(texts(&committee.sites[0].log()), numbers(1..=3));
+}
+
+#[test]
+fn backup_that_has_been_served_displaces_the_members_only_once_they_are_emptied() {
+    let (mut committee, mut drill) = (Committee::serving(&[]), Site::new());
+    committee.sites[2].publish(b"1");
+    committee.await_status("c has it", |it| it["members"][2]["synced_seq"] == it["committed_seq"]);
+    committee.sites[2].run(&["backup", drill.dir.to_str().unwrap()]).ok();
+    drill.serve(&[]);
+    drill.stop();
+    committee.sites[0].publish(b"2");
+    committee.stop_and_compare();
+    fs::remove_dir_all(&committee.sites[2].dir).unwrap();
+    fs::rename(&drill.dir, &committee.sites[2].dir).unwrap();
+    (0..3).for_each(|member| committee.start(member, &[]));
+    committee.sites[0].server().wait().fails(1, &["\"c\" has been served or repaired outside"]);
+    assert_eq!(texts(&committee.sites[0].log()), numbers(1..=2));
+
+    [1, 2].into_iter().for_each(|member| drop(committee.sites[member].stop()));
+    committee.sites[..2].iter().for_each(|site| fs::remove_dir_all(&site.dir).unwrap());
+    committee.start_all();
+    assert_eq!(texts(&committee.sites[2].log()), ["1"]);
+    committee.stop_and_compare();
+}
+
+#[test]
+fn member_that_has_gone_on_alone_sets_that_aside_when_the_others_have_too() {
+    let mut committee = Committee::serving(&[]);
+    committee.sites[0].publish(b"1");
+    committee.stop_and_compare();
+    let site = &mut committee.sites[0];
+    site.serve_with(site.serve_command(&[]).arg("--without=b,c"));
+    site.publish(b"alone");
+    site.stop();
+    [1, 2].into_iter().for_each(|member| committee.start(member, &["--without=a"]));
+    committee.settle();
+    [b"2", b"3", b"4"].into_iter().for_each(|record| committee.sites[1].publish(record));
+    committee.start(0, &[]);
+    committee.stop_and_compare();
+    assert_eq!(texts(&committee.sites[0].log()), numbers(1..=4));
+}
+
+/// The runbook's steps.
+#[test]
+fn region_that_has_outlived_the_journals_before_it_can_be_given_up() {
+    let (mut committee, away) = (Committee::serving(&[]), Site::new());
+    committee.sites[2].publish(b"1");
+    committee.await_status("c has it", |it| it["members"][2]["synced_seq"] == it["committed_seq"]);
+    committee.sites[2].stop();
+    committee.sites[0].publish(&lines("lost", 20_000, 400));
+    let empty_all = |committee: &Committee| {
+        committee.sites.iter().for_each(|it| _ = fs::remove_dir_all(&it.dir))
+    };
+    (0..3).for_each(|member| committee.kill(member));
+    fs::rename(&committee.sites[2].dir, &away.dir).unwrap();
+    empty_all(&committee);
+    committee.start_all();
+    committee.stop_and_compare();
+    empty_all(&committee);
+    fs::rename(&away.dir, &committee.sites[2].dir).unwrap();
+    committee.start_all();
+    committee.stop_and_compare();
+    assert_eq!(texts(&committee.sites[0].log()), ["1"]);
+}

@@ -58,10 +58,12 @@ fn members_talk_through_tls_and_only_with_their_own_tokens() {
 fn member_with_other_terms_is_refused_and_says_so() {
     let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
     let (log, roster) = (&server.log, roster(&server.log, &["a", "b"]));
-    let _a = builder(log, "a", &roster).open(dir.path().join("a"), Account(0)).unwrap();
+    let a = builder(log, "a", &roster).open(dir.path().join("a"), Account(0)).unwrap();
     let b = builder(log, "b", &roster).range(7).open(dir.path().join("b"), Account(0)).unwrap();
     b.submit("1").unwrap();
     await_trouble(&b, "the member \"a\": it has another log, stream, list of names, range");
+    await_trouble(&a, "has told a caller: it has another log");
+    await_trouble(&b, "the coordinator \"b\" waits for \"a\"");
 }
 
 #[test]

@@ -93,16 +93,29 @@ fn directory_is_one_members_and_its_damage_is_named() {
 }
 
 #[test]
-fn panic_halts_the_member_and_loses_no_intent() {
+fn panic_reverts_an_intent_but_in_apply_halts_the_member() {
     let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
     let (log, roster) = (&server.log, roster(&server.log, &["a"]));
     let member = builder(log, "a", &roster).open(&dir, Account(0)).unwrap();
-    member.submit("no amount").unwrap();
+    assert_eq!(settle(&member, "no amount"), Reverted("`assemble` has panicked".into()));
+    log.publisher().stream(&log.stream(STREAM).unwrap()).open().unwrap().send(b"?").unwrap();
     for error in [member.next_end(Duration::MAX).unwrap_err(), member.submit("1").unwrap_err()] {
         assert!(error.to_string().contains("after a panic"));
     }
-    drop(member);
-    assert!(fs::read(dir.path().join("intents")).unwrap().ends_with(b"no amount"));
+}
+
+#[test]
+fn forgotten_intent_leaves_the_file_by_itself_and_an_iterator_may_forget() {
+    let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
+    let member =
+        builder(&server.log, "a", &roster(&server.log, &["a"])).open(&dir, Account(0)).unwrap();
+    member.submit("1 again").unwrap();
+    let retries =
+        [next_end(&member)].into_iter().inspect(|it| member.forget(it)).map(|it| it.intent);
+    let ids = member.submit_all(retries).unwrap();
+    assert_eq!(member.intents(), [(ids[0], b"1 again".to_vec())]);
+    member.forget(&next_end(&member));
+    wait_until("it is gone", || !fs::read(dir.path().join("intents")).unwrap().ends_with(b"again"));
 }
 
 #[test]
