@@ -1,14 +1,11 @@
 //! The protocol, without clocks, threads or I/O. Each member is a sender, an endorser and, when its
 //! turn comes, a coordinator.
 
-mod approvals;
 mod chain;
 mod coordinator;
 mod message;
 mod mirror;
 mod outlook;
-mod pace;
-mod queue;
 mod sender;
 
 use std::num::NonZeroU64;

@@ -98,6 +98,12 @@ impl Outlook {
         available.min_by_key(|&it| self.has_resigned(it)).expect("no member suspects itself")
     }
 
+    /// Whether another member may be fit to coordinate.
+    pub fn has_alternative(&self) -> bool {
+        let is_fit = |it: usize| !(self.impressions[it].is_suspected || self.has_resigned(it));
+        (0..self.impressions.len()).any(|it| it != self.me && is_fit(it))
+    }
+
     fn betters(&self, member: usize) -> impl Iterator<Item = usize> {
         self.ranking.iter().copied().take_while(move |&other| other != member)
     }

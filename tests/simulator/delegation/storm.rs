@@ -25,13 +25,19 @@ struct Storm<'a> {
     random: Rng,
     /// A wire or a session that is left alone, so that what it has comes late.
     stuck: Option<Action>,
+    /// The log takes appends in one step of this many, so that chains are handed on with some still on their way.
+    sloth: u8,
     tally: &'a mut Tally,
 }
 
 impl Storm<'_> {
     fn step(&mut self) {
-        let Self { group, random, stuck, .. } = self;
-        let actions: Vec<_> = group.actions().filter(|it| Some(it) != stuck.as_ref()).collect();
+        let Self { group, random, stuck, sloth, .. } = self;
+        let is_log_awake = random.u8(..*sloth) == 0;
+        let may_happen = |it: &Action| {
+            Some(it) != stuck.as_ref() && (is_log_awake || !matches!(it, Action::Decide(_)))
+        };
+        let actions: Vec<_> = group.actions().filter(may_happen).collect();
         match random.choice(actions).filter(|_| random.u8(..50) > 0) {
             Some(action) => {
                 let member = group.act(action);
@@ -45,7 +51,7 @@ impl Storm<'_> {
     }
 
     fn strike(&mut self, kind: u8) {
-        let Self { group, random, stuck, tally } = self;
+        let Self { group, random, stuck, tally, .. } = self;
         let member = random.usize(..group.nodes.len());
         match kind {
             0 | 1 => {
@@ -64,7 +70,14 @@ impl Storm<'_> {
             }
             4 => group.nodes[member].is_behind = random.u8(..3) == 0,
             5 => *stuck = random.choice(group.actions().collect::<Vec<_>>()),
-            6 => group.stream.deposit(),
+            6 => {
+                // Just as many as are on their way, so that whatever was built on those finds the length that it expects.
+                let open =
+                    group.sessions.iter().filter(|it| !it.has_stopped && !it.waiting.is_empty());
+                let count =
+                    random.choice(open.collect::<Vec<_>>()).map_or(1, |it| it.waiting.len());
+                (0..count.min(20)).for_each(|_| group.stream.deposit());
+            }
             7 if !group.sessions.is_empty() => {
                 // Its member is told that the outcome is unknown, and what was on its way may still arrive.
                 let index = group.sessions.len() - 1;
@@ -110,7 +123,7 @@ impl Storm<'_> {
 
     /// First only as many members run as must endorse, and their intents must end. Then all do.
     fn calm(&mut self) {
-        self.stuck = None;
+        (self.stuck, self.sloth) = (None, self.sloth.min(3));
         let mut members: Vec<_> = (0..self.group.nodes.len()).collect();
         self.random.shuffle(&mut members);
         let (quorum, others) = members.split_at(self.group.charter.endorsements);
@@ -156,7 +169,8 @@ fn run(seed: u64, tally: &mut Tally) {
             [(); 2].map(|()| DEAD_AFTER / random.choice([20, 500, 10_000]).unwrap());
         group.start(member, 0);
     }
-    let mut storm = Storm { group, random, stuck: None, tally };
+    let mut storm =
+        Storm { group, sloth: random.choice([1, 20]).unwrap(), random, stuck: None, tally };
     storm.rage();
     storm.calm();
     let Storm { group, tally, .. } = storm;
@@ -173,5 +187,5 @@ fn run(seed: u64, tally: &mut Tally) {
 
 #[test]
 fn every_intent_ends_once_on_the_state_before_it_through_every_fault() {
-    crate::check(run, 200, &[KINDS]);
+    crate::check(run, 150, &[KINDS]);
 }

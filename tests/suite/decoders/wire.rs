@@ -12,14 +12,14 @@ use embarcadero::unstable::Stopwatch;
 use embarcadero::unstable::net::{
     self, Dialer, Hub, Limits, Network, OneByOne, Readiness, Stream, Vigil,
 };
-use embarcadero::unstable::protocol::wire::{self, Frame, FromBroker, Start, ToBroker};
+use embarcadero::unstable::protocol::wire::{self, Frame, FromBroker, InGroup, Start, ToBroker};
 use embarcadero::unstable::protocol::{Policy, StreamId, Verdict, crc32c, crc32c_append};
 use embarcadero::{
     Batch, ClientSeq, GlobalSeq, Item, Order, SessionId, Settings, SteppedSequencer,
 };
 
 pub fn frames(bytes: &[u8]) {
-    let (mut to, mut from) = (Vec::new(), Vec::new());
+    let (mut to, mut from, mut among) = (Vec::new(), Vec::new(), Vec::new());
     if let Ok(frame) = ToBroker::decode(bytes) {
         frame.encode(&mut to);
         assert_eq!(ToBroker::decode(&to[wire::PREFIX..]), Ok(frame));
@@ -28,7 +28,11 @@ pub fn frames(bytes: &[u8]) {
         frame.encode(&mut from);
         assert_eq!(FromBroker::decode(&from[wire::PREFIX..]), Ok(frame));
     }
-    assert!(to.len().max(from.len()) <= wire::PREFIX + bytes.len());
+    if let Ok(frame) = InGroup::decode(bytes) {
+        frame.encode(&mut among);
+        assert_eq!(InGroup::decode(&among[wire::PREFIX..]), Ok(frame));
+    }
+    assert!([to, from, among].iter().all(|it| it.len() <= wire::PREFIX + bytes.len()));
 }
 
 /// Cuts bytes into frames, each after a length of one byte, and lets `mend` make each likelier to be

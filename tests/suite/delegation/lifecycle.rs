@@ -4,6 +4,7 @@ use std::fs;
 use std::time::Duration;
 
 use embarcadero::delegation::Outcome::{Confirmed, Reverted};
+use embarcadero::delegation::{Member, State};
 use embarcadero::{ErrorCode, StreamSeq};
 
 use super::{Account, STREAM, await_trouble, builder, next_end, roster, settle};
@@ -131,4 +132,37 @@ fn log_without_a_journal_or_without_room_for_keys_says_so() {
     member.submit_all(["1"; 17]).unwrap();
     await_trouble(&member, "TABLE_FULL: cannot append");
     wait_until("the others have ended", || member.status().unwrap().pending == 1);
+}
+
+/// Each call takes this long.
+#[derive(Clone)]
+struct Slow(Duration);
+
+impl State for Slow {
+    fn assemble(&self, intent: &[u8]) -> Result<Vec<u8>, String> {
+        self.endorse(intent).map(|()| intent.into())
+    }
+
+    fn endorse(&self, _: &[u8]) -> Result<(), String> {
+        std::thread::sleep(self.0);
+        Ok(())
+    }
+
+    fn apply(&mut self, _: &[u8]) {
+        std::thread::sleep(self.0);
+    }
+}
+
+#[test]
+fn backlog_that_takes_many_times_dead_after_goes_through() {
+    let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
+    let roster = roster(&server.log, &["a", "b", "c"]);
+    let members = ["a", "b", "c"].map(|name| {
+        let builder = Member::builder(&server.log, STREAM, name, roster.clone());
+        let builder = builder.dead_after(Duration::from_millis(200));
+        builder.open(dir.path().join(name), Slow(Duration::from_millis(1))).unwrap()
+    });
+    members.iter().for_each(|member| drop(member.submit_all(["x"; 200]).unwrap()));
+    wait_until("all have ended", || members.iter().all(|it| it.status().unwrap().pending == 0));
+    assert_eq!(server.log.stream(STREAM).unwrap().last_seq, StreamSeq(600));
 }

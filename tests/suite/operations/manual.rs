@@ -155,3 +155,33 @@ fn each_alert_has_its_test_and_its_entry_in_the_runbook() {
         after(include_str!("../../../tools/alerts.test.yml"), "- alertname: ")
     );
 }
+
+/// `docs/architecture.md` has the order.
+#[test]
+fn imports_run_one_way() {
+    let layers = [
+        &["cli"][..],
+        &["node", "delegation"],
+        &["broker", "committee", "sequencer"],
+        &["client"],
+        &["index", "streams"],
+        &["journal", "net"],
+        &["protocol", "sys"],
+    ];
+    for (depth, module) in
+        layers.iter().enumerate().flat_map(|(depth, it)| it.iter().map(move |it| (depth, it)))
+    {
+        let mut paths =
+            vec![std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("src").join(module)];
+        while let Some(path) = paths.pop() {
+            if path.is_dir() {
+                paths.extend(path.read_dir().unwrap().map(|it| it.unwrap().path()));
+                continue;
+            }
+            let text = std::fs::read_to_string(&path).unwrap();
+            for other in layers[..=depth].concat().into_iter().filter(|other| other != module) {
+                assert!(!text.contains(&format!("crate::{other}::")), "{path:?} imports {other}");
+            }
+        }
+    }
+}

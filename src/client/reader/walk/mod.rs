@@ -1,11 +1,13 @@
 //! Picking what a reader asked for out of its feed.
 
+mod found;
 mod trouble;
 
 use std::collections::HashMap;
 use std::time::Duration;
 
 use embarcadero_shm::{Identity, ReaderPin, Region};
+pub use found::{Found, What};
 use trouble::Trouble;
 
 use super::atlas::Atlas;
@@ -13,14 +15,14 @@ use super::feed::Feed;
 use super::guide::Guide;
 use super::retrace::retrace;
 use super::seek::{self, Place};
-use super::{Delivery, Event, EventKind, Item, tally};
+use super::{EventKind, tally};
 use crate::client::Stopwatch;
 use crate::client::local::Local;
 use crate::protocol::records::Lines;
 use crate::protocol::wire::{ENDLESS, Start};
 use crate::protocol::{
-    Batch, Contents, EndCause, Entry, GlobalSeq, LogTime, Origin, Policy, Scope, SessionId,
-    StreamSeq, Tick,
+    Contents, EndCause, Entry, GlobalSeq, LogTime, Origin, Policy, Scope, SessionId, StreamSeq,
+    Tick,
 };
 use crate::{Error, ErrorCode, Result};
 
@@ -75,26 +77,6 @@ pub struct Walk {
     stopwatch: Stopwatch,
     /// The names of the live sessions seen, kept only to label events.
     names: Option<HashMap<SessionId, String>>,
-}
-
-/// An item whose bytes are in the feed.
-#[derive(Clone, Copy)]
-pub struct Found {
-    pub global_seq: GlobalSeq,
-    pub time: LogTime,
-    pub what: What,
-}
-
-#[derive(Clone, Copy)]
-pub enum What {
-    /// With its first record's numbers in its stream and in the scope, and how many records to skip.
-    Batch {
-        batch: Batch,
-        first: StreamSeq,
-        position: StreamSeq,
-        skip: u64,
-    },
-    Event(SessionId, EventKind),
 }
 
 impl Walk {
@@ -473,52 +455,5 @@ impl Walk {
             .place
             .filter(|place| place.upcoming >= place.wanted && (is_by_record || self.told > 0))?;
         place.upcoming.checked_sub(1).map(StreamSeq)
-    }
-
-    /// The name of a session's client, if the reader has asked for events and has seen it.
-    pub fn client_of(&self, session: SessionId) -> Option<&str> {
-        self.names.as_ref()?.get(&session).map(String::as_str)
-    }
-
-    /// The name of the stream of the batch that it has just found.
-    #[inline]
-    pub fn stream_of(&self, batch: &Batch) -> &str {
-        self.atlas.name(batch.stream())
-    }
-
-    #[inline]
-    pub fn view(&self, Found { global_seq, time, what }: Found) -> Item<'_> {
-        let time = time.into();
-        match what {
-            What::Batch { batch, first, position, skip } => {
-                let (session, client_seq) = (batch.session(), batch.client_seq());
-                let Contents { client, actor, mut records, key, .. } =
-                    Contents::parse(batch.flags(), self.feed.payload()).expect("it was checked");
-                records.by_ref().take(skip as usize).for_each(drop);
-                let (stream, [stream_seq, position]) =
-                    (self.stream_of(&batch), [first, position].map(|it| StreamSeq(it.0 + skip)));
-                Item::Batch(Delivery {
-                    global_seq,
-                    stream,
-                    stream_seq,
-                    position,
-                    client,
-                    actor,
-                    session,
-                    client_seq,
-                    time,
-                    records,
-                    key,
-                    lines: self.lines.as_ref().filter(|_| skip == 0),
-                })
-            }
-            What::Event(session, kind) => Item::Event(Event {
-                global_seq,
-                session,
-                client: self.client_of(session),
-                time,
-                kind,
-            }),
-        }
     }
 }

@@ -1,6 +1,8 @@
 //! One client's connections to its brokers: dialling them, greeting them, redialling with backoff, and
 //! knowing when to give up. Nothing here blocks, but for [`Fleet::await_line`].
 
+mod greeting;
+
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Duration;
@@ -8,7 +10,7 @@ use std::time::Duration;
 use embarcadero_shm::Identity;
 
 use super::Remote;
-use super::reasons::{broken, restarting, silent, stranger, wants_tls};
+use super::reasons::{broken, silent, stranger, wants_tls};
 use crate::client::watch::{CHECK_EVERY, Patience};
 use crate::net::{Channel, Dialer, Readiness, Vigil};
 use crate::protocol::wire::{self, Flaw, Frame, FromBroker, Rest, ToBroker};
@@ -18,7 +20,6 @@ use crate::{Error, ErrorCode, Result};
 
 /// A broker that owes an answer sends a pulse at least four times a second. After this it is given up.
 const SILENCE: Duration = Duration::from_secs(2);
-const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
 /// A client that needs one broker gives each this long before it dials the next as well.
 const HEAD_START: Duration = Duration::from_millis(200);
 const BACKOFF: Range<Duration> = Duration::from_millis(10)..Duration::from_secs(1);
@@ -238,89 +239,6 @@ impl Fleet {
             |line: &Line| line.is_up() || line.channel.is_some() && now.since(line.at) < HEAD_START;
         self.failure.is_none()
             && (self.spread == Spread::All || !self.lines.iter().any(is_promising))
-    }
-
-    fn dial(&mut self, index: usize, now: Tick) {
-        let (incarnation, token) = (self.incarnation(), &self.remote.token);
-        match self.dialer.dial(index) {
-            Ok(stream) => {
-                let line = &mut self.lines[index];
-                let hello = ToBroker::Hello {
-                    magic: wire::MAGIC,
-                    version: wire::VERSION,
-                    incarnation,
-                    token,
-                };
-                line.channel.insert(Channel::new(stream)).send(hello);
-                (line.greeting, line.at) = (Some(incarnation), now);
-            }
-            Err(error) => self.hang_up(index, broken(&error), now),
-        }
-    }
-
-    fn greet(&mut self, index: usize, named: u64, now: Tick) {
-        let dialled = self.lines[index].at;
-        let Some(frame) = self.pull(index, now) else {
-            if self.lines[index].channel.is_some() && now.since(dialled) > GREETING_TIMEOUT {
-                self.hang_up(index, silent(GREETING_TIMEOUT), now);
-            }
-            return;
-        };
-        let FromBroker::Welcome {
-            log,
-            incarnation,
-            survivor,
-            is_exact,
-            journal,
-            max_record,
-            max_window,
-            resend_after,
-            actor,
-            ..
-        } = self.frame(index, frame)
-        else {
-            return self.hang_up(index, stranger(), now);
-        };
-        self.actor = actor.into();
-        let (known_log, known) = *self.known.get_or_insert((log, incarnation));
-        if log != known_log {
-            let (name, other) =
-                (&self.lines[index].name, self.any().map(|other| &self.lines[other].name));
-            let why = format!(
-                "{name} serves another log than {}",
-                other.map_or("this client has been using", String::as_str)
-            );
-            let help = "name only brokers of one log; with the journal off, each start of the server begins a new one";
-            return self.failure = Some(Error::new(ErrorCode::NoServer, why).with_help(help));
-        }
-        // Its survivor is that of the incarnation which the hello named.
-        if incarnation < known || incarnation > known && named != known {
-            return self.hang_up(index, restarting(), now);
-        }
-        if incarnation > known {
-            for other in self.indexes().filter(|&other| other != index) {
-                self.hang_up(other, restarting(), now);
-            }
-            self.known = Some((log, incarnation));
-            self.changes.push_back(Change::Moved { survivor, is_exact });
-        }
-        if self.spread == Spread::One {
-            self.indexes()
-                .filter(|&other| other != index)
-                .for_each(|other| self.lines[other].channel = None);
-            self.next = (index + 1) % self.lines.len();
-        }
-        let resend_after = Duration::from_nanos(resend_after);
-        self.policy = Policy {
-            max_record,
-            max_window: max_window.max(1),
-            resend_after,
-            journal,
-            ..Policy::default()
-        };
-        *self.remote.policy.lock() = self.policy;
-        (self.lines[index].greeting, self.lines[index].error) = (None, None);
-        self.changes.push_back(Change::Up(index));
     }
 
     /// Takes a line's next frame for [`frame`](Self::frame), unless none has come since

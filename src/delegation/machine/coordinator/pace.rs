@@ -1,7 +1,7 @@
 //! How much a coordinator asks of the members at once, and how long it waits for them. The program's functions
 //! may take any time, so both follow how long links take from their turn to their dispatch.
 
-use super::outlook::Outlook;
+use crate::delegation::machine::outlook::Outlook;
 use crate::protocol::Tick;
 
 /// The most intents in a turn.
@@ -48,8 +48,14 @@ impl Pace {
         self.probe = None;
     }
 
+    /// An answer is overdue, or the log has not taken what was dispatched.
     pub fn note_stall(&mut self) {
         *self = Self { stalls: BACKOFFS.min(self.stalls + 1), ..Self::START };
+    }
+
+    /// Whether no link has been quick since the last stall.
+    pub fn has_stalled(&self) -> bool {
+        self.stalls > 0
     }
 
     pub fn is_overdue(&self, since: Tick, outlook: &Outlook) -> bool {

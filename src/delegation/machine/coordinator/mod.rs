@@ -3,12 +3,18 @@
 //! A link is dispatched only when each link before it has been read from the log, or has been dispatched in
 //! the same run, which stops at its first refusal. So it is committed after just those links, or not at all.
 
-use super::approvals::{Approvals, Judgement};
+mod approvals;
+mod pace;
+mod queue;
+mod role;
+
+use approvals::{Approvals, Judgement};
+use pace::Pace;
+use queue::Queue;
+
 use super::chain::{Chain, Fit, Link};
 use super::message::{Epoch, Message};
 use super::outlook::Outlook;
-use super::pace::Pace;
-use super::queue::Queue;
 use super::{Append, Charter, Counts, Effect, Key};
 use crate::protocol::Tick;
 
@@ -37,6 +43,8 @@ pub struct Coordinator {
     awaited: Vec<usize>,
     /// Since when it has needed the log to move, and has read nothing.
     unread_since: Option<Tick>,
+    /// Since the log last caught up with its appends.
+    resignations: u32,
     run: u64,
     /// No turn begins before this time, or on a chain that ends before a record which a sender has read.
     not_before: Tick,
@@ -62,6 +70,7 @@ impl Coordinator {
             front_since: Tick::default(),
             awaited: Vec::new(),
             unread_since: None,
+            resignations: 0,
             run: 0,
             not_before: Tick::default(),
             horizon: 0,
@@ -77,45 +86,6 @@ impl Coordinator {
 
     fn members(&self) -> std::ops::Range<usize> {
         0..self.approvals.members.len()
-    }
-
-    pub fn delegate(
-        &mut self,
-        from: usize,
-        height: u64,
-        intents: Vec<Key>,
-        at: &Outlook,
-    ) -> Message {
-        if at.has_resigned(at.me) && at.choice() != at.me {
-            return Message::Resigned;
-        } else if !at.shares_range(height) || at.rival_of(at.me).is_some() {
-            return Message::Rejected { height: at.height, intents };
-        }
-        self.queue.admit(from, intents);
-        (self.term, self.horizon) = (Some(at.range()), self.horizon.max(height));
-        Message::Accepted
-    }
-
-    /// A member that is ranked below this one is coordinating, and its senders are to hear that they need not use it.
-    pub fn announce(&mut self) {
-        self.must_announce = true;
-    }
-
-    /// Another member is building a chain, which it will hand on if it stops.
-    pub fn defer(&mut self, outlook: &Outlook) {
-        self.not_before = outlook.now + outlook.beat();
-    }
-
-    pub fn inherit(&mut self, mut chain: Chain, outlook: &Outlook) {
-        self.not_before = outlook.now;
-        chain.skip_to(outlook.height);
-        if chain.tip() > self.dispatched {
-            self.cut(self.dispatched, outlook);
-            self.chain.cut(0).iter().for_each(|link| self.queue.forget(&link.intent));
-            chain.after(0).for_each(|(_, link)| self.queue.adopt(link.sender, link.intent));
-            [self.inherited, self.dispatched, self.endorsed] = [chain.tip(); 3];
-            self.chain = chain;
-        }
     }
 
     /// Takes in a member's answer.
@@ -176,6 +146,9 @@ impl Coordinator {
     fn start_over(&mut self, outlook: &Outlook) {
         let unread = self.dispatched.saturating_sub(self.inherited.max(self.chain.base()));
         (self.counts.refused, self.run) = (self.counts.refused + unread, self.run + unread.min(1));
+        if unread > 0 {
+            self.pace.note_stall();
+        }
         [self.inherited, self.dispatched] = [outlook.height; 2];
         self.cut(0, outlook);
         self.chain = Chain::at(outlook.height);
@@ -188,6 +161,9 @@ impl Coordinator {
             Fit::Earlier => {}
             Fit::Same(link) => {
                 self.queue.forget(&link.intent);
+                if self.dispatched == outlook.height && self.inherited < outlook.height {
+                    self.resignations = 0;
+                }
                 // Another coordinator may have come to the very same link.
                 self.dispatched = self.dispatched.max(outlook.height);
                 self.endorsed = self.endorsed.max(outlook.height);
@@ -216,65 +192,7 @@ impl Coordinator {
                 self.members().for_each(|member| self.send_links(member, outlook, effects));
             }
         }
-        let is_due = self.has_work() && outlook.now >= self.next_heartbeat;
-        if std::mem::take(&mut self.must_announce) || is_due {
-            self.next_heartbeat = outlook.now + outlook.beat();
-            let heartbeat = |to| Message::Heartbeat {
-                height: outlook.height,
-                intents: self.of(to),
-                awaited: self.awaited.clone(),
-            };
-            effects.extend(self.members().map(|to| Effect::Send(to, heartbeat(to))));
-        }
-    }
-
-    /// A sender's intents that are in flight.
-    fn of(&self, sender: usize) -> Vec<Key> {
-        let linked = self.chain.after(0).map(|(_, link)| link).filter(|it| it.sender == sender);
-        let turn = self.turn.iter().filter(|it| it.sender == sender).flat_map(|it| &it.intents);
-        linked.map(|link| link.intent).chain(turn.copied()).chain(self.queue.of(sender)).collect()
-    }
-
-    /// Resigns if its appends do not come back, or it cannot read what a sender has. Another may have better luck.
-    fn review_log(&mut self, outlook: &Outlook, effects: &mut Vec<Effect>) {
-        if !self.has_work() {
-            self.unread_since = None;
-        } else if self.dispatched > self.inherited.max(outlook.height)
-            || self.chain.tip() < self.horizon
-        {
-            self.unread_since.get_or_insert(outlook.now);
-        }
-        if self
-            .unread_since
-            .take_if(|since| outlook.now.since(*since) > outlook.dead_after)
-            .is_some()
-        {
-            self.start_over(outlook);
-            self.members().for_each(|sender| drop(self.queue.dismiss(sender)));
-            effects.extend(self.members().map(|to| Effect::Send(to, Message::Resigned)));
-            self.term = None;
-        }
-    }
-
-    /// Gives the role up when it is another's. What is dispatched goes on, and the rest goes back.
-    fn review_role(&mut self, outlook: &Outlook, effects: &mut Vec<Effect>) {
-        if let Some(range) = self.term {
-            let by_range =
-                Some(outlook.choice()).filter(|&it| it != outlook.me && range != outlook.range());
-            let Some(successor) = by_range.or_else(|| outlook.rival_of(outlook.me)) else {
-                return self.term = Some(outlook.range());
-            };
-            self.cut(self.dispatched, outlook);
-            effects.push(Effect::Send(successor, Message::HandOn { chain: self.chain.clone() }));
-            self.term = None;
-        }
-        for sender in self.members() {
-            let intents = self.queue.dismiss(sender);
-            if !intents.is_empty() {
-                let returned = Message::Returned { height: outlook.height, intents };
-                effects.push(Effect::Send(sender, returned));
-            }
-        }
+        self.beat(outlook, effects);
     }
 
     /// Asks everything anew when an answer is overdue, and without the sender that owes it.
@@ -282,16 +200,17 @@ impl Coordinator {
         let is_overdue = |since| self.pace.is_overdue(since, outlook);
         let front = self.chain.after(self.dispatched).next().map(|(_, link)| link.sender);
         let is_inheriting = outlook.height < self.inherited;
-        let (kept, laggard) = match (&self.turn, front) {
+        let laggard = match (&self.turn, front) {
             _ if is_inheriting && is_overdue(self.front_since) => return self.start_over(outlook),
-            (Some(turn), _) if is_overdue(turn.since) => (self.chain.tip(), Some(turn.sender)),
+            (Some(turn), _) if is_overdue(turn.since) => Some(turn.sender),
             (_, Some(sender)) if is_overdue(self.front_since) => {
-                (self.dispatched, (self.endorsed > self.dispatched).then_some(sender))
+                (self.endorsed > self.dispatched).then_some(sender)
             }
             _ => return,
         };
-        self.awaited = laggard.map_or_else(|| self.approvals.silent(kept + 1), |it| vec![it]);
-        self.cut(kept, outlook);
+        self.awaited =
+            laggard.map_or_else(|| self.approvals.silent(self.dispatched + 1), |it| vec![it]);
+        self.cut(self.dispatched, outlook);
         laggard.into_iter().for_each(|sender| drop(self.queue.dismiss(sender)));
         self.pace.note_stall();
     }
@@ -342,7 +261,9 @@ impl Coordinator {
     fn begin_turn(&mut self, outlook: &Outlook, effects: &mut Vec<Effect>) {
         let (after, waiting) = (self.chain.tip(), self.chain.tip() - self.dispatched);
         let has_room = self.turn.is_none() && self.pace.room(waiting) > 0 && !self.chain.is_full(1);
-        if !has_room || outlook.now < self.not_before || after < self.horizon {
+        // Members go through the whole chain in each epoch, which may be what they had no time for.
+        let is_draining = self.pace.has_stalled() && outlook.height < self.dispatched;
+        if !has_room || is_draining || outlook.now < self.not_before || after < self.horizon {
             return;
         }
         let Some((sender, intents)) = self.queue.next_turn(self.pace.room(waiting)) else { return };

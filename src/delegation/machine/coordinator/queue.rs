@@ -2,7 +2,8 @@
 
 use std::collections::{HashSet, VecDeque};
 
-use super::{Key, MAX_PENDING};
+use crate::Key;
+use crate::delegation::machine::MAX_PENDING;
 
 pub struct Queue {
     /// By sender.

@@ -1,0 +1,97 @@
+//! Dialling a broker, and learning from its welcome which log it serves, and what has become of that.
+
+use std::time::Duration;
+
+use super::{Change, Fleet, Spread};
+use crate::client::remote::reasons::{broken, restarting, silent, stranger};
+use crate::net::Channel;
+use crate::protocol::wire::{self, FromBroker, ToBroker};
+use crate::protocol::{Policy, Tick};
+use crate::{Error, ErrorCode};
+
+const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
+
+impl Fleet {
+    pub(super) fn dial(&mut self, index: usize, now: Tick) {
+        let (incarnation, token) = (self.incarnation(), &self.remote.token);
+        match self.dialer.dial(index) {
+            Ok(stream) => {
+                let line = &mut self.lines[index];
+                let hello = ToBroker::Hello {
+                    magic: wire::MAGIC,
+                    version: wire::VERSION,
+                    incarnation,
+                    token,
+                };
+                line.channel.insert(Channel::new(stream)).send(hello);
+                (line.greeting, line.at) = (Some(incarnation), now);
+            }
+            Err(error) => self.hang_up(index, broken(&error), now),
+        }
+    }
+
+    pub(super) fn greet(&mut self, index: usize, named: u64, now: Tick) {
+        let dialled = self.lines[index].at;
+        let Some(frame) = self.pull(index, now) else {
+            if self.lines[index].channel.is_some() && now.since(dialled) > GREETING_TIMEOUT {
+                self.hang_up(index, silent(GREETING_TIMEOUT), now);
+            }
+            return;
+        };
+        let FromBroker::Welcome {
+            log,
+            incarnation,
+            survivor,
+            is_exact,
+            journal,
+            max_record,
+            max_window,
+            resend_after,
+            actor,
+            ..
+        } = self.frame(index, frame)
+        else {
+            return self.hang_up(index, stranger(), now);
+        };
+        self.actor = actor.into();
+        let (known_log, known) = *self.known.get_or_insert((log, incarnation));
+        if log != known_log {
+            let (name, other) =
+                (&self.lines[index].name, self.any().map(|other| &self.lines[other].name));
+            let why = format!(
+                "{name} serves another log than {}",
+                other.map_or("this client has been using", String::as_str)
+            );
+            let help = "name only brokers of one log; with the journal off, each start of the server begins a new one";
+            return self.failure = Some(Error::new(ErrorCode::NoServer, why).with_help(help));
+        }
+        // Its survivor is that of the incarnation which the hello named.
+        if incarnation < known || incarnation > known && named != known {
+            return self.hang_up(index, restarting(), now);
+        }
+        if incarnation > known {
+            for other in self.indexes().filter(|&other| other != index) {
+                self.hang_up(other, restarting(), now);
+            }
+            self.known = Some((log, incarnation));
+            self.changes.push_back(Change::Moved { survivor, is_exact });
+        }
+        if self.spread == Spread::One {
+            self.indexes()
+                .filter(|&other| other != index)
+                .for_each(|other| self.lines[other].channel = None);
+            self.next = (index + 1) % self.lines.len();
+        }
+        let resend_after = Duration::from_nanos(resend_after);
+        self.policy = Policy {
+            max_record,
+            max_window: max_window.max(1),
+            resend_after,
+            journal,
+            ..Policy::default()
+        };
+        *self.remote.policy.lock() = self.policy;
+        (self.lines[index].greeting, self.lines[index].error) = (None, None);
+        self.changes.push_back(Change::Up(index));
+    }
+}
