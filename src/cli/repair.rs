@@ -20,7 +20,7 @@ pub struct Repair {
     /// Go ahead without asking
     #[arg(long)]
     yes: bool,
-    /// For a member's directory: give up these, its fellows, and make it a lone server's
+    /// For a member's directory: give up these, its fellows; a repair makes it a lone server's
     #[arg(long, value_name = "NAME,…", value_delimiter = ',')]
     without: Vec<String>,
 }

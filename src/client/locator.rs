@@ -34,9 +34,9 @@ pub struct Locator {
     pub is_copy: bool,
 }
 
-/// The incarnation with which a history breaks away, when others may have gone on from `last` unseen. Their
-/// numbers must not be used again, and none has been as high as the time in microseconds.
-pub fn breakaway(last: u64, now: LogTime) -> u64 {
+/// The incarnation after `last`. A copy of a directory cannot tell what the original has gone on to, so this is
+/// the time in microseconds, which two histories of one log do not share.
+pub fn incarnation_after(last: u64, now: LogTime) -> u64 {
     last.max(now.0 / 1000) + 1
 }
 
@@ -102,8 +102,25 @@ impl Locator {
         Identity { log: self.log, incarnation: self.lineage.last().map_or(0, |latest| latest.0) }
     }
 
+    /// Begins a lineage that has no past with the incarnation that the journal ends in.
+    pub fn descend_from(&mut self, parent: u64) {
+        if let [(_, base)] = self.lineage[..]
+            && parent > 0
+        {
+            self.lineage.insert(0, (parent, base));
+        }
+    }
+
+    /// Whether an incarnation is of another history, which parted from this one nobody knows where.
+    pub fn disowns(&self, incarnation: u64) -> bool {
+        self.lineage[0].0 < incarnation && self.lineage.iter().all(|it| it.0 != incarnation)
+    }
+
     /// The last entry of an incarnation that can still be in the log, and whether all before it are.
     pub fn survivor_of(&self, incarnation: u64) -> (u64, bool) {
+        if self.disowns(incarnation) {
+            return (0, false);
+        }
         let later = self.lineage.iter().filter(|it| it.0 > incarnation);
         (later.map(|it| it.1).min().unwrap_or(u64::MAX), self.lineage[0].0 <= incarnation + 1)
     }

@@ -1,6 +1,6 @@
 //! Which journal a new region goes on from, and how much of any other is a part of the same history.
 
-use crate::client::locator::{LINEAGE, breakaway};
+use crate::client::locator::{LINEAGE, incarnation_after};
 use crate::protocol::LogTime;
 use crate::protocol::committee::{Decision, Testimony};
 
@@ -19,13 +19,13 @@ pub fn usurper(testimonies: &[Testimony]) -> Option<usize> {
     (best.is_stranger && !is_known && members().next().is_some()).then_some(index)
 }
 
-/// All are of the log `log`, or empty. Unless they `are_all` the members', another may have gone on unseen.
-pub fn decide(testimonies: &[Testimony], are_all: bool, log: u128, now: LogTime) -> Decision {
+/// All are of the log `log`, or empty.
+pub fn decide(testimonies: &[Testimony], log: u128, now: LogTime) -> Decision {
     let (_, best) = best(testimonies);
     // An incarnation that members have accepted keeps its number, even if it never reached a journal.
     let accepted = testimonies.iter().filter_map(|it| it.lineage.last()).map(|it| it.0);
     let last = accepted.fold(best.incarnation, u64::max);
-    let incarnation = if are_all && !best.is_stranger { last + 1 } else { breakaway(last, now) };
+    let incarnation = incarnation_after(last, now);
     let kept = &best.lineage[..best.lineage.partition_point(|it| it.0 <= best.incarnation)];
     let kept = &kept[kept.len().saturating_sub(LINEAGE - 1)..];
     let lineage = [kept, &[(incarnation, best.end)]].concat();
@@ -55,14 +55,24 @@ mod tests {
     }
 
     fn decide(testimonies: &[Testimony], log: u128) -> Decision {
-        super::decide(testimonies, true, log, LogTime(0))
+        super::decide(testimonies, log, LogTime(0))
     }
 
     #[test]
     fn halves_that_go_on_from_the_same_entry_share_nothing_after_it() {
-        let half = |now| super::decide(&[journal(1, 50, &[(1, 0)])], false, 7, LogTime(now));
+        let half = |now| super::decide(&[journal(1, 50, &[(1, 0)])], 7, LogTime(now));
         let (first, second) = (half(5_000_000), half(6_000_000));
         assert_eq!(last_shared(&journal(first.beginning().0, 55, &first.lineage), &second), 50);
+    }
+
+    #[test]
+    fn history_that_was_left_behind_never_beats_a_later_one() {
+        let start = [journal(1, 50, &[(1, 0)]), Testimony::default()];
+        let [earlier, later] = [5_000_000, 6_000_000].map(|now| {
+            let decision = super::decide(&start, 7, LogTime(now));
+            journal(decision.beginning().0, 60, &decision.lineage)
+        });
+        assert_eq!(decide(&[later.clone(), earlier], 7).parent, later.incarnation);
     }
 
     #[test]

@@ -217,7 +217,7 @@ fn catch_up(machine: &mut Machine<impl State>, store: &Store, ledger: &Ledger) -
     let mut read = || {
         let (mut reader, mut sheaf) = (ledger.reader(after).open()?, Sheaf::default());
         while sheaf.refill(&mut reader)? || !reader.is_finished() {
-            sheaf.show(machine, Tick::default());
+            sheaf.show_next(machine, Tick::default());
         }
         Ok(())
     };

@@ -17,6 +17,8 @@ use crate::{Error, ErrorCode, Reader, Result, sys};
 
 /// How long an idle member sleeps. It has only strangers to hang up on.
 const NAP: Duration = Duration::from_secs(1);
+/// The lock is not fair. A thread that has kept it for the first of these times leaves it to others for the second.
+const COURTESY: (Duration, Duration) = (Duration::from_millis(2), Duration::from_micros(100));
 
 /// What a member has until it halts.
 pub struct Running<S> {
@@ -101,7 +103,8 @@ impl<S: State> Driver<S> {
             chore();
             match sheaf.refill(&mut reader)? {
                 true => self.tell(|it, now| {
-                    sheaf.show(&mut it.machine, now);
+                    let has_time = || self.stopwatch.now() < now + COURTESY.0;
+                    while sheaf.show_next(&mut it.machine, now) && has_time() {}
                     it.trouble = None;
                 })?,
                 false => self.look(|_| ())?,
@@ -132,8 +135,8 @@ impl<S: State> Driver<S> {
         let mut inside = self.lock();
         let Inside { running, ends, is_napping } = &mut *inside;
         let (it, known) = (running.as_mut().map_err(|error| error.clone())?, ends.len());
+        let now = self.stopwatch.now();
         let told = catch_unwind(AssertUnwindSafe(|| {
-            let now = self.stopwatch.now();
             let told = news(it, now);
             for effect in it.machine.step(|| self.stopwatch.now()) {
                 match effect {
@@ -154,6 +157,10 @@ impl<S: State> Driver<S> {
         }
         if ends.len() > known {
             self.has_news.notify_all();
+        }
+        drop(inside);
+        if self.stopwatch.now() >= now + COURTESY.0 {
+            std::thread::sleep(COURTESY.1);
         }
         Ok(told)
     }

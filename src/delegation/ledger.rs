@@ -1,5 +1,7 @@
 //! A member's dealings with the log: reading its stream, and appending what it has dispatched.
 
+use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
 
@@ -24,14 +26,16 @@ pub struct Ledger {
 /// Records that were read together. Those of a batch all have its key.
 #[derive(Default)]
 pub struct Sheaf {
-    records: Vec<(StreamSeq, Option<Key>, usize)>,
+    records: VecDeque<(StreamSeq, Option<Key>, Range<usize>)>,
     bytes: Vec<u8>,
 }
 
 impl Sheaf {
-    /// Waits a little for the reader's next records, and says whether there were any.
+    /// Once all have been shown, it waits a little for the reader's next. Says whether it has any.
     pub fn refill(&mut self, reader: &mut Reader) -> Result<bool> {
-        self.records.clear();
+        if !self.records.is_empty() {
+            return Ok(true);
+        }
         self.bytes.clear();
         let mut patience = CHECK_EVERY;
         while self.records.len() < SHEAF.0
@@ -39,19 +43,21 @@ impl Sheaf {
             && let Some(Item::Batch(batch)) = reader.next_item_within(patience)?
         {
             for (record, number) in batch.records().zip(batch.stream_seq.0..) {
-                self.records.push((StreamSeq(number), batch.key, record.len()));
+                let start = self.bytes.len();
                 self.bytes.extend_from_slice(record);
+                self.records.push_back((StreamSeq(number), batch.key, start..self.bytes.len()));
             }
             patience = Duration::ZERO;
         }
         Ok(!self.records.is_empty())
     }
 
-    pub fn show(&self, machine: &mut Machine<impl State>, now: Tick) {
-        let mut rest = &self.bytes[..];
-        for &(stream_seq, key, len) in &self.records {
-            machine.read(stream_seq, key, rest.split_off(..len).expect("it was copied"), now);
+    /// Shows the machine a record, and says whether any are left.
+    pub fn show_next(&mut self, machine: &mut Machine<impl State>, now: Tick) -> bool {
+        if let Some((stream_seq, key, bytes)) = self.records.pop_front() {
+            machine.read(stream_seq, key, &self.bytes[bytes], now);
         }
+        !self.records.is_empty()
     }
 }
 

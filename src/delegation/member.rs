@@ -12,7 +12,7 @@ use crate::{Error, ErrorCode, Key, Log, Result, StreamSeq};
 /// One party to a stream's state, with threads of its own. A program's threads can share it.
 ///
 /// It halts when it has been without the log for 30 seconds, cannot read the stream, or when [`State::apply`]
-/// panics. Its calls then return that error. Neither a halt, nor a drop, nor a crash loses an intent: open it again.
+/// panics on a committed record. Its calls then return that error. Neither a halt, nor a drop, nor a crash loses an intent: open it again.
 ///
 /// The [module](super) has an example.
 pub struct Member<S: State> {

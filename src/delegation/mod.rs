@@ -68,7 +68,8 @@ const MAX_SIZE: usize = 64 << 10;
 ///
 /// The functions are also called on *speculative* states, which include records that may never be committed, so they
 /// must have no other effects. Their member does nothing else meanwhile, and they must not call it. The state is cloned when the coordinator
-/// changes or discards records, and not for each record. A panic in `assemble` or `endorse` counts as its error.
+/// changes or discards records, and not for each record. A panic counts as an error or an objection, unless
+/// the record is committed.
 pub trait State: Clone + Send + 'static {
     /// Makes the record that carries an intent out in this state, or says why it cannot be. Only the intent's sender
     /// calls it, and perhaps several times. A record has 1 byte to 64 KiB.

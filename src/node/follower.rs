@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use embarcadero_shm::{Duties, Identity, Seat, Term};
+use embarcadero_shm::{Duties, Identity, Region, Seat, Term};
 
 use super::assembly::{Assembly, Post, Remains, Staff};
 use super::clock::Clock;
@@ -48,7 +48,12 @@ pub fn run(
             Err(error) if is_start_over(&error) => {
                 tracing::info!("starting over: {}", error.message())
             }
-            ended => ended?,
+            Ok(()) => {}
+            Err(error) => {
+                // Its region has nothing for a next start to take over.
+                let _ = Region::remove_leftover(node.region.path(), node.region.identity());
+                return Err(error);
+            }
         }
     }
     Ok(())

@@ -12,7 +12,7 @@ use super::home;
 use super::settings::Values;
 use super::store::{Fold, Registry, graft};
 use crate::client::GoiCursor;
-use crate::client::locator::{Locator, breakaway};
+use crate::client::locator::{Locator, incarnation_after};
 use crate::journal::{self, Catalog, Disk, Journal, Spool, Tail, Writer, segment_name};
 use crate::protocol::{Batch, Entry, GlobalSeq, LogTime};
 use crate::sequencer::{SavedState, Stamp, State};
@@ -148,12 +148,12 @@ pub fn recover(
                 .iter()
                 .map(|it| it.identity().incarnation)
                 .fold(state.incarnation, u64::max);
-            let identity = Identity { log: journal.manifest.log, incarnation: last + 1 };
-            let mut next = Locator::new(&**disk, identity, Some(end), locator.as_ref())?;
-            if !locator.as_ref().map_or(end == 0, Locator::is_lone) {
-                next.lineage.push((breakaway(last + 1, now), end));
-            }
-            let incarnation = next.identity().incarnation;
+            let incarnation = if (last, end) == (0, 0) { 1 } else { incarnation_after(last, now) };
+            let identity = Identity { log: journal.manifest.log, incarnation };
+            // Another history's journal may have been copied over this one's.
+            let past = locator.as_ref().filter(|it| !it.disowns(state.incarnation));
+            let mut next = Locator::new(&**disk, identity, Some(end), past)?;
+            next.descend_from(state.incarnation);
             let region = home::place(&**disk, settings, next, locator.as_ref())?;
             let mut seat = region.claim_seat(Some(end)).map_err(Error::region)?;
             // Before the term starts, so that a region which can be adopted has it.

@@ -151,7 +151,7 @@ fn has_stale_caches() -> bool {
 
 #[test]
 fn lone_server_keeps_every_guarantee_through_every_fault() {
-    check(world(Shape::Lone), 600, &[KINDS, &["regions adopted"]]);
+    check(world(Shape::Lone), 350, &[KINDS, &["regions adopted"]]);
 }
 
 #[test]

@@ -8,6 +8,7 @@ mod decoders;
 #[cfg(feature = "delegation")]
 mod delegation;
 mod faults;
+mod forks;
 mod format;
 mod limits;
 mod model;

@@ -108,7 +108,7 @@ fn nothing_durable() -> Error {
 
 fn rewound(survivor: u64) -> Error {
     Error::new(ErrorCode::Rewound, format!("the entries after {survivor} are not in the log as they were read"))
-        .with_help("they were lost with the region before they were durable, or to a repair; read again from there")
+        .with_help("they were lost with the region before they were durable, or a repair or a copy has replaced them; read again from there")
         .with_number(survivor)
 }
 

@@ -26,6 +26,11 @@ pub fn restarting() -> Error {
     Error::new(ErrorCode::NoServer, "its server is restarting")
 }
 
+pub fn behind() -> Error {
+    Error::new(ErrorCode::NoServer, "it serves an earlier start of the log than has been seen here")
+        .with_help("if that lasts, a copy has been served or repaired: start clients anew, and a follower on an empty directory")
+}
+
 pub fn stranger() -> Error {
     Error::new(ErrorCode::NoServer, "it does not answer as a broker would")
 }

@@ -30,6 +30,8 @@ pub struct Mirror<S> {
     /// The state, and the link that it ends with. It is made when it is first needed.
     view: Option<(S, u64)>,
     objections: VecDeque<(u64, String)>,
+    /// A link that `apply` has panicked on. There is no state after it.
+    dead_end: Option<u64>,
     /// This member's intents in the chain, as far as it has been checked.
     own: HashSet<Key>,
     owes_endorsement: bool,
@@ -37,8 +39,9 @@ pub struct Mirror<S> {
 
 impl<S: State> Mirror<S> {
     pub fn new(epoch: Epoch, height: u64, chain: Chain) -> Self {
-        let (requests, view, objections, own) = Default::default();
-        Self { epoch, height, chain, requests, view, objections, own, owes_endorsement: true }
+        let ((requests, view, objections, dead_end, own), owes_endorsement) =
+            (Default::default(), true);
+        Self { epoch, height, chain, requests, view, objections, dead_end, own, owes_endorsement }
     }
 
     /// Takes in more of the same chain.
@@ -51,6 +54,7 @@ impl<S: State> Mirror<S> {
     pub fn read(&mut self, position: u64, key: Option<Key>, record: &[u8]) -> bool {
         self.objections.pop_front_if(|(at, _)| *at == position);
         self.view.take_if(|(_, through)| *through < position);
+        self.dead_end.take_if(|at| *at <= position);
         match self.chain.meet(position, key, record) {
             Fit::Same(link) => _ = self.own.remove(&link.intent),
             Fit::Earlier => {}
@@ -62,19 +66,30 @@ impl<S: State> Mirror<S> {
     /// Checks and applies the new links. The chain must begin where `confirmed` ends.
     pub fn catch_up(&mut self, confirmed: &S, me: usize) {
         let base = self.chain.base();
-        if self.chain.tip() == base {
+        if self.chain.tip() == base || self.is_stuck() {
             return;
         }
         let (state, through) = self.view.get_or_insert_with(|| (confirmed.clone(), base));
         for (position, link) in self.chain.after(*through) {
             self.own.extend((link.sender == me).then_some(link.intent));
-            if let Ok(record) = &link.result {
-                let objection = consult("endorse", || state.endorse(record)).err();
-                self.objections.extend(objection.map(|why| (position, why)));
-                state.apply(record);
-            }
             (*through, self.owes_endorsement) = (position, true);
+            let Ok(record) = &link.result else { continue };
+            let objection = consult("endorse", || state.endorse(record)).err();
+            let panic = consult("apply", || {
+                state.apply(record);
+                Ok(())
+            });
+            self.dead_end = panic.is_err().then_some(position);
+            self.objections.extend(objection.or(panic.err()).map(|why| (position, why)));
+            if self.dead_end.is_some() {
+                return self.view = None;
+            }
         }
+    }
+
+    /// Whether it has no state at the chain's end to assemble on.
+    pub fn is_stuck(&self) -> bool {
+        self.dead_end.is_some()
     }
 
     pub fn has_own(&self, intent: &Key) -> bool {
@@ -92,7 +107,7 @@ impl<S: State> Mirror<S> {
     pub fn endorsement(&mut self) -> Option<Message> {
         std::mem::take(&mut self.owes_endorsement).then(|| Message::Endorsed {
             epoch: self.epoch,
-            through: self.chain.tip(),
+            through: self.dead_end.unwrap_or(self.chain.tip()),
             objections: self.objections.iter().cloned().collect(),
         })
     }

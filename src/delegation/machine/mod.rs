@@ -27,7 +27,7 @@ use crate::{Key, StreamSeq};
 pub const MAX_PENDING: usize = 4096;
 const MAX_REASON: usize = 1024;
 
-/// Calls a function of the program's that changes nothing. Its panic is a reason like any other, so that
+/// Calls a function of the program's for a record that is not committed. Its panic is a reason like any other, so that
 /// no intent can halt a member each time that it is opened.
 fn consult<T>(name: &str, function: impl FnOnce() -> Result<T, String>) -> Result<T, String> {
     let answer = catch_unwind(AssertUnwindSafe(function));

@@ -155,12 +155,13 @@ impl Sender {
         effects: &mut Vec<Effect>,
     ) {
         let (epoch, tip) = (mirror.epoch, mirror.chain.tip());
-        if let Some((after, ids)) = mirror.requests.turn.take().filter(|turn| turn.0 == tip) {
+        let turn = mirror.requests.turn.take().filter(|turn| turn.0 == tip && !mirror.is_stuck());
+        if let Some((after, ids)) = turn {
             let (mut links, mut size) = (Vec::new(), 0);
             for id in ids {
                 let wanted = self.intents.get_mut(&id).filter(|it| it.coordinator == Some(to));
                 let Some(intent) = wanted.filter(|_| !mirror.has_own(&id)) else { continue };
-                if size >= TURN_BYTES {
+                if size >= TURN_BYTES || mirror.is_stuck() {
                     intent.recall(Tick::default());
                     self.next_due = intent.due;
                     continue;

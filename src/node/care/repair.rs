@@ -11,7 +11,7 @@ use std::time::SystemTime;
 use embarcadero_shm::{Identity, Region};
 
 use super::rewrite::Draft;
-use crate::client::locator::{Locator, breakaway};
+use crate::client::locator::{Locator, incarnation_after};
 use crate::index::Index;
 use crate::journal::survey::Finding;
 use crate::journal::{
@@ -130,9 +130,6 @@ impl Repair {
         if let Some(region) = region.filter(|it| it.member().is_some() && !home::is_spent(it)) {
             return Err(home::committee_lives(&region).with_help(home::RECOPY));
         }
-        home::require_leave(locator.as_ref(), without, &[]).map_err(|error| {
-            error.with_help(format!("{}; if none has, name them all in --without", home::RECOPY))
-        })?;
         let (mut flaws, mut files) = (Vec::new(), Vec::new());
         let journal = match super::damage(super::open(&disk))? {
             Ok(journal) => journal,
@@ -177,6 +174,10 @@ impl Repair {
                 "any region that a crash has left, with its entries that are not on disk".into(),
             );
         }
+        let damaged = locator.as_ref().filter(|_| repair.is_needed());
+        home::require_leave(damaged, without, &[]).map_err(|error| {
+            error.with_help(format!("{}; if none has, name them all in --without", home::RECOPY))
+        })?;
         Ok(repair)
     }
 
@@ -354,7 +355,7 @@ impl Repair {
             self.journal.sync_tail()?;
         }
         Manifest { durable: self.end, ..manifest }.write(disk)?;
-        if self.has_hole || !matches!(Locator::read(disk), Ok(Some(it)) if it.is_lone()) {
+        if self.has_hole || !matches!(Locator::read(disk), Ok(Some(it)) if it.seating.is_none()) {
             self.give_up_region()?;
         }
         for name in &segments {
@@ -413,7 +414,7 @@ impl Repair {
         before.as_ref().map_or(Ok(()), home::clear_away)?;
         // The last incarnation's number may be gone with the rest. One is left out, so that none leads to this.
         let last = before.map_or(0, |it| it.identity().incarnation);
-        let incarnation = breakaway(last, SystemTime::now().into()) + 1;
+        let incarnation = incarnation_after(last, SystemTime::now().into()) + 1;
         let identity = Identity { log: self.journal.manifest.log, incarnation };
         Locator::new(&*self.disk, identity, Some(self.end.seq), None)?.write(&*self.disk)
     }

@@ -171,7 +171,7 @@ impl Joining {
         let names =
             seats.map(|seat| self.roster.members[seat].0.as_str()).collect::<Vec<_>>().join(",");
         self.remind(now, &format!(
-            "there is no region, so the log waits for every member's journal, and still for {names}; to give up what only that has, start the others with --without {names}"
+            "there is no region, so the log waits for every member's journal, and still for {names}; see what that has logged, and only if it is gone for good, start the others with --without {names}"
         ));
     }
 
@@ -259,7 +259,7 @@ impl Joining {
                 "stop all members; move the directory of {name:?} away, or to go on from that one, all the others'"
             )));
         }
-        let decision = history::decide(&heard, seats.len() == charter.members.len(), log, now.time);
+        let decision = history::decide(&heard, log, now.time);
         region.name(Identity { log, incarnation: decision.beginning().0 });
         region.note_home(self.disk.location());
         committee.decision().write(&committee::encode(&decision));
@@ -333,6 +333,7 @@ impl Joining {
             (self.roster.names().map(Into::into).collect(), self.roster.clone());
         let mut locator = Locator::new(&*self.disk, identity, Some(decision.beginning().1), None)?;
         (locator.path, locator.lineage) = (region.path().into(), decision.lineage.clone());
+        locator.descend_from(decision.parent);
         locator.seating = Some(Seating { names, seat, authority });
         locator.write(&*self.disk)
     }

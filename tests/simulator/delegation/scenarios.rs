@@ -8,7 +8,7 @@ use embarcadero::unstable::protocol::Tick;
 use embarcadero::{Key, StreamSeq};
 
 use super::group::{Action, DEAD_AFTER, Group};
-use super::stream::Stream;
+use super::stream::{Session, Stream};
 
 const RANGE: u64 = 100;
 /// The parts are the members' ranks in the first range. `NEW` leads the second.
@@ -418,5 +418,23 @@ fn coordinator_that_cannot_append_or_cannot_read_resigns() {
         stage.finish();
         stage.has_seen(&["old>sender Resigned", "sender>stand-in Delegate", "stand-in appends"]);
         assert!(stage.group.now.since(Tick(0)) < 3 * DEAD_AFTER);
+    }
+}
+
+#[test]
+fn coordinator_whose_appends_are_refused_resigns_as_soon_each_time() {
+    let mut stage = Stage::new(2, RANGE);
+    stage.group.nodes[OLD].is_gagged = true;
+    for round in 1..=4 {
+        let deadline = stage.group.now + 2 * DEAD_AFTER;
+        stage.pay(SENDER);
+        while !stage.group.has_ended() {
+            stage.tick();
+            let is_refused = |it: &Session| it.member == OLD && !it.has_stopped;
+            stage.group.sessions.iter().position(is_refused).inspect(|&it| stage.group.stop(it));
+            assert!(stage.group.now < deadline, "round {round} takes too long");
+        }
+        stage.wait(6 * DEAD_AFTER);
+        assert_eq!(stage.count("old>sender Resigned"), round);
     }
 }

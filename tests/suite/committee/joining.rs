@@ -167,12 +167,13 @@ fn lone_log_becomes_a_committee_and_is_served_alone_again_only_when_told_to() {
 fn region_outlives_all_its_members_but_not_all_their_directories() {
     let mut committee = Committee::serving(&[]);
     committee.sites[0].publish(b"1");
+    let incarnation = committee.sites[0].status("/incarnation");
     (0..3).for_each(|member| committee.kill(member));
     committee.sites[0].run(&["status"]).fails(1, &["no member running"]);
     [1, 2].into_iter().for_each(|member| committee.start(member, &[]));
     committee.settle();
     committee.sites[1].publish(b"2");
-    assert_eq!(committee.sites[1].status("/incarnation"), 1);
+    assert_eq!(committee.sites[1].status("/incarnation"), incarnation);
 
     (0..3).for_each(|member| committee.kill(member));
     committee.sites.iter().for_each(|site| fs::remove_dir_all(&site.dir).unwrap());
@@ -192,6 +193,7 @@ fn repaired_journal_never_passes_for_a_members() {
     let mut committee = Committee::serving(&[]);
     committee.sites[0].publish(b"1\n2\n3");
     committee.stop_and_compare();
+    assert_eq!(committee.sites[0].run(&["repair"]).text(), "nothing needs repair\n");
     cut_short(&committee.sites[0]);
     Process::start(&mut committee.command(0, &[]))
         .wait()

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use embarcadero::delegation::Outcome::{Confirmed, Reverted};
 use embarcadero::delegation::{Member, State};
-use embarcadero::{ErrorCode, StreamSeq};
+use embarcadero::{Batch, ErrorCode, StreamSeq};
 
 use super::{Account, STREAM, await_trouble, builder, next_end, roster, settle};
-use crate::support::{Embedded, NO_JOURNAL, wait_until};
+use crate::support::{Embedded, NO_JOURNAL, PATIENCE, wait_until};
 
 #[test]
 fn end_is_repeated_until_it_is_forgotten_even_from_a_later_state() {
@@ -94,7 +94,7 @@ fn directory_is_one_members_and_its_damage_is_named() {
 }
 
 #[test]
-fn panic_reverts_an_intent_but_in_apply_halts_the_member() {
+fn panic_reverts_an_intent_but_on_a_committed_record_halts_the_member() {
     let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
     let (log, roster) = (&server.log, roster(&server.log, &["a"]));
     let member = builder(log, "a", &roster).open(&dir, Account(0)).unwrap();
@@ -165,4 +165,58 @@ fn backlog_that_takes_many_times_dead_after_goes_through() {
     members.iter().for_each(|member| drop(member.submit_all(["x"; 200]).unwrap()));
     wait_until("all have ended", || members.iter().all(|it| it.status().unwrap().pending == 0));
     assert_eq!(server.log.stream(STREAM).unwrap().last_seq, StreamSeq(600));
+}
+
+#[test]
+fn member_that_is_far_behind_answers_its_program_meanwhile() {
+    let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
+    let (log, roster) = (&server.log, roster(&server.log, &["a"]));
+    let slow = Slow(Duration::from_millis(20));
+    let member = Member::builder(log, STREAM, "a", roster).open(&dir, slow).unwrap();
+    let mut batch = Batch::new();
+    (0..100_000).for_each(|_| _ = batch.push(b"x"));
+    log.publisher().stream(&log.stream(STREAM).unwrap()).open().unwrap().append(&batch).unwrap();
+    let height = || member.state(|_, height| height.0).unwrap();
+    wait_until("it has begun", || height() > 0);
+    assert_eq!(member.next_end(Duration::from_millis(1)).unwrap(), None);
+    member.submit("y").unwrap();
+    assert!(height() < 100_000);
+}
+
+/// Each record takes an amount from a stock, which `assemble` fails to check.
+#[derive(Clone)]
+struct Stock(u8);
+
+impl State for Stock {
+    fn assemble(&self, intent: &[u8]) -> Result<Vec<u8>, String> {
+        Ok(intent.into())
+    }
+
+    fn endorse(&self, record: &[u8]) -> Result<(), String> {
+        self.0.checked_sub(record[0]).map(drop).ok_or_else(|| format!("only {} are left", self.0))
+    }
+
+    fn apply(&mut self, record: &[u8]) {
+        self.0 = self.0.checked_sub(record[0]).expect("it has been endorsed");
+    }
+}
+
+#[test]
+fn record_that_cannot_be_applied_is_reverted_and_halts_nobody() {
+    let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
+    let roster = roster(&server.log, &["a", "b"]);
+    let members = ["a", "b"].map(|name| {
+        let builder = Member::builder(&server.log, STREAM, name, roster.clone());
+        builder.open(dir.path().join(name), Stock(100)).unwrap()
+    });
+    for member in &members {
+        member.submit_all([[1], [1], [200], [1], [200], [200], [1]].repeat(5)).unwrap();
+    }
+    for member in &members {
+        for _ in 0..35 {
+            let end = member.next_end(PATIENCE).unwrap().unwrap();
+            assert_eq!(matches!(end.outcome, Confirmed(_)), end.intent == [1], "{end:?}");
+        }
+    }
+    wait_until("both agree", || members.iter().all(|it| it.state(|it, _| it.0).unwrap() == 60));
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Change, Fleet, Spread};
-use crate::client::remote::reasons::{broken, restarting, silent, stranger};
+use crate::client::remote::reasons::{behind, broken, restarting, silent, stranger};
 use crate::net::Channel;
 use crate::protocol::wire::{self, FromBroker, ToBroker};
 use crate::protocol::{Policy, Tick};
@@ -65,8 +65,11 @@ impl Fleet {
             let help = "name only brokers of one log; with the journal off, each start of the server begins a new one";
             return self.failure = Some(Error::new(ErrorCode::NoServer, why).with_help(help));
         }
+        if incarnation < known {
+            return self.hang_up(index, behind(), now);
+        }
         // Its survivor is that of the incarnation which the hello named.
-        if incarnation < known || incarnation > known && named != known {
+        if incarnation > known && named != known {
             return self.hang_up(index, restarting(), now);
         }
         if incarnation > known {

@@ -43,7 +43,7 @@ pub struct Coordinator {
     awaited: Vec<usize>,
     /// Since when it has needed the log to move, and has read nothing.
     unread_since: Option<Tick>,
-    /// Since the log last caught up with its appends.
+    /// Since the log last caught up with its appends, or refused one.
     resignations: u32,
     run: u64,
     /// No turn begins before this time, or on a chain that ends before a record which a sender has read.
@@ -177,6 +177,8 @@ impl Coordinator {
         if run == self.run {
             self.start_over(outlook);
             (self.run, self.not_before) = (run + 1, outlook.now + outlook.lag());
+            // A log that refuses is not one that needs more time.
+            self.resignations = 0;
         }
     }
 
@@ -220,7 +222,7 @@ impl Coordinator {
         let (before, mut veto) = (self.endorsed, None);
         let is_overdue = self.pace.is_overdue(self.front_since, outlook);
         for (position, link) in self.chain.after(before) {
-            match self.approvals.judge(position, is_overdue) {
+            match self.approvals.judge(position, is_overdue && position == self.dispatched + 1) {
                 Judgement::Open => break,
                 Judgement::Endorsed => self.approvals.members[link.sender].asked = position,
                 Judgement::Vetoed(why) => {

@@ -1,0 +1,113 @@
+//! Two histories of one log, as backups and copies make them. No client takes one for the other.
+
+use std::process::Command;
+
+use embarcadero::{ErrorCode, Log};
+
+use crate::support::network::private_address;
+use crate::support::process::{Site, is_empty};
+use crate::support::{texts, wait_until};
+
+fn serve(site: &mut Site, address: &str) {
+    site.serve_with(site.serve_command(&[]).args(["--listen", address]));
+}
+
+fn backup(original: &Site) -> Site {
+    let backup = Site::new();
+    original.run(&["backup", backup.dir.to_str().unwrap()]).ok();
+    backup
+}
+
+/// Has clients use `first` from its second record on, and then find `second` in its place.
+fn switch(address: &str, first: &mut Site, second: impl FnOnce(&mut Site) -> Log) {
+    serve(first, address);
+    let log = Log::connect(address).unwrap();
+    let (mut reader, mut publisher) =
+        (log.reader().follow().open().unwrap(), log.publisher().open().unwrap());
+    publisher.send(b"only in the first").and_then(|_| publisher.flush()).unwrap();
+    assert_eq!(reader.nth(1).unwrap().unwrap().data, b"only in the first");
+    first.stop();
+
+    let second = second(first);
+    assert_eq!(reader.next().unwrap().unwrap_err().code(), ErrorCode::Rewound);
+    let error = publisher.send(b"after it").and_then(|_| publisher.flush()).unwrap_err();
+    assert!(
+        matches!(error.code(), ErrorCode::SessionInvalidated | ErrorCode::OutcomeUnknown),
+        "{error}"
+    );
+    assert_eq!(texts(&second), ["1", "2", "3", "4"]);
+}
+
+/// Gives it more entries than the other history has.
+fn lengthen(site: &Site) {
+    [b"2", b"3", b"4"].into_iter().for_each(|record| site.publish(record));
+}
+
+#[test]
+fn clients_of_one_backup_do_not_go_on_in_a_later_one() {
+    let (mut original, address) = (Site::serving(&[]), private_address());
+    original.publish(b"1");
+    let mut earlier = backup(&original);
+    lengthen(&original);
+    let mut later = backup(&original);
+    original.stop();
+    switch(&address, &mut earlier, |_| {
+        serve(&mut later, &address);
+        later.log()
+    });
+    later.stop();
+}
+
+#[test]
+fn clients_do_not_go_on_in_files_that_were_copied_back_into_the_directory() {
+    let (mut site, saved, address) = (Site::serving(&[]), Site::new(), private_address());
+    let copy = |from: &Site, to: &Site| {
+        let copied = Command::new("cp").arg("-aT").args([&from.dir, &to.dir]).status();
+        assert!(copied.unwrap().success());
+    };
+    site.publish(b"1");
+    site.stop();
+    copy(&site, &saved);
+    switch(&address, &mut site, |site| {
+        copy(&saved, site);
+        // Clients are kept away until it has grown past all that they have seen.
+        site.serve(&[]);
+        lengthen(site);
+        site.stop();
+        serve(site, &address);
+        site.log()
+    });
+    site.stop();
+}
+
+#[test]
+fn reader_goes_on_in_a_backup_that_has_all_it_has_read() {
+    let (mut original, address) = (Site::new(), private_address());
+    serve(&mut original, &address);
+    original.publish(b"1");
+    let mut reader = Log::connect(&address).unwrap().reader().follow().open().unwrap();
+    assert_eq!(reader.next().unwrap().unwrap().data, b"1");
+    let mut restored = backup(&original);
+    original.stop();
+    serve(&mut restored, &address);
+    restored.publish(b"2");
+    assert_eq!(reader.next().unwrap().unwrap().data, b"2");
+    restored.stop();
+}
+
+#[test]
+fn copy_that_has_been_served_follows_no_more_and_says_why() {
+    let (mut original, address) = (Site::new(), private_address());
+    serve(&mut original, &address);
+    original.publish(b"1");
+    let mut copy = backup(&original);
+    copy.serve(&[]);
+    copy.stop();
+    let mut follower = copy.start(&["follow", "--brokers", &address]);
+    wait_until("it objects", || follower.stderr().contains("an earlier start of the log"));
+    original.stop();
+    serve(&mut original, &address);
+    follower.wait().fails(1, &["REWOUND", "move this directory away"]);
+    assert!(is_empty(copy.memory.path()));
+    original.stop();
+}
