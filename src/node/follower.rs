@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use embarcadero_shm::{Duties, Identity, Region, Seat, Term};
+use embarcadero_shm::{Duties, Identity, Seat, Term};
 
 use super::assembly::{Assembly, Post, Remains, Staff};
 use super::clock::Clock;
@@ -51,7 +51,7 @@ pub fn run(
             Ok(()) => {}
             Err(error) => {
                 // Its region has nothing for a next start to take over.
-                let _ = Region::remove_leftover(node.region.path(), node.region.identity());
+                let _ = node.region.remove();
                 return Err(error);
             }
         }

@@ -1,11 +1,12 @@
 //! Two histories of one log, as backups and copies make them. No client takes one for the other.
 
+use std::path::Path;
 use std::process::Command;
 
 use embarcadero::{ErrorCode, Log};
 
 use crate::support::network::private_address;
-use crate::support::process::{Site, is_empty};
+use crate::support::process::Site;
 use crate::support::{texts, wait_until};
 
 fn serve(site: &mut Site, address: &str) {
@@ -108,6 +109,9 @@ fn copy_that_has_been_served_follows_no_more_and_says_why() {
     original.stop();
     serve(&mut original, &address);
     follower.wait().fails(1, &["REWOUND", "move this directory away"]);
-    assert!(is_empty(copy.memory.path()));
+    let locator =
+        String::from_utf8_lossy(&std::fs::read(copy.dir.join("region")).unwrap()).into_owned();
+    let region = &locator[locator.find("/dev/shm/embarcadero-").unwrap()..][..21 + 32];
+    assert!(!Path::new(region).exists());
     original.stop();
 }

@@ -182,6 +182,6 @@ pub fn too_large(what: &str, size: usize, limit: u32) -> Error {
 
 /// Nobody can say how much of what the publisher has heard still stands.
 pub fn lost_track(outcome: Outcome) -> Failure {
-    let why = "the log has been repaired, or restarted too often, since this publisher last saw it";
+    let why = "the log has been repaired, replaced by a copy, or restarted too often, and may lack even what it has acknowledged";
     Failure(outcome, Error::new(ErrorCode::SessionInvalidated, why))
 }

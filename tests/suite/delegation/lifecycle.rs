@@ -174,7 +174,7 @@ fn member_that_is_far_behind_answers_its_program_meanwhile() {
     let slow = Slow(Duration::from_millis(20));
     let member = Member::builder(log, STREAM, "a", roster).open(&dir, slow).unwrap();
     let mut batch = Batch::new();
-    (0..100_000).for_each(|_| _ = batch.push(b"x"));
+    (0..100_000).for_each(|_| batch.push(b"x"));
     log.publisher().stream(&log.stream(STREAM).unwrap()).open().unwrap().append(&batch).unwrap();
     let height = || member.state(|_, height| height.0).unwrap();
     wait_until("it has begun", || height() > 0);
