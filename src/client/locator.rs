@@ -15,7 +15,7 @@ use crate::{Error, Result, sys};
 /// Version 2 added the seating and `is_copy`. A lone server's is still written as version 1, for clients that know no other.
 const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCLOC", additions: &[&[0, 0]] };
 const LONE: Envelope = Envelope { additions: &[], ..ENVELOPE };
-/// A client that sleeps through more restarts than this cannot tell what has survived them.
+/// A client that sleeps through this many restarts cannot tell what has survived them.
 pub const LINEAGE: usize = 64;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -102,12 +102,11 @@ impl Locator {
         Identity { log: self.log, incarnation: self.lineage.last().map_or(0, |latest| latest.0) }
     }
 
-    /// Begins a lineage that has no past with the incarnation that the journal ends in.
+    /// Begins a lineage that has no past with the incarnation that the journal ends in. It cannot vouch for any
+    /// before that one, which may be of another history.
     pub fn descend_from(&mut self, parent: u64) {
-        if let [(_, base)] = self.lineage[..]
-            && parent > 0
-        {
-            self.lineage.insert(0, (parent, base));
+        if self.lineage.len() == 1 && parent > 0 {
+            self.lineage.insert(0, (parent, 0));
         }
     }
 
@@ -116,12 +115,14 @@ impl Locator {
         self.lineage[0].0 < incarnation && self.lineage.iter().all(|it| it.0 != incarnation)
     }
 
-    /// The last entry of an incarnation that can still be in the log, and whether all before it are.
+    /// The last entry of an incarnation that can still be in the log, and whether all before it are. A client
+    /// with incarnation 0 has read this very journal, before it had a locator.
     pub fn survivor_of(&self, incarnation: u64) -> (u64, bool) {
         if self.disowns(incarnation) {
             return (0, false);
         }
-        let later = self.lineage.iter().filter(|it| it.0 > incarnation);
+        let skips_parent = incarnation == 0 && matches!(self.lineage[..], [(_, 0), _, ..]);
+        let later = self.lineage.iter().skip(skips_parent.into()).filter(|it| it.0 > incarnation);
         (later.map(|it| it.1).min().unwrap_or(u64::MAX), self.lineage[0].0 <= incarnation + 1)
     }
 

@@ -103,10 +103,11 @@ fn assemble(source: &Remote, disk: Arc<dyn Disk>, settings: &Values) -> Result<A
     }
     let (identity, survivor) = greet(source, known)?;
     let found = found.map_or_else(|| examine(identity.log), Ok)?;
-    let (stored, _) = found.resume(runner::spool(settings)?, settings)?;
+    let (stored, state) = found.resume(runner::spool(settings)?, settings)?;
     let end = stored.writer.end().seq;
     let base = survivor.unwrap_or(end);
     let mut next = Locator::new(&*disk, identity, Some(base), locator.as_ref())?;
+    next.descend_from(state.incarnation);
     next.is_copy = true;
     let region = home::place(&*disk, settings, next, locator.as_ref())?;
     region.note_home(disk.location());

@@ -60,6 +60,23 @@ fn clients_of_one_backup_do_not_go_on_in_a_later_one() {
 }
 
 #[test]
+fn clients_of_a_backup_do_not_go_on_in_that_of_a_later_start() {
+    let (mut original, mut later, address) = (Site::serving(&[]), None, private_address());
+    original.publish(b"1");
+    let mut earlier = backup(&original);
+    original.stop();
+    switch(&address, &mut earlier, |_| {
+        original.serve(&[]);
+        lengthen(&original);
+        let later = later.insert(backup(&original));
+        original.stop();
+        serve(later, &address);
+        later.log()
+    });
+    later.unwrap().stop();
+}
+
+#[test]
 fn clients_do_not_go_on_in_files_that_were_copied_back_into_the_directory() {
     let (mut site, saved, address) = (Site::serving(&[]), Site::new(), private_address());
     let copy = |from: &Site, to: &Site| {
@@ -82,17 +99,18 @@ fn clients_do_not_go_on_in_files_that_were_copied_back_into_the_directory() {
 }
 
 #[test]
-fn reader_goes_on_in_a_backup_that_has_all_it_has_read() {
+fn readers_go_on_in_a_backup_that_has_all_they_have_read() {
     let (mut original, address) = (Site::new(), private_address());
     serve(&mut original, &address);
     original.publish(b"1");
-    let mut reader = Log::connect(&address).unwrap().reader().follow().open().unwrap();
-    assert_eq!(reader.next().unwrap().unwrap().data, b"1");
+    let reader = Log::connect(&address).unwrap().reader().follow().open().unwrap();
     let mut restored = backup(&original);
+    let mut readers = [reader, restored.log().reader().follow().open().unwrap()];
+    readers.iter_mut().for_each(|it| assert_eq!(it.next().unwrap().unwrap().data, b"1"));
     original.stop();
     serve(&mut restored, &address);
     restored.publish(b"2");
-    assert_eq!(reader.next().unwrap().unwrap().data, b"2");
+    readers.iter_mut().for_each(|it| assert_eq!(it.next().unwrap().unwrap().data, b"2"));
     restored.stop();
 }
 

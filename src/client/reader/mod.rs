@@ -107,8 +107,8 @@ fn nothing_durable() -> Error {
 }
 
 fn rewound(survivor: u64) -> Error {
-    Error::new(ErrorCode::Rewound, format!("the entries after {survivor} are not in the log as they were read"))
-        .with_help("they were lost with the region before they were durable, or a repair or a copy has replaced them; read again from there")
+    Error::new(ErrorCode::Rewound, format!("the entries after {survivor} may not be in the log as they were read"))
+        .with_help("they were lost with the region before they were durable, or a repaired or copied log cannot vouch for them; read again from there")
         .with_number(survivor)
 }
 
