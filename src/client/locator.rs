@@ -115,13 +115,22 @@ impl Locator {
         self.lineage[0].0 < incarnation && self.lineage.iter().all(|it| it.0 != incarnation)
     }
 
+    /// Whether its lineage is true of a journal that ends in `incarnation`, with the entry `end`. It is not if
+    /// another history's files have been copied into the directory. A repair's claims nothing of the past.
+    pub fn describes(&self, incarnation: u64, end: u64) -> bool {
+        matches!(self.lineage[..], [(only, _)] if only > incarnation)
+            || self.survivor_of(incarnation).0 >= end
+    }
+
     /// The last entry of an incarnation that can still be in the log, and whether all before it are. A client
-    /// with incarnation 0 has read this very journal, before it had a locator.
+    /// with incarnation 0 has read this journal before it had a locator, and only a member can have cut it since.
     pub fn survivor_of(&self, incarnation: u64) -> (u64, bool) {
         if self.disowns(incarnation) {
             return (0, false);
         }
-        let skips_parent = incarnation == 0 && matches!(self.lineage[..], [(_, 0), _, ..]);
+        let skips_parent = incarnation == 0
+            && self.seating.is_none()
+            && matches!(self.lineage[..], [(_, 0), _, ..]);
         let later = self.lineage.iter().skip(skips_parent.into()).filter(|it| it.0 > incarnation);
         (later.map(|it| it.1).min().unwrap_or(u64::MAX), self.lineage[0].0 <= incarnation + 1)
     }

@@ -5,7 +5,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use embarcadero_shm::{Duties, Identity, Seat, Term};
 
@@ -19,13 +19,15 @@ use super::store::Courier;
 use super::{Settings, Topology, home, is_start_over};
 use crate::client::locator::Locator;
 use crate::client::remote::{Change, Fleet, Remote, Spread};
-use crate::journal::{Catalog, Disk};
+use crate::journal::{Catalog, Disk, Point};
 use crate::protocol::Policy;
 use crate::sys::cores;
 use crate::{Error, Log, Result};
 
 /// How long one that has a copy waits for the log as it starts. It then serves what it has.
 const GREETING_TIMEOUT: Duration = Duration::from_millis(500);
+/// How long it then waits for the log to show that it goes on from the copy, if the greeting leaves that in doubt.
+const PROOF_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Follows the log behind `source` until the host says to stop. `log` is that of `dir`.
 pub fn run(
@@ -59,7 +61,7 @@ pub fn run(
     Ok(())
 }
 
-/// Which log and incarnation the brokers serve, and what has survived of the one that is `known`.
+/// Which log and incarnation the brokers serve, and what is sure to have survived of the one that is `known`.
 fn greet(source: &Remote, known: Option<Identity>) -> Result<(Identity, Option<u64>)> {
     let fleet = Fleet::new(source, Spread::One, source.timeout)?;
     let (mut fleet, mut survivor) = (known.into_iter().fold(fleet, Fleet::knowing), None);
@@ -67,8 +69,8 @@ fn greet(source: &Remote, known: Option<Identity>) -> Result<(Identity, Option<u
     fleet.block_on(|fleet, now| {
         fleet.maintain(now);
         while let Some(change) = fleet.change()? {
-            if let Change::Moved { survivor: last, .. } = change {
-                survivor = Some(last);
+            if let Change::Moved { survivor: last, is_exact } = change {
+                survivor = Some(if is_exact { last } else { 0 });
             }
         }
         Ok((fleet.any().is_some() || known.is_some() && now >= deadline).then_some(()))
@@ -77,6 +79,19 @@ fn greet(source: &Remote, known: Option<Identity>) -> Result<(Identity, Option<u
         return Err(crate::client::no_journal("it cannot be followed"));
     }
     Ok((Identity { log: fleet.log(), incarnation: fleet.incarnation() }, survivor))
+}
+
+/// Whether the courier is given the entry after `end`, in time. If the log has parted from the copy, that is the error.
+fn goes_on_from(end: Point, mut courier: Courier) -> Result<bool> {
+    let since = Instant::now();
+    while since.elapsed() < PROOF_TIMEOUT {
+        match courier.receive(end, |_| {}) {
+            Ok(false) => std::thread::sleep(Duration::from_millis(1)),
+            Err(error) if is_start_over(&error) => break,
+            outcome => return outcome,
+        }
+    }
+    Ok(false)
 }
 
 fn assemble(source: &Remote, disk: Arc<dyn Disk>, settings: &Values) -> Result<Assembly> {
@@ -101,11 +116,19 @@ fn assemble(source: &Remote, disk: Arc<dyn Disk>, settings: &Values) -> Result<A
         ))
         .with_help("follow into another directory"));
     }
-    let (identity, survivor) = greet(source, known)?;
+    let (mut identity, survivor) = greet(source, known)?;
     let found = found.map_or_else(|| examine(identity.log), Ok)?;
     let (stored, state) = found.resume(runner::spool(settings)?, settings)?;
     let end = stored.writer.end().seq;
-    let base = survivor.unwrap_or(end);
+    let courier = |identity| Courier::new(source.clone(), identity, disk.clone(), false);
+    // Under an incarnation that has parted from the copy, clients would take one history for the other.
+    if let Some(known) = known.filter(|_| survivor.is_some_and(|it| it < end)) {
+        let proof = goes_on_from(stored.writer.end(), courier(identity));
+        if !proof.inspect_err(|_| drop(locator.as_ref().map(home::clear_away)))? {
+            identity = known;
+        }
+    }
+    let base = survivor.unwrap_or(0).max(end);
     let mut next = Locator::new(&*disk, identity, Some(base), locator.as_ref())?;
     next.descend_from(state.incarnation);
     next.is_copy = true;
@@ -116,7 +139,7 @@ fn assemble(source: &Remote, disk: Arc<dyn Disk>, settings: &Values) -> Result<A
     let duties = Duties { durable: duties.durable.for_copy(), ..duties };
     let mut staff = Staff::new(&region, duties, Some(stored), settings)?;
     let (scribe, _) = staff.keepers.as_mut().expect("it has a journal");
-    scribe.employ(Courier::new(source.clone(), identity, disk.clone(), false), u64::MAX);
+    scribe.employ(courier(identity), u64::MAX);
     writer.start(
         Policy { spin_only: false, is_copy: true, ..settings.policy(region.geometry()) }.encode(),
     );

@@ -125,7 +125,10 @@ pub fn recover(
     let (stored, mut state) =
         Found::examine(catalog, vouched, settings, shards)?.resume(spool, settings)?;
     let end = stored.writer.end().seq;
-    let (region, seat) = match survivor.filter(|region| region.seat().committed() >= end) {
+    // Another history's journal may have been copied over this one's.
+    let past = locator.as_ref().filter(|it| !it.disowns(state.incarnation));
+    let (region, seat) = match survivor.filter(|it| past.is_some() && it.seat().committed() >= end)
+    {
         Some(region) => {
             settings.limits(region.geometry())?;
             let seat = region.claim_seat(Some(end)).map_err(Error::region)?;
@@ -150,9 +153,9 @@ pub fn recover(
                 .fold(state.incarnation, u64::max);
             let incarnation = if (last, end) == (0, 0) { 1 } else { incarnation_after(last, now) };
             let identity = Identity { log: journal.manifest.log, incarnation };
-            // Another history's journal may have been copied over this one's.
-            let past = locator.as_ref().filter(|it| !it.disowns(state.incarnation));
-            let mut next = Locator::new(&**disk, identity, Some(end), past)?;
+            let base =
+                if past.is_none_or(|it| it.describes(state.incarnation, end)) { end } else { 0 };
+            let mut next = Locator::new(&**disk, identity, Some(base), past)?;
             next.descend_from(state.incarnation);
             let region = home::place(&**disk, settings, next, locator.as_ref())?;
             let mut seat = region.claim_seat(Some(end)).map_err(Error::region)?;

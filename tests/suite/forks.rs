@@ -5,6 +5,7 @@ use std::process::Command;
 
 use embarcadero::{ErrorCode, Log};
 
+use crate::support::committee::Committee;
 use crate::support::network::private_address;
 use crate::support::process::Site;
 use crate::support::{texts, wait_until};
@@ -19,9 +20,17 @@ fn backup(original: &Site) -> Site {
     backup
 }
 
+/// Copies the files of one directory into another, over those that it has.
+fn copy(from: &Site, to: &Site) {
+    let copied = Command::new("cp").arg("-aT").args([&from.dir, &to.dir]).status();
+    assert!(copied.unwrap().success());
+}
+
 /// Has clients use `first` from its second record on, and then find `second` in its place.
 fn switch(address: &str, first: &mut Site, second: impl FnOnce(&mut Site) -> Log) {
-    serve(first, address);
+    if first.server.is_none() {
+        serve(first, address);
+    }
     let log = Log::connect(address).unwrap();
     let (mut reader, mut publisher) =
         (log.reader().follow().open().unwrap(), log.publisher().open().unwrap());
@@ -79,10 +88,6 @@ fn clients_of_a_backup_do_not_go_on_in_that_of_a_later_start() {
 #[test]
 fn clients_do_not_go_on_in_files_that_were_copied_back_into_the_directory() {
     let (mut site, saved, address) = (Site::serving(&[]), Site::new(), private_address());
-    let copy = |from: &Site, to: &Site| {
-        let copied = Command::new("cp").arg("-aT").args([&from.dir, &to.dir]).status();
-        assert!(copied.unwrap().success());
-    };
     site.publish(b"1");
     site.stop();
     copy(&site, &saved);
@@ -96,6 +101,99 @@ fn clients_do_not_go_on_in_files_that_were_copied_back_into_the_directory() {
         site.log()
     });
     site.stop();
+}
+
+#[test]
+fn clients_do_not_go_on_in_a_fuller_backup_that_was_copied_over_the_first() {
+    let (mut original, address) = (Site::serving(&[]), private_address());
+    original.publish(b"1");
+    let mut restored = backup(&original);
+    lengthen(&original);
+    let fuller = backup(&original);
+    original.stop();
+    switch(&address, &mut restored, |site| {
+        copy(&fuller, site);
+        serve(site, &address);
+        site.log()
+    });
+    restored.stop();
+}
+
+#[test]
+fn clients_of_a_backup_do_not_go_on_in_a_follower_that_has_refused_it() {
+    let (mut original, mut follower, address) = (Site::new(), Site::new(), private_address());
+    serve(&mut original, &address);
+    original.publish(b"1");
+    let mut restored = backup(&original);
+    lengthen(&original);
+    let mut following = follower.start(&["follow", "--brokers", &address]);
+    wait_until("it has copied all", || follower.run(&["read"]).stdout == b"1\n2\n3\n4\n");
+    original.stop();
+    serve(&mut restored, &address);
+    following.wait().fails(1, &["REWOUND"]);
+    switch(&address, &mut restored, |_| {
+        serve(&mut follower, &address);
+        follower.log()
+    });
+    follower.stop();
+}
+
+#[test]
+fn clients_of_a_backup_do_not_go_on_in_the_repaired_original() {
+    let (mut original, address) = (Site::serving(&[]), private_address());
+    original.publish(b"1");
+    let mut restored = backup(&original);
+    lengthen(&original);
+    original.stop();
+    std::fs::write(original.dir.join("region"), b"damaged").unwrap();
+    switch(&address, &mut restored, |_| {
+        original.run(&["repair", "--yes"]).ok();
+        serve(&mut original, &address);
+        original.log()
+    });
+    original.stop();
+}
+
+/// A stopped committee that has the records 1 to 4, and the backup of a drill that has parted from it after the first.
+fn committee_and_fork() -> (Committee, Site) {
+    let mut committee = Committee::serving(&[]);
+    committee.sites[2].publish(b"1");
+    committee.await_status("c has it", |it| it["members"][2]["synced_seq"] == it["committed_seq"]);
+    let mut drill = backup(&committee.sites[2]);
+    drill.serve(&[]);
+    drill.publish(b"only in the drill");
+    drill.stop();
+    lengthen(&committee.sites[0]);
+    committee.stop_and_compare();
+    (committee, backup(&drill))
+}
+
+#[test]
+fn fork_that_was_copied_over_a_members_files_does_not_pass_for_that_members() {
+    let (mut committee, fork) = committee_and_fork();
+    copy(&fork, &committee.sites[2]);
+    (0..3).for_each(|member| committee.start(member, &[]));
+    committee.sites[0].server().wait().fails(1, &["\"c\" has been served or repaired outside"]);
+    [1, 2].into_iter().for_each(|member| drop(committee.sites[member].stop()));
+    [0, 1].into_iter().for_each(|member| committee.start(member, &["--without=c"]));
+    committee.settle();
+    committee.start(2, &[]);
+    committee.stop_and_compare();
+    assert_eq!(texts(&committee.sites[2].log()), ["1", "2", "3", "4"]);
+}
+
+#[test]
+fn reader_of_a_fork_does_not_go_on_once_that_has_become_a_member() {
+    let (mut committee, fork) = committee_and_fork();
+    committee.start_all();
+    committee.sites[2].stop();
+    std::fs::remove_dir_all(&committee.sites[2].dir).unwrap();
+    copy(&fork, &committee.sites[2]);
+    let mut reader = committee.sites[2].log().reader().follow().open().unwrap();
+    assert_eq!(reader.nth(1).unwrap().unwrap().data, b"only in the drill");
+    committee.start(2, &[]);
+    assert_eq!(reader.next().unwrap().unwrap_err().code(), ErrorCode::Rewound);
+    committee.stop_and_compare();
 }
 
 #[test]

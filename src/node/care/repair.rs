@@ -416,7 +416,7 @@ impl Repair {
         let last = before.map_or(0, |it| it.identity().incarnation);
         let incarnation = incarnation_after(last, SystemTime::now().into()) + 1;
         let identity = Identity { log: self.journal.manifest.log, incarnation };
-        Locator::new(&*self.disk, identity, Some(self.end.seq), None)?.write(&*self.disk)
+        Locator::new(&*self.disk, identity, Some(0), None)?.write(&*self.disk)
     }
 }
 

@@ -78,20 +78,20 @@ impl Joining {
         let mut testimony = Testimony::default();
         if let Some(Found { catalog, tail, fold }) = &found {
             let log = catalog.journal().manifest.log;
-            let lineage = locator
-                .iter()
-                .filter(|it| it.identity().log == log)
-                .flat_map(|it| it.lineage.clone());
+            let last = fold.state.incarnation;
+            let locator =
+                locator.as_ref().filter(|it| it.identity().log == log && !it.disowns(last));
+            let past = locator.filter(|it| it.describes(last, tail.end.seq));
             // A repair begins an incarnation, which has yet to reach the journal.
             let own = locator.iter().filter(|it| it.is_lone()).map(|it| it.identity().incarnation);
             let has_entries = tail.end.seq > 0;
             testimony = Testimony {
                 log: has_entries.then_some(log),
-                incarnation: own.filter(|_| has_entries).fold(fold.state.incarnation, u64::max),
-                is_stranger: has_entries && locator.as_ref().is_none_or(|it| it.seating.is_none()),
+                incarnation: own.filter(|_| has_entries).fold(last, u64::max),
+                is_stranger: has_entries && past.is_none_or(|it| it.seating.is_none()),
                 end: tail.end.seq,
                 time: tail.end.time,
-                lineage: lineage.collect(),
+                lineage: past.map(|it| it.lineage.clone()).unwrap_or_default(),
                 ..testimony
             };
         }
