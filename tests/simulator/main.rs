@@ -154,6 +154,12 @@ fn lone_server_keeps_every_guarantee_through_every_fault() {
     check(world(Shape::Lone), 350, &[KINDS, &["regions adopted"]]);
 }
 
+/// Under this seed, a publisher hears of its session's end, and is then left with one broker, which has stalled.
+#[test]
+fn stalled_broker_does_not_make_outcomes_unknown() {
+    World::run(Shape::Lone, 161_397_113_583_965, &mut Tally::default());
+}
+
 #[test]
 fn committee_keeps_every_guarantee_through_every_fault() {
     check(world(Shape::Committee), 100, &[OF_A_COMMITTEE]);

@@ -36,6 +36,13 @@ impl Stripes {
         let is_plain = run.outbox.commits_a_prefix() && last.is_some();
         // A session that is invalidated or banned still repeats its outcomes, so it is worth asking.
         if !is_plain && refusal != Refusal::UnknownSession {
+            // A broker that has stalled is no place to ask. It will answer or be hung up on, or another will come.
+            if self.stripes.iter().any(|it| it.owed > 0)
+                && !self.stripes.iter().any(Stripe::is_usable)
+            {
+                ending.has_asked = false;
+                return;
+            }
             if !std::mem::replace(&mut ending.has_asked, true) {
                 let in_doubt = run.outbox.open_batches().filter(|(_, body)| body.unanswered > 0);
                 let in_doubt: Vec<_> = in_doubt.map(|(id, _)| id).collect();
