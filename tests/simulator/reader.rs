@@ -25,6 +25,8 @@ struct Running {
     began: u64,
     /// The record that must come next, if that is known.
     next: Option<u64>,
+    /// Its start, if that was given as an entry.
+    from_entry: Option<u64>,
     /// The last entry that it has returned, or that its start was counted back from.
     reached: u64,
     /// The last entry that it has returned, as the log then had it.
@@ -84,11 +86,12 @@ impl Subscriber {
         let records = records_in(scope, oracle);
         let (record, entry) =
             (random.u64(1..=records.len() as u64 + 1), random.u64(1..=oracle.durable + 1));
+        let mut from_entry = None;
         let (builder, next) = match random.u8(..4) {
             0 => (builder, (!has_retention).then_some(1)),
             1 => (builder.from(record), Some(record)),
             2 => (
-                builder.from_entry(entry),
+                builder.from_entry(*from_entry.insert(entry)),
                 Some(records.partition_point(|&it| it < entry) as u64 + 1),
             ),
             _ => (builder.last(random.u64(..50)), None),
@@ -108,6 +111,7 @@ impl Subscriber {
                 began: oracle.durable,
                 reader: reader.unwrap(),
                 next,
+                from_entry,
                 reached,
                 last: None,
                 has_waited: false,
@@ -124,8 +128,17 @@ impl Subscriber {
         tally: &mut Tally,
     ) {
         let actor = &self.actor(oracle).to_owned();
-        let Some(Running { reader, scope, began, next, reached, last, has_waited, cuts }) =
-            &mut self.running
+        let Some(Running {
+            reader,
+            scope,
+            began,
+            next,
+            from_entry,
+            reached,
+            last,
+            has_waited,
+            cuts,
+        }) = &mut self.running
         else {
             return;
         };
@@ -149,6 +162,14 @@ impl Subscriber {
                         ErrorCode::Rewound => error
                             .number()
                             .is_some_and(|it| it < *reached && cut.is_some_and(|cut| cut <= it)),
+                        // It has had to wait for its member's journal to find its start, and is told an entry.
+                        ErrorCode::Trimmed
+                            if last.is_none()
+                                && from_entry.is_some()
+                                && error.to_string().contains("first entry") =>
+                        {
+                            has_retention && error.number() > *from_entry
+                        }
                         ErrorCode::Trimmed => {
                             has_retention
                                 && next.is_none_or(|next| {
