@@ -67,20 +67,20 @@ impl Local {
         journal: &Journal,
         pick: impl FnOnce(&Streams) -> Vec<StreamRow>,
     ) -> Result<Listing> {
-        let (identity, end) = match self.locate()? {
+        let ((identity, durable), synced) = match self.locate()? {
             Some(region) => {
                 let seat = region.seat();
-                (region.identity(), seat.durable().min(seat.synced().unwrap_or(u64::MAX)))
+                ((region.identity(), seat.durable()), seat.synced())
             }
-            None => self.at_rest(journal)?,
+            None => (self.at_rest(journal)?, None),
         };
         let (mut cache, kept) = (self.folded.lock(), journal.start_of(journal.manifest.first)?.seq);
         let known = cache.take().filter(|it| it.identity == identity && it.position >= kept);
         let folded = cache.insert(known.map_or_else(|| Folded::begin(journal, identity), Ok)?);
-        folded.advance(journal, end)?;
+        folded.advance(journal, durable.min(synced.unwrap_or(u64::MAX)))?;
         // A member's snapshot may be ahead of what is durable.
         let mut rows = pick(&folded.streams);
-        rows.retain(|row| row.created.0 <= end);
+        rows.retain(|row| row.created.0 <= durable);
         Ok(Listing::of(identity, GlobalSeq(folded.position), &folded.streams, rows))
     }
 }

@@ -165,6 +165,12 @@ fn committee_keeps_every_guarantee_through_every_fault() {
     check(world(Shape::Committee), 100, &[OF_A_COMMITTEE]);
 }
 
+/// Under this seed, a reader asks a member whose snapshot is ahead of what it says it has synced.
+#[test]
+fn stream_in_a_members_snapshot_is_not_called_unknown() {
+    World::run(Shape::Committee, 130_976_616_690_632, &mut Tally::default());
+}
+
 #[test]
 fn flush_mode_keeps_them_on_hosts_with_stale_caches() {
     if has_stale_caches() {
