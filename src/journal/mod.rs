@@ -51,6 +51,9 @@ pub fn damaged_at(path: &std::path::Path, offset: u64, why: impl std::fmt::Displ
     damaged(format!("{path:?} at offset {offset}: {why}")).with_number(offset)
 }
 
+/// While a directory has this file, some of its journal's are being replaced, and may not fit together.
+pub const GRAFT: &str = "graft";
+
 /// A directory that had a journal has none.
 pub fn vanished(disk: &dyn Disk) -> Error {
     damaged(format!("the journal's files are missing from {:?}", disk.location()))

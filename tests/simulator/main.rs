@@ -171,6 +171,12 @@ fn stream_in_a_members_snapshot_is_not_called_unknown() {
     World::run(Shape::Committee, 130_976_616_690_632, &mut Tally::default());
 }
 
+/// Under this seed, a member is killed while it replaces its segments, which a reader then needs.
+#[test]
+fn journal_that_is_being_replaced_is_not_called_damaged() {
+    World::run(Shape::Committee, 150_288_920_295_643, &mut Tally::default());
+}
+
 #[test]
 fn flush_mode_keeps_them_on_hosts_with_stale_caches() {
     if has_stale_caches() {

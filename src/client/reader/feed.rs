@@ -197,6 +197,10 @@ impl Feed {
         Journal::open(disk)?.ok_or_else(|| journal::vanished(&**disk))
     }
 
+    pub fn is_being_grafted(&self) -> bool {
+        self.disk.as_ref().is_some_and(|disk| matches!(disk.find(journal::GRAFT), Ok(Some(_))))
+    }
+
     /// Has the entry after `position`, which the region could not give, read from the journal.
     pub fn fall_back(&mut self, position: u64) {
         self.spoiled = position + 1;

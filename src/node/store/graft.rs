@@ -9,14 +9,13 @@ use super::snapshot::{self, Snapshot};
 use crate::index::Index;
 use crate::journal::envelope::Envelope;
 use crate::journal::{
-    Disk, Journal, Manifest, Point, SegmentHeader, damaged, segment_name, segment_number,
-    write_failed,
+    Disk, GRAFT as PLAN, Journal, Manifest, Point, SegmentHeader, damaged, segment_name,
+    segment_number, write_failed,
 };
 use crate::streams::stored::SHELF_PREFIX;
 use crate::{Error, Result};
 
 const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCGFT", additions: &[] };
-const PLAN: &str = "graft";
 const INCOMING: &str = "incoming-";
 
 #[derive(Serialize, Deserialize)]

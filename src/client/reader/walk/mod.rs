@@ -219,6 +219,10 @@ impl Walk {
 
     /// Finds the start, unless that must wait, as for a pin to be in force. Says whether it is known.
     pub fn place(&mut self) -> Result<bool> {
+        self.seek().or_else(|error| self.outlast(error))
+    }
+
+    fn seek(&mut self) -> Result<bool> {
         if self.place.is_some()
             || !(self.feed.has_journal() || self.pin.as_ref().is_none_or(ReaderPin::is_in_force))
         {
@@ -309,7 +313,7 @@ impl Walk {
                 return Ok(None);
             };
             if self.feed.position() >= self.next_look {
-                if self.look_around()? {
+                if self.look_around().or_else(|error| self.outlast(error))? {
                     continue;
                 }
                 return Ok(None);

@@ -28,6 +28,20 @@ impl Walk {
     /// Deals with the entry `at`, and says whether the walk can go on now. `past` is the place after it.
     #[cold]
     pub(super) fn recover(&mut self, trouble: Trouble, at: u64, past: Place) -> Result<bool> {
+        self.handle(trouble, at, past)
+            .or_else(|error| self.outlast(error).and_then(|_| self.put_off(at)))
+    }
+
+    /// Returns the error, unless it may pass once the member has replaced its files. The walk cannot go on till then.
+    #[cold]
+    pub(super) fn outlast(&mut self, error: Error) -> Result<bool> {
+        if error.code() != ErrorCode::Damaged || !self.feed.is_being_grafted() {
+            return Err(error);
+        }
+        self.await_journal().map(|()| false)
+    }
+
+    fn handle(&mut self, trouble: Trouble, at: u64, past: Place) -> Result<bool> {
         // Under a pin, only a broken publisher overwrites. That is damage, and the reader goes on.
         let is_lapped = matches!(trouble, Trouble::Feed(Flaw::Lapped))
             && !self.feed.has_journal()
