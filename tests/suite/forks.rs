@@ -53,12 +53,18 @@ fn lengthen(site: &Site) {
     [b"2", b"3", b"4"].into_iter().for_each(|record| site.publish(record));
 }
 
+/// A running log that has the records 1 to 4, and a backup that has the first.
+fn log_and_early_backup() -> (Site, Site) {
+    let original = Site::serving(&[]);
+    original.publish(b"1");
+    let early = backup(&original);
+    lengthen(&original);
+    (original, early)
+}
+
 #[test]
 fn clients_of_one_backup_do_not_go_on_in_a_later_one() {
-    let (mut original, address) = (Site::serving(&[]), private_address());
-    original.publish(b"1");
-    let mut earlier = backup(&original);
-    lengthen(&original);
+    let ((mut original, mut earlier), address) = (log_and_early_backup(), private_address());
     let mut later = backup(&original);
     original.stop();
     switch(&address, &mut earlier, |_| {
@@ -105,10 +111,7 @@ fn clients_do_not_go_on_in_files_that_were_copied_back_into_the_directory() {
 
 #[test]
 fn clients_do_not_go_on_in_a_fuller_backup_that_was_copied_over_the_first() {
-    let (mut original, address) = (Site::serving(&[]), private_address());
-    original.publish(b"1");
-    let mut restored = backup(&original);
-    lengthen(&original);
+    let ((mut original, mut restored), address) = (log_and_early_backup(), private_address());
     let fuller = backup(&original);
     original.stop();
     switch(&address, &mut restored, |site| {
@@ -140,10 +143,7 @@ fn clients_of_a_backup_do_not_go_on_in_a_follower_that_has_refused_it() {
 
 #[test]
 fn clients_of_a_backup_do_not_go_on_in_the_repaired_original() {
-    let (mut original, address) = (Site::serving(&[]), private_address());
-    original.publish(b"1");
-    let mut restored = backup(&original);
-    lengthen(&original);
+    let ((mut original, mut restored), address) = (log_and_early_backup(), private_address());
     original.stop();
     std::fs::write(original.dir.join("region"), b"damaged").unwrap();
     switch(&address, &mut restored, |_| {

@@ -9,8 +9,8 @@ use super::snapshot::{self, Snapshot};
 use crate::index::Index;
 use crate::journal::envelope::Envelope;
 use crate::journal::{
-    Disk, GRAFT as PLAN, Journal, Manifest, Point, SegmentHeader, damaged, segment_name,
-    segment_number, write_failed,
+    Disk, GRAFT, Journal, Manifest, Point, SegmentHeader, damaged, segment_name, segment_number,
+    write_failed,
 };
 use crate::streams::stored::SHELF_PREFIX;
 use crate::{Error, Result};
@@ -53,7 +53,7 @@ fn arrivals(disk: &dyn Disk) -> Result<Vec<String>> {
 
 /// Removes what has been received, unless there is a plan for it.
 pub fn abandon(disk: &dyn Disk) -> Result<()> {
-    match disk.find(PLAN)? {
+    match disk.find(GRAFT)? {
         Some(_) => Ok(()),
         None => arrivals(disk)?.iter().try_for_each(|name| disk.discard(&incoming(name))),
     }
@@ -135,10 +135,10 @@ pub fn cut(journal: &Journal, end: Point, shared: u64, log: u128) -> Result<()> 
 fn commit(disk: &dyn Disk, plan: Plan) -> Result<()> {
     let Manifest { log, last, durable, .. } = plan.manifest;
     disk.write(&incoming(&segment_name(last)), &SegmentHeader::new(log, last, durable)?.encode())?;
-    let draft = incoming(PLAN);
+    let draft = incoming(GRAFT);
     disk.write(&draft, &ENVELOPE.seal(&plan))?;
     disk.sync_names()?;
-    rename(disk, &draft, PLAN).and_then(|()| disk.sync_names())
+    rename(disk, &draft, GRAFT).and_then(|()| disk.sync_names())
 }
 
 fn rename(disk: &dyn Disk, from: &str, to: &str) -> Result<()> {
@@ -148,7 +148,7 @@ fn rename(disk: &dyn Disk, from: &str, to: &str) -> Result<()> {
 
 /// Carries out the plan that a directory has, if it has one.
 pub fn complete(disk: &dyn Disk) -> Result<()> {
-    let Some(Plan { manifest, aside: (aside, prefix), obsolete }) = ENVELOPE.read(disk, PLAN)?
+    let Some(Plan { manifest, aside: (aside, prefix), obsolete }) = ENVELOPE.read(disk, GRAFT)?
     else {
         return abandon(disk);
     };
@@ -168,5 +168,5 @@ pub fn complete(disk: &dyn Disk) -> Result<()> {
     arrivals(disk)?.iter().try_for_each(|name| rename(disk, &incoming(name), name))?;
     disk.sync_names()?;
     manifest.write(disk)?;
-    disk.discard(PLAN).and_then(|()| disk.sync_names())
+    disk.discard(GRAFT).and_then(|()| disk.sync_names())
 }
