@@ -268,7 +268,12 @@ impl Region {
 
     /// Whether a process on this host holds a seat. It may be paused.
     pub fn is_served(&self) -> bool {
-        (0..self.geometry().seats.into()).any(|seat| self.is_held(Resource::Seat(seat)))
+        (0..self.geometry().seats.into()).any(|seat| self.is_seat_held(seat))
+    }
+
+    /// Whether a server on this host has taken this seat.
+    pub fn is_seat_held(&self, seat: usize) -> bool {
+        self.is_held(Resource::Seat(seat))
     }
 
     /// The words of a seat's member, if the locks of its host cannot be seen from here.

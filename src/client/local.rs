@@ -123,13 +123,14 @@ impl Local {
         }
     }
 
-    /// Which log a journal that has no region is, and its last entry. If it ends before it should, that is
+    /// Which log a journal that has no region is, and its last durable entry. If it ends before it should, that is
     /// later, so that whoever reads it comes to the damage and names it.
     pub(super) fn at_rest(&self, journal: &Journal) -> Result<(Identity, u64)> {
-        let end = match journal.tail(0) {
+        let end = match journal.stored_tail() {
             Err(error) if error.code() == ErrorCode::Damaged => u64::MAX,
             tail => tail.map(|tail| tail.end.seq.max(tail.vouched))?,
         };
+        let end = end.min(journal.manifest.committee_durable.unwrap_or(u64::MAX));
         let first = Identity { log: journal.manifest.log, incarnation: 0 };
         Ok((Locator::read(&*self.disk)?.map_or(first, |locator| locator.identity()), end))
     }

@@ -6,10 +6,10 @@ use std::path::PathBuf;
 use embarcadero_shm::{Identity, Region};
 use serde::{Deserialize, Serialize};
 
-use crate::journal::Disk;
 use crate::journal::envelope::Envelope;
+use crate::journal::{Directory, Disk};
 use crate::protocol::LogTime;
-use crate::protocol::committee::{Decision, Lineage};
+use crate::protocol::committee::{Decision, Lineage, Testimony};
 use crate::{Error, Result, sys};
 
 /// Version 2 added the seating and `is_copy`. A lone server's is still written as version 1, for clients that know no other.
@@ -25,8 +25,12 @@ pub struct Locator {
     /// Whether the log has a journal.
     pub journal: bool,
     pub lineage: Lineage,
-    /// The device and inode of the directory that this was written in. A copy has others.
+    /// The device and inode of the directory that this was written in. They decide only who may use the region.
+    /// Everything else here describes the journal, and so is true of a copy too.
     home: (u64, u64),
+    /// The device and inode of the directory that this was read from.
+    #[serde(skip)]
+    found_in: (u64, u64),
     /// A region in a file or on a device is still there after a power cut, but only in part.
     boot: String,
     pub seating: Option<Seating>,
@@ -57,10 +61,64 @@ impl Locator {
     pub const FILE: &str = "region";
     pub const SPARE: &str = "region.spare";
 
-    /// The directory's own. A copied directory has none, whatever its file says.
+    /// Reads the directory's file, if it has one.
     pub fn read(disk: &dyn Disk) -> Result<Option<Self>> {
-        let home = home(disk)?;
-        Ok(ENVELOPE.read::<Self>(disk, Self::FILE)?.filter(|locator| locator.home == home))
+        let found_in = home(disk)?;
+        Ok(ENVELOPE.read::<Self>(disk, Self::FILE)?.map(|locator| Self { found_in, ..locator }))
+    }
+
+    /// Whether the directory has the device and inode that it had when the file was written, in this boot.
+    pub fn is_unmoved(&self) -> bool {
+        self.home == self.found_in && self.boot == sys::boot_id()
+    }
+
+    /// Whether the directory may use and remove this region. A copy of the directory must do neither.
+    ///
+    /// A remount or a reboot can change the device number and keeps the inode, but so does a snapshot of the
+    /// volume. A directory with a new device number therefore counts as the original only if no server is in its
+    /// seat, and no other directory at the original's path names the region.
+    fn owns(&self, region: &Region) -> bool {
+        if self.is_unmoved() {
+            return true;
+        }
+        let seat = self.seating.as_ref().map_or(0, |seating| seating.seat);
+        if self.home.1 != self.found_in.1 || region.is_seat_held(seat) {
+            return false;
+        }
+        let original_path = match region.committee() {
+            Some(committee) => {
+                committee.members.get(seat).and_then(Testimony::of).unwrap_or_default().home
+            }
+            None => region.home(),
+        };
+        let Ok(directory) = Directory::open(&original_path) else { return true };
+        match Self::read(&directory) {
+            Ok(Some(other)) => {
+                other.found_in == self.found_in || other.identity() != self.identity()
+            }
+            Ok(None) => true,
+            Err(_) => false,
+        }
+    }
+
+    /// Removes the region, finished or not, if it is still there and belongs to this directory.
+    pub fn remove_region(&self) -> Result<(), embarcadero_shm::Error> {
+        let is_owned = match Region::open(&self.path) {
+            Ok(region) => self.owns(&region),
+            Err(_) => self.home.1 == self.found_in.1,
+        };
+        if !is_owned {
+            return Ok(());
+        }
+        Region::remove_leftover(&self.path, self.identity())
+    }
+
+    /// Records the directory's present device number, so that clients use the region while it is served.
+    pub fn note_remount(&self, disk: &dyn Disk) -> Result<()> {
+        if self.is_unmoved() {
+            return Ok(());
+        }
+        Self { home: self.found_in, ..self.clone() }.write(disk)
     }
 
     /// One for a region that has yet to be placed, which takes over the entries up to `base`.
@@ -78,6 +136,7 @@ impl Locator {
             journal: base.is_some(),
             lineage: [&earlier[earlier.len().saturating_sub(LINEAGE - 1)..], &latest].concat(),
             home: home(disk)?,
+            found_in: home(disk)?,
             boot: sys::boot_id().into(),
             seating: None,
             is_copy: false,
@@ -135,7 +194,7 @@ impl Locator {
         (later.map(|it| it.1).min().unwrap_or(u64::MAX), self.lineage[0].0 <= incarnation + 1)
     }
 
-    /// The region, if it is still there and a sequencer has started in it.
+    /// The region, if it is still there, belongs to this directory, and a sequencer has started in it.
     pub fn open(&self) -> Result<Option<Region>> {
         if self.boot != sys::boot_id() {
             return Ok(None);
@@ -151,7 +210,8 @@ impl Locator {
         };
         let fits = region.identity() == self.identity()
             && region.geometry().is_committee == self.seating.is_some()
-            && region.seat().term() > 0;
+            && region.seat().term() > 0
+            && self.owns(&region);
         Ok(fits.then(|| self.seating.iter().fold(region, |region, it| region.through(it.seat))))
     }
 

@@ -68,7 +68,8 @@ fn home_of(log: &Local, region: &Region, seat: usize) -> Option<PathBuf> {
     let home = Testimony::of(&committee.members[seat])?.home;
     // In a container, the path may lead nowhere, or to another directory.
     let locator = Locator::read(&Directory::open(&home).ok()?).ok()??;
-    (locator.identity() == region.identity() && locator.seating?.seat == seat).then_some(home)
+    let is_in_region = locator.is_unmoved() && locator.identity() == region.identity();
+    (is_in_region && locator.seating?.seat == seat).then_some(home)
 }
 
 fn through_broker(

@@ -37,6 +37,7 @@ impl Catalog {
                     durable: Point::default(),
                     is_closed: false,
                     has_streams: false,
+                    committee_durable: None,
                 };
                 manifest.write(&**disk).map(|()| manifest)?
             }
@@ -73,9 +74,27 @@ impl Catalog {
     }
 
     /// Records how far the journal is durable, so that damage up to there is never taken for a torn write.
-    /// It `is_closed` if nothing more will be written.
-    pub fn vouch(&self, is_closed: bool) -> Result<()> {
-        self.update(|manifest| manifest.is_closed = is_closed)
+    /// It `is_closed` if nothing more will be written. `region_durable` is the region's durable mark.
+    pub fn vouch(&self, is_closed: bool, region_durable: u64) -> Result<()> {
+        self.update(|manifest| {
+            manifest.is_closed = is_closed;
+            if let Some(known) = &mut manifest.committee_durable {
+                *known = region_durable.min(manifest.durable.seq).max(*known);
+            }
+        })
+    }
+
+    /// Records that entries will be appended, and whether a committee's member appends them.
+    pub fn reopen(&self, is_member: bool) -> Result<()> {
+        let current = *self.manifest.lock();
+        if !current.is_closed && current.committee_durable.is_some() == is_member {
+            return Ok(());
+        }
+        self.update(|manifest| {
+            let known = manifest.committee_durable.unwrap_or(manifest.durable.seq);
+            manifest.committee_durable = is_member.then_some(known);
+            manifest.is_closed = false;
+        })
     }
 
     /// Comes before the first entry of a stream other than the default one is written.

@@ -5,13 +5,15 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
+
 use crate::{Error, ErrorCode, Result};
 
 /// A flat directory. A change to its names survives a power cut only after [`sync`](Self::sync).
 pub trait Disk: Send + Sync {
     /// Where it is, for messages.
     fn location(&self) -> &Path;
-    /// Tells it from a copy of it.
+    /// Its device and inode. The device number is stable only while the file system stays mounted.
     fn identity(&self) -> io::Result<(u64, u64)>;
     /// Its files' names.
     fn list(&self) -> io::Result<Vec<String>>;
@@ -37,6 +39,11 @@ pub trait DiskFile: Send + Sync {
     fn truncate(&self, len: u64) -> io::Result<()>;
     /// Makes its bytes and length durable.
     fn sync(&self) -> io::Result<()>;
+    /// Drops the cached pages that count as written, so that the next read shows what the disk has.
+    fn drop_cache(&self) -> io::Result<()> {
+        let Some(file) = self.as_file() else { return Ok(()) };
+        Ok(posix_fadvise(file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED)?)
+    }
     /// The kernel's file, if it is one.
     fn as_file(&self) -> Option<&File> {
         None

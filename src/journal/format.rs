@@ -49,6 +49,16 @@ impl Point {
         self.seq.max(self.records) < Self::LIMIT
     }
 
+    /// The point after an entry that has not been checked, unless no log can have that entry here.
+    #[inline]
+    pub fn checked_after(mut self, entry: &Words) -> Option<Self> {
+        if !Entry::is_possible(entry) {
+            return None;
+        }
+        self.pass(entry);
+        self.is_possible().then_some(self)
+    }
+
     /// Moves past an entry.
     #[inline]
     pub fn pass(&mut self, entry: &Words) {

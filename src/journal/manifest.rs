@@ -7,7 +7,8 @@ use super::format::segment_number;
 use super::{Disk, Point, SegmentHeader, damaged, segment_name};
 use crate::Result;
 
-const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCMAN", additions: &[&[false as u8]] };
+/// Version 2 added `has_streams`, and version 3 `committee_durable`.
+const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCMAN", additions: &[&[false as u8], &[0]] };
 
 /// The journal's segments, and how far they are known to reach.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,6 +25,9 @@ pub struct Manifest {
     pub is_closed: bool,
     /// Whether there may be streams beside the default one. Until then, a [`Point`] counts its records.
     pub has_streams: bool,
+    /// In a member's journal, the last entry that is known to be durable in the committee. The log may go on
+    /// without the later ones. In any other journal, all that is on disk is durable.
+    pub committee_durable: Option<u64>,
 }
 
 impl Manifest {
@@ -71,6 +75,7 @@ impl Manifest {
             durable: Point::default(),
             is_closed: false,
             has_streams: true,
+            committee_durable: None,
         }))
     }
 

@@ -251,6 +251,17 @@ impl Segment {
         Ok((frame, point))
     }
 
+    /// Like `load_whole`, but also returns the frame's bytes, every one of which has been checked.
+    pub fn load_bytes(&mut self, offset: u64, start: Point) -> Result<(FrameHeader, Point, &[u8])> {
+        let (frame, end) = self.load_whole(offset, start)?;
+        // The header was decoded from an earlier read than the one that has filled the buffer.
+        let bytes = self.bytes(offset..frame.end());
+        if bytes[..FrameHeader::LEN] != frame.encode(self.header.marker) {
+            return Err(self.damage(offset, "a frame's header has changed while it was read"));
+        }
+        Ok((frame, end, bytes))
+    }
+
     /// The first intact frame header that begins among these offsets.
     pub fn find(&mut self, offsets: Range<u64>) -> Result<Option<FrameHeader>> {
         let marker = self.header.marker;

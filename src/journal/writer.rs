@@ -12,8 +12,8 @@ use super::disk::write_failed;
 use super::{
     Catalog, DiskFile, Failure, Filled, Group, Job, Point, SegmentHeader, Spool, Tail, segment_name,
 };
-use crate::protocol::{LogTime, Words};
-use crate::{Error, Result};
+use crate::protocol::{LogTime, Words, crc32c};
+use crate::{Error, ErrorCode, Result};
 
 /// A larger group gains little, and keeps its publishers waiting longer.
 const GROUP_SIZE: u64 = 8 << 20;
@@ -39,6 +39,8 @@ pub struct Writer {
     /// The end of what is durable, in the file and in the log.
     offset: u64,
     durable: Point,
+    /// Set until the segment has been cut at `offset`, to the number of torn bytes that must be saved first.
+    uncut: Option<u64>,
     /// Where the runway ends, if there is one.
     runway: Option<u64>,
     streak: u32,
@@ -47,7 +49,8 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// Cuts a torn tail off, and makes the rest durable.
+    /// Goes on from a tail that has been [made durable](Tail::make_durable), and moves any torn bytes after it
+    /// to a file of their own.
     pub fn resume(
         catalog: Arc<Catalog>,
         tail: &Tail,
@@ -55,36 +58,66 @@ impl Writer {
         segment_size: u64,
     ) -> Result<Self> {
         let name = segment_name(tail.header.number);
-        let path = catalog.disk.path(&name);
-        let file = catalog.disk.open(&name, true).map_err(write_failed(&path))?;
-        // After a failed sync the kernel keeps pages that it will never write, and calls them clean.
-        // Only writing them again puts them on disk.
-        let mut unsynced = vec![0; (tail.offset - tail.unsynced) as usize];
-        file.read(tail.unsynced, &mut unsynced).map_err(Error::file("read", &path))?;
-        let rewritten =
-            file.truncate(tail.offset).and_then(|()| file.write(tail.unsynced, &unsynced));
-        rewritten.map_err(write_failed(&path))?;
-        file.sync().map_err(Error::file("sync", &path))?;
+        let file =
+            catalog.disk.open(&name, true).map_err(write_failed(&catalog.disk.path(&name)))?;
         catalog.note_durable(tail.end);
-        if catalog.journal().manifest.is_closed {
-            catalog.vouch(false)?;
-        }
-        let (mut filling, flight) = (Group::default(), Flight::Idle(Group::default()));
+        let mut filling = Group::default();
         filling.begin(tail.end, tail.offset);
-        let Tail { header, offset, end: durable, .. } = *tail;
-        Ok(Self {
+        let mut writer = Self {
             catalog,
             spool,
             segment_size,
-            header,
+            header: tail.header,
             file,
-            offset,
-            durable,
+            offset: tail.offset,
+            durable: tail.end,
+            uncut: Some(tail.torn),
             runway: None,
             streak: 0,
             filling,
-            flight,
-        })
+            flight: Flight::Idle(Group::default()),
+        };
+        match writer.cut_tail() {
+            // The next write tries again. Until then the journal can be read.
+            Err(error) if error.code() == ErrorCode::DiskFull => Ok(writer),
+            outcome => outcome.map(|()| writer),
+        }
+    }
+
+    /// Removes what the last server left after the last whole frame, once the torn bytes in it have been saved.
+    fn cut_tail(&mut self) -> Result<()> {
+        let Some(torn) = self.uncut else { return Ok(()) };
+        if torn > 0 {
+            self.save_torn_bytes(torn)?;
+            self.uncut = Some(0);
+        }
+        self.file.truncate(self.offset).map_err(write_failed(&self.path()))?;
+        self.file.sync().map_err(Error::file("sync", &self.path()))?;
+        self.uncut = None;
+        Ok(())
+    }
+
+    /// A write that a crash has interrupted looks the same as damage to the last acknowledged write.
+    fn save_torn_bytes(&self, len: u64) -> Result<()> {
+        let disk = &*self.catalog.disk;
+        let mut segment = self.catalog.journal().segment(self.header.number)?;
+        let bytes = segment.read(self.offset, len, 0)?;
+        // With the checksum in the name, a second tear at the same offset does not replace the first.
+        let name = format!("torn-{:012}-{}-{:08x}", self.header.number, self.offset, crc32c(bytes));
+        if let Err(error) = disk.write(&name, bytes) {
+            // The bytes are still in the segment, and a part of them would only take up space.
+            disk.discard(&name)?;
+            return Err(error);
+        }
+        disk.sync_names()?;
+        tracing::warn!(
+            "cut a torn tail of {len} bytes off {:?} at offset {}, after entry {}, and saved it as {:?}; a crash during a write leaves such bytes, but so does damage to the last write",
+            self.path(),
+            self.offset,
+            self.durable.seq,
+            disk.path(&name)
+        );
+        Ok(())
     }
 
     /// How it writes, for people to read.
@@ -133,6 +166,7 @@ impl Writer {
     pub fn flush(&mut self) -> Result<()> {
         let len = self.filling.size();
         if matches!(self.flight, Flight::Idle(_)) && len > 0 {
+            self.cut_tail()?;
             if self.offset + len > self.segment_size {
                 self.roll()?;
             }
@@ -217,6 +251,7 @@ impl Writer {
 
     fn roll(&mut self) -> Result<()> {
         if self.offset > SegmentHeader::LEN {
+            self.cut_tail()?;
             self.cut_runway()?;
             (self.header, self.file) = self.catalog.add_segment(self.durable)?;
             self.offset = SegmentHeader::LEN;

@@ -118,7 +118,7 @@ fn assemble(source: &Remote, disk: Arc<dyn Disk>, settings: &Values) -> Result<A
     }
     let (mut identity, survivor) = greet(source, known)?;
     let found = found.map_or_else(|| examine(identity.log), Ok)?;
-    let (stored, state) = found.resume(runner::spool(settings)?, settings)?;
+    let (stored, state) = found.resume(runner::spool(settings)?, settings, false)?;
     let end = stored.writer.end().seq;
     let courier = |identity| Courier::new(source.clone(), identity, disk.clone(), false);
     // Under an incarnation that has parted from the copy, clients would take one history for the other.

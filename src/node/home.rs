@@ -74,9 +74,10 @@ pub fn survivor(locator: Option<&Locator>, log: u128) -> Result<Option<Region>> 
     }
 }
 
-/// Removes the region that a locator names, if it is still there.
+/// Removes the region that a locator names, if it is still there and is not another directory's.
 pub fn clear_away(locator: &Locator) -> Result<()> {
-    Region::remove_leftover(&locator.path, locator.identity())
+    locator
+        .remove_region()
         .map_err(|error| Error::region(error).within("cannot clear away the last server's region"))
 }
 

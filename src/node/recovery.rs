@@ -13,7 +13,7 @@ use super::settings::Values;
 use super::store::{Fold, Registry, graft};
 use crate::client::GoiCursor;
 use crate::client::locator::{Locator, incarnation_after};
-use crate::journal::{self, Catalog, Disk, Journal, Spool, Tail, Writer, segment_name};
+use crate::journal::{self, Catalog, Disk, Journal, Spool, Tail, Writer};
 use crate::protocol::{Batch, Entry, GlobalSeq, LogTime};
 use crate::sequencer::{SavedState, Stamp, State};
 use crate::{Error, Result};
@@ -63,24 +63,24 @@ impl Found {
     ) -> Result<Self> {
         let journal = catalog.journal();
         journal.require_segments()?;
-        let tail = journal.tail(vouched)?;
+        let mut tail = journal.tail(vouched)?;
         tail.damage().map_or(Ok(()), Err)?;
+        // The fold reads the tail again, and a member promises it to the others.
+        tail.make_durable(journal.disk())?;
         let fold = Fold::whole(&journal, tail.end.seq, settings.limits_at_rest(), shards, || {})?;
         Ok(Self { catalog: Arc::new(catalog), tail, fold })
     }
 
-    /// Readies it for more. The state is its fold.
-    pub fn resume(self, spool: Box<dyn Spool>, settings: &Values) -> Result<(Stored, State)> {
+    /// Readies the journal for more entries, and returns it with its fold.
+    pub fn resume(
+        self,
+        spool: Box<dyn Spool>,
+        settings: &Values,
+        is_member: bool,
+    ) -> Result<(Stored, State)> {
         let Self { catalog, tail, fold: Fold { state, registry, secured, .. } } = self;
         let writer = Writer::resume(catalog.clone(), &tail, spool, settings.segment_bytes())?;
-        if tail.torn > 0 {
-            let path = catalog.journal().disk().path(&segment_name(tail.header.number));
-            tracing::warn!(
-                "cut a torn tail of {} bytes off {path:?} at offset {}; none of it was acknowledged as durable",
-                tail.torn,
-                tail.offset
-            );
-        }
+        catalog.reopen(is_member)?;
         Ok((Stored { catalog, writer, registry, secured }, state))
     }
 }
@@ -123,7 +123,7 @@ pub fn recover(
     let survivor = home::survivor(locator.as_ref(), journal.manifest.log)?;
     let vouched = survivor.as_ref().map_or(0, |region| region.seat().durable());
     let (stored, mut state) =
-        Found::examine(catalog, vouched, settings, shards)?.resume(spool, settings)?;
+        Found::examine(catalog, vouched, settings, shards)?.resume(spool, settings, false)?;
     let end = stored.writer.end().seq;
     // Another history's journal may have been copied over this one's.
     let past = locator.as_ref().filter(|it| !it.disowns(state.incarnation));
@@ -131,6 +131,9 @@ pub fn recover(
     {
         Some(region) => {
             settings.limits(region.geometry())?;
+            if let Some(locator) = &locator {
+                locator.note_remount(&**disk)?;
+            }
             let seat = region.claim_seat(Some(end)).map_err(Error::region)?;
             fold_region(&region, end, &mut state);
             let ordered = seat.term.writer.head() - end;

@@ -243,6 +243,7 @@ impl Entry {
             Fields { kind: COMMITTED | REFUSED | GAP, client_seq, number, .. } => {
                 client_seq | number < 1 << 62
             }
+            Fields { kind: HOLE, client_seq, number, .. } => client_seq | number < 1 << 56,
             _ => true,
         }
     }

@@ -1,5 +1,5 @@
 //! A disk that keeps only its promises. What has not been synced may be torn, reordered or lost; it
-//! fills up; and a failed sync leaves pages that can be read and are never written.
+//! fills up; and a failed sync leaves pages that are never written, and can be read only until they are dropped.
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
@@ -36,12 +36,24 @@ struct Inode {
     cached: Vec<u8>,
     stored: Vec<u8>,
     dirty: Vec<Change>,
+    /// After a failed sync, the number of reads until the cache drops what the disk has not got.
+    reads_until_drop: Option<u32>,
 }
 
 impl Inode {
     fn change(&mut self, change: Change) {
         change.apply(&mut self.cached);
         self.dirty.push(change);
+    }
+
+    /// Drops the pages that count as written, as a kernel that needs memory does.
+    fn drop_clean_pages(&mut self) {
+        let len = self.cached.len();
+        self.cached.clone_from(&self.stored);
+        for change in &self.dirty {
+            change.apply(&mut self.cached);
+        }
+        self.cached.resize(len, 0);
     }
 
     /// Stores some of what is dirty, and forgets the rest.
@@ -67,8 +79,6 @@ pub struct Platter {
     /// No file gets another block.
     pub is_full: bool,
     pub fails_next_sync: bool,
-    /// A sync has failed since the last good start, so the cache may have what the disk has not.
-    pub has_phantoms: bool,
 }
 
 fn rename(names: &mut BTreeMap<String, usize>, renaming: &Renaming) {
@@ -102,7 +112,7 @@ impl Platter {
         }
         let kept = self.dirty_names.drain(..).filter(|_| self.random.bool());
         kept.for_each(|renaming| rename(&mut self.stored_names, &renaming));
-        (self.names, self.has_phantoms) = (self.stored_names.clone(), false);
+        self.names = self.stored_names.clone();
     }
 }
 
@@ -183,11 +193,12 @@ impl DiskFile for File {
     }
 
     fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<usize> {
-        let platter = self.disk.platter();
-        io::Read::read(
-            &mut platter.inodes[self.inode].cached.get(offset as usize..).unwrap_or_default(),
-            into,
-        )
+        let inode = &mut self.disk.platter().inodes[self.inode];
+        if inode.reads_until_drop == Some(0) {
+            inode.drop_clean_pages();
+        }
+        inode.reads_until_drop = inode.reads_until_drop.and_then(|reads| reads.checked_sub(1));
+        io::Read::read(&mut inode.cached.get(offset as usize..).unwrap_or_default(), into)
     }
 
     fn write(&self, offset: u64, mut bytes: &[u8]) -> io::Result<()> {
@@ -218,11 +229,16 @@ impl DiskFile for File {
         let inode = &mut platter.inodes[self.inode];
         if std::mem::take(&mut platter.fails_next_sync) {
             inode.store_some(&mut platter.random);
-            platter.has_phantoms = true;
+            inode.reads_until_drop = Some(platter.random.u32(..60));
             return Err(io::Error::other("injected"));
         }
         inode.dirty.drain(..).for_each(|change| change.apply(&mut inode.stored));
         inode.stored.resize(inode.cached.len(), 0);
+        Ok(())
+    }
+
+    fn drop_cache(&self) -> io::Result<()> {
+        self.disk.platter().inodes[self.inode].drop_clean_pages();
         Ok(())
     }
 }

@@ -102,8 +102,8 @@ impl Server {
         match started {
             Some(Ok(None)) => return,
             Some(Ok(running)) => {
-                (self.running, self.has_started, self.disk.platter().has_phantoms) =
-                    (running, true, false);
+                self.running = running;
+                self.has_started = true;
             }
             None => tally.count("kills during start-up"),
             // A member may need room for a new journal at any start.

@@ -115,11 +115,7 @@ fn flip_anywhere_in_any_file_is_found_and_can_be_repaired() {
             .filter(|it| it.exists()),
     );
     for (round, file) in files.iter().cycle().take(40).enumerate() {
-        let mut site = Site::new();
-        fs::create_dir(&site.dir).unwrap();
-        for entry in fs::read_dir(&original.dir).unwrap().map(Result::unwrap) {
-            fs::copy(entry.path(), site.dir.join(entry.file_name())).unwrap();
-        }
+        let mut site = original.copy();
         // Headers and entries are a small part of a segment, and lie at its start.
         let len = fs::metadata(file).unwrap().len() as usize;
         let offset = random.usize(..if round % 4 == 0 { len } else { len.min(300) });
@@ -133,7 +129,7 @@ fn flip_anywhere_in_any_file_is_found_and_can_be_repaired() {
 }
 
 #[test]
-fn torn_tail_is_cut_and_logged_but_a_shortened_journal_is_an_error() {
+fn torn_tail_is_moved_to_a_file_but_a_shortened_journal_is_an_error() {
     let (mut site, input) = stored(&[]);
     let segment = site.segments().remove(0);
     let whole = fs::read(&segment).unwrap();
@@ -146,6 +142,10 @@ fn torn_tail_is_cut_and_logged_but_a_shortened_journal_is_an_error() {
         whole.len()
     )));
     assert!(site.run(&["read"]).ok() == input);
+    let paths = fs::read_dir(&site.dir).unwrap().map(|it| it.unwrap().path());
+    let saved: Vec<_> = paths.filter(|it| name(it).starts_with("torn-")).collect();
+    assert_eq!(saved.len(), 1);
+    assert!(fs::read(&saved[0]).unwrap() == whole[80..5000]);
 
     fs::write(&segment, &whole[..offset_of(&segment, "p 5801 ")]).unwrap();
     try_serve(&site).fails(1, &["DAMAGED", name(&segment), "were on disk"]);

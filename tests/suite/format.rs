@@ -123,7 +123,7 @@ fn intents_of_version_1_go_on() {
     use crate::delegation::{Account, builder, next_end, roster};
 
     let (mut site, home) = (copy_of("v4"), copy_of("intents-v1"));
-    site.serve(&[]);
+    site.serve_with(site.serve_command(&[]).arg("--without=b"));
     let log = site.log();
     let member =
         builder(&log, "a", &roster(&log, &["a"])).open(&home.dir, Account::default()).unwrap();

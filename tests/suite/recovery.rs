@@ -196,6 +196,24 @@ fn reader_and_publisher_are_told_when_what_was_only_ordered_is_lost() {
 }
 
 #[test]
+fn region_is_adopted_after_a_remount_and_is_left_alone_by_a_copy() {
+    let mut site = Site::serving(&[]);
+    site.publish(b"1\n");
+    site.server = None;
+    let mut copy = site.copy();
+    copy.serve(&[]);
+    copy.publish(b"copy\n");
+    assert!(!copy.stop().contains("adopted"));
+
+    site.change_device_number();
+    site.serve(&[]);
+    site.publish(b"2\n");
+    assert_eq!(texts(&site.log()), numbers(1..=2));
+    assert!(site.stop().contains("adopted its region"));
+    assert!(is_empty(site.memory.path()));
+}
+
+#[test]
 fn stepped_sequencer_goes_on_with_the_log_of_the_one_before() {
     let (dir, settings) =
         (tempfile::tempdir().unwrap(), Settings::default().with("region.size", "16MiB").unwrap());

@@ -45,9 +45,6 @@ impl Nearby {
     fn at_rest(log: &Local, query: Query, timeout: Duration) -> Result<Self> {
         let journal = Journal::open(&log.disk)?.ok_or_else(|| no_server(log.disk.location()))?;
         let (identity, end) = log.at_rest(&journal)?;
-        if end != u64::MAX {
-            journal.sync_tail()?;
-        }
         let walk = Walk::new(
             Feed::new(Some(log.disk.clone()), end, true),
             log,

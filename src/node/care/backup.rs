@@ -7,6 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::{Summary, verify};
+use crate::client::locator::Locator;
 use crate::journal::{Directory, Disk, Manifest, segment_name, trimmed, write_failed};
 use crate::node::progress;
 use crate::node::store::snapshot::{self, Snapshot};
@@ -47,6 +48,8 @@ fn copy(source: &Arc<dyn Disk>, target: &dyn Disk) -> Result<()> {
     let snapshots = snapshot::FILES.map(|name| Snapshot::read(&**source, name).ok().flatten());
     let by_region =
         super::region_of(&super::open(source)?).map_or(0, |region| region.seat().durable());
+    let region = Locator::read(&**source).ok().flatten().and_then(|it| it.open().ok()?);
+    let in_committee = region.map_or(0, |region| region.seat().durable());
     let journal = super::open(source)?;
     let Manifest { log, first, last, .. } = journal.manifest;
     let mut files = (first..=last).map(|number| {
@@ -87,7 +90,16 @@ fn copy(source: &Arc<dyn Disk>, target: &dyn Disk) -> Result<()> {
     }
     // Last, so that a copy which was cut short cannot be taken for a shorter log.
     target.sync_names()?;
-    Manifest { durable: tail.end, is_closed: true, has_streams, ..journal.manifest }.write(target)
+    let committee_durable =
+        journal.manifest.committee_durable.map(|known| known.max(in_committee).min(tail.end.seq));
+    Manifest {
+        durable: tail.end,
+        is_closed: true,
+        has_streams,
+        committee_durable,
+        ..journal.manifest
+    }
+    .write(target)
 }
 
 fn copy_snapshot(snapshot: &Snapshot, source: &dyn Disk, target: &dyn Disk) -> Result<()> {

@@ -352,8 +352,17 @@ impl Repair {
 
         // First, since the region may be all else that knows where the log ended.
         if !self.segments.contains(&manifest.last) {
-            self.journal.sync_tail()?;
+            let mut tail = self.journal.tail(0)?;
+            if tail.end.seq < self.readable.seq {
+                return Err(Error::file("repair", disk.location())(
+                    "the journal's end has changed since it was read",
+                )
+                .with_help("run the repair again"));
+            }
+            tail.make_durable(disk)?;
         }
+        // A repaired journal is no longer a member's.
+        let manifest = Manifest { committee_durable: None, ..manifest };
         Manifest { durable: self.end, ..manifest }.write(disk)?;
         if self.has_hole || !matches!(Locator::read(disk), Ok(Some(it)) if it.seating.is_none()) {
             self.give_up_region()?;

@@ -168,10 +168,14 @@ impl Joining {
     }
 
     fn await_members(&mut self, now: Tick, seats: impl Iterator<Item = usize>) {
-        let names =
-            seats.map(|seat| self.roster.members[seat].0.as_str()).collect::<Vec<_>>().join(",");
+        let names = seats
+            .map(|seat| self.roster.members[seat].0.as_str())
+            .collect::<Vec<_>>()
+            .join(" and ");
+        // This member cannot tell one that is gone from one that runs with other memory. If each of two such
+        // members were told to give the other up, both would go on with a log of their own.
         self.remind(now, &format!(
-            "there is no region, so the log waits for every member's journal, and still for {names}; see what that has logged, and only if it is gone for good, start the others with --without {names}"
+            "waiting for {names} to join; start any member that is not running, and check the logs of any that is: all members must share one memory, on one host or one CXL device, and have the same region.path and member list"
         ));
     }
 
@@ -298,7 +302,7 @@ impl Joining {
 
     fn accept(&mut self, decision: &Decision, now: Now) -> Result<Assembly> {
         let (found, spool) = (self.conform(decision)?, self.spool.take().expect("it joins once"));
-        let (stored, state) = found.resume(spool, &self.settings)?;
+        let (stored, state) = found.resume(spool, &self.settings, true)?;
         let (mut sitting, end) = (self.sitting.take().expect("it sits"), stored.writer.end().seq);
         let (region, (incarnation, base)) = (sitting.region.clone(), decision.beginning());
         let identity = Identity { log: decision.log, incarnation };

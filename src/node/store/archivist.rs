@@ -123,7 +123,7 @@ impl Archivist {
     /// Records in the manifest how far the journal is durable, if the disk has room for that.
     pub fn vouch(&self, is_closed: bool) -> Result<()> {
         self.catalog
-            .vouch(is_closed)
+            .vouch(is_closed, self.region.seat().durable())
             .or_else(|error| if error.code() == ErrorCode::DiskFull { Ok(()) } else { Err(error) })
     }
 

@@ -35,15 +35,16 @@ pub struct Courier {
     complains_at: Option<Tick>,
 }
 
-/// Checks all that the journal and its readers will rely on.
-fn unpack(count: u32, crc: u32, bytes: &[u8]) -> Option<Parcel<'_>> {
+/// Checks all that the journal and its readers will rely on, in entries that are to follow `end`.
+fn unpack(mut end: Point, count: u32, crc: u32, bytes: &[u8]) -> Option<Parcel<'_>> {
     let (table, payloads) = bytes.split_at_checked(count as usize * size_of::<Words>())?;
     let words = |bytes: &[u8]| std::array::from_fn(|i| u64::from_le_bytes(bytes.as_chunks().0[i]));
     let (entries, mut rest): (Vec<Words>, _) =
         (table.chunks(size_of::<Words>()).map(words).collect(), payloads);
     let is_sound = |entry: &Words| {
+        let Some(next) = end.checked_after(entry) else { return false };
+        end = next;
         Entry::decode(*entry).is_some()
-            && Entry::is_possible(entry)
             && Entry::payload(entry).is_none_or(|(_, payload)| {
                 rest.split_off(..payload.len as usize).is_some_and(|bytes| payload.matches(bytes))
             })
@@ -125,7 +126,7 @@ impl Courier {
             match fleet.frame(line, frame) {
                 FromBroker::Entries { after, count, crc, bytes: Rest(bytes) }
                     if after == end.seq
-                        && let Some(parcel) = unpack(count, crc, bytes) =>
+                        && let Some(parcel) = unpack(end, count, crc, bytes) =>
                 {
                     take(parcel);
                     return Ok(true);
@@ -168,5 +169,29 @@ impl Courier {
             self.complains_at = Some(now + COMPLAIN.1);
             tracing::warn!("cannot fetch the entries that this journal lacks: {error}");
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::LogTime;
+
+    fn accepts(holes: &[(u64, u64)]) -> bool {
+        let bytes: Vec<u8> = holes
+            .iter()
+            .flat_map(|&(entries, records)| Entry::Hole { entries, records }.encode(LogTime(1)))
+            .flat_map(u64::to_le_bytes)
+            .collect();
+        let end = Point { seq: 10, records: 10, time: LogTime(1) };
+        unpack(end, holes.len() as u32, crc32c(&bytes), &bytes).is_some()
+    }
+
+    #[test]
+    fn holes_that_would_take_the_log_past_its_largest_numbers_are_refused() {
+        assert!(accepts(&[(5, 7), (1 << 40, 0)]));
+        assert!(!accepts(&[(u64::MAX, 0)]));
+        assert!(!accepts(&[(1, u64::MAX)]));
+        assert!(!accepts(&[(1 << 55, 0), (1 << 55, 0)]));
     }
 }

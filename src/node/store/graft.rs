@@ -20,11 +20,22 @@ const INCOMING: &str = "incoming-";
 
 #[derive(Serialize, Deserialize)]
 struct Plan {
-    manifest: Manifest,
+    manifest: PlannedManifest,
     /// Segments that are kept under names with this prefix.
     aside: (std::ops::RangeInclusive<u64>, String),
     /// Files that nothing replaces.
     obsolete: Vec<String>,
+}
+
+/// The fields of the [`Manifest`] that the journal will have.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct PlannedManifest {
+    log: u128,
+    first: u64,
+    last: u64,
+    durable: Point,
+    is_closed: bool,
+    has_streams: bool,
 }
 
 fn incoming(name: &str) -> String {
@@ -79,8 +90,14 @@ pub fn seed(disk: &dyn Disk, log: u128, first: u64, has_streams: bool) -> Result
             .map_err(Error::file("sync", &disk.path(&name)))?;
     }
     disk.write(&incoming(snapshot::FILES[1]), &disk.read(&name)?.unwrap_or_default())?;
-    let manifest =
-        Manifest { log, first, last: at.segment, durable: at.point, is_closed: false, has_streams };
+    let manifest = PlannedManifest {
+        log,
+        first,
+        last: at.segment,
+        durable: at.point,
+        is_closed: false,
+        has_streams,
+    };
     commit(
         disk,
         Plan {
@@ -94,7 +111,7 @@ pub fn seed(disk: &dyn Disk, log: u128, first: u64, has_streams: bool) -> Result
 /// Sets aside every segment that has an entry after `shared`, in a journal that ends at `end`. With no snapshot
 /// before those, that is all of them. What is left is the start of the log `log`.
 pub fn cut(journal: &Journal, end: Point, shared: u64, log: u128) -> Result<()> {
-    let (disk, Manifest { first, last, .. }) = (journal.disk(), journal.manifest);
+    let (disk, Manifest { first, last, has_streams, .. }) = (journal.disk(), journal.manifest);
     let start = |number| Some((number, journal.start_of(number).ok()?));
     let kept = (first..=last).rev().filter_map(start).find(|(_, start)| start.seq <= shared);
     let fits = |name: &&str| match (Snapshot::read_for(journal, name), kept) {
@@ -104,16 +121,21 @@ pub fn cut(journal: &Journal, end: Point, shared: u64, log: u128) -> Result<()> 
     let (snapshots, mut obsolete): (Vec<_>, Vec<_>) = snapshot::FILES.into_iter().partition(fits);
     let kept =
         kept.filter(|_| log == journal.manifest.log && (first == 1 || !snapshots.is_empty()));
+    let empty = PlannedManifest {
+        log,
+        first: 1,
+        last: 1,
+        durable: Point::default(),
+        is_closed: false,
+        has_streams,
+    };
     let (from, manifest) = match kept {
         Some((number, start)) => {
-            (number, Manifest { last: number, durable: start, ..journal.manifest })
+            (number, PlannedManifest { first, last: number, durable: start, ..empty })
         }
         None => {
             obsolete.extend(snapshots);
-            (
-                first,
-                Manifest { log, first: 1, last: 1, durable: Point::default(), ..journal.manifest },
-            )
+            (first, empty)
         }
     };
     let prefix = format!("aside-{}-", end.time.0);
@@ -125,15 +147,14 @@ pub fn cut(journal: &Journal, end: Point, shared: u64, log: u128) -> Result<()> 
             disk.path(&format!("{prefix}*"))
         );
     }
-    let (manifest, obsolete) =
-        (Manifest { is_closed: false, ..manifest }, obsolete.into_iter().map(Into::into));
+    let obsolete = obsolete.into_iter().map(Into::into);
     commit(disk, Plan { manifest, aside: (from..=last, prefix), obsolete: obsolete.collect() })?;
     complete(disk)
 }
 
 /// The journal will end with an empty segment.
 fn commit(disk: &dyn Disk, plan: Plan) -> Result<()> {
-    let Manifest { log, last, durable, .. } = plan.manifest;
+    let PlannedManifest { log, last, durable, .. } = plan.manifest;
     disk.write(&incoming(&segment_name(last)), &SegmentHeader::new(log, last, durable)?.encode())?;
     let draft = incoming(GRAFT);
     disk.write(&draft, &ENVELOPE.seal(&plan))?;
@@ -167,6 +188,10 @@ pub fn complete(disk: &dyn Disk) -> Result<()> {
     disk.sync_names()?;
     arrivals(disk)?.iter().try_for_each(|name| rename(disk, &incoming(name), name))?;
     disk.sync_names()?;
-    manifest.write(disk)?;
+    let PlannedManifest { log, first, last, durable, is_closed, has_streams } = manifest;
+    let known = Manifest::read(disk).ok().flatten().and_then(|old| old.committee_durable);
+    let committee_durable = known.map(|known| known.min(durable.seq));
+    Manifest { log, first, last, durable, is_closed, has_streams, committee_durable }
+        .write(disk)?;
     disk.discard(GRAFT).and_then(|()| disk.sync_names())
 }

@@ -204,10 +204,8 @@ impl<'a> World<'a> {
         let host = self.host_of(index);
         let Self { pod, oracle, random, has_retention, .. } = self;
         let (subscriber, server) = (&mut self.subscribers[index], &pod.servers[host]);
-        // A reader with no server syncs, and cannot know of a sync that failed before it came. Nor can it know
-        // how much of a member's journal is durable.
-        let is_sound =
-            |disk: &Platter| !disk.has_phantoms && !disk.fails_next_sync && !pod.is_committee();
+        // A reader with no server syncs, and would be the one to fail.
+        let is_sound = |disk: &Platter| !disk.fails_next_sync;
         let may_start = !subscriber.is_running()
             && server.has_started
             && (pod.is_serving(host) || is_sound(&server.disk.platter()));

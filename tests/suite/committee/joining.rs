@@ -75,7 +75,7 @@ fn cold_start_waits_for_every_member_and_takes_the_best_journal() {
     let mut committee = Committee::serving(&[]);
     lose_region_with_a_longer_tail(&mut committee);
     [1, 2].into_iter().for_each(|member| committee.start(member, &[]));
-    committee.await_line(1, "--without a");
+    committee.await_line(1, "waiting for a to join");
     committee.start(0, &[]);
     committee.settle();
     assert_eq!(texts(&committee.sites[2].log()), numbers(1..=3));
@@ -83,9 +83,59 @@ fn cold_start_waits_for_every_member_and_takes_the_best_journal() {
 
     // One that gives up waiting leaves nothing behind.
     committee.start(0, &[]);
-    committee.await_line(0, "--without b,c");
+    committee.await_line(0, "waiting for b and c to join");
     committee.sites[0].stop();
     assert!(is_empty(committee.sites[0].memory.path()));
+}
+
+#[test]
+fn members_that_do_not_share_memory_are_not_told_to_give_each_other_up() {
+    let mut committee = Committee::new(&[]);
+    for member in 0..3 {
+        let own_memory = committee.sites[member].memory.path().display().to_string();
+        committee.start(member, &[&format!("--set=region.path={own_memory}")]);
+    }
+    for member in 0..3 {
+        committee.await_line(member, "all members must share one memory");
+        assert!(!committee.sites[member].server().stderr().contains("--without"));
+    }
+}
+
+#[test]
+fn read_of_a_stopped_member_or_its_backup_returns_only_what_was_durable() {
+    let mut committee = Committee::serving(&[]);
+    lose_region_with_a_longer_tail(&mut committee);
+    let backup = Site::new();
+    committee.sites[0].run(&["backup", backup.dir.to_str().unwrap()]).ok();
+    for site in [&committee.sites[0], &backup] {
+        assert!(numbers(1..=1).starts_with(&texts(&site.log())));
+    }
+
+    committee.start_all();
+    committee.stop_and_compare();
+    for site in &committee.sites {
+        assert_eq!(texts(&site.log()), numbers(1..=3));
+    }
+}
+
+#[test]
+fn lagging_member_is_not_served_alone_after_a_remount_or_from_a_copy() {
+    let mut committee = Committee::serving(&[]);
+    committee.sites[0].publish(b"1");
+    committee.sites[2].stop();
+    committee.sites[0].publish(b"2");
+    committee.sites[0].stop();
+    committee.sites[1].stop();
+    for site in &committee.sites {
+        site.change_device_number();
+    }
+    for site in [&committee.sites[2], &committee.sites[2].copy()] {
+        Process::start(&mut site.serve_command(&[])).wait().fails(1, &["--without a,b"]);
+    }
+
+    committee.start_all();
+    assert_eq!(texts(&committee.sites[2].log()), numbers(1..=2));
+    committee.stop_and_compare();
 }
 
 #[test]

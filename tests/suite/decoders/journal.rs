@@ -158,6 +158,7 @@ fn directory(mut dice: Dice) -> Files {
         durable: dice.point(point),
         is_closed: dice.byte() % 2 == 1,
         has_streams: dice.byte() % 2 == 1,
+        committee_durable: None,
     };
     files.insert(
         Manifest::FILE.into(),

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdin, Command, ExitStatus, Stdio};
 
 use embarcadero::Log;
+use embarcadero::unstable::protocol::crc32c;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::{NamedTempFile, TempDir};
@@ -200,6 +201,30 @@ impl Site {
         fs::read_dir(&self.memory)
             .unwrap()
             .for_each(|it| fs::remove_file(it.unwrap().path()).unwrap());
+    }
+
+    /// Makes the directory look as it does after a remount under another device number, which takes root.
+    pub fn change_device_number(&self) {
+        type Start = (PathBuf, u128, bool, Vec<(u64, u64)>, u64);
+        let path = self.dir.join("region");
+        let bytes = fs::read(&path).unwrap();
+        let (mut start, rest): (Start, _) = postcard::take_from_bytes(&bytes[16..]).unwrap();
+        start.4 += 1;
+        let value = [&postcard::to_allocvec(&start).unwrap()[..], rest].concat();
+        let checksum = crc32c(&[&bytes[..12], &value[..]].concat());
+        fs::write(path, [&bytes[..12], &checksum.to_le_bytes(), &value].concat()).unwrap();
+    }
+
+    /// A plain copy of the directory's files.
+    pub fn copy(&self) -> Self {
+        let copy = Self::new();
+        fs::create_dir(&copy.dir).unwrap();
+        for entry in fs::read_dir(&self.dir).unwrap().map(Result::unwrap) {
+            if entry.file_type().unwrap().is_file() {
+                fs::copy(entry.path(), copy.dir.join(entry.file_name())).unwrap();
+            }
+        }
+        copy
     }
 
     /// The journal's files, oldest first.
