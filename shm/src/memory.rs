@@ -14,6 +14,7 @@ pub(crate) use std::sync::atomic::{AtomicU64, fence};
 pub(crate) use loom::sync::atomic::{AtomicU64, fence};
 use memmap2::MmapRaw;
 
+use crate::stale::{self, Instruction};
 use crate::{cache, crc};
 
 /// Words in a cache line.
@@ -131,6 +132,9 @@ impl Memory {
     #[inline]
     pub fn observe(&self, at: usize) -> u64 {
         self.invalidate(at, 1);
+        if cfg!(debug_assertions) && self.flushes() {
+            stale::simulates(Instruction::LoadCursor);
+        }
         // Acquire: pairs with the Release in `publish`.
         self.all()[at].load(Acquire)
     }
@@ -147,6 +151,10 @@ impl Memory {
     #[inline]
     pub fn invalidate(&self, at: usize, words: usize) {
         if self.flushes() {
+            // `clflushopt` is not ordered after earlier loads. Without this fence it could run before
+            // the load of the cursor that covers these words, and a prefetch in between could bring
+            // the old line back.
+            cache::fence();
             self.each_line(at, words, cache::evict);
             cache::fence();
         }

@@ -1,8 +1,9 @@
 //! Simulated hosts whose caches are not coherent, for tests that run many hosts' code on one thread.
 //!
 //! Each host has a copy of every line of a region. A line reaches memory, whole, only when it is written
-//! back or evicted, and is read from there only when it is evicted. Neither happens before a fence. Without
-//! debug assertions all of this compiles to nothing.
+//! back or evicted, and is read from there only when it is evicted. Neither happens before a fence. An
+//! eviction that follows the load of a cursor with no fence between them leaves the line stale, since a processor
+//! may run it before that load. Without debug assertions all of this compiles to nothing.
 
 use std::cell::RefCell;
 use std::fs::File;
@@ -18,6 +19,7 @@ pub(crate) enum Instruction {
     WriteBack(usize),
     Evict(usize),
     Fence,
+    LoadCursor,
 }
 
 /// One host's copy of one region.
@@ -31,6 +33,8 @@ struct Cache {
     clean: Vec<Line>,
     /// The lines that wait for a fence, and whether each is to be evicted.
     pending: Vec<(usize, bool)>,
+    /// True if a cursor has been loaded since the last fence.
+    has_unfenced_load: bool,
 }
 
 #[derive(Default)]
@@ -91,8 +95,10 @@ pub(crate) fn simulates(instruction: Instruction) -> bool {
     cfg!(debug_assertions)
         && each_cache(None, |cache| match instruction {
             Instruction::WriteBack(address) => cache.begin(address, false),
-            Instruction::Evict(address) => cache.begin(address, true),
+            Instruction::Evict(address) => cache.begin(address, !cache.has_unfenced_load),
+            Instruction::LoadCursor => cache.has_unfenced_load = true,
             Instruction::Fence => {
+                cache.has_unfenced_load = false;
                 while let Some(line) = cache.pending.pop() {
                     cache.complete(line);
                 }
@@ -123,6 +129,7 @@ pub(crate) fn view(file: &File, memory: MmapRaw) -> Arc<MmapRaw> {
             memory,
             clean: vec![[0; _]; lines],
             pending: Vec::new(),
+            has_unfenced_load: false,
         });
         (0..lines).for_each(|index| cache.reload(index));
         cache.cached.clone()
