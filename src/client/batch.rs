@@ -4,8 +4,14 @@ use super::streams::{Address, Stream};
 use super::wrapping::Wrapping;
 use crate::protocol::records::{self, Records};
 use crate::protocol::{Key, StreamSeq};
+use crate::{Error, Result};
 
 /// Records that are committed together or not at all.
+///
+/// A batch has one stream, one key and one expectation, which apply to all of its records. Each can be
+/// replaced once the records are complete, to send the same records again. If a batch is given two
+/// different values and either call comes between two [`push`](Self::push)es, sending it fails with
+/// [`ErrorCode::Invalid`](crate::ErrorCode::Invalid) until it is [cleared](Self::clear).
 ///
 /// ```
 /// let mut batch = embarcadero::Batch::new();
@@ -13,13 +19,58 @@ use crate::protocol::{Key, StreamSeq};
 /// batch.push(b"credit bob 10");
 /// assert_eq!(batch.records().next(), Some(&b"debit alice 10"[..]));
 /// ```
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default)]
 pub struct Batch {
     pub(crate) framed: Vec<u8>,
     pub(crate) records: u32,
     pub(super) stream: Option<Address>,
     pub(super) wrapping: Wrapping,
+    pub(super) history: SetterHistory,
 }
+
+/// Where among a batch's records its stream, key and expectation were set.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct SetterHistory {
+    stream: SetterCalls,
+    key: SetterCalls,
+    expect: SetterCalls,
+}
+
+/// The calls of one setter. Each position is the number of records that the batch had at a call.
+#[derive(Clone, Copy, Debug, Default)]
+struct SetterCalls {
+    /// The first position, other than zero, at which a new value was set.
+    first_after_a_record: Option<u32>,
+    /// True if one value has replaced a different one while the batch had records.
+    was_replaced: bool,
+}
+
+impl SetterCalls {
+    fn set<T: PartialEq>(&mut self, field: &mut Option<T>, value: T, records: u32) {
+        if records > 0 && field.as_ref() != Some(&value) {
+            self.first_after_a_record.get_or_insert(records);
+            self.was_replaced |= field.is_some();
+        }
+        *field = Some(value);
+    }
+
+    /// True if the calls give different values to different records of a batch of this length.
+    #[inline]
+    fn divides(self, records: u32) -> bool {
+        self.was_replaced && self.first_after_a_record.is_some_and(|position| position < records)
+    }
+}
+
+/// Batches are equal if they would append the same, in whichever order they were put together.
+impl PartialEq for Batch {
+    fn eq(&self, other: &Self) -> bool {
+        self.framed == other.framed
+            && self.stream == other.stream
+            && self.wrapping == other.wrapping
+    }
+}
+
+impl Eq for Batch {}
 
 impl Batch {
     /// An empty batch.
@@ -37,27 +88,28 @@ impl Batch {
         self.records += 1;
     }
 
-    /// Sends it to this stream, and not to its [publisher's](crate::PublisherBuilder::stream).
+    /// Sends the whole batch to this stream, and not to its [publisher's](crate::PublisherBuilder::stream).
     pub fn set_stream(&mut self, stream: &Stream) {
-        self.stream = Some(stream.address);
+        self.history.stream.set(&mut self.stream, stream.address, self.records);
     }
 
     /// Gives it an idempotency key. While its stream has the key, which is for `keys.ttl`, the same batch
     /// from any publisher gets the first one's result. One with other records, or another expectation,
     /// gets [`ErrorCode::IdempotencyKeyReused`](crate::ErrorCode::IdempotencyKeyReused).
     pub fn set_key(&mut self, key: impl Into<Key>) {
-        self.wrapping.key = Some(key.into());
+        self.history.key.set(&mut self.wrapping.key, key.into(), self.records);
     }
 
     /// Has it appended only if its stream then ends with this record, or with zero is empty. Otherwise it
     /// gets [`ErrorCode::SequenceMismatch`](crate::ErrorCode::SequenceMismatch).
     pub fn set_expect(&mut self, last_seq: u64) {
-        self.wrapping.expect = Some(StreamSeq(last_seq));
+        self.history.expect.set(&mut self.wrapping.expect, StreamSeq(last_seq), self.records);
     }
 
     /// Adds 16 bytes of the publisher's own, such as its place in its input. They are committed with
     /// the batch, and the client's next run on that stream gets them from
-    /// [`Publisher::checkpoint`](crate::Publisher::checkpoint).
+    /// [`Publisher::checkpoint`](crate::Publisher::checkpoint). A later call replaces them, so they can be
+    /// set after each record.
     pub fn set_checkpoint(&mut self, checkpoint: [u8; 16]) {
         self.wrapping.checkpoint = Some(checkpoint);
     }
@@ -66,6 +118,25 @@ impl Batch {
     pub fn clear(&mut self) {
         self.framed.clear();
         (self.records, self.stream, self.wrapping) = (0, None, Wrapping::NONE);
+        self.history = SetterHistory::default();
+    }
+
+    /// Fails if the setters were used as if they applied to single records.
+    #[inline]
+    pub(super) fn check_setters(&self) -> Result<()> {
+        let (setter, what) = if self.history.stream.divides(self.records) {
+            ("set_stream", "stream")
+        } else if self.history.key.divides(self.records) {
+            ("set_key", "key")
+        } else if self.history.expect.divides(self.records) {
+            ("set_expect", "expectation")
+        } else {
+            return Ok(());
+        };
+        let why = format!(
+            "a batch has one {what} for all of its records, but {setter} changed it between two of them"
+        );
+        Err(Error::invalid(why).with_help(format!("send a separate batch for each {what}")))
     }
 
     /// The number of records.

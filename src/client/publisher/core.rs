@@ -131,6 +131,7 @@ impl Core {
         if batch.is_empty() {
             return Err(Error::invalid("a batch needs a record"));
         }
+        batch.check_setters()?;
         check_size(&self.run.policy, batch.size())?;
         if batch.wrapping.checkpoint.is_some() {
             self.require_checkpoints()?;

@@ -111,6 +111,7 @@ impl Body {
             records: self.records,
             stream: self.stream.map(|id| Address { log, id }),
             wrapping,
+            ..Batch::new()
         }
     }
 }

@@ -142,3 +142,58 @@ fn what_an_order_cannot_promise_is_refused() {
         ErrorCode::Invalid
     );
 }
+
+#[test]
+fn batch_whose_stream_key_or_expectation_changes_between_records_is_refused() {
+    super::both_ways(&[], |log| {
+        let streams = ["x", "y"].map(|name| super::filled(log, name, 0));
+        let mut publisher = super::writer(log);
+        for setter in ["set_stream", "set_key", "set_expect"] {
+            // A digit calls the setter with that value, and a letter pushes a record.
+            for calls in ["0a1b", "a0b1", "0a1b0", "0a1b1c"] {
+                let mut batch = embarcadero::Batch::new();
+                for call in calls.bytes() {
+                    match (call, setter) {
+                        (b'a'.., _) => batch.push(&[call]),
+                        (_, "set_stream") => batch.set_stream(&streams[usize::from(call - b'0')]),
+                        (_, "set_key") => batch.set_key([call; 16]),
+                        _ => batch.set_expect(u64::from(call - b'0')),
+                    }
+                }
+                let error = publisher.append(&batch).unwrap_err();
+                assert_eq!(error.code(), embarcadero::ErrorCode::Invalid, "{setter} {calls}");
+                assert!(error.to_string().contains(setter), "{error}");
+                assert!(publisher.send_batch(&batch).is_err());
+            }
+        }
+        assert_eq!(publisher.close().unwrap().records, 0);
+    });
+}
+
+#[test]
+fn complete_batch_can_be_sent_to_another_stream_and_a_cleared_one_starts_anew() {
+    super::both_ways(&[], |log| {
+        let [x, y] = ["x", "y"].map(|name| super::filled(log, name, 0));
+        let mut publisher = log.publisher().client("importer").open().unwrap();
+        let mut batch = embarcadero::Batch::new();
+        for record in [b"a", b"b"] {
+            batch.set_stream(&x);
+            batch.push(record);
+            batch.set_checkpoint([record[0]; 16]);
+        }
+        publisher.append(&batch).unwrap();
+        batch.set_stream(&y);
+        publisher.append(&batch).unwrap();
+
+        batch.push(b"refused");
+        publisher.append(&batch).unwrap_err();
+        batch.clear();
+        batch.set_stream(&x);
+        for record in [b"c", b"d", b"e"] {
+            batch.push(record);
+        }
+        publisher.append(&batch).unwrap();
+        assert_eq!(super::contents(log, &x), ["a", "b", "c", "d", "e"]);
+        assert_eq!(super::contents(log, &y), ["a", "b"]);
+    });
+}
