@@ -233,3 +233,48 @@ fn interrupted_demo_cleans_up() {
     assert!(is_empty(&site.dir) && is_empty(site.memory.path()));
     assert!(parts.split_whitespace().all(|part| !fs::exists(format!("/proc/{part}")).unwrap()));
 }
+
+#[test]
+fn since_takes_ages_and_the_spellings_of_date_in_local_time() {
+    let site = Site::serving(&[]);
+    site.publish(b"a\n");
+    let time = site.log().reader().open().unwrap().next().unwrap().unwrap().time;
+    let second = time.duration_since(std::time::UNIX_EPOCH).unwrap().as_secs();
+    // This zone is nine hours ahead of UTC, and needs no zone database.
+    let zone = "JST-9";
+    let read = |since: &str| {
+        Process::start(site.command(&["read", "--since", since]).env("TZ", zone)).wait()
+    };
+    let spell = |second: u64, format: &str| {
+        let mut date = std::process::Command::new("date");
+        date.env("TZ", zone).env("LC_ALL", "C").args(["-d", &format!("@{second}"), format]);
+        Process::start(&mut date).wait().text().trim().to_owned()
+    };
+    for (format, resolution) in [
+        ("+%F", 86_400),
+        ("+%Y%m%d", 86_400),
+        ("+%m/%d/%Y", 86_400),
+        ("+%d %b %Y", 86_400),
+        ("+%F %R", 60),
+        ("+%F %T", 1),
+        ("+%FT%T", 1),
+        ("+@%s", 1),
+        ("+%a %b %e %T %Z %Y", 1),
+        ("--rfc-email", 1),
+        ("--rfc-3339=ns", 1),
+        ("--iso-8601=seconds", 1),
+    ] {
+        assert_eq!(read(&spell(second, format)).text(), "a\n", "{format}");
+        assert_eq!(read(&spell(second + resolution, format)).text(), "", "{format}");
+    }
+    for past in ["10m", "1h", "3600s", "1 day", "2 hours ago", "-1 hour", "yesterday", "1960-01-01"]
+    {
+        assert_eq!(read(past).text(), "a\n", "{past}");
+    }
+    for future in ["0s", "now", "tomorrow", "+1 hour", "9000-01-01"] {
+        assert_eq!(read(future).text(), "", "{future}");
+    }
+    for wrong in ["", "soon", "2026-02-30", "--follow"] {
+        read(wrong).fails(2, &["write an age such as 5m"]);
+    }
+}

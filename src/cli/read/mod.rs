@@ -43,8 +43,9 @@ pub struct Read {
     /// Start at this stream_seq [default: the first that is kept]
     #[arg(long, value_name = "N", group = "start")]
     from: Option<u64>,
-    /// Start at this time (RFC 3339), or this long ago (such as 5m)
-    #[arg(long, value_name = "TIME", group = "start", value_parser = time)]
+    /// Start this long ago (5m), or at a time that `date -d` takes ('2026-01-31 09:30', yesterday,
+    /// @1769851800); a time without a zone is local
+    #[arg(long, value_name = "TIME", group = "start", value_parser = time, allow_hyphen_values = true)]
     since: Option<SystemTime>,
     /// Start this many records before the end
     #[arg(long, value_name = "N", group = "start")]
@@ -79,9 +80,24 @@ pub struct Read {
 }
 
 fn time(text: &str) -> Result<SystemTime, &'static str> {
-    let ago = || SystemTime::now().checked_sub(humantime::parse_duration(text).ok()?);
-    let time = text.parse::<jiff::Timestamp>().ok().map(SystemTime::from).or_else(ago);
-    time.ok_or("write a time such as 2026-01-31T09:30:00Z, with its offset, or an age such as 5m")
+    const HELP: &str = "write an age such as 5m, or a time such as '2026-01-31 09:30', \
+        2026-01-31T09:30:00Z, '2 hours ago' or @1769851800";
+    // An age comes first, because `date` reads "10m" as ten o'clock in the military zone M, and
+    // "1 day" as tomorrow.
+    if let Ok(age) = humantime::parse_duration(text) {
+        return SystemTime::now().checked_sub(age).ok_or(HELP);
+    }
+    // This takes the ISO 8601 forms that `date` lacks, such as a zone's name in brackets.
+    if let Ok(timestamp) = text.parse::<jiff::Timestamp>() {
+        return timestamp.try_into().map_err(|_| HELP);
+    }
+    // `date` reads an empty text as midnight, but here it is most likely an unset shell variable.
+    if text.trim().is_empty() {
+        return Err(HELP);
+    }
+    let parsed = parse_datetime::parse_datetime(text).map_err(|_| HELP)?;
+    let zoned = parsed.into_zoned().ok_or("the year must be 9999 or earlier")?;
+    zoned.timestamp().try_into().map_err(|_| HELP)
 }
 
 impl Read {
