@@ -4,4 +4,5 @@ mod doctor;
 mod host;
 mod manual;
 mod metrics;
+mod service;
 mod terminal;
