@@ -73,8 +73,8 @@ mod sys;
 pub use client::{
     Ack, Batch, BatchId, Brokers, Claim, ClientInfo, ClientState, ClientStream, CursorInfo,
     Delivery, Event, EventKind, Item, Level, Log, Outcome, Publisher, PublisherBuilder, Reader,
-    ReaderBuilder, Receipt, Record, Report, Status, Stream, TokenInfo, TokenKind, Totals,
-    Visibility,
+    ReaderBuilder, Receipt, Record, Report, Status, Stream, SuspendedMember, TokenInfo, TokenKind,
+    Totals, Visibility,
 };
 pub use error::{Error, ErrorCode, Result};
 #[cfg(feature = "server")]

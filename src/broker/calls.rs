@@ -1,10 +1,11 @@
 //! Administrative calls from the network: who may make which, and passing them on to the server.
 
 use super::budget::Budget;
-use super::gate::{Pass, needs_admin, unauthenticated};
-use crate::client::admin::{self, Action, Call, CursorOf, Reply};
+use super::gate::{Pass, Rights, needs_admin, require_public, unauthenticated};
+use crate::client::admin::{self, Action, Call, CursorCaller, Reply};
 use crate::client::local::Local;
 use crate::client::unexpected_reply;
+use crate::streams::StreamRow;
 use crate::sys::{Helper, Task};
 use crate::{Error, ErrorCode, Result};
 
@@ -34,13 +35,13 @@ impl Switchboard {
         &self,
         json: &[u8],
         pass: &Pass,
-        is_admin: bool,
+        rights: Rights,
         log: &Local,
     ) -> Result<Task<Result<Reply>>> {
         let call = serde_json::from_slice(json).map_err(|why| {
             Error::invalid(format!("the broker does not understand the call: {why}"))
         })?;
-        let call = if pass.is_member { call } else { authorize(call, &pass.actor, is_admin)? };
+        let call = if pass.is_member { call } else { authorize(call, pass, rights)? };
         let (helper, queue) = match call {
             // The other helpers may all be waiting for the member that has passed this on.
             _ if pass.is_member => &self.for_members,
@@ -54,7 +55,13 @@ impl Switchboard {
         let (actor, is_member, log) = (pass.actor.clone(), pass.is_member, log.clone());
         Ok(helper.run(move || {
             let _place = place;
-            if is_member { log.ask_here(&call, admin::TIMEOUT) } else { answer(call, &actor, &log) }
+            if is_member {
+                log.ask_here(&call, admin::TIMEOUT)
+            } else if rights == Rights::AdministerPublic {
+                answer_publicly(call, &actor, &log)
+            } else {
+                answer(call, &actor, &log)
+            }
         }))
     }
 }
@@ -63,31 +70,95 @@ fn own_client(name: String, actor: &str) -> Call {
     Call::Client { action: Action::Show, name, actor: Some(actor.into()) }
 }
 
-fn authorize(mut call: Call, actor: &str, is_admin: bool) -> Result<Call> {
+/// Replaces whatever a call says of its caller with what the connection has proved.
+fn identify(call: &mut Call, pass: &Pass, rights: Rights) {
+    let is_admin = rights == Rights::Administer;
+    let caller = CursorCaller { actor: pass.actor.clone(), has_token: pass.has_token(), is_admin };
+    let actor = match call {
+        Call::Stream { actor, .. } => actor,
+        Call::Streams { actor, .. } if !is_admin => actor,
+        Call::Cursor { of, .. } | Call::SetCursor { of, .. } | Call::DeleteCursor { of, .. } => {
+            of.caller = Some(caller);
+            &mut of.actor
+        }
+        Call::Cursors { caller: claimed } => {
+            *claimed = Some(caller);
+            return;
+        }
+        _ => return,
+    };
     // Only an administrator can make a call that is for nobody, and so passes over membership.
-    if let Call::Stream { actor: whose, .. }
-    | Call::Cursor { of: CursorOf { actor: whose, .. }, .. }
-    | Call::SetCursor { of: CursorOf { actor: whose, .. }, .. } = &mut call
-        && (whose.is_some() || !is_admin)
-    {
-        *whose = Some(actor.into());
+    if actor.is_some() || !is_admin {
+        *actor = Some(pass.actor.clone());
     }
-    match call {
-        Call::TokenHashes => Err(unauthenticated("tokens' hashes stay on the server's host")),
-        call if is_admin => Ok(call),
+}
+
+fn authorize(mut call: Call, pass: &Pass, rights: Rights) -> Result<Call> {
+    identify(&mut call, pass, rights);
+    let administers_public = rights == Rights::AdministerPublic;
+    let is_allowed = match &call {
+        Call::TokenHashes => {
+            return Err(unauthenticated("tokens' hashes stay on the server's host"));
+        }
+        _ if rights == Rights::Administer => true,
+        Call::Cursor { of, .. } | Call::SetCursor { of, .. } | Call::DeleteCursor { of, .. }
+            if of.owner.as_ref().is_some_and(|owner| *owner != pass.actor) =>
+        {
+            return Err(needs_admin("another actor's cursor"));
+        }
         // What publishers and readers need for themselves.
         Call::Status
         | Call::Checkpoint { client: Some(_), .. }
         | Call::Stream { .. }
         | Call::Cursor { .. }
-        | Call::SetCursor { seen_in: Some(_), .. } => Ok(call),
-        Call::Client { action: Action::Show, name, actor: whose }
-            if whose.as_ref().is_none_or(|it| it == actor) =>
-        {
-            Ok(own_client(name, actor))
+        | Call::SetCursor { seen_in: Some(_), .. } => true,
+        Call::Cursors { .. } | Call::SetCursor { .. } | Call::DeleteCursor { .. } => {
+            pass.has_token() || administers_public
         }
-        _ => Err(needs_admin("this call")),
+        Call::Client { action: Action::Show, name, actor }
+            if !administers_public && actor.as_ref().is_none_or(|it| *it == pass.actor) =>
+        {
+            return Ok(own_client(name.clone(), &pass.actor));
+        }
+        // `answer_publicly` keeps these from what is private.
+        Call::Streams { .. }
+        | Call::CreateStreams { private: false, .. }
+        | Call::Client { .. }
+        | Call::List
+        | Call::Holding
+        | Call::Settings
+        | Call::Handover { .. } => administers_public,
+        _ => false,
+    };
+    if is_allowed { Ok(call) } else { Err(needs_admin("this call")) }
+}
+
+/// Answers an anonymous connection that administers what is public.
+fn answer_publicly(mut call: Call, actor: &str, log: &Local) -> Result<Reply> {
+    // Another actor's client may be a token's, or may write to a private stream.
+    if let Call::Client { actor: whose, .. } = &mut call
+        && whose.as_deref() != Some(actor)
+        && let Err(refusal) = require_public(log, "another actor's client")
+    {
+        if whose.is_some() || refusal.code() != ErrorCode::Unauthenticated {
+            return Err(refusal);
+        }
+        *whose = Some(actor.into());
     }
+    let lists_streams = matches!(call, Call::Streams { .. });
+    let lists_clients = matches!(call, Call::List | Call::Holding);
+    let mut reply = answer(call, actor, log)?;
+    match &mut reply {
+        // A hidden stream leaves an empty row, so that clients still find the next page.
+        Reply::Streams(listing) if lists_streams => {
+            for row in listing.streams.iter_mut().filter(|row| row.private) {
+                *row = StreamRow { id: row.id, private: true, ..StreamRow::default() };
+            }
+        }
+        Reply::Clients(_) if lists_clients => require_public(log, "listing its clients")?,
+        _ => {}
+    }
+    Ok(reply)
 }
 
 fn answer(call: Call, actor: &str, log: &Local) -> Result<Reply> {

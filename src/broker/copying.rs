@@ -6,13 +6,15 @@ use std::task::Waker;
 use super::berth::Berth;
 use super::budget::Grant;
 use super::connection::Next;
+use super::gate::{not_public, require_public};
 use super::hub::Commons;
 use super::outage;
 use super::seed::Seed;
+use crate::client::local::Local;
 use crate::client::reader::feed::{Feed, Flaw};
 use crate::net::Channel;
 use crate::protocol::wire::{Frame, FromBroker, Rest};
-use crate::protocol::{Entry, LogTime, crc32c};
+use crate::protocol::{ChangeKind, Entry, LogTime, Memo, crc32c};
 use crate::sys::Task;
 use crate::{Error, ErrorCode, Result};
 
@@ -29,6 +31,8 @@ pub struct Order {
     pub durable: bool,
     /// Whether it would start over from a snapshot, if retention has removed what it lacks.
     pub may_seed: bool,
+    /// The peer is anonymous, so the copy must end before the first token or private stream.
+    pub is_public_only: bool,
 }
 
 enum Stage {
@@ -41,6 +45,7 @@ enum Stage {
 /// The part that a helper can borrow.
 struct Copier {
     order: Order,
+    log: Local,
     feed: Feed,
     stage: Stage,
 }
@@ -56,6 +61,16 @@ pub struct Copying {
 
 fn diverged(after: u64, why: &str) -> Error {
     Error::new(ErrorCode::Rewound, format!("the copy ends with entry {after}, {why}"))
+}
+
+/// Whether a log is still without tokens and private streams after the entry that a feed has just loaded.
+fn is_public(entry: &Entry, feed: &Feed) -> bool {
+    match entry {
+        Entry::Changed(change) => change.kind == ChangeKind::CreatePublic,
+        Entry::Memo { .. } => Memo::decode(feed.payload()).is_some_and(|it| !it.concerns_token()),
+        Entry::Hole { .. } => false,
+        _ => true,
+    }
 }
 
 impl Copier {
@@ -84,6 +99,7 @@ impl Copier {
             match filled {
                 Err(error) if error.code() == ErrorCode::Trimmed && self.order.may_seed => {
                     let seed = Seed::new(self.feed.journal()?, self.feed.stored())?;
+                    self.require_rights()?;
                     self.stage = Stage::Seeding(Box::new(seed));
                 }
                 // What it has got goes first, and the error comes again.
@@ -96,6 +112,7 @@ impl Copier {
 
     /// Times are in nanoseconds, so another history all but surely has another at the same place.
     fn check(&mut self) -> Result<()> {
+        self.require_rights()?;
         let Order { after, time, .. } = self.order;
         if after > 0 {
             self.feed.go_to(after - 1);
@@ -110,6 +127,12 @@ impl Copier {
         Ok(())
     }
 
+    /// Asks the server whether the peer may have the entries that are durable by now, and a
+    /// snapshot of them. Later entries are checked one by one.
+    fn require_rights(&self) -> Result<()> {
+        if self.order.is_public_only { require_public(&self.log, "copying it") } else { Ok(()) }
+    }
+
     /// The next entry, which exists. Its payload is then in the feed.
     fn next(&mut self) -> Result<(Entry, LogTime)> {
         loop {
@@ -119,6 +142,12 @@ impl Copier {
                 payload.map_or(Ok(()), |(lane, place)| self.feed.load(lane, place)).map(|()| next)
             });
             match loaded {
+                Ok(Some((entry, _)))
+                    if self.order.is_public_only && !is_public(&entry, &self.feed) =>
+                {
+                    self.feed.go_to(position);
+                    return Err(not_public("copying it"));
+                }
                 Ok(Some(next)) => return Ok(next),
                 Ok(None) => {
                     return Err(outage(format!("its journal lacks entry {}", position + 1)));
@@ -166,7 +195,12 @@ impl Copying {
         }
         let mut feed = Feed::new(Some(commons.log.disk.clone()), 0, order.durable);
         feed.switch(Some(&berth.region), u64::MAX);
-        let here = Some(Box::new(Copier { order, feed, stage: Stage::Checking }));
+        let here = Some(Box::new(Copier {
+            order,
+            log: commons.log.clone(),
+            feed,
+            stage: Stage::Checking,
+        }));
         Ok(Self { here, away: None, _descriptor: commons.spare_descriptor()? })
     }
 

@@ -1,12 +1,12 @@
 //! Who a connection acts for. The broker keeps a copy of the log's token hashes, and fetches it again
 //! whenever their digest in the region changes.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::task::Waker;
 
-use crate::client::admin::{Call, Reply};
+use crate::client::admin::{Call, Reply, TokenTable};
 use crate::client::local::Local;
-use crate::client::unknown_token;
+use crate::client::{unexpected_reply, unknown_token};
 use crate::protocol::{Token, TokenHash};
 use crate::sys::{Helper, Task};
 use crate::{Error, ErrorCode, Result};
@@ -27,12 +27,28 @@ impl Pass {
     pub fn of_member() -> Self {
         Self { actor: MEMBER.into(), token: None, is_member: true }
     }
+
+    pub fn has_token(&self) -> bool {
+        self.token.is_some()
+    }
+}
+
+/// What a connection may do.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Rights {
+    /// Publish and read.
+    Use,
+    /// Also administer what is public. An anonymous connection may until the log has had an admin token.
+    AdministerPublic,
+    /// Everything.
+    Administer,
 }
 
 pub struct Gate {
     digest: u64,
     tokens: HashMap<TokenHash, Token>,
-    has_admin: bool,
+    suspended: HashSet<TokenHash>,
+    has_had_admin: bool,
     /// A thread of its own, so that no slow call delays a revocation.
     helper: Helper,
     fetch: Option<Task<Result<Reply>>>,
@@ -47,9 +63,30 @@ pub fn needs_admin(what: &str) -> Error {
         .with_help("make one with `embarcadero token create NAME --admin --dir DIR`")
 }
 
+/// Refuses an anonymous connection unless the log has never had a token or a private stream. It
+/// blocks, since it asks the server.
+pub fn require_public(log: &Local, what: &str) -> Result<()> {
+    match log.call(&Call::IsPublic)? {
+        Reply::IsPublic(true) => Ok(()),
+        Reply::IsPublic(false) => Err(not_public(what)),
+        _ => Err(unexpected_reply()),
+    }
+}
+
+pub fn not_public(what: &str) -> Error {
+    needs_admin(&format!("the log has had a private stream or a token, so {what}"))
+}
+
 impl Gate {
     pub fn new(helper: Helper) -> Self {
-        Self { digest: 0, tokens: HashMap::new(), has_admin: false, helper, fetch: None }
+        Self {
+            digest: 0,
+            tokens: HashMap::new(),
+            suspended: HashSet::new(),
+            has_had_admin: false,
+            helper,
+            fetch: None,
+        }
     }
 
     pub fn is_at(&self, digest: u64) -> bool {
@@ -61,7 +98,7 @@ impl Gate {
         if !self.is_at(digest) && self.fetch.is_none() {
             let log = log.clone();
             self.fetch = Some(self.helper.run(move || match digest {
-                0 => Ok(Reply::TokenHashes { digest, tokens: Vec::new() }),
+                0 => Ok(Reply::TokenHashes(TokenTable::default())),
                 _ => log.call(&Call::TokenHashes),
             }));
         }
@@ -73,9 +110,11 @@ impl Gate {
             return false;
         };
         self.fetch = None;
-        let Ok(Reply::TokenHashes { digest, tokens }) = reply else { return false };
-        (self.digest, self.has_admin) = (digest, tokens.iter().any(|token| token.is_admin));
-        self.tokens = tokens.into_iter().map(|token| (token.hash, token)).collect();
+        let Ok(Reply::TokenHashes(table)) = reply else { return false };
+        self.digest = table.digest;
+        self.has_had_admin = table.has_had_admin;
+        self.tokens = table.tokens.into_iter().map(|token| (token.hash, token)).collect();
+        self.suspended = table.suspended.into_iter().collect();
         true
     }
 
@@ -84,6 +123,10 @@ impl Gate {
         let hash = TokenHash::of(secret);
         match self.tokens.get(&hash) {
             Some(token) => Ok(Pass { actor: token.actor(), token: Some(hash), is_member: false }),
+            None if self.suspended.contains(&hash) => Err(unauthenticated(
+                "the token is suspended, since a repair of the log may have given up its revocation",
+            )
+            .with_help("if it was not revoked, an admin can run `embarcadero token resume NAME`")),
             None if !secret.is_empty() => Err(unknown_token().with_help(help)),
             None if needs_token => {
                 Err(unauthenticated("this broker needs a token").with_help(help))
@@ -96,10 +139,14 @@ impl Gate {
         pass.token.is_some_and(|hash| !self.tokens.contains_key(&hash))
     }
 
-    /// Where no token is needed, anyone administers a log until it has an admin token.
-    pub fn is_admin(&self, pass: &Pass) -> bool {
-        pass.token.map_or(pass.is_member || !self.has_admin, |hash| {
-            self.tokens.get(&hash).is_some_and(|token| token.is_admin)
-        })
+    pub fn rights(&self, pass: &Pass) -> Rights {
+        match pass.token {
+            Some(hash) if self.tokens.get(&hash).is_some_and(|it| it.is_admin) => {
+                Rights::Administer
+            }
+            None if pass.is_member => Rights::Administer,
+            None if !self.has_had_admin => Rights::AdministerPublic,
+            _ => Rights::Use,
+        }
     }
 }

@@ -4,12 +4,13 @@ use clap::{Args, Subcommand};
 
 use super::Target;
 use super::output::{self, Printable};
-use crate::Result;
 use crate::client::admin::{Call, CursorOf};
+use crate::protocol::Scope;
+use crate::{Log, Result};
 
 #[derive(Args)]
 #[command(
-    after_help = "A cursor's position is the last record that was delivered, and its lag is the records after that.\n\n\
+    after_help = "A cursor's position is the last record that was delivered, and its lag is the records after that which its actor may read. A cursor belongs to the actor of the token that made it; those of one stream that were made without a token are shared.\n\n\
     Example:\n  embarcadero cursor set billing 0 --dir /tmp/log   # read it all again"
 )]
 pub struct Cursor {
@@ -23,6 +24,9 @@ pub struct Cursor {
     /// Only those of `read --all`, whose positions count the records of all streams
     #[arg(long, global = true, conflicts_with = "stream")]
     all: bool,
+    /// For an admin: the cursors of this actor, or `shared` [default for set and delete: the caller's own]
+    #[arg(long, value_name = "ACTOR", global = true)]
+    actor: Option<String>,
     /// Print one object for each cursor
     #[arg(long, global = true)]
     json: bool,
@@ -30,7 +34,7 @@ pub struct Cursor {
 
 #[derive(Subcommand)]
 enum Action {
-    /// Show every cursor
+    /// Show every cursor; for a token that is not an admin's, its own
     #[command(after_help = "Example:\n  embarcadero cursor list --dir /tmp/log")]
     List,
     /// Create or move one
@@ -53,15 +57,26 @@ enum Action {
 impl Cursor {
     pub fn run(self) -> Result<()> {
         let log = self.target.open()?;
-        let Self { stream, all, .. } = self;
-        let of = CursorOf { stream: stream.clone(), all, actor: None };
+        let Self { stream, all, actor, .. } = self;
+        let of = CursorOf::new(stream.clone(), all, actor.clone());
         let mut cursors = match self.action {
             Action::List => log.cursors()?,
             Action::Set { name, position } => {
-                return log.call(&Call::SetCursor { name, of, position, seen_in: None }).map(drop);
+                log.call(&Call::SetCursor { name: name.clone(), of, position, seen_in: None })?;
+                if actor.is_none() {
+                    note_namesake(&log, &name);
+                }
+                return Ok(());
             }
             Action::Delete { name } => return log.call(&Call::DeleteCursor { name, of }).map(drop),
         };
+        if let Some(wanted) = &actor {
+            let own = log.identity()?;
+            cursors.retain(|cursor| {
+                let scope = if cursor.stream.is_some() { Scope::DEFAULT } else { Scope::All };
+                cursor.actor.as_deref().unwrap_or(own.owner_in(scope).as_str()) == wanted
+            });
+        }
         if let Some(name) = &stream {
             log.call(&Call::Stream { name: name.clone(), actor: None })?;
         }
@@ -79,9 +94,22 @@ impl Cursor {
                 it.position.to_string(),
                 it.lag.to_string(),
                 stream,
+                Printable(it.actor.as_deref().unwrap_or("(own)").as_bytes()).to_string(),
             ]
         });
-        let titles = ["NAME", "POSITION", "LAG", "STREAM"].map(String::from);
+        let titles = ["NAME", "POSITION", "LAG", "STREAM", "ACTOR"].map(String::from);
         output::print(output::table(&[titles].into_iter().chain(rows).collect::<Vec<_>>()))
+    }
+}
+
+/// An admin that has moved its own cursor may have meant another actor's.
+fn note_namesake(log: &Log, name: &str) {
+    let cursors = log.cursors().unwrap_or_default();
+    if let Some(actor) =
+        cursors.iter().filter(|it| it.name == name).find_map(|it| it.actor.as_ref())
+    {
+        output::note(format_args!(
+            "note: the cursor {name:?} of {actor:?} has not moved; to move it, add --actor"
+        ));
     }
 }

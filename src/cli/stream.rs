@@ -47,6 +47,9 @@ enum Action {
         #[arg(value_name = "S")]
         stream: String,
     },
+    /// Show the members that a repair has suspended; `grant` restores one, and `revoke` removes it
+    #[command(after_help = "Example:\n  embarcadero stream suspended --dir /tmp/log")]
+    Suspended,
 }
 
 #[derive(Args)]
@@ -78,6 +81,15 @@ impl Stream {
                     true => output::print_json(&serde_json::json!({ "actor": actor })),
                     false => output::print(text(actor)),
                 });
+            }
+            Action::Suspended => {
+                let members = log.suspended_members()?;
+                if self.json {
+                    return members.iter().try_for_each(output::print_json);
+                }
+                let mut rows = vec![["STREAM", "ACTOR"].map(text)];
+                rows.extend(members.iter().map(|it| [text(&it.stream), text(&it.actor)]));
+                return output::print(output::table(&rows));
             }
         };
         if self.json {

@@ -27,7 +27,7 @@ enum Action {
         after_help = "Example:\n  embarcadero token create gateway-1 --dir /tmp/log > gateway-1.token"
     )]
     Create {
-        /// Its name; its actor is client:NAME
+        /// Its name, of 1 to 36 bytes; its actor is client:NAME
         name: String,
         /// It stands for a person, and its actor is user:NAME
         #[arg(long)]
@@ -45,6 +45,12 @@ enum Action {
         /// The token's name
         name: String,
     },
+    /// Accept a token again that a repair has suspended
+    #[command(after_help = "Example:\n  embarcadero token resume gateway-1 --dir /tmp/log")]
+    Resume {
+        /// The token's name
+        name: String,
+    },
 }
 
 impl Token {
@@ -56,16 +62,21 @@ impl Token {
             }
             Action::List => log.tokens()?,
             Action::Revoke { name } => return log.revoke_token(&name),
+            Action::Resume { name } => return log.resume_token(&name),
         };
         if self.json {
             return tokens.iter().try_for_each(output::print_json);
         }
         let text = |text: &str| Printable(text.as_bytes()).to_string();
+        let flag = |is_set| text(if is_set { "yes" } else { "no" });
         let rows = tokens
             .iter()
-            .map(|it| [text(&it.name), text(&it.actor), text(if it.admin { "yes" } else { "no" })]);
+            .map(|it| [text(&it.name), text(&it.actor), flag(it.admin), flag(it.suspended)]);
         output::print(output::table(
-            &[["NAME", "ACTOR", "ADMIN"].map(text)].into_iter().chain(rows).collect::<Vec<_>>(),
+            &[["NAME", "ACTOR", "ADMIN", "SUSPENDED"].map(text)]
+                .into_iter()
+                .chain(rows)
+                .collect::<Vec<_>>(),
         ))
     }
 }

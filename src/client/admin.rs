@@ -11,7 +11,10 @@ use serde::{Deserialize, Serialize};
 pub use super::listing::Listing;
 use super::watch::CHECK_EVERY;
 use crate::journal::Directory;
-use crate::protocol::{Checkpoint, ClientSeq, Order, SessionId, StreamId, StreamSeq, Token};
+use crate::protocol::{
+    Checkpoint, ClientSeq, CursorOwner, Order, Scope, SessionId, StreamId, StreamSeq, Token,
+    TokenHash,
+};
 use crate::{Error, ErrorCode, Result, Status};
 
 pub const SOCKET: &str = "admin.sock";
@@ -38,7 +41,10 @@ pub enum Call {
         stream: StreamId,
         client: Option<String>,
     },
-    Cursors,
+    /// Every cursor, or the caller's own unless it is an admin.
+    Cursors {
+        caller: Option<CursorCaller>,
+    },
     /// A list of this one, or of none.
     Cursor {
         name: String,
@@ -84,7 +90,11 @@ pub enum Call {
     Members {
         stream: String,
     },
+    /// The members that a repair has suspended, of all streams.
+    SuspendedMembers,
     Status,
+    /// Whether the log has never had a token or a private stream.
+    IsPublic,
     Tokens,
     /// For a broker, which never passes it on from the network.
     TokenHashes,
@@ -94,6 +104,9 @@ pub enum Call {
         admin: bool,
     },
     RevokeToken {
+        name: String,
+    },
+    ResumeToken {
         name: String,
     },
     Handover {
@@ -109,6 +122,41 @@ pub struct CursorOf {
     pub all: bool,
     /// In a reader's call: whom that acts for. A broker puts its caller's in its place.
     pub actor: Option<String>,
+    /// For an admin: the actor whose cursor is meant, or `shared`. The default is the caller's own.
+    pub owner: Option<String>,
+    pub caller: Option<CursorCaller>,
+}
+
+impl CursorOf {
+    /// For a call that is not a reader's. With neither a stream nor `all`, the name implies the scope.
+    pub fn new(stream: Option<String>, all: bool, owner: Option<String>) -> Self {
+        Self { stream, all, actor: None, owner, caller: Some(CursorCaller::local()) }
+    }
+}
+
+/// Who makes a call about cursors. A broker replaces this with what it knows of the connection.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CursorCaller {
+    pub actor: String,
+    pub has_token: bool,
+    pub is_admin: bool,
+}
+
+impl CursorCaller {
+    /// This process, on the log's own host.
+    pub fn local() -> Self {
+        Self { actor: super::local::actor(), has_token: false, is_admin: true }
+    }
+
+    /// The owner of the cursors that its readers use in a scope. Readers of all streams never
+    /// share a cursor, since each passes over the records that it may not read.
+    pub fn owner_in(&self, scope: Scope) -> CursorOwner {
+        if self.has_token || scope == Scope::All {
+            CursorOwner::Actor(self.actor.clone())
+        } else {
+            CursorOwner::Shared
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -128,12 +176,11 @@ pub enum Reply {
     Cursors(Vec<CursorInfo>),
     Streams(Listing),
     Members(Vec<String>),
+    SuspendedMembers(Vec<SuspendedMember>),
     Status(Box<Status>),
+    IsPublic(bool),
     Tokens(Vec<TokenInfo>),
-    TokenHashes {
-        digest: u64,
-        tokens: Vec<Token>,
-    },
+    TokenHashes(TokenTable),
     Secret(String),
     Done,
     /// From a member of a committee. It has done nothing, or only what can be repeated.
@@ -175,6 +222,27 @@ impl Reply {
     }
 }
 
+/// What a broker needs to know of the log's tokens.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct TokenTable {
+    pub digest: u64,
+    /// The tokens that are valid.
+    pub tokens: Vec<Token>,
+    pub suspended: Vec<TokenHash>,
+    pub has_had_admin: bool,
+}
+
+/// A member of a private stream whose revocation a repair may have given up. It has no rights
+/// there until it is [granted](crate::Log::grant) the stream again.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct SuspendedMember {
+    /// The stream's name.
+    pub stream: String,
+    /// The member.
+    pub actor: String,
+}
+
 /// A token, without its secret.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -185,6 +253,10 @@ pub struct TokenInfo {
     pub actor: String,
     /// Whether it allows administrative calls.
     pub admin: bool,
+    /// Whether a repair may have given up its revocation. Brokers refuse such a token until it is
+    /// [resumed](crate::Log::resume_token).
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub suspended: bool,
 }
 
 /// What a new token is for. The default stands for a program, which can publish and read.
@@ -217,8 +289,12 @@ pub struct CursorInfo {
     pub stream: Option<String>,
     /// The last record that was delivered, or zero.
     pub position: StreamSeq,
-    /// The records after that one.
+    /// The records after that one which its actor may read.
     pub lag: u64,
+    /// Whose it is: an actor, or `shared` for the readers without a token. It is `None` for the
+    /// cursors that the caller's own readers use.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub actor: Option<String>,
 }
 
 /// What the log holds of a named client.

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::admin::{Action, Call, CursorOf, Reply};
+use super::admin::{Action, Call, CursorCaller, CursorOf, Reply};
 use super::local::Local;
 use super::remote::{Caller, Remote};
 use super::watch::Stopwatch;
@@ -137,26 +137,46 @@ impl Log {
         }
     }
 
-    /// Every named cursor, by name.
+    /// Every named cursor, by name. A token that is not an admin's gets only its actor's cursors.
     pub fn cursors(&self) -> Result<Vec<CursorInfo>> {
-        self.ask_about_cursors(&Call::Cursors)
+        self.ask_about_cursors(&Call::Cursors { caller: Some(CursorCaller::local()) })
     }
 
-    /// Creates or moves a cursor, durably. A reader that uses it starts after the record `position`. A
-    /// new cursor is the default stream's. It is an error if several streams have one of this name.
+    /// Creates or moves one of the caller's cursors, durably. A reader that uses it starts after the
+    /// record `position`. A new cursor is the default stream's. It is an error if the caller has
+    /// cursors of this name in several streams.
     pub fn set_cursor(&self, name: &str, position: u64) -> Result<()> {
-        self.call(&Call::SetCursor {
-            name: name.into(),
-            of: CursorOf::default(),
-            position,
-            seen_in: None,
-        })
-        .map(drop)
+        let of = CursorOf::new(None, false, None);
+        self.call(&Call::SetCursor { name: name.into(), of, position, seen_in: None }).map(drop)
     }
 
-    /// Forgets the cursors of this name.
+    /// Like [`set_cursor`](Self::set_cursor), for an admin that moves another [actor](CursorInfo::actor)'s.
+    pub fn set_cursor_of(&self, actor: &str, name: &str, position: u64) -> Result<()> {
+        let of = CursorOf::new(None, false, Some(actor.into()));
+        self.call(&Call::SetCursor { name: name.into(), of, position, seen_in: None }).map(drop)
+    }
+
+    /// Forgets the caller's cursors of this name.
     pub fn delete_cursor(&self, name: &str) -> Result<()> {
-        self.call(&Call::DeleteCursor { name: name.into(), of: CursorOf::default() }).map(drop)
+        let of = CursorOf::new(None, false, None);
+        self.call(&Call::DeleteCursor { name: name.into(), of }).map(drop)
+    }
+
+    /// Like [`delete_cursor`](Self::delete_cursor), for an admin that deletes another [actor](CursorInfo::actor)'s.
+    pub fn delete_cursor_of(&self, actor: &str, name: &str) -> Result<()> {
+        let of = CursorOf::new(None, false, Some(actor.into()));
+        self.call(&Call::DeleteCursor { name: name.into(), of }).map(drop)
+    }
+
+    /// Whom this handle acts for, as far as that decides which cursors are its own.
+    #[cfg(feature = "cli")]
+    pub(crate) fn identity(&self) -> Result<CursorCaller> {
+        let Route::Remote(remote) = &self.0 else { return Ok(CursorCaller::local()) };
+        let mut fleet =
+            super::remote::Fleet::new(remote, super::remote::Spread::One, remote.timeout)?;
+        fleet.await_line()?;
+        let has_token = !fleet.actor.starts_with("system:");
+        Ok(CursorCaller { actor: fleet.actor, has_token, is_admin: false })
     }
 
     pub(super) fn ask_about_cursors(&self, call: &Call) -> Result<Vec<CursorInfo>> {
@@ -182,7 +202,7 @@ impl Log {
         }
     }
 
-    /// Creates a token, and returns its secret. The log keeps only a hash of that. A name has 1 to 32 bytes.
+    /// Creates a token, and returns its secret. The log keeps only a hash of that. A name has 1 to 36 bytes.
     pub fn create_token(&self, name: &str, kind: TokenKind) -> Result<String> {
         match self.call(&Call::CreateToken {
             name: name.into(),
@@ -199,6 +219,11 @@ impl Log {
         self.call(&Call::RevokeToken { name: name.into() }).map(drop)
     }
 
+    /// Lets brokers accept a token again that a repair has [suspended](TokenInfo::suspended).
+    pub fn resume_token(&self, name: &str) -> Result<()> {
+        self.call(&Call::ResumeToken { name: name.into() }).map(drop)
+    }
+
     /// Whom the holder of this secret acts for.
     #[cfg(feature = "delegation")]
     pub(crate) fn actor_of(&self, secret: &str) -> Result<String> {
@@ -208,7 +233,9 @@ impl Log {
                 super::remote::Fleet::new(&remote, super::remote::Spread::One, remote.timeout)?;
             return fleet.await_line().map(|_| fleet.actor);
         }
-        let Reply::TokenHashes { tokens, .. } = self.call(&Call::TokenHashes)? else {
+        let Reply::TokenHashes(super::admin::TokenTable { tokens, .. }) =
+            self.call(&Call::TokenHashes)?
+        else {
             return Err(unexpected_reply());
         };
         let hash = crate::protocol::TokenHash::of(secret);

@@ -19,7 +19,9 @@ mod streams;
 pub mod watch;
 mod wrapping;
 
-pub use admin::{ClientInfo, ClientState, ClientStream, CursorInfo, TokenInfo, TokenKind};
+pub use admin::{
+    ClientInfo, ClientState, ClientStream, CursorInfo, SuspendedMember, TokenInfo, TokenKind,
+};
 pub use batch::Batch;
 pub use goi::GoiCursor;
 pub use log::Log;

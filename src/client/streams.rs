@@ -1,6 +1,6 @@
 //! Streams as programs see them: finding and creating them, and saying who their members are.
 
-use super::admin::{Call, Listing, Reply, check_name};
+use super::admin::{Call, Listing, Reply, SuspendedMember, check_name};
 use super::{Log, local, unexpected_reply};
 use crate::protocol::{StreamId, StreamSeq, wire};
 use crate::streams::StreamRow;
@@ -111,7 +111,7 @@ impl Log {
         Helper::once(move || log.stream(&name)).await
     }
 
-    /// Every stream, oldest first.
+    /// Every stream, oldest first. A connection without a token gets only the public ones.
     pub fn streams(&self) -> Result<Vec<Stream>> {
         let (mut call, mut streams) = (self.caller()?, Vec::new());
         loop {
@@ -120,6 +120,8 @@ impl Log {
             let is_last = page.len() < Listing::PAGE as usize;
             streams.extend(page);
             if is_last {
+                // A broker sends an empty row in the place of a stream that it hides.
+                streams.retain(|stream| !stream.name.is_empty());
                 return Ok(streams);
             }
         }
@@ -173,6 +175,15 @@ impl Log {
     pub fn members(&self, stream: &str) -> Result<Vec<String>> {
         match self.call(&Call::Members { stream: stream.into() })? {
             Reply::Members(members) => Ok(members),
+            _ => Err(unexpected_reply()),
+        }
+    }
+
+    /// The members that a repair has suspended, by stream. [`grant`](Self::grant) restores such a
+    /// member, and [`revoke`](Self::revoke) removes it.
+    pub fn suspended_members(&self) -> Result<Vec<SuspendedMember>> {
+        match self.call(&Call::SuspendedMembers)? {
+            Reply::SuspendedMembers(members) => Ok(members),
             _ => Err(unexpected_reply()),
         }
     }

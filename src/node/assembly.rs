@@ -66,7 +66,7 @@ impl Staff {
             // Before the term starts, so that no broker takes the log for one without tokens. A member's seat
             // has the digest of the one that it has taken over from.
             if region.member().is_none() || region.seat().term() == 0 {
-                tokens.publish(registry.tokens.digest);
+                tokens.publish(registry.tokens.digest());
             }
             *shared.lock() = registry;
             let segment_age = settings.retain_age.0.map(|age| age / 4);

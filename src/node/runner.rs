@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use embarcadero_shm::Region;
 use nix::sys::socket::{Shutdown, shutdown};
 
-use super::admin::{Admin, Clerk};
+use super::admin::{Admin, Backlogs, Clerk};
 use super::agents::{Crew, Pipeline};
 use super::assembly::{Assembly, Remains, Staff};
 use super::clock::Clock;
@@ -112,6 +112,7 @@ impl Node {
             heir: remains.steward().map(|steward| steward.heir()).unwrap_or_default(),
             clerk: Clerk { region: region.clone(), is_running: threads.probe() },
             registry,
+            backlogs: Backlogs::new(remains.disk.clone()),
             mark: Shared::new(tokens),
             clock: clock.clone(),
             settings: settings.to_string(),

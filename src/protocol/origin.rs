@@ -3,7 +3,7 @@
 
 use std::fmt;
 
-use super::{BUCKETS, Checkpoint, StreamId, crc32c};
+use super::{BUCKETS, Checkpoint, StreamId, Token, crc32c};
 
 /// Whom a client acts for, without a heap.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,8 +46,8 @@ pub struct Origin([u8; Self::MAX_LEN]);
 impl Origin {
     /// The longest client name, in bytes.
     pub const MAX_NAME: usize = 64;
-    /// The longest actor, in bytes.
-    pub const MAX_ACTOR: usize = 40;
+    /// The longest actor, in bytes: `client:` and the longest name of a token.
+    pub const MAX_ACTOR: usize = "client:".len() + Token::MAX_NAME;
     /// The longest encoding.
     pub const MAX_LEN: usize = 2 + Self::MAX_NAME + Self::MAX_ACTOR;
 

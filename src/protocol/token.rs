@@ -38,8 +38,8 @@ impl Token {
             .is_some_and(|it| it.len() == 64 && it.bytes().all(|byte| byte.is_ascii_hexdigit()))
     }
 
-    /// The longest name, in bytes, which leaves room in an actor for its kind.
-    pub const MAX_NAME: usize = 32;
+    /// The longest name, in bytes. A UUID fits.
+    pub const MAX_NAME: usize = 36;
 
     /// Whom its holder acts for.
     pub fn actor(&self) -> String {

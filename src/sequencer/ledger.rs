@@ -214,6 +214,7 @@ impl Ledger {
             ChangeKind::Grant if streams.grants().len() >= limits.max_members as usize => {
                 Err(Refusal::TableFull)
             }
+            ChangeKind::Revoke if streams.is_suspended(stream, text) => Ok(Some(stream)),
             ChangeKind::Revoke if !streams.has_member(stream, text) => Err(Refusal::NotAMember),
             _ => Ok(Some(stream)),
         }

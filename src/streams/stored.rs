@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Streams;
+use super::table::StreamsV3;
 use crate::Result;
 use crate::journal::envelope::Envelope;
 use crate::journal::{Journal, Point, damaged};
@@ -11,10 +12,14 @@ use crate::journal::{Journal, Point, damaged};
 pub const FILES: [&str; 2] = ["snapshot.1", "snapshot.2"];
 /// What the names of the files of its keys begin with.
 pub const SHELF_PREFIX: &str = "keys-";
-/// Version 2 added the tokens, and version 3 the streams.
-pub const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCSNP", additions: &[&[0, 0], &[]] };
+/// The envelope of both copies.
+pub const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCSNP", additions: &[&[0, 0], &[], &[]] };
+/// The first version that has tokens.
+pub const WITH_TOKENS: u32 = 2;
 /// The first version that has streams.
 pub const WITH_STREAMS: u32 = 3;
+/// The first version that has cursors' owners, suspensions, and the history of the tokens.
+pub const WITH_OWNERS: u32 = 4;
 
 /// Which place in which log a snapshot is of.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -45,7 +50,11 @@ impl Landmark {
 pub fn take(version: u32, bytes: &[u8]) -> postcard::Result<(Landmark, Streams, &[u8])> {
     let (landmark, rest): (Landmark, _) = postcard::take_from_bytes(bytes)?;
     let (streams, rest) = match version {
-        WITH_STREAMS.. => postcard::take_from_bytes(rest)?,
+        WITH_OWNERS.. => postcard::take_from_bytes(rest)?,
+        WITH_STREAMS => {
+            let (streams, rest): (StreamsV3, _) = postcard::take_from_bytes(rest)?;
+            (streams.into(), rest)
+        }
         _ => (Streams::lone(landmark.point.records), rest),
     };
     Ok((landmark, streams, rest))

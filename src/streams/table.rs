@@ -64,15 +64,51 @@ pub struct Streams {
     names: String,
     name_ends: Vec<u32>,
     members: Members,
+    /// The members whose revocation a repair may have given up. They have no rights until a new grant.
+    suspended: Members,
     #[serde(skip)]
     by_name: Finder,
+}
+
+/// The same in snapshots of version 3.
+#[derive(Deserialize)]
+pub(super) struct StreamsV3 {
+    records: u64,
+    counts: Vec<Count>,
+    created: Vec<GlobalSeq>,
+    names: String,
+    name_ends: Vec<u32>,
+    members: Members,
+}
+
+impl From<StreamsV3> for Streams {
+    fn from(stored: StreamsV3) -> Self {
+        Self {
+            records: stored.records,
+            counts: stored.counts,
+            created: stored.created,
+            names: stored.names,
+            name_ends: stored.name_ends,
+            members: stored.members,
+            suspended: Members::default(),
+            by_name: Finder::default(),
+        }
+    }
 }
 
 impl Streams {
     /// Those of a log that has only the default stream, with this many records.
     pub fn lone(records: u64) -> Self {
-        let (counts, created, names, name_ends, members, by_name) = Default::default();
-        let mut streams = Self { records, counts, created, names, name_ends, members, by_name };
+        let mut streams = Self {
+            records,
+            counts: Vec::new(),
+            created: Vec::new(),
+            names: String::new(),
+            name_ends: Vec::new(),
+            members: Members::default(),
+            suspended: Members::default(),
+            by_name: Finder::default(),
+        };
         streams.push(StreamId::DEFAULT_NAME, Count(records), GlobalSeq(0));
         streams
     }
@@ -82,6 +118,7 @@ impl Streams {
         self.by_name = Finder::default();
         (0..self.counts.len() as u32).for_each(|id| self.enrol(StreamId(id)));
         self.members.index();
+        self.suspended.index();
         self
     }
 
@@ -142,6 +179,21 @@ impl Streams {
         self.members.grants()
     }
 
+    /// Whether a repair has suspended an actor's grant of a stream.
+    pub fn is_suspended(&self, stream: StreamId, actor: &str) -> bool {
+        Actor::new(actor).is_some_and(|actor| self.suspended.contains(&(stream, actor)))
+    }
+
+    /// Each suspended member of each stream, in no order.
+    pub fn suspended_grants(&self) -> &[(StreamId, Actor)] {
+        self.suspended.grants()
+    }
+
+    /// Whether any stream is private.
+    pub fn has_private(&self) -> bool {
+        self.counts.iter().any(|count| count.is_private())
+    }
+
     /// A stream as it is to an actor. With none, it is allowed.
     pub fn row(&self, id: StreamId, actor: Option<&str>) -> Option<StreamRow> {
         let count = self.count(id)?;
@@ -169,6 +221,7 @@ impl Streams {
             Entry::Hole { records, .. } => {
                 self.counts.iter_mut().for_each(|count| count.0 += records);
                 self.records += records;
+                self.suspend_members(|_| true);
             }
             Entry::Changed(change) => {
                 self.change(change, seq, str::from_utf8(payload).unwrap_or_default())
@@ -182,15 +235,31 @@ impl Streams {
         let count = Count(if kind == ChangeKind::CreatePrivate { Count::PRIVATE } else { 0 });
         match (kind, Actor::new(text)) {
             (ChangeKind::Grant, Some(actor)) if !text.is_empty() => {
-                self.members.insert((stream, actor))
+                self.suspended.remove(&(stream, actor));
+                self.members.insert((stream, actor));
             }
-            (ChangeKind::Revoke, Some(actor)) => self.members.remove(&(stream, actor)),
+            // A repair has given up the name of the actor that was revoked.
+            (ChangeKind::Revoke, _) if text.is_empty() => self.suspend_members(|id| id == stream),
+            (ChangeKind::Revoke, Some(actor)) => {
+                self.suspended.remove(&(stream, actor));
+                self.members.remove(&(stream, actor));
+            }
             _ if !kind.creates() || stream != self.next_id() => {}
             _ if text.is_empty() => self.push_nameless(count, seq),
             _ => {
                 self.find(text).into_iter().for_each(|nameless| self.rename(nameless));
                 self.push(text, count, seq)
             }
+        }
+    }
+
+    /// Suspends every member of the streams in which a revocation may have been lost.
+    #[cold]
+    fn suspend_members(&mut self, is_in_doubt: impl Fn(StreamId) -> bool) {
+        let grants = self.members.grants().iter().filter(|(stream, _)| is_in_doubt(*stream));
+        for grant in grants.copied().collect::<Vec<_>>() {
+            self.members.remove(&grant);
+            self.suspended.insert(grant);
         }
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{BACKLOG, BULK, Connection, Next, Role};
 use crate::broker::berth::Berth;
 use crate::broker::copying::{Copying, Order};
-use crate::broker::gate::{Pass, needs_admin};
+use crate::broker::gate::{Pass, Rights, needs_admin};
 use crate::broker::hub::Commons;
 use crate::broker::publishing::{self, Lodging, Publishing};
 use crate::broker::reading::Reading;
@@ -177,24 +177,23 @@ impl Connection {
             {
                 return Ok(Some(Next::Event));
             }
-            (ToBroker::Copy { .. }, Role::Idle) if !commons.gate.is_admin(pass) => {
+            (ToBroker::Copy { .. }, Role::Idle) if commons.gate.rights(pass) == Rights::Use => {
                 return Err(needs_admin("copying the log"));
             }
             (ToBroker::Copy { after, time, durable, may_seed }, Role::Idle) => {
+                let is_public_only = commons.gate.rights(pass) != Rights::Administer;
+                // The server can say only of durable entries whether they are public.
+                let durable = durable || is_public_only;
                 let (order, berth) = (
-                    Order { after, time, durable, may_seed },
+                    Order { after, time, durable, may_seed, is_public_only },
                     commons.berth.as_ref().expect("it has just been used"),
                 );
                 self.role = Role::Copying(Copying::begin(order, berth, commons)?);
                 Lodging::Done
             }
             (ToBroker::Call { json: Rest(json) }, Role::Idle) => {
-                match commons.calls.put_through(
-                    json,
-                    pass,
-                    commons.gate.is_admin(pass),
-                    &commons.log,
-                ) {
+                match commons.calls.put_through(json, pass, commons.gate.rights(pass), &commons.log)
+                {
                     Ok(task) => self.role = Role::Calling(task),
                     Err(error) => self.reply(Err(error))?,
                 }

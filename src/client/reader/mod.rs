@@ -130,7 +130,10 @@ impl Reader {
         let (stream, address) = stream.unzip();
         let cursor = cursor.map(|name| Cursor {
             name,
-            of: CursorOf { stream, all: scope == Scope::All, actor: Some(local::actor()) },
+            of: CursorOf {
+                actor: Some(local::actor()),
+                ..CursorOf::new(stream, scope == Scope::All, None)
+            },
         });
         let saved = cursor
             .clone()

@@ -6,6 +6,7 @@
 mod clerk;
 mod clients;
 mod cursors;
+mod lag;
 mod roles;
 mod streams;
 mod tokens;
@@ -16,12 +17,13 @@ use std::time::{Duration, Instant};
 
 pub use clerk::Clerk;
 use embarcadero_shm::TokenMark;
+pub use lag::Backlogs;
 
 use super::agents::{Ask, Office};
 use super::clock::Clock;
-use super::store::{Memo, Registry};
+use super::store::Registry;
 use crate::client::admin::{Call, Reply, check_name};
-use crate::protocol::{ChangeKind, Request, wire};
+use crate::protocol::{ChangeKind, Memo, Request, wire};
 use crate::sys::Shared;
 use crate::{Error, ErrorCode, Result};
 
@@ -36,6 +38,7 @@ pub struct Admin {
     pub heir: Shared<Option<usize>>,
     pub clerk: Clerk,
     pub registry: Shared<Registry>,
+    pub backlogs: Backlogs,
     pub mark: Shared<TokenMark>,
     pub clock: Clock,
     pub settings: String,
@@ -71,6 +74,7 @@ impl Admin {
                 | Call::Streams { .. }
                 | Call::Cursor { .. }
                 | Call::Checkpoint { .. }
+                | Call::IsPublic
                 | Call::TokenHashes),
             ) => self.answer(call),
             Ok(call) => return Ok(Some(Waiting(socket, call))),
@@ -110,7 +114,7 @@ impl Admin {
                 self.require_journal()?;
                 Ok(Reply::Checkpoint(self.registry.lock().standings.checkpoint(session, stream)))
             }
-            Call::Cursors => self.cursors(),
+            Call::Cursors { caller } => self.list_cursors(caller.as_ref()),
             Call::Cursor { name, of } => self.cursor(name, &of),
             Call::SetCursor { name, of, position, seen_in } => {
                 self.set_cursor(name, &of, position, seen_in)
@@ -120,6 +124,8 @@ impl Admin {
             Call::TokenHashes => Ok(self.token_hashes()),
             Call::CreateToken { name, user, admin } => self.create_token(name, user, admin),
             Call::RevokeToken { name } => self.revoke_token(name),
+            Call::ResumeToken { name } => self.resume_token(name),
+            Call::IsPublic => Ok(Reply::IsPublic(self.registry.lock().is_public())),
             Call::Stream { name, actor } => self.stream(name, actor).map(Reply::Streams),
             Call::Streams { from, count, actor } => {
                 self.streams(from, count, actor).map(Reply::Streams)
@@ -132,6 +138,7 @@ impl Admin {
                 self.change_members(ChangeKind::Revoke, stream, &member)
             }
             Call::Members { stream } => self.members(stream),
+            Call::SuspendedMembers => self.suspended_members(),
             Call::Handover { member } => self.hand_over(&member),
         }
     }

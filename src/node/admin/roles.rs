@@ -20,7 +20,7 @@ impl Admin {
             (_, Call::Settings) => self.carry_out(call),
             (Some(committee), _) => self.answer_as_member(&committee, call),
             _ if !Policy::of(&self.clerk.region).is_copy => self.carry_out(call),
-            (_, Call::Tokens | Call::TokenHashes) => self.carry_out(call),
+            (_, Call::Tokens | Call::TokenHashes | Call::IsPublic) => self.carry_out(call),
             // The caller then finds them in the journal.
             (_, Call::Stream { .. } | Call::Streams { .. }) => {
                 Err(Error::new(ErrorCode::NoServer, "a follower has no sequencer"))
@@ -42,6 +42,7 @@ impl Admin {
             Call::Stream { .. }
                 | Call::Streams { .. }
                 | Call::Members { .. }
+                | Call::SuspendedMembers
                 | Call::List
                 | Call::Holding
         );

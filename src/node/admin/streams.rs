@@ -5,14 +5,24 @@ use std::sync::mpsc::RecvTimeoutError;
 use std::time::Instant;
 
 use super::{Admin, SEQUENCER_TIMEOUT, check_name, stopping};
-use crate::client::admin::{Listing, Reply};
+use crate::client::admin::{Listing, Reply, SuspendedMember};
 use crate::client::watch::CHECK_EVERY;
-use crate::protocol::{ChangeKind, GlobalSeq, Origin, Refusal, Request, StreamId, Verdict};
+use crate::protocol::{Actor, ChangeKind, GlobalSeq, Origin, Refusal, Request, StreamId, Verdict};
 use crate::streams::{StreamRow, Streams};
 use crate::{Error, ErrorCode, Result};
 
 /// Members that are looked at in one enquiry.
 const GRANTS: usize = 8192;
+
+pub(super) fn check_actor(actor: &str) -> Result<()> {
+    let kind = actor.split_once(':').filter(|(_, name)| !name.is_empty()).map(|(kind, _)| kind);
+    if matches!(kind, Some("user" | "client" | "system")) && actor.len() <= Origin::MAX_ACTOR {
+        return Ok(());
+    }
+    Err(Error::invalid(format!("{actor:?} is no actor")).with_help(
+        "write user:NAME for a login or a --user token, or client:NAME for any other token",
+    ))
+}
 
 impl Admin {
     fn enquire<T: Send + 'static>(
@@ -65,14 +75,20 @@ impl Admin {
 
     /// The streams that have these numbers.
     pub(super) fn rows(&self, ids: Vec<StreamId>) -> Result<Vec<StreamRow>> {
+        self.rows_for(&ids.into_iter().map(|id| (id, None)).collect::<Vec<_>>())
+    }
+
+    /// The streams that have these numbers, each as it is to the actor that comes with it.
+    pub(super) fn rows_for(&self, wanted: &[(StreamId, Option<String>)]) -> Result<Vec<StreamRow>> {
         let mut rows = Vec::new();
-        for ids in ids.chunks(Listing::PAGE as usize).map(<[_]>::to_vec) {
+        for page in wanted.chunks(Listing::PAGE as usize).map(<[_]>::to_vec) {
             // A repair can give up the last streams, and keep what mentions them.
-            let row = |streams: &Streams, id| {
-                streams.row(id, None).unwrap_or_else(|| StreamRow { id, ..StreamRow::default() })
+            let row = |streams: &Streams, (id, actor): (StreamId, Option<String>)| {
+                let found = streams.row(id, actor.as_deref());
+                found.unwrap_or_else(|| StreamRow { id, ..StreamRow::default() })
             };
             rows.extend(self.enquire(move |streams, _| {
-                ids.into_iter().map(|id| row(streams, id)).collect::<Vec<_>>()
+                page.into_iter().map(|wanted| row(streams, wanted)).collect::<Vec<_>>()
             })?);
         }
         Ok(rows)
@@ -136,14 +152,12 @@ impl Admin {
         stream: String,
         member: &str,
     ) -> Result<Reply> {
-        let is_actor = matches!(member.split_once(':'), Some(("user" | "client" | "system", name)) if !name.is_empty());
-        if !is_actor || member.len() > Origin::MAX_ACTOR {
-            return Err(Error::invalid(format!("{member:?} is no actor")).with_help(
-                "write user:NAME for a login or a --user token, or client:NAME for any other token",
-            ));
-        }
+        check_actor(member)?;
         let StreamRow { id, name, .. } = self.private(stream)?;
-        match self.clerk.submit(&[member], |crc| Request::Change { kind, stream: id, crc })?[..] {
+        let verdicts =
+            self.clerk.submit(&[member], |crc| Request::Change { kind, stream: id, crc });
+        self.backlogs.forget(member);
+        match verdicts?[..] {
             [Verdict::Noted] => Ok(Reply::Done),
             [Verdict::Refused(Refusal::NotAMember, _)] => Err(Listing::not_a_member(&name, member)
                 .with_help(
@@ -154,23 +168,41 @@ impl Admin {
         }
     }
 
-    /// Nothing is granted or revoked meanwhile, since those calls wait for their turn.
-    pub(super) fn members(&self, stream: String) -> Result<Reply> {
-        let (id, mut members) = (self.private(stream)?.id, Vec::new());
+    /// The grants in one of the ledger's lists whose stream `is_wanted`. Nothing is granted or
+    /// revoked meanwhile, since those calls wait for their turn.
+    fn grants(
+        &self,
+        list: fn(&Streams) -> &[(StreamId, Actor)],
+        is_wanted: impl Fn(StreamId) -> bool + Copy + Send + 'static,
+    ) -> Result<Vec<(StreamId, Actor)>> {
+        let mut grants = Vec::new();
         for page in 0.. {
             let found = self.enquire(move |streams, _| {
-                let own = streams
-                    .grants()
-                    .chunks(GRANTS)
-                    .nth(page)?
-                    .iter()
-                    .filter(|(stream, _)| *stream == id);
-                Some(own.map(|&(_, actor)| actor).collect::<Vec<_>>())
+                let page = list(streams).chunks(GRANTS).nth(page)?;
+                Some(page.iter().copied().filter(|(id, _)| is_wanted(*id)).collect::<Vec<_>>())
             })?;
             let Some(found) = found else { break };
-            members.extend(found.iter().map(|actor| actor.as_str().to_owned()));
+            grants.extend(found);
         }
+        Ok(grants)
+    }
+
+    pub(super) fn members(&self, stream: String) -> Result<Reply> {
+        let wanted = self.private(stream)?.id;
+        let grants = self.grants(Streams::grants, move |id| id == wanted)?;
+        let mut members: Vec<_> = grants.iter().map(|(_, actor)| actor.as_str().into()).collect();
         members.sort_unstable();
         Ok(Reply::Members(members))
+    }
+
+    pub(super) fn suspended_members(&self) -> Result<Reply> {
+        let grants = self.grants(Streams::suspended_grants, |_| true)?;
+        let rows = self.rows(grants.iter().map(|(id, _)| *id).collect())?;
+        let mut members = Vec::new();
+        for (row, (_, actor)) in rows.into_iter().zip(grants) {
+            members.push(SuspendedMember { stream: row.name, actor: actor.as_str().into() });
+        }
+        members.sort_unstable();
+        Ok(Reply::SuspendedMembers(members))
     }
 }

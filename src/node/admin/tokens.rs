@@ -1,27 +1,41 @@
 //! The calls about tokens.
 
 use super::{Admin, check_name};
-use crate::client::admin::{Reply, TokenInfo};
+use crate::client::admin::{Reply, TokenInfo, TokenTable};
 use crate::node::home::random_id;
-use crate::node::store::Memo;
-use crate::protocol::{Token, TokenHash};
+use crate::node::store::TokenHistory;
+use crate::protocol::{Memo, Token, TokenHash};
 use crate::{Error, ErrorCode, Result};
 
 const MAX_TOKENS: usize = 65_536;
 
 impl Admin {
     pub(super) fn tokens(&self) -> Reply {
-        let describe =
-            |it: &Token| TokenInfo { name: it.name.clone(), actor: it.actor(), admin: it.is_admin };
-        Reply::Tokens(self.registry.lock().tokens.by_name.values().map(describe).collect())
+        let tokens = &self.registry.lock().tokens;
+        let describe = |token: &Token| TokenInfo {
+            name: token.name.clone(),
+            actor: token.actor(),
+            admin: token.is_admin,
+            suspended: tokens.is_suspended(&token.name),
+        };
+        Reply::Tokens(tokens.iter().map(describe).collect())
     }
 
     pub(super) fn token_hashes(&self) -> Reply {
         let tokens = &self.registry.lock().tokens;
-        Reply::TokenHashes {
-            digest: tokens.digest,
-            tokens: tokens.by_name.values().cloned().collect(),
+        let mut table = TokenTable {
+            digest: tokens.digest(),
+            has_had_admin: tokens.history == TokenHistory::Admin,
+            ..TokenTable::default()
+        };
+        for token in tokens.iter() {
+            if tokens.is_suspended(&token.name) {
+                table.suspended.push(token.hash);
+            } else {
+                table.tokens.push(token.clone());
+            }
         }
+        Reply::TokenHashes(table)
     }
 
     pub(super) fn create_token(
@@ -32,11 +46,11 @@ impl Admin {
     ) -> Result<Reply> {
         check_name("token", &name, Token::MAX_NAME)?;
         let registry = self.registry.lock();
-        if registry.tokens.by_name.contains_key(&name) {
+        if registry.tokens.contains(&name) {
             return Err(Error::invalid(format!("there is a token {name:?} already"))
                 .with_help("revoke it first, to give the name a new secret"));
         }
-        if registry.tokens.by_name.len() >= MAX_TOKENS {
+        if registry.tokens.iter().len() >= MAX_TOKENS {
             return Err(Error::new(
                 ErrorCode::TableFull,
                 format!("the log has {MAX_TOKENS} tokens already"),
@@ -54,10 +68,22 @@ impl Admin {
     }
 
     pub(super) fn revoke_token(&self, name: String) -> Result<Reply> {
-        if !self.registry.lock().tokens.by_name.contains_key(&name) {
-            return Err(Error::new(ErrorCode::UnknownToken, format!("there is no token {name:?}")));
-        }
+        self.require_token(&name)?;
         self.record(Memo::RevokeToken { name })
+    }
+
+    /// The change is recorded even if the token is not suspended here. A copy of the log that was
+    /// folded without this server's snapshot may have suspended more.
+    pub(super) fn resume_token(&self, name: String) -> Result<Reply> {
+        self.require_token(&name)?;
+        self.record(Memo::ResumeToken { name })
+    }
+
+    fn require_token(&self, name: &str) -> Result<()> {
+        if self.registry.lock().tokens.contains(name) {
+            return Ok(());
+        }
+        Err(Error::new(ErrorCode::UnknownToken, format!("there is no token {name:?}")))
     }
 
     /// Lets the brokers know if the tokens have changed.
@@ -67,6 +93,6 @@ impl Admin {
         if synced.is_some_and(|synced| !self.office().is_ok_and(|office| synced >= office.since)) {
             return;
         }
-        mark.publish(self.registry.lock().tokens.digest);
+        mark.publish(self.registry.lock().tokens.digest());
     }
 }

@@ -3,7 +3,7 @@
 
 use super::shelf::Shelf;
 use super::snapshot::{self, Snapshot};
-use super::{Digest, Registry};
+use super::{Digest, Registry, TokenHistory};
 use crate::journal::{Cursor, Disk, Journal, Point};
 use crate::node::progress;
 use crate::protocol::{Entry, GlobalSeq};
@@ -47,13 +47,18 @@ impl Fold {
         limits: Limits,
         shards: usize,
     ) -> Result<Self> {
-        let Snapshot { at, streams, state, registry, shelves, keys } = match snapshot {
-            Some(snapshot) => snapshot,
-            None if journal.manifest.first == 1 => {
-                Snapshot::blank(journal.manifest.log, 1, Point::default())
-            }
-            None => return Err(snapshot::lost(journal.disk())),
-        };
+        let Snapshot { at, streams, state, mut registry, shelves, keys, lacks_token_history } =
+            match snapshot {
+                Some(snapshot) => snapshot,
+                None if journal.manifest.first == 1 => {
+                    Snapshot::blank(journal.manifest.log, 1, Point::default())
+                }
+                None => return Err(snapshot::lost(journal.disk())),
+            };
+        let history = &mut registry.tokens.history;
+        if lacks_token_history && *history != TokenHistory::Admin {
+            *history = TokenHistory::search(journal, at.point.seq).max(*history);
+        }
         let mut state = State::restore(limits, shards, &state);
         state.ledger.streams = streams.indexed();
         keys.into_iter().for_each(|row| state.ledger.keys.recall(row));
@@ -165,6 +170,7 @@ impl Fold {
             streams: state.ledger.streams,
             registry,
             shelves,
+            lacks_token_history: false,
         })
     }
 }

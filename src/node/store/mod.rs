@@ -2,6 +2,7 @@
 
 mod archivist;
 mod courier;
+mod cursors;
 mod digest;
 mod fold;
 pub mod graft;
@@ -12,12 +13,14 @@ mod scribe;
 mod shelf;
 pub mod snapshot;
 mod standings;
+mod tokens;
 
 pub use archivist::{Archivist, Refold};
 pub use courier::Courier;
 pub use digest::Digest;
 pub use fold::Fold;
 pub use indexer::Indexer;
-pub use registry::{Memo, Registry};
+pub use registry::Registry;
 pub use scribe::{Condition, Scribe};
 pub use shelf::Shelf;
+pub use tokens::TokenHistory;

@@ -4,35 +4,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::cursors::Cursors;
 use super::standings::Standings;
-use crate::protocol::{Checkpoint, Entry, Scope, StreamId, Token, Words};
-
-/// The payload of an [`Entry::Memo`], in `postcard`'s encoding. New kinds go at the end.
-#[derive(Serialize, Deserialize)]
-pub enum Memo {
-    /// As logs without streams have it.
-    SetDefaultCursor {
-        name: String,
-        position: u64,
-    },
-    /// All of that name.
-    DeleteCursors {
-        name: String,
-    },
-    CreateToken(Token),
-    RevokeToken {
-        name: String,
-    },
-    SetCursor {
-        name: String,
-        scope: Scope,
-        position: u64,
-    },
-    DeleteCursor {
-        name: String,
-        scope: Scope,
-    },
-}
+use super::tokens::{TokenHistory, Tokens, TokensV3};
+use crate::protocol::{ChangeKind, Checkpoint, Entry, Memo, Scope, StreamId, Words};
+use crate::streams::Streams;
 
 /// A fold of the journal.
 #[derive(Default, Serialize, Deserialize)]
@@ -41,15 +17,27 @@ pub struct Registry {
     pub records: u64,
     last_stream: StreamId,
     pub standings: Standings,
-    pub cursors: BTreeMap<(String, Scope), u64>,
+    pub cursors: Cursors,
     pub tokens: Tokens,
+    /// It is also set once entries are lost, since a stream whose creation is lost becomes private.
+    pub may_have_private_stream: bool,
+}
+
+/// The same in snapshots of version 3.
+#[derive(Deserialize)]
+pub struct RegistryV3 {
+    records: u64,
+    last_stream: StreamId,
+    standings: Standings,
+    cursors: BTreeMap<(String, Scope), u64>,
+    tokens: TokensV3,
 }
 
 /// The same in snapshots of versions 1 and 2: the records, checkpoints, cursors and tokens.
 #[derive(Deserialize)]
-pub struct RegistryV2(u64, BTreeMap<u32, (u32, Checkpoint)>, BTreeMap<String, u64>, Tokens);
+pub struct RegistryV2(u64, BTreeMap<u32, (u32, Checkpoint)>, BTreeMap<String, u64>, TokensV3);
 
-impl From<RegistryV2> for Registry {
+impl From<RegistryV2> for RegistryV3 {
     fn from(RegistryV2(records, checkpoints, cursors, tokens): RegistryV2) -> Self {
         let cursors = cursors
             .into_iter()
@@ -65,37 +53,41 @@ impl From<RegistryV2> for Registry {
     }
 }
 
-#[derive(Default, Serialize, Deserialize)]
-pub struct Tokens {
-    pub by_name: BTreeMap<String, Token>,
-    /// The sum of some bits of each hash, which changes with any of them.
-    pub digest: u64,
-}
-
-impl Tokens {
-    fn set(&mut self, name: String, token: Option<Token>) {
-        let bits = |it: &Token| u64::from_le_bytes(*it.hash.0.first_chunk().expect("it has 32"));
-        self.digest ^=
-            self.by_name.remove(&name).iter().chain(&token).fold(0, |sum, it| sum ^ bits(it));
-        self.by_name.extend(token.map(|token| (name, token)));
+impl RegistryV3 {
+    /// The history of the result's tokens covers only those that still exist.
+    pub fn upgrade(self, streams: &Streams) -> Registry {
+        let tokens = Tokens::from(self.tokens);
+        let mut cursors = Cursors::default();
+        for ((name, scope), position) in self.cursors {
+            cursors.set_unowned(name, scope, position, &tokens);
+        }
+        Registry {
+            records: self.records,
+            last_stream: self.last_stream,
+            standings: self.standings,
+            cursors,
+            tokens,
+            may_have_private_stream: streams.has_private(),
+        }
     }
 }
 
 impl Registry {
-    /// That of a log of which only this is known.
+    /// That of a log whose entries so far are all lost, and had this many records.
     pub fn forgotten(records: u64) -> Self {
-        Self { records, ..Self::default() }
+        let mut registry = Self { records, ..Self::default() };
+        registry.note_lost_entries();
+        registry
+    }
+
+    /// Whether the log is known never to have had a token or a private stream.
+    pub fn is_public(&self) -> bool {
+        self.tokens.history == TokenHistory::None && !self.may_have_private_stream
     }
 
     /// Whether there is any stream beside the default one.
     pub fn has_streams(&self) -> bool {
         self.last_stream != StreamId::DEFAULT
-    }
-
-    /// The cursors of one name.
-    pub fn cursors_named(&self, name: &str) -> impl Iterator<Item = (Scope, u64)> {
-        let named = self.cursors.range((name.into(), Scope::DEFAULT)..=(name.into(), Scope::All));
-        named.map(|((_, scope), &position)| (*scope, position))
     }
 
     /// Folds in one entry. A void one has an empty payload.
@@ -113,31 +105,56 @@ impl Registry {
 
     fn interpret(&mut self, words: &Words, payload: &[u8]) {
         match Entry::decode(*words) {
+            Some((Entry::Memo { .. }, _)) if payload.is_empty() => self.tokens.suspend_all(),
             Some((Entry::Memo { .. }, _)) => {
-                postcard::from_bytes(payload).into_iter().for_each(|memo| self.note(memo))
+                if let Some(memo) = Memo::decode(payload) {
+                    self.note(memo);
+                }
             }
+            Some((Entry::Hole { .. }, _)) => self.note_lost_entries(),
             Some((Entry::Changed(change), _)) => {
-                self.last_stream = self.last_stream.max(change.stream)
+                self.last_stream = self.last_stream.max(change.stream);
+                self.may_have_private_stream |= change.kind == ChangeKind::CreatePrivate;
             }
             Some((entry, _)) => self.standings.apply(&entry, payload, self.last_stream),
             None => {}
         }
     }
 
+    fn note_lost_entries(&mut self) {
+        self.tokens.suspend_all();
+        self.may_have_private_stream = true;
+    }
+
+    /// Whether a repair has given this stream up. The next stream to have its number must not
+    /// inherit its cursors.
+    fn is_lost(&self, scope: Scope) -> bool {
+        matches!(scope, Scope::Stream(stream) if stream > self.last_stream)
+    }
+
     pub fn note(&mut self, memo: Memo) {
         match memo {
+            Memo::SetOwnedCursor { key, .. } if self.is_lost(key.scope) => {}
+            Memo::SetOwnedCursor { key, position } => self.cursors.set(key, position),
+            Memo::DeleteOwnedCursors(keys) => {
+                for key in &keys {
+                    self.cursors.delete(key);
+                }
+            }
+            Memo::CreateToken(token) => self.tokens.create(token),
+            Memo::RevokeToken { name } => self.tokens.revoke(&name),
+            Memo::ResumeToken { name } => self.tokens.resume(&name),
             Memo::SetDefaultCursor { name, position } => {
-                self.cursors.insert((name, Scope::DEFAULT), position);
+                self.cursors.set_unowned(name, Scope::DEFAULT, position, &self.tokens);
             }
-            // A repair has given that stream up, and the next to have its number must not inherit this.
-            Memo::SetCursor { scope: Scope::Stream(stream), .. } if stream > self.last_stream => {}
+            Memo::SetCursor { scope, .. } if self.is_lost(scope) => {}
             Memo::SetCursor { name, scope, position } => {
-                self.cursors.insert((name, scope), position);
+                self.cursors.set_unowned(name, scope, position, &self.tokens);
             }
-            Memo::DeleteCursors { name } => self.cursors.retain(|(it, _), _| *it != name),
-            Memo::DeleteCursor { name, scope } => _ = self.cursors.remove(&(name, scope)),
-            Memo::CreateToken(token) => self.tokens.set(token.name.clone(), Some(token)),
-            Memo::RevokeToken { name } => self.tokens.set(name, None),
+            Memo::DeleteCursors { name } => self.cursors.unowned.retain(|(it, _), _| *it != name),
+            Memo::DeleteCursor { name, scope } => {
+                self.cursors.unowned.remove(&(name, scope));
+            }
         }
     }
 }

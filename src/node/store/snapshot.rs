@@ -5,7 +5,7 @@
 
 use serde::Serialize;
 
-use super::registry::{Registry, RegistryV2};
+use super::registry::{Registry, RegistryV2, RegistryV3};
 use super::shelf::Shelf;
 use crate::journal::{Disk, Journal, Point, damaged};
 use crate::sequencer::{SavedState, SavedStateV2};
@@ -25,6 +25,9 @@ pub struct Snapshot {
     /// The live keys, oldest first: those in files of their own, and then the rest.
     pub shelves: Vec<Shelf>,
     pub keys: Vec<KeyRow>,
+    /// It is of a version that records nothing of the tokens which had been revoked.
+    #[serde(skip)]
+    pub lacks_token_history: bool,
 }
 
 impl Snapshot {
@@ -34,9 +37,14 @@ impl Snapshot {
             at: Landmark { log, segment, point },
             streams: Streams::lone(point.records),
             state: SavedState::forgotten(point.time),
-            registry: Registry::forgotten(point.records),
+            registry: if point.seq == 0 {
+                Registry::default()
+            } else {
+                Registry::forgotten(point.records)
+            },
             shelves: Vec::new(),
             keys: Vec::new(),
+            lacks_token_history: false,
         }
     }
 
@@ -45,13 +53,20 @@ impl Snapshot {
         ENVELOPE.read_with(disk, name, |version, bytes| {
             let (at, streams, rest) = stored::take(version, bytes)?;
             let (state, registry, shelves, keys) = match version {
-                stored::WITH_STREAMS.. => postcard::from_bytes(rest)?,
+                stored::WITH_OWNERS.. => postcard::from_bytes(rest)?,
+                stored::WITH_STREAMS => {
+                    let (state, registry, shelves, keys): (_, RegistryV3, _, _) =
+                        postcard::from_bytes(rest)?;
+                    (state, registry.upgrade(&streams), shelves, keys)
+                }
                 _ => {
                     let (state, registry): (SavedStateV2, RegistryV2) = postcard::from_bytes(rest)?;
-                    (state.into(), registry.into(), Vec::new(), Vec::new())
+                    let registry = RegistryV3::from(registry).upgrade(&streams);
+                    (state.into(), registry, Vec::new(), Vec::new())
                 }
             };
-            Ok(Self { at, streams, state, registry, shelves, keys })
+            let lacks_token_history = (stored::WITH_TOKENS..stored::WITH_OWNERS).contains(&version);
+            Ok(Self { at, streams, state, registry, shelves, keys, lacks_token_history })
         })
     }
 
