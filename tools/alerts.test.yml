@@ -82,6 +82,17 @@ tests:
 
   - interval: 30s
     input_series:
+      - {series: 'embarcadero_disk_stalled{instance="bad"}', values: 0 1x60}
+      - {series: 'embarcadero_disk_stalled{instance="good"}', values: 0x39 1 0x20}
+    alert_rule_test:
+      - alertname: DiskStalled
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: critical}
+            exp_annotations: {summary: "The disk does not respond"}
+
+  - interval: 30s
+    input_series:
       - {series: 'embarcadero_disk_free_bytes{instance="bad"}', values: 9x60}
       - {series: 'embarcadero_disk_size_bytes{instance="bad"}', values: 100x60}
       - {series: 'embarcadero_disk_free_bytes{instance="good"}', values: 11x60}
@@ -227,3 +238,16 @@ tests:
         exp_alerts:
           - exp_labels: {instance: bad, severity: warning}
             exp_annotations: {summary: "A follower reaches no broker of its log"}
+
+  # The test's clock begins at 0, and a week has 604,800 seconds.
+  - interval: 30s
+    input_series:
+      - {series: 'embarcadero_certificate_expiry_timestamp_seconds{instance="bad"}', values: 605000x60}
+      - {series: 'embarcadero_certificate_expiry_timestamp_seconds{instance="good"}', values: 607000x60}
+      - {series: 'embarcadero_certificate_expiry_timestamp_seconds{instance="renewed"}', values: 5000x30 7776000x30}
+    alert_rule_test:
+      - alertname: CertificateExpiring
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations: {summary: "The TLS certificate expires within a week, or has expired"}

@@ -39,6 +39,12 @@ groups:
         labels: {severity: critical}
         annotations: {summary: "The disk is full, and publishers wait"}
 
+      - alert: DiskStalled
+        expr: embarcadero_disk_stalled > 0
+        for: 30s
+        labels: {severity: critical}
+        annotations: {summary: "The disk does not respond"}
+
       - alert: DiskFilling
         expr: embarcadero_disk_free_bytes / embarcadero_disk_size_bytes < 0.1
         for: 5m
@@ -109,3 +115,8 @@ groups:
         for: 1m
         labels: {severity: warning}
         annotations: {summary: "A follower reaches no broker of its log"}
+
+      - alert: CertificateExpiring
+        expr: embarcadero_certificate_expiry_timestamp_seconds - time() < 7 * 24 * 3600
+        labels: {severity: warning}
+        annotations: {summary: "The TLS certificate expires within a week, or has expired"}

@@ -14,6 +14,7 @@ use super::poller::Poller;
 use crate::net::tls::Acceptor;
 use crate::net::{self, Stream};
 use crate::protocol::wire::{Frame, FromBroker, Rest};
+use crate::sys::tcp;
 use crate::{Error, Result};
 
 /// Descriptors that connections leave to the rest of the process. Without them a journal would fail.
@@ -80,6 +81,8 @@ impl Listener {
     ) -> Result<()> {
         let failed = |cause| Error::system("set its socket up")(cause);
         net::tune(&socket).map_err(failed)?;
+        // An older kernel refuses this, and takes longer to find a peer that vanishes behind a closed window.
+        let _ = tcp::limit_probe_interval(&socket, hub.commons.limits.timeout);
         if let Some(objection) = hub.objection() {
             let mut frame = Vec::new();
             FromBroker::Error { json: Rest(&objection.to_json()) }.encode(&mut frame);

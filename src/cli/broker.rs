@@ -5,14 +5,12 @@ use std::time::Duration;
 use clap::Args;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use super::config::SettingsFlags;
-use super::logging::LogFlags;
-use super::supervisor::Supervisor;
+use super::service::{Service, ServiceFlags};
 use super::{Directory, wrong_usage};
 use crate::client::watch::CHECK_EVERY;
 use crate::net::Address;
-use crate::node::Bound;
-use crate::sys::signals::StopSignal;
+use crate::net::tls::Acceptor;
+use crate::node::{Bound, Host};
 use crate::{ErrorCode, Log, Result, Settings};
 
 #[derive(Args)]
@@ -32,12 +30,19 @@ pub fn address(text: &str) -> Result<String, &'static str> {
 }
 
 impl Listen {
-    pub fn bind(&self, settings: &Settings) -> Result<Vec<Bound>> {
+    pub fn is_empty(&self) -> bool {
+        self.listen.is_empty()
+    }
+
+    pub fn bind(&self, settings: &Settings, tls: Option<&Acceptor>) -> Result<Vec<Bound>> {
         // The usual soft limit is 1,024, for the sake of programs that use `select`.
         if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
             let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
         }
-        self.listen.iter().map(|address| Bound::new(address, settings, self.insecure)).collect()
+        self.listen
+            .iter()
+            .map(|address| Bound::new(address, settings, tls.cloned(), self.insecure))
+            .collect()
     }
 }
 
@@ -59,41 +64,35 @@ pub struct Broker {
     #[command(flatten)]
     directory: Directory,
     #[command(flatten)]
-    listen: Listen,
-    #[command(flatten)]
-    settings: SettingsFlags,
-    #[command(flatten)]
-    logs: LogFlags,
+    service: ServiceFlags,
 }
 
 impl Broker {
     pub fn run(self) -> Result<()> {
-        self.logs.around(|| self.serve())
+        self.service.logs.around(|| self.serve())
     }
 
     fn serve(&self) -> Result<()> {
-        if self.listen.listen.is_empty() {
+        let flags = &self.service;
+        if flags.listen.is_empty() {
             wrong_usage("say where to listen with --listen HOST:PORT");
         }
-        self.settings.over(Settings::default())?;
-        let stop = StopSignal::install()?;
-        let Some((log, inherited)) = self.await_server(&stop)? else { return Ok(()) };
-        let brokers = start_all(self.listen.bind(&self.settings.over(inherited)?)?, &log)?;
+        flags.settings.over(Settings::default())?;
+        let mut service = Service::start(flags)?;
+        let Some((log, inherited)) = self.await_server(&mut service)? else { return Ok(()) };
+        service.listen(&flags.listen, &flags.settings.over(inherited)?)?;
+        service.start_brokers(&log)?;
+        service.brokers_started(&log);
         tracing::info!("serving {:?}", self.directory.path());
-        let supervisor = Supervisor::ready();
-        while !stop.is_raised() {
-            brokers.iter().try_for_each(crate::Broker::check)?;
+        while !service.is_stopping()? {
             std::thread::sleep(Duration::from_millis(20));
         }
-        supervisor.stopping();
-        drop(brokers);
-        tracing::info!("stopped");
-        Ok(())
+        service.end(Ok(()))
     }
 
-    fn await_server(&self, stop: &StopSignal) -> Result<Option<(Log, Settings)>> {
+    fn await_server(&self, service: &mut Service) -> Result<Option<(Log, Settings)>> {
         let (dir, mut has_said_so) = (self.directory.path(), false);
-        while !stop.is_raised() {
+        while !service.is_stopping()? {
             match Log::attach(dir).and_then(|log| Ok((Settings::of_server(&log.settings()?), log)))
             {
                 Err(error) if error.code() == ErrorCode::NoServer => {

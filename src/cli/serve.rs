@@ -13,7 +13,7 @@ use crate::{Result, Sequencer, Settings};
 #[derive(Args)]
 #[command(
     after_help = "SIGTERM or Ctrl-C commits what has been published, syncs it, removes the region and exits 0. A member \
-    hands over first, and only the last one removes the region.\n\n\
+    hands over first, and only the last one removes the region. SIGHUP reloads the TLS certificate.\n\n\
     Example:\n  embarcadero serve --dir /tmp/log --listen 127.0.0.1:7400 --set region.size=64MiB"
 )]
 pub struct Serve {
@@ -68,7 +68,7 @@ fn alone(dir: &Path, settings: &Settings, service: &mut Service) -> Result<()> {
     service.make_way(&sequencer.node);
     service.start_brokers(&sequencer.log())?;
     service.started(&sequencer.node);
-    while !service.tend(|| sequencer.node.region.seat().heartbeat())? && sequencer.check().is_ok() {
+    while !service.is_stopping()? && sequencer.check().is_ok() {
         std::thread::sleep(Duration::from_millis(20));
     }
     sequencer.stop()

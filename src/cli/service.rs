@@ -1,4 +1,4 @@
-//! What stands around a server in its process: its brokers, its exporter, its supervisor, and the signal to stop.
+//! What stands around a server in its process: its brokers, its exporter, its supervisor, and its signals.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -13,16 +13,17 @@ use super::logging::LogFlags;
 use super::supervisor::Supervisor;
 use crate::client::Stopwatch;
 use crate::journal::Directory;
-use crate::node::{Bound, Exporter, Host, Node};
-use crate::sys::cores;
-use crate::sys::signals::StopSignal;
+use crate::net::tls::Acceptor;
+use crate::node::{Bound, Exporter, Host, Liveness, Node};
+use crate::sys::signals::{ReloadSignal, StopSignal};
+use crate::sys::{Shared, cores};
 use crate::{Broker, Log, Result, Settings};
 
 #[derive(Args)]
 pub struct ServiceFlags {
     #[command(flatten)]
-    listen: Listen,
-    /// Serve Prometheus metrics at /metrics, and a health check at /health, on this HOST:PORT
+    pub listen: Listen,
+    /// Serve Prometheus metrics at /metrics, and the probes /live and /ready, on this HOST:PORT
     #[arg(long, value_name = "ADDR", value_parser = broker::address)]
     metrics: Option<String>,
     #[command(flatten)]
@@ -33,15 +34,18 @@ pub struct ServiceFlags {
 
 pub struct Service {
     stop: StopSignal,
+    reload: ReloadSignal,
+    tls: Option<Acceptor>,
     bound: Vec<Bound>,
     brokers: Vec<Broker>,
     exporter: Option<Exporter>,
-    supervisor: Option<Supervisor>,
+    supervisor: Supervisor,
+    /// That of the latest start of the server.
+    liveness: Shared<Liveness>,
     /// Those that were there before the server's own.
     threads: Vec<nix::unistd::Pid>,
     /// Logs what has started.
     announce: Box<dyn Fn(&Node)>,
-    rounds: u64,
 }
 
 impl Service {
@@ -51,22 +55,60 @@ impl Service {
         settings: &Settings,
         announce: impl Fn(&Node) + 'static,
     ) -> Result<Self> {
-        let (stop, bound) = (StopSignal::install()?, flags.listen.bind(settings)?);
+        let mut service = Self::start(flags)?;
+        service.announce = Box::new(announce);
+        service.listen(&flags.listen, settings)?;
+        Ok(service)
+    }
+
+    /// Handles signals and answers probes. It has no broker until it is told to [`listen`](Self::listen).
+    pub fn start(flags: &ServiceFlags) -> Result<Self> {
+        let stop = StopSignal::for_service()?;
+        let reload = ReloadSignal::install()?;
         let exporter = flags.metrics.as_deref().map(Exporter::start).transpose()?;
-        exporter.iter().for_each(
-            |it| tracing::info!(address = %it.address(), "exporting /metrics and /health"),
-        );
-        let (threads, announce) = (cores::threads(), Box::new(announce));
+        if let Some(exporter) = &exporter {
+            tracing::info!(address = %exporter.address(), "exporting /metrics, /live and /ready");
+        }
+        let liveness = Shared::new(Liveness::default());
+        let latest = liveness.clone();
+        let supervisor = Supervisor::start(move || {
+            // A check can take seconds, so it is made without the lock.
+            let liveness = latest.lock().clone();
+            liveness.is_live()
+        })?;
         Ok(Self {
             stop,
-            bound,
+            reload,
+            tls: None,
+            bound: Vec::new(),
             brokers: Vec::new(),
             exporter,
-            supervisor: None,
-            threads,
-            announce,
-            rounds: 0,
+            supervisor,
+            liveness,
+            threads: Vec::new(),
+            announce: Box::new(|_| {}),
         })
+    }
+
+    /// Loads the certificate, and binds the brokers' sockets.
+    pub fn listen(&mut self, listen: &Listen, settings: &Settings) -> Result<()> {
+        if !listen.is_empty() {
+            self.tls = Bound::acceptor(settings)?;
+        }
+        self.bound = listen.bind(settings, self.tls.as_ref())?;
+        if let (Some(exporter), Some(tls)) = (&self.exporter, &self.tls) {
+            exporter.watch_certificate(tls.clone());
+        }
+        self.threads = cores::threads();
+        Ok(())
+    }
+
+    /// Reports that a process which has only brokers is serving `log`.
+    pub fn brokers_started(&mut self, log: &Log) {
+        if let Some(exporter) = &self.exporter {
+            exporter.watch_broker(log.clone());
+        }
+        self.supervisor.ready();
     }
 
     pub fn listens(&self) -> bool {
@@ -93,15 +135,6 @@ impl Service {
         self.threads.iter().for_each(|&it| _ = cores::confine(it, &node.threads.spare_cores));
     }
 
-    /// Says whether it is to stop. The supervisor's watchdog is fed while `heartbeat` moves.
-    pub fn tend(&mut self, heartbeat: impl FnOnce() -> u64) -> Result<bool> {
-        self.brokers.iter().try_for_each(Broker::check)?;
-        self.supervisor.iter_mut().zip([heartbeat]).for_each(|(it, heartbeat)| it.vouch(heartbeat));
-        let is_stopping = self.stop.is_raised();
-        self.supervisor.take_if(|_| is_stopping).into_iter().for_each(Supervisor::stopping);
-        Ok(is_stopping)
-    }
-
     /// The brokers stop last, so that they pass on the server's final verdicts.
     pub fn end(self, result: Result<()>) -> Result<()> {
         result.and(self.brokers.iter().try_for_each(Broker::check))?;
@@ -116,13 +149,23 @@ impl Host for Service {
         self.make_way(node);
         self.exporter.iter().for_each(|exporter| exporter.watch_node(node));
         (self.announce)(node);
-        self.supervisor.get_or_insert_with(Supervisor::ready);
+        *self.liveness.lock() = Liveness::of(node);
+        self.supervisor.ready();
     }
 
     fn is_stopping(&mut self) -> Result<bool> {
-        self.rounds += 1;
-        let rounds = self.rounds;
-        self.tend(|| rounds)
+        self.brokers.iter().try_for_each(Broker::check)?;
+        if self.reload.take() {
+            match &self.tls {
+                Some(tls) => tls.reload(),
+                None => tracing::info!("ignoring SIGHUP: there is no certificate to reload"),
+            }
+        }
+        let is_stopping = self.stop.is_raised();
+        if is_stopping {
+            self.supervisor.stopping();
+        }
+        Ok(is_stopping)
     }
 }
 

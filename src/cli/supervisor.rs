@@ -1,14 +1,15 @@
 //! Telling systemd how a service is. Without its socket in the environment, this does nothing.
 
-use std::time::{Duration, Instant};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 
 use sd_notify::NotifyState;
 
+use crate::{Result, sys};
+
 pub struct Supervisor {
-    /// How often its watchdog is to be fed, if it has one.
-    appetite: Option<Duration>,
-    /// When that was last done, and the heartbeat at that time.
-    fed: (Instant, u64),
+    is_ready: bool,
+    /// Dropping this ends the watchdog's thread.
+    _running: Sender<()>,
 }
 
 fn tell(news: &[NotifyState]) {
@@ -18,25 +19,33 @@ fn tell(news: &[NotifyState]) {
 }
 
 impl Supervisor {
-    pub fn ready() -> Self {
-        tell(&[NotifyState::Ready, NotifyState::Status("serving")]);
-        Self {
-            appetite: sd_notify::watchdog_enabled().map(|limit| limit / 4),
-            fed: (Instant::now(), 0),
+    /// If systemd has a watchdog, this starts a thread that feeds it whenever `is_live` returns true. The thread
+    /// is apart from the server's, so a long recovery does not starve the watchdog.
+    pub fn start(is_live: impl Fn() -> bool + Send + 'static) -> Result<Self> {
+        let (running, dropped) = mpsc::channel();
+        if let Some(limit) = sd_notify::watchdog_enabled() {
+            sys::spawn("emb-watchdog", move || {
+                while dropped.recv_timeout(limit / 4) == Err(RecvTimeoutError::Timeout) {
+                    if is_live() {
+                        tell(&[NotifyState::Watchdog]);
+                    }
+                }
+            })?;
+        }
+        Ok(Self { is_ready: false, _running: running })
+    }
+
+    /// Reports that the service has started, unless that has been reported already.
+    pub fn ready(&mut self) {
+        if !std::mem::replace(&mut self.is_ready, true) {
+            tell(&[NotifyState::Ready, NotifyState::Status("serving")]);
         }
     }
 
-    /// Feeds the watchdog, for as long as a heartbeat moves.
-    pub fn vouch(&mut self, heartbeat: impl FnOnce() -> u64) {
-        if self.appetite.is_some_and(|every| self.fed.0.elapsed() >= every) {
-            let (_, before) = std::mem::replace(&mut self.fed, (Instant::now(), heartbeat()));
-            if self.fed.1 != before {
-                tell(&[NotifyState::Watchdog]);
-            }
+    /// Reports that a service which was ready is stopping.
+    pub fn stopping(&mut self) {
+        if std::mem::take(&mut self.is_ready) {
+            tell(&[NotifyState::Stopping]);
         }
-    }
-
-    pub fn stopping(self) {
-        tell(&[NotifyState::Stopping]);
     }
 }

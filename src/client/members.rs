@@ -3,7 +3,7 @@
 use std::fmt;
 
 use embarcadero_shm::Region;
-use embarcadero_shm::committee::Role;
+use embarcadero_shm::committee::{Bulletin, Role};
 use serde::{Deserialize, Serialize};
 
 use crate::protocol::GlobalSeq;
@@ -17,6 +17,9 @@ pub struct MemberStatus {
     /// The last entry on its disk.
     pub synced_seq: u64,
     pub disk_full: bool,
+    /// Its journal waits for a disk that does not respond.
+    #[serde(default)]
+    pub disk_stalled: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,11 +45,15 @@ impl fmt::Display for MemberState {
 impl MemberStatus {
     /// For people to read, in a log that ends with the entry `committed`.
     pub fn describe(&self, committed: GlobalSeq) -> String {
-        let Self { state, address, synced_seq, disk_full, .. } = self;
-        let (lag, disk) = (
-            committed.0.saturating_sub(*synced_seq),
-            if *disk_full { ", and its disk is full" } else { "" },
-        );
+        let Self { state, address, synced_seq, .. } = self;
+        let lag = committed.0.saturating_sub(*synced_seq);
+        let disk = if self.disk_stalled {
+            ", and its disk does not respond"
+        } else if self.disk_full {
+            ", and its disk is full"
+        } else {
+            ""
+        };
         format!("{state} at {address}; its journal is {lag} entries behind{disk}")
     }
 
@@ -54,6 +61,7 @@ impl MemberStatus {
     pub fn trouble(&self) -> Option<&'static str> {
         match self.state {
             MemberState::Down => Some("is down"),
+            _ if self.disk_stalled => Some("has a disk that does not respond"),
             _ if self.disk_full => Some("has a full disk"),
             MemberState::CatchingUp => Some("is catching up"),
             MemberState::Active | MemberState::Standby => None,
@@ -73,8 +81,8 @@ pub fn of(region: &Region, charter: &Charter) -> Vec<MemberStatus> {
             Role::Joining | Role::Behind => MemberState::CatchingUp,
             Role::Refolding | Role::Ready | Role::Claiming | Role::Leading => MemberState::Standby,
         };
-        let disk_full = member.bulletin().is_full;
-        MemberStatus { name, address, state, synced_seq: member.synced(), disk_full }
+        let Bulletin { is_full: disk_full, is_stalled: disk_stalled, .. } = member.bulletin();
+        MemberStatus { name, address, state, synced_seq: member.synced(), disk_full, disk_stalled }
     };
     charter.members.iter().cloned().enumerate().map(describe).collect()
 }

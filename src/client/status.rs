@@ -140,6 +140,9 @@ impl Status {
         Self {
             durable_waits: match copies {
                 Some(copies) => members::shortage(&members, copies),
+                None if Counters::is_disk_stalled(&seat) => {
+                    Some("the disk does not respond".into())
+                }
                 None => (counters[Counter::DiskFull] > 0).then(|| "the disk is full".into()),
             },
             copies: copies.unwrap_or(policy.journal.into()),

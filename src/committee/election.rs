@@ -102,11 +102,11 @@ impl Outlook {
     /// Whether a member could take over, and would stay.
     pub fn is_eligible(&self, member: usize) -> bool {
         self.living[member]
-            .is_some_and(|it| it.role == Role::Ready && !it.is_leaving && !it.is_full)
+            .is_some_and(|it| it.role == Role::Ready && !it.is_leaving && it.has_working_disk())
     }
 
     /// Who should take over, if nobody is in charge. One that is leaving does only if no other stays, to close
-    /// the region.
+    /// the region. One whose disk is full or stalled does only if no other can.
     pub fn successor(&self, ranking: &[usize]) -> Option<usize> {
         let anyone_stays = self.living.iter().flatten().any(|it| !it.is_leaving);
         let has_failed = |member| self.claimant == Some((member, false));
@@ -116,7 +116,11 @@ impl Outlook {
                     && !(it.is_leaving && anyone_stays)
             })
         };
-        ranking.iter().copied().find(is_candidate).filter(|_| self.in_charge().is_none())
+        let has_working_disk =
+            |&member: &usize| self.living[member].is_some_and(|it| it.has_working_disk());
+        let mut candidates = ranking.iter().copied().filter(is_candidate);
+        let best = candidates.clone().find(has_working_disk).or_else(|| candidates.next());
+        best.filter(|_| self.in_charge().is_none())
     }
 
     /// Whether every other member is on its way out. One that is only silent may wake, and would need the region.
@@ -178,6 +182,18 @@ mod tests {
         assert_eq!(scene.pass(1, 1).successor(&[0, 2, 1]), Some(1));
         scene.running[1] = false;
         assert_eq!(scene.pass(100, 1).successor(&[0, 2, 1]), None);
+    }
+
+    #[test]
+    fn member_with_a_stalled_disk_succeeds_only_if_no_other_can() {
+        let mut scene = Scene::new();
+        scene.running[0] = false;
+        scene.members[2].bulletin.is_stalled = true;
+        let outlook = scene.pass(100, 1);
+        assert_eq!(outlook.successor(&[0, 2, 1]), Some(1));
+        assert!(!outlook.is_eligible(2));
+        scene.running[1] = false;
+        assert_eq!(scene.pass(100, 1).successor(&[0, 2, 1]), Some(2));
     }
 
     #[test]

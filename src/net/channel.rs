@@ -6,6 +6,7 @@ use std::os::fd::BorrowedFd;
 
 use super::Stream;
 use crate::protocol::wire::{Frame, PREFIX};
+use crate::sys::tcp::TcpInfo;
 
 /// From this size on, a payload is written from where it lies.
 const GATHERED: usize = 8 << 10;
@@ -83,6 +84,11 @@ impl Channel {
     /// The bytes read, and the bytes written.
     pub fn traffic(&self) -> (u64, u64) {
         self.traffic
+    }
+
+    /// See [`Stream::tcp_info`]. It makes a system call.
+    pub fn tcp_info(&self) -> Option<TcpInfo> {
+        self.stream.tcp_info()
     }
 
     /// What has been read and not taken.

@@ -17,10 +17,17 @@ pub use listen::{Exposure, listen};
 use nix::sys::socket::{setsockopt, sockopt};
 pub use vigil::{Vigil, Waiter};
 
+use crate::sys::tcp::TcpInfo;
+
 /// One end of a connection. It never blocks, and a short read or write means that the next would.
 pub trait Stream: Read + Write + Send + Sync {
     /// The socket, if its bytes are the stream's.
     fn socket(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    /// What the kernel knows about the peer, if this is an accepted TCP connection.
+    fn tcp_info(&self) -> Option<TcpInfo> {
         None
     }
 
@@ -33,12 +40,16 @@ impl Stream for TcpStream {
         Some(self.as_fd())
     }
 
+    fn tcp_info(&self) -> Option<TcpInfo> {
+        TcpInfo::of(self).ok()
+    }
+
     fn finish(&mut self) {
         let _ = self.shutdown(Shutdown::Write);
     }
 }
 
-/// Sets a new socket up. The kernel then finds a peer whose host has vanished, in about a minute.
+/// Sets a new socket up. While it is idle, the kernel then finds a peer whose host has vanished in about a minute.
 pub fn tune(socket: &TcpStream) -> io::Result<()> {
     socket.set_nonblocking(true)?;
     socket.set_nodelay(true)?;

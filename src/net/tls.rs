@@ -2,8 +2,11 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
-use std::path::Path;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::time::{Duration, SystemTime};
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{WebPkiServerVerifier, verify_server_name};
@@ -15,12 +18,18 @@ use rustls::{
     CertificateError, ClientConfig, ClientConnection, Connection, DigitallySignedStruct,
     RootCertStore, ServerConfig, ServerConnection, SignatureScheme,
 };
+use x509_cert::der::Decode;
+use x509_cert::time::Validity;
 
 use super::Stream;
+use crate::sys::tcp::TcpInfo;
+use crate::sys::{self, Shared};
 use crate::{Error, Result};
 
 /// A system's whole bundle of authorities is a twentieth of this.
 const MAX_PEM: u64 = 4 << 20;
+/// How often a server looks whether the files of its certificate and key have changed.
+const RELOAD_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::aws_lc_rs::default_provider())
@@ -44,13 +53,48 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
         .ok_or_else(|| Error::file("read", path)("it has no PEM certificate"))
 }
 
-/// A client's side.
-#[derive(Clone)]
-pub struct Connector(Arc<ClientConfig>);
+fn validity(certificate: &CertificateDer) -> x509_cert::der::Result<Validity> {
+    Ok(*x509_cert::Certificate::from_der(certificate)?.tbs_certificate().validity())
+}
 
-impl Connector {
-    /// One that trusts the certificates in this file, and no others.
-    pub fn trusting(path: &Path) -> Result<Self> {
+/// Changes when a file is written or replaced, or a symbolic link is pointed at another.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct FileVersion {
+    inode: u64,
+    len: u64,
+    changed_seconds: i64,
+    changed_nanoseconds: i64,
+}
+
+impl FileVersion {
+    /// Returns `None` for a missing file, and for one that cannot be read twice, such as a pipe.
+    fn of(path: &Path) -> Option<Self> {
+        let metadata = path.metadata().ok().filter(|metadata| metadata.is_file())?;
+        Some(Self {
+            inode: metadata.ino(),
+            len: metadata.len(),
+            changed_seconds: metadata.ctime(),
+            changed_nanoseconds: metadata.ctime_nsec(),
+        })
+    }
+}
+
+/// A client's side. Each new connection trusts what the file has at that time, so a follower or a member that
+/// runs for years follows the renewals of its peers' certificates.
+#[derive(Clone)]
+pub struct Connector {
+    path: Arc<Path>,
+    trust: Shared<Trust>,
+}
+
+struct Trust {
+    version: Option<FileVersion>,
+    config: Arc<ClientConfig>,
+}
+
+impl Trust {
+    fn load(path: &Path) -> Result<Self> {
+        let version = FileVersion::of(path);
         let (trusted, mut roots) = (certificates(path)?, RootCertStore::empty());
         roots.add_parsable_certificates(trusted.iter().cloned());
         let chains =
@@ -61,18 +105,41 @@ impl Connector {
             .map_err(Error::system("use TLS"))?
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(verifier));
-        Ok(Self(Arc::new(config.with_no_client_auth())))
+        Ok(Self { version, config: Arc::new(config.with_no_client_auth()) })
+    }
+}
+
+impl Connector {
+    /// One that trusts the certificates in this file, and no others.
+    pub fn trusting(path: &Path) -> Result<Self> {
+        let trust = Shared::new(Trust::load(path)?);
+        let path = std::path::absolute(path).map_err(Error::file("read", path))?;
+        Ok(Self { path: path.into(), trust })
+    }
+
+    /// While the file is missing or half written, the certificates that it last had stay trusted.
+    fn config(&self) -> Arc<ClientConfig> {
+        let version = FileVersion::of(&self.path);
+        let mut trust = self.trust.lock();
+        if version.is_some()
+            && version != trust.version
+            && let Ok(reloaded) = Trust::load(&self.path)
+        {
+            *trust = reloaded;
+        }
+        trust.config.clone()
     }
 
     pub fn connect(&self, host: &str, inner: Box<dyn Stream>) -> io::Result<Box<dyn Stream>> {
         let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
-        let tls = ClientConnection::new(self.0.clone(), name).map_err(io::Error::other)?;
+        let tls = ClientConnection::new(self.config(), name).map_err(io::Error::other)?;
         Ok(Box::new(Tls { tls: tls.into(), inner }))
     }
 }
 
-/// The usual checks, but a broker may also present one of the trusted certificates itself. Those that
-/// `openssl req -x509` makes are authorities, which the usual checks refuse as a server's own.
+/// The usual checks, but a broker may also present one of the trusted certificates itself, whoever has issued it.
+/// The usual checks would refuse one from an authority that is not trusted, and one from `openssl req -x509`,
+/// which is an authority's.
 #[derive(Debug)]
 struct Verifier {
     chains: Arc<WebPkiServerVerifier>,
@@ -80,6 +147,19 @@ struct Verifier {
 }
 
 type Checked<T> = Result<T, rustls::Error>;
+
+fn verify_dates(certificate: &CertificateDer, now: UnixTime) -> Result<(), CertificateError> {
+    let validity = validity(certificate).map_err(|_| CertificateError::BadEncoding)?;
+    let not_before = UnixTime::since_unix_epoch(validity.not_before.to_unix_duration());
+    let not_after = UnixTime::since_unix_epoch(validity.not_after.to_unix_duration());
+    if now < not_before {
+        return Err(CertificateError::NotValidYetContext { time: now, not_before });
+    }
+    if now > not_after {
+        return Err(CertificateError::ExpiredContext { time: now, not_after });
+    }
+    Ok(())
+}
 
 impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
@@ -90,14 +170,12 @@ impl ServerCertVerifier for Verifier {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Checked<ServerCertVerified> {
+        if self.trusted.contains(own) {
+            verify_dates(own, now)?;
+            verify_server_name(&ParsedCertificate::try_from(own)?, name)?;
+            return Ok(ServerCertVerified::assertion());
+        }
         match self.chains.verify_server_cert(own, chain, name, ocsp, now) {
-            // Its dates are checked before this, and have errors of their own.
-            Err(rustls::Error::InvalidCertificate(CertificateError::Other(_)))
-                if self.trusted.contains(own) =>
-            {
-                verify_server_name(&ParsedCertificate::try_from(own)?, name)
-                    .map(|()| ServerCertVerified::assertion())
-            }
             Err(rustls::Error::InvalidCertificate(CertificateError::Other(_)))
                 if chain.is_empty() =>
             {
@@ -130,13 +208,43 @@ impl ServerCertVerifier for Verifier {
     }
 }
 
-/// A broker's side.
+/// A server's side. Until its last clone is dropped, a thread reloads the certificate and the key when their files
+/// change. Connections that are open keep the certificate with which they began.
 #[derive(Clone)]
-pub struct Acceptor(Arc<ServerConfig>);
+pub struct Acceptor {
+    files: Arc<IdentityFiles>,
+    identity: Shared<Identity>,
+    reload_requests: Sender<()>,
+}
 
-impl Acceptor {
-    pub fn new(certificate: &Path, key: &Path) -> Result<Self> {
+struct IdentityFiles {
+    certificate: PathBuf,
+    key: PathBuf,
+}
+
+/// A certificate with its key, as they were loaded.
+struct Identity {
+    versions: [Option<FileVersion>; 2],
+    validity: Validity,
+    config: Arc<ServerConfig>,
+}
+
+impl IdentityFiles {
+    fn versions(&self) -> [Option<FileVersion>; 2] {
+        [FileVersion::of(&self.certificate), FileVersion::of(&self.key)]
+    }
+
+    /// Refuses a certificate that has expired, since every client would.
+    fn load(&self) -> Result<Identity> {
+        let Self { certificate, key } = self;
+        // Before the contents, so that a change in between is loaded at the next check.
+        let versions = self.versions();
         let chain = certificates(certificate)?;
+        let validity = validity(&chain[0]).map_err(Error::file("read", certificate))?;
+        if validity.not_after.to_system_time() < SystemTime::now() {
+            let why = format!("the certificate {certificate:?} expired at {}", validity.not_after);
+            return Err(Error::invalid(why).with_help("renew it, or correct this host's clock"));
+        }
         let secret = PrivateKeyDer::from_pem_slice(&read_pem(key)?)
             .map_err(|_| Error::file("read", key)("it has no unencrypted PEM private key"))?;
         let config = ServerConfig::builder_with_provider(provider())
@@ -147,11 +255,93 @@ impl Acceptor {
                 error => error.to_string(),
             })
             .map_err(Error::system(&format!("use {certificate:?} with {key:?}")))?;
-        Ok(Self(Arc::new(config)))
+        Ok(Identity { versions, validity, config: Arc::new(config) })
+    }
+
+    /// Replaces `identity` with what the files have now, unless clients would refuse that.
+    fn reload(&self, identity: &Shared<Identity>) -> Result<Validity> {
+        let renewed = self.load()?;
+        let validity = renewed.validity;
+        if validity.not_before.to_system_time() > SystemTime::now() {
+            return Err(Error::invalid(format!(
+                "the certificate {:?} is not valid before {}",
+                self.certificate, validity.not_before
+            )));
+        }
+        *identity.lock() = renewed;
+        Ok(validity)
+    }
+
+    /// Reloads on each request and on each change, until all senders of `requests` are gone. Files that cannot be
+    /// used are tried again at each check, since a renewal writes the certificate and the key one after the other.
+    fn watch(&self, identity: &Shared<Identity>, requests: &Receiver<()>) {
+        let mut last_failure = None;
+        loop {
+            match requests.recv_timeout(RELOAD_CHECK_INTERVAL) {
+                Ok(()) => last_failure = None,
+                Err(RecvTimeoutError::Timeout) => {
+                    let loaded = identity.lock().versions;
+                    if self.versions() == loaded {
+                        continue;
+                    }
+                }
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+            let outcome = self.reload(identity);
+            let failure = outcome.as_ref().err().map(Error::to_string);
+            if failure.is_none() || failure != last_failure {
+                #[cfg(feature = "server")]
+                self.log(&outcome);
+                last_failure = failure;
+            }
+        }
+    }
+
+    #[cfg(feature = "server")]
+    fn log(&self, outcome: &Result<Validity>) {
+        match outcome {
+            Ok(validity) => tracing::info!(
+                "reloaded the certificate {:?}, which expires at {}",
+                self.certificate,
+                validity.not_after
+            ),
+            Err(error) => {
+                tracing::warn!("keeping the certificate that is in use: {}", error.message())
+            }
+        }
+    }
+}
+
+impl Acceptor {
+    pub fn new(certificate: &Path, key: &Path) -> Result<Self> {
+        let absolute = |path| std::path::absolute(path).map_err(Error::file("read", path));
+        let files =
+            Arc::new(IdentityFiles { certificate: absolute(certificate)?, key: absolute(key)? });
+        let identity = Shared::new(files.load()?);
+        let (reload_requests, requests) = mpsc::channel();
+        let acceptor = Self { files: files.clone(), identity: identity.clone(), reload_requests };
+        sys::spawn("emb-certificate", move || files.watch(&identity, &requests))?;
+        Ok(acceptor)
+    }
+
+    /// Has the files read again, whether or not they seem to have changed. It does not wait for that.
+    pub fn reload(&self) {
+        let _ = self.reload_requests.send(());
+    }
+
+    /// The certificate's file.
+    pub fn path(&self) -> &Path {
+        &self.files.certificate
+    }
+
+    /// When the certificate that is in use expires, in seconds since 1970.
+    pub fn expiry(&self) -> u64 {
+        self.identity.lock().validity.not_after.to_unix_duration().as_secs()
     }
 
     pub fn accept(&self, inner: Box<dyn Stream>) -> io::Result<Box<dyn Stream>> {
-        let tls = ServerConnection::new(self.0.clone()).map_err(io::Error::other)?;
+        let config = self.identity.lock().config.clone();
+        let tls = ServerConnection::new(config).map_err(io::Error::other)?;
         Ok(Box::new(Tls { tls: tls.into(), inner }))
     }
 }
@@ -247,6 +437,10 @@ impl Write for Tls {
 }
 
 impl Stream for Tls {
+    fn tcp_info(&self) -> Option<TcpInfo> {
+        self.inner.tcp_info()
+    }
+
     fn finish(&mut self) {
         self.tls.send_close_notify();
         if self.push().unwrap_or(true) {

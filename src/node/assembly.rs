@@ -11,7 +11,7 @@ use super::recovery::{self, Recovered, Stored};
 use super::settings::{Settings, Values};
 use super::store::{Archivist, Indexer, Registry, Scribe};
 use super::topology::Topology;
-use super::warden::{Vacancies, Warden};
+use super::warden::{DiskMonitor, Vacancies, Warden};
 use crate::client::locator::Locator;
 use crate::journal::{Disk, Spool};
 use crate::protocol::{Checkpoint, LogTime, Now, SessionId, StreamId};
@@ -60,7 +60,7 @@ impl Staff {
         stored: Option<Stored>,
         settings: &Values,
     ) -> Result<Self> {
-        let Duties { patrol, durable, counters, mut tokens } = duties;
+        let Duties { patrol, durable, counters, monitor_counters, mut tokens } = duties;
         let (mut keepers, mut indexer, shared) = (None, None, Shared::new(Registry::default()));
         if let Some(Stored { catalog, writer, registry, secured }) = stored {
             // Before the term starts, so that no broker takes the log for one without tokens. A member's seat
@@ -78,7 +78,10 @@ impl Staff {
             keepers = Some((scribe, archivist));
         }
         let vacancies = Vacancies::new(region);
-        let warden = Warden::new(region.clone(), vacancies.clone(), patrol);
+        let disk_monitor = keepers
+            .as_ref()
+            .map(|(scribe, _)| DiskMonitor::new(scribe.condition.clone(), monitor_counters));
+        let warden = Warden::new(region.clone(), vacancies.clone(), patrol, disk_monitor);
         Ok(Self { warden, vacancies, keepers, indexer, registry: shared, tokens })
     }
 }

@@ -24,17 +24,23 @@ pub struct Bound {
 }
 
 impl Bound {
-    pub fn new(address: &str, settings: &Settings, is_insecure: bool) -> Result<Self> {
+    /// Loads the certificate that the settings name, if they name one. A process's brokers can share it.
+    pub fn acceptor(settings: &Settings) -> Result<Option<Acceptor>> {
         let values = settings.values();
-        let tls = match (&values.tls_cert.0, &values.tls_key.0) {
-            (Some(certificate), Some(key)) => Some(Acceptor::new(&certificate.0, &key.0)?),
-            (None, None) => None,
-            _ => {
-                return Err(Error::invalid(
-                    "tls.cert and tls.key go together: set both, or neither",
-                ));
-            }
-        };
+        match (&values.tls_cert.0, &values.tls_key.0) {
+            (Some(certificate), Some(key)) => Acceptor::new(&certificate.0, &key.0).map(Some),
+            (None, None) => Ok(None),
+            _ => Err(Error::invalid("tls.cert and tls.key go together: set both, or neither")),
+        }
+    }
+
+    pub fn new(
+        address: &str,
+        settings: &Settings,
+        tls: Option<Acceptor>,
+        is_insecure: bool,
+    ) -> Result<Self> {
+        let values = settings.values();
         let lacking = match (tls.is_some(), values.auth_required) {
             (true, true) => None,
             (true, false) => Some("tokens (auth.required=true)"),
@@ -62,8 +68,9 @@ impl Bound {
 impl Broker {
     /// Listens on `HOST:PORT`, where port 0 is any that is free. It takes a lane, and uses the settings
     /// `tls.*`, `auth.*`, `broker.*` and `io.backend`. An address other than loopback needs TLS and tokens.
+    /// It refuses a certificate that has expired, and reloads the certificate when its files change.
     pub fn start(log: &Log, address: &str, settings: &Settings) -> Result<Self> {
-        Bound::new(address, settings, false)?.serve(log)
+        Bound::new(address, settings, Bound::acceptor(settings)?, false)?.serve(log)
     }
 
     /// Where it listens.

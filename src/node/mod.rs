@@ -10,6 +10,7 @@ mod clock;
 mod door;
 pub mod follower;
 pub mod home;
+mod liveness;
 pub mod member;
 mod metrics;
 pub mod progress;
@@ -24,6 +25,7 @@ mod warden;
 
 pub use assembly::Assembly;
 pub use broker::{Bound, Broker};
+pub use liveness::Liveness;
 pub use metrics::Exporter;
 pub use runner::{Host, Node};
 pub use server::{Sequencer, SteppedSequencer};

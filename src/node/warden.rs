@@ -1,13 +1,14 @@
-//! The system calls that the sequencer must not make: finding dead clients, and a region that has
-//! been deleted, and logging what it has counted. A thread of its own makes them, and leaves the results where the agents look.
+//! The system calls that the sequencer must not make: finding dead clients, a region that has been deleted and a
+//! disk that hangs, and logging what it has counted. A thread of its own makes them, and leaves the results where the agents look.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
-use embarcadero_shm::{Patrol, Region, SeatWriter};
+use embarcadero_shm::{CounterBlock, Patrol, Region, SeatWriter};
 
+use super::store::Condition;
 use crate::protocol::{Counter, Counters, LaneId, Tick};
 
 /// The longest that a dead client goes unnoticed.
@@ -15,6 +16,49 @@ pub const ROUND: Duration = Duration::from_millis(100);
 
 /// How often it logs what has gone wrong for clients, if anything has.
 const REPORT_EVERY: Duration = Duration::from_secs(1);
+
+/// A disk is reported as stalled once the journal has waited this long for it. A wrong report costs a takeover at
+/// most.
+const DISK_STALL_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Reports a disk that does not respond. The journal's own thread cannot, since it may be blocked in the kernel.
+pub struct DiskMonitor {
+    journal: Arc<Condition>,
+    block: CounterBlock,
+    last_progress: u64,
+    checked_at: Tick,
+    waited: Duration,
+}
+
+impl DiskMonitor {
+    pub fn new(journal: Arc<Condition>, block: CounterBlock) -> Self {
+        Self { journal, block, last_progress: 0, checked_at: Tick(0), waited: Duration::ZERO }
+    }
+
+    fn check(&mut self, now: Tick) {
+        // If the whole process was paused, that time is not held against the disk.
+        let elapsed = now.since(self.checked_at).min(2 * ROUND);
+        self.checked_at = now;
+        let progress = self.journal.progress.load(Relaxed);
+        if progress == self.last_progress {
+            self.waited += elapsed;
+        } else {
+            self.last_progress = progress;
+            self.waited = Duration::ZERO;
+        }
+
+        let is_stalled = self.waited >= DISK_STALL_TIMEOUT;
+        if self.journal.is_stalled.swap(is_stalled, Relaxed) == is_stalled {
+            return;
+        }
+        Counters::publish_disk_stalled(&mut self.block, is_stalled);
+        if is_stalled {
+            tracing::warn!("the disk has not responded to the journal for {DISK_STALL_TIMEOUT:?}");
+        } else {
+            tracing::info!("the disk responds again");
+        }
+    }
+}
 
 /// For each lane, the generation of the last owner that is known to be gone.
 #[derive(Clone)]
@@ -37,18 +81,26 @@ pub struct Warden {
     patrol: Patrol,
     /// A follower's seat, which has no sequencer to show that it is alive.
     pub beacon: Option<SeatWriter>,
+    /// `None` with the journal off.
+    disk: Option<DiskMonitor>,
     is_deleted: bool,
     reported: (Tick, Counters),
 }
 
 impl Warden {
-    pub fn new(region: Region, vacancies: Vacancies, patrol: Patrol) -> Self {
+    pub fn new(
+        region: Region,
+        vacancies: Vacancies,
+        patrol: Patrol,
+        disk: Option<DiskMonitor>,
+    ) -> Self {
         Self {
             reported: Default::default(),
             region,
             vacancies,
             patrol,
             beacon: None,
+            disk,
             is_deleted: false,
         }
     }
@@ -62,6 +114,9 @@ impl Warden {
             );
         }
         self.beacon.iter_mut().for_each(SeatWriter::beat);
+        if let Some(disk) = &mut self.disk {
+            disk.check(now);
+        }
         self.patrol.sweep();
         for lane in self.region.lane_ids() {
             let dead = self.patrol.last_dead(lane, self.vacancies.last_dead(lane));

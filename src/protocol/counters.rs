@@ -94,7 +94,7 @@ counters! {
 }
 
 const COUNT: usize = Counter::ALL.len();
-const _: () = assert!(COUNT <= tallies::SHARD);
+const _: () = assert!(COUNT <= tallies::DISK_STALLED);
 
 /// A value for each [`Counter`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -112,6 +112,17 @@ impl Counters {
         let mut shards: Vec<_> = blocks.filter(|([number], _)| *number > 0).collect();
         shards.sort_by_key(|(number, _)| *number);
         shards.into_iter().map(|(_, counters)| counters).collect()
+    }
+
+    /// Whether the journal of this seat's server waits for a disk that does not respond.
+    pub fn is_disk_stalled(seat: &SeatView) -> bool {
+        summed(seat, tallies::DISK_STALLED) != [0]
+    }
+
+    /// Sets what [`is_disk_stalled`](Self::is_disk_stalled) returns. It is no [`Counter`], because one more of
+    /// those would add a cache line to what every commit publishes.
+    pub fn publish_disk_stalled(block: &mut CounterBlock, is_stalled: bool) {
+        block.publish(tallies::DISK_STALLED, [is_stalled.into()]);
     }
 
     /// Marks a block as that of a shard.

@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 use super::Refusal;
 use crate::ErrorCode;
 
+/// In the warden's block, one while the disk does not respond.
+pub(super) const DISK_STALLED: usize = 46;
 /// In a shard's block, its number from 1.
 pub(super) const SHARD: usize = 47;
 const REFUSALS: usize = 48;

@@ -21,6 +21,8 @@ pub mod signals;
 #[cfg(feature = "server")]
 #[allow(unsafe_code)]
 pub mod sockets;
+#[allow(unsafe_code)]
+pub mod tcp;
 #[cfg(feature = "server")]
 #[allow(unsafe_code)]
 pub mod uring;

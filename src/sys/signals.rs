@@ -1,4 +1,4 @@
-//! Asking a command to stop.
+//! Asking a command to stop, or to reload.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -8,18 +8,45 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use crate::{Error, Result};
 
-/// Turns SIGINT, SIGTERM and SIGHUP into a flag, so that the command can clean up.
+fn raise_on(signal: i32, flag: &Arc<AtomicBool>) -> Result<()> {
+    signal_hook::flag::register(signal, flag.clone()).map_err(Error::system("handle signals"))?;
+    Ok(())
+}
+
+/// Turns the signals that end a command into a flag, so that the command can clean up.
 pub struct StopSignal(Arc<AtomicBool>);
 
-impl StopSignal {
+/// Turns SIGHUP into a request to reload.
+pub struct ReloadSignal(Arc<AtomicBool>);
+
+impl ReloadSignal {
     pub fn install() -> Result<Self> {
-        let flag = Arc::new(AtomicBool::new(false));
-        let signals =
-            [SIGINT, SIGTERM].into_iter().chain((!hangups_are_ignored()).then_some(SIGHUP));
-        for signal in signals {
-            signal_hook::flag::register(signal, flag.clone())
-                .map_err(Error::system("handle signals"))?;
+        let flag = Arc::default();
+        raise_on(SIGHUP, &flag)?;
+        Ok(Self(flag))
+    }
+
+    /// Whether the signal has come since the last call.
+    pub fn take(&self) -> bool {
+        self.0.swap(false, Ordering::Relaxed)
+    }
+}
+
+impl StopSignal {
+    /// For an interactive command, which SIGHUP stops too, since its terminal has gone.
+    pub fn install() -> Result<Self> {
+        let stop = Self::for_service()?;
+        if !hangups_are_ignored() {
+            raise_on(SIGHUP, &stop.0)?;
         }
+        Ok(stop)
+    }
+
+    /// For a service, which only SIGINT and SIGTERM stop.
+    pub fn for_service() -> Result<Self> {
+        let flag = Arc::default();
+        raise_on(SIGINT, &flag)?;
+        raise_on(SIGTERM, &flag)?;
         Ok(Self(flag))
     }
 

@@ -56,6 +56,8 @@ pub struct Bulletin {
     pub is_leaving: bool,
     /// Its journal waits for space.
     pub is_full: bool,
+    /// Its journal waits for a disk that does not respond.
+    pub is_stalled: bool,
     /// The member that it asks to take over from it.
     pub heir: Option<u8>,
     /// A bit for each member that it takes to be alive.
@@ -63,19 +65,26 @@ pub struct Bulletin {
 }
 
 impl Bulletin {
+    /// Whether the member's disk takes writes.
+    pub fn has_working_disk(&self) -> bool {
+        !self.is_full && !self.is_stalled
+    }
+
     fn encode(self) -> u64 {
         let heir = self.heir.map_or(0, |heir| heir + 1);
-        let [is_leaving, is_full] = [self.is_leaving, self.is_full].map(u8::from);
-        u64::from_le_bytes([self.role as u8, is_leaving, is_full, heir, self.up, 0, 0, 0])
+        let [is_leaving, is_full, is_stalled] =
+            [self.is_leaving, self.is_full, self.is_stalled].map(u8::from);
+        u64::from_le_bytes([self.role as u8, is_leaving, is_full, heir, self.up, is_stalled, 0, 0])
     }
 
     fn decode(word: u64) -> Self {
-        let [role, is_leaving, is_full, heir, up, ..] = word.to_le_bytes();
+        let [role, is_leaving, is_full, heir, up, is_stalled, ..] = word.to_le_bytes();
         let role = Role::ALL.get(usize::from(role)).copied().unwrap_or_default();
         Self {
             role,
             is_leaving: is_leaving != 0,
             is_full: is_full != 0,
+            is_stalled: is_stalled != 0,
             heir: heir.checked_sub(1),
             up,
         }

@@ -36,6 +36,8 @@ pub struct Duties {
     pub durable: DurableMark,
     /// For the journal too.
     pub counters: CounterBlock,
+    /// For the thread that watches the journal, which cannot count while its disk hangs.
+    pub monitor_counters: CounterBlock,
     /// For whoever keeps the tokens.
     pub tokens: TokenMark,
 }
@@ -55,7 +57,8 @@ impl Term {
     pub(crate) fn new(writer: SeatWriter, seat: SeatView, lock: &Arc<Lock>) -> Self {
         let (parts, index) = (&seat.parts, seat.index());
         let lanes = (0..parts.geometry.lanes).map(|it| LaneReader::new(parts, index, LaneId(it)));
-        let counters = (1..COUNTER_BLOCKS).map(|block| CounterBlock::new(&seat, block, lock));
+        // The first two blocks are among the `Duties`.
+        let counters = (2..COUNTER_BLOCKS).map(|block| CounterBlock::new(&seat, block, lock));
         Self { writer, lanes: lanes.collect(), counters: counters.collect(), seat }
     }
 }
@@ -71,6 +74,7 @@ impl Duties {
             patrol,
             durable: DurableMark { words, cursors, bells, _lock: lock.clone() },
             counters: CounterBlock::new(seat, 0, lock),
+            monitor_counters: CounterBlock::new(seat, 1, lock),
             tokens: TokenMark { view: seat.clone(), _lock: lock.clone() },
         }
     }

@@ -85,6 +85,7 @@ impl Admin {
                 _ if !committee.is_up(heir) && since.elapsed() > HANDOVER_TIMEOUT / 50 => "is down",
                 _ if bulletin.is_leaving => "is stopping",
                 _ if bulletin.is_full => "has a full disk",
+                _ if bulletin.is_stalled => "has a disk that does not respond",
                 _ if since.elapsed() > HANDOVER_TIMEOUT => "has not caught up in time",
                 _ => {
                     alarm.wait(Duration::from_millis(10));

@@ -223,6 +223,7 @@ impl Steward {
             role,
             is_leaving: self.is_leaving,
             is_full: self.journal.is_full.load(Relaxed),
+            is_stalled: self.journal.is_stalled.load(Relaxed),
             up: living.rfold(0, |up, member| up << 1 | u8::from(member.is_some())),
             heir: self.choose_heir().map(|heir| heir as u8),
         };
@@ -301,9 +302,14 @@ impl Steward {
         else {
             return None;
         };
-        let must_go = self.is_leaving || self.journal.is_full.load(Relaxed);
+        // The region keeps each entry until the active member's journal has it, so a stalled disk here stops the log.
+        // A handover helps only if enough other journals have got further, which they have not on a shared disk.
+        let seat = region.seat();
+        let holds_others_back = self.journal.is_stalled.load(Relaxed)
+            && seat.synced().is_some_and(|synced| synced < seat.durable());
+        let must_go = self.is_leaving || self.journal.is_full.load(Relaxed) || holds_others_back;
         let (wish, length) =
-            (self.wish.lock().filter(|&it| outlook.is_eligible(it)), region.seat().committed());
+            (self.wish.lock().filter(|&it| outlook.is_eligible(it)), seat.committed());
         let is_due = self.workshop.settings.rotate && *range != self.ring.range_of(length);
         if wish.is_some() || !(must_go || is_due) {
             return wish;

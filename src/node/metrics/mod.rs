@@ -1,4 +1,4 @@
-//! Metrics and a health check over HTTP, from threads that only read what the agents publish anyway.
+//! Metrics and probes over HTTP, from threads that only read what the agents publish anyway.
 
 mod http;
 mod page;
@@ -6,26 +6,45 @@ mod page;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, Weak};
 
+use embarcadero_shm::Region;
 use http::{Response, Server};
 use page::Page;
 
-use super::Node;
 use super::admin::Admin;
+use super::{Liveness, Node};
 use crate::client::admin::Reply;
+use crate::net::tls::Acceptor;
 use crate::protocol::{Counter, Counters, Latencies, Tick, Timed};
 use crate::sys::Shared;
 use crate::{Error, ErrorCode, Log, Result, Sequencer, Status};
 
-/// Answers `/metrics` and `/health` until it is dropped.
+/// Answers `/metrics`, `/live` and `/ready` until it is dropped.
 pub struct Exporter {
     server: Server,
-    subject: Shared<Option<Subject>>,
+    sources: Shared<Sources>,
 }
 
-#[derive(Clone)]
-struct Subject {
-    log: Log,
-    admin: Weak<Admin>,
+/// What the answers are made from.
+#[derive(Clone, Default)]
+struct Sources {
+    subject: Subject,
+    liveness: Liveness,
+    certificate: Option<Acceptor>,
+}
+
+/// What the process is.
+#[derive(Clone, Default)]
+enum Subject {
+    #[default]
+    Starting,
+    Server {
+        log: Log,
+        admin: Weak<Admin>,
+    },
+    /// A process that has only brokers. The log's figures come from its server's exporter.
+    Broker {
+        log: Log,
+    },
 }
 
 impl Exporter {
@@ -33,15 +52,13 @@ impl Exporter {
     pub fn start(address: &str) -> Result<Self> {
         let listener = TcpListener::bind(address)
             .map_err(Error::system(&format!("serve metrics on {address}")))?;
-        let subject = Shared::new(None);
-        let watched = subject.clone();
-        Ok(Self {
-            server: Server::start(listener, move |path| {
-                let subject = watched.lock().clone();
-                answer(path, subject.as_ref())
-            })?,
-            subject,
-        })
+        let sources = Shared::new(Sources::default());
+        let latest = sources.clone();
+        let server = Server::start(listener, move |path| {
+            let sources = latest.lock().clone();
+            sources.answer(path).unwrap_or_else(|error| Response::text(503, error.message()))
+        })?;
+        Ok(Self { server, sources })
     }
 
     /// Where it listens.
@@ -55,23 +72,83 @@ impl Exporter {
     }
 
     pub(crate) fn watch_node(&self, node: &Node) {
-        *self.subject.lock() =
-            Some(Subject { log: node.log.clone(), admin: Arc::downgrade(&node.admin) });
+        let mut sources = self.sources.lock();
+        sources.subject =
+            Subject::Server { log: node.log.clone(), admin: Arc::downgrade(&node.admin) };
+        sources.liveness = Liveness::of(node);
+    }
+
+    pub(crate) fn watch_broker(&self, log: Log) {
+        self.sources.lock().subject = Subject::Broker { log };
+    }
+
+    pub(crate) fn watch_certificate(&self, certificate: Acceptor) {
+        self.sources.lock().certificate = Some(certificate);
     }
 }
 
-fn answer(path: &str, subject: Option<&Subject>) -> Response {
-    let respond = match path {
-        "/metrics" => Subject::metrics,
-        "/health" => Subject::health,
-        _ => return Response::text(404, "there are /metrics and /health"),
-    };
-    let Some(subject) = subject else { return Response::text(503, "the server is starting") };
-    let admin = subject.admin.upgrade().filter(|admin| (admin.clerk.is_running)());
-    let admin = admin.ok_or_else(|| Error::new(ErrorCode::NoServer, "the server is stopping"));
-    admin
-        .and_then(|admin| respond(subject, &admin))
-        .unwrap_or_else(|error| Response::text(503, error))
+fn unavailable(why: impl Into<String>) -> Error {
+    Error::new(ErrorCode::NoServer, why)
+}
+
+fn running(admin: &Weak<Admin>) -> Result<Arc<Admin>> {
+    let admin = admin.upgrade().filter(|admin| (admin.clerk.is_running)());
+    admin.ok_or_else(|| unavailable("the server is stopping, or starting over"))
+}
+
+impl Sources {
+    /// An error is the cause for a 503.
+    fn answer(&self, path: &str) -> Result<Response> {
+        match path {
+            "/metrics" => self.metrics(),
+            "/live" if self.liveness.is_live() => Ok(Response::text(200, "ok")),
+            "/live" => Err(unavailable("the server's main loop stands still")),
+            "/ready" | "/health" => self.require_ready().map(|()| Response::text(200, "ok")),
+            _ => Ok(Response::text(404, "there are /metrics, /live and /ready")),
+        }
+    }
+
+    fn metrics(&self) -> Result<Response> {
+        let page = match &self.subject {
+            Subject::Starting => return Err(unavailable("the server is starting")),
+            Subject::Server { log, admin } => Some(gather(log, &*running(admin)?)?),
+            Subject::Broker { .. } => None,
+        };
+        let body = page::render(page, self.certificate.as_ref());
+        Ok(Response { status: 200, content_type: Page::CONTENT_TYPE, body })
+    }
+
+    /// Succeeds if a new publisher could get an acknowledgement, unless a reliable reader holds it back.
+    fn require_ready(&self) -> Result<()> {
+        let (log, seat) = match &self.subject {
+            Subject::Starting => return Err(unavailable("the server is starting")),
+            Subject::Server { log, admin } => {
+                let region = &running(admin)?.clerk.region;
+                // Before the status, which reads a file from that disk.
+                if is_disk_stalled(region) {
+                    return Err(unavailable("the disk does not respond"));
+                }
+                (log, region.member())
+            }
+            Subject::Broker { log } => (log, None),
+        };
+        let status = log.status()?;
+        if status.region.is_deleted() {
+            return Err(unavailable("the region has been deleted"));
+        }
+        if let Some(why) = status.durable_waits {
+            return Err(unavailable(why));
+        }
+        match seat.and_then(|seat| status.members[seat].trouble()) {
+            Some(trouble) => Err(unavailable(format!("this member {trouble}"))),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Whether this server's own disk does not respond. In a committee, the status has the active member's counters.
+fn is_disk_stalled(region: &Region) -> bool {
+    Counters::is_disk_stalled(&region.seat_at(region.member().unwrap_or(0)))
 }
 
 /// A scrape matters most when the sequencer is stuck, and must then not wait for it.
@@ -84,40 +161,27 @@ fn is_beating(admin: &Admin) -> bool {
     })
 }
 
-impl Subject {
-    fn metrics(&self, admin: &Admin) -> Result<Response> {
-        let (region, dir) = (&admin.clerk.region, self.log.local()?.disk.location());
-        let mut status = Status::of(region);
-        if let Some(own) = region.member().map(|seat| region.seat_at(seat)) {
-            let counters = Counters::of(&own);
-            for counter in [Counter::DiskFull, Counter::JournalSyncs, Counter::JournalVoids] {
-                status.counters[counter] = counters[counter];
-            }
-            status.sync_latency = Latencies::of(&own, Timed::Sync);
+fn gather(log: &Log, admin: &Admin) -> Result<Page> {
+    let region = &admin.clerk.region;
+    let mut status = Status::of(region);
+    if let Some(own) = region.member().map(|seat| region.seat_at(seat)) {
+        let counters = Counters::of(&own);
+        for counter in [Counter::DiskFull, Counter::JournalSyncs, Counter::JournalVoids] {
+            status.counters[counter] = counters[counter];
         }
-        let cursors = match is_beating(admin).then(|| admin.cursors()) {
-            Some(Ok(Reply::Cursors(cursors))) => Some(cursors),
-            _ => None,
-        };
-        let disk = nix::sys::statvfs::statvfs(dir).ok().filter(|_| status.journal);
-        let disk = disk.map(|it| {
+        status.sync_latency = Latencies::of(&own, Timed::Sync);
+    }
+    let is_disk_stalled = is_disk_stalled(region);
+    let cursors = match is_beating(admin).then(|| admin.cursors()) {
+        Some(Ok(Reply::Cursors(cursors))) => Some(cursors),
+        _ => None,
+    };
+    let mut disk = None;
+    // A network file system that hangs would block the scrape.
+    if status.journal && !is_disk_stalled {
+        disk = nix::sys::statvfs::statvfs(log.local()?.disk.location()).ok().map(|it| {
             [it.blocks_available(), it.blocks()].map(|blocks| blocks * it.fragment_size())
         });
-        Ok(Response {
-            status: 200,
-            content_type: Page::CONTENT_TYPE,
-            body: Page { status, cursors, disk, seat: region.member() }.render(),
-        })
     }
-
-    /// Whether a new publisher could get an acknowledgement, but for a reliable reader that holds it back.
-    fn health(&self, admin: &Admin) -> Result<Response> {
-        let status = self.log.status()?;
-        let own = admin.clerk.region.member().and_then(|seat| status.members[seat].trouble());
-        let trouble = (status.region.is_deleted().then(|| "the region has been deleted".into()))
-            .or(status.durable_waits)
-            .or(own.map(|trouble| format!("this member {trouble}")));
-        Ok(trouble
-            .map_or_else(|| Response::text(200, "ok"), |trouble| Response::text(503, trouble)))
-    }
+    Ok(Page { status, cursors, disk, is_disk_stalled, seat: region.member() })
 }

@@ -9,6 +9,7 @@ use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 
 use crate::client::members::{MemberState, MemberStatus};
+use crate::net::tls::Acceptor;
 use crate::protocol::{Counter, Latencies};
 use crate::{CursorInfo, Status};
 
@@ -22,19 +23,42 @@ pub struct Page {
     pub cursors: Option<Vec<CursorInfo>>,
     /// The free bytes of the journal's file system, and all of them.
     pub disk: Option<[u64; 2]>,
+    pub is_disk_stalled: bool,
     /// Which of the members this server is.
     pub seat: Option<usize>,
 }
 
 impl Page {
     pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+}
 
-    pub fn render(mut self) -> String {
-        self.cursors.iter_mut().for_each(|cursors| cursors.sort_by_key(|it| Reverse(it.lag)));
-        let (mut registry, mut body) = (Registry::default(), String::new());
-        registry.register_collector(Box::new(self));
-        text::encode(&mut body, &registry).expect("a string takes any text");
-        body
+/// The text for a scrape. A process that has only brokers has no `page`.
+pub fn render(page: Option<Page>, certificate: Option<&Acceptor>) -> String {
+    let mut registry = Registry::default();
+    if let Some(mut page) = page {
+        if let Some(cursors) = &mut page.cursors {
+            cursors.sort_by_key(|cursor| Reverse(cursor.lag));
+        }
+        registry.register_collector(Box::new(page));
+    }
+    let expiry = certificate.map(|tls| (label("file", tls.path().display()), tls.expiry()));
+    registry.register_collector(Box::new(CertificateExpiry(expiry)));
+    let mut body = String::new();
+    text::encode(&mut body, &registry).expect("a string takes any text");
+    body
+}
+
+/// The one series of a process that speaks TLS.
+#[derive(Debug)]
+struct CertificateExpiry(Option<(Labels, u64)>);
+
+impl Collector for CertificateExpiry {
+    fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
+        Writer(encoder).gauges(
+            "embarcadero_certificate_expiry_timestamp_seconds",
+            "When the TLS certificate that is in use expires.",
+            self.0.iter().cloned(),
+        )
     }
 }
 
@@ -141,7 +165,8 @@ impl Writer<'_> {
 
 impl Collector for Page {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
-        let (Self { status, cursors, disk, seat }, mut out) = (self, Writer(encoder));
+        let (Self { status, cursors, disk, is_disk_stalled, seat }, mut out) =
+            (self, Writer(encoder));
         let about = [
             ("version", env!("CARGO_PKG_VERSION")),
             ("log", &status.log),
@@ -195,6 +220,11 @@ impl Collector for Page {
             ("unsynced_entries", "Entries that wait for the disk.", Some(unsynced)),
             ("disk_free_bytes", "Free space on the journal's file system.", free),
             ("disk_size_bytes", "The size of the journal's file system.", size),
+            (
+                "disk_stalled",
+                "One while the journal waits for a disk that does not respond.",
+                Some((*is_disk_stalled).into()),
+            ),
             ("lanes", "Lanes for publishers and brokers.", Some(region.lanes.into())),
             ("lanes_in_use", "Lanes that have an owner.", Some(region.lanes_in_use as u64)),
             (

@@ -5,8 +5,8 @@
 //! member, so what one finds overwritten its courier fetches. A follower has only a courier.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use embarcadero_shm::{Bell, CounterBlock, DurableMark, LaneView, Region, RingReader, SeatView};
@@ -32,6 +32,10 @@ const SHRINK_AFTER: Duration = Duration::from_secs(1);
 pub struct Condition {
     pub is_fetching: AtomicBool,
     pub is_full: AtomicBool,
+    /// Counts the scribe's steps, except those that only wait for a write. It stands still while the disk hangs.
+    pub progress: AtomicU64,
+    /// Set by the warden while `progress` stands still.
+    pub is_stalled: AtomicBool,
 }
 
 pub struct Scribe {
@@ -129,6 +133,10 @@ impl Scribe {
     /// Gathers the next group, and waits about `wait` for the one that is on its way to the disk.
     /// Returns whether there is or was anything to do. An error is final.
     pub fn step(&mut self, now: Now, wait: Duration) -> Result<bool> {
+        // A write that ends is reaped by a step that begins no other, so this also counts under a steady load.
+        if !self.writer.is_writing() {
+            self.condition.progress.fetch_add(1, Relaxed);
+        }
         if let Some(since) = self.set_out.1.take() {
             self.latencies.record(now.tick.since(since), Timed::Sync, &mut self.block);
         }

@@ -1,5 +1,6 @@
 //! Committees and followers, as real processes.
 
 mod follower;
+mod hung_disk;
 mod joining;
 mod takeover;

@@ -2,7 +2,9 @@
 
 mod abuse;
 mod awaiting;
+mod certificates;
 mod commands;
 mod ordering;
 mod security;
 mod striping;
+mod vanished;

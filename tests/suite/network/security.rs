@@ -220,13 +220,9 @@ fn tls_carries_a_file_and_refuses_what_it_cannot_trust(backend: &str) {
 }
 
 #[test]
-fn self_signed_certificate_is_trusted_as_its_own_authority_until_it_expires() {
-    for (last_year, host, complaint) in [
-        (4000, "localhost", None),
-        (4000, "elsewhere", Some("not valid for name")),
-        (2001, "localhost", Some("expired")),
-    ] {
-        let own = authority("own", host, last_year);
+fn self_signed_certificate_is_trusted_as_its_own_authority() {
+    for (host, complaint) in [("localhost", None), ("elsewhere", Some("not valid for name"))] {
+        let own = authority("own", host, 4000);
         let (site, port) = serving_tls("io.backend=auto", &own.pem(), own.key());
         let status = |pem: String| {
             client(

@@ -1,18 +1,21 @@
 //! `serve --metrics`, and what else a server tells those who watch it.
 
 use std::collections::HashMap;
-use std::io::{Read, Write};
+use std::io::Read;
 use std::net::TcpStream;
 use std::os::unix::net::UnixDatagram;
+use std::process::Command;
 
 use embarcadero::Order;
+use nix::libc;
 use nix::sys::signal::SIGCONT;
 
 use crate::support::broker::Broker;
 use crate::support::committee::Committee;
-use crate::support::network::private_address;
-use crate::support::process::{Process, Site, lines};
-use crate::support::{PATIENCE, wait_until};
+use crate::support::hang::Hang;
+use crate::support::network::{Cluster, private_address};
+use crate::support::process::{PROGRAM, Process, Site, lines};
+use crate::support::{PATIENCE, http, wait_until};
 
 pub struct Watched {
     pub site: Site,
@@ -27,16 +30,11 @@ impl Watched {
     }
 
     fn exchange(&self, request: &[u8]) -> String {
-        let (mut socket, mut response) =
-            (TcpStream::connect(&self.address).unwrap(), String::new());
-        let _ = socket.write_all(request).and_then(|()| socket.read_to_string(&mut response));
-        response
+        http::exchange(&self.address, request)
     }
 
-    /// The status and the body.
     fn get(&self, path: &str) -> (u16, String) {
-        let response = self.exchange(format!("GET {path} HTTP/1.1\r\nHost: x\r\n\r\n").as_bytes());
-        (response[9..12].parse().unwrap(), response.split_once("\r\n\r\n").unwrap().1.into())
+        http::get(&self.address, path)
     }
 
     /// One that has the cursors, which are left out while the sequencer has no core.
@@ -160,32 +158,177 @@ fn health_names_its_cause_and_bad_requests_harm_no_scrape() {
         .fails(1, &["serve metrics on", "in use"]);
 }
 
+/// Stands in for systemd, with a watchdog of 400 ms.
+struct Systemd(UnixDatagram);
+
+impl Systemd {
+    /// Runs `command` as the server of `site`.
+    fn start(site: &mut Site, command: &Command) -> Self {
+        let path = site.dir.with_file_name("notify");
+        let socket = UnixDatagram::bind(&path).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        let mut service = Command::new("sh");
+        service.args(["-c", r#"WATCHDOG_PID=$$ exec "$0" "$@""#, PROGRAM]).args(command.get_args());
+        service.env("NOTIFY_SOCKET", &path).env("WATCHDOG_USEC", "400000");
+        site.server = Some(Process::start(&mut service));
+        Self(socket)
+    }
+
+    #[track_caller]
+    fn hear(&self, word: &str) {
+        let mut bytes = [0; 256];
+        wait_until(word, || {
+            let len = self.0.recv(&mut bytes).unwrap();
+            bytes[..len].starts_with(word.as_bytes())
+        });
+    }
+
+    /// Discards the messages that have come so far, and says whether there were any.
+    fn drain(&self) -> bool {
+        self.0.set_nonblocking(true).unwrap();
+        let count = std::iter::from_fn(|| self.0.recv(&mut [0; 256]).ok()).count();
+        self.0.set_nonblocking(false).unwrap();
+        count > 0
+    }
+
+    /// Returns once the watchdog has been fed for over twice its limit.
+    #[track_caller]
+    fn await_feeding(&self) {
+        self.drain();
+        for _ in 0..10 {
+            self.hear("WATCHDOG=1");
+        }
+    }
+}
+
 #[test]
 fn systemd_hears_that_it_is_ready_alive_and_stopping() {
     let mut site = Site::new();
-    let path = site.dir.with_file_name("notify");
-    let systemd = UnixDatagram::bind(&path).unwrap();
-    systemd.set_read_timeout(Some(PATIENCE)).unwrap();
-    let hear = |word: &str| {
-        let mut bytes = [0; 256];
-        let messages = std::iter::repeat_with(|| {
-            systemd.recv(&mut bytes).map(|len| bytes[..len].to_vec()).unwrap()
-        });
-        messages.take(10_000).find(|it| it.starts_with(word.as_bytes())).unwrap();
-    };
-    let mut serve = std::process::Command::new("sh");
-    serve.args(["-c", r#"WATCHDOG_PID=$$ exec "$0" "$@""#, crate::support::process::PROGRAM]);
-    serve
-        .args(site.serve_command(&[]).get_args())
-        .env("NOTIFY_SOCKET", &path)
-        .env("WATCHDOG_USEC", "400000");
-    site.server = Some(Process::start(&mut serve));
-    hear("READY=1");
+    let serve = site.serve_command(&[]);
+    let systemd = Systemd::start(&mut site, &serve);
+    systemd.hear("READY=1");
     site.publish(b"a\n");
-    hear("WATCHDOG=1");
+    systemd.hear("WATCHDOG=1");
     site.server().signal(nix::sys::signal::SIGTERM);
-    hear("STOPPING=1");
+    systemd.hear("STOPPING=1");
     site.server().wait().ok();
+}
+
+#[test]
+fn server_that_recovers_or_whose_disk_hangs_is_live_and_not_ready() {
+    let mut site = Site::serving(&[]);
+    site.publish(b"a\n");
+    site.stop();
+    let recovery = Hang::reads_of(&site.segments()[0]);
+    let address = private_address();
+    let mut serve = site.serve_command(&["journal.segment_size=1MiB"]);
+    let systemd = Systemd::start(&mut site, serve.args(["--metrics", &address]));
+    systemd.await_feeding();
+    assert_eq!(http::get(&address, "/live"), (200, "ok\n".into()));
+    assert_eq!(http::get(&address, "/ready"), (503, "the server is starting\n".into()));
+    drop(recovery);
+    systemd.hear("READY=1");
+    assert_eq!(http::get(&address, "/ready").0, 200);
+
+    let hang = Hang::writes_of(&site);
+    let mut publisher = site.feed(&["publish"], &lines("p", 1_000, 4_000));
+    wait_until("status gives the reason", || {
+        site.status("/durable_waits") == "the disk does not respond"
+    });
+    assert_eq!(http::get(&address, "/ready"), (503, "the disk does not respond\n".into()));
+    assert_eq!(http::get(&address, "/live").0, 200);
+    systemd.await_feeding();
+    drop(hang);
+    publisher.wait().ok();
+    wait_until("it is ready", || http::get(&address, "/ready").0 == 200);
+}
+
+#[test]
+fn follower_that_recovers_again_after_it_was_ready_keeps_feeding_the_watchdog() {
+    let mut log = Cluster::start(1, &[]);
+    let mut copy = Site::new();
+    let address = private_address();
+    let follow = copy.command(&["follow", "--brokers", &log.list(), "--metrics", &address]);
+    let systemd = Systemd::start(&mut copy, &follow);
+    systemd.hear("READY=1");
+    let recovery = Hang::reads_of(&copy.dir.join("region"));
+    log.site.stop();
+    log.serve();
+    wait_until("it starts over", || copy.server().stderr().contains("starting over"));
+    systemd.await_feeding();
+    assert_eq!((http::get(&address, "/live").0, http::get(&address, "/ready").0), (200, 503));
+    drop(recovery);
+    wait_until("it is ready", || http::get(&address, "/ready").0 == 200);
+    systemd.drain();
+    copy.stop();
+}
+
+/// One thread of a child, stopped with `ptrace` until this is dropped.
+struct StoppedThread(libc::pid_t);
+
+impl StoppedThread {
+    /// Returns `None` where `ptrace` is forbidden.
+    fn named(name: &str, process: &Process) -> Option<Self> {
+        let mut thread = None;
+        wait_until("the thread has its name", || {
+            thread = std::fs::read_dir(format!("/proc/{}/task", process.id()))
+                .unwrap()
+                .flatten()
+                .find(|task| {
+                    std::fs::read_to_string(task.path().join("comm"))
+                        .is_ok_and(|it| it.trim() == name)
+                });
+            thread.is_some()
+        });
+        let id: libc::pid_t = thread?.file_name().to_str()?.parse().ok()?;
+        // SAFETY: these requests take no address, and `waitpid` accepts a null pointer for the status.
+        let is_stopped = unsafe {
+            libc::ptrace(libc::PTRACE_SEIZE, id, 0usize, 0usize) == 0
+                && libc::ptrace(libc::PTRACE_INTERRUPT, id, 0usize, 0usize) == 0
+                && libc::waitpid(id, std::ptr::null_mut(), libc::__WALL) == id
+        };
+        is_stopped.then(|| Self(id))
+    }
+}
+
+impl Drop for StoppedThread {
+    fn drop(&mut self) {
+        // SAFETY: the request takes no address.
+        unsafe { libc::ptrace(libc::PTRACE_DETACH, self.0, 0usize, 0usize) };
+    }
+}
+
+#[test]
+fn server_whose_sequencer_is_stuck_is_not_live_and_starves_the_watchdog() {
+    let mut site = Site::new();
+    let address = private_address();
+    let mut serve = site.serve_command(&["sequencer.topology=fused"]);
+    let systemd = Systemd::start(&mut site, serve.args(["--metrics", &address]));
+    systemd.hear("READY=1");
+    let Some(sequencer) = StoppedThread::named("emb-sequencer", site.server()) else {
+        return eprintln!("skipped: ptrace is forbidden here");
+    };
+    let stuck = (503, "the server's main loop stands still\n".to_owned());
+    assert_eq!(http::get(&address, "/live"), stuck);
+    systemd.drain();
+    assert_eq!(http::get(&address, "/live"), stuck);
+    assert!(!systemd.drain(), "the watchdog has been fed");
+    drop(sequencer);
+    systemd.hear("WATCHDOG=1");
+    assert_eq!(http::get(&address, "/live").0, 200);
+}
+
+#[test]
+fn broker_is_live_while_it_waits_for_a_server_and_ready_while_it_has_one() {
+    let mut site = Site::new();
+    let address = private_address();
+    let broker = site.start(&["broker", "--listen", &private_address(), "--metrics", &address]);
+    wait_until("it waits", || broker.stderr().contains("waiting for a server"));
+    assert_eq!((http::get(&address, "/live").0, http::get(&address, "/ready").0), (200, 503));
+    site.serve(&[]);
+    wait_until("it is ready", || http::get(&address, "/ready").0 == 200);
+    site.stop();
+    assert_eq!((http::get(&address, "/live").0, http::get(&address, "/ready").0), (200, 503));
 }
 
 #[test]

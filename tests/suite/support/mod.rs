@@ -2,6 +2,8 @@
 
 pub mod broker;
 pub mod committee;
+pub mod hang;
+pub mod http;
 pub mod network;
 pub mod process;
 pub mod proxy;

@@ -1,0 +1,89 @@
+//! Members whose disks stop responding.
+
+use embarcadero::unstable::protocol::Scope;
+use embarcadero::unstable::protocol::wire::{ENDLESS, Start, ToBroker};
+use serde_json::Value;
+
+use crate::support::committee::Committee;
+use crate::support::hang::Hang;
+use crate::support::http::get;
+use crate::support::network::{Peer, client, private_address};
+use crate::support::process::lines;
+
+const SMALL_SEGMENTS: &str = "journal.segment_size=1MiB";
+
+/// Several times what a lane holds, so it gets through only if the region releases entries.
+fn flood() -> Vec<u8> {
+    lines("p", 2_000, 4_000)
+}
+
+fn has_stalled_disk(status: &Value, member: usize) -> bool {
+    status["members"][member]["disk_stalled"] == true
+}
+
+#[test]
+fn healthy_majority_goes_on_when_the_disk_of_the_active_member_hangs() {
+    let mut committee = Committee::serving(&[SMALL_SEGMENTS]);
+    let metrics = private_address();
+    committee.start(0, &["--metrics", &metrics]);
+    committee.settle();
+    committee.sites[1].run(&["handover", "a"]).ok();
+    let hang = Hang::writes_of(&committee.sites[0]);
+    let input = committee.sites[1].file(&flood());
+    client(&committee.brokers(), &["publish", input.to_str().unwrap()]).wait().ok();
+
+    let healthy = &committee.sites[1];
+    let status = healthy.status("");
+    assert!(status["active"] != "a" && has_stalled_disk(&status, 0), "{status}");
+    assert!(healthy.run(&["status"]).text().contains("its disk does not respond"));
+    healthy.run(&["handover", "a"]).fails(1, &["has a disk that does not respond"]);
+    assert!(healthy.run(&["read"]).ok() == flood());
+    assert_eq!(get(&metrics, "/ready"), (503, "the disk does not respond\n".into()));
+    assert_eq!(get(&metrics, "/live").0, 200);
+    assert!(get(&metrics, "/metrics").1.contains("\nembarcadero_disk_stalled 1\n"));
+
+    drop(hang);
+    committee.await_status("the disk responds", |status| !has_stalled_disk(status, 0));
+    committee.stop_and_compare();
+}
+
+#[test]
+fn status_names_the_hung_disks_that_keep_entries_from_becoming_durable() {
+    let mut committee = Committee::serving(&[SMALL_SEGMENTS]);
+    let hangs = [0, 1].map(|member| Hang::writes_of(&committee.sites[member]));
+    let mut publisher = committee.sites[2].feed(&["publish"], &flood());
+    let reason = "a has a disk that does not respond, b has a disk that does not respond";
+    committee.await_status("it gives the reason", |status| {
+        status["durable_waits"].as_str().is_some_and(|why| why.ends_with(reason))
+    });
+    drop(hangs);
+    publisher.wait().ok();
+    assert!(committee.sites[2].run(&["read"]).ok() == flood());
+    committee.stop_and_compare();
+}
+
+#[test]
+fn reader_that_waits_for_a_hung_disk_is_sent_to_another_broker() {
+    let committee = Committee::serving(&[SMALL_SEGMENTS]);
+    let site = &committee.sites[0];
+    site.publish(&flood());
+    committee.await_status("a has it all", |status| {
+        status["members"][0]["synced_seq"] == status["committed_seq"]
+    });
+    let _writes = Hang::writes_of(site);
+    committee.sites[1].publish(&flood());
+    committee.await_status("the disk is stalled", |status| has_stalled_disk(status, 0));
+    let _reads = Hang::reads_of(&site.segments()[0]);
+
+    let mut reader = Peer::greeted(&committee.addresses[0], "");
+    reader.send(ToBroker::Read {
+        scope: Scope::DEFAULT,
+        start: Start::FirstKept,
+        end: ENDLESS,
+        durable: false,
+        reliable: false,
+        events: false,
+    });
+    let error = reader.last_words();
+    assert!(error.contains("NO_SERVER") && error.contains("disk has not responded"), "{error}");
+}

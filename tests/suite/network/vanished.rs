@@ -1,0 +1,126 @@
+//! Peers whose hosts drop off the network, and peers that are alive and do not read.
+
+use std::net::TcpStream;
+use std::os::fd::AsRawFd;
+use std::time::{Duration, Instant};
+
+use embarcadero::unstable::protocol::Scope;
+use embarcadero::unstable::protocol::wire::{ENDLESS, Start, ToBroker};
+use embarcadero::{Log, Order};
+use nix::libc;
+use nix::sys::signal::SIGCONT;
+
+use crate::support::network::{Cluster, Peer, on_both_backends};
+use crate::support::process::{Process, lines};
+use crate::support::{NO_JOURNAL, wait_until};
+
+on_both_backends!(reliable_reader_loses_its_hold_when_its_host_vanishes);
+
+/// A broker gives a silent host twice this.
+const SHORT_TIMEOUT: &str = "broker.timeout=1s";
+
+/// Has the kernel drop every packet for this socket, so that the broker gets no acknowledgement and no reset.
+fn vanish(socket: &TcpStream) {
+    let mut drop_all =
+        libc::sock_filter { code: (libc::BPF_RET | libc::BPF_K) as u16, jt: 0, jf: 0, k: 0 };
+    let program = libc::sock_fprog { len: 1, filter: &raw mut drop_all };
+    // SAFETY: the kernel copies the program and its one instruction, which both outlive the call.
+    let result = unsafe {
+        libc::setsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_ATTACH_FILTER,
+            (&raw const program).cast(),
+            size_of_val(&program) as libc::socklen_t,
+        )
+    };
+    assert_eq!(result, 0, "{}", std::io::Error::last_os_error());
+}
+
+/// A reliable reader that never reads from its socket.
+fn reliable_reader(cluster: &Cluster) -> Peer {
+    let mut reader = Peer::greeted(&cluster.addresses[0], "");
+    reader.send(ToBroker::Read {
+        scope: Scope::DEFAULT,
+        start: Start::Last(0),
+        end: ENDLESS,
+        durable: false,
+        reliable: true,
+        events: false,
+    });
+    reader.next().expect("the broker says where the reader starts");
+    wait_until("the reader is attached", || cluster.site.status("/reliable_readers") == 1);
+    reader
+}
+
+/// More than a lane and the sockets' buffers take.
+fn flood() -> Vec<u8> {
+    lines("p", 4_000, 10_000)
+}
+
+/// Returns once a reliable reader has kept `publisher` from committing anything for `time`.
+#[track_caller]
+fn await_hold(cluster: &Cluster, publisher: &mut Process, time: Duration) {
+    let mut committed = cluster.site.status("/committed_seq");
+    let mut since = Instant::now();
+    wait_until("the publisher is held back", || {
+        assert!(!publisher.has_ended(), "the reader has lost its hold");
+        let status = &cluster.site.status("");
+        if status["committed_seq"] != committed || status["reliable_lag"] == 0 {
+            committed = status["committed_seq"].clone();
+            since = Instant::now();
+        }
+        std::thread::sleep(time / 20);
+        since.elapsed() > time
+    });
+}
+
+fn reliable_reader_loses_its_hold_when_its_host_vanishes(backend: &str) {
+    let cluster = Cluster::start(1, &[backend, SHORT_TIMEOUT]);
+    let reader = reliable_reader(&cluster);
+    vanish(&reader.socket);
+    cluster.site.feed(&["publish"], &flood()).wait().ok();
+    assert_eq!(cluster.site.status("/reliable_readers"), 0);
+    wait_until("the broker says why", || {
+        cluster.brokers[0].stderr().contains("its host has acknowledged nothing")
+    });
+}
+
+#[test]
+fn reliable_reader_loses_its_hold_when_it_vanishes_behind_a_closed_window() {
+    let cluster = Cluster::start(1, &[SHORT_TIMEOUT]);
+    let reader = reliable_reader(&cluster);
+    let mut publisher = cluster.site.feed(&["publish"], &flood());
+    await_hold(&cluster, &mut publisher, Duration::from_secs(1));
+    vanish(&reader.socket);
+    publisher.wait().ok();
+    assert_eq!(cluster.site.status("/reliable_readers"), 0);
+}
+
+#[test]
+fn reliable_reader_that_is_alive_keeps_its_hold_however_long_it_does_not_read() {
+    // Without a journal, a reader whose hold had lapsed would miss records.
+    let cluster = Cluster::start(1, &[SHORT_TIMEOUT, NO_JOURNAL]);
+    let mut reader = cluster.client(&["read", "--follow", "--reliable", "--count=4001"]);
+    wait_until("the reader is attached", || cluster.site.status("/reliable_readers") == 1);
+    cluster.site.publish(b"first\n");
+    wait_until("the reader has begun", || reader.stdout_len() > 0);
+    reader.freeze();
+    let mut publisher = cluster.site.feed(&["publish"], &flood());
+    await_hold(&cluster, &mut publisher, Duration::from_secs(5));
+    reader.signal(SIGCONT);
+    publisher.wait().ok();
+    assert!(reader.wait().ok() == [&b"first\n"[..], &flood()].concat());
+}
+
+#[test]
+fn publisher_that_vanishes_before_its_answer_gives_up_its_connection() {
+    let cluster = Cluster::start(1, &[SHORT_TIMEOUT, "broker.max_connections=1"]);
+    let (mut publisher, _) = Peer::opened(&cluster.addresses[0], Order::Strict, "");
+    vanish(&publisher.socket);
+    publisher.publish(1);
+    wait_until("the broker takes another connection", || {
+        std::thread::sleep(Duration::from_millis(100));
+        Log::connect(cluster.list()).is_ok()
+    });
+}
