@@ -278,3 +278,24 @@ fn since_takes_ages_and_the_spellings_of_date_in_local_time() {
         read(wrong).fails(2, &["write an age such as 5m"]);
     }
 }
+
+#[test]
+fn root_of_a_new_volume_takes_a_log_and_a_backup() {
+    let (mut site, mut copy) = (Site::new(), Site::new());
+    for volume in [&site, &copy] {
+        fs::create_dir_all(volume.dir.join("lost+found")).unwrap();
+    }
+    site.serve(&[]);
+    site.publish(b"a\n");
+    let backup = ["backup", copy.dir.to_str().unwrap()];
+
+    fs::write(copy.dir.join("notes"), "").unwrap();
+    site.run(&backup).fails(1, &["is not empty", "notes"]);
+    fs::remove_file(copy.dir.join("notes")).unwrap();
+    site.run(&backup).ok();
+
+    copy.run(&["verify"]).ok();
+    copy.serve(&[]);
+    assert_eq!(copy.run(&["read"]).text(), "a\n");
+    assert!(copy.dir.join("lost+found").is_dir());
+}

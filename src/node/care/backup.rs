@@ -18,18 +18,28 @@ const ATTEMPTS: usize = 20;
 /// Segments that are opened ahead of their turn. Retention cannot take an open file away.
 const OPEN_AHEAD: usize = 256;
 
+/// Directories that file systems put at the root of a new volume: ext4 and its kin, NetApp, and ZFS.
+const VOLUME_DIRECTORIES: [&str; 3] = ["lost+found", ".snapshot", ".zfs"];
+
+/// The names in a directory, apart from those that its file system has put there.
+fn contents(disk: &dyn Disk) -> Result<Vec<String>> {
+    let mut names = disk.names()?;
+    names.retain(|name| !(VOLUME_DIRECTORIES.contains(&name.as_str()) && disk.path(name).is_dir()));
+    Ok(names)
+}
+
 /// Copies all that is durable now into an empty directory, and verifies the copy.
 pub fn backup(source: &Arc<dyn Disk>, destination: &Path) -> Result<Summary> {
     super::open(source)?;
     let directory = Directory::create(destination, 0o600)?;
-    if !<dyn Disk>::names(&directory)?.is_empty() {
-        return Err(Error::invalid(format!("{destination:?} is not empty"))
+    if let Some(name) = contents(&directory)?.first() {
+        return Err(Error::invalid(format!("{destination:?} is not empty: it has {name:?}"))
             .with_help("a backup never overwrites; name a new directory"));
     }
     let (_lock, target): (_, Arc<dyn Disk>) = (directory.lock()?, Arc::new(directory));
     let attempt = || {
         copy(source, &*target).inspect_err(|_| {
-            target.names().into_iter().flatten().for_each(|name| drop(target.discard(&name)));
+            contents(&*target).into_iter().flatten().for_each(|name| drop(target.discard(&name)));
         })
     };
     let mut attempts = std::iter::repeat_with(attempt).take(ATTEMPTS);
