@@ -2,7 +2,8 @@
 //!
 //! The favourite says that it is inside and then looks whether it is still favoured. Whoever takes the
 //! favour away does the reverse. That needs a fence on both sides, and the one who takes it away pays
-//! for both, with `membarrier`.
+//! for both, with `membarrier`. If the kernel refuses every such fence, the favour ends only when the
+//! favourite next uses its handle.
 
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
@@ -24,13 +25,18 @@ const INSIDE: usize = 1;
 const GONE: usize = 2;
 
 /// One handle's standing.
-#[derive(Default)]
 #[repr(align(128))]
 struct Pass {
     /// Written under the mutex.
     is_favoured: AtomicBool,
     /// Written by the handle alone. As a byte beside the other, its store would hold up the load of that.
     presence: AtomicUsize,
+}
+
+impl Default for Pass {
+    fn default() -> Self {
+        Self { is_favoured: AtomicBool::new(false), presence: AtomicUsize::new(GONE) }
+    }
 }
 
 struct Locked<T> {
@@ -73,9 +79,19 @@ impl<T> Biased<T> {
         work(unsafe { &mut *self.locked.value.get() })
     }
 
+    /// Ends this handle's favour, if it may have it.
+    pub fn end_favour(&self) {
+        if self.pass.presence.load(Relaxed) != GONE {
+            drop(self.lock());
+        }
+    }
+
     /// Ends any favour.
     #[inline]
     pub fn lock(&self) -> Guard<'_, T> {
+        // The mutex's holder may be waiting for this in `Pass::revoke`. This handle is borrowed until it
+        // has the mutex, and by then its favour has ended.
+        self.pass.presence.store(GONE, Release);
         let favourite = self.locked.favourite.lock().unwrap_or_else(PoisonError::into_inner);
         if favourite.is_favoured.load(Relaxed) {
             favourite.is_favoured.store(false, Relaxed);
@@ -100,7 +116,12 @@ impl Pass {
             }
             hint::spin_loop();
         }
-        barrier::on_all_threads();
+        if !barrier::on_all_threads() {
+            // Without a fence, a visit may have begun unseen, so only `GONE` proves that the handle is out.
+            while !is(GONE) {
+                thread::sleep(std::time::Duration::from_micros(100));
+            }
+        }
         while is(INSIDE) {
             // A yield would not let a thread of a lower real-time priority finish.
             thread::sleep(std::time::Duration::from_micros(1));
@@ -173,21 +194,82 @@ mod tests {
     use std::hint::black_box;
     use std::panic::{AssertUnwindSafe, catch_unwind};
 
+    use nix::libc;
+
     use super::*;
 
-    fn can_favour() -> bool {
-        let can = barrier::register();
-        if !can {
-            eprintln!("skipped: this kernel, or its sandbox, has no membarrier");
+    /// A refused barrier ends all favours in the process, so these tests run one at a time.
+    fn can_favour() -> Option<MutexGuard<'static, ()>> {
+        static TURN: Mutex<()> = Mutex::new(());
+        let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        if barrier::register() {
+            return Some(turn);
         }
-        can
+        eprintln!("skipped: this kernel, or its sandbox, has no membarrier");
+        None
+    }
+
+    /// Makes these system calls fail on the calling thread.
+    fn refuse(calls: &[i64]) {
+        use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+        let filter = SeccompFilter::new(
+            calls.iter().map(|&call| (call, Vec::new())).collect(),
+            SeccompAction::Allow,
+            SeccompAction::Errno(libc::EPERM as u32),
+            std::env::consts::ARCH.try_into().unwrap(),
+        );
+        seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+    }
+
+    #[test]
+    fn idle_favourite_is_fenced_by_preemption_when_membarrier_is_refused() {
+        let Some(_turn) = can_favour() else { return };
+        let mut favourite = Biased::new(0);
+        let other = favourite.clone();
+        favourite.lock().favour();
+        assert_eq!(favourite.if_favoured(|value| Some(std::mem::replace(value, 1))), Some(0));
+        let locker = thread::spawn(move || {
+            refuse(&[libc::SYS_membarrier]);
+            let affinity = || nix::sched::sched_getaffinity(nix::unistd::Pid::from_raw(0));
+            let before = affinity();
+            assert_eq!(*other.lock(), 1);
+            assert_eq!(affinity(), before);
+        });
+        locker.join().unwrap();
+        assert_eq!(favourite.if_favoured(|value| Some(*value)), None);
+    }
+
+    #[test]
+    fn without_any_fence_the_lock_waits_until_the_favourite_uses_its_handle() {
+        let Some(_turn) = can_favour() else { return };
+        let uses: [fn(&mut Biased<i32>); 3] = [
+            |handle| assert_eq!(handle.if_favoured(|value| Some(*value)), None),
+            |handle| drop(handle.lock()),
+            |handle| handle.end_favour(),
+        ];
+        for use_handle in uses {
+            assert!(barrier::register());
+            let mut favourite = Biased::new(0);
+            let other = favourite.clone();
+            favourite.lock().favour();
+            let locker = thread::spawn(move || {
+                refuse(&[libc::SYS_membarrier, libc::SYS_sched_setaffinity]);
+                drop(other.lock());
+            });
+            while favourite.pass.is_favoured.load(Relaxed) {
+                thread::yield_now();
+            }
+            // No length of time may stand in for the fence.
+            thread::sleep(std::time::Duration::from_millis(100));
+            assert!(!locker.is_finished());
+            use_handle(&mut favourite);
+            locker.join().unwrap();
+        }
     }
 
     #[test]
     fn favour_is_for_one_handle_and_ends_with_any_lock_even_after_a_panic() {
-        if !can_favour() {
-            return;
-        }
+        let Some(_turn) = can_favour() else { return };
         let mut first = Biased::new(7);
         let (mut second, read) = (first.clone(), |value: &mut i32| Some(*value));
         assert_eq!(first.if_favoured(read), None);
@@ -201,9 +283,7 @@ mod tests {
 
     #[test]
     fn no_update_is_lost_while_threads_take_the_favour_from_each_other() {
-        if !can_favour() {
-            return;
-        }
+        let Some(_turn) = can_favour() else { return };
         let add_slowly = |sum: &mut u64, pauses| {
             let before = *black_box(&*sum);
             (0..pauses).for_each(|_| hint::spin_loop());
