@@ -142,6 +142,11 @@ impl Error {
         Self::new(ErrorCode::Invalid, message)
     }
 
+    /// A forked child has used a handle of its parent's.
+    pub(crate) fn inherited(cause: embarcadero_shm::fork::Inherited) -> Self {
+        Self::invalid(cause.to_string()).with_help("open another in the child")
+    }
+
     /// For `map_err`: the host failed to do `action`.
     pub(crate) fn system<E: fmt::Display>(action: &str) -> impl FnOnce(E) -> Self {
         move |cause| Self::new(ErrorCode::System, format!("cannot {action}: {cause}"))

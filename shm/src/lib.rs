@@ -13,6 +13,7 @@ pub mod committee;
 pub mod crash;
 pub mod crc;
 mod error;
+pub mod fork;
 mod geometry;
 mod lane;
 mod lane_reader;

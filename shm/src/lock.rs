@@ -11,6 +11,7 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 
 use crate::LaneId;
+use crate::fork::CloseOnFork;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Resource {
@@ -69,22 +70,24 @@ pub(crate) fn reopen(file: &File) -> io::Result<File> {
 
 /// Ownership of one resource, until this is dropped or the process dies.
 pub(crate) struct Lock {
-    file: File,
+    file: CloseOnFork<File>,
     resource: Resource,
 }
 
 impl Lock {
     /// The lock lives on a new open file that is never mapped. So it conflicts with other claims of
-    /// the same process, and no mapping can keep it alive.
+    /// the same process, and neither a mapping nor a forked child can keep it alive.
     pub fn try_acquire(region: &File, resource: Resource) -> io::Result<Option<Self>> {
-        let file = reopen(region)?;
-        Ok(resource.try_own(&file)?.then_some(Self { file, resource }))
+        let file = CloseOnFork::open(|| reopen(region))?;
+        Ok(resource.try_own(file.get()?)?.then_some(Self { file, resource }))
     }
 }
 
 impl Drop for Lock {
-    /// Closing is not enough while a forked child shares the open file.
+    /// Closing is not enough while a child of `posix_spawn` shares the open file, until its exec.
     fn drop(&mut self) {
-        let _ = self.resource.try_set(&self.file, libc::F_UNLCK);
+        if let Ok(file) = self.file.get() {
+            let _ = self.resource.try_set(file, libc::F_UNLCK);
+        }
     }
 }

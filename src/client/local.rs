@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use embarcadero_shm::fork::ForkSafeCache;
 use embarcadero_shm::{Identity, Region, WeakRegion};
 
 use super::admin::{self, Call, Listing, Reply, Silence};
@@ -14,7 +15,7 @@ use super::watch::{CHECK_EVERY, Outage, Stopwatch};
 use super::{Status, relay};
 use crate::journal::{Directory, Disk, Journal, Manifest};
 use crate::protocol::{Origin, Tick};
-use crate::sys::{self, Shared};
+use crate::sys;
 use crate::{Error, ErrorCode, Result};
 
 /// How long a new client waits for a server that is starting.
@@ -29,9 +30,9 @@ pub struct Local {
     /// How long a question about the streams waits for the server, before the journal is asked instead.
     patience: Duration,
     /// The region that was last found. Only publishers, readers and brokers keep it mapped.
-    mapped: Shared<WeakRegion>,
+    mapped: ForkSafeCache<WeakRegion>,
     /// Kept only while there is no server to ask about the streams.
-    pub(super) folded: Shared<Option<Folded>>,
+    pub(super) folded: ForkSafeCache<Option<Folded>>,
     pub(super) nameplates: Nameplates,
 }
 

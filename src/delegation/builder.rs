@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use embarcadero_shm::fork::ProcessBound;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::driver::Driver;
@@ -150,8 +151,8 @@ impl<S: State> MemberBuilder<S> {
             }
         };
         Ok(Member {
-            driver: Driver::start(machine, mesh, ledger, tidy)?,
-            store,
+            driver: ProcessBound::new(Driver::start(machine, mesh, ledger, tidy)?),
+            store: ProcessBound::new(store),
             names: charter.names,
         })
     }

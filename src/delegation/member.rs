@@ -3,6 +3,8 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use embarcadero_shm::fork::ProcessBound;
+
 use super::driver::{Driver, Running};
 use super::machine::{Counts, MAX_PENDING};
 use super::store::Store;
@@ -13,11 +15,12 @@ use crate::{Error, ErrorCode, Key, Log, Result, StreamSeq};
 ///
 /// It halts when it has been without the log for 30 seconds, cannot read the stream, or when [`State::apply`]
 /// panics on a committed record. Its calls then return that error. Neither a halt, nor a drop, nor a crash loses an intent: open it again.
+/// In a forked child its calls fail or do nothing, and so does dropping it.
 ///
 /// The [module](super) has an example.
 pub struct Member<S: State> {
-    pub(super) driver: Arc<Driver<S>>,
-    pub(super) store: Arc<Mutex<Store>>,
+    pub(super) driver: ProcessBound<Arc<Driver<S>>>,
+    pub(super) store: ProcessBound<Arc<Mutex<Store>>>,
     pub(super) names: Vec<String>,
 }
 
@@ -63,8 +66,8 @@ impl<S: State> Member<S> {
     ) -> Result<Vec<Key>> {
         // The iterator is the program's, and may call this member.
         let intents: Vec<_> = intents.into_iter().take(MAX_PENDING + 1).collect();
-        let mut store = self.store();
-        let ids = store.add(intents, self.driver.look(|it| it.machine.state().1)?)?;
+        let mut store = self.store()?;
+        let ids = store.add(intents, self.driver()?.look(|it| it.machine.state().1)?)?;
         // They are stored, so a halt only puts them off.
         let _ = self.driver.tell(|it, _| {
             ids.iter().for_each(|id| it.machine.submit(*id, store.intents()[id].intent.clone()));
@@ -72,31 +75,40 @@ impl<S: State> Member<S> {
         Ok(ids)
     }
 
-    fn store(&self) -> MutexGuard<'_, Store> {
-        self.store.lock().unwrap_or_else(PoisonError::into_inner)
+    fn store(&self) -> Result<MutexGuard<'_, Store>> {
+        self.store.owner().require_current().map_err(Error::inherited)?;
+        Ok(self.store.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    fn driver(&self) -> Result<&Driver<S>> {
+        self.driver.owner().require_current().map_err(Error::inherited)?;
+        Ok(&self.driver)
     }
 
     /// The intents that are stored and not forgotten, with their ids. After a crash in [`submit`](Self::submit), or its
     /// [`OutcomeUnknown`](ErrorCode::OutcomeUnknown), open the member again and look here before you submit anew.
     pub fn intents(&self) -> Vec<(Key, Vec<u8>)> {
-        self.store().intents().iter().map(|(&id, stored)| (id, stored.intent.clone())).collect()
+        let Ok(store) = self.store() else { return Vec::new() };
+        store.intents().iter().map(|(&id, stored)| (id, stored.intent.clone())).collect()
     }
 
     /// The next of this member's intents to end, unless `timeout` passes first. Each is returned once, and then once
     /// more each time that the member is opened, until it is [forgotten](Self::forget).
     pub fn next_end(&self, timeout: Duration) -> Result<Option<End>> {
-        self.driver.next_end(timeout)
+        self.driver()?.next_end(timeout)
     }
 
     /// Says that the program is done with an end. That is stored within about a second, or as the member is dropped.
     pub fn forget(&self, end: &End) {
-        self.store().forget(&end.id);
+        if let Ok(mut store) = self.store() {
+            store.forget(&end.id);
+        }
     }
 
     /// Shows the state after the durable records that the member has read, and the number of the last. They include
     /// that of every end which has been returned. The member waits meanwhile, so `look` must not call it.
     pub fn state<T>(&self, look: impl FnOnce(&S, StreamSeq) -> T) -> Result<T> {
-        self.driver.look(|it| {
+        self.driver()?.look(|it| {
             let (state, height) = it.machine.state();
             look(state, StreamSeq(height))
         })
@@ -104,7 +116,7 @@ impl<S: State> Member<S> {
 
     /// How it is doing. Look here when intents do not end.
     pub fn status(&self) -> Result<Status> {
-        self.driver.look(|Running { machine, mesh, trouble, .. }| {
+        self.driver()?.look(|Running { machine, mesh, trouble, .. }| {
             let coordinator = self.names[machine.choice()].clone();
             let awaited = machine.awaited().iter().map(|&member| {
                 let why =
@@ -120,15 +132,16 @@ impl<S: State> Member<S> {
     /// For the harness.
     #[doc(hidden)]
     pub fn counts(&self) -> Result<Counts> {
-        self.driver.look(|it| it.machine.counts())
+        self.driver()?.look(|it| it.machine.counts())
     }
 }
 
 impl<S: State> Drop for Member<S> {
     fn drop(&mut self) {
-        self.driver.halt(Error::invalid("the member has been dropped"));
+        let Ok(driver) = self.driver() else { return };
+        driver.halt(Error::invalid("the member has been dropped"));
         // If this fails, the next run only repeats some ends.
-        let _ = self.store().save();
+        let _ = self.store().and_then(|mut store| store.save());
     }
 }
 

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use embarcadero_shm::fork::CloseOnFork;
 use nix::fcntl::{RenameFlags, renameat2};
 
 use super::{Disk, DiskFile};
@@ -58,10 +59,11 @@ impl Directory {
 
     /// The same, with what to say if another has the lock.
     pub fn lock_or(&self, taken: &str) -> Result<Exclusive> {
-        let file = File::open(self.short_path("")).map_err(Error::file("lock", &self.location))?;
+        let file = CloseOnFork::open(|| File::open(self.short_path("")))
+            .map_err(Error::file("lock", &self.location))?;
         let since = Instant::now();
         loop {
-            match file.try_lock() {
+            match file.get().map_err(TryLockError::Error).and_then(File::try_lock) {
                 Ok(()) => return Ok(Exclusive(file)),
                 Err(TryLockError::Error(why)) => {
                     return Err(Error::file("lock", &self.location)(why));
@@ -83,12 +85,12 @@ impl Directory {
 }
 
 /// The lock on a [`Directory`].
-pub struct Exclusive(File);
+pub struct Exclusive(CloseOnFork<File>);
 
 impl Drop for Exclusive {
-    /// Closing is not enough while a forked child shares the open file.
+    /// Closing is not enough while a child of `posix_spawn` shares the open file, until its exec.
     fn drop(&mut self) {
-        let _ = self.0.unlock();
+        let _ = self.0.get().and_then(File::unlock);
     }
 }
 

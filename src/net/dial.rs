@@ -7,6 +7,8 @@ use std::net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
+use embarcadero_shm::fork::CloseOnFork;
+
 use super::{Stream, Vigil, Waiter};
 use crate::sys::Shared;
 use crate::{Error, Result, sys};
@@ -141,22 +143,28 @@ struct Dialing {
 enum Stage {
     Resolving(Shared<Option<io::Result<Vec<SocketAddr>>>>),
     /// With the addresses that have yet to be tried.
-    Connecting(TcpStream, std::vec::IntoIter<SocketAddr>),
-    Connected(TcpStream),
+    Connecting(CloseOnFork<TcpStream>, std::vec::IntoIter<SocketAddr>),
+    Connected(CloseOnFork<TcpStream>),
     Failed(io::Error),
 }
 
 impl Dialing {
+    /// A forked child does not keep the socket, so that the peer notices when this process closes it or dies.
+    fn open_socket(&self, address: SocketAddr) -> io::Result<CloseOnFork<TcpStream>> {
+        let socket =
+            CloseOnFork::open(|| mio::net::TcpStream::connect(address).map(TcpStream::from))?;
+        super::tune(socket.get()?)?;
+        self.waiter.watch(socket.get()?.as_raw_fd())?;
+        Ok(socket)
+    }
+
     fn connect(
         &self,
         mut addresses: std::vec::IntoIter<SocketAddr>,
         mut failure: io::Error,
     ) -> Stage {
         while let Some(address) = addresses.next() {
-            let socket = mio::net::TcpStream::connect(address).map(TcpStream::from);
-            match socket
-                .and_then(|it| super::tune(&it).and(self.waiter.watch(it.as_raw_fd())).map(|()| it))
-            {
+            match self.open_socket(address) {
                 Ok(socket) => return Stage::Connecting(socket, addresses),
                 Err(error) => failure = error,
             }
@@ -174,14 +182,10 @@ impl Dialing {
                 Some(Err(error)) => Stage::Failed(error),
                 None => return (Stage::Resolving(resolving), false),
             },
-            Stage::Connecting(socket, others) => match (socket.take_error(), socket.peer_addr()) {
-                (Ok(Some(error)) | Err(error), _) => self.connect(others, error),
-                // The kernel may give a socket the very port that it is dialling, if nobody listens there.
-                (_, Ok(peer)) if socket.local_addr().is_ok_and(|it| it == peer) => {
-                    self.connect(others, ErrorKind::ConnectionRefused.into())
-                }
-                (_, Ok(_)) => Stage::Connected(socket),
-                (_, Err(_)) => return (Stage::Connecting(socket, others), false),
+            Stage::Connecting(socket, others) => match socket.get().and_then(is_connected) {
+                Ok(true) => Stage::Connected(socket),
+                Ok(false) => return (Stage::Connecting(socket, others), false),
+                Err(error) => self.connect(others, error),
             },
             last => return (last, false),
         };
@@ -189,18 +193,31 @@ impl Dialing {
     }
 
     #[inline]
-    fn connected(&mut self) -> io::Result<&mut TcpStream> {
+    fn connected(&mut self) -> io::Result<&TcpStream> {
         let mut has_moved = !matches!(self.stage, Stage::Connected(_));
         while has_moved {
             let stage = std::mem::replace(&mut self.stage, Stage::Failed(ErrorKind::Other.into()));
             (self.stage, has_moved) = self.advance(stage);
         }
-        match &mut self.stage {
-            Stage::Connected(socket) => Ok(socket),
+        match &self.stage {
+            Stage::Connected(socket) => socket.get(),
             Stage::Failed(error) => Err(io::Error::new(error.kind(), error.to_string())),
             Stage::Resolving(_) | Stage::Connecting(..) => Err(ErrorKind::WouldBlock.into()),
         }
     }
+}
+
+/// Whether a socket's attempt to connect has succeeded yet. An attempt that has failed is an error.
+fn is_connected(socket: &TcpStream) -> io::Result<bool> {
+    if let Some(error) = socket.take_error()? {
+        return Err(error);
+    }
+    let Ok(peer) = socket.peer_addr() else { return Ok(false) };
+    // The kernel may give a socket the very port that it is dialling, if nobody listens there.
+    if socket.local_addr().is_ok_and(|local| local == peer) {
+        return Err(ErrorKind::ConnectionRefused.into());
+    }
+    Ok(true)
 }
 
 impl Read for Dialing {

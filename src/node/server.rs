@@ -2,14 +2,16 @@
 
 use std::path::Path;
 
+use embarcadero_shm::fork::ProcessBound;
+
 use super::agents::{Crew, Desk};
 use super::runner::Node;
 use super::settings::Settings;
 use crate::protocol::Now;
-use crate::{Log, Result};
+use crate::{Error, Log, Result};
 
 /// A sequencer on pinned threads of its own. It serves its directory exactly as
-/// `embarcadero serve` does. Dropping it [`stop`](Self::stop)s it.
+/// `embarcadero serve` does. Dropping it [`stop`](Self::stop)s it, except in a forked child.
 ///
 /// ```
 /// use embarcadero::{Sequencer, Settings};
@@ -21,7 +23,7 @@ use crate::{Log, Result};
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Sequencer {
-    pub(crate) node: Node,
+    pub(crate) node: ProcessBound<Node>,
 }
 
 /// A sequencer that orders only while the caller [`step`](Self::step)s it, so that it can share a
@@ -41,8 +43,8 @@ pub struct Sequencer {
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct SteppedSequencer {
-    crews: Vec<Crew>,
-    node: Node,
+    crews: ProcessBound<Vec<Crew>>,
+    node: ProcessBound<Node>,
 }
 
 impl Sequencer {
@@ -50,7 +52,7 @@ impl Sequencer {
     pub fn start(dir: impl AsRef<Path>, settings: &Settings) -> Result<Self> {
         let (mut node, crews) = Node::start(dir.as_ref(), settings)?;
         node.threads.run(crews, &node.topology, &settings.values(), &node.clock)?;
-        Ok(Self { node })
+        Ok(Self { node: ProcessBound::new(node) })
     }
 
     /// The log that it serves.
@@ -61,11 +63,13 @@ impl Sequencer {
     /// The failure that has halted it, if one has: a failed sync, or a thread's panic. Its clients
     /// then wait for it to be dropped, and for another to start.
     pub fn check(&self) -> Result<()> {
+        self.node.owner().require_current().map_err(Error::inherited)?;
         self.node.check()
     }
 
     /// Commits what has been published, makes it durable, and removes the region.
     pub fn stop(mut self) -> Result<()> {
+        self.node.owner().require_current().map_err(Error::inherited)?;
         self.node.drain(Desk::nap);
         self.node.stop()
     }
@@ -78,7 +82,9 @@ impl Sequencer {
 
 impl Drop for Sequencer {
     fn drop(&mut self) {
-        self.node.drain(Desk::nap);
+        if self.node.owner().is_current() {
+            self.node.drain(Desk::nap);
+        }
     }
 }
 
@@ -86,7 +92,7 @@ impl SteppedSequencer {
     /// Recovers the log in `dir`, or begins one.
     pub fn start(dir: impl AsRef<Path>, settings: &Settings) -> Result<Self> {
         let (node, crews) = Node::start(dir.as_ref(), settings)?;
-        Ok(Self { crews, node })
+        Ok(Self { crews: ProcessBound::new(crews), node: ProcessBound::new(node) })
     }
 
     /// The log that it serves.
@@ -96,13 +102,14 @@ impl SteppedSequencer {
 
     /// See [`Sequencer::check`].
     pub fn check(&self) -> Result<()> {
+        self.node.owner().require_current().map_err(Error::inherited)?;
         self.node.check()
     }
 
     /// Does a bounded piece of work without blocking, and says whether there was any. Call it every
     /// few milliseconds even when there is none: it is also the heartbeat, and the timers.
     pub fn step(&mut self) -> bool {
-        self.step_at(self.node.clock.now())
+        self.node.owner().is_current() && self.step_at(self.node.clock.now())
     }
 
     pub(crate) fn step_at(&mut self, now: Now) -> bool {
@@ -122,6 +129,8 @@ fn step_all(crews: &mut [Crew], now: Now) -> bool {
 impl Drop for SteppedSequencer {
     fn drop(&mut self) {
         let Self { crews, node } = self;
-        node.drain(|| _ = step_all(crews, node.clock.now()));
+        if node.owner().is_current() {
+            node.drain(|| _ = step_all(crews, node.clock.now()));
+        }
     }
 }

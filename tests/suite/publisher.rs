@@ -358,3 +358,55 @@ fn flood_of_any_sizes_arrives_whole_and_in_order_through_pauses_and_clones() {
         assert_eq!(reading.join().unwrap(), 500_000);
     });
 }
+
+#[test]
+fn clone_sends_and_flushes_on_the_thread_that_holds_a_claim() {
+    let server = Embedded::start(&[]);
+    let settings = crate::support::settings(&[]);
+    let broker = embarcadero::Broker::start(&server.log, "127.0.0.1:0", &settings).unwrap();
+    let remote = embarcadero::Log::connect(broker.address().to_string()).unwrap();
+    for (log, first) in [(server.log.clone(), 1u8), (remote, 4)] {
+        let worker = std::thread::spawn(move || {
+            let mut publisher = log.publisher().open().unwrap();
+            let mut clone = publisher.clone();
+            let mut claim = publisher.claim(1).unwrap();
+            claim.bytes()[0] = b'0' + first + 2;
+
+            let mut context = std::task::Context::from_waker(std::task::Waker::noop());
+            let record = [b'0' + first];
+            {
+                let mut sending = std::pin::pin!(clone.send_async(&record));
+                wait_until("the send ends", || sending.as_mut().poll(&mut context).is_ready());
+            }
+            let earlier = clone.send(&[b'0' + first + 1]).unwrap();
+            assert_eq!(clone.flush().unwrap().records, 2);
+
+            assert!(claim.commit() > earlier);
+            assert_eq!(publisher.flush().unwrap().records, 3);
+        });
+        wait_until("the thread has not deadlocked", || worker.is_finished());
+        worker.join().unwrap();
+    }
+    assert_eq!(texts(&server.log), numbers(1..=6));
+}
+
+#[test]
+fn claim_that_outlives_its_session_is_handed_back() {
+    let server = Embedded::start(&[]);
+    let open = || server.log.publisher().client("gateway").open().unwrap();
+    let mut publisher = open();
+    let mut clone = publisher.clone();
+    let mut claim = publisher.claim(4).unwrap();
+    claim.bytes().copy_from_slice(b"late");
+
+    let _successor = open();
+    let fenced = clone.send(b"early").and_then(|_| clone.flush()).unwrap_err();
+    assert_eq!(fenced.code(), ErrorCode::Fenced);
+    clone.take_uncommitted();
+
+    claim.commit();
+    assert_eq!(publisher.flush().unwrap_err().code(), ErrorCode::Fenced);
+    let handed_back = publisher.take_uncommitted();
+    assert!(handed_back.iter().flat_map(Batch::records).eq([b"late"]));
+    assert!(texts(&server.log).is_empty());
+}

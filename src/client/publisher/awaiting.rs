@@ -3,9 +3,9 @@
 use std::future::poll_fn;
 
 use super::{Core, Publisher, Totals, try_flush};
-use crate::Result;
 use crate::client::{Batch, BatchId};
 use crate::sys::Helper;
+use crate::{Error, Result};
 
 /// These never block, and work on any executor. A send that is dropped before it ends has sent nothing.
 impl Publisher {
@@ -21,7 +21,7 @@ impl Publisher {
 
     /// Like [`flush`](Self::flush).
     pub async fn flush_async(&mut self) -> Result<Totals> {
-        let (newest, ack) = (self.tender.with(|core| core.newest()), self.session.ack);
+        let (newest, ack) = (self.with_or_default(|core| core.newest()), self.session.ack);
         let flushed = self.until(|core| try_flush(core, newest, ack)).await?;
         self.review(flushed)
     }
@@ -41,6 +41,10 @@ impl Publisher {
         &self,
         mut attempt: impl FnMut(&mut Core) -> Result<Option<T>>,
     ) -> Result<T> {
-        poll_fn(|context| self.tender.poll(context.waker(), |core| attempt(core).transpose())).await
+        poll_fn(|context| {
+            self.tender.owner.require_current().map_err(Error::inherited)?;
+            self.tender.poll(context.waker(), |core| attempt(core).transpose())
+        })
+        .await
     }
 }

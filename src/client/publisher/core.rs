@@ -174,6 +174,19 @@ impl Core {
         self.send(Cargo { stream: None, records: 1, tail })
     }
 
+    /// Hands back a record that could not be sent, and ends the publisher with `error` if nothing else has.
+    pub(super) fn hand_back(&mut self, record: &[u8], error: Error) -> BatchId {
+        if self.failure.is_none() {
+            self.fail(Failure(Outcome::Unknown, error));
+        }
+        let id = BatchId(self.newest().0 + 1);
+        self.run.report(id, 1, None, Outcome::Invalidated);
+        let mut batch = Batch::new();
+        batch.push(record);
+        self.run.account.uncommitted.push(batch);
+        id
+    }
+
     fn send(&mut self, cargo: Cargo) -> BatchId {
         let now = self.now();
         self.link.send(&mut self.run, cargo, now)

@@ -3,6 +3,7 @@
 mod account;
 mod awaiting;
 mod builder;
+mod claim;
 mod core;
 mod explain;
 mod filling;
@@ -18,19 +19,21 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use builder::{Ack, PublisherBuilder};
+pub use claim::Claim;
+use embarcadero_shm::fork::ProcessBound;
 pub use link::Fate;
 pub use receipt::Receipt;
 
 use self::account::Setbacks;
 pub use self::account::{Report, Totals};
 pub use self::core::Core;
-use self::tender::{State, Tender, Tenure};
+use self::tender::{Tender, Tenure};
 use super::admin::{Call, Reply};
 use super::watch::CHECK_EVERY;
 use super::{Batch, BatchId};
 use crate::protocol::{ClientSeq, SessionId};
-use crate::sys::{Guard, Idler};
-use crate::{ErrorCode, Result};
+use crate::sys::Idler;
+use crate::{Error, ErrorCode, Result};
 
 pub(crate) const TOO_LARGE_HELP: &str =
     "split it, or raise batch.max_size, which region.size limits to a quarter of a lane";
@@ -50,6 +53,9 @@ pub(crate) const TOO_LARGE_HELP: &str =
 /// A clone is another handle on the same session, for another thread. While there are several, each
 /// `send` takes a lock. Dropping the last handle flushes, for the [timeout](PublisherBuilder::timeout) at
 /// most, and closes the session.
+///
+/// A publisher belongs to the process that opened it. In a forked child its calls fail, and dropping it
+/// does nothing, so the child opens its own.
 ///
 /// ```
 /// # let dir = tempfile::tempdir()?;
@@ -73,22 +79,34 @@ pub struct Publisher {
     idler: Idler,
     /// Those at this handle's last flush. Each handle hears of each once.
     flushed: Setbacks,
+    /// Holds a claimed record that is not written in place.
+    claim_buffer: Vec<u8>,
 }
 
 /// What the handles share.
 struct Session {
-    tenure: Tenure,
+    tenure: ProcessBound<Tenure>,
     ack: Ack,
     idler: Idler,
     timeout: Duration,
+    /// True if batches go through shared memory, and not through brokers.
+    is_local: bool,
 }
 
 impl Publisher {
     fn new(core: Core, ack: Ack, timeout: Duration) -> Result<Self> {
         let idler = Idler::new(core.run.policy.spin_only);
-        let session = Session { tenure: Tenure::start(core)?, ack, idler: idler.clone(), timeout };
+        let is_local = core.log.remote().is_none();
+        let tenure = ProcessBound::new(Tenure::start(core)?);
+        let session = Session { tenure, ack, idler: idler.clone(), timeout, is_local };
         let tender = session.tenure.tender.clone();
-        Ok(Self { tender, session: Arc::new(session), idler, flushed: Setbacks::default() })
+        Ok(Self {
+            tender,
+            session: Arc::new(session),
+            idler,
+            flushed: Setbacks::default(),
+            claim_buffer: Vec::new(),
+        })
     }
 
     fn await_session(&mut self) -> Result<SessionId> {
@@ -131,28 +149,6 @@ impl Publisher {
         self.block_on(|core| core.try_send_batch(batch))
     }
 
-    /// Lends `len` bytes to write a record in: in shared memory, so that it is never copied. The
-    /// session's other handles wait until the claim is committed or dropped.
-    ///
-    /// ```
-    /// # let dir = tempfile::tempdir()?;
-    /// # let settings = embarcadero::Settings::default().with("region.size", "16MiB")?;
-    /// # let server = embarcadero::Sequencer::start(&dir, &settings)?;
-    /// # let mut publisher = server.log().publisher().open()?;
-    /// let mut claim = publisher.claim(8)?;
-    /// claim.bytes().copy_from_slice(&42u64.to_le_bytes());
-    /// claim.commit();
-    /// # assert_eq!(publisher.flush()?.records, 1);
-    /// # Ok::<(), Box<dyn std::error::Error>>(())
-    /// ```
-    pub fn claim(&mut self, len: usize) -> Result<Claim<'_>> {
-        let tender = &self.tender;
-        block_on(tender, &mut self.idler, || {
-            let mut state = tender.lock();
-            Ok(state.core.try_claim(len)?.map(|at| Claim { state, at }))
-        })
-    }
-
     /// Waits until everything sent so far has the [acknowledgement](PublisherBuilder::ack) asked for.
     ///
     /// It fails if batches have been lost or refused since this handle's last flush, even where
@@ -164,6 +160,7 @@ impl Publisher {
 
     /// Like [`flush`](Self::flush), but returns `None` if it would have to wait.
     pub fn try_flush(&mut self) -> Result<Option<Totals>> {
+        self.tender.owner.require_current().map_err(Error::inherited)?;
         let ack = self.session.ack;
         let flushed = self.tender.with(|core| try_flush(core, core.newest(), ack))?;
         flushed.map(|flushed| self.review(flushed)).transpose()
@@ -171,6 +168,7 @@ impl Publisher {
 
     /// Waits for every outcome and, if this is the last handle, ends the session.
     pub fn close(mut self) -> Result<Totals> {
+        self.tender.owner.require_current().map_err(Error::inherited)?;
         let settled = self.settle();
         if let Some(mut session) = Arc::into_inner(self.session) {
             session.close();
@@ -195,17 +193,18 @@ impl Publisher {
 
     /// The error that has ended the session, if one has.
     pub(crate) fn alive(&self) -> Result<()> {
+        self.tender.owner.require_current().map_err(Error::inherited)?;
         self.tender.lock().core.alive()
     }
 
     /// What has become of the batches so far.
     pub fn totals(&self) -> Totals {
-        self.tender.with(|core| core.totals())
+        self.with_or_default(|core| core.totals())
     }
 
     /// How far this client's session before this one got, or zero. `None` until the session is open.
     pub fn previous(&self) -> Option<ClientSeq> {
-        self.tender.with(|core| core.run.previous)
+        self.with_or_default(|core| core.run.previous)
     }
 
     /// The last [checkpoint](Batch::set_checkpoint) that this client has committed to the publisher's own
@@ -226,6 +225,7 @@ impl Publisher {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn checkpoint(&mut self) -> Result<Option<[u8; 16]>> {
+        self.tender.owner.require_current().map_err(Error::inherited)?;
         let (log, stream, client) = self.tender.with(|core| {
             core.require_checkpoints()
                 .map(|()| (core.log.clone(), core.run.stream(), core.run.charter.client.clone()))
@@ -249,7 +249,12 @@ impl Publisher {
     /// The batches that were handed back when the session ended, in the order sent, with any whose
     /// refusal ended it. None of them is in the log, so a new publisher can [send](Self::send_batch) them.
     pub fn take_uncommitted(&mut self) -> Vec<Batch> {
-        self.tender.with(Core::take_uncommitted)
+        self.with_or_default(Core::take_uncommitted)
+    }
+
+    /// For the calls that cannot fail. A forked child gets the default value.
+    fn with_or_default<T: Default>(&self, work: impl FnOnce(&mut Core) -> T) -> T {
+        if self.tender.owner.is_current() { self.tender.with(work) } else { T::default() }
     }
 
     #[inline]
@@ -281,6 +286,7 @@ fn block_on<T>(
     idler: &mut Idler,
     mut attempt: impl FnMut() -> Result<Option<T>>,
 ) -> Result<T> {
+    tender.owner.require_current().map_err(Error::inherited)?;
     let mut done = attempt().transpose();
     loop {
         if let Some(done) = done {
@@ -340,33 +346,14 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        self.close();
+        if self.tenure.owner().is_current() {
+            self.close();
+        }
     }
 }
 
 impl std::fmt::Debug for Publisher {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Publisher").field("totals", &self.totals()).finish_non_exhaustive()
-    }
-}
-
-/// Room for one record in shared memory, from [`Publisher::claim`]. Dropping it sends nothing.
-#[must_use = "a claim sends nothing until it is committed"]
-pub struct Claim<'a> {
-    state: Guard<'a, State>,
-    at: usize,
-}
-
-impl Claim<'_> {
-    /// The record. Until they are written, its bytes are whatever the lane held before.
-    pub fn bytes(&mut self) -> &mut [u8] {
-        &mut self.state.core.link.framed()[self.at..]
-    }
-
-    /// Sends the record as a batch of its own.
-    pub fn commit(mut self) -> BatchId {
-        let id = self.state.core.commit(&[]);
-        self.state.nudge();
-        id
     }
 }

@@ -9,10 +9,12 @@ use std::task::{Poll, Waker};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::Duration;
 
+use embarcadero_shm::fork::ProcessId;
+
 use super::core::Core;
 use crate::client::BatchId;
 use crate::sys::{Biased, Guard, Idler};
-use crate::{Result, sys};
+use crate::{Error, Result, sys};
 
 /// The longest that a record waits for others to share its batch.
 const LINGER: Duration = Duration::from_micros(200);
@@ -58,8 +60,21 @@ impl State {
 }
 
 /// A handle on the state.
-#[derive(Clone)]
-pub struct Tender(Biased<State>);
+pub struct Tender {
+    state: Biased<State>,
+    /// A forked child must not take the lock, which a thread that the child lacks may hold.
+    pub owner: ProcessId,
+}
+
+impl Clone for Tender {
+    fn clone(&self) -> Self {
+        if self.owner.is_current() {
+            // The clone must never have to wait for a favourite that is idle.
+            self.state.end_favour();
+        }
+        Self { state: self.state.clone(), owner: self.owner }
+    }
+}
 
 /// The thread, which is dismissed when this is dropped.
 pub struct Tenure {
@@ -122,7 +137,7 @@ impl Tender {
     /// A program may panic while it holds a claim, which leaves nothing half done.
     #[inline]
     pub fn lock(&self) -> Guard<'_, State> {
-        self.0.lock()
+        self.state.lock()
     }
 
     /// Works on the core, and sees to it that whatever that leaves undone is tended in time.
@@ -137,7 +152,10 @@ impl Tender {
     /// Adds a record to a flood's batch without taking the lock, if this handle is favoured.
     #[inline(always)]
     pub fn gather(&mut self, record: &[u8]) -> Option<BatchId> {
-        self.0.if_favoured(
+        if !self.owner.is_current() {
+            return None;
+        }
+        self.state.if_favoured(
             #[inline(always)]
             |state| state.core.gather(record),
         )
@@ -146,6 +164,7 @@ impl Tender {
     /// Sends a record under the lock, which would cost a flood more than its records do. So a handle
     /// that `is_alone` is favoured during one.
     pub fn try_send(&self, record: &[u8], is_alone: bool) -> Result<Option<BatchId>> {
+        self.owner.require_current().map_err(Error::inherited)?;
         let mut state = self.lock();
         let sent = state.core.try_send(record);
         state.nudge();
@@ -175,7 +194,7 @@ impl Tender {
 impl Tenure {
     pub fn start(mut core: Core) -> Result<Self> {
         core.advance();
-        let tender = Tender(Biased::new(State {
+        let state = Biased::new(State {
             core,
             thread: None,
             nap: LINGER,
@@ -184,7 +203,8 @@ impl Tenure {
             tasks: Vec::new(),
             stamp: 0,
             is_watching: false,
-        }));
+        });
+        let tender = Tender { state, owner: ProcessId::current() };
         let its_own = tender.clone();
         Ok(Self { tender, thread: Some(sys::spawn("emb-publisher", move || its_own.tend())?) })
     }

@@ -7,13 +7,13 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
 use embarcadero_shm::Identity;
+use embarcadero_shm::fork::ForkSafeCache;
 
 use super::feed::Feed;
 use crate::client::admin::{Call, Listing, Reply};
 use crate::client::local::Local;
 use crate::client::unexpected_reply;
 use crate::protocol::{Change, ChangeKind, Scope, StreamId};
-use crate::sys::Shared;
 use crate::{Error, ErrorCode, Result};
 
 const PAGE: usize = Listing::PAGE as usize;
@@ -28,7 +28,7 @@ struct Nameplate {
 
 /// The pages of them that readers of all streams hold, by their first stream. A broker has many such readers.
 #[derive(Clone, Default)]
-pub struct Nameplates(Shared<HashMap<StreamId, Weak<[Nameplate]>>>);
+pub struct Nameplates(ForkSafeCache<HashMap<StreamId, Weak<[Nameplate]>>>);
 
 impl Nameplates {
     fn share(&self, first: StreamId, plates: Arc<[Nameplate]>) -> Arc<[Nameplate]> {

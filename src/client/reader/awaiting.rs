@@ -8,10 +8,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::{Item, Reader, Record, Source, is_last_word};
-use crate::Result;
 use crate::client::watch::CHECK_EVERY;
 use crate::protocol::StreamSeq;
 use crate::sys::{Helper, Task};
+use crate::{Error, Result};
 
 /// About the most bytes that are fetched at once.
 const HAUL: usize = 256 << 10;
@@ -76,6 +76,9 @@ impl Reader {
     /// # Ok(()) }
     /// ```
     pub async fn next_async(&mut self) -> Option<Result<Record>> {
+        if !self.owner.is_current() {
+            return self.abandon_in_child().map(Err);
+        }
         while self.records.is_empty() && !self.is_finished() {
             if self.loan.is_none()
                 && let Err(error) = self.lend(fetch)
@@ -94,6 +97,7 @@ impl Reader {
 
     /// Like [`save_cursor`](Self::save_cursor).
     pub async fn save_cursor_async(&mut self, delivered: StreamSeq) -> Result<()> {
+        self.owner.require_current().map_err(Error::inherited)?;
         self.loan.iter().for_each(|loan| loan.recall.raise());
         self.await_loan().await?;
         let Some(cursor) = self.cursor_to_move(delivered)? else { return Ok(()) };

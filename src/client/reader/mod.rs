@@ -20,6 +20,7 @@ pub use atlas::Nameplates;
 use awaiting::Loan;
 pub use builder::{Level, ReaderBuilder};
 use distant::Distant;
+use embarcadero_shm::fork::ProcessId;
 pub use item::{Delivery, Event, EventKind, Item, Record};
 use nearby::Nearby;
 pub use walk::{Found, Query, Walk, What};
@@ -72,6 +73,9 @@ impl Cursor {
 /// batches, and events, without allocating; use one or the other. After [`ErrorCode::Corrupt`] the
 /// reader goes on with the next batch. Any other error is its last word.
 ///
+/// A reader belongs to the process that opened it. In a forked child it ends with an error, and dropping
+/// it does nothing, so the child opens its own.
+///
 /// ```
 /// use embarcadero::Item;
 /// # let dir = tempfile::tempdir()?;
@@ -96,6 +100,7 @@ pub struct Reader {
     /// What has been taken from the source and not yet returned.
     records: VecDeque<Result<Record>>,
     failed: bool,
+    owner: ProcessId,
 }
 
 fn is_last_word(error: &Error) -> bool {
@@ -155,7 +160,28 @@ impl Reader {
         };
         line_end.into_iter().for_each(|end| source.join_into(Lines::new(end)));
         let (loan, helper, records, failed) = Default::default();
-        Ok(Self { source: Some(source), loan, helper, cursor, saved, records, failed })
+        Ok(Self {
+            source: Some(source),
+            loan,
+            helper,
+            cursor,
+            saved,
+            records,
+            failed,
+            owner: ProcessId::current(),
+        })
+    }
+
+    /// In a forked child, ends the reader without touching what it shares with the parent. Returns the
+    /// error to report, the first time.
+    #[cold]
+    fn abandon_in_child(&mut self) -> Option<Error> {
+        let cause = self.owner.require_current().err()?;
+        let is_first_time = self.source.is_some() || self.loan.is_some();
+        std::mem::forget((self.source.take(), self.loan.take(), self.helper.take()));
+        self.records.clear();
+        self.failed = true;
+        is_first_time.then(|| Error::inherited(cause))
     }
 
     #[inline]
@@ -184,6 +210,7 @@ impl Reader {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn save_cursor(&mut self, delivered: StreamSeq) -> Result<()> {
+        self.owner.require_current().map_err(Error::inherited)?;
         let Some(cursor) = self.cursor_to_move(delivered)? else { return Ok(()) };
         let saved = self.source().save_cursor(&cursor, delivered);
         self.note_saved(delivered, saved)
@@ -214,6 +241,9 @@ impl Reader {
     /// though it may for the server to say what a stream is, the first time that it meets one.
     #[inline]
     pub fn next_item_within(&mut self, timeout: Duration) -> Result<Option<Item<'_>>> {
+        if !self.owner.is_current() {
+            return self.abandon_in_child().map_or(Ok(None), Err);
+        }
         self.source();
         match self.source.as_mut().filter(|_| !self.failed) {
             Some(source) => {
@@ -234,6 +264,9 @@ impl Iterator for Reader {
     type Item = Result<Record>;
 
     fn next(&mut self) -> Option<Result<Record>> {
+        if !self.owner.is_current() {
+            return self.abandon_in_child().map(Err);
+        }
         self.source();
         loop {
             if let Some(record) = self.records.pop_front() {
@@ -245,6 +278,12 @@ impl Iterator for Reader {
                 Err(error) => return Some(Err(error)),
             }
         }
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        self.abandon_in_child();
     }
 }
 

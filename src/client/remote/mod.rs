@@ -12,10 +12,11 @@ use std::time::Duration;
 pub use caller::Caller;
 pub use fleet::{Change, Fleet, Spread};
 
+use embarcadero_shm::fork::ForkSafeCache;
+
 use super::watch::{DEFAULT_TIMEOUT, Stopwatch};
 use crate::net::{Address, Network, Tcp};
 use crate::protocol::{Policy, Token};
-use crate::sys::Shared;
 use crate::{Error, ErrorCode, Result};
 
 /// A publisher keeps a bit for each.
@@ -130,7 +131,7 @@ pub struct Remote {
     pub timeout: Duration,
     token: Arc<str>,
     /// What the latest welcome said.
-    policy: Shared<Policy>,
+    policy: ForkSafeCache<Policy>,
 }
 
 impl Remote {
@@ -159,7 +160,7 @@ impl Remote {
             stopwatch,
             timeout: DEFAULT_TIMEOUT,
             token: "".into(),
-            policy: Shared::new(policy),
+            policy: ForkSafeCache::new(policy),
         }
     }
 

@@ -1,5 +1,6 @@
 //! What an operator has: metrics, `top`, `doctor`, logs, and a server that copes with its host.
 
+mod children;
 mod doctor;
 mod host;
 mod manual;

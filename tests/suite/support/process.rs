@@ -310,3 +310,17 @@ pub fn lines_of(name: &str, text: &[u8]) -> Vec<u8> {
 pub fn split_lines(text: &[u8], count: usize) -> (&[u8], &[u8]) {
     text.split_at(text.split_inclusive(|&byte| byte == b'\n').take(count).map(<[u8]>::len).sum())
 }
+
+/// Runs the calling test in a process of its own, for a test that forks or changes its whole process.
+pub fn in_own_process(test: impl FnOnce()) {
+    const MARKER: &str = "EMBARCADERO_TEST_IS_ALONE";
+    if std::env::var_os(MARKER).is_some() {
+        return test();
+    }
+    let name = std::thread::current().name().unwrap().to_owned();
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args(["--exact", &name, "--nocapture"]).env(MARKER, "1");
+    let ended = Process::start(&mut command).wait();
+    eprint!("{}", ended.stderr);
+    assert!(ended.text().contains("1 passed"));
+}

@@ -1,0 +1,227 @@
+//! Keeps a forked child from acting on what its parent owns.
+//!
+//! A child inherits its parent's memory and descriptors, but none of its other threads. That gives two hazards.
+//! The child could use or drop its copy of a handle, and so write to the parent's lane or end the parent's
+//! session. And its copy of a descriptor would keep a lock or a connection alive after the parent has died.
+//! [`ProcessId`] and [`ProcessBound`] guard against the first, and [`CloseOnFork`] against the second.
+//!
+//! Forks are noticed through `pthread_atfork`, so a check costs one load and no system call. A raw `clone`
+//! system call runs no such handler, and is not noticed.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::io;
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut};
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, PoisonError};
+
+/// The number of forks between the first process that used this module and this process. It changes only
+/// while the process has one thread, so it needs no ordering.
+static FORK_DEPTH: AtomicU64 = AtomicU64::new(0);
+
+/// The descriptors that a child closes.
+static DESCRIPTORS: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+
+thread_local! {
+    /// The forking thread holds the lock across the fork, so that the child finds a complete set.
+    static HELD_ACROSS_FORK: RefCell<Option<MutexGuard<'static, BTreeSet<RawFd>>>> =
+        const { RefCell::new(None) };
+}
+
+fn descriptors() -> MutexGuard<'static, BTreeSet<RawFd>> {
+    DESCRIPTORS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+extern "C" fn before_fork() {
+    // A thread that is exiting has no thread-local storage. Its child then keeps the descriptors.
+    let _ = HELD_ACROSS_FORK.try_with(|held| held.replace(Some(descriptors())));
+}
+
+extern "C" fn after_fork_in_parent() {
+    let _ = HELD_ACROSS_FORK.try_with(RefCell::take);
+}
+
+extern "C" fn after_fork_in_child() {
+    FORK_DEPTH.fetch_add(1, Relaxed);
+    if let Ok(Some(mut descriptors)) = HELD_ACROSS_FORK.try_with(RefCell::take) {
+        for &descriptor in descriptors.iter() {
+            // SAFETY: a `CloseOnFork` owns the descriptor, and from now on neither lends nor closes it.
+            unsafe { libc::close(descriptor) };
+        }
+        // The set is leaked because `free` is not async-signal-safe.
+        std::mem::forget(std::mem::take(&mut *descriptors));
+    }
+}
+
+/// The error of using, in a forked child, what its parent has opened.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+#[error("this handle was opened before a fork, and belongs to the parent process")]
+pub struct Inherited;
+
+/// Tells a process from the children that it forks, and from their descendants.
+#[derive(Clone, Copy, Debug)]
+pub struct ProcessId(u64);
+
+impl ProcessId {
+    /// The calling process.
+    pub fn current() -> Self {
+        static INSTALL_HANDLERS: Once = Once::new();
+        INSTALL_HANDLERS.call_once(|| {
+            // SAFETY: the handlers do not unwind, and the child's handler neither allocates nor waits for a lock.
+            let status = unsafe {
+                libc::pthread_atfork(
+                    Some(before_fork),
+                    Some(after_fork_in_parent),
+                    Some(after_fork_in_child),
+                )
+            };
+            assert_eq!(status, 0, "pthread_atfork is out of memory");
+        });
+        Self(FORK_DEPTH.load(Relaxed))
+    }
+
+    /// True unless the caller is a forked descendant of this process.
+    #[inline(always)]
+    pub fn is_current(self) -> bool {
+        self.0 == FORK_DEPTH.load(Relaxed)
+    }
+
+    /// Fails if the caller is a forked descendant of this process.
+    #[inline]
+    pub fn require_current(self) -> Result<(), Inherited> {
+        if self.is_current() { Ok(()) } else { Err(Inherited) }
+    }
+}
+
+/// A value that only the process that made it drops. A forked child leaks its copy.
+pub struct ProcessBound<T> {
+    value: ManuallyDrop<T>,
+    owner: ProcessId,
+}
+
+impl<T> ProcessBound<T> {
+    /// Binds a value to the calling process.
+    pub fn new(value: T) -> Self {
+        Self { value: ManuallyDrop::new(value), owner: ProcessId::current() }
+    }
+
+    /// The process that made it. Check this before any use that could affect that process.
+    #[inline]
+    pub fn owner(&self) -> ProcessId {
+        self.owner
+    }
+}
+
+impl<T> Deref for ProcessBound<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+impl<T> DerefMut for ProcessBound<T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.value
+    }
+}
+
+impl<T> Drop for ProcessBound<T> {
+    fn drop(&mut self) {
+        if self.owner.is_current() {
+            // SAFETY: the value is not used after this.
+            unsafe { ManuallyDrop::drop(&mut self.value) }
+        }
+    }
+}
+
+/// A file or socket that is closed in a forked child, as `O_CLOEXEC` closes one at an exec.
+pub struct CloseOnFork<T: AsRawFd> {
+    file: ManuallyDrop<T>,
+    owner: ProcessId,
+}
+
+impl<T: AsRawFd> CloseOnFork<T> {
+    /// Calls `open`, which must return the sole owner of a descriptor. Forks wait until it returns, so it
+    /// should not block.
+    pub fn open(open: impl FnOnce() -> io::Result<T>) -> io::Result<Self> {
+        let owner = ProcessId::current();
+        let mut descriptors = descriptors();
+        let file = open()?;
+        descriptors.insert(file.as_raw_fd());
+        Ok(Self { file: ManuallyDrop::new(file), owner })
+    }
+
+    /// The file. It fails in a forked child, where the descriptor is closed.
+    #[inline]
+    pub fn get(&self) -> io::Result<&T> {
+        self.owner.require_current().map_err(io::Error::other)?;
+        Ok(&self.file)
+    }
+}
+
+impl<T: AsRawFd> Drop for CloseOnFork<T> {
+    fn drop(&mut self) {
+        if self.owner.is_current() {
+            let mut descriptors = descriptors();
+            descriptors.remove(&self.file.as_raw_fd());
+            // SAFETY: the file is not used after this.
+            unsafe { ManuallyDrop::drop(&mut self.file) }
+        }
+    }
+}
+
+/// A cache behind a mutex, which clones share, and which stays usable in a forked child.
+///
+/// A thread that held the mutex at the fork never releases it in the child. So a child moves the value to a
+/// mutex of its own, or begins with the default value if the old mutex is held. Poisoning is ignored.
+#[derive(Default)]
+pub struct ForkSafeCache<T>(Arc<CacheSlot<T>>);
+
+struct CacheSlot<T> {
+    value: Mutex<T>,
+    owner: ProcessId,
+    in_child: OnceLock<Box<CacheSlot<T>>>,
+}
+
+impl<T> CacheSlot<T> {
+    fn new(value: T) -> Self {
+        Self { value: Mutex::new(value), owner: ProcessId::current(), in_child: OnceLock::new() }
+    }
+}
+
+impl<T: Default> Default for CacheSlot<T> {
+    fn default() -> Self {
+        Self::new(T::default())
+    }
+}
+
+impl<T: Default> ForkSafeCache<T> {
+    /// A cache that holds this value.
+    pub fn new(value: T) -> Self {
+        Self(Arc::new(CacheSlot::new(value)))
+    }
+
+    /// Locks the calling process's value.
+    pub fn lock(&self) -> MutexGuard<'_, T> {
+        let mut slot = &*self.0;
+        while !slot.owner.is_current() {
+            slot = slot.in_child.get_or_init(|| {
+                let inherited = slot.value.try_lock().map(|mut value| std::mem::take(&mut *value));
+                Box::new(CacheSlot::new(inherited.unwrap_or_default()))
+            });
+        }
+        slot.value.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl<T> Clone for ForkSafeCache<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}

@@ -1,0 +1,193 @@
+//! Programs that fork, or that enter a sandbox, while they use a log.
+
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use embarcadero::{Batch, ClientState, ErrorCode, Log, Result};
+use nix::libc;
+use nix::sys::signal::{Signal, raise};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::{ForkResult, Pid, fork};
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+
+use crate::support::process::{Site, in_own_process};
+use crate::support::{Embedded, PATIENCE, counter, numbers, texts, wait_until};
+
+/// Forks a child that does `work` with its copy of `state`. Returns the child, and the parent's copy.
+fn fork_with<T>(state: T, work: impl FnOnce(T)) -> (Pid, T) {
+    // SAFETY: the test is alone in its process, and glibc keeps `malloc` usable in a child.
+    match unsafe { fork() }.unwrap() {
+        ForkResult::Parent { child } => (child, state),
+        ForkResult::Child => {
+            // A child that hangs must not outlive its test.
+            nix::unistd::alarm::set(PATIENCE.as_secs() as u32);
+            let has_failed = catch_unwind(AssertUnwindSafe(|| work(state))).is_err();
+            // SAFETY: it ends the child without running the parent's destructors.
+            unsafe { libc::_exit(has_failed.into()) }
+        }
+    }
+}
+
+fn await_child(child: Pid) -> WaitStatus {
+    let mut status = WaitStatus::StillAlive;
+    wait_until("the child ends", || {
+        status = waitpid(child, Some(WaitPidFlag::WNOHANG)).unwrap();
+        status != WaitStatus::StillAlive
+    });
+    status
+}
+
+/// Like `fork_with`, but waits for the child to succeed.
+fn in_child<T>(state: T, work: impl FnOnce(T)) -> T {
+    let (child, state) = fork_with(state, work);
+    assert_eq!(await_child(child), WaitStatus::Exited(child, 0));
+    state
+}
+
+#[track_caller]
+fn assert_inherited<T: std::fmt::Debug>(result: Result<T>) {
+    let error = result.unwrap_err();
+    assert_eq!(error.code(), ErrorCode::Invalid);
+    assert!(error.to_string().contains("before a fork"), "{error}");
+}
+
+/// Runs a case through shared memory and through a broker. It also gets the log through shared memory.
+fn both_ways(case: impl Fn(&Log, &Log)) {
+    in_own_process(|| {
+        let site = Site::serving(&[]);
+        case(&site.log(), &site.log());
+
+        let mut site = Site::new();
+        let address = crate::support::network::private_address();
+        site.serve_with(site.serve_command(&[]).args(["--listen", &address]));
+        case(&Log::connect(address).unwrap(), &site.log());
+    });
+}
+
+#[test]
+fn child_can_neither_use_nor_close_its_parents_publisher_and_opens_its_own() {
+    both_ways(|log, local| {
+        let mut publisher = log.publisher().client("parent").open().unwrap();
+        publisher.send(b"1").and_then(|_| publisher.flush()).unwrap();
+
+        let publisher = in_child(publisher, |mut inherited| {
+            let mut batch = Batch::new();
+            batch.push(b"never");
+            assert_inherited(inherited.send(b"never"));
+            assert_inherited(inherited.try_send(b"never"));
+            assert_inherited(inherited.append(&batch));
+            assert_inherited(inherited.claim(1).map(drop));
+            assert_inherited(inherited.try_flush());
+            assert_inherited(inherited.checkpoint());
+            assert_inherited(inherited.clone().close());
+            drop(inherited);
+
+            let mut own = log.publisher().open().unwrap();
+            own.send(b"2").and_then(|_| own.close()).unwrap();
+        });
+        let mut publisher = in_child(publisher, drop);
+
+        assert_eq!(local.client("parent", None).unwrap().state, ClientState::Open);
+        let mut other = log.publisher().open().unwrap();
+        other.send(b"3").and_then(|_| other.flush()).unwrap();
+        publisher.send(b"4").and_then(|_| publisher.flush()).unwrap();
+        assert_eq!(texts(log), numbers(1..=4));
+        assert_eq!(counter(local, "sessions_opened"), 3);
+    });
+}
+
+#[test]
+fn child_can_neither_read_from_nor_release_its_parents_reliable_reader() {
+    both_ways(|log, local| {
+        let reader = log.reader().follow().reliable().cursor("parent").open().unwrap();
+        let mut publisher = log.publisher().open().unwrap();
+        publisher.send(b"1").and_then(|_| publisher.flush()).unwrap();
+
+        let mut reader = in_child(reader, |mut inherited| {
+            assert_inherited(inherited.save_cursor(embarcadero::StreamSeq(1)));
+            assert_inherited(inherited.next().unwrap());
+            assert!(inherited.next().is_none());
+            drop(inherited);
+            assert_eq!(texts(log), ["1"]);
+        });
+        assert_eq!(reliable_readers(local), 1);
+        assert_eq!(reader.next().unwrap().unwrap().data, b"1");
+    });
+}
+
+fn reliable_readers(log: &Log) -> u64 {
+    serde_json::to_value(log.status().unwrap()).unwrap()["reliable_readers"].as_u64().unwrap()
+}
+
+#[test]
+fn child_that_outlives_its_parent_keeps_neither_its_hold_nor_its_lane() {
+    both_ways(|log, local| {
+        let (test_end, orphan_end) = UnixStream::pair().unwrap();
+        let (parent, (mut test_end, _)) =
+            fork_with((test_end, orphan_end), |(test_end, orphan_end)| {
+                drop(test_end);
+                let _reader = log.reader().follow().reliable().open().unwrap();
+                let _publisher = local.publisher().client("parent").open().unwrap();
+                fork_with(orphan_end, |mut socket| {
+                    let mut byte = [0];
+                    while socket.read_exact(&mut byte).is_ok() {
+                        socket.write_all(&byte).unwrap();
+                    }
+                });
+                raise(Signal::SIGKILL).unwrap();
+            });
+        assert_eq!(await_child(parent), WaitStatus::Signaled(parent, Signal::SIGKILL, false));
+
+        wait_until("the hold has ended", || reliable_readers(local) == 0);
+        wait_until("the lane is free", || {
+            local.client("parent", None).unwrap().state == ClientState::Abandoned
+        });
+        // The echo shows that the orphan has been alive all along.
+        test_end.set_read_timeout(Some(PATIENCE)).unwrap();
+        test_end.write_all(&[1]).and_then(|()| test_end.read_exact(&mut [0])).unwrap();
+    });
+}
+
+#[cfg(feature = "delegation")]
+#[test]
+fn child_can_neither_use_nor_halt_its_parents_delegation_member() {
+    use crate::delegation::{Account, builder, next_end, roster};
+    in_own_process(|| {
+        let site = Site::serving(&[]);
+        let (log, dir) = (site.log(), tempfile::tempdir().unwrap());
+        let roster = roster(&log, &["a"]);
+        let member = builder(&log, "a", &roster).open(&dir, Account::default()).unwrap();
+        let member = in_child(member, |inherited| assert_inherited(inherited.submit("1")));
+
+        let twin = builder(&log, "a", &roster).listen("127.0.0.1:0").open(&dir, Account::default());
+        assert!(twin.is_err(), "the directory is no longer locked");
+        member.submit("2").unwrap();
+        assert_eq!(next_end(&member).intent, b"2");
+    });
+}
+
+#[test]
+fn flood_is_delivered_without_a_flush_after_the_program_has_lost_membarrier() {
+    in_own_process(|| {
+        let server = Embedded::start(&[]);
+        let mut publisher = server.log.publisher().open().unwrap();
+        let filter = SeccompFilter::new(
+            [(libc::SYS_membarrier, Vec::new())].into(),
+            SeccompAction::Allow,
+            SeccompAction::Errno(libc::EPERM as u32),
+            std::env::consts::ARCH.try_into().unwrap(),
+        );
+        let filter = BpfProgram::try_from(filter.unwrap()).unwrap();
+        const RECORDS: u64 = 400_000;
+        for number in 0..RECORDS {
+            publisher.send(&number.to_le_bytes()).unwrap();
+            if number == RECORDS - 10_000 {
+                seccompiler::apply_filter_all_threads(&filter).unwrap();
+            }
+        }
+        let reader = server.log.reader().follow().open().unwrap();
+        let records = reader.take(RECORDS as usize).map(|record| record.unwrap().data);
+        assert!(records.eq((0..RECORDS).map(|number| number.to_le_bytes().to_vec())));
+    });
+}
