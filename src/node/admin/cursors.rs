@@ -18,6 +18,24 @@ const LISTING_BUDGET: Duration = Duration::from_secs(1);
 /// The same for the lookup of one cursor, behind which other readers wait to start.
 const LOOKUP_BUDGET: Duration = Duration::from_millis(10);
 
+struct Described {
+    info: CursorInfo,
+    /// Whether the cursor is shared and in a public stream.
+    is_public: bool,
+}
+
+fn reply(described: Vec<Described>) -> Reply {
+    Reply::Cursors(described.into_iter().map(|cursor| cursor.info).collect())
+}
+
+/// Every cursor, by whether its name is a secret.
+#[derive(Debug, Default)]
+pub struct CursorsByVisibility {
+    /// The shared cursors of public streams.
+    pub public: Vec<CursorInfo>,
+    pub private: Vec<CursorInfo>,
+}
+
 /// The cursors that a call is about.
 struct Selection<'a> {
     name: &'a str,
@@ -102,7 +120,7 @@ impl Admin {
         cursors: Vec<(CursorKey, u64)>,
         caller: Option<&CursorCaller>,
         budget: Duration,
-    ) -> Result<Reply> {
+    ) -> Result<Vec<Described>> {
         let deadline = Instant::now() + budget;
         let restricted = caller.filter(|caller| !caller.is_admin);
         let reader_of = |key: &CursorKey| match &key.owner {
@@ -121,23 +139,37 @@ impl Admin {
                 _ => 0,
             };
             let own = caller.map_or(CursorOwner::Shared, |caller| caller.owner_in(key.scope));
-            described.push(CursorInfo {
+            let is_public =
+                key.owner == CursorOwner::Shared && key.scope != Scope::All && !row.private;
+            let info = CursorInfo {
                 stream: (key.scope != Scope::All).then_some(row.name),
                 position: StreamSeq(position),
                 lag,
                 actor: (key.owner != own).then(|| key.owner.as_str().into()),
                 name: key.name,
-            });
+            };
+            described.push(Described { info, is_public });
         }
-        Ok(Reply::Cursors(described))
+        Ok(described)
     }
 
-    /// Every cursor. The shared ones have no `actor`.
-    pub fn cursors(&self) -> Result<Reply> {
-        self.list_cursors(None)
+    pub fn cursors(&self) -> Result<CursorsByVisibility> {
+        let mut cursors = CursorsByVisibility::default();
+        for Described { info, is_public } in self.describe_all(None)? {
+            if is_public {
+                cursors.public.push(info);
+            } else {
+                cursors.private.push(info);
+            }
+        }
+        Ok(cursors)
     }
 
     pub(super) fn list_cursors(&self, caller: Option<&CursorCaller>) -> Result<Reply> {
+        self.describe_all(caller).map(reply)
+    }
+
+    fn describe_all(&self, caller: Option<&CursorCaller>) -> Result<Vec<Described>> {
         self.require_journal()?;
         let sees_all = caller.is_none_or(|caller| caller.is_admin);
         let mut listed = Vec::new();
@@ -167,7 +199,7 @@ impl Admin {
         let key = selection.key(scope);
         let position = self.registry.lock().cursors.position(&key);
         let found = position.map(|position| (key, position)).into_iter().collect();
-        self.describe(found, Some(&selection.caller), LOOKUP_BUDGET)
+        self.describe(found, Some(&selection.caller), LOOKUP_BUDGET).map(reply)
     }
 
     /// The cursors that exist of a selection, but for shared ones that the caller may not use.

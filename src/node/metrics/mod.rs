@@ -8,13 +8,12 @@ use std::sync::{Arc, Weak};
 
 use embarcadero_shm::Region;
 use http::{Response, Server};
-use page::Page;
+use page::{CursorLags, Page};
 
 use super::admin::Admin;
 use super::{Liveness, Node};
-use crate::client::admin::Reply;
 use crate::net::tls::Acceptor;
-use crate::protocol::{Counter, Counters, Latencies, Tick, Timed};
+use crate::protocol::{Counter, Counters, Latencies, Policy, Tick, Timed};
 use crate::sys::Shared;
 use crate::{Error, ErrorCode, Log, Result, Sequencer, Status};
 
@@ -30,6 +29,8 @@ struct Sources {
     subject: Subject,
     liveness: Liveness,
     certificate: Option<Acceptor>,
+    /// Whether only this host can reach the exporter.
+    is_on_loopback: bool,
 }
 
 /// What the process is.
@@ -52,7 +53,9 @@ impl Exporter {
     pub fn start(address: &str) -> Result<Self> {
         let listener = TcpListener::bind(address)
             .map_err(Error::system(&format!("serve metrics on {address}")))?;
-        let sources = Shared::new(Sources::default());
+        let bound = listener.local_addr().map_err(Error::system("serve metrics"))?;
+        let is_on_loopback = bound.ip().to_canonical().is_loopback();
+        let sources = Shared::new(Sources { is_on_loopback, ..Sources::default() });
         let latest = sources.clone();
         let server = Server::start(listener, move |path| {
             let sources = latest.lock().clone();
@@ -111,7 +114,9 @@ impl Sources {
     fn metrics(&self) -> Result<Response> {
         let page = match &self.subject {
             Subject::Starting => return Err(unavailable("the server is starting")),
-            Subject::Server { log, admin } => Some(gather(log, &*running(admin)?)?),
+            Subject::Server { log, admin } => {
+                Some(gather(log, &*running(admin)?, self.is_on_loopback)?)
+            }
             Subject::Broker { .. } => None,
         };
         let body = page::render(page, self.certificate.as_ref());
@@ -161,7 +166,7 @@ fn is_beating(admin: &Admin) -> bool {
     })
 }
 
-fn gather(log: &Log, admin: &Admin) -> Result<Page> {
+fn gather(log: &Log, admin: &Admin, is_on_loopback: bool) -> Result<Page> {
     let region = &admin.clerk.region;
     let mut status = Status::of(region);
     if let Some(own) = region.member().map(|seat| region.seat_at(seat)) {
@@ -172,10 +177,21 @@ fn gather(log: &Log, admin: &Admin) -> Result<Page> {
         status.sync_latency = Latencies::of(&own, Timed::Sync);
     }
     let is_disk_stalled = is_disk_stalled(region);
-    let cursors = match is_beating(admin).then(|| admin.cursors()) {
-        Some(Ok(Reply::Cursors(cursors))) => Some(cursors),
-        _ => None,
-    };
+    let mut cursors = None;
+    // Counting a cursor's lag can read the journal.
+    if !is_disk_stalled && is_beating(admin) {
+        cursors = admin.cursors().ok();
+    }
+    // A scraper shows no token, so it learns only the names that it could ask a broker on loopback for.
+    let shows_public_names = is_on_loopback && !Policy::of(region).needs_tokens;
+    let cursors = cursors.map(|mut cursors| {
+        if !shows_public_names {
+            cursors.private.append(&mut cursors.public);
+        }
+        let largest_other_lag = cursors.private.iter().map(|cursor| cursor.lag).max();
+        let count = cursors.public.len() + cursors.private.len();
+        CursorLags { count, named: cursors.public, largest_other_lag }
+    });
     let mut disk = None;
     // A network file system that hangs would block the scrape.
     if status.journal && !is_disk_stalled {

@@ -13,14 +13,14 @@ use crate::net::tls::Acceptor;
 use crate::protocol::{Counter, Latencies};
 use crate::{CursorInfo, Status};
 
-/// The cursors that get labels of their own: those that are furthest behind.
+/// The cursors that get labels of their own: the public ones that are furthest behind.
 const NAMED_CURSORS: usize = 32;
 
 #[derive(Debug)]
 pub struct Page {
     pub status: Status,
     /// `None` if there is no journal, or their streams cannot be asked about now.
-    pub cursors: Option<Vec<CursorInfo>>,
+    pub cursors: Option<CursorLags>,
     /// The free bytes of the journal's file system, and all of them.
     pub disk: Option<[u64; 2]>,
     pub is_disk_stalled: bool,
@@ -32,13 +32,38 @@ impl Page {
     pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 }
 
+/// What a scraper may know of the cursors.
+#[derive(Debug)]
+pub struct CursorLags {
+    pub count: usize,
+    /// Those whose names, and whose streams' names, may be shown.
+    pub named: Vec<CursorInfo>,
+    pub largest_other_lag: Option<u64>,
+}
+
+impl CursorLags {
+    fn rows(&self) -> Vec<(Labels, u64)> {
+        let labels = |cursor: &str, stream: &str| {
+            [label("cursor", cursor), label("stream", stream)].concat()
+        };
+        let mut named: Vec<_> = self.named.iter().collect();
+        named.sort_by_key(|cursor| Reverse(cursor.lag));
+        let mut rows = Vec::new();
+        for cursor in named.into_iter().take(NAMED_CURSORS) {
+            let stream = cursor.stream.as_deref().unwrap_or_default();
+            rows.push((labels(&cursor.name, stream), cursor.lag));
+        }
+        if let Some(lag) = self.largest_other_lag {
+            rows.push((labels("", ""), lag));
+        }
+        rows
+    }
+}
+
 /// The text for a scrape. A process that has only brokers has no `page`.
 pub fn render(page: Option<Page>, certificate: Option<&Acceptor>) -> String {
     let mut registry = Registry::default();
-    if let Some(mut page) = page {
-        if let Some(cursors) = &mut page.cursors {
-            cursors.sort_by_key(|cursor| Reverse(cursor.lag));
-        }
+    if let Some(page) = page {
         registry.register_collector(Box::new(page));
     }
     let expiry = certificate.map(|tls| (label("file", tls.path().display()), tls.expiry()));
@@ -252,7 +277,7 @@ impl Collector for Page {
                 "The last entry that the slowest reliable reader has read.",
                 status.reliable_process.map(|_| committed - status.reliable_lag),
             ),
-            ("cursors", "Named cursors.", cursors.as_ref().map(|it| it.len() as u64)),
+            ("cursors", "Named cursors.", cursors.as_ref().map(|it| it.count as u64)),
             (
                 "region_deleted",
                 "One if no new client can find the region.",
@@ -269,20 +294,10 @@ impl Collector for Page {
             "The share of a lane that cannot be reused yet.",
             lanes,
         )?;
-        let cursors = cursors.iter().flatten().take(NAMED_CURSORS).map(|it| {
-            (
-                [
-                    label("cursor", &it.name),
-                    label("stream", it.stream.as_deref().unwrap_or_default()),
-                ]
-                .concat(),
-                it.lag,
-            )
-        });
         out.gauges(
             "embarcadero_cursor_lag_records",
-            "Records after a cursor, for those furthest behind.",
-            cursors,
+            "Records after a cursor, for those furthest behind. Empty labels stand for all that are not named.",
+            cursors.iter().flat_map(CursorLags::rows),
         )?;
         out.histogram(
             "embarcadero_commit_latency_seconds",

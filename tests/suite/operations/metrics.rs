@@ -135,6 +135,52 @@ fn only_the_cursors_that_are_furthest_behind_get_labels() {
     );
 }
 
+/// Makes a public cursor that is 1 record behind, and others with "secret" in their names, up to 4 behind.
+fn make_cursors(site: &Site) {
+    site.run(&["stream", "create", "news"]).ok();
+    site.run(&["stream", "create", "secret-room", "--private"]).ok();
+    site.feed(&["publish", "--stream=news"], b"1\n2\n3\n4\n").wait().ok();
+    for arguments in [
+        &["ticker", "3", "--stream=news"][..],
+        &["secret-shared", "0", "--stream=secret-room"],
+        &["secret-all", "1", "--all"],
+        &["secret-owned", "0", "--stream=news", "--actor=client:secret-app"],
+    ] {
+        site.run(&[&["cursor", "set"], arguments].concat()).ok();
+    }
+}
+
+fn cursor_lags(page: &str) -> Vec<&str> {
+    page.lines().filter_map(|line| line.strip_prefix("embarcadero_cursor_lag_records")).collect()
+}
+
+#[test]
+fn metrics_never_name_a_private_stream_or_an_actors_cursor() {
+    let server = Watched::start(&[]);
+    make_cursors(&server.site);
+    let page = server.page();
+    assert!(!page.contains("secret"), "{page}");
+    assert_eq!(
+        cursor_lags(&page),
+        [r#"{cursor="ticker",stream="news"} 1"#, r#"{cursor="",stream=""} 4"#]
+    );
+}
+
+#[test]
+fn metrics_name_no_cursor_where_tokens_are_required_or_other_hosts_can_scrape() {
+    let mut site = Site::new();
+    site.serve_with(site.serve_command(&[]).args(["--metrics", "0.0.0.0:0"]));
+    let log = site.server().stderr();
+    let port = log.split("address=0.0.0.0:").nth(1).unwrap().lines().next().unwrap();
+    let exposed = Watched { site, address: format!("127.0.0.1:{port}") };
+    for server in [exposed, Watched::start(&["auth.required=true"])] {
+        make_cursors(&server.site);
+        let page = server.page();
+        assert!(["secret", "ticker", "news"].iter().all(|name| !page.contains(name)), "{page}");
+        assert_eq!(cursor_lags(&page), [r#"{cursor="",stream=""} 4"#]);
+    }
+}
+
 #[test]
 fn health_names_its_cause_and_bad_requests_harm_no_scrape() {
     let server = Watched::start(&[]);
