@@ -1,5 +1,10 @@
 //! Telling systemd how a service is. Without its socket in the environment, this does nothing.
 
+use std::ffi::OsStr;
+use std::io;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 
 use sd_notify::NotifyState;
@@ -13,9 +18,23 @@ pub struct Supervisor {
 }
 
 fn tell(news: &[NotifyState]) {
-    if let Err(error) = sd_notify::notify(news) {
+    if let Some(socket) = std::env::var_os("NOTIFY_SOCKET")
+        && let Err(error) = send(&socket, news)
+    {
         tracing::warn!(%error, "cannot notify systemd");
     }
+}
+
+/// Sends to a socket's path, or to an abstract socket if the name begins with `@`.
+/// `sd_notify::notify` takes only paths.
+fn send(socket: &OsStr, news: &[NotifyState]) -> io::Result<()> {
+    let address = match socket.as_bytes().strip_prefix(b"@") {
+        Some(name) => SocketAddr::from_abstract_name(name)?,
+        None => SocketAddr::from_pathname(socket)?,
+    };
+    let message: String = news.iter().map(|state| format!("{state}\n")).collect();
+    UnixDatagram::unbound()?.send_to_addr(message.as_bytes(), &address)?;
+    Ok(())
 }
 
 impl Supervisor {

@@ -1,12 +1,27 @@
 //! The files in `tuning/systemd`, and what a service tells systemd.
 
 use std::fs;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::process::Command;
 
+use crate::support::PATIENCE;
 use crate::support::network::private_address;
 use crate::support::process::{Process, Site, command};
 
 const SHIPPED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tuning/systemd");
+
+#[test]
+fn server_notifies_an_abstract_socket() {
+    let mut site = Site::new();
+    let name = site.dir.display().to_string();
+    let systemd = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name).unwrap()).unwrap();
+    systemd.set_read_timeout(Some(PATIENCE)).unwrap();
+    site.serve_with(site.serve_command(&[]).env("NOTIFY_SOCKET", format!("@{name}")));
+    let mut message = [0; 256];
+    systemd.recv(&mut message).unwrap();
+    assert!(message.starts_with(b"READY=1\n"));
+}
 
 #[test]
 fn shipped_settings_require_a_token_and_the_first_is_made_through_the_directory() {
