@@ -2,6 +2,8 @@
 
 use std::net::SocketAddr;
 
+use embarcadero_shm::fork::ProcessBound;
+
 use super::Settings;
 use crate::broker::{Listener, Worker};
 use crate::net::tls::Acceptor;
@@ -10,10 +12,11 @@ use crate::{Error, Log, Result};
 
 /// Serves a log on this host over TCP, on threads of its own, exactly as `embarcadero broker` does. It
 /// goes on through restarts of the server. Dropping it stops it, once its clients have their answers.
+/// Dropping it in a forked child does nothing.
 ///
 /// See [`Log::connect`] for an example.
 pub struct Broker {
-    pub(crate) worker: Worker,
+    pub(crate) worker: ProcessBound<Worker>,
     pub(crate) addresses: Vec<SocketAddr>,
 }
 
@@ -59,7 +62,12 @@ impl Bound {
     pub fn serve(self, log: &Log) -> Result<Broker> {
         let (values, addresses) = (self.settings.values(), self.listener.addresses().to_vec());
         Ok(Broker {
-            worker: Worker::start(log, self.listener, values.broker_limits(), values.backend)?,
+            worker: ProcessBound::new(Worker::start(
+                log,
+                self.listener,
+                values.broker_limits(),
+                values.backend,
+            )?),
             addresses,
         })
     }
@@ -80,6 +88,7 @@ impl Broker {
 
     /// The failure that has halted it, if one has: its thread's panic.
     pub fn check(&self) -> Result<()> {
+        self.worker.owner().require_current().map_err(Error::inherited)?;
         self.worker.check()
     }
 }

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use embarcadero::{Batch, ClientState, ErrorCode, Log, Result};
+use embarcadero::{Batch, Broker, ClientState, ErrorCode, Log, Result, Sequencer};
 use nix::libc;
 use nix::sys::signal::{Signal, raise};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
@@ -12,7 +12,7 @@ use nix::unistd::{ForkResult, Pid, fork};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 use crate::support::process::{Site, in_own_process};
-use crate::support::{Embedded, PATIENCE, counter, numbers, texts, wait_until};
+use crate::support::{Embedded, PATIENCE, counter, numbers, settings, texts, wait_until};
 
 /// Forks a child that does `work` with its copy of `state`. Returns the child, and the parent's copy.
 fn fork_with<T>(state: T, work: impl FnOnce(T)) -> (Pid, T) {
@@ -146,6 +146,28 @@ fn child_that_outlives_its_parent_keeps_neither_its_hold_nor_its_lane() {
         // The echo shows that the orphan has been alive all along.
         test_end.set_read_timeout(Some(PATIENCE)).unwrap();
         test_end.write_all(&[1]).and_then(|()| test_end.read_exact(&mut [0])).unwrap();
+    });
+}
+
+#[test]
+fn child_that_drops_an_embedded_server_and_broker_stops_neither() {
+    in_own_process(|| {
+        let dir = tempfile::tempdir().unwrap();
+        let sequencer = Sequencer::start(&dir, &settings(&[])).unwrap();
+        let broker = Broker::start(&sequencer.log(), "127.0.0.1:0", &settings(&[])).unwrap();
+        let (sequencer, broker) = in_child((sequencer, broker), |(sequencer, broker)| {
+            assert_inherited(broker.check());
+            drop(broker);
+            assert_inherited(sequencer.stop());
+        });
+
+        let error = Sequencer::start(&dir, &settings(&[])).map(drop).unwrap_err();
+        assert!(error.to_string().contains("already serving"), "{error}");
+        let log = Log::connect(broker.address().to_string()).unwrap();
+        let mut publisher = log.publisher().open().unwrap();
+        publisher.send(b"1").and_then(|_| publisher.close()).unwrap();
+        assert!(sequencer.log().tokens().unwrap().is_empty());
+        assert_eq!(texts(&sequencer.log()), ["1"]);
     });
 }
 
