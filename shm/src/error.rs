@@ -40,7 +40,7 @@ impl Error {
         Some(match self {
             Self::Io { .. } | Self::NotARegion { .. } => return None,
             Self::NoSpace { .. } => {
-                "lower region.size, or make room (a container gets more with --shm-size)"
+                "lower region.size, or make room (a container gets more with --shm-size and --memory)"
             }
             Self::DeviceTooSmall { .. } => {
                 "lower region.size, or leave it at \"auto\" for the whole device"

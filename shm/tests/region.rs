@@ -12,7 +12,7 @@ const SIZE: u64 = 4 << 20;
 const IDENTITY: Identity = Identity { log: 7, incarnation: 1 };
 
 fn placement(path: Option<&Path>) -> Placement {
-    Placement { path: path.map(Into::into), size: Some(SIZE), mode: 0o600, overwrite_device: false }
+    Placement { path: path.map(Into::into), size: Some(SIZE), ..Placement::default() }
 }
 
 fn create(site: &Site, coherence: Coherence) -> Result<Region, Error> {

@@ -3,12 +3,10 @@
 use std::io::{self, ErrorKind, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
-use std::sync::LazyLock;
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
-use nix::sys::resource::{Resource, getrlimit};
 
-use super::budget::Budget;
+use super::descriptors::DescriptorUser;
 use super::hub::{Hub, ROUND};
 use super::poller::Poller;
 use crate::net::tls::Acceptor;
@@ -16,12 +14,6 @@ use crate::net::{self, Stream};
 use crate::protocol::wire::{Frame, FromBroker, Rest};
 use crate::sys::tcp;
 use crate::{Error, Result};
-
-/// Descriptors that connections leave to the rest of the process. Without them a journal would fail.
-const RESERVED: u64 = 96;
-
-/// All the brokers of a process share its descriptors.
-static DESCRIPTORS: LazyLock<Budget> = LazyLock::new(|| Budget::new(0));
 
 pub struct Listener {
     sockets: Vec<TcpListener>,
@@ -50,9 +42,7 @@ impl Listener {
 
     /// Gives the hub some of the connections that wait. Says whether there may be more.
     pub(super) fn accept(&self, hub: &mut Hub, poller: &mut dyn Poller) -> io::Result<bool> {
-        let (limit, _) = getrlimit(Resource::RLIMIT_NOFILE)?;
-        hub.commons.descriptors = DESCRIPTORS
-            .with_capacity(limit.saturating_sub(RESERVED).max(limit / 4).min(1 << 30) as usize);
+        hub.commons.descriptors = DescriptorUser::Connection.budget();
         let mut has_more = false;
         for listener in &self.sockets {
             for taken in 1..=ROUND {

@@ -10,6 +10,7 @@ mod calls;
 mod complaints;
 mod connection;
 mod copying;
+mod descriptors;
 mod gate;
 mod hub;
 mod listener;
@@ -22,6 +23,7 @@ mod worker;
 
 use std::time::Duration;
 
+pub use descriptors::DescriptorUser;
 pub use hub::{Hub, OneByOne};
 pub use listener::Listener;
 pub use poller::Backend;

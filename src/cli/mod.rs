@@ -33,6 +33,9 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use target::{Directory, Target};
 
+use crate::node::settings::ProcessLimits;
+use crate::sys::heap;
+
 /// One total order for many writers, at memory speed.
 #[derive(Parser)]
 #[command(version, max_term_width = 100, after_help = "Example:\n  embarcadero demo")]
@@ -92,6 +95,8 @@ fn wrong_usage(message: &str) -> ! {
 
 /// Runs the command line.
 pub fn main() -> ExitCode {
+    let is_address_space_limited = ProcessLimits::current().address_space.is_some();
+    heap::limit_arenas(if is_address_space_limited { 1 } else { 4 });
     let done = match Cli::parse().command {
         Command::Demo(command) => command.run(),
         Command::Serve(command) => command.run(),

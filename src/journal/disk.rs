@@ -25,6 +25,15 @@ pub trait Disk: Send + Sync {
     fn remove(&self, name: &str) -> io::Result<()>;
     /// Makes the names durable.
     fn sync(&self) -> io::Result<()>;
+    /// Sets this many bytes aside for [`with_reserve`](Self::with_reserve), or fails with `DISK_FULL`.
+    fn keep_reserve(&self, _size: u64) -> Result<()> {
+        Ok(())
+    }
+    /// Does a write that a restart or retention depends on, and that keeps `growth` more bytes of the
+    /// disk. After `DISK_FULL`, the write is repeated in the space that has been set aside.
+    fn with_reserve(&self, _growth: u64, write: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        write()
+    }
 }
 
 /// An open file. A change survives a power cut only after [`sync`](Self::sync).
@@ -89,15 +98,28 @@ impl dyn Disk + '_ {
         let file = self.open(name, true).map_err(write_failed(&path))?;
         let written = file.write(0, bytes).and_then(|()| file.truncate(bytes.len() as u64));
         written.map_err(write_failed(&path))?;
-        file.sync().map_err(Error::file("sync", &path))?;
-        Ok(file)
+        // Some file systems find no space only now. Another attempt writes every byte again.
+        match file.sync() {
+            Ok(()) => Ok(file),
+            Err(error) if is_out_of_space(&error) => Err(write_failed(&path)(error)),
+            Err(error) => Err(Error::file("sync", &path)(error)),
+        }
     }
 
     /// Replaces a file in one durable step. The file that it displaces is kept as the `spare` for the
-    /// next time, so that this needs no new blocks, and works on a full disk.
+    /// next time, so that this takes no more space than the file has grown by, and works on a full disk.
     pub(crate) fn replace(&self, name: &str, spare: &str, bytes: &[u8]) -> Result<()> {
-        self.write(spare, bytes)?;
-        self.exchange(spare, name).map_err(write_failed(&self.path(name)))?;
+        let spare_size = self.find(spare)?.and_then(|file| file.size().ok()).unwrap_or(0);
+        self.with_reserve((bytes.len() as u64).saturating_sub(spare_size), &mut || {
+            if let Err(error) = self.write(spare, bytes) {
+                // A copy-on-write file system can use the spare's blocks only once they are freed.
+                if error.code() == ErrorCode::DiskFull {
+                    let _ = self.open(spare, true).and_then(|file| file.truncate(0));
+                }
+                return Err(error);
+            }
+            self.exchange(spare, name).map_err(write_failed(&self.path(name)))
+        })?;
         self.sync_names()?;
         if self.find(spare)?.is_some() {
             return Ok(());
@@ -123,11 +145,16 @@ impl dyn Disk + '_ {
 
 /// For `map_err`. A write that found no space can be tried again, which a failed sync never can.
 pub(crate) fn write_failed(path: &Path) -> impl FnOnce(io::Error) -> Error {
-    move |error| match error.kind() {
-        ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
-            Error::new(ErrorCode::DiskFull, format!("cannot write {path:?}: {error}"))
-                .with_help("free some space")
+    move |error| {
+        if !is_out_of_space(&error) {
+            return Error::file("write", path)(error);
         }
-        _ => Error::file("write", path)(error),
+        Error::new(ErrorCode::DiskFull, format!("cannot write {path:?}: {error}"))
+            .with_help("free some space")
     }
+}
+
+/// Whether the file system, or the user's quota on it, is full.
+pub(crate) fn is_out_of_space(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
 }

@@ -26,6 +26,8 @@ mod writer;
 pub use catalog::Catalog;
 pub use cursor::{Cursor, Journal, Spot};
 pub use directory::{Directory, Exclusive};
+#[cfg(feature = "server")]
+pub(crate) use disk::is_out_of_space;
 pub(crate) use disk::write_failed;
 pub use disk::{Disk, DiskFile};
 pub use format::{FrameHeader, Point, SegmentHeader, segment_name, segment_number};

@@ -39,8 +39,10 @@ impl Tail {
         let path = disk.path(&name);
         let file = disk.open(&name, true).map_err(write_failed(&path))?;
         let start = self.offset - self.unsynced.len() as u64;
-        file.write(start, &self.unsynced).map_err(write_failed(&path))?;
-        file.sync().map_err(Error::file("sync", &path))?;
+        disk.with_reserve(0, &mut || {
+            file.write(start, &self.unsynced).map_err(write_failed(&path))?;
+            file.sync().map_err(Error::file("sync", &path))
+        })?;
         self.unsynced = Vec::new();
         Ok(())
     }

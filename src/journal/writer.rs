@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::disk::write_failed;
+use super::disk::{is_out_of_space, write_failed};
 use super::{
     Catalog, DiskFile, Failure, Filled, Group, Job, Point, SegmentHeader, Spool, Tail, segment_name,
 };
@@ -20,6 +20,9 @@ const GROUP_SIZE: u64 = 8 << 20;
 /// The runway is extended by this much at a time, once there have been this many small groups in a row.
 const RUNWAY: u64 = 512 << 10;
 const STREAK: u32 = 16;
+/// The space that is set aside for a full disk, beyond the size of a group. A start may have to
+/// rewrite the last group, which can exceed its size by one batch.
+const RESERVE_BEYOND_GROUP: u64 = 5 << 20;
 
 enum Flight {
     /// With the group that is filled next.
@@ -41,6 +44,9 @@ pub struct Writer {
     durable: Point,
     /// Set until the segment has been cut at `offset`, to the number of torn bytes that must be saved first.
     uncut: Option<u64>,
+    /// Set until the first group has been tried. That group has the entry with which a new region
+    /// begins, and a committee serves no reads until that entry is durable.
+    is_first_group: bool,
     /// Where the runway ends, if there is one.
     runway: Option<u64>,
     streak: u32,
@@ -72,16 +78,27 @@ impl Writer {
             offset: tail.offset,
             durable: tail.end,
             uncut: Some(tail.torn),
+            is_first_group: true,
             runway: None,
             streak: 0,
             filling,
             flight: Flight::Idle(Group::default()),
         };
-        match writer.cut_tail() {
+        let disk = writer.catalog.disk.clone();
+        let cut = disk.with_reserve(tail.torn, &mut || writer.cut_tail());
+        match cut.and_then(|()| writer.keep_reserve()) {
             // The next write tries again. Until then the journal can be read.
             Err(error) if error.code() == ErrorCode::DiskFull => Ok(writer),
             outcome => outcome.map(|()| writer),
         }
+    }
+
+    fn group_size(&self) -> u64 {
+        GROUP_SIZE.min(self.segment_size / 4 + 1)
+    }
+
+    fn keep_reserve(&self) -> Result<()> {
+        self.catalog.disk.keep_reserve(self.group_size() + RESERVE_BEYOND_GROUP)
     }
 
     /// Removes what the last server left after the last whole frame, once the torn bytes in it have been saved.
@@ -147,7 +164,7 @@ impl Writer {
 
     /// The bytes that the next group can still take.
     pub fn room(&self) -> usize {
-        GROUP_SIZE.min(self.segment_size / 4 + 1).saturating_sub(self.filling.size()) as usize
+        self.group_size().saturating_sub(self.filling.size()) as usize
     }
 
     /// Appends some of these entries, and returns how many. See [`Group::push`].
@@ -165,6 +182,14 @@ impl Writer {
     /// After `DISK_FULL`, from this or any other call, it can be called again. Any other error is final.
     pub fn flush(&mut self) -> Result<()> {
         let len = self.filling.size();
+        let needs_reserve = match self.flight {
+            Flight::Idle(_) => len > 0 && !(self.is_first_group && self.filling.is_small()),
+            Flight::Stalled(_) => true,
+            Flight::Writing => false,
+        };
+        if needs_reserve {
+            self.keep_reserve()?;
+        }
         if matches!(self.flight, Flight::Idle(_)) && len > 0 {
             self.cut_tail()?;
             if self.offset + len > self.segment_size {
@@ -213,7 +238,12 @@ impl Writer {
 
     /// Says whether the group on its way has become durable, waiting about `wait` for that.
     pub fn reap(&mut self, wait: Duration) -> Result<bool> {
-        let Some((mut job, result)) = self.spool.reap(wait) else { return Ok(false) };
+        let Some((mut job, mut result)) = self.spool.reap(wait) else { return Ok(false) };
+        let may_use_reserve = std::mem::take(&mut self.is_first_group) && job.group.is_small();
+        let is_full = matches!(&result, Err(Failure::Write(error)) if is_out_of_space(error));
+        if may_use_reserve && is_full && self.write_in_reserve(&job)? {
+            result = Ok(());
+        }
         match result {
             Ok(()) => {
                 (self.offset, self.durable) = (job.offset + job.group.size(), job.group.end());
@@ -228,6 +258,19 @@ impl Writer {
                 Err(write_failed(&self.path())(error))
             }
             Err(Failure::Sync(error)) => Err(Error::file("sync", &self.path())(error)),
+        }
+    }
+
+    /// Writes and syncs a job in the space that is set aside, and says whether there was enough.
+    fn write_in_reserve(&self, job: &Job) -> Result<bool> {
+        let path = self.path();
+        let outcome = self.catalog.disk.with_reserve(job.group.size(), &mut || {
+            job.file.write(job.offset, job.group.bytes()).map_err(write_failed(&path))?;
+            job.file.sync().map_err(Error::file("sync", &path))
+        });
+        match outcome {
+            Err(error) if error.code() == ErrorCode::DiskFull => Ok(false),
+            outcome => outcome.map(|()| true),
         }
     }
 

@@ -22,7 +22,7 @@ use super::store::{Archivist, Indexer, Scribe};
 use super::threads::Threads;
 use super::topology::Topology;
 use super::warden;
-use crate::broker::Backend;
+use crate::broker::{Backend, DescriptorUser};
 use crate::client::Stopwatch;
 use crate::journal::{PlainSpool, Spool, UringSpool};
 use crate::sys::{self, Idler, Shared};
@@ -77,12 +77,13 @@ impl Node {
     pub fn start(dir: &Path, settings: &Settings) -> Result<(Self, Vec<Crew>)> {
         let (values, clock) = (settings.values(), Clock::new());
         values.roster()?;
+        values.require_address_space_for_new_region()?;
         Topology::plan(&values, &sys::cores::allowed())?;
         // Before recovery, so that clients can tell a server that is starting from none.
         let door = Door::open(dir, values.mode.0)?;
         let assembly =
             Assembly::start(door.directory.clone(), settings, spool(&values)?, clock.now().time)?;
-        let log = Log::on(door.directory.clone(), Stopwatch::real());
+        let log = Log::on(door.for_clients.clone(), Stopwatch::real());
         Self::run(door, assembly, log, settings, clock)
     }
 
@@ -97,6 +98,10 @@ impl Node {
         let Staff { mut warden, keepers, indexer, registry, tokens, .. } = staff;
         let (crews, office) = pipeline.map(|Pipeline { crews, office }| (crews, office)).unzip();
         let (region, listener) = (remains.region.clone(), door.listener.clone());
+        if settings.values().has_reduced_sizes() {
+            let sizes = settings.values().sizes();
+            tracing::info!("the process's memory or address space allows only {sizes}");
+        }
         let mut spare_cores = Vec::new();
         if settings.values().profile == Profile::Dedicated {
             spare_cores = sys::cores::allowed();
@@ -145,7 +150,11 @@ impl Node {
         node.threads.spawn("emb-admin", move || {
             match listener.accept().map(|(socket, _)| admin.receive(socket)) {
                 Ok(Ok(Some(call))) => {
-                    if let Err(TrySendError::Full(call)) = queue.try_send(call) {
+                    let Some(descriptor) = DescriptorUser::Call.budget().take(1) else {
+                        let _ = call.turn_away();
+                        return Ok(());
+                    };
+                    if let Err(TrySendError::Full((call, _))) = queue.try_send((call, descriptor)) {
                         let _ = call.turn_away();
                     }
                 }
@@ -155,7 +164,7 @@ impl Node {
             Ok(())
         })?;
         node.threads.spawn("emb-clerk", move || {
-            let _ = waiting.recv().map(|call| clerk.serve(call));
+            let _ = waiting.recv().map(|(call, _descriptor)| clerk.serve(call));
             Ok(())
         })?;
         node.spawn_keepers()?;

@@ -50,7 +50,10 @@ impl Topology {
         let collectors = settings.collectors.map(|count| count.0 as usize);
         let shards = settings.shards.map(|count| count.0 as usize);
         // Unless cores are named for the sequencer, half are left to those who produce its load.
-        let spare = if settings.cores.is_some() { cores.len() } else { cores.len() / 2 };
+        // A cgroup's quota pauses all threads at once, so cores beyond the quota are of no use.
+        let quota = settings.process.cpu_quota.map_or(usize::MAX, |quota| (quota as usize).max(1));
+        let usable = if settings.cores.is_some() { cores.len() } else { cores.len().min(quota) };
+        let spare = if settings.cores.is_some() { usable.min(quota) } else { usable / 2 };
         let shape = match (settings.shape, collectors.max(shards)) {
             (Some(Shape::Fused), Some(2..)) => {
                 return Err(Error::invalid("a fused sequencer has one collector and one shard")
@@ -72,7 +75,7 @@ impl Topology {
             }
         };
         // The lowest cores take most interrupts. With too few, neighbouring stages share a thread.
-        let cores = &cores[cores.len().saturating_sub(roles.len())..];
+        let cores = &cores[cores.len() - usable.min(roles.len())..];
         let share = |thread: usize| thread * roles.len() / cores.len();
         let threads = (0..cores.len())
             .map(|i| Thread { core: cores[i], roles: roles[share(i)..share(i + 1)].to_vec() })
@@ -121,8 +124,29 @@ mod tests {
     use crate::Settings;
 
     fn plan(cores: std::ops::Range<usize>, changes: &[(&str, &str)]) -> Result<String> {
+        plan_with_quota(cores, None, changes)
+    }
+
+    fn plan_with_quota(
+        cores: std::ops::Range<usize>,
+        quota: Option<f64>,
+        changes: &[(&str, &str)],
+    ) -> Result<String> {
         let settings = changes.iter().try_fold(Settings::default(), |it, (k, v)| it.with(k, v))?;
-        Ok(Topology::plan(&settings.values(), &cores.collect::<Vec<_>>())?.to_string())
+        let mut values = settings.values();
+        values.process.cpu_quota = quota;
+        Ok(Topology::plan(&values, &cores.collect::<Vec<_>>())?.to_string())
+    }
+
+    #[test]
+    fn cpu_quota_bounds_the_threads_on_a_large_host() {
+        assert!(plan_with_quota(0..128, Some(4.0), &[]).unwrap().contains("fused"));
+        assert_eq!(plan_with_quota(0..128, Some(16.0), &[]).unwrap(), plan(0..128, &[]).unwrap());
+        let sharded = [("sequencer.topology", "sharded")];
+        for (quota, threads) in [(0.5, 1), (2.5, 2)] {
+            let plan = plan_with_quota(0..128, Some(quota), &sharded).unwrap();
+            assert_eq!(plan.matches("on core").count(), threads, "{plan}");
+        }
     }
 
     #[test]

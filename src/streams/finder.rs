@@ -55,7 +55,9 @@ fn put(page: &mut [u64; SLOTS], slot: u64) {
 impl Finder {
     /// Reserves address space for this many live values.
     pub fn reserve(&mut self, values: usize) -> Result<(), TryReserveError> {
-        let pages = 1 + 4 * values / usize::from(FULL);
+        // Pages split in halves, and practically never one that is half full on average.
+        let halved = (2 * values).div_ceil(usize::from(FULL)).next_power_of_two();
+        let pages = 1 + halved.min(4 * values / usize::from(FULL));
         self.pages.try_reserve(pages.saturating_sub(self.pages.len()))?;
         self.usage.try_reserve(pages.saturating_sub(self.usage.len()))?;
         self.directory

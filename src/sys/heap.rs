@@ -8,3 +8,16 @@ pub fn trim() {
         nix::libc::malloc_trim(0);
     }
 }
+
+/// Bounds the allocator's arenas. glibc reserves 64 MiB of address space for each, and by default
+/// makes one for each thread. This must be called before the process starts a thread.
+#[cfg(feature = "cli")]
+pub fn limit_arenas(arenas: i32) {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it has no preconditions, and takes the allocator's own locks.
+    unsafe {
+        nix::libc::mallopt(nix::libc::M_ARENA_MAX, arenas);
+    }
+    #[cfg(not(target_env = "gnu"))]
+    let _ = arenas;
+}

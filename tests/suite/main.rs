@@ -2,6 +2,7 @@
 
 mod commands;
 mod committee;
+mod confined;
 mod cursors;
 mod damage;
 mod decoders;
@@ -10,6 +11,7 @@ mod delegation;
 mod faults;
 mod forks;
 mod format;
+mod full_disk;
 mod limits;
 mod model;
 mod network;

@@ -78,7 +78,7 @@ fn sequencer_allocates_nothing_whatever_arrives() {
 #[test]
 fn a_million_idle_sessions_take_at_most_200_bytes_each() {
     const SESSIONS: u64 = 1_000_000;
-    let mut site = Site::serving(&[]);
+    let mut site = Site::serving(&["sessions.max=1048576"]);
     let (log, before) = (site.log(), site.server().status_field("RssAnon:"));
     let mut broker = Broker::new(&log);
     for client in 0..SESSIONS {

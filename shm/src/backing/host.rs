@@ -34,8 +34,9 @@ pub fn huge_page_mounts() -> Vec<PathBuf> {
     mounts.lines().filter_map(mount_point).collect()
 }
 
-/// The bytes that a new file on this file system could take.
-pub fn free_bytes(file_system: &Statfs) -> u64 {
+/// The bytes that a new file on this file system could take, if the process may be charged for
+/// `free_memory` more.
+pub fn free_bytes(file_system: &Statfs, free_memory: u64) -> u64 {
     let block = file_system.block_size() as u64;
     // A file system mounted without a size reports no blocks.
     let quota = match file_system.blocks() {
@@ -44,7 +45,7 @@ pub fn free_bytes(file_system: &Statfs) -> u64 {
     };
     quota.min(match Backing::of(file_system) {
         Backing::HugePages => free_huge_pages(block) * block,
-        Backing::Tmpfs => free_memory(),
+        Backing::Tmpfs => free_memory.min(available_memory().unwrap_or(u64::MAX)),
         Backing::Device | Backing::File => u64::MAX,
     })
 }
@@ -54,17 +55,9 @@ fn free_huge_pages(page: u64) -> u64 {
     pool("free_hugepages").unwrap_or(0).saturating_sub(pool("resv_hugepages").unwrap_or(0))
 }
 
-/// A tmpfs may promise more than the host or the cgroup has, and taking that wakes the OOM killer.
-fn free_memory() -> u64 {
-    let field = |file: &str, prefix: &str| {
-        let text = fs::read_to_string(file).ok()?;
-        text.lines().find_map(|line| Some(line.strip_prefix(prefix)?.trim().to_owned()))
-    };
-    let host = field("/proc/meminfo", "MemAvailable:")
-        .and_then(|text| text.strip_suffix(" kB")?.parse::<u64>().ok())
-        .map(|kib| kib << 10);
-    let cgroup =
-        Path::new("/sys/fs/cgroup").join(field("/proc/self/cgroup", "0::/").unwrap_or_default());
-    let limits = cgroup.ancestors().filter_map(|group| number(group.join("memory.max")));
-    limits.chain(host).min().unwrap_or(u64::MAX)
+/// A tmpfs may promise more than the host has, and taking that wakes the OOM killer.
+fn available_memory() -> Option<u64> {
+    let text = fs::read_to_string("/proc/meminfo").ok()?;
+    let value = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
+    Some(value.trim().strip_suffix(" kB")?.parse::<u64>().ok()? << 10)
 }

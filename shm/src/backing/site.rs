@@ -2,20 +2,19 @@
 
 use std::fs::{self, Permissions};
 use std::io::ErrorKind;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
-use nix::fcntl::{FallocateFlags, fallocate};
+use nix::fcntl::{AT_FDCWD, AtFlags, FallocateFlags, fallocate};
 use nix::sys::statfs::statfs;
-use nix::unistd::{AccessFlags, access};
+use nix::unistd::{AccessFlags, access, linkat};
 
 use super::{Backing, Opened, host};
 use crate::Error;
 
 const MIB: u64 = 1 << 20;
-/// With 32 lanes, this has room for 4 MiB batches.
-const DEFAULT_SIZE: u64 = 576 * MIB;
 /// Fewer free huge pages than this are not worth a smaller region.
 const LEAST_ON_HUGE_PAGES: u64 = 32 * MIB;
 
@@ -24,8 +23,12 @@ const LEAST_ON_HUGE_PAGES: u64 = 32 * MIB;
 pub struct Placement {
     /// A device, a directory to put the region in, or a file that does not exist yet.
     pub path: Option<PathBuf>,
-    /// With none: the whole of a device, or a default that fits what is free.
+    /// With none: the whole of a device, or as much of `auto_size` as fits what is free.
     pub size: Option<u64>,
+    /// The largest file that is made when no size is given.
+    pub auto_size: u64,
+    /// The memory that the process may still be charged for. A file on tmpfs counts against it.
+    pub free_memory: u64,
     /// The permissions of a new file.
     pub mode: u32,
     /// Whether a device's contents may be destroyed.
@@ -41,7 +44,23 @@ pub struct Site {
     placement: Placement,
 }
 
+impl Default for Placement {
+    fn default() -> Self {
+        Self {
+            path: None,
+            size: None,
+            auto_size: Self::DEFAULT_SIZE,
+            free_memory: u64::MAX,
+            mode: 0o600,
+            overwrite_device: false,
+        }
+    }
+}
+
 impl Placement {
+    /// With 32 lanes, this has room for 4 MiB batches.
+    pub const DEFAULT_SIZE: u64 = 576 * MIB;
+
     /// The sites to try, best first. A configured path is the only one; otherwise they are the
     /// hugetlbfs mounts that have free pages, then `/dev/shm`. A new file is called `name`.
     pub fn sites(&self, name: &str) -> Vec<Result<Site, Error>> {
@@ -89,11 +108,12 @@ impl Placement {
     fn in_file(&self, path: PathBuf) -> Result<Site, Error> {
         let directory = path.parent().unwrap_or(&path);
         let file_system = statfs(directory).map_err(Error::io("examine", directory))?;
-        let (backing, free) = (Backing::of(&file_system), host::free_bytes(&file_system));
+        let backing = Backing::of(&file_system);
+        let free = host::free_bytes(&file_system, self.free_memory);
         let page = file_system.block_size() as u64;
         // Huge pages are set aside for this. Other memory is shared, so a quarter is left alone.
         let share = if backing == Backing::HugePages { free } else { free / 4 * 3 / MIB * MIB };
-        let size = self.size.unwrap_or(DEFAULT_SIZE.min(share).max(MIB));
+        let size = self.size.unwrap_or(self.auto_size.min(share).max(MIB));
         match size.checked_next_multiple_of(page) {
             Some(size) if size <= free => Ok(self.site(path, backing, size)),
             _ => Err(Error::NoSpace { path: directory.to_owned(), wanted: size, free }),
@@ -124,7 +144,7 @@ impl Site {
     /// Treats an existing file as a device: formatted in place and never removed. This is for tests
     /// on hosts that have no device.
     pub fn emulated_device(path: &Path, size: u64, overwrite_device: bool) -> Self {
-        let placement = Placement { path: None, size: None, mode: 0, overwrite_device };
+        let placement = Placement { overwrite_device, ..Placement::default() };
         placement.site(path.to_owned(), Backing::Device, size)
     }
 
@@ -139,18 +159,38 @@ impl Site {
         if *backing == Backing::Device {
             return Ok(Opened { backing: *backing, ..super::open(path)? });
         }
-        let file = match super::options().create_new(true).mode(0o600).open(path) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-                return Err(Error::Occupied { path: path.clone() });
-            }
-            created => created.map_err(Error::io("create", path))?,
-        };
-        let opened = self.allocate(&file).and_then(|()| {
-            let mode = Permissions::from_mode(placement.mode);
-            file.set_permissions(mode).map_err(Error::io("set the permissions of", path))?;
-            Opened::map(file, path, *backing, *size)
-        });
+        let file = self.create_file()?;
+        let opened = file
+            .set_permissions(Permissions::from_mode(placement.mode))
+            .map_err(Error::io("set the permissions of", path))
+            .and_then(|()| Opened::map(file, path, *backing, *size));
         opened.inspect_err(|_| drop(super::unlink(path)))
+    }
+
+    /// The file gets its name only once it has all of its memory. If the process is killed for
+    /// taking that memory, the kernel therefore frees it.
+    fn create_file(&self) -> Result<fs::File, Error> {
+        let path = &self.path;
+        let creation_failed = |error: std::io::Error| match error.kind() {
+            ErrorKind::AlreadyExists => Error::Occupied { path: path.clone() },
+            _ => Error::io("create", path)(error),
+        };
+        let directory = path.parent().unwrap_or(path);
+        let unnamed = super::options().custom_flags(libc::O_TMPFILE).mode(0o600).open(directory);
+        let Ok(unnamed) = unnamed else {
+            // Not every file system has unnamed files.
+            let created = super::options().create_new(true).mode(0o600).open(path);
+            let file = created.map_err(creation_failed)?;
+            self.allocate(&file).inspect_err(|_| drop(super::unlink(path)))?;
+            return Ok(file);
+        };
+        self.allocate(&unnamed)?;
+        let source = PathBuf::from(format!("/proc/self/fd/{}", unnamed.as_raw_fd()));
+        linkat(AT_FDCWD, &source, AT_FDCWD, path, AtFlags::AT_SYMLINK_FOLLOW)
+            .map_err(|errno| creation_failed(errno.into()))?;
+        // A mapping shows in `/proc` under the name that its file was opened by.
+        let named = super::options().open(path).ok().filter(super::is_ours);
+        Ok(named.unwrap_or(unnamed))
     }
 
     /// In pieces, since tmpfs undoes a call that a signal interrupts.

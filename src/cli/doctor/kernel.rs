@@ -89,18 +89,25 @@ pub fn locked_memory(patient: &Patient) -> Finding {
 }
 
 pub fn address_space(patient: &Patient) -> Finding {
-    let is_strict = patient.host.text("proc/sys/vm/overcommit_memory").is_some_and(|it| it == "2");
-    let fix = "lift that, or lower keys.max, streams.max and streams.max_members";
-    match patient.limits("Max address space") {
-        _ if patient.status.is_some() => ok("the server has reserved what its tables need"),
-        [Some(soft), _] => Warn.found(
-            format!("it is limited to {}, and the default tables reserve 2 GB", ByteSize(soft)),
-            fix,
-        ),
-        _ if is_strict => Warn.found(
-            "with vm.overcommit_memory=2, the 2 GB that the default tables reserve count as used",
-            fix,
-        ),
-        _ => ok("it is not limited"),
+    let Some(limit) = patient.settings.process.address_space else {
+        return ok("it is not limited");
+    };
+    if patient.status.is_some() {
+        return ok("the server has reserved what its tables need");
     }
+    match patient.settings.require_address_space_for_new_region() {
+        Ok(()) => ok(format!("the server fits the limit of {}", ByteSize(limit))),
+        Err(error) => error.into(),
+    }
+}
+
+pub fn table_sizes(patient: &Patient) -> Finding {
+    let sizes = patient.settings.sizes();
+    if !patient.settings.has_reduced_sizes() {
+        return ok(sizes.to_string());
+    }
+    Note.found(
+        format!("the process's memory or address space allows only {sizes}"),
+        "allow it 6 GiB of each, or set the size that you need",
+    )
 }

@@ -16,7 +16,7 @@ use nix::sys::socket::{getsockopt, sockopt};
 use super::config::SettingsFlags;
 use super::output::{self, counted};
 use crate::client::admin;
-use crate::node::settings::Values;
+use crate::node::settings::{ProcessLimits, Values};
 use crate::{Error, Log, Result, Settings, Status};
 
 #[derive(Args)]
@@ -89,7 +89,7 @@ impl From<Error> for Finding {
 
 type Check = fn(&Patient) -> Finding;
 
-const CHECKS: [(&str, Check); 16] = [
+const CHECKS: [(&str, Check); 17] = [
     ("backing", memory::backing),
     ("huge_pages", memory::huge_pages),
     ("numa", memory::numa),
@@ -103,6 +103,7 @@ const CHECKS: [(&str, Check); 16] = [
     ("open_files", kernel::open_files),
     ("locked_memory", kernel::locked_memory),
     ("address_space", kernel::address_space),
+    ("table_sizes", kernel::table_sizes),
     ("disk_space", disk::space),
     ("disk_sync", disk::sync),
     ("readers", readers),
@@ -157,7 +158,7 @@ impl Doctor {
             None => "Checking this host for a server that you would start.",
         });
         let (mut settings, mut process) =
-            (self.settings.over(Settings::default())?, "proc/self".into());
+            (self.settings.over(Settings::default())?, String::from("proc/self"));
         let status = server.map(|(dir, socket)| {
             // In another PID namespace its id is zero.
             if let Ok(id @ 1..) =
@@ -173,6 +174,8 @@ impl Doctor {
         });
         let (outage, status) = (status.clone().and_then(Result::err), status.and_then(Result::ok));
         let (host, dir) = (Host(self.root.clone()), self.dir.clone());
-        Ok(Patient { host, dir, settings: settings.values(), status, outage, process })
+        let mut settings = settings.values();
+        settings.process = ProcessLimits::read(&self.root, &process);
+        Ok(Patient { host, dir, settings, status, outage, process })
     }
 }

@@ -1,9 +1,6 @@
 //! The checks of the cores that the sequencer has.
 
-use std::path::Path;
-
 use super::Grade::{Note, Warn};
-use super::host::number;
 use super::{Finding, Patient, ok};
 use crate::Result;
 use crate::node::Topology;
@@ -33,17 +30,6 @@ impl Patient {
     pub fn is_dedicated(&self) -> bool {
         self.settings.profile == Profile::Dedicated
     }
-
-    /// The cores' worth of time to which its cgroups limit it.
-    fn quota(&self) -> Option<f64> {
-        let group = Path::new("sys/fs/cgroup")
-            .join(self.host.field(format!("{}/cgroup", self.process), "0::/")?);
-        let quotas = group.ancestors().filter_map(|group| {
-            let text = self.host.text(group.join("cpu.max"))?;
-            Some(number(&text)? as f64 / number(text.split_once(' ')?.1)? as f64)
-        });
-        quotas.min_by(f64::total_cmp)
-    }
 }
 
 pub fn cpuset(patient: &Patient) -> Finding {
@@ -53,7 +39,7 @@ pub fn cpuset(patient: &Patient) -> Finding {
     };
     let pinned = patient.pinned_cores();
     let grade = if patient.is_dedicated() { Warn } else { Note };
-    match patient.quota() {
+    match patient.settings.process.cpu_quota {
         Some(quota) if quota < allowed.len() as f64 => grade.found(
             format!(
                 "its cgroup has the time of {quota:.1} of its {} cores, and pauses it beyond that",

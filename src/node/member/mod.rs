@@ -27,6 +27,7 @@ const SETTLE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Is a member, of one region after another, until the host says to stop. `log` is that of `dir`.
 pub fn run(dir: &Path, log: &Log, settings: &Settings, host: &mut dyn Host) -> Result<()> {
+    settings.values().require_address_space_for_new_region()?;
     while !host.is_stopping()? {
         let (clock, door) = (Clock::new(), Door::open(dir, settings.values().mode.0)?);
         let Some(assembly) = join(&door, settings, &clock, host)? else { break };

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::socket::{Shutdown, shutdown};
 
+use crate::broker::DescriptorUser;
 use crate::sys;
 use crate::{Error, Result};
 
@@ -47,8 +48,14 @@ impl Server {
             for socket in listener.incoming() {
                 match socket {
                     Ok(socket) if Arc::strong_count(&answer) <= MAX_CONNECTIONS => {
+                        let Some(descriptor) = DescriptorUser::Scrape.budget().take(1) else {
+                            continue;
+                        };
                         let answer = answer.clone();
-                        let _ = sys::spawn("emb-scrape", move || drop(converse(socket, &*answer)));
+                        let _ = sys::spawn("emb-scrape", move || {
+                            let _descriptor = descriptor;
+                            let _ = converse(socket, &*answer);
+                        });
                     }
                     Ok(_) => {}
                     // The listener has been shut down.

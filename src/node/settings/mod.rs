@@ -1,13 +1,16 @@
 //! The server's settings: one table gives their names, types, defaults and documentation.
 
+mod process;
 mod roster;
+mod sizing;
 mod value;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use embarcadero_shm::{Coherence, Geometry, Placement};
+use embarcadero_shm::{Coherence, Geometry};
+pub use process::ProcessLimits;
 pub use roster::Roster;
 use roster::{Members, Name, Names};
 use value::{AbsolutePath, Cores, Count, Limit, Mode, Size, Value};
@@ -27,6 +30,8 @@ macro_rules! settings {
         #[derive(Clone, Debug)]
         pub(crate) struct Values {
             $(#[doc = $doc] pub $field: $type,)*
+            /// The limits that the "auto" sizes follow.
+            pub process: ProcessLimits,
         }
 
         const KEYS: &[&str] = &[$($key,)*];
@@ -39,6 +44,7 @@ macro_rules! settings {
                         let text = texts[if profile == Profile::Shared { 0 } else { texts.len() - 1 }];
                         Value::parse(text).expect("the defaults are valid")
                     },)*
+                    process: ProcessLimits::current(),
                 }
             }
 
@@ -105,8 +111,8 @@ settings! {
     "broker.max_connections" max_connections: Count<1, { 1 << 20 }> = "10000";
     /// How long a connection may take to authenticate, or stand still in the middle of a frame.
     "broker.timeout" broker_timeout: Duration = "5s";
-    /// What one broker holds of frames over 128 KiB on their way in, and again on their way out.
-    "broker.large_frames" large_frames: Size = "256MiB";
+    /// What one broker holds of frames over 128 KiB on their way in, and again on their way out. "auto" is 256 MiB or what fits.
+    "broker.large_frames" large_frames: Option<Size> = "auto";
     /// Frames that a broker reads from one connection in 500 us.
     "broker.frames_per_epoch" frames_per_epoch: Count<1, { u32::MAX }> = "10000";
     /// The largest batch, and so the largest record. A quarter of a lane if that is less.
@@ -131,18 +137,18 @@ settings! {
     "hold.per_session" held_per_session: Count<1, { u16::MAX as u32 }> = "1000";
     /// The most batches that a session may send ahead of its first without an outcome.
     "sessions.max_window" max_window: Count<1, { u16::MAX as u32 }> = "10000";
-    /// Open sessions and remembered client names, together.
-    "sessions.max" max_sessions: Count<1, { 1 << 27 }> = "1048576";
+    /// Open sessions and remembered client names, together. "auto" is 1,048,576 or what fits.
+    "sessions.max" max_sessions: Option<Count<1, { 1 << 27 }>> = "auto";
     /// How long an idle session is kept, rounded up to seconds.
     "sessions.ttl" ttl: Duration = "7d";
     /// The same for an anonymous one over TCP, whose publisher may have died unnoticed.
     "sessions.anonymous_ttl" anonymous_ttl: Duration = "10m";
-    /// Streams beside "default".
-    "streams.max" max_streams: Count<1, { StreamId::MAX.0 }> = "1048576";
-    /// Members of all private streams together.
-    "streams.max_members" max_members: Count<1, { 1 << 26 }> = "4194304";
-    /// Live idempotency keys. Beyond this, a batch with a new key is refused.
-    "keys.max" max_keys: Count<1, { 1 << 28 }> = "16777216";
+    /// Streams beside "default". "auto" is 1,048,576 or what fits.
+    "streams.max" max_streams: Option<Count<1, { StreamId::MAX.0 }>> = "auto";
+    /// Members of all private streams together. "auto" is 4,194,304 or what fits.
+    "streams.max_members" max_members: Option<Count<1, { 1 << 26 }>> = "auto";
+    /// Live idempotency keys. Beyond this, a batch with a new key is refused. "auto" is 16,777,216 or what fits.
+    "keys.max" max_keys: Option<Count<1, { 1 << 28 }>> = "auto";
     /// How long an idempotency key lives, in log time.
     "keys.ttl" key_ttl: Duration = "7d";
     /// Each member's name, and the address of its broker. Every member has the same list.
@@ -263,15 +269,6 @@ fn unknown(key: &str) -> Error {
 }
 
 impl Values {
-    pub fn placement(&self) -> Placement {
-        Placement {
-            path: self.path.clone(),
-            size: self.size.map(|size| size.0),
-            mode: self.mode.0,
-            overwrite_device: self.overwrite_device,
-        }
-    }
-
     pub fn policy(&self, geometry: &Geometry) -> Policy {
         Policy {
             max_record: self.max_batch.0.min(Policy::record_that_fits(geometry).into()) as u32,
@@ -289,7 +286,7 @@ impl Values {
             needs_tokens: self.auth_required,
             connections: self.max_connections.0 as usize,
             timeout: self.broker_timeout,
-            large_frames: self.large_frames.0 as usize,
+            large_frames: self.sizes().large_frames as usize,
             frames_per_epoch: self.frames_per_epoch.0,
         }
     }
@@ -297,6 +294,7 @@ impl Values {
     /// The limits that a fold of the log needs, which has no region.
     pub fn limits_at_rest(&self) -> Limits {
         let seconds = |time: Duration| time.as_secs_f64().ceil() as u32;
+        let sizes = self.sizes();
         Limits {
             first_retry: self.first_retry,
             order4_hold: self.order4_hold,
@@ -309,10 +307,10 @@ impl Values {
             ban_seconds: seconds(self.ban),
             ttl_seconds: seconds(self.ttl),
             orphan_seconds: seconds(self.anonymous_ttl.min(self.ttl)),
-            max_sessions: self.max_sessions.0,
-            max_streams: self.max_streams.0,
-            max_members: self.max_members.0,
-            max_keys: self.max_keys.0,
+            max_sessions: sizes.sessions,
+            max_streams: sizes.streams,
+            max_members: sizes.members,
+            max_keys: sizes.keys,
             key_ttl: self.key_ttl,
             lanes: 0,
             lane_slots: 0,
@@ -321,6 +319,7 @@ impl Values {
     }
 
     pub fn limits(&self, geometry: &Geometry) -> Result<Limits> {
+        self.require_address_space(geometry.bytes())?;
         let Geometry { lanes, lane_slots, lane_bytes, .. } = *geometry;
         let limits = Limits { lanes, lane_slots, lane_bytes, ..self.limits_at_rest() };
         if limits.burst() > geometry.goi_slots as usize / 2 {

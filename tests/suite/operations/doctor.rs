@@ -38,6 +38,8 @@ fn each_trouble_of_a_host_is_named_with_its_fix() {
     ];
     const LOGIN: [(&str, &str); 2] =
         [("run/systemd/system/x", ""), ("proc/self/status", "Uid:\t1000\t1000")];
+    const ONE_GIGABYTE: (&str, &str) =
+        ("proc/self/limits", "Max address space 1000000000 unlimited bytes");
     const SWAP: (&str, &str) = ("proc/meminfo", "SwapTotal: 1024 kB");
     let (site, dedicated) = (Site::new(), "profile=dedicated");
     let clock = "sys/devices/system/clocksource/clocksource0/current_clocksource";
@@ -128,7 +130,10 @@ fn each_trouble_of_a_host_is_named_with_its_fix() {
             "ok",
             "room",
         ),
-        ("address_space", "", &[("proc/sys/vm/overcommit_memory", "2")], "warn", "keys.max"),
+        ("address_space", "", &[ONE_GIGABYTE], "ok", "fits"),
+        ("address_space", "keys.max=16777216", &[ONE_GIGABYTE], "fail", "keys.max"),
+        ("table_sizes", "", &[], "ok", "keys.max=16777216"),
+        ("table_sizes", "", &[ONE_GIGABYTE], "note", "allows only keys.max="),
         ("disk_space", "journal.segment_size=900TiB", &[], "warn", "make room"),
     ];
     for (check, changes, files, grade, phrase) in cases {

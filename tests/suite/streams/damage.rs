@@ -3,10 +3,9 @@
 use std::fs;
 use std::io::Write;
 use std::os::unix::net::UnixStream;
-use std::process::Command;
 
 use super::{batch, filled, keyed, writer};
-use crate::support::process::{PROGRAM, Process, Site, lines};
+use crate::support::process::{Process, Site, lines};
 use crate::support::wait_until;
 
 const SMALL_SEGMENTS: &str = "journal.segment_size=8KiB";
@@ -118,20 +117,6 @@ fn lookups_are_answered_however_many_changes_wait() {
         .collect();
     assert_eq!(site.log().stream("room").unwrap().last_seq.0, 1);
     site.run(&["token", "list"]).fails(1, &["TABLE_FULL", "too many calls"]);
-}
-
-#[test]
-fn too_little_address_space_is_named_with_the_settings_that_need_it() {
-    let site = Site::new();
-    let limited = |changes: &[&str]| {
-        let mut command = Command::new("sh");
-        command.args(["-c", r#"ulimit -v 1000000 && exec "$0" "$@""#, PROGRAM]);
-        command.args(site.serve_command(changes).get_args()).env("MALLOC_ARENA_MAX", "1");
-        Process::start(&mut command)
-    };
-    limited(&[]).wait().fails(1, &["address space", "keys.max"]);
-    let server = limited(&["keys.max=1000", "streams.max=1000", "streams.max_members=1000"]);
-    wait_until("it serves", || server.stderr().contains("serving"));
 }
 
 #[test]

@@ -1,0 +1,179 @@
+//! A server under the limits that a container or `ulimit` sets.
+
+use std::fs;
+use std::io::Write;
+use std::net::TcpStream;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use embarcadero::{ErrorCode, Log};
+use tempfile::TempDir;
+
+use crate::support::network::private_address;
+use crate::support::process::{PROGRAM, Process, Site, is_empty, lines};
+use crate::support::wait_until;
+
+/// The default region, as opposed to the small one that other tests use.
+const DEFAULTS: [&str; 2] = ["region.size=auto", "region.lanes=32"];
+/// Makes the server take snapshots, each of which builds a second set of tables.
+const SMALL_SEGMENTS: &str = "journal.segment_size=4MiB";
+
+/// `serve` with default sizes, in a shell that first runs `prelude`.
+fn serve_after(prelude: &str, site: &Site, changes: &[&str]) -> Command {
+    let mut command = Command::new("sh");
+    command.args(["-c", &format!(r#"{prelude} && exec "$0" "$@""#), PROGRAM]);
+    command.args(site.serve_command(&[&DEFAULTS, changes].concat()).get_args());
+    command
+}
+
+/// Publishes about this many megabytes, and waits for a snapshot.
+fn load(site: &Site, megabytes: usize) {
+    let input = lines("p", 1000, 20_000);
+    for _ in 0..megabytes / 10 {
+        site.publish(&input);
+    }
+    wait_until("there is a snapshot", || site.dir.join("snapshot.2").exists());
+}
+
+#[test]
+fn default_sizes_shrink_to_fit_the_address_space() {
+    for limit in ["-v 300000", "-v 1000000", "-v 3000000", "-d 500000"] {
+        let mut site = Site::new();
+        let mut serve = serve_after(&format!("ulimit {limit}"), &site, &[SMALL_SEGMENTS]);
+        site.serve_with(serve.args(["--listen", &private_address()]));
+        load(&site, 20);
+        // The next server adopts the region.
+        site.server = None;
+        site.serve_with(&mut serve);
+        load(&site, 10);
+        assert!(site.stop().contains("keys.max="), "the reduced sizes are not logged");
+    }
+}
+
+#[test]
+fn sizes_that_do_not_fit_the_address_space_are_refused_and_leave_no_region() {
+    for (limit, change) in [
+        (150_000, "keys.max=auto"),
+        (1_000_000, "keys.max=16777216"),
+        (1_000_000, "sessions.max=100000000"),
+        (1_000_000, "hold.per_shard=16000000"),
+        (1_000_000, "region.size=900MiB"),
+    ] {
+        let site = Site::new();
+        let mut serve = serve_after(&format!("ulimit -v {limit}"), &site, &[change]);
+        Process::start(&mut serve).wait().fails(1, &["address space", "ulimit -v", "keys.max"]);
+        assert!(is_empty(site.memory.path()), "{change}");
+    }
+}
+
+#[test]
+fn default_server_maps_no_more_than_the_manual_says() {
+    assert!(include_str!("../../docs/settings.md").contains("3.3 GiB of address space"));
+    let mut site = Site::new();
+    let mut serve = site.serve_command(&[&DEFAULTS[..], &[SMALL_SEGMENTS]].concat());
+    site.serve_with(serve.args(["--listen", &private_address()]));
+    load(&site, 20);
+    let gibibytes = site.server().status_field("VmPeak:") as f64 / f64::from(1 << 20);
+    assert!(gibibytes <= 3.3, "{gibibytes} GiB");
+}
+
+/// A memory cgroup, which is removed when this is dropped.
+struct MemoryCgroup(PathBuf);
+
+impl MemoryCgroup {
+    /// `None` where this user may not make one.
+    fn new(limit: &str) -> Option<Self> {
+        let v1 = Path::new("/sys/fs/cgroup/memory");
+        let (parent, file) = if v1.is_dir() {
+            (v1, "memory.limit_in_bytes")
+        } else {
+            (Path::new("/sys/fs/cgroup"), "memory.max")
+        };
+        let group = Self(TempDir::with_prefix_in("embarcadero-test-", parent).ok()?.keep());
+        fs::write(group.0.join(file), limit).ok()?;
+        Some(group)
+    }
+
+    fn enter(&self) -> String {
+        format!("echo $$ > {}/cgroup.procs", self.0.display())
+    }
+}
+
+impl Drop for MemoryCgroup {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir(&self.0);
+    }
+}
+
+#[test]
+fn default_sizes_shrink_to_fit_a_memory_cgroup() {
+    let Some(group) = MemoryCgroup::new("96M") else {
+        return eprintln!("skipped: this user cannot make a memory cgroup");
+    };
+    let mut site = Site::new();
+    let mut too_large = serve_after(&group.enter(), &site, &["region.size=90MiB"]);
+    Process::start(&mut too_large).wait().fails(1, &["cannot reserve", "lower region.size"]);
+    assert!(is_empty(site.memory.path()));
+
+    site.serve_with(&mut serve_after(&group.enter(), &site, &[]));
+    load(&site, 150);
+    assert!(site.stop().contains("keys.max="), "the reduced sizes are not logged");
+}
+
+#[test]
+fn connections_and_waiting_calls_leave_the_journal_its_descriptors() {
+    let (mut site, address, metrics) = (Site::new(), private_address(), private_address());
+    let changes = ["region.size=16MiB", "journal.segment_size=64KiB", "broker.timeout=5min"];
+    let mut serve = serve_after("ulimit -n 256", &site, &changes);
+    site.serve_with(serve.args(["--listen", &address, "--metrics", &metrics]));
+    site.run(&["stream", "create", "room"]).ok();
+
+    let _connections: Vec<_> = (0..200).map(|_| TcpStream::connect(&address).unwrap()).collect();
+    wait_until("the broker is full", || site.server().stderr().contains("file descriptors"));
+    // Calls still have descriptors of their own.
+    site.run(&["token", "list"]).ok();
+
+    // Each answer is more than a socket holds and is never read, so the calls behind it wait.
+    let names = vec!["room"; 5000];
+    let slow = serde_json::json!({"call": "create_streams", "names": names, "private": false});
+    let quick = serde_json::json!({"call": "tokens"});
+    let calls = std::iter::repeat_n(&slow, 20).chain(std::iter::repeat_n(&quick, 200));
+    let _waiting: Vec<_> = calls
+        .map(|call| {
+            let mut socket = UnixStream::connect(site.dir.join("admin.sock")).unwrap();
+            writeln!(socket, "{call}").unwrap();
+            socket
+        })
+        .collect();
+    assert_eq!(Log::attach(&site.dir).unwrap().tokens().unwrap_err().code(), ErrorCode::TableFull);
+
+    site.publish(&lines("p", 2000, 500));
+    assert!(site.segments().len() > 1);
+    let mut probe = TcpStream::connect(&metrics).unwrap();
+    probe.write_all(b"GET /health HTTP/1.1\r\n\r\n").unwrap();
+    assert!(std::io::read_to_string(probe).unwrap().starts_with("HTTP/1.1 200"));
+    assert!(!site.server().stderr().contains("Too many open files"));
+}
+
+#[test]
+fn journal_waits_while_the_process_has_no_descriptor_to_spare() {
+    let mut site = Site::serving(&["journal.segment_size=64KiB"]);
+    let pid = format!("--pid={}", site.server().id());
+    let set_soft_limit = |limit: &str| {
+        let mut prlimit = Command::new("prlimit");
+        Process::start(prlimit.args([&pid, &format!("--nofile={limit}:")])).wait().ok();
+    };
+    let (mut publisher, input) = (site.start(&["publish"]), lines("p", 2000, 500));
+    site.await_sessions(1);
+
+    set_soft_limit("3");
+    publisher.stdin().write_all(&input).unwrap();
+    wait_until("the server waits", || {
+        site.server().stderr().contains("waits for a file descriptor")
+    });
+    set_soft_limit("256");
+    publisher.wait().ok();
+    assert!(site.run(&["read"]).ok() == input);
+    site.stop();
+}

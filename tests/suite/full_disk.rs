@@ -1,0 +1,153 @@
+//! Restarts, reads and the runbook's cure on real file systems that are full.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use nix::fcntl::{FallocateFlags, fallocate};
+use nix::sys::statvfs::statvfs;
+use tempfile::TempDir;
+
+use crate::support::committee::Committee;
+use crate::support::process::{Process, Site, lines};
+use crate::support::wait_until;
+
+const SMALL_SEGMENTS: &str = "journal.segment_size=1MiB";
+const RETENTION: &str = "journal.retain_size=2MiB";
+
+/// A file system on a loop device. It is mounted in the namespace of one process, and so goes away
+/// with that process however the test ends.
+struct Volume {
+    root: PathBuf,
+    _holder: Process,
+    _scratch: TempDir,
+}
+
+impl Volume {
+    /// Says that the test is skipped, and returns `None`, where it cannot be made or mounted.
+    fn new(kind: &str) -> Option<Self> {
+        const MOUNT: &str = r#"PATH=$PATH:/usr/sbin:/sbin && cd "$1" && mkdir mount &&
+            truncate -s 300M image && "mkfs.$0" -q image >&2 && mount -o loop image mount &&
+            echo mounted && cat"#;
+        let scratch = TempDir::new().unwrap();
+        let mut command = Command::new("unshare");
+        command.args(["-m", "sh", "-c", MOUNT, kind]).arg(scratch.path()).stdin(Stdio::piped());
+        let mut holder = Process::start(&mut command);
+        wait_until("it has tried", || holder.has_ended() || !holder.stdout().is_empty());
+        if holder.has_ended() {
+            eprintln!("skipped: {kind} cannot be mounted here: {}", holder.stderr());
+            return None;
+        }
+        let root = format!("/proc/{}/root{}/mount", holder.id(), scratch.path().display());
+        Some(Self { root: root.into(), _holder: holder, _scratch: scratch })
+    }
+
+    fn filler(&self) -> File {
+        File::options().create(true).append(true).open(self.root.join("filler")).unwrap()
+    }
+
+    fn shrink_free_space_to(&self, bytes: u64) {
+        let space = statvfs(&self.root).unwrap();
+        let excess = space.blocks_available() * space.fragment_size() - bytes;
+        fallocate(self.filler(), FallocateFlags::empty(), 0, excess as i64).unwrap();
+    }
+
+    /// Takes every block that is free, and the inodes that XFS has ready, as another program might.
+    fn fill(&self) {
+        let mut filler = self.filler();
+        for _ in 0..2 {
+            for size in [1 << 20, 4096] {
+                while filler.write_all(&vec![1; size]).is_ok() {}
+            }
+            let _ = nix::unistd::syncfs(&filler);
+        }
+        for _ in 0..200 {
+            let Ok(file) = tempfile::NamedTempFile::new_in(&self.root) else { break };
+            file.keep().unwrap();
+        }
+    }
+}
+
+fn server_restarts_serves_reads_and_is_cured_by_retention(kind: &str) {
+    let Some(volume) = Volume::new(kind) else { return };
+    let mut site = Site::new();
+    site.dir = volume.root.join("log");
+    site.serve(&[SMALL_SEGMENTS]);
+    let input = lines("p", 4000, 10_000);
+    let first = lines("first", 1000, 10_000);
+    site.publish(&first);
+    volume.shrink_free_space_to(4 << 20);
+
+    let mut publisher = site.feed(&["publish", "--timeout=90s"], &input);
+    let everything = [&first[..], &input].concat();
+    for round in 0..6 {
+        wait_until("the disk is full", || site.status("/counters/disk_full") == 1);
+        let read = site.run(&["read"]).ok();
+        assert!(everything.starts_with(&read) && read.len() >= first.len());
+        site.run(&["token", "list"]).ok();
+        assert!(!publisher.has_ended());
+        volume.fill();
+        match round % 3 {
+            0 => drop(site.stop()),
+            1 => site.server = None,
+            _ => site.lose_region(),
+        }
+        volume.fill();
+        site.serve(&[SMALL_SEGMENTS]);
+    }
+
+    site.stop();
+    volume.fill();
+    site.serve(&[SMALL_SEGMENTS, RETENTION]);
+    publisher.wait().ok();
+    // Retention may remove a segment under a reader, so the last server has none.
+    site.stop();
+    site.serve(&[SMALL_SEGMENTS]);
+    let kept = site.run(&["read"]).ok();
+    assert!(everything.ends_with(&kept) && kept.len() > 1 << 20);
+    site.run(&["verify"]).ok();
+}
+
+#[test]
+fn server_on_a_full_ext4_restarts_serves_reads_and_is_cured_by_retention() {
+    server_restarts_serves_reads_and_is_cured_by_retention("ext4");
+}
+
+#[test]
+fn server_on_a_full_xfs_restarts_serves_reads_and_is_cured_by_retention() {
+    server_restarts_serves_reads_and_is_cured_by_retention("xfs");
+}
+
+#[test]
+fn server_on_a_full_btrfs_restarts_serves_reads_and_is_cured_by_retention() {
+    server_restarts_serves_reads_and_is_cured_by_retention("btrfs");
+}
+
+#[test]
+fn committee_whose_disks_are_all_full_starts_cold_and_serves_reads() {
+    for kind in ["xfs", "btrfs"] {
+        let Some(volume) = Volume::new(kind) else { continue };
+        let mut committee = Committee::new(&[SMALL_SEGMENTS]);
+        for (site, name) in committee.sites.iter_mut().zip(["a", "b", "c"]) {
+            site.dir = volume.root.join(name);
+        }
+        committee.start_all();
+        let input = lines("p", 1000, 10_000);
+        committee.sites[0].publish(&input);
+        committee.stop_and_compare();
+        volume.shrink_free_space_to(1 << 20);
+        volume.fill();
+
+        committee.start_all();
+        assert!(committee.sites[1].run(&["read"]).ok() == input);
+        committee.sites.iter_mut().for_each(|site| drop(site.stop()));
+        volume.fill();
+
+        committee.settings.push(RETENTION.into());
+        committee.start_all();
+        committee.sites[2].publish(b"more\n");
+        fs::remove_file(volume.root.join("filler")).unwrap();
+        committee.stop_and_compare();
+    }
+}
