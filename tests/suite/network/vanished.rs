@@ -1,6 +1,6 @@
 //! Peers whose hosts drop off the network, and peers that are alive and do not read.
 
-use std::net::TcpStream;
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
@@ -10,8 +10,8 @@ use embarcadero::{Log, Order};
 use nix::libc;
 use nix::sys::signal::SIGCONT;
 
-use crate::support::network::{Cluster, Peer, on_both_backends};
-use crate::support::process::{Process, lines};
+use crate::support::network::{Cluster, Peer, client, on_both_backends};
+use crate::support::process::{Process, Site, lines};
 use crate::support::{NO_JOURNAL, wait_until};
 
 on_both_backends!(reliable_reader_loses_its_hold_when_its_host_vanishes);
@@ -95,6 +95,54 @@ fn reliable_reader_loses_its_hold_when_it_vanishes_behind_a_closed_window() {
     vanish(&reader.socket);
     publisher.wait().ok();
     assert_eq!(cluster.site.status("/reliable_readers"), 0);
+}
+
+#[test]
+fn reliable_reader_that_speaks_tls_loses_its_hold_when_its_host_vanishes() {
+    let identity = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
+    let files = Site::new();
+    let certificate = files.file(identity.cert.pem().as_bytes());
+    let key = files.file(identity.signing_key.serialize_pem().as_bytes());
+    let cluster = Cluster::start(
+        1,
+        &[
+            SHORT_TIMEOUT,
+            &format!("tls.cert={}", certificate.display()),
+            &format!("tls.key={}", key.display()),
+        ],
+    );
+
+    // The reader's bytes pass through a socket of this test, which can then vanish.
+    let relay = TcpListener::bind("127.0.0.1:0").unwrap();
+    let trusted = format!("--tls-ca={}", certificate.display());
+    let _reader = client(
+        &relay.local_addr().unwrap().to_string(),
+        &["read", "--follow", "--reliable", &trusted],
+    );
+    let mut to_broker = Vec::new();
+    relay.set_nonblocking(true).unwrap();
+    wait_until("the reader is attached", || {
+        if let Ok((to_reader, _)) = relay.accept() {
+            let upstream = TcpStream::connect(&cluster.addresses[0]).unwrap();
+            forward(&to_reader, &upstream);
+            forward(&upstream, &to_reader);
+            to_broker.push(upstream);
+        }
+        cluster.site.status("/reliable_readers") == 1
+    });
+    to_broker.iter().for_each(vanish);
+    cluster.site.feed(&["publish"], &flood()).wait().ok();
+    assert_eq!(cluster.site.status("/reliable_readers"), 0);
+    for socket in to_broker {
+        let _ = socket.shutdown(Shutdown::Both);
+    }
+}
+
+/// Copies bytes on a thread until `from` ends. It does not pass that end on, as a vanished host would not.
+fn forward(from: &TcpStream, to: &TcpStream) {
+    let mut from = from.try_clone().unwrap();
+    let mut to = to.try_clone().unwrap();
+    std::thread::spawn(move || std::io::copy(&mut from, &mut to));
 }
 
 #[test]
