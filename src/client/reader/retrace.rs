@@ -38,8 +38,9 @@ pub fn retrace(
             Err(_) => {}
         }
     }
-    let (after, place) = walk_back(live, scope, start, GlobalSeq(end), next_record)
-        .map_err(|error| error.with_help(HELP))?;
+    let Some((after, place)) = walk_back(feed, atlas, start, GlobalSeq(end), next_record)? else {
+        return Ok(None);
+    };
     feed.go_to(after.0);
     Ok(Some((place, end)))
 }
@@ -47,12 +48,14 @@ pub fn retrace(
 /// Lanes wrap at their own pace, so old entries outlive newer ones' payloads. What is *kept* begins
 /// after the last batch whose payload is gone: from there on the log has no holes.
 fn walk_back(
-    Live { seat, lanes }: &Live,
-    scope: Scope,
+    feed: &Feed,
+    atlas: &mut Atlas,
     start: Start,
     mut after: GlobalSeq,
     mut next_record: Option<StreamSeq>,
-) -> Result<(GlobalSeq, Place)> {
+) -> Result<Option<(GlobalSeq, Place)>> {
+    let Live { seat, lanes } = feed.live().expect("there is nothing else to read");
+    let scope = atlas.scope;
     let goi = seat.goi();
     let mut place = Place { wanted: 0, upcoming: next_record.map_or(0, |next| next.0) };
     let mut wanted = start;
@@ -67,13 +70,13 @@ fn walk_back(
             Start::FirstKept | Start::Since(_) => false,
         };
         if arrived || after.0 == 0 {
-            return Ok((after, place));
+            return Ok(Some((after, place)));
         }
         let mut words = [[0; 8]];
         let intact = goi.copy(after.0 - 1, &mut words).is_ok();
         let Some((entry, time)) = intact.then(|| Entry::decode(words[0])).flatten() else { break };
         if matches!(start, Start::Since(since) if time < since) {
-            return Ok((after, place));
+            return Ok(Some((after, place)));
         }
         if let Entry::Committed { batch, first } = entry
             && batch.records() > 0
@@ -87,16 +90,26 @@ fn walk_back(
             }
             (next_record, place.upcoming) = (Some(first), first.0);
             if let Start::Last(count) = &mut wanted {
-                place.wanted = first.0 + records.saturating_sub(*count);
-                *count = count.saturating_sub(records);
+                // A reader of one stream is told later if it is no member.
+                let is_counted = if scope == Scope::All {
+                    atlas.admits(batch.stream(), feed)?
+                } else {
+                    Some(true)
+                };
+                let Some(is_counted) = is_counted else { return Ok(None) };
+                if is_counted {
+                    place.wanted = first.0 + records.saturating_sub(*count);
+                    *count = count.saturating_sub(records);
+                }
             }
         }
         after.0 -= 1;
     }
-    match (start, next_record) {
-        (Start::Record(record), Some(next)) if record < next => Err(trimmed("record", next.0)),
-        (Start::Entry(_), _) => Err(trimmed("entry", after.0 + 1)),
-        (Start::Since(_), Some(next)) if next.0 > 1 => Err(trimmed("record", next.0)),
-        _ => Ok((after, place)),
-    }
+    let error = match (start, next_record) {
+        (Start::Record(record), Some(next)) if record < next => trimmed("record", next.0),
+        (Start::Entry(_), _) => trimmed("entry", after.0 + 1),
+        (Start::Since(_), Some(next)) if next.0 > 1 => trimmed("record", next.0),
+        _ => return Ok(Some((after, place))),
+    };
+    Err(error.with_help(HELP))
 }

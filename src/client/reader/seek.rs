@@ -6,8 +6,11 @@ use super::guide::Guide;
 use super::tally::{self, Tally};
 use crate::journal::Point;
 use crate::protocol::wire::Start;
-use crate::protocol::{Scope, StreamId, StreamSeq};
+use crate::protocol::{Entry, StreamId, StreamSeq};
 use crate::{Error, ErrorCode, Result};
+
+/// The most records that are looked through at once for the start of [`Start::Last`].
+const LONGEST_STRETCH: u64 = 1 << 20;
 
 /// The first record that is wanted, and the first that the feed will come to. Zero is any, and unknown.
 #[derive(Clone, Copy, Debug, Default)]
@@ -27,7 +30,7 @@ pub fn seek(
 ) -> Result<Option<Place>> {
     match tally::stream_apart(feed, atlas.scope)? {
         Some(stream) => among_streams(feed, atlas, stream, start, end, events),
-        None => by_points(feed, atlas.scope, start, end, events),
+        None => by_points(feed, atlas, start, end, events),
     }
 }
 
@@ -41,15 +44,15 @@ fn is_before(start: Start, point: &Point) -> bool {
 
 fn by_points(
     feed: &mut Feed,
-    scope: Scope,
+    atlas: &mut Atlas,
     start: Start,
     end: u64,
     events: bool,
 ) -> Result<Option<Place>> {
     let wanted = match start {
         Start::Record(record) => record.0,
-        Start::Last(count) => match tally::by_points(feed, scope, end)? {
-            Some(records) => records.saturating_sub(count) + 1,
+        Start::Last(count) => match first_of_last(feed, atlas, count, end)? {
+            Some(position) => position,
             None => return Ok(None),
         },
         _ => 0,
@@ -57,6 +60,55 @@ fn by_points(
     let found =
         feed.seek(|point| is_before(start, point) || point.records + u64::from(events) < wanted)?;
     require_kept(start, wanted, &found, Tally::exactly(found.records)).map(Some)
+}
+
+/// The position of the first of the last `count` records that the actor may read, up to the entry
+/// `end`. `None` if that cannot be told yet.
+///
+/// Entries can only be read forwards, so it reads ever longer stretches from the end backwards.
+fn first_of_last(feed: &Feed, atlas: &mut Atlas, count: u64, end: u64) -> Result<Option<u64>> {
+    let Some(records) = tally::by_points(feed, atlas.scope, end)? else { return Ok(None) };
+    if count == 0 || count >= records || !feed.journal()?.manifest.has_streams {
+        return Ok(Some(records.saturating_sub(count) + 1));
+    }
+    let mut scout = feed.scout();
+    let mut stretch_end = Point { seq: end, records, ..Point::default() };
+    let mut stretch_len = count.min(LONGEST_STRETCH);
+    let mut missing = count;
+    loop {
+        let start = scout.seek(|point| point.records + stretch_len <= stretch_end.records)?;
+        if start.records >= stretch_end.records {
+            return Ok(Some(start.records + 1));
+        }
+        let mut readable = Vec::new();
+        let mut next = start.records + 1;
+        while scout.position() < stretch_end.seq {
+            let (len, is_readable) = match scout.advance_anyhow()? {
+                Some(Entry::Committed { batch, .. }) => {
+                    match atlas.admits(batch.stream(), &scout)? {
+                        Some(is_readable) => (batch.records().into(), is_readable),
+                        None => return Ok(None),
+                    }
+                }
+                Some(Entry::Hole { records, .. }) => (records, true),
+                Some(_) => continue,
+                None => return Ok(None),
+            };
+            if is_readable {
+                readable.push(next..next + len);
+            }
+            next += len;
+        }
+        for positions in readable.into_iter().rev() {
+            let len = positions.end - positions.start;
+            if len >= missing {
+                return Ok(Some(positions.end - missing));
+            }
+            missing -= len;
+        }
+        stretch_end = start;
+        stretch_len = (2 * stretch_len).min(LONGEST_STRETCH);
+    }
 }
 
 fn among_streams(
