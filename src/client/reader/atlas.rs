@@ -219,6 +219,8 @@ impl Atlas {
         }
         let (index, at) = self.place(stream);
         match (feed.load(source.lane, payload), &mut self.pages[index]) {
+            // A repair has given up whose change it was, which may suspend every member.
+            (Ok(()), page) if feed.payload().is_empty() => *page = None,
             (Ok(()), _) if feed.payload() != self.actor.as_bytes() => return false,
             (Ok(()), Some(page)) => page.allow(at, kind == ChangeKind::Grant),
             (_, page) => *page = None,

@@ -20,10 +20,12 @@ use crate::journal::{
 use crate::node::home;
 use crate::node::store::Shelf;
 use crate::node::store::snapshot::{self, Snapshot};
-use crate::protocol::{Batch, Counter, Counters, Entry, LogTime, Words};
+use crate::protocol::{Batch, ChangeKind, Counter, Counters, Entry, LogTime, Words};
 use crate::{Error, Result};
 
 const STALE_HANDLES: &str = "the streams that programs have looked up: restart those programs, since a new stream may take a lost one's place";
+const TOKENS_SUSPENDED: &str = "older tokens are suspended unless a snapshot shows that they were not revoked: see `token list`, and `token resume` those that are valid";
+const MEMBERS_SUSPENDED: &str = "older members are suspended unless a snapshot shows that they were not revoked: see `stream suspended`, and `stream grant` those that are valid";
 
 /// A plan, with the lock that keeps it true.
 pub struct Repair {
@@ -66,7 +68,7 @@ fn describe_void(words: &Words, from: Point, to: Point) -> String {
     match Entry::decode(*words).map(|(entry, _)| entry) {
         Some(Entry::Memo { .. }) => {
             format!(
-                "one change to a cursor or a token (entry {}), which may be back as it was",
+                "one change to a cursor or a token (entry {}). A cursor may be back as it was, and {TOKENS_SUSPENDED}",
                 to.seq
             )
         }
@@ -76,9 +78,10 @@ fn describe_void(words: &Words, from: Point, to: Point) -> String {
                 to.seq, change.stream.0
             )
         }
-        Some(Entry::Changed(_)) => {
-            format!("one grant or revocation (entry {}), which may be undone", to.seq)
+        Some(Entry::Changed(change)) if change.kind == ChangeKind::Revoke => {
+            format!("one revocation (entry {}). In its stream, {MEMBERS_SUSPENDED}", to.seq)
         }
+        Some(Entry::Changed(_)) => format!("one grant (entry {}), which may be undone", to.seq),
         Some(Entry::Opened { session, .. }) => {
             format!(
                 "the name and first checkpoint of session {session} (entry {}), unless it has sent a batch",
@@ -254,14 +257,19 @@ impl Repair {
                 "any records after {}: nothing says whether there were more, and THEIR NUMBERS WILL BE GIVEN OUT AGAIN",
                 self.end.records
             ));
+            // A revocation may be among them, and only a hole makes the server suspend what is in doubt.
+            self.end.seq = self.end.seq.max(self.readable.seq + 1);
+            self.segments.insert(last);
         }
         self.losses.push("the sessions of any publishers that still wait for a server, and any checkpoints and cursor changes in those entries".into());
+        self.losses.push(format!("any changes to tokens in those entries, so {TOKENS_SUSPENDED}"));
         if self.journal.manifest.has_streams {
             self.losses.push(
                 "any streams, grants, revocations and keys in those entries. Their records are counted here across all \
                  streams, and each stream that has no later record skips that many numbers"
                     .into(),
             );
+            self.losses.push(format!("the certainty of who is a member, so {MEMBERS_SUSPENDED}"));
             self.losses.push(STALE_HANDLES.into());
         }
     }
