@@ -13,6 +13,7 @@ The token, if one is needed, is in EMBARCADERO_TOKEN. It publishes in Order 5 an
 from __future__ import annotations
 
 import argparse
+import ipaddress
 import json
 import os
 import signal
@@ -99,6 +100,26 @@ def refusal(code: int) -> str:
     return (STREAM_REFUSALS | dict(enumerate(ENDINGS, ENDED))).get(code, f"verdict {code}")
 
 
+def is_loopback(host: str) -> bool:
+    address = ipaddress.ip_address(host)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def connect_to_loopback(broker: tuple[str, int]) -> socket.socket:
+    """Connect only to those of a broker's addresses that a token may be sent to in clear."""
+    error: Exception = Failure(
+        f"not sending the token in clear to {broker[0]}, which is not a loopback address: "
+        "use --tls-ca, or on a network that you trust --insecure"
+    )
+    for *_, address in socket.getaddrinfo(*broker, type=socket.SOCK_STREAM):
+        if is_loopback(host := str(address[0])):
+            try:
+                return socket.create_connection((host, broker[1]), SILENCE)
+            except OSError as refusal:
+                error = refusal
+    raise error
+
+
 @dataclass
 class Log:
     """How to reach a log, and what its brokers' `Welcome` has said."""
@@ -106,6 +127,7 @@ class Log:
     brokers: list[tuple[str, int]]
     tls: ssl.SSLContext | None
     token: str
+    insecure: bool = False  # Whether the token may go to another host without TLS.
     id: bytes = b""
     max_record: int = 0
     max_window: int = 0
@@ -146,7 +168,10 @@ class Link:
 
     def connect(self, broker: tuple[str, int]) -> None:
         log = self.log
-        self.socket = socket.create_connection(broker, SILENCE)
+        if log.token and not log.tls and not log.insecure:
+            self.socket = connect_to_loopback(broker)
+        else:
+            self.socket = socket.create_connection(broker, SILENCE)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if log.tls:
             self.socket = log.tls.wrap_socket(self.socket, server_hostname=broker[0])
@@ -383,6 +408,9 @@ def main() -> None:
     common = argparse.ArgumentParser(add_help=False)
     common.add_argument("--brokers", required=True, type=addresses, metavar="HOST:PORT,...")
     common.add_argument("--tls-ca", metavar="FILE", help="use TLS, and trust this PEM file")
+    common.add_argument(
+        "--insecure", action="store_true", help="send the token to another host without TLS"
+    )
     parser = argparse.ArgumentParser(
         description="A client of Embarcadero's brokers.",
         epilog="The token, if one is needed, is in EMBARCADERO_TOKEN.",
@@ -405,7 +433,7 @@ def main() -> None:
         tls = ssl.create_default_context(cafile=args.tls_ca) if args.tls_ca else None
     except OSError as error:
         sys.exit(f"client.py: {args.tls_ca}: {error}")
-    log = Log(args.brokers, tls, os.environ.get("EMBARCADERO_TOKEN", "").strip())
+    log = Log(args.brokers, tls, os.environ.get("EMBARCADERO_TOKEN", "").strip(), args.insecure)
     try:
         if args.command == "publish":
             publish(log, args.client, args.stream)

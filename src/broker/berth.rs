@@ -9,9 +9,10 @@ use super::port::Port;
 use crate::client::local::Local;
 use crate::client::locator::Locator;
 use crate::client::watch::Watch;
+use crate::net::member::MemberKey;
+use crate::protocol::Policy;
 use crate::protocol::committee::Charter;
 use crate::protocol::wire::{self, FromBroker};
-use crate::protocol::{Policy, TokenHash};
 use crate::{Error, ErrorCode, Result};
 
 pub struct Berth {
@@ -20,8 +21,8 @@ pub struct Berth {
     pub policy: Policy,
     /// None while every lane has another owner.
     pub port: Option<Port>,
-    /// What a committee's members show each other's brokers.
-    pub secret: Option<TokenHash>,
+    /// What a committee's members prove to each other's brokers that they hold.
+    pub member_key: Option<MemberKey>,
     locator: Locator,
     watch: Watch,
 }
@@ -34,8 +35,8 @@ impl Berth {
         let (seat, policy, watch) =
             (region.seat(), Policy::of(&region), Watch::new(log, &region, Duration::MAX));
         let charter = region.committee().as_ref().and_then(Charter::of);
-        let secret = charter.map(|charter| TokenHash::of(&charter.secret));
-        let mut berth = Self { region, seat, policy, port: None, secret, locator, watch };
+        let member_key = charter.map(|charter| MemberKey::new(&charter.secret)).transpose()?;
+        let mut berth = Self { region, seat, policy, port: None, member_key, locator, watch };
         Ok(berth.is_served().then(|| {
             berth.claim_lane();
             berth
@@ -81,7 +82,7 @@ impl Berth {
     /// members that are behind catch up through it.
     fn is_superseded(&self) -> bool {
         let is_later = |it: Locator| it.identity() != self.locator.identity();
-        self.secret.is_some()
+        self.member_key.is_some()
             && !self.is_served()
             && Locator::read(&*self.watch.log().disk).ok().flatten().is_some_and(is_later)
     }
@@ -97,7 +98,13 @@ impl Berth {
     }
 
     /// For a client that has last seen the incarnation `seen`.
-    pub fn welcome<'a>(&self, version: u16, seen: u64, actor: &'a str) -> FromBroker<'a> {
+    pub fn welcome<'a>(
+        &self,
+        version: u16,
+        seen: u64,
+        actor: &'a str,
+        needs_token: bool,
+    ) -> FromBroker<'a> {
         let Policy { max_record, max_window, resend_after, journal, .. } = self.policy;
         let (identity, (survivor, is_exact)) =
             (self.region.identity(), self.locator.survivor_of(seen.min(u64::MAX - 1)));
@@ -112,6 +119,7 @@ impl Berth {
             max_record,
             max_window,
             actor,
+            needs_token: Some(needs_token),
         }
     }
 }

@@ -19,8 +19,8 @@ pub struct Listen {
     #[arg(long, value_name = "ADDR", value_parser = address)]
     listen: Vec<String>,
     /// Allow an address other than loopback without TLS and tokens
-    #[arg(long, requires = "listen")]
-    insecure: bool,
+    #[arg(long)]
+    pub insecure: bool,
 }
 
 pub fn address(text: &str) -> Result<String, &'static str> {

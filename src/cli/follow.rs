@@ -2,8 +2,8 @@
 
 use clap::Args;
 
-use super::Target;
 use super::service::{Service, ServiceFlags};
+use super::target::Location;
 use crate::client::remote::Remote;
 use crate::node::follower;
 use crate::{Result, Settings};
@@ -11,12 +11,12 @@ use crate::{Result, Settings};
 #[derive(Args)]
 #[command(
     after_help = "--brokers is the log, for which it needs an admin token, and --dir the copy. If the log is lost, stop this \
-    and `serve` the copy.\n\n\
+    and `serve` the copy. --insecure also lets it send its token without TLS to an address other than loopback.\n\n\
     Example:\n  embarcadero follow --brokers 127.0.0.1:7400 --dir /tmp/copy --listen 127.0.0.1:7500"
 )]
 pub struct Follow {
     #[command(flatten)]
-    target: Target,
+    location: Location,
     #[command(flatten)]
     service: ServiceFlags,
 }
@@ -27,7 +27,7 @@ impl Follow {
     }
 
     fn follow(&self) -> Result<()> {
-        let (brokers, dir) = self.target.both()?;
+        let (brokers, dir) = self.location.both(self.service.listen.insecure)?;
         let (source, settings) =
             (Remote::new(&brokers)?, self.service.settings.over(Settings::default())?);
         let shown = dir.clone();

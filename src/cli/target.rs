@@ -45,6 +45,16 @@ impl Directory {
 /// A log on this host, or behind brokers. A flag wins over either variable.
 #[derive(Args)]
 pub struct Target {
+    #[command(flatten)]
+    location: Location,
+    /// Send the token without TLS to an address other than loopback [env: EMBARCADERO_INSECURE=1]
+    #[arg(long, global = true)]
+    insecure: bool,
+}
+
+/// The flags of a [`Target`] but for `--insecure`, which `follow` has for its own brokers too.
+#[derive(Args)]
+pub struct Location {
     /// The log's data directory, on this host [env: EMBARCADERO_DIR]
     #[arg(long, global = true)]
     dir: Option<PathBuf>,
@@ -69,6 +79,20 @@ pub fn find_stream(log: &Log, name: &str) -> Result<Option<Stream>> {
 }
 
 impl Target {
+    pub fn is_named(&self) -> bool {
+        self.location.names() != (None, None)
+    }
+
+    pub fn open(&self) -> Result<Log> {
+        self.open_within(DEFAULT_TIMEOUT)
+    }
+
+    pub fn open_within(&self, timeout: Duration) -> Result<Log> {
+        self.location.open(timeout, self.insecure)
+    }
+}
+
+impl Location {
     fn names(&self) -> (Option<PathBuf>, Option<String>) {
         if self.dir.is_some() || self.brokers.is_some() {
             return (self.dir.clone(), self.brokers.clone());
@@ -79,15 +103,7 @@ impl Target {
         )
     }
 
-    pub fn is_named(&self) -> bool {
-        self.names() != (None, None)
-    }
-
-    pub fn open(&self) -> Result<Log> {
-        self.open_within(DEFAULT_TIMEOUT)
-    }
-
-    pub fn open_within(&self, timeout: Duration) -> Result<Log> {
+    fn open(&self, timeout: Duration, is_insecure: bool) -> Result<Log> {
         match self.names() {
             (Some(_), None) if self.token_file.is_some() || self.tls_ca.is_some() => {
                 wrong_usage("--token-file and --tls-ca go with --brokers")
@@ -104,7 +120,7 @@ impl Target {
                 let warn = |error: Error| {
                     output::note(format_args!("warning: going on without {}", error.message()))
                 };
-                Log::connect_or_tell(&self.reach(addresses)?.timeout(timeout), warn)
+                Log::connect_or_tell(&self.reach(addresses, is_insecure)?.timeout(timeout), warn)
             }
             (Some(_), Some(_)) => wrong_usage(
                 "both a directory and brokers are named; choose with either --dir or --brokers",
@@ -116,20 +132,23 @@ impl Target {
     }
 
     /// For a command that needs brokers and a directory.
-    pub fn both(&self) -> Result<(Brokers, PathBuf)> {
+    pub fn both(&self, is_insecure: bool) -> Result<(Brokers, PathBuf)> {
         let addresses = self
             .brokers
             .clone()
             .or_else(|| Some(variable("EMBARCADERO_BROKERS")?.to_string_lossy().into()));
         match (addresses, self.dir.clone().or_else(|| variable("EMBARCADERO_DIR").map(Into::into)))
         {
-            (Some(addresses), Some(dir)) => Ok((self.reach(addresses)?, dir)),
+            (Some(addresses), Some(dir)) => Ok((self.reach(addresses, is_insecure)?, dir)),
             _ => wrong_usage("name the log with --brokers HOST:PORT, and its copy with --dir DIR"),
         }
     }
 
-    fn reach(&self, addresses: String) -> Result<Brokers> {
-        let brokers = self.token()?.into_iter().fold(Brokers::new(addresses), Brokers::token);
+    fn reach(&self, addresses: String, is_insecure: bool) -> Result<Brokers> {
+        let mut brokers = self.token()?.into_iter().fold(Brokers::new(addresses), Brokers::token);
+        if is_insecure || variable("EMBARCADERO_INSECURE").is_some_and(|it| it == "1") {
+            brokers = brokers.insecure();
+        }
         let authority =
             self.tls_ca.clone().or_else(|| variable("EMBARCADERO_TLS_CA").map(Into::into));
         Ok(authority.into_iter().fold(brokers, Brokers::tls_ca))

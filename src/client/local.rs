@@ -14,7 +14,7 @@ use super::reader::Nameplates;
 use super::watch::{CHECK_EVERY, Outage, Stopwatch};
 use super::{Status, relay};
 use crate::journal::{Directory, Disk, Journal, Manifest};
-use crate::protocol::{Origin, Tick};
+use crate::protocol::Tick;
 use crate::sys;
 use crate::{Error, ErrorCode, Result};
 
@@ -190,7 +190,10 @@ impl Local {
 
 /// Whom this process acts for, on the log's own host.
 pub fn actor() -> String {
-    let by_name = Some(format!("user:{}", sys::login())).filter(|it| it.len() <= Origin::MAX_ACTOR);
+    // Stored clients and grants depend on this limit, so it does not follow that of an actor.
+    const LONGEST_LOGIN: usize = 35;
+    let by_name =
+        Some(sys::login()).filter(|it| it.len() <= LONGEST_LOGIN).map(|it| format!("user:{it}"));
     by_name.unwrap_or_else(|| format!("user:{}", nix::unistd::geteuid()))
 }
 

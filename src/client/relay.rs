@@ -20,14 +20,15 @@ const RETRY: Duration = Duration::from_millis(5);
 const BROKER_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The brokers of some members, as one who can read their region reaches them.
-pub fn brokers(
+pub fn members(
     charter: &Charter,
     seats: impl Iterator<Item = usize>,
     authority: Option<&Path>,
-) -> Brokers {
+) -> Result<Remote> {
     let addresses: Vec<_> = seats.map(|seat| charter.members[seat].1.as_str()).collect();
-    let brokers = Brokers::new(addresses.join(",")).token(&charter.secret);
-    Brokers { tls_ca: authority.map(Into::into), ..brokers }
+    let brokers =
+        Brokers { tls_ca: authority.map(Into::into), ..Brokers::new(addresses.join(",")) };
+    Remote::new(&brokers)?.as_member(&charter.secret)
 }
 
 /// It rides out a takeover.
@@ -81,8 +82,8 @@ fn through_broker(
     let connect = || {
         let charter = region.committee().as_ref().and_then(Charter::of).expect("it is open");
         let authority = Locator::read(&*log.disk)?.and_then(|it| it.seating?.authority);
-        let brokers = brokers(&charter, [seat].into_iter(), authority.as_deref());
-        Caller::new(&Remote::new(&brokers)?, BROKER_TIMEOUT)
+        let active = members(&charter, [seat].into_iter(), authority.as_deref())?;
+        Caller::new(&active, BROKER_TIMEOUT)
     };
     let reply = connect().map_err(Silence::Unreachable)?.exchange(call);
     reply.map_err(|error| match error.code() {

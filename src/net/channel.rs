@@ -58,6 +58,16 @@ impl Channel {
         }
     }
 
+    /// Puts another stream around this one, such as TLS. Nothing may be unread or unwritten. After an
+    /// error the channel is at its end.
+    pub fn wrap(
+        &mut self,
+        wrap: impl FnOnce(Box<dyn Stream>) -> io::Result<Box<dyn Stream>>,
+    ) -> io::Result<()> {
+        self.stream = wrap(std::mem::replace(&mut self.stream, Box::new(io::empty())))?;
+        Ok(())
+    }
+
     pub fn note(&mut self, news: Readiness) {
         let Readiness { read, write, closed } = &mut self.ready;
         (*read, *write, *closed) = (

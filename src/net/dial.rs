@@ -84,9 +84,33 @@ impl Network for Tcp {
     }
 
     fn dialer(&self) -> io::Result<Box<dyn Dialer>> {
-        let dials = vec![0; self.addresses.len()];
-        Ok(Box::new(TcpDialer { network: self.clone(), waiter: Arc::new(Waiter::new()?), dials }))
+        TcpDialer::boxed(self, false)
     }
+}
+
+/// The real network, for a client whose connections must not leave this host. It dials only those
+/// of a broker's addresses that are loopback.
+pub struct LoopbackOnly(pub Tcp);
+
+/// The kind of the error of a stream from [`LoopbackOnly`] whose broker has no such address.
+pub const NOT_LOOPBACK: ErrorKind = ErrorKind::Unsupported;
+
+impl Network for LoopbackOnly {
+    fn brokers(&self) -> Vec<String> {
+        self.0.brokers()
+    }
+
+    fn dialer(&self) -> io::Result<Box<dyn Dialer>> {
+        TcpDialer::boxed(&self.0, true)
+    }
+}
+
+fn keep_loopback(address: &Address, mut all: Vec<SocketAddr>) -> io::Result<Vec<SocketAddr>> {
+    all.retain(|it| it.ip().to_canonical().is_loopback());
+    if all.is_empty() {
+        return Err(io::Error::new(NOT_LOOPBACK, format!("{address} is not a loopback address")));
+    }
+    Ok(all)
 }
 
 struct TcpDialer {
@@ -94,6 +118,18 @@ struct TcpDialer {
     waiter: Arc<Waiter>,
     /// How often each broker has been dialled.
     dials: Vec<usize>,
+    is_loopback_only: bool,
+}
+
+impl TcpDialer {
+    fn boxed(network: &Tcp, is_loopback_only: bool) -> io::Result<Box<dyn Dialer>> {
+        Ok(Box::new(Self {
+            network: network.clone(),
+            waiter: Arc::new(Waiter::new()?),
+            dials: vec![0; network.addresses.len()],
+            is_loopback_only,
+        }))
+    }
 }
 
 impl Dialer for TcpDialer {
@@ -102,9 +138,14 @@ impl Dialer for TcpDialer {
         let found = resolving.clone();
         let (wanted, waiter, turn) = (address.clone(), self.waiter.clone(), self.dials[broker]);
         self.dials[broker] += 1;
+        let is_loopback_only = self.is_loopback_only;
         let resolve = move || {
+            let mut resolved = wanted.resolve();
+            if is_loopback_only {
+                resolved = resolved.and_then(|all| keep_loopback(&wanted, all));
+            }
             // Each dial begins with another of the host's addresses, in case one swallows connections.
-            let resolved = wanted.resolve().map(|mut all| {
+            let resolved = resolved.map(|mut all| {
                 let first = turn % all.len().max(1);
                 all.rotate_left(first);
                 all

@@ -4,6 +4,8 @@ mod channel;
 mod dial;
 mod listen;
 #[cfg(feature = "tls")]
+pub mod member;
+#[cfg(feature = "tls")]
 pub mod tls;
 mod vigil;
 
@@ -12,7 +14,7 @@ use std::net::{Shutdown, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
 
 pub use channel::{Channel, Readiness};
-pub use dial::{Address, Dialer, Network, Tcp};
+pub use dial::{Address, Dialer, LoopbackOnly, NOT_LOOPBACK, Network, Tcp};
 pub use listen::{Exposure, listen};
 use nix::sys::socket::{setsockopt, sockopt};
 pub use vigil::{Vigil, Waiter};
@@ -34,6 +36,9 @@ pub trait Stream: Read + Write + Send + Sync {
     /// Tells the peer that nothing more will be written.
     fn finish(&mut self) {}
 }
+
+/// Stands in for a stream that has been taken away. It is at its end.
+impl Stream for io::Empty {}
 
 impl Stream for TcpStream {
     fn socket(&self) -> Option<BorrowedFd<'_>> {

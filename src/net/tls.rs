@@ -31,7 +31,7 @@ const MAX_PEM: u64 = 4 << 20;
 /// How often a server looks whether the files of its certificate and key have changed.
 const RELOAD_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-fn provider() -> Arc<CryptoProvider> {
+pub(super) fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::aws_lc_rs::default_provider())
 }
 
@@ -346,21 +346,27 @@ impl Acceptor {
     }
 }
 
-struct Tls {
+pub(super) struct Tls {
     tls: Connection,
     inner: Box<dyn Stream>,
 }
 
 impl Tls {
+    pub(super) fn new(tls: Connection, inner: Box<dyn Stream>) -> Self {
+        Self { tls, inner }
+    }
+
     /// Writes the records that wait, and says whether that was all of them.
     fn push(&mut self) -> io::Result<bool> {
         while self.tls.wants_write() {
             match self.tls.write_tls(&mut self.inner) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
+                // An inner stream that is TLS itself says so instead.
+                Ok(0) => return Ok(false),
                 written => written?,
             };
         }
-        Ok(true)
+        self.inner.flush().map(|()| true)
     }
 
     fn pull(&mut self) -> io::Result<()> {

@@ -15,14 +15,14 @@ use super::door::Door;
 use super::recovery::{self, Found};
 use super::runner::{self, Host, Node};
 use super::settings::Values;
-use super::store::Courier;
+use super::store::{Courier, source_policy};
 use super::{Settings, Topology, home, is_start_over};
 use crate::client::locator::Locator;
 use crate::client::remote::{Change, Fleet, Remote, Spread};
 use crate::journal::{Catalog, Disk, Point};
 use crate::protocol::Policy;
 use crate::sys::cores;
-use crate::{Error, Log, Result};
+use crate::{Error, ErrorCode, Log, Result};
 
 /// How long one that has a copy waits for the log as it starts. It then serves what it has.
 const GREETING_TIMEOUT: Duration = Duration::from_millis(500);
@@ -61,8 +61,17 @@ pub fn run(
     Ok(())
 }
 
-/// Which log and incarnation the brokers serve, and what is sure to have survived of the one that is `known`.
-fn greet(source: &Remote, known: Option<Identity>) -> Result<(Identity, Option<u64>)> {
+/// What the log's brokers have said as the follower starts.
+struct Greeting {
+    /// The log and the incarnation that they serve.
+    identity: Identity,
+    /// The last entry that is sure to have survived of the incarnation that was known.
+    survivor: Option<u64>,
+    /// `None` if no broker has answered.
+    needs_tokens: Option<bool>,
+}
+
+fn greet(source: &Remote, known: Option<Identity>) -> Result<Greeting> {
     let fleet = Fleet::new(source, Spread::One, source.timeout)?;
     let (mut fleet, mut survivor) = (known.into_iter().fold(fleet, Fleet::knowing), None);
     let deadline = source.stopwatch.now() + GREETING_TIMEOUT;
@@ -78,7 +87,11 @@ fn greet(source: &Remote, known: Option<Identity>) -> Result<(Identity, Option<u
     if fleet.any().is_some() && !fleet.policy().journal {
         return Err(crate::client::no_journal("it cannot be followed"));
     }
-    Ok((Identity { log: fleet.log(), incarnation: fleet.incarnation() }, survivor))
+    Ok(Greeting {
+        identity: Identity { log: fleet.log(), incarnation: fleet.incarnation() },
+        survivor,
+        needs_tokens: fleet.any().map(|_| fleet.policy().needs_tokens),
+    })
 }
 
 /// Whether the courier is given the entry after `end`, in time. If the log has parted from the copy, that is the error.
@@ -116,10 +129,17 @@ fn assemble(source: &Remote, disk: Arc<dyn Disk>, settings: &Values) -> Result<A
         ))
         .with_help("follow into another directory"));
     }
-    let (mut identity, survivor) = greet(source, known)?;
+    let Greeting { mut identity, survivor, needs_tokens } = greet(source, known)?;
     let found = found.map_or_else(|| examine(identity.log), Ok)?;
     let (stored, state) = found.resume(runner::spool(settings)?, settings, false)?;
     let end = stored.writer.end().seq;
+    // On a full disk the follower goes on asking for tokens, and its courier tries again.
+    if let Some(needs_tokens) = needs_tokens
+        && let Err(error) = source_policy::record(&*disk, needs_tokens)
+        && error.code() != ErrorCode::DiskFull
+    {
+        return Err(error);
+    }
     let courier = |identity| Courier::new(source.clone(), identity, disk.clone(), false);
     // Under an incarnation that has parted from the copy, clients would take one history for the other.
     if let Some(known) = known.filter(|_| survivor.is_some_and(|it| it < end)) {
@@ -140,9 +160,10 @@ fn assemble(source: &Remote, disk: Arc<dyn Disk>, settings: &Values) -> Result<A
     let mut staff = Staff::new(&region, duties, Some(stored), settings)?;
     let (scribe, _) = staff.keepers.as_mut().expect("it has a journal");
     scribe.employ(courier(identity), u64::MAX);
-    writer.start(
-        Policy { spin_only: false, is_copy: true, ..settings.policy(region.geometry()) }.encode(),
-    );
+    let mut policy =
+        Policy { spin_only: false, is_copy: true, ..settings.policy(region.geometry()) };
+    policy.needs_tokens |= source_policy::needs_tokens(&*disk)?;
+    writer.start(policy.encode());
     staff.warden.beacon = Some(writer);
     let topology = Topology::plan(settings, &cores::allowed())?;
     Ok(Assembly {

@@ -26,7 +26,7 @@ pub struct Charter {
     pub founder: usize,
     /// See `founder`.
     pub without: Vec<usize>,
-    /// The token with which whoever can read the region is known to the members' brokers.
+    /// Whoever can read the region proves that to the members' brokers with a key derived from this.
     pub secret: String,
 }
 

@@ -5,13 +5,13 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
 use embarcadero::unstable::protocol::{crc32c, crc32c_append};
-use embarcadero::{Brokers, Log};
+use embarcadero::{Brokers, ErrorCode, Log, TokenKind, Visibility};
 use serde_json::json;
 
 use crate::support::committee::Committee;
 use crate::support::network::private_address;
 use crate::support::process::{Process, Site};
-use crate::support::{numbers, texts};
+use crate::support::{numbers, texts, wait_until};
 
 fn copy_of(fixture: &str) -> Site {
     let site = Site::new();
@@ -112,6 +112,76 @@ fn version_4_opens_whole() {
     assert_eq!(log.cursors().unwrap()[0].position.0, 5);
     assert_eq!(log.client("early", None).unwrap().streams[0].records, 40);
     committee.stop_and_compare();
+}
+
+/// Serves a fixture with a broker, and returns the broker's address.
+fn listen(site: &mut Site) -> String {
+    let address = private_address();
+    let mut command = site.serve_command(&["journal.segment_size=2KiB"]);
+    site.serve_with(command.args(["--listen", &address]));
+    address
+}
+
+/// Restarts the server once it has replaced both snapshots.
+fn restart_from_new_snapshot(site: &mut Site) -> String {
+    let path = site.dir.join("snapshot.2");
+    let before = fs::read(&path).ok();
+    wait_until("there is a new snapshot", || {
+        site.publish(&[b'x'; 1000]);
+        fs::read(&path).ok() != before
+    });
+    site.stop();
+    listen(site)
+}
+
+/// `v1` is from before tokens, `v3-tokens` has revoked its admin token before its
+/// snapshot, and in `v3` retention has removed the entries that could tell.
+#[test]
+fn older_logs_know_whether_they_have_had_an_admin_token() {
+    for (fixture, has_had_one) in [("v3-tokens", true), ("v3", true), ("v1", false)] {
+        let mut site = copy_of(fixture);
+        let check = |address: String| {
+            let created = Log::connect(address).unwrap().create_stream("new", Visibility::Public);
+            let expected = has_had_one.then_some(ErrorCode::Unauthenticated);
+            assert_eq!(created.err().map(|it| it.code()), expected, "{fixture}");
+        };
+        check(listen(&mut site));
+        check(restart_from_new_snapshot(&mut site));
+    }
+}
+
+/// `v3-tokens` has the numbers 1 to 70. Before its snapshot the token `one` read 3 of them with the cursor
+/// `billing`, and 4 with the cursor `everything` of all streams. After it, `two` read 5 with `late`.
+#[test]
+fn cursors_without_an_owner_go_on_for_each_actor_that_could_have_used_them() {
+    const ONE: &str = "emb_cde14fc0816fd96c566e2e9e65f9a392e2dd4141107ba5171d191aa549f23893";
+    const TWO: &str = "emb_bb8fe34d8a3b56c7cbf6ffb386aa9b996d22716a299d1f773f5f3bd323ee1bd3";
+    let mut site = copy_of("v3-tokens");
+    let address = listen(&mut site);
+    let newcomer = site.log().create_token("newcomer", TokenKind::default()).unwrap();
+    let connect = |address: &str, token| Log::connect(Brokers::new(address).token(token)).unwrap();
+    let take = |log: &Log, cursor| {
+        let builder = log.reader().cursor(cursor);
+        let mut reader =
+            if cursor == "everything" { builder.all() } else { builder }.open().unwrap();
+        let position = reader.next().unwrap().unwrap().position;
+        reader.save_cursor(position).unwrap();
+        position.0
+    };
+    let take_each = |log: &Log| ["billing", "everything", "late"].map(|cursor| take(log, cursor));
+
+    let listed: Vec<_> =
+        site.log().cursors().unwrap().into_iter().map(|it| (it.name, it.position.0)).collect();
+    assert_eq!(listed, [("billing".into(), 3), ("everything".into(), 4), ("late".into(), 5)]);
+    assert_eq!(take_each(&site.log()), [4, 5, 6]);
+    assert_eq!(take_each(&connect(&address, ONE)), [4, 5, 6]);
+    assert_eq!(take_each(&connect(&address, &newcomer)), [1, 1, 1]);
+    connect(&address, TWO).delete_cursor("billing").unwrap();
+
+    let address = restart_from_new_snapshot(&mut site);
+    assert_eq!(take_each(&connect(&address, ONE)), [5, 6, 7]);
+    assert_eq!(take_each(&connect(&address, TWO)), [1, 5, 6]);
+    assert_eq!(take_each(&site.log()), [5, 6, 7]);
 }
 
 /// The member `a` of the stream `account` in the log of `v4` has stored the intents `5` and `-9`.

@@ -1,5 +1,6 @@
 //! The product's promises, checked from outside. It is one program, so that it links once.
 
+mod access;
 mod commands;
 mod committee;
 mod confined;

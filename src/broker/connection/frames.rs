@@ -12,7 +12,7 @@ use crate::broker::reading::Reading;
 use crate::broker::{LARGE, outage, violation};
 use crate::client::reader::Query;
 use crate::protocol::wire::{self, Flaw, Frame, Rest, ToBroker};
-use crate::protocol::{Checkpoint, Conditions, Tick, TokenHash};
+use crate::protocol::{Checkpoint, Conditions, Tick};
 use crate::{Error, Result};
 
 /// The bytes of frames that a connection may have served in one turn.
@@ -85,10 +85,39 @@ impl Connection {
         }
     }
 
+    /// Begins the handshake in which the peer proves that it holds the committee's secret.
+    fn secure_for_member(&mut self, commons: &Commons) -> Result<Option<Next>> {
+        let Some(berth) = commons.berth.as_ref().filter(|berth| berth.is_served()) else {
+            return self.await_server();
+        };
+        let key = berth.member_key.clone().ok_or_else(|| outage("its log has no committee"))?;
+        self.channel.take();
+        if !self.channel.unread().is_empty() {
+            return Err(violation("a member must wait for the broker to begin the handshake"));
+        }
+        self.channel
+            .wrap(|stream| key.secure_accepted(stream))
+            .map_err(Error::system("begin a handshake"))?;
+        self.member_key = Some(key);
+        Ok(None)
+    }
+
+    /// Has a connection's first frame wait a moment for a server that has just started.
+    fn await_server(&self) -> Result<Option<Next>> {
+        if self.timers.age < GRACE {
+            Ok(Some(Next::Event))
+        } else {
+            Err(outage("no server is serving its log"))
+        }
+    }
+
     /// Returns what the frame has to wait for, if it could not be dealt with.
     fn take_frame(&mut self, commons: &mut Commons) -> Result<Option<Next>> {
         let frame = ToBroker::decode(self.channel.peek().expect("it has been seen").1);
         let Some(pass) = &self.pass else {
+            if frame == Ok(ToBroker::Member { magic: wire::MAGIC }) && self.member_key.is_none() {
+                return self.secure_for_member(commons);
+            }
             let Ok(ToBroker::Hello {
                 magic: wire::MAGIC,
                 version: version @ 1..,
@@ -98,25 +127,24 @@ impl Connection {
             else {
                 return Err(foreign(self.channel.unread()));
             };
-            let is_member =
-                commons.berth.as_ref().is_some_and(|it| it.secret == Some(TokenHash::of(token)));
-            let admits = |berth: &&Berth| berth.is_served() && (is_member || berth.is_open());
-            let Some(berth) = commons.berth.as_ref().filter(admits) else {
-                return if self.timers.age < GRACE {
-                    Ok(Some(Next::Event))
-                } else {
-                    Err(outage("no server is serving its log"))
-                };
+            let is_member = self.member_key.is_some();
+            // A region that has replaced the one of the handshake has another secret.
+            let admits = |berth: &&Berth| {
+                let may_enter =
+                    if is_member { berth.member_key == self.member_key } else { berth.is_open() };
+                berth.is_served() && may_enter
             };
+            let Some(berth) = commons.berth.as_ref().filter(admits) else {
+                return self.await_server();
+            };
+            let needs_token = commons.limits.needs_tokens || berth.policy.needs_tokens;
             let pass = self.pass.insert(match is_member {
                 true => Pass::of_member(),
                 false if !commons.gate.is_at(berth.seat.tokens()) => return Ok(Some(Next::Event)),
-                false => commons
-                    .gate
-                    .admit(token, commons.limits.needs_tokens || berth.policy.needs_tokens)?,
+                false => commons.gate.admit(token, needs_token)?,
             });
             self.channel.take();
-            self.channel.send(berth.welcome(version, incarnation, &pass.actor));
+            self.channel.send(berth.welcome(version, incarnation, &pass.actor, needs_token));
             return Ok(None);
         };
         let frame = frame.map_err(|flaw| match flaw {

@@ -18,6 +18,7 @@ use super::reading::Reading;
 use super::{ConnectionId, LARGE};
 use crate::client::admin::Reply;
 use crate::net::Channel;
+use crate::net::member::MemberKey;
 use crate::protocol::Tick;
 use crate::protocol::wire::{self, FromBroker, Rest};
 use crate::sys::Task;
@@ -69,6 +70,8 @@ pub struct Connection {
     waker: Waker,
     /// None until its hello.
     pub pass: Option<Pass>,
+    /// The key that its stream is secured with. Only a peer that holds the key can send a frame then.
+    member_key: Option<MemberKey>,
     role: Role,
     /// Whether its last batch was large enough to be read straight into the lane.
     is_bulky: bool,
@@ -99,6 +102,7 @@ impl Connection {
             queued,
             waker,
             pass,
+            member_key: None,
             role,
             is_bulky,
             grant,

@@ -15,7 +15,9 @@ pub use fleet::{Change, Fleet, Spread};
 use embarcadero_shm::fork::ForkSafeCache;
 
 use super::watch::{DEFAULT_TIMEOUT, Stopwatch};
-use crate::net::{Address, Network, Tcp};
+#[cfg(feature = "tls")]
+use crate::net::member::MemberKey;
+use crate::net::{Address, LoopbackOnly, Network, Stream, Tcp};
 use crate::protocol::{Policy, Token};
 use crate::{Error, ErrorCode, Result};
 
@@ -35,16 +37,24 @@ pub struct Brokers {
     pub(super) addresses: String,
     pub(super) token: Option<String>,
     pub(super) tls_ca: Option<PathBuf>,
+    pub(super) is_insecure: bool,
     pub(super) timeout: Duration,
 }
 
 impl Brokers {
     /// Up to 64 brokers of one log, each as `HOST:PORT`, with commas between them.
     pub fn new(addresses: impl Into<String>) -> Self {
-        Self { addresses: addresses.into(), token: None, tls_ca: None, timeout: DEFAULT_TIMEOUT }
+        Self {
+            addresses: addresses.into(),
+            token: None,
+            tls_ca: None,
+            is_insecure: false,
+            timeout: DEFAULT_TIMEOUT,
+        }
     }
 
     /// The secret to authenticate with, from [`Log::create_token`](crate::Log::create_token).
+    /// Without TLS it is sent only to loopback addresses, unless the brokers are [`insecure`](Self::insecure).
     pub fn token(self, secret: impl Into<String>) -> Self {
         Self { token: Some(secret.into()), ..self }
     }
@@ -53,6 +63,11 @@ impl Brokers {
     #[cfg(feature = "tls")]
     pub fn tls_ca(self, path: impl Into<PathBuf>) -> Self {
         Self { tls_ca: Some(path.into()), ..self }
+    }
+
+    /// Allows the token to be sent without TLS to any address, for a network that is trusted.
+    pub fn insecure(self) -> Self {
+        Self { is_insecure: true, ..self }
     }
 
     /// How long connecting, and each administrative call, waits for a sign of life. The default is
@@ -130,6 +145,9 @@ pub struct Remote {
     pub stopwatch: Stopwatch,
     pub timeout: Duration,
     token: Arc<str>,
+    /// For a client that is a committee's member, or can read its region.
+    #[cfg(feature = "tls")]
+    member_key: Option<MemberKey>,
     /// What the latest welcome said.
     policy: ForkSafeCache<Policy>,
 }
@@ -144,7 +162,13 @@ impl Remote {
     /// One that has yet to hear from any of them.
     pub fn new(brokers: &Brokers) -> Result<Self> {
         let token = brokers.token.as_deref().map(secret_in).transpose()?;
-        let network = Arc::new(brokers.network()?);
+        let tcp = brokers.network()?;
+        let network: Arc<dyn Network> =
+            if token.is_some() && brokers.tls_ca.is_none() && !brokers.is_insecure {
+                Arc::new(LoopbackOnly(tcp))
+            } else {
+                Arc::new(tcp)
+            };
         let remote = Self::over(network, Stopwatch::real(), Policy::default());
         Ok(Self { timeout: brokers.timeout, ..remote.showing(token.unwrap_or_default()) })
     }
@@ -154,12 +178,38 @@ impl Remote {
         Self { token: token.into(), ..self }
     }
 
+    /// The same, for a client that proves to the brokers that it holds their committee's secret.
+    #[cfg(feature = "tls")]
+    pub fn as_member(&self, secret: &str) -> Result<Self> {
+        Ok(Self { member_key: Some(MemberKey::new(secret)?), ..self.clone() })
+    }
+
+    /// The proof needs TLS.
+    #[cfg(not(feature = "tls"))]
+    pub fn as_member(&self, _secret: &str) -> Result<Self> {
+        Err(Error::invalid(
+            "calling a member on another host needs TLS, and this program was built without",
+        )
+        .with_help("turn on the feature `tls`"))
+    }
+
+    /// Prepares a stream that has just been dialled for the hello.
+    fn secure(&self, stream: Box<dyn Stream>) -> std::io::Result<Box<dyn Stream>> {
+        #[cfg(feature = "tls")]
+        if let Some(key) = &self.member_key {
+            return key.secure_dialed(stream);
+        }
+        Ok(stream)
+    }
+
     pub fn over(network: Arc<dyn Network>, stopwatch: Stopwatch, policy: Policy) -> Self {
         Self {
             network,
             stopwatch,
             timeout: DEFAULT_TIMEOUT,
             token: "".into(),
+            #[cfg(feature = "tls")]
+            member_key: None,
             policy: ForkSafeCache::new(policy),
         }
     }

@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::time::Duration;
 
+use crate::net::NOT_LOOPBACK;
 use crate::{Error, ErrorCode};
 
 pub fn broken(error: &io::Error) -> Error {
@@ -11,6 +12,8 @@ pub fn broken(error: &io::Error) -> Error {
         ErrorKind::UnexpectedEof => outage("it has closed the connection"),
         ErrorKind::ConnectionRefused => outage("nothing listens there")
             .with_help("start a broker with `embarcadero serve --listen`"),
+        NOT_LOOPBACK => Error::invalid(format!("not sending the token in clear: {error}"))
+            .with_help("turn TLS on with --tls-ca, or on a network that you trust pass --insecure"),
         ErrorKind::InvalidData => outage(&error.to_string())
             .with_help("--tls-ca turns TLS on, and must fit the broker's tls.cert"),
         _ => outage(&error.to_string()),

@@ -346,8 +346,8 @@ impl Joining {
     fn peers(&self, charter: &Charter) -> Result<Option<Remote>> {
         let Roster { members, me, authority, .. } = &self.roster;
         let others = (0..members.len()).filter(|seat| seat != me);
-        let by_address = || Remote::new(&relay::brokers(charter, others, authority.as_deref()));
-        let given = self.peers.clone().map(|peers| Ok(peers.showing(&charter.secret)));
+        let by_address = || relay::members(charter, others, authority.as_deref());
+        let given = self.peers.as_ref().map(|peers| peers.as_member(&charter.secret));
         given.or_else(|| (members.len() > 1).then(by_address)).transpose()
     }
 }

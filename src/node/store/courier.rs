@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use embarcadero_shm::Identity;
 
-use super::graft;
+use super::{graft, source_policy};
 use crate::client::remote::{Change, Fleet, Remote, Spread};
 use crate::journal::{Disk, Point};
 use crate::net::Vigil;
@@ -104,6 +104,17 @@ impl Courier {
         while let Some(change) = fleet.change()? {
             match change {
                 Change::Up(line) => {
+                    let needs_tokens = fleet.policy().needs_tokens;
+                    if !self.is_member && needs_tokens != source_policy::needs_tokens(&*self.disk)?
+                    {
+                        // No failure may leave the follower serving what the log no longer does.
+                        if let Err(error) = source_policy::record(&*self.disk, needs_tokens)
+                            && !needs_tokens
+                        {
+                            return Err(error);
+                        }
+                        return Err(start_over("the log has changed whether it needs tokens"));
+                    }
                     graft::abandon(&*self.disk)?;
                     self.may_seed = self.is_member || end.seq == 0;
                     let (durable, may_seed) = (!self.is_member, self.may_seed);

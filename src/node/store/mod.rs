@@ -12,6 +12,7 @@ mod registry;
 mod scribe;
 mod shelf;
 pub mod snapshot;
+pub mod source_policy;
 mod standings;
 mod tokens;
 

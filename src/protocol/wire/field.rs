@@ -98,6 +98,17 @@ impl<'a, A: Field<'a>, B: Field<'a>> Field<'a> for (A, B) {
     }
 }
 
+/// A last field that earlier releases do not send.
+impl<'a> Field<'a> for Option<bool> {
+    fn put(self, out: &mut Vec<u8>) -> &'a [u8] {
+        self.map_or(&[], |flag| flag.put(out))
+    }
+
+    fn take(input: &mut &'a [u8]) -> Option<Self> {
+        if input.is_empty() { Some(None) } else { bool::take(input).map(Some) }
+    }
+}
+
 impl<'a> Field<'a> for &'a str {
     fn put(self, out: &mut Vec<u8>) -> &'a [u8] {
         u16::try_from(self.len()).expect("names and tokens have been checked").put(out);

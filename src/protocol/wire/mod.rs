@@ -143,6 +143,7 @@ frames! {
         8 Relax { relaxed: bool }
         9 Call { json: Rest<'a> }
         10 Copy { after: u64, time: LogTime, durable: bool, may_seed: bool }
+        11 Member { magic: u32 }
     }
 }
 
@@ -152,6 +153,7 @@ frames! {
         128 Welcome {
             version: u16, log: u128, incarnation: u64, survivor: u64, is_exact: bool, journal: bool,
             max_record: u32, max_window: u16, resend_after: u64, actor: &'a str,
+            needs_token: Option<bool>,
         }
         129 Error { json: Rest<'a> }
         130 Pulse { heartbeat: u64, durable: u64 }

@@ -236,6 +236,7 @@ pub fn clients(bytes: &[u8]) {
             max_window: 9,
             resend_after: 1 << 26,
             actor: "",
+            needs_token: Some(false),
         },
         FromBroker::Pulse { heartbeat: 1, durable: 1 },
         FromBroker::Session { entry, verdict, previous: ClientSeq(0), seed: 0 },

@@ -45,14 +45,9 @@ fn every_command_with_a_target_works_through_brokers(backend: &str) {
     let parts = [0, 1].map(|_| cluster.run(&["read", "--cursor=billing", "--count=1000"]).ok());
     assert_eq!(parts.concat(), start);
     cluster.run(&["cursor", "set", "audit", "7"]).ok();
-    cluster.run(&["token", "create", "spare"]).ok();
-    for list in [
-        &["cursor", "list"][..],
-        &["client", "list"],
-        &["client", "show", "importer"],
-        &["token", "list"],
-        &["status"],
-    ] {
+    for list in
+        [&["cursor", "list"][..], &["client", "list"], &["client", "show", "importer"], &["status"]]
+    {
         assert_eq!(cluster.run(list).text(), cluster.site.run(list).text());
         let arguments = [list, &["--json"]].concat();
         assert_eq!(cluster.run(&arguments).json(), cluster.site.run(&arguments).json());
@@ -62,7 +57,6 @@ fn every_command_with_a_target_works_through_brokers(backend: &str) {
     for (thing, verb, name, code) in [
         ("client", "delete", "importer", "UNKNOWN_CLIENT"),
         ("cursor", "delete", "audit", "UNKNOWN_CURSOR"),
-        ("token", "revoke", "spare", "UNKNOWN_TOKEN"),
     ] {
         cluster.run(&[thing, verb, name]).ok();
         cluster.run(&[thing, verb, name]).fails(1, &[code]);

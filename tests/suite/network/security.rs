@@ -33,7 +33,7 @@ fn actor_comes_from_the_token_and_only_its_hash_is_stored() {
     let secrets = [&["app"][..], &["ada", "--user"]]
         .map(|it| cluster.site.run(&[&["token", "create"], it].concat()).text());
     cluster.site.run(&["token", "create", "app"]).fails(1, &["already"]);
-    cluster.site.run(&["token", "create", &"n".repeat(33)]).fails(1, &["1 to 32 bytes"]);
+    cluster.site.run(&["token", "create", &"n".repeat(37)]).fails(1, &["1 to 36 bytes"]);
     cluster.run(&["status"]).fails(1, &["UNAUTHENTICATED", "needs a token"]);
     assert_eq!(log_with(&cluster, "emb_guess").unwrap_err().code(), ErrorCode::Unauthenticated);
 
@@ -116,9 +116,9 @@ fn administrative_calls_need_an_admin_token() {
             log.client("own", Some("client:root")).err(),
             log.skip_gap("own", None).err(),
             log.delete_client("own", None).err(),
-            log.cursors().err(),
-            log.set_cursor("own", 0).err(),
-            log.delete_cursor("own").err(),
+            log.set_cursor_of("client:root", "own", 0).err(),
+            log.delete_cursor_of("client:root", "own").err(),
+            log.streams().err(),
             log.tokens().err(),
             log.create_token("more", TokenKind::default().admin()).err(),
             log.revoke_token("root").err(),
@@ -128,6 +128,13 @@ fn administrative_calls_need_an_admin_token() {
             [Some(ErrorCode::Unauthenticated); 10]
         );
     }
+    let anonymous = cluster.log();
+    let refusals = [
+        anonymous.cursors().err(),
+        anonymous.set_cursor("own", 0).err(),
+        anonymous.delete_cursor("own").err(),
+    ];
+    assert_eq!(refusals.map(|it| it.unwrap().code()), [ErrorCode::Unauthenticated; 3]);
     let log = log_with(&cluster, &admin).unwrap();
     log.revoke_token("plain").and(log.delete_client("own", Some("client:plain"))).unwrap();
     let mut peer = Peer::greeted(&cluster.addresses[0], &admin);

@@ -75,7 +75,7 @@ fn only_members_write_or_read_also_through_all_and_cursors() {
         "stream list",
         "stream members staff",
         "stream create own",
-        "cursor set c 0 --stream=staff",
+        "cursor set c 0 --stream=staff --actor=client:alice",
     ] {
         office.start("bob", arguments).wait().fails(1, &["UNAUTHENTICATED"]);
     }

@@ -8,18 +8,22 @@ mod keys;
 mod members;
 mod numbering;
 
-use embarcadero::{Batch, Broker, Log, Publisher, ReaderBuilder, Stream, Visibility};
+use embarcadero::{
+    Batch, Broker, Brokers, Log, Publisher, ReaderBuilder, Stream, TokenKind, Visibility,
+};
 
 use crate::support::{Embedded, settings};
 
-/// Runs a case through shared memory, and on another log through two brokers.
+/// Runs a case through shared memory, and on another log through two brokers with an admin token.
 fn both_ways(changes: &[&str], case: impl Fn(&Log)) {
     case(&Embedded::start(changes).log);
     let server = Embedded::start(changes);
     let brokers =
         [(); 2].map(|()| Broker::start(&server.log, "127.0.0.1:0", &settings(changes)).unwrap());
     println!("through brokers");
-    case(&Log::connect(brokers.each_ref().map(|it| it.address().to_string()).join(",")).unwrap());
+    let addresses = brokers.each_ref().map(|it| it.address().to_string()).join(",");
+    let token = server.log.create_token("admin", TokenKind::default().admin()).unwrap();
+    case(&Log::connect(Brokers::new(addresses).token(token)).unwrap());
 }
 
 fn batch(stream: &Stream, text: &str) -> Batch {

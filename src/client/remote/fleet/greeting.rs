@@ -14,7 +14,7 @@ const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
 impl Fleet {
     pub(super) fn dial(&mut self, index: usize, now: Tick) {
         let (incarnation, token) = (self.incarnation(), &self.remote.token);
-        match self.dialer.dial(index) {
+        match self.dialer.dial(index).and_then(|stream| self.remote.secure(stream)) {
             Ok(stream) => {
                 let line = &mut self.lines[index];
                 let hello = ToBroker::Hello {
@@ -48,6 +48,7 @@ impl Fleet {
             max_window,
             resend_after,
             actor,
+            needs_token,
             ..
         } = self.frame(index, frame)
         else {
@@ -91,6 +92,8 @@ impl Fleet {
             max_window: max_window.max(1),
             resend_after,
             journal,
+            // A broker that does not say is known to serve without a token only if it has just done so.
+            needs_tokens: needs_token.unwrap_or(!self.remote.token.is_empty()),
             ..Policy::default()
         };
         *self.remote.policy.lock() = self.policy;
