@@ -335,7 +335,10 @@ impl View {
             .map(|error| [format!("({})", error.code()), "-".into(), "-".into()]);
         let cursors = cursors.into_iter().map(|it| {
             [
-                text(&it.name),
+                match &it.actor {
+                    Some(actor) => text(&format!("{} ({actor})", it.name)),
+                    None => text(&it.name),
+                },
                 it.stream.as_deref().map_or("(all)".into(), text),
                 short(it.lag as f64),
             ]

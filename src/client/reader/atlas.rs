@@ -93,6 +93,11 @@ impl Atlas {
         }
     }
 
+    /// Whom the reader acts for.
+    pub fn actor(&self) -> &str {
+        &self.actor
+    }
+
     /// The entries are now those of this region, or are those of the last that have survived it.
     pub fn switch(&mut self, identity: Option<Identity>) {
         (self.identity, self.pages, self.stumped_at, self.floor) =
@@ -200,7 +205,12 @@ impl Atlas {
     pub fn is_cleared(&mut self, feed: &Feed) -> Result<bool> {
         let Scope::Stream(stream) = self.scope else { return Ok(true) };
         match self.admits(stream, feed)? {
-            Some(false) => Err(Listing::not_a_member(self.name(stream), &self.actor)),
+            // Anyone can ask for a stream by its number, so the error must not give its name away.
+            Some(false) => Err(Error::new(
+                ErrorCode::NotAMember,
+                format!("{:?} is not a member of the private stream that it reads", self.actor),
+            )
+            .with_help(Listing::MEMBERS_HELP)),
             known => Ok(known.is_some()),
         }
     }

@@ -70,8 +70,9 @@ impl ReaderBuilder {
         }
     }
 
-    /// Reads every stream that the actor may, in the order of the log. [`from`](Self::from),
-    /// [`last`](Self::last) and a cursor then count [positions](crate::Record::position).
+    /// Reads every stream that the actor may, in the order of the log. [`from`](Self::from) and a
+    /// cursor then count [positions](crate::Record::position), and [`last`](Self::last) counts the
+    /// records that the actor may read.
     pub fn all(self) -> Self {
         self.within(Scope::All)
     }
@@ -103,6 +104,9 @@ impl ReaderBuilder {
     /// Starts after the record that this named cursor was last [moved](Reader::save_cursor) to. Only
     /// if it does not exist yet does any other start count. Each stream has cursors of its
     /// own. They need a server with a journal.
+    ///
+    /// A cursor belongs to the actor of the reader's token. Readers without a token share their
+    /// cursors, except those of [all](Self::all) streams.
     pub fn cursor(self, name: impl Into<String>) -> Self {
         Self { cursor: Some(name.into()), ..self }
     }

@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::Admin;
 use crate::Result;
@@ -17,6 +17,8 @@ use crate::sys::Shared;
 
 /// The entries that are read between two looks at the deadline.
 const STRIDE: usize = 1 << 14;
+/// For this long after its deadline, a call still reads one stride for each further cursor.
+const OVERTIME: Duration = Duration::from_secs(1);
 
 /// What has been counted of the records after a cursor.
 #[derive(Clone, Default)]
@@ -61,7 +63,7 @@ impl Admin {
             let registry = self.registry.lock();
             (registry.records, registry.may_have_private_stream)
         };
-        if !may_be_hidden || position >= records {
+        if !may_be_hidden || position >= records || Instant::now() > deadline + OVERTIME {
             return Ok(records.saturating_sub(position));
         }
         let term = self.office()?.term;
