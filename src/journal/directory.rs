@@ -11,11 +11,12 @@ use std::time::{Duration, Instant};
 use embarcadero_shm::fork::CloseOnFork;
 use nix::fcntl::{RenameFlags, renameat2};
 
-use super::{Disk, DiskFile};
+use super::{Disk, DiskFile, write_failed};
 use crate::{Error, Result};
 
 /// A server that was killed in the middle of a sync takes a moment to let go.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
+const LOCK_FILE: &str = "lock";
 
 /// An open directory. If it is moved or deleted, this never touches another that takes its name.
 pub struct Directory {
@@ -51,20 +52,46 @@ impl Directory {
         Self { mode: model.mode() & 0o777, owner: Some((model.uid(), model.gid())), ..self }
     }
 
-    /// Keeps every other server and repair out, until the result is dropped. The directory itself is
-    /// what is locked, so there is no lock file for anyone to delete.
+    /// Keeps every other server and repair out, until the result is dropped.
+    ///
+    /// This takes two locks. The one on the directory itself holds even if its files are deleted,
+    /// and is the only one that the first release takes. NFS keeps that lock to one host, so there
+    /// is a second one on a regular file. That file is never removed, since a process that had just
+    /// opened it would then lock a file that nobody else can find.
     pub fn lock(&self) -> Result<Exclusive> {
         self.lock_or("another server is already serving it")
     }
 
     /// The same, with what to say if another has the lock.
     pub fn lock_or(&self, taken: &str) -> Result<Exclusive> {
-        let file = CloseOnFork::open(|| File::open(self.short_path("")))
+        let directory = CloseOnFork::open(|| File::open(self.short_path("")))
             .map_err(Error::file("lock", &self.location))?;
+        let directory = self.acquire(directory, taken)?;
+        let file = self.open_lock_file()?.map(|file| self.acquire(file, taken)).transpose()?;
+        Ok(Exclusive { _file: file, _directory: directory })
+    }
+
+    /// `None` if there is no such file and this process may not create one, as when a repair
+    /// examines a read-only copy.
+    fn open_lock_file(&self) -> Result<Option<CloseOnFork<File>>> {
+        let (path, shown) = (self.short_path(LOCK_FILE), self.location.join(LOCK_FILE));
+        let is_writable = match Disk::open(self, LOCK_FILE, true).map_err(|it| (it.kind(), it)) {
+            Ok(_) => true,
+            Err((ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem, _)) => false,
+            Err((_, error)) => return Err(write_failed(&shown)(error)),
+        };
+        // NFS grants an exclusive lock only on a file that is open for writing.
+        match CloseOnFork::open(|| File::options().read(true).write(is_writable).open(&path)) {
+            Err(error) if !is_writable && error.kind() == ErrorKind::NotFound => Ok(None),
+            opened => opened.map(Some).map_err(Error::file("lock", &shown)),
+        }
+    }
+
+    fn acquire(&self, file: CloseOnFork<File>, taken: &str) -> Result<Locked> {
         let since = Instant::now();
         loop {
             match file.get().map_err(TryLockError::Error).and_then(File::try_lock) {
-                Ok(()) => return Ok(Exclusive(file)),
+                Ok(()) => return Ok(Locked(file)),
                 Err(TryLockError::Error(why)) => {
                     return Err(Error::file("lock", &self.location)(why));
                 }
@@ -85,9 +112,14 @@ impl Directory {
 }
 
 /// The lock on a [`Directory`].
-pub struct Exclusive(CloseOnFork<File>);
+pub struct Exclusive {
+    _file: Option<Locked>,
+    _directory: Locked,
+}
 
-impl Drop for Exclusive {
+struct Locked(CloseOnFork<File>);
+
+impl Drop for Locked {
     /// Closing is not enough while a child of `posix_spawn` shares the open file, until its exec.
     fn drop(&mut self) {
         let _ = self.0.get().and_then(File::unlock);

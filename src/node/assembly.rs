@@ -6,6 +6,7 @@ use std::time::Duration;
 use embarcadero_shm::{Duties, Region, Seat, Tenure, TokenMark};
 
 use super::agents::{Crew, Pipeline, Wiring};
+use super::home;
 use super::member::{Steward, Turn};
 use super::recovery::{self, Recovered, Stored};
 use super::settings::{Settings, Values};
@@ -106,10 +107,11 @@ impl Assembly {
                 false => recovery::afresh(&disk, settings, topology.shards)?,
             };
         region.note_home(&std::path::absolute(disk.location()).unwrap_or_default());
-        let staff = Staff::new(&region, duties, stored, settings)?;
+        let remove_region = |_: &Error| home::remove_if_unused(&region);
+        let staff = Staff::new(&region, duties, stored, settings).inspect_err(remove_region)?;
         let wiring =
             Wiring { region: &region, settings, topology: &topology, vacancies: &staff.vacancies };
-        let pipeline = Some(wiring.build(term, state)?);
+        let pipeline = Some(wiring.build(term, state).inspect_err(remove_region)?);
         Ok(Self {
             pipeline,
             staff,

@@ -12,8 +12,7 @@ use crate::protocol::Policy;
 use crate::{Error, Result};
 
 /// What to do about a member's damaged directory.
-pub const RECOPY: &str =
-    "if another member has the log, empty the directory and start the member, which then copies it";
+pub const RECOPY: &str = "if another member has the log, empty the directory by moving its files elsewhere, and start the member, which then copies the log; keep those files until it has caught up";
 
 pub fn random_id() -> Result<u128> {
     let mut bytes = [0; 16];
@@ -79,6 +78,16 @@ pub fn clear_away(locator: &Locator) -> Result<()> {
     locator
         .remove_region()
         .map_err(|error| Error::region(error).within("cannot clear away the last server's region"))
+}
+
+/// After a start has failed, removes a region in which no sequencer has ever started. No server
+/// adopts such a region, so it would only hold memory.
+pub fn remove_if_unused(region: &Region) {
+    if region.seat().term() == 0
+        && let Err(error) = region.remove()
+    {
+        tracing::warn!("{error}");
+    }
 }
 
 /// Replaces the region of the locator `before` with one for the new `locator`.

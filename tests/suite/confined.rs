@@ -1,6 +1,6 @@
-//! A server under the limits that a container or `ulimit` sets.
+//! A server under the limits that a container or `ulimit` sets, and what it holds of its host.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io::Write;
 use std::net::TcpStream;
 use std::os::unix::net::UnixStream;
@@ -176,4 +176,32 @@ fn journal_waits_while_the_process_has_no_descriptor_to_spare() {
     publisher.wait().ok();
     assert!(site.run(&["read"]).ok() == input);
     site.stop();
+}
+
+/// NFS shows one host's lock on a regular file to the others, and keeps a lock on a directory to
+/// that host. The first release locked only the directory.
+#[test]
+fn server_takes_and_respects_the_locks_on_both_the_directory_and_a_file() {
+    let mut site = Site::serving(&[]);
+    let paths = [site.dir.clone(), site.dir.join("lock")];
+    for path in &paths {
+        assert!(File::open(path).unwrap().try_lock().is_err(), "{path:?} is not locked");
+    }
+    site.stop();
+    for path in &paths {
+        let holder = File::open(path).unwrap();
+        holder.try_lock().unwrap();
+        Process::start(&mut site.serve_command(&[])).wait().fails(1, &["already serving"]);
+        site.run(&["repair"]).fails(1, &["already serving"]);
+    }
+}
+
+#[test]
+fn start_that_fails_after_making_its_region_removes_the_region() {
+    let mut site = Site::serving(&[]);
+    site.stop();
+    // The index is read only once there is a region.
+    fs::create_dir(site.dir.join("index")).unwrap();
+    Process::start(&mut site.serve_command(&[])).wait().fails(1, &["index"]);
+    assert!(is_empty(site.memory.path()));
 }
