@@ -47,7 +47,9 @@ impl Error {
             }
             Self::TooSmall { .. } => "raise region.size, or lower region.lanes",
             Self::LayoutVersion { .. } => "use the same release for the server and its clients",
-            Self::Occupied { .. } => "remove it if nothing needs it, or choose another region.path",
+            Self::Occupied { .. } => {
+                "choose another region.path; this may be the region of another log, with records that are not yet on disk, and `embarcadero doctor` says whether that log is gone"
+            }
             Self::ForeignBytes { .. } => "to destroy that data, set region.overwrite_device=true",
             Self::InUse { .. } => "stop the server and the clients that are attached to it",
             Self::NoFlush => "set region.coherence=coherent",

@@ -9,6 +9,7 @@ use embarcadero_shm::{Identity, Region, WeakRegion};
 
 use super::admin::{self, Call, Listing, Reply, Silence};
 use super::locator::Locator;
+use super::member_directory::follow_if_member;
 use super::offline::Folded;
 use super::reader::Nameplates;
 use super::watch::{CHECK_EVERY, Outage, Stopwatch};
@@ -43,7 +44,8 @@ impl Local {
                 return Err(no_server(dir));
             }
             opened => {
-                Self::new(Arc::new(opened.map_err(Error::file("open", dir))?), Stopwatch::real())
+                let directory = opened.map_err(Error::file("open", dir))?;
+                Self::new(follow_if_member(directory), Stopwatch::real())
             }
         };
         if log.locate()?.is_none() && Manifest::read(&*log.disk)?.is_none() {

@@ -7,6 +7,7 @@ mod listing;
 pub mod local;
 pub mod locator;
 mod log;
+mod member_directory;
 pub mod members;
 mod offline;
 pub mod outbox;

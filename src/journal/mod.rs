@@ -59,7 +59,7 @@ pub const GRAFT: &str = "graft";
 /// A directory that had a journal has none.
 pub fn vanished(disk: &dyn Disk) -> Error {
     damaged(format!("the journal's files are missing from {:?}", disk.location()))
-        .with_help("restore a backup, or empty the directory to begin a new log")
+        .with_help("put the files back or restore a backup; to go on without them, move this directory away, and a member then copies the log from the others")
 }
 
 /// Retention has overtaken a reader.

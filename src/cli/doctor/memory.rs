@@ -14,6 +14,7 @@ use super::{Finding, Patient, ok};
 use crate::client::locator::Locator;
 use crate::journal::Directory;
 use crate::node::home;
+use crate::protocol::committee::Testimony;
 use crate::{Error, Result};
 
 const HUGE_PAGES: &str = "sudo tune.sh apply hugepages --user USER, and restart the server";
@@ -230,16 +231,18 @@ pub fn left_regions(patient: &Patient) -> Finding {
         ([], _) => ok(format!("{waiting} wait for their logs to be served again, and may hold records that are not yet on disk")),
         _ => Warn.found(
             format!("{} are held for logs that are gone: {}", ByteSize(bytes), left.join(", ")),
-            "serve a log that has only moved, or is in another container; otherwise remove the file",
+            "serve a log that has only moved, is in another container, or is on a disk that is not mounted; remove the file only if its log has been deleted",
         ),
     }
 }
 
-/// Whether its log is still there, and would adopt it.
+/// Whether a directory of its log is still there, and would go on with it.
 fn is_awaited(region: &Region) -> bool {
-    match Directory::open(&region.home()) {
+    let members = region.committee().map(|committee| committee.members).unwrap_or_default();
+    let member_homes = members.iter().filter_map(Testimony::of).map(|testimony| testimony.home);
+    member_homes.chain([region.home()]).any(|home| match Directory::open(&home) {
         Ok(dir) => Locator::read(&dir)
             .map_or(true, |it| it.is_some_and(|it| it.identity() == region.identity())),
         Err(error) => error.kind() != std::io::ErrorKind::NotFound,
-    }
+    })
 }

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use embarcadero_shm::{LaneView, Lapped, Region, SeatView};
 
 use crate::client::GoiCursor;
-use crate::journal::{self, Disk, Journal, Point, Spot};
+use crate::client::locator::Locator;
+use crate::journal::{self, Disk, Journal, Manifest, Point, Spot};
 use crate::protocol::{Entry, GlobalSeq, LaneId, LogTime, Payload};
-use crate::{Error, Result};
+use crate::{Error, ErrorCode, Result};
 
 /// Why an entry cannot be had.
 pub enum Flaw {
@@ -35,6 +36,9 @@ enum Source {
 pub struct Feed {
     /// The journal's directory, if there is a journal.
     disk: Option<Arc<dyn Disk>>,
+    /// The log of the last region, and whether that was a committee's.
+    log: Option<u128>,
+    is_member: bool,
     live: Option<Live>,
     durable_only: bool,
     source: Source,
@@ -56,6 +60,8 @@ impl Feed {
         let (live, position, spoiled, payload) = Default::default();
         Self {
             disk,
+            log: None,
+            is_member: false,
             live,
             durable_only,
             source: Source::Undecided,
@@ -76,6 +82,10 @@ impl Feed {
             seat: region.seat(),
             lanes: region.lane_ids().map(|it| region.lane(it)).collect(),
         };
+        if let Some(region) = region {
+            self.log = Some(region.identity().log);
+            self.is_member = region.member().is_some();
+        }
         (self.live, self.spoiled) = (region.map(live), 0);
         self.go_to(self.position.min(survivor));
         self.refresh();
@@ -84,7 +94,14 @@ impl Feed {
     /// Another feed of the same log, which sees all that is ordered.
     pub fn scout(&self) -> Self {
         let (live, stored) = (self.live.clone(), self.stored);
-        let mut scout = Self { live, stored, ..Self::new(self.disk.clone(), self.durable, false) };
+        let Self { log, is_member, .. } = *self;
+        let mut scout = Self {
+            live,
+            stored,
+            log,
+            is_member,
+            ..Self::new(self.disk.clone(), self.durable, false)
+        };
         scout.refresh();
         scout
     }
@@ -194,15 +211,46 @@ impl Feed {
 
     pub fn journal(&self) -> Result<Journal> {
         let disk = self.disk.as_ref().expect("only a log with a journal is read from it");
-        Journal::open(disk)?.ok_or_else(|| journal::vanished(&**disk))
+        let journal = Journal::open(disk)?.ok_or_else(|| journal::vanished(&**disk))?;
+        if self.log.is_some_and(|log| log != journal.manifest.log) {
+            let why = format!("{:?} holds another log now", disk.location());
+            return Err(Error::new(ErrorCode::NoServer, why));
+        }
+        Ok(journal)
     }
 
-    pub fn is_being_grafted(&self) -> bool {
-        self.disk.as_ref().is_some_and(|disk| matches!(disk.find(journal::GRAFT), Ok(Some(_))))
+    fn has_file(&self, name: &str) -> Option<bool> {
+        Some(self.disk.as_ref()?.find(name).ok()?.is_some())
+    }
+
+    /// Whether the server is replacing the journal's files, or a member is to copy the log into a
+    /// directory that has been emptied or removed. Files that look damaged are then no fault.
+    pub fn is_journal_being_replaced(&mut self) -> bool {
+        let lacks = |name| self.has_file(name) == Some(false);
+        let is_replaced = self.has_file(journal::GRAFT) == Some(true)
+            || self.is_member && (lacks(Locator::FILE) || lacks(Manifest::FILE));
+        let stored = self.stored;
+        self.refresh();
+        is_replaced || self.stored < stored
+    }
+
+    /// An error if the directory has been removed or emptied. Another log may be at its path by now.
+    pub fn require_directory(&self) -> Result<()> {
+        let lacks = |name| self.has_file(name) == Some(false);
+        let Some(disk) =
+            self.disk.as_ref().filter(|_| lacks(Locator::FILE) && lacks(Manifest::FILE))
+        else {
+            return Ok(());
+        };
+        let why = format!("{:?} has been removed or emptied since it was opened", disk.location());
+        Err(Error::new(ErrorCode::NoServer, why)
+            .with_help("attach again to read the log that is there now"))
     }
 
     /// Has the entry after `position`, which the region could not give, read from the journal.
     pub fn fall_back(&mut self, position: u64) {
+        // A member that has begun a new journal has stored less than it had.
+        self.refresh();
         self.spoiled = position + 1;
         self.go_to(position);
     }

@@ -3,4 +3,5 @@
 mod follower;
 mod hung_disk;
 mod joining;
+mod replaced_directory;
 mod takeover;

@@ -35,9 +35,15 @@ impl Walk {
     /// Returns the error, unless it may pass once the member has replaced its files. The walk cannot go on till then.
     #[cold]
     pub(super) fn outlast(&mut self, error: Error) -> Result<bool> {
-        if error.code() != ErrorCode::Damaged || !self.feed.is_being_grafted() {
+        if error.code() != ErrorCode::Damaged {
             return Err(error);
         }
+        if !self.feed.is_journal_being_replaced() {
+            self.feed.require_directory()?;
+            return Err(error);
+        }
+        // The new files get their own second attempt.
+        self.retried = 0;
         self.await_journal().map(|()| false)
     }
 
