@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::Node;
 use super::admin::Admin;
+use crate::protocol::Counters;
 
 /// How long a check waits for the main loop to move.
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -37,7 +38,10 @@ impl Liveness {
         let since = Instant::now();
         while counter() == before && (admin.clerk.is_running)() {
             if since.elapsed() > TIMEOUT {
-                return false;
+                // A standby's main loop reads its journal, and so can be waiting for a hung disk.
+                return member
+                    .as_ref()
+                    .is_some_and(|(_, seat)| Counters::is_disk_stalled(&region.seat_at(*seat)));
             }
             std::thread::sleep(POLL_INTERVAL);
         }
