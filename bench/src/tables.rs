@@ -169,6 +169,7 @@ impl Tables {
         })?;
         let unkeyed = stand.play(self.keys, append(0, 0))?;
         let keys = stand.play(self.keys, append(self.keys, Batch::KEY))?;
+        stand.now.tick = stand.now.tick + LEAP;
         stand.now.time.0 += LEAP.as_nanos() as u64;
         let renewed = stand.play(self.keys, append(2 * self.keys, Batch::KEY))?;
         let counters = Counters::of(&stand.seat);

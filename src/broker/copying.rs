@@ -12,6 +12,7 @@ use super::outage;
 use super::seed::Seed;
 use crate::client::local::Local;
 use crate::client::reader::feed::{Feed, Flaw};
+use crate::journal::TimelineIndex;
 use crate::net::Channel;
 use crate::protocol::wire::{Frame, FromBroker, Rest};
 use crate::protocol::{ChangeKind, Entry, LogTime, Memo, crc32c};
@@ -25,9 +26,10 @@ const HELPING: usize = 1 << 20;
 /// What is asked for.
 #[derive(Clone, Copy)]
 pub struct Order {
-    /// The last entry that the peer has, and its time.
+    /// The last entry that the peer has, its timestamp, and the incarnation that wrote it if the peer knows that.
     pub after: u64,
     pub time: LogTime,
+    pub incarnation: Option<u64>,
     pub durable: bool,
     /// Whether it would start over from a snapshot, if retention has removed what it lacks.
     pub may_seed: bool,
@@ -110,21 +112,41 @@ impl Copier {
         Ok(out)
     }
 
-    /// Times are in nanoseconds, so another history all but surely has another at the same place.
+    /// Refuses a copy that is not the start of this log.
+    ///
+    /// Only one incarnation writes a given history's entry, and its number is random. So two journals whose entry
+    /// `after` is by the same incarnation agree up to there, even if retention has removed that entry.
     fn check(&mut self) -> Result<()> {
         self.require_rights()?;
-        let Order { after, time, .. } = self.order;
+        let Order { after, time, incarnation, .. } = self.order;
         if after > 0 {
+            let another = || diverged(after, "and the log has another in its place");
+            let incarnations = incarnation.zip(self.incarnation_of(after)?);
+            if incarnations.is_some_and(|(theirs, ours)| theirs != ours) {
+                return Err(another());
+            }
+            // The entry itself shows a hole, and is all there is to compare if an incarnation is no longer known.
             self.feed.go_to(after - 1);
             match self.next() {
                 Ok((_, its)) if its == time && self.feed.position() == after => {}
-                Ok(_) => return Err(diverged(after, "and the log has another in its place")),
-                Err(error) if error.code() == ErrorCode::Trimmed => self.feed.go_to(after),
+                Ok(_) => return Err(another()),
+                Err(error) if error.code() == ErrorCode::Trimmed && incarnations.is_some() => {
+                    self.feed.go_to(after)
+                }
                 Err(error) => return Err(error),
             }
         }
         self.stage = Stage::Entries;
         Ok(())
+    }
+
+    /// The timeline's file covers only what the journal has.
+    fn incarnation_of(&self, entry: u64) -> Result<Option<u64>> {
+        let not_yet = || outage(format!("its journal lacks entry {entry} so far"));
+        if self.feed.stored() < entry {
+            return Err(not_yet());
+        }
+        Ok(TimelineIndex::read(&*self.log.disk)?.ok_or_else(not_yet)?.incarnation_of(entry))
     }
 
     /// Asks the server whether the peer may have the entries that are durable by now, and a

@@ -38,10 +38,16 @@ pub struct Locator {
     pub is_copy: bool,
 }
 
-/// The incarnation after `last`. A copy of a directory cannot tell what the original has gone on to, so this is
-/// the time in microseconds, which two histories of one log do not share.
-pub fn incarnation_after(last: u64, now: LogTime) -> u64 {
-    last.max(now.0 / 1000) + 1
+/// The incarnation after `last`: a random number, so that two copies of a directory go on to different ones
+/// whatever their clocks show.
+///
+/// While the wall clock is ahead of `last`, the number lies just above the time in microseconds, so that a committee
+/// prefers the later of two histories. It stays below 2^53, since clients send it as a number in JSON.
+pub fn incarnation_after(last: u64, now: LogTime, random: u64) -> u64 {
+    let microseconds = (now.0 / 1000).min(1 << 52);
+    // A clock that is behind no longer helps to tell two starts apart, and the further behind, the less it orders.
+    let choices = last.saturating_sub(microseconds).clamp(1 << 10, 1 << 32);
+    last.max(microseconds) + 1 + random % choices
 }
 
 /// Which member of which committee a directory belongs to.

@@ -20,12 +20,12 @@ pub fn usurper(testimonies: &[Testimony]) -> Option<usize> {
 }
 
 /// All are of the log `log`, or empty.
-pub fn decide(testimonies: &[Testimony], log: u128, now: LogTime) -> Decision {
+pub fn decide(testimonies: &[Testimony], log: u128, now: LogTime, random: u64) -> Decision {
     let (_, best) = best(testimonies);
     // An incarnation that members have accepted keeps its number, even if it never reached a journal.
     let accepted = testimonies.iter().filter_map(|it| it.lineage.last()).map(|it| it.0);
     let last = accepted.fold(best.incarnation, u64::max);
-    let incarnation = incarnation_after(last, now);
+    let incarnation = incarnation_after(last, now, random);
     let kept = &best.lineage[..best.lineage.partition_point(|it| it.0 <= best.incarnation)];
     let kept = &kept[kept.len().saturating_sub(LINEAGE - 1)..];
     let lineage = [kept, &[(incarnation, best.end)]].concat();
@@ -55,21 +55,21 @@ mod tests {
     }
 
     fn decide(testimonies: &[Testimony], log: u128) -> Decision {
-        super::decide(testimonies, log, LogTime(0))
+        super::decide(testimonies, log, LogTime(0), 0)
     }
 
     #[test]
-    fn halves_that_go_on_from_the_same_entry_share_nothing_after_it() {
-        let half = |now| super::decide(&[journal(1, 50, &[(1, 0)])], 7, LogTime(now));
-        let (first, second) = (half(5_000_000), half(6_000_000));
+    fn halves_that_go_on_from_the_same_entry_at_the_same_time_share_nothing_after_it() {
+        let half = |random| super::decide(&[journal(1, 50, &[(1, 0)])], 7, LogTime(0), random);
+        let (first, second) = (half(5), half(6));
         assert_eq!(last_shared(&journal(first.beginning().0, 55, &first.lineage), &second), 50);
     }
 
     #[test]
     fn history_that_was_left_behind_never_beats_a_later_one() {
         let start = [journal(1, 50, &[(1, 0)]), Testimony::default()];
-        let [earlier, later] = [5_000_000, 6_000_000].map(|now| {
-            let decision = super::decide(&start, 7, LogTime(now));
+        let [earlier, later] = [(5_000_000_000, 9), (6_000_000_000, 1)].map(|(now, random)| {
+            let decision = super::decide(&start, 7, LogTime(now), random);
             journal(decision.beginning().0, 60, &decision.lineage)
         });
         assert_eq!(decide(&[later.clone(), earlier], 7).parent, later.incarnation);

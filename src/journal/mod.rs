@@ -19,6 +19,7 @@ mod spool;
 #[cfg(feature = "cli")]
 pub mod survey;
 mod tail;
+mod timeline;
 #[cfg(feature = "server")]
 mod writer;
 
@@ -37,6 +38,7 @@ pub use manifest::Manifest;
 #[cfg(feature = "server")]
 pub use spool::{Failure, Job, PlainSpool, Spool, UringSpool};
 pub use tail::Tail;
+pub use timeline::{Correction, Timeline, TimelineIndex};
 #[cfg(feature = "server")]
 pub use writer::Writer;
 

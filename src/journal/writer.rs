@@ -12,7 +12,7 @@ use super::disk::{is_out_of_space, write_failed};
 use super::{
     Catalog, DiskFile, Failure, Filled, Group, Job, Point, SegmentHeader, Spool, Tail, segment_name,
 };
-use crate::protocol::{LogTime, Words, crc32c};
+use crate::protocol::{Words, crc32c};
 use crate::{Error, ErrorCode, Result};
 
 /// A larger group gains little, and keeps its publishers waiting longer.
@@ -284,10 +284,15 @@ impl Writer {
         is_idle
     }
 
-    /// Ends the segment if it began before this time, so that retention by age can reach its entries.
-    pub fn roll_if_older_than(&mut self, time: LogTime) -> Result<()> {
+    /// Where the last segment begins.
+    pub fn segment_start(&self) -> Point {
+        self.header.start
+    }
+
+    /// Ends the segment unless a write is on its way, so that retention by age can reach its entries.
+    pub fn roll_if_idle(&mut self) -> Result<()> {
         match self.flight {
-            Flight::Idle(_) if self.header.start.time < time => self.roll(),
+            Flight::Idle(_) => self.roll(),
             _ => Ok(()),
         }
     }

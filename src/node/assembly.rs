@@ -74,8 +74,14 @@ impl Staff {
             let scribe =
                 Scribe::new(region, writer, durable, shared.clone(), segment_age, counters);
             indexer = Some(Indexer::new(catalog.clone())?);
-            let archivist =
-                Archivist::new(catalog, scribe.digest(), region.clone(), settings, secured);
+            let archivist = Archivist::new(
+                catalog,
+                scribe.digest(),
+                shared.clone(),
+                region.clone(),
+                settings,
+                secured,
+            );
             keepers = Some((scribe, archivist));
         }
         let vacancies = Vacancies::new(region);

@@ -12,14 +12,14 @@ use embarcadero_shm::{Duties, Identity, Seat, Term};
 use super::assembly::{Assembly, Post, Remains, Staff};
 use super::clock::Clock;
 use super::door::Door;
-use super::recovery::{self, Found};
+use super::recovery::{self, Found, Stored};
 use super::runner::{self, Host, Node};
 use super::settings::Values;
 use super::store::{Courier, source_policy};
 use super::{Settings, Topology, home, is_start_over};
 use crate::client::locator::Locator;
 use crate::client::remote::{Change, Fleet, Remote, Spread};
-use crate::journal::{Catalog, Disk, Point};
+use crate::journal::{Catalog, Disk};
 use crate::protocol::Policy;
 use crate::sys::cores;
 use crate::{Error, ErrorCode, Log, Result};
@@ -94,11 +94,13 @@ fn greet(source: &Remote, known: Option<Identity>) -> Result<Greeting> {
     })
 }
 
-/// Whether the courier is given the entry after `end`, in time. If the log has parted from the copy, that is the error.
-fn goes_on_from(end: Point, mut courier: Courier) -> Result<bool> {
+/// Whether the courier is given the entry after the copy's last, in time. If the log has parted from the copy, that is the error.
+fn goes_on_from(stored: &Stored, mut courier: Courier) -> Result<bool> {
+    let end = stored.writer.end();
+    let incarnation = stored.registry.timeline.index.incarnation_of(end.seq);
     let since = Instant::now();
     while since.elapsed() < PROOF_TIMEOUT {
-        match courier.receive(end, |_| {}) {
+        match courier.receive(end, incarnation, |_| {}) {
             Ok(false) => std::thread::sleep(Duration::from_millis(1)),
             Err(error) if is_start_over(&error) => break,
             outcome => return outcome,
@@ -143,7 +145,7 @@ fn assemble(source: &Remote, disk: Arc<dyn Disk>, settings: &Values) -> Result<A
     let courier = |identity| Courier::new(source.clone(), identity, disk.clone(), false);
     // Under an incarnation that has parted from the copy, clients would take one history for the other.
     if let Some(known) = known.filter(|_| survivor.is_some_and(|it| it < end)) {
-        let proof = goes_on_from(stored.writer.end(), courier(identity));
+        let proof = goes_on_from(&stored, courier(identity));
         if !proof.inspect_err(|_| drop(locator.as_ref().map(home::clear_away)))? {
             identity = known;
         }

@@ -15,7 +15,7 @@ use crate::client::GoiCursor;
 use crate::client::locator::{Locator, incarnation_after};
 use crate::journal::{self, Catalog, Disk, Journal, Spool, Tail, Writer};
 use crate::protocol::{Batch, Entry, GlobalSeq, LogTime};
-use crate::sequencer::{SavedState, Stamp, State};
+use crate::sequencer::{SavedState, State};
 use crate::{Error, Result};
 
 pub struct Recovered {
@@ -154,7 +154,11 @@ pub fn recover(
                 .iter()
                 .map(|it| it.identity().incarnation)
                 .fold(state.incarnation, u64::max);
-            let incarnation = if (last, end) == (0, 0) { 1 } else { incarnation_after(last, now) };
+            let incarnation = if (last, end) == (0, 0) {
+                1
+            } else {
+                incarnation_after(last, now, home::random_id()? as u64)
+            };
             let identity = Identity { log: journal.manifest.log, incarnation };
             let base =
                 if past.is_none_or(|it| it.describes(state.incarnation, end)) { end } else { 0 };
@@ -163,10 +167,10 @@ pub fn recover(
             let region = home::place(&**disk, settings, next, locator.as_ref())?;
             let mut seat = region.claim_seat(Some(end)).map_err(Error::region)?;
             // Before the term starts, so that a region which can be adopted has it.
-            let (began, time) = (Entry::Began { incarnation }, now.max(state.time));
+            let (began, time) = (Entry::Began { incarnation }, state.clock.time.next(now));
             seat.term.writer.append(began.encode(time));
             seat.term.writer.commit();
-            state.apply(&began, &[], Stamp { seq: GlobalSeq(end + 1), time });
+            state.apply(&began, &[], GlobalSeq(end + 1), time);
             (region, seat)
         }
     };
@@ -187,6 +191,6 @@ fn fold_region(region: &Region, end: u64, state: &mut State) {
             let _ = region.lane(lane).copy(payload.at, &mut bytes);
             bytes.truncate(if payload.matches(&bytes) { usize::MAX } else { 0 });
         }
-        state.apply(&entry, &bytes, Stamp { seq: cursor.position(), time });
+        state.apply(&entry, &bytes, cursor.position(), time);
     }
 }

@@ -8,9 +8,10 @@
 //! | 4 | the payload's CRC32C, and above it the number of records |
 //! | 5 | the stream (in an open, the window's bytes), and above it the kind, a code and the lane |
 //! | 6 | a number that depends on the kind; in a refusal, its code and above that its number |
-//! | 7 | the log time; in a notice, the last entry before it |
+//! | 7 | the timestamp; in a notice, the last entry before it |
 //!
-//! The journal stores entries in these words, so a change to a kind needs a new format version.
+//! The journal stores entries in these words, so a new kind needs a new version of its manifest, which keeps
+//! earlier builds out, and a change to a kind needs a new version of its segments.
 
 use super::header::{BATCH, pack, unpack};
 use super::{
@@ -65,6 +66,9 @@ pub enum Entry {
     Began { incarnation: u64 },
     /// Stands in the journal for entries that a repair gave up, and keeps their numbers taken.
     Hole { entries: u64, records: u64 },
+    /// A reading of the clock. Its timestamp would have been `before` if the wall clock had not been set since
+    /// the previous entry. The keys of the entries up to `expired_keys` have expired for good.
+    Clock { before: LogTime, expired_keys: GlobalSeq },
 }
 
 /// A message to a session. Notices may be overwritten unread: a retry request is repeated, and an
@@ -90,6 +94,7 @@ const MEMO: u8 = 9;
 const BEGAN: u8 = 10;
 const HOLE: u8 = 11;
 const CHANGED: u8 = 12;
+const CLOCK: u8 = 13;
 /// Turns the kind in a batch's sixth word from one into the other.
 const TO_REFUSED: u64 = ((COMMITTED ^ REFUSED) as u64) << 32;
 
@@ -202,6 +207,9 @@ impl Entry {
             Self::Hole { entries, records } => {
                 Fields::event(HOLE, 0, SessionId::NONE, ClientSeq(entries), records)
             }
+            Self::Clock { before, expired_keys } => {
+                Fields::event(CLOCK, 0, SessionId::NONE, ClientSeq(expired_keys.0), before.0)
+            }
         };
         fields.encode(time)
     }
@@ -291,6 +299,7 @@ impl Entry {
             }
             BEGAN => Self::Began { incarnation: number },
             HOLE => Self::Hole { entries: client_seq.0, records: number },
+            CLOCK => Self::Clock { before: LogTime(number), expired_keys: GlobalSeq(client_seq.0) },
             _ => return None,
         })
     }
@@ -304,9 +313,11 @@ impl Entry {
             | Self::Gap { session, .. }
             | Self::Resumed { session, .. }
             | Self::Ended { session, .. } => session,
-            Self::Memo { .. } | Self::Changed(_) | Self::Began { .. } | Self::Hole { .. } => {
-                SessionId::NONE
-            }
+            Self::Memo { .. }
+            | Self::Changed(_)
+            | Self::Began { .. }
+            | Self::Hole { .. }
+            | Self::Clock { .. } => SessionId::NONE,
         }
     }
 
@@ -323,7 +334,11 @@ impl Entry {
             Self::Resumed { source, .. }
             | Self::Memo { source, .. }
             | Self::Changed(Change { source, .. }) => Some((source, Verdict::Noted)),
-            Self::Gap { .. } | Self::Ended { .. } | Self::Began { .. } | Self::Hole { .. } => None,
+            Self::Gap { .. }
+            | Self::Ended { .. }
+            | Self::Began { .. }
+            | Self::Hole { .. }
+            | Self::Clock { .. } => None,
         }
     }
 }

@@ -32,6 +32,6 @@ pub use memo::{CursorKey, CursorOwner, Memo};
 pub use origin::{Actor, Origin};
 pub use policy::Policy;
 pub use tallies::{Latencies, RefusalCounts, Timed};
-pub use time::{LogTime, Now, Tick};
+pub use time::{Age, LogClock, LogTime, Now, ShardTime, Tick};
 pub use token::{Token, TokenHash};
 pub use verdict::{EndCause, Original, Refusal, Verdict};

@@ -7,7 +7,7 @@ use std::collections::TryReserveError;
 use super::Limits;
 use super::refusals::{Refusals, SavedRefusals};
 use crate::protocol::{
-    Batch, Change, ChangeKind, ClientSeq, Conditions, Entry, GlobalSeq, LaneId, LogTime, Origin,
+    Age, Batch, Change, ChangeKind, ClientSeq, Conditions, Entry, GlobalSeq, LaneId, Origin,
     Original, Refusal, SessionId, StreamId, StreamSeq, Verdict,
 };
 use crate::streams::{KeyRow, Keys, Streams, Tag};
@@ -23,8 +23,8 @@ pub trait Payloads {
 pub struct Stamp {
     /// Its number.
     pub seq: GlobalSeq,
-    /// Its time.
-    pub time: LogTime,
+    /// The log's age at that entry.
+    pub age: Age,
 }
 
 /// The streams with their keys, and the refusals that they have made.
@@ -91,7 +91,7 @@ impl Ledger {
         payloads: &impl Payloads,
         mut each: impl FnMut(Entry),
     ) {
-        self.keys.expire(stamp.time);
+        self.keys.expire(stamp.age);
         let fetched = &mut self.fetched[..batches.len()];
         for (batch, (conditions, tag)) in batches.iter().zip(&mut *fetched) {
             *conditions = conditions_of(batch, payloads);
@@ -117,7 +117,7 @@ impl Ledger {
         &mut self,
         batch: &Batch,
         (Conditions { expect, key }, tag): (Conditions, Tag),
-        Stamp { seq: entry, time }: Stamp,
+        Stamp { seq: entry, age }: Stamp,
         payloads: &impl Payloads,
     ) -> Result<StreamSeq, Refusal> {
         if self.refusals.have_stopped(batch.session()) {
@@ -147,7 +147,7 @@ impl Ledger {
             }
             self.keys.insert(
                 tag,
-                KeyRow { stream, key, fingerprint, original: Original { entry, first }, time },
+                KeyRow { stream, key, fingerprint, original: Original { entry, first }, age },
             );
         }
         self.streams.advance(stream, count);
@@ -226,16 +226,16 @@ impl Ledger {
     }
 
     /// Folds in an entry from the log, with its payload.
-    pub(super) fn apply(&mut self, entry: &Entry, payload: &[u8], Stamp { seq, time }: Stamp) {
+    pub(super) fn apply(&mut self, entry: &Entry, payload: &[u8], Stamp { seq, age }: Stamp) {
         self.refusals.apply(entry);
         self.streams.apply(entry, seq, payload);
-        self.keys.expire(time);
+        self.keys.expire(age);
         if let Entry::Committed { batch, first } = *entry
             && let Some(Conditions { key: Some((key, fingerprint)), .. }) =
                 Conditions::parse(batch.flags(), payload)
         {
             let (stream, original) = (batch.stream(), Original { entry: seq, first });
-            self.keys.recall(KeyRow { stream, key, fingerprint, original, time });
+            self.keys.recall(KeyRow { stream, key, fingerprint, original, age });
         }
     }
 }

@@ -24,7 +24,7 @@ pub use ledger::{Ledger, Payloads, Stamp};
 pub use model::{LedgerModel, Model};
 pub use sessions::Sessions;
 pub use shard::{ClientRow, Shard};
-pub use state::{SavedState, SavedStateV2, State};
+pub use state::{SavedState, SavedStateV2, SavedStateV3, State};
 
 use crate::protocol::{BUCKETS, Batch, Entry, Header, LaneId, Notice, Origin, SessionId};
 
@@ -116,8 +116,6 @@ pub enum Input {
     Mark(Mark),
     /// Every lane has been drained past now, so deadlines up to now count.
     Tick,
-    /// The wall clock has been set forward. Nobody was idle in the time that it has skipped.
-    Leap,
     /// The lane's owners, up to this generation, are dead, and what they wrote has been drained.
     Vacated(LaneId, u32),
     /// An operator declares this session's current gap lost.

@@ -1,4 +1,4 @@
-//! The live idempotency keys, oldest first. Log time never runs backwards, so they expire from the front,
+//! The live idempotency keys, oldest first. The log's age never runs backwards, so they expire from the front,
 //! and any number of them does so by one move of a cursor.
 
 use std::collections::{TryReserveError, VecDeque};
@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::finder::{Finder, Tag};
-use crate::protocol::{Fingerprint, Key, LogTime, Original, StreamId, Tick};
+use crate::protocol::{Age, Fingerprint, GlobalSeq, Key, Original, StreamId};
 
 /// Rows in one allocation.
 const BLOCK: u64 = 1 << 16;
@@ -23,7 +23,7 @@ pub struct KeyRow {
     pub key: Key,
     pub fingerprint: Fingerprint,
     pub original: Original,
-    pub time: LogTime,
+    pub age: Age,
 }
 
 const _: () = assert!(size_of::<KeyRow>() == 52);
@@ -39,13 +39,22 @@ pub struct Keys {
     oldest: u64,
     next: u64,
     finder: Finder,
+    /// The entry of the last key that has expired.
+    expired_through: GlobalSeq,
 }
 
 impl Keys {
     /// An empty table, whose keys live for `ttl`.
     pub fn new(ttl: Duration) -> Self {
-        let (blocks, spares, oldest, next, finder) = Default::default();
-        Self { ttl, blocks, spares, oldest, next, finder }
+        Self {
+            ttl,
+            blocks: VecDeque::new(),
+            spares: Vec::new(),
+            oldest: 0,
+            next: 0,
+            finder: Finder::default(),
+            expired_through: GlobalSeq(0),
+        }
     }
 
     /// Reserves address space for this many.
@@ -67,12 +76,6 @@ impl Keys {
         self.next - self.oldest
     }
 
-    /// Whether a key that was made at `time` is gone `now`.
-    #[inline]
-    pub fn has_expired(&self, time: LogTime, now: LogTime) -> bool {
-        Tick(time.0) + self.ttl <= Tick(now.0)
-    }
-
     /// The row that has this many before it.
     #[inline]
     fn row(&self, older: u64) -> &KeyRow {
@@ -87,8 +90,25 @@ impl Keys {
 
     /// Forgets those that have expired by `now`.
     #[inline]
-    pub fn expire(&mut self, now: LogTime) {
-        let is_expired = |older| older < self.live() && self.has_expired(self.row(older).time, now);
+    pub fn expire(&mut self, now: Age) {
+        let ttl = self.ttl;
+        self.expire_while(|row| row.age + ttl <= now);
+    }
+
+    /// Forgets the keys of the entries up to `last`, however young they are.
+    pub fn expire_through(&mut self, last: GlobalSeq) {
+        self.expire_while(|row| { row.original.entry } <= last);
+    }
+
+    /// The entry of the last key that has expired, or zero.
+    #[inline]
+    pub fn expired_through(&self) -> GlobalSeq {
+        self.expired_through
+    }
+
+    #[inline]
+    fn expire_while(&mut self, has_expired: impl Fn(&KeyRow) -> bool) {
+        let is_expired = |older| older < self.live() && has_expired(self.row(older));
         if is_expired(0) {
             // Doubling first, since mostly few have.
             let (mut last, mut step) = (0, 1);
@@ -99,6 +119,7 @@ impl Keys {
                 step /= 2;
                 last += step * u64::from(is_expired(last + step));
             }
+            self.expired_through = self.row(last).original.entry;
             self.forget(last + 1);
         }
     }
@@ -169,12 +190,12 @@ impl Keys {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::{GlobalSeq, StreamSeq};
+    use crate::protocol::StreamSeq;
 
     fn row(key: u64, time: u64) -> KeyRow {
         let original = Original { entry: GlobalSeq(time), first: StreamSeq(time) };
         let (stream, key) = (StreamId(1), u128::from(key).into());
-        KeyRow { stream, key, fingerprint: Fingerprint::default(), original, time: LogTime(time) }
+        KeyRow { stream, key, fingerprint: Fingerprint::default(), original, age: Age(time) }
     }
 
     fn find(keys: &Keys, key: u64) -> Option<KeyRow> {
@@ -190,7 +211,7 @@ mod tests {
         for now in 0..400_000 {
             keys.recall(row(now, now));
             if now % 997 == 0 {
-                keys.expire(LogTime(now));
+                keys.expire(Age(now));
                 assert_eq!(keys.live(), (now + 1).min(100_000));
                 let oldest = now + 1 - keys.live();
                 assert_eq!(find(&keys, oldest), Some(row(oldest, oldest)));
@@ -198,7 +219,7 @@ mod tests {
             }
         }
         assert!(keys.blocks.len() + keys.spares.len() <= 3);
-        keys.expire(LogTime(u64::MAX));
+        keys.expire(Age(u64::MAX));
         assert_eq!(keys.live(), 0);
     }
 
@@ -207,7 +228,7 @@ mod tests {
         let mut keys = Keys::new(Duration::from_nanos(10));
         [row(7, 1), row(7, 5)].into_iter().for_each(|it| keys.recall(it));
         assert_eq!(find(&keys, 7), Some(row(7, 5)));
-        keys.expire(LogTime(12));
+        keys.expire(Age(12));
         assert_eq!(find(&keys, 7), Some(row(7, 5)));
     }
 }

@@ -18,7 +18,7 @@ pub const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCSNP", additions: &[&[0,
 pub const WITH_TOKENS: u32 = 2;
 /// The first version that has streams.
 pub const WITH_STREAMS: u32 = 3;
-/// The first version that has cursors' owners, suspensions, and the history of the tokens.
+/// The first version that has cursors' owners, suspensions, the history of the tokens, and the timeline.
 pub const WITH_OWNERS: u32 = 4;
 
 /// Which place in which log a snapshot is of.

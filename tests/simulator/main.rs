@@ -40,6 +40,7 @@ const KINDS: &[&str] = &[
     "brokers killed",
     "brokers killed while writing",
     "clean stops",
+    "clocks set by years",
     "connections cut",
     "connections stalled",
     "entries",

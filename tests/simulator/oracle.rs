@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use embarcadero::unstable::GoiCursor;
-use embarcadero::unstable::protocol::{Batch, Contents, EndCause, Entry, Refusal, Words};
+use embarcadero::unstable::protocol::{
+    Age, Batch, Contents, EndCause, Entry, LogTime, Refusal, Words,
+};
 use embarcadero::{Ack, GlobalSeq, Order, Outcome, SessionId};
 use embarcadero_shm::{Region, SeatView};
 
@@ -73,6 +75,7 @@ pub struct Committed {
     pub words: Words,
     pub payload: Vec<u8>,
     label: Option<Label>,
+    age: Age,
 }
 
 impl Committed {
@@ -166,6 +169,22 @@ impl Oracle {
         }
     }
 
+    /// The log's age at its next entry. A timestamp goes back only where the log records a step.
+    fn age_at(&self, entry: &Entry, time: LogTime) -> Age {
+        let Some(last) = self.log.last() else { return Age(0) };
+        let reached = match *entry {
+            Entry::Began { .. } => return last.age,
+            Entry::Clock { before, .. } => before,
+            _ => time,
+        };
+        Age(last.age.0 + reached.0.checked_sub(last.words[7]).expect("a timestamp has gone back"))
+    }
+
+    /// The running time that the log has counted.
+    pub fn age(&self) -> Age {
+        self.log.last().map_or(Age(0), |last| last.age)
+    }
+
     fn extend(&mut self, region: &Region, seat: &SeatView) {
         if seat.committed() <= self.end() {
             return;
@@ -188,14 +207,15 @@ impl Oracle {
                     .copy(place.at, &mut payload)
                     .expect("G10: a payload was overwritten before its commit");
             }
-            self.book.observe(&entry, self.end() + 1, time, &payload);
+            let age = self.age_at(&entry, time);
+            self.book.observe(&entry, self.end() + 1, age, &payload);
             let label = match entry {
                 Entry::Committed { batch, .. } => Some(self.commit(&batch, &payload)),
                 Entry::Refused { batch, .. } => Some(self.label_of(&batch)),
                 _ => None,
             };
             payload.truncate(Entry::payload(&words).map_or(0, |(_, place)| place.len as usize));
-            self.log.push(Committed { words, payload, label });
+            self.log.push(Committed { words, payload, label, age });
             label.inspect(|&label| self.take_turn(label));
         }
     }

@@ -106,6 +106,7 @@ impl Subscriber {
             Err(error) if error.code() == ErrorCode::Trimmed && has_retention => None,
             Err(error) if error.code() == ErrorCode::NoServer && self.is_remote => None,
             Err(error) if error.code() == ErrorCode::NotAMember => None,
+            Err(error) if is_failed_sync(&error) => None,
             reader => Some(Running {
                 scope,
                 began: oracle.durable,
@@ -157,6 +158,7 @@ impl Subscriber {
                 Err(error) if self.is_remote && last.is_none() && cannot_start(&error) => {
                     return self.running = None;
                 }
+                Err(error) if is_failed_sync(&error) => return self.running = None,
                 Err(error) => {
                     let has_cause = match error.code() {
                         ErrorCode::Rewound => error
@@ -275,4 +277,9 @@ impl Subscriber {
     pub fn kill(&mut self) {
         crash::bury(self.running.take());
     }
+}
+
+/// A reader with no server syncs the journal's tail.
+fn is_failed_sync(error: &Error) -> bool {
+    error.to_string().ends_with("injected")
 }

@@ -4,8 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use embarcadero::unstable::protocol::{
-    Batch, Change, ChangeKind, Conditions, Contents, Entry, Key, LogTime, Original, Refusal,
-    Request, StreamId, crc32c,
+    Age, Batch, Change, ChangeKind, Conditions, Contents, Entry, Key, Original, Refusal, Request,
+    StreamId, crc32c,
 };
 use embarcadero::{Log, Stream};
 use embarcadero_shm::Region;
@@ -20,7 +20,7 @@ const NAMES: [(&str, ChangeKind); 3] = [
 /// One use of a key.
 struct Use {
     original: Original,
-    time: LogTime,
+    age: Age,
     /// Its records and what it expected.
     contents: (Vec<Vec<u8>>, Option<u64>),
 }
@@ -65,12 +65,12 @@ impl Book {
     }
 
     /// Checks the entry `seq`, and takes it in. A repeat's payload cannot be had.
-    pub fn observe(&mut self, entry: &Entry, seq: u64, time: LogTime, payload: &[u8]) {
+    pub fn observe(&mut self, entry: &Entry, seq: u64, age: Age, payload: &[u8]) {
         match *entry {
             Entry::Committed { batch, first } => self.judge(
                 &batch,
                 Ok(Original { entry: embarcadero::GlobalSeq(seq), first }),
-                time,
+                age,
                 payload,
             ),
             Entry::Refused { batch, refusal: Refusal::Repeat(original) } => {
@@ -78,11 +78,11 @@ impl Book {
                     .keys
                     .values()
                     .filter_map(|uses| uses.last());
-                let is_live = uses.any(|it| it.original == original && self.is_live(it, time));
+                let is_live = uses.any(|it| it.original == original && self.is_live(it, age));
                 assert!(is_live, "a batch repeats {original:?}, which has no live key");
             }
             Entry::Refused { refusal: Refusal::AfterRefusal, .. } => {}
-            Entry::Refused { batch, refusal } => self.judge(&batch, Err(refusal), time, payload),
+            Entry::Refused { batch, refusal } => self.judge(&batch, Err(refusal), age, payload),
             Entry::Changed(Change { kind, stream, .. }) => {
                 let text = String::from_utf8(payload.into()).unwrap();
                 if kind.creates() {
@@ -109,15 +109,15 @@ impl Book {
         }
     }
 
-    fn is_live(&self, used: &Use, now: LogTime) -> bool {
-        Duration::from_nanos(now.0 - used.time.0) < self.key_ttl
+    fn is_live(&self, used: &Use, now: Age) -> bool {
+        Duration::from_nanos(now.0 - used.age.0) < self.key_ttl
     }
 
     fn judge(
         &mut self,
         batch: &Batch,
         result: Result<Original, Refusal>,
-        time: LogTime,
+        age: Age,
         payload: &[u8],
     ) {
         let Contents { actor, records, .. } = Contents::parse(batch.flags(), payload).unwrap();
@@ -128,7 +128,7 @@ impl Book {
         );
         let (last, earlier) =
             (stream.records.len() as u64, key.and_then(|(key, _)| stream.keys.get(&key)?.last()));
-        let due = match earlier.filter(|it| self.is_live(it, time)) {
+        let due = match earlier.filter(|it| self.is_live(it, age)) {
             _ if !stream.has_been(true, actor, u64::MAX) => Some(Refusal::NotAMember),
             Some(earlier) if earlier.contents == contents => {
                 Some(Refusal::Repeat(earlier.original))
@@ -144,7 +144,7 @@ impl Book {
                     .flat_map(|it| it.keys.values())
                     .filter_map(|uses| uses.last());
                 let is_full =
-                    || uses.filter(|it| self.is_live(it, time)).count() >= crate::server::MAX_KEYS;
+                    || uses.filter(|it| self.is_live(it, age)).count() >= crate::server::MAX_KEYS;
                 (key.is_some() && is_full()).then_some(Refusal::KeysFull)
             }
         };
@@ -155,7 +155,7 @@ impl Book {
         assert_eq!(original.first.0, last + 1, "G1: a stream's records are numbered without holes");
         stream.records.extend((0..batch.records()).map(|_| original.entry.0));
         key.inspect(|(key, _)| {
-            stream.keys.entry(*key).or_default().push(Use { original, time, contents })
+            stream.keys.entry(*key).or_default().push(Use { original, age, contents })
         });
         if !self.actors.contains(actor) {
             self.actors.insert(actor.into());

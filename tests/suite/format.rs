@@ -3,6 +3,7 @@
 use std::fs;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
+use std::time::SystemTime;
 
 use embarcadero::unstable::protocol::{crc32c, crc32c_append};
 use embarcadero::{Brokers, ErrorCode, Log, TokenKind, Visibility};
@@ -97,6 +98,19 @@ fn version_3_opens_whole() {
             (&json!(number), &json!(number <= 40))
         );
     }
+}
+
+#[test]
+fn log_whose_timestamps_were_stuck_in_the_future_follows_the_clock_again() {
+    let mut site = copy_of("v3");
+    site.serve(&[]);
+    let before = SystemTime::now();
+    site.feed(&["publish", "--stream=room"], b"now").wait().ok();
+    let log = site.log();
+    let records = log.reader().stream(&log.stream("room").unwrap()).since(before).open().unwrap();
+    let records: Vec<_> = records.map(Result::unwrap).collect();
+    assert_eq!((records.len(), &records[0].data[..]), (1, &b"now"[..]));
+    assert!((before..=SystemTime::now()).contains(&records[0].time));
 }
 
 /// The directory of `a`, in a committee with `b`. The client `early` sent the numbers 1 to 40, with a

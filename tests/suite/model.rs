@@ -6,8 +6,8 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use embarcadero::unstable::protocol::{
-    Batch, ChangeKind, Conditions, Entry, Header, LaneId, LogTime, Notice, Now, Origin, Request,
-    StreamId, Terms, Tick, crc32c,
+    Age, Batch, ChangeKind, Conditions, Entry, Header, LaneId, LogTime, Notice, Origin, Request,
+    ShardTime, StreamId, Terms, Tick, crc32c,
 };
 use embarcadero::unstable::sequencer::{
     Effects, Input, Ledger, LedgerModel, Limits, Mark, Model, Payloads, Sessions, Shard, Stamp,
@@ -82,7 +82,6 @@ enum Step {
     Skip,
     Delete,
     Vacate,
-    Leap,
     Mark,
     Wait(Duration),
 }
@@ -125,7 +124,7 @@ fn steps() -> impl Strategy<Value = Vec<(Step, Index, u16)>> {
             .prop_map(|(offset, append, stops)| Step::Send { offset, append, stops }),
         2 => (select(&[None, Some("a"), Some("b")]), any::<bool>()).prop_map(|(name, broken)| Step::Join { name, broken }),
         3 => (-1..3i64).prop_map(|offset| Step::CannotRetry { offset }),
-        3 => select(&[Step::Close, Step::Skip, Step::Skip, Step::Delete, Step::Vacate, Step::Leap]),
+        3 => select(&[Step::Close, Step::Skip, Step::Skip, Step::Delete, Step::Vacate]),
         8 => Just(Step::Mark),
         16 => select(&[1, 1, 1, 2, 3, 20]).prop_map(|epochs| Step::Wait(Tick::EPOCH * epochs)),
         1 => (1..70u64).prop_map(|seconds| Step::Wait(Duration::from_secs(seconds))),
@@ -194,7 +193,7 @@ struct Player {
     sessions: Vec<SessionId>,
     reached: HashMap<SessionId, u64>,
     positions: [u32; LIMITS.lanes as usize],
-    now: Now,
+    now: ShardTime,
 }
 
 impl Player {
@@ -247,7 +246,6 @@ impl Player {
             Step::Close => Request::Close { session },
             Step::Skip => return Input::Skip(session),
             Step::Delete => return Input::Delete(session),
-            Step::Leap => return Input::Leap,
             Step::Vacate => return Input::Vacated(lane, 1),
             Step::Mark => {
                 let mark = Mark {
@@ -260,7 +258,7 @@ impl Player {
             }
             Step::Wait(time) => {
                 let tick = self.now.tick + time;
-                self.now = Now { tick, time: LogTime(tick.0) };
+                self.now = ShardTime { tick, age: Age(tick.0) };
                 return Input::Tick;
             }
         };
@@ -296,7 +294,7 @@ fn shard_and_ledger_agree_with_the_plain_model_on_random_schedules() {
     let refusals = Mutex::new(BTreeSet::new());
     let result = TestRunner::new(config).run(&(steps(), 1..4usize), |(steps, room)| {
         let (mut shard, mut model) = (Shard::new(Sessions::new(LIMITS, 0, 1)), Model::new(LIMITS));
-        let (ledger, stamp) = (Ledger::new(&LIMITS), Stamp { seq: GlobalSeq(1), time: LogTime(0) });
+        let (ledger, stamp) = (Ledger::new(&LIMITS), Stamp { seq: GlobalSeq(1), age: Age(0) });
         let (payloads, entries, log) = Default::default();
         let mut out = Output {
             model: LedgerModel::new(LIMITS, &ledger),
@@ -310,7 +308,7 @@ fn shard_and_ledger_agree_with_the_plain_model_on_random_schedules() {
         let mut player = Player::default();
         for (step, who, lane) in steps {
             let input = player.input(step, who, LaneId(lane), &mut out.payloads);
-            (out.room, out.stamp.time) = (room, player.now.time);
+            (out.room, out.stamp.age) = (room, player.now.age);
             while !shard.handle(&input, player.now, &mut out) {
                 out.room = room;
             }

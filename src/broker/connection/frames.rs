@@ -208,12 +208,12 @@ impl Connection {
             (ToBroker::Copy { .. }, Role::Idle) if commons.gate.rights(pass) == Rights::Use => {
                 return Err(needs_admin("copying the log"));
             }
-            (ToBroker::Copy { after, time, durable, may_seed }, Role::Idle) => {
+            (ToBroker::Copy { after, time, durable, may_seed, incarnation }, Role::Idle) => {
                 let is_public_only = commons.gate.rights(pass) != Rights::Administer;
                 // The server can say only of durable entries whether they are public.
                 let durable = durable || is_public_only;
                 let (order, berth) = (
-                    Order { after, time, durable, may_seed, is_public_only },
+                    Order { after, time, durable, may_seed, incarnation, is_public_only },
                     commons.berth.as_ref().expect("it has just been used"),
                 );
                 self.role = Role::Copying(Copying::begin(order, berth, commons)?);

@@ -11,6 +11,7 @@ mod nearby;
 mod retrace;
 mod seek;
 mod tally;
+mod time_seek;
 mod walk;
 
 use std::collections::VecDeque;

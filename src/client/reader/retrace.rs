@@ -3,6 +3,7 @@
 use super::atlas::Atlas;
 use super::feed::{Feed, Live};
 use super::seek::{Place, trimmed};
+use super::time_seek::TimeBound;
 use crate::protocol::wire::Start;
 use crate::protocol::{Counter, Counters, Entry, GlobalSeq, Scope, StreamId, StreamSeq};
 use crate::{ErrorCode, Result};
@@ -16,6 +17,7 @@ pub fn retrace(
     feed: &mut Feed,
     atlas: &mut Atlas,
     start: Start,
+    bound: TimeBound,
     mut end: u64,
 ) -> Result<Option<(Place, u64)>> {
     let (live, scope) = (feed.live().expect("there is nothing else to read"), atlas.scope);
@@ -38,7 +40,8 @@ pub fn retrace(
             Err(_) => {}
         }
     }
-    let Some((after, place)) = walk_back(feed, atlas, start, GlobalSeq(end), next_record)? else {
+    let Some((after, place)) = walk_back(feed, atlas, start, bound, GlobalSeq(end), next_record)?
+    else {
         return Ok(None);
     };
     feed.go_to(after.0);
@@ -51,6 +54,7 @@ fn walk_back(
     feed: &Feed,
     atlas: &mut Atlas,
     start: Start,
+    bound: TimeBound,
     mut after: GlobalSeq,
     mut next_record: Option<StreamSeq>,
 ) -> Result<Option<(GlobalSeq, Place)>> {
@@ -75,7 +79,7 @@ fn walk_back(
         let mut words = [[0; 8]];
         let intact = goi.copy(after.0 - 1, &mut words).is_ok();
         let Some((entry, time)) = intact.then(|| Entry::decode(words[0])).flatten() else { break };
-        if matches!(start, Start::Since(since) if time < since) {
+        if bound.is_before(after.0, time) {
             return Ok(Some((after, place)));
         }
         if let Entry::Committed { batch, first } = entry

@@ -4,6 +4,7 @@ use super::atlas::Atlas;
 use super::feed::Feed;
 use super::guide::Guide;
 use super::tally::{self, Tally};
+use super::time_seek::TimeBound;
 use crate::journal::Point;
 use crate::protocol::wire::Start;
 use crate::protocol::{Entry, StreamId, StreamSeq};
@@ -25,19 +26,20 @@ pub fn seek(
     feed: &mut Feed,
     atlas: &mut Atlas,
     start: Start,
+    bound: TimeBound,
     end: u64,
     events: bool,
 ) -> Result<Option<Place>> {
     match tally::stream_apart(feed, atlas.scope)? {
-        Some(stream) => among_streams(feed, atlas, stream, start, end, events),
-        None => by_points(feed, atlas, start, end, events),
+        Some(stream) => among_streams(feed, atlas, stream, start, bound, end, events),
+        None => by_points(feed, atlas, start, bound, end, events),
     }
 }
 
-fn is_before(start: Start, point: &Point) -> bool {
+fn is_before(start: Start, bound: TimeBound, point: &Point) -> bool {
     match start {
         Start::Entry(entry) => point.seq < entry.0,
-        Start::Since(time) => point.time < time,
+        Start::Since(_) => bound.is_before(point.seq, point.time),
         Start::FirstKept | Start::Record(_) | Start::Last(_) => false,
     }
 }
@@ -46,6 +48,7 @@ fn by_points(
     feed: &mut Feed,
     atlas: &mut Atlas,
     start: Start,
+    bound: TimeBound,
     end: u64,
     events: bool,
 ) -> Result<Option<Place>> {
@@ -57,9 +60,10 @@ fn by_points(
         },
         _ => 0,
     };
-    let found =
-        feed.seek(|point| is_before(start, point) || point.records + u64::from(events) < wanted)?;
-    require_kept(start, wanted, &found, Tally::exactly(found.records)).map(Some)
+    let found = feed.seek(|point| {
+        is_before(start, bound, point) || point.records + u64::from(events) < wanted
+    })?;
+    require_kept(start, bound, wanted, &found, Tally::exactly(found.records)).map(Some)
 }
 
 /// The position of the first of the last `count` records that the actor may read, up to the entry
@@ -116,6 +120,7 @@ fn among_streams(
     atlas: &mut Atlas,
     stream: StreamId,
     start: Start,
+    bound: TimeBound,
     end: u64,
     events: bool,
 ) -> Result<Option<Place>> {
@@ -128,7 +133,7 @@ fn among_streams(
         _ => 0,
     };
     let found = match start {
-        Start::Entry(_) | Start::Since(_) => feed.seek(|point| is_before(start, point))?,
+        Start::Entry(_) | Start::Since(_) => feed.seek(|point| is_before(start, bound, point))?,
         _ => feed.journal().and_then(|journal| journal.start_of(journal.manifest.first))?,
     };
     let row = (wanted > 1).then(|| Guide::last_before(feed, stream, StreamSeq(wanted))).flatten();
@@ -139,15 +144,23 @@ fn among_streams(
     }
     feed.go_to(found.seq);
     let tally = tally::of_stream(feed, atlas, stream, found.seq)?;
-    tally.map(|tally| require_kept(start, wanted, &found, tally)).transpose()
+    tally.map(|tally| require_kept(start, bound, wanted, &found, tally)).transpose()
 }
 
 /// The place at a point that has `tally` before it, unless retention has removed the start.
-fn require_kept(start: Start, wanted: u64, found: &Point, tally: Tally) -> Result<Place> {
+fn require_kept(
+    start: Start,
+    bound: TimeBound,
+    wanted: u64,
+    found: &Point,
+    tally: Tally,
+) -> Result<Place> {
     match start {
         Start::Record(_) if tally.upcoming() > wanted => Err(trimmed("record", tally.upcoming())),
-        Start::Entry(_) if !is_before(start, found) => Err(trimmed("entry", found.seq + 1)),
-        Start::Since(_) if !is_before(start, found) && found.seq > 0 && tally.records > 0 => {
+        Start::Entry(_) if !is_before(start, bound, found) => Err(trimmed("entry", found.seq + 1)),
+        Start::Since(_)
+            if !is_before(start, bound, found) && found.seq > 0 && tally.records > 0 =>
+        {
             Err(trimmed("record", tally.records + 1))
         }
         _ => Ok(Place { wanted, upcoming: tally.upcoming() }),

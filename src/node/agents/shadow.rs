@@ -9,7 +9,9 @@ use embarcadero_shm::{CounterBlock, LaneReader, LaneView, ReaderPin, Region, Sea
 
 use super::Agent;
 use crate::client::GoiCursor;
-use crate::protocol::{Counter, Counters, Entry, GlobalSeq, Now, SessionId, Source, Tick};
+use crate::protocol::{
+    Counter, Counters, Entry, GlobalSeq, LogClock, Now, SessionId, ShardTime, Source, Tick,
+};
 use crate::sequencer::{Input, LedgerModel, Limits, Model, Stamp, State};
 
 /// Entries checked in one step.
@@ -23,7 +25,7 @@ const LOGGED: u64 = 20;
 pub struct Observed {
     pub shard: usize,
     pub input: Input,
-    pub now: Now,
+    pub now: ShardTime,
     pub granted: Option<SessionId>,
     /// The shard has not run out of ranges, which the model knows nothing of.
     pub exact: bool,
@@ -51,6 +53,7 @@ pub struct Shadow {
     inputs: Receiver<Observed>,
     models: Vec<Model>,
     ledger: LedgerModel,
+    clock: LogClock,
     payloads: Box<[LaneView]>,
     exact: bool,
     /// With the round in which each came to be expected.
@@ -92,6 +95,7 @@ impl Shadow {
             lanes: lanes.iter_mut().map(Named::of).collect(),
             lane_slots: limits.lane_slots as usize,
             ledger: LedgerModel::new(limits, &state.ledger),
+            clock: state.clock,
             payloads: region.lane_ids().map(|lane| region.lane(lane)).collect(),
             round: 0,
             round_began: Tick(0),
@@ -198,8 +202,13 @@ impl Agent for Shadow {
             && let Some((entry, time)) =
                 self.cursor.advance(committed).expect("the pin keeps these entries")
         {
-            match self.exact.then(|| self.check(entry, Stamp { seq: self.cursor.position(), time }))
-            {
+            self.clock.apply(&entry, time);
+            // The writer makes these entries by itself, so no model expects them.
+            if matches!(entry, Entry::Clock { .. }) {
+                continue;
+            }
+            let stamp = Stamp { seq: self.cursor.position(), age: self.clock.age };
+            match self.exact.then(|| self.check(entry, stamp)) {
                 Some(Ok(())) => self.counters[Counter::ShadowChecked] += 1,
                 Some(Err(why)) => self.report(format!("entry {}: {why}", self.cursor.position())),
                 None => {}
@@ -261,7 +270,15 @@ mod tests {
         let (source, session) = (Source { lane: LaneId(0), position: 0 }, SessionId(1 << 40));
         let (input, mut now) =
             (Input::Header(Header::Close { source, session }, None), Now::default());
-        sender.send(Observed { shard: 0, input, now, granted: None, exact: true }).unwrap();
+        sender
+            .send(Observed {
+                shard: 0,
+                input,
+                now: ShardTime::default(),
+                granted: None,
+                exact: true,
+            })
+            .unwrap();
         for &verdict in verdicts {
             let entry = Entry::Answered { source, session, client_seq: ClientSeq(0), verdict };
             seat.writer.append(entry.encode(now.time));

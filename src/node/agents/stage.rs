@@ -8,10 +8,10 @@ use super::query::{Ask, Query};
 use super::shadow::Observed;
 use super::{Intake, Outlet, Sweep};
 use crate::client::admin::Action;
-use crate::node::clock::HoldClock;
+use crate::node::clock::{HoldClock, RunningAge};
 use crate::node::warden::Vacancies;
 use crate::protocol::{
-    Batch, Contents, Counter, Counters, Header, LaneId, LogTime, Now, Origin, Payload, Tick,
+    Age, Batch, Contents, Counter, Counters, Header, LaneId, Now, Origin, Payload, ShardTime, Tick,
 };
 use crate::sequencer::{Input, Mark, Shard};
 
@@ -42,12 +42,11 @@ pub struct Stage<O> {
     shard: Shard,
     out: O,
     /// The time as the shard sees it, on the hold clock, and the real time.
-    now: Now,
+    now: ShardTime,
     real: Tick,
-    /// Both clocks at the last sweep.
-    swept_at: Option<Now>,
+    age: RunningAge,
     /// An input that ran out of room. It comes before any other.
-    unfinished: Option<(Input, Now)>,
+    unfinished: Option<(Input, ShardTime)>,
     changed: bool,
     /// The latest sweep of each collector.
     sweeps: Box<[(Tick, bool)]>,
@@ -56,14 +55,14 @@ pub struct Stage<O> {
 }
 
 impl<O: Outlet> Stage<O> {
-    pub fn new(shard: Shard, out: O, time: LogTime, mut fittings: Fittings) -> Self {
+    pub fn new(shard: Shard, out: O, age: Age, mut fittings: Fittings) -> Self {
         Counters::dedicate(&mut fittings.counters, fittings.index);
         Self {
             shard,
             out,
-            now: Now { time, ..Now::default() },
+            now: ShardTime { tick: Tick(0), age },
             real: Tick(0),
-            swept_at: None,
+            age: RunningAge::new(age),
             unfinished: None,
             changed: false,
             sweeps: vec![(Tick(0), false); fittings.collectors].into(),
@@ -72,7 +71,7 @@ impl<O: Outlet> Stage<O> {
         }
     }
 
-    fn handle(&mut self, input: Input, now: Now) {
+    fn handle(&mut self, input: Input, now: ShardTime) {
         self.changed = true;
         if !self.shard.handle(&input, now, &mut self.out) {
             self.unfinished = Some((input, now));
@@ -81,7 +80,7 @@ impl<O: Outlet> Stage<O> {
     }
 
     /// Before the step ends, so that the model has an input before the log has its entries.
-    fn tell_shadow(&mut self, input: Input, now: Now) {
+    fn tell_shadow(&mut self, input: Input, now: ShardTime) {
         if let Some(shadow) = &self.fittings.shadow {
             let exact = self.shard.counters()[Counter::RangesExhausted] == 0;
             let (shard, granted) = (self.fittings.index, self.shard.opened());
@@ -167,8 +166,7 @@ impl<O: Outlet> Intake for Stage<O> {
     fn begin(&mut self, now: Now) {
         self.out.begin(now);
         self.real = now.tick;
-        self.now =
-            Now { tick: self.fittings.clock.at(now.tick), time: now.time.max(self.now.time) };
+        self.now = ShardTime { tick: self.fittings.clock.at(now.tick), age: self.age.at(now.tick) };
         if let Some((input, then)) = &self.unfinished {
             self.changed = true;
             if self.shard.handle(input, *then, &mut self.out) {
@@ -242,11 +240,7 @@ impl<O: Outlet> Intake for Stage<O> {
                 self.real,
                 self.sweeps.iter().any(|sweep| sweep.1),
             );
-            let now = Now { tick: self.real, ..self.now };
-            if self.swept_at.replace(now).is_some_and(|then| now.has_leapt_since(then)) {
-                self.handle(Input::Leap, self.now);
-            }
-            self.handle(Input::Tick, Now { tick, ..self.now });
+            self.handle(Input::Tick, ShardTime { tick, ..self.now });
             self.note_departures();
         }
     }

@@ -15,7 +15,7 @@ use crate::node::clock::HoldClock;
 use crate::node::settings::{Shape, Values};
 use crate::node::topology::{Role, Topology};
 use crate::node::warden::Vacancies;
-use crate::protocol::{LogTime, Now};
+use crate::protocol::{Age, Now};
 use crate::sequencer::{Limits, Sessions, Shard, State};
 use crate::sys::Shared;
 use crate::{Error, Result};
@@ -54,7 +54,7 @@ pub struct Wiring<'a> {
 struct Stock {
     seat: SeatView,
     limits: Limits,
-    time: LogTime,
+    age: Age,
     /// The last shard's first.
     sessions: Vec<Sessions>,
     blocks: Vec<CounterBlock>,
@@ -109,12 +109,12 @@ impl Wiring<'_> {
                 bell: if only_shards { Bell::private() } else { region.work_bell() },
             }
         });
-        let State { shards, ledger, time, .. } = state;
+        let State { shards, ledger, clock, expired_keys, .. } = state;
         let sessions = shards.into_iter().rev().collect();
         let mut stock = Stock {
             seat,
             limits,
-            time,
+            age: clock.age,
             sessions,
             blocks,
             shadow: observer,
@@ -129,7 +129,7 @@ impl Wiring<'_> {
             replies: replying,
             enquiries,
         };
-        let mut writer = Writer::new(writer, ledger, time, fittings);
+        let mut writer = Writer::new(writer, ledger, clock, expired_keys, fittings);
         writer.start(settings.policy(region.geometry()));
         match topology.shape {
             Shape::Fused => {
@@ -202,7 +202,7 @@ impl Wiring<'_> {
             counters: stock.block(),
         };
         let sessions = stock.sessions.pop().expect("the state has been dealt to as many shards");
-        Stage::new(Shard::new(sessions), out, stock.time, fittings)
+        Stage::new(Shard::new(sessions), out, stock.age, fittings)
     }
 
     fn bell(&self, stock: &Stock, role: Role) -> Bell {

@@ -1,18 +1,25 @@
 //! The GOI writer: it numbers entries, applies the streams' rules, writes verdicts and notices, and
 //! publishes `committed_seq`. There is one, so an idle shard cannot hold the watermark back.
 
+use std::time::Duration;
+
 use embarcadero_shm::{CounterBlock, LaneView, SeatWriter};
 
 use super::Outlet;
 use super::query::{Enquiry, Query};
+use crate::node::clock::{IdleTimer, TimestampClock};
 use crate::protocol::{
-    Batch, Counter, Counters, EndCause, Entry, GlobalSeq, LaneId, LogTime, Notice, Now, Open,
-    Policy, Refusal, RefusalCounts, Source, Tick, Verdict, Words,
+    Batch, Counter, Counters, EndCause, Entry, GlobalSeq, LaneId, LogClock, LogTime, Notice, Now,
+    Open, Policy, Refusal, RefusalCounts, Source, Tick, Verdict, Words,
 };
 use crate::sequencer::{Effects, Ledger, Payloads, Stamp};
 
 /// Fewer batches than this for one stream are judged along with those that follow them.
 const SHORTEST_RUN: usize = 4;
+/// The expiry of keys is recorded at most this often.
+const RECORD_EXPIRY_EVERY: Duration = Duration::from_secs(1);
+/// An idle log records its clock this often, since the time after its last entry is lost when its server stops.
+const RECORD_IDLE_EVERY: Duration = Duration::from_secs(600);
 
 impl Payloads for Box<[LaneView]> {
     /// Only a broken producer overwrites what has no verdict, and then the checksum shows it.
@@ -34,7 +41,11 @@ pub struct Fittings {
 pub struct Writer {
     seat: SeatWriter,
     ledger: Ledger,
-    time: LogTime,
+    clock: TimestampClock,
+    /// The last entry whose key the log says has expired, and the earliest time at which it says so again.
+    expired_keys: GlobalSeq,
+    records_expiry_at: Tick,
+    idle: IdleTimer,
     beat_at: Tick,
     counters: Counters,
     refusals: RefusalCounts,
@@ -44,13 +55,22 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn new(seat: SeatWriter, ledger: Ledger, time: LogTime, fittings: Fittings) -> Self {
+    pub fn new(
+        seat: SeatWriter,
+        ledger: Ledger,
+        clock: LogClock,
+        expired_keys: GlobalSeq,
+        fittings: Fittings,
+    ) -> Self {
         let (beat_at, counters, judged) =
             (Tick(0), Counters::default(), Vec::with_capacity(Ledger::RUN));
         Self {
             seat,
             ledger,
-            time,
+            clock: TimestampClock::new(clock),
+            expired_keys,
+            records_expiry_at: Tick(0),
+            idle: IdleTimer::default(),
             beat_at,
             counters,
             refusals: RefusalCounts::default(),
@@ -66,13 +86,34 @@ impl Writer {
     }
 
     fn stamp(&self) -> Stamp {
-        Stamp { seq: GlobalSeq(self.seat.head() + 1), time: self.time }
+        Stamp { seq: GlobalSeq(self.seat.head() + 1), age: self.clock.reading().age }
+    }
+
+    /// Appends a reading of the clock. See [`Entry::Clock`].
+    #[cold]
+    fn record_clock(&mut self, before: LogTime, now: Tick) {
+        self.expired_keys = self.expired_keys.max(self.ledger.keys.expired_through());
+        self.records_expiry_at = now + RECORD_EXPIRY_EVERY;
+        let entry = Entry::Clock { before, expired_keys: self.expired_keys };
+        self.seat.append(entry.encode(self.clock.reading().time));
+    }
+
+    /// Expires keys, and records that or a long idle time, so that the next server knows of both.
+    fn note_passing_time(&mut self, now: Tick) {
+        let LogClock { time, age } = self.clock.reading();
+        self.ledger.keys.expire(age);
+        let is_idle = self.idle.idle_for(self.seat.head(), now) >= RECORD_IDLE_EVERY;
+        let has_expired_keys =
+            self.ledger.keys.expired_through() > self.expired_keys && now >= self.records_expiry_at;
+        if (has_expired_keys || is_idle) && self.room() > 0 {
+            self.record_clock(time, now);
+        }
     }
 
     /// Numbers a [plain run](Ledger::plain_run).
     #[inline(never)]
     fn number(&mut self, batches: &[Batch]) {
-        let (stream, time) = (batches[0].stream(), self.time);
+        let (stream, time) = (batches[0].stream(), self.clock.reading().time);
         let before = self.ledger.streams.count(stream).expect("the run is plain");
         // Each pass counts in a copy of its own, which stays in a register.
         let (mut for_entries, mut for_verdicts) = (before, before);
@@ -93,6 +134,7 @@ impl Writer {
         let (lane, stamp) = (batches[0].source().lane, self.stamp());
         let run =
             batches.iter().take(Ledger::RUN).take_while(|it| it.source().lane == lane).count();
+        let time = self.clock.reading().time;
         let Self { seat, ledger, counters, refusals, judged, fittings, .. } = self;
         judged.clear();
         ledger.judge(&batches[..run], stamp, &fittings.lanes, |entry| {
@@ -100,7 +142,7 @@ impl Writer {
             verdict
                 .original()
                 .inspect(|original| seat.answer_extra(lane, source.position, original.0));
-            judged.push((entry.encode(stamp.time), answer(source, verdict)));
+            judged.push((entry.encode(time), answer(source, verdict)));
             count(counters, &entry, |why| refusals.record(why, &mut fittings.counters));
         });
         seat.answer(lane, judged, |it| it.0, |it| it.1);
@@ -179,7 +221,7 @@ impl Effects for Writer {
 
     fn entry(&mut self, entry: Entry) {
         let entry = self.ledger.enter(entry, self.stamp(), &self.fittings.lanes);
-        let words = entry.encode(self.time);
+        let words = entry.encode(self.clock.reading().time);
         match entry.answer() {
             Some((source, verdict)) => {
                 self.seat.answer(source.lane, &[()], |()| words, |()| answer(source, verdict));
@@ -211,11 +253,15 @@ impl Effects for Writer {
 
 impl Outlet for Writer {
     fn begin(&mut self, now: Now) {
-        self.time = self.time.max(now.time);
+        // With no room for the step, there is none for an entry that would have the old timestamp.
+        if !self.clock.follow(now) && self.room() > 0 {
+            let before = self.clock.step(now);
+            self.record_clock(before, now.tick);
+        }
         if now.tick.since(self.beat_at) >= Tick::EPOCH {
             self.beat_at = now.tick;
             self.seat.beat();
-            self.ledger.keys.expire(self.time);
+            self.note_passing_time(now.tick);
         }
         // What a deposed writer has decided may never be in the log.
         if let Some(enquiry) =

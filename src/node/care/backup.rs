@@ -8,7 +8,9 @@ use std::sync::Arc;
 
 use super::{Summary, verify};
 use crate::client::locator::Locator;
-use crate::journal::{Directory, Disk, Manifest, segment_name, trimmed, write_failed};
+use crate::journal::{
+    Directory, Disk, Manifest, TimelineIndex, segment_name, trimmed, write_failed,
+};
 use crate::node::progress;
 use crate::node::store::snapshot::{self, Snapshot};
 use crate::{Error, ErrorCode, Result};
@@ -97,6 +99,10 @@ fn copy(source: &Arc<dyn Disk>, target: &dyn Disk) -> Result<()> {
         };
         copy().map_err(write_failed(&target.path(&name)))?;
         progress::report("copying", "segments", number + 1 - first, last + 1 - first);
+    }
+    // A server of the copy writes this file by itself, and a reader without a server needs it.
+    if let Ok(Some(timeline)) = TimelineIndex::read(&**source) {
+        timeline.write(target)?;
     }
     // Last, so that a copy which was cut short cannot be taken for a shorter log.
     target.sync_names()?;

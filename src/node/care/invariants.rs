@@ -35,18 +35,19 @@ pub fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Result<(), St
 impl Invariants {
     /// Some entries are passed over.
     pub fn skip(&mut self) {
-        *self = Self {
-            time: self.time,
-            incarnation: self.incarnation,
-            is_partial: true,
-            ..Self::default()
-        };
+        *self = Self { incarnation: self.incarnation, is_partial: true, ..Self::default() };
     }
 
     /// Checks the entry that ends at `point`. The payload is empty if it is damaged or void.
     pub fn check(&mut self, entry: &Entry, point: Point, payload: &[u8]) -> Result<(), String> {
-        require(std::mem::replace(&mut self.time, point.time) <= point.time, || {
-            "log time runs backwards".into()
+        let earliest = std::mem::replace(&mut self.time, point.time);
+        let time_before_step = match *entry {
+            Entry::Clock { before, .. } => before,
+            Entry::Began { .. } | Entry::Hole { .. } => earliest,
+            _ => point.time,
+        };
+        require(earliest <= time_before_step, || {
+            "the timestamps go back, and no entry records a correction".into()
         })?;
         entry.answer().map_or(Ok(()), |(source, _)| self.name(source))?;
         match *entry {
@@ -79,7 +80,7 @@ impl Invariants {
                 self.skip();
                 Ok(())
             }
-            Entry::Answered { .. } | Entry::Resumed { .. } | Entry::Memo { .. } | Entry::Changed(_) => Ok(()),
+            Entry::Answered { .. } | Entry::Resumed { .. } | Entry::Memo { .. } | Entry::Changed(_) | Entry::Clock { .. } => Ok(()),
         }
     }
 

@@ -431,7 +431,8 @@ impl Repair {
         before.as_ref().map_or(Ok(()), home::clear_away)?;
         // The last incarnation's number may be gone with the rest. One is left out, so that none leads to this.
         let last = before.map_or(0, |it| it.identity().incarnation);
-        let incarnation = incarnation_after(last, SystemTime::now().into()) + 1;
+        let incarnation =
+            incarnation_after(last, SystemTime::now().into(), home::random_id()? as u64) + 1;
         let identity = Identity { log: self.journal.manifest.log, incarnation };
         Locator::new(&*self.disk, identity, Some(0), None)?.write(&*self.disk)
     }

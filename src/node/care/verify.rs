@@ -7,7 +7,7 @@ use super::numbering::Numbering;
 use crate::client::locator::Locator;
 use crate::index::{Index, RunReader};
 use crate::journal::survey::Finding;
-use crate::journal::{Disk, Journal, Point, damaged, segment_name};
+use crate::journal::{Disk, Journal, Point, TimelineIndex, damaged, segment_name};
 use crate::node::progress;
 use crate::node::store::snapshot::{self, Snapshot};
 use crate::protocol::Entry;
@@ -115,6 +115,9 @@ pub fn verify(disk: &Arc<dyn Disk>, mut report: impl FnMut(Error)) -> Result<Sum
         report(ends_early(&path, end.seq, vouched));
     }
     super::damage(Locator::read(&**disk))?.err().into_iter().for_each(&mut report);
+    if let Err(flaw) = super::damage(TimelineIndex::read(&**disk))? {
+        report(flaw);
+    }
     // Whether a snapshot fits a damaged journal says nothing more.
     if is_sound {
         snapshot_problems(disk)?.into_iter().for_each(&mut report);

@@ -263,7 +263,7 @@ impl Joining {
                 "stop all members; move the directory of {name:?} away, or to go on from that one, all the others'"
             )));
         }
-        let decision = history::decide(&heard, log, now.time);
+        let decision = history::decide(&heard, log, now.time, home::random_id()? as u64);
         region.name(Identity { log, incarnation: decision.beginning().0 });
         region.note_home(self.disk.location());
         committee.decision().write(&committee::encode(&decision));
@@ -309,7 +309,7 @@ impl Joining {
         self.note_region(&region, identity, decision)?;
         sitting.membership.vouch(end);
         if end == base && region.seat().term() == 0 {
-            let began = Entry::Began { incarnation }.encode(now.time.max(decision.time));
+            let began = Entry::Began { incarnation }.encode(decision.time.next(now.time));
             sitting.membership.prepare(base, began);
         }
 

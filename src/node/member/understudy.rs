@@ -9,7 +9,7 @@ use crate::journal::Disk;
 use crate::node::agents::Wiring;
 use crate::node::store::Refold;
 use crate::protocol::{Batch, Entry, GlobalSeq};
-use crate::sequencer::{Limits, Stamp, State};
+use crate::sequencer::{Limits, State};
 use crate::sys::Shared;
 use crate::{ErrorCode, Result};
 
@@ -119,7 +119,7 @@ impl Understudy {
             }
         }
         let state = self.state.as_mut().expect("it steps only with one");
-        state.apply(&entry, payload, Stamp { seq: GlobalSeq(seq), time });
+        state.apply(&entry, payload, GlobalSeq(seq), time);
         Ok(Some(payload.len()))
     }
 }

@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use embarcadero_shm::Region;
 
-use super::{Digest, Fold, Shelf};
+use super::{Digest, Fold, Registry, Shelf};
 use crate::journal::{Catalog, Journal, Point};
+use crate::node::clock::IdleTimer;
 use crate::node::settings::Values;
-use crate::protocol::{LogTime, Now, Tick};
+use crate::protocol::{Now, Tick};
 use crate::sequencer::{Limits, State};
 use crate::sys::Shared;
 use crate::{ErrorCode, Result};
@@ -39,6 +40,8 @@ pub struct Archivist {
     pub refold: Shared<Refold>,
     catalog: Arc<Catalog>,
     digest: Shared<Digest>,
+    registry: Shared<Registry>,
+    idle: IdleTimer,
     region: Region,
     limits: Limits,
     segment_size: u64,
@@ -62,6 +65,7 @@ impl Archivist {
     pub fn new(
         catalog: Arc<Catalog>,
         digest: Shared<Digest>,
+        registry: Shared<Registry>,
         region: Region,
         settings: &Values,
         secured: u64,
@@ -70,6 +74,8 @@ impl Archivist {
             refold: Shared::default(),
             catalog,
             digest,
+            registry,
+            idle: IdleTimer::default(),
             region,
             limits: settings.limits_at_rest(),
             segment_size: settings.segment_bytes(),
@@ -94,7 +100,7 @@ impl Archivist {
         if now.tick < self.paused_until {
             return Ok(false);
         }
-        self.tidy(now.time).or_else(|error| {
+        self.tidy(now).or_else(|error| {
             let pause = match error.code() {
                 ErrorCode::DiskFull => VOUCH_EVERY,
                 ErrorCode::Damaged => {
@@ -127,7 +133,7 @@ impl Archivist {
             .or_else(|error| if error.code() == ErrorCode::DiskFull { Ok(()) } else { Err(error) })
     }
 
-    fn tidy(&mut self, now: LogTime) -> Result<bool> {
+    fn tidy(&mut self, now: Now) -> Result<bool> {
         let journal = self.catalog.journal();
         let manifest = journal.manifest;
         if let Some((mut fold, segment, digest)) = self.folding.take() {
@@ -159,7 +165,7 @@ impl Archivist {
     }
 
     /// The first segment that the settings, or a reliable reader, want kept.
-    fn first_to_keep(&mut self, journal: &Journal, now: LogTime) -> Result<u64> {
+    fn first_to_keep(&mut self, journal: &Journal, now: Now) -> Result<u64> {
         let (first, last) = (journal.manifest.first, journal.manifest.last);
         if self.retain_size.is_none() && self.retain_age.is_none() {
             return Ok(first);
@@ -176,9 +182,15 @@ impl Archivist {
             journal.size_of(last)? + self.sealed.iter().map(|(size, _)| size).sum::<u64>();
         let read_by_all =
             self.region.reliable_readers().first().map_or(u64::MAX, |slowest| slowest.0);
+        let registry = self.registry.lock();
+        let idle = self.idle.idle_for(registry.timeline.last_entry(), now.tick);
         let unwanted = self.sealed.iter().take_while(|(size, end)| {
             kept -= size;
-            let age = Duration::from_nanos(now.0.saturating_sub(end.time.0));
+            let mut age = registry.timeline.running_time_since(*end) + idle;
+            // A log from before the timeline may have taken a wrong clock for the passing of time.
+            if end.time <= now.time {
+                age = age.min(now.time.since(end.time));
+            }
             end.seq <= read_by_all
                 && (self.retain_size.is_some_and(|it| kept >= it)
                     || self.retain_age.is_some_and(|it| age > it))

@@ -78,10 +78,16 @@ impl Courier {
         (self.fleet, self.complains_at) = (None, None);
     }
 
-    /// Gives `take` the next entries after `end`, and says whether they have come. An error is final.
-    pub fn receive(&mut self, end: Point, take: impl FnOnce(Parcel)) -> Result<bool> {
+    /// Gives `take` the next entries after `end`, and says whether they have come. `incarnation` has written
+    /// the entry at `end`. An error is final.
+    pub fn receive(
+        &mut self,
+        end: Point,
+        incarnation: Option<u64>,
+        take: impl FnOnce(Parcel),
+    ) -> Result<bool> {
         let now = self.remote.stopwatch.now();
-        match self.pull(end, now, take) {
+        match self.pull(end, incarnation, now, take) {
             Ok(has_come) => {
                 self.complains_at = self.complains_at.filter(|_| !has_come);
                 Ok(has_come)
@@ -90,7 +96,13 @@ impl Courier {
         }
     }
 
-    fn pull(&mut self, end: Point, now: Tick, take: impl FnOnce(Parcel)) -> Result<bool> {
+    fn pull(
+        &mut self,
+        end: Point,
+        incarnation: Option<u64>,
+        now: Tick,
+        take: impl FnOnce(Parcel),
+    ) -> Result<bool> {
         if now < self.resumes_at {
             return Ok(false);
         }
@@ -120,7 +132,13 @@ impl Courier {
                     let (durable, may_seed) = (!self.is_member, self.may_seed);
                     fleet.send(
                         line,
-                        ToBroker::Copy { after: end.seq, time: end.time, durable, may_seed },
+                        ToBroker::Copy {
+                            after: end.seq,
+                            time: end.time,
+                            durable,
+                            may_seed,
+                            incarnation,
+                        },
                     );
                 }
                 Change::Down(_) => {}

@@ -7,7 +7,7 @@ use super::{Digest, Registry, TokenHistory};
 use crate::journal::{Cursor, Disk, Journal, Point};
 use crate::node::progress;
 use crate::protocol::{Entry, GlobalSeq};
-use crate::sequencer::{Limits, Stamp, State};
+use crate::sequencer::{Limits, State};
 use crate::streams::Keys;
 use crate::streams::stored::Landmark;
 use crate::{ErrorCode, Result};
@@ -106,6 +106,7 @@ impl Fold {
             keys.into_iter().for_each(|row| fold.state.ledger.keys.recall(row));
         }
         recent.iter().for_each(|row| fold.state.ledger.keys.recall(row));
+        fold.state.ledger.keys.expire_through(fold.state.expired_keys);
         fold.catch_up(end, pause).map(|()| fold)
     }
 
@@ -124,11 +125,7 @@ impl Fold {
         while self.cursor.point().seq < seq && bytes > 0 {
             let (entry, time) = self.cursor.advance()?;
             let payload = self.cursor.checked_payload()?;
-            self.state.apply(
-                &entry,
-                payload,
-                Stamp { seq: GlobalSeq(self.cursor.point().seq), time },
-            );
+            self.state.apply(&entry, payload, GlobalSeq(self.cursor.point().seq), time);
             self.registry.apply(self.cursor.words(), payload);
             bytes = bytes.saturating_sub(64 + payload.len());
         }
@@ -157,12 +154,12 @@ impl Fold {
         for (words, payload) in digest.iter().skip((point.seq - digest.after) as usize) {
             point.pass(words);
             let (entry, time) = Entry::decode(*words).expect("the sequencer writes valid entries");
-            self.state.apply(&entry, payload, Stamp { seq: GlobalSeq(point.seq), time });
+            self.state.apply(&entry, payload, GlobalSeq(point.seq), time);
             self.registry.apply(words, payload);
         }
         self.shelve(journal.disk())?;
         let Self { state, registry, mut shelves, .. } = self;
-        shelves.retain(|shelf| !state.ledger.keys.has_expired(shelf.time, point.time));
+        shelves.retain(|shelf| shelf.last > state.expired_keys);
         Ok(Snapshot {
             at: Landmark { log: journal.manifest.log, segment, point },
             state: state.save(),

@@ -9,9 +9,10 @@ use super::snapshot::{self, Snapshot};
 use crate::index::Index;
 use crate::journal::envelope::Envelope;
 use crate::journal::{
-    Disk, GRAFT, Journal, Manifest, Point, SegmentHeader, damaged, segment_name, segment_number,
-    write_failed,
+    Disk, GRAFT, Journal, Manifest, Point, SegmentHeader, TimelineIndex, damaged, segment_name,
+    segment_number, write_failed,
 };
+use crate::node::home;
 use crate::streams::stored::SHELF_PREFIX;
 use crate::{Error, Result};
 
@@ -138,7 +139,7 @@ pub fn cut(journal: &Journal, end: Point, shared: u64, log: u128) -> Result<()> 
             (first, empty)
         }
     };
-    let prefix = format!("aside-{}-", end.time.0);
+    let prefix = format!("aside-{:016x}-", home::random_id()? as u64);
     if end.seq > shared {
         tracing::warn!(
             "the log has gone on without this journal's entries {} to {}; they are set aside in {:?}",
@@ -184,7 +185,11 @@ pub fn complete(disk: &dyn Disk) -> Result<()> {
             disk.discard(&name)?;
         }
     }
-    obsolete.iter().map(String::as_str).chain([Index::FILE]).try_for_each(|it| disk.discard(it))?;
+    obsolete
+        .iter()
+        .map(String::as_str)
+        .chain([Index::FILE, TimelineIndex::FILE])
+        .try_for_each(|it| disk.discard(it))?;
     disk.sync_names()?;
     arrivals(disk)?.iter().try_for_each(|name| rename(disk, &incoming(name), name))?;
     disk.sync_names()?;

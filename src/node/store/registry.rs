@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::cursors::Cursors;
 use super::standings::Standings;
 use super::tokens::{TokenHistory, Tokens, TokensV3};
+use crate::journal::{Point, Timeline};
 use crate::protocol::{ChangeKind, Checkpoint, Entry, Memo, Scope, StreamId, Words};
 use crate::streams::Streams;
 
@@ -21,6 +22,7 @@ pub struct Registry {
     pub tokens: Tokens,
     /// It is also set once entries are lost, since a stream whose creation is lost becomes private.
     pub may_have_private_stream: bool,
+    pub timeline: Timeline,
 }
 
 /// The same in snapshots of version 3.
@@ -55,7 +57,7 @@ impl From<RegistryV2> for RegistryV3 {
 
 impl RegistryV3 {
     /// The history of the result's tokens covers only those that still exist.
-    pub fn upgrade(self, streams: &Streams) -> Registry {
+    pub fn upgrade(self, streams: &Streams, timeline: Timeline) -> Registry {
         let tokens = Tokens::from(self.tokens);
         let mut cursors = Cursors::default();
         for ((name, scope), position) in self.cursors {
@@ -68,14 +70,19 @@ impl RegistryV3 {
             cursors,
             tokens,
             may_have_private_stream: streams.has_private(),
+            timeline,
         }
     }
 }
 
 impl Registry {
-    /// That of a log whose entries so far are all lost, and had this many records.
-    pub fn forgotten(records: u64) -> Self {
-        let mut registry = Self { records, ..Self::default() };
+    /// That of a log whose entries up to `point` are all lost.
+    pub fn forgotten(point: Point) -> Self {
+        let mut registry = Self {
+            records: point.records,
+            timeline: Timeline::starting_at(point, 0),
+            ..Self::default()
+        };
         registry.note_lost_entries();
         registry
     }
@@ -96,6 +103,7 @@ impl Registry {
         match Entry::committed(words) {
             Some((batch, first)) => {
                 self.last_stream = self.last_stream.max(batch.stream());
+                self.timeline.apply_batch(words);
                 self.standings.commit(&batch, first, payload);
             }
             None => self.interpret(words, payload),
@@ -104,20 +112,21 @@ impl Registry {
     }
 
     fn interpret(&mut self, words: &Words, payload: &[u8]) {
-        match Entry::decode(*words) {
-            Some((Entry::Memo { .. }, _)) if payload.is_empty() => self.tokens.suspend_all(),
-            Some((Entry::Memo { .. }, _)) => {
+        let Some((entry, time)) = Entry::decode(*words) else { return };
+        self.timeline.apply(&entry, time);
+        match entry {
+            Entry::Memo { .. } if payload.is_empty() => self.tokens.suspend_all(),
+            Entry::Memo { .. } => {
                 if let Some(memo) = Memo::decode(payload) {
                     self.note(memo);
                 }
             }
-            Some((Entry::Hole { .. }, _)) => self.note_lost_entries(),
-            Some((Entry::Changed(change), _)) => {
+            Entry::Hole { .. } => self.note_lost_entries(),
+            Entry::Changed(change) => {
                 self.last_stream = self.last_stream.max(change.stream);
                 self.may_have_private_stream |= change.kind == ChangeKind::CreatePrivate;
             }
-            Some((entry, _)) => self.standings.apply(&entry, payload, self.last_stream),
-            None => {}
+            _ => self.standings.apply(&entry, payload, self.last_stream),
         }
     }
 

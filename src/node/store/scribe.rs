@@ -12,9 +12,10 @@ use std::time::Duration;
 use embarcadero_shm::{Bell, CounterBlock, DurableMark, LaneView, Region, RingReader, SeatView};
 
 use super::{Courier, Digest, Registry};
-use crate::journal::{Filled, Writer};
+use crate::journal::{Filled, TimelineIndex, Writer};
 use crate::net::Vigil;
-use crate::protocol::{Counter, Counters, Entry, Latencies, LogTime, Now, Tick, Timed, Words};
+use crate::node::clock::IdleTimer;
+use crate::protocol::{Counter, Counters, Entry, Latencies, Now, Tick, Timed, Words};
 use crate::sys::{Shared, heap};
 use crate::{ErrorCode, Result};
 
@@ -54,6 +55,10 @@ pub struct Scribe {
     digest: Shared<Digest>,
     /// A segment is ended once it is this old.
     segment_age: Option<Duration>,
+    idle: IdleTimer,
+    /// The last change of the timeline in the entries that it has gathered, and in the timeline's file.
+    timeline_gathered: u64,
+    timeline_written: Option<u64>,
     /// When it last had something to copy, until it has freed its buffers.
     gathered_at: Option<Tick>,
     retry_at: Tick,
@@ -82,7 +87,11 @@ impl Scribe {
         let digest = Shared::new(Digest::after(writer.end().seq));
         let has_streams =
             (registry.lock().has_streams(), writer.catalog().journal().manifest.has_streams);
+        let timeline_gathered = registry.lock().timeline.index.last_change();
         Self {
+            idle: IdleTimer::default(),
+            timeline_gathered,
+            timeline_written: None,
             has_streams,
             digest,
             condition: Arc::default(),
@@ -191,22 +200,25 @@ impl Scribe {
         let Self { courier: Some(courier), writer, .. } = self else { return Ok(false) };
         let start = writer.end().seq;
         while writer.end().seq < self.fetch_through && writer.room() > 0 {
-            let has_come = courier.receive(writer.end(), |(entries, mut payloads)| {
-                let (mut registry, mut digest) = (self.registry.lock(), self.digest.lock());
-                let mut entries = &entries[..];
-                while !entries.is_empty() {
-                    let appended = writer.append(entries, usize::MAX, |entry, bytes| {
-                        bytes.copy_from_slice(
-                            payloads.split_off(..bytes.len()).expect("it was checked"),
-                        );
-                        registry.apply(entry, bytes);
-                        digest.push(entry, bytes);
-                        Filled::Intact
-                    });
-                    entries = &entries[appended..];
-                }
-                self.has_streams.0 = registry.has_streams();
-            })?;
+            let incarnation = self.registry.lock().timeline.index.incarnation_of(writer.end().seq);
+            let has_come =
+                courier.receive(writer.end(), incarnation, |(entries, mut payloads)| {
+                    let (mut registry, mut digest) = (self.registry.lock(), self.digest.lock());
+                    let mut entries = &entries[..];
+                    while !entries.is_empty() {
+                        let appended = writer.append(entries, usize::MAX, |entry, bytes| {
+                            bytes.copy_from_slice(
+                                payloads.split_off(..bytes.len()).expect("it was checked"),
+                            );
+                            registry.apply(entry, bytes);
+                            digest.push(entry, bytes);
+                            Filled::Intact
+                        });
+                        entries = &entries[appended..];
+                    }
+                    self.has_streams.0 = registry.has_streams();
+                    self.timeline_gathered = registry.timeline.index.last_change();
+                })?;
             if !has_come {
                 break;
             }
@@ -259,8 +271,20 @@ impl Scribe {
                 entries = &mut entries[appended..];
             }
             self.has_streams.0 = registry.has_streams();
+            self.timeline_gathered = registry.timeline.index.last_change();
         }
         self.writer.end().seq > start
+    }
+
+    /// Comes before the entries are written, so that the file covers all that is in the journal.
+    fn write_timeline(&mut self) -> Result<()> {
+        let (index, journal) =
+            (self.registry.lock().timeline.index.clone(), self.writer.catalog().journal());
+        if TimelineIndex::read(journal.disk()).ok().flatten().as_ref() != Some(&index) {
+            index.write(journal.disk())?;
+        }
+        self.timeline_written = Some(self.timeline_gathered);
+        Ok(())
     }
 
     fn write(&mut self, now: Now, wait: Duration) -> Result<bool> {
@@ -268,9 +292,14 @@ impl Scribe {
             self.writer.catalog().note_streams()?;
             self.has_streams.1 = true;
         }
-        if let Some(age) = self.segment_age {
-            self.writer
-                .roll_if_older_than(LogTime(now.time.0.saturating_sub(age.as_nanos() as u64)))?;
+        if self.timeline_written != Some(self.timeline_gathered) {
+            self.write_timeline()?;
+        }
+        if let Some(limit) = self.segment_age {
+            let age = self.registry.lock().timeline.running_time_since(self.writer.segment_start());
+            if age + self.idle.idle_for(self.writer.end().seq, now.tick) > limit {
+                self.writer.roll_if_idle()?;
+            }
         }
         if !self.writer.is_writing() {
             self.set_out.0 = now.tick;

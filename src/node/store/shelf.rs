@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::journal::envelope::Envelope;
 use crate::journal::{Disk, damaged};
-use crate::protocol::{GlobalSeq, LogTime};
+use crate::protocol::{Age, GlobalSeq};
 use crate::streams::KeyRow;
 use crate::streams::stored::SHELF_PREFIX as PREFIX;
 use crate::{Error, Result};
@@ -19,8 +19,8 @@ const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCKEY", additions: &[] };
 pub struct Shelf {
     pub first: GlobalSeq,
     pub last: GlobalSeq,
-    /// The time of that last one.
-    pub time: LogTime,
+    /// The log's age at the entry `last`.
+    pub age: Age,
 }
 
 impl Shelf {
@@ -32,7 +32,7 @@ impl Shelf {
     /// The shelf for these keys, of which there is one at least.
     pub fn of(keys: &[KeyRow]) -> Self {
         let (oldest, newest) = (keys[0], keys[keys.len() - 1]);
-        Self { first: oldest.original.entry, last: newest.original.entry, time: newest.time }
+        Self { first: oldest.original.entry, last: newest.original.entry, age: newest.age }
     }
 
     /// Its two copies.

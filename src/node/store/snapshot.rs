@@ -7,8 +7,8 @@ use serde::Serialize;
 
 use super::registry::{Registry, RegistryV2, RegistryV3};
 use super::shelf::Shelf;
-use crate::journal::{Disk, Journal, Point, damaged};
-use crate::sequencer::{SavedState, SavedStateV2};
+use crate::journal::{Disk, Journal, Point, Timeline, damaged};
+use crate::sequencer::{SavedState, SavedStateV2, SavedStateV3};
 pub use crate::streams::stored::FILES;
 use crate::streams::stored::{self, ENVELOPE, Landmark};
 use crate::streams::{KeyRow, Streams};
@@ -37,11 +37,7 @@ impl Snapshot {
             at: Landmark { log, segment, point },
             streams: Streams::lone(point.records),
             state: SavedState::forgotten(point.time),
-            registry: if point.seq == 0 {
-                Registry::default()
-            } else {
-                Registry::forgotten(point.records)
-            },
+            registry: if point.seq == 0 { Registry::default() } else { Registry::forgotten(point) },
             shelves: Vec::new(),
             keys: Vec::new(),
             lacks_token_history: false,
@@ -55,14 +51,18 @@ impl Snapshot {
             let (state, registry, shelves, keys) = match version {
                 stored::WITH_OWNERS.. => postcard::from_bytes(rest)?,
                 stored::WITH_STREAMS => {
-                    let (state, registry, shelves, keys): (_, RegistryV3, _, _) =
+                    let (state, registry, shelves, keys): (SavedStateV3, RegistryV3, _, _) =
                         postcard::from_bytes(rest)?;
-                    (state, registry.upgrade(&streams), shelves, keys)
+                    let state = SavedState::from(state);
+                    let timeline = Timeline::starting_at(at.point, state.incarnation());
+                    (state, registry.upgrade(&streams, timeline), shelves, keys)
                 }
                 _ => {
                     let (state, registry): (SavedStateV2, RegistryV2) = postcard::from_bytes(rest)?;
-                    let registry = RegistryV3::from(registry).upgrade(&streams);
-                    (state.into(), registry, Vec::new(), Vec::new())
+                    let state = SavedState::from(state);
+                    let timeline = Timeline::starting_at(at.point, state.incarnation());
+                    let registry = RegistryV3::from(registry).upgrade(&streams, timeline);
+                    (state, registry, Vec::new(), Vec::new())
                 }
             };
             let lacks_token_history = (stored::WITH_TOKENS..stored::WITH_OWNERS).contains(&version);

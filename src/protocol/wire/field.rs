@@ -99,13 +99,13 @@ impl<'a, A: Field<'a>, B: Field<'a>> Field<'a> for (A, B) {
 }
 
 /// A last field that earlier releases do not send.
-impl<'a> Field<'a> for Option<bool> {
+impl<'a, T: Field<'a>> Field<'a> for Option<T> {
     fn put(self, out: &mut Vec<u8>) -> &'a [u8] {
-        self.map_or(&[], |flag| flag.put(out))
+        self.map_or(&[], |value| value.put(out))
     }
 
     fn take(input: &mut &'a [u8]) -> Option<Self> {
-        if input.is_empty() { Some(None) } else { bool::take(input).map(Some) }
+        if input.is_empty() { Some(None) } else { T::take(input).map(Some) }
     }
 }
 

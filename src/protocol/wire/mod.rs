@@ -142,7 +142,7 @@ frames! {
         7 Read { scope: Scope, start: Start, end: u64, durable: bool, reliable: bool, events: bool }
         8 Relax { relaxed: bool }
         9 Call { json: Rest<'a> }
-        10 Copy { after: u64, time: LogTime, durable: bool, may_seed: bool }
+        10 Copy { after: u64, time: LogTime, durable: bool, may_seed: bool, incarnation: Option<u64> }
         11 Member { magic: u32 }
     }
 }

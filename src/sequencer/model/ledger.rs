@@ -113,7 +113,7 @@ impl LedgerModel {
         stamp: Stamp,
         payloads: &impl Payloads,
     ) -> Result<StreamSeq, Refusal> {
-        let age = |row: &KeyRow| u128::from(stamp.time.0 - { row.time }.0);
+        let age = |row: &KeyRow| u128::from(stamp.age.0 - { row.age }.0);
         while let Some(row) =
             self.keys_by_age.pop_front_if(|row| age(row) >= self.limits.key_ttl.as_nanos())
         {
@@ -155,8 +155,7 @@ impl LedgerModel {
         stream.last += u64::from(batch.records());
         if let Some((key, fingerprint)) = key {
             let original = Original { entry: stamp.seq, first };
-            let row =
-                KeyRow { stream: batch.stream(), key, fingerprint, original, time: stamp.time };
+            let row = KeyRow { stream: batch.stream(), key, fingerprint, original, age: stamp.age };
             self.keys.insert((row.stream, key), row);
             self.keys_by_age.push_back(row);
         }

@@ -141,7 +141,7 @@ impl Model {
         if open.terms.owner.is_some() {
             self.displace(open.source.lane, bucket);
         }
-        let (before, now) = (self.names.get(&origin).copied(), self.now.time.seconds());
+        let (before, now) = (self.names.get(&origin).copied(), self.now.age.seconds());
         if let Some(Session { ended: Some(EndCause::Banned), strikes, .. }) =
             before.map(|id| &self.sessions[&id])
             && now - strikes.0 <= self.limits.ban_seconds

@@ -14,8 +14,8 @@ pub use ledger::LedgerModel;
 use super::shard::MAX_CLIENT_SEQ;
 use super::{Input, Limits, Mark};
 use crate::protocol::{
-    Batch, ClientSeq, EndCause, Entry, GapCause, Header, LaneId, Now, Order, Origin, Refusal,
-    SessionId, Source, StreamSeq, Terms, Tick, Verdict,
+    Batch, ClientSeq, EndCause, Entry, GapCause, Header, LaneId, Order, Origin, Refusal, SessionId,
+    ShardTime, Source, StreamSeq, Terms, Tick, Verdict,
 };
 
 struct Session {
@@ -53,7 +53,7 @@ pub struct Model {
     bound: HashMap<(LaneId, usize), (SessionId, u32)>,
     holding: BTreeSet<SessionId>,
     held: u32,
-    now: Now,
+    now: ShardTime,
     /// The second in which idle sessions were last looked for.
     scanned_at: u32,
     awake_since: Option<u32>,
@@ -71,7 +71,7 @@ impl Model {
             bound: HashMap::new(),
             holding: BTreeSet::new(),
             held: 0,
-            now: Now::default(),
+            now: ShardTime::default(),
             scanned_at: 0,
             awake_since: None,
             entries: Vec::new(),
@@ -80,7 +80,12 @@ impl Model {
 
     /// The entries that an input leads to. Only their order within each session is specified. An
     /// open takes the id that the real shard `granted` it, which must be new.
-    pub fn handle(&mut self, input: &Input, now: Now, granted: Option<SessionId>) -> Vec<Entry> {
+    pub fn handle(
+        &mut self,
+        input: &Input,
+        now: ShardTime,
+        granted: Option<SessionId>,
+    ) -> Vec<Entry> {
         self.now = now;
         match *input {
             Input::Header(Header::Batch(batch), _) => self.batch(batch),
@@ -104,9 +109,6 @@ impl Model {
             Input::Header(Header::Change(change), _) => self.emit(Entry::Changed(change)),
             Input::Mark(mark) => self.mark(mark),
             Input::Tick => self.tick(),
-            Input::Leap => {
-                self.sessions.values_mut().for_each(|it| it.active_at = now.time.seconds())
-            }
             Input::Vacated(lane, generation) => self.vacate(lane, generation),
             Input::Skip(id) => self.skip(id),
             Input::Delete(id) if self.sessions.contains_key(&id) => self.end(id, EndCause::Deleted),
@@ -121,7 +123,7 @@ impl Model {
 
     fn emit(&mut self, entry: Entry) {
         if let Some(session) = self.sessions.get_mut(&entry.session()) {
-            session.active_at = self.now.time.seconds();
+            session.active_at = self.now.age.seconds();
         }
         self.entries.push(entry);
     }
@@ -252,7 +254,7 @@ impl Model {
 
     fn lose(&mut self, id: SessionId, first: u64, last: u64, cause: GapCause) {
         (first..=last).for_each(|number| self.settle(id, number));
-        let now = self.now.time.seconds();
+        let now = self.now.age.seconds();
         let session = self.session(id);
         session.lost.extend(first..=last);
         if session.terms.order == Order::Gapped
@@ -282,7 +284,7 @@ impl Model {
     fn ban_if_deserved(&mut self, id: SessionId) {
         let (_, gaps, batches) = self.sessions[&id].strikes;
         if gaps > self.limits.ban_gaps || batches > self.limits.ban_batches.into() {
-            self.session(id).strikes = (self.now.time.seconds(), 0, 0);
+            self.session(id).strikes = (self.now.age.seconds(), 0, 0);
             self.end(id, EndCause::Banned);
         }
     }
@@ -319,7 +321,7 @@ impl Model {
     }
 
     fn tick(&mut self) {
-        let (limits, now, second) = (self.limits, self.now.tick, self.now.time.seconds());
+        let (limits, now, second) = (self.limits, self.now.tick, self.now.age.seconds());
         for id in self.holding.clone() {
             let session = &self.sessions[&id];
             let overdue = session.held.iter().rfind(|(_, held)| held.1 + limits.order4_hold <= now);

@@ -25,10 +25,6 @@ impl Sessions {
                 .any(|lane| lane[id.bucket()].is_some_and(|(bound, _)| bound == id))
     }
 
-    pub(in crate::sequencer) fn leap_to(&mut self, now: u32) {
-        self.leapt_to = now;
-    }
-
     /// A live session that has been idle for too long. The caller ends it.
     pub(in crate::sequencer) fn next_idle(&mut self, now: u32) -> Option<u32> {
         let awake_since = *self.awake_since.get_or_insert(now);
@@ -37,7 +33,7 @@ impl Sessions {
             let session = self.slots.session(index);
             let (is_live, active_at) = (
                 session.is_live(),
-                session.stall().map_or(self.slots.hot(index).active_at.max(self.leapt_to), |_| now),
+                session.stall().map_or(self.slots.hot(index).active_at, |_| now),
             );
             let mut due = active_at.saturating_add(self.limits.ttl_seconds);
             if is_live && self.is_orphan(index) {

@@ -16,7 +16,7 @@ use super::names::Names;
 use super::ranges::Ranges;
 use super::session::{Hot, Link, Session, Status, Strikes};
 use crate::protocol::{
-    BUCKETS, Batch, ClientSeq, EndCause, Entry, GapCause, LaneId, LogTime, Open, Order, Origin,
+    Age, BUCKETS, Batch, ClientSeq, EndCause, Entry, GapCause, LaneId, Open, Order, Origin,
     Refusal, SessionId, Verdict,
 };
 
@@ -42,8 +42,6 @@ pub struct Sessions {
     expiry: BinaryHeap<Reverse<(u32, u32)>>,
     /// When it first looked.
     awake_since: Option<u32>,
-    /// Where the wall clock was last set forward to. Idleness counts from there at the earliest.
-    leapt_to: u32,
     /// For each lane and bucket, the session that ends with an owner of the lane, and that owner's
     /// generation. By bucket, so that it is the same for any number of shards.
     bound: Vec<[Option<(SessionId, u32)>; BUCKETS]>,
@@ -66,7 +64,6 @@ impl Sessions {
             exhaustions: 0,
             expiry: BinaryHeap::with_capacity(capacity),
             awake_since: None,
-            leapt_to: 0,
             bound: vec![[None; BUCKETS]; limits.lanes.into()],
         }
     }
@@ -79,8 +76,8 @@ impl Sessions {
 
     /// Folds in one entry of this shard's. An `Opened` comes with the origin in its payload, unless
     /// that has been damaged since.
-    pub fn apply(&mut self, entry: &Entry, origin: Option<&Origin>, time: LogTime) {
-        let now = time.seconds();
+    pub fn apply(&mut self, entry: &Entry, origin: Option<&Origin>, age: Age) {
+        let now = age.seconds();
         match entry {
             Entry::Opened { open, session, .. } => self.open(open, *session, origin, now),
             Entry::Began { .. } => self.bound.fill([None; BUCKETS]),

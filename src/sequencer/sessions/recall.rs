@@ -2,7 +2,7 @@
 
 use super::Sessions;
 use crate::protocol::{
-    EndCause, LaneId, LogTime, Open, Order, Origin, Payload, SessionId, Source, Terms,
+    Age, EndCause, LaneId, Open, Order, Origin, Payload, SessionId, Source, Terms,
 };
 use crate::sequencer::session::Status;
 
@@ -14,7 +14,7 @@ impl Sessions {
         &mut self,
         id: SessionId,
         origin: impl FnOnce() -> Option<Origin>,
-        time: LogTime,
+        age: Age,
     ) {
         let (index, hot) = (id.index() as u32, self.slots.get(id));
         if hot.is_none_or(|hot| hot.generation() < id.generation()) {
@@ -27,9 +27,9 @@ impl Sessions {
                 replaces: None,
                 payload: Payload::default(),
             };
-            self.open(&open, id, origin().as_ref(), time.seconds());
-            self.delete_namesake(index, time);
-            self.end(index, EndCause::Abandoned, time.seconds());
+            self.open(&open, id, origin().as_ref(), age.seconds());
+            self.delete_namesake(index, age);
+            self.end(index, EndCause::Abandoned, age.seconds());
             self.set_gate(index);
         } else if self.slots.session(index).origin.is_unknown()
             && self.slots.session(index).status != Status::Free
@@ -37,17 +37,17 @@ impl Sessions {
         {
             self.slots.session_mut(index).origin = origin;
             origin.client().inspect(|name| self.names.insert(&mut self.slots, index, name));
-            self.delete_namesake(index, time);
+            self.delete_namesake(index, age);
         }
     }
 
     /// A client can move to this slot only by being deleted, even if the entry that says so is gone.
-    pub(in crate::sequencer) fn delete_namesake(&mut self, index: u32, time: LogTime) {
+    pub(in crate::sequencer) fn delete_namesake(&mut self, index: u32, age: Age) {
         let origin = self.slots.session(index).origin;
         let is_namesake =
             |&other: &u32| other != index && self.slots.session(other).origin == origin;
         if let Some(other) = origin.client().and_then(|name| self.named(name).find(is_namesake)) {
-            self.end(other, EndCause::Deleted, time.seconds());
+            self.end(other, EndCause::Deleted, age.seconds());
             self.set_gate(other);
         }
     }

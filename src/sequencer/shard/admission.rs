@@ -12,7 +12,7 @@ impl<E: Effects> Turn<'_, E> {
     /// Passes a batch on. Whether the ledger numbers or refuses it is all one to its session.
     fn pass(&mut self, batch: Batch) {
         let entry = Entry::Committed { batch, first: StreamSeq::default() };
-        self.sessions.apply(&entry, None, self.now.time);
+        self.sessions.apply(&entry, None, self.now.age);
         self.out.batches(&[batch]);
     }
 

@@ -73,7 +73,7 @@ impl<E: Effects> Turn<'_, E> {
         while self.out.room() > 0 {
             if let Some(stall) = self.holds.due(self.now.tick) {
                 self.time_out(stall);
-            } else if let Some(index) = self.sessions.next_idle(self.now.time.seconds()) {
+            } else if let Some(index) = self.sessions.next_idle(self.now.age.seconds()) {
                 self.end(index, EndCause::Expired);
             } else {
                 return true;

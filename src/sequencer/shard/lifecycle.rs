@@ -109,7 +109,7 @@ impl<E: Effects> Turn<'_, E> {
             Ok((session, previous)) => {
                 let entry =
                     Entry::Opened { open: Open { replaces: None, ..open }, session, previous };
-                self.sessions.apply(&entry, origin, self.now.time);
+                self.sessions.apply(&entry, origin, self.now.age);
                 self.out.entry(entry);
                 Some(session)
             }
@@ -145,7 +145,7 @@ impl<E: Effects> Turn<'_, E> {
         let Some(index) = self.client(origin) else {
             return Ok((self.sessions.vacancy(bucket).ok_or(Refusal::TableFull)?, ClientSeq(0)));
         };
-        if self.sessions.is_banned(index, self.now.time.seconds()) {
+        if self.sessions.is_banned(index, self.now.age.seconds()) {
             return Err(Refusal::Ended(EndCause::Banned));
         }
         let id = self.sessions.successor(index).ok_or(Refusal::TableFull)?;

@@ -10,8 +10,8 @@ use gaps::current_gap;
 use super::holds::Holds;
 use super::{Effects, Input, Sessions};
 use crate::protocol::{
-    Batch, ClientSeq, Counter, Counters, EndCause, Entry, Header, LaneId, Now, Order, Origin,
-    SessionId, Source, Verdict,
+    Batch, ClientSeq, Counter, Counters, EndCause, Entry, Header, LaneId, Order, Origin, SessionId,
+    ShardTime, Source, Verdict,
 };
 
 /// Order 0 has no window. This keeps its numbers far from overflow.
@@ -57,8 +57,8 @@ impl Shard {
     /// Batches that arrive in their turn are passed on in runs. The loop that finds a run is so
     /// short that the processor overlaps the cache misses of many sessions.
     #[inline]
-    pub fn admit(&mut self, batches: &[Batch], now: Now, out: &mut impl Effects) -> usize {
-        let (mut admitted, seconds) = (0, now.time.seconds());
+    pub fn admit(&mut self, batches: &[Batch], now: ShardTime, out: &mut impl Effects) -> usize {
+        let (mut admitted, seconds) = (0, now.age.seconds());
         loop {
             let rest = &batches[admitted..];
             let rest = &rest[..rest.len().min(out.room())];
@@ -87,10 +87,10 @@ impl Shard {
         &mut self,
         batches: &'a mut [Batch],
         aside: &mut Vec<Batch>,
-        now: Now,
+        now: ShardTime,
         out: &mut impl Effects,
     ) -> (&'a [Batch], usize) {
-        let seconds = now.time.seconds();
+        let seconds = now.age.seconds();
         let mut admitted = self.sessions.advance(batches, seconds);
         let mut sifted = admitted;
         loop {
@@ -116,7 +116,7 @@ impl Shard {
     /// Reacts to any input. If that takes more room than `out` has, this returns false, and is to be
     /// called with the same input and time before any other.
     #[must_use]
-    pub fn handle(&mut self, input: &Input, now: Now, out: &mut impl Effects) -> bool {
+    pub fn handle(&mut self, input: &Input, now: ShardTime, out: &mut impl Effects) -> bool {
         let mut turn = self.turn(now, out);
         match *input {
             Input::Header(Header::Batch(batch), _) => return self.admit(&[batch], now, out) == 1,
@@ -139,7 +139,6 @@ impl Shard {
             Input::Header(Header::Change(change), _) => turn.emit(Entry::Changed(change)),
             Input::Mark(mark) => return turn.relieve(mark),
             Input::Tick => return turn.expire(),
-            Input::Leap => turn.sessions.leap_to(now.time.seconds()),
             Input::Vacated(lane, generation) => return turn.vacate(lane, generation),
             Input::Skip(session) => turn.skip(session),
             Input::Delete(session) => {
@@ -207,7 +206,7 @@ impl Shard {
     }
 
     #[inline]
-    fn turn<'a, E>(&'a mut self, now: Now, out: &'a mut E) -> Turn<'a, E> {
+    fn turn<'a, E>(&'a mut self, now: ShardTime, out: &'a mut E) -> Turn<'a, E> {
         let Self { sessions, holds, counters, .. } = self;
         Turn { sessions, holds, counters, now, out }
     }
@@ -227,7 +226,7 @@ struct Turn<'a, E> {
     sessions: &'a mut Sessions,
     holds: &'a mut Holds,
     counters: &'a mut Counters,
-    now: Now,
+    now: ShardTime,
     out: &'a mut E,
 }
 
@@ -237,7 +236,7 @@ impl<E: Effects> Turn<'_, E> {
     }
 
     fn emit(&mut self, entry: Entry) {
-        self.sessions.apply(&entry, None, self.now.time);
+        self.sessions.apply(&entry, None, self.now.age);
         self.out.entry(entry);
     }
 

@@ -63,6 +63,9 @@ impl World<'_> {
                 None => self.step(FOREVER),
             }
         }
+        // Each term of a sequencer may gain a second, and a storm has fewer than a thousand terms.
+        let (age, ran) = (self.oracle.age().0, self.now().tick.0);
+        assert!(age <= ran + 1_000_000 * MILLISECOND, "the log has aged by {age} ns in {ran} ns");
     }
 
     /// Kills every process of a host.
@@ -137,6 +140,11 @@ impl World<'_> {
                     self.brokers[index].kill();
                     self.tally.count("brokers killed");
                 }
+            }
+            SetClock if self.random.u8(..4) == 0 => {
+                // Any time from 2001 to 2096.
+                self.wall = self.random.u64(1_000_000_000..4_000_000_000) * 1000 * MILLISECOND;
+                self.tally.count("clocks set by years");
             }
             SetClock => {
                 self.wall = self.wall + self.random.u64(..9000 * MILLISECOND) - 2000 * MILLISECOND

@@ -13,7 +13,6 @@ use fastrand::Rng;
 
 use crate::Tally;
 use crate::broker::Broker;
-use crate::disk::Platter;
 use crate::network::SimulatedNetwork;
 use crate::oracle::Oracle;
 use crate::pod::{MEMBERS, Pod, Shape};
@@ -204,14 +203,16 @@ impl<'a> World<'a> {
         let host = self.host_of(index);
         let Self { pod, oracle, random, has_retention, .. } = self;
         let (subscriber, server) = (&mut self.subscribers[index], &pod.servers[host]);
-        // A reader with no server syncs, and would be the one to fail.
-        let is_sound = |disk: &Platter| !disk.fails_next_sync;
-        let may_start = !subscriber.is_running()
-            && server.has_started
-            && (pod.is_serving(host) || is_sound(&server.disk.platter()));
+        // Until an entry is durable, a committee may still begin another log.
+        let has_log = if pod.is_committee() { oracle.durable > 0 } else { server.has_started };
+        let is_serving = pod.is_serving(host);
+        // A member that does not run may not know of the latest streams.
+        let knows_streams = is_serving || !pod.is_committee();
+        let may_start = !subscriber.is_running() && server.has_started && (is_serving || has_log);
         pod.enter(host);
         if may_start {
-            subscriber.start(&self.operator.handles, oracle, *has_retention, random);
+            let streams = if knows_streams { &self.operator.handles[..] } else { &[] };
+            subscriber.start(streams, oracle, *has_retention, random);
         }
         subscriber.step(oracle, *has_retention, random, self.tally);
     }

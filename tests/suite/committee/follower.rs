@@ -2,10 +2,12 @@
 
 use std::io::Write;
 
+use embarcadero::unstable::protocol::LogTime;
+use embarcadero::unstable::protocol::wire::{FromBroker, ToBroker};
 use embarcadero::{Ack, ErrorCode, Log};
 
 use crate::support::committee::{Committee, entries};
-use crate::support::network::{Cluster, client, private_address};
+use crate::support::network::{Cluster, Peer, client, private_address};
 use crate::support::process::{Process, Site, lines};
 use crate::support::{NO_JOURNAL, texts, wait_until};
 
@@ -144,6 +146,36 @@ fn follower_needs_a_journal_an_admin_token_and_the_same_history() {
     let mut copy = copy;
     copy.serve(&[]);
     copy.stop();
+}
+
+#[test]
+fn history_is_known_by_its_incarnation_even_after_retention_has_removed_the_entry() {
+    let original = Cluster::start(1, &["journal.retain_age=200ms"]);
+    let site = &original.site;
+    site.publish(b"removed");
+    wait_until("the session has ended", || site.status("/counters/sessions") == 0);
+    let incarnation = site.status("/incarnation").as_u64().unwrap();
+    wait_until("every entry is removed", || {
+        let segments = site.segments();
+        segments.len() == 1 && std::fs::metadata(&segments[0]).is_ok_and(|it| it.len() == 80)
+    });
+    let after = site.log().status().unwrap().durable_seq.0;
+    let ask = |incarnation| {
+        let mut peer = Peer::greeted(&original.list(), "");
+        let time = LogTime(0);
+        peer.send(ToBroker::Copy { after, time, durable: true, may_seed: false, incarnation });
+        peer
+    };
+    assert!(ask(Some(incarnation + 1)).last_words().contains("REWOUND"));
+    assert!(ask(None).last_words().contains("TRIMMED"));
+
+    let mut peer = ask(Some(incarnation));
+    site.publish(b"next");
+    let frame = peer.next();
+    assert!(
+        matches!(frame, Some(FromBroker::Entries { after: its, .. }) if its == after),
+        "{frame:?}"
+    );
 }
 
 #[test]

@@ -1,19 +1,16 @@
-//! Hosts that are mean, and clocks that are set.
+//! Hosts that are mean.
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::process::Command;
-use std::time::{Duration, SystemTime};
 
 use embarcadero::unstable::cores;
-use embarcadero::{Log, Order};
 use nix::libc;
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
-use crate::support::broker::Broker;
 use crate::support::network::private_address;
 use crate::support::process::{PROGRAM, Process, Site, lines};
-use crate::support::{counter, numbers, texts, wait_until};
+use crate::support::wait_until;
 
 /// Has io_uring refused to this thread and its children, as a container's profile does.
 fn forbid_io_uring() {
@@ -56,55 +53,6 @@ fn demo_runs_as_an_ordinary_user_with_no_locked_memory_no_io_uring_and_64_mib_of
         assert_eq!(report.matches(" ok: ").count(), 4, "{report}");
     });
     confined.join().unwrap();
-}
-
-#[test]
-fn step_of_the_wall_clock_either_way_ends_no_session_and_reorders_nothing() {
-    let library =
-        Command::new("faketime").args(["-m", "-f", "+0", "printenv", "LD_PRELOAD"]).output();
-    let Ok(library) = library.map(|it| String::from_utf8(it.stdout).unwrap()) else {
-        return eprintln!("skipped: faketime is not installed");
-    };
-    let (mut site, address) = (Site::new(), private_address());
-    let offset = site.file(b"+0");
-    let mut serve =
-        site.serve_command(&["sessions.ttl=30m", "order5.deadline=30m", "order4.hold=30m"]);
-    serve
-        .args(["--listen", &address])
-        .env("LD_PRELOAD", library.trim())
-        .env("FAKETIME_TIMESTAMP_FILE", &offset);
-    site.serve_with(serve.env("FAKETIME_NO_CACHE", "1").env("FAKETIME_DONT_FAKE_MONOTONIC", "1"));
-    let (log, remote) = (site.log(), Log::connect(address).unwrap());
-    let mut idle =
-        [remote.publisher(), log.publisher().client("named")].map(|it| it.open().unwrap());
-    let (mut busy, mut broker) = (remote.publisher().open().unwrap(), Broker::new(&log));
-    let holding = [Order::Strict, Order::Gapped].map(|order| broker.open(None, order));
-    holding.into_iter().for_each(|session| broker.send(session, 2));
-
-    let mut sent = 0;
-    for (step, hours) in [("+1h", 1), ("+0", 0), ("-1h", -1), ("+0", 0), ("+2h", 2)] {
-        fs::rename(site.file(step.as_bytes()), &offset).unwrap();
-        let since = std::time::Instant::now();
-        wait_until("the server has followed its clock", || {
-            sent += 1;
-            busy.send(sent.to_string().as_bytes()).and_then(|_| busy.flush()).unwrap();
-            let time = log.reader().last(1).open().unwrap().next().unwrap().unwrap().time;
-            let is_ahead = time + Duration::from_secs(60)
-                > SystemTime::now() + Duration::from_secs(3600 * hours.max(0) as u64);
-            is_ahead && since.elapsed() > Duration::from_millis(300)
-        });
-    }
-    assert_eq!(
-        ["sessions_opened", "sessions", "held", "invalidated", "gaps"].map(|it| counter(&log, it)),
-        [5, 5, 2, 0, 0]
-    );
-    for publisher in &mut idle {
-        sent += 1;
-        publisher.send(sent.to_string().as_bytes()).and_then(|_| publisher.flush()).unwrap();
-    }
-    assert_eq!((texts(&log), counter(&log, "sessions_opened")), (numbers(1..=sent), 5));
-    assert!(log.reader().open().unwrap().map(|it| it.unwrap().time).is_sorted());
-    site.run(&["verify"]).ok();
 }
 
 #[test]

@@ -242,6 +242,7 @@ fn tell(entry: Entry) -> Option<String> {
         | Entry::Memo { .. }
         | Entry::Changed(_)
         | Entry::Began { .. }
+        | Entry::Clock { .. }
         | Entry::Hole { .. } => return None,
         Entry::Committed { batch, .. } => batch.client_seq().to_string(),
         Entry::Refused { batch, refusal } => format!("{} {refusal:?}", batch.client_seq()),

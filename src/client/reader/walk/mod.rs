@@ -15,6 +15,7 @@ use super::feed::Feed;
 use super::guide::Guide;
 use super::retrace::retrace;
 use super::seek::{self, Place};
+use super::time_seek::TimeBound;
 use super::{EventKind, tally};
 use crate::client::Stopwatch;
 use crate::client::local::Local;
@@ -57,6 +58,8 @@ pub struct Walk {
     next_look: u64,
     looks_left: u64,
     start: Start,
+    /// Where a start by time lies, once the start has been found.
+    time_bound: TimeBound,
     /// `None` until the start has been found.
     place: Option<Place>,
     /// The last entry that the program has been told of, and the last that its start rests on.
@@ -92,6 +95,7 @@ impl Walk {
             next_look: 0,
             looks_left: u64::MAX,
             start,
+            time_bound: TimeBound::NONE,
             place,
             told,
             basis,
@@ -230,11 +234,12 @@ impl Walk {
         }
         let Self { feed, atlas, start, .. } = self;
         let end = feed.refresh();
+        self.time_bound = TimeBound::of(*start, feed)?;
         let found = match feed.has_journal() {
             _ if !atlas.is_cleared(feed)? => None,
-            true => seek::seek(feed, atlas, *start, end, self.names.is_some())?
+            true => seek::seek(feed, atlas, *start, self.time_bound, end, self.names.is_some())?
                 .map(|place| (place, end)),
-            false => retrace(feed, atlas, *start, end)?,
+            false => retrace(feed, atlas, *start, self.time_bound, end)?,
         };
         let Some((place, end)) = found else { return Ok(false) };
         atlas.leap_to(feed.position());
@@ -364,7 +369,7 @@ impl Walk {
     ) -> Result<Option<What>, Trouble> {
         self.unreleased += 64;
         let is_early = match self.start {
-            Start::Since(since) => time < since,
+            Start::Since(_) => self.time_bound.pass(self.feed.position(), time),
             Start::Entry(first) => self.feed.position() < first.0,
             _ => false,
         };

@@ -178,7 +178,7 @@ impl Walk {
         };
         let is_before_start = match self.start {
             Start::Entry(entry) => first_kept.seq < entry.0,
-            Start::Since(time) => first_kept.time < time,
+            Start::Since(_) => self.time_bound.is_before(first_kept.seq, first_kept.time),
             _ => records + 1 < place.wanted,
         };
         let has_every_record = records < place.wanted.max(place.upcoming);
