@@ -4,6 +4,7 @@ use super::budget::Budget;
 use super::gate::{Pass, Rights, needs_admin, require_public, unauthenticated};
 use crate::client::admin::{self, Action, Call, CursorCaller, Reply};
 use crate::client::local::Local;
+use crate::client::locator::Locator;
 use crate::client::unexpected_reply;
 use crate::streams::StreamRow;
 use crate::sys::{Helper, Task};
@@ -45,7 +46,7 @@ impl Switchboard {
         let (helper, queue) = match call {
             // The other helpers may all be waiting for the member that has passed this on.
             _ if pass.is_member => &self.for_members,
-            Call::Status => &self.for_status,
+            Call::Status | Call::Lineage => &self.for_status,
             Call::Stream { .. } | Call::Cursor { .. } => &self.for_lookups,
             _ => &self.to_server,
         };
@@ -108,6 +109,7 @@ fn authorize(mut call: Call, pass: &Pass, rights: Rights) -> Result<Call> {
         }
         // What publishers and readers need for themselves.
         Call::Status
+        | Call::Lineage
         | Call::Checkpoint { client: Some(_), .. }
         | Call::Stream { .. }
         | Call::Cursor { .. }
@@ -162,6 +164,10 @@ fn answer_publicly(mut call: Call, actor: &str, log: &Local) -> Result<Reply> {
 }
 
 fn answer(call: Call, actor: &str, log: &Local) -> Result<Reply> {
+    if let Call::Lineage = call {
+        let lineage = Locator::read(&*log.disk)?.map(|locator| locator.lineage);
+        return Ok(Reply::Lineage(lineage.unwrap_or_default()));
+    }
     let Call::Checkpoint { client: Some(name), stream, .. } = call else { return log.call(&call) };
     match log.call(&own_client(name, actor))? {
         Reply::Clients(found) if found.len() == 1 => {

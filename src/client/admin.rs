@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 pub use super::listing::Listing;
 use super::watch::CHECK_EVERY;
 use crate::journal::Directory;
+use crate::protocol::committee::Lineage;
 use crate::protocol::{
     Checkpoint, ClientSeq, CursorOwner, Order, Scope, SessionId, StreamId, StreamSeq, Token,
     TokenHash,
@@ -93,6 +94,8 @@ pub enum Call {
     /// The members that a repair has suspended, of all streams.
     SuspendedMembers,
     Status,
+    /// The log's latest incarnations, for a follower. A broker answers this itself.
+    Lineage,
     /// Whether the log has never had a token or a private stream.
     IsPublic,
     Tokens,
@@ -171,6 +174,7 @@ pub enum Action {
 #[serde(rename_all = "snake_case")]
 pub enum Reply {
     Settings(String),
+    Lineage(Lineage),
     Clients(Vec<ClientInfo>),
     Checkpoint(Option<Checkpoint>),
     Cursors(Vec<CursorInfo>),

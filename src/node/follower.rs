@@ -17,10 +17,12 @@ use super::runner::{self, Host, Node};
 use super::settings::Values;
 use super::store::{Courier, source_policy};
 use super::{Settings, Topology, home, is_start_over};
-use crate::client::locator::Locator;
-use crate::client::remote::{Change, Fleet, Remote, Spread};
+use crate::client::admin::{Call, Reply};
+use crate::client::locator::{LINEAGE, Locator};
+use crate::client::remote::{Caller, Change, Fleet, Remote, Spread};
 use crate::journal::{Catalog, Disk};
 use crate::protocol::Policy;
+use crate::protocol::committee::Lineage;
 use crate::sys::cores;
 use crate::{Error, ErrorCode, Log, Result};
 
@@ -109,6 +111,30 @@ fn goes_on_from(stored: &Stored, mut courier: Courier) -> Result<bool> {
     Ok(false)
 }
 
+/// Adds the starts of the log after `last_known` to a lineage that ends with the present one. Without them, a reader
+/// that comes from a start which this follower has missed is told that its records may be lost. The copy must be a
+/// prefix of the log.
+fn learn_missed_starts(source: &Remote, last_known: u64, lineage: &mut Lineage) {
+    let reply =
+        Caller::new(source, PROOF_TIMEOUT).and_then(|mut caller| caller.call(&Call::Lineage));
+    let mut missed = match reply {
+        Ok(Reply::Lineage(theirs)) => theirs,
+        Ok(_) => Vec::new(),
+        Err(error) => {
+            tracing::warn!("cannot learn the log's earlier starts: {}", error.message());
+            return;
+        }
+    };
+    missed.retain(|&(incarnation, _)| incarnation > last_known);
+    // The log may have started again since the greeting. This follower then starts over too.
+    let latest = |lineage: &Lineage| lineage.last().map(|&(incarnation, _)| incarnation);
+    if latest(&missed) == latest(lineage) {
+        lineage.pop();
+        lineage.append(&mut missed);
+        lineage.drain(..lineage.len().saturating_sub(LINEAGE));
+    }
+}
+
 fn assemble(source: &Remote, disk: Arc<dyn Disk>, settings: &Values) -> Result<Assembly> {
     let (locator, has_journal) = recovery::survey(&disk)?;
     home::require_leave(locator.as_ref(), &settings.without.0, &[])
@@ -153,6 +179,10 @@ fn assemble(source: &Remote, disk: Arc<dyn Disk>, settings: &Values) -> Result<A
     let base = survivor.unwrap_or(0).max(end);
     let mut next = Locator::new(&*disk, identity, Some(base), locator.as_ref())?;
     next.descend_from(state.incarnation);
+    let last_known = known.map_or(0, |known| known.incarnation);
+    if identity.incarnation > last_known && survivor.unwrap_or(0) >= end {
+        learn_missed_starts(source, last_known, &mut next.lineage);
+    }
     next.is_copy = true;
     let region = home::place(&*disk, settings, next, locator.as_ref())?;
     region.note_home(disk.location());

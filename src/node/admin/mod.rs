@@ -107,6 +107,7 @@ impl Admin {
         match call {
             Call::Settings => Ok(Reply::Settings(self.settings.clone())),
             Call::Status => Err(Error::invalid("the status is read from the region")),
+            Call::Lineage => Err(Error::invalid("the lineage is read from the data directory")),
             Call::List => self.clients(),
             Call::Holding => self.holding(),
             Call::Client { action, name, actor } => self.client(action, name, actor),

@@ -209,3 +209,41 @@ fn clients_learn_of_the_loss_when_a_follower_that_missed_a_restart_is_served() {
     assert_eq!(texts(&copy.log()), ["1", "2", "3", "4"]);
     copy.stop();
 }
+
+#[test]
+fn reader_goes_on_at_a_follower_that_has_missed_the_start_in_which_it_read() {
+    for is_new_follower in [false, true] {
+        let mut original = Cluster::start(2, &[]);
+        let mut copy = Site::new();
+        original.site.publish(b"1");
+        if !is_new_follower {
+            follow(&mut copy, &original.list(), &[]);
+            await_copy(&copy, &original.site);
+            copy.stop();
+        }
+        original.site.stop();
+        original.serve();
+        original.site.publish(b"2");
+        let mut reader = None;
+        wait_until("the broker serves the new start", || {
+            reader = Log::connect(&original.addresses[0])
+                .and_then(|log| log.reader().follow().open())
+                .ok();
+            reader.is_some()
+        });
+        let mut reader = reader.unwrap();
+        assert_eq!(reader.nth(1).unwrap().unwrap().data, b"2");
+
+        // The follower takes the place of the reader's broker.
+        original.kill(0);
+        original.site.stop();
+        original.serve();
+        original.site.publish(b"3");
+        wait_until("the other broker serves the last start", || {
+            Log::connect(&original.addresses[1]).and_then(|log| log.status()).is_ok()
+        });
+        follow(&mut copy, &original.addresses[1], &["--listen", &original.addresses[0]]);
+        assert_eq!(reader.next().unwrap().unwrap().data, b"3");
+        copy.stop();
+    }
+}
