@@ -9,10 +9,10 @@ use super::berth::Berth;
 use super::budget::{Budget, Grant};
 use super::connection::Next;
 use super::hub::Commons;
-use crate::client::reader::{Found, Query, SYNC_PATIENCE, Walk, What};
+use crate::client::reader::{Found, NameAccess, Query, SYNC_PATIENCE, Walk, What};
 use crate::net::Channel;
 use crate::protocol::wire::{Frame, FromBroker, Rest};
-use crate::protocol::{Batch, Tick};
+use crate::protocol::{Batch, Counter, Counters, Tick};
 use crate::sys::Task;
 use crate::{ErrorCode, Result};
 
@@ -135,6 +135,11 @@ impl Reading {
         let descriptor = commons.spare_descriptor()?;
         let mut walk = Walk::in_region(&commons.log, &berth.region, query, actor.into())?;
         walk.patience = JOURNAL_PATIENCE;
+        // A follower has no sequencer to count its streams.
+        let may_have_streams =
+            berth.policy.is_copy || Counters::of(&berth.seat)[Counter::Streams] > 0;
+        walk.name_access =
+            if may_have_streams { NameAccess::Own } else { NameAccess::UntilStreams };
         let feeder = Feeder { walk, is_placed: false, grant: None };
         Ok(Self {
             feeder: Whereabouts::Here(Box::new(feeder)),

@@ -93,6 +93,11 @@ impl Atlas {
         }
     }
 
+    /// Whom the reader acts for.
+    pub fn actor(&self) -> &str {
+        &self.actor
+    }
+
     /// The entries are now those of this region, or are those of the last that have survived it.
     pub fn switch(&mut self, identity: Option<Identity>) {
         (self.identity, self.pages, self.stumped_at, self.floor) =

@@ -59,7 +59,8 @@ pub struct Event<'a> {
     pub global_seq: GlobalSeq,
     /// The session.
     pub session: SessionId,
-    /// Its client's name, if it has one and the reader has seen the session before.
+    /// Its client's name, if it has one and the reader has seen the session before. Through a broker of
+    /// a log with streams, another actor's client is named only once a batch of that session has been read.
     pub client: Option<&'a str>,
     /// When it happened.
     pub time: SystemTime,

@@ -24,7 +24,7 @@ use distant::Distant;
 use embarcadero_shm::fork::ProcessId;
 pub use item::{Delivery, Event, EventKind, Item, Record};
 use nearby::Nearby;
-pub use walk::{Found, Query, Walk, What};
+pub use walk::{Found, NameAccess, Query, Walk, What};
 
 use super::admin::{Call, CursorOf};
 use super::{Route, local};

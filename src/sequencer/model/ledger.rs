@@ -21,6 +21,7 @@ pub struct LedgerModel {
     names: HashSet<String>,
     streams: Vec<Stream>,
     members: usize,
+    suspended: HashSet<(StreamId, String)>,
     keys: HashMap<(StreamId, Key), KeyRow>,
     keys_by_age: VecDeque<KeyRow>,
     refused: HashMap<(SessionId, ClientSeq), Refusal>,
@@ -54,6 +55,9 @@ impl LedgerModel {
             names: rows.into_iter().map(|row| row.name).collect(),
             streams,
             members: real.streams.grants().len(),
+            suspended: (real.streams.suspended_grants().iter())
+                .map(|(stream, actor)| (*stream, actor.as_str().into()))
+                .collect(),
             keys: real.keys.iter().map(|row| ((row.stream, row.key), row)).collect(),
             keys_by_age: real.keys.iter().collect(),
             refused: saved.recent.iter().map(|&(id, number, why)| ((id, number), why)).collect(),
@@ -189,8 +193,10 @@ impl LedgerModel {
         let members =
             self.streams.get_mut(change.stream.index()).and_then(|it| it.members.as_mut());
         let members = members.ok_or(refused(Refusal::UnknownStream))?;
+        let grant = (change.stream, text.clone());
         match (change.kind, members.contains(&text)) {
             _ if text.len() > Origin::MAX_ACTOR => return Err(refused(Refusal::Malformed)),
+            (ChangeKind::Revoke, false) if self.suspended.contains(&grant) => {}
             (ChangeKind::Revoke, false) => return Err(refused(Refusal::NotAMember)),
             (ChangeKind::Revoke, true) => self.members -= usize::from(members.remove(&text)),
             (_, true) => return Err(Verdict::Noted),
@@ -199,6 +205,7 @@ impl LedgerModel {
             }
             _ => self.members += usize::from(members.insert(text)),
         }
+        self.suspended.remove(&grant);
         Ok(())
     }
 }

@@ -1,12 +1,13 @@
 //! What a connection without a token may do, on a log and on its follower.
 
 use embarcadero::ErrorCode::{NotAMember, Unauthenticated, UnknownClient, UnknownCursor};
-use embarcadero::unstable::protocol::wire::{FromBroker, Rest, ToBroker};
-use embarcadero::{Log, TokenKind, Visibility};
+use embarcadero::unstable::protocol::wire::{FromBroker, Rest, Start, ToBroker};
+use embarcadero::unstable::protocol::{Scope, StreamId, Verdict};
+use embarcadero::{ClientSeq, Item, Log, Order, SessionId, TokenKind, Visibility};
 use serde_json::{Value, json};
 
 use super::{SMALL_SEGMENTS, Server, append, assert_fails, await_copy, connect, stores, texts};
-use crate::support::network::{Peer, private_address};
+use crate::support::network::{Peer, open, private_address};
 use crate::support::process::{Site, lines};
 use crate::support::{NO_JOURNAL, wait_until};
 
@@ -76,6 +77,44 @@ fn no_call_sees_or_changes_private_streams_members_or_tokens() {
     let cursors = server.site.log().cursors().unwrap();
     assert_eq!(cursors.iter().map(|it| it.position.0).collect::<Vec<_>>(), [0, 1]);
     assert!(administers_public_streams(&server));
+}
+
+#[test]
+fn reading_a_private_stream_by_its_number_does_not_give_its_name_away() {
+    let server = Server::start(&[]);
+    server.private_stream("payroll", &[]);
+    let mut peer = Peer::greeted(&server.address, "");
+    peer.send(ToBroker::Read {
+        scope: Scope::Stream(StreamId(1)),
+        start: Start::FirstKept,
+        end: 0,
+        durable: true,
+        reliable: false,
+        events: false,
+    });
+    let error = peer.last_words();
+    assert!(error.contains("NOT_A_MEMBER") && !error.contains("payroll"), "{error}");
+}
+
+#[test]
+fn events_name_a_client_only_to_those_who_may_know_it() {
+    let server = Server::start(&[]);
+    let token = server.token("clerk");
+    server.private_stream("payroll", &["client:clerk"]);
+    let mut peer = Peer::greeted(&server.address, &token);
+    assert!(matches!(peer.ask(open(Order::Gapped, "payer", SessionId(0))), Verdict::Opened(_)));
+    peer.ask(ToBroker::CannotRetry { client_seq: ClientSeq(1) });
+    server.site.publish(b"makes the gap durable");
+    let name_in_event = |log: Log| {
+        let mut reader = log.reader().all().events().open().unwrap();
+        let Some(Item::Event(event)) = reader.next_item().unwrap() else {
+            panic!("it is no event")
+        };
+        event.client.map(String::from)
+    };
+    assert_eq!(name_in_event(server.anonymous()), None);
+    assert_eq!(name_in_event(server.with_token(&token)).as_deref(), Some("payer"));
+    assert_eq!(name_in_event(server.site.log()).as_deref(), Some("payer"));
 }
 
 #[test]

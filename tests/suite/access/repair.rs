@@ -7,6 +7,7 @@ use embarcadero::ErrorCode::{NotAMember, Unauthenticated};
 use serde_json::json;
 
 use super::{SMALL_SEGMENTS, Server, append, assert_fails, connect, texts};
+use crate::support::{counter, wait_until};
 
 /// Damages the last place in the journal that has this text.
 fn damage_last(server: &Server, text: &str) {
@@ -80,7 +81,7 @@ fn lost_revocation_of_a_member_suspends_the_older_members_of_that_stream_only() 
     fired.stream("other").unwrap();
     server.await_snapshot();
     server.site.stop();
-    server.serve(&[]);
+    server.serve(&["sequencer.shadow=true"]);
     assert_eq!(
         server.site.run(&["stream", "suspended", "--json"]).json(),
         ["client:fired", "client:kept"].map(|actor| json!({"stream": "staff", "actor": actor}))
@@ -90,6 +91,10 @@ fn lost_revocation_of_a_member_suspends_the_older_members_of_that_stream_only() 
     log.grant("staff", "client:kept").unwrap();
     log.revoke("staff", "client:fired").unwrap();
     assert_eq!(log.suspended_members().unwrap(), []);
+    let checked = counter(&log, "shadow_checked");
+    server.site.publish(b"more");
+    wait_until("the shadow has gone on", || counter(&log, "shadow_checked") > checked + 2);
+    assert_eq!(counter(&log, "shadow_differences"), 0);
     assert_eq!(texts(kept.reader().stream(&kept.stream("staff").unwrap())), ["secret"]);
     server.site.run(&["verify"]).ok();
 }

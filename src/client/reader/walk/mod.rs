@@ -80,6 +80,19 @@ pub struct Walk {
     stopwatch: Stopwatch,
     /// The names of the live sessions seen, kept only to label events.
     names: Option<HashMap<SessionId, String>>,
+    pub name_access: NameAccess,
+}
+
+/// Which clients' names a reader learns from the opening of their sessions. It learns any other
+/// name with the first batch of that session that it is given.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum NameAccess {
+    /// All of them, for a reader that can open the log's files anyway.
+    All,
+    /// All of them while the log has only the default stream, and after that only its own.
+    UntilStreams,
+    /// Those of its own actor. Another's client may write only to private streams.
+    Own,
 }
 
 impl Walk {
@@ -109,6 +122,7 @@ impl Walk {
             stranded: None,
             stopwatch: log.stopwatch.clone(),
             names,
+            name_access: NameAccess::All,
         };
         walk.look_again();
         walk
@@ -377,6 +391,9 @@ impl Walk {
             Entry::Committed { batch, first } => (batch, first),
             Entry::Hole { records, .. } => return Err(Trouble::Hole { records, is_early }),
             Entry::Changed(change) => {
+                if self.name_access == NameAccess::UntilStreams {
+                    self.name_access = NameAccess::Own;
+                }
                 if self.atlas.note(change, &mut self.feed) {
                     self.next_look = 0;
                 }
@@ -449,8 +466,11 @@ impl Walk {
             Entry::Ended { session, .. } => return names.remove(&session).and(None),
             Entry::Opened { open, session, .. } => {
                 self.feed.load(open.source.lane, open.payload).ok()?;
-                let client = Origin::split(self.feed.payload())?.0?.into();
-                return self.names.as_mut()?.insert(session, client).and(None);
+                let (client, actor, _) = Origin::split(self.feed.payload())?;
+                if self.name_access != NameAccess::Own || actor == self.atlas.actor() {
+                    self.names.as_mut()?.insert(session, client?.into());
+                }
+                return None;
             }
             _ => return None,
         };
