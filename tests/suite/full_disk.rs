@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sys::statvfs::statvfs;
-use tempfile::TempDir;
+use tempfile::{NamedTempFile, TempDir};
 
 use crate::support::committee::Committee;
 use crate::support::process::{Process, Site, lines};
@@ -20,6 +20,8 @@ const RETENTION: &str = "journal.retain_size=2MiB";
 /// with that process however the test ends.
 struct Volume {
     root: PathBuf,
+    /// The most empty files that one [`fill`](Self::fill) creates.
+    files_per_fill: usize,
     _holder: Process,
     _scratch: TempDir,
 }
@@ -40,7 +42,7 @@ impl Volume {
             return None;
         }
         let root = format!("/proc/{}/root{}/mount", holder.id(), scratch.path().display());
-        Some(Self { root: root.into(), _holder: holder, _scratch: scratch })
+        Some(Self { root: root.into(), files_per_fill: 200, _holder: holder, _scratch: scratch })
     }
 
     fn filler(&self) -> File {
@@ -48,9 +50,15 @@ impl Volume {
     }
 
     fn shrink_free_space_to(&self, bytes: u64) {
-        let space = statvfs(&self.root).unwrap();
-        let excess = space.blocks_available() * space.fragment_size() - bytes;
-        fallocate(self.filler(), FallocateFlags::empty(), 0, excess as i64).unwrap();
+        const PIECE: i64 = 1 << 20;
+        let free = || statvfs(&self.root).map(|it| it.blocks_available() * it.fragment_size());
+        let (filler, mut size) = (self.filler(), 0);
+        // btrfs may refuse before that, since it counts space that metadata then takes.
+        while free().unwrap() > bytes
+            && fallocate(&filler, FallocateFlags::empty(), size, PIECE).is_ok()
+        {
+            size += PIECE;
+        }
     }
 
     /// Takes every block that is free, and the inodes that XFS has ready, as another program might.
@@ -62,8 +70,9 @@ impl Volume {
             }
             let _ = nix::unistd::syncfs(&filler);
         }
-        for _ in 0..200 {
-            let Ok(file) = tempfile::NamedTempFile::new_in(&self.root) else { break };
+        let long_prefix = "x".repeat(200);
+        for _ in 0..self.files_per_fill {
+            let Ok(file) = NamedTempFile::with_prefix_in(&long_prefix, &self.root) else { break };
             file.keep().unwrap();
         }
     }
@@ -122,6 +131,29 @@ fn server_on_a_full_xfs_restarts_serves_reads_and_is_cured_by_retention() {
 #[test]
 fn server_on_a_full_btrfs_restarts_serves_reads_and_is_cured_by_retention() {
     server_restarts_serves_reads_and_is_cured_by_retention("btrfs");
+}
+
+#[test]
+fn server_restarts_and_serves_reads_on_a_btrfs_that_is_out_of_metadata_space_too() {
+    let Some(mut volume) = Volume::new("btrfs") else { return };
+    volume.files_per_fill = usize::MAX;
+    let mut site = Site::new();
+    site.dir = volume.root.join("log");
+    site.serve(&[SMALL_SEGMENTS]);
+    let input = lines("p", 1000, 10_000);
+    site.publish(&input);
+    volume.shrink_free_space_to(4 << 20);
+    for _ in 0..2 {
+        site.stop();
+        volume.fill();
+        site.serve(&[SMALL_SEGMENTS]);
+        assert!(site.run(&["read"]).ok() == input);
+    }
+    let segments = site.segments().len();
+    site.stop();
+    volume.fill();
+    site.serve(&[SMALL_SEGMENTS, RETENTION]);
+    wait_until("retention frees space", || site.segments().len() < segments);
 }
 
 #[test]

@@ -5,6 +5,9 @@
 //! create the server's socket, and a full btrfs cannot overwrite a block. So the server keeps a
 //! file of allocated, unwritten blocks, and shrinks it for the moment that such a write takes.
 //! The journal grows only while that file is whole, so records never take its place.
+//!
+//! btrfs keeps metadata in space of its own, which can run out separately. There the server also
+//! keeps a file of extended attributes, which lie in that space.
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -15,7 +18,10 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sys::resource::{Resource, getrlimit};
+use nix::sys::statfs::{BTRFS_SUPER_MAGIC, statfs};
 use nix::sys::statvfs::statvfs;
+use nix::unistd::syncfs;
+use rustix::fs::{XattrFlags, fgetxattr, fsetxattr};
 
 use crate::journal::{Directory, Disk, DiskFile, is_out_of_space, write_failed};
 use crate::sys::Shared;
@@ -24,6 +30,10 @@ use crate::{ErrorCode, Result};
 const RESERVE_FILE: &str = "reserve";
 /// The reserve grows and shrinks by multiples of this. btrfs frees only the whole of an allocation.
 const PIECE: u64 = 256 << 10;
+const METADATA_FILE: &str = "reserve.metadata";
+/// Together these are 8 MiB. btrfs begins to exchange two names only with more than 4 MiB free.
+const ATTRIBUTES: usize = 1 << 12;
+const ATTRIBUTE_SIZE: usize = 2 << 10;
 /// How long the server waits for a file descriptor before it fails.
 const DESCRIPTOR_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -37,6 +47,14 @@ struct Reserve {
     held: u64,
     /// The most that the file may have on this file system.
     ceiling: u64,
+    metadata: MetadataReserve,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum MetadataReserve {
+    Unneeded,
+    /// The attributes before this one are known to exist.
+    Reaches(usize),
 }
 
 impl ServerDisk {
@@ -51,7 +69,43 @@ impl ServerDisk {
         let disk_size = file_system.map_or(0, |it| it.blocks().saturating_mul(it.fragment_size()));
         let max_file_size = getrlimit(Resource::RLIMIT_FSIZE).map_or(u64::MAX, |(soft, _)| soft);
         let ceiling = (disk_size / 16).min(max_file_size) / PIECE * PIECE;
-        Self { directory, reserve: Shared::new(Reserve { held, ceiling }) }
+        let is_btrfs = statfs(&directory.short_path(""))
+            .is_ok_and(|file_system| file_system.filesystem_type() == BTRFS_SUPER_MAGIC);
+        let metadata = if is_btrfs && ceiling >= (ATTRIBUTES * ATTRIBUTE_SIZE) as u64 {
+            MetadataReserve::Reaches(0)
+        } else {
+            MetadataReserve::Unneeded
+        };
+        Self { directory, reserve: Shared::new(Reserve { held, ceiling, metadata }) }
+    }
+
+    fn grow_metadata_reserve(&self, reserve: &mut Reserve) -> io::Result<()> {
+        let MetadataReserve::Reaches(next @ ..ATTRIBUTES) = &mut reserve.metadata else {
+            return Ok(());
+        };
+        let file = self.open(METADATA_FILE, true)?;
+        let file = file.as_file().expect("a directory has real files");
+        while *next < ATTRIBUTES {
+            let name = format!("user.{next}");
+            if fgetxattr(file, &name, &mut [0; 0]).is_err() {
+                fsetxattr(file, &name, &[0; ATTRIBUTE_SIZE], XattrFlags::empty())?;
+            }
+            *next += 1;
+        }
+        Ok(())
+    }
+
+    /// Returns whether there was a file to remove. btrfs can remove a file even when it can change nothing else.
+    fn release_metadata_reserve(&self, reserve: &mut Reserve) -> bool {
+        if reserve.metadata == MetadataReserve::Unneeded || self.remove(METADATA_FILE).is_err() {
+            return false;
+        }
+        reserve.metadata = MetadataReserve::Reaches(0);
+        // The space is free only once the removal is committed.
+        if let Ok(directory) = std::fs::File::open(self.directory.short_path("")) {
+            let _ = syncfs(directory);
+        }
+        true
     }
 
     fn grow_reserve(&self, reserve: &mut Reserve, size: u64) -> io::Result<()> {
@@ -134,6 +188,16 @@ impl Disk for ServerDisk {
 
     fn keep_reserve(&self, size: u64) -> Result<()> {
         let mut reserve = self.reserve.lock();
+        match self.grow_metadata_reserve(&mut reserve) {
+            Ok(()) => {}
+            Err(error) if is_out_of_space(&error) => {
+                return Err(write_failed(&self.location().join(METADATA_FILE))(error));
+            }
+            Err(error) => {
+                tracing::info!("no metadata space is set aside for a full disk: {error}");
+                reserve.metadata = MetadataReserve::Unneeded;
+            }
+        }
         let size = size.min(reserve.ceiling);
         if reserve.held >= size {
             return Ok(());
@@ -162,17 +226,23 @@ impl Disk for ServerDisk {
         if size == 0 || growth > size / 2 {
             return outcome;
         }
+        let mut has_released_metadata = false;
         // Another program may take whatever is released, so this begins with little.
         let mut released = (growth + 1).next_multiple_of(PIECE);
         while is_full(&outcome) && reserve.held > 0 {
-            if let Err(error) = self.shrink_reserve(&mut reserve, size.saturating_sub(released)) {
-                tracing::warn!("cannot release the space that is set aside: {error}");
-            }
+            // If this fails for lack of metadata space, the next round has some.
+            let _ = self.shrink_reserve(&mut reserve, size.saturating_sub(released));
             outcome = write();
             released *= 2;
+            if is_full(&outcome) && !has_released_metadata {
+                has_released_metadata = self.release_metadata_reserve(&mut reserve);
+            }
         }
         // Whatever is still missing is made up before the journal's next write.
         let _ = self.grow_reserve(&mut reserve, size);
+        if has_released_metadata {
+            let _ = self.grow_metadata_reserve(&mut reserve);
+        }
         outcome
     }
 }
