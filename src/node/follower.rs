@@ -136,6 +136,8 @@ fn learn_missed_starts(source: &Remote, last_known: u64, lineage: &mut Lineage) 
 }
 
 fn assemble(source: &Remote, disk: Arc<dyn Disk>, settings: &Values) -> Result<Assembly> {
+    settings.require_address_space_for_new_region()?;
+    let topology = Topology::plan(settings, &cores::allowed())?;
     let (locator, has_journal) = recovery::survey(&disk)?;
     home::require_leave(locator.as_ref(), &settings.without.0, &[])
         .map_err(|error| error.with_help("follow into another directory"))?;
@@ -189,7 +191,8 @@ fn assemble(source: &Remote, disk: Arc<dyn Disk>, settings: &Values) -> Result<A
     let Seat { term: Term { mut writer, .. }, duties, tenure } =
         region.claim_seat(Some(end)).map_err(Error::region)?;
     let duties = Duties { durable: duties.durable.for_copy(), ..duties };
-    let mut staff = Staff::new(&region, duties, Some(stored), settings)?;
+    let mut staff = Staff::new(&region, duties, Some(stored), settings)
+        .inspect_err(|_| home::remove_if_unused(&region))?;
     let (scribe, _) = staff.keepers.as_mut().expect("it has a journal");
     scribe.employ(courier(identity), u64::MAX);
     let mut policy =
@@ -197,7 +200,6 @@ fn assemble(source: &Remote, disk: Arc<dyn Disk>, settings: &Values) -> Result<A
     policy.needs_tokens |= source_policy::needs_tokens(&*disk)?;
     writer.start(policy.encode());
     staff.warden.beacon = Some(writer);
-    let topology = Topology::plan(settings, &cores::allowed())?;
     Ok(Assembly {
         pipeline: None,
         staff,

@@ -7,9 +7,10 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use embarcadero::{ErrorCode, Log};
+use embarcadero::{Batch, ErrorCode, Log, Visibility};
 use tempfile::TempDir;
 
+use crate::support::committee::Committee;
 use crate::support::network::private_address;
 use crate::support::process::{PROGRAM, Process, Site, is_empty, lines};
 use crate::support::wait_until;
@@ -106,6 +107,25 @@ impl Drop for MemoryCgroup {
     }
 }
 
+/// Adds streams with the longest names, and then keys, until the server refuses more of each.
+fn fill_keys_and_streams(log: &Log) {
+    let names = (0..100_000).map(|number| format!("{number:0255}"));
+    let refusal = log.create_streams(names, Visibility::Public).unwrap_err();
+    assert_eq!(refusal.code(), ErrorCode::TableFull);
+
+    let mut publisher = log.publisher().open().unwrap();
+    let mut send_keys = || {
+        for key in 0..1_000_000 {
+            let mut batch = Batch::new();
+            batch.set_key(&*key.to_string());
+            batch.push(b"x");
+            publisher.send_batch(&batch)?;
+        }
+        publisher.flush()
+    };
+    assert_eq!(send_keys().unwrap_err().code(), ErrorCode::TableFull);
+}
+
 #[test]
 fn default_sizes_shrink_to_fit_a_memory_cgroup() {
     let Some(group) = MemoryCgroup::new("96M") else {
@@ -117,7 +137,10 @@ fn default_sizes_shrink_to_fit_a_memory_cgroup() {
     assert!(is_empty(site.memory.path()));
 
     site.serve_with(&mut serve_after(&group.enter(), &site, &[]));
+    fill_keys_and_streams(&site.log());
     load(&site, 150);
+    site.stop();
+    site.serve_with(&mut serve_after(&group.enter(), &site, &[]));
     assert!(site.stop().contains("keys.max="), "the reduced sizes are not logged");
 }
 
@@ -204,4 +227,13 @@ fn start_that_fails_after_making_its_region_removes_the_region() {
     fs::create_dir(site.dir.join("index")).unwrap();
     Process::start(&mut site.serve_command(&[])).wait().fails(1, &["index"]);
     assert!(is_empty(site.memory.path()));
+}
+
+#[test]
+fn member_that_fails_as_the_last_to_join_a_new_region_removes_the_region() {
+    let mut committee = Committee::new(&["committee.copies=1"]);
+    fs::create_dir_all(committee.sites[0].dir.join("index")).unwrap();
+    committee.start(0, &["--without=b,c"]);
+    committee.sites[0].server().wait().fails(1, &["index"]);
+    assert!(is_empty(committee.sites[0].memory.path()));
 }

@@ -303,10 +303,13 @@ impl Joining {
     fn accept(&mut self, decision: &Decision, now: Now) -> Result<Assembly> {
         let (found, spool) = (self.conform(decision)?, self.spool.take().expect("it joins once"));
         let (stored, state) = found.resume(spool, &self.settings, true)?;
-        let (mut sitting, end) = (self.sitting.take().expect("it sits"), stored.writer.end().seq);
-        let (region, (incarnation, base)) = (sitting.region.clone(), decision.beginning());
+        let region = self.sitting.as_ref().expect("it sits").region.clone();
+        let (end, (incarnation, base)) = (stored.writer.end().seq, decision.beginning());
         let identity = Identity { log: decision.log, incarnation };
         self.note_region(&region, identity, decision)?;
+        let peers = self.peers(&self.sitting.as_ref().expect("it sits").charter)?;
+        // The seat stays in `self` until nothing can fail, so that `leave` gives it up after an error.
+        let sitting = self.sitting.as_mut().expect("it sits");
         sitting.membership.vouch(end);
         if end == base && region.seat().term() == 0 {
             let began = Entry::Began { incarnation }.encode(decision.time.next(now.time));
@@ -317,7 +320,7 @@ impl Joining {
             (self.disk.clone(), self.settings.clone(), self.topology.clone());
         let mut staff = Staff::new(&region, sitting.membership.duties(), Some(stored), &settings)?;
         let (scribe, archivist) = staff.keepers.as_mut().expect("it has a journal");
-        if let Some(peers) = self.peers(&sitting.charter)? {
+        if let Some(peers) = peers {
             scribe.employ(Courier::new(peers, identity, disk.clone(), true), base);
         }
         let limits = settings.limits(region.geometry())?;
@@ -325,6 +328,7 @@ impl Joining {
             Understudy::new((state, end), disk.clone(), &region, limits, archivist.refold.clone())?;
         let workshop =
             Workshop { settings, topology: topology.clone(), vacancies: staff.vacancies.clone() };
+        let sitting = self.sitting.take().expect("it sits");
         let steward = Steward::new(sitting, workshop, understudy, scribe.condition.clone(), base);
         let remains = Remains { disk, region, post: Post::Member(Box::new(steward)) };
         Ok(Assembly { pipeline: None, staff, topology, remains })
