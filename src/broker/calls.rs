@@ -47,7 +47,9 @@ impl Switchboard {
             // The other helpers may all be waiting for the member that has passed this on.
             _ if pass.is_member => &self.for_members,
             Call::Status | Call::Lineage => &self.for_status,
-            Call::Stream { .. } | Call::Cursor { .. } => &self.for_lookups,
+            Call::Stream { .. } | Call::Cursor { .. } | Call::CheckProof { .. } => {
+                &self.for_lookups
+            }
             _ => &self.to_server,
         };
         let place = queue.take(1).ok_or_else(|| {
@@ -107,8 +109,9 @@ fn authorize(mut call: Call, pass: &Pass, rights: Rights) -> Result<Call> {
         {
             return Err(needs_admin("another actor's cursor"));
         }
-        // What publishers and readers need for themselves.
+        // What publishers, readers and the members of a delegation group need for themselves.
         Call::Status
+        | Call::CheckProof { .. }
         | Call::Lineage
         | Call::Checkpoint { client: Some(_), .. }
         | Call::Stream { .. }

@@ -14,7 +14,7 @@ use crate::journal::Directory;
 use crate::protocol::committee::Lineage;
 use crate::protocol::{
     Checkpoint, ClientSeq, CursorOwner, Order, Scope, SessionId, StreamId, StreamSeq, Token,
-    TokenHash,
+    TokenHash, TokenProof,
 };
 use crate::{Error, ErrorCode, Result, Status};
 
@@ -101,6 +101,11 @@ pub enum Call {
     Tokens,
     /// For a broker, which never passes it on from the network.
     TokenHashes,
+    /// Succeeds if the proof is of the token that has this name.
+    CheckProof {
+        name: String,
+        proof: TokenProof,
+    },
     CreateToken {
         name: String,
         user: bool,

@@ -224,22 +224,14 @@ impl Log {
         self.call(&Call::ResumeToken { name: name.into() }).map(drop)
     }
 
-    /// Whom the holder of this secret acts for.
+    /// Fails unless the proof is of the token that has this name.
     #[cfg(feature = "delegation")]
-    pub(crate) fn actor_of(&self, secret: &str) -> Result<String> {
-        if let Route::Remote(remote) = &self.0 {
-            let remote = remote.clone().showing(secret);
-            let mut fleet =
-                super::remote::Fleet::new(&remote, super::remote::Spread::One, remote.timeout)?;
-            return fleet.await_line().map(|_| fleet.actor);
-        }
-        let Reply::TokenHashes(super::admin::TokenTable { tokens, .. }) =
-            self.call(&Call::TokenHashes)?
-        else {
-            return Err(unexpected_reply());
-        };
-        let hash = crate::protocol::TokenHash::of(secret);
-        tokens.iter().find(|it| it.hash == hash).map(|it| it.actor()).ok_or_else(unknown_token)
+    pub(crate) fn check_proof(
+        &self,
+        name: String,
+        proof: crate::protocol::TokenProof,
+    ) -> Result<()> {
+        self.call(&Call::CheckProof { name, proof }).map(drop)
     }
 
     /// Makes a member of the log's committee the active one, and returns once it is.

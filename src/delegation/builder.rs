@@ -12,14 +12,14 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::driver::Driver;
 use super::ledger::{Ledger, Sheaf};
 use super::machine::{Charter, Machine};
-use super::mesh::{self, Credentials, MAX_MEMBERS, Mesh};
+use super::mesh::{Credentials, MAX_MEMBERS, Mesh};
 use super::store::{Owner, Store};
 use super::{MAX_SIZE, Member, State};
 use crate::client::admin::check_name;
 use crate::client::remote::secret_in;
 use crate::net::tls::{Acceptor, Connector};
 use crate::net::{self, Address, Exposure, Tcp};
-use crate::protocol::{Tick, Token};
+use crate::protocol::{Tick, Token, TokenProof};
 use crate::{Error, ErrorCode, Log, Result, StreamSeq};
 
 /// Describes a [`Member`]. It comes from [`Member::builder`].
@@ -108,8 +108,8 @@ impl<S: State> MemberBuilder<S> {
         Self { tls: Some([cert.into(), key.into(), ca.into()]), ..self }
     }
 
-    /// Shows the other members this [token](Log::create_token) of the log's, which must have the member's name, and lets in only those who
-    /// show theirs. They see its secret, so use it for nothing outside the group.
+    /// Proves to the other members that it holds this [token](Log::create_token) of the log's, which must have the member's
+    /// name, and speaks only with members that prove theirs. The secret is not sent. Give every member a token, or none.
     pub fn token(self, secret: impl Into<String>) -> Self {
         Self { token: Some(secret.into()), ..self }
     }
@@ -190,7 +190,15 @@ impl<S: State> MemberBuilder<S> {
         let tls = self.tls.as_ref().map(|[cert, key, _]| Acceptor::new(cert, key)).transpose()?;
         let token = self.token.as_deref().map(secret_in).transpose()?;
         if let Some(token) = token {
-            mesh::require_own(&self.log.actor_of(token)?, &self.name)?;
+            // No handshake has this challenge, since each of those is a SHA-256 digest.
+            let proof = TokenProof::new(token, [0; 32]);
+            self.log.check_proof(self.name.clone(), proof).map_err(|error| {
+                if error.code() == ErrorCode::Unauthenticated {
+                    error.with_help("give each member the token that has its name")
+                } else {
+                    error
+                }
+            })?;
         }
         let is_exempt = self.is_insecure || tls.is_some() && token.is_some();
         let own = Address::parse(self.listen.as_ref().unwrap_or(&self.members[me].1))?;

@@ -39,7 +39,7 @@ pub struct Status {
 
 impl<S: State> Member<S> {
     /// Begins to describe the member `name` of the group that updates a stream. `members` has the name and the `HOST:PORT` of
-    /// each, this one included. There are at most 64, and a name has 1 to 32 bytes.
+    /// each, this one included. There are at most 64, and a name has 1 to 36 bytes.
     pub fn builder(
         log: &Log,
         stream: &str,

@@ -33,5 +33,5 @@ pub use origin::{Actor, Origin};
 pub use policy::Policy;
 pub use tallies::{Latencies, RefusalCounts, Timed};
 pub use time::{Age, LogClock, LogTime, Now, ShardTime, Tick};
-pub use token::{Token, TokenHash};
+pub use token::{Token, TokenHash, TokenProof};
 pub use verdict::{EndCause, Original, Refusal, Verdict};

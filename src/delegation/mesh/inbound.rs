@@ -2,27 +2,33 @@
 
 use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
-use std::task::Waker;
 
+use super::handshake::{Handshake, KeyExchange, Role, Session, Verifier, unauthenticated};
 use super::{Alarm, Credentials, GREETING_TIMEOUT, MAX_FRAME, MAX_MEMBERS, VERSION};
 use crate::delegation::machine::Message;
 use crate::net::tls::Acceptor;
 use crate::net::{self, Channel, Readiness};
 use crate::protocol::wire::{self, Flaw, Frame, InGroup, Rest};
-use crate::protocol::{Tick, Token, crc32c};
-use crate::sys::{Helper, Task};
-use crate::{Error, ErrorCode, Log, Result};
+use crate::protocol::{Tick, crc32c};
+use crate::{Error, ErrorCode, Result};
 
 /// The most connections that have yet to be let in. A new one displaces the oldest.
 const MAX_STRANGERS: usize = 128;
 /// What is read at once, unless a frame lacks more.
 const CHUNK: usize = 64 << 10;
 
+/// How far a caller has got. The number is the index of the member that it says it is.
 enum Stage {
-    Greeting,
-    /// The log is being asked whose token it has shown.
-    Checking(usize, Task<Result<String>>),
-    Open(usize),
+    AwaitingHello,
+    AwaitingProof(usize, Handshake),
+    /// The log is checking the caller's proof. This member's own is sent only if that succeeds.
+    Checking {
+        member: usize,
+        session: Session,
+        own_proof: Vec<u8>,
+    },
+    /// It has a session if the members have tokens.
+    Open(usize, Option<Session>),
 }
 
 struct Connection {
@@ -31,117 +37,143 @@ struct Connection {
     since: Tick,
 }
 
-struct Doorman {
-    credentials: Credentials,
-    log: Log,
-    helper: Helper,
-    /// Each check that waits for the helper has a clone.
-    checks: Arc<()>,
-    waker: Waker,
-}
-
 pub struct Inbound {
     listeners: Vec<TcpListener>,
     tls: Option<Acceptor>,
     alarm: Arc<Alarm>,
-    doorman: Doorman,
+    credentials: Credentials,
     /// Oldest first.
     connections: Vec<Connection>,
     /// The last that it has given a caller, for a while.
     pub refusal: Option<(Tick, Error)>,
 }
 
-fn unauthenticated(why: impl Into<String>) -> Error {
-    Error::new(ErrorCode::Unauthenticated, why)
-}
-
-impl Doorman {
-    fn greet(&self, frame: Result<InGroup, Flaw>) -> Result<Stage> {
-        let Credentials { names, me, .. } = &self.credentials;
-        let Ok(InGroup::Hello { magic: wire::MAGIC, version, group, from, to, token }) = frame
-        else {
-            return Err(Error::invalid("this is a member of a delegation group, and no broker"));
-        };
-        if version < VERSION || to != names[*me] {
-            return Err(Error::invalid(format!("this is {:?}, of version {VERSION}", names[*me])));
-        }
-        let member = names.iter().position(|name| name == from);
-        let member =
-            member.filter(|it| it != me && group == self.credentials.group).ok_or_else(|| {
-                Error::invalid(
-                    "it has another log, stream, list of names, range, endorsements or dead_after",
-                )
-                .with_help("give all members the same")
-            })?;
-        if self.credentials.token.is_none() {
-            return Ok(Stage::Open(member));
-        } else if !Token::is_secret(token) {
-            return Err(unauthenticated("it needs a token"));
-        } else if Arc::strong_count(&self.checks) > MAX_STRANGERS {
-            return Err(Error::new(ErrorCode::TableFull, "it has too many tokens to check"));
-        }
-        let (log, token, place) = (self.log.clone(), token.to_owned(), self.checks.clone());
-        let check = move || {
-            let _place = place;
-            log.actor_of(&token)
-        };
-        Ok(Stage::Checking(member, self.helper.run(check)))
+/// Checks a caller's first frame. Returns the member that it says it is, and its public key.
+fn check_hello<'a>(
+    credentials: &Credentials,
+    frame: Result<InGroup<'a>, Flaw>,
+) -> Result<(usize, &'a [u8])> {
+    let Credentials { names, me, .. } = credentials;
+    let Ok(InGroup::Hello { magic: wire::MAGIC, version, group, from, to, key }) = frame else {
+        return Err(Error::invalid("this is a member of a delegation group, and no broker"));
+    };
+    if version < VERSION || to != names[*me] {
+        return Err(Error::invalid(format!("this is {:?}, of version {VERSION}", names[*me])));
     }
+    let member = names.iter().position(|name| name == from);
+    let member = member.filter(|it| it != me && group == credentials.group).ok_or_else(|| {
+        Error::invalid(
+            "it has another log, stream, list of names, range, endorsements or dead_after",
+        )
+        .with_help("give all members the same")
+    })?;
+    if credentials.token.is_some() == key.is_empty() {
+        let why = if key.is_empty() { "it needs a token" } else { "it has no token" };
+        return Err(unauthenticated(why).with_help("give a token to every member, or to none"));
+    }
+    Ok((member, key))
 }
 
-/// A member acts as the client or the user of its name.
-pub fn require_own(actor: &str, name: &str) -> Result<()> {
-    match actor.split_once(':') {
-        Some(("client" | "user", owner)) if owner == name => Ok(()),
-        _ => Err(unauthenticated(format!("the member {name:?} has the token of {actor:?}"))
-            .with_help("give each member the token that has its name")),
+/// Takes the next frame of a handshake, if all of it has come.
+fn take_control_frame(channel: &mut Channel) -> Result<Option<Vec<u8>>> {
+    loop {
+        if channel.peek().is_some_and(|(len, _)| len > wire::MAX_CONTROL) {
+            return Err(Error::invalid("it does not speak TLS, or this is no hello"));
+        }
+        if channel.lacking() == Some(0) {
+            let frame = channel.take();
+            return Ok(Some(channel.recall(frame).to_vec()));
+        }
+        if !channel.fill(wire::MAX_CONTROL) {
+            return Ok(None);
+        }
     }
 }
 
 impl Connection {
     fn member(&self) -> Option<usize> {
-        if let Stage::Open(member) = self.stage { Some(member) } else { None }
+        if let Stage::Open(member, _) = self.stage { Some(member) } else { None }
     }
 
-    fn admit(&mut self, doorman: &Doorman) -> Result<()> {
-        if let Stage::Greeting = self.stage {
-            while self.channel.lacking() != Some(0) {
-                if self.channel.peek().is_some_and(|(len, _)| len > wire::MAX_CONTROL) {
-                    return Err(Error::invalid("it does not speak TLS, or this is no hello"));
-                } else if !self.channel.fill(wire::MAX_CONTROL) {
-                    return Ok(());
+    /// Takes the handshake as far as it can go now. After an error the connection must be dropped.
+    fn admit(&mut self, credentials: &Credentials, verifier: &Verifier, now: Tick) -> Result<()> {
+        let channel = &mut self.channel;
+        let mut stage = std::mem::replace(&mut self.stage, Stage::AwaitingHello);
+        self.stage = loop {
+            stage = match stage {
+                Stage::AwaitingHello => {
+                    let Some(frame) = take_control_frame(channel)? else { break stage };
+                    let (member, key) = check_hello(credentials, InGroup::decode(&frame))?;
+                    if credentials.token.is_none() {
+                        channel.send(InGroup::Welcome {});
+                        break Stage::Open(member, None);
+                    }
+                    let exchange = KeyExchange::new()?;
+                    let own_key = exchange.public_key.clone();
+                    let handshake = exchange.finish(credentials, Role::Listener, member, key)?;
+                    channel.send(InGroup::Challenge { key: &own_key });
+                    Stage::AwaitingProof(member, handshake)
                 }
-            }
-            let frame = self.channel.take();
-            self.stage = doorman.greet(InGroup::decode(self.channel.recall(frame)))?;
-        }
-        if let Stage::Checking(member, task) = &mut self.stage {
-            let Some(actor) = task.check(&doorman.waker) else { return Ok(()) };
-            require_own(&actor?, &doorman.credentials.names[*member])?;
-            self.stage = Stage::Open(*member);
-        }
-        self.channel.send(InGroup::Welcome {});
+                Stage::AwaitingProof(member, handshake) => {
+                    let Some(frame) = take_control_frame(channel)? else {
+                        break Stage::AwaitingProof(member, handshake);
+                    };
+                    let Ok(InGroup::Proof { proof }) = InGroup::decode(&frame) else {
+                        return Err(unauthenticated("it needs proof of a token"));
+                    };
+                    let own_proof = handshake.own_proof.clone();
+                    Stage::Checking {
+                        member,
+                        session: handshake.accept(proof, verifier)?,
+                        own_proof,
+                    }
+                }
+                Stage::Checking { member, mut session, own_proof } => {
+                    session.poll(verifier, now)?;
+                    if !session.is_verified() {
+                        break Stage::Checking { member, session, own_proof };
+                    }
+                    channel.send(InGroup::Proof { proof: &own_proof });
+                    Stage::Open(member, Some(session))
+                }
+                Stage::Open(..) => break stage,
+            };
+        };
         Ok(())
     }
 
-    fn serve(&mut self, doorman: &Doorman, mut deliver: impl FnMut(usize, Message)) -> Result<()> {
+    fn serve(
+        &mut self,
+        credentials: &Credentials,
+        verifier: &Verifier,
+        now: Tick,
+        mut deliver: impl FnMut(usize, Message),
+    ) -> Result<()> {
         if self.member().is_none() {
-            self.admit(doorman)?;
+            self.admit(credentials, verifier, now)?;
         }
-        let (Some(member), channel) = (self.member(), &mut self.channel) else { return Ok(()) };
+        let Stage::Open(member, session) = &mut self.stage else { return Ok(()) };
+        if let Some(session) = session {
+            session.poll(verifier, now)?;
+        }
+        let channel = &mut self.channel;
         let garbled = || Error::new(ErrorCode::NoServer, "a message has been damaged on its way");
         let lacking = channel.lacking().unwrap_or(0);
         channel.fill(CHUNK.max(Some(lacking).filter(|&it| it <= MAX_FRAME).ok_or_else(garbled)?));
         while channel.lacking() == Some(0) {
             let frame = channel.take();
-            let message = match InGroup::decode(channel.recall(frame)) {
-                Ok(InGroup::Message { crc, body: Rest(body) }) if crc == crc32c(body) => {
-                    postcard::from_bytes::<Message>(body).ok()
+            let decode = |body: &[u8]| postcard::from_bytes::<Message>(body).ok();
+            let message = match (InGroup::decode(channel.recall(frame)), session.as_mut()) {
+                (Ok(InGroup::Message { crc, body: Rest(body) }), None) if crc == crc32c(body) => {
+                    decode(body)
+                }
+                (Ok(InGroup::Encrypted { body: Rest(body) }), Some(session)) => {
+                    session.decrypt(&mut body.to_vec()).and_then(decode)
                 }
                 _ => None,
             };
-            let members = doorman.credentials.names.len();
-            deliver(member, message.filter(|it| it.is_sound(members)).ok_or_else(garbled)?);
+            let members = credentials.names.len();
+            deliver(*member, message.filter(|it| it.is_sound(members)).ok_or_else(garbled)?);
         }
         Ok(())
     }
@@ -152,19 +184,15 @@ impl Inbound {
         credentials: Credentials,
         listeners: Vec<TcpListener>,
         tls: Option<Acceptor>,
-        log: &Log,
         alarm: &Arc<Alarm>,
     ) -> Result<Self> {
         let watched = listeners.iter().try_for_each(|it| alarm.vigil.watch(it));
         watched.map_err(Error::system("watch sockets"))?;
-        let helper = Helper::start("emb-doorman", credentials.token.is_some().into())?;
-        let (log, checks, waker) = (log.clone(), Arc::default(), alarm.clone().into());
-        let doorman = Doorman { credentials, log, helper, checks, waker };
         Ok(Self {
             listeners,
             tls,
             alarm: alarm.clone(),
-            doorman,
+            credentials,
             connections: Vec::new(),
             refusal: None,
         })
@@ -177,11 +205,16 @@ impl Inbound {
             Some(tls) => tls.accept(Box::new(socket))?,
             None => Box::new(socket),
         };
-        Ok(Connection { channel: Channel::new(stream), stage: Stage::Greeting, since: now })
+        Ok(Connection { channel: Channel::new(stream), stage: Stage::AwaitingHello, since: now })
     }
 
     /// Says whether a socket may have more.
-    pub(super) fn poll(&mut self, now: Tick, mut deliver: impl FnMut(usize, Message)) -> bool {
+    pub(super) fn poll(
+        &mut self,
+        verifier: &Verifier,
+        now: Tick,
+        mut deliver: impl FnMut(usize, Message),
+    ) -> bool {
         let sockets = self.listeners.iter().flat_map(|it| it.incoming().map_while(Result::ok));
         let new: Vec<_> = sockets.take(MAX_STRANGERS).collect();
         let mut has_more = new.len() == MAX_STRANGERS;
@@ -190,7 +223,7 @@ impl Inbound {
         }
         self.connections.retain_mut(|connection| {
             connection.channel.note(Readiness::ASSUMED);
-            let served = connection.serve(&self.doorman, &mut deliver);
+            let served = connection.serve(&self.credentials, verifier, now, &mut deliver);
             let (is_in, channel) = (connection.member().is_some(), &mut connection.channel);
             if let Err(error) = &served {
                 channel.send(InGroup::Error { json: Rest(&error.to_json()) });

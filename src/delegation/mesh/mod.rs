@@ -1,5 +1,6 @@
 //! A member's connections. It dials each other member to speak to it, and is dialled to be spoken to.
 
+mod handshake;
 mod inbound;
 mod outbound;
 
@@ -10,8 +11,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::task::Wake;
 use std::time::Duration;
 
+use handshake::Verifier;
 use inbound::Inbound;
-pub use inbound::require_own;
 use outbound::Outbound;
 
 use super::machine::Message;
@@ -36,7 +37,7 @@ pub struct Credentials {
     pub group: u64,
     pub names: Vec<String>,
     pub me: usize,
-    /// A member that has one wants one of the others too.
+    /// The token's secret. Either all members have one, or none has.
     pub token: Option<String>,
 }
 
@@ -66,6 +67,7 @@ impl Wake for Alarm {
 
 pub struct Mesh {
     pub alarm: Arc<Alarm>,
+    verifier: Verifier,
     inbound: Inbound,
     pub outbound: Outbound,
 }
@@ -79,8 +81,9 @@ impl Mesh {
     ) -> Result<Self> {
         let dialer = network.dialer().map_err(Error::system("watch sockets"))?;
         let alarm = Arc::new(Alarm { vigil: dialer.vigil(), has_rung: AtomicBool::new(false) });
-        let inbound = Inbound::new(credentials.clone(), listeners, tls, log, &alarm)?;
-        Ok(Self { alarm, inbound, outbound: Outbound::new(credentials, dialer) })
+        let inbound = Inbound::new(credentials.clone(), listeners, tls, &alarm)?;
+        let verifier = Verifier::new(log, credentials.token.is_some(), alarm.clone().into())?;
+        Ok(Self { alarm, verifier, inbound, outbound: Outbound::new(credentials, dialer) })
     }
 
     /// Why it has failed to reach each member that it has, and why it has last refused one.
@@ -92,7 +95,7 @@ impl Mesh {
 
     /// Reads every socket, and says whether one may have more.
     pub fn poll(&mut self, now: Tick, deliver: impl FnMut(usize, Message)) -> bool {
-        self.outbound.poll(now);
-        self.inbound.poll(now, deliver)
+        self.outbound.poll(&self.verifier, now);
+        self.inbound.poll(&self.verifier, now, deliver)
     }
 }

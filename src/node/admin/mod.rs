@@ -74,6 +74,7 @@ impl Admin {
                 | Call::Streams { .. }
                 | Call::Cursor { .. }
                 | Call::Checkpoint { .. }
+                | Call::CheckProof { .. }
                 | Call::IsPublic
                 | Call::TokenHashes),
             ) => self.answer(call),
@@ -123,6 +124,7 @@ impl Admin {
             Call::DeleteCursor { name, of } => self.delete_cursor(name, &of),
             Call::Tokens => Ok(self.tokens()),
             Call::TokenHashes => Ok(self.token_hashes()),
+            Call::CheckProof { name, proof } => self.check_proof(&name, &proof),
             Call::CreateToken { name, user, admin } => self.create_token(name, user, admin),
             Call::RevokeToken { name } => self.revoke_token(name),
             Call::ResumeToken { name } => self.resume_token(name),

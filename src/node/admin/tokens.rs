@@ -4,7 +4,7 @@ use super::{Admin, check_name};
 use crate::client::admin::{Reply, TokenInfo, TokenTable};
 use crate::node::home::random_id;
 use crate::node::store::TokenHistory;
-use crate::protocol::{Memo, Token, TokenHash};
+use crate::protocol::{Memo, Token, TokenHash, TokenProof};
 use crate::{Error, ErrorCode, Result};
 
 const MAX_TOKENS: usize = 65_536;
@@ -36,6 +36,19 @@ impl Admin {
             }
         }
         Reply::TokenHashes(table)
+    }
+
+    /// Any connection may ask, so the error does not say whether a token has this name.
+    pub(super) fn check_proof(&self, name: &str, proof: &TokenProof) -> Result<Reply> {
+        let tokens = &self.registry.lock().tokens;
+        let token = tokens.get(name).filter(|_| !tokens.is_suspended(name));
+        if token.is_some_and(|token| proof.is_of(&token.hash)) {
+            return Ok(Reply::Done);
+        }
+        let why = format!(
+            "the token of {name:?} is unknown, is revoked or suspended, or has another name"
+        );
+        Err(Error::new(ErrorCode::Unauthenticated, why))
     }
 
     pub(super) fn create_token(

@@ -53,6 +53,10 @@ impl Tokens {
         self.by_name.values()
     }
 
+    pub fn get(&self, name: &str) -> Option<&Token> {
+        self.by_name.get(name)
+    }
+
     pub fn contains(&self, name: &str) -> bool {
         self.by_name.contains_key(name)
     }

@@ -109,15 +109,25 @@ impl<'a, T: Field<'a>> Field<'a> for Option<T> {
     }
 }
 
-impl<'a> Field<'a> for &'a str {
+impl<'a> Field<'a> for &'a [u8] {
     fn put(self, out: &mut Vec<u8>) -> &'a [u8] {
-        u16::try_from(self.len()).expect("names and tokens have been checked").put(out);
-        out.extend_from_slice(self.as_bytes());
+        u16::try_from(self.len()).expect("names, tokens and keys have been checked").put(out);
+        out.extend_from_slice(self);
         &[]
     }
 
     fn take(input: &mut &'a [u8]) -> Option<Self> {
         let len = usize::from(u16::take(input)?);
-        str::from_utf8(input.split_off(..len)?).ok()
+        input.split_off(..len)
+    }
+}
+
+impl<'a> Field<'a> for &'a str {
+    fn put(self, out: &mut Vec<u8>) -> &'a [u8] {
+        self.as_bytes().put(out)
+    }
+
+    fn take(input: &mut &'a [u8]) -> Option<Self> {
+        str::from_utf8(<&[u8]>::take(input)?).ok()
     }
 }

@@ -183,9 +183,12 @@ frames! {
 frames! {
     /// What the members of a delegation group send each other. The one that has dialled sends a hello and messages.
     InGroup {
-        64 Hello { magic: u32, version: u16, group: u64, from: &'a str, to: &'a str, token: &'a str }
+        64 Hello { magic: u32, version: u16, group: u64, from: &'a str, to: &'a str, key: &'a [u8] }
         65 Message { crc: u32, body: Rest<'a> }
+        66 Proof { proof: &'a [u8] }
+        67 Encrypted { body: Rest<'a> }
         129 Error { json: Rest<'a> }
         192 Welcome {}
+        193 Challenge { key: &'a [u8] }
     }
 }

@@ -32,7 +32,7 @@ fn members_talk_through_tls_and_only_with_their_own_tokens() {
 
     let unknown = format!("emb_{}", "0".repeat(64));
     for (token, why) in
-        [(&of_a[..], "has the token of \"client:a\""), (&unknown, "unknown"), ("", "not a token")]
+        [(&of_a[..], "has another name"), (&unknown, "unknown"), ("", "not a token")]
     {
         let error = open(b().tls(&cert, &key, &cert).token(token)).unwrap_err();
         assert!(
@@ -105,7 +105,7 @@ fn description_that_cannot_work_is_refused() {
         (builder(log, "c", &roster), "\"c\" is not among the members"),
         (builder(log, "a", &crowd), "at most 64"),
         (with("a", &roster[1].1), "named twice"),
-        (with("", &roster[1].1), "1 to 32 bytes"),
+        (with("", &roster[1].1), "1 to 36 bytes"),
         (with("b", "nowhere"), "is not an address"),
         (a().endorsements(0), "1 to 2 endorsements"),
         (a().endorsements(3), "1 to 2 endorsements"),

@@ -3,6 +3,7 @@
 mod admission;
 mod crashes;
 mod lifecycle;
+mod proofs;
 
 use embarcadero::delegation::{End, Member, MemberBuilder, Outcome, State};
 use embarcadero::{Log, Visibility};
