@@ -170,12 +170,7 @@ impl Remote {
                 Arc::new(tcp)
             };
         let remote = Self::over(network, Stopwatch::real(), Policy::default());
-        Ok(Self { timeout: brokers.timeout, ..remote.showing(token.unwrap_or_default()) })
-    }
-
-    /// The same, with a token.
-    pub fn showing(self, token: &str) -> Self {
-        Self { token: token.into(), ..self }
+        Ok(Self { timeout: brokers.timeout, token: token.unwrap_or_default().into(), ..remote })
     }
 
     /// The same, for a client that proves to the brokers that it holds their committee's secret.
