@@ -19,6 +19,8 @@ pub struct Subscriber {
 }
 
 struct Running {
+    /// It began in the journal of a member that did not run.
+    is_at_stopped_member: bool,
     reader: Reader,
     scope: Scope,
     /// The last entry that was on disk when it began.
@@ -70,10 +72,13 @@ impl Subscriber {
     pub fn start(
         &mut self,
         streams: &[Stream],
+        is_at_stopped_member: bool,
         oracle: &Oracle,
         has_retention: bool,
         random: &mut Rng,
     ) {
+        // A member that does not run may not know of the latest streams.
+        let streams = if is_at_stopped_member { &[] } else { streams };
         let mut builder = self.log.reader().level(self.level).follow().timeout(Duration::MAX);
         if self.is_reliable {
             builder = builder.reliable();
@@ -105,10 +110,13 @@ impl Subscriber {
         self.running = match builder.start() {
             Err(error) if error.code() == ErrorCode::Trimmed && has_retention => None,
             Err(error) if error.code() == ErrorCode::NoServer && self.is_remote => None,
+            // Its disk has been wiped.
+            Err(error) if error.code() == ErrorCode::NoServer && is_at_stopped_member => None,
             Err(error) if error.code() == ErrorCode::NotAMember => None,
             Err(error) if is_failed_sync(&error) => None,
             reader => Some(Running {
                 scope,
+                is_at_stopped_member,
                 began: oracle.durable,
                 reader: reader.unwrap(),
                 next,
@@ -132,6 +140,7 @@ impl Subscriber {
         let Some(Running {
             reader,
             scope,
+            is_at_stopped_member,
             began,
             next,
             from_entry,
@@ -161,6 +170,12 @@ impl Subscriber {
                 Err(error) if is_failed_sync(&error) => return self.running = None,
                 Err(error) => {
                     let has_cause = match error.code() {
+                        // The last start that its member took part in may have come to nothing.
+                        ErrorCode::Rewound
+                            if *is_at_stopped_member && error.number() == Some(0) =>
+                        {
+                            true
+                        }
                         ErrorCode::Rewound => error
                             .number()
                             .is_some_and(|it| it < *reached && cut.is_some_and(|cut| cut <= it)),

@@ -206,13 +206,17 @@ impl<'a> World<'a> {
         // Until an entry is durable, a committee may still begin another log.
         let has_log = if pod.is_committee() { oracle.durable > 0 } else { server.has_started };
         let is_serving = pod.is_serving(host);
-        // A member that does not run may not know of the latest streams.
-        let knows_streams = is_serving || !pod.is_committee();
+        let is_at_stopped_member = pod.is_committee() && !is_serving;
         let may_start = !subscriber.is_running() && server.has_started && (is_serving || has_log);
         pod.enter(host);
         if may_start {
-            let streams = if knows_streams { &self.operator.handles[..] } else { &[] };
-            subscriber.start(streams, oracle, *has_retention, random);
+            subscriber.start(
+                &self.operator.handles,
+                is_at_stopped_member,
+                oracle,
+                *has_retention,
+                random,
+            );
         }
         subscriber.step(oracle, *has_retention, random, self.tally);
     }
