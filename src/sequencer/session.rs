@@ -13,7 +13,7 @@ pub struct Hot {
     pub next: u64,
     /// The generation, with [`Self::DETOUR`] set unless a batch in its turn can simply be passed on.
     pub gate: u32,
-    /// The log time of the session's last entry, in seconds.
+    /// The log's age at the session's last entry, in seconds.
     pub active_at: u32,
 }
 

@@ -34,7 +34,7 @@ pub struct Delivery<'a> {
     pub session: SessionId,
     /// Its place in the session.
     pub client_seq: ClientSeq,
-    /// When it was ordered.
+    /// When it was ordered, by the server's wall clock. Times go back where that clock was corrected.
     pub time: SystemTime,
     pub(crate) records: Records<'a>,
     #[cfg_attr(not(feature = "delegation"), expect(dead_code, reason = "only a sender asks"))]
@@ -126,7 +126,7 @@ pub struct Record {
     pub session: SessionId,
     /// Its batch's place in the session.
     pub client_seq: ClientSeq,
-    /// When it was ordered.
+    /// When it was ordered, by the server's wall clock. Times go back where that clock was corrected.
     pub time: SystemTime,
     /// The bytes that were sent.
     pub data: Vec<u8>,

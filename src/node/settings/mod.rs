@@ -149,7 +149,7 @@ settings! {
     "streams.max_members" max_members: Option<Count<1, { 1 << 26 }>> = "auto";
     /// Live idempotency keys. Beyond this, a batch with a new key is refused. "auto" is 16,777,216 or what fits.
     "keys.max" max_keys: Option<Count<1, { 1 << 28 }>> = "auto";
-    /// How long an idempotency key lives, in log time.
+    /// How long an idempotency key lives, counting only the time in which a server runs.
     "keys.ttl" key_ttl: Duration = "7d";
     /// Each member's name, and the address of its broker. Every member has the same list.
     "committee.members" members: Members = "{}";

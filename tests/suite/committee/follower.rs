@@ -150,8 +150,9 @@ fn follower_needs_a_journal_an_admin_token_and_the_same_history() {
 
 #[test]
 fn history_is_known_by_its_incarnation_even_after_retention_has_removed_the_entry() {
-    let original = Cluster::start(1, &["journal.retain_age=200ms"]);
-    let site = &original.site;
+    let mut original = Cluster::start(1, &["journal.retain_age=200ms"]);
+    let address = original.list();
+    let site = &mut original.site;
     site.publish(b"removed");
     wait_until("the session has ended", || site.status("/counters/sessions") == 0);
     let incarnation = site.status("/incarnation").as_u64().unwrap();
@@ -160,8 +161,13 @@ fn history_is_known_by_its_incarnation_even_after_retention_has_removed_the_entr
         segments.len() == 1 && std::fs::metadata(&segments[0]).is_ok_and(|it| it.len() == 80)
     });
     let after = site.log().status().unwrap().durable_seq.0;
+    // The first region still has the entries.
+    site.stop();
+    site.serve(&[]);
+    site.publish(b"next");
+    client(&address, &["read", "--last=1"]).wait().ok();
     let ask = |incarnation| {
-        let mut peer = Peer::greeted(&original.list(), "");
+        let mut peer = Peer::greeted(&address, "");
         let time = LogTime(0);
         peer.send(ToBroker::Copy { after, time, durable: true, may_seed: false, incarnation });
         peer
@@ -170,7 +176,6 @@ fn history_is_known_by_its_incarnation_even_after_retention_has_removed_the_entr
     assert!(ask(None).last_words().contains("TRIMMED"));
 
     let mut peer = ask(Some(incarnation));
-    site.publish(b"next");
     let frame = peer.next();
     assert!(
         matches!(frame, Some(FromBroker::Entries { after: its, .. }) if its == after),
