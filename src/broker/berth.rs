@@ -24,6 +24,8 @@ pub struct Berth {
     /// What a committee's members prove to each other's brokers that they hold.
     pub member_key: Option<MemberKey>,
     locator: Locator,
+    /// The lineage of the locator, encoded for a welcome.
+    lineage: Vec<u8>,
     watch: Watch,
 }
 
@@ -36,7 +38,9 @@ impl Berth {
             (region.seat(), Policy::of(&region), Watch::new(log, &region, Duration::MAX));
         let charter = region.committee().as_ref().and_then(Charter::of);
         let member_key = charter.map(|charter| MemberKey::new(&charter.secret)).transpose()?;
-        let mut berth = Self { region, seat, policy, port: None, member_key, locator, watch };
+        let lineage = wire::encode_lineage(&locator.lineage);
+        let mut berth =
+            Self { region, seat, policy, port: None, member_key, locator, lineage, watch };
         Ok(berth.is_served().then(|| {
             berth.claim_lane();
             berth
@@ -99,7 +103,7 @@ impl Berth {
 
     /// For a client that has last seen the incarnation `seen`.
     pub fn welcome<'a>(
-        &self,
+        &'a self,
         version: u16,
         seen: u64,
         actor: &'a str,
@@ -120,6 +124,7 @@ impl Berth {
             max_window,
             actor,
             needs_token: Some(needs_token),
+            lineage: Some(&self.lineage),
         }
     }
 }

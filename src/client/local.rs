@@ -8,6 +8,7 @@ use embarcadero_shm::fork::ForkSafeCache;
 use embarcadero_shm::{Identity, Region, WeakRegion};
 
 use super::admin::{self, Call, Listing, Reply, Silence};
+use super::ancestry::KnownLineage;
 use super::locator::Locator;
 use super::member_directory::follow_if_member;
 use super::offline::Folded;
@@ -35,6 +36,7 @@ pub struct Local {
     /// Kept only while there is no server to ask about the streams.
     pub(super) folded: ForkSafeCache<Option<Folded>>,
     pub(super) nameplates: Nameplates,
+    pub(super) lineage: KnownLineage,
 }
 
 impl Local {
@@ -55,8 +57,15 @@ impl Local {
     }
 
     pub fn new(disk: Arc<dyn Disk>, stopwatch: Stopwatch) -> Self {
-        let (mapped, folded, nameplates) = Default::default();
-        Self { disk, stopwatch, patience: admin::TIMEOUT, mapped, folded, nameplates }
+        Self {
+            disk,
+            stopwatch,
+            patience: admin::TIMEOUT,
+            mapped: ForkSafeCache::default(),
+            folded: ForkSafeCache::default(),
+            nameplates: Nameplates::default(),
+            lineage: KnownLineage::default(),
+        }
     }
 
     /// The same log, for a client that waits this long for a sign of life.
@@ -134,8 +143,11 @@ impl Local {
             tail => tail.map(|tail| tail.end.seq.max(tail.vouched))?,
         };
         let end = end.min(journal.manifest.committee_durable.unwrap_or(u64::MAX));
-        let first = Identity { log: journal.manifest.log, incarnation: 0 };
-        Ok((Locator::read(&*self.disk)?.map_or(first, |locator| locator.identity()), end))
+        let Some(locator) = Locator::read(&*self.disk)? else {
+            return Ok((Identity { log: journal.manifest.log, incarnation: 0 }, end));
+        };
+        self.lineage.learn(locator.identity().log, &locator.lineage);
+        Ok((locator.identity(), end))
     }
 
     /// Spares later clients a mapping of their own, while this one lasts.
@@ -150,7 +162,11 @@ impl Local {
 
     /// The locator's region, if clients may enter it.
     pub fn open_region(&self, locator: &Locator) -> Result<Option<Region>> {
-        Ok(self.map_region(locator)?.filter(|region| locator.is_open(region)))
+        let region = self.map_region(locator)?.filter(|region| locator.is_open(region));
+        if region.is_some() {
+            self.lineage.learn(locator.identity().log, &locator.lineage);
+        }
+        Ok(region)
     }
 
     pub fn map_region(&self, locator: &Locator) -> Result<Option<Region>> {

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::admin::{Action, Call, CursorCaller, CursorOf, Reply};
+use super::ancestry::KnownLineage;
 use super::local::Local;
 use super::remote::{Caller, Remote};
 use super::watch::Stopwatch;
@@ -274,6 +275,13 @@ impl Log {
         match &self.0 {
             Route::Local(local) => Ok(Policy::of(&local.served_region()?)),
             Route::Remote(remote) => Ok(remote.policy()),
+        }
+    }
+
+    pub(super) fn lineage(&self) -> &KnownLineage {
+        match &self.0 {
+            Route::Local(local) => &local.lineage,
+            Route::Remote(remote) => &remote.lineage,
         }
     }
 

@@ -1,6 +1,7 @@
 //! What a program uses to publish, read and administer a log.
 
 pub mod admin;
+mod ancestry;
 mod batch;
 mod goi;
 mod listing;

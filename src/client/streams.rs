@@ -1,17 +1,20 @@
 //! Streams as programs see them: finding and creating them, and saying who their members are.
 
 use super::admin::{Call, Listing, Reply, SuspendedMember, check_name};
+use super::ancestry::Ancestry;
 use super::{Log, local, unexpected_reply};
-use crate::protocol::{StreamId, StreamSeq, wire};
+use crate::protocol::{GlobalSeq, StreamId, StreamSeq, wire};
 use crate::streams::StreamRow;
 use crate::sys::Helper;
-use crate::{Error, Result};
+use crate::{Error, ErrorCode, Result};
 
 /// A named part of the log, which numbers its records 1, 2, 3.
 ///
 /// This is a handle on one, for a [`Batch`](crate::Batch::set_stream), a
 /// [publisher](crate::PublisherBuilder::stream) or a [reader](crate::ReaderBuilder::stream). It stays
-/// good through restarts. After a repair or a restored backup, find the stream again.
+/// good through restarts and takeovers, and never reaches another stream. If the log may have lost the stream
+/// in a repair, a restore or a follower's promotion, using the handle fails with [`ErrorCode::UnknownStream`],
+/// and [`Log::stream`] gives a new one.
 ///
 /// ```
 /// use embarcadero::{Batch, ErrorCode, Visibility};
@@ -55,22 +58,54 @@ impl Stream {
     }
 }
 
-/// A stream's number, which means something only in its own log.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A stream's number, which means something only in a log that has the entry that created the stream.
+#[derive(Clone, Copy, Debug)]
 pub struct Address {
     pub log: u128,
     pub id: StreamId,
+    /// The entry that created the stream, or a later one.
+    pub created: GlobalSeq,
+    /// The incarnation in which that entry was seen.
+    pub incarnation: u64,
 }
 
+/// A stream's address is the same whenever it was looked up.
+impl PartialEq for Address {
+    fn eq(&self, other: &Self) -> bool {
+        self.log == other.log && self.id == other.id
+    }
+}
+
+impl Eq for Address {}
+
 impl Address {
+    /// True if the number is known to mean the same stream in this incarnation.
     #[inline]
-    pub fn require_in(self, log: u128) -> Result<()> {
-        let error = || {
-            Error::invalid("the stream was looked up in another log").with_help(
+    fn is_in(&self, ancestry: &Ancestry) -> bool {
+        self.log == ancestry.identity.log
+            && (ancestry.has_entry(self.created, self.incarnation) || self.id == StreamId::DEFAULT)
+    }
+
+    /// Compares two streams of one log. The default stream is older than any other.
+    #[inline]
+    pub fn is_newer_than(&self, other: &Self) -> bool {
+        (self.created, self.id.0) > (other.created, other.id.0)
+    }
+
+    #[inline]
+    pub fn require_in(&self, ancestry: &Ancestry) -> Result<()> {
+        if self.is_in(ancestry) { Ok(()) } else { Err(self.refusal(ancestry.identity.log)) }
+    }
+
+    #[cold]
+    fn refusal(&self, log: u128) -> Error {
+        if self.log != log {
+            return Error::invalid("the stream was looked up in another log").with_help(
                 "with the journal off, each start of the server begins a new log, without streams",
-            )
-        };
-        (self.log == log).then_some(()).ok_or_else(error)
+            );
+        }
+        let why = "the log has been repaired, replaced by a copy, or restarted too often since the stream was looked up, so its number may be another stream's";
+        Error::new(ErrorCode::UnknownStream, why).with_help("look the stream up again by its name")
     }
 }
 
@@ -85,14 +120,14 @@ pub enum Visibility {
 }
 
 fn handles(reply: Reply) -> Result<impl ExactSizeIterator<Item = Stream>> {
-    let Reply::Streams(Listing { log, streams, .. }) = reply else {
+    let Reply::Streams(Listing { log, incarnation, streams, .. }) = reply else {
         return Err(unexpected_reply());
     };
-    let handle = move |StreamRow { id, name, private, last_seq, .. }| Stream {
+    let handle = move |StreamRow { id, name, private, created, last_seq, .. }| Stream {
         name,
         private,
         last_seq,
-        address: Address { log, id },
+        address: Address { log, id, created, incarnation },
     };
     Ok(streams.into_iter().map(handle))
 }

@@ -90,7 +90,7 @@ fn greet(source: &Remote, known: Option<Identity>) -> Result<Greeting> {
         return Err(crate::client::no_journal("it cannot be followed"));
     }
     Ok(Greeting {
-        identity: Identity { log: fleet.log(), incarnation: fleet.incarnation() },
+        identity: fleet.identity(),
         survivor,
         needs_tokens: fleet.any().map(|_| fleet.policy().needs_tokens),
     })

@@ -227,7 +227,7 @@ impl PublisherBuilder {
         let charter =
             Charter { client, terms, stream, stops, checkpoint, durable: ack == Ack::Durable };
         let run = Run::new(charter, policy, outbox, Account::new(self.reports), self.faults);
-        let core = Core::new(log, link, run, self.batch_size);
+        let core = Core::new(log, link, run, self.batch_size, self.timeout);
         checkpoint.map_or(Ok(()), |_| core.require_checkpoints()).map(|()| (core, ack))
     }
 

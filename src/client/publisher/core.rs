@@ -1,16 +1,20 @@
 //! A publisher's state behind its lock: the batch being filled, and the session from one server to
 //! the next. Nothing here blocks.
 
+use std::time::Duration;
+
 use super::account::Totals;
 use super::explain::{self, unknown_batches};
 use super::filling::Filling;
 use super::link::{Cargo, Failure, Link};
 use super::run::{Run, check_size, too_large};
+use crate::client::ancestry::Ancestry;
 use crate::client::outbox::{BatchId, Outcome};
+use crate::client::streams::Address;
 use crate::client::wrapping::Wrapping;
 use crate::client::{Batch, Log};
 use crate::protocol::records::Prefix;
-use crate::protocol::{Order, Tick};
+use crate::protocol::{Order, SessionId, Tick};
 use crate::{Error, ErrorCode, Result};
 
 /// A publisher without its thread.
@@ -23,16 +27,38 @@ pub struct Core {
     lacks_room: bool,
     failure: Option<Error>,
     closed: bool,
+    /// That of the link's incarnation, as of the last look for news.
+    ancestry: Ancestry,
+    /// A later incarnation in which a batch's stream was looked up, and since when the batch has waited for it.
+    awaited: Option<(u64, Tick)>,
+    timeout: Duration,
 }
 
 impl Core {
-    pub(super) fn new(log: Log, link: Box<dyn Link>, run: Run, batch_size: usize) -> Self {
+    pub(super) fn new(
+        log: Log,
+        link: Box<dyn Link>,
+        run: Run,
+        batch_size: usize,
+        timeout: Duration,
+    ) -> Self {
         let filling = Filling::new(batch_size.min(run.policy.max_batch()));
-        Self { log, link, run, filling, lacks_room: false, failure: None, closed: false }
+        Self {
+            log,
+            link,
+            run,
+            filling,
+            lacks_room: false,
+            failure: None,
+            closed: false,
+            ancestry: Ancestry::default(),
+            awaited: None,
+            timeout,
+        }
     }
 
     /// The session, once it is open.
-    pub fn session(&self) -> Option<crate::SessionId> {
+    pub fn session(&self) -> Option<SessionId> {
         self.run.outbox.session()
     }
 
@@ -139,9 +165,43 @@ impl Core {
         if !(self.try_seal()? && self.try_reserve(batch.size(), &batch.wrapping)) {
             return Ok(None);
         }
-        batch.stream.map_or(Ok(()), |stream| stream.require_in(self.link.log()))?;
+        if let Some(stream) = &batch.stream
+            && !self.is_known(stream)
+            && !self.try_admit(stream)?
+        {
+            return Ok(None);
+        }
         let stream = batch.stream.map(|stream| stream.id);
         Ok(Some(self.send(Cargo { stream, records: batch.records, tail: &batch.framed })))
+    }
+
+    /// True if the stream is in the log because the newest that the publisher has used is.
+    #[inline]
+    fn is_known(&self, stream: &Address) -> bool {
+        self.run.newest_stream.as_ref().is_some_and(|newest| {
+            stream.log == newest.log
+                && stream.incarnation == newest.incarnation
+                && !stream.is_newer_than(newest)
+        })
+    }
+
+    /// Checks that a stream's number means the same stream in the link's incarnation. Returns false
+    /// while the link may have yet to notice the restart after which the stream was looked up.
+    fn try_admit(&mut self, stream: &Address) -> Result<bool> {
+        if let Err(error) = stream.require_in(&self.ancestry) {
+            let current = self.ancestry.identity;
+            if stream.log != current.log || stream.incarnation < current.incarnation {
+                return Err(error);
+            }
+            let now = self.now();
+            self.awaited.take_if(|(incarnation, _)| *incarnation != stream.incarnation);
+            let (_, since) = *self.awaited.get_or_insert((stream.incarnation, now));
+            return if now.since(since) < self.timeout { Ok(false) } else { Err(error) };
+        }
+        if self.run.newest_stream.is_none_or(|newest| !newest.is_newer_than(stream)) {
+            self.run.newest_stream = Some(*stream);
+        }
+        Ok(true)
     }
 
     pub(super) fn require_checkpoints(&self) -> Result<()> {
@@ -251,7 +311,7 @@ impl Core {
     }
 
     fn receive(&mut self, now: Tick) -> Result<(), Failure> {
-        let Self { link, run, .. } = self;
+        let Self { log, link, run, ancestry, .. } = self;
         link.receive(run, now)?;
         run.settle(&mut **link);
         self.filling.narrow(run.policy.max_batch());
@@ -267,9 +327,17 @@ impl Core {
                 explain::ending(refusal, run.account.totals.last_committed, run.is_broken),
             ));
         }
-        // Before the session opens, which would fence the client's last and replace a checkpoint.
-        if let Some(stream) = run.charter.stream.filter(|_| link.log() != 0) {
-            stream.require_in(link.log()).map_err(|error| Failure(Outcome::Invalidated, error))?;
+        // This comes before the session opens, which would fence the client's last and replace a
+        // checkpoint, and before any batch is sent again. A broken session commits nothing more.
+        let identity = link.identity();
+        if identity != ancestry.identity {
+            *ancestry = log.lineage().ancestry_of(identity);
+            if let Some(stream) = run.newest_stream.filter(|_| !run.is_broken) {
+                let has_sent = run.latest != SessionId::NONE;
+                let outcome =
+                    if has_sent { link.outcome_if_stopped() } else { Outcome::Invalidated };
+                stream.require_in(ancestry).map_err(|error| Failure(outcome, error))?;
+            }
         }
         // A new server may take less than the last did.
         check_size(&run.policy, self.filling.cargo().tail.len())

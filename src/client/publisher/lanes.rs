@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use embarcadero_shm::crc::{crc32c_append, stream_and_append};
-use embarcadero_shm::{LaneWriter, RawVerdict, Region};
+use embarcadero_shm::{Identity, LaneWriter, RawVerdict, Region};
 
 use super::inbox::Inbox;
 use super::link::{Body, Bytes, Cargo, Failure, Fate, Link, Shape};
@@ -267,8 +267,8 @@ impl Link for Lanes {
         self.is_quiet()
     }
 
-    fn log(&self) -> u128 {
-        self.watch.identity().log
+    fn identity(&self) -> Identity {
+        self.watch.identity()
     }
 
     fn durable(&self) -> u64 {

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use embarcadero_shm::Identity;
+
 use super::run::Run;
 use crate::Error;
 use crate::client::Batch;
@@ -101,15 +103,15 @@ impl Body {
         }
     }
 
-    /// What its program gave, once its bytes are its own.
-    pub fn to_batch(&self, log: u128) -> Batch {
+    /// What its program gave, once its bytes are its own. Its stream is no newer than `newest_stream`.
+    pub fn to_batch(&self, newest_stream: Option<Address>) -> Batch {
         let Shape { origin, flags, size } = self.shape;
         let (wrapping, framed) =
             Wrapping::read(flags, size as usize, &self.payload()[origin.into()..]);
         Batch {
             framed: framed.to_vec(),
             records: self.records,
-            stream: self.stream.map(|id| Address { log, id }),
+            stream: self.stream.zip(newest_stream).map(|(id, newest)| Address { id, ..newest }),
             wrapping,
             ..Batch::new()
         }
@@ -142,8 +144,8 @@ pub trait Link: Send {
         false
     }
 
-    /// The log's id, or zero until that is known.
-    fn log(&self) -> u128;
+    /// The log's id and its incarnation, which are zero until they are known.
+    fn identity(&self) -> Identity;
 
     /// The last entry that is known to be on disk.
     fn durable(&self) -> u64;

@@ -40,6 +40,8 @@ pub struct Run {
     pub is_broken: bool,
     /// How far the client's session before the first of ours got.
     pub previous: Option<ClientSeq>,
+    /// The last to be created of the streams that the publisher has used. A log that has it has them all.
+    pub newest_stream: Option<Address>,
 }
 
 impl Run {
@@ -51,6 +53,7 @@ impl Run {
         faults: Option<Faults>,
     ) -> Self {
         Self {
+            newest_stream: charter.stream,
             charter,
             policy,
             outbox,
@@ -107,7 +110,7 @@ impl Run {
             if outcome == Outcome::Invalidated || outcome == Outcome::Refused && self.charter.stops
             {
                 link.reclaim(&mut body);
-                self.account.uncommitted.push(body.to_batch(link.log()));
+                self.account.uncommitted.push(body.to_batch(self.newest_stream));
             }
             link.retire(body);
         }

@@ -3,13 +3,13 @@
 use std::time::{Duration, SystemTime};
 
 use super::Reader;
-use crate::Result;
 use crate::client::streams::Address;
 use crate::client::watch::DEFAULT_TIMEOUT;
 use crate::client::{Log, Stream};
 use crate::protocol::wire::Start;
 use crate::protocol::{GlobalSeq, Scope, StreamSeq};
 use crate::sys::Helper;
+use crate::{ErrorCode, Result};
 
 /// How far a reader reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -147,6 +147,24 @@ impl ReaderBuilder {
 
     /// Finds the start. From here on, a reliable reader misses nothing.
     pub fn open(self) -> Result<Reader> {
+        match self.clone().open_as_given() {
+            Err(error) if error.code() == ErrorCode::UnknownStream => {
+                self.looked_up_again().ok_or(error)?.open_as_given()
+            }
+            opened => opened,
+        }
+    }
+
+    /// A follower or a backup can have a stream without knowing the incarnation in which its handle
+    /// was looked up. Returns `None` unless the name has the same number and creation there.
+    fn looked_up_again(self) -> Option<Self> {
+        let (name, given) = self.stream.as_ref()?;
+        let found = self.log.stream(name).ok()?;
+        let is_same = found.address == *given && found.address.created == given.created;
+        is_same.then(|| self.stream(&found))
+    }
+
+    fn open_as_given(self) -> Result<Reader> {
         let mut reader = Reader::new(self)?;
         reader.source().await_place()?;
         Ok(reader)

@@ -68,7 +68,10 @@ impl Distant {
         while let Some(change) = self.fleet.change().map_err(|error| self.explain(error))? {
             match change {
                 Change::Up(line) => {
-                    self.stream.map_or(Ok(()), |stream| stream.require_in(self.fleet.log()))?;
+                    if let Some(stream) = &self.stream {
+                        let lineage = &self.fleet.remote().lineage;
+                        stream.require_in(&lineage.ancestry_of(self.fleet.identity()))?;
+                    }
                     let Query { scope, start, end, durable, reliable, events } = self.query;
                     if !self.is_at_end {
                         self.fleet.send(

@@ -20,6 +20,7 @@ pub struct Nearby {
     walk: Walk,
     idler: Idler,
     watch: Watch,
+    stream: Option<Address>,
 }
 
 impl Nearby {
@@ -37,9 +38,15 @@ impl Nearby {
             None => Self::at_rest(log, query, timeout),
         }?;
         nearby.walk.patience = timeout;
-        stream
-            .map_or(Ok(()), |stream| stream.require_in(nearby.watch.identity().log))
-            .map(|()| nearby)
+        nearby.stream = stream;
+        nearby.check_stream()?;
+        Ok(nearby)
+    }
+
+    /// Fails unless the stream's number means the same stream in the incarnation that is being read.
+    fn check_stream(&self) -> Result<()> {
+        let Some(stream) = &self.stream else { return Ok(()) };
+        stream.require_in(&self.watch.log().lineage.ancestry_of(self.watch.identity()))
     }
 
     fn at_rest(log: &Local, query: Query, timeout: Duration) -> Result<Self> {
@@ -56,6 +63,7 @@ impl Nearby {
             walk,
             idler: Idler::new(false),
             watch: Watch::without_region(log, identity, timeout),
+            stream: None,
         })
     }
 
@@ -77,6 +85,7 @@ impl Nearby {
             walk: Walk::in_region(log, region, query, local::actor())?,
             idler: Idler::new(spin_only),
             watch,
+            stream: None,
         })
     }
 
@@ -88,7 +97,8 @@ impl Nearby {
                 next.iter().for_each(|region| self.watch.follow(region));
                 let certain =
                     if is_exact { survivor } else { survivor.min(self.walk.feed.durable()) };
-                self.walk.switch(next.as_ref(), certain)
+                self.walk.switch(next.as_ref(), certain)?;
+                if next.is_some() { self.check_stream() } else { Ok(()) }
             }
             Some(News::Failed { error, .. }) => Err(error),
         }

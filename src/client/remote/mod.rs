@@ -14,6 +14,7 @@ pub use fleet::{Change, Fleet, Spread};
 
 use embarcadero_shm::fork::ForkSafeCache;
 
+use super::ancestry::KnownLineage;
 use super::watch::{DEFAULT_TIMEOUT, Stopwatch};
 #[cfg(feature = "tls")]
 use crate::net::member::MemberKey;
@@ -150,6 +151,7 @@ pub struct Remote {
     member_key: Option<MemberKey>,
     /// What the latest welcome said.
     policy: ForkSafeCache<Policy>,
+    pub(super) lineage: KnownLineage,
 }
 
 impl Remote {
@@ -206,6 +208,7 @@ impl Remote {
             #[cfg(feature = "tls")]
             member_key: None,
             policy: ForkSafeCache::new(policy),
+            lineage: KnownLineage::default(),
         }
     }
 

@@ -23,7 +23,8 @@ use crate::node::store::snapshot::{self, Snapshot};
 use crate::protocol::{Batch, ChangeKind, Counter, Counters, Entry, LogTime, Words};
 use crate::{Error, Result};
 
-const STALE_HANDLES: &str = "the streams that programs have looked up: restart those programs, since a new stream may take a lost one's place";
+const STALE_HANDLES: &str = "the streams that programs have looked up: those programs get UNKNOWN_STREAM until they look the streams up again";
+const LEFT_REGION: &str = "any region that a crash has left, with its entries that are not on disk";
 const TOKENS_SUSPENDED: &str = "older tokens are suspended unless a snapshot shows that they were not revoked: see `token list`, and `token resume` those that are valid";
 const MEMBERS_SUSPENDED: &str = "older members are suspended unless a snapshot shows that they were not revoked: see `stream suspended`, and `stream grant` those that are valid";
 
@@ -48,6 +49,8 @@ pub struct Repair {
     /// Whether any entry is given up whole, and whether the last thing that was found is a flaw.
     has_hole: bool,
     ends_in_flaw: bool,
+    /// Whether streams are given up with the snapshots, so that new streams may get their numbers.
+    loses_streams: bool,
     _lock: Exclusive,
 }
 
@@ -165,6 +168,7 @@ impl Repair {
             end,
             has_hole,
             ends_in_flaw,
+            loses_streams: false,
             _lock: lock,
         };
         let starts = repair.plan_segments()?;
@@ -173,9 +177,7 @@ impl Repair {
         if let Err(flaw) = super::damage(Locator::read(&*repair.disk))? {
             repair.flaws.push(flaw);
             repair.files.push(Locator::FILE);
-            repair.losses.push(
-                "any region that a crash has left, with its entries that are not on disk".into(),
-            );
+            repair.losses.push(LEFT_REGION.into());
         }
         let damaged = locator.as_ref().filter(|_| repair.is_needed());
         home::require_leave(damaged, without, &[]).map_err(|error| {
@@ -300,8 +302,10 @@ impl Repair {
                 "the sessions, checkpoints, cursors, tokens, keys, and streams' names and members from before entry {}",
                 self.start.seq + 1
             ));
-            let is_news = self.journal.manifest.has_streams && !self.has_hole;
-            self.losses.extend(is_news.then(|| STALE_HANDLES.into()));
+            self.loses_streams = self.journal.manifest.has_streams;
+            if self.loses_streams && !self.has_hole {
+                self.losses.extend([STALE_HANDLES.into(), LEFT_REGION.into()]);
+            }
         }
         Ok(())
     }
@@ -372,7 +376,10 @@ impl Repair {
         // A repaired journal is no longer a member's.
         let manifest = Manifest { committee_durable: None, ..manifest };
         Manifest { durable: self.end, ..manifest }.write(disk)?;
-        if self.has_hole || !matches!(Locator::read(disk), Ok(Some(it)) if it.seating.is_none()) {
+        if self.has_hole
+            || self.loses_streams
+            || !matches!(Locator::read(disk), Ok(Some(it)) if it.seating.is_none())
+        {
             self.give_up_region()?;
         }
         for name in &segments {

@@ -147,13 +147,30 @@ frames! {
     }
 }
 
+/// The most rows of a lineage in a welcome, which must fit into [`MAX_CONTROL`].
+const MAX_LINEAGE: usize = 128;
+
+/// The latest rows of a lineage, as a welcome carries them.
+pub fn encode_lineage(lineage: &[(u64, u64)]) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    for &row in &lineage[lineage.len().saturating_sub(MAX_LINEAGE)..] {
+        row.put(&mut bytes);
+    }
+    bytes
+}
+
+/// The rows of a welcome's lineage.
+pub fn decode_lineage(mut bytes: &[u8]) -> Vec<(u64, u64)> {
+    std::iter::from_fn(|| Field::take(&mut bytes)).collect()
+}
+
 frames! {
     /// What a broker sends.
     FromBroker {
         128 Welcome {
             version: u16, log: u128, incarnation: u64, survivor: u64, is_exact: bool, journal: bool,
             max_record: u32, max_window: u16, resend_after: u64, actor: &'a str,
-            needs_token: Option<bool>,
+            needs_token: Option<bool>, lineage: Option<&'a [u8]>,
         }
         129 Error { json: Rest<'a> }
         130 Pulse { heartbeat: u64, durable: u64 }

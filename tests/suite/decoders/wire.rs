@@ -237,6 +237,7 @@ pub fn clients(bytes: &[u8]) {
             resend_after: 1 << 26,
             actor: "",
             needs_token: Some(false),
+            lineage: None,
         },
         FromBroker::Pulse { heartbeat: 1, durable: 1 },
         FromBroker::Session { entry, verdict, previous: ClientSeq(0), seed: 0 },

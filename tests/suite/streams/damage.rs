@@ -4,9 +4,12 @@ use std::fs;
 use std::io::Write;
 use std::os::unix::net::UnixStream;
 
+use embarcadero::{Broker, Log};
+
+use super::handles::assert_refused;
 use super::{batch, filled, keyed, writer};
 use crate::support::process::{Process, Site, lines};
-use crate::support::wait_until;
+use crate::support::{settings, wait_until};
 
 const SMALL_SEGMENTS: &str = "journal.segment_size=8KiB";
 
@@ -28,7 +31,7 @@ fn lose<T>(site: &mut Site, work: impl FnOnce(&Site) -> T, later: impl FnOnce(&S
     site.stop();
     site.segments()[first..end].iter().for_each(|path| fs::remove_file(path).unwrap());
     ["snapshot.1", "snapshot.2"].iter().for_each(|name| drop(fs::remove_file(site.dir.join(name))));
-    assert!(site.run(&["repair", "--yes"]).text().contains("restart those programs"));
+    assert!(site.run(&["repair", "--yes"]).text().contains("look the streams up again"));
     site.serve(&[SMALL_SEGMENTS]);
 }
 
@@ -62,6 +65,35 @@ fn stream_that_takes_a_lost_ones_place_inherits_no_cursor_or_checkpoint() {
     assert_eq!(site.run(&["read", "--stream=new", "--cursor=c"]).text(), "1\n2\n3\n");
     let mut publisher = site.log().publisher().client("p").stream(&new).open().unwrap();
     assert_eq!(publisher.checkpoint().unwrap(), None);
+}
+
+#[test]
+fn handle_is_refused_after_a_repair_has_given_up_its_stream() {
+    let (mut site, mut lost) = (Site::serving(&[SMALL_SEGMENTS]), None);
+    let log = site.log();
+    lose(&mut site, |_| filled(&log, "lost", 2), |_, stream| lost = Some(stream));
+    let (lost, successor) = (lost.unwrap(), filled(&log, "successor", 1));
+    assert_refused(&log, &lost, &successor);
+    let broker = Broker::start(&log, "127.0.0.1:0", &settings(&[])).unwrap();
+    assert_refused(&Log::connect(broker.address().to_string()).unwrap(), &lost, &successor);
+}
+
+#[test]
+fn handle_is_refused_after_its_stream_was_given_up_with_the_snapshots() {
+    let mut site = Site::serving(&[SMALL_SEGMENTS, "journal.retain_size=32KiB"]);
+    let lost = filled(&site.log(), "lost", 0);
+    let first = site.segments().remove(0);
+    wait_until("retention removes the stream's creation", || {
+        site.publish(&lines("p", 200, 100));
+        !first.exists()
+    });
+    site.stop();
+    for name in ["snapshot.1", "snapshot.2"] {
+        fs::remove_file(site.dir.join(name)).unwrap();
+    }
+    site.run(&["repair", "--yes"]).ok();
+    site.serve(&[]);
+    assert_refused(&site.log(), &lost, &filled(&site.log(), "successor", 1));
 }
 
 #[test]

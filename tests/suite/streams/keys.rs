@@ -120,7 +120,8 @@ fn keys_outlive_crashes_and_retention() {
     site.run(&["backup", copy.dir.to_str().unwrap()]).ok();
     let mut copy = copy;
     copy.serve(&settings);
-    assert!(append_all(&copy.log(), &room).iter().all(|it| it.deduplicated));
+    let restored = copy.log().stream("room").unwrap();
+    assert!(append_all(&copy.log(), &restored).iter().all(|it| it.deduplicated));
 }
 
 #[test]

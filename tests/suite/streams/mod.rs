@@ -4,6 +4,7 @@ mod catch_up;
 mod commands;
 mod conditions;
 mod damage;
+mod handles;
 mod keys;
 mod members;
 mod numbering;

@@ -9,6 +9,7 @@ mod routing;
 
 use std::time::Duration;
 
+use embarcadero_shm::Identity;
 use embarcadero_shm::crc::{copy_and_append, crc32c_append};
 use ending::Ending;
 use routing::{Standing, Stripe};
@@ -195,8 +196,8 @@ impl Link for Stripes {
         true
     }
 
-    fn log(&self) -> u128 {
-        self.fleet.log()
+    fn identity(&self) -> Identity {
+        self.fleet.identity()
     }
 
     fn durable(&self) -> u64 {

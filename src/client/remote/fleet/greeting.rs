@@ -49,11 +49,13 @@ impl Fleet {
             resend_after,
             actor,
             needs_token,
+            lineage,
             ..
         } = self.frame(index, frame)
         else {
             return self.hang_up(index, stranger(), now);
         };
+        let lineage = wire::decode_lineage(lineage.unwrap_or_default());
         self.actor = actor.into();
         let (known_log, known) = *self.known.get_or_insert((log, incarnation));
         if log != known_log {
@@ -80,6 +82,7 @@ impl Fleet {
             self.known = Some((log, incarnation));
             self.changes.push_back(Change::Moved { survivor, is_exact });
         }
+        self.remote.lineage.learn(log, &lineage);
         if self.spread == Spread::One {
             self.indexes()
                 .filter(|&other| other != index)

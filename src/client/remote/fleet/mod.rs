@@ -142,9 +142,10 @@ impl Fleet {
         self.policy
     }
 
-    /// The log's id, once a broker has been heard from.
-    pub fn log(&self) -> u128 {
-        self.known.map_or(0, |(log, _)| log)
+    /// The log's id and its incarnation, which are zero until a broker has been heard from.
+    pub fn identity(&self) -> Identity {
+        self.known
+            .map_or_else(Identity::default, |(log, incarnation)| Identity { log, incarnation })
     }
 
     pub fn incarnation(&self) -> u64 {
