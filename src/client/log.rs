@@ -50,6 +50,8 @@ impl Log {
     }
 
     /// Connects to a log over TCP. It fails if none of the brokers is serving it, or if two serve different logs.
+    /// The log is that of the first broker to answer. If a broker of another log answers only later, the
+    /// publisher, reader or call that reaches it fails.
     ///
     /// ```
     /// # use embarcadero::{Broker, Log, Sequencer, Settings};

@@ -3,6 +3,7 @@
 mod caller;
 mod fleet;
 mod reasons;
+mod served_log;
 
 use std::fmt;
 use std::path::PathBuf;
@@ -14,6 +15,7 @@ pub use fleet::{Change, Fleet, Spread};
 
 use embarcadero_shm::fork::ForkSafeCache;
 
+use self::served_log::ServedLog;
 use super::ancestry::KnownLineage;
 use super::watch::{DEFAULT_TIMEOUT, Stopwatch};
 #[cfg(feature = "tls")]
@@ -152,12 +154,14 @@ pub struct Remote {
     /// What the latest welcome said.
     policy: ForkSafeCache<Policy>,
     pub(super) lineage: KnownLineage,
+    /// `None` for a follower or a member, which compares each welcome with the log in its directory.
+    served_log: Option<ForkSafeCache<ServedLog>>,
 }
 
 impl Remote {
     /// With why each broker is of no use for now, if any is not.
     pub fn connect(brokers: &Brokers) -> Result<(Self, Vec<Error>)> {
-        let remote = Self::new(brokers)?;
+        let remote = Self { served_log: Some(ForkSafeCache::default()), ..Self::new(brokers)? };
         Fleet::new(&remote, Spread::All, remote.timeout)?.survey().map(|absent| (remote, absent))
     }
 
@@ -209,6 +213,7 @@ impl Remote {
             member_key: None,
             policy: ForkSafeCache::new(policy),
             lineage: KnownLineage::default(),
+            served_log: None,
         }
     }
 

@@ -30,6 +30,14 @@ impl Fleet {
         }
     }
 
+    fn another_log(&self, index: usize) -> Error {
+        let name = &self.lines[index].name;
+        let other = self.any().map_or("this client has been using", |it| &self.lines[it].name);
+        Error::new(ErrorCode::NoServer, format!("{name} serves another log than {other}")).with_help(
+            "name only brokers of one log, and connect again; with the journal off, each start of the server begins a new one",
+        )
+    }
+
     pub(super) fn greet(&mut self, index: usize, named: u64, now: Tick) {
         let dialled = self.lines[index].at;
         let Some(frame) = self.pull(index, now) else {
@@ -57,17 +65,13 @@ impl Fleet {
         };
         let lineage = wire::decode_lineage(lineage.unwrap_or_default());
         self.actor = actor.into();
-        let (known_log, known) = *self.known.get_or_insert((log, incarnation));
-        if log != known_log {
-            let (name, other) =
-                (&self.lines[index].name, self.any().map(|other| &self.lines[other].name));
-            let why = format!(
-                "{name} serves another log than {}",
-                other.map_or("this client has been using", String::as_str)
-            );
-            let help = "name only brokers of one log; with the journal off, each start of the server begins a new one";
-            return self.failure = Some(Error::new(ErrorCode::NoServer, why).with_help(help));
+        let served_log = self.remote.served_log.as_ref();
+        let is_admitted = served_log.is_none_or(|it| it.lock().admit(index, log, journal));
+        if !is_admitted || self.known.is_some_and(|(known_log, _)| log != known_log) {
+            self.failure = Some(self.another_log(index));
+            return;
         }
+        let (_, known) = *self.known.get_or_insert((log, incarnation));
         if incarnation < known {
             return self.hang_up(index, behind(), now);
         }
