@@ -3,12 +3,13 @@
 use std::collections::VecDeque;
 use std::sync::mpsc::Sender;
 
+use super::bounds::Bounds;
 use super::explain;
 use super::receipt::{Claimed, Ticket};
 use crate::Error;
 use crate::client::Batch;
 use crate::client::outbox::{BatchId, Outcome};
-use crate::protocol::{Refusal, StreamSeq};
+use crate::protocol::{Order, Refusal, SessionId, StreamSeq};
 
 /// One batch's outcome.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,9 +46,10 @@ pub struct Setbacks {
 pub struct Totals {
     /// Records committed.
     pub records: u64,
-    /// The lowest of their numbers in the publisher's own stream.
+    /// The lowest of their numbers in the publisher's own stream. It is `None` if there is none, or if it
+    /// may be in a batch that was committed without its [place](Outcome::Committed) becoming known.
     pub first_seq: Option<StreamSeq>,
-    /// The highest.
+    /// The highest of those numbers, or `None` for the same reasons.
     pub last_seq: Option<StreamSeq>,
     /// The last batch committed, or zero.
     pub last_committed: BatchId,
@@ -70,12 +72,16 @@ struct Provisional {
     records: u32,
     deduplicated: bool,
     last_committed: BatchId,
-    last_seq: Option<StreamSeq>,
+    bounds: Bounds,
 }
 
 #[derive(Default)]
 pub struct Account {
+    /// Its `first_seq` and `last_seq` are filled in only by [`Account::report_totals`].
     pub totals: Totals,
+    pub bounds: Bounds,
+    /// Whether batches are committed in the order sent.
+    keeps_order: bool,
     pub setbacks: Setbacks,
     /// The batches that somebody waits for, in order.
     pub tickets: VecDeque<(BatchId, Ticket)>,
@@ -84,8 +90,9 @@ pub struct Account {
     /// The first batch that was handed back, or whose outcome is unknown.
     pub first_stranded: Option<BatchId>,
     pub uncommitted: Vec<Batch>,
-    /// Whether a batch was committed without its numbers becoming known, and the last entry whose did.
-    pub has_unplaced: bool,
+    /// The first session that has committed a batch to the publisher's own stream.
+    pub first_session: Option<SessionId>,
+    /// The last entry of such a batch whose numbers are known.
     pub last_placed: u64,
     provisional: VecDeque<Provisional>,
     revoked: Vec<Provisional>,
@@ -93,8 +100,14 @@ pub struct Account {
 }
 
 impl Account {
-    pub fn new(reports: Option<Sender<Report>>) -> Self {
-        Self { reports, ..Self::default() }
+    pub fn new(order: Order, reports: Option<Sender<Report>>) -> Self {
+        let keeps_order = matches!(order, Order::Gapped | Order::Strict);
+        Self { reports, keeps_order, ..Self::default() }
+    }
+
+    /// The totals as a program gets them.
+    pub fn report_totals(&self) -> Totals {
+        Totals { first_seq: self.bounds.first(), last_seq: self.bounds.last(), ..self.totals }
     }
 
     /// Counts and reports the next batch. Its outcome rests on entries up to `heard`.
@@ -113,24 +126,26 @@ impl Account {
         let (setbacks, is_untold) = (&mut self.setbacks, u64::from(ticket.is_none()));
         match outcome {
             Outcome::Committed { at, deduplicated } => {
-                let Totals { last_committed, last_seq, .. } = *totals;
                 let entry = at.filter(|_| !deduplicated).map_or(heard, |(entry, _)| entry.0);
                 self.provisional.push_back(Provisional {
                     entry,
                     batch,
                     records,
                     deduplicated,
-                    last_committed,
-                    last_seq,
+                    last_committed: totals.last_committed,
+                    bounds: self.bounds,
                 });
                 totals.records += u64::from(records);
                 totals.deduplicated += u64::from(deduplicated);
                 totals.last_committed = batch;
-                self.has_unplaced |= at.is_none() && is_for_own_stream;
-                if let Some((entry, first)) = at.filter(|_| is_for_own_stream) {
-                    self.last_placed = self.last_placed.max(entry.0);
-                    totals.first_seq = Some(totals.first_seq.map_or(first, |it| it.min(first)));
-                    totals.last_seq = totals.last_seq.max(Some(first.last_of(records)));
+                if is_for_own_stream {
+                    self.first_session.get_or_insert(claimed.session);
+                    if let Some((entry, first)) = at {
+                        self.last_placed = self.last_placed.max(entry.0);
+                        self.bounds.include(first, records, self.keeps_order && !deduplicated);
+                    } else {
+                        self.bounds.include_unknown(self.keeps_order);
+                    }
                 }
             }
             Outcome::Refused => {
@@ -163,12 +178,22 @@ impl Account {
     /// Takes the commits after the entry `survivor` out of the totals.
     pub fn revoke(&mut self, survivor: u64) {
         let totals = &mut self.totals;
-        for commit in self.provisional.drain(..).rev().filter(|commit| commit.entry > survivor) {
+        let (mut has_later_survivor, mut has_dropped_survivor) = (false, false);
+        for commit in self.provisional.drain(..).rev() {
+            if commit.entry <= survivor {
+                has_later_survivor = true;
+                continue;
+            }
             totals.records -= u64::from(commit.records);
             totals.deduplicated -= u64::from(commit.deduplicated);
-            (totals.last_committed, totals.last_seq) = (commit.last_committed, commit.last_seq);
-            totals.first_seq = totals.first_seq.filter(|_| totals.last_seq.is_some());
+            totals.last_committed = commit.last_committed;
+            self.bounds = commit.bounds;
+            has_dropped_survivor = has_later_survivor;
             self.revoked.push(commit);
+        }
+        // The bounds are now those from before a batch that still stands.
+        if has_dropped_survivor {
+            self.bounds.include_unknown(self.keeps_order);
         }
     }
 
@@ -178,6 +203,7 @@ impl Account {
             self.totals.records += u64::from(commit.records);
             self.totals.deduplicated += u64::from(commit.deduplicated);
             self.totals.last_committed = through.min(self.settled);
+            self.bounds.include_unknown(self.keeps_order);
         }
     }
 }

@@ -226,7 +226,7 @@ impl PublisherBuilder {
         let terms = Terms { order, window, window_bytes, owner: None };
         let charter =
             Charter { client, terms, stream, stops, checkpoint, durable: ack == Ack::Durable };
-        let run = Run::new(charter, policy, outbox, Account::new(self.reports), self.faults);
+        let run = Run::new(charter, policy, outbox, Account::new(order, self.reports), self.faults);
         let core = Core::new(log, link, run, self.batch_size, self.timeout);
         checkpoint.map_or(Ok(()), |_| core.require_checkpoints()).map(|()| (core, ack))
     }

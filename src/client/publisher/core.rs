@@ -74,7 +74,7 @@ impl Core {
 
     /// What has become of the batches so far.
     pub fn totals(&self) -> Totals {
-        self.run.account.totals
+        self.run.account.report_totals()
     }
 
     /// The error that has ended this publisher, if one has.

@@ -2,6 +2,7 @@
 
 mod account;
 mod awaiting;
+mod bounds;
 mod builder;
 mod claim;
 mod core;

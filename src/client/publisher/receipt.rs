@@ -166,21 +166,26 @@ impl Publisher {
         let (run, log) = (&state.core.run, state.core.log.clone());
         let (session, stream, opened, placed) =
             (run.latest, run.stream(), run.opened_at, run.account.last_placed);
-        if !run.account.has_unplaced {
-            return (run.account.totals.first_seq, run.account.totals.last_seq);
-        }
+        let bounds = run.account.bounds;
+        // The scans know only the latest session, and an earlier one may have expired.
+        let is_only_session = run.account.first_session == Some(session);
         drop(state);
-        let (mut first, mut last) = (None, None);
-        let _ = scan(&log, stream, opened, |batch| {
-            first = (batch.session == session).then_some(batch.stream_seq);
-            first.is_none()
-        });
-        let scanned = scan(&log, stream, placed.max(opened), |batch| {
-            if batch.session == session {
-                last = Some(StreamSeq(batch.stream_seq.0 + batch.records().count() as u64 - 1));
-            }
-            true
-        });
-        (first, last.filter(|_| scanned.is_ok()))
+        let (mut first, mut last) = (bounds.first(), bounds.last());
+        if bounds.is_first_in_doubt && is_only_session {
+            let _ = scan(&log, stream, opened, |batch| {
+                first = (batch.session == session).then_some(batch.stream_seq);
+                first.is_none()
+            });
+        }
+        if bounds.is_last_in_doubt {
+            let scanned = scan(&log, stream, placed.max(opened), |batch| {
+                if batch.session == session {
+                    last = Some(batch.stream_seq.last_of(batch.records().count() as u32));
+                }
+                true
+            });
+            last = last.filter(|_| scanned.is_ok());
+        }
+        (first, last)
     }
 }

@@ -15,7 +15,7 @@ use serde_json::json;
 use crate::support::network::{Cluster, client, on_both_backends};
 use crate::support::process::Site;
 use crate::support::proxy::{Proxy, Weather};
-use crate::support::{NO_JOURNAL, numbers, seed, texts, wait_until};
+use crate::support::{NO_JOURNAL, counter, numbers, seed, texts, wait_until};
 
 on_both_backends!(
     file_comes_back_exactly_once_while_brokers_and_the_server_are_killed_and_frozen,
@@ -326,4 +326,83 @@ fn publisher_does_not_go_on_in_a_new_log() {
     assert!(error.to_string().contains("another log"), "{error}");
     log.publisher().open().unwrap().send(b"new").unwrap();
     assert_eq!(texts(&log), ["new"]);
+}
+
+#[test]
+fn broker_of_another_log_is_refused_however_late_it_answers() {
+    for changes in [&[][..], &[NO_JOURNAL]] {
+        let (mut ours, mut theirs) = (Cluster::start(1, changes), Cluster::start(1, changes));
+        theirs.site.publish(b"theirs");
+        theirs.kill(0);
+        let log = Log::connect(format!("{},{}", ours.list(), theirs.list())).unwrap();
+        theirs.revive(0);
+        ours.kill(0);
+
+        let results = [
+            log.reader().open().map(drop),
+            log.publisher().open().map(drop),
+            log.create_stream("room", embarcadero::Visibility::Public).map(drop),
+        ];
+        for result in results {
+            let error = result.unwrap_err().to_string();
+            assert!(error.contains(&format!("{} serves another log", theirs.list())), "{error}");
+        }
+    }
+}
+
+#[test]
+fn totals_have_no_number_that_the_answer_to_a_resend_leaves_in_doubt() {
+    let cluster = Cluster::start(1, &[]);
+    let (proxy, direct) =
+        (Proxy::start(&cluster.addresses[0], Weather::default(), 0), cluster.site.log());
+    let log = Log::connect(&proxy.address).unwrap();
+    // Each publisher sends three records, and the answer to one of them is lost.
+    let cases = [
+        (Order::Strict, 0, [false, true]),
+        (Order::Strict, 1, [true, true]),
+        (Order::Strict, 2, [true, false]),
+        (Order::Unordered, 1, [false, false]),
+    ];
+    for (order, unanswered, [knows_first, knows_last]) in cases {
+        let first = texts(&direct).len() as u64 + 1;
+        let mut publisher = log.publisher().order(order).open().unwrap();
+        for record in 0..3 {
+            let mut commit = || {
+                publisher.send(b"record").unwrap();
+                wait_until("it is committed", || texts(&direct).len() as u64 == first + record);
+            };
+            if record == unanswered {
+                proxy.lose_answers(commit);
+            } else {
+                commit();
+            }
+            publisher.flush().unwrap();
+        }
+        let totals = publisher.close().unwrap();
+        assert_eq!(
+            (totals.records, totals.first_seq.map(|it| it.0), totals.last_seq.map(|it| it.0)),
+            (3, knows_first.then_some(first), knows_last.then_some(first + 2)),
+            "{order:?}, record {unanswered}"
+        );
+    }
+}
+
+#[test]
+fn publish_reports_the_first_number_of_a_session_that_has_expired() {
+    let cluster = Cluster::start(1, &["sessions.anonymous_ttl=2s"]);
+    let (proxy, direct) =
+        (Proxy::start(&cluster.addresses[0], Weather::default(), 0), cluster.site.log());
+    let mut publish = client(&proxy.address, &["publish", "--json"]);
+    let mut input = publish.stdin();
+    let mut commit = |records: usize| {
+        input.write_all(b"line\n").unwrap();
+        wait_until("it is committed", || texts(&direct).len() == records);
+    };
+    commit(1);
+    wait_until("the session expires", || counter(&direct, "sessions") == 0);
+    commit(2);
+    proxy.lose_answers(|| commit(3));
+    drop(input);
+    let summary = json!({"records": 3, "first_seq": 1, "last_seq": 3, "deduplicated": false});
+    assert_eq!(publish.wait().json(), [summary]);
 }

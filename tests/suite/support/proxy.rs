@@ -2,9 +2,9 @@
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, Weak};
 use std::thread;
 use std::time::Duration;
 
@@ -27,6 +27,9 @@ pub struct Tally {
     pub delays: AtomicU64,
     pub stalls: AtomicU64,
     is_over: AtomicBool,
+    drops_answers: AtomicBool,
+    /// The clients' connections, for as long as they are relayed.
+    clients: Mutex<Vec<Weak<TcpStream>>>,
 }
 
 pub struct Proxy {
@@ -44,18 +47,27 @@ impl Proxy {
         thread::spawn(move || {
             for near in listener.incoming().flatten().take_while(|_| !tally.is_over.load(Relaxed)) {
                 let Ok(far) = TcpStream::connect(&target) else { continue };
-                for (from, to) in [(&near, &far), (&far, &near)] {
-                    let (from, to, tally, random) = (
-                        from.try_clone().unwrap(),
-                        to.try_clone().unwrap(),
-                        tally.clone(),
-                        random.fork(),
-                    );
-                    thread::spawn(move || relay(from, to, weather, &tally, random));
+                let (near, far) = (Arc::new(near), Arc::new(far));
+                tally.clients.lock().unwrap().push(Arc::downgrade(&near));
+                for (from, to, is_answer) in [(&near, &far, false), (&far, &near, true)] {
+                    let (from, to) = (from.clone(), to.clone());
+                    let (tally, random) = (tally.clone(), random.fork());
+                    thread::spawn(move || relay(&from, &to, is_answer, weather, &tally, random));
                 }
             }
         });
         proxy
+    }
+
+    /// Drops all that the target sends during `work`, and then cuts every connection.
+    pub fn lose_answers(&self, work: impl FnOnce()) {
+        self.tally.drops_answers.store(true, Relaxed);
+        work();
+        let clients = self.tally.clients.lock().unwrap();
+        for client in clients.iter().filter_map(Weak::upgrade) {
+            let _ = client.shutdown(Shutdown::Both);
+        }
+        self.tally.drops_answers.store(false, Relaxed);
     }
 }
 
@@ -66,9 +78,19 @@ impl Drop for Proxy {
     }
 }
 
-fn relay(mut from: TcpStream, mut to: TcpStream, weather: Weather, tally: &Tally, mut random: Rng) {
+fn relay(
+    mut from: &TcpStream,
+    mut to: &TcpStream,
+    is_answer: bool,
+    weather: Weather,
+    tally: &Tally,
+    mut random: Rng,
+) {
     let (mut buffer, _) = (vec![0; 32 << 10], to.set_nodelay(true));
     while let Ok(count @ 1..) = from.read(&mut buffer) {
+        if is_answer && tally.drops_answers.load(Relaxed) {
+            continue;
+        }
         let mut strikes = |rarity: usize, counter: &AtomicU64| {
             let strikes = rarity > 0 && random.usize(..rarity) < count;
             counter.fetch_add(strikes.into(), Relaxed);
