@@ -117,6 +117,7 @@ impl Node {
             heir: remains.steward().map(|steward| steward.heir()).unwrap_or_default(),
             clerk: Clerk { region: region.clone(), is_running: threads.probe() },
             registry,
+            catalog: keepers.as_ref().map(|(_, archivist)| archivist.catalog()),
             backlogs: Backlogs::new(remains.disk.clone()),
             mark: Shared::new(tokens),
             clock: clock.clone(),

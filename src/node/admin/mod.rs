@@ -13,6 +13,7 @@ mod tokens;
 
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use clerk::Clerk;
@@ -23,6 +24,7 @@ use super::agents::{Ask, Office};
 use super::clock::Clock;
 use super::store::Registry;
 use crate::client::admin::{Call, Reply, check_name};
+use crate::journal::Catalog;
 use crate::protocol::{ChangeKind, Memo, Request, wire};
 use crate::sys::Shared;
 use crate::{Error, ErrorCode, Result};
@@ -38,6 +40,8 @@ pub struct Admin {
     pub heir: Shared<Option<usize>>,
     pub clerk: Clerk,
     pub registry: Shared<Registry>,
+    /// There is none with the journal off.
+    pub catalog: Option<Arc<Catalog>>,
     pub backlogs: Backlogs,
     pub mark: Shared<TokenMark>,
     pub clock: Clock,
@@ -157,6 +161,19 @@ impl Admin {
             false => self.registry.lock().note(memo),
         }
         self.announce_tokens();
+        Ok(Reply::Done)
+    }
+
+    /// Has the manifest vouch for a revocation that has just become durable. Until it does, a start
+    /// would take damage to that entry for a torn tail, and so undo the revocation.
+    fn vouch_for_revocation(&self) -> Result<Reply> {
+        if let Some(catalog) = &self.catalog {
+            catalog.vouch(false, self.clerk.region.seat().durable()).map_err(|error| {
+                error.and_so(
+                    "the revocation is in effect, but damage to the journal's end could undo it until the manifest is written",
+                )
+            })?;
+        }
         Ok(Reply::Done)
     }
 

@@ -82,7 +82,8 @@ impl Admin {
 
     pub(super) fn revoke_token(&self, name: String) -> Result<Reply> {
         self.require_token(&name)?;
-        self.record(Memo::RevokeToken { name })
+        self.record(Memo::RevokeToken { name })?;
+        self.vouch_for_revocation()
     }
 
     /// The change is recorded even if the token is not suspended here. A copy of the log that was

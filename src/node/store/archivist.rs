@@ -90,6 +90,10 @@ impl Archivist {
         }
     }
 
+    pub fn catalog(&self) -> Arc<Catalog> {
+        self.catalog.clone()
+    }
+
     /// Does a bounded piece of work, and says whether there is more. An error is final.
     pub fn step(&mut self, now: Now) -> Result<bool> {
         if now.tick.since(self.vouched_at) >= VOUCH_EVERY {

@@ -7,6 +7,7 @@ use embarcadero::ErrorCode::{NotAMember, Unauthenticated};
 use serde_json::json;
 
 use super::{SMALL_SEGMENTS, Server, append, assert_fails, connect, texts};
+use crate::support::process::Process;
 use crate::support::{counter, wait_until};
 
 /// Damages the last place in the journal that has this text.
@@ -121,6 +122,31 @@ fn lost_end_of_the_journal_suspends_tokens_and_members_even_if_nothing_records_t
         assert_suspended(&server, &fired);
         assert!(server.site.log().members("staff").unwrap().is_empty());
         server.site.run(&["verify"]).ok();
+    }
+}
+
+#[test]
+fn damage_to_a_revocation_just_before_a_crash_is_not_taken_for_a_torn_tail() {
+    for is_of_token in [true, false] {
+        let mut server = Server::start(&[]);
+        let fired = server.token("fired");
+        server.private_stream("staff", &["client:fired"]);
+        if is_of_token {
+            server.site.log().revoke_token("fired").unwrap();
+        } else {
+            server.site.log().revoke("staff", "client:fired").unwrap();
+        }
+        server.site.lose_region();
+        damage_last(&server, "fired");
+        server.site.run(&["verify"]).fails(1, &["DAMAGED"]);
+        Process::start(&mut server.site.serve_command(&[])).wait().fails(1, &["DAMAGED"]);
+        server.site.run(&["repair", "--yes"]).ok();
+        server.serve(&[]);
+        if is_of_token {
+            assert_suspended(&server, &fired);
+        } else {
+            assert!(server.site.log().members("staff").unwrap().is_empty());
+        }
     }
 }
 
