@@ -2,7 +2,7 @@
 
 use super::budget::Budget;
 use super::gate::{Pass, Rights, needs_admin, require_public, unauthenticated};
-use crate::client::admin::{self, Action, Call, CursorCaller, Reply};
+use crate::client::admin::{self, Action, Call, CursorCaller, Listing, Reply};
 use crate::client::local::Local;
 use crate::client::locator::Locator;
 use crate::client::unexpected_reply;
@@ -150,12 +150,19 @@ fn answer_publicly(mut call: Call, actor: &str, log: &Local) -> Result<Reply> {
         }
         *whose = Some(actor.into());
     }
-    let lists_streams = matches!(call, Call::Streams { .. });
+    let page_size = match call {
+        Call::Streams { count, .. } => Some(count.min(Listing::PAGE) as usize),
+        _ => None,
+    };
     let lists_clients = matches!(call, Call::List | Call::Holding);
     let mut reply = answer(call, actor, log)?;
     match &mut reply {
-        // A hidden stream leaves an empty row, so that clients still find the next page.
-        Reply::Streams(listing) if lists_streams => {
+        Reply::Streams(listing) if let Some(page_size) = page_size => {
+            // Clients count a full page's rows to find the next page, so there a hidden stream
+            // leaves an empty row. The last page needs none.
+            if listing.streams.len() < page_size {
+                listing.streams.retain(|row| !row.private);
+            }
             for row in listing.streams.iter_mut().filter(|row| row.private) {
                 *row = StreamRow { id: row.id, private: true, ..StreamRow::default() };
             }

@@ -7,12 +7,10 @@ use std::task::Waker;
 use crate::client::admin::{Call, Reply, TokenTable};
 use crate::client::local::Local;
 use crate::client::{unexpected_reply, unknown_token};
-use crate::protocol::{Token, TokenHash};
+use crate::protocol::{Actor, Token, TokenHash};
 use crate::sys::{Helper, Task};
 use crate::{Error, ErrorCode, Result};
 
-/// The actor of a connection without a token. No token can have it.
-const NOBODY: &str = "system:anonymous";
 const MEMBER: &str = "system:member";
 
 /// What a connection has shown.
@@ -45,6 +43,7 @@ pub enum Rights {
 }
 
 pub struct Gate {
+    pub anonymous_actor: &'static str,
     digest: u64,
     tokens: HashMap<TokenHash, Token>,
     suspended: HashSet<TokenHash>,
@@ -80,6 +79,7 @@ pub fn not_public(what: &str) -> Error {
 impl Gate {
     pub fn new(helper: Helper) -> Self {
         Self {
+            anonymous_actor: Actor::ANONYMOUS,
             digest: 0,
             tokens: HashMap::new(),
             suspended: HashSet::new(),
@@ -131,7 +131,7 @@ impl Gate {
             None if needs_token => {
                 Err(unauthenticated("this broker needs a token").with_help(help))
             }
-            None => Ok(Pass { actor: NOBODY.into(), token: None, is_member: false }),
+            None => Ok(Pass { actor: self.anonymous_actor.into(), token: None, is_member: false }),
         }
     }
 

@@ -13,6 +13,9 @@ pub struct Actor {
 }
 
 impl Actor {
+    /// The actor of a connection without a token. No token can have it, and it is a member of no stream.
+    pub const ANONYMOUS: &str = "system:anonymous";
+
     /// `None` if the text is too long.
     pub fn new(text: &str) -> Option<Self> {
         let mut bytes = [0; _];

@@ -22,6 +22,11 @@ impl Members {
         (0..self.grants.len()).for_each(|at| self.enrol(at));
     }
 
+    /// Drops the grants to anonymous connections from what has been deserialized, before it is indexed.
+    pub fn drop_anonymous(&mut self) {
+        self.grants.retain(|(_, actor)| actor.as_str() != Actor::ANONYMOUS);
+    }
+
     pub fn reserve(&mut self, grants: usize) -> Result<(), TryReserveError> {
         self.grants.try_reserve(grants.saturating_sub(self.grants.len()))?;
         self.finder.reserve(grants)

@@ -82,7 +82,8 @@ pub(super) struct StreamsV3 {
 }
 
 impl From<StreamsV3> for Streams {
-    fn from(stored: StreamsV3) -> Self {
+    fn from(mut stored: StreamsV3) -> Self {
+        stored.members.drop_anonymous();
         Self {
             records: stored.records,
             counts: stored.counts,
@@ -234,6 +235,8 @@ impl Streams {
         self.reach(stream.index() + usize::from(!kind.creates()));
         let count = Count(if kind == ChangeKind::CreatePrivate { Count::PRIVATE } else { 0 });
         match (kind, Actor::new(text)) {
+            // Release 0.1 wrote such grants.
+            (ChangeKind::Grant, _) if text == Actor::ANONYMOUS => {}
             (ChangeKind::Grant, Some(actor)) if !text.is_empty() => {
                 self.suspended.remove(&(stream, actor));
                 self.members.insert((stream, actor));

@@ -29,9 +29,11 @@ impl Broker {
     }
 
     pub fn step(&mut self) {
-        let (hub, taps) = self
-            .running
-            .get_or_insert_with(|| (Hub::new(&self.log, LIMITS, None).unwrap(), Vec::new()));
+        let (hub, taps) = self.running.get_or_insert_with(|| {
+            let mut hub = Hub::new(&self.log, LIMITS, None).unwrap();
+            hub.rename_anonymous("system:simulated");
+            (hub, Vec::new())
+        });
         let accepted = self.network.fabric().backlogs[self.index].replace(Vec::new());
         for (end, tap) in accepted.into_iter().flatten() {
             taps.push((hub.admit(Box::new(end), "a client".into()), tap));

@@ -166,6 +166,12 @@ impl Hub {
         self.last_id + 1
     }
 
+    /// Gives connections without a token another actor, which can be a member of private streams.
+    /// This is for a simulator, whose brokers have no server to fetch tokens from.
+    pub fn rename_anonymous(&mut self, actor: &'static str) {
+        self.commons.gate.anonymous_actor = actor;
+    }
+
     /// Takes a connection. News of its stream must be [`note`](Self::note)d from now on.
     pub fn admit(&mut self, stream: Box<dyn Stream>, peer: String) -> ConnectionId {
         self.last_id += 1;

@@ -13,7 +13,7 @@ use super::feed::Feed;
 use crate::client::admin::{Call, Listing, Reply};
 use crate::client::local::Local;
 use crate::client::unexpected_reply;
-use crate::protocol::{Change, ChangeKind, Scope, StreamId};
+use crate::protocol::{Actor, Change, ChangeKind, Scope, StreamId};
 use crate::{Error, ErrorCode, Result};
 
 const PAGE: usize = Listing::PAGE as usize;
@@ -222,6 +222,7 @@ impl Atlas {
         feed: &mut Feed,
     ) -> bool {
         if kind.creates()
+            || self.actor == Actor::ANONYMOUS
             || !self.scope.has(stream)
             || self.find(stream).is_none_or(|(page, _)| page.as_of >= feed.position())
         {

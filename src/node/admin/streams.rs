@@ -153,11 +153,18 @@ impl Admin {
         member: &str,
     ) -> Result<Reply> {
         check_actor(member)?;
+        if kind == ChangeKind::Grant && member == Actor::ANONYMOUS {
+            return Err(Error::invalid(format!(
+                "{member:?} cannot be a member: a connection without a token never uses a private stream"
+            ))
+            .with_help("make a token with `embarcadero token create`, and grant the stream to its actor"));
+        }
         let StreamRow { id, name, .. } = self.private(stream)?;
         let verdicts =
             self.clerk.submit(&[member], |crc| Request::Change { kind, stream: id, crc });
         self.backlogs.forget(member);
         match verdicts?[..] {
+            [Verdict::Noted] if kind == ChangeKind::Revoke => self.vouch_for_revocation(),
             [Verdict::Noted] => Ok(Reply::Done),
             [Verdict::Refused(Refusal::NotAMember, _)] => Err(Listing::not_a_member(&name, member)
                 .with_help(
