@@ -5,7 +5,7 @@ use clap::{Args, Subcommand};
 use super::Target;
 use super::output::{self, Printable};
 use crate::client::admin::{Call, CursorOf};
-use crate::protocol::Scope;
+use crate::protocol::{CursorOwner, Scope};
 use crate::{Log, Result};
 
 #[derive(Args)]
@@ -24,7 +24,7 @@ pub struct Cursor {
     /// Only those of `read --all`, whose positions count the records of all streams
     #[arg(long, global = true, conflicts_with = "stream")]
     all: bool,
-    /// For an admin: the cursors of this actor, or `shared` [default for set and delete: the caller's own]
+    /// For an admin: the cursors of this actor, or `shared`, or `unowned` for those of release 0.1 [default for set and delete: the caller's own]
     #[arg(long, value_name = "ACTOR", global = true)]
     actor: Option<String>,
     /// Print one object for each cursor
@@ -105,9 +105,8 @@ impl Cursor {
 /// An admin that has moved its own cursor may have meant another actor's.
 fn note_namesake(log: &Log, name: &str) {
     let cursors = log.cursors().unwrap_or_default();
-    if let Some(actor) =
-        cursors.iter().filter(|it| it.name == name).find_map(|it| it.actor.as_ref())
-    {
+    let mut owners = cursors.iter().filter(|it| it.name == name).filter_map(|it| it.actor.as_ref());
+    if let Some(actor) = owners.find(|actor| *actor != CursorOwner::UNOWNED) {
         output::note(format_args!(
             "note: the cursor {name:?} of {actor:?} has not moved; to move it, add --actor"
         ));

@@ -130,7 +130,7 @@ pub struct CursorOf {
     pub all: bool,
     /// In a reader's call: whom that acts for. A broker puts its caller's in its place.
     pub actor: Option<String>,
-    /// For an admin: the actor whose cursor is meant, or `shared`. The default is the caller's own.
+    /// For an admin: the actor whose cursor is meant, `shared` or `unowned`. The default is the caller's own.
     pub owner: Option<String>,
     pub caller: Option<CursorCaller>,
 }
@@ -300,7 +300,8 @@ pub struct CursorInfo {
     pub position: StreamSeq,
     /// The records after that one which its actor may read.
     pub lag: u64,
-    /// Whose it is: an actor, or `shared` for the readers without a token. It is `None` for the
+    /// Whose it is: an actor, `shared` for the readers without a token, or in an admin's list
+    /// `unowned` for a cursor that release 0.1 stored. It is `None` for the
     /// cursors that the caller's own readers use.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub actor: Option<String>,

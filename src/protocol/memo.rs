@@ -16,6 +16,8 @@ pub enum CursorOwner {
 impl CursorOwner {
     /// What [`Shared`](Self::Shared) is called in calls and listings. Every actor has a colon in it.
     pub const SHARED: &str = "shared";
+    /// What calls and listings have in the place of the owner of a cursor that release 0.1 stored.
+    pub const UNOWNED: &str = "unowned";
 
     /// The actor, or [`SHARED`](Self::SHARED).
     pub fn as_str(&self) -> &str {
@@ -38,7 +40,7 @@ pub struct CursorKey {
 }
 
 /// The payload of an [`Entry::Memo`](super::Entry::Memo), in `postcard`'s encoding. New kinds go at
-/// the end. The kinds for cursors without an owner are only read: release 0.1 wrote them.
+/// the end. Only release 0.1 has created or moved cursors without an owner.
 #[derive(Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the fields are described with their variants")]
 pub enum Memo {

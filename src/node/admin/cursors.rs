@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use super::streams::check_actor;
 use super::{Admin, check_name};
 use crate::client::admin::{CursorCaller, CursorInfo, CursorOf, Listing, Reply};
+use crate::node::store::Cursors;
 use crate::protocol::{CursorKey, CursorOwner, Memo, Origin, Scope, StreamId, StreamSeq};
 use crate::streams::StreamRow;
 use crate::{Error, ErrorCode, Result};
@@ -18,9 +19,34 @@ const LISTING_BUDGET: Duration = Duration::from_secs(1);
 /// The same for the lookup of one cursor, behind which other readers wait to start.
 const LOOKUP_BUDGET: Duration = Duration::from_millis(10);
 
+/// A cursor that is to be described.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Found {
+    key: CursorKey,
+    source: Source,
+    position: u64,
+}
+
+/// Where a cursor's position comes from.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Source {
+    Owned,
+    /// An unowned cursor stands in for the key.
+    Inherited,
+    /// It is the unowned cursor itself, and the key says `Shared`.
+    Unowned,
+}
+
+impl Found {
+    /// Whether others may have made the cursor, so that only the members of its stream may know of it.
+    fn needs_membership(&self) -> bool {
+        self.source != Source::Owned || self.key.owner == CursorOwner::Shared
+    }
+}
+
 struct Described {
     info: CursorInfo,
-    /// Whether the cursor is shared and in a public stream.
+    /// Whether the cursor is shared or unowned, and in a public stream.
     is_public: bool,
 }
 
@@ -31,7 +57,7 @@ fn reply(described: Vec<Described>) -> Reply {
 /// Every cursor, by whether its name is a secret.
 #[derive(Debug, Default)]
 pub struct CursorsByVisibility {
-    /// The shared cursors of public streams.
+    /// The shared and the unowned cursors of public streams.
     pub public: Vec<CursorInfo>,
     pub private: Vec<CursorInfo>,
 }
@@ -54,6 +80,10 @@ impl<'a> Selection<'a> {
         let owner = match of.owner.as_deref() {
             None => None,
             Some(CursorOwner::SHARED) => Some(CursorOwner::Shared),
+            Some(CursorOwner::UNOWNED) => {
+                return Err(Error::invalid("an unowned cursor can only be listed or deleted")
+                    .with_help("name the actor whose reader is meant with --actor"));
+            }
             Some(actor) => {
                 check_actor(actor)?;
                 Some(CursorOwner::Actor(actor.into()))
@@ -65,6 +95,33 @@ impl<'a> Selection<'a> {
     fn key(&self, scope: Scope) -> CursorKey {
         let owner = self.owner.clone().unwrap_or_else(|| self.caller.owner_in(scope));
         CursorKey { name: self.name.into(), scope, owner }
+    }
+
+    fn find(&self, cursors: &Cursors, scope: Scope) -> Option<Found> {
+        let key = self.key(scope);
+        // Nothing says whether another actor's readers have a token.
+        let has_token = self.caller.has_token && key.owner == self.caller.owner_in(scope);
+        let position = cursors.position(&key, has_token)?;
+        let source =
+            if cursors.owned.contains_key(&key) { Source::Owned } else { Source::Inherited };
+        Some(Found { key, source, position })
+    }
+
+    /// Whether an admin has left open whose cursor it means.
+    fn is_admins_default(&self) -> bool {
+        self.caller.is_admin && self.owner.is_none()
+    }
+
+    /// Another owner that has a cursor of this name, in `scope` or else in any.
+    fn other_owner(&self, cursors: &Cursors, scope: Option<Scope>) -> Option<String> {
+        let is_wanted = |other: Scope| scope.is_none_or(|scope| scope == other);
+        let mut owned = cursors.named(self.name);
+        if let Some(key) = owned.find(|key| is_wanted(key.scope) && **key != self.key(key.scope)) {
+            return Some(key.owner.as_str().into());
+        }
+        let mut scopes = cursors.scopes_of(self.name).into_iter();
+        let has_heir = scopes.any(|it| is_wanted(it) && cursors.has_other_heir(&self.key(it)));
+        has_heir.then(|| CursorOwner::UNOWNED.into())
     }
 
     /// The actor that must be a member of a private stream for the call to reach its cursors.
@@ -114,10 +171,10 @@ impl Admin {
     }
 
     /// Describes cursors to a caller. Unless it is an admin, those in streams that it may not use
-    /// are left out if they are shared.
+    /// are left out if they are shared or inherited.
     fn describe(
         &self,
-        cursors: Vec<(CursorKey, u64)>,
+        cursors: Vec<Found>,
         caller: Option<&CursorCaller>,
         budget: Duration,
     ) -> Result<Vec<Described>> {
@@ -127,13 +184,16 @@ impl Admin {
             CursorOwner::Actor(actor) => Some(actor.clone()),
             CursorOwner::Shared => restricted.map(|caller| caller.actor.clone()),
         };
-        let scopes: Vec<_> = cursors.iter().map(|(key, _)| (key.scope, reader_of(key))).collect();
+        let scopes: Vec<_> = cursors.iter().map(|it| (it.key.scope, reader_of(&it.key))).collect();
         let mut described = Vec::new();
-        for ((key, position), row) in cursors.into_iter().zip(self.scope_rows(&scopes)?) {
+        for (found, row) in cursors.into_iter().zip(self.scope_rows(&scopes)?) {
+            if restricted.is_some() && !row.allowed && found.needs_membership() {
+                continue;
+            }
+            let Found { key, source, position } = found;
             let lag = match (&key.owner, key.scope) {
-                (CursorOwner::Shared, _) if restricted.is_some() && !row.allowed => continue,
                 (CursorOwner::Actor(actor), Scope::All) => {
-                    self.lag_in_all(actor, &key.name, position, deadline)?
+                    self.lag_in_all(actor, &key.name, position, restricted.is_none(), deadline)?
                 }
                 _ if row.allowed => row.last_seq.0.saturating_sub(position),
                 _ => 0,
@@ -141,11 +201,16 @@ impl Admin {
             let own = caller.map_or(CursorOwner::Shared, |caller| caller.owner_in(key.scope));
             let is_public =
                 key.owner == CursorOwner::Shared && key.scope != Scope::All && !row.private;
+            let actor = if source == Source::Unowned {
+                Some(CursorOwner::UNOWNED.into())
+            } else {
+                (key.owner != own).then(|| key.owner.as_str().into())
+            };
             let info = CursorInfo {
                 stream: (key.scope != Scope::All).then_some(row.name),
                 position: StreamSeq(position),
                 lag,
-                actor: (key.owner != own).then(|| key.owner.as_str().into()),
+                actor,
                 name: key.name,
             };
             described.push(Described { info, is_public });
@@ -176,16 +241,23 @@ impl Admin {
         let registry = self.registry.lock();
         for (key, &position) in &registry.cursors.owned {
             if sees_all || caller.is_some_and(|caller| caller.owner_in(key.scope) == key.owner) {
-                listed.push((key.clone(), position));
+                listed.push(Found { key: key.clone(), source: Source::Owned, position });
             }
         }
         for ((name, scope), cursor) in &registry.cursors.unowned {
             let key = |owner| CursorKey { name: name.clone(), scope: *scope, owner };
-            let own = caller.map(|caller| key(caller.owner_in(*scope)));
-            if let Some(own) = own.filter(|own| registry.cursors.inherited(own).is_some()) {
-                listed.push((own, cursor.position));
-            } else if sees_all && cursor.superseded_for.is_empty() {
-                listed.push((key(CursorOwner::Shared), cursor.position));
+            let position = cursor.position;
+            let Some(caller) = caller.filter(|_| !sees_all) else {
+                listed.push(Found {
+                    key: key(CursorOwner::Shared),
+                    source: Source::Unowned,
+                    position,
+                });
+                continue;
+            };
+            let key = key(caller.owner_in(*scope));
+            if registry.cursors.inherited(&key, caller.has_token).is_some() {
+                listed.push(Found { key, source: Source::Inherited, position });
             }
         }
         drop(registry);
@@ -196,41 +268,62 @@ impl Admin {
     pub(super) fn cursor(&self, name: String, of: &CursorOf) -> Result<Reply> {
         let selection = Selection::new(&name, of)?;
         let scope = self.named_scope(of, selection.member(of))?.unwrap_or(Scope::DEFAULT);
-        let key = selection.key(scope);
-        let position = self.registry.lock().cursors.position(&key);
-        let found = position.map(|position| (key, position)).into_iter().collect();
+        let found = selection.find(&self.registry.lock().cursors, scope).into_iter().collect();
         self.describe(found, Some(&selection.caller), LOOKUP_BUDGET).map(reply)
     }
 
-    /// The cursors that exist of a selection, but for shared ones that the caller may not use.
-    fn existing(&self, selection: &Selection) -> Result<Vec<CursorKey>> {
-        let mut keys = Vec::new();
+    /// The cursors that exist of a selection, but for those that the caller may not know of.
+    fn existing(&self, selection: &Selection) -> Result<Vec<Found>> {
         let registry = self.registry.lock();
-        for scope in registry.cursors.scopes_of(selection.name) {
-            let key = selection.key(scope);
-            if registry.cursors.position(&key).is_some() {
-                keys.push(key);
-            }
-        }
+        let scopes = registry.cursors.scopes_of(selection.name).into_iter();
+        let found: Vec<_> =
+            scopes.filter_map(|scope| selection.find(&registry.cursors, scope)).collect();
         drop(registry);
         let caller = &selection.caller;
-        if caller.is_admin || caller.has_token {
-            return Ok(keys);
+        if caller.is_admin || !found.iter().any(Found::needs_membership) {
+            return Ok(found);
         }
         let scopes: Vec<_> =
-            keys.iter().map(|key| (key.scope, Some(caller.actor.clone()))).collect();
-        let rows = self.scope_rows(&scopes)?;
-        Ok(keys.into_iter().zip(rows).filter(|(_, row)| row.allowed).map(|(key, _)| key).collect())
+            found.iter().map(|it| (it.key.scope, Some(caller.actor.clone()))).collect();
+        let mut visible = Vec::new();
+        for (cursor, row) in found.into_iter().zip(self.scope_rows(&scopes)?) {
+            if row.allowed || !cursor.needs_membership() {
+                visible.push(cursor);
+            }
+        }
+        Ok(visible)
     }
 
     /// The scope of a selection's only cursor, or the default stream if it has none.
     fn implied_scope(&self, selection: &Selection) -> Result<Scope> {
         match &self.existing(selection)?[..] {
             [] => Ok(Scope::DEFAULT),
-            [only] => Ok(only.scope),
+            [only] => Ok(only.key.scope),
             _ => Err(Error::invalid(format!("there are several cursors {:?}", selection.name))
                 .with_help("say which with --stream or --all")),
         }
+    }
+
+    /// Refuses to create a cursor for an admin that probably means to move another owner's.
+    fn require_own_or_new(&self, selection: &Selection, scope: Option<Scope>) -> Result<()> {
+        let cursors = &self.registry.lock().cursors;
+        let has_own = cursors.named(selection.name).any(|key| {
+            scope.is_none_or(|scope| scope == key.scope) && *key == selection.key(key.scope)
+        });
+        let Some(other) = selection.other_owner(cursors, scope).filter(|_| !has_own) else {
+            return Ok(());
+        };
+        let name = selection.name;
+        let own = selection.caller.owner_in(scope.unwrap_or(Scope::DEFAULT));
+        let why = if other == CursorOwner::UNOWNED {
+            format!("the cursor {name:?} is unowned, so --actor must say whose reader is meant")
+        } else {
+            format!("the cursor {name:?} belongs to {other:?}, so --actor must say whose is meant")
+        };
+        Err(Error::invalid(why).with_help(format!(
+            "add --actor with the reader's actor, or `--actor {}` for a cursor of your own",
+            own.as_str()
+        )))
     }
 
     pub(super) fn set_cursor(
@@ -242,7 +335,11 @@ impl Admin {
     ) -> Result<Reply> {
         let selection = Selection::new(&name, of)?;
         let member = selection.member(of);
-        let scope = match self.named_scope(of, member.clone())? {
+        let named_scope = self.named_scope(of, member.clone())?;
+        if seen_in.is_none() && selection.is_admins_default() {
+            self.require_own_or_new(&selection, named_scope)?;
+        }
+        let scope = match named_scope {
             Some(scope) => scope,
             // A reader's call is never for whichever cursor there is.
             None if seen_in.is_some() => Scope::DEFAULT,
@@ -279,7 +376,8 @@ impl Admin {
             }
         }
         let registry = self.registry.lock();
-        if registry.cursors.owned.len() >= MAX_CURSORS && registry.cursors.position(&key).is_none()
+        if registry.cursors.owned.len() >= MAX_CURSORS
+            && selection.find(&registry.cursors, scope).is_none()
         {
             return Err(Error::new(
                 ErrorCode::TableFull,
@@ -292,32 +390,60 @@ impl Admin {
     }
 
     pub(super) fn delete_cursor(&self, name: String, of: &CursorOf) -> Result<Reply> {
+        if of.owner.as_deref() == Some(CursorOwner::UNOWNED) {
+            return self.delete_unowned(name, of);
+        }
         let selection = Selection::new(&name, of)?;
         // A token's actor may delete its cursor in a stream that it is no longer a member of.
         let member = selection.member(of).filter(|_| !selection.caller.has_token);
         let scope = self.named_scope(of, member)?;
-        let mut keys = self.existing(&selection)?;
-        keys.retain(|key| scope.is_none_or(|scope| scope == key.scope));
-        if keys.is_empty() {
+        let mut found = self.existing(&selection)?;
+        found.retain(|cursor| scope.is_none_or(|scope| scope == cursor.key.scope));
+        if found.is_empty() {
             let error =
                 Error::new(ErrorCode::UnknownCursor, format!("there is no cursor {name:?}"));
-            let registry = self.registry.lock();
-            let other = registry.cursors.named(&name).find(|key| **key != selection.key(key.scope));
+            let other = selection.other_owner(&self.registry.lock().cursors, scope);
             return Err(match other.filter(|_| selection.caller.is_admin) {
-                Some(key) => error.with_help(format!(
-                    "{:?} has a cursor of that name; name its actor with --actor",
-                    key.owner.as_str()
+                Some(other) => error.with_help(format!(
+                    "there is another cursor of that name; to delete it, add `--actor {other}`"
                 )),
                 None => error,
             });
         }
-        for key in keys.iter().filter(|key| key.scope == Scope::All) {
-            self.backlogs.forget(key.owner.as_str());
+        let mut keys = Vec::new();
+        for Found { key, source, .. } in found {
+            if key.scope == Scope::All {
+                self.backlogs.forget(key.owner.as_str());
+            }
+            // An admin is shown the unowned cursor, and not an inherited one, so that is what it means.
+            if source == Source::Inherited && selection.is_admins_default() {
+                self.record(Memo::DeleteCursor { name: key.name, scope: key.scope })?;
+            } else {
+                keys.push(key);
+            }
         }
         // A name can have a cursor in every stream, and a memo must fit the server's lane.
         for keys in keys.chunks(KEYS_IN_MEMO) {
             self.record(Memo::DeleteOwnedCursors(keys.to_vec()))?;
         }
         Ok(Reply::Done)
+    }
+
+    /// Deletes a name's unowned cursors for all who inherit them. Only an admin can name another owner.
+    fn delete_unowned(&self, name: String, of: &CursorOf) -> Result<Reply> {
+        let scope = self.named_scope(of, None)?;
+        let registry = self.registry.lock();
+        let exists = registry.cursors.unowned.keys().any(|(its_name, its_scope)| {
+            *its_name == name && scope.is_none_or(|scope| scope == *its_scope)
+        });
+        drop(registry);
+        if !exists {
+            let why = format!("there is no unowned cursor {name:?}");
+            return Err(Error::new(ErrorCode::UnknownCursor, why));
+        }
+        self.record(match scope {
+            Some(scope) => Memo::DeleteCursor { name, scope },
+            None => Memo::DeleteCursors { name },
+        })
     }
 }

@@ -29,6 +29,8 @@ struct Backlog {
     counted: Range<u64>,
     /// How many of the counted records the actor may not read.
     hidden: u64,
+    /// How many of them retention had removed, so that their streams are unknown.
+    trimmed: u64,
 }
 
 /// The backlogs of the cursors of all streams.
@@ -51,20 +53,25 @@ impl Backlogs {
 
 impl Admin {
     /// The records after `position` that an actor may read. Records that are trimmed, damaged or not
-    /// reached by the deadline count as readable, and the next call goes on with those not reached.
+    /// reached by the deadline are included only `with_unknown`, since they may be private. The next
+    /// call goes on with those not reached.
     pub(super) fn lag_in_all(
         &self,
         actor: &str,
         name: &str,
         position: u64,
+        with_unknown: bool,
         deadline: Instant,
     ) -> Result<u64> {
         let (records, may_be_hidden) = {
             let registry = self.registry.lock();
             (registry.records, registry.may_have_private_stream)
         };
-        if !may_be_hidden || position >= records || Instant::now() > deadline + OVERTIME {
+        if !may_be_hidden || position >= records {
             return Ok(records.saturating_sub(position));
+        }
+        if Instant::now() > deadline + OVERTIME {
+            return Ok(if with_unknown { records - position } else { 0 });
         }
         let term = self.office()?.term;
         // If `forget` removes this entry meanwhile, the result is out of date and is not kept.
@@ -72,7 +79,7 @@ impl Admin {
             let mut counts = self.backlogs.counts.lock();
             counts.entry(actor.into()).or_default().entry(name.into()).or_default().clone()
         };
-        let mut backlog = Backlog { term, counted: position..position, hidden: 0 };
+        let mut backlog = Backlog { term, counted: position..position, hidden: 0, trimmed: 0 };
         // Reading what the cursor has passed is of use only while that is less than what it has not.
         if known.term == term
             && known.counted.contains(&position)
@@ -82,14 +89,18 @@ impl Admin {
             if passed.counted == (known.counted.start..position) {
                 backlog.counted.end = known.counted.end;
                 backlog.hidden = known.hidden.saturating_sub(passed.hidden);
+                backlog.trimmed = known.trimmed;
             }
         }
         let gained = self.count_hidden(actor, backlog.counted.end..u64::MAX, deadline)?;
+        backlog.trimmed += gained.counted.start - backlog.counted.end;
         backlog.counted.end = gained.counted.end;
         backlog.hidden += gained.hidden;
 
-        let last = if gained.has_reached_end { gained.counted.end } else { records };
-        let lag = last.saturating_sub(position).saturating_sub(backlog.hidden);
+        let last =
+            if gained.has_reached_end || !with_unknown { gained.counted.end } else { records };
+        let left_out = backlog.hidden + if with_unknown { 0 } else { backlog.trimmed };
+        let lag = last.saturating_sub(position).saturating_sub(left_out);
         let mut counts = self.backlogs.counts.lock();
         if let Some(kept) = counts.get_mut(actor).and_then(|cursors| cursors.get_mut(name)) {
             *kept = backlog;

@@ -51,7 +51,12 @@ impl CursorLags {
         let mut rows = Vec::new();
         for cursor in named.into_iter().take(NAMED_CURSORS) {
             let stream = cursor.stream.as_deref().unwrap_or_default();
-            rows.push((labels(&cursor.name, stream), cursor.lag));
+            let mut labels = labels(&cursor.name, stream);
+            // An unowned cursor can have the same name and stream as a shared one.
+            if let Some(actor) = &cursor.actor {
+                labels.extend(label("actor", actor));
+            }
+            rows.push((labels, cursor.lag));
         }
         if let Some(lag) = self.largest_other_lag {
             rows.push((labels("", ""), lag));

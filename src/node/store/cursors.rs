@@ -2,7 +2,7 @@
 //!
 //! Release 0.1 stored cursors without an owner, and nothing says who used them. Such a cursor never
 //! moves again. Each owner that could have used it *inherits* its position, until that owner sets or
-//! deletes the cursor of that name.
+//! deletes the cursor of that name, or an admin deletes the unowned cursor.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,14 +15,14 @@ use crate::protocol::{CursorKey, CursorOwner, Scope};
 pub struct UnownedCursor {
     pub position: u64,
     /// The owners that no longer inherit it.
-    pub superseded_for: BTreeSet<CursorOwner>,
+    superseded_for: BTreeSet<CursorOwner>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Cursors {
     pub owned: BTreeMap<CursorKey, u64>,
     pub unowned: BTreeMap<(String, Scope), UnownedCursor>,
-    /// The actors that had a token when an unowned cursor was moved. Later ones inherit nothing.
+    /// The actors that may have used an unowned cursor with a token. Later tokens inherit nothing.
     early_actors: BTreeSet<String>,
     /// The digest of the tokens that were last added to `early_actors`.
     #[serde(skip)]
@@ -30,24 +30,35 @@ pub struct Cursors {
 }
 
 impl Cursors {
-    /// The position that a reader with this key goes on from.
-    pub fn position(&self, key: &CursorKey) -> Option<u64> {
-        self.owned.get(key).copied().or_else(|| self.inherited(key))
+    /// The position that a reader with this key, and with or without a token, goes on from.
+    pub fn position(&self, key: &CursorKey, has_token: bool) -> Option<u64> {
+        self.owned.get(key).copied().or_else(|| self.inherited(key, has_token))
     }
 
     /// The position of the unowned cursor that stands in for this key.
-    pub fn inherited(&self, key: &CursorKey) -> Option<u64> {
+    pub fn inherited(&self, key: &CursorKey, has_token: bool) -> Option<u64> {
         let cursor = self.unowned.get(&(key.name.clone(), key.scope))?;
         let could_have_used_it = match &key.owner {
             CursorOwner::Shared => true,
-            // Logins and anonymous connections have no token, and own only their cursors of all streams.
+            CursorOwner::Actor(actor) if self.early_actors.contains(actor) => true,
+            // Logins and anonymous connections own only their cursors of all streams. A `--user`
+            // token has the same kind of actor as a login, so the actor alone does not tell them apart.
             CursorOwner::Actor(actor) => {
-                self.early_actors.contains(actor)
-                    || key.scope == Scope::All && !actor.starts_with("client:")
+                !has_token && key.scope == Scope::All && !actor.starts_with("client:")
             }
         };
         let is_inherited = could_have_used_it && !cursor.superseded_for.contains(&key.owner);
         is_inherited.then_some(cursor.position)
+    }
+
+    /// Whether there is an unowned cursor of this key's name and scope that another owner may inherit.
+    pub fn has_other_heir(&self, key: &CursorKey) -> bool {
+        let Some(cursor) = self.unowned.get(&(key.name.clone(), key.scope)) else { return false };
+        let actors = self.early_actors.iter().cloned().map(CursorOwner::Actor);
+        let mut owners = actors.chain([CursorOwner::Shared]);
+        // Any login may inherit a cursor of all streams.
+        key.scope == Scope::All
+            || owners.any(|owner| owner != key.owner && !cursor.superseded_for.contains(&owner))
     }
 
     /// The owned cursors of one name.
@@ -74,11 +85,16 @@ impl Cursors {
     }
 
     fn supersede(&mut self, key: &CursorKey) {
-        if self.inherited(key).is_some()
+        if self.inherited(key, false).is_some()
             && let Some(cursor) = self.unowned.get_mut(&(key.name.clone(), key.scope))
         {
             cursor.superseded_for.insert(key.owner.clone());
         }
+    }
+
+    /// Lets these actors inherit. Their tokens may be gone, but may have used the unowned cursors.
+    pub fn add_early_actors(&mut self, actors: BTreeSet<String>) {
+        self.early_actors.extend(actors);
     }
 
     /// Folds in the move of an unowned cursor, at a time when the log had these tokens.

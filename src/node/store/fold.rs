@@ -3,6 +3,7 @@
 
 use super::shelf::Shelf;
 use super::snapshot::{self, Snapshot};
+use super::tokens::PastTokens;
 use super::{Digest, Registry, TokenHistory};
 use crate::journal::{Cursor, Disk, Journal, Point};
 use crate::node::progress;
@@ -55,9 +56,15 @@ impl Fold {
                 }
                 None => return Err(snapshot::lost(journal.disk())),
             };
-        let history = &mut registry.tokens.history;
-        if lacks_token_history && *history != TokenHistory::Admin {
-            *history = TokenHistory::search(journal, at.point.seq).max(*history);
+        let has_unowned_cursors = !registry.cursors.unowned.is_empty();
+        if lacks_token_history
+            && (has_unowned_cursors || registry.tokens.history != TokenHistory::Admin)
+        {
+            let past = PastTokens::search(journal, at.point.seq, has_unowned_cursors);
+            registry.tokens.history = registry.tokens.history.max(past.history);
+            if has_unowned_cursors {
+                registry.cursors.add_early_actors(past.actors);
+            }
         }
         let mut state = State::restore(limits, shards, &state);
         state.ledger.streams = streams.indexed();

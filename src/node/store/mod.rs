@@ -18,6 +18,7 @@ mod tokens;
 
 pub use archivist::{Archivist, Refold};
 pub use courier::Courier;
+pub use cursors::Cursors;
 pub use digest::Digest;
 pub use fold::Fold;
 pub use indexer::Indexer;

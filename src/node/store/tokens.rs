@@ -109,36 +109,48 @@ impl TokenHistory {
     fn of(token: &Token) -> Self {
         if token.is_admin { Self::Admin } else { Self::Plain }
     }
+}
 
-    /// Finds the history of the entries up to `end` in the journal, for a snapshot that is too old
-    /// to record it. Entries that retention has removed or that cannot be read count as lost.
-    pub fn search(journal: &Journal, end: u64) -> Self {
+/// What the journal says of the tokens before a snapshot that is too old to record revoked ones.
+#[derive(Default)]
+pub struct PastTokens {
+    pub history: TokenHistory,
+    pub actors: BTreeSet<String>,
+}
+
+impl PastTokens {
+    /// Reads the entries up to `end`. Those that retention has removed or that cannot be read count
+    /// as lost. Unless the caller `wants_actors`, it stops as soon as the history is known.
+    pub fn search(journal: &Journal, end: u64, wants_actors: bool) -> Self {
+        let mut past = Self::default();
         if journal.manifest.first > 1 {
-            return Self::Admin;
+            past.history = TokenHistory::Admin;
         }
-        let history = Self::scan(journal, end).unwrap_or_else(|error| {
+        if let Err(error) = past.scan(journal, end, wants_actors) {
             tracing::warn!("assuming that the log has had an admin token: {error}");
-            Self::Admin
-        });
+            past.history = TokenHistory::Admin;
+        }
         progress::report("looking for tokens", "entries", end, end);
-        history
+        past
     }
 
-    fn scan(journal: &Journal, end: u64) -> Result<Self> {
-        let mut entries = journal.at_segment(1)?.skimming();
-        let mut payloads = journal.at_segment(1)?;
-        let mut history = Self::None;
-        while entries.point().seq < end && history != Self::Admin {
+    fn scan(&mut self, journal: &Journal, end: u64, wants_actors: bool) -> Result<()> {
+        let mut entries = journal.at_segment(journal.manifest.first)?.skimming();
+        let mut payloads = journal.at_segment(journal.manifest.first)?;
+        while entries.point().seq < end && (wants_actors || self.history != TokenHistory::Admin) {
             match entries.advance()?.0 {
-                Entry::Hole { .. } => history = Self::Admin,
-                Entry::Memo { payload, .. } if payload.len == 0 => history = Self::Admin,
+                Entry::Hole { .. } => self.history = TokenHistory::Admin,
+                Entry::Memo { payload, .. } if payload.len == 0 => {
+                    self.history = TokenHistory::Admin;
+                }
                 Entry::Memo { payload, .. } if payload.len >= SHORTEST_CREATION => {
                     payloads.jump(entries.spot())?;
                     payloads.skip_to(entries.point().seq)?;
                     if let Some(Memo::CreateToken(token)) =
                         Memo::decode(payloads.checked_payload()?)
                     {
-                        history = history.max(Self::of(&token));
+                        self.history = self.history.max(TokenHistory::of(&token));
+                        self.actors.insert(token.actor());
                     }
                 }
                 _ => {}
@@ -147,6 +159,6 @@ impl TokenHistory {
                 progress::report("looking for tokens", "entries", entries.point().seq, end);
             }
         }
-        Ok(history)
+        Ok(())
     }
 }

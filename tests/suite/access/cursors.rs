@@ -1,11 +1,11 @@
 //! Whom a cursor belongs to, and what `--last` and lag count.
 
-use embarcadero::ErrorCode::{NotAMember, Unauthenticated, UnknownCursor};
+use embarcadero::ErrorCode::{Invalid, NotAMember, Unauthenticated, UnknownCursor};
 use embarcadero::{Log, ReaderBuilder};
 use serde_json::json;
 
 use super::{SMALL_SEGMENTS, Server, append, assert_fails, texts};
-use crate::support::{NO_JOURNAL, numbers, seed};
+use crate::support::{NO_JOURNAL, numbers, seed, wait_until};
 
 /// Reads some records with the cursor `billing`, and saves it.
 fn take(reader: ReaderBuilder, count: usize) -> Vec<String> {
@@ -53,6 +53,10 @@ fn actor_manages_its_own_cursors_and_only_an_admin_those_of_others() {
 
     let site = &server.site;
     site.run(&["cursor", "delete", "billing"]).fails(1, &["client:one", "--actor"]);
+    site.run(&["cursor", "set", "billing", "9"]).fails(1, &["client:one", "--actor"]);
+    assert_fails(root.set_cursor("billing", 9), Invalid);
+    assert_eq!(lags(&root), [5]);
+    site.run(&["cursor", "set", "billing", "8", "--actor=shared"]).ok();
     site.run(&["cursor", "set", "billing", "9"]).fails(0, &["client:one", "has not moved"]);
     site.run(&["cursor", "set", "billing", "0", "--actor=one"]).fails(1, &["is no actor"]);
     assert_eq!(take(one.reader(), 1), ["5"]);
@@ -135,4 +139,22 @@ fn lag_in_all_streams_is_always_what_the_reader_has_yet_to_get() {
         let unread = texts(reader.reader().all().cursor("billing")).len() as u64;
         assert_eq!((lags(&reader), lags(&local)), (vec![unread], vec![unread]));
     }
+}
+
+#[test]
+fn lag_in_all_streams_tells_only_an_admin_of_private_records_that_retention_has_removed() {
+    let server = Server::start(&[SMALL_SEGMENTS, "journal.retain_size=8KiB"]);
+    let [reader, writer] = ["reader", "writer"].map(|it| server.with_token(&server.token(it)));
+    server.private_stream("hidden", &["client:writer"]);
+    append(&writer, "default", [0]);
+    take(reader.reader().all(), 1);
+    append(&writer, "hidden", 1..=3);
+    let last = server.site.segments().pop().unwrap();
+    wait_until("retention has removed those records", || {
+        append(&writer, "hidden", ["x".repeat(3000)]);
+        !last.exists()
+    });
+    append(&writer, "default", 1..=2);
+    assert_eq!([lags(&reader), lags(&reader)], [[2]; 2]);
+    assert!(lags(&server.site.log())[0] >= 5);
 }

@@ -4,6 +4,7 @@ mod anonymous;
 mod cursors;
 mod repair;
 mod secrets;
+mod upgrade;
 
 use embarcadero::{Brokers, ErrorCode, Log, TokenKind, Visibility};
 
