@@ -26,7 +26,8 @@ const HELPING: usize = 1 << 20;
 /// What is asked for.
 #[derive(Clone, Copy)]
 pub struct Order {
-    /// The last entry that the peer has, its timestamp, and the incarnation that wrote it if the peer knows that.
+    /// The last entry that the peer has, its timestamp, and the incarnation that wrote it. That is
+    /// zero if the peer does not know it, and `None` only from release 0.1.
     pub after: u64,
     pub time: LogTime,
     pub incarnation: Option<u64>,
@@ -121,7 +122,7 @@ impl Copier {
         let Order { after, time, incarnation, .. } = self.order;
         if after > 0 {
             let another = || diverged(after, "and the log has another in its place");
-            let incarnations = incarnation.zip(self.incarnation_of(after)?);
+            let incarnations = incarnation.filter(|&it| it != 0).zip(self.incarnation_of(after)?);
             if incarnations.is_some_and(|(theirs, ours)| theirs != ours) {
                 return Err(another());
             }
@@ -208,7 +209,12 @@ impl Copier {
 impl Copying {
     pub fn begin(order: Order, berth: &Berth, commons: &Commons) -> Result<Self> {
         let committed = berth.region.seat().committed();
-        if !berth.policy.journal {
+        if order.incarnation.is_none() {
+            return Err(Error::invalid(
+                "upgrade this follower: release 0.1 would lose the log's cursors, and serve it without tokens",
+            )
+            .with_help("start the current release's `embarcadero follow` on the same directory"));
+        } else if !berth.policy.journal {
             return Err(crate::client::no_journal("it cannot be copied"));
         } else if order.after > committed && (berth.policy.is_copy || !order.durable) {
             return Err(outage(format!("it has only the entries up to {committed} so far")));

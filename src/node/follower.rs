@@ -15,7 +15,7 @@ use super::door::Door;
 use super::recovery::{self, Found, Stored};
 use super::runner::{self, Host, Node};
 use super::settings::Values;
-use super::store::{Courier, source_policy};
+use super::store::{Courier, SourcePolicy};
 use super::{Settings, Topology, home, is_start_over};
 use crate::client::admin::{Call, Reply};
 use crate::client::locator::{LINEAGE, Locator};
@@ -24,10 +24,12 @@ use crate::journal::{Catalog, Disk};
 use crate::protocol::Policy;
 use crate::protocol::committee::Lineage;
 use crate::sys::cores;
-use crate::{Error, ErrorCode, Log, Result};
+use crate::{Error, Log, Result};
 
 /// How long one that has a copy waits for the log as it starts. It then serves what it has.
 const GREETING_TIMEOUT: Duration = Duration::from_millis(500);
+/// How long it waits, once one broker has answered, for the others to say whether they need tokens.
+const POLICY_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long it then waits for the log to show that it goes on from the copy, if the greeting leaves that in doubt.
 const PROOF_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -69,8 +71,7 @@ struct Greeting {
     identity: Identity,
     /// The last entry that is sure to have survived of the incarnation that was known.
     survivor: Option<u64>,
-    /// `None` if no broker has answered.
-    needs_tokens: Option<bool>,
+    is_answered: bool,
 }
 
 fn greet(source: &Remote, known: Option<Identity>) -> Result<Greeting> {
@@ -89,11 +90,7 @@ fn greet(source: &Remote, known: Option<Identity>) -> Result<Greeting> {
     if fleet.any().is_some() && !fleet.policy().journal {
         return Err(crate::client::no_journal("it cannot be followed"));
     }
-    Ok(Greeting {
-        identity: fleet.identity(),
-        survivor,
-        needs_tokens: fleet.any().map(|_| fleet.policy().needs_tokens),
-    })
+    Ok(Greeting { identity: fleet.identity(), survivor, is_answered: fleet.any().is_some() })
 }
 
 /// Whether the courier is given the entry after the copy's last, in time. If the log has parted from the copy, that is the error.
@@ -159,17 +156,12 @@ fn assemble(source: &Remote, disk: Arc<dyn Disk>, settings: &Values) -> Result<A
         ))
         .with_help("follow into another directory"));
     }
-    let Greeting { mut identity, survivor, needs_tokens } = greet(source, known)?;
+    let Greeting { mut identity, survivor, is_answered } = greet(source, known)?;
     let found = found.map_or_else(|| examine(identity.log), Ok)?;
     let (stored, state) = found.resume(runner::spool(settings)?, settings, false)?;
     let end = stored.writer.end().seq;
-    // On a full disk the follower goes on asking for tokens, and its courier tries again.
-    if let Some(needs_tokens) = needs_tokens
-        && let Err(error) = source_policy::record(&*disk, needs_tokens)
-        && error.code() != ErrorCode::DiskFull
-    {
-        return Err(error);
-    }
+    let timeout = if is_answered { POLICY_TIMEOUT } else { Duration::ZERO };
+    let source_policy = SourcePolicy::learn(source, identity, disk.clone(), timeout)?;
     let courier = |identity| Courier::new(source.clone(), identity, disk.clone(), false);
     // Under an incarnation that has parted from the copy, clients would take one history for the other.
     if let Some(known) = known.filter(|_| survivor.is_some_and(|it| it < end)) {
@@ -194,10 +186,11 @@ fn assemble(source: &Remote, disk: Arc<dyn Disk>, settings: &Values) -> Result<A
     let mut staff = Staff::new(&region, duties, Some(stored), settings)
         .inspect_err(|_| home::remove_if_unused(&region))?;
     let (scribe, _) = staff.keepers.as_mut().expect("it has a journal");
-    scribe.employ(courier(identity), u64::MAX);
+    let needs_tokens = source_policy.needs_tokens();
+    scribe.employ(courier(identity).watching(source_policy), u64::MAX);
     let mut policy =
         Policy { spin_only: false, is_copy: true, ..settings.policy(region.geometry()) };
-    policy.needs_tokens |= source_policy::needs_tokens(&*disk)?;
+    policy.needs_tokens |= needs_tokens;
     writer.start(policy.encode());
     staff.warden.beacon = Some(writer);
     Ok(Assembly {

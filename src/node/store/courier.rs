@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use embarcadero_shm::Identity;
 
-use super::{graft, source_policy};
+use super::{SourcePolicy, graft};
 use crate::client::remote::{Change, Fleet, Remote, Spread};
 use crate::journal::{Disk, Point};
 use crate::net::Vigil;
@@ -31,6 +31,8 @@ pub struct Courier {
     /// Whether it has said that it would start over from a snapshot.
     may_seed: bool,
     fleet: Option<Fleet>,
+    /// A follower's, while it serves.
+    source_policy: Option<SourcePolicy>,
     resumes_at: Tick,
     complains_at: Option<Tick>,
 }
@@ -59,7 +61,22 @@ fn garbled() -> Error {
 impl Courier {
     pub fn new(remote: Remote, identity: Identity, disk: Arc<dyn Disk>, is_member: bool) -> Self {
         let (may_seed, fleet, resumes_at, complains_at) = Default::default();
-        Self { remote, identity, disk, is_member, may_seed, fleet, resumes_at, complains_at }
+        Self {
+            remote,
+            identity,
+            disk,
+            is_member,
+            may_seed,
+            fleet,
+            source_policy: None,
+            resumes_at,
+            complains_at,
+        }
+    }
+
+    /// Has it ask for a new start whenever the follower's need for tokens changes.
+    pub fn watching(self, source_policy: SourcePolicy) -> Self {
+        Self { source_policy: Some(source_policy), ..self }
     }
 
     /// What to wait on, while it is at work.
@@ -103,6 +120,9 @@ impl Courier {
         now: Tick,
         take: impl FnOnce(Parcel),
     ) -> Result<bool> {
+        if let Some(policy) = &mut self.source_policy {
+            policy.check(now)?;
+        }
         if now < self.resumes_at {
             return Ok(false);
         }
@@ -116,16 +136,8 @@ impl Courier {
         while let Some(change) = fleet.change()? {
             match change {
                 Change::Up(line) => {
-                    let needs_tokens = fleet.policy().needs_tokens;
-                    if !self.is_member && needs_tokens != source_policy::needs_tokens(&*self.disk)?
-                    {
-                        // No failure may leave the follower serving what the log no longer does.
-                        if let Err(error) = source_policy::record(&*self.disk, needs_tokens)
-                            && !needs_tokens
-                        {
-                            return Err(error);
-                        }
-                        return Err(start_over("the log has changed whether it needs tokens"));
+                    if let Some(policy) = &mut self.source_policy {
+                        policy.note(line, fleet.policy().needs_tokens)?;
                     }
                     graft::abandon(&*self.disk)?;
                     self.may_seed = self.is_member || end.seq == 0;
@@ -137,7 +149,7 @@ impl Courier {
                             time: end.time,
                             durable,
                             may_seed,
-                            incarnation,
+                            incarnation: Some(incarnation.unwrap_or(0)),
                         },
                     );
                 }

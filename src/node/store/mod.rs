@@ -12,7 +12,7 @@ mod registry;
 mod scribe;
 mod shelf;
 pub mod snapshot;
-pub mod source_policy;
+mod source_policy;
 mod standings;
 mod tokens;
 
@@ -25,4 +25,5 @@ pub use indexer::Indexer;
 pub use registry::Registry;
 pub use scribe::{Condition, Scribe};
 pub use shelf::Shelf;
+pub use source_policy::SourcePolicy;
 pub use tokens::TokenHistory;

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{SMALL_SEGMENTS, Server, append, assert_fails, await_copy, connect, stores, texts};
 use crate::support::network::{Peer, open, private_address};
-use crate::support::process::{Site, lines};
+use crate::support::process::{Process, Site, lines};
 use crate::support::{NO_JOURNAL, wait_until};
 
 /// The reply to a call that is written by hand.
@@ -128,6 +128,21 @@ fn listing_has_every_public_stream_however_many_private_ones_lie_between() {
 }
 
 #[test]
+fn last_page_of_a_listing_has_no_row_for_a_private_stream() {
+    let server = Server::start(&[]);
+    server.private_stream("payroll", &[]);
+    server.anonymous().create_stream("lobby", Visibility::Public).unwrap();
+    let names = |count: u32| {
+        let reply = call(&server, json!({"call": "streams", "from": 0, "count": count}));
+        let reply: Value = serde_json::from_str(&reply).unwrap();
+        let rows = reply["streams"]["streams"].as_array().unwrap();
+        rows.iter().map(|row| row["name"].clone()).collect::<Vec<_>>()
+    };
+    assert_eq!(names(256), ["default", "lobby"]);
+    assert_eq!(names(3), ["default", "", "lobby"]);
+}
+
+#[test]
 fn revoking_the_last_admin_token_makes_nobody_an_admin_without_a_journal() {
     let server = Server::start(&[NO_JOURNAL]);
     assert!(administers_public_streams(&server));
@@ -226,4 +241,46 @@ fn follower_needs_tokens_whenever_its_log_does_even_while_that_is_down() {
     wait_until("it serves anyone again", || refusal().is_none());
     follower.signal(nix::sys::signal::SIGTERM);
     { follower }.wait().ok();
+}
+
+#[test]
+fn follower_needs_tokens_while_any_of_its_brokers_does_and_until_all_have_said_otherwise() {
+    let (server, copy) = (Server::start(&[]), Site::new());
+    let (second, address) = (private_address(), private_address());
+    let admin = server.admin_token("root");
+    let start_second = |setting| {
+        let broker = server.site.start(&["broker", "--listen", &second, "--set", setting]);
+        wait_until("the broker serves", || broker.stderr().contains("serving"));
+        broker
+    };
+    let follow = || {
+        let brokers = format!("{},{second}", server.address);
+        let mut command = copy.command(&["follow", "--brokers", &brokers, "--listen", &address]);
+        let follower = Process::start(command.env("EMBARCADERO_TOKEN", &admin));
+        server.site.publish(b"record");
+        await_copy(&copy, &server.site);
+        wait_until("its broker serves", || connect(&address, &admin).is_ok());
+        follower
+    };
+    let refusal = || Log::connect(&address).err().map(|it| it.code());
+
+    // The follower copies from the first broker, which is the only one that runs as it starts.
+    let follower = follow();
+    assert_eq!(refusal(), Some(Unauthenticated));
+    let broker = start_second("auth.required=false");
+    wait_until("it serves anyone", || refusal().is_none());
+    drop(broker);
+    let broker = start_second("auth.required=true");
+    wait_until("it needs tokens", || refusal() == Some(Unauthenticated));
+    assert_eq!(follower.stderr().matches("starting over").count(), 2);
+    drop(follower);
+
+    for _ in 0..4 {
+        let follower = follow();
+        assert_eq!(refusal(), Some(Unauthenticated));
+        assert!(!follower.stderr().contains("starting over"));
+    }
+    drop(broker);
+    let _follower = follow();
+    assert_eq!(refusal(), Some(Unauthenticated));
 }

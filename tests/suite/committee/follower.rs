@@ -173,7 +173,10 @@ fn history_is_known_by_its_incarnation_even_after_retention_has_removed_the_entr
         peer
     };
     assert!(ask(Some(incarnation + 1)).last_words().contains("REWOUND"));
-    assert!(ask(None).last_words().contains("TRIMMED"));
+    assert!(ask(Some(0)).last_words().contains("TRIMMED"));
+    // Release 0.1 sends no incarnation, and exits on an error of this code.
+    let refusal = ask(None).last_words();
+    assert!(refusal.contains("INVALID") && refusal.contains("upgrade this follower"), "{refusal}");
 
     let mut peer = ask(Some(incarnation));
     let frame = peer.next();

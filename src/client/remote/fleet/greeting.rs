@@ -104,6 +104,7 @@ impl Fleet {
             ..Policy::default()
         };
         *self.remote.policy.lock() = self.policy;
+        self.lines[index].needs_tokens = self.policy.needs_tokens;
         (self.lines[index].greeting, self.lines[index].error) = (None, None);
         self.changes.push_back(Change::Up(index));
     }

@@ -58,6 +58,8 @@ struct Line {
     failures: u32,
     /// As it last reported it. A follower's is its own.
     heartbeat: u64,
+    /// As its last welcome said.
+    needs_tokens: bool,
     error: Option<Error>,
 }
 
@@ -165,6 +167,25 @@ impl Fleet {
     /// A line that is up.
     pub fn any(&self) -> Option<usize> {
         self.lines.iter().position(Line::is_up)
+    }
+
+    pub fn is_up(&self, index: usize) -> bool {
+        self.lines[index].is_up()
+    }
+
+    /// Whether each line is up or has failed.
+    pub fn has_tried_all(&self) -> bool {
+        self.lines.iter().all(|line| line.is_up() || line.error.is_some())
+    }
+
+    /// Whether a broker needs tokens, if its line is up or it has refused this client for lack of one.
+    pub fn needs_tokens(&self, index: usize) -> Option<bool> {
+        let line = &self.lines[index];
+        if line.is_up() {
+            return Some(line.needs_tokens);
+        }
+        let is_refused = line.error.as_ref()?.code() == ErrorCode::Unauthenticated;
+        (is_refused && self.remote.token.is_empty()).then_some(true)
     }
 
     /// How long a line that is up has said nothing.
@@ -388,9 +409,7 @@ impl Fleet {
         self.block_on(|fleet, now| {
             fleet.maintain(now);
             while fleet.change()?.is_some() {}
-            Ok((now >= deadline
-                || fleet.lines.iter().all(|line| line.is_up() || line.error.is_some()))
-            .then_some(()))
+            Ok((now >= deadline || fleet.has_tried_all()).then_some(()))
         })?;
         Ok(self
             .lines
