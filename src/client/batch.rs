@@ -8,9 +8,9 @@ use crate::{Error, Result};
 
 /// Records that are committed together or not at all.
 ///
-/// A batch has one stream, one key and one expectation, which apply to all of its records. Each can be
-/// replaced once the records are complete, to send the same records again. If a batch is given two
-/// different values and either call comes between two [`push`](Self::push)es, sending it fails with
+/// A batch has one stream, one key and one expectation, which apply to all of its records. Set each before the
+/// first record or after the last. Each can be replaced once the records are complete, to send the same
+/// records again. If one is set or changed between two [`push`](Self::push)es, sending the batch fails with
 /// [`ErrorCode::Invalid`](crate::ErrorCode::Invalid) until it is [cleared](Self::clear).
 ///
 /// ```
@@ -36,20 +36,17 @@ pub(super) struct SetterHistory {
     expect: SetterCalls,
 }
 
-/// The calls of one setter. Each position is the number of records that the batch had at a call.
+/// The calls of one setter. A call's position is the number of records that the batch had then.
 #[derive(Clone, Copy, Debug, Default)]
 struct SetterCalls {
     /// The first position, other than zero, at which a new value was set.
     first_after_a_record: Option<u32>,
-    /// True if one value has replaced a different one while the batch had records.
-    was_replaced: bool,
 }
 
 impl SetterCalls {
     fn set<T: PartialEq>(&mut self, field: &mut Option<T>, value: T, records: u32) {
         if records > 0 && field.as_ref() != Some(&value) {
             self.first_after_a_record.get_or_insert(records);
-            self.was_replaced |= field.is_some();
         }
         *field = Some(value);
     }
@@ -57,7 +54,7 @@ impl SetterCalls {
     /// True if the calls give different values to different records of a batch of this length.
     #[inline]
     fn divides(self, records: u32) -> bool {
-        self.was_replaced && self.first_after_a_record.is_some_and(|position| position < records)
+        self.first_after_a_record.is_some_and(|position| position < records)
     }
 }
 
@@ -134,9 +131,11 @@ impl Batch {
             return Ok(());
         };
         let why = format!(
-            "a batch has one {what} for all of its records, but {setter} changed it between two of them"
+            "a batch has one {what} for all of its records, but {setter} was called between two of them"
         );
-        Err(Error::invalid(why).with_help(format!("send a separate batch for each {what}")))
+        Err(Error::invalid(why).with_help(format!(
+            "call {setter} before the first record, and send a separate batch for each {what}"
+        )))
     }
 
     /// The number of records.

@@ -150,7 +150,7 @@ fn batch_whose_stream_key_or_expectation_changes_between_records_is_refused() {
         let mut publisher = super::writer(log);
         for setter in ["set_stream", "set_key", "set_expect"] {
             // A digit calls the setter with that value, and a letter pushes a record.
-            for calls in ["0a1b", "a0b1", "0a1b0", "0a1b1c"] {
+            for calls in ["a0b", "a0b0", "0a1b", "a0b1", "0a1b0", "0a1b1c"] {
                 let mut batch = embarcadero::Batch::new();
                 for call in calls.bytes() {
                     match (call, setter) {
@@ -193,7 +193,16 @@ fn complete_batch_can_be_sent_to_another_stream_and_a_cleared_one_starts_anew() 
             batch.push(record);
         }
         publisher.append(&batch).unwrap();
+
+        // The first call of each setter may also follow the last record.
+        batch.clear();
+        batch.push(b"f");
+        batch.push(b"g");
+        batch.set_stream(&y);
+        batch.set_key("k");
+        batch.set_expect(2);
+        publisher.append(&batch).unwrap();
         assert_eq!(super::contents(log, &x), ["a", "b", "c", "d", "e"]);
-        assert_eq!(super::contents(log, &y), ["a", "b"]);
+        assert_eq!(super::contents(log, &y), ["a", "b", "f", "g"]);
     });
 }
