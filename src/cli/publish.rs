@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 
 use super::lines::{self, Line, Lines};
-use super::resume::Progress;
+use super::resume::{self, Progress};
 use super::target::find_stream;
 use super::{Target, output, wrong_usage};
 use crate::client::TOO_LARGE_HELP;
@@ -186,19 +186,16 @@ impl Publish {
             builder = builder.checkpoint(Progress::reset(is_resumable));
         }
         let mut publisher = builder.open()?;
-        let progress = match self.resume {
-            true => Some(Progress::resuming(publisher.checkpoint()?)?),
-            false => (has_checkpoint && is_resumable).then(Progress::default),
+        let progress = if self.resume {
+            let checkpoint = publisher.checkpoint()?;
+            if let (None, Some(name)) = (checkpoint, &self.client) {
+                resume::refuse_other_actors_run(log, name, &self.stream)?;
+            }
+            Some(Progress::resuming(checkpoint)?)
+        } else {
+            (has_checkpoint && is_resumable).then(Progress::default)
         };
         let skipped = progress.as_ref().filter(|_| self.resume).map(Progress::skipped);
-        if let Some(name) = self.client.as_ref().filter(|_| skipped == Some(0))
-            && let Err(error) = log.client(name, None)
-            && error.code() == ErrorCode::Invalid
-        {
-            output::note(format_args!(
-                "warning: nothing is skipped: {error}, and each resumes only its own"
-            ));
-        }
         let mut copier = Copier {
             publisher,
             progress,

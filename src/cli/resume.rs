@@ -4,7 +4,7 @@
 use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::protocol::Checkpoint;
-use crate::{Batch, Error, Result};
+use crate::{Batch, Error, ErrorCode, Log, Result};
 
 /// Marks a run whose committed records need not be a prefix of its input.
 const NOT_RESUMABLE: u64 = u64::MAX;
@@ -24,6 +24,34 @@ fn encode(records: u64, hash: u64) -> Checkpoint {
 fn refusal(why: String) -> Error {
     Error::invalid(format!("cannot resume: {why}"))
         .with_help("give it the same input, or leave --resume out to publish all of this one")
+}
+
+/// Fails if another actor's client of this name has published to the stream, since a run from the
+/// start would repeat those records. The caller's own client has a session, and no checkpoint there.
+///
+/// The broker shows other actors' clients only to a caller who may administer them.
+pub fn refuse_other_actors_run(log: &Log, name: &str, stream: &str) -> Result<()> {
+    match log.client(name, None) {
+        // Several actors have a client of this name.
+        Err(error) if error.code() == ErrorCode::Invalid => {}
+        only_client => return only_client.map(drop),
+    }
+    for client in log.clients()?.iter().filter(|client| client.name == name) {
+        let actor = &client.actor;
+        let streams = log.client(name, Some(actor))?.streams;
+        let checkpoint = streams.iter().find(|it| it.stream == stream).and_then(|it| it.checkpoint);
+        if checkpoint.is_some_and(|checkpoint| checkpoint != Progress::reset(true)) {
+            return Err(Error::invalid(format!(
+                "cannot resume: client {name:?} has published to stream {stream:?} as the actor \
+                 {actor:?}, and each actor resumes only its own runs"
+            ))
+            .with_help(
+                "resume with the same --dir or --brokers and the same login or token as that run, \
+                 or leave --resume out once to publish all of this input",
+            ));
+        }
+    }
+    Ok(())
 }
 
 impl Progress {

@@ -212,12 +212,40 @@ fn list_of_brokers_with_a_stranger_is_refused_and_with_an_absent_one_is_warned_o
 }
 
 #[test]
-fn resuming_a_name_that_another_actor_has_is_warned_of() {
-    let (cluster, arguments) = (Cluster::start(1, &[]), ["publish", "--client=c", "--resume"]);
-    assert_eq!(cluster.feed(&arguments, b"1\n").stderr, "");
-    cluster
-        .site
-        .feed(&arguments, b"1\n")
-        .wait()
-        .fails(0, &["nothing is skipped", "system:anonymous"]);
+fn resuming_another_actors_run_is_refused_until_a_run_without_resume() {
+    let (cluster, resume) = (Cluster::start(1, &[]), ["publish", "--client=c", "--resume"]);
+    let site = &cluster.site;
+    site.feed(&resume, b"1\n").wait().ok();
+    for _ in 0..2 {
+        cluster.feed(&resume, b"1\n").fails(1, &["cannot resume", "user:", "leave --resume out"]);
+    }
+    site.feed(&resume, b"1\n2\n").wait().ok();
+    assert_eq!(site.run(&["read"]).text(), "1\n2\n");
+
+    // In another stream, the first run is the other actor's.
+    site.run(&["stream", "create", "room"]).ok();
+    let in_room = [&resume[..], &["--stream=room"]].concat();
+    cluster.feed(&in_room, b"1\n").ok();
+    site.feed(&in_room, b"1\n").wait().fails(1, &["cannot resume", "system:anonymous"]);
+    assert_eq!(site.run(&["read", "--stream=room"]).text(), "1\n");
+
+    cluster.feed(&["publish", "--client=c"], b"").ok();
+    cluster.feed(&resume, b"3\n").ok();
+    assert_eq!(site.run(&["read"]).text(), "1\n2\n3\n");
+}
+
+#[test]
+fn resuming_shows_another_actors_run_only_to_an_admin() {
+    let (cluster, resume) = (Cluster::start(1, &[]), ["publish", "--client=c", "--resume"]);
+    cluster.site.feed(&resume, b"1\n").wait().ok();
+    let resume_with_token = |creation: &[&str]| {
+        let token = cluster.site.file(&cluster.site.run(creation).ok());
+        let flag = format!("--token-file={}", token.display());
+        cluster.feed(&[&resume[..], &[&flag]].concat(), b"2\n")
+    };
+    resume_with_token(&["token", "create", "ops", "--admin"]).fails(1, &["cannot resume"]);
+    let ordinary = resume_with_token(&["token", "create", "app"]);
+    assert_eq!(ordinary.stderr, "");
+    ordinary.ok();
+    assert_eq!(cluster.site.run(&["read"]).text(), "1\n2\n");
 }
