@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 
 use embarcadero_shm::fork::CloseOnFork;
 use nix::fcntl::{RenameFlags, renameat2};
+use nix::unistd::geteuid;
 
-use super::{Disk, DiskFile, write_failed};
+use super::{Disk, DiskFile, Manifest, write_failed};
 use crate::{Error, Result};
 
 /// A server that was killed in the middle of a sync takes a moment to let go.
@@ -35,6 +36,9 @@ impl Directory {
     }
 
     /// Opens a directory, creating it and its parents durably if need be.
+    ///
+    /// If the directory or its journal is another user's, new files are given to that user. Otherwise
+    /// one start as root would leave files that the service's user cannot open.
     pub fn create(path: &Path, mode: u32) -> Result<Self> {
         let create = || {
             let path = std::path::absolute(path)?;
@@ -43,7 +47,11 @@ impl Directory {
             path.ancestors().skip(1).take(missing).try_for_each(|it| File::open(it)?.sync_all())?;
             Self::open(&path)
         };
-        Ok(Self { mode, ..create().map_err(Error::file("create the directory", path))? })
+        let directory = create().map_err(Error::file("create the directory", path))?;
+        let manifest = fs::symlink_metadata(directory.short_path(Manifest::FILE));
+        let mut models = [directory.handle.metadata(), manifest].into_iter().flatten();
+        let model = models.find(|model| model.uid() != geteuid().as_raw());
+        Ok(Self { mode, owner: model.map(|model| (model.uid(), model.gid())), ..directory })
     }
 
     /// Gives new files the owner and permissions of one that it has.
@@ -144,7 +152,13 @@ impl Disk for Directory {
         let (path, mut options) = (self.short_path(name), File::options());
         match options.read(true).write(writable).open(&path) {
             Err(error) if writable && error.kind() == ErrorKind::NotFound => {
-                let file = options.create(true).mode(0o600).open(&path)?;
+                // This follows no symbolic link, so a file that is given away is in this directory.
+                let file = match options.clone().create_new(true).mode(0o600).open(&path) {
+                    Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                        return Ok(Arc::new(options.open(&path)?));
+                    }
+                    created => created?,
+                };
                 file.set_permissions(Permissions::from_mode(self.mode))?;
                 if let Some((user, group)) = self.owner {
                     // Only root can give a file away, and anyone else's stays theirs.

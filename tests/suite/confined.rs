@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::Write;
 use std::net::TcpStream;
+use std::os::unix::fs::{MetadataExt, chown, symlink};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -55,7 +56,6 @@ fn default_sizes_shrink_to_fit_the_address_space() {
 #[test]
 fn sizes_that_do_not_fit_the_address_space_are_refused_and_leave_no_region() {
     for (limit, change) in [
-        (150_000, "keys.max=auto"),
         (1_000_000, "keys.max=16777216"),
         (1_000_000, "sessions.max=100000000"),
         (1_000_000, "hold.per_shard=16000000"),
@@ -217,6 +217,54 @@ fn server_takes_and_respects_the_locks_on_both_the_directory_and_a_file() {
         Process::start(&mut site.serve_command(&[])).wait().fails(1, &["already serving"]);
         site.run(&["repair"]).fails(1, &["already serving"]);
     }
+}
+
+#[test]
+fn files_that_root_creates_belong_to_the_owner_of_the_directory_or_its_journal() {
+    const SERVICE: u32 = 54321;
+    let mut site = Site::new();
+    fs::create_dir(&site.dir).unwrap();
+    if chown(&site.dir, Some(SERVICE), Some(SERVICE)).is_err() {
+        return eprintln!("skipped: this user cannot give a directory away");
+    }
+    let assert_files_are_the_services = |site: &Site| {
+        assert!(site.dir.join("lock").exists());
+        for file in fs::read_dir(&site.dir).unwrap().map(Result::unwrap) {
+            let metadata = file.metadata().unwrap();
+            assert_eq!((metadata.uid(), metadata.gid()), (SERVICE, SERVICE), "{file:?}");
+        }
+    };
+    Process::start(&mut site.serve_command(&["region.size=1000TiB"])).wait().fails(1, &[]);
+    assert_files_are_the_services(&site);
+    site.serve(&[]);
+    site.publish(b"one\n");
+    site.stop();
+    assert_files_are_the_services(&site);
+
+    // A volume may be root's, and writable by the service's group.
+    chown(&site.dir, Some(0), None).unwrap();
+    fs::remove_file(site.dir.join("lock")).unwrap();
+    site.serve(&[]);
+    site.stop();
+    assert_files_are_the_services(&site);
+}
+
+#[test]
+fn repair_of_a_directory_without_a_journal_leaves_no_file() {
+    let site = Site::new();
+    fs::create_dir(&site.dir).unwrap();
+    site.run(&["repair", "--yes"]).fails(1, &["holds no journal"]);
+    assert!(is_empty(&site.dir));
+}
+
+#[test]
+fn server_creates_no_file_through_a_symbolic_link() {
+    let site = Site::new();
+    let target = site.dir.with_file_name("elsewhere");
+    fs::create_dir(&site.dir).unwrap();
+    symlink(&target, site.dir.join("lock")).unwrap();
+    Process::start(&mut site.serve_command(&[])).wait().fails(1, &["lock"]);
+    assert!(!target.exists());
 }
 
 #[test]

@@ -129,6 +129,10 @@ impl Repair {
     pub fn plan(dir: &Path, without: &[String]) -> Result<Self> {
         let directory = Directory::open(dir).map_err(Error::file("open", dir))?;
         let model = Manifest::segments_in(&directory)?.first().map(|&number| segment_name(number));
+        // Taking the lock creates a file, which a directory that is no log's must not get.
+        if model.is_none() && !directory.short_path(Manifest::FILE).exists() {
+            return Err(super::no_journal(&directory));
+        }
         let directory = directory.like(model.as_deref().unwrap_or(Manifest::FILE));
         let (lock, disk): (_, Arc<dyn Disk>) = (directory.lock()?, Arc::new(directory));
         let locator = Locator::read(&*disk).ok().flatten();
