@@ -69,6 +69,20 @@ fn sizes_that_do_not_fit_the_address_space_are_refused_and_leave_no_region() {
 }
 
 #[test]
+fn address_space_too_small_for_any_sizes_is_refused_with_a_limit_that_works() {
+    let mut site = Site::new();
+    let refusal = Process::start(&mut serve_after("ulimit -v 150000", &site, &[])).wait();
+    assert!(!refusal.stderr.contains("region"), "{}", refusal.stderr);
+    let (_, advice) = refusal.stderr.split_once("by at least ").unwrap();
+    let missing: u64 = advice.split(' ').next().unwrap().parse().unwrap();
+    refusal.fails(1, &["address space", "ulimit -v"]);
+
+    site.serve_with(&mut serve_after(&format!("ulimit -v {}", 150_000 + missing), &site, &[]));
+    site.publish(b"fits\n");
+    site.stop();
+}
+
+#[test]
 fn default_server_maps_no_more_than_the_manual_says() {
     assert!(include_str!("../../docs/settings.md").contains("3.3 GiB of address space"));
     let mut site = Site::new();
@@ -142,6 +156,31 @@ fn default_sizes_shrink_to_fit_a_memory_cgroup() {
     site.stop();
     site.serve_with(&mut serve_after(&group.enter(), &site, &[]));
     assert!(site.stop().contains("keys.max="), "the reduced sizes are not logged");
+}
+
+#[test]
+fn demo_fits_a_memory_cgroup_or_refuses_to_start() {
+    let Some((tiny, small)) = MemoryCgroup::new("64M").zip(MemoryCgroup::new("192M")) else {
+        return eprintln!("skipped: this user cannot make a memory cgroup");
+    };
+    let site = Site::new();
+    let demo = |group: &MemoryCgroup, arguments: &[&str]| {
+        let mut command = Command::new("sh");
+        command.args(["-c", &format!(r#"{} && exec "$0" demo "$@""#, group.enter()), PROGRAM]);
+        command.arg(format!("--set=region.path={}", site.memory.path().display()));
+        // The journal is charged to the cgroup too.
+        command.env("TMPDIR", site.memory.path());
+        let ended = Process::start(command.args(arguments)).wait();
+        assert!(is_empty(site.memory.path()), "{}", ended.stderr);
+        ended
+    };
+    demo(&tiny, &[]).fails(1, &["cannot run the demo", "raise the memory limit"]);
+    demo(&small, &["--set=region.size=100MiB"]).fails(1, &["lower region.size"]);
+    let file = site.file(&b"a line of a large file\n".repeat(1 << 20));
+    for arguments in [&[][..], &[file.to_str().unwrap()]] {
+        let report = demo(&small, arguments).text();
+        assert_eq!(report.matches(" ok: ").count(), 4, "{report}");
+    }
 }
 
 #[test]

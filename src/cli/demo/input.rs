@@ -9,8 +9,6 @@ use crate::client::TOO_LARGE_HELP;
 use crate::{Batch, Error, ErrorCode, Result};
 
 const FILE: &str = "input";
-/// The demo is to take seconds, so it uses only about this much of a file.
-const MOST_BYTES: usize = 64 << 20;
 const ORDERS: usize = 1_000_000;
 /// Enough batches to show disorder, unless that makes them larger than this.
 const BATCHES: usize = 4000;
@@ -23,10 +21,11 @@ pub struct Input {
 }
 
 impl Input {
-    pub fn read(path: &Path, max_record: usize) -> Result<Self> {
+    /// Stops after about `max_size` bytes.
+    pub fn read(path: &Path, max_record: usize, max_size: usize) -> Result<Self> {
         let mut lines = Lines::new(lines::open(path)?, Some(b'\n'), max_record);
         let (mut text, mut more) = (Vec::new(), true);
-        while more && text.len() < MOST_BYTES {
+        while more && text.len() < max_size {
             more = lines.read(|line| {
                 text.extend_from_slice(line.bytes());
                 text.push(b'\n');
@@ -41,9 +40,12 @@ impl Input {
         Ok(Self { text, is_cut_short: more })
     }
 
-    pub fn order_flow() -> Self {
+    pub fn order_flow(max_size: usize) -> Self {
         let (mut text, mut random) = (Vec::new(), fastrand::Rng::with_seed(1));
         for id in 1..=ORDERS {
+            if text.len() >= max_size {
+                break;
+            }
             let side = ["buy", "sell"][random.usize(..2)];
             let symbol = ["ACME", "GLOBEX", "INITECH", "UMBRA"][random.usize(..4)];
             let (lots, cents) = (random.u32(1..50), random.u32(9_500..10_500));

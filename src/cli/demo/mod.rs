@@ -7,6 +7,7 @@ mod process;
 mod publisher;
 mod reader;
 mod report;
+mod sizing;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -30,12 +31,15 @@ use crate::sys::signals::{self, StopSignal};
 use crate::{Ack, Broker, Error, Log, Result, Sequencer, Settings};
 
 const SETTINGS_FILE: &str = "demo.toml";
-/// Shorter timers than a shared host's defaults, so that the injected faults pass quickly.
-const SETTINGS: [(&str, &str); 4] = [
+/// Shorter timers than a shared host's defaults, so that the injected faults pass quickly. On a busy host
+/// the short hold declares many gaps, which must not get the Order 4 client banned.
+const SETTINGS: [(&str, &str); 6] = [
     ("region.lanes", "16"),
     ("retry.first_request", "5ms"),
     ("retry.resend_after", "50ms"),
     ("order4.hold", "100ms"),
+    ("order4.ban_gaps", "1000000"),
+    ("order4.ban_batches", "1000000"),
 ];
 const PROBES: u32 = 20_000;
 const PROBE_TIME: Duration = Duration::from_millis(200);
@@ -96,10 +100,10 @@ impl Demo {
         let defaults = SETTINGS
             .iter()
             .try_fold(Settings::default(), |it, (key, value)| it.with(key, value))?;
-        let settings = self.settings.over(defaults)?;
+        let (settings, input_size) = sizing::fit(self.settings.over(defaults)?)?;
         let input = match &self.file {
-            Some(file) => Input::read(file, settings.values().max_batch.0 as usize)?,
-            None => Input::order_flow(),
+            Some(file) => Input::read(file, settings.values().max_batch.0 as usize, input_size)?,
+            None => Input::order_flow(input_size),
         };
         // From here on there is something to clean up. Everything is dropped in reverse order.
         let stop = StopSignal::install()?;

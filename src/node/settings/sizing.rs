@@ -19,6 +19,8 @@ const MIB: u64 = 1 << 20;
 const MEMORY_OVERHEAD: u64 = 48 * MIB;
 /// The same as address space, in which the untouched parts of each count too.
 const ADDRESS_SPACE_OVERHEAD: u64 = 192 * MIB;
+/// From this much address space on, the "auto" sizes fit.
+const LEAST_ADDRESS_SPACE: u64 = 224 * MIB;
 /// A server can have two mappings at once: of its last region and its next, or its own and its broker's.
 const REGION_MAPPINGS: u64 = 2;
 
@@ -87,6 +89,11 @@ impl Values {
         }
     }
 
+    /// The memory that this process and its children can still take.
+    pub fn free_memory(&self) -> u64 {
+        self.process.memory.into_iter().chain(free_cgroup_memory()).min().unwrap_or(u64::MAX)
+    }
+
     /// The bytes that the tighter limit leaves beside the overhead and the region.
     fn bytes_beside_region(&self) -> u64 {
         let rest = |limit: Option<u64>, overhead: u64, region: u64| {
@@ -139,6 +146,17 @@ impl Values {
         if needed <= limit {
             return Ok(());
         }
+        if self.auto_region_size() == 0 {
+            let why = format!(
+                "the server needs {} of address space with the smallest automatic sizes, and has {}",
+                ByteSize(LEAST_ADDRESS_SPACE),
+                ByteSize(limit)
+            );
+            let missing = (LEAST_ADDRESS_SPACE - limit).div_ceil(1 << 10);
+            return Err(Error::system("start")(why).with_help(format!(
+                "raise `ulimit -v` and `ulimit -d` by at least {missing} KiB"
+            )));
+        }
         let why = format!(
             "the server needs {} of address space, with {} for its region and {} for its tables, and has {}",
             ByteSize(needed),
@@ -183,7 +201,7 @@ mod tests {
 
     #[test]
     fn automatic_sizes_fit_every_address_space_that_has_room_for_the_overhead() {
-        for limit in (224..8192).map(|mebibytes| mebibytes * MIB) {
+        for limit in (LEAST_ADDRESS_SPACE..8 << 30).step_by(MIB as usize) {
             let values = values(&Settings::default(), None, Some(limit));
             values.require_address_space(REGION_MAPPINGS * values.region_size()).unwrap();
         }

@@ -1,0 +1,49 @@
+//! How the demo's ten processes share the memory of one cgroup or host.
+
+use bytesize::ByteSize;
+use embarcadero_shm::Backing;
+
+use crate::{Error, Result, Settings};
+
+const MIB: u64 = 1 << 20;
+
+/// What the processes take with no input.
+const OVERHEAD: u64 = 112 * MIB;
+const LEAST_REGION: u64 = 16 * MIB;
+/// The memory that one byte of input takes. Six processes have it as text and as batches, the
+/// publishers' windows may hold all of it, and the directory, which may be on tmpfs, has five copies.
+const INPUT_COPIES: u64 = 28;
+const LEAST_INPUT: u64 = MIB / 2;
+/// The demo is to take seconds, so it uses only about this much of a file.
+const MOST_INPUT: u64 = 64 * MIB;
+
+/// Returns the settings with a region that fits, and the bytes of input that fit beside that region.
+/// An automatic region takes at most half of what the overhead leaves.
+pub fn fit(mut settings: Settings) -> Result<(Settings, usize)> {
+    let values = settings.values();
+    let free = values.free_memory();
+    let spare = free.saturating_sub(OVERHEAD);
+
+    // If there is no site, the sequencer says why. Only a region on tmpfs is charged as memory.
+    let site = values.placement().sites("embarcadero-demo").into_iter().flatten().next();
+    let mut region = site.filter(|it| it.backing() == Backing::Tmpfs).map_or(0, |it| it.size());
+    let share = (spare / 2 / MIB * MIB).max(LEAST_REGION);
+    if values.size.is_none() && region > share {
+        region = share;
+        settings = settings.with("region.size", &format!("{}MiB", region / MIB))?;
+    }
+
+    let input = spare.saturating_sub(region) / INPUT_COPIES;
+    if input < LEAST_INPUT {
+        let mut help = String::from("raise the memory limit of its container or cgroup");
+        if values.size.is_some() && region > LEAST_REGION {
+            help += ", or lower region.size";
+        } else {
+            region = LEAST_REGION;
+        }
+        let needed = ByteSize(OVERHEAD + region + LEAST_INPUT * INPUT_COPIES);
+        let why = format!("its processes need {needed} of memory, and {} is free", ByteSize(free));
+        return Err(Error::system("run the demo")(why).with_help(help));
+    }
+    Ok((settings, input.min(MOST_INPUT) as usize))
+}
