@@ -33,7 +33,7 @@ impl Verify {
         })?;
         if summary.torn_bytes > 0 {
             output::note(format_args!(
-                "note: the last {} are an unfinished write",
+                "note: the last {} are a torn tail, from a crash during a write or from damage to the last write",
                 counted(summary.torn_bytes, "byte")
             ));
         }

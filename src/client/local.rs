@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use embarcadero_shm::fork::ForkSafeCache;
-use embarcadero_shm::{Identity, Region, WeakRegion};
+use embarcadero_shm::{Region, WeakRegion};
 
 use super::admin::{self, Call, Listing, Reply, Silence};
 use super::ancestry::KnownLineage;
@@ -133,21 +133,6 @@ impl Local {
             }
             reply => reply,
         }
-    }
-
-    /// Which log a journal that has no region is, and its last durable entry. If it ends before it should, that is
-    /// later, so that whoever reads it comes to the damage and names it.
-    pub(super) fn at_rest(&self, journal: &Journal) -> Result<(Identity, u64)> {
-        let end = match journal.stored_tail() {
-            Err(error) if error.code() == ErrorCode::Damaged => u64::MAX,
-            tail => tail.map(|tail| tail.end.seq.max(tail.vouched))?,
-        };
-        let end = end.min(journal.manifest.committee_durable.unwrap_or(u64::MAX));
-        let Some(locator) = Locator::read(&*self.disk)? else {
-            return Ok((Identity { log: journal.manifest.log, incarnation: 0 }, end));
-        };
-        self.lineage.learn(locator.identity().log, &locator.lineage);
-        Ok((locator.identity(), end))
     }
 
     /// Spares later clients a mapping of their own, while this one lasts.

@@ -1,13 +1,24 @@
-//! The streams of a log that has no server to ask, folded from its snapshot and its journal.
+//! A log that has no server to ask: where it ends, and its streams, folded from its snapshot and its journal.
 
 use embarcadero_shm::Identity;
 
 use super::admin::Listing;
 use super::local::Local;
+use super::locator::Locator;
 use crate::journal::{Journal, damaged};
 use crate::protocol::{Entry, GlobalSeq};
 use crate::streams::{StreamRow, Streams, stored};
 use crate::{ErrorCode, Result};
+
+/// A journal that has no region.
+pub struct StoredLog {
+    pub identity: Identity,
+    /// Its last entry. If the journal ends before it should, this is later, so that a reader comes to the damage
+    /// and names it.
+    pub end: u64,
+    /// Its last entry that is known to be durable. A member's manifest before version 3 does not say.
+    pub durable: Option<u64>,
+}
 
 /// The streams as they are after the entry `position`.
 pub struct Folded {
@@ -61,6 +72,34 @@ impl Folded {
 }
 
 impl Local {
+    pub(super) fn at_rest(&self, journal: &Journal) -> Result<StoredLog> {
+        let end = match journal.stored_tail() {
+            Err(error) if error.code() == ErrorCode::Damaged => u64::MAX,
+            tail => tail.map(|tail| tail.end.seq.max(tail.vouched))?,
+        };
+        let locator = Locator::read(&*self.disk)?;
+        let is_member = locator.as_ref().is_some_and(|it| it.seating.is_some());
+        let durable = match journal.manifest.committee_durable {
+            Some(known) => Some(known.min(end)),
+            None if is_member => None,
+            None => Some(end),
+        };
+        let first = Identity { log: journal.manifest.log, incarnation: 0 };
+        Ok(StoredLog { identity: locator.map_or(first, |it| it.identity()), end, durable })
+    }
+
+    /// The records that a member without a region has stored, and does not know to be durable.
+    pub fn records_beyond_durable(&self) -> Result<u64> {
+        let Some(journal) = Journal::open(&self.disk)? else { return Ok(0) };
+        let Some(durable) = journal.manifest.committee_durable else { return Ok(0) };
+        if self.locate()?.is_some() {
+            return Ok(0);
+        }
+        let mut cursor = journal.seek(|point| point.seq <= durable)?;
+        cursor.skip_to(durable)?;
+        Ok(journal.tail(0)?.end.records.saturating_sub(cursor.point().records))
+    }
+
     /// Lists what `pick` finds among the streams that are on disk.
     pub(super) fn list_stored(
         &self,
@@ -72,7 +111,10 @@ impl Local {
                 let seat = region.seat();
                 ((region.identity(), seat.durable()), seat.synced())
             }
-            None => (self.at_rest(journal)?, None),
+            None => {
+                let StoredLog { identity, end, durable } = self.at_rest(journal)?;
+                ((identity, durable.unwrap_or(end)), None)
+            }
         };
         let (mut cache, kept) = (self.folded.lock(), journal.start_of(journal.manifest.first)?.seq);
         let known = cache.take().filter(|it| it.identity == identity && it.position >= kept);

@@ -2,7 +2,7 @@
 
 use crate::client::locator::{LINEAGE, incarnation_after};
 use crate::protocol::LogTime;
-use crate::protocol::committee::{Decision, Testimony};
+use crate::protocol::committee::{Charter, Decision, Testimony};
 
 /// That of the latest incarnation, and then the longest.
 fn best(testimonies: &[Testimony]) -> (usize, &Testimony) {
@@ -10,13 +10,38 @@ fn best(testimonies: &[Testimony]) -> (usize, &Testimony) {
     testimonies.iter().enumerate().max_by_key(merit).expect("one has come")
 }
 
-/// The best journal, if it has gone its own way outside the committee, and would displace a member's. Only an
+/// The best journal, if it has gone its own way outside the committee, and would displace another. Only an
 /// operator can choose between those.
 pub fn usurper(testimonies: &[Testimony]) -> Option<usize> {
     let (index, best) = best(testimonies);
     let members = || testimonies.iter().filter(|it| it.log.is_some() && !it.is_stranger);
     let is_known = members().flat_map(|it| &it.lineage).any(|it| it.0 == best.incarnation);
-    (best.is_stranger && !is_known && members().next().is_some()).then_some(index)
+    let is_displaced = |other: &Testimony| {
+        other.log.is_some() && (!other.is_stranger || other.incarnation != best.incarnation)
+    };
+    (best.is_stranger && !is_known && testimonies.iter().any(is_displaced)).then_some(index)
+}
+
+/// The members that have come with an empty directory, if a durable entry may have been in no journal but theirs
+/// and those that the operator has given up. `heard` has a testimony for each seat whose member has come.
+pub fn blank_members_to_await<'a>(
+    heard: &[Option<Testimony>],
+    charter: &'a Charter,
+) -> Vec<&'a str> {
+    let was_member = |seat: &usize| {
+        heard
+            .iter()
+            .flatten()
+            .flat_map(|it| &it.earlier_members)
+            .any(|it| it == charter.name(*seat))
+    };
+    let given_up = charter.without.iter().copied().filter(was_member).count();
+    let blank: Vec<_> = (0..heard.len())
+        .filter(|seat| heard[*seat].as_ref().is_some_and(|it| it.is_blank))
+        .filter(|seat| was_member(seat) && !charter.without.contains(seat))
+        .map(|seat| charter.name(seat))
+        .collect();
+    if blank.len() + given_up >= charter.copies { blank } else { Vec::new() }
 }
 
 /// All are of the log `log`, or empty.
@@ -73,6 +98,17 @@ mod tests {
             journal(decision.beginning().0, 60, &decision.lineage)
         });
         assert_eq!(decide(&[later.clone(), earlier], 7).parent, later.incarnation);
+    }
+
+    #[test]
+    fn journal_that_was_served_alone_does_not_displace_others_that_were_too() {
+        let stranger = |incarnation, end| Testimony {
+            log: Some(7),
+            is_stranger: true,
+            ..journal(incarnation, end, &[])
+        };
+        assert_eq!(usurper(&[stranger(1, 20), stranger(2, 11)]), Some(1));
+        assert_eq!(usurper(&[stranger(1, 20), stranger(1, 10), Testimony::default()]), None);
     }
 
     #[test]

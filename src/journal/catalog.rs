@@ -91,7 +91,7 @@ impl Catalog {
             return Ok(());
         }
         self.update(|manifest| {
-            let known = manifest.committee_durable.unwrap_or(manifest.durable.seq);
+            let known = manifest.committee_durable.unwrap_or(0);
             manifest.committee_durable = is_member.then_some(known);
             manifest.is_closed = false;
         })

@@ -64,9 +64,9 @@ impl TimelineIndex {
     /// `None` until a server has written the file.
     pub fn read(disk: &dyn Disk) -> Result<Option<Self>> {
         ENVELOPE.read(disk, Self::FILE).map_err(|error| match error.code() {
-            crate::ErrorCode::Damaged => {
-                error.with_help("start or restart the server, which writes this file again")
-            }
+            crate::ErrorCode::Damaged => error
+                .and_so("the next start writes that file again")
+                .with_help("restart the server"),
             _ => error,
         })
     }
@@ -127,6 +127,11 @@ impl Timeline {
         if time < previous.time {
             let correction = Correction { seq, before: previous.time, after: time };
             push_bounded(&mut self.index.corrections, correction);
+            // Before its first step, a log has only its timestamps to go by, and those have just proved wrong.
+            let known_from = self.steps.get(1).map_or(previous.age, |(_, clock)| clock.age);
+            if self.steps.front().is_some_and(|&(seq, _)| seq == 0) && time.0 < known_from.0 {
+                self.steps.pop_front();
+            }
         }
         if time < previous.time || time.since(previous.time) != self.clock.age.since(previous.age) {
             push_bounded(&mut self.steps, (seq, self.clock));
@@ -180,6 +185,15 @@ mod tests {
         assert_eq!(incarnations, [None, Some(1), Some(7), Some(7)]);
         let correction = Correction { seq: 4, before: at(9_000_000), after: at(2000) };
         assert_eq!(timeline.index.corrections, [correction]);
+    }
+
+    #[test]
+    fn timestamps_from_before_the_timeline_count_as_age_until_they_are_corrected() {
+        for (restart, age) in [(9100, 8000), (2000, 0)] {
+            let mut timeline = Timeline::starting_at(point(10, 9000), 1);
+            timeline.apply(&Entry::Began { incarnation: 2 }, at(restart));
+            assert_eq!(timeline.running_time_since(point(5, 1000)).as_secs(), age);
+        }
     }
 
     #[test]

@@ -45,8 +45,14 @@ pub struct Testimony {
     pub time: LogTime,
     /// The history that the journal is a part of. It may reach beyond the journal.
     pub lineage: Lineage,
-    /// It was not last a member's: it has been served alone, copied, restored or repaired.
+    /// It was not last a member's: it has been served alone or repaired.
     pub is_stranger: bool,
+    /// The directory has no entry and has never been a member's, as when its disk is new or is not mounted.
+    #[serde(default)]
+    pub is_blank: bool,
+    /// The members of the committee that last served from the directory, if that made any entry durable.
+    #[serde(default)]
+    pub earlier_members: Vec<String>,
 }
 
 /// What a new region goes on from: the best journal.

@@ -79,7 +79,9 @@ impl Subscriber {
     ) {
         // A member that does not run may not know of the latest streams.
         let streams = if is_at_stopped_member { &[] } else { streams };
-        let mut builder = self.log.reader().level(self.level).follow().timeout(Duration::MAX);
+        // Its journal may also have ordered entries that the log has lost already.
+        let level = if is_at_stopped_member { Level::Durable } else { self.level };
+        let mut builder = self.log.reader().level(level).follow().timeout(Duration::MAX);
         if self.is_reliable {
             builder = builder.reliable();
         }

@@ -117,6 +117,10 @@ fn log_whose_timestamps_were_stuck_in_the_future_follows_the_clock_again() {
 /// handover after 20, and the cursor `c` read five.
 #[test]
 fn version_4_opens_whole() {
+    let stopped = copy_of("v4");
+    stopped.run(&["read"]).fails(1, &["does not say which entries were durable"]);
+    assert_eq!(stopped.run(&["read", "--level=ordered"]).text().lines().count(), 40);
+
     let mut committee = Committee::new(&[]);
     fs::rename(&copy_of("v4").dir, &committee.sites[0].dir).unwrap();
     committee.start_all();

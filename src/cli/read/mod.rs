@@ -13,7 +13,7 @@ use printer::{Format, Printer};
 use super::target::find_stream;
 use super::{Target, output};
 use crate::protocol::StreamId;
-use crate::{Error, ErrorCode, Item, Level, Reader, Result, sys};
+use crate::{Error, ErrorCode, Item, Level, Log, Reader, Result, sys};
 
 /// How soon an idle follower notices that its pipe has been closed.
 const HANGUP_POLL: Duration = Duration::from_millis(200);
@@ -136,8 +136,11 @@ impl Read {
             // A full batch is larger, and so is not copied again.
             out: BufWriter::with_capacity(32 << 10, File::from(stdout)),
         };
+        let log = self.target.open_within(self.timeout)?;
+        self.mention_later_records(&log);
         let mut relay = Relay {
-            reader: self.open(matches!(printer.format, Format::Raw).then_some(printer.end))?,
+            reader: self
+                .open(&log, matches!(printer.format, Format::Raw).then_some(printer.end))?,
             printer,
             saved_at: self.cursor.as_ref().map(|_| Instant::now()),
             failure: None,
@@ -146,9 +149,21 @@ impl Read {
         relay.failure.map_or(Ok(()), Err)
     }
 
-    fn open(&self, line_end: Option<u8>) -> Result<Reader> {
-        let log = self.target.open_within(self.timeout)?;
-        let mut builder = match find_stream(&log, &self.stream)? {
+    /// A stopped member may have stored records that were acknowledged after it last noted what is durable.
+    fn mention_later_records(&self, log: &Log) {
+        if matches!(self.level, Some(LevelFlag::Ordered)) {
+            return;
+        }
+        if let Ok(records @ 1..) = log.local().and_then(|log| log.records_beyond_durable()) {
+            output::note(format_args!(
+                "note: this member's journal ends with {} that it does not know to be durable; start the committee to settle that, or read them with --level ordered",
+                output::counted(records, "more record")
+            ));
+        }
+    }
+
+    fn open(&self, log: &Log, line_end: Option<u8>) -> Result<Reader> {
+        let mut builder = match find_stream(log, &self.stream)? {
             _ if self.all => log.reader().all(),
             Some(stream) => log.reader().stream(&stream),
             None => log.reader(),

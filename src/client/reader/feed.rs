@@ -74,6 +74,12 @@ impl Feed {
         }
     }
 
+    /// Has a feed without a region also read the entries up to `end`, which are stored and may not be durable.
+    pub fn extend_to(&mut self, end: u64) {
+        self.visible = end;
+        self.stored = end;
+    }
+
     /// Goes on in this region, or with the journal alone, in a log that has kept the entries up to
     /// `survivor` of those that this has seen.
     pub fn switch(&mut self, region: Option<&Region>, survivor: u64) {

@@ -8,13 +8,14 @@ use super::feed::{Feed, Live};
 use super::walk::{Found, Query, Walk};
 use super::{Cursor, Item, SYNC_PATIENCE, Source};
 use crate::client::local::{self, Local, no_server};
+use crate::client::offline::StoredLog;
 use crate::client::streams::Address;
 use crate::client::watch::{CHECK_EVERY, News, Outage, Watch};
 use crate::journal::Journal;
 use crate::protocol::records::Lines;
 use crate::protocol::{Policy, StreamSeq};
 use crate::sys::Idler;
-use crate::{ErrorCode, Result};
+use crate::{Error, ErrorCode, Result};
 
 pub struct Nearby {
     walk: Walk,
@@ -51,14 +52,18 @@ impl Nearby {
 
     fn at_rest(log: &Local, query: Query, timeout: Duration) -> Result<Self> {
         let journal = Journal::open(&log.disk)?.ok_or_else(|| no_server(log.disk.location()))?;
-        let (identity, end) = log.at_rest(&journal)?;
-        let walk = Walk::new(
-            Feed::new(Some(log.disk.clone()), end, true),
-            log,
-            identity,
-            query,
-            local::actor(),
-        );
+        let StoredLog { identity, end, durable } = log.at_rest(&journal)?;
+        if query.durable && durable.is_none() {
+            let why = "this member's journal is of an earlier release, and does not say which entries were durable";
+            return Err(
+                Error::invalid(why).with_help("start the committee, or read at the level ordered")
+            );
+        }
+        let mut feed = Feed::new(Some(log.disk.clone()), durable.unwrap_or(0), query.durable);
+        if !query.durable {
+            feed.extend_to(end);
+        }
+        let walk = Walk::new(feed, log, identity, query, local::actor());
         Ok(Self {
             walk,
             idler: Idler::new(false),

@@ -1,8 +1,9 @@
 //! Which entries come before a time, in a log whose timestamps go back wherever its clock was corrected.
 
+use std::ops::Range;
 use std::time::SystemTime;
 
-use super::feed::Feed;
+use super::feed::{Feed, Flaw};
 use crate::Result;
 use crate::journal::{Correction, TimelineIndex};
 use crate::protocol::LogTime;
@@ -31,30 +32,44 @@ impl TimeBound {
             corrections_in_region(feed)
         };
         corrections.retain(|correction| (1..=feed.visible()).contains(&correction.seq));
-        Ok(Self::new(since, corrections, SystemTime::now().into()))
+        let now = SystemTime::now().into();
+        Self::new(since, &corrections, now, |entries| first_time_in(feed, entries, since))
     }
 
-    /// `now` is the reader's wall clock. A corrected timestamp that is still in the future was wrong, so the
-    /// entries before its correction count as no later than the correction. Any other timestamp is believed, since
-    /// it may have been the correction that was wrong.
+    /// Corrections divide the log into ranges in which timestamps never go back. The bound lies in the first range
+    /// that reaches `since`, unless it does so only with corrected timestamps that are later than the wall clock
+    /// `now`. Those were wrong, so their entries count as no later than their correction. Any other timestamp is
+    /// believed, since it may have been the correction that was wrong.
+    ///
+    /// `first_time` gives a range's first timestamp that is not before `since`, if that entry is still kept.
     fn new(
         since: LogTime,
-        corrections: impl IntoIterator<Item = Correction>,
+        corrections: &[Correction],
         now: LogTime,
-    ) -> Self {
-        let mut bound = Self { since, before_through: 0, compared_through: u64::MAX };
-        for Correction { seq, before, after } in corrections {
-            if before > now && after < since {
-                (bound.before_through, bound.compared_through) = (seq - 1, u64::MAX);
-            } else if bound.compared_through == u64::MAX {
-                if before < since {
-                    bound.before_through = seq - 1;
-                } else {
-                    bound.compared_through = seq - 1;
+        first_time: impl Fn(Range<u64>) -> Result<Option<LogTime>>,
+    ) -> Result<Self> {
+        // A broker's clock that is behind the time which its client asks for proves no timestamp wrong.
+        let trusts_now = since.since(now) <= LogTime::ABSORBED_STEP;
+        let mut range_start = 1;
+        let mut found = None;
+        for &Correction { seq, before, after } in corrections {
+            let range = range_start..seq;
+            range_start = seq;
+            if before >= since {
+                found.get_or_insert(range.clone());
+                let is_believed = before <= now
+                    || !trusts_now
+                    || first_time(range)?.is_some_and(|time| time <= now);
+                if is_believed {
+                    break;
                 }
             }
+            if after < since {
+                found = None;
+            }
         }
-        bound
+        let range = found.unwrap_or(range_start..u64::MAX);
+        Ok(Self { since, before_through: range.start - 1, compared_through: range.end - 1 })
     }
 
     /// Whether the entry `seq`, whose timestamp is `time`, is before the time.
@@ -73,6 +88,31 @@ impl TimeBound {
         }
         is_before
     }
+}
+
+/// The first timestamp among these entries that is not before `since`, as far as the entries are kept.
+fn first_time_in(feed: &Feed, entries: Range<u64>, since: LogTime) -> Result<Option<LogTime>> {
+    let mut scout = feed.scout();
+    if feed.has_journal() {
+        scout.seek(|point| {
+            point.seq < entries.start || point.seq < entries.end && point.time < since
+        })?;
+    } else {
+        let oldest = feed.live().map_or(0, |live| live.seat.goi().oldest());
+        scout.go_to(oldest.max(entries.start - 1));
+    }
+    while scout.position() + 1 < entries.end {
+        match scout.advance() {
+            Ok(Some((_, time))) if scout.position() >= entries.start && time >= since => {
+                return Ok(Some(time));
+            }
+            Ok(Some(_)) => {}
+            Err(Flaw::Journal(error)) => return Err(error),
+            Err(_) if feed.has_journal() => scout.fall_back(scout.position()),
+            Ok(None) | Err(_) => break,
+        }
+    }
+    Ok(None)
 }
 
 fn corrections_in_region(feed: &Feed) -> Vec<Correction> {
@@ -102,7 +142,12 @@ mod tests {
             times.windows(2).zip(2..).filter(|(pair, _)| pair[1] < pair[0]).map(|(pair, seq)| {
                 Correction { seq, before: LogTime(pair[0]), after: LogTime(pair[1]) }
             });
-        let bound = TimeBound::new(LogTime(since), corrections, LogTime(now));
+        let first_time = |entries: Range<u64>| {
+            let mut range = times[entries.start as usize - 1..entries.end as usize - 1].iter();
+            Ok(range.find(|&&time| time >= since).map(|&time| LogTime(time)))
+        };
+        let corrections: Vec<_> = corrections.collect();
+        let bound = TimeBound::new(LogTime(since), &corrections, LogTime(now), first_time).unwrap();
         let wanted =
             times.iter().zip(1..).filter(|&(&time, seq)| !bound.is_before(seq, LogTime(time)));
         wanted.map(|(&time, _)| time).collect()
@@ -125,8 +170,22 @@ mod tests {
     }
 
     #[test]
+    fn second_wrong_clock_hides_no_entry_that_was_stamped_rightly() {
+        let times = [110, 120, 9000, 1, 130];
+        assert_eq!(read_since(&times, 115, 150), [120, 9000, 1, 130]);
+        assert_eq!(read_since(&times, 125, 150), [130]);
+        assert_eq!(read_since(&[110, 9000, 5000, 130], 135, 150), [0; 0]);
+    }
+
+    #[test]
+    fn clock_that_is_behind_the_time_asked_for_hides_nothing() {
+        const MINUTE: u64 = 60_000_000_000;
+        assert_eq!(read_since(&[9 * MINUTE, MINUTE], 8 * MINUTE, 2 * MINUTE), [9 * MINUTE, MINUTE]);
+    }
+
+    #[test]
     fn correction_after_a_reader_has_started_hides_nothing_from_it() {
-        let mut bound = TimeBound::new(LogTime(20), [], LogTime(20));
+        let mut bound = TimeBound::new(LogTime(20), &[], LogTime(20), |_| Ok(None)).unwrap();
         let hidden = [(1, 10), (2, 25), (3, 5)].map(|(seq, time)| bound.pass(seq, LogTime(time)));
         assert_eq!(hidden, [true, false, false]);
     }

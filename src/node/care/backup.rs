@@ -101,7 +101,7 @@ fn copy(source: &Arc<dyn Disk>, target: &dyn Disk) -> Result<()> {
         progress::report("copying", "segments", number + 1 - first, last + 1 - first);
     }
     // A server of the copy writes this file by itself, and a reader without a server needs it.
-    if let Ok(Some(timeline)) = TimelineIndex::read(&**source) {
+    if let Some(timeline) = TimelineIndex::read(&**source)? {
         timeline.write(target)?;
     }
     // Last, so that a copy which was cut short cannot be taken for a shorter log.

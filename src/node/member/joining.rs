@@ -79,6 +79,8 @@ impl Joining {
         if let Some(Found { catalog, tail, fold }) = &found {
             let log = catalog.journal().manifest.log;
             let last = fold.state.incarnation;
+            let is_members_backup =
+                locator.is_none() && catalog.journal().manifest.committee_durable.is_some();
             let locator =
                 locator.as_ref().filter(|it| it.identity().log == log && !it.disowns(last));
             let past = locator.filter(|it| it.describes(last, tail.end.seq));
@@ -88,12 +90,21 @@ impl Joining {
             testimony = Testimony {
                 log: has_entries.then_some(log),
                 incarnation: own.filter(|_| has_entries).fold(last, u64::max),
-                is_stranger: has_entries && past.is_none_or(|it| it.seating.is_none()),
+                is_stranger: has_entries
+                    && !is_members_backup
+                    && past.is_none_or(|it| it.seating.is_none()),
                 end: tail.end.seq,
                 time: tail.end.time,
                 lineage: past.map(|it| it.lineage.clone()).unwrap_or_default(),
                 ..testimony
             };
+        }
+        let seating = locator.as_ref().and_then(|it| it.seating.as_ref());
+        testimony.is_blank = testimony.log.is_none() && seating.is_none();
+        if let (Some(seating), Some(found)) = (seating, &found)
+            && found.catalog.journal().manifest.committee_durable != Some(0)
+        {
+            testimony.earlier_members = seating.names.clone();
         }
         testimony.home =
             disk.location().to_str().filter(|it| it.len() <= MAX_HOME).unwrap_or_default().into();
@@ -234,6 +245,13 @@ impl Joining {
         let awaited: Vec<_> = (0..heard.len())
             .filter(|it| heard[*it].is_none() && !charter.without.contains(it))
             .collect();
+        let blank = history::blank_members_to_await(&heard, charter).join(",");
+        if awaited.is_empty() && !blank.is_empty() {
+            self.remind(now.tick, &format!(
+                "waiting, since the directories of {blank} are empty, and may have had the only copies of durable entries; mount or restore them and restart those members; only if their disks are lost for good, stop all members, start the others with --without {blank} and a committee.copies that they can meet, and then start the empty ones with that committee.copies"
+            ));
+            return Ok(());
+        }
         if !awaited.is_empty() || charter.founder != *me {
             let founder = awaited.is_empty().then_some(charter.founder);
             self.await_members(now.tick, awaited.into_iter().chain(founder));

@@ -19,7 +19,7 @@ const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCKEY", additions: &[] };
 pub struct Shelf {
     pub first: GlobalSeq,
     pub last: GlobalSeq,
-    /// The log's age at the entry `last`.
+    /// The log's age at the entry `last`. It is a part of the snapshot's format, and decides nothing.
     pub age: Age,
 }
 

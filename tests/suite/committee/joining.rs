@@ -109,6 +109,8 @@ fn read_of_a_stopped_member_or_its_backup_returns_only_what_was_durable() {
     committee.sites[0].run(&["backup", backup.dir.to_str().unwrap()]).ok();
     for site in [&committee.sites[0], &backup] {
         assert!(numbers(1..=1).starts_with(&texts(&site.log())));
+        assert!(site.run(&["read"]).stderr.contains("does not know to be durable"));
+        assert_eq!(site.run(&["read", "--level=ordered"]).text(), "1\n2\n3\n");
     }
 
     committee.start_all();
@@ -287,6 +289,74 @@ fn backup_that_has_been_served_displaces_the_members_only_once_they_are_emptied(
 }
 
 #[test]
+fn served_backup_of_a_lagging_member_does_not_displace_the_backups_of_the_others() {
+    let mut committee = Committee::serving(&[]);
+    committee.sites[0].publish(b"1");
+    committee.sites[2].stop();
+    committee.sites[0].publish(b"2");
+    committee.sites[0].stop();
+    committee.sites[1].stop();
+    for site in &committee.sites {
+        let backup = Site::new();
+        site.run(&["backup", backup.dir.to_str().unwrap()]).ok();
+        fs::remove_dir_all(&site.dir).unwrap();
+        fs::rename(&backup.dir, &site.dir).unwrap();
+    }
+    committee.sites[2].serve(&[]);
+    committee.sites[2].stop();
+
+    for member in 0..3 {
+        committee.start(member, &[]);
+    }
+    committee.sites[0].server().wait().fails(1, &["\"c\" has been served or repaired outside"]);
+    committee.sites[1].stop();
+    committee.sites[2].stop();
+    fs::remove_dir_all(&committee.sites[2].dir).unwrap();
+    committee.start_all();
+    assert_eq!(texts(&committee.sites[2].log()), numbers(1..=2));
+    committee.stop_and_compare();
+}
+
+#[test]
+fn cold_start_waits_while_empty_directories_may_stand_for_the_only_copies() {
+    let mut committee = Committee::serving(&[]);
+    committee.sites[0].publish(b"1");
+    committee.await_status("a has it", |it| it["members"][0]["synced_seq"] == it["committed_seq"]);
+    committee.sites[0].stop();
+    committee.sites[1].publish(b"2");
+    committee.sites[1].stop();
+    committee.sites[2].stop();
+    let unmounted = [1, 2].map(|member| committee.sites[member].dir.with_extension("unmounted"));
+    for member in 0..3 {
+        if member > 0 {
+            fs::rename(&committee.sites[member].dir, &unmounted[member - 1]).unwrap();
+        }
+        committee.start(member, &[]);
+    }
+    committee.await_line(0, "the directories of b,c are empty");
+
+    // One journal that has the entry is enough.
+    committee.sites[1].stop();
+    fs::remove_dir_all(&committee.sites[1].dir).unwrap();
+    fs::rename(&unmounted[0], &committee.sites[1].dir).unwrap();
+    committee.start(1, &[]);
+    committee.settle();
+    assert_eq!(texts(&committee.sites[2].log()), numbers(1..=2));
+    committee.stop_and_compare();
+
+    for member in [0, 2] {
+        fs::remove_dir_all(&committee.sites[member].dir).unwrap();
+    }
+    committee.settings.push("committee.copies=1".into());
+    committee.start(1, &["--without=a,c"]);
+    committee.settle();
+    committee.start(0, &[]);
+    committee.start(2, &[]);
+    committee.settle();
+    assert_eq!(texts(&committee.sites[0].log()), numbers(1..=2));
+}
+
+#[test]
 fn member_that_has_gone_on_alone_sets_that_aside_when_the_others_have_too() {
     let mut committee = Committee::serving(&[]);
     committee.sites[0].publish(b"1");
@@ -320,7 +390,10 @@ fn region_that_has_outlived_the_journals_before_it_can_be_given_up() {
     committee.start_all();
     committee.stop_and_compare();
     empty_all(&committee);
-    fs::rename(&away.dir, &committee.sites[2].dir).unwrap();
+    let site = &mut committee.sites[2];
+    fs::rename(&away.dir, &site.dir).unwrap();
+    site.serve_with(site.serve_command(&[]).arg("--without=a,b"));
+    site.stop();
     committee.start_all();
     committee.stop_and_compare();
     assert_eq!(texts(&committee.sites[0].log()), ["1"]);
