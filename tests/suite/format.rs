@@ -38,8 +38,8 @@ fn version_1_opens_whole() {
     read.fails(1, &["CORRUPT"]);
     site.run(&["read", "--from=2"]).fails(1, &["TRIMMED"]);
     let cursors = [
-        json!({"name": "early", "stream": "default", "position": 2, "lag": 302}),
-        json!({"name": "late", "stream": "default", "position": 303, "lag": 1}),
+        json!({"name": "early", "stream": "default", "position": 2, "lag": 302, "actor": "unowned"}),
+        json!({"name": "late", "stream": "default", "position": 303, "lag": 1, "actor": "unowned"}),
     ];
     assert_eq!(site.run(&["cursor", "list", "--json"]).json(), cursors);
     assert_eq!(site.feed(&["publish", "--json"], b"305\n").wait().json()[0]["first_seq"], 305);
