@@ -58,6 +58,12 @@ pub(crate) mod reader {
     pub const POSITION: usize = 1;
     /// The owner's process id, for people to read.
     pub const PROCESS: usize = 2;
+    /// The milliseconds for which the hold outlasts the last change of `RENEWALS`. Zero means no lease.
+    pub const LEASE: usize = 3;
+    /// Counts the renewals of the lease.
+    pub const RENEWALS: usize = 4;
+    /// The last generation whose lease has expired. A patrol writes it, so it is not in the owner's line.
+    pub const EXPIRED: usize = super::LINE;
 }
 
 /// A seat's control words, written by its GOI writer.

@@ -41,7 +41,7 @@ pub use lane_reader::LaneReader;
 pub use lane_writer::LaneWriter;
 pub use layout::{COUNTER_BLOCKS, COUNTERS_PER_BLOCK, POLICY_WORDS, READER_SLOTS};
 pub use memory::Coherence;
-pub use pin::{Patrol, Pins, ReaderPin};
+pub use pin::{Lease, Patrol, Pins, ReaderPin};
 pub use region::{Region, WeakRegion};
 pub use seat::{
     CounterBlock, DurableMark, Duties, LaneLoad, Seat, SeatState, SeatView, SeatWriter, Tenure,

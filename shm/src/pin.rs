@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::Duration;
 
 use crate::layout::{Parts, READER_SLOTS, STRIDE, member, reader, seat};
 use crate::lock::Lock;
@@ -28,6 +29,7 @@ impl ReaderPin {
         let slot = parts.readers().window(index * STRIDE, STRIDE);
         let generation = slot.observe(reader::GENERATION).wrapping_add(1).max(1);
         slot.publish(reader::POSITION, 0);
+        slot.publish(reader::LEASE, 0);
         slot.publish(reader::GENERATION, generation);
         let acknowledgement = parts.seat_control(seat).window(seat::PINNED + index, 1);
         let work = parts.work_bell();
@@ -38,6 +40,18 @@ impl ReaderPin {
     /// Whether the sequencer has seen the pin. From then on, what is intact stays intact.
     pub fn is_in_force(&self) -> bool {
         self.acknowledgement.observe(0) == self.generation
+    }
+
+    /// Makes the hold end for good once the returned lease has not been renewed for `duration`.
+    pub fn lease(&mut self, duration: Duration) -> Lease {
+        let milliseconds = u64::try_from(duration.as_millis()).unwrap_or(u64::MAX);
+        self.slot.publish(reader::LEASE, milliseconds.max(1));
+        Lease { slot: self.slot.clone(), generation: self.generation }
+    }
+
+    /// Whether its lease has expired. This is true before anything that the pin held is overwritten.
+    pub fn has_expired(&self) -> bool {
+        self.slot.observe(reader::EXPIRED) == self.generation
     }
 
     /// Lets publishers go on until the next [`advance`](Self::advance). Others still see the position.
@@ -58,6 +72,32 @@ impl Drop for ReaderPin {
     }
 }
 
+/// Keeps a [`ReaderPin`] in force. One thread can renew the lease while another has the pin.
+pub struct Lease {
+    slot: Memory,
+    generation: u64,
+}
+
+impl Lease {
+    /// Shows that the pin's owner still runs. Returns false if the lease has expired already.
+    pub fn renew(&mut self) -> bool {
+        // The pin may have been dropped, and its slot taken by another reader.
+        if self.slot.observe(reader::GENERATION) == self.generation {
+            let renewals = self.slot.observe(reader::RENEWALS);
+            self.slot.publish(reader::RENEWALS, renewals.wrapping_add(1));
+        }
+        self.slot.observe(reader::EXPIRED) != self.generation
+    }
+}
+
+/// Measures for how long a slot's lease has not been renewed.
+#[derive(Clone, Copy, Default)]
+struct LeaseTimer {
+    generation: u64,
+    renewals: u64,
+    silence: Duration,
+}
+
 /// The sequencer's view of the reader slots.
 #[derive(Clone)]
 pub struct Pins {
@@ -75,7 +115,8 @@ impl Pins {
     #[inline]
     pub fn get(&self, index: usize) -> Option<(u64, u64)> {
         let generation = self.slots.observe(index * STRIDE + reader::GENERATION);
-        if generation == 0 || generation == self.dead[index].load(Relaxed) {
+        // Acquire: pairs with the Release in `Patrol::sweep`.
+        if generation == 0 || generation == self.dead[index].load(Acquire) {
             return None;
         }
         let position = self.slots.observe(index * STRIDE + reader::POSITION);
@@ -86,25 +127,53 @@ impl Pins {
 /// Finds the owners of lanes and pins that have died. It makes system calls, so it is kept apart from the
 /// GOI writer. Locks end at a host, so in a committee each member reports on its own.
 pub struct Patrol {
-    pub(crate) region: Region,
-    pub(crate) pins: Pins,
+    region: Region,
+    pins: Pins,
     /// The words of its member, if others rely on those.
-    pub(crate) report: Option<Memory>,
+    report: Option<Memory>,
+    leases: [LeaseTimer; READER_SLOTS],
 }
 
 impl Patrol {
-    /// Lifts the pins of dead readers.
-    pub fn sweep(&self) {
+    pub(crate) fn new(region: Region, pins: Pins, report: Option<Memory>) -> Self {
+        Self { region, pins, report, leases: Default::default() }
+    }
+
+    /// Lifts the pins of dead readers, and those whose leases have expired. `elapsed` is the time since the last
+    /// sweep that counts against a lease.
+    pub fn sweep(&mut self, elapsed: Duration) {
         for index in 0..READER_SLOTS {
             // A reader locks before it takes a generation. So if the lock is free now, the
             // generation read before is dead, whoever claims the slot meanwhile.
             let generation = self.pins.slots.observe(index * STRIDE + reader::GENERATION);
+            self.check_lease(index, generation, elapsed);
             let is_dead = generation != 0 && !self.region.has_reader(index);
             let dead = if is_dead { generation } else { 0 };
-            if self.pins.dead[index].swap(dead, Relaxed) != dead {
+            // Release: pairs with the Acquire in `Pins::get`, so that a reader which finds an entry overwritten
+            // also finds its lease expired.
+            if self.pins.dead[index].swap(dead, Release) != dead {
                 self.region.work_bell().ring();
             }
             self.tell(self.region.host_of_reader(index), member::DEAD_READERS + index, dead);
+        }
+    }
+
+    /// Marks a lease as expired if its time is up. A slot of another host is left to that host's patrol.
+    fn check_lease(&mut self, index: usize, generation: u64, elapsed: Duration) {
+        if self.region.report_of(self.region.host_of_reader(index)).is_some() {
+            return;
+        }
+        let slot = self.pins.slots.window(index * STRIDE, STRIDE);
+        let duration = Duration::from_millis(slot.observe(reader::LEASE));
+        let renewals = slot.observe(reader::RENEWALS);
+        let timer = &mut self.leases[index];
+        if duration.is_zero() || timer.generation != generation || timer.renewals != renewals {
+            *timer = LeaseTimer { generation, renewals, silence: Duration::ZERO };
+            return;
+        }
+        timer.silence += elapsed;
+        if timer.silence >= duration && slot.observe(reader::EXPIRED) != generation {
+            slot.publish(reader::EXPIRED, generation);
         }
     }
 

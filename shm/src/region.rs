@@ -298,13 +298,16 @@ impl Region {
 
     /// Whether a reader slot's last owner lives. One whose member is silent is taken for dead, since it may be
     /// a part of that member, or have died with its host. That is safe: it can go on from a journal.
+    /// An owner whose lease has expired is taken for dead too.
     pub(crate) fn has_reader(&self, slot: usize) -> bool {
+        let word = |at: usize| self.0.parts.readers().observe(slot * STRIDE + at);
+        let generation = word(reader::GENERATION);
+        if word(reader::EXPIRED) == generation {
+            return false;
+        }
         let host = self.host_of_reader(slot);
         let is_alive = match self.report_of(host) {
-            Some(report) => {
-                report.observe(member::DEAD_READERS + slot)
-                    != self.0.parts.readers().observe(slot * STRIDE + reader::GENERATION)
-            }
+            Some(report) => report.observe(member::DEAD_READERS + slot) != generation,
             None => self.is_held(Resource::Reader(slot)),
         };
         let counts =
@@ -390,8 +393,7 @@ impl Region {
             let cursors = begun.into_iter().filter(|_| view.term() == 0).chain([seat::DURABLE]);
             cursors.for_each(|cursor| view.control.publish(cursor, durable));
         }
-        let (head, patrol) =
-            (view.committed(), Patrol { region: self.clone(), pins: pins.clone(), report: None });
+        let (head, patrol) = (view.committed(), Patrol::new(self.clone(), pins.clone(), None));
         let writer =
             SeatWriter::new(&view, head, journal.is_some(), pins, None, Some(lock.clone()));
         Ok(Seat {

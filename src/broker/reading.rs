@@ -4,11 +4,13 @@
 use std::task::Waker;
 use std::time::Duration;
 
-use super::LARGE;
+use embarcadero_shm::Lease;
+
 use super::berth::Berth;
 use super::budget::{Budget, Grant};
 use super::connection::Next;
 use super::hub::Commons;
+use super::{LARGE, outage};
 use crate::client::reader::{Found, NameAccess, Query, SYNC_PATIENCE, Walk, What};
 use crate::net::Channel;
 use crate::protocol::wire::{Frame, FromBroker, Rest};
@@ -24,6 +26,9 @@ const RATIONS: [u64; 2] = [1 << 13, 1 << 20];
 
 /// How long a reader waits for the journal of a member that is behind, before it is sent to another broker.
 const JOURNAL_PATIENCE: Duration = Duration::from_secs(2);
+
+/// The shortest lease on a reliable reader's hold. It is many ticks long, however low `broker.timeout` is.
+const MIN_LEASE: Duration = Duration::from_secs(1);
 
 /// Why a helping has ended.
 enum Pause {
@@ -56,6 +61,8 @@ pub struct Reading {
     /// acknowledged as ordered just before it came.
     due: (u64, Tick),
     is_relaxed: bool,
+    /// Ends a reliable reader's hold if the broker freezes.
+    lease: Option<Lease>,
     /// For the journal's file.
     _descriptor: Grant,
 }
@@ -140,18 +147,29 @@ impl Reading {
             berth.policy.is_copy || Counters::of(&berth.seat)[Counter::Streams] > 0;
         walk.name_access =
             if may_have_streams { NameAccess::Own } else { NameAccess::UntilStreams };
+        let lease = walk.lease(MIN_LEASE.max(2 * commons.limits.timeout));
         let feeder = Feeder { walk, is_placed: false, grant: None };
         Ok(Self {
             feeder: Whereabouts::Here(Box::new(feeder)),
             pause: Pause::Full,
             due: (berth.seat.committed(), commons.now + SYNC_PATIENCE),
             is_relaxed: false,
+            lease,
             _descriptor: descriptor,
         })
     }
 
     pub fn is_over(&self) -> bool {
         matches!(self.feeder, Whereabouts::Gone)
+    }
+
+    /// Keeps a reliable reader's hold in force. Fails if the hold has ended, so that the reader connects again
+    /// and gets a new one.
+    pub fn renew_lease(&mut self) -> Result<()> {
+        if self.is_over() || self.lease.as_mut().is_none_or(Lease::renew) {
+            return Ok(());
+        }
+        Err(outage("the reader's hold has ended while the broker was frozen"))
     }
 
     pub fn holds_grant(&self) -> bool {

@@ -26,19 +26,15 @@ pub struct DiskMonitor {
     journal: Arc<Condition>,
     block: CounterBlock,
     last_progress: u64,
-    checked_at: Tick,
     waited: Duration,
 }
 
 impl DiskMonitor {
     pub fn new(journal: Arc<Condition>, block: CounterBlock) -> Self {
-        Self { journal, block, last_progress: 0, checked_at: Tick(0), waited: Duration::ZERO }
+        Self { journal, block, last_progress: 0, waited: Duration::ZERO }
     }
 
-    fn check(&mut self, now: Tick) {
-        // If the whole process was paused, that time is not held against the disk.
-        let elapsed = now.since(self.checked_at).min(2 * ROUND);
-        self.checked_at = now;
+    fn check(&mut self, elapsed: Duration) {
         let progress = self.journal.progress.load(Relaxed);
         if progress == self.last_progress {
             self.waited += elapsed;
@@ -84,6 +80,7 @@ pub struct Warden {
     /// `None` with the journal off.
     disk: Option<DiskMonitor>,
     is_deleted: bool,
+    patrolled_at: Tick,
     reported: (Tick, Counters),
 }
 
@@ -102,6 +99,7 @@ impl Warden {
             beacon: None,
             disk,
             is_deleted: false,
+            patrolled_at: Tick(0),
         }
     }
 
@@ -114,10 +112,13 @@ impl Warden {
             );
         }
         self.beacon.iter_mut().for_each(SeatWriter::beat);
+        // If the whole process was paused, that time is not held against the disk or a lease.
+        let elapsed = now.since(self.patrolled_at).min(2 * ROUND);
+        self.patrolled_at = now;
         if let Some(disk) = &mut self.disk {
-            disk.check(now);
+            disk.check(elapsed);
         }
-        self.patrol.sweep();
+        self.patrol.sweep(elapsed);
         for lane in self.region.lane_ids() {
             let dead = self.patrol.last_dead(lane, self.vacancies.last_dead(lane));
             self.vacancies.0[lane.index()].store(dead, Release);

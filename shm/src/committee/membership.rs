@@ -102,7 +102,7 @@ impl Membership {
     pub fn duties(&self) -> Duties {
         self.region.prefault();
         let report = self.region.spans_hosts().then(|| self.words.clone());
-        let patrol = Patrol { region: self.region.clone(), pins: self.pins.clone(), report };
+        let patrol = Patrol::new(self.region.clone(), self.pins.clone(), report);
         Duties::new(&self.seat, patrol, &self.lock)
     }
 

@@ -83,6 +83,9 @@ impl Connection {
         is_memory_wanted: bool,
         commons: &Commons,
     ) -> Result<bool> {
+        if let Role::Reading(reading) = &mut self.role {
+            reading.renew_lease()?;
+        }
         let (timeout, bytes_read) = (commons.limits.timeout, self.channel.traffic().0);
         let has_read = std::mem::replace(&mut self.timers.bytes_read, bytes_read) != bytes_read;
         let is_partial = !self.channel.unread().is_empty() && self.channel.lacking() != Some(0);

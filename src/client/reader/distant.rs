@@ -111,12 +111,12 @@ impl Distant {
 
     /// Without a journal, a start that is gone by the time of a move is a lap.
     fn explain(&self, error: Error) -> Error {
+        let has_begun = self.rests_on > 0 || self.query.reliable && self.is_placed;
         match error.code() {
-            ErrorCode::Trimmed if self.rests_on > 0 && !self.fleet.policy().journal => error
-                .recoded(
-                    ErrorCode::Lagged,
-                    "the rest was overwritten while the reader changed brokers",
-                ),
+            ErrorCode::Trimmed if has_begun && !self.fleet.policy().journal => error.recoded(
+                ErrorCode::Lagged,
+                "the rest was overwritten while the reader changed brokers",
+            ),
             _ => error,
         }
     }

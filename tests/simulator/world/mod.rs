@@ -265,11 +265,8 @@ impl<'a> World<'a> {
         if !self.subscribers[0].is_reliable {
             self.paused_until[PARTS + CLIENTS] = u64::MAX;
         }
-        // A frozen broker would go on holding the place of a reliable reader. And a member may need any.
-        if self.brokers.len() > 1
-            && !self.pod.is_committee()
-            && !self.subscribers.iter().any(|it| it.is_reliable)
-        {
+        // A member may need any broker.
+        if self.brokers.len() > 1 && !self.pod.is_committee() {
             self.paused_until[ACTORS - BROKERS] = u64::MAX;
         }
         let before: Vec<_> = self.clients.iter().map(|it| it.progress).collect();

@@ -1,4 +1,4 @@
-//! Peers whose hosts drop off the network, and peers that are alive and do not read.
+//! Peers whose hosts drop off the network, and peers that are alive and do not read, and brokers that freeze.
 
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::fd::AsRawFd;
@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use embarcadero::unstable::protocol::Scope;
 use embarcadero::unstable::protocol::wire::{ENDLESS, Start, ToBroker};
-use embarcadero::{Log, Order};
+use embarcadero::{ErrorCode, Log, Order};
 use nix::libc;
 use nix::sys::signal::SIGCONT;
 
@@ -159,6 +159,55 @@ fn reliable_reader_that_is_alive_keeps_its_hold_however_long_it_does_not_read() 
     reader.signal(SIGCONT);
     publisher.wait().ok();
     assert!(reader.wait().ok() == [&b"first\n"[..], &flood()].concat());
+}
+
+#[test]
+fn frozen_broker_loses_its_holds_and_its_reader_misses_nothing() {
+    let cluster = Cluster::start(2, &[SHORT_TIMEOUT]);
+    let mut reader = cluster.client(&["read", "--follow", "--reliable", "--count=4001"]);
+    cluster.site.publish(b"first\n");
+    wait_until("the reader has begun", || reader.stdout_len() > 0);
+    let holder = cluster.site.status("/reliable_process");
+    let frozen = cluster.brokers.iter().position(|it| holder == it.id()).unwrap();
+    cluster.brokers[frozen].freeze();
+    cluster.site.feed(&["publish"], &flood()).wait().ok();
+    assert!(reader.wait().ok() == [&b"first\n"[..], &flood()].concat());
+    wait_until("no hold is left", || cluster.site.status("/reliable_readers") == 0);
+}
+
+#[test]
+fn reader_gets_a_new_hold_from_a_broker_that_wakes() {
+    let cluster = Cluster::start(1, &[SHORT_TIMEOUT, NO_JOURNAL]);
+    let mut reader = cluster.client(&["read", "--follow", "--reliable", "--count=4001"]);
+    cluster.site.publish(b"first\n");
+    wait_until("the reader has begun", || reader.stdout_len() > 0);
+    // A reader that runs would hang up by itself.
+    reader.freeze();
+    cluster.brokers[0].freeze();
+    wait_until("the hold has ended", || cluster.site.status("/reliable_readers") == 0);
+    cluster.brokers[0].signal(SIGCONT);
+    wait_until("the broker says why", || cluster.brokers[0].stderr().contains("was frozen"));
+    reader.signal(SIGCONT);
+    wait_until("there is a new hold", || cluster.site.status("/reliable_readers") == 1);
+    cluster.site.feed(&["publish"], &flood()).wait().ok();
+    assert!(reader.wait().ok() == [&b"first\n"[..], &flood()].concat());
+}
+
+#[test]
+fn reader_is_told_of_records_that_were_overwritten_while_its_broker_was_frozen() {
+    for has_read_a_record in [false, true] {
+        let cluster = Cluster::start(1, &[SHORT_TIMEOUT, NO_JOURNAL]);
+        let mut reader = cluster.log().reader().follow().reliable().open().unwrap();
+        if has_read_a_record {
+            cluster.site.publish(b"first\n");
+            reader.next().unwrap().unwrap();
+        }
+        cluster.brokers[0].freeze();
+        cluster.site.feed(&["publish"], &flood()).wait().ok();
+        cluster.brokers[0].signal(SIGCONT);
+        let error = reader.next().unwrap().map(drop).unwrap_err();
+        assert_eq!(error.code(), ErrorCode::Lagged, "{error}");
+    }
 }
 
 #[test]

@@ -6,7 +6,7 @@ mod trouble;
 use std::collections::HashMap;
 use std::time::Duration;
 
-use embarcadero_shm::{Identity, ReaderPin, Region};
+use embarcadero_shm::{Identity, Lease, ReaderPin, Region};
 pub use found::{Found, What};
 use trouble::Trouble;
 
@@ -180,6 +180,11 @@ impl Walk {
         self.atlas.is_held_up
     }
 
+    /// Makes a reliable reader's hold end once the returned lease has not been renewed for `duration`.
+    pub fn lease(&mut self, duration: Duration) -> Option<Lease> {
+        self.pin.as_mut().map(|pin| pin.lease(duration))
+    }
+
     /// Stops holding publishers back.
     pub fn unpin(&mut self) {
         self.pin = None;
@@ -210,6 +215,8 @@ impl Walk {
             }
             (Start::Entry(first), _) => Start::Entry(first.max(next)),
             _ if self.told > 0 => Start::Entry(next),
+            // The other walk's oldest record may be a later one, and a reliable reader must hear of that.
+            (Start::FirstKept, _) if self.is_reliable => Start::Entry(next),
             (Start::Last(_), Some(Place { wanted: 0, .. })) => Start::Entry(next),
             (Start::Last(_), Some(place)) => {
                 Start::Record(StreamSeq(place.wanted.max(place.upcoming)))

@@ -1,5 +1,7 @@
 //! What a walk does about an entry that it cannot have: find another way to it, wait, or say why not.
 
+use embarcadero_shm::ReaderPin;
+
 use super::Walk;
 use crate::client::reader::feed::Flaw;
 use crate::client::reader::retrace;
@@ -51,7 +53,7 @@ impl Walk {
         // Under a pin, only a broken publisher overwrites. That is damage, and the reader goes on.
         let is_lapped = matches!(trouble, Trouble::Feed(Flaw::Lapped))
             && !self.feed.has_journal()
-            && self.pin.is_none();
+            && self.pin.as_ref().is_none_or(ReaderPin::has_expired);
         self.look_again();
         match trouble {
             Trouble::Feed(Flaw::Journal(error)) if error.code() == ErrorCode::Trimmed => {
@@ -125,9 +127,12 @@ impl Walk {
         Error::new(ErrorCode::Corrupt, why).with_number(at)
     }
 
-    /// The oldest records are the next to go. Until one has been returned, any will do as the first.
+    /// The oldest records are the next to go. Until one has been returned, any will do as the first,
+    /// unless the reader has lost a hold on earlier ones.
     fn takes_any_start(&self) -> bool {
-        self.start == Start::FirstKept && self.told == 0
+        self.start == Start::FirstKept
+            && self.told == 0
+            && !self.pin.as_ref().is_some_and(ReaderPin::has_expired)
     }
 
     /// The scope's records up to the feed's position, which is `by_points` if the points count those.
