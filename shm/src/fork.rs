@@ -163,6 +163,13 @@ impl<T: AsRawFd> CloseOnFork<T> {
         self.owner.require_current().map_err(io::Error::other)?;
         Ok(&self.file)
     }
+
+    /// Like [`get`](Self::get). The caller must not replace the file.
+    #[inline]
+    pub fn get_mut(&mut self) -> io::Result<&mut T> {
+        self.owner.require_current().map_err(io::Error::other)?;
+        Ok(&mut self.file)
+    }
 }
 
 impl<T: AsRawFd> Drop for CloseOnFork<T> {

@@ -4,19 +4,20 @@ use std::io::{self, ErrorKind, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
 
+use embarcadero_shm::fork::CloseOnFork;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 
 use super::descriptors::DescriptorUser;
 use super::hub::{Hub, ROUND};
 use super::poller::Poller;
 use crate::net::tls::Acceptor;
-use crate::net::{self, Stream};
+use crate::net::{self, Accepted, Stream};
 use crate::protocol::wire::{Frame, FromBroker, Rest};
 use crate::sys::tcp;
 use crate::{Error, Result};
 
 pub struct Listener {
-    sockets: Vec<TcpListener>,
+    sockets: Vec<CloseOnFork<TcpListener>>,
     addresses: Vec<SocketAddr>,
     /// The poller watches this in their place. io_uring would keep a socket that it polls open for a
     /// moment after the process has died, and so keep a new broker from its port.
@@ -25,10 +26,13 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub fn new(sockets: Vec<TcpListener>, tls: Option<Acceptor>) -> io::Result<Self> {
+    pub fn new(sockets: Vec<CloseOnFork<TcpListener>>, tls: Option<Acceptor>) -> io::Result<Self> {
         let group = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-        sockets.iter().try_for_each(|it| group.add(it, EpollEvent::new(EpollFlags::EPOLLIN, 0)))?;
-        let addresses = sockets.iter().map(TcpListener::local_addr).collect::<io::Result<_>>()?;
+        let mut addresses = Vec::new();
+        for socket in &sockets {
+            group.add(socket.get()?, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
+            addresses.push(socket.get()?.local_addr()?);
+        }
         Ok(Self { sockets, addresses, group, tls })
     }
 
@@ -46,7 +50,7 @@ impl Listener {
         let mut has_more = false;
         for listener in &self.sockets {
             for taken in 1..=ROUND {
-                match listener.accept() {
+                match net::accept(listener) {
                     Ok((socket, peer)) => {
                         if let Err(error) = self.admit(socket, peer, hub, poller) {
                             hub.complain(format_args!("refused {peer}: {}", error.message()));
@@ -64,15 +68,16 @@ impl Listener {
 
     fn admit(
         &self,
-        mut socket: TcpStream,
+        accepted: CloseOnFork<TcpStream>,
         peer: SocketAddr,
         hub: &mut Hub,
         poller: &mut dyn Poller,
     ) -> Result<()> {
         let failed = |cause| Error::system("set its socket up")(cause);
-        net::tune(&socket).map_err(failed)?;
+        let mut socket = accepted.get().map_err(failed)?;
+        net::tune(socket).map_err(failed)?;
         // An older kernel refuses this, and takes longer to find a peer that vanishes behind a closed window.
-        let _ = tcp::limit_probe_interval(&socket, hub.commons.limits.timeout);
+        let _ = tcp::limit_probe_interval(socket, hub.commons.limits.timeout);
         if let Some(objection) = hub.objection() {
             let mut frame = Vec::new();
             FromBroker::Error { json: Rest(&objection.to_json()) }.encode(&mut frame);
@@ -83,8 +88,8 @@ impl Listener {
         let token = hub.next_id();
         poller.watch(socket.as_fd(), token).map_err(failed)?;
         let stream: io::Result<Box<dyn Stream>> = match &self.tls {
-            Some(tls) => tls.accept(Box::new(socket)),
-            None => Ok(Box::new(socket)),
+            Some(tls) => tls.accept(Box::new(Accepted(accepted))),
+            None => Ok(Box::new(Accepted(accepted))),
         };
         hub.admit(stream.inspect_err(|_| poller.forget(token)).map_err(failed)?, peer.to_string());
         Ok(())

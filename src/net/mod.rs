@@ -9,13 +9,14 @@ pub mod member;
 pub mod tls;
 mod vigil;
 
-use std::io::{self, Read, Write};
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
 
 pub use channel::{Channel, Readiness};
 pub use dial::{Address, Dialer, LoopbackOnly, NOT_LOOPBACK, Network, Tcp};
-pub use listen::{Exposure, listen};
+use embarcadero_shm::fork::CloseOnFork;
+pub use listen::{Exposure, accept, listen};
 use nix::sys::socket::{setsockopt, sockopt};
 pub use vigil::{Vigil, Waiter};
 
@@ -40,17 +41,45 @@ pub trait Stream: Read + Write + Send + Sync {
 /// Stands in for a stream that has been taken away. It is at its end.
 impl Stream for io::Empty {}
 
-impl Stream for TcpStream {
+/// A connection that a listener has accepted.
+pub struct Accepted(pub CloseOnFork<TcpStream>);
+
+impl Read for Accepted {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        self.0.get()?.read(into)
+    }
+
+    /// The default would fill only the first part, and a short read means that the socket is empty.
+    fn read_vectored(&mut self, parts: &mut [IoSliceMut]) -> io::Result<usize> {
+        self.0.get()?.read_vectored(parts)
+    }
+}
+
+impl Write for Accepted {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.get()?.write(bytes)
+    }
+
+    fn write_vectored(&mut self, parts: &[IoSlice]) -> io::Result<usize> {
+        self.0.get()?.write_vectored(parts)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Stream for Accepted {
     fn socket(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.as_fd())
+        self.0.get().ok().map(AsFd::as_fd)
     }
 
     fn tcp_info(&self) -> Option<TcpInfo> {
-        TcpInfo::of(self).ok()
+        self.0.get().and_then(TcpInfo::of).ok()
     }
 
     fn finish(&mut self) {
-        let _ = self.shutdown(Shutdown::Write);
+        let _ = self.0.get().and_then(|socket| socket.shutdown(Shutdown::Write));
     }
 }
 

@@ -1,7 +1,6 @@
 //! What every kind of server has: the hold on the directory, the socket, the background threads, and the order
 //! in which all of that stops.
 
-use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{self, TrySendError};
@@ -9,7 +8,6 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use embarcadero_shm::Region;
-use nix::sys::socket::{Shutdown, shutdown};
 
 use super::admin::{Admin, Backlogs, Clerk};
 use super::agents::{Crew, Pipeline};
@@ -149,7 +147,7 @@ impl Node {
         let ((queue, waiting), clerk) = (mpsc::sync_channel(WAITING_CALLS), admin.clone());
         // A caller that has gone away needs no answer.
         node.threads.spawn("emb-admin", move || {
-            match listener.accept().map(|(socket, _)| admin.receive(socket)) {
+            match listener.accept().map(|socket| admin.receive(socket)) {
                 Ok(Ok(Some(call))) => {
                     let Some(descriptor) = DescriptorUser::Call.budget().take(1) else {
                         let _ = call.turn_away();
@@ -233,7 +231,7 @@ impl Node {
 
     /// After a failure the journal is not touched again, and the region stays for the next server.
     pub fn stop(&mut self) -> Result<()> {
-        self.threads.stop(|| _ = shutdown(self.door.listener.as_raw_fd(), Shutdown::Both));
+        self.threads.stop(|| self.door.listener.stop());
         let Some(remains) = self.remains.take() else { return Ok(()) };
         let Some((scribe, archivist)) = self.keepers.take() else {
             return remains.close(None).and(self.check());

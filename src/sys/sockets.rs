@@ -6,6 +6,7 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::time::Duration;
 
+use embarcadero_shm::fork::CloseOnFork;
 use io_uring::types::{Fd, SubmitArgs};
 use io_uring::{IoUring, cqueue, opcode, squeue};
 use nix::libc::{MSG_DONTWAIT, MSG_NOSIGNAL, POLLERR, POLLIN, POLLOUT, POLLRDHUP};
@@ -14,6 +15,8 @@ use nix::libc::{MSG_DONTWAIT, MSG_NOSIGNAL, POLLERR, POLLIN, POLLOUT, POLLRDHUP}
 const TRANSFER: u64 = 1 << 62;
 const UNWATCH: u64 = 1 << 63;
 
+const NOT_FORKED: &str = "a forked child does not have the ring's thread";
+
 pub enum Transfer<'a> {
     Receive(BorrowedFd<'a>, &'a mut [u8]),
     Send(BorrowedFd<'a>, &'a [u8]),
@@ -21,7 +24,8 @@ pub enum Transfer<'a> {
 
 /// It can be used only on the thread that has made it.
 pub struct SocketRing {
-    ring: IoUring,
+    /// A ring's polls keep their sockets open for as long as any process has its descriptor or its mappings.
+    ring: CloseOnFork<IoUring>,
     watched: HashMap<u64, RawFd>,
     /// Tokens and their events.
     news: Vec<(u64, i16)>,
@@ -35,14 +39,15 @@ impl SocketRing {
     pub fn new(transfers: usize) -> io::Result<Self> {
         let mut builder = IoUring::builder();
         builder
+            .dontfork()
             .setup_single_issuer()
             .setup_defer_taskrun()
             .setup_taskrun_flag()
             .setup_submit_all()
             .setup_cqsize(4096);
-        let ring = builder.build(2 * transfers as u32)?;
+        let ring = CloseOnFork::open(|| builder.build(2 * transfers as u32))?;
         // A filter may allow a ring to be made and not to be entered.
-        ring.submit()?;
+        ring.get()?.submit()?;
         let (watched, news, lapsed, results) = Default::default();
         Ok(Self { ring, watched, news, lapsed, results })
     }
@@ -108,7 +113,7 @@ impl SocketRing {
     pub fn wait(&mut self, timeout: Duration) -> impl Iterator<Item = (u64, i16)> {
         let has_lapsed = !self.lapsed.is_empty();
         std::mem::take(&mut self.lapsed).into_iter().for_each(|token| self.arm(token));
-        let queue = self.ring.submission();
+        let queue = self.ring.get_mut().expect(NOT_FORKED).submission();
         let has_work = has_lapsed || !queue.is_empty() || queue.taskrun() || queue.cq_overflow();
         drop(queue);
         match self.news.is_empty() && !timeout.is_zero() {
@@ -124,7 +129,9 @@ impl SocketRing {
     /// Whatever the operation refers to stays valid until it has completed.
     unsafe fn push(&mut self, operation: &squeue::Entry) {
         // SAFETY: the caller has promised that.
-        while unsafe { self.ring.submission().push(operation) }.is_err() {
+        while unsafe { self.ring.get_mut().expect(NOT_FORKED).submission().push(operation) }
+            .is_err()
+        {
             self.enter(0, None);
         }
     }
@@ -133,9 +140,10 @@ impl SocketRing {
     fn enter(&mut self, wanted: usize, timeout: Option<Duration>) {
         let timeout = timeout.map(Into::into);
         let arguments = timeout.iter().fold(SubmitArgs::new(), SubmitArgs::timespec);
+        let ring = self.ring.get_mut().expect(NOT_FORKED);
         // A timeout, a signal or a full queue of completions all mean: take what there is, and come again.
-        let _ = self.ring.submitter().submit_with_args(wanted, &arguments);
-        for completion in self.ring.completion() {
+        let _ = ring.submitter().submit_with_args(wanted, &arguments);
+        for completion in ring.completion() {
             let (token, result) = (completion.user_data(), completion.result());
             match token {
                 UNWATCH => {}

@@ -3,11 +3,13 @@
 use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
 
+use embarcadero_shm::fork::CloseOnFork;
+
 use super::handshake::{Handshake, KeyExchange, Role, Session, Verifier, unauthenticated};
 use super::{Alarm, Credentials, GREETING_TIMEOUT, MAX_FRAME, MAX_MEMBERS, VERSION};
 use crate::delegation::machine::Message;
 use crate::net::tls::Acceptor;
-use crate::net::{self, Channel, Readiness};
+use crate::net::{self, Accepted, Channel, Readiness};
 use crate::protocol::wire::{self, Flaw, Frame, InGroup, Rest};
 use crate::protocol::{Tick, crc32c};
 use crate::{Error, ErrorCode, Result};
@@ -38,7 +40,7 @@ struct Connection {
 }
 
 pub struct Inbound {
-    listeners: Vec<TcpListener>,
+    listeners: Vec<CloseOnFork<TcpListener>>,
     tls: Option<Acceptor>,
     alarm: Arc<Alarm>,
     credentials: Credentials,
@@ -182,11 +184,11 @@ impl Connection {
 impl Inbound {
     pub fn new(
         credentials: Credentials,
-        listeners: Vec<TcpListener>,
+        listeners: Vec<CloseOnFork<TcpListener>>,
         tls: Option<Acceptor>,
         alarm: &Arc<Alarm>,
     ) -> Result<Self> {
-        let watched = listeners.iter().try_for_each(|it| alarm.vigil.watch(it));
+        let watched = listeners.iter().try_for_each(|it| alarm.vigil.watch(it.get()?));
         watched.map_err(Error::system("watch sockets"))?;
         Ok(Self {
             listeners,
@@ -198,12 +200,12 @@ impl Inbound {
         })
     }
 
-    fn connection(&self, socket: TcpStream, now: Tick) -> std::io::Result<Connection> {
-        net::tune(&socket)?;
-        self.alarm.vigil.watch(&socket)?;
+    fn connection(&self, socket: CloseOnFork<TcpStream>, now: Tick) -> std::io::Result<Connection> {
+        net::tune(socket.get()?)?;
+        self.alarm.vigil.watch(socket.get()?)?;
         let stream = match &self.tls {
-            Some(tls) => tls.accept(Box::new(socket))?,
-            None => Box::new(socket),
+            Some(tls) => tls.accept(Box::new(Accepted(socket)))?,
+            None => Box::new(Accepted(socket)),
         };
         Ok(Connection { channel: Channel::new(stream), stage: Stage::AwaitingHello, since: now })
     }
@@ -215,10 +217,11 @@ impl Inbound {
         now: Tick,
         mut deliver: impl FnMut(usize, Message),
     ) -> bool {
-        let sockets = self.listeners.iter().flat_map(|it| it.incoming().map_while(Result::ok));
+        let sockets =
+            self.listeners.iter().flat_map(|it| std::iter::from_fn(|| net::accept(it).ok()));
         let new: Vec<_> = sockets.take(MAX_STRANGERS).collect();
         let mut has_more = new.len() == MAX_STRANGERS;
-        for socket in new {
+        for (socket, _) in new {
             self.connections.extend(self.connection(socket, now));
         }
         self.connections.retain_mut(|connection| {

@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::task::Wake;
 use std::time::Duration;
 
+use embarcadero_shm::fork::CloseOnFork;
 use handshake::Verifier;
 use inbound::Inbound;
 use outbound::Outbound;
@@ -76,7 +77,7 @@ impl Mesh {
     pub fn new(
         credentials: Credentials,
         network: &Tcp,
-        (listeners, tls): (Vec<TcpListener>, Option<Acceptor>),
+        (listeners, tls): (Vec<CloseOnFork<TcpListener>>, Option<Acceptor>),
         log: &Log,
     ) -> Result<Self> {
         let dialer = network.dialer().map_err(Error::system("watch sockets"))?;

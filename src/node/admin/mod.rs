@@ -20,6 +20,8 @@ pub use clerk::Clerk;
 use embarcadero_shm::TokenMark;
 pub use lag::Backlogs;
 
+use embarcadero_shm::fork::CloseOnFork;
+
 use super::agents::{Ask, Office};
 use super::clock::Clock;
 use super::store::Registry;
@@ -49,7 +51,7 @@ pub struct Admin {
 }
 
 /// A call that waits for its turn.
-pub struct Waiting(UnixStream, Call);
+pub struct Waiting(CloseOnFork<UnixStream>, Call);
 
 impl Waiting {
     pub fn turn_away(self) -> io::Result<()> {
@@ -58,20 +60,21 @@ impl Waiting {
     }
 }
 
-fn send(socket: &UnixStream, reply: Result<Reply>) -> io::Result<()> {
-    let mut out = BufWriter::new(socket);
+fn send(socket: &CloseOnFork<UnixStream>, reply: Result<Reply>) -> io::Result<()> {
+    let mut out = BufWriter::new(socket.get()?);
     serde_json::to_writer(&mut out, &reply.unwrap_or_else(Reply::Error))?;
     out.flush()
 }
 
 impl Admin {
     /// Reads a call, and answers it unless it must wait for its turn.
-    pub fn receive(&self, socket: UnixStream) -> io::Result<Option<Waiting>> {
-        socket.set_read_timeout(Some(CALLER_TIMEOUT))?;
-        socket.set_write_timeout(Some(CALLER_TIMEOUT))?;
+    pub fn receive(&self, socket: CloseOnFork<UnixStream>) -> io::Result<Option<Waiting>> {
+        socket.get()?.set_read_timeout(Some(CALLER_TIMEOUT))?;
+        socket.get()?.set_write_timeout(Some(CALLER_TIMEOUT))?;
         let mut line = Vec::new();
         // A broker adds to what it has been sent.
-        BufReader::new((&socket).take(2 * wire::MAX_CALL as u64)).read_until(b'\n', &mut line)?;
+        BufReader::new(socket.get()?.take(2 * wire::MAX_CALL as u64))
+            .read_until(b'\n', &mut line)?;
         let reply = match serde_json::from_slice(&line) {
             Ok(
                 call @ (Call::Stream { .. }

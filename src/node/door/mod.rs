@@ -1,13 +1,14 @@
 //! A server's hold on its directory.
 
+mod admin_listener;
 mod server_disk;
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::sync::Arc;
 
+use admin_listener::AdminListener;
 use server_disk::ServerDisk;
 
 use crate::client::admin::SOCKET;
@@ -19,7 +20,7 @@ pub struct Door {
     pub directory: Arc<ServerDisk>,
     /// The same directory for clients in the server's process, which fail rather than wait.
     pub for_clients: Arc<Directory>,
-    pub listener: Arc<UnixListener>,
+    pub listener: Arc<AdminListener>,
     _lock: Exclusive,
 }
 
@@ -33,7 +34,7 @@ impl Door {
         let mut listener = None;
         directory.with_reserve(0, &mut || {
             let _ = fs::remove_file(&socket);
-            listener = match UnixListener::bind(&socket) {
+            listener = match AdminListener::bind(&socket) {
                 Ok(bound) => Some(Arc::new(bound)),
                 Err(error) if is_out_of_space(&error) => return Err(write_failed(&shown)(error)),
                 Err(error) => return Err(Error::file("listen on", &shown)(error)),

@@ -1,6 +1,7 @@
 //! Programs that fork, or that enter a sandbox, while they use a log.
 
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read, Write};
+use std::net::TcpListener;
 use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -11,6 +12,7 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid, fork};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
+use crate::support::network::{Peer, on_both_backends, private_address};
 use crate::support::process::{Site, in_own_process};
 use crate::support::{Embedded, PATIENCE, counter, numbers, settings, texts, wait_until};
 
@@ -59,7 +61,7 @@ fn both_ways(case: impl Fn(&Log, &Log)) {
         case(&site.log(), &site.log());
 
         let mut site = Site::new();
-        let address = crate::support::network::private_address();
+        let address = private_address();
         site.serve_with(site.serve_command(&[]).args(["--listen", &address]));
         case(&Log::connect(address).unwrap(), &site.log());
     });
@@ -145,6 +147,47 @@ fn child_that_outlives_its_parent_keeps_neither_its_hold_nor_its_lane() {
         });
         // The echo shows that the orphan has been alive all along.
         test_end.set_read_timeout(Some(PATIENCE)).unwrap();
+        test_end.write_all(&[1]).and_then(|()| test_end.read_exact(&mut [0])).unwrap();
+    });
+}
+
+on_both_backends!(child_that_outlives_an_embedded_server_and_broker_keeps_none_of_their_sockets);
+
+fn child_that_outlives_an_embedded_server_and_broker_keeps_none_of_their_sockets(backend: &str) {
+    in_own_process(|| {
+        let (site, address) = (Site::new(), private_address());
+        let region = format!("region.path={}", site.memory.path().display());
+        let (parent, (mut test_end, _)) =
+            fork_with(UnixStream::pair().unwrap(), |(test_end, mut own_end)| {
+                drop(test_end);
+                let settings = settings(&[backend, &region]);
+                let sequencer = Sequencer::start(&site.dir, &settings).unwrap();
+                let _broker = Broker::start(&sequencer.log(), &address, &settings).unwrap();
+                own_end.write_all(&[1]).and_then(|()| own_end.read_exact(&mut [0])).unwrap();
+                fork_with(own_end, |mut socket| {
+                    let mut byte = [0];
+                    while socket.read_exact(&mut byte).is_ok() {
+                        socket.write_all(&byte).unwrap();
+                    }
+                });
+                raise(Signal::SIGKILL).unwrap();
+            });
+        test_end.set_read_timeout(Some(PATIENCE)).unwrap();
+        test_end.read_exact(&mut [0]).unwrap();
+        let admin_socket = site.dir.join("admin.sock");
+        let mut caller = UnixStream::connect(&admin_socket).unwrap();
+        caller.set_read_timeout(Some(PATIENCE)).unwrap();
+        let mut peer = Peer::greeted(&address, "");
+        test_end.write_all(&[1]).unwrap();
+        assert_eq!(await_child(parent), WaitStatus::Signaled(parent, Signal::SIGKILL, false));
+
+        assert!(peer.next().is_none());
+        if let Err(error) = caller.read_to_end(&mut Vec::new()) {
+            assert_eq!(error.kind(), ErrorKind::ConnectionReset);
+        }
+        wait_until("the port is free", || TcpListener::bind(&address).is_ok());
+        assert!(UnixStream::connect(&admin_socket).is_err());
+        // The echo shows that the orphan has been alive all along.
         test_end.write_all(&[1]).and_then(|()| test_end.read_exact(&mut [0])).unwrap();
     });
 }

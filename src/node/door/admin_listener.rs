@@ -1,0 +1,36 @@
+//! The Unix socket on which a server takes calls.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+
+use embarcadero_shm::fork::CloseOnFork;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::socket::{Shutdown, shutdown};
+
+/// A forked child keeps neither the socket nor its connections, so callers notice when the server dies.
+pub struct AdminListener(CloseOnFork<UnixListener>);
+
+impl AdminListener {
+    pub fn bind(path: &Path) -> io::Result<Self> {
+        let listener = CloseOnFork::open(|| UnixListener::bind(path))?;
+        listener.get()?.set_nonblocking(true)?;
+        Ok(Self(listener))
+    }
+
+    /// Blocks until there is a caller, and returns its blocking socket. Fails after [`stop`](Self::stop).
+    pub fn accept(&self) -> io::Result<CloseOnFork<UnixStream>> {
+        let listener = self.0.get()?;
+        // Forks wait for `CloseOnFork::open`, so the thread must not block in there.
+        poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE)?;
+        CloseOnFork::open(|| listener.accept().map(|(socket, _)| socket))
+    }
+
+    /// Refuses new callers, and wakes the thread that waits for one.
+    pub fn stop(&self) {
+        if let Ok(listener) = self.0.get() {
+            let _ = shutdown(listener.as_raw_fd(), Shutdown::Both);
+        }
+    }
+}
