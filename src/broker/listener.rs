@@ -16,6 +16,9 @@ use crate::protocol::wire::{Frame, FromBroker, Rest};
 use crate::sys::tcp;
 use crate::{Error, Result};
 
+/// About the most bytes that wait in a connection's socket to be sent. The memory for a connection allows for them.
+const MAX_UNSENT_BYTES: i32 = 128 << 10;
+
 pub struct Listener {
     sockets: Vec<CloseOnFork<TcpListener>>,
     addresses: Vec<SocketAddr>,
@@ -76,6 +79,8 @@ impl Listener {
         let failed = |cause| Error::system("set its socket up")(cause);
         let mut socket = accepted.get().map_err(failed)?;
         net::tune(socket).map_err(failed)?;
+        // A sandbox's network stack may lack the option.
+        let _ = tcp::limit_unsent_bytes(socket, MAX_UNSENT_BYTES);
         // An older kernel refuses this, and takes longer to find a peer that vanishes behind a closed window.
         let _ = tcp::limit_probe_interval(socket, hub.commons.limits.timeout);
         if let Some(objection) = hub.objection() {

@@ -39,9 +39,11 @@ impl Listen {
         if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
             let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
         }
+        let connections = settings.values().sizes_with_brokers(self.listen.len()).connections;
+        let settings = settings.clone().with("broker.max_connections", &connections.to_string())?;
         self.listen
             .iter()
-            .map(|address| Bound::new(address, settings, tls.cloned(), self.insecure))
+            .map(|address| Bound::new(address, &settings, tls.cloned(), self.insecure))
             .collect()
     }
 }

@@ -55,14 +55,24 @@ impl TcpInfo {
 /// kernel's range of 1 s to 120 s. It fails before Linux 6.15, where the interval doubles up to 120 s.
 pub fn limit_probe_interval(socket: &TcpStream, interval: Duration) -> io::Result<()> {
     let milliseconds = interval.as_millis().clamp(1_000, 120_000) as libc::c_int;
+    set_option(socket, TCP_RTO_MAX_MS, milliseconds)
+}
+
+/// Has the kernel take no more from writes while this many bytes are yet to be sent. Bytes in flight do not
+/// count. Without it, a peer that does not read keeps megabytes of the kernel's memory.
+pub fn limit_unsent_bytes(socket: &TcpStream, bytes: libc::c_int) -> io::Result<()> {
+    set_option(socket, libc::TCP_NOTSENT_LOWAT, bytes)
+}
+
+fn set_option(socket: &TcpStream, option: libc::c_int, value: libc::c_int) -> io::Result<()> {
     // SAFETY: the kernel reads one `c_int`, which outlives the call.
     Errno::result(unsafe {
         libc::setsockopt(
             socket.as_raw_fd(),
             libc::IPPROTO_TCP,
-            TCP_RTO_MAX_MS,
-            (&raw const milliseconds).cast(),
-            size_of_val(&milliseconds) as libc::socklen_t,
+            option,
+            (&raw const value).cast(),
+            size_of_val(&value) as libc::socklen_t,
         )
     })?;
     Ok(())

@@ -2,17 +2,19 @@
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::net::TcpStream;
+use std::net::{SocketAddr, TcpStream};
 use std::os::unix::fs::{MetadataExt, chown, symlink};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use embarcadero::unstable::protocol::Scope;
+use embarcadero::unstable::protocol::wire::{ENDLESS, FromBroker, Start, ToBroker};
 use embarcadero::{Batch, ErrorCode, Log, Visibility};
 use tempfile::TempDir;
 
 use crate::support::committee::Committee;
-use crate::support::network::private_address;
+use crate::support::network::{Cluster, Peer, encoded, hello, private_address};
 use crate::support::process::{PROGRAM, Process, Site, is_empty, lines};
 use crate::support::wait_until;
 
@@ -156,6 +158,68 @@ fn default_sizes_shrink_to_fit_a_memory_cgroup() {
     site.stop();
     site.serve_with(&mut serve_after(&group.enter(), &site, &[]));
     assert!(site.stop().contains("keys.max="), "the reduced sizes are not logged");
+}
+
+/// Opens up to `count` readers of the whole log that never read, and returns those that the broker has taken.
+fn stalled_readers(address: &str, count: usize) -> Vec<Peer> {
+    let open = |_| {
+        let mut reader = Peer::connect(address);
+        reader.socket.write_all(&encoded(hello(""))).ok()?;
+        if !matches!(reader.next()?, FromBroker::Welcome { .. }) {
+            return None;
+        }
+        reader.send(ToBroker::Read {
+            scope: Scope::DEFAULT,
+            start: Start::FirstKept,
+            end: ENDLESS,
+            durable: false,
+            reliable: false,
+            events: false,
+        });
+        reader.next().expect("the broker says where the reader starts");
+        Some(reader)
+    };
+    (0..count).map_while(open).collect()
+}
+
+#[test]
+fn readers_that_never_read_fit_a_memory_cgroup() {
+    let Some(group) = MemoryCgroup::new("128M") else {
+        return eprintln!("skipped: this user cannot make a memory cgroup");
+    };
+    let (mut site, address) = (Site::new(), private_address());
+    site.serve_with(serve_after(&group.enter(), &site, &[]).args(["--listen", &address]));
+    fill_keys_and_streams(&site.log());
+    load(&site, 80);
+
+    let readers = stalled_readers(&address, 400);
+    assert_eq!(readers.len(), 32);
+    wait_until("the broker is full", || site.server().stderr().contains("connections already"));
+    load(&site, 70);
+    site.stop();
+}
+
+#[test]
+fn reader_that_never_reads_keeps_little_in_the_brokers_socket() {
+    let cluster = Cluster::start(1, &[]);
+    cluster.site.publish(&lines("p", 1000, 10_000));
+    let reader = stalled_readers(&cluster.addresses[0], 1).remove(0);
+    let hexadecimal = |address: SocketAddr| {
+        let SocketAddr::V4(address) = address else { unreachable!() };
+        format!("{:08X}:{:04X}", u32::from_ne_bytes(address.ip().octets()), address.port())
+    };
+    let ends = [reader.socket.peer_addr(), reader.socket.local_addr()];
+    let ends = ends.map(|end| hexadecimal(end.unwrap())).join(" ");
+    wait_until("the broker's socket probes a closed window", || {
+        let table = fs::read_to_string("/proc/net/tcp").unwrap();
+        let Some((_, row)) = table.split_once(&ends) else { return false };
+        // The state, the bytes to send and to receive, and the timer that runs.
+        let fields: Vec<_> = row.trim_start().split([' ', ':']).take(4).collect();
+        let queued = u64::from_str_radix(fields[1], 16).unwrap();
+        let is_probing = fields[3] == "04";
+        assert!(!is_probing || queued <= 256 << 10, "{queued} bytes");
+        is_probing
+    });
 }
 
 #[test]

@@ -53,7 +53,7 @@ pub fn io_uring(patient: &Patient) -> Finding {
 
 pub fn open_files(patient: &Patient) -> Finding {
     // A reader takes two, and the server raises its soft limit by itself.
-    let wanted = 2 * u64::from(patient.settings.max_connections.0) + 128;
+    let wanted = 2 * u64::from(patient.settings.sizes().connections) + 128;
     match patient.limits("Max open files") {
         [_, Some(hard)] if hard < wanted => Note.found(
             format!("the limit of {hard} may be reached before broker.max_connections"),
@@ -108,6 +108,6 @@ pub fn table_sizes(patient: &Patient) -> Finding {
     }
     Note.found(
         format!("the process's memory or address space allows only {sizes}"),
-        "allow it 6 GiB of each, or set the size that you need",
+        "allow it 14 GiB of each, or set the size that you need",
     )
 }

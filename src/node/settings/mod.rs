@@ -107,8 +107,8 @@ settings! {
     "tls.ca" tls_ca: Limit<AbsolutePath> = "off";
     /// Brokers serve nobody without a token.
     "auth.required" auth_required: bool = "false";
-    /// Connections to one broker.
-    "broker.max_connections" max_connections: Count<1, { 1 << 20 }> = "10000";
+    /// Connections to one broker. "auto" is 10000 or what fits.
+    "broker.max_connections" max_connections: Option<Count<1, { 1 << 20 }>> = "auto";
     /// How long a connection may take to authenticate, or stand still in the middle of a frame.
     "broker.timeout" broker_timeout: Duration = "5s";
     /// What one broker holds of frames over 128 KiB on their way in, and again on their way out. "auto" is 256 MiB or what fits.
@@ -284,7 +284,7 @@ impl Values {
     pub fn broker_limits(&self) -> broker::Limits {
         broker::Limits {
             needs_tokens: self.auth_required,
-            connections: self.max_connections.0 as usize,
+            connections: self.sizes().connections as usize,
             timeout: self.broker_timeout,
             large_frames: self.sizes().large_frames as usize,
             frames_per_epoch: self.frames_per_epoch.0,

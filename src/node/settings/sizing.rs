@@ -2,7 +2,8 @@
 //!
 //! Each of the two limits is divided in the same way. A fixed overhead comes off first. The region
 //! takes what it wants of the remainder, up to three quarters. Of the rest, an eighth is for a
-//! broker's large frames, and seven eighths are for the four tables, which shrink by one factor.
+//! broker's large frames, and five eighths are for the four tables, which shrink by one factor. The
+//! brokers' connections get what those leave.
 
 use std::fmt;
 
@@ -25,6 +26,11 @@ const LEAST_ADDRESS_SPACE: u64 = 224 * MIB;
 const REGION_MAPPINGS: u64 = 2;
 
 const LARGE_FRAMES: u64 = 256 * MIB;
+/// What a reader that has stopped reading can hold: its frames, its journal buffer and its socket's unsent bytes.
+const CONNECTION_BYTES: u64 = 768 << 10;
+const MAX_CONNECTIONS: u64 = 10_000;
+/// A process serves this many connections however small its share is. The overhead has room for them.
+const MIN_CONNECTIONS: u64 = 32;
 /// The address space for one batch in a shard's hold buffer.
 const HELD_BATCH: u64 = 200;
 
@@ -51,15 +57,17 @@ pub struct Sizes {
     pub streams: u32,
     pub members: u32,
     pub large_frames: u64,
+    pub connections: u32,
 }
 
 impl fmt::Display for Sizes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { keys, sessions, streams, members, large_frames } = *self;
+        let Self { keys, sessions, streams, members, large_frames, connections } = *self;
         write!(
             f,
             "keys.max={keys}, sessions.max={sessions}, streams.max={streams}, \
-             streams.max_members={members}, broker.large_frames={}",
+             streams.max_members={members}, broker.large_frames={}, \
+             broker.max_connections={connections}",
             ByteSize(large_frames)
         )
     }
@@ -107,20 +115,29 @@ impl Values {
 
     /// A size that the settings give is never changed.
     pub fn sizes(&self) -> Sizes {
+        self.sizes_with_brokers(1)
+    }
+
+    /// The sizes in a process that has this many brokers, which share the memory for connections.
+    pub fn sizes_with_brokers(&self, brokers: usize) -> Sizes {
         const STEPS: u64 = 1024;
         let rest = self.bytes_beside_region();
         let tables = [KEYS, SESSIONS, STREAMS, MEMBERS];
         let wanted: u64 = tables.iter().map(|table| u64::from(table.full) * table.peak).sum();
-        let steps = (rest / 8 * 7 / (wanted / STEPS)).clamp(1, STEPS);
+        let steps = (rest / 8 * 5 / (wanted / STEPS)).clamp(1, STEPS);
         let auto = |table: Table| (u64::from(table.full) * steps / STEPS) as u32;
         // A broker holds this much in each of two directions.
         let large_frames = (rest / 16).clamp(MIB, LARGE_FRAMES);
+        let spare = rest.saturating_sub(wanted / STEPS * steps + 2 * large_frames);
+        let connections = (spare / CONNECTION_BYTES).max(MIN_CONNECTIONS) / brokers.max(1) as u64;
+        let connections = connections.clamp(1, MAX_CONNECTIONS) as u32;
         Sizes {
             keys: self.max_keys.map_or(auto(KEYS), |count| count.0),
             sessions: self.max_sessions.map_or(auto(SESSIONS), |count| count.0),
             streams: self.max_streams.map_or(auto(STREAMS), |count| count.0),
             members: self.max_members.map_or(auto(MEMBERS), |count| count.0),
             large_frames: self.large_frames.map_or(large_frames, |size| size.0),
+            connections: self.max_connections.map_or(connections, |count| count.0),
         }
     }
 
@@ -189,14 +206,37 @@ mod tests {
     }
 
     #[test]
-    fn six_gibibytes_give_the_full_sizes() {
-        let values = values(&Settings::default(), Some(6 << 30), Some(6 << 30));
+    fn fourteen_gibibytes_give_the_full_sizes() {
+        let values = values(&Settings::default(), Some(14 << 30), Some(14 << 30));
         let (keys, sessions, streams, members) = (1 << 24, 1 << 20, 1 << 20, 1 << 22);
         assert_eq!(
             values.sizes(),
-            Sizes { keys, sessions, streams, members, large_frames: 256 * MIB }
+            Sizes {
+                keys,
+                sessions,
+                streams,
+                members,
+                large_frames: 256 * MIB,
+                connections: 10_000
+            }
         );
         assert!(!values.has_reduced_sizes());
+    }
+
+    #[test]
+    fn connections_follow_the_memory_and_are_shared_among_brokers() {
+        let connections = |settings: &Settings, mebibytes: u64, brokers| {
+            values(settings, Some(mebibytes * MIB), None).sizes_with_brokers(brokers).connections
+        };
+        let auto = Settings::default();
+        let documented = [(256, 32), (1024, 136), (2048, 477), (4096, 1160), (8192, 3946)];
+        for (mebibytes, expected) in documented {
+            assert_eq!(connections(&auto, mebibytes, 1), expected);
+        }
+        assert_eq!(connections(&auto, 1024, 2), 68);
+        assert_eq!(connections(&auto, 65_536, 2), 10_000);
+        let given = auto.with("broker.max_connections", "500").unwrap();
+        assert_eq!(connections(&given, 256, 2), 500);
     }
 
     #[test]
@@ -211,7 +251,7 @@ mod tests {
     fn size_that_is_given_is_kept_or_refused() {
         let settings = Settings::default().with("keys.max", "16777216").unwrap();
         let in_small_cgroup = values(&settings, Some(256 * MIB), None).sizes();
-        assert_eq!((in_small_cgroup.keys, in_small_cgroup.sessions), (1 << 24, 11 << 10));
+        assert_eq!((in_small_cgroup.keys, in_small_cgroup.sessions), (1 << 24, 8 << 10));
         let refusal = values(&settings, None, Some(1 << 30)).require_address_space_for_new_region();
         assert!(refusal.unwrap_err().help().unwrap().contains("keys.max"));
     }
