@@ -147,7 +147,7 @@ impl Reading {
             berth.policy.is_copy || Counters::of(&berth.seat)[Counter::Streams] > 0;
         walk.name_access =
             if may_have_streams { NameAccess::Own } else { NameAccess::UntilStreams };
-        let lease = walk.lease(MIN_LEASE.max(2 * commons.limits.timeout));
+        let lease = walk.lease(MIN_LEASE.max(commons.limits.timeout.saturating_mul(2)));
         let feeder = Feeder { walk, is_placed: false, grant: None };
         Ok(Self {
             feeder: Whereabouts::Here(Box::new(feeder)),

@@ -106,7 +106,8 @@ impl Connection {
         (timers.age, timers.since_pulse) = (timers.age + elapsed, timers.since_pulse + elapsed);
         (timers.stalled, timers.hoarding) =
             (count(timers.stalled, is_stalled), count(timers.hoarding, is_hoarding));
-        let has_vanished = timers.peer.has_vanished(&self.channel, elapsed, 2 * timeout);
+        let has_vanished =
+            timers.peer.has_vanished(&self.channel, elapsed, timeout.saturating_mul(2));
         let wants_pulse = match &mut self.role {
             Role::Closing(left) => {
                 *left = left.saturating_sub(elapsed);
@@ -117,7 +118,10 @@ impl Connection {
                 return Err(overdue("this member's disk has not responded", JOURNAL_TIMEOUT));
             }
             _ if has_vanished => {
-                return Err(overdue("its host has acknowledged nothing", 2 * timeout));
+                return Err(overdue(
+                    "its host has acknowledged nothing",
+                    timeout.saturating_mul(2),
+                ));
             }
             _ if self.pass.is_none() && timers.age > timeout => {
                 return Err(overdue("it has not authenticated", timeout));
