@@ -79,6 +79,10 @@ impl Local {
         };
         let locator = Locator::read(&*self.disk)?;
         let is_member = locator.as_ref().is_some_and(|it| it.seating.is_some());
+        // A member's last incarnation may not have been settled.
+        if let Some(locator) = locator.as_ref().filter(|_| !is_member) {
+            self.lineage.learn(locator.identity().log, &locator.lineage);
+        }
         let durable = match journal.manifest.committee_durable {
             Some(known) => Some(known.min(end)),
             None if is_member => None,
