@@ -190,6 +190,12 @@ impl Publish {
             let checkpoint = publisher.checkpoint()?;
             if let (None, Some(name)) = (checkpoint, &self.client) {
                 resume::refuse_other_actors_run(log, name, &self.stream)?;
+                // A broker may hide other actors' clients, so finding none proves nothing.
+                if log.local().is_err() {
+                    output::note(format_args!(
+                        "note: nothing is skipped, since this actor has no earlier run as client {name:?} in this stream"
+                    ));
+                }
             }
             Some(Progress::resuming(checkpoint)?)
         } else {

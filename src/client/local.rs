@@ -92,11 +92,13 @@ impl Local {
             Call::Status => Ok(Reply::Status(Box::new(self.status()?))),
             Call::Stream { name, actor } => self.look_up(call, |journal| {
                 let actor = actor.as_deref();
-                self.list_stored(journal, |all| Listing::named(all, name, actor))?
+                self.list_stored(journal, true, |all| Listing::named(all, name, actor))?
                     .require(name, actor)
             }),
             Call::Streams { from, count, actor } => self.look_up(call, |journal| {
-                self.list_stored(journal, |all| Listing::page(all, *from, *count, actor.as_deref()))
+                self.list_stored(journal, actor.is_some(), |all| {
+                    Listing::page(all, *from, *count, actor.as_deref())
+                })
             }),
             _ => self.ask(call, admin::TIMEOUT),
         }

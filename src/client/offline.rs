@@ -108,6 +108,7 @@ impl Local {
     pub(super) fn list_stored(
         &self,
         journal: &Journal,
+        is_for_reader: bool,
         pick: impl FnOnce(&Streams) -> Vec<StreamRow>,
     ) -> Result<Listing> {
         let ((identity, durable), synced) = match self.locate()? {
@@ -117,7 +118,9 @@ impl Local {
             }
             None => {
                 let StoredLog { identity, end, durable } = self.at_rest(journal)?;
-                ((identity, durable.unwrap_or(end)), None)
+                // A reader at the level ordered needs the streams of all that is stored.
+                let last = durable.filter(|_| !is_for_reader).unwrap_or(end);
+                ((identity, last), None)
             }
         };
         let (mut cache, kept) = (self.folded.lock(), journal.start_of(journal.manifest.first)?.seq);

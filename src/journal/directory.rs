@@ -163,6 +163,10 @@ impl Disk for Directory {
                 if let Some((user, group)) = self.owner {
                     // Only root can give a file away, and anyone else's stays theirs.
                     let _ = std::os::unix::fs::fchown(&file, Some(user), Some(group));
+                    // A root that is confined may give a file away, and then not open it.
+                    if options.open(&path).is_err() {
+                        std::os::unix::fs::fchown(&file, Some(geteuid().as_raw()), None)?;
+                    }
                 }
                 Ok(Arc::new(file))
             }

@@ -104,6 +104,7 @@ impl Feed {
         let mut scout = Self {
             live,
             stored,
+            visible: self.visible,
             log,
             is_member,
             ..Self::new(self.disk.clone(), self.durable, false)

@@ -101,8 +101,10 @@ fn copy(source: &Arc<dyn Disk>, target: &dyn Disk) -> Result<()> {
         progress::report("copying", "segments", number + 1 - first, last + 1 - first);
     }
     // A server of the copy writes this file by itself, and a reader without a server needs it.
-    if let Some(timeline) = TimelineIndex::read(&**source)? {
-        timeline.write(target)?;
+    match super::damage(TimelineIndex::read(&**source))? {
+        Ok(Some(timeline)) => timeline.write(target)?,
+        Ok(None) => {}
+        Err(flaw) => tracing::warn!("serve the copy once before reading it by time: {flaw}"),
     }
     // Last, so that a copy which was cut short cannot be taken for a shorter log.
     target.sync_names()?;

@@ -245,10 +245,13 @@ impl Joining {
         let awaited: Vec<_> = (0..heard.len())
             .filter(|it| heard[*it].is_none() && !charter.without.contains(it))
             .collect();
-        let blank = history::blank_members_to_await(&heard, charter).join(",");
+        let blank = history::blank_members_to_await(&heard, charter);
         if awaited.is_empty() && !blank.is_empty() {
+            let given_up = charter.without.iter().map(|&seat| charter.name(seat));
+            let missing = given_up.chain(blank.iter().copied()).collect::<Vec<_>>().join(",");
+            let blank = blank.join(",");
             self.remind(now.tick, &format!(
-                "waiting, since the directories of {blank} are empty, and may have had the only copies of durable entries; mount or restore them and restart those members; only if their disks are lost for good, stop all members, start the others with --without {blank} and a committee.copies that they can meet, and then start the empty ones with that committee.copies"
+                "waiting, since the directories of {blank} are empty, and may have had the only copies of durable entries; mount or restore them and restart those members; only if their disks are lost for good, stop all members, start the others with --without {missing} and a committee.copies that they can meet, start the empty ones with that committee.copies, and once they have caught up restart all with the usual settings"
             ));
             return Ok(());
         }

@@ -91,7 +91,8 @@ impl Venue {
                 return Err(Error::file("join", path)("it belongs to another user")
                     .with_help("run every member as the same user"));
             }
-            let is_stale = is_stale(&region, &committee, roster.me);
+            let is_stale = is_stale(&region, &committee, roster.me)
+                || is_abandoned(&region, &committee, roster);
             if let Some(charter) =
                 Charter::of(&committee).filter(|_| !(is_stale || committee.is_closing()))
             {
@@ -133,6 +134,14 @@ fn is_stale(region: &Region, committee: &Committee, me: usize) -> bool {
         region.backing() == Backing::Device && region.coherence() == Coherence::Flush;
     !is_written_through
         && ours.is_some_and(|ours| ours != 0 && ours != boot() && boots().all(|it| it == ours))
+}
+
+/// Whether members with other settings have all left a region in which no term has started. It holds nothing.
+fn is_abandoned(region: &Region, committee: &Committee, roster: &Roster) -> bool {
+    !region.spans_hosts()
+        && !region.is_served()
+        && region.seat().term() == 0
+        && Charter::of(committee).is_some_and(|it| require_same(region, &it, roster).is_err())
 }
 
 fn require_same(region: &Region, charter: &Charter, roster: &Roster) -> Result<()> {

@@ -111,12 +111,33 @@ fn read_of_a_stopped_member_or_its_backup_returns_only_what_was_durable() {
         assert!(numbers(1..=1).starts_with(&texts(&site.log())));
         assert!(site.run(&["read"]).stderr.contains("does not know to be durable"));
         assert_eq!(site.run(&["read", "--level=ordered"]).text(), "1\n2\n3\n");
+        assert_eq!(site.run(&["read", "--level=ordered", "--last=2"]).text(), "2\n3\n");
     }
 
     committee.start_all();
     committee.stop_and_compare();
     for site in &committee.sites {
         assert_eq!(texts(&site.log()), numbers(1..=3));
+    }
+}
+
+#[test]
+fn ordered_read_of_a_stopped_member_has_the_streams_beyond_its_durable_mark() {
+    let mut committee = Committee::serving(&[]);
+    let site = &committee.sites[0];
+    let earlier_manifest = fs::read(site.dir.join("manifest")).unwrap();
+    site.run(&["stream", "create", "late"]).ok();
+    site.feed(&["publish", "--stream=late"], b"1\n2\n").wait().ok();
+    committee.await_status("a has it", |it| it["members"][0]["synced_seq"] == it["committed_seq"]);
+    committee.lose_region();
+    let site = &committee.sites[0];
+    fs::write(site.dir.join("manifest"), earlier_manifest).unwrap();
+
+    assert_eq!(site.run(&["read", "--all"]).text(), "");
+    assert!(!site.run(&["stream", "list"]).text().contains("late"));
+    for scope in ["--all", "--stream=late"] {
+        assert_eq!(site.run(&["read", "--level=ordered", scope]).text(), "1\n2\n");
+        assert_eq!(site.run(&["read", "--level=ordered", scope, "--last=1"]).text(), "2\n");
     }
 }
 
@@ -346,6 +367,14 @@ fn cold_start_waits_while_empty_directories_may_stand_for_the_only_copies() {
 
     for member in [0, 2] {
         fs::remove_dir_all(&committee.sites[member].dir).unwrap();
+    }
+    for member in 0..3 {
+        committee.start(member, &[]);
+    }
+    committee.await_line(0, "--without a,c");
+    // They leave a region that has the old committee.copies.
+    for member in 0..3 {
+        committee.kill(member);
     }
     committee.settings.push("committee.copies=1".into());
     committee.start(1, &["--without=a,c"]);
