@@ -15,7 +15,11 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     for record in log.reader().from(1).open()? {
         let record = record?;
-        println!("{} {}", record.stream_seq, String::from_utf8_lossy(&record.data));
+        println!(
+            "{} {}",
+            record.stream_seq,
+            String::from_utf8_lossy(&record.data)
+        );
     }
     Ok(())
 }

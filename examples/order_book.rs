@@ -25,8 +25,15 @@ impl Order {
     }
 
     fn decode(bytes: &[u8]) -> Option<Self> {
-        let &[trader, side, price, quantity] = bytes else { return None };
-        Some(Self { trader, is_buy: side == 1, price, quantity })
+        let &[trader, side, price, quantity] = bytes else {
+            return None;
+        };
+        Some(Self {
+            trader,
+            is_buy: side == 1,
+            price,
+            quantity,
+        })
     }
 }
 
@@ -44,11 +51,21 @@ impl Book {
     fn apply(&mut self, mut order: Order) {
         while order.quantity > 0 {
             let best = match order.is_buy {
-                true => self.asks.first_entry().filter(|level| *level.key() <= order.price),
-                false => self.bids.last_entry().filter(|level| *level.key() >= order.price),
+                true => self
+                    .asks
+                    .first_entry()
+                    .filter(|level| *level.key() <= order.price),
+                false => self
+                    .bids
+                    .last_entry()
+                    .filter(|level| *level.key() >= order.price),
             };
             let Some(mut level) = best else {
-                let side = if order.is_buy { &mut self.bids } else { &mut self.asks };
+                let side = if order.is_buy {
+                    &mut self.bids
+                } else {
+                    &mut self.asks
+                };
                 return side.entry(order.price).or_default().push_back(order);
             };
             let resting = &mut level.get_mut()[0];
@@ -57,9 +74,14 @@ impl Book {
                 i64::from(quantity) * i64::from(resting.price) * if order.is_buy { 1 } else { -1 };
             *self.cash.entry(order.trader).or_default() -= paid;
             *self.cash.entry(resting.trader).or_default() += paid;
-            (order.quantity, resting.quantity, self.trades) =
-                (order.quantity - quantity, resting.quantity - quantity, self.trades + 1);
-            level.get_mut().pop_front_if(|resting| resting.quantity == 0);
+            (order.quantity, resting.quantity, self.trades) = (
+                order.quantity - quantity,
+                resting.quantity - quantity,
+                self.trades + 1,
+            );
+            level
+                .get_mut()
+                .pop_front_if(|resting| resting.quantity == 0);
             if level.get().is_empty() {
                 level.remove();
             }
@@ -68,7 +90,11 @@ impl Book {
 }
 
 fn trade(log: &Log, symbol: &Stream, trader: u8) -> Result<()> {
-    let mut publisher = log.publisher().client(format!("trader-{trader}")).stream(symbol).open()?;
+    let mut publisher = log
+        .publisher()
+        .client(format!("trader-{trader}"))
+        .stream(symbol)
+        .open()?;
     let mut random = fastrand::Rng::with_seed(trader.into());
     for _ in 0..ORDERS_EACH {
         let order = Order {
@@ -90,7 +116,10 @@ fn replicate(mut reader: Reader) -> Result<Book> {
         && let Some(Item::Batch(batch)) = reader.next_item()?
     {
         applied += batch.records().count() as u64;
-        batch.records().filter_map(Order::decode).for_each(|order| book.apply(order));
+        batch
+            .records()
+            .filter_map(Order::decode)
+            .for_each(|order| book.apply(order));
     }
     Ok(book)
 }

@@ -27,21 +27,31 @@ struct Account {
 }
 
 fn field(text: &[u8], index: usize) -> Option<u64> {
-    str::from_utf8(text).ok()?.split(' ').nth(index)?.parse().ok()
+    str::from_utf8(text)
+        .ok()?
+        .split(' ')
+        .nth(index)?
+        .parse()
+        .ok()
 }
 
 impl State for Account {
     fn assemble(&self, intent: &[u8]) -> Result<Vec<u8>, String> {
         let amount = field(intent, 2).ok_or("it names no amount")?;
-        let left =
-            self.balance.checked_sub(amount).ok_or(format!("only {} is left", self.balance))?;
+        let left = self
+            .balance
+            .checked_sub(amount)
+            .ok_or(format!("only {} is left", self.balance))?;
         Ok([intent, format!(" {left}").as_bytes()].concat())
     }
 
     fn endorse(&self, record: &[u8]) -> Result<(), String> {
         match (field(record, 2), field(record, 3)) {
             (Some(amount), Some(left)) if self.balance.checked_sub(amount) == Some(left) => Ok(()),
-            _ => Err(format!("it does not follow from a balance of {}", self.balance)),
+            _ => Err(format!(
+                "it does not follow from a balance of {}",
+                self.balance
+            )),
         }
     }
 
@@ -61,7 +71,9 @@ fn spend(dir: &Path, name: &str, addresses: &[String]) -> Result<(), Box<dyn Err
     }
     let mut ends = Vec::new();
     for _ in 0..PAYMENTS_EACH {
-        let end = member.next_end(Duration::from_secs(60))?.ok_or("the group is stuck")?;
+        let end = member
+            .next_end(Duration::from_secs(60))?
+            .ok_or("the group is stuck")?;
         let verdict = match &end.outcome {
             Outcome::Confirmed(stream_seq) => format!("paid in record {stream_seq}"),
             Outcome::Reverted(reason) => format!("declined, as {reason}"),
@@ -97,7 +109,10 @@ fn main() -> Result<(), Box<dyn Error>> {
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()
     };
 
-    let mut spenders = SPENDERS.into_iter().map(start).collect::<io::Result<Vec<_>>>()?;
+    let mut spenders = SPENDERS
+        .into_iter()
+        .map(start)
+        .collect::<io::Result<Vec<_>>>()?;
     hear(&mut spenders[0], 1)?;
     spenders[0].kill().and_then(|()| spenders[0].wait())?;
     spenders[0] = start(SPENDERS[0])?;
@@ -109,7 +124,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         println!("{name}: {} paid, {} declined", own.len(), declined.len());
         paid.extend(own);
     }
-    spenders.iter_mut().try_for_each(|spender| spender.wait().map(drop))?;
+    spenders
+        .iter_mut()
+        .try_for_each(|spender| spender.wait().map(drop))?;
 
     let (mut account, mut payments) = (Account { balance: OPENING }, 0);
     for record in server.log().reader().stream(&stream).open()? {
@@ -124,6 +141,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         }
     }
     assert!(paid.is_empty(), "the log lacks {paid:?}");
-    println!("the log has {payments} payments, which leave {} of {OPENING}", account.balance);
+    println!(
+        "the log has {payments} payments, which leave {} of {OPENING}",
+        account.balance
+    );
     Ok(())
 }

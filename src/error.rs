@@ -126,7 +126,13 @@ impl Error {
 
     /// Escapes the control characters in text that has come from the network.
     pub(crate) fn tamed(mut self) -> Self {
-        let tame = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
+        let tame = |c: char| {
+            if c.is_control() {
+                c.escape_default().to_string()
+            } else {
+                c.into()
+            }
+        };
         for text in std::iter::once(&mut self.0.message).chain(&mut self.0.help) {
             *text = text.chars().map(tame).collect();
         }
@@ -135,7 +141,12 @@ impl Error {
 
     #[cold]
     pub(crate) fn new(code: ErrorCode, message: impl Into<String>) -> Self {
-        Self(Box::new(Details { code, message: message.into(), help: None, number: None }))
+        Self(Box::new(Details {
+            code,
+            message: message.into(),
+            help: None,
+            number: None,
+        }))
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {

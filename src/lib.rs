@@ -122,9 +122,9 @@ pub mod unstable {
             stopwatch: super::Stopwatch,
             policy: super::protocol::Policy,
         ) -> crate::Log {
-            crate::Log(crate::client::Route::Remote(crate::client::remote::Remote::over(
-                network, stopwatch, policy,
-            )))
+            crate::Log(crate::client::Route::Remote(
+                crate::client::remote::Remote::over(network, stopwatch, policy),
+            ))
         }
     }
 
@@ -147,7 +147,9 @@ pub mod unstable {
     }
 
     pub fn region(log: &crate::Log) -> embarcadero_shm::Region {
-        log.local().and_then(|log| log.region()).expect("the log has a region")
+        log.local()
+            .and_then(|log| log.region())
+            .expect("the log has a region")
     }
 
     /// What clients are told has survived of a region, once it has been given up.

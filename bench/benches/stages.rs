@@ -15,11 +15,12 @@ const ROUND: usize = 256;
 
 fn sequencer(changes: &[(&str, &str)]) -> (SteppedSequencer, tempfile::TempDir) {
     let dir = tempfile::tempdir().unwrap();
-    let settings = changes
-        .iter()
-        .fold(Settings::default().with("journal.enabled", "false").unwrap(), |it, (k, v)| {
-            it.with(k, v).unwrap()
-        });
+    let settings = changes.iter().fold(
+        Settings::default()
+            .with("journal.enabled", "false")
+            .unwrap(),
+        |it, (k, v)| it.with(k, v).unwrap(),
+    );
     (SteppedSequencer::start(&dir, &settings).unwrap(), dir)
 }
 
@@ -34,26 +35,43 @@ impl Feeder {
     fn new(sequencer: &mut SteppedSequencer, count: usize) -> Self {
         let log = sequencer.log();
         let (region, mut sessions) = (unstable::region(&log), Vec::new());
-        let (mut lane, origin) =
-            (region.claim_lane().unwrap().unwrap(), Origin::new(None, "").unwrap());
-        let terms = Terms { order: Order::Strict, window: 1000, window_bytes: 0, owner: None };
+        let (mut lane, origin) = (
+            region.claim_lane().unwrap().unwrap(),
+            Origin::new(None, "").unwrap(),
+        );
+        let terms = Terms {
+            order: Order::Strict,
+            window: 1000,
+            window_bytes: 0,
+            owner: None,
+        };
         for bucket in (0..count).map(|index| (index % BUCKETS) as u8) {
             assert!(lane.reserve(origin.as_bytes().len()));
             lane.payload().copy_from_slice(origin.as_bytes());
             lane.push(
-                Request::Open { bucket, terms, replaces: None, crc: crc32c(origin.as_bytes()) }
-                    .encode(),
+                Request::Open {
+                    bucket,
+                    terms,
+                    replaces: None,
+                    crc: crc32c(origin.as_bytes()),
+                }
+                .encode(),
             );
             lane.publish();
             while sequencer.step() {}
-            lane.poll(region.seat().committed(), |_, verdict| {
-                match Verdict::decode(verdict.code, verdict.detail) {
+            lane.poll(
+                region.seat().committed(),
+                |_, verdict| match Verdict::decode(verdict.code, verdict.detail) {
                     Some(Verdict::Opened(session)) => sessions.push((session, 1)),
                     other => panic!("an open is answered {other:?}"),
-                }
-            });
+                },
+            );
         }
-        Self { lane, sessions, random: fastrand::Rng::with_seed(1) }
+        Self {
+            lane,
+            sessions,
+            random: fastrand::Rng::with_seed(1),
+        }
     }
 
     /// Publishes a round of batches from random sessions, in pairs that are swapped or not.
@@ -62,7 +80,11 @@ impl Feeder {
         while batches.len() < ROUND {
             let index = self.random.usize(..self.sessions.len());
             let (session, next) = &mut self.sessions[index];
-            let numbers = if swapped { &[*next + 1, *next][..] } else { &[*next] };
+            let numbers = if swapped {
+                &[*next + 1, *next][..]
+            } else {
+                &[*next]
+            };
             batches.extend(numbers.iter().map(|&number| (*session, ClientSeq(number))));
             *next += numbers.len() as u64;
         }
@@ -70,8 +92,15 @@ impl Feeder {
         while !rest.is_empty() {
             let written = self.lane.push_many(rest, 0, |&(session, client_seq), _| {
                 let stream = StreamId::DEFAULT;
-                Request::Batch { session, client_seq, crc: 0, records: 0, stream, flags: 0 }
-                    .encode()
+                Request::Batch {
+                    session,
+                    client_seq,
+                    crc: 0,
+                    records: 0,
+                    stream,
+                    flags: 0,
+                }
+                .encode()
             });
             rest = &rest[written.count()..];
         }
@@ -87,7 +116,12 @@ fn ordering(criterion: &mut Criterion) {
         ("fused/10000 sessions", "fused", 10_000, false),
         ("fused/1000000 sessions", "fused", 1_000_000, false),
         ("fused/every other batch held", "fused", 10_000, true),
-        ("sharded, on one thread/10000 sessions", "sharded", 10_000, false),
+        (
+            "sharded, on one thread/10000 sessions",
+            "sharded",
+            10_000,
+            false,
+        ),
     ] {
         let mut state = None;
         group.bench_function(name, |bencher| {
@@ -126,8 +160,10 @@ fn records(criterion: &mut Criterion) {
             let (mut sequencer, _dir) =
                 sequencer(&[("region.lanes", "1"), ("region.size", "16MiB")]);
             let mut publisher = sequencer.log().publisher().start().unwrap();
-            let (mut reader, record) =
-                (sequencer.log().reader().follow().open().unwrap(), vec![7; size]);
+            let (mut reader, record) = (
+                sequencer.log().reader().follow().open().unwrap(),
+                vec![7; size],
+            );
             bencher.iter(|| {
                 for _ in 0..ROUND {
                     while publisher.try_send(&record).unwrap().is_none() {

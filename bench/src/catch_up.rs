@@ -47,8 +47,14 @@ fn record(stream: &Stream, number: u64) -> Vec<u8> {
 
 impl CatchUp {
     pub fn compare(&self, as_json: bool) -> Result<()> {
-        ensure!((1..=self.records).contains(&self.page), "a page must fit in a stream");
-        let logs = [self.fill(self.streams)?, self.fill(self.streams * self.factor)?];
+        ensure!(
+            (1..=self.records).contains(&self.page),
+            "a page must fit in a stream"
+        );
+        let logs = [
+            self.fill(self.streams)?,
+            self.fill(self.streams * self.factor)?,
+        ];
         std::thread::sleep(self.pause);
         let (mut times, mut random) = ([const { Vec::new() }; 2], fastrand::Rng::with_seed(1));
         for _ in 0..self.rounds {
@@ -68,7 +74,11 @@ impl CatchUp {
                 let [lowest, median, highest] = times.map(Duration::from_secs_f64);
                 format!("{median:.2?} ({lowest:.2?} to {highest:.2?})")
             };
-            println!("{ratio:.2}x   the larger log {}, the smaller {}", show(large), show(small));
+            println!(
+                "{ratio:.2}x   the larger log {}, the smaller {}",
+                show(large),
+                show(small)
+            );
         }
         Ok(())
     }
@@ -76,11 +86,14 @@ impl CatchUp {
     fn fill(&self, streams: u32) -> Result<Filled> {
         let dir = tempfile::tempdir()?;
         let sequencer = Sequencer::start(&dir, &workload::change(Settings::default(), &self.set)?)?;
-        let streams = sequencer
-            .log()
-            .create_streams((0..streams).map(|it| format!("stream-{it}")), Visibility::Public)?;
-        let (mut publisher, mut batch) =
-            (sequencer.log().publisher().window(8000, u32::MAX).open()?, Batch::new());
+        let streams = sequencer.log().create_streams(
+            (0..streams).map(|it| format!("stream-{it}")),
+            Visibility::Public,
+        )?;
+        let (mut publisher, mut batch) = (
+            sequencer.log().publisher().window(8000, u32::MAX).open()?,
+            Batch::new(),
+        );
         for (number, stream) in
             (1..=self.records).flat_map(|number| streams.iter().map(move |it| (number, it)))
         {
@@ -90,26 +103,38 @@ impl CatchUp {
             publisher.send_batch(&batch)?;
         }
         publisher.close()?;
-        Ok(Filled { streams, sequencer, _dir: dir })
+        Ok(Filled {
+            streams,
+            sequencer,
+            _dir: dir,
+        })
     }
 
     /// From opening the reader to its last record.
     fn read_page(
         &self,
-        Filled { streams, sequencer, .. }: &Filled,
+        Filled {
+            streams, sequencer, ..
+        }: &Filled,
         random: &mut fastrand::Rng,
     ) -> Result<Duration> {
-        let (stream, from) =
-            (&streams[random.usize(..streams.len())], random.u64(1..=self.records - self.page + 1));
+        let (stream, from) = (
+            &streams[random.usize(..streams.len())],
+            random.u64(1..=self.records - self.page + 1),
+        );
         let since = Instant::now();
         let reader = sequencer.log().reader().stream(stream).from(from).open()?;
-        let page = reader.take(self.page as usize).collect::<Result<Vec<_>, _>>()?;
+        let page = reader
+            .take(self.page as usize)
+            .collect::<Result<Vec<_>, _>>()?;
         let (time, expected) = (
             since.elapsed(),
             (from..from + self.page).map(|number| (number, record(stream, number))),
         );
         ensure!(
-            page.into_iter().map(|it| (it.stream_seq.0, it.data)).eq(expected),
+            page.into_iter()
+                .map(|it| (it.stream_seq.0, it.data))
+                .eq(expected),
             "a page of {} is not what was sent",
             stream.name
         );

@@ -13,7 +13,10 @@ struct Expected {
     next: u64,
 }
 
-const NOBODY: Expected = Expected { session: SessionId(0), next: 0 };
+const NOBODY: Expected = Expected {
+    session: SessionId(0),
+    next: 0,
+};
 
 /// Counts a batch in if its records are the next, and says whether they are.
 #[inline]
@@ -32,8 +35,12 @@ fn in_order(
     mut is_numbered: impl FnMut(&Batch, StreamSeq) -> bool,
 ) -> usize {
     let is_next = |words: &&[u64; 8]| {
-        let Some((batch, first)) = Entry::committed(words) else { return false };
-        let Some(it) = sessions.get_mut(batch.session().index()) else { return false };
+        let Some((batch, first)) = Entry::committed(words) else {
+            return false;
+        };
+        let Some(it) = sessions.get_mut(batch.session().index()) else {
+            return false;
+        };
         if it.session != batch.session()
             || it.next != batch.client_seq().0
             || !is_numbered(&batch, first)
@@ -62,7 +69,10 @@ pub struct Checker {
 impl Checker {
     /// One for a log that has this many streams beside the default one.
     pub fn new(streams: u32) -> Self {
-        Self { streams: vec![0; streams as usize], ..Self::default() }
+        Self {
+            streams: vec![0; streams as usize],
+            ..Self::default()
+        }
     }
 
     pub fn watch(&mut self, session: SessionId, order: Order) {
@@ -104,15 +114,24 @@ impl Checker {
     #[inline]
     pub fn numbered(&mut self, batch: &Batch, first: StreamSeq) -> Result<()> {
         let records = match batch.stream().index().checked_sub(1) {
-            Some(index) => self.streams.get_mut(index).context("its stream was never created")?,
+            Some(index) => self
+                .streams
+                .get_mut(index)
+                .context("its stream was never created")?,
             None => &mut self.records,
         };
-        ensure!(count_in(records, batch, first), "record {first} follows record {records}");
+        ensure!(
+            count_in(records, batch, first),
+            "record {first} follows record {records}"
+        );
         Ok(())
     }
 
     pub fn gap(&mut self, session: SessionId, first: u64, last: u64) -> Result<()> {
-        ensure!(self.order(session)? != Order::Strict, "Order 5 session {session} has a gap");
+        ensure!(
+            self.order(session)? != Order::Strict,
+            "Order 5 session {session} has a gap"
+        );
         (first..=last).try_for_each(|client_seq| self.account(session, client_seq))
     }
 
@@ -126,7 +145,11 @@ impl Checker {
             "session {session} ends at {last}, and the log has it at {}",
             next - 1
         );
-        Ok(last + self.ahead.remove(&session).map_or(0, |ahead| ahead.len() as u64))
+        Ok(last
+            + self
+                .ahead
+                .remove(&session)
+                .map_or(0, |ahead| ahead.len() as u64))
     }
 
     fn order(&self, session: SessionId) -> Result<Order> {
@@ -140,14 +163,23 @@ impl Checker {
     pub fn account(&mut self, session: SessionId, client_seq: u64) -> Result<()> {
         let is_ordered = matches!(self.order(session)?, Order::Gapped | Order::Strict);
         let next = &mut self.sessions[session.index()].next;
-        ensure!(client_seq >= *next, "session {session} has {client_seq} twice, or after its gap");
+        ensure!(
+            client_seq >= *next,
+            "session {session} has {client_seq} twice, or after its gap"
+        );
         if is_ordered {
-            ensure!(client_seq == *next, "session {session} has {client_seq} before {next}");
+            ensure!(
+                client_seq == *next,
+                "session {session} has {client_seq} before {next}"
+            );
             *next += 1;
             return Ok(());
         }
         let ahead = self.ahead.entry(session).or_default();
-        ensure!(ahead.insert(client_seq), "session {session} has {client_seq} twice");
+        ensure!(
+            ahead.insert(client_seq),
+            "session {session} has {client_seq} twice"
+        );
         while ahead.remove(next) {
             *next += 1;
         }
@@ -167,7 +199,8 @@ mod tests {
     fn check(order: Order, log: &[u64]) -> Result<Checker> {
         let mut checker = Checker::default();
         checker.watch(SESSION, order);
-        log.iter().try_for_each(|&client_seq| checker.account(SESSION, client_seq))?;
+        log.iter()
+            .try_for_each(|&client_seq| checker.account(SESSION, client_seq))?;
         Ok(checker)
     }
 
@@ -183,7 +216,10 @@ mod tests {
 
     #[test]
     fn unordered_session_may_be_shuffled_but_not_doubled() {
-        assert_eq!(check(Order::Unordered, &[3, 1, 2]).unwrap().next(SESSION), 4);
+        assert_eq!(
+            check(Order::Unordered, &[3, 1, 2]).unwrap().next(SESSION),
+            4
+        );
         assert!(check(Order::Unordered, &[3, 1, 3]).is_err());
     }
 
@@ -193,12 +229,22 @@ mod tests {
         checker.gap(SESSION, 2, 3).unwrap();
         checker.account(SESSION, 4).unwrap();
         assert!(checker.account(SESSION, 2).is_err());
-        assert!(check(Order::Strict, &[1]).unwrap().gap(SESSION, 2, 2).is_err());
+        assert!(
+            check(Order::Strict, &[1])
+                .unwrap()
+                .gap(SESSION, 2, 2)
+                .is_err()
+        );
     }
 
     #[test]
     fn nothing_may_follow_the_end_of_a_session() {
-        assert!(check(Order::Strict, &[1]).unwrap().ended(SESSION, 2).is_err());
+        assert!(
+            check(Order::Strict, &[1])
+                .unwrap()
+                .ended(SESSION, 2)
+                .is_err()
+        );
         let mut checker = check(Order::Strict, &[1]).unwrap();
         assert_eq!(checker.ended(SESSION, 1).unwrap(), 1);
         assert!(checker.account(SESSION, 2).is_err());

@@ -77,13 +77,20 @@ impl State for Account {
     fn endorse(&self, record: &[u8]) -> Result<(), String> {
         let [amount, left] = [record.first_chunk(), record.last_chunk()]
             .map(|it| it.copied().map(u64::from_le_bytes));
-        let follows =
-            amount.zip(left).and_then(|(amount, left)| left.checked_add(amount)) == Some(self.0);
-        follows.then_some(()).ok_or_else(|| "it was assembled on another balance".into())
+        let follows = amount
+            .zip(left)
+            .and_then(|(amount, left)| left.checked_add(amount))
+            == Some(self.0);
+        follows
+            .then_some(())
+            .ok_or_else(|| "it was assembled on another balance".into())
     }
 
     fn apply(&mut self, record: &[u8]) {
-        self.0 = record.last_chunk().copied().map_or(self.0, u64::from_le_bytes);
+        self.0 = record
+            .last_chunk()
+            .copied()
+            .map_or(self.0, u64::from_le_bytes);
     }
 }
 
@@ -108,8 +115,15 @@ impl Follower {
 
 impl Contention {
     pub fn report(&self, as_json: bool) -> Result<()> {
-        let (rate, Tally { confirmed, appends, refused, fewest }) =
-            self.run(&tempfile::tempdir()?)?;
+        let (
+            rate,
+            Tally {
+                confirmed,
+                appends,
+                refused,
+                fewest,
+            },
+        ) = self.run(&tempfile::tempdir()?)?;
         let least_share = fewest as f64 / confirmed as f64;
         match as_json {
             true => println!(
@@ -137,8 +151,9 @@ impl Contention {
             None => self.race(sender, log, stream, since),
         };
         let tallies = thread::scope(|scope| {
-            let senders: Vec<_> =
-                (0..self.senders.into()).map(|it| scope.spawn(move || send(it))).collect();
+            let senders: Vec<_> = (0..self.senders.into())
+                .map(|it| scope.spawn(move || send(it)))
+                .collect();
             senders
                 .into_iter()
                 .map(|it| it.join().expect("it does not panic"))
@@ -153,8 +168,10 @@ impl Contention {
         }
         for member in members {
             let counts = member.counts()?;
-            (total.appends, total.refused) =
-                (total.appends + counts.dispatched, total.refused + counts.refused);
+            (total.appends, total.refused) = (
+                total.appends + counts.dispatched,
+                total.refused + counts.refused,
+            );
         }
         audit(log, stream, &tallies)
             .map(|()| (total.confirmed as f64 / elapsed.as_secs_f64(), total))
@@ -162,13 +179,22 @@ impl Contention {
 
     /// None, unless the senders delegate.
     fn members(&self, log: &Log, dir: &Path) -> Result<Vec<Member<Account>>> {
-        let count = if self.way == Way::Delegating { self.senders } else { 0 };
-        let free: Vec<_> =
-            (0..count).map(|_| TcpListener::bind("127.0.0.1:0")).collect::<Result<_, _>>()?;
+        let count = if self.way == Way::Delegating {
+            self.senders
+        } else {
+            0
+        };
+        let free: Vec<_> = (0..count)
+            .map(|_| TcpListener::bind("127.0.0.1:0"))
+            .collect::<Result<_, _>>()?;
         let named = |(index, it): (usize, TcpListener)| {
             Ok((index.to_string(), it.local_addr()?.to_string()))
         };
-        let group: Vec<_> = free.into_iter().enumerate().map(named).collect::<Result<_>>()?;
+        let group: Vec<_> = free
+            .into_iter()
+            .enumerate()
+            .map(named)
+            .collect::<Result<_>>()?;
         let open = |(name, _): &(String, _)| {
             Ok(Member::builder(log, "account", name, group.clone())
                 .open(dir.join(name), Account::OPENING)?)
@@ -184,20 +210,47 @@ impl Contention {
                 member.submit_all((submitted..confirmed + pending).map(|it| intent(sender, it)))?;
                 submitted = confirmed + pending;
             } else if submitted == confirmed {
-                return Ok(Tally { confirmed, ..Tally::default() });
+                return Ok(Tally {
+                    confirmed,
+                    ..Tally::default()
+                });
             }
-            let end = member.next_end(PATIENCE)?.context("an intent has not ended")?;
-            ensure!(matches!(end.outcome, Outcome::Confirmed(_)), "{:?}", end.outcome);
+            let end = member
+                .next_end(PATIENCE)?
+                .context("an intent has not ended")?;
+            ensure!(
+                matches!(end.outcome, Outcome::Confirmed(_)),
+                "{:?}",
+                end.outcome
+            );
             member.forget(&end);
             confirmed += 1;
         }
     }
 
     fn race(&self, sender: usize, log: &Log, stream: &Stream, since: Instant) -> Result<Tally> {
-        let reader = log.reader().stream(stream).level(Level::Ordered).follow().open()?;
-        let mut follower = Follower { reader, account: Account::OPENING, height: 0 };
-        let row = if self.way == Way::Chaining { self.pending } else { 1 };
-        let open = || log.publisher().stream(stream).stop_on_refusal(row > 1).open();
+        let reader = log
+            .reader()
+            .stream(stream)
+            .level(Level::Ordered)
+            .follow()
+            .open()?;
+        let mut follower = Follower {
+            reader,
+            account: Account::OPENING,
+            height: 0,
+        };
+        let row = if self.way == Way::Chaining {
+            self.pending
+        } else {
+            1
+        };
+        let open = || {
+            log.publisher()
+                .stream(stream)
+                .stop_on_refusal(row > 1)
+                .open()
+        };
         let (mut publisher, mut tally, mut batch) = (open()?, Tally::default(), Batch::new());
         while since.elapsed() < self.duration {
             follower.catch_up()?;
@@ -226,13 +279,19 @@ impl Contention {
                 publisher = open()?;
             }
         }
-        Ok(Tally { refused: tally.appends - tally.confirmed, ..tally })
+        Ok(Tally {
+            refused: tally.appends - tally.confirmed,
+            ..tally
+        })
     }
 }
 
 /// The stream has each confirmed intent once, on the balance that precedes it, and nothing else.
 fn audit(log: &Log, stream: &Stream, tallies: &[Tally]) -> Result<()> {
-    let mut unseen: Vec<_> = tallies.iter().map(|it| vec![true; it.confirmed as usize]).collect();
+    let mut unseen: Vec<_> = tallies
+        .iter()
+        .map(|it| vec![true; it.confirmed as usize])
+        .collect();
     let mut account = Account::OPENING;
     for record in log.reader().stream(stream).open()? {
         let record = record?.data;
@@ -245,6 +304,9 @@ fn audit(log: &Log, stream: &Stream, tallies: &[Tally]) -> Result<()> {
             "a record is there twice, or was never confirmed"
         );
     }
-    ensure!(!unseen.concat().contains(&true), "a confirmed record is missing");
+    ensure!(
+        !unseen.concat().contains(&true),
+        "a confirmed record is missing"
+    );
     Ok(())
 }

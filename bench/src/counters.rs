@@ -28,10 +28,17 @@ impl Counters {
         let threads = sequencer_threads();
         let open = |(name, event): (_, Event)| {
             let counter = |&thread| {
-                let mut counter = Builder::new().kind(event.clone()).observe_pid(thread).build()?;
+                let mut counter = Builder::new()
+                    .kind(event.clone())
+                    .observe_pid(thread)
+                    .build()?;
                 counter.enable().map(|()| counter)
             };
-            (name, matches!(event, Event::Hardware(_)), threads.iter().map(counter).collect())
+            (
+                name,
+                matches!(event, Event::Hardware(_)),
+                threads.iter().map(counter).collect(),
+            )
         };
         Self(events.map(open).into())
     }
@@ -39,7 +46,11 @@ impl Counters {
     pub fn stop(self) -> Vec<Reading> {
         let read = |(name, is_hardware, counters): (_, _, std::io::Result<Vec<Counter>>)| {
             let value = counters.and_then(|mut it| it.iter_mut().map(Counter::read).sum());
-            Reading { name, is_hardware, value: value.map_err(|error| error.to_string()) }
+            Reading {
+                name,
+                is_hardware,
+                value: value.map_err(|error| error.to_string()),
+            }
         };
         self.0.into_iter().map(read).collect()
     }
@@ -47,8 +58,13 @@ impl Counters {
 
 /// The pinned threads, which the kernel knows by their names.
 fn sequencer_threads() -> Vec<i32> {
-    const NAMES: [&str; 5] =
-        ["emb-sequencer", "emb-collect", "emb-shard", "emb-writer", "emb-core"];
+    const NAMES: [&str; 5] = [
+        "emb-sequencer",
+        "emb-collect",
+        "emb-shard",
+        "emb-writer",
+        "emb-core",
+    ];
     let id = |task: fs::DirEntry| {
         let name = fs::read_to_string(task.path().join("comm")).ok()?;
         NAMES
@@ -56,5 +72,10 @@ fn sequencer_threads() -> Vec<i32> {
             .any(|it| name.starts_with(it))
             .then(|| task.file_name().to_str()?.parse().ok())?
     };
-    fs::read_dir("/proc/self/task").into_iter().flatten().flatten().filter_map(id).collect()
+    fs::read_dir("/proc/self/task")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(id)
+        .collect()
 }

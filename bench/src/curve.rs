@@ -15,8 +15,10 @@ use crate::workload::Workload;
 
 /// The loads that are offered, as shares of the most that a run without a rate has carried.
 const SHARES: [f64; 11] = [0.001, 0.01, 0.05, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.95, 1.1];
-const QUANTILES: [(&str, f64, RGBColor); 2] =
-    [("p50", 0.5, RGBColor(0x2a, 0x7a, 0xb0)), ("p99", 0.99, RGBColor(0xe0, 0x82, 0x14))];
+const QUANTILES: [(&str, f64, RGBColor); 2] = [
+    ("p50", 0.5, RGBColor(0x2a, 0x7a, 0xb0)),
+    ("p99", 0.99, RGBColor(0xe0, 0x82, 0x14)),
+];
 
 #[derive(Args)]
 pub struct Curve {
@@ -42,10 +44,16 @@ struct Point {
 
 impl Curve {
     pub fn measure(&self, as_json: bool) -> Result<()> {
-        ensure!(self.workload.rate.is_none(), "the curve chooses its own rates: leave --rate out");
+        ensure!(
+            self.workload.rate.is_none(),
+            "the curve chooses its own rates: leave --rate out"
+        );
         self.chart.as_deref().map_or(Ok(()), require_writable)?;
         let saturated = (0..self.rounds).map(|_| Ok(self.run(None)?.0.rate()));
-        let saturation = saturated.collect::<Result<Vec<_>>>()?.into_iter().fold(0.0, f64::max);
+        let saturation = saturated
+            .collect::<Result<Vec<_>>>()?
+            .into_iter()
+            .fold(0.0, f64::max);
         let mut loads = Vec::from(SHARES.map(|share| ((saturation * share).ceil(), Vec::new())));
         // In turns, so that a bad moment of the host spoils one run of each and not one load.
         for _ in 0..Placement::PATIENCE * self.rounds {
@@ -60,11 +68,15 @@ impl Curve {
                 loads.push((more, vec![self.run(Some(more as u64))?]));
             }
             for placement in [Placement::Near, Placement::Far] {
-                let points =
-                    loads.iter().map(|(offered, runs)| self.point(*offered, runs, placement));
+                let points = loads
+                    .iter()
+                    .map(|(offered, runs)| self.point(*offered, runs, placement));
                 if let Some(points) = points.collect::<Option<Vec<_>>>() {
                     points.iter().for_each(|point| point.print(as_json));
-                    return self.chart.as_ref().map_or(Ok(()), |path| draw(&points, path));
+                    return self
+                        .chart
+                        .as_ref()
+                        .map_or(Ok(()), |path| draw(&points, path));
                 }
             }
         }
@@ -73,7 +85,11 @@ impl Curve {
 
     /// `None` until enough of the runs have had this placement.
     fn point(&self, offered: f64, runs: &[Run], placement: Placement) -> Option<Point> {
-        let runs = || runs.iter().filter(|run| run.1 == Some(placement)).map(|run| &run.0);
+        let runs = || {
+            runs.iter()
+                .filter(|run| run.1 == Some(placement))
+                .map(|run| &run.0)
+        };
         (runs().count() >= self.rounds as usize).then(|| Point {
             placement: Placement::name(Some(placement)),
             offered,
@@ -88,14 +104,23 @@ impl Curve {
         let mut workload = self.workload.clone();
         workload.rate = rate;
         let (outcome, placement) = Placement::during(|| run::run(&workload))?;
-        eprintln!("  {:.3} M batches/s, {}", outcome.rate() / 1e6, Placement::name(placement));
+        eprintln!(
+            "  {:.3} M batches/s, {}",
+            outcome.rate() / 1e6,
+            Placement::name(placement)
+        );
         Ok((outcome, placement))
     }
 }
 
 impl Point {
     fn print(&self, as_json: bool) {
-        let Self { placement, offered, carried, nanoseconds: [p50, p99] } = *self;
+        let Self {
+            placement,
+            offered,
+            carried,
+            nanoseconds: [p50, p99],
+        } = *self;
         if as_json {
             let latency = serde_json::json!({ "p50": p50, "p99": p99 });
             let line = serde_json::json!({ "placement": placement, "offered": offered, "carried": carried, "unit": "batches/s", "latency_ns": latency });
@@ -137,7 +162,9 @@ fn draw(points: &[Point], path: &Path) -> Result<()> {
         .draw()?;
     for (at, (name, _, color)) in QUANTILES.into_iter().enumerate() {
         let (line, style) = (
-            points.iter().map(|it| (it.offered / 1e6, it.nanoseconds[at])),
+            points
+                .iter()
+                .map(|it| (it.offered / 1e6, it.nanoseconds[at])),
             color.filled().stroke_width(2),
         );
         chart

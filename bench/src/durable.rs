@@ -65,7 +65,10 @@ impl Durable {
             eprintln!(
                 "ours {ours:4.0} MB/s   fsync each 8 MiB {each:4.0} MB/s   fsync at the end {last:4.0} MB/s"
             );
-            rates.iter_mut().zip(round).for_each(|(rates, rate)| rates.push(rate));
+            rates
+                .iter_mut()
+                .zip(round)
+                .for_each(|(rates, rate)| rates.push(rate));
         }
         let [ours, each, last] = rates.map(|rates| summarize(rates).expect("there was a round").0);
         let baseline = if each[1] > last[1] { each } else { last };
@@ -99,8 +102,10 @@ impl Durable {
     fn publish(&self, dir: &Path) -> Result<f64> {
         let sequencer = Sequencer::start(dir, &workload::change(Settings::default(), &self.set)?)?;
         let mut publisher = sequencer.log().publisher().ack(Ack::Durable).open()?;
-        let (mut records, count) =
-            (Numbered::new(self.record_size.0 as usize), self.size.0 / self.record_size.0);
+        let (mut records, count) = (
+            Numbered::new(self.record_size.0 as usize),
+            self.size.0 / self.record_size.0,
+        );
         let since = self.start_clock(dir)?;
         for _ in 0..count {
             publisher.send(records.next())?;

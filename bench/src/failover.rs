@@ -96,7 +96,10 @@ impl Committee {
             .collect::<Result<Vec<_>>>()?;
         let mut settings = vec![
             format!("region.path={}", memory.path().display()),
-            format!("committee.dead_after={}", humantime::format_duration(options.dead_after)),
+            format!(
+                "committee.dead_after={}",
+                humantime::format_duration(options.dead_after)
+            ),
         ];
         settings.extend(
             NAMES
@@ -105,10 +108,16 @@ impl Committee {
                 .map(|(name, address)| format!("committee.members.{name}={address}")),
         );
         settings.extend(options.set.iter().cloned());
-        let mut committee =
-            Self { members: Vec::new(), addresses, settings, dirs, _memory: memory };
-        committee.members =
-            (0..NAMES.len()).map(|member| committee.spawn(member)).collect::<Result<_>>()?;
+        let mut committee = Self {
+            members: Vec::new(),
+            addresses,
+            settings,
+            dirs,
+            _memory: memory,
+        };
+        committee.members = (0..NAMES.len())
+            .map(|member| committee.spawn(member))
+            .collect::<Result<_>>()?;
         Ok(committee)
     }
 
@@ -136,7 +145,9 @@ impl Committee {
             let look = |member| Some(json!(Log::attach(self.dir(member)).ok()?.status().ok()?));
             let status = (0..NAMES.len()).find_map(look).unwrap_or_default();
             let is_in = |it: usize| {
-                ["active", "standby"].iter().any(|&state| status["members"][it]["state"] == state)
+                ["active", "standby"]
+                    .iter()
+                    .any(|&state| status["members"][it]["state"] == state)
             };
             if let Some(term) = status["term"]
                 .as_u64()
@@ -150,9 +161,15 @@ impl Committee {
                         .context("no member is active")?,
                 ));
             }
-            let has_failed =
-                all && self.members.iter_mut().any(|it| !matches!(it.0.try_wait(), Ok(None)));
-            ensure!(!has_failed && since.elapsed() < PATIENCE, "the committee has not settled");
+            let has_failed = all
+                && self
+                    .members
+                    .iter_mut()
+                    .any(|it| !matches!(it.0.try_wait(), Ok(None)));
+            ensure!(
+                !has_failed && since.elapsed() < PATIENCE,
+                "the committee has not settled"
+            );
             sleep(Duration::from_millis(5));
         }
     }
@@ -188,7 +205,11 @@ impl Failover {
         let mut committee = Committee::start(self)?;
         committee.await_term(0, true)?;
         let log = Log::attach(committee.dir(0))?;
-        let ack = if self.ordered { Ack::Ordered } else { Ack::Durable };
+        let ack = if self.ordered {
+            Ack::Ordered
+        } else {
+            Ack::Durable
+        };
         let mut publisher = log.publisher().ack(ack).open()?;
         let mut batch = embarcadero::Batch::new();
         for number in 0..self.history {
@@ -221,10 +242,16 @@ impl Failover {
         publisher.close()?;
         let mut read = 0;
         for record in log.reader().level(embarcadero::Level::Ordered).open()? {
-            ensure!(record?.data == u64::to_le_bytes(read), "record {read} is not what was sent");
+            ensure!(
+                record?.data == u64::to_le_bytes(read),
+                "record {read} is not what was sent"
+            );
             read += 1;
         }
-        ensure!(read == sent, "{sent} records were sent, and {read} came back");
+        ensure!(
+            read == sent,
+            "{sent} records were sent, and {read} came back"
+        );
 
         for (blow, name) in BLOWS {
             let of_it = || pauses.iter().filter(|it| it.0 == blow);

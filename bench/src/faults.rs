@@ -49,12 +49,19 @@ impl Debts {
     }
 
     pub fn bounced(&mut self, debt: Debt) {
-        self.troubles.entry(debt.session).or_default().bounced.insert(debt.client_seq, debt);
+        self.troubles
+            .entry(debt.session)
+            .or_default()
+            .bounced
+            .insert(debt.client_seq, debt);
     }
 
     /// Returns how many batches will now be sent again for a request, and not for their timeout.
     pub fn requested(&mut self, session: SessionId, first: u64, last: u64, answer_at: Tick) -> u64 {
-        let dropped = self.troubles.get_mut(&session).map(|it| it.dropped.range_mut(first..=last));
+        let dropped = self
+            .troubles
+            .get_mut(&session)
+            .map(|it| it.dropped.range_mut(first..=last));
         let hasten = |(_, (debt, at)): (_, &mut (Debt, Tick))| {
             let is_sooner = answer_at < std::mem::replace(at, answer_at.min(*at));
             u64::from(is_sooner && debt.kind == Kind::Resend)
@@ -75,23 +82,27 @@ impl Debts {
         next: impl Fn(SessionId) -> u64,
         mut resumed: impl FnMut(SessionId),
     ) {
-        self.troubles.retain(|&session, Trouble { dropped, bounced }| {
-            let next = next(session);
-            dropped.retain(|&client_seq, (debt, at)| {
-                let is_due = client_seq >= next && *at <= now;
-                if is_due {
-                    self.due.push(*debt);
-                    *at = now + repeat;
+        self.troubles
+            .retain(|&session, Trouble { dropped, bounced }| {
+                let next = next(session);
+                dropped.retain(|&client_seq, (debt, at)| {
+                    let is_due = client_seq >= next && *at <= now;
+                    if is_due {
+                        self.due.push(*debt);
+                        *at = now + repeat;
+                    }
+                    // A cannot-retry counts only in its turn, so it is repeated until it has an outcome.
+                    client_seq >= next && (!is_due || debt.kind == Kind::CannotRetry)
+                });
+                if bounced
+                    .first_key_value()
+                    .is_some_and(|(&lowest, _)| lowest <= next)
+                {
+                    self.due.extend(std::mem::take(bounced).into_values());
+                    resumed(session);
                 }
-                // A cannot-retry counts only in its turn, so it is repeated until it has an outcome.
-                client_seq >= next && (!is_due || debt.kind == Kind::CannotRetry)
+                !(dropped.is_empty() && bounced.is_empty())
             });
-            if bounced.first_key_value().is_some_and(|(&lowest, _)| lowest <= next) {
-                self.due.extend(std::mem::take(bounced).into_values());
-                resumed(session);
-            }
-            !(dropped.is_empty() && bounced.is_empty())
-        });
     }
 
     /// Moves the debts that are to be paid now to a queue.

@@ -29,7 +29,9 @@ pub fn rate(clients: u32, duration: Duration) -> anyhow::Result<f64> {
         let chosen = |dice: u64| ((dice >> 32) * u64::from(clients)) >> 32;
         let mut ahead = draw::lookahead(&next, &random);
         while !headers.is_abandoned() {
-            let Ok(chunk) = headers.write_chunk_uninit(CHUNK) else { continue };
+            let Ok(chunk) = headers.write_chunk_uninit(CHUNK) else {
+                continue;
+            };
             chunk.fill_from_iter(std::iter::repeat_with(|| {
                 if let Some(ahead) = &mut ahead {
                     prefetch(&next[chosen(ahead.u64(..)) as usize]);
@@ -47,7 +49,9 @@ pub fn rate(clients: u32, duration: Duration) -> anyhow::Result<f64> {
         let (watermark, mut ordered, began) =
             (CachePadded::new(AtomicU64::new(0)), 0, Instant::now());
         while !(ordered % SLOTS == 0 && began.elapsed() >= duration) {
-            let Ok(chunk) = inbox.read_chunk(CHUNK) else { continue };
+            let Ok(chunk) = inbox.read_chunk(CHUNK) else {
+                continue;
+            };
             let slots = &mut entries[ordered % SLOTS..][..CHUNK];
             for (header, entry) in chunk.as_slices().0.iter().zip(slots) {
                 let next = &mut next_seq[header.0[0] as usize];
@@ -58,7 +62,9 @@ pub fn rate(clients: u32, duration: Duration) -> anyhow::Result<f64> {
                 entry.0[7] = ordered as u64;
             }
             chunk.commit_all();
-            black_box((&watermark, &entries)).0.store(ordered as u64, Ordering::Release);
+            black_box((&watermark, &entries))
+                .0
+                .store(ordered as u64, Ordering::Release);
         }
         ordered as f64 / began.elapsed().as_secs_f64()
     };

@@ -97,15 +97,22 @@ fn embarcadero(verb: &str, dir: &Path) -> std::process::Command {
 }
 
 fn main() -> anyhow::Result<ExitCode> {
-    if std::env::args_os().next().is_some_and(|name| name == COMMAND) {
+    if std::env::args_os()
+        .next()
+        .is_some_and(|name| name == COMMAND)
+    {
         return Ok(embarcadero::unstable::main());
     }
     let Cli { command, json } = Cli::parse();
     // What shadow mode finds is only logged.
     let shadow =
         filter::Targets::new().with_target("embarcadero::node::agents::shadow", LevelFilter::ERROR);
-    let lines = tracing_subscriber::fmt::layer().with_ansi(false).with_writer(std::io::stderr);
-    tracing_subscriber::registry().with(lines.with_filter(shadow)).init();
+    let lines = tracing_subscriber::fmt::layer()
+        .with_ansi(false)
+        .with_writer(std::io::stderr);
+    tracing_subscriber::registry()
+        .with(lines.with_filter(shadow))
+        .init();
     match command {
         Command::Targets(targets) => targets.run(json)?,
         Command::Run(workload) => report::print(&run::run(&workload)?, json),
@@ -117,9 +124,11 @@ fn main() -> anyhow::Result<ExitCode> {
         Command::Failover(failover) => failover.measure(json)?,
         Command::Contention(contention) => contention.report(json)?,
         Command::Tables(tables) => tables.measure(json)?,
-        Command::Ratio { rounds, against, workload } => {
-            ratio::compare(&workload, against, rounds, json)?
-        }
+        Command::Ratio {
+            rounds,
+            against,
+            workload,
+        } => ratio::compare(&workload, against, rounds, json)?,
     }
     Ok(ExitCode::SUCCESS)
 }

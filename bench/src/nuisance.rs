@@ -34,10 +34,17 @@ impl Nuisance {
     pub fn start(self, broker: SocketAddr) -> Result<Box<dyn Send>> {
         match self {
             Self::Stuck => {
-                let fate = |batch, _| if batch == BatchId(1) { Fate::Drop } else { Fate::Deliver };
+                let fate = |batch, _| {
+                    if batch == BatchId(1) {
+                        Fate::Drop
+                    } else {
+                        Fate::Deliver
+                    }
+                };
                 // The timeout also bounds the wait as it is dropped.
-                let builder =
-                    Log::connect(broker.to_string())?.publisher().timeout(Duration::from_secs(1));
+                let builder = Log::connect(broker.to_string())?
+                    .publisher()
+                    .timeout(Duration::from_secs(1));
                 let mut publisher = builder.faults(fate).batch_size(0).open()?;
                 let since = Instant::now();
                 while since.elapsed() < Duration::from_millis(50) {
@@ -52,8 +59,13 @@ impl Nuisance {
 
 fn flood(mut socket: TcpStream) -> Result<Box<dyn Send>> {
     let (mut frames, mut payload) = (Vec::new(), Vec::new());
-    ToBroker::Hello { magic: wire::MAGIC, version: wire::VERSION, incarnation: 0, token: "" }
-        .encode(&mut frames);
+    ToBroker::Hello {
+        magic: wire::MAGIC,
+        version: wire::VERSION,
+        incarnation: 0,
+        token: "",
+    }
+    .encode(&mut frames);
     let (order, replaces) = (Order::AtMostOnce, SessionId(0));
     ToBroker::Open {
         order,

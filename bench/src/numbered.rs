@@ -89,11 +89,18 @@ impl Numbered {
         let (mut reader, mut expected) = (log.reader().open()?, None);
         while let Some(Item::Batch(batch)) = reader.next_item()? {
             expected
-                .get_or_insert_with(|| Self { count: batch.stream_seq.0 - 1, ..self.clone() })
+                .get_or_insert_with(|| Self {
+                    count: batch.stream_seq.0 - 1,
+                    ..self.clone()
+                })
                 .check(&batch)?;
         }
         let last = expected.map_or(0, |it| it.count);
-        ensure!(last == self.count, "the log has {last} of {} records", self.count);
+        ensure!(
+            last == self.count,
+            "the log has {last} of {} records",
+            self.count
+        );
         Ok(())
     }
 }

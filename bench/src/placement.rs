@@ -39,7 +39,11 @@ impl Placement {
     }
 
     fn of(round_trip: Duration) -> Self {
-        if round_trip < NEAR { Self::Near } else { Self::Far }
+        if round_trip < NEAR {
+            Self::Near
+        } else {
+            Self::Far
+        }
     }
 }
 
@@ -48,11 +52,15 @@ pub fn on_two_cores<T: Send>(
     feeder: impl FnOnce() + Send,
     sequencer: impl FnOnce() -> T + Send,
 ) -> anyhow::Result<T> {
-    let [low, .., high] = cores::allowed()[..] else { bail!("this needs two cores") };
+    let [low, .., high] = cores::allowed()[..] else {
+        bail!("this needs two cores")
+    };
     thread::scope(|scope| {
         scope.spawn(move || (cores::pin(low), feeder()));
-        let (pinned, result) =
-            scope.spawn(move || (cores::pin(high), sequencer())).join().expect("it does not panic");
+        let (pinned, result) = scope
+            .spawn(move || (cores::pin(high), sequencer()))
+            .join()
+            .expect("it does not panic");
         anyhow::ensure!(pinned, "cannot pin a thread to core {high}");
         Ok(result)
     })

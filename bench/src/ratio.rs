@@ -32,26 +32,44 @@ impl Baseline {
 /// A rate, with the cores' placement if that was the same before and after it was measured.
 fn probed(name: &str, measure: impl FnOnce() -> Result<f64>) -> Result<(f64, Option<Placement>)> {
     let (rate, placement) = Placement::during(measure)?;
-    eprintln!("{name:5} {:6.1} M/s   {}", rate / 1e6, Placement::name(placement));
+    eprintln!(
+        "{name:5} {:6.1} M/s   {}",
+        rate / 1e6,
+        Placement::name(placement)
+    );
     Ok((rate, placement))
 }
 
 /// The summary of the rates that had this placement.
 fn spread(runs: &[(f64, Option<Placement>)], placement: Placement) -> Option<([f64; 3], usize)> {
-    summarize(runs.iter().filter(|run| run.1 == Some(placement)).map(|run| run.0).collect())
+    summarize(
+        runs.iter()
+            .filter(|run| run.1 == Some(placement))
+            .map(|run| run.0)
+            .collect(),
+    )
 }
 
 /// The lowest, the median and the highest of some rates, and their number.
 pub fn summarize(mut rates: Vec<f64>) -> Option<([f64; 3], usize)> {
     rates.sort_by(f64::total_cmp);
     let (&lowest, count) = (rates.first()?, rates.len());
-    Some(([lowest, (rates[(count - 1) / 2] + rates[count / 2]) / 2.0, rates[count - 1]], count))
+    Some((
+        [
+            lowest,
+            (rates[(count - 1) / 2] + rates[count / 2]) / 2.0,
+            rates[count - 1],
+        ],
+        count,
+    ))
 }
 
 /// # Panics
 /// When there are none.
 pub fn median(figures: impl IntoIterator<Item = f64>) -> f64 {
-    summarize(figures.into_iter().collect()).expect("there are some").0[1]
+    summarize(figures.into_iter().collect())
+        .expect("there are some")
+        .0[1]
 }
 
 pub fn compare(workload: &Workload, baseline: Baseline, rounds: u32, as_json: bool) -> Result<()> {
@@ -76,7 +94,11 @@ pub fn compare(workload: &Workload, baseline: Baseline, rounds: u32, as_json: bo
                 let [lowest, median, highest] = rates.map(|rate| rate / 1e6);
                 format!("{median:.1} M/s ({lowest:.1} to {highest:.1} in {count} runs)")
             };
-            println!("{name}: {ratio:.2}x   ours {}, baseline {}", show(ours), show(base));
+            println!(
+                "{name}: {ratio:.2}x   ours {}, baseline {}",
+                show(ours),
+                show(base)
+            );
         }
     }
     Ok(())

@@ -21,17 +21,30 @@ const SEQUENCER_COUNTERS: [&str; 8] = [
 ];
 
 pub fn print(outcome: &Outcome, as_json: bool) {
-    let Tally { sent, committed, dropped, vanished, lost, handed_back, order5 } = outcome.tally;
+    let Tally {
+        sent,
+        committed,
+        dropped,
+        vanished,
+        lost,
+        handed_back,
+        order5,
+    } = outcome.tally;
     let latency =
         QUANTILES.map(|(name, quantile)| (name, outcome.latency.value_at_quantile(quantile)));
     let counted =
         SEQUENCER_COUNTERS.map(|name| (name, outcome.status.counter(name).expect("it exists")));
     if as_json {
         let object = |pairs: &[(&str, u64)]| {
-            pairs.iter().map(|&(k, v)| (k.into(), v.into())).collect::<Map<_, _>>()
+            pairs
+                .iter()
+                .map(|&(k, v)| (k.into(), v.into()))
+                .collect::<Map<_, _>>()
         };
-        let perf =
-            outcome.counters.iter().map(|it| (it.name.into(), Value::from(it.value.clone().ok())));
+        let perf = outcome
+            .counters
+            .iter()
+            .map(|it| (it.name.into(), Value::from(it.value.clone().ok())));
         let report = json!({
             "batches_per_second": outcome.rate(), "seconds": outcome.time.as_secs_f64(),
             "sent": sent, "committed": committed, "dropped": dropped, "vanished": vanished,
@@ -45,22 +58,39 @@ pub fn print(outcome: &Outcome, as_json: bool) {
         return println!("{report}");
     }
     let list = |items: Vec<String>| items.join(", ");
-    println!("sequencer  {}; region on {}", outcome.topology, outcome.backing);
-    println!("rate       {:.3} M batches/s for {:.2?}", outcome.rate() / 1e6, outcome.time);
+    println!(
+        "sequencer  {}; region on {}",
+        outcome.topology, outcome.backing
+    );
+    println!(
+        "rate       {:.3} M batches/s for {:.2?}",
+        outcome.rate() / 1e6,
+        outcome.time
+    );
     let latency =
         latency.map(|(name, nanos)| format!("{name} {:.1?}", Duration::from_nanos(nanos)));
     if !outcome.latency.is_empty() {
-        println!("latency    {}, from the intended send time", list(latency.into()));
+        println!(
+            "latency    {}, from the intended send time",
+            list(latency.into())
+        );
     }
     println!(
         "checked    {sent} sent = {committed} committed + {lost} lost + {handed_back} handed back + {vanished} dropped in Order 0"
     );
     println!(
         "faults     {dropped} dropped, {}",
-        list(counted.map(|(name, count)| format!("{count} {name}")).into())
+        list(
+            counted
+                .map(|(name, count)| format!("{count} {name}"))
+                .into()
+        )
     );
     for (is_hardware, title) in [(true, "hardware"), (false, "software")] {
-        let readings = outcome.counters.iter().filter(|it| it.is_hardware == is_hardware);
+        let readings = outcome
+            .counters
+            .iter()
+            .filter(|it| it.is_hardware == is_hardware);
         let per_batch = |it: &Reading| {
             Some(format!(
                 "{:.3} {}",
@@ -76,7 +106,10 @@ pub fn print(outcome: &Outcome, as_json: bool) {
                 println!("{title}   this machine gives no {title} counters: {why}")
             }
             (counted, _) => {
-                println!("{title}   the sequencer's, for each batch: {}", list(counted))
+                println!(
+                    "{title}   the sequencer's, for each batch: {}",
+                    list(counted)
+                )
             }
         }
     }
@@ -86,19 +119,31 @@ pub fn print(outcome: &Outcome, as_json: bool) {
 pub fn print_ratio(ours: [f64; 3], name: &str, baseline: [f64; 3], as_json: bool) {
     let ratio = ours[1] / baseline[1];
     let show = |[lowest, median, highest]: [f64; 3]| {
-        format!("{:.0} MB/s ({:.0} to {:.0})", median / 1e6, lowest / 1e6, highest / 1e6)
+        format!(
+            "{:.0} MB/s ({:.0} to {:.0})",
+            median / 1e6,
+            lowest / 1e6,
+            highest / 1e6
+        )
     };
     match as_json {
         true => println!(
             "{}",
             serde_json::json!({ "ours": ours[1], "baseline": baseline[1], "unit": "bytes/s", "ratio": ratio })
         ),
-        false => println!("{ratio:.2}x   ours {}, {name} {}", show(ours), show(baseline)),
+        false => println!(
+            "{ratio:.2}x   ours {}, {name} {}",
+            show(ours),
+            show(baseline)
+        ),
     }
 }
 
 /// So that a bad path is not found only after minutes of measuring. A file that is there keeps its bytes.
 pub fn require_writable(path: &std::path::Path) -> anyhow::Result<()> {
-    let opened = std::fs::File::options().create(true).append(true).open(path);
+    let opened = std::fs::File::options()
+        .create(true)
+        .append(true)
+        .open(path);
     anyhow::Context::with_context(opened.map(drop), || format!("cannot write {path:?}"))
 }

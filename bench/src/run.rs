@@ -38,11 +38,18 @@ pub fn run(workload: &Workload) -> Result<Outcome> {
     let sequencer = Sequencer::start(&dir, &workload.settings()?)?;
     let (log, cores) = (sequencer.log(), cores::allowed());
     let region = unstable::region(&log);
-    let exporter = workload.metrics.as_deref().map(Exporter::start).transpose()?;
+    let exporter = workload
+        .metrics
+        .as_deref()
+        .map(Exporter::start)
+        .transpose()?;
     let hold = |news| match &exporter {
         Some(exporter) => {
             exporter.watch(&sequencer);
-            eprintln!("{news} Metrics are on {}; press Enter to go on.", exporter.address());
+            eprintln!(
+                "{news} Metrics are on {}; press Enter to go on.",
+                exporter.address()
+            );
             std::io::stdin().read_line(&mut String::new()).map(drop)
         }
         None => Ok(()),
@@ -70,7 +77,9 @@ pub fn run(workload: &Workload) -> Result<Outcome> {
                     let opened = producer
                         .open_sessions(|| {}, || arrive().is_none() && unready.load(SeqCst) == 0);
                     arrive();
-                    opened.and_then(|()| producer.run()).map(|()| producer.finish())
+                    opened
+                        .and_then(|()| producer.run())
+                        .map(|()| producer.finish())
                 })
                 .expect("a thread can be started")
         };
@@ -80,8 +89,10 @@ pub fn run(workload: &Workload) -> Result<Outcome> {
         }
         let counters = Counters::start();
         unready.store(0, SeqCst);
-        let results: Vec<_> =
-            threads.into_iter().map(|it| it.join().expect("a producer has panicked")).collect();
+        let results: Vec<_> = threads
+            .into_iter()
+            .map(|it| it.join().expect("a producer has panicked"))
+            .collect();
         (counters.stop(), results)
     });
 
@@ -101,8 +112,19 @@ pub fn run(workload: &Workload) -> Result<Outcome> {
         workload.keys == (status.counter("keys") > Some(0)),
         "the sequencer has not kept the keys that were sent"
     );
-    ensure!(status.counter("shadow_differences") == Some(0), "shadow mode has found a difference");
+    ensure!(
+        status.counter("shadow_differences") == Some(0),
+        "shadow mode has found a difference"
+    );
     hold("Done.")?;
     let (topology, backing) = (sequencer.topology().to_string(), region.backing().name());
-    Ok(Outcome { topology, backing, time, tally, latency, status, counters })
+    Ok(Outcome {
+        topology,
+        backing,
+        time,
+        tally,
+        latency,
+        status,
+        counters,
+    })
 }

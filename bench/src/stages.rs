@@ -36,13 +36,20 @@ pub fn measure(workload: &Workload, rounds: u32, as_json: bool) -> Result<()> {
     for _ in 0..rounds {
         for (stage, runs) in STAGES.into_iter().zip(&mut runs) {
             let (cost, placement) = Placement::during(|| cost(workload, stage))?;
-            eprintln!("  {}: {cost:.1} ns, {}", stage.0, Placement::name(placement));
+            eprintln!(
+                "  {}: {cost:.1} ns, {}",
+                stage.0,
+                Placement::name(placement)
+            );
             runs.push((cost, placement));
         }
     }
     for placement in [Placement::Near, Placement::Far].map(Some) {
         let placed = runs.each_ref().map(|runs| {
-            runs.iter().filter(|run| run.1 == placement).map(|run| run.0).collect::<Vec<_>>()
+            runs.iter()
+                .filter(|run| run.1 == placement)
+                .map(|run| run.0)
+                .collect::<Vec<_>>()
         });
         if placed.iter().all(|costs| !costs.is_empty()) {
             print(Placement::name(placement), placed.map(median), as_json);
@@ -59,7 +66,9 @@ fn cost(workload: &Workload, (_, topology, timed): Stage) -> Result<f64> {
         ("sequencer.shards", "1"),
     ]
     .into_iter()
-    .try_fold(workload.settings()?, |settings, (key, value)| settings.with(key, value))?;
+    .try_fold(workload.settings()?, |settings, (key, value)| {
+        settings.with(key, value)
+    })?;
     let dir = tempfile::tempdir()?;
     let mut sequencer = SteppedSequencer::start(&dir, &settings)?;
     std::thread::scope(|scope| {

@@ -74,8 +74,11 @@ impl Stand {
         count: u64,
         mut make: impl FnMut(u64, &mut Vec<u8>) -> Request,
     ) -> Result<Phase> {
-        let (mut steps, mut payload, mut last) =
-            (Histogram::new_with_max(60_000_000_000, 2)?, Vec::new(), Verdict::Noted);
+        let (mut steps, mut payload, mut last) = (
+            Histogram::new_with_max(60_000_000_000, 2)?,
+            Vec::new(),
+            Verdict::Noted,
+        );
         let (before, mut sent, mut is_refused) = (resident()?, 0, false);
         while sent < count || self.lane.unanswered() > 0 {
             let until = count.min(sent + ROUND);
@@ -99,25 +102,38 @@ impl Stand {
             steps.saturating_record((thread_time()? - since).as_nanos() as u64);
             self.lane.poll(self.seat.committed(), |_, raw| {
                 last = Verdict::of(raw);
-                is_refused |=
-                    !matches!(last, Verdict::Committed(_) | Verdict::Noted | Verdict::Opened(_));
+                is_refused |= !matches!(
+                    last,
+                    Verdict::Committed(_) | Verdict::Noted | Verdict::Opened(_)
+                );
             });
-            ensure!(!is_refused, "a header was refused, and the last verdict is {last:?}");
+            ensure!(
+                !is_refused,
+                "a header was refused, and the last verdict is {last:?}"
+            );
         }
         std::thread::sleep(self.pause);
-        Ok(Phase { bytes_each: (resident()? - before) / count as f64, steps, last })
+        Ok(Phase {
+            bytes_each: (resident()? - before) / count as f64,
+            steps,
+            last,
+        })
     }
 }
 
 impl Tables {
     pub fn measure(&self, as_json: bool) -> Result<()> {
-        let settings =
-            Settings::default().with("journal.enabled", "false")?.with("keys.ttl", "1d")?;
+        let settings = Settings::default()
+            .with("journal.enabled", "false")?
+            .with("keys.ttl", "1d")?;
         let dir = tempfile::tempdir()?;
         let sequencer = SteppedSequencer::start(&dir, &workload::change(settings, &self.set)?)?;
         let (region, now) = (
             unstable::region(&sequencer.log()),
-            Now { tick: Tick(0), time: std::time::SystemTime::now().into() },
+            Now {
+                tick: Tick(0),
+                time: std::time::SystemTime::now().into(),
+            },
         );
         let mut stand = Stand {
             lane: region.claim_lane()?.context("no lane is free")?,
@@ -130,10 +146,22 @@ impl Tables {
         let origin = Origin::new(None, "user:bench").expect("it is short");
         let opened = stand.play(1, |_, payload| {
             payload.extend(origin.as_bytes());
-            let terms = Terms { order: Order::Strict, window: 1000, window_bytes: 0, owner: None };
-            Request::Open { bucket: 0, terms, replaces: None, crc: crc32c(payload) }
+            let terms = Terms {
+                order: Order::Strict,
+                window: 1000,
+                window_bytes: 0,
+                owner: None,
+            };
+            Request::Open {
+                bucket: 0,
+                terms,
+                replaces: None,
+                crc: crc32c(payload),
+            }
         })?;
-        let Verdict::Opened(session) = opened.last else { unreachable!("it was not refused") };
+        let Verdict::Opened(session) = opened.last else {
+            unreachable!("it was not refused")
+        };
         let append = |earlier: u64, flags: u8| {
             move |number: u64, payload: &mut Vec<u8>| {
                 let (client_seq, stream) = (
@@ -178,7 +206,12 @@ impl Tables {
             "the tables hold something else"
         );
 
-        for (name, Phase { bytes_each, steps, .. }) in [
+        for (
+            name,
+            Phase {
+                bytes_each, steps, ..
+            },
+        ) in [
             ("streams", streams),
             ("no_keys", unkeyed),
             ("keys", keys),

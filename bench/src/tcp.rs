@@ -39,8 +39,15 @@ pub struct Tcp {
 
 impl Tcp {
     pub fn compare(&self, as_json: bool) -> Result<()> {
-        ensure!(self.batch_size.0 >= 8, "a record needs 8 bytes for its number");
-        let name = if self.beside.is_some() { "alone" } else { "the fastest bare stream" };
+        ensure!(
+            self.batch_size.0 >= 8,
+            "a record needs 8 bytes for its number"
+        );
+        let name = if self.beside.is_some() {
+            "alone"
+        } else {
+            "the fastest bare stream"
+        };
         let mut series = Vec::<Vec<f64>>::new();
         for _ in 0..self.rounds {
             let mut round = vec![self.publish(self.beside)?];
@@ -55,11 +62,19 @@ impl Tcp {
                 round.iter().map(|rate| rate / 1e6).collect::<Vec<_>>()
             );
             series.resize(round.len(), Vec::new());
-            series.iter_mut().zip(round).for_each(|(rates, rate)| rates.push(rate));
+            series
+                .iter_mut()
+                .zip(round)
+                .for_each(|(rates, rate)| rates.push(rate));
         }
-        let mut summaries = series.into_iter().filter_map(summarize).map(|(summary, _)| summary);
+        let mut summaries = series
+            .into_iter()
+            .filter_map(summarize)
+            .map(|(summary, _)| summary);
         let ours = summaries.next().expect("there was a round");
-        let baseline = summaries.max_by(|a, b| a[1].total_cmp(&b[1])).expect("it had a baseline");
+        let baseline = summaries
+            .max_by(|a, b| a[1].total_cmp(&b[1]))
+            .expect("it had a baseline");
         crate::report::print_ratio(ours, name, baseline, as_json);
         Ok(())
     }
@@ -73,20 +88,26 @@ impl Tcp {
     /// The clock stops when the last batch is known to be ordered.
     pub fn publish(&self, nuisance: Option<Nuisance>) -> Result<f64> {
         // A client that is stuck stays so for the whole run.
-        let settings =
-            Settings::default().with("journal.enabled", "false")?.with("order5.deadline", "1h")?;
+        let settings = Settings::default()
+            .with("journal.enabled", "false")?
+            .with("order5.deadline", "1h")?;
         let (dir, settings) = (tempfile::tempdir()?, workload::change(settings, &self.set)?);
         let sequencer = Sequencer::start(&dir, &settings)?;
         let brokers =
             (0..self.brokers).map(|_| Broker::start(&sequencer.log(), "127.0.0.1:0", &settings));
         let brokers = brokers.collect::<Result<Vec<_>, _>>()?;
-        let addresses: Vec<_> = brokers.iter().map(|broker| broker.address().to_string()).collect();
+        let addresses: Vec<_> = brokers
+            .iter()
+            .map(|broker| broker.address().to_string())
+            .collect();
         let mut publisher = Log::connect(addresses.join(","))?
             .publisher()
             .client("measured")
             .batch_size(0)
             .open()?;
-        let nuisance = nuisance.map(|kind| kind.start(brokers[0].address())).transpose()?;
+        let nuisance = nuisance
+            .map(|kind| kind.start(brokers[0].address()))
+            .transpose()?;
 
         let (mut record, mut count, since) = (self.record(), 0u64, Instant::now());
         while since.elapsed() < self.duration {
@@ -95,18 +116,27 @@ impl Tcp {
             count += 1;
         }
         let (totals, time) = (publisher.flush()?, since.elapsed());
-        ensure!(totals.records == count, "{} of {count} records were committed", totals.records);
+        ensure!(
+            totals.records == count,
+            "{} of {count} records were committed",
+            totals.records
+        );
         // What a stuck client sends again may have pushed the last of them out of the lane already.
         let last = check_tail(&sequencer.log(), &record)?.or(nuisance.as_ref().map(|_| count - 1));
-        ensure!(last == Some(count - 1), "the log ends with record {last:?} of {count}");
+        ensure!(
+            last == Some(count - 1),
+            "the log ends with record {last:?} of {count}"
+        );
         Ok((count * self.batch_size.0) as f64 / time.as_secs_f64())
     }
 
     /// One thread writes batch-sized blocks to a blocking socket, and another reads them.
     pub fn stream(&self, pinning: Option<[usize; 2]>) -> Result<f64> {
         let listener = TcpListener::bind("127.0.0.1:0")?;
-        let (mut socket, (mut peer, _)) =
-            (TcpStream::connect(listener.local_addr()?)?, listener.accept()?);
+        let (mut socket, (mut peer, _)) = (
+            TcpStream::connect(listener.local_addr()?)?,
+            listener.accept()?,
+        );
         socket.set_nodelay(true)?;
         let (block, duration, since) = (self.record(), self.duration, Instant::now());
         let writer = thread::spawn(move || {
@@ -118,7 +148,10 @@ impl Tcp {
         });
         let reader = thread::spawn(move || {
             pinning.map(|[_, core]| cores::pin(core));
-            io::copy(&mut BufReader::with_capacity(1 << 20, &mut peer), &mut io::sink())
+            io::copy(
+                &mut BufReader::with_capacity(1 << 20, &mut peer),
+                &mut io::sink(),
+            )
         });
         let [Ok(written), Ok(total)] = [writer.join(), reader.join()] else {
             bail!("a thread has panicked")
@@ -131,7 +164,11 @@ impl Tcp {
 pub fn placements() -> [Option<[usize; 2]>; 3] {
     let allowed = cores::allowed();
     let ends = allowed.first().zip(allowed.last());
-    [None, ends.map(|(&low, &high)| [low, high]), ends.map(|(&low, _)| [low, low])]
+    [
+        None,
+        ends.map(|(&low, &high)| [low, high]),
+        ends.map(|(&low, _)| [low, low]),
+    ]
 }
 
 /// Checks the records that the region still has, and returns the number of the last. The broker has checked
@@ -143,7 +180,10 @@ fn check_tail(log: &Log, record: &[u8]) -> Result<Option<u64>> {
             let number = batch.client_seq.0 - 1;
             let is_sent =
                 |found: &[u8]| found[..8] == number.to_le_bytes() && found[8..] == record[8..];
-            ensure!(batch.records().all(is_sent), "record {number} differs from what was sent");
+            ensure!(
+                batch.records().all(is_sent),
+                "record {number} differs from what was sent"
+            );
             ensure!(
                 last.replace(number).is_none_or(|last| last + 1 == number),
                 "record {number} is out of order"

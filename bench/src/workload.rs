@@ -63,12 +63,18 @@ pub struct Workload {
 }
 
 fn probability(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|p| (0.0..=1.0).contains(p)).ok_or("it must be from 0 to 1")
+    text.parse()
+        .ok()
+        .filter(|p| (0.0..=1.0).contains(p))
+        .ok_or("it must be from 0 to 1")
 }
 
 fn share(text: &str) -> anyhow::Result<(Order, u32)> {
     let (level, weight) = text.split_once('=').context("write it as LEVEL=WEIGHT")?;
-    Ok((Order::try_from(level.parse::<u8>()?).map_err(anyhow::Error::msg)?, weight.parse()?))
+    Ok((
+        Order::try_from(level.parse::<u8>()?).map_err(anyhow::Error::msg)?,
+        weight.parse()?,
+    ))
 }
 
 /// A command's arguments, for a run that another command makes.
@@ -76,12 +82,16 @@ pub fn parse<T: Args + FromArgMatches>(
     arguments: impl IntoIterator<Item = String>,
 ) -> anyhow::Result<T> {
     let command = T::augment_args(clap::Command::new("run").no_binary_name(true));
-    Ok(T::from_arg_matches(&command.try_get_matches_from(arguments)?)?)
+    Ok(T::from_arg_matches(
+        &command.try_get_matches_from(arguments)?,
+    )?)
 }
 
 pub fn change(settings: Settings, changes: &[String]) -> anyhow::Result<Settings> {
     changes.iter().try_fold(settings, |settings, change| {
-        let (key, value) = change.split_once('=').context("write a setting as KEY=VALUE")?;
+        let (key, value) = change
+            .split_once('=')
+            .context("write a setting as KEY=VALUE")?;
         Ok(settings.with(key, value)?)
     })
 }
@@ -89,19 +99,36 @@ pub fn change(settings: Settings, changes: &[String]) -> anyhow::Result<Settings
 impl Workload {
     pub fn create_streams(&self, log: &embarcadero::Log) -> anyhow::Result<()> {
         let names = (1..=self.streams).map(|number| format!("stream-{number}"));
-        Ok(log.create_streams(names, embarcadero::Visibility::Public).map(drop)?)
+        Ok(log
+            .create_streams(names, embarcadero::Visibility::Public)
+            .map(drop)?)
     }
 
     pub fn validate(&self) -> anyhow::Result<()> {
-        ensure!(self.producers <= self.brokers, "each producer needs a broker of its own");
-        ensure!(u32::from(self.producers) <= self.clients, "each producer needs a client");
-        ensure!(self.reorder <= 0.5, "at most half of the batches can overtake their predecessor");
-        ensure!(!(1..16).contains(&self.batch_size.0), "a record needs 16 bytes for its stamp");
+        ensure!(
+            self.producers <= self.brokers,
+            "each producer needs a broker of its own"
+        );
+        ensure!(
+            u32::from(self.producers) <= self.clients,
+            "each producer needs a client"
+        );
+        ensure!(
+            self.reorder <= 0.5,
+            "at most half of the batches can overtake their predecessor"
+        );
+        ensure!(
+            !(1..16).contains(&self.batch_size.0),
+            "a record needs 16 bytes for its stamp"
+        );
         ensure!(
             self.batch_size.0 > 0 || self.is_plain(),
             "--streams and --keys need a --batch-size"
         );
-        ensure!(self.mix.iter().any(|share| share.1 > 0), "the mix has no weight");
+        ensure!(
+            self.mix.iter().any(|share| share.1 > 0),
+            "the mix has no weight"
+        );
         ensure!(!self.duration.is_zero(), "the duration is zero");
         let is_bare = self.producers == 1
             && self.batch_size.0 == 0
@@ -121,8 +148,9 @@ impl Workload {
 
     pub fn settings(&self) -> anyhow::Result<Settings> {
         // No key expires within a run.
-        let settings =
-            Settings::default().with("journal.enabled", "false")?.with("keys.max", "268435456")?;
+        let settings = Settings::default()
+            .with("journal.enabled", "false")?
+            .with("keys.max", "268435456")?;
         let settings = change(settings, &self.set)?;
         ensure!(
             settings.to_string().contains("journal.enabled = false"),

@@ -9,8 +9,15 @@ fn reports(arguments: &str) -> Vec<serde_json::Value> {
         .args(["--json", "--set=region.size=48MiB"])
         .output()
         .unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    serde_json::Deserializer::from_slice(&output.stdout).into_iter().map(Result::unwrap).collect()
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    serde_json::Deserializer::from_slice(&output.stdout)
+        .into_iter()
+        .map(Result::unwrap)
+        .collect()
 }
 
 fn run(arguments: &str) -> serde_json::Value {
@@ -21,11 +28,22 @@ fn run(arguments: &str) -> serde_json::Value {
 fn every_order_survives_reordering_drops_and_failed_retries() {
     let faults = "--mix=0=1,2=1,4=1,5=1 --reorder=0.2 --drop=0.02 --retry-success=0.7";
     let load = "--clients=500 --rate=100000 --batch-size=100 --set=sequencer.shadow=true";
-    for topology in ["--set=sequencer.topology=fused", "--set=sequencer.shards=3 --producers=2"] {
+    for topology in [
+        "--set=sequencer.topology=fused",
+        "--set=sequencer.shards=3 --producers=2",
+    ] {
         let report = run(&format!("{faults} {load} {topology}"));
-        for field in ["/committed", "/lost", "/handed_back", "/vanished", "/sequencer/out_of_order"]
-        {
-            assert!(report.pointer(field).unwrap().as_u64() > Some(0), "{field} in {report}");
+        for field in [
+            "/committed",
+            "/lost",
+            "/handed_back",
+            "/vanished",
+            "/sequencer/out_of_order",
+        ] {
+            assert!(
+                report.pointer(field).unwrap().as_u64() > Some(0),
+                "{field} in {report}"
+            );
         }
     }
 }
@@ -54,7 +72,11 @@ fn curve_has_a_latency_for_each_load_and_is_drawn() {
         chart.display()
     ));
     assert!(points.len() > 5 && points.is_sorted_by_key(|it| it["offered"].as_f64()));
-    assert!(points.iter().all(|it| it["latency_ns"]["p50"].as_f64() > Some(0.0)));
+    assert!(
+        points
+            .iter()
+            .all(|it| it["latency_ns"]["p50"].as_f64() > Some(0.0))
+    );
     assert!(std::fs::read_to_string(chart).unwrap().contains("p99"));
 }
 
@@ -65,15 +87,28 @@ fn each_stage_is_timed_and_its_output_checked() {
         reports("stages --rounds=1 --duration=50ms --clients=100 --reorder=0.25 --drop=0.001")
     {
         for stage in ["fused", "collector", "shard", "writer"] {
-            assert!(report["ns_per_batch"][stage].as_f64() > Some(0.0), "{report}");
+            assert!(
+                report["ns_per_batch"][stage].as_f64() > Some(0.0),
+                "{report}"
+            );
         }
     }
 }
 
 #[test]
 fn targets_without_peers_report_their_ratios() {
-    let rows = ["order", "order-disorder", "tcp-bulk", "durable-file", "replay"];
-    let text = concat!("--text-size=2MB --text=", env!("CARGO_MANIFEST_DIR"), "/src");
+    let rows = [
+        "order",
+        "order-disorder",
+        "tcp-bulk",
+        "durable-file",
+        "replay",
+    ];
+    let text = concat!(
+        "--text-size=2MB --text=",
+        env!("CARGO_MANIFEST_DIR"),
+        "/src"
+    );
     let found = reports(&format!(
         "targets --rounds=1 --duration=50ms --set=region.lanes=4 {text} {}",
         rows.join(" ")
@@ -143,8 +178,10 @@ fn failover_times_each_kind_of_takeover_and_gets_every_record_back() {
 #[test]
 fn contending_senders_get_their_records_in_each_way() {
     for way in ["delegating", "retrying", "chaining"] {
-        let report =
-            reports(&format!("contention --way={way} --duration=200ms --pending=16")).remove(0);
+        let report = reports(&format!(
+            "contention --way={way} --duration=200ms --pending=16"
+        ))
+        .remove(0);
         assert!(
             report["rate"].as_f64() > Some(0.0)
                 && report["refused"].as_u64() < report["appends"].as_u64()

@@ -30,10 +30,15 @@ impl Running {
             .stderr(Stdio::piped())
             .spawn()
             .unwrap();
-        let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
+        let mut lines = BufReader::new(child.stderr.take().unwrap())
+            .lines()
+            .map(Result::unwrap);
         let line = lines.find(|line| line.contains(phrase)).unwrap();
-        let address =
-            line[line.find("127.0.0.1:").unwrap()..].split([' ', ';']).next().unwrap().into();
+        let address = line[line.find("127.0.0.1:").unwrap()..]
+            .split([' ', ';'])
+            .next()
+            .unwrap()
+            .into();
         (Self(child), address, lines)
     }
 
@@ -46,7 +51,14 @@ impl Running {
 fn query(server: &str, expression: &str) -> Option<f64> {
     let mut command = Command::new("promtool");
     let output = command
-        .args(["query", "instant", "-o", "json", &format!("http://{server}"), expression])
+        .args([
+            "query",
+            "instant",
+            "-o",
+            "json",
+            &format!("http://{server}"),
+            expression,
+        ])
         .output();
     serde_json::from_slice::<Value>(&output.unwrap().stdout).ok()?[0]["value"][1]
         .as_str()?
@@ -57,7 +69,10 @@ fn query(server: &str, expression: &str) -> Option<f64> {
 fn await_value(server: &str, expression: &str) {
     let since = Instant::now();
     while query(server, expression).is_none() {
-        assert!(since.elapsed() < Duration::from_secs(90), "{expression} has no value");
+        assert!(
+            since.elapsed() < Duration::from_secs(90),
+            "{expression} has no value"
+        );
         std::thread::sleep(Duration::from_millis(100));
     }
 }
@@ -67,7 +82,9 @@ fn harness(retry_success: u8) -> Command {
     // A resend waits for its request, and no deadline passes.
     let load = "run --json --metrics=127.0.0.1:0 --clients=100 --rate=5000 --duration=2s --drop=0.01 --retry-delay=150ms \
         --set=region.size=48MiB --set=retry.resend_after=8s --set=order5.deadline=1h";
-    command.args(load.split_whitespace()).arg(format!("--retry-success={retry_success}"));
+    command
+        .args(load.split_whitespace())
+        .arg(format!("--retry-success={retry_success}"));
     command
 }
 
@@ -80,7 +97,10 @@ fn order_5_metrics_are_what_the_harness_has_injected() {
         return eprintln!("skipped: prometheus is not installed");
     }
     let mut runs = [0, 1].map(|it| Running::start(&mut harness(it), "Ready."));
-    let (dir, targets) = (tempfile::tempdir().unwrap(), runs.each_ref().map(|it| it.1.clone()));
+    let (dir, targets) = (
+        tempfile::tempdir().unwrap(),
+        runs.each_ref().map(|it| it.1.clone()),
+    );
     let config = format!(
         "global: {{scrape_interval: 100ms}}\nrule_files: [{RULES:?}]\n\
         scrape_configs: [{{job_name: embarcadero, static_configs: [{{targets: {targets:?}}}]}}]"
@@ -95,16 +115,24 @@ fn order_5_metrics_are_what_the_harness_has_injected() {
     let (_prometheus, server, _log) = Running::start(&mut command, "Listening on");
     await_value(&server, "sum(up) == 2");
     runs.iter_mut().for_each(|run| run.0.cue());
-    runs.iter_mut().for_each(|run| assert!(run.2.next().unwrap().starts_with("Done.")));
+    runs.iter_mut()
+        .for_each(|run| assert!(run.2.next().unwrap().starts_with("Done.")));
     let done = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
     await_value(&server, &format!("min(timestamp(up)) > {done}"));
 
-    for panel in serde_json::from_str::<Value>(DASHBOARD).unwrap()["panels"].as_array().unwrap() {
-        for expression in
-            panel["targets"].as_array().unwrap().iter().map(|it| it["expr"].as_str().unwrap())
+    for panel in serde_json::from_str::<Value>(DASHBOARD).unwrap()["panels"]
+        .as_array()
+        .unwrap()
+    {
+        for expression in panel["targets"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|it| it["expr"].as_str().unwrap())
         {
-            let expression =
-                expression.replace("$instance", ".*").replace("$__rate_interval", "1m");
+            let expression = expression
+                .replace("$instance", ".*")
+                .replace("$__rate_interval", "1m");
             assert_eq!(
                 query(&server, &format!("count({expression}) * 0 or vector(0)")),
                 Some(0.0),
@@ -124,17 +152,32 @@ fn order_5_metrics_are_what_the_harness_has_injected() {
             "batches_dropped_on_invalidation",
         ]
         .map(|name| {
-            query(&server, &format!("sequencer_order5_{name}_total{{instance={target:?}}}"))
-                .unwrap() as u64
+            query(
+                &server,
+                &format!("sequencer_order5_{name}_total{{instance={target:?}}}"),
+            )
+            .unwrap() as u64
         })
     });
     let injected = runs.each_mut().map(|(harness, ..)| {
         let mut report = String::new();
         harness.cue();
-        harness.0.stdout.take().unwrap().read_to_string(&mut report).unwrap();
+        harness
+            .0
+            .stdout
+            .take()
+            .unwrap()
+            .read_to_string(&mut report)
+            .unwrap();
         let report: Value = serde_json::from_str(&report).unwrap();
-        ["retry_requests", "retries", "retries", "invalidations", "dropped_on_invalidation"]
-            .map(|it| report["order5"][it].as_u64().unwrap())
+        [
+            "retry_requests",
+            "retries",
+            "retries",
+            "invalidations",
+            "dropped_on_invalidation",
+        ]
+        .map(|it| report["order5"][it].as_u64().unwrap())
     });
     println!("scraped {scraped:?}");
     assert_eq!(scraped, injected);

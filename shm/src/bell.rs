@@ -28,7 +28,10 @@ pub struct Alarm<'a> {
 
 impl Bell {
     pub(crate) fn shared(line: Memory) -> Self {
-        Self { word: line, longest_wait: Duration::MAX }
+        Self {
+            word: line,
+            longest_wait: Duration::MAX,
+        }
     }
 
     /// A bell for the threads of this process.
@@ -38,7 +41,10 @@ impl Bell {
 
     /// The same, for news that may also come from another host, which cannot ring.
     pub(crate) fn polled() -> Self {
-        Self { longest_wait: POLL, ..Self::private() }
+        Self {
+            longest_wait: POLL,
+            ..Self::private()
+        }
     }
 
     /// Call this, then check once more for what is awaited, then [`Alarm::wait`].
@@ -47,7 +53,11 @@ impl Bell {
         let armed = word.fetch_or(SLEEPERS, Relaxed) | SLEEPERS;
         // Pairs with the fence in `take_sleepers`: either we see the news, or the ringer sees us.
         full_fence();
-        Alarm { word, armed, longest_wait: self.longest_wait }
+        Alarm {
+            word,
+            armed,
+            longest_wait: self.longest_wait,
+        }
     }
 
     /// Wakes all sleepers. Call it after publishing.
@@ -80,16 +90,32 @@ impl Alarm<'_> {
             tv_sec: timeout.as_secs().try_into().unwrap_or(i32::MAX.into()),
             tv_nsec: timeout.subsec_nanos().into(),
         };
-        futex(self.word, libc::FUTEX_WAIT, self.armed as u32, Some(&timeout));
+        futex(
+            self.word,
+            libc::FUTEX_WAIT,
+            self.armed as u32,
+            Some(&timeout),
+        );
     }
 }
 
-const _: () = assert!(cfg!(target_endian = "little"), "the futex is the word's low half");
+const _: () = assert!(
+    cfg!(target_endian = "little"),
+    "the futex is the word's low half"
+);
 
 #[cold]
 fn futex(word: &AtomicU64, operation: libc::c_int, value: u32, timeout: Option<&libc::timespec>) {
     let timeout = timeout.map_or(std::ptr::null(), std::ptr::from_ref);
     // SAFETY: both pointers are valid for the call, which only reads through them. Every way in
     // which it can fail means "look again", which callers do anyway.
-    unsafe { libc::syscall(libc::SYS_futex, std::ptr::from_ref(word), operation, value, timeout) };
+    unsafe {
+        libc::syscall(
+            libc::SYS_futex,
+            std::ptr::from_ref(word),
+            operation,
+            value,
+            timeout,
+        )
+    };
 }

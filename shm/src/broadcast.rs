@@ -34,10 +34,15 @@ impl RingReader {
     /// Copies slots from position `from` on. They lie below a [`head`](Self::head) seen earlier.
     #[inline]
     pub fn copy(&self, from: u64, into: &mut [[u64; LINE]]) -> Result<(), Lapped> {
-        self.slots.slots(LINE, from, from + into.len() as u64, Memory::invalidate);
+        self.slots
+            .slots(LINE, from, from + into.len() as u64, Memory::invalidate);
         self.slots.ring().copy(from, into);
         validation_fence();
-        if self.oldest() > from { Err(Lapped) } else { Ok(()) }
+        if self.oldest() > from {
+            Err(Lapped)
+        } else {
+            Ok(())
+        }
     }
 
     #[inline]
@@ -60,7 +65,13 @@ pub struct RingWriter {
 impl RingWriter {
     pub(crate) fn new(ring: RingReader) -> Self {
         let (head, writable) = (ring.head(), ring.oldest() + ring.capacity());
-        Self { ring, head, published: head, writable, kept: u64::MAX }
+        Self {
+            ring,
+            head,
+            published: head,
+            writable,
+            kept: u64::MAX,
+        }
     }
 
     /// Slots written so far, published or not.
@@ -78,7 +89,9 @@ impl RingWriter {
     /// Slots that can be pushed before one that is kept would be overwritten.
     #[inline]
     pub fn room(&self) -> u64 {
-        self.kept.saturating_add(self.ring.capacity()).saturating_sub(self.head)
+        self.kept
+            .saturating_add(self.ring.capacity())
+            .saturating_sub(self.head)
     }
 
     /// Writes slots, which readers see once they are published.
@@ -128,7 +141,9 @@ impl RingWriter {
     /// Sends what was pushed on its way, ahead of the next cursor that is published.
     #[inline]
     pub(crate) fn write_back(&self) {
-        self.ring.slots.slots(LINE, self.published, self.head, Memory::write_back);
+        self.ring
+            .slots
+            .slots(LINE, self.published, self.head, Memory::write_back);
     }
 
     /// Publishes what was pushed, and says whether there was anything.

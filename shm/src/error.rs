@@ -10,11 +10,23 @@ use bytesize::ByteSize;
 #[allow(missing_docs, reason = "each variant's message is its documentation")]
 pub enum Error {
     #[error("cannot {action} {path:?}: {source}")]
-    Io { action: &'static str, path: PathBuf, source: io::Error },
+    Io {
+        action: &'static str,
+        path: PathBuf,
+        source: io::Error,
+    },
     #[error("cannot reserve {} in {path:?}: {} is free", ByteSize(*wanted), ByteSize(*free))]
-    NoSpace { path: PathBuf, wanted: u64, free: u64 },
+    NoSpace {
+        path: PathBuf,
+        wanted: u64,
+        free: u64,
+    },
     #[error("cannot fit {} in the device {path:?}, which has {}", ByteSize(*wanted), ByteSize(*size))]
-    DeviceTooSmall { path: PathBuf, wanted: u64, size: u64 },
+    DeviceTooSmall {
+        path: PathBuf,
+        wanted: u64,
+        size: u64,
+    },
     #[error("a region of {} is too small for {lanes} lanes, which need {}", ByteSize(*size), ByteSize(*least))]
     TooSmall { size: u64, lanes: u16, least: u64 },
     #[error(
@@ -60,6 +72,10 @@ impl Error {
         action: &'static str,
         path: &Path,
     ) -> impl FnOnce(E) -> Self {
-        move |source| Self::Io { action, path: path.to_owned(), source: source.into() }
+        move |source| Self::Io {
+            action,
+            path: path.to_owned(),
+            source: source.into(),
+        }
     }
 }

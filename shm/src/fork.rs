@@ -92,7 +92,11 @@ impl ProcessId {
     /// Fails if the caller is a forked descendant of this process.
     #[inline]
     pub fn require_current(self) -> Result<(), Inherited> {
-        if self.is_current() { Ok(()) } else { Err(Inherited) }
+        if self.is_current() {
+            Ok(())
+        } else {
+            Err(Inherited)
+        }
     }
 }
 
@@ -105,7 +109,10 @@ pub struct ProcessBound<T> {
 impl<T> ProcessBound<T> {
     /// Binds a value to the calling process.
     pub fn new(value: T) -> Self {
-        Self { value: ManuallyDrop::new(value), owner: ProcessId::current() }
+        Self {
+            value: ManuallyDrop::new(value),
+            owner: ProcessId::current(),
+        }
     }
 
     /// The process that made it. Check this before any use that could affect that process.
@@ -154,7 +161,10 @@ impl<T: AsRawFd> CloseOnFork<T> {
         let mut descriptors = descriptors();
         let file = open()?;
         descriptors.insert(file.as_raw_fd());
-        Ok(Self { file: ManuallyDrop::new(file), owner })
+        Ok(Self {
+            file: ManuallyDrop::new(file),
+            owner,
+        })
     }
 
     /// The file. It fails in a forked child, where the descriptor is closed.
@@ -198,7 +208,11 @@ struct CacheSlot<T> {
 
 impl<T> CacheSlot<T> {
     fn new(value: T) -> Self {
-        Self { value: Mutex::new(value), owner: ProcessId::current(), in_child: OnceLock::new() }
+        Self {
+            value: Mutex::new(value),
+            owner: ProcessId::current(),
+            in_child: OnceLock::new(),
+        }
     }
 }
 
@@ -219,7 +233,10 @@ impl<T: Default> ForkSafeCache<T> {
         let mut slot = &*self.0;
         while !slot.owner.is_current() {
             slot = slot.in_child.get_or_init(|| {
-                let inherited = slot.value.try_lock().map(|mut value| std::mem::take(&mut *value));
+                let inherited = slot
+                    .value
+                    .try_lock()
+                    .map(|mut value| std::mem::take(&mut *value));
                 Box::new(CacheSlot::new(inherited.unwrap_or_default()))
             });
         }

@@ -48,7 +48,11 @@ impl Geometry {
             notice_slots: 2048,
         };
         if size < least.bytes() {
-            return Err(Error::TooSmall { size, lanes: clients, least: least.bytes() });
+            return Err(Error::TooSmall {
+                size,
+                lanes: clients,
+                least: least.bytes(),
+            });
         }
         let slots = |bytes: u64, each: u64, least: u32, most: u32| {
             1 << (bytes / each).clamp(least.into(), most.into()).ilog2()
@@ -56,7 +60,12 @@ impl Geometry {
         let (spare, lanes, seats) = (size - least.bytes(), u64::from(lanes), u64::from(seats));
         let mut fitted = Self {
             goi_slots: slots(spare / 32, 64, least.goi_slots, 1 << 16),
-            lane_slots: slots(spare / lanes / 16, 64 + 24 * seats, least.lane_slots, 1 << 13),
+            lane_slots: slots(
+                spare / lanes / 16,
+                64 + 24 * seats,
+                least.lane_slots,
+                1 << 13,
+            ),
             ..least
         };
         let share = (size - fitted.bytes()) / lanes / PAGE * PAGE;
@@ -71,7 +80,10 @@ impl Geometry {
 
     /// The seat on whose host a lane's owners run.
     pub fn host_of(&self, lane: LaneId) -> usize {
-        lane.0.checked_sub(self.client_lanes()).unwrap_or(lane.0 % self.seats).into()
+        lane.0
+            .checked_sub(self.client_lanes())
+            .unwrap_or(lane.0 % self.seats)
+            .into()
     }
 
     /// The bytes that the region needs.

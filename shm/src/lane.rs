@@ -43,12 +43,26 @@ impl Slot {
     #[inline]
     pub(crate) fn encode(self) -> [u64; LINE] {
         let [a, b, c, d, e, f] = self.words;
-        [self.payload_at, u64::from(self.position) << 32 | u64::from(self.len), a, b, c, d, e, f]
+        [
+            self.payload_at,
+            u64::from(self.position) << 32 | u64::from(self.len),
+            a,
+            b,
+            c,
+            d,
+            e,
+            f,
+        ]
     }
 
     #[inline]
     pub(crate) fn decode([payload_at, place, words @ ..]: [u64; LINE]) -> Self {
-        Self { position: (place >> 32) as u32, payload_at, len: place as u32, words }
+        Self {
+            position: (place >> 32) as u32,
+            payload_at,
+            len: place as u32,
+            words,
+        }
     }
 }
 
@@ -64,7 +78,8 @@ impl LaneParts {
     }
 
     pub fn copy_payload(&self, at: u64, into: &mut [u8]) {
-        self.pieces(at, into).for_each(|(offset, piece)| self.payload.read_bytes(offset, piece));
+        self.pieces(at, into)
+            .for_each(|(offset, piece)| self.payload.read_bytes(offset, piece));
     }
 
     /// Only a broken producer's payload crosses the end of the ring, and has two.
@@ -76,7 +91,9 @@ impl LaneParts {
     ) -> impl Iterator<Item = (usize, &'a mut [u8])> {
         let offset = (at % self.bytes()) as usize;
         let (first, rest) = into.split_at_mut(into.len().min(self.bytes() as usize - offset));
-        [(offset, first), (0, rest)].into_iter().filter(|(_, piece)| !piece.is_empty())
+        [(offset, first), (0, rest)]
+            .into_iter()
+            .filter(|(_, piece)| !piece.is_empty())
     }
 }
 
@@ -104,7 +121,11 @@ impl LaneView {
     #[inline]
     fn validate(&self, at: u64) -> Result<(), Lapped> {
         validation_fence();
-        if self.has_passed(lane::RECLAIMED, at) { Err(Lapped) } else { Ok(()) }
+        if self.has_passed(lane::RECLAIMED, at) {
+            Err(Lapped)
+        } else {
+            Ok(())
+        }
     }
 
     /// Whether the payload at `at` is intact, and stays so under a pin that is already in force.

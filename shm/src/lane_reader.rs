@@ -33,20 +33,36 @@ impl LaneReader {
     pub(crate) fn new(parts: &Parts, seat: usize, id: LaneId) -> Self {
         let (lane, mailbox) = (parts.lane(id), parts.mailbox(seat, id));
         let committed = parts.seat_control(seat).observe(seat::COMMITTED);
-        let [token, next, payload_end] =
-            [mailbox::QUARANTINE, mailbox::COLLECTED, mailbox::COLLECTED + 1]
-                .map(|word| mailbox.control.observe(word));
-        let (first, max_payload) =
-            (next.saturating_sub(lane.slots()), parts.geometry.max_payload());
+        let [token, next, payload_end] = [
+            mailbox::QUARANTINE,
+            mailbox::COLLECTED,
+            mailbox::COLLECTED + 1,
+        ]
+        .map(|word| mailbox.control.observe(word));
+        let (first, max_payload) = (
+            next.saturating_sub(lane.slots()),
+            parts.geometry.max_payload(),
+        );
         lane.headers.slots(LINE, first, next, Memory::invalidate);
         let leftovers =
             (first..next).filter(|&it| mailbox.verdicts().read(it, committed).is_none());
         let leftovers =
-            leftovers.map(|position| match Slot::decode(lane.headers.ring().load(position)) {
-                slot if slot.position == position as u32 && slot.len <= max_payload => slot,
-                _ => Slot { position: position as u32, payload_at: 0, len: 0, words: [0; 6] },
-            });
-        let last_token = if token == 0 { lane.control.observe(lane::REPAIRED) } else { token };
+            leftovers.map(
+                |position| match Slot::decode(lane.headers.ring().load(position)) {
+                    slot if slot.position == position as u32 && slot.len <= max_payload => slot,
+                    _ => Slot {
+                        position: position as u32,
+                        payload_at: 0,
+                        len: 0,
+                        words: [0; 6],
+                    },
+                },
+            );
+        let last_token = if token == 0 {
+            lane.control.observe(lane::REPAIRED)
+        } else {
+            token
+        };
         Self {
             id,
             leftovers: leftovers.collect(),
@@ -101,7 +117,10 @@ impl LaneReader {
     /// The `global_seq` whose release the owner last waited for, and that owner's generation.
     pub fn waits_for(&self) -> (u64, u32) {
         let control = &self.lane.control;
-        (control.observe(lane::WAITS_FOR), control.observe(lane::GENERATION) as u32)
+        (
+            control.observe(lane::WAITS_FOR),
+            control.observe(lane::GENERATION) as u32,
+        )
     }
 
     /// Changes whenever the owner [pleads congestion](crate::LaneWriter::plead_congestion).
@@ -134,7 +153,9 @@ impl LaneReader {
             if head < self.head || head - self.next > self.lane.slots() {
                 self.quarantine();
             } else {
-                self.lane.headers.slots(LINE, self.head, head, Memory::invalidate);
+                self.lane
+                    .headers
+                    .slots(LINE, self.head, head, Memory::invalidate);
                 self.head = head;
             }
         }
@@ -161,12 +182,16 @@ impl LaneReader {
                 cache::prefetch(last.min(std::ptr::from_ref(slot).wrapping_add(AHEAD as usize)));
                 let slot = Slot::decode(slot.each_ref().map(|word| word.load(Relaxed)));
                 // In either direction: a crash can part the two words of `COLLECTED`.
-                let distance =
-                    slot.payload_at.wrapping_sub(payload_end).wrapping_add(IMPOSSIBLY_FAR / 2);
+                let distance = slot
+                    .payload_at
+                    .wrapping_sub(payload_end)
+                    .wrapping_add(IMPOSSIBLY_FAR / 2);
                 let in_place = slot.position == next as u32
                     && slot.len <= max_payload
                     && distance < IMPOSSIBLY_FAR;
-                let Some(header) = parse(slot).filter(|_| in_place) else { break 'stretches };
+                let Some(header) = parse(slot).filter(|_| in_place) else {
+                    break 'stretches;
+                };
                 *parsed = header;
                 (next, payload_end) = (next + 1, slot.payload_at.wrapping_add(slot.len.into()));
             }

@@ -66,12 +66,21 @@ impl LaneWriter {
         if token != 0 && control.observe(lane::REPAIRED) != token {
             repair(&lane, &mailbox, token);
         }
-        let [head, free, payload_head, reclaimed, intent] =
-            [lane::HEAD, lane::FREE, lane::PAYLOAD_HEAD, lane::RECLAIMED, lane::INTENT]
-                .map(|cursor| control.observe(cursor));
+        let [head, free, payload_head, reclaimed, intent] = [
+            lane::HEAD,
+            lane::FREE,
+            lane::PAYLOAD_HEAD,
+            lane::RECLAIMED,
+            lane::INTENT,
+        ]
+        .map(|cursor| control.observe(cursor));
         let within = |low: u64, high: u64, most| high.checked_sub(low).is_some_and(|n| n <= most);
         if !(within(free, head, lane.slots())
-            && within(mailbox.control.observe(mailbox::ANSWERED), head, lane.slots())
+            && within(
+                mailbox.control.observe(mailbox::ANSWERED),
+                head,
+                lane.slots(),
+            )
             && within(reclaimed, payload_head, lane.bytes())
             && within(reclaimed, intent, lane.bytes()))
         {
@@ -151,7 +160,10 @@ impl LaneWriter {
     /// When `len` is over a quarter of the lane.
     #[inline]
     pub fn reserve(&mut self, len: usize) -> bool {
-        assert!(len as u64 <= self.lane.bytes() / 4, "the payload is too large for the lane");
+        assert!(
+            len as u64 <= self.lane.bytes() / 4,
+            "the payload is too large for the lane"
+        );
         let end = self.payload_head + (self.padding(len) + len) as u64;
         let fits = self.head - self.free < self.lane.slots()
             && end - self.reclaimed <= self.lane.bytes()
@@ -191,19 +203,32 @@ impl LaneWriter {
         if items.is_empty() || !self.reserve(len) {
             return first..first;
         }
-        let (start, mut payload_at) =
-            (self.start(len), self.payload_head + self.padding(len) as u64);
+        let (start, mut payload_at) = (
+            self.start(len),
+            self.payload_head + self.padding(len) as u64,
+        );
         let bytes = self.lane.bytes();
         let stretch = (self.reclaimed + bytes - payload_at).min(bytes - start as u64);
         let slots = self.free + self.lane.slots() - first;
-        let count =
-            items.len().min(slots.min(stretch.checked_div(len as u64).unwrap_or(slots)) as usize);
+        let count = items
+            .len()
+            .min(slots.min(stretch.checked_div(len as u64).unwrap_or(slots)) as usize);
         // SAFETY: this value holds the lane's lock.
         let mut payloads = unsafe { self.lane.payload.bytes_mut(start, count * len) };
         let headers = self.lane.headers.ring();
         for (item, position) in items[..count].iter().zip(first..) {
-            let words = write(item, payloads.split_off_mut(..len).expect("there is one for each"));
-            let slot = Slot { position: position as u32, payload_at, len: len as u32, words };
+            let words = write(
+                item,
+                payloads
+                    .split_off_mut(..len)
+                    .expect("there is one for each"),
+            );
+            let slot = Slot {
+                position: position as u32,
+                payload_at,
+                len: len as u32,
+                words,
+            };
             headers.preown(position + AHEAD);
             headers.fill(position, slot.encode());
             payload_at += len as u64;
@@ -218,8 +243,12 @@ impl LaneWriter {
     #[inline]
     pub fn publish(&mut self) {
         if self.head != self.published {
-            self.lane.headers.slots(LINE, self.published, self.head, Memory::write_back);
-            self.lane.control.publish(lane::PAYLOAD_HEAD, self.payload_head);
+            self.lane
+                .headers
+                .slots(LINE, self.published, self.head, Memory::write_back);
+            self.lane
+                .control
+                .publish(lane::PAYLOAD_HEAD, self.payload_head);
             self.lane.control.publish(lane::HEAD, self.head);
             self.published = self.head;
             self.work.ring();
@@ -230,7 +259,9 @@ impl LaneWriter {
     /// that an owner which freezes pleads no more.
     pub fn plead_congestion(&mut self) {
         let pleas = self.lane.control.observe(lane::PLEAS);
-        self.lane.control.publish(lane::PLEAS, pleas.wrapping_add(1));
+        self.lane
+            .control
+            .publish(lane::PLEAS, pleas.wrapping_add(1));
     }
 
     /// Whether a header has a verdict that has not been read. It may miss one that was held.
@@ -253,7 +284,9 @@ impl LaneWriter {
         }
         let mut through = self.answered_through;
         self.waiting.retain(|&position| {
-            let Some(verdict) = verdicts.read(position, committed) else { return true };
+            let Some(verdict) = verdicts.read(position, committed) else {
+                return true;
+            };
             through = through.max(verdict.global_seq);
             if position >= inherited {
                 each(position, verdict);
@@ -266,7 +299,10 @@ impl LaneWriter {
         {
             self.published
         } else {
-            self.mailbox.control.observe(mailbox::ANSWERED).min(self.published)
+            self.mailbox
+                .control
+                .observe(mailbox::ANSWERED)
+                .min(self.published)
         };
         while self.scanned < answered {
             let (scanned, through) = if self.scanned < inherited {
@@ -284,7 +320,9 @@ impl LaneWriter {
 
     /// The third word of a verdict that has one. Read it before the next `reserve`.
     pub fn extra(&self, position: u64) -> u64 {
-        self.mailbox.extras.observe(position as usize % self.mailbox.extras.words())
+        self.mailbox
+            .extras
+            .observe(position as usize % self.mailbox.extras.words())
     }
 
     /// Copies back a payload. It is intact until the `reserve` that follows its verdict.
@@ -301,7 +339,11 @@ impl LaneWriter {
 
     #[inline]
     fn start(&self, len: usize) -> usize {
-        if len > self.lane.bytes() as usize - self.offset { 0 } else { self.offset }
+        if len > self.lane.bytes() as usize - self.offset {
+            0
+        } else {
+            self.offset
+        }
     }
 
     #[inline(never)]
@@ -399,7 +441,11 @@ fn repair(lane: &LaneParts, mailbox: &Mailbox, token: u64) {
     // The last owner may have reclaimed payloads that were collected: that must not be undone.
     let claimed = control.observe(lane::RECLAIMED);
     let least = collected.saturating_sub(lane.bytes());
-    let reclaimed = if claimed.wrapping_sub(least) < IMPOSSIBLY_FAR / 2 { claimed } else { least };
+    let reclaimed = if claimed.wrapping_sub(least) < IMPOSSIBLY_FAR / 2 {
+        claimed
+    } else {
+        least
+    };
     control.publish(lane::INTENT, reclaimed);
     control.publish(lane::RECLAIMED, reclaimed);
     control.publish(lane::PAYLOAD_HEAD, collected.max(reclaimed));

@@ -169,7 +169,12 @@ impl Layout {
         let slots = geometry.lane_slots as usize;
         let mut end = SUPERBLOCK_WORDS;
         let mut array = |count: usize, words: usize| {
-            let array = Array { at: end, words, stride: words.next_multiple_of(STRIDE), count };
+            let array = Array {
+                at: end,
+                words,
+                stride: words.next_multiple_of(STRIDE),
+                count,
+            };
             end += count * array.stride;
             array
         };
@@ -230,7 +235,12 @@ pub(crate) struct Mailbox {
 impl Parts {
     pub fn new(memory: Memory, geometry: Geometry, spans_hosts: bool) -> Self {
         let bells = spans_hosts.then(|| Arc::new([(); 3].map(|()| Bell::polled())));
-        Self { geometry, layout: Layout::of(&geometry), memory, bells }
+        Self {
+            geometry,
+            layout: Layout::of(&geometry),
+            memory,
+            bells,
+        }
     }
 
     pub fn spans_hosts(&self) -> bool {
@@ -271,7 +281,9 @@ impl Parts {
 
     /// Every member's words. A lone server has none.
     pub fn members(&self) -> Box<[Memory]> {
-        (0..self.layout.members.count).map(|seat| self.member(seat)).collect()
+        (0..self.layout.members.count)
+            .map(|seat| self.member(seat))
+            .collect()
     }
 
     pub fn lane(&self, lane: LaneId) -> LaneParts {

@@ -65,7 +65,10 @@ impl Resource {
 
 /// Another open file for the same one, which shares no lock with it.
 pub(crate) fn reopen(file: &File) -> io::Result<File> {
-    File::options().read(true).write(true).open(format!("/proc/self/fd/{}", file.as_raw_fd()))
+    File::options()
+        .read(true)
+        .write(true)
+        .open(format!("/proc/self/fd/{}", file.as_raw_fd()))
 }
 
 /// Ownership of one resource, until this is dropped or the process dies.
@@ -79,7 +82,9 @@ impl Lock {
     /// the same process, and neither a mapping nor a forked child can keep it alive.
     pub fn try_acquire(region: &File, resource: Resource) -> io::Result<Option<Self>> {
         let file = CloseOnFork::open(|| reopen(region))?;
-        Ok(resource.try_own(file.get()?)?.then_some(Self { file, resource }))
+        Ok(resource
+            .try_own(file.get()?)?
+            .then_some(Self { file, resource }))
     }
 }
 

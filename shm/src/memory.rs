@@ -57,19 +57,33 @@ unsafe impl Sync for Memory {}
 impl Memory {
     pub fn mapped(map: Arc<MmapRaw>, coherence: Coherence) -> Self {
         let base = NonNull::new(map.as_mut_ptr().cast()).expect("a mapping is never at zero");
-        Self { base, words: map.len() / 8, coherence, _owner: map }
+        Self {
+            base,
+            words: map.len() / 8,
+            coherence,
+            _owner: map,
+        }
     }
 
     /// Zeroed memory that only this process sees.
     pub fn private(words: usize) -> Self {
         let owner: Arc<Vec<_>> = Arc::new((0..words).map(|_| AtomicU64::new(0)).collect());
         let base = NonNull::from(owner.as_slice()).cast();
-        Self { base, words, coherence: Coherence::Coherent, _owner: owner }
+        Self {
+            base,
+            words,
+            coherence: Coherence::Coherent,
+            _owner: owner,
+        }
     }
 
     pub fn window(&self, at: usize, words: usize) -> Self {
         let base = NonNull::from(&self.all()[at..at + words]).cast();
-        Self { base, words, ..self.clone() }
+        Self {
+            base,
+            words,
+            ..self.clone()
+        }
     }
 
     #[inline]
@@ -166,7 +180,11 @@ impl Memory {
         source.invalidate(at, words);
         let (from, into) = (&source.all()[at..][..words], &self.all()[at..][..words]);
         // SAFETY: as in `read_bytes` and `Ring::fill`. The windows of two writers do not overlap.
-        unsafe { into.as_ptr().cast_mut().copy_from_nonoverlapping(from.as_ptr(), words) }
+        unsafe {
+            into.as_ptr()
+                .cast_mut()
+                .copy_from_nonoverlapping(from.as_ptr(), words)
+        }
         self.write_back(at, words);
     }
 
@@ -174,13 +192,18 @@ impl Memory {
     #[inline]
     pub fn slots(&self, width: usize, from: u64, to: u64, each: fn(&Self, usize, usize)) {
         if self.flushes() {
-            self.spans(width, from, to).into_iter().for_each(|(at, words)| each(self, at, words));
+            self.spans(width, from, to)
+                .into_iter()
+                .for_each(|(at, words)| each(self, at, words));
         }
     }
 
     /// Those pieces, of which the second may be empty.
     pub fn spans(&self, width: usize, from: u64, to: u64) -> [(usize, usize); 2] {
-        let (at, words) = (from as usize * width % self.words, (to - from) as usize * width);
+        let (at, words) = (
+            from as usize * width % self.words,
+            (to - from) as usize * width,
+        );
         let first = words.min(self.words - at);
         [(at, first), (0, (words - first).min(at))]
     }
@@ -188,7 +211,11 @@ impl Memory {
     #[cold]
     fn each_line(&self, at: usize, words: usize, each: fn(&AtomicU64)) {
         let words = &self.all()[at..at + words];
-        words.iter().step_by(LINE).chain(words.last()).for_each(each);
+        words
+            .iter()
+            .step_by(LINE)
+            .chain(words.last())
+            .for_each(each);
     }
 
     /// Sends bytes that were written through `bytes_mut` on their way.
@@ -242,12 +269,17 @@ pub(crate) struct Ring<'a, const N: usize>(&'a [[AtomicU64; N]]);
 impl<'a, const N: usize> Ring<'a, N> {
     #[inline]
     pub fn load(self, position: u64) -> [u64; N] {
-        self.0[position as usize & (self.0.len() - 1)].each_ref().map(|word| word.load(Relaxed))
+        self.0[position as usize & (self.0.len() - 1)]
+            .each_ref()
+            .map(|word| word.load(Relaxed))
     }
 
     #[inline]
     pub fn store(self, position: u64, values: [u64; N]) {
-        for (word, value) in self.0[position as usize & (self.0.len() - 1)].iter().zip(values) {
+        for (word, value) in self.0[position as usize & (self.0.len() - 1)]
+            .iter()
+            .zip(values)
+        {
             word.store(value, Relaxed);
         }
     }
@@ -262,20 +294,31 @@ impl<'a, const N: usize> Ring<'a, N> {
         let slot = &self.0[position as usize & (self.0.len() - 1)];
         // SAFETY: atomics may be written through a shared reference, and have the layout of `u64`.
         // A ring has one writer, and its readers do not use a slot that was being written.
-        unsafe { std::ptr::from_ref(slot).cast::<[u64; N]>().cast_mut().write(values) }
+        unsafe {
+            std::ptr::from_ref(slot)
+                .cast::<[u64; N]>()
+                .cast_mut()
+                .write(values)
+        }
     }
 
     /// Copies slots out, as `Memory::read_bytes` does bytes. The caller validates afterwards.
     #[inline]
     pub fn copy(self, from: u64, into: &mut [[u64; N]]) {
         if cfg!(test) {
-            return into.iter_mut().zip(from..).for_each(|(slot, at)| *slot = self.load(at));
+            return into
+                .iter_mut()
+                .zip(from..)
+                .for_each(|(slot, at)| *slot = self.load(at));
         }
         let start = from as usize & (self.0.len() - 1);
         let (first, second) = into.split_at_mut(into.len().min(self.0.len() - start));
         for (from, into) in [(&self.0[start..], first), (&self.0[..second.len()], second)] {
             // SAFETY: as in `read_bytes`. Neither piece is longer than the slots that it comes from.
-            unsafe { into.as_mut_ptr().copy_from_nonoverlapping(from.as_ptr().cast(), into.len()) }
+            unsafe {
+                into.as_mut_ptr()
+                    .copy_from_nonoverlapping(from.as_ptr().cast(), into.len())
+            }
         }
     }
 

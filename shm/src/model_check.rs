@@ -32,10 +32,19 @@ impl Tiny {
             goi_slots: 2,
             notice_slots: 2,
         };
-        let parts = Parts::new(Memory::private(Layout::of(&geometry).words), geometry, false);
+        let parts = Parts::new(
+            Memory::private(Layout::of(&geometry).words),
+            geometry,
+            false,
+        );
         let seat = SeatView::new(&parts, 0, None);
         let sequencer = SeatWriter::new(&seat, 0, false, Pins::new(&parts), None, None);
-        Self { collector: LaneReader::new(&parts, 0, LANE), parts, seat, sequencer }
+        Self {
+            collector: LaneReader::new(&parts, 0, LANE),
+            parts,
+            seat,
+            sequencer,
+        }
     }
 
     fn producer(&self) -> LaneWriter {
@@ -50,7 +59,11 @@ impl Tiny {
         let mut slots = [None; 2];
         self.collector.refresh();
         self.collector.take(&mut slots, |slot| Some(Some(slot)));
-        assert_eq!(self.collector.backlog(), 0, "a published header is out of place");
+        assert_eq!(
+            self.collector.backlog(),
+            0,
+            "a published header is out of place"
+        );
         slots.into_iter().flatten().collect()
     }
 
@@ -59,7 +72,8 @@ impl Tiny {
         let mut seen = Vec::new();
         for slot in self.collect() {
             let (position, value) = (slot.position, slot.words[0]);
-            self.sequencer.answer(LANE, &[slot], |_| [value; 8], |_| (position, 1, value));
+            self.sequencer
+                .answer(LANE, &[slot], |_| [value; 8], |_| (position, 1, value));
             seen.push(slot.words);
         }
         assert!(!self.collector.is_quarantined());
@@ -91,7 +105,8 @@ fn send(producer: &mut LaneWriter, value: u64) -> bool {
 
 fn payload(lane: &LaneView, at: u64) -> Result<u64, Lapped> {
     let mut bytes = [0; 8];
-    lane.copy(at, &mut bytes).map(|()| u64::from_le_bytes(bytes))
+    lane.copy(at, &mut bytes)
+        .map(|()| u64::from_le_bytes(bytes))
 }
 
 fn model(scenario: fn()) {
@@ -124,7 +139,9 @@ fn watermark_covers_only_whole_entries_and_their_verdicts() {
         assert!(send(&mut producer, 7));
         let sequencer = thread::spawn(move || (tiny.order(), tiny));
         let (committed, mut verdicts) = (seat.committed(), Vec::new());
-        producer.poll(committed, |position, verdict| verdicts.push((position, verdict.detail)));
+        producer.poll(committed, |position, verdict| {
+            verdicts.push((position, verdict.detail))
+        });
         if committed == 1 {
             let mut entry = [[0; 8]];
             assert_eq!((seat.goi().copy(0, &mut entry), entry), (Ok(()), [[7; 8]]));
@@ -155,7 +172,11 @@ fn header_slot_is_not_reused_before_it_is_collected() {
 #[test]
 fn goi_reader_gets_an_intact_entry_or_is_told_that_it_was_lapped() {
     model(|| {
-        let Tiny { seat, mut sequencer, .. } = Tiny::new();
+        let Tiny {
+            seat,
+            mut sequencer,
+            ..
+        } = Tiny::new();
         sequencer.append([1; 8]);
         sequencer.append([2; 8]);
         sequencer.commit();

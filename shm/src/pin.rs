@@ -34,7 +34,13 @@ impl ReaderPin {
         let acknowledgement = parts.seat_control(seat).window(seat::PINNED + index, 1);
         let work = parts.work_bell();
         work.ring();
-        Self { slot, acknowledgement, generation, work, _lock: lock }
+        Self {
+            slot,
+            acknowledgement,
+            generation,
+            work,
+            _lock: lock,
+        }
     }
 
     /// Whether the sequencer has seen the pin. From then on, what is intact stays intact.
@@ -46,7 +52,10 @@ impl ReaderPin {
     pub fn lease(&mut self, duration: Duration) -> Lease {
         let milliseconds = u64::try_from(duration.as_millis()).unwrap_or(u64::MAX);
         self.slot.publish(reader::LEASE, milliseconds.max(1));
-        Lease { slot: self.slot.clone(), generation: self.generation }
+        Lease {
+            slot: self.slot.clone(),
+            generation: self.generation,
+        }
     }
 
     /// Whether its lease has expired. This is true before anything that the pin held is overwritten.
@@ -84,7 +93,8 @@ impl Lease {
         // The pin may have been dropped, and its slot taken by another reader.
         if self.slot.observe(reader::GENERATION) == self.generation {
             let renewals = self.slot.observe(reader::RENEWALS);
-            self.slot.publish(reader::RENEWALS, renewals.wrapping_add(1));
+            self.slot
+                .publish(reader::RENEWALS, renewals.wrapping_add(1));
         }
         self.slot.observe(reader::EXPIRED) != self.generation
     }
@@ -108,7 +118,10 @@ pub struct Pins {
 
 impl Pins {
     pub(crate) fn new(parts: &Parts) -> Self {
-        Self { slots: parts.readers(), dead: Arc::default() }
+        Self {
+            slots: parts.readers(),
+            dead: Arc::default(),
+        }
     }
 
     /// The generation and position of the slot's reader, unless it is gone or known to be dead.
@@ -136,7 +149,12 @@ pub struct Patrol {
 
 impl Patrol {
     pub(crate) fn new(region: Region, pins: Pins, report: Option<Memory>) -> Self {
-        Self { region, pins, report, leases: Default::default() }
+        Self {
+            region,
+            pins,
+            report,
+            leases: Default::default(),
+        }
     }
 
     /// Lifts the pins of dead readers, and those whose leases have expired. `elapsed` is the time since the last
@@ -154,13 +172,21 @@ impl Patrol {
             if self.pins.dead[index].swap(dead, Release) != dead {
                 self.region.work_bell().ring();
             }
-            self.tell(self.region.host_of_reader(index), member::DEAD_READERS + index, dead);
+            self.tell(
+                self.region.host_of_reader(index),
+                member::DEAD_READERS + index,
+                dead,
+            );
         }
     }
 
     /// Marks a lease as expired if its time is up. A slot of another host is left to that host's patrol.
     fn check_lease(&mut self, index: usize, generation: u64, elapsed: Duration) {
-        if self.region.report_of(self.region.host_of_reader(index)).is_some() {
+        if self
+            .region
+            .report_of(self.region.host_of_reader(index))
+            .is_some()
+        {
             return;
         }
         let slot = self.pins.slots.window(index * STRIDE, STRIDE);
@@ -168,7 +194,11 @@ impl Patrol {
         let renewals = slot.observe(reader::RENEWALS);
         let timer = &mut self.leases[index];
         if duration.is_zero() || timer.generation != generation || timer.renewals != renewals {
-            *timer = LeaseTimer { generation, renewals, silence: Duration::ZERO };
+            *timer = LeaseTimer {
+                generation,
+                renewals,
+                silence: Duration::ZERO,
+            };
             return;
         }
         timer.silence += elapsed;
@@ -179,7 +209,10 @@ impl Patrol {
 
     /// The generation of a lane's last owner that is known to be gone. It was `before` at the last look.
     pub fn last_dead(&self, lane: LaneId, before: u32) -> u32 {
-        let (host, at) = (self.region.geometry().host_of(lane), member::DEAD_OWNERS + lane.index());
+        let (host, at) = (
+            self.region.geometry().host_of(lane),
+            member::DEAD_OWNERS + lane.index(),
+        );
         if let Some(report) = self.region.report_of(host) {
             return report.observe(at) as u32;
         }
@@ -193,7 +226,10 @@ impl Patrol {
     }
 
     fn tell(&self, host: usize, at: usize, generation: u64) {
-        if let Some(report) = self.report.as_ref().filter(|_| self.region.member() == Some(host))
+        if let Some(report) = self
+            .report
+            .as_ref()
+            .filter(|_| self.region.member() == Some(host))
             && report.observe(at) != generation
         {
             report.publish(at, generation);

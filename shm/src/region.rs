@@ -63,7 +63,9 @@ impl Region {
         if opened.backing == Backing::Device {
             take_device(&opened.file, path)?;
             if !site.may_overwrite() && !Superblock::is_vacant(&memory) {
-                return Err(Error::ForeignBytes { path: path.to_owned() });
+                return Err(Error::ForeignBytes {
+                    path: path.to_owned(),
+                });
             }
             // The mark stays through the wipe, so that a crash in it leaves the device usable.
             Superblock::retire(&memory);
@@ -71,7 +73,12 @@ impl Region {
             memory.write_back(0, indexes);
         }
         prefault(&opened.map, indexes * 8);
-        Superblock { identity, geometry, coherence }.write(&memory);
+        Superblock {
+            identity,
+            geometry,
+            coherence,
+        }
+        .write(&memory);
         Self::attach(path, opened)
     }
 
@@ -81,11 +88,21 @@ impl Region {
     }
 
     fn attach(path: &Path, opened: Opened) -> Result<Self, Error> {
-        if !Resource::Mapping.try_share(&opened.file).map_err(Error::io("lock", path))? {
-            return Err(Error::NotARegion { path: path.to_owned(), why: "it is being formatted" });
+        if !Resource::Mapping
+            .try_share(&opened.file)
+            .map_err(Error::io("lock", path))?
+        {
+            return Err(Error::NotARegion {
+                path: path.to_owned(),
+                why: "it is being formatted",
+            });
         }
         // Until the superblock is read, assume that this host's cache of it may be stale.
-        let wary = if cache::available() { Coherence::Flush } else { Coherence::Coherent };
+        let wary = if cache::available() {
+            Coherence::Flush
+        } else {
+            Coherence::Coherent
+        };
         let superblock = Superblock::read(&Memory::mapped(opened.map.clone(), wary), path)?;
         require(superblock.coherence)?;
         let memory = Memory::mapped(opened.map.clone(), superblock.coherence);
@@ -93,7 +110,14 @@ impl Region {
             && (opened.backing == Backing::Device || superblock.coherence == Coherence::Flush);
         let parts = Parts::new(memory.clone(), superblock.geometry, spans_hosts);
         let (path, member) = (path.to_owned(), OnceLock::new());
-        Ok(Self(Arc::new(Mapped { path, opened, superblock, memory, parts, member })))
+        Ok(Self(Arc::new(Mapped {
+            path,
+            opened,
+            superblock,
+            memory,
+            parts,
+            member,
+        })))
     }
 
     /// Uses a committee's region on the host of this member: its share of the lanes, and its journal.
@@ -119,7 +143,11 @@ impl Region {
 
     /// Says which log a committee's region holds. Only its founder may, and only once.
     pub fn name(&self, identity: Identity) {
-        Superblock { identity, ..self.0.superblock }.write(&self.0.memory);
+        Superblock {
+            identity,
+            ..self.0.superblock
+        }
+        .write(&self.0.memory);
     }
 
     /// Whether its path still leads to it.
@@ -132,7 +160,10 @@ impl Region {
 
     /// Spares a sequencer the page faults of its first lap.
     pub(crate) fn prefault(&self) {
-        prefault(&self.0.opened.map, Layout::of(self.geometry()).payloads_at() * 8);
+        prefault(
+            &self.0.opened.map,
+            Layout::of(self.geometry()).payloads_at() * 8,
+        );
     }
 
     /// Gives the memory back. Those who have the region mapped can still read what it holds.
@@ -142,7 +173,11 @@ impl Region {
             return Ok(());
         }
         // A committee's next region has the same name.
-        if self.is_in_place() { backing::unlink(self.path()) } else { Ok(()) }
+        if self.is_in_place() {
+            backing::unlink(self.path())
+        } else {
+            Ok(())
+        }
     }
 
     /// Removes the region of `identity` that a crash left at `path`, finished or not. Whatever else
@@ -153,7 +188,9 @@ impl Region {
         }
         match Self::open(path) {
             Ok(region) if region.identity() != identity => Ok(()),
-            Ok(region) if region.is_served() => Err(Error::InUse { path: path.to_owned() }),
+            Ok(region) if region.is_served() => Err(Error::InUse {
+                path: path.to_owned(),
+            }),
             Ok(region) => region.remove(),
             Err(Error::NotARegion { .. }) if backing::is_unfinished(path) => backing::unlink(path),
             Err(Error::NotARegion { .. }) => Ok(()),
@@ -192,8 +229,14 @@ impl Region {
     pub fn note_home(&self, dir: &Path) {
         let (home, mut bytes) = (self.0.parts.home(), dir.as_os_str().as_bytes().to_vec());
         bytes.resize(home.words() * 8, 0);
-        let words = bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
-        words.enumerate().for_each(|(at, word)| home.store(at, [word]));
+        let words = bytes
+            .as_chunks()
+            .0
+            .iter()
+            .map(|word| u64::from_le_bytes(*word));
+        words
+            .enumerate()
+            .for_each(|(at, word)| home.store(at, [word]));
         home.write_back(0, home.words());
     }
 
@@ -322,7 +365,9 @@ impl Region {
     /// The lanes that clients on this host can claim.
     pub fn local_lanes(&self) -> Vec<LaneId> {
         let lanes = (0..self.geometry().client_lanes()).map(LaneId);
-        lanes.filter(|&lane| self.is_on_this_host(self.geometry().host_of(lane))).collect()
+        lanes
+            .filter(|&lane| self.is_on_this_host(self.geometry().host_of(lane)))
+            .collect()
     }
 
     /// The reader slots that they can.
@@ -352,12 +397,17 @@ impl Region {
     pub fn claim_lane(&self) -> Result<Option<LaneWriter>, Error> {
         let mut lanes = self.local_lanes();
         lanes.sort_by_cached_key(|&lane| self.lane(lane).head());
-        lanes.into_iter().find_map(|lane| self.try_claim(lane).transpose()).transpose()
+        lanes
+            .into_iter()
+            .find_map(|lane| self.try_claim(lane).transpose())
+            .transpose()
     }
 
     /// Claims the lane that is kept for the server on this host.
     pub fn claim_server_lane(&self) -> Result<Option<LaneWriter>, Error> {
-        self.try_claim(LaneId(self.geometry().client_lanes() + self.member().unwrap_or(0) as u16))
+        self.try_claim(LaneId(
+            self.geometry().client_lanes() + self.member().unwrap_or(0) as u16,
+        ))
     }
 
     fn try_claim(&self, lane: LaneId) -> Result<Option<LaneWriter>, Error> {
@@ -390,12 +440,24 @@ impl Region {
         let lock = self.lock_seat(0)?;
         if let Some(durable) = journal {
             let begun = [seat::COMMITTED, seat::RELEASED, seat::GOI_RECLAIMED];
-            let cursors = begun.into_iter().filter(|_| view.term() == 0).chain([seat::DURABLE]);
+            let cursors = begun
+                .into_iter()
+                .filter(|_| view.term() == 0)
+                .chain([seat::DURABLE]);
             cursors.for_each(|cursor| view.control.publish(cursor, durable));
         }
-        let (head, patrol) = (view.committed(), Patrol::new(self.clone(), pins.clone(), None));
-        let writer =
-            SeatWriter::new(&view, head, journal.is_some(), pins, None, Some(lock.clone()));
+        let (head, patrol) = (
+            view.committed(),
+            Patrol::new(self.clone(), pins.clone(), None),
+        );
+        let writer = SeatWriter::new(
+            &view,
+            head,
+            journal.is_some(),
+            pins,
+            None,
+            Some(lock.clone()),
+        );
         Ok(Seat {
             term: Term::new(writer, view.clone(), &lock),
             duties: Duties::new(&view, patrol, &lock),
@@ -405,7 +467,9 @@ impl Region {
 
     pub(crate) fn lock_seat(&self, index: usize) -> Result<Arc<Lock>, Error> {
         let lock = self.try_lock(Resource::Seat(index))?;
-        lock.map(Arc::new).ok_or_else(|| Error::InUse { path: self.path().to_owned() })
+        lock.map(Arc::new).ok_or_else(|| Error::InUse {
+            path: self.path().to_owned(),
+        })
     }
 
     /// Overwrites everything that the lane's owner writes, as a wild pointer in it might. This is
@@ -433,12 +497,17 @@ impl Region {
 /// Waits until nobody else has a device mapped. A client that looks for a server maps it for a moment.
 fn take_device(file: &File, path: &Path) -> Result<(), Error> {
     for _ in 0..100 {
-        if Resource::Mapping.try_own(file).map_err(Error::io("lock", path))? {
+        if Resource::Mapping
+            .try_own(file)
+            .map_err(Error::io("lock", path))?
+        {
             return Ok(());
         }
         std::thread::sleep(Duration::from_millis(10));
     }
-    Err(Error::InUse { path: path.to_owned() })
+    Err(Error::InUse {
+        path: path.to_owned(),
+    })
 }
 
 fn require(coherence: Coherence) -> Result<(), Error> {

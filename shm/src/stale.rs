@@ -77,14 +77,24 @@ impl Cache {
 
     fn begin(&mut self, address: usize, is_evicted: bool) {
         let index = address.wrapping_sub(self.cached.as_ptr().addr()) / size_of::<Line>();
-        self.pending.extend((index < self.clean.len()).then_some((index, is_evicted)));
+        self.pending
+            .extend((index < self.clean.len()).then_some((index, is_evicted)));
     }
 }
 
 fn each_cache(host: Option<usize>, each: impl FnMut(&mut Cache)) -> bool {
     POD.with_borrow_mut(|pod| {
-        let Some(Pod { host: current, caches }) = pod else { return false };
-        caches.iter_mut().filter(|it| it.host == host.unwrap_or(*current)).for_each(each);
+        let Some(Pod {
+            host: current,
+            caches,
+        }) = pod
+        else {
+            return false;
+        };
+        caches
+            .iter_mut()
+            .filter(|it| it.host == host.unwrap_or(*current))
+            .for_each(each);
         true
     })
 }
@@ -112,10 +122,15 @@ pub(crate) fn view(file: &File, memory: MmapRaw) -> Arc<MmapRaw> {
         return Arc::new(memory);
     }
     POD.with_borrow_mut(|pod| {
-        let Some(Pod { host, caches }) = pod else { return Arc::new(memory) };
+        let Some(Pod { host, caches }) = pod else {
+            return Arc::new(memory);
+        };
         let about = |file: &File| file.metadata().expect("the file is open");
         let inode = about(file).ino();
-        if let Some(cache) = caches.iter().find(|it| (it.host, it.inode) == (*host, inode)) {
+        if let Some(cache) = caches
+            .iter()
+            .find(|it| (it.host, it.inode) == (*host, inode))
+        {
             return cache.cached.clone();
         }
         caches.retain(|it| Arc::strong_count(&it.cached) > 1 || about(&it.file).nlink() > 0);
@@ -125,7 +140,11 @@ pub(crate) fn view(file: &File, memory: MmapRaw) -> Arc<MmapRaw> {
             // Not a clone of `file`, which would keep its locks.
             file: crate::lock::reopen(file).expect("the file is open"),
             inode,
-            cached: Arc::new(MmapMut::map_anon(memory.len()).expect("memory for a cache").into()),
+            cached: Arc::new(
+                MmapMut::map_anon(memory.len())
+                    .expect("memory for a cache")
+                    .into(),
+            ),
             memory,
             clean: vec![[0; _]; lines],
             pending: Vec::new(),
@@ -166,7 +185,10 @@ impl Hosts {
     pub fn crash(&self, host: usize, mut arrive: impl FnMut() -> bool) {
         each_cache(Some(host), |cache| {
             let pending = std::mem::take(&mut cache.pending);
-            pending.into_iter().filter(|_| arrive()).for_each(|line| cache.complete(line));
+            pending
+                .into_iter()
+                .filter(|_| arrive())
+                .for_each(|line| cache.complete(line));
             (0..cache.clean.len()).for_each(|index| cache.reload(index));
         });
     }

@@ -34,9 +34,17 @@ pub(crate) struct Superblock {
 impl Superblock {
     /// Writes the superblock, magic last: a region with its magic is complete.
     pub fn write(&self, memory: &Memory) {
-        let Self { identity, geometry, coherence } = *self;
+        let Self {
+            identity,
+            geometry,
+            coherence,
+        } = *self;
         let fields: [u64; FIELDS] = [
-            if geometry.is_committee { LAYOUT_VERSION } else { LONE_VERSION },
+            if geometry.is_committee {
+                LAYOUT_VERSION
+            } else {
+                LONE_VERSION
+            },
             identity.log as u64,
             (identity.log >> 64) as u64,
             identity.incarnation,
@@ -55,16 +63,29 @@ impl Superblock {
     }
 
     pub fn read(memory: &Memory, path: &Path) -> Result<Self, Error> {
-        let unusable = |why| Error::NotARegion { path: path.to_owned(), why };
+        let unusable = |why| Error::NotARegion {
+            path: path.to_owned(),
+            why,
+        };
         if memory.words() <= FIELDS || memory.observe(0) != MAGIC {
             return Err(unusable("it has no superblock"));
         }
         memory.invalidate(1, FIELDS);
         let [version, _, _, _, flush, sizes @ .., bytes] = memory.load::<FIELDS>(1);
         if !(LONE_VERSION..=LAYOUT_VERSION).contains(&version) {
-            return Err(Error::LayoutVersion { path: path.to_owned(), found: version });
+            return Err(Error::LayoutVersion {
+                path: path.to_owned(),
+                found: version,
+            });
         }
-        let [lanes, seats, lane_slots, lane_bytes, goi_slots, notice_slots] = sizes;
+        let [
+            lanes,
+            seats,
+            lane_slots,
+            lane_bytes,
+            goi_slots,
+            notice_slots,
+        ] = sizes;
         let geometry = Geometry {
             lanes: lanes as u16,
             seats: seats as u16,
@@ -80,13 +101,24 @@ impl Superblock {
         if bytes > memory.words() as u64 * 8 {
             return Err(unusable("it is shorter than its superblock says"));
         }
-        let coherence = if flush == 1 { Coherence::Flush } else { Coherence::Coherent };
-        Ok(Self { identity: Self::identity(memory), geometry, coherence })
+        let coherence = if flush == 1 {
+            Coherence::Flush
+        } else {
+            Coherence::Coherent
+        };
+        Ok(Self {
+            identity: Self::identity(memory),
+            geometry,
+            coherence,
+        })
     }
 
     pub fn identity(memory: &Memory) -> Identity {
         let [low, high, incarnation] = [2, 3, 4].map(|at| memory.observe(at));
-        Identity { log: u128::from(high) << 64 | u128::from(low), incarnation }
+        Identity {
+            log: u128::from(high) << 64 | u128::from(low),
+            incarnation,
+        }
     }
 
     /// Marks a device as free for any log.

@@ -31,12 +31,17 @@ impl Mailbox {
     #[inline]
     pub fn verdicts(&self) -> Verdicts<'_> {
         let memory = self.verdicts.flushes().then_some(&self.verdicts);
-        Verdicts { ring: self.verdicts.ring(), memory }
+        Verdicts {
+            ring: self.verdicts.ring(),
+            memory,
+        }
     }
 
     /// The slots beyond these have never had a verdict.
     pub fn slots_used(&self) -> usize {
-        self.control.observe(mailbox::COLLECTED).min(self.extras.words() as u64) as usize
+        self.control
+            .observe(mailbox::COLLECTED)
+            .min(self.extras.words() as u64) as usize
     }
 
     /// Turns each verdict that a dead sequencer wrote and never committed back into one of the lap
@@ -65,7 +70,8 @@ impl Verdicts<'_> {
         let write = |position: u64, verdict: RawVerdict| {
             debug_assert!((1..128).contains(&verdict.code) && verdict.global_seq < 1 << 56);
             let first = verdict.global_seq << 8 | u64::from(verdict.code) << 1;
-            self.ring.store(position, [first | self.ring.lap(position), verdict.detail]);
+            self.ring
+                .store(position, [first | self.ring.lap(position), verdict.detail]);
         };
         // Two loops, so that the usual one has no call in it, and keeps all in registers.
         let Some(memory) = self.memory else {
@@ -76,7 +82,12 @@ impl Verdicts<'_> {
         };
         for (position, verdict) in verdicts {
             write(position.into(), verdict);
-            memory.slots(2, position.into(), u64::from(position) + 1, Memory::write_back);
+            memory.slots(
+                2,
+                position.into(),
+                u64::from(position) + 1,
+                Memory::write_back,
+            );
         }
     }
 
@@ -97,9 +108,14 @@ impl Verdicts<'_> {
     /// The header's verdict, if `committed`, which was observed earlier, covers it.
     #[inline]
     pub fn read(self, position: u64, committed: u64) -> Option<RawVerdict> {
-        self.memory.inspect(|it| it.slots(2, position, position + 1, Memory::invalidate));
+        self.memory
+            .inspect(|it| it.slots(2, position, position + 1, Memory::invalidate));
         let [first, detail] = self.ring.load(position);
-        let verdict = RawVerdict { global_seq: first >> 8, code: first as u8 >> 1, detail };
+        let verdict = RawVerdict {
+            global_seq: first >> 8,
+            code: first as u8 >> 1,
+            detail,
+        };
         let is_new = first & 1 == self.ring.lap(position) && verdict.code != 0;
         (is_new && verdict.global_seq <= committed).then_some(verdict)
     }
@@ -113,14 +129,25 @@ impl Verdicts<'_> {
         committed: u64,
         mut each: impl FnMut(u64, RawVerdict),
     ) -> (u64, u64) {
-        self.memory.inspect(|it| it.slots(2, positions.start, positions.end, Memory::invalidate));
-        let (fresh, mut through) = (Self { memory: None, ..self }, 0);
+        self.memory
+            .inspect(|it| it.slots(2, positions.start, positions.end, Memory::invalidate));
+        let (fresh, mut through) = (
+            Self {
+                memory: None,
+                ..self
+            },
+            0,
+        );
         // Four verdicts share a line.
         let (ahead, first) = (4 * AHEAD, positions.start);
-        (first..positions.end.min(first + ahead)).step_by(4).for_each(|it| self.expect(it));
+        (first..positions.end.min(first + ahead))
+            .step_by(4)
+            .for_each(|it| self.expect(it));
         for position in positions.clone() {
             self.expect((position + ahead).min(positions.end - 1));
-            let Some(verdict) = fresh.read(position, committed) else { return (position, through) };
+            let Some(verdict) = fresh.read(position, committed) else {
+                return (position, through);
+            };
             through = through.max(verdict.global_seq);
             each(position, verdict);
         }

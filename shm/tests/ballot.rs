@@ -65,7 +65,10 @@ impl Replay<'_> {
             let Member { seat, buffer, .. } = &it.state[member];
             if member == it.me {
                 return Some(
-                    buffer.iter().rfind(|store| store.0 == at).map_or(seat[at], |store| store.1),
+                    buffer
+                        .iter()
+                        .rfind(|store| store.0 == at)
+                        .map_or(seat[at], |store| store.1),
                 );
             }
             (!std::mem::replace(&mut it.has_read, true)).then_some(seat[at])
@@ -82,7 +85,9 @@ impl Replay<'_> {
     /// As the GOI writer does. It appends an entry of its own, unless it has taken one over.
     fn order(&mut self, term: u64, head: u64) -> bool {
         if head == 0 {
-            HALVES.into_iter().for_each(|half| self.write(half, term as u8));
+            HALVES
+                .into_iter()
+                .for_each(|half| self.write(half, term as u8));
         }
         self.has_copied = false;
         let may_commit = ballot::propose(self, term, 1);
@@ -148,12 +153,19 @@ fn entry(seat: &Seat) -> [u8; 2] {
 }
 
 fn committed(state: &State) -> impl Iterator<Item = [u8; 2]> {
-    state.iter().filter(|it| it.seat[COMMITTED] > 0).map(|it| entry(&it.seat))
+    state
+        .iter()
+        .filter(|it| it.seat[COMMITTED] > 0)
+        .map(|it| entry(&it.seat))
 }
 
 /// The seat that clients follow, and that the next claimer copies.
 fn highest(state: &State) -> &Seat {
-    state.iter().map(|it| &it.seat).max_by_key(|seat| seat[Word::Term as usize]).unwrap()
+    state
+        .iter()
+        .map(|it| &it.seat)
+        .max_by_key(|seat| seat[Word::Term as usize])
+        .unwrap()
 }
 
 impl Model for Takeover {
@@ -161,8 +173,10 @@ impl Model for Takeover {
     type Action = Action;
 
     fn init_states(&self) -> Vec<State> {
-        let mut state: State =
-            std::array::from_fn(|_| Member { history: Some(Vec::new()), ..Member::default() });
+        let mut state: State = std::array::from_fn(|_| Member {
+            history: Some(Vec::new()),
+            ..Member::default()
+        });
         state[0].seat[..2].fill(FIRST_TERM);
         vec![state]
     }
@@ -230,9 +244,10 @@ impl Model for Takeover {
                         && committed(state).any(|it| it == [FIRST_TERM; 2])
                 },
             ));
-            properties.push(Property::sometimes("every member commits", |_, state: &State| {
-                committed(state).count() == MEMBERS
-            }));
+            properties.push(Property::sometimes(
+                "every member commits",
+                |_, state: &State| committed(state).count() == MEMBERS,
+            ));
         }
         properties
     }

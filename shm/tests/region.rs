@@ -9,14 +9,26 @@ use embarcadero_shm::{
 };
 
 const SIZE: u64 = 4 << 20;
-const IDENTITY: Identity = Identity { log: 7, incarnation: 1 };
+const IDENTITY: Identity = Identity {
+    log: 7,
+    incarnation: 1,
+};
 
 fn placement(path: Option<&Path>) -> Placement {
-    Placement { path: path.map(Into::into), size: Some(SIZE), ..Placement::default() }
+    Placement {
+        path: path.map(Into::into),
+        size: Some(SIZE),
+        ..Placement::default()
+    }
 }
 
 fn create(site: &Site, coherence: Coherence) -> Result<Region, Error> {
-    Region::create(site, Geometry::fit(site.size(), 2, None)?, coherence, IDENTITY)
+    Region::create(
+        site,
+        Geometry::fit(site.size(), 2, None)?,
+        coherence,
+        IDENTITY,
+    )
 }
 
 fn create_in(path: &Path, coherence: Coherence) -> Result<Region, Error> {
@@ -25,12 +37,19 @@ fn create_in(path: &Path, coherence: Coherence) -> Result<Region, Error> {
 
 /// Sends payloads of random lengths through a second mapping until every ring has wrapped.
 fn wrap_every_ring(region: &Region) {
-    let (mut random, client) = (fastrand::Rng::with_seed(1), Region::open(region.path()).unwrap());
+    let (mut random, client) = (
+        fastrand::Rng::with_seed(1),
+        Region::open(region.path()).unwrap(),
+    );
     let mut seat = region.claim_seat(None).unwrap().term;
     let mut lane = client.claim_lane().unwrap().unwrap();
     let (id, view) = (lane.id(), client.seat());
     for number in 0..3 * u64::from(region.geometry().goi_slots) {
-        let longest = if number % 100 == 0 { region.geometry().max_payload() } else { 200 };
+        let longest = if number % 100 == 0 {
+            region.geometry().max_payload()
+        } else {
+            200
+        };
         let payload = vec![number as u8; random.u32(..=longest) as usize];
         assert!(lane.reserve(payload.len()));
         lane.payload().copy_from_slice(&payload);
@@ -41,11 +60,18 @@ fn wrap_every_ring(region: &Region) {
         collector.refresh();
         collector.take(&mut slots, |slot| Some(Some(slot)));
         let slot = slots[0].unwrap();
-        seat.writer.answer(id, &[slot], |it| [it.words[0]; 8], |it| (it.position, 1, number));
+        seat.writer.answer(
+            id,
+            &[slot],
+            |it| [it.words[0]; 8],
+            |it| (it.position, 1, number),
+        );
         seat.writer.commit();
 
         let (mut verdicts, mut entry, mut copy) = (vec![], [[0; 8]], vec![0; slot.len as usize]);
-        lane.poll(view.committed(), |at, verdict| verdicts.push((at, verdict.detail)));
+        lane.poll(view.committed(), |at, verdict| {
+            verdicts.push((at, verdict.detail))
+        });
         view.goi().copy(number, &mut entry).unwrap();
         region.lane(id).copy(slot.payload_at, &mut copy).unwrap();
         assert!(verdicts == [(number, number)] && entry == [[number; 8]] && copy == payload);
@@ -69,7 +95,9 @@ fn rings_wrap_on_tmpfs_in_both_coherence_modes() {
 #[test]
 fn rings_wrap_on_huge_pages() {
     let placement = placement(None);
-    let site = placement.sites(&format!("embarcadero-test-{}", std::process::id())).remove(0);
+    let site = placement
+        .sites(&format!("embarcadero-test-{}", std::process::id()))
+        .remove(0);
     let region = create(&site.unwrap(), Coherence::Coherent).unwrap();
     match region.backing() {
         Backing::HugePages => wrap_every_ring(&region),
@@ -85,7 +113,10 @@ fn device_with_foreign_bytes_is_overwritten_only_when_asked() {
     foreign[SIZE as usize - 1] = 1;
     fs::write(&device, &foreign).unwrap();
     let format = |overwrite| {
-        create(&Site::emulated_device(device.path(), SIZE, overwrite), Coherence::Coherent)
+        create(
+            &Site::emulated_device(device.path(), SIZE, overwrite),
+            Coherence::Coherent,
+        )
     };
     assert!(matches!(format(false), Err(Error::ForeignBytes { .. })));
     assert!(fs::read(&device).unwrap() == foreign);
@@ -106,7 +137,10 @@ fn configured_path_is_used_or_refused_and_never_followed() {
     fs::write(&file, "precious").unwrap();
     symlink(dir.path().join("elsewhere"), &link).unwrap();
     for path in [&file, dir.path()] {
-        assert!(matches!(create_in(path, Coherence::Coherent), Err(Error::Occupied { .. })));
+        assert!(matches!(
+            create_in(path, Coherence::Coherent),
+            Err(Error::Occupied { .. })
+        ));
     }
     assert!(matches!(
         create_in("/dev/null".as_ref(), Coherence::Coherent),
@@ -120,7 +154,10 @@ fn configured_path_is_used_or_refused_and_never_followed() {
 fn lane_has_one_owner_and_the_next_inherits_its_cursors() {
     let dir = tempfile::tempdir_in("/dev/shm").unwrap();
     let region = create_in(dir.path(), Coherence::Coherent).unwrap();
-    assert_eq!(fs::metadata(region.path()).unwrap().permissions().mode() & 0o777, 0o600);
+    assert_eq!(
+        fs::metadata(region.path()).unwrap().permissions().mode() & 0o777,
+        0o600
+    );
     let [mut first, _second] = [(); 2].map(|()| region.claim_lane().unwrap().unwrap());
     assert!(region.claim_lane().unwrap().is_none());
     assert!(first.reserve(10));
@@ -137,7 +174,10 @@ fn lane_has_one_owner_and_the_next_inherits_its_cursors() {
 fn geometry_fits_any_size_that_it_accepts() {
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..10_000 {
-        let (size, lanes) = (random.u64(..1 << 36) >> random.u8(..18), random.u16(1..=1024));
+        let (size, lanes) = (
+            random.u64(..1 << 36) >> random.u8(..18),
+            random.u16(1..=1024),
+        );
         match Geometry::fit(size, lanes, Some(random.u16(..=3)).filter(|&it| it > 0)) {
             Ok(geometry) => assert!(geometry.bytes() <= size, "{geometry:?} in {size}"),
             Err(error) => assert!(matches!(error, Error::TooSmall { least, .. } if least > size)),

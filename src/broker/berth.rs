@@ -32,15 +32,32 @@ pub struct Berth {
 impl Berth {
     /// A place in the region that is being served now, if there is one.
     pub fn find(log: &Local) -> Result<Option<Self>> {
-        let Some(locator) = Locator::read(&*log.disk)? else { return Ok(None) };
-        let Some(region) = log.map_region(&locator)? else { return Ok(None) };
-        let (seat, policy, watch) =
-            (region.seat(), Policy::of(&region), Watch::new(log, &region, Duration::MAX));
+        let Some(locator) = Locator::read(&*log.disk)? else {
+            return Ok(None);
+        };
+        let Some(region) = log.map_region(&locator)? else {
+            return Ok(None);
+        };
+        let (seat, policy, watch) = (
+            region.seat(),
+            Policy::of(&region),
+            Watch::new(log, &region, Duration::MAX),
+        );
         let charter = region.committee().as_ref().and_then(Charter::of);
-        let member_key = charter.map(|charter| MemberKey::new(&charter.secret)).transpose()?;
+        let member_key = charter
+            .map(|charter| MemberKey::new(&charter.secret))
+            .transpose()?;
         let lineage = wire::encode_lineage(&locator.lineage);
-        let mut berth =
-            Self { region, seat, policy, port: None, member_key, locator, lineage, watch };
+        let mut berth = Self {
+            region,
+            seat,
+            policy,
+            port: None,
+            member_key,
+            locator,
+            lineage,
+            watch,
+        };
         Ok(berth.is_served().then(|| {
             berth.claim_lane();
             berth
@@ -49,8 +66,12 @@ impl Berth {
 
     pub fn claim_lane(&mut self) {
         if self.port.is_none() && !self.policy.is_copy {
-            self.port =
-                self.region.claim_lane().ok().flatten().map(|lane| Port::new(&self.region, lane));
+            self.port = self
+                .region
+                .claim_lane()
+                .ok()
+                .flatten()
+                .map(|lane| Port::new(&self.region, lane));
         }
     }
 
@@ -88,17 +109,27 @@ impl Berth {
         let is_later = |it: Locator| it.identity() != self.locator.identity();
         self.member_key.is_some()
             && !self.is_served()
-            && Locator::read(&*self.watch.log().disk).ok().flatten().is_some_and(is_later)
+            && Locator::read(&*self.watch.log().disk)
+                .ok()
+                .flatten()
+                .is_some_and(is_later)
     }
 
     /// With no journal, an entry is as durable as it will ever be once it is ordered.
     #[inline]
     pub fn durable(&self) -> u64 {
-        if self.policy.journal { self.seat.durable() } else { self.seat.committed() }
+        if self.policy.journal {
+            self.seat.durable()
+        } else {
+            self.seat.committed()
+        }
     }
 
     pub fn pulse(&self) -> FromBroker<'static> {
-        FromBroker::Pulse { heartbeat: self.seat.heartbeat(), durable: self.durable() }
+        FromBroker::Pulse {
+            heartbeat: self.seat.heartbeat(),
+            durable: self.durable(),
+        }
     }
 
     /// For a client that has last seen the incarnation `seen`.
@@ -109,9 +140,17 @@ impl Berth {
         actor: &'a str,
         needs_token: bool,
     ) -> FromBroker<'a> {
-        let Policy { max_record, max_window, resend_after, journal, .. } = self.policy;
-        let (identity, (survivor, is_exact)) =
-            (self.region.identity(), self.locator.survivor_of(seen.min(u64::MAX - 1)));
+        let Policy {
+            max_record,
+            max_window,
+            resend_after,
+            journal,
+            ..
+        } = self.policy;
+        let (identity, (survivor, is_exact)) = (
+            self.region.identity(),
+            self.locator.survivor_of(seen.min(u64::MAX - 1)),
+        );
         FromBroker::Welcome {
             version: version.min(wire::VERSION),
             log: identity.log,

@@ -19,11 +19,17 @@ pub struct Grant {
 
 impl Budget {
     pub fn new(capacity: usize) -> Self {
-        Self { used: Arc::default(), capacity }
+        Self {
+            used: Arc::default(),
+            capacity,
+        }
     }
 
     pub fn with_capacity(&self, capacity: usize) -> Self {
-        Self { used: self.used.clone(), capacity }
+        Self {
+            used: self.used.clone(),
+            capacity,
+        }
     }
 
     pub fn capacity(&self) -> usize {
@@ -41,9 +47,14 @@ impl Budget {
 
     pub fn take(&self, amount: usize) -> Option<Grant> {
         self.used
-            .fetch_update(Relaxed, Relaxed, |used| self.fits(used, amount).then(|| used + amount))
+            .fetch_update(Relaxed, Relaxed, |used| {
+                self.fits(used, amount).then(|| used + amount)
+            })
             .ok()?;
-        Some(Grant { used: self.used.clone(), amount })
+        Some(Grant {
+            used: self.used.clone(),
+            amount,
+        })
     }
 }
 

@@ -42,7 +42,11 @@ impl Switchboard {
         let call = serde_json::from_slice(json).map_err(|why| {
             Error::invalid(format!("the broker does not understand the call: {why}"))
         })?;
-        let call = if pass.is_member { call } else { authorize(call, pass, rights)? };
+        let call = if pass.is_member {
+            call
+        } else {
+            authorize(call, pass, rights)?
+        };
         let (helper, queue) = match call {
             // The other helpers may all be waiting for the member that has passed this on.
             _ if pass.is_member => &self.for_members,
@@ -53,7 +57,10 @@ impl Switchboard {
             _ => &self.to_server,
         };
         let place = queue.take(1).ok_or_else(|| {
-            Error::new(ErrorCode::TableFull, format!("{QUEUE} calls wait at the broker already"))
+            Error::new(
+                ErrorCode::TableFull,
+                format!("{QUEUE} calls wait at the broker already"),
+            )
         })?;
         let (actor, is_member, log) = (pass.actor.clone(), pass.is_member, log.clone());
         Ok(helper.run(move || {
@@ -70,13 +77,21 @@ impl Switchboard {
 }
 
 fn own_client(name: String, actor: &str) -> Call {
-    Call::Client { action: Action::Show, name, actor: Some(actor.into()) }
+    Call::Client {
+        action: Action::Show,
+        name,
+        actor: Some(actor.into()),
+    }
 }
 
 /// Replaces whatever a call says of its caller with what the connection has proved.
 fn identify(call: &mut Call, pass: &Pass, rights: Rights) {
     let is_admin = rights == Rights::Administer;
-    let caller = CursorCaller { actor: pass.actor.clone(), has_token: pass.has_token(), is_admin };
+    let caller = CursorCaller {
+        actor: pass.actor.clone(),
+        has_token: pass.has_token(),
+        is_admin,
+    };
     let actor = match call {
         Call::Stream { actor, .. } => actor,
         Call::Streams { actor, .. } if !is_admin => actor,
@@ -113,16 +128,22 @@ fn authorize(mut call: Call, pass: &Pass, rights: Rights) -> Result<Call> {
         Call::Status
         | Call::CheckProof { .. }
         | Call::Lineage
-        | Call::Checkpoint { client: Some(_), .. }
+        | Call::Checkpoint {
+            client: Some(_), ..
+        }
         | Call::Stream { .. }
         | Call::Cursor { .. }
-        | Call::SetCursor { seen_in: Some(_), .. } => true,
+        | Call::SetCursor {
+            seen_in: Some(_), ..
+        } => true,
         Call::Cursors { .. } | Call::SetCursor { .. } | Call::DeleteCursor { .. } => {
             pass.has_token() || administers_public
         }
-        Call::Client { action: Action::Show, name, actor }
-            if !administers_public && actor.as_ref().is_none_or(|it| *it == pass.actor) =>
-        {
+        Call::Client {
+            action: Action::Show,
+            name,
+            actor,
+        } if !administers_public && actor.as_ref().is_none_or(|it| *it == pass.actor) => {
             return Ok(own_client(name.clone(), &pass.actor));
         }
         // `answer_publicly` keeps these from what is private.
@@ -135,7 +156,11 @@ fn authorize(mut call: Call, pass: &Pass, rights: Rights) -> Result<Call> {
         | Call::Handover { .. } => administers_public,
         _ => false,
     };
-    if is_allowed { Ok(call) } else { Err(needs_admin("this call")) }
+    if is_allowed {
+        Ok(call)
+    } else {
+        Err(needs_admin("this call"))
+    }
 }
 
 /// Answers an anonymous connection that administers what is public.
@@ -164,7 +189,11 @@ fn answer_publicly(mut call: Call, actor: &str, log: &Local) -> Result<Reply> {
                 listing.streams.retain(|row| !row.private);
             }
             for row in listing.streams.iter_mut().filter(|row| row.private) {
-                *row = StreamRow { id: row.id, private: true, ..StreamRow::default() };
+                *row = StreamRow {
+                    id: row.id,
+                    private: true,
+                    ..StreamRow::default()
+                };
             }
         }
         Reply::Clients(_) if lists_clients => require_public(log, "listing its clients")?,
@@ -178,11 +207,20 @@ fn answer(call: Call, actor: &str, log: &Local) -> Result<Reply> {
         let lineage = Locator::read(&*log.disk)?.map(|locator| locator.lineage);
         return Ok(Reply::Lineage(lineage.unwrap_or_default()));
     }
-    let Call::Checkpoint { client: Some(name), stream, .. } = call else { return log.call(&call) };
+    let Call::Checkpoint {
+        client: Some(name),
+        stream,
+        ..
+    } = call
+    else {
+        return log.call(&call);
+    };
     match log.call(&own_client(name, actor))? {
-        Reply::Clients(found) if found.len() == 1 => {
-            log.call(&Call::Checkpoint { session: found[0].session, stream, client: None })
-        }
+        Reply::Clients(found) if found.len() == 1 => log.call(&Call::Checkpoint {
+            session: found[0].session,
+            stream,
+            client: None,
+        }),
         _ => Err(unexpected_reply()),
     }
 }

@@ -16,7 +16,9 @@ pub struct Complaints {
 
 impl Complaints {
     pub fn file(&mut self, complaint: impl Display, now: Tick) {
-        self.withheld.get_or_insert_with(|| (0, complaint.to_string())).0 += 1;
+        self.withheld
+            .get_or_insert_with(|| (0, complaint.to_string()))
+            .0 += 1;
         self.flush(now);
     }
 

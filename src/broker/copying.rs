@@ -63,7 +63,10 @@ pub struct Copying {
 }
 
 fn diverged(after: u64, why: &str) -> Error {
-    Error::new(ErrorCode::Rewound, format!("the copy ends with entry {after}, {why}"))
+    Error::new(
+        ErrorCode::Rewound,
+        format!("the copy ends with entry {after}, {why}"),
+    )
 }
 
 /// Whether a log is still without tokens and private streams after the entry that a feed has just loaded.
@@ -119,10 +122,17 @@ impl Copier {
     /// `after` is by the same incarnation agree up to there, even if retention has removed that entry.
     fn check(&mut self) -> Result<()> {
         self.require_rights()?;
-        let Order { after, time, incarnation, .. } = self.order;
+        let Order {
+            after,
+            time,
+            incarnation,
+            ..
+        } = self.order;
         if after > 0 {
             let another = || diverged(after, "and the log has another in its place");
-            let incarnations = incarnation.filter(|&it| it != 0).zip(self.incarnation_of(after)?);
+            let incarnations = incarnation
+                .filter(|&it| it != 0)
+                .zip(self.incarnation_of(after)?);
             if incarnations.is_some_and(|(theirs, ours)| theirs != ours) {
                 return Err(another());
             }
@@ -147,13 +157,19 @@ impl Copier {
         if self.feed.stored() < entry {
             return Err(not_yet());
         }
-        Ok(TimelineIndex::read(&*self.log.disk)?.ok_or_else(not_yet)?.incarnation_of(entry))
+        Ok(TimelineIndex::read(&*self.log.disk)?
+            .ok_or_else(not_yet)?
+            .incarnation_of(entry))
     }
 
     /// Asks the server whether the peer may have the entries that are durable by now, and a
     /// snapshot of them. Later entries are checked one by one.
     fn require_rights(&self) -> Result<()> {
-        if self.order.is_public_only { require_public(&self.log, "copying it") } else { Ok(()) }
+        if self.order.is_public_only {
+            require_public(&self.log, "copying it")
+        } else {
+            Ok(())
+        }
     }
 
     /// The next entry, which exists. Its payload is then in the feed.
@@ -162,7 +178,9 @@ impl Copier {
             let position = self.feed.position();
             let loaded = self.feed.advance().and_then(|next| {
                 let payload = next.and_then(|(entry, time)| Entry::payload(&entry.encode(time)));
-                payload.map_or(Ok(()), |(lane, place)| self.feed.load(lane, place)).map(|()| next)
+                payload
+                    .map_or(Ok(()), |(lane, place)| self.feed.load(lane, place))
+                    .map(|()| next)
             });
             match loaded {
                 Ok(Some((entry, _)))
@@ -201,7 +219,13 @@ impl Copier {
         }
         let crc = crc32c(&bytes);
         bytes.append(&mut payloads);
-        FromBroker::Entries { after, count, crc, bytes: Rest(&bytes) }.encode(out);
+        FromBroker::Entries {
+            after,
+            count,
+            crc,
+            bytes: Rest(&bytes),
+        }
+        .encode(out);
         Ok(())
     }
 }
@@ -217,9 +241,14 @@ impl Copying {
         } else if !berth.policy.journal {
             return Err(crate::client::no_journal("it cannot be copied"));
         } else if order.after > committed && (berth.policy.is_copy || !order.durable) {
-            return Err(outage(format!("it has only the entries up to {committed} so far")));
+            return Err(outage(format!(
+                "it has only the entries up to {committed} so far"
+            )));
         } else if order.after > committed {
-            return Err(diverged(order.after, &format!("and the log with entry {committed}")));
+            return Err(diverged(
+                order.after,
+                &format!("and the log with entry {committed}"),
+            ));
         }
         let mut feed = Feed::new(Some(commons.log.disk.clone()), 0, order.durable);
         feed.switch(Some(&berth.region), u64::MAX);
@@ -229,7 +258,11 @@ impl Copying {
             feed,
             stage: Stage::Checking,
         }));
-        Ok(Self { here, away: None, _descriptor: commons.spare_descriptor()? })
+        Ok(Self {
+            here,
+            away: None,
+            _descriptor: commons.spare_descriptor()?,
+        })
     }
 
     /// Gives the channel its next helping, if it has taken the last.
@@ -240,14 +273,18 @@ impl Copying {
         waker: &Waker,
     ) -> Result<Next> {
         if let Some(task) = &mut self.away {
-            let Some((copier, frames)) = task.check(waker) else { return Ok(Next::Event) };
+            let Some((copier, frames)) = task.check(waker) else {
+                return Ok(Next::Event);
+            };
             (self.here, self.away) = (Some(copier), None);
             channel.outbox().append(&mut frames?);
         }
         if channel.backlog() > 0 {
             return Ok(Next::Room);
         }
-        let Some(mut copier) = self.here.take_if(|it| it.has_more()) else { return Ok(Next::Log) };
+        let Some(mut copier) = self.here.take_if(|it| it.has_more()) else {
+            return Ok(Next::Log);
+        };
         self.away = Some(commons.reads.run(move || {
             let frames = copier.fill();
             (copier, frames)

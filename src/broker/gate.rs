@@ -23,7 +23,11 @@ pub struct Pass {
 
 impl Pass {
     pub fn of_member() -> Self {
-        Self { actor: MEMBER.into(), token: None, is_member: true }
+        Self {
+            actor: MEMBER.into(),
+            token: None,
+            is_member: true,
+        }
     }
 
     pub fn has_token(&self) -> bool {
@@ -73,7 +77,9 @@ pub fn require_public(log: &Local, what: &str) -> Result<()> {
 }
 
 pub fn not_public(what: &str) -> Error {
-    needs_admin(&format!("the log has had a private stream or a token, so {what}"))
+    needs_admin(&format!(
+        "the log has had a private stream or a token, so {what}"
+    ))
 }
 
 impl Gate {
@@ -110,10 +116,16 @@ impl Gate {
             return false;
         };
         self.fetch = None;
-        let Ok(Reply::TokenHashes(table)) = reply else { return false };
+        let Ok(Reply::TokenHashes(table)) = reply else {
+            return false;
+        };
         self.digest = table.digest;
         self.has_had_admin = table.has_had_admin;
-        self.tokens = table.tokens.into_iter().map(|token| (token.hash, token)).collect();
+        self.tokens = table
+            .tokens
+            .into_iter()
+            .map(|token| (token.hash, token))
+            .collect();
         self.suspended = table.suspended.into_iter().collect();
         true
     }
@@ -136,7 +148,8 @@ impl Gate {
     }
 
     pub fn is_revoked(&self, pass: &Pass) -> bool {
-        pass.token.is_some_and(|hash| !self.tokens.contains_key(&hash))
+        pass.token
+            .is_some_and(|hash| !self.tokens.contains_key(&hash))
     }
 
     pub fn rights(&self, pass: &Pass) -> Rights {

@@ -36,7 +36,12 @@ impl Listener {
             group.add(socket.get()?, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
             addresses.push(socket.get()?.local_addr()?);
         }
-        Ok(Self { sockets, addresses, group, tls })
+        Ok(Self {
+            sockets,
+            addresses,
+            group,
+            tls,
+        })
     }
 
     pub fn addresses(&self) -> &[SocketAddr] {
@@ -85,7 +90,10 @@ impl Listener {
         let _ = tcp::limit_probe_interval(socket, hub.commons.limits.timeout);
         if let Some(objection) = hub.objection() {
             let mut frame = Vec::new();
-            FromBroker::Error { json: Rest(&objection.to_json()) }.encode(&mut frame);
+            FromBroker::Error {
+                json: Rest(&objection.to_json()),
+            }
+            .encode(&mut frame);
             // A handshake is more than a full broker can afford.
             let _ = self.tls.is_none().then(|| socket.write(&frame));
             return Err(objection);
@@ -96,7 +104,12 @@ impl Listener {
             Some(tls) => tls.accept(Box::new(Accepted(accepted))),
             None => Ok(Box::new(Accepted(accepted))),
         };
-        hub.admit(stream.inspect_err(|_| poller.forget(token)).map_err(failed)?, peer.to_string());
+        hub.admit(
+            stream
+                .inspect_err(|_| poller.forget(token))
+                .map_err(failed)?,
+            peer.to_string(),
+        );
         Ok(())
     }
 }

@@ -76,7 +76,11 @@ impl Poller for Epoll {
             let closed = event.is_read_closed() || event.is_error();
             each(
                 event.token().0 as u64,
-                Readiness { read: event.is_readable(), write: event.is_writable(), closed },
+                Readiness {
+                    read: event.is_readable(),
+                    write: event.is_writable(),
+                    closed,
+                },
             );
         }
     }
@@ -86,7 +90,8 @@ impl Mover for SocketRing {
     fn receive(&mut self, channels: &mut dyn Iterator<Item = (&mut Channel, usize)>) {
         let mut channels: Vec<_> = channels.collect();
         let transfers = channels.iter_mut().map(|(it, len)| {
-            it.lend_inbox(*len).map(|(socket, room)| Transfer::Receive(socket, room))
+            it.lend_inbox(*len)
+                .map(|(socket, room)| Transfer::Receive(socket, room))
         });
         for (index, result) in self.transfer(transfers) {
             let (channel, len) = &mut channels[index];
@@ -96,9 +101,10 @@ impl Mover for SocketRing {
 
     fn send(&mut self, channels: &mut dyn Iterator<Item = &mut Channel>) {
         let mut channels: Vec<_> = channels.collect();
-        let transfers = channels
-            .iter_mut()
-            .map(|it| it.lend_outbox().map(|(socket, bytes)| Transfer::Send(socket, bytes)));
+        let transfers = channels.iter_mut().map(|it| {
+            it.lend_outbox()
+                .map(|(socket, bytes)| Transfer::Send(socket, bytes))
+        });
         for (index, result) in self.transfer(transfers) {
             channels[index].flushed(result);
         }
@@ -123,7 +129,14 @@ impl Poller for SocketRing {
         for (token, events) in self.wait(timeout) {
             let has = |wanted: i16| events & wanted != 0;
             let closed = has(libc::POLLRDHUP | libc::POLLHUP | libc::POLLERR);
-            each(token, Readiness { read: has(libc::POLLIN), write: has(libc::POLLOUT), closed });
+            each(
+                token,
+                Readiness {
+                    read: has(libc::POLLIN),
+                    write: has(libc::POLLOUT),
+                    closed,
+                },
+            );
         }
     }
 }

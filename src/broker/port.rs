@@ -46,10 +46,15 @@ pub struct Port {
 
 impl Port {
     pub fn new(region: &Region, lane: LaneWriter) -> Self {
-        let (seat, journal, slots) =
-            (region.seat(), Policy::of(region).journal, region.geometry().lane_slots);
-        let (notices, tags) =
-            (seat.notices(), vec![(Addressee::default(), Subject::Session); slots as usize].into());
+        let (seat, journal, slots) = (
+            region.seat(),
+            Policy::of(region).journal,
+            region.geometry().lane_slots,
+        );
+        let (notices, tags) = (
+            seat.notices(),
+            vec![(Addressee::default(), Subject::Session); slots as usize].into(),
+        );
         let (is_full, members, undurable, verdicts) = Default::default();
         Self {
             next_notice: notices.head(),
@@ -98,7 +103,14 @@ impl Port {
         self.lane.publish();
     }
 
-    pub fn enrol(&mut self, session: SessionId, Addressee { connection, durable }: Addressee) {
+    pub fn enrol(
+        &mut self,
+        session: SessionId,
+        Addressee {
+            connection,
+            durable,
+        }: Addressee,
+    ) {
         self.members.insert((session, connection), durable);
     }
 
@@ -113,18 +125,25 @@ impl Port {
         }
         self.lane.follow(&self.seat);
         let (notices, committed) = (self.notices.head(), self.seat.committed());
-        let durable = if self.journal { self.seat.durable() } else { u64::MAX };
+        let durable = if self.journal {
+            self.seat.durable()
+        } else {
+            u64::MAX
+        };
         while let Some((_, due)) = self.undurable.pop_front_if(|waiting| waiting.0 <= durable) {
             mail.push(due);
         }
         let mut post = |addressee: Addressee, GlobalSeq(entry), frame| match addressee.durable
             && entry > durable
         {
-            true => self.undurable.push_back((entry, (addressee.connection, frame))),
+            true => self
+                .undurable
+                .push_back((entry, (addressee.connection, frame))),
             false => mail.push((addressee.connection, frame)),
         };
         self.lane.poll(committed, |position, raw| {
-            self.verdicts.push((position, GlobalSeq(raw.global_seq), Verdict::of(raw)))
+            self.verdicts
+                .push((position, GlobalSeq(raw.global_seq), Verdict::of(raw)))
         });
         for (position, entry, verdict) in self.verdicts.drain(..) {
             let (addressee, subject) = self.tags[position as usize % self.tags.len()];
@@ -144,9 +163,12 @@ impl Port {
                     previous: ClientSeq(self.lane.extra(position)),
                     seed: 0,
                 },
-                (Subject::Session, _) => {
-                    FromBroker::Session { entry, verdict, previous: ClientSeq(0), seed: 0 }
-                }
+                (Subject::Session, _) => FromBroker::Session {
+                    entry,
+                    verdict,
+                    previous: ClientSeq(0),
+                    seed: 0,
+                },
             };
             post(addressee, entry, frame);
         }
@@ -154,16 +176,24 @@ impl Port {
             std::mem::replace(&mut self.next_notice, notices).max(self.notices.oldest())..notices
         {
             let mut words = [[0; 8]];
-            let Some(notice) =
-                self.notices.copy(serial, &mut words).ok().and_then(|()| Notice::decode(words[0]))
+            let Some(notice) = self
+                .notices
+                .copy(serial, &mut words)
+                .ok()
+                .and_then(|()| Notice::decode(words[0]))
             else {
                 continue;
             };
             let (session, entry) = (notice.session(), Notice::after(&words[0]));
             let (frame, entry) = match notice {
-                Notice::Retry { first, last, .. } => {
-                    (FromBroker::Retry { serial, first, last }, GlobalSeq(0))
-                }
+                Notice::Retry { first, last, .. } => (
+                    FromBroker::Retry {
+                        serial,
+                        first,
+                        last,
+                    },
+                    GlobalSeq(0),
+                ),
                 Notice::Event(Entry::Gap { first, last, .. }) => {
                     (FromBroker::Gap { entry, first, last }, entry)
                 }
@@ -176,10 +206,18 @@ impl Port {
                 ),
                 Notice::Event(_) => continue,
             };
-            for (&(_, connection), &durable) in
-                self.members.range((session, 0)..=(session, ConnectionId::MAX))
+            for (&(_, connection), &durable) in self
+                .members
+                .range((session, 0)..=(session, ConnectionId::MAX))
             {
-                post(Addressee { connection, durable }, entry, frame);
+                post(
+                    Addressee {
+                        connection,
+                        durable,
+                    },
+                    entry,
+                    frame,
+                );
             }
         }
     }

@@ -44,52 +44,117 @@ impl Publishing {
         actor: &str,
         port: &mut Port,
     ) -> Result<Option<Self>> {
-        let (ToBroker::Open { client, durable, .. } | ToBroker::Join { client, durable, .. }) =
-            frame
+        let (ToBroker::Open {
+            client, durable, ..
+        }
+        | ToBroker::Join {
+            client, durable, ..
+        }) = frame
         else {
             return Err(violation("a session begins with an open or a join"));
         };
         let origin =
             Origin::new(Some(client).filter(|name| !name.is_empty()), actor).ok_or_else(|| {
-                violation(format_args!("a client's name has {} bytes at most", Origin::MAX_NAME))
+                violation(format_args!(
+                    "a client's name has {} bytes at most",
+                    Origin::MAX_NAME
+                ))
             })?;
         let payload = match frame {
-            ToBroker::Open { checkpoint, stream, .. } => origin.opening(checkpoint, stream),
+            ToBroker::Open {
+                checkpoint, stream, ..
+            } => origin.opening(checkpoint, stream),
             _ => origin.as_bytes().into(),
         };
-        let Some(room) = port.reserve(payload.len()) else { return Ok(None) };
+        let Some(room) = port.reserve(payload.len()) else {
+            return Ok(None);
+        };
         room.copy_from_slice(&payload);
-        let (addressee, crc) = (Addressee { connection, durable }, crc32c(&payload));
+        let (addressee, crc) = (
+            Addressee {
+                connection,
+                durable,
+            },
+            crc32c(&payload),
+        );
         let session = match frame {
-            ToBroker::Open { order, window, window_bytes, replaces, .. } => {
-                let bucket =
-                    origin.client().map_or(connection as usize % BUCKETS, Origin::bucket_of) as u8;
-                let terms = Terms { order, window, window_bytes, owner: None };
+            ToBroker::Open {
+                order,
+                window,
+                window_bytes,
+                replaces,
+                ..
+            } => {
+                let bucket = origin
+                    .client()
+                    .map_or(connection as usize % BUCKETS, Origin::bucket_of)
+                    as u8;
+                let terms = Terms {
+                    order,
+                    window,
+                    window_bytes,
+                    owner: None,
+                };
                 // A session's id must not be used before it is sure never to be given out again.
-                let addressee = Addressee { durable: true, ..addressee };
+                let addressee = Addressee {
+                    durable: true,
+                    ..addressee
+                };
                 port.push(
-                    Request::Open { bucket, terms, replaces: Some(replaces), crc },
+                    Request::Open {
+                        bucket,
+                        terms,
+                        replaces: Some(replaces),
+                        crc,
+                    },
                     addressee,
                     Subject::Session,
                 );
                 None
             }
-            ToBroker::Join { session, broken, .. } => {
-                port.push(Request::Join { session, broken, crc }, addressee, Subject::Session);
+            ToBroker::Join {
+                session, broken, ..
+            } => {
+                port.push(
+                    Request::Join {
+                        session,
+                        broken,
+                        crc,
+                    },
+                    addressee,
+                    Subject::Session,
+                );
                 Some(session)
             }
             _ => None,
         };
         let seed = crc32c(origin.as_bytes());
-        Ok(Some(Self { addressee, origin, seed, session, is_asking: true, owed: 1 }))
+        Ok(Some(Self {
+            addressee,
+            origin,
+            seed,
+            session,
+            is_asking: true,
+            owed: 1,
+        }))
     }
 
     /// Takes in an answer or a notice, and returns it as the client is to get it.
     #[inline]
     pub fn hear(&mut self, frame: FromBroker<'static>, port: &mut Port) -> FromBroker<'static> {
-        self.owed -=
-            u32::from(matches!(frame, FromBroker::Verdict { .. } | FromBroker::Session { .. }));
-        let FromBroker::Session { entry, verdict, previous, .. } = frame else { return frame };
+        self.owed -= u32::from(matches!(
+            frame,
+            FromBroker::Verdict { .. } | FromBroker::Session { .. }
+        ));
+        let FromBroker::Session {
+            entry,
+            verdict,
+            previous,
+            ..
+        } = frame
+        else {
+            return frame;
+        };
         self.session = match verdict {
             Verdict::Opened(session) => Some(session),
             // A session that has ended may still repeat its outcomes.
@@ -97,12 +162,19 @@ impl Publishing {
             _ => None,
         };
         self.is_asking = false;
-        self.session.inspect(|&session| port.enrol(session, self.addressee));
-        FromBroker::Session { entry, verdict, previous, seed: self.seed }
+        self.session
+            .inspect(|&session| port.enrol(session, self.addressee));
+        FromBroker::Session {
+            entry,
+            verdict,
+            previous,
+            seed: self.seed,
+        }
     }
 
     fn session(&self) -> Result<SessionId> {
-        self.session.ok_or_else(|| violation("the connection has no session"))
+        self.session
+            .ok_or_else(|| violation("the connection has no session"))
     }
 
     /// A cannot-retry for a batch or, with none, a close.
@@ -112,9 +184,16 @@ impl Publishing {
             return Ok(Lodging::NoRoom);
         }
         let request = client_seq.map_or(Request::Close { session }, |client_seq| {
-            Request::CannotRetry { session, client_seq }
+            Request::CannotRetry {
+                session,
+                client_seq,
+            }
         });
-        port.push(request, self.addressee, Subject::Batch(client_seq.unwrap_or_default()));
+        port.push(
+            request,
+            self.addressee,
+            Subject::Batch(client_seq.unwrap_or_default()),
+        );
         self.owed += 1;
         Ok(Lodging::Done)
     }
@@ -129,7 +208,15 @@ impl Publishing {
         policy: &Policy,
         port: &mut Port,
     ) -> Result<Lodging> {
-        let ToBroker::Batch { client_seq, flags, stream, records, crc, .. } = frame else {
+        let ToBroker::Batch {
+            client_seq,
+            flags,
+            stream,
+            records,
+            crc,
+            ..
+        } = frame
+        else {
             unreachable!("it is a batch")
         };
         let (session, origin) = (self.session()?, self.origin.as_bytes());
@@ -144,7 +231,9 @@ impl Publishing {
         if framed.len() > policy.max_batch() {
             return Err(too_large(framed.len(), policy));
         }
-        let Some(whole) = port.reserve(total) else { return Ok(Lodging::NoRoom) };
+        let Some(whole) = port.reserve(total) else {
+            return Ok(Lodging::NoRoom);
+        };
         let payload = &mut whole[..sent];
         payload[..origin.len()].copy_from_slice(origin);
         payload[origin.len()..sent - lacking].copy_from_slice(arrived);
@@ -159,8 +248,9 @@ impl Publishing {
                 format!("batch {client_seq} fails its checksum"),
             ));
         }
-        let is_whole =
-            payload.get(framed).is_some_and(|framed| Records(framed).are_exactly(records));
+        let is_whole = payload
+            .get(framed)
+            .is_some_and(|framed| Records(framed).are_exactly(records));
         if records == 0 || !is_whole || flags & !Batch::FLAGS != 0 {
             return Err(violation(format_args!(
                 "batch {client_seq} is not {records} records, or has unknown flags"
@@ -169,7 +259,14 @@ impl Publishing {
         let fingerprint = Conditions::seal(flags, &mut whole[preamble..]);
         let crc = fingerprint.map_or(crc, |it| crc32c_append(crc, &it.0));
         port.push(
-            Request::Batch { session, client_seq, crc, records, stream, flags },
+            Request::Batch {
+                session,
+                client_seq,
+                crc,
+                records,
+                stream,
+                flags,
+            },
             self.addressee,
             Subject::Batch(client_seq),
         );
@@ -180,16 +277,34 @@ impl Publishing {
 
 /// A batch's frame without its payload, which no longer borrows from the channel.
 pub fn head_of(frame: ToBroker) -> Option<ToBroker<'static>> {
-    let ToBroker::Batch { client_seq, flags, stream, records, crc, .. } = frame else {
+    let ToBroker::Batch {
+        client_seq,
+        flags,
+        stream,
+        records,
+        crc,
+        ..
+    } = frame
+    else {
         return None;
     };
-    Some(ToBroker::Batch { client_seq, flags, stream, records, crc, payload: Rest(&[]) })
+    Some(ToBroker::Batch {
+        client_seq,
+        flags,
+        stream,
+        records,
+        crc,
+        payload: Rest(&[]),
+    })
 }
 
 pub fn too_large(size: usize, policy: &Policy) -> Error {
     Error::new(
         ErrorCode::TooLarge,
-        format!("a batch of {size} bytes is over the limit of {}", policy.max_record),
+        format!(
+            "a batch of {size} bytes is over the limit of {}",
+            policy.max_record
+        ),
     )
     .with_number(policy.max_record.into())
 }

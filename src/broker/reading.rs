@@ -69,9 +69,16 @@ pub struct Reading {
 
 impl Feeder {
     fn position(&self) -> FromBroker<'static> {
-        let ((restart, end), next_record) =
-            (self.walk.bookmark(), self.walk.passed().map_or(0, |it| it.0 + 1));
-        FromBroker::Position { restart, end, rests_on: self.walk.rests_on(), next_record }
+        let ((restart, end), next_record) = (
+            self.walk.bookmark(),
+            self.walk.passed().map_or(0, |it| it.0 + 1),
+        );
+        FromBroker::Position {
+            restart,
+            end,
+            rests_on: self.walk.rests_on(),
+            next_record,
+        }
     }
 
     fn fill(&mut self, out: &mut Vec<u8>, large: &Budget, may_block: bool) -> Result<Pause> {
@@ -103,7 +110,10 @@ impl Feeder {
                     return Ok(Pause::Ended);
                 }
                 (Err(error), _) if error.code() == ErrorCode::Corrupt => {
-                    FromBroker::Skipped { json: Rest(&error.to_json()) }.encode(out);
+                    FromBroker::Skipped {
+                        json: Rest(&error.to_json()),
+                    }
+                    .encode(out);
                     self.position().encode(out);
                 }
                 (Err(error), _) => return Err(error),
@@ -112,9 +122,22 @@ impl Feeder {
         Ok(Pause::Full)
     }
 
-    fn encode(&self, Found { global_seq: entry, time, what }: Found, out: &mut Vec<u8>) {
+    fn encode(
+        &self,
+        Found {
+            global_seq: entry,
+            time,
+            what,
+        }: Found,
+        out: &mut Vec<u8>,
+    ) {
         match what {
-            What::Batch { batch, first, position, skip } => FromBroker::Records {
+            What::Batch {
+                batch,
+                first,
+                position,
+                skip,
+            } => FromBroker::Records {
                 entry,
                 time,
                 first,
@@ -128,9 +151,19 @@ impl Feeder {
                 payload: Rest(self.walk.feed.payload()),
             },
             What::Event(session, kind) => {
-                let ((kind, first, last), client) =
-                    (kind.encode(), self.walk.client_of(session).unwrap_or_default());
-                FromBroker::Event { entry, time, session, kind, first, last, client }
+                let ((kind, first, last), client) = (
+                    kind.encode(),
+                    self.walk.client_of(session).unwrap_or_default(),
+                );
+                FromBroker::Event {
+                    entry,
+                    time,
+                    session,
+                    kind,
+                    first,
+                    last,
+                    client,
+                }
             }
         }
         .encode(out);
@@ -145,10 +178,17 @@ impl Reading {
         // A follower has no sequencer to count its streams.
         let may_have_streams =
             berth.policy.is_copy || Counters::of(&berth.seat)[Counter::Streams] > 0;
-        walk.name_access =
-            if may_have_streams { NameAccess::Own } else { NameAccess::UntilStreams };
+        walk.name_access = if may_have_streams {
+            NameAccess::Own
+        } else {
+            NameAccess::UntilStreams
+        };
         let lease = walk.lease(MIN_LEASE.max(commons.limits.timeout.saturating_mul(2)));
-        let feeder = Feeder { walk, is_placed: false, grant: None };
+        let feeder = Feeder {
+            walk,
+            is_placed: false,
+            grant: None,
+        };
         Ok(Self {
             feeder: Whereabouts::Here(Box::new(feeder)),
             pause: Pause::Full,
@@ -169,7 +209,9 @@ impl Reading {
         if self.is_over() || self.lease.as_mut().is_none_or(Lease::renew) {
             return Ok(());
         }
-        Err(outage("the reader's hold has ended while the broker was frozen"))
+        Err(outage(
+            "the reader's hold has ended while the broker was frozen",
+        ))
     }
 
     pub fn holds_grant(&self) -> bool {
@@ -185,7 +227,9 @@ impl Reading {
 
     /// Where it has got to, if that can be told now.
     pub fn position(&self) -> Option<FromBroker<'static>> {
-        let Whereabouts::Here(feeder) = &self.feeder else { return None };
+        let Whereabouts::Here(feeder) = &self.feeder else {
+            return None;
+        };
         feeder.is_placed.then(|| feeder.position())
     }
 
@@ -207,10 +251,16 @@ impl Reading {
             self.feeder = Whereabouts::Here(feeder);
             // The log may have moved since the helper looked, and that news has gone by.
             return self.paused(pause?).map(|next| {
-                if next == Next::Log && self.position().is_some() { Next::Again } else { next }
+                if next == Next::Log && self.position().is_some() {
+                    Next::Again
+                } else {
+                    next
+                }
             });
         }
-        let Whereabouts::Here(feeder) = &mut self.feeder else { return Ok(Next::Event) };
+        let Whereabouts::Here(feeder) = &mut self.feeder else {
+            return Ok(Next::Event);
+        };
         if channel.backlog() > 0 {
             // By the time there is room, the next entry may be only in the journal.
             self.pause = Pause::Full;

@@ -31,7 +31,9 @@ impl Seed {
         let read = |name| {
             let bytes = disk.read(name).ok()??;
             let landmark = |version, bytes: &[u8]| stored::take(version, bytes).map(|it| it.0);
-            let at = ENVELOPE.open(&disk.path(name), bytes.clone(), landmark).ok()?;
+            let at = ENVELOPE
+                .open(&disk.path(name), bytes.clone(), landmark)
+                .ok()?;
             (at.require_in(&journal, name).is_ok() && at.point.seq <= limit).then_some((at, bytes))
         };
         let (at, snapshot) = (stored::FILES.into_iter().find_map(read))
@@ -39,7 +41,15 @@ impl Seed {
         let mut shelves = disk.names()?;
         shelves.retain(|name| name.starts_with(stored::SHELF_PREFIX));
         let (name, first) = (stored::FILES[0].into(), at.segment);
-        Ok(Self { journal, snapshot, shelves, first, name, file: None, offset: 0 })
+        Ok(Self {
+            journal,
+            snapshot,
+            shelves,
+            first,
+            name,
+            file: None,
+            offset: 0,
+        })
     }
 
     /// Adds a frame, and says whether there are more.
@@ -51,15 +61,24 @@ impl Seed {
         };
         let bytes = &buffer[..len.map_err(Error::file("read", &self.journal.disk().path(name)))?];
         if !bytes.is_empty() {
-            FromBroker::File { name, offset: *offset, crc: crc32c(bytes), bytes: Rest(bytes) }
-                .encode(out);
+            FromBroker::File {
+                name,
+                offset: *offset,
+                crc: crc32c(bytes),
+                bytes: Rest(bytes),
+            }
+            .encode(out);
             self.offset += bytes.len() as u64;
             return Ok(true);
         }
         let has_more = self.open_next()?;
         if !has_more {
             let has_streams = self.journal.manifest.has_streams;
-            FromBroker::Seeded { first: self.first, has_streams }.encode(out);
+            FromBroker::Seeded {
+                first: self.first,
+                has_streams,
+            }
+            .encode(out);
         }
         Ok(has_more)
     }

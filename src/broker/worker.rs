@@ -70,19 +70,28 @@ impl Worker {
     ) -> Result<Self> {
         let counter = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
             .map_err(Error::system("make an eventfd"))?;
-        let doorbell = Arc::new(Doorbell { counter, is_stopping: AtomicBool::new(false) });
+        let doorbell = Arc::new(Doorbell {
+            counter,
+            is_stopping: AtomicBool::new(false),
+        });
         let mut hub = Hub::new(log, limits, Some(doorbell.clone().into()))?;
-        hub.commons.berth.as_mut().filter(|it| !it.policy.is_copy).map(Berth::port).transpose()?;
+        hub.commons
+            .berth
+            .as_mut()
+            .filter(|it| !it.policy.is_copy)
+            .map(Berth::port)
+            .transpose()?;
         let ((started, start), rung) = (mpsc::channel(), doorbell.clone());
         // A ring belongs to the thread that makes it.
-        let thread =
-            sys::spawn("emb-broker", move || match Loop::new(hub, listener, rung, backend) {
+        let thread = sys::spawn("emb-broker", move || {
+            match Loop::new(hub, listener, rung, backend) {
                 Ok(broker) => {
                     let _ = started.send(Ok(broker.poller.name()));
                     broker.run();
                 }
                 Err(error) => drop(started.send(Err(error))),
-            })?;
+            }
+        })?;
         Ok(Self {
             backend: start.recv().map_err(Error::system("start a broker"))??,
             doorbell,
@@ -148,12 +157,15 @@ impl Loop {
     }
 
     fn accept(&mut self) {
-        let Some(due) = self.accept_at.filter(|&due| due <= Instant::now()) else { return };
+        let Some(due) = self.accept_at.filter(|&due| due <= Instant::now()) else {
+            return;
+        };
         self.accept_at = match self.listener.accept(&mut self.hub, &mut *self.poller) {
             Ok(has_more) => has_more.then_some(due),
             // Out of descriptors or memory. The connection stays in the kernel's queue.
             Err(error) => {
-                self.hub.complain(format_args!("cannot accept connections for now: {error}"));
+                self.hub
+                    .complain(format_args!("cannot accept connections for now: {error}"));
                 Some(Instant::now() + CHECK_EVERY)
             }
         };
@@ -164,9 +176,16 @@ impl Loop {
         if worked {
             self.worked_at = now;
         }
-        let mut timeout =
-            self.accept_at.iter().fold(self.hub.slack(), |slack, due| slack.min(*due - now));
-        let spin_only = self.hub.commons.berth.as_ref().is_some_and(|berth| berth.policy.spin_only);
+        let mut timeout = self
+            .accept_at
+            .iter()
+            .fold(self.hub.slack(), |slack, due| slack.min(*due - now));
+        let spin_only = self
+            .hub
+            .commons
+            .berth
+            .as_ref()
+            .is_some_and(|berth| berth.policy.spin_only);
         match self.hub.awaited() {
             _ if spin_only || timeout.is_zero() => timeout = Duration::ZERO,
             Some(_) if now - self.worked_at < SPIN => {
@@ -175,7 +194,11 @@ impl Loop {
             }
             Some((region, stamp)) => {
                 let waker = Waker::from(self.doorbell.clone());
-                if self.watch.as_mut().is_none_or(|watch| watch.check(&waker).is_some()) {
+                if self
+                    .watch
+                    .as_mut()
+                    .is_none_or(|watch| watch.check(&waker).is_some())
+                {
                     let (bell, seat) = (region.progress_bell(), region.seat());
                     let watch = self.watch.insert(self.sentry.run(move || {
                         let alarm = bell.arm();

@@ -25,6 +25,9 @@ impl Backup {
     pub fn run(self) -> Result<()> {
         super::logging::only_progress();
         let summary = care::backup(&self.directory.disk()?, &self.destination)?;
-        output::print(format_args!("copied and verified {}", verify::describe(&summary)))
+        output::print(format_args!(
+            "copied and verified {}",
+            verify::describe(&summary)
+        ))
     }
 }

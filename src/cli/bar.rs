@@ -51,11 +51,19 @@ struct Report {
 
 impl Visit for Report {
     fn record_u64(&mut self, field: &Field, value: u64) {
-        *if field.name() == "done" { &mut self.done } else { &mut self.total } = value;
+        *if field.name() == "done" {
+            &mut self.done
+        } else {
+            &mut self.total
+        } = value;
     }
 
     fn record_str(&mut self, field: &Field, value: &str) {
-        *if field.name() == "task" { &mut self.task } else { &mut self.unit } = value.into();
+        *if field.name() == "task" {
+            &mut self.task
+        } else {
+            &mut self.unit
+        } = value.into();
     }
 
     fn record_debug(&mut self, _: &Field, _: &dyn std::fmt::Debug) {}
@@ -63,7 +71,12 @@ impl Visit for Report {
 
 impl Report {
     fn bar(&self) -> ProgressBar {
-        let Self { task, unit, done, total } = self;
+        let Self {
+            task,
+            unit,
+            done,
+            total,
+        } = self;
         let template = match (&**unit, *total) {
             (_, u64::MAX) => format!("{task} {{bytes}}, {{bytes_per_sec}}"),
             ("bytes", _) => {
@@ -72,7 +85,9 @@ impl Report {
             _ => format!("{task} {{wide_bar}} {{human_pos}} of {{human_len}} {unit}, {{eta}} left"),
         };
         let style = ProgressStyle::with_template(&template).expect("the template is valid");
-        let bar = ProgressBar::new(*total).with_style(style).with_position(*done);
+        let bar = ProgressBar::new(*total)
+            .with_style(style)
+            .with_position(*done);
         bar.reset_eta();
         bar
     }
@@ -88,8 +103,15 @@ impl<S: Subscriber> Layer<S> for Painter {
             clear();
         } else if now >= *due {
             *due = now + PATIENCE / 5;
-            BAR.lock().get_or_insert_with(|| report.bar()).set_position(report.done);
-            let Report { task, unit, done, total } = report;
+            BAR.lock()
+                .get_or_insert_with(|| report.bar())
+                .set_position(report.done);
+            let Report {
+                task,
+                unit,
+                done,
+                total,
+            } = report;
             let _ = sd_notify::notify(&[NotifyState::Status(&format!(
                 "{task}: {done} of {total} {unit}"
             ))]);

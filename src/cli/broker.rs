@@ -39,8 +39,13 @@ impl Listen {
         if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
             let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
         }
-        let connections = settings.values().sizes_with_brokers(self.listen.len()).connections;
-        let settings = settings.clone().with("broker.max_connections", &connections.to_string())?;
+        let connections = settings
+            .values()
+            .sizes_with_brokers(self.listen.len())
+            .connections;
+        let settings = settings
+            .clone()
+            .with("broker.max_connections", &connections.to_string())?;
         self.listen
             .iter()
             .map(|address| Bound::new(address, &settings, tls.cloned(), self.insecure))
@@ -54,7 +59,10 @@ pub fn start_all(bound: Vec<Bound>, log: &Log) -> Result<Vec<crate::Broker>> {
             tracing::info!("listening on {address} with {}", broker.worker.backend)
         });
     };
-    bound.into_iter().map(|bound| bound.serve(log).inspect(announce)).collect()
+    bound
+        .into_iter()
+        .map(|bound| bound.serve(log).inspect(announce))
+        .collect()
 }
 
 #[derive(Args)]
@@ -81,7 +89,9 @@ impl Broker {
         }
         flags.settings.over(Settings::default())?;
         let mut service = Service::start(flags)?;
-        let Some((log, inherited)) = self.await_server(&mut service)? else { return Ok(()) };
+        let Some((log, inherited)) = self.await_server(&mut service)? else {
+            return Ok(());
+        };
         service.listen(&flags.listen, &flags.settings.over(inherited)?)?;
         service.start_brokers(&log)?;
         service.brokers_started(&log);
@@ -99,7 +109,11 @@ impl Broker {
             {
                 Err(error) if error.code() == ErrorCode::NoServer => {
                     if !std::mem::replace(&mut has_said_so, true) {
-                        let note = if dir.exists() { "" } else { ", which does not exist yet" };
+                        let note = if dir.exists() {
+                            ""
+                        } else {
+                            ", which does not exist yet"
+                        };
                         tracing::info!("waiting for a server of {dir:?}{note}");
                     }
                     std::thread::sleep(CHECK_EVERY);

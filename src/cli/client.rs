@@ -64,11 +64,25 @@ impl Client {
         if self.json {
             return clients.iter().try_for_each(output::print_json);
         }
-        let titles =
-            ["NAME", "ACTOR", "ORDER", "STATE", "LAST BATCH", "HELD", "MISSING"].map(String::from);
-        let rows: Vec<_> = [titles].into_iter().chain(clients.iter().map(row)).collect();
+        let titles = [
+            "NAME",
+            "ACTOR",
+            "ORDER",
+            "STATE",
+            "LAST BATCH",
+            "HELD",
+            "MISSING",
+        ]
+        .map(String::from);
+        let rows: Vec<_> = [titles]
+            .into_iter()
+            .chain(clients.iter().map(row))
+            .collect();
         output::print(output::table(&rows))?;
-        let streams = clients.iter().flat_map(|client| &client.streams).map(stream_row);
+        let streams = clients
+            .iter()
+            .flat_map(|client| &client.streams)
+            .map(stream_row);
         let rows: Vec<_> = [["STREAM", "RECORDS", "LAST RECORD", "CHECKPOINT"].map(String::from)]
             .into_iter()
             .chain(streams)
@@ -82,7 +96,9 @@ impl Client {
 }
 
 fn gap(client: &ClientInfo) -> String {
-    client.gap.map_or("-".into(), |(first, last)| format!("{first} to {last}"))
+    client
+        .gap
+        .map_or("-".into(), |(first, last)| format!("{first} to {last}"))
 }
 
 fn row(client: &ClientInfo) -> [String; 7] {
@@ -98,8 +114,9 @@ fn row(client: &ClientInfo) -> [String; 7] {
 }
 
 fn stream_row(it: &ClientStream) -> [String; 4] {
-    let checkpoint =
-        it.checkpoint.map_or("-".into(), |bytes| format!("{:032x}", u128::from_be_bytes(bytes)));
+    let checkpoint = it.checkpoint.map_or("-".into(), |bytes| {
+        format!("{:032x}", u128::from_be_bytes(bytes))
+    });
     [
         Printable(it.stream.as_bytes()).to_string(),
         it.records.to_string(),

@@ -19,9 +19,13 @@ impl Completions {
     pub fn run(self) -> Result<()> {
         let (all, mut script) = (Cli::command(), Vec::new());
         // The generators take no notice of what is hidden.
-        let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
-        let mut command =
-            clap::Command::new("embarcadero").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
+        let shown = all
+            .get_subcommands()
+            .filter(|command| !command.is_hide_set())
+            .cloned();
+        let mut command = clap::Command::new("embarcadero")
+            .version(env!("CARGO_PKG_VERSION"))
+            .subcommands(shown);
         clap_complete::generate(self.shell, &mut command, "embarcadero", &mut script);
         output::print(String::from_utf8_lossy(&script).trim_end())
     }

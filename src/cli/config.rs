@@ -20,7 +20,9 @@ pub struct SettingsFlags {
 fn assignment(text: &str) -> Result<(String, String), &'static str> {
     let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
     let value = value.trim();
-    let unquoted = value.strip_prefix('"').and_then(|value| value.strip_suffix('"'));
+    let unquoted = value
+        .strip_prefix('"')
+        .and_then(|value| value.strip_suffix('"'));
     Ok((key.trim().into(), unquoted.unwrap_or(value).into()))
 }
 
@@ -32,7 +34,9 @@ impl SettingsFlags {
     /// Applies the file, then the `--set`s, to a command's own defaults.
     pub fn over(&self, defaults: Settings) -> Result<Settings> {
         let settings = self.config.iter().try_fold(defaults, Settings::with_file)?;
-        self.set.iter().try_fold(settings, |settings, (key, value)| settings.with(key, value))
+        self.set
+            .iter()
+            .try_fold(settings, |settings, (key, value)| settings.with(key, value))
     }
 }
 
@@ -53,11 +57,18 @@ impl Config {
         if self.target.is_named() && self.settings.is_empty() {
             match self.target.open().and_then(|log| log.settings()) {
                 Err(error) if error.code() == ErrorCode::NoServer => {
-                    output::note(format_args!("note: these are the defaults, because of {error}"));
+                    output::note(format_args!(
+                        "note: these are the defaults, because of {error}"
+                    ));
                 }
                 settings => return output::print(settings?.trim_end()),
             }
         }
-        output::print(self.settings.over(Settings::default())?.to_string().trim_end())
+        output::print(
+            self.settings
+                .over(Settings::default())?
+                .to_string()
+                .trim_end(),
+        )
     }
 }

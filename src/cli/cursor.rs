@@ -57,12 +57,19 @@ enum Action {
 impl Cursor {
     pub fn run(self) -> Result<()> {
         let log = self.target.open()?;
-        let Self { stream, all, actor, .. } = self;
+        let Self {
+            stream, all, actor, ..
+        } = self;
         let of = CursorOf::new(stream.clone(), all, actor.clone());
         let mut cursors = match self.action {
             Action::List => log.cursors()?,
             Action::Set { name, position } => {
-                log.call(&Call::SetCursor { name: name.clone(), of, position, seen_in: None })?;
+                log.call(&Call::SetCursor {
+                    name: name.clone(),
+                    of,
+                    position,
+                    seen_in: None,
+                })?;
                 if actor.is_none() {
                     note_namesake(&log, &name);
                 }
@@ -73,22 +80,32 @@ impl Cursor {
         if let Some(wanted) = &actor {
             let own = log.identity()?;
             cursors.retain(|cursor| {
-                let scope = if cursor.stream.is_some() { Scope::DEFAULT } else { Scope::All };
-                cursor.actor.as_deref().unwrap_or(own.owner_in(scope).as_str()) == wanted
+                let scope = if cursor.stream.is_some() {
+                    Scope::DEFAULT
+                } else {
+                    Scope::All
+                };
+                cursor
+                    .actor
+                    .as_deref()
+                    .unwrap_or(own.owner_in(scope).as_str())
+                    == wanted
             });
         }
         if let Some(name) = &stream {
-            log.call(&Call::Stream { name: name.clone(), actor: None })?;
+            log.call(&Call::Stream {
+                name: name.clone(),
+                actor: None,
+            })?;
         }
         cursors.retain(|it| it.stream == stream || stream.is_none() && !all);
         if self.json {
             return cursors.iter().try_for_each(output::print_json);
         }
         let rows = cursors.iter().map(|it| {
-            let stream = it
-                .stream
-                .as_ref()
-                .map_or("(all)".into(), |name| Printable(name.as_bytes()).to_string());
+            let stream = it.stream.as_ref().map_or("(all)".into(), |name| {
+                Printable(name.as_bytes()).to_string()
+            });
             [
                 Printable(it.name.as_bytes()).to_string(),
                 it.position.to_string(),
@@ -98,14 +115,19 @@ impl Cursor {
             ]
         });
         let titles = ["NAME", "POSITION", "LAG", "STREAM", "ACTOR"].map(String::from);
-        output::print(output::table(&[titles].into_iter().chain(rows).collect::<Vec<_>>()))
+        output::print(output::table(
+            &[titles].into_iter().chain(rows).collect::<Vec<_>>(),
+        ))
     }
 }
 
 /// An admin that has moved its own cursor may have meant another actor's.
 fn note_namesake(log: &Log, name: &str) {
     let cursors = log.cursors().unwrap_or_default();
-    let mut owners = cursors.iter().filter(|it| it.name == name).filter_map(|it| it.actor.as_ref());
+    let mut owners = cursors
+        .iter()
+        .filter(|it| it.name == name)
+        .filter_map(|it| it.actor.as_ref());
     if let Some(actor) = owners.find(|actor| *actor != CursorOwner::UNOWNED) {
         output::note(format_args!(
             "note: the cursor {name:?} of {actor:?} has not moved; to move it, add --actor"

@@ -28,8 +28,10 @@ impl Follow {
 
     fn follow(&self) -> Result<()> {
         let (brokers, dir) = self.location.both(self.service.listen.insecure)?;
-        let (source, settings) =
-            (Remote::new(&brokers)?, self.service.settings.over(Settings::default())?);
+        let (source, settings) = (
+            Remote::new(&brokers)?,
+            self.service.settings.over(Settings::default())?,
+        );
         let shown = dir.clone();
         let mut service = Service::bind(&self.service, &settings, move |node| {
             tracing::info!(

@@ -58,8 +58,16 @@ impl<'a> Line<'a> {
 /// mostly its own overhead.
 #[inline]
 fn delimiters(block: &[u8; BLOCK], delimiter: u8) -> u64 {
-    let bits = |&bytes| u8x16::from_array(bytes).simd_eq(u8x16::splat(delimiter)).to_bitmask();
-    block.as_chunks().0.iter().rfold(0, |later, bytes| later << 16 | u64::from(bits(bytes)))
+    let bits = |&bytes| {
+        u8x16::from_array(bytes)
+            .simd_eq(u8x16::splat(delimiter))
+            .to_bitmask()
+    };
+    block
+        .as_chunks()
+        .0
+        .iter()
+        .rfold(0, |later, bytes| later << 16 | u64::from(bits(bytes)))
 }
 
 pub struct Lines {
@@ -77,9 +85,21 @@ pub struct Lines {
 
 impl Lines {
     pub fn new(input: File, delimiter: Option<u8>, max_record: usize) -> Self {
-        let size = input.metadata().ok().filter(|it| it.is_file()).map_or(u64::MAX, |it| it.len());
+        let size = input
+            .metadata()
+            .ok()
+            .filter(|it| it.is_file())
+            .map_or(u64::MAX, |it| it.len());
         let extent = (!input.is_terminal()).then_some((0, size));
-        Self { input, delimiter, max_record, buffer: Vec::new(), partial: 0, records: 0, extent }
+        Self {
+            input,
+            delimiter,
+            max_record,
+            buffer: Vec::new(),
+            partial: 0,
+            records: 0,
+            extent,
+        }
     }
 
     /// Waits for input or its end, and says whether that has come in time.
@@ -89,8 +109,12 @@ impl Lines {
 
     /// Reads once, and calls `each` with the records that this completes. Says whether more may come.
     pub fn read(&mut self, mut each: impl FnMut(Line) -> Result<()>) -> Result<bool> {
-        self.buffer.resize(self.buffer.len().max(self.partial + READ_SIZE + BLOCK), 0);
-        let filled = match self.input.read(&mut self.buffer[self.partial..][..READ_SIZE]) {
+        self.buffer
+            .resize(self.buffer.len().max(self.partial + READ_SIZE + BLOCK), 0);
+        let filled = match self
+            .input
+            .read(&mut self.buffer[self.partial..][..READ_SIZE])
+        {
             Err(error) if error.kind() == ErrorKind::Interrupted => return Ok(true),
             read => self.partial + read.map_err(Error::system("read the input"))?,
         };
@@ -100,7 +124,10 @@ impl Lines {
         }
         if filled == self.partial {
             if filled > 0 || self.delimiter.is_none() {
-                each(Line { onward: &self.buffer, len: filled })?;
+                each(Line {
+                    onward: &self.buffer,
+                    len: filled,
+                })?;
             }
             return Ok(false);
         }
@@ -113,7 +140,10 @@ impl Lines {
                 while ends != 0 {
                     let end = at + ends.trailing_zeros() as usize;
                     self.check(end - start)?;
-                    each(Line { onward: &self.buffer[start..], len: end - start })?;
+                    each(Line {
+                        onward: &self.buffer[start..],
+                        len: end - start,
+                    })?;
                     (self.records, start, ends) = (self.records + 1, end + 1, ends & (ends - 1));
                 }
             }
@@ -128,14 +158,22 @@ impl Lines {
 
     #[inline]
     fn check(&self, len: usize) -> Result<()> {
-        if len <= self.max_record { Ok(()) } else { Err(self.too_long()) }
+        if len <= self.max_record {
+            Ok(())
+        } else {
+            Err(self.too_long())
+        }
     }
 
     #[cold]
     fn too_long(&self) -> Error {
-        let what =
-            self.delimiter.map_or("the input".into(), |_| format!("line {}", self.records + 1));
-        let why = format!("{what} is longer than the largest record, {} bytes", self.max_record);
+        let what = self
+            .delimiter
+            .map_or("the input".into(), |_| format!("line {}", self.records + 1));
+        let why = format!(
+            "{what} is longer than the largest record, {} bytes",
+            self.max_record
+        );
         Error::new(ErrorCode::TooLarge, why).with_help(TOO_LARGE_HELP)
     }
 }
@@ -152,10 +190,16 @@ mod tests {
         let seed = fastrand::u64(..);
         println!("seed {seed}");
         let mut random = fastrand::Rng::with_seed(seed);
-        let line = |_| (0..random.usize(..200)).map(|_| random.u8(b'\x0b'..)).collect();
+        let line = |_| {
+            (0..random.usize(..200))
+                .map(|_| random.u8(b'\x0b'..))
+                .collect()
+        };
         let expected: Vec<Vec<u8>> = (0..8000).map(line).chain([b"last".into()]).collect();
         let mut file = tempfile::tempfile().unwrap();
-        file.write_all(&expected.join(&b'\n')).and_then(|()| file.rewind()).unwrap();
+        file.write_all(&expected.join(&b'\n'))
+            .and_then(|()| file.rewind())
+            .unwrap();
 
         let (mut lines, mut batch) = (Lines::new(file, Some(b'\n'), 200), Batch::new());
         let mut add = |line: Line| {

@@ -73,14 +73,21 @@ impl LogFlags {
             .log_internal_errors(false);
         let lines = match self.log_format {
             Format::Text => lines.with_ansi(false).boxed(),
-            Format::Json => lines.json().flatten_event(true).with_thread_names(true).boxed(),
+            Format::Json => lines
+                .json()
+                .flatten_event(true)
+                .with_thread_names(true)
+                .boxed(),
         };
         let level = match self.log_level {
             Level::Info => LevelFilter::INFO,
             Level::Warn => LevelFilter::WARN,
             Level::Error => LevelFilter::ERROR,
         };
-        tracing_subscriber::registry().with(lines.with_filter(level)).with(bar::layer()).init();
+        tracing_subscriber::registry()
+            .with(lines.with_filter(level))
+            .with(bar::layer())
+            .init();
         guard
     }
 }

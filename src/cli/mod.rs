@@ -38,7 +38,11 @@ use crate::sys::heap;
 
 /// One total order for many writers, at memory speed.
 #[derive(Parser)]
-#[command(version, max_term_width = 100, after_help = "Example:\n  embarcadero demo")]
+#[command(
+    version,
+    max_term_width = 100,
+    after_help = "Example:\n  embarcadero demo"
+)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -90,7 +94,9 @@ enum Command {
 
 /// For a mistake that the parser cannot see. Exits with 2.
 fn wrong_usage(message: &str) -> ! {
-    Cli::command().error(clap::error::ErrorKind::ArgumentConflict, message).exit()
+    Cli::command()
+        .error(clap::error::ErrorKind::ArgumentConflict, message)
+        .exit()
 }
 
 /// Runs the command line.
@@ -124,7 +130,9 @@ pub fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             output::note(format_args!("error: {error}"));
-            error.help().inspect(|help| output::note(format_args!("help: {help}")));
+            error
+                .help()
+                .inspect(|help| output::note(format_args!("help: {help}")));
             ExitCode::FAILURE
         }
     }

@@ -27,8 +27,10 @@ enum AckFlag {
 }
 
 #[derive(Args)]
-#[command(after_help = "Exits 0 only when every record has its acknowledgement.\n\n\
-    Example:\n  echo 'buy 100 ACME' | embarcadero publish --dir /tmp/log --client gateway-1 --json")]
+#[command(
+    after_help = "Exits 0 only when every record has its acknowledgement.\n\n\
+    Example:\n  echo 'buy 100 ACME' | embarcadero publish --dir /tmp/log --client gateway-1 --json"
+)]
 pub struct Publish {
     #[command(flatten)]
     target: Target,
@@ -102,12 +104,18 @@ impl Publish {
         let log = self.target.open_within(self.timeout)?;
         let policy = log.policy()?;
         if self.resume && !policy.journal {
-            return Err(crate::client::no_journal("it keeps no checkpoints to resume from"));
+            return Err(crate::client::no_journal(
+                "it keeps no checkpoints to resume from",
+            ));
         }
         // Before the session opens: a mistyped name must not fence a running publisher.
         let stream = find_stream(&log, &self.stream)?;
         let delimiter = (!self.whole).then_some(if self.null { b'\0' } else { b'\n' });
-        let lines = Lines::new(lines::open(&self.file)?, delimiter, policy.max_record as usize);
+        let lines = Lines::new(
+            lines::open(&self.file)?,
+            delimiter,
+            policy.max_record as usize,
+        );
         let mut builder = log.publisher().order(self.order).timeout(self.timeout);
         builder = stream.iter().fold(builder, PublisherBuilder::stream);
         builder = self.client.iter().fold(builder, PublisherBuilder::client);
@@ -121,7 +129,11 @@ impl Publish {
             true => self.append(builder, lines, policy),
             false => self.copy(&log, builder, lines, policy),
         }?;
-        if self.json { output::print_json(&summary) } else { Ok(()) }
+        if self.json {
+            output::print_json(&summary)
+        } else {
+            Ok(())
+        }
     }
 
     fn is_atomic(&self) -> bool {
@@ -154,15 +166,26 @@ impl Publish {
                 "with --key or --expect the input is one batch, and it has no record",
             ));
         }
-        self.key.as_deref().into_iter().for_each(|key| batch.set_key(key));
-        self.expect.into_iter().for_each(|last| batch.set_expect(last));
+        self.key
+            .as_deref()
+            .into_iter()
+            .for_each(|key| batch.set_key(key));
+        self.expect
+            .into_iter()
+            .for_each(|last| batch.set_expect(last));
         let mut publisher = builder.stop_on_refusal(false).open()?;
         let receipt = publisher
             .append(&batch)
             .map_err(|error| error.within(format_args!("stream {:?}", self.stream)))?;
         publisher.close()?;
-        let (records, Receipt { stream_seq: first, deduplicated, .. }) =
-            (batch.len() as u64, receipt);
+        let (
+            records,
+            Receipt {
+                stream_seq: first,
+                deduplicated,
+                ..
+            },
+        ) = (batch.len() as u64, receipt);
         Ok(Summary {
             records,
             first_seq: Some(first),
@@ -180,8 +203,10 @@ impl Publish {
         lines: Lines,
         policy: Policy,
     ) -> Result<Summary> {
-        let (has_checkpoint, is_resumable) =
-            (self.client.is_some() && policy.journal, self.order == Order::Strict);
+        let (has_checkpoint, is_resumable) = (
+            self.client.is_some() && policy.journal,
+            self.order == Order::Strict,
+        );
         if has_checkpoint && !self.resume {
             builder = builder.checkpoint(Progress::reset(is_resumable));
         }
@@ -201,7 +226,10 @@ impl Publish {
         } else {
             (has_checkpoint && is_resumable).then(Progress::default)
         };
-        let skipped = progress.as_ref().filter(|_| self.resume).map(Progress::skipped);
+        let skipped = progress
+            .as_ref()
+            .filter(|_| self.resume)
+            .map(Progress::skipped);
         let mut copier = Copier {
             publisher,
             progress,
@@ -210,7 +238,11 @@ impl Publish {
             sent: 0,
         };
         let copied = copier.copy(lines);
-        let Copier { mut publisher, sent, .. } = copier;
+        let Copier {
+            mut publisher,
+            sent,
+            ..
+        } = copier;
         // Even after bad input, what came before it gets its outcome.
         let settled = publisher.settle();
         let records = publisher.totals().records;
@@ -222,7 +254,11 @@ impl Publish {
                 "{records} of the {sent} records read were committed{earlier}"
             ))
         })?;
-        let (first_seq, last_seq) = if self.json { publisher.extent() } else { (None, None) };
+        let (first_seq, last_seq) = if self.json {
+            publisher.extent()
+        } else {
+            (None, None)
+        };
         publisher.close().map(|_| Summary {
             records,
             first_seq,
@@ -251,7 +287,10 @@ impl Copier {
             }
             let more = lines.read(|line| {
                 if self.batch.size() + records::MAX_PREFIX + line.bytes().len() > self.batch_size
-                    || self.progress.as_ref().is_some_and(|it| it.ends_skipping(&self.batch))
+                    || self
+                        .progress
+                        .as_ref()
+                        .is_some_and(|it| it.ends_skipping(&self.batch))
                 {
                     self.send()?;
                 }
@@ -270,10 +309,15 @@ impl Copier {
         if self.batch.is_empty() {
             return Ok(());
         }
-        let is_new = self.progress.as_mut().map_or(Ok(true), |it| it.pass(&mut self.batch));
+        let is_new = self
+            .progress
+            .as_mut()
+            .map_or(Ok(true), |it| it.pass(&mut self.batch));
         let sent = is_new.and_then(|is_new| {
             self.sent += u64::from(is_new) * self.batch.len() as u64;
-            is_new.then(|| self.publisher.send_batch(&self.batch)).transpose()
+            is_new
+                .then(|| self.publisher.send_batch(&self.batch))
+                .transpose()
         });
         self.batch.clear();
         sent.map(drop)

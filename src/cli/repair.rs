@@ -37,13 +37,18 @@ impl Repair {
         } else {
             "A repair gives up:"
         })?;
-        plan.losses.iter().try_for_each(|loss| output::print(format_args!("  {loss}")))?;
+        plan.losses
+            .iter()
+            .try_for_each(|loss| output::print(format_args!("  {loss}")))?;
         if !(self.yes || is_confirmed()) {
             return Err(
                 Error::invalid("nothing has been changed").with_help("to go ahead, add --yes")
             );
         }
-        output::print(format_args!("repaired; the damaged files are in {:?}", plan.apply()?))
+        output::print(format_args!(
+            "repaired; the damaged files are in {:?}",
+            plan.apply()?
+        ))
     }
 }
 

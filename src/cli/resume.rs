@@ -39,7 +39,10 @@ pub fn refuse_other_actors_run(log: &Log, name: &str, stream: &str) -> Result<()
     for client in log.clients()?.iter().filter(|client| client.name == name) {
         let actor = &client.actor;
         let streams = log.client(name, Some(actor))?.streams;
-        let checkpoint = streams.iter().find(|it| it.stream == stream).and_then(|it| it.checkpoint);
+        let checkpoint = streams
+            .iter()
+            .find(|it| it.stream == stream)
+            .and_then(|it| it.checkpoint);
         if checkpoint.is_some_and(|checkpoint| checkpoint != Progress::reset(true)) {
             return Err(Error::invalid(format!(
                 "cannot resume: client {name:?} has published to stream {stream:?} as the actor \
@@ -64,7 +67,10 @@ impl Progress {
         let both = u128::from_le_bytes(checkpoint.unwrap_or_default());
         match (both as u64, (both >> 64) as u64) {
             (NOT_RESUMABLE, _) => Err(refusal("this client's last run did not use Order 5".into())),
-            committed => Ok(Self { committed, ..Self::default() }),
+            committed => Ok(Self {
+                committed,
+                ..Self::default()
+            }),
         }
     }
 

@@ -35,13 +35,17 @@ impl Serve {
     }
 
     fn serve(&self) -> Result<()> {
-        let (dir, mut settings) =
-            (self.directory.path(), self.service.settings.over(Settings::default())?);
-        for (key, value) in
-            [("committee.member", &self.member), ("committee.without", &self.without)]
-        {
-            settings =
-                value.iter().try_fold(settings, |settings, value| settings.with(key, value))?;
+        let (dir, mut settings) = (
+            self.directory.path(),
+            self.service.settings.over(Settings::default())?,
+        );
+        for (key, value) in [
+            ("committee.member", &self.member),
+            ("committee.without", &self.without),
+        ] {
+            settings = value
+                .iter()
+                .try_fold(settings, |settings, value| settings.with(key, value))?;
         }
         let (roster, shown) = (settings.values().roster()?, dir.to_owned());
         let mut service =

@@ -132,7 +132,9 @@ impl Service {
 
     /// Keeps the threads that are not the server's off its pinned cores, as are those that they start.
     pub fn make_way(&self, node: &Node) {
-        self.threads.iter().for_each(|&it| _ = cores::confine(it, &node.threads.spare_cores));
+        self.threads
+            .iter()
+            .for_each(|&it| _ = cores::confine(it, &node.threads.spare_cores));
     }
 
     /// The brokers stop last, so that they pass on the server's final verdicts.
@@ -147,7 +149,9 @@ impl Service {
 impl Host for Service {
     fn started(&mut self, node: &Node) {
         self.make_way(node);
-        self.exporter.iter().for_each(|exporter| exporter.watch_node(node));
+        self.exporter
+            .iter()
+            .for_each(|exporter| exporter.watch_node(node));
         (self.announce)(node);
         *self.liveness.lock() = Liveness::of(node);
         self.supervisor.ready();
@@ -170,6 +174,13 @@ impl Host for Service {
 }
 
 pub fn describe_region(region: &Region) -> String {
-    let (path, size, backing) = (region.path(), ByteSize(region.size()), region.backing().name());
-    format!("{path:?} ({size} of {backing}, {} lanes)", region.geometry().client_lanes())
+    let (path, size, backing) = (
+        region.path(),
+        ByteSize(region.size()),
+        region.backing().name(),
+    );
+    format!(
+        "{path:?} ({size} of {backing}, {} lanes)",
+        region.geometry().client_lanes()
+    )
 }

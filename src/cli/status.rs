@@ -26,7 +26,10 @@ impl Status {
         }
         let region = &status.region;
         let mut rows = vec![
-            ("active", format!("{}, in term {}", status.active, status.term)),
+            (
+                "active",
+                format!("{}, in term {}", status.active, status.term),
+            ),
             ("committed_seq", status.committed_seq.to_string()),
             (
                 "durable_seq",
@@ -38,7 +41,12 @@ impl Status {
             ),
             (
                 "region",
-                format!("{:?}, {} of {}", region.path, ByteSize(region.size), region.backing),
+                format!(
+                    "{:?}, {} of {}",
+                    region.path,
+                    ByteSize(region.size),
+                    region.backing
+                ),
             ),
             (
                 "lanes",
@@ -47,7 +55,10 @@ impl Status {
                     region.lanes_in_use, region.lanes, region.lanes_quarantined
                 ),
             ),
-            ("largest record", format!("{} bytes", grouped(status.max_record.into()))),
+            (
+                "largest record",
+                format!("{} bytes", grouped(status.max_record.into())),
+            ),
             (
                 "reliable readers",
                 status.reliable_process.map_or("none".into(), |process| {
@@ -56,17 +67,24 @@ impl Status {
                 }),
             ),
         ];
-        let counted = Counter::ALL.iter().filter(|(counter, _)| status.counters[*counter] > 0);
+        let counted = Counter::ALL
+            .iter()
+            .filter(|(counter, _)| status.counters[*counter] > 0);
         rows.extend(counted.map(|&(counter, name)| (name, grouped(status.counters[counter]))));
         let refusals = status.refusals.iter().filter(|(_, count)| **count > 0);
         let refusals =
             refusals.map(|(code, &count)| [format!("refused with {code}"), grouped(count)]);
-        let members = status
-            .members
-            .iter()
-            .map(|it| [format!("member {}", it.name), it.describe(status.committed_seq)]);
-        let mut rows: Vec<_> =
-            rows.into_iter().map(|(name, value)| [name.into(), value]).chain(refusals).collect();
+        let members = status.members.iter().map(|it| {
+            [
+                format!("member {}", it.name),
+                it.describe(status.committed_seq),
+            ]
+        });
+        let mut rows: Vec<_> = rows
+            .into_iter()
+            .map(|(name, value)| [name.into(), value])
+            .chain(refusals)
+            .collect();
         rows.splice(1..1, members);
         output::print(output::table(&rows))
     }

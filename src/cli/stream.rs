@@ -7,8 +7,10 @@ use super::output::{self, Printable};
 use crate::{Result, Visibility};
 
 #[derive(Args)]
-#[command(after_help = "Example:\n  embarcadero stream create lobby --dir /tmp/log\n  \
-    embarcadero stream create staff --private --dir /tmp/log\n  embarcadero stream grant staff user:alice --dir /tmp/log")]
+#[command(
+    after_help = "Example:\n  embarcadero stream create lobby --dir /tmp/log\n  \
+    embarcadero stream create staff --private --dir /tmp/log\n  embarcadero stream grant staff user:alice --dir /tmp/log"
+)]
 pub struct Stream {
     #[command(subcommand)]
     action: Action,
@@ -69,18 +71,28 @@ impl Stream {
             Action::Create { names, private } => {
                 let created = log.create_streams(
                     names,
-                    if private { Visibility::Private } else { Visibility::Public },
+                    if private {
+                        Visibility::Private
+                    } else {
+                        Visibility::Public
+                    },
                 )?;
-                return created.iter().filter(|_| self.json).try_for_each(output::print_json);
+                return created
+                    .iter()
+                    .filter(|_| self.json)
+                    .try_for_each(output::print_json);
             }
             Action::List => log.streams()?,
             Action::Grant(Membership { stream, actor }) => return log.grant(&stream, &actor),
             Action::Revoke(Membership { stream, actor }) => return log.revoke(&stream, &actor),
             Action::Members { stream } => {
-                return log.members(&stream)?.iter().try_for_each(|actor| match self.json {
-                    true => output::print_json(&serde_json::json!({ "actor": actor })),
-                    false => output::print(text(actor)),
-                });
+                return log
+                    .members(&stream)?
+                    .iter()
+                    .try_for_each(|actor| match self.json {
+                        true => output::print_json(&serde_json::json!({ "actor": actor })),
+                        false => output::print(text(actor)),
+                    });
             }
             Action::Suspended => {
                 let members = log.suspended_members()?;
@@ -96,7 +108,11 @@ impl Stream {
             return streams.iter().try_for_each(output::print_json);
         }
         let rows = streams.iter().map(|it| {
-            [text(&it.name), text(if it.private { "yes" } else { "no" }), it.last_seq.to_string()]
+            [
+                text(&it.name),
+                text(if it.private { "yes" } else { "no" }),
+                it.last_seq.to_string(),
+            ]
         });
         output::print(output::table(
             &[["NAME", "PRIVATE", "LAST RECORD"].map(text)]

@@ -51,7 +51,10 @@ impl Supervisor {
                 }
             })?;
         }
-        Ok(Self { is_ready: false, _running: running })
+        Ok(Self {
+            is_ready: false,
+            _running: running,
+        })
     }
 
     /// Reports that the service has started, unless that has been reported already.

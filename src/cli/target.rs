@@ -75,7 +75,9 @@ fn variable(name: &str) -> Option<std::ffi::OsString> {
 
 /// What `--stream` names. The default stream needs no handle, and so no call.
 pub fn find_stream(log: &Log, name: &str) -> Result<Option<Stream>> {
-    (name != StreamId::DEFAULT_NAME).then(|| log.stream(name)).transpose()
+    (name != StreamId::DEFAULT_NAME)
+        .then(|| log.stream(name))
+        .transpose()
 }
 
 impl Target {
@@ -118,7 +120,10 @@ impl Location {
             }
             (None, Some(addresses)) => {
                 let warn = |error: Error| {
-                    output::note(format_args!("warning: going on without {}", error.message()))
+                    output::note(format_args!(
+                        "warning: going on without {}",
+                        error.message()
+                    ))
                 };
                 Log::connect_or_tell(&self.reach(addresses, is_insecure)?.timeout(timeout), warn)
             }
@@ -137,20 +142,29 @@ impl Location {
             .brokers
             .clone()
             .or_else(|| Some(variable("EMBARCADERO_BROKERS")?.to_string_lossy().into()));
-        match (addresses, self.dir.clone().or_else(|| variable("EMBARCADERO_DIR").map(Into::into)))
-        {
+        match (
+            addresses,
+            self.dir
+                .clone()
+                .or_else(|| variable("EMBARCADERO_DIR").map(Into::into)),
+        ) {
             (Some(addresses), Some(dir)) => Ok((self.reach(addresses, is_insecure)?, dir)),
             _ => wrong_usage("name the log with --brokers HOST:PORT, and its copy with --dir DIR"),
         }
     }
 
     fn reach(&self, addresses: String, is_insecure: bool) -> Result<Brokers> {
-        let mut brokers = self.token()?.into_iter().fold(Brokers::new(addresses), Brokers::token);
+        let mut brokers = self
+            .token()?
+            .into_iter()
+            .fold(Brokers::new(addresses), Brokers::token);
         if is_insecure || variable("EMBARCADERO_INSECURE").is_some_and(|it| it == "1") {
             brokers = brokers.insecure();
         }
-        let authority =
-            self.tls_ca.clone().or_else(|| variable("EMBARCADERO_TLS_CA").map(Into::into));
+        let authority = self
+            .tls_ca
+            .clone()
+            .or_else(|| variable("EMBARCADERO_TLS_CA").map(Into::into));
         Ok(authority.into_iter().fold(brokers, Brokers::tls_ca))
     }
 

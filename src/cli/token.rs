@@ -69,9 +69,14 @@ impl Token {
         }
         let text = |text: &str| Printable(text.as_bytes()).to_string();
         let flag = |is_set| text(if is_set { "yes" } else { "no" });
-        let rows = tokens
-            .iter()
-            .map(|it| [text(&it.name), text(&it.actor), flag(it.admin), flag(it.suspended)]);
+        let rows = tokens.iter().map(|it| {
+            [
+                text(&it.name),
+                text(&it.actor),
+                flag(it.admin),
+                flag(it.suspended),
+            ]
+        });
         output::print(output::table(
             &[["NAME", "ACTOR", "ADMIN", "SUSPENDED"].map(text)]
                 .into_iter()

@@ -50,9 +50,18 @@ impl Verify {
 }
 
 pub fn describe(summary: &Summary) -> String {
-    let Summary { segments, records, last_global_seq, void_records, .. } = *summary;
-    let void =
-        if void_records > 0 { format!(" ({void_records} of them void)") } else { String::new() };
+    let Summary {
+        segments,
+        records,
+        last_global_seq,
+        void_records,
+        ..
+    } = *summary;
+    let void = if void_records > 0 {
+        format!(" ({void_records} of them void)")
+    } else {
+        String::new()
+    };
     format!(
         "{}{void} in {}, up to entry {last_global_seq}",
         counted(records, "record"),

@@ -138,7 +138,13 @@ pub struct CursorOf {
 impl CursorOf {
     /// For a call that is not a reader's. With neither a stream nor `all`, the name implies the scope.
     pub fn new(stream: Option<String>, all: bool, owner: Option<String>) -> Self {
-        Self { stream, all, actor: None, owner, caller: Some(CursorCaller::local()) }
+        Self {
+            stream,
+            all,
+            actor: None,
+            owner,
+            caller: Some(CursorCaller::local()),
+        }
     }
 }
 
@@ -153,7 +159,11 @@ pub struct CursorCaller {
 impl CursorCaller {
     /// This process, on the log's own host.
     pub fn local() -> Self {
-        Self { actor: super::local::actor(), has_token: false, is_admin: true }
+        Self {
+            actor: super::local::actor(),
+            has_token: false,
+            is_admin: true,
+        }
     }
 
     /// The owner of the cursors that its readers use in a scope. Readers of all streams never
@@ -203,8 +213,10 @@ impl Call {
         use Action::{Delete, Skip};
         !matches!(
             self,
-            Self::Client { action: Skip | Delete, .. }
-                | Self::DeleteCursor { .. }
+            Self::Client {
+                action: Skip | Delete,
+                ..
+            } | Self::DeleteCursor { .. }
                 | Self::Revoke { .. }
                 | Self::CreateToken { .. }
                 | Self::RevokeToken { .. }
@@ -284,7 +296,10 @@ impl TokenKind {
 
     /// It also allows administrative calls.
     pub fn admin(self) -> Self {
-        Self { admin: true, ..self }
+        Self {
+            admin: true,
+            ..self
+        }
     }
 }
 
@@ -403,7 +418,10 @@ pub fn exchange(
     is_futile: impl Fn() -> bool,
 ) -> Result<Reply, Silence> {
     let error = |cause: std::io::Error| {
-        Error::new(ErrorCode::NoServer, format!("no answer on {:?}: {cause}", dir.join(SOCKET)))
+        Error::new(
+            ErrorCode::NoServer,
+            format!("no answer on {:?}: {cause}", dir.join(SOCKET)),
+        )
     };
     let mut socket = connect(dir).map_err(error).map_err(Silence::Unreachable)?;
     let mut converse = || {

@@ -57,24 +57,35 @@ impl KnownLineage {
             return;
         };
         let mut known = self.0.lock();
-        let is_behind = known.rows_through(log, last).is_some_and(|it| it < known.lineage.len());
+        let is_behind = known
+            .rows_through(log, last)
+            .is_some_and(|it| it < known.lineage.len());
         match known.rows_through(log, first) {
             Some(_) if is_behind => {}
             // A lineage's first row may say that nothing was inherited only because its past is unknown.
             Some(rows) => {
                 known.lineage.truncate(rows);
-                known.lineage.extend(lineage.iter().filter(|row| row.0 > first));
+                known
+                    .lineage
+                    .extend(lineage.iter().filter(|row| row.0 > first));
                 let excess = known.lineage.len().saturating_sub(MAX_INCARNATIONS);
                 known.lineage.drain(..excess);
             }
-            None => *known = Known { log, lineage: lineage.to_vec() },
+            None => {
+                *known = Known {
+                    log,
+                    lineage: lineage.to_vec(),
+                }
+            }
         }
     }
 
     /// An incarnation whose lineage has not been learned has no ancestors.
     pub fn ancestry_of(&self, identity: Identity) -> Ancestry {
         let known = self.0.lock();
-        let rows = known.rows_through(identity.log, identity.incarnation).unwrap_or(0);
+        let rows = known
+            .rows_through(identity.log, identity.incarnation)
+            .unwrap_or(0);
         let mut survivors: Vec<(u64, u64)> = Vec::new();
         let mut survivor = u64::MAX;
         for &(incarnation, inherited) in known.lineage[..rows].iter().rev() {
@@ -85,7 +96,10 @@ impl KnownLineage {
             survivor = survivor.min(inherited);
         }
         survivors.reverse();
-        Ancestry { identity, survivors }
+        Ancestry {
+            identity,
+            survivors,
+        }
     }
 }
 
@@ -99,14 +113,20 @@ mod tests {
         for lineage in lineages {
             known.learn(7, lineage);
         }
-        let ancestry = known.ancestry_of(Identity { log: 7, incarnation: current });
+        let ancestry = known.ancestry_of(Identity {
+            log: 7,
+            incarnation: current,
+        });
         [1, 2, 3, 4].map(|seen_in| (0..100).rfind(|&it| ancestry.has_entry(GlobalSeq(it), seen_in)))
     }
 
     #[test]
     fn entry_survives_only_if_every_later_incarnation_has_inherited_it() {
         let lineage = [(1, 0), (2, 30), (4, 20)];
-        assert_eq!(survivors(&[&lineage], 4), [Some(20), Some(20), None, Some(99)]);
+        assert_eq!(
+            survivors(&[&lineage], 4),
+            [Some(20), Some(20), None, Some(99)]
+        );
         assert_eq!(survivors(&[&lineage], 2), [Some(30), Some(99), None, None]);
     }
 
@@ -115,6 +135,9 @@ mod tests {
         let early = [(1, 0), (2, 10)];
         let joined = survivors(&[&early, &[(2, 0), (3, 20)], &early], 3);
         assert_eq!(joined, [Some(10), Some(20), Some(99), None]);
-        assert_eq!(survivors(&[&early, &[(3, 20), (4, 30)]], 4), [None, None, Some(30), Some(99)]);
+        assert_eq!(
+            survivors(&[&early, &[(3, 20), (4, 30)]], 4),
+            [None, None, Some(30), Some(99)]
+        );
     }
 }

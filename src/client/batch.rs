@@ -54,7 +54,8 @@ impl SetterCalls {
     /// True if the calls give different values to different records of a batch of this length.
     #[inline]
     fn divides(self, records: u32) -> bool {
-        self.first_after_a_record.is_some_and(|position| position < records)
+        self.first_after_a_record
+            .is_some_and(|position| position < records)
     }
 }
 
@@ -87,20 +88,26 @@ impl Batch {
 
     /// Sends the whole batch to this stream, and not to its [publisher's](crate::PublisherBuilder::stream).
     pub fn set_stream(&mut self, stream: &Stream) {
-        self.history.stream.set(&mut self.stream, stream.address, self.records);
+        self.history
+            .stream
+            .set(&mut self.stream, stream.address, self.records);
     }
 
     /// Gives it an idempotency key. While its stream has the key, which is for `keys.ttl`, the same batch
     /// from any publisher gets the first one's result. One with other records, or another expectation,
     /// gets [`ErrorCode::IdempotencyKeyReused`](crate::ErrorCode::IdempotencyKeyReused).
     pub fn set_key(&mut self, key: impl Into<Key>) {
-        self.history.key.set(&mut self.wrapping.key, key.into(), self.records);
+        self.history
+            .key
+            .set(&mut self.wrapping.key, key.into(), self.records);
     }
 
     /// Has it appended only if its stream then ends with this record, or with zero is empty. Otherwise it
     /// gets [`ErrorCode::SequenceMismatch`](crate::ErrorCode::SequenceMismatch).
     pub fn set_expect(&mut self, last_seq: u64) {
-        self.history.expect.set(&mut self.wrapping.expect, StreamSeq(last_seq), self.records);
+        self.history
+            .expect
+            .set(&mut self.wrapping.expect, StreamSeq(last_seq), self.records);
     }
 
     /// Adds 16 bytes of the publisher's own, such as its place in its input. They are committed with

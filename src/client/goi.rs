@@ -42,9 +42,13 @@ impl GoiCursor {
         if self.unread.is_empty() {
             self.refill(watermark)?;
         }
-        let Some(index) = self.unread.next() else { return Ok(None) };
+        let Some(index) = self.unread.next() else {
+            return Ok(None);
+        };
         self.position += 1;
-        Ok(Some(Entry::decode(self.chunk[index]).expect("the sequencer writes valid entries")))
+        Ok(Some(
+            Entry::decode(self.chunk[index]).expect("the sequencer writes valid entries"),
+        ))
     }
 
     #[inline(never)]

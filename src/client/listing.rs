@@ -43,11 +43,21 @@ impl Listing {
         all: &Streams,
         streams: Vec<StreamRow>,
     ) -> Self {
-        Self { log, incarnation, as_of, records: all.records(), streams }
+        Self {
+            log,
+            incarnation,
+            as_of,
+            records: all.records(),
+            streams,
+        }
     }
 
     pub fn named(streams: &Streams, name: &str, actor: Option<&str>) -> Vec<StreamRow> {
-        streams.find(name).and_then(|id| streams.row(id, actor)).into_iter().collect()
+        streams
+            .find(name)
+            .and_then(|id| streams.row(id, actor))
+            .into_iter()
+            .collect()
     }
 
     pub fn page(
@@ -57,7 +67,8 @@ impl Listing {
         actor: Option<&str>,
     ) -> Vec<StreamRow> {
         let ids = from.0..from.0.saturating_add(count.min(Self::PAGE));
-        ids.map_while(|id| streams.row(StreamId(id), actor)).collect()
+        ids.map_while(|id| streams.row(StreamId(id), actor))
+            .collect()
     }
 
     /// An error unless it has the stream that was asked for by name, and the actor may use that.

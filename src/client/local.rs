@@ -70,7 +70,10 @@ impl Local {
 
     /// The same log, for a client that waits this long for a sign of life.
     pub fn within(&self, timeout: Duration) -> Self {
-        Self { patience: timeout.clamp(PULSE_TIMEOUT, admin::TIMEOUT), ..self.clone() }
+        Self {
+            patience: timeout.clamp(PULSE_TIMEOUT, admin::TIMEOUT),
+            ..self.clone()
+        }
     }
 
     fn status(&self) -> Result<Status> {
@@ -149,7 +152,9 @@ impl Local {
 
     /// The locator's region, if clients may enter it.
     pub fn open_region(&self, locator: &Locator) -> Result<Option<Region>> {
-        let region = self.map_region(locator)?.filter(|region| locator.is_open(region));
+        let region = self
+            .map_region(locator)?
+            .filter(|region| locator.is_open(region));
         if region.is_some() {
             self.lineage.learn(locator.identity().log, &locator.lineage);
         }
@@ -167,14 +172,18 @@ impl Local {
     }
 
     pub fn region(&self) -> Result<Region> {
-        self.locate()?.ok_or_else(|| no_server(self.disk.location()))
+        self.locate()?
+            .ok_or_else(|| no_server(self.disk.location()))
     }
 
     /// A server listens before it recovers the log, so one that is starting can be waited for.
     pub fn served_region(&self) -> Result<Region> {
         let (dir, since) = (self.disk.location(), Instant::now());
         loop {
-            match self.region().and_then(|region| Outage::require_none(&region).map(|()| region)) {
+            match self
+                .region()
+                .and_then(|region| Outage::require_none(&region).map(|()| region))
+            {
                 Err(error)
                     if error.code() == ErrorCode::NoServer && admin::connect(dir).is_ok() =>
                 {
@@ -197,8 +206,9 @@ impl Local {
 pub fn actor() -> String {
     // Stored clients and grants depend on this limit, so it does not follow that of an actor.
     const LONGEST_LOGIN: usize = 35;
-    let by_name =
-        Some(sys::login()).filter(|it| it.len() <= LONGEST_LOGIN).map(|it| format!("user:{it}"));
+    let by_name = Some(sys::login())
+        .filter(|it| it.len() <= LONGEST_LOGIN)
+        .map(|it| format!("user:{it}"));
     by_name.unwrap_or_else(|| format!("user:{}", nix::unistd::geteuid()))
 }
 

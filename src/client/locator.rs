@@ -13,8 +13,14 @@ use crate::protocol::committee::{Decision, Lineage, Testimony};
 use crate::{Error, Result, sys};
 
 /// Version 2 added the seating and `is_copy`. A lone server's is still written as version 1, for clients that know no other.
-const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCLOC", additions: &[&[0, 0]] };
-const LONE: Envelope = Envelope { additions: &[], ..ENVELOPE };
+const ENVELOPE: Envelope = Envelope {
+    magic: *b"EMBRCLOC",
+    additions: &[&[0, 0]],
+};
+const LONE: Envelope = Envelope {
+    additions: &[],
+    ..ENVELOPE
+};
 /// A client that sleeps through this many restarts cannot tell what has survived them.
 pub const LINEAGE: usize = 64;
 
@@ -60,7 +66,8 @@ pub struct Seating {
 }
 
 fn home(disk: &dyn Disk) -> Result<(u64, u64)> {
-    disk.identity().map_err(Error::file("examine", disk.location()))
+    disk.identity()
+        .map_err(Error::file("examine", disk.location()))
 }
 
 impl Locator {
@@ -70,7 +77,12 @@ impl Locator {
     /// Reads the directory's file, if it has one.
     pub fn read(disk: &dyn Disk) -> Result<Option<Self>> {
         let found_in = home(disk)?;
-        Ok(ENVELOPE.read::<Self>(disk, Self::FILE)?.map(|locator| Self { found_in, ..locator }))
+        Ok(ENVELOPE
+            .read::<Self>(disk, Self::FILE)?
+            .map(|locator| Self {
+                found_in,
+                ..locator
+            }))
     }
 
     /// Whether the directory has the device and inode that it had when the file was written, in this boot.
@@ -93,11 +105,18 @@ impl Locator {
         }
         let original_path = match region.committee() {
             Some(committee) => {
-                committee.members.get(seat).and_then(Testimony::of).unwrap_or_default().home
+                committee
+                    .members
+                    .get(seat)
+                    .and_then(Testimony::of)
+                    .unwrap_or_default()
+                    .home
             }
             None => region.home(),
         };
-        let Ok(directory) = Directory::open(&original_path) else { return true };
+        let Ok(directory) = Directory::open(&original_path) else {
+            return true;
+        };
         match Self::read(&directory) {
             Ok(Some(other)) => {
                 other.found_in == self.found_in || other.identity() != self.identity()
@@ -124,7 +143,11 @@ impl Locator {
         if self.is_unmoved() {
             return Ok(());
         }
-        Self { home: self.found_in, ..self.clone() }.write(disk)
+        Self {
+            home: self.found_in,
+            ..self.clone()
+        }
+        .write(disk)
     }
 
     /// One for a region that has yet to be placed, which takes over the entries up to `base`.
@@ -134,13 +157,19 @@ impl Locator {
         base: Option<u64>,
         before: Option<&Self>,
     ) -> Result<Self> {
-        let earlier = before.filter(|it| it.log == identity.log).map_or(&[][..], |it| &it.lineage);
+        let earlier = before
+            .filter(|it| it.log == identity.log)
+            .map_or(&[][..], |it| &it.lineage);
         let latest = [(identity.incarnation, base.unwrap_or(0))];
         Ok(Self {
             path: PathBuf::new(),
             log: identity.log,
             journal: base.is_some(),
-            lineage: [&earlier[earlier.len().saturating_sub(LINEAGE - 1)..], &latest].concat(),
+            lineage: [
+                &earlier[earlier.len().saturating_sub(LINEAGE - 1)..],
+                &latest,
+            ]
+            .concat(),
             home: home(disk)?,
             found_in: home(disk)?,
             boot: sys::boot_id().into(),
@@ -152,7 +181,10 @@ impl Locator {
     /// Replaces the file, durably.
     pub fn write(&self, disk: &dyn Disk) -> Result<()> {
         if self.path.to_str().is_none() {
-            return Err(Error::invalid(format!("the region's path {:?} is not UTF-8", self.path)));
+            return Err(Error::invalid(format!(
+                "the region's path {:?} is not UTF-8",
+                self.path
+            )));
         }
         let envelope = if self.is_lone() { LONE } else { ENVELOPE };
         disk.replace(Self::FILE, Self::SPARE, &envelope.seal(self))
@@ -164,7 +196,10 @@ impl Locator {
     }
 
     pub fn identity(&self) -> Identity {
-        Identity { log: self.log, incarnation: self.lineage.last().map_or(0, |latest| latest.0) }
+        Identity {
+            log: self.log,
+            incarnation: self.lineage.last().map_or(0, |latest| latest.0),
+        }
     }
 
     /// Begins a lineage that has no past with the incarnation that the journal ends in. It cannot vouch for any
@@ -196,8 +231,15 @@ impl Locator {
         let skips_parent = incarnation == 0
             && self.seating.is_none()
             && matches!(self.lineage[..], [(_, 0), _, ..]);
-        let later = self.lineage.iter().skip(skips_parent.into()).filter(|it| it.0 > incarnation);
-        (later.map(|it| it.1).min().unwrap_or(u64::MAX), self.lineage[0].0 <= incarnation + 1)
+        let later = self
+            .lineage
+            .iter()
+            .skip(skips_parent.into())
+            .filter(|it| it.0 > incarnation);
+        (
+            later.map(|it| it.1).min().unwrap_or(u64::MAX),
+            self.lineage[0].0 <= incarnation + 1,
+        )
     }
 
     /// The region, if it is still there, belongs to this directory, and a sequencer has started in it.
@@ -218,7 +260,11 @@ impl Locator {
             && region.geometry().is_committee == self.seating.is_some()
             && region.seat().term() > 0
             && self.owns(&region);
-        Ok(fits.then(|| self.seating.iter().fold(region, |region, it| region.through(it.seat))))
+        Ok(fits.then(|| {
+            self.seating
+                .iter()
+                .fold(region, |region, it| region.through(it.seat))
+        }))
     }
 
     /// Whether clients may enter its region. A committee's is open once its first entry is durable. Until then

@@ -129,8 +129,14 @@ impl Log {
     }
 
     fn act_on_client(&self, action: Action, name: &str, actor: Option<&str>) -> Result<ClientInfo> {
-        let call = Call::Client { action, name: name.into(), actor: actor.map(Into::into) };
-        self.ask_about_clients(&call)?.pop().ok_or_else(unexpected_reply)
+        let call = Call::Client {
+            action,
+            name: name.into(),
+            actor: actor.map(Into::into),
+        };
+        self.ask_about_clients(&call)?
+            .pop()
+            .ok_or_else(unexpected_reply)
     }
 
     pub(crate) fn ask_about_clients(&self, call: &Call) -> Result<Vec<ClientInfo>> {
@@ -142,7 +148,9 @@ impl Log {
 
     /// Every named cursor, by name. A token that is not an admin's gets only its actor's cursors.
     pub fn cursors(&self) -> Result<Vec<CursorInfo>> {
-        self.ask_about_cursors(&Call::Cursors { caller: Some(CursorCaller::local()) })
+        self.ask_about_cursors(&Call::Cursors {
+            caller: Some(CursorCaller::local()),
+        })
     }
 
     /// Creates or moves one of the caller's cursors, durably. A reader that uses it starts after the
@@ -150,36 +158,62 @@ impl Log {
     /// cursors of this name in several streams.
     pub fn set_cursor(&self, name: &str, position: u64) -> Result<()> {
         let of = CursorOf::new(None, false, None);
-        self.call(&Call::SetCursor { name: name.into(), of, position, seen_in: None }).map(drop)
+        self.call(&Call::SetCursor {
+            name: name.into(),
+            of,
+            position,
+            seen_in: None,
+        })
+        .map(drop)
     }
 
     /// Like [`set_cursor`](Self::set_cursor), for an admin that moves another [actor](CursorInfo::actor)'s.
     pub fn set_cursor_of(&self, actor: &str, name: &str, position: u64) -> Result<()> {
         let of = CursorOf::new(None, false, Some(actor.into()));
-        self.call(&Call::SetCursor { name: name.into(), of, position, seen_in: None }).map(drop)
+        self.call(&Call::SetCursor {
+            name: name.into(),
+            of,
+            position,
+            seen_in: None,
+        })
+        .map(drop)
     }
 
     /// Forgets the caller's cursors of this name.
     pub fn delete_cursor(&self, name: &str) -> Result<()> {
         let of = CursorOf::new(None, false, None);
-        self.call(&Call::DeleteCursor { name: name.into(), of }).map(drop)
+        self.call(&Call::DeleteCursor {
+            name: name.into(),
+            of,
+        })
+        .map(drop)
     }
 
     /// Like [`delete_cursor`](Self::delete_cursor), for an admin that deletes another [actor](CursorInfo::actor)'s.
     pub fn delete_cursor_of(&self, actor: &str, name: &str) -> Result<()> {
         let of = CursorOf::new(None, false, Some(actor.into()));
-        self.call(&Call::DeleteCursor { name: name.into(), of }).map(drop)
+        self.call(&Call::DeleteCursor {
+            name: name.into(),
+            of,
+        })
+        .map(drop)
     }
 
     /// Whom this handle acts for, as far as that decides which cursors are its own.
     #[cfg(feature = "cli")]
     pub(crate) fn identity(&self) -> Result<CursorCaller> {
-        let Route::Remote(remote) = &self.0 else { return Ok(CursorCaller::local()) };
+        let Route::Remote(remote) = &self.0 else {
+            return Ok(CursorCaller::local());
+        };
         let mut fleet =
             super::remote::Fleet::new(remote, super::remote::Spread::One, remote.timeout)?;
         fleet.await_line()?;
         let has_token = !fleet.actor.starts_with("system:");
-        Ok(CursorCaller { actor: fleet.actor, has_token, is_admin: false })
+        Ok(CursorCaller {
+            actor: fleet.actor,
+            has_token,
+            is_admin: false,
+        })
     }
 
     pub(super) fn ask_about_cursors(&self, call: &Call) -> Result<Vec<CursorInfo>> {
@@ -219,12 +253,14 @@ impl Log {
 
     /// Forgets a token. Brokers end the connections that use it.
     pub fn revoke_token(&self, name: &str) -> Result<()> {
-        self.call(&Call::RevokeToken { name: name.into() }).map(drop)
+        self.call(&Call::RevokeToken { name: name.into() })
+            .map(drop)
     }
 
     /// Lets brokers accept a token again that a repair has [suspended](TokenInfo::suspended).
     pub fn resume_token(&self, name: &str) -> Result<()> {
-        self.call(&Call::ResumeToken { name: name.into() }).map(drop)
+        self.call(&Call::ResumeToken { name: name.into() })
+            .map(drop)
     }
 
     /// Fails unless the proof is of the token that has this name.
@@ -239,7 +275,10 @@ impl Log {
 
     /// Makes a member of the log's committee the active one, and returns once it is.
     pub fn hand_over(&self, member: &str) -> Result<()> {
-        self.call(&Call::Handover { member: member.into() }).map(drop)
+        self.call(&Call::Handover {
+            member: member.into(),
+        })
+        .map(drop)
     }
 
     pub(crate) fn call(&self, call: &Call) -> Result<Reply> {
@@ -261,15 +300,19 @@ impl Log {
     pub(crate) fn local(&self) -> Result<&Local> {
         match &self.0 {
             Route::Local(local) => Ok(local),
-            Route::Remote(_) => {
-                Err(Error::invalid("this needs the log's data directory, and not its brokers"))
-            }
+            Route::Remote(_) => Err(Error::invalid(
+                "this needs the log's data directory, and not its brokers",
+            )),
         }
     }
 
     /// Its brokers, if it is reached through those.
     pub(crate) fn remote(&self) -> Option<Remote> {
-        if let Route::Remote(remote) = &self.0 { Some(remote.clone()) } else { None }
+        if let Route::Remote(remote) = &self.0 {
+            Some(remote.clone())
+        } else {
+            None
+        }
     }
 
     /// What the server that is serving asks of its clients.
@@ -308,7 +351,10 @@ impl std::fmt::Debug for Log {
 }
 
 pub(crate) fn unexpected_reply() -> Error {
-    Error::new(ErrorCode::System, "the server's answer does not fit the question")
+    Error::new(
+        ErrorCode::System,
+        "the server's answer does not fit the question",
+    )
 }
 
 /// The answer to whoever would change a follower's copy.
@@ -324,5 +370,8 @@ pub(crate) fn no_journal(consequence: &str) -> Error {
 }
 
 pub(crate) fn unknown_token() -> Error {
-    Error::new(ErrorCode::Unauthenticated, "the token is unknown, or has been revoked")
+    Error::new(
+        ErrorCode::Unauthenticated,
+        "the token is unknown, or has been revoked",
+    )
 }

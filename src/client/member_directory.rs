@@ -15,7 +15,11 @@ use crate::journal::{Directory, Disk, DiskFile};
 /// The directory for a client that has just opened it.
 pub fn follow_if_member(directory: Directory) -> Arc<dyn Disk> {
     match Owner::of(&directory) {
-        Some(owner) => Arc::new(MemberDirectory { directory, owner, successor: OnceLock::new() }),
+        Some(owner) => Arc::new(MemberDirectory {
+            directory,
+            owner,
+            successor: OnceLock::new(),
+        }),
         None => Arc::new(directory),
     }
 }
@@ -29,7 +33,10 @@ struct Owner {
 impl Owner {
     fn of(directory: &Directory) -> Option<Self> {
         let locator = Locator::read(directory).ok()??;
-        Some(Self { log: locator.identity().log, seat: locator.seating?.seat })
+        Some(Self {
+            log: locator.identity().log,
+            seat: locator.seating?.seat,
+        })
     }
 }
 
@@ -60,7 +67,11 @@ impl MemberDirectory {
         }
         let directory = Directory::open(path).ok()?;
         let owner = Owner::of(&directory).filter(|owner| *owner == self.owner)?;
-        Some(Self { directory, owner, successor: OnceLock::new() })
+        Some(Self {
+            directory,
+            owner,
+            successor: OnceLock::new(),
+        })
     }
 }
 

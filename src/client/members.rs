@@ -45,7 +45,12 @@ impl fmt::Display for MemberState {
 impl MemberStatus {
     /// For people to read, in a log that ends with the entry `committed`.
     pub fn describe(&self, committed: GlobalSeq) -> String {
-        let Self { state, address, synced_seq, .. } = self;
+        let Self {
+            state,
+            address,
+            synced_seq,
+            ..
+        } = self;
         let lag = committed.0.saturating_sub(*synced_seq);
         let disk = if self.disk_stalled {
             ", and its disk does not respond"
@@ -70,8 +75,10 @@ impl MemberStatus {
 }
 
 pub fn of(region: &Region, charter: &Charter) -> Vec<MemberStatus> {
-    let (committee, active) =
-        (region.committee().expect("it has a charter"), region.seat().index());
+    let (committee, active) = (
+        region.committee().expect("it has a charter"),
+        region.seat().index(),
+    );
     let describe = |(seat, (name, address)): (usize, (String, String))| {
         let member = &committee.members[seat];
         let state = match member.bulletin().role {
@@ -81,10 +88,27 @@ pub fn of(region: &Region, charter: &Charter) -> Vec<MemberStatus> {
             Role::Joining | Role::Behind => MemberState::CatchingUp,
             Role::Refolding | Role::Ready | Role::Claiming | Role::Leading => MemberState::Standby,
         };
-        let Bulletin { is_full: disk_full, is_stalled: disk_stalled, .. } = member.bulletin();
-        MemberStatus { name, address, state, synced_seq: member.synced(), disk_full, disk_stalled }
+        let Bulletin {
+            is_full: disk_full,
+            is_stalled: disk_stalled,
+            ..
+        } = member.bulletin();
+        MemberStatus {
+            name,
+            address,
+            state,
+            synced_seq: member.synced(),
+            disk_full,
+            disk_stalled,
+        }
     };
-    charter.members.iter().cloned().enumerate().map(describe).collect()
+    charter
+        .members
+        .iter()
+        .cloned()
+        .enumerate()
+        .map(describe)
+        .collect()
 }
 
 /// Why too few journals take new entries, if that is so.

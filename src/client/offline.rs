@@ -46,7 +46,11 @@ impl Folded {
             }
         }
         match journal.manifest.first {
-            1 => Ok(Self { identity, streams: Streams::lone(0), position: 0 }),
+            1 => Ok(Self {
+                identity,
+                streams: Streams::lone(0),
+                position: 0,
+            }),
             _ => Err(damaged(format!(
                 "{:?} has no usable snapshot of its streams",
                 journal.disk().location()
@@ -62,10 +66,14 @@ impl Folded {
         cursor.skip_to(self.position)?;
         while self.position < end {
             let (entry, _) = cursor.advance()?;
-            let payload =
-                if let Entry::Changed(_) = entry { cursor.checked_payload()? } else { &[] };
+            let payload = if let Entry::Changed(_) = entry {
+                cursor.checked_payload()?
+            } else {
+                &[]
+            };
             self.position = cursor.point().seq;
-            self.streams.apply(&entry, GlobalSeq(self.position), payload);
+            self.streams
+                .apply(&entry, GlobalSeq(self.position), payload);
         }
         Ok(())
     }
@@ -88,20 +96,35 @@ impl Local {
             None if is_member => None,
             None => Some(end),
         };
-        let first = Identity { log: journal.manifest.log, incarnation: 0 };
-        Ok(StoredLog { identity: locator.map_or(first, |it| it.identity()), end, durable })
+        let first = Identity {
+            log: journal.manifest.log,
+            incarnation: 0,
+        };
+        Ok(StoredLog {
+            identity: locator.map_or(first, |it| it.identity()),
+            end,
+            durable,
+        })
     }
 
     /// The records that a member without a region has stored, and does not know to be durable.
     pub fn records_beyond_durable(&self) -> Result<u64> {
-        let Some(journal) = Journal::open(&self.disk)? else { return Ok(0) };
-        let Some(durable) = journal.manifest.committee_durable else { return Ok(0) };
+        let Some(journal) = Journal::open(&self.disk)? else {
+            return Ok(0);
+        };
+        let Some(durable) = journal.manifest.committee_durable else {
+            return Ok(0);
+        };
         if self.locate()?.is_some() {
             return Ok(0);
         }
         let mut cursor = journal.seek(|point| point.seq <= durable)?;
         cursor.skip_to(durable)?;
-        Ok(journal.tail(0)?.end.records.saturating_sub(cursor.point().records))
+        Ok(journal
+            .tail(0)?
+            .end
+            .records
+            .saturating_sub(cursor.point().records))
     }
 
     /// Lists what `pick` finds among the streams that are on disk.
@@ -117,19 +140,33 @@ impl Local {
                 ((region.identity(), seat.durable()), seat.synced())
             }
             None => {
-                let StoredLog { identity, end, durable } = self.at_rest(journal)?;
+                let StoredLog {
+                    identity,
+                    end,
+                    durable,
+                } = self.at_rest(journal)?;
                 // A reader at the level ordered needs the streams of all that is stored.
                 let last = durable.filter(|_| !is_for_reader).unwrap_or(end);
                 ((identity, last), None)
             }
         };
-        let (mut cache, kept) = (self.folded.lock(), journal.start_of(journal.manifest.first)?.seq);
-        let known = cache.take().filter(|it| it.identity == identity && it.position >= kept);
+        let (mut cache, kept) = (
+            self.folded.lock(),
+            journal.start_of(journal.manifest.first)?.seq,
+        );
+        let known = cache
+            .take()
+            .filter(|it| it.identity == identity && it.position >= kept);
         let folded = cache.insert(known.map_or_else(|| Folded::begin(journal, identity), Ok)?);
         folded.advance(journal, durable.min(synced.unwrap_or(u64::MAX)))?;
         // A member's snapshot may be ahead of what is durable.
         let mut rows = pick(&folded.streams);
         rows.retain(|row| row.created.0 <= durable);
-        Ok(Listing::of(identity, GlobalSeq(folded.position), &folded.streams, rows))
+        Ok(Listing::of(
+            identity,
+            GlobalSeq(folded.position),
+            &folded.streams,
+            rows,
+        ))
     }
 }

@@ -26,8 +26,10 @@ pub fn members(
     authority: Option<&Path>,
 ) -> Result<Remote> {
     let addresses: Vec<_> = seats.map(|seat| charter.members[seat].1.as_str()).collect();
-    let brokers =
-        Brokers { tls_ca: authority.map(Into::into), ..Brokers::new(addresses.join(",")) };
+    let brokers = Brokers {
+        tls_ca: authority.map(Into::into),
+        ..Brokers::new(addresses.join(","))
+    };
     Remote::new(&brokers)?.as_member(&charter.secret)
 }
 
@@ -36,7 +38,10 @@ pub fn to_active(log: &Local, call: &Call, timeout: Duration) -> Result<Reply> {
     let since = Instant::now();
     loop {
         let region = log.served_region()?;
-        let (active, left) = (region.seat().index(), timeout.saturating_sub(since.elapsed()));
+        let (active, left) = (
+            region.seat().index(),
+            timeout.saturating_sub(since.elapsed()),
+        );
         let is_futile = || call.is_repeatable() && region.seat().index() != active;
         let reply = match home_of(log, &region, active) {
             Some(home) => admin::exchange(&home, call, left, is_futile),
@@ -80,7 +85,11 @@ fn through_broker(
     call: &Call,
 ) -> Result<Reply, Silence> {
     let connect = || {
-        let charter = region.committee().as_ref().and_then(Charter::of).expect("it is open");
+        let charter = region
+            .committee()
+            .as_ref()
+            .and_then(Charter::of)
+            .expect("it is open");
         let authority = Locator::read(&*log.disk)?.and_then(|it| it.seating?.authority);
         let active = members(&charter, [seat].into_iter(), authority.as_deref())?;
         Caller::new(&active, BROKER_TIMEOUT)

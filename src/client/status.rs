@@ -97,19 +97,28 @@ impl RegionStatus {
 }
 
 fn by_name<S: serde::Serializer>(counters: &Counters, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_map(Counter::ALL.iter().map(|&(counter, name)| (name, counters[counter])))
+    serializer.collect_map(
+        Counter::ALL
+            .iter()
+            .map(|&(counter, name)| (name, counters[counter])),
+    )
 }
 
 /// A server of another release may have more counters, or fewer.
 fn from_names<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Counters, D::Error> {
     let values: HashMap<String, u64> = serde::Deserialize::deserialize(deserializer)?;
-    Ok(Counters(std::array::from_fn(|it| values.get(Counter::ALL[it].1).copied().unwrap_or(0))))
+    Ok(Counters(std::array::from_fn(|it| {
+        values.get(Counter::ALL[it].1).copied().unwrap_or(0)
+    })))
 }
 
 impl Status {
     /// One of the sequencer's counters, by the name that it has in `embarcadero status --json`.
     pub fn counter(&self, name: &str) -> Option<u64> {
-        Counter::ALL.iter().find(|known| known.1 == name).map(|known| self.counters[known.0])
+        Counter::ALL
+            .iter()
+            .find(|known| known.1 == name)
+            .map(|known| self.counters[known.0])
     }
 
     pub(crate) fn of(region: &Region) -> Self {
@@ -119,9 +128,19 @@ impl Status {
         let (durable, committed, policy) = (seat.durable(), seat.committed(), Policy::of(region));
         let lane = |id: LaneId| {
             let LaneLoad { backlog, fill } = seat.load_of(id);
-            let (owned, quarantined, headers) =
-                (region.is_owned(id), seat.is_quarantined(id), region.lane(id).head());
-            LaneStatus { lane: id.0, owned, quarantined, headers, backlog, fill }
+            let (owned, quarantined, headers) = (
+                region.is_owned(id),
+                seat.is_quarantined(id),
+                region.lane(id).head(),
+            );
+            LaneStatus {
+                lane: id.0,
+                owned,
+                quarantined,
+                headers,
+                backlog,
+                fill,
+            }
         };
         let lanes: Vec<_> = region
             .lane_ids()
@@ -134,9 +153,15 @@ impl Status {
             held: it[Counter::Held],
         };
         let charter = region.committee().as_ref().and_then(Charter::of);
-        let members = charter.as_ref().map_or_else(Vec::new, |it| members::of(region, it));
+        let members = charter
+            .as_ref()
+            .map_or_else(Vec::new, |it| members::of(region, it));
         let (counters, copies) = (Counters::of(&seat), charter.as_ref().map(|it| it.copies));
-        let lone = if policy.is_copy { FOLLOWER } else { LONE_MEMBER };
+        let lone = if policy.is_copy {
+            FOLLOWER
+        } else {
+            LONE_MEMBER
+        };
         Self {
             durable_waits: match copies {
                 Some(copies) => members::shortage(&members, copies),
@@ -150,7 +175,10 @@ impl Status {
             committed_seq: GlobalSeq(committed),
             durable_seq: GlobalSeq(durable),
             term: seat.term(),
-            active: charter.as_ref().map_or(lone, |it| it.name(seat.index())).into(),
+            active: charter
+                .as_ref()
+                .map_or(lone, |it| it.name(seat.index()))
+                .into(),
             max_record: policy.max_record,
             journal: policy.journal,
             log: format!("{:032x}", region.identity().log),
@@ -175,7 +203,9 @@ impl Status {
                 goi_slots: geometry.goi_slots,
             },
             reliable_readers: readers.len(),
-            reliable_lag: readers.first().map_or(0, |&(at, _)| committed.saturating_sub(at)),
+            reliable_lag: readers
+                .first()
+                .map_or(0, |&(at, _)| committed.saturating_sub(at)),
             reliable_process: readers.first().map(|&(_, process)| process),
             counters,
             refusals: RefusalCounts::of(&seat)

@@ -94,7 +94,11 @@ impl Address {
 
     #[inline]
     pub fn require_in(&self, ancestry: &Ancestry) -> Result<()> {
-        if self.is_in(ancestry) { Ok(()) } else { Err(self.refusal(ancestry.identity.log)) }
+        if self.is_in(ancestry) {
+            Ok(())
+        } else {
+            Err(self.refusal(ancestry.identity.log))
+        }
     }
 
     #[cold]
@@ -120,14 +124,32 @@ pub enum Visibility {
 }
 
 fn handles(reply: Reply) -> Result<impl ExactSizeIterator<Item = Stream>> {
-    let Reply::Streams(Listing { log, incarnation, streams, .. }) = reply else {
+    let Reply::Streams(Listing {
+        log,
+        incarnation,
+        streams,
+        ..
+    }) = reply
+    else {
         return Err(unexpected_reply());
     };
-    let handle = move |StreamRow { id, name, private, created, last_seq, .. }| Stream {
+    let handle = move |StreamRow {
+                           id,
+                           name,
+                           private,
+                           created,
+                           last_seq,
+                           ..
+                       }| Stream {
         name,
         private,
         last_seq,
-        address: Address { log, id, created, incarnation },
+        address: Address {
+            log,
+            id,
+            created,
+            incarnation,
+        },
     };
     Ok(streams.into_iter().map(handle))
 }
@@ -136,8 +158,13 @@ impl Log {
     /// Finds a stream that the caller may use. It never creates one.
     pub fn stream(&self, name: &str) -> Result<Stream> {
         check_name("stream", name, StreamId::MAX_NAME)?;
-        let call = Call::Stream { name: name.into(), actor: Some(local::actor()) };
-        handles(self.call(&call)?)?.next().ok_or_else(unexpected_reply)
+        let call = Call::Stream {
+            name: name.into(),
+            actor: Some(local::actor()),
+        };
+        handles(self.call(&call)?)?
+            .next()
+            .ok_or_else(unexpected_reply)
     }
 
     /// Like [`stream`](Self::stream), for any executor.
@@ -151,7 +178,11 @@ impl Log {
         let (mut call, mut streams) = (self.caller()?, Vec::new());
         loop {
             let from = StreamId(streams.len() as u32);
-            let page = handles(call(&Call::Streams { from, count: Listing::PAGE, actor: None })?)?;
+            let page = handles(call(&Call::Streams {
+                from,
+                count: Listing::PAGE,
+                actor: None,
+            })?)?;
             let is_last = page.len() < Listing::PAGE as usize;
             streams.extend(page);
             if is_last {
@@ -165,7 +196,9 @@ impl Log {
     /// Creates a stream, durably. A name is any 1 to 255 bytes of UTF-8. If there is such a stream already,
     /// and with this visibility, it returns that.
     pub fn create_stream(&self, name: &str, visibility: Visibility) -> Result<Stream> {
-        self.create_streams([name], visibility)?.pop().ok_or_else(unexpected_reply)
+        self.create_streams([name], visibility)?
+            .pop()
+            .ok_or_else(unexpected_reply)
     }
 
     /// Like [`create_stream`](Self::create_stream), but thousands of names share each wait for the disk.
@@ -176,7 +209,9 @@ impl Log {
         visibility: Visibility,
     ) -> Result<Vec<Stream>> {
         let names: Vec<String> = names.into_iter().map(Into::into).collect();
-        names.iter().try_for_each(|name| check_name("stream", name, StreamId::MAX_NAME))?;
+        names
+            .iter()
+            .try_for_each(|name| check_name("stream", name, StreamId::MAX_NAME))?;
         let (mut call, mut streams) = (self.caller()?, Vec::with_capacity(names.len()));
         let mut names = names.into_iter().peekable();
         while names.peek().is_some() {
@@ -198,17 +233,27 @@ impl Log {
     /// Makes an actor, such as `user:alice`, a member of a private stream, durably. It can then read the
     /// stream from its first record.
     pub fn grant(&self, stream: &str, actor: &str) -> Result<()> {
-        self.call(&Call::Grant { stream: stream.into(), member: actor.into() }).map(drop)
+        self.call(&Call::Grant {
+            stream: stream.into(),
+            member: actor.into(),
+        })
+        .map(drop)
     }
 
     /// Takes a grant back, durably. The actor appends nothing more, and reads nothing that is appended later.
     pub fn revoke(&self, stream: &str, actor: &str) -> Result<()> {
-        self.call(&Call::Revoke { stream: stream.into(), member: actor.into() }).map(drop)
+        self.call(&Call::Revoke {
+            stream: stream.into(),
+            member: actor.into(),
+        })
+        .map(drop)
     }
 
     /// The members of a private stream, by name.
     pub fn members(&self, stream: &str) -> Result<Vec<String>> {
-        match self.call(&Call::Members { stream: stream.into() })? {
+        match self.call(&Call::Members {
+            stream: stream.into(),
+        })? {
             Reply::Members(members) => Ok(members),
             _ => Err(unexpected_reply()),
         }

@@ -51,7 +51,11 @@ pub struct Patience {
 
 impl Patience {
     pub fn new(timeout: Duration, now: Tick) -> Self {
-        Self { timeout, checked_at: now, silent_for: Duration::ZERO }
+        Self {
+            timeout,
+            checked_at: now,
+            silent_for: Duration::ZERO,
+        }
     }
 
     /// There has been a sign.
@@ -63,8 +67,14 @@ impl Patience {
     /// Counts the time since the last call, if the client `is_waiting`.
     pub fn is_over(&mut self, is_waiting: bool, now: Tick) -> bool {
         // If this process was paused too, that time is not held against the sequencer.
-        let elapsed = now.since(std::mem::replace(&mut self.checked_at, now)).min(4 * CHECK_EVERY);
-        self.silent_for = if is_waiting { self.silent_for + elapsed } else { Duration::ZERO };
+        let elapsed = now
+            .since(std::mem::replace(&mut self.checked_at, now))
+            .min(4 * CHECK_EVERY);
+        self.silent_for = if is_waiting {
+            self.silent_for + elapsed
+        } else {
+            Duration::ZERO
+        };
         self.silent_for > self.timeout
     }
 }
@@ -121,7 +131,11 @@ pub enum News {
     /// The client's region has been given up, and the next server needs its memory. Of what the client
     /// has seen, the entries after `survivor` are gone; if that `is_exact`, all the others stand. Once
     /// there is a `next` region, this is told until the client [`follow`](Watch::follow)s.
-    Moved { next: Option<Region>, survivor: u64, is_exact: bool },
+    Moved {
+        next: Option<Region>,
+        survivor: u64,
+        is_exact: bool,
+    },
     /// The client gives up. If that `is_final`, nothing will be committed beyond what it can see.
     Failed { error: Error, is_final: bool },
 }
@@ -161,7 +175,9 @@ impl Watch {
     }
 
     pub fn follow(&mut self, region: &Region) {
-        let Policy { journal, is_copy, .. } = Policy::of(region);
+        let Policy {
+            journal, is_copy, ..
+        } = Policy::of(region);
         (self.identity, self.journal) = (region.identity(), journal);
         self.is_committee = region.member().is_some();
         self.heartbeat = region.seat().heartbeat();
@@ -186,41 +202,70 @@ impl Watch {
 
     /// Whether the region that the client is in has a server, which may be paused.
     pub fn is_served(&self) -> bool {
-        self.region.as_ref().is_some_and(|region| Outage::of(region).is_none())
+        self.region
+            .as_ref()
+            .is_some_and(|region| Outage::of(region).is_none())
     }
 
     /// Waits for the sequencer to make progress.
     pub fn vigil(&self) -> Vigil {
-        Vigil::Bell(self.region.as_ref().map_or_else(Bell::private, Region::progress_bell))
+        Vigil::Bell(
+            self.region
+                .as_ref()
+                .map_or_else(Bell::private, Region::progress_bell),
+        )
     }
 
     /// Cheap enough to call after every wake-up. The timeout runs only while the client `is_waiting`.
     pub fn check(&mut self, is_waiting: bool) -> Option<News> {
         let now = self.log.stopwatch.now();
-        let (elapsed, seat) =
-            (now.since(self.patience.checked_at), self.region.as_ref().map(Region::seat));
-        if elapsed < CHECK_EVERY && seat.as_ref().is_none_or(|it| it.state() != SeatState::Stopped)
+        let (elapsed, seat) = (
+            now.since(self.patience.checked_at),
+            self.region.as_ref().map(Region::seat),
+        );
+        if elapsed < CHECK_EVERY
+            && seat
+                .as_ref()
+                .is_none_or(|it| it.state() != SeatState::Stopped)
         {
             return None;
         }
-        if self.region.take_if(|region| region.identity() != self.identity).is_some() {
-            let error =
-                Error::new(ErrorCode::Rewound, "the region's device has been formatted anew");
-            return Some(News::Failed { error, is_final: false });
+        if self
+            .region
+            .take_if(|region| region.identity() != self.identity)
+            .is_some()
+        {
+            let error = Error::new(
+                ErrorCode::Rewound,
+                "the region's device has been formatted anew",
+            );
+            return Some(News::Failed {
+                error,
+                is_final: false,
+            });
         }
         let heartbeat = seat.map_or(self.heartbeat, |seat| seat.heartbeat());
         let is_silent = std::mem::replace(&mut self.heartbeat, heartbeat) == heartbeat;
         let is_overdue = self.patience.is_over(is_silent && is_waiting, now);
-        match self.region.as_ref().map_or(Some(Outage::Stopped), Outage::of) {
+        match self
+            .region
+            .as_ref()
+            .map_or(Some(Outage::Stopped), Outage::of)
+        {
             None => is_overdue.then(|| {
                 self.failed(Outage::Frozen(self.patience.timeout).describe(self.is_committee))
             }),
-            Some(outage) if !self.journal => {
-                Some(News::Failed { error: outage.describe(false), is_final: true })
-            }
+            Some(outage) if !self.journal => Some(News::Failed {
+                error: outage.describe(false),
+                is_final: true,
+            }),
             Some(Outage::Stopped) if self.region.is_some() => {
                 let survivor = self.region.take()?.seat().durable();
-                Some(News::Moved { next: None, survivor, is_exact: true })
+                Some(News::Moved {
+                    next: None,
+                    survivor,
+                    is_exact: true,
+                })
             }
             Some(outage) if is_overdue => {
                 let wait = format_args!("none has taken its place in {:?}", self.patience.timeout);
@@ -231,7 +276,10 @@ impl Watch {
     }
 
     fn failed(&self, error: Error) -> News {
-        News::Failed { error, is_final: self.region.is_none() }
+        News::Failed {
+            error,
+            is_final: self.region.is_none(),
+        }
     }
 
     /// A server that adopts our region is not news: its heartbeat just goes on.
@@ -240,9 +288,10 @@ impl Watch {
         let locator = Locator::read(&*self.log.disk).ok()??;
         let identity = locator.identity();
         if identity.log != self.identity.log {
-            return Some(
-                self.failed(Error::new(ErrorCode::NoServer, "the directory holds another log now")),
-            );
+            return Some(self.failed(Error::new(
+                ErrorCode::NoServer,
+                "the directory holds another log now",
+            )));
         }
         let is_ours = |it: &Region| it.identity() == identity && it.path() == locator.path;
         if identity.incarnation < self.awaited || self.region.as_ref().is_some_and(is_ours) {

@@ -10,7 +10,11 @@ pub struct Wrapping {
 }
 
 impl Wrapping {
-    pub const NONE: Self = Self { checkpoint: None, expect: None, key: None };
+    pub const NONE: Self = Self {
+        checkpoint: None,
+        expect: None,
+        key: None,
+    };
 
     #[inline]
     pub fn flags(&self) -> u8 {
@@ -31,11 +35,17 @@ impl Wrapping {
     /// Writes it around the room for `size` bytes of records.
     #[inline]
     pub fn write(&self, size: usize, mut out: &mut [u8]) {
-        let mut next = |len| out.split_off_mut(..len).expect("there is room for its margins");
-        self.checkpoint.inspect(|it| next(it.len()).copy_from_slice(it));
+        let mut next = |len| {
+            out.split_off_mut(..len)
+                .expect("there is room for its margins")
+        };
+        self.checkpoint
+            .inspect(|it| next(it.len()).copy_from_slice(it));
         next(size);
-        self.expect.inspect(|it| next(size_of_val(it)).copy_from_slice(&it.0.to_le_bytes()));
-        self.key.inspect(|it| next(size_of_val(it)).copy_from_slice(&it.0));
+        self.expect
+            .inspect(|it| next(size_of_val(it)).copy_from_slice(&it.0.to_le_bytes()));
+        self.key
+            .inspect(|it| next(size_of_val(it)).copy_from_slice(&it.0));
     }
 
     /// The inverse of [`write`](Self::write), with the records.
@@ -44,12 +54,18 @@ impl Wrapping {
         let (framed, after) = bytes[Self::margins(flags).0..].split_at(size);
         let key_at = Self::margins(flags & Batch::EXPECT).1;
         let wrapping = Self {
-            checkpoint: bytes.first_chunk().copied().filter(|_| has(Batch::CHECKPOINT)),
+            checkpoint: bytes
+                .first_chunk()
+                .copied()
+                .filter(|_| has(Batch::CHECKPOINT)),
             expect: after
                 .first_chunk()
                 .map(|it| StreamSeq(u64::from_le_bytes(*it)))
                 .filter(|_| has(Batch::EXPECT)),
-            key: after[key_at..].first_chunk().map(|it| Key(*it)).filter(|_| has(Batch::KEY)),
+            key: after[key_at..]
+                .first_chunk()
+                .map(|it| Key(*it))
+                .filter(|_| has(Batch::KEY)),
         };
         (wrapping, framed)
     }

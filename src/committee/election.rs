@@ -53,22 +53,34 @@ pub struct Outlook {
 
 impl Lookout {
     pub fn new(members: usize, dead_after: Duration) -> Self {
-        Self { records: vec![Record::default(); members], dead_after, looked_at: None }
+        Self {
+            records: vec![Record::default(); members],
+            dead_after,
+            looked_at: None,
+        }
     }
 
     pub fn look(&mut self, sightings: impl Iterator<Item = Sighting>, now: Tick) -> Outlook {
         // If the observer was paused too, that time is not held against the others.
         let before = self.looked_at.replace(now);
         let elapsed = now.since(before.unwrap_or(now)).min(self.dead_after / 2);
-        let count =
-            |timer: Duration, has_moved| if has_moved { Duration::ZERO } else { timer + elapsed };
+        let count = |timer: Duration, has_moved| {
+            if has_moved {
+                Duration::ZERO
+            } else {
+                timer + elapsed
+            }
+        };
         for (record, seen) in self.records.iter_mut().zip(sightings) {
             let last = std::mem::replace(&mut record.last, seen);
             let (has_claimed, has_beaten) =
                 (seen.claim != last.claim, seen.heartbeat != last.heartbeat);
             record.pulseless = match before.is_some() && seen.pulse != last.pulse {
                 true => Some(Duration::ZERO),
-                false => record.pulseless.map(|timer| timer + elapsed).filter(|_| !seen.is_vacant),
+                false => record
+                    .pulseless
+                    .map(|timer| timer + elapsed)
+                    .filter(|_| !seen.is_vacant),
             };
             record.beatless = count(record.beatless, has_claimed || has_beaten);
             record.has_led = !has_claimed
@@ -83,7 +95,11 @@ impl Lookout {
             (!is_gone(it) && it.pulseless.is_some_and(|timer| timer < self.dead_after))
                 .then_some(it.last.bulletin)
         };
-        let claimants = self.records.iter().enumerate().filter(|(_, it)| it.last.claim > 0);
+        let claimants = self
+            .records
+            .iter()
+            .enumerate()
+            .filter(|(_, it)| it.last.claim > 0);
         Outlook {
             living: self.records.iter().map(living).collect(),
             gone: self.records.iter().map(is_gone).collect(),
@@ -96,7 +112,8 @@ impl Lookout {
 
 impl Outlook {
     pub fn in_charge(&self) -> Option<usize> {
-        self.claimant.and_then(|(member, is_in_charge)| is_in_charge.then_some(member))
+        self.claimant
+            .and_then(|(member, is_in_charge)| is_in_charge.then_some(member))
     }
 
     /// Whether a member could take over, and would stay.
@@ -119,7 +136,10 @@ impl Outlook {
         let has_working_disk =
             |&member: &usize| self.living[member].is_some_and(|it| it.has_working_disk());
         let mut candidates = ranking.iter().copied().filter(is_candidate);
-        let best = candidates.clone().find(has_working_disk).or_else(|| candidates.next());
+        let best = candidates
+            .clone()
+            .find(has_working_disk)
+            .or_else(|| candidates.next());
         best.filter(|_| self.in_charge().is_none())
     }
 
@@ -148,13 +168,24 @@ mod tests {
         fn new() -> Self {
             let member = |role, claim| Sighting {
                 claim,
-                bulletin: Bulletin { role, ..Bulletin::default() },
+                bulletin: Bulletin {
+                    role,
+                    ..Bulletin::default()
+                },
                 ..Sighting::default()
             };
-            let members =
-                [member(Role::Leading, 3), member(Role::Ready, 0), member(Role::Ready, 0)];
+            let members = [
+                member(Role::Leading, 3),
+                member(Role::Ready, 0),
+                member(Role::Ready, 0),
+            ];
             let lookout = Lookout::new(3, DEAD_AFTER);
-            let mut scene = Self { members, running: [true; 3], lookout, now: Tick(0) };
+            let mut scene = Self {
+                members,
+                running: [true; 3],
+                lookout,
+                now: Tick(0),
+            };
             scene.pass(3, 1);
             scene
         }

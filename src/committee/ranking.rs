@@ -20,8 +20,9 @@ impl Ring {
     /// The members are known by their places among the names.
     pub fn new(names: impl IntoIterator<Item = impl AsRef<str>>, range: NonZeroU64) -> Self {
         let place = |name: &str| {
-            let mut positions: Vec<_> =
-                (0..POSITIONS).map(|seed| xxh3_64_with_seed(name.as_bytes(), seed) >> 1).collect();
+            let mut positions: Vec<_> = (0..POSITIONS)
+                .map(|seed| xxh3_64_with_seed(name.as_bytes(), seed) >> 1)
+                .collect();
             positions.sort_unstable();
             positions
         };
@@ -47,7 +48,10 @@ impl Ring {
         };
         let nearest = |positions: &[u64]| {
             let after = positions.partition_point(|&position| position < target) + positions.len();
-            [after - 1, after].map(|at| distance(positions[at % positions.len()])).into_iter().min()
+            [after - 1, after]
+                .map(|at| distance(positions[at % positions.len()]))
+                .into_iter()
+                .min()
         };
         let mut members: Vec<_> = (0..self.positions.len()).collect();
         members.sort_by_cached_key(|&member| nearest(&self.positions[member]));
@@ -82,7 +86,10 @@ mod tests {
             for ranking in (0..ranges as u64).map(|range| ring.ranking(range * 1000)) {
                 (0..2).for_each(|rank| counts[ranking[rank]][rank] += 1);
             }
-            let is_fair = counts.iter().flatten().all(|count| (9_000..=11_000).contains(count));
+            let is_fair = counts
+                .iter()
+                .flatten()
+                .all(|count| (9_000..=11_000).contains(count));
             assert!(is_fair, "{counts:?}");
         }
     }

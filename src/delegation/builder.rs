@@ -72,30 +72,45 @@ impl<S: State> MemberBuilder<S> {
     /// How many members must endorse a record, its sender and its coordinator included. The default is all of them, so
     /// nothing ends while one is down.
     pub fn endorsements(self, members: usize) -> Self {
-        Self { endorsements: members, ..self }
+        Self {
+            endorsements: members,
+            ..self
+        }
     }
 
     /// The number of records after which the members are ranked anew. The default is 100,000.
     pub fn range(self, records: u64) -> Self {
-        Self { range: records, ..self }
+        Self {
+            range: records,
+            ..self
+        }
     }
 
     /// How long a coordinator may leave a delegation unanswered, before the next-ranked member is used: 10 ms to
     /// an hour. Heartbeats are a tenth of it apart. A round trip between members should take under a thirtieth, and a call of
     /// the [`State`]'s, or its clone, under a third. The default is a second.
     pub fn dead_after(self, time: Duration) -> Self {
-        Self { dead_after: time, ..self }
+        Self {
+            dead_after: time,
+            ..self
+        }
     }
 
     /// Says that the state which [`open`](Self::open) gets includes the records up to this one, as one that was saved from
     /// [`Member::state`] does. Without this it includes none.
     pub fn after(self, stream_seq: StreamSeq) -> Self {
-        Self { after: stream_seq.0, ..self }
+        Self {
+            after: stream_seq.0,
+            ..self
+        }
     }
 
     /// Listens on this `HOST:PORT`, and not on the address at which the others reach it.
     pub fn listen(self, address: impl Into<String>) -> Self {
-        Self { listen: Some(address.into()), ..self }
+        Self {
+            listen: Some(address.into()),
+            ..self
+        }
     }
 
     /// Uses TLS with the other members. It shows the certificate in the first PEM file, whose key is in the second, and trusts those in the third.
@@ -105,24 +120,36 @@ impl<S: State> MemberBuilder<S> {
         key: impl Into<PathBuf>,
         ca: impl Into<PathBuf>,
     ) -> Self {
-        Self { tls: Some([cert.into(), key.into(), ca.into()]), ..self }
+        Self {
+            tls: Some([cert.into(), key.into(), ca.into()]),
+            ..self
+        }
     }
 
     /// Proves to the other members that it holds this [token](Log::create_token) of the log's, which must have the member's
     /// name, and speaks only with members that prove theirs. The secret is not sent. Give every member a token, or none.
     pub fn token(self, secret: impl Into<String>) -> Self {
-        Self { token: Some(secret.into()), ..self }
+        Self {
+            token: Some(secret.into()),
+            ..self
+        }
     }
 
     /// Lets it listen on an address other than loopback without [TLS](Self::tls) and a [token](Self::token).
     pub fn insecure(self) -> Self {
-        Self { is_insecure: true, ..self }
+        Self {
+            is_insecure: true,
+            ..self
+        }
     }
 
     /// Reads the stream's records into `state`, and joins the group. The intents that are stored in `dir` go on. The log must have a journal.
     pub fn open(self, dir: impl AsRef<Path>, state: S) -> Result<Member<S>> {
         let (charter, me) = self.charter()?;
-        let ledger = Ledger { stream: self.log.stream(&self.stream)?, log: self.log.clone() };
+        let ledger = Ledger {
+            stream: self.log.stream(&self.stream)?,
+            log: self.log.clone(),
+        };
         let (log, last) = (ledger.stream.log(), ledger.stream.last_seq.0);
         if self.after > last {
             let why = format!(
@@ -134,7 +161,11 @@ impl<S: State> MemberBuilder<S> {
             );
         }
         let nonce = getrandom::u64().map_err(Error::system("draw a random number"))?;
-        let owner = Owner { log, stream: self.stream.clone(), member: self.name.clone() };
+        let owner = Owner {
+            log,
+            stream: self.stream.clone(),
+            member: self.name.clone(),
+        };
         let store = Store::open(dir.as_ref(), owner, nonce)?;
         let max_record = MAX_SIZE.min(self.log.policy()?.max_record as usize);
         let mut machine = Machine::new(&charter, me, (state, self.after), max_record, nonce);
@@ -159,22 +190,43 @@ impl<S: State> MemberBuilder<S> {
 
     /// With this member's index.
     fn charter(&self) -> Result<(Charter, usize)> {
-        let Self { name, endorsements, dead_after, .. } = self;
+        let Self {
+            name,
+            endorsements,
+            dead_after,
+            ..
+        } = self;
         let names: Vec<_> = self.members.iter().map(|(name, _)| name.clone()).collect();
-        names.iter().try_for_each(|name| check_name("member", name, Token::MAX_NAME))?;
+        names
+            .iter()
+            .try_for_each(|name| check_name("member", name, Token::MAX_NAME))?;
         let me = names.iter().position(|it| it == name);
         let me = me.ok_or_else(|| Error::invalid(format!("{name:?} is not among the members")))?;
         let why = if names.len() > MAX_MEMBERS {
-            format!("a group has at most {MAX_MEMBERS} members, and this one has {}", names.len())
+            format!(
+                "a group has at most {MAX_MEMBERS} members, and this one has {}",
+                names.len()
+            )
         } else if let Some([twin, _]) = names.array_windows().find(|[a, b]| a == b) {
             format!("the member {twin:?} is named twice")
         } else if !(1..=names.len()).contains(endorsements) {
-            format!("a record needs 1 to {} endorsements, and not {endorsements}", names.len())
+            format!(
+                "a record needs 1 to {} endorsements, and not {endorsements}",
+                names.len()
+            )
         } else if !(Duration::from_millis(10)..=Duration::from_secs(3600)).contains(dead_after) {
             format!("dead_after is 10 ms to an hour, and not {dead_after:?}")
         } else if let Some(range) = NonZeroU64::new(self.range) {
             let (endorsements, dead_after) = (*endorsements, *dead_after);
-            return Ok((Charter { names, range, endorsements, dead_after }, me));
+            return Ok((
+                Charter {
+                    names,
+                    range,
+                    endorsements,
+                    dead_after,
+                },
+                me,
+            ));
         } else {
             "a range has at least one record".into()
         };
@@ -182,30 +234,51 @@ impl<S: State> MemberBuilder<S> {
     }
 
     fn mesh(&self, group: u64, names: Vec<String>, me: usize) -> Result<Mesh> {
-        let addresses = self.members.iter().map(|(_, address)| Address::parse(address));
+        let addresses = self
+            .members
+            .iter()
+            .map(|(_, address)| Address::parse(address));
         let network = Tcp {
             addresses: addresses.collect::<Result<_>>()?,
-            tls: self.tls.as_ref().map(|[.., ca]| Connector::trusting(ca)).transpose()?,
+            tls: self
+                .tls
+                .as_ref()
+                .map(|[.., ca]| Connector::trusting(ca))
+                .transpose()?,
         };
-        let tls = self.tls.as_ref().map(|[cert, key, _]| Acceptor::new(cert, key)).transpose()?;
+        let tls = self
+            .tls
+            .as_ref()
+            .map(|[cert, key, _]| Acceptor::new(cert, key))
+            .transpose()?;
         let token = self.token.as_deref().map(secret_in).transpose()?;
         if let Some(token) = token {
             // No handshake has this challenge, since each of those is a SHA-256 digest.
             let proof = TokenProof::new(token, [0; 32]);
-            self.log.check_proof(self.name.clone(), proof).map_err(|error| {
-                if error.code() == ErrorCode::Unauthenticated {
-                    error.with_help("give each member the token that has its name")
-                } else {
-                    error
-                }
-            })?;
+            self.log
+                .check_proof(self.name.clone(), proof)
+                .map_err(|error| {
+                    if error.code() == ErrorCode::Unauthenticated {
+                        error.with_help("give each member the token that has its name")
+                    } else {
+                        error
+                    }
+                })?;
         }
         let is_exempt = self.is_insecure || tls.is_some() && token.is_some();
         let own = Address::parse(self.listen.as_ref().unwrap_or(&self.members[me].1))?;
         let help = "give it `tls` and `token`, or on a network that you trust `insecure`";
-        let exposure = (!is_exempt).then_some(Exposure { lacking: "TLS and a token", help });
+        let exposure = (!is_exempt).then_some(Exposure {
+            lacking: "TLS and a token",
+            help,
+        });
         let listeners = net::listen(&own, exposure)?;
-        let credentials = Credentials { group, names, me, token: token.map(Into::into) };
+        let credentials = Credentials {
+            group,
+            names,
+            me,
+            token: token.map(Into::into),
+        };
         Mesh::new(credentials, &network, (listeners, tls), &self.log)
     }
 }

@@ -52,8 +52,17 @@ impl<S: State> Driver<S> {
     ) -> Result<Arc<Self>> {
         let reader = ledger.reader(machine.state().1).follow().open()?;
         let ((appends, queue), alarm) = (mpsc::channel(), mesh.alarm.clone());
-        let running = Ok(Running { machine, mesh, appends, trouble: None });
-        let inside = Mutex::new(Inside { running, ends: VecDeque::new(), is_napping: false });
+        let running = Ok(Running {
+            machine,
+            mesh,
+            appends,
+            trouble: None,
+        });
+        let inside = Mutex::new(Inside {
+            running,
+            ends: VecDeque::new(),
+            is_napping: false,
+        });
         let driver = Arc::new(Self {
             inside,
             has_news: Condvar::new(),
@@ -77,7 +86,8 @@ impl<S: State> Driver<S> {
         let driver = self.clone();
         let spawned = sys::spawn(name, move || {
             let done = catch_unwind(AssertUnwindSafe(|| work(&driver)));
-            done.unwrap_or_else(|_| Err(panicked())).unwrap_or_else(|error| driver.halt(error));
+            done.unwrap_or_else(|_| Err(panicked()))
+                .unwrap_or_else(|error| driver.halt(error));
         });
         spawned.map_or_else(|error| self.halt(error), drop);
     }
@@ -89,7 +99,12 @@ impl<S: State> Driver<S> {
             })?;
             if !has_more {
                 let mut inside = self.lock();
-                let patience = inside.running.as_ref().map_err(Error::clone)?.machine.patience();
+                let patience = inside
+                    .running
+                    .as_ref()
+                    .map_err(Error::clone)?
+                    .machine
+                    .patience();
                 inside.is_napping = patience.is_none();
                 drop(inside);
                 self.alarm.wait(patience.unwrap_or(NAP));
@@ -113,8 +128,10 @@ impl<S: State> Driver<S> {
     }
 
     fn note_stop(&self, run: u64, error: Error) {
-        let is_race =
-            matches!(error.code(), ErrorCode::SequenceMismatch | ErrorCode::IdempotencyKeyReused);
+        let is_race = matches!(
+            error.code(),
+            ErrorCode::SequenceMismatch | ErrorCode::IdempotencyKeyReused
+        );
         // A member that has halted has nothing to learn.
         let _ = self.tell(|it, now| {
             it.machine.stopped(run, now);
@@ -133,7 +150,11 @@ impl<S: State> Driver<S> {
     /// Gives the machine news, steps it, and does what it asks. A panic halts the member.
     pub fn tell<T>(&self, news: impl FnOnce(&mut Running<S>, Tick) -> T) -> Result<T> {
         let mut inside = self.lock();
-        let Inside { running, ends, is_napping } = &mut *inside;
+        let Inside {
+            running,
+            ends,
+            is_napping,
+        } = &mut *inside;
         let (it, known) = (running.as_mut().map_err(|error| error.clone())?, ends.len());
         let now = self.stopwatch.now();
         let told = catch_unwind(AssertUnwindSafe(|| {
@@ -181,7 +202,9 @@ impl<S: State> Driver<S> {
 
     pub fn next_end(&self, timeout: Duration) -> Result<Option<End>> {
         let is_idle = |it: &mut Inside<S>| it.ends.is_empty() && it.running.is_ok();
-        let waited = self.has_news.wait_timeout_while(self.lock(), timeout, is_idle);
+        let waited = self
+            .has_news
+            .wait_timeout_while(self.lock(), timeout, is_idle);
         let (mut inside, _) = waited.unwrap_or_else(PoisonError::into_inner);
         match inside.ends.pop_front() {
             None => inside.running.as_ref().map(|_| None).map_err(Error::clone),

@@ -45,7 +45,8 @@ impl Sheaf {
             for (record, number) in batch.records().zip(batch.stream_seq.0..) {
                 let start = self.bytes.len();
                 self.bytes.extend_from_slice(record);
-                self.records.push_back((StreamSeq(number), batch.key, start..self.bytes.len()));
+                self.records
+                    .push_back((StreamSeq(number), batch.key, start..self.bytes.len()));
             }
             patience = Duration::ZERO;
         }
@@ -64,7 +65,11 @@ impl Sheaf {
 impl Ledger {
     /// It reads only what is on disk, so no state is ever taken back.
     pub fn reader(&self, after: u64) -> ReaderBuilder {
-        self.log.reader().stream(&self.stream).level(Level::Durable).from(after + 1)
+        self.log
+            .reader()
+            .stream(&self.stream)
+            .level(Level::Durable)
+            .from(after + 1)
     }
 
     /// Appends until the channel closes, and tells of each run that has `stopped`.
@@ -74,10 +79,15 @@ impl Ledger {
         loop {
             let done = match appends.recv_timeout(if is_settled { Duration::MAX } else { POLL }) {
                 Err(RecvTimeoutError::Disconnected) => return,
-                Err(RecvTimeoutError::Timeout) => {
-                    session.as_mut().map_or(Ok(true), |it| Ok(it.try_flush()?.is_some()))
-                }
-                Ok(Append { run, key, expect, record }) => {
+                Err(RecvTimeoutError::Timeout) => session
+                    .as_mut()
+                    .map_or(Ok(true), |it| Ok(it.try_flush()?.is_some())),
+                Ok(Append {
+                    run,
+                    key,
+                    expect,
+                    record,
+                }) => {
                     batch.clear();
                     batch.push(&record);
                     batch.set_key(key);
@@ -98,9 +108,15 @@ impl Ledger {
     fn send(&self, session: &mut Option<Publisher>, is_new: bool, batch: &Batch) -> Result<()> {
         if is_new {
             *session = None;
-            let publisher = self.log.publisher().stream(&self.stream).stop_on_refusal(true);
+            let publisher = self
+                .log
+                .publisher()
+                .stream(&self.stream)
+                .stop_on_refusal(true);
             *session = Some(publisher.ack(Ack::Durable).open()?);
         }
-        session.as_mut().map_or(Ok(()), |it| it.send_batch(batch).map(drop))
+        session
+            .as_mut()
+            .map_or(Ok(()), |it| it.send_batch(batch).map(drop))
     }
 }

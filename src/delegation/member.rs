@@ -46,7 +46,9 @@ impl<S: State> Member<S> {
         name: &str,
         members: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
     ) -> MemberBuilder<S> {
-        let members = members.into_iter().map(|(name, address)| (name.into(), address.into()));
+        let members = members
+            .into_iter()
+            .map(|(name, address)| (name.into(), address.into()));
         MemberBuilder::new(log, stream, name, members.collect())
     }
 
@@ -70,26 +72,39 @@ impl<S: State> Member<S> {
         let ids = store.add(intents, self.driver()?.look(|it| it.machine.state().1)?)?;
         // They are stored, so a halt only puts them off.
         let _ = self.driver.tell(|it, _| {
-            ids.iter().for_each(|id| it.machine.submit(*id, store.intents()[id].intent.clone()));
+            ids.iter()
+                .for_each(|id| it.machine.submit(*id, store.intents()[id].intent.clone()));
         });
         Ok(ids)
     }
 
     fn store(&self) -> Result<MutexGuard<'_, Store>> {
-        self.store.owner().require_current().map_err(Error::inherited)?;
+        self.store
+            .owner()
+            .require_current()
+            .map_err(Error::inherited)?;
         Ok(self.store.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     fn driver(&self) -> Result<&Driver<S>> {
-        self.driver.owner().require_current().map_err(Error::inherited)?;
+        self.driver
+            .owner()
+            .require_current()
+            .map_err(Error::inherited)?;
         Ok(&self.driver)
     }
 
     /// The intents that are stored and not forgotten, with their ids. After a crash in [`submit`](Self::submit), or its
     /// [`OutcomeUnknown`](ErrorCode::OutcomeUnknown), open the member again and look here before you submit anew.
     pub fn intents(&self) -> Vec<(Key, Vec<u8>)> {
-        let Ok(store) = self.store() else { return Vec::new() };
-        store.intents().iter().map(|(&id, stored)| (id, stored.intent.clone())).collect()
+        let Ok(store) = self.store() else {
+            return Vec::new();
+        };
+        store
+            .intents()
+            .iter()
+            .map(|(&id, stored)| (id, stored.intent.clone()))
+            .collect()
     }
 
     /// The next of this member's intents to end, unless `timeout` passes first. Each is returned once, and then once
@@ -116,17 +131,33 @@ impl<S: State> Member<S> {
 
     /// How it is doing. Look here when intents do not end.
     pub fn status(&self) -> Result<Status> {
-        self.driver()?.look(|Running { machine, mesh, trouble, .. }| {
-            let coordinator = self.names[machine.choice()].clone();
-            let awaited = machine.awaited().iter().map(|&member| {
-                let why =
-                    format!("the coordinator {coordinator:?} waits for {:?}", self.names[member]);
-                Error::new(ErrorCode::NoServer, why)
-                    .with_help("see whether that one runs, and the status of both")
-            });
-            let troubles = awaited.chain(mesh.troubles()).chain(trouble.clone()).collect();
-            Status { coordinator, pending: machine.pending(), troubles }
-        })
+        self.driver()?.look(
+            |Running {
+                 machine,
+                 mesh,
+                 trouble,
+                 ..
+             }| {
+                let coordinator = self.names[machine.choice()].clone();
+                let awaited = machine.awaited().iter().map(|&member| {
+                    let why = format!(
+                        "the coordinator {coordinator:?} waits for {:?}",
+                        self.names[member]
+                    );
+                    Error::new(ErrorCode::NoServer, why)
+                        .with_help("see whether that one runs, and the status of both")
+                });
+                let troubles = awaited
+                    .chain(mesh.troubles())
+                    .chain(trouble.clone())
+                    .collect();
+                Status {
+                    coordinator,
+                    pending: machine.pending(),
+                    troubles,
+                }
+            },
+        )
     }
 
     /// For the harness.
@@ -147,6 +178,8 @@ impl<S: State> Drop for Member<S> {
 
 impl<S: State> std::fmt::Debug for Member<S> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Member").field("status", &self.status()).finish_non_exhaustive()
+        f.debug_struct("Member")
+            .field("status", &self.status())
+            .finish_non_exhaustive()
     }
 }

@@ -14,7 +14,10 @@ use crate::{Error, ErrorCode, Key, Result};
 
 const FILE: &str = "intents";
 const SPARE: &str = "intents.spare";
-const ENVELOPE: Envelope = Envelope { magic: *b"EMBINTNT", additions: &[] };
+const ENVELOPE: Envelope = Envelope {
+    magic: *b"EMBINTNT",
+    additions: &[],
+};
 /// The file is written whole, so this bounds what one submission costs.
 const MAX_BYTES: usize = 4 << 20;
 
@@ -51,16 +54,24 @@ impl Store {
     pub fn open(dir: &Path, owner: Owner, nonce: u64) -> Result<Self> {
         let directory = Directory::create(dir, 0o600)?;
         let _lock = directory.lock_or("a member or a server has it open")?;
-        let found = ENVELOPE.read::<(Owner, BTreeMap<_, _>)>(&directory, FILE).map_err(
-            |error| match error.code() {
+        let found = ENVELOPE
+            .read::<(Owner, BTreeMap<_, _>)>(&directory, FILE)
+            .map_err(|error| match error.code() {
                 ErrorCode::Damaged => error.with_help("remove it to go on without its intents"),
                 _ => error,
-            },
-        )?;
+            })?;
         let intents = match found {
             Some((theirs, intents)) if theirs != owner && !intents.is_empty() => {
-                let Owner { log, stream, member } = theirs;
-                let place = if log == owner.log { "" } else { " in another log" };
+                let Owner {
+                    log,
+                    stream,
+                    member,
+                } = theirs;
+                let place = if log == owner.log {
+                    ""
+                } else {
+                    " in another log"
+                };
                 let why = format!("it has intents of the member {member:?} for {stream:?}{place}");
                 return Err(Error::invalid(format!("cannot use {dir:?}: {why}"))
                     .with_help("give each member of each group a directory of its own"));
@@ -68,7 +79,14 @@ impl Store {
             found => found.map(|(_, intents)| intents).unwrap_or_default(),
         };
         let next_id = u128::from(nonce) << 64;
-        Ok(Self { directory, _lock, owner, intents, next_id, changed_at: None })
+        Ok(Self {
+            directory,
+            _lock,
+            owner,
+            intents,
+            next_id,
+            changed_at: None,
+        })
     }
 
     pub fn intents(&self) -> &BTreeMap<Key, Stored> {
@@ -81,22 +99,38 @@ impl Store {
         intents: impl IntoIterator<Item = impl AsRef<[u8]>>,
         after: u64,
     ) -> Result<Vec<Key>> {
-        let (mut new, mut bytes) =
-            (Vec::new(), self.intents.values().map(|it| it.intent.len()).sum::<usize>());
+        let (mut new, mut bytes) = (
+            Vec::new(),
+            self.intents
+                .values()
+                .map(|it| it.intent.len())
+                .sum::<usize>(),
+        );
         for intent in intents {
             let intent = intent.as_ref();
             bytes += intent.len();
             check_room(intent.len(), self.intents.len() + new.len(), bytes)?;
             self.next_id += 1;
-            new.push((Key::from(self.next_id), Stored { after, intent: intent.into() }));
+            new.push((
+                Key::from(self.next_id),
+                Stored {
+                    after,
+                    intent: intent.into(),
+                },
+            ));
         }
         let ids: Vec<_> = new.iter().map(|(id, _)| *id).collect();
         self.intents.extend(new);
         self.changed_at = self.changed_at.or(ids.first().map(|_| Instant::now()));
-        let saved = self.save().inspect_err(|_| ids.iter().for_each(|id| self.forget(id)));
+        let saved = self
+            .save()
+            .inspect_err(|_| ids.iter().for_each(|id| self.forget(id)));
         saved.map(|()| ids).map_err(|error| match error.code() {
             ErrorCode::DiskFull => error,
-            _ => error.recoded(ErrorCode::OutcomeUnknown, "a restart may find the intents stored"),
+            _ => error.recoded(
+                ErrorCode::OutcomeUnknown,
+                "a restart may find the intents stored",
+            ),
         })
     }
 

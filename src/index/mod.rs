@@ -16,7 +16,10 @@ use crate::journal::{Disk, Journal};
 use crate::protocol::{StreamId, StreamSeq};
 
 /// Its version is that of the runs too.
-const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCIDX", additions: &[] };
+const ENVELOPE: Envelope = Envelope {
+    magic: *b"EMBRCIDX",
+    additions: &[],
+};
 const SPARE: &str = "index.spare";
 
 /// Rows for the holes that a repair has left, which concern every stream, are filed under this.
@@ -41,7 +44,9 @@ impl Index {
     pub fn read(journal: &Journal, durable: u64) -> Result<Option<Self>> {
         let fits = |index: &Self| {
             index.end() <= durable
-                && journal.marker_of(index.anchor.0).is_ok_and(|it| it == index.anchor.1)
+                && journal
+                    .marker_of(index.anchor.0)
+                    .is_ok_and(|it| it == index.anchor.1)
         };
         Ok(ENVELOPE.read(journal.disk(), Self::FILE)?.filter(fits))
     }

@@ -32,8 +32,19 @@ pub struct Row {
 impl Row {
     /// Only the low half of the segment's number is kept. A reader that finds no frame there scans.
     fn encode(&self) -> [[u8; 8]; 4] {
-        let Self { stream, entry, last, spot } = *self;
-        [spot.segment << 32 | u64::from(stream.0), entry, last.0, spot.offset].map(u64::to_le_bytes)
+        let Self {
+            stream,
+            entry,
+            last,
+            spot,
+        } = *self;
+        [
+            spot.segment << 32 | u64::from(stream.0),
+            entry,
+            last.0,
+            spot.offset,
+        ]
+        .map(u64::to_le_bytes)
     }
 
     fn decode(bytes: &[u8]) -> Self {
@@ -43,7 +54,10 @@ impl Row {
             stream: StreamId(both as u32),
             entry,
             last: StreamSeq(last),
-            spot: Spot { segment: both >> 32, offset },
+            spot: Spot {
+                segment: both >> 32,
+                offset,
+            },
         }
     }
 }
@@ -69,7 +83,11 @@ impl Run {
 
     /// It covers the block's place too, so that no other block can pass for it.
     fn checksum(&self, block: u64, bytes: &[u8]) -> [u8; 4] {
-        let place = crc32c([self.after, self.through, block].map(u64::to_le_bytes).as_flattened());
+        let place = crc32c(
+            [self.after, self.through, block]
+                .map(u64::to_le_bytes)
+                .as_flattened(),
+        );
         crc32c_append(place, &bytes[..BLOCK - 4]).to_le_bytes()
     }
 }
@@ -104,7 +122,11 @@ impl RunReader {
 
     /// Makes sure that the row `at` can be read.
     pub(super) fn reopen_for(&mut self, disk: &dyn Disk, at: u64) -> Result<()> {
-        if self.loaded == Some(at / ROWS as u64) { Ok(()) } else { self.reopen(disk) }
+        if self.loaded == Some(at / ROWS as u64) {
+            Ok(())
+        } else {
+            self.reopen(disk)
+        }
     }
 
     fn reopen(&mut self, disk: &dyn Disk) -> Result<()> {
@@ -129,7 +151,10 @@ impl RunReader {
     }
 
     fn load(&mut self, block: u64) -> Result<()> {
-        let (file, offset) = (self.file.as_ref().expect("it is open"), block * BLOCK as u64);
+        let (file, offset) = (
+            self.file.as_ref().expect("it is open"),
+            block * BLOCK as u64,
+        );
         self.loaded = None;
         let read = file
             .read(offset, &mut *self.block)
@@ -146,8 +171,11 @@ impl RunReader {
         let (mut low, mut high) = (0, self.run.rows);
         while low < high {
             let middle = low.midpoint(high);
-            (low, high) =
-                if is_early(&self.row(middle)?) { (middle + 1, high) } else { (low, middle) };
+            (low, high) = if is_early(&self.row(middle)?) {
+                (middle + 1, high)
+            } else {
+                (low, middle)
+            };
         }
         Ok(low)
     }
@@ -165,10 +193,20 @@ pub struct RunWriter {
 impl RunWriter {
     /// Begins the run for the entries after `after`, up to `through`.
     pub fn begin(disk: &dyn Disk, after: u64, through: u64) -> Result<Self> {
-        let run = Run { after, through, rows: 0 };
+        let run = Run {
+            after,
+            through,
+            rows: 0,
+        };
         let path = disk.path(&run.name());
         let file = disk.open(&run.name(), true).map_err(write_failed(&path))?;
-        Ok(Self { run, path, file, written: 0, buffer: Vec::new() })
+        Ok(Self {
+            run,
+            path,
+            file,
+            written: 0,
+            buffer: Vec::new(),
+        })
     }
 
     /// The run so far.
@@ -184,19 +222,27 @@ impl RunWriter {
         if self.buffer.len() % BLOCK == ROWS * ROW {
             self.seal_block();
         }
-        if self.buffer.len() < SPILL { Ok(()) } else { self.spill() }
+        if self.buffer.len() < SPILL {
+            Ok(())
+        } else {
+            self.spill()
+        }
     }
 
     fn seal_block(&mut self) {
         let start = self.buffer.len() / BLOCK * BLOCK;
         self.buffer.resize(start + BLOCK, 0);
-        let checksum =
-            self.run.checksum((self.written + start as u64) / BLOCK as u64, &self.buffer[start..]);
+        let checksum = self.run.checksum(
+            (self.written + start as u64) / BLOCK as u64,
+            &self.buffer[start..],
+        );
         self.buffer[start + BLOCK - 4..].copy_from_slice(&checksum);
     }
 
     fn spill(&mut self) -> Result<()> {
-        self.file.write(self.written, &self.buffer).map_err(write_failed(&self.path))?;
+        self.file
+            .write(self.written, &self.buffer)
+            .map_err(write_failed(&self.path))?;
         self.written += self.buffer.len() as u64;
         self.buffer.clear();
         Ok(())
@@ -208,6 +254,9 @@ impl RunWriter {
             self.seal_block();
         }
         self.spill()?;
-        self.file.sync().map_err(Error::file("sync", &self.path)).map(|()| self.run)
+        self.file
+            .sync()
+            .map_err(Error::file("sync", &self.path))
+            .map(|()| self.run)
     }
 }

@@ -17,7 +17,11 @@ pub struct Trail {
 impl Trail {
     /// One at the start.
     pub fn new(stream: StreamId) -> Self {
-        Self { stream, run: 0, place: None }
+        Self {
+            stream,
+            run: 0,
+            place: None,
+        }
     }
 
     /// The first row with an entry after `position`, in the same index as at every earlier call.

@@ -18,7 +18,12 @@ impl SegmentHeader {
     /// The header of a new segment.
     pub fn new(log: u128, number: u64, start: Point) -> Result<Self> {
         let marker = getrandom::u64().map_err(Error::system("choose a segment's marker"))?;
-        Ok(Self { log, number, marker, start })
+        Ok(Self {
+            log,
+            number,
+            marker,
+            start,
+        })
     }
 }
 
@@ -43,7 +48,11 @@ impl Catalog {
             }
         };
         let (durable, is_new) = (Shared::new(manifest.durable), manifest.last == 0);
-        let catalog = Self { disk: disk.clone(), manifest: Shared::new(manifest), durable };
+        let catalog = Self {
+            disk: disk.clone(),
+            manifest: Shared::new(manifest),
+            durable,
+        };
         if is_new {
             catalog.add_segment(Point::default())?;
         }
@@ -52,7 +61,10 @@ impl Catalog {
 
     /// The journal as it is now.
     pub fn journal(&self) -> Journal {
-        Journal { disk: self.disk.clone(), manifest: *self.manifest.lock() }
+        Journal {
+            disk: self.disk.clone(),
+            manifest: *self.manifest.lock(),
+        }
     }
 
     /// The end of what its writer has synced.
@@ -68,9 +80,12 @@ impl Catalog {
     pub(super) fn add_segment(&self, start: Point) -> Result<(SegmentHeader, Arc<dyn DiskFile>)> {
         let Manifest { log, last, .. } = *self.manifest.lock();
         let header = SegmentHeader::new(log, last + 1, start)?;
-        let file = self.disk.write(&segment_name(header.number), &header.encode())?;
+        let file = self
+            .disk
+            .write(&segment_name(header.number), &header.encode())?;
         self.disk.sync_names()?;
-        self.update(|manifest| manifest.last = header.number).map(|()| (header, file))
+        self.update(|manifest| manifest.last = header.number)
+            .map(|()| (header, file))
     }
 
     /// Records how far the journal is durable, so that damage up to there is never taken for a torn write.
@@ -105,13 +120,18 @@ impl Catalog {
     /// Removes the segments before `first`, and any that a crash left behind.
     pub fn trim(&self, first: u64) -> Result<()> {
         self.update(|manifest| manifest.first = first)?;
-        let old = Manifest::segments_in(&*self.disk)?.into_iter().take_while(|&it| it < first);
+        let old = Manifest::segments_in(&*self.disk)?
+            .into_iter()
+            .take_while(|&it| it < first);
         { old }.try_for_each(|number| self.disk.discard(&segment_name(number)))
     }
 
     fn update(&self, change: impl FnOnce(&mut Manifest)) -> Result<()> {
         let mut manifest = self.manifest.lock();
-        let mut changed = Manifest { durable: *self.durable.lock(), ..*manifest };
+        let mut changed = Manifest {
+            durable: *self.durable.lock(),
+            ..*manifest
+        };
         change(&mut changed);
         if changed != *manifest {
             changed.write(&*self.disk)?;

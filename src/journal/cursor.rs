@@ -27,14 +27,19 @@ pub struct Journal {
 impl Journal {
     /// `None` if the directory holds no journal.
     pub fn open(disk: &Arc<dyn Disk>) -> Result<Option<Self>> {
-        let Some(mut manifest) = Manifest::read(&**disk)? else { return Ok(None) };
+        let Some(mut manifest) = Manifest::read(&**disk)? else {
+            return Ok(None);
+        };
         // Frames follow the manifest, so only a copy of a live directory has any beyond it.
         while let Some(next) = disk.find(&segment_name(manifest.last + 1))?
             && next.size().is_ok_and(|size| size > SegmentHeader::LEN)
         {
             manifest.last += 1;
         }
-        Ok((manifest.last > 0).then(|| Self { disk: disk.clone(), manifest }))
+        Ok((manifest.last > 0).then(|| Self {
+            disk: disk.clone(),
+            manifest,
+        }))
     }
 
     /// Its directory.
@@ -44,7 +49,10 @@ impl Journal {
 
     /// A journal that is taken to hold this, whatever its directory says.
     pub fn with(disk: &Arc<dyn Disk>, manifest: Manifest) -> Self {
-        Self { disk: disk.clone(), manifest }
+        Self {
+            disk: disk.clone(),
+            manifest,
+        }
     }
 
     /// An error unless every segment's file is there.
@@ -64,7 +72,10 @@ impl Journal {
     pub fn missing(&self, number: u64) -> Error {
         match Manifest::read(&*self.disk) {
             Ok(Some(manifest)) if manifest.first > number => trimmed(),
-            _ => damaged(format!("{:?} is missing", self.disk.path(&segment_name(number)))),
+            _ => damaged(format!(
+                "{:?} is missing",
+                self.disk.path(&segment_name(number))
+            )),
         }
     }
 
@@ -143,12 +154,18 @@ impl Cursor {
     /// Where the last entry's frame lies.
     #[inline]
     pub fn spot(&self) -> Spot {
-        Spot { segment: self.segment.header.number, offset: self.frame }
+        Spot {
+            segment: self.segment.header.number,
+            offset: self.frame,
+        }
     }
 
     /// From now on it reads only entries, and has no payloads to give.
     pub fn skimming(self) -> Self {
-        Self { reach: Reach::Entries, ..self }
+        Self {
+            reach: Reach::Entries,
+            ..self
+        }
     }
 
     /// Goes on from a frame, unless it is there already. After an error it is of no more use.
@@ -205,7 +222,9 @@ impl Cursor {
     /// Checks the last entry's payload, and returns it.
     #[inline]
     pub fn checked_payload(&self) -> Result<&[u8]> {
-        self.segment.check(&self.last, self.point.seq).map(|()| self.payload())
+        self.segment
+            .check(&self.last, self.point.seq)
+            .map(|()| self.payload())
     }
 
     /// That payload again.
@@ -225,10 +244,13 @@ impl Cursor {
 
     #[inline(never)]
     fn load(&mut self) -> Result<()> {
-        let loaded = self.segment.load(self.next_frame, self.point, self.reach).or_else(|_| {
-            self.segment.refresh();
-            self.segment.load(self.next_frame, self.point, self.reach)
-        });
+        let loaded = self
+            .segment
+            .load(self.next_frame, self.point, self.reach)
+            .or_else(|_| {
+                self.segment.refresh();
+                self.segment.load(self.next_frame, self.point, self.reach)
+            });
         match loaded {
             Ok(frame) => {
                 (self.unread, self.frame, self.next_frame) =
@@ -238,8 +260,10 @@ impl Cursor {
                 }
             }
             Err(flaw) => {
-                let (number, is_at_end) =
-                    (self.segment.header.number, self.next_frame >= self.segment.size()?);
+                let (number, is_at_end) = (
+                    self.segment.header.number,
+                    self.next_frame >= self.segment.size()?,
+                );
                 match self.journal.segment(number + 1) {
                     Ok(next) if next.header.start == self.point => {
                         (self.segment, self.frame, self.next_frame) =

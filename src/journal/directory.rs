@@ -31,8 +31,16 @@ pub struct Directory {
 impl Directory {
     /// Opens a directory that exists.
     pub fn open(path: &Path) -> io::Result<Self> {
-        let handle = File::options().read(true).custom_flags(nix::libc::O_DIRECTORY).open(path)?;
-        Ok(Self { location: std::path::absolute(path)?, handle, mode: 0o600, owner: None })
+        let handle = File::options()
+            .read(true)
+            .custom_flags(nix::libc::O_DIRECTORY)
+            .open(path)?;
+        Ok(Self {
+            location: std::path::absolute(path)?,
+            handle,
+            mode: 0o600,
+            owner: None,
+        })
     }
 
     /// Opens a directory, creating it and its parents durably if need be.
@@ -44,20 +52,35 @@ impl Directory {
             let path = std::path::absolute(path)?;
             let missing = path.ancestors().take_while(|it| !it.exists()).count();
             fs::create_dir_all(&path)?;
-            path.ancestors().skip(1).take(missing).try_for_each(|it| File::open(it)?.sync_all())?;
+            path.ancestors()
+                .skip(1)
+                .take(missing)
+                .try_for_each(|it| File::open(it)?.sync_all())?;
             Self::open(&path)
         };
         let directory = create().map_err(Error::file("create the directory", path))?;
         let manifest = fs::symlink_metadata(directory.short_path(Manifest::FILE));
-        let mut models = [directory.handle.metadata(), manifest].into_iter().flatten();
+        let mut models = [directory.handle.metadata(), manifest]
+            .into_iter()
+            .flatten();
         let model = models.find(|model| model.uid() != geteuid().as_raw());
-        Ok(Self { mode, owner: model.map(|model| (model.uid(), model.gid())), ..directory })
+        Ok(Self {
+            mode,
+            owner: model.map(|model| (model.uid(), model.gid())),
+            ..directory
+        })
     }
 
     /// Gives new files the owner and permissions of one that it has.
     pub fn like(self, name: &str) -> Self {
-        let Ok(model) = fs::metadata(self.short_path(name)) else { return self };
-        Self { mode: model.mode() & 0o777, owner: Some((model.uid(), model.gid())), ..self }
+        let Ok(model) = fs::metadata(self.short_path(name)) else {
+            return self;
+        };
+        Self {
+            mode: model.mode() & 0o777,
+            owner: Some((model.uid(), model.gid())),
+            ..self
+        }
     }
 
     /// Keeps every other server and repair out, until the result is dropped.
@@ -75,8 +98,14 @@ impl Directory {
         let directory = CloseOnFork::open(|| File::open(self.short_path("")))
             .map_err(Error::file("lock", &self.location))?;
         let directory = self.acquire(directory, taken)?;
-        let file = self.open_lock_file()?.map(|file| self.acquire(file, taken)).transpose()?;
-        Ok(Exclusive { _file: file, _directory: directory })
+        let file = self
+            .open_lock_file()?
+            .map(|file| self.acquire(file, taken))
+            .transpose()?;
+        Ok(Exclusive {
+            _file: file,
+            _directory: directory,
+        })
     }
 
     /// `None` if there is no such file and this process may not create one, as when a repair
@@ -98,7 +127,11 @@ impl Directory {
     fn acquire(&self, file: CloseOnFork<File>, taken: &str) -> Result<Locked> {
         let since = Instant::now();
         loop {
-            match file.get().map_err(TryLockError::Error).and_then(File::try_lock) {
+            match file
+                .get()
+                .map_err(TryLockError::Error)
+                .and_then(File::try_lock)
+            {
                 Ok(()) => return Ok(Locked(file)),
                 Err(TryLockError::Error(why)) => {
                     return Err(Error::file("lock", &self.location)(why));
@@ -145,7 +178,9 @@ impl Disk for Directory {
 
     fn list(&self) -> io::Result<Vec<String>> {
         let entries = fs::read_dir(self.short_path(""))?;
-        entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
+        entries
+            .map(|entry| Ok(entry?.file_name().to_string_lossy().into()))
+            .collect()
     }
 
     fn open(&self, name: &str, writable: bool) -> io::Result<Arc<dyn DiskFile>> {
@@ -176,8 +211,14 @@ impl Disk for Directory {
 
     fn exchange(&self, from: &str, to: &str) -> io::Result<()> {
         // It fails if there is nothing to displace, and on file systems that cannot exchange.
-        renameat2(&self.handle, from, &self.handle, to, RenameFlags::RENAME_EXCHANGE)
-            .or_else(|_| fs::rename(self.short_path(from), self.short_path(to)))
+        renameat2(
+            &self.handle,
+            from,
+            &self.handle,
+            to,
+            RenameFlags::RENAME_EXCHANGE,
+        )
+        .or_else(|_| fs::rename(self.short_path(from), self.short_path(to)))
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {

@@ -50,8 +50,15 @@ pub trait DiskFile: Send + Sync {
     fn sync(&self) -> io::Result<()>;
     /// Drops the cached pages that count as written, so that the next read shows what the disk has.
     fn drop_cache(&self) -> io::Result<()> {
-        let Some(file) = self.as_file() else { return Ok(()) };
-        Ok(posix_fadvise(file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED)?)
+        let Some(file) = self.as_file() else {
+            return Ok(());
+        };
+        Ok(posix_fadvise(
+            file,
+            0,
+            0,
+            PosixFadviseAdvice::POSIX_FADV_DONTNEED,
+        )?)
     }
     /// The kernel's file, if it is one.
     fn as_file(&self) -> Option<&File> {
@@ -72,7 +79,9 @@ impl dyn Disk + '_ {
     pub(crate) fn find(&self, name: &str) -> Result<Option<Arc<dyn DiskFile>>> {
         match self.open(name, false) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            file => file.map(Some).map_err(Error::file("open", &self.path(name))),
+            file => file
+                .map(Some)
+                .map_err(Error::file("open", &self.path(name))),
         }
     }
 
@@ -84,19 +93,24 @@ impl dyn Disk + '_ {
             bytes.truncate(len);
             io::Result::Ok(bytes)
         };
-        self.find(name)?.map(read).transpose().map_err(|error| match error.raw_os_error() {
-            Some(nix::libc::EIO) => {
-                super::damaged(format!("{:?} cannot be read: {error}", self.path(name)))
-            }
-            _ => Error::file("read", &self.path(name))(error),
-        })
+        self.find(name)?
+            .map(read)
+            .transpose()
+            .map_err(|error| match error.raw_os_error() {
+                Some(nix::libc::EIO) => {
+                    super::damaged(format!("{:?} cannot be read: {error}", self.path(name)))
+                }
+                _ => Error::file("read", &self.path(name))(error),
+            })
     }
 
     /// Gives a file these contents and syncs it, writing over the blocks that it has.
     pub(crate) fn write(&self, name: &str, bytes: &[u8]) -> Result<Arc<dyn DiskFile>> {
         let path = self.path(name);
         let file = self.open(name, true).map_err(write_failed(&path))?;
-        let written = file.write(0, bytes).and_then(|()| file.truncate(bytes.len() as u64));
+        let written = file
+            .write(0, bytes)
+            .and_then(|()| file.truncate(bytes.len() as u64));
         written.map_err(write_failed(&path))?;
         // Some file systems find no space only now. Another attempt writes every byte again.
         match file.sync() {
@@ -109,7 +123,10 @@ impl dyn Disk + '_ {
     /// Replaces a file in one durable step. The file that it displaces is kept as the `spare` for the
     /// next time, so that this takes no more space than the file has grown by, and works on a full disk.
     pub(crate) fn replace(&self, name: &str, spare: &str, bytes: &[u8]) -> Result<()> {
-        let spare_size = self.find(spare)?.and_then(|file| file.size().ok()).unwrap_or(0);
+        let spare_size = self
+            .find(spare)?
+            .and_then(|file| file.size().ok())
+            .unwrap_or(0);
         self.with_reserve((bytes.len() as u64).saturating_sub(spare_size), &mut || {
             if let Err(error) = self.write(spare, bytes) {
                 // A copy-on-write file system can use the spare's blocks only once they are freed.
@@ -118,7 +135,8 @@ impl dyn Disk + '_ {
                 }
                 return Err(error);
             }
-            self.exchange(spare, name).map_err(write_failed(&self.path(name)))
+            self.exchange(spare, name)
+                .map_err(write_failed(&self.path(name)))
         })?;
         self.sync_names()?;
         if self.find(spare)?.is_some() {
@@ -149,12 +167,18 @@ pub(crate) fn write_failed(path: &Path) -> impl FnOnce(io::Error) -> Error {
         if !is_out_of_space(&error) {
             return Error::file("write", path)(error);
         }
-        Error::new(ErrorCode::DiskFull, format!("cannot write {path:?}: {error}"))
-            .with_help("free some space")
+        Error::new(
+            ErrorCode::DiskFull,
+            format!("cannot write {path:?}: {error}"),
+        )
+        .with_help("free some space")
     }
 }
 
 /// Whether the file system, or the user's quota on it, is full.
 pub(crate) fn is_out_of_space(error: &io::Error) -> bool {
-    matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
+    matches!(
+        error.kind(),
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded
+    )
 }

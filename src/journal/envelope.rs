@@ -49,7 +49,9 @@ impl Envelope {
         if !bytes.as_deref().is_none_or(|bytes| self.is_intact(bytes)) {
             bytes = disk.read(name)?;
         }
-        bytes.map(|bytes| self.open(&disk.path(name), bytes, decode)).transpose()
+        bytes
+            .map(|bytes| self.open(&disk.path(name), bytes, decode))
+            .transpose()
     }
 
     fn is_intact(&self, bytes: &[u8]) -> bool {

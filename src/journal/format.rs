@@ -26,7 +26,10 @@ pub fn segment_name(number: u64) -> String {
 
 /// The inverse of [`segment_name`].
 pub fn segment_number(name: &str) -> Option<u64> {
-    name.strip_suffix(SUFFIX)?.parse().ok().filter(|&number| segment_name(number) == name)
+    name.strip_suffix(SUFFIX)?
+        .parse()
+        .ok()
+        .filter(|&number| segment_name(number) == name)
 }
 
 /// A place between two entries, as the totals of all that comes before it. Each of them only grows,
@@ -79,7 +82,11 @@ pub fn words<const N: usize>(bytes: &[u8]) -> [u64; N] {
 
 #[inline]
 pub fn put_words(words: &[u64], into: &mut [u8]) {
-    into.as_chunks_mut().0.iter_mut().zip(words).for_each(|(to, word)| *to = word.to_le_bytes());
+    into.as_chunks_mut()
+        .0
+        .iter_mut()
+        .zip(words)
+        .for_each(|(to, word)| *to = word.to_le_bytes());
 }
 
 /// A header ends with the checksum of the rest of it.
@@ -115,7 +122,12 @@ impl SegmentHeader {
 
     /// Its encoding.
     pub fn encode(&self) -> [u8; Self::LEN as usize] {
-        let Self { log, number, marker, start: Point { seq, records, time } } = *self;
+        let Self {
+            log,
+            number,
+            marker,
+            start: Point { seq, records, time },
+        } = *self;
         seal(&[
             MAGIC,
             VERSION,
@@ -131,14 +143,32 @@ impl SegmentHeader {
 
     /// The header and its version.
     pub(super) fn decode(bytes: &[u8]) -> Option<(Self, u64)> {
-        let [MAGIC, version, low, high, number, marker, seq, records, time, _] = unseal(bytes)?
+        let [
+            MAGIC,
+            version,
+            low,
+            high,
+            number,
+            marker,
+            seq,
+            records,
+            time,
+            _,
+        ] = unseal(bytes)?
         else {
             return None;
         };
         let (log, time) = (u128::from(high) << 64 | u128::from(low), LogTime(time));
         let start = Point { seq, records, time };
-        (start.is_possible() || version != VERSION)
-            .then_some((Self { log, number, marker, start }, version))
+        (start.is_possible() || version != VERSION).then_some((
+            Self {
+                log,
+                number,
+                marker,
+                start,
+            },
+            version,
+        ))
     }
 }
 
@@ -162,15 +192,42 @@ impl FrameHeader {
 
     /// Its encoding, in a segment with this marker.
     pub fn encode(&self, marker: u64) -> [u8; Self::LEN] {
-        let Self { offset, start: Point { seq, records, time }, synced, .. } = *self;
+        let Self {
+            offset,
+            start: Point { seq, records, time },
+            synced,
+            ..
+        } = *self;
         let sizes = u64::from(self.payload_bytes) << 32 | u64::from(self.entries);
-        seal(&[marker, offset, seq, records, time.0, synced, sizes, self.entries_crc.into()])
+        seal(&[
+            marker,
+            offset,
+            seq,
+            records,
+            time.0,
+            synced,
+            sizes,
+            self.entries_crc.into(),
+        ])
     }
 
     /// The header that these bytes are, if they are one that belongs at this offset.
     pub fn decode(bytes: &[u8], marker: u64, offset: u64) -> Option<Self> {
-        let [its_marker, its_offset, seq, records, time, synced, sizes, crcs] = unseal(bytes)?;
-        let start = Point { seq, records, time: LogTime(time) };
+        let [
+            its_marker,
+            its_offset,
+            seq,
+            records,
+            time,
+            synced,
+            sizes,
+            crcs,
+        ] = unseal(bytes)?;
+        let start = Point {
+            seq,
+            records,
+            time: LogTime(time),
+        };
         let is_possible = sizes as u32 > 0 && start.is_possible() && synced < Point::LIMIT;
         (its_marker == marker && its_offset == offset && is_possible).then_some(Self {
             offset,

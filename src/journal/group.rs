@@ -141,7 +141,8 @@ impl Group {
     pub fn seal(&mut self, marker: u64, offset: u64) {
         let base = Self::base_for(offset);
         if base != self.base && self.is_bulky() {
-            self.buffer.copy_within(self.base..self.base + self.len, base);
+            self.buffer
+                .copy_within(self.base..self.base + self.len, base);
             self.base = base;
         }
         for frame in &self.frames {

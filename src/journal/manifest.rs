@@ -8,7 +8,10 @@ use super::{Disk, Point, SegmentHeader, damaged, segment_name};
 use crate::Result;
 
 /// Version 2 added `has_streams`, and version 3 `committee_durable`.
-const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCMAN", additions: &[&[false as u8], &[0]] };
+const ENVELOPE: Envelope = Envelope {
+    magic: *b"EMBRCMAN",
+    additions: &[&[false as u8], &[0]],
+};
 
 /// The journal's segments, and how far they are known to reach.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,7 +43,10 @@ impl Manifest {
             // A new log's manifest comes before its first segment, so it is looked for again.
             None if !Self::segments_in(disk)?.is_empty() => {
                 let missing = || damaged(format!("{:?} is missing", disk.path(Self::FILE)));
-                ENVELOPE.read(disk, Self::FILE)?.ok_or_else(missing).map(Some)?
+                ENVELOPE
+                    .read(disk, Self::FILE)?
+                    .ok_or_else(missing)
+                    .map(Some)?
             }
             manifest => manifest,
         };
@@ -86,8 +92,11 @@ impl Manifest {
 
     /// The segments that really are in a directory, in order.
     pub fn segments_in(disk: &dyn Disk) -> Result<Vec<u64>> {
-        let mut numbers: Vec<_> =
-            disk.names()?.iter().filter_map(|it| segment_number(it)).collect();
+        let mut numbers: Vec<_> = disk
+            .names()?
+            .iter()
+            .filter_map(|it| segment_number(it))
+            .collect();
         numbers.sort_unstable();
         Ok(numbers)
     }

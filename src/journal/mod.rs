@@ -66,5 +66,8 @@ pub fn vanished(disk: &dyn Disk) -> Error {
 
 /// Retention has overtaken a reader.
 pub fn trimmed() -> Error {
-    Error::new(ErrorCode::Trimmed, "retention has removed what was yet to be read")
+    Error::new(
+        ErrorCode::Trimmed,
+        "retention has removed what was yet to be read",
+    )
 }

@@ -57,7 +57,10 @@ pub struct Unread {
 
 impl Unread {
     pub fn of(frame: &FrameHeader) -> Self {
-        Self { entries: frame.entries_at(), payload_at: frame.entries_at().end }
+        Self {
+            entries: frame.entries_at(),
+            payload_at: frame.entries_at().end,
+        }
     }
 }
 
@@ -68,7 +71,9 @@ fn payload_len(entry: &Words) -> u64 {
 impl Segment {
     /// `None` if there is no such file.
     pub fn open(disk: &dyn Disk, log: u128, number: u64) -> Result<Option<Self>> {
-        let Some(mut segment) = Self::unchecked(disk, log, number)? else { return Ok(None) };
+        let Some(mut segment) = Self::unchecked(disk, log, number)? else {
+            return Ok(None);
+        };
         let header = SegmentHeader::decode(segment.read(0, SegmentHeader::LEN, 0)?);
         segment.header = match header {
             None => return Err(segment.damage(0, "its header fails its checksum")),
@@ -84,7 +89,12 @@ impl Segment {
     /// A segment whose header is made up.
     pub fn unchecked(disk: &dyn Disk, log: u128, number: u64) -> Result<Option<Self>> {
         let name = segment_name(number);
-        let header = SegmentHeader { log, number, marker: 0, start: Point::default() };
+        let header = SegmentHeader {
+            log,
+            number,
+            marker: 0,
+            start: Point::default(),
+        };
         let segment = |file| Self {
             header,
             path: disk.path(&name),
@@ -102,9 +112,9 @@ impl Segment {
 
     pub fn damage(&self, offset: u64, why: impl std::fmt::Display) -> Error {
         let error = damaged_at(&self.path, offset, why);
-        self.unreadable
-            .into_iter()
-            .fold(error, |error, at| error.and_so(format_args!("the disk cannot read offset {at}")))
+        self.unreadable.into_iter().fold(error, |error, at| {
+            error.and_so(format_args!("the disk cannot read offset {at}"))
+        })
     }
 
     /// Fewer bytes than `len` mean that the file ends.
@@ -159,7 +169,11 @@ impl Segment {
 
     pub fn header_at(&mut self, offset: u64) -> Result<Option<FrameHeader>> {
         let marker = self.header.marker;
-        Ok(FrameHeader::decode(self.read(offset, FrameHeader::LEN as u64, 0)?, marker, offset))
+        Ok(FrameHeader::decode(
+            self.read(offset, FrameHeader::LEN as u64, 0)?,
+            marker,
+            offset,
+        ))
     }
 
     /// Reads the frame that must be at `offset` and begin at `start`, and checks all but its payloads.
@@ -170,9 +184,10 @@ impl Segment {
             } else {
                 "a frame's header is damaged"
             };
-            return Err(
-                self.damage(offset, format_args!("{what} where entry {} should be", start.seq + 1))
-            );
+            return Err(self.damage(
+                offset,
+                format_args!("{what} where entry {} should be", start.seq + 1),
+            ));
         };
         let (len, ahead) = match (reach, frame.end() - offset) {
             (Reach::Frame, len) => (len, 0),
@@ -194,10 +209,14 @@ impl Segment {
         let (mut payloads, mut end, mut is_possible) = (0, start, true);
         for entry in entries.chunks_exact(ENTRY_LEN).map(words) {
             let (count, records) = Entry::extent(&entry);
-            (end.seq, end.records) =
-                (end.seq.saturating_add(count), end.records.saturating_add(records));
-            (payloads, is_possible) =
-                (payloads + payload_len(&entry), is_possible && Entry::is_possible(&entry));
+            (end.seq, end.records) = (
+                end.seq.saturating_add(count),
+                end.records.saturating_add(records),
+            );
+            (payloads, is_possible) = (
+                payloads + payload_len(&entry),
+                is_possible && Entry::is_possible(&entry),
+            );
         }
         if crc32c(entries) != frame.entries_crc
             || payloads != u64::from(frame.payload_bytes)
@@ -233,7 +252,10 @@ impl Segment {
     pub fn check(&self, stored: &Stored, seq: u64) -> Result<()> {
         match Entry::payload(&stored.words) {
             Some((_, payload)) if !payload.matches(self.payload(stored)) => {
-                let why = format!("the {} bytes of entry {seq} fail their checksum", payload.len);
+                let why = format!(
+                    "the {} bytes of entry {seq} fail their checksum",
+                    payload.len
+                );
                 Err(self.damage(stored.payload_at, why))
             }
             _ => Ok(()),
@@ -288,7 +310,11 @@ impl Segment {
             (vouched, offset) = (vouched.max(frame.synced), frame.offset + 1);
         }
         self.refresh();
-        Ok(if self.load_whole(flaw, start).is_ok() { 0 } else { vouched })
+        Ok(if self.load_whole(flaw, start).is_ok() {
+            0
+        } else {
+            vouched
+        })
     }
 
     /// The bytes from this offset on, without the zeros that a writer keeps ahead of itself.
@@ -307,7 +333,10 @@ impl Segment {
         let (mut low, mut high) = ((SegmentHeader::LEN, self.header.start), self.size()?);
         while high > low.0 + 1 {
             let middle = low.0.midpoint(high);
-            match self.find(middle..high)?.filter(|frame| is_early(&frame.start)) {
+            match self
+                .find(middle..high)?
+                .filter(|frame| is_early(&frame.start))
+            {
                 Some(frame) => low = (frame.offset, frame.start),
                 None => high = middle,
             }

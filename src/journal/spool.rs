@@ -40,7 +40,10 @@ pub trait Spool: Send {
 
 impl Job {
     fn run(self) -> (Self, Result<(), Failure>) {
-        let written = self.file.write(self.offset, self.group.bytes()).map_err(Failure::Write);
+        let written = self
+            .file
+            .write(self.offset, self.group.bytes())
+            .map_err(Failure::Write);
         let synced = written.and_then(|()| self.file.sync().map_err(Failure::Sync));
         (self, synced)
     }
@@ -78,7 +81,11 @@ pub struct UringSpool {
 /// Not every file system allows this.
 fn open_direct(file: &File) -> Option<File> {
     let path = format!("/proc/self/fd/{}", file.as_raw_fd());
-    File::options().write(true).custom_flags(nix::libc::O_DIRECT).open(path).ok()
+    File::options()
+        .write(true)
+        .custom_flags(nix::libc::O_DIRECT)
+        .open(path)
+        .ok()
 }
 
 fn pieces((job, direct): &(Job, Option<File>)) -> Option<[Write<'_>; 3]> {
@@ -89,13 +96,20 @@ fn pieces((job, direct): &(Job, Option<File>)) -> Option<[Write<'_>; 3]> {
     let start = offset.next_multiple_of(Group::PAGE as u64);
     let (head, rest) = bytes.split_at((start - offset) as usize);
     let (pages, tail) = rest.split_at(rest.len() / Group::PAGE * Group::PAGE);
-    Some([(file, offset, head), (direct, start, pages), (file, start + pages.len() as u64, tail)])
+    Some([
+        (file, offset, head),
+        (direct, start, pages),
+        (file, start + pages.len() as u64, tail),
+    ])
 }
 
 impl UringSpool {
     /// Fails where io_uring is blocked, or is too old.
     pub fn new() -> io::Result<Self> {
-        Ok(Self { ring: SyncedWrites::new()?, plain: PlainSpool::default() })
+        Ok(Self {
+            ring: SyncedWrites::new()?,
+            plain: PlainSpool::default(),
+        })
     }
 }
 
@@ -109,7 +123,11 @@ impl Spool for UringSpool {
         if job.group.is_small() {
             return self.plain.submit(job);
         }
-        let direct = job.file.as_file().filter(|_| job.group.is_bulky()).and_then(open_direct);
+        let direct = job
+            .file
+            .as_file()
+            .filter(|_| job.group.is_bulky())
+            .and_then(open_direct);
         if let Err((job, _)) = self.ring.submit((job, direct), pieces) {
             self.plain.submit(job);
         }

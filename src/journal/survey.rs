@@ -38,7 +38,12 @@ impl Journal {
         visit: impl FnMut(Finding) -> Result<()>,
     ) -> Result<Point> {
         let point = (self.manifest.first == 1).then(Point::default);
-        let mut survey = Survey { journal: self, vouched, point, visit };
+        let mut survey = Survey {
+            journal: self,
+            vouched,
+            point,
+            visit,
+        };
         for number in self.manifest.first..=self.manifest.last {
             let (segment, flaw) = match self.segment(number) {
                 Ok(segment) => (Some(segment), None),
@@ -52,15 +57,19 @@ impl Journal {
                 Err(error) => return Err(error),
             };
             let landmark = landmarks.iter().find(|it| it.0 == number).map(|it| it.1);
-            let start =
-                segment.as_ref().filter(|_| flaw.is_none()).map(|it| it.header.start).or(landmark);
+            let start = segment
+                .as_ref()
+                .filter(|_| flaw.is_none())
+                .map(|it| it.header.start)
+                .or(landmark);
             let fits = start.map_or(Ok(true), |start| survey.reach(start))?;
             (survey.visit)(Finding::Segment(number, survey.point))?;
             let misfit = segment
                 .as_ref()
                 .filter(|_| !fits)
                 .map(|it| it.damage(0, "it does not follow the segment before it"));
-            flaw.or(misfit).map_or(Ok(()), |flaw| (survey.visit)(Finding::Flaw(flaw)))?;
+            flaw.or(misfit)
+                .map_or(Ok(()), |flaw| (survey.visit)(Finding::Flaw(flaw)))?;
             segment.map_or(Ok(()), |segment| survey.frames(segment))?;
         }
         Ok(survey.point.unwrap_or_default())
@@ -102,8 +111,10 @@ impl<F: FnMut(Finding) -> Result<()>> Survey<'_, F> {
     }
 
     fn frames(&mut self, mut segment: Segment) -> Result<()> {
-        let (size, is_last) =
-            (segment.size()?, segment.header.number == self.journal.manifest.last);
+        let (size, is_last) = (
+            segment.size()?,
+            segment.header.number == self.journal.manifest.last,
+        );
         let mut offset = SegmentHeader::LEN;
         while offset < size {
             let start = self.point.unwrap_or_default();

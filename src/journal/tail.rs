@@ -40,7 +40,8 @@ impl Tail {
         let file = disk.open(&name, true).map_err(write_failed(&path))?;
         let start = self.offset - self.unsynced.len() as u64;
         disk.with_reserve(0, &mut || {
-            file.write(start, &self.unsynced).map_err(write_failed(&path))?;
+            file.write(start, &self.unsynced)
+                .map_err(write_failed(&path))?;
             file.sync().map_err(Error::file("sync", &path))
         })?;
         self.unsynced = Vec::new();
@@ -74,7 +75,15 @@ impl Journal {
         };
         let vouched = vouched.max(segment.vouched_beyond(offset, end)?);
         let torn = segment.written_from(offset)?;
-        Ok(Tail { header: segment.header, end, offset, unsynced, torn, vouched, flaw })
+        Ok(Tail {
+            header: segment.header,
+            end,
+            offset,
+            unsynced,
+            torn,
+            vouched,
+            flaw,
+        })
     }
 
     /// The tail as the disk has it, for a reader that has no server and may not write.
@@ -86,10 +95,17 @@ impl Journal {
         self.sync_tail()?;
         // A sync does not store the pages that an earlier sync has failed to write.
         let segment = self.segment(self.manifest.last)?;
-        segment.file.drop_cache().map_err(Error::file("read", &segment.path))?;
+        segment
+            .file
+            .drop_cache()
+            .map_err(Error::file("read", &segment.path))?;
         let stored = self.tail(0)?;
         // A server that has just started may have added frames since the sync.
-        Ok(if stored.offset < cached.offset { stored } else { cached })
+        Ok(if stored.offset < cached.offset {
+            stored
+        } else {
+            cached
+        })
     }
 
     /// Syncs the last segment without writing to it.
@@ -98,7 +114,10 @@ impl Journal {
         match segment.file.sync() {
             // A read-only medium has nothing to sync, and may say so like this.
             Err(error)
-                if matches!(error.raw_os_error(), Some(nix::libc::EINVAL | nix::libc::EROFS)) =>
+                if matches!(
+                    error.raw_os_error(),
+                    Some(nix::libc::EINVAL | nix::libc::EROFS)
+                ) =>
             {
                 Ok(())
             }

@@ -14,7 +14,10 @@ use super::{Disk, Point};
 use crate::Result;
 use crate::protocol::{Age, Entry, LogClock, LogTime, Words};
 
-const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCTML", additions: &[] };
+const ENVELOPE: Envelope = Envelope {
+    magic: *b"EMBRCTML",
+    additions: &[],
+};
 /// Each list keeps this many of its latest rows.
 const MAX_ROWS: usize = 1024;
 
@@ -63,12 +66,14 @@ impl TimelineIndex {
 
     /// `None` until a server has written the file.
     pub fn read(disk: &dyn Disk) -> Result<Option<Self>> {
-        ENVELOPE.read(disk, Self::FILE).map_err(|error| match error.code() {
-            crate::ErrorCode::Damaged => error
-                .and_so("the next start writes that file again")
-                .with_help("restart the server"),
-            _ => error,
-        })
+        ENVELOPE
+            .read(disk, Self::FILE)
+            .map_err(|error| match error.code() {
+                crate::ErrorCode::Damaged => error
+                    .and_so("the next start writes that file again")
+                    .with_help("restart the server"),
+                _ => error,
+            })
     }
 
     /// Replaces the file, durably.
@@ -79,7 +84,11 @@ impl TimelineIndex {
     /// The entry of the latest row, which changes whenever the index does.
     pub fn last_change(&self) -> u64 {
         let start = self.starts.back().map_or(0, |&(seq, _)| seq);
-        start.max(self.corrections.back().map_or(0, |correction| correction.seq))
+        start.max(
+            self.corrections
+                .back()
+                .map_or(0, |correction| correction.seq),
+        )
     }
 
     /// The incarnation that has written the entry `seq`, if that is still known.
@@ -92,8 +101,11 @@ impl TimelineIndex {
 impl Timeline {
     /// The timeline of a log of which only this point is known, and the incarnation there unless that is zero.
     pub fn starting_at(point: Point, incarnation: u64) -> Self {
-        let mut timeline =
-            Self { seq: point.seq, clock: LogClock::without_steps(point.time), ..Self::default() };
+        let mut timeline = Self {
+            seq: point.seq,
+            clock: LogClock::without_steps(point.time),
+            ..Self::default()
+        };
         timeline.steps.push_back((0, LogClock::default()));
         if incarnation > 0 {
             timeline.index.starts.push_back((point.seq, incarnation));
@@ -125,10 +137,17 @@ impl Timeline {
             push_bounded(&mut self.index.starts, (seq, incarnation));
         }
         if time < previous.time {
-            let correction = Correction { seq, before: previous.time, after: time };
+            let correction = Correction {
+                seq,
+                before: previous.time,
+                after: time,
+            };
             push_bounded(&mut self.index.corrections, correction);
             // Before its first step, a log has only its timestamps to go by, and those have just proved wrong.
-            let known_from = self.steps.get(1).map_or(previous.age, |(_, clock)| clock.age);
+            let known_from = self
+                .steps
+                .get(1)
+                .map_or(previous.age, |(_, clock)| clock.age);
             if self.steps.front().is_some_and(|&(seq, _)| seq == 0) && time.0 < known_from.0 {
                 self.steps.pop_front();
             }
@@ -146,8 +165,13 @@ impl Timeline {
     /// The age at a point, or a later one if the point is older than all the steps that are kept.
     fn age_at(&self, point: Point) -> Age {
         let earlier = self.steps.partition_point(|&(seq, _)| seq <= point.seq);
-        let limit = self.steps.get(earlier).map_or(self.clock.age, |(_, clock)| clock.age);
-        let Some(index) = earlier.checked_sub(1) else { return limit };
+        let limit = self
+            .steps
+            .get(earlier)
+            .map_or(self.clock.age, |(_, clock)| clock.age);
+        let Some(index) = earlier.checked_sub(1) else {
+            return limit;
+        };
         let (_, step) = self.steps[index];
         limit.min(step.age + point.time.since(step.time))
     }
@@ -163,11 +187,18 @@ mod tests {
     }
 
     fn point(seq: u64, seconds: u64) -> Point {
-        Point { seq, records: 0, time: at(seconds) }
+        Point {
+            seq,
+            records: 0,
+            time: at(seconds),
+        }
     }
 
     fn clock_entry(before: u64) -> Entry {
-        Entry::Clock { before: at(before), expired_keys: GlobalSeq(0) }
+        Entry::Clock {
+            before: at(before),
+            expired_keys: GlobalSeq(0),
+        }
     }
 
     #[test]
@@ -179,11 +210,23 @@ mod tests {
         timeline.apply(&clock_entry(9_000_005), at(2000));
         timeline.apply(&clock_entry(2002), at(2002));
 
-        let points = [point(1, 1000), point(2, 1010), point(3, 9_000_000), point(4, 2000)];
-        assert_eq!(points.map(|it| timeline.running_time_since(it).as_secs()), [17, 7, 7, 2]);
+        let points = [
+            point(1, 1000),
+            point(2, 1010),
+            point(3, 9_000_000),
+            point(4, 2000),
+        ];
+        assert_eq!(
+            points.map(|it| timeline.running_time_since(it).as_secs()),
+            [17, 7, 7, 2]
+        );
         let incarnations = [0, 2, 3, 5].map(|seq| timeline.index.incarnation_of(seq));
         assert_eq!(incarnations, [None, Some(1), Some(7), Some(7)]);
-        let correction = Correction { seq: 4, before: at(9_000_000), after: at(2000) };
+        let correction = Correction {
+            seq: 4,
+            before: at(9_000_000),
+            after: at(2000),
+        };
         assert_eq!(timeline.index.corrections, [correction]);
     }
 
@@ -203,7 +246,10 @@ mod tests {
             timeline.apply(&Entry::Began { incarnation: start }, at(100 * start));
             timeline.apply(&clock_entry(100 * start + 1), at(100 * start + 1));
         }
-        assert_eq!(timeline.running_time_since(point(1, 100)).as_secs(), MAX_ROWS as u64);
+        assert_eq!(
+            timeline.running_time_since(point(1, 100)).as_secs(),
+            MAX_ROWS as u64
+        );
         assert_eq!(timeline.index.incarnation_of(1), None);
     }
 }

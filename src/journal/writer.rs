@@ -64,8 +64,10 @@ impl Writer {
         segment_size: u64,
     ) -> Result<Self> {
         let name = segment_name(tail.header.number);
-        let file =
-            catalog.disk.open(&name, true).map_err(write_failed(&catalog.disk.path(&name)))?;
+        let file = catalog
+            .disk
+            .open(&name, true)
+            .map_err(write_failed(&catalog.disk.path(&name)))?;
         catalog.note_durable(tail.end);
         let mut filling = Group::default();
         filling.begin(tail.end, tail.offset);
@@ -98,18 +100,26 @@ impl Writer {
     }
 
     fn keep_reserve(&self) -> Result<()> {
-        self.catalog.disk.keep_reserve(self.group_size() + RESERVE_BEYOND_GROUP)
+        self.catalog
+            .disk
+            .keep_reserve(self.group_size() + RESERVE_BEYOND_GROUP)
     }
 
     /// Removes what the last server left after the last whole frame, once the torn bytes in it have been saved.
     fn cut_tail(&mut self) -> Result<()> {
-        let Some(torn) = self.uncut else { return Ok(()) };
+        let Some(torn) = self.uncut else {
+            return Ok(());
+        };
         if torn > 0 {
             self.save_torn_bytes(torn)?;
             self.uncut = Some(0);
         }
-        self.file.truncate(self.offset).map_err(write_failed(&self.path()))?;
-        self.file.sync().map_err(Error::file("sync", &self.path()))?;
+        self.file
+            .truncate(self.offset)
+            .map_err(write_failed(&self.path()))?;
+        self.file
+            .sync()
+            .map_err(Error::file("sync", &self.path()))?;
         self.uncut = None;
         Ok(())
     }
@@ -120,7 +130,12 @@ impl Writer {
         let mut segment = self.catalog.journal().segment(self.header.number)?;
         let bytes = segment.read(self.offset, len, 0)?;
         // With the checksum in the name, a second tear at the same offset does not replace the first.
-        let name = format!("torn-{:012}-{}-{:08x}", self.header.number, self.offset, crc32c(bytes));
+        let name = format!(
+            "torn-{:012}-{}-{:08x}",
+            self.header.number,
+            self.offset,
+            crc32c(bytes)
+        );
         if let Err(error) = disk.write(&name, bytes) {
             // The bytes are still in the segment, and a part of them would only take up space.
             disk.discard(&name)?;
@@ -203,7 +218,11 @@ impl Writer {
                 next.begin(self.filling.end(), self.offset + len);
                 let mut group = std::mem::replace(&mut self.filling, next);
                 group.seal(self.header.marker, self.offset);
-                self.spool.submit(Job { file: self.file.clone(), offset: self.offset, group });
+                self.spool.submit(Job {
+                    file: self.file.clone(),
+                    offset: self.offset,
+                    group,
+                });
             }
             unchanged => self.flight = unchanged,
         }
@@ -214,7 +233,11 @@ impl Writer {
         if !self.filling.is_small() {
             self.streak = 0;
             // A bulky group bypasses the page cache, which must have none of its pages.
-            return if self.filling.is_bulky() { self.cut_runway() } else { Ok(()) };
+            return if self.filling.is_bulky() {
+                self.cut_runway()
+            } else {
+                Ok(())
+            };
         }
         self.streak = self.streak.saturating_add(1);
         let end = self.offset + self.filling.size();
@@ -229,8 +252,12 @@ impl Writer {
     /// Makes the segment end with its last frame, on disk. No group may be on its way.
     pub fn cut_runway(&mut self) -> Result<()> {
         if self.runway.is_some_and(|runway| runway > self.offset) {
-            self.file.truncate(self.offset).map_err(write_failed(&self.path()))?;
-            self.file.sync().map_err(Error::file("sync", &self.path()))?;
+            self.file
+                .truncate(self.offset)
+                .map_err(write_failed(&self.path()))?;
+            self.file
+                .sync()
+                .map_err(Error::file("sync", &self.path()))?;
         }
         self.runway = None;
         Ok(())
@@ -238,7 +265,9 @@ impl Writer {
 
     /// Says whether the group on its way has become durable, waiting about `wait` for that.
     pub fn reap(&mut self, wait: Duration) -> Result<bool> {
-        let Some((mut job, mut result)) = self.spool.reap(wait) else { return Ok(false) };
+        let Some((mut job, mut result)) = self.spool.reap(wait) else {
+            return Ok(false);
+        };
         let may_use_reserve = std::mem::take(&mut self.is_first_group) && job.group.is_small();
         let is_full = matches!(&result, Err(Failure::Write(error)) if is_out_of_space(error));
         if may_use_reserve && is_full && self.write_in_reserve(&job)? {
@@ -265,7 +294,9 @@ impl Writer {
     fn write_in_reserve(&self, job: &Job) -> Result<bool> {
         let path = self.path();
         let outcome = self.catalog.disk.with_reserve(job.group.size(), &mut || {
-            job.file.write(job.offset, job.group.bytes()).map_err(write_failed(&path))?;
+            job.file
+                .write(job.offset, job.group.bytes())
+                .map_err(write_failed(&path))?;
             job.file.sync().map_err(Error::file("sync", &path))
         });
         match outcome {

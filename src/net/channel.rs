@@ -24,7 +24,11 @@ pub struct Readiness {
 
 impl Readiness {
     /// For a caller that has no poller, and just tries.
-    pub const ASSUMED: Self = Self { read: true, write: true, closed: false };
+    pub const ASSUMED: Self = Self {
+        read: true,
+        write: true,
+        closed: false,
+    };
 }
 
 /// A connection. Its failure is kept, so that the frames which came before it can still be taken.
@@ -69,7 +73,11 @@ impl Channel {
     }
 
     pub fn note(&mut self, news: Readiness) {
-        let Readiness { read, write, closed } = &mut self.ready;
+        let Readiness {
+            read,
+            write,
+            closed,
+        } = &mut self.ready;
         (*read, *write, *closed) = (
             *read | news.read | news.closed,
             *write | news.write | news.closed,
@@ -144,7 +152,8 @@ impl Channel {
             self.unread = 0..self.unread.len();
         }
         if self.inbox.len() < self.unread.end + len {
-            self.inbox.reserve_exact(self.unread.end + len - self.inbox.len());
+            self.inbox
+                .reserve_exact(self.unread.end + len - self.inbox.len());
             self.inbox.resize(self.unread.end + len, 0);
         }
         &mut self.inbox[self.unread.end..][..len]
@@ -166,7 +175,9 @@ impl Channel {
     pub fn divert(&mut self, rest: &mut [u8], len: usize) -> bool {
         self.make_room(len);
         let (wanted, room) = (rest.len(), &mut self.inbox[self.unread.end..][..len]);
-        let result = self.stream.read_vectored(&mut [IoSliceMut::new(rest), IoSliceMut::new(room)]);
+        let result = self
+            .stream
+            .read_vectored(&mut [IoSliceMut::new(rest), IoSliceMut::new(room)]);
         let count = self.count_read(result, wanted + len);
         if count >= wanted {
             self.unread = self.unread.end..self.unread.end + count - wanted;
@@ -185,7 +196,10 @@ impl Channel {
             return None;
         }
         self.make_room(len);
-        Some((self.stream.socket()?, &mut self.inbox[self.unread.end..][..len]))
+        Some((
+            self.stream.socket()?,
+            &mut self.inbox[self.unread.end..][..len],
+        ))
     }
 
     /// Takes in the result of that read.
@@ -230,7 +244,9 @@ impl Channel {
         if rest.len() >= GATHERED && !self.is_mute {
             let backlog = &self.outbox[self.written..];
             let asked = backlog.len() + rest.len();
-            let result = self.stream.write_vectored(&[IoSlice::new(backlog), IoSlice::new(rest)]);
+            let result = self
+                .stream
+                .write_vectored(&[IoSlice::new(backlog), IoSlice::new(rest)]);
             rest = &rest[self.count_written(result, asked)..];
         }
         self.outbox.extend_from_slice(rest);
@@ -270,9 +286,16 @@ impl Channel {
         let count = result.unwrap_or_else(|error| {
             if !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) {
                 self.is_mute = true;
-                self.ready = Readiness { read: true, write: false, closed: true };
+                self.ready = Readiness {
+                    read: true,
+                    write: false,
+                    closed: true,
+                };
                 // A socket reports why only once, and a stream that never connected has nothing to read.
-                self.failure = self.failure.take().or(Some(error).filter(|_| self.traffic.1 == 0));
+                self.failure = self
+                    .failure
+                    .take()
+                    .or(Some(error).filter(|_| self.traffic.1 == 0));
             }
             0
         });

@@ -23,15 +23,25 @@ pub struct Address {
 impl Address {
     pub fn parse(text: &str) -> Result<Self> {
         if let Ok(address) = text.parse::<SocketAddr>() {
-            return Ok(Self { host: address.ip().to_string(), port: address.port() });
+            return Ok(Self {
+                host: address.ip().to_string(),
+                port: address.port(),
+            });
         }
         let is_name = |host: &str| {
             (1..=253).contains(&host.len())
-                && host.bytes().all(|it| it.is_ascii_alphanumeric() || b"-._".contains(&it))
+                && host
+                    .bytes()
+                    .all(|it| it.is_ascii_alphanumeric() || b"-._".contains(&it))
         };
         let parts = text.rsplit_once(':').filter(|(host, _)| is_name(host));
         parts
-            .and_then(|(host, port)| Some(Self { host: host.into(), port: port.parse().ok()? }))
+            .and_then(|(host, port)| {
+                Some(Self {
+                    host: host.into(),
+                    port: port.parse().ok()?,
+                })
+            })
             .ok_or_else(|| {
                 Error::invalid(format!("{text:?} is not an address")).with_help(
                     "write HOST:PORT, such as log.example.com:7400, 127.0.0.1:7400 or [::1]:7400",
@@ -41,14 +51,20 @@ impl Address {
 
     /// It blocks, unless the host is an IP address.
     pub fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
-        (self.host.as_str(), self.port).to_socket_addrs().map(Iterator::collect)
+        (self.host.as_str(), self.port)
+            .to_socket_addrs()
+            .map(Iterator::collect)
     }
 }
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { host, port } = self;
-        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+        if host.contains(':') {
+            write!(f, "[{host}]:{port}")
+        } else {
+            write!(f, "{host}:{port}")
+        }
     }
 }
 
@@ -108,7 +124,10 @@ impl Network for LoopbackOnly {
 fn keep_loopback(address: &Address, mut all: Vec<SocketAddr>) -> io::Result<Vec<SocketAddr>> {
     all.retain(|it| it.ip().to_canonical().is_loopback());
     if all.is_empty() {
-        return Err(io::Error::new(NOT_LOOPBACK, format!("{address} is not a loopback address")));
+        return Err(io::Error::new(
+            NOT_LOOPBACK,
+            format!("{address} is not a loopback address"),
+        ));
     }
     Ok(all)
 }
@@ -157,8 +176,10 @@ impl Dialer for TcpDialer {
             Ok(_) => resolve(),
             Err(_) => drop(sys::spawn("emb-resolver", resolve).map_err(io::Error::other)?),
         }
-        let stream =
-            Box::new(Dialing { stage: Stage::Resolving(resolving), waiter: self.waiter.clone() });
+        let stream = Box::new(Dialing {
+            stage: Stage::Resolving(resolving),
+            waiter: self.waiter.clone(),
+        });
         #[cfg(feature = "tls")]
         if let Some(tls) = &self.network.tls {
             return tls.connect(&address.host, stream);
@@ -253,7 +274,9 @@ fn is_connected(socket: &TcpStream) -> io::Result<bool> {
     if let Some(error) = socket.take_error()? {
         return Err(error);
     }
-    let Ok(peer) = socket.peer_addr() else { return Ok(false) };
+    let Ok(peer) = socket.peer_addr() else {
+        return Ok(false);
+    };
     // The kernel may give a socket the very port that it is dialling, if nobody listens there.
     if socket.local_addr().is_ok_and(|local| local == peer) {
         return Err(ErrorKind::ConnectionRefused.into());

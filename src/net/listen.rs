@@ -26,7 +26,9 @@ pub fn listen(
     let mut wanted = address.resolve().map_err(failed)?;
     wanted.sort_unstable();
     wanted.dedup();
-    let exposed = wanted.iter().find(|it| !it.ip().to_canonical().is_loopback());
+    let exposed = wanted
+        .iter()
+        .find(|it| !it.ip().to_canonical().is_loopback());
     if let Some((address, Exposure { lacking, help })) = exposed.zip(exposure) {
         let why = format!("{address} is not a loopback address, so it needs {lacking}");
         return Err(Error::invalid(why).with_help(help));
@@ -34,7 +36,9 @@ pub fn listen(
     let (mut sockets, mut failure) = (Vec::<CloseOnFork<TcpListener>>::new(), None);
     for mut address in wanted {
         // A port that the kernel has chosen for the first is wanted for the others too.
-        let first = sockets.first().map_or(Ok(address), |it| it.get()?.local_addr());
+        let first = sockets
+            .first()
+            .map_or(Ok(address), |it| it.get()?.local_addr());
         address.set_port(first.map_err(failed)?.port());
         match CloseOnFork::open(|| TcpListener::bind(address).and_then(prepare)) {
             Ok(socket) => sockets.push(socket),
@@ -43,7 +47,11 @@ pub fn listen(
         }
     }
     match sockets.is_empty() {
-        true => Err(failed(failure.unwrap_or_else(|| io::Error::other("its name has no address")))),
+        true => {
+            Err(failed(failure.unwrap_or_else(|| {
+                io::Error::other("its name has no address")
+            })))
+        }
         false => Ok(sockets),
     }
 }

@@ -55,12 +55,18 @@ impl MemberKey {
     }
 
     fn derive(secret: &str) -> Result<Self, Box<dyn std::error::Error>> {
-        let seed = digest(&SHA256, format!("embarcadero committee key {secret}").as_bytes());
+        let seed = digest(
+            &SHA256,
+            format!("embarcadero committee key {secret}").as_bytes(),
+        );
         let document = Ed25519KeyPair::from_seed_unchecked(seed.as_ref())?.to_pkcs8v1()?;
         let provider = provider();
         let private_key = PrivatePkcs8KeyDer::from(document.as_ref().to_vec());
         let signer = provider.key_provider.load_private_key(private_key.into())?;
-        let public_key = signer.public_key().ok_or("it has no public key")?.into_owned();
+        let public_key = signer
+            .public_key()
+            .ok_or("it has no public key")?
+            .into_owned();
         let identity = Arc::new(CertifiedKey::new(vec![public_key.to_vec().into()], signer));
         let verifier = Arc::new(SameKey {
             public_key,
@@ -70,7 +76,9 @@ impl MemberKey {
         let mut for_dialer = ServerConfig::builder_with_provider(provider.clone())
             .with_protocol_versions(&[&TLS13])?
             .with_client_cert_verifier(verifier.clone())
-            .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(identity.clone())));
+            .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(
+                identity.clone(),
+            )));
         for_dialer.send_tls13_tickets = 0;
         let mut for_broker = ClientConfig::builder_with_provider(provider)
             .with_protocol_versions(&[&TLS13])?
@@ -79,7 +87,11 @@ impl MemberKey {
             .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(identity)));
         for_broker.resumption = Resumption::disabled();
         for_broker.enable_sni = false;
-        Ok(Self { verifier, for_dialer: for_dialer.into(), for_broker: for_broker.into() })
+        Ok(Self {
+            verifier,
+            for_dialer: for_dialer.into(),
+            for_broker: for_broker.into(),
+        })
     }
 
     /// Secures a connection to a member's broker on which nothing has been sent yet.
@@ -87,7 +99,11 @@ impl MemberKey {
         let mut unsent = Vec::new();
         ToBroker::Member { magic: wire::MAGIC }.encode(&mut unsent);
         let tls = ServerConnection::new(self.for_dialer.clone()).map_err(io::Error::other)?;
-        let inner = Box::new(Opening { inner, unsent, is_answered: false });
+        let inner = Box::new(Opening {
+            inner,
+            unsent,
+            is_answered: false,
+        });
         Ok(Box::new(Tls::new(tls.into(), inner)))
     }
 
@@ -114,7 +130,12 @@ impl Read for Opening {
         }
         let count = self.inner.read(into)?;
         let is_first = count > 0 && !std::mem::replace(&mut self.is_answered, true);
-        if is_first && !into[..count].iter().zip(HANDSHAKE_RECORD).all(|(a, b)| *a == b) {
+        if is_first
+            && !into[..count]
+                .iter()
+                .zip(HANDSHAKE_RECORD)
+                .all(|(a, b)| *a == b)
+        {
             let body = into[..count].get(wire::PREFIX..).unwrap_or_default();
             let why = match FromBroker::decode(body) {
                 Ok(FromBroker::Error { json: Rest(json) }) => {
@@ -162,7 +183,9 @@ impl SameKey {
         if presented.as_ref() == self.public_key.as_ref() {
             return Ok(());
         }
-        Err(rustls::Error::General("the peer does not hold this committee's secret".into()))
+        Err(rustls::Error::General(
+            "the peer does not hold this committee's secret".into(),
+        ))
     }
 
     fn verify_signature(
@@ -183,7 +206,8 @@ impl ServerCertVerifier for SameKey {
         _ocsp: &[u8],
         _now: UnixTime,
     ) -> Checked<ServerCertVerified> {
-        self.verify_key(presented).map(|()| ServerCertVerified::assertion())
+        self.verify_key(presented)
+            .map(|()| ServerCertVerified::assertion())
     }
 
     fn verify_tls12_signature(
@@ -224,7 +248,8 @@ impl ClientCertVerifier for SameKey {
         _chain: &[CertificateDer],
         _now: UnixTime,
     ) -> Checked<ClientCertVerified> {
-        self.verify_key(presented).map(|()| ClientCertVerified::assertion())
+        self.verify_key(presented)
+            .map(|()| ClientCertVerified::assertion())
     }
 
     fn verify_tls12_signature(

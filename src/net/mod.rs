@@ -79,7 +79,10 @@ impl Stream for Accepted {
     }
 
     fn finish(&mut self) {
-        let _ = self.0.get().and_then(|socket| socket.shutdown(Shutdown::Write));
+        let _ = self
+            .0
+            .get()
+            .and_then(|socket| socket.shutdown(Shutdown::Write));
     }
 }
 

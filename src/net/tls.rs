@@ -41,9 +41,14 @@ fn read_pem(path: &Path) -> Result<Vec<u8>> {
         .and_then(|file| file.take(MAX_PEM + 1).read_to_end(&mut pem))
         .map_err(Error::file("read", path))?;
     if pem.len() as u64 > MAX_PEM {
-        return Err(Error::file("read", path)("it is over 4 MiB, so it is not a PEM file"));
+        return Err(Error::file("read", path)(
+            "it is over 4 MiB, so it is not a PEM file",
+        ));
     }
-    Ok(pem.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(&pem).to_vec())
+    Ok(pem
+        .strip_prefix("\u{FEFF}".as_bytes())
+        .unwrap_or(&pem)
+        .to_vec())
 }
 
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
@@ -54,7 +59,9 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
 }
 
 fn validity(certificate: &CertificateDer) -> x509_cert::der::Result<Validity> {
-    Ok(*x509_cert::Certificate::from_der(certificate)?.tbs_certificate().validity())
+    Ok(*x509_cert::Certificate::from_der(certificate)?
+        .tbs_certificate()
+        .validity())
 }
 
 /// Changes when a file is written or replaced, or a symbolic link is pointed at another.
@@ -99,13 +106,19 @@ impl Trust {
         roots.add_parsable_certificates(trusted.iter().cloned());
         let chains =
             WebPkiServerVerifier::builder_with_provider(Arc::new(roots), provider()).build();
-        let verifier = Verifier { chains: chains.map_err(Error::file("trust", path))?, trusted };
+        let verifier = Verifier {
+            chains: chains.map_err(Error::file("trust", path))?,
+            trusted,
+        };
         let config = ClientConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
             .map_err(Error::system("use TLS"))?
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(verifier));
-        Ok(Self { version, config: Arc::new(config.with_no_client_auth()) })
+        Ok(Self {
+            version,
+            config: Arc::new(config.with_no_client_auth()),
+        })
     }
 }
 
@@ -114,7 +127,10 @@ impl Connector {
     pub fn trusting(path: &Path) -> Result<Self> {
         let trust = Shared::new(Trust::load(path)?);
         let path = std::path::absolute(path).map_err(Error::file("read", path))?;
-        Ok(Self { path: path.into(), trust })
+        Ok(Self {
+            path: path.into(),
+            trust,
+        })
     }
 
     /// While the file is missing or half written, the certificates that it last had stay trusted.
@@ -133,7 +149,10 @@ impl Connector {
     pub fn connect(&self, host: &str, inner: Box<dyn Stream>) -> io::Result<Box<dyn Stream>> {
         let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
         let tls = ClientConnection::new(self.config(), name).map_err(io::Error::other)?;
-        Ok(Box::new(Tls { tls: tls.into(), inner }))
+        Ok(Box::new(Tls {
+            tls: tls.into(),
+            inner,
+        }))
     }
 }
 
@@ -153,10 +172,16 @@ fn verify_dates(certificate: &CertificateDer, now: UnixTime) -> Result<(), Certi
     let not_before = UnixTime::since_unix_epoch(validity.not_before.to_unix_duration());
     let not_after = UnixTime::since_unix_epoch(validity.not_after.to_unix_duration());
     if now < not_before {
-        return Err(CertificateError::NotValidYetContext { time: now, not_before });
+        return Err(CertificateError::NotValidYetContext {
+            time: now,
+            not_before,
+        });
     }
     if now > not_after {
-        return Err(CertificateError::ExpiredContext { time: now, not_after });
+        return Err(CertificateError::ExpiredContext {
+            time: now,
+            not_after,
+        });
     }
     Ok(())
 }
@@ -231,7 +256,10 @@ struct Identity {
 
 impl IdentityFiles {
     fn versions(&self) -> [Option<FileVersion>; 2] {
-        [FileVersion::of(&self.certificate), FileVersion::of(&self.key)]
+        [
+            FileVersion::of(&self.certificate),
+            FileVersion::of(&self.key),
+        ]
     }
 
     /// Refuses a certificate that has expired, since every client would.
@@ -242,20 +270,31 @@ impl IdentityFiles {
         let chain = certificates(certificate)?;
         let validity = validity(&chain[0]).map_err(Error::file("read", certificate))?;
         if validity.not_after.to_system_time() < SystemTime::now() {
-            let why = format!("the certificate {certificate:?} expired at {}", validity.not_after);
+            let why = format!(
+                "the certificate {certificate:?} expired at {}",
+                validity.not_after
+            );
             return Err(Error::invalid(why).with_help("renew it, or correct this host's clock"));
         }
         let secret = PrivateKeyDer::from_pem_slice(&read_pem(key)?)
             .map_err(|_| Error::file("read", key)("it has no unencrypted PEM private key"))?;
         let config = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
-            .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, secret))
+            .and_then(|builder| {
+                builder
+                    .with_no_client_auth()
+                    .with_single_cert(chain, secret)
+            })
             .map_err(|error| match error {
                 rustls::Error::InconsistentKeys(_) => "the key is not that certificate's".into(),
                 error => error.to_string(),
             })
             .map_err(Error::system(&format!("use {certificate:?} with {key:?}")))?;
-        Ok(Identity { versions, validity, config: Arc::new(config) })
+        Ok(Identity {
+            versions,
+            validity,
+            config: Arc::new(config),
+        })
     }
 
     /// Replaces `identity` with what the files have now, unless clients would refuse that.
@@ -306,7 +345,10 @@ impl IdentityFiles {
                 validity.not_after
             ),
             Err(error) => {
-                tracing::warn!("keeping the certificate that is in use: {}", error.message())
+                tracing::warn!(
+                    "keeping the certificate that is in use: {}",
+                    error.message()
+                )
             }
         }
     }
@@ -315,11 +357,17 @@ impl IdentityFiles {
 impl Acceptor {
     pub fn new(certificate: &Path, key: &Path) -> Result<Self> {
         let absolute = |path| std::path::absolute(path).map_err(Error::file("read", path));
-        let files =
-            Arc::new(IdentityFiles { certificate: absolute(certificate)?, key: absolute(key)? });
+        let files = Arc::new(IdentityFiles {
+            certificate: absolute(certificate)?,
+            key: absolute(key)?,
+        });
         let identity = Shared::new(files.load()?);
         let (reload_requests, requests) = mpsc::channel();
-        let acceptor = Self { files: files.clone(), identity: identity.clone(), reload_requests };
+        let acceptor = Self {
+            files: files.clone(),
+            identity: identity.clone(),
+            reload_requests,
+        };
         sys::spawn("emb-certificate", move || files.watch(&identity, &requests))?;
         Ok(acceptor)
     }
@@ -336,13 +384,21 @@ impl Acceptor {
 
     /// When the certificate that is in use expires, in seconds since 1970.
     pub fn expiry(&self) -> u64 {
-        self.identity.lock().validity.not_after.to_unix_duration().as_secs()
+        self.identity
+            .lock()
+            .validity
+            .not_after
+            .to_unix_duration()
+            .as_secs()
     }
 
     pub fn accept(&self, inner: Box<dyn Stream>) -> io::Result<Box<dyn Stream>> {
         let config = self.identity.lock().config.clone();
         let tls = ServerConnection::new(config).map_err(io::Error::other)?;
-        Ok(Box::new(Tls { tls: tls.into(), inner }))
+        Ok(Box::new(Tls {
+            tls: tls.into(),
+            inner,
+        }))
     }
 }
 

@@ -61,9 +61,21 @@ impl Staff {
         stored: Option<Stored>,
         settings: &Values,
     ) -> Result<Self> {
-        let Duties { patrol, durable, counters, monitor_counters, mut tokens } = duties;
+        let Duties {
+            patrol,
+            durable,
+            counters,
+            monitor_counters,
+            mut tokens,
+        } = duties;
         let (mut keepers, mut indexer, shared) = (None, None, Shared::new(Registry::default()));
-        if let Some(Stored { catalog, writer, registry, secured }) = stored {
+        if let Some(Stored {
+            catalog,
+            writer,
+            registry,
+            secured,
+        }) = stored
+        {
             // Before the term starts, so that no broker takes the log for one without tokens. A member's seat
             // has the digest of the one that it has taken over from.
             if region.member().is_none() || region.seat().term() == 0 {
@@ -71,8 +83,14 @@ impl Staff {
             }
             *shared.lock() = registry;
             let segment_age = settings.retain_age.0.map(|age| age / 4);
-            let scribe =
-                Scribe::new(region, writer, durable, shared.clone(), segment_age, counters);
+            let scribe = Scribe::new(
+                region,
+                writer,
+                durable,
+                shared.clone(),
+                segment_age,
+                counters,
+            );
             indexer = Some(Indexer::new(catalog.clone())?);
             let archivist = Archivist::new(
                 catalog,
@@ -89,7 +107,14 @@ impl Staff {
             .as_ref()
             .map(|(scribe, _)| DiskMonitor::new(scribe.condition.clone(), monitor_counters));
         let warden = Warden::new(region.clone(), vacancies.clone(), patrol, disk_monitor);
-        Ok(Self { warden, vacancies, keepers, indexer, registry: shared, tokens })
+        Ok(Self {
+            warden,
+            vacancies,
+            keepers,
+            indexer,
+            registry: shared,
+            tokens,
+        })
     }
 }
 
@@ -103,26 +128,46 @@ impl Assembly {
     ) -> Result<Self> {
         let settings = &settings.values();
         if settings.roster()?.is_some() {
-            return Err(Error::invalid("a committee's member cannot run inside a program")
-                .with_help("run `embarcadero serve --member NAME`, and attach to its directory"));
+            return Err(
+                Error::invalid("a committee's member cannot run inside a program").with_help(
+                    "run `embarcadero serve --member NAME`, and attach to its directory",
+                ),
+            );
         }
         let topology = Topology::plan(settings, &cores::allowed())?;
-        let Recovered { region, seat: Seat { term, duties, tenure }, state, stored } =
-            match settings.journal {
-                true => recovery::recover(&disk, settings, topology.shards, spool, now)?,
-                false => recovery::afresh(&disk, settings, topology.shards)?,
-            };
+        let Recovered {
+            region,
+            seat:
+                Seat {
+                    term,
+                    duties,
+                    tenure,
+                },
+            state,
+            stored,
+        } = match settings.journal {
+            true => recovery::recover(&disk, settings, topology.shards, spool, now)?,
+            false => recovery::afresh(&disk, settings, topology.shards)?,
+        };
         region.note_home(&std::path::absolute(disk.location()).unwrap_or_default());
         let remove_region = |_: &Error| home::remove_if_unused(&region);
         let staff = Staff::new(&region, duties, stored, settings).inspect_err(remove_region)?;
-        let wiring =
-            Wiring { region: &region, settings, topology: &topology, vacancies: &staff.vacancies };
+        let wiring = Wiring {
+            region: &region,
+            settings,
+            topology: &topology,
+            vacancies: &staff.vacancies,
+        };
         let pipeline = Some(wiring.build(term, state).inspect_err(remove_region)?);
         Ok(Self {
             pipeline,
             staff,
             topology,
-            remains: Remains { disk, region, post: Post::Alone(tenure.into()) },
+            remains: Remains {
+                disk,
+                region,
+                post: Post::Alone(tenure.into()),
+            },
         })
     }
 
@@ -132,16 +177,27 @@ impl Assembly {
     }
 
     fn crews(&mut self) -> impl Iterator<Item = &mut Crew> {
-        self.pipeline.iter_mut().flat_map(|pipeline| &mut pipeline.crews)
+        self.pipeline
+            .iter_mut()
+            .flat_map(|pipeline| &mut pipeline.crews)
     }
 
     /// Steps one of the parts that run beside each other, if it has so many. Says whether that had anything to do.
     pub fn step(&mut self, part: usize, now: Now) -> Result<bool> {
-        let Staff { keepers, indexer, warden, .. } = &mut self.staff;
+        let Staff {
+            keepers,
+            indexer,
+            warden,
+            ..
+        } = &mut self.staff;
         match (part, keepers, &mut self.remains.post) {
             (0, Some((scribe, _)), _) => return scribe.step(now, Duration::ZERO),
             (1, Some((_, archivist)), _) => return archivist.step(now),
-            (2, ..) => return indexer.as_mut().map_or(Ok(false), |indexer| indexer.step(now)),
+            (2, ..) => {
+                return indexer
+                    .as_mut()
+                    .map_or(Ok(false), |indexer| indexer.step(now));
+            }
             (4, _, Post::Member(steward)) => match steward.step(now)? {
                 Turn::Lead(pipeline) => self.pipeline = Some(pipeline),
                 Turn::StepDown => self.pipeline = None,
@@ -169,20 +225,32 @@ impl Assembly {
 
     /// What it would tell a session of its client's checkpoint.
     pub fn checkpoint(&self, session: SessionId, stream: StreamId) -> Option<Checkpoint> {
-        self.staff.registry.lock().standings.checkpoint(session, stream)
+        self.staff
+            .registry
+            .lock()
+            .standings
+            .checkpoint(session, stream)
     }
 
     /// Stops cleanly.
     pub fn stop(mut self) -> Result<()> {
         self.pipeline = None;
-        self.remains
-            .close(self.staff.keepers.as_mut().map(|(scribe, archivist)| (scribe, &*archivist)))
+        self.remains.close(
+            self.staff
+                .keepers
+                .as_mut()
+                .map(|(scribe, archivist)| (scribe, &*archivist)),
+        )
     }
 }
 
 impl Remains {
     pub fn steward(&mut self) -> Option<&mut Steward> {
-        if let Post::Member(steward) = &mut self.post { Some(steward) } else { None }
+        if let Post::Member(steward) = &mut self.post {
+            Some(steward)
+        } else {
+            None
+        }
     }
 
     /// Makes all that is committed durable, tells the clients, and removes the region. If the journal cannot
@@ -211,7 +279,9 @@ impl Remains {
         }
         self.region.remove().map_err(Error::region)?;
         if !has_journal {
-            [Locator::FILE, Locator::SPARE].iter().try_for_each(|name| self.disk.discard(name))?;
+            [Locator::FILE, Locator::SPARE]
+                .iter()
+                .try_for_each(|name| self.disk.discard(name))?;
         }
         Ok(())
     }

@@ -33,7 +33,9 @@ impl Bound {
         match (&values.tls_cert.0, &values.tls_key.0) {
             (Some(certificate), Some(key)) => Acceptor::new(&certificate.0, &key.0).map(Some),
             (None, None) => Ok(None),
-            _ => Err(Error::invalid("tls.cert and tls.key go together: set both, or neither")),
+            _ => Err(Error::invalid(
+                "tls.cert and tls.key go together: set both, or neither",
+            )),
         }
     }
 
@@ -51,7 +53,9 @@ impl Bound {
             (false, false) => Some("TLS (tls.cert and tls.key) and tokens (auth.required=true)"),
         };
         let help = "set that, or on a network that you trust pass --insecure";
-        let exposure = lacking.filter(|_| !is_insecure).map(|lacking| Exposure { lacking, help });
+        let exposure = lacking
+            .filter(|_| !is_insecure)
+            .map(|lacking| Exposure { lacking, help });
         let listener = Listener::new(net::listen(&Address::parse(address)?, exposure)?, tls);
         Ok(Self {
             listener: listener.map_err(Error::system("watch sockets"))?,
@@ -88,7 +92,10 @@ impl Broker {
 
     /// The failure that has halted it, if one has: its thread's panic.
     pub fn check(&self) -> Result<()> {
-        self.worker.owner().require_current().map_err(Error::inherited)?;
+        self.worker
+            .owner()
+            .require_current()
+            .map_err(Error::inherited)?;
         self.worker.check()
     }
 }

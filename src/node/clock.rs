@@ -16,7 +16,10 @@ pub struct Clock {
 
 impl Clock {
     pub fn new() -> Self {
-        let clock = Self { started: Instant::now(), offset: Arc::default() };
+        let clock = Self {
+            started: Instant::now(),
+            offset: Arc::default(),
+        };
         clock.follow_wall_clock();
         clock
     }
@@ -25,7 +28,10 @@ impl Clock {
     #[inline]
     pub fn now(&self) -> Now {
         let tick = Tick(0) + self.started.elapsed();
-        Now { tick, time: LogTime(tick.0.wrapping_add(self.offset.load(Relaxed))) }
+        Now {
+            tick,
+            time: LogTime(tick.0.wrapping_add(self.offset.load(Relaxed))),
+        }
     }
 
     pub fn follow_wall_clock(&self) {
@@ -51,7 +57,10 @@ pub struct RunningAge {
 
 impl RunningAge {
     pub fn new(at_start: Age) -> Self {
-        Self { at_start, started: None }
+        Self {
+            at_start,
+            started: None,
+        }
     }
 
     /// The first call starts the measurement.
@@ -73,7 +82,10 @@ impl TimestampClock {
     const TOLERANCE: Duration = Duration::from_secs(1);
 
     pub fn new(log: LogClock) -> Self {
-        Self { log, running: RunningAge::new(log.age) }
+        Self {
+            log,
+            running: RunningAge::new(log.age),
+        }
     }
 
     /// The timestamp and the age of the entries that are written now.
@@ -102,7 +114,10 @@ impl TimestampClock {
     pub fn step(&mut self, now: Now) -> LogTime {
         let age = self.running.at(now.tick).max(self.log.age);
         let before = LogTime(self.log.time.0.saturating_add(age.0 - self.log.age.0));
-        self.log = LogClock { time: now.time, age };
+        self.log = LogClock {
+            time: now.time,
+            age,
+        };
         before
     }
 }
@@ -190,14 +205,23 @@ mod tests {
     /// Shows the clock a wall clock for each of the ticks 0, 1 s, 2 s and so on, and folds what it would write.
     /// Returns the fold, and the number of steps that were recorded.
     fn follow(wall_clock: impl IntoIterator<Item = u64>) -> (LogClock, usize) {
-        let mut fold = LogClock { time: LogTime(START), age: Age(0) };
+        let mut fold = LogClock {
+            time: LogTime(START),
+            age: Age(0),
+        };
         let (mut clock, mut steps) = (TimestampClock::new(fold), 0);
         for (second, wall) in (0..).zip(wall_clock) {
-            let now = Now { tick: Tick(second * SECOND), time: LogTime(wall) };
+            let now = Now {
+                tick: Tick(second * SECOND),
+                time: LogTime(wall),
+            };
             if clock.follow(now) {
                 fold.advance_to(clock.reading().time);
             } else {
-                let entry = Entry::Clock { before: clock.step(now), expired_keys: GlobalSeq(0) };
+                let entry = Entry::Clock {
+                    before: clock.step(now),
+                    expired_keys: GlobalSeq(0),
+                };
                 fold.apply(&entry, now.time);
                 steps += 1;
             }
@@ -225,16 +249,24 @@ mod tests {
     #[test]
     fn many_small_steps_forward_do_not_add_up_to_age() {
         let (clock, _) = follow((0..=1000).map(|second| START + second * 19 * SECOND / 10));
-        assert!((1000 * SECOND..=1001 * SECOND).contains(&clock.age.0), "{clock:?}");
+        assert!(
+            (1000 * SECOND..=1001 * SECOND).contains(&clock.age.0),
+            "{clock:?}"
+        );
     }
 
     #[test]
     fn backlog_of_sweeps_does_not_count_against_a_batch_that_came_after_it() {
         let (mut clock, now) = (HoldClock::new(Duration::from_nanos(10)), Tick(1000));
         let held_at = clock.at(now);
-        let shown =
-            (1..=200).map(|sweep| clock.advance(Tick(5 * sweep), now, false)).last().unwrap();
+        let shown = (1..=200)
+            .map(|sweep| clock.advance(Tick(5 * sweep), now, false))
+            .last()
+            .unwrap();
         assert!(shown.since(held_at) <= Duration::from_nanos(10));
-        assert_eq!(clock.advance(Tick(1005), Tick(1005), false), Tick(shown.0 + 5));
+        assert_eq!(
+            clock.advance(Tick(1005), Tick(1005), false),
+            Tick(shown.0 + 5)
+        );
     }
 }

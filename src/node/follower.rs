@@ -81,7 +81,11 @@ fn greet(source: &Remote, known: Option<Identity>) -> Result<Greeting> {
     fleet.block_on(|fleet, now| {
         fleet.maintain(now);
         while let Some(change) = fleet.change()? {
-            if let Change::Moved { survivor: last, is_exact } = change {
+            if let Change::Moved {
+                survivor: last,
+                is_exact,
+            } = change
+            {
                 survivor = Some(if is_exact { last } else { 0 });
             }
         }
@@ -90,7 +94,11 @@ fn greet(source: &Remote, known: Option<Identity>) -> Result<Greeting> {
     if fleet.any().is_some() && !fleet.policy().journal {
         return Err(crate::client::no_journal("it cannot be followed"));
     }
-    Ok(Greeting { identity: fleet.identity(), survivor, is_answered: fleet.any().is_some() })
+    Ok(Greeting {
+        identity: fleet.identity(),
+        survivor,
+        is_answered: fleet.any().is_some(),
+    })
 }
 
 /// Whether the courier is given the entry after the copy's last, in time. If the log has parted from the copy, that is the error.
@@ -147,8 +155,10 @@ fn assemble(source: &Remote, disk: Arc<dyn Disk>, settings: &Values) -> Result<A
             .map(|it| it.identity().incarnation)
             .fold(fold.state.incarnation, u64::max),
     });
-    if let Some(region) =
-        known.map(|it| home::survivor(locator.as_ref(), it.log)).transpose()?.flatten()
+    if let Some(region) = known
+        .map(|it| home::survivor(locator.as_ref(), it.log))
+        .transpose()?
+        .flatten()
     {
         return Err(Error::invalid(format!(
             "a server has left entries in {:?} that may not be on disk",
@@ -156,11 +166,19 @@ fn assemble(source: &Remote, disk: Arc<dyn Disk>, settings: &Values) -> Result<A
         ))
         .with_help("follow into another directory"));
     }
-    let Greeting { mut identity, survivor, is_answered } = greet(source, known)?;
+    let Greeting {
+        mut identity,
+        survivor,
+        is_answered,
+    } = greet(source, known)?;
     let found = found.map_or_else(|| examine(identity.log), Ok)?;
     let (stored, state) = found.resume(runner::spool(settings)?, settings, false)?;
     let end = stored.writer.end().seq;
-    let timeout = if is_answered { POLICY_TIMEOUT } else { Duration::ZERO };
+    let timeout = if is_answered {
+        POLICY_TIMEOUT
+    } else {
+        Duration::ZERO
+    };
     let source_policy = SourcePolicy::learn(source, identity, disk.clone(), timeout)?;
     let courier = |identity| Courier::new(source.clone(), identity, disk.clone(), false);
     // Under an incarnation that has parted from the copy, clients would take one history for the other.
@@ -180,16 +198,25 @@ fn assemble(source: &Remote, disk: Arc<dyn Disk>, settings: &Values) -> Result<A
     next.is_copy = true;
     let region = home::place(&*disk, settings, next, locator.as_ref())?;
     region.note_home(disk.location());
-    let Seat { term: Term { mut writer, .. }, duties, tenure } =
-        region.claim_seat(Some(end)).map_err(Error::region)?;
-    let duties = Duties { durable: duties.durable.for_copy(), ..duties };
+    let Seat {
+        term: Term { mut writer, .. },
+        duties,
+        tenure,
+    } = region.claim_seat(Some(end)).map_err(Error::region)?;
+    let duties = Duties {
+        durable: duties.durable.for_copy(),
+        ..duties
+    };
     let mut staff = Staff::new(&region, duties, Some(stored), settings)
         .inspect_err(|_| home::remove_if_unused(&region))?;
     let (scribe, _) = staff.keepers.as_mut().expect("it has a journal");
     let needs_tokens = source_policy.needs_tokens();
     scribe.employ(courier(identity).watching(source_policy), u64::MAX);
-    let mut policy =
-        Policy { spin_only: false, is_copy: true, ..settings.policy(region.geometry()) };
+    let mut policy = Policy {
+        spin_only: false,
+        is_copy: true,
+        ..settings.policy(region.geometry())
+    };
     policy.needs_tokens |= needs_tokens;
     writer.start(policy.encode());
     staff.warden.beacon = Some(writer);
@@ -197,6 +224,10 @@ fn assemble(source: &Remote, disk: Arc<dyn Disk>, settings: &Values) -> Result<A
         pipeline: None,
         staff,
         topology,
-        remains: Remains { disk, region, post: Post::Alone(tenure.into()) },
+        remains: Remains {
+            disk,
+            region,
+            post: Post::Alone(tenure.into()),
+        },
     })
 }

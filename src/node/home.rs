@@ -24,7 +24,9 @@ pub fn random_id() -> Result<u128> {
 pub fn is_spent(region: &Region) -> bool {
     region.seat().state() == SeatState::Stopped
         || Policy::of(region).is_copy
-        || region.committee().is_some_and(|committee| committee.is_closing())
+        || region
+            .committee()
+            .is_some_and(|committee| committee.is_closing())
 }
 
 pub fn committee_lives(region: &Region) -> Error {
@@ -45,7 +47,11 @@ pub fn require_leave(
     let is_dropped = |name: &&String| {
         **name != names[*seat] && !members.contains(&name.as_str()) && !without.contains(name)
     };
-    let dropped: Vec<_> = names.iter().filter(is_dropped).map(String::as_str).collect();
+    let dropped: Vec<_> = names
+        .iter()
+        .filter(is_dropped)
+        .map(String::as_str)
+        .collect();
     if dropped.is_empty() {
         return Ok(());
     }
@@ -65,10 +71,10 @@ pub fn survivor(locator: Option<&Locator>, log: u128) -> Result<Option<Region>> 
     match locator.map(Locator::open).transpose()?.flatten() {
         Some(region) if is_spent(&region) => Ok(None),
         Some(region) if region.member().is_some() => Err(committee_lives(&region)),
-        Some(region) if !region.is_ours() => {
-            Err(Error::file("adopt", region.path())("it belongs to another user")
-                .with_help("start the server as the user that ran it before"))
-        }
+        Some(region) if !region.is_ours() => Err(Error::file("adopt", region.path())(
+            "it belongs to another user",
+        )
+        .with_help("start the server as the user that ran it before")),
         region => Ok(region),
     }
 }
@@ -147,8 +153,13 @@ pub fn geometry(settings: &Values, size: u64) -> Result<Geometry> {
 /// even in its place must not cost that.
 fn refuse_early(settings: &Values, name: &str, before: &Locator) -> Result<()> {
     use embarcadero_shm::Error::{NoSpace, Occupied};
-    let Ok(Some(region)) = before.open() else { return Ok(()) };
-    settings.size.map(|size| geometry(settings, size.0)).transpose()?;
+    let Ok(Some(region)) = before.open() else {
+        return Ok(());
+    };
+    settings
+        .size
+        .map(|size| geometry(settings, size.0))
+        .transpose()?;
     let is_hopeless = |site: &Result<Site, _>| match site {
         Err(NoSpace { wanted, free, .. }) => *wanted > free + region.size(),
         Err(Occupied { path }) => path != region.path(),

@@ -26,7 +26,9 @@ impl Liveness {
     /// Blocks until the server's main loop moves, for [`TIMEOUT`] at most. A server that is starting, stopping
     /// or starting over has no main loop, and is live.
     pub fn is_live(&self) -> bool {
-        let Some(admin) = self.0.upgrade() else { return true };
+        let Some(admin) = self.0.upgrade() else {
+            return true;
+        };
         let region = &admin.clerk.region;
         // A member's own pulse counts. The heartbeat is that of the active member, which may be another.
         let member = region.committee().zip(region.member());

@@ -67,8 +67,18 @@ impl Found {
         tail.damage().map_or(Ok(()), Err)?;
         // The fold reads the tail again, and a member promises it to the others.
         tail.make_durable(journal.disk())?;
-        let fold = Fold::whole(&journal, tail.end.seq, settings.limits_at_rest(), shards, || {})?;
-        Ok(Self { catalog: Arc::new(catalog), tail, fold })
+        let fold = Fold::whole(
+            &journal,
+            tail.end.seq,
+            settings.limits_at_rest(),
+            shards,
+            || {},
+        )?;
+        Ok(Self {
+            catalog: Arc::new(catalog),
+            tail,
+            fold,
+        })
     }
 
     /// Readies the journal for more entries, and returns it with its fold.
@@ -78,10 +88,28 @@ impl Found {
         settings: &Values,
         is_member: bool,
     ) -> Result<(Stored, State)> {
-        let Self { catalog, tail, fold: Fold { state, registry, secured, .. } } = self;
+        let Self {
+            catalog,
+            tail,
+            fold:
+                Fold {
+                    state,
+                    registry,
+                    secured,
+                    ..
+                },
+        } = self;
         let writer = Writer::resume(catalog.clone(), &tail, spool, settings.segment_bytes())?;
         catalog.reopen(is_member)?;
-        Ok((Stored { catalog, writer, registry, secured }, state))
+        Ok((
+            Stored {
+                catalog,
+                writer,
+                registry,
+                secured,
+            },
+            state,
+        ))
     }
 }
 
@@ -95,7 +123,10 @@ pub fn afresh(disk: &Arc<dyn Disk>, settings: &Values, shards: usize) -> Result<
         .with_help("leave the journal on, or choose another directory"));
     }
     let before = Locator::read(&**disk)?;
-    let identity = Identity { log: home::random_id()?, incarnation: 1 };
+    let identity = Identity {
+        log: home::random_id()?,
+        incarnation: 1,
+    };
     let locator = Locator::new(&**disk, identity, None, before.as_ref())?;
     let region = home::place(&**disk, settings, locator, before.as_ref())?;
     if before.is_some() {
@@ -105,7 +136,12 @@ pub fn afresh(disk: &Arc<dyn Disk>, settings: &Values, shards: usize) -> Result<
     }
     let seat = region.claim_seat(None).map_err(Error::region)?;
     let state = State::restore(settings.limits_at_rest(), shards, &SavedState::default());
-    Ok(Recovered { region, seat, state, stored: None })
+    Ok(Recovered {
+        region,
+        seat,
+        state,
+        stored: None,
+    })
 }
 
 /// Goes on with the directory's log, or begins one.
@@ -121,7 +157,9 @@ pub fn recover(
     let catalog = Catalog::open(disk, home::random_id()?)?;
     let journal = catalog.journal();
     let survivor = home::survivor(locator.as_ref(), journal.manifest.log)?;
-    let vouched = survivor.as_ref().map_or(0, |region| region.seat().durable());
+    let vouched = survivor
+        .as_ref()
+        .map_or(0, |region| region.seat().durable());
     let (stored, mut state) =
         Found::examine(catalog, vouched, settings, shards)?.resume(spool, settings, false)?;
     let end = stored.writer.end().seq;
@@ -159,9 +197,15 @@ pub fn recover(
             } else {
                 incarnation_after(last, now, home::random_id()? as u64)
             };
-            let identity = Identity { log: journal.manifest.log, incarnation };
-            let base =
-                if past.is_none_or(|it| it.describes(state.incarnation, end)) { end } else { 0 };
+            let identity = Identity {
+                log: journal.manifest.log,
+                incarnation,
+            };
+            let base = if past.is_none_or(|it| it.describes(state.incarnation, end)) {
+                end
+            } else {
+                0
+            };
             let mut next = Locator::new(&**disk, identity, Some(base), past)?;
             next.descend_from(state.incarnation);
             let region = home::place(&**disk, settings, next, locator.as_ref())?;
@@ -174,22 +218,32 @@ pub fn recover(
             (region, seat)
         }
     };
-    Ok(Recovered { region, seat, state, stored: Some(stored) })
+    Ok(Recovered {
+        region,
+        seat,
+        state,
+        stored: Some(stored),
+    })
 }
 
 /// Folds in what the region has committed after the entry `end`.
 fn fold_region(region: &Region, end: u64, state: &mut State) {
     let (seat, mut bytes) = (region.seat(), Vec::new());
     let mut cursor = GoiCursor::new(&seat, GlobalSeq(end));
-    while let Some((entry, time)) =
-        cursor.advance(seat.committed()).expect("an entry is kept until it is durable")
+    while let Some((entry, time)) = cursor
+        .advance(seat.committed())
+        .expect("an entry is kept until it is durable")
     {
         bytes.clear();
         let is_plain = matches!(entry, Entry::Committed { batch, .. } if !batch.has(Batch::KEY));
         if let Some((lane, payload)) = Entry::payload(&entry.encode(time)).filter(|_| !is_plain) {
             bytes.resize(payload.len as usize, 0);
             let _ = region.lane(lane).copy(payload.at, &mut bytes);
-            bytes.truncate(if payload.matches(&bytes) { usize::MAX } else { 0 });
+            bytes.truncate(if payload.matches(&bytes) {
+                usize::MAX
+            } else {
+                0
+            });
         }
         state.apply(&entry, &bytes, cursor.position(), time);
     }

@@ -79,8 +79,12 @@ impl Node {
         Topology::plan(&values, &sys::cores::allowed())?;
         // Before recovery, so that clients can tell a server that is starting from none.
         let door = Door::open(dir, values.mode.0)?;
-        let assembly =
-            Assembly::start(door.directory.clone(), settings, spool(&values)?, clock.now().time)?;
+        let assembly = Assembly::start(
+            door.directory.clone(),
+            settings,
+            spool(&values)?,
+            clock.now().time,
+        )?;
         let log = Log::on(door.for_clients.clone(), Stopwatch::real());
         Self::run(door, assembly, log, settings, clock)
     }
@@ -88,13 +92,27 @@ impl Node {
     /// Gives an assembly its threads, but for the crews'.
     pub(super) fn run(
         door: Door,
-        Assembly { pipeline, staff, topology, mut remains }: Assembly,
+        Assembly {
+            pipeline,
+            staff,
+            topology,
+            mut remains,
+        }: Assembly,
         log: Log,
         settings: &Settings,
         clock: Clock,
     ) -> Result<(Self, Vec<Crew>)> {
-        let Staff { mut warden, keepers, indexer, registry, tokens, .. } = staff;
-        let (crews, office) = pipeline.map(|Pipeline { crews, office }| (crews, office)).unzip();
+        let Staff {
+            mut warden,
+            keepers,
+            indexer,
+            registry,
+            tokens,
+            ..
+        } = staff;
+        let (crews, office) = pipeline
+            .map(|Pipeline { crews, office }| (crews, office))
+            .unzip();
         let (region, listener) = (remains.region.clone(), door.listener.clone());
         if settings.values().has_reduced_sizes() {
             let sizes = settings.values().sizes();
@@ -112,8 +130,14 @@ impl Node {
         threads.bells.push(region.progress_bell());
         let admin = Arc::new(Admin {
             office: Shared::new(office),
-            heir: remains.steward().map(|steward| steward.heir()).unwrap_or_default(),
-            clerk: Clerk { region: region.clone(), is_running: threads.probe() },
+            heir: remains
+                .steward()
+                .map(|steward| steward.heir())
+                .unwrap_or_default(),
+            clerk: Clerk {
+                region: region.clone(),
+                is_running: threads.probe(),
+            },
             registry,
             catalog: keepers.as_ref().map(|(_, archivist)| archivist.catalog()),
             backlogs: Backlogs::new(remains.disk.clone()),
@@ -183,7 +207,9 @@ impl Node {
     }
 
     fn spawn_keepers(&mut self) -> Result<()> {
-        let Some((scribe, archivist)) = self.keepers.clone() else { return Ok(()) };
+        let Some((scribe, archivist)) = self.keepers.clone() else {
+            return Ok(());
+        };
         let (clock, mut idler) = (self.clock.clone(), Idler::new(false));
         self.threads.spawn("emb-journal", move || {
             let mut scribe = scribe.lock();
@@ -194,7 +220,9 @@ impl Node {
                     .map(|worked| worked.then_some(()))
                     .transpose()
             };
-            vigil.wait(&mut idler, Archivist::ROUND, step).unwrap_or(Ok(()))
+            vigil
+                .wait(&mut idler, Archivist::ROUND, step)
+                .unwrap_or(Ok(()))
         })?;
         // Recovery, like a snapshot, leaves a large heap behind.
         let (clock, mut was_busy) = (self.clock.clone(), true);
@@ -212,7 +240,10 @@ impl Node {
 
     /// A member's.
     pub(super) fn steward(&mut self) -> &mut Steward {
-        self.remains.as_mut().and_then(Remains::steward).expect("it is a member, and runs")
+        self.remains
+            .as_mut()
+            .and_then(Remains::steward)
+            .expect("it is a member, and runs")
     }
 
     /// The failure that has halted it, if one has.
@@ -232,7 +263,9 @@ impl Node {
     /// After a failure the journal is not touched again, and the region stays for the next server.
     pub fn stop(&mut self) -> Result<()> {
         self.threads.stop(|| self.door.listener.stop());
-        let Some(remains) = self.remains.take() else { return Ok(()) };
+        let Some(remains) = self.remains.take() else {
+            return Ok(());
+        };
         let Some((scribe, archivist)) = self.keepers.take() else {
             return remains.close(None).and(self.check());
         };

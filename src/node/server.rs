@@ -51,8 +51,11 @@ impl Sequencer {
     /// Serves the log in `dir`, recovering it first. With none there, it begins one.
     pub fn start(dir: impl AsRef<Path>, settings: &Settings) -> Result<Self> {
         let (mut node, crews) = Node::start(dir.as_ref(), settings)?;
-        node.threads.run(crews, &node.topology, &settings.values(), &node.clock)?;
-        Ok(Self { node: ProcessBound::new(node) })
+        node.threads
+            .run(crews, &node.topology, &settings.values(), &node.clock)?;
+        Ok(Self {
+            node: ProcessBound::new(node),
+        })
     }
 
     /// The log that it serves.
@@ -63,13 +66,19 @@ impl Sequencer {
     /// The failure that has halted it, if one has: a failed sync, or a thread's panic. Its clients
     /// then wait for it to be dropped, and for another to start.
     pub fn check(&self) -> Result<()> {
-        self.node.owner().require_current().map_err(Error::inherited)?;
+        self.node
+            .owner()
+            .require_current()
+            .map_err(Error::inherited)?;
         self.node.check()
     }
 
     /// Commits what has been published, makes it durable, and removes the region.
     pub fn stop(mut self) -> Result<()> {
-        self.node.owner().require_current().map_err(Error::inherited)?;
+        self.node
+            .owner()
+            .require_current()
+            .map_err(Error::inherited)?;
         self.node.drain(Desk::nap);
         self.node.stop()
     }
@@ -92,7 +101,10 @@ impl SteppedSequencer {
     /// Recovers the log in `dir`, or begins one.
     pub fn start(dir: impl AsRef<Path>, settings: &Settings) -> Result<Self> {
         let (node, crews) = Node::start(dir.as_ref(), settings)?;
-        Ok(Self { crews: ProcessBound::new(crews), node: ProcessBound::new(node) })
+        Ok(Self {
+            crews: ProcessBound::new(crews),
+            node: ProcessBound::new(node),
+        })
     }
 
     /// The log that it serves.
@@ -102,7 +114,10 @@ impl SteppedSequencer {
 
     /// See [`Sequencer::check`].
     pub fn check(&self) -> Result<()> {
-        self.node.owner().require_current().map_err(Error::inherited)?;
+        self.node
+            .owner()
+            .require_current()
+            .map_err(Error::inherited)?;
         self.node.check()
     }
 
@@ -117,13 +132,19 @@ impl SteppedSequencer {
     }
 
     pub(crate) fn step_agent(&mut self, index: usize) -> bool {
-        let agent = self.crews.iter_mut().flat_map(|crew| &mut crew.agents).nth(index);
+        let agent = self
+            .crews
+            .iter_mut()
+            .flat_map(|crew| &mut crew.agents)
+            .nth(index);
         agent.is_some_and(|agent| agent.step(self.node.clock.now()))
     }
 }
 
 fn step_all(crews: &mut [Crew], now: Now) -> bool {
-    crews.iter_mut().fold(false, |worked, crew| crew.step(now) | worked)
+    crews
+        .iter_mut()
+        .fold(false, |worked, crew| crew.step(now) | worked)
 }
 
 impl Drop for SteppedSequencer {

@@ -26,10 +26,9 @@ struct HaltOnExit(Arc<Halt>);
 impl Drop for HaltOnExit {
     fn drop(&mut self) {
         if thread::panicking() {
-            let _ = self
-                .0
-                .failure
-                .set(Error::system("go on")("a thread of the sequencer has panicked"));
+            let _ = self.0.failure.set(Error::system("go on")(
+                "a thread of the sequencer has panicked",
+            ));
         }
         self.0.is_raised.store(true, Relaxed);
     }
@@ -47,7 +46,12 @@ pub struct Threads {
 
 impl Threads {
     pub fn new(spare_cores: Vec<usize>) -> Self {
-        Self { halt: Arc::default(), bells: Vec::new(), spare_cores, handles: Vec::new() }
+        Self {
+            halt: Arc::default(),
+            bells: Vec::new(),
+            spare_cores,
+            handles: Vec::new(),
+        }
     }
 
     /// Starts one that does `round` again and again.
@@ -57,8 +61,9 @@ impl Threads {
         mut round: impl FnMut() -> Result<()> + Send + 'static,
     ) -> Result<()> {
         let (halt, cores) = (HaltOnExit(self.halt.clone()), self.spare_cores.clone());
-        let mut elsewhere =
-            Some(cores.clone()).filter(|it| !it.is_empty()).unwrap_or_else(cores::allowed);
+        let mut elsewhere = Some(cores.clone())
+            .filter(|it| !it.is_empty())
+            .unwrap_or_else(cores::allowed);
         self.handles.push(sys::spawn(name, move || {
             let halt = halt;
             cores::confine(cores::THIS_THREAD, &cores);
@@ -89,16 +94,22 @@ impl Threads {
             let thread = topology.threads.get(index).cloned();
             let spin_only = settings.profile == Profile::Dedicated && thread.is_some();
             let (mut idler, bell) = (Idler::new(spin_only), crew.bell.clone());
-            let (clock, park, mut unpinned) =
-                (clock.clone(), settings.park(), thread.as_ref().map(|it| it.core));
+            let (clock, park, mut unpinned) = (
+                clock.clone(),
+                settings.park(),
+                thread.as_ref().map(|it| it.core),
+            );
             self.bells.push(bell.clone());
-            self.spawn(&thread.map_or("emb-shadow".into(), |it| it.name()), move || {
-                if let Some(core) = unpinned.take().filter(|&core| !cores::pin(core)) {
-                    tracing::warn!("cannot pin a thread to core {core}, so it runs on any");
-                }
-                idler.wait(&bell, park, || crew.step(clock.now()).then_some(()));
-                Ok(())
-            })?;
+            self.spawn(
+                &thread.map_or("emb-shadow".into(), |it| it.name()),
+                move || {
+                    if let Some(core) = unpinned.take().filter(|&core| !cores::pin(core)) {
+                        tracing::warn!("cannot pin a thread to core {core}, so it runs on any");
+                    }
+                    idler.wait(&bell, park, || crew.step(clock.now()).then_some(()));
+                    Ok(())
+                },
+            )?;
         }
         Ok(())
     }

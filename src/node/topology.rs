@@ -51,13 +51,27 @@ impl Topology {
         let shards = settings.shards.map(|count| count.0 as usize);
         // Unless cores are named for the sequencer, half are left to those who produce its load.
         // A cgroup's quota pauses all threads at once, so cores beyond the quota are of no use.
-        let quota = settings.process.cpu_quota.map_or(usize::MAX, |quota| (quota as usize).max(1));
-        let usable = if settings.cores.is_some() { cores.len() } else { cores.len().min(quota) };
-        let spare = if settings.cores.is_some() { usable.min(quota) } else { usable / 2 };
+        let quota = settings
+            .process
+            .cpu_quota
+            .map_or(usize::MAX, |quota| (quota as usize).max(1));
+        let usable = if settings.cores.is_some() {
+            cores.len()
+        } else {
+            cores.len().min(quota)
+        };
+        let spare = if settings.cores.is_some() {
+            usable.min(quota)
+        } else {
+            usable / 2
+        };
         let shape = match (settings.shape, collectors.max(shards)) {
             (Some(Shape::Fused), Some(2..)) => {
-                return Err(Error::invalid("a fused sequencer has one collector and one shard")
-                    .with_help("set sequencer.topology=sharded, or leave the counts at \"auto\""));
+                return Err(
+                    Error::invalid("a fused sequencer has one collector and one shard").with_help(
+                        "set sequencer.topology=sharded, or leave the counts at \"auto\"",
+                    ),
+                );
             }
             (Some(shape), _) => shape,
             (None, Some(2..)) => Shape::Sharded,
@@ -69,8 +83,9 @@ impl Topology {
             Shape::Sharded => {
                 let collectors = collectors.unwrap_or((spare / 3).clamp(1, COLLECTORS));
                 let shards = shards.unwrap_or((spare / 2).clamp(2, SHARDS));
-                let stages =
-                    (0..collectors).map(Role::Collector).chain((0..shards).map(Role::Shard));
+                let stages = (0..collectors)
+                    .map(Role::Collector)
+                    .chain((0..shards).map(Role::Shard));
                 (collectors, shards, stages.chain([Role::Writer]).collect())
             }
         };
@@ -78,13 +93,24 @@ impl Topology {
         let cores = &cores[cores.len() - usable.min(roles.len())..];
         let share = |thread: usize| thread * roles.len() / cores.len();
         let threads = (0..cores.len())
-            .map(|i| Thread { core: cores[i], roles: roles[share(i)..share(i + 1)].to_vec() })
+            .map(|i| Thread {
+                core: cores[i],
+                roles: roles[share(i)..share(i + 1)].to_vec(),
+            })
             .collect();
-        Ok(Self { shape, collectors, shards, threads })
+        Ok(Self {
+            shape,
+            collectors,
+            shards,
+            threads,
+        })
     }
 
     pub fn thread_of(&self, role: Role) -> usize {
-        let thread = self.threads.iter().position(|thread| thread.roles.contains(&role));
+        let thread = self
+            .threads
+            .iter()
+            .position(|thread| thread.roles.contains(&role));
         thread.expect("every role has a thread")
     }
 }
@@ -114,7 +140,14 @@ impl fmt::Display for Topology {
             let roles: Vec<_> = thread.roles.iter().map(name).collect();
             format!("{} on core {}", roles.join(", "), thread.core)
         };
-        f.write_str(&self.threads.iter().map(describe).collect::<Vec<_>>().join("; "))
+        f.write_str(
+            &self
+                .threads
+                .iter()
+                .map(describe)
+                .collect::<Vec<_>>()
+                .join("; "),
+        )
     }
 }
 
@@ -132,7 +165,9 @@ mod tests {
         quota: Option<f64>,
         changes: &[(&str, &str)],
     ) -> Result<String> {
-        let settings = changes.iter().try_fold(Settings::default(), |it, (k, v)| it.with(k, v))?;
+        let settings = changes
+            .iter()
+            .try_fold(Settings::default(), |it, (k, v)| it.with(k, v))?;
         let mut values = settings.values();
         values.process.cpu_quota = quota;
         Ok(Topology::plan(&values, &cores.collect::<Vec<_>>())?.to_string())
@@ -140,8 +175,15 @@ mod tests {
 
     #[test]
     fn cpu_quota_bounds_the_threads_on_a_large_host() {
-        assert!(plan_with_quota(0..128, Some(4.0), &[]).unwrap().contains("fused"));
-        assert_eq!(plan_with_quota(0..128, Some(16.0), &[]).unwrap(), plan(0..128, &[]).unwrap());
+        assert!(
+            plan_with_quota(0..128, Some(4.0), &[])
+                .unwrap()
+                .contains("fused")
+        );
+        assert_eq!(
+            plan_with_quota(0..128, Some(16.0), &[]).unwrap(),
+            plan(0..128, &[]).unwrap()
+        );
         let sharded = [("sequencer.topology", "sharded")];
         for (quota, threads) in [(0.5, 1), (2.5, 2)] {
             let plan = plan_with_quota(0..128, Some(quota), &sharded).unwrap();
@@ -151,38 +193,69 @@ mod tests {
 
     #[test]
     fn small_host_is_fused_on_its_highest_core() {
-        assert_eq!(plan(4..7, &[]).unwrap(), "collector, shard and GOI writer fused on core 6");
+        assert_eq!(
+            plan(4..7, &[]).unwrap(),
+            "collector, shard and GOI writer fused on core 6"
+        );
     }
 
     #[test]
     fn host_is_sharded_only_with_cores_to_feed_it_and_then_on_six_however_large() {
         let sharded = |first| {
-            let roles =
-                ["collector 0", "collector 1", "shard 0", "shard 1", "shard 2", "GOI writer"];
-            let threads =
-                roles.iter().zip(first..).map(|(role, core)| format!("{role} on core {core}"));
+            let roles = [
+                "collector 0",
+                "collector 1",
+                "shard 0",
+                "shard 1",
+                "shard 2",
+                "GOI writer",
+            ];
+            let threads = roles
+                .iter()
+                .zip(first..)
+                .map(|(role, core)| format!("{role} on core {core}"));
             threads.collect::<Vec<_>>().join("; ")
         };
         assert!(plan(0..15, &[]).unwrap().contains("fused"));
         assert_eq!(plan(0..16, &[]).unwrap(), sharded(10));
         assert_eq!(plan(0..128, &[]).unwrap(), sharded(122));
-        assert!(plan(0..128, &[("sequencer.cores", "1-7")]).unwrap().contains("fused"));
-        assert_eq!(plan(0..8, &[("sequencer.cores", "0-7")]).unwrap(), sharded(2));
+        assert!(
+            plan(0..128, &[("sequencer.cores", "1-7")])
+                .unwrap()
+                .contains("fused")
+        );
+        assert_eq!(
+            plan(0..8, &[("sequencer.cores", "0-7")]).unwrap(),
+            sharded(2)
+        );
         let asked = plan(0..6, &[("sequencer.topology", "sharded")]).unwrap();
-        assert!(asked.starts_with("collector 0 on core 2; shard 0"), "{asked}");
+        assert!(
+            asked.starts_with("collector 0 on core 2; shard 0"),
+            "{asked}"
+        );
     }
 
     #[test]
     fn stages_share_threads_when_cores_are_few() {
         assert_eq!(
-            plan(0..16, &[("sequencer.shards", "3"), ("sequencer.cores", "2-3")]).unwrap(),
+            plan(
+                0..16,
+                &[("sequencer.shards", "3"), ("sequencer.cores", "2-3")]
+            )
+            .unwrap(),
             "collector 0, shard 0 on core 2; shard 1, shard 2, GOI writer on core 3"
         );
     }
 
     #[test]
     fn contradictions_and_forbidden_cores_are_refused() {
-        assert!(plan(0..2, &[("sequencer.topology", "fused"), ("sequencer.shards", "2")]).is_err());
+        assert!(
+            plan(
+                0..2,
+                &[("sequencer.topology", "fused"), ("sequencer.shards", "2")]
+            )
+            .is_err()
+        );
         let error = plan(0..2, &[("sequencer.cores", "[1, 2]")]).unwrap_err();
         assert!(error.to_string().contains("may use [0, 1]"), "{error}");
     }

@@ -31,7 +31,12 @@ pub struct DiskMonitor {
 
 impl DiskMonitor {
     pub fn new(journal: Arc<Condition>, block: CounterBlock) -> Self {
-        Self { journal, block, last_progress: 0, waited: Duration::ZERO }
+        Self {
+            journal,
+            block,
+            last_progress: 0,
+            waited: Duration::ZERO,
+        }
     }
 
     fn check(&mut self, elapsed: Duration) {
@@ -139,7 +144,11 @@ impl Warden {
             tracing::warn!(sessions, "Order 5 sessions were invalidated");
         }
         if let Some(gaps) = news(Counter::Gaps) {
-            tracing::warn!(gaps, batches = news(Counter::Lost), "batches were declared lost");
+            tracing::warn!(
+                gaps,
+                batches = news(Counter::Lost),
+                "batches were declared lost"
+            );
         }
         if let Some(clients) = news(Counter::Banned) {
             tracing::warn!(clients, "clients were banned for losing too many batches");

@@ -54,7 +54,10 @@ impl Batch {
     /// Its header.
     #[inline]
     pub fn source(&self) -> Source {
-        Source { lane: LaneId((self.0[5] >> 48) as u16), position: unpack(self.0[1]).1 }
+        Source {
+            lane: LaneId((self.0[5] >> 48) as u16),
+            position: unpack(self.0[1]).1,
+        }
     }
 
     /// Its session.
@@ -72,7 +75,11 @@ impl Batch {
     /// Its bytes: see [`Contents`](super::Contents).
     #[inline]
     pub fn payload(&self) -> Payload {
-        Payload { at: self.0[0], len: unpack(self.0[1]).0, crc: unpack(self.0[4]).0 }
+        Payload {
+            at: self.0[0],
+            len: unpack(self.0[1]).0,
+            crc: unpack(self.0[4]).0,
+        }
     }
 
     /// How many records it has.
@@ -108,6 +115,12 @@ impl Batch {
 
 impl fmt::Debug for Batch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "batch {} of {} at {:?}", self.client_seq(), self.session(), self.source())
+        write!(
+            f,
+            "batch {} of {} at {:?}",
+            self.client_seq(),
+            self.session(),
+            self.source()
+        )
     }
 }

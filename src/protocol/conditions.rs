@@ -35,10 +35,15 @@ impl From<u128> for Key {
 impl From<&str> for Key {
     fn from(text: &str) -> Self {
         let is_grouped = text.split('-').map(str::len).eq([8, 4, 4, 4, 12]);
-        let uuid = text.chars().filter(|&c| c != '-').try_fold(0, |number: u128, c| {
-            Some(number << 4 | u128::from(c.to_digit(16).filter(|_| is_grouped)?))
-        });
-        uuid.filter(|_| is_grouped).unwrap_or_else(|| xxh3_128(text.as_bytes())).into()
+        let uuid = text
+            .chars()
+            .filter(|&c| c != '-')
+            .try_fold(0, |number: u128, c| {
+                Some(number << 4 | u128::from(c.to_digit(16).filter(|_| is_grouped)?))
+            });
+        uuid.filter(|_| is_grouped)
+            .unwrap_or_else(|| xxh3_128(text.as_bytes()))
+            .into()
     }
 }
 

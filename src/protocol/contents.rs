@@ -31,11 +31,19 @@ impl<'a> Contents<'a> {
         let (client, actor, rest) = Origin::split(payload)?;
         let (checkpoint, rest) = match flags & Batch::CHECKPOINT {
             0 => (None, rest),
-            _ => rest.split_first_chunk().map(|(first, rest)| (Some(*first), rest))?,
+            _ => rest
+                .split_first_chunk()
+                .map(|(first, rest)| (Some(*first), rest))?,
         };
         let framed = &rest[..rest.len().checked_sub(Conditions::len(flags))?];
         let key = Conditions::parse(flags, rest)?.key.map(|(key, _)| key);
-        Some(Self { client, actor, checkpoint, records: Records(framed), key })
+        Some(Self {
+            client,
+            actor,
+            checkpoint,
+            records: Records(framed),
+            key,
+        })
     }
 
     /// What lies before a payload's records, and what after them. Together they are a payload with none.
@@ -43,6 +51,9 @@ impl<'a> Contents<'a> {
         let [name, actor] = payload.first_chunk()?.map(usize::from);
         let checkpoint = usize::from(flags & Batch::CHECKPOINT != 0) * size_of::<Checkpoint>();
         let (before, rest) = payload.split_at_checked(2 + name + actor + checkpoint)?;
-        Some([before, &rest[rest.len().checked_sub(Conditions::len(flags))?..]])
+        Some([
+            before,
+            &rest[rest.len().checked_sub(Conditions::len(flags))?..],
+        ])
     }
 }

@@ -108,7 +108,9 @@ impl Counters {
 
     /// Those of each shard, in order.
     pub fn of_shards(seat: &SeatView) -> Vec<Self> {
-        let blocks = seat.counters(tallies::SHARD).zip(seat.counters(0).map(Self));
+        let blocks = seat
+            .counters(tallies::SHARD)
+            .zip(seat.counters(0).map(Self));
         let mut shards: Vec<_> = blocks.filter(|([number], _)| *number > 0).collect();
         shards.sort_by_key(|(number, _)| *number);
         shards.into_iter().map(|(_, counters)| counters).collect()

@@ -36,7 +36,12 @@ pub enum GapCause {
 }
 
 impl GapCause {
-    const ALL: [Self; 4] = [Self::Timeout, Self::CannotRetry, Self::Skipped, Self::Departed];
+    const ALL: [Self; 4] = [
+        Self::Timeout,
+        Self::CannotRetry,
+        Self::Skipped,
+        Self::Departed,
+    ];
 }
 
 /// One step of the log. Every header gets exactly one entry that names it; `Gap` and those after
@@ -49,26 +54,51 @@ pub enum Entry {
     /// A batch's turn came, and the stream's rules did not append it. See [`Entry::refused`].
     Refused { batch: Batch, refusal: Refusal },
     /// A session begins. The client's session before it got as far as `previous`.
-    Opened { open: Open, session: SessionId, previous: ClientSeq },
+    Opened {
+        open: Open,
+        session: SessionId,
+        previous: ClientSeq,
+    },
     /// A session from an earlier region now ends with this `owner` of the source's lane.
-    Resumed { source: Source, session: SessionId, owner: u32 },
+    Resumed {
+        source: Source,
+        session: SessionId,
+        owner: u32,
+    },
     /// Something that the server notes in the log, such as a cursor's position.
     Memo { source: Source, payload: Payload },
     /// A stream is created, or gains or loses a member.
     Changed(Change),
     /// Any other header, with its verdict.
-    Answered { source: Source, session: SessionId, client_seq: ClientSeq, verdict: Verdict },
+    Answered {
+        source: Source,
+        session: SessionId,
+        client_seq: ClientSeq,
+        verdict: Verdict,
+    },
     /// The batches from `first` to `last` will never appear.
-    Gap { session: SessionId, first: ClientSeq, last: ClientSeq, cause: GapCause },
+    Gap {
+        session: SessionId,
+        first: ClientSeq,
+        last: ClientSeq,
+        cause: GapCause,
+    },
     /// A session ends, having got as far as `last`.
-    Ended { session: SessionId, last: ClientSeq, cause: EndCause },
+    Ended {
+        session: SessionId,
+        last: ClientSeq,
+        cause: EndCause,
+    },
     /// A new region begins. Lanes and positions in the entries before this mean nothing in it.
     Began { incarnation: u64 },
     /// Stands in the journal for entries that a repair gave up, and keeps their numbers taken.
     Hole { entries: u64, records: u64 },
     /// A reading of the clock. Its timestamp would have been `before` if the wall clock had not been set since
     /// the previous entry. The keys of the entries up to `expired_keys` have expired for good.
-    Clock { before: LogTime, expired_keys: GlobalSeq },
+    Clock {
+        before: LogTime,
+        expired_keys: GlobalSeq,
+    },
 }
 
 /// A message to a session. Notices may be overwritten unread: a retry request is repeated, and an
@@ -77,7 +107,11 @@ pub enum Entry {
 #[allow(missing_docs, reason = "the fields are described with their variants")]
 pub enum Notice {
     /// Send the batches from `first` to `last` again.
-    Retry { session: SessionId, first: ClientSeq, last: ClientSeq },
+    Retry {
+        session: SessionId,
+        first: ClientSeq,
+        last: ClientSeq,
+    },
     /// A copy of a `Gap` or an `Ended`.
     Event(Entry),
 }
@@ -115,12 +149,23 @@ struct Fields {
 impl Fields {
     #[inline]
     fn event(kind: u8, code: u8, session: SessionId, client_seq: ClientSeq, number: u64) -> Self {
-        Self { kind, code, session: session.0, client_seq: client_seq.0, number, ..Self::default() }
+        Self {
+            kind,
+            code,
+            session: session.0,
+            client_seq: client_seq.0,
+            number,
+            ..Self::default()
+        }
     }
 
     #[inline]
     fn naming(self, source: Source) -> Self {
-        Self { lane: source.lane.0, position: source.position, ..self }
+        Self {
+            lane: source.lane.0,
+            position: source.position,
+            ..self
+        }
     }
 
     #[inline]
@@ -144,7 +189,17 @@ impl Fields {
         let (stream, tags) = unpack(tags);
         let (kind, code, lane) = (tags as u8, (tags >> 8) as u8, (tags >> 16) as u16);
         let payload = Payload { at, len, crc };
-        Self { kind, code, lane, position, session, client_seq, payload, stream, number }
+        Self {
+            kind,
+            code,
+            lane,
+            position,
+            session,
+            client_seq,
+            payload,
+            stream,
+            number,
+        }
     }
 }
 
@@ -163,53 +218,98 @@ impl Entry {
     #[inline(always)]
     pub fn encode(self, time: LogTime) -> Words {
         let fields = match self {
-            Self::Committed { batch: Batch([a, b, c, d, e, tags]), first } => {
+            Self::Committed {
+                batch: Batch([a, b, c, d, e, tags]),
+                first,
+            } => {
                 return [a, b, c, d, e, tags, first.0, time.0];
             }
-            Self::Refused { batch: Batch([a, b, c, d, e, tags]), refusal } => {
+            Self::Refused {
+                batch: Batch([a, b, c, d, e, tags]),
+                refusal,
+            } => {
                 let (code, number) = refusal.encode();
                 let why = number.unwrap_or(0) << 8 | u64::from(code);
                 return [a, b, c, d, e, tags ^ TO_REFUSED, why, time.0];
             }
-            Self::Opened { open, session, previous } => Fields {
+            Self::Opened {
+                open,
+                session,
+                previous,
+            } => Fields {
                 payload: open.payload,
                 stream: open.terms.window_bytes,
                 ..Fields::event(OPENED, 0, session, previous, open.terms.word()).naming(open.source)
             },
-            Self::Answered { source, session, client_seq, verdict } => {
+            Self::Answered {
+                source,
+                session,
+                client_seq,
+                verdict,
+            } => {
                 let (code, number) = verdict.encode();
-                let payload =
-                    Payload { at: verdict.original().unwrap_or_default().0, ..Payload::default() };
+                let payload = Payload {
+                    at: verdict.original().unwrap_or_default().0,
+                    ..Payload::default()
+                };
                 Fields {
                     payload,
                     ..Fields::event(ANSWERED, code, session, client_seq, number).naming(source)
                 }
             }
-            Self::Gap { session, first, last, cause } => {
-                Fields::event(GAP, cause as u8, session, first, last.0)
+            Self::Gap {
+                session,
+                first,
+                last,
+                cause,
+            } => Fields::event(GAP, cause as u8, session, first, last.0),
+            Self::Ended {
+                session,
+                last,
+                cause,
+            } => Fields::event(ENDED, cause as u8, session, last, 0),
+            Self::Resumed {
+                source,
+                session,
+                owner,
+            } => Fields::event(RESUMED, 0, session, ClientSeq(0), owner.into()).naming(source),
+            Self::Memo { source, payload } => Fields {
+                kind: MEMO,
+                payload,
+                ..Fields::default()
             }
-            Self::Ended { session, last, cause } => {
-                Fields::event(ENDED, cause as u8, session, last, 0)
+            .naming(source),
+            Self::Changed(Change {
+                source,
+                kind,
+                stream: StreamId(stream),
+                payload,
+            }) => Fields {
+                kind: CHANGED,
+                code: kind as u8,
+                stream,
+                payload,
+                ..Fields::default()
             }
-            Self::Resumed { source, session, owner } => {
-                Fields::event(RESUMED, 0, session, ClientSeq(0), owner.into()).naming(source)
-            }
-            Self::Memo { source, payload } => {
-                Fields { kind: MEMO, payload, ..Fields::default() }.naming(source)
-            }
-            Self::Changed(Change { source, kind, stream: StreamId(stream), payload }) => {
-                Fields { kind: CHANGED, code: kind as u8, stream, payload, ..Fields::default() }
-                    .naming(source)
-            }
-            Self::Began { incarnation } => {
-                Fields { kind: BEGAN, number: incarnation, ..Fields::default() }
-            }
+            .naming(source),
+            Self::Began { incarnation } => Fields {
+                kind: BEGAN,
+                number: incarnation,
+                ..Fields::default()
+            },
             Self::Hole { entries, records } => {
                 Fields::event(HOLE, 0, SessionId::NONE, ClientSeq(entries), records)
             }
-            Self::Clock { before, expired_keys } => {
-                Fields::event(CLOCK, 0, SessionId::NONE, ClientSeq(expired_keys.0), before.0)
-            }
+            Self::Clock {
+                before,
+                expired_keys,
+            } => Fields::event(
+                CLOCK,
+                0,
+                SessionId::NONE,
+                ClientSeq(expired_keys.0),
+                before.0,
+            ),
         };
         fields.encode(time)
     }
@@ -234,7 +334,12 @@ impl Entry {
     /// Where the bytes lie that are kept with an entry, if it has any.
     #[inline]
     pub fn payload(words: &Words) -> Option<(LaneId, Payload)> {
-        let Fields { kind, lane, payload, .. } = Fields::decode(*words);
+        let Fields {
+            kind,
+            lane,
+            payload,
+            ..
+        } = Fields::decode(*words);
         matches!(kind, COMMITTED | OPENED | MEMO | CHANGED).then_some((LaneId(lane), payload))
     }
 
@@ -247,11 +352,23 @@ impl Entry {
     #[inline]
     pub fn is_possible(words: &Words) -> bool {
         match Fields::decode(*words) {
-            Fields { kind: COMMITTED | CHANGED, stream, .. } if stream > StreamId::MAX.0 => false,
-            Fields { kind: COMMITTED | REFUSED | GAP, client_seq, number, .. } => {
-                client_seq | number < 1 << 62
-            }
-            Fields { kind: HOLE, client_seq, number, .. } => client_seq | number < 1 << 56,
+            Fields {
+                kind: COMMITTED | CHANGED,
+                stream,
+                ..
+            } if stream > StreamId::MAX.0 => false,
+            Fields {
+                kind: COMMITTED | REFUSED | GAP,
+                client_seq,
+                number,
+                ..
+            } => client_seq | number < 1 << 62,
+            Fields {
+                kind: HOLE,
+                client_seq,
+                number,
+                ..
+            } => client_seq | number < 1 << 56,
             _ => true,
         }
     }
@@ -260,46 +377,104 @@ impl Entry {
     #[inline]
     pub fn extent(words: &Words) -> (u64, u64) {
         match Fields::decode(*words) {
-            Fields { kind: COMMITTED, .. } => (1, unpack(words[4]).1.into()),
-            Fields { kind: HOLE, client_seq, number, .. } => (client_seq, number),
+            Fields {
+                kind: COMMITTED, ..
+            } => (1, unpack(words[4]).1.into()),
+            Fields {
+                kind: HOLE,
+                client_seq,
+                number,
+                ..
+            } => (client_seq, number),
             _ => (1, 0),
         }
     }
 
     fn decode_other(words @ [a, b, c, d, e, tags, ..]: Words) -> Option<Self> {
         let fields = Fields::decode(words);
-        let Fields { code, payload, number, .. } = fields;
+        let Fields {
+            code,
+            payload,
+            number,
+            ..
+        } = fields;
         let (session, client_seq) = (SessionId(fields.session), ClientSeq(fields.client_seq));
-        let source = Source { lane: LaneId(fields.lane), position: fields.position };
+        let source = Source {
+            lane: LaneId(fields.lane),
+            position: fields.position,
+        };
         Some(match fields.kind {
             REFUSED => {
                 let batch = Batch([a, b, c, d, e, tags ^ TO_REFUSED]);
-                Self::Refused { batch, refusal: Refusal::decode(number as u8, number >> 8, a)? }
+                Self::Refused {
+                    batch,
+                    refusal: Refusal::decode(number as u8, number >> 8, a)?,
+                }
             }
             OPENED => {
                 let terms = Terms::from_word(number, fields.stream)?;
-                let open =
-                    Open { source, bucket: session.bucket() as u8, terms, replaces: None, payload };
-                Self::Opened { open, session, previous: client_seq }
+                let open = Open {
+                    source,
+                    bucket: session.bucket() as u8,
+                    terms,
+                    replaces: None,
+                    payload,
+                };
+                Self::Opened {
+                    open,
+                    session,
+                    previous: client_seq,
+                }
             }
             ANSWERED => {
                 let verdict = Verdict::decode(code, number)?.with_original(|| a);
-                Self::Answered { source, session, client_seq, verdict }
+                Self::Answered {
+                    source,
+                    session,
+                    client_seq,
+                    verdict,
+                }
             }
             GAP => {
                 let cause = *GapCause::ALL.get(usize::from(code))?;
-                Self::Gap { session, first: client_seq, last: ClientSeq(number), cause }
+                Self::Gap {
+                    session,
+                    first: client_seq,
+                    last: ClientSeq(number),
+                    cause,
+                }
             }
-            ENDED => Self::Ended { session, last: client_seq, cause: EndCause::from_code(code)? },
-            RESUMED => Self::Resumed { source, session, owner: number as u32 },
+            ENDED => Self::Ended {
+                session,
+                last: client_seq,
+                cause: EndCause::from_code(code)?,
+            },
+            RESUMED => Self::Resumed {
+                source,
+                session,
+                owner: number as u32,
+            },
             MEMO => Self::Memo { source, payload },
             CHANGED => {
                 let (kind, stream) = (ChangeKind::from_code(code.into())?, StreamId(fields.stream));
-                Self::Changed(Change { source, kind, stream, payload })
+                Self::Changed(Change {
+                    source,
+                    kind,
+                    stream,
+                    payload,
+                })
             }
-            BEGAN => Self::Began { incarnation: number },
-            HOLE => Self::Hole { entries: client_seq.0, records: number },
-            CLOCK => Self::Clock { before: LogTime(number), expired_keys: GlobalSeq(client_seq.0) },
+            BEGAN => Self::Began {
+                incarnation: number,
+            },
+            HOLE => Self::Hole {
+                entries: client_seq.0,
+                records: number,
+            },
+            CLOCK => Self::Clock {
+                before: LogTime(number),
+                expired_keys: GlobalSeq(client_seq.0),
+            },
             _ => return None,
         })
     }
@@ -330,7 +505,9 @@ impl Entry {
                 Some((batch.source(), Verdict::Refused(refusal, ClientSeq(0))))
             }
             Self::Opened { open, session, .. } => Some((open.source, Verdict::Opened(session))),
-            Self::Answered { source, verdict, .. } => Some((source, verdict)),
+            Self::Answered {
+                source, verdict, ..
+            } => Some((source, verdict)),
             Self::Resumed { source, .. }
             | Self::Memo { source, .. }
             | Self::Changed(Change { source, .. }) => Some((source, Verdict::Noted)),
@@ -348,9 +525,11 @@ impl Notice {
     pub fn encode(self, after: GlobalSeq) -> Words {
         let time = LogTime(after.0);
         match self {
-            Self::Retry { session, first, last } => {
-                Fields::event(RETRY, 0, session, first, last.0).encode(time)
-            }
+            Self::Retry {
+                session,
+                first,
+                last,
+            } => Fields::event(RETRY, 0, session, first, last.0).encode(time),
             Self::Event(entry) => entry.encode(time),
         }
     }
@@ -358,7 +537,13 @@ impl Notice {
     /// The inverse of [`encode`](Self::encode).
     pub fn decode(words: Words) -> Option<Self> {
         match Fields::decode(words) {
-            Fields { kind: RETRY, session, client_seq, number, .. } => Some(Self::Retry {
+            Fields {
+                kind: RETRY,
+                session,
+                client_seq,
+                number,
+                ..
+            } => Some(Self::Retry {
                 session: SessionId(session),
                 first: ClientSeq(client_seq),
                 last: ClientSeq(number),

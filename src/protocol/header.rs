@@ -38,8 +38,16 @@ impl TryFrom<u8> for Order {
     type Error = &'static str;
 
     fn try_from(level: u8) -> Result<Self, Self::Error> {
-        let orders = [Self::AtMostOnce, Self::Unordered, Self::Gapped, Self::Strict];
-        orders.into_iter().find(|&order| order as u8 == level).ok_or("the orders are 0, 2, 4 and 5")
+        let orders = [
+            Self::AtMostOnce,
+            Self::Unordered,
+            Self::Gapped,
+            Self::Strict,
+        ];
+        orders
+            .into_iter()
+            .find(|&order| order as u8 == level)
+            .ok_or("the orders are 0, 2, 4 and 5")
     }
 }
 
@@ -87,14 +95,21 @@ pub struct Terms {
 
 impl Terms {
     pub(super) fn word(self) -> u64 {
-        let owner = self.owner.map_or(0, |generation| u64::from(generation) << 32 | 1 << 24);
+        let owner = self
+            .owner
+            .map_or(0, |generation| u64::from(generation) << 32 | 1 << 24);
         owner | (self.order as u64) << 16 | u64::from(self.window)
     }
 
     pub(super) fn from_word(word: u64, window_bytes: u32) -> Option<Self> {
         let order = Order::try_from((word >> 16) as u8).ok()?;
         let owner = (word & 1 << 24 != 0).then_some((word >> 32) as u32);
-        Some(Self { order, window: word as u16, window_bytes, owner })
+        Some(Self {
+            order,
+            window: word as u16,
+            window_bytes,
+            owner,
+        })
     }
 }
 
@@ -129,9 +144,14 @@ pub enum ChangeKind {
 
 impl ChangeKind {
     pub(super) fn from_code(code: u64) -> Option<Self> {
-        [Self::CreatePublic, Self::CreatePrivate, Self::Grant, Self::Revoke]
-            .into_iter()
-            .find(|&it| it as u64 == code)
+        [
+            Self::CreatePublic,
+            Self::CreatePrivate,
+            Self::Grant,
+            Self::Revoke,
+        ]
+        .into_iter()
+        .find(|&it| it as u64 == code)
     }
 
     /// Whether it creates a stream.
@@ -159,11 +179,31 @@ pub struct Change {
 pub enum Header {
     Batch(Batch),
     Open(Open),
-    Close { source: Source, session: SessionId },
-    CannotRetry { source: Source, session: SessionId, client_seq: ClientSeq },
-    Resume { source: Source, session: SessionId, owner: u32, broken: bool },
-    Join { source: Source, session: SessionId, broken: bool, payload: Payload },
-    Memo { source: Source, payload: Payload },
+    Close {
+        source: Source,
+        session: SessionId,
+    },
+    CannotRetry {
+        source: Source,
+        session: SessionId,
+        client_seq: ClientSeq,
+    },
+    Resume {
+        source: Source,
+        session: SessionId,
+        owner: u32,
+        broken: bool,
+    },
+    Join {
+        source: Source,
+        session: SessionId,
+        broken: bool,
+        payload: Payload,
+    },
+    Memo {
+        source: Source,
+        payload: Payload,
+    },
     Change(Change),
 }
 
@@ -181,20 +221,40 @@ pub enum Request {
         flags: u8,
     },
     /// Open a session.
-    Open { bucket: u8, terms: Terms, replaces: Option<SessionId>, crc: u32 },
+    Open {
+        bucket: u8,
+        terms: Terms,
+        replaces: Option<SessionId>,
+        crc: u32,
+    },
     /// End this session.
     Close { session: SessionId },
     /// This batch will not be sent again.
-    CannotRetry { session: SessionId, client_seq: ClientSeq },
+    CannotRetry {
+        session: SessionId,
+        client_seq: ClientSeq,
+    },
     /// This session comes from an earlier region, and now ends with this lane's `owner`. It is
     /// `broken` if outcomes that it had were lost with that region.
-    Resume { session: SessionId, owner: u32, broken: bool },
+    Resume {
+        session: SessionId,
+        owner: u32,
+        broken: bool,
+    },
     /// A broker asks whether this session belongs to the origin in the payload, before it sends for it.
-    Join { session: SessionId, broken: bool, crc: u32 },
+    Join {
+        session: SessionId,
+        broken: bool,
+        crc: u32,
+    },
     /// Put this payload in the log. It means nothing to the sequencer.
     Memo { crc: u32 },
     /// Change the streams.
-    Change { kind: ChangeKind, stream: StreamId, crc: u32 },
+    Change {
+        kind: ChangeKind,
+        stream: StreamId,
+        crc: u32,
+    },
 }
 
 pub(super) const BATCH: u8 = 1;
@@ -221,29 +281,86 @@ impl Request {
     #[inline]
     pub fn encode(self) -> [u64; 6] {
         match self {
-            Self::Batch { session, client_seq, crc, records, stream, flags } => {
+            Self::Batch {
+                session,
+                client_seq,
+                crc,
+                records,
+                stream,
+                flags,
+            } => {
                 let kind = u32::from(flags) << 8 | u32::from(BATCH);
-                [session.0, client_seq.0, pack(crc, records), pack(stream.0, kind), 0, 0]
+                [
+                    session.0,
+                    client_seq.0,
+                    pack(crc, records),
+                    pack(stream.0, kind),
+                    0,
+                    0,
+                ]
             }
-            Self::Open { bucket, terms, replaces, crc } => {
+            Self::Open {
+                bucket,
+                terms,
+                replaces,
+                crc,
+            } => {
                 let kind = pack(terms.window_bytes, OPEN.into());
                 let (replaced, is_named) = (replaces.map_or(0, |it| it.0), replaces.is_some());
-                [bucket.into(), terms.word(), crc.into(), kind, replaced, is_named.into()]
+                [
+                    bucket.into(),
+                    terms.word(),
+                    crc.into(),
+                    kind,
+                    replaced,
+                    is_named.into(),
+                ]
             }
             Self::Close { session } => [session.0, 0, 0, pack(0, CLOSE.into()), 0, 0],
-            Self::CannotRetry { session, client_seq } => {
-                [session.0, client_seq.0, 0, pack(0, CANNOT_RETRY.into()), 0, 0]
-            }
-            Self::Resume { session, owner, broken } => {
-                [session.0, pack(owner, broken.into()), 0, pack(0, RESUME.into()), 0, 0]
-            }
-            Self::Join { session, broken, crc } => {
-                [session.0, pack(0, broken.into()), crc.into(), pack(0, JOIN.into()), 0, 0]
-            }
+            Self::CannotRetry {
+                session,
+                client_seq,
+            } => [
+                session.0,
+                client_seq.0,
+                0,
+                pack(0, CANNOT_RETRY.into()),
+                0,
+                0,
+            ],
+            Self::Resume {
+                session,
+                owner,
+                broken,
+            } => [
+                session.0,
+                pack(owner, broken.into()),
+                0,
+                pack(0, RESUME.into()),
+                0,
+                0,
+            ],
+            Self::Join {
+                session,
+                broken,
+                crc,
+            } => [
+                session.0,
+                pack(0, broken.into()),
+                crc.into(),
+                pack(0, JOIN.into()),
+                0,
+                0,
+            ],
             Self::Memo { crc } => [0, 0, crc.into(), pack(0, MEMO.into()), 0, 0],
-            Self::Change { kind, stream, crc } => {
-                [0, kind as u64, crc.into(), pack(stream.0, CHANGE.into()), 0, 0]
-            }
+            Self::Change { kind, stream, crc } => [
+                0,
+                kind as u64,
+                crc.into(),
+                pack(stream.0, CHANGE.into()),
+                0,
+                0,
+            ],
         }
     }
 }
@@ -253,27 +370,59 @@ impl Header {
     pub fn decode(lane: LaneId, slot: Slot) -> Option<Self> {
         let [session, number, contents, kind, replaced, is_named] = slot.words;
         let ((crc, _), (stream, kind)) = (unpack(contents), unpack(kind));
-        let source = Source { lane, position: slot.position };
-        let payload = Payload { at: slot.payload_at, len: slot.len, crc };
+        let source = Source {
+            lane,
+            position: slot.position,
+        };
+        let payload = Payload {
+            at: slot.payload_at,
+            len: slot.len,
+            crc,
+        };
         let (session, client_seq) = (SessionId(session), ClientSeq(number));
         match kind.try_into() {
             Ok(OPEN) if session.0 < BUCKETS as u64 && is_named <= 1 => {
                 let terms = Terms::from_word(number, stream)?;
                 let replaces = (is_named == 1).then_some(SessionId(replaced));
-                Some(Self::Open(Open { source, bucket: session.0 as u8, terms, replaces, payload }))
+                Some(Self::Open(Open {
+                    source,
+                    bucket: session.0 as u8,
+                    terms,
+                    replaces,
+                    payload,
+                }))
             }
             _ if replaced | is_named != 0 => None,
-            Ok(JOIN) => Some(Self::Join { source, session, broken: number != 0, payload }),
+            Ok(JOIN) => Some(Self::Join {
+                source,
+                session,
+                broken: number != 0,
+                payload,
+            }),
             Ok(CLOSE) => Some(Self::Close { source, session }),
-            Ok(CANNOT_RETRY) => Some(Self::CannotRetry { source, session, client_seq }),
+            Ok(CANNOT_RETRY) => Some(Self::CannotRetry {
+                source,
+                session,
+                client_seq,
+            }),
             Ok(RESUME) => {
                 let (owner, broken) = unpack(number);
-                Some(Self::Resume { source, session, owner, broken: broken != 0 })
+                Some(Self::Resume {
+                    source,
+                    session,
+                    owner,
+                    broken: broken != 0,
+                })
             }
             Ok(MEMO) => Some(Self::Memo { source, payload }),
             Ok(CHANGE) => {
                 let (kind, stream) = (ChangeKind::from_code(number)?, StreamId(stream));
-                Some(Self::Change(Change { source, kind, stream, payload }))
+                Some(Self::Change(Change {
+                    source,
+                    kind,
+                    stream,
+                    payload,
+                }))
             }
             _ => Batch::decode(lane, slot).map(Self::Batch),
         }
@@ -282,9 +431,12 @@ impl Header {
     /// Where its origin lies, if the sequencer needs that.
     pub fn origin(&self) -> Option<(LaneId, Payload)> {
         match *self {
-            Self::Open(Open { source, payload, .. }) | Self::Join { source, payload, .. } => {
-                Some((source.lane, payload))
-            }
+            Self::Open(Open {
+                source, payload, ..
+            })
+            | Self::Join {
+                source, payload, ..
+            } => Some((source.lane, payload)),
             _ => None,
         }
     }

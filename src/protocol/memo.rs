@@ -53,7 +53,11 @@ pub enum Memo {
     /// Deletes a token.
     RevokeToken { name: String },
     /// Moves a cursor without an owner.
-    SetCursor { name: String, scope: Scope, position: u64 },
+    SetCursor {
+        name: String,
+        scope: Scope,
+        position: u64,
+    },
     /// Deletes a cursor without an owner.
     DeleteCursor { name: String, scope: Scope },
     /// Creates or moves a cursor.
@@ -72,6 +76,9 @@ impl Memo {
 
     /// Whether it names a token.
     pub fn concerns_token(&self) -> bool {
-        matches!(self, Self::CreateToken(_) | Self::RevokeToken { .. } | Self::ResumeToken { .. })
+        matches!(
+            self,
+            Self::CreateToken(_) | Self::RevokeToken { .. } | Self::ResumeToken { .. }
+        )
     }
 }

@@ -19,8 +19,13 @@ impl Actor {
     /// `None` if the text is too long.
     pub fn new(text: &str) -> Option<Self> {
         let mut bytes = [0; _];
-        bytes.get_mut(..text.len())?.copy_from_slice(text.as_bytes());
-        Some(Self { len: text.len() as u8, bytes })
+        bytes
+            .get_mut(..text.len())?
+            .copy_from_slice(text.as_bytes());
+        Some(Self {
+            len: text.len() as u8,
+            bytes,
+        })
     }
 
     /// The text.
@@ -76,7 +81,11 @@ impl Origin {
         let (name, rest) = rest.split_at_checked(name.into())?;
         let (actor, rest) = rest.split_at_checked(actor.into())?;
         let name = str::from_utf8(name).ok()?;
-        Some(((!name.is_empty()).then_some(name), str::from_utf8(actor).ok()?, rest))
+        Some((
+            (!name.is_empty()).then_some(name),
+            str::from_utf8(actor).ok()?,
+            rest,
+        ))
     }
 
     /// The origin at the start of a payload.
@@ -97,8 +106,9 @@ impl Origin {
 
     /// The payload of an open, which may replace the client's checkpoint in a stream.
     pub fn opening(&self, checkpoint: Option<Checkpoint>, stream: StreamId) -> Vec<u8> {
-        let rest =
-            checkpoint.into_iter().flat_map(|it| it.into_iter().chain(stream.0.to_le_bytes()));
+        let rest = checkpoint
+            .into_iter()
+            .flat_map(|it| it.into_iter().chain(stream.0.to_le_bytes()));
         self.as_bytes().iter().copied().chain(rest).collect()
     }
 

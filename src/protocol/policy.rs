@@ -28,7 +28,9 @@ pub struct Policy {
 impl Policy {
     /// The largest record that fits a payload beside its length and all else.
     pub fn record_that_fits(geometry: &Geometry) -> u32 {
-        geometry.max_payload().saturating_sub((Contents::MAX_OVERHEAD + records::MAX_PREFIX) as u32)
+        geometry
+            .max_payload()
+            .saturating_sub((Contents::MAX_OVERHEAD + records::MAX_PREFIX) as u32)
     }
 
     /// The most bytes in one batch, with its records' lengths: the largest record just fits.
@@ -62,8 +64,16 @@ impl Policy {
 
     /// What a region's sequencer started its term with.
     pub fn of(region: &Region) -> Self {
-        let [max_record, max_window, resend_after, spin_only, journal, needs_tokens, is_copy, ..] =
-            region.seat().policy();
+        let [
+            max_record,
+            max_window,
+            resend_after,
+            spin_only,
+            journal,
+            needs_tokens,
+            is_copy,
+            ..,
+        ] = region.seat().policy();
         Self {
             max_record: max_record as u32,
             max_window: max_window as u16,

@@ -14,7 +14,10 @@ impl Prefix {
     /// Encodes `len`.
     #[inline]
     pub fn new(mut len: u32) -> Self {
-        let mut prefix = Self { bytes: [0; MAX_PREFIX], len: 1 };
+        let mut prefix = Self {
+            bytes: [0; MAX_PREFIX],
+            len: 1,
+        };
         while len >= 0x80 {
             prefix.bytes[prefix.len - 1] = len as u8 | 0x80;
             prefix.len += 1;
@@ -76,10 +79,15 @@ impl<'a> Records<'a> {
     /// the one before it.
     fn are_uniform(&self, count: usize) -> bool {
         let mut rest = self.clone();
-        let Some(first) = rest.next() else { return false };
+        let Some(first) = rest.next() else {
+            return false;
+        };
         let stride = self.0.len() - rest.0.len();
         let is_as_first = |at: usize| {
-            self.0.chunks_exact(stride).fold(0, |odd, framed| odd | framed[at] ^ self.0[at]) == 0
+            self.0
+                .chunks_exact(stride)
+                .fold(0, |odd, framed| odd | framed[at] ^ self.0[at])
+                == 0
         };
         stride.checked_mul(count) == Some(self.0.len())
             && (0..stride - first.len()).all(is_as_first)
@@ -111,7 +119,12 @@ pub struct Lines {
 impl Lines {
     /// None yet, each of which is to be followed by `end`.
     pub fn new(end: u8) -> Self {
-        Self { end, buffer: Vec::new(), len: 0, count: 0 }
+        Self {
+            end,
+            buffer: Vec::new(),
+            len: 0,
+            count: 0,
+        }
     }
 
     /// The text.
@@ -145,7 +158,9 @@ impl Lines {
                 }
                 (framed, at) = (&framed[done..], at + done);
             }
-            let Some((record, rest)) = Records::split(framed) else { break };
+            let Some((record, rest)) = Records::split(framed) else {
+                break;
+            };
             into[at..][..record.len()].copy_from_slice(record);
             into[at + record.len()] = end;
             (framed, at, count) = (rest, at + record.len() + 1, count + 1);
@@ -177,7 +192,9 @@ mod tests {
     fn records_come_back_at_every_prefix_length() {
         let records = [0, 1, 127, 128, 16_383, 16_384, 1 << 21].map(|len| vec![len as u8; len]);
         let mut framed = Vec::new();
-        records.iter().for_each(|record| append(&mut framed, record));
+        records
+            .iter()
+            .for_each(|record| append(&mut framed, record));
         assert!(Records(&framed).eq(records.iter().map(Vec::as_slice)));
         assert!(Records(&framed).are_exactly(7));
         assert!(!Records(&framed).are_exactly(6));
@@ -194,7 +211,10 @@ mod tests {
             let (shortest, count) = (random.usize(..200), random.u32(..most));
             let (longest, mut framed) = (shortest + random.usize(..2) * 90, Vec::new());
             for _ in 0..count {
-                append(&mut framed, &vec![random.u8(..); random.usize(shortest..=longest)]);
+                append(
+                    &mut framed,
+                    &vec![random.u8(..); random.usize(shortest..=longest)],
+                );
             }
             if random.bool() && count > 0 {
                 let stride = framed.len() / count as usize;
@@ -209,8 +229,16 @@ mod tests {
             let is_exact = rest.is_empty() && found == count;
             assert_eq!(Records(&framed).are_exactly(count), is_exact, "seed {seed}");
             let counted = joined.fill(Records(&framed));
-            assert_eq!(counted, rest.is_empty().then_some(found.into()), "seed {seed}");
-            assert_eq!((joined.bytes(), joined.count()), (&lines[..], found.into()), "seed {seed}");
+            assert_eq!(
+                counted,
+                rest.is_empty().then_some(found.into()),
+                "seed {seed}"
+            );
+            assert_eq!(
+                (joined.bytes(), joined.count()),
+                (&lines[..], found.into()),
+                "seed {seed}"
+            );
         }
     }
 }

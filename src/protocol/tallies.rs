@@ -53,8 +53,10 @@ impl RefusalCounts {
     /// Counts one in, and shows that.
     #[inline(never)]
     pub fn record(&mut self, refusal: Refusal, block: &mut CounterBlock) {
-        let at =
-            Self::CODES.iter().position(|&code| code == refusal.code()).expect("each is listed");
+        let at = Self::CODES
+            .iter()
+            .position(|&code| code == refusal.code())
+            .expect("each is listed");
         self.0[at] += 1;
         block.publish(REFUSALS + at, [self.0[at]]);
     }
@@ -88,7 +90,10 @@ impl Latencies {
     /// The sum over a seat's agents.
     pub fn of(seat: &SeatView, timed: Timed) -> Self {
         let [nanoseconds, counts @ ..] = summed::<{ BUCKETS + 1 }>(seat, timed.at());
-        Self { counts, nanoseconds }
+        Self {
+            counts,
+            nanoseconds,
+        }
     }
 
     /// Counts one in, and shows that.

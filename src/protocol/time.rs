@@ -30,7 +30,10 @@ impl Add<Duration> for Tick {
 
     #[inline]
     fn add(self, duration: Duration) -> Self {
-        Self(self.0.saturating_add(duration.as_nanos().try_into().unwrap_or(u64::MAX)))
+        Self(
+            self.0
+                .saturating_add(duration.as_nanos().try_into().unwrap_or(u64::MAX)),
+        )
     }
 }
 
@@ -52,13 +55,23 @@ impl LogTime {
     /// The timestamp that follows this one when the wall clock shows `wall`.
     #[inline]
     pub fn next(self, wall: Self) -> Self {
-        if self.since(wall) > Self::ABSORBED_STEP { wall } else { self.max(wall) }
+        if self.since(wall) > Self::ABSORBED_STEP {
+            wall
+        } else {
+            self.max(wall)
+        }
     }
 }
 
 impl From<SystemTime> for LogTime {
     fn from(time: SystemTime) -> Self {
-        Self((Tick(0) + time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()).0)
+        Self(
+            (Tick(0)
+                + time
+                    .duration_since(SystemTime::UNIX_EPOCH)
+                    .unwrap_or_default())
+            .0,
+        )
     }
 }
 
@@ -108,13 +121,19 @@ pub struct LogClock {
 impl LogClock {
     /// The clock of a log that has recorded no step, as in snapshots before version 4.
     pub fn without_steps(time: LogTime) -> Self {
-        Self { time, age: Age(time.0) }
+        Self {
+            time,
+            age: Age(time.0),
+        }
     }
 
     /// Moves on to a later timestamp, with no step of the clock in between.
     #[inline]
     pub fn advance_to(&mut self, time: LogTime) {
-        self.age.0 = self.age.0.saturating_add(time.0.saturating_sub(self.time.0));
+        self.age.0 = self
+            .age
+            .0
+            .saturating_add(time.0.saturating_sub(self.time.0));
         self.time = time;
     }
 

@@ -34,7 +34,10 @@ impl TokenProof {
         assert!(Token::is_secret(secret));
         let masked_secret =
             Self::toggle_mask(secret.as_bytes(), &TokenHash::of(secret), &challenge);
-        Self { challenge, masked_secret }
+        Self {
+            challenge,
+            masked_secret,
+        }
     }
 
     /// Whether it was made with the secret that has this hash.
@@ -63,7 +66,11 @@ impl TokenProof {
             .expand(&[challenge], Length(mask.len()))
             .and_then(|output| output.fill(&mut mask))
             .expect("HKDF gives far more bytes than a secret has");
-        bytes.iter().zip(mask).map(|(byte, mask)| byte ^ mask).collect()
+        bytes
+            .iter()
+            .zip(mask)
+            .map(|(byte, mask)| byte ^ mask)
+            .collect()
     }
 }
 
@@ -95,6 +102,10 @@ impl Token {
 
     /// Whom its holder acts for.
     pub fn actor(&self) -> String {
-        format!("{}:{}", if self.is_user { "user" } else { "client" }, self.name)
+        format!(
+            "{}:{}",
+            if self.is_user { "user" } else { "client" },
+            self.name
+        )
     }
 }

@@ -137,9 +137,10 @@ impl Refusal {
 
     pub(super) fn decode(code: u8, number: u64, extra: u64) -> Option<Self> {
         Some(match code {
-            Self::REPEAT => {
-                Self::Repeat(Original { entry: GlobalSeq(extra), first: StreamSeq(number) })
-            }
+            Self::REPEAT => Self::Repeat(Original {
+                entry: GlobalSeq(extra),
+                first: StreamSeq(number),
+            }),
             32 => Self::UnknownStream,
             33 => Self::AfterRefusal,
             34 => Self::SequenceGap,
@@ -204,7 +205,9 @@ impl Verdict {
     /// The entry that a repeat names, which the code and the number leave out.
     #[inline]
     pub fn original(self) -> Option<GlobalSeq> {
-        let Self::Refused(Refusal::Repeat(original), _) = self else { return None };
+        let Self::Refused(Refusal::Repeat(original), _) = self else {
+            return None;
+        };
         Some(original.entry)
     }
 

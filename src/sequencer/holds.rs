@@ -66,7 +66,9 @@ impl Holds {
 
     /// The sessions that have a stall, roughly by their next timer.
     pub fn sessions(&self) -> impl Iterator<Item = SessionId> {
-        self.timers.keys().map(|stall| self.stalls[stall as usize].session)
+        self.timers
+            .keys()
+            .map(|stall| self.stalls[stall as usize].session)
     }
 
     /// Begins a stall. It has no timer until it is [`schedule`](Self::schedule)d.
@@ -120,19 +122,26 @@ impl Holds {
     }
 
     pub fn lowest(&self, id: StallId) -> Option<u64> {
-        self.stall(id).batches.first().map(|node| self.batches.key(node))
+        self.stall(id)
+            .batches
+            .first()
+            .map(|node| self.batches.key(node))
     }
 
     /// A stall's batches, lowest first.
     pub fn iter(&self, id: StallId) -> impl Iterator<Item = &Held> {
-        std::iter::successors(self.stall(id).batches.first(), |&node| self.batches.next(node))
-            .map(|node| self.batches.value(node))
+        std::iter::successors(self.stall(id).batches.first(), |&node| {
+            self.batches.next(node)
+        })
+        .map(|node| self.batches.value(node))
     }
 
     /// The batch that has been held longest in a lane.
     #[inline]
     pub fn oldest_in(&self, lane: LaneId) -> Option<&Batch> {
-        self.lanes[lane.index()].oldest.map(|node| &self.batches.value(node).batch)
+        self.lanes[lane.index()]
+            .oldest
+            .map(|node| &self.batches.value(node).batch)
     }
 
     /// A lane's batches must come in the lane's order, so that the oldest is the one that blocks it.
@@ -143,9 +152,16 @@ impl Holds {
             let newest = self.batches.value(newest).batch.source().position;
             batch.source().position.wrapping_sub(newest) as i32 > 0
         }));
-        let held = Held { batch, since, older: lane.newest, newer: None };
+        let held = Held {
+            batch,
+            since,
+            older: lane.newest,
+            newer: None,
+        };
         let floor = self.batches.floor(stall.batches, batch.client_seq().0);
-        let node = self.batches.insert(&mut stall.batches, floor, batch.client_seq().0, held);
+        let node = self
+            .batches
+            .insert(&mut stall.batches, floor, batch.client_seq().0, held);
         match lane.newest.replace(node) {
             Some(older) => self.batches.value_mut(older).newer = Some(node),
             None => lane.oldest = Some(node),
@@ -156,9 +172,16 @@ impl Holds {
     /// Takes out a stall's lowest batch from `client_seq` up.
     pub fn take_from(&mut self, id: StallId, client_seq: u64) -> Option<Batch> {
         let stall = &mut self.stalls[id as usize];
-        let below = self.batches.floor(stall.batches, client_seq.saturating_sub(1));
+        let below = self
+            .batches
+            .floor(stall.batches, client_seq.saturating_sub(1));
         let node = self.batches.after(stall.batches, below)?;
-        let Held { batch, older, newer, .. } = self.batches.remove(&mut stall.batches, node);
+        let Held {
+            batch,
+            older,
+            newer,
+            ..
+        } = self.batches.remove(&mut stall.batches, node);
         let lane = &mut self.lanes[batch.source().lane.index()];
         match older {
             Some(older) => self.batches.value_mut(older).newer = newer,

@@ -60,8 +60,14 @@ impl Ledger {
 
     /// Reserves all the memory that it will need. Pages are touched only as they are used.
     pub fn reserve(&mut self) -> Result<(), TryReserveError> {
-        let Limits { max_streams, max_members, max_keys, .. } = self.limits;
-        self.streams.reserve(max_streams as usize, max_members as usize)?;
+        let Limits {
+            max_streams,
+            max_members,
+            max_keys,
+            ..
+        } = self.limits;
+        self.streams
+            .reserve(max_streams as usize, max_members as usize)?;
         self.keys.reserve(max_keys as usize)
     }
 
@@ -70,13 +76,20 @@ impl Ledger {
     pub fn plain_run(&self, batches: &[Batch]) -> usize {
         let is_plain = |first: &&Batch| {
             !first.has(Batch::CONDITIONS)
-                && self.streams.count(first.stream()).is_some_and(|it| !it.is_private())
+                && self
+                    .streams
+                    .count(first.stream())
+                    .is_some_and(|it| !it.is_private())
         };
-        let Some(first) = batches.first().filter(is_plain) else { return 0 };
+        let Some(first) = batches.first().filter(is_plain) else {
+            return 0;
+        };
         let alike = batches.iter().take_while(|batch| batch.goes_with(first));
         match self.refusals.have_stopped_any() {
             false => alike.count(),
-            true => alike.take_while(|batch| !self.refusals.have_stopped(batch.session())).count(),
+            true => alike
+                .take_while(|batch| !self.refusals.have_stopped(batch.session()))
+                .count(),
         }
     }
 
@@ -104,10 +117,12 @@ impl Ledger {
             self.keys.touch(tag);
         }
         for (at, &batch) in batches.iter().enumerate() {
-            each(match self.append(&batch, self.fetched[at], stamp, payloads) {
-                Ok(first) => Entry::Committed { batch, first },
-                Err(refusal) => self.refuse(batch, refusal),
-            });
+            each(
+                match self.append(&batch, self.fetched[at], stamp, payloads) {
+                    Ok(first) => Entry::Committed { batch, first },
+                    Err(refusal) => self.refuse(batch, refusal),
+                },
+            );
             stamp.seq.0 += 1;
         }
     }
@@ -147,7 +162,13 @@ impl Ledger {
             }
             self.keys.insert(
                 tag,
-                KeyRow { stream, key, fingerprint, original: Original { entry, first }, age },
+                KeyRow {
+                    stream,
+                    key,
+                    fingerprint,
+                    original: Original { entry, first },
+                    age,
+                },
             );
         }
         self.streams.advance(stream, count);
@@ -170,7 +191,12 @@ impl Ledger {
 
     /// Takes any other entry of a shard's, and returns it as it goes in the log.
     pub fn enter(&mut self, entry: Entry, stamp: Stamp, payloads: &impl Payloads) -> Entry {
-        let Entry::Changed(change @ Change { source, payload, .. }) = entry else {
+        let Entry::Changed(
+            change @ Change {
+                source, payload, ..
+            },
+        ) = entry
+        else {
             let entry = self.refusals.amend(entry);
             self.refusals.apply(&entry);
             return entry;
@@ -180,17 +206,24 @@ impl Ledger {
         let text = str::from_utf8(bytes)
             .ok()
             .filter(|text| !text.is_empty() && payload.matches(text.as_bytes()));
-        let verdict =
-            match text.ok_or(Refusal::Malformed).and_then(|text| self.target(&change, text)) {
-                Ok(Some(stream)) => {
-                    let entry = Entry::Changed(Change { stream, ..change });
-                    self.streams.apply(&entry, stamp.seq, bytes);
-                    return entry;
-                }
-                Ok(None) => Verdict::Noted,
-                Err(refusal) => Verdict::Refused(refusal, ClientSeq(0)),
-            };
-        Entry::Answered { source, session: SessionId::NONE, client_seq: ClientSeq(0), verdict }
+        let verdict = match text
+            .ok_or(Refusal::Malformed)
+            .and_then(|text| self.target(&change, text))
+        {
+            Ok(Some(stream)) => {
+                let entry = Entry::Changed(Change { stream, ..change });
+                self.streams.apply(&entry, stamp.seq, bytes);
+                return entry;
+            }
+            Ok(None) => Verdict::Noted,
+            Err(refusal) => Verdict::Refused(refusal, ClientSeq(0)),
+        };
+        Entry::Answered {
+            source,
+            session: SessionId::NONE,
+            client_seq: ClientSeq(0),
+            verdict,
+        }
     }
 
     /// The stream that a change is to, or `None` if it is so already.
@@ -199,7 +232,9 @@ impl Ledger {
         &Change { kind, stream, .. }: &Change,
         text: &str,
     ) -> Result<Option<StreamId>, Refusal> {
-        let Self { streams, limits, .. } = self;
+        let Self {
+            streams, limits, ..
+        } = self;
         match kind {
             _ if kind.creates() && streams.find(text).is_some() => Ok(None),
             _ if kind.creates() && streams.next_id().0 > limits.max_streams => {
@@ -231,11 +266,19 @@ impl Ledger {
         self.streams.apply(entry, seq, payload);
         self.keys.expire(age);
         if let Entry::Committed { batch, first } = *entry
-            && let Some(Conditions { key: Some((key, fingerprint)), .. }) =
-                Conditions::parse(batch.flags(), payload)
+            && let Some(Conditions {
+                key: Some((key, fingerprint)),
+                ..
+            }) = Conditions::parse(batch.flags(), payload)
         {
             let (stream, original) = (batch.stream(), Original { entry: seq, first });
-            self.keys.recall(KeyRow { stream, key, fingerprint, original, age });
+            self.keys.recall(KeyRow {
+                stream,
+                key,
+                fingerprint,
+                original,
+                age,
+            });
         }
     }
 }
@@ -244,7 +287,10 @@ impl Ledger {
 #[inline]
 fn conditions_of(batch: &Batch, payloads: &impl Payloads) -> Conditions {
     let (len, payload) = (Conditions::len(batch.flags()), batch.payload());
-    let Some(start) = u64::from(payload.len).checked_sub(len as u64).filter(|_| len > 0) else {
+    let Some(start) = u64::from(payload.len)
+        .checked_sub(len as u64)
+        .filter(|_| len > 0)
+    else {
         return Conditions::default();
     };
     let end = &mut [0; Conditions::MAX_LEN][..len];

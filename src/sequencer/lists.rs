@@ -16,7 +16,10 @@ pub struct List {
 }
 
 impl List {
-    pub const EMPTY: Self = Self { head: NIL, finger: NIL };
+    pub const EMPTY: Self = Self {
+        head: NIL,
+        finger: NIL,
+    };
 
     pub fn is_empty(self) -> bool {
         self.head == NIL
@@ -47,7 +50,12 @@ fn some(node: Node) -> Option<Node> {
 
 impl<T: Copy> Lists<T> {
     pub fn new(capacity: u32) -> Self {
-        Self { cells: Vec::with_capacity(capacity as usize), free: NIL, len: 0, capacity }
+        Self {
+            cells: Vec::with_capacity(capacity as usize),
+            free: NIL,
+            len: 0,
+            capacity,
+        }
     }
 
     pub fn has_room(&self) -> bool {
@@ -99,7 +107,12 @@ impl<T: Copy> Lists<T> {
     /// array grows, so live decisions ask [`has_room`](Self::has_room) first.
     pub fn insert(&mut self, list: &mut List, floor: Option<Node>, key: u64, value: T) -> Node {
         let next = self.after(*list, floor).unwrap_or(NIL);
-        let cell = Cell { key, previous: floor.unwrap_or(NIL), next, value };
+        let cell = Cell {
+            key,
+            previous: floor.unwrap_or(NIL),
+            next,
+            value,
+        };
         let node = match some(self.free) {
             Some(node) => {
                 self.free = std::mem::replace(&mut self.cells[node as usize], cell).next;
@@ -118,7 +131,12 @@ impl<T: Copy> Lists<T> {
     }
 
     pub fn remove(&mut self, list: &mut List, node: Node) -> T {
-        let Cell { previous, next, value, .. } = self.cells[node as usize];
+        let Cell {
+            previous,
+            next,
+            value,
+            ..
+        } = self.cells[node as usize];
         self.link(list, previous, next);
         if list.finger == node {
             list.finger = if next == NIL { previous } else { next };

@@ -15,7 +15,10 @@ pub struct Names {
 
 impl Names {
     pub fn new(capacity: usize) -> Self {
-        Self { heads: vec![0; capacity.max(1)], hasher: RandomState::new() }
+        Self {
+            heads: vec![0; capacity.max(1)],
+            hasher: RandomState::new(),
+        }
     }
 
     fn chain_of(&self, name: &str) -> usize {
@@ -29,7 +32,8 @@ impl Names {
 
     /// The slots of the clients with this name: one for each actor that has used it.
     pub fn find<'a>(&self, slots: &'a Slots, name: &'a str) -> impl Iterator<Item = u32> + use<'a> {
-        self.chain(slots, name).filter(move |&it| slots.session(it).origin.client() == Some(name))
+        self.chain(slots, name)
+            .filter(move |&it| slots.session(it).origin.client() == Some(name))
     }
 
     pub fn insert(&mut self, slots: &mut Slots, index: u32, name: &str) {
@@ -40,7 +44,9 @@ impl Names {
 
     pub fn remove(&mut self, slots: &mut Slots, index: u32, name: &str) {
         let next = slots.session(index).chain;
-        let before = self.chain(slots, name).find(|&it| slots.session(it).chain == Link::to(index));
+        let before = self
+            .chain(slots, name)
+            .find(|&it| slots.session(it).chain == Link::to(index));
         match before {
             Some(before) => slots.session_mut(before).chain = next,
             None => {

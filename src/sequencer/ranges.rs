@@ -15,7 +15,8 @@ impl Ranges {
     }
 
     pub fn first(&self, set: List) -> Option<(u64, u64)> {
-        set.first().map(|node| (self.0.key(node), *self.0.value(node)))
+        set.first()
+            .map(|node| (self.0.key(node), *self.0.value(node)))
     }
 
     pub fn iter(&self, set: List) -> impl Iterator<Item = (u64, u64)> {
@@ -24,13 +25,19 @@ impl Ranges {
     }
 
     pub fn contains(&self, set: List, number: u64) -> bool {
-        self.0.floor(set, number).is_some_and(|node| number <= *self.0.value(node))
+        self.0
+            .floor(set, number)
+            .is_some_and(|node| number <= *self.0.value(node))
     }
 
     /// Adds a range that is either new or in the set already, joining it to its neighbours.
     pub fn insert(&mut self, set: &mut List, first: u64, mut last: u64) {
         let below = self.0.floor(*set, first);
-        if let Some(above) = self.0.after(*set, below).filter(|&it| self.0.key(it) == last + 1) {
+        if let Some(above) = self
+            .0
+            .after(*set, below)
+            .filter(|&it| self.0.key(it) == last + 1)
+        {
             last = self.0.remove(set, above);
         }
         match below.filter(|&below| *self.0.value(below) + 1 >= first) {

@@ -65,12 +65,23 @@ impl Refusals {
 
     pub fn save(&self) -> SavedRefusals {
         // Reading the array would fault all of it in.
-        let scars = if self.order.is_empty() { &[] } else { &self.scars[..] };
-        let scarred = scars.iter().filter(|scar| scar[0] != 0).map(|scar| SessionId(scar[0]));
-        let recent =
-            self.order.iter().filter_map(|key| Some((key.0, key.1, *self.recent.get(key)?)));
+        let scars = if self.order.is_empty() {
+            &[]
+        } else {
+            &self.scars[..]
+        };
+        let scarred = scars
+            .iter()
+            .filter(|scar| scar[0] != 0)
+            .map(|scar| SessionId(scar[0]));
+        let recent = self
+            .order
+            .iter()
+            .filter_map(|key| Some((key.0, key.1, *self.recent.get(key)?)));
         SavedRefusals {
-            scars: scarred.map(|session| (session, self.scar(session))).collect(),
+            scars: scarred
+                .map(|session| (session, self.scar(session)))
+                .collect(),
             recent: recent.collect(),
         }
     }
@@ -93,7 +104,10 @@ impl Refusals {
         }
         match &mut entry {
             Entry::Answered {
-                session, client_seq, verdict: verdict @ Verdict::Duplicate, ..
+                session,
+                client_seq,
+                verdict: verdict @ Verdict::Duplicate,
+                ..
             } => {
                 if let Some(&refusal) = self.recent.get(&(*session, *client_seq)) {
                     *verdict = Verdict::Refused(refusal, ClientSeq(0));
@@ -101,10 +115,21 @@ impl Refusals {
                     *verdict = Verdict::Forgotten;
                 }
             }
-            Entry::Answered { session, verdict: Verdict::Refused(_, last), .. }
-            | Entry::Answered { session, client_seq: last, verdict: Verdict::Taken(_), .. }
+            Entry::Answered {
+                session,
+                verdict: Verdict::Refused(_, last),
+                ..
+            }
+            | Entry::Answered {
+                session,
+                client_seq: last,
+                verdict: Verdict::Taken(_),
+                ..
+            }
             | Entry::Ended { session, last, .. } => *last = self.reached(*session, *last),
-            Entry::Opened { session, previous, .. } => {
+            Entry::Opened {
+                session, previous, ..
+            } => {
                 let earlier = SessionId::new(session.index() as u32, session.generation() - 1);
                 *previous = self.reached(earlier, *previous);
             }
@@ -129,7 +154,13 @@ impl Refusals {
                 let scar = self.scar(*session);
                 if scar.counted {
                     self.stopped -= 1;
-                    self.set_scar(*session, Scar { counted: false, ..scar });
+                    self.set_scar(
+                        *session,
+                        Scar {
+                            counted: false,
+                            ..scar
+                        },
+                    );
                 }
             }
             _ => {}
@@ -139,7 +170,11 @@ impl Refusals {
     fn remember(&mut self, batch: &Batch, refusal: Refusal) {
         let mut scar = self.scar(batch.session());
         if batch.has(Batch::STOP_ON_REFUSAL) && refusal.is_by_stream() && scar.stopped_at == 0 {
-            scar = Scar { stopped_at: batch.client_seq().0, counted: true, ..scar };
+            scar = Scar {
+                stopped_at: batch.client_seq().0,
+                counted: true,
+                ..scar
+            };
             self.stopped += 1;
         }
         self.set_scar(batch.session(), scar);
@@ -149,18 +184,27 @@ impl Refusals {
             self.recent.remove(&(session, client_seq));
             if self.scars[session.index()][0] == session.0 {
                 let scar = self.scar(session);
-                self.set_scar(session, Scar { horizon: scar.horizon.max(client_seq.0), ..scar });
+                self.set_scar(
+                    session,
+                    Scar {
+                        horizon: scar.horizon.max(client_seq.0),
+                        ..scar
+                    },
+                );
             }
         }
-        self.recent.insert((batch.session(), batch.client_seq()), refusal);
+        self.recent
+            .insert((batch.session(), batch.client_seq()), refusal);
         self.order.push_back((batch.session(), batch.client_seq()));
     }
 
     fn scar(&self, session: SessionId) -> Scar {
         match self.scars.get(session.index()) {
-            Some(&[id, stopped_at, horizon, counted]) if id == session.0 => {
-                Scar { stopped_at, horizon, counted: counted != 0 }
-            }
+            Some(&[id, stopped_at, horizon, counted]) if id == session.0 => Scar {
+                stopped_at,
+                horizon,
+                counted: counted != 0,
+            },
             _ => Scar::default(),
         }
     }
@@ -170,7 +214,11 @@ impl Refusals {
         if self.scars.len() <= session.index() {
             self.scars.resize(session.index() + 1, [0; 4]);
         }
-        self.scars[session.index()] =
-            [session.0, scar.stopped_at, scar.horizon, scar.counted.into()];
+        self.scars[session.index()] = [
+            session.0,
+            scar.stopped_at,
+            scar.horizon,
+            scar.counted.into(),
+        ];
     }
 }

@@ -108,7 +108,11 @@ impl Session {
         has_lost: false,
         forgot: false,
         queued: false,
-        strikes: Strikes { since: 0, gaps: 0, batches: 0 },
+        strikes: Strikes {
+            since: 0,
+            gaps: 0,
+            batches: 0,
+        },
         first_generation: 0,
         chain: Link::NONE,
         origin: Origin::UNKNOWN,

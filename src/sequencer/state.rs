@@ -38,7 +38,12 @@ pub struct SavedStateV3(SavedSessions, SavedRefusals, LogTime, u64);
 
 impl From<SavedStateV3> for SavedState {
     fn from(SavedStateV3(sessions, refusals, time, incarnation): SavedStateV3) -> Self {
-        Self { sessions, refusals, incarnation, ..Self::forgotten(time) }
+        Self {
+            sessions,
+            refusals,
+            incarnation,
+            ..Self::forgotten(time)
+        }
     }
 }
 
@@ -55,7 +60,10 @@ impl From<SavedStateV2> for SavedState {
 impl SavedState {
     /// The state of a log of which only this is known.
     pub fn forgotten(time: LogTime) -> Self {
-        Self { clock: LogClock::without_steps(time), ..Self::default() }
+        Self {
+            clock: LogClock::without_steps(time),
+            ..Self::default()
+        }
     }
 
     /// The last region that began, or zero if that is not known.
@@ -67,8 +75,9 @@ impl SavedState {
 impl State {
     /// Deals a saved state out to any number of shards.
     pub fn restore(limits: Limits, shards: usize, saved: &SavedState) -> Self {
-        let mut shards: Vec<_> =
-            (0..shards).map(|shard| Sessions::new(limits, shard, shards)).collect();
+        let mut shards: Vec<_> = (0..shards)
+            .map(|shard| Sessions::new(limits, shard, shards))
+            .collect();
         saved.sessions.restore(&mut shards);
         let ledger = Ledger::restore(&limits, &saved.refusals);
         Self {
@@ -110,7 +119,9 @@ impl State {
             }
             Entry::Began { incarnation } => {
                 self.incarnation = incarnation;
-                self.shards.iter_mut().for_each(|shard| shard.apply(entry, None, age));
+                self.shards
+                    .iter_mut()
+                    .for_each(|shard| shard.apply(entry, None, age));
             }
             Entry::Committed { batch, .. } => {
                 self.shards[shard].recall(batch.session(), || Origin::parse(payload), age);

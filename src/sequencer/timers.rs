@@ -14,12 +14,18 @@ impl Timers {
     /// Keys are dense, from zero.
     pub fn new(capacity: u32) -> Self {
         let capacity = capacity as usize;
-        Self { heap: Vec::with_capacity(capacity), places: Vec::with_capacity(capacity) }
+        Self {
+            heap: Vec::with_capacity(capacity),
+            places: Vec::with_capacity(capacity),
+        }
     }
 
     /// The key of a timer that is due.
     pub fn due(&self, now: Tick) -> Option<u32> {
-        self.heap.first().filter(|(at, _)| *at <= now).map(|&(_, key)| key)
+        self.heap
+            .first()
+            .filter(|(at, _)| *at <= now)
+            .map(|&(_, key)| key)
     }
 
     pub fn keys(&self) -> impl Iterator<Item = u32> {

@@ -39,8 +39,17 @@ pub struct Finder {
 
 impl Default for Finder {
     fn default() -> Self {
-        let (seed, usage) = (RandomState::new().hash_one(0), vec![Usage { slots: 0, depth: 0 }]);
-        Self { seed, directory: vec![0], depth: 0, pages: vec![[EMPTY; SLOTS]], usage }
+        let (seed, usage) = (
+            RandomState::new().hash_one(0),
+            vec![Usage { slots: 0, depth: 0 }],
+        );
+        Self {
+            seed,
+            directory: vec![0],
+            depth: 0,
+            pages: vec![[EMPTY; SLOTS]],
+            usage,
+        }
     }
 }
 
@@ -58,8 +67,10 @@ impl Finder {
         // Pages split in halves, and practically never one that is half full on average.
         let halved = (2 * values).div_ceil(usize::from(FULL)).next_power_of_two();
         let pages = 1 + halved.min(4 * values / usize::from(FULL));
-        self.pages.try_reserve(pages.saturating_sub(self.pages.len()))?;
-        self.usage.try_reserve(pages.saturating_sub(self.usage.len()))?;
+        self.pages
+            .try_reserve(pages.saturating_sub(self.pages.len()))?;
+        self.usage
+            .try_reserve(pages.saturating_sub(self.usage.len()))?;
         self.directory
             .try_reserve((2 * pages.next_power_of_two()).saturating_sub(self.directory.len()))
     }
@@ -99,7 +110,8 @@ impl Finder {
     /// The value with this tag that `is_it`.
     #[inline]
     pub fn find(&self, tag: Tag, is_it: impl FnMut(u32) -> bool) -> Option<u32> {
-        self.probe(tag, is_it).map(|(page, at)| self.pages[page][at] as u32)
+        self.probe(tag, is_it)
+            .map(|(page, at)| self.pages[page][at] as u32)
     }
 
     pub fn remove(&mut self, tag: Tag, value: u32) {
@@ -116,7 +128,10 @@ impl Finder {
             self.relieve(tag, &is_live);
             page = self.page_of(tag);
         }
-        put(&mut self.pages[page], u64::from(tag.0) << 32 | u64::from(value));
+        put(
+            &mut self.pages[page],
+            u64::from(tag.0) << 32 | u64::from(value),
+        );
         self.usage[page].slots += 1;
     }
 
@@ -145,7 +160,9 @@ impl Finder {
         if self.usage[page].depth == self.depth {
             self.depth += 1;
             self.directory.resize(1 << self.depth, 0);
-            (0..1 << self.depth).rev().for_each(|at| self.directory[at] = self.directory[at / 2]);
+            (0..1 << self.depth)
+                .rev()
+                .for_each(|at| self.directory[at] = self.directory[at / 2]);
         }
         let shared = self.usage[page].depth;
         let span = 1 << (self.depth - shared);
@@ -169,10 +186,16 @@ mod tests {
     fn finds_what_is_in_it_through_splits_and_removals() {
         let mut finder = Finder::default();
         (0..100_000).for_each(|it| finder.insert(tag(&finder, it), it, |_| true));
-        (0..100_000).step_by(3).for_each(|it| finder.remove(tag(&finder, it), it));
+        (0..100_000)
+            .step_by(3)
+            .for_each(|it| finder.remove(tag(&finder, it), it));
         for value in 0..110_000 {
             let found = finder.find(tag(&finder, value), |it| it == value);
-            assert_eq!(found.is_some(), value < 100_000 && value % 3 != 0, "{value}");
+            assert_eq!(
+                found.is_some(),
+                value < 100_000 && value % 3 != 0,
+                "{value}"
+            );
         }
     }
 
@@ -183,7 +206,10 @@ mod tests {
         let reserved = (finder.pages.capacity(), finder.directory.capacity());
         (0..1_000_000)
             .for_each(|new| finder.insert(tag(&finder, new), new, |it| new - it < 20_000));
-        assert_eq!((finder.pages.capacity(), finder.directory.capacity()), reserved);
+        assert_eq!(
+            (finder.pages.capacity(), finder.directory.capacity()),
+            reserved
+        );
         assert!(
             (980_001..1_000_000)
                 .all(|it| finder.find(tag(&finder, it), |found| found == it).is_some())

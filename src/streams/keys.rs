@@ -152,8 +152,10 @@ impl Keys {
 
     #[inline]
     fn position(&self, tag: Tag, stream: StreamId, key: &Key) -> Option<u32> {
-        self.finder
-            .find(tag, |it| self.at(it).is_some_and(|row| row.key == *key && row.stream == stream))
+        self.finder.find(tag, |it| {
+            self.at(it)
+                .is_some_and(|row| row.key == *key && row.stream == stream)
+        })
     }
 
     /// A key that is live.
@@ -166,14 +168,21 @@ impl Keys {
     #[inline]
     pub fn insert(&mut self, tag: Tag, row: KeyRow) {
         if self.next.is_multiple_of(BLOCK) {
-            let mut block = self.spares.pop().unwrap_or_else(|| Vec::with_capacity(BLOCK as usize));
+            let mut block = self
+                .spares
+                .pop()
+                .unwrap_or_else(|| Vec::with_capacity(BLOCK as usize));
             block.clear();
             self.blocks.push_back(block);
         }
-        self.blocks.back_mut().expect("there is one for each position").push(row);
+        self.blocks
+            .back_mut()
+            .expect("there is one for each position")
+            .push(row);
         let (oldest, live) = (self.oldest, self.live());
         let is_live = |position| u64::from(position).wrapping_sub(oldest) & POSITION < live;
-        self.finder.insert(tag, (self.next & POSITION) as u32, is_live);
+        self.finder
+            .insert(tag, (self.next & POSITION) as u32, is_live);
         self.next += 1;
     }
 
@@ -193,9 +202,18 @@ mod tests {
     use crate::protocol::StreamSeq;
 
     fn row(key: u64, time: u64) -> KeyRow {
-        let original = Original { entry: GlobalSeq(time), first: StreamSeq(time) };
+        let original = Original {
+            entry: GlobalSeq(time),
+            first: StreamSeq(time),
+        };
         let (stream, key) = (StreamId(1), u128::from(key).into());
-        KeyRow { stream, key, fingerprint: Fingerprint::default(), original, age: Age(time) }
+        KeyRow {
+            stream,
+            key,
+            fingerprint: Fingerprint::default(),
+            original,
+            age: Age(time),
+        }
     }
 
     fn find(keys: &Keys, key: u64) -> Option<KeyRow> {
@@ -206,8 +224,11 @@ mod tests {
     #[test]
     fn key_lives_for_exactly_its_ttl_across_blocks_and_the_wrap_of_positions() {
         let start = POSITION + 1 - 2 * BLOCK;
-        let mut keys =
-            Keys { oldest: start, next: start, ..Keys::new(Duration::from_nanos(100_000)) };
+        let mut keys = Keys {
+            oldest: start,
+            next: start,
+            ..Keys::new(Duration::from_nanos(100_000))
+        };
         for now in 0..400_000 {
             keys.recall(row(now, now));
             if now % 997 == 0 {
@@ -226,7 +247,9 @@ mod tests {
     #[test]
     fn later_use_of_a_key_hides_the_earlier() {
         let mut keys = Keys::new(Duration::from_nanos(10));
-        [row(7, 1), row(7, 5)].into_iter().for_each(|it| keys.recall(it));
+        [row(7, 1), row(7, 5)]
+            .into_iter()
+            .for_each(|it| keys.recall(it));
         assert_eq!(find(&keys, 7), Some(row(7, 5)));
         keys.expire(Age(12));
         assert_eq!(find(&keys, 7), Some(row(7, 5)));

@@ -24,11 +24,13 @@ impl Members {
 
     /// Drops the grants to anonymous connections from what has been deserialized, before it is indexed.
     pub fn drop_anonymous(&mut self) {
-        self.grants.retain(|(_, actor)| actor.as_str() != Actor::ANONYMOUS);
+        self.grants
+            .retain(|(_, actor)| actor.as_str() != Actor::ANONYMOUS);
     }
 
     pub fn reserve(&mut self, grants: usize) -> Result<(), TryReserveError> {
-        self.grants.try_reserve(grants.saturating_sub(self.grants.len()))?;
+        self.grants
+            .try_reserve(grants.saturating_sub(self.grants.len()))?;
         self.finder.reserve(grants)
     }
 
@@ -41,7 +43,8 @@ impl Members {
     }
 
     fn enrol(&mut self, at: usize) {
-        self.finder.insert(self.tag(&self.grants[at]), at as u32, |_| true);
+        self.finder
+            .insert(self.tag(&self.grants[at]), at as u32, |_| true);
     }
 
     fn position(&self, grant: &Grant) -> Option<usize> {
@@ -62,7 +65,9 @@ impl Members {
     }
 
     pub fn remove(&mut self, grant: &Grant) {
-        let Some(at) = self.position(grant) else { return };
+        let Some(at) = self.position(grant) else {
+            return;
+        };
         let last = self.grants.len() - 1;
         for at in [at, last] {
             self.finder.remove(self.tag(&self.grants[at]), at as u32);

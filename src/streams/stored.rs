@@ -13,7 +13,10 @@ pub const FILES: [&str; 2] = ["snapshot.1", "snapshot.2"];
 /// What the names of the files of its keys begin with.
 pub const SHELF_PREFIX: &str = "keys-";
 /// The envelope of both copies.
-pub const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCSNP", additions: &[&[0, 0], &[], &[]] };
+pub const ENVELOPE: Envelope = Envelope {
+    magic: *b"EMBRCSNP",
+    additions: &[&[0, 0], &[], &[]],
+};
 /// The first version that has tokens.
 pub const WITH_TOKENS: u32 = 2;
 /// The first version that has streams.
@@ -35,14 +38,24 @@ pub struct Landmark {
 impl Landmark {
     /// An error unless the journal goes on from the snapshot in this file.
     pub fn require_in(&self, journal: &Journal, name: &str) -> Result<()> {
-        let (Self { log, segment, point }, manifest) = (*self, journal.manifest);
+        let (
+            Self {
+                log,
+                segment,
+                point,
+            },
+            manifest,
+        ) = (*self, journal.manifest);
         if log == manifest.log
             && (manifest.first..=manifest.last).contains(&segment)
             && journal.start_of(segment)? == point
         {
             return Ok(());
         }
-        Err(damaged(format!("{:?} does not fit the journal", journal.disk().path(name))))
+        Err(damaged(format!(
+            "{:?} does not fit the journal",
+            journal.disk().path(name)
+        )))
     }
 }
 

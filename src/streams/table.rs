@@ -160,14 +160,19 @@ impl Streams {
 
     /// The name of a stream that exists.
     pub fn name(&self, stream: StreamId) -> &str {
-        let start = stream.index().checked_sub(1).map_or(0, |before| self.name_ends[before]);
+        let start = stream
+            .index()
+            .checked_sub(1)
+            .map_or(0, |before| self.name_ends[before]);
         &self.names[start as usize..self.name_ends[stream.index()] as usize]
     }
 
     /// The stream of this name.
     pub fn find(&self, name: &str) -> Option<StreamId> {
         let tag = self.by_name.tag(0, name.as_bytes());
-        self.by_name.find(tag, |id| self.name(StreamId(id)) == name).map(StreamId)
+        self.by_name
+            .find(tag, |id| self.name(StreamId(id)) == name)
+            .map(StreamId)
     }
 
     /// Whether an actor has been granted a stream.
@@ -233,7 +238,11 @@ impl Streams {
 
     fn change(&mut self, Change { kind, stream, .. }: Change, seq: GlobalSeq, text: &str) {
         self.reach(stream.index() + usize::from(!kind.creates()));
-        let count = Count(if kind == ChangeKind::CreatePrivate { Count::PRIVATE } else { 0 });
+        let count = Count(if kind == ChangeKind::CreatePrivate {
+            Count::PRIVATE
+        } else {
+            0
+        });
         match (kind, Actor::new(text)) {
             // Release 0.1 wrote such grants.
             (ChangeKind::Grant, _) if text == Actor::ANONYMOUS => {}
@@ -250,7 +259,9 @@ impl Streams {
             _ if !kind.creates() || stream != self.next_id() => {}
             _ if text.is_empty() => self.push_nameless(count, seq),
             _ => {
-                self.find(text).into_iter().for_each(|nameless| self.rename(nameless));
+                self.find(text)
+                    .into_iter()
+                    .for_each(|nameless| self.rename(nameless));
                 self.push(text, count, seq)
             }
         }
@@ -259,7 +270,11 @@ impl Streams {
     /// Suspends every member of the streams in which a revocation may have been lost.
     #[cold]
     fn suspend_members(&mut self, is_in_doubt: impl Fn(StreamId) -> bool) {
-        let grants = self.members.grants().iter().filter(|(stream, _)| is_in_doubt(*stream));
+        let grants = self
+            .members
+            .grants()
+            .iter()
+            .filter(|(stream, _)| is_in_doubt(*stream));
         for grant in grants.copied().collect::<Vec<_>>() {
             self.members.remove(&grant);
             self.suspended.insert(grant);
@@ -308,6 +323,9 @@ impl Streams {
     }
 
     fn enrol(&mut self, id: StreamId) {
-        self.by_name.insert(self.by_name.tag(0, self.name(id).as_bytes()), id.0, |_| true);
+        self.by_name
+            .insert(self.by_name.tag(0, self.name(id).as_bytes()), id.0, |_| {
+                true
+            });
     }
 }

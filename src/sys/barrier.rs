@@ -50,7 +50,11 @@ fn preempt_all_threads() -> io::Result<()> {
     const THIS_THREAD: Pid = Pid::from_raw(0);
     let mut masks = Vec::new();
     for task in std::fs::read_dir("/proc/self/task")? {
-        let thread = task?.file_name().to_string_lossy().parse().map_err(io::Error::other)?;
+        let thread = task?
+            .file_name()
+            .to_string_lossy()
+            .parse()
+            .map_err(io::Error::other)?;
         match sched_getaffinity(Pid::from_raw(thread)) {
             Ok(mask) => masks.push(mask),
             // The thread has exited.

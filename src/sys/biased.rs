@@ -35,7 +35,10 @@ struct Pass {
 
 impl Default for Pass {
     fn default() -> Self {
-        Self { is_favoured: AtomicBool::new(false), presence: AtomicUsize::new(GONE) }
+        Self {
+            is_favoured: AtomicBool::new(false),
+            presence: AtomicUsize::new(GONE),
+        }
     }
 }
 
@@ -57,8 +60,14 @@ pub struct Biased<T> {
 impl<T> Biased<T> {
     pub fn new(value: T) -> Self {
         let pass = Arc::<Pass>::default();
-        let locked = Locked { favourite: Mutex::new(pass.clone()), value: value.into() };
-        Self { locked: Arc::new(locked), pass }
+        let locked = Locked {
+            favourite: Mutex::new(pass.clone()),
+            value: value.into(),
+        };
+        Self {
+            locked: Arc::new(locked),
+            pass,
+        }
     }
 
     /// Works on the value if this handle is [favoured](Guard::favour). Others wait for that work by
@@ -92,7 +101,11 @@ impl<T> Biased<T> {
         // The mutex's holder may be waiting for this in `Pass::revoke`. This handle is borrowed until it
         // has the mutex, and by then its favour has ended.
         self.pass.presence.store(GONE, Release);
-        let favourite = self.locked.favourite.lock().unwrap_or_else(PoisonError::into_inner);
+        let favourite = self
+            .locked
+            .favourite
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
         if favourite.is_favoured.load(Relaxed) {
             favourite.is_favoured.store(false, Relaxed);
             // This handle is borrowed, so it is not inside.
@@ -100,7 +113,11 @@ impl<T> Biased<T> {
                 favourite.revoke();
             }
         }
-        Guard { handle: self, favourite, value: PhantomData }
+        Guard {
+            handle: self,
+            favourite,
+            value: PhantomData,
+        }
     }
 }
 
@@ -131,7 +148,10 @@ impl Pass {
 
 impl<T> Clone for Biased<T> {
     fn clone(&self) -> Self {
-        Self { locked: self.locked.clone(), pass: Arc::default() }
+        Self {
+            locked: self.locked.clone(),
+            pass: Arc::default(),
+        }
     }
 }
 
@@ -227,7 +247,10 @@ mod tests {
         let mut favourite = Biased::new(0);
         let other = favourite.clone();
         favourite.lock().favour();
-        assert_eq!(favourite.if_favoured(|value| Some(std::mem::replace(value, 1))), Some(0));
+        assert_eq!(
+            favourite.if_favoured(|value| Some(std::mem::replace(value, 1))),
+            Some(0)
+        );
         let locker = thread::spawn(move || {
             refuse(&[libc::SYS_membarrier]);
             let affinity = || nix::sched::sched_getaffinity(nix::unistd::Pid::from_raw(0));
@@ -274,7 +297,10 @@ mod tests {
         let (mut second, read) = (first.clone(), |value: &mut i32| Some(*value));
         assert_eq!(first.if_favoured(read), None);
         second.lock().favour();
-        assert_eq!((first.if_favoured(read), second.if_favoured(read)), (None, Some(7)));
+        assert_eq!(
+            (first.if_favoured(read), second.if_favoured(read)),
+            (None, Some(7))
+        );
         let visit = || second.if_favoured::<()>(|_| panic!("inside"));
         assert!(catch_unwind(AssertUnwindSafe(visit)).is_err());
         assert_eq!(*first.lock(), 7);
@@ -297,7 +323,9 @@ mod tests {
                 // Some visits outlast the patience of a thread that waits.
                 let pauses = if random.u8(..) == 0 { 4 * PATIENCE } else { 0 };
                 if random.u8(..16) > 0
-                    && sum.if_favoured(|it| Some(it).map(|it| add_slowly(it, pauses))).is_some()
+                    && sum
+                        .if_favoured(|it| Some(it).map(|it| add_slowly(it, pauses)))
+                        .is_some()
                 {
                     visits += 1;
                 } else {

@@ -9,7 +9,9 @@ pub const THIS_THREAD: Pid = Pid::from_raw(0);
 /// The cores in the calling thread's affinity mask, which its cpuset bounds. Lowest first.
 pub fn allowed() -> Vec<usize> {
     let mask = sched_getaffinity(THIS_THREAD).unwrap_or_default();
-    (0..CpuSet::count()).filter(|&core| mask.is_set(core) == Ok(true)).collect()
+    (0..CpuSet::count())
+        .filter(|&core| mask.is_set(core) == Ok(true))
+        .collect()
 }
 
 /// The cores of `isolcpus`. They are in no mask that a process inherits, and it may still ask for them.
@@ -37,8 +39,14 @@ pub fn pin(core: usize) -> bool {
 
 /// This process's threads.
 pub fn threads() -> Vec<Pid> {
-    let tasks = std::fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
-    tasks.filter_map(|task| task.file_name().to_str()?.parse().ok()).map(Pid::from_raw).collect()
+    let tasks = std::fs::read_dir("/proc/self/task")
+        .into_iter()
+        .flatten()
+        .flatten();
+    tasks
+        .filter_map(|task| task.file_name().to_str()?.parse().ok())
+        .map(Pid::from_raw)
+        .collect()
 }
 
 /// Keeps a thread, and those that it starts, to these cores. With none it changes nothing.

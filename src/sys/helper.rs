@@ -48,7 +48,9 @@ impl Helper {
             waker.into_iter().for_each(Waker::wake);
         };
         match &self.0 {
-            Some(jobs) => jobs.send(Box::new(job)).expect("the threads outlive the helper"),
+            Some(jobs) => jobs
+                .send(Box::new(job))
+                .expect("the threads outlive the helper"),
             None => job(),
         }
         task
@@ -60,7 +62,9 @@ impl<T> Task<T> {
     pub fn check(&mut self, waker: &Waker) -> Option<T> {
         let (result, waiting) = &mut *self.0.lock();
         *waiting = Some(waker.clone());
-        result.take().map(|result| result.unwrap_or_else(|panic| resume_unwind(panic)))
+        result
+            .take()
+            .map(|result| result.unwrap_or_else(|panic| resume_unwind(panic)))
     }
 
     pub fn wait(mut self) -> T {
@@ -84,6 +88,7 @@ impl<T> Future for Task<T> {
     type Output = T;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<T> {
-        self.check(context.waker()).map_or(Poll::Pending, Poll::Ready)
+        self.check(context.waker())
+            .map_or(Poll::Pending, Poll::Ready)
     }
 }

@@ -28,8 +28,16 @@ pub struct Idler {
 impl Idler {
     /// It never parks if it is to `spin_only`.
     pub fn new(spin_only: bool) -> Self {
-        let spins = if spin_only || *SPINNING_HELPS { SPINS } else { 1 };
-        Self { spin_only, spins, drowsy: false }
+        let spins = if spin_only || *SPINNING_HELPS {
+            SPINS
+        } else {
+            1
+        };
+        Self {
+            spin_only,
+            spins,
+            drowsy: false,
+        }
     }
 
     /// Calls `look` until it finds something, for about `timeout` at most. It may give up sooner,
@@ -40,14 +48,22 @@ impl Idler {
         timeout: Duration,
         mut look: impl FnMut() -> Option<T>,
     ) -> Option<T> {
-        let awake = if self.drowsy { None } else { self.stay_awake(timeout, &mut look) };
+        let awake = if self.drowsy {
+            None
+        } else {
+            self.stay_awake(timeout, &mut look)
+        };
         let found = awake.or_else(|| self.park(bell, timeout, &mut look));
         self.drowsy = found.is_none() && !self.spin_only;
         found
     }
 
     fn stay_awake<T>(&self, timeout: Duration, look: &mut impl FnMut() -> Option<T>) -> Option<T> {
-        let limit = if self.spin_only { timeout } else { timeout.min(PARK_AFTER) };
+        let limit = if self.spin_only {
+            timeout
+        } else {
+            timeout.min(PARK_AFTER)
+        };
         let mut since = None;
         loop {
             for _ in 0..self.spins {

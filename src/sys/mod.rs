@@ -46,7 +46,10 @@ use crate::{Error, Result};
 /// The name that this process runs under, or its number if it has none.
 pub fn login() -> String {
     let uid = geteuid();
-    User::from_uid(uid).ok().flatten().map_or_else(|| uid.to_string(), |user| user.name)
+    User::from_uid(uid)
+        .ok()
+        .flatten()
+        .map_or_else(|| uid.to_string(), |user| user.name)
 }
 
 /// Starts a thread with a name that shows in `top` and `perf`.

@@ -8,7 +8,10 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 /// Whether this is a pipe that its reader has closed.
 pub fn is_hung_up(file: &File) -> bool {
-    poll(&mut [PollFd::new(file.as_fd(), PollFlags::empty())], PollTimeout::ZERO) == Ok(1)
+    poll(
+        &mut [PollFd::new(file.as_fd(), PollFlags::empty())],
+        PollTimeout::ZERO,
+    ) == Ok(1)
 }
 
 /// Waits until a read would not block, and says whether that has come in time.

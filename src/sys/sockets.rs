@@ -49,7 +49,13 @@ impl SocketRing {
         // A filter may allow a ring to be made and not to be entered.
         ring.get()?.submit()?;
         let (watched, news, lapsed, results) = Default::default();
-        Ok(Self { ring, watched, news, lapsed, results })
+        Ok(Self {
+            ring,
+            watched,
+            news,
+            lapsed,
+            results,
+        })
     }
 
     /// The descriptor must stay open until it is unwatched, or until just before.
@@ -83,9 +89,13 @@ impl SocketRing {
         transfers: impl Iterator<Item = Option<Transfer<'a>>>,
     ) -> Vec<(usize, io::Result<usize>)> {
         // First, so that nothing can unwind between a submission and its completion.
-        let transfers: Vec<_> =
-            transfers.zip(TRANSFER..).filter_map(|(it, index)| Some((it?, index))).collect();
-        let (count, len) = (transfers.len(), |bytes: &[u8]| bytes.len().min(1 << 30) as u32);
+        let transfers: Vec<_> = transfers
+            .zip(TRANSFER..)
+            .filter_map(|(it, index)| Some((it?, index)))
+            .collect();
+        let (count, len) = (transfers.len(), |bytes: &[u8]| {
+            bytes.len().min(1 << 30) as u32
+        });
         for (transfer, index) in transfers {
             let operation = match transfer {
                 Transfer::Receive(socket, room) => {
@@ -112,7 +122,9 @@ impl SocketRing {
     /// The tokens that have news, or get some within the timeout, with their events.
     pub fn wait(&mut self, timeout: Duration) -> impl Iterator<Item = (u64, i16)> {
         let has_lapsed = !self.lapsed.is_empty();
-        std::mem::take(&mut self.lapsed).into_iter().for_each(|token| self.arm(token));
+        std::mem::take(&mut self.lapsed)
+            .into_iter()
+            .for_each(|token| self.arm(token));
         let queue = self.ring.get_mut().expect(NOT_FORKED).submission();
         let has_work = has_lapsed || !queue.is_empty() || queue.taskrun() || queue.cq_overflow();
         drop(queue);
@@ -129,8 +141,14 @@ impl SocketRing {
     /// Whatever the operation refers to stays valid until it has completed.
     unsafe fn push(&mut self, operation: &squeue::Entry) {
         // SAFETY: the caller has promised that.
-        while unsafe { self.ring.get_mut().expect(NOT_FORKED).submission().push(operation) }
-            .is_err()
+        while unsafe {
+            self.ring
+                .get_mut()
+                .expect(NOT_FORKED)
+                .submission()
+                .push(operation)
+        }
+        .is_err()
         {
             self.enter(0, None);
         }
@@ -154,7 +172,8 @@ impl SocketRing {
                 }
                 _ if cqueue::more(completion.flags()) => self.news.push((token, result as i16)),
                 _ if self.watched.contains_key(&token) => {
-                    self.news.push((token, if result < 0 { POLLERR } else { result as i16 }));
+                    self.news
+                        .push((token, if result < 0 { POLLERR } else { result as i16 }));
                     self.lapsed.push(token);
                 }
                 _ => {}

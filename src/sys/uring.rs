@@ -39,7 +39,11 @@ impl<T> SyncedWrites<T> {
         }
         // A filter may allow a ring to be made and not to be entered.
         ring.submit()?;
-        Ok(Self { ring, owner: None, operations: 0 })
+        Ok(Self {
+            ring,
+            owner: None,
+            operations: 0,
+        })
     }
 
     /// Begins the writes that `what` finds, which go to one inode, one after the other. Gives the owner
@@ -54,7 +58,11 @@ impl<T> SyncedWrites<T> {
         };
         let mut queue = self.ring.submission();
         let mut push = |operation: squeue::Entry, result: u64| {
-            let link = if result == SYNC { squeue::Flags::empty() } else { squeue::Flags::IO_LINK };
+            let link = if result == SYNC {
+                squeue::Flags::empty()
+            } else {
+                squeue::Flags::IO_LINK
+            };
             // SAFETY: the files and the bytes are borrowed from `self.owner`, which is not touched,
             // moved or dropped until every operation has completed.
             unsafe { queue.push(&operation.flags(link).user_data(result)) }.expect("there is room");
@@ -64,7 +72,12 @@ impl<T> SyncedWrites<T> {
             let write = opcode::Write::new(fd(file), bytes.as_ptr(), bytes.len() as u32);
             push(write.offset(offset).build(), bytes.len() as u64);
         }
-        push(opcode::Fsync::new(fd(writes[0].0)).flags(types::FsyncFlags::DATASYNC).build(), SYNC);
+        push(
+            opcode::Fsync::new(fd(writes[0].0))
+                .flags(types::FsyncFlags::DATASYNC)
+                .build(),
+            SYNC,
+        );
         self.operations = queue.len();
         drop(queue);
         // If this is interrupted, `reap` submits them.
@@ -79,7 +92,10 @@ impl<T> SyncedWrites<T> {
             let timeout = wait.into();
             let arguments = types::SubmitArgs::new().timespec(&timeout);
             // A timeout or a signal only means that there is nothing yet.
-            let _ = self.ring.submitter().submit_with_args(self.operations, &arguments);
+            let _ = self
+                .ring
+                .submitter()
+                .submit_with_args(self.operations, &arguments);
         }
         let completions = Some(self.ring.completion()).filter(|it| it.len() == self.operations)?;
         let (mut is_whole, mut errno) = (true, 0);

@@ -25,7 +25,12 @@ pub struct Broker {
 
 impl Broker {
     pub fn new(index: usize, log: Log, network: SimulatedNetwork) -> Self {
-        Self { index, log, network, running: None }
+        Self {
+            index,
+            log,
+            network,
+            running: None,
+        }
     }
 
     pub fn step(&mut self) {

@@ -97,7 +97,10 @@ impl Platter {
     }
 
     fn find(&self, name: &str) -> io::Result<usize> {
-        self.names.get(name).copied().ok_or(ErrorKind::NotFound.into())
+        self.names
+            .get(name)
+            .copied()
+            .ok_or(ErrorKind::NotFound.into())
     }
 
     /// As if the disk had been replaced.
@@ -121,7 +124,10 @@ pub struct SimulatedDisk(Arc<Mutex<Platter>>);
 
 impl SimulatedDisk {
     pub fn new(random: Rng) -> Self {
-        Self(Arc::new(Mutex::new(Platter { random, ..Platter::default() })))
+        Self(Arc::new(Mutex::new(Platter {
+            random,
+            ..Platter::default()
+        })))
     }
 
     pub fn platter(&self) -> MutexGuard<'_, Platter> {
@@ -156,20 +162,27 @@ impl Disk for SimulatedDisk {
             platter.inodes.push(Inode::default());
             platter.rename(vec![(name.into(), Some(inode))]);
         }
-        Ok(Arc::new(File { disk: self.clone(), inode: self.platter().find(name)? }))
+        Ok(Arc::new(File {
+            disk: self.clone(),
+            inode: self.platter().find(name)?,
+        }))
     }
 
     fn exchange(&self, from: &str, to: &str) -> io::Result<()> {
         let mut platter = self.for_change()?;
-        let renaming =
-            vec![(to.into(), Some(platter.find(from)?)), (from.into(), platter.find(to).ok())];
+        let renaming = vec![
+            (to.into(), Some(platter.find(from)?)),
+            (from.into(), platter.find(to).ok()),
+        ];
         platter.rename(renaming);
         Ok(())
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
         let mut platter = self.for_change()?;
-        platter.find(name).map(|_| platter.rename(vec![(name.into(), None)]))
+        platter
+            .find(name)
+            .map(|_| platter.rename(vec![(name.into(), None)]))
     }
 
     fn sync(&self) -> io::Result<()> {
@@ -197,8 +210,13 @@ impl DiskFile for File {
         if inode.reads_until_drop == Some(0) {
             inode.drop_clean_pages();
         }
-        inode.reads_until_drop = inode.reads_until_drop.and_then(|reads| reads.checked_sub(1));
-        io::Read::read(&mut inode.cached.get(offset as usize..).unwrap_or_default(), into)
+        inode.reads_until_drop = inode
+            .reads_until_drop
+            .and_then(|reads| reads.checked_sub(1));
+        io::Read::read(
+            &mut inode.cached.get(offset as usize..).unwrap_or_default(),
+            into,
+        )
     }
 
     fn write(&self, offset: u64, mut bytes: &[u8]) -> io::Result<()> {
@@ -207,7 +225,11 @@ impl DiskFile for File {
             let len = bytes.len().min(SECTOR - at % SECTOR);
             let may_die =
                 at == offset as usize || (at..at + len).contains(&(offset as usize + halfway));
-            let platter = &mut *if may_die { self.disk.for_change()? } else { self.disk.platter() };
+            let platter = &mut *if may_die {
+                self.disk.for_change()?
+            } else {
+                self.disk.platter()
+            };
             let inode = &mut platter.inodes[self.inode];
             if platter.is_full && at + len > inode.cached.len().next_multiple_of(BLOCK) {
                 return Err(ErrorKind::StorageFull.into());
@@ -232,7 +254,10 @@ impl DiskFile for File {
             inode.reads_until_drop = Some(platter.random.u32(..60));
             return Err(io::Error::other("injected"));
         }
-        inode.dirty.drain(..).for_each(|change| change.apply(&mut inode.stored));
+        inode
+            .dirty
+            .drain(..)
+            .for_each(|change| change.apply(&mut inode.stored));
         inode.stored.resize(inode.cached.len(), 0);
         Ok(())
     }
@@ -267,7 +292,9 @@ impl Spool for SlowSpool {
     fn reap(&mut self, _: Duration) -> Option<(Job, Result<(), Failure>)> {
         let (job, is_written) = self.job.as_mut().filter(|_| self.random.bool())?;
         let result = match std::mem::replace(is_written, true) {
-            false => Err(Failure::Write(job.file.write(job.offset, job.group.bytes()).err()?)),
+            false => Err(Failure::Write(
+                job.file.write(job.offset, job.group.bytes()).err()?,
+            )),
             true => job.file.sync().map_err(Failure::Sync),
         };
         self.job.take().map(|(job, _)| (job, result))

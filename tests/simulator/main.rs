@@ -103,7 +103,10 @@ fn simulate(
                     let result = catch_unwind(AssertUnwindSafe(|| run(seed, &mut tally)));
                     let (_, total, failed) = &mut *shared.lock().unwrap();
                     total.count("seeds");
-                    tally.0.into_iter().for_each(|(kind, count)| total.add(kind, count));
+                    tally
+                        .0
+                        .into_iter()
+                        .for_each(|(kind, count)| total.add(kind, count));
                     *failed = failed.or(result.err().map(|_| seed));
                 }
             });
@@ -118,8 +121,11 @@ fn simulate(
 /// Runs the seeds below `fixed`, which must come across these kinds, unless the environment names others.
 fn check(run: impl Fn(u64, &mut Tally) + Sync, fixed: u64, kinds: &[&[&str]]) {
     if let Ok(time) = std::env::var("EMBARCADERO_SIMULATE") {
-        let (time, since, first) =
-            (humantime::parse_duration(&time).unwrap(), Instant::now(), fastrand::u64(..1 << 48));
+        let (time, since, first) = (
+            humantime::parse_duration(&time).unwrap(),
+            Instant::now(),
+            fastrand::u64(..1 << 48),
+        );
         println!("seeds from {first} on");
         simulate(run, (first..).take_while(|_| since.elapsed() < time));
     } else if let Ok(seed) = std::env::var("EMBARCADERO_SEED") {

@@ -8,7 +8,11 @@ use embarcadero::unstable::net::{Dialer, Network, Readiness, Stream, Vigil};
 use embarcadero_shm::Bell;
 use fastrand::Rng;
 
-const NO_NEWS: Readiness = Readiness { read: false, write: false, closed: false };
+const NO_NEWS: Readiness = Readiness {
+    read: false,
+    write: false,
+    closed: false,
+};
 const CLIENT: usize = 0;
 const BROKER: usize = 1;
 
@@ -57,7 +61,12 @@ impl Read for End {
     }
 
     fn read_vectored(&mut self, parts: &mut [IoSliceMut]) -> io::Result<usize> {
-        let Wire { flows, is_gone, news, .. } = &mut *self.0.lock().unwrap();
+        let Wire {
+            flows,
+            is_gone,
+            news,
+            ..
+        } = &mut *self.0.lock().unwrap();
         let (flow, mut total) = (&mut flows[1 - self.1], 0);
         for part in parts {
             let count = part.len().min(flow.arrived);
@@ -79,7 +88,12 @@ impl Write for End {
     }
 
     fn write_vectored(&mut self, parts: &[IoSlice]) -> io::Result<usize> {
-        let Wire { flows, is_gone, capacity, .. } = &mut *self.0.lock().unwrap();
+        let Wire {
+            flows,
+            is_gone,
+            capacity,
+            ..
+        } = &mut *self.0.lock().unwrap();
         let flow = &mut flows[self.1];
         let before = flow.bytes.len();
         if is_gone[self.1] {
@@ -109,7 +123,10 @@ impl Stream for End {
 /// What it has written is still delivered, however late.
 impl Drop for End {
     fn drop(&mut self) {
-        let mut wire = self.0.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        let mut wire = self
+            .0
+            .lock()
+            .unwrap_or_else(|poisoned| poisoned.into_inner());
         (wire.flows[self.1].is_finished, wire.is_gone[self.1]) = (true, true);
     }
 }
@@ -129,7 +146,11 @@ impl Wire {
                 }
                 continue;
             }
-            let count = if random.u8(..4) == 0 { random.usize(..=waiting) } else { waiting };
+            let count = if random.u8(..4) == 0 {
+                random.usize(..=waiting)
+            } else {
+                waiting
+            };
             flow.arrived += count;
             let ends = count == waiting
                 && flow.is_finished
@@ -183,16 +204,24 @@ impl Fabric {
 
     /// Resets one side of some connection, and perhaps the other. Says whether there was one.
     pub fn cut(&mut self) -> bool {
-        let Some(wire) = self.random.choice(&self.wires) else { return false };
-        let sides: &[usize] =
-            self.random.choice([&[CLIENT][..], &[BROKER], &[CLIENT, BROKER]]).unwrap();
-        sides.iter().for_each(|&side| wire.lock().unwrap().reset(side));
+        let Some(wire) = self.random.choice(&self.wires) else {
+            return false;
+        };
+        let sides: &[usize] = self
+            .random
+            .choice([&[CLIENT][..], &[BROKER], &[CLIENT, BROKER]])
+            .unwrap();
+        sides
+            .iter()
+            .for_each(|&side| wire.lock().unwrap().reset(side));
         true
     }
 
     /// Stops one direction of some connection until then. Says whether there was one.
     pub fn stall(&mut self, until: u64) -> bool {
-        let Some(wire) = self.random.choice(&self.wires) else { return false };
+        let Some(wire) = self.random.choice(&self.wires) else {
+            return false;
+        };
         wire.lock().unwrap().flows[self.random.usize(..2)].stalled_until = until;
         true
     }
@@ -200,7 +229,9 @@ impl Fabric {
 
 impl Network for SimulatedNetwork {
     fn brokers(&self) -> Vec<String> {
-        (0..self.fabric().backlogs.len()).map(|index| format!("broker {index}")).collect()
+        (0..self.fabric().backlogs.len())
+            .map(|index| format!("broker {index}"))
+            .collect()
     }
 
     fn dialer(&self) -> io::Result<Box<dyn Dialer>> {
@@ -210,12 +241,25 @@ impl Network for SimulatedNetwork {
 
 impl Dialer for SimulatedNetwork {
     fn dial(&mut self, broker: usize) -> io::Result<Box<dyn Stream>> {
-        let Fabric { wires, backlogs, random } = &mut *self.fabric();
-        let backlog = backlogs[broker].as_mut().ok_or(ErrorKind::ConnectionRefused)?;
+        let Fabric {
+            wires,
+            backlogs,
+            random,
+        } = &mut *self.fabric();
+        let backlog = backlogs[broker]
+            .as_mut()
+            .ok_or(ErrorKind::ConnectionRefused)?;
         let flow = |_| {
             let (bytes, arrived, has_ended, is_finished, is_choked, stalled_until) =
                 Default::default();
-            Flow { bytes, arrived, has_ended, is_finished, is_choked, stalled_until }
+            Flow {
+                bytes,
+                arrived,
+                has_ended,
+                is_finished,
+                is_choked,
+                stalled_until,
+            }
         };
         let capacity = random.choice([3 << 10, 64 << 10, 1 << 20]).unwrap();
         let wire = Arc::new(Mutex::new(Wire {

@@ -34,20 +34,31 @@ impl Label {
                 ".".repeat(random.usize(..longest))
             )
         };
-        (0..=self.batch % 3).map(record).map(String::into_bytes).collect()
+        (0..=self.batch % 3)
+            .map(record)
+            .map(String::into_bytes)
+            .collect()
     }
 
     fn of(record: &[u8]) -> Self {
-        let mut numbers =
-            str::from_utf8(record).unwrap().split(' ').map(|it| it.parse::<u64>().unwrap());
+        let mut numbers = str::from_utf8(record)
+            .unwrap()
+            .split(' ')
+            .map(|it| it.parse::<u64>().unwrap());
         let [run, batch, line] = [(); 3].map(|()| numbers.next().unwrap());
-        Self { run: run as usize, batch, line }
+        Self {
+            run: run as usize,
+            batch,
+            line,
+        }
     }
 }
 
 /// What a keyed batch has, whoever sends it. Now and then that is something else.
 pub fn keyed_records(key: u8, is_odd: bool) -> Vec<Vec<u8>> {
-    (0..=key % 3).map(|index| format!("key {key} {index} {is_odd}").into_bytes()).collect()
+    (0..=key % 3)
+        .map(|index| format!("key {key} {index} {is_odd}").into_bytes())
+        .collect()
 }
 
 /// What a publisher has asked for.
@@ -87,7 +98,10 @@ impl Committed {
     fn records(&self) -> Option<u64> {
         match self.entry() {
             Entry::Committed { batch, .. }
-            | Entry::Refused { batch, refusal: Refusal::Repeat(_) } => Some(batch.records().into()),
+            | Entry::Refused {
+                batch,
+                refusal: Refusal::Repeat(_),
+            } => Some(batch.records().into()),
             _ => None,
         }
     }
@@ -131,7 +145,12 @@ impl Oracle {
 
     pub fn begin_run(&mut self, terms: Terms) -> usize {
         let (outcomes, turns, rewound) = Default::default();
-        self.runs.push(Run { terms, outcomes, turns, rewound });
+        self.runs.push(Run {
+            terms,
+            outcomes,
+            turns,
+            rewound,
+        });
         self.runs.len() - 1
     }
 
@@ -165,19 +184,30 @@ impl Oracle {
         for position in from.max(goi.oldest())..seat.committed().min(self.end()) {
             goi.copy(position, &mut words).unwrap();
             let known = self.log[position as usize].words;
-            assert_eq!(words[0], known, "G1: two seats differ in entry {}", position + 1);
+            assert_eq!(
+                words[0],
+                known,
+                "G1: two seats differ in entry {}",
+                position + 1
+            );
         }
     }
 
     /// The log's age at its next entry. A timestamp goes back only where the log records a step.
     fn age_at(&self, entry: &Entry, time: LogTime) -> Age {
-        let Some(last) = self.log.last() else { return Age(0) };
+        let Some(last) = self.log.last() else {
+            return Age(0);
+        };
         let reached = match *entry {
             Entry::Began { .. } => return last.age,
             Entry::Clock { before, .. } => before,
             _ => time,
         };
-        Age(last.age.0 + reached.0.checked_sub(last.words[7]).expect("a timestamp has gone back"))
+        Age(last.age.0
+            + reached
+                .0
+                .checked_sub(last.words[7])
+                .expect("a timestamp has gone back"))
     }
 
     /// The running time that the log has counted.
@@ -190,13 +220,23 @@ impl Oracle {
             return;
         }
         let mut cursor = GoiCursor::new(seat, GlobalSeq(self.end()));
-        while let Some((entry, time)) =
-            cursor.advance(seat.committed()).expect("G1: an entry was overwritten at once")
+        while let Some((entry, time)) = cursor
+            .advance(seat.committed())
+            .expect("G1: an entry was overwritten at once")
         {
-            self.has_expired_any |= matches!(entry, Entry::Ended { cause: EndCause::Expired, .. });
+            self.has_expired_any |= matches!(
+                entry,
+                Entry::Ended {
+                    cause: EndCause::Expired,
+                    ..
+                }
+            );
             let (words, mut payload) = (entry.encode(time), Vec::new());
             let place = match entry {
-                Entry::Refused { refusal: Refusal::Repeat(_), .. } => None,
+                Entry::Refused {
+                    refusal: Refusal::Repeat(_),
+                    ..
+                } => None,
                 Entry::Refused { batch, .. } => Some((batch.source().lane, batch.payload())),
                 _ => Entry::payload(&words),
             };
@@ -215,29 +255,53 @@ impl Oracle {
                 _ => None,
             };
             payload.truncate(Entry::payload(&words).map_or(0, |(_, place)| place.len as usize));
-            self.log.push(Committed { words, payload, label, age });
+            self.log.push(Committed {
+                words,
+                payload,
+                label,
+                age,
+            });
             label.inspect(|&label| self.take_turn(label));
         }
     }
 
     fn label_of(&self, batch: &Batch) -> Label {
         let (run, first) = self.sessions[&batch.session()];
-        Label { run, batch: first + batch.client_seq().0 - 1, line: 0 }
+        Label {
+            run,
+            batch: first + batch.client_seq().0 - 1,
+            line: 0,
+        }
     }
 
     fn commit(&mut self, batch: &Batch, payload: &[u8]) -> Label {
-        let (records, entry): (Vec<_>, _) =
-            (Contents::parse(batch.flags(), payload).unwrap().records.collect(), self.end() + 1);
+        let (records, entry): (Vec<_>, _) = (
+            Contents::parse(batch.flags(), payload)
+                .unwrap()
+                .records
+                .collect(),
+            self.end() + 1,
+        );
         self.records.extend(records.iter().map(|_| entry));
         if batch.has(Batch::KEY) {
             return self.label_of(batch);
         }
         let label = Label::of(records[0]);
-        let Terms { client, longest, .. } = self.runs[label.run].terms;
-        assert_eq!(records, label.records(longest), "G10: the log has what was sent");
+        let Terms {
+            client, longest, ..
+        } = self.runs[label.run].terms;
+        assert_eq!(
+            records,
+            label.records(longest),
+            "G10: the log has what was sent"
+        );
         if label.line > 0 {
             let line = self.lines.insert(client, label.line).unwrap_or(0);
-            assert_eq!(label.line, line + 1, "G5: a client that resumes has each line once");
+            assert_eq!(
+                label.line,
+                line + 1,
+                "G5: a client that resumes has each line once"
+            );
         }
         label
     }
@@ -257,8 +321,10 @@ impl Oracle {
         {
             turn.remove();
         }
-        let (before, its_entry) =
-            run.turns.last_key_value().map_or((0, None), |(&batch, &entry)| (batch, Some(entry)));
+        let (before, its_entry) = run
+            .turns
+            .last_key_value()
+            .map_or((0, None), |(&batch, &entry)| (batch, Some(entry)));
         assert!(
             run.turns.insert(label.batch, entry).is_none(),
             "G5: {label:?} is in the log twice"
@@ -283,7 +349,10 @@ impl Oracle {
 
     /// A new region has taken over the entries up to `base`.
     pub fn cut(&mut self, base: u64, was_region_lost: bool) {
-        assert!(base <= self.end(), "G1: the journal has entries that were never committed");
+        assert!(
+            base <= self.end(),
+            "G1: the journal has entries that were never committed"
+        );
         assert!(
             base >= self.durable,
             "G6: the log goes on from {base}, and {} was durable",
@@ -293,7 +362,12 @@ impl Oracle {
             was_region_lost || base == self.end(),
             "G6: ordered entries are gone, and their region was not lost"
         );
-        for label in self.log.drain(base as usize..).rev().filter_map(|it| it.label) {
+        for label in self
+            .log
+            .drain(base as usize..)
+            .rev()
+            .filter_map(|it| it.label)
+        {
             let run = &mut self.runs[label.run];
             let is_acknowledged = matches!(
                 run.outcomes.get(label.batch as usize - 1),
@@ -309,7 +383,8 @@ impl Oracle {
                 self.lines.insert(run.terms.client, label.line - 1);
             }
         }
-        self.records.truncate(self.records.partition_point(|&entry| entry <= base));
+        self.records
+            .truncate(self.records.partition_point(|&entry| entry <= base));
         self.book.cut(base);
         self.cuts.push(base);
         self.checked.clear();
@@ -318,21 +393,42 @@ impl Oracle {
 
     /// A publisher reports the outcome of its next batch.
     pub fn report(&mut self, run: usize, batch: u64, outcome: Outcome, may_be_unknown: bool) {
-        let Run { terms: Terms { order, stops, ack, .. }, outcomes, turns, rewound } =
-            &mut self.runs[run];
+        let Run {
+            terms: Terms {
+                order, stops, ack, ..
+            },
+            outcomes,
+            turns,
+            rewound,
+        } = &mut self.runs[run];
         outcomes.push(outcome);
-        assert_eq!(batch, outcomes.len() as u64, "G7: each batch has one outcome");
-        let turn =
-            turns.get(&batch).map(|&seq| (GlobalSeq(seq), self.log[seq as usize - 1].entry()));
+        assert_eq!(
+            batch,
+            outcomes.len() as u64,
+            "G7: each batch has one outcome"
+        );
+        let turn = turns
+            .get(&batch)
+            .map(|&seq| (GlobalSeq(seq), self.log[seq as usize - 1].entry()));
         let is_covered = *ack != Ack::Durable || turn.is_none_or(|(seq, _)| seq.0 <= self.durable);
         let is_true = match (outcome, turn) {
             (
-                Outcome::Committed { at, deduplicated, .. },
+                Outcome::Committed {
+                    at, deduplicated, ..
+                },
                 Some((seq, Entry::Committed { first, .. })),
             ) => at.is_none_or(|at| at == (seq, first)) && !deduplicated && is_covered,
             (
-                Outcome::Committed { at, deduplicated, .. },
-                Some((_, Entry::Refused { refusal: Refusal::Repeat(it), .. })),
+                Outcome::Committed {
+                    at, deduplicated, ..
+                },
+                Some((
+                    _,
+                    Entry::Refused {
+                        refusal: Refusal::Repeat(it),
+                        ..
+                    },
+                )),
             ) => {
                 at.is_none_or(|at| at == (it.entry, it.first))
                     && deduplicated == at.is_some()
@@ -369,7 +465,9 @@ impl Oracle {
 
     /// Whether a run has been told of a commit or a refusal that is no longer in the log.
     pub fn has_misled(&self, run: usize) -> bool {
-        let Run { outcomes, turns, .. } = &self.runs[run];
+        let Run {
+            outcomes, turns, ..
+        } = &self.runs[run];
         outcomes.iter().zip(1..).any(|(it, batch)| {
             matches!(it, Outcome::Committed { .. } | Outcome::Refused)
                 && !turns.contains_key(&batch)

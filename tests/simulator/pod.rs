@@ -57,20 +57,25 @@ pub struct Pod {
 impl Pod {
     pub fn new(shape: Shape, peers: &Log, random: &mut Rng) -> Self {
         let memory = TempDir::new_in("/dev/shm").unwrap();
-        let mut settings =
-            Settings::default().with("region.path", memory.path().to_str().unwrap()).unwrap();
+        let mut settings = Settings::default()
+            .with("region.path", memory.path().to_str().unwrap())
+            .unwrap();
         settings = choose(settings, CHOICES, random);
         let mut hosts = None;
         if let Shape::Stale(coherence) = shape {
-            (settings, hosts) =
-                (settings.with("region.coherence", coherence).unwrap(), Hosts::simulate());
+            (settings, hosts) = (
+                settings.with("region.coherence", coherence).unwrap(),
+                Hosts::simulate(),
+            );
         }
         let servers = match shape {
             Shape::Lone => vec![Server::new(settings.clone(), None, random)],
             _ => {
                 settings = choose(settings, OF_A_COMMITTEE, random);
                 let member = |name| settings.clone().with("committee.member", name).unwrap();
-                NAMES.map(|name| Server::new(member(name), Some(peers.clone()), random)).into()
+                NAMES
+                    .map(|name| Server::new(member(name), Some(peers.clone()), random))
+                    .into()
             }
         };
         let (region, unopened, may_have_lost_entries, absentee, has_lost_a_journal) =
@@ -95,7 +100,10 @@ impl Pod {
     /// The value of a setting, without its quotes.
     pub fn setting(&self, key: &str) -> String {
         let settings = self.settings.to_string();
-        let line = settings.lines().find(|line| line.split(' ').next() == Some(key)).unwrap();
+        let line = settings
+            .lines()
+            .find(|line| line.split(' ').next() == Some(key))
+            .unwrap();
         line.split(' ').nth(2).unwrap().replace('"', "")
     }
 
@@ -108,14 +116,19 @@ impl Pod {
     pub fn evict(&self, random: &mut Rng) {
         if let Some(hosts) = &self.hosts {
             let count = if random.u16(..200) == 0 { 20_000 } else { 8 };
-            hosts.evict(random.usize(..=MEMBERS), count, |lines| random.usize(..lines));
+            hosts.evict(random.usize(..=MEMBERS), count, |lines| {
+                random.usize(..lines)
+            });
         }
     }
 
     /// Whether a host's server runs in the region that clients can enter.
     pub fn is_serving(&self, host: usize) -> bool {
         self.enter(host);
-        let own = self.servers[host].running.as_ref().map(|it| it.region().identity());
+        let own = self.servers[host]
+            .running
+            .as_ref()
+            .map(|it| it.region().identity());
         self.enter(MEMBERS);
         own.is_some() && own == self.region.as_ref().map(Region::identity)
     }
@@ -125,9 +138,15 @@ impl Pod {
         self.enter(MEMBERS);
         let region = self.region.as_ref()?;
         let seat = region.seat();
-        let synced = region.committee().map_or(u64::MAX, |it| it.members[seat.index()].synced());
-        let server = self.servers[seat.index()].running.as_ref().filter(|it| it.orders())?;
-        self.is_serving(seat.index()).then_some((seat.index(), server, synced))
+        let synced = region
+            .committee()
+            .map_or(u64::MAX, |it| it.members[seat.index()].synced());
+        let server = self.servers[seat.index()]
+            .running
+            .as_ref()
+            .filter(|it| it.orders())?;
+        self.is_serving(seat.index())
+            .then_some((seat.index(), server, synced))
     }
 
     /// Whether every member runs and could take over, and has the entries up to `end`.
@@ -157,9 +176,16 @@ impl Pod {
             return;
         }
         self.enter(host);
-        let (server, without) = (&mut self.servers[host], self.absentee.map_or("", |it| NAMES[it]));
+        let (server, without) = (
+            &mut self.servers[host],
+            self.absentee.map_or("", |it| NAMES[it]),
+        );
         if !server.is_joining() {
-            server.settings = server.settings.clone().with("committee.without", without).unwrap();
+            server.settings = server
+                .settings
+                .clone()
+                .with("committee.without", without)
+                .unwrap();
         }
         server.start(life, now, random, tally);
         let started = server.running.as_ref().map(|it| it.region().clone());
@@ -188,12 +214,18 @@ impl Pod {
             unstable::survivor_of(&self.servers[0].disk, region.identity().incarnation)
         };
         if let Some(base) = self.region.as_ref().and_then(survivor) {
-            tally.add("entries lost with a region", oracle.end().saturating_sub(base));
+            tally.add(
+                "entries lost with a region",
+                oracle.end().saturating_sub(base),
+            );
             oracle.cut(base, std::mem::take(&mut self.may_have_lost_entries));
             self.region = None;
         }
         let Some(region) = started else { return };
-        if self.region.replace(region.clone()).is_some_and(|it| it.identity() == region.identity())
+        if self
+            .region
+            .replace(region.clone())
+            .is_some_and(|it| it.identity() == region.identity())
         {
             tally.count("regions adopted");
         } else {
@@ -205,8 +237,12 @@ impl Pod {
     /// Shows the oracle what has been committed since the last time.
     pub fn observe(&mut self, oracle: &mut Oracle, tally: &mut Tally) {
         self.enter(MEMBERS);
-        self.region.as_ref().inspect(|region| oracle.observe(region));
-        let Some(newest) = self.unopened.last() else { return };
+        self.region
+            .as_ref()
+            .inspect(|region| oracle.observe(region));
+        let Some(newest) = self.unopened.last() else {
+            return;
+        };
         let decision = Decision::of(&newest.committee().unwrap())
             .expect("G1: a member has joined no decision");
         if newest.seat().durable() <= decision.beginning().1 {
@@ -214,14 +250,24 @@ impl Pod {
         }
         // The log may go through regions that were lost before they opened.
         for region in std::mem::take(&mut self.unopened) {
-            let own = decision.lineage.iter().find(|it| it.0 == region.identity().incarnation);
+            let own = decision
+                .lineage
+                .iter()
+                .find(|it| it.0 == region.identity().incarnation);
             if let Some(&(_, base)) = own.filter(|_| region.seat().term() > 0) {
-                tally.add("entries lost with a region", oracle.end().saturating_sub(base));
+                tally.add(
+                    "entries lost with a region",
+                    oracle.end().saturating_sub(base),
+                );
                 oracle.cut(base, self.may_have_lost_entries);
                 oracle.observe(self.region.insert(region));
             }
         }
-        tally.count(self.absentee.take().map_or("cold starts", |_| "cold starts without a member"));
+        tally.count(
+            self.absentee
+                .take()
+                .map_or("cold starts", |_| "cold starts without a member"),
+        );
         self.may_have_lost_entries = false;
     }
 
@@ -246,7 +292,9 @@ impl Pod {
 
     /// A host whose processes are all dead loses its caches, and what its disk has not synced.
     pub fn cut_power(&mut self, host: usize, random: &mut Rng) {
-        self.hosts.iter().for_each(|hosts| hosts.crash(host, || random.bool()));
+        self.hosts
+            .iter()
+            .for_each(|hosts| hosts.crash(host, || random.bool()));
         self.servers[host].disk.platter().cut_power();
     }
 
@@ -267,10 +315,17 @@ impl Pod {
 impl std::fmt::Display for Pod {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.enter(MEMBERS);
-        writeln!(f, "copies: {}; without: {:?}", self.setting("committee.copies"), self.absentee)?;
+        writeln!(
+            f,
+            "copies: {}; without: {:?}",
+            self.setting("committee.copies"),
+            self.absentee
+        )?;
         for region in self.region.iter().chain(&self.unopened) {
-            for (seat, member) in
-                region.committee().iter().flat_map(|it| it.members.iter().enumerate())
+            for (seat, member) in region
+                .committee()
+                .iter()
+                .flat_map(|it| it.members.iter().enumerate())
             {
                 let (view, server) = (region.seat_at(seat), &self.servers[seat]);
                 let state = (server.is_joining(), server.running.is_some());

@@ -68,10 +68,14 @@ impl Client {
             .unwrap();
         let ack = match order {
             Order::AtMostOnce => Ack::None,
-            _ => random.choice([Ack::None, Ack::Ordered, Ack::Durable, Ack::Durable]).unwrap(),
+            _ => random
+                .choice([Ack::None, Ack::Ordered, Ack::Durable, Ack::Durable])
+                .unwrap(),
         };
-        let (trouble, longest) =
-            (random.choice([0, 0, 2, 20]).unwrap(), random.choice([8, 200, 2000]).unwrap());
+        let (trouble, longest) = (
+            random.choice([0, 0, 2, 20]).unwrap(),
+            random.choice([8, 200, 2000]).unwrap(),
+        );
         let name = (random.u8(..3) > 0).then(|| format!("client {index}"));
         let is_demanding = order != Order::AtMostOnce && random.u8(..3) == 0;
         let stops = match order {
@@ -123,7 +127,12 @@ impl Client {
             .lanes(random.usize(1..=MOST_LANES))
             .window(random.choice([1, 8, 500]).unwrap(), 1 << 20);
         let builder = builder.resends(random.choice([1, u32::MAX, u32::MAX]).unwrap());
-        match self.name.iter().fold(builder, |builder, name| builder.client(name)).core() {
+        match self
+            .name
+            .iter()
+            .fold(builder, |builder, name| builder.client(name))
+            .core()
+        {
             Err(error) if error.code() == ErrorCode::NoServer => None,
             started => {
                 let run = oracle.begin_run(Terms {
@@ -168,12 +177,16 @@ impl Client {
             (running.resumed_at, server, running.core.session())
             && synced >= (*running.asked_at.get_or_insert(oracle.durable)).min(oracle.durable)
         {
-            running.resumed_at =
-                Some(server.checkpoint(session, Default::default()).map_or(0, u128::from_le_bytes)
-                    as u64);
+            running.resumed_at = Some(
+                server
+                    .checkpoint(session, Default::default())
+                    .map_or(0, u128::from_le_bytes) as u64,
+            );
         }
         for _ in 0..load {
-            let Some(resumed_at) = running.resumed_at else { break };
+            let Some(resumed_at) = running.resumed_at else {
+                break;
+            };
             let number = running.sent + 1;
             let label = Label {
                 run: running.run,
@@ -188,11 +201,15 @@ impl Client {
                 oracle,
                 random,
             );
-            let Ok(Some(id)) = running.core.try_send_batch(&batch) else { break };
+            let Ok(Some(id)) = running.core.try_send_batch(&batch) else {
+                break;
+            };
             running.sent = id.0;
         }
         self.introduce(oracle);
-        let Some(running) = &mut self.running else { return };
+        let Some(running) = &mut self.running else {
+            return;
+        };
         // A network keeps batches back for longer than any deadline, and loses answers.
         let (is_troubled, may_have_lost_acks) = (
             self.trouble > 0 || self.is_remote,
@@ -206,14 +223,34 @@ impl Client {
         for report @ Report { batch, outcome, .. } in running.reports.try_iter() {
             tally.add(
                 "batches deduplicated",
-                matches!(outcome, Outcome::Committed { deduplicated: true, .. }).into(),
+                matches!(
+                    outcome,
+                    Outcome::Committed {
+                        deduplicated: true,
+                        ..
+                    }
+                )
+                .into(),
             );
-            report.error().inspect(|error| tally.count(refusal_of(error.code()).unwrap()));
-            oracle.report(running.run, batch.0, outcome, self.is_remote && has_forgotten);
+            report
+                .error()
+                .inspect(|error| tally.count(refusal_of(error.code()).unwrap()));
+            oracle.report(
+                running.run,
+                batch.0,
+                outcome,
+                self.is_remote && has_forgotten,
+            );
             let is_committed = matches!(outcome, Outcome::Committed { .. });
             self.progress += u64::from(is_committed);
-            tally.add("batches committed through brokers", (is_committed && self.is_remote).into());
-            assert!(outcome != Outcome::Lost || is_troubled, "G8: a batch was lost to overload");
+            tally.add(
+                "batches committed through brokers",
+                (is_committed && self.is_remote).into(),
+            );
+            assert!(
+                outcome != Outcome::Lost || is_troubled,
+                "G8: a batch was lost to overload"
+            );
         }
         if let Err(error) = running.core.alive() {
             let may_have_expired_with_holes =
@@ -227,8 +264,15 @@ impl Client {
                 ErrorCode::NoServer => self.is_remote && running.sent == 0,
                 code => self.stops && self.is_demanding && refusal_of(code).is_some(),
             };
-            assert!(has_cause, "G8: run {} has failed for no reason: {error}", running.run);
-            tally.add("sessions invalidated", (error.code() != ErrorCode::NoServer).into());
+            assert!(
+                has_cause,
+                "G8: run {} has failed for no reason: {error}",
+                running.run
+            );
+            tally.add(
+                "sessions invalidated",
+                (error.code() != ErrorCode::NoServer).into(),
+            );
             self.review(oracle);
             self.running = None;
         }
@@ -237,17 +281,31 @@ impl Client {
     /// Tells the oracle which session its batches are in.
     pub fn introduce(&self, oracle: &mut Oracle) {
         if let Some(Running { core, run, .. }) = &self.running {
-            oracle
-                .sessions
-                .extend(core.session().map(|session| (session, (*run, core.first_of_session().0))));
+            oracle.sessions.extend(
+                core.session()
+                    .map(|session| (session, (*run, core.first_of_session().0))),
+            );
         }
     }
 
     /// Checks a publisher that has nothing on its way.
     pub fn review(&mut self, oracle: &Oracle) {
-        let Some(Running { core, run, sent, cuts, .. }) = &mut self.running else { return };
+        let Some(Running {
+            core,
+            run,
+            sent,
+            cuts,
+            ..
+        }) = &mut self.running
+        else {
+            return;
+        };
         let outcomes = &oracle.runs[*run].outcomes;
-        assert_eq!(outcomes.len() as u64, *sent, "G7: every batch has its outcome");
+        assert_eq!(
+            outcomes.len() as u64,
+            *sent,
+            "G7: every batch has its outcome"
+        );
         let uncommitted = outcomes
             .iter()
             .filter(|&&it| it == Outcome::Invalidated || it == Outcome::Refused && self.stops)
@@ -289,7 +347,9 @@ impl Client {
 
     /// Closes the session as a program that ends would, if nothing is on its way.
     pub fn leave(&mut self) {
-        self.end().iter_mut().for_each(|running| running.core.close());
+        self.end()
+            .iter_mut()
+            .for_each(|running| running.core.close());
     }
 
     fn end(&mut self) -> Option<Running> {
@@ -344,9 +404,19 @@ fn compose(
 
 impl std::fmt::Display for Client {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { name, order, stops, ack, trouble, is_remote, .. } = self;
-        let running =
-            self.running.as_ref().map(|it| (it.run, it.core.session(), it.sent, it.core.totals()));
+        let Self {
+            name,
+            order,
+            stops,
+            ack,
+            trouble,
+            is_remote,
+            ..
+        } = self;
+        let running = self
+            .running
+            .as_ref()
+            .map(|it| (it.run, it.core.session(), it.sent, it.core.totals()));
         write!(
             f,
             "{name:?}, {order:?}, stops: {stops}, {ack:?}, remote: {is_remote}, {trouble}% trouble; run, session, batches sent: {running:?}"

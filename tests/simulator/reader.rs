@@ -66,7 +66,13 @@ impl Subscriber {
 
     pub fn new((log, is_remote): (Log, bool), random: &mut Rng) -> Self {
         let level = random.choice([Level::Ordered, Level::Durable]).unwrap();
-        Self { log, is_remote, level, is_reliable: random.u8(..4) == 0, running: None }
+        Self {
+            log,
+            is_remote,
+            level,
+            is_reliable: random.u8(..4) == 0,
+            running: None,
+        }
     }
 
     pub fn start(
@@ -80,8 +86,17 @@ impl Subscriber {
         // A member that does not run may not know of the latest streams.
         let streams = if is_at_stopped_member { &[] } else { streams };
         // Its journal may also have ordered entries that the log has lost already.
-        let level = if is_at_stopped_member { Level::Durable } else { self.level };
-        let mut builder = self.log.reader().level(level).follow().timeout(Duration::MAX);
+        let level = if is_at_stopped_member {
+            Level::Durable
+        } else {
+            self.level
+        };
+        let mut builder = self
+            .log
+            .reader()
+            .level(level)
+            .follow()
+            .timeout(Duration::MAX);
         if self.is_reliable {
             builder = builder.reliable();
         }
@@ -91,8 +106,10 @@ impl Subscriber {
             None => (builder, Scope::DEFAULT),
         };
         let records = records_in(scope, oracle);
-        let (record, entry) =
-            (random.u64(1..=records.len() as u64 + 1), random.u64(1..=oracle.durable + 1));
+        let (record, entry) = (
+            random.u64(1..=records.len() as u64 + 1),
+            random.u64(1..=oracle.durable + 1),
+        );
         let mut from_entry = None;
         let (builder, next) = match random.u8(..4) {
             0 => (builder, (!has_retention).then_some(1)),
@@ -160,8 +177,11 @@ impl Subscriber {
         };
         for _ in 0..random.usize(1..40) {
             // What it reads from a region that has been replaced may be gone, and then it must hear so.
-            let cut =
-                oracle.cuts[*cuts..].iter().copied().min().filter(|_| self.level == Level::Ordered);
+            let cut = oracle.cuts[*cuts..]
+                .iter()
+                .copied()
+                .min()
+                .filter(|_| self.level == Level::Ordered);
             let batch = match reader.next_item_within(Duration::ZERO) {
                 Ok(Some(Item::Batch(batch))) => batch,
                 Ok(_) => return *has_waited = true,
@@ -219,10 +239,19 @@ impl Subscriber {
                 }
             };
             tally.add("batches read through brokers", self.is_remote.into());
-            tally.add("batches read from all streams", (*scope == Scope::All).into());
-            tally.add("batches read from a private stream", (batch.stream == "private").into());
-            let (entry, first, records) =
-                (batch.global_seq.0, batch.position.0, batch.records().collect::<Vec<_>>());
+            tally.add(
+                "batches read from all streams",
+                (*scope == Scope::All).into(),
+            );
+            tally.add(
+                "batches read from a private stream",
+                (batch.stream == "private").into(),
+            );
+            let (entry, first, records) = (
+                batch.global_seq.0,
+                batch.position.0,
+                batch.records().collect::<Vec<_>>(),
+            );
             let (mut skipped, is_steady) = (
                 next.replace(first + records.len() as u64).unwrap_or(first)..first,
                 oracle.cuts.len() == *cuts,
@@ -237,16 +266,22 @@ impl Subscriber {
                 self.is_remote
             );
             let is_in_log = oracle.log.get(entry as usize - 1).is_some_and(|logged| {
-                let Some((its, _)) = Entry::committed(&logged.words) else { return false };
+                let Some((its, _)) = Entry::committed(&logged.words) else {
+                    return false;
+                };
                 let stream = &oracle.book.streams[its.stream().index()];
                 assert!(
                     !is_steady || stream.has_been(true, actor, entry.max(*began)),
                     "entry {entry} is read by one who is no member"
                 );
-                let expected: Vec<_> =
-                    Contents::parse(its.flags(), &logged.payload).unwrap().records.collect();
-                let numbers =
-                    [(records_in(*scope, oracle), first), (&stream.records, batch.stream_seq.0)];
+                let expected: Vec<_> = Contents::parse(its.flags(), &logged.payload)
+                    .unwrap()
+                    .records
+                    .collect();
+                let numbers = [
+                    (records_in(*scope, oracle), first),
+                    (&stream.records, batch.stream_seq.0),
+                ];
                 let ends_here = |(entries, first): (&[u64], u64)| {
                     entries.partition_point(|&it| it <= entry) == first as usize - 1 + records.len()
                 };
@@ -271,7 +306,10 @@ impl Subscriber {
                 !std::mem::take(has_waited) || !is_in_log || last.as_ref().is_none_or(still_stands),
                 "G10: a reader goes on to entry {entry} after {last:?}, which is gone"
             );
-            *last = Some((entry, is_in_log.then(|| oracle.log[entry as usize - 1].words)));
+            *last = Some((
+                entry,
+                is_in_log.then(|| oracle.log[entry as usize - 1].words),
+            ));
             *reached = (*reached).max(entry);
         }
     }
@@ -281,14 +319,24 @@ impl Subscriber {
     }
 
     pub fn is_at_end(&self, oracle: &Oracle) -> bool {
-        self.running.as_ref().is_some_and(|&Running { scope, next, began, cuts, .. }| {
-            let is_excused = |it| {
-                scope == Scope::All
-                    && (oracle.cuts.len() > cuts
-                        || may_be_hidden(it, self.actor(oracle), began, oracle))
-            };
-            next.is_none_or(|next| (next..=records_in(scope, oracle).len() as u64).all(is_excused))
-        })
+        self.running.as_ref().is_some_and(
+            |&Running {
+                 scope,
+                 next,
+                 began,
+                 cuts,
+                 ..
+             }| {
+                let is_excused = |it| {
+                    scope == Scope::All
+                        && (oracle.cuts.len() > cuts
+                            || may_be_hidden(it, self.actor(oracle), began, oracle))
+                };
+                next.is_none_or(|next| {
+                    (next..=records_in(scope, oracle).len() as u64).all(is_excused)
+                })
+            },
+        )
     }
 
     pub fn kill(&mut self) {

@@ -54,9 +54,9 @@ pub struct Server {
 }
 
 pub fn choose(settings: Settings, choices: Choices, random: &mut Rng) -> Settings {
-    choices
-        .iter()
-        .fold(settings, |it, (key, values)| it.with(key, random.choice(*values).unwrap()).unwrap())
+    choices.iter().fold(settings, |it, (key, values)| {
+        it.with(key, random.choice(*values).unwrap()).unwrap()
+    })
 }
 
 impl Server {
@@ -95,8 +95,12 @@ impl Server {
             if self.peers.is_none() {
                 return Assembly::start(disk, &settings, spool, now.time).map(Some);
             }
-            self.joining =
-                Some(Box::new(Joining::begin(disk, &settings, spool, self.peers.as_ref())?));
+            self.joining = Some(Box::new(Joining::begin(
+                disk,
+                &settings,
+                spool,
+                self.peers.as_ref(),
+            )?));
             Ok(None)
         });
         match started {
@@ -117,7 +121,9 @@ impl Server {
 
     /// Steps one of its parts, which is killed, and the rest with it, if it comes to more than `life` points.
     pub fn step(&mut self, part: usize, life: u32, now: Now, tally: &mut Tally) {
-        let Some(server) = &mut self.running else { return };
+        let Some(server) = &mut self.running else {
+            return;
+        };
         let ordered = server.orders();
         match crash::after(life, || server.step(part, now)) {
             Some(Ok(_)) if server.steward().is_some_and(|it| it.has_ended()) => {
@@ -145,7 +151,9 @@ impl Server {
     }
 
     fn stop(&mut self, life: u32, tally: &mut Tally) {
-        let Some(server) = self.running.take().inspect(check_shadow) else { return };
+        let Some(server) = self.running.take().inspect(check_shadow) else {
+            return;
+        };
         match crash::after(life, || server.stop()) {
             Some(Ok(())) => tally.count("clean stops"),
             Some(Err(error)) => excuse(&error, tally),
@@ -154,17 +162,29 @@ impl Server {
     }
 
     pub fn kill(&mut self) {
-        crash::bury((self.joining.take(), self.running.take().inspect(check_shadow)));
+        crash::bury((
+            self.joining.take(),
+            self.running.take().inspect(check_shadow),
+        ));
     }
 }
 
 fn check_shadow(server: &Assembly) {
-    let seat = server.region().seat_at(server.region().member().unwrap_or(0));
-    assert_eq!(Counters::of(&seat)[Counter::ShadowDifferences], 0, "the plain model disagrees");
+    let seat = server
+        .region()
+        .seat_at(server.region().member().unwrap_or(0));
+    assert_eq!(
+        Counters::of(&seat)[Counter::ShadowDifferences],
+        0,
+        "the plain model disagrees"
+    );
 }
 
 /// Nothing but a failed sync may stop a server, or keep it from starting.
 fn excuse(error: &Error, tally: &mut Tally) {
-    assert!(error.to_string().ends_with("injected"), "the server has failed: {error}");
+    assert!(
+        error.to_string().ends_with("injected"),
+        "the server has failed: {error}"
+    );
     tally.count("failed syncs");
 }

@@ -42,7 +42,9 @@ impl Facts {
     pub fn has_been(&self, is_allowed: bool, actor: &str, from: u64) -> bool {
         let own = || self.changes.iter().filter(|change| change.1 == actor);
         let then = !self.is_private
-            || own().rfind(|change| change.0 <= from).is_some_and(|change| change.2);
+            || own()
+                .rfind(|change| change.0 <= from)
+                .is_some_and(|change| change.2);
         then == is_allowed || own().any(|change| change.0 > from && change.2 == is_allowed)
     }
 }
@@ -58,7 +60,10 @@ pub struct Book {
 impl Book {
     pub fn new(key_ttl: Duration) -> Self {
         Self {
-            streams: vec![Facts { name: "default".into(), ..Facts::default() }],
+            streams: vec![Facts {
+                name: "default".into(),
+                ..Facts::default()
+            }],
             actors: BTreeSet::new(),
             key_ttl,
         }
@@ -69,19 +74,31 @@ impl Book {
         match *entry {
             Entry::Committed { batch, first } => self.judge(
                 &batch,
-                Ok(Original { entry: embarcadero::GlobalSeq(seq), first }),
+                Ok(Original {
+                    entry: embarcadero::GlobalSeq(seq),
+                    first,
+                }),
                 age,
                 payload,
             ),
-            Entry::Refused { batch, refusal: Refusal::Repeat(original) } => {
+            Entry::Refused {
+                batch,
+                refusal: Refusal::Repeat(original),
+            } => {
                 let mut uses = self.streams[batch.stream().index()]
                     .keys
                     .values()
                     .filter_map(|uses| uses.last());
                 let is_live = uses.any(|it| it.original == original && self.is_live(it, age));
-                assert!(is_live, "a batch repeats {original:?}, which has no live key");
+                assert!(
+                    is_live,
+                    "a batch repeats {original:?}, which has no live key"
+                );
             }
-            Entry::Refused { refusal: Refusal::AfterRefusal, .. } => {}
+            Entry::Refused {
+                refusal: Refusal::AfterRefusal,
+                ..
+            } => {}
             Entry::Refused { batch, refusal } => self.judge(&batch, Err(refusal), age, payload),
             Entry::Changed(Change { kind, stream, .. }) => {
                 let text = String::from_utf8(payload.into()).unwrap();
@@ -126,8 +143,10 @@ impl Book {
             &self.streams[batch.stream().index()],
             (records.map(Vec::from).collect(), expect.map(|it| it.0)),
         );
-        let (last, earlier) =
-            (stream.records.len() as u64, key.and_then(|(key, _)| stream.keys.get(&key)?.last()));
+        let (last, earlier) = (
+            stream.records.len() as u64,
+            key.and_then(|(key, _)| stream.keys.get(&key)?.last()),
+        );
         let due = match earlier.filter(|it| self.is_live(it, age)) {
             _ if !stream.has_been(true, actor, u64::MAX) => Some(Refusal::NotAMember),
             Some(earlier) if earlier.contents == contents => {
@@ -148,14 +167,28 @@ impl Book {
                 (key.is_some() && is_full()).then_some(Refusal::KeysFull)
             }
         };
-        assert_eq!(result.err(), due, "the streams' rules say otherwise of {batch:?}");
+        assert_eq!(
+            result.err(),
+            due,
+            "the streams' rules say otherwise of {batch:?}"
+        );
         let (Ok(original), stream) = (result, &mut self.streams[batch.stream().index()]) else {
             return;
         };
-        assert_eq!(original.first.0, last + 1, "G1: a stream's records are numbered without holes");
-        stream.records.extend((0..batch.records()).map(|_| original.entry.0));
+        assert_eq!(
+            original.first.0,
+            last + 1,
+            "G1: a stream's records are numbered without holes"
+        );
+        stream
+            .records
+            .extend((0..batch.records()).map(|_| original.entry.0));
         key.inspect(|(key, _)| {
-            stream.keys.entry(*key).or_default().push(Use { original, age, contents })
+            stream.keys.entry(*key).or_default().push(Use {
+                original,
+                age,
+                contents,
+            })
         });
         if !self.actors.contains(actor) {
             self.actors.insert(actor.into());
@@ -165,10 +198,17 @@ impl Book {
     /// The entries after `base` are gone.
     pub fn cut(&mut self, base: u64) {
         self.streams.retain(|stream| stream.created <= base);
-        for Facts { records, changes, keys, .. } in &mut self.streams {
+        for Facts {
+            records,
+            changes,
+            keys,
+            ..
+        } in &mut self.streams
+        {
             records.truncate(records.partition_point(|&entry| entry <= base));
             changes.retain(|change| change.0 <= base);
-            keys.values_mut().for_each(|uses| uses.retain(|it| it.original.entry.0 <= base));
+            keys.values_mut()
+                .for_each(|uses| uses.retain(|it| it.original.entry.0 <= base));
         }
     }
 }
@@ -184,7 +224,11 @@ impl Operator {
     /// `log` and `region` are those of the active server.
     pub fn step(&mut self, log: &Log, region: &Region, book: &Book, random: &mut Rng) {
         let durable = region.seat().durable();
-        let known = book.streams.iter().filter(|it| it.created <= durable).count();
+        let known = book
+            .streams
+            .iter()
+            .filter(|it| it.created <= durable)
+            .count();
         if known > self.handles.len().max(1) {
             self.handles = log.streams().unwrap();
             assert!(
@@ -194,11 +238,18 @@ impl Operator {
                     .eq(book.streams[..known].iter().map(|it| &it.name))
             );
         }
-        let private =
-            self.handles.iter().position(|it| it.private).zip(random.choice(&book.actors));
+        let private = self
+            .handles
+            .iter()
+            .position(|it| it.private)
+            .zip(random.choice(&book.actors));
         let (kind, stream, text) = match (private, random.choice(NAMES).unwrap()) {
             (Some((stream, actor)), _) if random.bool() => {
-                let kind = if random.u8(..4) == 0 { ChangeKind::Revoke } else { ChangeKind::Grant };
+                let kind = if random.u8(..4) == 0 {
+                    ChangeKind::Revoke
+                } else {
+                    ChangeKind::Grant
+                };
                 (kind, StreamId(stream as u32), actor.as_str())
             }
             (_, (name, kind)) => (kind, StreamId::DEFAULT, name),
@@ -207,7 +258,14 @@ impl Operator {
         lane.poll(durable, |_, _| {});
         if lane.reserve(text.len()) {
             lane.payload().copy_from_slice(text.as_bytes());
-            lane.push(Request::Change { kind, stream, crc: crc32c(text.as_bytes()) }.encode());
+            lane.push(
+                Request::Change {
+                    kind,
+                    stream,
+                    crc: crc32c(text.as_bytes()),
+                }
+                .encode(),
+            );
             lane.publish();
         }
     }

@@ -27,7 +27,10 @@ const SMALL_SEGMENTS: &str = "journal.segment_size=4MiB";
 fn serve_after(prelude: &str, site: &Site, changes: &[&str]) -> Command {
     let mut command = Command::new("sh");
     command.args(["-c", &format!(r#"{prelude} && exec "$0" "$@""#), PROGRAM]);
-    command.args(site.serve_command(&[&DEFAULTS, changes].concat()).get_args());
+    command.args(
+        site.serve_command(&[&DEFAULTS, changes].concat())
+            .get_args(),
+    );
     command
 }
 
@@ -37,7 +40,9 @@ fn load(site: &Site, megabytes: usize) {
     for _ in 0..megabytes / 10 {
         site.publish(&input);
     }
-    wait_until("there is a snapshot", || site.dir.join("snapshot.2").exists());
+    wait_until("there is a snapshot", || {
+        site.dir.join("snapshot.2").exists()
+    });
 }
 
 #[test]
@@ -51,7 +56,10 @@ fn default_sizes_shrink_to_fit_the_address_space() {
         site.server = None;
         site.serve_with(&mut serve);
         load(&site, 10);
-        assert!(site.stop().contains("keys.max="), "the reduced sizes are not logged");
+        assert!(
+            site.stop().contains("keys.max="),
+            "the reduced sizes are not logged"
+        );
     }
 }
 
@@ -65,7 +73,9 @@ fn sizes_that_do_not_fit_the_address_space_are_refused_and_leave_no_region() {
     ] {
         let site = Site::new();
         let mut serve = serve_after(&format!("ulimit -v {limit}"), &site, &[change]);
-        Process::start(&mut serve).wait().fails(1, &["address space", "ulimit -v", "keys.max"]);
+        Process::start(&mut serve)
+            .wait()
+            .fails(1, &["address space", "ulimit -v", "keys.max"]);
         assert!(is_empty(site.memory.path()), "{change}");
     }
 }
@@ -79,7 +89,11 @@ fn address_space_too_small_for_any_sizes_is_refused_with_a_limit_that_works() {
     let missing: u64 = advice.split(' ').next().unwrap().parse().unwrap();
     refusal.fails(1, &["address space", "ulimit -v"]);
 
-    site.serve_with(&mut serve_after(&format!("ulimit -v {}", 150_000 + missing), &site, &[]));
+    site.serve_with(&mut serve_after(
+        &format!("ulimit -v {}", 150_000 + missing),
+        &site,
+        &[],
+    ));
     site.publish(b"fits\n");
     site.stop();
 }
@@ -107,7 +121,11 @@ impl MemoryCgroup {
         } else {
             (Path::new("/sys/fs/cgroup"), "memory.max")
         };
-        let group = Self(TempDir::with_prefix_in("embarcadero-test-", parent).ok()?.keep());
+        let group = Self(
+            TempDir::with_prefix_in("embarcadero-test-", parent)
+                .ok()?
+                .keep(),
+        );
         fs::write(group.0.join(file), limit).ok()?;
         Some(group)
     }
@@ -149,7 +167,9 @@ fn default_sizes_shrink_to_fit_a_memory_cgroup() {
     };
     let mut site = Site::new();
     let mut too_large = serve_after(&group.enter(), &site, &["region.size=90MiB"]);
-    Process::start(&mut too_large).wait().fails(1, &["cannot reserve", "lower region.size"]);
+    Process::start(&mut too_large)
+        .wait()
+        .fails(1, &["cannot reserve", "lower region.size"]);
     assert!(is_empty(site.memory.path()));
 
     site.serve_with(&mut serve_after(&group.enter(), &site, &[]));
@@ -157,7 +177,10 @@ fn default_sizes_shrink_to_fit_a_memory_cgroup() {
     load(&site, 150);
     site.stop();
     site.serve_with(&mut serve_after(&group.enter(), &site, &[]));
-    assert!(site.stop().contains("keys.max="), "the reduced sizes are not logged");
+    assert!(
+        site.stop().contains("keys.max="),
+        "the reduced sizes are not logged"
+    );
 }
 
 /// Opens up to `count` readers of the whole log that never read, and returns those that the broker has taken.
@@ -176,7 +199,9 @@ fn stalled_readers(address: &str, count: usize) -> Vec<Peer> {
             reliable: false,
             events: false,
         });
-        reader.next().expect("the broker says where the reader starts");
+        reader
+            .next()
+            .expect("the broker says where the reader starts");
         Some(reader)
     };
     (0..count).map_while(open).collect()
@@ -194,7 +219,9 @@ fn readers_that_never_read_fit_a_memory_cgroup() {
 
     let readers = stalled_readers(&address, 400);
     assert_eq!(readers.len(), 32);
-    wait_until("the broker is full", || site.server().stderr().contains("connections already"));
+    wait_until("the broker is full", || {
+        site.server().stderr().contains("connections already")
+    });
     load(&site, 70);
     site.stop();
 }
@@ -205,14 +232,22 @@ fn reader_that_never_reads_keeps_little_in_the_brokers_socket() {
     cluster.site.publish(&lines("p", 1000, 10_000));
     let reader = stalled_readers(&cluster.addresses[0], 1).remove(0);
     let hexadecimal = |address: SocketAddr| {
-        let SocketAddr::V4(address) = address else { unreachable!() };
-        format!("{:08X}:{:04X}", u32::from_ne_bytes(address.ip().octets()), address.port())
+        let SocketAddr::V4(address) = address else {
+            unreachable!()
+        };
+        format!(
+            "{:08X}:{:04X}",
+            u32::from_ne_bytes(address.ip().octets()),
+            address.port()
+        )
     };
     let ends = [reader.socket.peer_addr(), reader.socket.local_addr()];
     let ends = ends.map(|end| hexadecimal(end.unwrap())).join(" ");
     wait_until("the broker's socket probes a closed window", || {
         let table = fs::read_to_string("/proc/net/tcp").unwrap();
-        let Some((_, row)) = table.split_once(&ends) else { return false };
+        let Some((_, row)) = table.split_once(&ends) else {
+            return false;
+        };
         // The state, the bytes to send and to receive, and the timer that runs.
         let fields: Vec<_> = row.trim_start().split([' ', ':']).take(4).collect();
         let queued = u64::from_str_radix(fields[1], 16).unwrap();
@@ -230,8 +265,15 @@ fn demo_fits_a_memory_cgroup_or_refuses_to_start() {
     let site = Site::new();
     let demo = |group: &MemoryCgroup, arguments: &[&str]| {
         let mut command = Command::new("sh");
-        command.args(["-c", &format!(r#"{} && exec "$0" demo "$@""#, group.enter()), PROGRAM]);
-        command.arg(format!("--set=region.path={}", site.memory.path().display()));
+        command.args([
+            "-c",
+            &format!(r#"{} && exec "$0" demo "$@""#, group.enter()),
+            PROGRAM,
+        ]);
+        command.arg(format!(
+            "--set=region.path={}",
+            site.memory.path().display()
+        ));
         // The journal is charged to the cgroup too.
         command.env("TMPDIR", site.memory.path());
         let ended = Process::start(command.args(arguments)).wait();
@@ -250,13 +292,21 @@ fn demo_fits_a_memory_cgroup_or_refuses_to_start() {
 #[test]
 fn connections_and_waiting_calls_leave_the_journal_its_descriptors() {
     let (mut site, address, metrics) = (Site::new(), private_address(), private_address());
-    let changes = ["region.size=16MiB", "journal.segment_size=64KiB", "broker.timeout=5min"];
+    let changes = [
+        "region.size=16MiB",
+        "journal.segment_size=64KiB",
+        "broker.timeout=5min",
+    ];
     let mut serve = serve_after("ulimit -n 256", &site, &changes);
     site.serve_with(serve.args(["--listen", &address, "--metrics", &metrics]));
     site.run(&["stream", "create", "room"]).ok();
 
-    let _connections: Vec<_> = (0..200).map(|_| TcpStream::connect(&address).unwrap()).collect();
-    wait_until("the broker is full", || site.server().stderr().contains("file descriptors"));
+    let _connections: Vec<_> = (0..200)
+        .map(|_| TcpStream::connect(&address).unwrap())
+        .collect();
+    wait_until("the broker is full", || {
+        site.server().stderr().contains("file descriptors")
+    });
     // Calls still have descriptors of their own.
     site.run(&["token", "list"]).ok();
 
@@ -272,13 +322,20 @@ fn connections_and_waiting_calls_leave_the_journal_its_descriptors() {
             socket
         })
         .collect();
-    assert_eq!(Log::attach(&site.dir).unwrap().tokens().unwrap_err().code(), ErrorCode::TableFull);
+    assert_eq!(
+        Log::attach(&site.dir).unwrap().tokens().unwrap_err().code(),
+        ErrorCode::TableFull
+    );
 
     site.publish(&lines("p", 2000, 500));
     assert!(site.segments().len() > 1);
     let mut probe = TcpStream::connect(&metrics).unwrap();
     probe.write_all(b"GET /health HTTP/1.1\r\n\r\n").unwrap();
-    assert!(std::io::read_to_string(probe).unwrap().starts_with("HTTP/1.1 200"));
+    assert!(
+        std::io::read_to_string(probe)
+            .unwrap()
+            .starts_with("HTTP/1.1 200")
+    );
     assert!(!site.server().stderr().contains("Too many open files"));
 }
 
@@ -288,7 +345,9 @@ fn journal_waits_while_the_process_has_no_descriptor_to_spare() {
     let pid = format!("--pid={}", site.server().id());
     let set_soft_limit = |limit: &str| {
         let mut prlimit = Command::new("prlimit");
-        Process::start(prlimit.args([&pid, &format!("--nofile={limit}:")])).wait().ok();
+        Process::start(prlimit.args([&pid, &format!("--nofile={limit}:")]))
+            .wait()
+            .ok();
     };
     let (mut publisher, input) = (site.start(&["publish"]), lines("p", 2000, 500));
     site.await_sessions(1);
@@ -296,7 +355,9 @@ fn journal_waits_while_the_process_has_no_descriptor_to_spare() {
     set_soft_limit("3");
     publisher.stdin().write_all(&input).unwrap();
     wait_until("the server waits", || {
-        site.server().stderr().contains("waits for a file descriptor")
+        site.server()
+            .stderr()
+            .contains("waits for a file descriptor")
     });
     set_soft_limit("256");
     publisher.wait().ok();
@@ -311,13 +372,18 @@ fn server_takes_and_respects_the_locks_on_both_the_directory_and_a_file() {
     let mut site = Site::serving(&[]);
     let paths = [site.dir.clone(), site.dir.join("lock")];
     for path in &paths {
-        assert!(File::open(path).unwrap().try_lock().is_err(), "{path:?} is not locked");
+        assert!(
+            File::open(path).unwrap().try_lock().is_err(),
+            "{path:?} is not locked"
+        );
     }
     site.stop();
     for path in &paths {
         let holder = File::open(path).unwrap();
         holder.try_lock().unwrap();
-        Process::start(&mut site.serve_command(&[])).wait().fails(1, &["already serving"]);
+        Process::start(&mut site.serve_command(&[]))
+            .wait()
+            .fails(1, &["already serving"]);
         site.run(&["repair"]).fails(1, &["already serving"]);
     }
 }
@@ -334,10 +400,16 @@ fn files_that_root_creates_belong_to_the_owner_of_the_directory_or_its_journal()
         assert!(site.dir.join("lock").exists());
         for file in fs::read_dir(&site.dir).unwrap().map(Result::unwrap) {
             let metadata = file.metadata().unwrap();
-            assert_eq!((metadata.uid(), metadata.gid()), (SERVICE, SERVICE), "{file:?}");
+            assert_eq!(
+                (metadata.uid(), metadata.gid()),
+                (SERVICE, SERVICE),
+                "{file:?}"
+            );
         }
     };
-    Process::start(&mut site.serve_command(&["region.size=1000TiB"])).wait().fails(1, &[]);
+    Process::start(&mut site.serve_command(&["region.size=1000TiB"]))
+        .wait()
+        .fails(1, &[]);
     assert_files_are_the_services(&site);
     site.serve(&[]);
     site.publish(b"one\n");
@@ -356,7 +428,8 @@ fn files_that_root_creates_belong_to_the_owner_of_the_directory_or_its_journal()
 fn repair_of_a_directory_without_a_journal_leaves_no_file() {
     let site = Site::new();
     fs::create_dir(&site.dir).unwrap();
-    site.run(&["repair", "--yes"]).fails(1, &["holds no journal"]);
+    site.run(&["repair", "--yes"])
+        .fails(1, &["holds no journal"]);
     assert!(is_empty(&site.dir));
 }
 
@@ -366,7 +439,9 @@ fn server_creates_no_file_through_a_symbolic_link() {
     let target = site.dir.with_file_name("elsewhere");
     fs::create_dir(&site.dir).unwrap();
     symlink(&target, site.dir.join("lock")).unwrap();
-    Process::start(&mut site.serve_command(&[])).wait().fails(1, &["lock"]);
+    Process::start(&mut site.serve_command(&[]))
+        .wait()
+        .fails(1, &["lock"]);
     assert!(!target.exists());
 }
 
@@ -376,7 +451,9 @@ fn start_that_fails_after_making_its_region_removes_the_region() {
     site.stop();
     // The index is read only once there is a region.
     fs::create_dir(site.dir.join("index")).unwrap();
-    Process::start(&mut site.serve_command(&[])).wait().fails(1, &["index"]);
+    Process::start(&mut site.serve_command(&[]))
+        .wait()
+        .fails(1, &["index"]);
     assert!(is_empty(site.memory.path()));
 }
 

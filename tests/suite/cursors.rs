@@ -11,7 +11,11 @@ use crate::support::{NO_JOURNAL, wait_until};
 fn cursor_goes_on_after_the_last_record_printed_through_a_lost_region() {
     let mut site = Site::serving(&[]);
     site.publish(b"a\nb\nc\nd\ne\n");
-    assert_eq!(site.run(&["read", "--cursor=c", "--from=2", "--count=2"]).text(), "b\nc\n");
+    assert_eq!(
+        site.run(&["read", "--cursor=c", "--from=2", "--count=2"])
+            .text(),
+        "b\nc\n"
+    );
     assert_eq!(
         site.run(&["cursor", "list", "--json"]).json(),
         [json!({"name": "c", "stream": "default", "position": 3, "lag": 2})]
@@ -19,17 +23,27 @@ fn cursor_goes_on_after_the_last_record_printed_through_a_lost_region() {
     site.lose_region();
     site.run(&["read", "--cursor=c"]).fails(1, &["NO_SERVER"]);
     site.serve(&[]);
-    assert_eq!(site.run(&["read", "--cursor=c", "--from=2"]).text(), "d\ne\n");
+    assert_eq!(
+        site.run(&["read", "--cursor=c", "--from=2"]).text(),
+        "d\ne\n"
+    );
     assert_eq!(site.run(&["read", "--cursor=c"]).text(), "");
 
     site.run(&["cursor", "set", "c", "4"]).ok();
     assert_eq!(site.run(&["read", "--cursor=c"]).text(), "e\n");
-    site.run(&["cursor", "set", "c", "6"]).fails(1, &["the last is 5"]);
+    site.run(&["cursor", "set", "c", "6"])
+        .fails(1, &["the last is 5"]);
     site.run(&["cursor", "delete", "c"]).ok();
-    site.run(&["cursor", "delete", "c"]).fails(1, &["UNKNOWN_CURSOR"]);
-    site.run(&["read", "--cursor", &"x".repeat(65)]).fails(1, &["1 to 64 bytes"]);
+    site.run(&["cursor", "delete", "c"])
+        .fails(1, &["UNKNOWN_CURSOR"]);
+    site.run(&["read", "--cursor", &"x".repeat(65)])
+        .fails(1, &["1 to 64 bytes"]);
     site.run(&["cursor", "set", "\x1b[2J/../\"", "0"]).ok();
-    assert!(site.run(&["cursor", "list"]).text().contains("\\u{1b}[2J/../\""));
+    assert!(
+        site.run(&["cursor", "list"])
+            .text()
+            .contains("\\u{1b}[2J/../\"")
+    );
 }
 
 #[test]
@@ -38,7 +52,13 @@ fn cursor_stays_where_it_is_when_the_records_cannot_be_delivered() {
     site.publish(b"a\nb\n");
     let (unread, closed) = std::io::pipe().unwrap();
     drop(unread);
-    assert!(site.command(&["read", "--cursor=c"]).stdout(closed).status().unwrap().success());
+    assert!(
+        site.command(&["read", "--cursor=c"])
+            .stdout(closed)
+            .status()
+            .unwrap()
+            .success()
+    );
     assert!(
         !site
             .command(&["read", "--cursor=c"])
@@ -58,7 +78,11 @@ fn follower_saves_its_cursor_as_it_goes_and_through_a_restart() {
     for round in 1..=2 {
         site.publish(&input);
         wait_until("it has saved", || {
-            site.log().cursors().unwrap().first().is_some_and(|it| it.position.0 == round * 20_000)
+            site.log()
+                .cursors()
+                .unwrap()
+                .first()
+                .is_some_and(|it| it.position.0 == round * 20_000)
         });
         site.stop();
         site.serve(&[]);
@@ -85,8 +109,12 @@ fn new_cursor_is_saved_even_if_nothing_is_printed() {
     site.publish(b"old\n");
     assert_eq!(site.run(&["read", "--cursor=c", "--last=0"]).text(), "");
     site.publish(b"new\n");
-    assert_eq!(site.run(&["read", "--cursor=c", "--last=0"]).text(), "new\n");
-    site.run(&["read", "--cursor=future", "--since=2100-01-01T00:00:00Z"]).ok();
+    assert_eq!(
+        site.run(&["read", "--cursor=c", "--last=0"]).text(),
+        "new\n"
+    );
+    site.run(&["read", "--cursor=future", "--since=2100-01-01T00:00:00Z"])
+        .ok();
     assert_eq!(site.log().cursors().unwrap().len(), 1);
 }
 
@@ -95,8 +123,10 @@ fn reliable_reader_is_seen_at_its_place_while_it_saves_its_cursor() {
     let site = Site::serving(&[]);
     site.publish(b"a\n");
     let log = site.log();
-    let (region, mut reader) =
-        (embarcadero::unstable::region(&log), log.reader().reliable().cursor("c").open().unwrap());
+    let (region, mut reader) = (
+        embarcadero::unstable::region(&log),
+        log.reader().reliable().cursor("c").open().unwrap(),
+    );
     let before = region.reliable_readers();
     std::thread::scope(|scope| {
         let saver = scope.spawn(|| {

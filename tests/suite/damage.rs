@@ -34,7 +34,11 @@ fn flip(path: &Path, offset: usize) {
 }
 
 fn offset_of(path: &Path, text: &str) -> usize {
-    fs::read(path).unwrap().windows(text.len()).position(|it| it == text.as_bytes()).unwrap()
+    fs::read(path)
+        .unwrap()
+        .windows(text.len())
+        .position(|it| it == text.as_bytes())
+        .unwrap()
 }
 
 fn name(path: &Path) -> &str {
@@ -49,15 +53,24 @@ fn try_serve(site: &Site) -> Ended {
 fn lines_left(site: &mut Site, input: &[u8]) -> usize {
     site.run(&["verify"]).ok();
     site.serve(&[]);
-    assert_eq!(site.feed(&["publish", "--json"], b"new\n").wait().json()[0]["first_seq"], 6001);
-    let (read, input) = (site.run(&["read", "--json"]).stdout, str::from_utf8(input).unwrap());
+    assert_eq!(
+        site.feed(&["publish", "--json"], b"new\n").wait().json()[0]["first_seq"],
+        6001
+    );
+    let (read, input) = (
+        site.run(&["read", "--json"]).stdout,
+        str::from_utf8(input).unwrap(),
+    );
     let expected: Vec<_> = input.lines().chain(["new"]).collect();
     let records = serde_json::Deserializer::from_slice(&read)
         .into_iter::<serde_json::Value>()
         .map(Result::unwrap);
     records
         .inspect(|it| {
-            assert_eq!(it["data"], expected[it["stream_seq"].as_u64().unwrap() as usize - 1])
+            assert_eq!(
+                it["data"],
+                expected[it["stream_seq"].as_u64().unwrap() as usize - 1]
+            )
         })
         .count()
         - 1
@@ -88,7 +101,10 @@ fn flipped_bit_is_named_and_never_served_and_nothing_after_it_is_cut() {
         "{offset} is not where the batch around {at} starts"
     );
     for ended in [read, started, site.run(&["verify"])] {
-        ended.fails(1, &["DAMAGED", name(&segment), &format!("at offset {offset}")]);
+        ended.fails(
+            1,
+            &["DAMAGED", name(&segment), &format!("at offset {offset}")],
+        );
     }
     assert!(site.run(&["read", "--from=3201"]).ok() == split_lines(&input, 3200).1);
 
@@ -135,14 +151,19 @@ fn torn_tail_is_moved_to_a_file_but_a_shortened_journal_is_an_error() {
     let whole = fs::read(&segment).unwrap();
     fs::write(&segment, [&whole, &whole[80..5000]].concat()).unwrap();
     assert!(site.run(&["read"]).ok() == input);
-    assert_eq!(site.run(&["verify", "--json"]).json()[0]["torn_bytes"], 4920);
+    assert_eq!(
+        site.run(&["verify", "--json"]).json()[0]["torn_bytes"],
+        4920
+    );
     site.serve(&[]);
     assert!(site.stop().contains(&format!(
         "cut a torn tail of 4920 bytes off {segment:?} at offset {}",
         whole.len()
     )));
     assert!(site.run(&["read"]).ok() == input);
-    let paths = fs::read_dir(&site.dir).unwrap().map(|it| it.unwrap().path());
+    let paths = fs::read_dir(&site.dir)
+        .unwrap()
+        .map(|it| it.unwrap().path());
     let saved: Vec<_> = paths.filter(|it| name(it).starts_with("torn-")).collect();
     assert_eq!(saved.len(), 1);
     assert!(fs::read(&saved[0]).unwrap() == whole[80..5000]);
@@ -162,11 +183,22 @@ fn region_vouches_for_what_the_manifest_has_not_heard_of() {
     site.server = None;
     let segment = site.segments().remove(0);
     fs::write(site.dir.join("manifest"), manifest).unwrap();
-    fs::write(&segment, &fs::read(&segment).unwrap()[..offset_of(&segment, "two")]).unwrap();
+    fs::write(
+        &segment,
+        &fs::read(&segment).unwrap()[..offset_of(&segment, "two")],
+    )
+    .unwrap();
     try_serve(&site).fails(1, &["DAMAGED", "were on disk"]);
-    assert!(site.run(&["repair", "--yes"]).text().contains("records 1 to 2"));
+    assert!(
+        site.run(&["repair", "--yes"])
+            .text()
+            .contains("records 1 to 2")
+    );
     site.serve(&[]);
-    assert_eq!(site.feed(&["publish", "--json"], b"three\n").wait().json()[0]["first_seq"], 3);
+    assert_eq!(
+        site.feed(&["publish", "--json"], b"three\n").wait().json()[0]["first_seq"],
+        3
+    );
 }
 
 #[test]
@@ -190,13 +222,20 @@ fn damaged_or_missing_snapshot_is_rebuilt() {
     site.serve(&[]);
     site.run(&["cursor", "set", "c", "7"]).ok();
     let copies = ["snapshot.1", "snapshot.2"].map(|it| site.dir.join(it));
-    wait_until("there are snapshots", || copies.iter().all(|it| it.exists()));
+    wait_until("there are snapshots", || {
+        copies.iter().all(|it| it.exists())
+    });
     site.stop();
     flip(&copies[0], 20);
     fs::remove_file(&copies[1]).unwrap();
     site.serve(&[]);
-    wait_until("both are rebuilt", || copies[1].exists() && site.run(&["verify"]).status.success());
-    assert_eq!(site.run(&["cursor", "list", "--json"]).json()[0]["position"], 7);
+    wait_until("both are rebuilt", || {
+        copies[1].exists() && site.run(&["verify"]).status.success()
+    });
+    assert_eq!(
+        site.run(&["cursor", "list", "--json"]).json()[0]["position"],
+        7
+    );
     assert!(site.stop().contains("not using a snapshot"));
     assert_eq!(lines_left(&mut site, &input), 6000);
 }
@@ -205,13 +244,19 @@ fn damaged_or_missing_snapshot_is_rebuilt() {
 fn state_that_nothing_can_rebuild_fails_closed() {
     let (mut site, input) = stored(&[]);
     site.serve(&["journal.retain_age=1ms"]);
-    wait_until("retention has been", || site.run(&["read"]).stdout.is_empty());
+    wait_until("retention has been", || {
+        site.run(&["read"]).stdout.is_empty()
+    });
     site.stop();
     fs::remove_file(site.dir.join("snapshot.1")).unwrap();
     site.run(&["verify"]).ok();
     fs::remove_file(site.dir.join("snapshot.2")).unwrap();
     try_serve(&site).fails(1, &["DAMAGED", "no usable snapshot"]);
-    assert!(site.run(&["repair", "--yes"]).text().contains("checkpoints, cursors"));
+    assert!(
+        site.run(&["repair", "--yes"])
+            .text()
+            .contains("checkpoints, cursors")
+    );
     assert_eq!(lines_left(&mut site, &input), 0);
 }
 
@@ -220,7 +265,11 @@ fn lost_manifest_or_journal_is_never_taken_for_a_new_log() {
     let (mut site, input) = stored(&[SMALL_SEGMENTS]);
     fs::remove_file(site.dir.join("manifest")).unwrap();
     try_serve(&site).fails(1, &["DAMAGED", "manifest"]);
-    assert!(site.run(&["repair", "--yes"]).text().contains("GIVEN OUT AGAIN"));
+    assert!(
+        site.run(&["repair", "--yes"])
+            .text()
+            .contains("GIVEN OUT AGAIN")
+    );
     assert_eq!(lines_left(&mut site, &input), 6000);
     site.stop();
     site.segments()
@@ -234,9 +283,17 @@ fn lost_manifest_or_journal_is_never_taken_for_a_new_log() {
 fn zeroed_first_sector_costs_one_frame_and_the_new_file_has_the_old_ones_permissions() {
     let (mut site, input) = stored(&["region.mode=0660"]);
     let segment = site.segments().remove(0);
-    fs::File::options().write(true).open(&segment).unwrap().write_all(&[0; 512]).unwrap();
+    fs::File::options()
+        .write(true)
+        .open(&segment)
+        .unwrap()
+        .write_all(&[0; 512])
+        .unwrap();
     site.run(&["repair", "--yes"]).ok();
-    assert_eq!(fs::metadata(&segment).unwrap().permissions().mode() & 0o777, 0o660);
+    assert_eq!(
+        fs::metadata(&segment).unwrap().permissions().mode() & 0o777,
+        0o660
+    );
     assert_eq!(lines_left(&mut site, &input), 5800);
 }
 
@@ -246,11 +303,20 @@ fn repair_says_so_when_it_cannot_know_how_many_records_are_gone() {
     site.publish(b"a\n");
     site.lose_region();
     fs::remove_file(site.segments().remove(0)).unwrap();
-    assert!(site.run(&["repair", "--yes"]).text().contains("GIVEN OUT AGAIN"));
+    assert!(
+        site.run(&["repair", "--yes"])
+            .text()
+            .contains("GIVEN OUT AGAIN")
+    );
 
     let (site, _) = stored(&[]);
     fs::remove_file(site.segments().remove(0)).unwrap();
-    assert!(!site.run(&["repair", "--yes"]).text().contains("GIVEN OUT AGAIN"));
+    assert!(
+        !site
+            .run(&["repair", "--yes"])
+            .text()
+            .contains("GIVEN OUT AGAIN")
+    );
 }
 
 #[test]
@@ -271,12 +337,16 @@ fn client_whose_open_is_given_up_keeps_its_name_its_checkpoint_and_its_session_i
         flip(&segment, offset_of(&segment, "alice") - before);
         site.run(&["repair", "--yes"]).ok();
         site.serve(&[]);
-        site.feed(&["publish", "--resume", "--client", &rival], b"n1\nn2\n").wait().ok();
+        site.feed(&["publish", "--resume", "--client", &rival], b"n1\nn2\n")
+            .wait()
+            .ok();
 
         stdin.write_all(b"a2\n").ok();
         drop(stdin);
         assert_eq!(alice.wait().status.success(), before == 0);
-        site.feed(&["publish", "--resume", "--client=alice"], b"a1\na2\n").wait().ok();
+        site.feed(&["publish", "--resume", "--client=alice"], b"a1\na2\n")
+            .wait()
+            .ok();
         assert_eq!(site.run(&["read"]).text(), "a1\nn1\nn2\na2\n");
         site.run(&["verify"]).ok();
     }
@@ -293,7 +363,9 @@ fn retention_removes_a_segment_whose_header_is_damaged() {
         site.stop();
         flip(&segments[1], 20);
         let mut server = Process::start(&mut site.serve_command(&["journal.retain_size=100KiB"]));
-        wait_until("it has tried", || server.has_ended() || server.stderr().contains("serving \""));
+        wait_until("it has tried", || {
+            server.has_ended() || server.stderr().contains("serving \"")
+        });
         let has_started = !server.has_ended();
         site.server = Some(server);
         if !has_started {
@@ -341,7 +413,11 @@ impl DiskFile for BadSector<Arc<dyn DiskFile>> {
     fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<usize> {
         let read = self.0.read(offset, into)?;
         let is_bad = offset < BAD_BLOCK + 4096 && offset + read as u64 > BAD_BLOCK;
-        if is_bad { Err(nix::errno::Errno::EIO.into()) } else { Ok(read) }
+        if is_bad {
+            Err(nix::errno::Errno::EIO.into())
+        } else {
+            Ok(read)
+        }
     }
     fn write(&self, _: u64, _: &[u8]) -> io::Result<()> {
         Err(io::ErrorKind::ReadOnlyFilesystem.into())
@@ -357,8 +433,10 @@ impl DiskFile for BadSector<Arc<dyn DiskFile>> {
 #[test]
 fn block_that_cannot_be_read_is_damage_like_any_other() {
     let (site, _) = stored(&[]);
-    let (disk, mut problems): (Arc<dyn Disk>, _) =
-        (Arc::new(BadSector(Directory::open(&site.dir).unwrap())), Vec::new());
+    let (disk, mut problems): (Arc<dyn Disk>, _) = (
+        Arc::new(BadSector(Directory::open(&site.dir).unwrap())),
+        Vec::new(),
+    );
     let summary =
         embarcadero::unstable::verify(&disk, |problem| problems.push(problem.to_string())).unwrap();
     assert!(
@@ -373,7 +451,9 @@ fn later_frames_vouch_for_a_last_segment_that_has_lost_its_start() {
     let (mut site, input) = (Site::serving(&[]), lines("p", 6000, 200));
     let stale = fs::read(site.dir.join("manifest")).unwrap();
     let (first, rest) = split_lines(&input, 200);
-    [first, rest].into_iter().for_each(|part| site.publish(part));
+    [first, rest]
+        .into_iter()
+        .for_each(|part| site.publish(part));
     site.lose_region();
     fs::write(site.dir.join("manifest"), stale).unwrap();
     fs::File::options()
@@ -382,6 +462,10 @@ fn later_frames_vouch_for_a_last_segment_that_has_lost_its_start() {
         .unwrap()
         .write_all(&[0; 4096])
         .unwrap();
-    assert!(site.run(&["repair", "--yes"]).text().contains("records 1 to 200"));
+    assert!(
+        site.run(&["repair", "--yes"])
+            .text()
+            .contains("records 1 to 200")
+    );
     assert_eq!(lines_left(&mut site, &input), 5800);
 }

@@ -16,16 +16,23 @@ fn eight_publishers_and_two_readers_agree_on_one_order() {
     for topology in ["sequencer.topology=fused", "sequencer.shards=4"] {
         let site = Site::serving(&[topology, "sequencer.shadow=true"]);
         let mut readers = [(); 2].map(|()| site.reliable_reader(&["--count=400000"]));
-        let inputs: Vec<_> =
-            (0..8).map(|it| (format!("p{it}"), lines(&format!("p{it}"), 50_000, 60))).collect();
+        let inputs: Vec<_> = (0..8)
+            .map(|it| (format!("p{it}"), lines(&format!("p{it}"), 50_000, 60)))
+            .collect();
         let mut publishers: Vec<_> = inputs
             .iter()
             .map(|(name, input)| site.feed(&["publish", "--client", name], input))
             .collect();
-        publishers.iter_mut().for_each(|publisher| drop(publisher.wait().ok()));
+        publishers
+            .iter_mut()
+            .for_each(|publisher| drop(publisher.wait().ok()));
         let [first, second] = readers.each_mut().map(|reader| reader.wait().ok());
         assert!(first == second);
-        assert!(inputs.iter().all(|(name, input)| lines_of(name, &first) == *input));
+        assert!(
+            inputs
+                .iter()
+                .all(|(name, input)| lines_of(name, &first) == *input)
+        );
         assert_eq!(site.status("/counters/shadow_differences"), 0);
         assert!(site.status("/counters/shadow_checked").as_u64() > Some(100));
     }
@@ -49,7 +56,10 @@ fn endless_publisher(site: &Site, name: &str) -> Process {
         (1..).try_for_each(|number| stdin.write_all(format!("{text} {number}\n").as_bytes()))
     });
     let log = site.log();
-    wait_until("it publishes", || log.client(name, None).is_ok_and(|it| it.last_client_seq.0 > 0));
+    wait_until("it publishes", || {
+        log.client(name, None)
+            .is_ok_and(|it| it.last_client_seq.0 > 0)
+    });
     publisher
 }
 
@@ -77,11 +87,17 @@ fn publishers_killed_or_frozen_mid_write_harm_nobody_and_their_lanes_come_back()
     let reached = |name| log.client(name, None).unwrap().last_client_seq;
     let before = reached("frozen");
     frozen.signal(SIGCONT);
-    wait_until("the frozen one goes on", || reached("frozen").0 > before.0 + 5);
+    wait_until("the frozen one goes on", || {
+        reached("frozen").0 > before.0 + 5
+    });
     drop(frozen);
-    wait_until("every lane is free", || site.status("/region/lanes_in_use") == 0);
+    wait_until("every lane is free", || {
+        site.status("/region/lanes_in_use") == 0
+    });
     let is_abandoned = |client: &embarcadero::ClientInfo| client.state == ClientState::Abandoned;
-    wait_until("their sessions end", || log.clients().unwrap().iter().all(is_abandoned));
+    wait_until("their sessions end", || {
+        log.clients().unwrap().iter().all(is_abandoned)
+    });
     site.feed(&["publish"], b"end\n").wait().ok();
     wait_until("all is read", || reader.stdout().ends_with(b"\nend\n"));
 
@@ -89,7 +105,13 @@ fn publishers_killed_or_frozen_mid_write_harm_nobody_and_their_lanes_come_back()
     assert!(lines_of("healthy", &output) == input);
     for name in names.iter().map(String::as_str).chain(["frozen"]) {
         let own = String::from_utf8(lines_of(name, &output)).unwrap();
-        assert!(!own.is_empty() && own.lines().zip(1..).all(|(it, n)| it == format!("{name} {n}")));
+        assert!(
+            !own.is_empty()
+                && own
+                    .lines()
+                    .zip(1..)
+                    .all(|(it, n)| it == format!("{name} {n}"))
+        );
     }
 }
 
@@ -101,7 +123,9 @@ fn random_bytes_in_one_lane_harm_no_other_and_the_lane_is_repaired() {
     let mut reader = site.reliable_reader(&["--count=20010"]);
     let mut healthy = site.start(&["publish"]);
     let mut stdin = healthy.stdin();
-    wait_until("it has its lane", || site.status("/region/lanes_in_use") == 1);
+    wait_until("it has its lane", || {
+        site.status("/region/lanes_in_use") == 1
+    });
     for (round, part) in input.chunks(input.len().div_ceil(10)).enumerate() {
         let mut wild = Broker::new(&log);
         stdin.write_all(part).unwrap();
@@ -112,9 +136,13 @@ fn random_bytes_in_one_lane_harm_no_other_and_the_lane_is_repaired() {
             wild.lane.push(std::array::from_fn(|_| random.u64(..)));
             wild.lane.publish();
         }
-        wait_until("it is quarantined", || site.status("/region/lanes_quarantined") == 1);
+        wait_until("it is quarantined", || {
+            site.status("/region/lanes_quarantined") == 1
+        });
         drop(wild);
-        site.feed(&["publish"], format!("heir {round}\n").as_bytes()).wait().ok();
+        site.feed(&["publish"], format!("heir {round}\n").as_bytes())
+            .wait()
+            .ok();
         wait_until("the reader has it", || {
             lines_of("heir", &reader.stdout()).len() == 7 * (round + 1)
         });
@@ -135,8 +163,15 @@ fn client_stuck_in_a_gap_does_not_block_others_on_its_lane() {
     broker.send(stuck, 2);
     (1..=laps).for_each(|number| broker.send(busy, number));
     assert_eq!(log.client("busy", None).unwrap().last_client_seq.0, laps);
-    assert!(broker.verdicts.iter().any(|verdict| matches!(verdict.1, Verdict::Returned(_))));
-    [1, 2].into_iter().for_each(|number| broker.send(stuck, number));
+    assert!(
+        broker
+            .verdicts
+            .iter()
+            .any(|verdict| matches!(verdict.1, Verdict::Returned(_)))
+    );
+    [1, 2]
+        .into_iter()
+        .for_each(|number| broker.send(stuck, number));
     assert_eq!(log.client("stuck", None).unwrap().last_client_seq.0, 2);
 }
 
@@ -146,9 +181,14 @@ fn frozen_reliable_reader_holds_publishers_back_and_a_dead_one_does_not() {
     let reader = site.reliable_reader(&[]);
     reader.signal(SIGSTOP);
     let mut publisher = site.feed(&["publish", "--timeout=1s"], &lines("p", 20_000, 1000));
-    wait_until("its lane fills", || site.status("/reliable_lag").as_u64() > Some(10));
+    wait_until("its lane fills", || {
+        site.status("/reliable_lag").as_u64() > Some(10)
+    });
     std::thread::sleep(Duration::from_millis(1500));
-    assert!(!publisher.has_ended(), "a live server is waited for beyond the timeout");
+    assert!(
+        !publisher.has_ended(),
+        "a live server is waited for beyond the timeout"
+    );
     drop(reader);
     publisher.wait().ok();
 }
@@ -159,7 +199,9 @@ fn without_a_journal_a_killed_server_fails_its_clients_and_the_next_begins_a_new
     let mut reader = site.reliable_reader(&[]);
     let mut publisher = endless_publisher(&site, "p");
     site.server = None;
-    publisher.wait().fails(1, &["NO_SERVER", "has died", "records read were committed"]);
+    publisher
+        .wait()
+        .fails(1, &["NO_SERVER", "has died", "records read were committed"]);
     reader.wait().fails(1, &["NO_SERVER"]);
     site.run(&["status"]).fails(1, &["NO_SERVER"]);
     site.serve(&[]);
@@ -173,7 +215,9 @@ fn publisher_rides_out_a_frozen_server_or_says_that_the_outcome_is_unknown() {
     let mut publishers = ["--timeout=300ms", "--timeout=1m"].map(|it| site.start(&["publish", it]));
     site.await_sessions(2);
     site.server().signal(SIGSTOP);
-    publishers.iter_mut().for_each(|it| it.stdin().write_all(b"x\n").unwrap());
+    publishers
+        .iter_mut()
+        .for_each(|it| it.stdin().write_all(b"x\n").unwrap());
     publishers[0].wait().fails(1, &["OUTCOME_UNKNOWN"]);
     site.server().signal(SIGCONT);
     publishers[1].wait().ok();

@@ -22,7 +22,10 @@ fn backup(original: &Site) -> Site {
 
 /// Copies the files of one directory into another, over those that it has.
 fn copy(from: &Site, to: &Site) {
-    let copied = Command::new("cp").arg("-aT").args([&from.dir, &to.dir]).status();
+    let copied = Command::new("cp")
+        .arg("-aT")
+        .args([&from.dir, &to.dir])
+        .status();
     assert!(copied.unwrap().success());
 }
 
@@ -32,17 +35,31 @@ fn switch(address: &str, first: &mut Site, second: impl FnOnce(&mut Site) -> Log
         serve(first, address);
     }
     let log = Log::connect(address).unwrap();
-    let (mut reader, mut publisher) =
-        (log.reader().follow().open().unwrap(), log.publisher().open().unwrap());
-    publisher.send(b"only in the first").and_then(|_| publisher.flush()).unwrap();
+    let (mut reader, mut publisher) = (
+        log.reader().follow().open().unwrap(),
+        log.publisher().open().unwrap(),
+    );
+    publisher
+        .send(b"only in the first")
+        .and_then(|_| publisher.flush())
+        .unwrap();
     assert_eq!(reader.nth(1).unwrap().unwrap().data, b"only in the first");
     first.stop();
 
     let second = second(first);
-    assert_eq!(reader.next().unwrap().unwrap_err().code(), ErrorCode::Rewound);
-    let error = publisher.send(b"after it").and_then(|_| publisher.flush()).unwrap_err();
+    assert_eq!(
+        reader.next().unwrap().unwrap_err().code(),
+        ErrorCode::Rewound
+    );
+    let error = publisher
+        .send(b"after it")
+        .and_then(|_| publisher.flush())
+        .unwrap_err();
     assert!(
-        matches!(error.code(), ErrorCode::SessionInvalidated | ErrorCode::OutcomeUnknown),
+        matches!(
+            error.code(),
+            ErrorCode::SessionInvalidated | ErrorCode::OutcomeUnknown
+        ),
         "{error}"
     );
     assert_eq!(texts(&second), ["1", "2", "3", "4"]);
@@ -50,7 +67,9 @@ fn switch(address: &str, first: &mut Site, second: impl FnOnce(&mut Site) -> Log
 
 /// Gives it more entries than the other history has.
 fn lengthen(site: &Site) {
-    [b"2", b"3", b"4"].into_iter().for_each(|record| site.publish(record));
+    [b"2", b"3", b"4"]
+        .into_iter()
+        .for_each(|record| site.publish(record));
 }
 
 /// A running log that has the records 1 to 4, and a backup that has the first.
@@ -130,7 +149,9 @@ fn clients_of_a_backup_do_not_go_on_in_a_follower_that_has_refused_it() {
     let mut restored = backup(&original);
     lengthen(&original);
     let mut following = follower.start(&["follow", "--brokers", &address]);
-    wait_until("it has copied all", || follower.run(&["read"]).stdout == b"1\n2\n3\n4\n");
+    wait_until("it has copied all", || {
+        follower.run(&["read"]).stdout == b"1\n2\n3\n4\n"
+    });
     original.stop();
     serve(&mut restored, &address);
     following.wait().fails(1, &["REWOUND"]);
@@ -158,7 +179,9 @@ fn clients_of_a_backup_do_not_go_on_in_the_repaired_original() {
 fn committee_and_fork() -> (Committee, Site) {
     let mut committee = Committee::serving(&[]);
     committee.sites[2].publish(b"1");
-    committee.await_status("c has it", |it| it["members"][2]["synced_seq"] == it["committed_seq"]);
+    committee.await_status("c has it", |it| {
+        it["members"][2]["synced_seq"] == it["committed_seq"]
+    });
     let mut drill = backup(&committee.sites[2]);
     drill.serve(&[]);
     drill.publish(b"only in the drill");
@@ -173,9 +196,16 @@ fn fork_that_was_copied_over_a_members_files_does_not_pass_for_that_members() {
     let (mut committee, fork) = committee_and_fork();
     copy(&fork, &committee.sites[2]);
     (0..3).for_each(|member| committee.start(member, &[]));
-    committee.sites[0].server().wait().fails(1, &["\"c\" has been served or repaired outside"]);
-    [1, 2].into_iter().for_each(|member| drop(committee.sites[member].stop()));
-    [0, 1].into_iter().for_each(|member| committee.start(member, &["--without=c"]));
+    committee.sites[0]
+        .server()
+        .wait()
+        .fails(1, &["\"c\" has been served or repaired outside"]);
+    [1, 2]
+        .into_iter()
+        .for_each(|member| drop(committee.sites[member].stop()));
+    [0, 1]
+        .into_iter()
+        .for_each(|member| committee.start(member, &["--without=c"]));
     committee.settle();
     committee.start(2, &[]);
     committee.stop_and_compare();
@@ -192,7 +222,10 @@ fn reader_of_a_fork_does_not_go_on_once_that_has_become_a_member() {
     let mut reader = committee.sites[2].log().reader().follow().open().unwrap();
     assert_eq!(reader.nth(1).unwrap().unwrap().data, b"only in the drill");
     committee.start(2, &[]);
-    assert_eq!(reader.next().unwrap().unwrap_err().code(), ErrorCode::Rewound);
+    assert_eq!(
+        reader.next().unwrap().unwrap_err().code(),
+        ErrorCode::Rewound
+    );
     committee.stop_and_compare();
 }
 
@@ -201,14 +234,23 @@ fn readers_go_on_in_a_backup_that_has_all_they_have_read() {
     let (mut original, address) = (Site::new(), private_address());
     serve(&mut original, &address);
     original.publish(b"1");
-    let reader = Log::connect(&address).unwrap().reader().follow().open().unwrap();
+    let reader = Log::connect(&address)
+        .unwrap()
+        .reader()
+        .follow()
+        .open()
+        .unwrap();
     let mut restored = backup(&original);
     let mut readers = [reader, restored.log().reader().follow().open().unwrap()];
-    readers.iter_mut().for_each(|it| assert_eq!(it.next().unwrap().unwrap().data, b"1"));
+    readers
+        .iter_mut()
+        .for_each(|it| assert_eq!(it.next().unwrap().unwrap().data, b"1"));
     original.stop();
     serve(&mut restored, &address);
     restored.publish(b"2");
-    readers.iter_mut().for_each(|it| assert_eq!(it.next().unwrap().unwrap().data, b"2"));
+    readers
+        .iter_mut()
+        .for_each(|it| assert_eq!(it.next().unwrap().unwrap().data, b"2"));
     restored.stop();
 }
 
@@ -221,10 +263,14 @@ fn copy_that_has_been_served_follows_no_more_and_says_why() {
     copy.serve(&[]);
     copy.stop();
     let mut follower = copy.start(&["follow", "--brokers", &address]);
-    wait_until("it objects", || follower.stderr().contains("an earlier start of the log"));
+    wait_until("it objects", || {
+        follower.stderr().contains("an earlier start of the log")
+    });
     original.stop();
     serve(&mut original, &address);
-    follower.wait().fails(1, &["REWOUND", "move this directory away"]);
+    follower
+        .wait()
+        .fails(1, &["REWOUND", "move this directory away"]);
     let locator =
         String::from_utf8_lossy(&std::fs::read(copy.dir.join("region")).unwrap()).into_owned();
     let region = &locator[locator.find("/dev/shm/embarcadero-").unwrap()..][..21 + 32];

@@ -34,19 +34,40 @@ impl Volume {
             echo mounted && cat"#;
         let scratch = TempDir::new().unwrap();
         let mut command = Command::new("unshare");
-        command.args(["-m", "sh", "-c", MOUNT, kind]).arg(scratch.path()).stdin(Stdio::piped());
+        command
+            .args(["-m", "sh", "-c", MOUNT, kind])
+            .arg(scratch.path())
+            .stdin(Stdio::piped());
         let mut holder = Process::start(&mut command);
-        wait_until("it has tried", || holder.has_ended() || !holder.stdout().is_empty());
+        wait_until("it has tried", || {
+            holder.has_ended() || !holder.stdout().is_empty()
+        });
         if holder.has_ended() {
-            eprintln!("skipped: {kind} cannot be mounted here: {}", holder.stderr());
+            eprintln!(
+                "skipped: {kind} cannot be mounted here: {}",
+                holder.stderr()
+            );
             return None;
         }
-        let root = format!("/proc/{}/root{}/mount", holder.id(), scratch.path().display());
-        Some(Self { root: root.into(), files_per_fill: 200, _holder: holder, _scratch: scratch })
+        let root = format!(
+            "/proc/{}/root{}/mount",
+            holder.id(),
+            scratch.path().display()
+        );
+        Some(Self {
+            root: root.into(),
+            files_per_fill: 200,
+            _holder: holder,
+            _scratch: scratch,
+        })
     }
 
     fn filler(&self) -> File {
-        File::options().create(true).append(true).open(self.root.join("filler")).unwrap()
+        File::options()
+            .create(true)
+            .append(true)
+            .open(self.root.join("filler"))
+            .unwrap()
     }
 
     fn shrink_free_space_to(&self, bytes: u64) {
@@ -72,14 +93,18 @@ impl Volume {
         }
         let long_prefix = "x".repeat(200);
         for _ in 0..self.files_per_fill {
-            let Ok(file) = NamedTempFile::with_prefix_in(&long_prefix, &self.root) else { break };
+            let Ok(file) = NamedTempFile::with_prefix_in(&long_prefix, &self.root) else {
+                break;
+            };
             file.keep().unwrap();
         }
     }
 }
 
 fn server_restarts_serves_reads_and_is_cured_by_retention(kind: &str) {
-    let Some(volume) = Volume::new(kind) else { return };
+    let Some(volume) = Volume::new(kind) else {
+        return;
+    };
     let mut site = Site::new();
     site.dir = volume.root.join("log");
     site.serve(&[SMALL_SEGMENTS]);
@@ -91,7 +116,9 @@ fn server_restarts_serves_reads_and_is_cured_by_retention(kind: &str) {
     let mut publisher = site.feed(&["publish", "--timeout=90s"], &input);
     let everything = [&first[..], &input].concat();
     for round in 0..6 {
-        wait_until("the disk is full", || site.status("/counters/disk_full") == 1);
+        wait_until("the disk is full", || {
+            site.status("/counters/disk_full") == 1
+        });
         let read = site.run(&["read"]).ok();
         assert!(everything.starts_with(&read) && read.len() >= first.len());
         site.run(&["token", "list"]).ok();
@@ -135,7 +162,9 @@ fn server_on_a_full_btrfs_restarts_serves_reads_and_is_cured_by_retention() {
 
 #[test]
 fn server_restarts_and_serves_reads_on_a_btrfs_that_is_out_of_metadata_space_too() {
-    let Some(mut volume) = Volume::new("btrfs") else { return };
+    let Some(mut volume) = Volume::new("btrfs") else {
+        return;
+    };
     volume.files_per_fill = usize::MAX;
     let mut site = Site::new();
     site.dir = volume.root.join("log");
@@ -159,7 +188,9 @@ fn server_restarts_and_serves_reads_on_a_btrfs_that_is_out_of_metadata_space_too
 #[test]
 fn committee_whose_disks_are_all_full_starts_cold_and_serves_reads() {
     for kind in ["xfs", "btrfs"] {
-        let Some(volume) = Volume::new(kind) else { continue };
+        let Some(volume) = Volume::new(kind) else {
+            continue;
+        };
         let mut committee = Committee::new(&[SMALL_SEGMENTS]);
         for (site, name) in committee.sites.iter_mut().zip(["a", "b", "c"]) {
             site.dir = volume.root.join(name);
@@ -173,7 +204,10 @@ fn committee_whose_disks_are_all_full_starts_cold_and_serves_reads() {
 
         committee.start_all();
         assert!(committee.sites[1].run(&["read"]).ok() == input);
-        committee.sites.iter_mut().for_each(|site| drop(site.stop()));
+        committee
+            .sites
+            .iter_mut()
+            .for_each(|site| drop(site.stop()));
         volume.fill();
 
         committee.settings.push(RETENTION.into());

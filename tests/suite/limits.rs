@@ -25,10 +25,16 @@ fn client_is_banned_for_five_minutes_after_100_gaps_in_one() {
     rigged(&[], |rig| {
         let session = rig.open_as(Some("lossy"), Gapped, 1000);
         make_gaps(rig, session, 0..100);
-        assert_eq!((rig.count(Counter::Gaps), rig.count(Counter::Banned)), (100, 0));
+        assert_eq!(
+            (rig.count(Counter::Gaps), rig.count(Counter::Banned)),
+            (100, 0)
+        );
         make_gaps(rig, session, 100..101);
         rig.send(session, [203]);
-        assert!(rig.story(session).ends_with("203 refused as banned after 202"));
+        assert!(
+            rig.story(session)
+                .ends_with("203 refused as banned after 202")
+        );
         let banned = refused(Refusal::Ended(EndCause::Banned));
         rig.age(299 * SECOND);
         assert_eq!(rig.try_open(Some("lossy"), Gapped, 1000), banned);
@@ -57,7 +63,10 @@ fn client_is_banned_after_losing_10000_batches_until_it_is_deleted() {
         let session = rig.open_as(Some("lossy"), Gapped, 10_000);
         rig.play(session, "e0:{5001} e10:{10002}");
         rig.until(20);
-        assert_eq!((rig.count(Counter::Lost), rig.count(Counter::Banned)), (10_000, 0));
+        assert_eq!(
+            (rig.count(Counter::Lost), rig.count(Counter::Banned)),
+            (10_000, 0)
+        );
         rig.play(session, "e20:{10004}");
         rig.until(30);
         let deleted = rig.call(|log| log.delete_client("lossy", None)).unwrap();
@@ -94,7 +103,10 @@ fn held_batch_is_returned_once_it_has_half_of_its_lane_behind_it() {
 #[test]
 fn window_over_the_largest_is_refused() {
     rigged(&[], |rig| {
-        assert_eq!(rig.try_open(None, Strict, 10_001), refused(Refusal::Malformed));
+        assert_eq!(
+            rig.try_open(None, Strict, 10_001),
+            refused(Refusal::Malformed)
+        );
         assert_eq!(rig.try_open(None, Strict, 0), refused(Refusal::Malformed));
     });
 }
@@ -104,7 +116,10 @@ fn full_table_refuses_new_clients_and_still_takes_known_ones() {
     let mut rig = Rig::new(&["sessions.max=2"]);
     rig.open_as(Some("a"), Strict, 1);
     rig.open_as(Some("b"), Strict, 1);
-    assert_eq!(rig.try_open(Some("c"), Strict, 1), refused(Refusal::TableFull));
+    assert_eq!(
+        rig.try_open(Some("c"), Strict, 1),
+        refused(Refusal::TableFull)
+    );
     rig.open_as(Some("a"), Strict, 1);
     rig.call(|log| log.delete_client("b", None)).unwrap();
     rig.open_as(Some("c"), Strict, 1);
@@ -121,7 +136,10 @@ fn idle_session_expires_after_seven_days_and_its_batches_are_refused() {
         rig.age(2 * SECOND);
         rig.send(idle, [1]);
         rig.send(busy, [2]);
-        assert_eq!(rig.story(idle), "e0: 1; e2: expired after 1, 1 refused as expired after 1");
+        assert_eq!(
+            rig.story(idle),
+            "e0: 1; e2: expired after 1, 1 refused as expired after 1"
+        );
         assert_eq!(rig.story(busy), "e1: 1; e2: 2");
     });
 }

@@ -96,19 +96,31 @@ fn steps() -> impl Strategy<Value = Vec<(Step, Index, u16)>> {
         Order::Strict,
     ];
     let rarely = || prop::bool::weighted(0.04);
-    let open = (select(&[None, Some("a"), Some("b")]), select(orders.to_vec()), 1..10u16, rarely());
+    let open = (
+        select(&[None, Some("a"), Some("b")]),
+        select(orders.to_vec()),
+        1..10u16,
+        rarely(),
+    );
     let stream = || prop_oneof![6 => Just(0), 1 => 0..4u32];
-    let (key, expect) =
-        (prop::option::weighted(0.3, 0..8u8), prop::option::weighted(0.05, 0..4u64));
-    let append = (stream(), select(&ACTORS), prop::bool::weighted(0.1), key, expect).prop_map(
-        |(stream, actor, is_odd, key, expect)| Append {
+    let (key, expect) = (
+        prop::option::weighted(0.3, 0..8u8),
+        prop::option::weighted(0.05, 0..4u64),
+    );
+    let append = (
+        stream(),
+        select(&ACTORS),
+        prop::bool::weighted(0.1),
+        key,
+        expect,
+    )
+        .prop_map(|(stream, actor, is_odd, key, expect)| Append {
             stream,
             actor,
             record: is_odd.into(),
             key,
             expect,
-        },
-    );
+        });
     let kinds = [
         ChangeKind::CreatePublic,
         ChangeKind::CreatePrivate,
@@ -157,7 +169,10 @@ struct Output {
 impl Output {
     fn append(&mut self, given: Entry, entered: Entry) {
         assert_eq!(entered, self.model.enter(given, self.stamp, &self.payloads));
-        assert_eq!(Entry::decode(entered.encode(LogTime(7))), Some((entered, LogTime(7))));
+        assert_eq!(
+            Entry::decode(entered.encode(LogTime(7))),
+            Some((entered, LogTime(7)))
+        );
         self.entries.push(given);
         self.log.push(entered);
         (self.stamp.seq.0, self.room) = (self.stamp.seq.0 + 1, self.room.saturating_sub(1));
@@ -171,9 +186,18 @@ impl Effects for Output {
 
     fn batches(&mut self, batches: &[Batch]) {
         let mut judged = Vec::new();
-        self.ledger.judge(batches, self.stamp, &self.payloads, |entry| judged.push(entry));
+        self.ledger
+            .judge(batches, self.stamp, &self.payloads, |entry| {
+                judged.push(entry)
+            });
         for (&batch, entered) in batches.iter().zip(judged) {
-            self.append(Entry::Committed { batch, first: StreamSeq(0) }, entered);
+            self.append(
+                Entry::Committed {
+                    batch,
+                    first: StreamSeq(0),
+                },
+                entered,
+            );
         }
     }
 
@@ -199,31 +223,69 @@ struct Player {
 impl Player {
     fn input(&mut self, step: Step, who: Index, lane: LaneId, Bytes(bytes): &mut Bytes) -> Input {
         let recent = &self.sessions[self.sessions.len().saturating_sub(3)..];
-        let session = if recent.is_empty() { SessionId(1 << 40) } else { *who.get(recent) };
+        let session = if recent.is_empty() {
+            SessionId(1 << 40)
+        } else {
+            *who.get(recent)
+        };
         let next = self.reached.get(&session).map_or(1, |last| last + 1);
         let number = |offset| ClientSeq(next.saturating_add_signed(offset));
         let position = &mut self.positions[lane.index()];
         let (mut origin, payload_at) = (None, bytes.len());
         let request = match step {
-            Step::Open { name, order, window, owned } => {
+            Step::Open {
+                name,
+                order,
+                window,
+                owned,
+            } => {
                 origin = Origin::new(name, "user:test");
-                let terms = Terms { order, window, window_bytes: 0, owner: owned.then_some(1) };
-                let (bucket, replaces) =
-                    (name.map_or(0, Origin::bucket_of) as u8, (window % 3 == 0).then_some(session));
-                Request::Open { bucket, terms, replaces, crc: 0 }
+                let terms = Terms {
+                    order,
+                    window,
+                    window_bytes: 0,
+                    owner: owned.then_some(1),
+                };
+                let (bucket, replaces) = (
+                    name.map_or(0, Origin::bucket_of) as u8,
+                    (window % 3 == 0).then_some(session),
+                );
+                Request::Open {
+                    bucket,
+                    terms,
+                    replaces,
+                    crc: 0,
+                }
             }
             Step::Join { name, broken } => {
                 origin = Origin::new(name, "user:test");
-                Request::Join { session, broken, crc: 0 }
+                Request::Join {
+                    session,
+                    broken,
+                    crc: 0,
+                }
             }
-            Step::Send { offset, append: Append { stream, actor, record, key, expect }, stops } => {
+            Step::Send {
+                offset,
+                append:
+                    Append {
+                        stream,
+                        actor,
+                        record,
+                        key,
+                        expect,
+                    },
+                stops,
+            } => {
                 let flags = u8::from(stops)
                     + u8::from(key.is_some()) * Batch::KEY
                     + u8::from(expect.is_some()) * Batch::EXPECT;
                 bytes.extend(Origin::new(None, actor).unwrap().as_bytes());
                 let framed = bytes.len();
                 bytes.extend(
-                    [1, record].into_iter().chain(expect.into_iter().flat_map(u64::to_le_bytes)),
+                    [1, record]
+                        .into_iter()
+                        .chain(expect.into_iter().flat_map(u64::to_le_bytes)),
                 );
                 bytes.extend(key.into_iter().flat_map(|key| [key; 24]));
                 Conditions::seal(flags, &mut bytes[framed..]);
@@ -238,11 +300,16 @@ impl Player {
             }
             Step::Change { kind, stream, text } => {
                 bytes.extend(text.as_bytes());
-                Request::Change { kind, stream: StreamId(stream), crc: crc32c(text.as_bytes()) }
+                Request::Change {
+                    kind,
+                    stream: StreamId(stream),
+                    crc: crc32c(text.as_bytes()),
+                }
             }
-            Step::CannotRetry { offset } => {
-                Request::CannotRetry { session, client_seq: number(offset) }
-            }
+            Step::CannotRetry { offset } => Request::CannotRetry {
+                session,
+                client_seq: number(offset),
+            },
             Step::Close => Request::Close { session },
             Step::Skip => return Input::Skip(session),
             Step::Delete => return Input::Delete(session),
@@ -258,12 +325,20 @@ impl Player {
             }
             Step::Wait(time) => {
                 let tick = self.now.tick + time;
-                self.now = ShardTime { tick, age: Age(tick.0) };
+                self.now = ShardTime {
+                    tick,
+                    age: Age(tick.0),
+                };
                 return Input::Tick;
             }
         };
         let (payload_at, len) = (payload_at as u64, (bytes.len() - payload_at) as u32);
-        let slot = Slot { position: *position, payload_at, len, words: request.encode() };
+        let slot = Slot {
+            position: *position,
+            payload_at,
+            len,
+            words: request.encode(),
+        };
         *position += 1;
         Input::Header(Header::decode(lane, slot).unwrap(), origin)
     }
@@ -282,19 +357,34 @@ impl Player {
 
 fn by_session(entries: &[Entry]) -> BTreeMap<SessionId, Vec<Entry>> {
     let mut sessions = BTreeMap::<_, Vec<_>>::new();
-    entries.iter().for_each(|&entry| sessions.entry(entry.session()).or_default().push(entry));
+    entries
+        .iter()
+        .for_each(|&entry| sessions.entry(entry.session()).or_default().push(entry));
     sessions
 }
 
 #[test]
 fn shard_and_ledger_agree_with_the_plain_model_on_random_schedules() {
     let rng_seed = RngSeed::Fixed(crate::support::seed());
-    let config = Config { failure_persistence: None, rng_seed, ..Config::default() };
-    let config = Config { cases: config.cases * 4, ..config };
+    let config = Config {
+        failure_persistence: None,
+        rng_seed,
+        ..Config::default()
+    };
+    let config = Config {
+        cases: config.cases * 4,
+        ..config
+    };
     let refusals = Mutex::new(BTreeSet::new());
     let result = TestRunner::new(config).run(&(steps(), 1..4usize), |(steps, room)| {
         let (mut shard, mut model) = (Shard::new(Sessions::new(LIMITS, 0, 1)), Model::new(LIMITS));
-        let (ledger, stamp) = (Ledger::new(&LIMITS), Stamp { seq: GlobalSeq(1), age: Age(0) });
+        let (ledger, stamp) = (
+            Ledger::new(&LIMITS),
+            Stamp {
+                seq: GlobalSeq(1),
+                age: Age(0),
+            },
+        );
         let (payloads, entries, log) = Default::default();
         let mut out = Output {
             model: LedgerModel::new(LIMITS, &ledger),
@@ -313,9 +403,16 @@ fn shard_and_ledger_agree_with_the_plain_model_on_random_schedules() {
                 out.room = room;
             }
             let expected = model.handle(&input, player.now, shard.opened());
-            prop_assert_eq!(by_session(&out.entries), by_session(&expected), "after {:?}", input);
+            prop_assert_eq!(
+                by_session(&out.entries),
+                by_session(&expected),
+                "after {:?}",
+                input
+            );
             prop_assert!(out.entries.len() <= LIMITS.burst() || matches!(input, Input::Tick));
-            out.entries.drain(..).for_each(|entry| player.observe(&entry));
+            out.entries
+                .drain(..)
+                .for_each(|entry| player.observe(&entry));
         }
         for entry in out.log {
             if let Entry::Refused { refusal, .. } = entry {

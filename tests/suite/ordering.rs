@@ -21,7 +21,11 @@ fn order4_declares_the_gap_on_timeout_and_releases_what_it_held_in_order() {
 
 #[test]
 fn order4_batch_released_by_a_timeout_is_not_released_again() {
-    case(Gapped, "e0:{2} e2:{3} e4:{3}", "e3: gap 1, 2, 3; e4: 3 duplicate");
+    case(
+        Gapped,
+        "e0:{2} e2:{3} e4:{3}",
+        "e3: gap 1, 2, 3; e4: 3 duplicate",
+    );
 }
 
 #[test]
@@ -46,7 +50,10 @@ fn late_batch_after_declared_gap_is_answered_lost_on_any_lane() {
         rig.play(session, "e0:{2} e5:{1}");
         rig.until(6);
         rig.brokers[1].try_send(session, 1);
-        assert_eq!(rig.whole_story(session), "e3: gap 1, 2; e5: 1 lost; e6: 1 lost");
+        assert_eq!(
+            rig.whole_story(session),
+            "e3: gap 1, 2; e5: 1 lost; e6: 1 lost"
+        );
     });
 }
 
@@ -57,7 +64,10 @@ fn skip_declares_the_current_gap_at_once() {
         rig.play(session, "e0:{2}");
         rig.settle();
         let before = rig.call(|log| log.skip_gap("feed", None)).unwrap();
-        assert_eq!((before.held, before.gap), (1, Some((ClientSeq(1), ClientSeq(1)))));
+        assert_eq!(
+            (before.held, before.gap),
+            (1, Some((ClientSeq(1), ClientSeq(1))))
+        );
         assert_eq!(rig.story(session), "e0: gap 1, 2");
         let error = rig.call(|log| log.skip_gap("feed", None)).unwrap_err();
         assert!(error.to_string().contains("no gap"), "{error}");
@@ -99,12 +109,20 @@ fn order5_second_gap_has_a_deadline_and_retry_requests_of_its_own() {
 
 #[test]
 fn order5_new_gap_does_not_inherit_an_old_deadline() {
-    case(Strict, "e0:{2} e1:{1} e29:{4} e40:{3}", "e1: 1, 2; e40: 3, 4");
+    case(
+        Strict,
+        "e0:{2} e1:{1} e29:{4} e40:{3}",
+        "e1: 1, 2; e40: 3, 4",
+    );
 }
 
 #[test]
 fn order5_deadline_starts_again_with_each_advance() {
-    case(Strict, "e0:{4} e29:{1} e58:{2} e87:{3}", "e29: 1; e58: 2; e87: 3, 4");
+    case(
+        Strict,
+        "e0:{4} e29:{1} e58:{2} e87:{3}",
+        "e29: 1; e58: 2; e87: 3, 4",
+    );
 }
 
 #[test]
@@ -117,7 +135,10 @@ fn order5_retry_that_arrives_leaves_no_gap() {
         for number in [5, 2, 3, 3] {
             rig.brokers[1].try_send_to(StreamId::DEFAULT, Batch::RESENT, session, number);
         }
-        assert_eq!(rig.whole_story(session), "e0: 1; e1: 2, 3, 4, 5, 6, 3 duplicate");
+        assert_eq!(
+            rig.whole_story(session),
+            "e0: 1; e1: 2, 3, 4, 5, 6, 3 duplicate"
+        );
         assert_eq!(rig.count(Counter::Order5RetriesSucceeded), 3);
     });
 }
@@ -132,7 +153,13 @@ fn order5_retry_that_never_arrives_invalidates_and_drops_all_that_was_held() {
             "e0: 1; e30: invalidated after 1, 3 refused as invalidated after 1, \
              4 refused as invalidated after 1; e31: 2 refused as invalidated after 1, 1 duplicate"
         );
-        assert_eq!((rig.count(Counter::Held), rig.count(Counter::DroppedOnInvalidation)), (0, 2));
+        assert_eq!(
+            (
+                rig.count(Counter::Held),
+                rig.count(Counter::DroppedOnInvalidation)
+            ),
+            (0, 2)
+        );
     });
 }
 
@@ -196,7 +223,10 @@ fn overflowing_hold_buffer_returns_the_batch_and_admits_the_expected_one() {
         rigged(&["hold.per_session=2"], |rig| {
             let session = rig.open(order);
             rig.play(session, "e0:{3,4,5} e1:{1,2} e9:{5}");
-            assert_eq!(rig.whole_story(session), "e0: 5 returned; e1: 1, 2, 3, 4; e9: 5");
+            assert_eq!(
+                rig.whole_story(session),
+                "e0: 5 returned; e1: 1, 2, 3, 4; e9: 5"
+            );
         });
     }
 }
@@ -220,7 +250,10 @@ fn order4_overflow_advances_nothing_and_what_is_held_expires_as_usual() {
     rigged(&["hold.per_shard=2"], |rig| {
         let session = rig.open(Gapped);
         rig.play(session, "e0:{2,3,4} e50:{4}");
-        assert_eq!(rig.whole_story(session), "e0: 4 returned; e3: gap 1, 2, 3; e50: 4");
+        assert_eq!(
+            rig.whole_story(session),
+            "e0: 4 returned; e3: gap 1, 2, 3; e50: 4"
+        );
     });
 }
 
@@ -229,7 +262,10 @@ fn nothing_is_held_above_a_returned_batch_so_no_deadline_can_lose_it() {
     rigged(&["hold.per_session=1"], |rig| {
         let session = rig.open(Gapped);
         rig.play(session, "e0:{2,3} e1:{1,4} e50:{3,4}");
-        assert_eq!(rig.whole_story(session), "e0: 3 returned; e1: 1, 2, 4 returned; e50: 3, 4");
+        assert_eq!(
+            rig.whole_story(session),
+            "e0: 3 returned; e1: 1, 2, 4 returned; e50: 3, 4"
+        );
     });
 }
 
@@ -314,7 +350,10 @@ fn refusal_stops_a_session_that_asked_for_that() {
         let session = rig.open(Strict);
         rig.play(session, "e0:{1,3}");
         rig.brokers[0].try_send_to(StreamId(9), Batch::STOP_ON_REFUSAL, session, 2);
-        assert_eq!(rig.whole_story(session), "e0: 1, 2 unknownstream, 3 afterrefusal");
+        assert_eq!(
+            rig.whole_story(session),
+            "e0: 1, 2 unknownstream, 3 afterrefusal"
+        );
     });
 }
 
@@ -328,7 +367,10 @@ fn batch_for_an_unknown_or_closed_session_is_refused() {
         (0..64).for_each(|_| assert_ne!(rig.open(Strict), closed));
         rig.send(closed, [1]);
         rig.send(unknown, [1]);
-        assert_eq!(rig.story(closed), "e0: 1, closed after 1, 0 noted, 1 unknownsession");
+        assert_eq!(
+            rig.story(closed),
+            "e0: 1, closed after 1, 0 noted, 1 unknownsession"
+        );
         assert_eq!(rig.story(unknown), "e0: 1 unknownsession");
     });
 }
@@ -366,7 +408,14 @@ fn header_that_its_producer_never_finished_is_not_seen_and_stops_nobody() {
         let mut dying = crate::support::broker::Broker::new(&rig.log);
         assert!(dying.lane.reserve(0));
         let (client_seq, stream) = (ClientSeq(1), StreamId::DEFAULT);
-        let request = Request::Batch { session, client_seq, crc: 0, records: 0, stream, flags: 0 };
+        let request = Request::Batch {
+            session,
+            client_seq,
+            crc: 0,
+            records: 0,
+            stream,
+            flags: 0,
+        };
         dying.lane.push(request.encode());
         drop(dying);
         rig.play(other, "e0:{1} e50:{2}");

@@ -20,7 +20,11 @@ fn send(publisher: &mut Publisher, range: std::ops::RangeInclusive<u64>) {
 }
 
 fn drop_if(is_dropped: bool) -> Fate {
-    if is_dropped { Fate::Drop } else { Fate::Deliver }
+    if is_dropped {
+        Fate::Drop
+    } else {
+        Fate::Deliver
+    }
 }
 
 #[test]
@@ -28,7 +32,10 @@ fn dropped_batch_is_asked_for_sent_again_and_committed_in_its_place() {
     // With no resend timer to speak of, only a retry request can bring the batch back.
     let server = Embedded::start(&["retry.resend_after=1h"]);
     let builder = server.log.publisher().batch_size(0).lanes(3);
-    let mut publisher = builder.faults(|id, copy| drop_if(id.0 == 5 && copy == 0)).open().unwrap();
+    let mut publisher = builder
+        .faults(|id, copy| drop_if(id.0 == 5 && copy == 0))
+        .open()
+        .unwrap();
     send(&mut publisher, 1..=10);
     assert_eq!(publisher.flush().unwrap().resends, 1);
     assert_eq!(texts(&server.log), numbers(1..=10));
@@ -41,8 +48,10 @@ fn dropped_last_batch_is_resent_though_nothing_follows_it() {
     for order in [Order::Unordered, Order::Gapped, Order::Strict] {
         let server = Embedded::start(&["retry.resend_after=5ms"]);
         let builder = server.log.publisher().order(order).batch_size(0);
-        let mut publisher =
-            builder.faults(|id, copy| drop_if(id.0 == 3 && copy < 2)).open().unwrap();
+        let mut publisher = builder
+            .faults(|id, copy| drop_if(id.0 == 3 && copy < 2))
+            .open()
+            .unwrap();
         send(&mut publisher, 1..=3);
         assert_eq!(publisher.flush().unwrap().records, 3);
         assert_eq!(texts(&server.log), numbers(1..=3));
@@ -51,13 +60,24 @@ fn dropped_last_batch_is_resent_though_nothing_follows_it() {
 
 #[test]
 fn invalidated_publisher_learns_its_last_valid_batch_and_is_handed_the_rest() {
-    let server =
-        Embedded::start(&["retry.first_request=1h", "retry.resend_after=1h", "order5.deadline=2s"]);
-    let builder = server.log.publisher().client("gateway").batch_size(0).lanes(2);
+    let server = Embedded::start(&[
+        "retry.first_request=1h",
+        "retry.resend_after=1h",
+        "order5.deadline=2s",
+    ]);
+    let builder = server
+        .log
+        .publisher()
+        .client("gateway")
+        .batch_size(0)
+        .lanes(2);
     let mut publisher = builder.faults(|id, _| drop_if(id.0 == 4)).open().unwrap();
     send(&mut publisher, 1..=9);
     let error = publisher.flush().unwrap_err();
-    assert_eq!((error.code(), error.number()), (ErrorCode::SessionInvalidated, Some(3)));
+    assert_eq!(
+        (error.code(), error.number()),
+        (ErrorCode::SessionInvalidated, Some(3))
+    );
     assert_eq!(texts(&server.log), numbers(1..=3));
 
     let mut successor = server.log.publisher().client("gateway").open().unwrap();
@@ -73,14 +93,24 @@ fn invalidated_publisher_learns_its_last_valid_batch_and_is_handed_the_rest() {
 fn order4_publisher_hears_exactly_which_batches_were_lost_and_goes_on() {
     let server = Embedded::start(&["order4.hold=50ms"]);
     let (reports, outcomes) = mpsc::channel();
-    let builder = server.log.publisher().order(Order::Gapped).batch_size(0).outcomes(reports);
-    let mut publisher = builder.faults(|id, _| drop_if([2, 3].contains(&id.0))).open().unwrap();
+    let builder = server
+        .log
+        .publisher()
+        .order(Order::Gapped)
+        .batch_size(0)
+        .outcomes(reports);
+    let mut publisher = builder
+        .faults(|id, _| drop_if([2, 3].contains(&id.0)))
+        .open()
+        .unwrap();
     send(&mut publisher, 1..=5);
     let error = publisher.flush().unwrap_err();
     assert_eq!((error.code(), error.number()), (ErrorCode::Lost, Some(2)));
     send(&mut publisher, 6..=6);
     publisher.close().unwrap();
-    let lost = outcomes.iter().map(|report| (report.batch.0, report.outcome == Outcome::Lost));
+    let lost = outcomes
+        .iter()
+        .map(|report| (report.batch.0, report.outcome == Outcome::Lost));
     assert!(lost.eq((1..=6).map(|id| (id, [2, 3].contains(&id)))));
     assert_eq!(texts(&server.log), numbers([1, 4, 5, 6]));
 }
@@ -88,8 +118,16 @@ fn order4_publisher_hears_exactly_which_batches_were_lost_and_goes_on() {
 #[test]
 fn records_survive_drops_delays_and_returns_in_every_topology_and_mode() {
     let seed = seed();
-    let cramped = ["hold.per_session=16", "retry.first_request=1ms", "retry.resend_after=10ms"];
-    for variant in ["sequencer.topology=fused", "sequencer.shards=3", "region.coherence=flush"] {
+    let cramped = [
+        "hold.per_session=16",
+        "retry.first_request=1ms",
+        "retry.resend_after=10ms",
+    ];
+    for variant in [
+        "sequencer.topology=fused",
+        "sequencer.shards=3",
+        "region.coherence=flush",
+    ] {
         if variant.ends_with("flush") && !cfg!(target_arch = "x86_64") {
             eprintln!("skipped: flush mode needs x86-64");
             continue;
@@ -102,11 +140,19 @@ fn records_survive_drops_delays_and_returns_in_every_topology_and_mode() {
             1..10 => Fate::Delay(Duration::from_micros(random.u64(..3000))),
             _ => Fate::Deliver,
         };
-        let builder = server.log.publisher().batch_size(0).lanes(4).window(64, u32::MAX);
+        let builder = server
+            .log
+            .publisher()
+            .batch_size(0)
+            .lanes(4)
+            .window(64, u32::MAX);
         let mut publisher = builder.faults(faults).open().unwrap();
         let reader = server.log.reader().follow().reliable().open().unwrap();
         let reading = std::thread::spawn(|| {
-            reader.take(1500).map(|it| String::from_utf8(it.unwrap().data).unwrap()).collect()
+            reader
+                .take(1500)
+                .map(|it| String::from_utf8(it.unwrap().data).unwrap())
+                .collect()
         });
         send(&mut publisher, 1..=1500);
         assert_eq!(publisher.close().unwrap().records, 1500);
@@ -129,7 +175,10 @@ fn threads_that_share_a_session_each_keep_their_own_order() {
     });
     assert_eq!(publisher.flush().unwrap().records, 8000);
     let mut next = [0, 10_000, 20_000, 30_000];
-    for number in texts(&server.log).iter().map(|text| text.parse::<usize>().unwrap()) {
+    for number in texts(&server.log)
+        .iter()
+        .map(|text| text.parse::<usize>().unwrap())
+    {
         assert_eq!(number, next[number / 10_000]);
         next[number / 10_000] += 1;
     }
@@ -141,7 +190,9 @@ fn record_is_published_without_a_flush() {
     let server = Embedded::start(&[]);
     let mut publisher = server.log.publisher().open().unwrap();
     send(&mut publisher, 1..=100);
-    wait_until("all are in the log", || texts(&server.log) == numbers(1..=100));
+    wait_until("all are in the log", || {
+        texts(&server.log) == numbers(1..=100)
+    });
 }
 
 #[test]
@@ -155,7 +206,10 @@ fn claim_sends_only_when_committed_and_keeps_its_place_among_sends() {
     claim.commit();
     send(&mut publisher, 4..=4);
     let totals = publisher.close().unwrap();
-    assert_eq!((totals.first_seq, totals.last_seq), (Some(StreamSeq(1)), Some(StreamSeq(4))));
+    assert_eq!(
+        (totals.first_seq, totals.last_seq),
+        (Some(StreamSeq(1)), Some(StreamSeq(4)))
+    );
     assert_eq!(texts(&server.log), numbers(1..=4));
 }
 
@@ -165,9 +219,16 @@ fn try_send_says_when_there_is_no_room_and_loses_nothing() {
     let reader = server.log.reader().follow().reliable().open().unwrap();
     let mut publisher = server.log.publisher().batch_size(0).open().unwrap();
     let record = |number: u64| format!("{number:10000}").into_bytes();
-    let sent = (0..).take_while(|&it| publisher.try_send(&record(it)).unwrap().is_some()).count();
+    let sent = (0..)
+        .take_while(|&it| publisher.try_send(&record(it)).unwrap().is_some())
+        .count();
     assert!(sent > 50);
-    assert!(reader.take(sent).map(|it| it.unwrap().data).eq((0..sent as u64).map(record)));
+    assert!(
+        reader
+            .take(sent)
+            .map(|it| it.unwrap().data)
+            .eq((0..sent as u64).map(record))
+    );
     assert_eq!(publisher.close().unwrap().records, sent as u64);
 }
 
@@ -175,17 +236,36 @@ fn try_send_says_when_there_is_no_room_and_loses_nothing() {
 fn largest_record_fits_and_one_byte_more_is_refused_without_harm() {
     let server = Embedded::start(&[]);
     let largest = server.log.status().unwrap().max_record as usize;
-    let mut publisher = server.log.publisher().client("n".repeat(64)).open().unwrap();
+    let mut publisher = server
+        .log
+        .publisher()
+        .client("n".repeat(64))
+        .open()
+        .unwrap();
     let error = publisher.send(&vec![0; largest + 1]).unwrap_err();
-    assert_eq!((error.code(), error.number()), (ErrorCode::TooLarge, Some(largest as u64)));
+    assert_eq!(
+        (error.code(), error.number()),
+        (ErrorCode::TooLarge, Some(largest as u64))
+    );
     let mut batch = Batch::new();
     (0..2).for_each(|_| batch.push(&vec![0; largest / 2 + 8]));
-    assert_eq!(publisher.send_batch(&batch).unwrap_err().code(), ErrorCode::TooLarge);
+    assert_eq!(
+        publisher.send_batch(&batch).unwrap_err().code(),
+        ErrorCode::TooLarge
+    );
     for _ in 0..9 {
         publisher.send(&vec![7; largest]).unwrap();
     }
     assert_eq!(publisher.flush().unwrap().last_committed, BatchId(9));
-    let last = server.log.reader().last(1).open().unwrap().next().unwrap().unwrap();
+    let last = server
+        .log
+        .reader()
+        .last(1)
+        .open()
+        .unwrap()
+        .next()
+        .unwrap()
+        .unwrap();
     assert!(last.data == vec![7; largest]);
 }
 
@@ -201,7 +281,10 @@ fn fenced_publisher_is_told_and_commits_nothing_more() {
     send(&mut new, 2..=2);
     new.close().unwrap();
     assert_eq!(texts(&server.log), numbers(1..=2));
-    assert_eq!(server.log.client("gateway", None).unwrap().state, ClientState::Closed);
+    assert_eq!(
+        server.log.client("gateway", None).unwrap().state,
+        ClientState::Closed
+    );
 }
 
 #[test]
@@ -220,7 +303,12 @@ fn publisher_whose_session_expired_just_opens_another() {
 fn publisher_waits_for_a_lane_and_names_the_cause_if_none_comes() {
     let server = Embedded::start(&["region.lanes=1"]);
     let first = server.log.publisher().open().unwrap();
-    let error = server.log.publisher().timeout(Duration::from_millis(20)).open().unwrap_err();
+    let error = server
+        .log
+        .publisher()
+        .timeout(Duration::from_millis(20))
+        .open()
+        .unwrap_err();
     assert_eq!(error.code(), ErrorCode::NoFreeLane);
     let waiting = server.log.publisher();
     let waiting = std::thread::spawn(|| waiting.open()?.close());
@@ -234,21 +322,43 @@ fn without_a_journal_durable_is_refused_and_a_stop_hands_batches_back() {
     assert!(server.log.publisher().ack(Ack::Durable).open().is_err());
     let mut publisher = server.log.publisher().open().unwrap();
     server.sequencer = None;
-    let error = publisher.send(b"late").and_then(|_| publisher.flush()).unwrap_err();
+    let error = publisher
+        .send(b"late")
+        .and_then(|_| publisher.flush())
+        .unwrap_err();
     assert_eq!(error.code(), ErrorCode::NoServer);
-    assert!(publisher.take_uncommitted().iter().flat_map(Batch::records).eq([b"late"]));
+    assert!(
+        publisher
+            .take_uncommitted()
+            .iter()
+            .flat_map(Batch::records)
+            .eq([b"late"])
+    );
 }
 
 #[test]
 fn flush_fails_when_a_batch_is_handed_back_though_a_later_one_is_committed() {
     let server = Embedded::start(&["retry.resend_after=1h"]);
-    let builder = || server.log.publisher().client("c").order(Order::Unordered).batch_size(0);
+    let builder = || {
+        server
+            .log
+            .publisher()
+            .client("c")
+            .order(Order::Unordered)
+            .batch_size(0)
+    };
     let mut publisher = builder().faults(|id, _| drop_if(id.0 == 1)).open().unwrap();
     send(&mut publisher, 1..=2);
     wait_until("the second is committed", || texts(&server.log) == ["2"]);
     let _successor = builder().open().unwrap();
     assert_eq!(publisher.flush().unwrap_err().code(), ErrorCode::Fenced);
-    assert!(publisher.take_uncommitted().iter().flat_map(Batch::records).eq([b"1"]));
+    assert!(
+        publisher
+            .take_uncommitted()
+            .iter()
+            .flat_map(Batch::records)
+            .eq([b"1"])
+    );
 }
 
 #[test]
@@ -292,12 +402,21 @@ fn cannot_retry_that_came_before_its_turn_is_repeated_at_its_turn() {
         outbox.push((), 1);
         outbox.sent(BatchId(id), handover, now);
     }
-    outbox.notice(Notice::Retry { session: SessionId(1), first: ClientSeq(2), last: ClientSeq(2) });
+    outbox.notice(Notice::Retry {
+        session: SessionId(1),
+        first: ClientSeq(2),
+        last: ClientSeq(2),
+    });
     outbox.sent(BatchId(2), Handover::Lodged, now);
     outbox.verdict(BatchId(2), Verdict::Noted, GlobalSeq(1), now);
     outbox.tick(now);
     assert_eq!(outbox.errand(), None);
-    outbox.verdict(BatchId(1), Verdict::Committed(StreamSeq(1)), GlobalSeq(2), now);
+    outbox.verdict(
+        BatchId(1),
+        Verdict::Committed(StreamSeq(1)),
+        GlobalSeq(2),
+        now,
+    );
     outbox.pop();
     outbox.tick(now);
     assert_eq!(outbox.errand(), Some(Errand::CannotRetry(BatchId(2))));
@@ -340,7 +459,9 @@ fn flood_of_any_sizes_arrives_whole_and_in_order_through_pauses_and_clones() {
         let server = server;
         let reading = scope.spawn(|| {
             let pairs = records().zip(reader);
-            pairs.take_while(|(sent, read)| read.as_ref().unwrap().data == *sent).count()
+            pairs
+                .take_while(|(sent, read)| read.as_ref().unwrap().data == *sent)
+                .count()
         });
         let mut publisher = server.log.publisher().open().unwrap();
         for record in records() {
@@ -353,7 +474,9 @@ fn flood_of_any_sizes_arrives_whole_and_in_order_through_pauses_and_clones() {
             publisher.send(record).unwrap();
         }
         // The last records linger with no flush, and the reader must get them all the same.
-        wait_until("every record is committed", || counter(&server.log, "records") == 500_000);
+        wait_until("every record is committed", || {
+            counter(&server.log, "records") == 500_000
+        });
         assert_eq!(publisher.close().unwrap().records, 500_000);
         assert_eq!(reading.join().unwrap(), 500_000);
     });
@@ -376,7 +499,9 @@ fn clone_sends_and_flushes_on_the_thread_that_holds_a_claim() {
             let record = [b'0' + first];
             {
                 let mut sending = std::pin::pin!(clone.send_async(&record));
-                wait_until("the send ends", || sending.as_mut().poll(&mut context).is_ready());
+                wait_until("the send ends", || {
+                    sending.as_mut().poll(&mut context).is_ready()
+                });
             }
             let earlier = clone.send(&[b'0' + first + 1]).unwrap();
             assert_eq!(clone.flush().unwrap().records, 2);
@@ -400,7 +525,10 @@ fn claim_that_outlives_its_session_is_handed_back() {
     claim.bytes().copy_from_slice(b"late");
 
     let _successor = open();
-    let fenced = clone.send(b"early").and_then(|_| clone.flush()).unwrap_err();
+    let fenced = clone
+        .send(b"early")
+        .and_then(|_| clone.flush())
+        .unwrap_err();
     assert_eq!(fenced.code(), ErrorCode::Fenced);
     clone.take_uncommitted();
 

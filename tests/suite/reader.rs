@@ -104,7 +104,10 @@ fn damaged_batch_is_reported_and_the_reader_goes_on() {
     });
     broker.send(session, 2);
     let mut reader = log.reader().follow().open().unwrap();
-    assert_eq!(reader.next().unwrap().unwrap_err().code(), ErrorCode::Corrupt);
+    assert_eq!(
+        reader.next().unwrap().unwrap_err().code(),
+        ErrorCode::Corrupt
+    );
     assert_eq!(reader.next().unwrap().unwrap().data, b"2");
 }
 
@@ -113,15 +116,26 @@ fn gaps_and_invalidations_reach_a_reader_that_asks_with_their_clients_names() {
     let Embedded { log, .. } = &Embedded::start(&["order4.hold=1ms", "order5.deadline=1ms"]);
     let mut reader = log.reader().follow().events().open().unwrap();
     let mut broker = Broker::new(log);
-    let gap = EventKind::Gap { first: ClientSeq(1), last: ClientSeq(2) };
-    let invalidated = EventKind::Invalidated { last_valid: ClientSeq(0) };
-    for (name, order, kind) in
-        [("strict", Order::Strict, invalidated), ("lossy", Order::Gapped, gap)]
-    {
+    let gap = EventKind::Gap {
+        first: ClientSeq(1),
+        last: ClientSeq(2),
+    };
+    let invalidated = EventKind::Invalidated {
+        last_valid: ClientSeq(0),
+    };
+    for (name, order, kind) in [
+        ("strict", Order::Strict, invalidated),
+        ("lossy", Order::Gapped, gap),
+    ] {
         let session = broker.open(Some(name), order);
         broker.send(session, 3);
-        let Some(Item::Event(event)) = reader.next_item().unwrap() else { panic!("no event") };
-        assert_eq!((event.client, event.session, event.kind), (Some(name), session, kind));
+        let Some(Item::Event(event)) = reader.next_item().unwrap() else {
+            panic!("no event")
+        };
+        assert_eq!(
+            (event.client, event.session, event.kind),
+            (Some(name), session, kind)
+        );
     }
 }
 

@@ -28,7 +28,10 @@ fn file_comes_back_exactly_once_through_100_kills_at_random_moments() {
     let (parts, fed) = std::sync::mpsc::channel::<&[u8]>();
     let (mut life, mut early_kills) = (Duration::from_millis(3), 0);
     std::thread::scope(|scope| {
-        scope.spawn(move || fed.into_iter().for_each(|part| stdin.write_all(part).unwrap()));
+        scope.spawn(move || {
+            fed.into_iter()
+                .for_each(|part| stdin.write_all(part).unwrap())
+        });
         for part in input.chunks(input.len().div_ceil(100)) {
             let shards = format!("sequencer.shards={}", random.usize(1..4));
             let backend = format!("io.backend={}", random.choice(["auto", "poll"]).unwrap());
@@ -73,7 +76,10 @@ fn resume_finishes_a_file_exactly_once_after_publisher_server_and_region_die() {
     }
     site.serve(&[]);
     let resume = || {
-        site.feed(&["publish", "--client=p", "--resume", "--json"], &input).wait().json().remove(0)
+        site.feed(&["publish", "--client=p", "--resume", "--json"], &input)
+            .wait()
+            .json()
+            .remove(0)
     };
     let finished = resume();
     assert_eq!(
@@ -88,7 +94,11 @@ fn resume_finishes_a_file_exactly_once_after_publisher_server_and_region_die() {
 fn resume_refuses_other_input_and_a_run_without_it_starts_the_count_again() {
     let site = Site::serving(&[]);
     let publish = |flags: &[&str], input: &str| {
-        site.feed(&[&["publish", "--client=p"], flags].concat(), input.as_bytes()).wait()
+        site.feed(
+            &[&["publish", "--client=p"], flags].concat(),
+            input.as_bytes(),
+        )
+        .wait()
     };
     publish(&[], "a\nb\n").ok();
     publish(&["--resume"], "a\nB\nc\n").fails(1, &["first 2 records of the input differ"]);
@@ -110,9 +120,10 @@ fn clients_ride_through_clean_restarts_and_a_lost_region_while_the_settings_chan
     let mut reader = site.reliable_reader(&["--count=40000"]);
     let mut publisher = site.start(&["publish"]);
     let (mut stdin, mut parts) = (publisher.stdin(), input.chunks(input.len().div_ceil(4)));
-    for changes in
-        [["sequencer.shards=3", "region.lanes=2"], ["sequencer.shards=1", "region.size=32MiB"]]
-    {
+    for changes in [
+        ["sequencer.shards=3", "region.lanes=2"],
+        ["sequencer.shards=1", "region.size=32MiB"],
+    ] {
         stdin.write_all(parts.next().unwrap()).unwrap();
         site.stop();
         assert!(is_empty(site.memory.path()));
@@ -136,9 +147,15 @@ fn clients_give_up_when_no_server_comes_back_in_time() {
     // It says so although its input stays open.
     let mut stdin = publisher.stdin();
     stdin.write_all(b"x\n").unwrap();
-    publisher.wait().fails(1, &["OUTCOME_UNKNOWN", "has died", "0 of the 1 records"]);
-    reader.wait().fails(1, &["NO_SERVER", "none has taken its place"]);
-    site.feed(&["publish"], b"y\n").wait().fails(1, &["NO_SERVER"]);
+    publisher
+        .wait()
+        .fails(1, &["OUTCOME_UNKNOWN", "has died", "0 of the 1 records"]);
+    reader
+        .wait()
+        .fails(1, &["NO_SERVER", "none has taken its place"]);
+    site.feed(&["publish"], b"y\n")
+        .wait()
+        .fails(1, &["NO_SERVER"]);
 }
 
 #[test]
@@ -147,7 +164,10 @@ fn invalidation_gap_and_held_batch_all_outlive_a_crash() {
     let mut broker = Broker::new(&site.log());
     let [broken, gapped, holding] =
         [Order::Strict, Order::Gapped, Order::Strict].map(|it| broker.open(None, it));
-    broker.write(&[], |_| Request::CannotRetry { session: broken, client_seq: ClientSeq(1) });
+    broker.write(&[], |_| Request::CannotRetry {
+        session: broken,
+        client_seq: ClientSeq(1),
+    });
     broker.send(holding, 2);
     broker.send(gapped, 2);
     wait_until("the gap is declared", || site.status("/counters/gaps") == 1);
@@ -165,7 +185,9 @@ fn invalidation_gap_and_held_batch_all_outlive_a_crash() {
     );
     assert_eq!(answer(gapped), Verdict::Lost);
     assert!(matches!(answer(holding), Verdict::Committed(_)));
-    wait_until("the held batch follows", || texts(&site.log()) == ["2", "1", "2"]);
+    wait_until("the held batch follows", || {
+        texts(&site.log()) == ["2", "1", "2"]
+    });
     assert_eq!(site.status("/counters/shadow_differences"), 0);
 }
 
@@ -185,11 +207,19 @@ fn reader_and_publisher_are_told_when_what_was_only_ordered_is_lost() {
     publisher.flush().unwrap();
     assert_eq!(ordered.nth(1).unwrap().unwrap().data, b"doomed");
     site.lose_region();
-    saved.iter().for_each(|(bytes, path)| std::fs::write(path, bytes).unwrap());
+    saved
+        .iter()
+        .for_each(|(bytes, path)| std::fs::write(path, bytes).unwrap());
     site.serve(&[]);
 
-    assert_eq!(ordered.next().unwrap().unwrap_err().code(), ErrorCode::Rewound);
-    let error = publisher.send(b"next").and_then(|_| publisher.flush()).unwrap_err();
+    assert_eq!(
+        ordered.next().unwrap().unwrap_err().code(),
+        ErrorCode::Rewound
+    );
+    let error = publisher
+        .send(b"next")
+        .and_then(|_| publisher.flush())
+        .unwrap_err();
     assert_eq!(error.code(), ErrorCode::SessionInvalidated, "{error}");
     site.publish(b"2\n");
     assert_eq!(texts(&log), numbers(1..=2));
@@ -215,8 +245,10 @@ fn region_is_adopted_after_a_remount_and_is_left_alone_by_a_copy() {
 
 #[test]
 fn stepped_sequencer_goes_on_with_the_log_of_the_one_before() {
-    let (dir, settings) =
-        (tempfile::tempdir().unwrap(), Settings::default().with("region.size", "16MiB").unwrap());
+    let (dir, settings) = (
+        tempfile::tempdir().unwrap(),
+        Settings::default().with("region.size", "16MiB").unwrap(),
+    );
     for round in 1..=3 {
         let mut sequencer = SteppedSequencer::start(&dir, &settings).unwrap();
         let mut publisher = sequencer.log().publisher().start().unwrap();
@@ -225,7 +257,10 @@ fn stepped_sequencer_goes_on_with_the_log_of_the_one_before() {
             !sequencer.step() && publisher.try_flush().unwrap().is_some()
         });
     }
-    assert_eq!(texts(&embarcadero::Log::attach(&dir).unwrap()), numbers(1..=3));
+    assert_eq!(
+        texts(&embarcadero::Log::attach(&dir).unwrap()),
+        numbers(1..=3)
+    );
 }
 
 #[test]
@@ -250,18 +285,39 @@ fn refused_start_costs_nothing() {
 
 /// Makes `io_uring_setup` fail with `EPERM`, as Docker's default profile does.
 fn block_io_uring() -> std::io::Result<()> {
-    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let step = |code: u32, jf, k| libc::sock_filter {
+        code: code as u16,
+        jt: 0,
+        jf,
+        k,
+    };
     let mut steps = [
         step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        step(libc::BPF_JMP | libc::BPF_JEQ, 1, libc::SYS_io_uring_setup as u32),
-        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
+        step(
+            libc::BPF_JMP | libc::BPF_JEQ,
+            1,
+            libc::SYS_io_uring_setup as u32,
+        ),
+        step(
+            libc::BPF_RET,
+            0,
+            libc::SECCOMP_RET_ERRNO | libc::EPERM as u32,
+        ),
         step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
     ];
-    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    let program = libc::sock_fprog {
+        len: steps.len() as u16,
+        filter: steps.as_mut_ptr(),
+    };
     nix::sys::prctl::set_no_new_privs()?;
     // SAFETY: the kernel only reads the program, which outlives the call.
-    let result =
-        unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program) };
+    let result = unsafe {
+        libc::prctl(
+            libc::PR_SET_SECCOMP,
+            libc::SECCOMP_MODE_FILTER,
+            &raw const program,
+        )
+    };
     Ok(nix::errno::Errno::result(result).map(drop)?)
 }
 
@@ -274,7 +330,9 @@ fn plain_writes_are_chosen_where_io_uring_is_blocked() {
         unsafe { command.pre_exec(block_io_uring) };
         command
     });
-    Process::start(&mut insisting).wait().fails(1, &["cannot use io_uring"]);
+    Process::start(&mut insisting)
+        .wait()
+        .fails(1, &["cannot use io_uring"]);
     site.serve_with(&mut choosing);
     site.publish(&input);
     assert!(site.stop().contains("written with pwrite"));
@@ -287,7 +345,9 @@ fn clients_that_come_while_the_server_starts_neither_stop_it_nor_miss_it() {
     let mut site = Site::serving(&[]);
     for round in 0..10 {
         site.stop();
-        site.server = Some(Process::start(&mut site.serve_command(&["region.size=48MiB"])));
+        site.server = Some(Process::start(
+            &mut site.serve_command(&["region.size=48MiB"]),
+        ));
         let (log, mut readers) = (site.log(), Vec::new());
         while !site.server().stderr().contains("serving") {
             assert!(!site.server().has_ended());
@@ -298,7 +358,11 @@ fn clients_that_come_while_the_server_starts_neither_stop_it_nor_miss_it() {
             }
         }
         site.publish(b"x\n");
-        assert!(readers.iter_mut().all(|reader| reader.next().unwrap().unwrap().data == b"x"));
+        assert!(
+            readers
+                .iter_mut()
+                .all(|reader| reader.next().unwrap().unwrap().data == b"x")
+        );
     }
 }
 
@@ -309,7 +373,11 @@ fn publisher_that_was_idle_through_a_stop_gives_up_in_time_when_it_sends() {
     site.await_sessions(1);
     site.stop();
     let maps = format!("/proc/{}/maps", publisher.id());
-    wait_until("it has let go", || !std::fs::read_to_string(&maps).unwrap().contains("/dev/shm"));
+    wait_until("it has let go", || {
+        !std::fs::read_to_string(&maps).unwrap().contains("/dev/shm")
+    });
     publisher.stdin().write_all(b"x\n").unwrap();
-    publisher.wait().fails(1, &["NO_SERVER", "has stopped", "0 of the 1 records"]);
+    publisher
+        .wait()
+        .fails(1, &["NO_SERVER", "has stopped", "0 of the 1 records"]);
 }

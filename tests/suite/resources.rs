@@ -16,16 +16,29 @@ use crate::support::{counter, seed, wait_until};
 #[test]
 fn sequencer_allocates_nothing_whatever_arrives() {
     for topology in ["sequencer.topology=fused", "sequencer.shards=3"] {
-        let mut rig =
-            Rig::new(&[topology, "hold.per_session=3", "order4.ban_gaps=10", "keys.ttl=500ms"]);
+        let mut rig = Rig::new(&[
+            topology,
+            "hold.per_session=3",
+            "order4.ban_gaps=10",
+            "keys.ttl=500ms",
+        ]);
         let mut random = fastrand::Rng::with_seed(seed());
-        let orders = [Order::AtMostOnce, Order::Unordered, Order::Gapped, Order::Strict];
+        let orders = [
+            Order::AtMostOnce,
+            Order::Unordered,
+            Order::Gapped,
+            Order::Strict,
+        ];
         let (mut sessions, mut allocations) = (Vec::new(), 0);
         for round in 0..4000 {
             let broker = &mut rig.brokers[round % 2];
             if round % 8 == 0 {
                 let name = format!("client {}", random.u8(..40));
-                broker.try_open(random.bool().then_some(&name), orders[random.usize(..4)], 100);
+                broker.try_open(
+                    random.bool().then_some(&name),
+                    orders[random.usize(..4)],
+                    100,
+                );
             }
             let kinds = [
                 ChangeKind::CreatePublic,
@@ -34,7 +47,11 @@ fn sequencer_allocates_nothing_whatever_arrives() {
                 ChangeKind::Revoke,
             ];
             let (kind, stream) = (kinds[random.usize(..4)], StreamId(random.u32(..40)));
-            let text = if kind.creates() { format!("stream {round}") } else { "user:test".into() };
+            let text = if kind.creates() {
+                format!("stream {round}")
+            } else {
+                "user:test".into()
+            };
             broker.write(text.as_bytes(), |crc| Request::Change { kind, stream, crc });
             for (_, verdict) in broker.verdicts.drain(..) {
                 if let Verdict::Opened(session) = verdict {
@@ -71,7 +88,10 @@ fn sequencer_allocates_nothing_whatever_arrives() {
         ] {
             assert!(rig.count(counter) > 0, "the load had no {counter:?}");
         }
-        assert_eq!(allocation_counter::measure(|| drop(sessions.clone())).count_total, 1);
+        assert_eq!(
+            allocation_counter::measure(|| drop(sessions.clone())).count_total,
+            1
+        );
     }
 }
 
@@ -100,7 +120,12 @@ fn cpu_time(process: &Process) -> Duration {
     let threads = fs::read_dir(format!("/proc/{}/task", process.id())).unwrap();
     let nanoseconds = threads.map(|thread| {
         let statistics = fs::read_to_string(thread.unwrap().path().join("schedstat")).unwrap();
-        statistics.split(' ').next().unwrap().parse::<u64>().unwrap()
+        statistics
+            .split(' ')
+            .next()
+            .unwrap()
+            .parse::<u64>()
+            .unwrap()
     });
     Duration::from_nanos(nanoseconds.sum())
 }
@@ -112,9 +137,14 @@ fn idle_server_reader_and_publisher_use_under_3_percent_of_a_core() {
     }
     let site = Site::serving(&["region.lanes=32"]);
     let (reader, publisher) = (site.reliable_reader(&[]), site.start(&["publish"]));
-    wait_until("the publisher is open", || site.status("/counters/sessions") == 1);
+    wait_until("the publisher is open", || {
+        site.status("/counters/sessions") == 1
+    });
     let used = || {
-        [site.server.as_ref().unwrap(), &reader, &publisher].map(cpu_time).iter().sum::<Duration>()
+        [site.server.as_ref().unwrap(), &reader, &publisher]
+            .map(cpu_time)
+            .iter()
+            .sum::<Duration>()
     };
     let (before, since) = (used(), Instant::now());
     std::thread::sleep(Duration::from_secs(3));
@@ -129,18 +159,30 @@ fn everything_works_confined_to_one_cpu() {
     // Children inherit this thread's affinity.
     let confined = std::thread::spawn(move || {
         assert!(cores::pin(core));
-        for variant in ["sequencer.topology=auto", "sequencer.shards=2", "profile=dedicated"] {
+        for variant in [
+            "sequencer.topology=auto",
+            "sequencer.shards=2",
+            "profile=dedicated",
+        ] {
             let mut site = Site::serving(&[variant]);
-            assert!(site.server().stderr().contains(&format!("on core {core}\n")));
+            assert!(
+                site.server()
+                    .stderr()
+                    .contains(&format!("on core {core}\n"))
+            );
             let input = lines("p", 30_000, 200);
             let mut reader = site.reliable_reader(&["--count=30000"]);
             site.feed(&["publish"], &input).wait().ok();
             assert!(reader.wait().ok() == input);
         }
         let input = Site::new();
-        Process::start(Command::new(PROGRAM).arg("demo").arg(input.file(&lines("p", 5000, 80))))
-            .wait()
-            .ok();
+        Process::start(
+            Command::new(PROGRAM)
+                .arg("demo")
+                .arg(input.file(&lines("p", 5000, 80))),
+        )
+        .wait()
+        .ok();
     });
     confined.join().unwrap();
 }

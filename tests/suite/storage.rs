@@ -16,20 +16,30 @@ const SMALL_SEGMENTS: &str = "journal.segment_size=256KiB";
 
 fn bytes_read(pid: &str) -> u64 {
     let io = fs::read_to_string(format!("/proc/{pid}/io")).unwrap();
-    io.lines().find_map(|line| line.strip_prefix("rchar: ")).unwrap().parse().unwrap()
+    io.lines()
+        .find_map(|line| line.strip_prefix("rchar: "))
+        .unwrap()
+        .parse()
+        .unwrap()
 }
 
 #[test]
 fn reading_starts_anywhere_without_scanning_with_a_server_and_without() {
     let mut random = fastrand::Rng::with_seed(seed());
-    let (mut site, input) =
-        (Site::serving(&["journal.segment_size=8MiB"]), lines("p", 400_000, 200));
+    let (mut site, input) = (
+        Site::serving(&["journal.segment_size=8MiB"]),
+        lines("p", 400_000, 200),
+    );
     site.publish(&input);
     let log = site.log();
     for _ in ["served", "at rest"] {
-        for record in [1, 400_000].into_iter().chain((0..20).map(|_| random.u64(1..400_000))) {
-            let before =
-                fs::exists("/proc/thread-self/io").unwrap().then(|| bytes_read("thread-self"));
+        for record in [1, 400_000]
+            .into_iter()
+            .chain((0..20).map(|_| random.u64(1..400_000)))
+        {
+            let before = fs::exists("/proc/thread-self/io")
+                .unwrap()
+                .then(|| bytes_read("thread-self"));
             let first = |builder: embarcadero::ReaderBuilder| {
                 builder.open().unwrap().next().unwrap().unwrap()
             };
@@ -47,7 +57,10 @@ fn reading_starts_anywhere_without_scanning_with_a_server_and_without() {
                     || first(log.reader().from(since.stream_seq.0 - 1)).time < found.time
             );
             let read = before.map_or(0, |before| bytes_read("thread-self") - before);
-            assert!(read < input.len() as u64 / 3, "five starts have read {read} bytes");
+            assert!(
+                read < input.len() as u64 / 3,
+                "five starts have read {read} bytes"
+            );
         }
         assert_eq!(log.reader().from(400_001).open().unwrap().count(), 0);
         if site.server.is_some() {
@@ -78,8 +91,11 @@ fn lapped_reader_goes_on_from_the_journal_and_back_into_the_live_tail() {
 fn batch_that_its_publisher_has_damaged_keeps_its_numbers_and_is_reported() {
     let mut site = Site::serving(&[]);
     let mut broker = Broker::new(&site.log());
-    let (session, client_seq, stream) =
-        (broker.open(None, Order::Strict), ClientSeq(1), StreamId::DEFAULT);
+    let (session, client_seq, stream) = (
+        broker.open(None, Order::Strict),
+        ClientSeq(1),
+        StreamId::DEFAULT,
+    );
     broker.write(b"garbled", |crc| Request::Batch {
         session,
         client_seq,
@@ -91,15 +107,23 @@ fn batch_that_its_publisher_has_damaged_keeps_its_numbers_and_is_reported() {
     broker.send(session, 2);
     site.stop();
     let mut reader = site.log().reader().open().unwrap();
-    assert_eq!(reader.next().unwrap().unwrap_err().code(), ErrorCode::Corrupt);
+    assert_eq!(
+        reader.next().unwrap().unwrap_err().code(),
+        ErrorCode::Corrupt
+    );
     assert_eq!(reader.next().unwrap().unwrap().stream_seq.0, 3);
     assert_eq!(site.run(&["verify", "--json"]).json()[0]["void_records"], 2);
 }
 
 #[test]
 fn retention_by_size_keeps_the_newest_and_all_state_and_spares_a_reliable_reader() {
-    let (mut site, input) = (Site::serving(&["journal.retain_size=1MiB"]), lines("p", 50_000, 200));
-    site.feed(&["publish", "--client=early"], b"first\n").wait().ok();
+    let (mut site, input) = (
+        Site::serving(&["journal.retain_size=1MiB"]),
+        lines("p", 50_000, 200),
+    );
+    site.feed(&["publish", "--client=early"], b"first\n")
+        .wait()
+        .ok();
     site.run(&["cursor", "set", "c", "1"]).ok();
     let log = site.log();
     let [mut slow, reliable] =
@@ -109,20 +133,31 @@ fn retention_by_size_keeps_the_newest_and_all_state_and_spares_a_reliable_reader
     assert_eq!(reliable.map(Result::unwrap).take(50_001).count(), 50_001);
     publisher.wait().ok();
 
-    let size =
-        || site.segments().iter().filter_map(|it| Some(fs::metadata(it).ok()?.len())).sum::<u64>();
+    let size = || {
+        site.segments()
+            .iter()
+            .filter_map(|it| Some(fs::metadata(it).ok()?.len()))
+            .sum::<u64>()
+    };
     wait_until("the journal is short", || size() < 3 << 19);
     assert!(size() >= 1 << 20);
-    assert_eq!(slow.find_map(Result::err).unwrap().code(), ErrorCode::Trimmed);
+    assert_eq!(
+        slow.find_map(Result::err).unwrap().code(),
+        ErrorCode::Trimmed
+    );
     site.stop();
     site.serve(&[]);
     let first_kept = log.reader().from(1).open().unwrap_err().number().unwrap();
     assert!(site.run(&["read"]).ok() == split_lines(&input, first_kept as usize - 2).1);
-    site.run(&["read", "--cursor=c"]).fails(1, &["TRIMMED", &first_kept.to_string()]);
+    site.run(&["read", "--cursor=c"])
+        .fails(1, &["TRIMMED", &first_kept.to_string()]);
     assert_eq!(
-        site.feed(&["publish", "--client=early", "--resume", "--json"], b"first\nsecond\n")
-            .wait()
-            .json()[0]["first_seq"],
+        site.feed(
+            &["publish", "--client=early", "--resume", "--json"],
+            b"first\nsecond\n"
+        )
+        .wait()
+        .json()[0]["first_seq"],
         50_002
     );
     site.run(&["verify"]).ok();
@@ -135,24 +170,37 @@ fn retention_by_age_empties_an_idle_log_and_its_numbers_go_on() {
     wait_until("they are gone", || site.run(&["read"]).ok().is_empty());
     site.lose_region();
     site.serve(&[]);
-    assert_eq!(site.feed(&["publish", "--json"], b"c\n").wait().json()[0]["first_seq"], 3);
+    assert_eq!(
+        site.feed(&["publish", "--json"], b"c\n").wait().json()[0]["first_seq"],
+        3
+    );
 }
 
 #[test]
 fn backup_of_a_live_log_has_all_that_was_acknowledged_and_can_be_served_beside_it() {
     for retention in ["journal.retain_size=off", "journal.retain_size=8MiB"] {
-        let (site, input) = (Site::serving(&[SMALL_SEGMENTS, retention]), lines("p", 150_000, 200));
-        site.feed(&["publish", "--client=p"], split_lines(&input, 100_000).0).wait().ok();
-        let (mut copy, mut publisher) =
-            (Site::new(), site.feed(&["publish", "--client=p", "--resume"], &input));
+        let (site, input) = (
+            Site::serving(&[SMALL_SEGMENTS, retention]),
+            lines("p", 150_000, 200),
+        );
+        site.feed(&["publish", "--client=p"], split_lines(&input, 100_000).0)
+            .wait()
+            .ok();
+        let (mut copy, mut publisher) = (
+            Site::new(),
+            site.feed(&["publish", "--client=p", "--resume"], &input),
+        );
         site.run(&["verify"]).ok();
         site.run(&["backup", copy.dir.to_str().unwrap()]).ok();
-        site.run(&["backup", copy.dir.to_str().unwrap()]).fails(1, &["is not empty"]);
+        site.run(&["backup", copy.dir.to_str().unwrap()])
+            .fails(1, &["is not empty"]);
         publisher.wait().ok();
 
         copy.serve(&[]);
-        let finished =
-            copy.feed(&["publish", "--client=p", "--resume", "--json"], &input).wait().json();
+        let finished = copy
+            .feed(&["publish", "--client=p", "--resume", "--json"], &input)
+            .wait()
+            .json();
         assert!(finished[0]["skipped"].as_u64() >= Some(100_000));
         let read = copy.run(&["read"]).ok();
         assert!(
@@ -202,12 +250,20 @@ fn on_a_full_disk_publishers_wait_and_reads_and_restarts_work() {
         r#"mount -t tmpfs -o size=6m none "$0" && echo mounted && cat"#,
     ]);
     let mut holder = Process::start(holder.arg(mount.path()).stdin(Stdio::piped()));
-    wait_until("it has tried", || holder.has_ended() || !holder.stdout().is_empty());
+    wait_until("it has tried", || {
+        holder.has_ended() || !holder.stdout().is_empty()
+    });
     if holder.has_ended() {
-        return eprintln!("skipped: no small file system can be mounted here: {}", holder.stderr());
+        return eprintln!(
+            "skipped: no small file system can be mounted here: {}",
+            holder.stderr()
+        );
     }
-    let disk =
-        std::path::PathBuf::from(format!("/proc/{}/root{}", holder.id(), mount.path().display()));
+    let disk = std::path::PathBuf::from(format!(
+        "/proc/{}/root{}",
+        holder.id(),
+        mount.path().display()
+    ));
     site.dir = disk.join("log");
     fs::write(disk.join("ballast"), vec![1; 4 << 20]).unwrap();
     site.serve(&[SMALL_SEGMENTS]);
@@ -215,7 +271,9 @@ fn on_a_full_disk_publishers_wait_and_reads_and_restarts_work() {
     let input = lines("p", 40_000, 200);
     let mut publisher = site.feed(&["publish"], &input);
     for round in 0..3 {
-        wait_until("the disk is full", || site.status("/counters/disk_full") == 1);
+        wait_until("the disk is full", || {
+            site.status("/counters/disk_full") == 1
+        });
         let read = site.run(&["read"]).ok();
         assert!(input.starts_with(&read) && read.len() > 1 << 20);
         assert!(!publisher.has_ended());
@@ -242,13 +300,18 @@ fn memory_descriptors_and_the_work_of_a_restart_stay_flat_while_ten_times_more_i
     let [before, after] = [1, 10].map(|rounds| {
         (0..rounds).for_each(|_| stdin.write_all(&input).unwrap());
         written += rounds * 20_000;
-        wait_until("it is durable", || log.reader().from(written).open().unwrap().next().is_some());
+        wait_until("it is durable", || {
+            log.reader().from(written).open().unwrap().next().is_some()
+        });
         // The least of a few looks, since a snapshot in the making has some of each.
         let look = |_| {
             std::thread::sleep(std::time::Duration::from_millis(40));
             let processes = [site.server.as_ref().unwrap(), &publisher];
-            let descriptors =
-                processes.map(|it| fs::read_dir(format!("/proc/{}/fd", it.id())).unwrap().count());
+            let descriptors = processes.map(|it| {
+                fs::read_dir(format!("/proc/{}/fd", it.id()))
+                    .unwrap()
+                    .count()
+            });
             (descriptors, processes.map(|it| it.status_field("RssAnon:")))
         };
         (0..10).map(look).min().unwrap()

@@ -50,7 +50,11 @@ impl Driver {
         // The receiver has time to spare and the sender has none. Left to the scheduler, the driver
         // sometimes settles beside the sender, and the rate falls by half or more.
         let running = on_receivers_core(|| AeronDriver::launch_embedded_guard(context, false))?;
-        Ok(Self { _running: running, _scratch: scratch, dir })
+        Ok(Self {
+            _running: running,
+            _scratch: scratch,
+            dir,
+        })
     }
 
     fn client(&self) -> Result<Aeron> {
@@ -68,10 +72,17 @@ impl Driver {
 
 impl Transport for Driver {
     fn sender(&self, channel: Channel) -> Result<impl Sender> {
-        let adding = self.client()?.async_add_exclusive_publication(IPC, channel as i32)?;
-        let publication = adding.poll_blocking(TIMEOUT).context("cannot add a publication")?;
+        let adding = self
+            .client()?
+            .async_add_exclusive_publication(IPC, channel as i32)?;
+        let publication = adding
+            .poll_blocking(TIMEOUT)
+            .context("cannot add a publication")?;
         until(|| publication.is_connected())?;
-        Ok(Publication { publication, claim: AeronBufferClaim::new_zeroed_on_stack() })
+        Ok(Publication {
+            publication,
+            claim: AeronBufferClaim::new_zeroed_on_stack(),
+        })
     }
 
     fn receiver(&self, channel: Channel) -> Result<impl Receiver> {
@@ -81,11 +92,18 @@ impl Transport for Driver {
             Handlers::NONE,
             Handlers::NONE,
         )?;
-        let subscription = adding.poll_blocking(TIMEOUT).context("cannot add a subscription")?;
+        let subscription = adding
+            .poll_blocking(TIMEOUT)
+            .context("cannot add a subscription")?;
         until(|| subscription.is_connected())?;
         // Polling the one image saves the subscription's round of its images.
-        let image = subscription.image_at_index(0).context("the publisher has gone")?;
-        Ok(Subscription { image, _subscription: subscription })
+        let image = subscription
+            .image_at_index(0)
+            .context("the publisher has gone")?;
+        Ok(Subscription {
+            image,
+            _subscription: subscription,
+        })
     }
 }
 

@@ -27,9 +27,16 @@ impl Domain {
         let root = TempDir::with_prefix_in("embarcadero-peers-", "/dev/shm")?;
         let prefix = format!("{}_", root.path().file_name().unwrap_or_default().display());
         let mut config = Config::default();
-        config.global.set_root_path(&Path::new(root.path().as_os_str().as_encoded_bytes())?);
+        config
+            .global
+            .set_root_path(&Path::new(root.path().as_os_str().as_encoded_bytes())?);
         config.global.prefix = FileName::new(prefix.as_bytes())?;
-        Ok(Self { config, size, prefix, _root: root })
+        Ok(Self {
+            config,
+            size,
+            prefix,
+            _root: root,
+        })
     }
 
     fn service(&self, channel: Channel) -> Result<PortFactory<ipc::Service, [u8], ()>> {
@@ -53,8 +60,16 @@ impl Domain {
 impl Drop for Domain {
     /// iceoryx2 leaves a segment for the whole domain behind it.
     fn drop(&mut self) {
-        for entry in std::fs::read_dir("/dev/shm").into_iter().flatten().flatten() {
-            if entry.file_name().as_encoded_bytes().starts_with(self.prefix.as_bytes()) {
+        for entry in std::fs::read_dir("/dev/shm")
+            .into_iter()
+            .flatten()
+            .flatten()
+        {
+            if entry
+                .file_name()
+                .as_encoded_bytes()
+                .starts_with(self.prefix.as_bytes())
+            {
                 let _ = std::fs::remove_file(entry.path());
             }
         }
@@ -69,7 +84,10 @@ impl Transport for Domain {
             .initial_max_slice_len(self.size)
             .backpressure_strategy(BackpressureStrategy::RetryUntilDelivered)
             .create()?;
-        Ok(Outlet { publisher, record: vec![0; self.size] })
+        Ok(Outlet {
+            publisher,
+            record: vec![0; self.size],
+        })
     }
 
     fn receiver(&self, channel: Channel) -> Result<impl Receiver> {
@@ -100,7 +118,9 @@ impl Sender for Outlet {
 impl Receiver for Subscriber<ipc::Service, [u8], ()> {
     #[inline]
     fn poll(&mut self, records: &mut Records) -> Result<bool> {
-        let Some(sample) = self.receive()? else { return Ok(false) };
+        let Some(sample) = self.receive()? else {
+            return Ok(false);
+        };
         records.check_next(sample.payload())?;
         Ok(true)
     }

@@ -81,7 +81,10 @@ fn stream(transport: &impl Transport, run: &Run) -> Result<Figures> {
         Ok(ended)
     };
     let ((began, records), ended) = on_two_cores(send, receive)?;
-    Ok(Figures::Rate { records, took: ended - began })
+    Ok(Figures::Rate {
+        records,
+        took: ended - began,
+    })
 }
 
 fn ping_pong(transport: &impl Transport, run: &Run) -> Result<Figures> {
@@ -128,7 +131,11 @@ fn wait(
             if receiver.poll(came)? || receiver.poll(came)? {
                 return Ok(true);
             }
-            ensure!(came.count() == total, "{} records came of {total}", came.count());
+            ensure!(
+                came.count() == total,
+                "{} records came of {total}",
+                came.count()
+            );
             return Ok(false);
         }
         stop::check()?;
@@ -187,9 +194,12 @@ fn pin(core: usize) -> Result<()> {
 /// The sender's core and the receiver's.
 fn cores() -> Result<(usize, usize)> {
     let set = sched_getaffinity(Pid::from_raw(0))?;
-    let allowed: Vec<_> =
-        (0..CpuSet::count()).filter(|&core| set.is_set(core) == Ok(true)).collect();
-    let [low, .., high] = allowed[..] else { bail!("this needs two cores") };
+    let allowed: Vec<_> = (0..CpuSet::count())
+        .filter(|&core| set.is_set(core) == Ok(true))
+        .collect();
+    let [low, .., high] = allowed[..] else {
+        bail!("this needs two cores")
+    };
     Ok((low, high))
 }
 
@@ -207,11 +217,25 @@ fn on_two_cores<S: Send, R: Send>(
     let (low, high) = cores()?;
     let arrivals = &AtomicUsize::new(0);
     let (sent, received) = thread::scope(|scope| {
-        let sender = scope.spawn(|| Side { core: low, arrivals }.play(sender));
-        let receiver = scope.spawn(|| Side { core: high, arrivals }.play(receiver));
+        let sender = scope.spawn(|| {
+            Side {
+                core: low,
+                arrivals,
+            }
+            .play(sender)
+        });
+        let receiver = scope.spawn(|| {
+            Side {
+                core: high,
+                arrivals,
+            }
+            .play(receiver)
+        });
         (sender.join(), receiver.join())
     });
     stop::check()?;
-    let (Ok(sent), Ok(received)) = (sent, received) else { bail!("a thread panicked") };
+    let (Ok(sent), Ok(received)) = (sent, received) else {
+        bail!("a thread panicked")
+    };
     Ok((sent?, received?))
 }

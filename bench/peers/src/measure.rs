@@ -18,7 +18,11 @@ impl fmt::Display for Figures {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Rate { records, took } => {
-                write!(f, r#"{{"per_second": {:.1}}}"#, *records as f64 / took.as_secs_f64())
+                write!(
+                    f,
+                    r#"{{"per_second": {:.1}}}"#,
+                    *records as f64 / took.as_secs_f64()
+                )
             }
             Self::Latency { p50_ns, p99_ns } => {
                 write!(f, r#"{{"p50_ns": {p50_ns}, "p99_ns": {p99_ns}}}"#)

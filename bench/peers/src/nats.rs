@@ -36,14 +36,27 @@ impl Nats {
         let greeting = server.line()?;
         ensure!(greeting.starts_with("INFO "), "NATS said {greeting}");
         // Every answer comes to the subject `a`. Short names leave the server less to parse.
-        server.out.extend(b"CONNECT {\"verbose\":false,\"pedantic\":false}\r\nSUB a 1\r\n");
-        let mut nats = Self { server, fsync, acknowledged: 0 };
-        nats.call("STREAM.CREATE.S", r#"{"name":"S","subjects":["s"],"storage":"file"}"#)?;
+        server
+            .out
+            .extend(b"CONNECT {\"verbose\":false,\"pedantic\":false}\r\nSUB a 1\r\n");
+        let mut nats = Self {
+            server,
+            fsync,
+            acknowledged: 0,
+        };
+        nats.call(
+            "STREAM.CREATE.S",
+            r#"{"name":"S","subjects":["s"],"storage":"file"}"#,
+        )?;
         Ok(nats)
     }
 
     fn request(&mut self, api: &str, body: &str) -> Result<()> {
-        write!(self.server.out, "PUB $JS.API.{api} a {}\r\n{body}\r\n", body.len())?;
+        write!(
+            self.server.out,
+            "PUB $JS.API.{api} a {}\r\n{body}\r\n",
+            body.len()
+        )?;
         self.server.flush()
     }
 
@@ -76,8 +89,12 @@ impl Nats {
 
 /// The integer after `key`. The client shares two cores with the server, so it parses no more.
 fn integer(json: &str, key: &str) -> Result<u64> {
-    let digits = json.split_once(key).and_then(|(_, rest)| rest.split([',', '}']).next());
-    digits.and_then(|digits| digits.parse().ok()).with_context(|| format!("NATS answered {json}"))
+    let digits = json
+        .split_once(key)
+        .and_then(|(_, rest)| rest.split([',', '}']).next());
+    digits
+        .and_then(|digits| digits.parse().ok())
+        .with_context(|| format!("NATS answered {json}"))
 }
 
 impl Client for Nats {

@@ -12,7 +12,10 @@ pub struct Records {
 
 impl Records {
     pub fn new(size: usize) -> Self {
-        Self { body: (MIN_SIZE..size).map(|at| (at % 251) as u8).collect(), count: 0 }
+        Self {
+            body: (MIN_SIZE..size).map(|at| (at % 251) as u8).collect(),
+            count: 0,
+        }
     }
 
     pub fn size(&self) -> usize {
@@ -54,7 +57,11 @@ impl Records {
     #[cold]
     fn explain(&self, record: &[u8]) -> anyhow::Result<()> {
         let due = self.count;
-        ensure!(record.len() == self.size(), "record {due} came with {} bytes", record.len());
+        ensure!(
+            record.len() == self.size(),
+            "record {due} came with {} bytes",
+            record.len()
+        );
         let number = u64::from_le_bytes(record[..MIN_SIZE].try_into()?);
         ensure!(number == due, "record {number} came when {due} was due");
         anyhow::bail!("record {due} came with the wrong bytes")

@@ -27,9 +27,13 @@ pub struct Redis {
 
 impl Redis {
     pub fn start(dir: &Path) -> Result<Self> {
-        let server =
-            Server::start("redis-server", &[], dir, |port| format!("port {port}{CONFIG}"))?;
-        Ok(Self { server, from: "-".into() })
+        let server = Server::start("redis-server", &[], dir, |port| {
+            format!("port {port}{CONFIG}")
+        })?;
+        Ok(Self {
+            server,
+            from: "-".into(),
+        })
     }
 
     fn command(&mut self, words: &[&str]) -> Result<()> {
@@ -43,7 +47,9 @@ impl Redis {
     /// An integer, or the length that opens a string or an array, according to `kind`.
     fn number(&mut self, kind: char) -> Result<usize> {
         let line = self.server.line()?;
-        let number = line.strip_prefix(kind).and_then(|digits| digits.parse().ok());
+        let number = line
+            .strip_prefix(kind)
+            .and_then(|digits| digits.parse().ok());
         number.with_context(|| format!("Redis answered {line}"))
     }
 
@@ -55,7 +61,10 @@ impl Redis {
 
     fn array(&mut self, due: usize) -> Result<()> {
         let length = self.number('*')?;
-        ensure!(length == due, "Redis answered with {length} items, not {due}");
+        ensure!(
+            length == due,
+            "Redis answered with {length} items, not {due}"
+        );
         Ok(())
     }
 
@@ -74,8 +83,10 @@ impl Client for Redis {
         // Redis syncs after each read of a connection, which is only some tens of KiB. In a
         // transaction the whole burst shares one sync, and the rate is about three times as high.
         let transaction = count > 1;
-        let head =
-            format!("*5\r\n$4\r\nXADD\r\n$1\r\ns\r\n$1\r\n*\r\n$1\r\nr\r\n${}\r\n", records.size());
+        let head = format!(
+            "*5\r\n$4\r\nXADD\r\n$1\r\ns\r\n$1\r\n*\r\n$1\r\nr\r\n${}\r\n",
+            records.size()
+        );
         if transaction {
             self.command(&["MULTI"])?;
         }
@@ -106,7 +117,14 @@ impl Client for Redis {
     }
 
     fn read_back(&mut self, records: &mut Records, count: usize) -> Result<()> {
-        self.command(&["XRANGE", "s", &self.from.clone(), "+", "COUNT", &count.to_string()])?;
+        self.command(&[
+            "XRANGE",
+            "s",
+            &self.from.clone(),
+            "+",
+            "COUNT",
+            &count.to_string(),
+        ])?;
         self.server.flush()?;
         self.array(count)?;
         for _ in 0..count {

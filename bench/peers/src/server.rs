@@ -46,12 +46,18 @@ pub fn measure(mut client: impl Client, run: &Run) -> Result<Figures> {
         })?,
     };
     let stored = client.stored()?;
-    ensure!(stored == sent.count(), "the server has {stored} records of {}", sent.count());
+    ensure!(
+        stored == sent.count(),
+        "the server has {stored} records of {}",
+        sent.count()
+    );
     let mut came = Records::new(run.size);
     while came.count() < stored {
         stop::check()?;
         let count = (BURST_BYTES / run.size).min((stored - came.count()) as usize);
-        client.read_back(&mut came, count).context("cannot read the records back")?;
+        client
+            .read_back(&mut came, count)
+            .context("cannot read the records back")?;
     }
     Ok(figures)
 }
@@ -67,7 +73,10 @@ fn stream(client: &mut impl Client, sent: &mut Records, duration: Duration) -> R
         client.publish(sent, burst)?;
     }
     (0..BURSTS_IN_FLIGHT).try_for_each(|_| client.confirm(burst))?;
-    Ok(Figures::Rate { records: sent.count() - before, took: began.elapsed() })
+    Ok(Figures::Rate {
+        records: sent.count() - before,
+        took: began.elapsed(),
+    })
 }
 
 struct Process(Child);
@@ -100,7 +109,11 @@ impl Server {
         config: impl FnOnce(u16) -> String,
     ) -> Result<Self> {
         let program = std::env::current_exe()?.with_file_name(name);
-        ensure!(program.exists(), "{} is missing: run bench/peers/install.sh", program.display());
+        ensure!(
+            program.exists(),
+            "{} is missing: run bench/peers/install.sh",
+            program.display()
+        );
         let dir = TempDir::with_prefix_in("embarcadero-peers-", parent)
             .with_context(|| format!("cannot make a directory in {}", parent.display()))?;
         let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
@@ -124,7 +137,10 @@ impl Server {
         let socket = loop {
             stop::check()?;
             if process.0.try_wait()?.is_some() || began.elapsed() > PATIENCE {
-                bail!("{name} did not start:\n{}", fs::read_to_string(dir.path().join("log"))?);
+                bail!(
+                    "{name} did not start:\n{}",
+                    fs::read_to_string(dir.path().join("log"))?
+                );
             }
             match TcpStream::connect(address) {
                 Ok(socket) => break socket,
@@ -135,25 +151,43 @@ impl Server {
         socket.set_read_timeout(Some(PATIENCE))?;
         socket.set_write_timeout(Some(PATIENCE))?;
         let socket = BufReader::with_capacity(256 << 10, socket);
-        Ok(Self { socket, out: Vec::new(), came: Vec::new(), _process: process, _dir: dir })
+        Ok(Self {
+            socket,
+            out: Vec::new(),
+            came: Vec::new(),
+            _process: process,
+            _dir: dir,
+        })
     }
 
     pub fn flush(&mut self) -> Result<()> {
-        self.socket.get_mut().write_all(&self.out).context("cannot write to the server")?;
+        self.socket
+            .get_mut()
+            .write_all(&self.out)
+            .context("cannot write to the server")?;
         self.out.clear();
         Ok(())
     }
 
     pub fn line(&mut self) -> Result<&str> {
         self.came.clear();
-        self.socket.read_until(b'\n', &mut self.came).context("the server did not answer")?;
-        let line = self.came.strip_suffix(b"\r\n").context("the server closed the connection")?;
+        self.socket
+            .read_until(b'\n', &mut self.came)
+            .context("the server did not answer")?;
+        let line = self
+            .came
+            .strip_suffix(b"\r\n")
+            .context("the server closed the connection")?;
         Ok(str::from_utf8(line)?)
     }
 
     pub fn blob(&mut self, length: usize) -> Result<&[u8]> {
         self.came.resize(length + 2, 0);
-        self.socket.read_exact(&mut self.came).context("the server did not finish its answer")?;
-        self.came.strip_suffix(b"\r\n").context("an answer is longer than the server said")
+        self.socket
+            .read_exact(&mut self.came)
+            .context("the server did not finish its answer")?;
+        self.came
+            .strip_suffix(b"\r\n")
+            .context("an answer is longer than the server said")
     }
 }

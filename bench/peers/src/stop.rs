@@ -16,14 +16,20 @@ pub fn because(cause: impl Into<String>) {
 
 #[inline]
 pub fn check() -> anyhow::Result<()> {
-    CAUSE.get().map_or(Ok(()), |cause| Err(anyhow::Error::msg(cause)))
+    CAUSE
+        .get()
+        .map_or(Ok(()), |cause| Err(anyhow::Error::msg(cause)))
 }
 
 /// Must come before any other thread starts, so that they all inherit the mask.
 pub fn on_signals() -> nix::Result<()> {
     let signals = SigSet::from_iter([Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM]);
     signals.thread_block()?;
-    thread::spawn(move || signals.wait().map(|signal| because(format!("stopped by {signal}"))));
+    thread::spawn(move || {
+        signals
+            .wait()
+            .map(|signal| because(format!("stopped by {signal}")))
+    });
     Ok(())
 }
 

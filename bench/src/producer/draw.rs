@@ -37,9 +37,16 @@ impl Producer {
         interval: Option<u64>,
         now: Tick,
     ) -> Result<()> {
-        let (start, count) =
-            (self.queue.len(), most.min(due.saturating_sub(self.tally.sent)) as usize);
-        let blank = Debt { session: SessionId(0), client_seq: 0, intended: now, kind: Kind::First };
+        let (start, count) = (
+            self.queue.len(),
+            most.min(due.saturating_sub(self.tally.sent)) as usize,
+        );
+        let blank = Debt {
+            session: SessionId(0),
+            client_seq: 0,
+            intended: now,
+            kind: Kind::First,
+        };
         self.queue.resize(start + count, blank);
         let paused = match self.reorder_below {
             0 => self.choose::<false>(start),
@@ -47,10 +54,14 @@ impl Producer {
         };
         if paused {
             self.queue.retain(|debt| debt.client_seq & PAUSED == 0);
-            self.debts.overtaken.retain(|debt| debt.client_seq & PAUSED == 0);
+            self.debts
+                .overtaken
+                .retain(|debt| debt.client_seq & PAUSED == 0);
         }
         if let Some(interval) = interval {
-            let drawn = self.queue[start..].iter_mut().chain(&mut self.debts.overtaken);
+            let drawn = self.queue[start..]
+                .iter_mut()
+                .chain(&mut self.debts.overtaken);
             for (debt, sent) in drawn.zip(self.tally.sent..) {
                 debt.intended = Tick(sent.min(due - 1) * interval / 1000);
             }
@@ -71,8 +82,11 @@ impl Producer {
     /// `REORDERS` may send its next batch but one. No branch depends on the dice, so that the harness keeps up.
     #[inline(always)]
     fn choose<const REORDERS: bool>(&mut self, start: usize) -> bool {
-        let (clients, queue, overtaken) =
-            (&mut self.clients[..], &mut self.queue[start..], &mut self.debts.overtaken);
+        let (clients, queue, overtaken) = (
+            &mut self.clients[..],
+            &mut self.queue[start..],
+            &mut self.debts.overtaken,
+        );
         let (mut random, reorder_below, mut paused, mut count) =
             (self.random.fork(), self.reorder_below, 0, 0);
         if REORDERS {
@@ -104,16 +118,28 @@ impl Producer {
     #[cold]
     fn drop_batch(&mut self, debt: Debt, now: Tick) -> Result<()> {
         self.tally.dropped += 1;
-        if self.client(debt.session).is_some_and(|client| self.orders[client] == Order::AtMostOnce)
+        if self
+            .client(debt.session)
+            .is_some_and(|client| self.orders[client] == Order::AtMostOnce)
         {
             self.tally.vanished += 1;
             return self.checker.account(debt.session, debt.client_seq);
         }
         let answer = match self.random.f64() < self.workload.retry_success {
-            true => Debt { kind: Kind::Resend, ..debt },
-            false => Debt { kind: Kind::CannotRetry, intended: NEVER, ..debt },
+            true => Debt {
+                kind: Kind::Resend,
+                ..debt
+            },
+            false => Debt {
+                kind: Kind::CannotRetry,
+                intended: NEVER,
+                ..debt
+            },
         };
-        self.debts.dropped(answer, now + self.policy.resend_after + self.workload.retry_delay);
+        self.debts.dropped(
+            answer,
+            now + self.policy.resend_after + self.workload.retry_delay,
+        );
         Ok(())
     }
 }

@@ -51,9 +51,9 @@ impl Producer {
     pub(super) fn read_verdicts(&mut self, committed: u64) {
         let (mut acknowledged, (code, _)) = (0, Verdict::Committed(Default::default()).encode());
         for broker in &mut self.brokers {
-            broker
-                .lane
-                .poll(committed, |_, verdict| acknowledged += u64::from(verdict.code == code));
+            broker.lane.poll(committed, |_, verdict| {
+                acknowledged += u64::from(verdict.code == code)
+            });
         }
         self.acknowledged += acknowledged;
     }
@@ -67,7 +67,8 @@ impl Producer {
                 Some((batch, stream_seq)) => {
                     self.checker.numbered(&batch, stream_seq)?;
                     if self.broker_of[batch.source().lane.index()].is_some() {
-                        self.checker.account(batch.session(), batch.client_seq().0)?;
+                        self.checker
+                            .account(batch.session(), batch.client_seq().0)?;
                         self.committed(&entries[..1], now)?;
                     }
                 }
@@ -81,23 +82,40 @@ impl Producer {
     /// Checks the payloads of our committed batches, and records their latency.
     fn committed(&mut self, entries: &[[u64; 8]], now: Tick) -> Result<()> {
         let batch = |words| Entry::committed(words).expect("these are batches").0;
-        let with_payloads = if self.template.len() == 0 { &[] } else { entries };
+        let with_payloads = if self.template.len() == 0 {
+            &[]
+        } else {
+            entries
+        };
         for batch in with_payloads.iter().map(batch) {
             let broker =
                 self.broker_of[batch.source().lane.index()].context("it is in another's lane")?;
             let intact = batch.payload().len as usize == self.template.len()
-                && self.brokers[broker].view.copy(batch.payload().at, &mut self.read_back).is_ok()
+                && self.brokers[broker]
+                    .view
+                    .copy(batch.payload().at, &mut self.read_back)
+                    .is_ok()
                 && crc32c(&self.read_back) == batch.payload().crc
                 && self.template.is_of(&batch, &self.read_back);
             ensure!(intact, "a payload up to it is not the one that was sent");
         }
-        let every =
-            if self.workload.rate.is_some_and(|it| it <= RECORDS_ALL) { 1 } else { SAMPLE_EVERY };
+        let every = if self.workload.rate.is_some_and(|it| it <= RECORDS_ALL) {
+            1
+        } else {
+            SAMPLE_EVERY
+        };
         let skip = self.tally.committed.wrapping_neg() & (every - 1);
-        let timed = if self.workload.check_in_pauses { &[] } else { entries };
+        let timed = if self.workload.check_in_pauses {
+            &[]
+        } else {
+            entries
+        };
         for words in timed.iter().skip(skip as usize).step_by(every as usize) {
-            let intended = self.note(batch(words).source()).context("it is in another's lane")?;
-            self.latency.saturating_record(now.0.saturating_sub(intended));
+            let intended = self
+                .note(batch(words).source())
+                .context("it is in another's lane")?;
+            self.latency
+                .saturating_record(now.0.saturating_sub(intended));
         }
         self.tally.committed += entries.len() as u64;
         Ok(())
@@ -110,7 +128,8 @@ impl Producer {
         let note = entry.answer().and_then(|(source, _)| self.note(source));
         match (entry, note, self.client(session)) {
             (Entry::Opened { .. }, Some(client), _) => {
-                self.client_of.resize(self.client_of.len().max(session.index() + 1), None);
+                self.client_of
+                    .resize(self.client_of.len().max(session.index() + 1), None);
                 self.client_of[session.index()] = Some(client as u32);
                 self.clients[client as usize] = Client { session, next: 1 };
                 self.checker.watch(session, self.orders[client as usize]);
@@ -122,7 +141,15 @@ impl Producer {
                     _ => self.tally.order5.dropped_on_invalidation += 1,
                 }
             }
-            (Entry::Answered { client_seq, verdict, .. }, Some(intended), Some(client)) => {
+            (
+                Entry::Answered {
+                    client_seq,
+                    verdict,
+                    ..
+                },
+                Some(intended),
+                Some(client),
+            ) => {
                 let debt = Debt {
                     session,
                     client_seq: client_seq.0,
@@ -132,7 +159,10 @@ impl Producer {
                 self.answered(client, debt, verdict, now)?;
             }
             (
-                Entry::Answered { verdict: Verdict::Refused(Refusal::TableFull, _), .. },
+                Entry::Answered {
+                    verdict: Verdict::Refused(Refusal::TableFull, _),
+                    ..
+                },
                 Some(_),
                 _,
             ) => {
@@ -149,7 +179,10 @@ impl Producer {
                 }
                 let ended = std::mem::replace(
                     &mut self.clients[client],
-                    Client { session: SessionId(0), next: PAUSED },
+                    Client {
+                        session: SessionId(0),
+                        next: PAUSED,
+                    },
                 );
                 self.tally.handed_back +=
                     (ended.next & !PAUSED) - 1 - self.checker.ended(session, last.0)?;
@@ -174,7 +207,12 @@ impl Producer {
         };
         self.clients[client].next |= PAUSED;
         self.debts.bounced(debt);
-        self.debts.requested(debt.session, missing, missing, now + self.workload.retry_delay);
+        self.debts.requested(
+            debt.session,
+            missing,
+            missing,
+            now + self.workload.retry_delay,
+        );
         Ok(())
     }
 
@@ -184,10 +222,15 @@ impl Producer {
         for position in std::mem::replace(read, notices.head()).max(notices.oldest())..*read {
             let mut words = [[0; 8]];
             if notices.copy(position, &mut words).is_ok()
-                && let Some(Notice::Retry { session, first, last }) = Notice::decode(words[0])
+                && let Some(Notice::Retry {
+                    session,
+                    first,
+                    last,
+                }) = Notice::decode(words[0])
             {
                 let resends =
-                    self.debts.requested(session, first.0, last.0, now + self.workload.retry_delay);
+                    self.debts
+                        .requested(session, first.0, last.0, now + self.workload.retry_delay);
                 let client = self.client_of.get(session.index()).copied().flatten();
                 if client.is_some_and(|it| self.orders[it as usize] == Order::Strict) {
                     self.tally.order5.retry_requests += 1;
@@ -208,7 +251,13 @@ impl Producer {
     }
 
     /// What was noted of a header, if it is ours.
-    fn note(&mut self, Source { lane: LaneId(lane), position }: Source) -> Option<u64> {
+    fn note(
+        &mut self,
+        Source {
+            lane: LaneId(lane),
+            position,
+        }: Source,
+    ) -> Option<u64> {
         Some(*self.brokers[self.broker_of[usize::from(lane)]?].note(position))
     }
 

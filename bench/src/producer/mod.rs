@@ -75,22 +75,44 @@ impl Broker {
     fn write(&mut self, debts: &[Debt], template: &Template) -> usize {
         let header = |debt: &Debt, (crc, records, stream, flags): (u32, u32, StreamId, u8)| {
             let (session, client_seq) = (debt.session, ClientSeq(debt.client_seq));
-            let flags = flags | if debt.kind == Kind::Resend { protocol::Batch::RESENT } else { 0 };
+            let flags = flags
+                | if debt.kind == Kind::Resend {
+                    protocol::Batch::RESENT
+                } else {
+                    0
+                };
             match debt.kind {
-                Kind::CannotRetry => Request::CannotRetry { session, client_seq }.encode(),
-                _ => Request::Batch { session, client_seq, crc, records, stream, flags }.encode(),
+                Kind::CannotRetry => Request::CannotRetry {
+                    session,
+                    client_seq,
+                }
+                .encode(),
+                _ => Request::Batch {
+                    session,
+                    client_seq,
+                    crc,
+                    records,
+                    stream,
+                    flags,
+                }
+                .encode(),
             }
         };
         let positions = match template.len() {
-            0 => {
-                self.lane.push_many(debts, 0, |debt, _| header(debt, (0, 0, StreamId::DEFAULT, 0)))
-            }
+            0 => self.lane.push_many(debts, 0, |debt, _| {
+                header(debt, (0, 0, StreamId::DEFAULT, 0))
+            }),
             len => self.lane.push_many(debts, len, |debt, payload| {
                 let (session, client_seq) = (debt.session, ClientSeq(debt.client_seq));
                 template.fill(session, client_seq, payload);
                 header(
                     debt,
-                    (crc32c(payload), 1, template.stream(session, client_seq), template.flags),
+                    (
+                        crc32c(payload),
+                        1,
+                        template.stream(session, client_seq),
+                        template.flags,
+                    ),
                 )
             }),
         };
@@ -156,18 +178,28 @@ impl Producer {
     pub fn new(workload: &Workload, region: &Region, index: u16) -> Result<Self> {
         let (seat, step) = (region.seat(), workload.producers.into());
         let claim = |_| {
-            let lane = region.claim_lane()?.context("there are more brokers than region.lanes")?;
+            let lane = region
+                .claim_lane()?
+                .context("there are more brokers than region.lanes")?;
             let notes = vec![0; region.geometry().lane_slots as usize].into();
-            Ok(Broker { view: region.lane(lane.id()), lane, notes })
+            Ok(Broker {
+                view: region.lane(lane.id()),
+                lane,
+                notes,
+            })
         };
-        let brokers: Vec<_> =
-            (index..workload.brokers).step_by(step).map(claim).collect::<Result<_>>()?;
+        let brokers: Vec<_> = (index..workload.brokers)
+            .step_by(step)
+            .map(claim)
+            .collect::<Result<_>>()?;
         let orders: Vec<_> = (index.into()..workload.clients)
             .step_by(step)
             .map(|it| workload.order_of(it))
             .collect();
-        let (policy, origin) =
-            (Policy::of(region), Origin::new(None, "user:bench").expect("it is short"));
+        let (policy, origin) = (
+            Policy::of(region),
+            Origin::new(None, "user:bench").expect("it is short"),
+        );
         let size = workload.batch_size.0;
         ensure!(
             size <= policy.max_record.into(),
@@ -175,7 +207,9 @@ impl Producer {
             policy.max_record
         );
         let (template, read) = (Template::new(workload, &origin), seat.committed());
-        let mut pin = region.claim_pin()?.context("there are more producers than reader slots")?;
+        let mut pin = region
+            .claim_pin()?
+            .context("there are more producers than reader slots")?;
         pin.advance(read);
         let mut random = fastrand::Rng::with_seed(workload.seed ^ u64::from(index) << 32);
         let threshold = |probability: f64| (probability * 2f64.powi(32)) as u64;
@@ -185,7 +219,13 @@ impl Producer {
                 .map(|id| brokers.iter().position(|it| it.lane.id() == id))
                 .collect(),
             brokers,
-            clients: vec![Client { session: SessionId(0), next: PAUSED }; orders.len()],
+            clients: vec![
+                Client {
+                    session: SessionId(0),
+                    next: PAUSED
+                };
+                orders.len()
+            ],
             client_of: Vec::new(),
             unopened: (0..orders.len() as u32).rev().collect(),
             opening: 0,
@@ -267,7 +307,10 @@ impl Producer {
                 if self.tally.sent != progress.0 {
                     progress = (self.tally.sent, now);
                 }
-                ensure!(now.since(progress.1) < PATIENCE, "the sequencer takes no more batches");
+                ensure!(
+                    now.since(progress.1) < PATIENCE,
+                    "the sequencer takes no more batches"
+                );
             }
             self.fill(broker, due, interval, now)?;
             if self.workload.check_in_pauses {
@@ -285,7 +328,14 @@ impl Producer {
 
     fn await_outcomes(&mut self, order: impl Fn()) -> Result<()> {
         self.work_until(order, |this| {
-            let Tally { sent, committed, vanished, lost, handed_back, .. } = this.tally;
+            let Tally {
+                sent,
+                committed,
+                vanished,
+                lost,
+                handed_back,
+                ..
+            } = this.tally;
             sent == committed + vanished + lost + handed_back
                 && this.acknowledged == committed
                 && this.brokers.iter().all(|it| it.lane.unanswered() == 0)
@@ -294,15 +344,22 @@ impl Producer {
         let mut open = self.clients.iter().filter(|client| client.next != PAUSED);
         let unfinished = open.find(|it| self.checker.next(it.session) != it.next & !PAUSED);
         unfinished.map_or(Ok(()), |client| {
-            Err(anyhow!("session {} is not all accounted for", client.session))
+            Err(anyhow!(
+                "session {} is not all accounted for",
+                client.session
+            ))
         })
     }
 
     /// Reads only verdicts until the GOI is nearly full. Then, or if the run `is_over`, it waits for
     /// all that are not held, stops the clock, and checks every entry.
     fn check_in_a_pause(&mut self, is_over: bool) -> Result<()> {
-        let unanswered =
-            |this: &Self| this.brokers.iter().map(|it| it.lane.unanswered()).sum::<u64>();
+        let unanswered = |this: &Self| {
+            this.brokers
+                .iter()
+                .map(|it| it.lane.unanswered())
+                .sum::<u64>()
+        };
         let committed = self.seat.committed();
         self.read_verdicts(committed);
         if !is_over && committed + unanswered(self) - self.read < self.burst {
@@ -357,7 +414,12 @@ impl Producer {
         self.open_some(broker);
         if self.queue.is_empty() {
             self.debts.collect(&mut self.queue);
-            self.draw(CHUNK.saturating_sub(self.queue.len()) as u64, due, interval, now)?;
+            self.draw(
+                CHUNK.saturating_sub(self.queue.len()) as u64,
+                due,
+                interval,
+                now,
+            )?;
         }
         let broker = &mut self.brokers[broker];
         let written = broker.write(&self.queue[..self.queue.len().min(CHUNK)], &self.template);
@@ -371,10 +433,22 @@ impl Producer {
         while let Some(client) = self.unopened.pop_if(|_| broker.lane.reserve(origin.len())) {
             broker.lane.payload().copy_from_slice(origin);
             let (order, window) = (self.orders[client as usize], self.policy.max_window);
-            let terms = Terms { order, window, window_bytes: u32::MAX, owner: None };
+            let terms = Terms {
+                order,
+                window,
+                window_bytes: u32::MAX,
+                owner: None,
+            };
             let (bucket, crc) = ((client as usize % BUCKETS) as u8, crc32c(origin));
-            let (position, _) =
-                broker.lane.push(Request::Open { bucket, terms, replaces: None, crc }.encode());
+            let (position, _) = broker.lane.push(
+                Request::Open {
+                    bucket,
+                    terms,
+                    replaces: None,
+                    crc,
+                }
+                .encode(),
+            );
             *broker.note(position as u32) = client.into();
             self.opening += 1;
         }

@@ -28,7 +28,12 @@ impl Template {
         }
         let framed = origin.as_bytes().len()..bytes.len();
         bytes.resize(bytes.len() + Conditions::len(flags), 0);
-        Self { flags, bytes, framed, streams: workload.streams }
+        Self {
+            flags,
+            bytes,
+            framed,
+            streams: workload.streams,
+        }
     }
 
     /// Zero if there are only headers.

@@ -32,9 +32,12 @@ pub fn draw(standings: &[Standing], path: &Path) -> Result<()> {
         )?;
     // The first row goes on top.
     let label = |at: &SegmentValue<usize>| match at {
-        SegmentValue::CenterOf(at) => {
-            bars.iter().rev().nth(*at).map(|bar| bar.0.clone()).unwrap_or_default()
-        }
+        SegmentValue::CenterOf(at) => bars
+            .iter()
+            .rev()
+            .nth(*at)
+            .map(|bar| bar.0.clone())
+            .unwrap_or_default(),
         _ => String::new(),
     };
     chart
@@ -48,10 +51,15 @@ pub fn draw(standings: &[Standing], path: &Path) -> Result<()> {
         .draw()?;
     for (at, (_, standing, found)) in bars.iter().rev().enumerate() {
         let (goal, [bottom, top]) = (standing.goal(), [at, at + 1].map(SegmentValue::Exact));
-        let (color, target) =
-            (if standing.meets(found) { MET } else { MISSED }, goal.merit(goal.ratio()));
+        let (color, target) = (
+            if standing.meets(found) { MET } else { MISSED },
+            goal.merit(goal.ratio()),
+        );
         let mut bar = Rectangle::new(
-            [(0.05, bottom.clone()), (goal.merit(found.ratio()), top.clone())],
+            [
+                (0.05, bottom.clone()),
+                (goal.merit(found.ratio()), top.clone()),
+            ],
             color.filled(),
         );
         bar.set_margin(5, 5, 0, 0);

@@ -25,11 +25,18 @@ pub enum Figure {
 
 impl Figure {
     pub fn of(times: &Histogram<u64>) -> Self {
-        Self::Nanoseconds(times.value_at_quantile(0.5) as f64, times.value_at_quantile(0.99) as f64)
+        Self::Nanoseconds(
+            times.value_at_quantile(0.5) as f64,
+            times.value_at_quantile(0.99) as f64,
+        )
     }
 
     fn refused(self) -> Option<f64> {
-        if let Self::Contended(_, share) = self { Some(share) } else { None }
+        if let Self::Contended(_, share) = self {
+            Some(share)
+        } else {
+            None
+        }
     }
 
     fn numbers(self) -> Vec<f64> {
@@ -50,7 +57,11 @@ pub enum Goal {
 impl Goal {
     /// A ratio, turned so that more is better.
     pub fn merit(self, ratio: f64) -> f64 {
-        if let Self::AtLeast(_) = self { ratio } else { ratio.recip() }
+        if let Self::AtLeast(_) = self {
+            ratio
+        } else {
+            ratio.recip()
+        }
     }
 
     pub fn ratio(self) -> f64 {
@@ -95,14 +106,19 @@ pub struct Standing {
 
 impl Row {
     pub fn contest(&self, options: &Targets) -> Result<Vec<Standing>> {
-        let sides: Vec<_> =
-            [("ours", self.ours)].into_iter().chain(self.baselines.iter().copied()).collect();
+        let sides: Vec<_> = [("ours", self.ours)]
+            .into_iter()
+            .chain(self.baselines.iter().copied())
+            .collect();
         let mut runs = vec![Vec::new(); sides.len()];
         for _ in 0..Placement::PATIENCE * options.rounds {
             for ((name, run), runs) in sides.iter().zip(&mut runs) {
                 let (figure, placement) = Placement::during(|| run(options))?;
-                let shown: Vec<_> =
-                    figure.numbers().into_iter().map(|it| Short(it).to_string()).collect();
+                let shown: Vec<_> = figure
+                    .numbers()
+                    .into_iter()
+                    .map(|it| Short(it).to_string())
+                    .collect();
                 eprintln!(
                     "  {} {name}: {} {}, {}",
                     self.name,
@@ -115,8 +131,9 @@ impl Row {
             let standings = [Placement::Near, Placement::Far]
                 .into_iter()
                 .filter_map(|it| self.standing(&runs, it));
-            let standings: Vec<_> =
-                standings.filter(|it| it.runs >= options.rounds as usize).collect();
+            let standings: Vec<_> = standings
+                .filter(|it| it.runs >= options.rounds as usize)
+                .collect();
             if !standings.is_empty() {
                 return Ok(standings);
             }
@@ -130,7 +147,10 @@ impl Row {
         placement: Placement,
     ) -> Option<Standing> {
         let placed = |side: &Vec<(Figure, _)>| {
-            side.iter().filter(|run| run.1 == Some(placement)).map(|run| run.0.numbers()).collect()
+            side.iter()
+                .filter(|run| run.1 == Some(placement))
+                .map(|run| run.0.numbers())
+                .collect()
         };
         let (sides, goal): (Vec<Vec<_>>, _) =
             (runs.iter().map(placed).collect(), (self.goal)(placement));
@@ -139,9 +159,14 @@ impl Row {
                 .iter()
                 .map(|side| Some(summarize(side.iter().map(|run| run[number]).collect())?.0));
             let spreads: Vec<_> = spreads.collect::<Option<_>>()?;
-            let field = self.baselines.iter().map(|side| side.0).zip(spreads[1..].iter().copied());
-            let (against, baseline) =
-                field.clone().max_by(|a, b| goal.merit(a.1[1]).total_cmp(&goal.merit(b.1[1])))?;
+            let field = self
+                .baselines
+                .iter()
+                .map(|side| side.0)
+                .zip(spreads[1..].iter().copied());
+            let (against, baseline) = field
+                .clone()
+                .max_by(|a, b| goal.merit(a.1[1]).total_cmp(&goal.merit(b.1[1])))?;
             Some(Comparison {
                 ours: spreads[0],
                 baseline,
@@ -149,13 +174,18 @@ impl Row {
                 field: field.map(|(name, it)| (name, it[1])).collect(),
             })
         };
-        let comparisons = (0..sides[0].first()?.len()).map(compare).collect::<Option<_>>()?;
+        let comparisons = (0..sides[0].first()?.len())
+            .map(compare)
+            .collect::<Option<_>>()?;
         Some(Standing {
             row: *self,
             placement,
             runs: sides.iter().map(Vec::len).min()?,
             comparisons,
-            refused: runs[0].iter().filter_map(|run| run.0.refused()).reduce(f64::max),
+            refused: runs[0]
+                .iter()
+                .filter_map(|run| run.0.refused())
+                .reduce(f64::max),
         })
     }
 }
@@ -166,7 +196,12 @@ impl Comparison {
     }
 
     fn to_json(&self) -> Value {
-        let Self { ours, baseline, against, field } = self;
+        let Self {
+            ours,
+            baseline,
+            against,
+            field,
+        } = self;
         json!({
             "ours": ours[1], "baseline": baseline[1], "ratio": self.ratio(), "against": against,
             "ours_spread": [ours[0], ours[2]], "baseline_spread": [baseline[0], baseline[2]],
@@ -187,9 +222,17 @@ impl Standing {
 
     /// Each comparison, with what tells it from the others.
     pub fn labelled(&self) -> impl Iterator<Item = (String, &Comparison)> {
-        let suffixes: &[_] = if self.comparisons.len() == 1 { &[""] } else { &[" p50", " p99"] };
+        let suffixes: &[_] = if self.comparisons.len() == 1 {
+            &[""]
+        } else {
+            &[" p50", " p99"]
+        };
         let label = |suffix| {
-            format!("{}{suffix} ({})", self.row.name, Placement::name(Some(self.placement)))
+            format!(
+                "{}{suffix} ({})",
+                self.row.name,
+                Placement::name(Some(self.placement))
+            )
         };
         suffixes.iter().map(label).zip(&self.comparisons)
     }
@@ -197,8 +240,10 @@ impl Standing {
     pub fn print(&self, as_json: bool) {
         let (Row { name, unit, .. }, target) = (self.row, self.goal().ratio());
         if as_json {
-            let (mut line, met) =
-                (self.comparisons[0].to_json(), self.comparisons.iter().all(|it| self.meets(it)));
+            let (mut line, met) = (
+                self.comparisons[0].to_json(),
+                self.comparisons.iter().all(|it| self.meets(it)),
+            );
             let (placement, p99) = (
                 Placement::name(Some(self.placement)),
                 self.comparisons.get(1).map(Comparison::to_json),
@@ -211,7 +256,12 @@ impl Standing {
             return println!("{line}");
         }
         let show = |[lowest, median, highest]: [f64; 3]| {
-            format!("{} {unit} ({} to {})", Short(median), Short(lowest), Short(highest))
+            format!(
+                "{} {unit} ({} to {})",
+                Short(median),
+                Short(lowest),
+                Short(highest)
+            )
         };
         for (label, it) in self.labelled() {
             let verdict = if self.meets(it) { "meets" } else { "MISSES" };
@@ -224,7 +274,11 @@ impl Standing {
             );
         }
         self.refused.inspect(|it| {
-            println!("{:27} at most {:.3}% of our appends were refused", "", 100.0 * it)
+            println!(
+                "{:27} at most {:.3}% of our appends were refused",
+                "",
+                100.0 * it
+            )
         });
     }
 }
@@ -234,9 +288,17 @@ struct Short(f64);
 
 impl fmt::Display for Short {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match [(1e9, "G"), (1e6, "M"), (1e3, "k")].into_iter().find(|(unit, _)| self.0 >= *unit) {
+        match [(1e9, "G"), (1e6, "M"), (1e3, "k")]
+            .into_iter()
+            .find(|(unit, _)| self.0 >= *unit)
+        {
             Some((unit, suffix)) => {
-                write!(f, "{:.*}{suffix}", if self.0 < 10.0 * unit { 2 } else { 1 }, self.0 / unit)
+                write!(
+                    f,
+                    "{:.*}{suffix}",
+                    if self.0 < 10.0 * unit { 2 } else { 1 },
+                    self.0 / unit
+                )
             }
             None => write!(f, "{:.0}", self.0),
         }

@@ -37,7 +37,9 @@ impl Corpus {
         let since = Instant::now();
         let status = command.stdout(Stdio::null()).status()?;
         ensure!(status.success(), "{command:?} has failed");
-        Ok(Figure::Rate(self.size as f64 / since.elapsed().as_secs_f64()))
+        Ok(Figure::Rate(
+            self.size as f64 / since.elapsed().as_secs_f64(),
+        ))
     }
 
     fn publish(&self, options: &Targets, dir: &Path) -> Result<Figure> {
@@ -54,7 +56,10 @@ impl Corpus {
             .arg(self.text())
             .stdin(read.stdout.take().expect("it is piped"))
             .status()?;
-        ensure!(read.wait()?.success() && compared.success(), "the log differs from the text");
+        ensure!(
+            read.wait()?.success() && compared.success(),
+            "the log differs from the text"
+        );
         Ok(())
     }
 }
@@ -83,21 +88,35 @@ impl Targets {
             .map(PathBuf::from)
             .or_else(|| Some(std::env::home_dir()?.join(".cargo")));
         let (source, mut paths) = (
-            self.text.clone().unwrap_or_else(|| cargo.unwrap_or_default().join("registry/src")),
+            self.text
+                .clone()
+                .unwrap_or_else(|| cargo.unwrap_or_default().join("registry/src")),
             Vec::new(),
         );
         find_texts(&source, &mut paths)?;
         paths.sort();
-        let texts = || paths.iter().filter_map(|path| fs::read_to_string(path).ok());
+        let texts = || {
+            paths
+                .iter()
+                .filter_map(|path| fs::read_to_string(path).ok())
+        };
         ensure!(texts().next().is_some(), "{source:?} has no text");
 
-        let (mut corpus, mut lines) = (Corpus { dir: self.scratch()?, size: 0 }, 0);
+        let (mut corpus, mut lines) = (
+            Corpus {
+                dir: self.scratch()?,
+                size: 0,
+            },
+            0,
+        );
         let mut file = BufWriter::new(File::create(corpus.text())?);
         for text in std::iter::repeat_with(texts).flatten() {
             let text = text.strip_suffix('\n').unwrap_or(&text);
             writeln!(file, "{text}")?;
-            (corpus.size, lines) =
-                (corpus.size + text.len() as u64 + 1, lines + text.split('\n').count());
+            (corpus.size, lines) = (
+                corpus.size + text.len() as u64 + 1,
+                lines + text.split('\n').count(),
+            );
             if corpus.size >= self.text_size.0 {
                 break;
             }
@@ -111,7 +130,9 @@ impl Targets {
     /// With the text in the page cache.
     fn warm_corpus(&self) -> Result<&Corpus> {
         let corpus = self.corpus()?;
-        corpus.time(Command::new("cat").arg(corpus.text())).map(|_| corpus)
+        corpus
+            .time(Command::new("cat").arg(corpus.text()))
+            .map(|_| corpus)
     }
 }
 
@@ -122,9 +143,15 @@ pub fn publish(options: &Targets) -> Result<Figure> {
 
 pub fn dd(options: &Targets) -> Result<Figure> {
     let (dir, corpus) = (options.scratch()?, options.warm_corpus()?);
-    let paths =
-        [format!("if={}", corpus.text().display()), format!("of={}/copy", dir.path().display())];
-    corpus.time(Command::new("dd").args(paths).args(["bs=8M", "conv=fsync", "status=none"]))
+    let paths = [
+        format!("if={}", corpus.text().display()),
+        format!("of={}/copy", dir.path().display()),
+    ];
+    corpus.time(
+        Command::new("dd")
+            .args(paths)
+            .args(["bs=8M", "conv=fsync", "status=none"]),
+    )
 }
 
 pub fn read(options: &Targets) -> Result<Figure> {

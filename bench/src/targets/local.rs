@@ -16,8 +16,10 @@ use crate::placement::on_two_cores;
 /// checked the last record.
 pub fn stream(options: &Targets, size: usize) -> Result<Figure> {
     let dir = tempfile::tempdir()?;
-    let sequencer =
-        SteppedSequencer::start(&dir, &options.settings(false)?.with("profile", "dedicated")?)?;
+    let sequencer = SteppedSequencer::start(
+        &dir,
+        &options.settings(false)?.with("profile", "dedicated")?,
+    )?;
     let (log, sent) = (sequencer.log(), OnceLock::<Result<(u64, Instant)>>::new());
     let reader = log.reader().follow().reliable().start()?;
     let publish = || {
@@ -31,7 +33,9 @@ pub fn stream(options: &Targets, size: usize) -> Result<Figure> {
         // Both end with it, or after a failure the publisher would wait for them.
         let (mut sequencer, mut reader) = (sequencer, reader);
         let mut records = Numbered::new(size);
-        while sent.get().is_none_or(|it| it.as_ref().is_ok_and(|(count, _)| records.count < *count))
+        while sent
+            .get()
+            .is_none_or(|it| it.as_ref().is_ok_and(|(count, _)| records.count < *count))
         {
             sequencer.step();
             while let Some(Item::Batch(batch)) = reader.next_item_within(Duration::ZERO)? {
@@ -47,8 +51,10 @@ pub fn stream(options: &Targets, size: usize) -> Result<Figure> {
 
 pub fn round_trip(options: &Targets) -> Result<Figure> {
     let dir = tempfile::tempdir()?;
-    let sequencer =
-        Sequencer::start(&dir, &options.settings(false)?.with("profile", "dedicated")?)?;
+    let sequencer = Sequencer::start(
+        &dir,
+        &options.settings(false)?.with("profile", "dedicated")?,
+    )?;
     let (log, mut records) = (sequencer.log(), Numbered::new(32));
     let mut time = || {
         cores::pin(cores::allowed()[0]);

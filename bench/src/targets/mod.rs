@@ -56,7 +56,9 @@ pub struct Targets {
     corpus: OnceLock<Corpus>,
 }
 
-const IDEAL: Side = ("the ideal loop", |it| ideal::rate(10_000, it.duration).map(Figure::Rate));
+const IDEAL: Side = ("the ideal loop", |it| {
+    ideal::rate(10_000, it.duration).map(Figure::Rate)
+});
 const ORDER: Side = ("order", |it| it.order("--check-in-pauses"));
 
 const ROWS: [Row; 13] = [
@@ -72,7 +74,9 @@ const ROWS: [Row; 13] = [
         unit: "batches/s",
         goal: |_| Goal::AtLeast(0.4),
         ours: |it| it.order("--check-in-pauses --clients=1000000"),
-        baselines: &[(IDEAL.0, |it| ideal::rate(1_000_000, it.duration).map(Figure::Rate))],
+        baselines: &[(IDEAL.0, |it| {
+            ideal::rate(1_000_000, it.duration).map(Figure::Rate)
+        })],
     },
     Row {
         name: "order-disorder",
@@ -139,7 +143,9 @@ const ROWS: [Row; 13] = [
         ours: remote::round_trip,
         baselines: &[
             ("Redis Streams", |it| it.peer("redis round-trip --size=100")),
-            ("JetStream", |it| it.peer("nats-fsync round-trip --size=100")),
+            ("JetStream", |it| {
+                it.peer("nats-fsync round-trip --size=100")
+            }),
         ],
     },
     Row {
@@ -188,8 +194,13 @@ impl Targets {
                 }
             }
         }
-        self.chart.as_ref().map_or(Ok(()), |path| chart::draw(&results, path))?;
-        ensure!(failures == 0, "{failures} of the rows could not be measured");
+        self.chart
+            .as_ref()
+            .map_or(Ok(()), |path| chart::draw(&results, path))?;
+        ensure!(
+            failures == 0,
+            "{failures} of the rows could not be measured"
+        );
         Ok(())
     }
 
@@ -206,17 +217,25 @@ impl Targets {
     fn order(&self, arguments: &str) -> Result<Figure> {
         // A pause of the host must not invalidate a session.
         let arguments = format!("--set=profile=dedicated --set=order5.deadline=10s {arguments}");
-        Ok(Figure::Rate(run::run(&self.parse::<Workload>(&arguments)?)?.rate()))
+        Ok(Figure::Rate(
+            run::run(&self.parse::<Workload>(&arguments)?)?.rate(),
+        ))
     }
 
     fn contend(&self, way: &str) -> Result<Figure> {
-        let (rate, tally) =
-            self.parse::<Contention>(&format!("--way={way}"))?.run(&self.scratch()?)?;
-        Ok(Figure::Contended(rate, tally.refused as f64 / tally.appends as f64))
+        let (rate, tally) = self
+            .parse::<Contention>(&format!("--way={way}"))?
+            .run(&self.scratch()?)?;
+        Ok(Figure::Contended(
+            rate,
+            tally.refused as f64 / tally.appends as f64,
+        ))
     }
 
     fn bare_stream(&self, pinning: usize) -> Result<Figure> {
-        self.parse::<Tcp>("")?.stream(crate::tcp::placements()[pinning]).map(Figure::Rate)
+        self.parse::<Tcp>("")?
+            .stream(crate::tcp::placements()[pinning])
+            .map(Figure::Rate)
     }
 
     fn settings(&self, journal: bool) -> Result<Settings> {

@@ -7,7 +7,10 @@ use anyhow::{Context, Result, ensure};
 use super::Targets;
 use super::contest::Figure;
 
-const PROGRAM: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/peers/bin/embarcadero-peers");
+const PROGRAM: &str = concat!(
+    env!("CARGO_MANIFEST_DIR"),
+    "/../target/peers/bin/embarcadero-peers"
+);
 
 impl Targets {
     pub fn peer(&self, arguments: &str) -> Result<Figure> {
@@ -17,8 +20,9 @@ impl Targets {
             .arg(format!("--duration={}ns", self.duration.as_nanos()))
             .arg("--dir")
             .arg(dir.path());
-        let output =
-            command.output().context("the peers are not installed; run bench/peers/install.sh")?;
+        let output = command
+            .output()
+            .context("the peers are not installed; run bench/peers/install.sh")?;
         ensure!(
             output.status.success(),
             "{arguments}: {}",

@@ -14,12 +14,17 @@ fn durably(
     options: &Targets,
     work: impl FnOnce(&mut Numbered, &mut Publisher) -> Result<Figure>,
 ) -> Result<Figure> {
-    let (dir, settings, mut records) =
-        (options.scratch()?, options.settings(true)?, Numbered::new(100));
+    let (dir, settings, mut records) = (
+        options.scratch()?,
+        options.settings(true)?,
+        Numbered::new(100),
+    );
     let sequencer = Sequencer::start(&dir, &settings)?;
     let broker = Broker::start(&sequencer.log(), "127.0.0.1:0", &settings)?;
-    let mut publisher =
-        Log::connect(broker.address().to_string())?.publisher().ack(Ack::Durable).open()?;
+    let mut publisher = Log::connect(broker.address().to_string())?
+        .publisher()
+        .ack(Ack::Durable)
+        .open()?;
     let figure = work(&mut records, &mut publisher)?;
     publisher.close()?;
     drop(broker);
@@ -32,7 +37,9 @@ pub fn stream(options: &Targets) -> Result<Figure> {
         let since = Instant::now();
         records.send_for(publisher, options.duration)?;
         publisher.flush()?;
-        Ok(Figure::Rate(records.count as f64 / since.elapsed().as_secs_f64()))
+        Ok(Figure::Rate(
+            records.count as f64 / since.elapsed().as_secs_f64(),
+        ))
     })
 }
 

@@ -14,13 +14,22 @@ fn number(path: impl AsRef<Path>) -> Option<u64> {
 
 /// The mappable size of a devdax device, whose `st_size` is zero.
 pub fn device_size(path: &Path, device: u64) -> Result<u64, Error> {
-    let sysfs = format!("/sys/dev/char/{}:{}", libc::major(device), libc::minor(device));
+    let sysfs = format!(
+        "/sys/dev/char/{}:{}",
+        libc::major(device),
+        libc::minor(device)
+    );
     let sysfs = Path::new(&sysfs);
     let is_dax = fs::read_link(sysfs.join("subsystem")).is_ok_and(|link| link.ends_with("dax"));
-    let align = number(sysfs.join("align")).filter(|&align| align > 0).unwrap_or(2 << 20);
+    let align = number(sysfs.join("align"))
+        .filter(|&align| align > 0)
+        .unwrap_or(2 << 20);
     match number(sysfs.join("size")) {
         Some(size) if is_dax && size >= align => Ok(size / align * align),
-        _ => Err(Error::NotARegion { path: path.to_owned(), why: "it is not a devdax device" }),
+        _ => Err(Error::NotARegion {
+            path: path.to_owned(),
+            why: "it is not a devdax device",
+        }),
     }
 }
 
@@ -51,13 +60,22 @@ pub fn free_bytes(file_system: &Statfs, free_memory: u64) -> u64 {
 }
 
 fn free_huge_pages(page: u64) -> u64 {
-    let pool = |name| number(format!("/sys/kernel/mm/hugepages/hugepages-{}kB/{name}", page >> 10));
-    pool("free_hugepages").unwrap_or(0).saturating_sub(pool("resv_hugepages").unwrap_or(0))
+    let pool = |name| {
+        number(format!(
+            "/sys/kernel/mm/hugepages/hugepages-{}kB/{name}",
+            page >> 10
+        ))
+    };
+    pool("free_hugepages")
+        .unwrap_or(0)
+        .saturating_sub(pool("resv_hugepages").unwrap_or(0))
 }
 
 /// A tmpfs may promise more than the host has, and taking that wakes the OOM killer.
 fn available_memory() -> Option<u64> {
     let text = fs::read_to_string("/proc/meminfo").ok()?;
-    let value = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
+    let value = text
+        .lines()
+        .find_map(|line| line.strip_prefix("MemAvailable:"))?;
     Some(value.trim().strip_suffix(" kB")?.parse::<u64>().ok()? << 10)
 }

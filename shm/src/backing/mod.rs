@@ -59,7 +59,11 @@ impl Opened {
     /// Maps from offset zero: a device maps the wrong place, silently, from an unaligned one.
     fn map(file: File, path: &Path, backing: Backing, len: u64) -> Result<Self, Error> {
         let map = MmapOptions::new().len(len as usize).map_raw(&file);
-        Ok(Self { map: stale::view(&file, map.map_err(Error::io("map", path))?), file, backing })
+        Ok(Self {
+            map: stale::view(&file, map.map_err(Error::io("map", path))?),
+            file,
+            backing,
+        })
     }
 }
 
@@ -72,7 +76,10 @@ pub(crate) fn open(path: &Path) -> Result<Opened, Error> {
         return Opened::map(file, path, Backing::Device, size);
     }
     if !metadata.is_file() || metadata.len() == 0 {
-        return Err(Error::NotARegion { path: path.to_owned(), why: "it has no superblock" });
+        return Err(Error::NotARegion {
+            path: path.to_owned(),
+            why: "it has no superblock",
+        });
     }
     let file_system = statfs::fstatfs(&file).map_err(Error::io("examine", path))?;
     Opened::map(file, path, Backing::of(&file_system), metadata.len())
@@ -81,17 +88,23 @@ pub(crate) fn open(path: &Path) -> Result<Opened, Error> {
 /// Other users can write to `/dev/shm`, so a symbolic link there is never followed.
 fn options() -> fs::OpenOptions {
     let mut options = File::options();
-    options.read(true).write(true).custom_flags(libc::O_NOFOLLOW);
+    options
+        .read(true)
+        .write(true)
+        .custom_flags(libc::O_NOFOLLOW);
     options
 }
 
 pub(crate) fn is_ours(file: &File) -> bool {
-    file.metadata().is_ok_and(|it| it.is_file() && it.uid() == nix::unistd::geteuid().as_raw())
+    file.metadata()
+        .is_ok_and(|it| it.is_file() && it.uid() == nix::unistd::geteuid().as_raw())
 }
 
 /// Whether this is a file of our user's in which no superblock was ever written.
 pub(crate) fn is_unfinished(path: &Path) -> bool {
-    let Ok(file) = options().open(path) else { return false };
+    let Ok(file) = options().open(path) else {
+        return false;
+    };
     let mut magic = Vec::new();
     is_ours(&file)
         && file.take(8).read_to_end(&mut magic).is_ok()

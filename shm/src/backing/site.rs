@@ -72,17 +72,23 @@ impl Placement {
             .filter(|mount| access(mount, AccessFlags::W_OK).is_ok())
             .filter_map(|mount| self.in_file(mount.join(name)).ok())
             .filter(|site| self.size.is_some() || site.size >= LEAST_ON_HUGE_PAGES);
-        huge.map(Ok).chain([self.in_file(Path::new("/dev/shm").join(name))]).collect()
+        huge.map(Ok)
+            .chain([self.in_file(Path::new("/dev/shm").join(name))])
+            .collect()
     }
 
     /// Where a region called `name` is, if any of those sites has been used for it.
     pub fn candidates(&self, name: &str) -> Vec<PathBuf> {
         let Some(path) = &self.path else {
-            let directories = host::huge_page_mounts().into_iter().chain(["/dev/shm".into()]);
+            let directories = host::huge_page_mounts()
+                .into_iter()
+                .chain(["/dev/shm".into()]);
             return directories.map(|directory| directory.join(name)).collect();
         };
         let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path));
-        path.into_iter().map(|path| if path.is_dir() { path.join(name) } else { path }).collect()
+        path.into_iter()
+            .map(|path| if path.is_dir() { path.join(name) } else { path })
+            .collect()
     }
 
     fn configured(&self, path: &Path, name: &str) -> Result<Site, Error> {
@@ -93,9 +99,11 @@ impl Placement {
                 let path = fs::canonicalize(&path).map_err(Error::io("resolve", &path))?;
                 let free = host::device_size(&path, found.rdev())?;
                 match self.size.unwrap_or(free) {
-                    wanted if wanted > free => {
-                        Err(Error::DeviceTooSmall { path, wanted, size: free })
-                    }
+                    wanted if wanted > free => Err(Error::DeviceTooSmall {
+                        path,
+                        wanted,
+                        size: free,
+                    }),
                     size => Ok(self.site(path, Backing::Device, size)),
                 }
             }
@@ -112,16 +120,29 @@ impl Placement {
         let free = host::free_bytes(&file_system, self.free_memory);
         let page = file_system.block_size() as u64;
         // Huge pages are set aside for this. Other memory is shared, so a quarter is left alone.
-        let share = if backing == Backing::HugePages { free } else { free / 4 * 3 / MIB * MIB };
+        let share = if backing == Backing::HugePages {
+            free
+        } else {
+            free / 4 * 3 / MIB * MIB
+        };
         let size = self.size.unwrap_or(self.auto_size.min(share).max(MIB));
         match size.checked_next_multiple_of(page) {
             Some(size) if size <= free => Ok(self.site(path, backing, size)),
-            _ => Err(Error::NoSpace { path: directory.to_owned(), wanted: size, free }),
+            _ => Err(Error::NoSpace {
+                path: directory.to_owned(),
+                wanted: size,
+                free,
+            }),
         }
     }
 
     fn site(&self, path: PathBuf, backing: Backing, size: u64) -> Site {
-        Site { path, backing, size, placement: self.clone() }
+        Site {
+            path,
+            backing,
+            size,
+            placement: self.clone(),
+        }
     }
 }
 
@@ -144,7 +165,10 @@ impl Site {
     /// Treats an existing file as a device: formatted in place and never removed. This is for tests
     /// on hosts that have no device.
     pub fn emulated_device(path: &Path, size: u64, overwrite_device: bool) -> Self {
-        let placement = Placement { overwrite_device, ..Placement::default() };
+        let placement = Placement {
+            overwrite_device,
+            ..Placement::default()
+        };
         placement.site(path.to_owned(), Backing::Device, size)
     }
 
@@ -155,9 +179,17 @@ impl Site {
     /// Opens the device, or creates the file with all of its memory. A page that is only promised
     /// would raise SIGBUS when it is first touched.
     pub(crate) fn reserve(&self) -> Result<Opened, Error> {
-        let Self { path, backing, size, placement } = self;
+        let Self {
+            path,
+            backing,
+            size,
+            placement,
+        } = self;
         if *backing == Backing::Device {
-            return Ok(Opened { backing: *backing, ..super::open(path)? });
+            return Ok(Opened {
+                backing: *backing,
+                ..super::open(path)?
+            });
         }
         let file = self.create_file()?;
         let opened = file
@@ -176,18 +208,28 @@ impl Site {
             _ => Error::io("create", path)(error),
         };
         let directory = path.parent().unwrap_or(path);
-        let unnamed = super::options().custom_flags(libc::O_TMPFILE).mode(0o600).open(directory);
+        let unnamed = super::options()
+            .custom_flags(libc::O_TMPFILE)
+            .mode(0o600)
+            .open(directory);
         let Ok(unnamed) = unnamed else {
             // Not every file system has unnamed files.
             let created = super::options().create_new(true).mode(0o600).open(path);
             let file = created.map_err(creation_failed)?;
-            self.allocate(&file).inspect_err(|_| drop(super::unlink(path)))?;
+            self.allocate(&file)
+                .inspect_err(|_| drop(super::unlink(path)))?;
             return Ok(file);
         };
         self.allocate(&unnamed)?;
         let source = PathBuf::from(format!("/proc/self/fd/{}", unnamed.as_raw_fd()));
-        linkat(AT_FDCWD, &source, AT_FDCWD, path, AtFlags::AT_SYMLINK_FOLLOW)
-            .map_err(|errno| creation_failed(errno.into()))?;
+        linkat(
+            AT_FDCWD,
+            &source,
+            AT_FDCWD,
+            path,
+            AtFlags::AT_SYMLINK_FOLLOW,
+        )
+        .map_err(|errno| creation_failed(errno.into()))?;
         // A mapping shows in `/proc` under the name that its file was opened by.
         let named = super::options().open(path).ok().filter(super::is_ours);
         Ok(named.unwrap_or(unnamed))
@@ -203,7 +245,11 @@ impl Site {
                 Err(Errno::EINTR) => {}
                 Err(Errno::ENOSPC | Errno::ENOMEM) => {
                     let path = self.path.parent().unwrap_or(&self.path).to_owned();
-                    return Err(Error::NoSpace { path, wanted: self.size, free: done });
+                    return Err(Error::NoSpace {
+                        path,
+                        wanted: self.size,
+                        free: done,
+                    });
                 }
                 Err(errno) => return Err(Error::io("reserve memory for", &self.path)(errno)),
             }

@@ -33,7 +33,11 @@ pub trait Board {
 
 fn highest_rival(board: &mut impl Board) -> u64 {
     let (me, members) = board.place();
-    (0..members).filter(|&it| it != me).map(|it| board.load(it, Word::Claim)).max().unwrap_or(0)
+    (0..members)
+        .filter(|&it| it != me)
+        .map(|it| board.load(it, Word::Claim))
+        .max()
+        .unwrap_or(0)
 }
 
 /// Whether no later term has been claimed.

@@ -25,7 +25,9 @@ pub struct Membership {
 impl Membership {
     /// Takes the seat of the member that the region is used [through](Region::through).
     pub fn take(region: &Region) -> Result<Self, Error> {
-        let index = region.member().expect("the region is used through a member");
+        let index = region
+            .member()
+            .expect("the region is used through a member");
         Ok(Self {
             lock: region.lock_seat(index)?,
             region: region.clone(),
@@ -43,7 +45,9 @@ impl Membership {
         self.words.invalidate(0, self.words.words());
         let before = self.words.observe(member::BOOT);
         if before != boot && region.spans_hosts() {
-            let lanes = region.lane_ids().filter(|&it| parts.geometry.host_of(it) == index);
+            let lanes = region
+                .lane_ids()
+                .filter(|&it| parts.geometry.host_of(it) == index);
             let (lanes, slots): (Vec<_>, Vec<_>) =
                 (lanes.collect(), region.local_reader_slots().collect());
             let mut claims = (lanes.iter().copied().map(Resource::Lane))
@@ -53,15 +57,26 @@ impl Membership {
             }
             // This host may have old copies of lines that it is about to write in part.
             let forget = |words: &Memory| words.invalidate(0, words.words());
-            [&self.seat.control, &parts.goi(index), &parts.counters(index)]
-                .into_iter()
-                .for_each(forget);
+            [
+                &self.seat.control,
+                &parts.goi(index),
+                &parts.counters(index),
+            ]
+            .into_iter()
+            .for_each(forget);
             for mailbox in region.lane_ids().map(|lane| parts.mailbox(index, lane)) {
-                [&mailbox.control, &mailbox.verdicts, &mailbox.extras].into_iter().for_each(forget);
+                [&mailbox.control, &mailbox.verdicts, &mailbox.extras]
+                    .into_iter()
+                    .for_each(forget);
             }
             let lanes: Vec<_> = lanes.into_iter().map(|lane| parts.lane(lane)).collect();
-            lanes.iter().flat_map(|lane| [&lane.headers, &lane.payload]).for_each(forget);
-            let slots = slots.into_iter().map(|slot| parts.readers().window(slot * STRIDE, STRIDE));
+            lanes
+                .iter()
+                .flat_map(|lane| [&lane.headers, &lane.payload])
+                .for_each(forget);
+            let slots = slots
+                .into_iter()
+                .map(|slot| parts.readers().window(slot * STRIDE, STRIDE));
             for cursors in lanes.into_iter().map(|lane| lane.control).chain(slots) {
                 forget(&cursors);
                 // One of those clients may have woken since the device was wiped.
@@ -87,7 +102,8 @@ impl Membership {
             self.words.publish(member::BULLETIN, bulletin.encode());
         }
         // Last, so that whoever sees it move reads no bulletin of an earlier process.
-        self.words.publish(member::PULSE, self.words.observe(member::PULSE) + 1);
+        self.words
+            .publish(member::PULSE, self.words.observe(member::PULSE) + 1);
         if is_new {
             self.region.parts().committee_bell().ring();
         }
@@ -114,7 +130,9 @@ impl Membership {
             goi.ring().store(base, entry);
             goi.slots(LINE, base, base + 1, Memory::write_back);
             let cursors = [seat::GOI_RECLAIMED, seat::COMMITTED];
-            cursors.into_iter().for_each(|cursor| self.seat.control.publish(cursor, base));
+            cursors
+                .into_iter()
+                .for_each(|cursor| self.seat.control.publish(cursor, base));
             self.words.publish(member::PROPOSED, base + 1);
         }
     }
@@ -125,7 +143,10 @@ impl Membership {
     /// # Panics
     /// While the writer of its last term exists.
     pub fn take_over(&mut self, policy: [u64; POLICY_WORDS], copies: usize) -> Option<Term> {
-        assert!(Arc::get_mut(&mut self.term).is_some(), "a seat has one writer");
+        assert!(
+            Arc::get_mut(&mut self.term).is_some(),
+            "a seat has one writer"
+        );
         announce(&self.seat.control, policy);
         let mut benches = Benches::new(self.region.parts(), self.seat.index());
         let (term, proposed) = ballot::take_over(&mut benches)?;
@@ -147,7 +168,9 @@ impl Membership {
         if ballot::stands(&mut benches, self.seat.term())
             && self.seat.durable() == self.words.observe(member::PROPOSED)
         {
-            self.seat.control.publish(seat::STATE, SeatState::Stopped as u64);
+            self.seat
+                .control
+                .publish(seat::STATE, SeatState::Stopped as u64);
         }
         self.region.progress_bell().ring();
         self.region.parts().committee_bell().ring();

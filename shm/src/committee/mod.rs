@@ -74,12 +74,24 @@ impl Bulletin {
         let heir = self.heir.map_or(0, |heir| heir + 1);
         let [is_leaving, is_full, is_stalled] =
             [self.is_leaving, self.is_full, self.is_stalled].map(u8::from);
-        u64::from_le_bytes([self.role as u8, is_leaving, is_full, heir, self.up, is_stalled, 0, 0])
+        u64::from_le_bytes([
+            self.role as u8,
+            is_leaving,
+            is_full,
+            heir,
+            self.up,
+            is_stalled,
+            0,
+            0,
+        ])
     }
 
     fn decode(word: u64) -> Self {
         let [role, is_leaving, is_full, heir, up, is_stalled, ..] = word.to_le_bytes();
-        let role = Role::ALL.get(usize::from(role)).copied().unwrap_or_default();
+        let role = Role::ALL
+            .get(usize::from(role))
+            .copied()
+            .unwrap_or_default();
         Self {
             role,
             is_leaving: is_leaving != 0,
@@ -161,7 +173,9 @@ impl Committee {
 
     /// Whether a member has given the region up. That is final.
     pub fn is_closing(&self) -> bool {
-        self.members.iter().any(|member| member.0.observe(member::CLOSING) != 0)
+        self.members
+            .iter()
+            .any(|member| member.0.observe(member::CLOSING) != 0)
     }
 
     /// Whether a member is alive, as the one with the highest term last saw it.

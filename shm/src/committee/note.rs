@@ -29,6 +29,9 @@ impl Note {
             self.0.store(at, [u64::from_le_bytes(word)]);
         }
         self.0.write_back_bytes(8, bytes.len());
-        self.0.publish(0, u64::from(crc32c_append(0, bytes)) << 32 | bytes.len() as u64);
+        self.0.publish(
+            0,
+            u64::from(crc32c_append(0, bytes)) << 32 | bytes.len() as u64,
+        );
     }
 }

@@ -20,8 +20,16 @@ pub(super) struct Benches {
 impl Benches {
     pub fn new(parts: &Parts, me: usize) -> Self {
         let members = parts.members();
-        let seats = (0..members.len()).map(|seat| parts.seat_control(seat)).collect();
-        Self { parts: parts.clone(), me, members, seats, watermarks: [0; 3] }
+        let seats = (0..members.len())
+            .map(|seat| parts.seat_control(seat))
+            .collect();
+        Self {
+            parts: parts.clone(),
+            me,
+            members,
+            seats,
+            watermarks: [0; 3],
+        }
     }
 
     #[inline]
@@ -66,16 +74,22 @@ impl Benches {
     fn copy_verdicts(&self, source: usize, lane: LaneId, proposed: u64) {
         let [from, into] = [source, self.me].map(|seat| self.parts.mailbox(seat, lane));
         // In this order, no header is answered that is not collected.
-        let cursors =
-            [mailbox::ANSWERED, mailbox::QUARANTINE, mailbox::COLLECTED, mailbox::COLLECTED + 1];
+        let cursors = [
+            mailbox::ANSWERED,
+            mailbox::QUARANTINE,
+            mailbox::COLLECTED,
+            mailbox::COLLECTED + 1,
+        ];
         let values = cursors.map(|cursor| from.control.observe(cursor));
         // Its own seat may have verdicts, from a term in which it was deposed, that the source never reached.
         let slots = from.slots_used().max(into.slots_used());
         into.verdicts.copy_from(&from.verdicts, 0, 2 * slots);
         into.extras.copy_from(&from.extras, 0, slots);
         into.revoke_among(slots, proposed);
-        let changed =
-            cursors.into_iter().zip(values).filter(|&(at, it)| into.control.observe(at) != it);
+        let changed = cursors
+            .into_iter()
+            .zip(values)
+            .filter(|&(at, it)| into.control.observe(at) != it);
         changed.for_each(|(at, value)| into.control.publish(at, value));
     }
 }
@@ -97,7 +111,11 @@ impl Board for Benches {
         // Only now is the copy known to be whole, and from the next store on clients follow it.
         if word == Word::Term {
             let cursors = [seat::RELEASED, seat::DURABLE, seat::COMMITTED];
-            cursors.into_iter().zip(self.watermarks).rev().for_each(|(at, it)| self.raise(at, it));
+            cursors
+                .into_iter()
+                .zip(self.watermarks)
+                .rev()
+                .for_each(|(at, it)| self.raise(at, it));
         }
         let (words, at) = self.find(self.me, word);
         words.publish(at, value);
@@ -109,10 +127,17 @@ impl Board for Benches {
     }
 
     fn copy(&mut self, source: usize, proposed: u64) -> bool {
-        if self.members.iter().any(|it| it.observe(member::CLOSING) != 0) {
+        if self
+            .members
+            .iter()
+            .any(|it| it.observe(member::CLOSING) != 0)
+        {
             return false;
         }
-        let (from, own) = (SeatView::new(&self.parts, source, None), &self.seats[self.me]);
+        let (from, own) = (
+            SeatView::new(&self.parts, source, None),
+            &self.seats[self.me],
+        );
         if !self.copy_entries(&from, proposed) {
             return false;
         }
@@ -158,9 +183,14 @@ impl Mandate {
     /// Finds the last entry that enough journals have. Returns the last that this member's has too, since its
     /// administrative calls rest on that one.
     pub fn count_journals(&mut self) -> u64 {
-        let Benches { me, members, seats, .. } = &self.benches;
+        let Benches {
+            me, members, seats, ..
+        } = &self.benches;
         let mut synced = [0; Geometry::MAX_SEATS as usize];
-        synced.iter_mut().zip(members).for_each(|(it, words)| *it = words.observe(member::SYNCED));
+        synced
+            .iter_mut()
+            .zip(members)
+            .for_each(|(it, words)| *it = words.observe(member::SYNCED));
         let own = synced[*me];
         synced.sort_unstable_by(|a, b| b.cmp(a));
         // Journals may have what an earlier term has committed, and this one has yet to.

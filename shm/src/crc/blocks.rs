@@ -55,7 +55,10 @@ pub unsafe fn fill(mut sum: u32, into: &mut [u8], from: *const u8) -> u32 {
     let (blocks, rest) = into.as_chunks_mut::<BLOCK>();
     for block in blocks {
         // SAFETY: the block lies within `into`, so its source does within `from`.
-        unsafe { from.add(at).copy_to_nonoverlapping(block.as_mut_ptr(), BLOCK) };
+        unsafe {
+            from.add(at)
+                .copy_to_nonoverlapping(block.as_mut_ptr(), BLOCK)
+        };
         at += BLOCK;
         sum = append(sum, block, |line| {
             // Never past the end, where another core may be writing.
@@ -65,7 +68,10 @@ pub unsafe fn fill(mut sum: u32, into: &mut [u8], from: *const u8) -> u32 {
         });
     }
     // SAFETY: as above.
-    unsafe { from.add(at).copy_to_nonoverlapping(rest.as_mut_ptr(), rest.len()) };
+    unsafe {
+        from.add(at)
+            .copy_to_nonoverlapping(rest.as_mut_ptr(), rest.len())
+    };
     crc32c_append(sum, rest)
 }
 
@@ -75,7 +81,10 @@ pub fn stream(mut sum: u32, into: &mut [u8], from: &[u8]) -> u32 {
     assert!(into.as_ptr().addr().is_multiple_of(LINE) && into.len() == from.len());
     let ((blocks, rest), (sources, tail)) = (into.as_chunks_mut::<BLOCK>(), from.as_chunks());
     for (block, source) in blocks.iter_mut().zip(sources) {
-        let (to, from) = (block.as_mut_ptr().cast::<__m128i>(), source.as_ptr().cast::<__m128i>());
+        let (to, from) = (
+            block.as_mut_ptr().cast::<__m128i>(),
+            source.as_ptr().cast::<__m128i>(),
+        );
         sum = append(sum, source, |line| {
             for at in 4 * line..4 * line + 4 {
                 // SAFETY: both lie within their blocks, `to` is aligned, and the fence below comes before

@@ -77,7 +77,9 @@ mod tests {
     use super::*;
 
     fn bit_by_bit(bytes: &[u8]) -> u32 {
-        !bytes.iter().fold(!0, |crc, &byte| (0..8).fold(crc ^ u32::from(byte), |it, _| shift(it)))
+        !bytes.iter().fold(!0, |crc, &byte| {
+            (0..8).fold(crc ^ u32::from(byte), |it, _| shift(it))
+        })
     }
 
     #[test]
@@ -85,20 +87,28 @@ mod tests {
         assert_eq!(crc32c(b"123456789"), 0xE306_9283);
         let (mut random, mut noise) = (fastrand::Rng::with_seed(1), vec![0; 70_000]);
         random.fill(&mut noise);
-        for len in
-            (0..1100).chain((3000..14_000).step_by(23)).chain([3071, 3072, 4608, 65_535, 65_536])
+        for len in (0..1100)
+            .chain((3000..14_000).step_by(23))
+            .chain([3071, 3072, 4608, 65_535, 65_536])
         {
             let bytes = &noise[random.usize(..64)..][..len];
             let (expected, (head, tail)) =
                 (bit_by_bit(bytes), bytes.split_at(random.usize(..=len)));
             assert_eq!(crc32c(bytes), expected, "{len} bytes");
-            assert_eq!(crc32c_append(crc32c(head), tail), expected, "{len} bytes in two parts");
+            assert_eq!(
+                crc32c_append(crc32c(head), tail),
+                expected,
+                "{len} bytes in two parts"
+            );
             for copy in [copy_and_append, stream_and_append] {
                 for (summed, kept) in [(0, 0), (0, len.min(random.usize(..64))), (len / 9, len / 5)]
                 {
                     let mut into = [&bytes[summed..kept], &vec![0; len - kept]].concat();
                     let sum = copy(crc32c(&bytes[..summed]), &mut into, &bytes[kept..]);
-                    assert!(sum == expected && into == bytes[summed..], "{len} bytes copied");
+                    assert!(
+                        sum == expected && into == bytes[summed..],
+                        "{len} bytes copied"
+                    );
                 }
             }
         }

@@ -59,7 +59,12 @@ impl Term {
         let lanes = (0..parts.geometry.lanes).map(|it| LaneReader::new(parts, index, LaneId(it)));
         // The first two blocks are among the `Duties`.
         let counters = (2..COUNTER_BLOCKS).map(|block| CounterBlock::new(&seat, block, lock));
-        Self { writer, lanes: lanes.collect(), counters: counters.collect(), seat }
+        Self {
+            writer,
+            lanes: lanes.collect(),
+            counters: counters.collect(),
+            seat,
+        }
     }
 }
 
@@ -72,10 +77,18 @@ impl Duties {
         let bells = [seat.parts.progress_bell(), seat.parts.work_bell()];
         Self {
             patrol,
-            durable: DurableMark { words, cursors, bells, _lock: lock.clone() },
+            durable: DurableMark {
+                words,
+                cursors,
+                bells,
+                _lock: lock.clone(),
+            },
             counters: CounterBlock::new(seat, 0, lock),
             monitor_counters: CounterBlock::new(seat, 1, lock),
-            tokens: TokenMark { view: seat.clone(), _lock: lock.clone() },
+            tokens: TokenMark {
+                view: seat.clone(),
+                _lock: lock.clone(),
+            },
         }
     }
 }
@@ -91,12 +104,17 @@ pub struct DurableMark {
 impl DurableMark {
     /// For a lone seat that orders nothing, and whose entries are all in its journal and none in its GOI.
     pub fn for_copy(self) -> Self {
-        Self { cursors: &[seat::GOI_RECLAIMED, seat::COMMITTED, seat::DURABLE], ..self }
+        Self {
+            cursors: &[seat::GOI_RECLAIMED, seat::COMMITTED, seat::DURABLE],
+            ..self
+        }
     }
 
     /// Publishes the last entry there. It wakes clients, and the GOI writer, which can then release more.
     pub fn publish(&mut self, global_seq: u64) {
-        self.cursors.iter().for_each(|&cursor| self.words.publish(cursor, global_seq));
+        self.cursors
+            .iter()
+            .for_each(|&cursor| self.words.publish(cursor, global_seq));
         self.bells.iter().for_each(Bell::ring);
     }
 }
@@ -126,7 +144,9 @@ pub struct Tenure {
 impl Tenure {
     /// Tells clients that nothing more will be committed in this region.
     pub fn stop(self) {
-        self.view.control.publish(seat::STATE, SeatState::Stopped as u64);
+        self.view
+            .control
+            .publish(seat::STATE, SeatState::Stopped as u64);
         self.view.parts.progress_bell().ring();
     }
 }
@@ -141,7 +161,10 @@ impl CounterBlock {
     fn new(seat: &SeatView, index: usize, lock: &Arc<Lock>) -> Self {
         let all = seat.parts.counters(seat.index());
         let words = all.window(index * COUNTERS_PER_BLOCK, COUNTERS_PER_BLOCK);
-        let mut block = Self { words, _lock: lock.clone() };
+        let mut block = Self {
+            words,
+            _lock: lock.clone(),
+        };
         block.publish(0, [0; COUNTERS_PER_BLOCK]);
         block
     }

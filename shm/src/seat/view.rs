@@ -108,7 +108,10 @@ impl SeatView {
 
     /// The highest `durable_seq` of any seat. A member that was deposed a moment ago may have the highest.
     pub fn durable_in_any(&self) -> u64 {
-        self.rivals.iter().map(|it| it.observe(seat::DURABLE)).fold(self.durable(), u64::max)
+        self.rivals
+            .iter()
+            .map(|it| it.observe(seat::DURABLE))
+            .fold(self.durable(), u64::max)
     }
 
     /// The space of every entry up to here may be reused.
@@ -120,10 +123,19 @@ impl SeatView {
     /// Changes whenever a watermark moves, a notice is added, or another seat starts a term.
     #[inline]
     pub fn stamp(&self) -> u64 {
-        let cursors = [seat::COMMITTED, seat::RELEASED, seat::NOTICES_HEAD, seat::DURABLE];
+        let cursors = [
+            seat::COMMITTED,
+            seat::RELEASED,
+            seat::NOTICES_HEAD,
+            seat::DURABLE,
+        ];
         let terms = self.rivals.iter().map(|it| it.observe(seat::TERM) << 32);
-        let own = cursors.into_iter().map(|cursor| self.control.observe(cursor));
-        own.chain(terms).chain(self.synced()).fold(0, u64::wrapping_add)
+        let own = cursors
+            .into_iter()
+            .map(|cursor| self.control.observe(cursor));
+        own.chain(terms)
+            .chain(self.synced())
+            .fold(0, u64::wrapping_add)
     }
 
     /// A digest of the log's tokens, which tells brokers when to ask for them again.
@@ -138,12 +150,20 @@ impl SeatView {
 
     /// The GOI. The entry at position `n` has `global_seq` `n + 1`.
     pub fn goi(&self) -> RingReader {
-        self.ring(self.parts.goi(self.index), seat::COMMITTED, seat::GOI_RECLAIMED)
+        self.ring(
+            self.parts.goi(self.index),
+            seat::COMMITTED,
+            seat::GOI_RECLAIMED,
+        )
     }
 
     /// The notices to all sessions.
     pub fn notices(&self) -> RingReader {
-        self.ring(self.parts.notices(self.index), seat::NOTICES_HEAD, seat::NOTICES_RECLAIMED)
+        self.ring(
+            self.parts.notices(self.index),
+            seat::NOTICES_HEAD,
+            seat::NOTICES_RECLAIMED,
+        )
     }
 
     /// `N` of each agent's counters, from the one numbered `at`.
@@ -166,22 +186,40 @@ impl SeatView {
             return LaneLoad::default();
         }
         let in_use = free.max(head.saturating_sub(lane.slots()))..head;
-        let (first, _) = mailbox.verdicts().read_run(in_use, self.released(), |_, _| {});
+        let (first, _) = mailbox
+            .verdicts()
+            .read_run(in_use, self.released(), |_, _| {});
         let payload_at = lane.headers.observe((first % lane.slots()) as usize * LINE);
-        let bytes = if first < head { payload_head.saturating_sub(payload_at) } else { 0 };
+        let bytes = if first < head {
+            payload_head.saturating_sub(payload_at)
+        } else {
+            0
+        };
         let fill = f64::max(
             (head - first) as f64 / lane.slots() as f64,
             bytes as f64 / lane.bytes() as f64,
         );
-        LaneLoad { backlog, fill: fill.min(1.0) }
+        LaneLoad {
+            backlog,
+            fill: fill.min(1.0),
+        }
     }
 
     /// Whether the sequencer ignores the lane, because it found garbage there.
     pub fn is_quarantined(&self, lane: LaneId) -> bool {
-        self.parts.mailbox(self.index, lane).control.observe(mailbox::QUARANTINE) != 0
+        self.parts
+            .mailbox(self.index, lane)
+            .control
+            .observe(mailbox::QUARANTINE)
+            != 0
     }
 
     fn ring(&self, slots: Memory, head_at: usize, reclaimed_at: usize) -> RingReader {
-        RingReader { slots, control: self.control.clone(), head_at, reclaimed_at }
+        RingReader {
+            slots,
+            control: self.control.clone(),
+            head_at,
+            reclaimed_at,
+        }
     }
 }

@@ -76,13 +76,16 @@ impl SeatWriter {
     pub fn start(&mut self, policy: [u64; POLICY_WORDS]) {
         if self.mandate.is_none() {
             announce(&self.control, policy);
-            self.control.publish(seat::TERM, self.control.observe(seat::TERM) + 1);
+            self.control
+                .publish(seat::TERM, self.control.observe(seat::TERM) + 1);
         }
     }
 
     /// Whether a commit has found that another member has claimed a later term. It then commits no more.
     pub fn is_deposed(&self) -> bool {
-        self.mandate.as_ref().is_some_and(|mandate| mandate.is_revoked)
+        self.mandate
+            .as_ref()
+            .is_some_and(|mandate| mandate.is_revoked)
     }
 
     /// Shows observers that the sequencer runs.
@@ -136,7 +139,14 @@ impl SeatWriter {
             |(header, global_seq)| {
                 let (position, code, detail) = verdict(header);
                 furthest = furthest.max(past(answered, position));
-                (position, RawVerdict { global_seq, code, detail })
+                (
+                    position,
+                    RawVerdict {
+                        global_seq,
+                        code,
+                        detail,
+                    },
+                )
             },
         ));
         answers.answered += furthest as u64;
@@ -173,7 +183,10 @@ impl SeatWriter {
         for lane in self.changed_lanes.drain(..) {
             let answers = &mut self.lanes[lane.index()];
             answers.changed = false;
-            answers.mailbox.control.publish(mailbox::ANSWERED, answers.answered);
+            answers
+                .mailbox
+                .control
+                .publish(mailbox::ANSWERED, answers.answered);
         }
         let mut news = false;
         if let Some(mandate) = &mut self.mandate {

@@ -27,7 +27,9 @@ impl Connection {
         }
         let mut bytes = 0;
         while self.takes_frames() && !commons.is_stopping {
-            let Some((len, body)) = self.channel.peek() else { break };
+            let Some((len, body)) = self.channel.peek() else {
+                break;
+            };
             self.check_length(len, body, commons)?;
             if bytes > TURN_BYTES || self.quota.1 >= commons.limits.frames_per_epoch {
                 return Ok(Next::Again);
@@ -90,10 +92,15 @@ impl Connection {
         let Some(berth) = commons.berth.as_ref().filter(|berth| berth.is_served()) else {
             return self.await_server();
         };
-        let key = berth.member_key.clone().ok_or_else(|| outage("its log has no committee"))?;
+        let key = berth
+            .member_key
+            .clone()
+            .ok_or_else(|| outage("its log has no committee"))?;
         self.channel.take();
         if !self.channel.unread().is_empty() {
-            return Err(violation("a member must wait for the broker to begin the handshake"));
+            return Err(violation(
+                "a member must wait for the broker to begin the handshake",
+            ));
         }
         self.channel
             .wrap(|stream| key.secure_accepted(stream))
@@ -130,8 +137,11 @@ impl Connection {
             let is_member = self.member_key.is_some();
             // A region that has replaced the one of the handshake has another secret.
             let admits = |berth: &&Berth| {
-                let may_enter =
-                    if is_member { berth.member_key == self.member_key } else { berth.is_open() };
+                let may_enter = if is_member {
+                    berth.member_key == self.member_key
+                } else {
+                    berth.is_open()
+                };
                 berth.is_served() && may_enter
             };
             let Some(berth) = commons.berth.as_ref().filter(admits) else {
@@ -144,7 +154,8 @@ impl Connection {
                 false => commons.gate.admit(token, needs_token)?,
             });
             self.channel.take();
-            self.channel.send(berth.welcome(version, incarnation, &pass.actor, needs_token));
+            self.channel
+                .send(berth.welcome(version, incarnation, &pass.actor, needs_token));
             return Ok(None);
         };
         let frame = frame.map_err(|flaw| match flaw {
@@ -153,18 +164,25 @@ impl Connection {
                 violation("a frame is too short for its kind, or has a field out of range")
             }
         })?;
-        let berth = commons.berth.as_mut().expect("no greeted connection outlives its berth");
+        let berth = commons
+            .berth
+            .as_mut()
+            .expect("no greeted connection outlives its berth");
         let lodging = match (frame, &mut self.role) {
             (ToBroker::Batch { .. }, Role::Publishing(publishing)) => {
-                let (head, policy) =
-                    (publishing::head_of(frame).expect("it is a batch"), berth.policy);
+                let (head, policy) = (
+                    publishing::head_of(frame).expect("it is a batch"),
+                    berth.policy,
+                );
                 return Ok(
                     match publishing.lodge(head, &mut self.channel, &policy, berth.port()?)? {
                         Lodging::Done => None,
                         Lodging::NoRoom => Some(Next::Lane),
-                        Lodging::Incomplete => {
-                            Some(if self.channel.is_readable() { Next::Again } else { Next::Event })
-                        }
+                        Lodging::Incomplete => Some(if self.channel.is_readable() {
+                            Next::Again
+                        } else {
+                            Next::Event
+                        }),
                     },
                 );
             }
@@ -188,9 +206,26 @@ impl Connection {
                 self.turn_into(Role::Publishing(Box::new(publishing)), berth.port.as_mut());
                 Lodging::Done
             }
-            (ToBroker::Read { scope, start, end, durable, reliable, events }, Role::Idle) => {
+            (
+                ToBroker::Read {
+                    scope,
+                    start,
+                    end,
+                    durable,
+                    reliable,
+                    events,
+                },
+                Role::Idle,
+            ) => {
                 let (query, berth) = (
-                    Query { scope, start, end, durable, reliable, events },
+                    Query {
+                        scope,
+                        start,
+                        end,
+                        durable,
+                        reliable,
+                        events,
+                    },
                     commons.berth.as_ref().expect("it has just been used"),
                 );
                 self.role = Role::Reading(Reading::begin(query, &pass.actor, berth, commons)?);
@@ -208,26 +243,48 @@ impl Connection {
             (ToBroker::Copy { .. }, Role::Idle) if commons.gate.rights(pass) == Rights::Use => {
                 return Err(needs_admin("copying the log"));
             }
-            (ToBroker::Copy { after, time, durable, may_seed, incarnation }, Role::Idle) => {
+            (
+                ToBroker::Copy {
+                    after,
+                    time,
+                    durable,
+                    may_seed,
+                    incarnation,
+                },
+                Role::Idle,
+            ) => {
                 let is_public_only = commons.gate.rights(pass) != Rights::Administer;
                 // The server can say only of durable entries whether they are public.
                 let durable = durable || is_public_only;
                 let (order, berth) = (
-                    Order { after, time, durable, may_seed, incarnation, is_public_only },
+                    Order {
+                        after,
+                        time,
+                        durable,
+                        may_seed,
+                        incarnation,
+                        is_public_only,
+                    },
                     commons.berth.as_ref().expect("it has just been used"),
                 );
                 self.role = Role::Copying(Copying::begin(order, berth, commons)?);
                 Lodging::Done
             }
             (ToBroker::Call { json: Rest(json) }, Role::Idle) => {
-                match commons.calls.put_through(json, pass, commons.gate.rights(pass), &commons.log)
+                match commons
+                    .calls
+                    .put_through(json, pass, commons.gate.rights(pass), &commons.log)
                 {
                     Ok(task) => self.role = Role::Calling(task),
                     Err(error) => self.reply(Err(error))?,
                 }
                 Lodging::Done
             }
-            _ => return Err(violation("a frame does not fit what the connection is doing")),
+            _ => {
+                return Err(violation(
+                    "a frame does not fit what the connection is doing",
+                ));
+            }
         };
         if lodging == Lodging::NoRoom {
             return Ok(Some(Next::Lane));

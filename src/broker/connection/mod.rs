@@ -124,8 +124,10 @@ impl Connection {
 
     /// Whether there is no more to do for it.
     pub fn is_spent(&self) -> bool {
-        let (has_ended, is_flushed) =
-            (self.channel.failure().is_some(), self.channel.backlog() == 0);
+        let (has_ended, is_flushed) = (
+            self.channel.failure().is_some(),
+            self.channel.backlog() == 0,
+        );
         match self.role {
             _ if self.channel.is_mute() => true,
             Role::Closing(left) => left.is_zero() || has_ended && is_flushed,
@@ -153,7 +155,10 @@ impl Connection {
 
     /// Whether the rest of its next frame is to go from the socket straight to the lane.
     fn is_divertible(&self) -> bool {
-        let (lacking, arrived) = (self.channel.lacking().unwrap_or(0), self.channel.unread().len());
+        let (lacking, arrived) = (
+            self.channel.lacking().unwrap_or(0),
+            self.channel.unread().len(),
+        );
         matches!(self.role, Role::Publishing(_))
             && lacking >= BULK
             && (wire::PREFIX + wire::BATCH_HEAD..=CHUNK + PEEK).contains(&arrived)
@@ -187,10 +192,16 @@ impl Connection {
                     return Ok(Next::Room);
                 }
                 self.channel.finish();
-                return Ok(if self.channel.is_readable() { Next::Again } else { Next::Event });
+                return Ok(if self.channel.is_readable() {
+                    Next::Again
+                } else {
+                    Next::Event
+                });
             }
             Role::Calling(task) => {
-                let Some(reply) = task.check(&self.waker) else { return Ok(Next::Event) };
+                let Some(reply) = task.check(&self.waker) else {
+                    return Ok(Next::Event);
+                };
                 self.reply(reply)?;
                 self.role = Role::Idle;
             }
@@ -229,9 +240,14 @@ impl Connection {
     /// Passes on an answer or a notice.
     #[inline]
     pub fn hear(&mut self, frame: FromBroker<'static>, port: &mut Port) {
-        let Role::Publishing(publishing) = &mut self.role else { return };
+        let Role::Publishing(publishing) = &mut self.role else {
+            return;
+        };
         // Notices repeat, so a peer that does not read can do without.
-        let is_answer = matches!(frame, FromBroker::Verdict { .. } | FromBroker::Session { .. });
+        let is_answer = matches!(
+            frame,
+            FromBroker::Verdict { .. } | FromBroker::Session { .. }
+        );
         if is_answer || self.channel.backlog() < BACKLOG {
             self.channel.send(publishing.hear(frame, port));
         }
@@ -242,7 +258,9 @@ impl Connection {
         if !self.is_closing() {
             self.turn_into(Role::Closing(LINGER), port);
             error.inspect(|error| {
-                self.channel.send(FromBroker::Error { json: Rest(&error.to_json()) })
+                self.channel.send(FromBroker::Error {
+                    json: Rest(&error.to_json()),
+                })
             });
             self.channel.discard_unread();
             self.grant = None;

@@ -92,8 +92,13 @@ impl Connection {
         let is_stalled = is_partial && !has_read && self.next == Next::Event && self.takes_frames();
         let is_hoarding = self.grant.is_some() && self.next != Next::Lane
             || matches!(&self.role, Role::Reading(it) if it.holds_grant());
-        let count =
-            |timer: Duration, is_running| if is_running { timer + elapsed } else { Duration::ZERO };
+        let count = |timer: Duration, is_running| {
+            if is_running {
+                timer + elapsed
+            } else {
+                Duration::ZERO
+            }
+        };
         // While a helper reads the journal for it, a reader or a copier waits for an event.
         let awaits_journal = self.next == Next::Event
             && match &self.role {
@@ -104,10 +109,14 @@ impl Connection {
         let timers = &mut self.timers;
         timers.awaiting_journal = count(timers.awaiting_journal, awaits_journal);
         (timers.age, timers.since_pulse) = (timers.age + elapsed, timers.since_pulse + elapsed);
-        (timers.stalled, timers.hoarding) =
-            (count(timers.stalled, is_stalled), count(timers.hoarding, is_hoarding));
+        (timers.stalled, timers.hoarding) = (
+            count(timers.stalled, is_stalled),
+            count(timers.hoarding, is_hoarding),
+        );
         let has_vanished =
-            timers.peer.has_vanished(&self.channel, elapsed, timeout.saturating_mul(2));
+            timers
+                .peer
+                .has_vanished(&self.channel, elapsed, timeout.saturating_mul(2));
         let wants_pulse = match &mut self.role {
             Role::Closing(left) => {
                 *left = left.saturating_sub(elapsed);
@@ -115,7 +124,10 @@ impl Connection {
             }
             // Its pulses would otherwise keep the peer here, though another member's broker can serve it.
             _ if timers.awaiting_journal > JOURNAL_TIMEOUT && has_stalled_member(commons) => {
-                return Err(overdue("this member's disk has not responded", JOURNAL_TIMEOUT));
+                return Err(overdue(
+                    "this member's disk has not responded",
+                    JOURNAL_TIMEOUT,
+                ));
             }
             _ if has_vanished => {
                 return Err(overdue(
@@ -148,9 +160,15 @@ impl Connection {
             .filter(|_| wants_pulse && self.channel.backlog() == 0)
             .map(|berth| berth.pulse());
         if let Some(pulse) = pulse {
-            let position =
-                if let Role::Reading(reading) = &self.role { reading.position() } else { None };
-            position.into_iter().chain([pulse]).for_each(|frame| self.channel.send(frame));
+            let position = if let Role::Reading(reading) = &self.role {
+                reading.position()
+            } else {
+                None
+            };
+            position
+                .into_iter()
+                .chain([pulse])
+                .for_each(|frame| self.channel.send(frame));
             self.timers.since_pulse = Duration::ZERO;
         }
         let awaits_start = matches!(&self.role, Role::Reading(reading) if !reading.is_over() && reading.position().is_none());
@@ -161,7 +179,9 @@ impl Connection {
 
 /// Whether the broker's directory is that of a committee's member whose disk does not respond.
 fn has_stalled_member(commons: &Commons) -> bool {
-    let Some(berth) = &commons.berth else { return false };
+    let Some(berth) = &commons.berth else {
+        return false;
+    };
     let member = berth.region.committee().zip(berth.region.member());
     member.is_some_and(|(committee, seat)| committee.members[seat].bulletin().is_stalled)
 }
@@ -183,15 +203,23 @@ mod tests {
     }
 
     fn silent_for(seconds: u64) -> TcpInfo {
-        TcpInfo { silence: Duration::from_secs(seconds), ..TcpInfo::default() }
+        TcpInfo {
+            silence: Duration::from_secs(seconds),
+            ..TcpInfo::default()
+        }
     }
 
     #[test]
     fn peer_is_given_up_only_after_the_kernel_has_waited_for_it_for_the_whole_limit() {
-        let idle_then_sending =
-            |second| TcpInfo { has_unanswered_data: second > 20, ..silent_for(second) };
+        let idle_then_sending = |second| TcpInfo {
+            has_unanswered_data: second > 20,
+            ..silent_for(second)
+        };
         assert_eq!(given_up_at(idle_then_sending), Some(31));
-        let busy = |_| TcpInfo { has_unanswered_data: true, ..silent_for(0) };
+        let busy = |_| TcpInfo {
+            has_unanswered_data: true,
+            ..silent_for(0)
+        };
         assert_eq!(given_up_at(busy), None);
     }
 

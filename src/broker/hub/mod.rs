@@ -123,8 +123,11 @@ impl Hub {
         };
         let (connections, last_id, queues, round, spares, mail, stamp, complaints) =
             Default::default();
-        let (woken, waker, ticked_at) =
-            (Shared::new(Vec::new()), waker.unwrap_or_else(|| Waker::noop().clone()), commons.now);
+        let (woken, waker, ticked_at) = (
+            Shared::new(Vec::new()),
+            waker.unwrap_or_else(|| Waker::noop().clone()),
+            commons.now,
+        );
         Ok(Self {
             commons,
             connections,
@@ -176,12 +179,21 @@ impl Hub {
     pub fn admit(&mut self, stream: Box<dyn Stream>, peer: String) -> ConnectionId {
         self.last_id += 1;
         let (id, descriptor) = (self.last_id, self.commons.descriptors.take(1));
-        let waker =
-            Arc::new(Alarm { connection: id, woken: self.woken.clone(), hub: self.waker.clone() })
-                .into();
+        let waker = Arc::new(Alarm {
+            connection: id,
+            woken: self.woken.clone(),
+            hub: self.waker.clone(),
+        })
+        .into();
         self.connections.insert(
             id,
-            Box::new(Connection::new(id, peer, Channel::new(stream), waker, descriptor)),
+            Box::new(Connection::new(
+                id,
+                peer,
+                Channel::new(stream),
+                waker,
+                descriptor,
+            )),
         );
         self.summon(id);
         id
@@ -216,8 +228,11 @@ impl Hub {
 
     /// A pulse must come well before a publisher takes silence for a stall.
     fn tick_interval(&self) -> Duration {
-        let resend_after =
-            self.commons.berth.as_ref().map_or(Duration::MAX, |berth| berth.policy.resend_after);
+        let resend_after = self
+            .commons
+            .berth
+            .as_ref()
+            .map_or(Duration::MAX, |berth| berth.policy.resend_after);
         (resend_after / 4).clamp(Duration::from_millis(1), CHECK_EVERY)
     }
 
@@ -231,16 +246,23 @@ impl Hub {
 
     /// Whether the sequencer has yet to answer something that a client has sent.
     pub(super) fn owes(&self) -> bool {
-        self.connections.values().any(|connection| connection.is_owed())
+        self.connections
+            .values()
+            .any(|connection| connection.is_owed())
     }
 
     /// Does a bounded piece of work, and says whether there was any.
     pub fn step(&mut self, mover: &mut dyn Mover) -> bool {
         self.commons.now = self.commons.log.stopwatch.now();
-        std::mem::take(&mut *self.woken.clone().lock()).into_iter().for_each(|id| self.summon(id));
+        std::mem::take(&mut *self.woken.clone().lock())
+            .into_iter()
+            .for_each(|id| self.summon(id));
         self.deliver_news();
-        let has_stopped =
-            self.commons.berth.as_ref().is_some_and(|it| it.seat.state() == SeatState::Stopped);
+        let has_stopped = self
+            .commons
+            .berth
+            .as_ref()
+            .is_some_and(|it| it.seat.state() == SeatState::Stopped);
         let has_new_tokens = self.commons.gate.update(&self.waker);
         if has_stopped
             || has_new_tokens
@@ -255,7 +277,9 @@ impl Hub {
     }
 
     fn deliver_news(&mut self) {
-        let Some(berth) = &mut self.commons.berth else { return };
+        let Some(berth) = &mut self.commons.berth else {
+            return;
+        };
         // In this order, a takeover in between changes the next stamp.
         let stamp = berth.seat.stamp();
         if !berth.seat.follow() & (std::mem::replace(&mut self.stamp, stamp) == stamp) {
@@ -264,8 +288,12 @@ impl Hub {
         if let Some(port) = &mut berth.port {
             port.collect(&mut self.mail);
             for letters in self.mail.chunk_by(|a, b| a.0 == b.0) {
-                let Some(connection) = self.connections.get_mut(&letters[0].0) else { continue };
-                letters.iter().for_each(|&(_, frame)| connection.hear(frame, port));
+                let Some(connection) = self.connections.get_mut(&letters[0].0) else {
+                    continue;
+                };
+                letters
+                    .iter()
+                    .for_each(|&(_, frame)| connection.hear(frame, port));
                 enqueue(&mut self.queues, TURN, letters[0].0, connection);
             }
             self.mail.clear();
@@ -280,9 +308,14 @@ impl Hub {
 
     /// Gives the lane's room to those who have waited for it longest.
     fn unblock(&mut self) {
-        self.commons.port().into_iter().for_each(|port| port.is_full = false);
+        self.commons
+            .port()
+            .into_iter()
+            .for_each(|port| port.is_full = false);
         while let Some(id) = self.queues[LANE].pop_front() {
-            let Some(mut connection) = self.connections.remove(&id) else { continue };
+            let Some(mut connection) = self.connections.remove(&id) else {
+                continue;
+            };
             let before = connection.served;
             self.serve(&mut connection);
             let is_stuck = connection.next == Next::Lane && connection.served == before;
@@ -300,19 +333,29 @@ impl Hub {
 
     /// Reads for some connections, serves them, and writes for them.
     fn play_round(&mut self, mover: &mut dyn Mover) {
-        let (mut round, count) =
-            (std::mem::take(&mut self.round), self.queues[TURN].len().min(ROUND));
+        let (mut round, count) = (
+            std::mem::take(&mut self.round),
+            self.queues[TURN].len().min(ROUND),
+        );
         round.extend(
-            self.queues[TURN].drain(..count).filter_map(|id| self.connections.remove_entry(&id)),
+            self.queues[TURN]
+                .drain(..count)
+                .filter_map(|id| self.connections.remove_entry(&id)),
         );
         mover.receive(&mut round.iter_mut().filter_map(|(_, connection)| {
             let len = Some(connection.appetite()).filter(|&len| len > 0)?;
             connection.channel.borrow_inbox(len, &mut self.spares);
             Some((&mut connection.channel, len))
         }));
-        round.iter_mut().for_each(|(_, connection)| self.serve(connection));
+        round
+            .iter_mut()
+            .for_each(|(_, connection)| self.serve(connection));
         self.commons.port().into_iter().for_each(Port::publish);
-        mover.send(&mut round.iter_mut().map(|(_, connection)| &mut connection.channel));
+        mover.send(
+            &mut round
+                .iter_mut()
+                .map(|(_, connection)| &mut connection.channel),
+        );
         for (id, mut connection) in round.drain(..) {
             connection.queued[TURN] = false;
             if connection.is_spent() {
@@ -328,18 +371,23 @@ impl Hub {
                 Next::Lane => enqueue(&mut self.queues, LANE, id, &mut connection),
                 Next::Log => enqueue(&mut self.queues, LOG, id, &mut connection),
                 // It has a turn at every tick while it waits.
-                Next::Memory if !connection.is_reader() => {
-                    self.commons.port().into_iter().for_each(Port::plead_congestion)
-                }
+                Next::Memory if !connection.is_reader() => self
+                    .commons
+                    .port()
+                    .into_iter()
+                    .for_each(Port::plead_congestion),
                 Next::Room | Next::Event | Next::Memory => {}
             }
             let is_resting = matches!(connection.next, Next::Event | Next::Log);
-            connection.channel.slim_outbox(if is_resting { 4 << 10 } else { 4 * LARGE });
+            connection
+                .channel
+                .slim_outbox(if is_resting { 4 << 10 } else { 4 * LARGE });
             if connection.next != Next::Again {
                 let is_useful = |it: &Vec<u8>| {
                     (CHUNK..=LARGE + CHUNK).contains(&it.len()) && self.spares.len() < ROUND
                 };
-                self.spares.extend(connection.channel.slim_inbox().filter(is_useful));
+                self.spares
+                    .extend(connection.channel.slim_inbox().filter(is_useful));
             }
             self.connections.insert(id, connection);
         }
@@ -372,7 +420,9 @@ impl Commons {
     /// One for the journal's file.
     pub fn spare_descriptor(&self) -> Result<Grant> {
         let why = "the broker has no file descriptor to spare for another reader";
-        self.descriptors.take(1).ok_or_else(|| Error::new(ErrorCode::TableFull, why))
+        self.descriptors
+            .take(1)
+            .ok_or_else(|| Error::new(ErrorCode::TableFull, why))
     }
 
     fn port(&mut self) -> Option<&mut Port> {
@@ -381,8 +431,10 @@ impl Commons {
 
     fn expel(&mut self, connection: &mut Connection, error: &Error, complaints: &mut Complaints) {
         if !connection.is_closing() {
-            complaints
-                .file(format_args!("dropped {}: {}", connection.peer, error.message()), self.now);
+            complaints.file(
+                format_args!("dropped {}: {}", connection.peer, error.message()),
+                self.now,
+            );
             connection.close(Some(error), self.port());
         }
     }

@@ -11,20 +11,33 @@ use crate::client::watch::CHECK_EVERY;
 impl Hub {
     pub(super) fn tick(&mut self, has_new_tokens: bool) {
         let now = self.commons.now;
-        let elapsed = now.since(std::mem::replace(&mut self.ticked_at, now)).min(2 * CHECK_EVERY);
+        let elapsed = now
+            .since(std::mem::replace(&mut self.ticked_at, now))
+            .min(2 * CHECK_EVERY);
         self.keep_berth();
-        let Self { commons, connections, queues, complaints, .. } = self;
+        let Self {
+            commons,
+            connections,
+            queues,
+            complaints,
+            ..
+        } = self;
         // Not at once after a fetch: what it has brought may be ahead of the digest for a moment.
         if let Some(berth) = commons.berth.as_ref().filter(|_| !has_new_tokens) {
             commons.gate.request(berth.seat.tokens(), &commons.log);
         }
         let wants_memory = |is_reader| {
-            connections.values().any(|it| it.next == Next::Memory && it.is_reader() == is_reader)
+            connections
+                .values()
+                .any(|it| it.next == Next::Memory && it.is_reader() == is_reader)
         };
         let is_memory_wanted = [false, true].map(wants_memory);
         for (&id, connection) in connections {
             let is_revoked = has_new_tokens
-                && connection.pass.as_ref().is_some_and(|pass| commons.gate.is_revoked(pass));
+                && connection
+                    .pass
+                    .as_ref()
+                    .is_some_and(|pass| commons.gate.is_revoked(pass));
             let ticked = match is_revoked {
                 true => Err(unauthenticated("the token has been revoked")),
                 false => connection.tick(
@@ -59,7 +72,11 @@ impl Hub {
 
     /// Ends every connection that has been welcomed.
     pub(in crate::broker) fn dismiss_all(&mut self, why: &Error) {
-        for (&id, connection) in self.connections.iter_mut().filter(|(_, it)| it.pass.is_some()) {
+        for (&id, connection) in self
+            .connections
+            .iter_mut()
+            .filter(|(_, it)| it.pass.is_some())
+        {
             connection.close(Some(why), self.commons.port());
             enqueue(&mut self.queues, TURN, id, connection);
         }

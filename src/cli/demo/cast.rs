@@ -26,10 +26,26 @@ pub struct Role {
 }
 
 pub const CAST: [Role; 4] = [
-    Role { name: "gateway-1", order: Order::Strict, trouble: Trouble::Drops },
-    Role { name: "gateway-2", order: Order::Strict, trouble: Trouble::Drops },
-    Role { name: "telemetry", order: Order::Gapped, trouble: Trouble::BlackHoles },
-    Role { name: "forgetful", order: Order::Strict, trouble: Trouble::Amnesia },
+    Role {
+        name: "gateway-1",
+        order: Order::Strict,
+        trouble: Trouble::Drops,
+    },
+    Role {
+        name: "gateway-2",
+        order: Order::Strict,
+        trouble: Trouble::Drops,
+    },
+    Role {
+        name: "telemetry",
+        order: Order::Gapped,
+        trouble: Trouble::BlackHoles,
+    },
+    Role {
+        name: "forgetful",
+        order: Order::Strict,
+        trouble: Trouble::Amnesia,
+    },
 ];
 
 impl Trouble {

@@ -37,7 +37,10 @@ impl Input {
                 "{path:?} is empty, so there is nothing to publish"
             )));
         }
-        Ok(Self { text, is_cut_short: more })
+        Ok(Self {
+            text,
+            is_cut_short: more,
+        })
     }
 
     pub fn order_flow(max_size: usize) -> Self {
@@ -57,14 +60,19 @@ impl Input {
             )
             .expect("a vector takes any write");
         }
-        Self { text, is_cut_short: false }
+        Self {
+            text,
+            is_cut_short: false,
+        }
     }
 
     /// Leaves the lines where the other processes find them.
     pub fn save(&self, dir: &Path, max_record: usize) -> Result<()> {
         if let Some(index) = self.lines().position(|line| line.len() > max_record) {
-            let why =
-                format!("line {} is longer than the largest record, {max_record} bytes", index + 1);
+            let why = format!(
+                "line {} is longer than the largest record, {max_record} bytes",
+                index + 1
+            );
             return Err(Error::new(ErrorCode::TooLarge, why).with_help(TOO_LARGE_HELP));
         }
         fs::write(dir.join(FILE), &self.text).map_err(Error::file("write to", dir))
@@ -91,7 +99,10 @@ impl Input {
         let size = (self.text.len() / BATCHES).min(BATCH_SIZE);
         let mut batches = Vec::<Batch>::new();
         for line in self.lines() {
-            match batches.last_mut().filter(|batch| batch.size() + line.len() < size) {
+            match batches
+                .last_mut()
+                .filter(|batch| batch.size() + line.len() < size)
+            {
                 Some(batch) => batch.push(line),
                 None => batches.push_mut(Batch::new()).push(line),
             }

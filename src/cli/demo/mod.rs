@@ -56,10 +56,21 @@ pub struct Demo {
 /// One of the demo's other processes.
 #[derive(Subcommand)]
 pub enum Part {
-    Broker { dir: PathBuf },
-    Publisher { dir: PathBuf, brokers: String, role: usize },
-    Reader { dir: PathBuf, brokers: String },
-    Sequencer { dir: PathBuf },
+    Broker {
+        dir: PathBuf,
+    },
+    Publisher {
+        dir: PathBuf,
+        brokers: String,
+        role: usize,
+    },
+    Reader {
+        dir: PathBuf,
+        brokers: String,
+    },
+    Sequencer {
+        dir: PathBuf,
+    },
 }
 
 impl Part {
@@ -107,7 +118,9 @@ impl Demo {
         };
         // From here on there is something to clean up. Everything is dropped in reverse order.
         let stop = StopSignal::install()?;
-        let dir = tempfile::Builder::new().prefix("embarcadero-demo-").tempdir();
+        let dir = tempfile::Builder::new()
+            .prefix("embarcadero-demo-")
+            .tempdir();
         let dir = dir.map_err(Error::system("create a temporary directory"))?;
         let topology = Topology::plan(&settings.values(), &cores::allowed())?;
         let _sweeper = Sweeper(dir.path());
@@ -123,7 +136,10 @@ impl Demo {
         let mut brokers = (0..BROKERS)
             .map(|_| Process::start("broker", dir.path(), &[]))
             .collect::<Result<Vec<_>>>()?;
-        let addresses = brokers.iter_mut().map(Process::await_ready).collect::<Result<Vec<_>>>()?;
+        let addresses = brokers
+            .iter_mut()
+            .map(Process::await_ready)
+            .collect::<Result<Vec<_>>>()?;
         // The reader keeps to those that will live, where it knows every session's name from its open.
         let (all, lasting) = (addresses.join(","), addresses[..BROKERS - 1].join(","));
         let mut reader = Process::start("reader", dir.path(), &[&lasting])?;
@@ -134,7 +150,10 @@ impl Demo {
             .iter_mut()
             .chain([&mut reader])
             .try_for_each(|part| part.await_ready().map(drop))?;
-        publishers.iter_mut().chain([&mut reader]).try_for_each(Process::cue)?;
+        publishers
+            .iter_mut()
+            .chain([&mut reader])
+            .try_for_each(Process::cue)?;
         let third = (input.batches().len() * CAST.len() / 3) as u64;
         let mut await_batches = |count| {
             while Counters::of(&region.seat())[Counter::Batches] < count
@@ -153,7 +172,10 @@ impl Demo {
         } else {
             (None, None)
         };
-        let sent = publishers.iter_mut().map(|it| it.report(&stop)).collect::<Result<Vec<_>>>()?;
+        let sent = publishers
+            .iter_mut()
+            .map(|it| it.report(&stop))
+            .collect::<Result<Vec<_>>>()?;
         let mut counters = log.status()?.counters;
         crash
             .iter()
@@ -171,7 +193,14 @@ impl Demo {
                 latencies.push((format!("{goal}, through {way}"), probe(log, ack)?));
             }
         }
-        report::results(&input, &sent, &received, &counters, crash.as_ref(), &latencies)
+        report::results(
+            &input,
+            &sent,
+            &received,
+            &counters,
+            crash.as_ref(),
+            &latencies,
+        )
     }
 }
 
@@ -186,7 +215,15 @@ fn replace(
     let (seat, since) = (region.seat(), Instant::now());
     let (committed, durable, counters) = (seat.committed(), seat.durable(), Counters::of(&seat));
     let sequencer = Sequencer::start(dir, settings)?;
-    Ok((Crash { committed, durable, counters, outage: since.elapsed() }, sequencer))
+    Ok((
+        Crash {
+            committed,
+            durable,
+            counters,
+            outage: since.elapsed(),
+        },
+        sequencer,
+    ))
 }
 
 /// Removes the region of a sequencer that was killed and not replaced.

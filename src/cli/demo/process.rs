@@ -32,7 +32,11 @@ impl Process {
                 .spawn()
                 .map_err(Error::system("start a part of the demo"))?;
         let output = BufReader::new(child.stdout.take().expect("it is piped"));
-        Ok(Self { name, child, output })
+        Ok(Self {
+            name,
+            child,
+            output,
+        })
     }
 
     /// Returns what the part has to say once it is.

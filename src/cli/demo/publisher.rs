@@ -35,15 +35,24 @@ pub fn run(
     let (mut random, role) = (fastrand::Rng::with_seed(role as u64), &CAST[role]);
     let batches = input.batches();
     let count = batches.len() as u64;
-    let builder = || log.publisher().client(role.name).order(role.order).window(WINDOW, u32::MAX);
+    let builder = || {
+        log.publisher()
+            .client(role.name)
+            .order(role.order)
+            .window(WINDOW, u32::MAX)
+    };
     let [delayed, dropped] = [(); 2].map(|()| Arc::new(AtomicU64::new(0)));
     let tallies = (delayed.clone(), dropped.clone());
     let mut publisher = builder()
         .resends(role.trouble.resends())
         .faults(move |batch, copy| {
             let fate = role.trouble.fate(batch.0, copy, count, &mut random);
-            tallies.0.fetch_add(matches!(fate, Fate::Delay(_)).into(), Relaxed);
-            tallies.1.fetch_add((fate == Fate::Drop && copy == 0).into(), Relaxed);
+            tallies
+                .0
+                .fetch_add(matches!(fate, Fate::Delay(_)).into(), Relaxed);
+            tallies
+                .1
+                .fetch_add((fate == Fate::Drop && copy == 0).into(), Relaxed);
             fate
         })
         .open()?;

@@ -60,7 +60,13 @@ impl Check<'_> {
 
 pub fn run(log: &Log, input: &Input, cue: impl FnOnce() -> Result<()>) -> Result<Received> {
     let batches = input.batches();
-    let check = Check { expected: input.text(), seen: Seen { is_exact: true, ..Seen::default() } };
+    let check = Check {
+        expected: input.text(),
+        seen: Seen {
+            is_exact: true,
+            ..Seen::default()
+        },
+    };
     let mut checks = vec![check; CAST.len()];
     let role_of = |client: Option<&str>| CAST.iter().position(|role| Some(role.name) == client);
     let mut reader = log.reader().follow().reliable().events().open()?;
@@ -72,17 +78,26 @@ pub fn run(log: &Log, input: &Input, cue: impl FnOnce() -> Result<()>) -> Result
         match item {
             Item::Batch(batch) if batch.client == Some(END_CLIENT) => break,
             Item::Batch(batch) => {
-                let Some(role) = role_of(batch.client) else { continue };
+                let Some(role) = role_of(batch.client) else {
+                    continue;
+                };
                 checks[role].batch(&batch);
-                bytes += batch.records().map(|record| record.len() as u64).sum::<u64>();
+                bytes += batch
+                    .records()
+                    .map(|record| record.len() as u64)
+                    .sum::<u64>();
                 time = began.elapsed();
             }
             Item::Event(event) => {
-                let Some(role) = role_of(event.client) else { continue };
+                let Some(role) = role_of(event.client) else {
+                    continue;
+                };
                 match event.kind {
                     EventKind::Gap { first, last } => {
-                        checks[role]
-                            .gap(CAST[role].order, &batches[first.0 as usize - 1..last.0 as usize]);
+                        checks[role].gap(
+                            CAST[role].order,
+                            &batches[first.0 as usize - 1..last.0 as usize],
+                        );
                     }
                     EventKind::Invalidated { .. } => checks[role].seen.invalidations += 1,
                     EventKind::Banned => checks[role].seen.is_exact = false,
@@ -94,5 +109,9 @@ pub fn run(log: &Log, input: &Input, cue: impl FnOnce() -> Result<()>) -> Result
         is_exact: check.seen.is_exact && check.expected.is_empty(),
         ..check.seen
     };
-    Ok(Received { clients: checks.into_iter().map(verdict).collect(), bytes, time })
+    Ok(Received {
+        clients: checks.into_iter().map(verdict).collect(),
+        bytes,
+        time,
+    })
 }

@@ -27,7 +27,8 @@ pub struct Crash {
 }
 
 fn section(rows: &[(&str, String)]) -> Result<()> {
-    rows.iter().try_for_each(|(title, text)| print(format_args!("{title:<13}{text}")))
+    rows.iter()
+        .try_for_each(|(title, text)| print(format_args!("{title:<13}{text}")))
 }
 
 pub fn setting(
@@ -42,8 +43,10 @@ pub fn setting(
         Some(file) => format!("{file:?}"),
     };
     let part = if input.is_cut_short { "the first " } else { "" };
-    let (lines, size) =
-        (counted(input.lines().count() as u64, "line"), ByteSize(input.text().len() as u64));
+    let (lines, size) = (
+        counted(input.lines().count() as u64, "line"),
+        ByteSize(input.text().len() as u64),
+    );
     section(&[
         ("Region", describe_region(region)),
         ("Sequencer", topology.to_string()),
@@ -67,32 +70,63 @@ pub fn results(
     latencies: &[(String, Histogram<u64>)],
 ) -> Result<()> {
     let clients = || CAST.iter().zip(sent).zip(&received.clients);
-    let titles =
-        ["client", "order", "batches", "delayed", "dropped", "resent", "lost", "lines read"]
-            .map(String::from);
+    let titles = [
+        "client",
+        "order",
+        "batches",
+        "delayed",
+        "dropped",
+        "resent",
+        "lost",
+        "lines read",
+    ]
+    .map(String::from);
     let rows = clients().map(|((role, sent), seen)| {
-        let numbers =
-            [sent.batches, sent.delayed, sent.dropped, sent.resent, sent.lost, seen.lines];
+        let numbers = [
+            sent.batches,
+            sent.delayed,
+            sent.dropped,
+            sent.resent,
+            sent.lost,
+            seen.lines,
+        ];
         let [a, b, c, d, e, f] = numbers.map(grouped);
-        [role.name.into(), u8::from(role.order).to_string(), a, b, c, d, e, f]
+        [
+            role.name.into(),
+            u8::from(role.order).to_string(),
+            a,
+            b,
+            c,
+            d,
+            e,
+            f,
+        ]
     });
     print(table(&[titles].into_iter().chain(rows).collect::<Vec<_>>()) + "\n")?;
 
     let count = |counter, thing| counted(counters[counter], thing);
-    let (early, batches) =
-        (grouped(counters[Counter::OutOfOrder]), count(Counter::Batches, "batch"));
+    let (early, batches) = (
+        grouped(counters[Counter::OutOfOrder]),
+        count(Counter::Batches, "batch"),
+    );
     let requests = count(Counter::Order5RetryRequests, "retry request");
     let retried = count(Counter::Order5RetriesSucceeded, "missing batch");
     let (gaps, lost) = (count(Counter::Gaps, "gap"), count(Counter::Lost, "batch"));
     let mut rows = vec![
-        ("Disorder", format!("{early} of {batches} arrived out of order")),
+        (
+            "Disorder",
+            format!("{early} of {batches} arrived out of order"),
+        ),
         ("Order 5", format!("{requests}; {retried} came again")),
         ("Order 4", format!("{gaps} declared in the log, for {lost}")),
     ];
     for ((role, sent), _) in clients() {
         if let Some((last_valid, handed_back)) = sent.invalidated {
-            let (name, last_valid, handed_back) =
-                (role.name, grouped(last_valid), counted(handed_back, "batch"));
+            let (name, last_valid, handed_back) = (
+                role.name,
+                grouped(last_valid),
+                counted(handed_back, "batch"),
+            );
             rows.push((
                 "Invalidated",
                 format!("{name} could not resend a batch; its last valid batch was {last_valid}"),
@@ -107,7 +141,13 @@ pub fn results(
         "Broker",
         "SIGKILL hit one of the three, and what it had not answered went through the others".into(),
     ));
-    if let Some(&Crash { committed, durable, outage, .. }) = crash {
+    if let Some(&Crash {
+        committed,
+        durable,
+        outage,
+        ..
+    }) = crash
+    {
         let (at, unsynced) = (grouped(committed), grouped(committed - durable));
         rows.push((
             "Crash",
@@ -120,8 +160,10 @@ pub fn results(
             format!("another took over in {outage:.0?}, and the clients and the reader went on"),
         ));
     }
-    let (records, seconds) =
-        (received.clients.iter().map(|seen| seen.lines).sum::<u64>(), received.time.as_secs_f64());
+    let (records, seconds) = (
+        received.clients.iter().map(|seen| seen.lines).sum::<u64>(),
+        received.time.as_secs_f64(),
+    );
     let (rate, bytes) = (
         grouped((records as f64 / seconds) as u64),
         ByteSize((received.bytes as f64 / seconds) as u64),
@@ -133,7 +175,10 @@ pub fn results(
     for ((goal, latency), title) in latencies.iter().zip(["Latency", "", "", ""]) {
         let [p50, p99] =
             [0.5, 0.99].map(|quantile| Duration::from_nanos(latency.value_at_quantile(quantile)));
-        rows.push((title, format!("p50 {p50:.1?}, p99 {p99:.1?} from send to {goal}")));
+        rows.push((
+            title,
+            format!("p50 {p50:.1?}, p99 {p99:.1?} from send to {goal}"),
+        ));
     }
     section(&rows)?;
     print("")?;
@@ -157,5 +202,7 @@ pub fn results(
         };
         section(&[("Check", format!("{} {finding}", role.name))])?;
     }
-    passed.then_some(()).ok_or_else(|| Error::system("vouch for this run")("a check has failed"))
+    passed
+        .then_some(())
+        .ok_or_else(|| Error::system("vouch for this run")("a check has failed"))
 }

@@ -25,8 +25,15 @@ pub fn fit(mut settings: Settings) -> Result<(Settings, usize)> {
     let spare = free.saturating_sub(OVERHEAD);
 
     // If there is no site, the sequencer says why. Only a region on tmpfs is charged as memory.
-    let site = values.placement().sites("embarcadero-demo").into_iter().flatten().next();
-    let mut region = site.filter(|it| it.backing() == Backing::Tmpfs).map_or(0, |it| it.size());
+    let site = values
+        .placement()
+        .sites("embarcadero-demo")
+        .into_iter()
+        .flatten()
+        .next();
+    let mut region = site
+        .filter(|it| it.backing() == Backing::Tmpfs)
+        .map_or(0, |it| it.size());
     let share = (spare / 2 / MIB * MIB).max(LEAST_REGION);
     if values.size.is_none() && region > share {
         region = share;
@@ -42,7 +49,10 @@ pub fn fit(mut settings: Settings) -> Result<(Settings, usize)> {
             region = LEAST_REGION;
         }
         let needed = ByteSize(OVERHEAD + region + LEAST_INPUT * INPUT_COPIES);
-        let why = format!("its processes need {needed} of memory, and {} is free", ByteSize(free));
+        let why = format!(
+            "its processes need {needed} of memory, and {} is free",
+            ByteSize(free)
+        );
         return Err(Error::system("run the demo")(why).with_help(help));
     }
     Ok((settings, input.min(MOST_INPUT) as usize))

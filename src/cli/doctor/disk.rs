@@ -16,9 +16,16 @@ const SLOW: Duration = Duration::from_millis(2);
 
 /// Checks the data directory, or if that is yet to be made, the one that it would be made in.
 fn check(patient: &Patient, examine: impl FnOnce(&Path) -> io::Result<Finding>) -> Finding {
-    let dir = match patient.dir.as_ref().and_then(|dir| std::path::absolute(dir).ok()) {
+    let dir = match patient
+        .dir
+        .as_ref()
+        .and_then(|dir| std::path::absolute(dir).ok())
+    {
         _ if !patient.settings.journal => return ok("the journal is off"),
-        Some(dir) => dir.ancestors().find(|it| it.exists()).map_or_else(PathBuf::new, Into::into),
+        Some(dir) => dir
+            .ancestors()
+            .find(|it| it.exists())
+            .map_or_else(PathBuf::new, Into::into),
         None => return Note.found("not checked", "name the data directory with --dir"),
     };
     examine(&dir).unwrap_or_else(|why| {
@@ -40,13 +47,15 @@ pub fn space(patient: &Patient) -> Finding {
             "{free} of {size} are free, and retention is {}",
             if is_bounded { "on" } else { "off" }
         );
-        Ok(match free.0 < (size.0 / 10).max(2 * patient.settings.segment_bytes()) {
-            true => Warn.found(
-                what,
-                "make room, or set journal.retain_size; on a full disk publishers wait",
-            ),
-            false => ok(what),
-        })
+        Ok(
+            match free.0 < (size.0 / 10).max(2 * patient.settings.segment_bytes()) {
+                true => Warn.found(
+                    what,
+                    "make room, or set journal.retain_size; on a full disk publishers wait",
+                ),
+                false => ok(what),
+            },
+        )
     })
 }
 
@@ -67,9 +76,13 @@ pub fn sync(patient: &Patient) -> Finding {
         let mut file = tempfile::tempfile_in(dir)?;
         let mut append = |_| {
             let since = Instant::now();
-            file.write_all(&[1; 4096]).and_then(|()| file.sync_data()).map(|()| since.elapsed())
+            file.write_all(&[1; 4096])
+                .and_then(|()| file.sync_data())
+                .map(|()| since.elapsed())
         };
-        let mut times = (0..SYNCS).map(&mut append).collect::<io::Result<Vec<_>>>()?;
+        let mut times = (0..SYNCS)
+            .map(&mut append)
+            .collect::<io::Result<Vec<_>>>()?;
         times.sort();
         let what = format!(
             "appending 4 KiB and syncing takes {:.0?}, and at worst of {SYNCS} {:.0?}",

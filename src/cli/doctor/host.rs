@@ -14,16 +14,22 @@ impl Host {
     }
 
     pub fn text(&self, path: impl AsRef<Path>) -> Option<String> {
-        fs::read_to_string(self.0.join(path)).ok().map(|text| text.trim().to_owned())
+        fs::read_to_string(self.0.join(path))
+            .ok()
+            .map(|text| text.trim().to_owned())
     }
 
     /// The rest of a file's first line that begins with this.
     pub fn field(&self, path: impl AsRef<Path>, prefix: &str) -> Option<String> {
-        self.text(path)?.lines().find_map(|line| Some(line.strip_prefix(prefix)?.trim().to_owned()))
+        self.text(path)?
+            .lines()
+            .find_map(|line| Some(line.strip_prefix(prefix)?.trim().to_owned()))
     }
 
     pub fn cores(&self, path: impl AsRef<Path>) -> Vec<usize> {
-        self.text(path).and_then(|list| cores::parse(&list)).unwrap_or_default()
+        self.text(path)
+            .and_then(|list| cores::parse(&list))
+            .unwrap_or_default()
     }
 
     /// The paths in a directory, in order.

@@ -11,20 +11,30 @@ use crate::journal::UringSpool;
 use crate::sys::sockets::SocketRing;
 
 /// The clock sources that a program reads without a system call.
-const FAST_CLOCKS: [&str; 4] =
-    ["tsc", "kvm-clock", "hyperv_clocksource_tsc_page", "arch_sys_counter"];
+const FAST_CLOCKS: [&str; 4] = [
+    "tsc",
+    "kvm-clock",
+    "hyperv_clocksource_tsc_page",
+    "arch_sys_counter",
+];
 
 impl Patient {
     /// The soft and the hard one. `None` is no limit.
     fn limits(&self, name: &str) -> [Option<u64>; 2] {
-        let line = self.host.field(format!("{}/limits", self.process), name).unwrap_or_default();
+        let line = self
+            .host
+            .field(format!("{}/limits", self.process), name)
+            .unwrap_or_default();
         let mut values = line.split_whitespace().map(number);
         [(); 2].map(|()| values.next().flatten())
     }
 }
 
 pub fn clock_source(patient: &Patient) -> Finding {
-    match patient.host.text("sys/devices/system/clocksource/clocksource0/current_clocksource") {
+    match patient
+        .host
+        .text("sys/devices/system/clocksource/clocksource0/current_clocksource")
+    {
         Some(source) if FAST_CLOCKS.contains(&&*source) => ok(source),
         Some(source) => Note.found(
             format!("with {source:?}, each step of the sequencer makes a system call for the time"),
@@ -35,18 +45,24 @@ pub fn clock_source(patient: &Patient) -> Finding {
 }
 
 pub fn io_uring(patient: &Patient) -> Finding {
-    let refusal = UringSpool::new().map(drop).and_then(|()| SocketRing::new(1).map(drop)).err();
+    let refusal = UringSpool::new()
+        .map(drop)
+        .and_then(|()| SocketRing::new(1).map(drop))
+        .err();
     let fix = "use Linux 6.1 or later, set kernel.io_uring_disabled=0, and allow io_uring in a container's seccomp profile";
     match (patient.settings.backend, refusal) {
-        (Some(Backend::Poll), _) => {
-            Note.found("io.backend turns it off, which slows bulk writes", "set io.backend=auto")
-        }
-        (Some(Backend::Uring), Some(why)) => {
-            Fail.found(format!("io.backend demands it, and it is refused: {why}"), fix)
-        }
-        (None, Some(why)) => {
-            Note.found(format!("plain system calls are used, since it is refused: {why}"), fix)
-        }
+        (Some(Backend::Poll), _) => Note.found(
+            "io.backend turns it off, which slows bulk writes",
+            "set io.backend=auto",
+        ),
+        (Some(Backend::Uring), Some(why)) => Fail.found(
+            format!("io.backend demands it, and it is refused: {why}"),
+            fix,
+        ),
+        (None, Some(why)) => Note.found(
+            format!("plain system calls are used, since it is refused: {why}"),
+            fix,
+        ),
         (_, None) => ok("it works for this process"),
     }
 }
@@ -70,8 +86,11 @@ pub fn locked_memory(patient: &Patient) -> Finding {
         .field(format!("{}/status", patient.process), "VmLck:")
         .and_then(|it| number(&it))
         >= Some(size >> 10);
-    let has_swap =
-        patient.host.field("proc/meminfo", "SwapTotal:").and_then(|it| number(&it)) > Some(0);
+    let has_swap = patient
+        .host
+        .field("proc/meminfo", "SwapTotal:")
+        .and_then(|it| number(&it))
+        > Some(0);
     match patient.limits("Max locked memory") {
         _ if !(patient.is_on(Backing::Tmpfs) && has_swap) || is_locked => {
             ok("the region cannot be swapped out")
@@ -81,7 +100,10 @@ pub fn locked_memory(patient: &Patient) -> Finding {
             "use huge pages, or profile=dedicated, which locks it",
         ),
         [Some(soft), _] if soft < size => Warn.found(
-            format!("the region can be swapped out, since only {} may be locked", ByteSize(soft)),
+            format!(
+                "the region can be swapped out, since only {} may be locked",
+                ByteSize(soft)
+            ),
             "sudo tune.sh apply memlock --user USER, or set LimitMEMLOCK",
         ),
         _ => ok("the limit has room for the region"),

@@ -31,13 +31,19 @@ pub struct Place {
 impl Patient {
     /// The log's own. A server has it, or the next will adopt it.
     fn region(&self) -> Option<Region> {
-        Locator::read(&Directory::open(self.dir.as_ref()?).ok()?).ok()??.open().ok()?
+        Locator::read(&Directory::open(self.dir.as_ref()?).ok()?)
+            .ok()??
+            .open()
+            .ok()?
     }
 
     pub fn place(&self) -> Result<Place> {
         if let Some(region) = self.region() {
-            let (path, backing, size) =
-                (region.path().into(), region.backing().name().into(), region.size());
+            let (path, backing, size) = (
+                region.path().into(),
+                region.backing().name().into(),
+                region.size(),
+            );
             return Ok(Place {
                 path,
                 backing,
@@ -45,35 +51,51 @@ impl Patient {
                 max_record: self.settings.policy(region.geometry()).max_record,
             });
         }
-        let mut places = self.settings.placement().sites("embarcadero-…").into_iter().map(|site| {
-            let site = site.map_err(Error::region)?;
-            let max_record =
-                self.settings.policy(&home::geometry(&self.settings, site.size())?).max_record;
-            Ok(Place {
-                path: site.path().into(),
-                backing: site.backing().name().into(),
-                size: site.size(),
-                max_record,
-            })
-        });
+        let mut places = self
+            .settings
+            .placement()
+            .sites("embarcadero-…")
+            .into_iter()
+            .map(|site| {
+                let site = site.map_err(Error::region)?;
+                let max_record = self
+                    .settings
+                    .policy(&home::geometry(&self.settings, site.size())?)
+                    .max_record;
+                Ok(Place {
+                    path: site.path().into(),
+                    backing: site.backing().name().into(),
+                    size: site.size(),
+                    max_record,
+                })
+            });
         let first = places.next().expect("there is always a site to try");
         places.fold(first, Result::or)
     }
 
     pub fn is_on(&self, backing: Backing) -> bool {
-        self.place().is_ok_and(|place| place.backing == backing.name())
+        self.place()
+            .is_ok_and(|place| place.backing == backing.name())
     }
 }
 
 pub fn backing(patient: &Patient) -> Finding {
-    let Place { path, backing, size, max_record } = match patient.place() {
+    let Place {
+        path,
+        backing,
+        size,
+        max_record,
+    } = match patient.place() {
         Ok(place) => place,
         Err(error) => return error.into(),
     };
     let what = format!("{} of {backing} at {path:?}", ByteSize(size));
     match patient.outage.as_ref() {
         Some(error) => Fail.found(
-            format!("a server holds the directory, and no client can attach: {}", error.message()),
+            format!(
+                "a server holds the directory, and no client can attach: {}",
+                error.message()
+            ),
             "wait if it is starting; otherwise restart it, and see remove_ipc",
         ),
         _ if backing == Backing::File.name() => Warn.found(
@@ -81,7 +103,10 @@ pub fn backing(patient: &Patient) -> Finding {
             "set region.path to huge pages or /dev/shm",
         ),
         _ if u64::from(max_record) < patient.settings.max_batch.0 => Note.found(
-            format!("{what} has room for records of only {}", ByteSize(max_record.into())),
+            format!(
+                "{what} has room for records of only {}",
+                ByteSize(max_record.into())
+            ),
             "raise region.size (in a container, --shm-size too), or lower region.lanes",
         ),
         _ => ok(what),
@@ -89,19 +114,28 @@ pub fn backing(patient: &Patient) -> Finding {
 }
 
 pub fn huge_pages(patient: &Patient) -> Finding {
-    let field =
-        |name| patient.host.field("proc/meminfo", name).and_then(|it| number(&it)).unwrap_or(0);
+    let field = |name| {
+        patient
+            .host
+            .field("proc/meminfo", name)
+            .and_then(|it| number(&it))
+            .unwrap_or(0)
+    };
     let free = ByteSize::kib(
         field("HugePages_Free:").saturating_sub(field("HugePages_Rsvd:")) * field("Hugepagesize:"),
     );
-    let is_mounted =
-        huge_page_mounts().iter().any(|mount| access(mount, AccessFlags::W_OK).is_ok());
+    let is_mounted = huge_page_mounts()
+        .iter()
+        .any(|mount| access(mount, AccessFlags::W_OK).is_ok());
     match (free.0, is_mounted) {
         _ if patient.is_on(Backing::HugePages) => {
             ok(format!("the region is on them, and {free} are free"))
         }
         _ if patient.is_on(Backing::Device) => ok("a device needs none"),
-        (0, _) => Note.found("none are free, so the sequencer has more TLB misses", HUGE_PAGES),
+        (0, _) => Note.found(
+            "none are free, so the sequencer has more TLB misses",
+            HUGE_PAGES,
+        ),
         (_, false) => Note.found(
             format!("{free} are free, and this user can write to no hugetlbfs mount"),
             HUGE_PAGES,
@@ -126,7 +160,10 @@ pub fn numa(patient: &Patient) -> Finding {
             .any(|it| cores.contains(it))
     };
     let near: BTreeSet<_> = nodes.into_iter().filter(has_core).collect();
-    let memory = patient.place().map(|place| nodes_of(patient, &place.path)).unwrap_or_default();
+    let memory = patient
+        .place()
+        .map(|place| nodes_of(patient, &place.path))
+        .unwrap_or_default();
     if near.len() > 1 {
         Note.found(
             format!("the sequencer's cores {cores:?} are on the nodes {near:?}"),
@@ -134,8 +171,14 @@ pub fn numa(patient: &Patient) -> Finding {
         )
     } else if !memory.is_subset(&near) {
         let fix = "choose sequencer.cores on the memory's node, or start the server under `numactl --preferred`";
-        Note.found(format!("the sequencer is on node {near:?}, and the region on {memory:?}"), fix)
-    } else if host.text("proc/sys/kernel/numa_balancing").is_some_and(|it| it != "0") {
+        Note.found(
+            format!("the sequencer is on node {near:?}, and the region on {memory:?}"),
+            fix,
+        )
+    } else if host
+        .text("proc/sys/kernel/numa_balancing")
+        .is_some_and(|it| it != "0")
+    {
         Note.found(
             "automatic balancing is on, and unmaps pages to sample them",
             "sudo tune.sh apply numa",
@@ -158,10 +201,18 @@ fn nodes_of(patient: &Patient, path: &Path) -> BTreeSet<usize> {
             .into_iter()
             .collect();
     }
-    let maps = patient.host.text(format!("{}/numa_maps", patient.process)).unwrap_or_default();
+    let maps = patient
+        .host
+        .text(format!("{}/numa_maps", patient.process))
+        .unwrap_or_default();
     let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let fields = maps.lines().filter(|line| line.contains(&*name)).flat_map(str::split_whitespace);
-    fields.filter_map(|field| field.strip_prefix('N')?.split_once('=')?.0.parse().ok()).collect()
+    let fields = maps
+        .lines()
+        .filter(|line| line.contains(&*name))
+        .flat_map(str::split_whitespace);
+    fields
+        .filter_map(|field| field.strip_prefix('N')?.split_once('=')?.0.parse().ok())
+        .collect()
 }
 
 pub fn remove_ipc(patient: &Patient) -> Finding {
@@ -172,13 +223,20 @@ pub fn remove_ipc(patient: &Patient) -> Finding {
         .collect();
     drop_ins.retain(|path| path.extension().is_some_and(|it| it == "conf"));
     drop_ins.sort_by_key(|path| path.file_name().map(ToOwned::to_owned));
-    let files = ["usr/lib/systemd/logind.conf".into(), "etc/systemd/logind.conf".into()]
-        .into_iter()
-        .chain(drop_ins);
-    let text = files.filter_map(|path: PathBuf| host.text(path)).collect::<Vec<_>>().join("\n");
-    let mut values = text
-        .lines()
-        .filter_map(|line| line.split_once('=').filter(|(key, _)| key.trim() == "RemoveIPC"));
+    let files = [
+        "usr/lib/systemd/logind.conf".into(),
+        "etc/systemd/logind.conf".into(),
+    ]
+    .into_iter()
+    .chain(drop_ins);
+    let text = files
+        .filter_map(|path: PathBuf| host.text(path))
+        .collect::<Vec<_>>()
+        .join("\n");
+    let mut values = text.lines().filter_map(|line| {
+        line.split_once('=')
+            .filter(|(key, _)| key.trim() == "RemoveIPC")
+    });
     let is_off = values.next_back().is_some_and(|(_, value)| {
         ["no", "n", "false", "f", "off", "0"].contains(&&*value.trim().to_lowercase())
     });
@@ -198,15 +256,21 @@ pub fn remove_ipc(patient: &Patient) -> Finding {
 }
 
 pub fn left_regions(patient: &Patient) -> Finding {
-    let configured = patient
-        .settings
-        .path
-        .iter()
-        .map(|path| if path.is_dir() { path.clone() } else { path.with_file_name("") });
-    let dirs: BTreeSet<_> =
-        huge_page_mounts().into_iter().chain(["/dev/shm".into()]).chain(configured).collect();
+    let configured = patient.settings.path.iter().map(|path| {
+        if path.is_dir() {
+            path.clone()
+        } else {
+            path.with_file_name("")
+        }
+    });
+    let dirs: BTreeSet<_> = huge_page_mounts()
+        .into_iter()
+        .chain(["/dev/shm".into()])
+        .chain(configured)
+        .collect();
     let is_region = |path: &PathBuf| {
-        path.file_name().is_some_and(|it| it.as_encoded_bytes().starts_with(b"embarcadero-"))
+        path.file_name()
+            .is_some_and(|it| it.as_encoded_bytes().starts_with(b"embarcadero-"))
             || Some(path) == patient.settings.path.as_ref()
     };
     let files = dirs
@@ -238,11 +302,20 @@ pub fn left_regions(patient: &Patient) -> Finding {
 
 /// Whether a directory of its log is still there, and would go on with it.
 fn is_awaited(region: &Region) -> bool {
-    let members = region.committee().map(|committee| committee.members).unwrap_or_default();
-    let member_homes = members.iter().filter_map(Testimony::of).map(|testimony| testimony.home);
-    member_homes.chain([region.home()]).any(|home| match Directory::open(&home) {
-        Ok(dir) => Locator::read(&dir)
-            .map_or(true, |it| it.is_some_and(|it| it.identity() == region.identity())),
-        Err(error) => error.kind() != std::io::ErrorKind::NotFound,
-    })
+    let members = region
+        .committee()
+        .map(|committee| committee.members)
+        .unwrap_or_default();
+    let member_homes = members
+        .iter()
+        .filter_map(Testimony::of)
+        .map(|testimony| testimony.home);
+    member_homes
+        .chain([region.home()])
+        .any(|home| match Directory::open(&home) {
+            Ok(dir) => Locator::read(&dir).map_or(true, |it| {
+                it.is_some_and(|it| it.identity() == region.identity())
+            }),
+            Err(error) => error.kind() != std::io::ErrorKind::NotFound,
+        })
 }

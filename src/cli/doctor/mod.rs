@@ -70,19 +70,29 @@ struct Finding {
 
 impl Grade {
     fn found(self, finding: impl Into<String>, fix: impl Into<String>) -> Finding {
-        Finding { grade: self, finding: finding.into(), fix: Some(fix.into()) }
+        Finding {
+            grade: self,
+            finding: finding.into(),
+            fix: Some(fix.into()),
+        }
     }
 }
 
 fn ok(finding: impl Into<String>) -> Finding {
-    Finding { grade: Grade::Ok, finding: finding.into(), fix: None }
+    Finding {
+        grade: Grade::Ok,
+        finding: finding.into(),
+        fix: None,
+    }
 }
 
 impl From<Error> for Finding {
     fn from(error: Error) -> Self {
         Grade::Fail.found(
             error.message(),
-            error.help().unwrap_or("correct that, or the setting that names it"),
+            error
+                .help()
+                .unwrap_or("correct that, or the setting that names it"),
         )
     }
 }
@@ -111,15 +121,24 @@ const CHECKS: [(&str, Check); 17] = [
 
 fn readers(patient: &Patient) -> Finding {
     let slowest = |status: &Status| {
-        Some((status.reliable_process?, status.committed_seq.0 - status.reliable_lag))
+        Some((
+            status.reliable_process?,
+            status.committed_seq.0 - status.reliable_lag,
+        ))
     };
-    let stuck = patient.status.as_ref().filter(|it| it.reliable_lag > 0).and_then(slowest).filter(
-        |&before| {
+    let stuck = patient
+        .status
+        .as_ref()
+        .filter(|it| it.reliable_lag > 0)
+        .and_then(slowest)
+        .filter(|&before| {
             std::thread::sleep(Duration::from_secs(1));
-            let later = patient.dir.as_ref().and_then(|dir| Log::attach(dir).ok()?.status().ok());
+            let later = patient
+                .dir
+                .as_ref()
+                .and_then(|dir| Log::attach(dir).ok()?.status().ok());
             later.as_ref().and_then(slowest) == Some(before)
-        },
-    );
+        });
     stuck.map_or(ok("no reliable reader stands still"), |(process, entry)| {
         let what = format!("a reliable reader in process {process} stands still at entry {entry}, and publishers will wait for it");
         Grade::Warn.found(what, "wake that process, or end it")
@@ -130,7 +149,11 @@ impl Doctor {
     pub fn run(self) -> Result<()> {
         let (patient, mut failures) = (self.admit()?, 0);
         for (check, examine) in CHECKS {
-            let Finding { grade, finding, fix } = examine(&patient);
+            let Finding {
+                grade,
+                finding,
+                fix,
+            } = examine(&patient);
             failures += u64::from(grade == Grade::Fail);
             if self.json {
                 output::print_json(
@@ -142,11 +165,16 @@ impl Doctor {
                 "{:5} {check:14} {finding}",
                 ["ok", "note", "warn", "FAIL"][grade as usize]
             ))?;
-            fix.map_or(Ok(()), |fix| output::print(format_args!("{:20} fix: {fix}", "")))?;
+            fix.map_or(Ok(()), |fix| {
+                output::print(format_args!("{:20} fix: {fix}", ""))
+            })?;
         }
         match failures {
             0 => Ok(()),
-            _ => Err(Error::invalid(format!("{} failed", counted(failures, "check")))),
+            _ => Err(Error::invalid(format!(
+                "{} failed",
+                counted(failures, "check")
+            ))),
         }
     }
 
@@ -157,8 +185,10 @@ impl Doctor {
             Some(_) => "Checking the server of that directory.",
             None => "Checking this host for a server that you would start.",
         });
-        let (mut settings, mut process) =
-            (self.settings.over(Settings::default())?, String::from("proc/self"));
+        let (mut settings, mut process) = (
+            self.settings.over(Settings::default())?,
+            String::from("proc/self"),
+        );
         let status = server.map(|(dir, socket)| {
             // In another PID namespace its id is zero.
             if let Ok(id @ 1..) =
@@ -172,10 +202,20 @@ impl Doctor {
             settings = Settings::of_server(&log.settings()?);
             Ok(status)
         });
-        let (outage, status) = (status.clone().and_then(Result::err), status.and_then(Result::ok));
+        let (outage, status) = (
+            status.clone().and_then(Result::err),
+            status.and_then(Result::ok),
+        );
         let (host, dir) = (Host(self.root.clone()), self.dir.clone());
         let mut settings = settings.values();
         settings.process = ProcessLimits::read(&self.root, &process);
-        Ok(Patient { host, dir, settings, status, outage, process })
+        Ok(Patient {
+            host,
+            dir,
+            settings,
+            status,
+            outage,
+            process,
+        })
     }
 }

@@ -58,8 +58,10 @@ pub fn cpuset(patient: &Patient) -> Finding {
 }
 
 pub fn isolation(patient: &Patient) -> Finding {
-    let (isolated, mut shared) =
-        (patient.host.cores("sys/devices/system/cpu/isolated"), patient.pinned_cores());
+    let (isolated, mut shared) = (
+        patient.host.cores("sys/devices/system/cpu/isolated"),
+        patient.pinned_cores(),
+    );
     shared.retain(|core| !isolated.contains(core));
     match patient.is_dedicated() {
         _ if shared.is_empty() => ok("the sequencer shares no core"),
@@ -73,7 +75,9 @@ pub fn isolation(patient: &Patient) -> Finding {
 
 pub fn governor(patient: &Patient) -> Finding {
     let governor = |core: &usize| {
-        patient.host.text(format!("sys/devices/system/cpu/cpu{core}/cpufreq/scaling_governor"))
+        patient.host.text(format!(
+            "sys/devices/system/cpu/cpu{core}/cpufreq/scaling_governor"
+        ))
     };
     let governors: Vec<_> = patient.pinned_cores().iter().filter_map(governor).collect();
     match governors.iter().find(|it| *it != "performance") {

@@ -96,23 +96,29 @@ fn time(text: &str) -> Result<SystemTime, &'static str> {
         return Err(HELP);
     }
     let parsed = parse_datetime::parse_datetime(text).map_err(|_| HELP)?;
-    let zoned = parsed.into_zoned().ok_or("the year must be 9999 or earlier")?;
+    let zoned = parsed
+        .into_zoned()
+        .ok_or("the year must be 9999 or earlier")?;
     zoned.timestamp().try_into().map_err(|_| HELP)
 }
 
 impl Read {
     pub fn run(self) -> Result<()> {
-        self.print().map_err(|error| match (error.code(), error.number(), &self.cursor) {
-            (ErrorCode::Trimmed, Some(first), Some(name)) => {
-                let scope =
-                    if self.all { "--all".into() } else { format!("--stream {:?}", self.stream) };
-                error.with_help(format!(
-                    "to go on there: `embarcadero cursor set {name:?} {} {scope}`",
-                    first - 1
-                ))
-            }
-            _ => error,
-        })
+        self.print()
+            .map_err(|error| match (error.code(), error.number(), &self.cursor) {
+                (ErrorCode::Trimmed, Some(first), Some(name)) => {
+                    let scope = if self.all {
+                        "--all".into()
+                    } else {
+                        format!("--stream {:?}", self.stream)
+                    };
+                    error.with_help(format!(
+                        "to go on there: `embarcadero cursor set {name:?} {} {scope}`",
+                        first - 1
+                    ))
+                }
+                _ => error,
+            })
     }
 
     fn print(&self) -> Result<()> {
@@ -139,8 +145,10 @@ impl Read {
         let log = self.target.open_within(self.timeout)?;
         self.mention_later_records(&log);
         let mut relay = Relay {
-            reader: self
-                .open(&log, matches!(printer.format, Format::Raw).then_some(printer.end))?,
+            reader: self.open(
+                &log,
+                matches!(printer.format, Format::Raw).then_some(printer.end),
+            )?,
             printer,
             saved_at: self.cursor.as_ref().map(|_| Instant::now()),
             failure: None,
@@ -225,8 +233,10 @@ impl Relay {
                 Err(error) if error.code() == ErrorCode::Corrupt => {
                     output::note(format_args!("warning: {error}"));
                     self.printer.mention_trim = false;
-                    self.failure =
-                        Some(Error::new(ErrorCode::Corrupt, "damaged records were left out"));
+                    self.failure = Some(Error::new(
+                        ErrorCode::Corrupt,
+                        "damaged records were left out",
+                    ));
                 }
                 Err(error) => self.failure = Some(error),
             }
@@ -250,7 +260,9 @@ impl Relay {
         }
         // Unless --count has cut a batch short, all that the reader has passed is done with.
         let passed = self.reader.passed().filter(|_| self.printer.left > 0);
-        let Some(last) = passed.or(self.printer.last) else { return Ok(true) };
+        let Some(last) = passed.or(self.printer.last) else {
+            return Ok(true);
+        };
         let saved = self
             .reader
             .save_cursor(last)

@@ -65,8 +65,13 @@ struct EventLine<'a> {
 #[derive(Serialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 enum Kind {
-    Gap { first_client_seq: ClientSeq, last_client_seq: ClientSeq },
-    Invalidated { last_valid_client_seq: ClientSeq },
+    Gap {
+        first_client_seq: ClientSeq,
+        last_client_seq: ClientSeq,
+    },
+    Invalidated {
+        last_valid_client_seq: ClientSeq,
+    },
     Banned,
 }
 
@@ -87,26 +92,41 @@ impl Printer {
                 batch.stream_seq
             ));
         }
-        if let Some(lines) = batch.lines.filter(|it| (1..=self.left).contains(&it.count())) {
+        if let Some(lines) = batch
+            .lines
+            .filter(|it| (1..=self.left).contains(&it.count()))
+        {
             self.out.write_all(lines.bytes())?;
             self.left -= lines.count();
             self.last = Some(StreamSeq(batch.position.0 + lines.count() - 1));
             return Ok(());
         }
-        let time =
-            matches!(self.format, Format::Json).then(|| rfc3339(batch.time)).unwrap_or_default();
-        let wanted = batch.records().take(self.left.try_into().unwrap_or(usize::MAX));
+        let time = matches!(self.format, Format::Json)
+            .then(|| rfc3339(batch.time))
+            .unwrap_or_default();
+        let wanted = batch
+            .records()
+            .take(self.left.try_into().unwrap_or(usize::MAX));
         for (record, later) in wanted.zip(0..) {
             match self.format {
                 Format::Raw => self.out.write_all(record)?,
                 Format::Escaped => write!(self.out, "{}", Printable(record))?,
                 Format::Json => {
-                    let Delivery { global_seq, stream, client, session, client_seq, actor, .. } =
-                        *batch;
+                    let Delivery {
+                        global_seq,
+                        stream,
+                        client,
+                        session,
+                        client_seq,
+                        actor,
+                        ..
+                    } = *batch;
                     let encode =
                         |_| Data::Bytes(base64::engine::general_purpose::STANDARD.encode(record));
-                    let (time, data) =
-                        (&time, str::from_utf8(record).map_or_else(encode, Data::Text));
+                    let (time, data) = (
+                        &time,
+                        str::from_utf8(record).map_or_else(encode, Data::Text),
+                    );
                     let line = RecordLine {
                         global_seq,
                         stream,
@@ -128,14 +148,25 @@ impl Printer {
     }
 
     pub fn print_event(&mut self, event: &Event) -> io::Result<()> {
-        let Event { global_seq, client, session, time, .. } = *event;
+        let Event {
+            global_seq,
+            client,
+            session,
+            time,
+            ..
+        } = *event;
         let (kind, text) = match event.kind {
             EventKind::Gap { first, last } => (
-                Kind::Gap { first_client_seq: first, last_client_seq: last },
+                Kind::Gap {
+                    first_client_seq: first,
+                    last_client_seq: last,
+                },
                 format!("gap: batches {first} to {last} are lost"),
             ),
             EventKind::Invalidated { last_valid } => (
-                Kind::Invalidated { last_valid_client_seq: last_valid },
+                Kind::Invalidated {
+                    last_valid_client_seq: last_valid,
+                },
                 format!("invalidated after batch {last_valid}"),
             ),
             EventKind::Banned => (Kind::Banned, "banned".into()),
@@ -143,13 +174,21 @@ impl Printer {
         if let Format::Json = self.format {
             serde_json::to_writer(
                 &mut self.out,
-                &EventLine { global_seq, kind, client, session, time: rfc3339(time) },
+                &EventLine {
+                    global_seq,
+                    kind,
+                    client,
+                    session,
+                    time: rfc3339(time),
+                },
             )?;
             return self.out.write_all(b"\n");
         }
         self.out.flush()?;
-        let who =
-            client.map_or_else(|| format!("session {session}"), |name| format!("client {name:?}"));
+        let who = client.map_or_else(
+            || format!("session {session}"),
+            |name| format!("client {name:?}"),
+        );
         output::note(format_args!("entry {global_seq}: {who}: {text}"));
         Ok(())
     }

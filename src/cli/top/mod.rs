@@ -49,11 +49,15 @@ impl Top {
         self.sample(&log, &sender, |log| {
             Sample::Status(log.status().map(Box::new), Instant::now())
         })?;
-        self.sample(&log, &sender, |log| Sample::Holding(log.ask_about_clients(&Call::Holding)))?;
+        self.sample(&log, &sender, |log| {
+            Sample::Holding(log.ask_about_clients(&Call::Holding))
+        })?;
         self.sample(&log, &sender, |log| Sample::Cursors(log.cursors()))?;
         let stop = StopSignal::install()?;
         let shown = ratatui::try_init().and_then(|terminal| show(terminal, view, &samples, &stop));
-        shown.and(ratatui::try_restore()).map_err(Error::system("use the terminal"))
+        shown
+            .and(ratatui::try_restore())
+            .map_err(Error::system("use the terminal"))
     }
 
     fn sample(&self, log: &Log, sender: &Sender<Sample>, take: fn(&Log) -> Sample) -> Result<()> {

@@ -70,7 +70,9 @@ fn quantile(before: &Latencies, now: &Latencies, share: f64) -> String {
 }
 
 fn pane(title: impl std::fmt::Display) -> Block<'static> {
-    Block::bordered().title(format!(" {title} ").bold()).padding(Padding::horizontal(1))
+    Block::bordered()
+        .title(format!(" {title} ").bold())
+        .padding(Padding::horizontal(1))
 }
 
 /// A table whose columns after the first are flush right. Its title says so if some rows do not fit.
@@ -83,7 +85,11 @@ fn table<const N: usize>(
 ) {
     let line = |cells: [String; N]| {
         Row::new(cells.into_iter().enumerate().map(|(at, cell)| {
-            if at == 0 { Line::from(cell) } else { Line::from(cell).right_aligned() }
+            if at == 0 {
+                Line::from(cell)
+            } else {
+                Line::from(cell).right_aligned()
+            }
         }))
     };
     let title = match usize::from(area.height.saturating_sub(3)) {
@@ -92,7 +98,9 @@ fn table<const N: usize>(
     };
     let table = Table::new(rows.into_iter().map(line), columns.map(|(_, width)| width));
     frame.render_widget(
-        table.header(line(columns.map(|(name, _)| name.into())).dim()).block(pane(title)),
+        table
+            .header(line(columns.map(|(name, _)| name.into())).dim())
+            .block(pane(title)),
         area,
     );
 }
@@ -118,7 +126,8 @@ impl View {
                 self.before = std::mem::replace(&mut self.now, *status);
                 self.seconds = (at - std::mem::replace(&mut self.taken_at, at)).as_secs_f64();
                 self.outage = None;
-                self.history.push_front(self.rate(|it| Some(it.counters[Counter::Records])) as u64);
+                self.history
+                    .push_front(self.rate(|it| Some(it.counters[Counter::Records])) as u64);
                 self.history.truncate(HISTORY);
             }
             Sample::Status(Err(error), _) => {
@@ -154,12 +163,14 @@ impl View {
         self.rates(frame, rates);
         self.latency(frame, latency);
         let peak = self.history.iter().max().copied().unwrap_or(0);
-        let history =
-            Sparkline::default().data(&self.history).direction(RenderDirection::RightToLeft);
+        let history = Sparkline::default()
+            .data(&self.history)
+            .direction(RenderDirection::RightToLeft);
         frame.render_widget(
-            history
-                .cyan()
-                .block(pane(format_args!("Records each second, up to {}", short(peak as f64)))),
+            history.cyan().block(pane(format_args!(
+                "Records each second, up to {}",
+                short(peak as f64)
+            ))),
             chart,
         );
         self.lanes(frame, lanes);
@@ -169,15 +180,25 @@ impl View {
     }
 
     fn title(&self) -> Paragraph<'_> {
-        let Status { active, term, region, committed_seq, durable_seq, journal, .. } = &self.now;
+        let Status {
+            active,
+            term,
+            region,
+            committed_seq,
+            durable_seq,
+            journal,
+            ..
+        } = &self.now;
         let first = format!(
             " {}, term {term}, {} of {}; q quits",
             text(active),
             ByteSize(region.size),
             text(&region.backing)
         );
-        let (committed, unsynced) =
-            (grouped(committed_seq.0), grouped(committed_seq.0 - durable_seq.0));
+        let (committed, unsynced) = (
+            grouped(committed_seq.0),
+            grouped(committed_seq.0 - durable_seq.0),
+        );
         let second = match &self.outage {
             Some(error) => error.to_string().red().bold(),
             None if let Some(why) = &self.now.durable_waits => {
@@ -191,7 +212,11 @@ impl View {
         let member = |it: &MemberStatus| {
             let lag = short(committed_seq.0.saturating_sub(it.synced_seq) as f64);
             let span = Span::from(format!("{} {}, {lag} behind;  ", text(&it.name), it.state));
-            if it.trouble().is_some() { span.red() } else { span }
+            if it.trouble().is_some() {
+                span.red()
+            } else {
+                span
+            }
         };
         let members = self.now.members.iter().map(member).collect();
         Paragraph::new(vec![
@@ -207,11 +232,26 @@ impl View {
             short(self.rate(|it| Some(counters.iter().map(|&counter| it.counters[counter]).sum())))
         };
         let rows = [
-            ("records", rate(&[Records]), "duplicates", rate(&[Duplicates])),
+            (
+                "records",
+                rate(&[Records]),
+                "duplicates",
+                rate(&[Duplicates]),
+            ),
             ("batches", rate(&[Batches]), "refused", rate(&[Refused])),
-            ("syncs", rate(&[JournalSyncs]), "returned", rate(&[Returned])),
+            (
+                "syncs",
+                rate(&[JournalSyncs]),
+                "returned",
+                rate(&[Returned]),
+            ),
             ("opens", rate(&[SessionsOpened]), "lost", rate(&[Lost])),
-            ("early", rate(&[OutOfOrder]), "invalidated", rate(&[Invalidated])),
+            (
+                "early",
+                rate(&[OutOfOrder]),
+                "invalidated",
+                rate(&[Invalidated]),
+            ),
             (
                 "retries",
                 rate(&[Order4RetryRequests, Order5RetryRequests]),
@@ -222,7 +262,10 @@ impl View {
         let lines = rows.map(|(left, first, right, second)| {
             Line::from(format!("{left:8}{first:>6}   {right:12}{second:>7}"))
         });
-        frame.render_widget(Paragraph::new(Vec::from(lines)).block(pane("Each second")), area);
+        frame.render_widget(
+            Paragraph::new(Vec::from(lines)).block(pane("Each second")),
+            area,
+        );
     }
 
     fn latency(&self, frame: &mut Frame, area: Rect) {
@@ -231,12 +274,20 @@ impl View {
                 [0.5, 0.99, 1.0].map(|share| quantile(of(&self.before), of(&self.now), share));
             [name.into(), p50, p99, most]
         };
-        let rows = vec![row("commit", |it| &it.commit_latency), row("sync", |it| &it.sync_latency)];
+        let rows = vec![
+            row("commit", |it| &it.commit_latency),
+            row("sync", |it| &it.sync_latency),
+        ];
         table(
             frame,
             area,
             "Latency",
-            [("", Fill(1)), ("P50", Length(8)), ("P99", Length(8)), ("MAX", Length(8))],
+            [
+                ("", Fill(1)),
+                ("P50", Length(8)),
+                ("P99", Length(8)),
+                ("MAX", Length(8)),
+            ],
             rows,
         );
     }
@@ -252,10 +303,17 @@ impl View {
             } else {
                 format!("{:.0}%", lane.fill * 100.0)
             };
-            [lane.lane.to_string(), short(rate), short(lane.backlog as f64), fill]
+            [
+                lane.lane.to_string(),
+                short(rate),
+                short(lane.backlog as f64),
+                fill,
+            ]
         });
-        let title =
-            format!("Lanes ({} of {} in use)", self.now.region.lanes_in_use, self.now.region.lanes);
+        let title = format!(
+            "Lanes ({} of {} in use)",
+            self.now.region.lanes_in_use, self.now.region.lanes
+        );
         table(
             frame,
             area,
@@ -273,7 +331,12 @@ impl View {
     fn shards(&self, frame: &mut Frame, area: Rect) {
         let rows = self.now.shards.iter().enumerate().map(|(index, shard)| {
             let rate = self.rate(|status| Some(status.shards.get(index)?.admitted));
-            [index.to_string(), short(rate), short(shard.sessions as f64), short(shard.held as f64)]
+            [
+                index.to_string(),
+                short(rate),
+                short(shard.sessions as f64),
+                short(shard.held as f64),
+            ]
         });
         table(
             frame,
@@ -302,9 +365,18 @@ impl View {
             }
         };
         let rows = clients.iter().map(|it| {
-            let name = if it.name.is_empty() { format!("#{}", it.session) } else { text(&it.name) };
+            let name = if it.name.is_empty() {
+                format!("#{}", it.session)
+            } else {
+                text(&it.name)
+            };
             let missing = it.gap.map_or("-".into(), |(first, _)| first.to_string());
-            [name, u8::from(it.order).to_string(), it.held.to_string(), missing]
+            [
+                name,
+                u8::from(it.order).to_string(),
+                it.held.to_string(),
+                missing,
+            ]
         });
         table(
             frame,
@@ -321,11 +393,20 @@ impl View {
     }
 
     fn readers(&self, frame: &mut Frame, area: Rect) {
-        let Status { reliable_process, reliable_lag, journal, .. } = self.now;
+        let Status {
+            reliable_process,
+            reliable_lag,
+            journal,
+            ..
+        } = self.now;
         let mut cursors: Vec<_> = self.cursors.iter().flatten().collect();
         cursors.sort_by_key(|cursor| Reverse(cursor.lag));
         let reliable = reliable_process.map(|process| {
-            [format!("process {process}"), "(reliable)".into(), short(reliable_lag as f64)]
+            [
+                format!("process {process}"),
+                "(reliable)".into(),
+                short(reliable_lag as f64),
+            ]
         });
         let failure = self
             .cursors

@@ -43,7 +43,10 @@ pub enum Outcome {
 
 impl Outcome {
     /// It is in the log, and nobody has said where.
-    pub(crate) const SOMEWHERE: Self = Self::Committed { at: None, deduplicated: false };
+    pub(crate) const SOMEWHERE: Self = Self::Committed {
+        at: None,
+        deduplicated: false,
+    };
 }
 
 /// How a session sends.
@@ -293,10 +296,17 @@ impl<B> Outbox<B> {
 
     /// Takes in the verdict on a copy of a batch, or on its cannot-retry.
     pub fn verdict(&mut self, BatchId(id): BatchId, verdict: Verdict, entry: GlobalSeq, now: Tick) {
-        let Some(state) = self.unsettled(id) else { return };
+        let Some(state) = self.unsettled(id) else {
+            return;
+        };
         match verdict {
-            Verdict::Committed(first) => self
-                .settle(id, Outcome::Committed { at: Some((entry, first)), deduplicated: false }),
+            Verdict::Committed(first) => self.settle(
+                id,
+                Outcome::Committed {
+                    at: Some((entry, first)),
+                    deduplicated: false,
+                },
+            ),
             Verdict::Duplicate => self.settle(id, Outcome::SOMEWHERE),
             Verdict::Lost => self.settle(id, Outcome::Lost),
             Verdict::Forgotten => self.settle(id, Outcome::Unknown),
@@ -362,7 +372,10 @@ impl<B> Outbox<B> {
             self.settle(id, Outcome::Refused);
         }
         if self.rules.stops {
-            self.stop = self.stop.filter(|&it| it != Refusal::AfterRefusal).or(Some(refusal));
+            self.stop = self
+                .stop
+                .filter(|&it| it != Refusal::AfterRefusal)
+                .or(Some(refusal));
             (id..self.next_id().0).for_each(|id| self.settle(id, Outcome::Invalidated));
         }
     }
@@ -380,9 +393,13 @@ impl<B> Outbox<B> {
     /// The sequencer turns a batch down. The session has got as far as `last`.
     pub fn refused(&mut self, BatchId(id): BatchId, refusal: Refusal, last: ClientSeq) {
         match refusal {
-            Refusal::Repeat(Original { entry, first }) => {
-                self.settle(id, Outcome::Committed { at: Some((entry, first)), deduplicated: true })
-            }
+            Refusal::Repeat(Original { entry, first }) => self.settle(
+                id,
+                Outcome::Committed {
+                    at: Some((entry, first)),
+                    deduplicated: true,
+                },
+            ),
             Refusal::UnknownStream
             | Refusal::AfterRefusal
             | Refusal::NotAMember
@@ -397,7 +414,9 @@ impl<B> Outbox<B> {
             // outcome, unless a later one has.
             Refusal::UnknownSession | Refusal::Ended(EndCause::Expired)
                 if self.stop.is_none()
-                    && self.ids().is_sorted_by_key(|id| self.unsettled(id).is_some()) =>
+                    && self
+                        .ids()
+                        .is_sorted_by_key(|id| self.unsettled(id).is_some()) =>
             {
                 self.session = None;
             }
@@ -420,11 +439,15 @@ impl<B> Outbox<B> {
                 self.ids_of(first, last).for_each(|id| self.miss(id))
             }
             Notice::Event(Entry::Gap { first, last, .. }) => {
-                self.ids_of(first, last).for_each(|id| self.settle(id, Outcome::Lost));
+                self.ids_of(first, last)
+                    .for_each(|id| self.settle(id, Outcome::Lost));
             }
             // An expired session is replaced only when there is something to send: to open one
             // now could fence a newer run of the same client.
-            Notice::Event(Entry::Ended { cause: EndCause::Expired, .. }) => {}
+            Notice::Event(Entry::Ended {
+                cause: EndCause::Expired,
+                ..
+            }) => {}
             Notice::Event(Entry::Ended { last, cause, .. }) => {
                 self.close(Refusal::Ended(cause), last)
             }
@@ -435,9 +458,13 @@ impl<B> Outbox<B> {
     /// Ends the session because of a refusal. It got as far as `last`.
     pub fn close(&mut self, refusal: Refusal, last: ClientSeq) {
         if self.rules.order == Order::Strict {
-            let outcome =
-                if self.commits_a_prefix() { Outcome::SOMEWHERE } else { Outcome::Unknown };
-            self.ids_of(ClientSeq(1), last).for_each(|id| self.settle(id, outcome));
+            let outcome = if self.commits_a_prefix() {
+                Outcome::SOMEWHERE
+            } else {
+                Outcome::Unknown
+            };
+            self.ids_of(ClientSeq(1), last)
+                .for_each(|id| self.settle(id, outcome));
         }
         self.end.get_or_insert(refusal);
         self.abandon(Outcome::Invalidated);
@@ -452,7 +479,9 @@ impl<B> Outbox<B> {
     /// Lets go of the oldest batch, if it has its outcome.
     #[inline]
     pub fn pop(&mut self) -> Option<(BatchId, Outcome, B)> {
-        let State::Settled(outcome) = self.slots.front()?.state else { return None };
+        let State::Settled(outcome) = self.slots.front()?.state else {
+            return None;
+        };
         let slot = self.slots.pop_front()?;
         self.bytes -= u64::from(slot.bytes);
         self.first += 1;
@@ -465,7 +494,9 @@ impl<B> Outbox<B> {
 
     /// An outcome is final.
     fn set(&mut self, id: u64, state: State) {
-        let Some(before) = self.unsettled(id) else { return };
+        let Some(before) = self.unsettled(id) else {
+            return;
+        };
         self.returned += usize::from(state == State::Returned);
         self.returned -= usize::from(before == State::Returned);
         self.slots[(id - self.first) as usize].state = state;

@@ -30,8 +30,13 @@ impl<B> Outbox<B> {
         self.next_due = None;
         // Returned batches go before their turn only so that a deadline can end the wait for it. There is
         // no call for that while the first is in a connection.
-        let (is_moving, mut resend_returned) =
-            (matches!(first, Some(State::Sent(Handover::Carried) | State::Returned)), false);
+        let (is_moving, mut resend_returned) = (
+            matches!(
+                first,
+                Some(State::Sent(Handover::Carried) | State::Returned)
+            ),
+            false,
+        );
         for id in self.ids() {
             let Slot { state, due, .. } = self.slots[(id - self.first) as usize];
             match state {
@@ -72,7 +77,9 @@ impl<B> Outbox<B> {
     pub(super) fn want(&mut self, id: u64, state: State) {
         self.set(id, state);
         self.errands.push_back(id);
-        self.slot(id).into_iter().for_each(|slot| slot.repeats = slot.repeats.saturating_add(1));
+        self.slot(id)
+            .into_iter()
+            .for_each(|slot| slot.repeats = slot.repeats.saturating_add(1));
     }
 
     pub(super) fn start_timer(&mut self, id: u64, now: Tick) {

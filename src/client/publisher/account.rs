@@ -102,12 +102,20 @@ pub struct Account {
 impl Account {
     pub fn new(order: Order, reports: Option<Sender<Report>>) -> Self {
         let keeps_order = matches!(order, Order::Gapped | Order::Strict);
-        Self { reports, keeps_order, ..Self::default() }
+        Self {
+            reports,
+            keeps_order,
+            ..Self::default()
+        }
     }
 
     /// The totals as a program gets them.
     pub fn report_totals(&self) -> Totals {
-        Totals { first_seq: self.bounds.first(), last_seq: self.bounds.last(), ..self.totals }
+        Totals {
+            first_seq: self.bounds.first(),
+            last_seq: self.bounds.last(),
+            ..self.totals
+        }
     }
 
     /// Counts and reports the next batch. Its outcome rests on entries up to `heard`.
@@ -118,7 +126,15 @@ impl Account {
         is_for_own_stream: bool,
         heard: u64,
     ) {
-        let (Report { batch, records, outcome, refusal }, totals) = (report, &mut self.totals);
+        let (
+            Report {
+                batch,
+                records,
+                outcome,
+                refusal,
+            },
+            totals,
+        ) = (report, &mut self.totals);
         let ticket = self
             .tickets
             .pop_front_if(|(id, _)| *id == batch)
@@ -126,7 +142,9 @@ impl Account {
         let (setbacks, is_untold) = (&mut self.setbacks, u64::from(ticket.is_none()));
         match outcome {
             Outcome::Committed { at, deduplicated } => {
-                let entry = at.filter(|_| !deduplicated).map_or(heard, |(entry, _)| entry.0);
+                let entry = at
+                    .filter(|_| !deduplicated)
+                    .map_or(heard, |(entry, _)| entry.0);
                 self.provisional.push_back(Provisional {
                     entry,
                     batch,
@@ -142,7 +160,8 @@ impl Account {
                     self.first_session.get_or_insert(claimed.session);
                     if let Some((entry, first)) = at {
                         self.last_placed = self.last_placed.max(entry.0);
-                        self.bounds.include(first, records, self.keeps_order && !deduplicated);
+                        self.bounds
+                            .include(first, records, self.keeps_order && !deduplicated);
                     } else {
                         self.bounds.include_unknown(self.keeps_order);
                     }
@@ -167,12 +186,17 @@ impl Account {
         }
         self.settled = batch;
         // The receiver is free to have lost interest.
-        self.reports.take_if(|reports| reports.send(report).is_err());
+        self.reports
+            .take_if(|reports| reports.send(report).is_err());
     }
 
     /// The entries up to `durable` can no longer be lost.
     pub fn confirm(&mut self, durable: u64) {
-        while self.provisional.pop_front_if(|commit| commit.entry <= durable).is_some() {}
+        while self
+            .provisional
+            .pop_front_if(|commit| commit.entry <= durable)
+            .is_some()
+        {}
     }
 
     /// Takes the commits after the entry `survivor` out of the totals.
@@ -199,7 +223,11 @@ impl Account {
 
     /// Counts the batches up to this one in again. It was only the acknowledgement of a resend that was lost.
     pub fn reinstate(&mut self, through: BatchId) {
-        for commit in self.revoked.drain(..).filter(|commit| commit.batch <= through) {
+        for commit in self
+            .revoked
+            .drain(..)
+            .filter(|commit| commit.batch <= through)
+        {
             self.totals.records += u64::from(commit.records);
             self.totals.deduplicated += u64::from(commit.deduplicated);
             self.totals.last_committed = through.min(self.settled);

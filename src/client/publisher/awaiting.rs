@@ -42,8 +42,12 @@ impl Publisher {
         mut attempt: impl FnMut(&mut Core) -> Result<Option<T>>,
     ) -> Result<T> {
         poll_fn(|context| {
-            self.tender.owner.require_current().map_err(Error::inherited)?;
-            self.tender.poll(context.waker(), |core| attempt(core).transpose())
+            self.tender
+                .owner
+                .require_current()
+                .map_err(Error::inherited)?;
+            self.tender
+                .poll(context.waker(), |core| attempt(core).transpose())
         })
         .await
     }

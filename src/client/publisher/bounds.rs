@@ -24,7 +24,11 @@ impl Bounds {
     /// Takes in a batch whose numbers are known. If it `is_latest`, it lies after all earlier batches.
     #[inline]
     pub fn include(&mut self, first: StreamSeq, records: u32, is_latest: bool) {
-        self.lowest = if self.lowest == 0 { first.0 } else { self.lowest.min(first.0) };
+        self.lowest = if self.lowest == 0 {
+            first.0
+        } else {
+            self.lowest.min(first.0)
+        };
         self.highest = self.highest.max(first.last_of(records).0);
         self.is_last_in_doubt &= !is_latest;
     }

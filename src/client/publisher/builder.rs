@@ -186,15 +186,23 @@ impl PublisherBuilder {
     /// The publisher without its thread, for the simulator.
     #[doc(hidden)]
     pub fn core(self) -> Result<(Core, Ack)> {
-        let (origin, stops) = (self.origin()?, self.stops.unwrap_or(self.order == Order::Strict));
+        let (origin, stops) = (
+            self.origin()?,
+            self.stops.unwrap_or(self.order == Order::Strict),
+        );
         if stops && !matches!(self.order, Order::Gapped | Order::Strict) {
-            return Err(Error::invalid("only in Orders 4 and 5 can a session stop on a refusal"));
+            return Err(Error::invalid(
+                "only in Orders 4 and 5 can a session stop on a refusal",
+            ));
         }
         let (link, policy): (Box<dyn Link>, _) = match &self.log.0 {
             Route::Local(local) => {
                 let (region, lanes) = self.claim_lanes(local)?;
                 let watch = Watch::new(local, &region, self.timeout);
-                (Box::new(Lanes::new(origin, watch, &region, lanes)), Policy::of(&region))
+                (
+                    Box::new(Lanes::new(origin, watch, &region, lanes)),
+                    Policy::of(&region),
+                )
             }
             Route::Remote(remote) => (
                 Box::new(Stripes::new(Fleet::new(remote, Spread::All, self.timeout)?)),
@@ -223,12 +231,31 @@ impl PublisherBuilder {
             resend_after,
             resends,
         });
-        let terms = Terms { order, window, window_bytes, owner: None };
-        let charter =
-            Charter { client, terms, stream, stops, checkpoint, durable: ack == Ack::Durable };
-        let run = Run::new(charter, policy, outbox, Account::new(order, self.reports), self.faults);
+        let terms = Terms {
+            order,
+            window,
+            window_bytes,
+            owner: None,
+        };
+        let charter = Charter {
+            client,
+            terms,
+            stream,
+            stops,
+            checkpoint,
+            durable: ack == Ack::Durable,
+        };
+        let run = Run::new(
+            charter,
+            policy,
+            outbox,
+            Account::new(order, self.reports),
+            self.faults,
+        );
         let core = Core::new(log, link, run, self.batch_size, self.timeout);
-        checkpoint.map_or(Ok(()), |_| core.require_checkpoints()).map(|()| (core, ack))
+        checkpoint
+            .map_or(Ok(()), |_| core.require_checkpoints())
+            .map(|()| (core, ack))
     }
 
     fn checked_ack(&self, Policy { journal, .. }: Policy) -> Result<Ack> {
@@ -269,14 +296,18 @@ impl PublisherBuilder {
                 )));
             }
             let claims = std::iter::from_fn(|| region.claim_lane().transpose()).take(self.lanes);
-            let lanes = claims.collect::<Result<Vec<_>, _>>().map_err(Error::region)?;
+            let lanes = claims
+                .collect::<Result<Vec<_>, _>>()
+                .map_err(Error::region)?;
             if lanes.len() == self.lanes {
                 return Ok((region, lanes));
             }
             drop(lanes);
             if since.elapsed() >= self.timeout {
-                let why =
-                    format!("none of the region's {total} lanes came free in {:?}", self.timeout);
+                let why = format!(
+                    "none of the region's {total} lanes came free in {:?}",
+                    self.timeout
+                );
                 return Err(Error::new(ErrorCode::NoFreeLane, why)
                     .with_help("stop another publisher, or raise region.lanes"));
             }

@@ -35,13 +35,19 @@ impl Publisher {
             return block_on(tender, &mut self.idler, || {
                 let mut state = tender.lock();
                 let at = state.core.try_claim(len)?;
-                Ok(at.map(|at| Claim { storage: Storage::Lane { state, at }, owner }))
+                Ok(at.map(|at| Claim {
+                    storage: Storage::Lane { state, at },
+                    owner,
+                }))
             });
         }
         // The room is not kept, but waiting for it here checks the size, and makes a wait in `commit` rare.
         self.block_on(|core| core.try_claim(len))?;
         self.claim_buffer.resize(len, 0);
-        Ok(Claim { storage: Storage::Buffer(self), owner })
+        Ok(Claim {
+            storage: Storage::Buffer(self),
+            owner,
+        })
     }
 
     fn send_claim_buffer(&mut self) -> BatchId {
@@ -75,7 +81,9 @@ enum Storage<'a> {
 impl Claim<'_> {
     /// The record. Until they are written, its bytes are whatever the lane or the buffer held before.
     pub fn bytes(&mut self) -> &mut [u8] {
-        self.owner.require_current().expect("a claim cannot be used after a fork");
+        self.owner
+            .require_current()
+            .expect("a claim cannot be used after a fork");
         match &mut self.storage {
             Storage::Lane { state, at } => &mut state.core.link.framed()[*at..],
             Storage::Buffer(publisher) => &mut publisher.claim_buffer,
@@ -86,7 +94,9 @@ impl Claim<'_> {
     /// it waits for more, as [`send`](Publisher::send) does. If the session has ended since, the record is
     /// [handed back](Publisher::take_uncommitted), and the next call that can fail says why.
     pub fn commit(self) -> BatchId {
-        self.owner.require_current().expect("a claim cannot be used after a fork");
+        self.owner
+            .require_current()
+            .expect("a claim cannot be used after a fork");
         match self.storage {
             Storage::Lane { mut state, .. } => {
                 let id = state.core.commit(&[]);

@@ -80,7 +80,9 @@ impl Core {
     /// The error that has ended this publisher, if one has.
     #[inline]
     pub fn alive(&self) -> Result<()> {
-        self.failure.as_ref().map_or(Ok(()), |failure| Err(failure.clone()))
+        self.failure
+            .as_ref()
+            .map_or(Ok(()), |failure| Err(failure.clone()))
     }
 
     #[inline]
@@ -122,7 +124,9 @@ impl Core {
     /// Adds a record to the batch being filled, if it is part of a flood and that is all there is to do.
     #[inline(always)]
     pub(super) fn gather(&mut self, record: &[u8]) -> Option<BatchId> {
-        self.filling.gather(record).then(|| self.run.outbox.next_id())
+        self.filling
+            .gather(record)
+            .then(|| self.run.outbox.next_id())
     }
 
     /// Adds a record to the batch being filled. That batch goes at once if no other is on its way,
@@ -149,7 +153,11 @@ impl Core {
         if !self.filling.could_take(record) {
             return Ok(self.try_claim(record.len())?.map(|_| self.commit(record)));
         }
-        if self.try_seal()? { self.try_send(record) } else { Ok(None) }
+        if self.try_seal()? {
+            self.try_send(record)
+        } else {
+            Ok(None)
+        }
     }
 
     /// Sends a batch, unless there is no room for it now.
@@ -172,7 +180,11 @@ impl Core {
             return Ok(None);
         }
         let stream = batch.stream.map(|stream| stream.id);
-        Ok(Some(self.send(Cargo { stream, records: batch.records, tail: &batch.framed })))
+        Ok(Some(self.send(Cargo {
+            stream,
+            records: batch.records,
+            tail: &batch.framed,
+        })))
     }
 
     /// True if the stream is in the log because the newest that the publisher has used is.
@@ -194,11 +206,20 @@ impl Core {
                 return Err(error);
             }
             let now = self.now();
-            self.awaited.take_if(|(incarnation, _)| *incarnation != stream.incarnation);
+            self.awaited
+                .take_if(|(incarnation, _)| *incarnation != stream.incarnation);
             let (_, since) = *self.awaited.get_or_insert((stream.incarnation, now));
-            return if now.since(since) < self.timeout { Ok(false) } else { Err(error) };
+            return if now.since(since) < self.timeout {
+                Ok(false)
+            } else {
+                Err(error)
+            };
         }
-        if self.run.newest_stream.is_none_or(|newest| !newest.is_newer_than(stream)) {
+        if self
+            .run
+            .newest_stream
+            .is_none_or(|newest| !newest.is_newer_than(stream))
+        {
             self.run.newest_stream = Some(*stream);
         }
         Ok(true)
@@ -231,7 +252,11 @@ impl Core {
 
     /// Sends the record that is claimed. It is in place, but for this `tail`.
     pub(super) fn commit(&mut self, tail: &[u8]) -> BatchId {
-        self.send(Cargo { stream: None, records: 1, tail })
+        self.send(Cargo {
+            stream: None,
+            records: 1,
+            tail,
+        })
     }
 
     /// Hands back a record that could not be sent, and ends the publisher with `error` if nothing else has.
@@ -311,7 +336,13 @@ impl Core {
     }
 
     fn receive(&mut self, now: Tick) -> Result<(), Failure> {
-        let Self { log, link, run, ancestry, .. } = self;
+        let Self {
+            log,
+            link,
+            run,
+            ancestry,
+            ..
+        } = self;
         link.receive(run, now)?;
         run.settle(&mut **link);
         self.filling.narrow(run.policy.max_batch());
@@ -334,9 +365,14 @@ impl Core {
             *ancestry = log.lineage().ancestry_of(identity);
             if let Some(stream) = run.newest_stream.filter(|_| !run.is_broken) {
                 let has_sent = run.latest != SessionId::NONE;
-                let outcome =
-                    if has_sent { link.outcome_if_stopped() } else { Outcome::Invalidated };
-                stream.require_in(ancestry).map_err(|error| Failure(outcome, error))?;
+                let outcome = if has_sent {
+                    link.outcome_if_stopped()
+                } else {
+                    Outcome::Invalidated
+                };
+                stream
+                    .require_in(ancestry)
+                    .map_err(|error| Failure(outcome, error))?;
             }
         }
         // A new server may take less than the last did.
@@ -347,8 +383,11 @@ impl Core {
     /// Asks to end the session, once. If there is no room for that, or batches are still on their way,
     /// the server ends it when it finds the lanes without an owner, or when it expires.
     pub fn close(&mut self) {
-        if let Some(session) =
-            self.run.outbox.session().filter(|_| self.run.outbox.is_empty() && !self.run.is_broken)
+        if let Some(session) = self
+            .run
+            .outbox
+            .session()
+            .filter(|_| self.run.outbox.is_empty() && !self.run.is_broken)
             && !std::mem::replace(&mut self.closed, true)
         {
             let now = self.now();
@@ -375,7 +414,8 @@ impl Core {
         self.run.settle(&mut *self.link);
         if self.is_filling() {
             let (id, batch) = (self.run.outbox.next_id(), self.filling.take());
-            self.run.report(id, batch.records, None, Outcome::Invalidated);
+            self.run
+                .report(id, batch.records, None, Outcome::Invalidated);
             self.run.account.uncommitted.push(batch);
         }
         self.failure = Some(match self.run.account.totals.unknown {

@@ -14,7 +14,11 @@ pub fn unknown(count: u64) -> Error {
 }
 
 pub fn lost(count: u64) -> Error {
-    Error::new(ErrorCode::Lost, format!("{count} batches were declared lost")).with_number(count)
+    Error::new(
+        ErrorCode::Lost,
+        format!("{count} batches were declared lost"),
+    )
+    .with_number(count)
 }
 
 /// Why a session has ended, after its batch `last`. It `is_broken` if it has lost outcomes.
@@ -54,9 +58,10 @@ pub fn refusal(refusal: Refusal) -> Error {
                 .with_number(last.0);
         }
         Refusal::UnknownStream => ("a batch was for a stream that does not exist", None),
-        Refusal::NotAMember => {
-            ("the stream is private, and this actor is not a member", Some(Listing::MEMBERS_HELP))
-        }
+        Refusal::NotAMember => (
+            "the stream is private, and this actor is not a member",
+            Some(Listing::MEMBERS_HELP),
+        ),
         Refusal::KeyReused => (
             "the stream has this key already, for other records or another expectation",
             Some("a retry must be the same in every byte; give anything new a key of its own"),
@@ -81,10 +86,12 @@ pub fn refusal(refusal: Refusal) -> Error {
             "this client has lost too many batches",
             Some("wait for order4.ban to pass, or lift the ban with `embarcadero client delete`"),
         ),
-        Refusal::Ended(EndCause::Invalidated) => {
-            ("a batch stayed missing", Some("send what was not committed in a new session"))
-        }
+        Refusal::Ended(EndCause::Invalidated) => (
+            "a batch stayed missing",
+            Some("send what was not committed in a new session"),
+        ),
         Refusal::UnknownSession | Refusal::Ended(_) => ("the server has ended the session", None),
     };
-    help.into_iter().fold(Error::new(refusal.code(), why), Error::with_help)
+    help.into_iter()
+        .fold(Error::new(refusal.code(), why), Error::with_help)
 }

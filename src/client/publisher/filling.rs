@@ -48,7 +48,11 @@ impl Filling {
 
     #[inline]
     pub fn cargo(&self) -> Cargo<'_> {
-        Cargo { stream: None, records: self.records, tail: &self.buffer[..self.size] }
+        Cargo {
+            stream: None,
+            records: self.records,
+            tail: &self.buffer[..self.size],
+        }
     }
 
     /// Whether it has room for this record now.
@@ -86,7 +90,11 @@ impl Filling {
         let age = now.since(self.begun_at);
         let is_flood = age < FLOOD.0 * self.records;
         assert!(self.push_short(record) || self.push(record));
-        self.unwatched = if is_flood { self.records + self.records.min(STRIDE) } else { 0 };
+        self.unwatched = if is_flood {
+            self.records + self.records.min(STRIDE)
+        } else {
+            0
+        };
         is_flood && age < FLOOD.1
     }
 
@@ -113,7 +121,11 @@ impl Filling {
 
     pub fn take(&mut self) -> Batch {
         let Cargo { records, tail, .. } = self.cargo();
-        let batch = Batch { framed: tail.to_vec(), records, ..Batch::new() };
+        let batch = Batch {
+            framed: tail.to_vec(),
+            records,
+            ..Batch::new()
+        };
         self.clear();
         batch
     }
@@ -122,9 +134,13 @@ impl Filling {
     #[inline(always)]
     fn push_short(&mut self, record: &[u8]) -> bool {
         let (size, len) = (self.size, record.len());
-        let room =
-            self.buffer.get_mut(size..).and_then(<[u8]>::first_chunk_mut::<{ MAX_PREFIX + 64 }>);
-        let Some([prefix, room @ ..]) = room else { return false };
+        let room = self
+            .buffer
+            .get_mut(size..)
+            .and_then(<[u8]>::first_chunk_mut::<{ MAX_PREFIX + 64 }>);
+        let Some([prefix, room @ ..]) = room else {
+            return false;
+        };
         match len {
             16..=32 => copy_ends::<16>(room, record),
             33..=64 => copy_ends::<32>(room, record),
@@ -139,7 +155,10 @@ impl Filling {
         if !self.takes(record) {
             return false;
         }
-        let (prefix, room) = (Prefix::new(record.len() as u32), &mut self.buffer[self.size..]);
+        let (prefix, room) = (
+            Prefix::new(record.len() as u32),
+            &mut self.buffer[self.size..],
+        );
         room[..MAX_PREFIX].copy_from_slice(&prefix.padded());
         let at = prefix.as_bytes().len();
         room[at..][..record.len()].copy_from_slice(record);

@@ -21,13 +21,24 @@ impl Inbox {
     pub fn new(region: &Region) -> Self {
         let (seat, journal) = (region.seat(), Policy::of(region).journal);
         let (notices, head) = (seat.notices(), seat.notices().head());
-        Self { seat, journal, watermark: 0, notices, unread: head..head, deferred: VecDeque::new() }
+        Self {
+            seat,
+            journal,
+            watermark: 0,
+            notices,
+            unread: head..head,
+            deferred: VecDeque::new(),
+        }
     }
 
     /// With no journal, an entry is as durable as it will ever be once it is ordered.
     #[inline]
     pub fn durable(&self) -> u64 {
-        if self.journal { self.seat.durable() } else { self.seat.committed() }
+        if self.journal {
+            self.seat.durable()
+        } else {
+            self.seat.committed()
+        }
     }
 
     #[inline]
@@ -57,7 +68,11 @@ impl Inbox {
     pub fn look(&mut self, durable: bool) -> u64 {
         self.follow();
         self.unread.end = self.notices.head();
-        self.watermark = if durable { self.durable() } else { self.seat.committed() };
+        self.watermark = if durable {
+            self.durable()
+        } else {
+            self.seat.committed()
+        };
         self.watermark
     }
 
@@ -79,8 +94,9 @@ impl Inbox {
             }
         }
         let mut heard = 0;
-        while let Some((entry, event)) =
-            self.deferred.pop_front_if(|deferred| deferred.0 <= watermark)
+        while let Some((entry, event)) = self
+            .deferred
+            .pop_front_if(|deferred| deferred.0 <= watermark)
         {
             outbox.notice(event);
             heard = entry;

@@ -93,7 +93,10 @@ impl Lanes {
 
     fn attach(&mut self, region: &Region, lanes: Vec<LaneWriter>) {
         let slots = region.geometry().lane_slots as usize;
-        let port = |lane| Port { lane, tags: vec![Tag::Close; slots].into() };
+        let port = |lane| Port {
+            lane,
+            tags: vec![Tag::Close; slots].into(),
+        };
         (self.ports, self.port) = (lanes.into_iter().map(port).collect(), 0);
         self.inbox = Some(Inbox::new(region));
     }
@@ -114,7 +117,9 @@ impl Lanes {
         (self.ports, self.inbox, self.delayed) = Default::default();
         run.rewind(self, survivor)?;
 
-        let Some(region) = next.filter(|_| run.outbox.end().is_none()) else { return Ok(()) };
+        let Some(region) = next.filter(|_| run.outbox.end().is_none()) else {
+            return Ok(());
+        };
         run.adopt(Policy::of(region))?;
         // Fewer lanes than before will do. With none, the watch tells us of the region again.
         let claims = std::iter::from_fn(|| region.claim_lane().ok().flatten());
@@ -133,20 +138,33 @@ impl Lanes {
 
     fn run_errand(&mut self, errand: Errand, run: &mut Run, now: Tick) -> Option<()> {
         let (Errand::Resend(id) | Errand::CannotRetry(id)) = errand;
-        let (session, client_seq, heading) =
-            (run.outbox.session()?, run.outbox.client_seq(id), run.heading());
+        let (session, client_seq, heading) = (
+            run.outbox.session()?,
+            run.outbox.client_seq(id),
+            run.heading(),
+        );
         let handover = if errand == Errand::CannotRetry(id) {
             self.reserve_anywhere(0).then_some(())?;
-            self.ports[self.port]
-                .push(Request::CannotRetry { session, client_seq }, Tag::Batch(id));
+            self.ports[self.port].push(
+                Request::CannotRetry {
+                    session,
+                    client_seq,
+                },
+                Tag::Batch(id),
+            );
             Handover::Lodged
         } else {
             let body = run.outbox.body_mut(id)?;
             own(&self.ports, body);
             self.reserve_anywhere(body.payload().len()).then_some(())?;
-            self.ports[self.port].lane.payload().copy_from_slice(body.payload());
-            let (request, copies) =
-                (request(body, session, client_seq, heading(body)), body.copies);
+            self.ports[self.port]
+                .lane
+                .payload()
+                .copy_from_slice(body.payload());
+            let (request, copies) = (
+                request(body, session, client_seq, heading(body)),
+                body.copies,
+            );
             body.copies += 1;
             self.lodge(id, request, run.fate(id, copies), now)
                 .map_or(Handover::Uncertain, |_| Handover::Lodged)
@@ -161,20 +179,40 @@ impl Lanes {
         let resumed = run.outbox.session();
         let payload = self.origin.opening(run.charter.checkpoint, run.stream());
         let len = if resumed.is_some() { 0 } else { payload.len() };
-        let Some(port) = self.ports.first_mut() else { return };
+        let Some(port) = self.ports.first_mut() else {
+            return;
+        };
         if !port.lane.reserve(len) {
             return;
         }
         let owner = port.lane.generation();
         if let Some(session) = resumed {
-            port.push(Request::Resume { session, owner, broken: run.is_broken }, Tag::Resume);
+            port.push(
+                Request::Resume {
+                    session,
+                    owner,
+                    broken: run.is_broken,
+                },
+                Tag::Resume,
+            );
         } else {
             port.lane.payload().copy_from_slice(&payload);
             let any_bucket = port.lane.id().index() % protocol::BUCKETS;
             let bucket = self.origin.client().map_or(any_bucket, Origin::bucket_of) as u8;
-            let terms = protocol::Terms { owner: Some(owner), ..run.charter.terms };
+            let terms = protocol::Terms {
+                owner: Some(owner),
+                ..run.charter.terms
+            };
             let crc = crc32c(port.lane.payload());
-            port.push(Request::Open { bucket, terms, replaces: None, crc }, Tag::Open);
+            port.push(
+                Request::Open {
+                    bucket,
+                    terms,
+                    replaces: None,
+                    crc,
+                },
+                Tag::Open,
+            );
         }
         self.delayed.clear();
     }
@@ -195,10 +233,13 @@ impl Lanes {
                 }
             }
         }
-        self.verdicts.sort_unstable_by_key(|(verdict, ..)| verdict.global_seq);
+        self.verdicts
+            .sort_unstable_by_key(|(verdict, ..)| verdict.global_seq);
         for (raw, tag, extra) in self.verdicts.drain(..) {
-            let (entry, verdict) =
-                (GlobalSeq(raw.global_seq), Verdict::of(raw).with_original(|| extra));
+            let (entry, verdict) = (
+                GlobalSeq(raw.global_seq),
+                Verdict::of(raw).with_original(|| extra),
+            );
             match (tag, verdict) {
                 (Tag::Batch(id), _) => {
                     if !matches!(
@@ -208,8 +249,10 @@ impl Lanes {
                     {
                         own(&self.ports, body);
                     }
-                    if !matches!(verdict, Verdict::Pending | Verdict::Returned(_) | Verdict::Noted)
-                    {
+                    if !matches!(
+                        verdict,
+                        Verdict::Pending | Verdict::Returned(_) | Verdict::Noted
+                    ) {
                         run.heard = entry.0;
                     }
                     run.outbox.verdict(id, verdict, entry, now);
@@ -238,7 +281,12 @@ impl Lanes {
         let port = &mut self.ports[self.port];
         if let Fate::Delay(delay) | Fate::Duplicate(delay) = fate {
             let payload = port.lane.payload().to_vec();
-            self.delayed.push(Delayed { until: now + delay, id, request, payload });
+            self.delayed.push(Delayed {
+                until: now + delay,
+                id,
+                request,
+                payload,
+            });
         }
         matches!(fate, Fate::Deliver | Fate::Duplicate(_))
             .then(|| port.push(request, Tag::Batch(id)))
@@ -285,12 +333,20 @@ impl Link for Lanes {
 
     fn reserve(&mut self, _: &Run, size: usize, wrapping: &Wrapping) -> bool {
         let shape = Shape::new(self.origin.as_bytes().len(), size, wrapping);
-        (self.port, self.reserved) =
-            (if self.port + 1 < self.ports.len() { self.port + 1 } else { 0 }, shape);
+        (self.port, self.reserved) = (
+            if self.port + 1 < self.ports.len() {
+                self.port + 1
+            } else {
+                0
+            },
+            shape,
+        );
         let reserved = self.reserve_anywhere(shape.framed().end + Conditions::len(shape.flags));
         if reserved {
-            let (origin, rest) =
-                self.ports[self.port].lane.payload().split_at_mut(self.origin.as_bytes().len());
+            let (origin, rest) = self.ports[self.port]
+                .lane
+                .payload()
+                .split_at_mut(self.origin.as_bytes().len());
             origin.copy_from_slice(self.origin.as_bytes());
             wrapping.write(size, rest);
         }
@@ -311,12 +367,23 @@ impl Link for Lanes {
             crc = crc32c_append(crc, &payload[framed.end..]);
         }
         let mut body = Body::new(cargo, shape, crc, Bytes::Owned(Vec::new()));
-        let session = run.outbox.session().expect("batches are sent only in a session");
-        let request = request(&body, session, run.outbox.client_seq(id), run.heading()(&body));
+        let session = run
+            .outbox
+            .session()
+            .expect("batches are sent only in a session");
+        let request = request(
+            &body,
+            session,
+            run.outbox.client_seq(id),
+            run.heading()(&body),
+        );
         let handover;
         (body.bytes, handover) = match self.lodge(id, request, run.fate(id, 0), now) {
             Some(at) => (Bytes::InLane { port, at, len }, Handover::Lodged),
-            None => (Bytes::Owned(self.ports[port].lane.payload().to_vec()), Handover::Uncertain),
+            None => (
+                Bytes::Owned(self.ports[port].lane.payload().to_vec()),
+                Handover::Uncertain,
+            ),
         };
         self.ports[port].lane.publish();
         run.outbox.push(Body { copies: 1, ..body }, len as u32);
@@ -345,8 +412,16 @@ impl Link for Lanes {
         while let Some(index) = self.delayed.iter().position(|copy| copy.until <= now)
             && self.reserve_anywhere(self.delayed[index].payload.len())
         {
-            let Delayed { id, request, payload, .. } = self.delayed.remove(index);
-            self.ports[self.port].lane.payload().copy_from_slice(&payload);
+            let Delayed {
+                id,
+                request,
+                payload,
+                ..
+            } = self.delayed.remove(index);
+            self.ports[self.port]
+                .lane
+                .payload()
+                .copy_from_slice(&payload);
             self.ports[self.port].push(request, Tag::Batch(id));
         }
         self.ports.iter_mut().for_each(|port| port.lane.publish());
@@ -358,9 +433,19 @@ impl Link for Lanes {
         is_waiting: bool,
         now: Tick,
     ) -> Result<bool, Failure> {
-        let unsure = |is_unsure| if is_unsure { Outcome::Unknown } else { Outcome::Invalidated };
+        let unsure = |is_unsure| {
+            if is_unsure {
+                Outcome::Unknown
+            } else {
+                Outcome::Invalidated
+            }
+        };
         let failure = match self.watch.check(is_waiting) {
-            Some(News::Moved { next, survivor, is_exact: true }) => {
+            Some(News::Moved {
+                next,
+                survivor,
+                is_exact: true,
+            }) => {
                 let followed = self.follow(run, next.as_ref(), survivor, now);
                 return followed
                     .map(|()| true)
@@ -370,7 +455,10 @@ impl Link for Lanes {
             Some(News::Failed { error, is_final }) => Failure(unsure(!is_final), error),
             None if self.ports.iter().any(|port| port.lane.is_quarantined()) => {
                 let why = "the server found garbage in this publisher's lane, and ignores it";
-                Failure(Outcome::Unknown, Error::new(ErrorCode::SessionInvalidated, why))
+                Failure(
+                    Outcome::Unknown,
+                    Error::new(ErrorCode::SessionInvalidated, why),
+                )
             }
             None => return Ok(false),
         };
@@ -405,7 +493,14 @@ fn request(
     client_seq: ClientSeq,
     (stream, flags): (StreamId, u8),
 ) -> Request {
-    Request::Batch { session, client_seq, crc: body.crc, records: body.records, stream, flags }
+    Request::Batch {
+        session,
+        client_seq,
+        crc: body.crc,
+        records: body.records,
+        stream,
+        flags,
+    }
 }
 
 /// Copies a body out of its lane, if it is still there.

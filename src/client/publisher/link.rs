@@ -42,7 +42,11 @@ pub struct Shape {
 impl Shape {
     #[inline]
     pub fn new(origin: usize, size: usize, wrapping: &Wrapping) -> Self {
-        Self { origin: origin as u8, flags: wrapping.flags(), size: size as u32 }
+        Self {
+            origin: origin as u8,
+            flags: wrapping.flags(),
+            size: size as u32,
+        }
     }
 
     /// Where the records lie.
@@ -86,8 +90,24 @@ pub enum Bytes {
 
 impl Body {
     /// One that has yet to be sent.
-    pub fn new(Cargo { stream, records, .. }: Cargo, shape: Shape, crc: u32, bytes: Bytes) -> Self {
-        Self { records, shape, stream, crc, copies: 0, bytes, carriers: 0, unanswered: 0 }
+    pub fn new(
+        Cargo {
+            stream, records, ..
+        }: Cargo,
+        shape: Shape,
+        crc: u32,
+        bytes: Bytes,
+    ) -> Self {
+        Self {
+            records,
+            shape,
+            stream,
+            crc,
+            copies: 0,
+            bytes,
+            carriers: 0,
+            unanswered: 0,
+        }
     }
 
     /// A broker is given a copy, or word that there will be none, and owes an answer.
@@ -105,13 +125,20 @@ impl Body {
 
     /// What its program gave, once its bytes are its own. Its stream is no newer than `newest_stream`.
     pub fn to_batch(&self, newest_stream: Option<Address>) -> Batch {
-        let Shape { origin, flags, size } = self.shape;
+        let Shape {
+            origin,
+            flags,
+            size,
+        } = self.shape;
         let (wrapping, framed) =
             Wrapping::read(flags, size as usize, &self.payload()[origin.into()..]);
         Batch {
             framed: framed.to_vec(),
             records: self.records,
-            stream: self.stream.zip(newest_stream).map(|(id, newest)| Address { id, ..newest }),
+            stream: self
+                .stream
+                .zip(newest_stream)
+                .map(|(id, newest)| Address { id, ..newest }),
             wrapping,
             ..Batch::new()
         }

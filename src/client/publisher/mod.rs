@@ -99,7 +99,13 @@ impl Publisher {
         let idler = Idler::new(core.run.policy.spin_only);
         let is_local = core.log.remote().is_none();
         let tenure = ProcessBound::new(Tenure::start(core)?);
-        let session = Session { tenure, ack, idler: idler.clone(), timeout, is_local };
+        let session = Session {
+            tenure,
+            ack,
+            idler: idler.clone(),
+            timeout,
+            is_local,
+        };
         let tender = session.tenure.tender.clone();
         Ok(Self {
             tender,
@@ -129,7 +135,9 @@ impl Publisher {
     #[inline(never)]
     fn send_locked(&mut self, record: &[u8]) -> Result<BatchId> {
         let (is_alone, tender) = (self.is_alone(), &self.tender);
-        block_on(tender, &mut self.idler, || tender.try_send(record, is_alone))
+        block_on(tender, &mut self.idler, || {
+            tender.try_send(record, is_alone)
+        })
     }
 
     fn is_alone(&self) -> bool {
@@ -161,15 +169,23 @@ impl Publisher {
 
     /// Like [`flush`](Self::flush), but returns `None` if it would have to wait.
     pub fn try_flush(&mut self) -> Result<Option<Totals>> {
-        self.tender.owner.require_current().map_err(Error::inherited)?;
+        self.tender
+            .owner
+            .require_current()
+            .map_err(Error::inherited)?;
         let ack = self.session.ack;
-        let flushed = self.tender.with(|core| try_flush(core, core.newest(), ack))?;
+        let flushed = self
+            .tender
+            .with(|core| try_flush(core, core.newest(), ack))?;
         flushed.map(|flushed| self.review(flushed)).transpose()
     }
 
     /// Waits for every outcome and, if this is the last handle, ends the session.
     pub fn close(mut self) -> Result<Totals> {
-        self.tender.owner.require_current().map_err(Error::inherited)?;
+        self.tender
+            .owner
+            .require_current()
+            .map_err(Error::inherited)?;
         let settled = self.settle();
         if let Some(mut session) = Arc::into_inner(self.session) {
             session.close();
@@ -194,7 +210,10 @@ impl Publisher {
 
     /// The error that has ended the session, if one has.
     pub(crate) fn alive(&self) -> Result<()> {
-        self.tender.owner.require_current().map_err(Error::inherited)?;
+        self.tender
+            .owner
+            .require_current()
+            .map_err(Error::inherited)?;
         self.tender.lock().core.alive()
     }
 
@@ -226,15 +245,27 @@ impl Publisher {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn checkpoint(&mut self) -> Result<Option<[u8; 16]>> {
-        self.tender.owner.require_current().map_err(Error::inherited)?;
+        self.tender
+            .owner
+            .require_current()
+            .map_err(Error::inherited)?;
         let (log, stream, client) = self.tender.with(|core| {
-            core.require_checkpoints()
-                .map(|()| (core.log.clone(), core.run.stream(), core.run.charter.client.clone()))
+            core.require_checkpoints().map(|()| {
+                (
+                    core.log.clone(),
+                    core.run.stream(),
+                    core.run.charter.client.clone(),
+                )
+            })
         })?;
         let session = self.await_session()?;
         let since = Instant::now();
         loop {
-            match log.call(&Call::Checkpoint { session, stream, client: client.clone() }) {
+            match log.call(&Call::Checkpoint {
+                session,
+                stream,
+                client: client.clone(),
+            }) {
                 Err(error)
                     if error.code() == ErrorCode::NoServer
                         && since.elapsed() < self.session.timeout =>
@@ -255,7 +286,11 @@ impl Publisher {
 
     /// For the calls that cannot fail. A forked child gets the default value.
     fn with_or_default<T: Default>(&self, work: impl FnOnce(&mut Core) -> T) -> T {
-        if self.tender.owner.is_current() { self.tender.with(work) } else { T::default() }
+        if self.tender.owner.is_current() {
+            self.tender.with(work)
+        } else {
+            T::default()
+        }
     }
 
     #[inline]
@@ -269,8 +304,14 @@ impl Publisher {
 
     fn review(&mut self, (totals, setbacks): (Totals, Setbacks)) -> Result<Totals> {
         let before = std::mem::replace(&mut self.flushed, setbacks);
-        let (lost, unknown) = (setbacks.lost - before.lost, setbacks.unknown - before.unknown);
-        match setbacks.last_refusal.filter(|_| setbacks.refused > before.refused) {
+        let (lost, unknown) = (
+            setbacks.lost - before.lost,
+            setbacks.unknown - before.unknown,
+        );
+        match setbacks
+            .last_refusal
+            .filter(|_| setbacks.refused > before.refused)
+        {
             _ if self.session.ack == Ack::None => Ok(totals),
             _ if unknown > 0 => Err(explain::unknown(unknown)),
             Some(refusal) if lost > 0 => Err(explain::refusal(refusal).and_so(explain::lost(lost))),
@@ -312,7 +353,11 @@ fn try_flush(core: &mut Core, through: BatchId, ack: Ack) -> Result<Option<(Tota
     }
     // A failure that came after these batches were committed takes nothing from them.
     if core.totals().last_committed < through
-        || core.run.account.first_stranded.is_some_and(|it| it <= through)
+        || core
+            .run
+            .account
+            .first_stranded
+            .is_some_and(|it| it <= through)
     {
         core.alive()?;
     }
@@ -355,6 +400,8 @@ impl Drop for Session {
 
 impl std::fmt::Debug for Publisher {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Publisher").field("totals", &self.totals()).finish_non_exhaustive()
+        f.debug_struct("Publisher")
+            .field("totals", &self.totals())
+            .finish_non_exhaustive()
     }
 }

@@ -47,13 +47,18 @@ impl Appending {
         if core.run.order() == Order::AtMostOnce {
             return Err(Error::invalid("Order 0 has no acknowledgements"));
         }
-        let sent =
-            core.try_send_batch(batch).map_err(|error| stopped_earlier(core).unwrap_or(error));
+        let sent = core
+            .try_send_batch(batch)
+            .map_err(|error| stopped_earlier(core).unwrap_or(error));
         let Some(id) = sent? else { return Ok(None) };
         let (run, ticket) = (&mut core.run, Ticket::default());
         run.account.tickets.push_back((id, ticket.clone()));
         let stream = batch.stream.map_or(run.stream(), |Address { id, .. }| id);
-        let appending = Self { ticket, stream, after: run.heard.max(run.opened_at) };
+        let appending = Self {
+            ticket,
+            stream,
+            after: run.heard.max(run.opened_at),
+        };
         core.push();
         Ok(Some(appending))
     }
@@ -61,32 +66,56 @@ impl Appending {
     /// Its outcome, once it has one. Any but a commit is an error.
     fn check(&self, core: &mut Core) -> Result<Option<Claimed>> {
         core.advance();
-        let Some(&claimed) = self.ticket.get() else { return Ok(None) };
+        let Some(&claimed) = self.ticket.get() else {
+            return Ok(None);
+        };
         let error = match claimed.report.outcome {
             Outcome::Committed { .. } => return Ok(Some(claimed)),
             Outcome::Lost => Some(explain::lost(1)),
-            Outcome::Refused => {
-                core.alive().err().filter(|_| core.run.charter.stops).or(claimed.report.error())
-            }
-            Outcome::Unknown => {
-                core.alive().err().filter(|it| it.code() == ErrorCode::OutcomeUnknown)
-            }
+            Outcome::Refused => core
+                .alive()
+                .err()
+                .filter(|_| core.run.charter.stops)
+                .or(claimed.report.error()),
+            Outcome::Unknown => core
+                .alive()
+                .err()
+                .filter(|it| it.code() == ErrorCode::OutcomeUnknown),
             Outcome::Invalidated => stopped_earlier(core).or(core.alive().err()),
         };
         Err(error.unwrap_or_else(|| explain::unknown(1)))
     }
 
     /// Finds a batch of which only a resend was acknowledged.
-    fn look_up(&self, log: &Log, Claimed { session, client_seq, .. }: Claimed) -> Result<Receipt> {
+    fn look_up(
+        &self,
+        log: &Log,
+        Claimed {
+            session,
+            client_seq,
+            ..
+        }: Claimed,
+    ) -> Result<Receipt> {
         let is_it = |batch: &Delivery| (batch.session, batch.client_seq) == (session, client_seq);
         let mut found = None;
         let scanned = scan(log, self.stream, self.after, |batch| {
-            let &Delivery { global_seq, stream_seq, .. } = batch;
-            found = is_it(batch).then_some(Receipt { global_seq, stream_seq, deduplicated: false });
+            let &Delivery {
+                global_seq,
+                stream_seq,
+                ..
+            } = batch;
+            found = is_it(batch).then_some(Receipt {
+                global_seq,
+                stream_seq,
+                deduplicated: false,
+            });
             found.is_none()
         });
         found.ok_or_else(|| {
-            let why = scanned.err().map(|error| format!(": {error}")).unwrap_or_default();
+            let why = scanned
+                .err()
+                .map(|error| format!(": {error}"))
+                .unwrap_or_default();
             Error::new(
                 ErrorCode::OutcomeUnknown,
                 format!("the batch is committed, but cannot be found in its stream{why}"),
@@ -98,8 +127,10 @@ impl Appending {
 
 /// If a refusal has ended the session: an error that no other batch can take for its own refusal.
 fn stopped_earlier(core: &Core) -> Option<Error> {
-    let ending =
-        core.alive().err().filter(|_| core.run.outbox.end().is_some_and(Refusal::is_by_stream))?;
+    let ending = core
+        .alive()
+        .err()
+        .filter(|_| core.run.outbox.end().is_some_and(Refusal::is_by_stream))?;
     let error = Error::new(
         ErrorCode::SessionInvalidated,
         format!("an earlier batch was refused with {ending}"),
@@ -109,8 +140,14 @@ fn stopped_earlier(core: &Core) -> Option<Error> {
 
 impl Claimed {
     fn receipt(&self) -> Option<Receipt> {
-        let Outcome::Committed { at, deduplicated } = self.report.outcome else { return None };
-        at.map(|(global_seq, stream_seq)| Receipt { global_seq, stream_seq, deduplicated })
+        let Outcome::Committed { at, deduplicated } = self.report.outcome else {
+            return None;
+        };
+        at.map(|(global_seq, stream_seq)| Receipt {
+            global_seq,
+            stream_seq,
+            deduplicated,
+        })
     }
 }
 
@@ -121,8 +158,12 @@ fn scan(
     from: u64,
     mut each: impl FnMut(&Delivery) -> bool,
 ) -> Result<()> {
-    let mut reader =
-        log.reader().within(Scope::Stream(stream)).from_entry(from).level(Level::Ordered).open()?;
+    let mut reader = log
+        .reader()
+        .within(Scope::Stream(stream))
+        .from_entry(from)
+        .level(Level::Ordered)
+        .open()?;
     while let Some(item) = reader.next_item()? {
         if matches!(item, Item::Batch(batch) if !each(&batch)) {
             break;
@@ -142,7 +183,9 @@ impl Publisher {
     pub fn append(&mut self, batch: &Batch) -> Result<Receipt> {
         let appending = self.block_on(|core| Appending::begin(core, batch))?;
         let claimed = self.block_on(|core| appending.check(core))?;
-        claimed.receipt().map_or_else(|| appending.look_up(&self.log(), claimed), Ok)
+        claimed
+            .receipt()
+            .map_or_else(|| appending.look_up(&self.log(), claimed), Ok)
     }
 
     /// Like [`append`](Self::append). If it is dropped before it ends, the batch may have been sent.
@@ -164,8 +207,12 @@ impl Publisher {
     pub(crate) fn extent(&self) -> (Option<StreamSeq>, Option<StreamSeq>) {
         let state = self.tender.lock();
         let (run, log) = (&state.core.run, state.core.log.clone());
-        let (session, stream, opened, placed) =
-            (run.latest, run.stream(), run.opened_at, run.account.last_placed);
+        let (session, stream, opened, placed) = (
+            run.latest,
+            run.stream(),
+            run.opened_at,
+            run.account.last_placed,
+        );
         let bounds = run.account.bounds;
         // The scans know only the latest session, and an earlier one may have expired.
         let is_only_session = run.account.first_session == Some(session);

@@ -74,13 +74,18 @@ impl Run {
     /// The publisher's own.
     #[inline]
     pub fn stream(&self) -> StreamId {
-        self.charter.stream.map_or(StreamId::DEFAULT, |stream| stream.id)
+        self.charter
+            .stream
+            .map_or(StreamId::DEFAULT, |stream| stream.id)
     }
 
     /// The stream and the flags of a batch's next copy.
     #[inline]
     pub fn heading(&self) -> impl Fn(&Body) -> (StreamId, u8) + use<> {
-        let (own, stops) = (self.stream(), u8::from(self.charter.stops) * Batch::STOP_ON_REFUSAL);
+        let (own, stops) = (
+            self.stream(),
+            u8::from(self.charter.stops) * Batch::STOP_ON_REFUSAL,
+        );
         move |body| {
             (
                 body.stream.unwrap_or(own),
@@ -93,7 +98,9 @@ impl Run {
     #[inline]
     pub fn fate(&mut self, id: BatchId, copy: u32) -> Fate {
         self.account.totals.resends += u64::from(copy > 0);
-        self.faults.as_mut().map_or(Fate::Deliver, |faults| faults(id, copy))
+        self.faults
+            .as_mut()
+            .map_or(Fate::Deliver, |faults| faults(id, copy))
     }
 
     pub fn opened(&mut self, session: SessionId, entry: GlobalSeq, previous: ClientSeq) {
@@ -110,7 +117,9 @@ impl Run {
             if outcome == Outcome::Invalidated || outcome == Outcome::Refused && self.charter.stops
             {
                 link.reclaim(&mut body);
-                self.account.uncommitted.push(body.to_batch(self.newest_stream));
+                self.account
+                    .uncommitted
+                    .push(body.to_batch(self.newest_stream));
             }
             link.retire(body);
         }
@@ -128,13 +137,27 @@ impl Run {
         stream: Option<StreamId>,
         outcome: Outcome,
     ) {
-        let refusal =
-            if outcome == Outcome::Refused { self.outbox.take_reason(batch) } else { None };
-        let (report, client_seq) =
-            (Report { batch, records, outcome, refusal }, self.outbox.client_seq(batch));
+        let refusal = if outcome == Outcome::Refused {
+            self.outbox.take_reason(batch)
+        } else {
+            None
+        };
+        let (report, client_seq) = (
+            Report {
+                batch,
+                records,
+                outcome,
+                refusal,
+            },
+            self.outbox.client_seq(batch),
+        );
         let is_for_own_stream = stream.is_none_or(|stream| stream == self.stream());
         self.account.enter(
-            Claimed { report, session: self.latest, client_seq },
+            Claimed {
+                report,
+                session: self.latest,
+                client_seq,
+            },
             is_for_own_stream,
             self.heard,
         );
@@ -148,7 +171,8 @@ impl Run {
         self.heard = self.heard.min(survivor);
         if self.is_broken && self.outbox.session().is_none() {
             // It has expired, and another must not go on as if nothing had been lost.
-            self.outbox.close(Refusal::Ended(EndCause::Invalidated), ClientSeq(0));
+            self.outbox
+                .close(Refusal::Ended(EndCause::Invalidated), ClientSeq(0));
         } else if self.opened_at > survivor {
             let why = "the log has been put back to before the session";
             return Err(Error::new(ErrorCode::SessionInvalidated, why));
@@ -161,7 +185,9 @@ impl Run {
         self.policy = policy;
         self.charter.terms.window = self.charter.terms.window.min(policy.max_window);
         self.outbox.narrow(policy.max_window);
-        self.outbox.bodies().try_for_each(|body| check_size(&policy, body.shape.size as usize))
+        self.outbox
+            .bodies()
+            .try_for_each(|body| check_size(&policy, body.shape.size as usize))
     }
 }
 

@@ -72,7 +72,10 @@ impl Clone for Tender {
             // The clone must never have to wait for a favourite that is idle.
             self.state.end_favour();
         }
-        Self { state: self.state.clone(), owner: self.owner }
+        Self {
+            state: self.state.clone(),
+            owner: self.owner,
+        }
     }
 }
 
@@ -117,7 +120,11 @@ impl Tender {
 
     /// Wakes the tasks when there is news, or when the nap is over.
     fn watch<'a>(&'a self, mut state: Guard<'a, State>, idler: &mut Idler) -> Guard<'a, State> {
-        let (vigil, nap, stamp) = (state.core.link.vigil(), state.nap.min(LONG_NAP), state.stamp);
+        let (vigil, nap, stamp) = (
+            state.core.link.vigil(),
+            state.nap.min(LONG_NAP),
+            state.stamp,
+        );
         state.is_watching = true;
         drop(state);
         vigil.wait(idler, nap, || {
@@ -204,9 +211,15 @@ impl Tenure {
             stamp: 0,
             is_watching: false,
         });
-        let tender = Tender { state, owner: ProcessId::current() };
+        let tender = Tender {
+            state,
+            owner: ProcessId::current(),
+        };
         let its_own = tender.clone();
-        Ok(Self { tender, thread: Some(sys::spawn("emb-publisher", move || its_own.tend())?) })
+        Ok(Self {
+            tender,
+            thread: Some(sys::spawn("emb-publisher", move || its_own.tend())?),
+        })
     }
 }
 

@@ -33,7 +33,10 @@ pub struct Nameplates(ForkSafeCache<HashMap<StreamId, Weak<[Nameplate]>>>);
 impl Nameplates {
     fn share(&self, first: StreamId, plates: Arc<[Nameplate]>) -> Arc<[Nameplate]> {
         let mut pages = self.0.lock();
-        let held = pages.get(&first).and_then(Weak::upgrade).filter(|held| *held == plates);
+        let held = pages
+            .get(&first)
+            .and_then(Weak::upgrade)
+            .filter(|held| *held == plates);
         held.unwrap_or_else(|| {
             pages.insert(first, Arc::downgrade(&plates));
             plates
@@ -106,7 +109,9 @@ impl Atlas {
 
     /// The reader has come to this entry without passing all before it.
     pub fn leap_to(&mut self, position: u64) {
-        self.pages.iter_mut().for_each(|page| drop(page.take_if(|page| page.is_behind(position))));
+        self.pages
+            .iter_mut()
+            .for_each(|page| drop(page.take_if(|page| page.is_behind(position))));
     }
 
     /// Asks about some streams. `None` if the answer must wait, or is not `is_of_use` yet.
@@ -123,14 +128,20 @@ impl Atlas {
             self.is_held_up = true;
             return Ok(None);
         }
-        let Reply::Streams(listing) =
-            self.log.call(&Call::Streams { from, count, actor: Some(self.actor.clone()) })?
+        let Reply::Streams(listing) = self.log.call(&Call::Streams {
+            from,
+            count,
+            actor: Some(self.actor.clone()),
+        })?
         else {
             return Err(unexpected_reply());
         };
         let is_current = listing.as_of.0 >= *self.floor.get_or_insert(feed.durable());
         if listing.log != self.identity.log {
-            return Err(Error::new(ErrorCode::NoServer, "the directory holds another log now"));
+            return Err(Error::new(
+                ErrorCode::NoServer,
+                "the directory holds another log now",
+            ));
         } else if is_current && self.scope != Scope::All && listing.streams.is_empty() {
             return Err(Error::new(
                 ErrorCode::UnknownStream,
@@ -156,7 +167,11 @@ impl Atlas {
     #[inline]
     fn find(&self, stream: StreamId) -> Option<(&Page, usize)> {
         let (page, at) = self.place(stream);
-        self.pages.get(page)?.as_ref().filter(|page| at < page.plates.len()).map(|page| (page, at))
+        self.pages
+            .get(page)?
+            .as_ref()
+            .filter(|page| at < page.plates.len())
+            .map(|page| (page, at))
     }
 
     /// Whether the actor may read a stream in the scope, at the feed's position. `None` if that is not known yet.
@@ -167,7 +182,9 @@ impl Atlas {
         } else if self.find(stream).is_none() {
             self.fetch(stream, feed)?;
         }
-        Ok(self.find(stream).map(|(page, at)| page.allowed[at / 64] >> (at % 64) & 1 == 1))
+        Ok(self
+            .find(stream)
+            .map(|(page, at)| page.allowed[at / 64] >> (at % 64) & 1 == 1))
     }
 
     #[cold]
@@ -179,8 +196,12 @@ impl Atlas {
                 && (listing.as_of.0 >= feed.position()
                     || listing.streams.iter().all(|row| !row.private))
         };
-        let Some(Listing { as_of, streams, .. }) =
-            self.ask(feed, first, if is_of_all { Listing::PAGE } else { 1 }, is_of_use)?
+        let Some(Listing { as_of, streams, .. }) = self.ask(
+            feed,
+            first,
+            if is_of_all { Listing::PAGE } else { 1 },
+            is_of_use,
+        )?
         else {
             return Ok(());
         };
@@ -194,21 +215,34 @@ impl Atlas {
         } else {
             plates.collect()
         };
-        let mut page = Page { plates, allowed: [0; _], as_of: as_of.0 };
-        streams.iter().enumerate().for_each(|(at, row)| page.allow(at, row.allowed));
-        self.pages.resize_with(self.pages.len().max(index + 1), || None);
+        let mut page = Page {
+            plates,
+            allowed: [0; _],
+            as_of: as_of.0,
+        };
+        streams
+            .iter()
+            .enumerate()
+            .for_each(|(at, row)| page.allow(at, row.allowed));
+        self.pages
+            .resize_with(self.pages.len().max(index + 1), || None);
         self.pages[index] = Some(page);
         Ok(())
     }
 
     /// Says whether a reader of one stream is known to be allowed to go on. It is an error if it is not allowed.
     pub fn is_cleared(&mut self, feed: &Feed) -> Result<bool> {
-        let Scope::Stream(stream) = self.scope else { return Ok(true) };
+        let Scope::Stream(stream) = self.scope else {
+            return Ok(true);
+        };
         match self.admits(stream, feed)? {
             // Anyone can ask for a stream by its number, so the error must not give its name away.
             Some(false) => Err(Error::new(
                 ErrorCode::NotAMember,
-                format!("{:?} is not a member of the private stream that it reads", self.actor),
+                format!(
+                    "{:?} is not a member of the private stream that it reads",
+                    self.actor
+                ),
             )
             .with_help(Listing::MEMBERS_HELP)),
             known => Ok(known.is_some()),
@@ -218,13 +252,20 @@ impl Atlas {
     /// Takes in the change that the feed has just returned, and says whether it is one to the actor's rights.
     pub fn note(
         &mut self,
-        Change { source, kind, stream, payload }: Change,
+        Change {
+            source,
+            kind,
+            stream,
+            payload,
+        }: Change,
         feed: &mut Feed,
     ) -> bool {
         if kind.creates()
             || self.actor == Actor::ANONYMOUS
             || !self.scope.has(stream)
-            || self.find(stream).is_none_or(|(page, _)| page.as_of >= feed.position())
+            || self
+                .find(stream)
+                .is_none_or(|(page, _)| page.as_of >= feed.position())
         {
             return false;
         }
@@ -242,7 +283,8 @@ impl Atlas {
     /// The name of a stream that it has just admitted.
     #[inline]
     pub fn name(&self, stream: StreamId) -> &str {
-        self.plate(stream).map_or(StreamId::DEFAULT_NAME, |plate| &plate.name)
+        self.plate(stream)
+            .map_or(StreamId::DEFAULT_NAME, |plate| &plate.name)
     }
 
     /// The entry that such a stream's records come after.

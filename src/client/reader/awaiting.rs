@@ -47,7 +47,11 @@ impl Drop for Recall {
 fn fetch(source: &mut dyn Source, is_recalled: &AtomicBool) -> Proceeds {
     let (mut records, mut bytes) = (VecDeque::new(), 0);
     while bytes < HAUL && !source.is_at_end() && !is_recalled.load(Relaxed) {
-        match source.next_within(if records.is_empty() { CHECK_EVERY } else { Duration::ZERO }) {
+        match source.next_within(if records.is_empty() {
+            CHECK_EVERY
+        } else {
+            Duration::ZERO
+        }) {
             Ok(Some(Item::Batch(batch))) => {
                 let count = |record: &Record| bytes += size_of::<Record>() + record.data.len();
                 records.extend(batch.to_records().inspect(count).map(Ok));
@@ -100,7 +104,9 @@ impl Reader {
         self.owner.require_current().map_err(Error::inherited)?;
         self.loan.iter().for_each(|loan| loan.recall.raise());
         self.await_loan().await?;
-        let Some(cursor) = self.cursor_to_move(delivered)? else { return Ok(()) };
+        let Some(cursor) = self.cursor_to_move(delivered)? else {
+            return Ok(());
+        };
         self.lend(move |source, _| {
             Proceeds::Saved(delivered, source.save_cursor(&cursor, delivered))
         })?;
@@ -111,9 +117,14 @@ impl Reader {
         &mut self,
         work: impl FnOnce(&mut dyn Source, &AtomicBool) -> Proceeds + Send + 'static,
     ) -> Result<()> {
-        let helper = self.helper.take().map_or_else(|| Helper::start("emb-reader", 1), Ok)?;
-        let (mut source, recall) =
-            (self.source.take().expect("it is not on loan"), Recall::default());
+        let helper = self
+            .helper
+            .take()
+            .map_or_else(|| Helper::start("emb-reader", 1), Ok)?;
+        let (mut source, recall) = (
+            self.source.take().expect("it is not on loan"),
+            Recall::default(),
+        );
         let is_recalled = recall.0.clone();
         let task = self.helper.insert(helper).run(move || {
             let proceeds = work(&mut *source, &is_recalled);
@@ -124,14 +135,18 @@ impl Reader {
     }
 
     async fn await_loan(&mut self) -> Result<()> {
-        let Some(loan) = &mut self.loan else { return Ok(()) };
+        let Some(loan) = &mut self.loan else {
+            return Ok(());
+        };
         let returned = (&mut loan.task).await;
         self.take_back(returned)
     }
 
     #[cold]
     pub(super) fn call_in_loan(&mut self) {
-        let Some(Loan { task, recall }) = self.loan.take() else { return };
+        let Some(Loan { task, recall }) = self.loan.take() else {
+            return;
+        };
         recall.raise();
         if let Err(error) = self.take_back(task.wait())
             && self.failed
@@ -144,8 +159,9 @@ impl Reader {
         (self.source, self.loan) = (Some(source), None);
         match proceeds {
             Proceeds::Records(mut records) => {
-                self.failed |=
-                    records.back().is_some_and(|last| last.as_ref().is_err_and(is_last_word));
+                self.failed |= records
+                    .back()
+                    .is_some_and(|last| last.as_ref().is_err_and(is_last_word));
                 self.records.append(&mut records);
                 Ok(())
             }

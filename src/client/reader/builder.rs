@@ -78,27 +78,43 @@ impl ReaderBuilder {
     }
 
     pub(crate) fn within(self, scope: Scope) -> Self {
-        Self { scope, stream: None, ..self }
+        Self {
+            scope,
+            stream: None,
+            ..self
+        }
     }
 
     /// Starts at the record with this `stream_seq`.
     pub fn from(self, stream_seq: u64) -> Self {
-        Self { start: Start::Record(StreamSeq(stream_seq.max(1))), ..self }
+        Self {
+            start: Start::Record(StreamSeq(stream_seq.max(1))),
+            ..self
+        }
     }
 
     /// Starts at the entry with this `global_seq`.
     pub fn from_entry(self, global_seq: u64) -> Self {
-        Self { start: Start::Entry(GlobalSeq(global_seq.max(1))), ..self }
+        Self {
+            start: Start::Entry(GlobalSeq(global_seq.max(1))),
+            ..self
+        }
     }
 
     /// Starts this many records before the end, or at the first that is kept.
     pub fn last(self, records: u64) -> Self {
-        Self { start: Start::Last(records), ..self }
+        Self {
+            start: Start::Last(records),
+            ..self
+        }
     }
 
     /// Starts at the first record that was ordered at this time or later.
     pub fn since(self, time: SystemTime) -> Self {
-        Self { start: Start::Since(time.into()), ..self }
+        Self {
+            start: Start::Since(time.into()),
+            ..self
+        }
     }
 
     /// Starts after the record that this named cursor was last [moved](Reader::save_cursor) to. Only
@@ -108,17 +124,26 @@ impl ReaderBuilder {
     /// A cursor belongs to the actor of the reader's token. Readers without a token share their
     /// cursors, except those of [all](Self::all) streams.
     pub fn cursor(self, name: impl Into<String>) -> Self {
-        Self { cursor: Some(name.into()), ..self }
+        Self {
+            cursor: Some(name.into()),
+            ..self
+        }
     }
 
     /// How far to read. The default is [`Level::Durable`], unless the server has no journal.
     pub fn level(self, level: Level) -> Self {
-        Self { level: Some(level), ..self }
+        Self {
+            level: Some(level),
+            ..self
+        }
     }
 
     /// Waits for more at the end of the log.
     pub fn follow(self) -> Self {
-        Self { follow: true, ..self }
+        Self {
+            follow: true,
+            ..self
+        }
     }
 
     /// Makes publishers wait rather than overwrite what this reader has yet to read, and keeps
@@ -126,12 +151,18 @@ impl ReaderBuilder {
     /// while the reader's process lives, even if it is paused. A log has room for 16 such readers.
     /// Over TCP its broker holds the place for it, so the hold lapses while it moves to another.
     pub fn reliable(self) -> Self {
-        Self { reliable: true, ..self }
+        Self {
+            reliable: true,
+            ..self
+        }
     }
 
     /// Also returns gaps, invalidations and bans, from [`Reader::next_item`].
     pub fn events(self) -> Self {
-        Self { events: true, ..self }
+        Self {
+            events: true,
+            ..self
+        }
     }
 
     /// How long to wait for a server or brokers that are gone or show no sign of life. The default is 30 seconds.
@@ -142,7 +173,10 @@ impl ReaderBuilder {
     /// Also returns each batch's records as text, each followed by `end`.
     #[cfg(feature = "cli")]
     pub(crate) fn joining(self, end: u8) -> Self {
-        Self { line_end: Some(end), ..self }
+        Self {
+            line_end: Some(end),
+            ..self
+        }
     }
 
     /// Finds the start. From here on, a reliable reader misses nothing.

@@ -72,11 +72,25 @@ impl Distant {
                         let lineage = &self.fleet.remote().lineage;
                         stream.require_in(&lineage.ancestry_of(self.fleet.identity()))?;
                     }
-                    let Query { scope, start, end, durable, reliable, events } = self.query;
+                    let Query {
+                        scope,
+                        start,
+                        end,
+                        durable,
+                        reliable,
+                        events,
+                    } = self.query;
                     if !self.is_at_end {
                         self.fleet.send(
                             line,
-                            ToBroker::Read { scope, start, end, durable, reliable, events },
+                            ToBroker::Read {
+                                scope,
+                                start,
+                                end,
+                                durable,
+                                reliable,
+                                events,
+                            },
                         );
                     }
                     self.fleet.expect(line, now);
@@ -84,8 +98,16 @@ impl Distant {
                 }
                 Change::Down(_) => self.line = None,
                 Change::Moved { survivor, is_exact } => {
-                    let on_disk = if self.query.durable { u64::MAX } else { self.fleet.durable() };
-                    self.rewind(if is_exact { survivor } else { survivor.min(on_disk) })?;
+                    let on_disk = if self.query.durable {
+                        u64::MAX
+                    } else {
+                        self.fleet.durable()
+                    };
+                    self.rewind(if is_exact {
+                        survivor
+                    } else {
+                        survivor.min(on_disk)
+                    })?;
                 }
             }
         }
@@ -99,8 +121,14 @@ impl Distant {
         }
         // It may have passed entries that had nothing for it, and whose numbers are given out again.
         if let Start::Entry(next) = &mut self.query.start {
-            let first = if let Start::Entry(first) = self.start { first } else { GlobalSeq(1) };
-            *next = (*next).min(GlobalSeq(survivor.saturating_add(1))).max(first);
+            let first = if let Start::Entry(first) = self.start {
+                first
+            } else {
+                GlobalSeq(1)
+            };
+            *next = (*next)
+                .min(GlobalSeq(survivor.saturating_add(1)))
+                .max(first);
         }
         if self.query.end != ENDLESS && self.is_placed {
             self.query.end = self.query.end.min(survivor);
@@ -125,13 +153,18 @@ impl Distant {
     fn find(&mut self, only_place: bool) -> Result<Option<Range<usize>>> {
         let (now, mut has_looked) = (self.now(), false);
         while !(self.is_at_end || only_place && self.is_placed) {
-            match self.line.and_then(|line| Some((line, self.fleet.pull(line, now)?))) {
+            match self
+                .line
+                .and_then(|line| Some((line, self.fleet.pull(line, now)?)))
+            {
                 Some((line, frame)) if self.examine(line, frame.clone(), now)? => {
                     return Ok(Some(frame));
                 }
                 Some(_) => {}
                 None if has_looked => {
-                    self.line.into_iter().for_each(|line| self.fleet.hang_up_if_silent(line, now));
+                    self.line
+                        .into_iter()
+                        .for_each(|line| self.fleet.hang_up_if_silent(line, now));
                     return self.fleet.check(true, now).map(|()| None);
                 }
                 None => has_looked = self.connect(now).map(|()| true)?,
@@ -143,7 +176,14 @@ impl Distant {
     /// Moves the query past a frame, and says whether that is an item.
     fn examine(&mut self, line: usize, frame: Range<usize>, now: Tick) -> Result<bool> {
         let entry = match self.fleet.frame(line, frame) {
-            FromBroker::Records { entry, position, flags, crc, payload: Rest(payload), .. } => {
+            FromBroker::Records {
+                entry,
+                position,
+                flags,
+                crc,
+                payload: Rest(payload),
+                ..
+            } => {
                 let contents = Contents::parse(flags, payload).filter(|_| crc32c(payload) == crc);
                 let count = contents.and_then(|Contents { records, .. }| match &mut self.lines {
                     Some(lines) => lines.fill(records),
@@ -157,16 +197,27 @@ impl Distant {
                     );
                     return Ok(false);
                 };
-                self.passed = position.0.saturating_add(count).checked_sub(1).map(StreamSeq);
+                self.passed = position
+                    .0
+                    .saturating_add(count)
+                    .checked_sub(1)
+                    .map(StreamSeq);
                 self.fleet.note_intact();
                 entry
             }
-            FromBroker::Event { entry, kind, first, last, .. }
-                if EventKind::decode(kind, first, last).is_some() =>
-            {
-                entry
-            }
-            FromBroker::Position { restart, end, rests_on, next_record } => {
+            FromBroker::Event {
+                entry,
+                kind,
+                first,
+                last,
+                ..
+            } if EventKind::decode(kind, first, last).is_some() => entry,
+            FromBroker::Position {
+                restart,
+                end,
+                rests_on,
+                next_record,
+            } => {
                 (self.query.start, self.query.end, self.is_placed) = (restart, end, true);
                 self.rests_on = self.rests_on.max(rests_on);
                 self.passed = next_record.checked_sub(1).map(StreamSeq).or(self.passed);
@@ -205,8 +256,13 @@ impl Distant {
                 payload,
                 ..
             } => {
-                let Contents { client, actor, mut records, key, .. } =
-                    Contents::parse(flags, payload.0)?;
+                let Contents {
+                    client,
+                    actor,
+                    mut records,
+                    key,
+                    ..
+                } = Contents::parse(flags, payload.0)?;
                 records.by_ref().take(skip as usize).for_each(drop);
                 let ([stream_seq, position], time) = (
                     [first, position].map(|it| StreamSeq(it.0.saturating_add(skip.into()))),
@@ -227,12 +283,26 @@ impl Distant {
                     lines: self.lines.as_ref().filter(|_| skip == 0),
                 })
             }
-            FromBroker::Event { entry, time, session, kind, first, last, client } => {
+            FromBroker::Event {
+                entry,
+                time,
+                session,
+                kind,
+                first,
+                last,
+                client,
+            } => {
                 let (client, kind) = (
                     Some(client).filter(|name| !name.is_empty()),
                     EventKind::decode(kind, first, last)?,
                 );
-                Item::Event(Event { global_seq: entry, session, client, time: time.into(), kind })
+                Item::Event(Event {
+                    global_seq: entry,
+                    session,
+                    client,
+                    time: time.into(),
+                    kind,
+                })
             }
             _ => return None,
         })
@@ -254,7 +324,9 @@ impl Distant {
             found = self
                 .fleet
                 .vigil()
-                .wait(&mut Idler::new(false), left.min(CHECK_EVERY), || look(self).transpose());
+                .wait(&mut Idler::new(false), left.min(CHECK_EVERY), || {
+                    look(self).transpose()
+                });
         }
         found.transpose().inspect_err(|error| {
             if super::is_last_word(error) {
@@ -282,7 +354,9 @@ impl Distant {
         }
         let is_up = |this: &mut Self| {
             let now = this.now();
-            this.connect(now).and_then(|()| this.fleet.check(true, now)).map(|()| this.line)
+            this.connect(now)
+                .and_then(|()| this.fleet.check(true, now))
+                .map(|()| this.line)
         };
         self.wait(Duration::MAX, is_up).map(drop)
     }
@@ -299,14 +373,16 @@ impl Source for Distant {
 
     fn await_place(&mut self) -> Result<()> {
         self.wait(Duration::MAX, |this| {
-            this.find(true).map(|_| (this.is_placed || this.is_at_end).then_some(()))
+            this.find(true)
+                .map(|_| (this.is_placed || this.is_at_end).then_some(()))
         })
         .map(drop)
     }
 
     fn next_within(&mut self, timeout: Duration) -> Result<Option<Item<'_>>> {
         let found = self.wait(timeout, |this| {
-            this.find(false).map(|found| found.map(Some).or(this.is_at_end.then_some(None)))
+            this.find(false)
+                .map(|found| found.map(Some).or(this.is_at_end.then_some(None)))
         })?;
         Ok(found.flatten().and_then(|frame| self.view(frame)))
     }

@@ -166,8 +166,14 @@ impl Feed {
             if self.disk.is_some() {
                 self.durable = seat.durable();
             }
-            self.visible = if self.durable_only { self.durable } else { seat.committed() };
-            self.stored = seat.synced().map_or(self.durable, |synced| synced.min(self.visible));
+            self.visible = if self.durable_only {
+                self.durable
+            } else {
+                seat.committed()
+            };
+            self.stored = seat
+                .synced()
+                .map_or(self.durable, |synced| synced.min(self.visible));
         }
         self.visible
     }
@@ -180,7 +186,9 @@ impl Feed {
     /// Goes to a point that `is_early`, close before the first that is not, or else to the start of
     /// what the journal has kept.
     pub fn seek(&mut self, is_early: impl Fn(&Point) -> bool) -> Result<Point> {
-        let cursor = self.journal()?.seek(|point| point.seq <= self.stored && is_early(point))?;
+        let cursor = self
+            .journal()?
+            .seek(|point| point.seq <= self.stored && is_early(point))?;
         let point = cursor.point();
         (self.position, self.source) = (point.seq, Source::Journal(Box::new(cursor)));
         Ok(point)
@@ -194,7 +202,9 @@ impl Feed {
         };
         cursor.jump(spot)?;
         if cursor.point().seq >= wanted {
-            return Err(journal::damaged(format!("the index does not lead to entry {wanted}")));
+            return Err(journal::damaged(format!(
+                "the index does not lead to entry {wanted}"
+            )));
         }
         cursor.skip_to(self.position)?;
         (self.position, self.source) = (cursor.point().seq, Source::Journal(cursor));
@@ -217,7 +227,10 @@ impl Feed {
     }
 
     pub fn journal(&self) -> Result<Journal> {
-        let disk = self.disk.as_ref().expect("only a log with a journal is read from it");
+        let disk = self
+            .disk
+            .as_ref()
+            .expect("only a log with a journal is read from it");
         let journal = Journal::open(disk)?.ok_or_else(|| journal::vanished(&**disk))?;
         if self.log.is_some_and(|log| log != journal.manifest.log) {
             let why = format!("{:?} holds another log now", disk.location());
@@ -244,12 +257,17 @@ impl Feed {
     /// An error if the directory has been removed or emptied. Another log may be at its path by now.
     pub fn require_directory(&self) -> Result<()> {
         let lacks = |name| self.has_file(name) == Some(false);
-        let Some(disk) =
-            self.disk.as_ref().filter(|_| lacks(Locator::FILE) && lacks(Manifest::FILE))
+        let Some(disk) = self
+            .disk
+            .as_ref()
+            .filter(|_| lacks(Locator::FILE) && lacks(Manifest::FILE))
         else {
             return Ok(());
         };
-        let why = format!("{:?} has been removed or emptied since it was opened", disk.location());
+        let why = format!(
+            "{:?} has been removed or emptied since it was opened",
+            disk.location()
+        );
         Err(Error::new(ErrorCode::NoServer, why)
             .with_help("attach again to read the log that is there now"))
     }
@@ -268,8 +286,12 @@ impl Feed {
         if self.position >= self.visible && self.position >= self.refresh() {
             return Ok(None);
         }
-        let Source::Ring(cursor) = &mut self.source else { return self.advance_elsewhere() };
-        let Ok(next) = cursor.advance(self.visible) else { return self.advance_if_moved() };
+        let Source::Ring(cursor) = &mut self.source else {
+            return self.advance_elsewhere();
+        };
+        let Ok(next) = cursor.advance(self.visible) else {
+            return self.advance_if_moved();
+        };
         self.position = cursor.position().0;
         Ok(next)
     }

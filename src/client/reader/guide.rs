@@ -29,7 +29,11 @@ impl Map {
             .flatten();
         feed.refresh();
         let index = index.filter(|index| index.end() <= feed.stored());
-        Ok(index.map(|index| Self { journal, index, trails: [stream, HOLES].map(Trail::new) }))
+        Ok(index.map(|index| Self {
+            journal,
+            index,
+            trails: [stream, HOLES].map(Trail::new),
+        }))
     }
 }
 
@@ -47,7 +51,11 @@ fn twice<T>(mut attempt: impl FnMut() -> Result<T>) -> Option<T> {
 
 impl Guide {
     pub fn new(stream: StreamId) -> Self {
-        Self { stream, map: None, until: 0 }
+        Self {
+            stream,
+            map: None,
+            until: 0,
+        }
     }
 
     /// A stream's last row that has only records before `wanted`, if the index has one.
@@ -60,7 +68,9 @@ impl Guide {
     pub fn lead(&mut self, feed: &mut Feed) -> bool {
         let position = feed.position();
         if position >= self.until && !feed.is_in_region() {
-            self.until = twice(|| self.leap(feed)).flatten().unwrap_or(position + BLIND);
+            self.until = twice(|| self.leap(feed))
+                .flatten()
+                .unwrap_or(position + BLIND);
         }
         feed.position() > position
     }
@@ -74,11 +84,17 @@ impl Guide {
             .take()
             .filter(covers)
             .map_or_else(|| Map::read(feed, self.stream), |map| Ok(Some(map)))?;
-        let Some(mut map) = map.filter(covers) else { return Ok(None) };
-        let [own, hole] =
-            map.trails.each_mut().map(|trail| trail.next(&map.index, map.journal.disk(), position));
+        let Some(mut map) = map.filter(covers) else {
+            return Ok(None);
+        };
+        let [own, hole] = map
+            .trails
+            .each_mut()
+            .map(|trail| trail.next(&map.index, map.journal.disk(), position));
         let until = match own?.into_iter().chain(hole?).min_by_key(|row| row.entry) {
-            Some(row) => feed.jump(&map.journal, row.spot, row.entry).map(|()| row.entry)?,
+            Some(row) => feed
+                .jump(&map.journal, row.spot, row.entry)
+                .map(|()| row.entry)?,
             None => {
                 feed.go_to(map.index.end());
                 map.index.end()

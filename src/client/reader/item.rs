@@ -37,10 +37,16 @@ pub struct Delivery<'a> {
     /// When it was ordered, by the server's wall clock. Times go back where that clock was corrected.
     pub time: SystemTime,
     pub(crate) records: Records<'a>,
-    #[cfg_attr(not(feature = "delegation"), expect(dead_code, reason = "only a sender asks"))]
+    #[cfg_attr(
+        not(feature = "delegation"),
+        expect(dead_code, reason = "only a sender asks")
+    )]
     pub(crate) key: Option<Key>,
     /// The same records, if the reader [joins](super::ReaderBuilder::joining) them and has skipped none.
-    #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the command prints"))]
+    #[cfg_attr(
+        not(feature = "cli"),
+        expect(dead_code, reason = "only the command prints")
+    )]
     pub(crate) lines: Option<&'a Lines>,
 }
 
@@ -99,8 +105,11 @@ impl EventKind {
     }
 
     pub(super) fn decode(code: u8, first: ClientSeq, last: ClientSeq) -> Option<Self> {
-        let kinds =
-            [Self::Gap { first, last }, Self::Invalidated { last_valid: last }, Self::Banned];
+        let kinds = [
+            Self::Gap { first, last },
+            Self::Invalidated { last_valid: last },
+            Self::Banned,
+        ];
         kinds.into_iter().find(|kind| kind.encode().0 == code)
     }
 }

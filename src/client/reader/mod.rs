@@ -62,7 +62,12 @@ impl Cursor {
     /// The call that moves it to a record which was read in this incarnation.
     fn moving(&self, StreamSeq(position): StreamSeq, incarnation: u64) -> Call {
         let Self { name, of } = self.clone();
-        Call::SetCursor { name, of, position, seen_in: Some(incarnation) }
+        Call::SetCursor {
+            name,
+            of,
+            position,
+            seen_in: Some(incarnation),
+        }
     }
 }
 
@@ -145,11 +150,25 @@ impl Reader {
             .clone()
             .map(|Cursor { name, of }| log.ask_about_cursors(&Call::Cursor { name, of }))
             .transpose()?;
-        let saved = saved.and_then(|mut found| found.pop()).map(|cursor| cursor.position);
+        let saved = saved
+            .and_then(|mut found| found.pop())
+            .map(|cursor| cursor.position);
         let start = saved.map_or(start, |position| Start::Record(StreamSeq(position.0 + 1)));
-        let (end, durable) = (if follow { ENDLESS } else { 0 }, level != Some(Level::Ordered));
-        let (query, needs_journal) =
-            (Query { scope, start, end, durable, reliable, events }, level == Some(Level::Durable));
+        let (end, durable) = (
+            if follow { ENDLESS } else { 0 },
+            level != Some(Level::Ordered),
+        );
+        let (query, needs_journal) = (
+            Query {
+                scope,
+                start,
+                end,
+                durable,
+                reliable,
+                events,
+            },
+            level == Some(Level::Durable),
+        );
         let mut source: Box<dyn Source> = match &log.0 {
             Route::Local(local) => {
                 Box::new(Nearby::new(local, query, address, needs_journal, timeout)?)
@@ -159,7 +178,9 @@ impl Reader {
             }
             Route::Remote(remote) => Box::new(Distant::new(remote, query, address, timeout)?),
         };
-        line_end.into_iter().for_each(|end| source.join_into(Lines::new(end)));
+        line_end
+            .into_iter()
+            .for_each(|end| source.join_into(Lines::new(end)));
         let (loan, helper, records, failed) = Default::default();
         Ok(Self {
             source: Some(source),
@@ -212,19 +233,25 @@ impl Reader {
     /// ```
     pub fn save_cursor(&mut self, delivered: StreamSeq) -> Result<()> {
         self.owner.require_current().map_err(Error::inherited)?;
-        let Some(cursor) = self.cursor_to_move(delivered)? else { return Ok(()) };
+        let Some(cursor) = self.cursor_to_move(delivered)? else {
+            return Ok(());
+        };
         let saved = self.source().save_cursor(&cursor, delivered);
         self.note_saved(delivered, saved)
     }
 
     fn cursor_to_move(&self, delivered: StreamSeq) -> Result<Option<Cursor>> {
-        let cursor =
-            self.cursor.clone().ok_or_else(|| Error::invalid("this reader has no cursor"))?;
+        let cursor = self
+            .cursor
+            .clone()
+            .ok_or_else(|| Error::invalid("this reader has no cursor"))?;
         Ok(Some(cursor).filter(|_| self.saved != Some(delivered)))
     }
 
     fn note_saved(&mut self, delivered: StreamSeq, saved: Result<Result<()>>) -> Result<()> {
-        saved.inspect_err(|_| self.failed = true)?.map(|()| self.saved = Some(delivered))
+        saved
+            .inspect_err(|_| self.failed = true)?
+            .map(|()| self.saved = Some(delivered))
     }
 
     /// The last record that it has returned or passed over, once it has come to its start.
@@ -247,9 +274,9 @@ impl Reader {
         }
         self.source();
         match self.source.as_mut().filter(|_| !self.failed) {
-            Some(source) => {
-                source.next_within(timeout).inspect_err(|error| self.failed = is_last_word(error))
-            }
+            Some(source) => source
+                .next_within(timeout)
+                .inspect_err(|error| self.failed = is_last_word(error)),
             None => Ok(None),
         }
     }
@@ -257,7 +284,11 @@ impl Reader {
     /// Whether the reader has returned all that it ever will.
     pub fn is_finished(&self) -> bool {
         self.records.is_empty()
-            && (self.failed || self.source.as_ref().is_some_and(|source| source.is_at_end()))
+            && (self.failed
+                || self
+                    .source
+                    .as_ref()
+                    .is_some_and(|source| source.is_at_end()))
     }
 }
 
@@ -290,6 +321,8 @@ impl Drop for Reader {
 
 impl std::fmt::Debug for Reader {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Reader").field("finished", &self.is_finished()).finish_non_exhaustive()
+        f.debug_struct("Reader")
+            .field("finished", &self.is_finished())
+            .finish_non_exhaustive()
     }
 }

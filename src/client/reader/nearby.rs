@@ -46,13 +46,19 @@ impl Nearby {
 
     /// Fails unless the stream's number means the same stream in the incarnation that is being read.
     fn check_stream(&self) -> Result<()> {
-        let Some(stream) = &self.stream else { return Ok(()) };
+        let Some(stream) = &self.stream else {
+            return Ok(());
+        };
         stream.require_in(&self.watch.log().lineage.ancestry_of(self.watch.identity()))
     }
 
     fn at_rest(log: &Local, query: Query, timeout: Duration) -> Result<Self> {
         let journal = Journal::open(&log.disk)?.ok_or_else(|| no_server(log.disk.location()))?;
-        let StoredLog { identity, end, durable } = log.at_rest(&journal)?;
+        let StoredLog {
+            identity,
+            end,
+            durable,
+        } = log.at_rest(&journal)?;
         if query.durable && durable.is_none() {
             let why = "this member's journal is of an earlier release, and does not say which entries were durable";
             return Err(
@@ -79,7 +85,9 @@ impl Nearby {
         needs_journal: bool,
         timeout: Duration,
     ) -> Result<Self> {
-        let Policy { journal, spin_only, .. } = Policy::of(region);
+        let Policy {
+            journal, spin_only, ..
+        } = Policy::of(region);
         if needs_journal && !journal {
             return Err(super::nothing_durable());
         }
@@ -98,12 +106,23 @@ impl Nearby {
     fn check_health(&mut self) -> Result<()> {
         match self.watch.check(true) {
             None => Ok(()),
-            Some(News::Moved { next, survivor, is_exact }) => {
+            Some(News::Moved {
+                next,
+                survivor,
+                is_exact,
+            }) => {
                 next.iter().for_each(|region| self.watch.follow(region));
-                let certain =
-                    if is_exact { survivor } else { survivor.min(self.walk.feed.durable()) };
+                let certain = if is_exact {
+                    survivor
+                } else {
+                    survivor.min(self.walk.feed.durable())
+                };
                 self.walk.switch(next.as_ref(), certain)?;
-                if next.is_some() { self.check_stream() } else { Ok(()) }
+                if next.is_some() {
+                    self.check_stream()
+                } else {
+                    Ok(())
+                }
             }
             Some(News::Failed { error, .. }) => Err(error),
         }
@@ -113,7 +132,9 @@ impl Nearby {
         let since = Instant::now();
         loop {
             let left = timeout.saturating_sub(since.elapsed()).min(CHECK_EVERY);
-            let Self { idler, walk, watch, .. } = self;
+            let Self {
+                idler, walk, watch, ..
+            } = self;
             if !left.is_zero()
                 && let Some(found) = watch.vigil().wait(idler, left, || walk.find().transpose())
             {
@@ -150,10 +171,16 @@ impl Source for Nearby {
 
     fn await_place(&mut self) -> Result<()> {
         // So that it has what was acknowledged as ordered just before it was opened.
-        let ordered = self.walk.feed.live().map_or(0, |Live { seat, .. }| seat.committed());
+        let ordered = self
+            .walk
+            .feed
+            .live()
+            .map_or(0, |Live { seat, .. }| seat.committed());
         let since = Instant::now();
         loop {
-            let Self { idler, walk, watch, .. } = self;
+            let Self {
+                idler, walk, watch, ..
+            } = self;
             let is_impatient = since.elapsed() > SYNC_PATIENCE || !watch.is_served();
             let placed = || match is_impatient || walk.feed.refresh() >= ordered {
                 true => walk.place().map(|placed| placed.then_some(())).transpose(),
@@ -172,7 +199,10 @@ impl Source for Nearby {
             Ok(None) if !self.walk.is_at_end() => self.wait(timeout),
             found => found,
         };
-        if found.as_ref().is_err_and(|error| error.code() != ErrorCode::Corrupt) {
+        if found
+            .as_ref()
+            .is_err_and(|error| error.code() != ErrorCode::Corrupt)
+        {
             self.walk.unpin();
         }
         Ok(found?.map(|found| self.walk.view(found)))

@@ -20,12 +20,19 @@ pub fn retrace(
     bound: TimeBound,
     mut end: u64,
 ) -> Result<Option<(Place, u64)>> {
-    let (live, scope) = (feed.live().expect("there is nothing else to read"), atlas.scope);
+    let (live, scope) = (
+        feed.live().expect("there is nothing else to read"),
+        atlas.scope,
+    );
     let has_streams = Counters::of(&live.seat)[Counter::Streams] > 0;
     let mut next_record = None;
     // While the default stream has every record, its batches tell the count.
     if has_streams || scope == Scope::All {
-        let first = if let Scope::Stream(stream) = scope { stream } else { StreamId::DEFAULT };
+        let first = if let Scope::Stream(stream) = scope {
+            stream
+        } else {
+            StreamId::DEFAULT
+        };
         match atlas.ask(feed, first, 1, |_| true) {
             Ok(Some(listing)) => {
                 let records = if scope == Scope::All {
@@ -61,7 +68,10 @@ fn walk_back(
     let Live { seat, lanes } = feed.live().expect("there is nothing else to read");
     let scope = atlas.scope;
     let goi = seat.goi();
-    let mut place = Place { wanted: 0, upcoming: next_record.map_or(0, |next| next.0) };
+    let mut place = Place {
+        wanted: 0,
+        upcoming: next_record.map_or(0, |next| next.0),
+    };
     let mut wanted = start;
     if let Start::Record(record) = start {
         place.wanted = record.0;
@@ -78,7 +88,9 @@ fn walk_back(
         }
         let mut words = [[0; 8]];
         let intact = goi.copy(after.0 - 1, &mut words).is_ok();
-        let Some((entry, time)) = intact.then(|| Entry::decode(words[0])).flatten() else { break };
+        let Some((entry, time)) = intact.then(|| Entry::decode(words[0])).flatten() else {
+            break;
+        };
         if bound.is_before(after.0, time) {
             return Ok(Some((after, place)));
         }
@@ -100,7 +112,9 @@ fn walk_back(
                 } else {
                     Some(true)
                 };
-                let Some(is_counted) = is_counted else { return Ok(None) };
+                let Some(is_counted) = is_counted else {
+                    return Ok(None);
+                };
                 if is_counted {
                     place.wanted = first.0 + records.saturating_sub(*count);
                     *count = count.saturating_sub(records);

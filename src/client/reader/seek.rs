@@ -71,12 +71,18 @@ fn by_points(
 ///
 /// Entries can only be read forwards, so it reads ever longer stretches from the end backwards.
 fn first_of_last(feed: &Feed, atlas: &mut Atlas, count: u64, end: u64) -> Result<Option<u64>> {
-    let Some(records) = tally::by_points(feed, atlas.scope, end)? else { return Ok(None) };
+    let Some(records) = tally::by_points(feed, atlas.scope, end)? else {
+        return Ok(None);
+    };
     if count == 0 || count >= records || !feed.journal()?.manifest.has_streams {
         return Ok(Some(records.saturating_sub(count) + 1));
     }
     let mut scout = feed.scout();
-    let mut stretch_end = Point { seq: end, records, ..Point::default() };
+    let mut stretch_end = Point {
+        seq: end,
+        records,
+        ..Point::default()
+    };
     let mut stretch_len = count.min(LONGEST_STRETCH);
     let mut missing = count;
     loop {
@@ -134,17 +140,26 @@ fn among_streams(
     };
     let found = match start {
         Start::Entry(_) | Start::Since(_) => feed.seek(|point| is_before(start, bound, point))?,
-        _ => feed.journal().and_then(|journal| journal.start_of(journal.manifest.first))?,
+        _ => feed
+            .journal()
+            .and_then(|journal| journal.start_of(journal.manifest.first))?,
     };
-    let row = (wanted > 1).then(|| Guide::last_before(feed, stream, StreamSeq(wanted))).flatten();
+    let row = (wanted > 1)
+        .then(|| Guide::last_before(feed, stream, StreamSeq(wanted)))
+        .flatten();
     let (position, before) = row.map_or((atlas.created(stream), 0), |row| (row.entry, row.last.0));
     if position >= found.seq && !(events && matches!(start, Start::Entry(_))) {
         feed.go_to(position);
-        return Ok(Some(Place { wanted, upcoming: before + 1 }));
+        return Ok(Some(Place {
+            wanted,
+            upcoming: before + 1,
+        }));
     }
     feed.go_to(found.seq);
     let tally = tally::of_stream(feed, atlas, stream, found.seq)?;
-    tally.map(|tally| require_kept(start, bound, wanted, &found, tally)).transpose()
+    tally
+        .map(|tally| require_kept(start, bound, wanted, &found, tally))
+        .transpose()
 }
 
 /// The place at a point that has `tally` before it, unless retention has removed the start.
@@ -163,12 +178,18 @@ fn require_kept(
         {
             Err(trimmed("record", tally.records + 1))
         }
-        _ => Ok(Place { wanted, upcoming: tally.upcoming() }),
+        _ => Ok(Place {
+            wanted,
+            upcoming: tally.upcoming(),
+        }),
     }
 }
 
 pub fn trimmed(what: &str, first_kept: u64) -> Error {
-    Error::new(ErrorCode::Trimmed, format!("the first {what} that is still kept is {first_kept}"))
-        .with_help("retention has removed the older ones")
-        .with_number(first_kept)
+    Error::new(
+        ErrorCode::Trimmed,
+        format!("the first {what} that is still kept is {first_kept}"),
+    )
+    .with_help("retention has removed the older ones")
+    .with_number(first_kept)
 }

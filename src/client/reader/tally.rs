@@ -15,7 +15,10 @@ pub struct Tally {
 
 impl Tally {
     pub fn exactly(records: u64) -> Self {
-        Self { records, is_exact: true }
+        Self {
+            records,
+            is_exact: true,
+        }
     }
 
     /// The record that comes next, or zero if that is unknown.
@@ -29,7 +32,11 @@ impl Tally {
 pub fn stream_apart(feed: &Feed, scope: Scope) -> Result<Option<StreamId>> {
     Ok(match scope {
         Scope::All => None,
-        Scope::DEFAULT => feed.journal()?.manifest.has_streams.then_some(StreamId::DEFAULT),
+        Scope::DEFAULT => feed
+            .journal()?
+            .manifest
+            .has_streams
+            .then_some(StreamId::DEFAULT),
         Scope::Stream(stream) => Some(stream),
     })
 }

@@ -21,19 +21,30 @@ pub struct TimeBound {
 
 impl TimeBound {
     /// No entry is before this bound.
-    pub const NONE: Self = Self { since: LogTime(0), before_through: 0, compared_through: 0 };
+    pub const NONE: Self = Self {
+        since: LogTime(0),
+        before_through: 0,
+        compared_through: 0,
+    };
 
     /// The bound for a reader's start, in the log as far as the feed sees it.
     pub fn of(start: Start, feed: &Feed) -> Result<Self> {
-        let Start::Since(since) = start else { return Ok(Self::NONE) };
+        let Start::Since(since) = start else {
+            return Ok(Self::NONE);
+        };
         let mut corrections: Vec<_> = if feed.has_journal() {
-            TimelineIndex::read(feed.journal()?.disk())?.unwrap_or_default().corrections.into()
+            TimelineIndex::read(feed.journal()?.disk())?
+                .unwrap_or_default()
+                .corrections
+                .into()
         } else {
             corrections_in_region(feed)
         };
         corrections.retain(|correction| (1..=feed.visible()).contains(&correction.seq));
         let now = SystemTime::now().into();
-        Self::new(since, &corrections, now, |entries| first_time_in(feed, entries, since))
+        Self::new(since, &corrections, now, |entries| {
+            first_time_in(feed, entries, since)
+        })
     }
 
     /// Corrections divide the log into ranges in which timestamps never go back. The bound lies in the first range
@@ -69,7 +80,11 @@ impl TimeBound {
             }
         }
         let range = found.unwrap_or(range_start..u64::MAX);
-        Ok(Self { since, before_through: range.start - 1, compared_through: range.end - 1 })
+        Ok(Self {
+            since,
+            before_through: range.start - 1,
+            compared_through: range.end - 1,
+        })
     }
 
     /// Whether the entry `seq`, whose timestamp is `time`, is before the time.
@@ -116,7 +131,11 @@ fn first_time_in(feed: &Feed, entries: Range<u64>, since: LogTime) -> Result<Opt
 }
 
 fn corrections_in_region(feed: &Feed) -> Vec<Correction> {
-    let goi = feed.live().expect("a log without a journal has a region").seat.goi();
+    let goi = feed
+        .live()
+        .expect("a log without a journal has a region")
+        .seat
+        .goi();
     let mut corrections = Vec::new();
     let mut before = LogTime(0);
     let mut words = [[0; 8]];
@@ -124,7 +143,11 @@ fn corrections_in_region(feed: &Feed) -> Vec<Correction> {
         if goi.copy(position, &mut words).is_ok() {
             let after = LogTime(words[0][7]);
             if after < before {
-                corrections.push(Correction { seq: position + 1, before, after });
+                corrections.push(Correction {
+                    seq: position + 1,
+                    before,
+                    after,
+                });
             }
             before = after;
         }
@@ -138,18 +161,27 @@ mod tests {
 
     /// The timestamps that a reader gets from a log which has these.
     fn read_since(times: &[u64], since: u64, now: u64) -> Vec<u64> {
-        let corrections =
-            times.windows(2).zip(2..).filter(|(pair, _)| pair[1] < pair[0]).map(|(pair, seq)| {
-                Correction { seq, before: LogTime(pair[0]), after: LogTime(pair[1]) }
+        let corrections = times
+            .windows(2)
+            .zip(2..)
+            .filter(|(pair, _)| pair[1] < pair[0])
+            .map(|(pair, seq)| Correction {
+                seq,
+                before: LogTime(pair[0]),
+                after: LogTime(pair[1]),
             });
         let first_time = |entries: Range<u64>| {
             let mut range = times[entries.start as usize - 1..entries.end as usize - 1].iter();
-            Ok(range.find(|&&time| time >= since).map(|&time| LogTime(time)))
+            Ok(range
+                .find(|&&time| time >= since)
+                .map(|&time| LogTime(time)))
         };
         let corrections: Vec<_> = corrections.collect();
         let bound = TimeBound::new(LogTime(since), &corrections, LogTime(now), first_time).unwrap();
-        let wanted =
-            times.iter().zip(1..).filter(|&(&time, seq)| !bound.is_before(seq, LogTime(time)));
+        let wanted = times
+            .iter()
+            .zip(1..)
+            .filter(|&(&time, seq)| !bound.is_before(seq, LogTime(time)));
         wanted.map(|(&time, _)| time).collect()
     }
 
@@ -180,7 +212,10 @@ mod tests {
     #[test]
     fn clock_that_is_behind_the_time_asked_for_hides_nothing() {
         const MINUTE: u64 = 60_000_000_000;
-        assert_eq!(read_since(&[9 * MINUTE, MINUTE], 8 * MINUTE, 2 * MINUTE), [9 * MINUTE, MINUTE]);
+        assert_eq!(
+            read_since(&[9 * MINUTE, MINUTE], 8 * MINUTE, 2 * MINUTE),
+            [9 * MINUTE, MINUTE]
+        );
     }
 
     #[test]

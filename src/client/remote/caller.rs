@@ -24,7 +24,9 @@ impl Caller {
     pub fn exchange(&mut self, call: &Call) -> Result<Reply> {
         let json = serde_json::to_vec(call).map_err(Error::system("write JSON"))?;
         if json.len() >= wire::MAX_CALL {
-            return Err(Error::invalid("a name in the call is far longer than any can be"));
+            return Err(Error::invalid(
+                "a name in the call is far longer than any can be",
+            ));
         }
         loop {
             let line = self.0.await_line()?;
@@ -32,7 +34,8 @@ impl Caller {
             self.0.expect(line, self.0.remote().stopwatch.now());
             let reply = self.await_reply(line).inspect_err(|error| {
                 // A late reply must not be taken for the next call's.
-                self.0.hang_up(line, error.clone(), self.0.remote().stopwatch.now());
+                self.0
+                    .hang_up(line, error.clone(), self.0.remote().stopwatch.now());
             });
             match reply {
                 Ok(Some(reply)) => return Ok(reply),

@@ -59,18 +59,27 @@ impl Brokers {
     /// The secret to authenticate with, from [`Log::create_token`](crate::Log::create_token).
     /// Without TLS it is sent only to loopback addresses, unless the brokers are [`insecure`](Self::insecure).
     pub fn token(self, secret: impl Into<String>) -> Self {
-        Self { token: Some(secret.into()), ..self }
+        Self {
+            token: Some(secret.into()),
+            ..self
+        }
     }
 
     /// Uses TLS, and trusts the certificates in this PEM file and no others.
     #[cfg(feature = "tls")]
     pub fn tls_ca(self, path: impl Into<PathBuf>) -> Self {
-        Self { tls_ca: Some(path.into()), ..self }
+        Self {
+            tls_ca: Some(path.into()),
+            ..self
+        }
     }
 
     /// Allows the token to be sent without TLS to any address, for a network that is trusted.
     pub fn insecure(self) -> Self {
-        Self { is_insecure: true, ..self }
+        Self {
+            is_insecure: true,
+            ..self
+        }
     }
 
     /// How long connecting, and each administrative call, waits for a sign of life. The default is
@@ -81,7 +90,12 @@ impl Brokers {
 
     fn network(&self) -> Result<Tcp> {
         let mut addresses = Vec::new();
-        for text in self.addresses.split(',').map(str::trim).filter(|text| !text.is_empty()) {
+        for text in self
+            .addresses
+            .split(',')
+            .map(str::trim)
+            .filter(|text| !text.is_empty())
+        {
             let address = Address::parse(text)?;
             if !addresses.contains(&address) {
                 addresses.push(address);
@@ -105,7 +119,11 @@ impl Brokers {
         Ok(Tcp {
             addresses: addresses.into(),
             #[cfg(feature = "tls")]
-            tls: self.tls_ca.as_deref().map(crate::net::tls::Connector::trusting).transpose()?,
+            tls: self
+                .tls_ca
+                .as_deref()
+                .map(crate::net::tls::Connector::trusting)
+                .transpose()?,
         })
     }
 }
@@ -128,8 +146,9 @@ impl fmt::Debug for Brokers {
 
 /// A token's secret, without what a file may have around it.
 pub fn secret_in(text: &str) -> Result<&str> {
-    Some(text.trim_start_matches('\u{FEFF}').trim()).filter(|it| Token::is_secret(it)).ok_or_else(
-        || {
+    Some(text.trim_start_matches('\u{FEFF}').trim())
+        .filter(|it| Token::is_secret(it))
+        .ok_or_else(|| {
             Error::new(
                 ErrorCode::Unauthenticated,
                 "that is not a token, which is \"emb_\" and 64 hexadecimal digits",
@@ -137,8 +156,7 @@ pub fn secret_in(text: &str) -> Result<&str> {
             .with_help(
                 "give the line that `embarcadero token create` has printed, alone and in UTF-8",
             )
-        },
-    )
+        })
 }
 
 /// What the publishers, readers and callers of one [`Log`](crate::Log) share. Each has its own connections.
@@ -161,8 +179,13 @@ pub struct Remote {
 impl Remote {
     /// With why each broker is of no use for now, if any is not.
     pub fn connect(brokers: &Brokers) -> Result<(Self, Vec<Error>)> {
-        let remote = Self { served_log: Some(ForkSafeCache::default()), ..Self::new(brokers)? };
-        Fleet::new(&remote, Spread::All, remote.timeout)?.survey().map(|absent| (remote, absent))
+        let remote = Self {
+            served_log: Some(ForkSafeCache::default()),
+            ..Self::new(brokers)?
+        };
+        Fleet::new(&remote, Spread::All, remote.timeout)?
+            .survey()
+            .map(|absent| (remote, absent))
     }
 
     /// One that has yet to hear from any of them.
@@ -176,13 +199,20 @@ impl Remote {
                 Arc::new(tcp)
             };
         let remote = Self::over(network, Stopwatch::real(), Policy::default());
-        Ok(Self { timeout: brokers.timeout, token: token.unwrap_or_default().into(), ..remote })
+        Ok(Self {
+            timeout: brokers.timeout,
+            token: token.unwrap_or_default().into(),
+            ..remote
+        })
     }
 
     /// The same, for a client that proves to the brokers that it holds their committee's secret.
     #[cfg(feature = "tls")]
     pub fn as_member(&self, secret: &str) -> Result<Self> {
-        Ok(Self { member_key: Some(MemberKey::new(secret)?), ..self.clone() })
+        Ok(Self {
+            member_key: Some(MemberKey::new(secret)?),
+            ..self.clone()
+        })
     }
 
     /// The proof needs TLS.

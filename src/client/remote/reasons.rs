@@ -21,8 +21,11 @@ pub fn broken(error: &io::Error) -> Error {
 }
 
 pub fn silent(time: Duration) -> Error {
-    Error::new(ErrorCode::NoServer, format!("it has not answered in {time:?}"))
-        .with_help("it may be frozen, or no broker at all")
+    Error::new(
+        ErrorCode::NoServer,
+        format!("it has not answered in {time:?}"),
+    )
+    .with_help("it may be frozen, or no broker at all")
 }
 
 pub fn restarting() -> Error {

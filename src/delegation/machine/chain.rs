@@ -44,7 +44,11 @@ pub struct Chain {
 
 impl From<(u64, VecDeque<Link>)> for Chain {
     fn from((base, links): (u64, VecDeque<Link>)) -> Self {
-        Self { base, bytes: links.iter().map(Link::size).sum(), links }
+        Self {
+            base,
+            bytes: links.iter().map(Link::size).sum(),
+            links,
+        }
     }
 }
 
@@ -60,7 +64,11 @@ pub(super) enum Fit {
 
 impl Chain {
     pub(super) fn at(base: u64) -> Self {
-        Self { base, links: VecDeque::new(), bytes: 0 }
+        Self {
+            base,
+            links: VecDeque::new(),
+            bytes: 0,
+        }
     }
 
     pub(super) fn base(&self) -> u64 {
@@ -88,7 +96,11 @@ impl Chain {
 
     pub(super) fn copy_after(&self, position: u64) -> Self {
         let skipped = self.count(position);
-        (self.base + skipped as u64, self.links.range(skipped..).cloned().collect()).into()
+        (
+            self.base + skipped as u64,
+            self.links.range(skipped..).cloned().collect(),
+        )
+            .into()
     }
 
     pub(super) fn push(&mut self, link: Link) {
@@ -105,7 +117,9 @@ impl Chain {
 
     /// Drops the links up to this position.
     pub(super) fn skip_to(&mut self, position: u64) {
-        self.links.drain(..self.count(position)).for_each(|link| self.bytes -= link.size());
+        self.links
+            .drain(..self.count(position))
+            .for_each(|link| self.bytes -= link.size());
         self.base = self.base.max(position);
     }
 
@@ -120,7 +134,10 @@ impl Chain {
         if position <= self.base {
             return Fit::Earlier;
         }
-        match self.links.pop_front_if(|link| Some(link.intent) == key && link.record() == record) {
+        match self
+            .links
+            .pop_front_if(|link| Some(link.intent) == key && link.record() == record)
+        {
             Some(link) => {
                 (self.base, self.bytes) = (position, self.bytes - link.size());
                 Fit::Same(link)

@@ -41,7 +41,17 @@ impl<S: State> Mirror<S> {
     pub fn new(epoch: Epoch, height: u64, chain: Chain) -> Self {
         let ((requests, view, objections, dead_end, own), owes_endorsement) =
             (Default::default(), true);
-        Self { epoch, height, chain, requests, view, objections, dead_end, own, owes_endorsement }
+        Self {
+            epoch,
+            height,
+            chain,
+            requests,
+            view,
+            objections,
+            dead_end,
+            own,
+            owes_endorsement,
+        }
     }
 
     /// Takes in more of the same chain.
@@ -80,7 +90,8 @@ impl<S: State> Mirror<S> {
                 Ok(())
             });
             self.dead_end = panic.is_err().then_some(position);
-            self.objections.extend(objection.or(panic.err()).map(|why| (position, why)));
+            self.objections
+                .extend(objection.or(panic.err()).map(|why| (position, why)));
             if self.dead_end.is_some() {
                 return self.view = None;
             }

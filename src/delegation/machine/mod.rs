@@ -31,10 +31,12 @@ const MAX_REASON: usize = 1024;
 /// no intent can halt a member each time that it is opened.
 fn consult<T>(name: &str, function: impl FnOnce() -> Result<T, String>) -> Result<T, String> {
     let answer = catch_unwind(AssertUnwindSafe(function));
-    answer.unwrap_or_else(|_| Err(format!("`{name}` has panicked"))).map_err(|mut reason| {
-        reason.truncate(reason.floor_char_boundary(MAX_REASON));
-        reason
-    })
+    answer
+        .unwrap_or_else(|_| Err(format!("`{name}` has panicked")))
+        .map_err(|mut reason| {
+            reason.truncate(reason.floor_char_boundary(MAX_REASON));
+            reason
+        })
 }
 
 /// What all the members of a group must agree on.
@@ -130,7 +132,11 @@ impl<S: State> Machine<S> {
 
     /// The members whose silence holds its intents up.
     pub fn awaited(&self) -> &[usize] {
-        if self.pending() > 0 { &self.awaited } else { &[] }
+        if self.pending() > 0 {
+            &self.awaited
+        } else {
+            &[]
+        }
     }
 
     /// What it has done as a coordinator.
@@ -181,7 +187,12 @@ impl<S: State> Machine<S> {
 
     /// Takes in a member's message.
     pub fn receive(&mut self, from: usize, message: Message, now: Tick) {
-        let Self { outlook, sender, coordinator, .. } = self;
+        let Self {
+            outlook,
+            sender,
+            coordinator,
+            ..
+        } = self;
         outlook.now = now;
         outlook.hear(from);
         sender.hear(from);
@@ -199,7 +210,11 @@ impl<S: State> Machine<S> {
                 outlook.hear_resignation(from);
                 sender.lose(from, outlook);
             }
-            Message::Heartbeat { height, intents, awaited } => {
+            Message::Heartbeat {
+                height,
+                intents,
+                awaited,
+            } => {
                 if from == outlook.choice() {
                     self.awaited = awaited;
                 }
@@ -210,13 +225,21 @@ impl<S: State> Machine<S> {
                     coordinator.announce();
                 }
             }
-            Message::Links { epoch, height, chain } => {
+            Message::Links {
+                epoch,
+                height,
+                chain,
+            } => {
                 if from != outlook.me {
                     coordinator.defer(outlook);
                 }
                 self.reflect(from, epoch, height, chain);
             }
-            Message::Assemble { epoch, after, intents } => {
+            Message::Assemble {
+                epoch,
+                after,
+                intents,
+            } => {
                 if let Some(mirror) = mirror.filter(|it| it.epoch == epoch) {
                     mirror.requests.turn = Some((after, intents));
                 }
@@ -277,9 +300,17 @@ impl<S: State> Machine<S> {
     }
 
     fn serve_coordinators(&mut self) {
-        let Self { state, outlook, sender, effects, .. } = self;
+        let Self {
+            state,
+            outlook,
+            sender,
+            effects,
+            ..
+        } = self;
         for (coordinator, mirror) in self.mirrors.iter_mut().enumerate() {
-            let Some(mirror) = mirror.as_mut().filter(|it| it.chain.base() == outlook.height)
+            let Some(mirror) = mirror
+                .as_mut()
+                .filter(|it| it.chain.base() == outlook.height)
             else {
                 continue;
             };

@@ -76,7 +76,11 @@ impl Outlook {
     }
 
     pub fn hear_resignation(&mut self, member: usize) {
-        let Impression { last_heartbeat, resigned_until, .. } = &mut self.impressions[member];
+        let Impression {
+            last_heartbeat,
+            resigned_until,
+            ..
+        } = &mut self.impressions[member];
         *last_heartbeat = None;
         if self.now >= *resigned_until {
             *resigned_until = self.now + RESPITE * self.dead_after;
@@ -93,9 +97,14 @@ impl Outlook {
 
     /// Whom this member delegates to. One that has resigned will do if all have.
     pub fn choice(&self) -> usize {
-        let available =
-            self.ranking.iter().copied().filter(|&it| !self.impressions[it].is_suspected);
-        available.min_by_key(|&it| self.has_resigned(it)).expect("no member suspects itself")
+        let available = self
+            .ranking
+            .iter()
+            .copied()
+            .filter(|&it| !self.impressions[it].is_suspected);
+        available
+            .min_by_key(|&it| self.has_resigned(it))
+            .expect("no member suspects itself")
     }
 
     /// Whether another member may be fit to coordinate.
@@ -105,7 +114,10 @@ impl Outlook {
     }
 
     fn betters(&self, member: usize) -> impl Iterator<Item = usize> {
-        self.ranking.iter().copied().take_while(move |&other| other != member)
+        self.ranking
+            .iter()
+            .copied()
+            .take_while(move |&other| other != member)
     }
 
     /// Whether this member should coordinate rather than that one.

@@ -48,7 +48,14 @@ pub struct Sender {
 impl Sender {
     pub fn new(outlook: &Outlook, max_record: usize) -> Self {
         let (intents, unanswered, horizon, next_due) = Default::default();
-        Self { intents, max_record, coordinator: outlook.choice(), unanswered, horizon, next_due }
+        Self {
+            intents,
+            max_record,
+            coordinator: outlook.choice(),
+            unanswered,
+            horizon,
+            next_due,
+        }
     }
 
     pub fn pending(&self) -> usize {
@@ -57,7 +64,16 @@ impl Sender {
 
     pub fn submit(&mut self, id: Key, bytes: Vec<u8>) {
         let (coordinator, due, is_granted, reason) = Default::default();
-        self.intents.insert(id, Intent { bytes, coordinator, due, is_granted, reason });
+        self.intents.insert(
+            id,
+            Intent {
+                bytes,
+                coordinator,
+                due,
+                is_granted,
+                reason,
+            },
+        );
         self.next_due = due;
     }
 
@@ -67,7 +83,10 @@ impl Sender {
 
     fn each_with(&mut self, member: usize, ids: &[Key], mut change: impl FnMut(&mut Intent)) {
         for id in ids {
-            let intent = self.intents.get_mut(id).filter(|it| it.coordinator == Some(member));
+            let intent = self
+                .intents
+                .get_mut(id)
+                .filter(|it| it.coordinator == Some(member));
             intent.into_iter().for_each(&mut change);
         }
     }
@@ -81,7 +100,11 @@ impl Sender {
     /// A member at this height has rejected or returned these.
     pub fn take_back(&mut self, from: usize, height: u64, ids: &[Key], outlook: &Outlook) {
         let is_settled = from != self.coordinator || height > outlook.height;
-        let due = if is_settled { outlook.now } else { outlook.now + outlook.lag() };
+        let due = if is_settled {
+            outlook.now
+        } else {
+            outlook.now + outlook.lag()
+        };
         self.each_with(from, ids, |intent| intent.recall(due));
         (self.horizon, self.next_due) = (self.horizon.max(height), self.next_due.min(due));
     }
@@ -104,7 +127,11 @@ impl Sender {
         record: &[u8],
         state: Option<&impl State>,
     ) -> Option<End> {
-        let Intent { bytes: intent, reason, .. } = self.intents.remove(&id)?;
+        let Intent {
+            bytes: intent,
+            reason,
+            ..
+        } = self.intents.remove(&id)?;
         let outcome = match record {
             [] => Outcome::Reverted(
                 state
@@ -114,16 +141,26 @@ impl Sender {
             ),
             _ => Outcome::Confirmed(stream_seq),
         };
-        Some(End { id, intent, outcome })
+        Some(End {
+            id,
+            intent,
+            outcome,
+        })
     }
 
     pub fn step(&mut self, outlook: &mut Outlook, effects: &mut Vec<Effect>) {
         let now = outlook.now;
-        if self.unanswered.is_some_and(|since| now.since(since) > outlook.dead_after) {
+        if self
+            .unanswered
+            .is_some_and(|since| now.since(since) > outlook.dead_after)
+        {
             outlook.suspect(self.coordinator);
         }
         if std::mem::replace(&mut self.coordinator, outlook.choice()) != self.coordinator {
-            self.intents.values_mut().filter(|it| !it.is_granted).for_each(|it| it.recall(now));
+            self.intents
+                .values_mut()
+                .filter(|it| !it.is_granted)
+                .for_each(|it| it.recall(now));
             (self.unanswered, self.next_due) = (None, now);
         }
         if now < self.next_due || outlook.height < self.horizon {
@@ -140,7 +177,10 @@ impl Sender {
             self.next_due = self.next_due.min(intent.due);
         }
         if !intents.is_empty() {
-            let delegation = Message::Delegate { height: outlook.height, intents };
+            let delegation = Message::Delegate {
+                height: outlook.height,
+                intents,
+            };
             effects.push(Effect::Send(self.coordinator, delegation));
             self.unanswered.get_or_insert(now);
         }
@@ -155,12 +195,21 @@ impl Sender {
         effects: &mut Vec<Effect>,
     ) {
         let (epoch, tip) = (mirror.epoch, mirror.chain.tip());
-        let turn = mirror.requests.turn.take().filter(|turn| turn.0 == tip && !mirror.is_stuck());
+        let turn = mirror
+            .requests
+            .turn
+            .take()
+            .filter(|turn| turn.0 == tip && !mirror.is_stuck());
         if let Some((after, ids)) = turn {
             let (mut links, mut size) = (Vec::new(), 0);
             for id in ids {
-                let wanted = self.intents.get_mut(&id).filter(|it| it.coordinator == Some(to));
-                let Some(intent) = wanted.filter(|_| !mirror.has_own(&id)) else { continue };
+                let wanted = self
+                    .intents
+                    .get_mut(&id)
+                    .filter(|it| it.coordinator == Some(to));
+                let Some(intent) = wanted.filter(|_| !mirror.has_own(&id)) else {
+                    continue;
+                };
                 if size >= TURN_BYTES || mirror.is_stuck() {
                     intent.recall(Tick::default());
                     self.next_due = intent.due;
@@ -174,21 +223,37 @@ impl Sender {
                 (size, intent.is_granted) = (size + link.size(), false);
                 links.push(link);
             }
-            effects.push(Effect::Send(to, Message::Assembled { epoch, after, links }));
+            effects.push(Effect::Send(
+                to,
+                Message::Assembled {
+                    epoch,
+                    after,
+                    links,
+                },
+            ));
         }
         if let Some((first, last)) = mirror.requests.confirmation.take_if(|it| it.1 <= tip) {
-            let asked = mirror.chain.after(first.saturating_sub(1)).take_while(|it| it.0 <= last);
+            let asked = mirror
+                .chain
+                .after(first.saturating_sub(1))
+                .take_while(|it| it.0 <= last);
             let mut own = asked.filter(|(_, link)| link.sender == me);
             let answer = match own.find(|(_, link)| !self.grant(to, link)) {
                 Some((position, _)) => Message::Denied { epoch, position },
-                None => Message::Granted { epoch, through: last },
+                None => Message::Granted {
+                    epoch,
+                    through: last,
+                },
             };
             effects.push(Effect::Send(to, answer));
         }
     }
 
     fn grant(&mut self, to: usize, link: &Link) -> bool {
-        let intent = self.intents.get_mut(&link.intent).filter(|it| it.coordinator == Some(to));
+        let intent = self
+            .intents
+            .get_mut(&link.intent)
+            .filter(|it| it.coordinator == Some(to));
         let Some(intent) = intent else { return false };
         intent.is_granted = true;
         if let Err(reason) = &link.result {
@@ -202,6 +267,8 @@ fn assemble(state: &impl State, intent: &[u8], max_record: usize) -> Result<Vec<
     let record = consult("assemble", || state.assemble(intent))?;
     match record.len() {
         len if (1..=max_record).contains(&len) => Ok(record),
-        len => Err(format!("a record has 1 to {max_record} bytes, and its own has {len}")),
+        len => Err(format!(
+            "a record has 1 to {max_record} bytes, and its own has {len}"
+        )),
     }
 }

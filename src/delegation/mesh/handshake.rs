@@ -61,7 +61,10 @@ impl KeyExchange {
         let generate = || {
             let private_key = EphemeralPrivateKey::generate(&X25519, &SystemRandom::new())?;
             let public_key = private_key.compute_public_key()?.as_ref().to_vec();
-            Ok::<_, aws_lc_rs::error::Unspecified>(Self { private_key, public_key })
+            Ok::<_, aws_lc_rs::error::Unspecified>(Self {
+                private_key,
+                public_key,
+            })
         };
         generate().map_err(Error::system("generate a key"))
     }
@@ -74,8 +77,10 @@ impl KeyExchange {
         peer: usize,
         peer_key: &[u8],
     ) -> Result<Handshake> {
-        let secret =
-            credentials.token.as_deref().expect("only a member with a token exchanges keys");
+        let secret = credentials
+            .token
+            .as_deref()
+            .expect("only a member with a token exchanges keys");
         let own = (&credentials.names[credentials.me], &self.public_key[..]);
         let other = (&credentials.names[peer], peer_key);
         let (dialer, listener, own_label, peer_label) = match role {
@@ -83,9 +88,18 @@ impl KeyExchange {
             Role::Listener => (other, own, "listener's proof", "dialer's proof"),
         };
         let transcript = |label: &str| -> [u8; 32] {
-            let fields = ("embarcadero delegation", label, credentials.group, dialer, listener);
+            let fields = (
+                "embarcadero delegation",
+                label,
+                credentials.group,
+                dialer,
+                listener,
+            );
             let bytes = postcard::to_allocvec(&fields).expect("a vector takes any value");
-            digest(&SHA256, &bytes).as_ref().try_into().expect("SHA-256 has 32 bytes")
+            digest(&SHA256, &bytes)
+                .as_ref()
+                .try_into()
+                .expect("SHA-256 has 32 bytes")
         };
         let key = agreement::agree_ephemeral(
             self.private_key,
@@ -95,7 +109,9 @@ impl KeyExchange {
             |shared_secret| {
                 let extracted =
                     Salt::new(HKDF_SHA256, &transcript("messages")).extract(shared_secret);
-                let key = extracted.expand(&[], &CHACHA20_POLY1305).expect("HKDF gives 32 bytes");
+                let key = extracted
+                    .expand(&[], &CHACHA20_POLY1305)
+                    .expect("HKDF gives 32 bytes");
                 Ok(LessSafeKey::new(key.into()))
             },
         )?;
@@ -111,7 +127,10 @@ impl KeyExchange {
 impl Handshake {
     /// Takes the peer's proof, and begins to check it.
     pub fn accept(self, proof: &[u8], verifier: &Verifier) -> Result<Session> {
-        let proof = TokenProof { challenge: self.peer_challenge, masked_secret: proof.to_vec() };
+        let proof = TokenProof {
+            challenge: self.peer_challenge,
+            masked_secret: proof.to_vec(),
+        };
         Ok(Session {
             check: Some(verifier.start(&self.peer_name, &proof)?),
             peer_name: self.peer_name,
@@ -132,7 +151,11 @@ struct Cipher {
 
 impl Cipher {
     fn next_nonce(&mut self) -> Nonce {
-        let nonce = *self.messages.to_le_bytes().first_chunk().expect("a nonce has 12 bytes");
+        let nonce = *self
+            .messages
+            .to_le_bytes()
+            .first_chunk()
+            .expect("a nonce has 12 bytes");
         self.messages += 1;
         Nonce::assume_unique_for_key(nonce)
     }
@@ -159,12 +182,17 @@ impl Session {
     /// Takes in the log's answer, and asks again when that is due. It fails if the proof is wrong, or if the
     /// token has since been revoked.
     pub fn poll(&mut self, verifier: &Verifier, now: Tick) -> Result<()> {
-        let is_due = self.checked_at.is_some_and(|at| now.since(at) >= RECHECK_EVERY);
+        let is_due = self
+            .checked_at
+            .is_some_and(|at| now.since(at) >= RECHECK_EVERY);
         if is_due && self.is_in_use && self.check.is_none() {
             self.check = verifier.start(&self.peer_name, &self.peer_proof).ok();
             self.is_in_use = false;
         }
-        let Some(answer) = self.check.as_mut().and_then(|check| check.check(&verifier.waker))
+        let Some(answer) = self
+            .check
+            .as_mut()
+            .and_then(|check| check.check(&verifier.waker))
         else {
             return Ok(());
         };
@@ -184,7 +212,10 @@ impl Session {
         assert!(self.is_verified());
         self.is_in_use = true;
         let nonce = self.cipher.next_nonce();
-        let sealed = self.cipher.key.seal_in_place_append_tag(nonce, Aad::empty(), message);
+        let sealed = self
+            .cipher
+            .key
+            .seal_in_place_append_tag(nonce, Aad::empty(), message);
         sealed.expect("a message is far below the cipher's limit");
     }
 
@@ -193,7 +224,12 @@ impl Session {
         assert!(self.is_verified());
         self.is_in_use = true;
         let nonce = self.cipher.next_nonce();
-        Some(self.cipher.key.open_in_place(nonce, Aad::empty(), message).ok()?)
+        Some(
+            self.cipher
+                .key
+                .open_in_place(nonce, Aad::empty(), message)
+                .ok()?,
+        )
     }
 }
 
@@ -210,12 +246,20 @@ pub struct Verifier {
 impl Verifier {
     pub fn new(log: &Log, has_token: bool, waker: Waker) -> Result<Self> {
         let helper = Helper::start("emb-verifier", has_token.into())?;
-        Ok(Self { log: log.clone(), helper, waiting: Arc::default(), waker })
+        Ok(Self {
+            log: log.clone(),
+            helper,
+            waiting: Arc::default(),
+            waker,
+        })
     }
 
     fn start(&self, name: &str, proof: &TokenProof) -> Result<Task<Result<()>>> {
         if Arc::strong_count(&self.waiting) > MAX_CHECKS {
-            return Err(Error::new(ErrorCode::TableFull, "it has too many tokens to check"));
+            return Err(Error::new(
+                ErrorCode::TableFull,
+                "it has too many tokens to check",
+            ));
         }
         let (log, name, proof) = (self.log.clone(), name.to_owned(), proof.clone());
         let place = self.waiting.clone();

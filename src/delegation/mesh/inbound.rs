@@ -56,21 +56,40 @@ fn check_hello<'a>(
     frame: Result<InGroup<'a>, Flaw>,
 ) -> Result<(usize, &'a [u8])> {
     let Credentials { names, me, .. } = credentials;
-    let Ok(InGroup::Hello { magic: wire::MAGIC, version, group, from, to, key }) = frame else {
-        return Err(Error::invalid("this is a member of a delegation group, and no broker"));
+    let Ok(InGroup::Hello {
+        magic: wire::MAGIC,
+        version,
+        group,
+        from,
+        to,
+        key,
+    }) = frame
+    else {
+        return Err(Error::invalid(
+            "this is a member of a delegation group, and no broker",
+        ));
     };
     if version < VERSION || to != names[*me] {
-        return Err(Error::invalid(format!("this is {:?}, of version {VERSION}", names[*me])));
+        return Err(Error::invalid(format!(
+            "this is {:?}, of version {VERSION}",
+            names[*me]
+        )));
     }
     let member = names.iter().position(|name| name == from);
-    let member = member.filter(|it| it != me && group == credentials.group).ok_or_else(|| {
-        Error::invalid(
-            "it has another log, stream, list of names, range, endorsements or dead_after",
-        )
-        .with_help("give all members the same")
-    })?;
+    let member = member
+        .filter(|it| it != me && group == credentials.group)
+        .ok_or_else(|| {
+            Error::invalid(
+                "it has another log, stream, list of names, range, endorsements or dead_after",
+            )
+            .with_help("give all members the same")
+        })?;
     if credentials.token.is_some() == key.is_empty() {
-        let why = if key.is_empty() { "it needs a token" } else { "it has no token" };
+        let why = if key.is_empty() {
+            "it needs a token"
+        } else {
+            "it has no token"
+        };
         return Err(unauthenticated(why).with_help("give a token to every member, or to none"));
     }
     Ok((member, key))
@@ -79,7 +98,10 @@ fn check_hello<'a>(
 /// Takes the next frame of a handshake, if all of it has come.
 fn take_control_frame(channel: &mut Channel) -> Result<Option<Vec<u8>>> {
     loop {
-        if channel.peek().is_some_and(|(len, _)| len > wire::MAX_CONTROL) {
+        if channel
+            .peek()
+            .is_some_and(|(len, _)| len > wire::MAX_CONTROL)
+        {
             return Err(Error::invalid("it does not speak TLS, or this is no hello"));
         }
         if channel.lacking() == Some(0) {
@@ -94,7 +116,11 @@ fn take_control_frame(channel: &mut Channel) -> Result<Option<Vec<u8>>> {
 
 impl Connection {
     fn member(&self) -> Option<usize> {
-        if let Stage::Open(member, _) = self.stage { Some(member) } else { None }
+        if let Stage::Open(member, _) = self.stage {
+            Some(member)
+        } else {
+            None
+        }
     }
 
     /// Takes the handshake as far as it can go now. After an error the connection must be dropped.
@@ -104,7 +130,9 @@ impl Connection {
         self.stage = loop {
             stage = match stage {
                 Stage::AwaitingHello => {
-                    let Some(frame) = take_control_frame(channel)? else { break stage };
+                    let Some(frame) = take_control_frame(channel)? else {
+                        break stage;
+                    };
                     let (member, key) = check_hello(credentials, InGroup::decode(&frame))?;
                     if credentials.token.is_none() {
                         channel.send(InGroup::Welcome {});
@@ -130,10 +158,18 @@ impl Connection {
                         own_proof,
                     }
                 }
-                Stage::Checking { member, mut session, own_proof } => {
+                Stage::Checking {
+                    member,
+                    mut session,
+                    own_proof,
+                } => {
                     session.poll(verifier, now)?;
                     if !session.is_verified() {
-                        break Stage::Checking { member, session, own_proof };
+                        break Stage::Checking {
+                            member,
+                            session,
+                            own_proof,
+                        };
                     }
                     channel.send(InGroup::Proof { proof: &own_proof });
                     Stage::Open(member, Some(session))
@@ -154,28 +190,45 @@ impl Connection {
         if self.member().is_none() {
             self.admit(credentials, verifier, now)?;
         }
-        let Stage::Open(member, session) = &mut self.stage else { return Ok(()) };
+        let Stage::Open(member, session) = &mut self.stage else {
+            return Ok(());
+        };
         if let Some(session) = session {
             session.poll(verifier, now)?;
         }
         let channel = &mut self.channel;
         let garbled = || Error::new(ErrorCode::NoServer, "a message has been damaged on its way");
         let lacking = channel.lacking().unwrap_or(0);
-        channel.fill(CHUNK.max(Some(lacking).filter(|&it| it <= MAX_FRAME).ok_or_else(garbled)?));
+        channel.fill(
+            CHUNK.max(
+                Some(lacking)
+                    .filter(|&it| it <= MAX_FRAME)
+                    .ok_or_else(garbled)?,
+            ),
+        );
         while channel.lacking() == Some(0) {
             let frame = channel.take();
             let decode = |body: &[u8]| postcard::from_bytes::<Message>(body).ok();
             let message = match (InGroup::decode(channel.recall(frame)), session.as_mut()) {
-                (Ok(InGroup::Message { crc, body: Rest(body) }), None) if crc == crc32c(body) => {
-                    decode(body)
-                }
+                (
+                    Ok(InGroup::Message {
+                        crc,
+                        body: Rest(body),
+                    }),
+                    None,
+                ) if crc == crc32c(body) => decode(body),
                 (Ok(InGroup::Encrypted { body: Rest(body) }), Some(session)) => {
                     session.decrypt(&mut body.to_vec()).and_then(decode)
                 }
                 _ => None,
             };
             let members = credentials.names.len();
-            deliver(*member, message.filter(|it| it.is_sound(members)).ok_or_else(garbled)?);
+            deliver(
+                *member,
+                message
+                    .filter(|it| it.is_sound(members))
+                    .ok_or_else(garbled)?,
+            );
         }
         Ok(())
     }
@@ -188,7 +241,9 @@ impl Inbound {
         tls: Option<Acceptor>,
         alarm: &Arc<Alarm>,
     ) -> Result<Self> {
-        let watched = listeners.iter().try_for_each(|it| alarm.vigil.watch(it.get()?));
+        let watched = listeners
+            .iter()
+            .try_for_each(|it| alarm.vigil.watch(it.get()?));
         watched.map_err(Error::system("watch sockets"))?;
         Ok(Self {
             listeners,
@@ -207,7 +262,11 @@ impl Inbound {
             Some(tls) => tls.accept(Box::new(Accepted(socket)))?,
             None => Box::new(Accepted(socket)),
         };
-        Ok(Connection { channel: Channel::new(stream), stage: Stage::AwaitingHello, since: now })
+        Ok(Connection {
+            channel: Channel::new(stream),
+            stage: Stage::AwaitingHello,
+            since: now,
+        })
     }
 
     /// Says whether a socket may have more.
@@ -217,8 +276,10 @@ impl Inbound {
         now: Tick,
         mut deliver: impl FnMut(usize, Message),
     ) -> bool {
-        let sockets =
-            self.listeners.iter().flat_map(|it| std::iter::from_fn(|| net::accept(it).ok()));
+        let sockets = self
+            .listeners
+            .iter()
+            .flat_map(|it| std::iter::from_fn(|| net::accept(it).ok()));
         let new: Vec<_> = sockets.take(MAX_STRANGERS).collect();
         let mut has_more = new.len() == MAX_STRANGERS;
         for (socket, _) in new {
@@ -229,7 +290,9 @@ impl Inbound {
             let served = connection.serve(&self.credentials, verifier, now, &mut deliver);
             let (is_in, channel) = (connection.member().is_some(), &mut connection.channel);
             if let Err(error) = &served {
-                channel.send(InGroup::Error { json: Rest(&error.to_json()) });
+                channel.send(InGroup::Error {
+                    json: Rest(&error.to_json()),
+                });
                 self.refusal = Some((now, error.clone().within("this member has told a caller")));
             }
             channel.flush();
@@ -238,7 +301,8 @@ impl Inbound {
             served.is_ok() && channel.failure().is_none() && !is_late
         });
         self.thin_out();
-        self.refusal.take_if(|(at, _)| now.since(*at) > GREETING_TIMEOUT);
+        self.refusal
+            .take_if(|(at, _)| now.since(*at) > GREETING_TIMEOUT);
         has_more
     }
 

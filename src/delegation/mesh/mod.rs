@@ -81,17 +81,28 @@ impl Mesh {
         log: &Log,
     ) -> Result<Self> {
         let dialer = network.dialer().map_err(Error::system("watch sockets"))?;
-        let alarm = Arc::new(Alarm { vigil: dialer.vigil(), has_rung: AtomicBool::new(false) });
+        let alarm = Arc::new(Alarm {
+            vigil: dialer.vigil(),
+            has_rung: AtomicBool::new(false),
+        });
         let inbound = Inbound::new(credentials.clone(), listeners, tls, &alarm)?;
         let verifier = Verifier::new(log, credentials.token.is_some(), alarm.clone().into())?;
-        Ok(Self { alarm, verifier, inbound, outbound: Outbound::new(credentials, dialer) })
+        Ok(Self {
+            alarm,
+            verifier,
+            inbound,
+            outbound: Outbound::new(credentials, dialer),
+        })
     }
 
     /// Why it has failed to reach each member that it has, and why it has last refused one.
     pub fn troubles(&self) -> impl Iterator<Item = Error> {
-        self.outbound
-            .troubles()
-            .chain(self.inbound.refusal.as_ref().map(|(_, error)| error.clone()))
+        self.outbound.troubles().chain(
+            self.inbound
+                .refusal
+                .as_ref()
+                .map(|(_, error)| error.clone()),
+        )
     }
 
     /// Reads every socket, and says whether one may have more.

@@ -50,9 +50,17 @@ fn unreachable(why: impl ToString) -> Error {
 
 impl Line {
     fn hang_up(&mut self, error: Error, now: Tick) {
-        let not_before =
-            now + if error.code() == ErrorCode::NoServer { REDIAL.0 } else { REDIAL.1 };
-        *self = Self { not_before, trouble: Some(error), ..Self::default() };
+        let not_before = now
+            + if error.code() == ErrorCode::NoServer {
+                REDIAL.0
+            } else {
+                REDIAL.1
+            };
+        *self = Self {
+            not_before,
+            trouble: Some(error),
+            ..Self::default()
+        };
     }
 
     fn dial(
@@ -62,17 +70,26 @@ impl Line {
         to: usize,
         now: Tick,
     ) -> Result<(), Error> {
-        let Credentials { group, names, me, token } = credentials;
+        let Credentials {
+            group,
+            names,
+            me,
+            token,
+        } = credentials;
         let exchange = token.as_ref().map(|_| KeyExchange::new()).transpose()?;
         let stream = dialer.dial(to).map_err(unreachable)?;
-        self.channel.insert(Channel::new(stream)).send(InGroup::Hello {
-            magic: wire::MAGIC,
-            version: VERSION,
-            group: *group,
-            from: &names[*me],
-            to: &names[to],
-            key: exchange.as_ref().map_or(&[], |exchange| &exchange.public_key),
-        });
+        self.channel
+            .insert(Channel::new(stream))
+            .send(InGroup::Hello {
+                magic: wire::MAGIC,
+                version: VERSION,
+                group: *group,
+                from: &names[*me],
+                to: &names[to],
+                key: exchange
+                    .as_ref()
+                    .map_or(&[], |exchange| &exchange.public_key),
+            });
         self.stage = exchange.map_or(Stage::Plain, Stage::AwaitingChallenge);
         self.greeting = Some(now);
         Ok(())
@@ -80,14 +97,21 @@ impl Line {
 
     /// Sends or queues an encoded message. It may overwrite the bytes.
     fn send(&mut self, message: &mut Vec<u8>) {
-        let Some(channel) = &mut self.channel else { return };
+        let Some(channel) = &mut self.channel else {
+            return;
+        };
         match &mut self.stage {
             Stage::Plain => {
-                channel.send(InGroup::Message { crc: crc32c(message), body: Rest(message) });
+                channel.send(InGroup::Message {
+                    crc: crc32c(message),
+                    body: Rest(message),
+                });
             }
             Stage::ProofReceived(session) if session.is_verified() => {
                 session.encrypt(message);
-                channel.send(InGroup::Encrypted { body: Rest(message) });
+                channel.send(InGroup::Encrypted {
+                    body: Rest(message),
+                });
             }
             _ => {
                 self.queued_bytes += message.len();
@@ -98,7 +122,9 @@ impl Line {
 
     /// Takes in the log's opinion of the listener's proof, and sends what has waited for it.
     fn verify(&mut self, verifier: &Verifier, now: Tick) -> Result<(), Error> {
-        let Stage::ProofReceived(session) = &mut self.stage else { return Ok(()) };
+        let Stage::ProofReceived(session) = &mut self.stage else {
+            return Ok(());
+        };
         session.poll(verifier, now)?;
         if session.is_verified() && self.greeting.take().is_some() {
             self.trouble = None;
@@ -117,7 +143,9 @@ impl Line {
         verifier: &Verifier,
         now: Tick,
     ) -> Result<(), Error> {
-        let Some(channel) = &mut self.channel else { return Ok(()) };
+        let Some(channel) = &mut self.channel else {
+            return Ok(());
+        };
         channel.note(Readiness::ASSUMED);
         channel.flush();
         while channel.unread().len() <= wire::MAX_CONTROL && channel.fill(wire::MAX_CONTROL) {}
@@ -132,11 +160,15 @@ impl Line {
                     Stage::Plain
                 }
                 (Ok(InGroup::Welcome {}), _) => {
-                    return Err(unauthenticated("what answers there has not proved its token"));
+                    return Err(unauthenticated(
+                        "what answers there has not proved its token",
+                    ));
                 }
                 (Ok(InGroup::Challenge { key }), Stage::AwaitingChallenge(exchange)) => {
                     let handshake = exchange.finish(credentials, Role::Dialer, peer, key)?;
-                    channel.send(InGroup::Proof { proof: &handshake.own_proof });
+                    channel.send(InGroup::Proof {
+                        proof: &handshake.own_proof,
+                    });
                     Stage::AwaitingProof(handshake)
                 }
                 (Ok(InGroup::Proof { proof }), Stage::AwaitingProof(handshake)) => {
@@ -145,7 +177,9 @@ impl Line {
                 _ => return Err(stranger()),
             };
         }
-        let is_late = self.greeting.is_some_and(|since| now.since(since) > GREETING_TIMEOUT);
+        let is_late = self
+            .greeting
+            .is_some_and(|since| now.since(since) > GREETING_TIMEOUT);
         match channel.failure() {
             _ if channel.lacking() > Some(wire::MAX_CONTROL) => Err(stranger()),
             Some(failure) => Err(unreachable(failure)),
@@ -161,7 +195,12 @@ impl Line {
 impl Outbound {
     pub fn new(credentials: Credentials, dialer: Box<dyn Dialer>) -> Self {
         let lines = credentials.names.iter().map(|_| Line::default()).collect();
-        Self { credentials, dialer, lines, encoded: Vec::new() }
+        Self {
+            credentials,
+            dialer,
+            lines,
+            encoded: Vec::new(),
+        }
     }
 
     pub fn send(&mut self, to: usize, message: &Message, now: Tick) {
@@ -182,7 +221,10 @@ impl Outbound {
     }
 
     pub fn flush(&mut self) {
-        self.lines.iter_mut().flat_map(|line| &mut line.channel).for_each(Channel::flush);
+        self.lines
+            .iter_mut()
+            .flat_map(|line| &mut line.channel)
+            .for_each(Channel::flush);
     }
 
     pub(super) fn poll(&mut self, verifier: &Verifier, now: Tick) {
@@ -196,8 +238,15 @@ impl Outbound {
 
     pub(super) fn troubles(&self) -> impl Iterator<Item = Error> {
         let named = |(line, name): (&Line, &String)| {
-            Some(line.trouble.clone()?.within(format_args!("the member {name:?}")))
+            Some(
+                line.trouble
+                    .clone()?
+                    .within(format_args!("the member {name:?}")),
+            )
         };
-        self.lines.iter().zip(&self.credentials.names).filter_map(named)
+        self.lines
+            .iter()
+            .zip(&self.credentials.names)
+            .filter_map(named)
     }
 }

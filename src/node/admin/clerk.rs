@@ -25,7 +25,11 @@ impl Clerk {
 
     /// With no journal, an entry is as durable as it will ever be once it is ordered.
     pub(super) fn durable_in(&self, seat: &SeatView) -> u64 {
-        if self.has_journal() { seat.durable() } else { seat.committed() }
+        if self.has_journal() {
+            seat.durable()
+        } else {
+            seat.committed()
+        }
     }
 
     /// The last entry that is durable, and in this server's own journal and registry.
@@ -59,8 +63,10 @@ impl Clerk {
                         .then(|| (position, Verdict::of(raw))),
                 );
             });
-            while let Some(payload) =
-                unsent.first().map(AsRef::as_ref).filter(|it| lane.reserve(it.len()))
+            while let Some(payload) = unsent
+                .first()
+                .map(AsRef::as_ref)
+                .filter(|it| lane.reserve(it.len()))
             {
                 lane.payload().copy_from_slice(payload);
                 first.get_or_insert(lane.push(request(crc32c(payload)).encode()).0);

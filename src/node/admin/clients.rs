@@ -16,8 +16,11 @@ const PAGE: usize = 1024;
 
 impl Admin {
     pub(super) fn clients(&self) -> Result<Reply> {
-        let (now, shards, mut clients) =
-            (self.clock.now().tick, self.office()?.desk.lock().shards(), Vec::new());
+        let (now, shards, mut clients) = (
+            self.clock.now().tick,
+            self.office()?.desk.lock().shards(),
+            Vec::new(),
+        );
         for shard in 0..shards {
             let mut page = Some(0);
             while let Some(from) = page {
@@ -43,11 +46,17 @@ impl Admin {
         name: String,
         actor: Option<String>,
     ) -> Result<Reply> {
-        let (shard, mut clients) =
-            (Origin::bucket_of(&name) % self.office()?.desk.lock().shards(), Vec::new());
+        let (shard, mut clients) = (
+            Origin::bucket_of(&name) % self.office()?.desk.lock().shards(),
+            Vec::new(),
+        );
         self.ask(
             shard,
-            Ask::Client { action, name: name.clone(), actor: actor.clone() },
+            Ask::Client {
+                action,
+                name: name.clone(),
+                actor: actor.clone(),
+            },
             self.clock.now().tick,
             &mut clients,
         )?;
@@ -63,19 +72,24 @@ impl Admin {
         loop {
             let registry = self.registry.lock();
             let next = |from| registry.standings.next_of(session, from);
-            let page: Vec<_> =
-                successors(next(from), |(id, ..)| next(StreamId(id.0 + 1))).take(PAGE).collect();
+            let page: Vec<_> = successors(next(from), |(id, ..)| next(StreamId(id.0 + 1)))
+                .take(PAGE)
+                .collect();
             drop(registry);
-            let Some(&(last, ..)) = page.last() else { return Ok(found) };
+            let Some(&(last, ..)) = page.last() else {
+                return Ok(found);
+            };
             let rows = self.rows(page.iter().map(|it| it.0).collect())?;
-            found.extend(rows.into_iter().zip(page).map(|(row, (_, standing, checkpoint))| {
-                ClientStream {
-                    stream: row.name,
-                    records: standing.records,
-                    last_seq: standing.last_seq,
-                    checkpoint,
-                }
-            }));
+            found.extend(
+                rows.into_iter()
+                    .zip(page)
+                    .map(|(row, (_, standing, checkpoint))| ClientStream {
+                        stream: row.name,
+                        records: standing.records,
+                        last_seq: standing.last_seq,
+                        checkpoint,
+                    }),
+            );
             from = StreamId(last.0 + 1);
         }
     }
@@ -90,13 +104,15 @@ impl Admin {
         let office = self.office()?;
         let mut desk = office.desk.lock();
         let deadline = Instant::now() + SEQUENCER_TIMEOUT;
-        let reply = desk.ask(shard, ask, after, deadline, Desk::nap).ok_or_else(|| {
-            let why = format!(
-                "the sequencer has not taken the call in {SEQUENCER_TIMEOUT:?}, and may yet"
-            );
-            Error::new(ErrorCode::OutcomeUnknown, why)
-                .with_help("see whether a reliable reader is holding the log back")
-        })?;
+        let reply = desk
+            .ask(shard, ask, after, deadline, Desk::nap)
+            .ok_or_else(|| {
+                let why = format!(
+                    "the sequencer has not taken the call in {SEQUENCER_TIMEOUT:?}, and may yet"
+                );
+                Error::new(ErrorCode::OutcomeUnknown, why)
+                    .with_help("see whether a reliable reader is holding the log back")
+            })?;
         clients.extend(reply.rows.iter().map(describe));
         Ok(reply.next_page)
     }
@@ -111,8 +127,13 @@ fn objection(
 ) -> Option<Error> {
     Some(match (action, clients) {
         (_, []) => {
-            let whose = actor.map(|actor| format!(" of the actor {actor:?}")).unwrap_or_default();
-            Error::new(ErrorCode::UnknownClient, format!("there is no client {name:?}{whose}"))
+            let whose = actor
+                .map(|actor| format!(" of the actor {actor:?}"))
+                .unwrap_or_default();
+            Error::new(
+                ErrorCode::UnknownClient,
+                format!("there is no client {name:?}{whose}"),
+            )
         }
         (_, [_, _, ..]) => {
             let actors: Vec<_> = clients.iter().map(|client| &client.actor).collect();

@@ -75,26 +75,42 @@ impl<'a> Selection<'a> {
         check_name("cursor", name, Origin::MAX_NAME)?;
         let caller = of.caller.clone().unwrap_or_else(|| {
             let local = CursorCaller::local();
-            CursorCaller { actor: of.actor.clone().unwrap_or(local.actor), ..local }
+            CursorCaller {
+                actor: of.actor.clone().unwrap_or(local.actor),
+                ..local
+            }
         });
         let owner = match of.owner.as_deref() {
             None => None,
             Some(CursorOwner::SHARED) => Some(CursorOwner::Shared),
             Some(CursorOwner::UNOWNED) => {
-                return Err(Error::invalid("an unowned cursor can only be listed or deleted")
-                    .with_help("name the actor whose reader is meant with --actor"));
+                return Err(
+                    Error::invalid("an unowned cursor can only be listed or deleted")
+                        .with_help("name the actor whose reader is meant with --actor"),
+                );
             }
             Some(actor) => {
                 check_actor(actor)?;
                 Some(CursorOwner::Actor(actor.into()))
             }
         };
-        Ok(Self { name, caller, owner })
+        Ok(Self {
+            name,
+            caller,
+            owner,
+        })
     }
 
     fn key(&self, scope: Scope) -> CursorKey {
-        let owner = self.owner.clone().unwrap_or_else(|| self.caller.owner_in(scope));
-        CursorKey { name: self.name.into(), scope, owner }
+        let owner = self
+            .owner
+            .clone()
+            .unwrap_or_else(|| self.caller.owner_in(scope));
+        CursorKey {
+            name: self.name.into(),
+            scope,
+            owner,
+        }
     }
 
     fn find(&self, cursors: &Cursors, scope: Scope) -> Option<Found> {
@@ -102,9 +118,16 @@ impl<'a> Selection<'a> {
         // Nothing says whether another actor's readers have a token.
         let has_token = self.caller.has_token && key.owner == self.caller.owner_in(scope);
         let position = cursors.position(&key, has_token)?;
-        let source =
-            if cursors.owned.contains_key(&key) { Source::Owned } else { Source::Inherited };
-        Some(Found { key, source, position })
+        let source = if cursors.owned.contains_key(&key) {
+            Source::Owned
+        } else {
+            Source::Inherited
+        };
+        Some(Found {
+            key,
+            source,
+            position,
+        })
     }
 
     /// Whether an admin has left open whose cursor it means.
@@ -126,7 +149,11 @@ impl<'a> Selection<'a> {
 
     /// The actor that must be a member of a private stream for the call to reach its cursors.
     fn member(&self, of: &CursorOf) -> Option<String> {
-        if self.caller.is_admin { of.actor.clone() } else { Some(self.caller.actor.clone()) }
+        if self.caller.is_admin {
+            of.actor.clone()
+        } else {
+            Some(self.caller.actor.clone())
+        }
     }
 }
 
@@ -138,7 +165,9 @@ impl Admin {
             _ if of.all => Some(Scope::All),
             None => None,
             Some(StreamId::DEFAULT_NAME) => Some(Scope::DEFAULT),
-            Some(stream) => Some(Scope::Stream(self.stream(stream.into(), member)?.streams[0].id)),
+            Some(stream) => Some(Scope::Stream(
+                self.stream(stream.into(), member)?.streams[0].id,
+            )),
         })
     }
 
@@ -184,13 +213,20 @@ impl Admin {
             CursorOwner::Actor(actor) => Some(actor.clone()),
             CursorOwner::Shared => restricted.map(|caller| caller.actor.clone()),
         };
-        let scopes: Vec<_> = cursors.iter().map(|it| (it.key.scope, reader_of(&it.key))).collect();
+        let scopes: Vec<_> = cursors
+            .iter()
+            .map(|it| (it.key.scope, reader_of(&it.key)))
+            .collect();
         let mut described = Vec::new();
         for (found, row) in cursors.into_iter().zip(self.scope_rows(&scopes)?) {
             if restricted.is_some() && !row.allowed && found.needs_membership() {
                 continue;
             }
-            let Found { key, source, position } = found;
+            let Found {
+                key,
+                source,
+                position,
+            } = found;
             let lag = match (&key.owner, key.scope) {
                 (CursorOwner::Actor(actor), Scope::All) => {
                     self.lag_in_all(actor, &key.name, position, restricted.is_none(), deadline)?
@@ -241,11 +277,19 @@ impl Admin {
         let registry = self.registry.lock();
         for (key, &position) in &registry.cursors.owned {
             if sees_all || caller.is_some_and(|caller| caller.owner_in(key.scope) == key.owner) {
-                listed.push(Found { key: key.clone(), source: Source::Owned, position });
+                listed.push(Found {
+                    key: key.clone(),
+                    source: Source::Owned,
+                    position,
+                });
             }
         }
         for ((name, scope), cursor) in &registry.cursors.unowned {
-            let key = |owner| CursorKey { name: name.clone(), scope: *scope, owner };
+            let key = |owner| CursorKey {
+                name: name.clone(),
+                scope: *scope,
+                owner,
+            };
             let position = cursor.position;
             let Some(caller) = caller.filter(|_| !sees_all) else {
                 listed.push(Found {
@@ -257,7 +301,11 @@ impl Admin {
             };
             let key = key(caller.owner_in(*scope));
             if registry.cursors.inherited(&key, caller.has_token).is_some() {
-                listed.push(Found { key, source: Source::Inherited, position });
+                listed.push(Found {
+                    key,
+                    source: Source::Inherited,
+                    position,
+                });
             }
         }
         drop(registry);
@@ -267,24 +315,33 @@ impl Admin {
 
     pub(super) fn cursor(&self, name: String, of: &CursorOf) -> Result<Reply> {
         let selection = Selection::new(&name, of)?;
-        let scope = self.named_scope(of, selection.member(of))?.unwrap_or(Scope::DEFAULT);
-        let found = selection.find(&self.registry.lock().cursors, scope).into_iter().collect();
-        self.describe(found, Some(&selection.caller), LOOKUP_BUDGET).map(reply)
+        let scope = self
+            .named_scope(of, selection.member(of))?
+            .unwrap_or(Scope::DEFAULT);
+        let found = selection
+            .find(&self.registry.lock().cursors, scope)
+            .into_iter()
+            .collect();
+        self.describe(found, Some(&selection.caller), LOOKUP_BUDGET)
+            .map(reply)
     }
 
     /// The cursors that exist of a selection, but for those that the caller may not know of.
     fn existing(&self, selection: &Selection) -> Result<Vec<Found>> {
         let registry = self.registry.lock();
         let scopes = registry.cursors.scopes_of(selection.name).into_iter();
-        let found: Vec<_> =
-            scopes.filter_map(|scope| selection.find(&registry.cursors, scope)).collect();
+        let found: Vec<_> = scopes
+            .filter_map(|scope| selection.find(&registry.cursors, scope))
+            .collect();
         drop(registry);
         let caller = &selection.caller;
         if caller.is_admin || !found.iter().any(Found::needs_membership) {
             return Ok(found);
         }
-        let scopes: Vec<_> =
-            found.iter().map(|it| (it.key.scope, Some(caller.actor.clone()))).collect();
+        let scopes: Vec<_> = found
+            .iter()
+            .map(|it| (it.key.scope, Some(caller.actor.clone())))
+            .collect();
         let mut visible = Vec::new();
         for (cursor, row) in found.into_iter().zip(self.scope_rows(&scopes)?) {
             if row.allowed || !cursor.needs_membership() {
@@ -299,8 +356,10 @@ impl Admin {
         match &self.existing(selection)?[..] {
             [] => Ok(Scope::DEFAULT),
             [only] => Ok(only.key.scope),
-            _ => Err(Error::invalid(format!("there are several cursors {:?}", selection.name))
-                .with_help("say which with --stream or --all")),
+            _ => Err(
+                Error::invalid(format!("there are several cursors {:?}", selection.name))
+                    .with_help("say which with --stream or --all"),
+            ),
         }
     }
 
@@ -400,8 +459,10 @@ impl Admin {
         let mut found = self.existing(&selection)?;
         found.retain(|cursor| scope.is_none_or(|scope| scope == cursor.key.scope));
         if found.is_empty() {
-            let error =
-                Error::new(ErrorCode::UnknownCursor, format!("there is no cursor {name:?}"));
+            let error = Error::new(
+                ErrorCode::UnknownCursor,
+                format!("there is no cursor {name:?}"),
+            );
             let other = selection.other_owner(&self.registry.lock().cursors, scope);
             return Err(match other.filter(|_| selection.caller.is_admin) {
                 Some(other) => error.with_help(format!(
@@ -417,7 +478,10 @@ impl Admin {
             }
             // An admin is shown the unowned cursor, and not an inherited one, so that is what it means.
             if source == Source::Inherited && selection.is_admins_default() {
-                self.record(Memo::DeleteCursor { name: key.name, scope: key.scope })?;
+                self.record(Memo::DeleteCursor {
+                    name: key.name,
+                    scope: key.scope,
+                })?;
             } else {
                 keys.push(key);
             }
@@ -433,9 +497,13 @@ impl Admin {
     fn delete_unowned(&self, name: String, of: &CursorOf) -> Result<Reply> {
         let scope = self.named_scope(of, None)?;
         let registry = self.registry.lock();
-        let exists = registry.cursors.unowned.keys().any(|(its_name, its_scope)| {
-            *its_name == name && scope.is_none_or(|scope| scope == *its_scope)
-        });
+        let exists = registry
+            .cursors
+            .unowned
+            .keys()
+            .any(|(its_name, its_scope)| {
+                *its_name == name && scope.is_none_or(|scope| scope == *its_scope)
+            });
         drop(registry);
         if !exists {
             let why = format!("there is no unowned cursor {name:?}");

@@ -42,7 +42,10 @@ pub struct Backlogs {
 
 impl Backlogs {
     pub fn new(disk: Arc<dyn Disk>) -> Self {
-        Self { disk, counts: Shared::default() }
+        Self {
+            disk,
+            counts: Shared::default(),
+        }
     }
 
     /// Drops what has been counted for an actor, whose rights or cursors have changed.
@@ -77,9 +80,19 @@ impl Admin {
         // If `forget` removes this entry meanwhile, the result is out of date and is not kept.
         let known = {
             let mut counts = self.backlogs.counts.lock();
-            counts.entry(actor.into()).or_default().entry(name.into()).or_default().clone()
+            counts
+                .entry(actor.into())
+                .or_default()
+                .entry(name.into())
+                .or_default()
+                .clone()
         };
-        let mut backlog = Backlog { term, counted: position..position, hidden: 0, trimmed: 0 };
+        let mut backlog = Backlog {
+            term,
+            counted: position..position,
+            hidden: 0,
+            trimmed: 0,
+        };
         // Reading what the cursor has passed is of use only while that is less than what it has not.
         if known.term == term
             && known.counted.contains(&position)
@@ -97,12 +110,18 @@ impl Admin {
         backlog.counted.end = gained.counted.end;
         backlog.hidden += gained.hidden;
 
-        let last =
-            if gained.has_reached_end || !with_unknown { gained.counted.end } else { records };
+        let last = if gained.has_reached_end || !with_unknown {
+            gained.counted.end
+        } else {
+            records
+        };
         let left_out = backlog.hidden + if with_unknown { 0 } else { backlog.trimmed };
         let lag = last.saturating_sub(position).saturating_sub(left_out);
         let mut counts = self.backlogs.counts.lock();
-        if let Some(kept) = counts.get_mut(actor).and_then(|cursors| cursors.get_mut(name)) {
+        if let Some(kept) = counts
+            .get_mut(actor)
+            .and_then(|cursors| cursors.get_mut(name))
+        {
             *kept = backlog;
         }
         Ok(lag)
@@ -111,8 +130,11 @@ impl Admin {
     /// Counts the durable records after `wanted.start`, up to and including `wanted.end`, that an
     /// actor may not read. It reads at least one stride, however late it is.
     fn count_hidden(&self, actor: &str, wanted: Range<u64>, deadline: Instant) -> Result<Count> {
-        let mut count =
-            Count { counted: wanted.start..wanted.start, hidden: 0, has_reached_end: false };
+        let mut count = Count {
+            counted: wanted.start..wanted.start,
+            hidden: 0,
+            has_reached_end: false,
+        };
         let mut by_stream = BTreeMap::new();
         if !wanted.is_empty()
             && let Err(error) = self.scan(wanted, deadline, &mut count, &mut by_stream)
@@ -120,7 +142,10 @@ impl Admin {
             tracing::debug!("the lag of a cursor of {actor:?} may be too high: {error}");
         }
         by_stream.remove(&StreamId::DEFAULT);
-        let streams: Vec<_> = by_stream.keys().map(|&id| (id, Some(actor.to_owned()))).collect();
+        let streams: Vec<_> = by_stream
+            .keys()
+            .map(|&id| (id, Some(actor.to_owned())))
+            .collect();
         for (row, records) in self.rows_for(&streams)?.iter().zip(by_stream.values()) {
             if !row.allowed {
                 count.hidden += records;
@@ -137,9 +162,12 @@ impl Admin {
         by_stream: &mut BTreeMap<StreamId, u64>,
     ) -> Result<()> {
         let durable = self.clerk.durable();
-        let Some(journal) = Journal::open(&self.backlogs.disk)? else { return Ok(()) };
-        let mut cursor =
-            journal.seek(|point| point.seq <= durable && point.records <= wanted.start)?.skimming();
+        let Some(journal) = Journal::open(&self.backlogs.disk)? else {
+            return Ok(());
+        };
+        let mut cursor = journal
+            .seek(|point| point.seq <= durable && point.records <= wanted.start)?
+            .skimming();
         if cursor.point().records > wanted.start {
             count.counted = cursor.point().records..cursor.point().records;
         }
@@ -150,7 +178,11 @@ impl Admin {
                     return Ok(());
                 }
                 let (entry, _) = cursor.advance()?;
-                let through = cursor.point().records.min(wanted.end).max(count.counted.end);
+                let through = cursor
+                    .point()
+                    .records
+                    .min(wanted.end)
+                    .max(count.counted.end);
                 if let Entry::Committed { batch, .. } = entry {
                     *by_stream.entry(batch.stream()).or_default() += through - count.counted.end;
                 }

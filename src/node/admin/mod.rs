@@ -55,8 +55,14 @@ pub struct Waiting(CloseOnFork<UnixStream>, Call);
 
 impl Waiting {
     pub fn turn_away(self) -> io::Result<()> {
-        let error = Error::new(ErrorCode::TableFull, "too many calls wait at the server already");
-        send(&self.0, Err(error.with_help("see whether the disk is full or slow, and try again")))
+        let error = Error::new(
+            ErrorCode::TableFull,
+            "too many calls wait at the server already",
+        );
+        send(
+            &self.0,
+            Err(error.with_help("see whether the disk is full or slow, and try again")),
+        )
     }
 }
 
@@ -86,9 +92,9 @@ impl Admin {
                 | Call::TokenHashes),
             ) => self.answer(call),
             Ok(call) => return Ok(Some(Waiting(socket, call))),
-            Err(why) => {
-                Err(Error::invalid(format!("the server does not understand the call: {why}")))
-            }
+            Err(why) => Err(Error::invalid(format!(
+                "the server does not understand the call: {why}"
+            ))),
         };
         send(&socket, reply).map(|()| None)
     }
@@ -100,10 +106,14 @@ impl Admin {
     /// Waits until all that has been published so far is committed, or is held.
     pub fn drain(&self, timeout: Duration, mut pause: impl FnMut()) -> bool {
         let (after, deadline) = (self.clock.now().tick, Instant::now() + timeout);
-        let Ok(office) = self.office() else { return true };
+        let Ok(office) = self.office() else {
+            return true;
+        };
         let mut desk = office.desk.lock();
-        (0..desk.shards())
-            .all(|it| desk.ask(it, Ask::Nothing, after, deadline, &mut pause).is_some())
+        (0..desk.shards()).all(|it| {
+            desk.ask(it, Ask::Nothing, after, deadline, &mut pause)
+                .is_some()
+        })
     }
 
     fn office(&self) -> Result<Office> {
@@ -115,19 +125,32 @@ impl Admin {
         match call {
             Call::Settings => Ok(Reply::Settings(self.settings.clone())),
             Call::Status => Err(Error::invalid("the status is read from the region")),
-            Call::Lineage => Err(Error::invalid("the lineage is read from the data directory")),
+            Call::Lineage => Err(Error::invalid(
+                "the lineage is read from the data directory",
+            )),
             Call::List => self.clients(),
             Call::Holding => self.holding(),
-            Call::Client { action, name, actor } => self.client(action, name, actor),
-            Call::Checkpoint { session, stream, .. } => {
+            Call::Client {
+                action,
+                name,
+                actor,
+            } => self.client(action, name, actor),
+            Call::Checkpoint {
+                session, stream, ..
+            } => {
                 self.require_journal()?;
-                Ok(Reply::Checkpoint(self.registry.lock().standings.checkpoint(session, stream)))
+                Ok(Reply::Checkpoint(
+                    self.registry.lock().standings.checkpoint(session, stream),
+                ))
             }
             Call::Cursors { caller } => self.list_cursors(caller.as_ref()),
             Call::Cursor { name, of } => self.cursor(name, &of),
-            Call::SetCursor { name, of, position, seen_in } => {
-                self.set_cursor(name, &of, position, seen_in)
-            }
+            Call::SetCursor {
+                name,
+                of,
+                position,
+                seen_in,
+            } => self.set_cursor(name, &of, position, seen_in),
             Call::DeleteCursor { name, of } => self.delete_cursor(name, &of),
             Call::Tokens => Ok(self.tokens()),
             Call::TokenHashes => Ok(self.token_hashes()),

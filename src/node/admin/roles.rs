@@ -22,16 +22,24 @@ impl Admin {
             _ if !Policy::of(&self.clerk.region).is_copy => self.carry_out(call),
             (_, Call::Tokens | Call::TokenHashes | Call::IsPublic) => self.carry_out(call),
             // The caller then finds them in the journal.
-            (_, Call::Stream { .. } | Call::Streams { .. }) => {
-                Err(Error::new(ErrorCode::NoServer, "a follower has no sequencer"))
-            }
+            (_, Call::Stream { .. } | Call::Streams { .. }) => Err(Error::new(
+                ErrorCode::NoServer,
+                "a follower has no sequencer",
+            )),
             _ => Err(only_a_copy()),
         }
     }
 
     fn answer_as_member(&self, committee: &Committee, call: Call) -> Result<Reply> {
-        let Ok(term) = self.office().map(|office| office.term) else { return Ok(Reply::NotActive) };
-        let is_active = || committee.members.iter().all(|member| member.claim() <= term);
+        let Ok(term) = self.office().map(|office| office.term) else {
+            return Ok(Reply::NotActive);
+        };
+        let is_active = || {
+            committee
+                .members
+                .iter()
+                .all(|member| member.claim() <= term)
+        };
         if !is_active() {
             return Ok(Reply::NotActive);
         }
@@ -53,7 +61,11 @@ impl Admin {
             .and_then(|()| self.carry_out(call));
         // What it has looked at may have been out of date.
         let is_void = !(is_active() && (self.clerk.is_running)() || is_handover && reply.is_ok());
-        if is_void && is_repeatable { Ok(Reply::NotActive) } else { reply }
+        if is_void && is_repeatable {
+            Ok(Reply::NotActive)
+        } else {
+            reply
+        }
     }
 
     pub(super) fn hand_over(&self, name: &str) -> Result<Reply> {
@@ -92,8 +104,10 @@ impl Admin {
                     continue;
                 }
             };
-            break Err(Error::invalid(format!("cannot hand over to {name:?}, which {why}"))
-                .with_help("`embarcadero status` shows how the members are"));
+            break Err(
+                Error::invalid(format!("cannot hand over to {name:?}, which {why}"))
+                    .with_help("`embarcadero status` shows how the members are"),
+            );
         };
         *self.heir.lock() = None;
         result

@@ -15,7 +15,10 @@ use crate::{Error, ErrorCode, Result};
 const GRANTS: usize = 8192;
 
 pub(super) fn check_actor(actor: &str) -> Result<()> {
-    let kind = actor.split_once(':').filter(|(_, name)| !name.is_empty()).map(|(kind, _)| kind);
+    let kind = actor
+        .split_once(':')
+        .filter(|(_, name)| !name.is_empty())
+        .map(|(kind, _)| kind);
     if matches!(kind, Some("user" | "client" | "system")) && actor.len() <= Origin::MAX_ACTOR {
         return Ok(());
     }
@@ -37,7 +40,10 @@ impl Admin {
                 Err(RecvTimeoutError::Timeout)
                     if since.elapsed() < SEQUENCER_TIMEOUT && self.office().is_ok() => {}
                 Err(_) => {
-                    return Err(Error::new(ErrorCode::NoServer, "the sequencer does not answer"));
+                    return Err(Error::new(
+                        ErrorCode::NoServer,
+                        "the sequencer does not answer",
+                    ));
                 }
             }
         }
@@ -85,34 +91,53 @@ impl Admin {
             // A repair can give up the last streams, and keep what mentions them.
             let row = |streams: &Streams, (id, actor): (StreamId, Option<String>)| {
                 let found = streams.row(id, actor.as_deref());
-                found.unwrap_or_else(|| StreamRow { id, ..StreamRow::default() })
+                found.unwrap_or_else(|| StreamRow {
+                    id,
+                    ..StreamRow::default()
+                })
             };
             rows.extend(self.enquire(move |streams, _| {
-                page.into_iter().map(|wanted| row(streams, wanted)).collect::<Vec<_>>()
+                page.into_iter()
+                    .map(|wanted| row(streams, wanted))
+                    .collect::<Vec<_>>()
             })?);
         }
         Ok(rows)
     }
 
     pub(super) fn create_streams(&self, names: &[String], private: bool) -> Result<Reply> {
-        names.iter().try_for_each(|name| check_name("stream", name, StreamId::MAX_NAME))?;
+        names
+            .iter()
+            .try_for_each(|name| check_name("stream", name, StreamId::MAX_NAME))?;
         // A creation that its caller gave up on must show before this looks.
         let ordered = self.clerk.region.seat().committed();
         self.clerk.wait_until(|| self.clerk.durable() >= ordered)?;
-        let clash = self.named(names)?.streams.into_iter().find(|row| row.private != private);
+        let clash = self
+            .named(names)?
+            .streams
+            .into_iter()
+            .find(|row| row.private != private);
         if let Some(StreamRow { name, private, .. }) = clash {
             let is = if private { "private" } else { "not private" };
             return Err(Error::invalid(format!(
                 "there is a stream {name:?} already, and it is {is}"
             )));
         }
-        let kind = if private { ChangeKind::CreatePrivate } else { ChangeKind::CreatePublic };
+        let kind = if private {
+            ChangeKind::CreatePrivate
+        } else {
+            ChangeKind::CreatePublic
+        };
         let verdicts = self.clerk.submit(names, |crc| Request::Change {
             kind,
             stream: StreamId::DEFAULT,
             crc,
         })?;
-        match names.iter().zip(verdicts).find(|(_, verdict)| *verdict != Verdict::Noted) {
+        match names
+            .iter()
+            .zip(verdicts)
+            .find(|(_, verdict)| *verdict != Verdict::Noted)
+        {
             Some((name, _)) => Err(Error::new(
                 ErrorCode::TableFull,
                 format!("the log has no room for the stream {name:?}, or any after it"),
@@ -127,7 +152,10 @@ impl Admin {
         let mut listing = self.list(|_| Vec::new())?;
         for names in names.chunks(Listing::PAGE as usize).map(<[_]>::to_vec) {
             let named = move |streams: &Streams| {
-                names.iter().flat_map(|name| Listing::named(streams, name, None)).collect()
+                names
+                    .iter()
+                    .flat_map(|name| Listing::named(streams, name, None))
+                    .collect()
             };
             listing.streams.extend(self.list(named)?.streams);
         }
@@ -160,8 +188,11 @@ impl Admin {
             .with_help("make a token with `embarcadero token create`, and grant the stream to its actor"));
         }
         let StreamRow { id, name, .. } = self.private(stream)?;
-        let verdicts =
-            self.clerk.submit(&[member], |crc| Request::Change { kind, stream: id, crc });
+        let verdicts = self.clerk.submit(&[member], |crc| Request::Change {
+            kind,
+            stream: id,
+            crc,
+        });
         self.backlogs.forget(member);
         match verdicts?[..] {
             [Verdict::Noted] if kind == ChangeKind::Revoke => self.vouch_for_revocation(),
@@ -170,8 +201,11 @@ impl Admin {
                 .with_help(
                     "there is nothing to revoke; `embarcadero stream members` shows who is",
                 )),
-            _ => Err(Error::new(ErrorCode::TableFull, "the log has no room for another member")
-                .with_help("raise streams.max_members")),
+            _ => Err(Error::new(
+                ErrorCode::TableFull,
+                "the log has no room for another member",
+            )
+            .with_help("raise streams.max_members")),
         }
     }
 
@@ -186,7 +220,12 @@ impl Admin {
         for page in 0.. {
             let found = self.enquire(move |streams, _| {
                 let page = list(streams).chunks(GRANTS).nth(page)?;
-                Some(page.iter().copied().filter(|(id, _)| is_wanted(*id)).collect::<Vec<_>>())
+                Some(
+                    page.iter()
+                        .copied()
+                        .filter(|(id, _)| is_wanted(*id))
+                        .collect::<Vec<_>>(),
+                )
             })?;
             let Some(found) = found else { break };
             grants.extend(found);
@@ -197,7 +236,10 @@ impl Admin {
     pub(super) fn members(&self, stream: String) -> Result<Reply> {
         let wanted = self.private(stream)?.id;
         let grants = self.grants(Streams::grants, move |id| id == wanted)?;
-        let mut members: Vec<_> = grants.iter().map(|(_, actor)| actor.as_str().into()).collect();
+        let mut members: Vec<_> = grants
+            .iter()
+            .map(|(_, actor)| actor.as_str().into())
+            .collect();
         members.sort_unstable();
         Ok(Reply::Members(members))
     }
@@ -207,7 +249,10 @@ impl Admin {
         let rows = self.rows(grants.iter().map(|(id, _)| *id).collect())?;
         let mut members = Vec::new();
         for (row, (_, actor)) in rows.into_iter().zip(grants) {
-            members.push(SuspendedMember { stream: row.name, actor: actor.as_str().into() });
+            members.push(SuspendedMember {
+                stream: row.name,
+                actor: actor.as_str().into(),
+            });
         }
         members.sort_unstable();
         Ok(Reply::SuspendedMembers(members))

@@ -70,7 +70,12 @@ impl Admin {
             ));
         }
         drop(registry);
-        let secret = format!("{}{:032x}{:032x}", Token::PREFIX, random_id()?, random_id()?);
+        let secret = format!(
+            "{}{:032x}{:032x}",
+            Token::PREFIX,
+            random_id()?,
+            random_id()?
+        );
         self.record(Memo::CreateToken(Token {
             name,
             hash: TokenHash::of(&secret),
@@ -97,7 +102,10 @@ impl Admin {
         if self.registry.lock().tokens.contains(name) {
             return Ok(());
         }
-        Err(Error::new(ErrorCode::UnknownToken, format!("there is no token {name:?}")))
+        Err(Error::new(
+            ErrorCode::UnknownToken,
+            format!("there is no token {name:?}"),
+        ))
     }
 
     /// Lets the brokers know if the tokens have changed.

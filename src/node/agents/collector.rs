@@ -41,7 +41,10 @@ impl Probe {
     fn look(&mut self, reader: &LaneReader, now: Tick) -> Option<Duration> {
         match self.until {
             None if reader.backlog() > 0 && now >= self.since + Tick::EPOCH => {
-                *self = Self { until: Some(reader.position() + reader.backlog()), since: now };
+                *self = Self {
+                    until: Some(reader.position() + reader.backlog()),
+                    since: now,
+                };
             }
             Some(_) if reader.is_quarantined() => self.until = None,
             Some(until) if reader.answered() >= until => {
@@ -116,7 +119,12 @@ impl<I: Intake> Collector<I> {
     fn drain(&mut self, now: Tick) -> bool {
         let (mut worked, last) = (false, self.last_served);
         for index in (last + 1..self.lanes.len()).chain(0..self.lanes.len().min(last + 1)) {
-            let Lane { reader, probe, is_calm, .. } = &mut self.lanes[index];
+            let Lane {
+                reader,
+                probe,
+                is_calm,
+                ..
+            } = &mut self.lanes[index];
             if index == last {
                 reader.expect();
             }
@@ -135,11 +143,16 @@ impl<I: Intake> Collector<I> {
                 self.last_served = index;
                 worked |= self.tray.serve(&mut self.intake);
             }
-            let share = if reader.leftovers().is_empty() { DRAIN as u64 } else { 0 };
+            let share = if reader.leftovers().is_empty() {
+                DRAIN as u64
+            } else {
+                0
+            };
             let until = reader.position() + share;
             while reader.backlog() > 0 && reader.position() < until && self.tray.can_fill() {
                 self.last_served = index;
-                self.tray.fill_from(reader, (until - reader.position()) as usize);
+                self.tray
+                    .fill_from(reader, (until - reader.position()) as usize);
                 worked |= self.tray.serve(&mut self.intake);
             }
         }
@@ -150,7 +163,14 @@ impl<I: Intake> Collector<I> {
     fn mark(&mut self) {
         (self.swept, self.is_calm) = (self.sweeping, true);
         for lane in self.lanes.iter_mut().filter(|lane| !lane.is_calm) {
-            let Lane { reader, sweep_until, marked, probe, is_calm, .. } = lane;
+            let Lane {
+                reader,
+                sweep_until,
+                marked,
+                probe,
+                is_calm,
+                ..
+            } = lane;
             if !reader.leftovers().is_empty() {
                 (self.swept, self.is_calm) = (false, false);
                 continue;
@@ -184,7 +204,11 @@ impl<I: Intake> Collector<I> {
         if self.swept && self.tray.is_empty() && self.intake.has_room() {
             (self.sweeping, self.swept) = (false, false);
             let (collector, began, blocked) = (self.index, self.sweep_began, self.is_blocked());
-            self.intake.sweep(Sweep { collector, began, blocked });
+            self.intake.sweep(Sweep {
+                collector,
+                began,
+                blocked,
+            });
         }
     }
 

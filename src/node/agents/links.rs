@@ -38,8 +38,16 @@ pub fn link<T>(
     let (sending, receiving) = rtrb::RingBuffer::new(capacity);
     let gathered = Vec::with_capacity(capacity);
     (
-        LinkSender { ring: sending, gathered, free: capacity, consumer },
-        LinkReceiver { ring: receiving, producer },
+        LinkSender {
+            ring: sending,
+            gathered,
+            free: capacity,
+            consumer,
+        },
+        LinkReceiver {
+            ring: receiving,
+            producer,
+        },
     )
 }
 
@@ -57,7 +65,10 @@ impl<T> LinkSender<T> {
         if self.gathered.is_empty() {
             return false;
         }
-        let chunk = self.ring.write_chunk_uninit(self.gathered.len()).expect("there was room");
+        let chunk = self
+            .ring
+            .write_chunk_uninit(self.gathered.len())
+            .expect("there was room");
         self.free -= chunk.fill_from_iter(self.gathered.drain(..));
         self.consumer.ring();
         true
@@ -92,7 +103,12 @@ fn gather<'a, T>(
     batch: impl Fn(&T) -> Option<Batch>,
 ) -> &'a [Batch] {
     run.clear();
-    run.extend(items.iter().take(limit.min(run.capacity())).map_while(batch));
+    run.extend(
+        items
+            .iter()
+            .take(limit.min(run.capacity()))
+            .map_while(batch),
+    );
     run
 }
 
@@ -113,11 +129,16 @@ pub struct Router {
 
 impl Router {
     pub fn new(shards: Vec<LinkSender<Collected>>) -> Self {
-        Self { shards: shards.into(), credit: 0 }
+        Self {
+            shards: shards.into(),
+            credit: 0,
+        }
     }
 
     fn broadcast(&mut self, item: Collected) {
-        self.shards.iter_mut().for_each(|shard| shard.gathered.push(item));
+        self.shards
+            .iter_mut()
+            .for_each(|shard| shard.gathered.push(item));
         self.credit -= 1;
     }
 }
@@ -135,14 +156,18 @@ impl Intake for Router {
 
     fn batches(&mut self, batches: &[Batch]) -> usize {
         let taken = batches.len().min(self.credit);
-        batches[..taken].iter().for_each(|&batch| self.header(Header::Batch(batch)));
+        batches[..taken]
+            .iter()
+            .for_each(|&batch| self.header(Header::Batch(batch)));
         taken
     }
 
     #[inline]
     fn header(&mut self, header: Header) {
         let shard = header.bucket() as u32 % self.shards.len() as u32;
-        self.shards[shard as usize].gathered.push(Collected::Header(header));
+        self.shards[shard as usize]
+            .gathered
+            .push(Collected::Header(header));
         self.credit -= 1;
     }
 
@@ -185,7 +210,9 @@ impl Effects for ToWriter {
 
     #[inline]
     fn batches(&mut self, batches: &[Batch]) {
-        self.link.gathered.extend(batches.iter().copied().map(Decided::Batch));
+        self.link
+            .gathered
+            .extend(batches.iter().copied().map(Decided::Batch));
     }
 
     fn entry(&mut self, entry: Entry) {
@@ -219,13 +246,21 @@ pub struct ShardAgent {
 
 impl ShardAgent {
     pub fn new(collectors: Vec<LinkReceiver<Collected>>, stage: Stage<ToWriter>) -> Self {
-        Self { collectors, stage, run: Vec::with_capacity(RUN) }
+        Self {
+            collectors,
+            stage,
+            run: Vec::with_capacity(RUN),
+        }
     }
 }
 
 impl Agent for ShardAgent {
     fn step(&mut self, now: Now) -> bool {
-        let Self { collectors, stage, run } = self;
+        let Self {
+            collectors,
+            stage,
+            run,
+        } = self;
         let batch = |item: &Collected| match item {
             Collected::Header(Header::Batch(batch)) => Some(*batch),
             _ => None,
@@ -265,13 +300,21 @@ pub struct WriterAgent {
 
 impl WriterAgent {
     pub fn new(shards: Vec<LinkReceiver<Decided>>, writer: Writer) -> Self {
-        Self { shards, writer, run: Vec::with_capacity(RUN) }
+        Self {
+            shards,
+            writer,
+            run: Vec::with_capacity(RUN),
+        }
     }
 }
 
 impl Agent for WriterAgent {
     fn step(&mut self, now: Now) -> bool {
-        let Self { shards, writer, run } = self;
+        let Self {
+            shards,
+            writer,
+            run,
+        } = self;
         let batch = |item: &Decided| match item {
             Decided::Batch(batch) => Some(*batch),
             _ => None,

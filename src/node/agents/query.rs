@@ -26,7 +26,11 @@ pub enum Ask {
     /// Some of the sessions that hold batches.
     Holding,
     /// The clients of this name. If there is exactly one, the action is taken on it.
-    Client { action: Action, name: String, actor: Option<String> },
+    Client {
+        action: Action,
+        name: String,
+        actor: Option<String>,
+    },
 }
 
 pub struct Query {
@@ -64,9 +68,9 @@ impl Window {
         look: impl FnOnce(&Streams, GlobalSeq) -> T + Send + 'static,
     ) -> mpsc::Receiver<T> {
         let (answer, answered) = mpsc::sync_channel(1);
-        let _ = self
-            .enquiries
-            .push(Box::new(move |streams, seq| drop(answer.try_send(look(streams, seq)))));
+        let _ = self.enquiries.push(Box::new(move |streams, seq| {
+            drop(answer.try_send(look(streams, seq)))
+        }));
         self.writer.ring();
         answered
     }
@@ -97,7 +101,15 @@ impl Desk {
         self.serial += 1;
         let (serial, (queue, bell)) = (self.serial, &mut self.shards[shard]);
         let rows = Vec::with_capacity(ROWS);
-        queue.push(Box::new(Query { serial, after, ask, rows, next_page: None })).ok()?;
+        queue
+            .push(Box::new(Query {
+                serial,
+                after,
+                ask,
+                rows,
+                next_page: None,
+            }))
+            .ok()?;
         while Instant::now() < deadline {
             bell.ring();
             self.collectors.ring();

@@ -42,9 +42,12 @@ impl Named {
     fn of(lane: &mut LaneReader) -> Self {
         let (end, leftovers) = (lane.position() as u32, lane.leftovers());
         let next = leftovers.front().map_or(end, |slot| slot.position);
-        let mut ahead: HashSet<_> =
-            (0..end.wrapping_sub(next)).map(|it| next.wrapping_add(it)).collect();
-        leftovers.iter().for_each(|slot| _ = ahead.remove(&slot.position));
+        let mut ahead: HashSet<_> = (0..end.wrapping_sub(next))
+            .map(|it| next.wrapping_add(it))
+            .collect();
+        leftovers
+            .iter()
+            .for_each(|slot| _ = ahead.remove(&slot.position));
         Self { next, ahead }
     }
 }
@@ -108,7 +111,14 @@ impl Shadow {
     }
 
     fn run_models(&mut self) {
-        while let Ok(Observed { shard, input, now, granted, exact }) = self.inputs.try_recv() {
+        while let Ok(Observed {
+            shard,
+            input,
+            now,
+            granted,
+            exact,
+        }) = self.inputs.try_recv()
+        {
             if self.exact {
                 for entry in self.models[shard].handle(&input, now, granted) {
                     self.expected
@@ -132,7 +142,9 @@ impl Shadow {
     }
 
     fn check(&mut self, entry: Entry, stamp: Stamp) -> Result<(), String> {
-        let named = entry.answer().map_or(Ok(()), |(source, _)| self.name(source));
+        let named = entry
+            .answer()
+            .map_or(Ok(()), |(source, _)| self.name(source));
         let queue = self.expected.entry(entry.session()).or_default();
         let expected = queue
             .pop_front()
@@ -142,7 +154,9 @@ impl Shadow {
         }
         self.stop_unless(self.ledger.is_exact());
         if expected != Some(entry) {
-            return Err(format!("it is {entry:?}, and the model expects {expected:?}"));
+            return Err(format!(
+                "it is {entry:?}, and the model expects {expected:?}"
+            ));
         }
         named
     }
@@ -160,7 +174,10 @@ impl Shadow {
             *next = next.wrapping_add(1);
         }
         if skipped {
-            Err(format!("header {missing} of lane {} has no entry", source.lane))
+            Err(format!(
+                "header {missing} of lane {} has no entry",
+                source.lane
+            ))
         } else {
             Ok(())
         }
@@ -173,10 +190,14 @@ impl Shadow {
             return;
         }
         (self.round, self.round_began) = (self.round + 1, now);
-        let overdue =
-            self.expected.extract_if(|_, queue| queue[0].1 + ROUNDS_OF_GRACE < self.round);
+        let overdue = self
+            .expected
+            .extract_if(|_, queue| queue[0].1 + ROUNDS_OF_GRACE < self.round);
         for (_, queue) in overdue.collect::<Vec<_>>() {
-            self.report(format!("the model expects {:?}, which has not come", queue[0].0));
+            self.report(format!(
+                "the model expects {:?}, which has not come",
+                queue[0].0
+            ));
         }
     }
 
@@ -199,15 +220,20 @@ impl Agent for Shadow {
         self.run_models();
         let until = GlobalSeq(committed.min(start.0 + DRAIN as u64));
         while self.cursor.position() < until
-            && let Some((entry, time)) =
-                self.cursor.advance(committed).expect("the pin keeps these entries")
+            && let Some((entry, time)) = self
+                .cursor
+                .advance(committed)
+                .expect("the pin keeps these entries")
         {
             self.clock.apply(&entry, time);
             // The writer makes these entries by itself, so no model expects them.
             if matches!(entry, Entry::Clock { .. }) {
                 continue;
             }
-            let stamp = Stamp { seq: self.cursor.position(), age: self.clock.age };
+            let stamp = Stamp {
+                seq: self.cursor.position(),
+                age: self.clock.age,
+            };
             match self.exact.then(|| self.check(entry, stamp)) {
                 Some(Ok(())) => self.counters[Counter::ShadowChecked] += 1,
                 Some(Err(why)) => self.report(format!("entry {}: {why}", self.cursor.position())),
@@ -247,15 +273,28 @@ mod tests {
     fn differences(verdicts: &[Verdict]) -> u64 {
         let dir = tempfile::tempdir().unwrap();
         let settings = Settings::default().with("region.path", dir.path().to_str().unwrap());
-        let values = settings.unwrap().with("region.size", "8MiB").unwrap().values();
+        let values = settings
+            .unwrap()
+            .with("region.size", "8MiB")
+            .unwrap()
+            .values();
         let site = values.placement().sites("region").remove(0).unwrap();
-        let (geometry, identity) =
-            (Geometry::fit(site.size(), 1, None).unwrap(), Identity { log: 1, incarnation: 1 });
+        let (geometry, identity) = (
+            Geometry::fit(site.size(), 1, None).unwrap(),
+            Identity {
+                log: 1,
+                incarnation: 1,
+            },
+        );
         let region = Region::create(&site, geometry, Coherence::Coherent, identity).unwrap();
-        let (mut seat, (sender, inputs)) =
-            (region.claim_seat(None).unwrap().term, std::sync::mpsc::channel());
-        let (limits, pin) =
-            (values.limits(&geometry).unwrap(), region.claim_pin().unwrap().unwrap());
+        let (mut seat, (sender, inputs)) = (
+            region.claim_seat(None).unwrap().term,
+            std::sync::mpsc::channel(),
+        );
+        let (limits, pin) = (
+            values.limits(&geometry).unwrap(),
+            region.claim_pin().unwrap().unwrap(),
+        );
         let state = State::restore(limits, 1, &Default::default());
         let mut shadow = Shadow::new(
             inputs,
@@ -267,9 +306,17 @@ mod tests {
             seat.counters.remove(0),
         );
 
-        let (source, session) = (Source { lane: LaneId(0), position: 0 }, SessionId(1 << 40));
-        let (input, mut now) =
-            (Input::Header(Header::Close { source, session }, None), Now::default());
+        let (source, session) = (
+            Source {
+                lane: LaneId(0),
+                position: 0,
+            },
+            SessionId(1 << 40),
+        );
+        let (input, mut now) = (
+            Input::Header(Header::Close { source, session }, None),
+            Now::default(),
+        );
         sender
             .send(Observed {
                 shard: 0,
@@ -280,7 +327,12 @@ mod tests {
             })
             .unwrap();
         for &verdict in verdicts {
-            let entry = Entry::Answered { source, session, client_seq: ClientSeq(0), verdict };
+            let entry = Entry::Answered {
+                source,
+                session,
+                client_seq: ClientSeq(0),
+                verdict,
+            };
             seat.writer.append(entry.encode(now.time));
         }
         seat.writer.commit();

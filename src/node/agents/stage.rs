@@ -84,7 +84,13 @@ impl<O: Outlet> Stage<O> {
         if let Some(shadow) = &self.fittings.shadow {
             let exact = self.shard.counters()[Counter::RangesExhausted] == 0;
             let (shard, granted) = (self.fittings.index, self.shard.opened());
-            let _ = shadow.send(Observed { shard, input, now, granted, exact });
+            let _ = shadow.send(Observed {
+                shard,
+                input,
+                now,
+                granted,
+                exact,
+            });
         }
     }
 
@@ -98,7 +104,9 @@ impl<O: Outlet> Stage<O> {
     }
 
     fn take(&mut self, header: Header) {
-        let origin = header.origin().and_then(|(lane, payload)| self.origin(lane, payload));
+        let origin = header
+            .origin()
+            .and_then(|(lane, payload)| self.origin(lane, payload));
         self.handle(Input::Header(header, origin), self.now);
     }
 
@@ -106,7 +114,9 @@ impl<O: Outlet> Stage<O> {
     fn origin(&self, lane: LaneId, payload: Payload) -> Option<Origin> {
         let mut bytes = [0; Contents::MAX_OVERHEAD];
         let bytes = bytes.get_mut(..payload.len as usize)?;
-        self.fittings.lanes[lane.index()].copy(payload.at, bytes).ok()?;
+        self.fittings.lanes[lane.index()]
+            .copy(payload.at, bytes)
+            .ok()?;
         Origin::parse(bytes).filter(|_| payload.matches(bytes))
     }
 
@@ -124,8 +134,11 @@ impl<O: Outlet> Stage<O> {
             }
             match departure.heard_at {
                 None if generation != departure.generation => {
-                    self.departures[index] =
-                        Departure { generation, heard_at: Some(self.real), heir: None };
+                    self.departures[index] = Departure {
+                        generation,
+                        heard_at: Some(self.real),
+                        heir: None,
+                    };
                 }
                 Some(heard_at) if heard_at < self.fittings.clock.drained() && self.has_room() => {
                     self.departures[index].heard_at = None;
@@ -137,7 +150,12 @@ impl<O: Outlet> Stage<O> {
     }
 
     fn answer(&mut self, mut query: Box<Query>) {
-        let Query { ask, rows, next_page, .. } = &mut *query;
+        let Query {
+            ask,
+            rows,
+            next_page,
+            ..
+        } = &mut *query;
         match ask {
             Ask::Nothing => {}
             Ask::Page(from) => {
@@ -146,7 +164,11 @@ impl<O: Outlet> Stage<O> {
                 *next_page = next;
             }
             Ask::Holding => rows.extend(self.shard.holding().take(rows.capacity())),
-            Ask::Client { action, name, actor } => {
+            Ask::Client {
+                action,
+                name,
+                actor,
+            } => {
                 let named = self.shard.named(name);
                 let found =
                     named.filter(|row| actor.as_ref().is_none_or(|it| it == row.origin.actor()));
@@ -166,7 +188,10 @@ impl<O: Outlet> Intake for Stage<O> {
     fn begin(&mut self, now: Now) {
         self.out.begin(now);
         self.real = now.tick;
-        self.now = ShardTime { tick: self.fittings.clock.at(now.tick), age: self.age.at(now.tick) };
+        self.now = ShardTime {
+            tick: self.fittings.clock.at(now.tick),
+            age: self.age.at(now.tick),
+        };
         if let Some((input, then)) = &self.unfinished {
             self.changed = true;
             if self.shard.handle(input, *then, &mut self.out) {
@@ -206,7 +231,8 @@ impl<O: Outlet> Intake for Stage<O> {
         while self.has_room() && taken < batches.len() {
             let end = batches.len().min(taken + self.out.room());
             let (admitted, sifted) =
-                self.shard.sift(&mut batches[taken..end], aside, self.now, &mut self.out);
+                self.shard
+                    .sift(&mut batches[taken..end], aside, self.now, &mut self.out);
             if again {
                 self.shard.count_early(admitted.len());
             }
@@ -221,7 +247,11 @@ impl<O: Outlet> Intake for Stage<O> {
     }
 
     fn header(&mut self, header: Header) {
-        match self.shard.displaces(&header).map(|lane| &mut self.departures[lane.index()].heir) {
+        match self
+            .shard
+            .displaces(&header)
+            .map(|lane| &mut self.departures[lane.index()].heir)
+        {
             Some(heir @ None) => *heir = Some((header, self.real)),
             _ => self.take(header),
         }
@@ -231,9 +261,21 @@ impl<O: Outlet> Intake for Stage<O> {
         self.handle(Input::Mark(mark), self.now);
     }
 
-    fn sweep(&mut self, Sweep { collector, began, blocked }: Sweep) {
+    fn sweep(
+        &mut self,
+        Sweep {
+            collector,
+            began,
+            blocked,
+        }: Sweep,
+    ) {
         self.sweeps[collector] = (began, blocked);
-        let drained = self.sweeps.iter().map(|sweep| sweep.0).min().unwrap_or(began);
+        let drained = self
+            .sweeps
+            .iter()
+            .map(|sweep| sweep.0)
+            .min()
+            .unwrap_or(began);
         if drained > self.fittings.clock.drained() {
             let tick = self.fittings.clock.advance(
                 drained,

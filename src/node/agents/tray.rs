@@ -68,11 +68,18 @@ impl Tray {
     /// Takes a header that an earlier sequencer left unanswered, and says whether there was one.
     #[inline]
     pub fn fill_with_leftover(&mut self, lane: &mut LaneReader) -> bool {
-        let Some(slot) = lane.leftovers().pop_front() else { return false };
+        let Some(slot) = lane.leftovers().pop_front() else {
+            return false;
+        };
         // Even one that has been overwritten since needs its entry, or its slot is never free.
-        let source = Source { lane: lane.id(), position: slot.position };
-        self.last = Header::decode(lane.id(), slot)
-            .or(Some(Header::Close { source, session: SessionId::NONE }));
+        let source = Source {
+            lane: lane.id(),
+            position: slot.position,
+        };
+        self.last = Header::decode(lane.id(), slot).or(Some(Header::Close {
+            source,
+            session: SessionId::NONE,
+        }));
         true
     }
 
@@ -84,15 +91,23 @@ impl Tray {
             if self.aside.len() + self.unserved.len() > ASIDE {
                 worked = self.settle(intake);
             }
-            let end = self.unserved.end.min(self.unserved.start + ASIDE - self.aside.len());
-            let taken =
-                intake.sift(&mut self.batches[self.unserved.start..end], &mut self.aside, false);
+            let end = self
+                .unserved
+                .end
+                .min(self.unserved.start + ASIDE - self.aside.len());
+            let taken = intake.sift(
+                &mut self.batches[self.unserved.start..end],
+                &mut self.aside,
+                false,
+            );
             self.unserved.start += taken;
             worked |= taken > 0;
         }
         if self.unserved.is_empty() && self.last.is_some() {
             worked |= self.settle(intake);
-            if let Some(header) = self.last.take_if(|_| self.aside.is_empty() && intake.has_room())
+            if let Some(header) = self
+                .last
+                .take_if(|_| self.aside.is_empty() && intake.has_room())
             {
                 intake.header(header);
                 worked = true;

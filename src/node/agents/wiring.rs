@@ -32,7 +32,9 @@ pub struct Crew {
 impl Crew {
     #[inline]
     pub fn step(&mut self, now: Now) -> bool {
-        self.agents.iter_mut().fold(false, |worked, agent| agent.step(now) | worked)
+        self.agents
+            .iter_mut()
+            .fold(false, |worked, agent| agent.step(now) | worked)
     }
 }
 
@@ -65,7 +67,9 @@ struct Stock {
 
 impl Stock {
     fn block(&mut self) -> CounterBlock {
-        self.blocks.pop().expect("a seat has a block for every agent that the settings allow")
+        self.blocks
+            .pop()
+            .expect("a seat has a block for every agent that the settings allow")
     }
 }
 
@@ -82,34 +86,75 @@ impl Wiring<'_> {
 
     /// `state` is the fold of all that the term's seat has committed.
     pub fn build(&self, term: Term, mut state: State) -> Result<Pipeline> {
-        let Term { writer, mut lanes, counters: mut blocks, seat } = term;
-        let Self { region, settings, topology, .. } = *self;
+        let Term {
+            writer,
+            mut lanes,
+            counters: mut blocks,
+            seat,
+        } = term;
+        let Self {
+            region,
+            settings,
+            topology,
+            ..
+        } = *self;
         let limits = settings.limits(region.geometry())?;
         Self::prepare(&mut state, limits)?;
         let (mut shadow, mut observer) = (None, None);
         if settings.shadow {
             let no_slot =
                 || Error::invalid("shadow mode needs a reliable reader's slot, and none is free");
-            let pin = region.claim_pin().map_err(Error::region)?.ok_or_else(no_slot)?;
+            let pin = region
+                .claim_pin()
+                .map_err(Error::region)?
+                .ok_or_else(no_slot)?;
             let ((sender, inputs), block) = (mpsc::channel(), blocks.remove(0));
-            let agent =
-                Shadow::new(inputs, limits, &state, &mut lanes, (region, seat.clone()), pin, block);
+            let agent = Shadow::new(
+                inputs,
+                limits,
+                &state,
+                &mut lanes,
+                (region, seat.clone()),
+                pin,
+                block,
+            );
             (shadow, observer) = (
-                Some(Crew { agents: vec![Box::new(agent)], bell: region.progress_bell() }),
+                Some(Crew {
+                    agents: vec![Box::new(agent)],
+                    bell: region.progress_bell(),
+                }),
                 Some(sender),
             );
         }
         let (replying, replies) = rtrb::RingBuffer::new(2 * query::QUEUE * topology.shards);
-        let desk = Desk { shards: Vec::new(), replies, collectors: region.work_bell(), serial: 0 };
+        let desk = Desk {
+            shards: Vec::new(),
+            replies,
+            collectors: region.work_bell(),
+            serial: 0,
+        };
         let crews = topology.threads.iter().map(|thread| {
             // Clients ring the work bell: publishers for the collectors, readers for the writer.
-            let only_shards = thread.roles.iter().all(|role| matches!(role, Role::Shard(_)));
+            let only_shards = thread
+                .roles
+                .iter()
+                .all(|role| matches!(role, Role::Shard(_)));
             Crew {
                 agents: Vec::new(),
-                bell: if only_shards { Bell::private() } else { region.work_bell() },
+                bell: if only_shards {
+                    Bell::private()
+                } else {
+                    region.work_bell()
+                },
             }
         });
-        let State { shards, ledger, clock, expired_keys, .. } = state;
+        let State {
+            shards,
+            ledger,
+            clock,
+            expired_keys,
+            ..
+        } = state;
         let sessions = shards.into_iter().rev().collect();
         let mut stock = Stock {
             seat,
@@ -138,24 +183,42 @@ impl Wiring<'_> {
             }
             Shape::Sharded => self.sharded(&mut stock, lanes, writer),
         }
-        let window = Window { enquiries: enquiring, writer: region.work_bell() };
-        let Stock { seat, mut crews, desk, .. } = stock;
+        let window = Window {
+            enquiries: enquiring,
+            writer: region.work_bell(),
+        };
+        let Stock {
+            seat,
+            mut crews,
+            desk,
+            ..
+        } = stock;
         crews.extend(shadow);
         let (desk, window) = (Shared::new(desk), Shared::new(window));
         Ok(Pipeline {
             crews,
-            office: Office { desk, window, term: seat.term(), since: seat.committed() },
+            office: Office {
+                desk,
+                window,
+                term: seat.term(),
+                since: seat.committed(),
+            },
         })
     }
 
     fn sharded(&self, stock: &mut Stock, mut lanes: Vec<LaneReader>, writer: Writer) {
-        let Topology { collectors, shards, .. } = *self.topology;
+        let Topology {
+            collectors, shards, ..
+        } = *self.topology;
         let mut inputs: Vec<_> = (0..shards).map(|_| Vec::new()).collect();
         for index in 0..collectors {
             let role = Role::Collector(index);
             let links = inputs.iter_mut().enumerate().map(|(shard, inputs)| {
-                let (sender, receiver) =
-                    link(LINK, self.bell(stock, role), self.bell(stock, Role::Shard(shard)));
+                let (sender, receiver) = link(
+                    LINK,
+                    self.bell(stock, role),
+                    self.bell(stock, Role::Shard(shard)),
+                );
                 inputs.push(receiver);
                 sender
             });
@@ -166,8 +229,11 @@ impl Wiring<'_> {
         let mut outputs = Vec::new();
         for (index, collectors) in inputs.into_iter().enumerate() {
             let (role, burst) = (Role::Shard(index), stock.limits.burst());
-            let (link, receiver) =
-                link(LINK + burst, self.bell(stock, role), self.bell(stock, Role::Writer));
+            let (link, receiver) = link(
+                LINK + burst,
+                self.bell(stock, role),
+                self.bell(stock, Role::Writer),
+            );
             outputs.push(receiver);
             let stage = self.stage(stock, role, index, ToWriter { link, burst });
             self.enlist(stock, role, ShardAgent::new(collectors, stage));
@@ -195,13 +261,20 @@ impl Wiring<'_> {
             index,
             collectors: self.topology.collectors,
             clock: HoldClock::new(2 * self.settings.park()),
-            lanes: self.region.lane_ids().map(|lane| self.region.lane(lane)).collect(),
+            lanes: self
+                .region
+                .lane_ids()
+                .map(|lane| self.region.lane(lane))
+                .collect(),
             vacancies: self.vacancies.clone(),
             queries,
             shadow: stock.shadow.clone(),
             counters: stock.block(),
         };
-        let sessions = stock.sessions.pop().expect("the state has been dealt to as many shards");
+        let sessions = stock
+            .sessions
+            .pop()
+            .expect("the state has been dealt to as many shards");
         Stage::new(Shard::new(sessions), out, stock.age, fittings)
     }
 
@@ -210,6 +283,8 @@ impl Wiring<'_> {
     }
 
     fn enlist(&self, stock: &mut Stock, role: Role, agent: impl Agent + 'static) {
-        stock.crews[self.topology.thread_of(role)].agents.push(Box::new(agent));
+        stock.crews[self.topology.thread_of(role)]
+            .agents
+            .push(Box::new(agent));
     }
 }

@@ -62,8 +62,11 @@ impl Writer {
         expired_keys: GlobalSeq,
         fittings: Fittings,
     ) -> Self {
-        let (beat_at, counters, judged) =
-            (Tick(0), Counters::default(), Vec::with_capacity(Ledger::RUN));
+        let (beat_at, counters, judged) = (
+            Tick(0),
+            Counters::default(),
+            Vec::with_capacity(Ledger::RUN),
+        );
         Self {
             seat,
             ledger,
@@ -86,7 +89,10 @@ impl Writer {
     }
 
     fn stamp(&self) -> Stamp {
-        Stamp { seq: GlobalSeq(self.seat.head() + 1), age: self.clock.reading().age }
+        Stamp {
+            seq: GlobalSeq(self.seat.head() + 1),
+            age: self.clock.reading().age,
+        }
     }
 
     /// Appends a reading of the clock. See [`Entry::Clock`].
@@ -94,7 +100,10 @@ impl Writer {
     fn record_clock(&mut self, before: LogTime, now: Tick) {
         self.expired_keys = self.expired_keys.max(self.ledger.keys.expired_through());
         self.records_expiry_at = now + RECORD_EXPIRY_EVERY;
-        let entry = Entry::Clock { before, expired_keys: self.expired_keys };
+        let entry = Entry::Clock {
+            before,
+            expired_keys: self.expired_keys,
+        };
         self.seat.append(entry.encode(self.clock.reading().time));
     }
 
@@ -120,8 +129,19 @@ impl Writer {
         self.seat.answer(
             batches[0].source().lane,
             batches,
-            |&batch| Entry::Committed { batch, first: for_entries.number(&batch) }.encode(time),
-            |batch| answer(batch.source(), Verdict::Committed(for_verdicts.number(batch))),
+            |&batch| {
+                Entry::Committed {
+                    batch,
+                    first: for_entries.number(&batch),
+                }
+                .encode(time)
+            },
+            |batch| {
+                answer(
+                    batch.source(),
+                    Verdict::Committed(for_verdicts.number(batch)),
+                )
+            },
         );
         self.ledger.streams.advance(stream, for_entries);
         self.counters[Counter::Batches] += batches.len() as u64;
@@ -132,10 +152,21 @@ impl Writer {
     #[inline(never)]
     fn judge(&mut self, batches: &[Batch]) -> usize {
         let (lane, stamp) = (batches[0].source().lane, self.stamp());
-        let run =
-            batches.iter().take(Ledger::RUN).take_while(|it| it.source().lane == lane).count();
+        let run = batches
+            .iter()
+            .take(Ledger::RUN)
+            .take_while(|it| it.source().lane == lane)
+            .count();
         let time = self.clock.reading().time;
-        let Self { seat, ledger, counters, refusals, judged, fittings, .. } = self;
+        let Self {
+            seat,
+            ledger,
+            counters,
+            refusals,
+            judged,
+            fittings,
+            ..
+        } = self;
         judged.clear();
         ledger.judge(&batches[..run], stamp, &fittings.lanes, |entry| {
             let (source, verdict) = entry.answer().expect("it names a batch");
@@ -143,7 +174,9 @@ impl Writer {
                 .original()
                 .inspect(|original| seat.answer_extra(lane, source.position, original.0));
             judged.push((entry.encode(time), answer(source, verdict)));
-            count(counters, &entry, |why| refusals.record(why, &mut fittings.counters));
+            count(counters, &entry, |why| {
+                refusals.record(why, &mut fittings.counters)
+            });
         });
         seat.answer(lane, judged, |it| it.0, |it| it.1);
         run
@@ -152,8 +185,10 @@ impl Writer {
     fn publish_counters(&mut self) {
         let Ledger { streams, keys, .. } = &self.ledger;
         self.counters[Counter::Streams] = u64::from(streams.next_id().0 - 1);
-        (self.counters[Counter::LogRecords], self.counters[Counter::Keys]) =
-            (streams.records(), keys.live());
+        (
+            self.counters[Counter::LogRecords],
+            self.counters[Counter::Keys],
+        ) = (streams.records(), keys.live());
         self.counters.publish(&mut self.fittings.counters);
     }
 
@@ -174,19 +209,34 @@ fn count(counters: &mut Counters, entry: &Entry, refused: impl FnOnce(Refusal)) 
             Counter::Batches
         }
         Entry::Opened { .. } => Counter::SessionsOpened,
-        Entry::Refused { refusal: Refusal::Repeat(_), .. } => Counter::Deduplicated,
+        Entry::Refused {
+            refusal: Refusal::Repeat(_),
+            ..
+        } => Counter::Deduplicated,
         Entry::Answered {
             verdict: Verdict::Duplicate | Verdict::Pending | Verdict::Refused(Refusal::Repeat(_), _),
             ..
         } => Counter::Duplicates,
         Entry::Refused { refusal, .. }
-        | Entry::Answered { verdict: Verdict::Refused(refusal, _), .. } => {
+        | Entry::Answered {
+            verdict: Verdict::Refused(refusal, _),
+            ..
+        } => {
             refused(refusal);
             Counter::Refused
         }
-        Entry::Answered { verdict: Verdict::Returned(_), .. } => Counter::Returned,
-        Entry::Ended { cause: EndCause::Invalidated, .. } => Counter::Invalidated,
-        Entry::Ended { cause: EndCause::Banned, .. } => Counter::Banned,
+        Entry::Answered {
+            verdict: Verdict::Returned(_),
+            ..
+        } => Counter::Returned,
+        Entry::Ended {
+            cause: EndCause::Invalidated,
+            ..
+        } => Counter::Invalidated,
+        Entry::Ended {
+            cause: EndCause::Banned,
+            ..
+        } => Counter::Banned,
         Entry::Gap { first, last, .. } => {
             counters[Counter::Lost] += last.0 - first.0 + 1;
             Counter::Gaps
@@ -224,7 +274,8 @@ impl Effects for Writer {
         let words = entry.encode(self.clock.reading().time);
         match entry.answer() {
             Some((source, verdict)) => {
-                self.seat.answer(source.lane, &[()], |()| words, |()| answer(source, verdict));
+                self.seat
+                    .answer(source.lane, &[()], |()| words, |()| answer(source, verdict));
                 verdict
                     .original()
                     .inspect(|it| self.seat.answer_extra(source.lane, source.position, it.0));
@@ -235,12 +286,24 @@ impl Effects for Writer {
             self.refusals.record(why, &mut self.fittings.counters)
         });
         match entry {
-            Entry::Opened { open: Open { source, .. }, previous: last, .. }
-            | Entry::Answered { source, client_seq: last, verdict: Verdict::Taken(_), .. } => {
+            Entry::Opened {
+                open: Open { source, .. },
+                previous: last,
+                ..
+            }
+            | Entry::Answered {
+                source,
+                client_seq: last,
+                verdict: Verdict::Taken(_),
+                ..
+            } => {
                 self.seat.answer_extra(source.lane, source.position, last.0);
             }
             // Nobody is left to hear of these.
-            Entry::Ended { cause: EndCause::Closed | EndCause::Abandoned, .. } => {}
+            Entry::Ended {
+                cause: EndCause::Closed | EndCause::Abandoned,
+                ..
+            } => {}
             Entry::Gap { .. } | Entry::Ended { .. } => self.notice(Notice::Event(entry)),
             _ => {}
         }
@@ -264,8 +327,12 @@ impl Outlet for Writer {
             self.note_passing_time(now.tick);
         }
         // What a deposed writer has decided may never be in the log.
-        if let Some(enquiry) =
-            self.fittings.enquiries.pop().ok().filter(|_| !self.seat.is_deposed())
+        if let Some(enquiry) = self
+            .fittings
+            .enquiries
+            .pop()
+            .ok()
+            .filter(|_| !self.seat.is_deposed())
         {
             enquiry(&self.ledger.streams, GlobalSeq(self.seat.head()));
         }

@@ -35,24 +35,35 @@ pub fn backup(source: &Arc<dyn Disk>, destination: &Path) -> Result<Summary> {
     super::open(source)?;
     let directory = Directory::create(destination, 0o600)?;
     if let Some(name) = contents(&directory)?.first() {
-        return Err(Error::invalid(format!("{destination:?} is not empty: it has {name:?}"))
-            .with_help("a backup never overwrites; name a new directory"));
+        return Err(
+            Error::invalid(format!("{destination:?} is not empty: it has {name:?}"))
+                .with_help("a backup never overwrites; name a new directory"),
+        );
     }
     let (_lock, target): (_, Arc<dyn Disk>) = (directory.lock()?, Arc::new(directory));
     let attempt = || {
         copy(source, &*target).inspect_err(|_| {
-            contents(&*target).into_iter().flatten().for_each(|name| drop(target.discard(&name)));
+            contents(&*target)
+                .into_iter()
+                .flatten()
+                .for_each(|name| drop(target.discard(&name)));
         })
     };
     let mut attempts = std::iter::repeat_with(attempt).take(ATTEMPTS);
-    let is_overtaken =
-        |result: &Result<()>| result.as_ref().is_err_and(|it| it.code() == ErrorCode::Trimmed);
-    attempts.find(|result| !is_overtaken(result)).unwrap_or_else(|| Err(trimmed()))?;
+    let is_overtaken = |result: &Result<()>| {
+        result
+            .as_ref()
+            .is_err_and(|it| it.code() == ErrorCode::Trimmed)
+    };
+    attempts
+        .find(|result| !is_overtaken(result))
+        .unwrap_or_else(|| Err(trimmed()))?;
 
     let mut first_problem = None;
     let summary = verify(&target, |problem| _ = first_problem.get_or_insert(problem))?;
-    first_problem
-        .map_or(Ok(summary), |problem| Err(problem.within("the copy is complete, and has a flaw")))
+    first_problem.map_or(Ok(summary), |problem| {
+        Err(problem.within("the copy is complete, and has a flaw"))
+    })
 }
 
 fn copy(source: &Arc<dyn Disk>, target: &dyn Disk) -> Result<()> {
@@ -60,10 +71,15 @@ fn copy(source: &Arc<dyn Disk>, target: &dyn Disk) -> Result<()> {
     let snapshots = snapshot::FILES.map(|name| Snapshot::read(&**source, name).ok().flatten());
     let by_region =
         super::region_of(&super::open(source)?).map_or(0, |region| region.seat().durable());
-    let region = Locator::read(&**source).ok().flatten().and_then(|it| it.open().ok()?);
+    let region = Locator::read(&**source)
+        .ok()
+        .flatten()
+        .and_then(|it| it.open().ok()?);
     let in_committee = region.map_or(0, |region| region.seat().durable());
     let journal = super::open(source)?;
-    let Manifest { log, first, last, .. } = journal.manifest;
+    let Manifest {
+        log, first, last, ..
+    } = journal.manifest;
     let mut files = (first..=last).map(|number| {
         let path = source.path(&segment_name(number));
         File::open(&path).map_err(|error| match error.kind() {
@@ -71,7 +87,10 @@ fn copy(source: &Arc<dyn Disk>, target: &dyn Disk) -> Result<()> {
             _ => Error::file("read", &path)(error),
         })
     });
-    let mut opened = files.by_ref().take(OPEN_AHEAD).collect::<Result<VecDeque<_>>>()?;
+    let mut opened = files
+        .by_ref()
+        .take(OPEN_AHEAD)
+        .collect::<Result<VecDeque<_>>>()?;
     let tail = journal.tail(by_region)?;
     tail.damage().map_or_else(|| journal.sync_tail(), Err)?;
 
@@ -93,8 +112,17 @@ fn copy(source: &Arc<dyn Disk>, target: &dyn Disk) -> Result<()> {
         let from = opened.pop_front().expect("there is one for each number");
         let copy = || {
             target.open(&name, true)?;
-            let mut to = fs::OpenOptions::new().write(true).open(target.path(&name))?;
-            io::copy(&mut from.take(if number == last { tail.offset } else { u64::MAX }), &mut to)?;
+            let mut to = fs::OpenOptions::new()
+                .write(true)
+                .open(target.path(&name))?;
+            io::copy(
+                &mut from.take(if number == last {
+                    tail.offset
+                } else {
+                    u64::MAX
+                }),
+                &mut to,
+            )?;
             to.sync_data()
         };
         copy().map_err(write_failed(&target.path(&name)))?;
@@ -108,8 +136,10 @@ fn copy(source: &Arc<dyn Disk>, target: &dyn Disk) -> Result<()> {
     }
     // Last, so that a copy which was cut short cannot be taken for a shorter log.
     target.sync_names()?;
-    let committee_durable =
-        journal.manifest.committee_durable.map(|known| known.max(in_committee).min(tail.end.seq));
+    let committee_durable = journal
+        .manifest
+        .committee_durable
+        .map(|known| known.max(in_committee).min(tail.end.seq));
     Manifest {
         durable: tail.end,
         is_closed: true,

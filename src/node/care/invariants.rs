@@ -35,7 +35,11 @@ pub fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Result<(), St
 impl Invariants {
     /// Some entries are passed over.
     pub fn skip(&mut self) {
-        *self = Self { incarnation: self.incarnation, is_partial: true, ..Self::default() };
+        *self = Self {
+            incarnation: self.incarnation,
+            is_partial: true,
+            ..Self::default()
+        };
     }
 
     /// Checks the entry that ends at `point`. The payload is empty if it is damaged or void.
@@ -49,7 +53,9 @@ impl Invariants {
         require(earliest <= time_before_step, || {
             "the timestamps go back, and no entry records a correction".into()
         })?;
-        entry.answer().map_or(Ok(()), |(source, _)| self.name(source))?;
+        entry
+            .answer()
+            .map_or(Ok(()), |(source, _)| self.name(source))?;
         match *entry {
             Entry::Committed { batch, .. } => {
                 self.batch(&batch)?;
@@ -86,9 +92,10 @@ impl Invariants {
 
     fn name(&mut self, Source { lane, position }: Source) -> Result<(), String> {
         let slots = self.named.entry(lane).or_insert_with(|| vec![None; WINDOW]);
-        require(slots[position as usize % WINDOW].replace(position) != Some(position), || {
-            format!("header {position} of lane {lane} has an entry already")
-        })
+        require(
+            slots[position as usize % WINDOW].replace(position) != Some(position),
+            || format!("header {position} of lane {lane} has an entry already"),
+        )
     }
 
     fn session(&mut self, id: SessionId) -> Result<Option<&mut Session>, String> {
@@ -98,11 +105,22 @@ impl Invariants {
     }
 
     fn batch(&mut self, batch: &Batch) -> Result<(), String> {
-        self.settle(batch.session(), batch.client_seq().0, batch.client_seq().0, false)
+        self.settle(
+            batch.session(),
+            batch.client_seq().0,
+            batch.client_seq().0,
+            false,
+        )
     }
 
     fn settle(&mut self, id: SessionId, first: u64, last: u64, is_gap: bool) -> Result<(), String> {
-        let Some(Session { order, settled, has_ended, .. }) = self.session(id)? else {
+        let Some(Session {
+            order,
+            settled,
+            has_ended,
+            ..
+        }) = self.session(id)?
+        else {
             return Ok(());
         };
         require(!*has_ended, || format!("session {id} has ended"))?;
@@ -112,12 +130,17 @@ impl Invariants {
         if *order == Order::AtMostOnce {
             return Ok(());
         }
-        let below = settled.range(..=last).next_back().map(|(&start, &end)| (start, end));
+        let below = settled
+            .range(..=last)
+            .next_back()
+            .map(|(&start, &end)| (start, end));
         let reached = below.map_or(0, |(_, end)| end);
         require(reached < first, || {
             format!("batch {first} of session {id} has an outcome already")
         })?;
-        let start = below.filter(|_| reached + 1 == first).map_or(first, |(start, _)| start);
+        let start = below
+            .filter(|_| reached + 1 == first)
+            .map_or(first, |(start, _)| start);
         let end = settled.remove(&(last + 1)).unwrap_or(last);
         settled.insert(start, end);
         require(*order == Order::Unordered || reached + 1 == first, || {
@@ -138,7 +161,12 @@ mod tests {
     /// The first complaint about a session whose entries are numbers, `g` and a number, or `end`.
     fn complaint(order: Order, story: &str) -> Option<String> {
         let (session, lane) = (SessionId::new(0, 1), LaneId(0));
-        let terms = Terms { order, window: 9, window_bytes: 9, owner: None };
+        let terms = Terms {
+            order,
+            window: 9,
+            window_bytes: 9,
+            owner: None,
+        };
         let open = Open {
             source: Source { lane, position: 0 },
             bucket: 0,
@@ -158,23 +186,40 @@ mod tests {
             };
             let batch = Batch::decode(
                 lane,
-                Slot { position, payload_at: 0, len: 0, words: request.encode() },
+                Slot {
+                    position,
+                    payload_at: 0,
+                    len: 0,
+                    words: request.encode(),
+                },
             )
             .unwrap();
             match word.as_bytes()[0] {
-                b'e' => Entry::Ended { session, last: client_seq, cause: EndCause::Closed },
+                b'e' => Entry::Ended {
+                    session,
+                    last: client_seq,
+                    cause: EndCause::Closed,
+                },
                 b'g' => Entry::Gap {
                     session,
                     first: client_seq,
                     last: client_seq,
                     cause: GapCause::Timeout,
                 },
-                _ => Entry::Committed { batch, first: StreamSeq(1) },
+                _ => Entry::Committed {
+                    batch,
+                    first: StreamSeq(1),
+                },
             }
         });
         let mut invariants = Invariants::default();
-        let mut entries =
-            [Entry::Opened { open, session, previous: ClientSeq(0) }].into_iter().chain(entries);
+        let mut entries = [Entry::Opened {
+            open,
+            session,
+            previous: ClientSeq(0),
+        }]
+        .into_iter()
+        .chain(entries);
         entries.find_map(|entry| invariants.check(&entry, Point::default(), &[]).err())
     }
 
@@ -193,9 +238,9 @@ mod tests {
             (Order::Unordered, "3 1 2 3", Some("has an outcome already")),
         ] {
             let found = complaint(order, story);
-            let agrees = found
-                .as_ref()
-                .map_or(expected.is_none(), |it| expected.is_some_and(|text| it.contains(text)));
+            let agrees = found.as_ref().map_or(expected.is_none(), |it| {
+                expected.is_some_and(|text| it.contains(text))
+            });
             assert!(agrees, "{order:?} {story}: {found:?}");
         }
     }

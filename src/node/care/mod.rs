@@ -40,7 +40,9 @@ fn damage<T>(result: Result<T>) -> Result<Result<T>> {
 
 /// The journal's region, if it has one to itself and that can be found.
 fn region_of(journal: &Journal) -> Option<Region> {
-    let locator = Locator::read(journal.disk()).ok()?.filter(|it| it.seating.is_none())?;
+    let locator = Locator::read(journal.disk())
+        .ok()?
+        .filter(|it| it.seating.is_none())?;
     locator
         .open()
         .ok()?
@@ -55,8 +57,9 @@ fn vouched(journal: &Journal, by_region: u64) -> Result<u64> {
 
 /// Where the snapshots say that their segments start.
 fn landmarks(journal: &Journal) -> Vec<(u64, Point)> {
-    let copies =
-        snapshot::FILES.iter().filter_map(|name| Snapshot::read(journal.disk(), name).ok()?);
+    let copies = snapshot::FILES
+        .iter()
+        .filter_map(|name| Snapshot::read(journal.disk(), name).ok()?);
     copies
         .filter(|it| it.at.log == journal.manifest.log)
         .map(|it| (it.at.segment, it.at.point))

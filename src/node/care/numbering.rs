@@ -36,9 +36,15 @@ pub struct Numbering {
 
 impl Default for Numbering {
     fn default() -> Self {
-        let default = Stream { last: Some(0), is_private: Some(false), ..Stream::default() };
-        let (streams, names) =
-            ([(StreamId::DEFAULT, default)].into(), [StreamId::DEFAULT_NAME.into()].into());
+        let default = Stream {
+            last: Some(0),
+            is_private: Some(false),
+            ..Stream::default()
+        };
+        let (streams, names) = (
+            [(StreamId::DEFAULT, default)].into(),
+            [StreamId::DEFAULT_NAME.into()].into(),
+        );
         Self {
             streams,
             names,
@@ -65,12 +71,22 @@ impl Numbering {
     /// Checks the entry `seq`. The payload is empty if it is damaged or void.
     pub fn check(&mut self, entry: &Entry, seq: u64, payload: &[u8]) -> Result<(), String> {
         match *entry {
-            Entry::Committed { batch, first } => {
-                self.commit(&batch, Original { entry: GlobalSeq(seq), first }, payload)
-            }
-            Entry::Refused { batch, refusal: Refusal::Repeat(original) } => {
-                let found =
-                    self.keyed.binary_search_by_key(&original.entry, |(it, _)| it.entry).ok();
+            Entry::Committed { batch, first } => self.commit(
+                &batch,
+                Original {
+                    entry: GlobalSeq(seq),
+                    first,
+                },
+                payload,
+            ),
+            Entry::Refused {
+                batch,
+                refusal: Refusal::Repeat(original),
+            } => {
+                let found = self
+                    .keyed
+                    .binary_search_by_key(&original.entry, |(it, _)| it.entry)
+                    .ok();
                 let is_true = found.map_or(original.entry <= self.keyed_after, |at| {
                     self.keyed[at] == (original, batch.stream())
                 });
@@ -81,7 +97,10 @@ impl Numbering {
                     )
                 })
             }
-            Entry::Refused { batch, refusal: Refusal::Mismatch(StreamSeq(said)) } => {
+            Entry::Refused {
+                batch,
+                refusal: Refusal::Mismatch(StreamSeq(said)),
+            } => {
                 let last = self.stream(batch.stream())?.last.unwrap_or(said);
                 require(said == last, || {
                     format!("its stream is said to end with record {said}, and ends with {last}")
@@ -117,7 +136,9 @@ impl Numbering {
     }
 
     fn stream(&mut self, id: StreamId) -> Result<&mut Stream, String> {
-        require(self.next.is_none_or(|next| id < next), || format!("there is no stream {}", id.0))?;
+        require(self.next.is_none_or(|next| id < next), || {
+            format!("there is no stream {}", id.0)
+        })?;
         Ok(self.streams.entry(id).or_default())
     }
 
@@ -125,46 +146,69 @@ impl Numbering {
         if batch.has(Batch::KEY) {
             self.keyed.push_back((place, batch.stream()));
         }
-        if let Some((forgotten, _)) =
-            (self.keyed.len() > KEYED).then(|| self.keyed.pop_front()).flatten()
+        if let Some((forgotten, _)) = (self.keyed.len() > KEYED)
+            .then(|| self.keyed.pop_front())
+            .flatten()
         {
             self.keyed_after = self.keyed_after.max(forgotten.entry);
         }
         let (stream, first) = (self.stream(batch.stream())?, place.first.0);
         let last = (first + u64::from(batch.records())).saturating_sub(1);
-        let (before, reached) =
-            (stream.last.replace(last), std::mem::replace(&mut stream.at_least, last));
-        require(first > reached && before.is_none_or(|it| it + 1 == first), || {
-            format!("its records begin with {first}, and {} is next", reached + 1)
-        })?;
+        let (before, reached) = (
+            stream.last.replace(last),
+            std::mem::replace(&mut stream.at_least, last),
+        );
+        require(
+            first > reached && before.is_none_or(|it| it + 1 == first),
+            || {
+                format!(
+                    "its records begin with {first}, and {} is next",
+                    reached + 1
+                )
+            },
+        )?;
         let Some((contents, Conditions { expect, key })) =
             Contents::parse(batch.flags(), payload).zip(Conditions::parse(batch.flags(), payload))
         else {
             return Ok(());
         };
-        let is_member =
-            stream.members.get(contents.actor).copied().unwrap_or(!stream.has_every_member);
+        let is_member = stream
+            .members
+            .get(contents.actor)
+            .copied()
+            .unwrap_or(!stream.has_every_member);
         require(is_member || stream.is_private != Some(true), || {
             format!("{:?} is not a member of its stream", contents.actor)
         })?;
-        require(expect.is_none_or(|last| last.0.checked_add(1) == Some(first)), || {
-            format!("it expected another record than {}", first - 1)
-        })?;
-        require(key.is_none_or(|(_, it)| it == Fingerprint::of(contents.records.0, expect)), || {
-            "its fingerprint is not that of its records".into()
-        })
+        require(
+            expect.is_none_or(|last| last.0.checked_add(1) == Some(first)),
+            || format!("it expected another record than {}", first - 1),
+        )?;
+        require(
+            key.is_none_or(|(_, it)| it == Fingerprint::of(contents.records.0, expect)),
+            || "its fingerprint is not that of its records".into(),
+        )
     }
 
     fn change(
         &mut self,
-        Change { kind, stream: id, .. }: Change,
+        Change {
+            kind, stream: id, ..
+        }: Change,
         text: &[u8],
     ) -> Result<(), String> {
         if kind.creates() {
-            let is_new = self.next.replace(StreamId(id.0 + 1)).is_none_or(|next| next == id);
+            let is_new = self
+                .next
+                .replace(StreamId(id.0 + 1))
+                .is_none_or(|next| next == id);
             let is_private = Some(kind == ChangeKind::CreatePrivate);
-            let stream =
-                Stream { last: Some(0), is_private, has_every_member: true, ..Stream::default() };
+            let stream = Stream {
+                last: Some(0),
+                is_private,
+                has_every_member: true,
+                ..Stream::default()
+            };
             require(self.streams.insert(id, stream).is_none() && is_new, || {
                 format!("stream {} is not the next", id.0)
             })?;
@@ -175,9 +219,15 @@ impl Numbering {
         let stream = self.stream(id)?;
         match str::from_utf8(text).unwrap_or_default() {
             "" => (stream.members, stream.has_every_member) = Default::default(),
-            actor => _ = stream.members.insert(actor.into(), kind == ChangeKind::Grant),
+            actor => {
+                _ = stream
+                    .members
+                    .insert(actor.into(), kind == ChangeKind::Grant)
+            }
         }
-        require(stream.is_private != Some(false), || format!("stream {} is not private", id.0))
+        require(stream.is_private != Some(false), || {
+            format!("stream {} is not private", id.0)
+        })
     }
 }
 
@@ -192,14 +242,35 @@ mod tests {
     fn batch(stream: u32, flags: u8, expect: u64) -> (Batch, Vec<u8>) {
         let mut payload = [Origin::new(None, "user:a").unwrap().as_bytes(), b"\x01x"].concat();
         let framed = payload.len() - 2;
-        payload.extend(expect.to_le_bytes().into_iter().filter(|_| flags & Batch::EXPECT != 0));
+        payload.extend(
+            expect
+                .to_le_bytes()
+                .into_iter()
+                .filter(|_| flags & Batch::EXPECT != 0),
+        );
         payload.resize(payload.len() + Conditions::len(flags & Batch::KEY), 7);
         Conditions::seal(flags, &mut payload[framed..]);
         let (session, client_seq, stream) = (SessionId(0), ClientSeq(1), StreamId(stream));
-        let words =
-            Request::Batch { session, client_seq, crc: 0, records: 1, stream, flags }.encode();
+        let words = Request::Batch {
+            session,
+            client_seq,
+            crc: 0,
+            records: 1,
+            stream,
+            flags,
+        }
+        .encode();
         (
-            Batch::decode(LaneId(0), Slot { position: 0, payload_at: 0, len: 1, words }).unwrap(),
+            Batch::decode(
+                LaneId(0),
+                Slot {
+                    position: 0,
+                    payload_at: 0,
+                    len: 1,
+                    words,
+                },
+            )
+            .unwrap(),
             payload,
         )
     }
@@ -211,8 +282,14 @@ mod tests {
             let [verb, stream, number] = step.split(' ').collect::<Vec<_>>()[..] else {
                 panic!("{step}")
             };
-            let (id, first) = (stream.parse().unwrap(), StreamSeq(number.parse().unwrap_or(0)));
-            let source = Source { lane: LaneId(0), position: 0 };
+            let (id, first) = (
+                stream.parse().unwrap(),
+                StreamSeq(number.parse().unwrap_or(0)),
+            );
+            let source = Source {
+                lane: LaneId(0),
+                position: 0,
+            };
             let change = |kind| {
                 (
                     Entry::Changed(Change {
@@ -234,9 +311,18 @@ mod tests {
                 "append" => commit(batch(id, 0, 0)),
                 "keyed" => commit(batch(id, Batch::KEY, 0)),
                 "expecting-0" => commit(batch(id, Batch::EXPECT, 0)),
-                "repeat-1" => refuse(Refusal::Repeat(Original { entry: GlobalSeq(1), first })),
+                "repeat-1" => refuse(Refusal::Repeat(Original {
+                    entry: GlobalSeq(1),
+                    first,
+                })),
                 "mismatch" => refuse(Refusal::Mismatch(first)),
-                _ => (Entry::Hole { entries: 1, records: first.0 }, Vec::new()),
+                _ => (
+                    Entry::Hole {
+                        entries: 1,
+                        records: first.0,
+                    },
+                    Vec::new(),
+                ),
             };
             numbering.check(&entry, seq, &payload).err()
         })
@@ -245,7 +331,10 @@ mod tests {
     #[test]
     fn each_broken_rule_is_named() {
         for (story, expected) in [
-            ("public 1 a, append 1 1, append 0 1, append 1 2, mismatch 1 2", None),
+            (
+                "public 1 a, append 1 1, append 0 1, append 1 2, mismatch 1 2",
+                None,
+            ),
             ("append 1 1", Some("no stream 1")),
             ("append 0 0", Some("1 is next")),
             ("append 0 1, append 0 1", Some("2 is next")),
@@ -255,8 +344,14 @@ mod tests {
             ("public 2 a", Some("not the next")),
             ("public 1 a, public 2 a", Some("a name out again")),
             ("private 1 a, grant 1 user:a, append 1 1", None),
-            ("private 1 a, grant 1 user:b, append 1 1", Some("not a member")),
-            ("private 1 a, grant 1 user:a, revoke 1 user:a, append 1 1", Some("not a member")),
+            (
+                "private 1 a, grant 1 user:b, append 1 1",
+                Some("not a member"),
+            ),
+            (
+                "private 1 a, grant 1 user:a, revoke 1 user:a, append 1 1",
+                Some("not a member"),
+            ),
             ("grant 0 user:a", Some("not private")),
             ("expecting-0 0 1, expecting-0 0 2", Some("expected another")),
             ("append 0 1, mismatch 0 2", Some("ends with 1")),
@@ -265,9 +360,9 @@ mod tests {
             ("append 0 1, repeat-1 0 1", Some("no keyed batch")),
         ] {
             let found = complaint(story);
-            let agrees = found
-                .as_ref()
-                .map_or(expected.is_none(), |it| expected.is_some_and(|text| it.contains(text)));
+            let agrees = found.as_ref().map_or(expected.is_none(), |it| {
+                expected.is_some_and(|text| it.contains(text))
+            });
             assert!(agrees, "{story}: {found:?}");
         }
     }
@@ -275,7 +370,16 @@ mod tests {
     #[test]
     fn snapshot_must_count_what_the_log_does() {
         let (mut numbering, (batch, payload)) = (Numbering::default(), batch(0, 0, 0));
-        numbering.check(&Entry::Committed { batch, first: StreamSeq(1) }, 1, &payload).unwrap();
+        numbering
+            .check(
+                &Entry::Committed {
+                    batch,
+                    first: StreamSeq(1),
+                },
+                1,
+                &payload,
+            )
+            .unwrap();
         assert_eq!(
             [0, 1, 2].map(|count| numbering.compare(&Streams::lone(count)).is_ok()),
             [false, true, false]

@@ -82,7 +82,10 @@ fn describe_void(words: &Words, from: Point, to: Point) -> String {
             )
         }
         Some(Entry::Changed(change)) if change.kind == ChangeKind::Revoke => {
-            format!("one revocation (entry {}). In its stream, {MEMBERS_SUSPENDED}", to.seq)
+            format!(
+                "one revocation (entry {}). In its stream, {MEMBERS_SUSPENDED}",
+                to.seq
+            )
         }
         Some(Entry::Changed(_)) => format!("one grant (entry {}), which may be undone", to.seq),
         Some(Entry::Opened { session, .. }) => {
@@ -96,7 +99,11 @@ fn describe_void(words: &Words, from: Point, to: Point) -> String {
                 0 => String::new(),
                 id => format!(" of the stream in row {} of `stream list`", id + 1),
             };
-            let key = if batch.has(Batch::KEY) { ", and perhaps its idempotency key" } else { "" };
+            let key = if batch.has(Batch::KEY) {
+                ", and perhaps its idempotency key"
+            } else {
+                ""
+            };
             format!(
                 "the bytes of {}{stream} (entry {}){key}",
                 first.describe(batch.records()),
@@ -111,13 +118,23 @@ fn describe_void(words: &Words, from: Point, to: Point) -> String {
 /// release has left it, its last batch.
 fn end_of(region: &Region, known: Point) -> Point {
     let (goi, mut words) = (region.seat().goi(), [[0; 8]]);
-    let records = known.records.max(Counters::of(&region.seat())[Counter::LogRecords]);
-    let mut end = Point { seq: goi.head(), records, ..known };
+    let records = known
+        .records
+        .max(Counters::of(&region.seat())[Counter::LogRecords]);
+    let mut end = Point {
+        seq: goi.head(),
+        records,
+        ..known
+    };
     for position in (goi.oldest()..goi.head()).rev() {
-        goi.copy(position, &mut words).expect("no server is running");
+        goi.copy(position, &mut words)
+            .expect("no server is running");
         end.time = end.time.max(LogTime(words[0][7]));
         if let Some((batch, first)) = Entry::committed(&words[0]) {
-            return Point { records: records.max(first.last_of(batch.records()).0), ..end };
+            return Point {
+                records: records.max(first.last_of(batch.records()).0),
+                ..end
+            };
         }
     }
     end
@@ -128,7 +145,9 @@ impl Repair {
     /// fellows, whose journals it would no longer equal.
     pub fn plan(dir: &Path, without: &[String]) -> Result<Self> {
         let directory = Directory::open(dir).map_err(Error::file("open", dir))?;
-        let model = Manifest::segments_in(&directory)?.first().map(|&number| segment_name(number));
+        let model = Manifest::segments_in(&directory)?
+            .first()
+            .map(|&number| segment_name(number));
         // Taking the lock creates a file, which a directory that is no log's must not get.
         if model.is_none() && !directory.short_path(Manifest::FILE).exists() {
             return Err(super::no_journal(&directory));
@@ -146,17 +165,23 @@ impl Repair {
             Err(flaw) => {
                 let manifest = Manifest::guess(&*disk)?.ok_or_else(|| flaw.clone())?;
                 (flaws, files) = (vec![flaw], vec![Manifest::FILE]);
-                let reached =
-                    super::landmarks(&Journal::with(&disk, manifest)).into_iter().map(|it| it.0);
+                let reached = super::landmarks(&Journal::with(&disk, manifest))
+                    .into_iter()
+                    .map(|it| it.0);
                 Journal::with(
                     &disk,
-                    Manifest { last: reached.fold(manifest.last, u64::max), ..manifest },
+                    Manifest {
+                        last: reached.fold(manifest.last, u64::max),
+                        ..manifest
+                    },
                 )
             }
         };
         let region = super::region_of(&journal);
-        let vouched =
-            super::vouched(&journal, region.as_ref().map_or(0, |it| it.seat().durable()))?;
+        let vouched = super::vouched(
+            &journal,
+            region.as_ref().map_or(0, |it| it.seat().durable()),
+        )?;
         let (losses, segments, start, readable, end, has_hole, ends_in_flaw) = Default::default();
         let mut repair = Self {
             flaws,
@@ -185,7 +210,10 @@ impl Repair {
         }
         let damaged = locator.as_ref().filter(|_| repair.is_needed());
         home::require_leave(damaged, without, &[]).map_err(|error| {
-            error.with_help(format!("{}; if none has, name them all in --without", home::RECOPY))
+            error.with_help(format!(
+                "{}; if none has, name them all in --without",
+                home::RECOPY
+            ))
         })?;
         Ok(repair)
     }
@@ -212,8 +240,11 @@ impl Repair {
                         ..point
                     };
                     first.get_or_insert(before);
-                    self.losses
-                        .extend(payload.is_none().then(|| describe_void(words, before, point)));
+                    self.losses.extend(
+                        payload
+                            .is_none()
+                            .then(|| describe_void(words, before, point)),
+                    );
                 }
                 Finding::Flaw(flaw) => {
                     self.flaws.push(flaw);
@@ -234,9 +265,15 @@ impl Repair {
         })?;
         self.start = first.unwrap_or(journal.manifest.durable);
         if starts[0].1.is_none() {
-            self.losses
-                .push(format!("whatever retention has kept before entry {}", self.start.seq + 1));
-            self.readable = if first.is_some() { self.readable } else { self.start };
+            self.losses.push(format!(
+                "whatever retention has kept before entry {}",
+                self.start.seq + 1
+            ));
+            self.readable = if first.is_some() {
+                self.readable
+            } else {
+                self.start
+            };
         }
         Ok(starts)
     }
@@ -244,19 +281,32 @@ impl Repair {
     /// A hole at the end takes every number that is known to have been given out. After any hole the
     /// region is given up, since its clients may rely on what was in that.
     fn plan_end(&mut self, region: Option<&Region>) {
-        let Manifest { last, durable, is_closed, .. } = self.journal.manifest;
+        let Manifest {
+            last,
+            durable,
+            is_closed,
+            ..
+        } = self.journal.manifest;
         let is_unbounded = region.is_none() && self.files.contains(&Manifest::FILE);
         let may_be_short = self.readable.seq < self.vouched || self.ends_in_flaw || is_unbounded;
         (self.end, self.has_hole) = (self.readable, self.has_hole || may_be_short);
         if !self.has_hole {
             return;
         }
-        let known = if durable.seq > self.readable.seq { durable } else { self.readable };
+        let known = if durable.seq > self.readable.seq {
+            durable
+        } else {
+            self.readable
+        };
         let known = region.map_or(known, |region| end_of(region, known));
         if known.seq.max(self.vouched) > self.readable.seq {
-            self.end = Point { seq: known.seq.max(self.vouched), ..known };
+            self.end = Point {
+                seq: known.seq.max(self.vouched),
+                ..known
+            };
             self.segments.insert(last);
-            self.losses.push(describe(self.readable, self.end) + ", at the end of the log");
+            self.losses
+                .push(describe(self.readable, self.end) + ", at the end of the log");
         }
         if may_be_short && region.is_none() && !is_closed {
             self.losses.push(format!(
@@ -268,14 +318,18 @@ impl Repair {
             self.segments.insert(last);
         }
         self.losses.push("the sessions of any publishers that still wait for a server, and any checkpoints and cursor changes in those entries".into());
-        self.losses.push(format!("any changes to tokens in those entries, so {TOKENS_SUSPENDED}"));
+        self.losses.push(format!(
+            "any changes to tokens in those entries, so {TOKENS_SUSPENDED}"
+        ));
         if self.journal.manifest.has_streams {
             self.losses.push(
                 "any streams, grants, revocations and keys in those entries. Their records are counted here across all \
                  streams, and each stream that has no later record skips that many numbers"
                     .into(),
             );
-            self.losses.push(format!("the certainty of who is a member, so {MEMBERS_SUSPENDED}"));
+            self.losses.push(format!(
+                "the certainty of who is a member, so {MEMBERS_SUSPENDED}"
+            ));
             self.losses.push(STALE_HANDLES.into());
         }
     }
@@ -291,7 +345,9 @@ impl Repair {
                 Ok(None) => {}
                 Ok(Some(copy)) if fits(&copy) => {
                     is_rebuildable = true;
-                    copy.shelves.into_iter().try_for_each(|shelf| self.plan_shelf(shelf))?;
+                    copy.shelves
+                        .into_iter()
+                        .try_for_each(|shelf| self.plan_shelf(shelf))?;
                 }
                 unusable => {
                     self.flaws.extend(unusable.err());
@@ -308,7 +364,8 @@ impl Repair {
             ));
             self.loses_streams = self.journal.manifest.has_streams;
             if self.loses_streams && !self.has_hole {
-                self.losses.extend([STALE_HANDLES.into(), LEFT_REGION.into()]);
+                self.losses
+                    .extend([STALE_HANDLES.into(), LEFT_REGION.into()]);
             }
         }
         Ok(())
@@ -347,13 +404,18 @@ impl Repair {
         let keeper = Directory::create(&aside, 0o600)?;
         let segments: Vec<_> = self.segments.iter().copied().map(segment_name).collect();
         let shelves: Vec<_> = self.shelves.iter().flat_map(Shelf::files).collect();
-        for name in
-            segments.iter().chain(&shelves).map(String::as_str).chain(self.files.iter().copied())
+        for name in segments
+            .iter()
+            .chain(&shelves)
+            .map(String::as_str)
+            .chain(self.files.iter().copied())
         {
             let (from, to) = (disk.path(name), aside.join(name));
             if from.exists() && !to.exists() {
                 let copy = |_| fs::copy(&from, &to).and_then(|_| fs::File::open(&to)?.sync_all());
-                fs::hard_link(&from, &to).or_else(copy).map_err(write_failed(&to))?;
+                fs::hard_link(&from, &to)
+                    .or_else(copy)
+                    .map_err(write_failed(&to))?;
             }
         }
         <dyn Disk>::sync_names(&keeper)?;
@@ -364,7 +426,9 @@ impl Repair {
             .map(String::as_str)
             .chain([Index::FILE])
             .try_for_each(|name| disk.discard(name))?;
-        self.shelves.iter().try_for_each(|shelf| shelf.write(disk, &[]))?;
+        self.shelves
+            .iter()
+            .try_for_each(|shelf| shelf.write(disk, &[]))?;
 
         // First, since the region may be all else that knows where the log ended.
         if !self.segments.contains(&manifest.last) {
@@ -378,8 +442,15 @@ impl Repair {
             tail.make_durable(disk)?;
         }
         // A repaired journal is no longer a member's.
-        let manifest = Manifest { committee_durable: None, ..manifest };
-        Manifest { durable: self.end, ..manifest }.write(disk)?;
+        let manifest = Manifest {
+            committee_durable: None,
+            ..manifest
+        };
+        Manifest {
+            durable: self.end,
+            ..manifest
+        }
+        .write(disk)?;
         if self.has_hole
             || self.loses_streams
             || !matches!(Locator::read(disk), Ok(Some(it)) if it.seating.is_none())
@@ -394,21 +465,31 @@ impl Repair {
             .iter()
             .filter(|name| snapshot::FILES.contains(name))
             .try_for_each(|name| disk.discard(name))?;
-        Manifest { durable: self.end, is_closed: manifest.is_closed || self.has_hole, ..manifest }
-            .write(disk)?;
+        Manifest {
+            durable: self.end,
+            is_closed: manifest.is_closed || self.has_hole,
+            ..manifest
+        }
+        .write(disk)?;
         disk.sync_names()?;
         let journal = super::open(&self.disk)?;
         if manifest.first > 1 && snapshot::FILES.iter().all(|name| !disk.path(name).exists()) {
-            Snapshot::blank(manifest.log, manifest.first, journal.start_of(manifest.first)?)
-                .write(disk)?;
+            Snapshot::blank(
+                manifest.log,
+                manifest.first,
+                journal.start_of(manifest.first)?,
+            )
+            .write(disk)?;
         }
         Ok(aside)
     }
 
     fn write_drafts(&self) -> Result<()> {
         let mut draft: Option<Draft> = None;
-        self.journal.survey(self.vouched, &super::landmarks(&self.journal), |finding| {
-            match (finding, &mut draft) {
+        self.journal.survey(
+            self.vouched,
+            &super::landmarks(&self.journal),
+            |finding| match (finding, &mut draft) {
                 (Finding::Segment(number, start), draft) => {
                     draft.take().map_or(Ok(()), Draft::finish)?;
                     if self.segments.contains(&number) {
@@ -428,8 +509,8 @@ impl Repair {
                 (Finding::Entry(words, _, payload), Some(draft)) => draft.push(*words, payload),
                 (Finding::Lost(from, to), Some(draft)) => draft.push_hole(from, to),
                 _ => Ok(()),
-            }
-        })?;
+            },
+        )?;
         if let Some(draft) = draft.as_mut().filter(|_| self.end != self.readable) {
             draft.push_hole(self.readable, self.end)?;
         }
@@ -444,7 +525,10 @@ impl Repair {
         let last = before.map_or(0, |it| it.identity().incarnation);
         let incarnation =
             incarnation_after(last, SystemTime::now().into(), home::random_id()? as u64) + 1;
-        let identity = Identity { log: self.journal.manifest.log, incarnation };
+        let identity = Identity {
+            log: self.journal.manifest.log,
+            incarnation,
+        };
         Locator::new(&*self.disk, identity, Some(0), None)?.write(&*self.disk)
     }
 }

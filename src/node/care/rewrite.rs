@@ -53,7 +53,10 @@ impl Draft {
     }
 
     pub fn push_hole(&mut self, from: Point, to: Point) -> Result<()> {
-        let hole = Entry::Hole { entries: to.seq - from.seq, records: to.records - from.records };
+        let hole = Entry::Hole {
+            entries: to.seq - from.seq,
+            records: to.records - from.records,
+        };
         self.push(hole.encode(to.time), Some(&[]))
     }
 
@@ -67,14 +70,18 @@ impl Draft {
         while !entries.is_empty() {
             let pushed = self.group.push(entries, usize::MAX, |_, bytes| {
                 bytes.copy_from_slice(
-                    payloads.split_off(..bytes.len()).expect("each was pushed whole"),
+                    payloads
+                        .split_off(..bytes.len())
+                        .expect("each was pushed whole"),
                 );
                 Filled::Intact
             });
             entries = &entries[pushed..];
         }
         self.group.seal(self.marker, self.offset);
-        self.file.write(self.offset, self.group.bytes()).map_err(write_failed(&self.path))?;
+        self.file
+            .write(self.offset, self.group.bytes())
+            .map_err(write_failed(&self.path))?;
         self.offset += self.group.bytes().len() as u64;
         self.group.begin(self.group.end(), self.offset);
         self.entries.clear();

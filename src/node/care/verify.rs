@@ -47,7 +47,9 @@ pub fn verify(disk: &Arc<dyn Disk>, mut report: impl FnMut(Error)) -> Result<Sum
     };
     let (mut path, mut reached, mut is_explained) =
         (disk.location().to_owned(), Point::default(), false);
-    let first = journal.start_of(journal.manifest.first).map_or(0, |start| start.seq);
+    let first = journal
+        .start_of(journal.manifest.first)
+        .map_or(0, |start| start.seq);
     let (mut is_sound, mut numbering) = (true, Numbering::default());
     let snapshots =
         snapshot::FILES.map(|name| Some((name, Snapshot::read_for(&journal, name).ok()??)));
@@ -76,8 +78,11 @@ pub fn verify(disk: &Arc<dyn Disk>, mut report: impl FnMut(Error)) -> Result<Sum
                 }
                 (summary.entries, summary.records) =
                     (summary.entries + entries, summary.records + records);
-                summary.void_records +=
-                    if payload.is_some_and(<[u8]>::is_empty) { records } else { 0 };
+                summary.void_records += if payload.is_some_and(<[u8]>::is_empty) {
+                    records
+                } else {
+                    0
+                };
                 is_explained = false;
                 if point.seq % 1024 == 0 || payload.is_some_and(|it| it.len() > 4096) {
                     progress::report(
@@ -114,24 +119,38 @@ pub fn verify(disk: &Arc<dyn Disk>, mut report: impl FnMut(Error)) -> Result<Sum
     if end.seq < vouched && !is_explained {
         report(ends_early(&path, end.seq, vouched));
     }
-    super::damage(Locator::read(&**disk))?.err().into_iter().for_each(&mut report);
+    super::damage(Locator::read(&**disk))?
+        .err()
+        .into_iter()
+        .for_each(&mut report);
     if let Err(flaw) = super::damage(TimelineIndex::read(&**disk))? {
         report(flaw);
     }
     // Whether a snapshot fits a damaged journal says nothing more.
     if is_sound {
         snapshot_problems(disk)?.into_iter().for_each(&mut report);
-        settled(|| check_shelves(disk))?.into_iter().for_each(&mut report);
+        settled(|| check_shelves(disk))?
+            .into_iter()
+            .for_each(&mut report);
         let flaw = settled(|| check_index(disk))?;
         flaw.into_iter().for_each(|flaw| {
-            report(flaw.and_so("the next start rebuilds the index").with_help("restart the server"))
+            report(
+                flaw.and_so("the next start rebuilds the index")
+                    .with_help("restart the server"),
+            )
         });
     }
-    Ok(Summary { last_global_seq: end.seq, problems, ..summary })
+    Ok(Summary {
+        last_global_seq: end.seq,
+        problems,
+        ..summary
+    })
 }
 
 fn ends_early(path: &std::path::Path, last: u64, due: u64) -> Error {
-    damaged(format!("{path:?} ends after entry {last}, and entries up to {due} were on disk"))
+    damaged(format!(
+        "{path:?} ends after entry {last}, and entries up to {due} were on disk"
+    ))
 }
 
 fn snapshot_problems(disk: &Arc<dyn Disk>) -> Result<Vec<Error>> {
@@ -141,12 +160,17 @@ fn snapshot_problems(disk: &Arc<dyn Disk>) -> Result<Vec<Error>> {
             || super::open(disk).and_then(|journal: Journal| Snapshot::read_for(&journal, name));
         super::damage(attempt().or_else(|_| attempt()).map(|copy| copy.is_some()))
     };
-    let copies = snapshot::FILES.into_iter().map(read).collect::<Result<Vec<_>>>()?;
+    let copies = snapshot::FILES
+        .into_iter()
+        .map(read)
+        .collect::<Result<Vec<_>>>()?;
     let is_rebuildable =
         copies.iter().any(|it| matches!(it, Ok(true))) || super::open(disk)?.manifest.first == 1;
     let problems = copies.into_iter().filter_map(Result::err);
     Ok(match is_rebuildable {
-        true => problems.map(|error| error.and_so("the next start rebuilds it")).collect(),
+        true => problems
+            .map(|error| error.and_so("the next start rebuilds it"))
+            .collect(),
         false => problems.chain([snapshot::lost(&**disk)]).collect(),
     })
 }
@@ -157,18 +181,30 @@ fn settled(check: impl Fn() -> Result<()>) -> Result<Option<Error>> {
 }
 
 fn check_shelves(disk: &Arc<dyn Disk>) -> Result<()> {
-    let copies = snapshot::FILES.iter().filter_map(|name| Snapshot::read(&**disk, name).ok()?);
-    let shelves = copies.max_by_key(|it| it.at.segment).map(|it| it.shelves).unwrap_or_default();
+    let copies = snapshot::FILES
+        .iter()
+        .filter_map(|name| Snapshot::read(&**disk, name).ok()?);
+    let shelves = copies
+        .max_by_key(|it| it.at.segment)
+        .map(|it| it.shelves)
+        .unwrap_or_default();
     shelves.iter().try_for_each(|shelf| {
-        shelf.read(&**disk)?.1.map_or(Ok(()), |flaw| Err(flaw.and_so("the next start mends it")))
+        shelf
+            .read(&**disk)?
+            .1
+            .map_or(Ok(()), |flaw| Err(flaw.and_so("the next start mends it")))
     })
 }
 
 fn check_index(disk: &Arc<dyn Disk>) -> Result<()> {
-    let runs = Index::read(&super::open(disk)?, u64::MAX)?.unwrap_or_default().runs;
+    let runs = Index::read(&super::open(disk)?, u64::MAX)?
+        .unwrap_or_default()
+        .runs;
     // All at once, since an open file outlives the merge that replaces it.
-    let readers =
-        runs.into_iter().map(|run| RunReader::open(&**disk, run)).collect::<Result<Vec<_>>>()?;
+    let readers = runs
+        .into_iter()
+        .map(|run| RunReader::open(&**disk, run))
+        .collect::<Result<Vec<_>>>()?;
     readers.into_iter().try_for_each(|mut reader| {
         (0..reader.run().rows).try_for_each(|at| reader.row(at).map(drop))
     })

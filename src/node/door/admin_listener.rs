@@ -23,7 +23,10 @@ impl AdminListener {
     pub fn accept(&self) -> io::Result<CloseOnFork<UnixStream>> {
         let listener = self.0.get()?;
         // Forks wait for `CloseOnFork::open`, so the thread must not block in there.
-        poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE)?;
+        poll(
+            &mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)],
+            PollTimeout::NONE,
+        )?;
         CloseOnFork::open(|| listener.accept().map(|(socket, _)| socket))
     }
 

@@ -42,7 +42,12 @@ impl Door {
             fs::set_permissions(&socket, Permissions::from_mode(mode)).map_err(write_failed(&shown))
         })?;
         let listener = listener.expect("the socket has been bound");
-        Ok(Self { directory, for_clients, listener, _lock: lock })
+        Ok(Self {
+            directory,
+            for_clients,
+            listener,
+            _lock: lock,
+        })
     }
 }
 

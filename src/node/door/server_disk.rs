@@ -76,7 +76,14 @@ impl ServerDisk {
         } else {
             MetadataReserve::Unneeded
         };
-        Self { directory, reserve: Shared::new(Reserve { held, ceiling, metadata }) }
+        Self {
+            directory,
+            reserve: Shared::new(Reserve {
+                held,
+                ceiling,
+                metadata,
+            }),
+        }
     }
 
     fn grow_metadata_reserve(&self, reserve: &mut Reserve) -> io::Result<()> {
@@ -112,7 +119,12 @@ impl ServerDisk {
         let file = self.open(RESERVE_FILE, true)?;
         let file = file.as_file().expect("a directory has real files");
         while reserve.held < size {
-            match fallocate(file, FallocateFlags::empty(), reserve.held as i64, PIECE as i64) {
+            match fallocate(
+                file,
+                FallocateFlags::empty(),
+                reserve.held as i64,
+                PIECE as i64,
+            ) {
                 Ok(()) => reserve.held += PIECE,
                 Err(Errno::EINTR) => {}
                 Err(errno) => return Err(errno.into()),
@@ -143,7 +155,10 @@ fn wait_for_descriptor<T>(mut open: impl FnMut() -> io::Result<T>) -> io::Result
             Ok(opened) => return Ok(opened),
             Err(error) => error,
         };
-        if !matches!(error.raw_os_error(), Some(nix::libc::EMFILE | nix::libc::ENFILE)) {
+        if !matches!(
+            error.raw_os_error(),
+            Some(nix::libc::EMFILE | nix::libc::ENFILE)
+        ) {
             return Err(error);
         }
         let deadline = *deadline.get_or_insert_with(|| {
@@ -202,7 +217,9 @@ impl Disk for ServerDisk {
         if reserve.held >= size {
             return Ok(());
         }
-        let Err(error) = self.grow_reserve(&mut reserve, size) else { return Ok(()) };
+        let Err(error) = self.grow_reserve(&mut reserve, size) else {
+            return Ok(());
+        };
         let path = self.location().join(RESERVE_FILE);
         if is_out_of_space(&error) {
             return Err(write_failed(&path)(error));

@@ -62,10 +62,13 @@ impl Joining {
         peers: Option<&Log>,
     ) -> Result<Self> {
         let settings = settings.values();
-        let roster =
-            settings.roster()?.ok_or_else(|| Error::invalid("committee.member is not set"))?;
-        let (topology, venue) =
-            (Topology::plan(&settings, &cores::allowed())?, Venue::new(&settings, &roster)?);
+        let roster = settings
+            .roster()?
+            .ok_or_else(|| Error::invalid("committee.member is not set"))?;
+        let (topology, venue) = (
+            Topology::plan(&settings, &cores::allowed())?,
+            Venue::new(&settings, &roster)?,
+        );
         let (locator, has_journal) = recovery::survey(&disk)?;
         require_own(locator.as_ref(), &roster, &venue)?;
         home::require_leave(
@@ -76,16 +79,25 @@ impl Joining {
         let examine = || Found::examine(Catalog::open(&disk, 0)?, 0, &settings, topology.shards);
         let found = has_journal.then(examine).transpose().map_err(as_member)?;
         let mut testimony = Testimony::default();
-        if let Some(Found { catalog, tail, fold }) = &found {
+        if let Some(Found {
+            catalog,
+            tail,
+            fold,
+        }) = &found
+        {
             let log = catalog.journal().manifest.log;
             let last = fold.state.incarnation;
             let is_members_backup =
                 locator.is_none() && catalog.journal().manifest.committee_durable.is_some();
-            let locator =
-                locator.as_ref().filter(|it| it.identity().log == log && !it.disowns(last));
+            let locator = locator
+                .as_ref()
+                .filter(|it| it.identity().log == log && !it.disowns(last));
             let past = locator.filter(|it| it.describes(last, tail.end.seq));
             // A repair begins an incarnation, which has yet to reach the journal.
-            let own = locator.iter().filter(|it| it.is_lone()).map(|it| it.identity().incarnation);
+            let own = locator
+                .iter()
+                .filter(|it| it.is_lone())
+                .map(|it| it.identity().incarnation);
             let has_entries = tail.end.seq > 0;
             testimony = Testimony {
                 log: has_entries.then_some(log),
@@ -106,8 +118,12 @@ impl Joining {
         {
             testimony.earlier_members = seating.names.clone();
         }
-        testimony.home =
-            disk.location().to_str().filter(|it| it.len() <= MAX_HOME).unwrap_or_default().into();
+        testimony.home = disk
+            .location()
+            .to_str()
+            .filter(|it| it.len() <= MAX_HOME)
+            .unwrap_or_default()
+            .into();
         let (sitting, double, reminds_at) = Default::default();
         Ok(Self {
             spool: Some(spool),
@@ -136,7 +152,10 @@ impl Joining {
             let mut sitting = self.sitting.take().expect("it has just been used");
             return venue::leave(&mut sitting, false).map(|()| None);
         }
-        sitting.membership.post(Bulletin { role: Role::Joining, ..Bulletin::default() });
+        sitting.membership.post(Bulletin {
+            role: Role::Joining,
+            ..Bulletin::default()
+        });
         sitting.look(now.tick);
         let Some(decision) = Decision::of(&sitting.committee) else {
             return self.decide(now).map(|()| None);
@@ -147,13 +166,25 @@ impl Joining {
                 living.is_some_and(|it| it.role == Role::Joining)
                     && Testimony::of(member).is_some_and(|it| it.log.is_none())
             };
-            if sitting.outlook.living.iter().zip(&sitting.committee.members).all(is_blank) {
+            if sitting
+                .outlook
+                .living
+                .iter()
+                .zip(&sitting.committee.members)
+                .all(is_blank)
+            {
                 tracing::warn!(
                     "every member's directory is empty, so a new log begins in place of the region's"
                 );
                 sitting.membership.close();
             }
-            if !sitting.outlook.living.iter().flatten().any(|it| it.role > Role::Joining) {
+            if !sitting
+                .outlook
+                .living
+                .iter()
+                .flatten()
+                .any(|it| it.role > Role::Joining)
+            {
                 self.remind(
                     now.tick,
                     "this directory is empty, so it waits for a member that has the log",
@@ -166,7 +197,9 @@ impl Joining {
 
     /// Leaves the region, if it is in one.
     pub fn leave(self) -> Result<()> {
-        let Some(mut sitting) = self.sitting else { return Ok(()) };
+        let Some(mut sitting) = self.sitting else {
+            return Ok(());
+        };
         let closes = !is_open(&sitting.region) && sitting.outlook.is_last(sitting.me);
         venue::leave(&mut sitting, closes)
     }
@@ -196,7 +229,10 @@ impl Joining {
             return Ok(());
         };
         self.settings.limits(region.geometry())?;
-        let (committee, me) = (region.committee().expect("it has a charter"), self.roster.me);
+        let (committee, me) = (
+            region.committee().expect("it has a charter"),
+            self.roster.me,
+        );
         let own = &committee.members[me];
         let running =
             || Error::invalid(format!("member {:?} is running already", charter.name(me)));
@@ -223,7 +259,11 @@ impl Joining {
         let has_changed = Testimony::of(own)
             .is_some_and(|it| region.seat().term() == 0 || it.end > self.testimony.end);
         let gives_up_more = self.roster.founder() == me
-            && self.roster.without.iter().any(|it| !charter.without.contains(it));
+            && self
+                .roster
+                .without
+                .iter()
+                .any(|it| !charter.without.contains(it));
         if std::mem::take(&mut self.is_first_sitting)
             && !is_open(&region)
             && (has_changed || gives_up_more)
@@ -239,8 +279,13 @@ impl Joining {
     }
 
     fn decide(&mut self, now: Now) -> Result<()> {
-        let Sitting { region, committee, charter, me, .. } =
-            self.sitting.as_ref().expect("it sits");
+        let Sitting {
+            region,
+            committee,
+            charter,
+            me,
+            ..
+        } = self.sitting.as_ref().expect("it sits");
         let heard: Vec<_> = committee.members.iter().map(Testimony::of).collect();
         let awaited: Vec<_> = (0..heard.len())
             .filter(|it| heard[*it].is_none() && !charter.without.contains(it))
@@ -248,7 +293,10 @@ impl Joining {
         let blank = history::blank_members_to_await(&heard, charter);
         if awaited.is_empty() && !blank.is_empty() {
             let given_up = charter.without.iter().map(|&seat| charter.name(seat));
-            let missing = given_up.chain(blank.iter().copied()).collect::<Vec<_>>().join(",");
+            let missing = given_up
+                .chain(blank.iter().copied())
+                .collect::<Vec<_>>()
+                .join(",");
             let blank = blank.join(",");
             self.remind(now.tick, &format!(
                 "waiting, since the directories of {blank} are empty, and may have had the only copies of durable entries; mount or restore them and restart those members; only if their disks are lost for good, stop all members, start the others with --without {missing} and a committee.copies that they can meet, start the empty ones with that committee.copies, and once they have caught up restart all with the usual settings"
@@ -274,8 +322,11 @@ impl Joining {
             .with_help("move the wrong one's directory away"));
         }
         let log = first.map_or_else(home::random_id, |it| Ok(it.1))?;
-        let (seats, heard): (Vec<_>, Vec<_>) =
-            heard.into_iter().enumerate().filter_map(|(seat, it)| Some((seat, it?))).unzip();
+        let (seats, heard): (Vec<_>, Vec<_>) = heard
+            .into_iter()
+            .enumerate()
+            .filter_map(|(seat, it)| Some((seat, it?)))
+            .unzip();
         if let Some(name) = history::usurper(&heard).map(|it| charter.name(seats[it])) {
             let why = format!(
                 "the directory of {name:?} has been served or repaired outside the committee, and would displace the others' journals"
@@ -285,7 +336,10 @@ impl Joining {
             )));
         }
         let decision = history::decide(&heard, log, now.time, home::random_id()? as u64);
-        region.name(Identity { log, incarnation: decision.beginning().0 });
+        region.name(Identity {
+            log,
+            incarnation: decision.beginning().0,
+        });
         region.note_home(self.disk.location());
         committee.decision().write(&committee::encode(&decision));
         Ok(())
@@ -322,11 +376,17 @@ impl Joining {
     }
 
     fn accept(&mut self, decision: &Decision, now: Now) -> Result<Assembly> {
-        let (found, spool) = (self.conform(decision)?, self.spool.take().expect("it joins once"));
+        let (found, spool) = (
+            self.conform(decision)?,
+            self.spool.take().expect("it joins once"),
+        );
         let (stored, state) = found.resume(spool, &self.settings, true)?;
         let region = self.sitting.as_ref().expect("it sits").region.clone();
         let (end, (incarnation, base)) = (stored.writer.end().seq, decision.beginning());
-        let identity = Identity { log: decision.log, incarnation };
+        let identity = Identity {
+            log: decision.log,
+            incarnation,
+        };
         self.note_region(&region, identity, decision)?;
         let peers = self.peers(&self.sitting.as_ref().expect("it sits").charter)?;
         // The seat stays in `self` until nothing can fail, so that `leave` gives it up after an error.
@@ -337,43 +397,97 @@ impl Joining {
             sitting.membership.prepare(base, began);
         }
 
-        let (disk, settings, topology) =
-            (self.disk.clone(), self.settings.clone(), self.topology.clone());
-        let mut staff = Staff::new(&region, sitting.membership.duties(), Some(stored), &settings)?;
+        let (disk, settings, topology) = (
+            self.disk.clone(),
+            self.settings.clone(),
+            self.topology.clone(),
+        );
+        let mut staff = Staff::new(
+            &region,
+            sitting.membership.duties(),
+            Some(stored),
+            &settings,
+        )?;
         let (scribe, archivist) = staff.keepers.as_mut().expect("it has a journal");
         if let Some(peers) = peers {
             scribe.employ(Courier::new(peers, identity, disk.clone(), true), base);
         }
         let limits = settings.limits(region.geometry())?;
-        let understudy =
-            Understudy::new((state, end), disk.clone(), &region, limits, archivist.refold.clone())?;
-        let workshop =
-            Workshop { settings, topology: topology.clone(), vacancies: staff.vacancies.clone() };
+        let understudy = Understudy::new(
+            (state, end),
+            disk.clone(),
+            &region,
+            limits,
+            archivist.refold.clone(),
+        )?;
+        let workshop = Workshop {
+            settings,
+            topology: topology.clone(),
+            vacancies: staff.vacancies.clone(),
+        };
         let sitting = self.sitting.take().expect("it sits");
-        let steward = Steward::new(sitting, workshop, understudy, scribe.condition.clone(), base);
-        let remains = Remains { disk, region, post: Post::Member(Box::new(steward)) };
-        Ok(Assembly { pipeline: None, staff, topology, remains })
+        let steward = Steward::new(
+            sitting,
+            workshop,
+            understudy,
+            scribe.condition.clone(),
+            base,
+        );
+        let remains = Remains {
+            disk,
+            region,
+            post: Post::Member(Box::new(steward)),
+        };
+        Ok(Assembly {
+            pipeline: None,
+            staff,
+            topology,
+            remains,
+        })
     }
 
     fn note_region(&self, region: &Region, identity: Identity, decision: &Decision) -> Result<()> {
         let before = self.locator.as_ref().filter(|it| it.seating.is_none());
         before.map_or(Ok(()), home::clear_away)?;
-        let (names, Roster { me: seat, authority, .. }) =
-            (self.roster.names().map(Into::into).collect(), self.roster.clone());
+        let (
+            names,
+            Roster {
+                me: seat,
+                authority,
+                ..
+            },
+        ) = (
+            self.roster.names().map(Into::into).collect(),
+            self.roster.clone(),
+        );
         let mut locator = Locator::new(&*self.disk, identity, Some(decision.beginning().1), None)?;
         (locator.path, locator.lineage) = (region.path().into(), decision.lineage.clone());
         locator.descend_from(decision.parent);
-        locator.seating = Some(Seating { names, seat, authority });
+        locator.seating = Some(Seating {
+            names,
+            seat,
+            authority,
+        });
         locator.write(&*self.disk)
     }
 
     /// A committee of one has none.
     fn peers(&self, charter: &Charter) -> Result<Option<Remote>> {
-        let Roster { members, me, authority, .. } = &self.roster;
+        let Roster {
+            members,
+            me,
+            authority,
+            ..
+        } = &self.roster;
         let others = (0..members.len()).filter(|seat| seat != me);
         let by_address = || relay::members(charter, others, authority.as_deref());
-        let given = self.peers.as_ref().map(|peers| peers.as_member(&charter.secret));
-        given.or_else(|| (members.len() > 1).then(by_address)).transpose()
+        let given = self
+            .peers
+            .as_ref()
+            .map(|peers| peers.as_member(&charter.secret));
+        given
+            .or_else(|| (members.len() > 1).then(by_address))
+            .transpose()
     }
 }
 
@@ -392,10 +506,14 @@ fn is_open(region: &Region) -> bool {
 
 /// Refuses a directory whose region is still needed, and is not the one that this member would join.
 fn require_own(locator: Option<&Locator>, roster: &Roster, venue: &Venue) -> Result<()> {
-    let Some(locator) = locator.filter(|it| it.journal) else { return Ok(()) };
+    let Some(locator) = locator.filter(|it| it.journal) else {
+        return Ok(());
+    };
     let name = &roster.members[roster.me].0;
-    if let Some(Seating { names, seat, .. }) =
-        locator.seating.as_ref().filter(|it| it.names[it.seat] != *name)
+    if let Some(Seating { names, seat, .. }) = locator
+        .seating
+        .as_ref()
+        .filter(|it| it.names[it.seat] != *name)
     {
         return Err(Error::invalid(format!(
             "this directory is that of the member {:?}, and not of {name:?}",

@@ -30,7 +30,9 @@ pub fn run(dir: &Path, log: &Log, settings: &Settings, host: &mut dyn Host) -> R
     settings.values().require_address_space_for_new_region()?;
     while !host.is_stopping()? {
         let (clock, door) = (Clock::new(), Door::open(dir, settings.values().mode.0)?);
-        let Some(assembly) = join(&door, settings, &clock, host)? else { break };
+        let Some(assembly) = join(&door, settings, &clock, host)? else {
+            break;
+        };
         let (mut node, _) = Node::run(door, assembly, log.clone(), settings, clock)?;
         host.started(&node);
         let served = serve(&mut node, settings, host);
@@ -75,7 +77,10 @@ fn serve(node: &mut Node, settings: &Settings, host: &mut dyn Host) -> Result<()
         if host.is_stopping()? {
             node.steward().leave();
         }
-        sequencer.iter().try_for_each(Threads::check).and(node.check())?;
+        sequencer
+            .iter()
+            .try_for_each(Threads::check)
+            .and(node.check())?;
         let (alarm, now) = (bell.arm(), node.clock.now());
         match node.steward().step(now)? {
             Turn::Rest => alarm.wait(look_every),
@@ -83,7 +88,9 @@ fn serve(node: &mut Node, settings: &Settings, host: &mut dyn Host) -> Result<()
             Turn::Lead(Pipeline { crews, office }) => {
                 let (threads, term) = (Threads::new(node.threads.spare_cores.clone()), office.term);
                 *node.admin.office.lock() = Some(office);
-                sequencer.insert(threads).run(crews, &node.topology, &values, &node.clock)?;
+                sequencer
+                    .insert(threads)
+                    .run(crews, &node.topology, &values, &node.clock)?;
                 tracing::info!(term, "this member is active");
             }
             Turn::StepDown => (*node.admin.office.lock(), sequencer) = (None, None),

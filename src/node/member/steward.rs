@@ -88,7 +88,9 @@ impl Sitting {
             heartbeat: self.seats[seat].heartbeat(),
             is_vacant: seat != self.me && self.committee.is_vacant(seat),
         };
-        self.outlook = self.lookout.look(self.committee.members.iter().enumerate().map(sight), now);
+        self.outlook = self
+            .lookout
+            .look(self.committee.members.iter().enumerate().map(sight), now);
     }
 }
 
@@ -183,7 +185,9 @@ impl Steward {
             return Ok(Turn::End);
         }
         let Sitting { me, outlook, .. } = &self.sitting;
-        let is_claimant = outlook.claimant.is_some_and(|(claimant, _)| claimant == *me);
+        let is_claimant = outlook
+            .claimant
+            .is_some_and(|(claimant, _)| claimant == *me);
         match self.stance {
             Stance::Standby if self.is_called() => self.take_over(),
             Stance::Standby => {}
@@ -197,7 +201,9 @@ impl Steward {
             }
             Stance::Leading(_) => {}
         }
-        Ok(self.assume()?.map_or(if has_more { Turn::Again } else { Turn::Rest }, Turn::Lead))
+        Ok(self
+            .assume()?
+            .map_or(if has_more { Turn::Again } else { Turn::Rest }, Turn::Lead))
     }
 
     fn role(&self) -> Role {
@@ -233,7 +239,9 @@ impl Steward {
     fn look(&mut self, now: Tick) {
         let before = std::mem::take(&mut self.sitting.outlook.living);
         self.sitting.look(now);
-        let Sitting { outlook, charter, .. } = &self.sitting;
+        let Sitting {
+            outlook, charter, ..
+        } = &self.sitting;
         for (seat, (was, is)) in before.iter().zip(&outlook.living).enumerate() {
             match (was, is, &self.stance) {
                 (Some(was), None, _) if was.is_leaving => {
@@ -252,7 +260,14 @@ impl Steward {
 
     /// Whether it is the one to take over now.
     fn is_called(&self) -> bool {
-        let Sitting { me, outlook, charter, committee, region, .. } = &self.sitting;
+        let Sitting {
+            me,
+            outlook,
+            charter,
+            committee,
+            region,
+            ..
+        } = &self.sitting;
         if self.posted.role != Role::Ready {
             return false;
         }
@@ -271,7 +286,12 @@ impl Steward {
 
     fn take_over(&mut self) {
         self.post(Role::Claiming);
-        let Sitting { membership, region, charter, .. } = &mut self.sitting;
+        let Sitting {
+            membership,
+            region,
+            charter,
+            ..
+        } = &mut self.sitting;
         let policy = self.workshop.settings.policy(region.geometry()).encode();
         if let Some(term) = membership.take_over(policy, charter.copies) {
             self.stance = Stance::Assuming(Box::new(term));
@@ -280,25 +300,48 @@ impl Steward {
 
     /// Builds the sequencer, once the state has caught up with the term.
     fn assume(&mut self) -> Result<Option<Pipeline>> {
-        let Stance::Assuming(term) = &self.stance else { return Ok(None) };
+        let Stance::Assuming(term) = &self.stance else {
+            return Ok(None);
+        };
         let head = term.writer.head();
-        while self.understudy.position().is_some_and(|position| position < head)
+        while self
+            .understudy
+            .position()
+            .is_some_and(|position| position < head)
             && self.understudy.step()?
         {}
-        let Some(state) = self.understudy.take_at(head) else { return Ok(None) };
+        let Some(state) = self.understudy.take_at(head) else {
+            return Ok(None);
+        };
         let leading = Stance::Leading(self.ring.range_of(head));
         let Stance::Assuming(term) = std::mem::replace(&mut self.stance, leading) else {
             unreachable!()
         };
-        let Workshop { settings, topology, vacancies } = &self.workshop;
-        let wiring = Wiring { region: &self.sitting.region, settings, topology, vacancies };
+        let Workshop {
+            settings,
+            topology,
+            vacancies,
+        } = &self.workshop;
+        let wiring = Wiring {
+            region: &self.sitting.region,
+            settings,
+            topology,
+            vacancies,
+        };
         wiring.build(*term, state).map(Some)
     }
 
     /// The member that an active one asks to take over, if it has a reason to.
     fn choose_heir(&mut self) -> Option<usize> {
-        let (Stance::Leading(range), Sitting { me, outlook, region, .. }) =
-            (&mut self.stance, &self.sitting)
+        let (
+            Stance::Leading(range),
+            Sitting {
+                me,
+                outlook,
+                region,
+                ..
+            },
+        ) = (&mut self.stance, &self.sitting)
         else {
             return None;
         };
@@ -308,8 +351,10 @@ impl Steward {
         let holds_others_back = self.journal.is_stalled.load(Relaxed)
             && seat.synced().is_some_and(|synced| synced < seat.durable());
         let must_go = self.is_leaving || self.journal.is_full.load(Relaxed) || holds_others_back;
-        let (wish, length) =
-            (self.wish.lock().filter(|&it| outlook.is_eligible(it)), seat.committed());
+        let (wish, length) = (
+            self.wish.lock().filter(|&it| outlook.is_eligible(it)),
+            seat.committed(),
+        );
         let is_due = self.workshop.settings.rotate && *range != self.ring.range_of(length);
         if wish.is_some() || !(must_go || is_due) {
             return wish;
@@ -349,11 +394,20 @@ impl Steward {
     /// Leaves, once its sequencer has stopped. The last member gives the region up, if its journal `is_whole`.
     pub(in crate::node) fn depart(mut self, is_whole: bool) -> Result<()> {
         self.sitting.look(self.stepped_at);
-        let (Sitting { region, me, outlook, .. }, seat) =
-            (&self.sitting, self.sitting.region.seat());
+        let (
+            Sitting {
+                region,
+                me,
+                outlook,
+                ..
+            },
+            seat,
+        ) = (&self.sitting, self.sitting.region.seat());
         // Clients read what has survived from their old region, and a device's next one is written over that.
         let is_settled = region.backing() != Backing::Device || seat.durable() == seat.committed();
-        let is_active = outlook.claimant.is_some_and(|(claimant, _)| claimant == *me)
+        let is_active = outlook
+            .claimant
+            .is_some_and(|(claimant, _)| claimant == *me)
             && matches!(self.stance, Stance::Leading(_));
         let closes = self.is_leaving
             && self.is_last()

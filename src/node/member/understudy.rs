@@ -105,7 +105,9 @@ impl Understudy {
 
     /// Returns the bytes of the payload that it has looked at.
     fn fold_next(&mut self) -> Result<Option<usize>, Flaw> {
-        let Some((entry, time)) = self.feed.advance()? else { return Ok(None) };
+        let Some((entry, time)) = self.feed.advance()? else {
+            return Ok(None);
+        };
         let is_plain = matches!(entry, Entry::Committed { batch, .. } if !batch.has(Batch::KEY));
         let (seq, mut payload) = (self.feed.position(), &[][..]);
         if !(is_plain && self.feed.is_in_region())

@@ -33,8 +33,15 @@ pub struct Venue {
 
 impl Venue {
     pub fn new(settings: &Values, roster: &Roster) -> Result<Self> {
-        let name = format!("{PREFIX}{:032x}", xxh3_128(&committee::encode(&roster.members)));
-        let venue = Self { paths: settings.placement().candidates(&name), name, clear_by: None };
+        let name = format!(
+            "{PREFIX}{:032x}",
+            xxh3_128(&committee::encode(&roster.members))
+        );
+        let venue = Self {
+            paths: settings.placement().candidates(&name),
+            name,
+            clear_by: None,
+        };
         venue.refuse_namesakes(roster).map(|()| venue)
     }
 
@@ -44,16 +51,26 @@ impl Venue {
 
     /// Another list gives another name. So this looks for a committee that is running on the same addresses.
     fn refuse_namesakes(&self, roster: &Roster) -> Result<()> {
-        let directories =
-            self.paths.iter().filter(|it| it.ends_with(&self.name)).filter_map(|it| it.parent());
+        let directories = self
+            .paths
+            .iter()
+            .filter(|it| it.ends_with(&self.name))
+            .filter_map(|it| it.parent());
         let files = directories.flat_map(std::fs::read_dir).flatten().flatten();
         let others = files.filter(|it| {
-            it.file_name().to_str().is_some_and(|it| it.starts_with(PREFIX) && it != self.name)
+            it.file_name()
+                .to_str()
+                .is_some_and(|it| it.starts_with(PREFIX) && it != self.name)
         });
-        for region in others.flat_map(|it| Region::open(&it.path())).filter(Region::is_served) {
+        for region in others
+            .flat_map(|it| Region::open(&it.path()))
+            .filter(Region::is_served)
+        {
             let charter = region.committee().as_ref().and_then(Charter::of);
             let shares = |it: &Charter| {
-                it.members.iter().any(|its| roster.members.iter().any(|ours| ours.1 == its.1))
+                it.members
+                    .iter()
+                    .any(|its| roster.members.iter().any(|ours| ours.1 == its.1))
             };
             charter
                 .filter(shares)
@@ -101,7 +118,10 @@ impl Venue {
             }
             let is_clear = is_stale
                 || region.backing() != Backing::Device
-                || committee.members.iter().all(|member| member.bulletin().role == Role::Absent)
+                || committee
+                    .members
+                    .iter()
+                    .all(|member| member.bulletin().role == Role::Absent)
                 || now >= *self.clear_by.get_or_insert(now + CLEAR_TIMEOUT);
             if !(is_founder && is_clear) {
                 return Ok(None);
@@ -113,19 +133,45 @@ impl Venue {
     }
 
     fn found(&self, settings: &Values, roster: &Roster) -> Result<(Region, Charter)> {
-        let Roster { members, me, copies, without, .. } = roster.clone();
-        let secret =
-            format!("{}{:032x}{:032x}", Token::PREFIX, home::random_id()?, home::random_id()?);
-        let charter = Charter { members, copies, founder: me, without, secret };
+        let Roster {
+            members,
+            me,
+            copies,
+            without,
+            ..
+        } = roster.clone();
+        let secret = format!(
+            "{}{:032x}{:032x}",
+            Token::PREFIX,
+            home::random_id()?,
+            home::random_id()?
+        );
+        let charter = Charter {
+            members,
+            copies,
+            founder: me,
+            without,
+            secret,
+        };
         let region = home::create(settings, &self.name, Identity::default(), |_| Ok(()))?;
-        region.committee().expect("it has seats").charter().write(&committee::encode(&charter));
+        region
+            .committee()
+            .expect("it has seats")
+            .charter()
+            .write(&committee::encode(&charter));
         Ok((region.through(me), charter))
     }
 }
 
 /// Whether a region has outlived its only host, whose caches and page cache have then taken a part of it along.
 fn is_stale(region: &Region, committee: &Committee, me: usize) -> bool {
-    let boots = || committee.members.iter().map(|member| member.boot()).filter(|&it| it != 0);
+    let boots = || {
+        committee
+            .members
+            .iter()
+            .map(|member| member.boot())
+            .filter(|&it| it != 0)
+    };
     let ours = match region.spans_hosts() {
         true => committee.members.get(me).map(|member| member.boot()),
         false => boots().next(),
@@ -156,9 +202,11 @@ fn require_same(region: &Region, charter: &Charter, roster: &Roster) -> Result<(
         Charter { members, .. } if *members != roster.members => {
             ("member list", list(members), list(&roster.members))
         }
-        Charter { copies, .. } if *copies != roster.copies => {
-            ("committee.copies", copies.to_string(), roster.copies.to_string())
-        }
+        Charter { copies, .. } if *copies != roster.copies => (
+            "committee.copies",
+            copies.to_string(),
+            roster.copies.to_string(),
+        ),
         _ => return Ok(()),
     };
     let why = format!(
@@ -171,13 +219,25 @@ fn require_same(region: &Region, charter: &Charter, roster: &Roster) -> Result<(
 
 /// Tells the others that this member has gone. If it `closes` the region, the next start makes a new one.
 pub fn leave(
-    Sitting { region, committee, membership, .. }: &mut Sitting,
+    Sitting {
+        region,
+        committee,
+        membership,
+        ..
+    }: &mut Sitting,
     closes: bool,
 ) -> Result<()> {
     if closes {
         membership.close();
     }
-    membership.post(Bulletin { is_leaving: true, ..Bulletin::default() });
+    membership.post(Bulletin {
+        is_leaving: true,
+        ..Bulletin::default()
+    });
     // A device that has been formatted since is no longer closing.
-    if closes && committee.is_closing() { region.remove().map_err(Error::region) } else { Ok(()) }
+    if closes && committee.is_closing() {
+        region.remove().map_err(Error::region)
+    } else {
+        Ok(())
+    }
 }

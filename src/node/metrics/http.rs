@@ -26,7 +26,11 @@ pub struct Response {
 
 impl Response {
     pub fn text(status: u16, line: impl std::fmt::Display) -> Self {
-        Self { status, content_type: "text/plain; charset=utf-8", body: format!("{line}\n") }
+        Self {
+            status,
+            content_type: "text/plain; charset=utf-8",
+            body: format!("{line}\n"),
+        }
     }
 }
 
@@ -41,9 +45,14 @@ impl Server {
         listener: TcpListener,
         answer: impl Fn(&str) -> Response + Send + Sync + 'static,
     ) -> Result<Self> {
-        let address = listener.local_addr().map_err(Error::system("serve metrics"))?;
+        let address = listener
+            .local_addr()
+            .map_err(Error::system("serve metrics"))?;
         let (listener, answer) = (Arc::new(listener), Arc::new(answer));
-        let server = Self { address, listener: listener.clone() };
+        let server = Self {
+            address,
+            listener: listener.clone(),
+        };
         sys::spawn("emb-metrics", move || {
             for socket in listener.incoming() {
                 match socket {
@@ -76,7 +85,11 @@ impl Drop for Server {
 
 fn converse(mut socket: TcpStream, answer: &impl Fn(&str) -> Response) -> io::Result<()> {
     let (mut bytes, mut len, since) = ([0; MAX_REQUEST], 0, Instant::now());
-    let Response { status, content_type, mut body } = loop {
+    let Response {
+        status,
+        content_type,
+        mut body,
+    } = loop {
         // With no time left, this is an error.
         socket.set_read_timeout(Some(TIMEOUT.saturating_sub(since.elapsed())))?;
         let read = socket.read(&mut bytes[len..])?;

@@ -53,13 +53,20 @@ impl Exporter {
     pub fn start(address: &str) -> Result<Self> {
         let listener = TcpListener::bind(address)
             .map_err(Error::system(&format!("serve metrics on {address}")))?;
-        let bound = listener.local_addr().map_err(Error::system("serve metrics"))?;
+        let bound = listener
+            .local_addr()
+            .map_err(Error::system("serve metrics"))?;
         let is_on_loopback = bound.ip().to_canonical().is_loopback();
-        let sources = Shared::new(Sources { is_on_loopback, ..Sources::default() });
+        let sources = Shared::new(Sources {
+            is_on_loopback,
+            ..Sources::default()
+        });
         let latest = sources.clone();
         let server = Server::start(listener, move |path| {
             let sources = latest.lock().clone();
-            sources.answer(path).unwrap_or_else(|error| Response::text(503, error.message()))
+            sources
+                .answer(path)
+                .unwrap_or_else(|error| Response::text(503, error.message()))
         })?;
         Ok(Self { server, sources })
     }
@@ -76,8 +83,10 @@ impl Exporter {
 
     pub(crate) fn watch_node(&self, node: &Node) {
         let mut sources = self.sources.lock();
-        sources.subject =
-            Subject::Server { log: node.log.clone(), admin: Arc::downgrade(&node.admin) };
+        sources.subject = Subject::Server {
+            log: node.log.clone(),
+            admin: Arc::downgrade(&node.admin),
+        };
         sources.liveness = Liveness::of(node);
     }
 
@@ -120,7 +129,11 @@ impl Sources {
             Subject::Broker { .. } => None,
         };
         let body = page::render(page, self.certificate.as_ref());
-        Ok(Response { status: 200, content_type: Page::CONTENT_TYPE, body })
+        Ok(Response {
+            status: 200,
+            content_type: Page::CONTENT_TYPE,
+            body,
+        })
     }
 
     /// Succeeds if a new publisher could get an acknowledgement, unless a reliable reader holds it back.
@@ -171,7 +184,11 @@ fn gather(log: &Log, admin: &Admin, is_on_loopback: bool) -> Result<Page> {
     let mut status = Status::of(region);
     if let Some(own) = region.member().map(|seat| region.seat_at(seat)) {
         let counters = Counters::of(&own);
-        for counter in [Counter::DiskFull, Counter::JournalSyncs, Counter::JournalVoids] {
+        for counter in [
+            Counter::DiskFull,
+            Counter::JournalSyncs,
+            Counter::JournalVoids,
+        ] {
             status.counters[counter] = counters[counter];
         }
         status.sync_latency = Latencies::of(&own, Timed::Sync);
@@ -190,14 +207,26 @@ fn gather(log: &Log, admin: &Admin, is_on_loopback: bool) -> Result<Page> {
         }
         let largest_other_lag = cursors.private.iter().map(|cursor| cursor.lag).max();
         let count = cursors.public.len() + cursors.private.len();
-        CursorLags { count, named: cursors.public, largest_other_lag }
+        CursorLags {
+            count,
+            named: cursors.public,
+            largest_other_lag,
+        }
     });
     let mut disk = None;
     // A network file system that hangs would block the scrape.
     if status.journal && !is_disk_stalled {
-        disk = nix::sys::statvfs::statvfs(log.local()?.disk.location()).ok().map(|it| {
-            [it.blocks_available(), it.blocks()].map(|blocks| blocks * it.fragment_size())
-        });
+        disk = nix::sys::statvfs::statvfs(log.local()?.disk.location())
+            .ok()
+            .map(|it| {
+                [it.blocks_available(), it.blocks()].map(|blocks| blocks * it.fragment_size())
+            });
     }
-    Ok(Page { status, cursors, disk, is_disk_stalled, seat: region.member() })
+    Ok(Page {
+        status,
+        cursors,
+        disk,
+        is_disk_stalled,
+        seat: region.member(),
+    })
 }

@@ -116,7 +116,9 @@ struct Writer<'a>(DescriptorEncoder<'a>);
 
 impl Writer<'_> {
     fn gauge(&mut self, name: &str, help: &str, value: u64) -> fmt::Result {
-        self.0.encode_descriptor(name, help, None, MetricType::Gauge)?.encode_gauge(&value)
+        self.0
+            .encode_descriptor(name, help, None, MetricType::Gauge)?
+            .encode_gauge(&value)
     }
 
     fn counter(&mut self, name: &str, help: &str, value: u64) -> fmt::Result {
@@ -131,7 +133,9 @@ impl Writer<'_> {
         help: &str,
         mut rows: impl Iterator<Item = (Labels, impl EncodeGaugeValue)>,
     ) -> fmt::Result {
-        let mut family = self.0.encode_descriptor(name, help, None, MetricType::Gauge)?;
+        let mut family = self
+            .0
+            .encode_descriptor(name, help, None, MetricType::Gauge)?;
         rows.try_for_each(|(labels, value)| family.encode_family(&labels)?.encode_gauge(&value))
     }
 
@@ -141,9 +145,13 @@ impl Writer<'_> {
         help: &str,
         mut rows: impl Iterator<Item = (Labels, u64)>,
     ) -> fmt::Result {
-        let mut family = self.0.encode_descriptor(name, help, None, MetricType::Counter)?;
+        let mut family = self
+            .0
+            .encode_descriptor(name, help, None, MetricType::Counter)?;
         rows.try_for_each(|(labels, value)| {
-            family.encode_family(&labels)?.encode_counter::<NoLabelSet, _, u64>(&value, None)
+            family
+                .encode_family(&labels)?
+                .encode_counter::<NoLabelSet, _, u64>(&value, None)
         })
     }
 
@@ -173,7 +181,11 @@ impl Writer<'_> {
             [] => usize::from(status.journal && status.durable_waits.is_none()),
             members => members.iter().filter(|it| it.trouble().is_none()).count(),
         };
-        self.gauge("embarcadero_journals", "Journals that take new entries.", sound as u64)?;
+        self.gauge(
+            "embarcadero_journals",
+            "Journals that take new entries.",
+            sound as u64,
+        )?;
         self.gauge(
             "embarcadero_journals_needed",
             "How many must, for any to be durable.",
@@ -195,26 +207,47 @@ impl Writer<'_> {
 
 impl Collector for Page {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
-        let (Self { status, cursors, disk, is_disk_stalled, seat }, mut out) =
-            (self, Writer(encoder));
+        let (
+            Self {
+                status,
+                cursors,
+                disk,
+                is_disk_stalled,
+                seat,
+            },
+            mut out,
+        ) = (self, Writer(encoder));
         let about = [
             ("version", env!("CARGO_PKG_VERSION")),
             ("log", &status.log),
             ("backing", &status.region.backing),
-            ("member", seat.map_or(&status.active, |seat| &status.members[seat].name)),
+            (
+                "member",
+                seat.map_or(&status.active, |seat| &status.members[seat].name),
+            ),
         ];
         let about = about.map(|(key, value)| (key, value.to_owned())).to_vec();
-        out.gauges("embarcadero_info", "What is running.", [(about, 1u64)].into_iter())?;
+        out.gauges(
+            "embarcadero_info",
+            "What is running.",
+            [(about, 1u64)].into_iter(),
+        )?;
 
         for &(counter, plain) in Counter::ALL {
             use Counter::*;
-            let (name, help, value) =
-                (name_of(counter, plain), counter.meaning(), status.counters[counter]);
+            let (name, help, value) = (
+                name_of(counter, plain),
+                counter.meaning(),
+                status.counters[counter],
+            );
             match counter {
                 Refused => out.counters(
                     &name,
                     help,
-                    status.refusals.iter().map(|(code, &count)| (label("code", code), count)),
+                    status
+                        .refusals
+                        .iter()
+                        .map(|(code, &count)| (label("code", code), count)),
                 ),
                 Admitted => out.counters(
                     &name,
@@ -233,7 +266,11 @@ impl Collector for Page {
         }
 
         let (committed, region) = (status.committed_seq.0, &status.region);
-        let unsynced = if status.journal { committed - status.durable_seq.0 } else { 0 };
+        let unsynced = if status.journal {
+            committed - status.durable_seq.0
+        } else {
+            0
+        };
         let [free, size] = [0, 1].map(|it| disk.map(|bytes| bytes[it]));
         for (name, help, value) in [
             (
@@ -241,22 +278,46 @@ impl Collector for Page {
                 "The sequencer's term, which grows with each takeover or adoption of the region.",
                 Some(status.term),
             ),
-            ("committed_seq", "The last entry that is ordered.", Some(committed)),
+            (
+                "committed_seq",
+                "The last entry that is ordered.",
+                Some(committed),
+            ),
             (
                 "durable_seq",
                 "The last entry that is on disk.",
                 status.journal.then_some(status.durable_seq.0),
             ),
-            ("unsynced_entries", "Entries that wait for the disk.", Some(unsynced)),
-            ("disk_free_bytes", "Free space on the journal's file system.", free),
-            ("disk_size_bytes", "The size of the journal's file system.", size),
+            (
+                "unsynced_entries",
+                "Entries that wait for the disk.",
+                Some(unsynced),
+            ),
+            (
+                "disk_free_bytes",
+                "Free space on the journal's file system.",
+                free,
+            ),
+            (
+                "disk_size_bytes",
+                "The size of the journal's file system.",
+                size,
+            ),
             (
                 "disk_stalled",
                 "One while the journal waits for a disk that does not respond.",
                 Some((*is_disk_stalled).into()),
             ),
-            ("lanes", "Lanes for publishers and brokers.", Some(region.lanes.into())),
-            ("lanes_in_use", "Lanes that have an owner.", Some(region.lanes_in_use as u64)),
+            (
+                "lanes",
+                "Lanes for publishers and brokers.",
+                Some(region.lanes.into()),
+            ),
+            (
+                "lanes_in_use",
+                "Lanes that have an owner.",
+                Some(region.lanes_in_use as u64),
+            ),
             (
                 "lanes_quarantined",
                 "Lanes that hold garbage.",
@@ -280,20 +341,31 @@ impl Collector for Page {
             (
                 "reader_seq",
                 "The last entry that the slowest reliable reader has read.",
-                status.reliable_process.map(|_| committed - status.reliable_lag),
+                status
+                    .reliable_process
+                    .map(|_| committed - status.reliable_lag),
             ),
-            ("cursors", "Named cursors.", cursors.as_ref().map(|it| it.count as u64)),
+            (
+                "cursors",
+                "Named cursors.",
+                cursors.as_ref().map(|it| it.count as u64),
+            ),
             (
                 "region_deleted",
                 "One if no new client can find the region.",
                 Some(region.is_deleted().into()),
             ),
         ] {
-            value.map_or(Ok(()), |value| out.gauge(&format!("embarcadero_{name}"), help, value))?;
+            value.map_or(Ok(()), |value| {
+                out.gauge(&format!("embarcadero_{name}"), help, value)
+            })?;
         }
 
         out.members(status)?;
-        let lanes = status.lanes.iter().map(|it| (label("lane", it.lane), it.fill));
+        let lanes = status
+            .lanes
+            .iter()
+            .map(|it| (label("lane", it.lane), it.fill));
         out.gauges(
             "embarcadero_lane_fill_ratio",
             "The share of a lane that cannot be reused yet.",

@@ -210,9 +210,12 @@ impl Settings {
     /// Changes one setting.
     pub fn with(mut self, key: &str, value: &str) -> Result<Self> {
         let (mut values, value) = (Values::defaults(Profile::Shared), value.trim());
-        values.set(key, value).ok_or_else(|| unknown(key))?.map_err(|expected| {
-            Error::invalid(format!("{key} cannot be {value:?}: it takes {expected}"))
-        })?;
+        values
+            .set(key, value)
+            .ok_or_else(|| unknown(key))?
+            .map_err(|expected| {
+                Error::invalid(format!("{key} cannot be {value:?}: it takes {expected}"))
+            })?;
         self.changes.push((key.into(), value.into()));
         Ok(self)
     }
@@ -242,7 +245,9 @@ impl Settings {
     pub(crate) fn values(&self) -> Values {
         let apply = |profile| {
             let mut values = Values::defaults(profile);
-            self.changes.iter().for_each(|(key, text)| drop(values.set(key, text)));
+            self.changes
+                .iter()
+                .for_each(|(key, text)| drop(values.set(key, text)));
             values
         };
         apply(apply(Profile::Shared).profile)
@@ -251,9 +256,12 @@ impl Settings {
 
 impl fmt::Display for Settings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.values().rows().into_iter().try_for_each(|(key, value, doc)| {
-            writeln!(f, "{:<36} #{doc}", format!("{key} = {value}"))
-        })
+        self.values()
+            .rows()
+            .into_iter()
+            .try_for_each(|(key, value, doc)| {
+                writeln!(f, "{:<36} #{doc}", format!("{key} = {value}"))
+            })
     }
 }
 
@@ -263,15 +271,22 @@ fn unknown(key: &str) -> Error {
         Some((_, name)) if name == key => 0,
         _ => strsim::damerau_levenshtein(key, known),
     };
-    let nearest = KEYS.iter().min_by_key(distance).expect("there are settings");
-    Error::invalid(format!("there is no setting {key:?}"))
-        .with_help(format!("the nearest is {nearest:?}; `embarcadero config` lists them all"))
+    let nearest = KEYS
+        .iter()
+        .min_by_key(distance)
+        .expect("there are settings");
+    Error::invalid(format!("there is no setting {key:?}")).with_help(format!(
+        "the nearest is {nearest:?}; `embarcadero config` lists them all"
+    ))
 }
 
 impl Values {
     pub fn policy(&self, geometry: &Geometry) -> Policy {
         Policy {
-            max_record: self.max_batch.0.min(Policy::record_that_fits(geometry).into()) as u32,
+            max_record: self
+                .max_batch
+                .0
+                .min(Policy::record_that_fits(geometry).into()) as u32,
             max_window: self.max_window.0 as u16,
             resend_after: self.resend_after,
             spin_only: self.profile == Profile::Dedicated,
@@ -320,8 +335,18 @@ impl Values {
 
     pub fn limits(&self, geometry: &Geometry) -> Result<Limits> {
         self.require_address_space(geometry.bytes())?;
-        let Geometry { lanes, lane_slots, lane_bytes, .. } = *geometry;
-        let limits = Limits { lanes, lane_slots, lane_bytes, ..self.limits_at_rest() };
+        let Geometry {
+            lanes,
+            lane_slots,
+            lane_bytes,
+            ..
+        } = *geometry;
+        let limits = Limits {
+            lanes,
+            lane_slots,
+            lane_bytes,
+            ..self.limits_at_rest()
+        };
         if limits.burst() > geometry.goi_slots as usize / 2 {
             let why = format!(
                 "a region with room for {} entries cannot release {} held batches at once",
@@ -348,15 +373,23 @@ impl Values {
 
     /// Retention removes whole segments, so they are small beside what it keeps.
     pub fn segment_bytes(&self) -> u64 {
-        self.segment_size.0.min(self.retain_size.0.map_or(u64::MAX, |size| size.0 / 4))
+        self.segment_size
+            .0
+            .min(self.retain_size.0.map_or(u64::MAX, |size| size.0 / 4))
     }
 
     /// How long an idle sequencer sleeps before it looks at its timers.
     pub fn park(&self) -> Duration {
-        let shortest = self.first_retry.min(self.order4_hold).min(self.order5_deadline);
+        let shortest = self
+            .first_retry
+            .min(self.order4_hold)
+            .min(self.order5_deadline);
         // Each time, it also shows the other members that it is alive.
-        let shortest =
-            self.member.0.as_ref().map_or(shortest, |_| shortest.min(self.dead_after / 2));
+        let shortest = self
+            .member
+            .0
+            .as_ref()
+            .map_or(shortest, |_| shortest.min(self.dead_after / 2));
         (shortest / 2).clamp(Tick::EPOCH, Duration::from_millis(10))
     }
 }

@@ -22,7 +22,9 @@ impl ProcessLimits {
         static LIMITS: LazyLock<ProcessLimits> = LazyLock::new(|| {
             let mut limits = ProcessLimits::read(Path::new("/"), "proc/self");
             let mapped = kibibytes(Path::new("/proc/self/status"), "VmSize:").unwrap_or(0);
-            limits.address_space = limits.address_space.map(|limit| limit.saturating_sub(mapped));
+            limits.address_space = limits
+                .address_space
+                .map(|limit| limit.saturating_sub(mapped));
             limits
         });
         *LIMITS
@@ -61,7 +63,10 @@ pub fn free_cgroup_memory() -> Option<u64> {
         let shared = either("total_shmem ", "shmem ").unwrap_or(0);
         Some(memory_limit(group)?.saturating_sub(anonymous + shared))
     };
-    cgroups(Path::new("/"), "proc/self", "memory").iter().filter_map(free).min()
+    cgroups(Path::new("/"), "proc/self", "memory")
+        .iter()
+        .filter_map(free)
+        .min()
 }
 
 /// The number that follows `prefix` at the start of a line. A word such as `unlimited` is `None`.
@@ -86,7 +91,10 @@ fn uncommitted_memory(root: &Path) -> Option<u64> {
 
 fn memory_limit(group: &Path) -> Option<u64> {
     let files = ["memory.max", "memory.high", "memory.limit_in_bytes"];
-    files.into_iter().filter_map(|name| field(&group.join(name), "")).min()
+    files
+        .into_iter()
+        .filter_map(|name| field(&group.join(name), ""))
+        .min()
 }
 
 fn cpu_quota(group: &Path) -> Option<f64> {
@@ -94,7 +102,10 @@ fn cpu_quota(group: &Path) -> Option<f64> {
         let (quota, period) = text.trim().split_once(' ')?;
         (quota.parse::<u64>().ok()?, period.parse::<u64>().ok()?)
     } else {
-        (field(&group.join("cpu.cfs_quota_us"), "")?, field(&group.join("cpu.cfs_period_us"), "")?)
+        (
+            field(&group.join("cpu.cfs_quota_us"), "")?,
+            field(&group.join("cpu.cfs_period_us"), "")?,
+        )
     };
     Some(quota as f64 / period as f64)
 }
@@ -106,11 +117,18 @@ fn cgroups(root: &Path, process: &str, controller: &str) -> Vec<PathBuf> {
 
     // Each line is `ID:CONTROLLERS:PATH`. Version 2 has the controllers that no line names.
     let memberships = read(root.join(process).join("cgroup"));
-    let memberships =
-        memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
-    let v1 = memberships.clone().find(|(controllers, _)| names_controller(controllers));
-    let v2 = memberships.clone().find(|(controllers, _)| controllers.is_empty());
-    let Some((_, group)) = v1.or(v2) else { return Vec::new() };
+    let memberships = memberships
+        .lines()
+        .filter_map(|line| line.split_once(':')?.1.split_once(':'));
+    let v1 = memberships
+        .clone()
+        .find(|(controllers, _)| names_controller(controllers));
+    let v2 = memberships
+        .clone()
+        .find(|(controllers, _)| controllers.is_empty());
+    let Some((_, group)) = v1.or(v2) else {
+        return Vec::new();
+    };
 
     // A container may have only a subtree of the hierarchy mounted.
     let mounts = read(root.join("proc/self/mountinfo"));
@@ -126,17 +144,27 @@ fn cgroups(root: &Path, process: &str, controller: &str) -> Vec<PathBuf> {
         let below = Path::new(group).strip_prefix(subtree).ok()?;
         is_wanted.then(|| (root.join(mount_point.trim_start_matches('/')), below))
     });
-    let usual = || (root.join("sys/fs/cgroup"), Path::new(group.trim_start_matches('/')));
+    let usual = || {
+        (
+            root.join("sys/fs/cgroup"),
+            Path::new(group.trim_start_matches('/')),
+        )
+    };
     let (mount_point, below) = mounted.unwrap_or_else(usual);
-    below.ancestors().map(|path| mount_point.join(path)).collect()
+    below
+        .ancestors()
+        .map(|path| mount_point.join(path))
+        .collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    const MEMINFO: (&str, &str) =
-        ("proc/meminfo", "MemTotal: 8388608 kB\nCommitLimit: 4096 kB\nCommitted_AS: 1024 kB");
+    const MEMINFO: (&str, &str) = (
+        "proc/meminfo",
+        "MemTotal: 8388608 kB\nCommitLimit: 4096 kB\nCommitted_AS: 1024 kB",
+    );
 
     fn limits_of(files: &[(&str, &str)]) -> ProcessLimits {
         let root = tempfile::tempdir().unwrap();
@@ -153,7 +181,10 @@ mod tests {
         let limits = limits_of(&[
             MEMINFO,
             ("proc/self/cgroup", "0::/a/b\n"),
-            ("proc/self/mountinfo", "46 36 0:42 / /groups rw shared:9 - cgroup2 cgroup2 rw\n"),
+            (
+                "proc/self/mountinfo",
+                "46 36 0:42 / /groups rw shared:9 - cgroup2 cgroup2 rw\n",
+            ),
             ("groups/a/memory.max", "1000\n"),
             ("groups/a/cpu.max", "150000 100000\n"),
             ("groups/a/b/memory.max", "max\n"),
@@ -169,7 +200,10 @@ mod tests {
             2 0 0:2 /docker/x /sys/fs/cgroup/memory ro - cgroup cgroup rw,memory\n";
         let limits = limits_of(&[
             MEMINFO,
-            ("proc/self/cgroup", "4:memory:/docker/x\n3:cpuset:/\n2:cpu,cpuacct:/docker/x\n0::/\n"),
+            (
+                "proc/self/cgroup",
+                "4:memory:/docker/x\n3:cpuset:/\n2:cpu,cpuacct:/docker/x\n0::/\n",
+            ),
             ("proc/self/mountinfo", mounts),
             ("sys/fs/cgroup/memory/memory.limit_in_bytes", "1000\n"),
             ("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "50000\n"),
@@ -182,9 +216,15 @@ mod tests {
     fn address_space_is_bounded_by_either_rlimit_and_by_strict_overcommit() {
         let rlimits =
             "Max data size 7000000 unlimited bytes\nMax address space unlimited unlimited bytes";
-        let unlimited = ProcessLimits { memory: Some(8 << 30), ..ProcessLimits::default() };
+        let unlimited = ProcessLimits {
+            memory: Some(8 << 30),
+            ..ProcessLimits::default()
+        };
         assert_eq!(limits_of(&[MEMINFO]), unlimited);
-        assert_eq!(limits_of(&[("proc/self/limits", rlimits)]).address_space, Some(7_000_000));
+        assert_eq!(
+            limits_of(&[("proc/self/limits", rlimits)]).address_space,
+            Some(7_000_000)
+        );
         let strict = limits_of(&[MEMINFO, ("proc/sys/vm/overcommit_memory", "2\n")]);
         assert_eq!(strict.address_space, Some(3 << 20));
     }

@@ -23,10 +23,9 @@ impl Value for Name {
         let is_plain = |c: char| c.is_alphanumeric() || "._-".contains(c);
         match (1..=64).contains(&text.len()) && text.chars().all(is_plain) {
             true if !text.eq_ignore_ascii_case("off") => Ok(Self(text.into())),
-            _ => {
-                Err("a name of 1 to 64 bytes, made of letters, digits, \".\", \"_\" and \"-\""
-                    .into())
-            }
+            _ => Err(
+                "a name of 1 to 64 bytes, made of letters, digits, \".\", \"_\" and \"-\"".into(),
+            ),
         }
     }
 
@@ -40,8 +39,13 @@ pub struct Names(pub Vec<String>);
 
 impl Value for Names {
     fn parse(text: &str) -> Result<Self, String> {
-        let names = text.trim_matches(['[', ']']).split(',').map(|it| it.trim().trim_matches('"'));
-        let names = names.filter(|it| !it.is_empty()).map(|it| Name::parse(it).map(|it| it.0));
+        let names = text
+            .trim_matches(['[', ']'])
+            .split(',')
+            .map(|it| it.trim().trim_matches('"'));
+        let names = names
+            .filter(|it| !it.is_empty())
+            .map(|it| Name::parse(it).map(|it| it.0));
         names
             .collect::<Result<_, _>>()
             .map(Self)
@@ -104,7 +108,9 @@ pub struct Roster {
 impl Roster {
     /// The member that makes a new region. No lock spans hosts, so it must be one that all agree on.
     pub fn founder(&self) -> usize {
-        (0..self.members.len()).find(|it| !self.without.contains(it)).unwrap_or(self.me)
+        (0..self.members.len())
+            .find(|it| !self.without.contains(it))
+            .unwrap_or(self.me)
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
@@ -134,10 +140,17 @@ impl Values {
         };
         let Some(me) = names.iter().position(|it| *it == name) else {
             let why = format!("{name:?} is not among committee.members, which are {names:?}");
-            return refuse(why, "give every member the same table of name = \"HOST:PORT\"");
+            return refuse(
+                why,
+                "give every member the same table of name = \"HOST:PORT\"",
+            );
         };
-        let without: Vec<_> = (0..count).filter(|&it| self.without.0.contains(names[it])).collect();
-        let copies = self.copies.map_or(count / 2 + 1, |copies| copies.0 as usize);
+        let without: Vec<_> = (0..count)
+            .filter(|&it| self.without.0.contains(names[it]))
+            .collect();
+        let copies = self
+            .copies
+            .map_or(count / 2 + 1, |copies| copies.0 as usize);
         let shares_address =
             |it: &Entrant| members.iter().filter(|other| other.1 == it.1).count() > 1;
         if count > Geometry::MAX_SEATS.into() {
@@ -152,7 +165,10 @@ impl Values {
                 "give each a broker of its own",
             )
         } else if !self.journal {
-            refuse("a committee needs the journal".into(), "set journal.enabled=true")
+            refuse(
+                "a committee needs the journal".into(),
+                "set journal.enabled=true",
+            )
         } else if (self.lanes.0 as usize) < count {
             refuse(
                 format!("{count} members cannot share {} lanes", self.lanes.0),
@@ -170,9 +186,19 @@ impl Values {
             );
             refuse(why, "lower committee.copies on every member")
         } else {
-            let authority =
-                self.tls_ca.0.as_ref().or(self.tls_cert.0.as_ref()).map(|it| it.0.clone());
-            Ok(Some(Roster { members, me, copies, without, authority }))
+            let authority = self
+                .tls_ca
+                .0
+                .as_ref()
+                .or(self.tls_cert.0.as_ref())
+                .map(|it| it.0.clone());
+            Ok(Some(Roster {
+                members,
+                me,
+                copies,
+                without,
+                authority,
+            }))
         }
     }
 }

@@ -43,11 +43,27 @@ struct Table {
     reserved: u64,
 }
 
-const KEYS: Table = Table { full: 1 << 24, peak: 96, reserved: 92 };
+const KEYS: Table = Table {
+    full: 1 << 24,
+    peak: 96,
+    reserved: 92,
+};
 /// Each snapshot reserves a second table of sessions.
-const SESSIONS: Table = Table { full: 1 << 20, peak: 1024, reserved: 2 * 230 };
-const STREAMS: Table = Table { full: 1 << 20, peak: 512, reserved: 315 };
-const MEMBERS: Table = Table { full: 1 << 22, peak: 256, reserved: 88 };
+const SESSIONS: Table = Table {
+    full: 1 << 20,
+    peak: 1024,
+    reserved: 2 * 230,
+};
+const STREAMS: Table = Table {
+    full: 1 << 20,
+    peak: 512,
+    reserved: 315,
+};
+const MEMBERS: Table = Table {
+    full: 1 << 22,
+    peak: 256,
+    reserved: 88,
+};
 
 /// The sizes in force.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,7 +78,14 @@ pub struct Sizes {
 
 impl fmt::Display for Sizes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { keys, sessions, streams, members, large_frames, connections } = *self;
+        let Self {
+            keys,
+            sessions,
+            streams,
+            members,
+            large_frames,
+            connections,
+        } = *self;
         write!(
             f,
             "keys.max={keys}, sessions.max={sessions}, streams.max={streams}, \
@@ -82,7 +105,8 @@ impl Values {
     }
 
     fn region_size(&self) -> u64 {
-        self.size.map_or_else(|| self.auto_region_size(), |size| size.0)
+        self.size
+            .map_or_else(|| self.auto_region_size(), |size| size.0)
     }
 
     pub fn placement(&self) -> Placement {
@@ -99,7 +123,12 @@ impl Values {
 
     /// The memory that this process and its children can still take.
     pub fn free_memory(&self) -> u64 {
-        self.process.memory.into_iter().chain(free_cgroup_memory()).min().unwrap_or(u64::MAX)
+        self.process
+            .memory
+            .into_iter()
+            .chain(free_cgroup_memory())
+            .min()
+            .unwrap_or(u64::MAX)
     }
 
     /// The bytes that the tighter limit leaves beside the overhead and the region.
@@ -110,7 +139,11 @@ impl Values {
         };
         let mapped = self.region_size().saturating_mul(REGION_MAPPINGS);
         let memory = rest(self.process.memory, MEMORY_OVERHEAD, self.region_size());
-        memory.min(rest(self.process.address_space, ADDRESS_SPACE_OVERHEAD, mapped))
+        memory.min(rest(
+            self.process.address_space,
+            ADDRESS_SPACE_OVERHEAD,
+            mapped,
+        ))
     }
 
     /// A size that the settings give is never changed.
@@ -123,7 +156,10 @@ impl Values {
         const STEPS: u64 = 1024;
         let rest = self.bytes_beside_region();
         let tables = [KEYS, SESSIONS, STREAMS, MEMBERS];
-        let wanted: u64 = tables.iter().map(|table| u64::from(table.full) * table.peak).sum();
+        let wanted: u64 = tables
+            .iter()
+            .map(|table| u64::from(table.full) * table.peak)
+            .sum();
         let steps = (rest / 8 * 5 / (wanted / STEPS)).clamp(1, STEPS);
         let auto = |table: Table| (u64::from(table.full) * steps / STEPS) as u32;
         // A broker holds this much in each of two directions.
@@ -143,14 +179,19 @@ impl Values {
 
     /// Whether a limit of the process has made any size smaller than it would otherwise be.
     pub fn has_reduced_sizes(&self) -> bool {
-        let unlimited = Self { process: ProcessLimits::default(), ..self.clone() };
+        let unlimited = Self {
+            process: ProcessLimits::default(),
+            ..self.clone()
+        };
         self.sizes() != unlimited.sizes()
     }
 
     /// Refuses sizes that do not fit the address space beside a region of `region` bytes. A failed
     /// allocation would abort the process, perhaps not until its first snapshot.
     pub(super) fn require_address_space(&self, region: u64) -> Result<()> {
-        let Some(limit) = self.process.address_space else { return Ok(()) };
+        let Some(limit) = self.process.address_space else {
+            return Ok(());
+        };
         let sizes = self.sizes();
         let tables = u64::from(sizes.keys) * KEYS.reserved
             + u64::from(sizes.sessions) * SESSIONS.reserved
@@ -200,7 +241,11 @@ mod tests {
 
     fn values(settings: &Settings, memory: Option<u64>, address_space: Option<u64>) -> Values {
         Values {
-            process: ProcessLimits { memory, address_space, cpu_quota: None },
+            process: ProcessLimits {
+                memory,
+                address_space,
+                cpu_quota: None,
+            },
             ..settings.values()
         }
     }
@@ -226,10 +271,18 @@ mod tests {
     #[test]
     fn connections_follow_the_memory_and_are_shared_among_brokers() {
         let connections = |settings: &Settings, mebibytes: u64, brokers| {
-            values(settings, Some(mebibytes * MIB), None).sizes_with_brokers(brokers).connections
+            values(settings, Some(mebibytes * MIB), None)
+                .sizes_with_brokers(brokers)
+                .connections
         };
         let auto = Settings::default();
-        let documented = [(256, 32), (1024, 136), (2048, 477), (4096, 1160), (8192, 3946)];
+        let documented = [
+            (256, 32),
+            (1024, 136),
+            (2048, 477),
+            (4096, 1160),
+            (8192, 3946),
+        ];
         for (mebibytes, expected) in documented {
             assert_eq!(connections(&auto, mebibytes, 1), expected);
         }
@@ -243,7 +296,9 @@ mod tests {
     fn automatic_sizes_fit_every_address_space_that_has_room_for_the_overhead() {
         for limit in (LEAST_ADDRESS_SPACE..8 << 30).step_by(MIB as usize) {
             let values = values(&Settings::default(), None, Some(limit));
-            values.require_address_space(REGION_MAPPINGS * values.region_size()).unwrap();
+            values
+                .require_address_space(REGION_MAPPINGS * values.region_size())
+                .unwrap();
         }
     }
 
@@ -251,7 +306,10 @@ mod tests {
     fn size_that_is_given_is_kept_or_refused() {
         let settings = Settings::default().with("keys.max", "16777216").unwrap();
         let in_small_cgroup = values(&settings, Some(256 * MIB), None).sizes();
-        assert_eq!((in_small_cgroup.keys, in_small_cgroup.sessions), (1 << 24, 8 << 10));
+        assert_eq!(
+            (in_small_cgroup.keys, in_small_cgroup.sessions),
+            (1 << 24, 8 << 10)
+        );
         let refusal = values(&settings, None, Some(1 << 30)).require_address_space_for_new_region();
         assert!(refusal.unwrap_err().help().unwrap().contains("keys.max"));
     }

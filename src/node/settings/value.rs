@@ -20,8 +20,14 @@ pub struct Count<const MIN: u32, const MAX: u32>(pub u32);
 
 impl<const MIN: u32, const MAX: u32> Value for Count<MIN, MAX> {
     fn parse(text: &str) -> Result<Self, String> {
-        let count = text.replace('_', "").parse().ok().filter(|count| (MIN..=MAX).contains(count));
-        count.map(Self).ok_or_else(|| format!("a whole number from {MIN} to {MAX}"))
+        let count = text
+            .replace('_', "")
+            .parse()
+            .ok()
+            .filter(|count| (MIN..=MAX).contains(count));
+        count
+            .map(Self)
+            .ok_or_else(|| format!("a whole number from {MIN} to {MAX}"))
     }
 
     fn show(&self) -> toml::Value {
@@ -48,7 +54,9 @@ impl Value for Size {
 
     fn show(&self) -> toml::Value {
         let units = [(30, "GiB"), (20, "MiB"), (10, "KiB")];
-        let whole = units.into_iter().find(|&(shift, _)| self.0.trailing_zeros() >= shift);
+        let whole = units
+            .into_iter()
+            .find(|&(shift, _)| self.0.trailing_zeros() >= shift);
         let (shift, unit) = whole.unwrap_or((0, "B"));
         format!("{}{unit}", self.0 >> shift).into()
     }
@@ -58,8 +66,12 @@ impl Value for Duration {
     fn parse(text: &str) -> Result<Self, String> {
         const YEARS_10: Duration = Duration::from_secs(10 * 365 * 86_400);
         // Some write that for minutes, and some for months.
-        let is_unclear = text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M");
-        let time = humantime::parse_duration(&text.to_lowercase()).ok().filter(|_| !is_unclear);
+        let is_unclear = text
+            .split(|c: char| !c.is_alphabetic())
+            .any(|unit| unit == "M");
+        let time = humantime::parse_duration(&text.to_lowercase())
+            .ok()
+            .filter(|_| !is_unclear);
         time.filter(|time| !time.is_zero() && *time <= YEARS_10).ok_or_else(|| {
             "a time such as \"1.5ms\", \"5min\", \"7d\" or \"6months\", above zero and up to ten years".into()
         })
@@ -75,7 +87,9 @@ impl Value for Duration {
 
 impl Value for bool {
     fn parse(text: &str) -> Result<Self, String> {
-        text.to_lowercase().parse().map_err(|_| "true or false".into())
+        text.to_lowercase()
+            .parse()
+            .map_err(|_| "true or false".into())
     }
 
     fn show(&self) -> toml::Value {
@@ -85,7 +99,11 @@ impl Value for bool {
 
 impl Value for PathBuf {
     fn parse(text: &str) -> Result<Self, String> {
-        if text.is_empty() { Err("a path".into()) } else { Ok(text.into()) }
+        if text.is_empty() {
+            Err("a path".into())
+        } else {
+            Ok(text.into())
+        }
     }
 
     fn show(&self) -> toml::Value {
@@ -99,7 +117,9 @@ pub struct AbsolutePath(pub PathBuf);
 
 impl Value for AbsolutePath {
     fn parse(text: &str) -> Result<Self, String> {
-        std::path::absolute(text).map(Self).map_err(|_| "a path".into())
+        std::path::absolute(text)
+            .map(Self)
+            .map_err(|_| "a path".into())
     }
 
     fn show(&self) -> toml::Value {
@@ -112,7 +132,9 @@ impl<T: Value> Value for Option<T> {
     fn parse(text: &str) -> Result<Self, String> {
         match &*text.to_lowercase() {
             "auto" => Ok(None),
-            _ => T::parse(text).map(Some).map_err(|expected| expected + ", or \"auto\""),
+            _ => T::parse(text)
+                .map(Some)
+                .map_err(|expected| expected + ", or \"auto\""),
         }
     }
 
@@ -127,8 +149,12 @@ pub struct Limit<T>(pub Option<T>);
 
 impl<T: Value> Value for Limit<T> {
     fn parse(text: &str) -> Result<Self, String> {
-        let bound = (!text.eq_ignore_ascii_case("off")).then(|| T::parse(text)).transpose();
-        bound.map(Self).map_err(|expected| expected + ", or \"off\"")
+        let bound = (!text.eq_ignore_ascii_case("off"))
+            .then(|| T::parse(text))
+            .transpose();
+        bound
+            .map(Self)
+            .map_err(|expected| expected + ", or \"off\"")
     }
 
     fn show(&self) -> toml::Value {
@@ -143,10 +169,15 @@ pub struct Mode(pub u32);
 impl Value for Mode {
     fn parse(text: &str) -> Result<Self, String> {
         // The zero is required, as TOML's 0o660 arrives here as 432.
-        let mode = text.strip_prefix('0').and_then(|octal| u32::from_str_radix(octal, 8).ok());
-        mode.filter(|mode| (0o600..=0o666).contains(mode)).map(Self).ok_or_else(|| {
-            "octal permissions in quotes and with a leading zero, from \"0600\" to \"0666\"".into()
-        })
+        let mode = text
+            .strip_prefix('0')
+            .and_then(|octal| u32::from_str_radix(octal, 8).ok());
+        mode.filter(|mode| (0o600..=0o666).contains(mode))
+            .map(Self)
+            .ok_or_else(|| {
+                "octal permissions in quotes and with a leading zero, from \"0600\" to \"0666\""
+                    .into()
+            })
     }
 
     fn show(&self) -> toml::Value {
@@ -161,11 +192,17 @@ pub struct Cores(pub Vec<usize>);
 impl Value for Cores {
     fn parse(text: &str) -> Result<Self, String> {
         let cores = crate::sys::cores::parse(text.trim_matches(['[', ']']));
-        cores.map(Self).ok_or_else(|| "cores such as [2, 3] or \"2-5,8\"".into())
+        cores
+            .map(Self)
+            .ok_or_else(|| "cores such as [2, 3] or \"2-5,8\"".into())
     }
 
     fn show(&self) -> toml::Value {
-        self.0.iter().map(|&core| core as i64).collect::<Vec<_>>().into()
+        self.0
+            .iter()
+            .map(|&core| core as i64)
+            .collect::<Vec<_>>()
+            .into()
     }
 }
 

@@ -119,7 +119,9 @@ impl Archivist {
     }
 
     fn meet_request(&mut self) -> Result<()> {
-        let Refold::Wanted(shards) = *self.refold.lock() else { return Ok(()) };
+        let Refold::Wanted(shards) = *self.refold.lock() else {
+            return Ok(());
+        };
         // In this order, the manifest names every segment that has those entries.
         let (end, journal) = (self.catalog.durable().seq, self.catalog.journal());
         // The log is live meanwhile, and a publisher or a scribe may be waiting for this core.
@@ -134,7 +136,13 @@ impl Archivist {
     pub fn vouch(&self, is_closed: bool) -> Result<()> {
         self.catalog
             .vouch(is_closed, self.region.seat().durable())
-            .or_else(|error| if error.code() == ErrorCode::DiskFull { Ok(()) } else { Err(error) })
+            .or_else(|error| {
+                if error.code() == ErrorCode::DiskFull {
+                    Ok(())
+                } else {
+                    Err(error)
+                }
+            })
     }
 
     fn tidy(&mut self, now: Now) -> Result<bool> {
@@ -163,7 +171,11 @@ impl Archivist {
         if wanted > self.secured || growth > SNAPSHOT_SPACING * self.snapshot_size {
             let fold = Box::new(Fold::begin(&journal, self.limits, 1)?);
             let start = journal.start_of(manifest.last)?;
-            self.folding = Some((fold, manifest.last, self.digest.lock().take_through(start.seq)));
+            self.folding = Some((
+                fold,
+                manifest.last,
+                self.digest.lock().take_through(start.seq),
+            ));
         }
         Ok(self.folding.is_some())
     }
@@ -184,8 +196,11 @@ impl Archivist {
         }
         let mut kept =
             journal.size_of(last)? + self.sealed.iter().map(|(size, _)| size).sum::<u64>();
-        let read_by_all =
-            self.region.reliable_readers().first().map_or(u64::MAX, |slowest| slowest.0);
+        let read_by_all = self
+            .region
+            .reliable_readers()
+            .first()
+            .map_or(u64::MAX, |slowest| slowest.0);
         let registry = self.registry.lock();
         let idle = self.idle.idle_for(registry.timeline.last_entry(), now.tick);
         let unwanted = self.sealed.iter().take_while(|(size, end)| {

@@ -41,21 +41,29 @@ pub struct Courier {
 fn unpack(mut end: Point, count: u32, crc: u32, bytes: &[u8]) -> Option<Parcel<'_>> {
     let (table, payloads) = bytes.split_at_checked(count as usize * size_of::<Words>())?;
     let words = |bytes: &[u8]| std::array::from_fn(|i| u64::from_le_bytes(bytes.as_chunks().0[i]));
-    let (entries, mut rest): (Vec<Words>, _) =
-        (table.chunks(size_of::<Words>()).map(words).collect(), payloads);
+    let (entries, mut rest): (Vec<Words>, _) = (
+        table.chunks(size_of::<Words>()).map(words).collect(),
+        payloads,
+    );
     let is_sound = |entry: &Words| {
-        let Some(next) = end.checked_after(entry) else { return false };
+        let Some(next) = end.checked_after(entry) else {
+            return false;
+        };
         end = next;
         Entry::decode(*entry).is_some()
             && Entry::payload(entry).is_none_or(|(_, payload)| {
-                rest.split_off(..payload.len as usize).is_some_and(|bytes| payload.matches(bytes))
+                rest.split_off(..payload.len as usize)
+                    .is_some_and(|bytes| payload.matches(bytes))
             })
     };
     (crc32c(table) == crc && entries.iter().all(is_sound)).then_some((entries, payloads))
 }
 
 fn garbled() -> Error {
-    Error::new(ErrorCode::Corrupt, "what it has sent is damaged, or is not what was asked for")
+    Error::new(
+        ErrorCode::Corrupt,
+        "what it has sent is damaged, or is not what was asked for",
+    )
 }
 
 impl Courier {
@@ -76,7 +84,10 @@ impl Courier {
 
     /// Has it ask for a new start whenever the follower's need for tokens changes.
     pub fn watching(self, source_policy: SourcePolicy) -> Self {
-        Self { source_policy: Some(source_policy), ..self }
+        Self {
+            source_policy: Some(source_policy),
+            ..self
+        }
     }
 
     /// What to wait on, while it is at work.
@@ -165,16 +176,23 @@ impl Courier {
         };
         while let Some(frame) = fleet.pull(line, now) {
             match fleet.frame(line, frame) {
-                FromBroker::Entries { after, count, crc, bytes: Rest(bytes) }
-                    if after == end.seq
-                        && let Some(parcel) = unpack(end, count, crc, bytes) =>
+                FromBroker::Entries {
+                    after,
+                    count,
+                    crc,
+                    bytes: Rest(bytes),
+                } if after == end.seq
+                    && let Some(parcel) = unpack(end, count, crc, bytes) =>
                 {
                     take(parcel);
                     return Ok(true);
                 }
-                FromBroker::File { name, offset, crc, bytes: Rest(bytes) }
-                    if crc32c(bytes) == crc && graft::is_seed(name) =>
-                {
+                FromBroker::File {
+                    name,
+                    offset,
+                    crc,
+                    bytes: Rest(bytes),
+                } if crc32c(bytes) == crc && graft::is_seed(name) => {
                     graft::receive(&*self.disk, name, offset, bytes)?;
                 }
                 FromBroker::Seeded { first, has_streams } if self.may_seed => {
@@ -224,7 +242,11 @@ mod tests {
             .flat_map(|&(entries, records)| Entry::Hole { entries, records }.encode(LogTime(1)))
             .flat_map(u64::to_le_bytes)
             .collect();
-        let end = Point { seq: 10, records: 10, time: LogTime(1) };
+        let end = Point {
+            seq: 10,
+            records: 10,
+            time: LogTime(1),
+        };
         unpack(end, holes.len() as u32, crc32c(&bytes), &bytes).is_some()
     }
 

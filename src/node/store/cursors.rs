@@ -32,7 +32,10 @@ pub struct Cursors {
 impl Cursors {
     /// The position that a reader with this key, and with or without a token, goes on from.
     pub fn position(&self, key: &CursorKey, has_token: bool) -> Option<u64> {
-        self.owned.get(key).copied().or_else(|| self.inherited(key, has_token))
+        self.owned
+            .get(key)
+            .copied()
+            .or_else(|| self.inherited(key, has_token))
     }
 
     /// The position of the unowned cursor that stands in for this key.
@@ -53,7 +56,9 @@ impl Cursors {
 
     /// Whether there is an unowned cursor of this key's name and scope that another owner may inherit.
     pub fn has_other_heir(&self, key: &CursorKey) -> bool {
-        let Some(cursor) = self.unowned.get(&(key.name.clone(), key.scope)) else { return false };
+        let Some(cursor) = self.unowned.get(&(key.name.clone(), key.scope)) else {
+            return false;
+        };
         let actors = self.early_actors.iter().cloned().map(CursorOwner::Actor);
         let mut owners = actors.chain([CursorOwner::Shared]);
         // Any login may inherit a cursor of all streams.
@@ -63,15 +68,26 @@ impl Cursors {
 
     /// The owned cursors of one name.
     pub fn named<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a CursorKey> {
-        let first =
-            CursorKey { name: name.into(), scope: Scope::DEFAULT, owner: CursorOwner::Shared };
-        self.owned.range(first..).map(|(key, _)| key).take_while(move |key| key.name == name)
+        let first = CursorKey {
+            name: name.into(),
+            scope: Scope::DEFAULT,
+            owner: CursorOwner::Shared,
+        };
+        self.owned
+            .range(first..)
+            .map(|(key, _)| key)
+            .take_while(move |key| key.name == name)
     }
 
     /// The scopes in which there is any cursor of this name.
     pub fn scopes_of(&self, name: &str) -> BTreeSet<Scope> {
-        let unowned = self.unowned.range((name.into(), Scope::DEFAULT)..=(name.into(), Scope::All));
-        self.named(name).map(|key| key.scope).chain(unowned.map(|((_, scope), _)| *scope)).collect()
+        let unowned = self
+            .unowned
+            .range((name.into(), Scope::DEFAULT)..=(name.into(), Scope::All));
+        self.named(name)
+            .map(|key| key.scope)
+            .chain(unowned.map(|((_, scope), _)| *scope))
+            .collect()
     }
 
     pub fn set(&mut self, key: CursorKey, position: u64) {
@@ -101,9 +117,13 @@ impl Cursors {
     pub fn set_unowned(&mut self, name: String, scope: Scope, position: u64, tokens: &Tokens) {
         if self.early_digest != tokens.digest() {
             self.early_digest = tokens.digest();
-            self.early_actors.extend(tokens.iter().map(|token| token.actor()));
+            self.early_actors
+                .extend(tokens.iter().map(|token| token.actor()));
         }
-        let cursor = UnownedCursor { position, superseded_for: BTreeSet::new() };
+        let cursor = UnownedCursor {
+            position,
+            superseded_for: BTreeSet::new(),
+        };
         self.unowned.insert((name, scope), cursor);
     }
 }

@@ -18,7 +18,10 @@ pub struct Digest {
 impl Digest {
     /// An empty one, for the entries after this.
     pub fn after(after: u64) -> Self {
-        Self { after, ..Self::default() }
+        Self {
+            after,
+            ..Self::default()
+        }
     }
 
     #[inline]
@@ -34,7 +37,8 @@ impl Digest {
             }
             None => [payload, &[]],
         };
-        kept.iter().for_each(|part| self.payloads.extend_from_slice(part));
+        kept.iter()
+            .for_each(|part| self.payloads.extend_from_slice(part));
         self.entries.push((*words, kept[0].len() + kept[1].len()));
     }
 
@@ -48,10 +52,24 @@ impl Digest {
 
     /// Takes out those up to the entry `seq`, which has been pushed.
     pub fn take_through(&mut self, seq: u64) -> Self {
-        let entries = self.entries.split_off(seq.saturating_sub(self.after) as usize);
-        let payloads = self.payloads.split_off(self.entries.iter().map(|(_, len)| len).sum());
-        let taken = std::mem::replace(self, Self { after: self.after.max(seq), entries, payloads });
-        Self { after: taken.after.min(seq), ..taken }
+        let entries = self
+            .entries
+            .split_off(seq.saturating_sub(self.after) as usize);
+        let payloads = self
+            .payloads
+            .split_off(self.entries.iter().map(|(_, len)| len).sum());
+        let taken = std::mem::replace(
+            self,
+            Self {
+                after: self.after.max(seq),
+                entries,
+                payloads,
+            },
+        );
+        Self {
+            after: taken.after.min(seq),
+            ..taken
+        }
     }
 
     /// Frees its memory.

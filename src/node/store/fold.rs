@@ -36,10 +36,17 @@ impl Fold {
                 copy => copies.extend(copy?),
             }
         }
-        let secured =
-            copies.iter().map(|it| it.at.segment).min().filter(|_| copies.len() == 2).unwrap_or(0);
+        let secured = copies
+            .iter()
+            .map(|it| it.at.segment)
+            .min()
+            .filter(|_| copies.len() == 2)
+            .unwrap_or(0);
         let newest = copies.into_iter().max_by_key(|it| it.at.segment);
-        Ok(Self { secured, ..Self::from(newest, journal, limits, shards)? })
+        Ok(Self {
+            secured,
+            ..Self::from(newest, journal, limits, shards)?
+        })
     }
 
     fn from(
@@ -48,14 +55,21 @@ impl Fold {
         limits: Limits,
         shards: usize,
     ) -> Result<Self> {
-        let Snapshot { at, streams, state, mut registry, shelves, keys, lacks_token_history } =
-            match snapshot {
-                Some(snapshot) => snapshot,
-                None if journal.manifest.first == 1 => {
-                    Snapshot::blank(journal.manifest.log, 1, Point::default())
-                }
-                None => return Err(snapshot::lost(journal.disk())),
-            };
+        let Snapshot {
+            at,
+            streams,
+            state,
+            mut registry,
+            shelves,
+            keys,
+            lacks_token_history,
+        } = match snapshot {
+            Some(snapshot) => snapshot,
+            None if journal.manifest.first == 1 => {
+                Snapshot::blank(journal.manifest.log, 1, Point::default())
+            }
+            None => return Err(snapshot::lost(journal.disk())),
+        };
         let has_unowned_cursors = !registry.cursors.unowned.is_empty();
         if lacks_token_history
             && (has_unowned_cursors || registry.tokens.history != TokenHistory::Admin)
@@ -68,7 +82,8 @@ impl Fold {
         }
         let mut state = State::restore(limits, shards, &state);
         state.ledger.streams = streams.indexed();
-        keys.into_iter().for_each(|row| state.ledger.keys.recall(row));
+        keys.into_iter()
+            .for_each(|row| state.ledger.keys.recall(row));
         Ok(Self {
             state,
             registry,
@@ -99,7 +114,9 @@ impl Fold {
                     fold = Self::from(None, journal, limits, shards)?;
                     fold.catch_up(end, pause)?;
                     // Only now that the journal is known to stand in for them.
-                    snapshot::FILES.iter().try_for_each(|name| disk.discard(name))?;
+                    snapshot::FILES
+                        .iter()
+                        .try_for_each(|name| disk.discard(name))?;
                     return Ok(fold);
                 }
                 read => read?,
@@ -107,13 +124,23 @@ impl Fold {
             if let Some(flaw) = flaw {
                 tracing::warn!("using the other copy of some keys: {flaw}");
                 shelf.write(disk, &keys).or_else(|it| {
-                    if it.code() == ErrorCode::DiskFull { Ok(()) } else { Err(it) }
+                    if it.code() == ErrorCode::DiskFull {
+                        Ok(())
+                    } else {
+                        Err(it)
+                    }
                 })?;
             }
-            keys.into_iter().for_each(|row| fold.state.ledger.keys.recall(row));
+            keys.into_iter()
+                .for_each(|row| fold.state.ledger.keys.recall(row));
         }
-        recent.iter().for_each(|row| fold.state.ledger.keys.recall(row));
-        fold.state.ledger.keys.expire_through(fold.state.expired_keys);
+        recent
+            .iter()
+            .for_each(|row| fold.state.ledger.keys.recall(row));
+        fold.state
+            .ledger
+            .keys
+            .expire_through(fold.state.expired_keys);
         fold.catch_up(end, pause).map(|()| fold)
     }
 
@@ -122,7 +149,12 @@ impl Fold {
         while self.cursor.point().seq < end {
             self.advance(end, 64 << 10)?;
             pause();
-            progress::report("recovering", "entries", self.cursor.point().seq - start, end - start);
+            progress::report(
+                "recovering",
+                "entries",
+                self.cursor.point().seq - start,
+                end - start,
+            );
         }
         Ok(())
     }
@@ -132,7 +164,8 @@ impl Fold {
         while self.cursor.point().seq < seq && bytes > 0 {
             let (entry, time) = self.cursor.advance()?;
             let payload = self.cursor.checked_payload()?;
-            self.state.apply(&entry, payload, GlobalSeq(self.cursor.point().seq), time);
+            self.state
+                .apply(&entry, payload, GlobalSeq(self.cursor.point().seq), time);
             self.registry.apply(self.cursor.words(), payload);
             bytes = bytes.saturating_sub(64 + payload.len());
         }
@@ -141,10 +174,15 @@ impl Fold {
 
     /// Moves the oldest keys out of the state and onto shelves, as far as they fill those.
     pub fn shelve(&mut self, disk: &dyn Disk) -> Result<()> {
-        let (keys, size) = (&mut self.state.ledger.keys, Shelf::size(self.limits.max_keys));
+        let (keys, size) = (
+            &mut self.state.ledger.keys,
+            Shelf::size(self.limits.max_keys),
+        );
         while keys.live() >= size as u64 {
             let oldest: Vec<_> = keys.iter().take(size).collect();
-            self.shelves.push_mut(Shelf::of(&oldest)).write(disk, &oldest)?;
+            self.shelves
+                .push_mut(Shelf::of(&oldest))
+                .write(disk, &oldest)?;
             keys.forget(size as u64);
         }
         Ok(())
@@ -161,14 +199,24 @@ impl Fold {
         for (words, payload) in digest.iter().skip((point.seq - digest.after) as usize) {
             point.pass(words);
             let (entry, time) = Entry::decode(*words).expect("the sequencer writes valid entries");
-            self.state.apply(&entry, payload, GlobalSeq(point.seq), time);
+            self.state
+                .apply(&entry, payload, GlobalSeq(point.seq), time);
             self.registry.apply(words, payload);
         }
         self.shelve(journal.disk())?;
-        let Self { state, registry, mut shelves, .. } = self;
+        let Self {
+            state,
+            registry,
+            mut shelves,
+            ..
+        } = self;
         shelves.retain(|shelf| shelf.last > state.expired_keys);
         Ok(Snapshot {
-            at: Landmark { log: journal.manifest.log, segment, point },
+            at: Landmark {
+                log: journal.manifest.log,
+                segment,
+                point,
+            },
             state: state.save(),
             keys: state.ledger.keys.iter().collect(),
             streams: state.ledger.streams,

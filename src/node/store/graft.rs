@@ -16,7 +16,10 @@ use crate::node::home;
 use crate::streams::stored::SHELF_PREFIX;
 use crate::{Error, Result};
 
-const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCGFT", additions: &[] };
+const ENVELOPE: Envelope = Envelope {
+    magic: *b"EMBRCGFT",
+    additions: &[],
+};
 const INCOMING: &str = "incoming-";
 
 #[derive(Serialize, Deserialize)]
@@ -55,19 +58,27 @@ pub fn is_seed(name: &str) -> bool {
 /// Stores a piece of such a file.
 pub fn receive(disk: &dyn Disk, name: &str, offset: u64, bytes: &[u8]) -> Result<()> {
     let name = incoming(name);
-    let written = disk.open(&name, true).and_then(|file| file.write(offset, bytes));
+    let written = disk
+        .open(&name, true)
+        .and_then(|file| file.write(offset, bytes));
     written.map_err(write_failed(&disk.path(&name)))
 }
 
 fn arrivals(disk: &dyn Disk) -> Result<Vec<String>> {
-    Ok(disk.names()?.iter().filter_map(|it| it.strip_prefix(INCOMING).map(Into::into)).collect())
+    Ok(disk
+        .names()?
+        .iter()
+        .filter_map(|it| it.strip_prefix(INCOMING).map(Into::into))
+        .collect())
 }
 
 /// Removes what has been received, unless there is a plan for it.
 pub fn abandon(disk: &dyn Disk) -> Result<()> {
     match disk.find(GRAFT)? {
         Some(_) => Ok(()),
-        None => arrivals(disk)?.iter().try_for_each(|name| disk.discard(&incoming(name))),
+        None => arrivals(disk)?
+            .iter()
+            .try_for_each(|name| disk.discard(&incoming(name))),
     }
 }
 
@@ -77,8 +88,9 @@ pub fn seed(disk: &dyn Disk, log: u128, first: u64, has_streams: bool) -> Result
     let name = incoming(snapshot::FILES[0]);
     let Snapshot { at, shelves, .. } = Snapshot::read(disk, &name)?.ok_or_else(incomplete)?;
     let arrived = arrivals(disk)?;
-    let mut needed =
-        (first..at.segment).map(segment_name).chain(shelves.iter().flat_map(|it| it.files()));
+    let mut needed = (first..at.segment)
+        .map(segment_name)
+        .chain(shelves.iter().flat_map(|it| it.files()));
     if at.log != log
         || !(1..=at.segment).contains(&first)
         || !needed.all(|it| arrived.contains(&it))
@@ -90,7 +102,10 @@ pub fn seed(disk: &dyn Disk, log: u128, first: u64, has_streams: bool) -> Result
             .and_then(|file| file.sync())
             .map_err(Error::file("sync", &disk.path(&name)))?;
     }
-    disk.write(&incoming(snapshot::FILES[1]), &disk.read(&name)?.unwrap_or_default())?;
+    disk.write(
+        &incoming(snapshot::FILES[1]),
+        &disk.read(&name)?.unwrap_or_default(),
+    )?;
     let manifest = PlannedManifest {
         log,
         first,
@@ -112,9 +127,20 @@ pub fn seed(disk: &dyn Disk, log: u128, first: u64, has_streams: bool) -> Result
 /// Sets aside every segment that has an entry after `shared`, in a journal that ends at `end`. With no snapshot
 /// before those, that is all of them. What is left is the start of the log `log`.
 pub fn cut(journal: &Journal, end: Point, shared: u64, log: u128) -> Result<()> {
-    let (disk, Manifest { first, last, has_streams, .. }) = (journal.disk(), journal.manifest);
+    let (
+        disk,
+        Manifest {
+            first,
+            last,
+            has_streams,
+            ..
+        },
+    ) = (journal.disk(), journal.manifest);
     let start = |number| Some((number, journal.start_of(number).ok()?));
-    let kept = (first..=last).rev().filter_map(start).find(|(_, start)| start.seq <= shared);
+    let kept = (first..=last)
+        .rev()
+        .filter_map(start)
+        .find(|(_, start)| start.seq <= shared);
     let fits = |name: &&str| match (Snapshot::read_for(journal, name), kept) {
         (Ok(Some(snapshot)), Some((number, _))) => snapshot.at.segment <= number,
         _ => false,
@@ -131,9 +157,15 @@ pub fn cut(journal: &Journal, end: Point, shared: u64, log: u128) -> Result<()> 
         has_streams,
     };
     let (from, manifest) = match kept {
-        Some((number, start)) => {
-            (number, PlannedManifest { first, last: number, durable: start, ..empty })
-        }
+        Some((number, start)) => (
+            number,
+            PlannedManifest {
+                first,
+                last: number,
+                durable: start,
+                ..empty
+            },
+        ),
         None => {
             obsolete.extend(snapshots);
             (first, empty)
@@ -149,14 +181,26 @@ pub fn cut(journal: &Journal, end: Point, shared: u64, log: u128) -> Result<()> 
         );
     }
     let obsolete = obsolete.into_iter().map(Into::into);
-    commit(disk, Plan { manifest, aside: (from..=last, prefix), obsolete: obsolete.collect() })?;
+    commit(
+        disk,
+        Plan {
+            manifest,
+            aside: (from..=last, prefix),
+            obsolete: obsolete.collect(),
+        },
+    )?;
     complete(disk)
 }
 
 /// The journal will end with an empty segment.
 fn commit(disk: &dyn Disk, plan: Plan) -> Result<()> {
-    let PlannedManifest { log, last, durable, .. } = plan.manifest;
-    disk.write(&incoming(&segment_name(last)), &SegmentHeader::new(log, last, durable)?.encode())?;
+    let PlannedManifest {
+        log, last, durable, ..
+    } = plan.manifest;
+    disk.write(
+        &incoming(&segment_name(last)),
+        &SegmentHeader::new(log, last, durable)?.encode(),
+    )?;
     let draft = incoming(GRAFT);
     disk.write(&draft, &ENVELOPE.seal(&plan))?;
     disk.sync_names()?;
@@ -165,12 +209,17 @@ fn commit(disk: &dyn Disk, plan: Plan) -> Result<()> {
 
 fn rename(disk: &dyn Disk, from: &str, to: &str) -> Result<()> {
     disk.discard(to)?;
-    disk.exchange(from, to).map_err(write_failed(&disk.path(to)))
+    disk.exchange(from, to)
+        .map_err(write_failed(&disk.path(to)))
 }
 
 /// Carries out the plan that a directory has, if it has one.
 pub fn complete(disk: &dyn Disk) -> Result<()> {
-    let Some(Plan { manifest, aside: (aside, prefix), obsolete }) = ENVELOPE.read(disk, GRAFT)?
+    let Some(Plan {
+        manifest,
+        aside: (aside, prefix),
+        obsolete,
+    }) = ENVELOPE.read(disk, GRAFT)?
     else {
         return abandon(disk);
     };
@@ -191,12 +240,32 @@ pub fn complete(disk: &dyn Disk) -> Result<()> {
         .chain([Index::FILE, TimelineIndex::FILE])
         .try_for_each(|it| disk.discard(it))?;
     disk.sync_names()?;
-    arrivals(disk)?.iter().try_for_each(|name| rename(disk, &incoming(name), name))?;
+    arrivals(disk)?
+        .iter()
+        .try_for_each(|name| rename(disk, &incoming(name), name))?;
     disk.sync_names()?;
-    let PlannedManifest { log, first, last, durable, is_closed, has_streams } = manifest;
-    let known = Manifest::read(disk).ok().flatten().and_then(|old| old.committee_durable);
+    let PlannedManifest {
+        log,
+        first,
+        last,
+        durable,
+        is_closed,
+        has_streams,
+    } = manifest;
+    let known = Manifest::read(disk)
+        .ok()
+        .flatten()
+        .and_then(|old| old.committee_durable);
     let committee_durable = known.map(|known| known.min(durable.seq));
-    Manifest { log, first, last, durable, is_closed, has_streams, committee_durable }
-        .write(disk)?;
+    Manifest {
+        log,
+        first,
+        last,
+        durable,
+        is_closed,
+        has_streams,
+        committee_durable,
+    }
+    .write(disk)?;
     disk.discard(GRAFT).and_then(|()| disk.sync_names())
 }

@@ -37,8 +37,12 @@ impl Indexer {
             Err(error) if error.code() == ErrorCode::Damaged => None,
             found => found?,
         };
-        let (index, merges, indexed_at, paused_until) =
-            (found.clone().unwrap_or_default(), Vec::new(), Tick(0), Tick(0));
+        let (index, merges, indexed_at, paused_until) = (
+            found.clone().unwrap_or_default(),
+            Vec::new(),
+            Tick(0),
+            Tick(0),
+        );
         let mut indexer = Self {
             unchecked: (index.runs.clone(), 0),
             catalog,
@@ -67,26 +71,31 @@ impl Indexer {
             tracing::warn!("rebuilding the index: {error}");
             self.start_over(&journal).map(|()| true)
         });
-        tidied.and_then(|worked| Ok(self.extend(now.tick)? | worked)).or_else(|error| {
-            let pause = match error.code() {
-                ErrorCode::Trimmed => Duration::ZERO,
-                ErrorCode::DiskFull => LATEST,
-                ErrorCode::Damaged => {
-                    tracing::error!("the index cannot grow: {error}");
-                    DAMAGE_PAUSE
-                }
-                _ => return Err(error),
-            };
-            self.paused_until = now.tick + pause;
-            self.merges.clear();
-            self.sweep(&journal).map(|()| false)
-        })
+        tidied
+            .and_then(|worked| Ok(self.extend(now.tick)? | worked))
+            .or_else(|error| {
+                let pause = match error.code() {
+                    ErrorCode::Trimmed => Duration::ZERO,
+                    ErrorCode::DiskFull => LATEST,
+                    ErrorCode::Damaged => {
+                        tracing::error!("the index cannot grow: {error}");
+                        DAMAGE_PAUSE
+                    }
+                    _ => return Err(error),
+                };
+                self.paused_until = now.tick + pause;
+                self.merges.clear();
+                self.sweep(&journal).map(|()| false)
+            })
     }
 
     fn start_over(&mut self, journal: &Journal) -> Result<()> {
         (self.index, self.merges, self.unchecked) = Default::default();
         if journal.disk().find(Index::FILE)?.is_some() {
-            journal.disk().discard(Index::FILE).and_then(|()| journal.disk().sync_names())?;
+            journal
+                .disk()
+                .discard(Index::FILE)
+                .and_then(|()| journal.disk().sync_names())?;
         }
         self.sweep(journal)
     }
@@ -94,7 +103,10 @@ impl Indexer {
     fn sweep(&self, journal: &Journal) -> Result<()> {
         Index::sweep(
             journal.disk(),
-            self.index.runs.iter().chain(self.merges.iter().map(|it| it.output.run())),
+            self.index
+                .runs
+                .iter()
+                .chain(self.merges.iter().map(|it| it.output.run())),
         )
     }
 
@@ -102,21 +114,36 @@ impl Indexer {
     fn publish(&mut self, journal: &Journal, index: Index) -> Result<()> {
         index.write(journal.disk())?;
         let before = std::mem::replace(&mut self.index, index);
-        if self.unchecked.0.extract_if(.., |run| !self.index.runs.contains(run)).count() > 0 {
+        if self
+            .unchecked
+            .0
+            .extract_if(.., |run| !self.index.runs.contains(run))
+            .count()
+            > 0
+        {
             self.unchecked.1 = 0;
         }
-        let mut gone = before.runs.iter().filter(|run| !self.index.runs.contains(run));
+        let mut gone = before
+            .runs
+            .iter()
+            .filter(|run| !self.index.runs.contains(run));
         gone.try_for_each(|run| journal.disk().discard(&run.name()))
     }
 
     /// Merges, or else checks what it has found at the start.
     fn tidy(&mut self, journal: &Journal) -> Result<bool> {
-        let taken = self.merges.last().map_or(0, |merge| merge.output.run().through);
+        let taken = self
+            .merges
+            .last()
+            .map_or(0, |merge| merge.output.run().through);
         let free = &self.index.runs[self.index.runs.partition_point(|run| run.through <= taken)..];
         if let Some(runs) = Merge::due(free) {
-            self.merges.push(Merge::begin(journal.disk(), runs, self.index.after)?);
+            self.merges
+                .push(Merge::begin(journal.disk(), runs, self.index.after)?);
         }
-        let Some(mut merge) = self.merges.pop() else { return self.check(journal) };
+        let Some(mut merge) = self.merges.pop() else {
+            return self.check(journal);
+        };
         if !merge.advance(4 * STRIDE)? {
             self.merges.push(merge);
             return Ok(true);
@@ -130,11 +157,19 @@ impl Indexer {
 
     fn check(&mut self, journal: &Journal) -> Result<bool> {
         let (runs, next) = &mut self.unchecked;
-        let Some(&run) = runs.last() else { return Ok(false) };
-        let (mut reader, until) =
-            (RunReader::open(journal.disk(), run)?, run.rows.min(*next + STRIDE as u64));
+        let Some(&run) = runs.last() else {
+            return Ok(false);
+        };
+        let (mut reader, until) = (
+            RunReader::open(journal.disk(), run)?,
+            run.rows.min(*next + STRIDE as u64),
+        );
         (*next..until).try_for_each(|at| reader.row(at).map(drop))?;
-        *next = if runs.pop_if(|_| until == run.rows).is_some() { 0 } else { until };
+        *next = if runs.pop_if(|_| until == run.rows).is_some() {
+            0
+        } else {
+            until
+        };
         Ok(true)
     }
 
@@ -157,11 +192,17 @@ impl Indexer {
         if after >= durable {
             return Ok(false);
         }
-        index.after =
-            index.after.max(journal.start_of(journal.manifest.first).map_or(0, |start| start.seq));
+        index.after = index.after.max(
+            journal
+                .start_of(journal.manifest.first)
+                .map_or(0, |start| start.seq),
+        );
         if after > index.end() {
             self.start_over(journal)?;
-            index = Index { after, ..Index::default() };
+            index = Index {
+                after,
+                ..Index::default()
+            };
         } else if self.merges.is_empty() {
             index.runs.retain(|run| run.through > index.after);
         }
@@ -174,15 +215,24 @@ impl Indexer {
                 Entry::Hole { .. } => (HOLES, StreamSeq(0)),
                 _ => continue,
             };
-            let row = Row { stream, entry: cursor.point().seq, last, spot: cursor.spot() };
+            let row = Row {
+                stream,
+                entry: cursor.point().seq,
+                last,
+                spot: cursor.spot(),
+            };
             rows.pop_if(|earlier| is_superseded(earlier, &row));
             rows.push(row);
         }
         rows.sort_unstable_by_key(|row| (row.stream, row.entry));
         let mut writer = RunWriter::begin(journal.disk(), after, cursor.point().seq)?;
-        rows.chunk_by(is_superseded).try_for_each(|same| writer.push(&same[same.len() - 1]))?;
+        rows.chunk_by(is_superseded)
+            .try_for_each(|same| writer.push(&same[same.len() - 1]))?;
         index.runs.push(writer.finish()?);
-        index.anchor = (cursor.spot().segment, journal.marker_of(cursor.spot().segment)?);
+        index.anchor = (
+            cursor.spot().segment,
+            journal.marker_of(cursor.spot().segment)?,
+        );
         self.publish(journal, index).map(|()| true)
     }
 }

@@ -25,8 +25,9 @@ impl Merge {
     /// The runs at the end that are due. The first of them has no more than a third of the others' rows,
     /// so there are few runs, and a row is copied once each time that the index grows fourfold.
     pub fn due(runs: &[Run]) -> Option<&[Run]> {
-        let mut tails =
-            (0..runs.len()).map(|first| &runs[first..]).filter(|tail| tail.len() >= FAN_IN);
+        let mut tails = (0..runs.len())
+            .map(|first| &runs[first..])
+            .filter(|tail| tail.len() >= FAN_IN);
         tails.find(|tail| 3 * tail[0].rows <= tail[1..].iter().map(|run| run.rows).sum())
     }
 
@@ -35,18 +36,28 @@ impl Merge {
             .iter()
             .map(|&run| Ok((RunReader::open(disk, run)?, 1)))
             .collect::<Result<Vec<_>>>()?;
-        let firsts = inputs.iter_mut().enumerate().filter(|(_, (reader, _))| reader.run().rows > 0);
+        let firsts = inputs
+            .iter_mut()
+            .enumerate()
+            .filter(|(_, (reader, _))| reader.run().rows > 0);
         let heads = firsts
             .map(|(input, (reader, _))| Ok(Reverse((reader.row(0)?, input))))
             .collect::<Result<_>>()?;
         let output = RunWriter::begin(disk, runs[0].after, runs[runs.len() - 1].through)?;
-        Ok(Self { output, inputs, heads, trimmed })
+        Ok(Self {
+            output,
+            inputs,
+            heads,
+            trimmed,
+        })
     }
 
     /// Copies this many rows, and says whether that was all.
     pub fn advance(&mut self, rows: usize) -> Result<bool> {
         for _ in 0..rows {
-            let Some(mut head) = self.heads.peek_mut() else { break };
+            let Some(mut head) = self.heads.peek_mut() else {
+                break;
+            };
             let Reverse((row, input)) = &mut *head;
             if row.entry > self.trimmed {
                 self.output.push(row)?;

@@ -37,7 +37,12 @@ pub struct RegistryV3 {
 
 /// The same in snapshots of versions 1 and 2: the records, checkpoints, cursors and tokens.
 #[derive(Deserialize)]
-pub struct RegistryV2(u64, BTreeMap<u32, (u32, Checkpoint)>, BTreeMap<String, u64>, TokensV3);
+pub struct RegistryV2(
+    u64,
+    BTreeMap<u32, (u32, Checkpoint)>,
+    BTreeMap<String, u64>,
+    TokensV3,
+);
 
 impl From<RegistryV2> for RegistryV3 {
     fn from(RegistryV2(records, checkpoints, cursors, tokens): RegistryV2) -> Self {
@@ -112,7 +117,9 @@ impl Registry {
     }
 
     fn interpret(&mut self, words: &Words, payload: &[u8]) {
-        let Some((entry, time)) = Entry::decode(*words) else { return };
+        let Some((entry, time)) = Entry::decode(*words) else {
+            return;
+        };
         self.timeline.apply(&entry, time);
         match entry {
             Entry::Memo { .. } if payload.is_empty() => self.tokens.suspend_all(),
@@ -154,11 +161,17 @@ impl Registry {
             Memo::RevokeToken { name } => self.tokens.revoke(&name),
             Memo::ResumeToken { name } => self.tokens.resume(&name),
             Memo::SetDefaultCursor { name, position } => {
-                self.cursors.set_unowned(name, Scope::DEFAULT, position, &self.tokens);
+                self.cursors
+                    .set_unowned(name, Scope::DEFAULT, position, &self.tokens);
             }
             Memo::SetCursor { scope, .. } if self.is_lost(scope) => {}
-            Memo::SetCursor { name, scope, position } => {
-                self.cursors.set_unowned(name, scope, position, &self.tokens);
+            Memo::SetCursor {
+                name,
+                scope,
+                position,
+            } => {
+                self.cursors
+                    .set_unowned(name, scope, position, &self.tokens);
             }
             Memo::DeleteCursors { name } => self.cursors.unowned.retain(|(it, _), _| *it != name),
             Memo::DeleteCursor { name, scope } => {

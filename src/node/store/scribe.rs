@@ -82,11 +82,16 @@ impl Scribe {
         segment_age: Option<Duration>,
         block: CounterBlock,
     ) -> Self {
-        let (seat, lanes) = (region.seat(), region.lane_ids().map(|it| region.lane(it)).collect());
+        let (seat, lanes) = (
+            region.seat(),
+            region.lane_ids().map(|it| region.lane(it)).collect(),
+        );
         let (chunk, retry_at, counters) = (Box::new([[0; 8]; CHUNK]), Tick(0), Counters::default());
         let digest = Shared::new(Digest::after(writer.end().seq));
-        let has_streams =
-            (registry.lock().has_streams(), writer.catalog().journal().manifest.has_streams);
+        let has_streams = (
+            registry.lock().has_streams(),
+            writer.catalog().journal().manifest.has_streams,
+        );
         let timeline_gathered = registry.lock().timeline.index.last_change();
         Self {
             idle: IdleTimer::default(),
@@ -147,12 +152,15 @@ impl Scribe {
             self.condition.progress.fetch_add(1, Relaxed);
         }
         if let Some(since) = self.set_out.1.take() {
-            self.latencies.record(now.tick.since(since), Timed::Sync, &mut self.block);
+            self.latencies
+                .record(now.tick.since(since), Timed::Sync, &mut self.block);
         }
         let gathered = self.gather() | self.fetch()?;
         if gathered {
             self.gathered_at = Some(now.tick);
-        } else if self.gathered_at.is_some_and(|it| now.tick.since(it) > SHRINK_AFTER)
+        } else if self
+            .gathered_at
+            .is_some_and(|it| now.tick.since(it) > SHRINK_AFTER)
             && self.writer.shrink()
         {
             self.gathered_at = None;
@@ -185,7 +193,9 @@ impl Scribe {
         {
             self.write(Now::default(), Duration::from_secs(1))?;
         }
-        self.writer.cut_runway().map(|()| self.writer.durable().seq >= committed)
+        self.writer
+            .cut_runway()
+            .map(|()| self.writer.durable().seq >= committed)
     }
 
     fn follow(&mut self) -> bool {
@@ -197,10 +207,22 @@ impl Scribe {
     }
 
     fn fetch(&mut self) -> Result<bool> {
-        let Self { courier: Some(courier), writer, .. } = self else { return Ok(false) };
+        let Self {
+            courier: Some(courier),
+            writer,
+            ..
+        } = self
+        else {
+            return Ok(false);
+        };
         let start = writer.end().seq;
         while writer.end().seq < self.fetch_through && writer.room() > 0 {
-            let incarnation = self.registry.lock().timeline.index.incarnation_of(writer.end().seq);
+            let incarnation = self
+                .registry
+                .lock()
+                .timeline
+                .index
+                .incarnation_of(writer.end().seq);
             let has_come =
                 courier.receive(writer.end(), incarnation, |(entries, mut payloads)| {
                     let (mut registry, mut digest) = (self.registry.lock(), self.digest.lock());
@@ -244,30 +266,42 @@ impl Scribe {
             let from = self.writer.end().seq;
             let mut entries = &mut self.chunk[..(committed - from).min(CHUNK as u64) as usize];
             if self.goi.copy(from, entries).is_err() {
-                assert!(self.courier.is_some(), "an entry is kept until it is durable");
+                assert!(
+                    self.courier.is_some(),
+                    "an entry is kept until it is durable"
+                );
                 self.fetch_through = if self.follow() { 0 } else { from + 1 };
                 break;
             }
             let (mut registry, mut digest) = (self.registry.lock(), self.digest.lock());
             let mut seq = from;
             while !entries.is_empty() && self.writer.room() > 0 && self.fetch_through <= seq {
-                let appended = self.writer.append(entries, self.writer.room(), |entry, bytes| {
-                    let is_intact = Entry::payload(entry).is_none_or(|(lane, payload)| {
-                        let (crc, kept) = self.lanes[lane.index()].copy_summed(payload.at, bytes);
-                        crc == payload.crc && (kept.is_ok() || self.seat.durable_in_any() <= seq)
+                let appended = self
+                    .writer
+                    .append(entries, self.writer.room(), |entry, bytes| {
+                        let is_intact = Entry::payload(entry).is_none_or(|(lane, payload)| {
+                            let (crc, kept) =
+                                self.lanes[lane.index()].copy_summed(payload.at, bytes);
+                            crc == payload.crc
+                                && (kept.is_ok() || self.seat.durable_in_any() <= seq)
+                        });
+                        // Only a broken publisher overwrites what is not durable.
+                        if !is_intact && self.courier.is_some() && self.seat.durable_in_any() > seq
+                        {
+                            self.fetch_through = seq + 1;
+                            return Filled::Missing;
+                        }
+                        let kept = if is_intact { &*bytes } else { &[] };
+                        registry.apply(entry, kept);
+                        digest.push(entry, kept);
+                        self.counters[Counter::JournalVoids] += u64::from(!is_intact);
+                        seq += 1;
+                        if is_intact {
+                            Filled::Intact
+                        } else {
+                            Filled::Void
+                        }
                     });
-                    // Only a broken publisher overwrites what is not durable.
-                    if !is_intact && self.courier.is_some() && self.seat.durable_in_any() > seq {
-                        self.fetch_through = seq + 1;
-                        return Filled::Missing;
-                    }
-                    let kept = if is_intact { &*bytes } else { &[] };
-                    registry.apply(entry, kept);
-                    digest.push(entry, kept);
-                    self.counters[Counter::JournalVoids] += u64::from(!is_intact);
-                    seq += 1;
-                    if is_intact { Filled::Intact } else { Filled::Void }
-                });
                 entries = &mut entries[appended..];
             }
             self.has_streams.0 = registry.has_streams();
@@ -278,8 +312,10 @@ impl Scribe {
 
     /// Comes before the entries are written, so that the file covers all that is in the journal.
     fn write_timeline(&mut self) -> Result<()> {
-        let (index, journal) =
-            (self.registry.lock().timeline.index.clone(), self.writer.catalog().journal());
+        let (index, journal) = (
+            self.registry.lock().timeline.index.clone(),
+            self.writer.catalog().journal(),
+        );
         if TimelineIndex::read(journal.disk()).ok().flatten().as_ref() != Some(&index) {
             index.write(journal.disk())?;
         }
@@ -296,7 +332,11 @@ impl Scribe {
             self.write_timeline()?;
         }
         if let Some(limit) = self.segment_age {
-            let age = self.registry.lock().timeline.running_time_since(self.writer.segment_start());
+            let age = self
+                .registry
+                .lock()
+                .timeline
+                .running_time_since(self.writer.segment_start());
             if age + self.idle.idle_for(self.writer.end().seq, now.tick) > limit {
                 self.writer.roll_if_idle()?;
             }

@@ -12,7 +12,10 @@ use crate::streams::KeyRow;
 use crate::streams::stored::SHELF_PREFIX as PREFIX;
 use crate::{Error, Result};
 
-const ENVELOPE: Envelope = Envelope { magic: *b"EMBRCKEY", additions: &[] };
+const ENVELOPE: Envelope = Envelope {
+    magic: *b"EMBRCKEY",
+    additions: &[],
+};
 
 /// The keys of the entries from `first` to `last`.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -32,7 +35,11 @@ impl Shelf {
     /// The shelf for these keys, of which there is one at least.
     pub fn of(keys: &[KeyRow]) -> Self {
         let (oldest, newest) = (keys[0], keys[keys.len() - 1]);
-        Self { first: oldest.original.entry, last: newest.original.entry, age: newest.age }
+        Self {
+            first: oldest.original.entry,
+            last: newest.original.entry,
+            age: newest.age,
+        }
     }
 
     /// Its two copies.
@@ -43,7 +50,9 @@ impl Shelf {
     /// Their names are durable once the directory is synced, which writing a snapshot begins with.
     pub fn write(&self, disk: &dyn Disk, keys: &[KeyRow]) -> Result<()> {
         let bytes = ENVELOPE.seal(&keys);
-        self.files().iter().try_for_each(|name| disk.write(name, &bytes).map(drop))
+        self.files()
+            .iter()
+            .try_for_each(|name| disk.write(name, &bytes).map(drop))
     }
 
     /// Its keys, and what is wrong with the other copy if anything is. An error is that of both.
@@ -62,8 +71,10 @@ impl Shelf {
     /// Removes the files of any shelves but these.
     pub fn sweep(disk: &dyn Disk, kept: &[Self]) -> Result<()> {
         let kept: std::collections::HashSet<_> = kept.iter().flat_map(Self::files).collect();
-        let mut strays =
-            disk.names()?.into_iter().filter(|it| it.starts_with(PREFIX) && !kept.contains(it));
+        let mut strays = disk
+            .names()?
+            .into_iter()
+            .filter(|it| it.starts_with(PREFIX) && !kept.contains(it));
         strays.try_for_each(|name| disk.discard(&name))
     }
 }

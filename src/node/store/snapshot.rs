@@ -34,10 +34,18 @@ impl Snapshot {
     /// For a journal whose entries before `point` are unknown, or are none.
     pub fn blank(log: u128, segment: u64, point: Point) -> Self {
         Self {
-            at: Landmark { log, segment, point },
+            at: Landmark {
+                log,
+                segment,
+                point,
+            },
             streams: Streams::lone(point.records),
             state: SavedState::forgotten(point.time),
-            registry: if point.seq == 0 { Registry::default() } else { Registry::forgotten(point) },
+            registry: if point.seq == 0 {
+                Registry::default()
+            } else {
+                Registry::forgotten(point)
+            },
             shelves: Vec::new(),
             keys: Vec::new(),
             lacks_token_history: false,
@@ -66,14 +74,27 @@ impl Snapshot {
                 }
             };
             let lacks_token_history = (stored::WITH_TOKENS..stored::WITH_OWNERS).contains(&version);
-            Ok(Self { at, streams, state, registry, shelves, keys, lacks_token_history })
+            Ok(Self {
+                at,
+                streams,
+                state,
+                registry,
+                shelves,
+                keys,
+                lacks_token_history,
+            })
         })
     }
 
     /// One copy, if it exists. It is an error unless the journal goes on from it.
     pub fn read_for(journal: &Journal, name: &str) -> Result<Option<Self>> {
-        let Some(snapshot) = Self::read(journal.disk(), name)? else { return Ok(None) };
-        snapshot.at.require_in(journal, name).map(|()| Some(snapshot))
+        let Some(snapshot) = Self::read(journal.disk(), name)? else {
+            return Ok(None);
+        };
+        snapshot
+            .at
+            .require_in(journal, name)
+            .map(|()| Some(snapshot))
     }
 
     /// Replaces both copies, one after the other, and returns the size of one.

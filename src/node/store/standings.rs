@@ -39,15 +39,22 @@ fn owner_of(payload: &[u8]) -> Owner {
 impl From<BTreeMap<u32, (Owner, Checkpoint)>> for Standings {
     /// The checkpoints of a log that had only the default stream.
     fn from(checkpoints: BTreeMap<u32, (Owner, Checkpoint)>) -> Self {
-        let checkpoints =
-            checkpoints.into_iter().map(|(slot, it)| ((slot, StreamId::DEFAULT), it)).collect();
-        Self { checkpoints, ..Self::default() }
+        let checkpoints = checkpoints
+            .into_iter()
+            .map(|(slot, it)| ((slot, StreamId::DEFAULT), it))
+            .collect();
+        Self {
+            checkpoints,
+            ..Self::default()
+        }
     }
 }
 
 impl Standings {
     pub fn checkpoint(&self, session: SessionId, stream: StreamId) -> Option<Checkpoint> {
-        self.checkpoints.get(&(session.index() as u32, stream)).map(|&(_, checkpoint)| checkpoint)
+        self.checkpoints
+            .get(&(session.index() as u32, stream))
+            .map(|&(_, checkpoint)| checkpoint)
     }
 
     /// The first stream, from this one on, in which a session's client has records or a checkpoint.
@@ -57,7 +64,11 @@ impl Standings {
         from: StreamId,
     ) -> Option<(StreamId, Standing, Option<Checkpoint>)> {
         let rest = (session.index() as u32, from)..=*pairs_of(session).end();
-        let with_records = self.standings.range(rest.clone()).map(|(&pair, _)| pair).next();
+        let with_records = self
+            .standings
+            .range(rest.clone())
+            .map(|(&pair, _)| pair)
+            .next();
         let with_checkpoint = self.checkpoints.range(rest).map(|(&pair, _)| pair).next();
         let pair @ (_, stream) = with_records.into_iter().chain(with_checkpoint).min()?;
         Some((
@@ -73,16 +84,17 @@ impl Standings {
         let is_named = payload.first().is_some_and(|&name| name > 0);
         if is_named && batch.records() > 0 {
             let pair = (batch.session().index() as u32, batch.stream());
-            let standing = self
-                .standings
-                .entry(pair)
-                .or_insert_with(|| Standing { owner: owner_of(payload), ..Standing::default() });
+            let standing = self.standings.entry(pair).or_insert_with(|| Standing {
+                owner: owner_of(payload),
+                ..Standing::default()
+            });
             standing.records += u64::from(batch.records());
             standing.last_seq = first.last_of(batch.records());
             if batch.has(Batch::CHECKPOINT) {
                 let checkpoint =
                     Contents::parse(batch.flags(), payload).and_then(|it| it.checkpoint);
-                self.checkpoints.extend(checkpoint.map(|it| (pair, (owner_of(payload), it))));
+                self.checkpoints
+                    .extend(checkpoint.map(|it| (pair, (owner_of(payload), it))));
             }
         }
     }
@@ -93,8 +105,16 @@ impl Standings {
         match (entry, Origin::split(payload)) {
             (Entry::Opened { .. }, Some((client, _, rest))) => {
                 let owner = owner_of(payload);
-                let standing = self.standings.range(pairs_of(session)).next().map(|it| it.1.owner);
-                let checkpoint = self.checkpoints.range(pairs_of(session)).next().map(|it| it.1.0);
+                let standing = self
+                    .standings
+                    .range(pairs_of(session))
+                    .next()
+                    .map(|it| it.1.owner);
+                let checkpoint = self
+                    .checkpoints
+                    .range(pairs_of(session))
+                    .next()
+                    .map(|it| it.1.0);
                 if standing.into_iter().chain(checkpoint).any(|it| it != owner) {
                     self.forget(session);
                 }
@@ -108,13 +128,23 @@ impl Standings {
                     }
                 }
             }
-            (Entry::Ended { cause: EndCause::Deleted, .. }, _) => self.forget(session),
+            (
+                Entry::Ended {
+                    cause: EndCause::Deleted,
+                    ..
+                },
+                _,
+            ) => self.forget(session),
             _ => {}
         }
     }
 
     fn forget(&mut self, session: SessionId) {
-        self.standings.extract_if(pairs_of(session), |_, _| true).for_each(drop);
-        self.checkpoints.extract_if(pairs_of(session), |_, _| true).for_each(drop);
+        self.standings
+            .extract_if(pairs_of(session), |_, _| true)
+            .for_each(drop);
+        self.checkpoints
+            .extract_if(pairs_of(session), |_, _| true)
+            .for_each(drop);
     }
 }

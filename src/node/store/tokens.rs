@@ -74,7 +74,9 @@ impl Tokens {
     /// What a token adds to the digest, or zero if there is no such token.
     fn fingerprint(&self, name: &str) -> u64 {
         let seed = self.is_suspended(name).into();
-        self.by_name.get(name).map_or(0, |token| xxh3_64_with_seed(&token.hash.0, seed))
+        self.by_name
+            .get(name)
+            .map_or(0, |token| xxh3_64_with_seed(&token.hash.0, seed))
     }
 
     pub fn create(&mut self, token: Token) {
@@ -100,14 +102,21 @@ impl Tokens {
     /// Folds in a lost entry, which may have revoked any token or created an admin token.
     pub fn suspend_all(&mut self) {
         self.suspended = self.by_name.keys().cloned().collect();
-        self.fingerprints = self.by_name.keys().fold(0, |all, name| all ^ self.fingerprint(name));
+        self.fingerprints = self
+            .by_name
+            .keys()
+            .fold(0, |all, name| all ^ self.fingerprint(name));
         self.history = TokenHistory::Admin;
     }
 }
 
 impl TokenHistory {
     fn of(token: &Token) -> Self {
-        if token.is_admin { Self::Admin } else { Self::Plain }
+        if token.is_admin {
+            Self::Admin
+        } else {
+            Self::Plain
+        }
     }
 }
 

@@ -105,13 +105,19 @@ impl<'a, T: Field<'a>> Field<'a> for Option<T> {
     }
 
     fn take(input: &mut &'a [u8]) -> Option<Self> {
-        if input.is_empty() { Some(None) } else { T::take(input).map(Some) }
+        if input.is_empty() {
+            Some(None)
+        } else {
+            T::take(input).map(Some)
+        }
     }
 }
 
 impl<'a> Field<'a> for &'a [u8] {
     fn put(self, out: &mut Vec<u8>) -> &'a [u8] {
-        u16::try_from(self.len()).expect("names, tokens and keys have been checked").put(out);
+        u16::try_from(self.len())
+            .expect("names, tokens and keys have been checked")
+            .put(out);
         out.extend_from_slice(self);
         &[]
     }

@@ -37,10 +37,15 @@ fn bytes_of(lane: LaneId, payload: Payload, payloads: &impl Payloads) -> Vec<u8>
 impl LedgerModel {
     /// One that knows what a real ledger does now.
     pub fn new(limits: Limits, real: &Ledger) -> Self {
-        let rows: Vec<_> = (0..).map_while(|id| real.streams.row(StreamId(id), None)).collect();
+        let rows: Vec<_> = (0..)
+            .map_while(|id| real.streams.row(StreamId(id), None))
+            .collect();
         let mut streams: Vec<_> = rows
             .iter()
-            .map(|row| Stream { last: row.last_seq.0, members: row.private.then(HashSet::new) })
+            .map(|row| Stream {
+                last: row.last_seq.0,
+                members: row.private.then(HashSet::new),
+            })
             .collect();
         for (stream, actor) in real.streams.grants() {
             streams[stream.index()]
@@ -58,9 +63,17 @@ impl LedgerModel {
             suspended: (real.streams.suspended_grants().iter())
                 .map(|(stream, actor)| (*stream, actor.as_str().into()))
                 .collect(),
-            keys: real.keys.iter().map(|row| ((row.stream, row.key), row)).collect(),
+            keys: real
+                .keys
+                .iter()
+                .map(|row| ((row.stream, row.key), row))
+                .collect(),
             keys_by_age: real.keys.iter().collect(),
-            refused: saved.recent.iter().map(|&(id, number, why)| ((id, number), why)).collect(),
+            refused: saved
+                .recent
+                .iter()
+                .map(|&(id, number, why)| ((id, number), why))
+                .collect(),
             stopped_at: stops.map(|(id, scar)| (*id, scar.stopped_at)).collect(),
         }
     }
@@ -73,15 +86,20 @@ impl LedgerModel {
     /// What a shard's entry must be in the log.
     pub fn enter(&mut self, mut entry: Entry, stamp: Stamp, payloads: &impl Payloads) -> Entry {
         let limit = |session, last: &mut ClientSeq| {
-            last.0 = last.0.min(self.stopped_at.get(&session).map_or(u64::MAX, |at| at - 1));
+            last.0 = last
+                .0
+                .min(self.stopped_at.get(&session).map_or(u64::MAX, |at| at - 1));
         };
         match &mut entry {
             Entry::Committed { batch, first } => match self.append(batch, stamp, payloads) {
                 Ok(number) => *first = number,
                 Err(refusal) => {
-                    self.refused.insert((batch.session(), batch.client_seq()), refusal);
+                    self.refused
+                        .insert((batch.session(), batch.client_seq()), refusal);
                     if batch.has(Batch::STOP_ON_REFUSAL) && !matches!(refusal, Refusal::Repeat(_)) {
-                        self.stopped_at.entry(batch.session()).or_insert(batch.client_seq().0);
+                        self.stopped_at
+                            .entry(batch.session())
+                            .or_insert(batch.client_seq().0);
                     }
                     return Entry::refused(*batch, refusal);
                 }
@@ -89,22 +107,38 @@ impl LedgerModel {
             Entry::Changed(change) => {
                 if let Err(verdict) = self.change(change, payloads) {
                     let (source, session) = (change.source, SessionId::NONE);
-                    return Entry::Answered { source, session, client_seq: ClientSeq(0), verdict };
+                    return Entry::Answered {
+                        source,
+                        session,
+                        client_seq: ClientSeq(0),
+                        verdict,
+                    };
                 }
             }
-            Entry::Answered { session, client_seq, verdict, .. } => match verdict {
+            Entry::Answered {
+                session,
+                client_seq,
+                verdict,
+                ..
+            } => match verdict {
                 Verdict::Duplicate => {
                     let refused = self.refused.get(&(*session, *client_seq));
-                    *verdict = refused
-                        .map_or(Verdict::Duplicate, |&why| Verdict::Refused(why, ClientSeq(0)));
+                    *verdict = refused.map_or(Verdict::Duplicate, |&why| {
+                        Verdict::Refused(why, ClientSeq(0))
+                    });
                 }
                 Verdict::Refused(_, last) => limit(*session, last),
                 Verdict::Taken(_) => limit(*session, client_seq),
                 _ => {}
             },
             Entry::Ended { session, last, .. } => limit(*session, last),
-            Entry::Opened { session, previous, .. } => {
-                limit(SessionId::new(session.index() as u32, session.generation() - 1), previous);
+            Entry::Opened {
+                session, previous, ..
+            } => {
+                limit(
+                    SessionId::new(session.index() as u32, session.generation() - 1),
+                    previous,
+                );
             }
             _ => {}
         }
@@ -118,8 +152,9 @@ impl LedgerModel {
         payloads: &impl Payloads,
     ) -> Result<StreamSeq, Refusal> {
         let age = |row: &KeyRow| u128::from(stamp.age.0 - { row.age }.0);
-        while let Some(row) =
-            self.keys_by_age.pop_front_if(|row| age(row) >= self.limits.key_ttl.as_nanos())
+        while let Some(row) = self
+            .keys_by_age
+            .pop_front_if(|row| age(row) >= self.limits.key_ttl.as_nanos())
         {
             if self.keys.get(&(row.stream, row.key)) == Some(&row) {
                 self.keys.remove(&(row.stream, row.key));
@@ -128,7 +163,10 @@ impl LedgerModel {
         if self.stopped_at.contains_key(&batch.session()) {
             return Err(Refusal::AfterRefusal);
         }
-        let stream = self.streams.get_mut(batch.stream().index()).ok_or(Refusal::UnknownStream)?;
+        let stream = self
+            .streams
+            .get_mut(batch.stream().index())
+            .ok_or(Refusal::UnknownStream)?;
         let payload = match stream.members.is_some() || batch.has(Batch::CONDITIONS) {
             true => bytes_of(batch.source().lane, batch.payload(), payloads),
             false => Vec::new(),
@@ -158,8 +196,17 @@ impl LedgerModel {
         let first = StreamSeq(stream.last + 1);
         stream.last += u64::from(batch.records());
         if let Some((key, fingerprint)) = key {
-            let original = Original { entry: stamp.seq, first };
-            let row = KeyRow { stream: batch.stream(), key, fingerprint, original, age: stamp.age };
+            let original = Original {
+                entry: stamp.seq,
+                first,
+            };
+            let row = KeyRow {
+                stream: batch.stream(),
+                key,
+                fingerprint,
+                original,
+                age: stamp.age,
+            };
             self.keys.insert((row.stream, key), row);
             self.keys_by_age.push_back(row);
         }
@@ -190,8 +237,10 @@ impl LedgerModel {
             });
             return Ok(());
         }
-        let members =
-            self.streams.get_mut(change.stream.index()).and_then(|it| it.members.as_mut());
+        let members = self
+            .streams
+            .get_mut(change.stream.index())
+            .and_then(|it| it.members.as_mut());
         let members = members.ok_or(refused(Refusal::UnknownStream))?;
         let grant = (change.stream, text.clone());
         match (change.kind, members.contains(&text)) {

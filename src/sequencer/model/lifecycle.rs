@@ -16,8 +16,12 @@ impl Model {
         let is_ours = |id: SessionId| id.bucket() % shards == shard;
         let numbers = |ranges: &[(u64, u64)]| ranges.iter().flat_map(|run| run.0..=run.1).collect();
         for row in saved.sessions.slots.iter().filter(|row| is_ours(row.id)) {
-            let terms =
-                Terms { order: row.order, window: row.window, window_bytes: 0, owner: None };
+            let terms = Terms {
+                order: row.order,
+                window: row.window,
+                window_bytes: 0,
+                owner: None,
+            };
             let mut session = Session::new(row.origin, terms, row.active_at);
             (session.ended, session.over) = match row.status {
                 Status::Free => continue,
@@ -32,11 +36,18 @@ impl Model {
             (session.next, session.lost) = (row.next, numbers(&row.lost));
             // Stands for the losses that are too old to be listed.
             session.lost.extend(row.has_lost.then_some(0));
-            session.strikes = (row.strikes.since, row.strikes.gaps, row.strikes.batches.into());
+            session.strikes = (
+                row.strikes.since,
+                row.strikes.gaps,
+                row.strikes.batches.into(),
+            );
             let earlier = row.first_generation..row.id.generation();
-            session.earlier = earlier.map(|it| SessionId::new(row.id.index() as u32, it)).collect();
+            session.earlier = earlier
+                .map(|it| SessionId::new(row.id.index() as u32, it))
+                .collect();
             self.fenced.extend(&session.earlier);
-            self.names.extend(row.origin.client().map(|_| (row.origin, row.id)));
+            self.names
+                .extend(row.origin.client().map(|_| (row.origin, row.id)));
             self.sessions.insert(row.id, session);
         }
         for &(lane, id, owner) in saved.sessions.bound.iter().filter(|bound| is_ours(bound.1)) {
@@ -45,7 +56,12 @@ impl Model {
     }
 
     pub(super) fn vacate(&mut self, lane: LaneId, generation: u32) {
-        for (_, (id, owner)) in self.bound.clone().into_iter().filter(|(key, _)| key.0 == lane) {
+        for (_, (id, owner)) in self
+            .bound
+            .clone()
+            .into_iter()
+            .filter(|(key, _)| key.0 == lane)
+        {
             if generation.wrapping_sub(owner) < 1 << 31 {
                 self.end_if_live(id, EndCause::Abandoned);
             }
@@ -66,9 +82,18 @@ impl Model {
         }
         if is_open(self) {
             self.bound.insert((source.lane, id.bucket()), (id, owner));
-            self.emit(Entry::Resumed { source, session: id, owner });
+            self.emit(Entry::Resumed {
+                source,
+                session: id,
+                owner,
+            });
         } else {
-            self.answer(source, id, 0, self.foregone(id, 0).expect("no session waits for zero"));
+            self.answer(
+                source,
+                id,
+                0,
+                self.foregone(id, 0).expect("no session waits for zero"),
+            );
         }
     }
 
@@ -79,7 +104,11 @@ impl Model {
         broken: bool,
         origin: Option<Origin>,
     ) {
-        if self.sessions.get(&id).is_some_and(|it| Some(it.origin) != origin) {
+        if self
+            .sessions
+            .get(&id)
+            .is_some_and(|it| Some(it.origin) != origin)
+        {
             let verdict = Verdict::Refused(Refusal::UnknownSession, ClientSeq(0));
             return self.answer(source, SessionId::wanted_in(id.bucket()), 0, verdict);
         }
@@ -104,7 +133,11 @@ impl Model {
             self.lose_below(id, u64::MAX, GapCause::Departed);
         }
         let last = self.sessions[&id].last();
-        self.emit(Entry::Ended { session: id, last, cause });
+        self.emit(Entry::Ended {
+            session: id,
+            last,
+            cause,
+        });
         while let Some(batch) = self.unhold(id, 0, u64::MAX) {
             let verdict = Verdict::Refused(Refusal::Ended(cause), last);
             self.answer(batch.source(), id, batch.client_seq().0, verdict);
@@ -116,7 +149,10 @@ impl Model {
             && let Some(session) = self.sessions.remove(&id)
         {
             self.names.remove(&session.origin);
-            session.earlier.iter().for_each(|id| _ = self.fenced.remove(id));
+            session
+                .earlier
+                .iter()
+                .for_each(|id| _ = self.fenced.remove(id));
         }
     }
 
@@ -133,7 +169,9 @@ impl Model {
             return self.answer(open.source, latest, last.0, Verdict::Taken(latest));
         }
         let Some(origin) = origin.filter(|origin| {
-            origin.client().is_none_or(|name| Origin::bucket_of(name) == bucket)
+            origin
+                .client()
+                .is_none_or(|name| Origin::bucket_of(name) == bucket)
                 && (1..=self.limits.max_window).contains(&open.terms.window)
         }) else {
             return refuse(self, Refusal::Malformed);
@@ -142,8 +180,11 @@ impl Model {
             self.displace(open.source.lane, bucket);
         }
         let (before, now) = (self.names.get(&origin).copied(), self.now.age.seconds());
-        if let Some(Session { ended: Some(EndCause::Banned), strikes, .. }) =
-            before.map(|id| &self.sessions[&id])
+        if let Some(Session {
+            ended: Some(EndCause::Banned),
+            strikes,
+            ..
+        }) = before.map(|id| &self.sessions[&id])
             && now - strikes.0 <= self.limits.ban_seconds
         {
             return refuse(self, Refusal::Ended(EndCause::Banned));
@@ -159,8 +200,9 @@ impl Model {
         before.inspect(|&before| self.end_if_live(before, EndCause::Fenced));
         let previous = before.and_then(|before| self.sessions.remove(&before));
         let last = previous.as_ref().map_or(ClientSeq(0), Session::last);
-        let (strikes, mut earlier) =
-            previous.map(|it| (it.strikes, it.earlier)).unwrap_or_default();
+        let (strikes, mut earlier) = previous
+            .map(|it| (it.strikes, it.earlier))
+            .unwrap_or_default();
         earlier.extend(before);
         self.fenced.extend(before);
         if origin.client().is_some() {
@@ -169,10 +211,17 @@ impl Model {
         if let Some(owner) = open.terms.owner {
             self.bound.insert((open.source.lane, bucket), (id, owner));
         }
-        let session = Session { strikes, earlier, ..Session::new(origin, open.terms, now) };
+        let session = Session {
+            strikes,
+            earlier,
+            ..Session::new(origin, open.terms, now)
+        };
         self.sessions.insert(id, session);
         self.emit(Entry::Opened {
-            open: Open { replaces: None, ..open },
+            open: Open {
+                replaces: None,
+                ..open
+            },
             session: id,
             previous: last,
         });

@@ -94,13 +94,36 @@ impl Model {
                 self.end_if_live(session, EndCause::Closed);
                 self.answer(source, session, 0, Verdict::Noted);
             }
-            Input::Header(Header::CannotRetry { source, session, client_seq }, _) => {
+            Input::Header(
+                Header::CannotRetry {
+                    source,
+                    session,
+                    client_seq,
+                },
+                _,
+            ) => {
                 self.cannot_retry(source, session, client_seq.0);
             }
-            Input::Header(Header::Resume { source, session, owner, broken }, _) => {
+            Input::Header(
+                Header::Resume {
+                    source,
+                    session,
+                    owner,
+                    broken,
+                },
+                _,
+            ) => {
                 self.resume(source, session, owner, broken);
             }
-            Input::Header(Header::Join { source, session, broken, .. }, origin) => {
+            Input::Header(
+                Header::Join {
+                    source,
+                    session,
+                    broken,
+                    ..
+                },
+                origin,
+            ) => {
                 self.join(source, session, broken, origin);
             }
             Input::Header(Header::Memo { source, payload }, _) => {
@@ -118,7 +141,9 @@ impl Model {
     }
 
     fn session(&mut self, id: SessionId) -> &mut Session {
-        self.sessions.get_mut(&id).expect("the session was looked up before")
+        self.sessions
+            .get_mut(&id)
+            .expect("the session was looked up before")
     }
 
     fn emit(&mut self, entry: Entry) {
@@ -129,7 +154,12 @@ impl Model {
     }
 
     fn answer(&mut self, source: Source, session: SessionId, number: u64, verdict: Verdict) {
-        self.emit(Entry::Answered { source, session, client_seq: ClientSeq(number), verdict });
+        self.emit(Entry::Answered {
+            source,
+            session,
+            client_seq: ClientSeq(number),
+            verdict,
+        });
     }
 
     /// The verdict on a number that its session is not waiting for.
@@ -141,23 +171,34 @@ impl Model {
                 false => refused(Refusal::UnknownSession, ClientSeq(0)),
             };
         };
-        let (window, fire_and_forget) =
-            (u64::from(session.terms.window), session.terms.order == Order::AtMostOnce);
+        let (window, fire_and_forget) = (
+            u64::from(session.terms.window),
+            session.terms.order == Order::AtMostOnce,
+        );
         let settled = (1..session.next).contains(&number) || session.settled.contains(&number);
         if settled && !session.over && !fire_and_forget {
-            return Some(if !session.lost.is_empty() && number + window < session.next {
-                Verdict::Forgotten
-            } else if session.lost.contains(&number) {
-                Verdict::Lost
-            } else {
-                Verdict::Duplicate
-            });
+            return Some(
+                if !session.lost.is_empty() && number + window < session.next {
+                    Verdict::Forgotten
+                } else if session.lost.contains(&number) {
+                    Verdict::Lost
+                } else {
+                    Verdict::Duplicate
+                },
+            );
         }
-        let limit = if fire_and_forget { MAX_CLIENT_SEQ } else { session.next + window };
+        let limit = if fire_and_forget {
+            MAX_CLIENT_SEQ
+        } else {
+            session.next + window
+        };
         match session.ended {
             Some(cause) => refused(Refusal::Ended(cause), session.last()),
             None if number == 0 || number >= limit => refused(Refusal::SequenceGap, session.last()),
-            None => session.held.contains_key(&number).then_some(Verdict::Pending),
+            None => session
+                .held
+                .contains_key(&number)
+                .then_some(Verdict::Pending),
         }
     }
 
@@ -192,7 +233,10 @@ impl Model {
 
     fn commit(&mut self, batch: Batch) {
         self.settle(batch.session(), batch.client_seq().0);
-        self.emit(Entry::Committed { batch, first: StreamSeq(0) });
+        self.emit(Entry::Committed {
+            batch,
+            first: StreamSeq(0),
+        });
     }
 
     fn settle(&mut self, id: SessionId, number: u64) {
@@ -231,7 +275,12 @@ impl Model {
         let session = self.session(batch.session());
         session.returned.insert(batch.client_seq().0);
         let verdict = Verdict::Returned(ClientSeq(session.next));
-        self.answer(batch.source(), batch.session(), batch.client_seq().0, verdict);
+        self.answer(
+            batch.source(),
+            batch.session(),
+            batch.client_seq().0,
+            verdict,
+        );
     }
 
     fn send_back_from(&mut self, id: SessionId, number: u64) {
@@ -241,7 +290,10 @@ impl Model {
     }
 
     fn mark(&mut self, mark: Mark) {
-        let held = self.holding.iter().flat_map(|id| self.sessions[id].held.values());
+        let held = self
+            .holding
+            .iter()
+            .flat_map(|id| self.sessions[id].held.values());
         let mut crowded: Vec<_> = held
             .map(|&(batch, _)| batch)
             .filter(|batch| batch.source().lane == mark.lane && mark.crowds(batch, &self.limits))
@@ -290,7 +342,9 @@ impl Model {
     }
 
     fn skip(&mut self, id: SessionId) {
-        let Some(session) = self.sessions.get(&id) else { return };
+        let Some(session) = self.sessions.get(&id) else {
+            return;
+        };
         let seen = session.held.keys().chain(&session.returned).min();
         if let Some(&seen) = seen.filter(|&&seen| seen > session.next)
             && session.terms.order == Order::Gapped
@@ -317,14 +371,22 @@ impl Model {
                 }
             }
         }
-        self.answer(source, id, number, self.foregone(id, number).unwrap_or(Verdict::Noted));
+        self.answer(
+            source,
+            id,
+            number,
+            self.foregone(id, number).unwrap_or(Verdict::Noted),
+        );
     }
 
     fn tick(&mut self) {
         let (limits, now, second) = (self.limits, self.now.tick, self.now.age.seconds());
         for id in self.holding.clone() {
             let session = &self.sessions[&id];
-            let overdue = session.held.iter().rfind(|(_, held)| held.1 + limits.order4_hold <= now);
+            let overdue = session
+                .held
+                .iter()
+                .rfind(|(_, held)| held.1 + limits.order4_hold <= now);
             if session.terms.order == Order::Strict {
                 if session.waiting_since + limits.order5_deadline <= now {
                     self.end(id, EndCause::Invalidated);
@@ -347,7 +409,13 @@ impl Model {
                     && is_orphan(id, it);
             it.held.is_empty() && is_overdue
         };
-        let idle: Vec<_> = self.sessions.iter().filter(is_idle).map(|(&id, _)| id).collect();
-        idle.into_iter().for_each(|id| self.end_if_live(id, EndCause::Expired));
+        let idle: Vec<_> = self
+            .sessions
+            .iter()
+            .filter(is_idle)
+            .map(|(&id, _)| id)
+            .collect();
+        idle.into_iter()
+            .for_each(|id| self.end_if_live(id, EndCause::Expired));
     }
 }

@@ -83,20 +83,36 @@ impl Sessions {
             Entry::Began { .. } => self.bound.fill([None; BUCKETS]),
             _ => {}
         }
-        let Ok(index) = self.find(entry.session()) else { return };
+        let Ok(index) = self.find(entry.session()) else {
+            return;
+        };
         match *entry {
             Entry::Committed { batch, .. } | Entry::Refused { batch, .. } => {
                 self.settle(index, batch.client_seq().0, batch.client_seq().0);
             }
-            Entry::Answered { client_seq, verdict: Verdict::Returned(_), .. } => {
+            Entry::Answered {
+                client_seq,
+                verdict: Verdict::Returned(_),
+                ..
+            } => {
                 self.remember_returned(index, client_seq.0);
             }
-            Entry::Answered { client_seq, verdict: Verdict::Noted, .. } => {
+            Entry::Answered {
+                client_seq,
+                verdict: Verdict::Noted,
+                ..
+            } => {
                 self.forget_returned(index, client_seq.0);
             }
-            Entry::Gap { first, last, cause, .. } => self.lose(index, first.0, last.0, cause, now),
+            Entry::Gap {
+                first, last, cause, ..
+            } => self.lose(index, first.0, last.0, cause, now),
             Entry::Ended { cause, .. } => self.end(index, cause, now),
-            Entry::Resumed { source, session, owner } => self.bind(source.lane, session, owner),
+            Entry::Resumed {
+                source,
+                session,
+                owner,
+            } => self.bind(source.lane, session, owner),
             _ => {}
         }
         self.slots.both_mut(index).0.active_at = now;
@@ -146,7 +162,9 @@ impl Sessions {
         for batch in batches {
             let (id, ClientSeq(client_seq)) = (batch.session(), batch.client_seq());
             let can_wait = waits(&self.slots, id);
-            let Some(hot) = self.slots.hot_mut(id) else { break };
+            let Some(hot) = self.slots.hot_mut(id) else {
+                break;
+            };
             let in_turn = u64::from(hot.gate ^ id.generation()) | (hot.next ^ client_seq) == 0;
             if !(can_wait | in_turn) {
                 break;
@@ -155,7 +173,10 @@ impl Sessions {
             hot.active_at = std::hint::select_unpredictable(in_turn, seconds, hot.active_at);
             (advanced, seen) = (2 * advanced + u64::from(in_turn), seen + 1);
         }
-        (advanced.reverse_bits().unbounded_shr(64 - seen as u32), seen)
+        (
+            advanced.reverse_bits().unbounded_shr(64 - seen as u32),
+            seen,
+        )
     }
 
     fn open(&mut self, open: &Open, id: SessionId, origin: Option<&Origin>, now: u32) {
@@ -168,17 +189,42 @@ impl Sessions {
         }
         let before = *self.slots.session(index);
         let (status, order, window) = (Status::Open, open.terms.order, open.terms.window);
-        let mut session = Session { status, order, window, queued: true, ..Session::VACANT };
+        let mut session = Session {
+            status,
+            order,
+            window,
+            queued: true,
+            ..Session::VACANT
+        };
         if before.status == Status::Free {
             self.unfree(index);
             (session.first_generation, session.origin) =
                 (generation, *origin.unwrap_or(&Origin::UNKNOWN));
         } else {
-            let Session { strikes, first_generation, chain, origin, .. } = before;
-            session = Session { strikes, first_generation, chain, origin, ..session };
+            let Session {
+                strikes,
+                first_generation,
+                chain,
+                origin,
+                ..
+            } = before;
+            session = Session {
+                strikes,
+                first_generation,
+                chain,
+                origin,
+                ..session
+            };
         }
         let (hot_slot, session_slot) = self.slots.both_mut(index);
-        (*hot_slot, *session_slot) = (Hot { next: 1, gate: generation, active_at: now }, session);
+        (*hot_slot, *session_slot) = (
+            Hot {
+                next: 1,
+                gate: generation,
+                active_at: now,
+            },
+            session,
+        );
         if before.status == Status::Free {
             self.enrol(index);
         }
@@ -194,7 +240,9 @@ impl Sessions {
     fn enrol(&mut self, index: u32) {
         let origin = self.slots.session(index).origin;
         self.len += 1;
-        origin.client().inspect(|name| self.names.insert(&mut self.slots, index, name));
+        origin
+            .client()
+            .inspect(|name| self.names.insert(&mut self.slots, index, name));
     }
 
     fn free(&mut self, index: u32) {
@@ -204,8 +252,10 @@ impl Sessions {
 
     /// Takes a slot off its stack. It is on top, unless it is new or the log has a hole.
     fn unfree(&mut self, index: u32) {
-        let (top, below) =
-            (&mut self.free[index as usize % BUCKETS], self.slots.session(index).chain);
+        let (top, below) = (
+            &mut self.free[index as usize % BUCKETS],
+            self.slots.session(index).chain,
+        );
         let mut stack = std::iter::successors(top.get(), |&it| self.slots.session(it).chain.get());
         if *top == Link::to(index) {
             *top = below;
@@ -244,19 +294,23 @@ impl Sessions {
     fn remember_returned(&mut self, index: u32, client_seq: u64) {
         let (hot, session) = self.slots.both_mut(index);
         if session.order != Order::Unordered && self.ahead.has_room() {
-            self.ahead.insert(&mut session.ahead, client_seq, client_seq);
+            self.ahead
+                .insert(&mut session.ahead, client_seq, client_seq);
             return;
         }
         self.exhaustions += 1;
         if session.order != Order::Unordered {
-            session.unheld = session.unheld.max((client_seq + 1).saturating_sub(hot.next) as u16);
+            session.unheld = session
+                .unheld
+                .max((client_seq + 1).saturating_sub(hot.next) as u16);
         }
     }
 
     /// The lowest returned batch has come again, or never will.
     pub(super) fn forget_returned(&mut self, index: u32, client_seq: u64) {
         if self.lowest_returned(index) == Some(client_seq) {
-            self.ahead.remove_below(&mut self.slots.session_mut(index).ahead, client_seq + 1);
+            self.ahead
+                .remove_below(&mut self.slots.session_mut(index).ahead, client_seq + 1);
         }
     }
 
@@ -264,7 +318,10 @@ impl Sessions {
         self.settle(index, first, last);
         let (hot, session) = self.slots.both_mut(index);
         // A publisher that has moved a whole window past a batch has its outcome.
-        self.lost.remove_below(&mut session.lost, hot.next.saturating_sub(session.window.into()));
+        self.lost.remove_below(
+            &mut session.lost,
+            hot.next.saturating_sub(session.window.into()),
+        );
         session.has_lost = true;
         if self.lost.has_room() {
             self.lost.insert(&mut session.lost, first, last);
@@ -277,7 +334,10 @@ impl Sessions {
         {
             let strikes = &mut session.strikes;
             if strikes.gaps == 0 || now.saturating_sub(strikes.since) >= 60 {
-                *strikes = Strikes { since: now, ..Strikes::default() };
+                *strikes = Strikes {
+                    since: now,
+                    ..Strikes::default()
+                };
             }
             strikes.gaps = strikes.gaps.saturating_add(1);
             strikes.batches = strikes.batches.saturating_add((last - first + 1) as u32);
@@ -287,7 +347,10 @@ impl Sessions {
     fn end(&mut self, index: u32, cause: EndCause, now: u32) {
         let (hot, session) = self.slots.both_mut(index);
         if cause == EndCause::Banned {
-            session.strikes = Strikes { since: now, ..Strikes::default() };
+            session.strikes = Strikes {
+                since: now,
+                ..Strikes::default()
+            };
         }
         if !cause.is_final() {
             session.status = Status::Broken(cause);
@@ -296,7 +359,10 @@ impl Sessions {
         session.status = Status::Over(session.end_cause().unwrap_or(cause));
         self.ahead.clear(&mut session.ahead);
         self.lost.clear(&mut session.lost);
-        let (origin, worn_out) = (session.origin, hot.generation() == SessionId::LAST_GENERATION);
+        let (origin, worn_out) = (
+            session.origin,
+            hot.generation() == SessionId::LAST_GENERATION,
+        );
         match origin.client() {
             Some(_) if cause != EndCause::Deleted => return,
             Some(name) => self.names.remove(&mut self.slots, index, name),
@@ -324,7 +390,10 @@ impl Sessions {
         let hot = self.slots.get(id).ok_or(Refusal::UnknownSession)?;
         let (index, generation) = (id.index() as u32, id.generation());
         match self.slots.session(index) {
-            Session { status: Status::Free, .. } => Err(Refusal::UnknownSession),
+            Session {
+                status: Status::Free,
+                ..
+            } => Err(Refusal::UnknownSession),
             _ if generation == hot.generation() => Ok(index),
             session if (session.first_generation..hot.generation()).contains(&generation) => {
                 Err(Refusal::Ended(EndCause::Fenced))
@@ -395,19 +464,22 @@ impl Sessions {
         if !settled {
             return None;
         }
-        Some(if session.has_lost && client_seq + u64::from(session.window) < next {
-            Verdict::Forgotten
-        } else if self.lost.contains(session.lost, client_seq) {
-            Verdict::Lost
-        } else if session.forgot {
-            Verdict::Forgotten
-        } else {
-            Verdict::Duplicate
-        })
+        Some(
+            if session.has_lost && client_seq + u64::from(session.window) < next {
+                Verdict::Forgotten
+            } else if self.lost.contains(session.lost, client_seq) {
+                Verdict::Lost
+            } else if session.forgot {
+                Verdict::Forgotten
+            } else {
+                Verdict::Duplicate
+            },
+        )
     }
 
     pub(super) fn was_returned(&self, index: u32, client_seq: u64) -> bool {
-        self.ahead.contains(self.slots.session(index).ahead, client_seq)
+        self.ahead
+            .contains(self.slots.session(index).ahead, client_seq)
     }
 
     pub(super) fn lowest_returned(&self, index: u32) -> Option<u64> {
@@ -440,6 +512,9 @@ impl Sessions {
     pub(super) fn bound_to(&self, lane: LaneId, bucket: usize) -> Option<(u32, u32)> {
         let (id, owner) = self.bound[lane.index()][bucket]?;
         let index = self.find(id).ok()?;
-        self.slots.session(index).is_live().then_some((index, owner))
+        self.slots
+            .session(index)
+            .is_live()
+            .then_some((index, owner))
     }
 }

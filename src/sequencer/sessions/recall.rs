@@ -18,8 +18,16 @@ impl Sessions {
     ) {
         let (index, hot) = (id.index() as u32, self.slots.get(id));
         if hot.is_none_or(|hot| hot.generation() < id.generation()) {
-            let terms = Terms { order: Order::Strict, window: 1, window_bytes: 0, owner: None };
-            let source = Source { lane: LaneId(0), position: 0 };
+            let terms = Terms {
+                order: Order::Strict,
+                window: 1,
+                window_bytes: 0,
+                owner: None,
+            };
+            let source = Source {
+                lane: LaneId(0),
+                position: 0,
+            };
             let open = Open {
                 source,
                 bucket: id.bucket() as u8,
@@ -36,7 +44,9 @@ impl Sessions {
             && let Some(origin) = origin()
         {
             self.slots.session_mut(index).origin = origin;
-            origin.client().inspect(|name| self.names.insert(&mut self.slots, index, name));
+            origin
+                .client()
+                .inspect(|name| self.names.insert(&mut self.slots, index, name));
             self.delete_namesake(index, age);
         }
     }
@@ -46,7 +56,10 @@ impl Sessions {
         let origin = self.slots.session(index).origin;
         let is_namesake =
             |&other: &u32| other != index && self.slots.session(other).origin == origin;
-        if let Some(other) = origin.client().and_then(|name| self.named(name).find(is_namesake)) {
+        if let Some(other) = origin
+            .client()
+            .and_then(|name| self.named(name).find(is_namesake))
+        {
             self.end(other, EndCause::Deleted, age.seconds());
             self.set_gate(other);
         }

@@ -41,11 +41,17 @@ impl SavedSessions {
         for bucket in 0..BUCKETS {
             let shard = &shards[bucket % shards.len()];
             let indexes = (0..shard.slots.len(bucket)).map(|slot| slot * BUCKETS + bucket);
-            saved.slots.extend(indexes.map(|index| shard.save(index as u32)));
+            saved
+                .slots
+                .extend(indexes.map(|index| shard.save(index as u32)));
             let below = |&index: &u32| shard.slots.session(index).chain.get();
-            saved.free.extend(std::iter::successors(shard.free[bucket].get(), below));
+            saved
+                .free
+                .extend(std::iter::successors(shard.free[bucket].get(), below));
             for (lane, bound) in shard.bound.iter().enumerate() {
-                saved.bound.extend(bound[bucket].map(|(id, owner)| (lane as u16, id, owner)));
+                saved
+                    .bound
+                    .extend(bound[bucket].map(|(id, owner)| (lane as u16, id, owner)));
             }
         }
         saved
@@ -54,7 +60,9 @@ impl SavedSessions {
     /// Fills shards that are empty.
     pub fn restore(&self, shards: &mut [Sessions]) {
         let count = shards.len();
-        self.slots.iter().for_each(|row| shards[row.id.bucket() % count].restore(row));
+        self.slots
+            .iter()
+            .for_each(|row| shards[row.id.bucket() % count].restore(row));
         self.free
             .iter()
             .rev()
@@ -87,16 +95,53 @@ impl Sessions {
     }
 
     fn restore(&mut self, row: &SavedSession) {
-        let SavedSession { id, next, active_at, status, order, window, unheld, .. } = *row;
-        let SavedSession { has_lost, forgot, strikes, first_generation, origin, .. } = *row;
+        let SavedSession {
+            id,
+            next,
+            active_at,
+            status,
+            order,
+            window,
+            unheld,
+            ..
+        } = *row;
+        let SavedSession {
+            has_lost,
+            forgot,
+            strikes,
+            first_generation,
+            origin,
+            ..
+        } = *row;
         let index = id.index() as u32;
         self.slots.reach(index, order);
         let (hot, session) = self.slots.both_mut(index);
-        *hot = Hot { next, gate: id.generation(), active_at };
-        *session = Session { status, order, window, unheld, has_lost, forgot, ..Session::VACANT };
-        *session = Session { strikes, first_generation, origin, ..*session };
-        row.ahead.iter().for_each(|run| self.ahead.insert(&mut session.ahead, run.0, run.1));
-        row.lost.iter().for_each(|run| self.lost.insert(&mut session.lost, run.0, run.1));
+        *hot = Hot {
+            next,
+            gate: id.generation(),
+            active_at,
+        };
+        *session = Session {
+            status,
+            order,
+            window,
+            unheld,
+            has_lost,
+            forgot,
+            ..Session::VACANT
+        };
+        *session = Session {
+            strikes,
+            first_generation,
+            origin,
+            ..*session
+        };
+        row.ahead
+            .iter()
+            .for_each(|run| self.ahead.insert(&mut session.ahead, run.0, run.1));
+        row.lost
+            .iter()
+            .for_each(|run| self.lost.insert(&mut session.lost, run.0, run.1));
         if session.is_live() {
             session.queued = true;
             self.watch_idleness(index, active_at);

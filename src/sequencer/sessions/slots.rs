@@ -91,19 +91,30 @@ impl Slots {
     /// Whether this one's do.
     #[inline]
     pub fn waits(&self, id: SessionId) -> bool {
-        self.waits.get(id.slot()).is_some_and(|bits| bits >> id.bucket() & 1 == 1)
+        self.waits
+            .get(id.slot())
+            .is_some_and(|bits| bits >> id.bucket() & 1 == 1)
     }
 
     /// Makes sure that a slot exists, for a session of this order.
     pub fn reach(&mut self, index: u32, order: Order) {
         let (bucket, slots) = (index as usize % BUCKETS, index as usize / BUCKETS + 1);
         if self.len(bucket) < slots {
-            self.hot[bucket].resize(slots, Hot { next: 1, gate: Hot::DETOUR, active_at: 0 });
+            self.hot[bucket].resize(
+                slots,
+                Hot {
+                    next: 1,
+                    gate: Hot::DETOUR,
+                    active_at: 0,
+                },
+            );
             self.rest[bucket].resize(slots, Session::VACANT);
             self.waits.resize(self.waits.len().max(slots), 0);
         }
-        let (bits, waits) =
-            (&mut self.waits[slots - 1], matches!(order, Order::Gapped | Order::Strict));
+        let (bits, waits) = (
+            &mut self.waits[slots - 1],
+            matches!(order, Order::Gapped | Order::Strict),
+        );
         *bits = *bits & !(1 << bucket) | u64::from(waits) << bucket;
         self.all_wait &= waits;
     }

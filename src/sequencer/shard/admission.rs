@@ -11,7 +11,10 @@ use crate::sequencer::{Effects, Limits, Mark};
 impl<E: Effects> Turn<'_, E> {
     /// Passes a batch on. Whether the ledger numbers or refuses it is all one to its session.
     fn pass(&mut self, batch: Batch) {
-        let entry = Entry::Committed { batch, first: StreamSeq::default() };
+        let entry = Entry::Committed {
+            batch,
+            first: StreamSeq::default(),
+        };
         self.sessions.apply(&entry, None, self.now.age);
         self.out.batches(&[batch]);
     }
@@ -22,7 +25,10 @@ impl<E: Effects> Turn<'_, E> {
         id: SessionId,
         ClientSeq(client_seq): ClientSeq,
     ) -> Result<u32, Verdict> {
-        let index = self.sessions.find(id).map_err(|why| Verdict::Refused(why, ClientSeq(0)))?;
+        let index = self
+            .sessions
+            .find(id)
+            .map_err(|why| Verdict::Refused(why, ClientSeq(0)))?;
         let (hot, session) = (self.sessions.hot(index), self.sessions.session(index));
         let has_history = session.is_live() && session.order != Order::AtMostOnce && client_seq > 0;
         if has_history && let Some(outcome) = self.sessions.outcome(index, client_seq) {
@@ -36,7 +42,10 @@ impl<E: Effects> Turn<'_, E> {
             Err(Verdict::Refused(Refusal::Ended(cause), hot.last()))
         } else if !(1..limit).contains(&client_seq) {
             Err(Verdict::Refused(Refusal::SequenceGap, hot.last()))
-        } else if session.stall().is_some_and(|stall| self.holds.contains(stall, client_seq)) {
+        } else if session
+            .stall()
+            .is_some_and(|stall| self.holds.contains(stall, client_seq))
+        {
             Err(Verdict::Pending)
         } else {
             Ok(index)
@@ -72,7 +81,9 @@ impl<E: Effects> Turn<'_, E> {
 
     /// A batch that comes again because it was returned is no retry.
     fn count_retry(&mut self, batch: Batch, was_missing: bool) {
-        let Ok(index) = self.sessions.find(batch.session()) else { return };
+        let Ok(index) = self.sessions.find(batch.session()) else {
+            return;
+        };
         let session = self.sessions.session(index);
         if session.order == Order::Strict
             && !session.is_plain()
@@ -85,7 +96,11 @@ impl<E: Effects> Turn<'_, E> {
 
     /// Nothing is held above a returned batch, or a deadline could lose what was only sent back.
     fn may_hold(&self, index: u32, batch: Batch) -> bool {
-        let held = self.sessions.session(index).stall().map_or(0, |it| self.holds.stall(it).len);
+        let held = self
+            .sessions
+            .session(index)
+            .stall()
+            .map_or(0, |it| self.holds.stall(it).len);
         self.holds.has_room()
             && held < self.limits().held_per_session
             && self
@@ -115,7 +130,14 @@ impl<E: Effects> Turn<'_, E> {
 
     /// A session has begun to wait for a different batch.
     fn restart_timers(&mut self, stall: StallId, order: Order) {
-        let (now, Limits { first_retry, order5_deadline, .. }) = (self.now.tick, *self.limits());
+        let (
+            now,
+            Limits {
+                first_retry,
+                order5_deadline,
+                ..
+            },
+        ) = (self.now.tick, *self.limits());
         self.holds.schedule(stall, |stall| {
             (stall.retry_at, stall.backoff) = (now + first_retry, first_retry);
             if order == Order::Strict {

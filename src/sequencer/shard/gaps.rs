@@ -22,13 +22,21 @@ pub(super) fn current_gap(sessions: &Sessions, holds: &Holds, index: u32) -> Opt
 impl<E: Effects> Turn<'_, E> {
     fn lose(&mut self, index: u32, first: u64, last: u64, cause: GapCause) {
         let (session, first, last) = (self.sessions.id(index), ClientSeq(first), ClientSeq(last));
-        self.emit(Entry::Gap { session, first, last, cause });
+        self.emit(Entry::Gap {
+            session,
+            first,
+            last,
+            cause,
+        });
         self.release(index);
     }
 
     /// Declares lost whatever is missing below `client_seq`, and releases what that unblocks.
     pub(super) fn lose_below(&mut self, index: u32, client_seq: u64, cause: GapCause) {
-        while let Some(lowest) = self.lowest_held(index).filter(|&lowest| lowest <= client_seq) {
+        while let Some(lowest) = self
+            .lowest_held(index)
+            .filter(|&lowest| lowest <= client_seq)
+        {
             self.lose(index, self.sessions.hot(index).next, lowest - 1, cause);
         }
     }
@@ -83,21 +91,38 @@ impl<E: Effects> Turn<'_, E> {
     }
 
     fn time_out(&mut self, id: StallId) {
-        let Stall { session, deadline, .. } = *self.holds.stall(id);
-        let (index, now, hold) = (session.index() as u32, self.now.tick, self.limits().order4_hold);
+        let Stall {
+            session, deadline, ..
+        } = *self.holds.stall(id);
+        let (index, now, hold) = (
+            session.index() as u32,
+            self.now.tick,
+            self.limits().order4_hold,
+        );
         if deadline > now {
             return self.request_retries(id, index);
         }
         if self.sessions.session(index).order == Order::Strict {
             return self.end(index, EndCause::Invalidated);
         }
-        if let Some(overdue) = self.holds.iter(id).filter(|held| held.since + hold <= now).last() {
+        if let Some(overdue) = self
+            .holds
+            .iter(id)
+            .filter(|held| held.since + hold <= now)
+            .last()
+        {
             self.lose_below(index, overdue.batch.client_seq().0, GapCause::Timeout);
             self.ban_if_deserved(index);
         }
         if self.sessions.session(index).stall().is_some() {
-            let oldest = self.holds.iter(id).map(|held| held.since).min().unwrap_or(now);
-            self.holds.schedule(id, |stall| stall.deadline = oldest + hold);
+            let oldest = self
+                .holds
+                .iter(id)
+                .map(|held| held.since)
+                .min()
+                .unwrap_or(now);
+            self.holds
+                .schedule(id, |stall| stall.deadline = oldest + hold);
         }
     }
 
@@ -114,7 +139,11 @@ impl<E: Effects> Turn<'_, E> {
             (first < held).then_some((ClientSeq(first), ClientSeq(held - 1)))
         });
         for (first, last) in missing.take(MAX_RETRY_RANGES) {
-            self.out.notice(Notice::Retry { session, first, last });
+            self.out.notice(Notice::Retry {
+                session,
+                first,
+                last,
+            });
             self.counters[counter] += 1;
         }
         let (now, longest) = (self.now.tick, (patience / 8).max(limits.first_retry));

@@ -15,7 +15,11 @@ impl<E: Effects> Turn<'_, E> {
         }
         let (session, last) = (self.sessions.id(index), self.sessions.hot(index).last());
         // Before the refusals, since a crash may come between any two entries.
-        self.emit(Entry::Ended { session, last, cause });
+        self.emit(Entry::Ended {
+            session,
+            last,
+            cause,
+        });
         while let Some(batch) = self.unhold(index, 0) {
             self.answer_batch(batch, Verdict::Refused(Refusal::Ended(cause), last));
             self.counters[Counter::DroppedOnInvalidation] +=
@@ -49,7 +53,11 @@ impl<E: Effects> Turn<'_, E> {
         self.displace(source.lane, session.bucket());
         match self.objection(session, broken) {
             Some(verdict) => self.answer(source, session, ClientSeq(0), verdict),
-            None => self.emit(Entry::Resumed { source, session, owner }),
+            None => self.emit(Entry::Resumed {
+                source,
+                session,
+                owner,
+            }),
         }
     }
 
@@ -79,7 +87,10 @@ impl<E: Effects> Turn<'_, E> {
             self.end(index, EndCause::Invalidated);
         }
         let cause = self.sessions.session(index).end_cause()?;
-        Some(Verdict::Refused(Refusal::Ended(cause), self.sessions.hot(index).last()))
+        Some(Verdict::Refused(
+            Refusal::Ended(cause),
+            self.sessions.hot(index).last(),
+        ))
     }
 
     /// Turns down a header that has no session.
@@ -107,8 +118,14 @@ impl<E: Effects> Turn<'_, E> {
         }
         match self.make_way(&open, origin) {
             Ok((session, previous)) => {
-                let entry =
-                    Entry::Opened { open: Open { replaces: None, ..open }, session, previous };
+                let entry = Entry::Opened {
+                    open: Open {
+                        replaces: None,
+                        ..open
+                    },
+                    session,
+                    previous,
+                };
                 self.sessions.apply(&entry, origin, self.now.age);
                 self.out.entry(entry);
                 Some(session)
@@ -136,14 +153,21 @@ impl<E: Effects> Turn<'_, E> {
     ) -> Result<(SessionId, ClientSeq), Refusal> {
         let (bucket, window) = (usize::from(open.bucket), open.terms.window);
         let origin = origin
-            .filter(|origin| origin.client().is_none_or(|name| Origin::bucket_of(name) == bucket))
+            .filter(|origin| {
+                origin
+                    .client()
+                    .is_none_or(|name| Origin::bucket_of(name) == bucket)
+            })
             .filter(|_| (1..=self.limits().max_window).contains(&window))
             .ok_or(Refusal::Malformed)?;
         if open.terms.owner.is_some() {
             self.displace(open.source.lane, bucket);
         }
         let Some(index) = self.client(origin) else {
-            return Ok((self.sessions.vacancy(bucket).ok_or(Refusal::TableFull)?, ClientSeq(0)));
+            return Ok((
+                self.sessions.vacancy(bucket).ok_or(Refusal::TableFull)?,
+                ClientSeq(0),
+            ));
         };
         if self.sessions.is_banned(index, self.now.age.seconds()) {
             return Err(Refusal::Ended(EndCause::Banned));

@@ -48,7 +48,12 @@ impl Shard {
     /// A shard that holds nothing. Batches that an earlier one held are still in their lanes.
     pub fn new(sessions: Sessions) -> Self {
         let holds = Holds::new(sessions.limits());
-        Self { holds, sessions, counters: Counters::default(), opened: None }
+        Self {
+            holds,
+            sessions,
+            counters: Counters::default(),
+            opened: None,
+        }
     }
 
     /// Admits batches, and releases any held batches that they unblock, while `out` has room.
@@ -95,7 +100,9 @@ impl Shard {
         let mut sifted = admitted;
         loop {
             let some = &batches[sifted..batches.len().min(sifted + 64)];
-            let (in_turn, seen @ 1..) = self.sessions.advance_any(some, seconds) else { break };
+            let (in_turn, seen @ 1..) = self.sessions.advance_any(some, seconds) else {
+                break;
+            };
             aside.extend(set_bits(!in_turn & u64::MAX >> (64 - seen)).map(|at| some[at]));
             for at in set_bits(in_turn) {
                 batches[admitted] = batches[sifted + at];
@@ -124,13 +131,36 @@ impl Shard {
                 self.opened = turn.open(open, origin.as_ref())
             }
             Input::Header(Header::Close { source, session }, _) => turn.close(source, session),
-            Input::Header(Header::CannotRetry { source, session, client_seq }, _) => {
+            Input::Header(
+                Header::CannotRetry {
+                    source,
+                    session,
+                    client_seq,
+                },
+                _,
+            ) => {
                 turn.cannot_retry(source, session, client_seq);
             }
-            Input::Header(Header::Resume { source, session, owner, broken }, _) => {
+            Input::Header(
+                Header::Resume {
+                    source,
+                    session,
+                    owner,
+                    broken,
+                },
+                _,
+            ) => {
                 turn.resume(source, session, owner, broken);
             }
-            Input::Header(Header::Join { source, session, broken, .. }, ref origin) => {
+            Input::Header(
+                Header::Join {
+                    source,
+                    session,
+                    broken,
+                    ..
+                },
+                ref origin,
+            ) => {
                 turn.join(source, session, broken, origin.as_ref());
             }
             Input::Header(Header::Memo { source, payload }, _) => {
@@ -179,7 +209,9 @@ impl Shard {
 
     /// The sessions that hold batches, named or not.
     pub fn holding(&self) -> impl Iterator<Item = ClientRow> {
-        self.holds.sessions().map(|session| self.row(session.index() as u32))
+        self.holds
+            .sessions()
+            .map(|session| self.row(session.index() as u32))
     }
 
     /// The named clients among `count` slots from `from`, and where to go on, if anywhere.
@@ -187,7 +219,9 @@ impl Shard {
         let end = self.sessions.end_index();
         let until = end.min(from + count);
         let rows = (from..until).filter(|&index| self.sessions.exists(index));
-        let rows = rows.map(|index| self.row(index)).filter(|row| row.origin.client().is_some());
+        let rows = rows
+            .map(|index| self.row(index))
+            .filter(|row| row.origin.client().is_some());
         (rows, (until < end).then_some(until))
     }
 
@@ -200,15 +234,28 @@ impl Shard {
             order: session.order,
             ended: session.end_cause(),
             last: self.sessions.hot(index).last(),
-            held: session.stall().map_or(0, |stall| self.holds.stall(stall).len),
+            held: session
+                .stall()
+                .map_or(0, |stall| self.holds.stall(stall).len),
             gap: gap.map(|(first, last)| (ClientSeq(first), ClientSeq(last))),
         }
     }
 
     #[inline]
     fn turn<'a, E>(&'a mut self, now: ShardTime, out: &'a mut E) -> Turn<'a, E> {
-        let Self { sessions, holds, counters, .. } = self;
-        Turn { sessions, holds, counters, now, out }
+        let Self {
+            sessions,
+            holds,
+            counters,
+            ..
+        } = self;
+        Turn {
+            sessions,
+            holds,
+            counters,
+            now,
+            out,
+        }
     }
 }
 
@@ -247,7 +294,12 @@ impl<E: Effects> Turn<'_, E> {
         client_seq: ClientSeq,
         verdict: Verdict,
     ) {
-        self.emit(Entry::Answered { source, session, client_seq, verdict });
+        self.emit(Entry::Answered {
+            source,
+            session,
+            client_seq,
+            verdict,
+        });
     }
 
     fn answer_batch(&mut self, batch: Batch, verdict: Verdict) {

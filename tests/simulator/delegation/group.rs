@@ -63,14 +63,26 @@ impl Group {
     pub fn new(charter: Charter, stream: Stream) -> Self {
         let nodes = charter.names.iter().map(|_| Node::default()).collect();
         let (now, wires, sessions, intents, ends, refusals) = Default::default();
-        let mut group =
-            Self { charter, now, nodes, wires, stream, sessions, intents, ends, refusals };
+        let mut group = Self {
+            charter,
+            now,
+            nodes,
+            wires,
+            stream,
+            sessions,
+            intents,
+            ends,
+            refusals,
+        };
         (0..group.nodes.len()).for_each(|member| group.start(member, 0));
         group
     }
 
     pub fn height(&self, member: usize) -> u64 {
-        self.nodes[member].machine.as_ref().map_or(0, |it| it.state().1)
+        self.nodes[member]
+            .machine
+            .as_ref()
+            .map_or(0, |it| it.state().1)
     }
 
     /// What was on its way to it is lost. Its appends are too, unless they have `left`.
@@ -86,7 +98,10 @@ impl Group {
         state.is_fussy = member == self.nodes.len() - 1;
         let node = &mut self.nodes[member];
         (node.life, node.clock) = (node.life + 1, Arc::default());
-        state.toil = Some((node.clock.clone(), node.costs.map(|it| it.as_nanos() as u64)));
+        state.toil = Some((
+            node.clock.clone(),
+            node.costs.map(|it| it.as_nanos() as u64),
+        ));
         let machine = node.machine.insert(Machine::new(
             &self.charter,
             member,
@@ -94,7 +109,9 @@ impl Group {
             99,
             node.life << 32,
         ));
-        node.stored.iter().for_each(|(&id, (_, intent))| machine.submit(id, intent.clone()));
+        node.stored
+            .iter()
+            .for_each(|(&id, (_, intent))| machine.submit(id, intent.clone()));
         let first = node.stored.values().map(|it| it.0).fold(after, u64::min);
         for ((key, record), number) in self.stream.records.iter().zip(1..).skip(first as usize) {
             machine.read(StreamSeq(number), *key, record, self.now);
@@ -106,7 +123,11 @@ impl Group {
         let (id, after) = (Key::from(self.intents.len() as u128), self.height(member));
         self.intents.insert(id, intent.into());
         self.nodes[member].stored.insert(id, (after, intent.into()));
-        self.nodes[member].machine.as_mut().unwrap().submit(id, intent.into());
+        self.nodes[member]
+            .machine
+            .as_mut()
+            .unwrap()
+            .submit(id, intent.into());
         id
     }
 
@@ -116,7 +137,10 @@ impl Group {
 
     pub fn step(&mut self, member: usize) {
         let (is_busy, node) = (self.is_busy(member), &mut self.nodes[member]);
-        if let Some(machine) = node.machine.as_mut().filter(|_| !is_busy && node.effects.is_empty())
+        if let Some(machine) = node
+            .machine
+            .as_mut()
+            .filter(|_| !is_busy && node.effects.is_empty())
         {
             node.clock.store(self.now.0, Relaxed);
             node.effects = machine.step(|| Tick(node.clock.load(Relaxed)));
@@ -130,7 +154,10 @@ impl Group {
                     let [sender, recipient] = [member, to].map(|it| &self.nodes[it]);
                     assert!(message.is_sound(self.nodes.len()));
                     if recipient.machine.is_some() && sender.side == recipient.side {
-                        self.wires.entry((member, to)).or_default().push_back(message);
+                        self.wires
+                            .entry((member, to))
+                            .or_default()
+                            .push_back(message);
                     }
                 }
                 Effect::Append(append) => {
@@ -155,13 +182,26 @@ impl Group {
     }
 
     /// Every other end is forgotten at once, so that restarts repeat some.
-    fn end(&mut self, member: usize, End { id, intent, outcome, .. }: End) {
+    fn end(
+        &mut self,
+        member: usize,
+        End {
+            id,
+            intent,
+            outcome,
+            ..
+        }: End,
+    ) {
         assert_eq!(intent, self.nodes[member].stored[&id].1);
         if id.0[15] % 2 == 0 {
             self.nodes[member].stored.remove(&id);
         }
-        let index =
-            self.stream.records.iter().rposition(|it| it.0 == Some(id)).expect("it has a record");
+        let index = self
+            .stream
+            .records
+            .iter()
+            .rposition(|it| it.0 == Some(id))
+            .expect("it has a record");
         match &outcome {
             Outcome::Reverted(_) => assert!(self.stream.records[index].1.is_empty()),
             Outcome::Confirmed(at) => assert_eq!(at.0, index as u64 + 1),
@@ -171,8 +211,10 @@ impl Group {
 
     /// Messages first, then appends, then reads.
     pub fn actions(&self) -> impl Iterator<Item = Action> {
-        let wires =
-            self.wires.iter().filter(|((_, to), wire)| !wire.is_empty() && !self.is_busy(*to));
+        let wires = self
+            .wires
+            .iter()
+            .filter(|((_, to), wire)| !wire.is_empty() && !self.is_busy(*to));
         let sessions = self.sessions.iter().enumerate().filter(|(_, it)| {
             !it.has_stopped && !it.waiting.is_empty() && !self.nodes[it.member].is_gagged
         });
@@ -191,8 +233,17 @@ impl Group {
     pub fn act(&mut self, action: Action) -> usize {
         match action {
             Action::Deliver(from, to) => {
-                let message = self.wires.get_mut(&(from, to)).unwrap().pop_front().unwrap();
-                self.nodes[to].machine.as_mut().unwrap().receive(from, message, self.now);
+                let message = self
+                    .wires
+                    .get_mut(&(from, to))
+                    .unwrap()
+                    .pop_front()
+                    .unwrap();
+                self.nodes[to]
+                    .machine
+                    .as_mut()
+                    .unwrap()
+                    .receive(from, message, self.now);
                 to
             }
             Action::Decide(index) => {
@@ -218,7 +269,12 @@ impl Group {
     }
 
     pub fn stop(&mut self, session: usize) {
-        let Session { member, origin: (life, run), has_stopped, .. } = &mut self.sessions[session];
+        let Session {
+            member,
+            origin: (life, run),
+            has_stopped,
+            ..
+        } = &mut self.sessions[session];
         *has_stopped = true;
         let node = &mut self.nodes[*member];
         node.machine
@@ -247,9 +303,13 @@ impl Group {
         for (key, record) in &self.stream.records {
             if let Some(id) = key {
                 let intent = unseen.remove(id).expect("an intent is in the log twice");
-                let endorser = Account { is_fussy: is_unanimous, ..account.clone() };
-                let made =
-                    account.assemble(&intent).and_then(|it| endorser.endorse(&it).map(|()| it));
+                let endorser = Account {
+                    is_fussy: is_unanimous,
+                    ..account.clone()
+                };
+                let made = account
+                    .assemble(&intent)
+                    .and_then(|it| endorser.endorse(&it).map(|()| it));
                 match (&self.ends[id], made) {
                     (Outcome::Confirmed(_), made) => assert_eq!(Ok(record), made.as_ref()),
                     (Outcome::Reverted(reason), Err(why)) => {

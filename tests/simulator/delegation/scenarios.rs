@@ -35,11 +35,19 @@ impl Stage {
             let ring = Ring::new(names, range);
             ring.ranking(0) == [OLD, STAND_IN, NEW, SENDER] && ring.ranking(RANGE)[0] == NEW
         });
-        let charter =
-            Charter { names: casts.next().unwrap(), range, endorsements, dead_after: DEAD_AFTER };
+        let charter = Charter {
+            names: casts.next().unwrap(),
+            range,
+            endorsements,
+            dead_after: DEAD_AFTER,
+        };
         let mut stream = Stream::default();
         (short..RANGE).for_each(|_| stream.deposit());
-        Self { group: Group::new(charter, stream), trace: Vec::new(), held: Vec::new() }
+        Self {
+            group: Group::new(charter, stream),
+            trace: Vec::new(),
+            held: Vec::new(),
+        }
     }
 
     fn describe(&self, action: Action) -> String {
@@ -67,7 +75,9 @@ impl Stage {
         let mut actions = self.group.actions().map(|it| (it, self.describe(it)));
         let next = actions.find(|(_, text)| !self.held.iter().any(|it| text.ends_with(it)));
         drop(actions);
-        let Some((action, text)) = next else { return self.group.pass(Duration::from_micros(100)) };
+        let Some((action, text)) = next else {
+            return self.group.pass(Duration::from_micros(100));
+        };
         self.trace.push(text);
         let member = self.group.act(action);
         self.group.step(member);
@@ -77,7 +87,11 @@ impl Stage {
     fn until(&mut self, holds: impl Fn(&Self) -> bool) {
         let deadline = self.group.now + 10 * DEAD_AFTER;
         while !holds(self) {
-            assert!(self.group.now < deadline, "it never happens: {:#?}", self.trace);
+            assert!(
+                self.group.now < deadline,
+                "it never happens: {:#?}",
+                self.trace
+            );
             self.tick();
         }
     }
@@ -113,7 +127,11 @@ impl Stage {
     fn has_seen(&self, events: &[&str]) {
         let mut trace = self.trace.iter();
         for event in events {
-            assert!(trace.any(|it| it == event), "no {event:?} in its place: {:#?}", self.trace);
+            assert!(
+                trace.any(|it| it == event),
+                "no {event:?} in its place: {:#?}",
+                self.trace
+            );
         }
     }
 }
@@ -131,9 +149,16 @@ fn happy_path_and_then_silence() {
         "sender>old Assembled",
     ]);
     for endorser in ["stand-in", "new"] {
-        let (links, endorsed) =
-            (format!("old>{endorser} Links"), format!("{endorser}>old Endorsed"));
-        stage.has_seen(&["sender>old Assembled", &links, &endorsed, "old>sender Confirm"]);
+        let (links, endorsed) = (
+            format!("old>{endorser} Links"),
+            format!("{endorser}>old Endorsed"),
+        );
+        stage.has_seen(&[
+            "sender>old Assembled",
+            &links,
+            &endorsed,
+            "old>sender Confirm",
+        ]);
     }
     stage.has_seen(&[
         "old>sender Heartbeat of 1",
@@ -163,20 +188,37 @@ fn records_of_all_senders_are_dispatched_before_the_first_is_committed() {
     let mut stage = Stage::new(4, RANGE);
     stage.held.push("appends");
     (0..40).for_each(|it| _ = stage.pay(it % 4));
-    stage.until(|it| it.group.sessions.first().is_some_and(|it| it.waiting.len() == 40));
+    stage.until(|it| {
+        it.group
+            .sessions
+            .first()
+            .is_some_and(|it| it.waiting.len() == 40)
+    });
     stage.finish();
     assert_eq!((stage.group.refusals, stage.count("old appends")), (0, 40));
 }
 
 #[test]
 fn intent_is_reverted_for_the_state_before_it_or_by_too_many_objections() {
-    for (endorsements, odd) in [(4, Reverted("it is odd".into())), (3, Confirmed(StreamSeq(4)))] {
+    for (endorsements, odd) in [
+        (4, Reverted("it is odd".into())),
+        (3, Confirmed(StreamSeq(4))),
+    ] {
         let mut stage = Stage::new(endorsements, RANGE);
         let ids = ["-70 fine", "-70 fine", "-1 bad", "-1 odd", "-29 fine"]
             .map(|it| stage.group.submit(NEW, it));
         stage.finish();
-        let (overdraft, bad) = (Reverted("the balance is 30".into()), Reverted("it is bad".into()));
-        let ends = [Confirmed(StreamSeq(1)), overdraft, bad, odd, Confirmed(StreamSeq(5))];
+        let (overdraft, bad) = (
+            Reverted("the balance is 30".into()),
+            Reverted("it is bad".into()),
+        );
+        let ends = [
+            Confirmed(StreamSeq(1)),
+            overdraft,
+            bad,
+            odd,
+            Confirmed(StreamSeq(5)),
+        ];
         assert_eq!(ids.map(|id| stage.group.ends[&id].clone()), ends);
     }
 }
@@ -186,7 +228,12 @@ fn switchover_flushes_what_is_dispatched_returns_the_rest_and_hands_the_state_on
     let mut stage = Stage::new(4, 1);
     stage.held.push("old appends");
     let dispatched = [SENDER, STAND_IN, SENDER].map(|it| stage.pay(it));
-    stage.until(|it| it.group.sessions.first().is_some_and(|it| it.waiting.len() == 3));
+    stage.until(|it| {
+        it.group
+            .sessions
+            .first()
+            .is_some_and(|it| it.waiting.len() == 3)
+    });
     stage.held.push("old>sender Assemble");
     let returned = stage.pay(SENDER);
     stage.through("sender>old Delegate");
@@ -197,10 +244,16 @@ fn switchover_flushes_what_is_dispatched_returns_the_rest_and_hands_the_state_on
     stage.has_seen(&["old>new HandOn", "new>sender Assemble"]);
     stage.has_seen(&["old>sender Returned"]);
     stage.wait(DEAD_AFTER / 4);
-    assert_eq!(stage.group.sessions.len(), 1, "the new one has not waited for the flush");
+    assert_eq!(
+        stage.group.sessions.len(),
+        1,
+        "the new one has not waited for the flush"
+    );
     stage.finish();
     assert!(
-        dispatched.iter().all(|id| matches!(stage.group.ends[id], Confirmed(StreamSeq(100..=102))))
+        dispatched
+            .iter()
+            .all(|id| matches!(stage.group.ends[id], Confirmed(StreamSeq(100..=102))))
     );
     assert_eq!(stage.group.ends[&returned], Confirmed(StreamSeq(103)));
     let counts = ["old appends", "new appends", "new>sender Assemble"].map(|it| stage.count(it));
@@ -251,7 +304,10 @@ fn sender_that_is_behind_is_rejected_with_the_height_and_waits_for_it() {
     stage.until(|it| it.count("reads") == 3);
     stage.pay(SENDER);
     stage.wait(3 * DEAD_AFTER);
-    assert_eq!(stage.trace[3..], ["sender>old Delegate", "old>sender Rejected at 100"]);
+    assert_eq!(
+        stage.trace[3..],
+        ["sender>old Delegate", "old>sender Rejected at 100"]
+    );
     catch_up_and_finish(stage, SENDER);
 }
 
@@ -277,7 +333,12 @@ fn sender_or_coordinator_restarts_at_each_point() {
             stage.group.crash(member, have_left);
             stage.group.start(member, 0);
             stage.finish();
-            assert_eq!(stage.group.ends[&id], Confirmed(StreamSeq(1)), "{:#?}", stage.trace);
+            assert_eq!(
+                stage.group.ends[&id],
+                Confirmed(StreamSeq(1)),
+                "{:#?}",
+                stage.trace
+            );
         }
     }
 }
@@ -301,7 +362,11 @@ fn sender_denies_a_coordinator_that_it_has_left() {
 
 #[test]
 fn next_ranked_member_stands_in_until_the_preferred_one_returns() {
-    for last_word in ["sender>old Delegate", "sender>old Assembled", "sender>old Granted"] {
+    for last_word in [
+        "sender>old Delegate",
+        "sender>old Assembled",
+        "sender>old Granted",
+    ] {
         let mut stage = Stage::new(3, RANGE);
         stage.pay(SENDER);
         stage.through(last_word);
@@ -338,25 +403,45 @@ fn intent_that_the_heartbeats_leave_out_is_delegated_again() {
     stage.held.push("appends");
     stage.pay(NEW);
     stage.through("old>sender Heartbeat of 1");
-    stage.has_seen(&["old>sender Accepted", "old>sender Heartbeat of 0", "sender>old Delegate"]);
+    stage.has_seen(&[
+        "old>sender Accepted",
+        "old>sender Heartbeat of 0",
+        "sender>old Delegate",
+    ]);
     stage.wait(3 * DEAD_AFTER);
-    assert_eq!(stage.count("sender>old Delegate"), 2, "one that is listed is left alone");
+    assert_eq!(
+        stage.count("sender>old Delegate"),
+        2,
+        "one that is listed is left alone"
+    );
     stage.finish();
 }
 
 #[test]
 fn two_coordinators_in_a_partition_keep_the_log_right_and_one_remains_when_it_heals() {
     let mut stage = Stage::new(2, RANGE);
-    [STAND_IN, SENDER].into_iter().for_each(|it| stage.group.nodes[it].side = 1);
+    [STAND_IN, SENDER]
+        .into_iter()
+        .for_each(|it| stage.group.nodes[it].side = 1);
     stage.group.submit(SENDER, "0 fine");
     stage.finish();
     stage.held.push("appends");
     // Each alone can be paid, and not both.
     let ids = [NEW, SENDER].map(|it| stage.group.submit(it, "-60 fine"));
-    stage.until(|it| it.group.sessions.iter().filter(|it| !it.waiting.is_empty()).count() == 2);
+    stage.until(|it| {
+        it.group
+            .sessions
+            .iter()
+            .filter(|it| !it.waiting.is_empty())
+            .count()
+            == 2
+    });
     stage.finish();
     assert_eq!(stage.group.refusals, 1);
-    let ends = [Reverted("the balance is 40".into()), Confirmed(StreamSeq(2))];
+    let ends = [
+        Reverted("the balance is 40".into()),
+        Confirmed(StreamSeq(2)),
+    ];
     assert_eq!(ids.map(|id| stage.group.ends[&id].clone()), ends);
 
     stage.held.push("Granted");
@@ -368,12 +453,20 @@ fn two_coordinators_in_a_partition_keep_the_log_right_and_one_remains_when_it_he
     stage.trace.clear();
     stage.finish();
     stage.has_seen(&["old>stand-in Heartbeat of 0", "stand-in>sender Returned"]);
-    assert_eq!((stage.count("old appends"), stage.count("stand-in appends")), (2, 0));
+    assert_eq!(
+        (stage.count("old appends"), stage.count("stand-in appends")),
+        (2, 0)
+    );
 }
 
 #[test]
 fn slow_functions_slow_the_group_down_and_no_more() {
-    let cases = [([0, 200], 300), ([500, 0], 300), ([10_000, 0], 12), ([30_000, 30_000], 4)];
+    let cases = [
+        ([0, 200], 300),
+        ([500, 0], 300),
+        ([10_000, 0], 12),
+        ([30_000, 30_000], 4),
+    ];
     for (microseconds, count) in cases {
         for slow in [&[SENDER][..], &[OLD], &[OLD, STAND_IN, NEW, SENDER]] {
             let mut stage = Stage::new(4, RANGE);
@@ -410,13 +503,19 @@ fn split_vote_that_waits_for_a_member_which_is_down_is_a_revert() {
 fn coordinator_that_cannot_append_or_cannot_read_resigns() {
     for is_gagged in [true, false] {
         let mut stage = Stage::new(2, RANGE);
-        (stage.group.nodes[OLD].is_gagged, stage.group.nodes[OLD].is_behind) =
-            (is_gagged, !is_gagged);
+        (
+            stage.group.nodes[OLD].is_gagged,
+            stage.group.nodes[OLD].is_behind,
+        ) = (is_gagged, !is_gagged);
         stage.group.stream.deposit();
         stage.wait(DEAD_AFTER);
         stage.pay(SENDER);
         stage.finish();
-        stage.has_seen(&["old>sender Resigned", "sender>stand-in Delegate", "stand-in appends"]);
+        stage.has_seen(&[
+            "old>sender Resigned",
+            "sender>stand-in Delegate",
+            "stand-in appends",
+        ]);
         assert!(stage.group.now.since(Tick(0)) < 3 * DEAD_AFTER);
     }
 }
@@ -431,7 +530,12 @@ fn coordinator_whose_appends_are_refused_resigns_as_soon_each_time() {
         while !stage.group.has_ended() {
             stage.tick();
             let is_refused = |it: &Session| it.member == OLD && !it.has_stopped;
-            stage.group.sessions.iter().position(is_refused).inspect(|&it| stage.group.stop(it));
+            stage
+                .group
+                .sessions
+                .iter()
+                .position(is_refused)
+                .inspect(|&it| stage.group.stop(it));
             assert!(stage.group.now < deadline, "round {round} takes too long");
         }
         stage.wait(6 * DEAD_AFTER);

@@ -32,7 +32,13 @@ struct Storm<'a> {
 
 impl Storm<'_> {
     fn step(&mut self) {
-        let Self { group, random, stuck, sloth, .. } = self;
+        let Self {
+            group,
+            random,
+            stuck,
+            sloth,
+            ..
+        } = self;
         let is_log_awake = random.u8(..*sloth) == 0;
         let may_happen = |it: &Action| {
             Some(it) != stuck.as_ref() && (is_log_awake || !matches!(it, Action::Decide(_)))
@@ -51,17 +57,32 @@ impl Storm<'_> {
     }
 
     fn strike(&mut self, kind: u8) {
-        let Self { group, random, stuck, tally, .. } = self;
+        let Self {
+            group,
+            random,
+            stuck,
+            tally,
+            ..
+        } = self;
         let member = random.usize(..group.nodes.len());
         match kind {
             0 | 1 => {
-                let wire = group.wires.values_mut().filter(|it| !it.is_empty()).collect::<Vec<_>>();
-                let lost = random.choice(wire).and_then(|it| it.remove(random.usize(..it.len())));
+                let wire = group
+                    .wires
+                    .values_mut()
+                    .filter(|it| !it.is_empty())
+                    .collect::<Vec<_>>();
+                let lost = random
+                    .choice(wire)
+                    .and_then(|it| it.remove(random.usize(..it.len())));
                 tally.add("messages lost", lost.is_some().into());
             }
             2 => {
                 let sides = random.choice([1, 1, 2, 3]).unwrap();
-                group.nodes.iter_mut().for_each(|node| node.side = random.u8(..sides));
+                group
+                    .nodes
+                    .iter_mut()
+                    .for_each(|node| node.side = random.u8(..sides));
                 tally.add("partitions", (sides > 1).into());
             }
             3 => {
@@ -72,10 +93,13 @@ impl Storm<'_> {
             5 => *stuck = random.choice(group.actions().collect::<Vec<_>>()),
             6 => {
                 // Just as many as are on their way, so that whatever was built on those finds the length that it expects.
-                let open =
-                    group.sessions.iter().filter(|it| !it.has_stopped && !it.waiting.is_empty());
-                let count =
-                    random.choice(open.collect::<Vec<_>>()).map_or(1, |it| it.waiting.len());
+                let open = group
+                    .sessions
+                    .iter()
+                    .filter(|it| !it.has_stopped && !it.waiting.is_empty());
+                let count = random
+                    .choice(open.collect::<Vec<_>>())
+                    .map_or(1, |it| it.waiting.len());
                 (0..count.min(20)).for_each(|_| group.stream.deposit());
             }
             7 if !group.sessions.is_empty() => {
@@ -93,7 +117,10 @@ impl Storm<'_> {
 
     fn revive(&mut self, member: usize) {
         if self.group.nodes[member].machine.is_none() {
-            self.group.start(member, self.random.u64(..=self.group.stream.records.len() as u64));
+            self.group.start(
+                member,
+                self.random.u64(..=self.group.stream.records.len() as u64),
+            );
         }
     }
 
@@ -103,8 +130,10 @@ impl Storm<'_> {
             [[30, 200, 1000], [20, 100, 300]].map(|it| self.random.choice(it).unwrap());
         for _ in 0..5000 {
             let member = self.random.usize(..self.group.nodes.len());
-            if let Some(&kind) =
-                self.random.choice(&kinds).filter(|_| self.random.u32(..rarity) == 0)
+            if let Some(&kind) = self
+                .random
+                .choice(&kinds)
+                .filter(|_| self.random.u32(..rarity) == 0)
             {
                 self.strike(kind);
             } else if self.random.u32(..leisure) == 0 {
@@ -112,9 +141,15 @@ impl Storm<'_> {
                 for _ in 0..self.random.u8(1..6) {
                     let note = self
                         .random
-                        .choice(["bad", "odd"].iter().chain(&["fine"; 18]).collect::<Vec<_>>())
+                        .choice(
+                            ["bad", "odd"]
+                                .iter()
+                                .chain(&["fine"; 18])
+                                .collect::<Vec<_>>(),
+                        )
                         .unwrap();
-                    self.group.submit(member, &format!("{} {note}", self.random.i8(-60..50)));
+                    self.group
+                        .submit(member, &format!("{} {note}", self.random.i8(-60..50)));
                 }
             }
             self.step();
@@ -127,7 +162,9 @@ impl Storm<'_> {
         let mut members: Vec<_> = (0..self.group.nodes.len()).collect();
         self.random.shuffle(&mut members);
         let (quorum, others) = members.split_at(self.group.charter.endorsements);
-        others.iter().for_each(|&member| self.group.crash(member, false));
+        others
+            .iter()
+            .for_each(|&member| self.group.crash(member, false));
         for member in quorum.iter().chain(others) {
             let node = &mut self.group.nodes[*member];
             (node.side, node.is_behind, node.is_gagged) = (0, false, false);
@@ -158,7 +195,11 @@ fn run(seed: u64, tally: &mut Tally) {
     let charter = Charter {
         names: (0..members).map(|it| format!("{seed}/{it}")).collect(),
         range: random.choice([3, 20, 1000]).unwrap().try_into().unwrap(),
-        endorsements: if random.bool() { members } else { random.usize(1..=members) },
+        endorsements: if random.bool() {
+            members
+        } else {
+            random.usize(1..=members)
+        },
         dead_after: DEAD_AFTER,
     };
     let mut stream = Stream::default();
@@ -169,8 +210,13 @@ fn run(seed: u64, tally: &mut Tally) {
             [(); 2].map(|()| DEAD_AFTER / random.choice([20, 500, 10_000]).unwrap());
         group.start(member, 0);
     }
-    let mut storm =
-        Storm { group, sloth: random.choice([1, 20]).unwrap(), random, stuck: None, tally };
+    let mut storm = Storm {
+        group,
+        sloth: random.choice([1, 20]).unwrap(),
+        random,
+        stuck: None,
+        tally,
+    };
     storm.rage();
     storm.calm();
     let Storm { group, tally, .. } = storm;

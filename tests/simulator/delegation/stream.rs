@@ -26,16 +26,26 @@ fn word(text: &[u8], index: usize) -> &str {
 }
 
 impl Account {
-    pub const OPENING: Self = Self { balance: 100, digest: 0, is_fussy: false, toil: None };
+    pub const OPENING: Self = Self {
+        balance: 100,
+        digest: 0,
+        is_fussy: false,
+        toil: None,
+    };
 
     fn work(&self, function: usize) {
-        self.toil.iter().for_each(|(clock, costs)| _ = clock.fetch_add(costs[function], Relaxed));
+        self.toil
+            .iter()
+            .for_each(|(clock, costs)| _ = clock.fetch_add(costs[function], Relaxed));
     }
 
     /// The state after these records.
     pub fn after(records: &[Record]) -> Self {
         let mut account = Self::OPENING;
-        records.iter().filter(|it| !it.1.is_empty()).for_each(|it| account.apply(&it.1));
+        records
+            .iter()
+            .filter(|it| !it.1.is_empty())
+            .for_each(|it| account.apply(&it.1));
         account
     }
 }
@@ -88,7 +98,15 @@ pub struct Stream {
 
 impl Stream {
     /// Says whether it is committed, or repeats one that was.
-    pub fn append(&mut self, Append { key, expect, record, .. }: Append) -> bool {
+    pub fn append(
+        &mut self,
+        Append {
+            key,
+            expect,
+            record,
+            ..
+        }: Append,
+    ) -> bool {
         if let Some(&index) = self.keys.get(&key).filter(|_| !self.forgets_keys) {
             return index as u64 == expect && self.records[index].1 == record;
         }

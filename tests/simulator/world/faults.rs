@@ -47,34 +47,61 @@ const OF_ANY_LOG: &[Fault] = &[
     PauseBroker,
     SetClock,
 ];
-const OF_A_COMMITTEE: &[Fault] =
-    &[PauseMember, PauseMember, HandOver, HandOver, CutHostPower, WipeDisk, GoOnWithout];
+const OF_A_COMMITTEE: &[Fault] = &[
+    PauseMember,
+    PauseMember,
+    HandOver,
+    HandOver,
+    CutHostPower,
+    WipeDisk,
+    GoOnWithout,
+];
 
 impl World<'_> {
     pub(super) fn storm(&mut self) {
-        let all =
-            OF_ANY_LOG.iter().chain(OF_A_COMMITTEE.iter().filter(|_| self.pod.is_committee()));
+        let all = OF_ANY_LOG
+            .iter()
+            .chain(OF_A_COMMITTEE.iter().filter(|_| self.pod.is_committee()));
         // Each seed leaves some kinds of fault out, so that the others get far.
         let faults: Vec<_> = all.copied().filter(|_| self.random.u8(..3) > 0).collect();
         let rarity = self.random.choice([100, 400, 2000]).unwrap();
         for _ in 0..self.random.choice([3_000, 10_000, 30_000]).unwrap() {
-            match self.random.choice(&faults).filter(|_| self.random.u32(..rarity) == 0) {
+            match self
+                .random
+                .choice(&faults)
+                .filter(|_| self.random.u32(..rarity) == 0)
+            {
                 Some(&fault) => self.strike(fault),
                 None => self.step(FOREVER),
             }
         }
         // Each term of a sequencer may gain a second, and a storm has fewer than a thousand terms.
         let (age, ran) = (self.oracle.age().0, self.now().tick.0);
-        assert!(age <= ran + 1_000_000 * MILLISECOND, "the log has aged by {age} ns in {ran} ns");
+        assert!(
+            age <= ran + 1_000_000 * MILLISECOND,
+            "the log has aged by {age} ns in {ran} ns"
+        );
     }
 
     /// Kills every process of a host.
     fn kill_host(&mut self, host: usize) {
         self.pod.on(host, Server::kill);
         let hosts = self.pod.servers.len();
-        self.clients.iter_mut().skip(host).step_by(hosts).for_each(|it| it.kill());
-        self.subscribers.iter_mut().skip(host).step_by(hosts).for_each(|it| it.kill());
-        self.brokers.iter_mut().skip(host).step_by(hosts).for_each(|it| it.kill());
+        self.clients
+            .iter_mut()
+            .skip(host)
+            .step_by(hosts)
+            .for_each(|it| it.kill());
+        self.subscribers
+            .iter_mut()
+            .skip(host)
+            .step_by(hosts)
+            .for_each(|it| it.kill());
+        self.brokers
+            .iter_mut()
+            .skip(host)
+            .step_by(hosts)
+            .for_each(|it| it.kill());
     }
 
     fn cut_power(&mut self, host: usize) {
@@ -84,9 +111,16 @@ impl World<'_> {
 
     fn strike(&mut self, fault: Fault) {
         let (now, hosts) = (self.now().tick.0, self.pod.servers.len());
-        let (client, any) = (self.random.usize(..self.clients.len()), self.random.usize(..hosts));
+        let (client, any) = (
+            self.random.usize(..self.clients.len()),
+            self.random.usize(..hosts),
+        );
         // The active member has more than its share.
-        let host = self.pod.active().filter(|_| self.random.bool()).map_or(any, |it| it.0);
+        let host = self
+            .pod
+            .active()
+            .filter(|_| self.random.bool())
+            .map_or(any, |it| it.0);
         let after = |milliseconds: u64| now + milliseconds * MILLISECOND;
         match fault {
             KillMidStep => (0..20).for_each(|_| {
@@ -126,10 +160,15 @@ impl World<'_> {
                     _ => self.subscribers[self.random.usize(..SUBSCRIBERS)].kill(),
                 }
             }
-            CutConnection => self.tally.add("connections cut", self.network.fabric().cut().into()),
+            CutConnection => self
+                .tally
+                .add("connections cut", self.network.fabric().cut().into()),
             StallConnection => {
                 let until = after(self.random.choice([10, 100, 3000]).unwrap());
-                self.tally.add("connections stalled", self.network.fabric().stall(until).into());
+                self.tally.add(
+                    "connections stalled",
+                    self.network.fabric().stall(until).into(),
+                );
             }
             KillBroker | PauseBroker if self.brokers.is_empty() => {}
             KillBroker | PauseBroker => {
@@ -156,8 +195,13 @@ impl World<'_> {
                     std::array::from_fn(|_| until + self.random.u64(..20 * MILLISECOND));
             }
             HandOver => {
-                let steward = self.pod.servers[host].running.as_mut().and_then(|it| it.steward());
-                steward.into_iter().for_each(|steward| *steward.heir().lock() = Some(any));
+                let steward = self.pod.servers[host]
+                    .running
+                    .as_mut()
+                    .and_then(|it| it.steward());
+                steward
+                    .into_iter()
+                    .for_each(|steward| *steward.heir().lock() = Some(any));
             }
             CutHostPower => {
                 self.cut_power(host);

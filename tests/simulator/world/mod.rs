@@ -61,16 +61,32 @@ pub struct World<'a> {
 
 impl<'a> World<'a> {
     pub fn run(shape: Shape, seed: u64, tally: &'a mut Tally) {
-        let (mut random, clock, is_calm) =
-            (Rng::with_seed(seed), Arc::<AtomicU64>::default(), Arc::<AtomicBool>::default());
+        let (mut random, clock, is_calm) = (
+            Rng::with_seed(seed),
+            Arc::<AtomicU64>::default(),
+            Arc::<AtomicBool>::default(),
+        );
         // Each member has one.
-        let brokers = if shape == Shape::Lone { random.usize(..=BROKERS) } else { BROKERS };
+        let brokers = if shape == Shape::Lone {
+            random.usize(..=BROKERS)
+        } else {
+            BROKERS
+        };
         let network = SimulatedNetwork::new(brokers, random.fork());
         // What a first welcome would have said.
-        let policy =
-            Policy { max_record: 8000, max_window: 10_000, journal: true, ..Policy::default() };
-        let remote =
-            || net::connect(Arc::new(network.clone()), Stopwatch::Virtual(clock.clone()), policy);
+        let policy = Policy {
+            max_record: 8000,
+            max_window: 10_000,
+            journal: true,
+            ..Policy::default()
+        };
+        let remote = || {
+            net::connect(
+                Arc::new(network.clone()),
+                Stopwatch::Virtual(clock.clone()),
+                policy,
+            )
+        };
         let pod = Pod::new(shape, &remote(), &mut random);
         let log = |index: usize| {
             Log::on(
@@ -89,7 +105,9 @@ impl<'a> World<'a> {
             subscribers: (0..SUBSCRIBERS)
                 .map(|it| Subscriber::new(route(it, &mut random), &mut random))
                 .collect(),
-            brokers: (0..brokers).map(|it| Broker::new(it, log(it), network.clone())).collect(),
+            brokers: (0..brokers)
+                .map(|it| Broker::new(it, log(it), network.clone()))
+                .collect(),
             network,
             operator: Operator::default(),
             leisure: random.choice([0, 50, 500]).unwrap(),
@@ -113,7 +131,10 @@ impl<'a> World<'a> {
 
     fn now(&self) -> Now {
         let tick = self.clock.load(Relaxed);
-        Now { tick: Tick(tick), time: LogTime(tick + self.wall) }
+        Now {
+            tick: Tick(tick),
+            time: LogTime(tick + self.wall),
+        }
     }
 
     /// The host of the client, subscriber or broker with this number.
@@ -123,7 +144,8 @@ impl<'a> World<'a> {
 
     /// Lets time pass, and one actor take a step, in which it dies if it comes to more than `life` points.
     fn step(&mut self, life: u32) {
-        self.clock.fetch_add(self.random.u64(..MILLISECOND / 4), Relaxed);
+        self.clock
+            .fetch_add(self.random.u64(..MILLISECOND / 4), Relaxed);
         let (now, actor) = (self.now(), self.random.usize(..ACTORS));
         self.keep_servers(now);
         self.pod.evict(&mut self.random);
@@ -135,10 +157,13 @@ impl<'a> World<'a> {
             && let Some((host, server, synced)) = self.pod.active()
             && synced >= self.oracle.durable
         {
-            let log =
-                Log::on(self.pod.servers[host].disk(), Stopwatch::Virtual(self.clock.clone()));
+            let log = Log::on(
+                self.pod.servers[host].disk(),
+                Stopwatch::Virtual(self.clock.clone()),
+            );
             self.pod.enter(host);
-            self.operator.step(&log, server.region(), &self.oracle.book, &mut self.random);
+            self.operator
+                .step(&log, server.region(), &self.oracle.book, &mut self.random);
         }
         match actor {
             _ if now.tick.0 < self.paused_until[actor] => {}
@@ -150,7 +175,13 @@ impl<'a> World<'a> {
     }
 
     fn keep_servers(&mut self, now: Now) {
-        let Self { pod, oracle, random, tally, .. } = self;
+        let Self {
+            pod,
+            oracle,
+            random,
+            tally,
+            ..
+        } = self;
         let host = random.usize(..pod.servers.len());
         let server = &mut pod.servers[host];
         if server.running.is_some() || server.is_joining() {
@@ -167,11 +198,15 @@ impl<'a> World<'a> {
 
     /// That part of each, so that a committee is about as fast as a lone server.
     fn step_servers(&mut self, part: usize, life: u32, now: Now) {
-        let (first, count) = (self.random.usize(..self.pod.servers.len()), self.pod.servers.len());
+        let (first, count) = (
+            self.random.usize(..self.pod.servers.len()),
+            self.pod.servers.len(),
+        );
         for host in (first..count).chain(0..first) {
             if now.tick.0 >= self.servers_paused_until[host][part] {
                 let life = if host == first { life } else { FOREVER };
-                self.pod.on(host, |server| server.step(part, life, now, self.tally));
+                self.pod
+                    .on(host, |server| server.step(part, life, now, self.tally));
                 self.pod.observe(&mut self.oracle, self.tally);
             }
         }
@@ -179,12 +214,24 @@ impl<'a> World<'a> {
 
     fn step_client(&mut self, index: usize, life: u32) {
         let host = self.host_of(index);
-        let Self { pod, oracle, random, operator, .. } = self;
-        let Some(client) = self.clients.get_mut(index) else { return };
+        let Self {
+            pod,
+            oracle,
+            random,
+            operator,
+            ..
+        } = self;
+        let Some(client) = self.clients.get_mut(index) else {
+            return;
+        };
         // In the calm they offer no more than the disk takes, so that the wait for it is short.
         let is_sated = self.is_calm.load(Relaxed) && oracle.end() > oracle.durable + 50;
         let (load, server) = (
-            if is_sated { 0 } else { random.u32(..=self.load) },
+            if is_sated {
+                0
+            } else {
+                random.u32(..=self.load)
+            },
             pod.active().map(|it| (it.1, it.2)),
         );
         pod.enter(host);
@@ -201,10 +248,20 @@ impl<'a> World<'a> {
 
     fn step_subscriber(&mut self, index: usize) {
         let host = self.host_of(index);
-        let Self { pod, oracle, random, has_retention, .. } = self;
+        let Self {
+            pod,
+            oracle,
+            random,
+            has_retention,
+            ..
+        } = self;
         let (subscriber, server) = (&mut self.subscribers[index], &pod.servers[host]);
         // Until an entry is durable, a committee may still begin another log.
-        let has_log = if pod.is_committee() { oracle.durable > 0 } else { server.has_started };
+        let has_log = if pod.is_committee() {
+            oracle.durable > 0
+        } else {
+            server.has_started
+        };
         let is_serving = pod.is_serving(host);
         let is_at_stopped_member = pod.is_committee() && !is_serving;
         let may_start = !subscriber.is_running() && server.has_started && (is_serving || has_log);
@@ -234,7 +291,10 @@ impl<'a> World<'a> {
     fn until(&mut self, what: &str, holds: impl Fn(&Self) -> bool) {
         let deadline = self.now().tick.0 + PATIENCE;
         while !holds(self) {
-            assert!(self.now().tick.0 < deadline, "no progress: it never came true that {what}");
+            assert!(
+                self.now().tick.0 < deadline,
+                "no progress: it never came true that {what}"
+            );
             self.step(FOREVER);
         }
     }
@@ -280,37 +340,60 @@ impl<'a> World<'a> {
         self.until("the frozen client goes on", |it| has_progressed(it, 0));
 
         (self.load, self.leisure) = (0, 0);
-        self.until("every batch has its outcome", |it| it.clients.iter().all(Client::is_idle));
+        self.until("every batch has its outcome", |it| {
+            it.clients.iter().all(Client::is_idle)
+        });
         self.until("all is durable", |it| it.oracle.durable == it.oracle.end());
         self.until("every reader has it all", |it| {
-            it.subscribers.iter().all(|reader| reader.is_at_end(&it.oracle))
+            it.subscribers
+                .iter()
+                .all(|reader| reader.is_at_end(&it.oracle))
         });
-        self.until("every journal has it all", |it| it.pod.is_sound(it.oracle.end()));
-        self.clients.iter_mut().for_each(|client| client.review(&self.oracle));
+        self.until("every journal has it all", |it| {
+            it.pod.is_sound(it.oracle.end())
+        });
+        self.clients
+            .iter_mut()
+            .for_each(|client| client.review(&self.oracle));
     }
 
     /// After a clean stop and a power cut, each journal is the log.
     fn audit(&mut self) {
         self.paused_until[PARTS..].fill(u64::MAX);
         let (hosts, settled) = (0..self.pod.servers.len(), self.oracle.end());
-        hosts.clone().for_each(|host| self.pod.on(host, |it| it.leave(FOREVER, self.tally)));
-        while self.pod.servers.iter().any(|server| server.running.is_some()) {
+        hosts
+            .clone()
+            .for_each(|host| self.pod.on(host, |it| it.leave(FOREVER, self.tally)));
+        while self
+            .pod
+            .servers
+            .iter()
+            .any(|server| server.running.is_some())
+        {
             self.clock.fetch_add(MILLISECOND / 8, Relaxed);
             let part = self.random.usize(..PARTS);
             self.step_servers(part, FOREVER, self.now());
         }
         self.pod.observe(&mut self.oracle, self.tally);
-        assert!(self.pod.has_no_region(), "the last server has left the region behind");
-        let ends =
-            hosts.map(|host| self.audit_journal(&self.pod.servers[host])).collect::<Vec<_>>();
+        assert!(
+            self.pod.has_no_region(),
+            "the last server has left the region behind"
+        );
+        let ends = hosts
+            .map(|host| self.audit_journal(&self.pod.servers[host]))
+            .collect::<Vec<_>>();
         assert!(
             ends.iter().all(|&end| end >= settled) && ends.contains(&self.oracle.end()),
             "G6: the journals end at {ends:?}"
         );
         self.tally.add("entries", self.oracle.end());
         for server in &self.pod.servers {
-            let has_set_aside =
-                server.disk().list().unwrap().iter().any(|it| it.starts_with("aside-"));
+            let has_set_aside = server
+                .disk()
+                .list()
+                .unwrap()
+                .iter()
+                .any(|it| it.starts_with("aside-"));
             self.tally.add("tails set aside", has_set_aside.into());
         }
     }
@@ -318,10 +401,16 @@ impl<'a> World<'a> {
     /// Returns its last entry.
     fn audit_journal(&self, server: &Server) -> u64 {
         server.disk.platter().cut_power();
-        let summary =
-            verify(&server.disk(), |problem| panic!("verify has found: {problem}")).unwrap();
+        let summary = verify(&server.disk(), |problem| {
+            panic!("verify has found: {problem}")
+        })
+        .unwrap();
         assert_eq!((summary.void_records, summary.torn_bytes), (0, 0));
-        let mut cursor = Journal::open(&server.disk()).unwrap().unwrap().seek(|_| false).unwrap();
+        let mut cursor = Journal::open(&server.disk())
+            .unwrap()
+            .unwrap()
+            .seek(|_| false)
+            .unwrap();
         assert!(
             self.has_retention || cursor.point().seq == 0,
             "G6: the journal has lost its start"
@@ -343,9 +432,15 @@ impl<'a> World<'a> {
 impl Drop for World<'_> {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let Oracle { log, durable, cuts, .. } = &self.oracle;
+            let Oracle {
+                log, durable, cuts, ..
+            } = &self.oracle;
             for (index, entry) in log.iter().enumerate().skip(log.len().saturating_sub(16)) {
-                eprintln!("{} {:?}", index + 1, Entry::decode(entry.words).map(|it| it.0));
+                eprintln!(
+                    "{} {:?}",
+                    index + 1,
+                    Entry::decode(entry.words).map(|it| it.0)
+                );
             }
             self.clients.iter().for_each(|client| eprintln!("{client}"));
             eprintln!("{}", self.pod);

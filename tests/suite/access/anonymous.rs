@@ -14,13 +14,20 @@ use crate::support::{NO_JOURNAL, wait_until};
 /// The reply to a call that is written by hand.
 fn call(server: &Server, call: Value) -> String {
     let mut peer = Peer::greeted(&server.address, "");
-    peer.send(ToBroker::Call { json: Rest(call.to_string().as_bytes()) });
-    let Some(FromBroker::Reply { json }) = peer.next() else { panic!("there is no reply") };
+    peer.send(ToBroker::Call {
+        json: Rest(call.to_string().as_bytes()),
+    });
+    let Some(FromBroker::Reply { json }) = peer.next() else {
+        panic!("there is no reply")
+    };
     String::from_utf8(json.0.into()).unwrap()
 }
 
 fn administers_public_streams(server: &Server) -> bool {
-    match server.anonymous().create_stream("lobby", Visibility::Public) {
+    match server
+        .anonymous()
+        .create_stream("lobby", Visibility::Public)
+    {
         Ok(_) => true,
         Err(error) if error.code() == Unauthenticated => false,
         Err(error) => panic!("{error}"),
@@ -34,18 +41,35 @@ fn no_call_sees_or_changes_private_streams_members_or_tokens() {
     server.private_stream("payroll", &["client:clerk"]);
     let clerk = server.with_token(&token);
     let payroll = clerk.stream("payroll").unwrap();
-    let mut publisher = clerk.publisher().client("payer").stream(&payroll).open().unwrap();
-    publisher.send(b"secret").and_then(|_| publisher.flush()).unwrap();
-    server.site.run(&["cursor", "set", "audit", "1", "--stream=payroll"]).ok();
+    let mut publisher = clerk
+        .publisher()
+        .client("payer")
+        .stream(&payroll)
+        .open()
+        .unwrap();
+    publisher
+        .send(b"secret")
+        .and_then(|_| publisher.flush())
+        .unwrap();
+    server
+        .site
+        .run(&["cursor", "set", "audit", "1", "--stream=payroll"])
+        .ok();
 
     let log = server.anonymous();
     assert_fails(log.grant("payroll", "system:anonymous"), Unauthenticated);
     assert_fails(log.revoke("payroll", "client:clerk"), Unauthenticated);
     assert_fails(log.members("payroll"), Unauthenticated);
     assert_fails(log.suspended_members(), Unauthenticated);
-    assert_fails(log.create_stream("mine", Visibility::Private), Unauthenticated);
+    assert_fails(
+        log.create_stream("mine", Visibility::Private),
+        Unauthenticated,
+    );
     assert_fails(log.tokens(), Unauthenticated);
-    assert_fails(log.create_token("mine", TokenKind::default()), Unauthenticated);
+    assert_fails(
+        log.create_token("mine", TokenKind::default()),
+        Unauthenticated,
+    );
     assert_fails(log.revoke_token("clerk"), Unauthenticated);
     assert_fails(log.resume_token("clerk"), Unauthenticated);
     assert_fails(log.clients(), Unauthenticated);
@@ -59,7 +83,10 @@ fn no_call_sees_or_changes_private_streams_members_or_tokens() {
     let session = clerk.client("payer", None).unwrap().session;
     for (request, expected) in [
         (json!({"call": "stream", "name": "payroll"}), "NOT_A_MEMBER"),
-        (json!({"call": "checkpoint", "session": session, "stream": 1}), "UNAUTHENTICATED"),
+        (
+            json!({"call": "checkpoint", "session": session, "stream": 1}),
+            "UNAUTHENTICATED",
+        ),
         (json!({"call": "cursors", "caller": forged}), "[]"),
         (
             json!({"call": "delete_cursor", "name": "audit", "stream": "payroll", "caller": forged}),
@@ -75,7 +102,10 @@ fn no_call_sees_or_changes_private_streams_members_or_tokens() {
     // Its own setting of that name leaves the private stream's cursor alone.
     log.set_cursor("audit", 0).unwrap();
     let cursors = server.site.log().cursors().unwrap();
-    assert_eq!(cursors.iter().map(|it| it.position.0).collect::<Vec<_>>(), [0, 1]);
+    assert_eq!(
+        cursors.iter().map(|it| it.position.0).collect::<Vec<_>>(),
+        [0, 1]
+    );
     assert!(administers_public_streams(&server));
 }
 
@@ -93,7 +123,10 @@ fn reading_a_private_stream_by_its_number_does_not_give_its_name_away() {
         events: false,
     });
     let error = peer.last_words();
-    assert!(error.contains("NOT_A_MEMBER") && !error.contains("payroll"), "{error}");
+    assert!(
+        error.contains("NOT_A_MEMBER") && !error.contains("payroll"),
+        "{error}"
+    );
 }
 
 #[test]
@@ -102,8 +135,13 @@ fn events_name_a_client_only_to_those_who_may_know_it() {
     let token = server.token("clerk");
     server.private_stream("payroll", &["client:clerk"]);
     let mut peer = Peer::greeted(&server.address, &token);
-    assert!(matches!(peer.ask(open(Order::Gapped, "payer", SessionId(0))), Verdict::Opened(_)));
-    peer.ask(ToBroker::CannotRetry { client_seq: ClientSeq(1) });
+    assert!(matches!(
+        peer.ask(open(Order::Gapped, "payer", SessionId(0))),
+        Verdict::Opened(_)
+    ));
+    peer.ask(ToBroker::CannotRetry {
+        client_seq: ClientSeq(1),
+    });
     server.site.publish(b"makes the gap durable");
     let name_in_event = |log: Log| {
         let mut reader = log.reader().all().events().open().unwrap();
@@ -113,7 +151,10 @@ fn events_name_a_client_only_to_those_who_may_know_it() {
         event.client.map(String::from)
     };
     assert_eq!(name_in_event(server.anonymous()), None);
-    assert_eq!(name_in_event(server.with_token(&token)).as_deref(), Some("payer"));
+    assert_eq!(
+        name_in_event(server.with_token(&token)).as_deref(),
+        Some("payer")
+    );
     assert_eq!(name_in_event(server.site.log()).as_deref(), Some("payer"));
 }
 
@@ -121,9 +162,21 @@ fn events_name_a_client_only_to_those_who_may_know_it() {
 fn listing_has_every_public_stream_however_many_private_ones_lie_between() {
     let server = Server::start(&[]);
     let names = |prefix: &'static str| (0..300).map(move |number| format!("{prefix}{number}"));
-    server.site.log().create_streams(names("private"), Visibility::Private).unwrap();
-    server.anonymous().create_streams(names("public"), Visibility::Public).unwrap();
-    let listed = server.anonymous().streams().unwrap().into_iter().map(|it| it.name);
+    server
+        .site
+        .log()
+        .create_streams(names("private"), Visibility::Private)
+        .unwrap();
+    server
+        .anonymous()
+        .create_streams(names("public"), Visibility::Public)
+        .unwrap();
+    let listed = server
+        .anonymous()
+        .streams()
+        .unwrap()
+        .into_iter()
+        .map(|it| it.name);
     assert!(listed.skip(1).eq(names("public")));
 }
 
@@ -131,12 +184,20 @@ fn listing_has_every_public_stream_however_many_private_ones_lie_between() {
 fn last_page_of_a_listing_has_no_row_for_a_private_stream() {
     let server = Server::start(&[]);
     server.private_stream("payroll", &[]);
-    server.anonymous().create_stream("lobby", Visibility::Public).unwrap();
+    server
+        .anonymous()
+        .create_stream("lobby", Visibility::Public)
+        .unwrap();
     let names = |count: u32| {
-        let reply = call(&server, json!({"call": "streams", "from": 0, "count": count}));
+        let reply = call(
+            &server,
+            json!({"call": "streams", "from": 0, "count": count}),
+        );
         let reply: Value = serde_json::from_str(&reply).unwrap();
         let rows = reply["streams"]["streams"].as_array().unwrap();
-        rows.iter().map(|row| row["name"].clone()).collect::<Vec<_>>()
+        rows.iter()
+            .map(|row| row["name"].clone())
+            .collect::<Vec<_>>()
     };
     assert_eq!(names(256), ["default", "lobby"]);
     assert_eq!(names(3), ["default", "", "lobby"]);
@@ -173,29 +234,45 @@ fn having_had_an_admin_token_outlasts_restarts_retention_and_copies() {
     server.serve(&settings);
     assert!(!administers_public_streams(&server));
 
-    let mut restored = Server { site: Site::new(), address: private_address() };
-    server.site.run(&["backup", restored.site.dir.to_str().unwrap()]).ok();
+    let mut restored = Server {
+        site: Site::new(),
+        address: private_address(),
+    };
+    server
+        .site
+        .run(&["backup", restored.site.dir.to_str().unwrap()])
+        .ok();
     restored.serve(&[]);
     assert!(!administers_public_streams(&restored));
 }
 
 #[test]
 fn copying_ends_before_the_first_private_stream_or_token_and_cannot_begin_again() {
-    for arguments in [&["stream", "create", "hush", "--private"][..], &["token", "create", "hush"]]
-    {
+    for arguments in [
+        &["stream", "create", "hush", "--private"][..],
+        &["token", "create", "hush"],
+    ] {
         let (server, copy) = (Server::start(&[]), Site::new());
         server.site.publish(b"public");
         let mut follower = server.follow(&copy, "", &[]);
         await_copy(&copy, &server.site);
         server.site.run(arguments).ok();
-        follower.wait().fails(1, &["UNAUTHENTICATED", "private stream or a token"]);
+        follower
+            .wait()
+            .fails(1, &["UNAUTHENTICATED", "private stream or a token"]);
         assert!(stores(&copy, "public") && !stores(&copy, "hush"));
 
         // A copy that has the creation already gets nothing that follows it.
         let backup = Site::new();
-        server.site.run(&["backup", backup.dir.to_str().unwrap()]).ok();
+        server
+            .site
+            .run(&["backup", backup.dir.to_str().unwrap()])
+            .ok();
         server.site.publish(b"afterwards");
-        server.follow(&backup, "", &[]).wait().fails(1, &["UNAUTHENTICATED"]);
+        server
+            .follow(&backup, "", &[])
+            .wait()
+            .fails(1, &["UNAUTHENTICATED"]);
         assert!(!stores(&backup, "afterwards"));
     }
 }
@@ -235,7 +312,10 @@ fn follower_needs_tokens_whenever_its_log_does_even_while_that_is_down() {
     drop(follower);
     let follower = start(&server);
     assert_eq!(refusal(), Some(Unauthenticated));
-    assert_eq!(texts(connect(&address, &plain).unwrap().reader()), ["1", "2", "3"]);
+    assert_eq!(
+        texts(connect(&address, &plain).unwrap().reader()),
+        ["1", "2", "3"]
+    );
 
     server.serve(&[]);
     wait_until("it serves anyone again", || refusal().is_none());
@@ -249,7 +329,9 @@ fn follower_needs_tokens_while_any_of_its_brokers_does_and_until_all_have_said_o
     let (second, address) = (private_address(), private_address());
     let admin = server.admin_token("root");
     let start_second = |setting| {
-        let broker = server.site.start(&["broker", "--listen", &second, "--set", setting]);
+        let broker = server
+            .site
+            .start(&["broker", "--listen", &second, "--set", setting]);
         wait_until("the broker serves", || broker.stderr().contains("serving"));
         broker
     };

@@ -14,7 +14,10 @@ fn take(reader: ReaderBuilder, count: usize) -> Vec<String> {
     if let Some(last) = records.last() {
         reader.save_cursor(last.position).unwrap();
     }
-    records.into_iter().map(|it| String::from_utf8(it.data).unwrap()).collect()
+    records
+        .into_iter()
+        .map(|it| String::from_utf8(it.data).unwrap())
+        .collect()
 }
 
 fn lags(log: &Log) -> Vec<u64> {
@@ -28,14 +31,26 @@ fn tokens_never_share_a_cursor_and_readers_without_one_share_all_but_those_of_al
     let (local, anonymous) = (server.site.log(), server.anonymous());
     append(&local, "default", 1..=20);
     let logs = [&one, &two, &local, &anonymous];
-    assert_eq!(logs.map(|log| take(log.reader(), 1).concat()), ["1", "1", "1", "2"]);
-    assert_eq!(logs.map(|log| take(log.reader().all(), 2).concat()), ["12"; 4]);
+    assert_eq!(
+        logs.map(|log| take(log.reader(), 1).concat()),
+        ["1", "1", "1", "2"]
+    );
+    assert_eq!(
+        logs.map(|log| take(log.reader().all(), 2).concat()),
+        ["12"; 4]
+    );
 
     server.await_snapshot();
     server.site.stop();
     server.serve(&[]);
-    assert_eq!(logs.map(|log| take(log.reader(), 1).concat()), ["2", "2", "3", "4"]);
-    assert_eq!(logs.map(|log| take(log.reader().all(), 1).concat()), ["3"; 4]);
+    assert_eq!(
+        logs.map(|log| take(log.reader(), 1).concat()),
+        ["2", "2", "3", "4"]
+    );
+    assert_eq!(
+        logs.map(|log| take(log.reader().all(), 1).concat()),
+        ["3"; 4]
+    );
 }
 
 #[test]
@@ -47,28 +62,47 @@ fn actor_manages_its_own_cursors_and_only_an_admin_those_of_others() {
     one.set_cursor("billing", 4).unwrap();
     assert_eq!((lags(&one), lags(&two)), (vec![5], vec![]));
     assert_fails(two.delete_cursor("billing"), UnknownCursor);
-    assert_fails(two.set_cursor_of("client:one", "billing", 9), Unauthenticated);
+    assert_fails(
+        two.set_cursor_of("client:one", "billing", 9),
+        Unauthenticated,
+    );
     assert_fails(two.delete_cursor_of("shared", "billing"), Unauthenticated);
     assert_fails(root.delete_cursor("billing"), UnknownCursor);
 
     let site = &server.site;
-    site.run(&["cursor", "delete", "billing"]).fails(1, &["client:one", "--actor"]);
-    site.run(&["cursor", "set", "billing", "9"]).fails(1, &["client:one", "--actor"]);
+    site.run(&["cursor", "delete", "billing"])
+        .fails(1, &["client:one", "--actor"]);
+    site.run(&["cursor", "set", "billing", "9"])
+        .fails(1, &["client:one", "--actor"]);
     assert_fails(root.set_cursor("billing", 9), Invalid);
     assert_eq!(lags(&root), [5]);
-    site.run(&["cursor", "set", "billing", "8", "--actor=shared"]).ok();
-    site.run(&["cursor", "set", "billing", "9"]).fails(0, &["client:one", "has not moved"]);
-    site.run(&["cursor", "set", "billing", "0", "--actor=one"]).fails(1, &["is no actor"]);
+    site.run(&["cursor", "set", "billing", "8", "--actor=shared"])
+        .ok();
+    site.run(&["cursor", "set", "billing", "9"])
+        .fails(0, &["client:one", "has not moved"]);
+    site.run(&["cursor", "set", "billing", "0", "--actor=one"])
+        .fails(1, &["is no actor"]);
     assert_eq!(take(one.reader(), 1), ["5"]);
-    site.run(&["cursor", "set", "billing", "7", "--actor=client:one"]).ok();
+    site.run(&["cursor", "set", "billing", "7", "--actor=client:one"])
+        .ok();
     assert_eq!(
-        site.run(&["cursor", "list", "--json", "--actor=client:one"]).json(),
+        site.run(&["cursor", "list", "--json", "--actor=client:one"])
+            .json(),
         [
             json!({"name": "billing", "stream": "default", "position": 7, "lag": 2, "actor": "client:one"})
         ]
     );
-    assert_eq!(site.run(&["cursor", "list", "--json", "--actor=shared"]).json()[0]["position"], 9);
-    let owners: Vec<_> = root.cursors().unwrap().into_iter().map(|it| it.actor.unwrap()).collect();
+    assert_eq!(
+        site.run(&["cursor", "list", "--json", "--actor=shared"])
+            .json()[0]["position"],
+        9
+    );
+    let owners: Vec<_> = root
+        .cursors()
+        .unwrap()
+        .into_iter()
+        .map(|it| it.actor.unwrap())
+        .collect();
     assert_eq!(owners, ["shared", "client:one"]);
     root.delete_cursor_of("shared", "billing").unwrap();
     one.delete_cursor("billing").unwrap();
@@ -105,7 +139,10 @@ fn last_counts_only_the_records_that_the_actor_may_read() {
             let expected = numbers(11 - count.min(10)..=10);
             assert_eq!(texts(one.reader().all().last(count)), expected, "{journal}");
         }
-        assert_eq!(server.site.run(&["read", "--all", "--last=2"]).text(), "7\n8\n");
+        assert_eq!(
+            server.site.run(&["read", "--all", "--last=2"]).text(),
+            "7\n8\n"
+        );
     }
 }
 
@@ -121,10 +158,14 @@ fn lag_in_all_streams_is_always_what_the_reader_has_yet_to_get() {
     let (local, mut is_member) = (server.site.log(), false);
     for _ in 0..60 {
         match random.u8(..10) {
-            0 if is_member => {
-                local.revoke("varying", "client:reader").map(|()| is_member = false).unwrap()
-            }
-            0 => local.grant("varying", "client:reader").map(|()| is_member = true).unwrap(),
+            0 if is_member => local
+                .revoke("varying", "client:reader")
+                .map(|()| is_member = false)
+                .unwrap(),
+            0 => local
+                .grant("varying", "client:reader")
+                .map(|()| is_member = true)
+                .unwrap(),
             1..=3 => drop(take(reader.reader().all(), random.usize(..30))),
             _ => {
                 let stream = random.choice(["default", "hidden", "varying"]).unwrap();

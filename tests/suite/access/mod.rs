@@ -22,21 +22,34 @@ struct Server {
 
 impl Server {
     fn start(settings: &[&str]) -> Self {
-        let mut server = Self { site: Site::new(), address: private_address() };
+        let mut server = Self {
+            site: Site::new(),
+            address: private_address(),
+        };
         server.serve(settings);
         server
     }
 
     fn serve(&mut self, settings: &[&str]) {
-        self.site.serve_with(self.site.serve_command(settings).args(["--listen", &self.address]));
+        self.site.serve_with(
+            self.site
+                .serve_command(settings)
+                .args(["--listen", &self.address]),
+        );
     }
 
     fn token(&self, name: &str) -> String {
-        self.site.log().create_token(name, TokenKind::default()).unwrap()
+        self.site
+            .log()
+            .create_token(name, TokenKind::default())
+            .unwrap()
     }
 
     fn admin_token(&self, name: &str) -> String {
-        self.site.log().create_token(name, TokenKind::default().admin()).unwrap()
+        self.site
+            .log()
+            .create_token(name, TokenKind::default().admin())
+            .unwrap()
     }
 
     fn anonymous(&self) -> Log {
@@ -81,7 +94,12 @@ fn connect(address: &str, token: &str) -> embarcadero::Result<Log> {
 /// Appends each record as a batch of its own.
 fn append(log: &Log, stream: &str, records: impl IntoIterator<Item = impl ToString>) {
     let stream = log.stream(stream).unwrap();
-    let mut publisher = log.publisher().stream(&stream).batch_size(0).open().unwrap();
+    let mut publisher = log
+        .publisher()
+        .stream(&stream)
+        .batch_size(0)
+        .open()
+        .unwrap();
     for record in records {
         publisher.send(record.to_string().as_bytes()).unwrap();
     }
@@ -89,7 +107,11 @@ fn append(log: &Log, stream: &str, records: impl IntoIterator<Item = impl ToStri
 }
 
 fn texts(reader: embarcadero::ReaderBuilder) -> Vec<String> {
-    reader.open().unwrap().map(|it| String::from_utf8(it.unwrap().data).unwrap()).collect()
+    reader
+        .open()
+        .unwrap()
+        .map(|it| String::from_utf8(it.unwrap().data).unwrap())
+        .collect()
 }
 
 #[track_caller]
@@ -103,15 +125,21 @@ fn contains(bytes: &[u8], text: &str) -> bool {
 
 /// Whether any file of a directory holds this text.
 fn stores(site: &Site, text: &str) -> bool {
-    let paths = std::fs::read_dir(&site.dir).unwrap().map(|it| it.unwrap().path());
-    paths.filter_map(|path| std::fs::read(path).ok()).any(|bytes| contains(&bytes, text))
+    let paths = std::fs::read_dir(&site.dir)
+        .unwrap()
+        .map(|it| it.unwrap().path());
+    paths
+        .filter_map(|path| std::fs::read(path).ok())
+        .any(|bytes| contains(&bytes, text))
 }
 
 #[track_caller]
 fn await_copy(copy: &Site, original: &Site) {
     let end = original.log().status().unwrap().durable_seq;
     wait_until("the copy has it all", || {
-        Log::attach(&copy.dir).and_then(|it| it.status()).is_ok_and(|it| it.durable_seq >= end)
+        Log::attach(&copy.dir)
+            .and_then(|it| it.status())
+            .is_ok_and(|it| it.durable_seq >= end)
     });
 }
 
@@ -131,7 +159,20 @@ fn token_named_by_a_uuid_works_as_any_other_through_a_snapshot() {
     server.await_snapshot();
     server.site.stop();
     server.serve(&[]);
-    assert_eq!(publisher().open().unwrap().checkpoint().unwrap(), Some([7; 16]));
-    assert_eq!(log.reader().stream(&stream).open().unwrap().next().unwrap().unwrap().actor, actor);
+    assert_eq!(
+        publisher().open().unwrap().checkpoint().unwrap(),
+        Some([7; 16])
+    );
+    assert_eq!(
+        log.reader()
+            .stream(&stream)
+            .open()
+            .unwrap()
+            .next()
+            .unwrap()
+            .unwrap()
+            .actor,
+        actor
+    );
     server.site.run(&["verify"]).ok();
 }

@@ -14,19 +14,30 @@ use crate::support::{counter, wait_until};
 fn damage_last(server: &Server, text: &str) {
     let path = server.site.segments().pop().unwrap();
     let mut bytes = fs::read(&path).unwrap();
-    let at = bytes.windows(text.len()).rposition(|it| it == text.as_bytes()).unwrap();
+    let at = bytes
+        .windows(text.len())
+        .rposition(|it| it == text.as_bytes())
+        .unwrap();
     bytes[at] ^= 1;
     fs::write(path, bytes).unwrap();
 }
 
 fn truncate(path: &Path, len: u64) {
-    fs::File::options().write(true).open(path).unwrap().set_len(len).unwrap();
+    fs::File::options()
+        .write(true)
+        .open(path)
+        .unwrap()
+        .set_len(len)
+        .unwrap();
 }
 
 #[track_caller]
 fn assert_suspended(server: &Server, token: &str) {
     let error = connect(&server.address, token).unwrap_err();
-    assert!(error.code() == Unauthenticated && error.to_string().contains("suspended"), "{error}");
+    assert!(
+        error.code() == Unauthenticated && error.to_string().contains("suspended"),
+        "{error}"
+    );
 }
 
 #[test]
@@ -37,7 +48,13 @@ fn lost_revocation_of_a_token_suspends_the_older_tokens_until_an_admin_resumes_t
     let later = server.admin_token("later");
     server.site.stop();
     damage_last(&server, "fired");
-    assert!(server.site.run(&["repair", "--yes"]).text().contains("token resume"));
+    assert!(
+        server
+            .site
+            .run(&["repair", "--yes"])
+            .text()
+            .contains("token resume")
+    );
 
     server.serve(&[SMALL_SEGMENTS]);
     server.await_snapshot();
@@ -47,12 +64,18 @@ fn lost_revocation_of_a_token_suspends_the_older_tokens_until_an_admin_resumes_t
     assert_suspended(&server, &kept);
     let listed = server.site.run(&["token", "list", "--json"]).json();
     assert_eq!(
-        listed.iter().map(|it| it["suspended"] == true).collect::<Vec<_>>(),
+        listed
+            .iter()
+            .map(|it| it["suspended"] == true)
+            .collect::<Vec<_>>(),
         [true, true, false]
     );
     server.with_token(&later).resume_token("kept").unwrap();
     server.with_token(&kept);
-    server.site.run(&["token", "resume", "nobody"]).fails(1, &["UNKNOWN_TOKEN"]);
+    server
+        .site
+        .run(&["token", "resume", "nobody"])
+        .fails(1, &["UNKNOWN_TOKEN"]);
 
     server.site.lose_region();
     server.serve(&[]);
@@ -73,7 +96,13 @@ fn lost_revocation_of_a_member_suspends_the_older_members_of_that_stream_only() 
     server.site.log().grant("staff", "client:later").unwrap();
     server.site.stop();
     damage_last(&server, "client:fired");
-    assert!(server.site.run(&["repair", "--yes"]).text().contains("stream suspended"));
+    assert!(
+        server
+            .site
+            .run(&["repair", "--yes"])
+            .text()
+            .contains("stream suspended")
+    );
 
     server.serve(&[SMALL_SEGMENTS]);
     let (fired, kept) = (server.with_token(&fired), server.with_token(&kept));
@@ -94,9 +123,14 @@ fn lost_revocation_of_a_member_suspends_the_older_members_of_that_stream_only() 
     assert_eq!(log.suspended_members().unwrap(), []);
     let checked = counter(&log, "shadow_checked");
     server.site.publish(b"more");
-    wait_until("the shadow has gone on", || counter(&log, "shadow_checked") > checked + 2);
+    wait_until("the shadow has gone on", || {
+        counter(&log, "shadow_checked") > checked + 2
+    });
     assert_eq!(counter(&log, "shadow_differences"), 0);
-    assert_eq!(texts(kept.reader().stream(&kept.stream("staff").unwrap())), ["secret"]);
+    assert_eq!(
+        texts(kept.reader().stream(&kept.stream("staff").unwrap())),
+        ["secret"]
+    );
     server.site.run(&["verify"]).ok();
 }
 
@@ -139,7 +173,9 @@ fn damage_to_a_revocation_just_before_a_crash_is_not_taken_for_a_torn_tail() {
         server.site.lose_region();
         damage_last(&server, "fired");
         server.site.run(&["verify"]).fails(1, &["DAMAGED"]);
-        Process::start(&mut server.site.serve_command(&[])).wait().fails(1, &["DAMAGED"]);
+        Process::start(&mut server.site.serve_command(&[]))
+            .wait()
+            .fails(1, &["DAMAGED"]);
         server.site.run(&["repair", "--yes"]).ok();
         server.serve(&[]);
         if is_of_token {

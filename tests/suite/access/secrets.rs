@@ -32,15 +32,22 @@ fn no_client_sends_its_token_in_clear_to_an_address_other_than_loopback() {
     let mut commands = vec![command(&["status"]), copy.command(&["follow"])];
     if Command::new("python3").arg("--version").output().is_ok() {
         let mut python = Command::new("python3");
-        python.args([concat!(env!("CARGO_MANIFEST_DIR"), "/examples/client.py"), "status"]);
+        python.args([
+            concat!(env!("CARGO_MANIFEST_DIR"), "/examples/client.py"),
+            "status",
+        ]);
         commands.push(python);
     } else {
         eprintln!("skipped in part: there is no python3 here");
     }
     for mut command in commands {
-        Process::start(command.args(["--brokers", &address]).env("EMBARCADERO_TOKEN", &token))
-            .wait()
-            .fails(1, &["token in clear", "--tls-ca", "--insecure"]);
+        Process::start(
+            command
+                .args(["--brokers", &address])
+                .env("EMBARCADERO_TOKEN", &token),
+        )
+        .wait()
+        .fails(1, &["token in clear", "--tls-ca", "--insecure"]);
     }
     listener.set_nonblocking(true).unwrap();
     assert_eq!(listener.accept().unwrap_err().kind(), ErrorKind::WouldBlock);
@@ -48,10 +55,19 @@ fn no_client_sends_its_token_in_clear_to_an_address_other_than_loopback() {
 
 #[test]
 fn token_goes_in_clear_to_loopback_by_any_name_and_elsewhere_when_that_is_asked_for() {
-    let mut server = Server { site: Site::new(), address: "127.0.0.1:0".into() };
+    let mut server = Server {
+        site: Site::new(),
+        address: "127.0.0.1:0".into(),
+    };
     server.serve(&[]);
     let said = server.site.server().stderr();
-    let port = said.split("listening on 127.0.0.1:").nth(1).unwrap().split(' ').next().unwrap();
+    let port = said
+        .split("listening on 127.0.0.1:")
+        .nth(1)
+        .unwrap()
+        .split(' ')
+        .next()
+        .unwrap();
     server.address = not_loopback(port.parse().unwrap());
     let token = server.admin_token("root");
 
@@ -64,7 +80,9 @@ fn token_goes_in_clear_to_loopback_by_any_name_and_elsewhere_when_that_is_asked_
         status
     };
     Process::start(status().arg("--insecure")).wait().ok();
-    Process::start(status().env("EMBARCADERO_INSECURE", "1")).wait().ok();
+    Process::start(status().env("EMBARCADERO_INSECURE", "1"))
+        .wait()
+        .ok();
     let copy = Site::new();
     let mut follower = server.follow(&copy, &token, &["--insecure"]);
     await_copy(&copy, &server.site);
@@ -82,7 +100,9 @@ fn relay(from: &str, to: String) -> Arc<Mutex<Vec<[Recording; 2]>>> {
     let recorded = connections.clone();
     thread::spawn(move || {
         for near in listener.incoming().flatten() {
-            let Ok(far) = TcpStream::connect(&to) else { continue };
+            let Ok(far) = TcpStream::connect(&to) else {
+                continue;
+            };
             let pass_on = |from: &TcpStream, to: &TcpStream| {
                 let (mut from, mut to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
                 let recording = Recording::default();
@@ -99,7 +119,10 @@ fn relay(from: &str, to: String) -> Arc<Mutex<Vec<[Recording; 2]>>> {
                 });
                 recording
             };
-            recorded.lock().unwrap().push([pass_on(&near, &far), pass_on(&far, &near)]);
+            recorded
+                .lock()
+                .unwrap()
+                .push([pass_on(&near, &far), pass_on(&far, &near)]);
         }
     });
     connections
@@ -131,8 +154,14 @@ fn whatever_listens_on_a_members_address_learns_nothing_and_cannot_replay_what_i
     for bytes in connections.iter().flat_map(|(_, ways)| ways) {
         assert!(!contains(bytes, &secret[4..]) && !contains(bytes, "confidential"));
     }
-    let (member, [dialer, broker]) = connections.iter().max_by_key(|(_, it)| it[1].len()).unwrap();
-    assert!(broker.len() > 1 << 20, "the copy has not gone through the relay");
+    let (member, [dialer, broker]) = connections
+        .iter()
+        .max_by_key(|(_, it)| it[1].len())
+        .unwrap();
+    assert!(
+        broker.len() > 1 << 20,
+        "the copy has not gone through the relay"
+    );
 
     // The broker hangs up after its own part of the handshake, which is far shorter than a copy.
     let address = &committee.addresses[*member];
@@ -146,7 +175,9 @@ fn whatever_listens_on_a_members_address_learns_nothing_and_cannot_replay_what_i
     let _ = socket.read_to_end(&mut answer);
     assert!(answer.len() < 4096);
     let server = committee.sites[*member].server();
-    wait_until("the broker has said why", || server.stderr().contains("TLS has failed"));
+    wait_until("the broker has said why", || {
+        server.stderr().contains("TLS has failed")
+    });
 
     let mut peer = Peer::connect(address);
     peer.send(crate::support::network::hello(&secret));
@@ -168,7 +199,14 @@ fn member_of_another_committee_is_neither_served_nor_trusted() {
     fs::remove_dir_all(&ours.sites[2].dir).unwrap();
     (0..3).for_each(|member| ours.start(member, &[]));
     ours.await_line(2, "cannot fetch");
-    let said = theirs.sites[0].server.iter().chain(&theirs.sites[1].server).map(Process::stderr);
-    assert!(said.collect::<String>().contains("does not hold this committee's secret"));
+    let said = theirs.sites[0]
+        .server
+        .iter()
+        .chain(&theirs.sites[1].server)
+        .map(Process::stderr);
+    assert!(
+        said.collect::<String>()
+            .contains("does not hold this committee's secret")
+    );
     assert!(!super::stores(&ours.sites[2], "theirs"));
 }

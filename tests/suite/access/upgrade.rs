@@ -28,7 +28,10 @@ fn upgraded() -> (Server, String) {
     for entry in fs::read_dir(fixture).unwrap().map(Result::unwrap) {
         fs::copy(entry.path(), site.dir.join(entry.file_name())).unwrap();
     }
-    site.serve_with(site.serve_command(&[]).args(["--listen", &address, "--metrics", &metrics]));
+    site.serve_with(
+        site.serve_command(&[])
+            .args(["--listen", &address, "--metrics", &metrics]),
+    );
     (Server { site, address }, metrics)
 }
 
@@ -42,8 +45,14 @@ fn take(reader: ReaderBuilder, cursor: &str) -> u64 {
 
 /// The actor and the position of each cursor of a name in a caller's list.
 fn listed(log: &Log, name: &str) -> Vec<String> {
-    let cursors = log.cursors().unwrap().into_iter().filter(|it| it.name == name);
-    cursors.map(|it| format!("{} {}", it.actor.as_deref().unwrap_or("own"), it.position)).collect()
+    let cursors = log
+        .cursors()
+        .unwrap()
+        .into_iter()
+        .filter(|it| it.name == name);
+    cursors
+        .map(|it| format!("{} {}", it.actor.as_deref().unwrap_or("own"), it.position))
+        .collect()
 }
 
 #[test]
@@ -57,22 +66,36 @@ fn inherited_cursor_of_a_private_stream_shows_only_to_its_members() {
     outsider.set_cursor("audit", 0).unwrap();
     let cursors = format!("{:?}", outsider.cursors().unwrap());
     assert!(!cursors.contains("payroll"), "{cursors}");
-    assert_eq!(take(clerk.reader().stream(&clerk.stream("payroll").unwrap()), "audit"), 3);
+    assert_eq!(
+        take(
+            clerk.reader().stream(&clerk.stream("payroll").unwrap()),
+            "audit"
+        ),
+        3
+    );
 }
 
 #[test]
 fn only_tokens_of_actors_from_before_the_upgrade_inherit() {
     let (server, _) = upgraded();
     let local = server.site.log();
-    let user = local.create_token("newcomer", TokenKind::default().user()).unwrap();
+    let user = local
+        .create_token("newcomer", TokenKind::default().user())
+        .unwrap();
     let user = server.with_token(&user);
     assert_eq!(user.cursors().unwrap(), []);
     assert_eq!(take(user.reader().all(), "everything"), 6);
     let rotated = server.with_token(&server.token("rotated"));
     assert_eq!(take(rotated.reader(), "billing"), 4);
     // The first record that anyone may read is the sixth, so only the list shows what is inherited.
-    assert_eq!(listed(&server.with_token(OUTSIDER), "everything"), ["own 4"]);
-    assert_eq!(take(server.with_token(CLERK).reader().all(), "everything"), 5);
+    assert_eq!(
+        listed(&server.with_token(OUTSIDER), "everything"),
+        ["own 4"]
+    );
+    assert_eq!(
+        take(server.with_token(CLERK).reader().all(), "everything"),
+        5
+    );
 }
 
 #[test]
@@ -83,21 +106,42 @@ fn admins_and_metrics_see_an_unowned_cursor_until_an_admin_deletes_it_for_everyo
     let series = || {
         let page = http::get(&metrics, "/metrics").1;
         assert!(!page.contains("audit"), "{page}");
-        page.lines().filter(|it| it.contains("billing")).map(String::from).collect::<Vec<_>>()
+        page.lines()
+            .filter(|it| it.contains("billing"))
+            .map(String::from)
+            .collect::<Vec<_>>()
     };
     let unowned =
         r#"embarcadero_cursor_lag_records{cursor="billing",stream="default",actor="unowned"} 10"#;
     let shared = r#"embarcadero_cursor_lag_records{cursor="billing",stream="default"} 9"#;
-    assert_eq!([listed(&local, "billing"), listed(&root, "billing")], [["unowned 3"]; 2]);
+    assert_eq!(
+        [listed(&local, "billing"), listed(&root, "billing")],
+        [["unowned 3"]; 2]
+    );
     assert_eq!(series(), [unowned]);
-    server.site.run(&["cursor", "set", "billing", "0"]).fails(1, &["unowned", "--actor"]);
+    server
+        .site
+        .run(&["cursor", "set", "billing", "0"])
+        .fails(1, &["unowned", "--actor"]);
     assert_fails(local.set_cursor_of("unowned", "billing", 0), Invalid);
 
-    assert_eq!([take(clerk.reader(), "billing"), take(local.reader(), "billing")], [4, 4]);
-    assert_eq!(listed(&local, "billing"), ["own 4", "unowned 3", "client:clerk 4"]);
+    assert_eq!(
+        [
+            take(clerk.reader(), "billing"),
+            take(local.reader(), "billing")
+        ],
+        [4, 4]
+    );
+    assert_eq!(
+        listed(&local, "billing"),
+        ["own 4", "unowned 3", "client:clerk 4"]
+    );
     assert_eq!(series(), [unowned, shared]);
 
-    server.site.run(&["cursor", "delete", "billing", "--actor=unowned"]).ok();
+    server
+        .site
+        .run(&["cursor", "delete", "billing", "--actor=unowned"])
+        .ok();
     assert_fails(local.delete_cursor_of("unowned", "billing"), UnknownCursor);
     assert_eq!(listed(&local, "billing"), ["own 4", "client:clerk 4"]);
     assert_eq!(series(), [shared]);
@@ -116,11 +160,22 @@ fn no_grant_opens_a_private_stream_to_anonymous_connections() {
     assert!(local.members("minutes").unwrap().is_empty());
     for name in ["payroll", "minutes"] {
         let grant = ["stream", "grant", name, "system:anonymous"];
-        server.site.run(&grant).fails(1, &["cannot be a member", "token"]);
+        server
+            .site
+            .run(&grant)
+            .fails(1, &["cannot be a member", "token"]);
         assert_fails(anonymous.stream(name), NotAMember);
-        let stream = local.streams().unwrap().into_iter().find(|it| it.name == name).unwrap();
+        let stream = local
+            .streams()
+            .unwrap()
+            .into_iter()
+            .find(|it| it.name == name)
+            .unwrap();
         let mut publisher = anonymous.publisher().stream(&stream).open().unwrap();
-        assert_fails(publisher.send(b"mine").and_then(|_| publisher.flush()), NotAMember);
+        assert_fails(
+            publisher.send(b"mine").and_then(|_| publisher.flush()),
+            NotAMember,
+        );
     }
     assert_eq!(texts(anonymous.reader().all()), texts(local.reader()));
     server.site.stop();

@@ -12,13 +12,18 @@ use crate::support::process::{Process, Site, lines};
 use crate::support::{NO_JOURNAL, texts, wait_until};
 
 fn follow(copy: &mut Site, brokers: &str, arguments: &[&str]) {
-    copy.serve_with(copy.command(&["follow", "--brokers", brokers]).args(arguments));
+    copy.serve_with(
+        copy.command(&["follow", "--brokers", brokers])
+            .args(arguments),
+    );
 }
 
 #[track_caller]
 fn await_copy(copy: &Site, original: &Site) {
     let end = original.log().status().unwrap().durable_seq;
-    wait_until("the copy has it all", || copy.log().status().is_ok_and(|it| it.durable_seq >= end));
+    wait_until("the copy has it all", || {
+        copy.log().status().is_ok_and(|it| it.durable_seq >= end)
+    });
 }
 
 #[test]
@@ -28,18 +33,30 @@ fn follower_serves_reads_through_restarts_and_its_directory_can_be_served_as_the
     let text = lines("a", 30_000, 300);
     original.site.publish(&text);
     original.site.run(&["stream", "create", "room"]).ok();
-    original.site.feed(&["publish", "--stream=room", "--key=k"], b"hello").wait().ok();
+    original
+        .site
+        .feed(&["publish", "--stream=room", "--key=k"], b"hello")
+        .wait()
+        .ok();
     follow(&mut copy, &original.list(), &["--listen", &address]);
     let arguments = ["read", "--follow", "--count=30002"];
     let mut readers = [copy.start(&arguments), client(&address, &arguments)];
     await_copy(&copy, &original.site);
-    readers.iter().for_each(|reader| wait_until("it has begun", || reader.stdout_len() > 0));
-    assert_eq!(client(&address, &["read", "--stream=room"]).wait().text(), "hello\n");
-    copy.feed(&["publish"], b"x").wait().fails(1, &["can only be read"]);
+    readers
+        .iter()
+        .for_each(|reader| wait_until("it has begun", || reader.stdout_len() > 0));
+    assert_eq!(
+        client(&address, &["read", "--stream=room"]).wait().text(),
+        "hello\n"
+    );
+    copy.feed(&["publish"], b"x")
+        .wait()
+        .fails(1, &["can only be read"]);
     client(&address, &["publish", copy.file(b"x").to_str().unwrap()])
         .wait()
         .fails(1, &["can only be read"]);
-    copy.run(&["stream", "create", "more"]).fails(1, &["can only be read"]);
+    copy.run(&["stream", "create", "more"])
+        .fails(1, &["can only be read"]);
 
     original.site.stop();
     original.serve();
@@ -60,10 +77,15 @@ fn follower_serves_reads_through_restarts_and_its_directory_can_be_served_as_the
     assert!(copy.run(&["read"]).ok() == all);
     copy.server = None;
     copy.serve(&[]);
-    let summary =
-        copy.feed(&["publish", "--json", "--stream=room", "--key=k"], b"hello").wait().json();
+    let summary = copy
+        .feed(&["publish", "--json", "--stream=room", "--key=k"], b"hello")
+        .wait()
+        .json();
     assert_eq!(summary[0]["deduplicated"], true);
-    assert_eq!(copy.feed(&["publish", "--json"], b"ours").wait().json()[0]["first_seq"], 30_003);
+    assert_eq!(
+        copy.feed(&["publish", "--json"], b"ours").wait().json()[0]["first_seq"],
+        30_003
+    );
     copy.stop();
 
     // The two have parted, and the copy is not touched.
@@ -72,7 +94,9 @@ fn follower_serves_reads_through_restarts_and_its_directory_can_be_served_as_the
     original.site.publish(&lines("c", 3, 10));
     let before = entries(&copy);
     let mut follower = copy.start(&["follow", "--brokers", &original.list()]);
-    wait_until("it objects", || follower.has_ended() || follower.stderr().contains("cannot fetch"));
+    wait_until("it objects", || {
+        follower.has_ended() || follower.stderr().contains("cannot fetch")
+    });
     drop(follower);
     assert!(entries(&copy) == before);
     copy.serve(&[]);
@@ -83,13 +107,21 @@ fn follower_serves_reads_through_restarts_and_its_directory_can_be_served_as_the
 fn follower_of_a_committee_has_only_what_is_durable_and_rides_out_a_takeover() {
     let (mut committee, mut copy) = (Committee::serving(&[]), Site::new());
     follow(&mut copy, &committee.brokers(), &[]);
-    let mut publisher = committee.sites[0].log().publisher().ack(Ack::Ordered).open().unwrap();
+    let mut publisher = committee.sites[0]
+        .log()
+        .publisher()
+        .ack(Ack::Ordered)
+        .open()
+        .unwrap();
     let mut durable = committee.sites[0].start(&["publish"]);
     durable.stdin().write_all(b"1").unwrap();
     durable.wait().ok();
     await_copy(&copy, &committee.sites[0]);
     [1, 2].into_iter().for_each(|member| committee.kill(member));
-    publisher.send(b"2").and_then(|_| publisher.flush()).unwrap();
+    publisher
+        .send(b"2")
+        .and_then(|_| publisher.flush())
+        .unwrap();
     committee.await_status("one journal has it", |it| {
         it["members"][0]["synced_seq"] == it["committed_seq"]
     });
@@ -103,18 +135,31 @@ fn follower_of_a_committee_has_only_what_is_durable_and_rides_out_a_takeover() {
 fn follower_needs_a_journal_an_admin_token_and_the_same_history() {
     let start = |copy: &Site, cluster: &Cluster, token: &str| {
         Process::start(
-            copy.command(&["follow", "--brokers", &cluster.list()]).env("EMBARCADERO_TOKEN", token),
+            copy.command(&["follow", "--brokers", &cluster.list()])
+                .env("EMBARCADERO_TOKEN", token),
         )
     };
-    start(&Site::new(), &Cluster::start(1, &[NO_JOURNAL]), "").wait().fails(1, &["no journal"]);
+    start(&Site::new(), &Cluster::start(1, &[NO_JOURNAL]), "")
+        .wait()
+        .fails(1, &["no journal"]);
     Site::new().run(&["follow"]).fails(2, &["--brokers"]);
 
-    let (mut original, copy) =
-        (Cluster::start(1, &["auth.required=true", "journal.retain_size=1MiB"]), Site::new());
-    let [plain, admin] = [&["plain"][..], &["root", "--admin"]]
-        .map(|it| original.site.run(&[&["token", "create"], it].concat()).text());
-    start(&copy, &original, "").wait().fails(1, &["needs a token"]);
-    start(&copy, &original, &plain).wait().fails(1, &["needs an admin token"]);
+    let (mut original, copy) = (
+        Cluster::start(1, &["auth.required=true", "journal.retain_size=1MiB"]),
+        Site::new(),
+    );
+    let [plain, admin] = [&["plain"][..], &["root", "--admin"]].map(|it| {
+        original
+            .site
+            .run(&[&["token", "create"], it].concat())
+            .text()
+    });
+    start(&copy, &original, "")
+        .wait()
+        .fails(1, &["needs a token"]);
+    start(&copy, &original, &plain)
+        .wait()
+        .fails(1, &["needs an admin token"]);
 
     // A new copy begins with what retention has kept.
     let outgrow = |site: &Site| {
@@ -124,25 +169,40 @@ fn follower_needs_a_journal_an_admin_token_and_the_same_history() {
     };
     outgrow(&original.site);
     let backup = Site::new();
-    original.site.run(&["backup", backup.dir.to_str().unwrap()]).ok();
+    original
+        .site
+        .run(&["backup", backup.dir.to_str().unwrap()])
+        .ok();
     original.site.publish(b"lost with the disk");
     let follower = start(&copy, &original, &admin);
     await_copy(&copy, &original.site);
-    assert_eq!(copy.run(&["read", "--last=1"]).text(), "lost with the disk\n");
+    assert_eq!(
+        copy.run(&["read", "--last=1"]).text(),
+        "lost with the disk\n"
+    );
     drop(follower);
-    start(&copy, &Cluster::start(1, &[]), "").wait().fails(1, &["another log"]);
+    start(&copy, &Cluster::start(1, &[]), "")
+        .wait()
+        .fails(1, &["another log"]);
 
     // An old one is never given up unasked.
     outgrow(&original.site);
-    start(&copy, &original, &admin).wait().fails(1, &["TRIMMED", "move this directory away"]);
+    start(&copy, &original, &admin)
+        .wait()
+        .fails(1, &["TRIMMED", "move this directory away"]);
     original.site.stop();
     std::fs::remove_dir_all(&original.site.dir).unwrap();
     std::fs::rename(&backup.dir, &original.site.dir).unwrap();
     original.serve();
     original.kill(0);
     original.revive(0);
-    start(&copy, &original, &admin).wait().fails(1, &["REWOUND"]);
-    assert_eq!(copy.run(&["read", "--last=1"]).text(), "lost with the disk\n");
+    start(&copy, &original, &admin)
+        .wait()
+        .fails(1, &["REWOUND"]);
+    assert_eq!(
+        copy.run(&["read", "--last=1"]).text(),
+        "lost with the disk\n"
+    );
     let mut copy = copy;
     copy.serve(&[]);
     copy.stop();
@@ -154,7 +214,9 @@ fn history_is_known_by_its_incarnation_even_after_retention_has_removed_the_entr
     let address = original.list();
     let site = &mut original.site;
     site.publish(b"removed");
-    wait_until("the session has ended", || site.status("/counters/sessions") == 0);
+    wait_until("the session has ended", || {
+        site.status("/counters/sessions") == 0
+    });
     let incarnation = site.status("/incarnation").as_u64().unwrap();
     wait_until("every entry is removed", || {
         let segments = site.segments();
@@ -169,14 +231,23 @@ fn history_is_known_by_its_incarnation_even_after_retention_has_removed_the_entr
     let ask = |incarnation| {
         let mut peer = Peer::greeted(&address, "");
         let time = LogTime(0);
-        peer.send(ToBroker::Copy { after, time, durable: true, may_seed: false, incarnation });
+        peer.send(ToBroker::Copy {
+            after,
+            time,
+            durable: true,
+            may_seed: false,
+            incarnation,
+        });
         peer
     };
     assert!(ask(Some(incarnation + 1)).last_words().contains("REWOUND"));
     assert!(ask(Some(0)).last_words().contains("TRIMMED"));
     // Release 0.1 sends no incarnation, and exits on an error of this code.
     let refusal = ask(None).last_words();
-    assert!(refusal.contains("INVALID") && refusal.contains("upgrade this follower"), "{refusal}");
+    assert!(
+        refusal.contains("INVALID") && refusal.contains("upgrade this follower"),
+        "{refusal}"
+    );
 
     let mut peer = ask(Some(incarnation));
     let frame = peer.next();
@@ -194,24 +265,44 @@ fn clients_learn_of_the_loss_when_a_follower_that_missed_a_restart_is_served() {
     await_copy(&copy, &original.site);
     wait_until("it is connected", || copy.status("/counters/cut_off") == 0);
     original.site.stop();
-    wait_until("it says that it is cut off", || copy.status("/counters/cut_off") == 1);
+    wait_until("it says that it is cut off", || {
+        copy.status("/counters/cut_off") == 1
+    });
     copy.stop();
     original.serve();
-    wait_until("the broker is back", || Log::connect(original.list()).is_ok());
+    wait_until("the broker is back", || {
+        Log::connect(original.list()).is_ok()
+    });
     let log = original.log();
-    let (mut reader, mut publisher) =
-        (log.reader().follow().open().unwrap(), log.publisher().open().unwrap());
-    publisher.send(b"lost").and_then(|_| publisher.flush()).unwrap();
+    let (mut reader, mut publisher) = (
+        log.reader().follow().open().unwrap(),
+        log.publisher().open().unwrap(),
+    );
+    publisher
+        .send(b"lost")
+        .and_then(|_| publisher.flush())
+        .unwrap();
     assert_eq!(reader.nth(1).unwrap().unwrap().data, b"lost");
 
     original.kill(0);
     copy.serve(&[]);
-    [b"2", b"3", b"4"].into_iter().for_each(|record| copy.publish(record));
+    [b"2", b"3", b"4"]
+        .into_iter()
+        .for_each(|record| copy.publish(record));
     let _broker = copy.start(&["broker", "--listen", &original.list()]);
-    assert_eq!(reader.next().unwrap().unwrap_err().code(), ErrorCode::Rewound);
-    let error = publisher.send(b"after it").and_then(|_| publisher.flush()).unwrap_err();
+    assert_eq!(
+        reader.next().unwrap().unwrap_err().code(),
+        ErrorCode::Rewound
+    );
+    let error = publisher
+        .send(b"after it")
+        .and_then(|_| publisher.flush())
+        .unwrap_err();
     assert!(
-        matches!(error.code(), ErrorCode::SessionInvalidated | ErrorCode::OutcomeUnknown),
+        matches!(
+            error.code(),
+            ErrorCode::SessionInvalidated | ErrorCode::OutcomeUnknown
+        ),
         "{error}"
     );
     assert_eq!(texts(&copy.log()), ["1", "2", "3", "4"]);
@@ -248,9 +339,15 @@ fn reader_goes_on_at_a_follower_that_has_missed_the_start_in_which_it_read() {
         original.serve();
         original.site.publish(b"3");
         wait_until("the other broker serves the last start", || {
-            Log::connect(&original.addresses[1]).and_then(|log| log.status()).is_ok()
+            Log::connect(&original.addresses[1])
+                .and_then(|log| log.status())
+                .is_ok()
         });
-        follow(&mut copy, &original.addresses[1], &["--listen", &original.addresses[0]]);
+        follow(
+            &mut copy,
+            &original.addresses[1],
+            &["--listen", &original.addresses[0]],
+        );
         assert_eq!(reader.next().unwrap().unwrap().data, b"3");
         copy.stop();
     }

@@ -30,17 +30,36 @@ fn healthy_majority_goes_on_when_the_disk_of_the_active_member_hangs() {
     committee.sites[1].run(&["handover", "a"]).ok();
     let hang = Hang::writes_of(&committee.sites[0]);
     let input = committee.sites[1].file(&flood());
-    client(&committee.brokers(), &["publish", input.to_str().unwrap()]).wait().ok();
+    client(&committee.brokers(), &["publish", input.to_str().unwrap()])
+        .wait()
+        .ok();
 
     let healthy = &committee.sites[1];
     let status = healthy.status("");
-    assert!(status["active"] != "a" && has_stalled_disk(&status, 0), "{status}");
-    assert!(healthy.run(&["status"]).text().contains("its disk does not respond"));
-    healthy.run(&["handover", "a"]).fails(1, &["has a disk that does not respond"]);
+    assert!(
+        status["active"] != "a" && has_stalled_disk(&status, 0),
+        "{status}"
+    );
+    assert!(
+        healthy
+            .run(&["status"])
+            .text()
+            .contains("its disk does not respond")
+    );
+    healthy
+        .run(&["handover", "a"])
+        .fails(1, &["has a disk that does not respond"]);
     assert!(healthy.run(&["read"]).ok() == flood());
-    assert_eq!(get(&metrics, "/ready"), (503, "the disk does not respond\n".into()));
+    assert_eq!(
+        get(&metrics, "/ready"),
+        (503, "the disk does not respond\n".into())
+    );
     assert_eq!(get(&metrics, "/live").0, 200);
-    assert!(get(&metrics, "/metrics").1.contains("\nembarcadero_disk_stalled 1\n"));
+    assert!(
+        get(&metrics, "/metrics")
+            .1
+            .contains("\nembarcadero_disk_stalled 1\n")
+    );
 
     drop(hang);
     committee.await_status("the disk responds", |status| !has_stalled_disk(status, 0));
@@ -54,7 +73,9 @@ fn status_names_the_hung_disks_that_keep_entries_from_becoming_durable() {
     let mut publisher = committee.sites[2].feed(&["publish"], &flood());
     let reason = "a has a disk that does not respond, b has a disk that does not respond";
     committee.await_status("it gives the reason", |status| {
-        status["durable_waits"].as_str().is_some_and(|why| why.ends_with(reason))
+        status["durable_waits"]
+            .as_str()
+            .is_some_and(|why| why.ends_with(reason))
     });
     drop(hangs);
     publisher.wait().ok();
@@ -85,5 +106,8 @@ fn reader_that_waits_for_a_hung_disk_is_sent_to_another_broker() {
         events: false,
     });
     let error = reader.last_words();
-    assert!(error.contains("NO_SERVER") && error.contains("disk has not responded"), "{error}");
+    assert!(
+        error.contains("NO_SERVER") && error.contains("disk has not responded"),
+        "{error}"
+    );
 }

@@ -34,13 +34,20 @@ fn member_that_retention_has_overtaken_goes_on_from_a_snapshot_with_all_its_stat
     let site = &committee.sites[0];
     site.run(&["stream", "create", "room"]).ok();
     let keyed = |site: &Site, key| {
-        site.feed(&["publish", "--json", "--stream=room", "--key", key], b"x").wait().json()
+        site.feed(&["publish", "--json", "--stream=room", "--key", key], b"x")
+            .wait()
+            .json()
     };
-    ["1", "2", "3", "4", "5"].into_iter().for_each(|key| drop(keyed(site, key)));
-    site.run(&["cursor", "set", "early", "2", "--stream=room"]).ok();
+    ["1", "2", "3", "4", "5"]
+        .into_iter()
+        .for_each(|key| drop(keyed(site, key)));
+    site.run(&["cursor", "set", "early", "2", "--stream=room"])
+        .ok();
     site.publish(&lines("a", 30_000, 400));
     for site in &committee.sites[..2] {
-        wait_until("its start is gone", || !site.segments()[0].ends_with("000000000001.segment"));
+        wait_until("its start is gone", || {
+            !site.segments()[0].ends_with("000000000001.segment")
+        });
     }
     committee.start(2, &[]);
     committee.await_line(2, "retention has overtaken");
@@ -49,7 +56,11 @@ fn member_that_retention_has_overtaken_goes_on_from_a_snapshot_with_all_its_stat
     site.run(&["handover", "c"]).ok();
     assert_eq!(keyed(site, "1")[0]["deduplicated"], true);
     assert_eq!(site.log().cursors().unwrap()[0].lag, 3);
-    assert!(site.run(&["read", "--last=1"]).text().starts_with("a 30000 "));
+    assert!(
+        site.run(&["read", "--last=1"])
+            .text()
+            .starts_with("a 30000 ")
+    );
     committee.stop_and_compare();
 }
 
@@ -62,7 +73,9 @@ fn lose_region_with_a_longer_tail(committee: &mut Committee) {
         (0..3).all(|member| it["members"][member]["synced_seq"] == it["committed_seq"])
     });
     [1, 2].into_iter().for_each(|member| committee.kill(member));
-    [b"2", b"3"].into_iter().for_each(|record| _ = publisher.send(record).unwrap());
+    [b"2", b"3"]
+        .into_iter()
+        .for_each(|record| _ = publisher.send(record).unwrap());
     publisher.flush().unwrap();
     committee.await_status("it is on one disk", |it| {
         it["members"][0]["synced_seq"] == it["committed_seq"]
@@ -74,7 +87,9 @@ fn lose_region_with_a_longer_tail(committee: &mut Committee) {
 fn cold_start_waits_for_every_member_and_takes_the_best_journal() {
     let mut committee = Committee::serving(&[]);
     lose_region_with_a_longer_tail(&mut committee);
-    [1, 2].into_iter().for_each(|member| committee.start(member, &[]));
+    [1, 2]
+        .into_iter()
+        .for_each(|member| committee.start(member, &[]));
     committee.await_line(1, "waiting for a to join");
     committee.start(0, &[]);
     committee.settle();
@@ -97,7 +112,12 @@ fn members_that_do_not_share_memory_are_not_told_to_give_each_other_up() {
     }
     for member in 0..3 {
         committee.await_line(member, "all members must share one memory");
-        assert!(!committee.sites[member].server().stderr().contains("--without"));
+        assert!(
+            !committee.sites[member]
+                .server()
+                .stderr()
+                .contains("--without")
+        );
     }
 }
 
@@ -106,12 +126,21 @@ fn read_of_a_stopped_member_or_its_backup_returns_only_what_was_durable() {
     let mut committee = Committee::serving(&[]);
     lose_region_with_a_longer_tail(&mut committee);
     let backup = Site::new();
-    committee.sites[0].run(&["backup", backup.dir.to_str().unwrap()]).ok();
+    committee.sites[0]
+        .run(&["backup", backup.dir.to_str().unwrap()])
+        .ok();
     for site in [&committee.sites[0], &backup] {
         assert!(numbers(1..=1).starts_with(&texts(&site.log())));
-        assert!(site.run(&["read"]).stderr.contains("does not know to be durable"));
+        assert!(
+            site.run(&["read"])
+                .stderr
+                .contains("does not know to be durable")
+        );
         assert_eq!(site.run(&["read", "--level=ordered"]).text(), "1\n2\n3\n");
-        assert_eq!(site.run(&["read", "--level=ordered", "--last=2"]).text(), "2\n3\n");
+        assert_eq!(
+            site.run(&["read", "--level=ordered", "--last=2"]).text(),
+            "2\n3\n"
+        );
     }
 
     committee.start_all();
@@ -127,8 +156,12 @@ fn ordered_read_of_a_stopped_member_has_the_streams_beyond_its_durable_mark() {
     let site = &committee.sites[0];
     let earlier_manifest = fs::read(site.dir.join("manifest")).unwrap();
     site.run(&["stream", "create", "late"]).ok();
-    site.feed(&["publish", "--stream=late"], b"1\n2\n").wait().ok();
-    committee.await_status("a has it", |it| it["members"][0]["synced_seq"] == it["committed_seq"]);
+    site.feed(&["publish", "--stream=late"], b"1\n2\n")
+        .wait()
+        .ok();
+    committee.await_status("a has it", |it| {
+        it["members"][0]["synced_seq"] == it["committed_seq"]
+    });
     committee.lose_region();
     let site = &committee.sites[0];
     fs::write(site.dir.join("manifest"), earlier_manifest).unwrap();
@@ -136,8 +169,15 @@ fn ordered_read_of_a_stopped_member_has_the_streams_beyond_its_durable_mark() {
     assert_eq!(site.run(&["read", "--all"]).text(), "");
     assert!(!site.run(&["stream", "list"]).text().contains("late"));
     for scope in ["--all", "--stream=late"] {
-        assert_eq!(site.run(&["read", "--level=ordered", scope]).text(), "1\n2\n");
-        assert_eq!(site.run(&["read", "--level=ordered", scope, "--last=1"]).text(), "2\n");
+        assert_eq!(
+            site.run(&["read", "--level=ordered", scope]).text(),
+            "1\n2\n"
+        );
+        assert_eq!(
+            site.run(&["read", "--level=ordered", scope, "--last=1"])
+                .text(),
+            "2\n"
+        );
     }
 }
 
@@ -153,7 +193,9 @@ fn lagging_member_is_not_served_alone_after_a_remount_or_from_a_copy() {
         site.change_device_number();
     }
     for site in [&committee.sites[2], &committee.sites[2].copy()] {
-        Process::start(&mut site.serve_command(&[])).wait().fails(1, &["--without a,b"]);
+        Process::start(&mut site.serve_command(&[]))
+            .wait()
+            .fails(1, &["--without a,b"]);
     }
 
     committee.start_all();
@@ -164,32 +206,57 @@ fn lagging_member_is_not_served_alone_after_a_remount_or_from_a_copy() {
 #[test]
 fn member_that_the_log_has_gone_on_without_sets_its_tail_aside() {
     let mut committee = Committee::serving(&[]);
-    let mut reader =
-        committee.sites[1].log().reader().level(Level::Ordered).follow().open().unwrap();
+    let mut reader = committee.sites[1]
+        .log()
+        .reader()
+        .level(Level::Ordered)
+        .follow()
+        .open()
+        .unwrap();
     lose_region_with_a_longer_tail(&mut committee);
     assert_eq!(reader.by_ref().take(3).filter(Result::is_ok).count(), 3);
-    [1, 2].into_iter().for_each(|member| committee.start(member, &["--without=a"]));
+    [1, 2]
+        .into_iter()
+        .for_each(|member| committee.start(member, &["--without=a"]));
     committee.settle();
     committee.sites[2].publish(b"other");
-    assert_eq!(reader.next().unwrap().unwrap_err().code(), ErrorCode::Rewound);
+    assert_eq!(
+        reader.next().unwrap().unwrap_err().code(),
+        ErrorCode::Rewound
+    );
 
     committee.start(0, &[]);
     committee.await_line(0, "set aside");
     committee.stop_and_compare();
     assert_eq!(texts(&committee.sites[0].log()), ["1", "other"]);
-    let names = fs::read_dir(&committee.sites[0].dir).unwrap().map(|it| it.unwrap().file_name());
-    assert_eq!(names.filter(|it| it.to_str().unwrap().starts_with("aside-")).count(), 1);
+    let names = fs::read_dir(&committee.sites[0].dir)
+        .unwrap()
+        .map(|it| it.unwrap().file_name());
+    assert_eq!(
+        names
+            .filter(|it| it.to_str().unwrap().starts_with("aside-"))
+            .count(),
+        1
+    );
 }
 
 #[test]
 fn member_with_another_list_or_log_or_a_name_in_use_is_refused() {
     let mut committee = Committee::serving(&[]);
-    let region =
-        format!("region.path={}", committee.sites[0].status("/region/path").as_str().unwrap());
+    let region = format!(
+        "region.path={}",
+        committee.sites[0].status("/region/path").as_str().unwrap()
+    );
     let stranger = |committee: &Committee, name: &str, changes: &[&str]| {
-        let settings = committee.settings.iter().map(String::as_str).chain(changes.iter().copied());
+        let settings = committee
+            .settings
+            .iter()
+            .map(String::as_str)
+            .chain(changes.iter().copied());
         Process::start(
-            Site::new().serve_command(&settings.collect::<Vec<_>>()).args(["--member", name]),
+            Site::new()
+                .serve_command(&settings.collect::<Vec<_>>())
+                .args(["--member", name]),
         )
         .wait()
     };
@@ -212,7 +279,8 @@ fn member_with_another_list_or_log_or_a_name_in_use_is_refused() {
     Process::start(site.serve_command(&[]).arg("--without=a,b"))
         .wait()
         .fails(1, &["still has its region"]);
-    site.run(&["repair", "--yes"]).fails(1, &["empty the directory"]);
+    site.run(&["repair", "--yes"])
+        .fails(1, &["empty the directory"]);
     fs::remove_dir_all(&site.dir).unwrap();
     site.serve(&[]);
     site.stop();
@@ -230,7 +298,9 @@ fn lone_log_becomes_a_committee_and_is_served_alone_again_only_when_told_to() {
     committee.stop_and_compare();
 
     let site = &mut committee.sites[2];
-    Process::start(&mut site.serve_command(&[])).wait().fails(1, &["--without a,b"]);
+    Process::start(&mut site.serve_command(&[]))
+        .wait()
+        .fails(1, &["--without a,b"]);
     site.serve_with(site.serve_command(&[]).arg("--without=a,b"));
     assert!(site.run(&["read"]).ok() == [&text[..], b"more\n"].concat());
     site.run(&["handover", "a"]).fails(1, &["no committee"]);
@@ -242,14 +312,21 @@ fn region_outlives_all_its_members_but_not_all_their_directories() {
     committee.sites[0].publish(b"1");
     let incarnation = committee.sites[0].status("/incarnation");
     (0..3).for_each(|member| committee.kill(member));
-    committee.sites[0].run(&["status"]).fails(1, &["no member running"]);
-    [1, 2].into_iter().for_each(|member| committee.start(member, &[]));
+    committee.sites[0]
+        .run(&["status"])
+        .fails(1, &["no member running"]);
+    [1, 2]
+        .into_iter()
+        .for_each(|member| committee.start(member, &[]));
     committee.settle();
     committee.sites[1].publish(b"2");
     assert_eq!(committee.sites[1].status("/incarnation"), incarnation);
 
     (0..3).for_each(|member| committee.kill(member));
-    committee.sites.iter().for_each(|site| fs::remove_dir_all(&site.dir).unwrap());
+    committee
+        .sites
+        .iter()
+        .for_each(|site| fs::remove_dir_all(&site.dir).unwrap());
     committee.start_all();
     assert!(texts(&committee.sites[0].log()).is_empty());
     committee.sites[0].server().signal(SIGTERM);
@@ -257,8 +334,13 @@ fn region_outlives_all_its_members_but_not_all_their_directories() {
 }
 
 fn cut_short(site: &Site) {
-    let segment = fs::File::options().write(true).open(site.segments().pop().unwrap()).unwrap();
-    segment.set_len(segment.metadata().unwrap().len() - 100).unwrap();
+    let segment = fs::File::options()
+        .write(true)
+        .open(site.segments().pop().unwrap())
+        .unwrap();
+    segment
+        .set_len(segment.metadata().unwrap().len() - 100)
+        .unwrap();
 }
 
 #[test]
@@ -266,19 +348,33 @@ fn repaired_journal_never_passes_for_a_members() {
     let mut committee = Committee::serving(&[]);
     committee.sites[0].publish(b"1\n2\n3");
     committee.stop_and_compare();
-    assert_eq!(committee.sites[0].run(&["repair"]).text(), "nothing needs repair\n");
+    assert_eq!(
+        committee.sites[0].run(&["repair"]).text(),
+        "nothing needs repair\n"
+    );
     cut_short(&committee.sites[0]);
     Process::start(&mut committee.command(0, &[]))
         .wait()
         .fails(1, &["DAMAGED", "empty the directory"]);
-    committee.sites[0].run(&["repair", "--yes"]).fails(1, &["empty the directory", "--without"]);
-    committee.sites[0].run(&["repair", "--yes", "--without=b,c"]).ok();
+    committee.sites[0]
+        .run(&["repair", "--yes"])
+        .fails(1, &["empty the directory", "--without"]);
+    committee.sites[0]
+        .run(&["repair", "--yes", "--without=b,c"])
+        .ok();
     (0..3).for_each(|member| committee.start(member, &[]));
-    committee.sites[0].server().wait().fails(1, &["\"a\" has been served or repaired outside"]);
+    committee.sites[0]
+        .server()
+        .wait()
+        .fails(1, &["\"a\" has been served or repaired outside"]);
 
-    [1, 2].into_iter().for_each(|member| drop(committee.sites[member].stop()));
+    [1, 2]
+        .into_iter()
+        .for_each(|member| drop(committee.sites[member].stop()));
     committee.kill(0);
-    [1, 2].into_iter().for_each(|member| committee.start(member, &["--without=a"]));
+    [1, 2]
+        .into_iter()
+        .for_each(|member| committee.start(member, &["--without=a"]));
     committee.settle();
     committee.start(0, &[]);
     committee.await_line(0, "set aside");
@@ -290,8 +386,12 @@ fn repaired_journal_never_passes_for_a_members() {
 fn backup_that_has_been_served_displaces_the_members_only_once_they_are_emptied() {
     let (mut committee, mut drill) = (Committee::serving(&[]), Site::new());
     committee.sites[2].publish(b"1");
-    committee.await_status("c has it", |it| it["members"][2]["synced_seq"] == it["committed_seq"]);
-    committee.sites[2].run(&["backup", drill.dir.to_str().unwrap()]).ok();
+    committee.await_status("c has it", |it| {
+        it["members"][2]["synced_seq"] == it["committed_seq"]
+    });
+    committee.sites[2]
+        .run(&["backup", drill.dir.to_str().unwrap()])
+        .ok();
     drill.serve(&[]);
     drill.stop();
     committee.sites[0].publish(b"2");
@@ -299,11 +399,18 @@ fn backup_that_has_been_served_displaces_the_members_only_once_they_are_emptied(
     fs::remove_dir_all(&committee.sites[2].dir).unwrap();
     fs::rename(&drill.dir, &committee.sites[2].dir).unwrap();
     (0..3).for_each(|member| committee.start(member, &[]));
-    committee.sites[0].server().wait().fails(1, &["\"c\" has been served or repaired outside"]);
+    committee.sites[0]
+        .server()
+        .wait()
+        .fails(1, &["\"c\" has been served or repaired outside"]);
     assert_eq!(texts(&committee.sites[0].log()), numbers(1..=2));
 
-    [1, 2].into_iter().for_each(|member| drop(committee.sites[member].stop()));
-    committee.sites[..2].iter().for_each(|site| fs::remove_dir_all(&site.dir).unwrap());
+    [1, 2]
+        .into_iter()
+        .for_each(|member| drop(committee.sites[member].stop()));
+    committee.sites[..2]
+        .iter()
+        .for_each(|site| fs::remove_dir_all(&site.dir).unwrap());
     committee.start_all();
     assert_eq!(texts(&committee.sites[2].log()), ["1"]);
     committee.stop_and_compare();
@@ -329,7 +436,10 @@ fn served_backup_of_a_lagging_member_does_not_displace_the_backups_of_the_others
     for member in 0..3 {
         committee.start(member, &[]);
     }
-    committee.sites[0].server().wait().fails(1, &["\"c\" has been served or repaired outside"]);
+    committee.sites[0]
+        .server()
+        .wait()
+        .fails(1, &["\"c\" has been served or repaired outside"]);
     committee.sites[1].stop();
     committee.sites[2].stop();
     fs::remove_dir_all(&committee.sites[2].dir).unwrap();
@@ -342,7 +452,9 @@ fn served_backup_of_a_lagging_member_does_not_displace_the_backups_of_the_others
 fn cold_start_waits_while_empty_directories_may_stand_for_the_only_copies() {
     let mut committee = Committee::serving(&[]);
     committee.sites[0].publish(b"1");
-    committee.await_status("a has it", |it| it["members"][0]["synced_seq"] == it["committed_seq"]);
+    committee.await_status("a has it", |it| {
+        it["members"][0]["synced_seq"] == it["committed_seq"]
+    });
     committee.sites[0].stop();
     committee.sites[1].publish(b"2");
     committee.sites[1].stop();
@@ -394,9 +506,13 @@ fn member_that_has_gone_on_alone_sets_that_aside_when_the_others_have_too() {
     site.serve_with(site.serve_command(&[]).arg("--without=b,c"));
     site.publish(b"alone");
     site.stop();
-    [1, 2].into_iter().for_each(|member| committee.start(member, &["--without=a"]));
+    [1, 2]
+        .into_iter()
+        .for_each(|member| committee.start(member, &["--without=a"]));
     committee.settle();
-    [b"2", b"3", b"4"].into_iter().for_each(|record| committee.sites[1].publish(record));
+    [b"2", b"3", b"4"]
+        .into_iter()
+        .for_each(|record| committee.sites[1].publish(record));
     committee.start(0, &[]);
     committee.stop_and_compare();
     assert_eq!(texts(&committee.sites[0].log()), numbers(1..=4));
@@ -407,11 +523,16 @@ fn member_that_has_gone_on_alone_sets_that_aside_when_the_others_have_too() {
 fn region_that_has_outlived_the_journals_before_it_can_be_given_up() {
     let (mut committee, away) = (Committee::serving(&[]), Site::new());
     committee.sites[2].publish(b"1");
-    committee.await_status("c has it", |it| it["members"][2]["synced_seq"] == it["committed_seq"]);
+    committee.await_status("c has it", |it| {
+        it["members"][2]["synced_seq"] == it["committed_seq"]
+    });
     committee.sites[2].stop();
     committee.sites[0].publish(&lines("lost", 20_000, 400));
     let empty_all = |committee: &Committee| {
-        committee.sites.iter().for_each(|it| _ = fs::remove_dir_all(&it.dir))
+        committee
+            .sites
+            .iter()
+            .for_each(|it| _ = fs::remove_dir_all(&it.dir))
     };
     (0..3).for_each(|member| committee.kill(member));
     fs::rename(&committee.sites[2].dir, &away.dir).unwrap();

@@ -16,7 +16,10 @@ fn long_text() -> Vec<u8> {
 }
 
 fn read_all(log: &Log) -> Vec<u8> {
-    texts(log).into_iter().flat_map(|line| (line + "\n").into_bytes()).collect()
+    texts(log)
+        .into_iter()
+        .flat_map(|line| (line + "\n").into_bytes())
+        .collect()
 }
 
 fn remove(dir: &Path) {
@@ -60,7 +63,10 @@ fn attached_clients_go_on_once_their_member_has_a_new_directory() {
         });
         assert!(read == expected);
 
-        publisher.send(b"more").and_then(|_| publisher.flush()).unwrap();
+        publisher
+            .send(b"more")
+            .and_then(|_| publisher.flush())
+            .unwrap();
         committee.sites[1].publish(&text);
         expected.extend([b"more\n", &text[..]].concat());
         committee.settle();
@@ -73,7 +79,11 @@ fn reader_of_a_member_that_has_no_directory_waits_for_the_member() {
     let mut committee = Committee::serving(&["journal.segment_size=1MiB"]);
     committee.sites[0].publish(&long_text());
     let log = committee.sites[0].log();
-    let mut reader = log.reader().timeout(Duration::from_millis(500)).open().unwrap();
+    let mut reader = log
+        .reader()
+        .timeout(Duration::from_millis(500))
+        .open()
+        .unwrap();
     committee.kill(0);
     remove(&committee.sites[0].dir);
     let error = reader.find_map(Result::err).unwrap();
@@ -102,12 +112,19 @@ fn reader_of_a_removed_log_neither_reads_nor_blames_the_log_in_its_place() {
 #[test]
 fn doctor_keeps_a_region_that_any_member_still_needs() {
     let mut committee = Committee::serving(&[]);
-    let place = format!("--set=region.path={}", committee.sites[0].memory.path().display());
+    let place = format!(
+        "--set=region.path={}",
+        committee.sites[0].memory.path().display()
+    );
     let region = committee.sites[0].status("/region/path");
     (0..3).for_each(|member| committee.kill(member));
     for (removed, site) in committee.sites.iter().enumerate() {
         remove(&site.dir);
         let findings = String::from_utf8(site.run(&["doctor", &place]).stdout).unwrap();
-        assert_eq!(findings.contains(region.as_str().unwrap()), removed == 2, "{findings}");
+        assert_eq!(
+            findings.contains(region.as_str().unwrap()),
+            removed == 2,
+            "{findings}"
+        );
     }
 }

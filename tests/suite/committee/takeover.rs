@@ -20,7 +20,9 @@ fn depose(committee: &mut Committee, way: usize) {
     let active = committee.settle();
     let term = committee.await_status("there is a term", |_| true)["term"].as_u64();
     let await_successor = |committee: &Committee| {
-        committee.await_status("another has taken over", |status| status["term"].as_u64() > term);
+        committee.await_status("another has taken over", |status| {
+            status["term"].as_u64() > term
+        });
     };
     match way % 3 {
         0 => {
@@ -36,7 +38,9 @@ fn depose(committee: &mut Committee, way: usize) {
         _ => {
             // On a busy host a member may seem down for a moment.
             let heir = NAMES[(active + 1 + way / 3 % 2) % 3];
-            wait_until("it hands over", || committee.sites[active].log().hand_over(heir).is_ok());
+            wait_until("it hands over", || {
+                committee.sites[active].log().hand_over(heir).is_ok()
+            });
             await_successor(committee);
         }
     }
@@ -46,15 +50,22 @@ fn depose(committee: &mut Committee, way: usize) {
 fn file_comes_back_exactly_once_through_100_takeovers() {
     let mut committee = Committee::serving(&[QUICK, "journal.segment_size=1MiB"]);
     let texts = ["near", "far"].map(|name| lines(name, 100_000, 200));
-    let mut publishers =
-        [committee.sites[0].start(&["publish"]), client(&committee.brokers(), &["publish"])];
+    let mut publishers = [
+        committee.sites[0].start(&["publish"]),
+        client(&committee.brokers(), &["publish"]),
+    ];
     let mut readers = [
         committee.sites[1].start(&["read", "--follow", "--count=200000"]),
-        client(&committee.brokers(), &["read", "--follow", "--count=200000", "--level=ordered"]),
+        client(
+            &committee.brokers(),
+            &["read", "--follow", "--count=200000", "--level=ordered"],
+        ),
     ];
     // Each publishes through all of it: a little at any time, and its last lines only at the end.
-    let (done, count) =
-        (std::sync::atomic::AtomicUsize::new(0), std::sync::atomic::Ordering::Relaxed);
+    let (done, count) = (
+        std::sync::atomic::AtomicUsize::new(0),
+        std::sync::atomic::Ordering::Relaxed,
+    );
     std::thread::scope(|scope| {
         for (publisher, text) in publishers.iter_mut().zip(&texts) {
             let (mut input, mut rest, done) = (publisher.stdin(), &text[..], &done);
@@ -72,11 +83,18 @@ fn file_comes_back_exactly_once_through_100_takeovers() {
             done.store(way + 1, count);
         }
     });
-    publishers.iter_mut().for_each(|publisher| drop(publisher.wait().ok()));
+    publishers
+        .iter_mut()
+        .for_each(|publisher| drop(publisher.wait().ok()));
     let [near, far] = readers.each_mut().map(|reader| reader.wait().ok());
     assert!(near == far && ["near", "far"].map(|name| lines_of(name, &near)) == texts);
     committee.stop_and_compare();
-    assert!(committee.sites.iter().all(|site| site.run(&["read"]).ok() == near));
+    assert!(
+        committee
+            .sites
+            .iter()
+            .all(|site| site.run(&["read"]).ok() == near)
+    );
 }
 
 #[test]
@@ -97,7 +115,9 @@ fn keys_cursors_streams_and_held_batches_survive_each_kind_of_takeover() {
         };
         committee.sites[1].run(&["stream", "create", &name]).ok();
         assert_eq!(keyed(&committee, 2)[0]["deduplicated"], false);
-        committee.sites[2].run(&["cursor", "set", &name, "1", "--stream", &name]).ok();
+        committee.sites[2]
+            .run(&["cursor", "set", &name, "1", "--stream", &name])
+            .ok();
         peer.publish(first + 1);
         committee.await_status("it is held", |status| status["counters"]["held"] == 1);
 
@@ -134,10 +154,17 @@ fn with_too_few_journals_durable_writes_wait_and_status_says_why() {
     let why = "only 1 of the 2 journals that committee.copies asks for take entries: b is down, c is down";
     assert_eq!(committee.sites[0].status("/durable_waits"), why);
     assert!(committee.sites[0].run(&["status"]).text().contains(why));
-    committee.sites[0].run(&["handover", "b"]).fails(1, &["\"b\", which is down"]);
-    committee.sites[0].run(&["handover", "z"]).fails(1, &["no member \"z\""]);
+    committee.sites[0]
+        .run(&["handover", "b"])
+        .fails(1, &["\"b\", which is down"]);
+    committee.sites[0]
+        .run(&["handover", "z"])
+        .fails(1, &["no member \"z\""]);
 
-    durable.send(b"1").and_then(|_| durable.try_flush()).unwrap();
+    durable
+        .send(b"1")
+        .and_then(|_| durable.try_flush())
+        .unwrap();
     committee.await_status("it is ordered", |status| status["counters"]["records"] == 1);
     ordered.send(b"2").and_then(|_| ordered.flush()).unwrap();
     committee.await_status("one journal has it", |status| {
@@ -153,19 +180,32 @@ fn with_too_few_journals_durable_writes_wait_and_status_says_why() {
 fn rolling_restart_hands_over_and_the_last_member_removes_the_region() {
     // No takeover here can be for silence.
     let mut committee = Committee::serving(&["committee.dead_after=1h"]);
-    let (text, mut publisher) = (lines("a", 6000, 100), committee.sites[0].start(&["publish"]));
+    let (text, mut publisher) = (
+        lines("a", 6000, 100),
+        committee.sites[0].start(&["publish"]),
+    );
     let (mut input, mut rest) = (publisher.stdin(), &text[..]);
     for _ in 0..6 {
         let (active, (now, later)) = (committee.settle(), split_lines(rest, 1000));
         rest = input.write_all(now).map(|()| later).unwrap();
-        assert!(committee.sites[active].stop().contains("another member has taken over"));
+        assert!(
+            committee.sites[active]
+                .stop()
+                .contains("another member has taken over")
+        );
         committee.start(active, &[]);
     }
     drop(input);
     publisher.wait().ok();
     committee.settle();
-    committee.sites.iter_mut().for_each(|site| site.server().signal(SIGTERM));
-    committee.sites.iter_mut().for_each(|site| drop(site.server().wait().ok()));
+    committee
+        .sites
+        .iter_mut()
+        .for_each(|site| site.server().signal(SIGTERM));
+    committee
+        .sites
+        .iter_mut()
+        .for_each(|site| drop(site.server().wait().ok()));
     assert!(is_empty(committee.sites[0].memory.path()));
     committee.start_all();
     assert!(committee.sites[2].run(&["read"]).ok() == text);
@@ -178,12 +218,18 @@ fn rotation_gives_every_member_its_turn() {
         "committee.range=20",
         "committee.dead_after=1h",
     ]);
-    let (log, mut leaders, mut sent) =
-        (committee.sites[0].log(), std::collections::BTreeSet::new(), 0);
+    let (log, mut leaders, mut sent) = (
+        committee.sites[0].log(),
+        std::collections::BTreeSet::new(),
+        0,
+    );
     let mut publisher = log.publisher().open().unwrap();
     wait_until("each has led", || {
         sent += 1;
-        publisher.send(sent.to_string().as_bytes()).and_then(|_| publisher.flush()).unwrap();
+        publisher
+            .send(sent.to_string().as_bytes())
+            .and_then(|_| publisher.flush())
+            .unwrap();
         leaders.insert(log.status().unwrap().active);
         leaders.len() == 3
     });
@@ -204,16 +250,32 @@ fn members_that_share_only_the_region_reach_each_other_with_tls_and_no_token() {
         "committee.dead_after=300ms",
     ]);
     let (key, site) = (KeyPair::generate().unwrap(), &committee.sites[0]);
-    let hosts = committee.addresses.each_ref().map(|it| it.split(':').next().unwrap().to_owned());
-    let certificate = site
-        .file(CertificateParams::new(hosts).unwrap().self_signed(&key).unwrap().pem().as_bytes());
-    let files = [("cert", certificate.clone()), ("key", site.file(key.serialize_pem().as_bytes()))];
-    committee.settings.extend(files.map(|(name, path)| format!("tls.{name}={}", path.display())));
+    let hosts = committee
+        .addresses
+        .each_ref()
+        .map(|it| it.split(':').next().unwrap().to_owned());
+    let certificate = site.file(
+        CertificateParams::new(hosts)
+            .unwrap()
+            .self_signed(&key)
+            .unwrap()
+            .pem()
+            .as_bytes(),
+    );
+    let files = [
+        ("cert", certificate.clone()),
+        ("key", site.file(key.serialize_pem().as_bytes())),
+    ];
+    committee
+        .settings
+        .extend(files.map(|(name, path)| format!("tls.{name}={}", path.display())));
     committee.start_all();
 
     let (active, text) = (committee.settle(), lines("a", 30_000, 300));
     let (standby, other) = ((active + 1) % 3, (active + 2) % 3);
-    let token = committee.sites[standby].run(&["token", "create", "app"]).ok();
+    let token = committee.sites[standby]
+        .run(&["token", "create", "app"])
+        .ok();
     committee.kill(other);
     committee.sites[standby].publish(&text);
     committee.start(other, &[]);
@@ -222,7 +284,10 @@ fn members_that_share_only_the_region_reach_each_other_with_tls_and_no_token() {
     committee.settle();
     let mut read =
         crate::support::process::command(&["read", "--brokers", &committee.addresses[other]]);
-    read.arg("--tls-ca").arg(certificate).arg("--token-file").arg(committee.sites[0].file(&token));
+    read.arg("--tls-ca")
+        .arg(certificate)
+        .arg("--token-file")
+        .arg(committee.sites[0].file(&token));
     assert!(Process::start(&mut read).wait().ok() == text);
     committee.start(active, &[]);
     committee.stop_and_compare();

@@ -78,7 +78,9 @@ struct Dice<'a>(&'a [u8]);
 
 impl<'a> Dice<'a> {
     fn bytes(&mut self, len: usize) -> &'a [u8] {
-        self.0.split_off(..len.min(self.0.len())).unwrap_or_default()
+        self.0
+            .split_off(..len.min(self.0.len()))
+            .unwrap_or_default()
     }
 
     fn byte(&mut self) -> u8 {
@@ -96,11 +98,19 @@ impl<'a> Dice<'a> {
 
     /// What is right, or now and then something else.
     fn or(&mut self, right: u64) -> u64 {
-        if self.byte() >= 0xF0 { self.number() } else { right }
+        if self.byte() >= 0xF0 {
+            self.number()
+        } else {
+            right
+        }
     }
 
     fn point(&mut self, Point { seq, records, time }: Point) -> Point {
-        Point { seq: self.or(seq), records: self.or(records), time: LogTime(self.or(time.0)) }
+        Point {
+            seq: self.or(seq),
+            records: self.or(records),
+            time: LogTime(self.or(time.0)),
+        }
     }
 
     /// Appends a frame of one entry, and moves `point` past it.
@@ -141,12 +151,21 @@ fn directory(mut dice: Dice) -> Files {
     let last = 1 + u64::from(dice.byte() % 2);
     for number in 1..=last {
         point = dice.point(point);
-        let mut file =
-            SegmentHeader { log: 1, number, marker: MARKER, start: point }.encode().to_vec();
+        let mut file = SegmentHeader {
+            log: 1,
+            number,
+            marker: MARKER,
+            start: point,
+        }
+        .encode()
+        .to_vec();
         (0..dice.byte() % 8).for_each(|_| dice.frame(&mut file, &mut point));
         // Damage that no checksum was made for.
-        let (at, flipped, cut) =
-            (dice.number() as u16 as usize * 3 % file.len(), dice.or(0) as u8, dice.or(0) as usize);
+        let (at, flipped, cut) = (
+            dice.number() as u16 as usize * 3 % file.len(),
+            dice.or(0) as u8,
+            dice.or(0) as usize,
+        );
         file[at] ^= flipped;
         file.truncate(file.len().saturating_sub(cut));
         files.insert(segment_name(number), file);
@@ -162,7 +181,11 @@ fn directory(mut dice: Dice) -> Files {
     };
     files.insert(
         Manifest::FILE.into(),
-        Envelope { magic: *b"EMBRCMAN", additions: &[&[0]] }.seal(&manifest),
+        Envelope {
+            magic: *b"EMBRCMAN",
+            additions: &[&[0]],
+        }
+        .seal(&manifest),
     );
     let others = [
         ("manifest", b"EMBRCMAN", 1u32),
@@ -174,9 +197,17 @@ fn directory(mut dice: Dice) -> Files {
     if let Some(&(name, magic, version)) = others.get(usize::from(dice.byte()).wrapping_sub(8)) {
         let head = [&magic[..], &version.to_le_bytes()].concat();
         let crc = crc32c_append(crc32c(&head), dice.0);
-        files.insert(name.into(), [&head[..], &crc.to_le_bytes(), dice.0].concat());
+        files.insert(
+            name.into(),
+            [&head[..], &crc.to_le_bytes(), dice.0].concat(),
+        );
     }
-    Files(files.into_iter().map(|(name, bytes)| (name, Arc::new(Bytes(bytes)))).collect())
+    Files(
+        files
+            .into_iter()
+            .map(|(name, bytes)| (name, Arc::new(Bytes(bytes))))
+            .collect(),
+    )
 }
 
 /// Whatever `verify` passes can be read to its end, and nothing at all panics or goes on for ever.
@@ -186,7 +217,9 @@ pub fn journal(bytes: &[u8]) {
     if Manifest::read(&*disk).is_ok_and(|manifest| manifest.is_some_and(|it| it.last > 1000)) {
         return;
     }
-    let summary = verify(&disk, drop).ok().filter(|it| it.problems == 0 && it.void_records == 0);
+    let summary = verify(&disk, drop)
+        .ok()
+        .filter(|it| it.problems == 0 && it.void_records == 0);
     let log = Log::on(disk, Stopwatch::Real(Instant::now()));
     for (index, builder) in [
         log.reader().all().events(),
@@ -198,7 +231,9 @@ pub fn journal(bytes: &[u8]) {
     .into_iter()
     .enumerate()
     {
-        let Ok(mut reader) = builder.start() else { continue };
+        let Ok(mut reader) = builder.start() else {
+            continue;
+        };
         for items in 0.. {
             match reader.next_item_within(Duration::ZERO) {
                 Ok(None) => break,

@@ -17,13 +17,14 @@ fn check_on_random_bytes(check: fn(&[u8])) {
         rng_seed: RngSeed::Fixed(crate::support::seed()),
         ..Config::default()
     };
-    let result = TestRunner::new(Config { cases: config.cases * 8, ..config }).run(
-        &prop::collection::vec(byte, 0..600),
-        |bytes| {
-            check(&bytes);
-            Ok(())
-        },
-    );
+    let result = TestRunner::new(Config {
+        cases: config.cases * 8,
+        ..config
+    })
+    .run(&prop::collection::vec(byte, 0..600), |bytes| {
+        check(&bytes);
+        Ok(())
+    });
     result.unwrap_or_else(|failure| panic!("{failure}"));
 }
 

@@ -32,7 +32,11 @@ pub fn frames(bytes: &[u8]) {
         frame.encode(&mut among);
         assert_eq!(InGroup::decode(&among[wire::PREFIX..]), Ok(frame));
     }
-    assert!([to, from, among].iter().all(|it| it.len() <= wire::PREFIX + bytes.len()));
+    assert!(
+        [to, from, among]
+            .iter()
+            .all(|it| it.len() <= wire::PREFIX + bytes.len())
+    );
 }
 
 /// Cuts bytes into frames, each after a length of one byte, and lets `mend` make each likelier to be
@@ -61,7 +65,9 @@ struct Tape {
 
 impl Read for Script {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        let Tape { input, has_ended, .. } = &mut *self.0.lock().unwrap();
+        let Tape {
+            input, has_ended, ..
+        } = &mut *self.0.lock().unwrap();
         if input.is_empty() && !*has_ended {
             Err(ErrorKind::WouldBlock.into())
         } else {
@@ -84,7 +90,10 @@ impl Stream for Script {}
 
 impl Script {
     fn of(input: Vec<u8>) -> Self {
-        Self(Arc::new(Mutex::new(Tape { input: input.into(), ..Tape::default() })))
+        Self(Arc::new(Mutex::new(Tape {
+            input: input.into(),
+            ..Tape::default()
+        })))
     }
 }
 
@@ -104,8 +113,9 @@ impl Server {
             ("sessions.ttl", "1s"),
             ("region.path", dir.path().to_str().unwrap()),
         ];
-        let settings =
-            settings.iter().try_fold(Settings::default(), |it, (key, value)| it.with(key, value));
+        let settings = settings
+            .iter()
+            .try_fold(Settings::default(), |it, (key, value)| it.with(key, value));
         let sequencer =
             SteppedSequencer::start(dir.path().join("log"), &settings.unwrap()).unwrap();
         let limits = Limits {
@@ -115,17 +125,31 @@ impl Server {
             large_frames: 1,
             frames_per_epoch: u32::MAX,
         };
-        Self { hub: Hub::new(&sequencer.log(), limits, None).unwrap(), sequencer, _dir: dir }
+        Self {
+            hub: Hub::new(&sequencer.log(), limits, None).unwrap(),
+            sequencer,
+            _dir: dir,
+        }
     }
 }
 
 /// The first byte says how far a well-behaved client has got before the rest comes.
 pub fn broker(bytes: &[u8]) {
     thread_local!(static SERVER: RefCell<Server> = RefCell::new(Server::start()));
-    let Some((&stage, bytes)) = bytes.split_first() else { return };
-    let (order, replaces) = (Order::try_from(stage >> 2 & 7).unwrap_or_default(), SessionId(0));
+    let Some((&stage, bytes)) = bytes.split_first() else {
+        return;
+    };
+    let (order, replaces) = (
+        Order::try_from(stage >> 2 & 7).unwrap_or_default(),
+        SessionId(0),
+    );
     let opening = [
-        ToBroker::Hello { magic: wire::MAGIC, version: wire::VERSION, incarnation: 0, token: "" },
+        ToBroker::Hello {
+            magic: wire::MAGIC,
+            version: wire::VERSION,
+            incarnation: 0,
+            token: "",
+        },
         ToBroker::Open {
             order,
             durable: false,
@@ -138,7 +162,10 @@ pub fn broker(bytes: &[u8]) {
         },
     ];
     let mut input = Vec::new();
-    opening.iter().take(usize::from(stage & 3)).for_each(|frame| frame.encode(&mut input));
+    opening
+        .iter()
+        .take(usize::from(stage & 3))
+        .for_each(|frame| frame.encode(&mut input));
     framed(bytes, &mut input, |body| match body.first() {
         Some(&wire::BATCH) if body.len() >= wire::BATCH_HEAD => {
             let crc = crc32c_append(crc32c(b"\0\x10system:anonymous"), &body[wire::BATCH_HEAD..]);
@@ -152,14 +179,28 @@ pub fn broker(bytes: &[u8]) {
     });
     let script = Script::of(input);
     SERVER.with_borrow_mut(|Server { hub, sequencer, .. }| {
-        let before = embarcadero::unstable::region(&sequencer.log()).seat().committed();
+        let before = embarcadero::unstable::region(&sequencer.log())
+            .seat()
+            .committed();
         let id = hub.admit(Box::new(script.clone()), "the script".into());
         for has_ended in [false, true] {
             script.0.lock().unwrap().has_ended = has_ended;
-            hub.note(id, Readiness { closed: has_ended, ..Readiness::ASSUMED });
+            hub.note(
+                id,
+                Readiness {
+                    closed: has_ended,
+                    ..Readiness::ASSUMED
+                },
+            );
             while hub.step(&mut OneByOne) | sequencer.step() {}
         }
-        for record in sequencer.log().reader().from_entry(before + 1).start().unwrap() {
+        for record in sequencer
+            .log()
+            .reader()
+            .from_entry(before + 1)
+            .start()
+            .unwrap()
+        {
             assert_eq!(record.unwrap().actor, "system:anonymous");
         }
     });
@@ -222,7 +263,9 @@ impl Stream for Trickle {}
 
 /// The first byte says how far a well-behaved broker has got before the rest comes.
 pub fn clients(bytes: &[u8]) {
-    let Some((&stage, bytes)) = bytes.split_first() else { return };
+    let Some((&stage, bytes)) = bytes.split_first() else {
+        return;
+    };
     let (entry, verdict) = (GlobalSeq(1), Verdict::Opened(SessionId(1)));
     let opening = [
         FromBroker::Welcome {
@@ -239,9 +282,22 @@ pub fn clients(bytes: &[u8]) {
             needs_token: Some(false),
             lineage: None,
         },
-        FromBroker::Pulse { heartbeat: 1, durable: 1 },
-        FromBroker::Session { entry, verdict, previous: ClientSeq(0), seed: 0 },
-        FromBroker::Position { restart: Start::FirstKept, end: 9, rests_on: 0, next_record: 1 },
+        FromBroker::Pulse {
+            heartbeat: 1,
+            durable: 1,
+        },
+        FromBroker::Session {
+            entry,
+            verdict,
+            previous: ClientSeq(0),
+            seed: 0,
+        },
+        FromBroker::Position {
+            restart: Start::FirstKept,
+            end: 9,
+            rests_on: 0,
+            next_record: 1,
+        },
     ];
     let mut said = Vec::new();
     opening
@@ -258,20 +314,35 @@ pub fn clients(bytes: &[u8]) {
     });
     let (clock, policy) = (
         Arc::<AtomicU64>::default(),
-        Policy { max_record: 99, max_window: 9, journal: true, ..Policy::default() },
+        Policy {
+            max_record: 99,
+            max_window: 9,
+            journal: true,
+            ..Policy::default()
+        },
     );
-    let log = net::connect(Arc::new(Parrot(said)), Stopwatch::Virtual(clock.clone()), policy);
+    let log = net::connect(
+        Arc::new(Parrot(said)),
+        Stopwatch::Virtual(clock.clone()),
+        policy,
+    );
     let ((reports, outcomes), mut batch, mut sent) = (std::sync::mpsc::channel(), Batch::new(), 0);
     batch.push(b"record");
     let order = Order::try_from(stage >> 2 & 7).unwrap_or_default();
-    let (mut publisher, _) = log.publisher().order(order).outcomes(reports).core().unwrap();
+    let (mut publisher, _) = log
+        .publisher()
+        .order(order)
+        .outcomes(reports)
+        .core()
+        .unwrap();
     let mut reader = log.reader().follow().events().start().ok();
     for _ in 0..60 {
         clock.fetch_add(20_000_000, Relaxed);
         publisher.check_health();
         sent += u64::from(matches!(publisher.try_send_batch(&batch), Ok(Some(_))));
-        if let Some(Ok(Some(Item::Batch(batch)))) =
-            reader.as_mut().map(|it| it.next_item_within(Duration::ZERO))
+        if let Some(Ok(Some(Item::Batch(batch)))) = reader
+            .as_mut()
+            .map(|it| it.next_item_within(Duration::ZERO))
         {
             assert!(batch.records().map(<[u8]>::len).sum::<usize>() <= bytes.len());
         }

@@ -12,28 +12,36 @@ use crate::support::network::Cluster;
 
 #[test]
 fn members_talk_through_tls_and_only_with_their_own_tokens() {
-    let (cluster, dir) = (Cluster::start(1, &["auth.required=true"]), tempfile::tempdir().unwrap());
+    let (cluster, dir) = (
+        Cluster::start(1, &["auth.required=true"]),
+        tempfile::tempdir().unwrap(),
+    );
     let (local, site) = (cluster.site.log(), &cluster.site);
     let [of_a, of_b] = ["a", "b"].map(|it| local.create_token(it, TokenKind::default()).unwrap());
     let remote = Log::connect(Brokers::new(cluster.list()).token(&of_b)).unwrap();
     let roster = roster(&local, &["a", "b"]);
     let certify = || {
-        let hosts: Vec<_> =
-            roster.iter().map(|it| it.1.split(':').next().unwrap().into()).collect();
+        let hosts: Vec<_> = roster
+            .iter()
+            .map(|it| it.1.split(':').next().unwrap().into())
+            .collect();
         let made = rcgen::generate_simple_self_signed(hosts).unwrap();
         [made.cert.pem(), made.signing_key.serialize_pem()].map(|it| site.file(it.as_bytes()))
     };
     let ([cert, key], [other, _]) = (certify(), certify());
-    let a =
-        builder(&local, "a", &roster).tls(&cert, &key, &cert).token(format!("\u{FEFF}{of_a}\r\n"));
+    let a = builder(&local, "a", &roster)
+        .tls(&cert, &key, &cert)
+        .token(format!("\u{FEFF}{of_a}\r\n"));
     let a = a.open(dir.path().join("a"), Account(0)).unwrap();
     let b = || builder(&remote, "b", &roster);
     let open = |builder: super::MemberBuilder<_>| builder.open(dir.path().join("b"), Account(0));
 
     let unknown = format!("emb_{}", "0".repeat(64));
-    for (token, why) in
-        [(&of_a[..], "has another name"), (&unknown, "unknown"), ("", "not a token")]
-    {
+    for (token, why) in [
+        (&of_a[..], "has another name"),
+        (&unknown, "unknown"),
+        ("", "not a token"),
+    ] {
         let error = open(b().tls(&cert, &key, &cert).token(token)).unwrap_err();
         assert!(
             error.code() == ErrorCode::Unauthenticated && error.to_string().contains(why),
@@ -43,7 +51,10 @@ fn members_talk_through_tls_and_only_with_their_own_tokens() {
     open(b()).unwrap().submit("1").unwrap();
     for (builder, why) in [
         (b().tls(&cert, &key, &cert), "it needs a token"),
-        (b().tls(&cert, &key, &other).token(&of_b), "not signed by any"),
+        (
+            b().tls(&cert, &key, &other).token(&of_b),
+            "not signed by any",
+        ),
         (b().token(&of_b), "is no member"),
     ] {
         await_trouble(&open(builder).unwrap(), why);
@@ -58,10 +69,18 @@ fn members_talk_through_tls_and_only_with_their_own_tokens() {
 fn member_with_other_terms_is_refused_and_says_so() {
     let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
     let (log, roster) = (&server.log, roster(&server.log, &["a", "b"]));
-    let a = builder(log, "a", &roster).open(dir.path().join("a"), Account(0)).unwrap();
-    let b = builder(log, "b", &roster).range(7).open(dir.path().join("b"), Account(0)).unwrap();
+    let a = builder(log, "a", &roster)
+        .open(dir.path().join("a"), Account(0))
+        .unwrap();
+    let b = builder(log, "b", &roster)
+        .range(7)
+        .open(dir.path().join("b"), Account(0))
+        .unwrap();
     b.submit("1").unwrap();
-    await_trouble(&b, "the member \"a\": it has another log, stream, list of names, range");
+    await_trouble(
+        &b,
+        "the member \"a\": it has another log, stream, list of names, range",
+    );
     await_trouble(&a, "has told a caller: it has another log");
     await_trouble(&b, "the coordinator \"b\" waits for \"a\"");
 }
@@ -70,9 +89,14 @@ fn member_with_other_terms_is_refused_and_says_so() {
 fn strangers_are_hung_up_on_and_hold_nobody_up() {
     let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
     let (log, roster) = (&server.log, roster(&server.log, &["a", "b"]));
-    let [a, _b] = ["a", "b"]
-        .map(|it| builder(log, it, &roster).open(dir.path().join(it), Account(0)).unwrap());
-    let _silent: Vec<_> = (0..150).map(|_| TcpStream::connect(&roster[0].1).unwrap()).collect();
+    let [a, _b] = ["a", "b"].map(|it| {
+        builder(log, it, &roster)
+            .open(dir.path().join(it), Account(0))
+            .unwrap()
+    });
+    let _silent: Vec<_> = (0..150)
+        .map(|_| TcpStream::connect(&roster[0].1).unwrap())
+        .collect();
     for bytes in [
         &b"GET / HTTP/1.1\r\n\r\n"[..],
         b"\xff\xff\xff\xff",
@@ -95,7 +119,11 @@ fn description_that_cannot_work_is_refused() {
     let (log, roster) = (&server.log, roster(&server.log, &["a", "b"]));
     let a = || builder(log, "a", &roster);
     let with = |name: &str, address: &str| {
-        builder(log, "a", &[roster[0].clone(), (name.into(), address.into())])
+        builder(
+            log,
+            "a",
+            &[roster[0].clone(), (name.into(), address.into())],
+        )
     };
     let crowd: Vec<_> = (0..64)
         .map(|it| (it.to_string(), roster[1].1.clone()))
@@ -113,7 +141,10 @@ fn description_that_cannot_work_is_refused() {
         (a().dead_after(std::time::Duration::MAX), "10 ms to an hour"),
         (a().after(StreamSeq(1)), "REWOUND"),
         (a().listen("0.0.0.0:0"), "needs TLS and a token"),
-        (super::Member::builder(log, "other", "a", roster.clone()), "UNKNOWN_STREAM"),
+        (
+            super::Member::builder(log, "other", "a", roster.clone()),
+            "UNKNOWN_STREAM",
+        ),
     ] {
         let error = builder.open(&dir, Account(0)).unwrap_err().to_string();
         assert!(error.contains(why), "{error}");

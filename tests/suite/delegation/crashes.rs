@@ -30,11 +30,22 @@ struct Part {
     spends: bool,
 }
 
-fn play(Part { name, roster, home, log, life, spends }: Part) -> embarcadero::Result<()> {
+fn play(
+    Part {
+        name,
+        roster,
+        home,
+        log,
+        life,
+        spends,
+    }: Part,
+) -> embarcadero::Result<()> {
     thread::spawn(|| process::exit(std::io::stdin().read(&mut [0]).map_or(1, |_| 0)));
     let log = log.map_or_else(Log::connect, Log::attach)?;
     let builder = builder(&log, &name, &roster).endorsements(3).range(50);
-    let member = builder.dead_after(Duration::from_millis(200)).open(home, Account(0))?;
+    let member = builder
+        .dead_after(Duration::from_millis(200))
+        .open(home, Account(0))?;
     println!("open");
     for number in 0.. {
         if spends && member.status()?.pending < 20 {
@@ -43,7 +54,11 @@ fn play(Part { name, roster, home, log, life, spends }: Part) -> embarcadero::Re
             println!("stored {intent}");
         }
         while let Some(end) = member.next_end(Duration::from_millis(1))? {
-            println!("ended {}: {:?}", String::from_utf8_lossy(&end.intent), end.outcome);
+            println!(
+                "ended {}: {:?}",
+                String::from_utf8_lossy(&end.intent),
+                end.outcome
+            );
             member.forget(&end);
         }
     }
@@ -61,17 +76,41 @@ fn every_stored_intent_has_one_end_through_kills_freezes_and_a_lost_region() {
     }
     let (mut cluster, homes) = (Cluster::start(1, &[]), tempfile::tempdir().unwrap());
     let (log, mut random) = (cluster.site.log(), fastrand::Rng::with_seed(seed()));
-    let (roster, dir, brokers) = (roster(&log, &NAMES), cluster.site.dir.clone(), cluster.list());
+    let (roster, dir, brokers) = (
+        roster(&log, &NAMES),
+        cluster.site.dir.clone(),
+        cluster.list(),
+    );
     let start = |member: usize, life, spends| {
         let (name, roster) = (NAMES[member].to_owned(), roster.clone());
-        let log = if member < 2 { Ok(dir.clone()) } else { Err(brokers.clone()) };
-        let part = Part { home: homes.path().join(&name), name, roster, log, life, spends };
+        let log = if member < 2 {
+            Ok(dir.clone())
+        } else {
+            Err(brokers.clone())
+        };
+        let part = Part {
+            home: homes.path().join(&name),
+            name,
+            roster,
+            log,
+            life,
+            spends,
+        };
         let mut command = Command::new(env::current_exe().unwrap());
-        command.args([thread::current().name().unwrap(), "--exact", "--nocapture", "--quiet"]);
+        command.args([
+            thread::current().name().unwrap(),
+            "--exact",
+            "--nocapture",
+            "--quiet",
+        ]);
         let mut process = Process::start(
-            command.env(PART, serde_json::to_string(&part).unwrap()).stdin(Stdio::piped()),
+            command
+                .env(PART, serde_json::to_string(&part).unwrap())
+                .stdin(Stdio::piped()),
         );
-        wait_until("it is open", || said(&process).contains("open") || process.has_ended());
+        wait_until("it is open", || {
+            said(&process).contains("open") || process.has_ended()
+        });
         assert!(!process.has_ended());
         process
     };
@@ -81,8 +120,10 @@ fn every_stored_intent_has_one_end_through_kills_freezes_and_a_lost_region() {
         wait_until("the group goes on", || end() >= goal);
     };
 
-    let (mut members, mut history) =
-        ([0, 1, 2, 3].map(|it| Some(start(it, 0, true))), String::new());
+    let (mut members, mut history) = (
+        [0, 1, 2, 3].map(|it| Some(start(it, 0, true))),
+        String::new(),
+    );
     let kill = |member: &mut Option<Process>, history: &mut String| {
         let mut process = member.take().unwrap();
         process.signal(nix::sys::signal::SIGKILL);
@@ -105,34 +146,56 @@ fn every_stored_intent_has_one_end_through_kills_freezes_and_a_lost_region() {
         }
         advance();
     }
-    members.iter_mut().for_each(|member| kill(member, &mut history));
+    members
+        .iter_mut()
+        .for_each(|member| kill(member, &mut history));
     let members = [0, 1, 2, 3].map(|it| start(it, 0, false));
 
     let stream = log.stream(STREAM).unwrap();
     let mut ends = HashMap::new();
     wait_until("every intent has ended", || {
-        let all = members.iter().map(said).chain([history.clone()]).collect::<String>();
-        for (intent, outcome) in
-            all.lines().filter_map(|it| it.strip_prefix("ended ")?.split_once(": "))
+        let all = members
+            .iter()
+            .map(said)
+            .chain([history.clone()])
+            .collect::<String>();
+        for (intent, outcome) in all
+            .lines()
+            .filter_map(|it| it.strip_prefix("ended ")?.split_once(": "))
         {
             assert_eq!(
-                ends.entry(intent.to_owned()).or_insert_with(|| outcome.to_owned()),
+                ends.entry(intent.to_owned())
+                    .or_insert_with(|| outcome.to_owned()),
                 outcome
             );
         }
-        all.lines().filter_map(|it| it.strip_prefix("stored ")).all(|it| ends.contains_key(it))
+        all.lines()
+            .filter_map(|it| it.strip_prefix("stored "))
+            .all(|it| ends.contains_key(it))
             && log.stream(STREAM).unwrap().last_seq.0 == ends.len() as u64
     });
     let (mut account, mut seen) = (Account(0), HashSet::new());
-    for record in log.reader().stream(&stream).open().unwrap().map(Result::unwrap) {
+    for record in log
+        .reader()
+        .stream(&stream)
+        .open()
+        .unwrap()
+        .map(Result::unwrap)
+    {
         let Some((_, intent)) = str::from_utf8(&record.data).unwrap().split_once(' ') else {
             continue;
         };
-        assert_eq!(account.assemble(intent.as_bytes()).as_ref(), Ok(&record.data));
+        assert_eq!(
+            account.assemble(intent.as_bytes()).as_ref(),
+            Ok(&record.data)
+        );
         assert_eq!(ends[intent], format!("Confirmed({:?})", record.stream_seq));
         assert!(seen.insert(intent.to_owned()));
         account.apply(&record.data);
     }
-    let confirmed = ends.values().filter(|it| it.starts_with("Confirmed")).count();
+    let confirmed = ends
+        .values()
+        .filter(|it| it.starts_with("Confirmed"))
+        .count();
     assert!(confirmed == seen.len() && (1..ends.len()).contains(&confirmed));
 }

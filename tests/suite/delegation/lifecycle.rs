@@ -27,7 +27,10 @@ fn end_is_repeated_until_it_is_forgotten_even_from_a_later_state() {
     assert_eq!([(); 2].map(|()| next_end(&member)), ends[..2]);
     member.forget(&ends[1]);
     drop(member);
-    let member = builder(log, "a", &roster).after(after).open(&dir, state).unwrap();
+    let member = builder(log, "a", &roster)
+        .after(after)
+        .open(&dir, state)
+        .unwrap();
     assert_eq!(next_end(&member), ends[0]);
     assert_eq!(settle(&member, "-7"), Confirmed(StreamSeq(4)));
 }
@@ -37,10 +40,19 @@ fn records_of_other_writers_count() {
     let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
     let (log, roster) = (&server.log, roster(&server.log, &["a"]));
     let member = builder(log, "a", &roster).open(&dir, Account(0)).unwrap();
-    let mut publisher = log.publisher().stream(&log.stream(STREAM).unwrap()).open().unwrap();
+    let mut publisher = log
+        .publisher()
+        .stream(&log.stream(STREAM).unwrap())
+        .open()
+        .unwrap();
     for round in 1..=20 {
-        publisher.send(b"10").and_then(|_| publisher.flush()).unwrap();
-        wait_until("it has been read", || member.state(|it, _| it.0).unwrap() == 10);
+        publisher
+            .send(b"10")
+            .and_then(|_| publisher.flush())
+            .unwrap();
+        wait_until("it has been read", || {
+            member.state(|it, _| it.0).unwrap() == 10
+        });
         assert_eq!(settle(&member, "-10"), Confirmed(StreamSeq(2 * round)));
     }
 }
@@ -56,7 +68,11 @@ fn what_is_over_a_limit_is_refused_whole() {
         member.submit_all(std::iter::repeat("1")),
         member.submit_all(std::iter::repeat(padded(65_536))),
     ];
-    let codes = [ErrorCode::TooLarge, ErrorCode::TableFull, ErrorCode::TableFull];
+    let codes = [
+        ErrorCode::TooLarge,
+        ErrorCode::TableFull,
+        ErrorCode::TableFull,
+    ];
     assert_eq!(refusals.map(|it| it.unwrap_err().code()), codes);
     let why = "a record has 1 to 65536 bytes, and its own has 65538";
     assert_eq!(settle(&member, &padded(65_536)), Reverted(why.into()));
@@ -67,12 +83,22 @@ fn what_is_over_a_limit_is_refused_whole() {
 fn largest_records_all_go_through_at_once() {
     let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
     let (log, roster) = (&server.log, roster(&server.log, &["a", "b", "c"]));
-    let members = ["a", "b", "c"]
-        .map(|it| builder(log, it, &roster).open(dir.path().join(it), Account(0)).unwrap());
-    members
-        .iter()
-        .for_each(|it| drop(it.submit_all(vec![format!("1 {}", ".".repeat(65_500)); 64]).unwrap()));
-    assert!(members.iter().all(|it| (0..64).all(|_| matches!(next_end(it).outcome, Confirmed(_)))));
+    let members = ["a", "b", "c"].map(|it| {
+        builder(log, it, &roster)
+            .open(dir.path().join(it), Account(0))
+            .unwrap()
+    });
+    members.iter().for_each(|it| {
+        drop(
+            it.submit_all(vec![format!("1 {}", ".".repeat(65_500)); 64])
+                .unwrap(),
+        )
+    });
+    assert!(
+        members
+            .iter()
+            .all(|it| (0..64).all(|_| matches!(next_end(it).outcome, Confirmed(_))))
+    );
 }
 
 #[test]
@@ -85,7 +111,12 @@ fn directory_is_one_members_and_its_damage_is_named() {
     await_trouble(&member, "the member \"b\": Connection refused");
     assert!(open("b").unwrap_err().to_string().contains("has it open"));
     drop(member);
-    assert!(open("b").unwrap_err().to_string().contains("intents of the member \"a\""));
+    assert!(
+        open("b")
+            .unwrap_err()
+            .to_string()
+            .contains("intents of the member \"a\"")
+    );
     let mut bytes = fs::read(dir.path().join("intents")).unwrap();
     *bytes.last_mut().unwrap() ^= 1;
     fs::write(dir.path().join("intents"), &bytes).unwrap();
@@ -98,9 +129,20 @@ fn panic_reverts_an_intent_but_on_a_committed_record_halts_the_member() {
     let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
     let (log, roster) = (&server.log, roster(&server.log, &["a"]));
     let member = builder(log, "a", &roster).open(&dir, Account(0)).unwrap();
-    assert_eq!(settle(&member, "no amount"), Reverted("`assemble` has panicked".into()));
-    log.publisher().stream(&log.stream(STREAM).unwrap()).open().unwrap().send(b"?").unwrap();
-    for error in [member.next_end(Duration::MAX).unwrap_err(), member.submit("1").unwrap_err()] {
+    assert_eq!(
+        settle(&member, "no amount"),
+        Reverted("`assemble` has panicked".into())
+    );
+    log.publisher()
+        .stream(&log.stream(STREAM).unwrap())
+        .open()
+        .unwrap()
+        .send(b"?")
+        .unwrap();
+    for error in [
+        member.next_end(Duration::MAX).unwrap_err(),
+        member.submit("1").unwrap_err(),
+    ] {
         assert!(error.to_string().contains("after a panic"));
     }
 }
@@ -108,30 +150,41 @@ fn panic_reverts_an_intent_but_on_a_committed_record_halts_the_member() {
 #[test]
 fn forgotten_intent_leaves_the_file_by_itself_and_an_iterator_may_forget() {
     let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
-    let member =
-        builder(&server.log, "a", &roster(&server.log, &["a"])).open(&dir, Account(0)).unwrap();
+    let member = builder(&server.log, "a", &roster(&server.log, &["a"]))
+        .open(&dir, Account(0))
+        .unwrap();
     member.submit("1 again").unwrap();
-    let retries =
-        [next_end(&member)].into_iter().inspect(|it| member.forget(it)).map(|it| it.intent);
+    let retries = [next_end(&member)]
+        .into_iter()
+        .inspect(|it| member.forget(it))
+        .map(|it| it.intent);
     let ids = member.submit_all(retries).unwrap();
     assert_eq!(member.intents(), [(ids[0], b"1 again".to_vec())]);
     member.forget(&next_end(&member));
-    wait_until("it is gone", || !fs::read(dir.path().join("intents")).unwrap().ends_with(b"again"));
+    wait_until("it is gone", || {
+        !fs::read(dir.path().join("intents"))
+            .unwrap()
+            .ends_with(b"again")
+    });
 }
 
 #[test]
 fn log_without_a_journal_or_without_room_for_keys_says_so() {
     let (server, dir) = (Embedded::start(&[NO_JOURNAL]), tempfile::tempdir().unwrap());
-    let error =
-        builder(&server.log, "a", &roster(&server.log, &["a"])).open(&dir, Account(0)).unwrap_err();
+    let error = builder(&server.log, "a", &roster(&server.log, &["a"]))
+        .open(&dir, Account(0))
+        .unwrap_err();
     assert!(error.to_string().contains("no journal"));
 
     let server = Embedded::start(&["keys.max=16"]);
-    let member =
-        builder(&server.log, "a", &roster(&server.log, &["a"])).open(&dir, Account(0)).unwrap();
+    let member = builder(&server.log, "a", &roster(&server.log, &["a"]))
+        .open(&dir, Account(0))
+        .unwrap();
     member.submit_all(["1"; 17]).unwrap();
     await_trouble(&member, "TABLE_FULL: cannot append");
-    wait_until("the others have ended", || member.status().unwrap().pending == 1);
+    wait_until("the others have ended", || {
+        member.status().unwrap().pending == 1
+    });
 }
 
 /// Each call takes this long.
@@ -160,10 +213,16 @@ fn backlog_that_takes_many_times_dead_after_goes_through() {
     let members = ["a", "b", "c"].map(|name| {
         let builder = Member::builder(&server.log, STREAM, name, roster.clone());
         let builder = builder.dead_after(Duration::from_millis(200));
-        builder.open(dir.path().join(name), Slow(Duration::from_millis(1))).unwrap()
+        builder
+            .open(dir.path().join(name), Slow(Duration::from_millis(1)))
+            .unwrap()
     });
-    members.iter().for_each(|member| drop(member.submit_all(["x"; 200]).unwrap()));
-    wait_until("all have ended", || members.iter().all(|it| it.status().unwrap().pending == 0));
+    members
+        .iter()
+        .for_each(|member| drop(member.submit_all(["x"; 200]).unwrap()));
+    wait_until("all have ended", || {
+        members.iter().all(|it| it.status().unwrap().pending == 0)
+    });
     assert_eq!(server.log.stream(STREAM).unwrap().last_seq, StreamSeq(600));
 }
 
@@ -172,10 +231,17 @@ fn member_that_is_far_behind_answers_its_program_meanwhile() {
     let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
     let (log, roster) = (&server.log, roster(&server.log, &["a"]));
     let slow = Slow(Duration::from_millis(20));
-    let member = Member::builder(log, STREAM, "a", roster).open(&dir, slow).unwrap();
+    let member = Member::builder(log, STREAM, "a", roster)
+        .open(&dir, slow)
+        .unwrap();
     let mut batch = Batch::new();
     (0..100_000).for_each(|_| batch.push(b"x"));
-    log.publisher().stream(&log.stream(STREAM).unwrap()).open().unwrap().append(&batch).unwrap();
+    log.publisher()
+        .stream(&log.stream(STREAM).unwrap())
+        .open()
+        .unwrap()
+        .append(&batch)
+        .unwrap();
     let height = || member.state(|_, height| height.0).unwrap();
     wait_until("it has begun", || height() > 0);
     assert_eq!(member.next_end(Duration::from_millis(1)).unwrap(), None);
@@ -193,7 +259,10 @@ impl State for Stock {
     }
 
     fn endorse(&self, record: &[u8]) -> Result<(), String> {
-        self.0.checked_sub(record[0]).map(drop).ok_or_else(|| format!("only {} are left", self.0))
+        self.0
+            .checked_sub(record[0])
+            .map(drop)
+            .ok_or_else(|| format!("only {} are left", self.0))
     }
 
     fn apply(&mut self, record: &[u8]) {
@@ -210,13 +279,23 @@ fn record_that_cannot_be_applied_is_reverted_and_halts_nobody() {
         builder.open(dir.path().join(name), Stock(100)).unwrap()
     });
     for member in &members {
-        member.submit_all([[1], [1], [200], [1], [200], [200], [1]].repeat(5)).unwrap();
+        member
+            .submit_all([[1], [1], [200], [1], [200], [200], [1]].repeat(5))
+            .unwrap();
     }
     for member in &members {
         for _ in 0..35 {
             let end = member.next_end(PATIENCE).unwrap().unwrap();
-            assert_eq!(matches!(end.outcome, Confirmed(_)), end.intent == [1], "{end:?}");
+            assert_eq!(
+                matches!(end.outcome, Confirmed(_)),
+                end.intent == [1],
+                "{end:?}"
+            );
         }
     }
-    wait_until("both agree", || members.iter().all(|it| it.state(|it, _| it.0).unwrap() == 60));
+    wait_until("both agree", || {
+        members
+            .iter()
+            .all(|it| it.state(|it, _| it.0).unwrap() == 60)
+    });
 }

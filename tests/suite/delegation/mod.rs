@@ -18,7 +18,12 @@ const STREAM: &str = "account";
 pub struct Account(i64);
 
 fn number(text: &[u8]) -> i64 {
-    String::from_utf8_lossy(text).split(' ').next().unwrap().parse().expect("it has an amount")
+    String::from_utf8_lossy(text)
+        .split(' ')
+        .next()
+        .unwrap()
+        .parse()
+        .expect("it has an amount")
 }
 
 impl State for Account {
@@ -41,7 +46,10 @@ impl State for Account {
 /// The names and addresses of a group whose stream exists.
 pub fn roster(log: &Log, names: &[&str]) -> Vec<(String, String)> {
     log.create_stream(STREAM, Visibility::Public).unwrap();
-    names.iter().map(|&name| (name.into(), private_address())).collect()
+    names
+        .iter()
+        .map(|&name| (name.into(), private_address()))
+        .collect()
 }
 
 pub fn builder(log: &Log, name: &str, roster: &[(String, String)]) -> MemberBuilder<Account> {
@@ -50,7 +58,10 @@ pub fn builder(log: &Log, name: &str, roster: &[(String, String)]) -> MemberBuil
 
 #[track_caller]
 pub fn next_end(member: &Member<Account>) -> End {
-    member.next_end(PATIENCE).unwrap().expect("no intent has ended")
+    member
+        .next_end(PATIENCE)
+        .unwrap()
+        .expect("no intent has ended")
 }
 
 #[track_caller]
@@ -64,6 +75,11 @@ fn settle(member: &Member<Account>, intent: &str) -> Outcome {
 #[track_caller]
 fn await_trouble(member: &Member<Account>, phrase: &str) {
     wait_until(phrase, || {
-        member.status().unwrap().troubles.iter().any(|it| it.to_string().contains(phrase))
+        member
+            .status()
+            .unwrap()
+            .troubles
+            .iter()
+            .any(|it| it.to_string().contains(phrase))
     });
 }

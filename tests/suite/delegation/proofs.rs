@@ -37,7 +37,9 @@ impl Pair {
         let public_port_of_b = TcpListener::bind(&roster[1].1).unwrap();
         let real_address_of_b = private_address();
         let a = builder(log, "a", &roster).token(&secrets[0]);
-        let b = builder(log, "b", &roster).token(&secrets[1]).listen(&real_address_of_b);
+        let b = builder(log, "b", &roster)
+            .token(&secrets[1])
+            .listen(&real_address_of_b);
         Self {
             a: a.open(dir.path().join("a"), Account(0)).unwrap(),
             b: b.open(dir.path().join("b"), Account(0)).unwrap(),
@@ -55,7 +57,9 @@ impl Pair {
         let target = self.real_address_of_b.clone();
         thread::spawn(move || {
             for near in listener.incoming().map_while(Result::ok) {
-                let Ok(far) = TcpStream::connect(&target) else { return };
+                let Ok(far) = TcpStream::connect(&target) else {
+                    return;
+                };
                 for (from, to) in [(&near, &far), (&far, &near)] {
                     let (mut from, mut to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
                     let alter = alter.clone();
@@ -124,7 +128,10 @@ fn recorded_connection_has_no_secret_and_no_record_and_cannot_be_replayed() {
     ));
     let mut replay = TcpStream::connect(&pair.real_address_of_b).unwrap();
     replay.write_all(&[&hello[..], proof].concat()).unwrap();
-    assert!(matches!(decode(&read_frame(&mut replay).unwrap()), InGroup::Challenge { .. }));
+    assert!(matches!(
+        decode(&read_frame(&mut replay).unwrap()),
+        InGroup::Challenge { .. }
+    ));
     assert!(String::from_utf8_lossy(&read_frame(&mut replay).unwrap()).contains("UNAUTHENTICATED"));
 }
 
@@ -143,8 +150,10 @@ fn relay_that_replaces_a_public_key_spoils_the_proof() {
 
 #[test]
 fn relay_that_passes_the_handshake_on_can_neither_change_nor_repeat_a_message() {
-    let alterations: [fn(&mut Vec<u8>); 2] =
-        [|frame| frame[PREFIX + 1] ^= 1, |frame| frame.extend_from_within(..)];
+    let alterations: [fn(&mut Vec<u8>); 2] = [
+        |frame| frame[PREFIX + 1] ^= 1,
+        |frame| frame.extend_from_within(..),
+    ];
     for alter in alterations {
         let pair = Pair::start();
         pair.relay(move |frame| {
@@ -165,17 +174,24 @@ fn process_that_has_taken_a_members_port_is_sent_no_message() {
         let (mut socket, _) = pair.public_port_of_b.accept().unwrap();
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         let hello = read_frame(&mut socket).unwrap();
-        let InGroup::Hello { key, .. } = decode(&hello) else { panic!("that is no hello") };
+        let InGroup::Hello { key, .. } = decode(&hello) else {
+            panic!("that is no hello")
+        };
         if reflects_the_proof {
-            socket.write_all(&encode(InGroup::Challenge { key })).unwrap();
+            socket
+                .write_all(&encode(InGroup::Challenge { key }))
+                .unwrap();
             let proof = read_frame(&mut socket).unwrap();
             socket.write_all(&proof).unwrap();
         } else {
             socket.write_all(&encode(InGroup::Welcome {})).unwrap();
         }
         assert_eq!(read_frame(&mut socket), None);
-        let why =
-            if reflects_the_proof { "the token of \"b\"" } else { "has not proved its token" };
+        let why = if reflects_the_proof {
+            "the token of \"b\""
+        } else {
+            "has not proved its token"
+        };
         await_trouble(&pair.a, why);
     }
 }
@@ -190,12 +206,20 @@ fn member_whose_token_is_revoked_is_cut_off_from_open_connections() {
         if pair.a.status().unwrap().pending == 0 {
             pair.a.submit("1").unwrap();
         }
-        if let Some(end) = pair.a.next_end(std::time::Duration::from_millis(100)).unwrap() {
+        if let Some(end) = pair
+            .a
+            .next_end(std::time::Duration::from_millis(100))
+            .unwrap()
+        {
             pair.a.forget(&end);
         }
         thread::sleep(std::time::Duration::from_millis(50));
         let troubles = pair.a.status().unwrap().troubles;
-        troubles.iter().any(|trouble| trouble.to_string().contains("the token of \"b\" is unknown"))
+        troubles.iter().any(|trouble| {
+            trouble
+                .to_string()
+                .contains("the token of \"b\" is unknown")
+        })
     });
 }
 
@@ -206,7 +230,13 @@ fn proof_needs_the_secret_and_answers_one_challenge() {
     let proof = TokenProof::new(&secret, [1; 32]);
     assert!(proof.is_of(&hash));
     assert!(!proof.is_of(&TokenHash::of("another")));
-    assert!(!TokenProof { challenge: [2; 32], ..proof.clone() }.is_of(&hash));
+    assert!(
+        !TokenProof {
+            challenge: [2; 32],
+            ..proof.clone()
+        }
+        .is_of(&hash)
+    );
     for len in [0, 67, 69, 10_000] {
         let mut resized = proof.clone();
         resized.masked_secret.resize(len, 0);

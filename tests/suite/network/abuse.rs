@@ -40,8 +40,10 @@ fn memory(process: &Process) -> u64 {
 }
 
 fn bad_peers_are_dropped_with_a_reason_and_few_log_lines(backend: &str) {
-    let (cluster, mut random) =
-        (Cluster::start(1, &[backend, "broker.timeout=1s"]), fastrand::Rng::with_seed(seed()));
+    let (cluster, mut random) = (
+        Cluster::start(1, &[backend, "broker.timeout=1s"]),
+        fastrand::Rng::with_seed(seed()),
+    );
     let (address, since) = (&cluster.addresses[0], std::time::Instant::now());
     let greeting = encoded(hello(""));
     let strangers: [(&[u8], &str); 7] = [
@@ -60,14 +62,24 @@ fn bad_peers_are_dropped_with_a_reason_and_few_log_lines(backend: &str) {
     let batch = |flags, records, payload: &[u8]| {
         let (client_seq, stream) = (ClientSeq(1), StreamId::DEFAULT);
         let crc = crc32c(&[b"\0\x10system:anonymous", payload].concat());
-        encoded(ToBroker::Batch { client_seq, flags, stream, records, crc, payload: Rest(payload) })
+        encoded(ToBroker::Batch {
+            client_seq,
+            flags,
+            stream,
+            records,
+            crc,
+            payload: Rest(payload),
+        })
     };
     let mut damaged = batch(0, 1, b"\x01a");
     *damaged.last_mut().unwrap() ^= 1;
     let publishers: [(&[u8], &str); 10] = [
         (b"\xF0\xFF\xFF\xFF\x04", "TOO_LARGE"),
         (b"\x00\x00\x01\x00\x09", "over the limit of 4096"),
-        (b"\x00\x00\x04\x00\x04 and no more", "rest of a frame has not come in 1s"),
+        (
+            b"\x00\x00\x04\x00\x04 and no more",
+            "rest of a frame has not come in 1s",
+        ),
         (b"\x01\0\0\0\x63", "no frame of kind 99"),
         (b"\x02\0\0\0\x04\0", "too short"),
         (&damaged, "CORRUPT"),
@@ -76,28 +88,44 @@ fn bad_peers_are_dropped_with_a_reason_and_few_log_lines(backend: &str) {
         (&batch(0x80, 1, b"\x01a"), "unknown flags"),
         (&encoded(FOLLOW), "does not fit"),
     ];
-    peers.extend(
-        publishers
-            .map(|(bytes, why)| (Peer::opened(address, Order::Strict, "").0, bytes.to_vec(), why)),
-    );
+    peers.extend(publishers.map(|(bytes, why)| {
+        (
+            Peer::opened(address, Order::Strict, "").0,
+            bytes.to_vec(),
+            why,
+        )
+    }));
     peers.push((
         Peer::greeted(address, ""),
         encoded(open(Order::Strict, &"n".repeat(65), SessionId(0))),
         "64 bytes at most",
     ));
-    peers.iter_mut().for_each(|(peer, bytes, _)| peer.socket.write_all(bytes).unwrap());
+    peers
+        .iter_mut()
+        .for_each(|(peer, bytes, _)| peer.socket.write_all(bytes).unwrap());
     for _ in 0..300 {
         let (mut peer, mut noise) = (
-            if random.bool() { Peer::connect(address) } else { Peer::greeted(address, "") },
+            if random.bool() {
+                Peer::connect(address)
+            } else {
+                Peer::greeted(address, "")
+            },
             vec![0; random.usize(..3000)],
         );
         random.fill(&mut noise);
-        let _ = peer.socket.write_all(&noise).and_then(|()| peer.socket.shutdown(Shutdown::Write));
+        let _ = peer
+            .socket
+            .write_all(&noise)
+            .and_then(|()| peer.socket.shutdown(Shutdown::Write));
         peer.last_words();
     }
     for (mut peer, bytes, why) in peers {
         let words = peer.last_words();
-        assert!(words.contains(why), "{} was answered with {words:?}", bytes.escape_ascii());
+        assert!(
+            words.contains(why),
+            "{} was answered with {words:?}",
+            bytes.escape_ascii()
+        );
     }
     cluster.feed(&["publish"], b"unharmed\n").ok();
     assert_eq!(cluster.run(&["read"]).text(), "unharmed\n");
@@ -106,7 +134,10 @@ fn bad_peers_are_dropped_with_a_reason_and_few_log_lines(backend: &str) {
         (1..=since.elapsed().as_secs() + 1).contains(&(log.matches("WARN").count() as u64)),
         "{log}"
     );
-    assert!(!log.contains(['\x1B', '\r']) && memory < 16 << 10, "{memory} KiB\n{log}");
+    assert!(
+        !log.contains(['\x1B', '\r']) && memory < 16 << 10,
+        "{memory} KiB\n{log}"
+    );
 }
 
 fn five_thousand_connections_take_bounded_memory(backend: &str) {
@@ -118,36 +149,52 @@ fn five_thousand_connections_take_bounded_memory(backend: &str) {
     }
     setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
     let cluster = Cluster::start(1, &[backend, "broker.max_connections=5000"]);
-    let mut peers: Vec<_> = (0..5000).map(|_| Peer::greeted(&cluster.addresses[0], "")).collect();
-    cluster.run(&["status"]).fails(1, &["TABLE_FULL", "5000 connections"]);
+    let mut peers: Vec<_> = (0..5000)
+        .map(|_| Peer::greeted(&cluster.addresses[0], ""))
+        .collect();
+    cluster
+        .run(&["status"])
+        .fails(1, &["TABLE_FULL", "5000 connections"]);
 
     let (readers, publishers) = peers.split_at_mut(1000);
     readers.iter_mut().for_each(|reader| reader.send(FOLLOW));
     readers
         .iter_mut()
         .for_each(|reader| assert!(matches!(reader.next(), Some(FromBroker::Position { .. }))));
-    publishers.iter_mut().for_each(|peer| peer.send(open(Order::Strict, "", SessionId(0))));
-    publishers.iter_mut().for_each(|peer| assert!(matches!(peer.verdict(), Verdict::Opened(_))));
+    publishers
+        .iter_mut()
+        .for_each(|peer| peer.send(open(Order::Strict, "", SessionId(0))));
+    publishers
+        .iter_mut()
+        .for_each(|peer| assert!(matches!(peer.verdict(), Verdict::Opened(_))));
     publishers[0].publish(1);
     for reader in readers {
         while !matches!(reader.next().unwrap(), FromBroker::Records { .. }) {}
         reader.socket.shutdown(Shutdown::Both).unwrap();
     }
-    publishers[1..]
+    publishers[1..].iter_mut().for_each(|peer| {
+        peer.socket
+            .write_all(&peer.batch(1, &[b'.'; 3000]))
+            .unwrap()
+    });
+    publishers
         .iter_mut()
-        .for_each(|peer| peer.socket.write_all(&peer.batch(1, &[b'.'; 3000])).unwrap());
-    publishers.iter_mut().for_each(|peer| assert!(matches!(peer.verdict(), Verdict::Committed(_))));
+        .for_each(|peer| assert!(matches!(peer.verdict(), Verdict::Committed(_))));
     let memory = memory(&cluster.brokers[0]);
     println!("{memory} KiB for 4,000 publishers and 1,000 readers");
     assert!(memory < 128 << 10, "{memory} KiB");
     drop(peers);
-    wait_until("there is room again", || cluster.run(&["status"]).status.success());
+    wait_until("there is room again", || {
+        cluster.run(&["status"]).status.success()
+    });
 }
 
 fn running_out_of_descriptors_is_survived(backend: &str) {
     let (mut site, address) = (Site::new(), private_address());
-    let (server, mut limited) =
-        (site.serve_command(&[backend, "journal.segment_size=64KiB"]), Command::new("sh"));
+    let (server, mut limited) = (
+        site.serve_command(&[backend, "journal.segment_size=64KiB"]),
+        Command::new("sh"),
+    );
     limited
         .args(["-c", r#"ulimit -n 200 && exec "$@""#, "sh"])
         .arg(server.get_program())
@@ -155,14 +202,18 @@ fn running_out_of_descriptors_is_survived(backend: &str) {
     site.serve_with(limited.args(["--listen", &address]));
     let (mut early, _) = Peer::opened(&address, Order::Strict, "");
     let crowd: Vec<_> = (0..400).map(|_| Peer::connect(&address)).collect();
-    wait_until("some are refused", || site.server().stderr().contains("file descriptors"));
+    wait_until("some are refused", || {
+        site.server().stderr().contains("file descriptors")
+    });
 
     // The journal still has descriptors for its next files.
     site.publish(&lines("local", 10_000, 100));
     early.publish(1);
     assert!(matches!(early.verdict(), Verdict::Committed(_)));
     drop(crowd);
-    wait_until("there is room again", || client(&address, &["status"]).wait().status.success());
+    wait_until("there is room again", || {
+        client(&address, &["status"]).wait().status.success()
+    });
     site.stop();
 }
 
@@ -171,7 +222,10 @@ fn broker_goes_on_after_accept_has_failed_for_want_of_descriptors() {
     let cluster = Cluster::start(1, &[]);
     let limit = |soft: u32| {
         Command::new("prlimit")
-            .args([format!("--pid={}", cluster.brokers[0].id()), format!("--nofile={soft}:")])
+            .args([
+                format!("--pid={}", cluster.brokers[0].id()),
+                format!("--nofile={soft}:"),
+            ])
             .status()
     };
     if !limit(3).is_ok_and(|status| status.success()) {
@@ -179,14 +233,18 @@ fn broker_goes_on_after_accept_has_failed_for_want_of_descriptors() {
     }
     let mut waiting = Peer::connect(&cluster.addresses[0]);
     waiting.send(hello(""));
-    wait_until("it has noticed", || cluster.brokers[0].stderr().contains("cannot accept"));
+    wait_until("it has noticed", || {
+        cluster.brokers[0].stderr().contains("cannot accept")
+    });
     assert!(limit(500).unwrap().success());
     assert!(matches!(waiting.next(), Some(FromBroker::Welcome { .. })));
 }
 
 fn client_that_is_stuck_or_never_reads_stops_nobody(backend: &str) {
-    let (cluster, text) =
-        (Cluster::start(1, &[backend, "order5.deadline=1h"]), lines("a", 100_000, 300));
+    let (cluster, text) = (
+        Cluster::start(1, &[backend, "order5.deadline=1h"]),
+        lines("a", 100_000, 300),
+    );
     let (address, log) = (&cluster.addresses[0], cluster.site.log());
     let (mut stuck, _) = Peer::opened(address, Order::Strict, "");
     (2..100).for_each(|number| stuck.publish(number));
@@ -195,7 +253,9 @@ fn client_that_is_stuck_or_never_reads_stops_nobody(backend: &str) {
     // Each of these is answered, until the broker stops reading them.
     let (mut deaf, _) = Peer::opened(address, Order::Strict, "");
     let frames = deaf.batch(1, b"again").repeat(10_000);
-    deaf.socket.set_write_timeout(Some(Duration::from_secs(1))).unwrap();
+    deaf.socket
+        .set_write_timeout(Some(Duration::from_secs(1)))
+        .unwrap();
     let mut before = u64::MAX;
     wait_until("the broker reads no more", || {
         deaf.socket.write_all(&frames).is_err()
@@ -209,18 +269,32 @@ fn client_that_is_stuck_or_never_reads_stops_nobody(backend: &str) {
 }
 
 fn half_frames_cannot_keep_the_memory_for_large_ones(backend: &str) {
-    let cluster = Cluster::start(1, &[backend, "broker.large_frames=300KiB", "broker.timeout=2s"]);
+    let cluster = Cluster::start(
+        1,
+        &[backend, "broker.large_frames=300KiB", "broker.timeout=2s"],
+    );
     let (mut hoarder, _) = Peer::opened(&cluster.addresses[0], Order::Strict, "");
-    let (frame, mut socket) =
-        (hoarder.batch(1, &[0; 250_000]), hoarder.socket.try_clone().unwrap());
+    let (frame, mut socket) = (
+        hoarder.batch(1, &[0; 250_000]),
+        hoarder.socket.try_clone().unwrap(),
+    );
     socket.write_all(&frame[..200_000]).unwrap();
     let dribble = std::thread::spawn(move || {
         frame[200_000..].chunks(1).try_for_each(|byte| {
-            socket.write_all(byte).map(|()| std::thread::sleep(Duration::from_millis(20)))
+            socket
+                .write_all(byte)
+                .map(|()| std::thread::sleep(Duration::from_millis(20)))
         })
     });
     let mut publisher = cluster.log().publisher().open().unwrap();
-    assert_eq!(publisher.send(&[1; 250_000]).and_then(|_| publisher.close()).unwrap().records, 1);
+    assert_eq!(
+        publisher
+            .send(&[1; 250_000])
+            .and_then(|_| publisher.close())
+            .unwrap()
+            .records,
+        1
+    );
     assert!(hoarder.last_words().contains("has not"));
     assert!(dribble.join().unwrap().is_err());
 }
@@ -229,11 +303,15 @@ fn connection_that_is_reset_while_it_is_not_read_is_let_go(backend: &str) {
     let mut cluster = Cluster::start(1, &[backend, "broker.max_connections=2"]);
     let mut deaf = Peer::greeted(&cluster.addresses[0], "");
     let calls = encoded(ToBroker::Call { json: Rest(b"?") }).repeat(10_000);
-    deaf.socket.set_write_timeout(Some(Duration::from_secs(1))).unwrap();
+    deaf.socket
+        .set_write_timeout(Some(Duration::from_secs(1)))
+        .unwrap();
     while deaf.socket.write_all(&calls).is_ok() {}
     let mut caller = Peer::greeted(&cluster.addresses[0], "");
     cluster.site.server().freeze();
-    caller.send(ToBroker::Call { json: Rest(br#"{"call":"cursors"}"#) });
+    caller.send(ToBroker::Call {
+        json: Rest(br#"{"call":"cursors"}"#),
+    });
     drop((deaf, caller));
     wait_until("both places are free", || {
         let mut peers = [(); 2].map(|()| Peer::connect(&cluster.addresses[0]));
@@ -248,23 +326,39 @@ fn connection_that_is_reset_while_it_is_not_read_is_let_go(backend: &str) {
 fn status_is_answered_while_other_calls_are_stuck() {
     let mut cluster = Cluster::start(1, &[]);
     cluster.site.server().freeze();
-    let mut callers: Vec<_> = (0..20).map(|_| Peer::greeted(&cluster.addresses[0], "")).collect();
-    callers
-        .iter_mut()
-        .for_each(|caller| caller.send(ToBroker::Call { json: Rest(br#"{"call":"cursors"}"#) }));
-    cluster.run(&["status"]).fails(1, &["no sign of life for 2s"]);
+    let mut callers: Vec<_> = (0..20)
+        .map(|_| Peer::greeted(&cluster.addresses[0], ""))
+        .collect();
+    callers.iter_mut().for_each(|caller| {
+        caller.send(ToBroker::Call {
+            json: Rest(br#"{"call":"cursors"}"#),
+        })
+    });
+    cluster
+        .run(&["status"])
+        .fails(1, &["no sign of life for 2s"]);
 }
 
 #[test]
 fn batch_that_waits_for_memory_is_not_lost() {
     let cluster = Cluster::start(
         2,
-        &["broker.large_frames=300KiB", "broker.timeout=3s", "order4.hold=500ms"],
+        &[
+            "broker.large_frames=300KiB",
+            "broker.timeout=3s",
+            "order4.hold=500ms",
+        ],
     );
     let (mut hoarder, _) = Peer::opened(&cluster.addresses[0], Order::Strict, "");
-    hoarder.socket.write_all(&hoarder.batch(1, &[0; 250_000])[..1000]).unwrap();
+    hoarder
+        .socket
+        .write_all(&hoarder.batch(1, &[0; 250_000])[..1000])
+        .unwrap();
     let (mut first, session) = Peer::opened(&cluster.addresses[0], Order::Gapped, "");
-    let (frame, mut socket) = (first.batch(1, &[1; 250_000]), first.socket.try_clone().unwrap());
+    let (frame, mut socket) = (
+        first.batch(1, &[1; 250_000]),
+        first.socket.try_clone().unwrap(),
+    );
     socket.write_all(&frame[..1000]).unwrap();
     Peer::joined(&cluster.addresses[1], session, "").publish(2);
     let writer = std::thread::spawn(move || socket.write_all(&frame[1000..]));
@@ -274,7 +368,10 @@ fn batch_that_waits_for_memory_is_not_lost() {
 
 #[test]
 fn publishers_that_wait_for_a_reliable_reader_leave_it_memory() {
-    let cluster = Cluster::start(1, &["broker.large_frames=600KiB", crate::support::NO_JOURNAL]);
+    let cluster = Cluster::start(
+        1,
+        &["broker.large_frames=600KiB", crate::support::NO_JOURNAL],
+    );
     let reader = cluster.log().reader().follow().reliable().open().unwrap();
     // All open before any fills the lane, which then stays full until the reader begins.
     let publishers = [(); 6].map(|()| cluster.log().publisher().open().unwrap());
@@ -289,7 +386,10 @@ fn publishers_that_wait_for_a_reliable_reader_leave_it_memory() {
 #[test]
 fn anonymous_session_whose_publisher_has_vanished_is_freed_and_a_live_one_goes_on() {
     let cluster = Cluster::start(1, &["sessions.anonymous_ttl=1s"]);
-    let (log, mut remote) = (cluster.site.log(), cluster.log().publisher().open().unwrap());
+    let (log, mut remote) = (
+        cluster.site.log(),
+        cluster.log().publisher().open().unwrap(),
+    );
     let _lasting = (
         log.publisher().open().unwrap(),
         Peer::opened(&cluster.addresses[0], Order::Strict, "named"),
@@ -297,5 +397,12 @@ fn anonymous_session_whose_publisher_has_vanished_is_freed_and_a_live_one_goes_o
     remote.send(b"before").and_then(|_| remote.flush()).unwrap();
     drop(Peer::opened(&cluster.addresses[0], Order::Strict, ""));
     wait_until("both have expired", || counter(&log, "sessions") == 2);
-    assert_eq!(remote.send(b"after").and_then(|_| remote.close()).unwrap().records, 2);
+    assert_eq!(
+        remote
+            .send(b"after")
+            .and_then(|_| remote.close())
+            .unwrap()
+            .records,
+        2
+    );
 }

@@ -22,7 +22,10 @@ impl Wake for Unpark {
 
 /// Futures must be `Send`, for the executors that move them.
 fn block_on<T>(future: impl Future<Output = T> + Send) -> T {
-    let (mut future, waker) = (pin!(future), Waker::from(Arc::new(Unpark(thread::current()))));
+    let (mut future, waker) = (
+        pin!(future),
+        Waker::from(Arc::new(Unpark(thread::current()))),
+    );
     loop {
         if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
             return output;
@@ -34,7 +37,9 @@ fn block_on<T>(future: impl Future<Output = T> + Send) -> T {
 }
 
 fn is_pending<T>(future: Pin<&mut impl Future<Output = T>>) -> bool {
-    future.poll(&mut Context::from_waker(Waker::noop())).is_pending()
+    future
+        .poll(&mut Context::from_waker(Waker::noop()))
+        .is_pending()
 }
 
 fn on_both_transports(test: fn(&mut Cluster, Log)) {
@@ -50,8 +55,12 @@ fn on_both_transports(test: fn(&mut Cluster, Log)) {
 fn records_that_are_awaited_come_back_in_order() {
     on_both_transports(|_, log| {
         block_on(async {
-            let builder =
-                log.publisher().client("task").checkpoint([1; 16]).window(4, 4096).batch_size(100);
+            let builder = log
+                .publisher()
+                .client("task")
+                .checkpoint([1; 16])
+                .window(4, 4096)
+                .batch_size(100);
             let mut publisher = builder.open_async().await?;
             for number in numbers(1..=5000) {
                 publisher.send_async(number.as_bytes()).await?;
@@ -84,8 +93,10 @@ fn append_that_is_awaited_gets_its_receipt_or_its_refusal() {
                 ErrorCode::UnknownStream
             );
             let room = log.stream_async("room").await?;
-            let (mut publisher, mut batch) =
-                (log.publisher().stream(&room).open_async().await?, Batch::new());
+            let (mut publisher, mut batch) = (
+                log.publisher().stream(&room).open_async().await?,
+                Batch::new(),
+            );
             batch.set_key("k");
             batch.push(b"hello");
             for is_retry in [false, true] {

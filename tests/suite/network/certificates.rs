@@ -23,7 +23,9 @@ impl Certificate {
     fn valid(address: &str, first_year: i32, last_year: i32) -> Self {
         let mut authority = CertificateParams::default();
         authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        authority.distinguished_name.push(DnType::CommonName, "authority");
+        authority
+            .distinguished_name
+            .push(DnType::CommonName, "authority");
         let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap());
         let (host, _) = address.split_once(':').unwrap();
         let mut params = CertificateParams::new([host.into()]).unwrap();
@@ -52,7 +54,13 @@ impl Endpoint {
         let site = Site::new();
         let certificate = site.file(b"");
         let key = site.file(b"");
-        Self { site, address: private_address(), metrics: private_address(), certificate, key }
+        Self {
+            site,
+            address: private_address(),
+            metrics: private_address(),
+            certificate,
+            key,
+        }
     }
 
     /// Writes a new certificate and its key over the old ones.
@@ -76,7 +84,10 @@ impl Endpoint {
     }
 
     fn client(&self, trusted: &Certificate, arguments: &[&str]) -> Process {
-        let trusted = format!("--tls-ca={}", self.site.file(trusted.pem.as_bytes()).display());
+        let trusted = format!(
+            "--tls-ca={}",
+            self.site.file(trusted.pem.as_bytes()).display()
+        );
         client(&self.address, &[arguments, &[&trusted]].concat())
     }
 
@@ -106,7 +117,9 @@ fn command(name: &str, endpoint: &Endpoint, cluster: &Cluster) -> Command {
     match name {
         "serve" => endpoint.site.serve_command(&[]),
         "broker" => cluster.site.command(&["broker"]),
-        _ => endpoint.site.command(&["follow", "--brokers", &cluster.list()]),
+        _ => endpoint
+            .site
+            .command(&["follow", "--brokers", &cluster.list()]),
     }
 }
 
@@ -124,13 +137,19 @@ fn sighup_and_a_change_of_the_files_each_reload_the_certificate_and_connections_
         // This reader trusts only the old certificate, so it could not connect again.
         let mut reader = endpoint.client(&old, &["read", "--follow", "--count=2"]);
         let publish = |record: &[u8]| {
-            let site = if name == "serve" { &endpoint.site } else { &cluster.site };
+            let site = if name == "serve" {
+                &endpoint.site
+            } else {
+                &cluster.site
+            };
             site.publish(record);
         };
         publish(b"before");
         wait_until("the reader has begun", || reader.stdout_len() > 0);
         let new = endpoint.renew(2000, 3001);
-        wait_until("the new certificate is in use", || endpoint.exported_expiry() == new.expiry);
+        wait_until("the new certificate is in use", || {
+            endpoint.exported_expiry() == new.expiry
+        });
         endpoint.status(&new).ok();
         endpoint.status(&old).fails(1, &["not signed by any"]);
         publish(b"after");
@@ -143,7 +162,9 @@ fn sighup_and_a_change_of_the_files_each_reload_the_certificate_and_connections_
 fn sighup_does_not_stop_a_server_that_has_no_certificate() {
     let mut site = Site::serving(&[]);
     site.server().signal(SIGHUP);
-    wait_until("the signal has come", || site.server().stderr().contains("ignoring SIGHUP"));
+    wait_until("the signal has come", || {
+        site.server().stderr().contains("ignoring SIGHUP")
+    });
     site.publish(b"still here");
 }
 
@@ -165,7 +186,9 @@ fn renewal_that_clients_would_refuse_leaves_the_old_certificate_in_use() {
     endpoint.status(&old).ok();
     assert_eq!(endpoint.exported_expiry(), old.expiry);
     fs::write(&endpoint.key, &new.key).unwrap();
-    wait_until("the new certificate is in use", || endpoint.exported_expiry() == new.expiry);
+    wait_until("the new certificate is in use", || {
+        endpoint.exported_expiry() == new.expiry
+    });
 }
 
 #[test]
@@ -175,7 +198,9 @@ fn expired_certificate_is_refused_at_start() {
         let endpoint = Endpoint::new();
         endpoint.renew(2000, 2001);
         let mut command = endpoint.configure(command(name, &endpoint, &cluster));
-        Process::start(&mut command).wait().fails(1, &["expired at 2001-01-01", "renew it"]);
+        Process::start(&mut command)
+            .wait()
+            .fails(1, &["expired at 2001-01-01", "renew it"]);
         assert!(!endpoint.site.dir.exists());
     }
 }
@@ -190,7 +215,9 @@ fn brokers_own_certificate_is_trusted_only_for_its_name_and_within_its_dates() {
     let misnamed = Certificate::valid("elsewhere:1", 2000, 3001);
     fs::write(&endpoint.certificate, &misnamed.pem).unwrap();
     fs::write(&endpoint.key, &misnamed.key).unwrap();
-    wait_until("it is in use", || endpoint.exported_expiry() == misnamed.expiry);
+    wait_until("it is in use", || {
+        endpoint.exported_expiry() == misnamed.expiry
+    });
     endpoint.status(&misnamed).fails(1, &["not valid for name"]);
 
     let own = endpoint.renew(2000, 3002);
@@ -198,7 +225,9 @@ fn brokers_own_certificate_is_trusted_only_for_its_name_and_within_its_dates() {
     endpoint.status(&own).ok();
     let mut late = Command::new("faketime");
     late.args(["3003-01-01", PROGRAM, "status", "--brokers"]);
-    late.arg(&endpoint.address).arg("--tls-ca").arg(&endpoint.certificate);
+    late.arg(&endpoint.address)
+        .arg("--tls-ca")
+        .arg(&endpoint.certificate);
     match late.env("FAKETIME_DONT_FAKE_MONOTONIC", "1").output() {
         Ok(output) => assert!(String::from_utf8_lossy(&output.stderr).contains("expired")),
         Err(_) => eprintln!("skipped in part: faketime is not installed"),
@@ -219,7 +248,9 @@ fn follower_trusts_the_renewed_certificate_of_its_log_without_a_restart() {
     log.start(log.site.serve_command(&[]));
     log.site.publish(b"renewed");
     let end = log.site.log().status().unwrap().durable_seq;
-    wait_until("the copy has it", || copy.log().status().is_ok_and(|it| it.durable_seq >= end));
+    wait_until("the copy has it", || {
+        copy.log().status().is_ok_and(|it| it.durable_seq >= end)
+    });
     assert_eq!(texts(&copy.log()), ["renewed"]);
     copy.stop();
 }

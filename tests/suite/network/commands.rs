@@ -19,15 +19,24 @@ fn every_command_with_a_target_works_through_brokers(backend: &str) {
     let (cluster, text) = (Cluster::start(2, &[backend]), lines("a", 5000, 300));
     let (start, _) = split_lines(&text, 2000);
     cluster.feed(&["publish", "--client=importer"], start).ok();
-    let resumed =
-        cluster.feed(&["publish", "--client=importer", "--resume", "--json"], &text).json();
+    let resumed = cluster
+        .feed(
+            &["publish", "--client=importer", "--resume", "--json"],
+            &text,
+        )
+        .json();
     assert_eq!(
         resumed,
         [
             json!({"records": 3000, "first_seq": 2001, "last_seq": 5000, "deduplicated": false, "skipped": 2000})
         ]
     );
-    cluster.feed(&["publish", "--whole", "--order=2", "--ack=ordered"], b"\xFF\r\n\0").ok();
+    cluster
+        .feed(
+            &["publish", "--whole", "--order=2", "--ack=ordered"],
+            b"\xFF\r\n\0",
+        )
+        .ok();
 
     let starts: [&[&str]; 7] = [
         &[],
@@ -40,20 +49,40 @@ fn every_command_with_a_target_works_through_brokers(backend: &str) {
     ];
     for start in starts {
         let arguments = [&["read", "--json"], start].concat();
-        assert!(cluster.run(&arguments).ok() == cluster.site.run(&arguments).ok(), "{start:?}");
+        assert!(
+            cluster.run(&arguments).ok() == cluster.site.run(&arguments).ok(),
+            "{start:?}"
+        );
     }
-    let parts = [0, 1].map(|_| cluster.run(&["read", "--cursor=billing", "--count=1000"]).ok());
+    let parts = [0, 1].map(|_| {
+        cluster
+            .run(&["read", "--cursor=billing", "--count=1000"])
+            .ok()
+    });
     assert_eq!(parts.concat(), start);
     cluster.run(&["cursor", "set", "audit", "7"]).ok();
-    for list in
-        [&["cursor", "list"][..], &["client", "list"], &["client", "show", "importer"], &["status"]]
-    {
+    for list in [
+        &["cursor", "list"][..],
+        &["client", "list"],
+        &["client", "show", "importer"],
+        &["status"],
+    ] {
         assert_eq!(cluster.run(list).text(), cluster.site.run(list).text());
         let arguments = [list, &["--json"]].concat();
-        assert_eq!(cluster.run(&arguments).json(), cluster.site.run(&arguments).json());
+        assert_eq!(
+            cluster.run(&arguments).json(),
+            cluster.site.run(&arguments).json()
+        );
     }
-    assert!(cluster.run(&["config"]).text().contains("region.lanes = 12"));
-    cluster.run(&["client", "skip", "importer"]).fails(1, &["only Order 4"]);
+    assert!(
+        cluster
+            .run(&["config"])
+            .text()
+            .contains("region.lanes = 12")
+    );
+    cluster
+        .run(&["client", "skip", "importer"])
+        .fails(1, &["only Order 4"]);
     for (thing, verb, name, code) in [
         ("client", "delete", "importer", "UNKNOWN_CLIENT"),
         ("cursor", "delete", "audit", "UNKNOWN_CURSOR"),
@@ -64,22 +93,38 @@ fn every_command_with_a_target_works_through_brokers(backend: &str) {
 }
 
 fn reliable_reader_misses_nothing_with_the_journal_off(backend: &str) {
-    let (cluster, text) = (Cluster::start(1, &[backend, NO_JOURNAL]), lines("a", 100_000, 400));
+    let (cluster, text) = (
+        Cluster::start(1, &[backend, NO_JOURNAL]),
+        lines("a", 100_000, 400),
+    );
     let reader = cluster.client(&["read", "--follow", "--reliable", "--from=1"]);
-    wait_until("the reader is attached", || cluster.site.status("/reliable_readers") == 1);
+    wait_until("the reader is attached", || {
+        cluster.site.status("/reliable_readers") == 1
+    });
     cluster.feed(&["publish"], &text).ok();
     wait_until("it has it all", || reader.stdout_len() >= text.len());
     assert!(reader.stdout() == text);
     cluster.run(&["read", "--from=1"]).fails(1, &["TRIMMED"]);
-    cluster.feed(&["publish", "--ack=durable"], b"x").fails(1, &["no journal"]);
+    cluster
+        .feed(&["publish", "--ack=durable"], b"x")
+        .fails(1, &["no journal"]);
     drop(reader);
-    wait_until("its hold has ended", || cluster.site.status("/reliable_readers") == 0);
+    wait_until("its hold has ended", || {
+        cluster.site.status("/reliable_readers") == 0
+    });
 }
 
 #[test]
 fn reliable_reader_saves_its_cursor_while_it_holds_publishers_back() {
     let (cluster, text) = (Cluster::start(1, &[]), lines("a", 200_000, 400));
-    let mut reader = cluster.log().reader().cursor("slow").follow().reliable().open().unwrap();
+    let mut reader = cluster
+        .log()
+        .reader()
+        .cursor("slow")
+        .follow()
+        .reliable()
+        .open()
+        .unwrap();
     let mut publisher = cluster.client(&["publish", cluster.site.file(&text).to_str().unwrap()]);
     for _ in 0..20 {
         let record = reader.nth(9_999).unwrap().unwrap();
@@ -91,9 +136,12 @@ fn reliable_reader_saves_its_cursor_while_it_holds_publishers_back() {
 
 /// The ports that a server has said that it listens on.
 fn ports(log: &str) -> Vec<&str> {
-    let addresses =
-        log.lines().filter_map(|line| line.split("listening on ").nth(1)?.split(' ').next());
-    addresses.map(|address| address.rsplit(':').next().unwrap()).collect()
+    let addresses = log
+        .lines()
+        .filter_map(|line| line.split("listening on ").nth(1)?.split(' ').next());
+    addresses
+        .map(|address| address.rsplit(':').next().unwrap())
+        .collect()
 }
 
 #[test]
@@ -103,15 +151,25 @@ fn serve_runs_a_broker_for_each_address_by_name_or_number() {
     if !has_ipv6 {
         eprintln!("skipped: IPv6, which this host has not");
     }
-    site.serve_with(site.serve_command(&[]).args(hosts.map(|host| format!("--listen={host}:0"))));
+    site.serve_with(
+        site.serve_command(&[])
+            .args(hosts.map(|host| format!("--listen={host}:0"))),
+    );
     let log = site.server().stderr();
     let addresses = [
         format!("{}:{}", hosts[0], ports(&log)[0]),
         format!("{}:{}", hosts[1], ports(&log).last().unwrap()),
     ];
-    client(&addresses[0], &["publish", site.file(b"hello\n").to_str().unwrap()]).wait().ok();
+    client(
+        &addresses[0],
+        &["publish", site.file(b"hello\n").to_str().unwrap()],
+    )
+    .wait()
+    .ok();
     assert_eq!(
-        Process::start(command(&["read"]).env("EMBARCADERO_BROKERS", &addresses[1])).wait().text(),
+        Process::start(command(&["read"]).env("EMBARCADERO_BROKERS", &addresses[1]))
+            .wait()
+            .text(),
         "hello\n"
     );
     assert_eq!(site.status("/region/lanes_in_use"), 2);
@@ -122,22 +180,38 @@ fn serve_runs_a_broker_for_each_address_by_name_or_number() {
 fn commands_fail_at_once_and_say_why_when_nothing_is_serving() {
     let mut cluster = Cluster::start(1, &[]);
     let (nowhere, somewhere) = (private_address(), cluster.list());
-    client(&format!("{nowhere},{somewhere}"), &["status"]).wait().ok();
+    client(&format!("{nowhere},{somewhere}"), &["status"])
+        .wait()
+        .ok();
     cluster.site.server = None;
     for verb in ["publish", "read", "status"] {
-        client(&format!("{nowhere},{somewhere}"), &[verb]).wait().fails(
-            1,
-            &["NO_SERVER", &format!("{nowhere}: nothing listens"), "no server is serving"],
-        );
+        client(&format!("{nowhere},{somewhere}"), &[verb])
+            .wait()
+            .fails(
+                1,
+                &[
+                    "NO_SERVER",
+                    &format!("{nowhere}: nothing listens"),
+                    "no server is serving",
+                ],
+            );
     }
     for address in ["localhost", "::1:7400", "a b:1", "localhost:65536", ","] {
         client(address, &["status"]).wait().fails(1, &["HOST:PORT"]);
     }
-    cluster.site.run(&["status", "--brokers", &somewhere]).fails(2, &["either --dir or --brokers"]);
+    cluster
+        .site
+        .run(&["status", "--brokers", &somewhere])
+        .fails(2, &["either --dir or --brokers"]);
     cluster.site.run(&["broker"]).fails(2, &["--listen"]);
-    Process::start(cluster.site.serve_command(&[]).args(["--listen", &somewhere]))
-        .wait()
-        .fails(1, &["cannot listen on", "in use"]);
+    Process::start(
+        cluster
+            .site
+            .serve_command(&[])
+            .args(["--listen", &somewhere]),
+    )
+    .wait()
+    .fails(1, &["cannot listen on", "in use"]);
 }
 
 #[test]
@@ -145,10 +219,13 @@ fn broker_waits_for_its_server_and_stops_on_sigterm() {
     let (mut site, address) = (Site::new(), private_address());
     std::fs::create_dir(&site.dir).unwrap();
     let mut broker = site.start(&["broker", "--listen", &address]);
-    wait_until("it waits", || broker.stderr().contains("waiting for a server"));
+    wait_until("it waits", || {
+        broker.stderr().contains("waiting for a server")
+    });
     site.serve(&["region.lanes=1"]);
     wait_until("it serves", || broker.stderr().contains("serving"));
-    site.run(&["broker", "--listen", &private_address()]).fails(1, &["NO_FREE_LANE"]);
+    site.run(&["broker", "--listen", &private_address()])
+        .fails(1, &["NO_FREE_LANE"]);
     client(&address, &["status"]).wait().ok();
     broker.signal(SIGTERM);
     broker.wait().ok();
@@ -160,10 +237,15 @@ fn python_client_agrees_with_ours_and_outlives_a_broker() {
     if Command::new("python3").arg("--version").output().is_err() {
         return eprintln!("skipped: there is no python3 here");
     }
-    let (mut cluster, text) = (Cluster::start(2, &["auth.required=true"]), lines("é", 3000, 200));
+    let (mut cluster, text) = (
+        Cluster::start(2, &["auth.required=true"]),
+        lines("é", 3000, 200),
+    );
     let token = cluster.site.run(&["token", "create", "script"]).text();
-    let (list, script) =
-        (cluster.list(), concat!(env!("CARGO_MANIFEST_DIR"), "/examples/client.py"));
+    let (list, script) = (
+        cluster.list(),
+        concat!(env!("CARGO_MANIFEST_DIR"), "/examples/client.py"),
+    );
     let python = |arguments: &[&str]| {
         let mut python = Command::new("python3");
         python
@@ -173,8 +255,10 @@ fn python_client_agrees_with_ours_and_outlives_a_broker() {
             .env("EMBARCADERO_TOKEN", token.trim());
         Process::start(python.stdin(std::process::Stdio::piped()))
     };
-    let (follower, mut publisher) =
-        (python(&["read", "--follow"]), python(&["publish", "--client", "python"]));
+    let (follower, mut publisher) = (
+        python(&["read", "--follow"]),
+        python(&["publish", "--client", "python"]),
+    );
     let ((first, second), mut input) = (split_lines(&text, 1500), publisher.stdin());
     std::io::Write::write_all(&mut input, first).unwrap();
     wait_until("some have come back", || follower.stdout_len() > 0);
@@ -182,23 +266,47 @@ fn python_client_agrees_with_ours_and_outlives_a_broker() {
     std::io::Write::write_all(&mut input, second).unwrap();
     drop(input);
     assert_eq!(publisher.wait().json(), [json!({"records": 3000})]);
-    wait_until("the follower has it all", || follower.stdout_len() >= text.len());
+    wait_until("the follower has it all", || {
+        follower.stdout_len() >= text.len()
+    });
     assert!(follower.stdout() == text && cluster.site.run(&["read"]).ok() == text);
     assert_eq!(
         cluster.site.run(&["read", "--last=1", "--json"]).json()[0]["actor"],
         "client:script"
     );
-    assert_eq!(python(&["status"]).wait().json()[0]["counters"]["records"], 3000);
+    assert_eq!(
+        python(&["status"]).wait().json()[0]["counters"]["records"],
+        3000
+    );
 
-    cluster.site.run(&["stream", "create", "staff", "--private"]).ok();
-    python(&["read", "--stream=staff"]).wait().fails(1, &["NOT_A_MEMBER"]);
-    cluster.site.run(&["stream", "grant", "staff", "client:script"]).ok();
+    cluster
+        .site
+        .run(&["stream", "create", "staff", "--private"])
+        .ok();
+    python(&["read", "--stream=staff"])
+        .wait()
+        .fails(1, &["NOT_A_MEMBER"]);
+    cluster
+        .site
+        .run(&["stream", "grant", "staff", "client:script"])
+        .ok();
     let mut publisher = python(&["publish", "--stream=staff"]);
     std::io::Write::write_all(&mut publisher.stdin(), b"one\n").unwrap();
     publisher.wait().ok();
-    let token = format!("--token-file={}", cluster.site.file(token.as_bytes()).display());
-    cluster.feed(&["publish", &token, "--stream=staff", "--key=k", "--expect=1"], b"two\n").ok();
-    assert_eq!(python(&["read", "--stream=staff"]).wait().text(), "one\ntwo\n");
+    let token = format!(
+        "--token-file={}",
+        cluster.site.file(token.as_bytes()).display()
+    );
+    cluster
+        .feed(
+            &["publish", &token, "--stream=staff", "--key=k", "--expect=1"],
+            b"two\n",
+        )
+        .ok();
+    assert_eq!(
+        python(&["read", "--stream=staff"]).wait().text(),
+        "one\ntwo\n"
+    );
 }
 
 #[test]
@@ -213,11 +321,16 @@ fn list_of_brokers_with_a_stranger_is_refused_and_with_an_absent_one_is_warned_o
 
 #[test]
 fn resuming_another_actors_run_is_refused_until_a_run_without_resume() {
-    let (cluster, resume) = (Cluster::start(1, &[]), ["publish", "--client=c", "--resume"]);
+    let (cluster, resume) = (
+        Cluster::start(1, &[]),
+        ["publish", "--client=c", "--resume"],
+    );
     let site = &cluster.site;
     site.feed(&resume, b"1\n").wait().ok();
     for _ in 0..2 {
-        cluster.feed(&resume, b"1\n").fails(1, &["cannot resume", "user:", "leave --resume out"]);
+        cluster
+            .feed(&resume, b"1\n")
+            .fails(1, &["cannot resume", "user:", "leave --resume out"]);
     }
     site.feed(&resume, b"1\n2\n").wait().ok();
     assert_eq!(site.run(&["read"]).text(), "1\n2\n");
@@ -226,7 +339,9 @@ fn resuming_another_actors_run_is_refused_until_a_run_without_resume() {
     site.run(&["stream", "create", "room"]).ok();
     let in_room = [&resume[..], &["--stream=room"]].concat();
     cluster.feed(&in_room, b"1\n").ok();
-    site.feed(&in_room, b"1\n").wait().fails(1, &["cannot resume", "system:anonymous"]);
+    site.feed(&in_room, b"1\n")
+        .wait()
+        .fails(1, &["cannot resume", "system:anonymous"]);
     assert_eq!(site.run(&["read", "--stream=room"]).text(), "1\n");
 
     cluster.feed(&["publish", "--client=c"], b"").ok();
@@ -236,7 +351,10 @@ fn resuming_another_actors_run_is_refused_until_a_run_without_resume() {
 
 #[test]
 fn resuming_shows_another_actors_run_only_to_an_admin() {
-    let (cluster, resume) = (Cluster::start(1, &[]), ["publish", "--client=c", "--resume"]);
+    let (cluster, resume) = (
+        Cluster::start(1, &[]),
+        ["publish", "--client=c", "--resume"],
+    );
     cluster.site.feed(&resume, b"1\n").wait().ok();
     let resume_with_token = |creation: &[&str]| {
         let token = cluster.site.file(&cluster.site.run(creation).ok());

@@ -21,9 +21,18 @@ on_both_backends!(
 
 fn batch_that_waits_in_the_socket_of_a_broker_with_a_full_lane_is_not_lost(backend: &str) {
     const HOLD: Duration = Duration::from_millis(200);
-    let cluster =
-        Cluster::start(2, &[backend, NO_JOURNAL, "order4.hold=200ms", "order5.deadline=200ms"]);
-    let (log, [full, free]) = (cluster.site.log(), &cluster.addresses[..]) else { unreachable!() };
+    let cluster = Cluster::start(
+        2,
+        &[
+            backend,
+            NO_JOURNAL,
+            "order4.hold=200ms",
+            "order5.deadline=200ms",
+        ],
+    );
+    let (log, [full, free]) = (cluster.site.log(), &cluster.addresses[..]) else {
+        unreachable!()
+    };
     let sessions = [Order::Gapped, Order::Strict].map(|order| {
         let (first, session) = Peer::opened(full, order, "");
         (first, Peer::joined(free, session, ""))
@@ -31,14 +40,18 @@ fn batch_that_waits_in_the_socket_of_a_broker_with_a_full_lane_is_not_lost(backe
     let reader = log.reader().follow().reliable().open().unwrap();
     // A lane has over a mebibyte, and under two.
     let (mut filler, _) = Peer::opened(full, Order::Strict, "");
-    let frames: Vec<_> =
-        (1..=40).flat_map(|number| filler.batch(number, &[b'.'; 50_000])).collect();
+    let frames: Vec<_> = (1..=40)
+        .flat_map(|number| filler.batch(number, &[b'.'; 50_000]))
+        .collect();
     let filling = std::thread::spawn(move || filler.socket.write_all(&frames).map(|()| filler));
     let fitting = log.status().unwrap().max_record as u64 * 4 / 50_030;
     wait_until("the lane is full", || counter(&log, "batches") >= fitting);
 
     let sessions = sessions.map(|(mut first, mut second)| {
-        first.socket.write_all(&first.batch(1, &[b'1'; 60_000])).unwrap();
+        first
+            .socket
+            .write_all(&first.batch(1, &[b'1'; 60_000]))
+            .unwrap();
         second.publish(2);
         [first, second]
     });
@@ -98,21 +111,43 @@ fn retry_request_comes_through_any_broker(backend: &str) {
     cluster.kill(0);
     assert!(matches!(
         second.next(),
-        Some(FromBroker::Retry { first: ClientSeq(1), last: ClientSeq(2), .. })
+        Some(FromBroker::Retry {
+            first: ClientSeq(1),
+            last: ClientSeq(2),
+            ..
+        })
     ));
     second.publish(1);
     assert_eq!(second.verdict(), Verdict::Committed(StreamSeq(1)));
-    let verdict = second.ask(ToBroker::CannotRetry { client_seq: ClientSeq(2) });
-    assert_eq!(verdict, Verdict::Refused(Refusal::Ended(EndCause::Invalidated), ClientSeq(1)));
+    let verdict = second.ask(ToBroker::CannotRetry {
+        client_seq: ClientSeq(2),
+    });
+    assert_eq!(
+        verdict,
+        Verdict::Refused(Refusal::Ended(EndCause::Invalidated), ClientSeq(1))
+    );
 }
 
 #[test]
 fn last_batch_of_a_session_is_sent_again_if_it_is_dropped() {
     let cluster = Cluster::start(2, &["retry.resend_after=20ms"]);
-    let fate =
-        |batch, copy| if batch == BatchId(3) && copy < 2 { Fate::Drop } else { Fate::Deliver };
-    let mut publisher = cluster.log().publisher().batch_size(0).faults(fate).open().unwrap();
-    numbers(1..=3).iter().for_each(|number| _ = publisher.send(number.as_bytes()).unwrap());
+    let fate = |batch, copy| {
+        if batch == BatchId(3) && copy < 2 {
+            Fate::Drop
+        } else {
+            Fate::Deliver
+        }
+    };
+    let mut publisher = cluster
+        .log()
+        .publisher()
+        .batch_size(0)
+        .faults(fate)
+        .open()
+        .unwrap();
+    numbers(1..=3)
+        .iter()
+        .for_each(|number| _ = publisher.send(number.as_bytes()).unwrap());
     assert!(publisher.flush().unwrap().resends >= 2);
     assert_eq!(texts(&cluster.log()), numbers(1..=3));
 }
@@ -127,18 +162,39 @@ fn open_that_a_frozen_broker_delivers_late_does_not_fence_the_one_sent_in_its_pl
     let mut publisher = cluster.log().publisher().client("gateway").open().unwrap();
     cluster.brokers[0].signal(SIGCONT);
     assert!(matches!(late.verdict(), Verdict::Taken(SessionId(_))));
-    assert_eq!(publisher.send(b"1").and_then(|_| publisher.close()).unwrap().records, 1);
+    assert_eq!(
+        publisher
+            .send(b"1")
+            .and_then(|_| publisher.close())
+            .unwrap()
+            .records,
+        1
+    );
 }
 
 #[test]
 fn name_that_is_opened_again_fences_its_run_on_every_broker() {
     let cluster = Cluster::start(2, &[]);
-    let mut old = cluster.log().publisher().client("gateway").batch_size(0).open().unwrap();
-    numbers(1..=5).iter().for_each(|number| _ = old.send(number.as_bytes()).unwrap());
+    let mut old = cluster
+        .log()
+        .publisher()
+        .client("gateway")
+        .batch_size(0)
+        .open()
+        .unwrap();
+    numbers(1..=5)
+        .iter()
+        .for_each(|number| _ = old.send(number.as_bytes()).unwrap());
     old.flush().unwrap();
     let mut new = cluster.log().publisher().client("gateway").open().unwrap();
     assert_eq!(new.previous(), Some(ClientSeq(5)));
-    assert_eq!(old.send(b"stale").and_then(|_| old.flush()).unwrap_err().code(), ErrorCode::Fenced);
+    assert_eq!(
+        old.send(b"stale")
+            .and_then(|_| old.flush())
+            .unwrap_err()
+            .code(),
+        ErrorCode::Fenced
+    );
     new.send(b"6").and_then(|_| new.close()).unwrap();
     assert_eq!(texts(&cluster.log()), numbers(1..=6));
 }
@@ -146,8 +202,13 @@ fn name_that_is_opened_again_fences_its_run_on_every_broker() {
 #[test]
 fn order0_is_never_sent_twice() {
     let mut cluster = Cluster::start(2, &[]);
-    let mut publisher =
-        cluster.log().publisher().order(Order::AtMostOnce).batch_size(0).open().unwrap();
+    let mut publisher = cluster
+        .log()
+        .publisher()
+        .order(Order::AtMostOnce)
+        .batch_size(0)
+        .open()
+        .unwrap();
     for (number, text) in numbers(1..=3000).iter().enumerate() {
         match number {
             1000 => cluster.brokers[0].signal(SIGSTOP),

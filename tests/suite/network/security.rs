@@ -30,18 +30,42 @@ fn log_with(cluster: &Cluster, token: &str) -> embarcadero::Result<Log> {
 #[test]
 fn actor_comes_from_the_token_and_only_its_hash_is_stored() {
     let mut cluster = Cluster::start(1, &[TOKENS, "journal.segment_size=2KiB"]);
-    let secrets = [&["app"][..], &["ada", "--user"]]
-        .map(|it| cluster.site.run(&[&["token", "create"], it].concat()).text());
-    cluster.site.run(&["token", "create", "app"]).fails(1, &["already"]);
-    cluster.site.run(&["token", "create", &"n".repeat(37)]).fails(1, &["1 to 36 bytes"]);
-    cluster.run(&["status"]).fails(1, &["UNAUTHENTICATED", "needs a token"]);
-    assert_eq!(log_with(&cluster, "emb_guess").unwrap_err().code(), ErrorCode::Unauthenticated);
+    let secrets = [&["app"][..], &["ada", "--user"]].map(|it| {
+        cluster
+            .site
+            .run(&[&["token", "create"], it].concat())
+            .text()
+    });
+    cluster
+        .site
+        .run(&["token", "create", "app"])
+        .fails(1, &["already"]);
+    cluster
+        .site
+        .run(&["token", "create", &"n".repeat(37)])
+        .fails(1, &["1 to 36 bytes"]);
+    cluster
+        .run(&["status"])
+        .fails(1, &["UNAUTHENTICATED", "needs a token"]);
+    assert_eq!(
+        log_with(&cluster, "emb_guess").unwrap_err().code(),
+        ErrorCode::Unauthenticated
+    );
 
     // As Notepad would save it, and through a snapshot and a restart.
-    let file = cluster.site.file(format!("\u{FEFF}{}\r\n", secrets[0].trim()).as_bytes());
-    cluster.feed(&["publish", "--token-file", file.to_str().unwrap()], &lines("a", 3000, 100)).ok();
+    let file = cluster
+        .site
+        .file(format!("\u{FEFF}{}\r\n", secrets[0].trim()).as_bytes());
+    cluster
+        .feed(
+            &["publish", "--token-file", file.to_str().unwrap()],
+            &lines("a", 3000, 100),
+        )
+        .ok();
     cluster.site.publish(b"local\n");
-    wait_until("there is a snapshot", || cluster.site.dir.join("snapshot.2").exists());
+    wait_until("there is a snapshot", || {
+        cluster.site.dir.join("snapshot.2").exists()
+    });
     cluster.site.stop();
     cluster.serve();
     let input = cluster.site.file(b"last\n");
@@ -54,18 +78,26 @@ fn actor_comes_from_the_token_and_only_its_hash_is_stored() {
     .ok();
 
     let records = cluster.site.run(&["read", "--json"]).json();
-    assert_eq!([&records[0]["actor"], &records[3001]["actor"]], ["client:app", "user:ada"]);
+    assert_eq!(
+        [&records[0]["actor"], &records[3001]["actor"]],
+        ["client:app", "user:ada"]
+    );
     let listed = [
         json!({"name": "ada", "actor": "user:ada", "admin": false}),
         json!({"name": "app", "actor": "client:app", "admin": false}),
     ];
-    assert_eq!(cluster.site.run(&["token", "list", "--json"]).json(), listed);
+    assert_eq!(
+        cluster.site.run(&["token", "list", "--json"]).json(),
+        listed
+    );
     for stored in std::fs::read_dir(&cluster.site.dir)
         .unwrap()
         .filter_map(|it| std::fs::read(it.unwrap().path()).ok())
     {
         assert!(
-            secrets.iter().all(|secret| !String::from_utf8_lossy(&stored).contains(&secret[4..36]))
+            secrets
+                .iter()
+                .all(|secret| !String::from_utf8_lossy(&stored).contains(&secret[4..36]))
         );
     }
 }
@@ -76,20 +108,28 @@ fn revoking_a_token_ends_its_connections_and_no_others(backend: &str) {
         let [doomed, other] =
             ["doomed", "other"].map(|name| token(&cluster, name, TokenKind::default()));
         let [log, other_log] = [&doomed, &other].map(|secret| log_with(&cluster, secret).unwrap());
-        let (mut publisher, mut reader) =
-            (log.publisher().open().unwrap(), log.reader().follow().open().unwrap());
+        let (mut publisher, mut reader) = (
+            log.publisher().open().unwrap(),
+            log.reader().follow().open().unwrap(),
+        );
         let [mut idle, mut bystander] =
             [&doomed, &other].map(|secret| Peer::greeted(&cluster.addresses[1], secret));
         cluster.site.run(&["token", "revoke", "doomed"]).ok();
 
         assert!(idle.last_words().contains("UNAUTHENTICATED"));
-        assert_eq!(reader.next().unwrap().unwrap_err().code(), ErrorCode::Unauthenticated);
+        assert_eq!(
+            reader.next().unwrap().unwrap_err().code(),
+            ErrorCode::Unauthenticated
+        );
         let error =
             std::iter::repeat_with(|| publisher.send(b"late").and_then(|_| publisher.flush()))
                 .find_map(Result::err);
         assert_eq!(error.unwrap().code(), ErrorCode::Unauthenticated);
         assert_eq!(log.status().unwrap_err().code(), ErrorCode::Unauthenticated);
-        assert!(matches!(bystander.ask(open(Order::Strict, "", SessionId(0))), Verdict::Opened(_)));
+        assert!(matches!(
+            bystander.ask(open(Order::Strict, "", SessionId(0))),
+            Verdict::Opened(_)
+        ));
         other_log.status().unwrap();
     }
 }
@@ -103,7 +143,12 @@ fn administrative_calls_need_an_admin_token() {
         token(&cluster, "root", TokenKind::default().admin()),
     );
     for log in [log_with(&cluster, &plain).unwrap(), cluster.log()] {
-        log.publisher().client("own").open().unwrap().send(b"1").unwrap();
+        log.publisher()
+            .client("own")
+            .open()
+            .unwrap()
+            .send(b"1")
+            .unwrap();
         let mut reader = log.reader().cursor("own").open().unwrap();
         let record = reader.next().unwrap().unwrap();
         reader
@@ -134,11 +179,18 @@ fn administrative_calls_need_an_admin_token() {
         anonymous.set_cursor("own", 0).err(),
         anonymous.delete_cursor("own").err(),
     ];
-    assert_eq!(refusals.map(|it| it.unwrap().code()), [ErrorCode::Unauthenticated; 3]);
+    assert_eq!(
+        refusals.map(|it| it.unwrap().code()),
+        [ErrorCode::Unauthenticated; 3]
+    );
     let log = log_with(&cluster, &admin).unwrap();
-    log.revoke_token("plain").and(log.delete_client("own", Some("client:plain"))).unwrap();
+    log.revoke_token("plain")
+        .and(log.delete_client("own", Some("client:plain")))
+        .unwrap();
     let mut peer = Peer::greeted(&cluster.addresses[0], &admin);
-    peer.send(ToBroker::Call { json: Rest(br#"{"call":"token_hashes"}"#) });
+    peer.send(ToBroker::Call {
+        json: Rest(br#"{"call":"token_hashes"}"#),
+    });
     assert!(
         matches!(peer.next(), Some(FromBroker::Reply { json }) if json.0.starts_with(br#"{"error""#))
     );
@@ -156,33 +208,60 @@ fn nobody_can_fence_join_or_look_into_the_session_of_another_actor() {
         .open()
         .unwrap();
     let session = cluster.site.log().client("gateway", None).unwrap().session;
-    let mut namesake =
-        log_with(&cluster, &theirs).unwrap().publisher().client("gateway").open().unwrap();
+    let mut namesake = log_with(&cluster, &theirs)
+        .unwrap()
+        .publisher()
+        .client("gateway")
+        .open()
+        .unwrap();
     assert_eq!(
-        (publisher.checkpoint().unwrap(), namesake.checkpoint().unwrap()),
+        (
+            publisher.checkpoint().unwrap(),
+            namesake.checkpoint().unwrap()
+        ),
         (Some([7; 16]), None)
     );
 
     let mut stranger = Peer::greeted(&cluster.addresses[0], &theirs);
     stranger.send(ToBroker::Call {
-        json: Rest(json!({"call": "checkpoint", "session": session}).to_string().as_bytes()),
+        json: Rest(
+            json!({"call": "checkpoint", "session": session})
+                .to_string()
+                .as_bytes(),
+        ),
     });
     assert!(
         matches!(stranger.next(), Some(FromBroker::Reply { json }) if json.0.starts_with(br#"{"error""#))
     );
-    let verdict =
-        stranger.ask(ToBroker::Join { session, durable: false, broken: true, client: "gateway" });
-    assert_eq!(verdict, Verdict::Refused(Refusal::UnknownSession, ClientSeq(0)));
+    let verdict = stranger.ask(ToBroker::Join {
+        session,
+        durable: false,
+        broken: true,
+        client: "gateway",
+    });
+    assert_eq!(
+        verdict,
+        Verdict::Refused(Refusal::UnknownSession, ClientSeq(0))
+    );
     stranger.publish(1);
     assert!(stranger.last_words().contains("no session"));
-    assert_eq!(publisher.send(b"still mine").and_then(|_| publisher.close()).unwrap().records, 1);
+    assert_eq!(
+        publisher
+            .send(b"still mine")
+            .and_then(|_| publisher.close())
+            .unwrap()
+            .records,
+        1
+    );
 }
 
 fn authority(name: &str, host: &str, last_year: i32) -> CertifiedIssuer<'static, KeyPair> {
     let mut params = CertificateParams::new([host.into()]).unwrap();
     params.distinguished_name.push(DnType::CommonName, name);
-    (params.is_ca, params.not_after) =
-        (IsCa::Ca(BasicConstraints::Unconstrained), rcgen::date_time_ymd(last_year, 1, 1));
+    (params.is_ca, params.not_after) = (
+        IsCa::Ca(BasicConstraints::Unconstrained),
+        rcgen::date_time_ymd(last_year, 1, 1),
+    );
     CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap()
 }
 
@@ -191,12 +270,23 @@ fn serving_tls(backend: &str, certificate: &str, key: &KeyPair) -> (Site, String
     let mut site = Site::new();
     let [certificate, key] =
         [certificate, &key.serialize_pem()].map(|pem| as_saved_on_windows(&site, pem));
-    let (certificate, key) =
-        (format!("tls.cert={}", certificate.display()), format!("tls.key={}", key.display()));
-    site.serve_with(site.serve_command(&[backend, &certificate, &key]).arg("--listen=127.0.0.1:0"));
+    let (certificate, key) = (
+        format!("tls.cert={}", certificate.display()),
+        format!("tls.key={}", key.display()),
+    );
+    site.serve_with(
+        site.serve_command(&[backend, &certificate, &key])
+            .arg("--listen=127.0.0.1:0"),
+    );
     let log = site.server().stderr();
-    let port =
-        log.split("listening on 127.0.0.1:").nth(1).unwrap().split(' ').next().unwrap().into();
+    let port = log
+        .split("listening on 127.0.0.1:")
+        .nth(1)
+        .unwrap()
+        .split(' ')
+        .next()
+        .unwrap()
+        .into();
     (site, port)
 }
 
@@ -205,14 +295,28 @@ fn as_saved_on_windows(site: &Site, pem: &str) -> PathBuf {
 }
 
 fn tls_carries_a_file_and_refuses_what_it_cannot_trust(backend: &str) {
-    let (trusted, key) = (authority("trusted", "ca", 4000), KeyPair::generate().unwrap());
-    let certificate =
-        CertificateParams::new(["localhost".into()]).unwrap().signed_by(&key, &trusted).unwrap();
+    let (trusted, key) = (
+        authority("trusted", "ca", 4000),
+        KeyPair::generate().unwrap(),
+    );
+    let certificate = CertificateParams::new(["localhost".into()])
+        .unwrap()
+        .signed_by(&key, &trusted)
+        .unwrap();
     let (site, port) = serving_tls(backend, &certificate.pem(), &key);
-    let [right, wrong] = [trusted, authority("other", "ca", 4000)]
-        .map(|it| format!("--tls-ca={}", as_saved_on_windows(&site, &it.pem()).display()));
+    let [right, wrong] = [trusted, authority("other", "ca", 4000)].map(|it| {
+        format!(
+            "--tls-ca={}",
+            as_saved_on_windows(&site, &it.pem()).display()
+        )
+    });
     let (address, text) = (format!("localhost:{port}"), lines("a", 100_000, 300));
-    client(&address, &["publish", &right, site.file(&text).to_str().unwrap()]).wait().ok();
+    client(
+        &address,
+        &["publish", &right, site.file(&text).to_str().unwrap()],
+    )
+    .wait()
+    .ok();
     assert!(client(&address, &["read", &right]).wait().ok() == text);
 
     client(&address, &["status", &wrong])
@@ -221,20 +325,33 @@ fn tls_carries_a_file_and_refuses_what_it_cannot_trust(backend: &str) {
     client(&format!("127.0.0.1:{port}"), &["status", &right])
         .wait()
         .fails(1, &["TLS", "not valid for name"]);
-    client(&address, &["status"]).wait().fails(1, &["speaks only TLS", "--tls-ca"]);
-    client(&address, &["status", "--tls-ca=/dev/null"]).wait().fails(1, &["no PEM certificate"]);
-    Cluster::start(1, &[backend]).run(&["status", &right]).fails(1, &["does not speak TLS"]);
+    client(&address, &["status"])
+        .wait()
+        .fails(1, &["speaks only TLS", "--tls-ca"]);
+    client(&address, &["status", "--tls-ca=/dev/null"])
+        .wait()
+        .fails(1, &["no PEM certificate"]);
+    Cluster::start(1, &[backend])
+        .run(&["status", &right])
+        .fails(1, &["does not speak TLS"]);
 }
 
 #[test]
 fn self_signed_certificate_is_trusted_as_its_own_authority() {
-    for (host, complaint) in [("localhost", None), ("elsewhere", Some("not valid for name"))] {
+    for (host, complaint) in [
+        ("localhost", None),
+        ("elsewhere", Some("not valid for name")),
+    ] {
         let own = authority("own", host, 4000);
         let (site, port) = serving_tls("io.backend=auto", &own.pem(), own.key());
         let status = |pem: String| {
             client(
                 &format!("localhost:{port}"),
-                &["status", "--tls-ca", site.file(pem.as_bytes()).to_str().unwrap()],
+                &[
+                    "status",
+                    "--tls-ca",
+                    site.file(pem.as_bytes()).to_str().unwrap(),
+                ],
             )
             .wait()
         };
@@ -250,8 +367,10 @@ fn self_signed_certificate_is_trusted_as_its_own_authority() {
 fn address_other_than_loopback_needs_tls_and_tokens_or_insecure() {
     let (mut site, own) = (Site::new(), authority("own", "localhost", 4000));
     let files = [own.pem(), own.key().serialize_pem()].map(|pem| site.file(pem.as_bytes()));
-    let [certificate, key] =
-        [format!("tls.cert={}", files[0].display()), format!("tls.key={}", files[1].display())];
+    let [certificate, key] = [
+        format!("tls.cert={}", files[0].display()),
+        format!("tls.key={}", files[1].display()),
+    ];
     let refusals: [(&[&str], &str); 4] = [
         (&[], "needs TLS (tls.cert and tls.key) and tokens"),
         (&[TOKENS], "needs TLS"),
@@ -264,9 +383,16 @@ fn address_other_than_loopback_needs_tls_and_tokens_or_insecure() {
             .fails(1, &[complaint]);
         assert!(!site.dir.exists());
     }
-    site.serve_with(site.serve_command(&[&certificate, &key, TOKENS]).arg("--listen=0.0.0.0:0"));
+    site.serve_with(
+        site.serve_command(&[&certificate, &key, TOKENS])
+            .arg("--listen=0.0.0.0:0"),
+    );
     site.stop();
     // Tokens keep it closed while it is open to the network.
-    site.serve_with(site.serve_command(&[TOKENS]).args(["--listen=0.0.0.0:0", "--insecure"]));
-    site.run(&["broker", "--listen=0.0.0.0:0"]).fails(1, &["not a loopback address", "--insecure"]);
+    site.serve_with(
+        site.serve_command(&[TOKENS])
+            .args(["--listen=0.0.0.0:0", "--insecure"]),
+    );
+    site.run(&["broker", "--listen=0.0.0.0:0"])
+        .fails(1, &["not a loopback address", "--insecure"]);
 }

@@ -27,8 +27,10 @@ on_both_backends!(
 
 /// Real text: this project's source, again and again.
 fn real_file(bytes: usize) -> Vec<u8> {
-    let (mut paths, mut text) =
-        (vec![std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("src")], Vec::new());
+    let (mut paths, mut text) = (
+        vec![std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("src")],
+        Vec::new(),
+    );
     while let Some(path) = paths.pop() {
         match std::fs::read_dir(&path) {
             Ok(entries) => paths.extend(entries.map(|entry| entry.unwrap().path())),
@@ -46,12 +48,20 @@ fn summary_of(text: &[u8]) -> serde_json::Value {
 /// The lanes that have carried a committed batch.
 fn lanes_used(site: &Site) -> BTreeSet<u16> {
     let disk: Arc<dyn Disk> = Arc::new(Directory::open(&site.dir).unwrap());
-    let mut cursor = Journal::open(&disk).unwrap().unwrap().seek(|_| false).unwrap();
+    let mut cursor = Journal::open(&disk)
+        .unwrap()
+        .unwrap()
+        .seek(|_| false)
+        .unwrap();
     let entries =
         (0..site.log().status().unwrap().durable_seq.0).map(|_| cursor.advance().unwrap().0);
     entries
         .filter_map(|it| {
-            if let Entry::Committed { batch, .. } = it { Some(batch.source().lane.0) } else { None }
+            if let Entry::Committed { batch, .. } = it {
+                Some(batch.source().lane.0)
+            } else {
+                None
+            }
         })
         .collect()
 }
@@ -64,7 +74,9 @@ fn file_comes_back_exactly_once_while_brokers_and_the_server_are_killed_and_froz
     );
     let faults: [fn(&mut Cluster); 12] = [
         |it| {
-            wait_until("every broker has carried batches", || lanes_used(&it.site).len() == 3);
+            wait_until("every broker has carried batches", || {
+                lanes_used(&it.site).len() == 3
+            });
             it.kill(0)
         },
         |it| it.brokers[1].signal(SIGSTOP),
@@ -111,9 +123,17 @@ fn file_comes_back_exactly_once_while_brokers_and_the_server_are_killed_and_froz
         }
     });
     assert_eq!(publisher.wait().json(), [summary_of(&text)]);
-    assert!(cluster.run(&["read"]).ok() == text, "the log differs from the file");
-    wait_until("the follower has it all", || follower.stdout_len() >= text.len());
-    assert!(follower.stdout() == text, "the follower has a hole or a repeat");
+    assert!(
+        cluster.run(&["read"]).ok() == text,
+        "the log differs from the file"
+    );
+    wait_until("the follower has it all", || {
+        follower.stdout_len() >= text.len()
+    });
+    assert!(
+        follower.stdout() == text,
+        "the follower has a hole or a repeat"
+    );
     cluster.site.run(&["verify"]).ok();
 }
 
@@ -124,26 +144,56 @@ fn behind_proxies(cluster: &Cluster, weather: Weather) -> (Vec<Proxy>, String) {
         .zip(seed()..)
         .map(|(address, seed)| Proxy::start(address, weather, seed))
         .collect();
-    let list = proxies.iter().map(|proxy| proxy.address.as_str()).collect::<Vec<_>>().join(",");
+    let list = proxies
+        .iter()
+        .map(|proxy| proxy.address.as_str())
+        .collect::<Vec<_>>()
+        .join(",");
     (proxies, list)
 }
 
 fn file_comes_back_exactly_once_through_proxies_that_cut_delay_and_stall(backend: &str) {
     let (cluster, text) = (Cluster::start(3, &[backend]), real_file(24 << 20));
-    let (proxies, list) =
-        behind_proxies(&cluster, Weather { cut: 2 << 20, delay: 1 << 20, stall: 4 << 20 });
+    let (proxies, list) = behind_proxies(
+        &cluster,
+        Weather {
+            cut: 2 << 20,
+            delay: 1 << 20,
+            stall: 4 << 20,
+        },
+    );
     let follower = client(&list, &["read", "--follow"]);
-    let published =
-        client(&list, &["publish", "--json", cluster.site.file(&text).to_str().unwrap()]).wait();
+    let published = client(
+        &list,
+        &[
+            "publish",
+            "--json",
+            cluster.site.file(&text).to_str().unwrap(),
+        ],
+    )
+    .wait();
     assert_eq!(published.json(), [summary_of(&text)]);
-    assert!(client(&list, &["read"]).wait().ok() == text, "the log differs from the file");
-    wait_until("the follower has it all", || follower.stdout_len() >= text.len());
-    assert!(follower.stdout() == text, "the follower has a hole or a repeat");
+    assert!(
+        client(&list, &["read"]).wait().ok() == text,
+        "the log differs from the file"
+    );
+    wait_until("the follower has it all", || {
+        follower.stdout_len() >= text.len()
+    });
+    assert!(
+        follower.stdout() == text,
+        "the follower has a hole or a repeat"
+    );
     let tallies = proxies.iter().map(|it| {
         [&it.tally.cuts, &it.tally.delays, &it.tally.stalls].map(|count| count.load(Relaxed))
     });
-    let totals = tallies.fold([0; 3], |sums, it| [0, 1, 2].map(|kind| sums[kind] + it[kind]));
-    assert!(totals.iter().all(|&count| count > 0), "cuts, delays and stalls: {totals:?}");
+    let totals = tallies.fold([0; 3], |sums, it| {
+        [0, 1, 2].map(|kind| sums[kind] + it[kind])
+    });
+    assert!(
+        totals.iter().all(|&count| count > 0),
+        "cuts, delays and stalls: {totals:?}"
+    );
 }
 
 fn numbered(number: u64) -> Batch {
@@ -153,16 +203,33 @@ fn numbered(number: u64) -> Batch {
 }
 
 fn number_of(record: &[u8]) -> u64 {
-    str::from_utf8(record).unwrap().split(' ').next().unwrap().parse().unwrap()
+    str::from_utf8(record)
+        .unwrap()
+        .split(' ')
+        .next()
+        .unwrap()
+        .parse()
+        .unwrap()
 }
 
 fn order4_reports_exactly_the_ranges_that_were_lost(backend: &str) {
     let cluster = Cluster::start(
         3,
-        &[backend, "order4.ban_gaps=1000000", "order4.ban_batches=1000000", "order4.hold=100ms"],
+        &[
+            backend,
+            "order4.ban_gaps=1000000",
+            "order4.ban_batches=1000000",
+            "order4.hold=100ms",
+        ],
     );
-    let (_proxies, list) =
-        behind_proxies(&cluster, Weather { cut: 500 << 10, delay: 500 << 10, stall: 8 << 20 });
+    let (_proxies, list) = behind_proxies(
+        &cluster,
+        Weather {
+            cut: 500 << 10,
+            delay: 500 << 10,
+            stall: 8 << 20,
+        },
+    );
     let (reports, outcomes) = mpsc::channel();
     let builder = Log::connect(list)
         .unwrap()
@@ -183,9 +250,10 @@ fn order4_reports_exactly_the_ranges_that_were_lost(backend: &str) {
             Item::Batch(batch) => {
                 story.extend(batch.records().map(|record| (number_of(record), true)))
             }
-            Item::Event(embarcadero::Event { kind: EventKind::Gap { first, last }, .. }) => {
-                story.extend((first.0..=last.0).map(|it| (it, false)))
-            }
+            Item::Event(embarcadero::Event {
+                kind: EventKind::Gap { first, last },
+                ..
+            }) => story.extend((first.0..=last.0).map(|it| (it, false))),
             other => panic!("{other:?}"),
         }
     }
@@ -195,29 +263,52 @@ fn order4_reports_exactly_the_ranges_that_were_lost(backend: &str) {
     };
     assert_eq!(
         story,
-        outcomes.iter().map(|it| (it.batch.0, is_committed(it.outcome))).collect::<Vec<_>>()
+        outcomes
+            .iter()
+            .map(|it| (it.batch.0, is_committed(it.outcome)))
+            .collect::<Vec<_>>()
     );
     assert_eq!(story.len() as u64, sent);
 }
 
 fn invalidated_publisher_gets_back_exactly_what_was_not_committed(backend: &str) {
     let cluster = Cluster::start(3, &[backend]);
-    let (_proxies, list) =
-        behind_proxies(&cluster, Weather { cut: 1 << 20, delay: 1 << 20, stall: 0 });
+    let (_proxies, list) = behind_proxies(
+        &cluster,
+        Weather {
+            cut: 1 << 20,
+            delay: 1 << 20,
+            stall: 0,
+        },
+    );
     let (log, mut next, mut handed_back) = (Log::connect(list).unwrap(), 1, 0);
     for _ in 0..10 {
-        let (mut publisher, first) =
-            (log.publisher().client("forgetful").resends(0).open().unwrap(), next);
+        let (mut publisher, first) = (
+            log.publisher()
+                .client("forgetful")
+                .resends(0)
+                .open()
+                .unwrap(),
+            next,
+        );
         let (unsent, error) = (first..)
             .find_map(|it| Some((it, publisher.send_batch(&numbered(it)).err()?)))
             .unwrap();
         assert_eq!(error.code(), ErrorCode::SessionInvalidated, "{error}");
         next = first + error.number().unwrap();
-        assert_eq!(publisher.take_uncommitted(), (next..unsent).map(numbered).collect::<Vec<_>>());
+        assert_eq!(
+            publisher.take_uncommitted(),
+            (next..unsent).map(numbered).collect::<Vec<_>>()
+        );
         handed_back += unsent - next;
     }
-    let found: Vec<_> =
-        cluster.log().reader().open().unwrap().map(|it| number_of(&it.unwrap().data)).collect();
+    let found: Vec<_> = cluster
+        .log()
+        .reader()
+        .open()
+        .unwrap()
+        .map(|it| number_of(&it.unwrap().data))
+        .collect();
     assert_eq!(found, (1..next).collect::<Vec<_>>());
     assert!(handed_back >= 10);
 }
@@ -225,12 +316,18 @@ fn invalidated_publisher_gets_back_exactly_what_was_not_committed(backend: &str)
 fn largest_records_get_through_beside_each_other(backend: &str) {
     // Only two such frames can be held at once.
     let cluster = Cluster::start(2, &[backend, "broker.large_frames=700KiB"]);
-    let (log, longest) = (cluster.log(), cluster.log().status().unwrap().max_record as usize);
+    let (log, longest) = (
+        cluster.log(),
+        cluster.log().status().unwrap().max_record as usize,
+    );
     let record = |writer: u8, number: u8| {
         [[writer, number].repeat(longest / 2), vec![0; longest % 2]].concat()
     };
     let follow = |reader: embarcadero::Reader| {
-        reader.take(80).map(|it| it.unwrap().data).collect::<Vec<_>>()
+        reader
+            .take(80)
+            .map(|it| it.unwrap().data)
+            .collect::<Vec<_>>()
     };
     let seen = std::thread::scope(|scope| {
         let readers = [(); 3]
@@ -264,8 +361,14 @@ fn largest_records_get_through_beside_each_other(backend: &str) {
 fn broker_that_does_not_keep_up_is_given_little() {
     let cluster = Cluster::start(2, &[]);
     let fast = Proxy::start(&cluster.addresses[0], Weather::default(), seed());
-    let slow =
-        Proxy::start(&cluster.addresses[1], Weather { delay: 1, ..Weather::default() }, seed());
+    let slow = Proxy::start(
+        &cluster.addresses[1],
+        Weather {
+            delay: 1,
+            ..Weather::default()
+        },
+        seed(),
+    );
     let mut publisher = Log::connect(format!("{},{}", fast.address, slow.address))
         .unwrap()
         .publisher()
@@ -274,20 +377,35 @@ fn broker_that_does_not_keep_up_is_given_little() {
     (1..=20_000).for_each(|number| _ = publisher.send_batch(&numbered(number)).unwrap());
     assert_eq!(publisher.close().unwrap().records, 20_000);
     let [fast, slow] = [fast, slow].map(|proxy| proxy.tally.bytes.load(Relaxed));
-    assert!(slow < fast / 2, "{slow} bytes went the slow way, and {fast} the fast");
+    assert!(
+        slow < fast / 2,
+        "{slow} bytes went the slow way, and {fast} the fast"
+    );
 }
 
 #[test]
 fn ordered_publisher_and_reader_are_told_what_was_lost_with_the_region() {
     let mut cluster = Cluster::start(2, &[]);
     let mut publisher = cluster.log().publisher().ack(Ack::Ordered).open().unwrap();
-    let mut reader = cluster.log().reader().level(Level::Ordered).follow().open().unwrap();
-    publisher.send(b"1").and_then(|_| publisher.flush()).unwrap();
+    let mut reader = cluster
+        .log()
+        .reader()
+        .level(Level::Ordered)
+        .follow()
+        .open()
+        .unwrap();
+    publisher
+        .send(b"1")
+        .and_then(|_| publisher.flush())
+        .unwrap();
     cluster.site.stop();
     let backup = cluster.site.dir.with_file_name("before");
     cluster.site.run(&["backup", backup.to_str().unwrap()]).ok();
     cluster.serve();
-    publisher.send(b"2").and_then(|_| publisher.flush()).unwrap();
+    publisher
+        .send(b"2")
+        .and_then(|_| publisher.flush())
+        .unwrap();
     assert_eq!(reader.by_ref().take(2).count(), 2);
 
     // As if the second record had never reached the disk.
@@ -296,33 +414,60 @@ fn ordered_publisher_and_reader_are_told_what_was_lost_with_the_region() {
         std::fs::copy(file.path(), cluster.site.dir.join(file.file_name())).unwrap();
     }
     cluster.serve();
-    let error = publisher.send(b"3").and_then(|_| publisher.flush()).unwrap_err();
-    assert_eq!((error.code(), error.number()), (ErrorCode::SessionInvalidated, Some(1)), "{error}");
-    assert_eq!(reader.next().unwrap().unwrap_err().code(), ErrorCode::Rewound);
+    let error = publisher
+        .send(b"3")
+        .and_then(|_| publisher.flush())
+        .unwrap_err();
+    assert_eq!(
+        (error.code(), error.number()),
+        (ErrorCode::SessionInvalidated, Some(1)),
+        "{error}"
+    );
+    assert_eq!(
+        reader.next().unwrap().unwrap_err().code(),
+        ErrorCode::Rewound
+    );
     assert_eq!(texts(&cluster.log()), numbers([1]));
 }
 
 #[test]
 fn publisher_that_loses_every_broker_says_what_it_cannot_know() {
     let mut cluster = Cluster::start(1, &[]);
-    let mut publisher = cluster.log().publisher().timeout(Duration::from_secs(3)).open().unwrap();
+    let mut publisher = cluster
+        .log()
+        .publisher()
+        .timeout(Duration::from_secs(3))
+        .open()
+        .unwrap();
     cluster.brokers[0].signal(SIGSTOP);
     publisher.send(b"in doubt").unwrap();
     cluster.kill(0);
     let error = publisher.flush().unwrap_err();
     assert_eq!(error.code(), ErrorCode::OutcomeUnknown, "{error}");
     assert!(error.to_string().contains(&cluster.addresses[0]), "{error}");
-    assert_eq!((publisher.totals().unknown, publisher.take_uncommitted().len()), (1, 0));
+    assert_eq!(
+        (
+            publisher.totals().unknown,
+            publisher.take_uncommitted().len()
+        ),
+        (1, 0)
+    );
 }
 
 #[test]
 fn publisher_does_not_go_on_in_a_new_log() {
     let mut cluster = Cluster::start(1, &[NO_JOURNAL]);
     let (log, mut publisher) = (cluster.log(), cluster.log().publisher().open().unwrap());
-    publisher.send(b"old").and_then(|_| publisher.flush()).unwrap();
+    publisher
+        .send(b"old")
+        .and_then(|_| publisher.flush())
+        .unwrap();
     cluster.site.stop();
     cluster.serve();
-    let error = publisher.send(b"stray").and_then(|_| publisher.flush()).unwrap_err();
+    let error = publisher
+        .send(b"stray")
+        .and_then(|_| publisher.flush())
+        .unwrap_err();
     assert!(error.to_string().contains("another log"), "{error}");
     log.publisher().open().unwrap().send(b"new").unwrap();
     assert_eq!(texts(&log), ["new"]);
@@ -341,11 +486,15 @@ fn broker_of_another_log_is_refused_however_late_it_answers() {
         let results = [
             log.reader().open().map(drop),
             log.publisher().open().map(drop),
-            log.create_stream("room", embarcadero::Visibility::Public).map(drop),
+            log.create_stream("room", embarcadero::Visibility::Public)
+                .map(drop),
         ];
         for result in results {
             let error = result.unwrap_err().to_string();
-            assert!(error.contains(&format!("{} serves another log", theirs.list())), "{error}");
+            assert!(
+                error.contains(&format!("{} serves another log", theirs.list())),
+                "{error}"
+            );
         }
     }
 }
@@ -353,8 +502,10 @@ fn broker_of_another_log_is_refused_however_late_it_answers() {
 #[test]
 fn totals_have_no_number_that_the_answer_to_a_resend_leaves_in_doubt() {
     let cluster = Cluster::start(1, &[]);
-    let (proxy, direct) =
-        (Proxy::start(&cluster.addresses[0], Weather::default(), 0), cluster.site.log());
+    let (proxy, direct) = (
+        Proxy::start(&cluster.addresses[0], Weather::default(), 0),
+        cluster.site.log(),
+    );
     let log = Log::connect(&proxy.address).unwrap();
     // Each publisher sends three records, and the answer to one of them is lost.
     let cases = [
@@ -369,7 +520,9 @@ fn totals_have_no_number_that_the_answer_to_a_resend_leaves_in_doubt() {
         for record in 0..3 {
             let mut commit = || {
                 publisher.send(b"record").unwrap();
-                wait_until("it is committed", || texts(&direct).len() as u64 == first + record);
+                wait_until("it is committed", || {
+                    texts(&direct).len() as u64 == first + record
+                });
             };
             if record == unanswered {
                 proxy.lose_answers(commit);
@@ -380,8 +533,16 @@ fn totals_have_no_number_that_the_answer_to_a_resend_leaves_in_doubt() {
         }
         let totals = publisher.close().unwrap();
         assert_eq!(
-            (totals.records, totals.first_seq.map(|it| it.0), totals.last_seq.map(|it| it.0)),
-            (3, knows_first.then_some(first), knows_last.then_some(first + 2)),
+            (
+                totals.records,
+                totals.first_seq.map(|it| it.0),
+                totals.last_seq.map(|it| it.0)
+            ),
+            (
+                3,
+                knows_first.then_some(first),
+                knows_last.then_some(first + 2)
+            ),
             "{order:?}, record {unanswered}"
         );
     }
@@ -390,8 +551,10 @@ fn totals_have_no_number_that_the_answer_to_a_resend_leaves_in_doubt() {
 #[test]
 fn publish_reports_the_first_number_of_a_session_that_has_expired() {
     let cluster = Cluster::start(1, &["sessions.anonymous_ttl=2s"]);
-    let (proxy, direct) =
-        (Proxy::start(&cluster.addresses[0], Weather::default(), 0), cluster.site.log());
+    let (proxy, direct) = (
+        Proxy::start(&cluster.addresses[0], Weather::default(), 0),
+        cluster.site.log(),
+    );
     let mut publish = client(&proxy.address, &["publish", "--json"]);
     let mut input = publish.stdin();
     let mut commit = |records: usize| {

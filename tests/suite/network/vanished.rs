@@ -21,9 +21,16 @@ const SHORT_TIMEOUT: &str = "broker.timeout=1s";
 
 /// Has the kernel drop every packet for this socket, so that the broker gets no acknowledgement and no reset.
 fn vanish(socket: &TcpStream) {
-    let mut drop_all =
-        libc::sock_filter { code: (libc::BPF_RET | libc::BPF_K) as u16, jt: 0, jf: 0, k: 0 };
-    let program = libc::sock_fprog { len: 1, filter: &raw mut drop_all };
+    let mut drop_all = libc::sock_filter {
+        code: (libc::BPF_RET | libc::BPF_K) as u16,
+        jt: 0,
+        jf: 0,
+        k: 0,
+    };
+    let program = libc::sock_fprog {
+        len: 1,
+        filter: &raw mut drop_all,
+    };
     // SAFETY: the kernel copies the program and its one instruction, which both outlive the call.
     let result = unsafe {
         libc::setsockopt(
@@ -48,8 +55,12 @@ fn reliable_reader(cluster: &Cluster) -> Peer {
         reliable: true,
         events: false,
     });
-    reader.next().expect("the broker says where the reader starts");
-    wait_until("the reader is attached", || cluster.site.status("/reliable_readers") == 1);
+    reader
+        .next()
+        .expect("the broker says where the reader starts");
+    wait_until("the reader is attached", || {
+        cluster.site.status("/reliable_readers") == 1
+    });
     reader
 }
 
@@ -82,7 +93,9 @@ fn reliable_reader_loses_its_hold_when_its_host_vanishes(backend: &str) {
     cluster.site.feed(&["publish"], &flood()).wait().ok();
     assert_eq!(cluster.site.status("/reliable_readers"), 0);
     wait_until("the broker says why", || {
-        cluster.brokers[0].stderr().contains("its host has acknowledged nothing")
+        cluster.brokers[0]
+            .stderr()
+            .contains("its host has acknowledged nothing")
     });
 }
 
@@ -150,7 +163,9 @@ fn reliable_reader_that_is_alive_keeps_its_hold_however_long_it_does_not_read() 
     // Without a journal, a reader whose hold had lapsed would miss records.
     let cluster = Cluster::start(1, &[SHORT_TIMEOUT, NO_JOURNAL]);
     let mut reader = cluster.client(&["read", "--follow", "--reliable", "--count=4001"]);
-    wait_until("the reader is attached", || cluster.site.status("/reliable_readers") == 1);
+    wait_until("the reader is attached", || {
+        cluster.site.status("/reliable_readers") == 1
+    });
     cluster.site.publish(b"first\n");
     wait_until("the reader has begun", || reader.stdout_len() > 0);
     reader.freeze();
@@ -168,11 +183,17 @@ fn frozen_broker_loses_its_holds_and_its_reader_misses_nothing() {
     cluster.site.publish(b"first\n");
     wait_until("the reader has begun", || reader.stdout_len() > 0);
     let holder = cluster.site.status("/reliable_process");
-    let frozen = cluster.brokers.iter().position(|it| holder == it.id()).unwrap();
+    let frozen = cluster
+        .brokers
+        .iter()
+        .position(|it| holder == it.id())
+        .unwrap();
     cluster.brokers[frozen].freeze();
     cluster.site.feed(&["publish"], &flood()).wait().ok();
     assert!(reader.wait().ok() == [&b"first\n"[..], &flood()].concat());
-    wait_until("no hold is left", || cluster.site.status("/reliable_readers") == 0);
+    wait_until("no hold is left", || {
+        cluster.site.status("/reliable_readers") == 0
+    });
 }
 
 #[test]
@@ -184,11 +205,17 @@ fn reader_gets_a_new_hold_from_a_broker_that_wakes() {
     // A reader that runs would hang up by itself.
     reader.freeze();
     cluster.brokers[0].freeze();
-    wait_until("the hold has ended", || cluster.site.status("/reliable_readers") == 0);
+    wait_until("the hold has ended", || {
+        cluster.site.status("/reliable_readers") == 0
+    });
     cluster.brokers[0].signal(SIGCONT);
-    wait_until("the broker says why", || cluster.brokers[0].stderr().contains("was frozen"));
+    wait_until("the broker says why", || {
+        cluster.brokers[0].stderr().contains("was frozen")
+    });
     reader.signal(SIGCONT);
-    wait_until("there is a new hold", || cluster.site.status("/reliable_readers") == 1);
+    wait_until("there is a new hold", || {
+        cluster.site.status("/reliable_readers") == 1
+    });
     cluster.site.feed(&["publish"], &flood()).wait().ok();
     assert!(reader.wait().ok() == [&b"first\n"[..], &flood()].concat());
 }

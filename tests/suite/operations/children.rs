@@ -71,7 +71,10 @@ fn both_ways(case: impl Fn(&Log, &Log)) {
 fn child_can_neither_use_nor_close_its_parents_publisher_and_opens_its_own() {
     both_ways(|log, local| {
         let mut publisher = log.publisher().client("parent").open().unwrap();
-        publisher.send(b"1").and_then(|_| publisher.flush()).unwrap();
+        publisher
+            .send(b"1")
+            .and_then(|_| publisher.flush())
+            .unwrap();
 
         let publisher = in_child(publisher, |mut inherited| {
             let mut batch = Batch::new();
@@ -90,10 +93,16 @@ fn child_can_neither_use_nor_close_its_parents_publisher_and_opens_its_own() {
         });
         let mut publisher = in_child(publisher, drop);
 
-        assert_eq!(local.client("parent", None).unwrap().state, ClientState::Open);
+        assert_eq!(
+            local.client("parent", None).unwrap().state,
+            ClientState::Open
+        );
         let mut other = log.publisher().open().unwrap();
         other.send(b"3").and_then(|_| other.flush()).unwrap();
-        publisher.send(b"4").and_then(|_| publisher.flush()).unwrap();
+        publisher
+            .send(b"4")
+            .and_then(|_| publisher.flush())
+            .unwrap();
         assert_eq!(texts(log), numbers(1..=4));
         assert_eq!(counter(local, "sessions_opened"), 3);
     });
@@ -102,9 +111,18 @@ fn child_can_neither_use_nor_close_its_parents_publisher_and_opens_its_own() {
 #[test]
 fn child_can_neither_read_from_nor_release_its_parents_reliable_reader() {
     both_ways(|log, local| {
-        let reader = log.reader().follow().reliable().cursor("parent").open().unwrap();
+        let reader = log
+            .reader()
+            .follow()
+            .reliable()
+            .cursor("parent")
+            .open()
+            .unwrap();
         let mut publisher = log.publisher().open().unwrap();
-        publisher.send(b"1").and_then(|_| publisher.flush()).unwrap();
+        publisher
+            .send(b"1")
+            .and_then(|_| publisher.flush())
+            .unwrap();
 
         let mut reader = in_child(reader, |mut inherited| {
             assert_inherited(inherited.save_cursor(embarcadero::StreamSeq(1)));
@@ -119,7 +137,9 @@ fn child_can_neither_read_from_nor_release_its_parents_reliable_reader() {
 }
 
 fn reliable_readers(log: &Log) -> u64 {
-    serde_json::to_value(log.status().unwrap()).unwrap()["reliable_readers"].as_u64().unwrap()
+    serde_json::to_value(log.status().unwrap()).unwrap()["reliable_readers"]
+        .as_u64()
+        .unwrap()
 }
 
 #[test]
@@ -139,7 +159,10 @@ fn child_that_outlives_its_parent_keeps_neither_its_hold_nor_its_lane() {
                 });
                 raise(Signal::SIGKILL).unwrap();
             });
-        assert_eq!(await_child(parent), WaitStatus::Signaled(parent, Signal::SIGKILL, false));
+        assert_eq!(
+            await_child(parent),
+            WaitStatus::Signaled(parent, Signal::SIGKILL, false)
+        );
 
         wait_until("the hold has ended", || reliable_readers(local) == 0);
         wait_until("the lane is free", || {
@@ -147,7 +170,10 @@ fn child_that_outlives_its_parent_keeps_neither_its_hold_nor_its_lane() {
         });
         // The echo shows that the orphan has been alive all along.
         test_end.set_read_timeout(Some(PATIENCE)).unwrap();
-        test_end.write_all(&[1]).and_then(|()| test_end.read_exact(&mut [0])).unwrap();
+        test_end
+            .write_all(&[1])
+            .and_then(|()| test_end.read_exact(&mut [0]))
+            .unwrap();
     });
 }
 
@@ -163,7 +189,10 @@ fn child_that_outlives_an_embedded_server_and_broker_keeps_none_of_their_sockets
                 let settings = settings(&[backend, &region]);
                 let sequencer = Sequencer::start(&site.dir, &settings).unwrap();
                 let _broker = Broker::start(&sequencer.log(), &address, &settings).unwrap();
-                own_end.write_all(&[1]).and_then(|()| own_end.read_exact(&mut [0])).unwrap();
+                own_end
+                    .write_all(&[1])
+                    .and_then(|()| own_end.read_exact(&mut [0]))
+                    .unwrap();
                 fork_with(own_end, |mut socket| {
                     let mut byte = [0];
                     while socket.read_exact(&mut byte).is_ok() {
@@ -179,7 +208,10 @@ fn child_that_outlives_an_embedded_server_and_broker_keeps_none_of_their_sockets
         caller.set_read_timeout(Some(PATIENCE)).unwrap();
         let mut peer = Peer::greeted(&address, "");
         test_end.write_all(&[1]).unwrap();
-        assert_eq!(await_child(parent), WaitStatus::Signaled(parent, Signal::SIGKILL, false));
+        assert_eq!(
+            await_child(parent),
+            WaitStatus::Signaled(parent, Signal::SIGKILL, false)
+        );
 
         assert!(peer.next().is_none());
         if let Err(error) = caller.read_to_end(&mut Vec::new()) {
@@ -188,7 +220,10 @@ fn child_that_outlives_an_embedded_server_and_broker_keeps_none_of_their_sockets
         wait_until("the port is free", || TcpListener::bind(&address).is_ok());
         assert!(UnixStream::connect(&admin_socket).is_err());
         // The echo shows that the orphan has been alive all along.
-        test_end.write_all(&[1]).and_then(|()| test_end.read_exact(&mut [0])).unwrap();
+        test_end
+            .write_all(&[1])
+            .and_then(|()| test_end.read_exact(&mut [0]))
+            .unwrap();
     });
 }
 
@@ -204,11 +239,16 @@ fn child_that_drops_an_embedded_server_and_broker_stops_neither() {
             assert_inherited(sequencer.stop());
         });
 
-        let error = Sequencer::start(&dir, &settings(&[])).map(drop).unwrap_err();
+        let error = Sequencer::start(&dir, &settings(&[]))
+            .map(drop)
+            .unwrap_err();
         assert!(error.to_string().contains("already serving"), "{error}");
         let log = Log::connect(broker.address().to_string()).unwrap();
         let mut publisher = log.publisher().open().unwrap();
-        publisher.send(b"1").and_then(|_| publisher.close()).unwrap();
+        publisher
+            .send(b"1")
+            .and_then(|_| publisher.close())
+            .unwrap();
         assert!(sequencer.log().tokens().unwrap().is_empty());
         assert_eq!(texts(&sequencer.log()), ["1"]);
     });
@@ -222,10 +262,14 @@ fn child_can_neither_use_nor_halt_its_parents_delegation_member() {
         let site = Site::serving(&[]);
         let (log, dir) = (site.log(), tempfile::tempdir().unwrap());
         let roster = roster(&log, &["a"]);
-        let member = builder(&log, "a", &roster).open(&dir, Account::default()).unwrap();
+        let member = builder(&log, "a", &roster)
+            .open(&dir, Account::default())
+            .unwrap();
         let member = in_child(member, |inherited| assert_inherited(inherited.submit("1")));
 
-        let twin = builder(&log, "a", &roster).listen("127.0.0.1:0").open(&dir, Account::default());
+        let twin = builder(&log, "a", &roster)
+            .listen("127.0.0.1:0")
+            .open(&dir, Account::default());
         assert!(twin.is_err(), "the directory is no longer locked");
         member.submit("2").unwrap();
         assert_eq!(next_end(&member).intent, b"2");
@@ -252,7 +296,9 @@ fn flood_is_delivered_without_a_flush_after_the_program_has_lost_membarrier() {
             }
         }
         let reader = server.log.reader().follow().open().unwrap();
-        let records = reader.take(RECORDS as usize).map(|record| record.unwrap().data);
+        let records = reader
+            .take(RECORDS as usize)
+            .map(|record| record.unwrap().data);
         assert!(records.eq((0..RECORDS).map(|number| number.to_le_bytes().to_vec())));
     });
 }

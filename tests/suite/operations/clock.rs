@@ -25,13 +25,19 @@ struct WallClock {
 impl WallClock {
     fn new(site: &Site) -> Option<Self> {
         let mut faketime = Command::new("faketime");
-        let Ok(output) = faketime.args(["-m", "-f", "+0", "printenv", "LD_PRELOAD"]).output()
+        let Ok(output) = faketime
+            .args(["-m", "-f", "+0", "printenv", "LD_PRELOAD"])
+            .output()
         else {
             eprintln!("skipped: faketime is not installed");
             return None;
         };
         let library = String::from_utf8(output.stdout).unwrap().trim().to_owned();
-        Some(Self { library, file: site.file(b"+0"), offset: 0 })
+        Some(Self {
+            library,
+            file: site.file(b"+0"),
+            offset: 0,
+        })
     }
 
     /// Sets the clock this many seconds ahead of the true time.
@@ -53,9 +59,18 @@ impl WallClock {
     /// Whether the log's last record has about this clock's time.
     fn has_stamped(&self, log: &Log) -> bool {
         let seconds = |time: SystemTime| {
-            time.duration_since(SystemTime::UNIX_EPOCH).unwrap().as_secs() as i64
+            time.duration_since(SystemTime::UNIX_EPOCH)
+                .unwrap()
+                .as_secs() as i64
         };
-        let last = log.reader().last(1).open().unwrap().next().unwrap().unwrap();
+        let last = log
+            .reader()
+            .last(1)
+            .open()
+            .unwrap()
+            .next()
+            .unwrap()
+            .unwrap();
         (seconds(last.time) - seconds(SystemTime::now()) - self.offset).abs() < 600
     }
 
@@ -69,14 +84,18 @@ impl WallClock {
 }
 
 fn is_deduplicated(site: &Site, key: &str) -> bool {
-    site.feed(&["publish", "--json", "--key", key], b"pay").wait().json()[0]["deduplicated"] == true
+    site.feed(&["publish", "--json", "--key", key], b"pay")
+        .wait()
+        .json()[0]["deduplicated"]
+        == true
 }
 
 /// The texts from a time on, without repeats.
 fn texts_since(log: &Log, time: SystemTime) -> Vec<String> {
     let records = log.reader().since(time).open().unwrap();
-    let mut texts: Vec<_> =
-        records.map(|it| String::from_utf8(it.unwrap().data).unwrap()).collect();
+    let mut texts: Vec<_> = records
+        .map(|it| String::from_utf8(it.unwrap().data).unwrap())
+        .collect();
     texts.dedup();
     texts
 }
@@ -89,7 +108,9 @@ fn let_retention_run() {
 #[test]
 fn step_of_the_wall_clock_either_way_ends_no_session_and_reorders_nothing() {
     let (mut site, address) = (Site::new(), private_address());
-    let Some(mut clock) = WallClock::new(&site) else { return };
+    let Some(mut clock) = WallClock::new(&site) else {
+        return;
+    };
     let changes = ["sessions.ttl=30m", "order5.deadline=30m", "order4.hold=30m"];
     site.serve_with(clock.command(&site, &changes).args(["--listen", &address]));
     let (log, remote) = (site.log(), Log::connect(address).unwrap());
@@ -107,7 +128,9 @@ fn step_of_the_wall_clock_either_way_ends_no_session_and_reorders_nothing() {
         let since = Instant::now();
         wait_until("the server has followed its clock", || {
             sent += 1;
-            busy.send(sent.to_string().as_bytes()).and_then(|_| busy.flush()).unwrap();
+            busy.send(sent.to_string().as_bytes())
+                .and_then(|_| busy.flush())
+                .unwrap();
             clock.has_stamped(&log) && since.elapsed() > Duration::from_millis(300)
         });
     }
@@ -117,9 +140,15 @@ fn step_of_the_wall_clock_either_way_ends_no_session_and_reorders_nothing() {
     );
     for publisher in &mut idle {
         sent += 1;
-        publisher.send(sent.to_string().as_bytes()).and_then(|_| publisher.flush()).unwrap();
+        publisher
+            .send(sent.to_string().as_bytes())
+            .and_then(|_| publisher.flush())
+            .unwrap();
     }
-    assert_eq!((texts(&log), counter(&log, "sessions_opened")), (numbers(1..=sent), 5));
+    assert_eq!(
+        (texts(&log), counter(&log, "sessions_opened")),
+        (numbers(1..=sent), 5)
+    );
     site.run(&["verify"]).ok();
 }
 
@@ -127,7 +156,9 @@ fn step_of_the_wall_clock_either_way_ends_no_session_and_reorders_nothing() {
 fn clock_that_is_years_ahead_at_a_start_or_later_removes_nothing_and_leaves_no_wrong_time() {
     let changes = ["journal.retain_age=7d", "journal.segment_size=100KiB"];
     let (mut site, input) = (Site::serving(&changes), lines("p", 6000, 200));
-    let Some(mut clock) = WallClock::new(&site) else { return };
+    let Some(mut clock) = WallClock::new(&site) else {
+        return;
+    };
     site.publish(&input);
     assert!(!is_deduplicated(&site, "payment"));
     site.stop();
@@ -156,7 +187,9 @@ fn clock_that_is_years_ahead_at_a_start_or_later_removes_nothing_and_leaves_no_w
 fn reading_since_a_time_works_across_corrections_of_the_clock() {
     for changes in [&[][..], &[NO_JOURNAL]] {
         let mut site = Site::new();
-        let Some(mut clock) = WallClock::new(&site) else { return };
+        let Some(mut clock) = WallClock::new(&site) else {
+            return;
+        };
         site.serve_with(&mut clock.command(&site, changes));
         site.publish(b"first");
         let mut times = Vec::new();
@@ -171,7 +204,13 @@ fn reading_since_a_time_works_across_corrections_of_the_clock() {
         times.push(SystemTime::now());
         site.publish(b"last");
 
-        let all = ["before the future", "future", "before the past", "past", "last"];
+        let all = [
+            "before the future",
+            "future",
+            "before the past",
+            "past",
+            "last",
+        ];
         let check = |log: &Log| {
             for (time, first) in times.iter().zip([0, 2, 4]) {
                 assert_eq!(texts_since(log, *time), all[first..]);
@@ -190,13 +229,17 @@ fn reading_since_a_time_works_across_corrections_of_the_clock() {
 #[test]
 fn retention_by_age_removes_records_that_were_stamped_in_the_future() {
     let mut site = Site::new();
-    let Some(mut clock) = WallClock::new(&site) else { return };
+    let Some(mut clock) = WallClock::new(&site) else {
+        return;
+    };
     clock.set(&site, 70 * YEAR);
     site.serve_with(&mut clock.command(&site, &[]));
     site.publish(b"future");
     site.stop();
     site.serve(&["journal.retain_age=300ms"]);
-    wait_until("the record is gone", || site.run(&["read"]).stdout.is_empty());
+    wait_until("the record is gone", || {
+        site.run(&["read"]).stdout.is_empty()
+    });
 }
 
 #[test]
@@ -214,6 +257,9 @@ fn longer_ttl_does_not_revive_a_key() {
     site.server = None;
 
     site.serve(&["keys.ttl=1h"]);
-    assert_eq!(["first", "second"].map(|key| is_deduplicated(&site, key)), [false, false]);
+    assert_eq!(
+        ["first", "second"].map(|key| is_deduplicated(&site, key)),
+        [false, false]
+    );
     assert!(is_deduplicated(&site, "second"));
 }

@@ -9,7 +9,10 @@ type Files<'a> = &'a [(&'a str, &'a str)];
 
 /// One check's grade, finding and fix. With `files`, those are all that the kernel says.
 fn examine(site: &Site, check: &str, changes: &[&str], files: Option<Files>) -> String {
-    let (root, mut doctor) = (tempfile::tempdir().unwrap(), site.command(&["doctor", "--json"]));
+    let (root, mut doctor) = (
+        tempfile::tempdir().unwrap(),
+        site.command(&["doctor", "--json"]),
+    );
     doctor.args(changes.iter().map(|it| format!("--set={it}")));
     doctor.args(files.map(|_| format!("--root={}", root.path().display())));
     for (path, text) in files.into_iter().flatten() {
@@ -21,10 +24,19 @@ fn examine(site: &Site, check: &str, changes: &[&str], files: Option<Files>) -> 
         .into_iter()
         .map(Result::unwrap)
         .collect();
-    assert_eq!(output.status.success(), findings.iter().all(|it| it["grade"] != "fail"));
-    assert!(findings.iter().all(|it| (it["grade"] == "ok") == it["fix"].is_null()));
+    assert_eq!(
+        output.status.success(),
+        findings.iter().all(|it| it["grade"] != "fail")
+    );
+    assert!(
+        findings
+            .iter()
+            .all(|it| (it["grade"] == "ok") == it["fix"].is_null())
+    );
     let found = findings.iter().find(|it| it["check"] == check).unwrap();
-    ["grade", "finding", "fix"].map(|it| found[it].as_str().unwrap_or_default()).join(": ")
+    ["grade", "finding", "fix"]
+        .map(|it| found[it].as_str().unwrap_or_default())
+        .join(": ")
 }
 
 #[test]
@@ -36,19 +48,41 @@ fn each_trouble_of_a_host_is_named_with_its_fix() {
         ("sys/devices/system/node/node0/cpulist", "0-1"),
         ("sys/devices/system/node/node1/cpulist", "2-3"),
     ];
-    const LOGIN: [(&str, &str); 2] =
-        [("run/systemd/system/x", ""), ("proc/self/status", "Uid:\t1000\t1000")];
-    const ONE_GIGABYTE: (&str, &str) =
-        ("proc/self/limits", "Max address space 1000000000 unlimited bytes");
+    const LOGIN: [(&str, &str); 2] = [
+        ("run/systemd/system/x", ""),
+        ("proc/self/status", "Uid:\t1000\t1000"),
+    ];
+    const ONE_GIGABYTE: (&str, &str) = (
+        "proc/self/limits",
+        "Max address space 1000000000 unlimited bytes",
+    );
     const SWAP: (&str, &str) = ("proc/meminfo", "SwapTotal: 1024 kB");
     let (site, dedicated) = (Site::new(), "profile=dedicated");
     let clock = "sys/devices/system/clocksource/clocksource0/current_clocksource";
     let cases: [(&str, &str, Files, &str, &str); _] = [
-        ("backing", "region.size=900TiB", &[], "fail", "lower region.size"),
-        ("backing", "region.size=16MiB", &[], "note", "records of only"),
+        (
+            "backing",
+            "region.size=900TiB",
+            &[],
+            "fail",
+            "lower region.size",
+        ),
+        (
+            "backing",
+            "region.size=16MiB",
+            &[],
+            "note",
+            "records of only",
+        ),
         ("huge_pages", "", &[], "note", "apply hugepages"),
         ("numa", "", &NODES, "ok", "node {1}"),
-        ("numa", "sequencer.cores=1-2 sequencer.shards=2", &NODES, "note", "on one node"),
+        (
+            "numa",
+            "sequencer.cores=1-2 sequencer.shards=2",
+            &NODES,
+            "note",
+            "on one node",
+        ),
         (
             "numa",
             "",
@@ -61,7 +95,10 @@ fn each_trouble_of_a_host_is_named_with_its_fix() {
             "",
             &[
                 &NODES[..],
-                &[("proc/self/numa_maps", "7f default file=/dev/shm/embarcadero-… N0=9")],
+                &[(
+                    "proc/self/numa_maps",
+                    "7f default file=/dev/shm/embarcadero-… N0=9",
+                )],
             ]
             .concat(),
             "note",
@@ -71,23 +108,50 @@ fn each_trouble_of_a_host_is_named_with_its_fix() {
         (
             "remove_ipc",
             "",
-            &[LOGIN[0], LOGIN[1], ("etc/systemd/logind.conf.d/a.conf", "[Login]\nRemoveIPC = no")],
+            &[
+                LOGIN[0],
+                LOGIN[1],
+                (
+                    "etc/systemd/logind.conf.d/a.conf",
+                    "[Login]\nRemoveIPC = no",
+                ),
+            ],
             "ok",
             "nothing",
         ),
         (
             "remove_ipc",
             "",
-            &[LOGIN[0], LOGIN[1], ("etc/systemd/logind.conf", "#RemoveIPC=no")],
+            &[
+                LOGIN[0],
+                LOGIN[1],
+                ("etc/systemd/logind.conf", "#RemoveIPC=no"),
+            ],
             "warn",
             "logs out",
         ),
-        ("cpuset", "sequencer.cores=900", &[CORES], "fail", "may use [0, 1, 2, 3]"),
-        ("cpuset", "sequencer.shards=4", &[CORES], "note", "all of the cores"),
+        (
+            "cpuset",
+            "sequencer.cores=900",
+            &[CORES],
+            "fail",
+            "may use [0, 1, 2, 3]",
+        ),
+        (
+            "cpuset",
+            "sequencer.shards=4",
+            &[CORES],
+            "note",
+            "all of the cores",
+        ),
         (
             "cpuset",
             dedicated,
-            &[CORES, ("proc/self/cgroup", "0::/a/b"), ("sys/fs/cgroup/a/cpu.max", "150000 100000")],
+            &[
+                CORES,
+                ("proc/self/cgroup", "0::/a/b"),
+                ("sys/fs/cgroup/a/cpu.max", "150000 100000"),
+            ],
             "warn",
             "1.5 of its 4",
         ),
@@ -102,13 +166,31 @@ fn each_trouble_of_a_host_is_named_with_its_fix() {
         (
             "governor",
             "",
-            &[CORES, ("sys/devices/system/cpu/cpu3/cpufreq/scaling_governor", "powersave")],
+            &[
+                CORES,
+                (
+                    "sys/devices/system/cpu/cpu3/cpufreq/scaling_governor",
+                    "powersave",
+                ),
+            ],
             "note",
             "apply cpu",
         ),
-        ("clock_source", "", &[(clock, "hpet")], "note", "clocksource=tsc"),
+        (
+            "clock_source",
+            "",
+            &[(clock, "hpet")],
+            "note",
+            "clocksource=tsc",
+        ),
         ("clock_source", "", &[(clock, "tsc\n")], "ok", "tsc"),
-        ("io_uring", "io.backend=poll", &[], "note", "io.backend=auto"),
+        (
+            "io_uring",
+            "io.backend=poll",
+            &[],
+            "note",
+            "io.backend=auto",
+        ),
         (
             "open_files",
             "",
@@ -126,19 +208,45 @@ fn each_trouble_of_a_host_is_named_with_its_fix() {
         (
             "locked_memory",
             dedicated,
-            &[SWAP, ("proc/self/limits", "Max locked memory unlimited unlimited bytes")],
+            &[
+                SWAP,
+                (
+                    "proc/self/limits",
+                    "Max locked memory unlimited unlimited bytes",
+                ),
+            ],
             "ok",
             "room",
         ),
         ("address_space", "", &[ONE_GIGABYTE], "ok", "fits"),
-        ("address_space", "keys.max=16777216", &[ONE_GIGABYTE], "fail", "keys.max"),
+        (
+            "address_space",
+            "keys.max=16777216",
+            &[ONE_GIGABYTE],
+            "fail",
+            "keys.max",
+        ),
         ("table_sizes", "", &[], "ok", "keys.max=16777216"),
-        ("table_sizes", "", &[ONE_GIGABYTE], "note", "allows only keys.max="),
-        ("disk_space", "journal.segment_size=900TiB", &[], "warn", "make room"),
+        (
+            "table_sizes",
+            "",
+            &[ONE_GIGABYTE],
+            "note",
+            "allows only keys.max=",
+        ),
+        (
+            "disk_space",
+            "journal.segment_size=900TiB",
+            &[],
+            "warn",
+            "make room",
+        ),
     ];
     for (check, changes, files, grade, phrase) in cases {
-        let changes: Vec<_> =
-            ["region.path=/dev/shm"].into_iter().chain(changes.split_whitespace()).collect();
+        let changes: Vec<_> = ["region.path=/dev/shm"]
+            .into_iter()
+            .chain(changes.split_whitespace())
+            .collect();
         let found = examine(&site, check, &changes, Some(files));
         assert!(
             found.starts_with(grade) && found.contains(phrase),
@@ -169,8 +277,10 @@ fn running_server_is_checked_as_it_is() {
 #[test]
 fn region_is_called_left_behind_only_once_its_log_is_gone() {
     let mut site = Site::serving(&[]);
-    let (region, place) =
-        (site.status("/region/path"), format!("region.path={}", site.memory.path().display()));
+    let (region, place) = (
+        site.status("/region/path"),
+        format!("region.path={}", site.memory.path().display()),
+    );
     let is_named = |site: &Site| {
         examine(site, "left_regions", &[&place], None).contains(region.as_str().unwrap())
     };

@@ -34,13 +34,18 @@ fn demo_runs_as_an_ordinary_user_with_no_locked_memory_no_io_uring_and_64_mib_of
         exec unshare --map-user=1000 --map-group=1000 "$0" "$@""#;
     let run = |program: &str, arguments: &[&str]| {
         Process::start(
-            Command::new("unshare").args(["-rm", "sh", "-c", MEAN, program]).args(arguments),
+            Command::new("unshare")
+                .args(["-rm", "sh", "-c", MEAN, program])
+                .args(arguments),
         )
         .wait()
     };
     let probe = run("id", &["-u"]);
     if probe.stdout != b"1000\n" {
-        return eprintln!("skipped: there are no user namespaces here: {}", probe.stderr);
+        return eprintln!(
+            "skipped: there are no user namespaces here: {}",
+            probe.stderr
+        );
     }
     let confined = std::thread::spawn(move || {
         forbid_io_uring();
@@ -61,12 +66,15 @@ fn dedicated_server_keeps_its_other_threads_off_the_sequencers_core() {
         return eprintln!("skipped: there is only one core");
     };
     let mut site = Site::new();
-    site.serve_with(site.serve_command(&["profile=dedicated", "sequencer.topology=fused"]).args([
-        "--listen",
-        &private_address(),
-        "--metrics",
-        &private_address(),
-    ]));
+    site.serve_with(
+        site.serve_command(&["profile=dedicated", "sequencer.topology=fused"])
+            .args([
+                "--listen",
+                &private_address(),
+                "--metrics",
+                &private_address(),
+            ]),
+    );
     site.publish(&lines("p", 10, 9));
     let tasks = format!("/proc/{}/task", site.server().id());
     wait_until("only the sequencer is there", || {
@@ -74,10 +82,18 @@ fn dedicated_server_keeps_its_other_threads_off_the_sequencers_core() {
             .unwrap()
             .filter_map(|it| fs::read_to_string(it.ok()?.path().join("status")).ok());
         let field = |status: &str, name| {
-            status.lines().find_map(|it| it.strip_prefix(name)).unwrap().trim().to_owned()
+            status
+                .lines()
+                .find_map(|it| it.strip_prefix(name))
+                .unwrap()
+                .trim()
+                .to_owned()
         };
-        let there = statuses
-            .filter(|it| cores::parse(&field(it, "Cpus_allowed_list:")).unwrap().contains(&last));
+        let there = statuses.filter(|it| {
+            cores::parse(&field(it, "Cpus_allowed_list:"))
+                .unwrap()
+                .contains(&last)
+        });
         there.map(|it| field(&it, "Name:")).eq(["emb-sequencer"])
     });
 }

@@ -17,16 +17,21 @@ fn printed(arguments: &[&str]) -> String {
 #[test]
 fn manual_has_every_setting_with_its_defaults_and_no_other() {
     let mut documented = BTreeSet::new();
-    for row in
-        include_str!("../../../docs/settings.md").lines().filter(|line| line.starts_with("| `"))
+    for row in include_str!("../../../docs/settings.md")
+        .lines()
+        .filter(|line| line.starts_with("| `"))
     {
         let cells: Vec<_> = row.split(" | ").collect();
-        let defaults = ["shared", "dedicated"].into_iter().zip(&cells[1..cells.len() - 1]);
+        let defaults = ["shared", "dedicated"]
+            .into_iter()
+            .zip(&cells[1..cells.len() - 1]);
         for (profile, default) in defaults {
             for key in cells[0].split('`').skip(1).step_by(2) {
                 let base = Settings::default().with("profile", profile).unwrap();
-                let changed =
-                    base.clone().with(key, &default.replace(['`', '"', ','], "")).unwrap();
+                let changed = base
+                    .clone()
+                    .with(key, &default.replace(['`', '"', ','], ""))
+                    .unwrap();
                 assert_eq!(changed.to_string(), base.to_string(), "{key}");
                 documented.insert(key.to_owned());
             }
@@ -34,12 +39,18 @@ fn manual_has_every_setting_with_its_defaults_and_no_other() {
     }
     assert_eq!(
         documented,
-        printed(&["config"]).lines().map(|line| line.split(' ').next().unwrap().into()).collect()
+        printed(&["config"])
+            .lines()
+            .map(|line| line.split(' ').next().unwrap().into())
+            .collect()
     );
     printed(&[
         "config",
         "--config",
-        concat!(env!("CARGO_MANIFEST_DIR"), "/tuning/systemd/embarcadero.toml"),
+        concat!(
+            env!("CARGO_MANIFEST_DIR"),
+            "/tuning/systemd/embarcadero.toml"
+        ),
     ]);
 }
 
@@ -50,9 +61,15 @@ fn settings_as_people_write_them_are_read_correctly_or_refused() {
         |text: &[u8]| Process::start(command(&["config", "--config"]).arg(site.file(text))).wait();
     for (written, meant) in [
         ("region.size = \"64 MB\"", "region.size = \"62500KiB\""),
-        ("[region] \r\nsize = '64mib'  \r\n", "region.size = \"64MiB\""),
+        (
+            "[region] \r\nsize = '64mib'  \r\n",
+            "region.size = \"64MiB\"",
+        ),
         ("\u{FEFF}region.size=67108864", "region.size = \"64MiB\""),
-        ("region.path = \" /dev/dax0.0 \"", "region.path = \"/dev/dax0.0\""),
+        (
+            "region.path = \" /dev/dax0.0 \"",
+            "region.path = \"/dev/dax0.0\"",
+        ),
         ("region.path = \"Auto\"", "region.path = \"auto\""),
         ("tls.cert = \"OFF\"", "tls.cert = \"off\""),
         ("keys.ttl = \"5 Min\"", "keys.ttl = \"5m\""),
@@ -78,8 +95,14 @@ fn every_command_has_an_example_of_itself_and_is_in_the_manual() {
     let mut unvisited = vec![vec![]];
     while let Some(path) = unvisited.pop() {
         let help = printed(&[path.iter().map(String::as_str).collect(), vec!["--help"]].concat());
-        let examples = help.split_once("Example:").unwrap_or_else(|| panic!("{path:?} has none")).1;
-        assert!(examples.contains(&format!("embarcadero {}", path.join(" "))), "{path:?}");
+        let examples = help
+            .split_once("Example:")
+            .unwrap_or_else(|| panic!("{path:?} has none"))
+            .1;
+        assert!(
+            examples.contains(&format!("embarcadero {}", path.join(" "))),
+            "{path:?}"
+        );
         assert!(
             path.iter()
                 .take(1)
@@ -106,10 +129,15 @@ fn bash_completes_commands_and_flags() {
             printed(&["completions", "bash"])
         );
         let site = Site::new();
-        Process::start(Command::new("bash").arg(site.file(script.as_bytes()))).wait().text()
+        Process::start(Command::new("bash").arg(site.file(script.as_bytes())))
+            .wait()
+            .text()
     };
     assert_eq!(
-        [complete("embarcadero d"), complete("embarcadero serve --met")],
+        [
+            complete("embarcadero d"),
+            complete("embarcadero serve --met")
+        ],
         ["demo doctor\n", "--metrics\n"]
     );
 }
@@ -119,8 +147,9 @@ fn each_metric_is_in_the_manual_and_each_that_is_used_exists() {
     let server = Watched::start(&[]);
     let (_reader, page) = (server.site.reliable_reader(&[]), server.page());
     let mut exported = BTreeSet::new();
-    for (name, kind) in
-        page.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split_once(' '))
+    for (name, kind) in page
+        .lines()
+        .filter_map(|line| line.strip_prefix("# TYPE ")?.split_once(' '))
     {
         let name = format!("{name}{}", if kind == "counter" { "_total" } else { "" });
         let short = name.trim_start_matches("embarcadero_");
@@ -139,7 +168,10 @@ fn each_metric_is_in_the_manual_and_each_that_is_used_exists() {
         for name in
             words.filter(|it| it.starts_with("embarcadero_") || it.starts_with("sequencer_"))
         {
-            assert!(exported.contains(name.trim_end_matches("_bucket")), "{name}");
+            assert!(
+                exported.contains(name.trim_end_matches("_bucket")),
+                "{name}"
+            );
         }
     }
 }
@@ -147,12 +179,20 @@ fn each_metric_is_in_the_manual_and_each_that_is_used_exists() {
 #[test]
 fn each_alert_has_its_test_and_its_entry_in_the_runbook() {
     let after = |text: &'static str, prefix| {
-        text.lines().filter_map(|it| it.trim().strip_prefix(prefix)).collect::<Vec<_>>()
+        text.lines()
+            .filter_map(|it| it.trim().strip_prefix(prefix))
+            .collect::<Vec<_>>()
     };
-    assert_eq!(after(ALERTS, "- alert: "), after(include_str!("../../../docs/runbook.md"), "### "));
     assert_eq!(
         after(ALERTS, "- alert: "),
-        after(include_str!("../../../tools/alerts.test.yml"), "- alertname: ")
+        after(include_str!("../../../docs/runbook.md"), "### ")
+    );
+    assert_eq!(
+        after(ALERTS, "- alert: "),
+        after(
+            include_str!("../../../tools/alerts.test.yml"),
+            "- alertname: "
+        )
     );
 }
 
@@ -168,19 +208,31 @@ fn imports_run_one_way() {
         &["journal", "net"],
         &["protocol", "sys"],
     ];
-    for (depth, module) in
-        layers.iter().enumerate().flat_map(|(depth, it)| it.iter().map(move |it| (depth, it)))
+    for (depth, module) in layers
+        .iter()
+        .enumerate()
+        .flat_map(|(depth, it)| it.iter().map(move |it| (depth, it)))
     {
-        let mut paths =
-            vec![std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("src").join(module)];
+        let mut paths = vec![
+            std::path::Path::new(env!("CARGO_MANIFEST_DIR"))
+                .join("src")
+                .join(module),
+        ];
         while let Some(path) = paths.pop() {
             if path.is_dir() {
                 paths.extend(path.read_dir().unwrap().map(|it| it.unwrap().path()));
                 continue;
             }
             let text = std::fs::read_to_string(&path).unwrap();
-            for other in layers[..=depth].concat().into_iter().filter(|other| other != module) {
-                assert!(!text.contains(&format!("crate::{other}::")), "{path:?} imports {other}");
+            for other in layers[..=depth]
+                .concat()
+                .into_iter()
+                .filter(|other| other != module)
+            {
+                assert!(
+                    !text.contains(&format!("crate::{other}::")),
+                    "{path:?} imports {other}"
+                );
             }
         }
     }

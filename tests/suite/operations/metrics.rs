@@ -65,16 +65,22 @@ fn metrics_count_what_has_happened() {
     let server = Watched::start(&["order4.hold=1h", "order5.deadline=1h", "sequencer.shards=2"]);
     let site = &server.site;
     site.publish(b"a\nb\nc\n");
-    site.feed(&["publish", "--expect=0"], b"x").wait().fails(1, &["SEQUENCE_MISMATCH"]);
+    site.feed(&["publish", "--expect=0"], b"x")
+        .wait()
+        .fails(1, &["SEQUENCE_MISMATCH"]);
     site.run(&["cursor", "set", "a\"b\\\n} 1", "1"]).ok();
     let mut broker = Broker::new(&site.log());
-    let (strict, gapped) =
-        (broker.open(None, Order::Strict), broker.open(Some("g"), Order::Gapped));
+    let (strict, gapped) = (
+        broker.open(None, Order::Strict),
+        broker.open(Some("g"), Order::Gapped),
+    );
     [(strict, 2), (strict, 3), (strict, 3), (gapped, 4)]
         .into_iter()
         .for_each(|(session, it)| broker.send(session, it));
     site.run(&["client", "skip", "g"]).ok();
-    wait_until("it is all on disk", || server.scrape()["unsynced_entries"] == 0.0);
+    wait_until("it is all on disk", || {
+        server.scrape()["unsynced_entries"] == 0.0
+    });
 
     let page = server.scrape();
     for (series, value) in [
@@ -86,12 +92,18 @@ fn metrics_count_what_has_happened() {
         ("sequencer_order5_extended_hold_buffer_size", 2.0),
         (r#"refused_total{code="SEQUENCE_MISMATCH"}"#, 1.0),
         (r#"refused_total{code="FENCED"}"#, 0.0),
-        (r#"cursor_lag_records{cursor="a\"b\\\n} 1",stream="default"}"#, 3.0),
+        (
+            r#"cursor_lag_records{cursor="a\"b\\\n} 1",stream="default"}"#,
+            3.0,
+        ),
         ("lanes_in_use", 1.0),
     ] {
         assert_eq!(page.get(series), Some(&value), "{series} in {page:#?}");
     }
-    assert_eq!(page[r#"admitted_total{shard="0"}"#] + page[r#"admitted_total{shard="1"}"#], 6.0);
+    assert_eq!(
+        page[r#"admitted_total{shard="0"}"#] + page[r#"admitted_total{shard="1"}"#],
+        6.0
+    );
     assert!(page["commit_latency_seconds_count"] > 0.0 && page["commit_latency_seconds_sum"] > 0.0);
     wait_until("each sync is timed", || {
         let page = server.scrape();
@@ -118,7 +130,9 @@ fn reader_that_holds_publishers_back_shows_as_lag_and_a_full_lane_until_it_goes_
     });
     reader.signal(SIGCONT);
     publisher.wait().ok();
-    wait_until("it is empty", || fullest() == 0.0 && server.scrape()["reader_lag_entries"] == 0.0);
+    wait_until("it is empty", || {
+        fullest() == 0.0 && server.scrape()["reader_lag_entries"] == 0.0
+    });
 }
 
 #[test]
@@ -127,10 +141,17 @@ fn only_the_cursors_that_are_furthest_behind_get_labels() {
     server.site.publish(&lines("p", 100, 9));
     (0..50).for_each(|it| server.site.log().set_cursor(&format!("c{it}"), it).unwrap());
     let page = server.scrape();
-    let lags: Vec<_> =
-        page.iter().filter(|it| it.0.starts_with("cursor_lag")).map(|it| *it.1).collect();
+    let lags: Vec<_> = page
+        .iter()
+        .filter(|it| it.0.starts_with("cursor_lag"))
+        .map(|it| *it.1)
+        .collect();
     assert_eq!(
-        (page["cursors"], lags.len(), lags.into_iter().fold(100.0, f64::min)),
+        (
+            page["cursors"],
+            lags.len(),
+            lags.into_iter().fold(100.0, f64::min)
+        ),
         (50.0, 32, 69.0)
     );
 }
@@ -138,20 +159,30 @@ fn only_the_cursors_that_are_furthest_behind_get_labels() {
 /// Makes a public cursor that is 1 record behind, and others with "secret" in their names, up to 4 behind.
 fn make_cursors(site: &Site) {
     site.run(&["stream", "create", "news"]).ok();
-    site.run(&["stream", "create", "secret-room", "--private"]).ok();
-    site.feed(&["publish", "--stream=news"], b"1\n2\n3\n4\n").wait().ok();
+    site.run(&["stream", "create", "secret-room", "--private"])
+        .ok();
+    site.feed(&["publish", "--stream=news"], b"1\n2\n3\n4\n")
+        .wait()
+        .ok();
     for arguments in [
         &["ticker", "3", "--stream=news"][..],
         &["secret-shared", "0", "--stream=secret-room"],
         &["secret-all", "1", "--all"],
-        &["secret-owned", "0", "--stream=news", "--actor=client:secret-app"],
+        &[
+            "secret-owned",
+            "0",
+            "--stream=news",
+            "--actor=client:secret-app",
+        ],
     ] {
         site.run(&[&["cursor", "set"], arguments].concat()).ok();
     }
 }
 
 fn cursor_lags(page: &str) -> Vec<&str> {
-    page.lines().filter_map(|line| line.strip_prefix("embarcadero_cursor_lag_records")).collect()
+    page.lines()
+        .filter_map(|line| line.strip_prefix("embarcadero_cursor_lag_records"))
+        .collect()
 }
 
 #[test]
@@ -162,7 +193,10 @@ fn metrics_never_name_a_private_stream_or_an_actors_cursor() {
     assert!(!page.contains("secret"), "{page}");
     assert_eq!(
         cursor_lags(&page),
-        [r#"{cursor="ticker",stream="news"} 1"#, r#"{cursor="",stream=""} 4"#]
+        [
+            r#"{cursor="ticker",stream="news"} 1"#,
+            r#"{cursor="",stream=""} 4"#
+        ]
     );
 }
 
@@ -171,12 +205,26 @@ fn metrics_name_no_cursor_where_tokens_are_required_or_other_hosts_can_scrape() 
     let mut site = Site::new();
     site.serve_with(site.serve_command(&[]).args(["--metrics", "0.0.0.0:0"]));
     let log = site.server().stderr();
-    let port = log.split("address=0.0.0.0:").nth(1).unwrap().lines().next().unwrap();
-    let exposed = Watched { site, address: format!("127.0.0.1:{port}") };
+    let port = log
+        .split("address=0.0.0.0:")
+        .nth(1)
+        .unwrap()
+        .lines()
+        .next()
+        .unwrap();
+    let exposed = Watched {
+        site,
+        address: format!("127.0.0.1:{port}"),
+    };
     for server in [exposed, Watched::start(&["auth.required=true"])] {
         make_cursors(&server.site);
         let page = server.page();
-        assert!(["secret", "ticker", "news"].iter().all(|name| !page.contains(name)), "{page}");
+        assert!(
+            ["secret", "ticker", "news"]
+                .iter()
+                .all(|name| !page.contains(name)),
+            "{page}"
+        );
         assert_eq!(cursor_lags(&page), [r#"{cursor="",stream=""} 4"#]);
     }
 }
@@ -187,21 +235,35 @@ fn health_names_its_cause_and_bad_requests_harm_no_scrape() {
     let mut silent = TcpStream::connect(&server.address).unwrap();
     assert_eq!(server.get("/health?verbose"), (200, "ok\n".into()));
     assert_eq!(server.get("/").0, 404);
-    for request in [&b"\x16\x03\x01\x02\x00"[..], b"POST /metrics HTTP/1.1\r\n\r\n", &[b'G'; 8192]]
-    {
+    for request in [
+        &b"\x16\x03\x01\x02\x00"[..],
+        b"POST /metrics HTTP/1.1\r\n\r\n",
+        &[b'G'; 8192],
+    ] {
         assert!(server.exchange(request).starts_with("HTTP/1.1 400"));
     }
-    assert!(server.exchange(b"HEAD /metrics HTTP/1.0\r\n\r\n").ends_with("\r\n\r\n"));
+    assert!(
+        server
+            .exchange(b"HEAD /metrics HTTP/1.0\r\n\r\n")
+            .ends_with("\r\n\r\n")
+    );
     silent.set_read_timeout(Some(PATIENCE)).unwrap();
     assert_eq!(silent.read(&mut [0]).unwrap(), 0);
 
     std::fs::remove_file(server.site.status("/region/path").as_str().unwrap()).unwrap();
-    assert_eq!(server.get("/health"), (503, "the region has been deleted\n".into()));
+    assert_eq!(
+        server.get("/health"),
+        (503, "the region has been deleted\n".into())
+    );
     assert_eq!(server.scrape()["region_deleted"], 1.0);
     let other = Site::new();
-    Process::start(other.serve_command(&[]).args(["--metrics", &server.address]))
-        .wait()
-        .fails(1, &["serve metrics on", "in use"]);
+    Process::start(
+        other
+            .serve_command(&[])
+            .args(["--metrics", &server.address]),
+    )
+    .wait()
+    .fails(1, &["serve metrics on", "in use"]);
 }
 
 /// Stands in for systemd, with a watchdog of 400 ms.
@@ -214,8 +276,12 @@ impl Systemd {
         let socket = UnixDatagram::bind(&path).unwrap();
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         let mut service = Command::new("sh");
-        service.args(["-c", r#"WATCHDOG_PID=$$ exec "$0" "$@""#, PROGRAM]).args(command.get_args());
-        service.env("NOTIFY_SOCKET", &path).env("WATCHDOG_USEC", "400000");
+        service
+            .args(["-c", r#"WATCHDOG_PID=$$ exec "$0" "$@""#, PROGRAM])
+            .args(command.get_args());
+        service
+            .env("NOTIFY_SOCKET", &path)
+            .env("WATCHDOG_USEC", "400000");
         site.server = Some(Process::start(&mut service));
         Self(socket)
     }
@@ -271,7 +337,10 @@ fn server_that_recovers_or_whose_disk_hangs_is_live_and_not_ready() {
     let systemd = Systemd::start(&mut site, serve.args(["--metrics", &address]));
     systemd.await_feeding();
     assert_eq!(http::get(&address, "/live"), (200, "ok\n".into()));
-    assert_eq!(http::get(&address, "/ready"), (503, "the server is starting\n".into()));
+    assert_eq!(
+        http::get(&address, "/ready"),
+        (503, "the server is starting\n".into())
+    );
     drop(recovery);
     systemd.hear("READY=1");
     assert_eq!(http::get(&address, "/ready").0, 200);
@@ -281,7 +350,10 @@ fn server_that_recovers_or_whose_disk_hangs_is_live_and_not_ready() {
     wait_until("status gives the reason", || {
         site.status("/durable_waits") == "the disk does not respond"
     });
-    assert_eq!(http::get(&address, "/ready"), (503, "the disk does not respond\n".into()));
+    assert_eq!(
+        http::get(&address, "/ready"),
+        (503, "the disk does not respond\n".into())
+    );
     assert_eq!(http::get(&address, "/live").0, 200);
     systemd.await_feeding();
     drop(hang);
@@ -300,9 +372,17 @@ fn follower_that_recovers_again_after_it_was_ready_keeps_feeding_the_watchdog() 
     let recovery = Hang::reads_of(&copy.dir.join("region"));
     log.site.stop();
     log.serve();
-    wait_until("it starts over", || copy.server().stderr().contains("starting over"));
+    wait_until("it starts over", || {
+        copy.server().stderr().contains("starting over")
+    });
     systemd.await_feeding();
-    assert_eq!((http::get(&address, "/live").0, http::get(&address, "/ready").0), (200, 503));
+    assert_eq!(
+        (
+            http::get(&address, "/live").0,
+            http::get(&address, "/ready").0
+        ),
+        (200, 503)
+    );
     drop(recovery);
     wait_until("it is ready", || http::get(&address, "/ready").0 == 200);
     systemd.drain();
@@ -368,19 +448,42 @@ fn server_whose_sequencer_is_stuck_is_not_live_and_starves_the_watchdog() {
 fn broker_is_live_while_it_waits_for_a_server_and_ready_while_it_has_one() {
     let mut site = Site::new();
     let address = private_address();
-    let broker = site.start(&["broker", "--listen", &private_address(), "--metrics", &address]);
-    wait_until("it waits", || broker.stderr().contains("waiting for a server"));
-    assert_eq!((http::get(&address, "/live").0, http::get(&address, "/ready").0), (200, 503));
+    let broker = site.start(&[
+        "broker",
+        "--listen",
+        &private_address(),
+        "--metrics",
+        &address,
+    ]);
+    wait_until("it waits", || {
+        broker.stderr().contains("waiting for a server")
+    });
+    assert_eq!(
+        (
+            http::get(&address, "/live").0,
+            http::get(&address, "/ready").0
+        ),
+        (200, 503)
+    );
     site.serve(&[]);
     wait_until("it is ready", || http::get(&address, "/ready").0 == 200);
     site.stop();
-    assert_eq!((http::get(&address, "/live").0, http::get(&address, "/ready").0), (200, 503));
+    assert_eq!(
+        (
+            http::get(&address, "/live").0,
+            http::get(&address, "/ready").0
+        ),
+        (200, 503)
+    );
 }
 
 #[test]
 fn logs_are_json_if_asked_and_faults_are_summed_up() {
     let mut site = Site::new();
-    site.serve_with(site.serve_command(&["order5.deadline=20ms"]).arg("--log-format=json"));
+    site.serve_with(
+        site.serve_command(&["order5.deadline=20ms"])
+            .arg("--log-format=json"),
+    );
     let (mut broker, since) = (Broker::new(&site.log()), std::time::Instant::now());
     for _ in 0..50 {
         let session = broker.open(None, Order::Strict);
@@ -397,7 +500,9 @@ fn logs_are_json_if_asked_and_faults_are_summed_up() {
             .filter_map(|it| it["sessions"].as_u64())
             .collect::<Vec<_>>()
     };
-    wait_until("all are logged", || counts(&mut site).iter().sum::<u64>() == 50);
+    wait_until("all are logged", || {
+        counts(&mut site).iter().sum::<u64>() == 50
+    });
     assert!(counts(&mut site).len() as u64 <= since.elapsed().as_secs() + 1);
     let refused = Process::start(site.serve_command(&[]).arg("--log-format=json")).wait();
     assert_eq!(
@@ -413,11 +518,16 @@ fn standby_exports_how_every_member_is() {
     committee.start(1, &["--metrics", &address]);
     committee.sites[0].run(&["handover", "a"]).ok();
     committee.settle();
-    let standby = Watched { site: Site::new(), address };
+    let standby = Watched {
+        site: Site::new(),
+        address,
+    };
     assert_eq!(standby.get("/health").0, 200);
     committee.kill(2);
     committee.sites[0].publish(b"x");
-    wait_until("it knows", || standby.scrape()["member_up{member=\"c\"}"] == 0.0);
+    wait_until("it knows", || {
+        standby.scrape()["member_up{member=\"c\"}"] == 0.0
+    });
     let series = [
         "member_active{member=\"a\"}",
         "member_active{member=\"b\"}",
@@ -430,5 +540,7 @@ fn standby_exports_how_every_member_is() {
         page["member_lag_entries{member=\"c\"}"] > 0.0 && standby.page().contains("member=\"b\"")
     );
     committee.kill(0);
-    wait_until("it is unwell", || standby.get("/health").1.contains("a is down, c is down"));
+    wait_until("it is unwell", || {
+        standby.get("/health").1.contains("a is down, c is down")
+    });
 }

@@ -17,7 +17,10 @@ fn server_notifies_an_abstract_socket() {
     let name = site.dir.display().to_string();
     let systemd = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name).unwrap()).unwrap();
     systemd.set_read_timeout(Some(PATIENCE)).unwrap();
-    site.serve_with(site.serve_command(&[]).env("NOTIFY_SOCKET", format!("@{name}")));
+    site.serve_with(
+        site.serve_command(&[])
+            .env("NOTIFY_SOCKET", format!("@{name}")),
+    );
     let mut message = [0; 256];
     systemd.recv(&mut message).unwrap();
     assert!(message.starts_with(b"READY=1\n"));
@@ -28,7 +31,12 @@ fn shipped_settings_require_a_token_and_the_first_is_made_through_the_directory(
     let mut site = Site::new();
     let address = private_address();
     let mut serve = site.serve_command(&["profile=shared"]);
-    serve.args(["--config", &format!("{SHIPPED}/embarcadero.toml"), "--listen", &address]);
+    serve.args([
+        "--config",
+        &format!("{SHIPPED}/embarcadero.toml"),
+        "--listen",
+        &address,
+    ]);
     site.serve_with(&mut serve);
     let second_address = private_address();
     let second = site.start(&["broker", "--listen", &second_address]);
@@ -37,15 +45,22 @@ fn shipped_settings_require_a_token_and_the_first_is_made_through_the_directory(
     let token = site.run(&["token", "create", "ops", "--admin"]).text();
     for address in [address, second_address] {
         let mut status = command(&["status", "--brokers", &address]);
-        Process::start(&mut status).wait().fails(1, &["UNAUTHENTICATED"]);
-        Process::start(status.env("EMBARCADERO_TOKEN", &token)).wait().ok();
+        Process::start(&mut status)
+            .wait()
+            .fails(1, &["UNAUTHENTICATED"]);
+        Process::start(status.env("EMBARCADERO_TOKEN", &token))
+            .wait()
+            .ok();
     }
 }
 
 #[test]
 fn broker_unit_listens_on_the_address_that_names_its_instance() {
     let unit = fs::read_to_string(format!("{SHIPPED}/embarcadero-broker@.service")).unwrap();
-    let line = unit.lines().find_map(|line| line.strip_prefix("ExecStart=/bin/sh -c '")).unwrap();
+    let line = unit
+        .lines()
+        .find_map(|line| line.strip_prefix("ExecStart=/bin/sh -c '"))
+        .unwrap();
     let script = line.strip_suffix("' %I").unwrap().replace("$$", "$");
     let script = script.replace("/usr/local/bin/embarcadero", "echo");
     for (instance, address) in [
@@ -54,13 +69,20 @@ fn broker_unit_listens_on_the_address_that_names_its_instance() {
         (r"host\x2d1:7401", "host-1:7401"),
         (r"\x5b::1\x5d:7401", "[::1]:7401"),
     ] {
-        let Ok(unescaped) = Command::new("systemd-escape").args(["--unescape", instance]).output()
+        let Ok(unescaped) = Command::new("systemd-escape")
+            .args(["--unescape", instance])
+            .output()
         else {
             return eprintln!("skipped: systemd-escape is not installed");
         };
         let unescaped = String::from_utf8(unescaped.stdout).unwrap();
         let mut shell = Command::new("sh");
-        let arguments = Process::start(shell.args(["-c", &script, unescaped.trim()])).wait().text();
-        assert!(arguments.ends_with(&format!(" --listen {address}\n")), "{arguments}");
+        let arguments = Process::start(shell.args(["-c", &script, unescaped.trim()]))
+            .wait()
+            .text();
+        assert!(
+            arguments.ends_with(&format!(" --listen {address}\n")),
+            "{arguments}"
+        );
     }
 }

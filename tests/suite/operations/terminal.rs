@@ -22,8 +22,16 @@ struct Terminal {
 
 impl Terminal {
     fn start(command: &Command, stdin: Option<Stdio>) -> Self {
-        let pty =
-            openpty(&Winsize { ws_row: 24, ws_col: 80, ws_xpixel: 0, ws_ypixel: 0 }, None).unwrap();
+        let pty = openpty(
+            &Winsize {
+                ws_row: 24,
+                ws_col: 80,
+                ws_xpixel: 0,
+                ws_ypixel: 0,
+            },
+            None,
+        )
+        .unwrap();
         let side = || Stdio::from(pty.slave.try_clone().unwrap());
         let mut apart = Command::new("setsid");
         apart
@@ -31,10 +39,16 @@ impl Terminal {
             .arg(PROGRAM)
             .args(command.get_args())
             .env("TERM", "xterm");
-        let child =
-            apart.stdin(stdin.unwrap_or_else(side)).stdout(side()).stderr(side()).spawn().unwrap();
-        let (keyboard, screen) =
-            (File::from(pty.master), Arc::new(Mutex::new(vt100::Parser::new(24, 80, 0))));
+        let child = apart
+            .stdin(stdin.unwrap_or_else(side))
+            .stdout(side())
+            .stderr(side())
+            .spawn()
+            .unwrap();
+        let (keyboard, screen) = (
+            File::from(pty.master),
+            Arc::new(Mutex::new(vt100::Parser::new(24, 80, 0))),
+        );
         let (mut output, parser, mut bytes) =
             (keyboard.try_clone().unwrap(), screen.clone(), [0; 4096]);
         std::thread::spawn(move || {
@@ -42,7 +56,11 @@ impl Terminal {
                 parser.lock().unwrap().process(&bytes[..len]);
             }
         });
-        Self { child, keyboard, screen }
+        Self {
+            child,
+            keyboard,
+            screen,
+        }
     }
 
     /// With runs of blanks as one.
@@ -59,12 +77,17 @@ impl Terminal {
 
     #[track_caller]
     fn await_text(&self, phrase: &str) {
-        wait_until(&format!("it shows {phrase:?}"), || self.text().contains(phrase));
+        wait_until(&format!("it shows {phrase:?}"), || {
+            self.text().contains(phrase)
+        });
     }
 
     fn end(&mut self) {
         wait_until("it ends", || {
-            self.child.try_wait().unwrap().is_some_and(|status| status.success())
+            self.child
+                .try_wait()
+                .unwrap()
+                .is_some_and(|status| status.success())
         });
         wait_until("it has left nothing behind", || self.text().is_empty());
     }
@@ -90,8 +113,13 @@ fn top_shows_who_holds_and_who_lags_through_a_restart_and_gives_the_terminal_bac
     (7..10).for_each(|it| broker.send(session, it));
 
     let mut top = Terminal::start(&site.command(&["top", "--interval=100ms"]), None);
-    for phrase in ["x\\u{1b}[2J 5 3 1", "billing default 2", "1 of 12 in use", "0 0 1 3", "commit"]
-    {
+    for phrase in [
+        "x\\u{1b}[2J 5 3 1",
+        "billing default 2",
+        "1 of 12 in use",
+        "0 0 1 3",
+        "commit",
+    ] {
         top.await_text(phrase);
     }
     site.server = None;

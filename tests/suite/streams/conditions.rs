@@ -20,25 +20,31 @@ fn of_thirty_that_race_to_be_first_one_wins() {
     let cluster = Cluster::start(2, &[]);
     cluster.run(&["stream", "create", "lock"]).ok();
     let arguments = ["publish", "--stream=lock", "--expect=0"];
-    let mut racers: Vec<_> =
-        (0..30)
-            .map(|it| {
-                if it % 4 == 0 {
-                    cluster.site.start(&arguments)
-                } else {
-                    cluster.client(&arguments)
-                }
-            })
-            .collect();
+    let mut racers: Vec<_> = (0..30)
+        .map(|it| {
+            if it % 4 == 0 {
+                cluster.site.start(&arguments)
+            } else {
+                cluster.client(&arguments)
+            }
+        })
+        .collect();
     for (index, racer) in racers.iter_mut().enumerate() {
         std::io::Write::write_all(&mut racer.stdin(), format!("{index}\n{index}\n").as_bytes())
             .unwrap();
     }
-    let (won, lost): (Vec<_>, Vec<_>) =
-        racers.iter_mut().map(|it| it.wait()).enumerate().partition(|(_, it)| it.status.success());
+    let (won, lost): (Vec<_>, Vec<_>) = racers
+        .iter_mut()
+        .map(|it| it.wait())
+        .enumerate()
+        .partition(|(_, it)| it.status.success());
     assert_eq!(won.len(), 1);
-    assert_eq!(cluster.run(&["read", "--stream=lock"]).text(), format!("{0}\n{0}\n", won[0].0));
-    lost.into_iter().for_each(|(_, it)| it.fails(1, &["SEQUENCE_MISMATCH", "ends with record 2"]));
+    assert_eq!(
+        cluster.run(&["read", "--stream=lock"]).text(),
+        format!("{0}\n{0}\n", won[0].0)
+    );
+    lost.into_iter()
+        .for_each(|(_, it)| it.fails(1, &["SEQUENCE_MISMATCH", "ends with record 2"]));
 }
 
 #[test]
@@ -46,10 +52,22 @@ fn refused_batch_takes_no_number_and_is_told_the_actual_one() {
     both_ways(&[], |log| {
         let (room, mut publisher) = (filled(log, "room", 3), writer(log));
         for wrong in [0, 2, 4, u64::MAX] {
-            let error = publisher.append(&expecting(&room, wrong, "x y z")).unwrap_err();
-            assert_eq!((error.code(), error.number()), (ErrorCode::SequenceMismatch, Some(3)));
+            let error = publisher
+                .append(&expecting(&room, wrong, "x y z"))
+                .unwrap_err();
+            assert_eq!(
+                (error.code(), error.number()),
+                (ErrorCode::SequenceMismatch, Some(3))
+            );
         }
-        assert_eq!(publisher.append(&expecting(&room, 3, "4 5 6")).unwrap().stream_seq.0, 4);
+        assert_eq!(
+            publisher
+                .append(&expecting(&room, 3, "4 5 6"))
+                .unwrap()
+                .stream_seq
+                .0,
+            4
+        );
         assert_eq!(publisher.close().unwrap().refused, 4);
         assert_eq!(contents(log, &room), numbers(1..=6));
     });
@@ -64,19 +82,36 @@ fn session_that_stops_commits_nothing_after_a_refusal_and_is_handed_back_the_res
             let mut last = expecting(&room, 1, "c");
             last.set_key("k");
             last.set_checkpoint([7; 16]);
-            let batches =
-                [expecting(&room, 0, "1"), expecting(&room, 9, "a"), batch(&room, "b"), last];
+            let batches = [
+                expecting(&room, 0, "1"),
+                expecting(&room, 9, "a"),
+                batch(&room, "b"),
+                last,
+            ];
             // All four are sent before any has its outcome.
             let fate = |id: embarcadero::BatchId, copy| {
-                if id.0 == 1 && copy == 0 { Fate::Drop } else { Fate::Deliver }
+                if id.0 == 1 && copy == 0 {
+                    Fate::Drop
+                } else {
+                    Fate::Deliver
+                }
             };
-            let builder =
-                log.publisher().client("c").order(order).stop_on_refusal(true).outcomes(reports);
+            let builder = log
+                .publisher()
+                .client("c")
+                .order(order)
+                .stop_on_refusal(true)
+                .outcomes(reports);
             let mut publisher = builder.faults(fate).open().unwrap();
-            let sent =
-                batches.iter().take_while(|batch| publisher.send_batch(batch).is_ok()).count();
+            let sent = batches
+                .iter()
+                .take_while(|batch| publisher.send_batch(batch).is_ok())
+                .count();
             let error = publisher.flush().unwrap_err();
-            assert_eq!((error.code(), error.number()), (ErrorCode::SequenceMismatch, Some(1)));
+            assert_eq!(
+                (error.code(), error.number()),
+                (ErrorCode::SequenceMismatch, Some(1))
+            );
             let outcomes: Vec<_> = outcomes
                 .try_iter()
                 .map(|it| (it.outcome, it.error().map(|it| it.code())))
@@ -91,7 +126,16 @@ fn session_that_stops_commits_nothing_after_a_refusal_and_is_handed_back_the_res
             assert_eq!(outcomes[2..], [(Outcome::Invalidated, None); 2][..sent - 2]);
             assert_eq!(publisher.take_uncommitted(), batches[1..sent]);
             assert_eq!(contents(log, &room), ["1"]);
-            assert_eq!(log.publisher().client("c").open().unwrap().previous().unwrap().0, 1);
+            assert_eq!(
+                log.publisher()
+                    .client("c")
+                    .open()
+                    .unwrap()
+                    .previous()
+                    .unwrap()
+                    .0,
+                1
+            );
         }
     });
 }
@@ -106,9 +150,15 @@ fn append_after_a_stop_does_not_take_the_refusal_for_its_own() {
         // The first is on its way as the session stops, and the second comes after that.
         for _ in 0..2 {
             let error = publisher.append(&expecting(&room, 3, "right")).unwrap_err();
-            assert_eq!((error.code(), error.number()), (ErrorCode::SessionInvalidated, Some(0)));
+            assert_eq!(
+                (error.code(), error.number()),
+                (ErrorCode::SessionInvalidated, Some(0))
+            );
         }
-        assert_eq!(publisher.flush().unwrap_err().code(), ErrorCode::SequenceMismatch);
+        assert_eq!(
+            publisher.flush().unwrap_err().code(),
+            ErrorCode::SequenceMismatch
+        );
     });
 }
 
@@ -117,12 +167,26 @@ fn session_that_goes_on_hears_of_each_refusal_once() {
     both_ways(&[], |log| {
         for order in [Order::Unordered, Order::Gapped, Order::Strict] {
             let room = filled(log, &format!("{order:?}"), 0);
-            let mut publisher = log.publisher().order(order).stop_on_refusal(false).open().unwrap();
+            let mut publisher = log
+                .publisher()
+                .order(order)
+                .stop_on_refusal(false)
+                .open()
+                .unwrap();
             [expecting(&room, 5, "x"), batch(&room, "1")]
                 .iter()
                 .for_each(|it| _ = publisher.send_batch(it).unwrap());
-            assert_eq!(publisher.flush().unwrap_err().code(), ErrorCode::SequenceMismatch);
-            assert_eq!(publisher.flush().map(|it| (it.records, it.refused)).unwrap(), (1, 1));
+            assert_eq!(
+                publisher.flush().unwrap_err().code(),
+                ErrorCode::SequenceMismatch
+            );
+            assert_eq!(
+                publisher
+                    .flush()
+                    .map(|it| (it.records, it.refused))
+                    .unwrap(),
+                (1, 1)
+            );
             assert!(publisher.take_uncommitted().is_empty() && contents(log, &room) == ["1"]);
         }
     });
@@ -133,12 +197,21 @@ fn what_an_order_cannot_promise_is_refused() {
     let server = Embedded::start(&[]);
     let with = |order| server.log.publisher().order(order);
     assert_eq!(
-        with(Order::Unordered).stop_on_refusal(true).open().unwrap_err().code(),
+        with(Order::Unordered)
+            .stop_on_refusal(true)
+            .open()
+            .unwrap_err()
+            .code(),
         ErrorCode::Invalid
     );
     let room = filled(&server.log, "room", 0);
     assert_eq!(
-        with(Order::AtMostOnce).open().unwrap().append(&batch(&room, "x")).unwrap_err().code(),
+        with(Order::AtMostOnce)
+            .open()
+            .unwrap()
+            .append(&batch(&room, "x"))
+            .unwrap_err()
+            .code(),
         ErrorCode::Invalid
     );
 }
@@ -161,7 +234,11 @@ fn batch_whose_stream_key_or_expectation_changes_between_records_is_refused() {
                     }
                 }
                 let error = publisher.append(&batch).unwrap_err();
-                assert_eq!(error.code(), embarcadero::ErrorCode::Invalid, "{setter} {calls}");
+                assert_eq!(
+                    error.code(),
+                    embarcadero::ErrorCode::Invalid,
+                    "{setter} {calls}"
+                );
                 assert!(error.to_string().contains(setter), "{error}");
                 assert!(publisher.send_batch(&batch).is_err());
             }

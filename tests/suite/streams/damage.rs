@@ -29,9 +29,17 @@ fn lose<T>(site: &mut Site, work: impl FnOnce(&Site) -> T, later: impl FnOnce(&S
     let end = site.segments().len() - 1;
     later(site, made);
     site.stop();
-    site.segments()[first..end].iter().for_each(|path| fs::remove_file(path).unwrap());
-    ["snapshot.1", "snapshot.2"].iter().for_each(|name| drop(fs::remove_file(site.dir.join(name))));
-    assert!(site.run(&["repair", "--yes"]).text().contains("look the streams up again"));
+    site.segments()[first..end]
+        .iter()
+        .for_each(|path| fs::remove_file(path).unwrap());
+    ["snapshot.1", "snapshot.2"]
+        .iter()
+        .for_each(|name| drop(fs::remove_file(site.dir.join(name))));
+    assert!(
+        site.run(&["repair", "--yes"])
+            .text()
+            .contains("look the streams up again")
+    );
     site.serve(&[SMALL_SEGMENTS]);
 }
 
@@ -40,13 +48,24 @@ fn stream_whose_creation_is_given_up_never_gives_a_number_out_again() {
     let mut site = Site::serving(&[SMALL_SEGMENTS]);
     lose(
         &mut site,
-        |site| [filled(&site.log(), "quiet", 7), filled(&site.log(), "busy", 2)],
+        |site| {
+            [
+                filled(&site.log(), "quiet", 7),
+                filled(&site.log(), "busy", 2),
+            ]
+        },
         |site, [_, busy]| _ = writer(&site.log()).append(&batch(&busy, "3")).unwrap(),
     );
     let streams = site.log().streams().unwrap();
-    let found: Vec<_> = streams[1..].iter().map(|it| (&*it.name, it.private)).collect();
+    let found: Vec<_> = streams[1..]
+        .iter()
+        .map(|it| (&*it.name, it.private))
+        .collect();
     assert_eq!(found, [("lost-1", true), ("lost-2", true)]);
-    assert!(streams[1].last_seq.0 >= 7 && streams[2].last_seq.0 == 3, "{streams:?}");
+    assert!(
+        streams[1].last_seq.0 >= 7 && streams[2].last_seq.0 == 3,
+        "{streams:?}"
+    );
     site.run(&["verify"]).ok();
 }
 
@@ -58,12 +77,27 @@ fn stream_that_takes_a_lost_ones_place_inherits_no_cursor_or_checkpoint() {
         |site| filled(&site.log(), "old", 2),
         |site, old| {
             site.run(&["read", "--stream=old", "--cursor=c"]).ok();
-            site.log().publisher().client("p").stream(&old).checkpoint([1; 16]).open().unwrap();
+            site.log()
+                .publisher()
+                .client("p")
+                .stream(&old)
+                .checkpoint([1; 16])
+                .open()
+                .unwrap();
         },
     );
     let new = filled(&site.log(), "new", 3);
-    assert_eq!(site.run(&["read", "--stream=new", "--cursor=c"]).text(), "1\n2\n3\n");
-    let mut publisher = site.log().publisher().client("p").stream(&new).open().unwrap();
+    assert_eq!(
+        site.run(&["read", "--stream=new", "--cursor=c"]).text(),
+        "1\n2\n3\n"
+    );
+    let mut publisher = site
+        .log()
+        .publisher()
+        .client("p")
+        .stream(&new)
+        .open()
+        .unwrap();
     assert_eq!(publisher.checkpoint().unwrap(), None);
 }
 
@@ -71,11 +105,19 @@ fn stream_that_takes_a_lost_ones_place_inherits_no_cursor_or_checkpoint() {
 fn handle_is_refused_after_a_repair_has_given_up_its_stream() {
     let (mut site, mut lost) = (Site::serving(&[SMALL_SEGMENTS]), None);
     let log = site.log();
-    lose(&mut site, |_| filled(&log, "lost", 2), |_, stream| lost = Some(stream));
+    lose(
+        &mut site,
+        |_| filled(&log, "lost", 2),
+        |_, stream| lost = Some(stream),
+    );
     let (lost, successor) = (lost.unwrap(), filled(&log, "successor", 1));
     assert_refused(&log, &lost, &successor);
     let broker = Broker::start(&log, "127.0.0.1:0", &settings(&[])).unwrap();
-    assert_refused(&Log::connect(broker.address().to_string()).unwrap(), &lost, &successor);
+    assert_refused(
+        &Log::connect(broker.address().to_string()).unwrap(),
+        &lost,
+        &successor,
+    );
 }
 
 #[test]
@@ -101,22 +143,38 @@ fn snapshots_are_given_up_for_lost_keys_only_if_the_journal_can_stand_in() {
     let settings = [SMALL_SEGMENTS, "keys.max=16"];
     let mut site = Site::serving(&settings);
     let room = filled(&site.log(), "room", 0);
-    let append =
-        |site: &Site, key| writer(&site.log()).append(&keyed(&room, key, "first segment")).unwrap();
-    ["a", "b"].into_iter().for_each(|key| _ = append(&site, key));
+    let append = |site: &Site, key| {
+        writer(&site.log())
+            .append(&keyed(&room, key, "first segment"))
+            .unwrap()
+    };
+    ["a", "b"]
+        .into_iter()
+        .for_each(|key| _ = append(&site, key));
     let shelves = |site: &Site| {
-        let paths = fs::read_dir(&site.dir).unwrap().map(|it| it.unwrap().path());
-        paths.filter(|it| it.to_str().unwrap().contains("/keys-")).collect::<Vec<_>>()
+        let paths = fs::read_dir(&site.dir)
+            .unwrap()
+            .map(|it| it.unwrap().path());
+        paths
+            .filter(|it| it.to_str().unwrap().contains("/keys-"))
+            .collect::<Vec<_>>()
     };
     wait_until("they are shelved", || {
         begin_segment(&site);
         shelves(&site).len() == 2
     });
     site.stop();
-    shelves(&site).iter().for_each(|path| fs::remove_file(path).unwrap());
-    let (segment, intact) = (site.segments().remove(0), fs::read(&site.segments()[0]).unwrap());
+    shelves(&site)
+        .iter()
+        .for_each(|path| fs::remove_file(path).unwrap());
+    let (segment, intact) = (
+        site.segments().remove(0),
+        fs::read(&site.segments()[0]).unwrap(),
+    );
     fs::write(&segment, &intact[..200]).unwrap();
-    Process::start(&mut site.serve_command(&settings)).wait().fails(1, &["DAMAGED"]);
+    Process::start(&mut site.serve_command(&settings))
+        .wait()
+        .fails(1, &["DAMAGED"]);
     assert!(site.dir.join("snapshot.1").exists() && site.dir.join("snapshot.2").exists());
 
     fs::write(segment, intact).unwrap();
@@ -129,7 +187,10 @@ fn stream_is_read_from_the_journal_while_its_server_is_frozen() {
     let mut site = Site::serving(&[]);
     filled(&site.log(), "room", 2);
     site.server().freeze();
-    assert_eq!(site.run(&["read", "--stream=room", "--timeout=1s"]).text(), "1\n2\n");
+    assert_eq!(
+        site.run(&["read", "--stream=room", "--timeout=1s"]).text(),
+        "1\n2\n"
+    );
 }
 
 #[test]
@@ -148,27 +209,47 @@ fn lookups_are_answered_however_many_changes_wait() {
         .chain((0..300).map(|_| call(&serde_json::json!({"call": "tokens"}))))
         .collect();
     assert_eq!(site.log().stream("room").unwrap().last_seq.0, 1);
-    site.run(&["token", "list"]).fails(1, &["TABLE_FULL", "too many calls"]);
+    site.run(&["token", "list"])
+        .fails(1, &["TABLE_FULL", "too many calls"]);
 }
 
 #[test]
 fn stream_that_has_lost_its_name_never_takes_that_of_another() {
     let mut site = Site::serving(&[]);
-    ["PAYROLL", "lost-1"].into_iter().for_each(|name| _ = filled(&site.log(), name, 1));
-    site.feed(&["publish", "--stream=lost-1"], b"two\nTHREE\n").wait().ok();
+    ["PAYROLL", "lost-1"]
+        .into_iter()
+        .for_each(|name| _ = filled(&site.log(), name, 1));
+    site.feed(&["publish", "--stream=lost-1"], b"two\nTHREE\n")
+        .wait()
+        .ok();
     site.stop();
-    let (segment, mut bytes) = (site.segments().remove(0), fs::read(&site.segments()[0]).unwrap());
+    let (segment, mut bytes) = (
+        site.segments().remove(0),
+        fs::read(&site.segments()[0]).unwrap(),
+    );
     for text in ["PAYROLL", "THREE"] {
-        let at = bytes.windows(text.len()).position(|it| it == text.as_bytes()).unwrap();
+        let at = bytes
+            .windows(text.len())
+            .position(|it| it == text.as_bytes())
+            .unwrap();
         bytes[at] ^= 1;
     }
     fs::write(segment, bytes).unwrap();
     assert!(
-        site.run(&["repair", "--yes"]).text().contains("records 2 to 3 of the stream in row 3")
+        site.run(&["repair", "--yes"])
+            .text()
+            .contains("records 2 to 3 of the stream in row 3")
     );
     site.serve(&[]);
-    let names: Vec<_> = site.log().streams().unwrap().into_iter().map(|it| it.name).collect();
+    let names: Vec<_> = site
+        .log()
+        .streams()
+        .unwrap()
+        .into_iter()
+        .map(|it| it.name)
+        .collect();
     assert_eq!(names, ["default", "lost_1", "lost-1"]);
     assert_eq!(site.run(&["read", "--stream=lost_1"]).text(), "1\n");
-    site.run(&["read", "--stream=lost-1"]).fails(1, &["records 2 to 3 of the stream \"lost-1\""]);
+    site.run(&["read", "--stream=lost-1"])
+        .fails(1, &["records 2 to 3 of the stream \"lost-1\""]);
 }

@@ -14,9 +14,16 @@ use crate::support::{settings, wait_until};
 
 #[track_caller]
 fn assert_stale<T>(result: Result<T>) {
-    let Err(error) = result else { panic!("the handle was accepted") };
+    let Err(error) = result else {
+        panic!("the handle was accepted")
+    };
     assert_eq!(error.code(), ErrorCode::UnknownStream, "{error}");
-    assert!(error.help().is_some_and(|help| help.contains("look the stream up again")), "{error}");
+    assert!(
+        error
+            .help()
+            .is_some_and(|help| help.contains("look the stream up again")),
+        "{error}"
+    );
 }
 
 /// Checks that each use of the handle fails, and that the stream with its number is left alone.
@@ -28,7 +35,10 @@ pub fn assert_refused(log: &Log, stale: &Stream, successor: &Stream) {
     let mut publisher = writer(log);
     assert_stale(publisher.append(&batch(stale, "stray")));
     publisher.append(&batch(successor, "own")).unwrap();
-    assert_eq!(contents(log, successor), [before, vec!["own".into()]].concat());
+    assert_eq!(
+        contents(log, successor),
+        [before, vec!["own".into()]].concat()
+    );
 }
 
 #[track_caller]
@@ -38,7 +48,10 @@ fn assert_accepted(log: &Log, stream: &Stream) {
     let mut publisher = log.publisher().stream(stream).open().unwrap();
     publisher.send(b"b").unwrap();
     publisher.close().unwrap();
-    assert_eq!(contents(log, stream), [before, vec!["a".into(), "b".into()]].concat());
+    assert_eq!(
+        contents(log, stream),
+        [before, vec!["a".into(), "b".into()]].concat()
+    );
 }
 
 fn back_up(site: &Site) -> Site {
@@ -91,7 +104,10 @@ fn batch_on_its_way_during_a_restore_does_not_go_to_another_stream() {
     let successor = filled(&cluster.site.log(), "successor", 1);
     cluster.revive(0);
     let error = publisher.flush().unwrap_err();
-    assert!(error.to_string().contains("since the stream was looked up"), "{error}");
+    assert!(
+        error.to_string().contains("since the stream was looked up"),
+        "{error}"
+    );
     assert_eq!(contents(&remote, &successor), ["1"]);
 }
 
@@ -116,10 +132,15 @@ fn promoted_follower_and_its_original_refuse_each_others_later_streams() {
     let (original, mut copy) = (Cluster::start(1, &[]), Site::new());
     let kept = filled(&original.log(), "kept", 1);
     let mut follow = copy.command(&["follow", "--brokers", &original.list()]);
-    follow.arg(format!("--set=region.path={}", copy.memory.path().display()));
+    follow.arg(format!(
+        "--set=region.path={}",
+        copy.memory.path().display()
+    ));
     copy.serve_with(follow.arg("--set=region.size=16MiB"));
     wait_until("the follower has the record", || {
-        copy.log().stream("kept").is_ok_and(|stream| stream.last_seq.0 == 1)
+        copy.log()
+            .stream("kept")
+            .is_ok_and(|stream| stream.last_seq.0 == 1)
     });
     assert_eq!(contents(&copy.log(), &kept), ["1"]);
     copy.stop();
@@ -133,7 +154,11 @@ fn promoted_follower_and_its_original_refuse_each_others_later_streams() {
     for log in [original.site.log(), original.log()] {
         assert_stale(log.reader().stream(&successor).open());
         assert_stale(log.publisher().stream(&successor).open());
-        let mut publisher = log.publisher().timeout(Duration::from_secs(2)).open().unwrap();
+        let mut publisher = log
+            .publisher()
+            .timeout(Duration::from_secs(2))
+            .open()
+            .unwrap();
         assert_stale(publisher.append(&batch(&successor, "stray")));
         assert_eq!(contents(&log, &lost), ["1"]);
     }
@@ -145,7 +170,13 @@ fn reader_finds_its_stream_in_a_backup_that_has_never_been_served() {
     let kept = filled(&site.log(), "kept", 2);
     let backup = back_up(&site);
     assert_eq!(read(backup.log().reader().stream(&kept)), ["1", "2"]);
-    assert_stale(backup.log().reader().stream(&filled(&site.log(), "later", 0)).open());
+    assert_stale(
+        backup
+            .log()
+            .reader()
+            .stream(&filled(&site.log(), "later", 0))
+            .open(),
+    );
 }
 
 #[test]
@@ -154,8 +185,11 @@ fn handle_stays_good_through_a_stop_a_crash_and_a_lost_region() {
     let room = filled(&cluster.log(), "room", 1);
     let logs = [cluster.site.log(), cluster.log()];
     let mut publishers = logs.each_ref().map(writer);
-    let endings: [fn(&mut Site); 3] =
-        [|site| _ = site.stop(), |site| site.server = None, Site::lose_region];
+    let endings: [fn(&mut Site); 3] = [
+        |site| _ = site.stop(),
+        |site| site.server = None,
+        Site::lose_region,
+    ];
     for end in endings {
         end(&mut cluster.site);
         cluster.serve();
@@ -199,7 +233,9 @@ fn publisher_that_has_not_noticed_a_restart_waits_with_a_newer_handle() {
     assert_eq!(publisher.try_send_batch(&first).unwrap(), None);
 
     cluster.brokers[0].signal(SIGCONT);
-    wait_until("the batch is sent", || publisher.try_send_batch(&first).unwrap().is_some());
+    wait_until("the batch is sent", || {
+        publisher.try_send_batch(&first).unwrap().is_some()
+    });
     wait_until("the batch is committed", || {
         publisher.check_health();
         publisher.totals().records == 1

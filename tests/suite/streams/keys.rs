@@ -14,7 +14,9 @@ use crate::support::{counter, numbers, wait_until};
 fn retry_from_any_process_session_or_broker_gets_the_first_result() {
     let cluster = Cluster::start(2, &[]);
     let room = filled(&cluster.site.log(), "room", 10);
-    let first = writer(&cluster.site.log()).append(&keyed(&room, "k", "11 12")).unwrap();
+    let first = writer(&cluster.site.log())
+        .append(&keyed(&room, "k", "11 12"))
+        .unwrap();
     for log in [
         Log::connect(&cluster.addresses[0]).unwrap(),
         Log::connect(&cluster.addresses[1]).unwrap(),
@@ -32,9 +34,16 @@ fn retry_from_any_process_session_or_broker_gets_the_first_result() {
             (first.global_seq, 11, true)
         );
     }
-    let printed =
-        cluster.feed(&["publish", "--stream=room", "--key=k", "--json"], b"11\n12").text();
-    assert_eq!(printed, "{\"records\":2,\"first_seq\":11,\"last_seq\":12,\"deduplicated\":true}\n");
+    let printed = cluster
+        .feed(
+            &["publish", "--stream=room", "--key=k", "--json"],
+            b"11\n12",
+        )
+        .text();
+    assert_eq!(
+        printed,
+        "{\"records\":2,\"first_seq\":11,\"last_seq\":12,\"deduplicated\":true}\n"
+    );
     assert_eq!(contents(&cluster.log(), &room), numbers(1..=12));
     assert_eq!(counter(&cluster.log(), "deduplicated"), 4);
 }
@@ -42,8 +51,10 @@ fn retry_from_any_process_session_or_broker_gets_the_first_result() {
 #[test]
 fn key_with_other_records_or_another_expectation_is_refused_and_each_stream_has_its_own() {
     both_ways(&[], |log| {
-        let ([room, other], mut publisher) =
-            (["room", "other"].map(|name| filled(log, name, 0)), writer(log));
+        let ([room, other], mut publisher) = (
+            ["room", "other"].map(|name| filled(log, name, 0)),
+            writer(log),
+        );
         publisher.append(&keyed(&room, "k", "a b")).unwrap();
         let mut expecting = keyed(&room, "k", "a b");
         expecting.set_expect(0);
@@ -58,7 +69,12 @@ fn key_with_other_records_or_another_expectation_is_refused_and_each_stream_has_
                 ErrorCode::IdempotencyKeyReused
             );
         }
-        assert!(!publisher.append(&keyed(&other, "k", "a c")).unwrap().deduplicated);
+        assert!(
+            !publisher
+                .append(&keyed(&other, "k", "a c"))
+                .unwrap()
+                .deduplicated
+        );
         assert_eq!(contents(log, &room), ["a", "b"]);
     });
 }
@@ -69,11 +85,18 @@ fn retry_stops_no_session_and_a_refused_batch_does_not_use_its_key_up() {
         let room = filled(log, "room", 0);
         let mut early = keyed(&room, "2", "2");
         early.set_expect(1);
-        assert_eq!(writer(log).append(&early).unwrap_err().code(), ErrorCode::SequenceMismatch);
+        assert_eq!(
+            writer(log).append(&early).unwrap_err().code(),
+            ErrorCode::SequenceMismatch
+        );
         let mut strict = log.publisher().stream(&room).open().unwrap();
-        for batch in
-            [&keyed(&room, "1", "1"), &keyed(&room, "1", "1"), &early, &early, &batch(&room, "3")]
-        {
+        for batch in [
+            &keyed(&room, "1", "1"),
+            &keyed(&room, "1", "1"),
+            &early,
+            &early,
+            &batch(&room, "3"),
+        ] {
             strict.send_batch(batch).unwrap();
         }
         let totals = strict.close().unwrap();
@@ -88,12 +111,20 @@ fn retry_stops_no_session_and_a_refused_batch_does_not_use_its_key_up() {
 #[test]
 fn keys_outlive_crashes_and_retention() {
     // So few that most of them are kept in files of their own.
-    let settings = ["journal.segment_size=8KiB", "journal.retain_size=32KiB", "keys.max=160"];
+    let settings = [
+        "journal.segment_size=8KiB",
+        "journal.retain_size=32KiB",
+        "keys.max=160",
+    ];
     let mut site = Site::serving(&settings);
     let (log, append_all) = (site.log(), |log: &Log, room| {
         let mut publisher = writer(log);
         (1..=150)
-            .map(|it| publisher.append(&keyed(room, &it.to_string(), "x")).unwrap())
+            .map(|it| {
+                publisher
+                    .append(&keyed(room, &it.to_string(), "x"))
+                    .unwrap()
+            })
             .collect::<Vec<_>>()
     });
     let room = filled(&log, "room", 0);
@@ -121,7 +152,11 @@ fn keys_outlive_crashes_and_retention() {
     let mut copy = copy;
     copy.serve(&settings);
     let restored = copy.log().stream("room").unwrap();
-    assert!(append_all(&copy.log(), &restored).iter().all(|it| it.deduplicated));
+    assert!(
+        append_all(&copy.log(), &restored)
+            .iter()
+            .all(|it| it.deduplicated)
+    );
 }
 
 #[test]
@@ -130,11 +165,25 @@ fn expired_key_is_new_again_and_every_replay_agrees() {
     let (log, room) = (site.log(), filled(&site.log(), "room", 0));
     writer(&log).append(&keyed(&room, "k", "old")).unwrap();
     wait_until("it has expired", || counter(&log, "keys") == 0);
-    assert_eq!(writer(&log).append(&keyed(&room, "k", "new")).unwrap().stream_seq.0, 2);
+    assert_eq!(
+        writer(&log)
+            .append(&keyed(&room, "k", "new"))
+            .unwrap()
+            .stream_seq
+            .0,
+        2
+    );
     // Under a longer life both uses are in the log, and the later one counts.
     site.lose_region();
     site.serve(&[]);
-    assert_eq!(writer(&log).append(&keyed(&room, "k", "new")).unwrap().stream_seq.0, 2);
+    assert_eq!(
+        writer(&log)
+            .append(&keyed(&room, "k", "new"))
+            .unwrap()
+            .stream_seq
+            .0,
+        2
+    );
     site.run(&["verify"]).ok();
 }
 
@@ -144,7 +193,9 @@ fn batch_number_that_is_old_next_ahead_or_beyond_the_window_has_its_own_answer()
     let (mut peer, _) = Peer::opened(&cluster.addresses[0], Order::Strict, "c");
     let mut answer = |numbers: &[u64]| {
         numbers.iter().for_each(|&it| {
-            peer.socket.write_all(&peer.batch(it, it.to_string().as_bytes())).unwrap()
+            peer.socket
+                .write_all(&peer.batch(it, it.to_string().as_bytes()))
+                .unwrap()
         });
         let mut verdicts: Vec<_> = numbers.iter().map(|_| peer.verdict()).collect();
         verdicts.sort_by_key(|verdict| verdict.encode());
@@ -154,7 +205,10 @@ fn batch_number_that_is_old_next_ahead_or_beyond_the_window_has_its_own_answer()
     assert_eq!(answer(&[1]), [committed(1)]);
     assert_eq!(answer(&[1]), [Verdict::Duplicate]);
     assert_eq!(answer(&[3, 2]), [committed(2), committed(3)]);
-    assert_eq!(answer(&[20_000]), [Verdict::Refused(Refusal::SequenceGap, ClientSeq(3))]);
+    assert_eq!(
+        answer(&[20_000]),
+        [Verdict::Refused(Refusal::SequenceGap, ClientSeq(3))]
+    );
     let resumed = cluster.log().client("c", None).unwrap().last_client_seq.0 + 1;
     assert_eq!(answer(&[resumed]), [committed(4)]);
 }
@@ -178,14 +232,35 @@ fn client_state_is_kept_as_a_whole_and_for_each_stream() {
             .collect();
         assert_eq!(
             (client.last_client_seq.0, &streams[..]),
-            (3, &[("a", 3, 8, Some([3; 16])), ("b", 1, 6, Some([2; 16]))][..])
+            (
+                3,
+                &[("a", 3, 8, Some([3; 16])), ("b", 1, 6, Some([2; 16]))][..]
+            )
         );
         assert_eq!(
-            log.publisher().client("c").stream(&b).open().unwrap().checkpoint().unwrap(),
+            log.publisher()
+                .client("c")
+                .stream(&b)
+                .open()
+                .unwrap()
+                .checkpoint()
+                .unwrap(),
             Some([2; 16])
         );
-        assert_eq!(log.publisher().client("c").open().unwrap().checkpoint().unwrap(), None);
-        log.publisher().client("c").checkpoint([4; 16]).open().unwrap();
+        assert_eq!(
+            log.publisher()
+                .client("c")
+                .open()
+                .unwrap()
+                .checkpoint()
+                .unwrap(),
+            None
+        );
+        log.publisher()
+            .client("c")
+            .checkpoint([4; 16])
+            .open()
+            .unwrap();
         let default = log.client("c", None).unwrap().streams.remove(0);
         assert_eq!(
             (&*default.stream, default.records, default.checkpoint),

@@ -37,7 +37,8 @@ impl Office {
             "--token-file={}",
             self.cluster.site.file(self.token(who).as_bytes()).display()
         );
-        self.cluster.client(&arguments.split(' ').chain([&*token]).collect::<Vec<_>>())
+        self.cluster
+            .client(&arguments.split(' ').chain([&*token]).collect::<Vec<_>>())
     }
 
     fn say(&self, who: &str, stream: &str, text: &str) {
@@ -50,26 +51,48 @@ impl Office {
 #[test]
 fn only_members_write_or_read_also_through_all_and_cursors() {
     let office = Office::open(&[]);
-    [("default", "open"), ("staff", "secret"), ("default", "again")]
-        .iter()
-        .for_each(|(stream, text)| office.say("alice", stream, text));
-    assert_eq!(office.start("alice", "read --all").wait().text(), "open\nsecret\nagain\n");
-    assert_eq!(office.start("alice", "read --stream=staff --cursor=c").wait().text(), "secret\n");
+    [
+        ("default", "open"),
+        ("staff", "secret"),
+        ("default", "again"),
+    ]
+    .iter()
+    .for_each(|(stream, text)| office.say("alice", stream, text));
+    assert_eq!(
+        office.start("alice", "read --all").wait().text(),
+        "open\nsecret\nagain\n"
+    );
+    assert_eq!(
+        office
+            .start("alice", "read --stream=staff --cursor=c")
+            .wait()
+            .text(),
+        "secret\n"
+    );
     for outsider in ["bob", "root"] {
-        for arguments in
-            ["read --stream=staff", "read --stream=staff --cursor=c", "publish --stream=staff"]
-        {
+        for arguments in [
+            "read --stream=staff",
+            "read --stream=staff --cursor=c",
+            "publish --stream=staff",
+        ] {
             office
                 .start(outsider, arguments)
                 .wait()
                 .fails(1, &["NOT_A_MEMBER", &format!("client:{outsider}")]);
         }
         assert_eq!(
-            office.start(outsider, &format!("read --all --cursor={outsider}")).wait().text(),
+            office
+                .start(outsider, &format!("read --all --cursor={outsider}"))
+                .wait()
+                .text(),
             "open\nagain\n"
         );
     }
-    office.cluster.site.run(&["read", "--stream=staff"]).fails(1, &["NOT_A_MEMBER"]);
+    office
+        .cluster
+        .site
+        .run(&["read", "--stream=staff"])
+        .fails(1, &["NOT_A_MEMBER"]);
     for arguments in [
         "stream grant staff client:bob",
         "stream list",
@@ -77,14 +100,23 @@ fn only_members_write_or_read_also_through_all_and_cursors() {
         "stream create own",
         "cursor set c 0 --stream=staff --actor=client:alice",
     ] {
-        office.start("bob", arguments).wait().fails(1, &["UNAUTHENTICATED"]);
+        office
+            .start("bob", arguments)
+            .wait()
+            .fails(1, &["UNAUTHENTICATED"]);
     }
-    office.start("root", "stream grant staff client:bob").wait().ok();
+    office
+        .start("root", "stream grant staff client:bob")
+        .wait()
+        .ok();
     assert_eq!(
         office.start("root", "stream members staff").wait().text(),
         "client:alice\nclient:bob\n"
     );
-    assert_eq!(office.start("bob", "read --stream=staff").wait().text(), "secret\n");
+    assert_eq!(
+        office.start("bob", "read --stream=staff").wait().text(),
+        "secret\n"
+    );
 }
 
 #[test]
@@ -93,8 +125,13 @@ fn knowing_a_streams_number_gives_no_way_in() {
     office.say("alice", "staff", "secret");
     let (address, staff) = (&office.cluster.addresses[0], StreamId(1));
     let (mut peer, _) = Peer::opened(address, Order::Unordered, "");
-    peer.socket.write_all(&peer.batch_to(staff, 1, b"forged")).unwrap();
-    assert_eq!(peer.verdict(), Verdict::Refused(Refusal::NotAMember, ClientSeq(0)));
+    peer.socket
+        .write_all(&peer.batch_to(staff, 1, b"forged"))
+        .unwrap();
+    assert_eq!(
+        peer.verdict(),
+        Verdict::Refused(Refusal::NotAMember, ClientSeq(0))
+    );
     for (stream, code) in [(staff, "NOT_A_MEMBER"), (StreamId(77), "UNKNOWN_STREAM")] {
         let mut peer = Peer::greeted(address, office.token("bob"));
         peer.send(ToBroker::Read {
@@ -120,7 +157,13 @@ fn knowing_a_streams_number_gives_no_way_in() {
     let as_bob = Log::connect(Brokers::new(address).token(office.token("bob"))).unwrap();
     let handle = office.cluster.site.log().streams().unwrap().remove(1);
     assert_eq!(
-        as_bob.reader().stream(&handle).cursor("c").open().unwrap_err().code(),
+        as_bob
+            .reader()
+            .stream(&handle)
+            .cursor("c")
+            .open()
+            .unwrap_err()
+            .code(),
         ErrorCode::NotAMember
     );
 }
@@ -132,11 +175,16 @@ fn revocation_ends_an_open_follow_and_hides_what_comes_later_from_all() {
         let log = office.cluster.site.log();
         log.grant("staff", "client:bob").unwrap();
         office.say("alice", "staff", "before");
-        let [mut one, all, other] =
-            [("bob", "--stream=staff"), ("bob", "--all"), ("alice", "--stream=staff")]
-                .map(|(who, scope)| office.start(who, &format!("read --follow {scope}")));
+        let [mut one, all, other] = [
+            ("bob", "--stream=staff"),
+            ("bob", "--all"),
+            ("alice", "--stream=staff"),
+        ]
+        .map(|(who, scope)| office.start(who, &format!("read --follow {scope}")));
         wait_until("they follow", || {
-            [&one, &all, &other].iter().all(|it| it.stdout() == b"before\n")
+            [&one, &all, &other]
+                .iter()
+                .all(|it| it.stdout() == b"before\n")
         });
         log.revoke("staff", "client:bob").unwrap();
         one.wait().fails(1, &["NOT_A_MEMBER"]);
@@ -144,7 +192,9 @@ fn revocation_ends_an_open_follow_and_hides_what_comes_later_from_all() {
         log.grant("staff", "client:bob").unwrap();
         office.say("alice", "staff", "after");
         wait_until("they have it all", || {
-            [&all, &other].iter().all(|it| it.stdout().ends_with(b"after\n"))
+            [&all, &other]
+                .iter()
+                .all(|it| it.stdout().ends_with(b"after\n"))
         });
         assert_eq!(
             [all.stdout(), other.stdout()],
@@ -158,7 +208,10 @@ fn revocation_stops_a_publisher_and_a_reader_that_leaps_over_it() {
     both_ways(&[], |log| {
         let staff = log.create_stream("staff", Visibility::Private).unwrap();
         let mut publisher = writer(log);
-        publisher.send(b"who am I").and_then(|_| publisher.flush()).unwrap();
+        publisher
+            .send(b"who am I")
+            .and_then(|_| publisher.flush())
+            .unwrap();
         let me = log.reader().open().unwrap().next().unwrap().unwrap().actor;
         assert_eq!(
             publisher.append(&batch(&staff, "x")).unwrap_err().code(),
@@ -183,8 +236,14 @@ fn revocation_stops_a_publisher_and_a_reader_that_leaps_over_it() {
             publisher.append(&batch(&staff, "2")).unwrap_err().code(),
             ErrorCode::NotAMember
         );
-        assert_eq!(reader.next().unwrap().unwrap_err().code(), ErrorCode::NotAMember);
-        assert_eq!(log.revoke("staff", &me).unwrap_err().code(), ErrorCode::NotAMember);
+        assert_eq!(
+            reader.next().unwrap().unwrap_err().code(),
+            ErrorCode::NotAMember
+        );
+        assert_eq!(
+            log.revoke("staff", &me).unwrap_err().code(),
+            ErrorCode::NotAMember
+        );
     });
 }
 
@@ -192,9 +251,21 @@ fn revocation_stops_a_publisher_and_a_reader_that_leaps_over_it() {
 fn members_outlive_a_crash_and_count_with_no_server() {
     let mut site = Site::serving(&[]);
     site.publish(b"who am I");
-    let (log, me) =
-        (site.log(), site.log().reader().open().unwrap().next().unwrap().unwrap().actor);
-    for stream in log.create_streams(["kept", "left"], Visibility::Private).unwrap() {
+    let (log, me) = (
+        site.log(),
+        site.log()
+            .reader()
+            .open()
+            .unwrap()
+            .next()
+            .unwrap()
+            .unwrap()
+            .actor,
+    );
+    for stream in log
+        .create_streams(["kept", "left"], Visibility::Private)
+        .unwrap()
+    {
         log.grant(&stream.name, &me).unwrap();
         writer(&log).append(&batch(&stream, &stream.name)).unwrap();
     }
@@ -204,6 +275,7 @@ fn members_outlive_a_crash_and_count_with_no_server() {
         serve.then(|| site.serve(&[]));
         assert_eq!(read(log.reader().all()), ["who am I", "kept"]);
         assert_eq!(site.run(&["read", "--stream=kept"]).text(), "kept\n");
-        site.run(&["read", "--stream=left"]).fails(1, &["NOT_A_MEMBER"]);
+        site.run(&["read", "--stream=left"])
+            .fails(1, &["NOT_A_MEMBER"]);
     }
 }

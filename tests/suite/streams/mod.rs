@@ -22,8 +22,14 @@ fn both_ways(changes: &[&str], case: impl Fn(&Log)) {
     let brokers =
         [(); 2].map(|()| Broker::start(&server.log, "127.0.0.1:0", &settings(changes)).unwrap());
     println!("through brokers");
-    let addresses = brokers.each_ref().map(|it| it.address().to_string()).join(",");
-    let token = server.log.create_token("admin", TokenKind::default().admin()).unwrap();
+    let addresses = brokers
+        .each_ref()
+        .map(|it| it.address().to_string())
+        .join(",");
+    let token = server
+        .log
+        .create_token("admin", TokenKind::default().admin())
+        .unwrap();
     case(&Log::connect(Brokers::new(addresses).token(token)).unwrap());
 }
 
@@ -55,12 +61,25 @@ fn filled(log: &Log, name: &str, last: u64) -> Stream {
 }
 
 fn read(reader: ReaderBuilder) -> Vec<String> {
-    reader.open().unwrap().map(|it| String::from_utf8(it.unwrap().data).unwrap()).collect()
+    reader
+        .open()
+        .unwrap()
+        .map(|it| String::from_utf8(it.unwrap().data).unwrap())
+        .collect()
 }
 
 /// A stream's records, which are numbered from 1 with no hole.
 fn contents(log: &Log, stream: &Stream) -> Vec<String> {
-    let numbers = log.reader().stream(stream).open().unwrap().map(|it| it.unwrap().stream_seq.0);
-    assert!(numbers.zip(1..).all(|(number, expected)| number == expected));
+    let numbers = log
+        .reader()
+        .stream(stream)
+        .open()
+        .unwrap()
+        .map(|it| it.unwrap().stream_seq.0);
+    assert!(
+        numbers
+            .zip(1..)
+            .all(|(number, expected)| number == expected)
+    );
     read(log.reader().stream(stream))
 }

@@ -17,9 +17,13 @@ use crate::support::{NO_JOURNAL, counter, numbers, seed, wait_until};
 fn racing<T: Send>(count: usize, racer: impl Fn(usize, &Barrier) -> T + Sync) -> Vec<T> {
     let (start, racer) = (&Barrier::new(count), &racer);
     thread::scope(|scope| {
-        let threads: Vec<_> =
-            (0..count).map(|index| scope.spawn(move || racer(index, start))).collect();
-        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+        let threads: Vec<_> = (0..count)
+            .map(|index| scope.spawn(move || racer(index, start)))
+            .collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap())
+            .collect()
     })
 }
 
@@ -28,7 +32,14 @@ fn first_record_of_a_new_stream_is_1() {
     both_ways(&[], |log| {
         filled(log, "older", 10);
         let new = filled(log, "new", 0);
-        assert_eq!(writer(log).append(&keyed(&new, "k", "hi")).unwrap().stream_seq.0, 1);
+        assert_eq!(
+            writer(log)
+                .append(&keyed(&new, "k", "hi"))
+                .unwrap()
+                .stream_seq
+                .0,
+            1
+        );
         assert_eq!(log.stream("new").unwrap().last_seq.0, 1);
     });
 }
@@ -37,10 +48,25 @@ fn first_record_of_a_new_stream_is_1() {
 fn append_takes_the_next_number_and_its_receipt_says_where_it_is() {
     both_ways(&[], |log| {
         let room = filled(log, "room", 10);
-        let Receipt { global_seq, stream_seq, deduplicated, .. } =
-            writer(log).append(&keyed(&room, "k", "hi")).unwrap();
-        assert_eq!((stream_seq.0, deduplicated, counter(log, "keys")), (11, false, 1));
-        let record = log.reader().stream(&room).from(11).open().unwrap().next().unwrap().unwrap();
+        let Receipt {
+            global_seq,
+            stream_seq,
+            deduplicated,
+            ..
+        } = writer(log).append(&keyed(&room, "k", "hi")).unwrap();
+        assert_eq!(
+            (stream_seq.0, deduplicated, counter(log, "keys")),
+            (11, false, 1)
+        );
+        let record = log
+            .reader()
+            .stream(&room)
+            .from(11)
+            .open()
+            .unwrap()
+            .next()
+            .unwrap()
+            .unwrap();
         assert_eq!(
             (record.global_seq, &*record.stream, &*record.data),
             (global_seq, "room", &b"hi"[..])
@@ -53,8 +79,10 @@ fn hundred_writers_that_each_send_twice_get_exactly_1_to_100() {
     both_ways(&["region.size=64MiB", "region.lanes=104"], |log| {
         let room = filled(log, "room", 0);
         let firsts = racing(100, |index, start| {
-            let (mut publisher, batch) =
-                (writer(log), keyed(&room, &format!("key {index}"), &index.to_string()));
+            let (mut publisher, batch) = (
+                writer(log),
+                keyed(&room, &format!("key {index}"), &index.to_string()),
+            );
             start.wait();
             let [first, second] = [(); 2].map(|()| publisher.append(&batch).unwrap());
             assert_eq!(
@@ -64,7 +92,14 @@ fn hundred_writers_that_each_send_twice_get_exactly_1_to_100() {
             assert_eq!((first.deduplicated, second.deduplicated), (false, true));
             first.stream_seq.0
         });
-        assert!(firsts.iter().copied().collect::<BTreeSet<_>>().into_iter().eq(1..=100));
+        assert!(
+            firsts
+                .iter()
+                .copied()
+                .collect::<BTreeSet<_>>()
+                .into_iter()
+                .eq(1..=100)
+        );
         let found = contents(log, &room);
         assert_eq!(found.len(), 100);
         assert!(
@@ -99,11 +134,17 @@ fn crashes_between_numbering_and_the_disk_leave_no_hole_and_no_double() {
     let room = filled(&log, "room", 0);
     for round in 0..6 {
         // It starts again from before anything that the last round may have lost.
-        let mut publisher =
-            log.publisher().ack(Ack::Ordered).timeout(Duration::ZERO).open().unwrap();
+        let mut publisher = log
+            .publisher()
+            .ack(Ack::Ordered)
+            .timeout(Duration::ZERO)
+            .open()
+            .unwrap();
         next += random.u64(100..400);
         (1..next).for_each(|it| {
-            _ = publisher.send_batch(&keyed(&room, &it.to_string(), &it.to_string())).unwrap()
+            _ = publisher
+                .send_batch(&keyed(&room, &it.to_string(), &it.to_string()))
+                .unwrap()
         });
         if round % 2 == 0 {
             site.lose_region()
@@ -136,11 +177,20 @@ fn lost_counts_are_rebuilt_from_the_journal_or_else_stop_the_server() {
     let mut site = Site::serving(&["journal.segment_size=8KiB"]);
     let room = filled(&site.log(), "room", 10);
     (0..5).for_each(|_| site.publish(&lines("p", 200, 100)));
-    wait_until("there is a snapshot", || site.dir.join("snapshot.2").exists());
+    wait_until("there is a snapshot", || {
+        site.dir.join("snapshot.2").exists()
+    });
     site.stop();
     lose_snapshots(&site);
     site.serve(&["journal.segment_size=8KiB", "journal.retain_size=32KiB"]);
-    assert_eq!(writer(&site.log()).append(&batch(&room, "11")).unwrap().stream_seq.0, 11);
+    assert_eq!(
+        writer(&site.log())
+            .append(&batch(&room, "11"))
+            .unwrap()
+            .stream_seq
+            .0,
+        11
+    );
 
     wait_until("its records are gone", || {
         site.publish(&lines("p", 200, 100));
@@ -148,8 +198,16 @@ fn lost_counts_are_rebuilt_from_the_journal_or_else_stop_the_server() {
     });
     site.lose_region();
     site.serve(&[]);
-    assert_eq!(writer(&site.log()).append(&batch(&room, "12")).unwrap().stream_seq.0, 12);
-    site.run(&["read", "--stream=room", "--from=11"]).fails(1, &["TRIMMED", "is 12"]);
+    assert_eq!(
+        writer(&site.log())
+            .append(&batch(&room, "12"))
+            .unwrap()
+            .stream_seq
+            .0,
+        12
+    );
+    site.run(&["read", "--stream=room", "--from=11"])
+        .fails(1, &["TRIMMED", "is 12"]);
     site.stop();
     lose_snapshots(&site);
     Process::start(&mut site.serve_command(&[]))
@@ -162,56 +220,75 @@ fn one_session_writes_to_many_streams_and_hears_both_numbers() {
     for journal in ["journal.enabled=true", NO_JOURNAL] {
         // The answer to a second copy has no numbers. So no timer may ask for one, and nor may a
         // batch that is returned because a window has filled half of a lane.
-        both_ways(&[journal, "retry.first_request=1h", "retry.resend_after=1h"], |log| {
-            let streams = log
-                .create_streams((0..700).map(|it| format!("s{it}")), Visibility::Public)
-                .unwrap();
-            let (reports, outcomes) = mpsc::channel();
-            let mut publisher =
-                log.publisher().window(64, 1 << 20).outcomes(reports).open().unwrap();
-            for round in ["1 2", "3 4"] {
-                streams
-                    .iter()
-                    .for_each(|stream| _ = publisher.send_batch(&batch(stream, round)).unwrap());
-            }
-            assert_eq!(publisher.close().unwrap().first_seq, None);
-            let mut records = log.reader().all().open().unwrap().map(Result::unwrap);
-            for (index, report) in outcomes.iter().enumerate() {
-                let (Outcome::Committed { at, .. }, record) =
-                    (report.outcome, records.next().unwrap())
-                else {
-                    panic!("{report:?}")
-                };
-                assert_eq!(at, Some((record.global_seq, record.stream_seq)));
+        both_ways(
+            &[journal, "retry.first_request=1h", "retry.resend_after=1h"],
+            |log| {
+                let streams = log
+                    .create_streams((0..700).map(|it| format!("s{it}")), Visibility::Public)
+                    .unwrap();
+                let (reports, outcomes) = mpsc::channel();
+                let mut publisher = log
+                    .publisher()
+                    .window(64, 1 << 20)
+                    .outcomes(reports)
+                    .open()
+                    .unwrap();
+                for round in ["1 2", "3 4"] {
+                    streams.iter().for_each(|stream| {
+                        _ = publisher.send_batch(&batch(stream, round)).unwrap()
+                    });
+                }
+                assert_eq!(publisher.close().unwrap().first_seq, None);
+                let mut records = log.reader().all().open().unwrap().map(Result::unwrap);
+                for (index, report) in outcomes.iter().enumerate() {
+                    let (Outcome::Committed { at, .. }, record) =
+                        (report.outcome, records.next().unwrap())
+                    else {
+                        panic!("{report:?}")
+                    };
+                    assert_eq!(at, Some((record.global_seq, record.stream_seq)));
+                    assert_eq!(
+                        (&record.stream, record.stream_seq.0),
+                        (&streams[index % 700].name, index as u64 / 700 * 2 + 1)
+                    );
+                    assert_eq!(
+                        [record.position.0, records.next().unwrap().position.0],
+                        [1, 2].map(|it| 2 * index as u64 + it)
+                    );
+                }
+                assert!(records.next().is_none() && counter(log, "log_records") == 2800);
+                assert_eq!(contents(log, &streams[333]), numbers(1..=4));
+                assert_eq!(read(log.reader().all().last(3)), ["4", "3", "4"]);
                 assert_eq!(
-                    (&record.stream, record.stream_seq.0),
-                    (&streams[index % 700].name, index as u64 / 700 * 2 + 1)
+                    log.streams()
+                        .unwrap()
+                        .iter()
+                        .map(|it| it.last_seq.0)
+                        .collect::<Vec<_>>(),
+                    [[0].as_slice(), &[4; 700]].concat()
                 );
-                assert_eq!(
-                    [record.position.0, records.next().unwrap().position.0],
-                    [1, 2].map(|it| 2 * index as u64 + it)
-                );
-            }
-            assert!(records.next().is_none() && counter(log, "log_records") == 2800);
-            assert_eq!(contents(log, &streams[333]), numbers(1..=4));
-            assert_eq!(read(log.reader().all().last(3)), ["4", "3", "4"]);
-            assert_eq!(
-                log.streams().unwrap().iter().map(|it| it.last_seq.0).collect::<Vec<_>>(),
-                [[0].as_slice(), &[4; 700]].concat()
-            );
-        });
+            },
+        );
     }
 }
 
 #[test]
 fn receipt_has_its_numbers_even_if_only_a_resend_was_answered() {
     let cluster = Cluster::start(1, &[]);
-    let proxy =
-        Proxy::start(&cluster.addresses[0], Weather { cut: 3000, ..Weather::default() }, seed());
+    let proxy = Proxy::start(
+        &cluster.addresses[0],
+        Weather {
+            cut: 3000,
+            ..Weather::default()
+        },
+        seed(),
+    );
     let (direct, mut connected) = (cluster.log(), None);
     let room = filled(&direct, "room", 0);
     wait_until("a session opens", || {
-        connected = Log::connect(&proxy.address).and_then(|log| log.publisher().open()).ok();
+        connected = Log::connect(&proxy.address)
+            .and_then(|log| log.publisher().open())
+            .ok();
         connected.is_some()
     });
     let (mut publisher, mut last) = (connected.unwrap(), 0);
@@ -229,26 +306,37 @@ fn receipt_has_its_numbers_even_if_only_a_resend_was_answered() {
 
 #[test]
 fn tables_that_are_full_refuse_and_lose_nothing() {
-    both_ways(&["streams.max=2", "streams.max_members=1", "keys.max=2"], |log| {
-        let code = |error: embarcadero::Error| error.code();
-        let (room, _) =
-            (filled(log, "room", 0), log.create_stream("staff", Visibility::Private).unwrap());
-        assert_eq!(
-            log.create_stream("third", Visibility::Public).map_err(code),
-            Err(ErrorCode::TableFull)
-        );
-        assert_eq!(log.create_stream("room", Visibility::Public).unwrap(), room);
-        assert_eq!(
-            ["user:a", "user:a", "user:b"].map(|it| log.grant("staff", it).map_err(code)),
-            [Ok(()), Ok(()), Err(ErrorCode::TableFull)]
-        );
-        let mut publisher = writer(log);
-        let outcomes = ["1", "2", "3", "1"].map(|it| {
-            publisher.append(&keyed(&room, it, it)).map(|it| it.stream_seq.0).map_err(code)
-        });
-        assert_eq!(outcomes, [Ok(1), Ok(2), Err(ErrorCode::TableFull), Ok(1)]);
-        assert_eq!(publisher.append(&batch(&room, "3")).unwrap().stream_seq.0, 3);
-    });
+    both_ways(
+        &["streams.max=2", "streams.max_members=1", "keys.max=2"],
+        |log| {
+            let code = |error: embarcadero::Error| error.code();
+            let (room, _) = (
+                filled(log, "room", 0),
+                log.create_stream("staff", Visibility::Private).unwrap(),
+            );
+            assert_eq!(
+                log.create_stream("third", Visibility::Public).map_err(code),
+                Err(ErrorCode::TableFull)
+            );
+            assert_eq!(log.create_stream("room", Visibility::Public).unwrap(), room);
+            assert_eq!(
+                ["user:a", "user:a", "user:b"].map(|it| log.grant("staff", it).map_err(code)),
+                [Ok(()), Ok(()), Err(ErrorCode::TableFull)]
+            );
+            let mut publisher = writer(log);
+            let outcomes = ["1", "2", "3", "1"].map(|it| {
+                publisher
+                    .append(&keyed(&room, it, it))
+                    .map(|it| it.stream_seq.0)
+                    .map_err(code)
+            });
+            assert_eq!(outcomes, [Ok(1), Ok(2), Err(ErrorCode::TableFull), Ok(1)]);
+            assert_eq!(
+                publisher.append(&batch(&room, "3")).unwrap().stream_seq.0,
+                3
+            );
+        },
+    );
 }
 
 #[test]
@@ -258,13 +346,18 @@ fn handle_from_another_log_is_refused() {
         let ours = filled(log, "ours", 1);
         let errors = [
             writer(log).append(&batch(&other, "x")).map(drop),
-            log.publisher().client("c").stream(&other).checkpoint([1; 16]).open().map(drop),
+            log.publisher()
+                .client("c")
+                .stream(&other)
+                .checkpoint([1; 16])
+                .open()
+                .map(drop),
             log.reader().stream(&other).open().map(drop),
         ];
         assert!(
-            errors
-                .iter()
-                .all(|it| it.as_ref().is_err_and(|it| it.to_string().contains("another log"))),
+            errors.iter().all(|it| it
+                .as_ref()
+                .is_err_and(|it| it.to_string().contains("another log"))),
             "{errors:?}"
         );
         assert_eq!(contents(log, &ours), ["1"]);

@@ -26,12 +26,18 @@ impl Broker {
     pub fn new(log: &Log) -> Self {
         let region = unstable::region(log);
         let lane = region.claim_lane().unwrap().expect("a lane is free");
-        Self { lane, seat: region.seat(), opens: 0, verdicts: VecDeque::new() }
+        Self {
+            lane,
+            seat: region.seat(),
+            opens: 0,
+            verdicts: VecDeque::new(),
+        }
     }
 
     pub fn poll(&mut self) {
         self.lane.poll(self.seat.committed(), |position, raw| {
-            self.verdicts.push_back((position, Verdict::decode(raw.code, raw.detail).unwrap()));
+            self.verdicts
+                .push_back((position, Verdict::decode(raw.code, raw.detail).unwrap()));
         });
     }
 
@@ -47,7 +53,12 @@ impl Broker {
 
     pub fn try_open(&mut self, name: Option<&str>, order: Order, window: u16) -> Option<u64> {
         let bucket = name.map_or(self.opens % BUCKETS, Origin::bucket_of) as u8;
-        let terms = Terms { order, window, window_bytes: u32::MAX, owner: None };
+        let terms = Terms {
+            order,
+            window,
+            window_bytes: u32::MAX,
+            owner: None,
+        };
         let position = self.write(origin(name).as_bytes(), |crc| Request::Open {
             bucket,
             terms,
@@ -73,8 +84,12 @@ impl Broker {
     ) -> Option<u64> {
         let mut payload = origin(None).as_bytes().to_vec();
         records::append(&mut payload, number.to_string().as_bytes());
-        payload
-            .extend([number.to_le_bytes(); 4].as_flattened().iter().take(Conditions::len(flags)));
+        payload.extend(
+            [number.to_le_bytes(); 4]
+                .as_flattened()
+                .iter()
+                .take(Conditions::len(flags)),
+        );
         Conditions::seal(flags, &mut payload[origin(None).as_bytes().len()..]);
         let client_seq = ClientSeq(number);
         self.write(&payload, |crc| Request::Batch {
@@ -89,7 +104,10 @@ impl Broker {
 
     pub fn verdict(&mut self, position: u64) -> Option<Verdict> {
         self.poll();
-        self.verdicts.iter().rfind(|verdict| verdict.0 == position).map(|verdict| verdict.1)
+        self.verdicts
+            .iter()
+            .rfind(|verdict| verdict.0 == position)
+            .map(|verdict| verdict.1)
     }
 
     /// Opens a session on a sequencer that runs by itself.
@@ -104,6 +122,8 @@ impl Broker {
 
     /// Sends to a sequencer that runs by itself.
     pub fn send(&mut self, session: SessionId, number: u64) {
-        wait_until("the lane has room", || self.try_send(session, number).is_some());
+        wait_until("the lane has room", || {
+            self.try_send(session, number).is_some()
+        });
     }
 }

@@ -23,16 +23,27 @@ pub struct Committee {
 impl Committee {
     /// One whose members have yet to be started.
     pub fn new(changes: &[&str]) -> Self {
-        let (sites, addresses) =
-            ([(); 3].map(|()| Site::new()), [(); 3].map(|()| private_address()));
+        let (sites, addresses) = (
+            [(); 3].map(|()| Site::new()),
+            [(); 3].map(|()| private_address()),
+        );
         let members = NAMES
             .iter()
             .zip(&addresses)
             .map(|(name, address)| format!("committee.members.{name}={address}"));
-        let region =
-            [format!("region.path={}", sites[0].memory.path().display()), "region.lanes=18".into()];
-        let settings = members.chain(region).chain(changes.iter().map(|&it| it.into())).collect();
-        Self { sites, addresses, settings }
+        let region = [
+            format!("region.path={}", sites[0].memory.path().display()),
+            "region.lanes=18".into(),
+        ];
+        let settings = members
+            .chain(region)
+            .chain(changes.iter().map(|&it| it.into()))
+            .collect();
+        Self {
+            sites,
+            addresses,
+            settings,
+        }
     }
 
     pub fn serving(changes: &[&str]) -> Self {
@@ -42,9 +53,18 @@ impl Committee {
     }
 
     pub fn command(&self, member: usize, changes: &[&str]) -> Command {
-        let settings = self.settings.iter().map(String::as_str).chain(changes.iter().copied());
+        let settings = self
+            .settings
+            .iter()
+            .map(String::as_str)
+            .chain(changes.iter().copied());
         let mut command = self.sites[member].serve_command(&settings.collect::<Vec<_>>());
-        command.args(["--member", NAMES[member], "--listen", &self.addresses[member]]);
+        command.args([
+            "--member",
+            NAMES[member],
+            "--listen",
+            &self.addresses[member],
+        ]);
         command
     }
 
@@ -93,8 +113,9 @@ impl Committee {
                 .sites
                 .iter()
                 .filter(|site| site.server.is_some() && site.dir.join("region").exists());
-            let status =
-                running.into_iter().find_map(|site| Log::attach(&site.dir).ok()?.status().ok());
+            let status = running
+                .into_iter()
+                .find_map(|site| Log::attach(&site.dir).ok()?.status().ok());
             found = serde_json::to_value(status).unwrap();
             !found.is_null() && holds(&found)
         });
@@ -104,15 +125,24 @@ impl Committee {
     /// Waits until each member that has been started is active or stands by, and returns the active one.
     #[track_caller]
     pub fn settle(&mut self) -> usize {
-        let running: Vec<_> = (0..3).filter(|&it| self.sites[it].server.is_some()).collect();
-        running.iter().for_each(|&member| self.await_line(member, "serving"));
+        let running: Vec<_> = (0..3)
+            .filter(|&it| self.sites[it].server.is_some())
+            .collect();
+        running
+            .iter()
+            .for_each(|&member| self.await_line(member, "serving"));
         let status = self.await_status("every member has caught up", |status| {
             let is_in = |&it: &usize| {
-                ["active", "standby"].map(Value::from).contains(&status["members"][it]["state"])
+                ["active", "standby"]
+                    .map(Value::from)
+                    .contains(&status["members"][it]["state"])
             };
             running.iter().all(is_in) && running.iter().any(|&it| status["active"] == NAMES[it])
         });
-        NAMES.iter().position(|&name| status["active"] == name).unwrap()
+        NAMES
+            .iter()
+            .position(|&name| status["active"] == name)
+            .unwrap()
     }
 
     /// Stops every member once each has all that is ordered, and checks that their journals are the same.
@@ -123,14 +153,26 @@ impl Committee {
             (0..3).all(|it| status["members"][it]["synced_seq"] == status["committed_seq"])
         });
         self.sites.iter_mut().for_each(|site| drop(site.stop()));
-        assert_eq!(fs::read_dir(&self.sites[0].memory).unwrap().count(), 0, "the region is left");
-        self.sites.iter().for_each(|site| drop(site.run(&["verify"]).ok()));
+        assert_eq!(
+            fs::read_dir(&self.sites[0].memory).unwrap().count(),
+            0,
+            "the region is left"
+        );
+        self.sites
+            .iter()
+            .for_each(|site| drop(site.run(&["verify"]).ok()));
         let journals = self.sites.each_ref().map(entries);
         // Retention may have removed more of one than of another, and a session may have ended since the wait.
         let first = journals.iter().map(|it| it[0].0).max().unwrap();
-        let last = journals.iter().map(|it| it.last().unwrap().0).min().unwrap();
+        let last = journals
+            .iter()
+            .map(|it| it.last().unwrap().0)
+            .min()
+            .unwrap();
         let shared = journals.map(|it| {
-            it.into_iter().filter(|it| (first..=last).contains(&it.0)).collect::<Vec<_>>()
+            it.into_iter()
+                .filter(|it| (first..=last).contains(&it.0))
+                .collect::<Vec<_>>()
         });
         assert!(
             !shared[0].is_empty() && shared[0] == shared[1] && shared[1] == shared[2],
@@ -143,8 +185,11 @@ impl Committee {
 pub fn entries(site: &Site) -> Vec<(u64, Words, Vec<u8>)> {
     let disk: std::sync::Arc<dyn Disk> = std::sync::Arc::new(Directory::open(&site.dir).unwrap());
     let journal = Journal::open(&disk).unwrap().unwrap();
-    let (mut cursor, end, mut entries) =
-        (journal.seek(|_| false).unwrap(), journal.tail(0).unwrap().end, Vec::new());
+    let (mut cursor, end, mut entries) = (
+        journal.seek(|_| false).unwrap(),
+        journal.tail(0).unwrap().end,
+        Vec::new(),
+    );
     while cursor.point() != end {
         cursor.advance().unwrap();
         entries.push((

@@ -35,7 +35,9 @@ impl Hang {
         let hang = Self(File::open(path).unwrap());
         // The kernel tells the holder of a blocked `open` by a signal. SIGURG is ignored, and SIGIO would be fatal.
         assert!(hang.control(F_SETSIG, libc::SIGURG));
-        wait_until("nobody else has the file open", || hang.control(libc::F_SETLEASE, kind));
+        wait_until("nobody else has the file open", || {
+            hang.control(libc::F_SETLEASE, kind)
+        });
         hang
     }
 

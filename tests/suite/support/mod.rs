@@ -22,10 +22,13 @@ pub const SMALL: [&str; 2] = ["region.size=16MiB", "region.lanes=12"];
 pub const NO_JOURNAL: &str = "journal.enabled=false";
 
 pub fn settings(changes: &[&str]) -> Settings {
-    SMALL.iter().chain(changes).fold(Settings::default(), |settings, change| {
-        let (key, value) = change.split_once('=').unwrap();
-        settings.with(key, value).unwrap()
-    })
+    SMALL
+        .iter()
+        .chain(changes)
+        .fold(Settings::default(), |settings, change| {
+            let (key, value) = change.split_once('=').unwrap();
+            settings.with(key, value).unwrap()
+        })
 }
 
 #[track_caller]
@@ -55,7 +58,11 @@ impl Embedded {
     pub fn start(changes: &[&str]) -> Self {
         let dir = tempfile::tempdir().unwrap();
         let sequencer = Sequencer::start(&dir, &settings(changes)).unwrap();
-        Self { log: sequencer.log(), sequencer: Some(sequencer), _dir: dir }
+        Self {
+            log: sequencer.log(),
+            sequencer: Some(sequencer),
+            _dir: dir,
+        }
     }
 }
 
@@ -65,7 +72,11 @@ pub fn counter(log: &Log, name: &str) -> u64 {
 
 /// Every record that is kept, as text.
 pub fn texts(log: &Log) -> Vec<String> {
-    log.reader().open().unwrap().map(|it| String::from_utf8(it.unwrap().data).unwrap()).collect()
+    log.reader()
+        .open()
+        .unwrap()
+        .map(|it| String::from_utf8(it.unwrap().data).unwrap())
+        .collect()
 }
 
 pub fn numbers(range: impl IntoIterator<Item = u64>) -> Vec<String> {

@@ -37,7 +37,11 @@ pub(crate) use on_both_backends;
 pub fn private_address() -> String {
     static TAKEN: AtomicU32 = AtomicU32::new(0);
     let [high, middle, low, _] = (std::process::id() << 10).to_be_bytes();
-    format!("127.{high}.{middle}.{}:{}", low | 2, 7400 + TAKEN.fetch_add(1, Relaxed))
+    format!(
+        "127.{high}.{middle}.{}:{}",
+        low | 2,
+        7400 + TAKEN.fetch_add(1, Relaxed)
+    )
 }
 
 /// A server and its brokers, each a process.
@@ -51,8 +55,10 @@ pub struct Cluster {
 impl Cluster {
     /// The brokers take their settings from the server.
     pub fn start(brokers: usize, settings: &[&str]) -> Self {
-        let (site, addresses) =
-            (Site::serving(settings), (0..brokers).map(|_| private_address()).collect());
+        let (site, addresses) = (
+            Site::serving(settings),
+            (0..brokers).map(|_| private_address()).collect(),
+        );
         let mut cluster = Self {
             site,
             brokers: Vec::new(),
@@ -65,7 +71,8 @@ impl Cluster {
     }
 
     fn spawn(&self, index: usize) -> Process {
-        self.site.start(&["broker", "--listen", &self.addresses[index]])
+        self.site
+            .start(&["broker", "--listen", &self.addresses[index]])
     }
 
     fn await_broker(&mut self, index: usize) {
@@ -88,7 +95,8 @@ impl Cluster {
 
     /// Starts the server again, once it has been stopped or killed.
     pub fn serve(&mut self) {
-        self.site.serve(&self.settings.iter().map(String::as_str).collect::<Vec<_>>());
+        self.site
+            .serve(&self.settings.iter().map(String::as_str).collect::<Vec<_>>());
     }
 
     pub fn list(&self) -> String {
@@ -133,7 +141,12 @@ pub fn encoded(frame: ToBroker) -> Vec<u8> {
 }
 
 pub fn hello(token: &str) -> ToBroker<'_> {
-    ToBroker::Hello { magic: wire::MAGIC, version: wire::VERSION, incarnation: 0, token }
+    ToBroker::Hello {
+        magic: wire::MAGIC,
+        version: wire::VERSION,
+        incarnation: 0,
+        token,
+    }
 }
 
 pub fn open(order: Order, client: &str, replaces: SessionId) -> ToBroker<'_> {
@@ -152,8 +165,15 @@ pub fn open(order: Order, client: &str, replaces: SessionId) -> ToBroker<'_> {
 impl Peer {
     pub fn connect(address: &str) -> Self {
         let socket = TcpStream::connect(address).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).and(socket.set_nodelay(true)).unwrap();
-        Self { socket, frame: Vec::new(), seed: 0 }
+        socket
+            .set_read_timeout(Some(PATIENCE))
+            .and(socket.set_nodelay(true))
+            .unwrap();
+        Self {
+            socket,
+            frame: Vec::new(),
+            seed: 0,
+        }
     }
 
     #[track_caller]
@@ -161,7 +181,10 @@ impl Peer {
         let mut peer = Self::connect(address);
         peer.send(hello(token));
         let welcome = peer.next();
-        assert!(matches!(welcome, Some(FromBroker::Welcome { .. })), "{welcome:?}");
+        assert!(
+            matches!(welcome, Some(FromBroker::Welcome { .. })),
+            "{welcome:?}"
+        );
         peer
     }
 
@@ -179,7 +202,12 @@ impl Peer {
     pub fn joined(address: &str, session: SessionId, client: &str) -> Self {
         let mut peer = Self::greeted(address, "");
         assert_eq!(
-            peer.ask(ToBroker::Join { session, durable: false, broken: false, client }),
+            peer.ask(ToBroker::Join {
+                session,
+                durable: false,
+                broken: false,
+                client
+            }),
             Verdict::Noted
         );
         peer
@@ -195,12 +223,19 @@ impl Peer {
             let mut len = [0; wire::PREFIX];
             let read = self.socket.read_exact(&mut len);
             read.inspect_err(|error| {
-                assert_ne!(error.kind(), std::io::ErrorKind::WouldBlock, "no frame has come")
+                assert_ne!(
+                    error.kind(),
+                    std::io::ErrorKind::WouldBlock,
+                    "no frame has come"
+                )
             })
             .ok()?;
             self.frame.resize(u32::from_le_bytes(len) as usize, 0);
             self.socket.read_exact(&mut self.frame).ok()?;
-            if !matches!(FromBroker::decode(&self.frame), Ok(FromBroker::Pulse { .. })) {
+            if !matches!(
+                FromBroker::decode(&self.frame),
+                Ok(FromBroker::Pulse { .. })
+            ) {
                 return Some(FromBroker::decode(&self.frame).unwrap());
             }
         }

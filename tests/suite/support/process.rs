@@ -41,8 +41,14 @@ pub fn command(arguments: &[&str]) -> Command {
 impl Process {
     pub fn start(command: &mut Command) -> Self {
         let [stdout, stderr] = [(); 2].map(|()| NamedTempFile::new().unwrap());
-        command.stdout(stdout.reopen().unwrap()).stderr(stderr.reopen().unwrap());
-        Self { child: command.spawn().unwrap(), stdout, stderr }
+        command
+            .stdout(stdout.reopen().unwrap())
+            .stderr(stderr.reopen().unwrap());
+        Self {
+            child: command.spawn().unwrap(),
+            stdout,
+            stderr,
+        }
     }
 
     pub fn id(&self) -> u32 {
@@ -64,7 +70,10 @@ impl Process {
             fs::read_to_string(task.path().join("stat")).map_or(true, |it| it.contains(") T "))
         };
         wait_until("it has stopped", || {
-            fs::read_dir(format!("/proc/{}/task", self.id())).unwrap().flatten().all(is_stopped)
+            fs::read_dir(format!("/proc/{}/task", self.id()))
+                .unwrap()
+                .flatten()
+                .all(is_stopped)
         });
     }
 
@@ -88,14 +97,24 @@ impl Process {
     pub fn wait(&mut self) -> Ended {
         self.child.stdin = None;
         wait_until("the process ends", || self.has_ended());
-        Ended { status: self.child.wait().unwrap(), stdout: self.stdout(), stderr: self.stderr() }
+        Ended {
+            status: self.child.wait().unwrap(),
+            stdout: self.stdout(),
+            stderr: self.stderr(),
+        }
     }
 
     /// A number in `/proc/PID/status`.
     pub fn status_field(&self, name: &str) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
-        let value = status.lines().find_map(|line| line.strip_prefix(name)).unwrap();
-        value.trim_matches(|c: char| !c.is_ascii_digit()).parse().unwrap()
+        let value = status
+            .lines()
+            .find_map(|line| line.strip_prefix(name))
+            .unwrap();
+        value
+            .trim_matches(|c: char| !c.is_ascii_digit())
+            .parse()
+            .unwrap()
     }
 }
 
@@ -124,14 +143,21 @@ impl Ended {
     /// One value for each line.
     #[track_caller]
     pub fn json(self) -> Vec<serde_json::Value> {
-        self.text().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+        self.text()
+            .lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect()
     }
 
     #[track_caller]
     pub fn fails(self, code: i32, phrases: &[&str]) {
         assert_eq!(self.status.code(), Some(code), "{}", self.stderr);
         for phrase in phrases {
-            assert!(self.stderr.contains(phrase), "{phrase:?} is not in: {}", self.stderr);
+            assert!(
+                self.stderr.contains(phrase),
+                "{phrase:?} is not in: {}",
+                self.stderr
+            );
         }
     }
 }
@@ -147,8 +173,16 @@ pub struct Site {
 
 impl Site {
     pub fn new() -> Self {
-        let (scratch, memory) = (TempDir::new().unwrap(), TempDir::new_in("/dev/shm").unwrap());
-        Self { server: None, dir: scratch.path().join("log"), scratch, memory }
+        let (scratch, memory) = (
+            TempDir::new().unwrap(),
+            TempDir::new_in("/dev/shm").unwrap(),
+        );
+        Self {
+            server: None,
+            dir: scratch.path().join("log"),
+            scratch,
+            memory,
+        }
     }
 
     pub fn serving(changes: &[&str]) -> Self {
@@ -165,8 +199,16 @@ impl Site {
 
     pub fn serve_command(&self, changes: &[&str]) -> Command {
         let mut command = self.command(&["serve"]);
-        command.arg(format!("--set=region.path={}", self.memory.path().display()));
-        command.args(SMALL.iter().chain(changes).map(|change| format!("--set={change}")));
+        command.arg(format!(
+            "--set=region.path={}",
+            self.memory.path().display()
+        ));
+        command.args(
+            SMALL
+                .iter()
+                .chain(changes)
+                .map(|change| format!("--set={change}")),
+        );
         command
     }
 
@@ -212,7 +254,11 @@ impl Site {
         start.4 += 1;
         let value = [&postcard::to_allocvec(&start).unwrap()[..], rest].concat();
         let checksum = crc32c(&[&bytes[..12], &value[..]].concat());
-        fs::write(path, [&bytes[..12], &checksum.to_le_bytes(), &value].concat()).unwrap();
+        fs::write(
+            path,
+            [&bytes[..12], &checksum.to_le_bytes(), &value].concat(),
+        )
+        .unwrap();
     }
 
     /// A plain copy of the directory's files.
@@ -229,9 +275,12 @@ impl Site {
 
     /// The journal's files, oldest first.
     pub fn segments(&self) -> Vec<PathBuf> {
-        let paths = fs::read_dir(&self.dir).unwrap().map(|it| it.unwrap().path());
-        let mut segments: Vec<_> =
-            paths.filter(|it| it.extension().is_some_and(|it| it == "segment")).collect();
+        let paths = fs::read_dir(&self.dir)
+            .unwrap()
+            .map(|it| it.unwrap().path());
+        let mut segments: Vec<_> = paths
+            .filter(|it| it.extension().is_some_and(|it| it == "segment"))
+            .collect();
         segments.sort();
         segments
     }
@@ -269,12 +318,17 @@ impl Site {
     /// A field of `status --json`, by its JSON pointer.
     #[track_caller]
     pub fn status(&self, pointer: &str) -> serde_json::Value {
-        self.run(&["status", "--json"]).json()[0].pointer(pointer).unwrap().clone()
+        self.run(&["status", "--json"]).json()[0]
+            .pointer(pointer)
+            .unwrap()
+            .clone()
     }
 
     /// Waits until this many sessions are open, and their publishers can know it.
     pub fn await_sessions(&self, count: u64) {
-        wait_until("they are open", || self.status("/counters/sessions_opened") == count);
+        wait_until("they are open", || {
+            self.status("/counters/sessions_opened") == count
+        });
         wait_until("that is durable", || {
             self.status("/durable_seq") == self.status("/committed_seq")
         });
@@ -284,7 +338,9 @@ impl Site {
     pub fn reliable_reader(&self, arguments: &[&str]) -> Process {
         let before = self.status("/reliable_readers");
         let reader = self.start(&[&["read", "--follow", "--reliable"], arguments].concat());
-        wait_until("the reader is attached", || self.status("/reliable_readers") != before);
+        wait_until("the reader is attached", || {
+            self.status("/reliable_readers") != before
+        });
         reader
     }
 }
@@ -296,19 +352,30 @@ pub fn is_empty(dir: &Path) -> bool {
 /// `count` lines such as `name 17 ….`, of lengths that vary up to `longest`.
 pub fn lines(name: &str, count: usize, longest: usize) -> Vec<u8> {
     let line = |number| format!("{name} {number} {}\n", ".".repeat(number * 7919 % longest));
-    (1..=count).flat_map(|number| line(number).into_bytes()).collect()
+    (1..=count)
+        .flat_map(|number| line(number).into_bytes())
+        .collect()
 }
 
 /// The lines of one name.
 pub fn lines_of(name: &str, text: &[u8]) -> Vec<u8> {
     let prefix = format!("{name} ");
     let lines = text.split_inclusive(|&byte| byte == b'\n');
-    lines.filter(|line| line.starts_with(prefix.as_bytes())).flatten().copied().collect()
+    lines
+        .filter(|line| line.starts_with(prefix.as_bytes()))
+        .flatten()
+        .copied()
+        .collect()
 }
 
 /// Splits text after this many lines.
 pub fn split_lines(text: &[u8], count: usize) -> (&[u8], &[u8]) {
-    text.split_at(text.split_inclusive(|&byte| byte == b'\n').take(count).map(<[u8]>::len).sum())
+    text.split_at(
+        text.split_inclusive(|&byte| byte == b'\n')
+            .take(count)
+            .map(<[u8]>::len)
+            .sum(),
+    )
 }
 
 /// Runs the calling test in a process of its own, for a test that forks or changes its whole process.
@@ -319,7 +386,9 @@ pub fn in_own_process(test: impl FnOnce()) {
     }
     let name = std::thread::current().name().unwrap().to_owned();
     let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args(["--exact", &name, "--nocapture"]).env(MARKER, "1");
+    command
+        .args(["--exact", &name, "--nocapture"])
+        .env(MARKER, "1");
     let ended = Process::start(&mut command).wait();
     eprint!("{}", ended.stderr);
     assert!(ended.text().contains("1 passed"));

@@ -39,14 +39,24 @@ pub struct Proxy {
 
 impl Proxy {
     pub fn start(target: &str, weather: Weather, seed: u64) -> Self {
-        let (listener, tally) =
-            (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<Tally>::default());
-        let proxy =
-            Self { address: listener.local_addr().unwrap().to_string(), tally: tally.clone() };
+        let (listener, tally) = (
+            TcpListener::bind("127.0.0.1:0").unwrap(),
+            Arc::<Tally>::default(),
+        );
+        let proxy = Self {
+            address: listener.local_addr().unwrap().to_string(),
+            tally: tally.clone(),
+        };
         let (target, mut random) = (target.to_owned(), Rng::with_seed(seed));
         thread::spawn(move || {
-            for near in listener.incoming().flatten().take_while(|_| !tally.is_over.load(Relaxed)) {
-                let Ok(far) = TcpStream::connect(&target) else { continue };
+            for near in listener
+                .incoming()
+                .flatten()
+                .take_while(|_| !tally.is_over.load(Relaxed))
+            {
+                let Ok(far) = TcpStream::connect(&target) else {
+                    continue;
+                };
                 let (near, far) = (Arc::new(near), Arc::new(far));
                 tally.clients.lock().unwrap().push(Arc::downgrade(&near));
                 for (from, to, is_answer) in [(&near, &far, false), (&far, &near, true)] {
@@ -105,11 +115,15 @@ fn relay(
             random.u64(..30) * u64::from(is_delayed) + 400 * u64::from(is_stalled),
         ));
         tally.bytes.fetch_add(count as u64, Relaxed);
-        if to.write_all(&buffer[..if is_cut { random.usize(..count) } else { count }]).is_err()
+        if to
+            .write_all(&buffer[..if is_cut { random.usize(..count) } else { count }])
+            .is_err()
             || is_cut
         {
             break;
         }
     }
-    [from, to].iter().for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
+    [from, to]
+        .iter()
+        .for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
 }

@@ -34,9 +34,10 @@ pub struct Rig {
 
 /// Runs a case on a fused sequencer and on a sharded one, each beside the plain model.
 pub fn rigged(changes: &[&str], case: impl Fn(&mut Rig)) {
-    for topology in
-        [&["sequencer.topology=fused"][..], &["sequencer.shards=3", "sequencer.collectors=2"]]
-    {
+    for topology in [
+        &["sequencer.topology=fused"][..],
+        &["sequencer.shards=3", "sequencer.collectors=2"],
+    ] {
         println!("with {topology:?}");
         let mut rig = Rig::new(&[topology, &["sequencer.shadow=true"], changes].concat());
         case(&mut rig);
@@ -68,7 +69,13 @@ impl Rig {
     /// Steps the sequencer once, and says whether it did anything.
     pub fn step(&mut self) -> bool {
         let tick = START + Tick::EPOCH * self.epoch + self.skipped;
-        unstable::step_at(&mut self.sequencer, Now { tick, time: LogTime(tick.0) })
+        unstable::step_at(
+            &mut self.sequencer,
+            Now {
+                tick,
+                time: LogTime(tick.0),
+            },
+        )
     }
 
     /// Lets the sequencer do all that it can in this epoch.
@@ -83,7 +90,8 @@ impl Rig {
         for position in self.notices.len() as u64..notices.head() {
             let mut words = [[0; 8]];
             notices.copy(position, &mut words).unwrap();
-            self.notices.push((self.epoch, Notice::decode(words[0]).unwrap()));
+            self.notices
+                .push((self.epoch, Notice::decode(words[0]).unwrap()));
         }
     }
 
@@ -140,14 +148,22 @@ impl Rig {
             self.until(epoch.parse().unwrap());
             self.send(
                 session,
-                numbers.trim_matches(['{', '}']).split(',').map(|it| it.parse().unwrap()),
+                numbers
+                    .trim_matches(['{', '}'])
+                    .split(',')
+                    .map(|it| it.parse().unwrap()),
             );
         }
     }
 
     pub fn cannot_retry(&mut self, session: SessionId, number: u64) {
         let client_seq = ClientSeq(number);
-        self.brokers[0].write(&[], |_| Request::CannotRetry { session, client_seq }).unwrap();
+        self.brokers[0]
+            .write(&[], |_| Request::CannotRetry {
+                session,
+                client_seq,
+            })
+            .unwrap();
     }
 
     /// Makes an administrative call, without letting any time pass.
@@ -171,7 +187,10 @@ impl Rig {
     /// A session's entries so far, such as `e3: gap 1, 2; e4: 2 duplicate`.
     pub fn story(&mut self, session: SessionId) -> String {
         self.settle();
-        let own = self.entries.iter().filter(|(_, entry)| entry.session() == session);
+        let own = self
+            .entries
+            .iter()
+            .filter(|(_, entry)| entry.session() == session);
         by_epoch(own.filter_map(|&(epoch, entry)| Some((epoch, tell(entry)?))))
     }
 
@@ -184,12 +203,18 @@ impl Rig {
     /// The ranges that a session has been asked for, such as `e1: 1-2, 4`.
     pub fn retry_requests(&mut self, wanted: SessionId) -> String {
         self.settle();
-        by_epoch(self.notices.iter().filter_map(|&(epoch, notice)| match notice {
-            Notice::Retry { session, first, last } if session == wanted => {
-                Some((epoch, range(first, last)))
-            }
-            _ => None,
-        }))
+        by_epoch(
+            self.notices
+                .iter()
+                .filter_map(|&(epoch, notice)| match notice {
+                    Notice::Retry {
+                        session,
+                        first,
+                        last,
+                    } if session == wanted => Some((epoch, range(first, last))),
+                    _ => None,
+                }),
+        )
     }
 
     /// The numbers that a session has committed, in the order of the log.
@@ -208,11 +233,21 @@ impl Rig {
     /// its entry's.
     fn check(&mut self) {
         assert_eq!(self.count(Counter::ShadowDifferences), 0);
-        assert_eq!(self.count(Counter::ShadowChecked), self.entries.len() as u64);
+        assert_eq!(
+            self.count(Counter::ShadowChecked),
+            self.entries.len() as u64
+        );
         let mut named = HashSet::new();
         for (source, verdict) in self.entries.iter().filter_map(|(_, entry)| entry.answer()) {
-            assert!(named.insert((source.lane, source.position)), "{source:?} has two entries");
-            if let Some(broker) = self.brokers.iter_mut().find(|it| it.lane.id() == source.lane) {
+            assert!(
+                named.insert((source.lane, source.position)),
+                "{source:?} has two entries"
+            );
+            if let Some(broker) = self
+                .brokers
+                .iter_mut()
+                .find(|it| it.lane.id() == source.lane)
+            {
                 assert_eq!(
                     broker.verdict(source.position.into()),
                     Some(verdict.with_original(|| 0))
@@ -232,7 +267,11 @@ fn by_epoch(happenings: impl Iterator<Item = (u32, String)>) -> String {
 }
 
 fn range(first: ClientSeq, last: ClientSeq) -> String {
-    if first == last { first.to_string() } else { format!("{first}-{last}") }
+    if first == last {
+        first.to_string()
+    } else {
+        format!("{first}-{last}")
+    }
 }
 
 fn tell(entry: Entry) -> Option<String> {
@@ -248,7 +287,11 @@ fn tell(entry: Entry) -> Option<String> {
         Entry::Refused { batch, refusal } => format!("{} {refusal:?}", batch.client_seq()),
         Entry::Gap { first, last, .. } => format!("gap {}", range(first, last)),
         Entry::Ended { last, cause, .. } => format!("{cause:?} after {last}"),
-        Entry::Answered { client_seq, verdict, .. } => match verdict {
+        Entry::Answered {
+            client_seq,
+            verdict,
+            ..
+        } => match verdict {
             Verdict::Returned(_) => format!("{client_seq} returned"),
             Verdict::Refused(Refusal::Ended(cause), last) => {
                 format!("{client_seq} refused as {cause:?} after {last}")

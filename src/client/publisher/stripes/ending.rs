@@ -22,17 +22,37 @@ pub struct Ending {
 impl Stripes {
     pub(super) fn note_end(&mut self, refusal: Refusal, last: Option<ClientSeq>, entry: GlobalSeq) {
         let last = last.or(self.expired_after);
-        if self.ending.is_none_or(|ending| ending.last.is_none() && last.is_some()) {
-            self.ending = Some(Ending { refusal, last, entry, has_asked: false });
+        if self
+            .ending
+            .is_none_or(|ending| ending.last.is_none() && last.is_some())
+        {
+            self.ending = Some(Ending {
+                refusal,
+                last,
+                entry,
+                has_asked: false,
+            });
         }
     }
 
     pub(super) fn conclude(&mut self, run: &mut Run, now: Tick) {
         let owes = |stripe: &Stripe| stripe.owed > 0 && !stripe.is_stalled;
-        let Some(ending) = self.ending.as_mut().filter(|_| !self.stripes.iter().any(owes)) else {
+        let Some(ending) = self
+            .ending
+            .as_mut()
+            .filter(|_| !self.stripes.iter().any(owes))
+        else {
             return;
         };
-        let (Ending { refusal, last, entry, .. }, order) = (*ending, run.order());
+        let (
+            Ending {
+                refusal,
+                last,
+                entry,
+                ..
+            },
+            order,
+        ) = (*ending, run.order());
         let is_plain = run.outbox.commits_a_prefix() && last.is_some();
         // A session that is invalidated or banned still repeats its outcomes, so it is worth asking.
         if !is_plain && refusal != Refusal::UnknownSession {
@@ -44,7 +64,10 @@ impl Stripes {
                 return;
             }
             if !std::mem::replace(&mut ending.has_asked, true) {
-                let in_doubt = run.outbox.open_batches().filter(|(_, body)| body.unanswered > 0);
+                let in_doubt = run
+                    .outbox
+                    .open_batches()
+                    .filter(|(_, body)| body.unanswered > 0);
                 let in_doubt: Vec<_> = in_doubt.map(|(id, _)| id).collect();
                 in_doubt.into_iter().for_each(|id| run.outbox.missing(id));
             }
@@ -52,7 +75,10 @@ impl Stripes {
                 return;
             }
         }
-        let in_doubt = run.outbox.open_batches().filter(|(_, body)| body.unanswered > 0);
+        let in_doubt = run
+            .outbox
+            .open_batches()
+            .filter(|(_, body)| body.unanswered > 0);
         let decided = in_doubt.filter_map(|(id, _)| {
             match (order, last.map(|last| run.outbox.client_seq(id) <= last)) {
                 (Order::Strict | Order::Gapped, Some(false)) => None,
@@ -61,15 +87,20 @@ impl Stripes {
             }
         });
         let decided: Vec<_> = decided.collect();
-        decided.iter().for_each(|&(id, outcome)| run.outbox.decide(id, outcome));
+        decided
+            .iter()
+            .for_each(|&(id, outcome)| run.outbox.decide(id, outcome));
         if let Some(last) = last.filter(|_| is_plain) {
             run.account.reinstate(run.outbox.id_of(last));
         }
         (run.heard, self.ending) = (run.heard.max(entry.0), None);
-        let (last, is_unsure) =
-            (last.unwrap_or_default(), decided.iter().any(|it| it.1 == Outcome::Unknown));
+        let (last, is_unsure) = (
+            last.unwrap_or_default(),
+            decided.iter().any(|it| it.1 == Outcome::Unknown),
+        );
         if run.is_broken {
-            run.outbox.close(Refusal::Ended(EndCause::Invalidated), last);
+            run.outbox
+                .close(Refusal::Ended(EndCause::Invalidated), last);
         } else if is_unsure && order != Order::AtMostOnce
             || !matches!(refusal, Refusal::UnknownSession | Refusal::Ended(_))
         {
@@ -84,7 +115,9 @@ impl Stripes {
     fn start_afresh(&mut self, run: &mut Run, now: Tick) {
         self.delayed.clear();
         self.expired_after = None;
-        run.outbox.bodies().for_each(|body| (body.carriers, body.unanswered) = (0, 0));
+        run.outbox
+            .bodies()
+            .for_each(|body| (body.carriers, body.unanswered) = (0, 0));
         for (index, stripe) in self.stripes.iter_mut().enumerate() {
             if stripe.owed > 0 {
                 self.fleet.hang_up(

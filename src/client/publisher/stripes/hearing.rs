@@ -46,7 +46,9 @@ impl Stripes {
                     self.stripes[index].standing = Standing::Greeted;
                 }
                 Change::Down(index) => self.lose(index, run),
-                Change::Moved { is_exact: false, .. } => return Err(lost_track(Outcome::Unknown)),
+                Change::Moved {
+                    is_exact: false, ..
+                } => return Err(lost_track(Outcome::Unknown)),
                 Change::Moved { survivor, .. } => {
                     run.rewind(self, survivor).map_err(in_doubt)?;
                     run.outbox.retract(|body| body.unanswered += 1);
@@ -62,13 +64,17 @@ impl Stripes {
         self.opening.has_strayed |= stripe.standing == Standing::Asking;
         (stripe.standing, stripe.owed, stripe.is_stalled) = (Standing::Away, 0, false);
         self.miss_all_of(index, run);
-        run.outbox.bodies().for_each(|body| body.carriers &= !(1 << index));
+        run.outbox
+            .bodies()
+            .for_each(|body| body.carriers &= !(1 << index));
     }
 
     /// Has the batches sent again that this broker carries, and no other that is heard from.
     fn miss_all_of(&self, index: usize, run: &mut Run) {
         let is_carried = |carriers: u64| {
-            self.fleet.indexes().any(|it| carriers >> it & 1 == 1 && self.stripes[it].is_usable())
+            self.fleet
+                .indexes()
+                .any(|it| carriers >> it & 1 == 1 && self.stripes[it].is_usable())
         };
         let stranded = run
             .outbox
@@ -104,24 +110,55 @@ impl Stripes {
             stripe.owed = stripe.owed.saturating_sub(1);
         }
         match (frame, stripe.standing, run.outbox.session()) {
-            (FromBroker::Session { entry, verdict, previous, seed }, Standing::Asking, _) => {
+            (
+                FromBroker::Session {
+                    entry,
+                    verdict,
+                    previous,
+                    seed,
+                },
+                Standing::Asking,
+                _,
+            ) => {
                 self.seed = seed;
                 self.stripes[index].standing = self.hear_of_session(verdict, entry, previous, run);
             }
             (
-                FromBroker::Verdict { entry, verdict, client_seq, original },
+                FromBroker::Verdict {
+                    entry,
+                    verdict,
+                    client_seq,
+                    original,
+                },
                 Standing::Joined,
                 Some(_),
             ) if client_seq.0 > 0 => {
                 let verdict = verdict.with_original(|| original.0);
-                self.hear_verdict(index, run.outbox.id_of(client_seq), verdict, entry, run, now);
+                self.hear_verdict(
+                    index,
+                    run.outbox.id_of(client_seq),
+                    verdict,
+                    entry,
+                    run,
+                    now,
+                );
             }
-            (FromBroker::Retry { serial, first, last }, Standing::Joined, Some(session))
-                if serial >= self.next_request =>
-            {
+            (
+                FromBroker::Retry {
+                    serial,
+                    first,
+                    last,
+                },
+                Standing::Joined,
+                Some(session),
+            ) if serial >= self.next_request => {
                 self.next_request = serial.saturating_add(1);
                 self.blame(run.outbox.id_of(first), run, now);
-                run.outbox.notice(Notice::Retry { session, first, last });
+                run.outbox.notice(Notice::Retry {
+                    session,
+                    first,
+                    last,
+                });
             }
             (FromBroker::Gap { entry, first, last }, Standing::Joined, Some(session)) => {
                 run.heard = run.heard.max(entry.0);
@@ -141,7 +178,10 @@ impl Stripes {
                 ..,
             ) => self.expired_after = Some(last),
             (
-                FromBroker::Ended { entry, verdict: Verdict::Refused(refusal, last) },
+                FromBroker::Ended {
+                    entry,
+                    verdict: Verdict::Refused(refusal, last),
+                },
                 Standing::Joined,
                 Some(_),
             ) => {
@@ -153,7 +193,11 @@ impl Stripes {
 
     /// Once a batch has been sent another way too, nobody can tell which of those is slow.
     fn blame(&mut self, id: BatchId, run: &mut Run, now: Tick) {
-        if let Some(body) = run.outbox.body_mut(id).filter(|body| body.carriers.is_power_of_two()) {
+        if let Some(body) = run
+            .outbox
+            .body_mut(id)
+            .filter(|body| body.carriers.is_power_of_two())
+        {
             self.stripes[body.carriers.trailing_zeros() as usize].bench(now);
         }
     }
@@ -168,8 +212,11 @@ impl Stripes {
     ) -> Standing {
         let opening = &mut self.opening;
         // A session of our own that never began hides how far the one before it got.
-        let previous =
-            if opening.has_strayed && previous.0 == 0 { opening.replaces.1 } else { previous };
+        let previous = if opening.has_strayed && previous.0 == 0 {
+            opening.replaces.1
+        } else {
+            previous
+        };
         match (verdict, run.outbox.session()) {
             (Verdict::Opened(session), None) => {
                 opening.replaces = (session, ClientSeq(0));
@@ -206,9 +253,13 @@ impl Stripes {
         run: &mut Run,
         now: Tick,
     ) {
-        let Some(body) = run.outbox.body_mut(id) else { return };
-        (body.carriers, body.unanswered) =
-            (body.carriers & !(1 << index), body.unanswered.saturating_sub(1));
+        let Some(body) = run.outbox.body_mut(id) else {
+            return;
+        };
+        (body.carriers, body.unanswered) = (
+            body.carriers & !(1 << index),
+            body.unanswered.saturating_sub(1),
+        );
         let is_carried = body.carriers != 0;
         match verdict {
             Verdict::Refused(refusal @ (Refusal::UnknownSession | Refusal::Ended(_)), last) => {
@@ -230,8 +281,9 @@ impl Stripes {
 
 /// The number in a refusal, unless the sequencer has forgotten how far the session got.
 fn known(refusal: Refusal, last: ClientSeq) -> Option<ClientSeq> {
-    let is_forgotten =
-        matches!(refusal, Refusal::UnknownSession | Refusal::Ended(EndCause::Fenced))
-            && last.0 == 0;
+    let is_forgotten = matches!(
+        refusal,
+        Refusal::UnknownSession | Refusal::Ended(EndCause::Fenced)
+    ) && last.0 == 0;
     (!is_forgotten).then_some(last)
 }

@@ -63,7 +63,10 @@ impl Stripes {
             Default::default();
         Self {
             stripes: fleet.indexes().map(|_| Stripe::default()).collect(),
-            opening: Opening { replaces: (SessionId::NONE, ClientSeq(0)), has_strayed: false },
+            opening: Opening {
+                replaces: (SessionId::NONE, ClientSeq(0)),
+                has_strayed: false,
+            },
             fleet,
             current,
             ending,
@@ -89,16 +92,35 @@ impl Stripes {
 
     /// Opens a session through one broker, and has the others join it.
     fn introduce(&mut self, run: &Run, now: Tick) {
-        let (charter, client) = (&run.charter, run.charter.client.as_deref().unwrap_or_default());
-        let Terms { order, window, window_bytes, .. } = charter.terms;
+        let (charter, client) = (
+            &run.charter,
+            run.charter.client.as_deref().unwrap_or_default(),
+        );
+        let Terms {
+            order,
+            window,
+            window_bytes,
+            ..
+        } = charter.terms;
         let (durable, checkpoint, replaces) =
             (charter.durable, charter.checkpoint, self.opening.replaces.0);
-        while let Some(index) =
-            self.stripes.iter().position(|stripe| stripe.standing == Standing::Greeted)
+        while let Some(index) = self
+            .stripes
+            .iter()
+            .position(|stripe| stripe.standing == Standing::Greeted)
         {
             let frame = match run.outbox.session() {
-                Some(session) => ToBroker::Join { session, durable, broken: run.is_broken, client },
-                None if self.stripes.iter().any(|stripe| stripe.standing == Standing::Asking) => {
+                Some(session) => ToBroker::Join {
+                    session,
+                    durable,
+                    broken: run.is_broken,
+                    client,
+                },
+                None if self
+                    .stripes
+                    .iter()
+                    .any(|stripe| stripe.standing == Standing::Asking) =>
+                {
                     return;
                 }
                 None => ToBroker::Open {
@@ -128,10 +150,17 @@ impl Stripes {
         if is_delivered {
             self.deliver(run, id, now);
         }
-        run.outbox.body_mut(id).into_iter().for_each(|body| body.copies += 1);
+        run.outbox
+            .body_mut(id)
+            .into_iter()
+            .for_each(|body| body.copies += 1);
         run.outbox.sent(
             id,
-            if is_delivered { Handover::Carried } else { Handover::Uncertain },
+            if is_delivered {
+                Handover::Carried
+            } else {
+                Handover::Uncertain
+            },
             now,
         );
     }
@@ -139,12 +168,20 @@ impl Stripes {
     fn deliver(&mut self, run: &mut Run, id: BatchId, now: Tick) {
         let (heading, session) = (run.heading(), run.outbox.session());
         let client_seq = session.map(|_| run.outbox.client_seq(id));
-        let Some((body, client_seq)) = run.outbox.body_mut(id).zip(client_seq) else { return };
+        let Some((body, client_seq)) = run.outbox.body_mut(id).zip(client_seq) else {
+            return;
+        };
         body.hand_to(self.current);
         let ((stream, flags), payload, Body { records, crc, .. }) =
             (heading(body), Rest(body.payload()), &*body);
-        let frame =
-            ToBroker::Batch { client_seq, flags, stream, records: *records, crc: *crc, payload };
+        let frame = ToBroker::Batch {
+            client_seq,
+            flags,
+            stream,
+            records: *records,
+            crc: *crc,
+            payload,
+        };
         self.ask(self.current, frame, now);
     }
 
@@ -184,7 +221,10 @@ impl Link for Stripes {
 
     fn is_resuming(&self, _: &Run) -> bool {
         self.ending.is_some()
-            || self.stripes.iter().any(|stripe| stripe.standing == Standing::Asking)
+            || self
+                .stripes
+                .iter()
+                .any(|stripe| stripe.standing == Standing::Asking)
     }
 
     fn is_closed(&self) -> bool {
@@ -213,7 +253,11 @@ impl Link for Stripes {
     }
 
     fn reserve(&mut self, run: &Run, size: usize, wrapping: &Wrapping) -> bool {
-        let laggards = run.outbox.open_batches().next().map_or(0, |(_, body)| body.carriers);
+        let laggards = run
+            .outbox
+            .open_batches()
+            .next()
+            .map_or(0, |(_, body)| body.carriers);
         if self.ending.is_some() || !self.route_anew(laggards, self.looked_at) {
             return false;
         }
@@ -232,11 +276,17 @@ impl Link for Stripes {
     }
 
     fn send(&mut self, run: &mut Run, cargo: Cargo, now: Tick) -> BatchId {
-        let (id, is_alone, (mut payload, shape)) =
-            (run.outbox.next_id(), run.outbox.is_empty(), std::mem::take(&mut self.reserved));
+        let (id, is_alone, (mut payload, shape)) = (
+            run.outbox.next_id(),
+            run.outbox.is_empty(),
+            std::mem::take(&mut self.reserved),
+        );
         let (len, (records, after)) = (payload.len(), payload.split_at_mut(shape.framed().end));
         let crc = crc32c_append(copy_and_append(self.seed, records, cargo.tail), after);
-        run.outbox.push(Body::new(cargo, shape, crc, Bytes::Owned(payload)), len as u32);
+        run.outbox.push(
+            Body::new(cargo, shape, crc, Bytes::Owned(payload)),
+            len as u32,
+        );
         self.dispatch(run, id, now);
         if is_alone {
             self.fleet.flush();
@@ -281,7 +331,9 @@ impl Link for Stripes {
 
     fn close(&mut self, _: SessionId, now: Tick) {
         self.closing = self.route_again(0, now);
-        self.closing.into_iter().for_each(|index| self.ask(index, ToBroker::Close {}, now));
+        self.closing
+            .into_iter()
+            .for_each(|index| self.ask(index, ToBroker::Close {}, now));
         self.fleet.flush();
     }
 

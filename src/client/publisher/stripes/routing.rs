@@ -76,18 +76,25 @@ impl Stripes {
             all.filter(|(index, stripe)| stripe.is_usable() && shunned >> index & 1 == 0)
         };
         let bits = |wanted: &dyn Fn(&Stripe) -> bool| {
-            usable().fold(0, |bits, (index, stripe)| bits | u64::from(wanted(stripe)) << index)
+            usable().fold(0, |bits, (index, stripe)| {
+                bits | u64::from(wanted(stripe)) << index
+            })
         };
-        Some(bits(&wanted)).filter(|&bits| bits != 0).unwrap_or_else(|| {
-            let least = usable().map(|(_, stripe)| stripe.penalty).min();
-            bits(&|stripe| Some(stripe.penalty) == least)
-        })
+        Some(bits(&wanted))
+            .filter(|&bits| bits != 0)
+            .unwrap_or_else(|| {
+                let least = usable().map(|(_, stripe)| stripe.penalty).min();
+                bits(&|stripe| Some(stripe.penalty) == least)
+            })
     }
 
     /// Moves on to the stripe for a new batch, if any has room. The `laggards` carry the batch that all
     /// the others wait for, so they come last.
     pub(super) fn route_anew(&mut self, laggards: u64, now: Tick) -> bool {
-        let (candidates, count) = (self.candidates(0, |it| it.keeps_up(now)), self.stripes.len());
+        let (candidates, count) = (
+            self.candidates(0, |it| it.keeps_up(now)),
+            self.stripes.len(),
+        );
         let in_turn = (1..=count).map(|step| (self.current + step) % count);
         let found = in_turn
             .filter(|&it| candidates >> it & 1 == 1 && self.has_room(it))
@@ -97,8 +104,10 @@ impl Stripes {
 
     /// Stays on the current stripe if it can, and returns the one that it is then on.
     pub(super) fn route_again(&mut self, shunned: u64, now: Tick) -> Option<usize> {
-        let (candidates, count) =
-            (self.candidates(shunned, |it| now >= it.benched_until), self.stripes.len());
+        let (candidates, count) = (
+            self.candidates(shunned, |it| now >= it.benched_until),
+            self.stripes.len(),
+        );
         self.current = (0..count)
             .map(|step| (self.current + step) % count)
             .find(|it| candidates >> it & 1 == 1)?;

@@ -37,16 +37,35 @@ impl Walk {
     }
 
     #[inline]
-    pub fn view(&self, Found { global_seq, time, what }: Found) -> Item<'_> {
+    pub fn view(
+        &self,
+        Found {
+            global_seq,
+            time,
+            what,
+        }: Found,
+    ) -> Item<'_> {
         let time = time.into();
         match what {
-            What::Batch { batch, first, position, skip } => {
+            What::Batch {
+                batch,
+                first,
+                position,
+                skip,
+            } => {
                 let (session, client_seq) = (batch.session(), batch.client_seq());
-                let Contents { client, actor, mut records, key, .. } =
-                    Contents::parse(batch.flags(), self.feed.payload()).expect("it was checked");
+                let Contents {
+                    client,
+                    actor,
+                    mut records,
+                    key,
+                    ..
+                } = Contents::parse(batch.flags(), self.feed.payload()).expect("it was checked");
                 records.by_ref().take(skip as usize).for_each(drop);
-                let (stream, [stream_seq, position]) =
-                    (self.stream_of(&batch), [first, position].map(|it| StreamSeq(it.0 + skip)));
+                let (stream, [stream_seq, position]) = (
+                    self.stream_of(&batch),
+                    [first, position].map(|it| StreamSeq(it.0 + skip)),
+                );
                 Item::Batch(Delivery {
                     global_seq,
                     stream,

@@ -97,7 +97,14 @@ pub enum NameAccess {
 
 impl Walk {
     pub fn new(feed: Feed, log: &Local, identity: Identity, query: Query, actor: String) -> Self {
-        let Query { scope, start, end, reliable, events, .. } = query;
+        let Query {
+            scope,
+            start,
+            end,
+            reliable,
+            events,
+            ..
+        } = query;
         let (place, told, basis, pin, unreleased, retried) = Default::default();
         let (names, is_open_ended) = (events.then(HashMap::new), end == 0);
         let mut walk = Self {
@@ -131,8 +138,13 @@ impl Walk {
     pub fn in_region(log: &Local, region: &Region, query: Query, actor: String) -> Result<Self> {
         let disk = Policy::of(region).journal.then(|| log.disk.clone());
         let durable_only = query.durable && disk.is_some();
-        let mut walk =
-            Self::new(Feed::new(disk, 0, durable_only), log, region.identity(), query, actor);
+        let mut walk = Self::new(
+            Feed::new(disk, 0, durable_only),
+            log,
+            region.identity(),
+            query,
+            actor,
+        );
         walk.switch(Some(region), u64::MAX).map(|()| walk)
     }
 
@@ -162,7 +174,12 @@ impl Walk {
                     format!("the {whose} has {slots} reliable readers already"),
                 )
             };
-            self.pin = Some(region.claim_pin().map_err(Error::region)?.ok_or_else(full)?);
+            self.pin = Some(
+                region
+                    .claim_pin()
+                    .map_err(Error::region)?
+                    .ok_or_else(full)?,
+            );
             self.release(self.feed.position());
         }
         Ok(())
@@ -230,11 +247,17 @@ impl Walk {
     pub fn find_if(&mut self, fits: impl FnOnce(usize) -> bool) -> Result<Option<Found>> {
         let told = self.told;
         match self.find()? {
-            Some(Found { global_seq, what: What::Batch { batch, position, .. }, .. })
-                if !fits(batch.payload().len as usize) =>
-            {
+            Some(Found {
+                global_seq,
+                what: What::Batch {
+                    batch, position, ..
+                },
+                ..
+            }) if !fits(batch.payload().len as usize) => {
                 self.feed.go_to(global_seq.0 - 1);
-                self.place.iter_mut().for_each(|place| place.upcoming = position.0);
+                self.place
+                    .iter_mut()
+                    .for_each(|place| place.upcoming = position.0);
                 self.told = told;
                 Ok(None)
             }
@@ -253,19 +276,36 @@ impl Walk {
         {
             return Ok(self.place.is_some());
         }
-        let Self { feed, atlas, start, .. } = self;
+        let Self {
+            feed, atlas, start, ..
+        } = self;
         let end = feed.refresh();
         self.time_bound = TimeBound::of(*start, feed)?;
         let found = match feed.has_journal() {
             _ if !atlas.is_cleared(feed)? => None,
-            true => seek::seek(feed, atlas, *start, self.time_bound, end, self.names.is_some())?
-                .map(|place| (place, end)),
+            true => seek::seek(
+                feed,
+                atlas,
+                *start,
+                self.time_bound,
+                end,
+                self.names.is_some(),
+            )?
+            .map(|place| (place, end)),
             false => retrace(feed, atlas, *start, self.time_bound, end)?,
         };
-        let Some((place, end)) = found else { return Ok(false) };
+        let Some((place, end)) = found else {
+            return Ok(false);
+        };
         atlas.leap_to(feed.position());
-        (self.place, self.basis) =
-            (Some(place), if matches!(start, Start::Last(_)) { end } else { 0 });
+        (self.place, self.basis) = (
+            Some(place),
+            if matches!(start, Start::Last(_)) {
+                end
+            } else {
+                0
+            },
+        );
         if let Scope::Stream(stream) = atlas.scope {
             self.basis = self.basis.max(atlas.created(stream));
         }
@@ -296,7 +336,11 @@ impl Walk {
         self.looks_left -= 1;
         // The atlas asks again only once it sees that the log has moved.
         self.feed.refresh();
-        if self.guide.as_mut().is_some_and(|guide| guide.lead(&mut self.feed)) {
+        if self
+            .guide
+            .as_mut()
+            .is_some_and(|guide| guide.lead(&mut self.feed))
+        {
             self.atlas.leap_to(self.feed.position());
             self.release(self.feed.position());
         }
@@ -318,8 +362,11 @@ impl Walk {
             .as_ref()
             .map(|guide| guide.until)
             .filter(|&until| until >= position && !self.feed.is_in_region());
-        self.next_look =
-            if is_cleared { until.unwrap_or(u64::MAX).min(position + STRIDE) } else { 0 };
+        self.next_look = if is_cleared {
+            until.unwrap_or(u64::MAX).min(position + STRIDE)
+        } else {
+            0
+        };
         Ok(is_cleared)
     }
 
@@ -345,22 +392,32 @@ impl Walk {
                 return Ok(None);
             }
             let (done, next) = (self.feed.position(), self.feed.advance());
-            if self.unreleased > if matches!(next, Ok(None)) { 0 } else { RELEASE_EVERY } {
+            if self.unreleased
+                > if matches!(next, Ok(None)) {
+                    0
+                } else {
+                    RELEASE_EVERY
+                }
+            {
                 self.release(done);
             }
             let examined = match next {
                 Ok(None) if self.feed.is_stranded() => return self.await_journal().map(|()| None),
                 Ok(None) => return Ok(None),
-                Ok(Some((entry, time))) => {
-                    self.examine(entry, time, &mut place).map(|what| (what, time))
-                }
+                Ok(Some((entry, time))) => self
+                    .examine(entry, time, &mut place)
+                    .map(|what| (what, time)),
                 Err(flaw) => Err(Trouble::Feed(flaw)),
             };
             match examined {
                 Ok((None, _)) => self.place = Some(place),
                 Ok((Some(what), time)) => {
                     (self.place, self.told) = (Some(place), done + 1);
-                    return Ok(Some(Found { global_seq: GlobalSeq(done + 1), time, what }));
+                    return Ok(Some(Found {
+                        global_seq: GlobalSeq(done + 1),
+                        time,
+                        what,
+                    }));
                 }
                 Err(trouble) => {
                     if !self.recover(trouble, done + 1, place)? {
@@ -443,7 +500,9 @@ impl Walk {
             self.basis = self.basis.max(self.feed.position());
             return Ok(None);
         }
-        self.feed.load(batch.source().lane, batch.payload()).map_err(Trouble::Feed)?;
+        self.feed
+            .load(batch.source().lane, batch.payload())
+            .map_err(Trouble::Feed)?;
         let contents = Contents::parse(batch.flags(), self.feed.payload());
         let contents = contents
             .filter(|Contents { records, .. }| match &mut self.lines {
@@ -452,7 +511,9 @@ impl Walk {
             })
             .ok_or(Trouble::Void(batch, first))?;
         if let Some((names, client)) = self.names.as_mut().zip(contents.client) {
-            names.entry(batch.session()).or_insert_with(|| client.into());
+            names
+                .entry(batch.session())
+                .or_insert_with(|| client.into());
         }
         Ok(Some(What::Batch {
             batch,
@@ -466,10 +527,15 @@ impl Walk {
         let names = self.names.as_mut()?;
         let kind = match entry {
             Entry::Gap { first, last, .. } => EventKind::Gap { first, last },
-            Entry::Ended { last, cause: EndCause::Invalidated, .. } => {
-                EventKind::Invalidated { last_valid: last }
-            }
-            Entry::Ended { cause: EndCause::Banned, .. } => EventKind::Banned,
+            Entry::Ended {
+                last,
+                cause: EndCause::Invalidated,
+                ..
+            } => EventKind::Invalidated { last_valid: last },
+            Entry::Ended {
+                cause: EndCause::Banned,
+                ..
+            } => EventKind::Banned,
             Entry::Ended { session, .. } => return names.remove(&session).and(None),
             Entry::Opened { open, session, .. } => {
                 self.feed.load(open.source.lane, open.payload).ok()?;

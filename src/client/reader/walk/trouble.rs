@@ -106,7 +106,10 @@ impl Walk {
     #[cold]
     pub(super) fn await_journal(&mut self) -> Result<()> {
         let (stored, now) = (self.feed.stored(), self.stopwatch.now());
-        let (_, since) = self.stranded.filter(|it| it.0 == stored).unwrap_or((stored, now));
+        let (_, since) = self
+            .stranded
+            .filter(|it| it.0 == stored)
+            .unwrap_or((stored, now));
         self.stranded = Some((stored, since));
         if now.since(since) <= self.patience {
             return Ok(());
@@ -151,11 +154,17 @@ impl Walk {
         else {
             return self.put_off(at);
         };
-        let past = Place { upcoming: last + 1, ..place };
+        let past = Place {
+            upcoming: last + 1,
+            ..place
+        };
         self.atlas.leap_to(self.feed.position());
         match place.upcoming.max(place.wanted) {
             _ if is_early => {
-                self.place = Some(Place { upcoming: tally.upcoming(), ..place });
+                self.place = Some(Place {
+                    upcoming: tally.upcoming(),
+                    ..place
+                });
                 Ok(true)
             }
             first if first.max(1) > last => {
@@ -191,7 +200,10 @@ impl Walk {
         {
             return Err(seek::trimmed("record", records + 1));
         }
-        self.place = Some(Place { upcoming: tally.upcoming(), ..place });
+        self.place = Some(Place {
+            upcoming: tally.upcoming(),
+            ..place
+        });
         self.atlas.leap_to(first_kept.seq);
         Ok(true)
     }

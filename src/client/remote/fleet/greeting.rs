@@ -14,7 +14,11 @@ const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
 impl Fleet {
     pub(super) fn dial(&mut self, index: usize, now: Tick) {
         let (incarnation, token) = (self.incarnation(), &self.remote.token);
-        match self.dialer.dial(index).and_then(|stream| self.remote.secure(stream)) {
+        match self
+            .dialer
+            .dial(index)
+            .and_then(|stream| self.remote.secure(stream))
+        {
             Ok(stream) => {
                 let line = &mut self.lines[index];
                 let hello = ToBroker::Hello {
@@ -32,7 +36,9 @@ impl Fleet {
 
     fn another_log(&self, index: usize) -> Error {
         let name = &self.lines[index].name;
-        let other = self.any().map_or("this client has been using", |it| &self.lines[it].name);
+        let other = self
+            .any()
+            .map_or("this client has been using", |it| &self.lines[it].name);
         Error::new(ErrorCode::NoServer, format!("{name} serves another log than {other}")).with_help(
             "name only brokers of one log, and connect again; with the journal off, each start of the server begins a new one",
         )

@@ -95,12 +95,18 @@ pub struct Fleet {
 
 impl Fleet {
     pub fn new(remote: &Remote, spread: Spread, timeout: Duration) -> Result<Self> {
-        let mut dialer = remote.network.dialer().map_err(Error::system("watch sockets"))?;
+        let mut dialer = remote
+            .network
+            .dialer()
+            .map_err(Error::system("watch sockets"))?;
         let lines: Box<_> = remote
             .network
             .brokers()
             .into_iter()
-            .map(|name| Line { name, ..Line::default() })
+            .map(|name| Line {
+                name,
+                ..Line::default()
+            })
             .collect();
         let (known, durable, damaged, stamp, rung, changes, failure) = Default::default();
         Ok(Self {
@@ -125,7 +131,10 @@ impl Fleet {
 
     /// One for a client that has seen this incarnation of this log before, and so waits for its brokers.
     pub fn knowing(self, Identity { log, incarnation }: Identity) -> Self {
-        Self { known: Some((log, incarnation)), ..self }
+        Self {
+            known: Some((log, incarnation)),
+            ..self
+        }
     }
 
     pub fn remote(&self) -> &Remote {
@@ -147,7 +156,10 @@ impl Fleet {
     /// The log's id and its incarnation, which are zero until a broker has been heard from.
     pub fn identity(&self) -> Identity {
         self.known
-            .map_or_else(Identity::default, |(log, incarnation)| Identity { log, incarnation })
+            .map_or_else(Identity::default, |(log, incarnation)| Identity {
+                log,
+                incarnation,
+            })
     }
 
     pub fn incarnation(&self) -> u64 {
@@ -175,7 +187,9 @@ impl Fleet {
 
     /// Whether each line is up or has failed.
     pub fn has_tried_all(&self) -> bool {
-        self.lines.iter().all(|line| line.is_up() || line.error.is_some())
+        self.lines
+            .iter()
+            .all(|line| line.is_up() || line.error.is_some())
     }
 
     /// Whether a broker needs tokens, if its line is up or it has refused this client for lack of one.
@@ -199,20 +213,33 @@ impl Fleet {
     }
 
     pub fn backlog(&self, index: usize) -> usize {
-        self.lines[index].channel.as_ref().map_or(0, Channel::backlog)
+        self.lines[index]
+            .channel
+            .as_ref()
+            .map_or(0, Channel::backlog)
     }
 
     /// Sends a frame, at the next [`flush`](Self::flush) at the latest. On a line that is down it is lost.
     #[inline]
     pub fn send(&mut self, index: usize, frame: ToBroker) {
-        self.lines[index].channel.iter_mut().for_each(|channel| channel.send(frame));
+        self.lines[index]
+            .channel
+            .iter_mut()
+            .for_each(|channel| channel.send(frame));
     }
 
     /// Writes what it can, and wakes the other threads if anything has happened.
     pub fn flush(&mut self) {
-        for channel in self.lines.iter_mut().filter_map(|line| line.channel.as_mut()) {
+        for channel in self
+            .lines
+            .iter_mut()
+            .filter_map(|line| line.channel.as_mut())
+        {
             let backlog = channel.backlog();
-            channel.note(Readiness { read: false, ..Readiness::ASSUMED });
+            channel.note(Readiness {
+                read: false,
+                ..Readiness::ASSUMED
+            });
             channel.flush();
             self.stamp += u64::from(channel.backlog() != backlog);
         }
@@ -231,14 +258,24 @@ impl Fleet {
 
     /// Dials and greets, and lets each line be [read](Self::pull) again.
     pub fn maintain(&mut self, now: Tick) {
-        for index in self.indexes().cycle().skip(self.next).take(self.lines.len()) {
+        for index in self
+            .indexes()
+            .cycle()
+            .skip(self.next)
+            .take(self.lines.len())
+        {
             if self.lines[index].channel.is_none()
                 && self.lines[index].at <= now
                 && self.wants_another(now)
             {
                 self.dial(index, now);
             }
-            let Line { channel: Some(channel), greeting, .. } = &mut self.lines[index] else {
+            let Line {
+                channel: Some(channel),
+                greeting,
+                ..
+            } = &mut self.lines[index]
+            else {
                 continue;
             };
             channel.note(Readiness::ASSUMED);
@@ -270,7 +307,9 @@ impl Fleet {
             let line = &mut self.lines[index];
             let channel = line.channel.as_mut()?;
             if line.greeting.is_some()
-                && channel.peek().is_some_and(|(len, _)| len > wire::MAX_CONTROL)
+                && channel
+                    .peek()
+                    .is_some_and(|(len, _)| len > wire::MAX_CONTROL)
             {
                 break if channel.unread().starts_with(&[0x15, 3]) {
                     wants_tls()
@@ -285,7 +324,11 @@ impl Fleet {
                     break broken(channel.failure()?);
                 }
                 self.stamp += 1;
-                line.at = if line.greeting.is_some() { line.at } else { now };
+                line.at = if line.greeting.is_some() {
+                    line.at
+                } else {
+                    now
+                };
                 continue;
             }
             let frame = channel.take();
@@ -314,7 +357,10 @@ impl Fleet {
     /// The frame that was last pulled from a line.
     #[inline]
     pub fn frame(&self, index: usize, frame: Range<usize>) -> FromBroker<'_> {
-        let channel = self.lines[index].channel.as_ref().expect("the frame came from it");
+        let channel = self.lines[index]
+            .channel
+            .as_ref()
+            .expect("the frame came from it");
         FromBroker::decode(channel.recall(frame)).expect("it was decoded when it was pulled")
     }
 
@@ -359,7 +405,9 @@ impl Fleet {
 
     /// Closes every line for good.
     pub fn disband(&mut self) {
-        self.lines.iter_mut().for_each(|line| (line.channel, line.at) = (None, Tick(u64::MAX)));
+        self.lines
+            .iter_mut()
+            .for_each(|line| (line.channel, line.at) = (None, Tick(u64::MAX)));
         self.stamp += 1;
         self.flush();
     }
@@ -376,7 +424,9 @@ impl Fleet {
                 format!("the server has shown no sign of life for {timeout:?}"),
             ),
             None if self.lines.iter().all(|line| line.error.is_none()) => self.unreachable(),
-            None => self.unreachable().and_so(format_args!("that has not changed in {timeout:?}")),
+            None => self
+                .unreachable()
+                .and_so(format_args!("that has not changed in {timeout:?}")),
         })
     }
 
@@ -385,7 +435,11 @@ impl Fleet {
         let errors: Vec<_> = self
             .lines
             .iter()
-            .map(|line| line.error.clone().unwrap_or_else(|| silent(self.patience.timeout)))
+            .map(|line| {
+                line.error
+                    .clone()
+                    .unwrap_or_else(|| silent(self.patience.timeout))
+            })
             .collect();
         let reasons = self
             .lines
@@ -393,12 +447,23 @@ impl Fleet {
             .zip(&errors)
             .map(|(line, error)| format!("{}: {}", line.name, error.message()));
         let is_unanimous = errors.iter().all(|error| error.code() == errors[0].code());
-        let code = if is_unanimous { errors[0].code() } else { ErrorCode::NoServer };
+        let code = if is_unanimous {
+            errors[0].code()
+        } else {
+            ErrorCode::NoServer
+        };
         let error = Error::new(
             code,
-            format!("no broker serves this client ({})", reasons.collect::<Vec<_>>().join("; ")),
+            format!(
+                "no broker serves this client ({})",
+                reasons.collect::<Vec<_>>().join("; ")
+            ),
         );
-        errors.iter().find_map(Error::help).into_iter().fold(error, Error::with_help)
+        errors
+            .iter()
+            .find_map(Error::help)
+            .into_iter()
+            .fold(error, Error::with_help)
     }
 
     /// Blocks until a line is up, and a little longer for the others, which must be of the same log. Returns
@@ -432,12 +497,15 @@ impl Fleet {
         &mut self,
         mut attempt: impl FnMut(&mut Self, Tick) -> Result<Option<T>>,
     ) -> Result<T> {
-        let (vigil, stopwatch, mut idler) =
-            (self.vigil(), self.remote.stopwatch.clone(), Idler::new(false));
+        let (vigil, stopwatch, mut idler) = (
+            self.vigil(),
+            self.remote.stopwatch.clone(),
+            Idler::new(false),
+        );
         loop {
-            if let Some(found) =
-                vigil.wait(&mut idler, CHECK_EVERY, || attempt(self, stopwatch.now()).transpose())
-            {
+            if let Some(found) = vigil.wait(&mut idler, CHECK_EVERY, || {
+                attempt(self, stopwatch.now()).transpose()
+            }) {
                 return found;
             }
             self.check(true, stopwatch.now())?;

@@ -26,7 +26,10 @@ pub struct Approvals {
 
 impl Approvals {
     pub fn new(members: usize, needed: usize) -> Self {
-        Self { members: vec![Standing::default(); members], needed }
+        Self {
+            members: vec![Standing::default(); members],
+            needed,
+        }
     }
 
     pub fn reset(&mut self) {
@@ -35,14 +38,23 @@ impl Approvals {
 
     /// The members that have yet to check a link.
     pub fn silent(&self, position: u64) -> Vec<usize> {
-        (0..self.members.len()).filter(|&it| self.members[it].checked < position).collect()
+        (0..self.members.len())
+            .filter(|&it| self.members[it].checked < position)
+            .collect()
     }
 
     /// When the answers are `overdue`, and enough have come to endorse it, no more are waited for.
     pub fn judge(&self, position: u64, overdue: bool) -> Judgement<'_> {
         let (mut endorsers, mut objectors, mut reason) = (0, 0, None);
-        for member in self.members.iter().filter(|member| member.checked >= position) {
-            match member.objections.binary_search_by_key(&position, |objection| objection.0) {
+        for member in self
+            .members
+            .iter()
+            .filter(|member| member.checked >= position)
+        {
+            match member
+                .objections
+                .binary_search_by_key(&position, |objection| objection.0)
+            {
                 Ok(index) => {
                     objectors += 1;
                     reason.get_or_insert(member.objections[index].1.as_str());

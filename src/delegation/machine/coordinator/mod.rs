@@ -92,14 +92,18 @@ impl Coordinator {
     pub fn receive(&mut self, from: usize, answer: Message, outlook: &Outlook) {
         let standing = &mut self.approvals.members[from];
         match answer {
-            Message::Assembled { epoch, after, links }
-                if (epoch, after) == (self.epoch, self.chain.tip()) =>
-            {
+            Message::Assembled {
+                epoch,
+                after,
+                links,
+            } if (epoch, after) == (self.epoch, self.chain.tip()) => {
                 self.end_turn(from, links, outlook);
             }
-            Message::Endorsed { epoch, through, objections }
-                if epoch == self.epoch && through >= standing.checked =>
-            {
+            Message::Endorsed {
+                epoch,
+                through,
+                objections,
+            } if epoch == self.epoch && through >= standing.checked => {
                 (standing.checked, standing.objections) = (through, objections);
             }
             Message::Granted { epoch, through } if epoch == self.epoch => {
@@ -115,11 +119,15 @@ impl Coordinator {
     }
 
     fn end_turn(&mut self, from: usize, links: Vec<Link>, outlook: &Outlook) {
-        let Some(turn) = self.turn.take_if(|turn| turn.sender == from) else { return };
+        let Some(turn) = self.turn.take_if(|turn| turn.sender == from) else {
+            return;
+        };
         if self.chain.tip() == self.dispatched {
             self.front_since = outlook.now;
         }
-        turn.intents.iter().for_each(|intent| self.queue.forget(intent));
+        turn.intents
+            .iter()
+            .for_each(|intent| self.queue.forget(intent));
         for link in links {
             self.queue.adopt(from, link.intent);
             self.chain.push(link);
@@ -130,8 +138,14 @@ impl Coordinator {
 
     /// Begins an epoch without the links after this position, whose intents wait to be assembled again.
     fn cut(&mut self, position: u64, outlook: &Outlook) {
-        if let Some(Turn { sender, intents, .. }) = self.turn.take() {
-            intents.into_iter().rev().for_each(|intent| self.queue.put_back(sender, intent));
+        if let Some(Turn {
+            sender, intents, ..
+        }) = self.turn.take()
+        {
+            intents
+                .into_iter()
+                .rev()
+                .for_each(|intent| self.queue.put_back(sender, intent));
         }
         for link in self.chain.cut(position).into_iter().rev() {
             self.queue.put_back(link.sender, link.intent);
@@ -144,7 +158,9 @@ impl Coordinator {
 
     /// Gives the whole chain up, and with it the run.
     fn start_over(&mut self, outlook: &Outlook) {
-        let unread = self.dispatched.saturating_sub(self.inherited.max(self.chain.base()));
+        let unread = self
+            .dispatched
+            .saturating_sub(self.inherited.max(self.chain.base()));
         (self.counts.refused, self.run) = (self.counts.refused + unread, self.run + unread.min(1));
         if unread > 0 {
             self.pace.note_stall();
@@ -191,7 +207,8 @@ impl Coordinator {
             self.end_stall(outlook);
             self.begin_turn(outlook, effects);
             if self.chain.tip() > self.dispatched {
-                self.members().for_each(|member| self.send_links(member, outlook, effects));
+                self.members()
+                    .for_each(|member| self.send_links(member, outlook, effects));
             }
         }
         self.beat(outlook, effects);
@@ -200,7 +217,11 @@ impl Coordinator {
     /// Asks everything anew when an answer is overdue, and without the sender that owes it.
     fn end_stall(&mut self, outlook: &Outlook) {
         let is_overdue = |since| self.pace.is_overdue(since, outlook);
-        let front = self.chain.after(self.dispatched).next().map(|(_, link)| link.sender);
+        let front = self
+            .chain
+            .after(self.dispatched)
+            .next()
+            .map(|(_, link)| link.sender);
         let is_inheriting = outlook.height < self.inherited;
         let laggard = match (&self.turn, front) {
             _ if is_inheriting && is_overdue(self.front_since) => return self.start_over(outlook),
@@ -213,7 +234,9 @@ impl Coordinator {
         self.awaited =
             laggard.map_or_else(|| self.approvals.silent(self.dispatched + 1), |it| vec![it]);
         self.cut(self.dispatched, outlook);
-        laggard.into_iter().for_each(|sender| drop(self.queue.dismiss(sender)));
+        laggard
+            .into_iter()
+            .for_each(|sender| drop(self.queue.dismiss(sender)));
         self.pace.note_stall();
     }
 
@@ -222,11 +245,17 @@ impl Coordinator {
         let (before, mut veto) = (self.endorsed, None);
         let is_overdue = self.pace.is_overdue(self.front_since, outlook);
         for (position, link) in self.chain.after(before) {
-            match self.approvals.judge(position, is_overdue && position == self.dispatched + 1) {
+            match self
+                .approvals
+                .judge(position, is_overdue && position == self.dispatched + 1)
+            {
                 Judgement::Open => break,
                 Judgement::Endorsed => self.approvals.members[link.sender].asked = position,
                 Judgement::Vetoed(why) => {
-                    veto = Some(Link { result: Err(why.into()), ..*link });
+                    veto = Some(Link {
+                        result: Err(why.into()),
+                        ..*link
+                    });
                     break;
                 }
             }
@@ -237,22 +266,41 @@ impl Coordinator {
             self.queue.adopt(link.sender, link.intent);
             return self.chain.push(link);
         }
-        for (member, it) in
-            self.approvals.members.iter().enumerate().filter(|it| it.1.asked > before)
+        for (member, it) in self
+            .approvals
+            .members
+            .iter()
+            .enumerate()
+            .filter(|it| it.1.asked > before)
         {
             let (first, last) = (it.granted.max(self.dispatched) + 1, it.asked);
-            effects.push(Effect::Send(member, Message::Confirm { epoch: self.epoch, first, last }));
+            effects.push(Effect::Send(
+                member,
+                Message::Confirm {
+                    epoch: self.epoch,
+                    first,
+                    last,
+                },
+            ));
         }
     }
 
     fn dispatch(&mut self, outlook: &Outlook, effects: &mut Vec<Effect>) {
         let is_ready = |&(position, link): &(u64, &Link)| {
             outlook.height >= self.inherited
-                && position <= self.endorsed.min(self.approvals.members[link.sender].granted)
+                && position
+                    <= self
+                        .endorsed
+                        .min(self.approvals.members[link.sender].granted)
         };
         for (position, link) in self.chain.after(self.dispatched).take_while(is_ready) {
             let (run, key, record) = (self.run, link.intent, link.record().into());
-            effects.push(Effect::Append(Append { run, key, expect: position - 1, record }));
+            effects.push(Effect::Append(Append {
+                run,
+                key,
+                expect: position - 1,
+                record,
+            }));
             (self.dispatched, self.front_since) = (position, outlook.now);
             self.counts.dispatched += 1;
             self.pace.note_dispatch(position, outlook);
@@ -268,19 +316,37 @@ impl Coordinator {
         if !has_room || is_draining || outlook.now < self.not_before || after < self.horizon {
             return;
         }
-        let Some((sender, intents)) = self.queue.next_turn(self.pace.room(waiting)) else { return };
-        self.pace.note_turn(after, intents.len(), waiting, outlook.now);
+        let Some((sender, intents)) = self.queue.next_turn(self.pace.room(waiting)) else {
+            return;
+        };
+        self.pace
+            .note_turn(after, intents.len(), waiting, outlook.now);
         self.send_links(sender, outlook, effects);
-        let request = Message::Assemble { epoch: self.epoch, after, intents: intents.clone() };
+        let request = Message::Assemble {
+            epoch: self.epoch,
+            after,
+            intents: intents.clone(),
+        };
         effects.push(Effect::Send(sender, request));
-        self.turn = Some(Turn { sender, intents, since: outlook.now });
+        self.turn = Some(Turn {
+            sender,
+            intents,
+            since: outlook.now,
+        });
     }
 
     fn send_links(&mut self, to: usize, outlook: &Outlook, effects: &mut Vec<Effect>) {
         let sent = self.approvals.members[to].sent.replace(self.chain.tip());
         if sent != Some(self.chain.tip()) {
             let (epoch, chain) = (self.epoch, self.chain.copy_after(sent.unwrap_or(0)));
-            effects.push(Effect::Send(to, Message::Links { epoch, height: outlook.height, chain }));
+            effects.push(Effect::Send(
+                to,
+                Message::Links {
+                    epoch,
+                    height: outlook.height,
+                    chain,
+                },
+            ));
         }
     }
 }

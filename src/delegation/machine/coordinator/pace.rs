@@ -20,7 +20,12 @@ pub struct Pace {
 }
 
 impl Pace {
-    pub const START: Self = Self { window: 1, has_limited: false, probe: None, stalls: 0 };
+    pub const START: Self = Self {
+        window: 1,
+        has_limited: false,
+        probe: None,
+        stalls: 0,
+    };
 
     /// The size of a turn, while so many links wait.
     pub fn room(&self, waiting: u64) -> usize {
@@ -34,7 +39,9 @@ impl Pace {
     }
 
     pub fn note_dispatch(&mut self, position: u64, outlook: &Outlook) {
-        let Some((_, since)) = self.probe.take_if(|probe| probe.0 <= position) else { return };
+        let Some((_, since)) = self.probe.take_if(|probe| probe.0 <= position) else {
+            return;
+        };
         if outlook.now.since(since) > outlook.beat() {
             self.window = self.window.div_ceil(2);
         } else {
@@ -50,7 +57,10 @@ impl Pace {
 
     /// An answer is overdue, or the log has not taken what was dispatched.
     pub fn note_stall(&mut self) {
-        *self = Self { stalls: BACKOFFS.min(self.stalls + 1), ..Self::START };
+        *self = Self {
+            stalls: BACKOFFS.min(self.stalls + 1),
+            ..Self::START
+        };
     }
 
     /// Whether no link has been quick since the last stall.

@@ -15,7 +15,11 @@ pub struct Queue {
 
 impl Queue {
     pub fn new(members: usize) -> Self {
-        Self { waiting: vec![VecDeque::new(); members], known: HashSet::new(), last_served: 0 }
+        Self {
+            waiting: vec![VecDeque::new(); members],
+            known: HashSet::new(),
+            last_served: 0,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -25,7 +29,9 @@ impl Queue {
     /// An intent that is delegated again keeps its place.
     pub fn admit(&mut self, sender: usize, intents: Vec<Key>) {
         let room = MAX_PENDING.saturating_sub(self.waiting[sender].len());
-        let new = intents.into_iter().filter(|&intent| self.known.insert(intent));
+        let new = intents
+            .into_iter()
+            .filter(|&intent| self.known.insert(intent));
         self.waiting[sender].extend(new.take(room));
     }
 
@@ -52,7 +58,10 @@ impl Queue {
 
     /// Forgets and returns the sender's intents that wait.
     pub fn dismiss(&mut self, sender: usize) -> Vec<Key> {
-        self.waiting[sender].drain(..).inspect(|intent| _ = self.known.remove(intent)).collect()
+        self.waiting[sender]
+            .drain(..)
+            .inspect(|intent| _ = self.known.remove(intent))
+            .collect()
     }
 
     /// The next sender that has any, with up to `count` of its intents.
@@ -61,6 +70,9 @@ impl Queue {
         let mut senders = (1..=members).map(|later| (self.last_served + later) % members);
         self.last_served = senders.find(|&sender| !self.waiting[sender].is_empty())?;
         let waiting = &mut self.waiting[self.last_served];
-        Some((self.last_served, waiting.drain(..count.min(waiting.len())).collect()))
+        Some((
+            self.last_served,
+            waiting.drain(..count.min(waiting.len())).collect(),
+        ))
     }
 }

@@ -21,7 +21,10 @@ impl Coordinator {
         if at.has_resigned(at.me) && at.choice() != at.me {
             return Message::Resigned;
         } else if !at.shares_range(height) || at.rival_of(at.me).is_some() {
-            return Message::Rejected { height: at.height, intents };
+            return Message::Rejected {
+                height: at.height,
+                intents,
+            };
         }
         self.queue.admit(from, intents);
         (self.term, self.horizon) = (Some(at.range()), self.horizon.max(height));
@@ -43,8 +46,13 @@ impl Coordinator {
         chain.skip_to(outlook.height);
         if chain.tip() > self.dispatched {
             self.cut(self.dispatched, outlook);
-            self.chain.cut(0).iter().for_each(|link| self.queue.forget(&link.intent));
-            chain.after(0).for_each(|(_, link)| self.queue.adopt(link.sender, link.intent));
+            self.chain
+                .cut(0)
+                .iter()
+                .for_each(|link| self.queue.forget(&link.intent));
+            chain
+                .after(0)
+                .for_each(|(_, link)| self.queue.adopt(link.sender, link.intent));
             [self.inherited, self.dispatched, self.endorsed] = [chain.tip(); 3];
             self.chain = chain;
         }
@@ -65,9 +73,21 @@ impl Coordinator {
 
     /// A sender's intents that are in flight.
     fn of(&self, sender: usize) -> Vec<Key> {
-        let linked = self.chain.after(0).map(|(_, link)| link).filter(|it| it.sender == sender);
-        let turn = self.turn.iter().filter(|it| it.sender == sender).flat_map(|it| &it.intents);
-        linked.map(|link| link.intent).chain(turn.copied()).chain(self.queue.of(sender)).collect()
+        let linked = self
+            .chain
+            .after(0)
+            .map(|(_, link)| link)
+            .filter(|it| it.sender == sender);
+        let turn = self
+            .turn
+            .iter()
+            .filter(|it| it.sender == sender)
+            .flat_map(|it| &it.intents);
+        linked
+            .map(|link| link.intent)
+            .chain(turn.copied())
+            .chain(self.queue.of(sender))
+            .collect()
     }
 
     /// Resigns if its appends do not come back, or it cannot read what a sender has. Another may have better luck.
@@ -85,7 +105,8 @@ impl Coordinator {
             |since: &mut Tick| outlook.now.since(*since) > patience && outlook.has_alternative();
         if self.unread_since.take_if(is_over).is_some() {
             self.start_over(outlook);
-            self.members().for_each(|sender| drop(self.queue.dismiss(sender)));
+            self.members()
+                .for_each(|sender| drop(self.queue.dismiss(sender)));
             effects.extend(self.members().map(|to| Effect::Send(to, Message::Resigned)));
             (self.term, self.resignations) = (None, self.resignations.saturating_add(1));
         }
@@ -100,13 +121,21 @@ impl Coordinator {
                 return self.term = Some(outlook.range());
             };
             self.cut(self.dispatched, outlook);
-            effects.push(Effect::Send(successor, Message::HandOn { chain: self.chain.clone() }));
+            effects.push(Effect::Send(
+                successor,
+                Message::HandOn {
+                    chain: self.chain.clone(),
+                },
+            ));
             self.term = None;
         }
         for sender in self.members() {
             let intents = self.queue.dismiss(sender);
             if !intents.is_empty() {
-                let returned = Message::Returned { height: outlook.height, intents };
+                let returned = Message::Returned {
+                    height: outlook.height,
+                    intents,
+                };
                 effects.push(Effect::Send(sender, returned));
             }
         }
