@@ -1,5 +1,5 @@
 //! The `embarcadero` command.
 
 fn main() -> std::process::ExitCode {
-    embarcadero::unstable::main()
+    embarcadero::cli::main()
 }

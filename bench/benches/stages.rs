@@ -6,8 +6,8 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use embarcadero::unstable::protocol::{BUCKETS, Origin, Request, StreamId, Terms, Verdict, crc32c};
-use embarcadero::{ClientSeq, Item, Order, SessionId, Settings, SteppedSequencer, unstable};
+use embarcadero::{ClientSeq, Item, Order, SessionId, Settings, SteppedSequencer};
+use embarcadero_protocol::{BUCKETS, Origin, Request, StreamId, Terms, Verdict, crc32c};
 use embarcadero_shm::LaneWriter;
 
 /// Batches or records in one iteration.
@@ -34,7 +34,7 @@ struct Feeder {
 impl Feeder {
     fn new(sequencer: &mut SteppedSequencer, count: usize) -> Self {
         let log = sequencer.log();
-        let (region, mut sessions) = (unstable::region(&log), Vec::new());
+        let (region, mut sessions) = (log.region().unwrap(), Vec::new());
         let (mut lane, origin) = (
             region.claim_lane().unwrap().unwrap(),
             Origin::new(None, "").unwrap(),
@@ -130,7 +130,7 @@ fn ordering(criterion: &mut Criterion) {
                 let feeder = Feeder::new(&mut running.0, sessions);
                 (running, feeder)
             });
-            let seat = unstable::region(&sequencer.log()).seat();
+            let seat = sequencer.log().region().unwrap().seat();
             bencher.iter_custom(|rounds| {
                 let round = |_| {
                     feeder.feed(swapped);

@@ -3,8 +3,8 @@
 use std::collections::{BTreeSet, HashMap};
 
 use anyhow::{Context, Result, bail, ensure};
-use embarcadero::unstable::protocol::{Batch, Entry, StreamId};
 use embarcadero::{Order, SessionId, StreamSeq};
+use embarcadero_protocol::{Batch, Entry, StreamId};
 
 #[derive(Clone, Copy)]
 struct Expected {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use embarcadero::SessionId;
-use embarcadero::unstable::protocol::Tick;
+use embarcadero_protocol::Tick;
 
 /// A header that is to be sent.
 #[derive(Clone, Copy)]

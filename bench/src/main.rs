@@ -101,12 +101,12 @@ fn main() -> anyhow::Result<ExitCode> {
         .next()
         .is_some_and(|name| name == COMMAND)
     {
-        return Ok(embarcadero::unstable::main());
+        return Ok(embarcadero::cli::main());
     }
     let Cli { command, json } = Cli::parse();
     // What shadow mode finds is only logged.
-    let shadow =
-        filter::Targets::new().with_target("embarcadero::node::agents::shadow", LevelFilter::ERROR);
+    let shadow = filter::Targets::new()
+        .with_target("embarcadero_server::pipeline::shadow", LevelFilter::ERROR);
     let lines = tracing_subscriber::fmt::layer()
         .with_ansi(false)
         .with_writer(std::io::stderr);

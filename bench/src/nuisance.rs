@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use clap::ValueEnum;
-use embarcadero::unstable::Fate;
-use embarcadero::unstable::protocol::wire::{self, Frame, FromBroker, Rest, ToBroker};
-use embarcadero::unstable::protocol::{StreamId, crc32c_append, records};
 use embarcadero::{BatchId, ClientSeq, Log, Order, SessionId};
+use embarcadero_client::Fate;
+use embarcadero_protocol::wire::{self, Frame, FromBroker, Rest, ToBroker};
+use embarcadero_protocol::{StreamId, crc32c_append, records};
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Nuisance {

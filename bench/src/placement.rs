@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::bail;
 use crossbeam_utils::CachePadded;
-use embarcadero::unstable::cores;
+use embarcadero_io::cores;
 
 const NEAR: Duration = Duration::from_nanos(250);
 const SAMPLES: u64 = 21;

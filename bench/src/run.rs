@@ -6,8 +6,9 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use embarcadero::unstable::{self, Exporter, cores};
 use embarcadero::{Sequencer, Status};
+use embarcadero_io::cores;
+use embarcadero_server::Exporter;
 use hdrhistogram::Histogram;
 
 use crate::counters::{Counters, Reading};
@@ -37,7 +38,7 @@ pub fn run(workload: &Workload) -> Result<Outcome> {
     let dir = tempfile::tempdir()?;
     let sequencer = Sequencer::start(&dir, &workload.settings()?)?;
     let (log, cores) = (sequencer.log(), cores::allowed());
-    let region = unstable::region(&log);
+    let region = log.region().unwrap();
     let exporter = workload
         .metrics
         .as_deref()

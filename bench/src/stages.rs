@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use embarcadero::{SteppedSequencer, unstable};
+use embarcadero::SteppedSequencer;
 
 use crate::placement::{Placement, on_two_cores};
 use crate::producer::Producer;
@@ -79,14 +79,14 @@ fn cost(workload: &Workload, (_, topology, timed): Stage) -> Result<f64> {
         }
         creating.join().expect("it does not panic")
     })?;
-    let mut producer = Producer::new(workload, &unstable::region(&sequencer.log()), 0)?;
+    let mut producer = Producer::new(workload, &sequencer.log().region().unwrap(), 0)?;
     // With the time that the stage has worked.
     let shared = Mutex::new((sequencer, Duration::ZERO));
     let lock = || shared.lock().expect("no step panics");
     let (is_its_turn, outcome) = (AtomicBool::new(false), std::sync::OnceLock::new());
     let step = |agent| {
         if agent != timed {
-            unstable::step_agent(&mut lock().0, agent);
+            lock().0.step_agent(agent);
             return;
         }
         is_its_turn.store(true, Release);
@@ -108,7 +108,7 @@ fn cost(workload: &Workload, (_, topology, timed): Stage) -> Result<f64> {
         while outcome.get().is_none() {
             if is_its_turn.load(Acquire) {
                 let (mut shared, began) = (lock(), Instant::now());
-                if unstable::step_agent(&mut shared.0, timed) {
+                if shared.0.step_agent(timed) {
                     shared.1 += began.elapsed();
                 }
                 drop(shared);

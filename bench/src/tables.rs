@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, value_parser};
-use embarcadero::unstable::protocol::{
-    Batch, ChangeKind, Conditions, Counter, Counters, LogTime, Now, Origin, Request, StreamId,
-    Terms, Tick, Verdict, crc32c, records,
+use embarcadero::{ClientSeq, Order, Settings, SteppedSequencer};
+use embarcadero_protocol::{
+    Batch, ChangeKind, Conditions, Counter, LogTime, Now, Origin, Request, StreamId, Terms, Tick,
+    Verdict, crc32c, records,
 };
-use embarcadero::{ClientSeq, Order, Settings, SteppedSequencer, unstable};
 use embarcadero_shm::{LaneWriter, SeatView};
 use hdrhistogram::Histogram;
 use nix::time::{ClockId, clock_gettime};
@@ -98,7 +98,7 @@ impl Stand {
                 time: LogTime(self.now.time.0 + 20_000),
             };
             let since = thread_time()?;
-            unstable::step_at(&mut self.sequencer, self.now);
+            self.sequencer.step_at(self.now);
             steps.saturating_record((thread_time()? - since).as_nanos() as u64);
             self.lane.poll(self.seat.committed(), |_, raw| {
                 last = Verdict::of(raw);
@@ -129,7 +129,7 @@ impl Tables {
         let dir = tempfile::tempdir()?;
         let sequencer = SteppedSequencer::start(&dir, &workload::change(settings, &self.set)?)?;
         let (region, now) = (
-            unstable::region(&sequencer.log()),
+            sequencer.log().region().unwrap(),
             Now {
                 tick: Tick(0),
                 time: std::time::SystemTime::now().into(),
@@ -200,7 +200,7 @@ impl Tables {
         stand.now.tick = stand.now.tick + LEAP;
         stand.now.time.0 += LEAP.as_nanos() as u64;
         let renewed = stand.play(self.keys, append(2 * self.keys, Batch::KEY))?;
-        let counters = Counters::of(&stand.seat);
+        let counters = stand.seat.total_counters();
         ensure!(
             [counters[Counter::Streams], counters[Counter::Keys]] == [self.streams, self.keys],
             "the tables hold something else"

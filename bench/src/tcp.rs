@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use bytesize::ByteSize;
 use clap::{Args, value_parser};
-use embarcadero::unstable::cores;
 use embarcadero::{Broker, Item, Log, Sequencer, Settings};
+use embarcadero_io::cores;
 
 use crate::nuisance::Nuisance;
 use crate::ratio::summarize;

@@ -79,3 +79,14 @@ impl Error {
         }
     }
 }
+
+#[doc(hidden)]
+impl From<Error> for embarcadero_protocol::Error {
+    fn from(error: Error) -> Self {
+        let converted = Self::new(embarcadero_protocol::ErrorCode::System, error.to_string());
+        match error.help() {
+            Some(help) => converted.with_help(help),
+            None => converted,
+        }
+    }
+}

@@ -1,7 +1,9 @@
 //! How many of each part a region has, and how a given size is divided among them.
 
+use embarcadero_protocol::LaneId;
+
+use crate::Error;
 use crate::layout::{Layout, PAGE};
-use crate::{Error, LaneId};
 
 /// The sizes of a region's parts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

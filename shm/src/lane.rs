@@ -8,64 +8,6 @@ use crate::memory::{LINE, full_fence, validation_fence};
 /// past the one before it. A number that says so is garbage.
 pub(crate) const IMPOSSIBLY_FAR: u64 = 1 << 46;
 
-/// A lane's number, from zero.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct LaneId(pub u16);
-
-impl LaneId {
-    /// The number as an array index.
-    #[inline]
-    pub fn index(self) -> usize {
-        self.0.into()
-    }
-}
-
-impl std::fmt::Display for LaneId {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
-/// A copy of one 64-byte header.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Slot {
-    /// The low half of the header's position in its lane.
-    pub position: u32,
-    /// Where its payload starts, in bytes since the lane began.
-    pub payload_at: u64,
-    /// Its payload's length.
-    pub len: u32,
-    /// The producer's own words.
-    pub words: [u64; 6],
-}
-
-impl Slot {
-    #[inline]
-    pub(crate) fn encode(self) -> [u64; LINE] {
-        let [a, b, c, d, e, f] = self.words;
-        [
-            self.payload_at,
-            u64::from(self.position) << 32 | u64::from(self.len),
-            a,
-            b,
-            c,
-            d,
-            e,
-            f,
-        ]
-    }
-
-    #[inline]
-    pub(crate) fn decode([payload_at, place, words @ ..]: [u64; LINE]) -> Self {
-        Self {
-            position: (place >> 32) as u32,
-            payload_at,
-            len: place as u32,
-            words,
-        }
-    }
-}
-
 impl LaneParts {
     #[inline]
     pub fn slots(&self) -> u64 {

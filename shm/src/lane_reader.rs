@@ -3,10 +3,12 @@
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
 
+use embarcadero_protocol::{LaneId, Slot};
+
+use crate::cache;
 use crate::lane::IMPOSSIBLY_FAR;
 use crate::layout::{LaneParts, Parts, lane, mailbox, seat};
 use crate::memory::{AHEAD, LINE, Memory};
-use crate::{LaneId, Slot, cache};
 
 /// The high half of a quarantine token, so that no plain fill of memory looks like its echo.
 const TOKEN: u64 = 0x5EA1_ED0F << 32;

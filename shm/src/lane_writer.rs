@@ -8,11 +8,13 @@
 
 use std::ops::Range;
 
+use embarcadero_protocol::{LaneId, RawVerdict, Slot};
+
 use crate::lane::IMPOSSIBLY_FAR;
 use crate::layout::{LaneParts, Mailbox, Parts, lane, mailbox, seat};
 use crate::lock::Lock;
 use crate::memory::{AHEAD, LINE, Memory, full_fence};
-use crate::{Bell, LaneId, RawVerdict, SeatView, Slot};
+use crate::{Bell, SeatView};
 
 /// The right to write one lane.
 pub struct LaneWriter {

@@ -4,8 +4,10 @@
 
 use std::sync::Arc;
 
+use embarcadero_protocol::LaneId;
+
 use crate::memory::{LINE, Memory};
-use crate::{Bell, Geometry, LaneId};
+use crate::{Bell, Geometry};
 
 /// Words between the lines of different writers: two lines, since processors fetch them in pairs.
 pub(crate) const STRIDE: usize = 2 * LINE;
@@ -19,8 +21,6 @@ pub const READER_SLOTS: usize = 16;
 pub const COUNTER_BLOCKS: usize = 80;
 /// Counters for each of them.
 pub const COUNTERS_PER_BLOCK: usize = 7 * STRIDE;
-/// Words in which a sequencer tells clients its settings.
-pub const POLICY_WORDS: usize = 8;
 
 /// A lane's control words, all written by its owner.
 pub(crate) mod lane {

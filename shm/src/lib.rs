@@ -5,11 +5,14 @@
 //! lock: [`LaneWriter`], [`Seat`], [`ReaderPin`]. This crate moves and sums bytes, and gives them no
 //! meaning. It is a part of the `embarcadero` crate and has no stable API of its own.
 
+#![warn(missing_docs)]
+
 mod backing;
 mod bell;
 mod broadcast;
 mod cache;
 pub mod committee;
+mod counters;
 pub mod crash;
 pub mod crc;
 mod error;
@@ -34,12 +37,13 @@ pub use backing::{Backing, Placement, Site, huge_page_mounts};
 pub use bell::{Alarm, Bell};
 pub use broadcast::{Lapped, RingReader, RingWriter};
 pub use cache::prefetch;
+pub use counters::{RefusalCounts, Timed};
 pub use error::Error;
 pub use geometry::Geometry;
-pub use lane::{LaneId, LaneView, Slot};
+pub use lane::LaneView;
 pub use lane_reader::LaneReader;
 pub use lane_writer::LaneWriter;
-pub use layout::{COUNTER_BLOCKS, COUNTERS_PER_BLOCK, POLICY_WORDS, READER_SLOTS};
+pub use layout::{COUNTER_BLOCKS, COUNTERS_PER_BLOCK, READER_SLOTS};
 pub use memory::Coherence;
 pub use pin::{Lease, Patrol, Pins, ReaderPin};
 pub use region::{Region, WeakRegion};
@@ -47,5 +51,4 @@ pub use seat::{
     CounterBlock, DurableMark, Duties, LaneLoad, Seat, SeatState, SeatView, SeatWriter, Tenure,
     Term, TokenMark,
 };
-pub use superblock::{Identity, LAYOUT_VERSION};
-pub use verdict::RawVerdict;
+pub use superblock::LAYOUT_VERSION;

@@ -7,10 +7,10 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 
+use embarcadero_protocol::LaneId;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 
-use crate::LaneId;
 use crate::fork::CloseOnFork;
 
 #[derive(Clone, Copy)]

@@ -1,14 +1,14 @@
 //! `loom` runs the production ring and watermark code through every interleaving with up to three
 //! preemptions, and the reordered loads that the memory model allows in each.
 
+use embarcadero_protocol::{LaneId, Slot};
 use loom::thread;
 
 use crate::layout::{Layout, Parts};
 use crate::memory::Memory;
 use crate::seat::past;
 use crate::{
-    Geometry, LaneId, LaneReader, LaneView, LaneWriter, Lapped, Pins, ReaderPin, SeatView,
-    SeatWriter, Slot,
+    Geometry, LaneReader, LaneView, LaneWriter, Lapped, Pins, ReaderPin, SeatView, SeatWriter,
 };
 
 const LANE: LaneId = LaneId(0);

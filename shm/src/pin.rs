@@ -5,10 +5,12 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Duration;
 
+use embarcadero_protocol::LaneId;
+
 use crate::layout::{Parts, READER_SLOTS, STRIDE, member, reader, seat};
 use crate::lock::Lock;
 use crate::memory::Memory;
-use crate::{Bell, LaneId, Region};
+use crate::{Bell, Region};
 
 /// The position of a reader that has left.
 const GONE: u64 = u64::MAX;

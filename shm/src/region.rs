@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
+use embarcadero_protocol::{Identity, LaneId, Policy};
 use memmap2::{Advice, MmapRaw};
 
 use crate::backing::{self, Opened};
@@ -18,8 +19,8 @@ use crate::memory::Memory;
 use crate::pin::RELAXED;
 use crate::superblock::Superblock;
 use crate::{
-    Backing, Bell, Coherence, Duties, Error, Geometry, Identity, LaneId, LaneView, LaneWriter,
-    Patrol, Pins, ReaderPin, Seat, SeatView, SeatWriter, Site, Tenure, Term, cache,
+    Backing, Bell, Coherence, Duties, Error, Geometry, LaneView, LaneWriter, Patrol, Pins,
+    ReaderPin, Seat, SeatView, SeatWriter, Site, Tenure, Term, cache,
 };
 
 /// A region, mapped into this process. Clones share the mapping.
@@ -47,6 +48,11 @@ struct Mapped {
 }
 
 impl Region {
+    /// The settings that the active sequencer asks its clients to follow.
+    pub fn policy(&self) -> Policy {
+        Policy::decode(self.seat().policy())
+    }
+
     /// Reserves the site's memory and lays a new region out in it.
     pub fn create(
         site: &Site,

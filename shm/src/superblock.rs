@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use embarcadero_protocol::Identity;
+
 use crate::memory::Memory;
 use crate::{Coherence, Error, Geometry};
 
@@ -14,15 +16,6 @@ const MAGIC: u64 = u64::from_le_bytes(*b"EMBARCAD");
 /// Replaces the magic on a device whose region has been given up.
 const RETIRED: u64 = u64::from_le_bytes(*b"EMBARCAx");
 const FIELDS: usize = 12;
-
-/// Which log a region holds, and which life of it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Identity {
-    /// The log's id.
-    pub log: u128,
-    /// Counts the regions that the log has had.
-    pub incarnation: u64,
-}
 
 #[derive(Clone, Copy)]
 pub(crate) struct Superblock {

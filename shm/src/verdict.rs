@@ -5,19 +5,10 @@
 
 use std::ops::Range;
 
+use embarcadero_protocol::RawVerdict;
+
 use crate::layout::{Mailbox, mailbox};
 use crate::memory::{AHEAD, Memory, Ring};
-
-/// A verdict, without its meaning.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RawVerdict {
-    /// The entry that names the header: below 2⁵⁶.
-    pub global_seq: u64,
-    /// From 1 to 127.
-    pub code: u8,
-    /// Depends on the code.
-    pub detail: u64,
-}
 
 /// One lane's verdicts. A slot gets one in each lap, so a bit tells this lap's from the last one's.
 #[derive(Clone, Copy)]

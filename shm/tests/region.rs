@@ -4,9 +4,8 @@ use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
-use embarcadero_shm::{
-    Backing, Coherence, Error, Geometry, Identity, LaneId, Placement, Region, Site,
-};
+use embarcadero_protocol::{Identity, LaneId};
+use embarcadero_shm::{Backing, Coherence, Error, Geometry, Placement, Region, Site};
 
 const SIZE: u64 = 4 << 20;
 const IDENTITY: Identity = Identity {

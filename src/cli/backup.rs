@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 
 use clap::Args;
+use embarcadero_server::maintenance;
 
 use super::{Directory, output, verify};
 use crate::Result;
-use crate::node::care;
 
 #[derive(Args)]
 #[command(
@@ -24,7 +24,7 @@ pub struct Backup {
 impl Backup {
     pub fn run(self) -> Result<()> {
         super::logging::only_progress();
-        let summary = care::backup(&self.directory.disk()?, &self.destination)?;
+        let summary = maintenance::backup(&self.directory.disk()?, &self.destination)?;
         output::print(format_args!(
             "copied and verified {}",
             verify::describe(&summary)

@@ -4,6 +4,8 @@
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
+use embarcadero_io::Shared;
+use embarcadero_server::progress;
 use indicatif::{ProgressBar, ProgressStyle};
 use sd_notify::NotifyState;
 use tracing::field::{Field, Visit};
@@ -11,9 +13,6 @@ use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::{Context, Layer};
 use tracing_subscriber::registry::LookupSpan;
-
-use crate::node::progress;
-use crate::sys::Shared;
 
 /// A shorter task shows nothing.
 const PATIENCE: Duration = Duration::from_millis(500);

@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use clap::Args;
+use embarcadero_io::CHECK_EVERY;
+use embarcadero_io::net::Address;
+use embarcadero_io::net::tls::Acceptor;
+use embarcadero_server::{Bound, Host};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use super::service::{Service, ServiceFlags};
 use super::{Directory, wrong_usage};
-use crate::client::watch::CHECK_EVERY;
-use crate::net::Address;
-use crate::net::tls::Acceptor;
-use crate::node::{Bound, Host};
 use crate::{ErrorCode, Log, Result, Settings};
 
 #[derive(Args)]

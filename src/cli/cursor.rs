@@ -1,11 +1,11 @@
 //! `cursor`: readers' saved positions, with their lag.
 
 use clap::{Args, Subcommand};
+use embarcadero_protocol::admin::{Call, CursorCaller, CursorOf};
+use embarcadero_protocol::{CursorOwner, Scope};
 
 use super::Target;
 use super::output::{self, Printable};
-use crate::client::admin::{Call, CursorOf};
-use crate::protocol::{CursorOwner, Scope};
 use crate::{Log, Result};
 
 #[derive(Args)]
@@ -60,7 +60,8 @@ impl Cursor {
         let Self {
             stream, all, actor, ..
         } = self;
-        let of = CursorOf::new(stream.clone(), all, actor.clone());
+        let caller = CursorCaller::local(embarcadero_io::actor());
+        let of = CursorOf::new(stream.clone(), all, actor.clone(), caller);
         let mut cursors = match self.action {
             Action::List => log.cursors()?,
             Action::Set { name, position } => {

@@ -1,11 +1,11 @@
 //! `follow`: keeps a copy of a log, on a host that does not share its region, and serves reads from it.
 
 use clap::Args;
+use embarcadero_client::remote::Remote;
+use embarcadero_server::follower;
 
 use super::service::{Service, ServiceFlags};
 use super::target::Location;
-use crate::client::remote::Remote;
-use crate::node::follower;
 use crate::{Result, Settings};
 
 #[derive(Args)]

@@ -6,12 +6,12 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::time::Duration;
 
+use embarcadero_client::TOO_LARGE_HELP;
+use embarcadero_protocol::records;
+use embarcadero_server::progress;
 use wide::u8x16;
 
-use crate::client::TOO_LARGE_HELP;
-use crate::node::progress;
-use crate::protocol::records;
-use crate::{Batch, Error, ErrorCode, Result, sys};
+use crate::{Batch, Error, ErrorCode, Result};
 
 const READ_SIZE: usize = 256 << 10;
 /// The bytes that are searched at once.
@@ -104,7 +104,7 @@ impl Lines {
 
     /// Waits for input or its end, and says whether that has come in time.
     pub fn is_ready_within(&self, timeout: Duration) -> bool {
-        sys::is_readable(&self.input, timeout)
+        embarcadero_io::is_readable(&self.input, timeout)
     }
 
     /// Reads once, and calls `each` with the records that this completes. Says whether more may come.

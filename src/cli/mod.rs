@@ -31,10 +31,9 @@ mod verify;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use embarcadero_io::heap;
+use embarcadero_server::settings::ProcessLimits;
 use target::{Directory, Target};
-
-use crate::node::settings::ProcessLimits;
-use crate::sys::heap;
 
 /// One total order for many writers, at memory speed.
 #[derive(Parser)]

@@ -4,15 +4,16 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
+use embarcadero_client::TOO_LARGE_HELP;
+use embarcadero_protocol::{Policy, StreamId, records};
 
 use super::lines::{self, Line, Lines};
 use super::resume::{self, Progress};
 use super::target::find_stream;
 use super::{Target, output, wrong_usage};
-use crate::client::TOO_LARGE_HELP;
-use crate::protocol::{Policy, StreamId, StreamSeq, records};
 use crate::{
     Ack, Batch, Error, ErrorCode, Log, Order, Publisher, PublisherBuilder, Receipt, Result,
+    StreamSeq,
 };
 
 const BATCH_SIZE: usize = 64 << 10;
@@ -104,7 +105,7 @@ impl Publish {
         let log = self.target.open_within(self.timeout)?;
         let policy = log.policy()?;
         if self.resume && !policy.journal {
-            return Err(crate::client::no_journal(
+            return Err(embarcadero_protocol::admin::no_journal(
                 "it keeps no checkpoints to resume from",
             ));
         }

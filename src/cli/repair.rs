@@ -3,10 +3,10 @@
 use std::io::IsTerminal;
 
 use clap::Args;
+use embarcadero_server::maintenance;
 
 use super::verify::SHOWN;
 use super::{Directory, output};
-use crate::node::care;
 use crate::{Error, Result};
 
 #[derive(Args)]
@@ -27,7 +27,7 @@ pub struct Repair {
 
 impl Repair {
     pub fn run(self) -> Result<()> {
-        let plan = care::Repair::plan(self.directory.path(), &self.without)?;
+        let plan = maintenance::Repair::plan(self.directory.path(), &self.without)?;
         if !plan.is_needed() {
             return output::print("nothing needs repair");
         }

@@ -1,9 +1,9 @@
 //! How far `publish` has got through its input. That is its client's checkpoint: a count of records,
 //! and a hash of them.
 
+use embarcadero_protocol::Checkpoint;
 use xxhash_rust::xxh3::Xxh3Default;
 
-use crate::protocol::Checkpoint;
 use crate::{Batch, Error, ErrorCode, Log, Result};
 
 /// Marks a run whose committed records need not be a prefix of its input.

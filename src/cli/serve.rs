@@ -4,10 +4,10 @@ use std::path::Path;
 use std::time::Duration;
 
 use clap::Args;
+use embarcadero_server::{Host, Node, committee};
 
 use super::Directory;
 use super::service::{Service, ServiceFlags, describe_region};
-use crate::node::{Host, Node, member};
 use crate::{Result, Sequencer, Settings};
 
 #[derive(Args)]
@@ -60,7 +60,7 @@ impl Serve {
                     );
                 }
                 let log = service.open(dir, &settings)?;
-                member::run(dir, &log, &settings, &mut service)
+                committee::run(dir, &log, &settings, &mut service)
             }
         };
         service.end(result)

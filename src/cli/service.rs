@@ -5,18 +5,17 @@ use std::sync::Arc;
 
 use bytesize::ByteSize;
 use clap::Args;
+use embarcadero_io::net::tls::Acceptor;
+use embarcadero_io::signals::{ReloadSignal, StopSignal};
+use embarcadero_io::{Shared, Stopwatch, cores};
+use embarcadero_server::{Bound, Exporter, Host, Liveness, Node};
 use embarcadero_shm::Region;
+use embarcadero_storage::journal::Directory;
 
 use super::broker::{self, Listen};
 use super::config::SettingsFlags;
 use super::logging::LogFlags;
 use super::supervisor::Supervisor;
-use crate::client::Stopwatch;
-use crate::journal::Directory;
-use crate::net::tls::Acceptor;
-use crate::node::{Bound, Exporter, Host, Liveness, Node};
-use crate::sys::signals::{ReloadSignal, StopSignal};
-use crate::sys::{Shared, cores};
 use crate::{Broker, Log, Result, Settings};
 
 #[derive(Args)]

@@ -2,11 +2,11 @@
 
 use bytesize::ByteSize;
 use clap::Args;
+use embarcadero_protocol::Counter;
 
 use super::Target;
 use super::output::{self, grouped};
 use crate::Result;
-use crate::protocol::Counter;
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  embarcadero status --dir /tmp/log --json")]

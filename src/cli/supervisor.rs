@@ -9,7 +9,7 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 
 use sd_notify::NotifyState;
 
-use crate::{Result, sys};
+use crate::Result;
 
 pub struct Supervisor {
     is_ready: bool,
@@ -43,7 +43,7 @@ impl Supervisor {
     pub fn start(is_live: impl Fn() -> bool + Send + 'static) -> Result<Self> {
         let (running, dropped) = mpsc::channel();
         if let Some(limit) = sd_notify::watchdog_enabled() {
-            sys::spawn("emb-watchdog", move || {
+            embarcadero_io::spawn("emb-watchdog", move || {
                 while dropped.recv_timeout(limit / 4) == Err(RecvTimeoutError::Timeout) {
                     if is_live() {
                         tell(&[NotifyState::Watchdog]);

@@ -7,14 +7,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clap::Args;
+use embarcadero_client::Route;
+use embarcadero_io::DEFAULT_TIMEOUT;
+use embarcadero_io::net::Address;
+use embarcadero_protocol::{StreamId, Token};
+use embarcadero_storage::journal::{self, Disk};
+use embarcadero_storage::local::Local;
 
 use super::{output, wrong_usage};
-use crate::client::Route;
-use crate::client::local::Local;
-use crate::client::watch::DEFAULT_TIMEOUT;
-use crate::journal::{self, Disk};
-use crate::net::Address;
-use crate::protocol::{StreamId, Token};
 use crate::{Brokers, Error, Log, Result, Stream};
 
 /// Far more than a token, whatever surrounds it.
@@ -115,9 +115,8 @@ impl Location {
             {
                 wrong_usage("--dir takes a directory; a HOST:PORT goes with --brokers")
             }
-            (Some(dir), None) => {
-                Local::attach(&dir).map(|local| Log(Route::Local(local.within(timeout))))
-            }
+            (Some(dir), None) => Local::attach(&dir, embarcadero_client::relay::to_active)
+                .map(|local| Log(Route::Local(local.within(timeout)))),
             (None, Some(addresses)) => {
                 let warn = |error: Error| {
                     output::note(format_args!(

@@ -1,12 +1,12 @@
 //! `verify`: checks a journal from its first byte to its last.
 
 use clap::Args;
+use embarcadero_server::maintenance::{self, Summary};
+use embarcadero_storage::journal::damaged;
 
 use super::Directory;
 use super::output::{self, counted};
 use crate::Result;
-use crate::journal::damaged;
-use crate::node::care::{self, Summary};
 
 /// Problems beyond these are only counted.
 pub const SHOWN: usize = 100;
@@ -28,7 +28,7 @@ impl Verify {
     pub fn run(self) -> Result<()> {
         super::logging::only_progress();
         let mut turns = 0..SHOWN;
-        let summary = care::verify(&self.directory.disk()?, |problem| {
+        let summary = maintenance::verify(&self.directory.disk()?, |problem| {
             turns.next().inspect(|_| output::note(problem));
         })?;
         if summary.torn_bytes > 0 {

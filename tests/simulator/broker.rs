@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use embarcadero::Log;
-use embarcadero::unstable::net::{Hub, Limits, OneByOne};
+use embarcadero_server::broker::{Hub, Limits, OneByOne};
 use embarcadero_shm::crash;
 
 use crate::network::{SimulatedNetwork, Tap};

@@ -7,8 +7,8 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use embarcadero::unstable::journal::{Disk, DiskFile, Failure, Job, Spool};
 use embarcadero_shm::crash;
+use embarcadero_storage::journal::{Disk, DiskFile, Failure, Job, Spool};
 use fastrand::Rng;
 
 const SECTOR: usize = 512;

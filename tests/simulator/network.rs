@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use embarcadero::unstable::net::{Dialer, Network, Readiness, Stream, Vigil};
+use embarcadero_io::net::{Dialer, Network, Readiness, Stream, Vigil};
 use embarcadero_shm::Bell;
 use fastrand::Rng;
 

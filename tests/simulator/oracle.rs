@@ -4,12 +4,10 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use embarcadero::unstable::GoiCursor;
-use embarcadero::unstable::protocol::{
-    Age, Batch, Contents, EndCause, Entry, LogTime, Refusal, Words,
-};
 use embarcadero::{Ack, GlobalSeq, Order, Outcome, SessionId};
+use embarcadero_protocol::{Age, Batch, Contents, EndCause, Entry, LogTime, Refusal, Words};
 use embarcadero_shm::{Region, SeatView};
+use embarcadero_storage::read::GoiCursor;
 
 use crate::streams::Book;
 

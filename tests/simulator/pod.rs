@@ -1,13 +1,14 @@
 //! The servers of one log, the hosts that they run on, and the regions that they have had. It shows the oracle
 //! each entry as it is committed.
 
-use embarcadero::unstable::protocol::Now;
-use embarcadero::unstable::protocol::committee::Decision;
-use embarcadero::unstable::{self, Assembly};
 use embarcadero::{Log, Settings};
+use embarcadero_protocol::Now;
+use embarcadero_server::Assembly;
 use embarcadero_shm::Region;
 use embarcadero_shm::committee::Role;
 use embarcadero_shm::stale::Hosts;
+use embarcadero_storage::history::locator::Locator;
+use embarcadero_storage::history::notes::Decision;
 use fastrand::Rng;
 use tempfile::TempDir;
 
@@ -210,9 +211,8 @@ impl Pod {
     fn follow_lone(&mut self, started: Option<Region>, oracle: &mut Oracle, tally: &mut Tally) {
         self.observe(oracle, tally);
         // Clients learn that their region is given up even from a start that gets no further.
-        let survivor = |region: &Region| {
-            unstable::survivor_of(&self.servers[0].disk, region.identity().incarnation)
-        };
+        let survivor =
+            |region: &Region| survivor_of(&self.servers[0].disk, region.identity().incarnation);
         if let Some(base) = self.region.as_ref().and_then(survivor) {
             tally.add(
                 "entries lost with a region",
@@ -345,4 +345,10 @@ impl std::fmt::Display for Pod {
         }
         Ok(())
     }
+}
+
+/// The last entry of a region that has survived it, as clients are told once it has been given up.
+fn survivor_of(disk: &dyn embarcadero_storage::journal::Disk, incarnation: u64) -> Option<u64> {
+    let locator = Locator::read(disk).ok()??;
+    (locator.identity().incarnation > incarnation).then(|| locator.survivor_of(incarnation).0)
 }

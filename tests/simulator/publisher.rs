@@ -6,8 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
-use embarcadero::unstable::{Assembly, Core, Fate};
 use embarcadero::{Ack, Batch, ErrorCode, Log, Order, Outcome, Report, Stream};
+use embarcadero_client::{Core, Fate};
+use embarcadero_server::Assembly;
 use embarcadero_shm::crash;
 use fastrand::Rng;
 

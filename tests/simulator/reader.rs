@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use embarcadero::unstable::protocol::{Contents, Entry, Scope, StreamId, Words};
 use embarcadero::{Error, ErrorCode, Item, Level, Log, Reader, Stream};
+use embarcadero_protocol::{Contents, Entry, Scope, StreamId, Words};
 use embarcadero_shm::crash;
 use fastrand::Rng;
 

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use embarcadero::unstable::journal::Disk;
-use embarcadero::unstable::protocol::{Counter, Counters, Now};
-use embarcadero::unstable::{Assembly, Joining, is_start_over};
 use embarcadero::{Error, ErrorCode, Log, Settings};
+use embarcadero_protocol::{Counter, Now};
+use embarcadero_server::committee::Joining;
+use embarcadero_server::{Assembly, is_start_over};
 use embarcadero_shm::crash;
+use embarcadero_storage::journal::Disk;
 use fastrand::Rng;
 
 use crate::Tally;
@@ -174,7 +175,7 @@ fn check_shadow(server: &Assembly) {
         .region()
         .seat_at(server.region().member().unwrap_or(0));
     assert_eq!(
-        Counters::of(&seat)[Counter::ShadowDifferences],
+        seat.total_counters()[Counter::ShadowDifferences],
         0,
         "the plain model disagrees"
     );

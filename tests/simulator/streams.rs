@@ -3,11 +3,11 @@
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
-use embarcadero::unstable::protocol::{
+use embarcadero::{Log, Stream};
+use embarcadero_protocol::{
     Age, Batch, Change, ChangeKind, Conditions, Contents, Entry, Key, Original, Refusal, Request,
     StreamId, crc32c,
 };
-use embarcadero::{Log, Stream};
 use embarcadero_shm::Region;
 use fastrand::Rng;
 

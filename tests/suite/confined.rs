@@ -8,9 +8,9 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use embarcadero::unstable::protocol::Scope;
-use embarcadero::unstable::protocol::wire::{ENDLESS, FromBroker, Start, ToBroker};
 use embarcadero::{Batch, ErrorCode, Log, Visibility};
+use embarcadero_protocol::Scope;
+use embarcadero_protocol::wire::{ENDLESS, FromBroker, Start, ToBroker};
 use tempfile::TempDir;
 
 use crate::support::committee::Committee;

@@ -124,7 +124,7 @@ fn reliable_reader_is_seen_at_its_place_while_it_saves_its_cursor() {
     site.publish(b"a\n");
     let log = site.log();
     let (region, mut reader) = (
-        embarcadero::unstable::region(&log),
+        log.region().unwrap(),
         log.reader().reliable().cursor("c").open().unwrap(),
     );
     let before = region.reliable_readers();

@@ -6,8 +6,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use embarcadero::unstable::journal::{Directory, Disk, DiskFile};
-use embarcadero::unstable::protocol::Origin;
+use embarcadero_protocol::Origin;
+use embarcadero_storage::journal::{Directory, Disk, DiskFile};
 
 use crate::support::process::{Ended, Process, Site, lines, split_lines};
 use crate::support::{seed, wait_until};
@@ -437,8 +437,10 @@ fn block_that_cannot_be_read_is_damage_like_any_other() {
         Arc::new(BadSector(Directory::open(&site.dir).unwrap())),
         Vec::new(),
     );
-    let summary =
-        embarcadero::unstable::verify(&disk, |problem| problems.push(problem.to_string())).unwrap();
+    let summary = embarcadero_server::maintenance::verify(&disk, |problem| {
+        problems.push(problem.to_string())
+    })
+    .unwrap();
     assert!(
         summary.records >= 5600
             && problems[0].contains(&format!("the disk cannot read offset {BAD_BLOCK}")),

@@ -3,8 +3,8 @@
 use std::io::Write;
 use std::time::Duration;
 
-use embarcadero::unstable::protocol::Verdict;
-use embarcadero::{ClientState, Order, unstable};
+use embarcadero::{ClientState, Order};
+use embarcadero_protocol::Verdict;
 use nix::sys::signal::Signal::{SIGCONT, SIGKILL, SIGSTOP};
 
 use crate::support::broker::Broker;
@@ -130,7 +130,9 @@ fn random_bytes_in_one_lane_harm_no_other_and_the_lane_is_repaired() {
         let mut wild = Broker::new(&log);
         stdin.write_all(part).unwrap();
         if round % 2 == 0 {
-            unstable::region(&log).scribble(&mut wild.lane, || random.u64(..));
+            log.region()
+                .unwrap()
+                .scribble(&mut wild.lane, || random.u64(..));
         } else {
             assert!(wild.lane.reserve(0));
             wild.lane.push(std::array::from_fn(|_| random.u64(..)));
@@ -159,7 +161,7 @@ fn client_stuck_in_a_gap_does_not_block_others_on_its_lane() {
     let log = site.log();
     let mut broker = Broker::new(&log);
     let [stuck, busy] = ["stuck", "busy"].map(|name| broker.open(Some(name), Order::Strict));
-    let laps = 20 * u64::from(unstable::region(&log).geometry().lane_slots);
+    let laps = 20 * u64::from(log.region().unwrap().geometry().lane_slots);
     broker.send(stuck, 2);
     (1..=laps).for_each(|number| broker.send(busy, number));
     assert_eq!(log.client("busy", None).unwrap().last_client_seq.0, laps);

@@ -5,8 +5,8 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::SystemTime;
 
-use embarcadero::unstable::protocol::{crc32c, crc32c_append};
 use embarcadero::{Brokers, ErrorCode, Log, TokenKind, Visibility};
+use embarcadero_protocol::{crc32c, crc32c_append};
 use serde_json::json;
 
 use crate::support::committee::Committee;

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use embarcadero::Order::{Gapped, Strict};
-use embarcadero::unstable::protocol::{Counter, EndCause, Refusal, Verdict};
-use embarcadero::{ClientSeq, ClientState, unstable};
+use embarcadero::{ClientSeq, ClientState};
+use embarcadero_protocol::{Counter, EndCause, Refusal, Verdict};
 
 use crate::support::rig::{Rig, rigged};
 
@@ -89,7 +89,7 @@ fn session_holds_1000_batches_and_gets_the_next_back() {
 fn held_batch_is_returned_once_it_has_half_of_its_lane_behind_it() {
     rigged(&[], |rig| {
         let (stuck, busy) = (rig.open(Strict), rig.open(Strict));
-        let half = u64::from(unstable::region(&rig.log).geometry().lane_slots) / 2;
+        let half = u64::from(rig.log.region().unwrap().geometry().lane_slots) / 2;
         rig.send(stuck, [2]);
         rig.send(busy, 1..half);
         assert_eq!(rig.story(stuck), "");

@@ -5,15 +5,14 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Mutex;
 use std::time::Duration;
 
-use embarcadero::unstable::protocol::{
+use embarcadero::{ClientSeq, GlobalSeq, Order, SessionId, StreamSeq};
+use embarcadero_protocol::{
     Age, Batch, ChangeKind, Conditions, Entry, Header, LaneId, LogTime, Notice, Origin, Request,
-    ShardTime, StreamId, Terms, Tick, crc32c,
+    ShardTime, Slot, StreamId, Terms, Tick, crc32c,
 };
-use embarcadero::unstable::sequencer::{
+use embarcadero_sequencer::{
     Effects, Input, Ledger, LedgerModel, Limits, Mark, Model, Payloads, Sessions, Shard, Stamp,
 };
-use embarcadero::{ClientSeq, GlobalSeq, Order, SessionId, StreamSeq};
-use embarcadero_shm::Slot;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed, TestRunner};

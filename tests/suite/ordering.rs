@@ -1,8 +1,8 @@
 //! The ordering rules, case by case. `e2:{4}` means that batch 4 arrives in epoch 2.
 
 use embarcadero::Order::{self, AtMostOnce, Gapped, Strict, Unordered};
-use embarcadero::unstable::protocol::{Batch, Counter, Request, StreamId};
-use embarcadero::{ClientSeq, SessionId, StreamSeq, unstable};
+use embarcadero::{ClientSeq, SessionId, StreamSeq};
+use embarcadero_protocol::{Batch, Counter, Request, StreamId};
 
 use crate::support::rig::rigged;
 
@@ -397,7 +397,7 @@ fn watermark_follows_the_one_busy_shard() {
         let session = rig.open(Strict);
         rig.send(session, 1..=100);
         rig.settle();
-        assert_eq!(unstable::region(&rig.log).seat().committed(), 101);
+        assert_eq!(rig.log.region().unwrap().seat().committed(), 101);
     });
 }
 

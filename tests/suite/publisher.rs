@@ -3,13 +3,13 @@
 use std::sync::mpsc;
 use std::time::Duration;
 
-use embarcadero::unstable::Fate;
-use embarcadero::unstable::outbox::{Errand, Handover, Outbox, Rules};
-use embarcadero::unstable::protocol::{EndCause, Notice, Refusal, Tick, Verdict};
 use embarcadero::{
     Ack, Batch, BatchId, ClientSeq, ClientState, ErrorCode, GlobalSeq, Order, Outcome, Publisher,
     SessionId, StreamSeq,
 };
+use embarcadero_client::Fate;
+use embarcadero_client::outbox::{Errand, Handover, Outbox, Rules};
+use embarcadero_protocol::{EndCause, Notice, Refusal, Tick, Verdict};
 
 use crate::support::rig::Rig;
 use crate::support::{Embedded, NO_JOURNAL, counter, numbers, seed, texts, wait_until};

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, SystemTime};
 
-use embarcadero::unstable::protocol::{Request, StreamId};
 use embarcadero::{Batch, ClientSeq, ErrorCode, EventKind, Item, Log, Order, ReaderBuilder};
+use embarcadero_protocol::{Request, StreamId};
 
 use crate::support::broker::Broker;
 use crate::support::{Embedded, NO_JOURNAL, numbers, wait_until};

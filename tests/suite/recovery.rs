@@ -4,8 +4,8 @@ use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::time::{Duration, Instant};
 
-use embarcadero::unstable::protocol::{EndCause, Refusal, Request, Verdict};
 use embarcadero::{Ack, ClientSeq, ErrorCode, Level, Order, Settings, SteppedSequencer};
+use embarcadero_protocol::{EndCause, Refusal, Request, Verdict};
 use nix::libc;
 use nix::sys::signal::Signal::{SIGCONT, SIGSTOP};
 

@@ -5,8 +5,8 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use embarcadero::Order;
-use embarcadero::unstable::cores;
-use embarcadero::unstable::protocol::{Batch, ChangeKind, Counter, Request, StreamId, Verdict};
+use embarcadero_io::cores;
+use embarcadero_protocol::{Batch, ChangeKind, Counter, Request, StreamId, Verdict};
 
 use crate::support::broker::Broker;
 use crate::support::process::{PROGRAM, Process, Site, lines};

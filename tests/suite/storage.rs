@@ -4,8 +4,8 @@ use std::fs;
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use embarcadero::unstable::protocol::{Request, StreamId};
 use embarcadero::{ClientSeq, ErrorCode, Order};
+use embarcadero_protocol::{Request, StreamId};
 use nix::sys::signal::Signal::{SIGCONT, SIGSTOP};
 
 use crate::support::broker::Broker;

@@ -1,8 +1,8 @@
 //! Which batches a producer sends next, and which of them a fault strikes.
 
 use anyhow::Result;
-use embarcadero::unstable::protocol::Tick;
 use embarcadero::{Order, SessionId};
+use embarcadero_protocol::Tick;
 use embarcadero_shm::prefetch;
 
 use super::{NEVER, PAUSED, Producer};

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use embarcadero::unstable::protocol::{
+use embarcadero::{Order, SessionId};
+use embarcadero_protocol::{
     EndCause, Entry, LaneId, Notice, Refusal, Source, Tick, Verdict, crc32c,
 };
-use embarcadero::{Order, SessionId};
 
 use super::{CHUNK, Client, NEVER, PAUSED, Producer};
 use crate::faults::{Debt, Kind};

@@ -9,10 +9,10 @@ use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use embarcadero::unstable::protocol::{
-    self, BUCKETS, Counter, Counters, Origin, Policy, Request, StreamId, Terms, Tick, crc32c,
-};
 use embarcadero::{ClientSeq, Order, SessionId};
+use embarcadero_protocol::{
+    self, BUCKETS, Counter, Origin, Policy, Request, StreamId, Terms, Tick, crc32c,
+};
 use embarcadero_shm::{LaneView, LaneWriter, ReaderPin, Region, RingReader, SeatView};
 use hdrhistogram::Histogram;
 use template::Template;
@@ -77,7 +77,7 @@ impl Broker {
             let (session, client_seq) = (debt.session, ClientSeq(debt.client_seq));
             let flags = flags
                 | if debt.kind == Kind::Resend {
-                    protocol::Batch::RESENT
+                    embarcadero_protocol::Batch::RESENT
                 } else {
                     0
                 };
@@ -197,7 +197,7 @@ impl Producer {
             .map(|it| workload.order_of(it))
             .collect();
         let (policy, origin) = (
-            Policy::of(region),
+            region.policy(),
             Origin::new(None, "user:bench").expect("it is short"),
         );
         let size = workload.batch_size.0;
@@ -365,7 +365,7 @@ impl Producer {
         if !is_over && committed + unanswered(self) - self.read < self.burst {
             return Ok(());
         }
-        while unanswered(self) > Counters::of(&self.seat)[Counter::Held] {
+        while unanswered(self) > self.seat.total_counters()[Counter::Held] {
             ensure!(
                 self.now().since(Tick(0)) < self.workload.duration + PATIENCE,
                 "some headers were never answered"

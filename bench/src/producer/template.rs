@@ -1,7 +1,7 @@
 //! What a batch holds, and where it goes. Both follow from its session and its number.
 
-use embarcadero::unstable::protocol::{Batch, Conditions, Origin, StreamId, records};
 use embarcadero::{ClientSeq, SessionId};
+use embarcadero_protocol::{Batch, Conditions, Origin, StreamId, records};
 
 use crate::workload::Workload;
 

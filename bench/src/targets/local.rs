@@ -4,8 +4,8 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use embarcadero::unstable::cores;
 use embarcadero::{Item, Sequencer, SteppedSequencer};
+use embarcadero_io::cores;
 
 use super::Targets;
 use super::contest::Figure;

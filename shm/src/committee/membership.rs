@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use super::ballot;
+use embarcadero_protocol::POLICY_WORDS;
+
 use super::succession::{Benches, Mandate};
-use super::{Bulletin, Note};
-use crate::layout::{NOTE_WORDS, POLICY_WORDS, STRIDE, member, seat};
+use super::{Bulletin, Note, ballot};
+use crate::layout::{NOTE_WORDS, STRIDE, member, seat};
 use crate::lock::{Lock, Resource};
 use crate::memory::{LINE, Memory, full_fence};
 use crate::seat::announce;

@@ -1,6 +1,7 @@
 //! A few kilobytes that one party leaves for the others. A reader gets all of one version, or nothing.
 
-use crate::crc::crc32c_append;
+use embarcadero_protocol::crc32c_append;
+
 use crate::layout::NOTE_WORDS;
 use crate::memory::Memory;
 

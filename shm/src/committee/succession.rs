@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
+use embarcadero_protocol::LaneId;
+
 use super::ballot::{self, Board, Word};
 use crate::layout::{Parts, mailbox, member, seat};
 use crate::memory::{LINE, Memory, full_fence, validation_fence};
-use crate::{Geometry, LaneId, RingWriter, SeatView};
+use crate::{Geometry, RingWriter, SeatView};
 
 /// Every member's words, as one of them uses them.
 pub(super) struct Benches {

@@ -3,7 +3,9 @@
 
 use std::arch::x86_64::{__m128i, _mm_crc32_u64, _mm_sfence, _mm_stream_si128};
 
-use super::{copy_and_append, crc32c_append};
+use embarcadero_protocol::crc32c_append;
+
+use super::copy_and_append;
 use crate::cache;
 
 pub const LINE: usize = 64;

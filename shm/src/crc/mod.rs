@@ -3,27 +3,7 @@
 #[cfg(target_arch = "x86_64")]
 mod blocks;
 
-use crc_fast::{CrcAlgorithm, Digest};
-
-/// The checksum of these bytes.
-#[inline]
-pub fn crc32c(bytes: &[u8]) -> u32 {
-    crc_fast::crc32_iscsi(bytes)
-}
-
-/// The checksum of whatever has the checksum `before`, followed by these bytes.
-#[inline]
-pub fn crc32c_append(before: u32, bytes: &[u8]) -> u32 {
-    match (before, bytes) {
-        (_, []) => before,
-        (0, _) => crc32c(bytes),
-        _ => {
-            let mut sum = Digest::new_with_init_state(CrcAlgorithm::Crc32Iscsi, (!before).into());
-            sum.update(bytes);
-            sum.finalize() as u32
-        }
-    }
-}
+use embarcadero_protocol::crc32c_append;
 
 /// Copies `tail` to the end of `into`, and returns what [`crc32c_append`] would for all of `into`.
 #[inline]
@@ -74,6 +54,8 @@ const fn shift(remainder: u32) -> u32 {
 
 #[cfg(test)]
 mod tests {
+    use embarcadero_protocol::crc32c;
+
     use super::*;
 
     fn bit_by_bit(bytes: &[u8]) -> u32 {

@@ -5,16 +5,18 @@ mod writer;
 
 use std::sync::Arc;
 
+use embarcadero_protocol::LaneId;
+
+use crate::layout::{COUNTER_BLOCKS, COUNTERS_PER_BLOCK, member, seat};
+use crate::lock::Lock;
+use crate::memory::Memory;
+use crate::{Bell, LaneReader, Patrol};
+
 pub use view::{LaneLoad, SeatState, SeatView};
 pub use writer::SeatWriter;
 pub(crate) use writer::announce;
 #[cfg(test)]
 pub(crate) use writer::past;
-
-use crate::layout::{COUNTER_BLOCKS, COUNTERS_PER_BLOCK, member, seat};
-use crate::lock::Lock;
-use crate::memory::Memory;
-use crate::{Bell, LaneId, LaneReader, Patrol};
 
 /// The right to order for one term, in the pieces that the sequencer's agents take.
 pub struct Term {

@@ -1,10 +1,10 @@
 //! A seat as its clients see it.
 
-use crate::layout::{
-    COUNTER_BLOCKS, COUNTERS_PER_BLOCK, POLICY_WORDS, Parts, lane, mailbox, member, seat,
-};
+use embarcadero_protocol::{LaneId, POLICY_WORDS};
+
+use crate::RingReader;
+use crate::layout::{COUNTER_BLOCKS, COUNTERS_PER_BLOCK, Parts, lane, mailbox, member, seat};
 use crate::memory::{LINE, Memory};
-use crate::{LaneId, RingReader};
 
 /// What a seat's sequencer last said of itself. One that died may still say `Serving`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use embarcadero_protocol::{LaneId, POLICY_WORDS, RawVerdict};
+
 use crate::committee::Mandate;
-use crate::layout::{Mailbox, POLICY_WORDS, READER_SLOTS, mailbox, seat};
+use crate::layout::{Mailbox, READER_SLOTS, mailbox, seat};
 use crate::lock::Lock;
 use crate::memory::{LINE, Memory, full_fence};
-use crate::{Bell, LaneId, Pins, RawVerdict, RingWriter, SeatState, SeatView};
+use crate::{Bell, Pins, RingWriter, SeatState, SeatView};
 
 struct Answers {
     mailbox: Mailbox,

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use embarcadero_client::Fate;
+
 use crate::Order;
-use crate::client::Fate;
 
 /// Its one record tells the reader that the others are done.
 pub const END_CLIENT: &str = "demo-end";

@@ -4,8 +4,9 @@ use std::fs;
 use std::io::Write;
 use std::path::Path;
 
+use embarcadero_client::TOO_LARGE_HELP;
+
 use crate::cli::lines::{self, Lines};
-use crate::client::TOO_LARGE_HELP;
 use crate::{Batch, Error, ErrorCode, Result};
 
 const FILE: &str = "input";

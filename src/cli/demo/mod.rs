@@ -14,7 +14,13 @@ use std::time::{Duration, Instant};
 
 use cast::{BROKERS, CAST, END_CLIENT};
 use clap::{Args, Subcommand};
+use embarcadero_io::cores;
+use embarcadero_io::signals::{self, StopSignal};
+use embarcadero_protocol::Counter;
+use embarcadero_server::{Topology, home};
 use embarcadero_shm::Region;
+use embarcadero_storage::history::locator::Locator;
+use embarcadero_storage::journal::Directory;
 use hdrhistogram::Histogram;
 use input::Input;
 use process::Process;
@@ -22,12 +28,6 @@ use report::Crash;
 
 use super::config::SettingsFlags;
 use super::output;
-use crate::client::locator::Locator;
-use crate::journal::Directory;
-use crate::node::{Topology, home};
-use crate::protocol::{Counter, Counters};
-use crate::sys::cores;
-use crate::sys::signals::{self, StopSignal};
 use crate::{Ack, Broker, Error, Log, Result, Sequencer, Settings};
 
 const SETTINGS_FILE: &str = "demo.toml";
@@ -156,7 +156,7 @@ impl Demo {
             .try_for_each(Process::cue)?;
         let third = (input.batches().len() * CAST.len() / 3) as u64;
         let mut await_batches = |count| {
-            while Counters::of(&region.seat())[Counter::Batches] < count
+            while region.seat().total_counters()[Counter::Batches] < count
                 && !stop.is_raised()
                 && !publishers.iter_mut().all(Process::has_ended)
             {
@@ -213,7 +213,7 @@ fn replace(
 ) -> Result<(Crash, Sequencer)> {
     drop(doomed);
     let (seat, since) = (region.seat(), Instant::now());
-    let (committed, durable, counters) = (seat.committed(), seat.durable(), Counters::of(&seat));
+    let (committed, durable, counters) = (seat.committed(), seat.durable(), seat.total_counters());
     let sequencer = Sequencer::start(dir, settings)?;
     Ok((
         Crash {

@@ -6,9 +6,9 @@ use std::path::Path;
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::Duration;
 
+use embarcadero_io::signals::StopSignal;
 use serde::de::DeserializeOwned;
 
-use crate::sys::signals::StopSignal;
 use crate::{Error, Result};
 
 /// A part that is running. Dropping it kills it.

@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use embarcadero_client::Fate;
 use serde::{Deserialize, Serialize};
 
 use super::cast::CAST;
 use super::input::Input;
-use crate::client::Fate;
 use crate::{Batch, ErrorCode, Log, Publisher, Result};
 
 /// Batches on their way at once.

@@ -101,8 +101,10 @@ pub fn run(log: &Log, input: &Input, cue: impl FnOnce() -> Result<()>) -> Result
                     }
                     EventKind::Invalidated { .. } => checks[role].seen.invalidations += 1,
                     EventKind::Banned => checks[role].seen.is_exact = false,
+                    _ => unreachable!("every kind of event is listed"),
                 }
             }
+            _ => unreachable!("an item is a batch or an event"),
         }
     }
     let verdict = |check: Check| Seen {

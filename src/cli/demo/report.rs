@@ -4,6 +4,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use embarcadero_protocol::{Counter, Counters};
+use embarcadero_server::Topology;
 use embarcadero_shm::Region;
 use hdrhistogram::Histogram;
 
@@ -13,8 +15,6 @@ use super::publisher::Sent;
 use super::reader::Received;
 use crate::cli::output::{counted, grouped, print, table};
 use crate::cli::service::describe_region;
-use crate::node::Topology;
-use crate::protocol::{Counter, Counters};
 use crate::{Error, Order, Result};
 
 /// Where the first sequencer was when it was killed.

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::sys::cores;
+use embarcadero_io::cores;
 
 /// The root of its file system.
 pub struct Host(pub PathBuf);

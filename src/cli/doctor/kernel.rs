@@ -1,14 +1,14 @@
 //! The checks of what the kernel offers, and of the limits that it sets.
 
 use bytesize::ByteSize;
+use embarcadero_io::sockets::SocketRing;
+use embarcadero_server::broker::Backend;
 use embarcadero_shm::Backing;
+use embarcadero_storage::journal::UringSpool;
 
 use super::Grade::{Fail, Note, Warn};
 use super::host::number;
 use super::{Finding, Patient, ok};
-use crate::broker::Backend;
-use crate::journal::UringSpool;
-use crate::sys::sockets::SocketRing;
 
 /// The clock sources that a program reads without a system call.
 const FAST_CLOCKS: [&str; 4] = [

@@ -5,16 +5,16 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use bytesize::ByteSize;
+use embarcadero_server::home;
 use embarcadero_shm::{Backing, Region, huge_page_mounts};
+use embarcadero_storage::history::locator::Locator;
+use embarcadero_storage::history::notes::Testimony;
+use embarcadero_storage::journal::Directory;
 use nix::unistd::{AccessFlags, access, geteuid};
 
 use super::Grade::{Fail, Note, Warn};
 use super::host::number;
 use super::{Finding, Patient, ok};
-use crate::client::locator::Locator;
-use crate::journal::Directory;
-use crate::node::home;
-use crate::protocol::committee::Testimony;
 use crate::{Error, Result};
 
 const HUGE_PAGES: &str = "sudo tune.sh apply hugepages --user USER, and restart the server";
@@ -57,7 +57,7 @@ impl Patient {
             .sites("embarcadero-…")
             .into_iter()
             .map(|site| {
-                let site = site.map_err(Error::region)?;
+                let site = site.map_err(Error::from)?;
                 let max_record = self
                     .settings
                     .policy(&home::geometry(&self.settings, site.size())?)

@@ -10,13 +10,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
+use embarcadero_server::settings::{ProcessLimits, Values};
+use embarcadero_storage::local::admin_socket;
 use host::Host;
 use nix::sys::socket::{getsockopt, sockopt};
 
 use super::config::SettingsFlags;
 use super::output::{self, counted};
-use crate::client::admin;
-use crate::node::settings::{ProcessLimits, Values};
 use crate::{Error, Log, Result, Settings, Status};
 
 #[derive(Args)]
@@ -180,7 +180,7 @@ impl Doctor {
 
     fn admit(&self) -> Result<Patient> {
         let dir = self.dir.as_deref().filter(|_| self.settings.is_empty());
-        let server = dir.and_then(|dir| Some((dir, admin::connect(dir).ok()?)));
+        let server = dir.and_then(|dir| Some((dir, admin_socket::connect(dir).ok()?)));
         output::note(match server {
             Some(_) => "Checking the server of that directory.",
             None => "Checking this host for a server that you would start.",

@@ -1,11 +1,12 @@
 //! The checks of the cores that the sequencer has.
 
+use embarcadero_io::cores;
+use embarcadero_server::Topology;
+use embarcadero_server::settings::Profile;
+
 use super::Grade::{Note, Warn};
 use super::{Finding, Patient, ok};
 use crate::Result;
-use crate::node::Topology;
-use crate::node::settings::Profile;
-use crate::sys::cores;
 
 impl Patient {
     /// Those of all of the process's threads, some of which a server has pinned.

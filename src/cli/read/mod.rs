@@ -8,12 +8,12 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant, SystemTime};
 
 use clap::{Args, ValueEnum};
+use embarcadero_protocol::StreamId;
 use printer::{Format, Printer};
 
 use super::target::find_stream;
 use super::{Target, output};
-use crate::protocol::StreamId;
-use crate::{Error, ErrorCode, Item, Level, Log, Reader, Result, sys};
+use crate::{Error, ErrorCode, Item, Level, Log, Reader, Result};
 
 /// How soon an idle follower notices that its pipe has been closed.
 const HANGUP_POLL: Duration = Duration::from_millis(200);
@@ -225,7 +225,12 @@ impl Relay {
             match self.reader.next_item_within(std::mem::take(&mut patience)) {
                 Ok(Some(Item::Batch(batch))) => self.printer.print_batch(&batch)?,
                 Ok(Some(Item::Event(event))) => self.printer.print_event(&event)?,
-                Ok(None) if out.buffer().is_empty() && sys::is_hung_up(out.get_ref()) => break,
+                Ok(Some(_)) => unreachable!("an item is a batch or an event"),
+                Ok(None)
+                    if out.buffer().is_empty() && embarcadero_io::is_hung_up(out.get_ref()) =>
+                {
+                    break;
+                }
                 Ok(None) => {
                     self.printer.out.flush()?;
                     patience = HANGUP_POLL;

@@ -5,10 +5,10 @@ use std::io::{self, BufWriter, Write};
 use std::time::SystemTime;
 
 use base64::Engine;
+use embarcadero_protocol::{LogTime, StreamId};
 use serde::Serialize;
 
 use crate::cli::output::{self, Printable};
-use crate::protocol::{LogTime, StreamId};
 use crate::{ClientSeq, Delivery, Event, EventKind, GlobalSeq, SessionId, StreamSeq};
 
 #[derive(Clone, Copy)]
@@ -170,6 +170,7 @@ impl Printer {
                 format!("invalidated after batch {last_valid}"),
             ),
             EventKind::Banned => (Kind::Banned, "banned".into()),
+            _ => unreachable!("every kind of event is listed"),
         };
         if let Format::Json = self.format {
             serde_json::to_writer(

@@ -7,14 +7,14 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use clap::Args;
+use embarcadero_io::signals::StopSignal;
+use embarcadero_protocol::admin::Call;
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use view::View;
 
 use super::Target;
-use crate::client::admin::Call;
-use crate::sys::signals::StopSignal;
-use crate::{ClientInfo, CursorInfo, Error, Log, Result, Status, sys};
+use crate::{ClientInfo, CursorInfo, Error, Log, Result, Status};
 
 /// How soon a new sample is drawn.
 const POLL: Duration = Duration::from_millis(50);
@@ -62,7 +62,7 @@ impl Top {
 
     fn sample(&self, log: &Log, sender: &Sender<Sample>, take: fn(&Log) -> Sample) -> Result<()> {
         let (log, sender, interval) = (log.clone(), sender.clone(), self.interval.max(POLL));
-        let thread = sys::spawn("emb-sampler", move || {
+        let thread = embarcadero_io::spawn("emb-sampler", move || {
             while sender.send(take(&log)).is_ok() {
                 std::thread::sleep(interval);
             }

@@ -5,6 +5,8 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use bytesize::ByteSize;
+use embarcadero_protocol::member_status::MemberStatus;
+use embarcadero_protocol::{Counter, Latencies};
 use ratatui::Frame;
 use ratatui::layout::Constraint::{self, Fill, Length};
 use ratatui::layout::{Layout, Rect};
@@ -14,8 +16,6 @@ use ratatui::widgets::{Block, Padding, Paragraph, RenderDirection, Row, Sparklin
 
 use super::Sample;
 use crate::cli::output::{Printable, grouped};
-use crate::client::members::MemberStatus;
-use crate::protocol::{Counter, Latencies};
 use crate::{ClientInfo, CursorInfo, Error, Result, Status};
 
 /// Samples that the chart keeps.

@@ -6,11 +6,10 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use embarcadero::Key;
-use embarcadero::StreamSeq;
 use embarcadero::delegation::{End, Outcome, State};
-use embarcadero::unstable::delegation::{Charter, Effect, Machine, Message};
-use embarcadero::unstable::protocol::Tick;
+use embarcadero::{Key, StreamSeq};
+use embarcadero_delegation::machine::{Charter, Effect, Machine, Message};
+use embarcadero_protocol::Tick;
 
 use super::stream::{Account, Session, Stream};
 

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use embarcadero::delegation::Outcome::{Confirmed, Reverted};
-use embarcadero::unstable::delegation::{Charter, Message, Ring};
-use embarcadero::unstable::protocol::Tick;
 use embarcadero::{Key, StreamSeq};
+use embarcadero_delegation::machine::{Charter, Message};
+use embarcadero_protocol::Tick;
+use embarcadero_protocol::ranking::Ring;
 
 use super::group::{Action, DEAD_AFTER, Group};
 use super::stream::{Session, Stream};

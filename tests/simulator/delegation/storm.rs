@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use embarcadero::delegation::Outcome;
-use embarcadero::unstable::delegation::Charter;
+use embarcadero_delegation::machine::Charter;
 use fastrand::Rng;
 
 use super::group::{Action, DEAD_AFTER, Group};

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use embarcadero::Key;
 use embarcadero::delegation::State;
-use embarcadero::unstable::delegation::Append;
+use embarcadero_delegation::machine::Append;
 
 /// An intent is `AMOUNT NOTE`, and its record adds the digest of the state that it was assembled on.
 #[derive(Clone)]

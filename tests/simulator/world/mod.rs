@@ -5,10 +5,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use embarcadero::Log;
-use embarcadero::unstable::journal::Journal;
-use embarcadero::unstable::protocol::{Entry, LogTime, Now, Policy, Tick};
-use embarcadero::unstable::{Stopwatch, net, verify};
+use embarcadero_io::Stopwatch;
+use embarcadero_protocol::{Entry, LogTime, Now, Policy, Tick};
+use embarcadero_server::maintenance::verify;
 use embarcadero_shm::crash;
+use embarcadero_storage::journal::Journal;
 use fastrand::Rng;
 
 use crate::Tally;
@@ -81,7 +82,7 @@ impl<'a> World<'a> {
             ..Policy::default()
         };
         let remote = || {
-            net::connect(
+            embarcadero::Log::over(
                 Arc::new(network.clone()),
                 Stopwatch::Virtual(clock.clone()),
                 policy,

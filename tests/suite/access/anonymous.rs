@@ -1,9 +1,9 @@
 //! What a connection without a token may do, on a log and on its follower.
 
 use embarcadero::ErrorCode::{NotAMember, Unauthenticated, UnknownClient, UnknownCursor};
-use embarcadero::unstable::protocol::wire::{FromBroker, Rest, Start, ToBroker};
-use embarcadero::unstable::protocol::{Scope, StreamId, Verdict};
 use embarcadero::{ClientSeq, Item, Log, Order, SessionId, TokenKind, Visibility};
+use embarcadero_protocol::wire::{FromBroker, Rest, Start, ToBroker};
+use embarcadero_protocol::{Scope, StreamId, Verdict};
 use serde_json::{Value, json};
 
 use super::{SMALL_SEGMENTS, Server, append, assert_fails, await_copy, connect, stores, texts};

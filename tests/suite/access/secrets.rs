@@ -1,14 +1,13 @@
 //! Tokens and the committee's secret do not reach those who should not have them.
 
-use std::fs;
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::process::Command;
 use std::sync::{Arc, Mutex};
-use std::thread;
+use std::{fs, thread};
 
-use embarcadero::unstable::protocol::committee::Charter;
 use embarcadero::{Brokers, ErrorCode, Log};
+use embarcadero_storage::history::notes::Charter;
 
 use super::{Server, assert_fails, await_copy, connect, contains};
 use crate::support::committee::Committee;
@@ -143,7 +142,7 @@ fn whatever_listens_on_a_members_address_learns_nothing_and_cannot_replay_what_i
     committee.start_all();
     assert_eq!(texts(&committee.sites[2].log()).len(), 20_000);
 
-    let region = embarcadero::unstable::region(&committee.sites[0].log());
+    let region = committee.sites[0].log().region().unwrap();
     let secret = Charter::of(&region.committee().unwrap()).unwrap().secret;
     let mut connections = Vec::new();
     for (member, recorded) in recorded.iter().enumerate() {

@@ -2,9 +2,9 @@
 
 use std::io::Write;
 
-use embarcadero::unstable::protocol::LogTime;
-use embarcadero::unstable::protocol::wire::{FromBroker, ToBroker};
 use embarcadero::{Ack, ErrorCode, Log};
+use embarcadero_protocol::LogTime;
+use embarcadero_protocol::wire::{FromBroker, ToBroker};
 
 use crate::support::committee::{Committee, entries};
 use crate::support::network::{Cluster, Peer, client, private_address};

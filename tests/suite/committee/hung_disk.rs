@@ -1,7 +1,7 @@
 //! Members whose disks stop responding.
 
-use embarcadero::unstable::protocol::Scope;
-use embarcadero::unstable::protocol::wire::{ENDLESS, Start, ToBroker};
+use embarcadero_protocol::Scope;
+use embarcadero_protocol::wire::{ENDLESS, Start, ToBroker};
 use serde_json::Value;
 
 use crate::support::committee::Committee;

@@ -2,8 +2,8 @@
 
 use std::io::Write;
 
-use embarcadero::unstable::protocol::Verdict;
 use embarcadero::{Ack, Order, StreamSeq};
+use embarcadero_protocol::Verdict;
 use nix::sys::signal::{SIGCONT, SIGTERM};
 use rcgen::{CertificateParams, KeyPair};
 use serde_json::json;

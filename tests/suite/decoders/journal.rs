@@ -7,12 +7,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use embarcadero::Log;
-use embarcadero::unstable::journal::envelope::Envelope;
-use embarcadero::unstable::journal::{
+use embarcadero_io::Stopwatch;
+use embarcadero_protocol::{Entry, LogTime, Words, crc32c, crc32c_append};
+use embarcadero_server::maintenance::verify;
+use embarcadero_storage::journal::envelope::Envelope;
+use embarcadero_storage::journal::{
     Disk, DiskFile, FrameHeader, Manifest, Point, SegmentHeader, segment_name,
 };
-use embarcadero::unstable::protocol::{Entry, LogTime, Words, crc32c, crc32c_append};
-use embarcadero::unstable::{Stopwatch, verify};
 
 struct Files(BTreeMap<String, Arc<Bytes>>);
 struct Bytes(Vec<u8>);

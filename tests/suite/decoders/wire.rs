@@ -8,15 +8,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use embarcadero::unstable::Stopwatch;
-use embarcadero::unstable::net::{
-    self, Dialer, Hub, Limits, Network, OneByOne, Readiness, Stream, Vigil,
-};
-use embarcadero::unstable::protocol::wire::{self, Frame, FromBroker, InGroup, Start, ToBroker};
-use embarcadero::unstable::protocol::{Policy, StreamId, Verdict, crc32c, crc32c_append};
 use embarcadero::{
     Batch, ClientSeq, GlobalSeq, Item, Order, SessionId, Settings, SteppedSequencer,
 };
+use embarcadero_io::Stopwatch;
+use embarcadero_io::net::{Dialer, Network, Readiness, Stream, Vigil};
+use embarcadero_protocol::wire::{self, Frame, FromBroker, InGroup, Start, ToBroker};
+use embarcadero_protocol::{Policy, StreamId, Verdict, crc32c, crc32c_append};
+use embarcadero_server::broker::{Hub, Limits, OneByOne};
 
 pub fn frames(bytes: &[u8]) {
     let (mut to, mut from, mut among) = (Vec::new(), Vec::new(), Vec::new());
@@ -179,9 +178,7 @@ pub fn broker(bytes: &[u8]) {
     });
     let script = Script::of(input);
     SERVER.with_borrow_mut(|Server { hub, sequencer, .. }| {
-        let before = embarcadero::unstable::region(&sequencer.log())
-            .seat()
-            .committed();
+        let before = sequencer.log().region().unwrap().seat().committed();
         let id = hub.admit(Box::new(script.clone()), "the script".into());
         for has_ended in [false, true] {
             script.0.lock().unwrap().has_ended = has_ended;
@@ -321,7 +318,7 @@ pub fn clients(bytes: &[u8]) {
             ..Policy::default()
         },
     );
-    let log = net::connect(
+    let log = embarcadero::Log::over(
         Arc::new(Parrot(said)),
         Stopwatch::Virtual(clock.clone()),
         policy,

@@ -7,9 +7,9 @@ use std::thread;
 
 use embarcadero::delegation::Member;
 use embarcadero::delegation::Outcome::Confirmed;
-use embarcadero::unstable::protocol::wire::{Frame, InGroup, PREFIX};
-use embarcadero::unstable::protocol::{TokenHash, TokenProof};
 use embarcadero::{StreamSeq, TokenKind};
+use embarcadero_protocol::wire::{Frame, InGroup, PREFIX};
+use embarcadero_protocol::{TokenHash, TokenProof};
 use tempfile::TempDir;
 
 use super::{Account, await_trouble, builder, roster, settle};

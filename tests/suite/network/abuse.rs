@@ -5,9 +5,9 @@ use std::net::Shutdown;
 use std::process::Command;
 use std::time::Duration;
 
-use embarcadero::unstable::protocol::wire::{ENDLESS, FromBroker, Rest, Start, ToBroker};
-use embarcadero::unstable::protocol::{StreamId, Verdict, crc32c};
 use embarcadero::{ClientSeq, Order, SessionId};
+use embarcadero_protocol::wire::{ENDLESS, FromBroker, Rest, Start, ToBroker};
+use embarcadero_protocol::{StreamId, Verdict, crc32c};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use crate::support::network::{
@@ -26,7 +26,7 @@ on_both_backends!(
 );
 
 const FOLLOW: ToBroker = ToBroker::Read {
-    scope: embarcadero::unstable::protocol::Scope::DEFAULT,
+    scope: embarcadero_protocol::Scope::DEFAULT,
     start: Start::Last(0),
     end: ENDLESS,
     durable: false,

@@ -3,10 +3,10 @@
 use std::io::Write;
 use std::time::Duration;
 
-use embarcadero::unstable::Fate;
-use embarcadero::unstable::protocol::wire::{FromBroker, ToBroker};
-use embarcadero::unstable::protocol::{EndCause, Refusal, StreamId, Verdict};
 use embarcadero::{BatchId, ClientSeq, ErrorCode, Order, SessionId, StreamSeq};
+use embarcadero_client::Fate;
+use embarcadero_protocol::wire::{FromBroker, ToBroker};
+use embarcadero_protocol::{EndCause, Refusal, StreamId, Verdict};
 use nix::sys::signal::{SIGCONT, SIGSTOP};
 
 use crate::support::network::{Cluster, Peer, on_both_backends, open};

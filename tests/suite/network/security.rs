@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use embarcadero::unstable::protocol::wire::{FromBroker, Rest, ToBroker};
-use embarcadero::unstable::protocol::{Refusal, Verdict};
 use embarcadero::{Brokers, ClientSeq, ErrorCode, Log, Order, SessionId, TokenKind};
+use embarcadero_protocol::wire::{FromBroker, Rest, ToBroker};
+use embarcadero_protocol::{Refusal, Verdict};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use serde_json::json;
 

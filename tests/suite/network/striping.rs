@@ -6,9 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use embarcadero::unstable::journal::{Directory, Disk, Journal};
-use embarcadero::unstable::protocol::Entry;
 use embarcadero::{Ack, Batch, ErrorCode, EventKind, Item, Level, Log, Order, Outcome};
+use embarcadero_protocol::Entry;
+use embarcadero_storage::journal::{Directory, Disk, Journal};
 use nix::sys::signal::{SIGCONT, SIGSTOP};
 use serde_json::json;
 
@@ -28,7 +28,7 @@ on_both_backends!(
 /// Real text: this project's source, again and again.
 fn real_file(bytes: usize) -> Vec<u8> {
     let (mut paths, mut text) = (
-        vec![std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("src")],
+        vec![std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("crates")],
         Vec::new(),
     );
     while let Some(path) = paths.pop() {

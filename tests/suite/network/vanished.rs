@@ -4,9 +4,9 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
-use embarcadero::unstable::protocol::Scope;
-use embarcadero::unstable::protocol::wire::{ENDLESS, Start, ToBroker};
 use embarcadero::{ErrorCode, Log, Order};
+use embarcadero_protocol::Scope;
+use embarcadero_protocol::wire::{ENDLESS, Start, ToBroker};
 use nix::libc;
 use nix::sys::signal::SIGCONT;
 

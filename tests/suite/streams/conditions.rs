@@ -2,8 +2,8 @@
 
 use std::sync::mpsc;
 
-use embarcadero::unstable::Fate;
 use embarcadero::{Batch, ErrorCode, Order, Outcome, Stream};
+use embarcadero_client::Fate;
 
 use super::{batch, both_ways, contents, filled, writer};
 use crate::support::network::Cluster;

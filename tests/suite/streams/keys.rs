@@ -2,8 +2,8 @@
 
 use std::io::Write;
 
-use embarcadero::unstable::protocol::{Refusal, Verdict};
 use embarcadero::{ClientSeq, ErrorCode, Log, Order, StreamSeq};
+use embarcadero_protocol::{Refusal, Verdict};
 
 use super::{batch, both_ways, contents, filled, keyed, read, writer};
 use crate::support::network::{Cluster, Peer};

@@ -2,9 +2,9 @@
 
 use std::io::Write;
 
-use embarcadero::unstable::protocol::wire::{Start, ToBroker};
-use embarcadero::unstable::protocol::{Refusal, Scope, StreamId, Verdict};
 use embarcadero::{Brokers, ClientSeq, ErrorCode, Log, Order, TokenKind, Visibility};
+use embarcadero_protocol::wire::{Start, ToBroker};
+use embarcadero_protocol::{Refusal, Scope, StreamId, Verdict};
 
 use super::{batch, both_ways, read, writer};
 use crate::support::network::{Cluster, Peer};

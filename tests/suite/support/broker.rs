@@ -2,10 +2,10 @@
 
 use std::collections::VecDeque;
 
-use embarcadero::unstable::protocol::{
+use embarcadero::{ClientSeq, Log, Order, SessionId};
+use embarcadero_protocol::{
     BUCKETS, Conditions, Origin, Request, StreamId, Terms, Verdict, crc32c, records,
 };
-use embarcadero::{ClientSeq, Log, Order, SessionId, unstable};
 use embarcadero_shm::{LaneWriter, SeatView};
 
 use super::wait_until;
@@ -24,7 +24,7 @@ fn origin(name: Option<&str>) -> Origin {
 
 impl Broker {
     pub fn new(log: &Log) -> Self {
-        let region = unstable::region(log);
+        let region = log.region().unwrap();
         let lane = region.claim_lane().unwrap().expect("a lane is free");
         Self {
             lane,

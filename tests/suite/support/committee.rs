@@ -4,8 +4,8 @@ use std::fs;
 use std::process::Command;
 
 use embarcadero::Log;
-use embarcadero::unstable::journal::{Directory, Disk, Journal};
-use embarcadero::unstable::protocol::Words;
+use embarcadero_protocol::Words;
+use embarcadero_storage::journal::{Directory, Disk, Journal};
 use serde_json::Value;
 
 use super::network::private_address;

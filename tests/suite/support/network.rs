@@ -5,9 +5,9 @@ use std::net::TcpStream;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use embarcadero::unstable::protocol::wire::{self, Frame, FromBroker, Rest, ToBroker};
-use embarcadero::unstable::protocol::{StreamId, Verdict, crc32c_append, records};
 use embarcadero::{ClientSeq, Log, Order, SessionId};
+use embarcadero_protocol::wire::{self, Frame, FromBroker, Rest, ToBroker};
+use embarcadero_protocol::{StreamId, Verdict, crc32c_append, records};
 
 use super::process::{Ended, Process, Site, command};
 use super::{PATIENCE, wait_until};
@@ -18,7 +18,7 @@ macro_rules! on_both_backends {
         mod $test {
             #[test]
             fn uring() {
-                match embarcadero::unstable::net::has_uring() {
+                match embarcadero_io::sockets::SocketRing::new(1).is_ok() {
                     true => super::$test("io.backend=uring"),
                     false => eprintln!("skipped: io_uring is not to be had here"),
                 }

@@ -5,12 +5,10 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use embarcadero::unstable::protocol::{
-    Counter, Counters, Entry, LogTime, Notice, Now, Refusal, Request, Tick, Verdict,
-};
-use embarcadero::unstable::{self, GoiCursor};
 use embarcadero::{ClientSeq, GlobalSeq, Log, Order, SessionId, SteppedSequencer};
+use embarcadero_protocol::{Counter, Entry, LogTime, Notice, Now, Refusal, Request, Tick, Verdict};
 use embarcadero_shm::SeatView;
+use embarcadero_storage::read::GoiCursor;
 use tempfile::TempDir;
 
 use super::broker::Broker;
@@ -54,8 +52,8 @@ impl Rig {
         let log = sequencer.log();
         Self {
             brokers: [Broker::new(&log), Broker::new(&log)],
-            seat: unstable::region(&log).seat(),
-            cursor: GoiCursor::new(&unstable::region(&log).seat(), GlobalSeq(0)),
+            seat: log.region().unwrap().seat(),
+            cursor: GoiCursor::new(&log.region().unwrap().seat(), GlobalSeq(0)),
             log,
             sequencer,
             epoch: 0,
@@ -69,13 +67,10 @@ impl Rig {
     /// Steps the sequencer once, and says whether it did anything.
     pub fn step(&mut self) -> bool {
         let tick = START + Tick::EPOCH * self.epoch + self.skipped;
-        unstable::step_at(
-            &mut self.sequencer,
-            Now {
-                tick,
-                time: LogTime(tick.0),
-            },
-        )
+        self.sequencer.step_at(Now {
+            tick,
+            time: LogTime(tick.0),
+        })
     }
 
     /// Lets the sequencer do all that it can in this epoch.
@@ -181,7 +176,7 @@ impl Rig {
 
     pub fn count(&mut self, counter: Counter) -> u64 {
         self.settle();
-        Counters::of(&self.seat)[counter]
+        self.seat.total_counters()[counter]
     }
 
     /// A session's entries so far, such as `e3: gap 1, 2; e4: 2 duplicate`.

@@ -1,0 +1,31 @@
+//! What a program uses to publish, read and administer a log.
+//!
+//! This crate is a part of the `embarcadero` crate, and has no stable API of its own.
+
+#![forbid(unsafe_code)]
+#![warn(missing_docs)]
+
+mod batch;
+mod log;
+#[doc(hidden)]
+pub mod outbox;
+mod publisher;
+mod reader;
+#[doc(hidden)]
+pub mod relay;
+#[doc(hidden)]
+pub mod remote;
+mod streams;
+mod wrapping;
+
+pub use batch::Batch;
+pub use log::Log;
+#[doc(hidden)]
+pub use log::Route;
+pub use outbox::{BatchId, Outcome};
+#[doc(hidden)]
+pub use publisher::TOO_LARGE_HELP;
+pub use publisher::{Ack, Claim, Core, Fate, Publisher, PublisherBuilder, Receipt, Report, Totals};
+pub use reader::{Delivery, Event, Item, Level, Reader, ReaderBuilder, Record};
+pub use remote::Brokers;
+pub use streams::{Stream, Visibility};

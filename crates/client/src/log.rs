@@ -1,0 +1,394 @@
+//! A handle on one log, from which publishers and readers are made.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use embarcadero_io::net::Network;
+use embarcadero_io::{Helper, Stopwatch};
+use embarcadero_protocol::admin::{
+    Action, Call, ClientInfo, CursorCaller, CursorInfo, CursorOf, Reply, TokenInfo, TokenKind,
+    unexpected_reply,
+};
+use embarcadero_protocol::status::Status;
+use embarcadero_protocol::{Error, Policy, Result};
+use embarcadero_shm::Region;
+use embarcadero_storage::history::ancestry::KnownLineage;
+use embarcadero_storage::journal::Disk;
+use embarcadero_storage::local::Local;
+
+use crate::remote::{Caller, Remote};
+use crate::{Brokers, PublisherBuilder, ReaderBuilder};
+
+/// A log, reached through shared memory or through brokers. It stays good across restarts of the server
+/// and of the brokers. Clones are cheap.
+///
+/// ```
+/// # let dir = tempfile::tempdir()?;
+/// # let settings = embarcadero::Settings::default().with("region.size", "16MiB")?;
+/// # let _server = embarcadero::Sequencer::start(&dir, &settings)?;
+/// let log = embarcadero::Log::attach(&dir)?;
+/// let mut publisher = log.publisher().client("gateway-1").open()?;
+/// publisher.send(b"buy 100 ACME")?;
+/// publisher.flush()?;
+/// for record in log.reader().from(1).open()? {
+///     assert_eq!(record?.data, b"buy 100 ACME");
+/// }
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
+pub struct Log(#[doc(hidden)] pub Route);
+
+#[derive(Clone)]
+#[doc(hidden)]
+pub enum Route {
+    Local(Local),
+    Remote(Remote),
+}
+
+type Calling<'a> = Box<dyn FnMut(&Call) -> Result<Reply> + 'a>;
+
+impl Log {
+    /// Attaches to the log whose data directory this is. It can be read while no server runs.
+    pub fn attach(dir: impl AsRef<Path>) -> Result<Self> {
+        Local::attach(dir.as_ref(), crate::relay::to_active).map(|local| Self(Route::Local(local)))
+    }
+
+    /// Connects to a log over TCP. It fails if none of the brokers is serving it, or if two serve different logs.
+    /// The log is that of the first broker to answer. If a broker of another log answers only later, the
+    /// publisher, reader or call that reaches it fails.
+    ///
+    /// ```
+    /// # use embarcadero::{Broker, Log, Sequencer, Settings};
+    /// # let dir = tempfile::tempdir()?;
+    /// # let settings = Settings::default().with("region.size", "16MiB")?;
+    /// # let server = Sequencer::start(&dir, &settings)?;
+    /// # let brokers = [(); 2].map(|()| Broker::start(&server.log(), "127.0.0.1:0", &settings).unwrap());
+    /// # let [first, second] = brokers.each_ref().map(Broker::address);
+    /// let log = Log::connect(format!("{first},{second}"))?;
+    /// let mut publisher = log.publisher().open()?; // one session, through both
+    /// publisher.send(b"buy 100 ACME")?;
+    /// publisher.flush()?;
+    /// assert_eq!(log.reader().open()?.count(), 1);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn connect(brokers: impl Into<Brokers>) -> Result<Self> {
+        Self::connect_or_tell(&brokers.into(), drop)
+    }
+
+    /// Says why of each broker that is of no use for now.
+    #[doc(hidden)]
+    pub fn connect_or_tell(brokers: &Brokers, absent: impl FnMut(Error)) -> Result<Self> {
+        let (remote, errors) = Remote::connect(brokers)?;
+        errors.into_iter().for_each(absent);
+        Ok(Self(Route::Remote(remote)))
+    }
+
+    /// Like [`connect`](Self::connect), for any executor.
+    pub async fn connect_async(brokers: impl Into<Brokers>) -> Result<Self> {
+        let brokers = brokers.into();
+        Helper::once(|| Self::connect(brokers)).await
+    }
+
+    /// A log on any disk and any clock, for the simulator.
+    #[doc(hidden)]
+    pub fn on(disk: Arc<dyn Disk>, stopwatch: Stopwatch) -> Self {
+        Self(Route::Local(Local::new(
+            disk,
+            stopwatch,
+            crate::relay::to_active,
+        )))
+    }
+
+    /// A log behind brokers on any network and any clock, for the simulator.
+    #[doc(hidden)]
+    pub fn over(network: Arc<dyn Network>, stopwatch: Stopwatch, policy: Policy) -> Self {
+        Self(Route::Remote(Remote::over(network, stopwatch, policy)))
+    }
+
+    /// The region of a log on this host, for tests and benchmarks.
+    #[doc(hidden)]
+    pub fn region(&self) -> Result<Region> {
+        self.local()?.region()
+    }
+
+    /// Begins to describe a publisher.
+    pub fn publisher(&self) -> PublisherBuilder {
+        PublisherBuilder::new(self)
+    }
+
+    /// Begins to describe a reader.
+    pub fn reader(&self) -> ReaderBuilder {
+        ReaderBuilder::new(self)
+    }
+
+    /// The log's state. It fails unless a sequencer is serving, and shows so with a heartbeat.
+    pub fn status(&self) -> Result<Status> {
+        match self.call(&Call::Status)? {
+            Reply::Status(status) => Ok(*status),
+            _ => Err(unexpected_reply()),
+        }
+    }
+
+    /// Every named client, by name.
+    pub fn clients(&self) -> Result<Vec<ClientInfo>> {
+        self.ask_about_clients(&Call::List)
+    }
+
+    /// One named client. Names belong to actors, so `actor` is needed if several have used this one.
+    pub fn client(&self, name: &str, actor: Option<&str>) -> Result<ClientInfo> {
+        self.act_on_client(Action::Show, name, actor)
+    }
+
+    /// Declares an Order 4 client's current gap lost now. Returns the client as it was before.
+    pub fn skip_gap(&self, name: &str, actor: Option<&str>) -> Result<ClientInfo> {
+        self.act_on_client(Action::Skip, name, actor)
+    }
+
+    /// Forgets a client, ending its session and any ban. Returns the client as it was before.
+    pub fn delete_client(&self, name: &str, actor: Option<&str>) -> Result<ClientInfo> {
+        self.act_on_client(Action::Delete, name, actor)
+    }
+
+    fn act_on_client(&self, action: Action, name: &str, actor: Option<&str>) -> Result<ClientInfo> {
+        let call = Call::Client {
+            action,
+            name: name.into(),
+            actor: actor.map(Into::into),
+        };
+        self.ask_about_clients(&call)?
+            .pop()
+            .ok_or_else(unexpected_reply)
+    }
+
+    #[doc(hidden)]
+    pub fn ask_about_clients(&self, call: &Call) -> Result<Vec<ClientInfo>> {
+        match self.call(call)? {
+            Reply::Clients(clients) => Ok(clients),
+            _ => Err(unexpected_reply()),
+        }
+    }
+
+    /// Every named cursor, by name. A token that is not an admin's gets only its actor's cursors.
+    pub fn cursors(&self) -> Result<Vec<CursorInfo>> {
+        self.ask_about_cursors(&Call::Cursors {
+            caller: Some(CursorCaller::local(embarcadero_io::actor())),
+        })
+    }
+
+    /// Creates or moves one of the caller's cursors, durably. A reader that uses it starts after the
+    /// record `position`. A new cursor is the default stream's. It is an error if the caller has
+    /// cursors of this name in several streams.
+    pub fn set_cursor(&self, name: &str, position: u64) -> Result<()> {
+        let of = CursorOf::new(
+            None,
+            false,
+            None,
+            CursorCaller::local(embarcadero_io::actor()),
+        );
+        self.call(&Call::SetCursor {
+            name: name.into(),
+            of,
+            position,
+            seen_in: None,
+        })
+        .map(drop)
+    }
+
+    /// Like [`set_cursor`](Self::set_cursor), for an admin that moves another [actor](CursorInfo::actor)'s.
+    pub fn set_cursor_of(&self, actor: &str, name: &str, position: u64) -> Result<()> {
+        let of = CursorOf::new(
+            None,
+            false,
+            Some(actor.into()),
+            CursorCaller::local(embarcadero_io::actor()),
+        );
+        self.call(&Call::SetCursor {
+            name: name.into(),
+            of,
+            position,
+            seen_in: None,
+        })
+        .map(drop)
+    }
+
+    /// Forgets the caller's cursors of this name.
+    pub fn delete_cursor(&self, name: &str) -> Result<()> {
+        let of = CursorOf::new(
+            None,
+            false,
+            None,
+            CursorCaller::local(embarcadero_io::actor()),
+        );
+        self.call(&Call::DeleteCursor {
+            name: name.into(),
+            of,
+        })
+        .map(drop)
+    }
+
+    /// Like [`delete_cursor`](Self::delete_cursor), for an admin that deletes another [actor](CursorInfo::actor)'s.
+    pub fn delete_cursor_of(&self, actor: &str, name: &str) -> Result<()> {
+        let of = CursorOf::new(
+            None,
+            false,
+            Some(actor.into()),
+            CursorCaller::local(embarcadero_io::actor()),
+        );
+        self.call(&Call::DeleteCursor {
+            name: name.into(),
+            of,
+        })
+        .map(drop)
+    }
+
+    /// Whom this handle acts for, as far as that decides which cursors are its own.
+    #[doc(hidden)]
+    pub fn identity(&self) -> Result<CursorCaller> {
+        let Route::Remote(remote) = &self.0 else {
+            return Ok(CursorCaller::local(embarcadero_io::actor()));
+        };
+        let mut fleet =
+            super::remote::Fleet::new(remote, super::remote::Spread::One, remote.timeout)?;
+        fleet.await_line()?;
+        let has_token = !fleet.actor.starts_with("system:");
+        Ok(CursorCaller {
+            actor: fleet.actor,
+            has_token,
+            is_admin: false,
+        })
+    }
+
+    pub(super) fn ask_about_cursors(&self, call: &Call) -> Result<Vec<CursorInfo>> {
+        match self.call(call)? {
+            Reply::Cursors(cursors) => Ok(cursors),
+            _ => Err(unexpected_reply()),
+        }
+    }
+
+    /// The server's settings, as TOML.
+    #[doc(hidden)]
+    pub fn settings(&self) -> Result<String> {
+        match self.call(&Call::Settings)? {
+            Reply::Settings(settings) => Ok(settings),
+            _ => Err(unexpected_reply()),
+        }
+    }
+
+    /// Every token, by name.
+    pub fn tokens(&self) -> Result<Vec<TokenInfo>> {
+        match self.call(&Call::Tokens)? {
+            Reply::Tokens(tokens) => Ok(tokens),
+            _ => Err(unexpected_reply()),
+        }
+    }
+
+    /// Creates a token, and returns its secret. The log keeps only a hash of that. A name has 1 to 36 bytes.
+    pub fn create_token(&self, name: &str, kind: TokenKind) -> Result<String> {
+        match self.call(&Call::CreateToken {
+            name: name.into(),
+            user: kind.user,
+            admin: kind.admin,
+        })? {
+            Reply::Secret(secret) => Ok(secret),
+            _ => Err(unexpected_reply()),
+        }
+    }
+
+    /// Forgets a token. Brokers end the connections that use it.
+    pub fn revoke_token(&self, name: &str) -> Result<()> {
+        self.call(&Call::RevokeToken { name: name.into() })
+            .map(drop)
+    }
+
+    /// Lets brokers accept a token again that a repair has [suspended](TokenInfo::suspended).
+    pub fn resume_token(&self, name: &str) -> Result<()> {
+        self.call(&Call::ResumeToken { name: name.into() })
+            .map(drop)
+    }
+
+    /// Fails unless the proof is of the token that has this name.
+    #[doc(hidden)]
+    pub fn check_proof(&self, name: String, proof: embarcadero_protocol::TokenProof) -> Result<()> {
+        self.call(&Call::CheckProof { name, proof }).map(drop)
+    }
+
+    /// Makes a member of the log's committee the active one, and returns once it is.
+    pub fn hand_over(&self, member: &str) -> Result<()> {
+        self.call(&Call::Handover {
+            member: member.into(),
+        })
+        .map(drop)
+    }
+
+    #[doc(hidden)]
+    pub fn call(&self, call: &Call) -> Result<Reply> {
+        self.caller()?(call)
+    }
+
+    /// Makes one call after another, on one connection if they go through a broker.
+    pub(super) fn caller(&self) -> Result<Calling<'_>> {
+        Ok(match &self.0 {
+            Route::Local(local) => Box::new(|call| local.call(call)),
+            Route::Remote(remote) => {
+                let mut caller = Caller::new(remote, remote.timeout)?;
+                Box::new(move |call| caller.call(call))
+            }
+        })
+    }
+
+    /// The log on this host, for what brokers cannot do.
+    #[doc(hidden)]
+    pub fn local(&self) -> Result<&Local> {
+        match &self.0 {
+            Route::Local(local) => Ok(local),
+            Route::Remote(_) => Err(Error::invalid(
+                "this needs the log's data directory, and not its brokers",
+            )),
+        }
+    }
+
+    /// Its brokers, if it is reached through those.
+    #[doc(hidden)]
+    pub fn remote(&self) -> Option<Remote> {
+        if let Route::Remote(remote) = &self.0 {
+            Some(remote.clone())
+        } else {
+            None
+        }
+    }
+
+    /// What the server that is serving asks of its clients.
+    #[doc(hidden)]
+    pub fn policy(&self) -> Result<Policy> {
+        match &self.0 {
+            Route::Local(local) => Ok(local.served_region()?.policy()),
+            Route::Remote(remote) => Ok(remote.policy()),
+        }
+    }
+
+    pub(super) fn lineage(&self) -> &KnownLineage {
+        match &self.0 {
+            Route::Local(local) => &local.lineage,
+            Route::Remote(remote) => &remote.lineage,
+        }
+    }
+
+    pub(super) fn stopwatch(&self) -> &Stopwatch {
+        match &self.0 {
+            Route::Local(Local { stopwatch, .. }) | Route::Remote(Remote { stopwatch, .. }) => {
+                stopwatch
+            }
+        }
+    }
+}
+
+impl std::fmt::Debug for Log {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut out = f.debug_struct("Log");
+        match &self.0 {
+            Route::Local(local) => out.field("dir", &local.disk.location()),
+            Route::Remote(remote) => out.field("brokers", &remote.network.brokers()),
+        }
+        .finish_non_exhaustive()
+    }
+}

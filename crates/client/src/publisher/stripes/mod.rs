@@ -1,0 +1,352 @@
+//! A publisher's transport over TCP: it stripes one session's batches over its brokers.
+//!
+//! A connection loses nothing while it lives, so a copy needs no timer. It is sent again when its
+//! connection breaks or falls silent, or when the sequencer asks, and then through another broker.
+
+mod ending;
+mod hearing;
+mod routing;
+
+use std::time::Duration;
+
+use embarcadero_io::net::Vigil;
+use embarcadero_protocol::wire::{Rest, ToBroker};
+use embarcadero_protocol::{ClientSeq, Identity, SessionId, Terms, Tick, crc32c_append};
+use embarcadero_shm::crc::copy_and_append;
+use ending::Ending;
+use routing::{Standing, Stripe};
+
+use super::link::{Body, Bytes, Cargo, Failure, Fate, Link, Shape};
+use super::run::Run;
+use crate::outbox::{BatchId, Errand, Handover, Outcome};
+use crate::remote::Fleet;
+use crate::wrapping::Wrapping;
+
+/// A stream of sends looks for answers this often, and writes the small batches that have gathered.
+const FRESH: Duration = Duration::from_micros(50);
+/// The buffers that are kept for reuse, and the most bytes in one.
+const SPARES: (usize, usize) = (64, 128 << 10);
+
+/// How far the publisher has got in opening its session.
+struct Opening {
+    /// The client's latest session, as far as is known, and how far that had got.
+    replaces: (SessionId, ClientSeq),
+    /// An open has gone unanswered, so the latest session may be an empty one of this publisher's own.
+    has_strayed: bool,
+}
+
+pub struct Stripes {
+    fleet: Fleet,
+    stripes: Box<[Stripe]>,
+    /// The stripe in use. New batches move it on; resends stay on it, and so stay in order.
+    current: usize,
+    opening: Opening,
+    ending: Option<Ending>,
+    /// How far the session had got when it expired. The sequencer forgets that of an anonymous one.
+    expired_after: Option<ClientSeq>,
+    /// The checksum of the origin that brokers put before each payload.
+    seed: u32,
+    /// Every broker passes each retry request on. This is the next that is new.
+    next_request: u64,
+    reserved: (Vec<u8>, Shape),
+    spares: Vec<Vec<u8>>,
+    /// Copies that a fault is keeping back.
+    delayed: Vec<(Tick, BatchId)>,
+    looked_at: Tick,
+    closing: Option<usize>,
+}
+
+impl Stripes {
+    pub fn new(fleet: Fleet) -> Self {
+        let (current, ending, seed, next_request, reserved, spares, delayed, looked_at, closing) =
+            Default::default();
+        Self {
+            stripes: fleet.indexes().map(|_| Stripe::default()).collect(),
+            opening: Opening {
+                replaces: (SessionId::NONE, ClientSeq(0)),
+                has_strayed: false,
+            },
+            fleet,
+            current,
+            ending,
+            expired_after: None,
+            seed,
+            next_request,
+            reserved,
+            spares,
+            delayed,
+            looked_at,
+            closing,
+        }
+    }
+
+    /// Sends a frame that the broker answers.
+    fn ask(&mut self, index: usize, frame: ToBroker, now: Tick) {
+        if self.stripes[index].owed == 0 {
+            self.fleet.expect(index, now);
+        }
+        self.stripes[index].owed += 1;
+        self.fleet.send(index, frame);
+    }
+
+    /// Opens a session through one broker, and has the others join it.
+    fn introduce(&mut self, run: &Run, now: Tick) {
+        let (charter, client) = (
+            &run.charter,
+            run.charter.client.as_deref().unwrap_or_default(),
+        );
+        let Terms {
+            order,
+            window,
+            window_bytes,
+            ..
+        } = charter.terms;
+        let (durable, checkpoint, replaces) =
+            (charter.durable, charter.checkpoint, self.opening.replaces.0);
+        while let Some(index) = self
+            .stripes
+            .iter()
+            .position(|stripe| stripe.standing == Standing::Greeted)
+        {
+            let frame = match run.outbox.session() {
+                Some(session) => ToBroker::Join {
+                    session,
+                    durable,
+                    broken: run.is_broken,
+                    client,
+                },
+                None if self
+                    .stripes
+                    .iter()
+                    .any(|stripe| stripe.standing == Standing::Asking) =>
+                {
+                    return;
+                }
+                None => ToBroker::Open {
+                    order,
+                    durable,
+                    window,
+                    window_bytes,
+                    replaces,
+                    checkpoint,
+                    stream: run.stream(),
+                    client,
+                },
+            };
+            self.stripes[index].standing = Standing::Asking;
+            self.ask(index, frame, now);
+        }
+    }
+
+    /// Sends a copy of a retained batch through the current stripe, unless a fault strikes.
+    fn dispatch(&mut self, run: &mut Run, id: BatchId, now: Tick) {
+        let copies = run.outbox.body_mut(id).map_or(0, |body| body.copies);
+        let fate = run.fate(id, copies);
+        if let Fate::Delay(delay) | Fate::Duplicate(delay) = fate {
+            self.delayed.push((now + delay, id));
+        }
+        let is_delivered = matches!(fate, Fate::Deliver | Fate::Duplicate(_));
+        if is_delivered {
+            self.deliver(run, id, now);
+        }
+        run.outbox
+            .body_mut(id)
+            .into_iter()
+            .for_each(|body| body.copies += 1);
+        run.outbox.sent(
+            id,
+            if is_delivered {
+                Handover::Carried
+            } else {
+                Handover::Uncertain
+            },
+            now,
+        );
+    }
+
+    fn deliver(&mut self, run: &mut Run, id: BatchId, now: Tick) {
+        let (heading, session) = (run.heading(), run.outbox.session());
+        let client_seq = session.map(|_| run.outbox.client_seq(id));
+        let Some((body, client_seq)) = run.outbox.body_mut(id).zip(client_seq) else {
+            return;
+        };
+        body.hand_to(self.current);
+        let ((stream, flags), payload, Body { records, crc, .. }) =
+            (heading(body), Rest(body.payload()), &*body);
+        let frame = ToBroker::Batch {
+            client_seq,
+            flags,
+            stream,
+            records: *records,
+            crc: *crc,
+            payload,
+        };
+        self.ask(self.current, frame, now);
+    }
+
+    fn run_errand(&mut self, errand: Errand, run: &mut Run, now: Tick) -> Option<()> {
+        let (Errand::Resend(id) | Errand::CannotRetry(id)) = errand;
+        let (client_seq, body) = (run.outbox.client_seq(id), run.outbox.body_mut(id)?);
+        match self.route_again(body.carriers, now) {
+            Some(index) if !self.has_room(index) => return None,
+            Some(_) if errand == Errand::Resend(id) => self.dispatch(run, id, now),
+            Some(index) => {
+                body.hand_to(index);
+                self.ask(index, ToBroker::CannotRetry { client_seq }, now);
+                run.outbox.sent(id, Handover::Carried, now);
+            }
+            // Every broker that could take it has it already.
+            None if body.carriers != 0 => run.outbox.sent(id, Handover::Carried, now),
+            None => return None,
+        }
+        Some(())
+    }
+}
+
+impl Link for Stripes {
+    fn has_news(&self, _: bool) -> bool {
+        false
+    }
+
+    fn is_fresh(&self, now: Tick) -> bool {
+        now.since(self.looked_at) < FRESH
+    }
+
+    fn has_unsent(&self) -> bool {
+        self.fleet
+            .indexes()
+            .any(|index| self.fleet.backlog(index) > 0 && self.stripes[index].is_usable())
+    }
+
+    fn is_resuming(&self, _: &Run) -> bool {
+        self.ending.is_some()
+            || self
+                .stripes
+                .iter()
+                .any(|stripe| stripe.standing == Standing::Asking)
+    }
+
+    fn is_closed(&self) -> bool {
+        self.closing
+            .is_none_or(|index| self.stripes[index].owed == 0 || !self.stripes[index].is_usable())
+    }
+
+    fn must_see_close(&self) -> bool {
+        true
+    }
+
+    fn identity(&self) -> Identity {
+        self.fleet.identity()
+    }
+
+    fn durable(&self) -> u64 {
+        self.fleet.durable()
+    }
+
+    fn stamp(&self) -> u64 {
+        self.fleet.stamp()
+    }
+
+    fn vigil(&self) -> Vigil {
+        self.fleet.vigil()
+    }
+
+    fn reserve(&mut self, run: &Run, size: usize, wrapping: &Wrapping) -> bool {
+        let laggards = run
+            .outbox
+            .open_batches()
+            .next()
+            .map_or(0, |(_, body)| body.carriers);
+        if self.ending.is_some() || !self.route_anew(laggards, self.looked_at) {
+            return false;
+        }
+        let (payload, shape) = &mut self.reserved;
+        if payload.capacity() == 0 {
+            *payload = self.spares.pop().unwrap_or_default();
+        }
+        *shape = Shape::new(0, size, wrapping);
+        payload.resize(shape.framed().end + Wrapping::margins(shape.flags).1, 0);
+        wrapping.write(size, payload);
+        true
+    }
+
+    fn framed(&mut self) -> &mut [u8] {
+        &mut self.reserved.0[self.reserved.1.framed()]
+    }
+
+    fn send(&mut self, run: &mut Run, cargo: Cargo, now: Tick) -> BatchId {
+        let (id, is_alone, (mut payload, shape)) = (
+            run.outbox.next_id(),
+            run.outbox.is_empty(),
+            std::mem::take(&mut self.reserved),
+        );
+        let (len, (records, after)) = (payload.len(), payload.split_at_mut(shape.framed().end));
+        let crc = crc32c_append(copy_and_append(self.seed, records, cargo.tail), after);
+        run.outbox.push(
+            Body::new(cargo, shape, crc, Bytes::Owned(payload)),
+            len as u32,
+        );
+        self.dispatch(run, id, now);
+        if is_alone {
+            self.fleet.flush();
+        }
+        id
+    }
+
+    fn receive(&mut self, run: &mut Run, now: Tick) -> Result<(), Failure> {
+        self.looked_at = now;
+        self.listen(run, now)
+    }
+
+    fn transmit(&mut self, run: &mut Run, now: Tick) {
+        if self.closing.is_none() {
+            self.introduce(run, now);
+        }
+        if self.ending.is_none() {
+            run.outbox.tick(now);
+        }
+        while let Some(errand) = run.outbox.errand()
+            && self.run_errand(errand, run, now).is_some()
+        {}
+        while let Some(index) = self.delayed.iter().position(|copy| copy.0 <= now)
+            && self.route_again(0, now).is_some()
+        {
+            let (_, id) = self.delayed.swap_remove(index);
+            self.deliver(run, id, now);
+        }
+        self.fleet.flush();
+    }
+
+    fn check_health(&mut self, _: &mut Run, is_waiting: bool, now: Tick) -> Result<bool, Failure> {
+        self.fleet
+            .check(is_waiting, now)
+            .map(|()| false)
+            .map_err(|error| Failure(Outcome::Unknown, error))
+    }
+
+    fn outcome_if_stopped(&self) -> Outcome {
+        Outcome::Unknown
+    }
+
+    fn close(&mut self, _: SessionId, now: Tick) {
+        self.closing = self.route_again(0, now);
+        self.closing
+            .into_iter()
+            .for_each(|index| self.ask(index, ToBroker::Close {}, now));
+        self.fleet.flush();
+    }
+
+    fn retire(&mut self, body: Body) {
+        if let Bytes::Owned(payload) = body.bytes
+            && self.spares.len() < SPARES.0
+            && payload.capacity() <= SPARES.1
+        {
+            self.spares.push(payload);
+        }
+    }
+
+    fn let_go(&mut self) {
+        self.fleet.disband();
+        self.stripes.fill_with(Stripe::default);
+    }
+}

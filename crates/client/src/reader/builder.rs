@@ -1,0 +1,219 @@
+//! Describing a reader.
+
+use std::time::{Duration, SystemTime};
+
+use embarcadero_io::{DEFAULT_TIMEOUT, Helper};
+use embarcadero_protocol::wire::Start;
+use embarcadero_protocol::{ErrorCode, GlobalSeq, Result, Scope, StreamSeq};
+
+use super::Reader;
+use crate::streams::Address;
+use crate::{Log, Stream};
+
+/// How far a reader reads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Level {
+    /// All that is ordered. If the region is lost, the last of it may be taken back, and the reader
+    /// then gets [`ErrorCode::Rewound`](crate::ErrorCode::Rewound).
+    Ordered,
+    /// All that is on disk. A server without a journal refuses this.
+    Durable,
+}
+
+/// Describes a [`Reader`]. It comes from [`Log::reader`], and by default reads the stream `default`, from
+/// the first record that is still kept to the end of the log as it is now.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ReaderBuilder {
+    pub(super) log: Log,
+    pub(super) scope: Scope,
+    /// The name and the address of the stream that it has been given.
+    pub(super) stream: Option<(String, Address)>,
+    pub(super) start: Start,
+    pub(super) cursor: Option<String>,
+    pub(super) level: Option<Level>,
+    pub(super) follow: bool,
+    pub(super) reliable: bool,
+    pub(super) events: bool,
+    pub(super) timeout: Duration,
+    pub(super) line_end: Option<u8>,
+}
+
+impl ReaderBuilder {
+    pub(crate) fn new(log: &Log) -> Self {
+        let (log, start, timeout) = (log.clone(), Start::FirstKept, DEFAULT_TIMEOUT);
+        Self {
+            log,
+            scope: Scope::DEFAULT,
+            stream: None,
+            start,
+            cursor: None,
+            level: None,
+            follow: false,
+            reliable: false,
+            events: false,
+            timeout,
+            line_end: None,
+        }
+    }
+
+    /// Reads this stream. That costs time for its own records, and not for the rest of the log.
+    ///
+    /// If it is private, the reader gets [`ErrorCode::NotAMember`](crate::ErrorCode::NotAMember) as it opens,
+    /// or as it comes to the revocation of its actor's grant.
+    pub fn stream(self, stream: &Stream) -> Self {
+        Self {
+            stream: Some((stream.name.clone(), stream.address)),
+            ..self.within(Scope::Stream(stream.address.id))
+        }
+    }
+
+    /// Reads every stream that the actor may, in the order of the log. [`from`](Self::from) and a
+    /// cursor then count [positions](crate::Record::position), and [`last`](Self::last) counts the
+    /// records that the actor may read.
+    pub fn all(self) -> Self {
+        self.within(Scope::All)
+    }
+
+    pub(crate) fn within(self, scope: Scope) -> Self {
+        Self {
+            scope,
+            stream: None,
+            ..self
+        }
+    }
+
+    /// Starts at the record with this `stream_seq`.
+    pub fn from(self, stream_seq: u64) -> Self {
+        Self {
+            start: Start::Record(StreamSeq(stream_seq.max(1))),
+            ..self
+        }
+    }
+
+    /// Starts at the entry with this `global_seq`.
+    pub fn from_entry(self, global_seq: u64) -> Self {
+        Self {
+            start: Start::Entry(GlobalSeq(global_seq.max(1))),
+            ..self
+        }
+    }
+
+    /// Starts this many records before the end, or at the first that is kept.
+    pub fn last(self, records: u64) -> Self {
+        Self {
+            start: Start::Last(records),
+            ..self
+        }
+    }
+
+    /// Starts at the first record that was ordered at this time or later.
+    pub fn since(self, time: SystemTime) -> Self {
+        Self {
+            start: Start::Since(time.into()),
+            ..self
+        }
+    }
+
+    /// Starts after the record that this named cursor was last [moved](Reader::save_cursor) to. Only
+    /// if it does not exist yet does any other start count. Each stream has cursors of its
+    /// own. They need a server with a journal.
+    ///
+    /// A cursor belongs to the actor of the reader's token. Readers without a token share their
+    /// cursors, except those of [all](Self::all) streams.
+    pub fn cursor(self, name: impl Into<String>) -> Self {
+        Self {
+            cursor: Some(name.into()),
+            ..self
+        }
+    }
+
+    /// How far to read. The default is [`Level::Durable`], unless the server has no journal.
+    pub fn level(self, level: Level) -> Self {
+        Self {
+            level: Some(level),
+            ..self
+        }
+    }
+
+    /// Waits for more at the end of the log.
+    pub fn follow(self) -> Self {
+        Self {
+            follow: true,
+            ..self
+        }
+    }
+
+    /// Makes publishers wait rather than overwrite what this reader has yet to read, and keeps
+    /// retention from removing it. That lasts
+    /// while the reader's process lives, even if it is paused. A log has room for 16 such readers.
+    /// Over TCP its broker holds the place for it, so the hold lapses while it moves to another.
+    pub fn reliable(self) -> Self {
+        Self {
+            reliable: true,
+            ..self
+        }
+    }
+
+    /// Also returns gaps, invalidations and bans, from [`Reader::next_item`].
+    pub fn events(self) -> Self {
+        Self {
+            events: true,
+            ..self
+        }
+    }
+
+    /// How long to wait for a server or brokers that are gone or show no sign of life. The default is 30 seconds.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Also returns each batch's records as text, each followed by `end`.
+    #[doc(hidden)]
+    pub fn joining(self, end: u8) -> Self {
+        Self {
+            line_end: Some(end),
+            ..self
+        }
+    }
+
+    /// Finds the start. From here on, a reliable reader misses nothing.
+    pub fn open(self) -> Result<Reader> {
+        match self.clone().open_as_given() {
+            Err(error) if error.code() == ErrorCode::UnknownStream => {
+                self.looked_up_again().ok_or(error)?.open_as_given()
+            }
+            opened => opened,
+        }
+    }
+
+    /// A follower or a backup can have a stream without knowing the incarnation in which its handle
+    /// was looked up. Returns `None` unless the name has the same number and creation there.
+    fn looked_up_again(self) -> Option<Self> {
+        let (name, given) = self.stream.as_ref()?;
+        let found = self.log.stream(name).ok()?;
+        let is_same = found.address == *given && found.address.created == given.created;
+        is_same.then(|| self.stream(&found))
+    }
+
+    fn open_as_given(self) -> Result<Reader> {
+        let mut reader = Reader::new(self)?;
+        reader.source().await_place()?;
+        Ok(reader)
+    }
+
+    /// Like [`open`](Self::open), for any executor.
+    pub async fn open_async(self) -> Result<Reader> {
+        Helper::once(|| self.open()).await
+    }
+
+    /// Like [`open`](Self::open), but does not wait for the sequencer to take note of a reliable
+    /// reader, nor for what has just been ordered to reach the disk. This is for the thread that
+    /// steps the sequencer, and only for the stream `default`: a reader asks the sequencer about any other.
+    pub fn start(self) -> Result<Reader> {
+        let mut reader = Reader::new(self)?;
+        reader.source().begin()?;
+        Ok(reader)
+    }
+}

@@ -1,0 +1,273 @@
+//! Streams as programs see them: finding and creating them, and saying who their members are.
+
+use embarcadero_io::Helper;
+use embarcadero_protocol::admin::{
+    Call, Listing, Reply, SuspendedMember, check_name, unexpected_reply,
+};
+use embarcadero_protocol::{
+    Error, ErrorCode, GlobalSeq, Result, StreamId, StreamRow, StreamSeq, wire,
+};
+use embarcadero_storage::history::ancestry::Ancestry;
+
+use crate::Log;
+
+/// A named part of the log, which numbers its records 1, 2, 3.
+///
+/// This is a handle on one, for a [`Batch`](crate::Batch::set_stream), a
+/// [publisher](crate::PublisherBuilder::stream) or a [reader](crate::ReaderBuilder::stream). It stays
+/// good through restarts and takeovers, and never reaches another stream. If the log may have lost the stream
+/// in a repair, a restore or a follower's promotion, using the handle fails with [`ErrorCode::UnknownStream`],
+/// and [`Log::stream`] gives a new one.
+///
+/// ```
+/// use embarcadero::{Batch, ErrorCode, Visibility};
+/// # let dir = tempfile::tempdir()?;
+/// # let settings = embarcadero::Settings::default().with("region.size", "16MiB")?;
+/// # let server = embarcadero::Sequencer::start(&dir, &settings)?;
+/// # let log = server.log();
+/// let account = log.create_stream("account/alice", Visibility::Public)?;
+/// let mut publisher = log.publisher().stop_on_refusal(false).open()?;
+///
+/// let mut batch = Batch::new();
+/// batch.set_stream(&account);
+/// batch.set_key("deposit 1");
+/// batch.set_expect(0); // only if the stream is empty
+/// batch.push(b"+100");
+/// assert_eq!(publisher.append(&batch)?.stream_seq.0, 1);
+/// assert!(publisher.append(&batch)?.deduplicated); // a retry gets the first result
+///
+/// batch.set_key("deposit 2");
+/// assert_eq!(publisher.append(&batch).unwrap_err().code(), ErrorCode::SequenceMismatch);
+/// assert_eq!(log.reader().stream(&account).open()?.count(), 1);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+pub struct Stream {
+    /// Its name.
+    pub name: String,
+    /// Whether only its members may write and read it.
+    pub private: bool,
+    /// Its last record when it was looked up, or zero. That record may be only ordered.
+    pub last_seq: StreamSeq,
+    #[serde(skip)]
+    pub(super) address: Address,
+}
+
+impl Stream {
+    /// The id of the log that it is in.
+    #[doc(hidden)]
+    pub fn log(&self) -> u128 {
+        self.address.log
+    }
+}
+
+/// A stream's number, which means something only in a log that has the entry that created the stream.
+#[derive(Clone, Copy, Debug)]
+pub struct Address {
+    pub log: u128,
+    pub id: StreamId,
+    /// The entry that created the stream, or a later one.
+    pub created: GlobalSeq,
+    /// The incarnation in which that entry was seen.
+    pub incarnation: u64,
+}
+
+/// A stream's address is the same whenever it was looked up.
+impl PartialEq for Address {
+    fn eq(&self, other: &Self) -> bool {
+        self.log == other.log && self.id == other.id
+    }
+}
+
+impl Eq for Address {}
+
+impl Address {
+    /// True if the number is known to mean the same stream in this incarnation.
+    #[inline]
+    fn is_in(&self, ancestry: &Ancestry) -> bool {
+        self.log == ancestry.identity.log
+            && (ancestry.has_entry(self.created, self.incarnation) || self.id == StreamId::DEFAULT)
+    }
+
+    /// Compares two streams of one log. The default stream is older than any other.
+    #[inline]
+    pub fn is_newer_than(&self, other: &Self) -> bool {
+        (self.created, self.id.0) > (other.created, other.id.0)
+    }
+
+    #[inline]
+    pub fn require_in(&self, ancestry: &Ancestry) -> Result<()> {
+        if self.is_in(ancestry) {
+            Ok(())
+        } else {
+            Err(self.refusal(ancestry.identity.log))
+        }
+    }
+
+    #[cold]
+    fn refusal(&self, log: u128) -> Error {
+        if self.log != log {
+            return Error::invalid("the stream was looked up in another log").with_help(
+                "with the journal off, each start of the server begins a new log, without streams",
+            );
+        }
+        let why = "the log has been repaired, replaced by a copy, or restarted too often since the stream was looked up, so its number may be another stream's";
+        Error::new(ErrorCode::UnknownStream, why).with_help("look the stream up again by its name")
+    }
+}
+
+/// Who may use a stream. That never changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Visibility {
+    /// Any client of the log.
+    Public,
+    /// Only the actors that have been [granted](Log::grant) it. Even its creator needs a grant.
+    Private,
+}
+
+fn handles(reply: Reply) -> Result<impl ExactSizeIterator<Item = Stream>> {
+    let Reply::Streams(Listing {
+        log,
+        incarnation,
+        streams,
+        ..
+    }) = reply
+    else {
+        return Err(unexpected_reply());
+    };
+    let handle = move |StreamRow {
+                           id,
+                           name,
+                           private,
+                           created,
+                           last_seq,
+                           ..
+                       }| Stream {
+        name,
+        private,
+        last_seq,
+        address: Address {
+            log,
+            id,
+            created,
+            incarnation,
+        },
+    };
+    Ok(streams.into_iter().map(handle))
+}
+
+impl Log {
+    /// Finds a stream that the caller may use. It never creates one.
+    pub fn stream(&self, name: &str) -> Result<Stream> {
+        check_name("stream", name, StreamId::MAX_NAME)?;
+        let call = Call::Stream {
+            name: name.into(),
+            actor: Some(embarcadero_io::actor()),
+        };
+        handles(self.call(&call)?)?
+            .next()
+            .ok_or_else(unexpected_reply)
+    }
+
+    /// Like [`stream`](Self::stream), for any executor.
+    pub async fn stream_async(&self, name: &str) -> Result<Stream> {
+        let (log, name) = (self.clone(), name.to_owned());
+        Helper::once(move || log.stream(&name)).await
+    }
+
+    /// Every stream, oldest first. A connection without a token gets only the public ones.
+    pub fn streams(&self) -> Result<Vec<Stream>> {
+        let (mut call, mut streams) = (self.caller()?, Vec::new());
+        loop {
+            let from = StreamId(streams.len() as u32);
+            let page = handles(call(&Call::Streams {
+                from,
+                count: Listing::PAGE,
+                actor: None,
+            })?)?;
+            let is_last = page.len() < Listing::PAGE as usize;
+            streams.extend(page);
+            if is_last {
+                // A broker sends an empty row in the place of a stream that it hides.
+                streams.retain(|stream| !stream.name.is_empty());
+                return Ok(streams);
+            }
+        }
+    }
+
+    /// Creates a stream, durably. A name is any 1 to 255 bytes of UTF-8. If there is such a stream already,
+    /// and with this visibility, it returns that.
+    pub fn create_stream(&self, name: &str, visibility: Visibility) -> Result<Stream> {
+        self.create_streams([name], visibility)?
+            .pop()
+            .ok_or_else(unexpected_reply)
+    }
+
+    /// Like [`create_stream`](Self::create_stream), but thousands of names share each wait for the disk.
+    /// After an error some of them may exist, and the call can be made again.
+    pub fn create_streams(
+        &self,
+        names: impl IntoIterator<Item = impl Into<String>>,
+        visibility: Visibility,
+    ) -> Result<Vec<Stream>> {
+        let names: Vec<String> = names.into_iter().map(Into::into).collect();
+        names
+            .iter()
+            .try_for_each(|name| check_name("stream", name, StreamId::MAX_NAME))?;
+        let (mut call, mut streams) = (self.caller()?, Vec::with_capacity(names.len()));
+        let mut names = names.into_iter().peekable();
+        while names.peek().is_some() {
+            let mut room = wire::MAX_CALL - wire::MAX_CONTROL;
+            let mut fits = |name: &String| {
+                room = room
+                    .saturating_sub(serde_json::to_string(name).map_or(0, |json| json.len()) + 1);
+                room > 0
+            };
+            let names = std::iter::from_fn(|| names.next_if(&mut fits)).collect();
+            streams.extend(handles(call(&Call::CreateStreams {
+                names,
+                private: visibility == Visibility::Private,
+            })?)?);
+        }
+        Ok(streams)
+    }
+
+    /// Makes an actor, such as `user:alice`, a member of a private stream, durably. It can then read the
+    /// stream from its first record.
+    pub fn grant(&self, stream: &str, actor: &str) -> Result<()> {
+        self.call(&Call::Grant {
+            stream: stream.into(),
+            member: actor.into(),
+        })
+        .map(drop)
+    }
+
+    /// Takes a grant back, durably. The actor appends nothing more, and reads nothing that is appended later.
+    pub fn revoke(&self, stream: &str, actor: &str) -> Result<()> {
+        self.call(&Call::Revoke {
+            stream: stream.into(),
+            member: actor.into(),
+        })
+        .map(drop)
+    }
+
+    /// The members of a private stream, by name.
+    pub fn members(&self, stream: &str) -> Result<Vec<String>> {
+        match self.call(&Call::Members {
+            stream: stream.into(),
+        })? {
+            Reply::Members(members) => Ok(members),
+            _ => Err(unexpected_reply()),
+        }
+    }
+
+    /// The members that a repair has suspended, by stream. [`grant`](Self::grant) restores such a
+    /// member, and [`revoke`](Self::revoke) removes it.
+    pub fn suspended_members(&self) -> Result<Vec<SuspendedMember>> {
+        match self.call(&Call::SuspendedMembers)? {
+            Reply::SuspendedMembers(members) => Ok(members),
+            _ => Err(unexpected_reply()),
+        }
+    }
+}

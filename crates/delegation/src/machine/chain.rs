@@ -1,0 +1,147 @@
+//! The records that a coordinator means to append next, each assembled on those before it.
+
+use std::collections::VecDeque;
+
+use embarcadero_protocol::Key;
+use serde::{Deserialize, Serialize};
+
+/// No turn begins while a chain has this many links, or bytes.
+const FULL: (usize, usize) = (4096, 4 << 20);
+
+/// An intent, as it is to end.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Link {
+    /// Its id.
+    pub intent: Key,
+    /// Whose it is.
+    pub sender: usize,
+    /// Its record, or why it is reverted.
+    pub result: Result<Vec<u8>, String>,
+}
+
+impl Link {
+    /// A revert is an empty record, so that the log decides every end.
+    pub fn record(&self) -> &[u8] {
+        self.result.as_deref().unwrap_or_default()
+    }
+
+    pub(super) fn size(&self) -> usize {
+        self.result.as_ref().map_or_else(String::len, Vec::len)
+    }
+}
+
+/// Links at consecutive positions, which are the `stream_seq` that they are to get.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "(u64, VecDeque<Link>)")]
+pub struct Chain {
+    /// The record before the first link. Its holder may have yet to read that.
+    base: u64,
+    links: VecDeque<Link>,
+    #[serde(skip)]
+    bytes: usize,
+}
+
+impl From<(u64, VecDeque<Link>)> for Chain {
+    fn from((base, links): (u64, VecDeque<Link>)) -> Self {
+        Self {
+            base,
+            bytes: links.iter().map(Link::size).sum(),
+            links,
+        }
+    }
+}
+
+/// What a record of the log means for a chain.
+pub(super) enum Fit {
+    /// It lies before the chain.
+    Earlier,
+    /// It is this link, which has left the chain.
+    Same(Link),
+    /// The chain has another record there, or has ended. No more of it can be committed.
+    Other,
+}
+
+impl Chain {
+    pub(super) fn at(base: u64) -> Self {
+        Self {
+            base,
+            links: VecDeque::new(),
+            bytes: 0,
+        }
+    }
+
+    pub(super) fn base(&self) -> u64 {
+        self.base
+    }
+
+    pub(super) fn tip(&self) -> u64 {
+        self.base + self.links.len() as u64
+    }
+
+    /// Whether it has this many times what a coordinator lets its own grow to.
+    pub(super) fn is_full(&self, times: usize) -> bool {
+        self.links.len() >= times * FULL.0 || self.bytes >= times * FULL.1
+    }
+
+    /// The number of links up to this position.
+    fn count(&self, position: u64) -> usize {
+        (position.clamp(self.base, self.tip()) - self.base) as usize
+    }
+
+    pub(super) fn after(&self, position: u64) -> impl Iterator<Item = (u64, &Link)> {
+        let skipped = self.count(position);
+        (self.base + skipped as u64 + 1..).zip(self.links.range(skipped..))
+    }
+
+    pub(super) fn copy_after(&self, position: u64) -> Self {
+        let skipped = self.count(position);
+        (
+            self.base + skipped as u64,
+            self.links.range(skipped..).cloned().collect(),
+        )
+            .into()
+    }
+
+    pub(super) fn push(&mut self, link: Link) {
+        self.bytes += link.size();
+        self.links.push_back(link);
+    }
+
+    /// Adds what is new in another part of the same chain, which begins at the tip or before it.
+    pub(super) fn merge(&mut self, mut other: Self) {
+        other.skip_to(self.tip());
+        self.bytes += other.bytes;
+        self.links.append(&mut other.links);
+    }
+
+    /// Drops the links up to this position.
+    pub(super) fn skip_to(&mut self, position: u64) {
+        self.links
+            .drain(..self.count(position))
+            .for_each(|link| self.bytes -= link.size());
+        self.base = self.base.max(position);
+    }
+
+    /// Removes the links after this position.
+    pub(super) fn cut(&mut self, position: u64) -> VecDeque<Link> {
+        let cut = self.links.split_off(self.count(position));
+        cut.iter().for_each(|link| self.bytes -= link.size());
+        cut
+    }
+
+    pub(super) fn meet(&mut self, position: u64, key: Option<Key>, record: &[u8]) -> Fit {
+        if position <= self.base {
+            return Fit::Earlier;
+        }
+        match self
+            .links
+            .pop_front_if(|link| Some(link.intent) == key && link.record() == record)
+        {
+            Some(link) => {
+                (self.base, self.bytes) = (position, self.bytes - link.size());
+                Fit::Same(link)
+            }
+            None => Fit::Other,
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! How much a coordinator asks of the members at once, and how long it waits for them. The program's functions
+//! may take any time, so both follow how long links take from their turn to their dispatch.
+
+use embarcadero_protocol::Tick;
+
+use crate::machine::outlook::Outlook;
+
+/// The most intents in a turn.
+const TURN: u64 = 256;
+/// A stall doubles the wait for the next, up to this many times.
+const BACKOFFS: u32 = 2;
+
+pub struct Pace {
+    /// The most links that wait for their dispatch.
+    window: u64,
+    /// Whether that has limited a turn, since it last changed.
+    has_limited: bool,
+    /// The link that is being timed, and when its turn began.
+    probe: Option<(u64, Tick)>,
+    stalls: u32,
+}
+
+impl Pace {
+    pub const START: Self = Self {
+        window: 1,
+        has_limited: false,
+        probe: None,
+        stalls: 0,
+    };
+
+    /// The size of a turn, while so many links wait.
+    pub fn room(&self, waiting: u64) -> usize {
+        self.window.saturating_sub(waiting).min(TURN) as usize
+    }
+
+    /// A turn of this size begins after the link `tip`.
+    pub fn note_turn(&mut self, tip: u64, size: usize, waiting: u64, now: Tick) {
+        self.has_limited |= waiting + size as u64 >= self.window;
+        self.probe.get_or_insert((tip + 1, now));
+    }
+
+    pub fn note_dispatch(&mut self, position: u64, outlook: &Outlook) {
+        let Some((_, since)) = self.probe.take_if(|probe| probe.0 <= position) else {
+            return;
+        };
+        if outlook.now.since(since) > outlook.beat() {
+            self.window = self.window.div_ceil(2);
+        } else {
+            self.window <<= u32::from(std::mem::take(&mut self.has_limited));
+            self.stalls = 0;
+        }
+    }
+
+    /// The link that was being timed may be gone.
+    pub fn note_cut(&mut self) {
+        self.probe = None;
+    }
+
+    /// An answer is overdue, or the log has not taken what was dispatched.
+    pub fn note_stall(&mut self) {
+        *self = Self {
+            stalls: BACKOFFS.min(self.stalls + 1),
+            ..Self::START
+        };
+    }
+
+    /// Whether no link has been quick since the last stall.
+    pub fn has_stalled(&self) -> bool {
+        self.stalls > 0
+    }
+
+    pub fn is_overdue(&self, since: Tick, outlook: &Outlook) -> bool {
+        outlook.now.since(since) > outlook.dead_after / 2 * (1 << self.stalls)
+    }
+}

@@ -1,0 +1,79 @@
+//! The intents that a coordinator has taken on, and whose turn it is to assemble those that wait.
+
+use std::collections::{HashSet, VecDeque};
+
+use embarcadero_protocol::Key;
+
+use crate::machine::MAX_PENDING;
+
+pub struct Queue {
+    /// By sender.
+    waiting: Vec<VecDeque<Key>>,
+    /// Those, and the ones that are being assembled or are in the chain.
+    known: HashSet<Key>,
+    last_served: usize,
+}
+
+impl Queue {
+    pub fn new(members: usize) -> Self {
+        Self {
+            waiting: vec![VecDeque::new(); members],
+            known: HashSet::new(),
+            last_served: 0,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.known.is_empty()
+    }
+
+    /// An intent that is delegated again keeps its place.
+    pub fn admit(&mut self, sender: usize, intents: Vec<Key>) {
+        let room = MAX_PENDING.saturating_sub(self.waiting[sender].len());
+        let new = intents
+            .into_iter()
+            .filter(|&intent| self.known.insert(intent));
+        self.waiting[sender].extend(new.take(room));
+    }
+
+    /// Takes on an intent that has its place in the chain already.
+    pub fn adopt(&mut self, sender: usize, intent: Key) {
+        if !self.known.insert(intent) {
+            self.waiting[sender].retain(|&it| it != intent);
+        }
+    }
+
+    /// Makes an intent that had left the queue its sender's next.
+    pub fn put_back(&mut self, sender: usize, intent: Key) {
+        self.waiting[sender].push_front(intent);
+    }
+
+    /// Forgets an intent that has left the queue.
+    pub fn forget(&mut self, intent: &Key) {
+        self.known.remove(intent);
+    }
+
+    pub fn of(&self, sender: usize) -> impl Iterator<Item = Key> {
+        self.waiting[sender].iter().copied()
+    }
+
+    /// Forgets and returns the sender's intents that wait.
+    pub fn dismiss(&mut self, sender: usize) -> Vec<Key> {
+        self.waiting[sender]
+            .drain(..)
+            .inspect(|intent| _ = self.known.remove(intent))
+            .collect()
+    }
+
+    /// The next sender that has any, with up to `count` of its intents.
+    pub fn next_turn(&mut self, count: usize) -> Option<(usize, Vec<Key>)> {
+        let members = self.waiting.len();
+        let mut senders = (1..=members).map(|later| (self.last_served + later) % members);
+        self.last_served = senders.find(|&sender| !self.waiting[sender].is_empty())?;
+        let waiting = &mut self.waiting[self.last_served];
+        Some((
+            self.last_served,
+            waiting.drain(..count.min(waiting.len())).collect(),
+        ))
+    }
+}

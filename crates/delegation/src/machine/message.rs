@@ -1,0 +1,195 @@
+//! What members say to each other. Any message may be lost, but none arrives twice.
+
+#![allow(missing_docs, reason = "each message's line describes its fields")]
+
+use embarcadero_protocol::Key;
+use serde::{Deserialize, Serialize};
+
+use super::chain::{Chain, Link};
+
+/// One version of a coordinator's chain. Within it, links are only added.
+pub type Epoch = u64;
+
+/// A *height* is the last record that its sender has read from the log.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Message {
+    /// A sender asks a coordinator to take these on.
+    Delegate { height: u64, intents: Vec<Key> },
+    /// It has.
+    Accepted,
+    /// It will not: it is in another range, or a better-ranked member is at work.
+    Rejected { height: u64, intents: Vec<Key> },
+    /// It had taken them on, and has stopped coordinating before it dispatched them.
+    Returned { height: u64, intents: Vec<Key> },
+    /// A coordinator is alive, and has these of the recipient's intents in flight. It names the members whose answers are overdue.
+    Heartbeat {
+        height: u64,
+        intents: Vec<Key>,
+        awaited: Vec<usize>,
+    },
+    /// More of a coordinator's chain, to be endorsed.
+    Links {
+        epoch: Epoch,
+        height: u64,
+        chain: Chain,
+    },
+    /// It is the sender's turn to add these to the chain, which ends at `after`. No turn is offered twice.
+    Assemble {
+        epoch: Epoch,
+        after: u64,
+        intents: Vec<Key>,
+    },
+    /// The chain's next links. The coordinator forgets the turn's other intents.
+    Assembled {
+        epoch: Epoch,
+        after: u64,
+        links: Vec<Link>,
+    },
+    /// A member has checked the chain this far, and objects to just these links.
+    Endorsed {
+        epoch: Epoch,
+        through: u64,
+        objections: Vec<(u64, String)>,
+    },
+    /// May the coordinator dispatch those of these links that are the recipient's?
+    Confirm { epoch: Epoch, first: u64, last: u64 },
+    /// It may.
+    Granted { epoch: Epoch, through: u64 },
+    /// This one's intent is with another coordinator now, or has ended.
+    Denied { epoch: Epoch, position: u64 },
+    /// What a coordinator had dispatched when it stopped, for its successor to build on.
+    HandOn { chain: Chain },
+    /// A coordinator gets nowhere with the log. It has forgotten all intents, and wants none for a while.
+    Resigned,
+}
+
+impl Message {
+    /// Whether its numbers are safe to compute with, in a group of this size.
+    pub fn is_sound(&self, members: usize) -> bool {
+        let are_known = |links: &mut dyn Iterator<Item = &Link>| {
+            links
+                .map(|link| link.sender)
+                .max()
+                .is_none_or(|sender| sender < members)
+        };
+        match self {
+            Self::Links { chain, .. } | Self::HandOn { chain } => {
+                chain.base() < u64::MAX / 2 && are_known(&mut chain.after(0).map(|(_, link)| link))
+            }
+            Self::Heartbeat { awaited, .. } => awaited.iter().all(|&member| member < members),
+            Self::Assembled { links, .. } => are_known(&mut links.iter()),
+            Self::Endorsed { through, .. } | Self::Granted { through, .. } => {
+                *through < u64::MAX / 2
+            }
+            _ => true,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Message::*;
+    use super::*;
+
+    /// Members of different releases must understand each other.
+    #[test]
+    fn encoding_never_changes() {
+        let (epoch, height, intents) = (1, 2, || vec![Key([b'k'; 16])]);
+        let link = |result| Link {
+            intent: intents()[0],
+            sender: 3,
+            result,
+        };
+        let (links, mut chain) = (vec![link(Err("no".into()))], Chain::at(4));
+        chain.push(link(Ok(b"r".into())));
+        let messages: [(Message, &[u8]); 14] = [
+            (
+                Delegate {
+                    height,
+                    intents: intents(),
+                },
+                b"\0\x02\x01kkkkkkkkkkkkkkkk",
+            ),
+            (Accepted, b"\x01"),
+            (
+                Rejected {
+                    height,
+                    intents: vec![],
+                },
+                b"\x02\x02\0",
+            ),
+            (
+                Returned {
+                    height,
+                    intents: vec![],
+                },
+                b"\x03\x02\0",
+            ),
+            (
+                Heartbeat {
+                    height,
+                    intents: vec![],
+                    awaited: vec![3],
+                },
+                b"\x04\x02\0\x01\x03",
+            ),
+            (Resigned, b"\x0d"),
+            (
+                Links {
+                    epoch,
+                    height,
+                    chain,
+                },
+                b"\x05\x01\x02\x04\x01kkkkkkkkkkkkkkkk\x03\0\x01r",
+            ),
+            (
+                Assemble {
+                    epoch,
+                    after: 2,
+                    intents: vec![],
+                },
+                b"\x06\x01\x02\0",
+            ),
+            (
+                Assembled {
+                    epoch,
+                    after: 2,
+                    links,
+                },
+                b"\x07\x01\x02\x01kkkkkkkkkkkkkkkk\x03\x01\x02no",
+            ),
+            (
+                Endorsed {
+                    epoch,
+                    through: 2,
+                    objections: vec![(2, "no".into())],
+                },
+                b"\x08\x01\x02\x01\x02\x02no",
+            ),
+            (
+                Confirm {
+                    epoch,
+                    first: 2,
+                    last: 3,
+                },
+                b"\x09\x01\x02\x03",
+            ),
+            (Granted { epoch, through: 2 }, b"\x0a\x01\x02"),
+            (Denied { epoch, position: 2 }, b"\x0b\x01\x02"),
+            (
+                HandOn {
+                    chain: Chain::at(300),
+                },
+                b"\x0c\xac\x02\0",
+            ),
+        ];
+        for (message, bytes) in messages {
+            assert_eq!(
+                postcard::to_allocvec(&message).unwrap(),
+                bytes,
+                "{message:?}"
+            );
+            assert_eq!(postcard::from_bytes(bytes), Ok(message));
+        }
+    }
+}

@@ -1,0 +1,274 @@
+//! A member's own intents. It keeps each with one coordinator until the log has its end.
+
+use std::collections::BTreeMap;
+
+use embarcadero_protocol::{StreamSeq, Tick};
+
+use super::chain::Link;
+use super::message::Message;
+use super::mirror::Mirror;
+use super::outlook::Outlook;
+use super::{Effect, Key, consult};
+use crate::{End, Outcome, State};
+
+/// An intent is delegated again when this many heartbeats should have listed it, and none has.
+const MISSED_BEATS: u32 = 3;
+/// A turn ends once its links have this many bytes.
+const TURN_BYTES: usize = 1 << 20;
+
+struct Intent {
+    bytes: Vec<u8>,
+    coordinator: Option<usize>,
+    /// When it is next delegated.
+    due: Tick,
+    /// Its coordinator may have dispatched it, so it stays there through a switchover.
+    is_granted: bool,
+    /// Why it is reverted, in the last link of it that was granted.
+    reason: Option<String>,
+}
+
+impl Intent {
+    fn recall(&mut self, due: Tick) {
+        (self.coordinator, self.due, self.is_granted) = (None, due, false);
+    }
+}
+
+pub struct Sender {
+    intents: BTreeMap<Key, Intent>,
+    max_record: usize,
+    coordinator: usize,
+    /// When the coordinator was sent a delegation, if it has not been heard since.
+    unanswered: Option<Tick>,
+    /// A member that had read this far has turned intents away, so the choice may be out of date.
+    horizon: u64,
+    /// No intent is due before this.
+    next_due: Tick,
+}
+
+impl Sender {
+    pub fn new(outlook: &Outlook, max_record: usize) -> Self {
+        let (intents, unanswered, horizon, next_due) = Default::default();
+        Self {
+            intents,
+            max_record,
+            coordinator: outlook.choice(),
+            unanswered,
+            horizon,
+            next_due,
+        }
+    }
+
+    pub fn pending(&self) -> usize {
+        self.intents.len()
+    }
+
+    pub fn submit(&mut self, id: Key, bytes: Vec<u8>) {
+        let (coordinator, due, is_granted, reason) = Default::default();
+        self.intents.insert(
+            id,
+            Intent {
+                bytes,
+                coordinator,
+                due,
+                is_granted,
+                reason,
+            },
+        );
+        self.next_due = due;
+    }
+
+    pub fn hear(&mut self, member: usize) {
+        self.unanswered.take_if(|_| member == self.coordinator);
+    }
+
+    fn each_with(&mut self, member: usize, ids: &[Key], mut change: impl FnMut(&mut Intent)) {
+        for id in ids {
+            let intent = self
+                .intents
+                .get_mut(id)
+                .filter(|it| it.coordinator == Some(member));
+            intent.into_iter().for_each(&mut change);
+        }
+    }
+
+    /// A heartbeat has listed these.
+    pub fn reassure(&mut self, from: usize, ids: &[Key], outlook: &Outlook) {
+        let due = outlook.now + MISSED_BEATS * outlook.beat();
+        self.each_with(from, ids, |intent| intent.due = due);
+    }
+
+    /// A member at this height has rejected or returned these.
+    pub fn take_back(&mut self, from: usize, height: u64, ids: &[Key], outlook: &Outlook) {
+        let is_settled = from != self.coordinator || height > outlook.height;
+        let due = if is_settled {
+            outlook.now
+        } else {
+            outlook.now + outlook.lag()
+        };
+        self.each_with(from, ids, |intent| intent.recall(due));
+        (self.horizon, self.next_due) = (self.horizon.max(height), self.next_due.min(due));
+    }
+
+    /// A member has forgotten all that it had.
+    pub fn lose(&mut self, from: usize, outlook: &Outlook) {
+        let due = outlook.now + outlook.lag();
+        self.intents
+            .values_mut()
+            .filter(|it| it.coordinator == Some(from))
+            .for_each(|it| it.recall(due));
+        self.next_due = self.next_due.min(due);
+    }
+
+    /// The end of the intent that this record is for, if it has one. The record follows `state`, if that is known.
+    pub fn read(
+        &mut self,
+        stream_seq: StreamSeq,
+        id: Key,
+        record: &[u8],
+        state: Option<&impl State>,
+    ) -> Option<End> {
+        let Intent {
+            bytes: intent,
+            reason,
+            ..
+        } = self.intents.remove(&id)?;
+        let outcome = match record {
+            [] => Outcome::Reverted(
+                state
+                    .and_then(|state| assemble(state, &intent, self.max_record).err())
+                    .or(reason)
+                    .unwrap_or_else(|| "the reason was lost as its sender restarted".into()),
+            ),
+            _ => Outcome::Confirmed(stream_seq),
+        };
+        Some(End {
+            id,
+            intent,
+            outcome,
+        })
+    }
+
+    pub fn step(&mut self, outlook: &mut Outlook, effects: &mut Vec<Effect>) {
+        let now = outlook.now;
+        if self
+            .unanswered
+            .is_some_and(|since| now.since(since) > outlook.dead_after)
+        {
+            outlook.suspect(self.coordinator);
+        }
+        if std::mem::replace(&mut self.coordinator, outlook.choice()) != self.coordinator {
+            self.intents
+                .values_mut()
+                .filter(|it| !it.is_granted)
+                .for_each(|it| it.recall(now));
+            (self.unanswered, self.next_due) = (None, now);
+        }
+        if now < self.next_due || outlook.height < self.horizon {
+            return;
+        }
+        let (mut intents, due) = (Vec::new(), now + MISSED_BEATS * outlook.beat());
+        self.next_due = due;
+        for (&id, intent) in &mut self.intents {
+            if intent.due <= now {
+                (intent.coordinator, intent.due, intent.is_granted) =
+                    (Some(self.coordinator), due, false);
+                intents.push(id);
+            }
+            self.next_due = self.next_due.min(intent.due);
+        }
+        if !intents.is_empty() {
+            let delegation = Message::Delegate {
+                height: outlook.height,
+                intents,
+            };
+            effects.push(Effect::Send(self.coordinator, delegation));
+            self.unanswered.get_or_insert(now);
+        }
+    }
+
+    /// Does what a coordinator has asked. The mirror has caught up with its chain.
+    pub fn answer<S: State>(
+        &mut self,
+        to: usize,
+        mirror: &mut Mirror<S>,
+        (confirmed, me): (&S, usize),
+        effects: &mut Vec<Effect>,
+    ) {
+        let (epoch, tip) = (mirror.epoch, mirror.chain.tip());
+        let turn = mirror
+            .requests
+            .turn
+            .take()
+            .filter(|turn| turn.0 == tip && !mirror.is_stuck());
+        if let Some((after, ids)) = turn {
+            let (mut links, mut size) = (Vec::new(), 0);
+            for id in ids {
+                let wanted = self
+                    .intents
+                    .get_mut(&id)
+                    .filter(|it| it.coordinator == Some(to));
+                let Some(intent) = wanted.filter(|_| !mirror.has_own(&id)) else {
+                    continue;
+                };
+                if size >= TURN_BYTES || mirror.is_stuck() {
+                    intent.recall(Tick::default());
+                    self.next_due = intent.due;
+                    continue;
+                }
+                let link = mirror.add(confirmed, me, |state| Link {
+                    intent: id,
+                    sender: me,
+                    result: assemble(state, &intent.bytes, self.max_record),
+                });
+                (size, intent.is_granted) = (size + link.size(), false);
+                links.push(link);
+            }
+            effects.push(Effect::Send(
+                to,
+                Message::Assembled {
+                    epoch,
+                    after,
+                    links,
+                },
+            ));
+        }
+        if let Some((first, last)) = mirror.requests.confirmation.take_if(|it| it.1 <= tip) {
+            let asked = mirror
+                .chain
+                .after(first.saturating_sub(1))
+                .take_while(|it| it.0 <= last);
+            let mut own = asked.filter(|(_, link)| link.sender == me);
+            let answer = match own.find(|(_, link)| !self.grant(to, link)) {
+                Some((position, _)) => Message::Denied { epoch, position },
+                None => Message::Granted {
+                    epoch,
+                    through: last,
+                },
+            };
+            effects.push(Effect::Send(to, answer));
+        }
+    }
+
+    fn grant(&mut self, to: usize, link: &Link) -> bool {
+        let intent = self
+            .intents
+            .get_mut(&link.intent)
+            .filter(|it| it.coordinator == Some(to));
+        let Some(intent) = intent else { return false };
+        intent.is_granted = true;
+        if let Err(reason) = &link.result {
+            intent.reason = Some(reason.clone());
+        }
+        true
+    }
+}
+
+fn assemble(state: &impl State, intent: &[u8], max_record: usize) -> Result<Vec<u8>, String> {
+    let record = consult("assemble", || state.assemble(intent))?;
+    match record.len() {
+        len if (1..=max_record).contains(&len) => Ok(record),
+        len => Err(format!(
+            "a record has 1 to {max_record} bytes, and its own has {len}"
+        )),
+    }
+}

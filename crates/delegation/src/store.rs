@@ -1,0 +1,173 @@
+//! A sender's intents on its own disk, from when they are submitted until the program forgets them.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use embarcadero_protocol::{Error, ErrorCode, Key, Result};
+use embarcadero_storage::journal::envelope::Envelope;
+use embarcadero_storage::journal::{Directory, Disk, Exclusive};
+use serde::{Deserialize, Serialize};
+
+use crate::MAX_SIZE;
+use crate::machine::MAX_PENDING;
+
+const FILE: &str = "intents";
+const SPARE: &str = "intents.spare";
+const ENVELOPE: Envelope = Envelope {
+    magic: *b"EMBINTNT",
+    additions: &[],
+};
+/// The file is written whole, so this bounds what one submission costs.
+const MAX_BYTES: usize = 4 << 20;
+
+/// How long a forgotten intent may stay in the file, if nothing is submitted.
+const LINGER: Duration = Duration::from_secs(1);
+
+/// Whose intents they are.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Owner {
+    pub log: u128,
+    pub stream: String,
+    pub member: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Stored {
+    /// Its record, if it has one, is later than this.
+    pub after: u64,
+    pub intent: Vec<u8>,
+}
+
+pub struct Store {
+    directory: Directory,
+    _lock: Exclusive,
+    owner: Owner,
+    intents: BTreeMap<Key, Stored>,
+    /// Its upper half is random, and the lower counts.
+    next_id: u128,
+    /// When it was first changed since it was saved.
+    changed_at: Option<Instant>,
+}
+
+impl Store {
+    pub fn open(dir: &Path, owner: Owner, nonce: u64) -> Result<Self> {
+        let directory = Directory::create(dir, 0o600)?;
+        let _lock = directory.lock_or("a member or a server has it open")?;
+        let found = ENVELOPE
+            .read::<(Owner, BTreeMap<_, _>)>(&directory, FILE)
+            .map_err(|error| match error.code() {
+                ErrorCode::Damaged => error.with_help("remove it to go on without its intents"),
+                _ => error,
+            })?;
+        let intents = match found {
+            Some((theirs, intents)) if theirs != owner && !intents.is_empty() => {
+                let Owner {
+                    log,
+                    stream,
+                    member,
+                } = theirs;
+                let place = if log == owner.log {
+                    ""
+                } else {
+                    " in another log"
+                };
+                let why = format!("it has intents of the member {member:?} for {stream:?}{place}");
+                return Err(Error::invalid(format!("cannot use {dir:?}: {why}"))
+                    .with_help("give each member of each group a directory of its own"));
+            }
+            found => found.map(|(_, intents)| intents).unwrap_or_default(),
+        };
+        let next_id = u128::from(nonce) << 64;
+        Ok(Self {
+            directory,
+            _lock,
+            owner,
+            intents,
+            next_id,
+            changed_at: None,
+        })
+    }
+
+    pub fn intents(&self) -> &BTreeMap<Key, Stored> {
+        &self.intents
+    }
+
+    /// Stores all of them or none, and returns their ids.
+    pub fn add(
+        &mut self,
+        intents: impl IntoIterator<Item = impl AsRef<[u8]>>,
+        after: u64,
+    ) -> Result<Vec<Key>> {
+        let (mut new, mut bytes) = (
+            Vec::new(),
+            self.intents
+                .values()
+                .map(|it| it.intent.len())
+                .sum::<usize>(),
+        );
+        for intent in intents {
+            let intent = intent.as_ref();
+            bytes += intent.len();
+            check_room(intent.len(), self.intents.len() + new.len(), bytes)?;
+            self.next_id += 1;
+            new.push((
+                Key::from(self.next_id),
+                Stored {
+                    after,
+                    intent: intent.into(),
+                },
+            ));
+        }
+        let ids: Vec<_> = new.iter().map(|(id, _)| *id).collect();
+        self.intents.extend(new);
+        self.changed_at = self.changed_at.or(ids.first().map(|_| Instant::now()));
+        let saved = self
+            .save()
+            .inspect_err(|_| ids.iter().for_each(|id| self.forget(id)));
+        saved.map(|()| ids).map_err(|error| match error.code() {
+            ErrorCode::DiskFull => error,
+            _ => error.recoded(
+                ErrorCode::OutcomeUnknown,
+                "a restart may find the intents stored",
+            ),
+        })
+    }
+
+    /// It lasts from the next save on.
+    pub fn forget(&mut self, id: &Key) {
+        if self.intents.remove(id).is_some() {
+            self.changed_at.get_or_insert_with(Instant::now);
+        }
+    }
+
+    /// Saves what has been forgotten a while ago. If that fails, the next run only repeats some ends.
+    pub fn tidy(&mut self) {
+        if self.changed_at.is_some_and(|it| it.elapsed() >= LINGER) && self.save().is_err() {
+            self.changed_at = Some(Instant::now());
+        }
+    }
+
+    pub fn save(&mut self) -> Result<()> {
+        if self.changed_at.is_some() {
+            let bytes = ENVELOPE.seal(&(&self.owner, &self.intents));
+            <dyn Disk>::replace(&self.directory, FILE, SPARE, &bytes)?;
+            self.changed_at = None;
+        }
+        Ok(())
+    }
+}
+
+/// For an intent of `len` bytes that comes after `count` others, and with them has `bytes`.
+fn check_room(len: usize, count: usize, bytes: usize) -> Result<()> {
+    if len > MAX_SIZE {
+        let why = format!("an intent has at most {MAX_SIZE} bytes, and this one has {len}");
+        return Err(Error::new(ErrorCode::TooLarge, why).with_number(MAX_SIZE as u64));
+    }
+    if count >= MAX_PENDING || bytes > MAX_BYTES {
+        let why = format!("a member keeps at most {MAX_PENDING} intents, of {MAX_BYTES} bytes");
+        return Err(Error::new(ErrorCode::TableFull, why)
+            .with_help("wait for some to end, and `forget` those that have"));
+    }
+    Ok(())
+}

@@ -1,0 +1,280 @@
+//! The connection on which the members of a committee prove to each other that they hold its secret.
+//!
+//! Both ends derive one Ed25519 key from the secret, and run TLS 1.3 with it as a raw public key
+//! (RFC 7250) in both directions. So the secret is never sent, a recorded handshake is of no use,
+//! and whoever relays the connection can neither read it nor add to it.
+//!
+//! The end that dials sends a `Member` frame and is then the TLS *server*. The broker therefore speaks
+//! next, and no byte of TLS can reach it before it has switched.
+
+use std::io::{self, Read, Write};
+use std::sync::Arc;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use aws_lc_rs::signature::Ed25519KeyPair;
+use embarcadero_protocol::wire::{self, Frame, FromBroker, Rest, ToBroker};
+use embarcadero_protocol::{Error, Result};
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{AlwaysResolvesClientRawPublicKeys, Resumption};
+use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls13_signature_with_raw_key};
+use rustls::pki_types::{
+    CertificateDer, PrivatePkcs8KeyDer, ServerName, SubjectPublicKeyInfoDer, UnixTime,
+};
+use rustls::server::AlwaysResolvesServerRawPublicKeys;
+use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::sign::CertifiedKey;
+use rustls::version::TLS13;
+use rustls::{
+    ClientConfig, ClientConnection, DigitallySignedStruct, DistinguishedName, ServerConfig,
+    ServerConnection, SignatureScheme,
+};
+
+use super::Stream;
+use super::tls::{Tls, provider};
+
+/// The first two bytes of a TLS record that carries a handshake message.
+const HANDSHAKE_RECORD: [u8; 2] = [0x16, 3];
+
+/// The key that is derived from a committee's secret.
+#[derive(Clone)]
+pub struct MemberKey {
+    verifier: Arc<SameKey>,
+    for_dialer: Arc<ServerConfig>,
+    for_broker: Arc<ClientConfig>,
+}
+
+impl PartialEq for MemberKey {
+    fn eq(&self, other: &Self) -> bool {
+        self.verifier.public_key == other.verifier.public_key
+    }
+}
+
+impl MemberKey {
+    pub fn new(secret: &str) -> Result<Self> {
+        Self::derive(secret).map_err(Error::system("derive the committee's key"))
+    }
+
+    fn derive(secret: &str) -> Result<Self, Box<dyn std::error::Error>> {
+        let seed = digest(
+            &SHA256,
+            format!("embarcadero committee key {secret}").as_bytes(),
+        );
+        let document = Ed25519KeyPair::from_seed_unchecked(seed.as_ref())?.to_pkcs8v1()?;
+        let provider = provider();
+        let private_key = PrivatePkcs8KeyDer::from(document.as_ref().to_vec());
+        let signer = provider.key_provider.load_private_key(private_key.into())?;
+        let public_key = signer
+            .public_key()
+            .ok_or("it has no public key")?
+            .into_owned();
+        let identity = Arc::new(CertifiedKey::new(vec![public_key.to_vec().into()], signer));
+        let verifier = Arc::new(SameKey {
+            public_key,
+            algorithms: provider.signature_verification_algorithms,
+        });
+
+        let mut for_dialer = ServerConfig::builder_with_provider(provider.clone())
+            .with_protocol_versions(&[&TLS13])?
+            .with_client_cert_verifier(verifier.clone())
+            .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(
+                identity.clone(),
+            )));
+        for_dialer.send_tls13_tickets = 0;
+        let mut for_broker = ClientConfig::builder_with_provider(provider)
+            .with_protocol_versions(&[&TLS13])?
+            .dangerous()
+            .with_custom_certificate_verifier(verifier.clone())
+            .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(identity)));
+        for_broker.resumption = Resumption::disabled();
+        for_broker.enable_sni = false;
+        Ok(Self {
+            verifier,
+            for_dialer: for_dialer.into(),
+            for_broker: for_broker.into(),
+        })
+    }
+
+    /// Secures a connection to a member's broker on which nothing has been sent yet.
+    pub fn secure_dialed(&self, inner: Box<dyn Stream>) -> io::Result<Box<dyn Stream>> {
+        let mut unsent = Vec::new();
+        ToBroker::Member { magic: wire::MAGIC }.encode(&mut unsent);
+        let tls = ServerConnection::new(self.for_dialer.clone()).map_err(io::Error::other)?;
+        let inner = Box::new(Opening {
+            inner,
+            unsent,
+            is_answered: false,
+        });
+        Ok(Box::new(Tls::new(tls.into(), inner)))
+    }
+
+    /// Secures a connection on which a broker has just read the `Member` frame.
+    pub fn secure_accepted(&self, inner: Box<dyn Stream>) -> io::Result<Box<dyn Stream>> {
+        let name = ServerName::try_from("member").map_err(io::Error::other)?;
+        let tls = ClientConnection::new(self.for_broker.clone(), name).map_err(io::Error::other)?;
+        Ok(Box::new(Tls::new(tls.into(), inner)))
+    }
+}
+
+/// A stream that sends the `Member` frame before it reads, and reports a broker's refusal as an error.
+struct Opening {
+    inner: Box<dyn Stream>,
+    unsent: Vec<u8>,
+    is_answered: bool,
+}
+
+impl Read for Opening {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        if !self.unsent.is_empty() {
+            let sent = self.inner.write(&self.unsent)?;
+            self.unsent.drain(..sent);
+        }
+        let count = self.inner.read(into)?;
+        let is_first = count > 0 && !std::mem::replace(&mut self.is_answered, true);
+        if is_first
+            && !into[..count]
+                .iter()
+                .zip(HANDSHAKE_RECORD)
+                .all(|(a, b)| *a == b)
+        {
+            let body = into[..count].get(wire::PREFIX..).unwrap_or_default();
+            let why = match FromBroker::decode(body) {
+                Ok(FromBroker::Error { json: Rest(json) }) => {
+                    Error::from_json(json).message().into()
+                }
+                _ => "it does not answer as a member's broker would".to_owned(),
+            };
+            return Err(io::Error::other(why));
+        }
+        Ok(count)
+    }
+}
+
+impl Write for Opening {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.inner.write(bytes)
+    }
+
+    fn write_vectored(&mut self, parts: &[io::IoSlice]) -> io::Result<usize> {
+        self.inner.write_vectored(parts)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.inner.flush()
+    }
+}
+
+impl Stream for Opening {
+    fn finish(&mut self) {
+        self.inner.finish();
+    }
+}
+
+/// Accepts a peer only if it signs the handshake with this end's own key.
+#[derive(Debug)]
+struct SameKey {
+    public_key: SubjectPublicKeyInfoDer<'static>,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+type Checked<T> = Result<T, rustls::Error>;
+
+impl SameKey {
+    fn verify_key(&self, presented: &CertificateDer) -> Checked<()> {
+        if presented.as_ref() == self.public_key.as_ref() {
+            return Ok(());
+        }
+        Err(rustls::Error::General(
+            "the peer does not hold this committee's secret".into(),
+        ))
+    }
+
+    fn verify_signature(
+        &self,
+        message: &[u8],
+        signed: &DigitallySignedStruct,
+    ) -> Checked<HandshakeSignatureValid> {
+        verify_tls13_signature_with_raw_key(message, &self.public_key, signed, &self.algorithms)
+    }
+}
+
+impl ServerCertVerifier for SameKey {
+    fn verify_server_cert(
+        &self,
+        presented: &CertificateDer,
+        _chain: &[CertificateDer],
+        _name: &ServerName,
+        _ocsp: &[u8],
+        _now: UnixTime,
+    ) -> Checked<ServerCertVerified> {
+        self.verify_key(presented)
+            .map(|()| ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        _message: &[u8],
+        _presented: &CertificateDer,
+        _signed: &DigitallySignedStruct,
+    ) -> Checked<HandshakeSignatureValid> {
+        Err(rustls::PeerIncompatible::Tls12NotOffered.into())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        _presented: &CertificateDer,
+        signed: &DigitallySignedStruct,
+    ) -> Checked<HandshakeSignatureValid> {
+        self.verify_signature(message, signed)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        vec![SignatureScheme::ED25519]
+    }
+
+    fn requires_raw_public_keys(&self) -> bool {
+        true
+    }
+}
+
+impl ClientCertVerifier for SameKey {
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &[]
+    }
+
+    fn verify_client_cert(
+        &self,
+        presented: &CertificateDer,
+        _chain: &[CertificateDer],
+        _now: UnixTime,
+    ) -> Checked<ClientCertVerified> {
+        self.verify_key(presented)
+            .map(|()| ClientCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        _message: &[u8],
+        _presented: &CertificateDer,
+        _signed: &DigitallySignedStruct,
+    ) -> Checked<HandshakeSignatureValid> {
+        Err(rustls::PeerIncompatible::Tls12NotOffered.into())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        _presented: &CertificateDer,
+        signed: &DigitallySignedStruct,
+    ) -> Checked<HandshakeSignatureValid> {
+        self.verify_signature(message, signed)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        vec![SignatureScheme::ED25519]
+    }
+
+    fn requires_raw_public_keys(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,510 @@
+//! TLS through rustls, around any stream.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::time::{Duration, SystemTime};
+
+use embarcadero_protocol::{Error, Result};
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{WebPkiServerVerifier, verify_server_name};
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
+use rustls::{
+    CertificateError, ClientConfig, ClientConnection, Connection, DigitallySignedStruct,
+    RootCertStore, ServerConfig, ServerConnection, SignatureScheme,
+};
+use x509_cert::der::Decode;
+use x509_cert::time::Validity;
+
+use super::Stream;
+use crate::Shared;
+use crate::tcp::TcpInfo;
+
+/// A system's whole bundle of authorities is a twentieth of this.
+const MAX_PEM: u64 = 4 << 20;
+/// How often a server looks whether the files of its certificate and key have changed.
+const RELOAD_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+pub(super) fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
+}
+
+fn read_pem(path: &Path) -> Result<Vec<u8>> {
+    let mut pem = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_PEM + 1).read_to_end(&mut pem))
+        .map_err(Error::file("read", path))?;
+    if pem.len() as u64 > MAX_PEM {
+        return Err(Error::file("read", path)(
+            "it is over 4 MiB, so it is not a PEM file",
+        ));
+    }
+    Ok(pem
+        .strip_prefix("\u{FEFF}".as_bytes())
+        .unwrap_or(&pem)
+        .to_vec())
+}
+
+fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
+    let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&read_pem(path)?).collect();
+    Some(found.map_err(Error::file("read", path))?)
+        .filter(|found| !found.is_empty())
+        .ok_or_else(|| Error::file("read", path)("it has no PEM certificate"))
+}
+
+fn validity(certificate: &CertificateDer) -> x509_cert::der::Result<Validity> {
+    Ok(*x509_cert::Certificate::from_der(certificate)?
+        .tbs_certificate()
+        .validity())
+}
+
+/// Changes when a file is written or replaced, or a symbolic link is pointed at another.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct FileVersion {
+    inode: u64,
+    len: u64,
+    changed_seconds: i64,
+    changed_nanoseconds: i64,
+}
+
+impl FileVersion {
+    /// Returns `None` for a missing file, and for one that cannot be read twice, such as a pipe.
+    fn of(path: &Path) -> Option<Self> {
+        let metadata = path.metadata().ok().filter(|metadata| metadata.is_file())?;
+        Some(Self {
+            inode: metadata.ino(),
+            len: metadata.len(),
+            changed_seconds: metadata.ctime(),
+            changed_nanoseconds: metadata.ctime_nsec(),
+        })
+    }
+}
+
+/// A client's side. Each new connection trusts what the file has at that time, so a follower or a member that
+/// runs for years follows the renewals of its peers' certificates.
+#[derive(Clone)]
+pub struct Connector {
+    path: Arc<Path>,
+    trust: Shared<Trust>,
+}
+
+struct Trust {
+    version: Option<FileVersion>,
+    config: Arc<ClientConfig>,
+}
+
+impl Trust {
+    fn load(path: &Path) -> Result<Self> {
+        let version = FileVersion::of(path);
+        let (trusted, mut roots) = (certificates(path)?, RootCertStore::empty());
+        roots.add_parsable_certificates(trusted.iter().cloned());
+        let chains =
+            WebPkiServerVerifier::builder_with_provider(Arc::new(roots), provider()).build();
+        let verifier = Verifier {
+            chains: chains.map_err(Error::file("trust", path))?,
+            trusted,
+        };
+        let config = ClientConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()
+            .map_err(Error::system("use TLS"))?
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(verifier));
+        Ok(Self {
+            version,
+            config: Arc::new(config.with_no_client_auth()),
+        })
+    }
+}
+
+impl Connector {
+    /// One that trusts the certificates in this file, and no others.
+    pub fn trusting(path: &Path) -> Result<Self> {
+        let trust = Shared::new(Trust::load(path)?);
+        let path = std::path::absolute(path).map_err(Error::file("read", path))?;
+        Ok(Self {
+            path: path.into(),
+            trust,
+        })
+    }
+
+    /// While the file is missing or half written, the certificates that it last had stay trusted.
+    fn config(&self) -> Arc<ClientConfig> {
+        let version = FileVersion::of(&self.path);
+        let mut trust = self.trust.lock();
+        if version.is_some()
+            && version != trust.version
+            && let Ok(reloaded) = Trust::load(&self.path)
+        {
+            *trust = reloaded;
+        }
+        trust.config.clone()
+    }
+
+    pub fn connect(&self, host: &str, inner: Box<dyn Stream>) -> io::Result<Box<dyn Stream>> {
+        let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
+        let tls = ClientConnection::new(self.config(), name).map_err(io::Error::other)?;
+        Ok(Box::new(Tls {
+            tls: tls.into(),
+            inner,
+        }))
+    }
+}
+
+/// The usual checks, but a broker may also present one of the trusted certificates itself, whoever has issued it.
+/// The usual checks would refuse one from an authority that is not trusted, and one from `openssl req -x509`,
+/// which is an authority's.
+#[derive(Debug)]
+struct Verifier {
+    chains: Arc<WebPkiServerVerifier>,
+    trusted: Vec<CertificateDer<'static>>,
+}
+
+type Checked<T> = Result<T, rustls::Error>;
+
+fn verify_dates(certificate: &CertificateDer, now: UnixTime) -> Result<(), CertificateError> {
+    let validity = validity(certificate).map_err(|_| CertificateError::BadEncoding)?;
+    let not_before = UnixTime::since_unix_epoch(validity.not_before.to_unix_duration());
+    let not_after = UnixTime::since_unix_epoch(validity.not_after.to_unix_duration());
+    if now < not_before {
+        return Err(CertificateError::NotValidYetContext {
+            time: now,
+            not_before,
+        });
+    }
+    if now > not_after {
+        return Err(CertificateError::ExpiredContext {
+            time: now,
+            not_after,
+        });
+    }
+    Ok(())
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        own: &CertificateDer,
+        chain: &[CertificateDer],
+        name: &ServerName,
+        ocsp: &[u8],
+        now: UnixTime,
+    ) -> Checked<ServerCertVerified> {
+        if self.trusted.contains(own) {
+            verify_dates(own, now)?;
+            verify_server_name(&ParsedCertificate::try_from(own)?, name)?;
+            return Ok(ServerCertVerified::assertion());
+        }
+        match self.chains.verify_server_cert(own, chain, name, ocsp, now) {
+            Err(rustls::Error::InvalidCertificate(CertificateError::Other(_)))
+                if chain.is_empty() =>
+            {
+                Err(CertificateError::UnknownIssuer.into())
+            }
+            verified => verified,
+        }
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        own: &CertificateDer,
+        signed: &DigitallySignedStruct,
+    ) -> Checked<HandshakeSignatureValid> {
+        self.chains.verify_tls12_signature(message, own, signed)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        own: &CertificateDer,
+        signed: &DigitallySignedStruct,
+    ) -> Checked<HandshakeSignatureValid> {
+        self.chains.verify_tls13_signature(message, own, signed)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.chains.supported_verify_schemes()
+    }
+}
+
+/// A server's side. Until its last clone is dropped, a thread reloads the certificate and the key when their files
+/// change. Connections that are open keep the certificate with which they began.
+#[derive(Clone)]
+pub struct Acceptor {
+    files: Arc<IdentityFiles>,
+    identity: Shared<Identity>,
+    reload_requests: Sender<()>,
+}
+
+struct IdentityFiles {
+    certificate: PathBuf,
+    key: PathBuf,
+}
+
+/// A certificate with its key, as they were loaded.
+struct Identity {
+    versions: [Option<FileVersion>; 2],
+    validity: Validity,
+    config: Arc<ServerConfig>,
+}
+
+impl IdentityFiles {
+    fn versions(&self) -> [Option<FileVersion>; 2] {
+        [
+            FileVersion::of(&self.certificate),
+            FileVersion::of(&self.key),
+        ]
+    }
+
+    /// Refuses a certificate that has expired, since every client would.
+    fn load(&self) -> Result<Identity> {
+        let Self { certificate, key } = self;
+        // Before the contents, so that a change in between is loaded at the next check.
+        let versions = self.versions();
+        let chain = certificates(certificate)?;
+        let validity = validity(&chain[0]).map_err(Error::file("read", certificate))?;
+        if validity.not_after.to_system_time() < SystemTime::now() {
+            let why = format!(
+                "the certificate {certificate:?} expired at {}",
+                validity.not_after
+            );
+            return Err(Error::invalid(why).with_help("renew it, or correct this host's clock"));
+        }
+        let secret = PrivateKeyDer::from_pem_slice(&read_pem(key)?)
+            .map_err(|_| Error::file("read", key)("it has no unencrypted PEM private key"))?;
+        let config = ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()
+            .and_then(|builder| {
+                builder
+                    .with_no_client_auth()
+                    .with_single_cert(chain, secret)
+            })
+            .map_err(|error| match error {
+                rustls::Error::InconsistentKeys(_) => "the key is not that certificate's".into(),
+                error => error.to_string(),
+            })
+            .map_err(Error::system(&format!("use {certificate:?} with {key:?}")))?;
+        Ok(Identity {
+            versions,
+            validity,
+            config: Arc::new(config),
+        })
+    }
+
+    /// Replaces `identity` with what the files have now, unless clients would refuse that.
+    fn reload(&self, identity: &Shared<Identity>) -> Result<Validity> {
+        let renewed = self.load()?;
+        let validity = renewed.validity;
+        if validity.not_before.to_system_time() > SystemTime::now() {
+            return Err(Error::invalid(format!(
+                "the certificate {:?} is not valid before {}",
+                self.certificate, validity.not_before
+            )));
+        }
+        *identity.lock() = renewed;
+        Ok(validity)
+    }
+
+    /// Reloads on each request and on each change, until all senders of `requests` are gone. Files that cannot be
+    /// used are tried again at each check, since a renewal writes the certificate and the key one after the other.
+    fn watch(&self, identity: &Shared<Identity>, requests: &Receiver<()>) {
+        let mut last_failure = None;
+        loop {
+            match requests.recv_timeout(RELOAD_CHECK_INTERVAL) {
+                Ok(()) => last_failure = None,
+                Err(RecvTimeoutError::Timeout) => {
+                    let loaded = identity.lock().versions;
+                    if self.versions() == loaded {
+                        continue;
+                    }
+                }
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+            let outcome = self.reload(identity);
+            let failure = outcome.as_ref().err().map(Error::to_string);
+            if failure.is_none() || failure != last_failure {
+                self.log(&outcome);
+                last_failure = failure;
+            }
+        }
+    }
+
+    fn log(&self, outcome: &Result<Validity>) {
+        match outcome {
+            Ok(validity) => tracing::info!(
+                "reloaded the certificate {:?}, which expires at {}",
+                self.certificate,
+                validity.not_after
+            ),
+            Err(error) => {
+                tracing::warn!(
+                    "keeping the certificate that is in use: {}",
+                    error.message()
+                )
+            }
+        }
+    }
+}
+
+impl Acceptor {
+    pub fn new(certificate: &Path, key: &Path) -> Result<Self> {
+        let absolute = |path| std::path::absolute(path).map_err(Error::file("read", path));
+        let files = Arc::new(IdentityFiles {
+            certificate: absolute(certificate)?,
+            key: absolute(key)?,
+        });
+        let identity = Shared::new(files.load()?);
+        let (reload_requests, requests) = mpsc::channel();
+        let acceptor = Self {
+            files: files.clone(),
+            identity: identity.clone(),
+            reload_requests,
+        };
+        crate::spawn("emb-certificate", move || files.watch(&identity, &requests))?;
+        Ok(acceptor)
+    }
+
+    /// Has the files read again, whether or not they seem to have changed. It does not wait for that.
+    pub fn reload(&self) {
+        let _ = self.reload_requests.send(());
+    }
+
+    /// The certificate's file.
+    pub fn path(&self) -> &Path {
+        &self.files.certificate
+    }
+
+    /// When the certificate that is in use expires, in seconds since 1970.
+    pub fn expiry(&self) -> u64 {
+        self.identity
+            .lock()
+            .validity
+            .not_after
+            .to_unix_duration()
+            .as_secs()
+    }
+
+    pub fn accept(&self, inner: Box<dyn Stream>) -> io::Result<Box<dyn Stream>> {
+        let config = self.identity.lock().config.clone();
+        let tls = ServerConnection::new(config).map_err(io::Error::other)?;
+        Ok(Box::new(Tls {
+            tls: tls.into(),
+            inner,
+        }))
+    }
+}
+
+pub(super) struct Tls {
+    tls: Connection,
+    inner: Box<dyn Stream>,
+}
+
+impl Tls {
+    pub(super) fn new(tls: Connection, inner: Box<dyn Stream>) -> Self {
+        Self { tls, inner }
+    }
+
+    /// Writes the records that wait, and says whether that was all of them.
+    fn push(&mut self) -> io::Result<bool> {
+        while self.tls.wants_write() {
+            match self.tls.write_tls(&mut self.inner) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
+                // An inner stream that is TLS itself says so instead.
+                Ok(0) => return Ok(false),
+                written => written?,
+            };
+        }
+        self.inner.flush().map(|()| true)
+    }
+
+    fn pull(&mut self) -> io::Result<()> {
+        self.tls.read_tls(&mut self.inner)?;
+        let processed = self.tls.process_new_packets();
+        // The handshake's next message, or an alert. If that fails, so does the next read.
+        let _ = self.push();
+        processed.map(drop).map_err(|error| {
+            let why = match error {
+                rustls::Error::InvalidMessage(_) if self.tls.is_handshaking() => {
+                    "the peer does not speak TLS".into()
+                }
+                rustls::Error::InvalidCertificate(
+                    CertificateError::UnknownIssuer | CertificateError::BadSignature,
+                ) => "its TLS certificate is not signed by any that this client trusts (--tls-ca)"
+                    .into(),
+                error => format!("TLS has failed: {error}"),
+            };
+            io::Error::new(ErrorKind::InvalidData, why)
+        })
+    }
+}
+
+impl Read for Tls {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        self.read_vectored(&mut [IoSliceMut::new(into)])
+    }
+
+    /// The end of the stream and a failure both last, so either can wait for the next call.
+    fn read_vectored(&mut self, mut parts: &mut [IoSliceMut]) -> io::Result<usize> {
+        let mut total = 0;
+        while let Some(part) = parts.first_mut() {
+            let pulled = match self.tls.reader().read(part) {
+                Ok(0) => break,
+                Ok(count) => {
+                    total += count;
+                    IoSliceMut::advance_slices(&mut parts, count);
+                    continue;
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => self.pull(),
+                Err(error) => Err(error),
+            };
+            match pulled {
+                Err(_) if total > 0 => break,
+                pulled => pulled?,
+            }
+        }
+        Ok(total)
+    }
+}
+
+impl Write for Tls {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.write_vectored(&[IoSlice::new(bytes)])
+    }
+
+    fn write_vectored(&mut self, parts: &[IoSlice]) -> io::Result<usize> {
+        let (mut parts, mut total) = (parts.to_vec(), 0);
+        let mut parts = &mut parts[..];
+        while self.push()? && !parts.is_empty() {
+            let count = self.tls.writer().write_vectored(parts)?;
+            if count == 0 {
+                break;
+            }
+            total += count;
+            IoSlice::advance_slices(&mut parts, count);
+        }
+        Ok(total)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.push().map(drop)
+    }
+}
+
+impl Stream for Tls {
+    fn tcp_info(&self) -> Option<TcpInfo> {
+        self.inner.tcp_info()
+    }
+
+    fn finish(&mut self) {
+        self.tls.send_close_notify();
+        if self.push().unwrap_or(true) {
+            self.inner.finish();
+        }
+    }
+}

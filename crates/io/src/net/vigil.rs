@@ -1,0 +1,114 @@
+//! How a client's threads wait: for a bell in the region, or for their sockets.
+
+use std::io;
+use std::os::fd::RawFd;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use embarcadero_shm::Bell;
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Registry, Token, Waker};
+
+use crate::Idler;
+
+/// What to wait on. It may keep a region mapped, so it is for one wait.
+#[derive(Clone)]
+pub enum Vigil {
+    /// It rings when there is news.
+    Bell(Bell),
+    /// A client's connections.
+    Sockets(Arc<Waiter>),
+}
+
+impl Vigil {
+    /// Calls `look` until it finds something, for about `timeout` at most. It may give up sooner.
+    pub fn wait<T>(
+        &self,
+        idler: &mut Idler,
+        timeout: Duration,
+        look: impl FnMut() -> Option<T>,
+    ) -> Option<T> {
+        match self {
+            Self::Bell(bell) => idler.wait(bell, timeout, look),
+            Self::Sockets(waiter) => waiter.wait(timeout, look),
+        }
+    }
+
+    /// Has a socket's news end the waits too.
+    pub fn watch(&self, socket: &impl std::os::fd::AsRawFd) -> io::Result<()> {
+        match self {
+            Self::Bell(_) => Err(io::ErrorKind::Unsupported.into()),
+            Self::Sockets(waiter) => waiter.watch(socket.as_raw_fd()),
+        }
+    }
+
+    /// Ends the waits.
+    pub fn ring(&self) {
+        match self {
+            Self::Bell(bell) => bell.ring(),
+            Self::Sockets(waiter) => waiter.ring(),
+        }
+    }
+}
+
+/// Lets any number of threads wait for a few sockets. One of them polls, and the others wait for it.
+pub struct Waiter {
+    poll: Mutex<(Poll, Events)>,
+    registry: Registry,
+    waker: Waker,
+    followers: Bell,
+    waiting: AtomicUsize,
+}
+
+impl Waiter {
+    pub(super) fn new() -> io::Result<Self> {
+        let poll = Poll::new()?;
+        Ok(Self {
+            registry: poll.registry().try_clone()?,
+            waker: Waker::new(poll.registry(), Token(0))?,
+            poll: Mutex::new((poll, Events::with_capacity(16))),
+            followers: Bell::private(),
+            waiting: AtomicUsize::new(0),
+        })
+    }
+
+    /// Watches a socket until it is closed.
+    pub(super) fn watch(&self, socket: RawFd) -> io::Result<()> {
+        self.registry.register(
+            &mut SourceFd(&socket),
+            Token(0),
+            Interest::READABLE | Interest::WRITABLE,
+        )
+    }
+
+    /// A thread that has read a socket calls this: it may have taken what another waits for.
+    pub(super) fn ring(&self) {
+        if self.waiting.load(SeqCst) > 0 {
+            let _ = self.waker.wake();
+        }
+    }
+
+    fn wait<T>(&self, timeout: Duration, mut look: impl FnMut() -> Option<T>) -> Option<T> {
+        self.waiting.fetch_add(1, SeqCst);
+        let alarm = self.followers.arm();
+        let found = look();
+        if found.is_none() {
+            match self.poll.try_lock() {
+                Ok(mut leader) => {
+                    let (poll, events) = &mut *leader;
+                    // A signal only shortens the wait.
+                    let _ = poll.poll(events, Some(timeout));
+                    drop(leader);
+                    if self.waiting.load(SeqCst) > 1 {
+                        self.followers.ring();
+                    }
+                }
+                Err(_) => alarm.wait(timeout),
+            }
+        }
+        self.waiting.fetch_sub(1, SeqCst);
+        found.or_else(look)
+    }
+}

@@ -1,0 +1,107 @@
+//! What a batch asks of its stream before it is appended. That ends its payload, so that the sequencer
+//! finds it with one read, and a broker can add the fingerprint to a checksum that is complete.
+
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
+
+use crate::{Batch, StreamSeq};
+
+/// An idempotency key: 16 bytes that name one append to a stream, however often it is sent.
+///
+/// A text that is a UUID stands for that UUID's bytes, and any other for its XXH3-128 hash.
+///
+/// ```
+/// use embarcadero::Key;
+/// assert_eq!(Key::from("00000000-0000-0000-0000-00000000002A"), Key::from(42u128));
+/// assert_ne!(Key::from("order 42"), Key::from("order 43"));
+/// ```
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+pub struct Key(pub [u8; 16]);
+
+impl From<[u8; 16]> for Key {
+    fn from(bytes: [u8; 16]) -> Self {
+        Self(bytes)
+    }
+}
+
+impl From<u128> for Key {
+    fn from(number: u128) -> Self {
+        Self(number.to_be_bytes())
+    }
+}
+
+impl From<&str> for Key {
+    fn from(text: &str) -> Self {
+        let is_grouped = text.split('-').map(str::len).eq([8, 4, 4, 4, 12]);
+        let uuid = text
+            .chars()
+            .filter(|&c| c != '-')
+            .try_fold(0, |number: u128, c| {
+                Some(number << 4 | u128::from(c.to_digit(16).filter(|_| is_grouped)?))
+            });
+        uuid.filter(|_| is_grouped)
+            .unwrap_or_else(|| xxh3_128(text.as_bytes()))
+            .into()
+    }
+}
+
+/// A hash of a batch's records and of what it expects. It tells a retry from another use of its key.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fingerprint(pub [u8; 8]);
+
+impl Fingerprint {
+    /// That of a batch with these framed records.
+    #[inline]
+    pub fn of(framed: &[u8], expect: Option<StreamSeq>) -> Self {
+        Self(xxh3_64_with_seed(framed, expect.map_or(0, |last| !last.0)).to_le_bytes())
+    }
+}
+
+/// A batch's conditions. Those that it has lie in this order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Conditions {
+    /// The stream must end with this record.
+    pub expect: Option<StreamSeq>,
+    /// The stream must not have this key.
+    pub key: Option<(Key, Fingerprint)>,
+}
+
+impl Conditions {
+    /// The bytes of them all.
+    pub const MAX_LEN: usize = Self::len(Batch::CONDITIONS);
+
+    /// The bytes of those that these flags name.
+    #[inline]
+    pub const fn len(flags: u8) -> usize {
+        (flags & Batch::EXPECT != 0) as usize * size_of::<StreamSeq>()
+            + (flags & Batch::KEY != 0) as usize * size_of::<(Key, Fingerprint)>()
+    }
+
+    /// Those at the end of a payload, or `None` if it is too short to have them.
+    #[inline]
+    pub fn parse(flags: u8, mut payload: &[u8]) -> Option<Self> {
+        let mut conditions = Self::default();
+        if flags & Batch::KEY != 0 {
+            let (rest, fingerprint) = payload.split_last_chunk()?;
+            let (rest, key) = rest.split_last_chunk()?;
+            (payload, conditions.key) = (rest, Some((Key(*key), Fingerprint(*fingerprint))));
+        }
+        if flags & Batch::EXPECT != 0 {
+            conditions.expect = Some(StreamSeq(u64::from_le_bytes(*payload.last_chunk()?)));
+        }
+        Some(conditions)
+    }
+
+    /// Fills in the fingerprint, if these records and conditions have a key.
+    #[inline]
+    pub fn seal(flags: u8, framed_and_conditions: &mut [u8]) -> Option<Fingerprint> {
+        let Self { expect, .. } =
+            Self::parse(flags, framed_and_conditions).filter(|it| it.key.is_some())?;
+        let framed = &framed_and_conditions[..framed_and_conditions.len() - Self::len(flags)];
+        let fingerprint = Fingerprint::of(framed, expect);
+        *framed_and_conditions.last_chunk_mut()? = fingerprint.0;
+        Some(fingerprint)
+    }
+}

@@ -1,0 +1,455 @@
+//! What a producer asks of the sequencer, and how that lies in a header's six free words.
+//!
+//! | word | holds |
+//! | --- | --- |
+//! | 0 | the session; in an open, the bucket |
+//! | 1 | `client_seq`; in an open, the terms; in a resume or a join, the owner and whether it is broken; in a change, its kind |
+//! | 2 | the payload's CRC32C, and above it the number of records |
+//! | 3 | the stream (in an open, the window's bytes), and above it the kind and the flags |
+//! | 4, 5 | zero; in an open, the session that it replaces and whether it names one |
+
+use crate::{BUCKETS, Batch, ClientSeq, LaneId, SessionId, Slot, StreamId, crc32c};
+
+/// What a session is promised about the order of its batches.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(into = "u8", try_from = "u8")]
+#[non_exhaustive]
+pub enum Order {
+    /// Order 0: fire and forget. A batch appears at most once.
+    AtMostOnce = 0,
+    /// Order 2: every batch appears once, in any order.
+    Unordered = 2,
+    /// Order 4: batches appear in the order sent. One that stays missing is declared lost.
+    Gapped = 4,
+    /// Order 5: the log holds an unbroken prefix of the session.
+    #[default]
+    Strict = 5,
+}
+
+impl From<Order> for u8 {
+    fn from(order: Order) -> Self {
+        order as Self
+    }
+}
+
+impl TryFrom<u8> for Order {
+    type Error = &'static str;
+
+    fn try_from(level: u8) -> Result<Self, Self::Error> {
+        let orders = [
+            Self::AtMostOnce,
+            Self::Unordered,
+            Self::Gapped,
+            Self::Strict,
+        ];
+        orders
+            .into_iter()
+            .find(|&order| order as u8 == level)
+            .ok_or("the orders are 0, 2, 4 and 5")
+    }
+}
+
+/// Names a header: its lane, and the low half of its position there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Source {
+    /// The lane.
+    pub lane: LaneId,
+    /// The position, modulo 2³².
+    pub position: u32,
+}
+
+/// Where a header's bytes lie in its lane.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Payload {
+    /// Bytes since the lane began.
+    pub at: u64,
+    /// The length.
+    pub len: u32,
+    /// The publisher's CRC32C of the bytes.
+    pub crc: u32,
+}
+
+impl Payload {
+    /// Whether these are the bytes that the publisher wrote.
+    #[inline]
+    pub fn matches(&self, bytes: &[u8]) -> bool {
+        crc32c(bytes) == self.crc
+    }
+}
+
+/// What a session asks for when it opens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Terms {
+    /// Its order level.
+    pub order: Order,
+    /// The most batches that it sends ahead of the first without an outcome.
+    pub window: u16,
+    /// The most bytes that it does.
+    pub window_bytes: u32,
+    /// The generation of the lane's owner, if the session is to end with that owner. A broker's
+    /// sessions outlive it, and have none.
+    pub owner: Option<u32>,
+}
+
+impl Terms {
+    pub(super) fn word(self) -> u64 {
+        let owner = self
+            .owner
+            .map_or(0, |generation| u64::from(generation) << 32 | 1 << 24);
+        owner | (self.order as u64) << 16 | u64::from(self.window)
+    }
+
+    pub(super) fn from_word(word: u64, window_bytes: u32) -> Option<Self> {
+        let order = Order::try_from((word >> 16) as u8).ok()?;
+        let owner = (word & 1 << 24 != 0).then_some((word >> 32) as u32);
+        Some(Self {
+            order,
+            window: word as u16,
+            window_bytes,
+            owner,
+        })
+    }
+}
+
+/// Asks for a session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Open {
+    /// Its header.
+    pub source: Source,
+    /// The bucket of the client's name. An anonymous client picks any.
+    pub bucket: u8,
+    /// What it asks for.
+    pub terms: Terms,
+    /// If this is given, it opens only if the client is new or this is its latest session. So an open
+    /// that a network has kept back cannot fence the one that was sent in its place. No entry keeps it.
+    pub replaces: Option<SessionId>,
+    /// Its bytes: an [`Origin`](super::Origin), and perhaps a checkpoint to begin with and its stream.
+    pub payload: Payload,
+}
+
+/// What a [`Change`] does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ChangeKind {
+    /// Creates a stream that anyone may use. The payload is its name.
+    CreatePublic,
+    /// Creates one that only its members may.
+    CreatePrivate,
+    /// Adds a member. The payload is the actor.
+    Grant,
+    /// Removes one.
+    Revoke,
+}
+
+impl ChangeKind {
+    pub(super) fn from_code(code: u64) -> Option<Self> {
+        [
+            Self::CreatePublic,
+            Self::CreatePrivate,
+            Self::Grant,
+            Self::Revoke,
+        ]
+        .into_iter()
+        .find(|&it| it as u64 == code)
+    }
+
+    /// Whether it creates a stream.
+    pub fn creates(self) -> bool {
+        matches!(self, Self::CreatePublic | Self::CreatePrivate)
+    }
+}
+
+/// A change to the streams or their members.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Change {
+    /// Its header.
+    pub source: Source,
+    /// What it does.
+    pub kind: ChangeKind,
+    /// To which stream. A new one's number is filled in as it is committed.
+    pub stream: StreamId,
+    /// Its text.
+    pub payload: Payload,
+}
+
+/// A header as the sequencer takes it from a lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "see `Request`")]
+pub enum Header {
+    Batch(Batch),
+    Open(Open),
+    Close {
+        source: Source,
+        session: SessionId,
+    },
+    CannotRetry {
+        source: Source,
+        session: SessionId,
+        client_seq: ClientSeq,
+    },
+    Resume {
+        source: Source,
+        session: SessionId,
+        owner: u32,
+        broken: bool,
+    },
+    Join {
+        source: Source,
+        session: SessionId,
+        broken: bool,
+        payload: Payload,
+    },
+    Memo {
+        source: Source,
+        payload: Payload,
+    },
+    Change(Change),
+}
+
+/// A header as its producer writes it. The lane adds where it and its payload lie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the fields are those of `Batch` and `Open`")]
+pub enum Request {
+    /// Commit these records.
+    Batch {
+        session: SessionId,
+        client_seq: ClientSeq,
+        crc: u32,
+        records: u32,
+        stream: StreamId,
+        flags: u8,
+    },
+    /// Open a session.
+    Open {
+        bucket: u8,
+        terms: Terms,
+        replaces: Option<SessionId>,
+        crc: u32,
+    },
+    /// End this session.
+    Close { session: SessionId },
+    /// This batch will not be sent again.
+    CannotRetry {
+        session: SessionId,
+        client_seq: ClientSeq,
+    },
+    /// This session comes from an earlier region, and now ends with this lane's `owner`. It is
+    /// `broken` if outcomes that it had were lost with that region.
+    Resume {
+        session: SessionId,
+        owner: u32,
+        broken: bool,
+    },
+    /// A broker asks whether this session belongs to the origin in the payload, before it sends for it.
+    Join {
+        session: SessionId,
+        broken: bool,
+        crc: u32,
+    },
+    /// Put this payload in the log. It means nothing to the sequencer.
+    Memo { crc: u32 },
+    /// Change the streams.
+    Change {
+        kind: ChangeKind,
+        stream: StreamId,
+        crc: u32,
+    },
+}
+
+pub(super) const BATCH: u8 = 1;
+const OPEN: u8 = 2;
+const CLOSE: u8 = 3;
+const CANNOT_RETRY: u8 = 4;
+const RESUME: u8 = 5;
+const MEMO: u8 = 6;
+const JOIN: u8 = 7;
+const CHANGE: u8 = 8;
+
+#[inline]
+pub(super) fn pack(low: u32, high: u32) -> u64 {
+    u64::from(high) << 32 | u64::from(low)
+}
+
+#[inline]
+pub(super) fn unpack(word: u64) -> (u32, u32) {
+    (word as u32, (word >> 32) as u32)
+}
+
+impl Request {
+    /// The header's six free words.
+    #[inline]
+    pub fn encode(self) -> [u64; 6] {
+        match self {
+            Self::Batch {
+                session,
+                client_seq,
+                crc,
+                records,
+                stream,
+                flags,
+            } => {
+                let kind = u32::from(flags) << 8 | u32::from(BATCH);
+                [
+                    session.0,
+                    client_seq.0,
+                    pack(crc, records),
+                    pack(stream.0, kind),
+                    0,
+                    0,
+                ]
+            }
+            Self::Open {
+                bucket,
+                terms,
+                replaces,
+                crc,
+            } => {
+                let kind = pack(terms.window_bytes, OPEN.into());
+                let (replaced, is_named) = (replaces.map_or(0, |it| it.0), replaces.is_some());
+                [
+                    bucket.into(),
+                    terms.word(),
+                    crc.into(),
+                    kind,
+                    replaced,
+                    is_named.into(),
+                ]
+            }
+            Self::Close { session } => [session.0, 0, 0, pack(0, CLOSE.into()), 0, 0],
+            Self::CannotRetry {
+                session,
+                client_seq,
+            } => [
+                session.0,
+                client_seq.0,
+                0,
+                pack(0, CANNOT_RETRY.into()),
+                0,
+                0,
+            ],
+            Self::Resume {
+                session,
+                owner,
+                broken,
+            } => [
+                session.0,
+                pack(owner, broken.into()),
+                0,
+                pack(0, RESUME.into()),
+                0,
+                0,
+            ],
+            Self::Join {
+                session,
+                broken,
+                crc,
+            } => [
+                session.0,
+                pack(0, broken.into()),
+                crc.into(),
+                pack(0, JOIN.into()),
+                0,
+                0,
+            ],
+            Self::Memo { crc } => [0, 0, crc.into(), pack(0, MEMO.into()), 0, 0],
+            Self::Change { kind, stream, crc } => [
+                0,
+                kind as u64,
+                crc.into(),
+                pack(stream.0, CHANGE.into()),
+                0,
+                0,
+            ],
+        }
+    }
+}
+
+impl Header {
+    /// Interprets a copy of a slot. `None` means that no correct producer wrote it.
+    pub fn decode(lane: LaneId, slot: Slot) -> Option<Self> {
+        let [session, number, contents, kind, replaced, is_named] = slot.words;
+        let ((crc, _), (stream, kind)) = (unpack(contents), unpack(kind));
+        let source = Source {
+            lane,
+            position: slot.position,
+        };
+        let payload = Payload {
+            at: slot.payload_at,
+            len: slot.len,
+            crc,
+        };
+        let (session, client_seq) = (SessionId(session), ClientSeq(number));
+        match kind.try_into() {
+            Ok(OPEN) if session.0 < BUCKETS as u64 && is_named <= 1 => {
+                let terms = Terms::from_word(number, stream)?;
+                let replaces = (is_named == 1).then_some(SessionId(replaced));
+                Some(Self::Open(Open {
+                    source,
+                    bucket: session.0 as u8,
+                    terms,
+                    replaces,
+                    payload,
+                }))
+            }
+            _ if replaced | is_named != 0 => None,
+            Ok(JOIN) => Some(Self::Join {
+                source,
+                session,
+                broken: number != 0,
+                payload,
+            }),
+            Ok(CLOSE) => Some(Self::Close { source, session }),
+            Ok(CANNOT_RETRY) => Some(Self::CannotRetry {
+                source,
+                session,
+                client_seq,
+            }),
+            Ok(RESUME) => {
+                let (owner, broken) = unpack(number);
+                Some(Self::Resume {
+                    source,
+                    session,
+                    owner,
+                    broken: broken != 0,
+                })
+            }
+            Ok(MEMO) => Some(Self::Memo { source, payload }),
+            Ok(CHANGE) => {
+                let (kind, stream) = (ChangeKind::from_code(number)?, StreamId(stream));
+                Some(Self::Change(Change {
+                    source,
+                    kind,
+                    stream,
+                    payload,
+                }))
+            }
+            _ => Batch::decode(lane, slot).map(Self::Batch),
+        }
+    }
+
+    /// Where its origin lies, if the sequencer needs that.
+    pub fn origin(&self) -> Option<(LaneId, Payload)> {
+        match *self {
+            Self::Open(Open {
+                source, payload, ..
+            })
+            | Self::Join {
+                source, payload, ..
+            } => Some((source.lane, payload)),
+            _ => None,
+        }
+    }
+
+    /// The bucket whose shard takes this header.
+    #[inline]
+    pub fn bucket(&self) -> usize {
+        match self {
+            Self::Open(open) => open.bucket.into(),
+            Self::Batch(batch) => batch.session().bucket(),
+            Self::Close { session, .. }
+            | Self::CannotRetry { session, .. }
+            | Self::Join { session, .. }
+            | Self::Resume { session, .. } => session.bucket(),
+            Self::Memo { .. } | Self::Change(_) => SessionId::NONE.bucket(),
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! How the members of a committee are, as the active one sees them.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::GlobalSeq;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MemberStatus {
+    pub name: String,
+    pub address: String,
+    pub state: MemberState,
+    /// The last entry on its disk.
+    pub synced_seq: u64,
+    pub disk_full: bool,
+    /// Its journal waits for a disk that does not respond.
+    #[serde(default)]
+    pub disk_stalled: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MemberState {
+    Active,
+    Standby,
+    CatchingUp,
+    Down,
+}
+
+impl fmt::Display for MemberState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Active => "active",
+            Self::Standby => "standby",
+            Self::CatchingUp => "catching up",
+            Self::Down => "down",
+        })
+    }
+}
+
+impl MemberStatus {
+    /// For people to read, in a log that ends with the entry `committed`.
+    pub fn describe(&self, committed: GlobalSeq) -> String {
+        let Self {
+            state,
+            address,
+            synced_seq,
+            ..
+        } = self;
+        let lag = committed.0.saturating_sub(*synced_seq);
+        let disk = if self.disk_stalled {
+            ", and its disk does not respond"
+        } else if self.disk_full {
+            ", and its disk is full"
+        } else {
+            ""
+        };
+        format!("{state} at {address}; its journal is {lag} entries behind{disk}")
+    }
+
+    /// What keeps its journal from taking new entries.
+    pub fn trouble(&self) -> Option<&'static str> {
+        match self.state {
+            MemberState::Down => Some("is down"),
+            _ if self.disk_stalled => Some("has a disk that does not respond"),
+            _ if self.disk_full => Some("has a full disk"),
+            MemberState::CatchingUp => Some("is catching up"),
+            MemberState::Active | MemberState::Standby => None,
+        }
+    }
+}

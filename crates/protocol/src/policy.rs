@@ -1,0 +1,86 @@
+//! The server's settings that its clients follow. It leaves them in its seat.
+
+use std::time::Duration;
+
+use crate::{Contents, records};
+
+/// What the server asks of its clients.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Policy {
+    /// The most bytes in one record.
+    pub max_record: u32,
+    /// The largest window, in batches.
+    pub max_window: u16,
+    /// How long a publisher waits before it sends an unanswered batch again.
+    pub resend_after: Duration,
+    /// Whether those who wait only spin.
+    pub spin_only: bool,
+    /// Whether entries become durable.
+    pub journal: bool,
+    /// Whether every broker must ask for a token.
+    pub needs_tokens: bool,
+    /// Whether this is a follower's copy of the log, which can only be read.
+    pub is_copy: bool,
+}
+
+impl Policy {
+    /// The largest record that fits a payload beside its length and all else.
+    pub fn record_that_fits(max_payload: u32) -> u32 {
+        max_payload.saturating_sub((Contents::MAX_OVERHEAD + records::MAX_PREFIX) as u32)
+    }
+
+    /// The most bytes in one batch, with its records' lengths: the largest record just fits.
+    pub fn max_batch(&self) -> usize {
+        self.max_record as usize + records::MAX_PREFIX
+    }
+
+    /// The words for the seat.
+    pub fn encode(self) -> [u64; POLICY_WORDS] {
+        let Self {
+            max_record,
+            max_window,
+            resend_after,
+            spin_only,
+            journal,
+            needs_tokens,
+            is_copy,
+        } = self;
+        let resend_after = resend_after.as_nanos() as u64;
+        [
+            max_record.into(),
+            max_window.into(),
+            resend_after,
+            spin_only.into(),
+            journal.into(),
+            needs_tokens.into(),
+            is_copy.into(),
+            0,
+        ]
+    }
+
+    /// The inverse of [`encode`](Self::encode).
+    pub fn decode(words: [u64; POLICY_WORDS]) -> Self {
+        let [
+            max_record,
+            max_window,
+            resend_after,
+            spin_only,
+            journal,
+            needs_tokens,
+            is_copy,
+            ..,
+        ] = words;
+        Self {
+            max_record: max_record as u32,
+            max_window: max_window as u16,
+            resend_after: Duration::from_nanos(resend_after),
+            spin_only: spin_only != 0,
+            journal: journal != 0,
+            needs_tokens: needs_tokens != 0,
+            is_copy: is_copy != 0,
+        }
+    }
+}
+
+/// Words in which a sequencer tells clients its settings.
+pub const POLICY_WORDS: usize = 8;

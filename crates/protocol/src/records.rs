@@ -1,0 +1,243 @@
+//! How records lie in a payload: each after its length, which is LEB128.
+
+/// The most bytes that a record's length takes.
+pub const MAX_PREFIX: usize = 5;
+
+/// A record's length, encoded.
+#[derive(Clone, Copy)]
+pub struct Prefix {
+    bytes: [u8; MAX_PREFIX],
+    len: usize,
+}
+
+impl Prefix {
+    /// Encodes `len`.
+    #[inline]
+    pub fn new(mut len: u32) -> Self {
+        let mut prefix = Self {
+            bytes: [0; MAX_PREFIX],
+            len: 1,
+        };
+        while len >= 0x80 {
+            prefix.bytes[prefix.len - 1] = len as u8 | 0x80;
+            prefix.len += 1;
+            len >>= 7;
+        }
+        prefix.bytes[prefix.len - 1] = len as u8;
+        prefix
+    }
+
+    /// The encoding, and zeros after it.
+    #[inline]
+    pub fn padded(&self) -> [u8; MAX_PREFIX] {
+        self.bytes
+    }
+
+    /// The encoding.
+    #[inline]
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.bytes[..self.len]
+    }
+}
+
+/// Appends a record, which is shorter than 4 GiB.
+#[inline]
+pub fn append(framed: &mut Vec<u8>, record: &[u8]) {
+    match u32::try_from(record.len()).expect("a record is shorter than 4 GiB") {
+        short @ ..0x80 => framed.push(short as u8),
+        long => framed.extend_from_slice(Prefix::new(long).as_bytes()),
+    }
+    framed.extend_from_slice(record);
+}
+
+/// Appends the record that is the first `len` of these bytes. A short one is copied with what follows it,
+/// since a copy of a fixed size needs no branch that its length decides.
+#[inline(always)]
+pub fn append_first(framed: &mut Vec<u8>, bytes: &[u8], len: usize) {
+    let Some(chunk) = bytes.first_chunk::<0x80>().filter(|_| len < 0x80) else {
+        return append(framed, &bytes[..len]);
+    };
+    let end = framed.len() + 1 + len;
+    framed.push(len as u8);
+    framed.extend_from_slice(chunk);
+    framed.truncate(end);
+}
+
+/// The records of a batch, in order.
+#[derive(Clone, Debug)]
+pub struct Records<'a>(pub &'a [u8]);
+
+impl<'a> Records<'a> {
+    /// Whether the bytes are exactly `count` records.
+    pub fn are_exactly(mut self, count: u32) -> bool {
+        self.are_uniform(count as usize)
+            || self.by_ref().count() == count as usize && self.0.is_empty()
+    }
+
+    /// Whether they are `count` records of one length. Unlike a walk, that needs no load to wait for
+    /// the one before it.
+    fn are_uniform(&self, count: usize) -> bool {
+        let mut rest = self.clone();
+        let Some(first) = rest.next() else {
+            return false;
+        };
+        let stride = self.0.len() - rest.0.len();
+        let is_as_first = |at: usize| {
+            self.0
+                .chunks_exact(stride)
+                .fold(0, |odd, framed| odd | framed[at] ^ self.0[at])
+                == 0
+        };
+        stride.checked_mul(count) == Some(self.0.len())
+            && (0..stride - first.len()).all(is_as_first)
+    }
+
+    /// The first record and what follows it, whatever its length.
+    fn split(bytes: &'a [u8]) -> Option<(&'a [u8], &'a [u8])> {
+        let mut len = 0;
+        for (i, &byte) in bytes.iter().take(MAX_PREFIX).enumerate() {
+            len |= usize::from(byte & 0x7F) << (7 * i);
+            if byte < 0x80 {
+                return bytes[i + 1..].split_at_checked(len);
+            }
+        }
+        None
+    }
+}
+
+/// A batch's records as text, each followed by one byte. Making that counts and checks them too, which
+/// spares a program that prints them a second walk.
+#[derive(Debug)]
+pub struct Lines {
+    end: u8,
+    buffer: Vec<u8>,
+    len: usize,
+    count: u64,
+}
+
+impl Lines {
+    /// None yet, each of which is to be followed by `end`.
+    pub fn new(end: u8) -> Self {
+        Self {
+            end,
+            buffer: Vec::new(),
+            len: 0,
+            count: 0,
+        }
+    }
+
+    /// The text.
+    pub fn bytes(&self) -> &[u8] {
+        &self.buffer[..self.len]
+    }
+
+    /// The records in it.
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+
+    /// Becomes these records, and returns how many they are, unless bytes are left over.
+    pub fn fill(&mut self, Records(mut framed): Records) -> Option<u64> {
+        /// What is copied on the chance that all its records are short.
+        const WINDOW: usize = 2048;
+        self.buffer.resize(self.buffer.len().max(framed.len()), 0);
+        let (into, end, mut at, mut count) = (&mut self.buffer[..], self.end, 0, 0);
+        loop {
+            // Short records lie as they are to be printed, with each one's length where the last is to end.
+            if let [..0x80, window @ ..] = &framed[..framed.len().min(WINDOW)] {
+                let joined = &mut into[at..][..window.len()];
+                joined.copy_from_slice(window);
+                let (mut done, mut next) = (0, usize::from(framed[0]));
+                while let Some((&len, place)) = window.get(next).zip(joined.get_mut(next)) {
+                    (*place, done, count) = (end, next + 1, count + 1);
+                    if len >= 0x80 {
+                        break;
+                    }
+                    next = done + usize::from(len);
+                }
+                (framed, at) = (&framed[done..], at + done);
+            }
+            let Some((record, rest)) = Records::split(framed) else {
+                break;
+            };
+            into[at..][..record.len()].copy_from_slice(record);
+            into[at + record.len()] = end;
+            (framed, at, count) = (rest, at + record.len() + 1, count + 1);
+        }
+        (self.len, self.count) = (at, count);
+        framed.is_empty().then_some(count)
+    }
+}
+
+impl<'a> Iterator for Records<'a> {
+    type Item = &'a [u8];
+
+    #[inline]
+    fn next(&mut self) -> Option<&'a [u8]> {
+        let record;
+        (record, self.0) = match self.0.split_first()? {
+            (&len @ ..0x80, rest) => rest.split_at_checked(len.into()),
+            _ => Self::split(self.0),
+        }?;
+        Some(record)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn records_come_back_at_every_prefix_length() {
+        let records = [0, 1, 127, 128, 16_383, 16_384, 1 << 21].map(|len| vec![len as u8; len]);
+        let mut framed = Vec::new();
+        records
+            .iter()
+            .for_each(|record| append(&mut framed, record));
+        assert!(Records(&framed).eq(records.iter().map(Vec::as_slice)));
+        assert!(Records(&framed).are_exactly(7));
+        assert!(!Records(&framed).are_exactly(6));
+        assert!(!Records(&framed[..framed.len() - 1]).are_exactly(6));
+        assert!(!Records(&[0xFF; 9]).are_exactly(0));
+    }
+
+    #[test]
+    fn shortcuts_agree_with_a_plain_walk_on_whole_and_damaged_bytes() {
+        let mut joined = Lines::new(b'\n');
+        for seed in 0..5000 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let most = if random.bool() { 9 } else { 90 };
+            let (shortest, count) = (random.usize(..200), random.u32(..most));
+            let (longest, mut framed) = (shortest + random.usize(..2) * 90, Vec::new());
+            for _ in 0..count {
+                append(
+                    &mut framed,
+                    &vec![random.u8(..); random.usize(shortest..=longest)],
+                );
+            }
+            if random.bool() && count > 0 {
+                let stride = framed.len() / count as usize;
+                framed[stride * random.usize(..count as usize) + random.usize(..2.min(stride))] ^=
+                    1 << random.u8(..8);
+            }
+            let (mut rest, mut lines, mut found) = (&framed[..], Vec::new(), 0);
+            while let Some((record, after)) = Records::split(rest) {
+                lines.extend(record.iter().chain(b"\n"));
+                (rest, found) = (after, found + 1);
+            }
+            let is_exact = rest.is_empty() && found == count;
+            assert_eq!(Records(&framed).are_exactly(count), is_exact, "seed {seed}");
+            let counted = joined.fill(Records(&framed));
+            assert_eq!(
+                counted,
+                rest.is_empty().then_some(found.into()),
+                "seed {seed}"
+            );
+            assert_eq!(
+                (joined.bytes(), joined.count()),
+                (&lines[..], found.into()),
+                "seed {seed}"
+            );
+        }
+    }
+}

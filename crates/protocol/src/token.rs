@@ -1,0 +1,111 @@
+//! What the log keeps of a token: a hash of its secret, and whom it stands for.
+
+use serde::{Deserialize, Serialize};
+
+/// The SHA-256 of a secret. Secrets are random, so a slow hash would add nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct TokenHash(pub [u8; 32]);
+
+impl TokenHash {
+    /// Hashes a secret.
+    #[cfg(feature = "crypto")]
+    pub fn of(secret: &str) -> Self {
+        let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, secret.as_bytes());
+        Self(digest.as_ref().try_into().expect("SHA-256 has 32 bytes"))
+    }
+}
+
+/// Shows that its maker holds a token's secret, to a server that keeps only the secret's hash.
+///
+/// As in SCRAM, the secret is masked with bytes that are derived from its hash and a challenge. The server can
+/// remove the mask and hash the result. Without the hash a proof reveals nothing, and the hash alone cannot make one.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TokenProof {
+    /// What the proof answers. A verifier fills in the challenge that it has set, and never the prover's.
+    pub challenge: [u8; 32],
+    /// The secret, combined with the mask by exclusive or.
+    pub masked_secret: Vec<u8>,
+}
+
+#[cfg(feature = "crypto")]
+impl TokenProof {
+    /// Answers a challenge. The secret must have [the right form](Token::is_secret).
+    pub fn new(secret: &str, challenge: [u8; 32]) -> Self {
+        assert!(Token::is_secret(secret));
+        let masked_secret =
+            Self::toggle_mask(secret.as_bytes(), &TokenHash::of(secret), &challenge);
+        Self {
+            challenge,
+            masked_secret,
+        }
+    }
+
+    /// Whether it was made with the secret that has this hash.
+    pub fn is_of(&self, hash: &TokenHash) -> bool {
+        if self.masked_secret.len() != Token::PREFIX.len() + 64 {
+            return false;
+        }
+        let secret = Self::toggle_mask(&self.masked_secret, hash, &self.challenge);
+        // The bytes are hashed as they are, so that the time taken says nothing about the mask.
+        aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &secret).as_ref() == hash.0
+    }
+
+    fn toggle_mask(bytes: &[u8], hash: &TokenHash, challenge: &[u8; 32]) -> Vec<u8> {
+        use aws_lc_rs::hkdf::{HKDF_SHA256, KeyType, Salt};
+
+        struct Length(usize);
+        impl KeyType for Length {
+            fn len(&self) -> usize {
+                self.0
+            }
+        }
+
+        let mut mask = vec![0; bytes.len()];
+        Salt::new(HKDF_SHA256, b"embarcadero token proof")
+            .extract(&hash.0)
+            .expand(&[challenge], Length(mask.len()))
+            .and_then(|output| output.fill(&mut mask))
+            .expect("HKDF gives far more bytes than a secret has");
+        bytes
+            .iter()
+            .zip(mask)
+            .map(|(byte, mask)| byte ^ mask)
+            .collect()
+    }
+}
+
+/// A token, as memos and snapshots store it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Token {
+    /// Its name.
+    pub name: String,
+    /// Its secret's hash.
+    pub hash: TokenHash,
+    /// Whether it stands for a person.
+    pub is_user: bool,
+    /// Whether it allows administrative calls.
+    pub is_admin: bool,
+}
+
+impl Token {
+    /// What every secret begins with, before its 64 hexadecimal digits.
+    pub const PREFIX: &str = "emb_";
+
+    /// Whether a text has the form of a secret.
+    pub fn is_secret(text: &str) -> bool {
+        text.strip_prefix(Self::PREFIX)
+            .is_some_and(|it| it.len() == 64 && it.bytes().all(|byte| byte.is_ascii_hexdigit()))
+    }
+
+    /// The longest name, in bytes. A UUID fits.
+    pub const MAX_NAME: usize = 36;
+
+    /// Whom its holder acts for.
+    pub fn actor(&self) -> String {
+        format!(
+            "{}:{}",
+            if self.is_user { "user" } else { "client" },
+            self.name
+        )
+    }
+}

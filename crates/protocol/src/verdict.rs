@@ -1,0 +1,247 @@
+//! The sequencer's answer to one header, as a code and a number, and rarely an extra one.
+
+use crate::{ClientSeq, ErrorCode, GlobalSeq, SessionId, StreamSeq};
+
+/// Why a session ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub enum EndCause {
+    /// Its publisher closed it.
+    Closed,
+    /// Its publisher died.
+    Abandoned,
+    /// It was idle for too long.
+    Expired,
+    /// Its client's name was opened again.
+    Fenced,
+    /// An operator deleted its client.
+    Deleted,
+    /// An Order 5 batch stayed missing.
+    Invalidated,
+    /// It lost too many Order 4 batches.
+    Banned,
+}
+
+impl EndCause {
+    const ALL: [Self; 7] = [
+        Self::Closed,
+        Self::Abandoned,
+        Self::Expired,
+        Self::Fenced,
+        Self::Deleted,
+        Self::Invalidated,
+        Self::Banned,
+    ];
+
+    /// Whether the session's history can be forgotten. An invalidated or banned one still answers
+    /// resends, until it ends a second time for one of the other causes.
+    pub fn is_final(self) -> bool {
+        !matches!(self, Self::Invalidated | Self::Banned)
+    }
+
+    pub(super) fn from_code(code: u8) -> Option<Self> {
+        Self::ALL.get(usize::from(code)).copied()
+    }
+}
+
+/// Where a keyed batch was appended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Original {
+    /// Its entry.
+    pub entry: GlobalSeq,
+    /// Its first record's number.
+    pub first: StreamSeq,
+}
+
+/// Why a header was turned down. Snapshots store these, so new ones go at the end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub enum Refusal {
+    /// There is no such stream.
+    UnknownStream,
+    /// An earlier batch was refused, and the session stops on refusals.
+    AfterRefusal,
+    /// The `client_seq` is outside the window.
+    SequenceGap,
+    /// No such session is known.
+    UnknownSession,
+    /// There is no room for another session, stream or member.
+    TableFull,
+    /// An open's name, bucket or window is not valid, or a change's text.
+    Malformed,
+    /// The session has ended, or the client may not open one.
+    Ended(EndCause),
+    /// The stream is private, and the actor is no member.
+    NotAMember,
+    /// The stream has the key, for other contents.
+    KeyReused,
+    /// The stream does not end with the record that was expected, but with this.
+    Mismatch(StreamSeq),
+    /// There is no room for another key.
+    KeysFull,
+    /// The stream has the key, for these very contents. To its publisher that is a commit, and it stops
+    /// no session.
+    Repeat(Original),
+}
+
+impl Refusal {
+    const REPEAT: u8 = 10;
+
+    /// Whether a stream's rules have turned a batch down, which has so used up its `client_seq`.
+    pub fn is_by_stream(self) -> bool {
+        matches!(
+            self,
+            Self::UnknownStream
+                | Self::AfterRefusal
+                | Self::NotAMember
+                | Self::KeyReused
+                | Self::Mismatch(_)
+                | Self::KeysFull
+        )
+    }
+
+    /// What a program is told.
+    pub fn code(self) -> ErrorCode {
+        match self {
+            Self::UnknownStream => ErrorCode::UnknownStream,
+            Self::NotAMember => ErrorCode::NotAMember,
+            Self::KeyReused => ErrorCode::IdempotencyKeyReused,
+            Self::Mismatch(_) => ErrorCode::SequenceMismatch,
+            Self::SequenceGap => ErrorCode::SequenceGap,
+            Self::TableFull | Self::KeysFull => ErrorCode::TableFull,
+            Self::Malformed => ErrorCode::Invalid,
+            Self::Ended(EndCause::Fenced | EndCause::Deleted) => ErrorCode::Fenced,
+            Self::Ended(EndCause::Banned) => ErrorCode::Banned,
+            Self::Ended(_) | Self::UnknownSession | Self::AfterRefusal | Self::Repeat(_) => {
+                ErrorCode::SessionInvalidated
+            }
+        }
+    }
+
+    /// Its code on the wire, and its number if it has one.
+    pub(super) fn encode(self) -> (u8, Option<u64>) {
+        match self {
+            Self::Repeat(original) => (Self::REPEAT, Some(original.first.0)),
+            Self::UnknownStream => (32, None),
+            Self::AfterRefusal => (33, None),
+            Self::SequenceGap => (34, None),
+            Self::UnknownSession => (35, None),
+            Self::TableFull => (36, None),
+            Self::Malformed => (37, None),
+            Self::NotAMember => (38, None),
+            Self::KeyReused => (39, None),
+            Self::Mismatch(last) => (40, Some(last.0)),
+            Self::KeysFull => (41, None),
+            Self::Ended(cause) => (64 + cause as u8, None),
+        }
+    }
+
+    pub(super) fn decode(code: u8, number: u64, extra: u64) -> Option<Self> {
+        Some(match code {
+            Self::REPEAT => Self::Repeat(Original {
+                entry: GlobalSeq(extra),
+                first: StreamSeq(number),
+            }),
+            32 => Self::UnknownStream,
+            33 => Self::AfterRefusal,
+            34 => Self::SequenceGap,
+            35 => Self::UnknownSession,
+            36 => Self::TableFull,
+            37 => Self::Malformed,
+            38 => Self::NotAMember,
+            39 => Self::KeyReused,
+            40 => Self::Mismatch(StreamSeq(number)),
+            41 => Self::KeysFull,
+            _ => Self::Ended(EndCause::from_code(code.checked_sub(64)?)?),
+        })
+    }
+}
+
+/// The answer to one header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// The batch is in the log, and this is its first record's number.
+    Committed(StreamSeq),
+    /// The session is open.
+    Opened(SessionId),
+    /// An earlier copy of the batch was committed.
+    Duplicate,
+    /// An earlier copy is held. This is no outcome.
+    Pending,
+    /// The batch cannot be held now, while the session waits for this one. Send it again.
+    Returned(ClientSeq),
+    /// The batch has been declared lost.
+    Lost,
+    /// The batch had an outcome so long ago that it is forgotten.
+    Forgotten,
+    /// A header that is no batch and no open has been heard.
+    Noted,
+    /// The open does not replace its client's latest session, which is this one.
+    Taken(SessionId),
+    /// The header is turned down. With it comes the session's last number in the log, or zero.
+    Refused(Refusal, ClientSeq),
+}
+
+impl Verdict {
+    /// The code and the number.
+    #[inline]
+    pub fn encode(self) -> (u8, u64) {
+        match self {
+            Self::Committed(first) => (1, first.0),
+            Self::Opened(session) => (2, session.0),
+            Self::Duplicate => (3, 0),
+            Self::Pending => (4, 0),
+            Self::Returned(expected) => (5, expected.0),
+            Self::Lost => (6, 0),
+            Self::Forgotten => (7, 0),
+            Self::Noted => (8, 0),
+            Self::Taken(session) => (9, session.0),
+            Self::Refused(refusal, last) => {
+                let (code, number) = refusal.encode();
+                (code, number.unwrap_or(last.0))
+            }
+        }
+    }
+
+    /// The entry that a repeat names, which the code and the number leave out.
+    #[inline]
+    pub fn original(self) -> Option<GlobalSeq> {
+        let Self::Refused(Refusal::Repeat(original), _) = self else {
+            return None;
+        };
+        Some(original.entry)
+    }
+
+    /// Puts that back.
+    #[inline]
+    pub fn with_original(mut self, entry: impl FnOnce() -> u64) -> Self {
+        if let Self::Refused(Refusal::Repeat(original), _) = &mut self {
+            original.entry = GlobalSeq(entry());
+        }
+        self
+    }
+
+    /// One that a lane's owner has read.
+    #[inline]
+    pub fn of(raw: crate::RawVerdict) -> Self {
+        Self::decode(raw.code, raw.detail).expect("the sequencer writes valid verdicts")
+    }
+
+    /// The inverse of [`encode`](Self::encode).
+    #[inline]
+    pub fn decode(code: u8, number: u64) -> Option<Self> {
+        Some(match code {
+            1 => Self::Committed(StreamSeq(number)),
+            2 => Self::Opened(SessionId(number)),
+            3 => Self::Duplicate,
+            4 => Self::Pending,
+            5 => Self::Returned(ClientSeq(number)),
+            6 => Self::Lost,
+            7 => Self::Forgotten,
+            8 => Self::Noted,
+            9 => Self::Taken(SessionId(number)),
+            _ => {
+                let refusal = Refusal::decode(code, number, 0)?;
+                Self::Refused(refusal, ClientSeq(refusal.encode().1.map_or(number, |_| 0)))
+            }
+        })
+    }
+}

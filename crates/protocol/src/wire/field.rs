@@ -1,0 +1,139 @@
+//! How values lie in a frame: numbers are little-endian, and a text follows its length in two bytes.
+
+use super::Start;
+use crate::{
+    Checkpoint, ClientSeq, GlobalSeq, LogTime, Order, Scope, SessionId, StreamId, StreamSeq,
+    Verdict,
+};
+
+pub trait Field<'a>: Sized {
+    /// Appends it, unless it is a [`Rest`], which is returned so that it need not be copied.
+    fn put(self, out: &mut Vec<u8>) -> &'a [u8];
+    /// Takes it from the start of `input`.
+    fn take(input: &mut &'a [u8]) -> Option<Self>;
+}
+
+/// All that is left of a frame. Only its last field can be this.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rest<'a>(pub &'a [u8]);
+
+impl<'a> Field<'a> for Rest<'a> {
+    fn put(self, _: &mut Vec<u8>) -> &'a [u8] {
+        self.0
+    }
+
+    fn take(input: &mut &'a [u8]) -> Option<Self> {
+        Some(Self(std::mem::take(input)))
+    }
+}
+
+macro_rules! numbers {
+    ($($number:ty),*) => {$(
+        impl<'a> Field<'a> for $number {
+            #[inline]
+            fn put(self, out: &mut Vec<u8>) -> &'a [u8] {
+                out.extend_from_slice(&self.to_le_bytes());
+                &[]
+            }
+
+            #[inline]
+            fn take(input: &mut &'a [u8]) -> Option<Self> {
+                let (bytes, rest) = input.split_first_chunk()?;
+                *input = rest;
+                Some(Self::from_le_bytes(*bytes))
+            }
+        }
+    )*};
+}
+
+numbers!(u8, u16, u32, u64, u128);
+
+/// Types that travel as another, with the conversions to it and back.
+macro_rules! converted {
+    ($($type:ty as $inner:ty: $to:expr, $from:expr;)*) => {$(
+        impl<'a> Field<'a> for $type {
+            #[inline]
+            fn put(self, out: &mut Vec<u8>) -> &'a [u8] {
+                let to: fn(Self) -> $inner = $to;
+                to(self).put(out)
+            }
+
+            #[inline]
+            fn take(input: &mut &'a [u8]) -> Option<Self> {
+                <$inner>::take(input).and_then($from)
+            }
+        }
+    )*};
+}
+
+converted! {
+    bool as u8: u8::from, |byte| (byte <= 1).then_some(byte == 1);
+    Order as u8: u8::from, |level| Order::try_from(level).ok();
+    ClientSeq as u64: |it| it.0, |it| Some(ClientSeq(it));
+    GlobalSeq as u64: |it| it.0, |it| Some(GlobalSeq(it));
+    StreamSeq as u64: |it| it.0, |it| Some(StreamSeq(it));
+    SessionId as u64: |it| it.0, |it| Some(SessionId(it));
+    StreamId as u32: |it| it.0, |it| Some(StreamId(it));
+    Scope as u32:
+        |it| if let Scope::Stream(stream) = it { stream.0 } else { u32::MAX },
+        |it| Some(if it == u32::MAX { Scope::All } else { Scope::Stream(StreamId(it)) });
+    LogTime as u64: |it| it.0, |it| Some(LogTime(it));
+    Verdict as (u8, u64): Verdict::encode, |(code, number)| Verdict::decode(code, number);
+    Start as (u8, u64): Start::encode, Start::decode;
+    Option<Checkpoint> as (bool, u128):
+        |it| (it.is_some(), it.map_or(0, u128::from_le_bytes)),
+        |(is_some, bytes)| Some(is_some.then(|| bytes.to_le_bytes()));
+}
+
+impl<'a, A: Field<'a>, B: Field<'a>> Field<'a> for (A, B) {
+    #[inline]
+    fn put(self, out: &mut Vec<u8>) -> &'a [u8] {
+        self.0.put(out);
+        self.1.put(out)
+    }
+
+    #[inline]
+    fn take(input: &mut &'a [u8]) -> Option<Self> {
+        A::take(input).zip(B::take(input))
+    }
+}
+
+/// A last field that earlier releases do not send.
+impl<'a, T: Field<'a>> Field<'a> for Option<T> {
+    fn put(self, out: &mut Vec<u8>) -> &'a [u8] {
+        self.map_or(&[], |value| value.put(out))
+    }
+
+    fn take(input: &mut &'a [u8]) -> Option<Self> {
+        if input.is_empty() {
+            Some(None)
+        } else {
+            T::take(input).map(Some)
+        }
+    }
+}
+
+impl<'a> Field<'a> for &'a [u8] {
+    fn put(self, out: &mut Vec<u8>) -> &'a [u8] {
+        u16::try_from(self.len())
+            .expect("names, tokens and keys have been checked")
+            .put(out);
+        out.extend_from_slice(self);
+        &[]
+    }
+
+    fn take(input: &mut &'a [u8]) -> Option<Self> {
+        let len = usize::from(u16::take(input)?);
+        input.split_off(..len)
+    }
+}
+
+impl<'a> Field<'a> for &'a str {
+    fn put(self, out: &mut Vec<u8>) -> &'a [u8] {
+        self.as_bytes().put(out)
+    }
+
+    fn take(input: &mut &'a [u8]) -> Option<Self> {
+        str::from_utf8(<&[u8]>::take(input)?).ok()
+    }
+}

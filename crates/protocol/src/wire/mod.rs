@@ -1,0 +1,212 @@
+//! The frames that clients and brokers exchange. `docs/protocol.md` says what each means.
+//!
+//! A frame is its length in four bytes, its kind in one, and its fields. Bytes after the last field
+//! are ignored, so that a later release can add fields.
+
+#![allow(missing_docs, reason = "the fields are described in docs/protocol.md")]
+
+mod field;
+
+use field::Field;
+
+use crate::{
+    Checkpoint, ClientSeq, GlobalSeq, LogTime, Order, Scope, SessionId, StreamId, StreamSeq,
+    Verdict,
+};
+
+pub use field::Rest;
+
+/// Opens a client's first frame.
+pub const MAGIC: u32 = u32::from_le_bytes(*b"EMBR");
+/// The latest version. A broker speaks the lower of its own and its client's.
+pub const VERSION: u16 = 1;
+/// The bytes of a frame's length, which does not count them.
+pub const PREFIX: usize = 4;
+/// The longest frame to a broker, other than a batch or a call; and from one, before its welcome.
+pub const MAX_CONTROL: usize = 4096;
+/// The kind of a call's frame, and the longest that it is.
+pub const CALL: u8 = 9;
+pub const MAX_CALL: usize = 64 << 10;
+/// The kind of a batch's frame.
+pub const BATCH: u8 = 4;
+/// A batch's frame without its payload and its prefix.
+pub const BATCH_HEAD: usize = 22;
+/// The `end` of a read that follows the log.
+pub const ENDLESS: u64 = u64::MAX;
+
+/// Where a reader asks to start.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Start {
+    FirstKept,
+    Record(StreamSeq),
+    Entry(GlobalSeq),
+    Last(u64),
+    Since(LogTime),
+}
+
+impl Start {
+    fn encode(self) -> (u8, u64) {
+        match self {
+            Self::FirstKept => (0, 0),
+            Self::Record(record) => (1, record.0),
+            Self::Entry(entry) => (2, entry.0),
+            Self::Last(count) => (3, count),
+            Self::Since(time) => (4, time.0),
+        }
+    }
+
+    fn decode((kind, number): (u8, u64)) -> Option<Self> {
+        Some(match kind {
+            0 => Self::FirstKept,
+            1 => Self::Record(StreamSeq(number.max(1))),
+            2 => Self::Entry(GlobalSeq(number.max(1))),
+            3 => Self::Last(number),
+            4 => Self::Since(LogTime(number)),
+            _ => return None,
+        })
+    }
+}
+
+/// Why bytes are no frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flaw {
+    UnknownKind(u8),
+    /// It is too short for its kind, or a field has a value that it cannot have.
+    Malformed,
+}
+
+/// The frames of one direction.
+pub trait Frame<'a>: Copy {
+    /// Appends all of it but its [`Rest`], which it returns.
+    fn encode_head(self, out: &mut Vec<u8>) -> &'a [u8];
+
+    /// Interprets what follows a frame's length.
+    fn decode(body: &'a [u8]) -> Result<Self, Flaw>;
+
+    /// Appends all of it.
+    #[inline]
+    fn encode(self, out: &mut Vec<u8>) {
+        let rest = self.encode_head(out);
+        out.extend_from_slice(rest);
+    }
+}
+
+macro_rules! frames {
+    ($(#[$doc:meta])* $name:ident { $($kind:literal $variant:ident { $($field:ident: $type:ty),* $(,)? })* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum $name<'a> {
+            $($variant { $($field: $type),* },)*
+        }
+
+        impl<'a> Frame<'a> for $name<'a> {
+            #[inline]
+            fn encode_head(self, out: &mut Vec<u8>) -> &'a [u8] {
+                let start = out.len();
+                out.extend_from_slice(&[0; PREFIX]);
+                let rest = match self {
+                    $(Self::$variant { $($field),* } => {
+                        let [.., rest] = [u8::put($kind, out) $(, $field.put(out))*];
+                        rest
+                    })*
+                };
+                let len = (out.len() - start - PREFIX + rest.len()) as u32;
+                out[start..][..PREFIX].copy_from_slice(&len.to_le_bytes());
+                rest
+            }
+
+            #[inline]
+            fn decode(mut body: &'a [u8]) -> Result<Self, Flaw> {
+                match u8::take(&mut body).ok_or(Flaw::Malformed)? {
+                    $($kind => Ok(Self::$variant {
+                        $($field: Field::take(&mut body).ok_or(Flaw::Malformed)?),*
+                    }),)*
+                    kind => Err(Flaw::UnknownKind(kind)),
+                }
+            }
+        }
+    };
+}
+
+frames! {
+    /// What a client sends.
+    ToBroker {
+        1 Hello { magic: u32, version: u16, incarnation: u64, token: &'a str }
+        2 Open {
+            order: Order, durable: bool, window: u16, window_bytes: u32, replaces: SessionId,
+            checkpoint: Option<Checkpoint>, stream: StreamId, client: &'a str,
+        }
+        3 Join { session: SessionId, durable: bool, broken: bool, client: &'a str }
+        4 Batch { client_seq: ClientSeq, flags: u8, stream: StreamId, records: u32, crc: u32, payload: Rest<'a> }
+        5 CannotRetry { client_seq: ClientSeq }
+        6 Close {}
+        7 Read { scope: Scope, start: Start, end: u64, durable: bool, reliable: bool, events: bool }
+        8 Relax { relaxed: bool }
+        9 Call { json: Rest<'a> }
+        10 Copy { after: u64, time: LogTime, durable: bool, may_seed: bool, incarnation: Option<u64> }
+        11 Member { magic: u32 }
+    }
+}
+
+/// The most rows of a lineage in a welcome, which must fit into [`MAX_CONTROL`].
+const MAX_LINEAGE: usize = 128;
+
+/// The latest rows of a lineage, as a welcome carries them.
+pub fn encode_lineage(lineage: &[(u64, u64)]) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    for &row in &lineage[lineage.len().saturating_sub(MAX_LINEAGE)..] {
+        row.put(&mut bytes);
+    }
+    bytes
+}
+
+/// The rows of a welcome's lineage.
+pub fn decode_lineage(mut bytes: &[u8]) -> Vec<(u64, u64)> {
+    std::iter::from_fn(|| Field::take(&mut bytes)).collect()
+}
+
+frames! {
+    /// What a broker sends.
+    FromBroker {
+        128 Welcome {
+            version: u16, log: u128, incarnation: u64, survivor: u64, is_exact: bool, journal: bool,
+            max_record: u32, max_window: u16, resend_after: u64, actor: &'a str,
+            needs_token: Option<bool>, lineage: Option<&'a [u8]>,
+        }
+        129 Error { json: Rest<'a> }
+        130 Pulse { heartbeat: u64, durable: u64 }
+        131 Session { entry: GlobalSeq, verdict: Verdict, previous: ClientSeq, seed: u32 }
+        132 Verdict { entry: GlobalSeq, verdict: Verdict, client_seq: ClientSeq, original: GlobalSeq }
+        133 Retry { serial: u64, first: ClientSeq, last: ClientSeq }
+        134 Gap { entry: GlobalSeq, first: ClientSeq, last: ClientSeq }
+        135 Ended { entry: GlobalSeq, verdict: Verdict }
+        136 Records {
+            entry: GlobalSeq, time: LogTime, session: SessionId, client_seq: ClientSeq, first: StreamSeq,
+            skip: u32, flags: u8, crc: u32, position: StreamSeq, stream: &'a str, payload: Rest<'a>,
+        }
+        137 Event {
+            entry: GlobalSeq, time: LogTime, session: SessionId, kind: u8, first: ClientSeq, last: ClientSeq,
+            client: &'a str,
+        }
+        138 Position { restart: Start, end: u64, rests_on: u64, next_record: u64 }
+        139 Skipped { json: Rest<'a> }
+        140 End {}
+        141 Reply { json: Rest<'a> }
+        142 Entries { after: u64, count: u32, crc: u32, bytes: Rest<'a> }
+        143 File { name: &'a str, offset: u64, crc: u32, bytes: Rest<'a> }
+        144 Seeded { first: u64, has_streams: bool }
+    }
+}
+
+frames! {
+    /// What the members of a delegation group send each other. The one that has dialled sends a hello and messages.
+    InGroup {
+        64 Hello { magic: u32, version: u16, group: u64, from: &'a str, to: &'a str, key: &'a [u8] }
+        65 Message { crc: u32, body: Rest<'a> }
+        66 Proof { proof: &'a [u8] }
+        67 Encrypted { body: Rest<'a> }
+        129 Error { json: Rest<'a> }
+        192 Welcome {}
+        193 Challenge { key: &'a [u8] }
+    }
+}

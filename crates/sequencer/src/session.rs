@@ -1,0 +1,143 @@
+//! What is remembered of one session: 16 bytes that every batch touches, and the rest.
+
+use embarcadero_protocol::{ClientSeq, EndCause, Order, Origin, SessionId};
+use serde::{Deserialize, Serialize};
+
+use crate::holds::StallId;
+use crate::lists::List;
+
+/// All that a batch which arrives in its turn needs.
+#[derive(Clone, Copy)]
+pub struct Hot {
+    /// The lowest `client_seq` without an outcome.
+    pub next: u64,
+    /// The generation, with [`Self::DETOUR`] set unless a batch in its turn can simply be passed on.
+    pub gate: u32,
+    /// The log's age at the session's last entry, in seconds.
+    pub active_at: u32,
+}
+
+const _: () = assert!(size_of::<Hot>() == 16 && size_of::<Session>() <= 160);
+
+impl Hot {
+    pub const DETOUR: u32 = !SessionId::LAST_GENERATION;
+
+    pub fn generation(&self) -> u32 {
+        self.gate & !Self::DETOUR
+    }
+
+    /// The last `client_seq` before the first without an outcome.
+    pub fn last(&self) -> ClientSeq {
+        ClientSeq(self.next - 1)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Status {
+    Open,
+    /// Invalidated or banned. It still repeats its outcomes.
+    Broken(EndCause),
+    /// Ended for good. Only a named client is remembered after that.
+    Over(EndCause),
+    /// The slot waits for another session.
+    Free,
+}
+
+/// A client's recent Order 4 gaps.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Strikes {
+    /// When the minute began or, for a banned client, the ban.
+    pub since: u32,
+    pub gaps: u32,
+    pub batches: u32,
+}
+
+/// An index, or none, in four bytes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Link(u32);
+
+impl Link {
+    pub const NONE: Self = Self(u32::MAX);
+
+    pub fn to(index: u32) -> Self {
+        Self(index)
+    }
+
+    pub fn get(self) -> Option<u32> {
+        (self != Self::NONE).then_some(self.0)
+    }
+}
+
+/// The rest of a session.
+#[derive(Clone, Copy)]
+pub struct Session {
+    pub status: Status,
+    pub order: Order,
+    pub window: u16,
+    /// Its [`StallId`], while it holds something. This alone is not a fold of the log.
+    pub stall: Link,
+    /// Numbers above `next`. In Order 2, those with an outcome; in Orders 4 and 5, those returned.
+    pub ahead: List,
+    /// Recent numbers that were declared lost.
+    pub lost: List,
+    /// Nothing is held for this many more numbers, as `ahead` had no room for one that was returned.
+    pub unheld: u16,
+    pub has_lost: bool,
+    /// `lost` had no room for a range, so it can no longer vouch for any number.
+    pub forgot: bool,
+    /// Whether the slot is in the expiry queue.
+    pub queued: bool,
+    pub strikes: Strikes,
+    /// The generation at which this client got the slot. Those since then are its fenced sessions.
+    pub first_generation: u32,
+    /// The next slot whose name has the same hash, or the next free slot.
+    pub chain: Link,
+    pub origin: Origin,
+}
+
+impl Session {
+    /// A slot that no session has had.
+    pub const VACANT: Self = Self {
+        status: Status::Free,
+        order: Order::Strict,
+        window: 0,
+        stall: Link::NONE,
+        ahead: List::EMPTY,
+        lost: List::EMPTY,
+        unheld: 0,
+        has_lost: false,
+        forgot: false,
+        queued: false,
+        strikes: Strikes {
+            since: 0,
+            gaps: 0,
+            batches: 0,
+        },
+        first_generation: 0,
+        chain: Link::NONE,
+        origin: Origin::UNKNOWN,
+    };
+
+    pub fn stall(&self) -> Option<StallId> {
+        self.stall.get()
+    }
+
+    /// Whether it has yet to end for good.
+    pub fn is_live(&self) -> bool {
+        matches!(self.status, Status::Open | Status::Broken(_))
+    }
+
+    pub fn end_cause(&self) -> Option<EndCause> {
+        match self.status {
+            Status::Broken(cause) | Status::Over(cause) => Some(cause),
+            Status::Open | Status::Free => None,
+        }
+    }
+
+    pub fn is_plain(&self) -> bool {
+        self.status == Status::Open
+            && self.stall == Link::NONE
+            && self.ahead.is_empty()
+            && self.unheld == 0
+    }
+}

@@ -1,0 +1,68 @@
+//! Folding a log that has been repaired, in which a session's batches may be all that is left of it.
+
+use embarcadero_protocol::{
+    Age, EndCause, LaneId, Open, Order, Origin, Payload, SessionId, Source, Terms,
+};
+
+use super::Sessions;
+use crate::session::Status;
+
+impl Sessions {
+    /// A batch of this session is in the log, and has this `origin` unless it is void. If the session's
+    /// open is gone, its id is still taken; and if its name is, the client gets that back.
+    #[inline]
+    pub(crate) fn recall(
+        &mut self,
+        id: SessionId,
+        origin: impl FnOnce() -> Option<Origin>,
+        age: Age,
+    ) {
+        let (index, hot) = (id.index() as u32, self.slots.get(id));
+        if hot.is_none_or(|hot| hot.generation() < id.generation()) {
+            let terms = Terms {
+                order: Order::Strict,
+                window: 1,
+                window_bytes: 0,
+                owner: None,
+            };
+            let source = Source {
+                lane: LaneId(0),
+                position: 0,
+            };
+            let open = Open {
+                source,
+                bucket: id.bucket() as u8,
+                terms,
+                replaces: None,
+                payload: Payload::default(),
+            };
+            self.open(&open, id, origin().as_ref(), age.seconds());
+            self.delete_namesake(index, age);
+            self.end(index, EndCause::Abandoned, age.seconds());
+            self.set_gate(index);
+        } else if self.slots.session(index).origin.is_unknown()
+            && self.slots.session(index).status != Status::Free
+            && let Some(origin) = origin()
+        {
+            self.slots.session_mut(index).origin = origin;
+            origin
+                .client()
+                .inspect(|name| self.names.insert(&mut self.slots, index, name));
+            self.delete_namesake(index, age);
+        }
+    }
+
+    /// A client can move to this slot only by being deleted, even if the entry that says so is gone.
+    pub(crate) fn delete_namesake(&mut self, index: u32, age: Age) {
+        let origin = self.slots.session(index).origin;
+        let is_namesake =
+            |&other: &u32| other != index && self.slots.session(other).origin == origin;
+        if let Some(other) = origin
+            .client()
+            .and_then(|name| self.named(name).find(is_namesake))
+        {
+            self.end(other, EndCause::Deleted, age.seconds());
+            self.set_gate(other);
+        }
+    }
+}

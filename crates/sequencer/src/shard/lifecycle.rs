@@ -1,0 +1,182 @@
+//! How sessions begin and end.
+
+use embarcadero_protocol::{
+    BUCKETS, ClientSeq, Counter, EndCause, Entry, GapCause, LaneId, Open, Order, Origin, Refusal,
+    SessionId, Source, Verdict,
+};
+
+use super::Turn;
+use crate::Effects;
+
+impl<E: Effects> Turn<'_, E> {
+    pub(super) fn end(&mut self, index: u32, cause: EndCause) {
+        let departed = matches!(cause, EndCause::Closed | EndCause::Abandoned);
+        if departed && self.sessions.session(index).order == Order::Gapped {
+            self.lose_below(index, u64::MAX, GapCause::Departed);
+        }
+        let (session, last) = (self.sessions.id(index), self.sessions.hot(index).last());
+        // Before the refusals, since a crash may come between any two entries.
+        self.emit(Entry::Ended {
+            session,
+            last,
+            cause,
+        });
+        while let Some(batch) = self.unhold(index, 0) {
+            self.answer_batch(batch, Verdict::Refused(Refusal::Ended(cause), last));
+            self.counters[Counter::DroppedOnInvalidation] +=
+                u64::from(cause == EndCause::Invalidated);
+        }
+    }
+
+    /// Ends the sessions of a lane's dead owners. Says whether there was room for them all.
+    pub(super) fn vacate(&mut self, lane: LaneId, generation: u32) -> bool {
+        for bucket in 0..BUCKETS {
+            if let Some((index, owner)) = self.sessions.bound_to(lane, bucket)
+                && generation.wrapping_sub(owner) as i32 >= 0
+            {
+                if self.out.room() == 0 {
+                    return false;
+                }
+                self.end(index, EndCause::Abandoned);
+            }
+        }
+        true
+    }
+
+    /// A lane has one owner, so the session of the one before has nobody left to use it.
+    fn displace(&mut self, lane: LaneId, bucket: usize) {
+        if let Some((index, _)) = self.sessions.bound_to(lane, bucket) {
+            self.end(index, EndCause::Abandoned);
+        }
+    }
+
+    pub(super) fn resume(&mut self, source: Source, session: SessionId, owner: u32, broken: bool) {
+        self.displace(source.lane, session.bucket());
+        match self.objection(session, broken) {
+            Some(verdict) => self.answer(source, session, ClientSeq(0), verdict),
+            None => self.emit(Entry::Resumed {
+                source,
+                session,
+                owner,
+            }),
+        }
+    }
+
+    /// To anyone else, a session is as unknown as one that does not exist.
+    pub(super) fn join(
+        &mut self,
+        source: Source,
+        id: SessionId,
+        broken: bool,
+        origin: Option<&Origin>,
+    ) {
+        let is_foreign = |index| Some(&self.sessions.session(index).origin) != origin;
+        if self.sessions.find(id).is_ok_and(is_foreign) {
+            return self.refuse(source, id.bucket(), Refusal::UnknownSession);
+        }
+        let verdict = self.objection(id, broken).unwrap_or(Verdict::Noted);
+        self.answer(source, id, ClientSeq(0), verdict);
+    }
+
+    /// Why a session cannot go on. One that is `broken` is invalidated first.
+    fn objection(&mut self, session: SessionId, broken: bool) -> Option<Verdict> {
+        let index = match self.sessions.find(session) {
+            Ok(index) => index,
+            Err(why) => return Some(Verdict::Refused(why, ClientSeq(0))),
+        };
+        if broken && self.sessions.session(index).end_cause().is_none() {
+            self.end(index, EndCause::Invalidated);
+        }
+        let cause = self.sessions.session(index).end_cause()?;
+        Some(Verdict::Refused(
+            Refusal::Ended(cause),
+            self.sessions.hot(index).last(),
+        ))
+    }
+
+    /// Turns down a header that has no session.
+    fn refuse(&mut self, source: Source, bucket: usize, refusal: Refusal) {
+        let verdict = Verdict::Refused(refusal, ClientSeq(0));
+        self.answer(source, SessionId::wanted_in(bucket), ClientSeq(0), verdict);
+    }
+
+    pub(super) fn close(&mut self, source: Source, id: SessionId) {
+        if let Ok(index) = self.sessions.find(id)
+            && self.sessions.session(index).is_live()
+        {
+            self.end(index, EndCause::Closed);
+        }
+        self.answer(source, id, ClientSeq(0), Verdict::Noted);
+    }
+
+    pub(super) fn open(&mut self, open: Open, origin: Option<&Origin>) -> Option<SessionId> {
+        if let Some((replaces, index)) = open.replaces.zip(origin.and_then(|it| self.client(it)))
+            && replaces != self.sessions.id(index)
+        {
+            let (latest, last) = (self.sessions.id(index), self.sessions.hot(index).last());
+            self.answer(open.source, latest, last, Verdict::Taken(latest));
+            return None;
+        }
+        match self.make_way(&open, origin) {
+            Ok((session, previous)) => {
+                let entry = Entry::Opened {
+                    open: Open {
+                        replaces: None,
+                        ..open
+                    },
+                    session,
+                    previous,
+                };
+                self.sessions.apply(&entry, origin, self.now.age);
+                self.out.entry(entry);
+                Some(session)
+            }
+            Err(refusal) => {
+                self.refuse(open.source, open.bucket.into(), refusal);
+                None
+            }
+        }
+    }
+
+    /// The slot of a named client.
+    fn client(&self, origin: &Origin) -> Option<u32> {
+        self.sessions
+            .named(origin.client()?)
+            .find(|&it| self.sessions.session(it).origin == *origin)
+    }
+
+    /// Checks an open, and ends the sessions that it replaces. Returns the new session's id, and how
+    /// far the client's earlier one got.
+    fn make_way(
+        &mut self,
+        open: &Open,
+        origin: Option<&Origin>,
+    ) -> Result<(SessionId, ClientSeq), Refusal> {
+        let (bucket, window) = (usize::from(open.bucket), open.terms.window);
+        let origin = origin
+            .filter(|origin| {
+                origin
+                    .client()
+                    .is_none_or(|name| Origin::bucket_of(name) == bucket)
+            })
+            .filter(|_| (1..=self.limits().max_window).contains(&window))
+            .ok_or(Refusal::Malformed)?;
+        if open.terms.owner.is_some() {
+            self.displace(open.source.lane, bucket);
+        }
+        let Some(index) = self.client(origin) else {
+            return Ok((
+                self.sessions.vacancy(bucket).ok_or(Refusal::TableFull)?,
+                ClientSeq(0),
+            ));
+        };
+        if self.sessions.is_banned(index, self.now.age.seconds()) {
+            return Err(Refusal::Ended(EndCause::Banned));
+        }
+        let id = self.sessions.successor(index).ok_or(Refusal::TableFull)?;
+        if self.sessions.session(index).is_live() {
+            self.end(index, EndCause::Fenced);
+        }
+        Ok((id, self.sessions.hot(index).last()))
+    }
+}

@@ -1,0 +1,35 @@
+//! Copies rows of the stream table, for the admin calls that list streams.
+
+use embarcadero_protocol::admin::Listing;
+use embarcadero_protocol::{GlobalSeq, Identity, StreamId, StreamRow};
+
+use super::Streams;
+
+impl Streams {
+    pub fn listing(
+        &self,
+        Identity { log, incarnation }: Identity,
+        as_of: GlobalSeq,
+        streams: Vec<StreamRow>,
+    ) -> Listing {
+        Listing {
+            log,
+            incarnation,
+            as_of,
+            records: self.records(),
+            streams,
+        }
+    }
+
+    pub fn rows_named(&self, name: &str, actor: Option<&str>) -> Vec<StreamRow> {
+        self.find(name)
+            .and_then(|id| self.row(id, actor))
+            .into_iter()
+            .collect()
+    }
+
+    pub fn page(&self, from: StreamId, count: u32, actor: Option<&str>) -> Vec<StreamRow> {
+        let ids = from.0..from.0.saturating_add(count.min(Listing::PAGE));
+        ids.map_while(|id| self.row(StreamId(id), actor)).collect()
+    }
+}

@@ -1,0 +1,75 @@
+//! A fixed-size heap of timers, each of which can be moved or cancelled through its key.
+
+use embarcadero_protocol::Tick;
+
+const UNSET: u32 = u32::MAX;
+
+pub struct Timers {
+    heap: Vec<(Tick, u32)>,
+    /// Where each key is in the heap.
+    places: Vec<u32>,
+}
+
+impl Timers {
+    /// Keys are dense, from zero.
+    pub fn new(capacity: u32) -> Self {
+        let capacity = capacity as usize;
+        Self {
+            heap: Vec::with_capacity(capacity),
+            places: Vec::with_capacity(capacity),
+        }
+    }
+
+    /// The key of a timer that is due.
+    pub fn due(&self, now: Tick) -> Option<u32> {
+        self.heap
+            .first()
+            .filter(|(at, _)| *at <= now)
+            .map(|&(_, key)| key)
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = u32> {
+        self.heap.iter().map(|&(_, key)| key)
+    }
+
+    pub fn set(&mut self, key: u32, at: Tick) {
+        if self.places.len() <= key as usize {
+            self.places.resize(key as usize + 1, UNSET);
+        }
+        let mut place = self.places[key as usize] as usize;
+        if place == UNSET as usize {
+            place = self.heap.len();
+            self.heap.push((at, key));
+        }
+        self.settle(place, (at, key));
+    }
+
+    pub fn cancel(&mut self, key: u32) {
+        let place = std::mem::replace(&mut self.places[key as usize], UNSET) as usize;
+        let last = self.heap.pop().expect("a timer that is cancelled was set");
+        if place < self.heap.len() {
+            self.settle(place, last);
+        }
+    }
+
+    /// Moves the hole at `place` up or down until `timer` belongs in it.
+    fn settle(&mut self, mut place: usize, timer: (Tick, u32)) {
+        while place > 0 && self.heap[(place - 1) / 2].0 > timer.0 {
+            self.put(place, self.heap[(place - 1) / 2]);
+            place = (place - 1) / 2;
+        }
+        while let Some(child) = (2 * place + 1..self.heap.len().min(2 * place + 3))
+            .min_by_key(|&child| self.heap[child].0)
+            .filter(|&child| self.heap[child].0 < timer.0)
+        {
+            self.put(place, self.heap[child]);
+            place = child;
+        }
+        self.put(place, timer);
+    }
+
+    fn put(&mut self, place: usize, timer: (Tick, u32)) {
+        self.heap[place] = timer;
+        self.places[timer.1 as usize] = place as u32;
+    }
+}

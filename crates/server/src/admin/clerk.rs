@@ -1,0 +1,101 @@
+//! The clerk puts the server's own changes through its lane and the log, like any batch, and waits until
+//! they are durable.
+
+use std::time::{Duration, Instant};
+
+use embarcadero_protocol::{Error, ErrorCode, Request, Result, Verdict, crc32c};
+use embarcadero_shm::{Region, SeatView};
+
+use super::stopping;
+
+/// How long a change may take to reach the disk, while other callers wait.
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+pub struct Clerk {
+    pub region: Region,
+    /// Says whether the server still runs.
+    pub is_running: Box<dyn Fn() -> bool + Send + Sync>,
+}
+
+impl Clerk {
+    pub(super) fn has_journal(&self) -> bool {
+        self.region.policy().journal
+    }
+
+    /// With no journal, an entry is as durable as it will ever be once it is ordered.
+    pub(super) fn durable_in(&self, seat: &SeatView) -> u64 {
+        if self.has_journal() {
+            seat.durable()
+        } else {
+            seat.committed()
+        }
+    }
+
+    /// The last entry that is durable, and in this server's own journal and registry.
+    pub(super) fn durable(&self) -> u64 {
+        self.settled_in(&self.region.seat())
+    }
+
+    fn settled_in(&self, seat: &SeatView) -> u64 {
+        self.durable_in(seat).min(seat.synced().unwrap_or(u64::MAX))
+    }
+
+    /// Writes a header for each payload, given its checksum, and returns their verdicts. None waits for
+    /// the one before it.
+    pub(super) fn submit(
+        &self,
+        payloads: &[impl AsRef<[u8]>],
+        request: impl Fn(u32) -> Request,
+    ) -> Result<Vec<Verdict>> {
+        let lane = self.region.claim_server_lane().map_err(Error::from)?;
+        let mut lane = lane
+            .ok_or_else(|| Error::system("use the server's lane")("it holds garbage; try again"))?;
+        let (mut unsent, mut first, mut verdicts) = (payloads, None, Vec::new());
+        self.wait_until(|| {
+            let seat = self.region.seat();
+            lane.follow(&seat);
+            // Those before the first are for a call that was given up.
+            lane.poll(self.settled_in(&seat), |position, raw| {
+                verdicts.extend(
+                    first
+                        .is_some_and(|first| position >= first)
+                        .then(|| (position, Verdict::of(raw))),
+                );
+            });
+            while let Some(payload) = unsent
+                .first()
+                .map(AsRef::as_ref)
+                .filter(|it| lane.reserve(it.len()))
+            {
+                lane.payload().copy_from_slice(payload);
+                first.get_or_insert(lane.push(request(crc32c(payload)).encode()).0);
+                unsent = &unsent[1..];
+            }
+            lane.publish();
+            verdicts.len() == payloads.len()
+        })?;
+        verdicts.sort_unstable_by_key(|&(position, _)| position);
+        Ok(verdicts.into_iter().map(|(_, verdict)| verdict).collect())
+    }
+
+    pub(super) fn wait_until(&self, mut holds: impl FnMut() -> bool) -> Result<()> {
+        let (bell, since) = (self.region.progress_bell(), Instant::now());
+        loop {
+            let alarm = bell.arm();
+            if holds() {
+                return Ok(());
+            } else if !(self.is_running)() {
+                return Err(stopping());
+            } else if since.elapsed() > TIMEOUT {
+                return Err(Error::new(
+                    ErrorCode::OutcomeUnknown,
+                    format!("the change has not reached the disk in {TIMEOUT:?}, and may yet"),
+                )
+                .with_help(
+                    "`embarcadero status` shows whether a disk is full, a member is down, or a reliable reader is holding the log back",
+                ));
+            }
+            alarm.wait(Duration::from_millis(10));
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! The lag of a cursor of all streams, which leaves out the records that its actor may not read.
+//!
+//! Only the journal says which streams the records after a position belong to. The count is
+//! remembered, so that each call reads only what the cursor has passed and what the log has gained
+//! since the call before.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use embarcadero_io::Shared;
+use embarcadero_protocol::{Entry, Result, StreamId};
+use embarcadero_storage::journal::{Disk, Journal};
+
+use super::Admin;
+
+/// The entries that are read between two looks at the deadline.
+const STRIDE: usize = 1 << 14;
+/// For this long after its deadline, a call still reads one stride for each further cursor.
+const OVERTIME: Duration = Duration::from_secs(1);
+
+/// What has been counted of the records after a cursor.
+#[derive(Clone, Default)]
+struct Backlog {
+    /// The term in which it was counted. Another member may have changed the members since.
+    term: u64,
+    /// The records after `counted.start`, up to and including `counted.end`.
+    counted: Range<u64>,
+    /// How many of the counted records the actor may not read.
+    hidden: u64,
+    /// How many of them retention had removed, so that their streams are unknown.
+    trimmed: u64,
+}
+
+/// The backlogs of the cursors of all streams.
+pub struct Backlogs {
+    disk: Arc<dyn Disk>,
+    /// By the actor, and then by the cursor's name.
+    counts: Shared<HashMap<String, HashMap<String, Backlog>>>,
+}
+
+impl Backlogs {
+    pub fn new(disk: Arc<dyn Disk>) -> Self {
+        Self {
+            disk,
+            counts: Shared::default(),
+        }
+    }
+
+    /// Drops what has been counted for an actor, whose rights or cursors have changed.
+    pub(super) fn forget(&self, actor: &str) {
+        self.counts.lock().remove(actor);
+    }
+}
+
+impl Admin {
+    /// The records after `position` that an actor may read. Records that are trimmed, damaged or not
+    /// reached by the deadline are included only `with_unknown`, since they may be private. The next
+    /// call goes on with those not reached.
+    pub(super) fn lag_in_all(
+        &self,
+        actor: &str,
+        name: &str,
+        position: u64,
+        with_unknown: bool,
+        deadline: Instant,
+    ) -> Result<u64> {
+        let (records, may_be_hidden) = {
+            let registry = self.registry.lock();
+            (registry.records, registry.may_have_private_stream)
+        };
+        if !may_be_hidden || position >= records {
+            return Ok(records.saturating_sub(position));
+        }
+        if Instant::now() > deadline + OVERTIME {
+            return Ok(if with_unknown { records - position } else { 0 });
+        }
+        let term = self.office()?.term;
+        // If `forget` removes this entry meanwhile, the result is out of date and is not kept.
+        let known = {
+            let mut counts = self.backlogs.counts.lock();
+            counts
+                .entry(actor.into())
+                .or_default()
+                .entry(name.into())
+                .or_default()
+                .clone()
+        };
+        let mut backlog = Backlog {
+            term,
+            counted: position..position,
+            hidden: 0,
+            trimmed: 0,
+        };
+        // Reading what the cursor has passed is of use only while that is less than what it has not.
+        if known.term == term
+            && known.counted.contains(&position)
+            && position - known.counted.start <= known.counted.end - position
+        {
+            let passed = self.count_hidden(actor, known.counted.start..position, deadline)?;
+            if passed.counted == (known.counted.start..position) {
+                backlog.counted.end = known.counted.end;
+                backlog.hidden = known.hidden.saturating_sub(passed.hidden);
+                backlog.trimmed = known.trimmed;
+            }
+        }
+        let gained = self.count_hidden(actor, backlog.counted.end..u64::MAX, deadline)?;
+        backlog.trimmed += gained.counted.start - backlog.counted.end;
+        backlog.counted.end = gained.counted.end;
+        backlog.hidden += gained.hidden;
+
+        let last = if gained.has_reached_end || !with_unknown {
+            gained.counted.end
+        } else {
+            records
+        };
+        let left_out = backlog.hidden + if with_unknown { 0 } else { backlog.trimmed };
+        let lag = last.saturating_sub(position).saturating_sub(left_out);
+        let mut counts = self.backlogs.counts.lock();
+        if let Some(kept) = counts
+            .get_mut(actor)
+            .and_then(|cursors| cursors.get_mut(name))
+        {
+            *kept = backlog;
+        }
+        Ok(lag)
+    }
+
+    /// Counts the durable records after `wanted.start`, up to and including `wanted.end`, that an
+    /// actor may not read. It reads at least one stride, however late it is.
+    fn count_hidden(&self, actor: &str, wanted: Range<u64>, deadline: Instant) -> Result<Count> {
+        let mut count = Count {
+            counted: wanted.start..wanted.start,
+            hidden: 0,
+            has_reached_end: false,
+        };
+        let mut by_stream = BTreeMap::new();
+        if !wanted.is_empty()
+            && let Err(error) = self.scan(wanted, deadline, &mut count, &mut by_stream)
+        {
+            tracing::debug!("the lag of a cursor of {actor:?} may be too high: {error}");
+        }
+        by_stream.remove(&StreamId::DEFAULT);
+        let streams: Vec<_> = by_stream
+            .keys()
+            .map(|&id| (id, Some(actor.to_owned())))
+            .collect();
+        for (row, records) in self.rows_for(&streams)?.iter().zip(by_stream.values()) {
+            if !row.allowed {
+                count.hidden += records;
+            }
+        }
+        Ok(count)
+    }
+
+    fn scan(
+        &self,
+        wanted: Range<u64>,
+        deadline: Instant,
+        count: &mut Count,
+        by_stream: &mut BTreeMap<StreamId, u64>,
+    ) -> Result<()> {
+        let durable = self.clerk.durable();
+        let Some(journal) = Journal::open(&self.backlogs.disk)? else {
+            return Ok(());
+        };
+        let mut cursor = journal
+            .seek(|point| point.seq <= durable && point.records <= wanted.start)?
+            .skimming();
+        if cursor.point().records > wanted.start {
+            count.counted = cursor.point().records..cursor.point().records;
+        }
+        loop {
+            for _ in 0..STRIDE {
+                if cursor.point().seq >= durable || count.counted.end >= wanted.end {
+                    count.has_reached_end = true;
+                    return Ok(());
+                }
+                let (entry, _) = cursor.advance()?;
+                let through = cursor
+                    .point()
+                    .records
+                    .min(wanted.end)
+                    .max(count.counted.end);
+                if let Entry::Committed { batch, .. } = entry {
+                    *by_stream.entry(batch.stream()).or_default() += through - count.counted.end;
+                }
+                count.counted.end = through;
+            }
+            if Instant::now() >= deadline && !count.counted.is_empty() {
+                return Ok(());
+            }
+        }
+    }
+}
+
+/// The result of one pass over the journal.
+struct Count {
+    counted: Range<u64>,
+    hidden: u64,
+    /// Whether the pass has come to the last record that was wanted, or that is durable.
+    has_reached_end: bool,
+}

@@ -1,0 +1,104 @@
+//! A broker inside a program, and the rule that keeps it off a network unless it is protected.
+
+use std::net::SocketAddr;
+
+use embarcadero_client::Log;
+use embarcadero_io::net::tls::Acceptor;
+use embarcadero_io::net::{self, Address, Exposure};
+use embarcadero_protocol::{Error, Result};
+use embarcadero_shm::fork::ProcessBound;
+
+use crate::Settings;
+use crate::broker::{Listener, Worker};
+
+/// Serves a log on this host over TCP, on threads of its own, exactly as `embarcadero broker` does. It
+/// goes on through restarts of the server. Dropping it stops it, once its clients have their answers.
+/// Dropping it in a forked child does nothing.
+///
+/// See [`Log::connect`] for an example.
+pub struct Broker {
+    #[doc(hidden)]
+    pub worker: ProcessBound<Worker>,
+    #[doc(hidden)]
+    pub addresses: Vec<SocketAddr>,
+}
+
+/// A broker that has its sockets, and has yet to serve.
+pub struct Bound {
+    listener: Listener,
+    settings: Settings,
+}
+
+impl Bound {
+    /// Loads the certificate that the settings name, if they name one. A process's brokers can share it.
+    pub fn acceptor(settings: &Settings) -> Result<Option<Acceptor>> {
+        let values = settings.values();
+        match (&values.tls_cert.0, &values.tls_key.0) {
+            (Some(certificate), Some(key)) => Acceptor::new(&certificate.0, &key.0).map(Some),
+            (None, None) => Ok(None),
+            _ => Err(Error::invalid(
+                "tls.cert and tls.key go together: set both, or neither",
+            )),
+        }
+    }
+
+    pub fn new(
+        address: &str,
+        settings: &Settings,
+        tls: Option<Acceptor>,
+        is_insecure: bool,
+    ) -> Result<Self> {
+        let values = settings.values();
+        let lacking = match (tls.is_some(), values.auth_required) {
+            (true, true) => None,
+            (true, false) => Some("tokens (auth.required=true)"),
+            (false, true) => Some("TLS (tls.cert and tls.key)"),
+            (false, false) => Some("TLS (tls.cert and tls.key) and tokens (auth.required=true)"),
+        };
+        let help = "set that, or on a network that you trust pass --insecure";
+        let exposure = lacking
+            .filter(|_| !is_insecure)
+            .map(|lacking| Exposure { lacking, help });
+        let listener = Listener::new(net::listen(&Address::parse(address)?, exposure)?, tls);
+        Ok(Self {
+            listener: listener.map_err(Error::system("watch sockets"))?,
+            settings: settings.clone(),
+        })
+    }
+
+    pub fn serve(self, log: &Log) -> Result<Broker> {
+        let (values, addresses) = (self.settings.values(), self.listener.addresses().to_vec());
+        Ok(Broker {
+            worker: ProcessBound::new(Worker::start(
+                log,
+                self.listener,
+                values.broker_limits(),
+                values.backend,
+            )?),
+            addresses,
+        })
+    }
+}
+
+impl Broker {
+    /// Listens on `HOST:PORT`, where port 0 is any that is free. It takes a lane, and uses the settings
+    /// `tls.*`, `auth.*`, `broker.*` and `io.backend`. An address other than loopback needs TLS and tokens.
+    /// It refuses a certificate that has expired, and reloads the certificate when its files change.
+    pub fn start(log: &Log, address: &str, settings: &Settings) -> Result<Self> {
+        Bound::new(address, settings, Bound::acceptor(settings)?, false)?.serve(log)
+    }
+
+    /// Where it listens.
+    pub fn address(&self) -> SocketAddr {
+        self.addresses[0]
+    }
+
+    /// The failure that has halted it, if one has: its thread's panic.
+    pub fn check(&self) -> Result<()> {
+        self.worker
+            .owner()
+            .require_current()
+            .map_err(Error::inherited)?;
+        self.worker.check()
+    }
+}

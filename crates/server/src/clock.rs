@@ -1,0 +1,272 @@
+//! The server's clocks, read once for each step.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant, SystemTime};
+
+use embarcadero_protocol::{Age, LogClock, LogTime, Now, Tick};
+
+/// One reading of the monotonic clock gives both times, since the wall clock is kept as an offset.
+#[derive(Clone)]
+pub struct Clock {
+    started: Instant,
+    offset: Arc<AtomicU64>,
+}
+
+impl Clock {
+    pub fn new() -> Self {
+        let clock = Self {
+            started: Instant::now(),
+            offset: Arc::default(),
+        };
+        clock.follow_wall_clock();
+        clock
+    }
+
+    /// The wall clock's time in the result may step in either direction.
+    #[inline]
+    pub fn now(&self) -> Now {
+        let tick = Tick(0) + self.started.elapsed();
+        Now {
+            tick,
+            time: LogTime(tick.0.wrapping_add(self.offset.load(Relaxed))),
+        }
+    }
+
+    pub fn follow_wall_clock(&self) {
+        loop {
+            // In this order, a short pause between the readings makes timestamps late and never early.
+            let before = self.now().tick;
+            let wall = LogTime::from(SystemTime::now());
+            let after = self.now().tick;
+            // A long pause would pass for a step of the wall clock.
+            if after.since(before) < Duration::from_millis(100) {
+                return self.offset.store(wall.0.wrapping_sub(after.0), Relaxed);
+            }
+        }
+    }
+}
+
+/// The log's age as one sequencer measures it: the age at the start of its term, plus its running time.
+#[derive(Clone, Copy)]
+pub struct RunningAge {
+    at_start: Age,
+    started: Option<Tick>,
+}
+
+impl RunningAge {
+    pub fn new(at_start: Age) -> Self {
+        Self {
+            at_start,
+            started: None,
+        }
+    }
+
+    /// The first call starts the measurement.
+    #[inline]
+    pub fn at(&mut self, now: Tick) -> Age {
+        self.at_start + now.since(*self.started.get_or_insert(now))
+    }
+}
+
+/// Chooses the entries' timestamps, and finds the steps of the wall clock that the log must record.
+pub struct TimestampClock {
+    log: LogClock,
+    running: RunningAge,
+}
+
+impl TimestampClock {
+    /// In one term, the log's age gains at most this much on the sequencer's running time. Without any tolerance,
+    /// the jitter of the clock's readings would be recorded as steps.
+    const TOLERANCE: Duration = Duration::from_secs(1);
+
+    pub fn new(log: LogClock) -> Self {
+        Self {
+            log,
+            running: RunningAge::new(log.age),
+        }
+    }
+
+    /// The timestamp and the age of the entries that are written now.
+    #[inline]
+    pub fn reading(&self) -> LogClock {
+        self.log
+    }
+
+    /// Follows the wall clock. If that has been set, the reading stays as it is and the result is false.
+    #[inline]
+    pub fn follow(&mut self, now: Now) -> bool {
+        // A log without a journal begins with no entry, and so with no timestamp to step from.
+        if self.log.time == LogTime(0) {
+            self.log.time = now.time;
+        }
+        let next = self.log.time.next(now.time);
+        let age = self.log.age + next.since(self.log.time);
+        if next < self.log.time || age > self.running.at(now.tick) + Self::TOLERANCE {
+            return false;
+        }
+        self.log = LogClock { time: next, age };
+        true
+    }
+
+    /// Takes the wall clock's time after a step, and returns the timestamp that it replaces.
+    pub fn step(&mut self, now: Now) -> LogTime {
+        let age = self.running.at(now.tick).max(self.log.age);
+        let before = LogTime(self.log.time.0.saturating_add(age.0 - self.log.age.0));
+        self.log = LogClock {
+            time: now.time,
+            age,
+        };
+        before
+    }
+}
+
+/// Measures for how long a log has had no new entry.
+#[derive(Default)]
+pub struct IdleTimer {
+    /// The last entry, and when it was first seen.
+    last: Option<(u64, Tick)>,
+}
+
+impl IdleTimer {
+    pub fn idle_for(&mut self, last_entry: u64, now: Tick) -> Duration {
+        match self.last {
+            Some((entry, seen_at)) if entry == last_entry => now.since(seen_at),
+            _ => {
+                self.last = Some((last_entry, now));
+                Duration::ZERO
+            }
+        }
+    }
+}
+
+/// The time that counts against a held batch. Overload must expire nobody, so it runs only as far as
+/// every lane has been drained, stands still while a lane is blocked, and skips the sequencer's own
+/// pauses, in which it could ask for nothing again.
+pub struct HoldClock {
+    counted: Tick,
+    drained: Tick,
+    /// The time up to which it has counted, and the time before which it will not count again.
+    counted_to: Tick,
+    resumes_at: Tick,
+    /// The most that one step of this clock counts for.
+    longest_step: Duration,
+}
+
+impl HoldClock {
+    pub fn new(longest_step: Duration) -> Self {
+        Self {
+            counted: Tick(0),
+            drained: Tick(0),
+            counted_to: Tick(0),
+            resumes_at: Tick(0),
+            longest_step,
+        }
+    }
+
+    /// Every lane has been drained past this.
+    pub fn drained(&self) -> Tick {
+        self.drained
+    }
+
+    /// What this clock will show when the lanes have been drained past `now`.
+    #[inline]
+    pub fn at(&self, now: Tick) -> Tick {
+        self.counted + now.since(self.counted_to).min(self.longest_step)
+    }
+
+    /// Word has come `now` that the lanes have been drained past `drained`.
+    pub fn advance(&mut self, drained: Tick, now: Tick, paused: bool) -> Tick {
+        self.drained = drained;
+        if drained >= self.resumes_at {
+            if !paused {
+                self.counted = self.at(drained);
+            }
+            self.counted_to = drained;
+            // A shard that is behind takes in one collector's newer headers before another's older
+            // sweeps. Those must not count against them, so the whole backlog is one step.
+            if now.since(drained) > self.longest_step {
+                self.resumes_at = now;
+            }
+        }
+        self.counted
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use embarcadero_protocol::{Entry, GlobalSeq};
+
+    const SECOND: u64 = 1_000_000_000;
+    const START: u64 = 1_800_000_000 * SECOND;
+
+    /// Shows the clock a wall clock for each of the ticks 0, 1 s, 2 s and so on, and folds what it would write.
+    /// Returns the fold, and the number of steps that were recorded.
+    fn follow(wall_clock: impl IntoIterator<Item = u64>) -> (LogClock, usize) {
+        let mut fold = LogClock {
+            time: LogTime(START),
+            age: Age(0),
+        };
+        let (mut clock, mut steps) = (TimestampClock::new(fold), 0);
+        for (second, wall) in (0..).zip(wall_clock) {
+            let now = Now {
+                tick: Tick(second * SECOND),
+                time: LogTime(wall),
+            };
+            if clock.follow(now) {
+                fold.advance_to(clock.reading().time);
+            } else {
+                let entry = Entry::Clock {
+                    before: clock.step(now),
+                    expired_keys: GlobalSeq(0),
+                };
+                fold.apply(&entry, now.time);
+                steps += 1;
+            }
+            assert_eq!(fold, clock.reading());
+        }
+        (fold, steps)
+    }
+
+    #[test]
+    fn age_ignores_steps_of_years_in_both_directions_and_timestamps_follow_them() {
+        let years = 70 * 365 * 86_400 * SECOND;
+        let (clock, steps) = follow([START, START + years, 5 * SECOND, START + 3 * SECOND]);
+        assert_eq!(
+            (clock.age, clock.time, steps),
+            (Age(3 * SECOND), LogTime(START + 3 * SECOND), 3)
+        );
+    }
+
+    #[test]
+    fn small_step_back_is_absorbed() {
+        let (clock, steps) = follow([START, START + SECOND, START - 2 * SECOND]);
+        assert_eq!((clock.time, steps), (LogTime(START + SECOND), 0));
+    }
+
+    #[test]
+    fn many_small_steps_forward_do_not_add_up_to_age() {
+        let (clock, _) = follow((0..=1000).map(|second| START + second * 19 * SECOND / 10));
+        assert!(
+            (1000 * SECOND..=1001 * SECOND).contains(&clock.age.0),
+            "{clock:?}"
+        );
+    }
+
+    #[test]
+    fn backlog_of_sweeps_does_not_count_against_a_batch_that_came_after_it() {
+        let (mut clock, now) = (HoldClock::new(Duration::from_nanos(10)), Tick(1000));
+        let held_at = clock.at(now);
+        let shown = (1..=200)
+            .map(|sweep| clock.advance(Tick(5 * sweep), now, false))
+            .last()
+            .unwrap();
+        assert!(shown.since(held_at) <= Duration::from_nanos(10));
+        assert_eq!(
+            clock.advance(Tick(1005), Tick(1005), false),
+            Tick(shown.0 + 5)
+        );
+    }
+}

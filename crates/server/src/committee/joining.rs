@@ -1,0 +1,533 @@
+//! From a member's directory, in any state, to a seat in its committee's region.
+//!
+//! If there is no region, the founder makes one. Each member then says what its journal holds, and the founder
+//! decides on the best. Each sets aside what is no part of that history, and stores the new incarnation. A member
+//! that comes to a running committee goes through the same steps, and finds the decision made.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use embarcadero_client::remote::Remote;
+use embarcadero_client::{Log, relay};
+use embarcadero_io::cores;
+use embarcadero_protocol::{Entry, Error, ErrorCode, Identity, Now, Result, Tick};
+use embarcadero_shm::committee::{Bulletin, Member, Membership, Role};
+use embarcadero_shm::{Error as RegionError, Region};
+use embarcadero_storage::history::locator::{Locator, Seating};
+use embarcadero_storage::history::notes::{self, Charter, Decision, Testimony};
+use embarcadero_storage::journal::{Catalog, Disk, Spool};
+
+use super::steward::{Sitting, Steward, Workshop};
+use super::understudy::Understudy;
+use super::venue::{self, Venue};
+use crate::assembly::{Assembly, Post, Remains, Staff};
+use crate::committee::history;
+use crate::persistence::{Courier, graft};
+use crate::recovery::{self, Found};
+use crate::settings::{Roster, Settings, Values};
+use crate::{Topology, home};
+
+/// It says what it waits for after this long, and then this often.
+const REMIND: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(30));
+/// A longer path is not passed on, and calls then go through the member's broker.
+const MAX_HOME: usize = 512;
+
+/// A member that has yet to take its seat.
+pub struct Joining {
+    disk: Arc<dyn Disk>,
+    settings: Values,
+    roster: Roster,
+    topology: Topology,
+    spool: Option<Box<dyn Spool>>,
+    peers: Option<Remote>,
+    locator: Option<Locator>,
+    found: Option<Found>,
+    testimony: Testimony,
+    venue: Venue,
+    sitting: Option<Sitting>,
+    /// The pulse of its own seat on another host, and since when that has been watched.
+    double: Option<(u64, Tick)>,
+    is_first_sitting: bool,
+    reminds_at: Option<Tick>,
+}
+
+impl Joining {
+    /// Reads the directory, which the caller has to itself. It reaches the other members through the brokers of
+    /// `peers`, or by their addresses.
+    pub fn begin(
+        disk: Arc<dyn Disk>,
+        settings: &Settings,
+        spool: Box<dyn Spool>,
+        peers: Option<&Log>,
+    ) -> Result<Self> {
+        let settings = settings.values();
+        let roster = settings
+            .roster()?
+            .ok_or_else(|| Error::invalid("committee.member is not set"))?;
+        let (topology, venue) = (
+            Topology::plan(&settings, &cores::allowed())?,
+            Venue::new(&settings, &roster)?,
+        );
+        let (locator, has_journal) = recovery::survey(&disk)?;
+        require_own(locator.as_ref(), &roster, &venue)?;
+        home::require_leave(
+            locator.as_ref(),
+            &settings.without.0,
+            &roster.names().collect::<Vec<_>>(),
+        )?;
+        let examine = || Found::examine(Catalog::open(&disk, 0)?, 0, &settings, topology.shards);
+        let found = has_journal.then(examine).transpose().map_err(as_member)?;
+        let mut testimony = Testimony::default();
+        if let Some(Found {
+            catalog,
+            tail,
+            fold,
+        }) = &found
+        {
+            let log = catalog.journal().manifest.log;
+            let last = fold.state.incarnation;
+            let is_members_backup =
+                locator.is_none() && catalog.journal().manifest.committee_durable.is_some();
+            let locator = locator
+                .as_ref()
+                .filter(|it| it.identity().log == log && !it.disowns(last));
+            let past = locator.filter(|it| it.describes(last, tail.end.seq));
+            // A repair begins an incarnation, which has yet to reach the journal.
+            let own = locator
+                .iter()
+                .filter(|it| it.is_lone())
+                .map(|it| it.identity().incarnation);
+            let has_entries = tail.end.seq > 0;
+            testimony = Testimony {
+                log: has_entries.then_some(log),
+                incarnation: own.filter(|_| has_entries).fold(last, u64::max),
+                is_stranger: has_entries
+                    && !is_members_backup
+                    && past.is_none_or(|it| it.seating.is_none()),
+                end: tail.end.seq,
+                time: tail.end.time,
+                lineage: past.map(|it| it.lineage.clone()).unwrap_or_default(),
+                ..testimony
+            };
+        }
+        let seating = locator.as_ref().and_then(|it| it.seating.as_ref());
+        testimony.is_blank = testimony.log.is_none() && seating.is_none();
+        if let (Some(seating), Some(found)) = (seating, &found)
+            && found.catalog.journal().manifest.committee_durable != Some(0)
+        {
+            testimony.earlier_members = seating.names.clone();
+        }
+        testimony.home = disk
+            .location()
+            .to_str()
+            .filter(|it| it.len() <= MAX_HOME)
+            .unwrap_or_default()
+            .into();
+        let (sitting, double, reminds_at) = Default::default();
+        Ok(Self {
+            spool: Some(spool),
+            peers: peers.and_then(Log::remote),
+            is_first_sitting: true,
+            disk,
+            settings,
+            roster,
+            topology,
+            locator,
+            found,
+            testimony,
+            venue,
+            sitting,
+            double,
+            reminds_at,
+        })
+    }
+
+    /// Goes as far as the other members let it. Once it returns the member, it is of no more use.
+    pub fn step(&mut self, now: Now) -> Result<Option<Assembly>> {
+        let Some(sitting) = &mut self.sitting else {
+            return self.sit(now.tick).map(|()| None);
+        };
+        if sitting.committee.is_closing() || !sitting.region.is_in_place() {
+            let mut sitting = self.sitting.take().expect("it has just been used");
+            return venue::leave(&mut sitting, false).map(|()| None);
+        }
+        sitting.membership.post(Bulletin {
+            role: Role::Joining,
+            ..Bulletin::default()
+        });
+        sitting.look(now.tick);
+        let Some(decision) = Decision::of(&sitting.committee) else {
+            return self.decide(now).map(|()| None);
+        };
+        // An empty directory must not bring a region back to life that only a crash has kept.
+        if self.testimony.log.is_none() && is_open(&sitting.region) {
+            let is_blank = |(living, member): (&Option<Bulletin>, &Member)| {
+                living.is_some_and(|it| it.role == Role::Joining)
+                    && Testimony::of(member).is_some_and(|it| it.log.is_none())
+            };
+            if sitting
+                .outlook
+                .living
+                .iter()
+                .zip(&sitting.committee.members)
+                .all(is_blank)
+            {
+                tracing::warn!(
+                    "every member's directory is empty, so a new log begins in place of the region's"
+                );
+                sitting.membership.close();
+            }
+            if !sitting
+                .outlook
+                .living
+                .iter()
+                .flatten()
+                .any(|it| it.role > Role::Joining)
+            {
+                self.remind(
+                    now.tick,
+                    "this directory is empty, so it waits for a member that has the log",
+                );
+                return Ok(None);
+            }
+        }
+        self.accept(&decision, now).map(Some)
+    }
+
+    /// Leaves the region, if it is in one.
+    pub fn leave(self) -> Result<()> {
+        let Some(mut sitting) = self.sitting else {
+            return Ok(());
+        };
+        let closes = !is_open(&sitting.region) && sitting.outlook.is_last(sitting.me);
+        venue::leave(&mut sitting, closes)
+    }
+
+    fn remind(&mut self, now: Tick, what: &str) {
+        if now >= *self.reminds_at.get_or_insert(now + REMIND.0) {
+            self.reminds_at = Some(now + REMIND.1);
+            tracing::info!("{what}");
+        }
+    }
+
+    fn await_members(&mut self, now: Tick, seats: impl Iterator<Item = usize>) {
+        let names = seats
+            .map(|seat| self.roster.members[seat].0.as_str())
+            .collect::<Vec<_>>()
+            .join(" and ");
+        // This member cannot tell one that is gone from one that runs with other memory. If each of two such
+        // members were told to give the other up, both would go on with a log of their own.
+        self.remind(now, &format!(
+            "waiting for {names} to join; start any member that is not running, and check the logs of any that is: all members must share one memory, on one host or one CXL device, and have the same region.path and member list"
+        ));
+    }
+
+    fn sit(&mut self, now: Tick) -> Result<()> {
+        let Some((region, charter)) = self.venue.find(&self.settings, &self.roster, now)? else {
+            self.await_members(now, [self.roster.founder()].into_iter());
+            return Ok(());
+        };
+        self.settings.limits(region.geometry())?;
+        let (committee, me) = (
+            region.committee().expect("it has a charter"),
+            self.roster.me,
+        );
+        let own = &committee.members[me];
+        let running =
+            || Error::invalid(format!("member {:?} is running already", charter.name(me)));
+        if ![0, venue::boot()].contains(&own.boot()) && own.bulletin().role != Role::Absent {
+            let (pulse, since) = *self.double.get_or_insert((own.pulse(), now));
+            if own.pulse() != pulse {
+                return Err(running().and_so("it is on another host"));
+            } else if now.since(since) <= self.settings.dead_after {
+                return Ok(());
+            }
+        }
+        let mut membership = Membership::take(&region).map_err(|error| match error {
+            RegionError::InUse { .. } => running().with_help("give each server a name of its own"),
+            error => Error::from(error),
+        })?;
+        if !membership.move_in(venue::boot()) {
+            self.remind(
+                now,
+                "waiting for this host's clients to let go of the device's last region",
+            );
+            return Ok(());
+        }
+        // A region that is not open holds nothing. Making another is the simplest way out of any doubt about it.
+        let has_changed = Testimony::of(own)
+            .is_some_and(|it| region.seat().term() == 0 || it.end > self.testimony.end);
+        let gives_up_more = self.roster.founder() == me
+            && self
+                .roster
+                .without
+                .iter()
+                .any(|it| !charter.without.contains(it));
+        if std::mem::take(&mut self.is_first_sitting)
+            && !is_open(&region)
+            && (has_changed || gives_up_more)
+        {
+            membership.close();
+        }
+        membership.vouch(own.synced().min(self.testimony.end));
+        membership.write_note(&notes::encode(&self.testimony));
+        let mut sitting = Sitting::new(region, charter, membership, self.settings.dead_after);
+        sitting.look(now);
+        (self.sitting, self.double) = (Some(sitting), None);
+        Ok(())
+    }
+
+    fn decide(&mut self, now: Now) -> Result<()> {
+        let Sitting {
+            region,
+            committee,
+            charter,
+            me,
+            ..
+        } = self.sitting.as_ref().expect("it sits");
+        let heard: Vec<_> = committee.members.iter().map(Testimony::of).collect();
+        let awaited: Vec<_> = (0..heard.len())
+            .filter(|it| heard[*it].is_none() && !charter.without.contains(it))
+            .collect();
+        let blank = history::blank_members_to_await(&heard, charter);
+        if awaited.is_empty() && !blank.is_empty() {
+            let given_up = charter.without.iter().map(|&seat| charter.name(seat));
+            let missing = given_up
+                .chain(blank.iter().copied())
+                .collect::<Vec<_>>()
+                .join(",");
+            let blank = blank.join(",");
+            self.remind(now.tick, &format!(
+                "waiting, since the directories of {blank} are empty, and may have had the only copies of durable entries; mount or restore them and restart those members; only if their disks are lost for good, stop all members, start the others with --without {missing} and a committee.copies that they can meet, start the empty ones with that committee.copies, and once they have caught up restart all with the usual settings"
+            ));
+            return Ok(());
+        }
+        if !awaited.is_empty() || charter.founder != *me {
+            let founder = awaited.is_empty().then_some(charter.founder);
+            self.await_members(now.tick, awaited.into_iter().chain(founder));
+            return Ok(());
+        }
+        let mut logs = heard
+            .iter()
+            .enumerate()
+            .filter_map(|(seat, it)| Some((charter.name(seat), it.as_ref()?.log?)));
+        let first = logs.next();
+        if let Some(((one, _), (other, _))) =
+            first.zip(logs.find(|it| Some(it.1) != first.map(|it| it.1)))
+        {
+            return Err(Error::invalid(format!(
+                "the members {one:?} and {other:?} have journals of different logs"
+            ))
+            .with_help("move the wrong one's directory away"));
+        }
+        let log = first.map_or_else(home::random_id, |it| Ok(it.1))?;
+        let (seats, heard): (Vec<_>, Vec<_>) = heard
+            .into_iter()
+            .enumerate()
+            .filter_map(|(seat, it)| Some((seat, it?)))
+            .unzip();
+        if let Some(name) = history::usurper(&heard).map(|it| charter.name(seats[it])) {
+            let why = format!(
+                "the directory of {name:?} has been served or repaired outside the committee, and would displace the others' journals"
+            );
+            return Err(Error::invalid(why).with_help(format!(
+                "stop all members; move the directory of {name:?} away, or to go on from that one, all the others'"
+            )));
+        }
+        let decision = history::decide(&heard, log, now.time, home::random_id()? as u64);
+        region.name(Identity {
+            log,
+            incarnation: decision.beginning().0,
+        });
+        region.note_home(self.disk.location());
+        committee.decision().write(&notes::encode(&decision));
+        Ok(())
+    }
+
+    /// Makes its journal a part of the decided history.
+    fn conform(&mut self, decision: &Decision) -> Result<Found> {
+        if self.testimony.log.is_some_and(|log| log != decision.log) {
+            return Err(Error::invalid(format!(
+                "{:?} holds another log than its committee's",
+                self.disk.location()
+            ))
+            .with_help("move the directory away, and this member copies the committee's"));
+        }
+        let shared = history::last_shared(&self.testimony, decision);
+        match self.found.take() {
+            Some(found)
+                if found.tail.end.seq <= shared
+                    && found.catalog.journal().manifest.log == decision.log =>
+            {
+                return Ok(found);
+            }
+            Some(Found { catalog, tail, .. }) => {
+                graft::cut(&catalog.journal(), tail.end, shared, decision.log)?
+            }
+            None => {}
+        }
+        Found::examine(
+            Catalog::open(&self.disk, decision.log)?,
+            0,
+            &self.settings,
+            self.topology.shards,
+        )
+    }
+
+    fn accept(&mut self, decision: &Decision, now: Now) -> Result<Assembly> {
+        let (found, spool) = (
+            self.conform(decision)?,
+            self.spool.take().expect("it joins once"),
+        );
+        let (stored, state) = found.resume(spool, &self.settings, true)?;
+        let region = self.sitting.as_ref().expect("it sits").region.clone();
+        let (end, (incarnation, base)) = (stored.writer.end().seq, decision.beginning());
+        let identity = Identity {
+            log: decision.log,
+            incarnation,
+        };
+        self.note_region(&region, identity, decision)?;
+        let peers = self.peers(&self.sitting.as_ref().expect("it sits").charter)?;
+        // The seat stays in `self` until nothing can fail, so that `leave` gives it up after an error.
+        let sitting = self.sitting.as_mut().expect("it sits");
+        sitting.membership.vouch(end);
+        if end == base && region.seat().term() == 0 {
+            let began = Entry::Began { incarnation }.encode(decision.time.next(now.time));
+            sitting.membership.prepare(base, began);
+        }
+
+        let (disk, settings, topology) = (
+            self.disk.clone(),
+            self.settings.clone(),
+            self.topology.clone(),
+        );
+        let mut staff = Staff::new(
+            &region,
+            sitting.membership.duties(),
+            Some(stored),
+            &settings,
+        )?;
+        let (scribe, archivist) = staff.keepers.as_mut().expect("it has a journal");
+        if let Some(peers) = peers {
+            scribe.employ(Courier::new(peers, identity, disk.clone(), true), base);
+        }
+        let limits = settings.limits(region.geometry())?;
+        let understudy = Understudy::new(
+            (state, end),
+            disk.clone(),
+            &region,
+            limits,
+            archivist.refold.clone(),
+        )?;
+        let workshop = Workshop {
+            settings,
+            topology: topology.clone(),
+            vacancies: staff.vacancies.clone(),
+        };
+        let sitting = self.sitting.take().expect("it sits");
+        let steward = Steward::new(
+            sitting,
+            workshop,
+            understudy,
+            scribe.condition.clone(),
+            base,
+        );
+        let remains = Remains {
+            disk,
+            region,
+            post: Post::Member(Box::new(steward)),
+        };
+        Ok(Assembly {
+            pipeline: None,
+            staff,
+            topology,
+            remains,
+        })
+    }
+
+    fn note_region(&self, region: &Region, identity: Identity, decision: &Decision) -> Result<()> {
+        let before = self.locator.as_ref().filter(|it| it.seating.is_none());
+        before.map_or(Ok(()), home::clear_away)?;
+        let (
+            names,
+            Roster {
+                me: seat,
+                authority,
+                ..
+            },
+        ) = (
+            self.roster.names().map(Into::into).collect(),
+            self.roster.clone(),
+        );
+        let mut locator = Locator::new(&*self.disk, identity, Some(decision.beginning().1), None)?;
+        (locator.path, locator.lineage) = (region.path().into(), decision.lineage.clone());
+        locator.descend_from(decision.parent);
+        locator.seating = Some(Seating {
+            names,
+            seat,
+            authority,
+        });
+        locator.write(&*self.disk)
+    }
+
+    /// A committee of one has none.
+    fn peers(&self, charter: &Charter) -> Result<Option<Remote>> {
+        let Roster {
+            members,
+            me,
+            authority,
+            ..
+        } = &self.roster;
+        let others = (0..members.len()).filter(|seat| seat != me);
+        let by_address = || relay::members(charter, others, authority.as_deref());
+        let given = self
+            .peers
+            .as_ref()
+            .map(|peers| peers.as_member(&charter.secret));
+        given
+            .or_else(|| (members.len() > 1).then(by_address))
+            .transpose()
+    }
+}
+
+fn as_member(error: Error) -> Error {
+    match error.code() {
+        ErrorCode::Damaged => error.with_help(home::RECOPY),
+        _ => error,
+    }
+}
+
+/// See [`Locator::is_open`].
+fn is_open(region: &Region) -> bool {
+    let decision = region.committee().as_ref().and_then(Decision::of);
+    decision.is_some_and(|decision| region.seat().durable() > decision.beginning().1)
+}
+
+/// Refuses a directory whose region is still needed, and is not the one that this member would join.
+fn require_own(locator: Option<&Locator>, roster: &Roster, venue: &Venue) -> Result<()> {
+    let Some(locator) = locator.filter(|it| it.journal) else {
+        return Ok(());
+    };
+    let name = &roster.members[roster.me].0;
+    if let Some(Seating { names, seat, .. }) = locator
+        .seating
+        .as_ref()
+        .filter(|it| it.names[it.seat] != *name)
+    {
+        return Err(Error::invalid(format!(
+            "this directory is that of the member {:?}, and not of {name:?}",
+            names[*seat]
+        ))
+        .with_help("give each member a directory of its own"));
+    }
+    match locator.open()?.filter(|region| !home::is_spent(region)) {
+        Some(region) if region.member().is_none() => Err(Error::invalid(format!(
+            "a lone server has left entries in {:?} that may not be on disk",
+            region.path()
+        ))
+        .with_help("serve this directory alone once more, and stop it cleanly")),
+        Some(region) if !venue.has(region.path()) => Err(home::committee_lives(&region)
+            .and_so("this member has a different member list or region.path")),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,51 @@
+//! The server: it wires the pure decisions to a region, a journal, threads and a data directory.
+//!
+//! This crate is a part of the `embarcadero` crate, and has no stable API of its own.
+
+#![forbid(unsafe_code)]
+
+mod admin;
+mod assembly;
+pub mod broker;
+mod clock;
+pub mod committee;
+mod door;
+pub mod follower;
+pub mod home;
+mod liveness;
+pub mod maintenance;
+mod metrics;
+mod persistence;
+mod pipeline;
+pub mod progress;
+mod recovery;
+mod runner;
+mod server;
+pub mod settings;
+mod threads;
+mod topology;
+mod warden;
+
+pub use assembly::Assembly;
+pub use broker::{Bound, Broker};
+pub use liveness::Liveness;
+pub use metrics::Exporter;
+pub use runner::{Host, Node};
+pub use server::{Sequencer, SteppedSequencer};
+pub use settings::Settings;
+pub use topology::Topology;
+
+use embarcadero_protocol::{Error, ErrorCode};
+
+/// Tells the failure that follows from any other.
+const START_OVER: u64 = u64::MAX;
+
+/// The failure with which a member or a follower ends, to be started again at once.
+fn start_over(why: &str) -> Error {
+    Error::new(ErrorCode::NoServer, why).with_number(START_OVER)
+}
+
+/// Whether a failure is that one.
+pub fn is_start_over(error: &Error) -> bool {
+    error.code() == ErrorCode::NoServer && error.number() == Some(START_OVER)
+}

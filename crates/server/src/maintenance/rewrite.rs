@@ -1,0 +1,92 @@
+//! Writing a segment anew, from what is left of it.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use embarcadero_protocol::{Entry, Result, Words};
+use embarcadero_storage::journal::{
+    Disk, DiskFile, Filled, Group, Point, SegmentHeader, write_failed,
+};
+
+/// Entries and bytes that are gathered before they are written.
+const ENTRIES: usize = 1024;
+const BYTES: usize = 1 << 20;
+
+/// A segment in the making, under a name that is not a segment's.
+pub struct Draft {
+    path: PathBuf,
+    file: Arc<dyn DiskFile>,
+    marker: u64,
+    offset: u64,
+    group: Group,
+    entries: Vec<Words>,
+    payloads: Vec<u8>,
+}
+
+impl Draft {
+    pub fn begin(disk: &dyn Disk, name: &str, header: SegmentHeader) -> Result<Self> {
+        let (file, mut group) = (disk.write(name, &header.encode())?, Group::default());
+        group.begin(header.start, SegmentHeader::LEN);
+        let (entries, payloads) = Default::default();
+        Ok(Self {
+            path: disk.path(name),
+            file,
+            marker: header.marker,
+            offset: SegmentHeader::LEN,
+            group,
+            entries,
+            payloads,
+        })
+    }
+
+    /// An entry that has lost its payload is made void.
+    pub fn push(&mut self, mut words: Words, payload: Option<&[u8]>) -> Result<()> {
+        match payload {
+            Some(payload) => self.payloads.extend_from_slice(payload),
+            None => Entry::void(&mut words),
+        }
+        self.entries.push(words);
+        if self.entries.len() < ENTRIES && self.payloads.len() < BYTES {
+            Ok(())
+        } else {
+            self.write()
+        }
+    }
+
+    pub fn push_hole(&mut self, from: Point, to: Point) -> Result<()> {
+        let hole = Entry::Hole {
+            entries: to.seq - from.seq,
+            records: to.records - from.records,
+        };
+        self.push(hole.encode(to.time), Some(&[]))
+    }
+
+    pub fn finish(mut self) -> Result<()> {
+        self.write()?;
+        self.file.sync().map_err(write_failed(&self.path))
+    }
+
+    fn write(&mut self) -> Result<()> {
+        let (mut entries, mut payloads) = (&self.entries[..], &self.payloads[..]);
+        while !entries.is_empty() {
+            let pushed = self.group.push(entries, usize::MAX, |_, bytes| {
+                bytes.copy_from_slice(
+                    payloads
+                        .split_off(..bytes.len())
+                        .expect("each was pushed whole"),
+                );
+                Filled::Intact
+            });
+            entries = &entries[pushed..];
+        }
+        self.group.seal(self.marker, self.offset);
+        self.file
+            .write(self.offset, self.group.bytes())
+            .map_err(write_failed(&self.path))?;
+        self.offset += self.group.bytes().len() as u64;
+        self.group.begin(self.group.end(), self.offset);
+        self.entries.clear();
+        self.payloads.clear();
+        Ok(())
+    }
+}

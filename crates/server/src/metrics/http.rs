@@ -1,0 +1,115 @@
+//! As much of an HTTP server as a scraper needs: one `GET` on each connection, within bounds.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use embarcadero_protocol::{Error, Result};
+use nix::sys::socket::{Shutdown, shutdown};
+
+use crate::broker::DescriptorUser;
+
+/// Any more are closed at once.
+const MAX_CONNECTIONS: usize = 32;
+const MAX_REQUEST: usize = 8 << 10;
+/// For the whole request, and for each write of the response.
+const TIMEOUT: Duration = Duration::from_secs(2);
+
+pub struct Response {
+    pub status: u16,
+    pub content_type: &'static str,
+    pub body: String,
+}
+
+impl Response {
+    pub fn text(status: u16, line: impl std::fmt::Display) -> Self {
+        Self {
+            status,
+            content_type: "text/plain; charset=utf-8",
+            body: format!("{line}\n"),
+        }
+    }
+}
+
+pub struct Server {
+    pub address: SocketAddr,
+    listener: Arc<TcpListener>,
+}
+
+impl Server {
+    /// `answer` is given a path, on a thread of that connection's own.
+    pub fn start(
+        listener: TcpListener,
+        answer: impl Fn(&str) -> Response + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let address = listener
+            .local_addr()
+            .map_err(Error::system("serve metrics"))?;
+        let (listener, answer) = (Arc::new(listener), Arc::new(answer));
+        let server = Self {
+            address,
+            listener: listener.clone(),
+        };
+        embarcadero_io::spawn("emb-metrics", move || {
+            for socket in listener.incoming() {
+                match socket {
+                    Ok(socket) if Arc::strong_count(&answer) <= MAX_CONNECTIONS => {
+                        let Some(descriptor) = DescriptorUser::Scrape.budget().take(1) else {
+                            continue;
+                        };
+                        let answer = answer.clone();
+                        let _ = embarcadero_io::spawn("emb-scrape", move || {
+                            let _descriptor = descriptor;
+                            let _ = converse(socket, &*answer);
+                        });
+                    }
+                    Ok(_) => {}
+                    // The listener has been shut down.
+                    Err(error) if error.kind() == ErrorKind::InvalidInput => return,
+                    Err(_) => std::thread::sleep(TIMEOUT / 20),
+                }
+            }
+        })?;
+        Ok(server)
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = shutdown(self.listener.as_raw_fd(), Shutdown::Both);
+    }
+}
+
+fn converse(mut socket: TcpStream, answer: &impl Fn(&str) -> Response) -> io::Result<()> {
+    let (mut bytes, mut len, since) = ([0; MAX_REQUEST], 0, Instant::now());
+    let Response {
+        status,
+        content_type,
+        mut body,
+    } = loop {
+        // With no time left, this is an error.
+        socket.set_read_timeout(Some(TIMEOUT.saturating_sub(since.elapsed())))?;
+        let read = socket.read(&mut bytes[len..])?;
+        len += read;
+        let mut headers = [httparse::EMPTY_HEADER; 64];
+        let mut request = httparse::Request::new(&mut headers);
+        match (request.parse(&bytes[..len]), request.method, request.path) {
+            (Ok(httparse::Status::Partial), ..) if read > 0 => {}
+            (Ok(httparse::Status::Complete(_)), Some("GET" | "HEAD"), Some(target)) => {
+                break answer(target.split_once('?').map_or(target, |(path, _)| path));
+            }
+            _ => break Response::text(400, "this takes a GET of at most 8 KiB"),
+        }
+    };
+    let head = format!(
+        "HTTP/1.1 {status} \r\nContent-Type: {content_type}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
+        body.len()
+    );
+    if bytes.starts_with(b"HEAD ") {
+        body.clear();
+    }
+    socket.set_write_timeout(Some(TIMEOUT))?;
+    socket.write_all((head + &body).as_bytes())
+}

@@ -1,0 +1,129 @@
+//! Readers' saved positions.
+//!
+//! Release 0.1 stored cursors without an owner, and nothing says who used them. Such a cursor never
+//! moves again. Each owner that could have used it *inherits* its position, until that owner sets or
+//! deletes the cursor of that name, or an admin deletes the unowned cursor.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use embarcadero_protocol::{CursorKey, CursorOwner, Scope};
+use serde::{Deserialize, Serialize};
+
+use super::tokens::Tokens;
+
+#[derive(Serialize, Deserialize)]
+pub struct UnownedCursor {
+    pub position: u64,
+    /// The owners that no longer inherit it.
+    superseded_for: BTreeSet<CursorOwner>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Cursors {
+    pub owned: BTreeMap<CursorKey, u64>,
+    pub unowned: BTreeMap<(String, Scope), UnownedCursor>,
+    /// The actors that may have used an unowned cursor with a token. Later tokens inherit nothing.
+    early_actors: BTreeSet<String>,
+    /// The digest of the tokens that were last added to `early_actors`.
+    #[serde(skip)]
+    early_digest: u64,
+}
+
+impl Cursors {
+    /// The position that a reader with this key, and with or without a token, goes on from.
+    pub fn position(&self, key: &CursorKey, has_token: bool) -> Option<u64> {
+        self.owned
+            .get(key)
+            .copied()
+            .or_else(|| self.inherited(key, has_token))
+    }
+
+    /// The position of the unowned cursor that stands in for this key.
+    pub fn inherited(&self, key: &CursorKey, has_token: bool) -> Option<u64> {
+        let cursor = self.unowned.get(&(key.name.clone(), key.scope))?;
+        let could_have_used_it = match &key.owner {
+            CursorOwner::Shared => true,
+            CursorOwner::Actor(actor) if self.early_actors.contains(actor) => true,
+            // Logins and anonymous connections own only their cursors of all streams. A `--user`
+            // token has the same kind of actor as a login, so the actor alone does not tell them apart.
+            CursorOwner::Actor(actor) => {
+                !has_token && key.scope == Scope::All && !actor.starts_with("client:")
+            }
+        };
+        let is_inherited = could_have_used_it && !cursor.superseded_for.contains(&key.owner);
+        is_inherited.then_some(cursor.position)
+    }
+
+    /// Whether there is an unowned cursor of this key's name and scope that another owner may inherit.
+    pub fn has_other_heir(&self, key: &CursorKey) -> bool {
+        let Some(cursor) = self.unowned.get(&(key.name.clone(), key.scope)) else {
+            return false;
+        };
+        let actors = self.early_actors.iter().cloned().map(CursorOwner::Actor);
+        let mut owners = actors.chain([CursorOwner::Shared]);
+        // Any login may inherit a cursor of all streams.
+        key.scope == Scope::All
+            || owners.any(|owner| owner != key.owner && !cursor.superseded_for.contains(&owner))
+    }
+
+    /// The owned cursors of one name.
+    pub fn named<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a CursorKey> {
+        let first = CursorKey {
+            name: name.into(),
+            scope: Scope::DEFAULT,
+            owner: CursorOwner::Shared,
+        };
+        self.owned
+            .range(first..)
+            .map(|(key, _)| key)
+            .take_while(move |key| key.name == name)
+    }
+
+    /// The scopes in which there is any cursor of this name.
+    pub fn scopes_of(&self, name: &str) -> BTreeSet<Scope> {
+        let unowned = self
+            .unowned
+            .range((name.into(), Scope::DEFAULT)..=(name.into(), Scope::All));
+        self.named(name)
+            .map(|key| key.scope)
+            .chain(unowned.map(|((_, scope), _)| *scope))
+            .collect()
+    }
+
+    pub fn set(&mut self, key: CursorKey, position: u64) {
+        self.supersede(&key);
+        self.owned.insert(key, position);
+    }
+
+    pub fn delete(&mut self, key: &CursorKey) {
+        self.supersede(key);
+        self.owned.remove(key);
+    }
+
+    fn supersede(&mut self, key: &CursorKey) {
+        if self.inherited(key, false).is_some()
+            && let Some(cursor) = self.unowned.get_mut(&(key.name.clone(), key.scope))
+        {
+            cursor.superseded_for.insert(key.owner.clone());
+        }
+    }
+
+    /// Lets these actors inherit. Their tokens may be gone, but may have used the unowned cursors.
+    pub fn add_early_actors(&mut self, actors: BTreeSet<String>) {
+        self.early_actors.extend(actors);
+    }
+
+    /// Folds in the move of an unowned cursor, at a time when the log had these tokens.
+    pub fn set_unowned(&mut self, name: String, scope: Scope, position: u64, tokens: &Tokens) {
+        if self.early_digest != tokens.digest() {
+            self.early_digest = tokens.digest();
+            self.early_actors
+                .extend(tokens.iter().map(|token| token.actor()));
+        }
+        let cursor = UnownedCursor {
+            position,
+            superseded_for: BTreeSet::new(),
+        };
+        self.unowned.insert((name, scope), cursor);
+    }
+}

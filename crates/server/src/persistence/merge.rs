@@ -1,0 +1,74 @@
+//! Merging neighbouring runs of the index into one, a piece at a time.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::collections::binary_heap::PeekMut;
+
+use embarcadero_protocol::Result;
+use embarcadero_storage::index::{Row, Run, RunReader, RunWriter};
+use embarcadero_storage::journal::Disk;
+
+/// Fewer runs than this are not worth merging.
+const FAN_IN: usize = 4;
+
+pub struct Merge {
+    pub output: RunWriter,
+    /// With the number of each one's next row.
+    inputs: Vec<(RunReader, u64)>,
+    /// The lowest row that is left of each input.
+    heads: BinaryHeap<Reverse<(Row, usize)>>,
+    /// Rows up to this entry are left out.
+    trimmed: u64,
+}
+
+impl Merge {
+    /// The runs at the end that are due. The first of them has no more than a third of the others' rows,
+    /// so there are few runs, and a row is copied once each time that the index grows fourfold.
+    pub fn due(runs: &[Run]) -> Option<&[Run]> {
+        let mut tails = (0..runs.len())
+            .map(|first| &runs[first..])
+            .filter(|tail| tail.len() >= FAN_IN);
+        tails.find(|tail| 3 * tail[0].rows <= tail[1..].iter().map(|run| run.rows).sum())
+    }
+
+    pub fn begin(disk: &dyn Disk, runs: &[Run], trimmed: u64) -> Result<Self> {
+        let mut inputs = runs
+            .iter()
+            .map(|&run| Ok((RunReader::open(disk, run)?, 1)))
+            .collect::<Result<Vec<_>>>()?;
+        let firsts = inputs
+            .iter_mut()
+            .enumerate()
+            .filter(|(_, (reader, _))| reader.run().rows > 0);
+        let heads = firsts
+            .map(|(input, (reader, _))| Ok(Reverse((reader.row(0)?, input))))
+            .collect::<Result<_>>()?;
+        let output = RunWriter::begin(disk, runs[0].after, runs[runs.len() - 1].through)?;
+        Ok(Self {
+            output,
+            inputs,
+            heads,
+            trimmed,
+        })
+    }
+
+    /// Copies this many rows, and says whether that was all.
+    pub fn advance(&mut self, rows: usize) -> Result<bool> {
+        for _ in 0..rows {
+            let Some(mut head) = self.heads.peek_mut() else {
+                break;
+            };
+            let Reverse((row, input)) = &mut *head;
+            if row.entry > self.trimmed {
+                self.output.push(row)?;
+            }
+            let (reader, next) = &mut self.inputs[*input];
+            if *next == reader.run().rows {
+                PeekMut::pop(head);
+            } else {
+                (*row, *next) = (reader.row(*next)?, *next + 1);
+            }
+        }
+        Ok(self.heads.is_empty())
+    }
+}

@@ -1,0 +1,172 @@
+//! The log's tokens, and what has to be remembered of those that are gone.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use embarcadero_protocol::{Entry, Memo, Result, Token};
+use embarcadero_storage::journal::Journal;
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::progress;
+
+/// The shortest memo that creates a token: its kind, a name of one byte, the hash and two flags.
+const SHORTEST_CREATION: u32 = 37;
+
+/// The most privileged token that a log has ever had. It only rises.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum TokenHistory {
+    #[default]
+    None,
+    Plain,
+    /// A log that has lost entries counts as this too, since they may have created an admin token.
+    Admin,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Tokens {
+    by_name: BTreeMap<String, Token>,
+    /// The tokens whose revocation a repair may have given up. Brokers refuse them.
+    suspended: BTreeSet<String>,
+    /// The exclusive or of each token's [`fingerprint`](Self::fingerprint).
+    fingerprints: u64,
+    pub history: TokenHistory,
+}
+
+/// The same in snapshots of versions 1 to 3: the tokens by name, and a digest that is no longer used.
+#[derive(Deserialize)]
+pub struct TokensV3(BTreeMap<String, Token>, #[expect(dead_code)] u64);
+
+impl From<TokensV3> for Tokens {
+    fn from(stored: TokensV3) -> Self {
+        let mut tokens = Self::default();
+        for token in stored.0.into_values() {
+            tokens.create(token);
+        }
+        tokens
+    }
+}
+
+impl Tokens {
+    /// Every token, suspended or not, in the order of their names.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &Token> {
+        self.by_name.values()
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Token> {
+        self.by_name.get(name)
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        self.by_name.contains_key(name)
+    }
+
+    pub fn is_suspended(&self, name: &str) -> bool {
+        self.suspended.contains(name)
+    }
+
+    /// A number that changes whenever brokers must fetch the tokens again. It is zero for a log
+    /// that has no token and has never had an admin token.
+    pub fn digest(&self) -> u64 {
+        self.fingerprints ^ u64::from(self.history == TokenHistory::Admin)
+    }
+
+    /// What a token adds to the digest, or zero if there is no such token.
+    fn fingerprint(&self, name: &str) -> u64 {
+        let seed = self.is_suspended(name).into();
+        self.by_name
+            .get(name)
+            .map_or(0, |token| xxh3_64_with_seed(&token.hash.0, seed))
+    }
+
+    pub fn create(&mut self, token: Token) {
+        let name = token.name.clone();
+        self.revoke(&name);
+        self.history = self.history.max(TokenHistory::of(&token));
+        self.by_name.insert(name.clone(), token);
+        self.fingerprints ^= self.fingerprint(&name);
+    }
+
+    pub fn revoke(&mut self, name: &str) {
+        self.fingerprints ^= self.fingerprint(name);
+        self.by_name.remove(name);
+        self.suspended.remove(name);
+    }
+
+    pub fn resume(&mut self, name: &str) {
+        self.fingerprints ^= self.fingerprint(name);
+        self.suspended.remove(name);
+        self.fingerprints ^= self.fingerprint(name);
+    }
+
+    /// Folds in a lost entry, which may have revoked any token or created an admin token.
+    pub fn suspend_all(&mut self) {
+        self.suspended = self.by_name.keys().cloned().collect();
+        self.fingerprints = self
+            .by_name
+            .keys()
+            .fold(0, |all, name| all ^ self.fingerprint(name));
+        self.history = TokenHistory::Admin;
+    }
+}
+
+impl TokenHistory {
+    fn of(token: &Token) -> Self {
+        if token.is_admin {
+            Self::Admin
+        } else {
+            Self::Plain
+        }
+    }
+}
+
+/// What the journal says of the tokens before a snapshot that is too old to record revoked ones.
+#[derive(Default)]
+pub struct PastTokens {
+    pub history: TokenHistory,
+    pub actors: BTreeSet<String>,
+}
+
+impl PastTokens {
+    /// Reads the entries up to `end`. Those that retention has removed or that cannot be read count
+    /// as lost. Unless the caller `wants_actors`, it stops as soon as the history is known.
+    pub fn search(journal: &Journal, end: u64, wants_actors: bool) -> Self {
+        let mut past = Self::default();
+        if journal.manifest.first > 1 {
+            past.history = TokenHistory::Admin;
+        }
+        if let Err(error) = past.scan(journal, end, wants_actors) {
+            tracing::warn!("assuming that the log has had an admin token: {error}");
+            past.history = TokenHistory::Admin;
+        }
+        progress::report("looking for tokens", "entries", end, end);
+        past
+    }
+
+    fn scan(&mut self, journal: &Journal, end: u64, wants_actors: bool) -> Result<()> {
+        let mut entries = journal.at_segment(journal.manifest.first)?.skimming();
+        let mut payloads = journal.at_segment(journal.manifest.first)?;
+        while entries.point().seq < end && (wants_actors || self.history != TokenHistory::Admin) {
+            match entries.advance()?.0 {
+                Entry::Hole { .. } => self.history = TokenHistory::Admin,
+                Entry::Memo { payload, .. } if payload.len == 0 => {
+                    self.history = TokenHistory::Admin;
+                }
+                Entry::Memo { payload, .. } if payload.len >= SHORTEST_CREATION => {
+                    payloads.jump(entries.spot())?;
+                    payloads.skip_to(entries.point().seq)?;
+                    if let Some(Memo::CreateToken(token)) =
+                        Memo::decode(payloads.checked_payload()?)
+                    {
+                        self.history = self.history.max(TokenHistory::of(&token));
+                        self.actors.insert(token.actor());
+                    }
+                }
+                _ => {}
+            }
+            if entries.point().seq.is_multiple_of(1 << 16) {
+                progress::report("looking for tokens", "entries", entries.point().seq, end);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,268 @@
+//! The collector: it drains its lanes in turn, and says how far in time it has drained them.
+
+use std::time::Duration;
+
+use embarcadero_protocol::{Counter, Counters, Latencies, Now, Tick};
+use embarcadero_sequencer::Mark;
+use embarcadero_shm::Timed;
+use embarcadero_shm::{CounterBlock, LaneReader, SeatView};
+
+use super::tray::{DRAIN, Tray};
+use super::{Agent, Intake, Sweep};
+use crate::warden::Vacancies;
+
+/// How long a plea of congestion holds. A broker renews it at least four times as often.
+const PLEA: Duration = Duration::from_millis(200);
+/// The most times that one step goes round the lanes, for the sake of batches that are set aside.
+const ROUNDS: usize = 4;
+
+struct Lane {
+    reader: LaneReader,
+    /// The sweep under way is over, for this lane, at this position.
+    sweep_until: u64,
+    /// The position and quarantine that the shards were last told of.
+    marked: (u64, bool),
+    /// Its owner's pleas of congestion as last seen, and until when the last of them holds.
+    pleas: (u64, Tick),
+    probe: Probe,
+    /// Nothing is to be done for it until its head moves, or a sweep begins.
+    is_calm: bool,
+}
+
+/// Times the newest header of a lane, once an epoch at most, with the clock readings that steps make anyway.
+#[derive(Default)]
+struct Probe {
+    /// One past that header, until it has its verdict.
+    until: Option<u64>,
+    since: Tick,
+}
+
+impl Probe {
+    #[inline]
+    fn look(&mut self, reader: &LaneReader, now: Tick) -> Option<Duration> {
+        match self.until {
+            None if reader.backlog() > 0 && now >= self.since + Tick::EPOCH => {
+                *self = Self {
+                    until: Some(reader.position() + reader.backlog()),
+                    since: now,
+                };
+            }
+            Some(_) if reader.is_quarantined() => self.until = None,
+            Some(until) if reader.answered() >= until => {
+                return self.until.take().map(|_| now.since(self.since));
+            }
+            _ => {}
+        }
+        None
+    }
+}
+
+pub struct Collector<I> {
+    index: usize,
+    lanes: Box<[Lane]>,
+    intake: I,
+    tray: Tray,
+    sweep_began: Tick,
+    sweeping: bool,
+    swept: bool,
+    /// Every lane is.
+    is_calm: bool,
+    /// A round ends with this lane. When room is short, the first lane to be served takes it all, so the next
+    /// one goes first. When the log is quiet, nothing then comes between its header and the commit.
+    last_served: usize,
+    /// Batches stay aside for the next step, since the lanes have more that may come before them.
+    carries_over: bool,
+    seat: SeatView,
+    vacancies: Vacancies,
+    counters: Counters,
+    latencies: Latencies,
+    block: CounterBlock,
+}
+
+impl<I: Intake> Collector<I> {
+    pub fn new(
+        index: usize,
+        lanes: Vec<LaneReader>,
+        intake: I,
+        seat: SeatView,
+        vacancies: Vacancies,
+        block: CounterBlock,
+    ) -> Self {
+        let lane = |reader: LaneReader| Lane {
+            pleas: (reader.pleas(), Tick(0)),
+            reader,
+            sweep_until: 0,
+            marked: (0, false),
+            probe: Probe::default(),
+            is_calm: false,
+        };
+        let (lanes, counters) = (lanes.into_iter().map(lane).collect(), Counters::default());
+        Self {
+            index,
+            lanes,
+            intake,
+            tray: Tray::default(),
+            sweep_began: Tick(0),
+            sweeping: false,
+            swept: false,
+            is_calm: false,
+            last_served: 0,
+            carries_over: false,
+            seat,
+            vacancies,
+            counters,
+            latencies: Latencies::default(),
+            block,
+        }
+    }
+
+    /// Takes each lane's share, and says whether the intake took anything.
+    fn drain(&mut self, now: Tick) -> bool {
+        let (mut worked, last) = (false, self.last_served);
+        for index in (last + 1..self.lanes.len()).chain(0..self.lanes.len().min(last + 1)) {
+            let Lane {
+                reader,
+                probe,
+                is_calm,
+                ..
+            } = &mut self.lanes[index];
+            if index == last {
+                reader.expect();
+            }
+            if *is_calm && !reader.has_moved() {
+                continue;
+            }
+            (*is_calm, self.is_calm) = (false, false);
+            reader.refresh();
+            if let Some(time) = probe.look(reader, now) {
+                self.block
+                    .record_latency(&mut self.latencies, time, Timed::Commit);
+            }
+            for _ in 0..DRAIN {
+                if !(self.tray.can_fill() && self.tray.fill_with_leftover(reader)) {
+                    break;
+                }
+                self.last_served = index;
+                worked |= self.tray.serve(&mut self.intake);
+            }
+            let share = if reader.leftovers().is_empty() {
+                DRAIN as u64
+            } else {
+                0
+            };
+            let until = reader.position() + share;
+            while reader.backlog() > 0 && reader.position() < until && self.tray.can_fill() {
+                self.last_served = index;
+                self.tray
+                    .fill_from(reader, (until - reader.position()) as usize);
+                worked |= self.tray.serve(&mut self.intake);
+            }
+        }
+        worked
+    }
+
+    /// Tells the intake how far each lane has been drained, and notes whether the sweep is through.
+    fn mark(&mut self) {
+        (self.swept, self.is_calm) = (self.sweeping, true);
+        for lane in self.lanes.iter_mut().filter(|lane| !lane.is_calm) {
+            let Lane {
+                reader,
+                sweep_until,
+                marked,
+                probe,
+                is_calm,
+                ..
+            } = lane;
+            if !reader.leftovers().is_empty() {
+                (self.swept, self.is_calm) = (false, false);
+                continue;
+            }
+            let (position, quarantined) = (reader.position(), reader.is_quarantined());
+            if quarantined {
+                *sweep_until = position;
+            }
+            self.swept &= position >= *sweep_until;
+            if *marked != (position, quarantined) && self.tray.is_empty() && self.intake.has_room()
+            {
+                if quarantined && !marked.1 {
+                    self.counters[Counter::Quarantines] += 1;
+                    self.block.publish_counters(&self.counters);
+                }
+                *marked = (position, quarantined);
+                let (lane, payload_end) = (reader.id(), reader.payload_end());
+                self.intake.mark(Mark {
+                    lane,
+                    position: position as u32,
+                    payload_end,
+                    quarantined,
+                });
+            }
+            *is_calm = *marked == (position + reader.backlog(), false) && probe.until.is_none();
+            self.is_calm &= *is_calm;
+        }
+    }
+
+    fn end_sweep(&mut self) {
+        if self.swept && self.tray.is_empty() && self.intake.has_room() {
+            (self.sweeping, self.swept) = (false, false);
+            let (collector, began, blocked) = (self.index, self.sweep_began, self.is_blocked());
+            self.intake.sweep(Sweep {
+                collector,
+                began,
+                blocked,
+            });
+        }
+    }
+
+    /// Whether a live producer has no room because of the journal or a reliable reader, or is congested.
+    /// What it cannot write may be the very batch that a session is waiting for.
+    fn is_blocked(&mut self) -> bool {
+        let (unreleased, mut is_blocked) =
+            (self.seat.released() + 1..=self.seat.committed(), false);
+        for Lane { reader, pleas, .. } in &mut self.lanes {
+            let (waits_for, owner) = reader.waits_for();
+            if reader.pleas() != pleas.0 {
+                *pleas = (reader.pleas(), self.sweep_began + PLEA);
+            }
+            is_blocked |= self.sweep_began < pleas.1 && !reader.is_quarantined()
+                || unreleased.contains(&waits_for)
+                    && self.vacancies.last_dead(reader.id()) != owner;
+        }
+        is_blocked
+    }
+}
+
+impl<I: Intake> Agent for Collector<I> {
+    fn step(&mut self, now: Now) -> bool {
+        self.intake.begin(now);
+        let mut worked = !self.carries_over && self.tray.settle(&mut self.intake);
+        worked |= self.tray.serve(&mut self.intake);
+        // Now as well as after draining, which under overload leaves no room for it.
+        self.end_sweep();
+        if !self.sweeping && now.tick.since(self.sweep_began) >= Tick::EPOCH {
+            (self.sweeping, self.sweep_began, self.is_calm) = (true, now.tick, false);
+            for lane in &mut self.lanes {
+                (lane.sweep_until, lane.is_calm) = (lane.reader.refresh(), false);
+            }
+        }
+        for _ in 0..ROUNDS {
+            let found = self.drain(now.tick);
+            worked |= found;
+            self.carries_over = self.tray.retry(&mut self.intake) && found;
+            if !self.carries_over {
+                break;
+            }
+        }
+        // A sweep cannot end, nor a lane be marked, with any aside.
+        self.carries_over &= !self.swept;
+        worked |= !self.carries_over && self.tray.settle(&mut self.intake);
+        // What has been taken does not wait for the housekeeping.
+        worked |= self.intake.finish();
+        if self.is_calm && !self.swept {
+            return worked;
+        }
+        self.mark();
+        self.end_sweep();
+        self.intake.finish() | worked
+    }
+}

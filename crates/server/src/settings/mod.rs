@@ -1,0 +1,398 @@
+//! The server's settings: one table gives their names, types, defaults and documentation.
+
+mod process;
+mod roster;
+mod sizing;
+mod value;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use embarcadero_protocol::{BUCKETS, Error, Policy, Result, StreamId, Tick};
+use embarcadero_sequencer::Limits;
+use embarcadero_shm::{Coherence, Geometry};
+use roster::{Members, Name, Names};
+use value::{AbsolutePath, Cores, Count, Limit, Mode, Size, Value};
+
+use crate::broker::{self, Backend};
+
+pub use process::ProcessLimits;
+pub use roster::Roster;
+pub use value::{Profile, Shape};
+
+/// A larger file is not a settings file.
+const MAX_FILE: u64 = 1 << 20;
+
+macro_rules! settings {
+    ($(#[doc = $doc:literal] $key:literal $field:ident: $type:ty = $default:literal $(| $dedicated:literal)?;)*) => {
+        /// Every setting, with its default filled in.
+        #[derive(Clone, Debug)]
+        pub struct Values {
+            $(#[doc = $doc] pub $field: $type,)*
+            /// The limits that the "auto" sizes follow.
+            pub process: ProcessLimits,
+        }
+
+        const KEYS: &[&str] = &[$($key,)*];
+
+        impl Values {
+            fn defaults(profile: Profile) -> Self {
+                Self {
+                    $($field: {
+                        let texts = [$default $(, $dedicated)?];
+                        let text = texts[if profile == Profile::Shared { 0 } else { texts.len() - 1 }];
+                        Value::parse(text).expect("the defaults are valid")
+                    },)*
+                    process: ProcessLimits::current(),
+                }
+            }
+
+            /// `None` if there is no such key.
+            fn set(&mut self, key: &str, text: &str) -> Option<Result<(), String>> {
+                match key {
+                    $($key => Some(Value::parse(text).map(|value| self.$field = value)),)*
+                    _ => Some(self.members.add(key.strip_prefix("committee.members.")?, text)),
+                }
+            }
+
+            fn rows(&self) -> Vec<(&'static str, toml::Value, &'static str)> {
+                vec![$(($key, self.$field.show(), $doc),)*]
+            }
+        }
+    };
+}
+
+// After a bar stands the default in the dedicated profile.
+settings! {
+    /// "dedicated" shortens the timers, and makes waiting threads spin.
+    "profile" profile: Profile = "shared";
+    /// A devdax device, a directory, or a new file. "auto" is huge pages, else /dev/shm.
+    "region.path" path: Option<PathBuf> = "auto";
+    /// "auto" is the whole of a device, else 576 MiB or what fits.
+    "region.size" size: Option<Size> = "auto";
+    /// Local publishers and brokers that can be attached at once.
+    "region.lanes" lanes: Count<1, { Geometry::MAX_LANES as u32 }> = "32";
+    /// "flush" writes cache lines back and invalidates them by hand.
+    "region.coherence" coherence: Coherence = "coherent";
+    /// The permissions of the region and the directory's files. Whoever can open them is trusted.
+    "region.mode" mode: Mode = "0600";
+    /// Allows a device that holds other data to be formatted.
+    "region.overwrite_device" overwrite_device: bool = "false";
+    /// "fused" is one thread. "auto" is that below 16 cores, or 8 named ones, unless more stages are asked for.
+    "sequencer.topology" shape: Option<Shape> = "auto";
+    /// Agents that drain lanes.
+    "sequencer.collectors" collectors: Option<Count<1, 8>> = "auto";
+    /// Agents that order sessions.
+    "sequencer.shards" shards: Option<Count<1, { BUCKETS as u32 }>> = "auto";
+    /// The cores to pin agents to. "auto" takes the highest that are allowed.
+    "sequencer.cores" cores: Option<Cores> = "auto";
+    /// Checks every entry against a plain model, at a large cost in speed.
+    "sequencer.shadow" shadow: bool = "false";
+    /// With false, nothing is durable, and each start begins a new log.
+    "journal.enabled" journal: bool = "true";
+    /// The size of a journal file. It is a quarter of journal.retain_size at most.
+    "journal.segment_size" segment_size: Size = "64MiB";
+    /// The oldest file is removed while the others hold this much.
+    "journal.retain_size" retain_size: Limit<Size> = "off";
+    /// A file is removed once all of its entries are this old.
+    "journal.retain_age" retain_age: Limit<Duration> = "off";
+    /// "poll" is plain system calls. "auto" is "uring" unless io_uring is blocked.
+    "io.backend" backend: Option<Backend> = "auto";
+    /// A PEM file of a broker's certificate and its chain. With one, brokers speak only TLS.
+    "tls.cert" tls_cert: Limit<AbsolutePath> = "off";
+    /// A PEM file of its private key.
+    "tls.key" tls_key: Limit<AbsolutePath> = "off";
+    /// The certificates by which members trust each other's brokers. With "off", those in tls.cert.
+    "tls.ca" tls_ca: Limit<AbsolutePath> = "off";
+    /// Brokers serve nobody without a token.
+    "auth.required" auth_required: bool = "false";
+    /// Connections to one broker. "auto" is 10000 or what fits.
+    "broker.max_connections" max_connections: Option<Count<1, { 1 << 20 }>> = "auto";
+    /// How long a connection may take to authenticate, or stand still in the middle of a frame.
+    "broker.timeout" broker_timeout: Duration = "5s";
+    /// What one broker holds of frames over 128 KiB on their way in, and again on their way out. "auto" is 256 MiB or what fits.
+    "broker.large_frames" large_frames: Option<Size> = "auto";
+    /// Frames that a broker reads from one connection in 500 us.
+    "broker.frames_per_epoch" frames_per_epoch: Count<1, { u32::MAX }> = "10000";
+    /// The largest batch, and so the largest record. A quarter of a lane if that is less.
+    "batch.max_size" max_batch: Size = "4MiB";
+    /// From the start of a hold to the first retry request. Later ones back off.
+    "retry.first_request" first_retry: Duration = "20ms" | "500us";
+    /// How long a publisher waits before it resends what is not yet ordered. It backs off.
+    "retry.resend_after" resend_after: Duration = "250ms" | "5ms";
+    /// The longest that an Order 4 batch is held before the gap below it is declared.
+    "order4.hold" order4_hold: Duration = "1s" | "1.5ms";
+    /// A client with more gaps than this in a minute is banned.
+    "order4.ban_gaps" ban_gaps: Count<1, { u32::MAX }> = "100";
+    /// So is one with more batches than this in those gaps.
+    "order4.ban_batches" ban_batches: Count<1, { u32::MAX }> = "10000";
+    /// How long a ban lasts, rounded up to seconds.
+    "order4.ban" ban: Duration = "5m";
+    /// How long an Order 5 session may wait without progress before it is invalidated.
+    "order5.deadline" order5_deadline: Duration = "10s" | "15ms";
+    /// Batches that one shard holds. More are returned to their publishers.
+    "hold.per_shard" held_per_shard: Count<1, { 1 << 24 }> = "100000";
+    /// Batches that are held for one session.
+    "hold.per_session" held_per_session: Count<1, { u16::MAX as u32 }> = "1000";
+    /// The most batches that a session may send ahead of its first without an outcome.
+    "sessions.max_window" max_window: Count<1, { u16::MAX as u32 }> = "10000";
+    /// Open sessions and remembered client names, together. "auto" is 1,048,576 or what fits.
+    "sessions.max" max_sessions: Option<Count<1, { 1 << 27 }>> = "auto";
+    /// How long an idle session is kept, rounded up to seconds.
+    "sessions.ttl" ttl: Duration = "7d";
+    /// The same for an anonymous one over TCP, whose publisher may have died unnoticed.
+    "sessions.anonymous_ttl" anonymous_ttl: Duration = "10m";
+    /// Streams beside "default". "auto" is 1,048,576 or what fits.
+    "streams.max" max_streams: Option<Count<1, { StreamId::MAX.0 }>> = "auto";
+    /// Members of all private streams together. "auto" is 4,194,304 or what fits.
+    "streams.max_members" max_members: Option<Count<1, { 1 << 26 }>> = "auto";
+    /// Live idempotency keys. Beyond this, a batch with a new key is refused. "auto" is 16,777,216 or what fits.
+    "keys.max" max_keys: Option<Count<1, { 1 << 28 }>> = "auto";
+    /// How long an idempotency key lives, counting only the time in which a server runs.
+    "keys.ttl" key_ttl: Duration = "7d";
+    /// Each member's name, and the address of its broker. Every member has the same list.
+    "committee.members" members: Members = "{}";
+    /// Which of them this server is. `serve --member` sets it.
+    "committee.member" member: Limit<Name> = "off";
+    /// The journals that an entry must be in to be durable. "auto" is a majority.
+    "committee.copies" copies: Option<Count<1, { Geometry::MAX_SEATS as u32 }>> = "auto";
+    /// How long a member may be silent before it is taken for dead.
+    "committee.dead_after" dead_after: Duration = "1s" | "5ms";
+    /// The members are ranked anew after this many entries.
+    "committee.range" range: Count<1, { u32::MAX }> = "1048576";
+    /// The active member then hands over to the best-ranked one.
+    "committee.rotate" rotate: bool = "false";
+    /// Members that a new region does not wait for. What only they have is lost. `serve --without` sets it.
+    "committee.without" without: Names = "[]";
+}
+
+/// A server's settings. They display as the TOML that `embarcadero config` prints.
+///
+/// ```
+/// let settings = embarcadero::Settings::default()
+///     .with("profile", "dedicated")?
+///     .with("region.size", "64MiB")?;
+/// assert!(settings.to_string().contains("order4.hold = \"1.5ms\""));
+/// # Ok::<(), embarcadero::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    /// Kept apart from the defaults, which depend on a profile that may be set later.
+    changes: Vec<(String, String)>,
+}
+
+impl Settings {
+    /// Changes the settings that a TOML file names.
+    pub fn with_file(self, path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let text = std::fs::File::open(path)
+            .and_then(|file| std::io::read_to_string(std::io::Read::take(file, MAX_FILE + 1)))
+            .map_err(|why| match why.kind() {
+                std::io::ErrorKind::InvalidData => {
+                    Error::file("read", path)("it is not UTF-8").with_help("save it as UTF-8")
+                }
+                _ => Error::file("read", path)(why),
+            })?;
+        if text.len() as u64 > MAX_FILE {
+            return Err(Error::file("read", path)(
+                "it is over 1 MiB, so it is not a settings file",
+            ));
+        }
+        let table = text.trim_start_matches('\u{FEFF}').parse();
+        let table =
+            table.map_err(|error: toml::de::Error| Error::invalid(error.to_string().trim_end()));
+        table
+            .and_then(|table| self.with_table("", table))
+            .map_err(|error| error.within(format_args!("{path:?}")))
+    }
+
+    /// Changes one setting.
+    pub fn with(mut self, key: &str, value: &str) -> Result<Self> {
+        let (mut values, value) = (Values::defaults(Profile::Shared), value.trim());
+        values
+            .set(key, value)
+            .ok_or_else(|| unknown(key))?
+            .map_err(|expected| {
+                Error::invalid(format!("{key} cannot be {value:?}: it takes {expected}"))
+            })?;
+        self.changes.push((key.into(), value.into()));
+        Ok(self)
+    }
+
+    /// What a server has printed. One of another release may have settings that this build has not.
+    #[doc(hidden)]
+    pub fn of_server(text: &str) -> Self {
+        let with_line = |settings: Self, line: &str| {
+            line.parse()
+                .ok()
+                .and_then(|table| settings.clone().with_table("", table).ok())
+                .unwrap_or(settings)
+        };
+        text.lines().fold(Self::default(), with_line)
+    }
+
+    fn with_table(self, prefix: &str, table: toml::Table) -> Result<Self> {
+        table.into_iter().try_fold(self, |settings, (key, value)| {
+            let key = format!("{prefix}{key}");
+            match value {
+                toml::Value::Table(table) => settings.with_table(&(key + "."), table),
+                toml::Value::String(text) => settings.with(&key, &text),
+                other => settings.with(&key, &other.to_string()),
+            }
+        })
+    }
+
+    #[doc(hidden)]
+    pub fn values(&self) -> Values {
+        let apply = |profile| {
+            let mut values = Values::defaults(profile);
+            self.changes
+                .iter()
+                .for_each(|(key, text)| drop(values.set(key, text)));
+            values
+        };
+        apply(apply(Profile::Shared).profile)
+    }
+}
+
+impl fmt::Display for Settings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.values()
+            .rows()
+            .into_iter()
+            .try_for_each(|(key, value, doc)| {
+                writeln!(f, "{:<36} #{doc}", format!("{key} = {value}"))
+            })
+    }
+}
+
+fn unknown(key: &str) -> Error {
+    // A key without its section is as near as can be.
+    let distance = |known: &&&str| match known.rsplit_once('.') {
+        Some((_, name)) if name == key => 0,
+        _ => strsim::damerau_levenshtein(key, known),
+    };
+    let nearest = KEYS
+        .iter()
+        .min_by_key(distance)
+        .expect("there are settings");
+    Error::invalid(format!("there is no setting {key:?}")).with_help(format!(
+        "the nearest is {nearest:?}; `embarcadero config` lists them all"
+    ))
+}
+
+impl Values {
+    pub fn policy(&self, geometry: &Geometry) -> Policy {
+        Policy {
+            max_record: self
+                .max_batch
+                .0
+                .min(Policy::record_that_fits(geometry.max_payload()).into())
+                as u32,
+            max_window: self.max_window.0 as u16,
+            resend_after: self.resend_after,
+            spin_only: self.profile == Profile::Dedicated,
+            journal: self.journal,
+            needs_tokens: self.auth_required,
+            is_copy: false,
+        }
+    }
+
+    pub fn broker_limits(&self) -> broker::Limits {
+        broker::Limits {
+            needs_tokens: self.auth_required,
+            connections: self.sizes().connections as usize,
+            timeout: self.broker_timeout,
+            large_frames: self.sizes().large_frames as usize,
+            frames_per_epoch: self.frames_per_epoch.0,
+        }
+    }
+
+    /// The limits that a fold of the log needs, which has no region.
+    pub fn limits_at_rest(&self) -> Limits {
+        let seconds = |time: Duration| time.as_secs_f64().ceil() as u32;
+        let sizes = self.sizes();
+        Limits {
+            first_retry: self.first_retry,
+            order4_hold: self.order4_hold,
+            order5_deadline: self.order5_deadline,
+            held_per_shard: self.held_per_shard.0,
+            held_per_session: self.held_per_session.0,
+            max_window: self.max_window.0 as u16,
+            ban_gaps: self.ban_gaps.0,
+            ban_batches: self.ban_batches.0,
+            ban_seconds: seconds(self.ban),
+            ttl_seconds: seconds(self.ttl),
+            orphan_seconds: seconds(self.anonymous_ttl.min(self.ttl)),
+            max_sessions: sizes.sessions,
+            max_streams: sizes.streams,
+            max_members: sizes.members,
+            max_keys: sizes.keys,
+            key_ttl: self.key_ttl,
+            lanes: 0,
+            lane_slots: 0,
+            lane_bytes: 0,
+        }
+    }
+
+    pub fn limits(&self, geometry: &Geometry) -> Result<Limits> {
+        self.require_address_space(geometry.bytes())?;
+        let Geometry {
+            lanes,
+            lane_slots,
+            lane_bytes,
+            ..
+        } = *geometry;
+        let limits = Limits {
+            lanes,
+            lane_slots,
+            lane_bytes,
+            ..self.limits_at_rest()
+        };
+        if limits.burst() > geometry.goi_slots as usize / 2 {
+            let why = format!(
+                "a region with room for {} entries cannot release {} held batches at once",
+                geometry.goi_slots, limits.held_per_session
+            );
+            return Err(
+                Error::invalid(why).with_help("lower hold.per_session, or raise region.size")
+            );
+        }
+        Ok(limits)
+    }
+
+    /// The same for a follower, whose region holds no entry and has no publisher.
+    pub fn for_follower(self) -> Self {
+        Self {
+            path: None,
+            size: Some(Size(2 << 20)),
+            lanes: Count(1),
+            member: Limit(None),
+            journal: true,
+            ..self
+        }
+    }
+
+    /// Retention removes whole segments, so they are small beside what it keeps.
+    pub fn segment_bytes(&self) -> u64 {
+        self.segment_size
+            .0
+            .min(self.retain_size.0.map_or(u64::MAX, |size| size.0 / 4))
+    }
+
+    /// How long an idle sequencer sleeps before it looks at its timers.
+    pub fn park(&self) -> Duration {
+        let shortest = self
+            .first_retry
+            .min(self.order4_hold)
+            .min(self.order5_deadline);
+        // Each time, it also shows the other members that it is alive.
+        let shortest = self
+            .member
+            .0
+            .as_ref()
+            .map_or(shortest, |_| shortest.min(self.dead_after / 2));
+        (shortest / 2).clamp(Tick::EPOCH, Duration::from_millis(10))
+    }
+}

@@ -1,0 +1,316 @@
+//! The sizes that are "auto", derived from the memory and the address space that the process has.
+//!
+//! Each of the two limits is divided in the same way. A fixed overhead comes off first. The region
+//! takes what it wants of the remainder, up to three quarters. Of the rest, an eighth is for a
+//! broker's large frames, and five eighths are for the four tables, which shrink by one factor. The
+//! brokers' connections get what those leave.
+
+use std::fmt;
+
+use bytesize::ByteSize;
+use embarcadero_protocol::{Error, Result};
+use embarcadero_shm::Placement;
+
+use super::process::free_cgroup_memory;
+use super::{ProcessLimits, Values};
+
+const MIB: u64 = 1 << 20;
+
+/// The journal's buffers, the threads' stacks and the tables of a fixed size.
+const MEMORY_OVERHEAD: u64 = 48 * MIB;
+/// The same as address space, in which the untouched parts of each count too.
+const ADDRESS_SPACE_OVERHEAD: u64 = 192 * MIB;
+/// From this much address space on, the "auto" sizes fit.
+const LEAST_ADDRESS_SPACE: u64 = 224 * MIB;
+/// A server can have two mappings at once: of its last region and its next, or its own and its broker's.
+const REGION_MAPPINGS: u64 = 2;
+
+const LARGE_FRAMES: u64 = 256 * MIB;
+/// What a reader that has stopped reading can hold: its frames, its journal buffer and its socket's unsent bytes.
+const CONNECTION_BYTES: u64 = 768 << 10;
+const MAX_CONNECTIONS: u64 = 10_000;
+/// A process serves this many connections however small its share is. The overhead has room for them.
+const MIN_CONNECTIONS: u64 = 32;
+/// The address space for one batch in a shard's hold buffer.
+const HELD_BATCH: u64 = 200;
+
+struct Table {
+    /// Its entries where memory is plentiful.
+    full: u32,
+    /// The bytes that one entry takes at the peak, when a snapshot has its own copies of the table.
+    peak: u64,
+    /// The address space that is reserved for one entry, in use or not.
+    reserved: u64,
+}
+
+const KEYS: Table = Table {
+    full: 1 << 24,
+    peak: 96,
+    reserved: 92,
+};
+/// Each snapshot reserves a second table of sessions.
+const SESSIONS: Table = Table {
+    full: 1 << 20,
+    peak: 1024,
+    reserved: 2 * 230,
+};
+const STREAMS: Table = Table {
+    full: 1 << 20,
+    peak: 512,
+    reserved: 315,
+};
+const MEMBERS: Table = Table {
+    full: 1 << 22,
+    peak: 256,
+    reserved: 88,
+};
+
+/// The sizes in force.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sizes {
+    pub keys: u32,
+    pub sessions: u32,
+    pub streams: u32,
+    pub members: u32,
+    pub large_frames: u64,
+    pub connections: u32,
+}
+
+impl fmt::Display for Sizes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            keys,
+            sessions,
+            streams,
+            members,
+            large_frames,
+            connections,
+        } = *self;
+        write!(
+            f,
+            "keys.max={keys}, sessions.max={sessions}, streams.max={streams}, \
+             streams.max_members={members}, broker.large_frames={}, \
+             broker.max_connections={connections}",
+            ByteSize(large_frames)
+        )
+    }
+}
+
+impl Values {
+    /// The largest region that "auto" gives, as far as the address space decides that.
+    fn auto_region_size(&self) -> u64 {
+        let limit = self.process.address_space.unwrap_or(u64::MAX);
+        let share = limit.saturating_sub(ADDRESS_SPACE_OVERHEAD) / 4 * 3 / REGION_MAPPINGS;
+        (share / MIB * MIB).min(Placement::DEFAULT_SIZE)
+    }
+
+    fn region_size(&self) -> u64 {
+        self.size
+            .map_or_else(|| self.auto_region_size(), |size| size.0)
+    }
+
+    pub fn placement(&self) -> Placement {
+        let free_memory = free_cgroup_memory().unwrap_or(u64::MAX);
+        Placement {
+            path: self.path.clone(),
+            size: self.size.map(|size| size.0),
+            auto_size: self.auto_region_size(),
+            free_memory: free_memory.saturating_sub(MEMORY_OVERHEAD),
+            mode: self.mode.0,
+            overwrite_device: self.overwrite_device,
+        }
+    }
+
+    /// The memory that this process and its children can still take.
+    pub fn free_memory(&self) -> u64 {
+        self.process
+            .memory
+            .into_iter()
+            .chain(free_cgroup_memory())
+            .min()
+            .unwrap_or(u64::MAX)
+    }
+
+    /// The bytes that the tighter limit leaves beside the overhead and the region.
+    fn bytes_beside_region(&self) -> u64 {
+        let rest = |limit: Option<u64>, overhead: u64, region: u64| {
+            let room = limit.unwrap_or(u64::MAX).saturating_sub(overhead);
+            room - region.min(room / 4 * 3)
+        };
+        let mapped = self.region_size().saturating_mul(REGION_MAPPINGS);
+        let memory = rest(self.process.memory, MEMORY_OVERHEAD, self.region_size());
+        memory.min(rest(
+            self.process.address_space,
+            ADDRESS_SPACE_OVERHEAD,
+            mapped,
+        ))
+    }
+
+    /// A size that the settings give is never changed.
+    pub fn sizes(&self) -> Sizes {
+        self.sizes_with_brokers(1)
+    }
+
+    /// The sizes in a process that has this many brokers, which share the memory for connections.
+    pub fn sizes_with_brokers(&self, brokers: usize) -> Sizes {
+        const STEPS: u64 = 1024;
+        let rest = self.bytes_beside_region();
+        let tables = [KEYS, SESSIONS, STREAMS, MEMBERS];
+        let wanted: u64 = tables
+            .iter()
+            .map(|table| u64::from(table.full) * table.peak)
+            .sum();
+        let steps = (rest / 8 * 5 / (wanted / STEPS)).clamp(1, STEPS);
+        let auto = |table: Table| (u64::from(table.full) * steps / STEPS) as u32;
+        // A broker holds this much in each of two directions.
+        let large_frames = (rest / 16).clamp(MIB, LARGE_FRAMES);
+        let spare = rest.saturating_sub(wanted / STEPS * steps + 2 * large_frames);
+        let connections = (spare / CONNECTION_BYTES).max(MIN_CONNECTIONS) / brokers.max(1) as u64;
+        let connections = connections.clamp(1, MAX_CONNECTIONS) as u32;
+        Sizes {
+            keys: self.max_keys.map_or(auto(KEYS), |count| count.0),
+            sessions: self.max_sessions.map_or(auto(SESSIONS), |count| count.0),
+            streams: self.max_streams.map_or(auto(STREAMS), |count| count.0),
+            members: self.max_members.map_or(auto(MEMBERS), |count| count.0),
+            large_frames: self.large_frames.map_or(large_frames, |size| size.0),
+            connections: self.max_connections.map_or(connections, |count| count.0),
+        }
+    }
+
+    /// Whether a limit of the process has made any size smaller than it would otherwise be.
+    pub fn has_reduced_sizes(&self) -> bool {
+        let unlimited = Self {
+            process: ProcessLimits::default(),
+            ..self.clone()
+        };
+        self.sizes() != unlimited.sizes()
+    }
+
+    /// Refuses sizes that do not fit the address space beside a region of `region` bytes. A failed
+    /// allocation would abort the process, perhaps not until its first snapshot.
+    pub(super) fn require_address_space(&self, region: u64) -> Result<()> {
+        let Some(limit) = self.process.address_space else {
+            return Ok(());
+        };
+        let sizes = self.sizes();
+        let tables = u64::from(sizes.keys) * KEYS.reserved
+            + u64::from(sizes.sessions) * SESSIONS.reserved
+            + u64::from(sizes.streams) * STREAMS.reserved
+            + u64::from(sizes.members) * MEMBERS.reserved;
+        // The overhead includes one shard's hold buffer of the default size.
+        let shards = self.shards.map_or(1, |count| u64::from(count.0));
+        let held = (u64::from(self.held_per_shard.0) * shards).saturating_sub(100_000);
+        let needed = (ADDRESS_SPACE_OVERHEAD + tables + held * HELD_BATCH).saturating_add(region);
+        if needed <= limit {
+            return Ok(());
+        }
+        if self.auto_region_size() == 0 {
+            let why = format!(
+                "the server needs {} of address space with the smallest automatic sizes, and has {}",
+                ByteSize(LEAST_ADDRESS_SPACE),
+                ByteSize(limit)
+            );
+            let missing = (LEAST_ADDRESS_SPACE - limit).div_ceil(1 << 10);
+            return Err(Error::system("start")(why).with_help(format!(
+                "raise `ulimit -v` and `ulimit -d` by at least {missing} KiB"
+            )));
+        }
+        let why = format!(
+            "the server needs {} of address space, with {} for its region and {} for its tables, and has {}",
+            ByteSize(needed),
+            ByteSize(region),
+            ByteSize(tables),
+            ByteSize(limit)
+        );
+        Err(Error::system("start")(why).with_help(
+            "raise `ulimit -v` and `ulimit -d`, or lower region.size, keys.max, sessions.max, \
+             streams.max, streams.max_members or hold.per_shard",
+        ))
+    }
+
+    /// The same check at the start, before anything has been allocated.
+    pub fn require_address_space_for_new_region(&self) -> Result<()> {
+        self.require_address_space(self.region_size())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Settings;
+
+    fn values(settings: &Settings, memory: Option<u64>, address_space: Option<u64>) -> Values {
+        Values {
+            process: ProcessLimits {
+                memory,
+                address_space,
+                cpu_quota: None,
+            },
+            ..settings.values()
+        }
+    }
+
+    #[test]
+    fn fourteen_gibibytes_give_the_full_sizes() {
+        let values = values(&Settings::default(), Some(14 << 30), Some(14 << 30));
+        let (keys, sessions, streams, members) = (1 << 24, 1 << 20, 1 << 20, 1 << 22);
+        assert_eq!(
+            values.sizes(),
+            Sizes {
+                keys,
+                sessions,
+                streams,
+                members,
+                large_frames: 256 * MIB,
+                connections: 10_000
+            }
+        );
+        assert!(!values.has_reduced_sizes());
+    }
+
+    #[test]
+    fn connections_follow_the_memory_and_are_shared_among_brokers() {
+        let connections = |settings: &Settings, mebibytes: u64, brokers| {
+            values(settings, Some(mebibytes * MIB), None)
+                .sizes_with_brokers(brokers)
+                .connections
+        };
+        let auto = Settings::default();
+        let documented = [
+            (256, 32),
+            (1024, 136),
+            (2048, 477),
+            (4096, 1160),
+            (8192, 3946),
+        ];
+        for (mebibytes, expected) in documented {
+            assert_eq!(connections(&auto, mebibytes, 1), expected);
+        }
+        assert_eq!(connections(&auto, 1024, 2), 68);
+        assert_eq!(connections(&auto, 65_536, 2), 10_000);
+        let given = auto.with("broker.max_connections", "500").unwrap();
+        assert_eq!(connections(&given, 256, 2), 500);
+    }
+
+    #[test]
+    fn automatic_sizes_fit_every_address_space_that_has_room_for_the_overhead() {
+        for limit in (LEAST_ADDRESS_SPACE..8 << 30).step_by(MIB as usize) {
+            let values = values(&Settings::default(), None, Some(limit));
+            values
+                .require_address_space(REGION_MAPPINGS * values.region_size())
+                .unwrap();
+        }
+    }
+
+    #[test]
+    fn size_that_is_given_is_kept_or_refused() {
+        let settings = Settings::default().with("keys.max", "16777216").unwrap();
+        let in_small_cgroup = values(&settings, Some(256 * MIB), None).sizes();
+        assert_eq!(
+            (in_small_cgroup.keys, in_small_cgroup.sessions),
+            (1 << 24, 8 << 10)
+        );
+        let refusal = values(&settings, None, Some(1 << 30)).require_address_space_for_new_region();
+        assert!(refusal.unwrap_err().help().unwrap().contains("keys.max"));
+    }
+}

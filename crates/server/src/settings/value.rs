@@ -1,0 +1,242 @@
+//! The kinds of value that a setting can have, as users write them.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use embarcadero_shm::Coherence;
+
+use crate::broker::Backend;
+
+pub trait Value: Sized {
+    /// The error says what was expected.
+    fn parse(text: &str) -> Result<Self, String>;
+    /// In a form that `parse` takes back.
+    fn show(&self) -> toml::Value;
+}
+
+/// A whole number from `MIN` to `MAX`.
+#[derive(Clone, Copy, Debug)]
+pub struct Count<const MIN: u32, const MAX: u32>(pub u32);
+
+impl<const MIN: u32, const MAX: u32> Value for Count<MIN, MAX> {
+    fn parse(text: &str) -> Result<Self, String> {
+        let count = text
+            .replace('_', "")
+            .parse()
+            .ok()
+            .filter(|count| (MIN..=MAX).contains(count));
+        count
+            .map(Self)
+            .ok_or_else(|| format!("a whole number from {MIN} to {MAX}"))
+    }
+
+    fn show(&self) -> toml::Value {
+        self.0.into()
+    }
+}
+
+/// A number of bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Size(pub u64);
+
+impl Value for Size {
+    fn parse(text: &str) -> Result<Self, String> {
+        // "64M" is 64 MiB to some tools and 64 MB to others, and nobody means bytes by "64".
+        let is_clear = |&size: &u64| match text.ends_with(|c: char| c.is_ascii_digit()) {
+            true => size >= 1 << 20,
+            false => size > 0 && text.ends_with(['b', 'B']),
+        };
+        let size = text.parse::<bytesize::ByteSize>().ok().map(|size| size.0);
+        size.filter(is_clear)
+            .map(Self)
+            .ok_or_else(|| "a size with its unit, such as \"64MiB\" or \"1GB\"".into())
+    }
+
+    fn show(&self) -> toml::Value {
+        let units = [(30, "GiB"), (20, "MiB"), (10, "KiB")];
+        let whole = units
+            .into_iter()
+            .find(|&(shift, _)| self.0.trailing_zeros() >= shift);
+        let (shift, unit) = whole.unwrap_or((0, "B"));
+        format!("{}{unit}", self.0 >> shift).into()
+    }
+}
+
+impl Value for Duration {
+    fn parse(text: &str) -> Result<Self, String> {
+        const YEARS_10: Duration = Duration::from_secs(10 * 365 * 86_400);
+        // Some write that for minutes, and some for months.
+        let is_unclear = text
+            .split(|c: char| !c.is_alphabetic())
+            .any(|unit| unit == "M");
+        let time = humantime::parse_duration(&text.to_lowercase())
+            .ok()
+            .filter(|_| !is_unclear);
+        time.filter(|time| !time.is_zero() && *time <= YEARS_10).ok_or_else(|| {
+            "a time such as \"1.5ms\", \"5min\", \"7d\" or \"6months\", above zero and up to ten years".into()
+        })
+    }
+
+    fn show(&self) -> toml::Value {
+        match self.as_secs() {
+            ..60 => format!("{self:?}").replace('µ', "u").into(),
+            _ => humantime::format_duration(*self).to_string().into(),
+        }
+    }
+}
+
+impl Value for bool {
+    fn parse(text: &str) -> Result<Self, String> {
+        text.to_lowercase()
+            .parse()
+            .map_err(|_| "true or false".into())
+    }
+
+    fn show(&self) -> toml::Value {
+        (*self).into()
+    }
+}
+
+impl Value for PathBuf {
+    fn parse(text: &str) -> Result<Self, String> {
+        if text.is_empty() {
+            Err("a path".into())
+        } else {
+            Ok(text.into())
+        }
+    }
+
+    fn show(&self) -> toml::Value {
+        self.to_string_lossy().as_ref().into()
+    }
+}
+
+/// A path that means the same to a broker with another working directory.
+#[derive(Clone, Debug)]
+pub struct AbsolutePath(pub PathBuf);
+
+impl Value for AbsolutePath {
+    fn parse(text: &str) -> Result<Self, String> {
+        std::path::absolute(text)
+            .map(Self)
+            .map_err(|_| "a path".into())
+    }
+
+    fn show(&self) -> toml::Value {
+        self.0.show()
+    }
+}
+
+/// `None` is written "auto".
+impl<T: Value> Value for Option<T> {
+    fn parse(text: &str) -> Result<Self, String> {
+        match &*text.to_lowercase() {
+            "auto" => Ok(None),
+            _ => T::parse(text)
+                .map(Some)
+                .map_err(|expected| expected + ", or \"auto\""),
+        }
+    }
+
+    fn show(&self) -> toml::Value {
+        self.as_ref().map_or_else(|| "auto".into(), T::show)
+    }
+}
+
+/// A bound or a file, or "off".
+#[derive(Clone, Copy, Debug)]
+pub struct Limit<T>(pub Option<T>);
+
+impl<T: Value> Value for Limit<T> {
+    fn parse(text: &str) -> Result<Self, String> {
+        let bound = (!text.eq_ignore_ascii_case("off"))
+            .then(|| T::parse(text))
+            .transpose();
+        bound
+            .map(Self)
+            .map_err(|expected| expected + ", or \"off\"")
+    }
+
+    fn show(&self) -> toml::Value {
+        self.0.as_ref().map_or_else(|| "off".into(), T::show)
+    }
+}
+
+/// File permissions.
+#[derive(Clone, Copy, Debug)]
+pub struct Mode(pub u32);
+
+impl Value for Mode {
+    fn parse(text: &str) -> Result<Self, String> {
+        // The zero is required, as TOML's 0o660 arrives here as 432.
+        let mode = text
+            .strip_prefix('0')
+            .and_then(|octal| u32::from_str_radix(octal, 8).ok());
+        mode.filter(|mode| (0o600..=0o666).contains(mode))
+            .map(Self)
+            .ok_or_else(|| {
+                "octal permissions in quotes and with a leading zero, from \"0600\" to \"0666\""
+                    .into()
+            })
+    }
+
+    fn show(&self) -> toml::Value {
+        format!("{:04o}", self.0).into()
+    }
+}
+
+/// Core numbers, each once.
+#[derive(Clone, Debug)]
+pub struct Cores(pub Vec<usize>);
+
+impl Value for Cores {
+    fn parse(text: &str) -> Result<Self, String> {
+        let cores = embarcadero_io::cores::parse(text.trim_matches(['[', ']']));
+        cores
+            .map(Self)
+            .ok_or_else(|| "cores such as [2, 3] or \"2-5,8\"".into())
+    }
+
+    fn show(&self) -> toml::Value {
+        self.0
+            .iter()
+            .map(|&core| core as i64)
+            .collect::<Vec<_>>()
+            .into()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Profile {
+    Shared,
+    Dedicated,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shape {
+    Fused,
+    Sharded,
+}
+
+macro_rules! one_of {
+    ($type:ident: $a:ident = $a_name:literal, $b:ident = $b_name:literal) => {
+        impl Value for $type {
+            fn parse(text: &str) -> Result<Self, String> {
+                match &*text.to_lowercase() {
+                    $a_name => Ok(Self::$a),
+                    $b_name => Ok(Self::$b),
+                    _ => Err(format!("{:?} or {:?}", $a_name, $b_name)),
+                }
+            }
+
+            fn show(&self) -> toml::Value {
+                if *self == Self::$a { $a_name } else { $b_name }.into()
+            }
+        }
+    };
+}
+
+one_of!(Profile: Shared = "shared", Dedicated = "dedicated");
+one_of!(Shape: Fused = "fused", Sharded = "sharded");
+one_of!(Coherence: Coherent = "coherent", Flush = "flush");
+one_of!(Backend: Uring = "uring", Poll = "poll");

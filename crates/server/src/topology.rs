@@ -1,0 +1,263 @@
+//! Which agents there are and which core each runs on, as data.
+
+use std::fmt;
+
+use embarcadero_protocol::{Error, Result};
+
+use crate::settings::{Shape, Values};
+
+/// By the model in `docs/performance.md`, this many collectors and shards keep the GOI writer busy, and
+/// more add nothing.
+const COLLECTORS: usize = 2;
+const SHARDS: usize = 3;
+/// Sharding makes every batch cross between cores twice more, and pays only from tens of millions of them a
+/// second. So it is chosen unasked only with this many cores to spare.
+const CORES_FOR_SHARDING: usize = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Collector, shard and GOI writer, calling each other directly.
+    Fused,
+    Collector(usize),
+    Shard(usize),
+    Writer,
+}
+
+/// One pinned thread, which steps its agents in turn.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Thread {
+    pub core: usize,
+    pub roles: Vec<Role>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Topology {
+    pub shape: Shape,
+    pub collectors: usize,
+    pub shards: usize,
+    pub threads: Vec<Thread>,
+}
+
+impl Topology {
+    /// Follows the settings where they speak, and the number of cores where they do not.
+    pub fn plan(settings: &Values, allowed: &[usize]) -> Result<Self> {
+        let cores = settings.cores.as_ref().map_or(allowed, |cores| &cores.0);
+        let is_usable =
+            |core| allowed.contains(core) || embarcadero_io::cores::isolated().contains(core);
+        if cores.is_empty() || !cores.iter().all(is_usable) {
+            let why = format!("cannot use the cores {cores:?}: this process may use {allowed:?}");
+            return Err(Error::invalid(why).with_help("change sequencer.cores, or the cpuset"));
+        }
+        let collectors = settings.collectors.map(|count| count.0 as usize);
+        let shards = settings.shards.map(|count| count.0 as usize);
+        // Unless cores are named for the sequencer, half are left to those who produce its load.
+        // A cgroup's quota pauses all threads at once, so cores beyond the quota are of no use.
+        let quota = settings
+            .process
+            .cpu_quota
+            .map_or(usize::MAX, |quota| (quota as usize).max(1));
+        let usable = if settings.cores.is_some() {
+            cores.len()
+        } else {
+            cores.len().min(quota)
+        };
+        let spare = if settings.cores.is_some() {
+            usable.min(quota)
+        } else {
+            usable / 2
+        };
+        let shape = match (settings.shape, collectors.max(shards)) {
+            (Some(Shape::Fused), Some(2..)) => {
+                return Err(
+                    Error::invalid("a fused sequencer has one collector and one shard").with_help(
+                        "set sequencer.topology=sharded, or leave the counts at \"auto\"",
+                    ),
+                );
+            }
+            (Some(shape), _) => shape,
+            (None, Some(2..)) => Shape::Sharded,
+            (None, None) if spare >= CORES_FOR_SHARDING => Shape::Sharded,
+            (None, _) => Shape::Fused,
+        };
+        let (collectors, shards, roles) = match shape {
+            Shape::Fused => (1, 1, vec![Role::Fused]),
+            Shape::Sharded => {
+                let collectors = collectors.unwrap_or((spare / 3).clamp(1, COLLECTORS));
+                let shards = shards.unwrap_or((spare / 2).clamp(2, SHARDS));
+                let stages = (0..collectors)
+                    .map(Role::Collector)
+                    .chain((0..shards).map(Role::Shard));
+                (collectors, shards, stages.chain([Role::Writer]).collect())
+            }
+        };
+        // The lowest cores take most interrupts. With too few, neighbouring stages share a thread.
+        let cores = &cores[cores.len() - usable.min(roles.len())..];
+        let share = |thread: usize| thread * roles.len() / cores.len();
+        let threads = (0..cores.len())
+            .map(|i| Thread {
+                core: cores[i],
+                roles: roles[share(i)..share(i + 1)].to_vec(),
+            })
+            .collect();
+        Ok(Self {
+            shape,
+            collectors,
+            shards,
+            threads,
+        })
+    }
+
+    pub fn thread_of(&self, role: Role) -> usize {
+        let thread = self
+            .threads
+            .iter()
+            .position(|thread| thread.roles.contains(&role));
+        thread.expect("every role has a thread")
+    }
+}
+
+impl Thread {
+    /// At most 15 bytes, which is all that the kernel keeps.
+    pub fn name(&self) -> String {
+        match self.roles[..] {
+            [Role::Fused] => "emb-sequencer".into(),
+            [Role::Collector(index)] => format!("emb-collect-{index}"),
+            [Role::Shard(index)] => format!("emb-shard-{index}"),
+            [Role::Writer] => "emb-writer".into(),
+            _ => format!("emb-core-{}", self.core),
+        }
+    }
+}
+
+impl fmt::Display for Topology {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = |role: &Role| match role {
+            Role::Fused => "collector, shard and GOI writer fused".into(),
+            Role::Collector(index) => format!("collector {index}"),
+            Role::Shard(index) => format!("shard {index}"),
+            Role::Writer => "GOI writer".into(),
+        };
+        let describe = |thread: &Thread| {
+            let roles: Vec<_> = thread.roles.iter().map(name).collect();
+            format!("{} on core {}", roles.join(", "), thread.core)
+        };
+        f.write_str(
+            &self
+                .threads
+                .iter()
+                .map(describe)
+                .collect::<Vec<_>>()
+                .join("; "),
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Settings;
+
+    fn plan(cores: std::ops::Range<usize>, changes: &[(&str, &str)]) -> Result<String> {
+        plan_with_quota(cores, None, changes)
+    }
+
+    fn plan_with_quota(
+        cores: std::ops::Range<usize>,
+        quota: Option<f64>,
+        changes: &[(&str, &str)],
+    ) -> Result<String> {
+        let settings = changes
+            .iter()
+            .try_fold(Settings::default(), |it, (k, v)| it.with(k, v))?;
+        let mut values = settings.values();
+        values.process.cpu_quota = quota;
+        Ok(Topology::plan(&values, &cores.collect::<Vec<_>>())?.to_string())
+    }
+
+    #[test]
+    fn cpu_quota_bounds_the_threads_on_a_large_host() {
+        assert!(
+            plan_with_quota(0..128, Some(4.0), &[])
+                .unwrap()
+                .contains("fused")
+        );
+        assert_eq!(
+            plan_with_quota(0..128, Some(16.0), &[]).unwrap(),
+            plan(0..128, &[]).unwrap()
+        );
+        let sharded = [("sequencer.topology", "sharded")];
+        for (quota, threads) in [(0.5, 1), (2.5, 2)] {
+            let plan = plan_with_quota(0..128, Some(quota), &sharded).unwrap();
+            assert_eq!(plan.matches("on core").count(), threads, "{plan}");
+        }
+    }
+
+    #[test]
+    fn small_host_is_fused_on_its_highest_core() {
+        assert_eq!(
+            plan(4..7, &[]).unwrap(),
+            "collector, shard and GOI writer fused on core 6"
+        );
+    }
+
+    #[test]
+    fn host_is_sharded_only_with_cores_to_feed_it_and_then_on_six_however_large() {
+        let sharded = |first| {
+            let roles = [
+                "collector 0",
+                "collector 1",
+                "shard 0",
+                "shard 1",
+                "shard 2",
+                "GOI writer",
+            ];
+            let threads = roles
+                .iter()
+                .zip(first..)
+                .map(|(role, core)| format!("{role} on core {core}"));
+            threads.collect::<Vec<_>>().join("; ")
+        };
+        assert!(plan(0..15, &[]).unwrap().contains("fused"));
+        assert_eq!(plan(0..16, &[]).unwrap(), sharded(10));
+        assert_eq!(plan(0..128, &[]).unwrap(), sharded(122));
+        assert!(
+            plan(0..128, &[("sequencer.cores", "1-7")])
+                .unwrap()
+                .contains("fused")
+        );
+        assert_eq!(
+            plan(0..8, &[("sequencer.cores", "0-7")]).unwrap(),
+            sharded(2)
+        );
+        let asked = plan(0..6, &[("sequencer.topology", "sharded")]).unwrap();
+        assert!(
+            asked.starts_with("collector 0 on core 2; shard 0"),
+            "{asked}"
+        );
+    }
+
+    #[test]
+    fn stages_share_threads_when_cores_are_few() {
+        assert_eq!(
+            plan(
+                0..16,
+                &[("sequencer.shards", "3"), ("sequencer.cores", "2-3")]
+            )
+            .unwrap(),
+            "collector 0, shard 0 on core 2; shard 1, shard 2, GOI writer on core 3"
+        );
+    }
+
+    #[test]
+    fn contradictions_and_forbidden_cores_are_refused() {
+        assert!(
+            plan(
+                0..2,
+                &[("sequencer.topology", "fused"), ("sequencer.shards", "2")]
+            )
+            .is_err()
+        );
+        let error = plan(0..2, &[("sequencer.cores", "[1, 2]")]).unwrap_err();
+        assert!(error.to_string().contains("may use [0, 1]"), "{error}");
+    }
+}

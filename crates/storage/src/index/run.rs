@@ -1,0 +1,261 @@
+//! One run of the index: rows in order of stream and entry, in blocks that each have a checksum.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use embarcadero_protocol::{Error, Result, StreamId, StreamSeq, crc32c, crc32c_append};
+use serde::{Deserialize, Serialize};
+
+use crate::journal::{Disk, DiskFile, Spot, damaged, damaged_at, write_failed};
+
+const BLOCK: usize = 4096;
+const ROW: usize = 32;
+/// The last row's room in a block has the checksum.
+const ROWS: usize = BLOCK / ROW - 1;
+/// Bytes that are gathered before they are written.
+const SPILL: usize = 64 * BLOCK;
+
+/// A stream's batches in one frame. In a stream, both of a row's numbers only grow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Row {
+    /// The stream.
+    pub stream: StreamId,
+    /// The last of those batches' entries.
+    pub entry: u64,
+    /// Its last record.
+    pub last: StreamSeq,
+    /// The frame.
+    pub spot: Spot,
+}
+
+impl Row {
+    /// Only the low half of the segment's number is kept. A reader that finds no frame there scans.
+    fn encode(&self) -> [[u8; 8]; 4] {
+        let Self {
+            stream,
+            entry,
+            last,
+            spot,
+        } = *self;
+        [
+            spot.segment << 32 | u64::from(stream.0),
+            entry,
+            last.0,
+            spot.offset,
+        ]
+        .map(u64::to_le_bytes)
+    }
+
+    fn decode(bytes: &[u8]) -> Self {
+        let [both, entry, last, offset] =
+            std::array::from_fn(|at| u64::from_le_bytes(bytes.as_chunks().0[at]));
+        Self {
+            stream: StreamId(both as u32),
+            entry,
+            last: StreamSeq(last),
+            spot: Spot {
+                segment: both >> 32,
+                offset,
+            },
+        }
+    }
+}
+
+/// The rows for some entries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Run {
+    /// The entry before the first.
+    pub after: u64,
+    /// The last.
+    pub through: u64,
+    /// How many rows there are.
+    pub rows: u64,
+}
+
+impl Run {
+    pub(super) const PREFIX: &str = "index-";
+
+    /// Its file.
+    pub fn name(&self) -> String {
+        format!("{}{}-{}", Self::PREFIX, self.after + 1, self.through)
+    }
+
+    /// It covers the block's place too, so that no other block can pass for it.
+    fn checksum(&self, block: u64, bytes: &[u8]) -> [u8; 4] {
+        let place = crc32c(
+            [self.after, self.through, block]
+                .map(u64::to_le_bytes)
+                .as_flattened(),
+        );
+        crc32c_append(place, &bytes[..BLOCK - 4]).to_le_bytes()
+    }
+}
+
+/// Reads a run's rows in any order, and fastest in their own.
+pub struct RunReader {
+    run: Run,
+    path: PathBuf,
+    /// `None` while it is [`closed`](Self::close).
+    file: Option<Arc<dyn DiskFile>>,
+    block: Box<[u8; BLOCK]>,
+    loaded: Option<u64>,
+}
+
+impl RunReader {
+    /// Opens a run's file.
+    pub fn open(disk: &dyn Disk, run: Run) -> Result<Self> {
+        let mut reader = Self {
+            run,
+            path: disk.path(&run.name()),
+            file: None,
+            block: Box::new([0; _]),
+            loaded: None,
+        };
+        reader.reopen(disk).map(|()| reader)
+    }
+
+    /// Gives up its descriptor, and keeps its block.
+    pub(super) fn close(&mut self) {
+        self.file = None;
+    }
+
+    /// Makes sure that the row `at` can be read.
+    pub(super) fn reopen_for(&mut self, disk: &dyn Disk, at: u64) -> Result<()> {
+        if self.loaded == Some(at / ROWS as u64) {
+            Ok(())
+        } else {
+            self.reopen(disk)
+        }
+    }
+
+    fn reopen(&mut self, disk: &dyn Disk) -> Result<()> {
+        let missing = || damaged(format!("{:?} is missing", self.path));
+        self.file = Some(disk.find(&self.run.name())?.ok_or_else(missing)?);
+        Ok(())
+    }
+
+    /// The run that it reads.
+    pub fn run(&self) -> Run {
+        self.run
+    }
+
+    /// The row that has this many before it.
+    #[inline]
+    pub fn row(&mut self, at: u64) -> Result<Row> {
+        let (block, within) = (at / ROWS as u64, at as usize % ROWS);
+        if self.loaded != Some(block) {
+            self.load(block)?;
+        }
+        Ok(Row::decode(&self.block[within * ROW..][..ROW]))
+    }
+
+    fn load(&mut self, block: u64) -> Result<()> {
+        let (file, offset) = (
+            self.file.as_ref().expect("it is open"),
+            block * BLOCK as u64,
+        );
+        self.loaded = None;
+        let read = file
+            .read(offset, &mut *self.block)
+            .map_err(|why| damaged_at(&self.path, offset, why))?;
+        if read < BLOCK || self.block[BLOCK - 4..] != self.run.checksum(block, &*self.block) {
+            return Err(damaged_at(&self.path, offset, "a block fails its checksum"));
+        }
+        self.loaded = Some(block);
+        Ok(())
+    }
+
+    /// How many rows at the start are `is_early`.
+    pub fn partition_point(&mut self, is_early: impl Fn(&Row) -> bool) -> Result<u64> {
+        let (mut low, mut high) = (0, self.run.rows);
+        while low < high {
+            let middle = low.midpoint(high);
+            (low, high) = if is_early(&self.row(middle)?) {
+                (middle + 1, high)
+            } else {
+                (low, middle)
+            };
+        }
+        Ok(low)
+    }
+}
+
+/// Writes a run's rows in order.
+pub struct RunWriter {
+    run: Run,
+    path: PathBuf,
+    file: Arc<dyn DiskFile>,
+    written: u64,
+    buffer: Vec<u8>,
+}
+
+impl RunWriter {
+    /// Begins the run for the entries after `after`, up to `through`.
+    pub fn begin(disk: &dyn Disk, after: u64, through: u64) -> Result<Self> {
+        let run = Run {
+            after,
+            through,
+            rows: 0,
+        };
+        let path = disk.path(&run.name());
+        let file = disk.open(&run.name(), true).map_err(write_failed(&path))?;
+        Ok(Self {
+            run,
+            path,
+            file,
+            written: 0,
+            buffer: Vec::new(),
+        })
+    }
+
+    /// The run so far.
+    pub fn run(&self) -> &Run {
+        &self.run
+    }
+
+    /// Adds a row.
+    #[inline]
+    pub fn push(&mut self, row: &Row) -> Result<()> {
+        self.buffer.extend_from_slice(row.encode().as_flattened());
+        self.run.rows += 1;
+        if self.buffer.len() % BLOCK == ROWS * ROW {
+            self.seal_block();
+        }
+        if self.buffer.len() < SPILL {
+            Ok(())
+        } else {
+            self.spill()
+        }
+    }
+
+    fn seal_block(&mut self) {
+        let start = self.buffer.len() / BLOCK * BLOCK;
+        self.buffer.resize(start + BLOCK, 0);
+        let checksum = self.run.checksum(
+            (self.written + start as u64) / BLOCK as u64,
+            &self.buffer[start..],
+        );
+        self.buffer[start + BLOCK - 4..].copy_from_slice(&checksum);
+    }
+
+    fn spill(&mut self) -> Result<()> {
+        self.file
+            .write(self.written, &self.buffer)
+            .map_err(write_failed(&self.path))?;
+        self.written += self.buffer.len() as u64;
+        self.buffer.clear();
+        Ok(())
+    }
+
+    /// Writes the rest, and syncs the file.
+    pub fn finish(mut self) -> Result<Run> {
+        if !self.buffer.len().is_multiple_of(BLOCK) {
+            self.seal_block();
+        }
+        self.spill()?;
+        self.file
+            .sync()
+            .map_err(Error::file("sync", &self.path))
+            .map(|()| self.run)
+    }
+}

@@ -1,0 +1,143 @@
+//! The manifest of a journal that is being written. Its writer and its retention both change it.
+
+use std::sync::Arc;
+
+use embarcadero_io::Shared;
+use embarcadero_protocol::{Error, Result};
+
+use super::{Disk, DiskFile, Journal, Manifest, Point, SegmentHeader, segment_name};
+
+/// The right to add segments to a journal, and to remove them.
+pub struct Catalog {
+    pub(super) disk: Arc<dyn Disk>,
+    manifest: Shared<Manifest>,
+    /// Apart from the manifest, so that the writer does not wait while that is synced.
+    durable: Shared<Point>,
+}
+
+impl SegmentHeader {
+    /// The header of a new segment.
+    pub fn new(log: u128, number: u64, start: Point) -> Result<Self> {
+        let marker = getrandom::u64().map_err(Error::system("choose a segment's marker"))?;
+        Ok(Self {
+            log,
+            number,
+            marker,
+            start,
+        })
+    }
+}
+
+impl Catalog {
+    /// Takes charge of a directory's journal. If it has none, this begins one with the id `log`.
+    pub fn open(disk: &Arc<dyn Disk>, log: u128) -> Result<Self> {
+        // The last server may have died before it synced a name that this one will rely on.
+        disk.sync_names()?;
+        let manifest = match Journal::open(disk)? {
+            Some(journal) => journal.manifest,
+            None => {
+                let manifest = Manifest {
+                    log,
+                    first: 1,
+                    last: 0,
+                    durable: Point::default(),
+                    is_closed: false,
+                    has_streams: false,
+                    committee_durable: None,
+                };
+                manifest.write(&**disk).map(|()| manifest)?
+            }
+        };
+        let (durable, is_new) = (Shared::new(manifest.durable), manifest.last == 0);
+        let catalog = Self {
+            disk: disk.clone(),
+            manifest: Shared::new(manifest),
+            durable,
+        };
+        if is_new {
+            catalog.add_segment(Point::default())?;
+        }
+        Ok(catalog)
+    }
+
+    /// The journal as it is now.
+    pub fn journal(&self) -> Journal {
+        Journal {
+            disk: self.disk.clone(),
+            manifest: *self.manifest.lock(),
+        }
+    }
+
+    /// The end of what its writer has synced.
+    pub fn durable(&self) -> Point {
+        *self.durable.lock()
+    }
+
+    pub(super) fn note_durable(&self, durable: Point) {
+        *self.durable.lock() = durable;
+    }
+
+    /// Begins the next segment. It is in the manifest before any frame is in it.
+    pub(super) fn add_segment(&self, start: Point) -> Result<(SegmentHeader, Arc<dyn DiskFile>)> {
+        let Manifest { log, last, .. } = *self.manifest.lock();
+        let header = SegmentHeader::new(log, last + 1, start)?;
+        let file = self
+            .disk
+            .write(&segment_name(header.number), &header.encode())?;
+        self.disk.sync_names()?;
+        self.update(|manifest| manifest.last = header.number)
+            .map(|()| (header, file))
+    }
+
+    /// Records how far the journal is durable, so that damage up to there is never taken for a torn write.
+    /// It `is_closed` if nothing more will be written. `region_durable` is the region's durable mark.
+    pub fn vouch(&self, is_closed: bool, region_durable: u64) -> Result<()> {
+        self.update(|manifest| {
+            manifest.is_closed = is_closed;
+            if let Some(known) = &mut manifest.committee_durable {
+                *known = region_durable.min(manifest.durable.seq).max(*known);
+            }
+        })
+    }
+
+    /// Records that entries will be appended, and whether a committee's member appends them.
+    pub fn reopen(&self, is_member: bool) -> Result<()> {
+        let current = *self.manifest.lock();
+        if !current.is_closed && current.committee_durable.is_some() == is_member {
+            return Ok(());
+        }
+        self.update(|manifest| {
+            let known = manifest.committee_durable.unwrap_or(0);
+            manifest.committee_durable = is_member.then_some(known);
+            manifest.is_closed = false;
+        })
+    }
+
+    /// Comes before the first entry of a stream other than the default one is written.
+    pub fn note_streams(&self) -> Result<()> {
+        self.update(|manifest| manifest.has_streams = true)
+    }
+
+    /// Removes the segments before `first`, and any that a crash left behind.
+    pub fn trim(&self, first: u64) -> Result<()> {
+        self.update(|manifest| manifest.first = first)?;
+        let old = Manifest::segments_in(&*self.disk)?
+            .into_iter()
+            .take_while(|&it| it < first);
+        { old }.try_for_each(|number| self.disk.discard(&segment_name(number)))
+    }
+
+    fn update(&self, change: impl FnOnce(&mut Manifest)) -> Result<()> {
+        let mut manifest = self.manifest.lock();
+        let mut changed = Manifest {
+            durable: *self.durable.lock(),
+            ..*manifest
+        };
+        change(&mut changed);
+        if changed != *manifest {
+            changed.write(&*self.disk)?;
+            *manifest = changed;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,266 @@
+//! A real directory as a [`Disk`].
+
+use std::fs::{self, File, Permissions, TryLockError};
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use embarcadero_protocol::{Error, Result};
+use embarcadero_shm::fork::CloseOnFork;
+use nix::fcntl::{RenameFlags, renameat2};
+use nix::unistd::geteuid;
+
+use super::{Disk, DiskFile, Manifest, write_failed};
+
+/// A server that was killed in the middle of a sync takes a moment to let go.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
+const LOCK_FILE: &str = "lock";
+
+/// An open directory. If it is moved or deleted, this never touches another that takes its name.
+pub struct Directory {
+    location: PathBuf,
+    handle: File,
+    /// The permissions of new files, and their owner and group unless those are ours.
+    mode: u32,
+    owner: Option<(u32, u32)>,
+}
+
+impl Directory {
+    /// Opens a directory that exists.
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let handle = File::options()
+            .read(true)
+            .custom_flags(nix::libc::O_DIRECTORY)
+            .open(path)?;
+        Ok(Self {
+            location: std::path::absolute(path)?,
+            handle,
+            mode: 0o600,
+            owner: None,
+        })
+    }
+
+    /// Opens a directory, creating it and its parents durably if need be.
+    ///
+    /// If the directory or its journal is another user's, new files are given to that user. Otherwise
+    /// one start as root would leave files that the service's user cannot open.
+    pub fn create(path: &Path, mode: u32) -> Result<Self> {
+        let create = || {
+            let path = std::path::absolute(path)?;
+            let missing = path.ancestors().take_while(|it| !it.exists()).count();
+            fs::create_dir_all(&path)?;
+            path.ancestors()
+                .skip(1)
+                .take(missing)
+                .try_for_each(|it| File::open(it)?.sync_all())?;
+            Self::open(&path)
+        };
+        let directory = create().map_err(Error::file("create the directory", path))?;
+        let manifest = fs::symlink_metadata(directory.short_path(Manifest::FILE));
+        let mut models = [directory.handle.metadata(), manifest]
+            .into_iter()
+            .flatten();
+        let model = models.find(|model| model.uid() != geteuid().as_raw());
+        Ok(Self {
+            mode,
+            owner: model.map(|model| (model.uid(), model.gid())),
+            ..directory
+        })
+    }
+
+    /// Gives new files the owner and permissions of one that it has.
+    pub fn like(self, name: &str) -> Self {
+        let Ok(model) = fs::metadata(self.short_path(name)) else {
+            return self;
+        };
+        Self {
+            mode: model.mode() & 0o777,
+            owner: Some((model.uid(), model.gid())),
+            ..self
+        }
+    }
+
+    /// Keeps every other server and repair out, until the result is dropped.
+    ///
+    /// This takes two locks. The one on the directory itself holds even if its files are deleted,
+    /// and is the only one that the first release takes. NFS keeps that lock to one host, so there
+    /// is a second one on a regular file. That file is never removed, since a process that had just
+    /// opened it would then lock a file that nobody else can find.
+    pub fn lock(&self) -> Result<Exclusive> {
+        self.lock_or("another server is already serving it")
+    }
+
+    /// The same, with what to say if another has the lock.
+    pub fn lock_or(&self, taken: &str) -> Result<Exclusive> {
+        let directory = CloseOnFork::open(|| File::open(self.short_path("")))
+            .map_err(Error::file("lock", &self.location))?;
+        let directory = self.acquire(directory, taken)?;
+        let file = self
+            .open_lock_file()?
+            .map(|file| self.acquire(file, taken))
+            .transpose()?;
+        Ok(Exclusive {
+            _file: file,
+            _directory: directory,
+        })
+    }
+
+    /// `None` if there is no such file and this process may not create one, as when a repair
+    /// examines a read-only copy.
+    fn open_lock_file(&self) -> Result<Option<CloseOnFork<File>>> {
+        let (path, shown) = (self.short_path(LOCK_FILE), self.location.join(LOCK_FILE));
+        let is_writable = match Disk::open(self, LOCK_FILE, true).map_err(|it| (it.kind(), it)) {
+            Ok(_) => true,
+            Err((ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem, _)) => false,
+            Err((_, error)) => return Err(write_failed(&shown)(error)),
+        };
+        // NFS grants an exclusive lock only on a file that is open for writing.
+        match CloseOnFork::open(|| File::options().read(true).write(is_writable).open(&path)) {
+            Err(error) if !is_writable && error.kind() == ErrorKind::NotFound => Ok(None),
+            opened => opened.map(Some).map_err(Error::file("lock", &shown)),
+        }
+    }
+
+    fn acquire(&self, file: CloseOnFork<File>, taken: &str) -> Result<Locked> {
+        let since = Instant::now();
+        loop {
+            match file
+                .get()
+                .map_err(TryLockError::Error)
+                .and_then(File::try_lock)
+            {
+                Ok(()) => return Ok(Locked(file)),
+                Err(TryLockError::Error(why)) => {
+                    return Err(Error::file("lock", &self.location)(why));
+                }
+                Err(TryLockError::WouldBlock) if since.elapsed() > LOCK_TIMEOUT => {
+                    return Err(
+                        Error::file("use", &self.location)(taken).with_help("stop that one first")
+                    );
+                }
+                Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(5)),
+            }
+        }
+    }
+
+    /// A path to one of its files that is short enough for a socket's, which has 107 bytes.
+    pub fn short_path(&self, name: &str) -> PathBuf {
+        format!("/proc/self/fd/{}/{name}", self.handle.as_raw_fd()).into()
+    }
+}
+
+/// The lock on a [`Directory`].
+pub struct Exclusive {
+    _file: Option<Locked>,
+    _directory: Locked,
+}
+
+struct Locked(CloseOnFork<File>);
+
+impl Drop for Locked {
+    /// Closing is not enough while a child of `posix_spawn` shares the open file, until its exec.
+    fn drop(&mut self) {
+        let _ = self.0.get().and_then(File::unlock);
+    }
+}
+
+impl Disk for Directory {
+    fn location(&self) -> &Path {
+        &self.location
+    }
+
+    fn identity(&self) -> io::Result<(u64, u64)> {
+        self.handle.metadata().map(|it| (it.dev(), it.ino()))
+    }
+
+    fn list(&self) -> io::Result<Vec<String>> {
+        let entries = fs::read_dir(self.short_path(""))?;
+        entries
+            .map(|entry| Ok(entry?.file_name().to_string_lossy().into()))
+            .collect()
+    }
+
+    fn open(&self, name: &str, writable: bool) -> io::Result<Arc<dyn DiskFile>> {
+        let (path, mut options) = (self.short_path(name), File::options());
+        match options.read(true).write(writable).open(&path) {
+            Err(error) if writable && error.kind() == ErrorKind::NotFound => {
+                // This follows no symbolic link, so a file that is given away is in this directory.
+                let file = match options.clone().create_new(true).mode(0o600).open(&path) {
+                    Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                        return Ok(Arc::new(options.open(&path)?));
+                    }
+                    created => created?,
+                };
+                file.set_permissions(Permissions::from_mode(self.mode))?;
+                if let Some((user, group)) = self.owner {
+                    // Only root can give a file away, and anyone else's stays theirs.
+                    let _ = std::os::unix::fs::fchown(&file, Some(user), Some(group));
+                    // A root that is confined may give a file away, and then not open it.
+                    if options.open(&path).is_err() {
+                        std::os::unix::fs::fchown(&file, Some(geteuid().as_raw()), None)?;
+                    }
+                }
+                Ok(Arc::new(file))
+            }
+            file => Ok(Arc::new(file?)),
+        }
+    }
+
+    fn exchange(&self, from: &str, to: &str) -> io::Result<()> {
+        // It fails if there is nothing to displace, and on file systems that cannot exchange.
+        renameat2(
+            &self.handle,
+            from,
+            &self.handle,
+            to,
+            RenameFlags::RENAME_EXCHANGE,
+        )
+        .or_else(|_| fs::rename(self.short_path(from), self.short_path(to)))
+    }
+
+    fn remove(&self, name: &str) -> io::Result<()> {
+        fs::remove_file(self.short_path(name))
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.handle.sync_all()
+    }
+}
+
+impl DiskFile for File {
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.metadata()?.len())
+    }
+
+    fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<usize> {
+        let mut filled = 0;
+        while filled < into.len() {
+            match self.read_at(&mut into[filled..], offset + filled as u64) {
+                Ok(0) => break,
+                Ok(read) => filled += read,
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(filled)
+    }
+
+    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.write_all_at(bytes, offset)
+    }
+
+    fn truncate(&self, len: u64) -> io::Result<()> {
+        self.set_len(len)
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.sync_data()
+    }
+
+    fn as_file(&self) -> Option<&File> {
+        Some(self)
+    }
+}

@@ -1,0 +1,183 @@
+//! What the journal needs of a directory, and nothing that a simulated one cannot give.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use embarcadero_protocol::{Error, ErrorCode, Result};
+use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
+
+/// A flat directory. A change to its names survives a power cut only after [`sync`](Self::sync).
+pub trait Disk: Send + Sync {
+    /// Where it is, for messages.
+    fn location(&self) -> &Path;
+    /// Its device and inode. The device number is stable only while the file system stays mounted.
+    fn identity(&self) -> io::Result<(u64, u64)>;
+    /// Its files' names.
+    fn list(&self) -> io::Result<Vec<String>>;
+    /// Opens a file for reading, or for writing too, in which case it is created if need be.
+    fn open(&self, name: &str, writable: bool) -> io::Result<Arc<dyn DiskFile>>;
+    /// Gives a file a name in one step. If it can, it gives the first name to the file displaced.
+    fn exchange(&self, from: &str, to: &str) -> io::Result<()>;
+    /// Removes a name.
+    fn remove(&self, name: &str) -> io::Result<()>;
+    /// Makes the names durable.
+    fn sync(&self) -> io::Result<()>;
+    /// Sets this many bytes aside for [`with_reserve`](Self::with_reserve), or fails with `DISK_FULL`.
+    fn keep_reserve(&self, _size: u64) -> Result<()> {
+        Ok(())
+    }
+    /// Does a write that a restart or retention depends on, and that keeps `growth` more bytes of the
+    /// disk. After `DISK_FULL`, the write is repeated in the space that has been set aside.
+    fn with_reserve(&self, _growth: u64, write: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        write()
+    }
+}
+
+/// An open file. A change survives a power cut only after [`sync`](Self::sync).
+pub trait DiskFile: Send + Sync {
+    /// Its length.
+    fn size(&self) -> io::Result<u64>;
+    /// Fills `into` unless the file ends first, and returns how many bytes that was.
+    fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<usize>;
+    /// Writes all of the bytes, or fails having written some.
+    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
+    /// Sets its length.
+    fn truncate(&self, len: u64) -> io::Result<()>;
+    /// Makes its bytes and length durable.
+    fn sync(&self) -> io::Result<()>;
+    /// Drops the cached pages that count as written, so that the next read shows what the disk has.
+    fn drop_cache(&self) -> io::Result<()> {
+        let Some(file) = self.as_file() else {
+            return Ok(());
+        };
+        Ok(posix_fadvise(
+            file,
+            0,
+            0,
+            PosixFadviseAdvice::POSIX_FADV_DONTNEED,
+        )?)
+    }
+    /// The kernel's file, if it is one.
+    fn as_file(&self) -> Option<&File> {
+        None
+    }
+}
+
+impl dyn Disk + '_ {
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.location().join(name)
+    }
+
+    pub fn names(&self) -> Result<Vec<String>> {
+        self.list().map_err(Error::file("list", self.location()))
+    }
+
+    /// A file for reading, if it exists.
+    pub fn find(&self, name: &str) -> Result<Option<Arc<dyn DiskFile>>> {
+        match self.open(name, false) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            file => file
+                .map(Some)
+                .map_err(Error::file("open", &self.path(name))),
+        }
+    }
+
+    /// A whole file, if it exists.
+    pub fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        let read = |file: Arc<dyn DiskFile>| {
+            let mut bytes = vec![0; file.size()? as usize];
+            let len = file.read(0, &mut bytes)?;
+            bytes.truncate(len);
+            io::Result::Ok(bytes)
+        };
+        self.find(name)?
+            .map(read)
+            .transpose()
+            .map_err(|error| match error.raw_os_error() {
+                Some(nix::libc::EIO) => {
+                    super::damaged(format!("{:?} cannot be read: {error}", self.path(name)))
+                }
+                _ => Error::file("read", &self.path(name))(error),
+            })
+    }
+
+    /// Gives a file these contents and syncs it, writing over the blocks that it has.
+    pub fn write(&self, name: &str, bytes: &[u8]) -> Result<Arc<dyn DiskFile>> {
+        let path = self.path(name);
+        let file = self.open(name, true).map_err(write_failed(&path))?;
+        let written = file
+            .write(0, bytes)
+            .and_then(|()| file.truncate(bytes.len() as u64));
+        written.map_err(write_failed(&path))?;
+        // Some file systems find no space only now. Another attempt writes every byte again.
+        match file.sync() {
+            Ok(()) => Ok(file),
+            Err(error) if is_out_of_space(&error) => Err(write_failed(&path)(error)),
+            Err(error) => Err(Error::file("sync", &path)(error)),
+        }
+    }
+
+    /// Replaces a file in one durable step. The file that it displaces is kept as the `spare` for the
+    /// next time, so that this takes no more space than the file has grown by, and works on a full disk.
+    pub fn replace(&self, name: &str, spare: &str, bytes: &[u8]) -> Result<()> {
+        let spare_size = self
+            .find(spare)?
+            .and_then(|file| file.size().ok())
+            .unwrap_or(0);
+        self.with_reserve((bytes.len() as u64).saturating_sub(spare_size), &mut || {
+            if let Err(error) = self.write(spare, bytes) {
+                // A copy-on-write file system can use the spare's blocks only once they are freed.
+                if error.code() == ErrorCode::DiskFull {
+                    let _ = self.open(spare, true).and_then(|file| file.truncate(0));
+                }
+                return Err(error);
+            }
+            self.exchange(spare, name)
+                .map_err(write_failed(&self.path(name)))
+        })?;
+        self.sync_names()?;
+        if self.find(spare)?.is_some() {
+            return Ok(());
+        }
+        match self.write(spare, bytes) {
+            Err(error) if error.code() == ErrorCode::DiskFull => Ok(()),
+            written => written.and_then(|_| self.sync_names()),
+        }
+    }
+
+    pub fn sync_names(&self) -> Result<()> {
+        self.sync().map_err(Error::file("sync", self.location()))
+    }
+
+    /// Removes a file, if it exists.
+    pub fn discard(&self, name: &str) -> Result<()> {
+        match self.remove(name) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            removed => removed.map_err(Error::file("remove", &self.path(name))),
+        }
+    }
+}
+
+/// For `map_err`. A write that found no space can be tried again, which a failed sync never can.
+pub fn write_failed(path: &Path) -> impl FnOnce(io::Error) -> Error {
+    move |error| {
+        if !is_out_of_space(&error) {
+            return Error::file("write", path)(error);
+        }
+        Error::new(
+            ErrorCode::DiskFull,
+            format!("cannot write {path:?}: {error}"),
+        )
+        .with_help("free some space")
+    }
+}
+
+/// Whether the file system, or the user's quota on it, is full.
+pub fn is_out_of_space(error: &io::Error) -> bool {
+    matches!(
+        error.kind(),
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded
+    )
+}

@@ -1,0 +1,251 @@
+//! The bytes of a segment. Everything is in little-endian 64-bit words, but for the payloads.
+//!
+//! ```text
+//! segment  = segment header, frame…
+//! frame    = frame header, entry…, payload…
+//! ```
+//!
+//! Every byte is under exactly one CRC32C: a header's own, the frame's for its entries, or the
+//! publisher's for a payload.
+
+use embarcadero_protocol::{Entry, LogTime, Words, crc32c};
+use serde::{Deserialize, Serialize};
+
+/// The version of segments, and of the entries and payloads in them.
+pub const VERSION: u64 = 1;
+const MAGIC: u64 = u64::from_le_bytes(*b"EMBRCSEG");
+const SUFFIX: &str = ".segment";
+
+pub const ENTRY_LEN: usize = size_of::<Words>();
+
+/// A segment's file.
+pub fn segment_name(number: u64) -> String {
+    format!("{number:012}{SUFFIX}")
+}
+
+/// The inverse of [`segment_name`].
+pub fn segment_number(name: &str) -> Option<u64> {
+    name.strip_suffix(SUFFIX)?
+        .parse()
+        .ok()
+        .filter(|&number| segment_name(number) == name)
+}
+
+/// A place between two entries, as the totals of all that comes before it. Each of them only grows,
+/// so a search can go by any one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Point {
+    /// The last entry's `global_seq`.
+    pub seq: u64,
+    /// The records so far, in all streams.
+    pub records: u64,
+    /// The last entry's time.
+    pub time: LogTime,
+}
+
+impl Point {
+    /// No log counts this far, so sums of such numbers cannot overflow.
+    pub(super) const LIMIT: u64 = 1 << 56;
+
+    pub(super) fn is_possible(&self) -> bool {
+        self.seq.max(self.records) < Self::LIMIT
+    }
+
+    /// The point after an entry that has not been checked, unless no log can have that entry here.
+    #[inline]
+    pub fn checked_after(mut self, entry: &Words) -> Option<Self> {
+        if !Entry::is_possible(entry) {
+            return None;
+        }
+        self.pass(entry);
+        self.is_possible().then_some(self)
+    }
+
+    /// Moves past an entry.
+    #[inline]
+    pub fn pass(&mut self, entry: &Words) {
+        let (entries, records) = Entry::extent(entry);
+        *self = Self {
+            seq: self.seq + entries,
+            records: self.records + records,
+            time: LogTime(entry[7]),
+        };
+    }
+}
+
+#[inline]
+pub fn words<const N: usize>(bytes: &[u8]) -> [u64; N] {
+    let words = &bytes.as_chunks().0[..N];
+    std::array::from_fn(|i| u64::from_le_bytes(words[i]))
+}
+
+#[inline]
+pub fn put_words(words: &[u64], into: &mut [u8]) {
+    into.as_chunks_mut()
+        .0
+        .iter_mut()
+        .zip(words)
+        .for_each(|(to, word)| *to = word.to_le_bytes());
+}
+
+/// A header ends with the checksum of the rest of it.
+fn seal<const LEN: usize>(words: &[u64]) -> [u8; LEN] {
+    let mut bytes = [0; LEN];
+    put_words(words, &mut bytes);
+    let crc = crc32c(&bytes[..LEN - 4]);
+    bytes[LEN - 4..].copy_from_slice(&crc.to_le_bytes());
+    bytes
+}
+
+fn unseal<const N: usize>(bytes: &[u8]) -> Option<[u64; N]> {
+    let (body, crc) = bytes.get(..N * 8)?.split_last_chunk()?;
+    (crc32c(body) == u32::from_le_bytes(*crc)).then(|| words(bytes))
+}
+
+/// What a segment says of itself.
+#[derive(Clone, Copy, Debug)]
+pub struct SegmentHeader {
+    /// The log's id.
+    pub log: u128,
+    /// Segments are numbered from 1, with no holes.
+    pub number: u64,
+    /// Opens each of its frames. It is random, so no publisher can forge a frame inside a payload.
+    pub marker: u64,
+    /// Where it begins.
+    pub start: Point,
+}
+
+impl SegmentHeader {
+    /// Its bytes, and so the offset of the first frame.
+    pub const LEN: u64 = 80;
+
+    /// Its encoding.
+    pub fn encode(&self) -> [u8; Self::LEN as usize] {
+        let Self {
+            log,
+            number,
+            marker,
+            start: Point { seq, records, time },
+        } = *self;
+        seal(&[
+            MAGIC,
+            VERSION,
+            log as u64,
+            (log >> 64) as u64,
+            number,
+            marker,
+            seq,
+            records,
+            time.0,
+        ])
+    }
+
+    /// The header and its version.
+    pub(super) fn decode(bytes: &[u8]) -> Option<(Self, u64)> {
+        let [
+            MAGIC,
+            version,
+            low,
+            high,
+            number,
+            marker,
+            seq,
+            records,
+            time,
+            _,
+        ] = unseal(bytes)?
+        else {
+            return None;
+        };
+        let (log, time) = (u128::from(high) << 64 | u128::from(low), LogTime(time));
+        let start = Point { seq, records, time };
+        (start.is_possible() || version != VERSION).then_some((
+            Self {
+                log,
+                number,
+                marker,
+                start,
+            },
+            version,
+        ))
+    }
+}
+
+/// What opens a group of entries and their payloads.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "docs/storage.md has the format")]
+pub struct FrameHeader {
+    /// Where it lies in its file. A copy of it anywhere else is no frame.
+    pub offset: u64,
+    pub start: Point,
+    /// Every entry up to here was on disk before this frame was written.
+    pub synced: u64,
+    pub entries: u32,
+    pub payload_bytes: u32,
+    pub entries_crc: u32,
+}
+
+impl FrameHeader {
+    /// Its bytes.
+    pub const LEN: usize = 64;
+
+    /// Its encoding, in a segment with this marker.
+    pub fn encode(&self, marker: u64) -> [u8; Self::LEN] {
+        let Self {
+            offset,
+            start: Point { seq, records, time },
+            synced,
+            ..
+        } = *self;
+        let sizes = u64::from(self.payload_bytes) << 32 | u64::from(self.entries);
+        seal(&[
+            marker,
+            offset,
+            seq,
+            records,
+            time.0,
+            synced,
+            sizes,
+            self.entries_crc.into(),
+        ])
+    }
+
+    /// The header that these bytes are, if they are one that belongs at this offset.
+    pub fn decode(bytes: &[u8], marker: u64, offset: u64) -> Option<Self> {
+        let [
+            its_marker,
+            its_offset,
+            seq,
+            records,
+            time,
+            synced,
+            sizes,
+            crcs,
+        ] = unseal(bytes)?;
+        let start = Point {
+            seq,
+            records,
+            time: LogTime(time),
+        };
+        let is_possible = sizes as u32 > 0 && start.is_possible() && synced < Point::LIMIT;
+        (its_marker == marker && its_offset == offset && is_possible).then_some(Self {
+            offset,
+            start,
+            synced,
+            entries: sizes as u32,
+            payload_bytes: (sizes >> 32) as u32,
+            entries_crc: crcs as u32,
+        })
+    }
+
+    /// Where its entries lie.
+    pub fn entries_at(&self) -> std::ops::Range<u64> {
+        let start = self.offset + Self::LEN as u64;
+        start..start + u64::from(self.entries) * ENTRY_LEN as u64
+    }
+
+    /// Where the next frame lies.
+    pub fn end(&self) -> u64 {
+        self.entries_at().end + u64::from(self.payload_bytes)
+    }
+}

@@ -1,0 +1,346 @@
+//! Reading one segment: its frames by offset, and finding a frame from anywhere.
+//!
+//! A frame can be recognised wherever a search lands, so a segment is its own index.
+
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use embarcadero_protocol::{Entry, Error, Result, Words, crc32c};
+
+use super::envelope::unknown_version;
+use super::format::{ENTRY_LEN, FrameHeader, VERSION, words};
+use super::{Disk, DiskFile, Point, SegmentHeader, damaged_at, segment_name};
+
+/// Read beyond a frame, so that small frames do not cost a system call each.
+const READ_AHEAD: usize = 128 << 10;
+/// Read at once while looking for a frame.
+const PROBE: u64 = 16 << 10;
+/// What one bad sector costs.
+const BLOCK: u64 = 4096;
+
+/// How much is read along with a frame's entries.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    /// Its payloads, and some of what follows.
+    Onward,
+    /// Its payloads.
+    Frame,
+    /// What follows it if it is small, and otherwise not even its payloads.
+    Entries,
+}
+
+pub struct Segment {
+    pub header: SegmentHeader,
+    pub path: PathBuf,
+    pub file: Arc<dyn DiskFile>,
+    buffer: Vec<u8>,
+    /// The part of the file that is in the buffer.
+    buffered: Range<u64>,
+    /// The first block that the disk could not read for it. Such blocks are zeros there.
+    unreadable: Option<u64>,
+}
+
+/// One entry of a frame that is loaded.
+#[derive(Clone, Copy, Default)]
+pub struct Stored {
+    pub words: Words,
+    payload_at: u64,
+}
+
+/// The entries of a loaded frame that are yet to be taken.
+#[derive(Clone, Default)]
+pub struct Unread {
+    entries: Range<u64>,
+    payload_at: u64,
+}
+
+impl Unread {
+    pub fn of(frame: &FrameHeader) -> Self {
+        Self {
+            entries: frame.entries_at(),
+            payload_at: frame.entries_at().end,
+        }
+    }
+}
+
+fn payload_len(entry: &Words) -> u64 {
+    Entry::payload(entry).map_or(0, |(_, payload)| payload.len.into())
+}
+
+impl Segment {
+    /// `None` if there is no such file.
+    pub fn open(disk: &dyn Disk, log: u128, number: u64) -> Result<Option<Self>> {
+        let Some(mut segment) = Self::unchecked(disk, log, number)? else {
+            return Ok(None);
+        };
+        let header = SegmentHeader::decode(segment.read(0, SegmentHeader::LEN, 0)?);
+        segment.header = match header {
+            None => return Err(segment.damage(0, "its header fails its checksum")),
+            Some((_, version)) if version != VERSION => {
+                return Err(unknown_version(&segment.path, version, VERSION));
+            }
+            Some((header, _)) if (header.log, header.number) == (log, number) => header,
+            Some(_) => return Err(segment.damage(0, "it is another log's, or has been renamed")),
+        };
+        Ok(Some(segment))
+    }
+
+    /// A segment whose header is made up.
+    pub fn unchecked(disk: &dyn Disk, log: u128, number: u64) -> Result<Option<Self>> {
+        let name = segment_name(number);
+        let header = SegmentHeader {
+            log,
+            number,
+            marker: 0,
+            start: Point::default(),
+        };
+        let segment = |file| Self {
+            header,
+            path: disk.path(&name),
+            file,
+            buffer: Vec::new(),
+            buffered: 0..0,
+            unreadable: None,
+        };
+        Ok(disk.find(&name)?.map(segment))
+    }
+
+    pub fn size(&self) -> Result<u64> {
+        self.file.size().map_err(Error::file("examine", &self.path))
+    }
+
+    pub fn damage(&self, offset: u64, why: impl std::fmt::Display) -> Error {
+        let error = damaged_at(&self.path, offset, why);
+        self.unreadable.into_iter().fold(error, |error, at| {
+            error.and_so(format_args!("the disk cannot read offset {at}"))
+        })
+    }
+
+    /// Fewer bytes than `len` mean that the file ends.
+    pub fn read(&mut self, offset: u64, len: u64, ahead: usize) -> Result<&[u8]> {
+        if offset < self.buffered.start || offset + len > self.buffered.end {
+            let wanted = len as usize + ahead;
+            self.buffer.resize(self.buffer.len().max(wanted), 0);
+            (self.buffered, self.unreadable) = (0..0, None);
+            let read = match self.file.read(offset, &mut self.buffer[..wanted]) {
+                Err(error) if error.raw_os_error() == Some(nix::libc::EIO) => {
+                    self.read_by_blocks(offset, wanted)
+                }
+                read => read,
+            };
+            self.buffered = offset..offset + read.map_err(Error::file("read", &self.path))? as u64;
+        }
+        Ok(self.bytes(offset..self.buffered.end.min(offset + len)))
+    }
+
+    #[cold]
+    fn read_by_blocks(&mut self, offset: u64, len: usize) -> std::io::Result<usize> {
+        let (mut at, end) = (offset, self.file.size()?.clamp(offset, offset + len as u64));
+        while at < end {
+            let next = (at + 1).next_multiple_of(BLOCK).min(end);
+            let block = &mut self.buffer[(at - offset) as usize..(next - offset) as usize];
+            if self.file.read(at, block).is_err() {
+                block.fill(0);
+                self.unreadable.get_or_insert(at);
+            }
+            at = next;
+        }
+        Ok((end - offset) as usize)
+    }
+
+    /// Bytes that are in the buffer.
+    #[inline]
+    pub fn bytes(&self, range: Range<u64>) -> &[u8] {
+        &self.buffer[(range.start - self.buffered.start) as usize..]
+            [..(range.end - range.start) as usize]
+    }
+
+    /// Forgets what was read ahead, which may have been a torn tail that has been cut since.
+    pub fn refresh(&mut self) {
+        self.buffered = 0..0;
+    }
+
+    /// Takes over the memory of a segment that is no longer read.
+    pub fn inherit(&mut self, earlier: &mut Self) {
+        (self.buffer, self.buffered) = (std::mem::take(&mut earlier.buffer), 0..0);
+        earlier.refresh();
+    }
+
+    pub fn header_at(&mut self, offset: u64) -> Result<Option<FrameHeader>> {
+        let marker = self.header.marker;
+        Ok(FrameHeader::decode(
+            self.read(offset, FrameHeader::LEN as u64, 0)?,
+            marker,
+            offset,
+        ))
+    }
+
+    /// Reads the frame that must be at `offset` and begin at `start`, and checks all but its payloads.
+    pub fn load(&mut self, offset: u64, start: Point, reach: Reach) -> Result<FrameHeader> {
+        let Some(frame) = self.header_at(offset)?.filter(|frame| frame.start == start) else {
+            let what = if offset >= self.size()? {
+                "the file ends"
+            } else {
+                "a frame's header is damaged"
+            };
+            return Err(self.damage(
+                offset,
+                format_args!("{what} where entry {} should be", start.seq + 1),
+            ));
+        };
+        let (len, ahead) = match (reach, frame.end() - offset) {
+            (Reach::Frame, len) => (len, 0),
+            (Reach::Entries, PROBE..) => (frame.entries_at().end - offset, 0),
+            // Of a large frame, whatever was read ahead would be read again.
+            (_, len @ PROBE..) => (len, FrameHeader::LEN),
+            (_, len) => (len, READ_AHEAD),
+        };
+        // No memory is spent on a length that the file does not bear out.
+        let readable = if len > READ_AHEAD as u64 {
+            len.min(self.size()?.saturating_sub(offset))
+        } else {
+            len
+        };
+        if (self.read(offset, readable, ahead)?.len() as u64) < len {
+            return Err(self.damage(self.buffered.end, "the file ends in the middle of a frame"));
+        }
+        let entries = self.bytes(frame.entries_at());
+        let (mut payloads, mut end, mut is_possible) = (0, start, true);
+        for entry in entries.chunks_exact(ENTRY_LEN).map(words) {
+            let (count, records) = Entry::extent(&entry);
+            (end.seq, end.records) = (
+                end.seq.saturating_add(count),
+                end.records.saturating_add(records),
+            );
+            (payloads, is_possible) = (
+                payloads + payload_len(&entry),
+                is_possible && Entry::is_possible(&entry),
+            );
+        }
+        if crc32c(entries) != frame.entries_crc
+            || payloads != u64::from(frame.payload_bytes)
+            || !(is_possible && end.is_possible())
+        {
+            let why = format!("the entries from {} on fail their checksum", start.seq + 1);
+            return Err(self.damage(frame.entries_at().start, why));
+        }
+        Ok(frame)
+    }
+
+    /// The next entry of the frame that was last loaded.
+    #[inline]
+    pub fn take(&self, unread: &mut Unread) -> Option<Stored> {
+        let at = Some(unread.entries.start).filter(|&at| at < unread.entries.end)?;
+        unread.entries.start += ENTRY_LEN as u64;
+        let stored = Stored {
+            words: words(self.bytes(at..unread.entries.start)),
+            payload_at: unread.payload_at,
+        };
+        unread.payload_at += payload_len(&stored.words);
+        Some(stored)
+    }
+
+    /// The payload of an entry of that frame, unchecked.
+    #[inline]
+    pub fn payload(&self, stored: &Stored) -> &[u8] {
+        self.bytes(stored.payload_at..stored.payload_at + payload_len(&stored.words))
+    }
+
+    /// Checks the payload of the entry whose number is `seq`.
+    #[inline]
+    pub fn check(&self, stored: &Stored, seq: u64) -> Result<()> {
+        match Entry::payload(&stored.words) {
+            Some((_, payload)) if !payload.matches(self.payload(stored)) => {
+                let why = format!(
+                    "the {} bytes of entry {seq} fail their checksum",
+                    payload.len
+                );
+                Err(self.damage(stored.payload_at, why))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Like `load`, but checks the payloads too. Returns where the frame ends in the log.
+    pub fn load_whole(&mut self, offset: u64, mut point: Point) -> Result<(FrameHeader, Point)> {
+        let frame = self.load(offset, point, Reach::Onward)?;
+        let mut unread = Unread::of(&frame);
+        while let Some(stored) = self.take(&mut unread) {
+            point.pass(&stored.words);
+            self.check(&stored, point.seq)?;
+        }
+        Ok((frame, point))
+    }
+
+    /// Like `load_whole`, but also returns the frame's bytes, every one of which has been checked.
+    pub fn load_bytes(&mut self, offset: u64, start: Point) -> Result<(FrameHeader, Point, &[u8])> {
+        let (frame, end) = self.load_whole(offset, start)?;
+        // The header was decoded from an earlier read than the one that has filled the buffer.
+        let bytes = self.bytes(offset..frame.end());
+        if bytes[..FrameHeader::LEN] != frame.encode(self.header.marker) {
+            return Err(self.damage(offset, "a frame's header has changed while it was read"));
+        }
+        Ok((frame, end, bytes))
+    }
+
+    /// The first intact frame header that begins among these offsets.
+    pub fn find(&mut self, offsets: Range<u64>) -> Result<Option<FrameHeader>> {
+        let marker = self.header.marker;
+        let pattern = marker.to_le_bytes();
+        for at in offsets.clone().step_by(PROBE as usize) {
+            let span = PROBE.min(offsets.end - at);
+            let bytes = self.read(at, span + FrameHeader::LEN as u64, 0)?;
+            let hits =
+                memchr::memmem::find_iter(bytes, &pattern).take_while(|&hit| (hit as u64) < span);
+            if let Some(frame) =
+                { hits }.find_map(|hit| FrameHeader::decode(&bytes[hit..], marker, at + hit as u64))
+            {
+                return Ok(Some(frame));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The last entry that any frame from a flaw on says was on disk. It is zero if the flaw has gone,
+    /// because a running server has written there since.
+    pub fn vouched_beyond(&mut self, flaw: u64, start: Point) -> Result<u64> {
+        let (size, mut offset, mut vouched) = (self.size()?, flaw, 0);
+        while let Some(frame) = self.find(offset..size)? {
+            (vouched, offset) = (vouched.max(frame.synced), frame.offset + 1);
+        }
+        self.refresh();
+        Ok(if self.load_whole(flaw, start).is_ok() {
+            0
+        } else {
+            vouched
+        })
+    }
+
+    /// The bytes from this offset on, without the zeros that a writer keeps ahead of itself.
+    pub fn written_from(&mut self, offset: u64) -> Result<u64> {
+        let mut written = 0;
+        for at in (offset..self.size()?).step_by(PROBE as usize) {
+            if let Some(last) = self.read(at, PROBE, 0)?.iter().rposition(|&byte| byte != 0) {
+                written = at + last as u64 + 1 - offset;
+            }
+        }
+        Ok(written)
+    }
+
+    /// The offset and start of the last frame whose start `is_early`, or else of the first.
+    pub fn bisect(&mut self, is_early: impl Fn(&Point) -> bool) -> Result<(u64, Point)> {
+        let (mut low, mut high) = ((SegmentHeader::LEN, self.header.start), self.size()?);
+        while high > low.0 + 1 {
+            let middle = low.0.midpoint(high);
+            match self
+                .find(middle..high)?
+                .filter(|frame| is_early(&frame.start))
+            {
+                Some(frame) => low = (frame.offset, frame.start),
+                None => high = middle,
+            }
+        }
+        Ok(low)
+    }
+}

@@ -1,0 +1,254 @@
+//! Where a log's regions began and where its clock was set. These are the few entries that cannot be found by
+//! bisecting the journal, and that still matter after retention has removed them.
+//!
+//! The timeline is a fold of the log, and a part of each snapshot. The journal's writer also keeps a copy of it in a
+//! file, for readers and brokers in other processes.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use embarcadero_protocol::{Age, Entry, LogClock, LogTime, Result, Words};
+use serde::{Deserialize, Serialize};
+
+use super::envelope::Envelope;
+use super::{Disk, Point};
+
+const ENVELOPE: Envelope = Envelope {
+    magic: *b"EMBRCTML",
+    additions: &[],
+};
+/// Each list keeps this many of its latest rows.
+const MAX_ROWS: usize = 1024;
+
+/// An entry whose timestamp is earlier than that of the entry before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Correction {
+    /// The entry's number.
+    pub seq: u64,
+    /// The timestamp of the entry before it.
+    pub before: LogTime,
+    /// Its own timestamp.
+    pub after: LogTime,
+}
+
+/// The part of the timeline that readers and brokers need. It changes only at a start or a correction.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct TimelineIndex {
+    /// Entries, each with the incarnation that has written the log from there on.
+    starts: VecDeque<(u64, u64)>,
+    /// The corrections of the clock, oldest first.
+    pub corrections: VecDeque<Correction>,
+}
+
+/// See the module's description.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Timeline {
+    /// The starts and the corrections.
+    pub index: TimelineIndex,
+    /// The entries at which the timestamp and the age have moved by different amounts.
+    steps: VecDeque<(u64, LogClock)>,
+    /// The last entry that has been folded in, and the clock there.
+    seq: u64,
+    clock: LogClock,
+}
+
+fn push_bounded<T>(rows: &mut VecDeque<T>, row: T) {
+    if rows.len() == MAX_ROWS {
+        rows.pop_front();
+    }
+    rows.push_back(row);
+}
+
+impl TimelineIndex {
+    /// Its file.
+    pub const FILE: &str = "timeline";
+
+    /// `None` until a server has written the file.
+    pub fn read(disk: &dyn Disk) -> Result<Option<Self>> {
+        ENVELOPE
+            .read(disk, Self::FILE)
+            .map_err(|error| match error.code() {
+                embarcadero_protocol::ErrorCode::Damaged => error
+                    .and_so("the next start writes that file again")
+                    .with_help("restart the server"),
+                _ => error,
+            })
+    }
+
+    /// Replaces the file, durably.
+    pub fn write(&self, disk: &dyn Disk) -> Result<()> {
+        disk.replace(Self::FILE, "timeline.spare", &ENVELOPE.seal(self))
+    }
+
+    /// The entry of the latest row, which changes whenever the index does.
+    pub fn last_change(&self) -> u64 {
+        let start = self.starts.back().map_or(0, |&(seq, _)| seq);
+        start.max(
+            self.corrections
+                .back()
+                .map_or(0, |correction| correction.seq),
+        )
+    }
+
+    /// The incarnation that has written the entry `seq`, if that is still known.
+    pub fn incarnation_of(&self, seq: u64) -> Option<u64> {
+        let earlier = self.starts.partition_point(|&(first, _)| first <= seq);
+        Some(self.starts[earlier.checked_sub(1)?].1)
+    }
+}
+
+impl Timeline {
+    /// The timeline of a log of which only this point is known, and the incarnation there unless that is zero.
+    pub fn starting_at(point: Point, incarnation: u64) -> Self {
+        let mut timeline = Self {
+            seq: point.seq,
+            clock: LogClock::without_steps(point.time),
+            ..Self::default()
+        };
+        timeline.steps.push_back((0, LogClock::default()));
+        if incarnation > 0 {
+            timeline.index.starts.push_back((point.seq, incarnation));
+        }
+        timeline
+    }
+
+    /// The last entry that has been folded in.
+    pub fn last_entry(&self) -> u64 {
+        self.seq
+    }
+
+    /// Folds in an entry that is known to be a batch.
+    #[inline]
+    pub fn apply_batch(&mut self, words: &Words) {
+        self.seq += 1;
+        self.clock.advance_to(LogTime(words[7]));
+    }
+
+    /// Folds in any entry.
+    pub fn apply(&mut self, entry: &Entry, time: LogTime) {
+        self.seq += match *entry {
+            Entry::Hole { entries, .. } => entries,
+            _ => 1,
+        };
+        let (seq, previous) = (self.seq, self.clock);
+        self.clock.apply(entry, time);
+        if let Entry::Began { incarnation } = *entry {
+            push_bounded(&mut self.index.starts, (seq, incarnation));
+        }
+        if time < previous.time {
+            let correction = Correction {
+                seq,
+                before: previous.time,
+                after: time,
+            };
+            push_bounded(&mut self.index.corrections, correction);
+            // Before its first step, a log has only its timestamps to go by, and those have just proved wrong.
+            let known_from = self
+                .steps
+                .get(1)
+                .map_or(previous.age, |(_, clock)| clock.age);
+            if self.steps.front().is_some_and(|&(seq, _)| seq == 0) && time.0 < known_from.0 {
+                self.steps.pop_front();
+            }
+        }
+        if time < previous.time || time.since(previous.time) != self.clock.age.since(previous.age) {
+            push_bounded(&mut self.steps, (seq, self.clock));
+        }
+    }
+
+    /// For how long servers have run between a point and the last entry. It is never more than the true time.
+    pub fn running_time_since(&self, point: Point) -> Duration {
+        self.clock.age.since(self.age_at(point))
+    }
+
+    /// The age at a point, or a later one if the point is older than all the steps that are kept.
+    fn age_at(&self, point: Point) -> Age {
+        let earlier = self.steps.partition_point(|&(seq, _)| seq <= point.seq);
+        let limit = self
+            .steps
+            .get(earlier)
+            .map_or(self.clock.age, |(_, clock)| clock.age);
+        let Some(index) = earlier.checked_sub(1) else {
+            return limit;
+        };
+        let (_, step) = self.steps[index];
+        limit.min(step.age + point.time.since(step.time))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use embarcadero_protocol::GlobalSeq;
+
+    fn at(seconds: u64) -> LogTime {
+        LogTime(seconds * 1_000_000_000)
+    }
+
+    fn point(seq: u64, seconds: u64) -> Point {
+        Point {
+            seq,
+            records: 0,
+            time: at(seconds),
+        }
+    }
+
+    fn clock_entry(before: u64) -> Entry {
+        Entry::Clock {
+            before: at(before),
+            expired_keys: GlobalSeq(0),
+        }
+    }
+
+    #[test]
+    fn only_running_time_counts_across_starts_and_steps() {
+        let mut timeline = Timeline::default();
+        timeline.apply(&Entry::Began { incarnation: 1 }, at(1000));
+        timeline.apply(&clock_entry(1010), at(1010));
+        timeline.apply(&Entry::Began { incarnation: 7 }, at(9_000_000));
+        timeline.apply(&clock_entry(9_000_005), at(2000));
+        timeline.apply(&clock_entry(2002), at(2002));
+
+        let points = [
+            point(1, 1000),
+            point(2, 1010),
+            point(3, 9_000_000),
+            point(4, 2000),
+        ];
+        assert_eq!(
+            points.map(|it| timeline.running_time_since(it).as_secs()),
+            [17, 7, 7, 2]
+        );
+        let incarnations = [0, 2, 3, 5].map(|seq| timeline.index.incarnation_of(seq));
+        assert_eq!(incarnations, [None, Some(1), Some(7), Some(7)]);
+        let correction = Correction {
+            seq: 4,
+            before: at(9_000_000),
+            after: at(2000),
+        };
+        assert_eq!(timeline.index.corrections, [correction]);
+    }
+
+    #[test]
+    fn timestamps_from_before_the_timeline_count_as_age_until_they_are_corrected() {
+        for (restart, age) in [(9100, 8000), (2000, 0)] {
+            let mut timeline = Timeline::starting_at(point(10, 9000), 1);
+            timeline.apply(&Entry::Began { incarnation: 2 }, at(restart));
+            assert_eq!(timeline.running_time_since(point(5, 1000)).as_secs(), age);
+        }
+    }
+
+    #[test]
+    fn entry_older_than_every_kept_step_counts_as_younger_than_it_is() {
+        let mut timeline = Timeline::default();
+        for start in 1..=2 * MAX_ROWS as u64 {
+            timeline.apply(&Entry::Began { incarnation: start }, at(100 * start));
+            timeline.apply(&clock_entry(100 * start + 1), at(100 * start + 1));
+        }
+        assert_eq!(
+            timeline.running_time_since(point(1, 100)).as_secs(),
+            MAX_ROWS as u64
+        );
+        assert_eq!(timeline.index.incarnation_of(1), None);
+    }
+}

@@ -1,0 +1,344 @@
+//! Appending to the journal, with group commit: what arrives while one group is being written and
+//! synced becomes the next.
+//!
+//! While groups are small, it keeps a *runway* of zeros ahead of them. A sync of blocks that the file has
+//! already need not wait for the file system's own journal.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use embarcadero_protocol::{Error, ErrorCode, Result, Words, crc32c};
+
+use super::disk::{is_out_of_space, write_failed};
+use super::{
+    Catalog, DiskFile, Failure, Filled, Group, Job, Point, SegmentHeader, Spool, Tail, segment_name,
+};
+
+/// A larger group gains little, and keeps its publishers waiting longer.
+const GROUP_SIZE: u64 = 8 << 20;
+/// The runway is extended by this much at a time, once there have been this many small groups in a row.
+const RUNWAY: u64 = 512 << 10;
+const STREAK: u32 = 16;
+/// The space that is set aside for a full disk, beyond the size of a group. A start may have to
+/// rewrite the last group, which can exceed its size by one batch.
+const RESERVE_BEYOND_GROUP: u64 = 5 << 20;
+
+enum Flight {
+    /// With the group that is filled next.
+    Idle(Group),
+    Writing,
+    /// The disk was full.
+    Stalled(Job),
+}
+
+/// The end of the journal.
+pub struct Writer {
+    catalog: Arc<Catalog>,
+    spool: Box<dyn Spool>,
+    segment_size: u64,
+    header: SegmentHeader,
+    file: Arc<dyn DiskFile>,
+    /// The end of what is durable, in the file and in the log.
+    offset: u64,
+    durable: Point,
+    /// Set until the segment has been cut at `offset`, to the number of torn bytes that must be saved first.
+    uncut: Option<u64>,
+    /// Set until the first group has been tried. That group has the entry with which a new region
+    /// begins, and a committee serves no reads until that entry is durable.
+    is_first_group: bool,
+    /// Where the runway ends, if there is one.
+    runway: Option<u64>,
+    streak: u32,
+    filling: Group,
+    flight: Flight,
+}
+
+impl Writer {
+    /// Goes on from a tail that has been [made durable](Tail::make_durable), and moves any torn bytes after it
+    /// to a file of their own.
+    pub fn resume(
+        catalog: Arc<Catalog>,
+        tail: &Tail,
+        spool: Box<dyn Spool>,
+        segment_size: u64,
+    ) -> Result<Self> {
+        let name = segment_name(tail.header.number);
+        let file = catalog
+            .disk
+            .open(&name, true)
+            .map_err(write_failed(&catalog.disk.path(&name)))?;
+        catalog.note_durable(tail.end);
+        let mut filling = Group::default();
+        filling.begin(tail.end, tail.offset);
+        let mut writer = Self {
+            catalog,
+            spool,
+            segment_size,
+            header: tail.header,
+            file,
+            offset: tail.offset,
+            durable: tail.end,
+            uncut: Some(tail.torn),
+            is_first_group: true,
+            runway: None,
+            streak: 0,
+            filling,
+            flight: Flight::Idle(Group::default()),
+        };
+        let disk = writer.catalog.disk.clone();
+        let cut = disk.with_reserve(tail.torn, &mut || writer.cut_tail());
+        match cut.and_then(|()| writer.keep_reserve()) {
+            // The next write tries again. Until then the journal can be read.
+            Err(error) if error.code() == ErrorCode::DiskFull => Ok(writer),
+            outcome => outcome.map(|()| writer),
+        }
+    }
+
+    fn group_size(&self) -> u64 {
+        GROUP_SIZE.min(self.segment_size / 4 + 1)
+    }
+
+    fn keep_reserve(&self) -> Result<()> {
+        self.catalog
+            .disk
+            .keep_reserve(self.group_size() + RESERVE_BEYOND_GROUP)
+    }
+
+    /// Removes what the last server left after the last whole frame, once the torn bytes in it have been saved.
+    fn cut_tail(&mut self) -> Result<()> {
+        let Some(torn) = self.uncut else {
+            return Ok(());
+        };
+        if torn > 0 {
+            self.save_torn_bytes(torn)?;
+            self.uncut = Some(0);
+        }
+        self.file
+            .truncate(self.offset)
+            .map_err(write_failed(&self.path()))?;
+        self.file
+            .sync()
+            .map_err(Error::file("sync", &self.path()))?;
+        self.uncut = None;
+        Ok(())
+    }
+
+    /// A write that a crash has interrupted looks the same as damage to the last acknowledged write.
+    fn save_torn_bytes(&self, len: u64) -> Result<()> {
+        let disk = &*self.catalog.disk;
+        let mut segment = self.catalog.journal().segment(self.header.number)?;
+        let bytes = segment.read(self.offset, len, 0)?;
+        // With the checksum in the name, a second tear at the same offset does not replace the first.
+        let name = format!(
+            "torn-{:012}-{}-{:08x}",
+            self.header.number,
+            self.offset,
+            crc32c(bytes)
+        );
+        if let Err(error) = disk.write(&name, bytes) {
+            // The bytes are still in the segment, and a part of them would only take up space.
+            disk.discard(&name)?;
+            return Err(error);
+        }
+        disk.sync_names()?;
+        tracing::warn!(
+            "cut a torn tail of {len} bytes off {:?} at offset {}, after entry {}, and saved it as {:?}; a crash during a write leaves such bytes, but so does damage to the last write",
+            self.path(),
+            self.offset,
+            self.durable.seq,
+            disk.path(&name)
+        );
+        Ok(())
+    }
+
+    /// How it writes, for people to read.
+    pub fn backend(&self) -> &'static str {
+        self.spool.name()
+    }
+
+    /// The manifest of the journal that it writes.
+    pub fn catalog(&self) -> &Catalog {
+        &self.catalog
+    }
+
+    /// The end of what has been appended.
+    pub fn end(&self) -> Point {
+        self.filling.end()
+    }
+
+    /// The end of what is on disk.
+    pub fn durable(&self) -> Point {
+        self.durable
+    }
+
+    /// Whether a group is on its way to the disk.
+    pub fn is_writing(&self) -> bool {
+        matches!(self.flight, Flight::Writing)
+    }
+
+    /// The bytes that the next group can still take.
+    pub fn room(&self) -> usize {
+        self.group_size().saturating_sub(self.filling.size()) as usize
+    }
+
+    /// Appends some of these entries, and returns how many. See [`Group::push`].
+    pub fn append(
+        &mut self,
+        entries: &[Words],
+        room: usize,
+        fill: impl FnMut(&Words, &mut [u8]) -> Filled,
+    ) -> usize {
+        self.filling.push(entries, room, fill)
+    }
+
+    /// Sends what has been appended to the disk, unless a group is on its way.
+    ///
+    /// After `DISK_FULL`, from this or any other call, it can be called again. Any other error is final.
+    pub fn flush(&mut self) -> Result<()> {
+        let len = self.filling.size();
+        let needs_reserve = match self.flight {
+            Flight::Idle(_) => len > 0 && !(self.is_first_group && self.filling.is_small()),
+            Flight::Stalled(_) => true,
+            Flight::Writing => false,
+        };
+        if needs_reserve {
+            self.keep_reserve()?;
+        }
+        if matches!(self.flight, Flight::Idle(_)) && len > 0 {
+            self.cut_tail()?;
+            if self.offset + len > self.segment_size {
+                self.roll()?;
+            }
+            self.tend_runway()?;
+        }
+        match std::mem::replace(&mut self.flight, Flight::Writing) {
+            Flight::Stalled(job) => self.spool.submit(job),
+            Flight::Idle(mut next) if len > 0 => {
+                next.begin(self.filling.end(), self.offset + len);
+                let mut group = std::mem::replace(&mut self.filling, next);
+                group.seal(self.header.marker, self.offset);
+                self.spool.submit(Job {
+                    file: self.file.clone(),
+                    offset: self.offset,
+                    group,
+                });
+            }
+            unchanged => self.flight = unchanged,
+        }
+        Ok(())
+    }
+
+    fn tend_runway(&mut self) -> Result<()> {
+        if !self.filling.is_small() {
+            self.streak = 0;
+            // A bulky group bypasses the page cache, which must have none of its pages.
+            return if self.filling.is_bulky() {
+                self.cut_runway()
+            } else {
+                Ok(())
+            };
+        }
+        self.streak = self.streak.saturating_add(1);
+        let end = self.offset + self.filling.size();
+        if self.streak >= STREAK && self.runway.is_none_or(|runway| runway < end) {
+            let padding = RUNWAY.min(self.segment_size.saturating_sub(end));
+            self.filling.pad(padding as usize);
+            self.runway = Some(end + padding);
+        }
+        Ok(())
+    }
+
+    /// Makes the segment end with its last frame, on disk. No group may be on its way.
+    pub fn cut_runway(&mut self) -> Result<()> {
+        if self.runway.is_some_and(|runway| runway > self.offset) {
+            self.file
+                .truncate(self.offset)
+                .map_err(write_failed(&self.path()))?;
+            self.file
+                .sync()
+                .map_err(Error::file("sync", &self.path()))?;
+        }
+        self.runway = None;
+        Ok(())
+    }
+
+    /// Says whether the group on its way has become durable, waiting about `wait` for that.
+    pub fn reap(&mut self, wait: Duration) -> Result<bool> {
+        let Some((mut job, mut result)) = self.spool.reap(wait) else {
+            return Ok(false);
+        };
+        let may_use_reserve = std::mem::take(&mut self.is_first_group) && job.group.is_small();
+        let is_full = matches!(&result, Err(Failure::Write(error)) if is_out_of_space(error));
+        if may_use_reserve && is_full && self.write_in_reserve(&job)? {
+            result = Ok(());
+        }
+        match result {
+            Ok(()) => {
+                (self.offset, self.durable) = (job.offset + job.group.size(), job.group.end());
+                self.catalog.note_durable(self.durable);
+                self.flight = Flight::Idle(job.group);
+                Ok(true)
+            }
+            Err(Failure::Write(error)) => {
+                // There may be room for the group alone.
+                job.group.pad(0);
+                self.flight = Flight::Stalled(job);
+                Err(write_failed(&self.path())(error))
+            }
+            Err(Failure::Sync(error)) => Err(Error::file("sync", &self.path())(error)),
+        }
+    }
+
+    /// Writes and syncs a job in the space that is set aside, and says whether there was enough.
+    fn write_in_reserve(&self, job: &Job) -> Result<bool> {
+        let path = self.path();
+        let outcome = self.catalog.disk.with_reserve(job.group.size(), &mut || {
+            job.file
+                .write(job.offset, job.group.bytes())
+                .map_err(write_failed(&path))?;
+            job.file.sync().map_err(Error::file("sync", &path))
+        });
+        match outcome {
+            Err(error) if error.code() == ErrorCode::DiskFull => Ok(false),
+            outcome => outcome.map(|()| true),
+        }
+    }
+
+    /// Frees the buffers that a burst has grown, and says so, unless they are in use.
+    pub fn shrink(&mut self) -> bool {
+        let is_idle = matches!(self.flight, Flight::Idle(_)) && self.filling.size() == 0;
+        if is_idle {
+            (self.filling, self.flight) = (Group::default(), Flight::Idle(Group::default()));
+            self.filling.begin(self.durable, self.offset);
+        }
+        is_idle
+    }
+
+    /// Where the last segment begins.
+    pub fn segment_start(&self) -> Point {
+        self.header.start
+    }
+
+    /// Ends the segment unless a write is on its way, so that retention by age can reach its entries.
+    pub fn roll_if_idle(&mut self) -> Result<()> {
+        match self.flight {
+            Flight::Idle(_) => self.roll(),
+            _ => Ok(()),
+        }
+    }
+
+    fn roll(&mut self) -> Result<()> {
+        if self.offset > SegmentHeader::LEN {
+            self.cut_tail()?;
+            self.cut_runway()?;
+            (self.header, self.file) = self.catalog.add_segment(self.durable)?;
+            self.offset = SegmentHeader::LEN;
+        }
+        Ok(())
+    }
+
+    fn path(&self) -> PathBuf {
+        self.catalog.disk.path(&segment_name(self.header.number))
+    }
+}

@@ -1,0 +1,12 @@
+//! What a log stores, and the one cursor that reads the log from the region and from the journal.
+//!
+//! This crate is a part of the `embarcadero` crate, and has no stable API of its own.
+
+#![forbid(unsafe_code)]
+
+pub mod history;
+pub mod index;
+pub mod journal;
+pub mod local;
+pub mod read;
+pub mod stored;

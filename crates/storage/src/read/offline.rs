@@ -1,0 +1,168 @@
+//! A log that has no server to ask: where it ends, and its streams, folded from its snapshot and its journal.
+
+use embarcadero_protocol::admin::Listing;
+use embarcadero_protocol::{Entry, ErrorCode, GlobalSeq, Identity, Result, StreamRow};
+use embarcadero_sequencer::streams::Streams;
+
+use crate::history::locator::Locator;
+use crate::journal::{Journal, damaged};
+use crate::local::Local;
+use crate::stored;
+
+/// A journal that has no region.
+pub struct StoredLog {
+    pub identity: Identity,
+    /// Its last entry. If the journal ends before it should, this is later, so that a reader comes to the damage
+    /// and names it.
+    pub end: u64,
+    /// Its last entry that is known to be durable. A member's manifest before version 3 does not say.
+    pub durable: Option<u64>,
+}
+
+/// The streams as they are after the entry `position`.
+pub struct Folded {
+    identity: Identity,
+    streams: Streams,
+    position: u64,
+}
+
+impl Folded {
+    fn begin(journal: &Journal, identity: Identity) -> Result<Self> {
+        for name in stored::FILES {
+            let head = |version, bytes: &[u8]| {
+                stored::take(version, bytes).map(|(at, streams, _)| (at, streams))
+            };
+            match stored::ENVELOPE.read_with(journal.disk(), name, head) {
+                Ok(Some((at, streams))) if at.require_in(journal, name).is_ok() => {
+                    return Ok(Self {
+                        identity,
+                        streams: streams.indexed(),
+                        position: at.point.seq,
+                    });
+                }
+                Err(error) if error.code() != ErrorCode::Damaged => return Err(error),
+                _ => {}
+            }
+        }
+        match journal.manifest.first {
+            1 => Ok(Self {
+                identity,
+                streams: Streams::lone(0),
+                position: 0,
+            }),
+            _ => Err(damaged(format!(
+                "{:?} has no usable snapshot of its streams",
+                journal.disk().location()
+            ))),
+        }
+    }
+
+    fn advance(&mut self, journal: &Journal, end: u64) -> Result<()> {
+        if self.position >= end {
+            return Ok(());
+        }
+        let mut cursor = journal.seek(|point| point.seq <= self.position)?;
+        cursor.skip_to(self.position)?;
+        while self.position < end {
+            let (entry, _) = cursor.advance()?;
+            let payload = if let Entry::Changed(_) = entry {
+                cursor.checked_payload()?
+            } else {
+                &[]
+            };
+            self.position = cursor.point().seq;
+            self.streams
+                .apply(&entry, GlobalSeq(self.position), payload);
+        }
+        Ok(())
+    }
+}
+
+impl Local {
+    pub fn at_rest(&self, journal: &Journal) -> Result<StoredLog> {
+        let end = match journal.stored_tail() {
+            Err(error) if error.code() == ErrorCode::Damaged => u64::MAX,
+            tail => tail.map(|tail| tail.end.seq.max(tail.vouched))?,
+        };
+        let locator = Locator::read(&*self.disk)?;
+        let is_member = locator.as_ref().is_some_and(|it| it.seating.is_some());
+        // A member's last incarnation may not have been settled.
+        if let Some(locator) = locator.as_ref().filter(|_| !is_member) {
+            self.lineage.learn(locator.identity().log, &locator.lineage);
+        }
+        let durable = match journal.manifest.committee_durable {
+            Some(known) => Some(known.min(end)),
+            None if is_member => None,
+            None => Some(end),
+        };
+        let first = Identity {
+            log: journal.manifest.log,
+            incarnation: 0,
+        };
+        Ok(StoredLog {
+            identity: locator.map_or(first, |it| it.identity()),
+            end,
+            durable,
+        })
+    }
+
+    /// The records that a member without a region has stored, and does not know to be durable.
+    pub fn records_beyond_durable(&self) -> Result<u64> {
+        let Some(journal) = Journal::open(&self.disk)? else {
+            return Ok(0);
+        };
+        let Some(durable) = journal.manifest.committee_durable else {
+            return Ok(0);
+        };
+        if self.locate()?.is_some() {
+            return Ok(0);
+        }
+        let mut cursor = journal.seek(|point| point.seq <= durable)?;
+        cursor.skip_to(durable)?;
+        Ok(journal
+            .tail(0)?
+            .end
+            .records
+            .saturating_sub(cursor.point().records))
+    }
+
+    /// Lists what `pick` finds among the streams that are on disk.
+    pub fn list_stored(
+        &self,
+        journal: &Journal,
+        is_for_reader: bool,
+        pick: impl FnOnce(&Streams) -> Vec<StreamRow>,
+    ) -> Result<Listing> {
+        let ((identity, durable), synced) = match self.locate()? {
+            Some(region) => {
+                let seat = region.seat();
+                ((region.identity(), seat.durable()), seat.synced())
+            }
+            None => {
+                let StoredLog {
+                    identity,
+                    end,
+                    durable,
+                } = self.at_rest(journal)?;
+                // A reader at the level ordered needs the streams of all that is stored.
+                let last = durable.filter(|_| !is_for_reader).unwrap_or(end);
+                ((identity, last), None)
+            }
+        };
+        let (mut cache, kept) = (
+            self.folded.lock(),
+            journal.start_of(journal.manifest.first)?.seq,
+        );
+        let known = cache
+            .take()
+            .filter(|it| it.identity == identity && it.position >= kept);
+        let folded = cache.insert(known.map_or_else(|| Folded::begin(journal, identity), Ok)?);
+        folded.advance(journal, durable.min(synced.unwrap_or(u64::MAX)))?;
+        // A member's snapshot may be ahead of what is durable.
+        let mut rows = pick(&folded.streams);
+        rows.retain(|row| row.created.0 <= durable);
+        Ok(folded
+            .streams
+            .listing(identity, GlobalSeq(folded.position), rows))
+    }
+}

@@ -1,0 +1,140 @@
+//! Where the agents' counters, refusal counts and latencies lie in a counter block, and their sums.
+//! Refusals and latencies have cache lines of their own, which are written only when they change.
+
+use std::time::Duration;
+
+use embarcadero_protocol::{Counter, Counters, ErrorCode, Latencies, Refusal};
+
+use crate::layout::COUNTERS_PER_BLOCK;
+use crate::seat::{CounterBlock, SeatView};
+
+/// In the warden's block, one while the disk does not respond.
+const DISK_STALLED: usize = 46;
+
+/// In a shard's block, its number from 1.
+const SHARD: usize = 47;
+
+const REFUSALS: usize = 48;
+
+const LATENCIES: usize = 64;
+
+const _: () = assert!(Counter::ALL.len() <= DISK_STALLED);
+const _: () = assert!(LATENCIES + 2 * (Latencies::BUCKETS + 1) <= COUNTERS_PER_BLOCK);
+
+/// Some counters, each summed over the agents.
+fn summed<const N: usize>(seat: &SeatView, at: usize) -> [u64; N] {
+    let add =
+        |sums: [u64; N], block: [u64; N]| std::array::from_fn(|i| sums[i].wrapping_add(block[i]));
+    seat.counters(at).fold([0; N], add)
+}
+
+/// Refused headers, by the code that their publishers are given.
+#[derive(Default)]
+pub struct RefusalCounts([u64; Self::CODES.len()]);
+
+impl RefusalCounts {
+    /// Their order is a part of the region's layout.
+    const CODES: [ErrorCode; 10] = [
+        ErrorCode::UnknownStream,
+        ErrorCode::NotAMember,
+        ErrorCode::IdempotencyKeyReused,
+        ErrorCode::SequenceMismatch,
+        ErrorCode::SequenceGap,
+        ErrorCode::SessionInvalidated,
+        ErrorCode::Fenced,
+        ErrorCode::Banned,
+        ErrorCode::TableFull,
+        ErrorCode::Invalid,
+    ];
+
+    /// Every code, with its count in a seat.
+    pub fn of(seat: &SeatView) -> impl Iterator<Item = (ErrorCode, u64)> + use<> {
+        Self::CODES.into_iter().zip(Self(summed(seat, REFUSALS)).0)
+    }
+
+    /// Counts one in, and shows that.
+    #[inline(never)]
+    pub fn record(&mut self, refusal: Refusal, block: &mut CounterBlock) {
+        let at = Self::CODES
+            .iter()
+            .position(|&code| code == refusal.code())
+            .expect("each is listed");
+        self.0[at] += 1;
+        block.publish(REFUSALS + at, [self.0[at]]);
+    }
+}
+
+/// What is timed.
+#[derive(Clone, Copy)]
+pub enum Timed {
+    /// From a collector's first sight of a header to its verdict.
+    Commit,
+    /// Writing and syncing one group of the journal.
+    Sync,
+}
+
+impl Timed {
+    fn at(self) -> usize {
+        LATENCIES + self as usize * (Latencies::BUCKETS + 1)
+    }
+}
+
+impl SeatView {
+    /// Each counter, summed over all agents.
+    pub fn total_counters(&self) -> Counters {
+        Counters(summed(self, 0))
+    }
+
+    /// The counters of each shard, in the order of the shards.
+    pub fn shard_counters(&self) -> Vec<Counters> {
+        let blocks = self.counters(SHARD).zip(self.counters(0).map(Counters));
+        let mut shards: Vec<_> = blocks.filter(|([number], _)| *number > 0).collect();
+        shards.sort_by_key(|(number, _)| *number);
+        shards.into_iter().map(|(_, counters)| counters).collect()
+    }
+
+    /// True if this server's journal waits for a disk that does not respond.
+    pub fn is_disk_stalled(&self) -> bool {
+        summed(self, DISK_STALLED) != [0]
+    }
+
+    /// One latency histogram, summed over all agents.
+    pub fn latencies(&self, timed: Timed) -> Latencies {
+        let [nanoseconds, counts @ ..] = summed::<{ Latencies::BUCKETS + 1 }>(self, timed.at());
+        Latencies {
+            counts,
+            nanoseconds,
+        }
+    }
+}
+
+impl CounterBlock {
+    /// Sets what [`SeatView::is_disk_stalled`] returns. The flag is not a [`Counter`], because one
+    /// more counter would add a cache line to what every commit publishes.
+    pub fn publish_disk_stalled(&mut self, is_stalled: bool) {
+        self.publish(DISK_STALLED, [is_stalled.into()]);
+    }
+
+    /// Marks this block as the block of a shard.
+    pub fn assign_to_shard(&mut self, shard: usize) {
+        self.publish(SHARD, [shard as u64 + 1]);
+    }
+
+    /// Publishes the counters of the agent that owns this block.
+    #[inline]
+    pub fn publish_counters(&mut self, counters: &Counters) {
+        self.publish(0, counters.0);
+    }
+
+    /// Adds a time to the agent's histogram, and publishes the words that changed.
+    #[inline(never)]
+    pub fn record_latency(&mut self, latencies: &mut Latencies, time: Duration, timed: Timed) {
+        let nanoseconds = time.as_nanos() as u64;
+        let bucket = (nanoseconds.div_ceil(1000).next_power_of_two().ilog2() as usize)
+            .min(Latencies::BUCKETS - 1);
+        latencies.counts[bucket] += 1;
+        latencies.nanoseconds += nanoseconds;
+        self.publish(timed.at(), [latencies.nanoseconds]);
+        self.publish(timed.at() + 1 + bucket, [latencies.counts[bucket]]);
+    }
+}
