@@ -1,4 +1,4 @@
-//! Wake-ups: a futex word that costs the ringer a system call only when somebody sleeps on it.
+//! Wake-ups through a futex word. Ringing costs a system call only when a thread sleeps on it.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -6,20 +6,23 @@ use std::time::Duration;
 use crate::layout::STRIDE;
 use crate::memory::{AtomicU64, Memory, full_fence};
 
-/// The word's low bit. A ring that finds it set adds one, which clears it and changes the word.
+/// The word's low bit, set while threads may be asleep. A ringer that finds the bit set adds one,
+/// which clears the bit and changes the word.
 const SLEEPERS: u64 = 1;
-/// How often a sleeper looks for news from other hosts.
+/// How often a sleeper wakes to look for changes made by other hosts.
 const POLL: Duration = Duration::from_micros(250);
 
-/// Wakes the threads of one host that wait for something. It keeps no count of them, so one that
-/// dies asleep leaves nothing to clean up. A bell only shortens waits: every wait has a timeout.
+/// Wakes the waiting threads of one host.
+///
+/// A doorbell does not count its sleepers, so a thread that dies asleep leaves nothing to clean
+/// up. A doorbell only shortens waits: every wait also has a timeout.
 #[derive(Clone)]
 pub struct Bell {
     word: Memory,
     longest_wait: Duration,
 }
 
-/// A promise to be woken by any ring that follows [`Bell::arm`].
+/// A registration to be woken by any ring that follows [`Doorbell::arm`].
 pub struct Alarm<'a> {
     word: &'a AtomicU64,
     armed: u64,
@@ -34,12 +37,13 @@ impl Bell {
         }
     }
 
-    /// A bell for the threads of this process.
+    /// A doorbell for the threads of this process only.
     pub fn private() -> Self {
         Self::shared(Memory::private(2 * STRIDE).window(STRIDE, 1))
     }
 
-    /// The same, for news that may also come from another host, which cannot ring.
+    /// A private doorbell whose waits end after `POLL_INTERVAL`. It is for changes that may also
+    /// come from another host, which cannot ring.
     pub(crate) fn polled() -> Self {
         Self {
             longest_wait: POLL,
@@ -47,11 +51,13 @@ impl Bell {
         }
     }
 
-    /// Call this, then check once more for what is awaited, then [`Alarm::wait`].
+    /// Prepares to sleep. The caller must check its condition once more before it calls
+    /// [`ArmedDoorbell::wait`].
     pub fn arm(&self) -> Alarm<'_> {
         let word = &self.word.all()[0];
         let armed = word.fetch_or(SLEEPERS, Relaxed) | SLEEPERS;
-        // Pairs with the fence in `take_sleepers`: either we see the news, or the ringer sees us.
+        // Pairs with the fence in `take_sleepers`: either this thread sees what the ringer has
+        // published, or the ringer sees the `SLEEPERS` bit.
         full_fence();
         Alarm {
             word,
@@ -60,7 +66,7 @@ impl Bell {
         }
     }
 
-    /// Wakes all sleepers. Call it after publishing.
+    /// Wakes all sleepers. Call this after publishing the change that they wait for.
     #[inline]
     pub fn ring(&self) {
         if self.take_sleepers() {
@@ -68,15 +74,17 @@ impl Bell {
         }
     }
 
+    /// Clears the `SLEEPERS` bit, and returns true if it was set.
     #[inline]
     pub(crate) fn take_sleepers(&self) -> bool {
         let word = &self.word.all()[0];
+        // Pairs with the fence in `arm`.
         full_fence();
         let seen = word.load(Relaxed);
         if seen & SLEEPERS == 0 {
             return false;
         }
-        // If this fails, another ringer has changed the word already.
+        // If the exchange fails, another ringer has changed the word already.
         let _ = word.compare_exchange(seen, seen.wrapping_add(1), Relaxed, Relaxed);
         true
     }
@@ -107,8 +115,8 @@ const _: () = assert!(
 #[cold]
 fn futex(word: &AtomicU64, operation: libc::c_int, value: u32, timeout: Option<&libc::timespec>) {
     let timeout = timeout.map_or(std::ptr::null(), std::ptr::from_ref);
-    // SAFETY: both pointers are valid for the call, which only reads through them. Every way in
-    // which it can fail means "look again", which callers do anyway.
+    // SAFETY: both pointers are valid for the call, which only reads through them. The result is
+    // ignored because every failure means "check the condition again", which callers do anyway.
     unsafe {
         libc::syscall(
             libc::SYS_futex,

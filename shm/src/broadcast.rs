@@ -1,11 +1,13 @@
-//! A ring of 64-byte slots with one writer and any number of readers: the GOI, and the notices.
+//! A ring of 64-byte slots with one writer and any number of readers. The GOI (the global order
+//! index, which has one entry per slot) and the notices to sessions are such rings.
 //!
-//! The writer never waits for a reader. It publishes `reclaimed` before it overwrites; a reader
-//! copies, then checks `reclaimed`, and so gets either intact slots or [`Lapped`].
+//! The writer never waits for a reader. It publishes the `reclaimed` cursor before it overwrites a
+//! slot. A reader copies slots and then checks `reclaimed`, and so gets either intact slots or
+//! [`Overwritten`].
 
 use crate::memory::{AHEAD, LINE, Memory, full_fence, validation_fence};
 
-/// What was asked for has been overwritten.
+/// The error of reading slots or payload bytes that their writer has already reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Lapped;
 
@@ -19,7 +21,7 @@ pub struct RingReader {
 }
 
 impl RingReader {
-    /// Slots published so far.
+    /// The number of slots published so far.
     #[inline]
     pub fn head(&self) -> u64 {
         self.control.observe(self.head_at)
@@ -31,7 +33,8 @@ impl RingReader {
         self.control.observe(self.reclaimed_at)
     }
 
-    /// Copies slots from position `from` on. They lie below a [`head`](Self::head) seen earlier.
+    /// Copies slots, starting at position `from`. All of them must lie below a
+    /// [`head`](Self::head) that the caller has seen.
     #[inline]
     pub fn copy(&self, from: u64, into: &mut [[u64; LINE]]) -> Result<(), Lapped> {
         self.slots
@@ -56,9 +59,9 @@ pub struct RingWriter {
     ring: RingReader,
     head: u64,
     published: u64,
-    /// Positions below this can be written without reclaiming more.
+    /// Positions below this one can be written without advancing `reclaimed`.
     writable: u64,
-    /// Positions from here on must stay intact.
+    /// Slots from this position on must not be overwritten.
     kept: u64,
 }
 
@@ -74,7 +77,7 @@ impl RingWriter {
         }
     }
 
-    /// Slots written so far, published or not.
+    /// The number of slots written so far, published or not.
     #[inline]
     pub fn head(&self) -> u64 {
         self.head
@@ -86,7 +89,7 @@ impl RingWriter {
         self.writable - self.ring.capacity()
     }
 
-    /// Slots that can be pushed before one that is kept would be overwritten.
+    /// How many slots can be pushed without overwriting a slot that must be kept.
     #[inline]
     pub fn room(&self) -> u64 {
         self.kept
@@ -112,14 +115,16 @@ impl RingWriter {
         self.head = head;
     }
 
-    /// Gives up a 16th of the ring at least, so that the fence is rare and readers keep the rest.
+    /// Advances `reclaimed` so that positions below `head` can be written. It takes a 16th of the
+    /// ring more than needed, so that the fence is rare and readers still keep most of the ring.
     #[cold]
     fn reclaim(&mut self, head: u64) {
         assert!(head - self.head <= self.room(), "pushed to a full ring");
         let capacity = self.ring.capacity();
         let reclaimed = (head - capacity + capacity / 16).min(self.kept);
         self.ring.control.publish(self.ring.reclaimed_at, reclaimed);
-        // Pairs with the fence in `RingReader::copy`: who sees an overwrite also sees `reclaimed`.
+        // Pairs with the fence in `BroadcastReader::copy`: a reader that sees an overwritten slot
+        // also sees the new `reclaimed`.
         full_fence();
         self.writable = reclaimed + capacity;
     }
@@ -133,12 +138,13 @@ impl RingWriter {
         self.head != self.published
     }
 
-    /// Makes the slots up to `head`, which are in the ring already, count as pushed.
+    /// Treats the slots below `head`, which are in the ring already, as pushed.
     pub(crate) fn resume_at(&mut self, head: u64) {
         self.head = head;
     }
 
-    /// Sends what was pushed on its way, ahead of the next cursor that is published.
+    /// In flush mode, starts writing back the unpublished slots. They reach memory before the next
+    /// cursor that this thread publishes.
     #[inline]
     pub(crate) fn write_back(&self) {
         self.ring
@@ -146,7 +152,7 @@ impl RingWriter {
             .slots(LINE, self.published, self.head, Memory::write_back);
     }
 
-    /// Publishes what was pushed, and says whether there was anything.
+    /// Publishes the pushed slots. Returns false if there were none.
     #[inline]
     pub(crate) fn publish(&mut self) -> bool {
         if !self.has_unpublished() {

@@ -1,4 +1,4 @@
-//! Cache-line instructions: prefetches, and those behind [`Coherence::Flush`](crate::Coherence::Flush).
+//! Cache-line instructions: prefetches, and the write-backs and evictions of flush mode.
 
 #[cfg(target_arch = "x86_64")]
 mod arch {
@@ -13,27 +13,27 @@ mod arch {
     /// Starts to bring the line into this core's cache.
     #[inline(always)]
     pub fn prefetch<T>(line: *const T) {
-        // SAFETY: it is a hint, which changes no value and faults at no address.
+        // SAFETY: the instruction is a hint, which changes no value and faults at no address.
         unsafe {
             asm!("prefetcht0 [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
         }
     }
 
-    /// The same, and takes it from other cores, so that a store to it will not wait.
+    /// Prefetches the line for writing, so that a later store does not wait for other cores.
     #[inline(always)]
     pub fn preown<T>(line: *const T) {
-        // SAFETY: as in `prefetch`. A processor that lacks the instruction passes over it.
+        // SAFETY: as in `prefetch`. A processor that lacks the instruction ignores it.
         unsafe { asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags)) }
     }
 
-    /// Starts to write the line back to memory. It has arrived after the next [`fence`].
+    /// Starts to write the line back to memory. The next [`fence`] completes the write.
     pub fn write_back<T>(line: &T) {
-        // SAFETY: the reference is to mapped memory, whose value the instruction leaves alone. A
-        // region refuses flush mode unless `available`.
+        // SAFETY: the reference is to mapped memory, whose value the instruction does not change.
+        // A region refuses flush mode unless `can_flush` has found the instruction.
         unsafe { asm!("clwb [{}]", in(reg) line, options(nostack, preserves_flags)) }
     }
 
-    /// Starts to drop the line from this host's caches. It is gone after the next [`fence`].
+    /// Starts to drop the line from this host's caches. The next [`fence`] completes the eviction.
     pub fn evict<T>(line: &T) {
         // SAFETY: as in `write_back`.
         unsafe { asm!("clflushopt [{}]", in(reg) line, options(nostack, preserves_flags)) }

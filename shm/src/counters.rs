@@ -8,10 +8,10 @@ use embarcadero_protocol::{Counter, Counters, ErrorCode, Latencies, Refusal};
 use crate::layout::COUNTERS_PER_BLOCK;
 use crate::seat::{CounterBlock, SeatView};
 
-/// In the warden's block, one while the disk does not respond.
+/// The index of the flag that is 1 while the disk does not respond. The liveness monitor sets it.
 const DISK_STALLED: usize = 46;
 
-/// In a shard's block, its number from 1.
+/// The index at which a shard's block holds the shard's number plus one.
 const SHARD: usize = 47;
 
 const REFUSALS: usize = 48;
@@ -21,19 +21,19 @@ const LATENCIES: usize = 64;
 const _: () = assert!(Counter::ALL.len() <= DISK_STALLED);
 const _: () = assert!(LATENCIES + 2 * (Latencies::BUCKETS + 1) <= COUNTERS_PER_BLOCK);
 
-/// Some counters, each summed over the agents.
+/// Reads `N` counters from index `at` on, each summed over the slot's agents.
 fn summed<const N: usize>(seat: &SeatView, at: usize) -> [u64; N] {
     let add =
         |sums: [u64; N], block: [u64; N]| std::array::from_fn(|i| sums[i].wrapping_add(block[i]));
     seat.counters(at).fold([0; N], add)
 }
 
-/// Refused headers, by the code that their publishers are given.
+/// Counts refused headers by the error code that their publishers receive.
 #[derive(Default)]
 pub struct RefusalCounts([u64; Self::CODES.len()]);
 
 impl RefusalCounts {
-    /// Their order is a part of the region's layout.
+    /// The order of the codes is part of the region's layout.
     const CODES: [ErrorCode; 10] = [
         ErrorCode::UnknownStream,
         ErrorCode::NotAMember,
@@ -47,12 +47,12 @@ impl RefusalCounts {
         ErrorCode::Invalid,
     ];
 
-    /// Every code, with its count in a seat.
+    /// Reads the count for every code, summed over a member slot's agents.
     pub fn of(seat: &SeatView) -> impl Iterator<Item = (ErrorCode, u64)> + use<> {
         Self::CODES.into_iter().zip(Self(summed(seat, REFUSALS)).0)
     }
 
-    /// Counts one in, and shows that.
+    /// Counts one refusal, and publishes the new count.
     #[inline(never)]
     pub fn record(&mut self, refusal: Refusal, block: &mut CounterBlock) {
         let at = Self::CODES
@@ -64,12 +64,12 @@ impl RefusalCounts {
     }
 }
 
-/// What is timed.
+/// The operation that a [`LatencyHistogram`] measures.
 #[derive(Clone, Copy)]
 pub enum Timed {
-    /// From a collector's first sight of a header to its verdict.
+    /// The time from when a collector first sees a header until the header has its verdict.
     Commit,
-    /// Writing and syncing one group of the journal.
+    /// The time to write and sync one group of journal entries.
     Sync,
 }
 

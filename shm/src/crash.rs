@@ -1,7 +1,7 @@
-//! Simulated SIGKILL, for tests that run many processes' code on one thread.
+//! Simulated SIGKILL, for tests that run the code of many processes on one thread.
 //!
-//! With debug assertions on, every published cursor is a point at which its writer can die. Without
-//! them the check compiles to nothing.
+//! With debug assertions on, every published cursor is a *crash point* at which its writer can
+//! die. Without debug assertions the check compiles to nothing.
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -9,16 +9,17 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 #[derive(Clone, Copy, PartialEq)]
 enum Life {
     Safe,
-    /// It passes this many more points.
+    /// The thread survives this many more crash points.
     Doomed(u32),
     Dead,
 }
 
 thread_local!(static LIFE: Cell<Life> = const { Cell::new(Life::Safe) });
 
+/// The panic payload that unwinds the killed code.
 struct Killed;
 
-/// Runs `work`, and kills it if it comes to more than `points` points.
+/// Runs `work`, and kills it at the crash point after the first `points`. Returns `None` if killed.
 pub fn after<T>(points: u32, work: impl FnOnce() -> T) -> Option<T> {
     LIFE.set(Life::Doomed(points));
     let result = catch_unwind(AssertUnwindSafe(work));
@@ -29,14 +30,15 @@ pub fn after<T>(points: u32, work: impl FnOnce() -> T) -> Option<T> {
     }
 }
 
-/// Drops what a killed process held: its locks go, and it publishes nothing.
+/// Drops a value as if its process had been killed: its locks are released, and its destructors
+/// publish nothing.
 pub fn bury<T>(remains: T) {
     LIFE.set(Life::Dead);
     drop(remains);
     LIFE.set(Life::Safe);
 }
 
-/// A point at which the caller may be killed. Says whether it is alive to do what comes next.
+/// A crash point. Returns false if the caller counts as dead, and must skip its next write.
 #[inline]
 pub fn point() -> bool {
     match LIFE.get() {

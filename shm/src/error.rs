@@ -1,11 +1,11 @@
-//! What can go wrong while a region is placed, created or opened.
+//! The errors of placing, creating and opening a region.
 
 use std::io;
 use std::path::{Path, PathBuf};
 
 use bytesize::ByteSize;
 
-/// A failure, with its cause. [`Error::help`] says what to do about it.
+/// A failure to place, create or open a region. [`RegionError::help`] says what to do about it.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "each variant's message is its documentation")]
 pub enum Error {
@@ -47,7 +47,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// What the user can do next, where there is something to say.
+    /// What the user can do next, if the message does not make that plain.
     pub fn help(&self) -> Option<&'static str> {
         Some(match self {
             Self::Io { .. } | Self::NotARegion { .. } => return None,

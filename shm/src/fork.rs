@@ -1,12 +1,15 @@
 //! Keeps a forked child from acting on what its parent owns.
 //!
-//! A child inherits its parent's memory and descriptors, but none of its other threads. That gives two hazards.
-//! The child could use or drop its copy of a handle, and so write to the parent's lane or end the parent's
-//! session. And its copy of a descriptor would keep a lock or a connection alive after the parent has died.
-//! [`ProcessId`] and [`ProcessBound`] guard against the first, and [`CloseOnFork`] against the second.
+//! A child inherits its parent's memory and descriptors, but none of the parent's other threads.
+//! That gives two hazards:
 //!
-//! Forks are noticed through `pthread_atfork`, so a check costs one load and no system call. A raw `clone`
-//! system call runs no such handler, and is not noticed.
+//! - The child could use or drop its copy of a handle, and so write to the parent's lane or end
+//!   the parent's session. [`ForkGeneration`] and [`ProcessBound`] prevent this.
+//! - The child's copy of a descriptor would keep a lock or a connection alive after the parent has
+//!   died. [`CloseOnFork`] prevents this.
+//!
+//! Forks are noticed through `pthread_atfork`, so a check costs one load and no system call. A raw
+//! `clone` system call runs no such handler, and is not noticed.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -18,15 +21,15 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, PoisonError};
 
-/// The number of forks between the first process that used this module and this process. It changes only
-/// while the process has one thread, so it needs no ordering.
+/// The number of forks between the first process that used this module and this process. The
+/// number changes only while the process has one thread, so it needs no ordering.
 static FORK_DEPTH: AtomicU64 = AtomicU64::new(0);
 
 /// The descriptors that a child closes.
 static DESCRIPTORS: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
 
 thread_local! {
-    /// The forking thread holds the lock across the fork, so that the child finds a complete set.
+    /// The forking thread holds the lock across the fork, so the child finds a complete set.
     static HELD_ACROSS_FORK: RefCell<Option<MutexGuard<'static, BTreeSet<RawFd>>>> =
         const { RefCell::new(None) };
 }
@@ -36,7 +39,7 @@ fn descriptors() -> MutexGuard<'static, BTreeSet<RawFd>> {
 }
 
 extern "C" fn before_fork() {
-    // A thread that is exiting has no thread-local storage. Its child then keeps the descriptors.
+    // An exiting thread has no thread-local storage. A child that it forks keeps the descriptors.
     let _ = HELD_ACROSS_FORK.try_with(|held| held.replace(Some(descriptors())));
 }
 
@@ -48,7 +51,8 @@ extern "C" fn after_fork_in_child() {
     FORK_DEPTH.fetch_add(1, Relaxed);
     if let Ok(Some(mut descriptors)) = HELD_ACROSS_FORK.try_with(RefCell::take) {
         for &descriptor in descriptors.iter() {
-            // SAFETY: a `CloseOnFork` owns the descriptor, and from now on neither lends nor closes it.
+            // SAFETY: a `CloseOnFork` owns the descriptor, and in a child that value neither lends
+            // nor closes the descriptor.
             unsafe { libc::close(descriptor) };
         }
         // The set is leaked because `free` is not async-signal-safe.
@@ -56,21 +60,22 @@ extern "C" fn after_fork_in_child() {
     }
 }
 
-/// The error of using, in a forked child, what its parent has opened.
+/// The error of using, in a forked child, a handle that the parent opened.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 #[error("this handle was opened before a fork, and belongs to the parent process")]
 pub struct Inherited;
 
-/// Tells a process from the children that it forks, and from their descendants.
+/// Distinguishes a process from the children that it forks, and from their descendants.
 #[derive(Clone, Copy, Debug)]
 pub struct ProcessId(u64);
 
 impl ProcessId {
-    /// The calling process.
+    /// The generation of the calling process.
     pub fn current() -> Self {
         static INSTALL_HANDLERS: Once = Once::new();
         INSTALL_HANDLERS.call_once(|| {
-            // SAFETY: the handlers do not unwind, and the child's handler neither allocates nor waits for a lock.
+            // SAFETY: the handlers do not unwind, and the child's handler neither allocates nor
+            // waits for a lock.
             let status = unsafe {
                 libc::pthread_atfork(
                     Some(before_fork),
@@ -100,7 +105,7 @@ impl ProcessId {
     }
 }
 
-/// A value that only the process that made it drops. A forked child leaks its copy.
+/// A value that is dropped only in the process that made it. A forked child leaks its copy.
 pub struct ProcessBound<T> {
     value: ManuallyDrop<T>,
     owner: ProcessId,
@@ -115,7 +120,7 @@ impl<T> ProcessBound<T> {
         }
     }
 
-    /// The process that made it. Check this before any use that could affect that process.
+    /// The process that made the value. Check this before any use that could affect that process.
     #[inline]
     pub fn owner(&self) -> ProcessId {
         self.owner
@@ -141,7 +146,7 @@ impl<T> DerefMut for ProcessBound<T> {
 impl<T> Drop for ProcessBound<T> {
     fn drop(&mut self) {
         if self.owner.is_current() {
-            // SAFETY: the value is not used after this.
+            // SAFETY: this is the destructor, so the value is never used again.
             unsafe { ManuallyDrop::drop(&mut self.value) }
         }
     }
@@ -154,8 +159,8 @@ pub struct CloseOnFork<T: AsRawFd> {
 }
 
 impl<T: AsRawFd> CloseOnFork<T> {
-    /// Calls `open`, which must return the sole owner of a descriptor. Forks wait until it returns, so it
-    /// should not block.
+    /// Calls `open`, which must return the sole owner of a descriptor. Forks wait until `open`
+    /// returns, so it should not block.
     pub fn open(open: impl FnOnce() -> io::Result<T>) -> io::Result<Self> {
         let owner = ProcessId::current();
         let mut descriptors = descriptors();
@@ -167,7 +172,7 @@ impl<T: AsRawFd> CloseOnFork<T> {
         })
     }
 
-    /// The file. It fails in a forked child, where the descriptor is closed.
+    /// Returns the file, or fails in a forked child, where the descriptor is closed.
     #[inline]
     pub fn get(&self) -> io::Result<&T> {
         self.owner.require_current().map_err(io::Error::other)?;
@@ -187,7 +192,7 @@ impl<T: AsRawFd> Drop for CloseOnFork<T> {
         if self.owner.is_current() {
             let mut descriptors = descriptors();
             descriptors.remove(&self.file.as_raw_fd());
-            // SAFETY: the file is not used after this.
+            // SAFETY: this is the destructor, so the file is never used again.
             unsafe { ManuallyDrop::drop(&mut self.file) }
         }
     }
@@ -195,11 +200,13 @@ impl<T: AsRawFd> Drop for CloseOnFork<T> {
 
 /// A cache behind a mutex, which clones share, and which stays usable in a forked child.
 ///
-/// A thread that held the mutex at the fork never releases it in the child. So a child moves the value to a
-/// mutex of its own, or begins with the default value if the old mutex is held. Poisoning is ignored.
+/// A thread that held the mutex at the fork never releases it in the child. So a child moves the
+/// value to a mutex of its own, or begins with the default value if the old mutex is held.
+/// Poisoning is ignored.
 #[derive(Default)]
 pub struct ForkSafeCache<T>(Arc<CacheSlot<T>>);
 
+/// One process's value in a [`ForkSafeCache`], with a link to the value of a forked child.
 struct CacheSlot<T> {
     value: Mutex<T>,
     owner: ProcessId,

@@ -8,34 +8,36 @@ use crate::layout::{Layout, PAGE};
 /// The sizes of a region's parts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Geometry {
-    /// Producers that can write at once. Each seat keeps one of the last lanes for its own server.
+    /// The number of producers that can write at once. The last lanes are reserved for servers,
+    /// one for each member slot.
     pub lanes: u16,
-    /// Sequencers that can take turns.
+    /// The number of sequencers that can take turns.
     pub seats: u16,
-    /// Whether the seats belong to the members of a committee. Otherwise there is one.
+    /// True if the member slots belong to a committee. Otherwise there is one slot.
     pub is_committee: bool,
     /// Headers in each lane: a power of two.
     pub lane_slots: u32,
     /// Payload bytes in each lane: a multiple of eight.
     pub lane_bytes: u64,
-    /// Entries in each seat's GOI: a power of two.
+    /// Entries in each member slot's GOI: a power of two.
     pub goi_slots: u32,
-    /// Notices in each seat's ring: a power of two.
+    /// Notices in each member slot's ring: a power of two.
     pub notice_slots: u32,
 }
 
 impl Geometry {
     /// The most lanes that a region can have for clients.
     pub const MAX_LANES: u16 = 1024;
-    /// The most members of a committee. Each then has two reader slots.
+    /// The most members of a committee. With that many, each member's host has two reader slots.
     pub const MAX_SEATS: u16 = 8;
     const MAX_LANE_BYTES: u64 = 1 << 40;
 
-    /// Divides `size` bytes: at most a 32nd for each GOI, and of each lane's share at most a 16th
-    /// for headers and their verdicts. Payloads get the rest.
+    /// Divides `size` bytes among `clients` lanes, and the slots of a committee's `members` or of a
+    /// lone server. Each GOI gets at most a 32nd. Headers and their verdicts get at most a 16th of
+    /// each lane's share. Payloads get the rest.
     ///
     /// However large the region, the rings that the sequencer walks stay small enough for a
-    /// last-level cache, where a store costs half of what it does in memory.
+    /// last-level cache, where a store costs half as much as in memory.
     pub fn fit(size: u64, clients: u16, members: Option<u16>) -> Result<Self, Error> {
         let seats = members.unwrap_or(1);
         assert!((1..=Self::MAX_LANES).contains(&clients) && (1..=Self::MAX_SEATS).contains(&seats));
@@ -75,12 +77,12 @@ impl Geometry {
         Ok(fitted)
     }
 
-    /// The lanes that clients can claim.
+    /// The number of lanes that clients can claim.
     pub fn client_lanes(&self) -> u16 {
         self.lanes.saturating_sub(self.seats)
     }
 
-    /// The seat on whose host a lane's owners run.
+    /// The index of the member on whose host a lane's owners run.
     pub fn host_of(&self, lane: LaneId) -> usize {
         lane.0
             .checked_sub(self.client_lanes())
@@ -93,7 +95,7 @@ impl Geometry {
         Layout::of(self).words as u64 * 8
     }
 
-    /// The largest payload. At a quarter of the lane, a lane that has no room is over half full.
+    /// The largest payload: a quarter of a lane. So a lane that has no room is over half full.
     pub fn max_payload(&self) -> u32 {
         (self.lane_bytes / 4).min(1 << 30) as u32
     }

@@ -1,11 +1,13 @@
-//! A lane as anyone may see it: the shape of its header slots, and validated reads of its payloads.
+//! The format of a lane's headers, and validated reads of its payloads.
+//!
+//! A lane is one producer's ring of 64-byte headers and ring of payload bytes.
 
 use crate::Lapped;
 use crate::layout::{LaneParts, lane};
 use crate::memory::{LINE, full_fence, validation_fence};
 
-/// No cursor is ever this far ahead of a payload that the GOI still names, nor one payload this far
-/// past the one before it. A number that says so is garbage.
+/// No cursor is ever this many bytes ahead of a payload that the GOI still names, and no payload is
+/// this far from the previous payload. A larger distance means that the lane holds garbage.
 pub(crate) const IMPOSSIBLY_FAR: u64 = 1 << 46;
 
 impl LaneParts {
@@ -24,7 +26,7 @@ impl LaneParts {
             .for_each(|(offset, piece)| self.payload.read_bytes(offset, piece));
     }
 
-    /// Only a broken producer's payload crosses the end of the ring, and has two.
+    /// Splits a read at the end of the ring. Only a broken producer's payload has two pieces.
     #[inline]
     fn pieces<'a>(
         &self,
@@ -44,16 +46,17 @@ impl LaneParts {
 pub struct LaneView(pub(crate) LaneParts);
 
 impl LaneView {
-    /// Copies the payload that starts at `at`. It was intact unless this returns [`Lapped`].
+    /// Copies the payload that starts at `at`. The copy is intact unless this returns
+    /// [`Overwritten`].
     ///
-    /// Garbage in the lane's cursors is not taken for a lap, so that it costs readers only the
-    /// payloads whose checksums fail.
+    /// An implausible value in the lane's cursors does not count as an overwrite, so garbage there
+    /// costs readers only the payloads whose checksums fail.
     pub fn copy(&self, at: u64, into: &mut [u8]) -> Result<(), Lapped> {
         self.0.copy_payload(at, into);
         self.validate(at)
     }
 
-    /// The same, and returns the copy's CRC32C, which takes little longer.
+    /// Like [`copy`](Self::copy), and also returns the copy's CRC32C at little extra cost.
     #[inline]
     pub fn copy_summed(&self, at: u64, into: &mut [u8]) -> (u32, Result<(), Lapped>) {
         let read = |sum, (offset, piece)| self.0.payload.read_summed(offset, piece, sum);
@@ -70,20 +73,20 @@ impl LaneView {
         }
     }
 
-    /// Whether the payload at `at` is intact, and stays so under a pin that is already in force.
+    /// True if the payload at `at` is intact, and will stay so under a pin that is in force.
     pub fn keeps(&self, at: u64) -> bool {
-        // Pairs with the first fence in `LaneWriter::reclaim`: either we see the owner's intent, or
-        // it sees the pin and backs off.
+        // Pairs with the first fence in `LaneWriter::reclaim`: either this thread sees the owner's
+        // `INTENT`, or the owner sees the pin and backs off.
         full_fence();
         !self.has_passed(lane::INTENT, at)
     }
 
-    /// Counts the lane's owners.
+    /// The number of owners that the lane has had.
     pub fn generation(&self) -> u32 {
         self.0.control.observe(lane::GENERATION) as u32
     }
 
-    /// Headers published, if the lane is in order.
+    /// The number of headers published. The value is arbitrary if the lane holds garbage.
     pub fn head(&self) -> u64 {
         self.0.control.observe(lane::HEAD)
     }

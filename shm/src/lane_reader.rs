@@ -1,4 +1,5 @@
-//! The sequencer's end of a lane. It trusts nothing that it finds there.
+//! The sequencer's end of a lane. The sequencer copies and checks every header before using it,
+//! and quarantines a lane that holds garbage.
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,7 +11,7 @@ use crate::lane::IMPOSSIBLY_FAR;
 use crate::layout::{LaneParts, Parts, lane, mailbox, seat};
 use crate::memory::{AHEAD, LINE, Memory};
 
-/// The high half of a quarantine token, so that no plain fill of memory looks like its echo.
+/// The high half of a quarantine token, so that no simple fill of memory looks like a token's echo.
 const TOKEN: u64 = 0x5EA1_ED0F << 32;
 
 /// Takes headers from one lane, in order, each once.
@@ -19,8 +20,9 @@ pub struct LaneReader {
     lane: LaneParts,
     mailbox: Memory,
     max_payload: u32,
-    /// The next header to take, and the end of the payload before it.
+    /// The position of the next header to take.
     next: u64,
+    /// The end of the last taken header's payload.
     payload_end: u64,
     /// The head as last observed.
     head: u64,
@@ -31,7 +33,8 @@ pub struct LaneReader {
 }
 
 impl LaneReader {
-    /// Goes on where the last sequencer stopped, once its uncommitted verdicts are revoked.
+    /// Continues where the last sequencer stopped. That sequencer's uncommitted verdicts must have
+    /// been revoked already.
     pub(crate) fn new(parts: &Parts, seat: usize, id: LaneId) -> Self {
         let (lane, mailbox) = (parts.lane(id), parts.mailbox(seat, id));
         let committed = parts.seat_control(seat).observe(seat::COMMITTED);
@@ -79,8 +82,8 @@ impl LaneReader {
         }
     }
 
-    /// The headers below [`position`](Self::position) that have yet to be taken again, since an
-    /// earlier sequencer took them and died. One that has been overwritten since is all zeros.
+    /// The headers below [`position`](Self::position) that must be processed again, because an
+    /// earlier sequencer took them and died before answering. An overwritten header is all zeros.
     #[inline]
     pub fn leftovers(&mut self) -> &mut VecDeque<Slot> {
         &mut self.leftovers
@@ -92,7 +95,7 @@ impl LaneReader {
         self.id
     }
 
-    /// Headers taken so far.
+    /// The number of headers taken so far.
     #[inline]
     pub fn position(&self) -> u64 {
         self.next
@@ -110,7 +113,7 @@ impl LaneReader {
         self.payload_end
     }
 
-    /// Whether the lane is ignored until a new owner repairs it.
+    /// True while the lane is ignored, until a new owner repairs it.
     #[inline]
     pub fn is_quarantined(&self) -> bool {
         self.quarantined
@@ -125,18 +128,18 @@ impl LaneReader {
         )
     }
 
-    /// Changes whenever the owner [pleads congestion](crate::LaneWriter::plead_congestion).
+    /// A counter that changes whenever the lane's owner reports congestion.
     pub fn pleas(&self) -> u64 {
         self.lane.control.observe(lane::PLEAS)
     }
 
-    /// Whether the lane's head is not where [`refresh`](Self::refresh) last found it.
+    /// True if the lane's head has moved since the last [`refresh`](Self::refresh).
     #[inline]
     pub fn has_moved(&self) -> bool {
         self.lane.control.observe(lane::HEAD) != self.head
     }
 
-    /// Hints that a header is awaited, so that it crosses from the other core along with the head.
+    /// Prefetches the next header, so that it crosses from the producer's core along with the head.
     #[inline]
     pub fn expect(&self) {
         if !self.lane.headers.flushes() {
@@ -144,7 +147,7 @@ impl LaneReader {
         }
     }
 
-    /// Looks for new headers, and returns the position after the last.
+    /// Looks for new headers, and returns the position after the last of them.
     #[inline]
     pub fn refresh(&mut self) -> u64 {
         if self.quarantined && !self.try_resume() {
@@ -164,14 +167,14 @@ impl LaneReader {
         self.head
     }
 
-    /// Headers that [`refresh`](Self::refresh) has found and that are not yet taken.
+    /// The number of headers that [`refresh`](Self::refresh) has found and that are not yet taken.
     #[inline]
     pub fn backlog(&self) -> u64 {
         self.head - self.next
     }
 
-    /// Fills `into` with what `parse` makes of copies of the next headers, and returns how many there
-    /// were. It stops before one that is out of place or that `parse` rejects.
+    /// Copies the next headers, stores what `parse` makes of them in `into`, and returns their
+    /// number. Stops before a header that is malformed or that `parse` rejects.
     #[inline(always)]
     pub fn take<T>(&mut self, into: &mut [T], parse: impl Fn(Slot) -> Option<T>) -> usize {
         let (headers, max_payload) = (self.lane.headers.ring(), self.max_payload);
@@ -183,7 +186,8 @@ impl LaneReader {
             for (slot, parsed) in slots.iter().zip(&mut into[(next - self.next) as usize..]) {
                 cache::prefetch(last.min(std::ptr::from_ref(slot).wrapping_add(AHEAD as usize)));
                 let slot = Slot::decode(slot.each_ref().map(|word| word.load(Relaxed)));
-                // In either direction: a crash can part the two words of `COLLECTED`.
+                // The distance may be negative, since a crash can come between the stores of the
+                // two `COLLECTED` words.
                 let distance = slot
                     .payload_at
                     .wrapping_sub(payload_end)
@@ -201,7 +205,7 @@ impl LaneReader {
         self.payload_end = payload_end;
         self.mailbox.store(mailbox::COLLECTED, [next, payload_end]);
         if self.mailbox.flushes() {
-            // The GOI writer's fence, on another core, would not wait for it.
+            // The GOI writer's fence runs on another core, and would not wait for this write-back.
             self.mailbox.write_back(mailbox::COLLECTED, 2);
             cache::fence();
         }

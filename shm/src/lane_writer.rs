@@ -1,5 +1,5 @@
-//! A producer's end of a lane: it writes payloads and headers, reads their verdicts, and reuses the
-//! space of those that the sequencer has released.
+//! A producer's end of a lane. The producer writes payloads and headers, reads the sequencer's
+//! verdicts on them, and reuses the space that the sequencer has released. The cursors obey:
 //!
 //! ```text
 //! headers:   free ≤ scanned ≤ published ≤ head ≤ free + slots
@@ -28,17 +28,21 @@ pub struct LaneWriter {
 
     head: u64,
     published: u64,
-    /// Headers below this have had their verdicts read, except those in `waiting`.
+    /// The verdicts of headers below this position have been read, except those in `waiting`.
     scanned: u64,
+    /// Positions below `scanned` that had no verdict yet, because the sequencer holds them.
     waiting: Vec<u64>,
-    /// Headers below this were written by earlier owners.
+    /// Headers below this position were written by earlier owners.
     inherited: u64,
+    /// Headers below this position are answered and released, so their slots can be reused.
     free: u64,
     /// The `committed_seq` at which verdicts were last read.
     polled: u64,
-    /// The highest `global_seq` among the verdicts read, and among the headers freed.
+    /// The highest `global_seq` among the verdicts read.
     answered_through: u64,
+    /// The highest `global_seq` among the headers freed.
     freed_through: u64,
+    /// The last value published as `lane::WAITS_FOR`.
     waits_for: u64,
 
     payload_head: u64,
@@ -54,8 +58,10 @@ pub struct LaneWriter {
 }
 
 impl LaneWriter {
-    /// Takes over the cursors of the lane's last owner, repairing a quarantined lane first. If they
-    /// are garbage that the sequencer has yet to see, this shows it the garbage and gives up.
+    /// Takes over the cursors of the lane's last owner, and first repairs a quarantined lane.
+    ///
+    /// If the cursors are garbage that the sequencer has yet to notice, this publishes an invalid
+    /// head so that the sequencer quarantines the lane, and returns `None`.
     pub(crate) fn inherit(
         parts: &Parts,
         seat: usize,
@@ -94,7 +100,7 @@ impl LaneWriter {
         control.publish(lane::WAITS_FOR, 0);
         control.publish(lane::GENERATION, generation.into());
         let (seat_index, seat) = (seat, parts.seat_control(seat));
-        // Which entries the last owner freed is not known, but none came after this one.
+        // It is unknown which entries the last owner freed, but all of them were committed.
         let freed_through = seat.observe(seat::COMMITTED);
         Some(Self {
             id,
@@ -124,7 +130,8 @@ impl LaneWriter {
         })
     }
 
-    /// Reads its verdicts from this seat, which has [taken over](SeatView::follow) if it is another.
+    /// Reads verdicts from this member slot from now on. Call this after
+    /// [`MemberSlotView::follow`] has found a takeover.
     #[inline]
     pub fn follow(&mut self, seat: &SeatView) {
         if self.seat_index != seat.index() {
@@ -139,24 +146,25 @@ impl LaneWriter {
         self.id
     }
 
-    /// Tells this owner from the lane's earlier and later ones.
+    /// A number that distinguishes this owner from the lane's earlier and later owners.
     pub fn generation(&self) -> u32 {
         self.generation
     }
 
-    /// Headers pushed whose verdicts have not been read.
+    /// The number of pushed headers whose verdicts have not been read.
     pub fn unanswered(&self) -> u64 {
         self.head - self.scanned + self.waiting.len() as u64
     }
 
-    /// Whether the sequencer has found garbage in the lane, and ignores it while this owner has it.
+    /// True if the sequencer has found garbage in the lane. The sequencer then ignores the lane
+    /// until it has a new owner.
     pub fn is_quarantined(&self) -> bool {
         let token = self.mailbox.control.observe(mailbox::QUARANTINE);
         token != 0 && self.lane.control.observe(lane::REPAIRED) != token
     }
 
-    /// Makes room for one header and `len` payload bytes, or says that there is none yet. Room comes
-    /// back only after [`poll`](Self::poll) has read the verdicts.
+    /// Reserves room for one header and `len` payload bytes, or returns false if the lane is full.
+    /// Space is freed only after [`poll`](Self::poll) has read its verdicts.
     ///
     /// # Panics
     /// When `len` is over a quarter of the lane.
@@ -174,17 +182,17 @@ impl LaneWriter {
         fits
     }
 
-    /// The bytes that [`reserve`](Self::reserve) made room for.
+    /// The payload bytes that [`reserve`](Self::reserve) has reserved.
     #[inline]
     pub fn payload(&mut self) -> &mut [u8] {
         let len = self.reserved.expect("no room is reserved");
         let at = self.start(len);
-        // SAFETY: this value holds the lane's lock.
+        // SAFETY: this value holds the lane's lock, so it is the only writer.
         unsafe { self.lane.payload.bytes_mut(at, len) }
     }
 
-    /// Writes the header of the reserved payload, and returns its position and its payload's. The
-    /// sequencer sees it after [`publish`](Self::publish).
+    /// Writes the header of the reserved payload, and returns the positions of the header and the
+    /// payload. The sequencer sees the header after [`publish`](Self::publish).
     #[inline]
     pub fn push(&mut self, words: [u64; 6]) -> (u64, u64) {
         let len = self.reserved.expect("no room is reserved");
@@ -192,8 +200,8 @@ impl LaneWriter {
         (position, self.payload_head - len as u64)
     }
 
-    /// Writes a header and a payload of `len` bytes for as many of `items` as fit in one stretch of
-    /// the lane, and returns their positions. `write` fills the payload and gives the header's words.
+    /// Writes a header and a payload of `len` bytes for as many of `items` as fit contiguously, and
+    /// returns the headers' positions. `write` fills a payload and returns its header's words.
     #[inline(always)]
     pub fn push_many<T>(
         &mut self,
@@ -215,7 +223,7 @@ impl LaneWriter {
         let count = items
             .len()
             .min(slots.min(stretch.checked_div(len as u64).unwrap_or(slots)) as usize);
-        // SAFETY: this value holds the lane's lock.
+        // SAFETY: this value holds the lane's lock, so it is the only writer.
         let mut payloads = unsafe { self.lane.payload.bytes_mut(start, count * len) };
         let headers = self.lane.headers.ring();
         for (item, position) in items[..count].iter().zip(first..) {
@@ -257,8 +265,8 @@ impl LaneWriter {
         }
     }
 
-    /// Says that batches wait for something other than room in the lane. It holds only for a moment, so
-    /// that an owner which freezes pleads no more.
+    /// Tells the sequencer that batches are delayed on their way to the lane, for a reason other
+    /// than a full lane. A report counts only briefly, so a frozen owner stops counting as congested.
     pub fn plead_congestion(&mut self) {
         let pleas = self.lane.control.observe(lane::PLEAS);
         self.lane
@@ -266,7 +274,8 @@ impl LaneWriter {
             .publish(lane::PLEAS, pleas.wrapping_add(1));
     }
 
-    /// Whether a header has a verdict that has not been read. It may miss one that was held.
+    /// True if a header has a verdict that has not been read. This may miss the verdict of a header
+    /// that the sequencer had held.
     #[inline]
     pub fn has_news(&self) -> bool {
         self.mailbox.control.observe(mailbox::ANSWERED) > self.scanned
@@ -276,7 +285,8 @@ impl LaneWriter {
     #[inline]
     pub fn poll(&mut self, committed: u64, mut each: impl FnMut(u64, RawVerdict)) {
         let (verdicts, inherited) = (self.mailbox.verdicts(), self.inherited);
-        // Whoever waits for a lone header would otherwise fetch three lines, one after the other.
+        // With one header outstanding, prefetch its verdict and skip the `ANSWERED` cursor.
+        // Otherwise the wait would fetch three cache lines, one after the other.
         let is_lone = self.scanned + 1 == self.published;
         if std::mem::replace(&mut self.polled, committed) == committed {
             if is_lone {
@@ -320,25 +330,27 @@ impl LaneWriter {
         }
     }
 
-    /// The third word of a verdict that has one. Read it before the next `reserve`.
+    /// The third word of a verdict that has such a word. Read it before the next `reserve`.
     pub fn extra(&self, position: u64) -> u64 {
         self.mailbox
             .extras
             .observe(position as usize % self.mailbox.extras.words())
     }
 
-    /// Copies back a payload. It is intact until the `reserve` that follows its verdict.
+    /// Copies a payload out of the lane. A payload is intact until the first `reserve` after its
+    /// verdict was read.
     pub fn copy_back(&self, payload_at: u64, into: &mut [u8]) {
         self.lane.copy_payload(payload_at, into);
     }
 
-    /// A payload never wraps: one that would starts again at the beginning.
+    /// The bytes to skip at the end of the ring, so that a payload of `len` bytes does not wrap.
     #[inline]
     fn padding(&self, len: usize) -> usize {
         let left = self.lane.bytes() as usize - self.offset;
         if len > left { left } else { 0 }
     }
 
+    /// The offset in the ring at which the next payload, of `len` bytes, starts.
     #[inline]
     fn start(&self, len: usize) -> usize {
         if len > self.lane.bytes() as usize - self.offset {
@@ -348,6 +360,8 @@ impl LaneWriter {
         }
     }
 
+    /// Frees and reclaims space for one header and for payload bytes up to `payload_end`. On failure,
+    /// publishes the entry whose release the lane waits for.
     #[inline(never)]
     fn make_room(&mut self, payload_end: u64) -> bool {
         let released = self.seat.observe(seat::RELEASED);
@@ -368,7 +382,7 @@ impl LaneWriter {
     }
 
     /// Frees the oldest headers, up to the first that is unanswered or not released. Returns that
-    /// one's `global_seq` if it has one, else zero.
+    /// header's `global_seq`, or zero if it has no verdict.
     fn free_headers(&mut self, released: u64) -> u64 {
         let answered = self.waiting.first().copied().unwrap_or(self.scanned);
         let (mut free, mut unreleased) = (self.free, 0);
@@ -398,15 +412,15 @@ impl LaneWriter {
         } else {
             Slot::decode(self.lane.headers.ring().load(free)).payload_at
         };
-        // A header inherited from a damaged lane may say anything.
+        // A header inherited from a damaged lane may hold any value.
         if (self.free_bytes..=self.payload_head).contains(&first_in_use) {
             self.free_bytes = first_in_use;
         }
         unreleased
     }
 
-    /// Takes payload bytes away from readers: those needed and a 16th of the ring more, so that the
-    /// fences are rare and late readers keep the rest.
+    /// Tells readers that the payload bytes below `needed` will be overwritten. It takes a 16th of
+    /// the ring more, so that the fences are rare and late readers still keep most of the ring.
     fn reclaim(&mut self, needed: u64) -> bool {
         // A new reliable reader moves `released` back, to protect payloads that are free already.
         let unpinned = |this: &Self| this.seat.observe(seat::RELEASED) >= this.freed_through;
@@ -416,31 +430,33 @@ impl LaneWriter {
         let reclaimed = (needed + self.lane.bytes() / 16).min(self.free_bytes);
         self.intent = self.intent.max(reclaimed);
         self.lane.control.publish(lane::INTENT, self.intent);
-        // Pairs with the fence in `LaneView::keeps`.
+        // Pairs with the fence in `LaneView::is_retained`.
         full_fence();
         if !unpinned(self) {
             return false;
         }
         self.reclaimed = reclaimed;
         self.lane.control.publish(lane::RECLAIMED, reclaimed);
-        // Pairs with the fence in `LaneView::copy`: who sees an overwrite also sees `reclaimed`.
+        // Pairs with the fence in `LaneView::validate`: a reader that sees overwritten bytes also
+        // sees the new `RECLAIMED`.
         full_fence();
         true
     }
 
-    /// Fills the reserved payload through the modelled atomics.
+    /// Fills a reserved payload of eight bytes through the atomics that `loom` models.
     #[cfg(test)]
     pub(crate) fn fill(&mut self, word: u64) {
         self.lane.payload.store(self.start(8) / 8, [word]);
     }
 }
 
-/// Rewrites a quarantined lane's cursors from what the sequencer remembers of it.
+/// Rewrites a quarantined lane's cursors from the positions that the sequencer has recorded.
 fn repair(lane: &LaneParts, mailbox: &Mailbox, token: u64) {
     let control = &lane.control;
     let head = mailbox.control.observe(mailbox::COLLECTED);
     let collected = mailbox.control.observe(mailbox::COLLECTED + 1);
-    // The last owner may have reclaimed payloads that were collected: that must not be undone.
+    // The last owner may have reclaimed payloads that were collected, so a plausible `RECLAIMED`
+    // must not move back.
     let claimed = control.observe(lane::RECLAIMED);
     let least = collected.saturating_sub(lane.bytes());
     let reclaimed = if claimed.wrapping_sub(least) < IMPOSSIBLY_FAR / 2 {

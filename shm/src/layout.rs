@@ -1,6 +1,6 @@
-//! Where everything lies, in words from the start of the region.
+//! The position of every part of a region, in 64-bit words from the region's start.
 //!
-//! Any change here needs a new [`LAYOUT_VERSION`](crate::LAYOUT_VERSION).
+//! Any change to these positions needs a new `LAYOUT_VERSION`.
 
 use std::sync::Arc;
 
@@ -15,58 +15,60 @@ pub(crate) const PAGE: u64 = 4096;
 pub(crate) const NOTE_WORDS: usize = 1024;
 pub(crate) const SUPERBLOCK_WORDS: usize = 2 * STRIDE;
 
-/// Readers that can hold publishers back at once.
+/// The number of reliable readers that can hold publishers back at once.
 pub const READER_SLOTS: usize = 16;
-/// Agents that can keep counters in one seat.
+/// The number of agents that can keep counters in one member slot.
 pub const COUNTER_BLOCKS: usize = 80;
-/// Counters for each of them.
+/// The number of counters that each agent can keep.
 pub const COUNTERS_PER_BLOCK: usize = 7 * STRIDE;
 
 /// A lane's control words, all written by its owner.
 pub(crate) mod lane {
     use super::STRIDE;
 
-    // Polled by the collector.
-    /// Headers published.
+    // The sequencer's collector polls this line.
+    /// The number of headers published.
     pub const HEAD: usize = 0;
     /// The `global_seq` that must be released before the owner has room.
     pub const WAITS_FOR: usize = 1;
-    /// Counts owners.
+    /// The number of owners that the lane has had.
     pub const GENERATION: usize = 2;
-    /// Echoes the seat's quarantine token once the lane is in order again.
+    /// Echoes the sequencer's quarantine token once a new owner has repaired the lane.
     pub const REPAIRED: usize = 3;
-    /// Changes again and again while the owner has batches that it cannot get as far as the lane.
+    /// Keeps changing while the owner has batches that are delayed on their way to the lane.
     pub const PLEAS: usize = 4;
-    // Checked by readers.
-    /// Payload bytes below this may have been overwritten.
+    // Readers check this line.
+    /// Payload bytes below this position may have been overwritten.
     pub const RECLAIMED: usize = STRIDE;
-    /// What `RECLAIMED` may be about to become.
+    /// The value that the owner is about to store in `RECLAIMED`, unless it finds a new pin.
     pub const INTENT: usize = STRIDE + 1;
-    // Left for the next owner.
-    /// Headers below this are answered and released.
+    // The lane's next owner reads this line.
+    /// Headers below this position are answered and released.
     pub const FREE: usize = 2 * STRIDE;
-    /// Payload bytes used.
+    /// The number of payload bytes written, including padding.
     pub const PAYLOAD_HEAD: usize = 2 * STRIDE + 1;
     pub const WORDS: usize = 3 * STRIDE;
 }
 
 /// A reader slot's words, written by its owner.
 pub(crate) mod reader {
-    /// Counts owners.
+    /// The number of owners that the slot has had.
     pub const GENERATION: usize = 0;
     /// The last entry that the owner is done with.
     pub const POSITION: usize = 1;
-    /// The owner's process id, for people to read.
+    /// The owner's process id, for status reports only.
     pub const PROCESS: usize = 2;
-    /// The milliseconds for which the hold outlasts the last change of `RENEWALS`. Zero means no lease.
+    /// The milliseconds for which the pin outlasts the last change of `RENEWALS`. Zero means that
+    /// the pin has no lease.
     pub const LEASE: usize = 3;
     /// Counts the renewals of the lease.
     pub const RENEWALS: usize = 4;
-    /// The last generation whose lease has expired. A patrol writes it, so it is not in the owner's line.
+    /// The last generation whose lease has expired. The server's `DeadOwnerScan` writes this word,
+    /// so it is not in the owner's cache line.
     pub const EXPIRED: usize = super::LINE;
 }
 
-/// A seat's control words, written by its GOI writer.
+/// A member slot's control words, written by its sequencer's GOI writer.
 pub(crate) mod seat {
     use super::{READER_SLOTS, STRIDE};
 
@@ -74,60 +76,62 @@ pub(crate) mod seat {
     pub const STATE: usize = 1;
     pub const POLICY: usize = 8;
     pub const HEARTBEAT: usize = STRIDE;
-    // One line, so that a client learns all three in one transfer.
+    // These three share a line, so that a client gets them in one transfer.
     pub const COMMITTED: usize = 2 * STRIDE;
     pub const RELEASED: usize = 2 * STRIDE + 1;
     pub const NOTICES_HEAD: usize = 2 * STRIDE + 2;
     pub const GOI_RECLAIMED: usize = 3 * STRIDE;
     pub const NOTICES_RECLAIMED: usize = 3 * STRIDE + 1;
-    /// On a line of its own, since a journal is another writer.
+    /// On a line of its own, since a lone server's journal agent writes it.
     pub const DURABLE: usize = 4 * STRIDE;
-    /// A digest of the log's tokens, or zero if it has none. Likewise: the server's clerk writes it.
+    /// A digest of the log's tokens, or zero if the log has none. On a line of its own, since the
+    /// server's admin thread writes it.
     pub const TOKENS: usize = DURABLE + 8;
     /// For each reader slot, the generation whose pin is in force.
     pub const PINNED: usize = 5 * STRIDE;
     pub const WORDS: usize = PINNED + READER_SLOTS.next_multiple_of(STRIDE);
 }
 
-/// What a seat says about one lane.
+/// The control words that a member slot has for each lane.
 pub(crate) mod mailbox {
     use super::STRIDE;
 
     /// One past the highest header that has a verdict. Written by the GOI writer.
     pub const ANSWERED: usize = 0;
     // Written by the lane's collector.
-    /// Not zero while the lane is quarantined.
+    /// The quarantine token, or zero unless the lane is quarantined.
     pub const QUARANTINE: usize = STRIDE;
-    /// The headers and the payload bytes collected. A repaired lane goes on from here, and so does
-    /// the next sequencer.
+    /// Two words: the number of headers and of payload bytes collected. A repaired lane continues
+    /// from these positions, and so does the next sequencer.
     pub const COLLECTED: usize = STRIDE + 1;
     pub const WORDS: usize = 2 * STRIDE;
 }
 
-/// What a member of a committee says beside its seat. Each of its threads has lines of its own.
+/// A committee member's status words. Each of the member's threads has cache lines of its own.
 pub(crate) mod member {
     use super::{NOTE_WORDS, READER_SLOTS, STRIDE};
 
-    // The active member reads these at every commit, so nothing else changes beside them.
-    /// The highest term that it has tried to start.
+    // The active member reads this line at every commit, so it holds nothing that changes often.
+    /// The highest term that the member has tried to start.
     pub const CLAIM: usize = 0;
-    /// Not zero once it has given the region up.
+    /// Not zero once the member has closed the region.
     pub const CLOSING: usize = 1;
-    /// The last entry in its seat that may have been committed. Written by its GOI writer.
+    /// The last entry in the member's slot that may have been committed. Written by the GOI writer.
     pub const PROPOSED: usize = STRIDE;
-    /// The last entry on its disk. Written by its journal.
+    /// The last entry on the member's disk. Written by the journal agent.
     pub const SYNCED: usize = 2 * STRIDE;
     pub const PULSE: usize = 3 * STRIDE;
     pub const BULLETIN: usize = 3 * STRIDE + 1;
-    /// Stands for the start of the host that it last ran on.
+    /// The boot id of the host that the member last ran on.
     pub const BOOT: usize = 3 * STRIDE + 2;
     pub const NOTE: usize = 4 * STRIDE;
-    /// For each reader slot of its host and then each lane, the last generation that it has found dead.
+    /// For each reader slot, and then for each lane, the last generation of owner that the member
+    /// has found dead. Only the slots and lanes of the member's own host are filled in.
     pub const DEAD_READERS: usize = NOTE + NOTE_WORDS;
     pub const DEAD_OWNERS: usize = DEAD_READERS + READER_SLOTS;
 }
 
-/// Equal parts, end to end.
+/// The position of `count` areas of equal size that lie end to end.
 #[derive(Clone, Copy)]
 struct Array {
     at: usize,
@@ -143,6 +147,7 @@ impl Array {
     }
 }
 
+/// The position of each kind of area in a region of some geometry.
 #[derive(Clone)]
 pub(crate) struct Layout {
     home: Array,
@@ -178,7 +183,8 @@ impl Layout {
             end += count * array.stride;
             array
         };
-        // Under loom every word is a modelled atomic, and no model reads a counter or the home.
+        // Under loom every word is a modelled atomic, so the counters and the data directory,
+        // which no model reads, are left out.
         let counter_blocks = if cfg!(test) { 0 } else { COUNTER_BLOCKS };
         let committee = usize::from(geometry.is_committee);
         Self {
@@ -201,23 +207,23 @@ impl Layout {
         }
     }
 
-    /// Everything but the payloads lies below this word.
+    /// The first word of the payloads. Every other area lies below it.
     pub fn payloads_at(&self) -> usize {
         self.payloads.at
     }
 }
 
-/// A region's memory, cut up by its layout.
+/// A region's memory, divided into areas by its layout.
 #[derive(Clone)]
 pub(crate) struct Parts {
     pub geometry: Geometry,
     layout: Layout,
     memory: Memory,
-    /// This process's stand-ins for the region's, if that may span hosts.
+    /// Process-local doorbells that replace the region's if the region may span hosts.
     bells: Option<Arc<[Bell; 3]>>,
 }
 
-/// The parts of a lane that its owner writes.
+/// The areas of a lane that its owner writes.
 #[derive(Clone)]
 pub(crate) struct LaneParts {
     pub control: Memory,
@@ -225,7 +231,7 @@ pub(crate) struct LaneParts {
     pub payload: Memory,
 }
 
-/// The parts of a seat that belong to one lane.
+/// The areas in which one member slot's sequencer replies to one lane.
 pub(crate) struct Mailbox {
     pub control: Memory,
     pub verdicts: Memory,
@@ -247,7 +253,7 @@ impl Parts {
         self.bells.is_some()
     }
 
-    /// A path, which ends with a zero.
+    /// The path of the server's data directory, terminated by a zero byte.
     pub fn home(&self) -> Memory {
         self.layout.home.get(&self.memory, 0)
     }
@@ -279,7 +285,7 @@ impl Parts {
         self.layout.members.get(&self.memory, seat)
     }
 
-    /// Every member's words. A lone server has none.
+    /// Every committee member's status words. A lone server's region has none.
     pub fn members(&self) -> Box<[Memory]> {
         (0..self.layout.members.count)
             .map(|seat| self.member(seat))

@@ -1,9 +1,12 @@
-//! Embarcadero's shared memory: where it lives, how it is laid out, and who may write which part.
+//! Embarcadero's shared-memory region: where it lives, its layout, and who may write each part.
 //!
-//! A [`Region`] holds lanes, which producers write, and seats, which sequencers write. Outside the
-//! [`Bell`]s, every cache line has one writer, and the right to write is a value that holds a kernel
-//! lock: [`LaneWriter`], [`Seat`], [`ReaderPin`]. This crate moves and sums bytes, and gives them no
-//! meaning. It is a part of the `embarcadero` crate and has no stable API of its own.
+//! A [`Region`] holds *lanes*, which producers write, and *member slots*, which sequencers write.
+//! A lone server's region has one member slot, and a committee's has one for each member. Apart
+//! from the [`Doorbell`]s, every cache line has one writer, and the right to write is a value that
+//! holds a kernel lock: [`LaneWriter`], [`MemberSlotWriter`], [`ReaderPin`].
+//!
+//! This crate moves and checksums bytes without interpreting them. It is a part of the
+//! `embarcadero` crate and has no stable API of its own.
 
 #![warn(missing_docs)]
 

@@ -1,7 +1,8 @@
-//! Ownership through OFD locks, which the kernel drops when their holder dies.
+//! Ownership through open file description (OFD) locks, which the kernel releases when their
+//! holder dies.
 //!
-//! Each thing that can be owned has one byte of the region's file as its name. No timeout ever takes
-//! a lock away, since its holder may only be paused.
+//! Each part of a region that can be owned is represented by one byte of the region's file. No
+//! timeout ever takes a lock away, since its holder may only be paused.
 
 use std::fs::File;
 use std::io;
@@ -13,9 +14,10 @@ use nix::fcntl::{FcntlArg, fcntl};
 
 use crate::fork::CloseOnFork;
 
+/// A part of a region that a process can lock.
 #[derive(Clone, Copy)]
 pub(crate) enum Resource {
-    /// Shared by all who have the region mapped, and exclusive while it is formatted.
+    /// Shared by every process that has the region mapped, and exclusive during formatting.
     Mapping,
     Seat(usize),
     Reader(usize),
@@ -55,7 +57,8 @@ impl Resource {
         self.try_set(file, libc::F_RDLCK)
     }
 
-    /// Whether another open file holds the lock. In doubt it does: "no" frees memory.
+    /// True if another open file holds the lock. An error also gives true, because callers free
+    /// memory when the answer is false.
     pub fn is_held(self, file: &File) -> bool {
         let mut request = self.request(libc::F_WRLCK);
         fcntl(file, FcntlArg::F_OFD_GETLK(&mut request)).is_err()
@@ -63,7 +66,7 @@ impl Resource {
     }
 }
 
-/// Another open file for the same one, which shares no lock with it.
+/// Opens the same file again. The new open file description shares no lock with `file`.
 pub(crate) fn reopen(file: &File) -> io::Result<File> {
     File::options()
         .read(true)
@@ -71,15 +74,17 @@ pub(crate) fn reopen(file: &File) -> io::Result<File> {
         .open(format!("/proc/self/fd/{}", file.as_raw_fd()))
 }
 
-/// Ownership of one resource, until this is dropped or the process dies.
+/// Ownership of one part of a region, until this value is dropped or the process dies.
 pub(crate) struct Lock {
     file: CloseOnFork<File>,
     resource: Resource,
 }
 
 impl Lock {
-    /// The lock lives on a new open file that is never mapped. So it conflicts with other claims of
-    /// the same process, and neither a mapping nor a forked child can keep it alive.
+    /// Takes the lock, or returns `None` if it is held.
+    ///
+    /// The lock is on a new open file that is never mapped. So the lock conflicts with other claims
+    /// by the same process, and neither a mapping nor a forked child can keep it alive.
     pub fn try_acquire(region: &File, resource: Resource) -> io::Result<Option<Self>> {
         let file = CloseOnFork::open(|| reopen(region))?;
         Ok(resource
@@ -89,7 +94,8 @@ impl Lock {
 }
 
 impl Drop for Lock {
-    /// Closing is not enough while a child of `posix_spawn` shares the open file, until its exec.
+    /// Unlocks explicitly. Closing is not enough, because a child of `posix_spawn` shares the open
+    /// file until its exec.
     fn drop(&mut self) {
         if let Ok(file) = self.file.get() {
             let _ = self.resource.try_set(file, libc::F_UNLCK);

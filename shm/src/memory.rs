@@ -1,7 +1,11 @@
-//! The publish/observe layer: every access to shared memory goes through [`Memory`].
+//! The publish/observe layer: every access to shared memory goes through [`SharedWords`].
 //!
-//! A writer stores its data, writes it back and *publishes* a cursor. A reader *observes* the
-//! cursor, invalidates the data and loads it. This crate's unit tests swap in `loom`'s atomics.
+//! A writer stores its data, writes the data back and *publishes* a cursor. A reader *observes* the
+//! cursor, invalidates the data and loads it. Write-backs and invalidations do nothing where the
+//! hardware keeps caches coherent.
+//!
+//! This crate's unit tests replace the atomics with `loom`'s, and the bulk copies with loops over
+//! those atomics. `model_check.rs` says what that leaves unchecked.
 
 use std::any::Any;
 use std::ptr::NonNull;
@@ -20,27 +24,27 @@ use crate::{cache, crc};
 /// Words in a cache line.
 pub(crate) const LINE: usize = 8;
 
-/// How many lines ahead of itself a loop asks for those of a ring. They are in another core's cache,
-/// or the last level's, and the processor's own prefetcher stops at each page.
+/// How many cache lines ahead a loop prefetches in a ring. The lines are in another core's cache or
+/// in the last-level cache, and the processor's own prefetcher stops at each page boundary.
 pub(crate) const AHEAD: u64 = 32;
 
-/// What it takes for one party's stores to reach another.
+/// How one process's stores to a region become visible to other processes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Coherence {
     /// The hardware keeps caches coherent: release and acquire are enough.
     Coherent,
-    /// It does not: writers write lines back, and readers invalidate them first.
+    /// Caches are not coherent: writers write lines back, and readers invalidate them first.
     Flush,
 }
 
 impl Coherence {
-    /// Whether this processor has the instructions for it.
+    /// True if this processor has the instructions that the mode needs.
     pub fn is_available(self) -> bool {
         self == Self::Coherent || cache::available()
     }
 }
 
-/// A window of shared 64-bit words. It keeps the memory behind it alive.
+/// A window of shared 64-bit words, which keeps the underlying memory alive.
 #[derive(Clone)]
 pub(crate) struct Memory {
     base: NonNull<AtomicU64>,
@@ -49,9 +53,9 @@ pub(crate) struct Memory {
     _owner: Arc<dyn Any + Send + Sync>,
 }
 
-// SAFETY: the memory is owned by `_owner`, which is `Send`, and is reached as atomics or by copy.
+// SAFETY: `_owner` owns the memory and is `Send`. The memory is accessed as atomics or by copying.
 unsafe impl Send for Memory {}
-// SAFETY: as above. The one `&mut` into it comes from `bytes_mut`, which needs `&mut self`.
+// SAFETY: as for `Send`. The only `&mut` into the memory is from `bytes_mut`, given `&mut self`.
 unsafe impl Sync for Memory {}
 
 impl Memory {
@@ -116,7 +120,7 @@ impl Memory {
         }
     }
 
-    /// The window as a ring of `N`-word slots, whose number is a power of two.
+    /// The window as a ring of `N`-word slots. The number of slots must be a power of two.
     #[inline]
     pub fn ring<const N: usize>(&self) -> Ring<'_, N> {
         let slots = self.all().as_chunks().0;
@@ -124,7 +128,7 @@ impl Memory {
         Ring(slots)
     }
 
-    /// Stores a cursor. Whoever observes it also sees all that was written back before.
+    /// Stores a cursor. A reader that observes the value also sees all data written back before.
     #[inline]
     pub fn publish(&self, at: usize, value: u64) {
         if cfg!(debug_assertions) && !crate::crash::point() {
@@ -142,7 +146,7 @@ impl Memory {
         }
     }
 
-    /// Loads a cursor that another party publishes.
+    /// Loads a cursor that another thread or process publishes.
     #[inline]
     pub fn observe(&self, at: usize) -> u64 {
         self.invalidate(at, 1);
@@ -153,7 +157,7 @@ impl Memory {
         self.all()[at].load(Acquire)
     }
 
-    /// Sends stored words on their way, ahead of the next `publish`.
+    /// In flush mode, starts writing words back. They reach memory before the next `publish`.
     #[inline]
     pub fn write_back(&self, at: usize, words: usize) {
         if self.flushes() {
@@ -161,25 +165,26 @@ impl Memory {
         }
     }
 
-    /// Makes the next loads of these words come from memory.
+    /// In flush mode, makes the next loads of these words come from memory.
     #[inline]
     pub fn invalidate(&self, at: usize, words: usize) {
         if self.flushes() {
-            // `clflushopt` is not ordered after earlier loads. Without this fence it could run before
-            // the load of the cursor that covers these words, and a prefetch in between could bring
-            // the old line back.
+            // `clflushopt` is not ordered after earlier loads. Without this fence the eviction
+            // could run before the load of the cursor that covers these words, and a prefetch in
+            // between could bring the old line back.
             cache::fence();
             self.each_line(at, words, cache::evict);
             cache::fence();
         }
     }
 
-    /// Copies words from the same place in another writer's window, and sends them on their way. That
-    /// writer may be changing them, so the caller validates afterwards.
+    /// Copies words from the same offset in another writer's window, and writes them back. The
+    /// other writer may be changing the words, so the caller must validate the copy afterwards.
     pub fn copy_from(&self, source: &Self, at: usize, words: usize) {
         source.invalidate(at, words);
         let (from, into) = (&source.all()[at..][..words], &self.all()[at..][..words]);
-        // SAFETY: as in `read_bytes` and `Ring::fill`. The windows of two writers do not overlap.
+        // SAFETY: both ranges were bounds-checked above, and two writers' windows do not overlap.
+        // The read is as in `read_bytes`, and the write as in `SlotRing::fill`.
         unsafe {
             into.as_ptr()
                 .cast_mut()
@@ -188,7 +193,7 @@ impl Memory {
         self.write_back(at, words);
     }
 
-    /// Calls `each(at, words)` on the one or two pieces of a ring that hold slots `from..to`.
+    /// In flush mode, calls `each(self, at, words)` on the [`spans`](Self::spans) of `from..to`.
     #[inline]
     pub fn slots(&self, width: usize, from: u64, to: u64, each: fn(&Self, usize, usize)) {
         if self.flushes() {
@@ -198,7 +203,8 @@ impl Memory {
         }
     }
 
-    /// Those pieces, of which the second may be empty.
+    /// The offset and length of the two pieces of a ring that hold the slots `from..to`, of `width`
+    /// words each. The second piece is empty unless the slots wrap.
     pub fn spans(&self, width: usize, from: u64, to: u64) -> [(usize, usize); 2] {
         let (at, words) = (
             from as usize * width % self.words,
@@ -218,13 +224,13 @@ impl Memory {
             .for_each(each);
     }
 
-    /// Sends bytes that were written through `bytes_mut` on their way.
+    /// Like `write_back`, for bytes that were written through `bytes_mut`.
     #[inline]
     pub fn write_back_bytes(&self, at: usize, len: usize) {
         self.write_back(at / 8, (at + len).div_ceil(8) - at / 8);
     }
 
-    /// Copies bytes out. The writer may be overwriting them, so the caller validates afterwards.
+    /// Copies bytes out. The writer may be overwriting them, so the caller must validate the copy.
     pub fn read_bytes(&self, at: usize, into: &mut [u8]) {
         assert!(at + into.len() <= self.words * 8);
         self.invalidate(at / 8, (at + into.len()).div_ceil(8) - at / 8);
@@ -241,7 +247,7 @@ impl Memory {
         }
     }
 
-    /// Like `read_bytes`, and returns the copy's checksum, after that of the bytes `before`.
+    /// Like `read_bytes`, and returns the checksum `before` extended by the copied bytes.
     #[inline]
     pub fn read_summed(&self, at: usize, into: &mut [u8], before: u32) -> u32 {
         assert!(at + into.len() <= self.words * 8);
@@ -250,10 +256,10 @@ impl Memory {
         unsafe { crc::fill(before, into, 0, self.base.cast::<u8>().add(at).as_ptr()) }
     }
 
-    /// Lends bytes to their writer.
+    /// Lends bytes of the window to its writer.
     ///
     /// # Safety
-    /// The caller holds the lock that makes it the only writer of this window.
+    /// The caller must hold the lock that makes it the only writer of this window.
     #[inline]
     pub unsafe fn bytes_mut(&mut self, at: usize, len: usize) -> &mut [u8] {
         assert!(at + len <= self.words * 8);
@@ -262,7 +268,7 @@ impl Memory {
     }
 }
 
-/// Slots that positions wrap around. A loop that holds one of these checks no bounds.
+/// A power-of-two ring of `N`-word slots, indexed by position. A loop over it checks no bounds.
 #[derive(Clone, Copy)]
 pub(crate) struct Ring<'a, const N: usize>(&'a [[AtomicU64; N]]);
 
@@ -284,8 +290,8 @@ impl<'a, const N: usize> Ring<'a, N> {
         }
     }
 
-    /// Like `store`, but with the widest stores that the compiler likes. It is for slots that are
-    /// read only after a `publish`, or are validated after they are read.
+    /// Like `store`, but lets the compiler use wide, non-atomic stores. Use it only for slots that
+    /// are read after a `publish`, or are validated after they are read.
     #[inline]
     pub fn fill(self, position: u64, values: [u64; N]) {
         if cfg!(test) {
@@ -302,7 +308,7 @@ impl<'a, const N: usize> Ring<'a, N> {
         }
     }
 
-    /// Copies slots out, as `Memory::read_bytes` does bytes. The caller validates afterwards.
+    /// Copies slots out. The writer may be overwriting them, so the caller must validate the copy.
     #[inline]
     pub fn copy(self, from: u64, into: &mut [[u64; N]]) {
         if cfg!(test) {
@@ -314,7 +320,7 @@ impl<'a, const N: usize> Ring<'a, N> {
         let start = from as usize & (self.0.len() - 1);
         let (first, second) = into.split_at_mut(into.len().min(self.0.len() - start));
         for (from, into) in [(&self.0[start..], first), (&self.0[..second.len()], second)] {
-            // SAFETY: as in `read_bytes`. Neither piece is longer than the slots that it comes from.
+            // SAFETY: as in `read_bytes`. Neither piece is longer than its source.
             unsafe {
                 into.as_mut_ptr()
                     .copy_from_nonoverlapping(from.as_ptr().cast(), into.len())
@@ -341,7 +347,7 @@ impl<'a, const N: usize> Ring<'a, N> {
         &slots[..slots.len().min((end - position) as usize)]
     }
 
-    /// Which of two laps a position is in.
+    /// The parity, 0 or 1, of the number of times that `position` has wrapped around the ring.
     #[inline]
     pub fn lap(self, position: u64) -> u64 {
         (position as usize & self.0.len() != 0).into()

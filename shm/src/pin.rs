@@ -1,4 +1,5 @@
-//! Reader slots: how a reliable reader holds publishers back, and how its hold ends with it.
+//! Reader slots: a reliable reader's *pin* keeps publishers from overwriting what the reader has
+//! yet to read. A pin ends when its reader leaves, dies, or lets its lease expire.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -14,7 +15,7 @@ use crate::{Bell, Region};
 
 /// The position of a reader that has left.
 const GONE: u64 = u64::MAX;
-/// Added to a position, it puts that ahead of any entry.
+/// A flag that puts a pinned position ahead of any entry, so that the pin holds nothing.
 pub(crate) const RELAXED: u64 = 1 << 62;
 
 /// A reliable reader's hold on every entry after its position.
@@ -45,12 +46,12 @@ impl ReaderPin {
         }
     }
 
-    /// Whether the sequencer has seen the pin. From then on, what is intact stays intact.
+    /// True once the sequencer has seen the pin. From then on, intact entries stay intact.
     pub fn is_in_force(&self) -> bool {
         self.acknowledgement.observe(0) == self.generation
     }
 
-    /// Makes the hold end for good once the returned lease has not been renewed for `duration`.
+    /// Makes the pin end permanently once the returned lease has not been renewed for `duration`.
     pub fn lease(&mut self, duration: Duration) -> Lease {
         let milliseconds = u64::try_from(duration.as_millis()).unwrap_or(u64::MAX);
         self.slot.publish(reader::LEASE, milliseconds.max(1));
@@ -60,17 +61,18 @@ impl ReaderPin {
         }
     }
 
-    /// Whether its lease has expired. This is true before anything that the pin held is overwritten.
+    /// True if the pin's lease has expired. This becomes true before any pinned entry is overwritten.
     pub fn has_expired(&self) -> bool {
         self.slot.observe(reader::EXPIRED) == self.generation
     }
 
-    /// Lets publishers go on until the next [`advance`](Self::advance). Others still see the position.
+    /// Suspends the pin until the next [`advance`](Self::advance). Status reports still show
+    /// `global_seq` as the reader's position.
     pub fn relax(&mut self, global_seq: u64) {
         self.advance(global_seq | RELAXED);
     }
 
-    /// Lets go of the entries up to and including `global_seq`.
+    /// Releases the entries up to and including `global_seq`.
     pub fn advance(&mut self, global_seq: u64) {
         self.slot.publish(reader::POSITION, global_seq);
         self.work.ring();
@@ -114,7 +116,7 @@ struct LeaseTimer {
 #[derive(Clone)]
 pub struct Pins {
     slots: Memory,
-    /// For each slot, the generation that the last sweep found dead, or zero.
+    /// For each slot, the generation that the last scan found dead, or zero.
     dead: Arc<[AtomicU64; READER_SLOTS]>,
 }
 
@@ -130,7 +132,7 @@ impl Pins {
     #[inline]
     pub fn get(&self, index: usize) -> Option<(u64, u64)> {
         let generation = self.slots.observe(index * STRIDE + reader::GENERATION);
-        // Acquire: pairs with the Release in `Patrol::sweep`.
+        // Acquire: pairs with the Release in `DeadOwnerScan::scan_readers`.
         if generation == 0 || generation == self.dead[index].load(Acquire) {
             return None;
         }
@@ -139,12 +141,14 @@ impl Pins {
     }
 }
 
-/// Finds the owners of lanes and pins that have died. It makes system calls, so it is kept apart from the
-/// GOI writer. Locks end at a host, so in a committee each member reports on its own.
+/// Finds the owners of lanes and pins that have died.
+///
+/// The scan makes system calls, so it does not run on the GOI writer's thread. Locks are visible
+/// only within one host, so each committee member reports the dead owners of its own host.
 pub struct Patrol {
     region: Region,
     pins: Pins,
-    /// The words of its member, if others rely on those.
+    /// This member's status words, if members on other hosts rely on its reports.
     report: Option<Memory>,
     leases: [LeaseTimer; READER_SLOTS],
 }
@@ -159,18 +163,18 @@ impl Patrol {
         }
     }
 
-    /// Lifts the pins of dead readers, and those whose leases have expired. `elapsed` is the time since the last
-    /// sweep that counts against a lease.
+    /// Ends the pins of dead readers, and the pins whose leases have expired. `elapsed` is the time
+    /// since the last scan that counts against a lease.
     pub fn sweep(&mut self, elapsed: Duration) {
         for index in 0..READER_SLOTS {
-            // A reader locks before it takes a generation. So if the lock is free now, the
-            // generation read before is dead, whoever claims the slot meanwhile.
+            // A reader takes the lock before it takes a generation. So if the lock is free after
+            // this load, the loaded generation is dead, whoever claims the slot meanwhile.
             let generation = self.pins.slots.observe(index * STRIDE + reader::GENERATION);
             self.check_lease(index, generation, elapsed);
             let is_dead = generation != 0 && !self.region.has_reader(index);
             let dead = if is_dead { generation } else { 0 };
-            // Release: pairs with the Acquire in `Pins::get`, so that a reader which finds an entry overwritten
-            // also finds its lease expired.
+            // Release: pairs with the Acquire in `ReaderPinTable::get`, so that a reader which
+            // finds an entry overwritten also finds its lease expired.
             if self.pins.dead[index].swap(dead, Release) != dead {
                 self.region.work_bell().ring();
             }
@@ -182,7 +186,7 @@ impl Patrol {
         }
     }
 
-    /// Marks a lease as expired if its time is up. A slot of another host is left to that host's patrol.
+    /// Marks a lease as expired if its time is up. Another host's slots are left to that host.
     fn check_lease(&mut self, index: usize, generation: u64, elapsed: Duration) {
         if self
             .region
@@ -209,7 +213,8 @@ impl Patrol {
         }
     }
 
-    /// The generation of a lane's last owner that is known to be gone. It was `before` at the last look.
+    /// The last generation of a lane's owner that is known to be gone. `before` is the result of
+    /// the previous call.
     pub fn last_dead(&self, lane: LaneId, before: u32) -> u32 {
         let (host, at) = (
             self.region.geometry().host_of(lane),
@@ -218,8 +223,8 @@ impl Patrol {
         if let Some(report) = self.region.report_of(host) {
             return report.observe(at) as u32;
         }
-        // An owner locks before it takes a generation. So the one read first is dead if the lock is free
-        // afterwards, and the one before it is dead in any case.
+        // An owner takes the lock before it takes a generation. So the loaded generation is dead if
+        // the lock is free afterwards, and the previous generation is dead in any case.
         let generation = self.region.lane(lane).generation();
         let dead =
             generation.wrapping_sub((generation != before && self.region.is_owned(lane)).into());

@@ -1,4 +1,4 @@
-//! A mapped region, and the claims that can be made on it.
+//! Creates, opens and removes a region, and claims its lanes, reader slots and member slots.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -23,16 +23,16 @@ use crate::{
     ReaderPin, Seat, SeatView, SeatWriter, Site, Tenure, Term, cache,
 };
 
-/// A region, mapped into this process. Clones share the mapping.
+/// A shared-memory region, mapped into this process. Clones share the mapping.
 #[derive(Clone)]
 pub struct Region(Arc<Mapped>);
 
-/// Finds a [`Region`] again, without keeping its memory.
+/// A handle to a [`Region`] that does not keep the mapping alive.
 #[derive(Clone, Default)]
 pub struct WeakRegion(Weak<Mapped>);
 
 impl WeakRegion {
-    /// The region, if anything else has it mapped.
+    /// The region, if another handle in this process still has it mapped.
     pub fn upgrade(&self) -> Option<Region> {
         self.0.upgrade().map(Region)
     }
@@ -53,7 +53,7 @@ impl Region {
         Policy::decode(self.seat().policy())
     }
 
-    /// Reserves the site's memory and lays a new region out in it.
+    /// Reserves the memory at a location, and formats a new region there.
     pub fn create(
         site: &Site,
         geometry: Geometry,
@@ -73,7 +73,7 @@ impl Region {
                     path: path.to_owned(),
                 });
             }
-            // The mark stays through the wipe, so that a crash in it leaves the device usable.
+            // The retired mark stays during the wipe, so that a crash leaves the device usable.
             Superblock::retire(&memory);
             (1..indexes).for_each(|at| memory.store(at, [0]));
             memory.write_back(0, indexes);
@@ -103,7 +103,7 @@ impl Region {
                 why: "it is being formatted",
             });
         }
-        // Until the superblock is read, assume that this host's cache of it may be stale.
+        // Until the superblock gives the coherence mode, assume that this host's cache is stale.
         let wary = if cache::available() {
             Coherence::Flush
         } else {
@@ -126,19 +126,20 @@ impl Region {
         })))
     }
 
-    /// Uses a committee's region on the host of this member: its share of the lanes, and its journal.
+    /// Declares that this process runs on the host of `member`, and so uses that member's share of
+    /// the lanes and that member's journal.
     pub fn through(self, member: usize) -> Self {
         assert!(self.geometry().is_committee && member < self.geometry().seats.into());
         assert_eq!(*self.0.member.get_or_init(|| member), member);
         self
     }
 
-    /// The member that it is used [through](Self::through).
+    /// The member that was given to [`for_member`](Self::for_member).
     pub fn member(&self) -> Option<usize> {
         self.0.member.get().copied()
     }
 
-    /// Whether other hosts may have it mapped. No lock and no wake-up reaches those.
+    /// True if other hosts may have the region mapped. Locks and wake-ups do not cross hosts.
     pub fn spans_hosts(&self) -> bool {
         self.0.parts.spans_hosts()
     }
@@ -147,7 +148,8 @@ impl Region {
         &self.0.parts
     }
 
-    /// Says which log a committee's region holds. Only its founder may, and only once.
+    /// Records which log a committee's region holds. Only the member that created the region may
+    /// call this, and only once.
     pub fn name(&self, identity: Identity) {
         Superblock {
             identity,
@@ -156,7 +158,7 @@ impl Region {
         .write(&self.0.memory);
     }
 
-    /// Whether its path still leads to it.
+    /// True if the region's path still leads to the region.
     pub fn is_in_place(&self) -> bool {
         match self.backing() {
             Backing::Device => Superblock::read(&self.0.memory, self.path()).is_ok(),
@@ -164,7 +166,7 @@ impl Region {
         }
     }
 
-    /// Spares a sequencer the page faults of its first lap.
+    /// Faults in everything but the payloads, so that a sequencer's first lap has no page faults.
     pub(crate) fn prefault(&self) {
         prefault(
             &self.0.opened.map,
@@ -172,13 +174,13 @@ impl Region {
         );
     }
 
-    /// Gives the memory back. Those who have the region mapped can still read what it holds.
+    /// Unlinks the file, or retires the device. Existing mappings stay readable.
     pub fn remove(&self) -> Result<(), Error> {
         if self.backing() == Backing::Device {
             Superblock::retire(&self.0.memory);
             return Ok(());
         }
-        // A committee's next region has the same name.
+        // A committee's next region has the same path, and must not be unlinked.
         if self.is_in_place() {
             backing::unlink(self.path())
         } else {
@@ -186,8 +188,8 @@ impl Region {
         }
     }
 
-    /// Removes the region of `identity` that a crash left at `path`, finished or not. Whatever else
-    /// is there now is left alone.
+    /// Removes the region of `identity` that a crash left at `path`, even if its creation was not
+    /// finished. Anything else at the path is left alone.
     pub fn remove_leftover(path: &Path, identity: Identity) -> Result<(), Error> {
         if fs::symlink_metadata(path).is_err() {
             return Ok(());
@@ -209,29 +211,31 @@ impl Region {
         WeakRegion(Arc::downgrade(&self.0))
     }
 
-    /// Whether it is mapped elsewhere on this host. Its memory is freed only when it is not.
+    /// True if the region is mapped elsewhere on this host, which keeps its memory allocated.
     pub fn is_shared(&self) -> bool {
         self.is_held(Resource::Mapping)
     }
 
-    /// Whether it is a device, or a file of this process's user. Others can write to `/dev/shm` too.
+    /// True for a device, or for a file of this process's user. Other users can also create files
+    /// in `/dev/shm`.
     pub fn is_ours(&self) -> bool {
         self.backing() == Backing::Device || backing::is_ours(self.file())
     }
 
-    /// Where the region lives.
+    /// The region's file or device.
     pub fn path(&self) -> &Path {
         &self.0.path
     }
 
-    /// The data directory that its last server [noted](Self::note_home), for people to read.
+    /// The data directory that the region's last server [recorded](Self::set_data_dir). It is for
+    /// diagnostics only.
     pub fn home(&self) -> PathBuf {
         let home = self.0.parts.home();
         let bytes = (0..home.words()).flat_map(|at| home.observe(at).to_le_bytes());
         OsString::from_vec(bytes.take_while(|&byte| byte != 0).collect()).into()
     }
 
-    /// Says whose region it is. Only its server may.
+    /// Records the server's data directory. Only the region's server may call this.
     pub fn note_home(&self, dir: &Path) {
         let (home, mut bytes) = (self.0.parts.home(), dir.as_os_str().as_bytes().to_vec());
         bytes.resize(home.words() * 8, 0);
@@ -246,7 +250,8 @@ impl Region {
         home.write_back(0, home.words());
     }
 
-    /// Keeps it out of swap while this mapping lasts. Huge pages and devices are never swapped.
+    /// Keeps the region out of swap while this mapping lasts. Huge pages and devices are never
+    /// swapped.
     pub fn lock_memory(&self) -> std::io::Result<()> {
         match self.backing() {
             Backing::Tmpfs | Backing::File => self.0.opened.map.lock(),
@@ -254,7 +259,7 @@ impl Region {
         }
     }
 
-    /// What kind of memory it is.
+    /// The kind of memory behind the region.
     pub fn backing(&self) -> Backing {
         self.0.opened.backing
     }
@@ -264,8 +269,8 @@ impl Region {
         self.0.opened.map.len() as u64
     }
 
-    /// Which log it holds. A committee's says so only once it is [named](Self::name), and no longer once
-    /// another host has formatted it.
+    /// Which log the region holds. A committee's region has its identity only after
+    /// [`set_identity`](Self::set_identity), and loses it if another host formats the device.
     pub fn identity(&self) -> Identity {
         match self.geometry().is_committee {
             true => Superblock::identity(&self.0.memory),
@@ -273,12 +278,12 @@ impl Region {
         }
     }
 
-    /// The sizes of its parts.
+    /// The sizes of the region's parts.
     pub fn geometry(&self) -> &Geometry {
         &self.0.parts.geometry
     }
 
-    /// How its users make their stores visible.
+    /// How the region's users make their stores visible to each other.
     pub fn coherence(&self) -> Coherence {
         self.0.superblock.coherence
     }
@@ -293,7 +298,7 @@ impl Region {
         self.0.parts.progress_bell()
     }
 
-    /// All lanes' numbers.
+    /// The id of every lane.
     pub fn lane_ids(&self) -> impl ExactSizeIterator<Item = LaneId> + use<> {
         (0..self.geometry().lanes).map(LaneId)
     }
@@ -303,34 +308,35 @@ impl Region {
         LaneView(self.0.parts.lane(lane))
     }
 
-    /// The seat with the highest started term.
+    /// The member slot with the highest started term.
     pub fn seat(&self) -> SeatView {
         let mut seat = self.seat_at(0);
         seat.follow();
         seat
     }
 
-    /// One seat, whatever its term.
+    /// One member slot, whatever its term.
     pub fn seat_at(&self, index: usize) -> SeatView {
         SeatView::new(&self.0.parts, index, self.member())
     }
 
-    /// Whether a process on this host holds a seat. It may be paused.
+    /// True if a process on this host holds any member slot. The process may be paused.
     pub fn is_served(&self) -> bool {
         (0..self.geometry().seats.into()).any(|seat| self.is_seat_held(seat))
     }
 
-    /// Whether a server on this host has taken this seat.
+    /// True if a server on this host holds this member slot.
     pub fn is_seat_held(&self, seat: usize) -> bool {
         self.is_held(Resource::Seat(seat))
     }
 
-    /// The words of a seat's member, if the locks of its host cannot be seen from here.
+    /// The status words of member `host`, if its locks cannot be seen from this process's host.
     pub(crate) fn report_of(&self, host: usize) -> Option<Memory> {
         (self.spans_hosts() && self.member() != Some(host)).then(|| self.0.parts.member(host))
     }
 
-    /// Whether a process owns the lane. On another host, that is as its member last reported.
+    /// True if a process owns the lane. For a lane of another host, this is what that host's member
+    /// last reported.
     pub fn is_owned(&self, lane: LaneId) -> bool {
         match self.report_of(self.geometry().host_of(lane)) {
             Some(report) => {
@@ -345,9 +351,11 @@ impl Region {
         slot % usize::from(self.geometry().seats)
     }
 
-    /// Whether a reader slot's last owner lives. One whose member is silent is taken for dead, since it may be
-    /// a part of that member, or have died with its host. That is safe: it can go on from a journal.
-    /// An owner whose lease has expired is taken for dead too.
+    /// True if a reader slot's last owner is alive.
+    ///
+    /// An owner whose lease has expired counts as dead. So does an owner whose member is silent,
+    /// since the owner may be a part of that member, or have died with the host. A wrong guess is
+    /// safe, because the reader can continue from a journal.
     pub(crate) fn has_reader(&self, slot: usize) -> bool {
         let word = |at: usize| self.0.parts.readers().observe(slot * STRIDE + at);
         let generation = word(reader::GENERATION);
@@ -376,12 +384,13 @@ impl Region {
             .collect()
     }
 
-    /// The reader slots that they can.
+    /// The reader slots that clients on this host can claim.
     pub fn local_reader_slots(&self) -> impl Iterator<Item = usize> {
         (0..READER_SLOTS).filter(|&slot| self.is_on_this_host(self.host_of_reader(slot)))
     }
 
-    /// The live reliable readers, slowest first: each one's position, and its process id as that sees it.
+    /// The position and process id of each live reliable reader, slowest first. The id is as seen in
+    /// the reader's own PID namespace.
     pub fn reliable_readers(&self) -> Vec<(u64, u32)> {
         let (pins, slots) = (Pins::new(&self.0.parts), self.0.parts.readers());
         let live = (0..READER_SLOTS).filter(|&slot| self.has_reader(slot));
@@ -398,8 +407,8 @@ impl Region {
 
     /// Claims a free lane, if there is one.
     ///
-    /// It takes the one with the fewest headers so far. Short-lived publishers then spread over the
-    /// whole region, which keeps as much as it can for late readers.
+    /// The lane with the fewest headers so far is preferred. Short-lived publishers then spread over
+    /// the whole region, which keeps as many payloads as possible for late readers.
     pub fn claim_lane(&self) -> Result<Option<LaneWriter>, Error> {
         let mut lanes = self.local_lanes();
         lanes.sort_by_cached_key(|&lane| self.lane(lane).head());
@@ -409,7 +418,7 @@ impl Region {
             .transpose()
     }
 
-    /// Claims the lane that is kept for the server on this host.
+    /// Claims the lane that is reserved for the server on this host.
     pub fn claim_server_lane(&self) -> Result<Option<LaneWriter>, Error> {
         self.try_claim(LaneId(
             self.geometry().client_lanes() + self.member().unwrap_or(0) as u16,
@@ -418,7 +427,7 @@ impl Region {
 
     fn try_claim(&self, lane: LaneId) -> Result<Option<LaneWriter>, Error> {
         let lock = self.try_lock(Resource::Lane(lane))?;
-        // After the lock: the last owner has followed no later seat than this.
+        // The active slot is read after locking, so the last owner cannot have used a later one.
         let (parts, seat) = (&self.0.parts, self.seat().index());
         Ok(lock.and_then(|lock| LaneWriter::inherit(parts, seat, lane, Some(lock))))
     }
@@ -438,8 +447,8 @@ impl Region {
         Ok(None)
     }
 
-    /// Claims a lone server's seat, new or as its last sequencer left it. `journal` is the last entry on disk,
-    /// if there is a journal. A new seat begins after it, and a used one goes on from its last commit.
+    /// Claims a lone server's member slot. `journal` is the last entry on disk, if there is a
+    /// journal. A new slot begins after that entry, and a used slot continues from its last commit.
     pub fn claim_seat(&self, journal: Option<u64>) -> Result<Seat, Error> {
         assert!(!self.geometry().is_committee);
         let (view, pins) = (self.seat_at(0), Pins::new(&self.0.parts));
@@ -478,8 +487,7 @@ impl Region {
         })
     }
 
-    /// Overwrites everything that the lane's owner writes, as a wild pointer in it might. This is
-    /// for fault tests.
+    /// For fault tests: overwrites everything that the lane's owner writes, as a wild pointer might.
     pub fn scribble(&self, owner: &mut LaneWriter, mut noise: impl FnMut() -> u64) {
         let lane = self.0.parts.lane(owner.id());
         for part in [lane.payload, lane.headers, lane.control] {
@@ -500,7 +508,8 @@ impl Region {
     }
 }
 
-/// Waits until nobody else has a device mapped. A client that looks for a server maps it for a moment.
+/// Locks a device exclusively, waiting up to a second for other processes to unmap it. A client
+/// that looks for a server maps the device briefly.
 fn take_device(file: &File, path: &Path) -> Result<(), Error> {
     for _ in 0..100 {
         if Resource::Mapping
@@ -520,7 +529,7 @@ fn require(coherence: Coherence) -> Result<(), Error> {
     coherence.is_available().then_some(()).ok_or(Error::NoFlush)
 }
 
-/// Spares the sequencer the page faults of its first lap. Older kernels refuse, which is harmless.
+/// Faults in the first `bytes` of a mapping. Older kernels refuse, which only costs speed.
 fn prefault(map: &MmapRaw, bytes: usize) {
     let _ = map.advise_range(Advice::PopulateWrite, 0, bytes);
 }

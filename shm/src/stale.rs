@@ -1,9 +1,12 @@
-//! Simulated hosts whose caches are not coherent, for tests that run many hosts' code on one thread.
+//! Simulated hosts whose caches are not coherent, for tests that run the code of many hosts on one
+//! thread.
 //!
-//! Each host has a copy of every line of a region. A line reaches memory, whole, only when it is written
-//! back or evicted, and is read from there only when it is evicted. Neither happens before a fence. An
-//! eviction that follows the load of a cursor with no fence between them leaves the line stale, since a processor
-//! may run it before that load. Without debug assertions all of this compiles to nothing.
+//! Each host has a copy of every cache line of a region. A line reaches memory, whole, only when it
+//! is written back or evicted, and is reloaded from memory only when it is evicted. Neither happens
+//! before a fence. An eviction that follows the load of a cursor with no fence in between leaves
+//! the line stale, since a processor may run the eviction before that load.
+//!
+//! Without debug assertions, all of this compiles to nothing.
 
 use std::cell::RefCell;
 use std::fs::File;
@@ -29,7 +32,7 @@ struct Cache {
     inode: u64,
     memory: MmapRaw,
     cached: Arc<MmapRaw>,
-    /// Each line as it was last read or written back. One that differs from this is dirty.
+    /// Each line as it was last loaded or written back. A cached line that differs is dirty.
     clean: Vec<Line>,
     /// The lines that wait for a fence, and whether each is to be evicted.
     pending: Vec<(usize, bool)>,
@@ -46,7 +49,7 @@ struct Pod {
 thread_local!(static POD: RefCell<Option<Pod>> = const { RefCell::new(None) });
 
 impl Cache {
-    /// A line in memory, and in this cache.
+    /// Pointers to a line in memory and to the same line in this cache.
     fn lines(&self, index: usize) -> [*mut Line; 2] {
         assert!(index < self.clean.len());
         [&self.memory, &*self.cached].map(|map| map.as_mut_ptr().cast::<Line>().wrapping_add(index))
@@ -54,7 +57,7 @@ impl Cache {
 
     fn write_back(&mut self, index: usize) {
         let [memory, cached] = self.lines(index);
-        // SAFETY: both lie in their mappings, which only this thread uses.
+        // SAFETY: both lines lie within their mappings, which only this thread uses.
         unsafe {
             if *cached != self.clean[index] {
                 (*memory, self.clean[index]) = (*cached, *cached);
@@ -64,7 +67,7 @@ impl Cache {
 
     fn reload(&mut self, index: usize) {
         let [memory, cached] = self.lines(index);
-        // SAFETY: as above.
+        // SAFETY: both lines lie within their mappings, which only this thread uses.
         unsafe { (*cached, self.clean[index]) = (*memory, *memory) }
     }
 
@@ -99,7 +102,7 @@ fn each_cache(host: Option<usize>, each: impl FnMut(&mut Cache)) -> bool {
     })
 }
 
-/// Whether there are simulated hosts, of which the current one has then carried the instruction out.
+/// If hosts are simulated, runs the instruction on the current host's caches and returns true.
 #[inline]
 pub(crate) fn simulates(instruction: Instruction) -> bool {
     cfg!(debug_assertions)
@@ -116,7 +119,7 @@ pub(crate) fn simulates(instruction: Instruction) -> bool {
         })
 }
 
-/// A mapping as the current host sees it.
+/// Returns the current simulated host's cached copy of a mapping, or else the mapping itself.
 pub(crate) fn view(file: &File, memory: MmapRaw) -> Arc<MmapRaw> {
     if !cfg!(debug_assertions) {
         return Arc::new(memory);
@@ -137,7 +140,7 @@ pub(crate) fn view(file: &File, memory: MmapRaw) -> Arc<MmapRaw> {
         let lines = memory.len() / size_of::<Line>();
         let cache = caches.push_mut(Cache {
             host: *host,
-            // Not a clone of `file`, which would keep its locks.
+            // A clone of `file` would keep the file's locks alive.
             file: crate::lock::reopen(file).expect("the file is open"),
             inode,
             cached: Arc::new(
@@ -155,11 +158,11 @@ pub(crate) fn view(file: &File, memory: MmapRaw) -> Arc<MmapRaw> {
     })
 }
 
-/// Until this is dropped, the regions that this thread maps are seen through simulated hosts' caches.
+/// While this value exists, this thread sees the regions that it maps through simulated caches.
 pub struct Hosts(());
 
 impl Hosts {
-    /// `None` without debug assertions.
+    /// Starts the simulation. Returns `None` without debug assertions.
     pub fn simulate() -> Option<Self> {
         cfg!(debug_assertions).then(|| {
             POD.set(Some(Pod::default()));
@@ -167,12 +170,13 @@ impl Hosts {
         })
     }
 
-    /// What this thread does from now on, it does on this host.
+    /// Makes this thread act as `host` from now on.
     pub fn enter(&self, host: usize) {
         POD.with_borrow_mut(|pod| pod.iter_mut().for_each(|pod| pod.host = host));
     }
 
-    /// Has a host evict `count` lines of each region. `below` draws a number that is under the one it is given.
+    /// Evicts `count` random lines of each region from a host's cache. `below(n)` must return a
+    /// random number below `n`.
     pub fn evict(&self, host: usize, count: usize, mut below: impl FnMut(usize) -> usize) {
         each_cache(Some(host), |cache| {
             for _ in 0..count {
@@ -181,7 +185,8 @@ impl Hosts {
         });
     }
 
-    /// A host dies with its caches. Of the lines that were on their way to memory, some `arrive`.
+    /// Discards a host's caches. `arrive` decides for each unfenced write-back whether it still
+    /// reaches memory.
     pub fn crash(&self, host: usize, mut arrive: impl FnMut() -> bool) {
         each_cache(Some(host), |cache| {
             let pending = std::mem::take(&mut cache.pending);

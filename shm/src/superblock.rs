@@ -1,4 +1,4 @@
-//! The first words of a region: what it is, whose it is, and its geometry.
+//! The first words of a region: the magic, the layout version, the log's identity and the geometry.
 
 use std::path::Path;
 
@@ -7,16 +7,17 @@ use embarcadero_protocol::Identity;
 use crate::memory::Memory;
 use crate::{Coherence, Error, Geometry};
 
-/// The version of the region's layout, and of the words that its users put in it.
+/// The version of the region's layout, and of the formats that other crates store in a region.
 pub const LAYOUT_VERSION: u64 = 3;
 /// The same without a committee's parts. Clients that know of no committee can use such a region.
 const LONE_VERSION: u64 = 2;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"EMBARCAD");
-/// Replaces the magic on a device whose region has been given up.
+/// Replaces the magic on a device whose region has been removed.
 const RETIRED: u64 = u64::from_le_bytes(*b"EMBARCAx");
 const FIELDS: usize = 12;
 
+/// The decoded header at the start of a region.
 #[derive(Clone, Copy)]
 pub(crate) struct Superblock {
     pub identity: Identity,
@@ -25,7 +26,7 @@ pub(crate) struct Superblock {
 }
 
 impl Superblock {
-    /// Writes the superblock, magic last: a region with its magic is complete.
+    /// Writes the superblock. The magic goes last, so a region that has its magic is complete.
     pub fn write(&self, memory: &Memory) {
         let Self {
             identity,
@@ -119,7 +120,7 @@ impl Superblock {
         memory.publish(0, RETIRED);
     }
 
-    /// Whether a device may be formatted: it is retired, or all zeros.
+    /// True if a device may be formatted, because it is retired or holds only zeros.
     pub fn is_vacant(memory: &Memory) -> bool {
         memory.observe(0) == RETIRED || (0..memory.words()).all(|at| memory.load(at) == [0])
     }

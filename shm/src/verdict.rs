@@ -1,7 +1,8 @@
-//! The sequencer's answer to one header: two words in an array parallel to the lane's headers.
+//! A verdict is the sequencer's answer to one header: two words in a ring parallel to the lane's
+//! headers.
 //!
-//! A verdict is written with its entry, and counts only once `committed_seq` covers it. So the one
-//! store that commits an entry commits its verdict too, and no crash can separate them.
+//! A verdict is written with its GOI entry, and counts only once `committed_seq` covers that entry.
+//! So the one store that commits an entry commits its verdict too, and no crash can separate them.
 
 use std::ops::Range;
 
@@ -10,11 +11,12 @@ use embarcadero_protocol::RawVerdict;
 use crate::layout::{Mailbox, mailbox};
 use crate::memory::{AHEAD, Memory, Ring};
 
-/// One lane's verdicts. A slot gets one in each lap, so a bit tells this lap's from the last one's.
+/// One lane's verdicts. Each slot gets one verdict per lap of the ring, so one bit is enough to
+/// distinguish this lap's verdict from the previous lap's.
 #[derive(Clone, Copy)]
 pub(crate) struct Verdicts<'a> {
     ring: Ring<'a, 2>,
-    /// Only if its lines must be flushed.
+    /// The ring's memory, in flush mode only.
     memory: Option<&'a Memory>,
 }
 
@@ -28,20 +30,20 @@ impl Mailbox {
         }
     }
 
-    /// The slots beyond these have never had a verdict.
+    /// The number of slots, from the start of the ring, that may ever have had a verdict.
     pub fn slots_used(&self) -> usize {
         self.control
             .observe(mailbox::COLLECTED)
             .min(self.extras.words() as u64) as usize
     }
 
-    /// Turns each verdict that a dead sequencer wrote and never committed back into one of the lap
-    /// before. Its number is about to be given to another entry.
+    /// Revokes each verdict that a dead sequencer wrote and never committed, by marking it as of the
+    /// previous lap. The verdict's `global_seq` is about to be given to another entry.
     pub fn revoke_after(&self, committed: u64) {
         self.revoke_among(self.slots_used(), committed);
     }
 
-    /// The same, in the first `slots`.
+    /// Like `revoke_after`, for the first `slots` slots.
     pub fn revoke_among(&self, slots: usize, committed: u64) {
         let words = 2 * slots;
         self.verdicts.invalidate(0, words);
@@ -55,7 +57,7 @@ impl Mailbox {
 }
 
 impl Verdicts<'_> {
-    /// Writes the verdicts of some headers, each with the low half of its position.
+    /// Writes verdicts, each given with the low 32 bits of its header's position.
     #[inline(always)]
     pub fn write(self, verdicts: impl Iterator<Item = (u32, RawVerdict)>) {
         let write = |position: u64, verdict: RawVerdict| {
@@ -64,7 +66,8 @@ impl Verdicts<'_> {
             self.ring
                 .store(position, [first | self.ring.lap(position), verdict.detail]);
         };
-        // Two loops, so that the usual one has no call in it, and keeps all in registers.
+        // There are two loops so that the coherent one has no call, and keeps its state in
+        // registers.
         let Some(memory) = self.memory else {
             for (position, verdict) in verdicts {
                 write(position.into(), verdict);
@@ -88,7 +91,8 @@ impl Verdicts<'_> {
         self.ring.preown(position);
     }
 
-    /// Hints that this header's verdict is awaited. Without coherence, that could leave a stale line behind.
+    /// Prefetches a header's verdict. In flush mode it does nothing, since a prefetch could leave a
+    /// stale line in the cache.
     #[inline]
     pub fn expect(self, position: u64) {
         if self.memory.is_none() {
@@ -96,7 +100,7 @@ impl Verdicts<'_> {
         }
     }
 
-    /// The header's verdict, if `committed`, which was observed earlier, covers it.
+    /// The header's verdict, if `committed` covers it. `committed` must have been observed earlier.
     #[inline]
     pub fn read(self, position: u64, committed: u64) -> Option<RawVerdict> {
         self.memory
@@ -111,8 +115,8 @@ impl Verdicts<'_> {
         (is_new && verdict.global_seq <= committed).then_some(verdict)
     }
 
-    /// Calls `each` for these headers, up to the first that has no verdict. Returns that position,
-    /// and the highest `global_seq` seen.
+    /// Calls `each` with the verdicts of these headers, up to the first header that has none.
+    /// Returns the position at which it stopped, and the highest `global_seq` seen.
     #[inline(always)]
     pub fn read_run(
         self,

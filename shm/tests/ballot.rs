@@ -1,7 +1,9 @@
-//! `stateright` runs the production ballot through every interleaving of three members, on memory with a store
-//! buffer for each. Member 0 is active, and may pause at any point; then all three claim, at any times.
+//! `stateright` runs the production ballot through every interleaving of three members, on memory
+//! with a store buffer for each member. Member 0 is active and may pause at any point. Then all
+//! three members claim a term, at any times.
 //!
-//! A member's state is what it has read so far. A step replays its program on that, and does one thing more.
+//! A member's state is the list of values that it has read so far. A step replays the member's
+//! program on that list, and then continues up to the next read of another member's word.
 
 use std::collections::VecDeque;
 
@@ -11,7 +13,8 @@ use stateright::{Checker, Model, Property};
 const MEMBERS: usize = 3;
 const FIRST_TERM: u8 = MEMBERS as u8;
 
-/// A member's words: claim, term, proposed and committed, and then one entry in two halves, which can be torn.
+/// A member's words: claim, term, proposed and committed, then one entry in two halves that can be
+/// torn.
 type Seat = [u8; 6];
 const COMMITTED: usize = 3;
 const HALVES: [usize; 2] = [4, 5];
@@ -24,10 +27,11 @@ enum Flaw {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 struct Member {
-    /// What the others can see of its seat, and its stores that they cannot see yet.
+    /// The member's words as the other members see them.
     seat: Seat,
+    /// The member's stores that the other members cannot see yet.
     buffer: VecDeque<(usize, u8)>,
-    /// The result of each thing that it has done. It is forgotten once it has ended.
+    /// The result of each operation so far, or `None` once the member's program has ended.
     history: Option<Vec<u8>>,
 }
 
@@ -39,9 +43,10 @@ struct Replay<'a> {
     me: usize,
     history: Vec<u8>,
     next: usize,
-    /// It has read another's word in this step. Nobody can tell when it does anything else.
+    /// The member has read another member's word in this step. No other operation is observable.
     has_read: bool,
-    /// It has come to something that must wait for a later step, and all that follows is void.
+    /// The member has reached an operation that must wait for a later step. Later operations in
+    /// this step have no effect.
     is_waiting: bool,
     has_copied: bool,
     flaw: Option<Flaw>,
@@ -82,7 +87,7 @@ impl Replay<'_> {
         });
     }
 
-    /// As the GOI writer does. It appends an entry of its own, unless it has taken one over.
+    /// Commits as the GOI writer does: an entry that was taken over, or else a new entry.
     fn order(&mut self, term: u64, head: u64) -> bool {
         if head == 0 {
             HALVES
@@ -142,7 +147,7 @@ impl Board for Replay<'_> {
 #[derive(Clone, Debug, PartialEq)]
 enum Action {
     Step(usize),
-    /// Its oldest buffered store becomes visible.
+    /// The member's oldest buffered store becomes visible.
     Drain(usize),
 }
 
@@ -159,7 +164,7 @@ fn committed(state: &State) -> impl Iterator<Item = [u8; 2]> {
         .map(|it| entry(&it.seat))
 }
 
-/// The seat that clients follow, and that the next claimer copies.
+/// The slot with the highest term, which clients follow and the next claimer copies.
 fn highest(state: &State) -> &Seat {
     state
         .iter()
@@ -223,7 +228,7 @@ impl Model for Takeover {
             seat[Word::Proposed as usize] == 0 || first == second && first > 0
         };
         let mut properties = Vec::new();
-        // A search for a flaw ends at the first that it finds.
+        // A search for a flaw ends only once every property has failed, so it has just one.
         if self.0 != Some(Flaw::NoSecondCheck) {
             properties.push(Property::always(
                 "what any member has committed, the highest term has",

@@ -1,5 +1,5 @@
-//! Shows the progress of a task that has turned out to be long: as a bar if standard error is a terminal,
-//! and to systemd if that is waiting.
+//! Shows the progress of a long task: as a bar if standard error is a terminal, and as a status
+//! line to systemd if systemd supervises the process.
 
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
@@ -14,12 +14,12 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::{Context, Layer};
 use tracing_subscriber::registry::LookupSpan;
 
-/// A shorter task shows nothing.
+/// A task that finishes within this time shows no progress.
 const PATIENCE: Duration = Duration::from_millis(500);
 
 static BAR: LazyLock<Shared<Option<ProgressBar>>> = LazyLock::new(Shared::default);
 
-/// Does something with the bar out of the way.
+/// Hides the bar while `write` prints, so that the two do not mix on the terminal.
 pub fn aside<T>(write: impl FnOnce() -> T) -> T {
     let bar = BAR.lock().clone();
     match bar {
@@ -37,9 +37,10 @@ pub fn layer<S: Subscriber + for<'a> LookupSpan<'a>>() -> impl Layer<S> {
         .with_filter(Targets::new().with_target(progress::TARGET, Level::TRACE))
 }
 
-/// With the task that it has last heard of, and when that is next to be shown.
+/// Draws the bar from `tracing` events. Holds the current task and the time of the next redraw.
 struct Painter(Shared<(String, Instant)>);
 
+/// The fields of one progress event.
 #[derive(Default)]
 struct Report {
     task: String,

@@ -1,4 +1,4 @@
-//! `broker`: serves a log over TCP from a process of its own. Also the flags that `serve` shares with it.
+//! `broker`: serves a log over TCP from a separate process.
 
 use std::time::Duration;
 
@@ -102,6 +102,7 @@ impl Broker {
         service.end(Ok(()))
     }
 
+    /// Returns the log and its server's settings, or `None` if a stop signal comes first.
     fn await_server(&self, service: &mut Service) -> Result<Option<(Log, Settings)>> {
         let (dir, mut has_said_so) = (self.directory.path(), false);
         while !service.is_stopping()? {

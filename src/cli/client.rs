@@ -1,4 +1,4 @@
-//! `client`: the committed state of named clients, and what an operator can do to one.
+//! `client`: shows the committed state of named clients, skips their gaps, and deletes them.
 
 use clap::{Args, Subcommand};
 

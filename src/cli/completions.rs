@@ -18,7 +18,7 @@ pub struct Completions {
 impl Completions {
     pub fn run(self) -> Result<()> {
         let (all, mut script) = (Cli::command(), Vec::new());
-        // The generators take no notice of what is hidden.
+        // The generators would also complete hidden subcommands, so leave those out.
         let shown = all
             .get_subcommands()
             .filter(|command| !command.is_hide_set())

@@ -1,4 +1,4 @@
-//! `config`: prints the settings in force. Also the flags through which settings are given.
+//! `config`: prints the effective settings. Also defines the flags `--config` and `--set`.
 
 use std::path::PathBuf;
 

@@ -122,7 +122,8 @@ impl Cursor {
     }
 }
 
-/// An admin that has moved its own cursor may have meant another actor's.
+/// Tells an admin who has moved their own cursor that another actor has a cursor of the same name,
+/// in case they meant that actor's.
 fn note_namesake(log: &Log, name: &str) {
     let cursors = log.cursors().unwrap_or_default();
     let mut owners = cursors

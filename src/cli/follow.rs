@@ -1,4 +1,5 @@
-//! `follow`: keeps a copy of a log, on a host that does not share its region, and serves reads from it.
+//! `follow`: keeps a copy of a log on a host that does not share its region, and serves reads from
+//! the copy.
 
 use clap::Args;
 use embarcadero_client::remote::Remote;

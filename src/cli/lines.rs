@@ -1,4 +1,4 @@
-//! Cutting input into records. A record is a line without its end; every other byte is kept.
+//! Splits input into records. A record is a line without its terminator; every other byte is kept.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, IsTerminal, Read};
@@ -33,10 +33,11 @@ pub fn open(path: &Path) -> Result<File> {
     file.map_err(Error::file("read", path))
 }
 
-/// A record, where it lies in the input.
+/// One record, borrowed from the input buffer.
 #[derive(Clone, Copy)]
 pub struct Line<'a> {
-    /// Its bytes, and any that follow.
+    /// The record's bytes and the rest of the buffer, so that a short record can be copied with one
+    /// fixed-size move.
     onward: &'a [u8],
     len: usize,
 }
@@ -54,8 +55,8 @@ impl<'a> Line<'a> {
     }
 }
 
-/// A bit for each of these bytes that is the `delimiter`. Lines are short, so one search for each would be
-/// mostly its own overhead.
+/// Returns a mask with a bit for each byte of `block` that equals `delimiter`. Lines are short, so
+/// a separate search for each line would be mostly overhead.
 #[inline]
 fn delimiters(block: &[u8; BLOCK], delimiter: u8) -> u64 {
     let bits = |&bytes| {
@@ -72,14 +73,15 @@ fn delimiters(block: &[u8; BLOCK], delimiter: u8) -> u64 {
 
 pub struct Lines {
     input: File,
-    /// With none, the whole input is one record.
+    /// With `None`, the whole input is one record.
     delimiter: Option<u8>,
     max_record: usize,
     buffer: Vec<u8>,
-    /// The bytes at the start of the buffer: a record whose end has not come yet.
+    /// The length of the unfinished record at the start of the buffer.
     partial: usize,
     records: u64,
-    /// The bytes so far, and all of them if that is known. With `None`, someone is typing them.
+    /// The bytes read so far, and the input's size (`u64::MAX` if unknown). `None` for a terminal,
+    /// where a progress bar would disturb typing.
     extent: Option<(u64, u64)>,
 }
 
@@ -102,12 +104,13 @@ impl Lines {
         }
     }
 
-    /// Waits for input or its end, and says whether that has come in time.
+    /// Waits for input or its end. Returns false if `timeout` passes first.
     pub fn is_ready_within(&self, timeout: Duration) -> bool {
         embarcadero_io::is_readable(&self.input, timeout)
     }
 
-    /// Reads once, and calls `each` with the records that this completes. Says whether more may come.
+    /// Reads once, and calls `each` with the records that the read completes. Returns false at the
+    /// end of the input.
     pub fn read(&mut self, mut each: impl FnMut(Line) -> Result<()>) -> Result<bool> {
         self.buffer
             .resize(self.buffer.len().max(self.partial + READ_SIZE + BLOCK), 0);
@@ -184,7 +187,7 @@ mod tests {
 
     use super::*;
 
-    /// The last read is short, so delimiters of the one before it still lie behind it in the buffer.
+    /// The last read is short, so the buffer still holds delimiters from the previous read.
     #[test]
     fn lines_of_every_length_are_found_at_every_offset_and_none_in_stale_bytes() {
         let seed = fastrand::u64(..);

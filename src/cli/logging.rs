@@ -1,5 +1,5 @@
-//! Logs, for the commands that run until they are stopped. A thread of its own writes them, and drops
-//! them if it must, so that nothing waits for whoever reads standard error.
+//! Logging for the commands that run until they are stopped. A separate thread writes the lines,
+//! and lines are dropped if it falls behind, so that nothing waits for a reader of standard error.
 
 use std::io::{self, Write};
 
@@ -11,7 +11,7 @@ use tracing_subscriber::prelude::*;
 use super::bar;
 use crate::Result;
 
-/// Lines that wait to be written.
+/// The most lines that may wait to be written.
 const BACKLOG: usize = 1024;
 
 #[derive(Args)]
@@ -50,7 +50,8 @@ impl Write for Stderr {
 }
 
 impl LogFlags {
-    /// Runs a command. In JSON, even its last error is an object.
+    /// Sets up logging and runs a command. In the JSON format, the command's final error is also
+    /// logged as an object.
     pub fn around(&self, command: impl FnOnce() -> Result<()>) -> Result<()> {
         let (guard, done) = (self.start(), command());
         if let (Format::Json, Err(error)) = (self.log_format, &done) {
@@ -61,7 +62,7 @@ impl LogFlags {
         done
     }
 
-    /// Dropping the result writes out what is left.
+    /// Installs the subscriber. Dropping the guard writes out the remaining lines.
     fn start(&self) -> WorkerGuard {
         let (writer, guard) = NonBlockingBuilder::default()
             .buffered_lines_limit(BACKLOG)
@@ -92,7 +93,7 @@ impl LogFlags {
     }
 }
 
-/// For any other command.
+/// Sets up only the progress bar, for commands that do not log.
 pub fn only_progress() {
     tracing_subscriber::registry().with(bar::layer()).init();
 }

@@ -91,7 +91,7 @@ enum Command {
     DemoPart(demo::Part),
 }
 
-/// For a mistake that the parser cannot see. Exits with 2.
+/// Reports a usage mistake that the parser cannot detect, and exits with status 2.
 fn wrong_usage(message: &str) -> ! {
     Cli::command()
         .error(clap::error::ErrorKind::ArgumentConflict, message)

@@ -1,4 +1,5 @@
-//! Writing for people and pipes: a closed pipe is no error, and users' text never drives a terminal.
+//! Output for terminals and pipes. A closed pipe is not an error, and control characters in users'
+//! text are escaped before they reach a terminal.
 
 use std::fmt::{self, Display, Write as _};
 use std::io::{self, ErrorKind, Write};
@@ -16,7 +17,7 @@ pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
     print(serde_json::to_string(value).map_err(Error::system("write JSON"))?)
 }
 
-/// Writes a line to standard error, if that can be done.
+/// Writes a line to standard error, and ignores a failure.
 pub fn note(text: impl Display) {
     let _ = bar::aside(|| writeln!(io::stderr(), "{text}"));
 }
@@ -47,7 +48,7 @@ impl Display for Printable<'_> {
     }
 }
 
-/// A number with its thousands set apart.
+/// Formats a number with commas between the thousands.
 pub fn grouped(number: u64) -> String {
     match number {
         ..1000 => number.to_string(),
@@ -55,7 +56,7 @@ pub fn grouped(number: u64) -> String {
     }
 }
 
-/// A number of things, such as `1 gap` or `1,200 batches`.
+/// Formats a count with its noun, such as `1 gap` or `1,200 batches`.
 pub fn counted(number: u64, thing: &str) -> String {
     let ending = match number {
         1 => "",
@@ -65,7 +66,7 @@ pub fn counted(number: u64, thing: &str) -> String {
     format!("{} {thing}{ending}", grouped(number))
 }
 
-/// Rows in columns, two spaces apart.
+/// Formats rows in aligned columns, two spaces apart.
 pub fn table<const N: usize>(rows: &[[String; N]]) -> String {
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
     let widths: [_; N] = std::array::from_fn(|column| width(column).unwrap_or(0));

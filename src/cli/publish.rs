@@ -83,7 +83,7 @@ struct Summary {
     first_seq: Option<StreamSeq>,
     last_seq: Option<StreamSeq>,
     deduplicated: bool,
-    /// With --resume.
+    /// The records that `--resume` skipped. Absent without that flag.
     #[serde(skip_serializing_if = "Option::is_none")]
     skipped: Option<u64>,
 }
@@ -109,7 +109,8 @@ impl Publish {
                 "it keeps no checkpoints to resume from",
             ));
         }
-        // Before the session opens: a mistyped name must not fence a running publisher.
+        // Look the stream up before the session opens, so that a mistyped name does not fence a
+        // running publisher.
         let stream = find_stream(&log, &self.stream)?;
         let delimiter = (!self.whole).then_some(if self.null { b'\0' } else { b'\n' });
         let lines = Lines::new(
@@ -270,17 +271,18 @@ impl Publish {
     }
 }
 
+/// Packs input lines into batches and sends them.
 struct Copier {
     publisher: Publisher,
     progress: Option<Progress>,
     batch: Batch,
     batch_size: usize,
-    /// The records that it has tried to send.
+    /// The number of records handed to the publisher, whether or not they were committed.
     sent: u64,
 }
 
 impl Copier {
-    /// Sends what each read brings at once, so that a line from a slow pipe does not wait for others.
+    /// Sends the lines of each read at once, so that a line from a slow pipe waits for no other.
     fn copy(&mut self, mut lines: Lines) -> Result<()> {
         loop {
             while !lines.is_ready_within(IDLE_POLL) {

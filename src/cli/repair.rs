@@ -1,4 +1,4 @@
-//! `repair`: shows what it would give up, and does so only when it is told to.
+//! `repair`: shows what repairing a damaged journal would lose, and repairs it after confirmation.
 
 use std::io::IsTerminal;
 

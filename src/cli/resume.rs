@@ -1,12 +1,12 @@
-//! How far `publish` has got through its input. That is its client's checkpoint: a count of records,
-//! and a hash of them.
+//! Tracks how far `publish` has got through its input, for `--resume`. The progress is stored as
+//! the client's checkpoint: a count of records, and a hash of them.
 
 use embarcadero_protocol::Checkpoint;
 use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::{Batch, Error, ErrorCode, Log, Result};
 
-/// Marks a run whose committed records need not be a prefix of its input.
+/// The record count that marks a run whose committed records may not be a prefix of its input.
 const NOT_RESUMABLE: u64 = u64::MAX;
 
 #[derive(Default)]
@@ -26,8 +26,9 @@ fn refusal(why: String) -> Error {
         .with_help("give it the same input, or leave --resume out to publish all of this one")
 }
 
-/// Fails if another actor's client of this name has published to the stream, since a run from the
-/// start would repeat those records. The caller's own client has a session, and no checkpoint there.
+/// Fails if another actor's client of this name has published to the stream, since publishing from
+/// the start would repeat those records. The caller's own client has an open session, and no
+/// checkpoint in the stream.
 ///
 /// The broker shows other actors' clients only to a caller who may administer them.
 pub fn refuse_other_actors_run(log: &Log, name: &str, stream: &str) -> Result<()> {
@@ -58,7 +59,7 @@ pub fn refuse_other_actors_run(log: &Log, name: &str, stream: &str) -> Result<()
 }
 
 impl Progress {
-    /// The checkpoint that starts the count again.
+    /// The checkpoint that starts the count from zero.
     pub fn reset(is_resumable: bool) -> Checkpoint {
         encode(if is_resumable { 0 } else { NOT_RESUMABLE }, 0)
     }
@@ -78,12 +79,12 @@ impl Progress {
         self.committed.0
     }
 
-    /// Whether a batch must end with this many records, since the next is the first to be sent.
+    /// Whether the batch must end here, because the next record is the first that is not skipped.
     pub fn ends_skipping(&self, batch: &Batch) -> bool {
         self.records + batch.len() as u64 == self.committed.0
     }
 
-    /// Counts the next batch in, and says whether it is to be sent. If so, it has its checkpoint.
+    /// Counts the next batch and sets its checkpoint. Returns false if the batch is to be skipped.
     pub fn pass(&mut self, batch: &mut Batch) -> Result<bool> {
         self.records += batch.len() as u64;
         self.hash.update(&batch.framed);
@@ -97,7 +98,7 @@ impl Progress {
         Ok(self.records > count)
     }
 
-    /// The input has ended.
+    /// Checks, at the end of the input, that the input had all the records committed earlier.
     pub fn finish(&self) -> Result<()> {
         match (self.records, self.committed.0) {
             (read, count) if read < count => Err(refusal(format!(

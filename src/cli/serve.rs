@@ -1,4 +1,5 @@
-//! `serve`: runs the sequencer and the journal, alone or as a member of a committee, until it is asked to stop.
+//! `serve`: runs the sequencer and the journal, alone or as a member of a committee, until a signal
+//! stops it.
 
 use std::path::Path;
 use std::time::Duration;

@@ -1,4 +1,5 @@
-//! What stands around a server in its process: its brokers, its exporter, its supervisor, and its signals.
+//! The parts that `serve`, `follow` and `broker` share: brokers, the metrics exporter, notifications
+//! to systemd, and signals.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -39,16 +40,17 @@ pub struct Service {
     brokers: Vec<Broker>,
     exporter: Option<Exporter>,
     supervisor: Supervisor,
-    /// That of the latest start of the server.
+    /// The liveness check of the server's latest start.
     liveness: Shared<Liveness>,
-    /// Those that were there before the server's own.
+    /// The threads that existed before the server started its own.
     threads: Vec<nix::unistd::Pid>,
     /// Logs what has started.
     announce: Box<dyn Fn(&Node)>,
 }
 
 impl Service {
-    /// Takes the sockets first, so that a mistake costs no log, and early clients wait in the kernel's queue.
+    /// Binds the sockets before the server starts, so that a bad address fails before the log is
+    /// touched, and early clients wait in the kernel's queue.
     pub fn bind(
         flags: &ServiceFlags,
         settings: &Settings,
@@ -60,7 +62,8 @@ impl Service {
         Ok(service)
     }
 
-    /// Handles signals and answers probes. It has no broker until it is told to [`listen`](Self::listen).
+    /// Installs the signal handlers and starts answering probes. Brokers need a later call to
+    /// [`listen`](Self::listen).
     pub fn start(flags: &ServiceFlags) -> Result<Self> {
         let stop = StopSignal::for_service()?;
         let reload = ReloadSignal::install()?;
@@ -114,7 +117,8 @@ impl Service {
         !(self.bound.is_empty() && self.brokers.is_empty())
     }
 
-    /// The log of a directory whose server may start many times, and which its brokers serve throughout.
+    /// Opens the log of a directory whose server may restart many times, and starts the brokers,
+    /// which keep serving through those restarts.
     pub fn open(&mut self, dir: &Path, settings: &Settings) -> Result<Log> {
         let directory = Directory::create(dir, settings.values().mode.0)?;
         drop(directory.lock()?);
@@ -129,7 +133,7 @@ impl Service {
         Ok(())
     }
 
-    /// Keeps the threads that are not the server's off its pinned cores, as are those that they start.
+    /// Keeps the other threads off the server's pinned cores. Threads that they start inherit this.
     pub fn make_way(&self, node: &Node) {
         self.threads
             .iter()

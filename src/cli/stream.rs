@@ -1,4 +1,4 @@
-//! `stream`: the named parts of a log, and who may use them.
+//! `stream`: creates and lists streams, and manages the members of private ones.
 
 use clap::{Args, Subcommand};
 

@@ -1,4 +1,4 @@
-//! Telling systemd how a service is. Without its socket in the environment, this does nothing.
+//! Reports a service's state to systemd. Does nothing unless `NOTIFY_SOCKET` is set.
 
 use std::ffi::OsStr;
 use std::io;
@@ -38,8 +38,8 @@ fn send(socket: &OsStr, news: &[NotifyState]) -> io::Result<()> {
 }
 
 impl Supervisor {
-    /// If systemd has a watchdog, this starts a thread that feeds it whenever `is_live` returns true. The thread
-    /// is apart from the server's, so a long recovery does not starve the watchdog.
+    /// If systemd has a watchdog, starts a thread that feeds it whenever `is_live` returns true.
+    /// The thread is separate from the server's, so a long recovery does not starve the watchdog.
     pub fn start(is_live: impl Fn() -> bool + Send + 'static) -> Result<Self> {
         let (running, dropped) = mpsc::channel();
         if let Some(limit) = sd_notify::watchdog_enabled() {

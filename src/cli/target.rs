@@ -17,7 +17,7 @@ use embarcadero_storage::local::Local;
 use super::{output, wrong_usage};
 use crate::{Brokers, Error, Log, Result, Stream};
 
-/// Far more than a token, whatever surrounds it.
+/// The most bytes read from a token file: far more than a token and any whitespace around it.
 const MAX_TOKEN_FILE: u64 = 4096;
 
 /// A log on this host.
@@ -52,7 +52,7 @@ pub struct Target {
     insecure: bool,
 }
 
-/// The flags of a [`Target`] but for `--insecure`, which `follow` has for its own brokers too.
+/// The flags of [`TargetFlags`] except `--insecure`, which `follow` defines for its own listeners.
 #[derive(Args)]
 pub struct Location {
     /// The log's data directory, on this host [env: EMBARCADERO_DIR]
@@ -73,7 +73,8 @@ fn variable(name: &str) -> Option<std::ffi::OsString> {
     std::env::var_os(name).filter(|value| !value.is_empty())
 }
 
-/// What `--stream` names. The default stream needs no handle, and so no call.
+/// Looks up the stream that `--stream` names. Returns `None` for the default stream, which needs no
+/// handle and so no call to the server.
 pub fn find_stream(log: &Log, name: &str) -> Result<Option<Stream>> {
     (name != StreamId::DEFAULT_NAME)
         .then(|| log.stream(name))
@@ -135,7 +136,7 @@ impl Location {
         }
     }
 
-    /// For a command that needs brokers and a directory.
+    /// Returns the source's brokers and the copy's directory, for `follow`, which needs both.
     pub fn both(&self, is_insecure: bool) -> Result<(Brokers, PathBuf)> {
         let addresses = self
             .brokers

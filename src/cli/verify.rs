@@ -8,7 +8,7 @@ use super::Directory;
 use super::output::{self, counted};
 use crate::Result;
 
-/// Problems beyond these are only counted.
+/// Further problems are counted but not printed.
 pub const SHOWN: usize = 100;
 
 #[derive(Args)]

@@ -1,4 +1,4 @@
-//! A handle on one log, from which publishers and readers are made.
+//! [`Log`], the handle on one log, and its administrative calls.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -19,8 +19,8 @@ use embarcadero_storage::local::Local;
 use crate::remote::{Caller, Remote};
 use crate::{Brokers, PublisherBuilder, ReaderBuilder};
 
-/// A log, reached through shared memory or through brokers. It stays good across restarts of the server
-/// and of the brokers. Clones are cheap.
+/// A log, reached through shared memory or through brokers. The handle stays valid across restarts
+/// of the server and of the brokers. Clones are cheap.
 ///
 /// ```
 /// # let dir = tempfile::tempdir()?;
@@ -38,6 +38,7 @@ use crate::{Brokers, PublisherBuilder, ReaderBuilder};
 #[derive(Clone)]
 pub struct Log(#[doc(hidden)] pub Route);
 
+/// How a [`Log`] reaches its log: through the data directory and the region, or through brokers.
 #[derive(Clone)]
 #[doc(hidden)]
 pub enum Route {
@@ -45,17 +46,20 @@ pub enum Route {
     Remote(Remote),
 }
 
+/// Makes one administrative call and returns the reply.
 type Calling<'a> = Box<dyn FnMut(&Call) -> Result<Reply> + 'a>;
 
 impl Log {
-    /// Attaches to the log whose data directory this is. It can be read while no server runs.
+    /// Attaches to the log in the data directory `dir`. The log can be read while no server runs.
     pub fn attach(dir: impl AsRef<Path>) -> Result<Self> {
         Local::attach(dir.as_ref(), crate::relay::to_active).map(|local| Self(Route::Local(local)))
     }
 
-    /// Connects to a log over TCP. It fails if none of the brokers is serving it, or if two serve different logs.
-    /// The log is that of the first broker to answer. If a broker of another log answers only later, the
-    /// publisher, reader or call that reaches it fails.
+    /// Connects to a log over TCP. Fails if none of the brokers is serving, or if two serve
+    /// different logs.
+    ///
+    /// The first broker to answer decides which log the handle uses. If a broker of another log
+    /// answers only later, the publisher, reader or call that reaches that broker fails.
     ///
     /// ```
     /// # use embarcadero::{Broker, Log, Sequencer, Settings};
@@ -75,7 +79,7 @@ impl Log {
         Self::connect_or_tell(&brokers.into(), drop)
     }
 
-    /// Says why of each broker that is of no use for now.
+    /// Like [`connect`](Self::connect), and passes `absent` the error of each unusable broker.
     #[doc(hidden)]
     pub fn connect_or_tell(brokers: &Brokers, absent: impl FnMut(Error)) -> Result<Self> {
         let (remote, errors) = Remote::connect(brokers)?;
@@ -83,13 +87,14 @@ impl Log {
         Ok(Self(Route::Remote(remote)))
     }
 
-    /// Like [`connect`](Self::connect), for any executor.
+    /// Like [`connect`](Self::connect), but does not block. Works on any executor.
     pub async fn connect_async(brokers: impl Into<Brokers>) -> Result<Self> {
         let brokers = brokers.into();
         Helper::once(|| Self::connect(brokers)).await
     }
 
-    /// A log on any disk and any clock, for the simulator.
+    /// Attaches to the log on `disk` without checking that one exists. The simulator passes its own
+    /// disk and clock.
     #[doc(hidden)]
     pub fn on(disk: Arc<dyn Disk>, stopwatch: Stopwatch) -> Self {
         Self(Route::Local(Local::new(
@@ -111,17 +116,17 @@ impl Log {
         self.local()?.region()
     }
 
-    /// Begins to describe a publisher.
+    /// Returns a builder for a publisher.
     pub fn publisher(&self) -> PublisherBuilder {
         PublisherBuilder::new(self)
     }
 
-    /// Begins to describe a reader.
+    /// Returns a builder for a reader.
     pub fn reader(&self) -> ReaderBuilder {
         ReaderBuilder::new(self)
     }
 
-    /// The log's state. It fails unless a sequencer is serving, and shows so with a heartbeat.
+    /// Returns the log's state. Fails unless a sequencer is serving and its heartbeat advances.
     pub fn status(&self) -> Result<Status> {
         match self.call(&Call::Status)? {
             Reply::Status(status) => Ok(*status),
@@ -129,12 +134,13 @@ impl Log {
         }
     }
 
-    /// Every named client, by name.
+    /// Lists every named client, sorted by name.
     pub fn clients(&self) -> Result<Vec<ClientInfo>> {
         self.ask_about_clients(&Call::List)
     }
 
-    /// One named client. Names belong to actors, so `actor` is needed if several have used this one.
+    /// Returns one named client. Names belong to actors, so `actor` is needed if several actors
+    /// have used `name`.
     pub fn client(&self, name: &str, actor: Option<&str>) -> Result<ClientInfo> {
         self.act_on_client(Action::Show, name, actor)
     }
@@ -168,16 +174,17 @@ impl Log {
         }
     }
 
-    /// Every named cursor, by name. A token that is not an admin's gets only its actor's cursors.
+    /// Lists every named cursor, sorted by name. A token without admin rights gets only its own
+    /// actor's cursors.
     pub fn cursors(&self) -> Result<Vec<CursorInfo>> {
         self.ask_about_cursors(&Call::Cursors {
             caller: Some(CursorCaller::local(embarcadero_io::actor())),
         })
     }
 
-    /// Creates or moves one of the caller's cursors, durably. A reader that uses it starts after the
-    /// record `position`. A new cursor is the default stream's. It is an error if the caller has
-    /// cursors of this name in several streams.
+    /// Creates or moves one of the caller's cursors, durably. A reader that uses the cursor starts
+    /// after the record `position`. A new cursor belongs to the default stream. Fails if the caller
+    /// has cursors of this name in several streams.
     pub fn set_cursor(&self, name: &str, position: u64) -> Result<()> {
         let of = CursorOf::new(
             None,
@@ -194,7 +201,8 @@ impl Log {
         .map(drop)
     }
 
-    /// Like [`set_cursor`](Self::set_cursor), for an admin that moves another [actor](CursorInfo::actor)'s.
+    /// Like [`set_cursor`](Self::set_cursor), for an admin that moves the cursor of another
+    /// [actor](CursorInfo::actor).
     pub fn set_cursor_of(&self, actor: &str, name: &str, position: u64) -> Result<()> {
         let of = CursorOf::new(
             None,
@@ -211,7 +219,7 @@ impl Log {
         .map(drop)
     }
 
-    /// Forgets the caller's cursors of this name.
+    /// Deletes the caller's cursors of this name.
     pub fn delete_cursor(&self, name: &str) -> Result<()> {
         let of = CursorOf::new(
             None,
@@ -226,7 +234,8 @@ impl Log {
         .map(drop)
     }
 
-    /// Like [`delete_cursor`](Self::delete_cursor), for an admin that deletes another [actor](CursorInfo::actor)'s.
+    /// Like [`delete_cursor`](Self::delete_cursor), for an admin that deletes the cursor of another
+    /// [actor](CursorInfo::actor).
     pub fn delete_cursor_of(&self, actor: &str, name: &str) -> Result<()> {
         let of = CursorOf::new(
             None,
@@ -241,7 +250,7 @@ impl Log {
         .map(drop)
     }
 
-    /// Whom this handle acts for, as far as that decides which cursors are its own.
+    /// Returns the identity that decides which cursors belong to this handle.
     #[doc(hidden)]
     pub fn identity(&self) -> Result<CursorCaller> {
         let Route::Remote(remote) = &self.0 else {
@@ -265,7 +274,7 @@ impl Log {
         }
     }
 
-    /// The server's settings, as TOML.
+    /// Returns the server's settings, as TOML.
     #[doc(hidden)]
     pub fn settings(&self) -> Result<String> {
         match self.call(&Call::Settings)? {
@@ -274,7 +283,7 @@ impl Log {
         }
     }
 
-    /// Every token, by name.
+    /// Lists every token, sorted by name.
     pub fn tokens(&self) -> Result<Vec<TokenInfo>> {
         match self.call(&Call::Tokens)? {
             Reply::Tokens(tokens) => Ok(tokens),
@@ -282,7 +291,8 @@ impl Log {
         }
     }
 
-    /// Creates a token, and returns its secret. The log keeps only a hash of that. A name has 1 to 36 bytes.
+    /// Creates a token and returns its secret. The log keeps only a hash of the secret. A name has
+    /// 1 to 36 bytes.
     pub fn create_token(&self, name: &str, kind: TokenKind) -> Result<String> {
         match self.call(&Call::CreateToken {
             name: name.into(),
@@ -294,25 +304,25 @@ impl Log {
         }
     }
 
-    /// Forgets a token. Brokers end the connections that use it.
+    /// Revokes a token. Brokers close the connections that use the token.
     pub fn revoke_token(&self, name: &str) -> Result<()> {
         self.call(&Call::RevokeToken { name: name.into() })
             .map(drop)
     }
 
-    /// Lets brokers accept a token again that a repair has [suspended](TokenInfo::suspended).
+    /// Makes brokers accept a token again after a repair has [suspended](TokenInfo::suspended) it.
     pub fn resume_token(&self, name: &str) -> Result<()> {
         self.call(&Call::ResumeToken { name: name.into() })
             .map(drop)
     }
 
-    /// Fails unless the proof is of the token that has this name.
+    /// Fails unless `proof` was made with the secret of the token `name`.
     #[doc(hidden)]
     pub fn check_proof(&self, name: String, proof: embarcadero_protocol::TokenProof) -> Result<()> {
         self.call(&Call::CheckProof { name, proof }).map(drop)
     }
 
-    /// Makes a member of the log's committee the active one, and returns once it is.
+    /// Makes `member` the active member of the log's committee, and blocks until it is active.
     pub fn hand_over(&self, member: &str) -> Result<()> {
         self.call(&Call::Handover {
             member: member.into(),
@@ -320,12 +330,13 @@ impl Log {
         .map(drop)
     }
 
+    /// Makes one administrative call. An error in the reply is returned as `Err`.
     #[doc(hidden)]
     pub fn call(&self, call: &Call) -> Result<Reply> {
         self.caller()?(call)
     }
 
-    /// Makes one call after another, on one connection if they go through a broker.
+    /// Returns a function for a series of calls. Over TCP, the calls share one connection.
     pub(super) fn caller(&self) -> Result<Calling<'_>> {
         Ok(match &self.0 {
             Route::Local(local) => Box::new(|call| local.call(call)),
@@ -336,7 +347,7 @@ impl Log {
         })
     }
 
-    /// The log on this host, for what brokers cannot do.
+    /// Returns the local backend, for operations that brokers cannot do.
     #[doc(hidden)]
     pub fn local(&self) -> Result<&Local> {
         match &self.0 {
@@ -347,7 +358,7 @@ impl Log {
         }
     }
 
-    /// Its brokers, if it is reached through those.
+    /// Returns the remote backend, if the log is reached through brokers.
     #[doc(hidden)]
     pub fn remote(&self) -> Option<Remote> {
         if let Route::Remote(remote) = &self.0 {
@@ -357,7 +368,7 @@ impl Log {
         }
     }
 
-    /// What the server that is serving asks of its clients.
+    /// Returns the limits and options that the running server sets for its clients.
     #[doc(hidden)]
     pub fn policy(&self) -> Result<Policy> {
         match &self.0 {

@@ -1,4 +1,4 @@
-//! Streams as programs see them: finding and creating them, and saying who their members are.
+//! [`Stream`], a program's handle on a named stream.
 
 use embarcadero_io::Helper;
 use embarcadero_protocol::admin::{
@@ -13,11 +13,11 @@ use crate::Log;
 
 /// A named part of the log, which numbers its records 1, 2, 3.
 ///
-/// This is a handle on one, for a [`Batch`](crate::Batch::set_stream), a
-/// [publisher](crate::PublisherBuilder::stream) or a [reader](crate::ReaderBuilder::stream). It stays
-/// good through restarts and takeovers, and never reaches another stream. If the log may have lost the stream
-/// in a repair, a restore or a follower's promotion, using the handle fails with [`ErrorCode::UnknownStream`],
-/// and [`Log::stream`] gives a new one.
+/// A `Stream` is a handle to pass to a [`Batch`](crate::Batch::set_stream), a
+/// [publisher](crate::PublisherBuilder::stream) or a [reader](crate::ReaderBuilder::stream). The
+/// handle stays valid through restarts and takeovers, and never refers to another stream. If the
+/// log may have lost the stream in a repair, a restore or a follower's promotion, using the handle
+/// fails with [`ErrorCode::UnknownStream`], and [`Log::stream`] returns a new handle.
 ///
 /// ```
 /// use embarcadero::{Batch, ErrorCode, Visibility};
@@ -43,36 +43,38 @@ use crate::Log;
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
 pub struct Stream {
-    /// Its name.
+    /// The stream's name.
     pub name: String,
-    /// Whether only its members may write and read it.
+    /// True if only the stream's members may write and read it.
     pub private: bool,
-    /// Its last record when it was looked up, or zero. That record may be only ordered.
+    /// The stream's last record at the time of the lookup, or zero. That record may not be durable
+    /// yet.
     pub last_seq: StreamSeq,
     #[serde(skip)]
     pub(super) address: Address,
 }
 
 impl Stream {
-    /// The id of the log that it is in.
+    /// Returns the id of the log that the stream is in.
     #[doc(hidden)]
     pub fn log(&self) -> u128 {
         self.address.log
     }
 }
 
-/// A stream's number, which means something only in a log that has the entry that created the stream.
+/// A stream's id, with the facts needed to check that the id still means the same stream. An id is
+/// valid only in a log that has the entry that created the stream.
 #[derive(Clone, Copy, Debug)]
 pub struct Address {
     pub log: u128,
     pub id: StreamId,
     /// The entry that created the stream, or a later one.
     pub created: GlobalSeq,
-    /// The incarnation in which that entry was seen.
+    /// The incarnation in which the entry `created` was seen.
     pub incarnation: u64,
 }
 
-/// A stream's address is the same whenever it was looked up.
+/// Two addresses of one stream are equal, even if they were looked up at different times.
 impl PartialEq for Address {
     fn eq(&self, other: &Self) -> bool {
         self.log == other.log && self.id == other.id
@@ -82,19 +84,21 @@ impl PartialEq for Address {
 impl Eq for Address {}
 
 impl Address {
-    /// True if the number is known to mean the same stream in this incarnation.
+    /// True if the id is known to mean the same stream in the given incarnation.
     #[inline]
     fn is_in(&self, ancestry: &Ancestry) -> bool {
         self.log == ancestry.identity.log
             && (ancestry.has_entry(self.created, self.incarnation) || self.id == StreamId::DEFAULT)
     }
 
-    /// Compares two streams of one log. The default stream is older than any other.
+    /// True if this stream was created after `other`, a stream of the same log. The default stream
+    /// is older than any other.
     #[inline]
     pub fn is_newer_than(&self, other: &Self) -> bool {
         (self.created, self.id.0) > (other.created, other.id.0)
     }
 
+    /// Fails unless the id is known to mean the same stream in the given incarnation.
     #[inline]
     pub fn require_in(&self, ancestry: &Ancestry) -> Result<()> {
         if self.is_in(ancestry) {
@@ -116,13 +120,14 @@ impl Address {
     }
 }
 
-/// Who may use a stream. That never changes.
+/// Who may use a stream. A stream's visibility never changes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Visibility {
     /// Any client of the log.
     Public,
-    /// Only the actors that have been [granted](Log::grant) it. Even its creator needs a grant.
+    /// Only the actors that have been [granted](Log::grant) the stream. Even its creator needs a
+    /// grant.
     Private,
 }
 
@@ -158,7 +163,7 @@ fn handles(reply: Reply) -> Result<impl ExactSizeIterator<Item = Stream>> {
 }
 
 impl Log {
-    /// Finds a stream that the caller may use. It never creates one.
+    /// Looks up a stream that the caller may use. Never creates the stream.
     pub fn stream(&self, name: &str) -> Result<Stream> {
         check_name("stream", name, StreamId::MAX_NAME)?;
         let call = Call::Stream {
@@ -170,13 +175,13 @@ impl Log {
             .ok_or_else(unexpected_reply)
     }
 
-    /// Like [`stream`](Self::stream), for any executor.
+    /// Like [`stream`](Self::stream), but does not block. Works on any executor.
     pub async fn stream_async(&self, name: &str) -> Result<Stream> {
         let (log, name) = (self.clone(), name.to_owned());
         Helper::once(move || log.stream(&name)).await
     }
 
-    /// Every stream, oldest first. A connection without a token gets only the public ones.
+    /// Lists every stream, oldest first. A connection without a token gets only the public streams.
     pub fn streams(&self) -> Result<Vec<Stream>> {
         let (mut call, mut streams) = (self.caller()?, Vec::new());
         loop {
@@ -196,16 +201,16 @@ impl Log {
         }
     }
 
-    /// Creates a stream, durably. A name is any 1 to 255 bytes of UTF-8. If there is such a stream already,
-    /// and with this visibility, it returns that.
+    /// Creates a stream, durably. A name is any 1 to 255 bytes of UTF-8. If a stream with this name
+    /// and visibility exists already, returns that stream.
     pub fn create_stream(&self, name: &str, visibility: Visibility) -> Result<Stream> {
         self.create_streams([name], visibility)?
             .pop()
             .ok_or_else(unexpected_reply)
     }
 
-    /// Like [`create_stream`](Self::create_stream), but thousands of names share each wait for the disk.
-    /// After an error some of them may exist, and the call can be made again.
+    /// Like [`create_stream`](Self::create_stream), but thousands of names share each disk sync.
+    /// After an error some of the streams may exist, and the call can safely be repeated.
     pub fn create_streams(
         &self,
         names: impl IntoIterator<Item = impl Into<String>>,
@@ -233,8 +238,8 @@ impl Log {
         Ok(streams)
     }
 
-    /// Makes an actor, such as `user:alice`, a member of a private stream, durably. It can then read the
-    /// stream from its first record.
+    /// Makes an actor, such as `user:alice`, a member of a private stream, durably. The actor can
+    /// then read the stream from its first record.
     pub fn grant(&self, stream: &str, actor: &str) -> Result<()> {
         self.call(&Call::Grant {
             stream: stream.into(),
@@ -243,7 +248,8 @@ impl Log {
         .map(drop)
     }
 
-    /// Takes a grant back, durably. The actor appends nothing more, and reads nothing that is appended later.
+    /// Revokes a grant, durably. The actor can append nothing more to the stream, and cannot read
+    /// records that are appended later.
     pub fn revoke(&self, stream: &str, actor: &str) -> Result<()> {
         self.call(&Call::Revoke {
             stream: stream.into(),
@@ -252,7 +258,7 @@ impl Log {
         .map(drop)
     }
 
-    /// The members of a private stream, by name.
+    /// Lists the members of a private stream, sorted by name.
     pub fn members(&self, stream: &str) -> Result<Vec<String>> {
         match self.call(&Call::Members {
             stream: stream.into(),
@@ -262,8 +268,8 @@ impl Log {
         }
     }
 
-    /// The members that a repair has suspended, by stream. [`grant`](Self::grant) restores such a
-    /// member, and [`revoke`](Self::revoke) removes it.
+    /// Lists the members that a repair has suspended, sorted by stream. [`grant`](Self::grant)
+    /// restores such a member, and [`revoke`](Self::revoke) removes it.
     pub fn suspended_members(&self) -> Result<Vec<SuspendedMember>> {
         match self.call(&Call::SuspendedMembers)? {
             Reply::SuspendedMembers(members) => Ok(members),

@@ -22,16 +22,17 @@ use crate::mesh::{Credentials, MAX_MEMBERS, Mesh};
 use crate::store::{Owner, Store};
 use crate::{MAX_SIZE, Member, State};
 
-/// Describes a [`Member`]. It comes from [`Member::builder`].
+/// Configures a [`Member`]. Get one from [`Member::builder`].
 ///
-/// Members refuse each other unless they have the same log, stream, names, [`endorsements`](Self::endorsements),
-/// [`range`](Self::range) and [`dead_after`](Self::dead_after).
+/// Members refuse each other unless they have the same log, stream, names,
+/// [`endorsements`](Self::endorsements), [`range`](Self::range) and
+/// [`dead_after`](Self::dead_after).
 #[must_use]
 pub struct MemberBuilder<S> {
     log: Log,
     stream: String,
     name: String,
-    /// In order.
+    /// Each member's name and address, sorted by name.
     members: Vec<(String, String)>,
     endorsements: usize,
     range: u64,
@@ -69,8 +70,8 @@ impl<S: State> MemberBuilder<S> {
         }
     }
 
-    /// How many members must endorse a record, its sender and its coordinator included. The default is all of them, so
-    /// nothing ends while one is down.
+    /// Sets how many members must endorse a record, its sender and its coordinator included. The
+    /// default is all members, in which case no intent ends while any member is down.
     pub fn endorsements(self, members: usize) -> Self {
         Self {
             endorsements: members,
@@ -78,7 +79,7 @@ impl<S: State> MemberBuilder<S> {
         }
     }
 
-    /// The number of records after which the members are ranked anew. The default is 100,000.
+    /// Sets the number of records after which the members are ranked again. The default is 100,000.
     pub fn range(self, records: u64) -> Self {
         Self {
             range: records,
@@ -86,9 +87,11 @@ impl<S: State> MemberBuilder<S> {
         }
     }
 
-    /// How long a coordinator may leave a delegation unanswered, before the next-ranked member is used: 10 ms to
-    /// an hour. Heartbeats are a tenth of it apart. A round trip between members should take under a thirtieth, and a call of
-    /// the [`State`]'s, or its clone, under a third. The default is a second.
+    /// Sets how long a coordinator may leave a delegation unanswered before the next-ranked member
+    /// is used: from 10 ms to an hour. The default is a second.
+    ///
+    /// Heartbeats are a tenth of this time apart. A round trip between members should take under a
+    /// thirtieth of it, and a call to a [`State`] method, or a clone of the state, under a third.
     pub fn dead_after(self, time: Duration) -> Self {
         Self {
             dead_after: time,
@@ -96,8 +99,8 @@ impl<S: State> MemberBuilder<S> {
         }
     }
 
-    /// Says that the state which [`open`](Self::open) gets includes the records up to this one, as one that was saved from
-    /// [`Member::state`] does. Without this it includes none.
+    /// Declares that the state passed to [`open`](Self::open) already includes the records up to
+    /// `stream_seq`, as a state saved from [`Member::state`] does. By default it includes none.
     pub fn after(self, stream_seq: StreamSeq) -> Self {
         Self {
             after: stream_seq.0,
@@ -105,7 +108,7 @@ impl<S: State> MemberBuilder<S> {
         }
     }
 
-    /// Listens on this `HOST:PORT`, and not on the address at which the others reach it.
+    /// Listens on this `HOST:PORT` instead of the address at which the others reach this member.
     pub fn listen(self, address: impl Into<String>) -> Self {
         Self {
             listen: Some(address.into()),
@@ -113,7 +116,8 @@ impl<S: State> MemberBuilder<S> {
         }
     }
 
-    /// Uses TLS with the other members. It shows the certificate in the first PEM file, whose key is in the second, and trusts those in the third.
+    /// Uses TLS with the other members. The three PEM files hold this member's certificate, its
+    /// private key, and the certificates to trust.
     pub fn tls(
         self,
         cert: impl Into<PathBuf>,
@@ -126,8 +130,9 @@ impl<S: State> MemberBuilder<S> {
         }
     }
 
-    /// Proves to the other members that it holds this [token](Log::create_token) of the log's, which must have the member's
-    /// name, and speaks only with members that prove theirs. The secret is not sent. Give every member a token, or none.
+    /// Authenticates with a [token](Log::create_token) of the log, which must have this member's
+    /// name. The member proves to the others that it holds the token, without sending the secret,
+    /// and talks only to members that prove theirs. Give a token to every member, or to none.
     pub fn token(self, secret: impl Into<String>) -> Self {
         Self {
             token: Some(secret.into()),
@@ -135,7 +140,8 @@ impl<S: State> MemberBuilder<S> {
         }
     }
 
-    /// Lets it listen on an address other than loopback without [TLS](Self::tls) and a [token](Self::token).
+    /// Allows listening on an address other than loopback without [TLS](Self::tls) and a
+    /// [token](Self::token).
     pub fn insecure(self) -> Self {
         Self {
             is_insecure: true,
@@ -143,7 +149,8 @@ impl<S: State> MemberBuilder<S> {
         }
     }
 
-    /// Reads the stream's records into `state`, and joins the group. The intents that are stored in `dir` go on. The log must have a journal.
+    /// Applies the stream's records to `state`, and joins the group. Intents that are stored in
+    /// `dir` are resumed. The log must have a journal.
     pub fn open(self, dir: impl AsRef<Path>, state: S) -> Result<Member<S>> {
         let (charter, me) = self.charter()?;
         let ledger = Ledger {
@@ -188,7 +195,7 @@ impl<S: State> MemberBuilder<S> {
         })
     }
 
-    /// With this member's index.
+    /// Validates the settings, and returns them with this member's index.
     fn charter(&self) -> Result<(Charter, usize)> {
         let Self {
             name,
@@ -283,7 +290,8 @@ impl<S: State> MemberBuilder<S> {
     }
 }
 
-/// A stored intent may have ended before the record that the state ends with.
+/// Submits the stored intents, and reads the stream to its end. A stored intent may have ended
+/// before the state's last record, so reading starts at the oldest intent's position.
 fn catch_up(machine: &mut Machine<impl State>, store: &Store, ledger: &Ledger) -> Result<()> {
     let mut after = machine.state().1;
     for (&id, stored) in store.intents() {

@@ -1,4 +1,6 @@
-//! The threads that tell a member's machine what happens, and do what it asks. Whichever has news steps it.
+//! The three threads that feed a member's state machine and carry out its effects: one for the
+//! network, one that reads the stream, and one that appends. The thread that has an input takes the
+//! lock and steps the machine.
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -16,17 +18,17 @@ use crate::machine::{Append, Effect, Machine};
 use crate::mesh::{Alarm, Mesh};
 use crate::{End, State};
 
-/// How long an idle member sleeps. It has only strangers to hang up on.
+/// How long an idle member sleeps. It wakes only to close connections that never authenticated.
 const NAP: Duration = Duration::from_secs(1);
 /// The lock is not fair. A thread that has kept it for the first of these times leaves it to others for the second.
 const COURTESY: (Duration, Duration) = (Duration::from_millis(2), Duration::from_micros(100));
 
-/// What a member has until it halts.
+/// The parts of a member that are dropped when it halts.
 pub struct Running<S> {
     pub machine: Machine<S>,
     pub mesh: Mesh,
     appends: Sender<Append>,
-    /// Why its last run has stopped, unless it only lost a race or a record has been read since.
+    /// Why the last append failed. `None` if it only lost a race, or a record has been read since.
     pub trouble: Option<Error>,
 }
 
@@ -36,6 +38,7 @@ struct Inside<S> {
     is_napping: bool,
 }
 
+/// Shares a member's state machine between its threads and the program's.
 pub struct Driver<S> {
     inside: Mutex<Inside<S>>,
     has_news: Condvar,
@@ -44,7 +47,7 @@ pub struct Driver<S> {
 }
 
 impl<S: State> Driver<S> {
-    /// The reader's thread also does the `chore`, many times a second.
+    /// Starts the threads. The reader's thread also calls `chore`, many times a second.
     pub fn start(
         machine: Machine<S>,
         mesh: Mesh,
@@ -133,7 +136,7 @@ impl<S: State> Driver<S> {
             error.code(),
             ErrorCode::SequenceMismatch | ErrorCode::IdempotencyKeyReused
         );
-        // A member that has halted has nothing to learn.
+        // This fails only if the member has halted, and then the failure no longer matters.
         let _ = self.tell(|it, now| {
             it.machine.stopped(run, now);
             it.trouble = (!is_race).then(|| error.within("cannot append"));
@@ -148,7 +151,7 @@ impl<S: State> Driver<S> {
         self.lock().running.as_ref().map(at).map_err(Error::clone)
     }
 
-    /// Gives the machine news, steps it, and does what it asks. A panic halts the member.
+    /// Gives the machine an input, steps it, and carries out its effects. A panic halts the member.
     pub fn tell<T>(&self, news: impl FnOnce(&mut Running<S>, Tick) -> T) -> Result<T> {
         let mut inside = self.lock();
         let Inside {
@@ -187,12 +190,12 @@ impl<S: State> Driver<S> {
         Ok(told)
     }
 
-    /// Closes its sockets, and has its threads end.
+    /// Closes the member's sockets, and makes its threads exit.
     pub fn halt(&self, error: Error) {
         self.halt_inside(self.lock(), error);
     }
 
-    /// Returns the first reason that it was given.
+    /// Returns the error of the first halt, which is `error` unless the member had halted already.
     fn halt_inside(&self, mut inside: MutexGuard<Inside<S>>, error: Error) -> Error {
         let error = inside.running.as_ref().err().cloned().unwrap_or(error);
         inside.running = Err(error.clone());

@@ -1,4 +1,4 @@
-//! A member's dealings with the log: reading its stream, and appending what it has dispatched.
+//! A member's access to the log: reading the group's stream, and appending dispatched records.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -14,7 +14,7 @@ use crate::machine::{Append, Machine};
 
 /// The most records, and bytes, that the machine is shown between two of its steps.
 const SHEAF: (usize, usize) = (256, 1 << 20);
-/// How often a session with appends on their way is asked whether it has stopped.
+/// How often a session with appends in flight is checked for a failure.
 const POLL: Duration = Duration::from_millis(2);
 
 #[derive(Clone)]
@@ -23,7 +23,8 @@ pub struct Ledger {
     pub stream: Stream,
 }
 
-/// Records that were read together. Those of a batch all have its key.
+/// Records that have been read from the log but not yet given to the state machine. Every record
+/// of a batch carries the batch's key.
 #[derive(Default)]
 pub struct Sheaf {
     records: VecDeque<(StreamSeq, Option<Key>, Range<usize>)>,
@@ -31,7 +32,8 @@ pub struct Sheaf {
 }
 
 impl Sheaf {
-    /// Once all have been shown, it waits a little for the reader's next. Says whether it has any.
+    /// If the buffer is empty, reads more records, waiting briefly for the first. Returns whether
+    /// the buffer has any.
     pub fn refill(&mut self, reader: &mut Reader) -> Result<bool> {
         if !self.records.is_empty() {
             return Ok(true);
@@ -53,7 +55,7 @@ impl Sheaf {
         Ok(!self.records.is_empty())
     }
 
-    /// Shows the machine a record, and says whether any are left.
+    /// Gives the machine the next record. Returns whether any are left.
     pub fn show_next(&mut self, machine: &mut Machine<impl State>, now: Tick) -> bool {
         if let Some((stream_seq, key, bytes)) = self.records.pop_front() {
             machine.read(stream_seq, key, &self.bytes[bytes], now);
@@ -63,7 +65,8 @@ impl Sheaf {
 }
 
 impl Ledger {
-    /// It reads only what is on disk, so no state is ever taken back.
+    /// A reader of the records after `after`. It reads only durable records, so the state never has
+    /// to be rolled back.
     pub fn reader(&self, after: u64) -> ReaderBuilder {
         self.log
             .reader()
@@ -72,7 +75,7 @@ impl Ledger {
             .from(after + 1)
     }
 
-    /// Appends until the channel closes, and tells of each run that has `stopped`.
+    /// Appends until the channel closes. Calls `stopped` with the number of each session that fails.
     pub fn append_all(&self, appends: &Receiver<Append>, stopped: impl Fn(u64, Error)) {
         let (mut current, mut session, mut is_settled) = (None, None::<Publisher>, true);
         let mut batch = Batch::new();
@@ -104,7 +107,8 @@ impl Ledger {
         }
     }
 
-    /// A run that has lost its session gets no other, since its later records rest on those that were refused.
+    /// Sends a batch, in a new session if `is_new`. The remaining batches of a failed session are
+    /// dropped, because they were assembled on records that were refused.
     fn send(&self, session: &mut Option<Publisher>, is_new: bool, batch: &Batch) -> Result<()> {
         if is_new {
             *session = None;

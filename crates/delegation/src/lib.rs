@@ -1,9 +1,10 @@
-//! Updates to one stream's state by several parties, without races. It needs the feature `delegation`.
+//! Lets several parties update one stream's state without races. Needs the feature `delegation`.
 //!
-//! Each party is a [`Member`] of a group, and submits *intents*. The members rank a coordinator, which has each
-//! intent assembled into a record by its sender, on the state that the records before it will leave. It has the
-//! members endorse the record, and appends it. The log stays right even with two coordinators, since each
-//! append has a [key](crate::Batch::set_key) and an [expectation](crate::Batch::set_expect).
+//! Each party is a [`Member`] of a group, and submits *intents*. The members choose a coordinator
+//! by rank. The coordinator asks each intent's sender to assemble it into a record, on the state
+//! that the preceding records will leave. It then asks the members to endorse the record, and
+//! appends the record. The log stays correct even with two coordinators, since each append has a
+//! [key](crate::Batch::set_key) and an [expectation](crate::Batch::set_expect).
 //!
 //! ```
 //! use std::time::Duration;
@@ -70,20 +71,23 @@ const MAX_SIZE: usize = 64 << 10;
 
 /// What a stream's records add up to, and the rules for the next one.
 ///
-/// The functions are also called on *speculative* states, which include records that may never be committed, so they
-/// must have no other effects. Their member does nothing else meanwhile, and they must not call it. The state is cloned when the coordinator
-/// changes or discards records, and not for each record. A panic counts as an error or an objection, unless
-/// the record is committed.
+/// The methods are also called on *speculative* states, which include records that may never be
+/// committed, so they must have no side effects. The member does nothing else during a call, and
+/// the methods must not call the member. The state is cloned when the coordinator changes or
+/// discards records, not for each record. A panic counts as an error or an objection, unless the
+/// record is committed.
 pub trait State: Clone + Send + 'static {
-    /// Makes the record that carries an intent out in this state, or says why it cannot be. Only the intent's sender
-    /// calls it, and perhaps several times. A record has 1 byte to 64 KiB.
+    /// Makes the record that carries out an intent in this state, or returns why that is
+    /// impossible. Only the intent's sender calls this, perhaps several times for one intent. A
+    /// record has 1 byte to 64 KiB.
     fn assemble(&self, intent: &[u8]) -> Result<Vec<u8>, String>;
 
-    /// Says why a record must not follow this state. Every member calls it, and they may differ.
+    /// Checks that a record may follow this state, or returns an objection. Every member calls
+    /// this, and members may answer differently.
     fn endorse(&self, record: &[u8]) -> Result<(), String>;
 
-    /// Moves the state past a record, in the same way on every member. It gets any record but an empty one,
-    /// including those that this member objects to, and those of the stream's other writers.
+    /// Moves the state past a record, in the same way on every member. This gets every record that
+    /// is not empty, including those that this member objects to and those of other writers.
     fn apply(&mut self, record: &[u8]);
 }
 
@@ -91,19 +95,20 @@ pub trait State: Clone + Send + 'static {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct End {
-    /// What [`Member::submit`] returned. It is the key of the intent's record.
+    /// The id that [`Member::submit`] returned, which is also the key of the intent's record.
     pub id: Key,
-    /// What was submitted.
+    /// The bytes that were submitted.
     pub intent: Vec<u8>,
-    /// It is on disk, and never changes.
+    /// How the intent ended. The outcome is durable, and never changes.
     pub outcome: Outcome,
 }
 
 /// One of the two ways in which an intent ends.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Outcome {
-    /// Its record is in the stream, with this number.
+    /// The intent's record is in the stream, with this number.
     Confirmed(StreamSeq),
-    /// It could not be assembled, or was not endorsed, for this reason, which is for people to read. The stream has an empty record in its place.
+    /// The intent could not be assembled, or was not endorsed. The reason is text for people. The
+    /// stream has an empty record in the intent's place.
     Reverted(String),
 }

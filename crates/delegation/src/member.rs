@@ -1,4 +1,4 @@
-//! A member as programs see it.
+//! The public handle of a group's member, and its builder.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -14,9 +14,10 @@ use crate::{End, MemberBuilder, State};
 
 /// One party to a stream's state, with threads of its own. A program's threads can share it.
 ///
-/// It halts when it has been without the log for 30 seconds, cannot read the stream, or when [`State::apply`]
-/// panics on a committed record. Its calls then return that error. Neither a halt, nor a drop, nor a crash loses an intent: open it again.
-/// In a forked child its calls fail or do nothing, and so does dropping it.
+/// The member halts when it has been without the log for 30 seconds, when it cannot read the
+/// stream, or when [`State::apply`] panics on a committed record. Its calls then return that error.
+/// No halt, drop or crash loses an intent: open the member again to resume. In a forked child the
+/// member's calls fail or do nothing, and dropping it does nothing.
 ///
 /// The [module](super) has an example.
 pub struct Member<S: State> {
@@ -29,18 +30,19 @@ pub struct Member<S: State> {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Status {
-    /// The member that it delegates to.
+    /// The member that this member delegates to.
     pub coordinator: String,
-    /// Its own intents that have not ended.
+    /// The number of this member's own intents that have not ended.
     pub pending: usize,
-    /// What may hold intents up: whom the coordinator waits for, why this member cannot reach another or has
-    /// refused one, and why it cannot append.
+    /// What may hold intents up: the members that the coordinator waits for, why this member cannot
+    /// reach another or has refused one, and why it cannot append.
     pub troubles: Vec<Error>,
 }
 
 impl<S: State> Member<S> {
-    /// Begins to describe the member `name` of the group that updates a stream. `members` has the name and the `HOST:PORT` of
-    /// each, this one included. There are at most 64, and a name has 1 to 36 bytes.
+    /// Starts configuring the member `name` of the group that updates `stream`. `members` has the
+    /// name and the `HOST:PORT` of each member, this one included. A group has at most 64 members,
+    /// and a name has 1 to 36 bytes.
     pub fn builder(
         log: &Log,
         stream: &str,
@@ -53,25 +55,26 @@ impl<S: State> Member<S> {
         MemberBuilder::new(log, stream, name, members.collect())
     }
 
-    /// Stores an intent of up to 64 KiB on the member's disk, and returns its id. From then on it has exactly one
-    /// [end](Self::next_end). Intents may end in another order than they were submitted in.
+    /// Stores an intent of up to 64 KiB on the member's disk, and returns its id. From then on the
+    /// intent has exactly one [end](Self::next_end). Intents may end in a different order than they
+    /// were submitted in.
     ///
-    /// A member keeps up to 4,096 intents, of 4 MiB, until they are [forgotten](Self::forget). Beyond that the error is
-    /// [`TableFull`](crate::ErrorCode::TableFull).
+    /// A member keeps up to 4,096 intents, of 4 MiB in all, until they are
+    /// [forgotten](Self::forget). Beyond that the error is [`TableFull`](ErrorCode::TableFull).
     pub fn submit(&self, intent: impl AsRef<[u8]>) -> Result<Key> {
         self.submit_all([intent]).map(|ids| ids[0])
     }
 
-    /// Like [`submit`](Self::submit), but they share one wait for the disk. It takes all of them, or none.
+    /// Like [`submit`](Self::submit), with one wait for the disk. Stores all the intents or none.
     pub fn submit_all(
         &self,
         intents: impl IntoIterator<Item = impl AsRef<[u8]>>,
     ) -> Result<Vec<Key>> {
-        // The iterator is the program's, and may call this member.
+        // Collect before locking, because the program's iterator may call this member.
         let intents: Vec<_> = intents.into_iter().take(MAX_PENDING + 1).collect();
         let mut store = self.store()?;
         let ids = store.add(intents, self.driver()?.look(|it| it.machine.state().1)?)?;
-        // They are stored, so a halt only puts them off.
+        // The intents are stored, so if the member has halted they resume when it is next opened.
         let _ = self.driver.tell(|it, _| {
             ids.iter()
                 .for_each(|id| it.machine.submit(*id, store.intents()[id].intent.clone()));
@@ -95,8 +98,9 @@ impl<S: State> Member<S> {
         Ok(&self.driver)
     }
 
-    /// The intents that are stored and not forgotten, with their ids. After a crash in [`submit`](Self::submit), or its
-    /// [`OutcomeUnknown`](ErrorCode::OutcomeUnknown), open the member again and look here before you submit anew.
+    /// The intents that are stored and not forgotten, with their ids. If [`submit`](Self::submit)
+    /// crashed or returned [`OutcomeUnknown`](ErrorCode::OutcomeUnknown), open the member again and
+    /// check this list before you submit the intent again.
     pub fn intents(&self) -> Vec<(Key, Vec<u8>)> {
         let Ok(store) = self.store() else {
             return Vec::new();
@@ -108,21 +112,24 @@ impl<S: State> Member<S> {
             .collect()
     }
 
-    /// The next of this member's intents to end, unless `timeout` passes first. Each is returned once, and then once
-    /// more each time that the member is opened, until it is [forgotten](Self::forget).
+    /// Waits for the next of this member's intents to end. Returns `None` if `timeout` passes
+    /// first. Each end is returned once, and once more each time that the member is opened, until
+    /// it is [forgotten](Self::forget).
     pub fn next_end(&self, timeout: Duration) -> Result<Option<End>> {
         self.driver()?.next_end(timeout)
     }
 
-    /// Says that the program is done with an end. That is stored within about a second, or as the member is dropped.
+    /// Declares that the program is done with an end. The intent leaves the member's disk within
+    /// about a second, or when the member is dropped.
     pub fn forget(&self, end: &End) {
         if let Ok(mut store) = self.store() {
             store.forget(&end.id);
         }
     }
 
-    /// Shows the state after the durable records that the member has read, and the number of the last. They include
-    /// that of every end which has been returned. The member waits meanwhile, so `look` must not call it.
+    /// Calls `look` with the state after the durable records that the member has read, and with the
+    /// number of the last record. The state includes the record of every end returned so far. The
+    /// member is locked meanwhile, so `look` must not call it.
     pub fn state<T>(&self, look: impl FnOnce(&S, StreamSeq) -> T) -> Result<T> {
         self.driver()?.look(|it| {
             let (state, height) = it.machine.state();
@@ -130,7 +137,7 @@ impl<S: State> Member<S> {
         })
     }
 
-    /// How it is doing. Look here when intents do not end.
+    /// Reports how the member is doing. Check this when intents do not end.
     pub fn status(&self) -> Result<Status> {
         self.driver()?.look(
             |Running {
@@ -161,7 +168,7 @@ impl<S: State> Member<S> {
         )
     }
 
-    /// For the harness.
+    /// The member's appends as a coordinator, for the load harness.
     #[doc(hidden)]
     pub fn counts(&self) -> Result<Counts> {
         self.driver()?.look(|it| it.machine.counts())
@@ -172,7 +179,7 @@ impl<S: State> Drop for Member<S> {
     fn drop(&mut self) {
         let Ok(driver) = self.driver() else { return };
         driver.halt(Error::invalid("the member has been dropped"));
-        // If this fails, the next run only repeats some ends.
+        // If the save fails, the member only repeats some ends when it is next opened.
         let _ = self.store().and_then(|mut store| store.save());
     }
 }

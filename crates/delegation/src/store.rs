@@ -1,4 +1,4 @@
-//! A sender's intents on its own disk, from when they are submitted until the program forgets them.
+//! Keeps a member's intents on its own disk, from their submission until the program forgets them.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -24,7 +24,7 @@ const MAX_BYTES: usize = 4 << 20;
 /// How long a forgotten intent may stay in the file, if nothing is submitted.
 const LINGER: Duration = Duration::from_secs(1);
 
-/// Whose intents they are.
+/// The member, stream and log that a file of intents belongs to.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Owner {
     pub log: u128,
@@ -34,7 +34,7 @@ pub struct Owner {
 
 #[derive(Serialize, Deserialize)]
 pub struct Stored {
-    /// Its record, if it has one, is later than this.
+    /// The member's height at submission. The intent's record, if it has one, comes after this.
     pub after: u64,
     pub intent: Vec<u8>,
 }
@@ -44,9 +44,9 @@ pub struct Store {
     _lock: Exclusive,
     owner: Owner,
     intents: BTreeMap<Key, Stored>,
-    /// Its upper half is random, and the lower counts.
+    /// The upper half is random, and the lower half is a counter.
     next_id: u128,
-    /// When it was first changed since it was saved.
+    /// The time of the first unsaved change.
     changed_at: Option<Instant>,
 }
 
@@ -93,7 +93,7 @@ impl Store {
         &self.intents
     }
 
-    /// Stores all of them or none, and returns their ids.
+    /// Stores all the intents or none, and returns their ids.
     pub fn add(
         &mut self,
         intents: impl IntoIterator<Item = impl AsRef<[u8]>>,
@@ -134,14 +134,15 @@ impl Store {
         })
     }
 
-    /// It lasts from the next save on.
+    /// Removes an intent. The removal becomes durable with the next save.
     pub fn forget(&mut self, id: &Key) {
         if self.intents.remove(id).is_some() {
             self.changed_at.get_or_insert_with(Instant::now);
         }
     }
 
-    /// Saves what has been forgotten a while ago. If that fails, the next run only repeats some ends.
+    /// Saves changes that are older than `SAVE_DELAY`. If the save keeps failing, the member only
+    /// repeats some ends when it is next opened.
     pub fn tidy(&mut self) {
         if self.changed_at.is_some_and(|it| it.elapsed() >= LINGER) && self.save().is_err() {
             self.changed_at = Some(Instant::now());
@@ -158,7 +159,7 @@ impl Store {
     }
 }
 
-/// For an intent of `len` bytes that comes after `count` others, and with them has `bytes`.
+/// Checks the limits for an intent of `len` bytes that joins `count` others, with `bytes` in all.
 fn check_room(len: usize, count: usize, bytes: usize) -> Result<()> {
     if len > MAX_SIZE {
         let why = format!("an intent has at most {MAX_SIZE} bytes, and this one has {len}");

@@ -3,7 +3,7 @@
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 
-/// To the calls that take a thread.
+/// The thread id that means "the calling thread" to the affinity calls.
 pub const THIS_THREAD: Pid = Pid::from_raw(0);
 
 /// The cores in the calling thread's affinity mask, which its cpuset bounds. Lowest first.
@@ -14,13 +14,14 @@ pub fn allowed() -> Vec<usize> {
         .collect()
 }
 
-/// The cores of `isolcpus`. They are in no mask that a process inherits, and it may still ask for them.
+/// The cores of the kernel's `isolcpus` option. A process does not inherit them in its affinity
+/// mask, but may still pin threads to them.
 pub fn isolated() -> Vec<usize> {
     let list = std::fs::read_to_string("/sys/devices/system/cpu/isolated").unwrap_or_default();
     parse(&list).unwrap_or_default()
 }
 
-/// The cores in a list such as `2-5,8`, each once and lowest first.
+/// Parses a list of cores such as `2-5,8`. The result has each core once, lowest first.
 pub fn parse(list: &str) -> Option<Vec<usize>> {
     let range = |part: &str| {
         let (first, last) = part.split_once('-').unwrap_or((part, part));
@@ -32,12 +33,12 @@ pub fn parse(list: &str) -> Option<Vec<usize>> {
     Some(cores.into_iter().collect())
 }
 
-/// Pins the calling thread, and says whether the kernel let it.
+/// Pins the calling thread to one core. Returns false if the kernel refuses.
 pub fn pin(core: usize) -> bool {
     confine(THIS_THREAD, &[core])
 }
 
-/// This process's threads.
+/// The ids of this process's threads.
 pub fn threads() -> Vec<Pid> {
     let tasks = std::fs::read_dir("/proc/self/task")
         .into_iter()
@@ -49,7 +50,8 @@ pub fn threads() -> Vec<Pid> {
         .collect()
 }
 
-/// Keeps a thread, and those that it starts, to these cores. With none it changes nothing.
+/// Restricts a thread, and the threads that it starts later, to `cores`. Returns false, and changes
+/// nothing, if `cores` is empty or the kernel refuses.
 pub fn confine(thread: Pid, cores: &[usize]) -> bool {
     let mut mask = CpuSet::new();
     !cores.is_empty()

@@ -1,9 +1,10 @@
-//! Giving memory back.
+//! Controls how much memory glibc's allocator keeps.
 
-/// Returns the heap's free pages to the kernel. glibc keeps them after large, passing work.
+/// Returns the heap's free pages to the kernel. glibc otherwise keeps them after a burst of large
+/// allocations.
 pub fn trim() {
     #[cfg(target_env = "gnu")]
-    // SAFETY: it has no preconditions, and takes the allocator's own locks.
+    // SAFETY: `malloc_trim` has no preconditions, and takes the allocator's own locks.
     unsafe {
         nix::libc::malloc_trim(0);
     }
@@ -13,7 +14,7 @@ pub fn trim() {
 /// makes one for each thread. This must be called before the process starts a thread.
 pub fn limit_arenas(arenas: i32) {
     #[cfg(target_env = "gnu")]
-    // SAFETY: it has no preconditions, and takes the allocator's own locks.
+    // SAFETY: `mallopt` has no preconditions, and takes the allocator's own locks.
     unsafe {
         nix::libc::mallopt(nix::libc::M_ARENA_MAX, arenas);
     }

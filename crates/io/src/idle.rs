@@ -6,27 +6,28 @@ use std::{hint, thread};
 
 use embarcadero_shm::Bell;
 
-/// Looks between two readings of the clock.
+/// How many polls a spinning thread makes between two readings of the clock.
 const SPINS: u32 = 64;
-/// Longer than a round trip through a sequencer that has to be woken.
+/// How long a thread spins and yields before it parks. This is longer than a round trip through a
+/// sequencer that has to be woken.
 const PARK_AFTER: Duration = Duration::from_micros(100);
 
-/// With one CPU, spinning only keeps the awaited thread from running. This is asked of the process
-/// before any of its threads is pinned.
+/// False with one CPU, where spinning only keeps the awaited thread from running. It is first
+/// evaluated before any of the process's threads is pinned.
 static SPINNING_HELPS: LazyLock<bool> =
     LazyLock::new(|| thread::available_parallelism().is_ok_and(|cpus| cpus.get() > 1));
 
-/// One thread's way of waiting.
+/// One thread's policy and state for waiting: spin, then yield, then park.
 #[derive(Clone)]
 pub struct Idler {
     spin_only: bool,
     spins: u32,
-    /// The last wait found nothing, so the next one parks at once.
+    /// True if the last wait found nothing, so that an idle thread does not spin at each timeout.
     drowsy: bool,
 }
 
 impl Idler {
-    /// It never parks if it is to `spin_only`.
+    /// With `spin_only`, the thread never yields or parks.
     pub fn new(spin_only: bool) -> Self {
         let spins = if spin_only || *SPINNING_HELPS {
             SPINS
@@ -40,8 +41,8 @@ impl Idler {
         }
     }
 
-    /// Calls `look` until it finds something, for about `timeout` at most. It may give up sooner,
-    /// after a ring of the `bell` that brought nothing.
+    /// Calls `poll` until it returns a value, for about `timeout` at most. The wait also ends with
+    /// `None` if the doorbell rings and `poll` still finds nothing.
     pub fn wait<T>(
         &mut self,
         bell: &Bell,

@@ -1,19 +1,19 @@
-//! A buffer of whole pages, which a disk reads without a copy.
+//! A buffer of whole pages, from which a disk can write with `O_DIRECT`.
 
 use std::ops::{Deref, DerefMut};
 
 use memmap2::{Advice, MmapMut};
 
-/// Zeroed bytes that begin at a page. Once there are many, they lie in huge pages where the kernel allows
-/// that: a device takes only so many pieces in one request, and each page would be one.
+/// Zeroed bytes that begin at a page boundary. A large buffer uses huge pages where the kernel
+/// allows them, because a device takes only so many segments in one request, and each page is one.
 #[derive(Default)]
 pub struct Pages(Option<MmapMut>);
 
 impl Pages {
-    /// Up to this size it stays in small pages, so that a trickle costs little memory.
+    /// Up to this size the buffer uses small pages, so that light traffic costs little memory.
     const SMALL: usize = 1 << 20;
 
-    /// Has it hold at least `len` bytes, and keeps those that it has.
+    /// Makes the buffer at least `len` bytes long, and keeps its contents.
     pub fn grow(&mut self, len: usize) {
         if len > self.len() {
             let len = len.next_power_of_two();

@@ -1,4 +1,4 @@
-//! Looking at standard input and output without using them.
+//! Polls standard input and output without reading or writing them.
 
 use std::fs::File;
 use std::os::fd::AsFd;
@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-/// Whether this is a pipe that its reader has closed.
+/// True if `file` is a pipe that its reader has closed.
 pub fn is_hung_up(file: &File) -> bool {
     poll(
         &mut [PollFd::new(file.as_fd(), PollFlags::empty())],
@@ -14,7 +14,7 @@ pub fn is_hung_up(file: &File) -> bool {
     ) == Ok(1)
 }
 
-/// Waits until a read would not block, and says whether that has come in time.
+/// Waits until a read from `file` would not block. Returns false if the timeout passes first.
 pub fn is_readable(file: &File, timeout: Duration) -> bool {
     let timeout = PollTimeout::try_from(timeout).unwrap_or(PollTimeout::MAX);
     poll(&mut [PollFd::new(file.as_fd(), PollFlags::POLLIN)], timeout) != Ok(0)

@@ -1,8 +1,8 @@
-//! A value that threads share.
+//! A mutex that threads share by cloning it.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-/// Poisoning is ignored: a panic is reported by the thread that has it.
+/// An `Arc<Mutex<T>>` that ignores poisoning, since the thread that panics reports its own panic.
 #[derive(Default)]
 pub struct Shared<T>(Arc<Mutex<T>>);
 

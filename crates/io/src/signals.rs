@@ -1,4 +1,6 @@
-//! Asking a command to stop, or to reload.
+//! Turns the signals that ask a command to stop or to reload into flags that it can poll.
+//!
+//! The flags are read with `Relaxed` ordering, since a signal handler publishes no other data.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -54,7 +56,7 @@ impl StopSignal {
     }
 }
 
-/// As they are under `nohup`, which a handler would undo.
+/// True if SIGHUP is ignored, as it is under `nohup`. Installing a handler would undo that.
 fn hangups_are_ignored() -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
@@ -62,7 +64,7 @@ fn hangups_are_ignored() -> bool {
         .is_some_and(|mask| mask & 1 << (SIGHUP - 1) != 0)
 }
 
-/// Has the kernel kill this process when its parent dies.
+/// Asks the kernel to kill this process when its parent dies.
 pub fn die_with_parent() -> Result<()> {
     nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)
         .map_err(Error::system("follow the parent process"))

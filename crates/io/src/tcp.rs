@@ -1,4 +1,4 @@
-//! What the kernel knows about the peer of a TCP connection.
+//! TCP socket options, and what the kernel knows about the peer of a connection.
 
 use std::io;
 use std::net::TcpStream;
@@ -18,7 +18,7 @@ pub struct TcpInfo {
     pub has_queued_bytes: bool,
     /// Whether data has been sent, or sent again, since the peer's last acknowledgement.
     pub has_unanswered_data: bool,
-    /// The zero-window or keepalive probes that have been sent since the peer's last acknowledgement.
+    /// The zero-window or keepalive probes sent since the peer's last acknowledgement.
     pub unanswered_probes: u8,
     /// The time since the peer's last acknowledgement or data.
     pub silence: Duration,
@@ -26,7 +26,7 @@ pub struct TcpInfo {
 
 impl TcpInfo {
     pub fn of(socket: &TcpStream) -> io::Result<Self> {
-        // SAFETY: the struct has only integers, for which zero is a value.
+        // SAFETY: the struct has only integers, for which all zeros is a valid value.
         let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
         let mut len = size_of_val(&info) as libc::socklen_t;
         // SAFETY: the kernel writes at most `len` bytes, which is the size of `info`.
@@ -51,15 +51,16 @@ impl TcpInfo {
     }
 }
 
-/// Has the kernel retransmit, or probe a closed window, at least this often. The interval is rounded into the
-/// kernel's range of 1 s to 120 s. It fails before Linux 6.15, where the interval doubles up to 120 s.
+/// Makes the kernel retransmit, or probe a closed window, at least once per `interval`, which is
+/// clamped to the kernel's range of 1 s to 120 s. The call fails before Linux 6.15, where the
+/// interval doubles up to 120 s.
 pub fn limit_probe_interval(socket: &TcpStream, interval: Duration) -> io::Result<()> {
     let milliseconds = interval.as_millis().clamp(1_000, 120_000) as libc::c_int;
     set_option(socket, TCP_RTO_MAX_MS, milliseconds)
 }
 
-/// Has the kernel take no more from writes while this many bytes are yet to be sent. Bytes in flight do not
-/// count. Without it, a peer that does not read keeps megabytes of the kernel's memory.
+/// Makes writes block while `bytes` are yet to be sent. Bytes in flight do not count. Without this
+/// limit, a peer that does not read ties up megabytes of the kernel's memory.
 pub fn limit_unsent_bytes(socket: &TcpStream, bytes: libc::c_int) -> io::Result<()> {
     set_option(socket, libc::TCP_NOTSENT_LOWAT, bytes)
 }

@@ -1,5 +1,5 @@
-//! Administrative calls and their replies, which are JSON. On the server's host each is one line and its
-//! answer, on a socket in the data directory.
+//! Administrative calls and their replies, which are JSON. On the server's host, a call is one line
+//! on a Unix socket in the data directory. Over TCP, a call is one frame to a broker.
 
 use serde::{Deserialize, Serialize};
 
@@ -11,36 +11,42 @@ use crate::{
 
 pub use crate::listing::Listing;
 
+/// A request to the server. The names of the variants and fields are part of the wire format.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "call", rename_all = "snake_case")]
 pub enum Call {
+    /// Returns the server's settings.
     Settings,
+    /// Lists the named clients.
     List,
-    /// Some of the sessions that hold batches. An anonymous one has an empty name.
+    /// Lists some of the sessions that have held batches. An anonymous session has an empty name.
     Holding,
+    /// Shows or changes one named client.
     Client {
         action: Action,
         name: String,
         actor: Option<String>,
     },
-    /// The checkpoint of this session's client. A broker goes by the name, among its caller's own.
+    /// Returns the checkpoint of this session's client. A broker finds the client by name, among the
+    /// clients of the calling actor.
     Checkpoint {
         session: SessionId,
         #[serde(default)]
         stream: StreamId,
         client: Option<String>,
     },
-    /// Every cursor, or the caller's own unless it is an admin.
+    /// Lists every cursor for an admin, and only the caller's own cursors for anyone else.
     Cursors {
         caller: Option<CursorCaller>,
     },
-    /// A list of this one, or of none.
+    /// Returns a list with this one cursor, or an empty list if the cursor does not exist.
     Cursor {
         name: String,
         #[serde(flatten)]
         of: CursorOf,
     },
-    /// A reader says in which incarnation it has seen that record.
+    /// Creates or moves a cursor. A reader sets `seen_in` to the incarnation in which it read the
+    /// record `position`.
     SetCursor {
         name: String,
         #[serde(flatten)]
@@ -53,12 +59,12 @@ pub enum Call {
         #[serde(flatten)]
         of: CursorOf,
     },
-    /// A list of this one, if the actor may use it.
+    /// Returns a listing of this one stream, if the actor may use it.
     Stream {
         name: String,
         actor: Option<String>,
     },
-    /// Up to a [page](Listing::PAGE) of them, as they are to the actor.
+    /// Lists up to one [page](StreamListing::PAGE_ROWS) of streams, with the actor's rights in each.
     Streams {
         from: StreamId,
         count: u32,
@@ -76,20 +82,21 @@ pub enum Call {
         stream: String,
         member: String,
     },
+    /// Lists the members of a private stream.
     Members {
         stream: String,
     },
-    /// The members that a repair has suspended, of all streams.
+    /// Lists the members that a repair has suspended, in all streams.
     SuspendedMembers,
     Status,
-    /// The log's latest incarnations, for a follower. A broker answers this itself.
+    /// Returns the log's latest incarnations, for a follower. A broker answers this call itself.
     Lineage,
-    /// Whether the log has never had a token or a private stream.
+    /// Asks whether the log has never had a token or a private stream.
     IsPublic,
     Tokens,
-    /// For a broker, which never passes it on from the network.
+    /// Returns the [`TokenTable`] to a broker. A broker never forwards this call from the network.
     TokenHashes,
-    /// Succeeds if the proof is of the token that has this name.
+    /// Succeeds if `proof` was made with the secret of the token `name`.
     CheckProof {
         name: String,
         proof: TokenProof,
@@ -105,26 +112,29 @@ pub enum Call {
     ResumeToken {
         name: String,
     },
+    /// Makes a committee member the active one.
     Handover {
         member: String,
     },
 }
 
-/// What a cursor counts the records of.
+/// Selects among the cursors that share a name: by the stream that they count, and by their owner.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct CursorOf {
     pub stream: Option<String>,
+    /// True for a cursor of readers of all streams.
     pub all: bool,
-    /// In a reader's call: whom that acts for. A broker puts its caller's in its place.
+    /// In a reader's call, the reader's actor. A broker replaces this with the connection's actor.
     pub actor: Option<String>,
-    /// For an admin: the actor whose cursor is meant, `shared` or `unowned`. The default is the caller's own.
+    /// For an admin, the cursor's owner: an actor, `shared` or `unowned`. The default is the caller.
     pub owner: Option<String>,
     pub caller: Option<CursorCaller>,
 }
 
 impl CursorOf {
-    /// For a call that is not a reader's. With neither a stream nor `all`, the name implies the scope.
+    /// Returns a selector for a call that does not come from a reader. With neither `stream` nor
+    /// `all`, the server infers the stream from the cursor's name.
     pub fn new(
         stream: Option<String>,
         all: bool,
@@ -141,7 +151,7 @@ impl CursorOf {
     }
 }
 
-/// Who makes a call about cursors. A broker replaces this with what it knows of the connection.
+/// The identity behind a call about cursors. A broker replaces it with the connection's identity.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CursorCaller {
     pub actor: String,
@@ -150,7 +160,7 @@ pub struct CursorCaller {
 }
 
 impl CursorCaller {
-    /// This process, on the log's own host.
+    /// Returns the identity of this process, on the log's own host.
     pub fn local(actor: String) -> Self {
         Self {
             actor,
@@ -159,8 +169,8 @@ impl CursorCaller {
         }
     }
 
-    /// The owner of the cursors that its readers use in a scope. Readers of all streams never
-    /// share a cursor, since each passes over the records that it may not read.
+    /// Returns the owner of the cursors that this caller's readers use in `scope`. Readers of all
+    /// streams never share a cursor, since each skips the records that its actor may not read.
     pub fn owner_in(&self, scope: Scope) -> CursorOwner {
         if self.has_token || scope == Scope::All {
             CursorOwner::Actor(self.actor.clone())
@@ -170,6 +180,7 @@ impl CursorCaller {
     }
 }
 
+/// What an [`AdminCall::Client`] does: show the client, skip its current gap, or delete it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Action {
@@ -178,6 +189,7 @@ pub enum Action {
     Delete,
 }
 
+/// The server's answer to an [`AdminCall`]. The names of the variants are part of the wire format.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Reply {
@@ -195,13 +207,14 @@ pub enum Reply {
     TokenHashes(TokenTable),
     Secret(String),
     Done,
-    /// From a member of a committee. It has done nothing, or only what can be repeated.
+    /// The committee member is not the active one. The member has done nothing, or only work that is
+    /// safe to repeat.
     NotActive,
     Error(Error),
 }
 
 impl Call {
-    /// Whether making it twice does no more than making it once.
+    /// True if making the call twice has the same effect as making it once.
     pub fn is_repeatable(&self) -> bool {
         use Action::{Delete, Skip};
         !matches!(
@@ -218,7 +231,7 @@ impl Call {
 }
 
 impl Reply {
-    /// What a broker has sent.
+    /// Parses a reply from a broker, and escapes control characters in its error text.
     pub fn from_json(json: &[u8]) -> Self {
         match serde_json::from_slice(json) {
             Ok(Self::Error(error)) => Self::Error(error.tamed()),
@@ -236,7 +249,7 @@ impl Reply {
     }
 }
 
-/// What a broker needs to know of the log's tokens.
+/// The token hashes that a broker needs to authenticate connections.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct TokenTable {
     pub digest: u64,
@@ -246,14 +259,14 @@ pub struct TokenTable {
     pub has_had_admin: bool,
 }
 
-/// A member of a private stream whose revocation a repair may have given up. It has no rights
-/// there until it is [granted](crate::Log::grant) the stream again.
+/// A member of a private stream whose revocation may have been lost in a repair. The member has no
+/// rights in the stream until it is [granted](crate::Log::grant) the stream again.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct SuspendedMember {
     /// The stream's name.
     pub stream: String,
-    /// The member.
+    /// The suspended actor.
     pub actor: String,
 }
 
@@ -268,14 +281,14 @@ impl SuspendedMember {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct TokenInfo {
-    /// Its name.
+    /// The token's name.
     pub name: String,
-    /// Whom its holder acts for: `user:` or `client:`, and its name.
+    /// The actor that the token's holder acts for: `user:` or `client:`, then the token's name.
     pub actor: String,
-    /// Whether it allows administrative calls.
+    /// True if the token allows administrative calls.
     pub admin: bool,
-    /// Whether a repair may have given up its revocation. Brokers refuse such a token until it is
-    /// [resumed](crate::Log::resume_token).
+    /// True if the token's revocation may have been lost in a repair. Brokers refuse such a token
+    /// until it is [resumed](crate::Log::resume_token).
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub suspended: bool,
 }
@@ -303,12 +316,13 @@ pub struct TokenKind {
 }
 
 impl TokenKind {
-    /// It stands for a person: its actor is `user:` and its name, as that of a local login is.
+    /// Makes the token stand for a person. Its actor is `user:` and the token's name, like the actor
+    /// of a local login.
     pub fn user(self) -> Self {
         Self { user: true, ..self }
     }
 
-    /// It also allows administrative calls.
+    /// Makes the token also allow administrative calls.
     pub fn admin(self) -> Self {
         Self {
             admin: true,
@@ -317,21 +331,21 @@ impl TokenKind {
     }
 }
 
-/// A reader's saved place.
+/// A named cursor, which is a reader's saved position.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct CursorInfo {
-    /// Its name.
+    /// The cursor's name.
     pub name: String,
-    /// Its stream, or `None` if it is for readers of all streams.
+    /// The cursor's stream, or `None` for a cursor of readers of all streams.
     pub stream: Option<String>,
     /// The last record that was delivered, or zero.
     pub position: StreamSeq,
-    /// The records after that one which its actor may read.
+    /// The number of records after `position` that the cursor's actor may read.
     pub lag: u64,
-    /// Whose it is: an actor, `shared` for the readers without a token, or in an admin's list
-    /// `unowned` for a cursor that release 0.1 stored. It is `None` for the
-    /// cursors that the caller's own readers use.
+    /// The cursor's owner: an actor, `shared` for the readers without a token, or, in an admin's
+    /// list, `unowned` for a cursor that release 0.1 stored. It is `None` for the cursors that the
+    /// caller's own readers use.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub actor: Option<String>,
 }
@@ -355,28 +369,28 @@ impl CursorInfo {
     }
 }
 
-/// What the log holds of a named client.
+/// The log's record of a named client.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ClientInfo {
-    /// Its name.
+    /// The client's name.
     pub name: String,
-    /// Whom the name belongs to.
+    /// The actor that the name belongs to.
     pub actor: String,
-    /// Its latest session.
+    /// The client's latest session.
     pub session: SessionId,
-    /// That session's order level.
+    /// The session's order level.
     pub order: Order,
-    /// Whether that session is open, or how it ended.
+    /// Whether the session is open, or how it ended.
     pub state: ClientState,
-    /// Every batch of it up to this one has its outcome in the log.
+    /// Every batch of the session up to this one has its outcome in the log.
     pub last_client_seq: ClientSeq,
-    /// Its batches that wait for an earlier one.
+    /// The number of the session's batches that are held, waiting for an earlier batch.
     pub held: u32,
-    /// The first and last of the batches that they wait for next.
+    /// The first and last batch of the next gap that the held batches wait for.
     pub gap: Option<(ClientSeq, ClientSeq)>,
-    /// What it has on disk in each stream, from all of its sessions. Only [`Log::client`](crate::Log::client)
-    /// fills this in.
+    /// The client's durable records in each stream, from all of its sessions. Only
+    /// [`Log::client`](crate::Log::client) fills this in.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub streams: Vec<ClientStream>,
 }
@@ -405,17 +419,17 @@ impl ClientInfo {
     }
 }
 
-/// What one stream holds of a named client.
+/// A named client's records in one stream.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ClientStream {
     /// The stream's name.
     pub stream: String,
-    /// How many of its records are the client's.
+    /// The number of the stream's records that the client sent.
     pub records: u64,
-    /// The last of those.
+    /// The client's last record in the stream.
     pub last_seq: StreamSeq,
-    /// The client's last [checkpoint](crate::Batch::set_checkpoint) there.
+    /// The client's last [checkpoint](crate::Batch::set_checkpoint) in the stream.
     pub checkpoint: Option<[u8; 16]>,
 }
 
@@ -441,20 +455,21 @@ impl ClientStream {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ClientState {
-    /// It can publish.
+    /// The session can publish.
     Open,
-    /// Its publisher closed it.
+    /// The publisher closed the session.
     Closed,
-    /// Its publisher died.
+    /// The session's publisher died.
     Abandoned,
-    /// It was idle for longer than `sessions.ttl`.
+    /// The session was idle for longer than `sessions.ttl`.
     Expired,
     /// An Order 5 batch stayed missing.
     Invalidated,
-    /// It lost too many Order 4 batches.
+    /// The session lost too many Order 4 batches.
     Banned,
 }
 
+/// Fails unless `name` has 1 to `longest` bytes. `what` is the kind of thing named, for the error.
 pub fn check_name(what: &str, name: &str, longest: usize) -> Result<()> {
     match name.len() {
         len if (1..=longest).contains(&len) => Ok(()),
@@ -464,6 +479,7 @@ pub fn check_name(what: &str, name: &str, longest: usize) -> Result<()> {
     }
 }
 
+/// The error for a reply of another kind than the call expects.
 pub fn unexpected_reply() -> Error {
     Error::new(
         ErrorCode::System,
@@ -471,18 +487,19 @@ pub fn unexpected_reply() -> Error {
     )
 }
 
-/// The answer to whoever would change a follower's copy.
+/// The error for an attempt to change a follower's copy of the log.
 pub fn only_a_copy() -> Error {
     Error::invalid("this is a follower's copy of the log, which can only be read")
         .with_help("use the log that it follows")
 }
 
-/// The answer to whoever asks for something that needs the journal.
+/// The error for a request that needs the journal, on a server that has none.
 pub fn no_journal(consequence: &str) -> Error {
     Error::invalid(format!("this server has no journal, so {consequence}"))
         .with_help("do without, or serve with journal.enabled=true")
 }
 
+/// The error for a token that the log does not hold.
 pub fn unknown_token() -> Error {
     Error::new(
         ErrorCode::Unauthenticated,

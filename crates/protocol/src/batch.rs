@@ -1,41 +1,44 @@
-//! A batch's header on its way through the sequencer.
+//! A batch's header in the form in which it travels through the sequencer.
 
 use std::fmt;
 
 use crate::header::{BATCH, pack, unpack};
 use crate::{ClientSeq, LaneId, Payload, SessionId, Slot, Source, StreamId};
 
-/// One or more records for one stream, committed together or not at all.
+/// The header of a batch: one or more records for one stream, committed together or not at all.
 //
-// It stays as the first six words of its header, with the lane added, and those are also the first
-// six of its entry. So the stages copy whole words, and unpack only the fields that they look at.
+// The representation is the first six words of the lane's header slot, with the lane id added.
+// Those are also the first six words of the batch's entry, so each stage copies whole words and
+// unpacks only the fields that it needs.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Batch(pub(super) [u64; 6]);
 
 impl Batch {
-    /// If this batch is refused, so is the rest of its session.
+    /// Flag: if this batch is refused, every later batch of the session is refused too.
     pub const STOP_ON_REFUSAL: u8 = 1;
-    /// This is not the batch's first copy.
+    /// Flag: the publisher has sent this batch before.
     pub const RESENT: u8 = 2;
-    /// Its payload has a checkpoint.
+    /// Flag: the payload contains a checkpoint.
     pub const CHECKPOINT: u8 = 4;
-    /// Its payload ends with an idempotency key.
+    /// Flag: the payload ends with an idempotency key.
     pub const KEY: u8 = 8;
-    /// Its payload says which record its stream must end with.
+    /// Flag: the payload contains the record number at which the stream must end.
     pub const EXPECT: u8 = 16;
-    /// Those that give it [`Conditions`](super::Conditions).
+    /// The flags that give a batch [`AppendConditions`](super::AppendConditions).
     pub const CONDITIONS: u8 = Self::KEY | Self::EXPECT;
-    /// All of those.
+    /// Every valid flag.
     pub const FLAGS: u8 =
         Self::STOP_ON_REFUSAL | Self::RESENT | Self::CHECKPOINT | Self::CONDITIONS;
 
-    /// Interprets a copy of a slot, if it is a batch's and a correct producer wrote it.
+    /// Decodes a copy of a header slot. Returns `None` if the slot holds another kind of header, or
+    /// if no correct producer could have written it.
     #[inline(always)]
     pub fn decode(lane: LaneId, slot: Slot) -> Option<Self> {
         const FLAGS: u32 = (Batch::FLAGS as u32) << 8;
         let [session, client_seq, contents, tags, spare, more_spare] = slot.words;
         let place = pack(slot.len, slot.position);
-        // Every record takes a byte at least, so garbage cannot use up a stream's numbers.
+        // Every record takes at least one byte. Checking that keeps a garbage header from using up
+        // a stream's record numbers.
         let is_valid = unpack(tags).1 & !FLAGS == u32::from(BATCH)
             && spare | more_spare == 0
             && unpack(contents).1 <= slot.len;
@@ -49,7 +52,7 @@ impl Batch {
         ]))
     }
 
-    /// Its header.
+    /// The header's lane and position.
     #[inline]
     pub fn source(&self) -> Source {
         Source {
@@ -58,19 +61,19 @@ impl Batch {
         }
     }
 
-    /// Its session.
+    /// The session that sent the batch.
     #[inline]
     pub fn session(&self) -> SessionId {
         SessionId(self.0[2])
     }
 
-    /// Its place in the session.
+    /// The batch's position in its session.
     #[inline]
     pub fn client_seq(&self) -> ClientSeq {
         ClientSeq(self.0[3])
     }
 
-    /// Its bytes: see [`Contents`](super::Contents).
+    /// The location of the payload. [`BatchPayload`](super::BatchPayload) describes its layout.
     #[inline]
     pub fn payload(&self) -> Payload {
         Payload {
@@ -80,31 +83,32 @@ impl Batch {
         }
     }
 
-    /// How many records it has.
+    /// The number of records in the batch.
     #[inline]
     pub fn records(&self) -> u32 {
         unpack(self.0[4]).1
     }
 
-    /// Where they go.
+    /// The stream to which the records are appended.
     #[inline]
     pub fn stream(&self) -> StreamId {
         StreamId(unpack(self.0[5]).0)
     }
 
-    /// Whether it has the same lane, stream and kinds of conditions as another.
+    /// True if `other` comes from the same lane, goes to the same stream, and has the same kinds of
+    /// conditions.
     #[inline]
     pub fn goes_with(&self, other: &Self) -> bool {
         (self.0[5] ^ other.0[5]) & (0xFFFF_0000_FFFF_FFFF | (Self::CONDITIONS as u64) << 40) == 0
     }
 
-    /// Its flags.
+    /// The batch's flags.
     #[inline]
     pub fn flags(&self) -> u8 {
         (self.0[5] >> 40) as u8
     }
 
-    /// Whether it has any of these flags.
+    /// True if any of `flags` is set.
     #[inline]
     pub fn has(&self, flags: u8) -> bool {
         self.flags() & flags != 0

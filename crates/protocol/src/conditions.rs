@@ -1,14 +1,17 @@
-//! What a batch asks of its stream before it is appended. That ends its payload, so that the sequencer
-//! finds it with one read, and a broker can add the fingerprint to a checksum that is complete.
+//! The conditions that a stream must meet before a batch is appended to it.
+//!
+//! The conditions are the last bytes of the payload. The sequencer therefore fetches them with one
+//! read, and a broker can extend an otherwise complete checksum with the fingerprint.
 
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
 
 use crate::{Batch, StreamSeq};
 
-/// An idempotency key: 16 bytes that name one append to a stream, however often it is sent.
+/// An idempotency key: 16 bytes that identify one append to a stream, however often it is sent.
 ///
-/// A text that is a UUID stands for that UUID's bytes, and any other for its XXH3-128 hash.
+/// A string in the form of a UUID converts to that UUID's bytes. Any other string converts to its
+/// XXH3-128 hash.
 ///
 /// ```
 /// use embarcadero::Key;
@@ -47,39 +50,40 @@ impl From<&str> for Key {
     }
 }
 
-/// A hash of a batch's records and of what it expects. It tells a retry from another use of its key.
+/// A hash of a batch's records and expected record number. It distinguishes a retry of a keyed
+/// batch from a different batch that reuses the key.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fingerprint(pub [u8; 8]);
 
 impl Fingerprint {
-    /// That of a batch with these framed records.
+    /// Hashes a batch's length-prefixed records and its expected record number.
     #[inline]
     pub fn of(framed: &[u8], expect: Option<StreamSeq>) -> Self {
         Self(xxh3_64_with_seed(framed, expect.map_or(0, |last| !last.0)).to_le_bytes())
     }
 }
 
-/// A batch's conditions. Those that it has lie in this order.
+/// The conditions of a batch. A payload stores the conditions that are present in field order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Conditions {
     /// The stream must end with this record.
     pub expect: Option<StreamSeq>,
-    /// The stream must not have this key.
+    /// The stream must not have this key yet.
     pub key: Option<(Key, Fingerprint)>,
 }
 
 impl Conditions {
-    /// The bytes of them all.
+    /// The encoded length when every condition is present.
     pub const MAX_LEN: usize = Self::len(Batch::CONDITIONS);
 
-    /// The bytes of those that these flags name.
+    /// The encoded length of the conditions that a batch with `flags` has.
     #[inline]
     pub const fn len(flags: u8) -> usize {
         (flags & Batch::EXPECT != 0) as usize * size_of::<StreamSeq>()
             + (flags & Batch::KEY != 0) as usize * size_of::<(Key, Fingerprint)>()
     }
 
-    /// Those at the end of a payload, or `None` if it is too short to have them.
+    /// Parses the conditions at the end of `payload`. Returns `None` if the payload is too short.
     #[inline]
     pub fn parse(flags: u8, mut payload: &[u8]) -> Option<Self> {
         let mut conditions = Self::default();
@@ -94,7 +98,8 @@ impl Conditions {
         Some(conditions)
     }
 
-    /// Fills in the fingerprint, if these records and conditions have a key.
+    /// Computes the fingerprint and writes it into the last bytes. Returns `None`, and writes
+    /// nothing, if the batch has no key.
     #[inline]
     pub fn seal(flags: u8, framed_and_conditions: &mut [u8]) -> Option<Fingerprint> {
         let Self { expect, .. } =

@@ -1,31 +1,31 @@
-//! What a batch's payload holds: its origin, its checkpoint, its records and its conditions. Its flags say
-//! whether it has the second and the last.
+//! The layout of a batch's payload: the client's identity, a checkpoint, the records and the append
+//! conditions. The batch's flags say whether the checkpoint and the conditions are present.
 
 use crate::records::Records;
 use crate::{Batch, Conditions, Key, Origin};
 
-/// Sixteen bytes of a publisher's own, such as its place in its input.
+/// Sixteen bytes that a publisher stores with a batch, such as its position in its input.
 pub type Checkpoint = [u8; 16];
 
-/// A batch's payload, taken apart.
+/// The parsed payload of a batch.
 pub struct Contents<'a> {
-    /// Its client's name, if it has one.
+    /// The client's name, or `None` for an anonymous client.
     pub client: Option<&'a str>,
-    /// Whom the client acted for.
+    /// The actor on whose behalf the client published.
     pub actor: &'a str,
-    /// Its checkpoint, if it has one.
+    /// The checkpoint, if the batch has one.
     pub checkpoint: Option<Checkpoint>,
-    /// Its records, which are not yet known to be whole.
+    /// The records. Parsing does not check their length prefixes.
     pub records: Records<'a>,
-    /// Its idempotency key, if it has one.
+    /// The idempotency key, if the batch has one.
     pub key: Option<Key>,
 }
 
 impl<'a> Contents<'a> {
-    /// The most bytes in a payload beside its records. An open's has no more.
+    /// The most bytes that a payload has beside its records. This also bounds an open's payload.
     pub const MAX_OVERHEAD: usize = Origin::MAX_LEN + size_of::<Checkpoint>() + Conditions::MAX_LEN;
 
-    /// `None` if no correct publisher wrote it.
+    /// Parses a payload. Returns `None` if no correct publisher could have written it.
     #[inline]
     pub fn parse(flags: u8, payload: &'a [u8]) -> Option<Self> {
         let (client, actor, rest) = Origin::split(payload)?;
@@ -46,7 +46,8 @@ impl<'a> Contents<'a> {
         })
     }
 
-    /// What lies before a payload's records, and what after them. Together they are a payload with none.
+    /// The bytes before a payload's records, and the bytes after them. Joined, the two parts form a
+    /// valid payload with no records.
     pub fn without_records(flags: u8, payload: &[u8]) -> Option<[&[u8]; 2]> {
         let [name, actor] = payload.first_chunk()?.map(usize::from);
         let checkpoint = usize::from(flags & Batch::CHECKPOINT != 0) * size_of::<Checkpoint>();

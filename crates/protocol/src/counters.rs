@@ -1,10 +1,11 @@
-//! What the sequencer counts. Each agent publishes its own counters in the seat, and readers sum them.
+//! The sequencer's counters. Each agent publishes its own values in a counter block of the member
+//! slot, and readers sum the blocks.
 
 use std::ops::{Index, IndexMut};
 
 macro_rules! counters {
     ($(#[doc = $doc:literal] $variant:ident = $name:literal,)*) => {
-        /// One of the seat's counters. Their order is a part of the region's layout.
+        /// Names a counter. The order of the variants is part of the region's layout.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Counter {
             $(#[doc = $doc] $variant,)*
@@ -14,7 +15,7 @@ macro_rules! counters {
             /// Every counter, with its name in `status`.
             pub const ALL: &[(Self, &str)] = &[$((Self::$variant, $name),)*];
 
-            /// What it counts, as a sentence.
+            /// A sentence that says what the counter counts. The metrics page shows it.
             pub fn meaning(self) -> &'static str {
                 [$($doc,)*][self as usize].trim_start()
             }

@@ -8,7 +8,7 @@ pub fn crc32c(bytes: &[u8]) -> u32 {
     crc_fast::crc32_iscsi(bytes)
 }
 
-/// The checksum of whatever has the checksum `before`, followed by these bytes.
+/// Extends a checksum: `before` is the checksum of the bytes that precede `bytes`.
 #[inline]
 pub fn crc32c_append(before: u32, bytes: &[u8]) -> u32 {
     match (before, bytes) {

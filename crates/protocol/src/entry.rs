@@ -1,8 +1,8 @@
-//! The log's entries and the notices to sessions, and how both lie in eight words.
+//! The log's entries, the notices to sessions, and the encoding of both in eight words.
 //!
 //! | word | holds |
 //! | --- | --- |
-//! | 0 | where the payload starts; in the answer to a repeat, the original's entry |
+//! | 0 | the payload's offset; in the answer to a repeated key, the original's entry |
 //! | 1 | the payload's length, and above it the header's position |
 //! | 2, 3 | the session; a `client_seq` |
 //! | 4 | the payload's CRC32C, and above it the number of records |
@@ -10,8 +10,9 @@
 //! | 6 | a number that depends on the kind; in a refusal, its code and above that its number |
 //! | 7 | the timestamp; in a notice, the last entry before it |
 //!
-//! The journal stores entries in these words, so a new kind needs a new version of its manifest, which keeps
-//! earlier builds out, and a change to a kind needs a new version of its segments.
+//! The journal stores entries in this encoding. A new kind of entry therefore needs a new manifest
+//! version, which keeps earlier builds from opening the journal. A change to an existing kind needs
+//! a new segment version.
 
 use crate::header::{BATCH, pack, unpack};
 use crate::{
@@ -19,19 +20,19 @@ use crate::{
     Refusal, SessionId, Source, StreamId, StreamSeq, Terms, Verdict,
 };
 
-/// An entry or a notice, encoded.
+/// An encoded entry or notice.
 pub type Words = [u64; 8];
 
 /// Why batches were declared lost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GapCause {
-    /// A later batch was held for as long as is allowed.
+    /// A later batch has been held for the longest time allowed.
     Timeout,
     /// The publisher said that it cannot send the batch again.
     CannotRetry,
-    /// An operator asked.
+    /// An operator skipped the gap.
     Skipped,
-    /// The publisher left.
+    /// The publisher closed the session or died.
     Departed,
 }
 
@@ -44,32 +45,35 @@ impl GapCause {
     ];
 }
 
-/// One step of the log. Every header gets exactly one entry that names it; `Gap` and those after
-/// it are events, which name none. All lasting state is a fold of these.
+/// One entry of the log. All lasting state is a fold of the entries.
+///
+/// Every header gets exactly one entry, which names the header. `Gap` and the variants after it are
+/// events, which name no header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the fields are described with their variants")]
 pub enum Entry {
     /// A batch is committed, and its records are numbered from `first`.
     Committed { batch: Batch, first: StreamSeq },
-    /// A batch's turn came, and the stream's rules did not append it. See [`Entry::refused`].
+    /// A batch was in order, but the stream's rules did not append it. See [`Entry::refused`].
     Refused { batch: Batch, refusal: Refusal },
-    /// A session begins. The client's session before it got as far as `previous`.
+    /// A session begins. `previous` is the last batch of the client's previous session.
     Opened {
         open: Open,
         session: SessionId,
         previous: ClientSeq,
     },
-    /// A session from an earlier region now ends with this `owner` of the source's lane.
+    /// A session from an earlier region continues, and ends when this `owner` of the source's lane
+    /// dies.
     Resumed {
         source: Source,
         session: SessionId,
         owner: u32,
     },
-    /// Something that the server notes in the log, such as a cursor's position.
+    /// A [`MetadataRecord`](super::MetadataRecord) of the server's, such as a cursor's position.
     Memo { source: Source, payload: Payload },
     /// A stream is created, or gains or loses a member.
     Changed(Change),
-    /// Any other header, with its verdict.
+    /// The verdict on a header that none of the variants above covers.
     Answered {
         source: Source,
         session: SessionId,
@@ -83,26 +87,29 @@ pub enum Entry {
         last: ClientSeq,
         cause: GapCause,
     },
-    /// A session ends, having got as far as `last`.
+    /// A session ends. `last` is the last batch up to which every batch has an outcome.
     Ended {
         session: SessionId,
         last: ClientSeq,
         cause: EndCause,
     },
-    /// A new region begins. Lanes and positions in the entries before this mean nothing in it.
+    /// A new region begins. The lanes and positions in earlier entries do not refer to it.
     Began { incarnation: u64 },
-    /// Stands in the journal for entries that a repair gave up, and keeps their numbers taken.
+    /// Replaces entries that a repair discarded from the journal, and keeps their numbers in use.
     Hole { entries: u64, records: u64 },
-    /// A reading of the clock. Its timestamp would have been `before` if the wall clock had not been set since
-    /// the previous entry. The keys of the entries up to `expired_keys` have expired for good.
+    /// A reading of the clock. The timestamp would have been `before` if the wall clock had not
+    /// been set since the previous entry. The idempotency keys of the entries up to `expired_keys`
+    /// have expired permanently.
     Clock {
         before: LogTime,
         expired_keys: GlobalSeq,
     },
 }
 
-/// A message to a session. Notices may be overwritten unread: a retry request is repeated, and an
-/// event is repeated in the verdict of any batch that it concerns.
+/// A message from the sequencer to a session's publisher.
+///
+/// A notice may be overwritten before it is read. That is safe, because a retry request is
+/// repeated, and an event is repeated in the verdict of every batch that the event affects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the fields are described with their variants")]
 pub enum Notice {
@@ -112,7 +119,7 @@ pub enum Notice {
         first: ClientSeq,
         last: ClientSeq,
     },
-    /// A copy of a `Gap` or an `Ended`.
+    /// A copy of an [`Entry::Gap`] or an [`Entry::Ended`].
     Event(Entry),
 }
 
@@ -129,10 +136,10 @@ const BEGAN: u8 = 10;
 const HOLE: u8 = 11;
 const CHANGED: u8 = 12;
 const CLOCK: u8 = 13;
-/// Turns the kind in a batch's sixth word from one into the other.
+/// XOR with this mask switches the kind in word 5 between `COMMITTED` and `REFUSED`.
 const TO_REFUSED: u64 = ((COMMITTED ^ REFUSED) as u64) << 32;
 
-/// The fields of the table above.
+/// The unpacked fields of an encoded entry. The table at the top of this file gives their places.
 #[derive(Default)]
 struct Fields {
     kind: u8,
@@ -204,8 +211,8 @@ impl Fields {
 }
 
 impl Entry {
-    /// The entry for a batch that is not appended. Its payload is not kept, so a repeat has a word for
-    /// its original.
+    /// The entry for a batch that is not appended. The log does not keep such a batch's payload, so
+    /// a repeat stores its original's entry number in place of the payload's offset.
     #[inline]
     pub fn refused(mut batch: Batch, refusal: Refusal) -> Self {
         if let Refusal::Repeat(original) = refusal {
@@ -214,7 +221,7 @@ impl Entry {
         Self::Refused { batch, refusal }
     }
 
-    /// The entry's eight words.
+    /// Encodes the entry with its timestamp.
     #[inline(always)]
     pub fn encode(self, time: LogTime) -> Words {
         let fields = match self {
@@ -324,14 +331,14 @@ impl Entry {
         Some((entry, LogTime(words[7])))
     }
 
-    /// The fields of a `Committed`, if that is what these words are.
+    /// Decodes an [`Entry::Committed`]. Returns `None` for every other kind of entry.
     #[inline(always)]
     pub fn committed(&[a, b, c, d, e, tags, first, _]: &Words) -> Option<(Batch, StreamSeq)> {
         ((tags >> 32) as u8 == COMMITTED)
             .then_some((Batch([a, b, c, d, e, tags]), StreamSeq(first)))
     }
 
-    /// Where the bytes lie that are kept with an entry, if it has any.
+    /// The location of the payload that the log keeps with an encoded entry, if it keeps one.
     #[inline]
     pub fn payload(words: &Words) -> Option<(LaneId, Payload)> {
         let Fields {
@@ -343,12 +350,14 @@ impl Entry {
         matches!(kind, COMMITTED | OPENED | MEMO | CHANGED).then_some((LaneId(lane), payload))
     }
 
-    /// Takes an entry's damaged bytes away. It keeps its numbers.
+    /// Removes a damaged payload from an encoded entry, which makes the entry *void*. The entry
+    /// keeps its sequence numbers.
     pub fn void(words: &mut Words) {
         (words[1], words[4]) = (pack(0, unpack(words[1]).1), pack(0, unpack(words[4]).1));
     }
 
-    /// Whether the numbers that its readers count on from are such as a sequencer writes.
+    /// True if the entry's stream id and sequence numbers are in the range that a sequencer writes.
+    /// Readers do arithmetic on those numbers, and rely on this check against overflow.
     #[inline]
     pub fn is_possible(words: &Words) -> bool {
         match Fields::decode(*words) {
@@ -373,7 +382,7 @@ impl Entry {
         }
     }
 
-    /// How many `global_seq` and record numbers an entry takes.
+    /// The count of `global_seq` numbers, and then of record numbers, that an encoded entry uses.
     #[inline]
     pub fn extent(words: &Words) -> (u64, u64) {
         match Fields::decode(*words) {
@@ -479,7 +488,7 @@ impl Entry {
         })
     }
 
-    /// The session that it concerns.
+    /// The session that the entry concerns, or `SessionId::NONE`.
     pub fn session(&self) -> SessionId {
         match *self {
             Self::Committed { batch, .. } | Self::Refused { batch, .. } => batch.session(),
@@ -496,7 +505,7 @@ impl Entry {
         }
     }
 
-    /// The header that it names, and that header's verdict.
+    /// The header that the entry names, and that header's verdict. Events have neither.
     #[inline]
     pub fn answer(&self) -> Option<(Source, Verdict)> {
         match *self {
@@ -521,7 +530,7 @@ impl Entry {
 }
 
 impl Notice {
-    /// The eight words of a notice that comes `after` an entry.
+    /// Encodes the notice. `after` is the last entry that was written before it.
     pub fn encode(self, after: GlobalSeq) -> Words {
         let time = LogTime(after.0);
         match self {
@@ -552,12 +561,13 @@ impl Notice {
         }
     }
 
-    /// The last entry before a notice. An event is only as durable as that.
+    /// The last entry that was written before an encoded notice. An event notice is durable only
+    /// once that entry is durable.
     pub fn after(words: &Words) -> GlobalSeq {
         GlobalSeq(words[7])
     }
 
-    /// The session that it is for.
+    /// The session to which the notice is addressed.
     pub fn session(&self) -> SessionId {
         match self {
             Self::Retry { session, .. } => *session,

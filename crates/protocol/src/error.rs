@@ -1,4 +1,4 @@
-//! The library's one error type: what failed, why, and what to do.
+//! The library's one error type. An error says what failed, why, and what to do.
 
 use std::fmt;
 use std::path::Path;
@@ -32,56 +32,60 @@ error_codes! {
     UnknownStream = "UNKNOWN_STREAM",
     /// The stream is private, and the actor is not among its members.
     NotAMember = "NOT_A_MEMBER",
-    /// The stream has the batch's key already, with other records or another expectation.
+    /// The stream already has the batch's key, from a batch with other records or another expected
+    /// record number.
     IdempotencyKeyReused = "IDEMPOTENCY_KEY_REUSED",
-    /// The stream does not end with the record that the batch expected, but with [`Error::number`].
+    /// The stream does not end with the record that the batch expected. [`Error::number`] is the
+    /// stream's last record.
     SequenceMismatch = "SEQUENCE_MISMATCH",
     /// There is no such client.
     UnknownClient = "UNKNOWN_CLIENT",
     /// A batch's number was outside its session's window.
     SequenceGap = "SEQUENCE_GAP",
-    /// The session has ended before its publisher closed it. [`Error::number`] is its last batch.
+    /// The session ended before its publisher closed it. [`Error::number`] is its last batch.
     SessionInvalidated = "SESSION_INVALIDATED",
-    /// The client's name has been opened again, or deleted.
+    /// The same client has opened a new session, or an operator has deleted the client.
     Fenced = "FENCED",
-    /// Order 4 batches were declared lost. [`Error::number`] is how many. The session goes on.
+    /// Order 4 batches were declared lost. [`Error::number`] is their count. The session continues.
     Lost = "LOST",
-    /// The client lost too many batches, and must wait.
+    /// The client lost too many batches, and cannot open a session until the ban ends.
     Banned = "BANNED",
     /// A record or a batch is over the limit, which is [`Error::number`].
     TooLarge = "TOO_LARGE",
-    /// There is no room for another session, stream, member, key, cursor, token, reliable reader or connection.
+    /// There is no room for another session, stream, member, key, cursor, token, reliable reader or
+    /// connection.
     TableFull = "TABLE_FULL",
     /// Every lane has an owner.
     NoFreeLane = "NO_FREE_LANE",
-    /// Publishers have overwritten what the reader had yet to read.
+    /// Publishers have overwritten entries that the reader had not read yet.
     Lagged = "LAGGED",
-    /// The records asked for are no longer kept. [`Error::number`] is the first that is.
+    /// The requested records are no longer kept. [`Error::number`] is the first record that is kept.
     Trimmed = "TRIMMED",
-    /// A batch's bytes are damaged. [`Error::number`] is its `global_seq`. The reader can go on.
+    /// A batch's bytes are damaged. [`Error::number`] is its `global_seq`. The reader can continue.
     Corrupt = "CORRUPT",
-    /// Entries that the reader has returned were only ordered, and were lost with the region.
-    /// [`Error::number`] is the last `global_seq` that still stands, if that is known.
+    /// The reader has returned entries that were ordered but not durable, and they were lost with
+    /// the region. [`Error::number`] is the last `global_seq` that survived, if it is known.
     Rewound = "REWOUND",
-    /// A stored file is damaged or missing. [`Error::number`] is the offset in it, if there is one.
+    /// A stored file is damaged or missing. [`Error::number`] is the offset of the damage, if known.
     Damaged = "DAMAGED",
-    /// The disk, or the user's quota on it, is full.
+    /// The disk is full, or the user's quota on it is used up.
     DiskFull = "DISK_FULL",
     /// There is no such cursor.
     UnknownCursor = "UNKNOWN_CURSOR",
     /// There is no such token.
     UnknownToken = "UNKNOWN_TOKEN",
-    /// A broker needs a token, or does not know this one, or this one does not allow the call.
+    /// The broker requires a token, or does not know the token, or the token does not allow the
+    /// call.
     Unauthenticated = "UNAUTHENTICATED",
-    /// Nobody can say whether some batches were committed.
+    /// It cannot be determined whether some batches were committed.
     OutcomeUnknown = "OUTCOME_UNKNOWN",
     /// A setting or an argument is not valid.
     Invalid = "INVALID",
-    /// The host could not do what was asked of it.
+    /// The operating system could not perform an operation.
     System = "SYSTEM",
 }
 
-/// A failure. It displays as what failed and why.
+/// An error of this library. Its `Display` form says what failed and why.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Error(Box<Details>);
 
@@ -94,7 +98,7 @@ struct Details {
 }
 
 impl Error {
-    /// Its kind.
+    /// The kind of error.
     pub fn code(&self) -> ErrorCode {
         self.0.code
     }
@@ -104,7 +108,7 @@ impl Error {
         self.0.help.as_deref()
     }
 
-    /// The number that goes with some [codes](ErrorCode).
+    /// The number that comes with some [codes](ErrorCode).
     pub fn number(&self) -> Option<u64> {
         self.0.number
     }
@@ -120,14 +124,15 @@ impl Error {
         serde_json::to_vec(self).expect("an error is plain data")
     }
 
-    /// What a broker has sent. One with a code from a later release is shown as it came.
+    /// Decodes an error that a broker sent. If decoding fails, for example on a code from a later
+    /// release, the JSON itself becomes the message.
     #[doc(hidden)]
     pub fn from_json(json: &[u8]) -> Self {
         let unknown = |_| Self::new(ErrorCode::System, String::from_utf8_lossy(json));
         serde_json::from_slice(json).unwrap_or_else(unknown).tamed()
     }
 
-    /// Escapes the control characters in text that has come from the network.
+    /// Escapes the control characters in an error whose text came from the network.
     #[doc(hidden)]
     pub fn tamed(mut self) -> Self {
         let tame = |c: char| {
@@ -159,19 +164,19 @@ impl Error {
         Self::new(ErrorCode::Invalid, message)
     }
 
-    /// A forked child has used a handle of its parent's.
+    /// The error for a forked child that has used one of its parent's handles.
     #[doc(hidden)]
     pub fn inherited(cause: impl fmt::Display) -> Self {
         Self::invalid(cause.to_string()).with_help("open another in the child")
     }
 
-    /// For `map_err`: the host failed to do `action`.
+    /// For `map_err`: the operating system failed to perform `action`.
     #[doc(hidden)]
     pub fn system<E: fmt::Display>(action: &str) -> impl FnOnce(E) -> Self {
         move |cause| Self::new(ErrorCode::System, format!("cannot {action}: {cause}"))
     }
 
-    /// For `map_err`: the host failed to do `action` to a file.
+    /// For `map_err`: the operating system failed to perform `action` on the file at `path`.
     #[doc(hidden)]
     pub fn file<E: fmt::Display>(action: &str, path: &Path) -> impl FnOnce(E) -> Self {
         move |cause| Self::system(&format!("{action} {path:?}"))(cause)
@@ -189,21 +194,21 @@ impl Error {
         self
     }
 
-    /// The error that this one leads to.
+    /// Changes the code to that of the failure that this error causes, and appends the consequence.
     #[doc(hidden)]
     pub fn recoded(mut self, code: ErrorCode, consequence: impl fmt::Display) -> Self {
         self.0.code = code;
         self.and_so(consequence)
     }
 
-    /// Says what it left behind.
+    /// Appends the state in which the failure left things to the message.
     #[doc(hidden)]
     pub fn and_so(mut self, result: impl fmt::Display) -> Self {
         self.0.message = format!("{}; {result}", self.0.message);
         self
     }
 
-    /// Says where it happened.
+    /// Prefixes the message with the place where the failure happened.
     #[doc(hidden)]
     pub fn within(mut self, place: impl fmt::Display) -> Self {
         self.0.message = format!("{place}: {}", self.0.message);

@@ -6,16 +6,16 @@ use crate::ClientSeq;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum EventKind {
-    /// These batches were declared lost, and will never appear.
+    /// A range of batches was declared lost, and will never appear.
     Gap {
-        /// The first.
+        /// The first lost batch.
         first: ClientSeq,
-        /// The last.
+        /// The last lost batch.
         last: ClientSeq,
     },
     /// An Order 5 batch stayed missing, which ended the session.
     Invalidated {
-        /// Its last batch in the log, or zero.
+        /// The session's last batch in the log, or zero.
         last_valid: ClientSeq,
     },
     /// The client lost too many Order 4 batches, which ended the session.
@@ -23,7 +23,7 @@ pub enum EventKind {
 }
 
 impl EventKind {
-    /// As it lies in a frame: a code and two numbers.
+    /// Returns the event's wire form: a code, a first batch and a last batch.
     #[doc(hidden)]
     pub fn encode(self) -> (u8, ClientSeq, ClientSeq) {
         match self {

@@ -1,16 +1,17 @@
-//! What a producer asks of the sequencer, and how that lies in a header's six free words.
+//! The requests that a producer writes into its lane, and their encoding in the six words of a
+//! header slot that the lane itself does not use.
 //!
 //! | word | holds |
 //! | --- | --- |
 //! | 0 | the session; in an open, the bucket |
-//! | 1 | `client_seq`; in an open, the terms; in a resume or a join, the owner and whether it is broken; in a change, its kind |
+//! | 1 | `client_seq`; in an open, the terms; in a resume or a join, the owner and `broken`; in a stream change, its kind |
 //! | 2 | the payload's CRC32C, and above it the number of records |
 //! | 3 | the stream (in an open, the window's bytes), and above it the kind and the flags |
-//! | 4, 5 | zero; in an open, the session that it replaces and whether it names one |
+//! | 4, 5 | zero; in an open, the session to replace and whether one is given |
 
 use crate::{BUCKETS, Batch, ClientSeq, LaneId, SessionId, Slot, StreamId, crc32c};
 
-/// What a session is promised about the order of its batches.
+/// The guarantee that a session has about the order of its batches.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(into = "u8", try_from = "u8")]
 #[non_exhaustive]
@@ -19,7 +20,7 @@ pub enum Order {
     AtMostOnce = 0,
     /// Order 2: every batch appears once, in any order.
     Unordered = 2,
-    /// Order 4: batches appear in the order sent. One that stays missing is declared lost.
+    /// Order 4: batches appear in the order sent. A batch that stays missing is declared lost.
     Gapped = 4,
     /// Order 5: the log holds an unbroken prefix of the session.
     #[default]
@@ -49,45 +50,45 @@ impl TryFrom<u8> for Order {
     }
 }
 
-/// Names a header: its lane, and the low half of its position there.
+/// Identifies a header by its lane and its position in that lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Source {
-    /// The lane.
+    /// The lane that holds the header.
     pub lane: LaneId,
-    /// The position, modulo 2³².
+    /// The header's position in the lane, modulo 2³².
     pub position: u32,
 }
 
-/// Where a header's bytes lie in its lane.
+/// The location and checksum of a header's payload in its lane.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Payload {
-    /// Bytes since the lane began.
+    /// The offset of the first byte, counted from the first byte that the lane ever held.
     pub at: u64,
-    /// The length.
+    /// The length in bytes.
     pub len: u32,
-    /// The publisher's CRC32C of the bytes.
+    /// The CRC32C that the publisher computed over the payload.
     pub crc: u32,
 }
 
 impl Payload {
-    /// Whether these are the bytes that the publisher wrote.
+    /// True if `bytes` have the checksum that the publisher computed.
     #[inline]
     pub fn matches(&self, bytes: &[u8]) -> bool {
         crc32c(bytes) == self.crc
     }
 }
 
-/// What a session asks for when it opens.
+/// The parameters that a client requests when it opens a session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Terms {
-    /// Its order level.
+    /// The session's order level.
     pub order: Order,
-    /// The most batches that it sends ahead of the first without an outcome.
+    /// The most batches that the client sends from its first batch without an outcome onwards.
     pub window: u16,
-    /// The most bytes that it does.
+    /// The same window in payload bytes.
     pub window_bytes: u32,
-    /// The generation of the lane's owner, if the session is to end with that owner. A broker's
-    /// sessions outlive it, and have none.
+    /// The generation of the lane's owner, if the session must end when that owner dies. Sessions
+    /// that a broker opens outlive the broker, and have no owner.
     pub owner: Option<u32>,
 }
 
@@ -111,32 +112,34 @@ impl Terms {
     }
 }
 
-/// Asks for a session.
+/// A header that requests a new session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Open {
-    /// Its header.
+    /// The header's location.
     pub source: Source,
-    /// The bucket of the client's name. An anonymous client picks any.
+    /// The bucket of the client's name. An anonymous client picks any bucket.
     pub bucket: u8,
-    /// What it asks for.
+    /// The requested parameters.
     pub terms: Terms,
-    /// If this is given, it opens only if the client is new or this is its latest session. So an open
-    /// that a network has kept back cannot fence the one that was sent in its place. No entry keeps it.
+    /// If set, the session opens only if the client is new or this is the client's latest session.
+    /// An open that the network has delayed therefore cannot fence the open that was sent in its
+    /// place. The log does not store this field.
     pub replaces: Option<SessionId>,
-    /// Its bytes: an [`Origin`](super::Origin), and perhaps a checkpoint to begin with and its stream.
+    /// A [`ClientIdentity`](super::ClientIdentity), optionally followed by an initial checkpoint
+    /// and the checkpoint's stream.
     pub payload: Payload,
 }
 
-/// What a [`Change`] does.
+/// The operation that a [`StreamChange`] performs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ChangeKind {
     /// Creates a stream that anyone may use. The payload is its name.
     CreatePublic,
-    /// Creates one that only its members may.
+    /// Creates a stream that only its members may use. The payload is its name.
     CreatePrivate,
-    /// Adds a member. The payload is the actor.
+    /// Adds a member. The payload is the member's actor.
     Grant,
-    /// Removes one.
+    /// Removes a member. The payload is the member's actor.
     Revoke,
 }
 
@@ -152,26 +155,27 @@ impl ChangeKind {
         .find(|&it| it as u64 == code)
     }
 
-    /// Whether it creates a stream.
+    /// True if the change creates a stream.
     pub fn creates(self) -> bool {
         matches!(self, Self::CreatePublic | Self::CreatePrivate)
     }
 }
 
-/// A change to the streams or their members.
+/// The creation of a stream, or a change to a stream's members.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Change {
-    /// Its header.
+    /// The location of the header that requested the change.
     pub source: Source,
-    /// What it does.
+    /// The operation.
     pub kind: ChangeKind,
-    /// To which stream. A new one's number is filled in as it is committed.
+    /// The stream to change. The GOI writer fills in the id of a new stream when it commits.
     pub stream: StreamId,
-    /// Its text.
+    /// The name of the new stream, or the actor of the member.
     pub payload: Payload,
 }
 
-/// A header as the sequencer takes it from a lane.
+/// A header as the sequencer reads it from a lane: a [`LaneRequest`] together with the locations of
+/// the header and of its payload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "see `Request`")]
 pub enum Header {
@@ -205,11 +209,12 @@ pub enum Header {
     Change(Change),
 }
 
-/// A header as its producer writes it. The lane adds where it and its payload lie.
+/// A header as its producer writes it. The lane adds the header's position and the payload's
+/// location.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the fields are those of `Batch` and `Open`")]
 pub enum Request {
-    /// Commit these records.
+    /// Commit the records in the payload.
     Batch {
         session: SessionId,
         client_seq: ClientSeq,
@@ -225,29 +230,30 @@ pub enum Request {
         replaces: Option<SessionId>,
         crc: u32,
     },
-    /// End this session.
+    /// End the session.
     Close { session: SessionId },
-    /// This batch will not be sent again.
+    /// The publisher will not send this batch again.
     CannotRetry {
         session: SessionId,
         client_seq: ClientSeq,
     },
-    /// This session comes from an earlier region, and now ends with this lane's `owner`. It is
-    /// `broken` if outcomes that it had were lost with that region.
+    /// Continue a session from an earlier region, and end it when this lane's `owner` dies. The
+    /// session is `broken` if outcomes that its publisher has seen were lost with that region.
     Resume {
         session: SessionId,
         owner: u32,
         broken: bool,
     },
-    /// A broker asks whether this session belongs to the origin in the payload, before it sends for it.
+    /// Check that the session belongs to the client identity in the payload. A broker asks this
+    /// before it forwards batches for the session.
     Join {
         session: SessionId,
         broken: bool,
         crc: u32,
     },
-    /// Put this payload in the log. It means nothing to the sequencer.
+    /// Append a metadata record to the log. The sequencer does not interpret the payload.
     Memo { crc: u32 },
-    /// Change the streams.
+    /// Create a stream, or change a stream's members.
     Change {
         kind: ChangeKind,
         stream: StreamId,
@@ -275,7 +281,7 @@ pub(super) fn unpack(word: u64) -> (u32, u32) {
 }
 
 impl Request {
-    /// The header's six free words.
+    /// Encodes the request as the six words of a header slot.
     #[inline]
     pub fn encode(self) -> [u64; 6] {
         match self {
@@ -364,7 +370,7 @@ impl Request {
 }
 
 impl Header {
-    /// Interprets a copy of a slot. `None` means that no correct producer wrote it.
+    /// Decodes a copy of a header slot. Returns `None` if no correct producer could have written it.
     pub fn decode(lane: LaneId, slot: Slot) -> Option<Self> {
         let [session, number, contents, kind, replaced, is_named] = slot.words;
         let ((crc, _), (stream, kind)) = (unpack(contents), unpack(kind));
@@ -426,7 +432,7 @@ impl Header {
         }
     }
 
-    /// Where its origin lies, if the sequencer needs that.
+    /// The payload that holds the client's identity, for the headers whose identity a shard needs.
     pub fn origin(&self) -> Option<(LaneId, Payload)> {
         match *self {
             Self::Open(Open {
@@ -439,7 +445,7 @@ impl Header {
         }
     }
 
-    /// The bucket whose shard takes this header.
+    /// The bucket whose shard handles this header.
     #[inline]
     pub fn bucket(&self) -> usize {
         match self {

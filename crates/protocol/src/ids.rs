@@ -1,4 +1,4 @@
-//! The numbers that name things, each with its own type.
+//! Sequence numbers and ids. Each kind has its own type, so that two kinds cannot be mixed up.
 
 use std::fmt;
 
@@ -18,23 +18,23 @@ macro_rules! sequence_number {
 }
 
 sequence_number! {
-    /// An entry's place in the whole log, from 1. Batches and events share these numbers.
+    /// An entry's position in the whole log, from 1. Batches and events share these numbers.
     GlobalSeq
 }
 sequence_number! {
-    /// A record's place in its stream, from 1, with no holes.
+    /// A record's position in its stream, from 1, with no holes.
     StreamSeq
 }
 
 impl StreamSeq {
-    /// The last of this many records, of which this is the first.
+    /// The number of the last record in a batch of `records` records that starts at `self`.
     #[inline]
     #[doc(hidden)]
     pub fn last_of(self, records: u32) -> Self {
         Self((self.0 + u64::from(records)).saturating_sub(1))
     }
 
-    /// The same records, for people to read.
+    /// Describes a batch of `records` records that starts at `self`, as in "records 5 to 9".
     #[doc(hidden)]
     pub fn describe(self, records: u32) -> String {
         match records {
@@ -45,11 +45,11 @@ impl StreamSeq {
 }
 
 sequence_number! {
-    /// A batch's place in its session, from 1.
+    /// A batch's position in its session, from 1.
     ClientSeq
 }
 
-/// A stream's number. They are given out in order, and never again.
+/// A stream's id. Ids are assigned in ascending order and are never reused.
 #[derive(
     Clone,
     Copy,
@@ -66,58 +66,59 @@ sequence_number! {
 pub struct StreamId(pub u32);
 
 impl StreamId {
-    /// The stream that exists unasked.
+    /// The stream that every log has from the start.
     pub const DEFAULT: Self = Self(0);
-    /// Its name.
+    /// The name of the default stream.
     pub const DEFAULT_NAME: &str = "default";
-    /// The longest name, in bytes.
+    /// The longest stream name, in bytes.
     pub const MAX_NAME: usize = 255;
-    /// No stream has a higher number.
+    /// The highest possible stream id.
     pub const MAX: Self = Self(1 << 24);
 
-    /// The number as an array index.
+    /// The id as an array index.
     #[inline]
     pub fn index(self) -> usize {
         self.0 as usize
     }
 }
 
-/// What a reader reads, and a cursor counts.
+/// The records that a reader reads, and that a cursor's position counts.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
 )]
 pub enum Scope {
-    /// One stream's records, by their own numbers.
+    /// The records of one stream, numbered as in that stream.
     Stream(StreamId),
     /// The records of all streams, numbered from 1 in the order of the log.
     All,
 }
 
 impl Scope {
-    /// The stream that exists unasked.
+    /// The default stream.
     pub const DEFAULT: Self = Self::Stream(StreamId::DEFAULT);
 
-    /// Whether it has a stream's records.
+    /// True if the scope includes the records of `stream`.
     #[inline]
     pub fn has(self, stream: StreamId) -> bool {
         self == Self::All || self == Self::Stream(stream)
     }
 }
 
-/// Client names are hashed into this many buckets, and buckets are dealt to shards. A session's id
-/// holds its bucket, so it finds its shard whatever their number.
+/// Client names are hashed into this many buckets, and each bucket belongs to one shard. A session
+/// id contains its bucket, so the id leads to its shard for any number of shards.
 pub const BUCKETS: usize = 64;
 
-/// One run of a client. An id is never given out twice in a log.
+/// Identifies a session: one client's publishing, from its open to its end. A log never assigns an
+/// id twice.
 //
-// From the top: a generation of 31 bits, a slot of 27, a bucket of 6.
+// From the most significant bit: a generation of 31 bits, a slot of 27 and a bucket of 6.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
 )]
 pub struct SessionId(pub u64);
 
 impl SessionId {
-    /// Stands in the entries that belong to no session.
+    /// The id in entries that belong to no session.
     #[doc(hidden)]
     pub const NONE: Self = Self(0);
     #[doc(hidden)]
@@ -128,7 +129,8 @@ impl SessionId {
         Self(u64::from(generation) << 33 | u64::from(index))
     }
 
-    /// What stands for the session in a header that asks for one. No session has generation zero.
+    /// Stands in for the id of a session that has been requested in `bucket` but has not been
+    /// opened. The placeholder has generation zero, which no real session has.
     #[doc(hidden)]
     pub fn wanted_in(bucket: usize) -> Self {
         Self(bucket as u64)
@@ -140,7 +142,7 @@ impl SessionId {
         self.0 as usize % BUCKETS
     }
 
-    /// The slot and the bucket together: dense over all sessions.
+    /// The slot and the bucket together, which form a dense index over all sessions.
     #[inline]
     #[doc(hidden)]
     pub fn index(self) -> usize {
@@ -184,12 +186,12 @@ impl std::fmt::Display for LaneId {
     }
 }
 
-/// Which log a region holds, and which life of it.
+/// Which log a region holds, and which incarnation of that log.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Identity {
     /// The log's id.
     pub log: u128,
-    /// Counts the regions that the log has had.
+    /// Distinguishes this region from the log's earlier and later regions.
     pub incarnation: u64,
 }
 

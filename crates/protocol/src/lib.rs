@@ -1,5 +1,5 @@
-//! The vocabulary that clients and the sequencer share, and its encoding in the region's words and
-//! on the wire.
+//! The types that clients and the sequencer share, and their encodings in the region and on the
+//! wire.
 //!
 //! This crate is a part of the `embarcadero` crate, and has no stable API of its own.
 

@@ -1,22 +1,23 @@
-//! What a server says of some of its streams, and what is found in the journal in its absence.
+//! The answer to a query about streams. It comes from the server, or from the journal while no
+//! server runs.
 
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, ErrorCode, GlobalSeq, Result, StreamId, StreamSeq};
 
-/// Some streams, as they were after one entry.
+/// Some of a log's streams, as they were after the entry `as_of`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Listing {
     #[serde(with = "hex")]
     pub log: u128,
     pub incarnation: u64,
     pub as_of: GlobalSeq,
-    /// In all of the log's streams.
+    /// The number of records in all of the log's streams.
     pub records: u64,
     pub streams: Vec<StreamRow>,
 }
 
-/// As in a status, since few readers of JSON take 128 bits for a number.
+/// Writes a log id in hexadecimal, as a status does, since few JSON parsers take 128-bit numbers.
 mod hex {
     use serde::{Deserialize, Deserializer, Serializer, de};
 
@@ -34,7 +35,7 @@ impl Listing {
     pub const PAGE: u32 = 256;
     pub const MEMBERS_HELP: &str = "an admin can add one with `embarcadero stream grant`";
 
-    /// An error unless it has the stream that was asked for by name, and the actor may use that.
+    /// Fails unless the listing has the stream that was asked for by name, and `actor` may use it.
     pub fn require(self, name: &str, actor: Option<&str>) -> Result<Self> {
         match self.streams.first() {
             Some(row) if row.allowed => Ok(self),
@@ -58,19 +59,19 @@ impl Listing {
     }
 }
 
-/// One stream, for whoever has asked.
+/// The description of one stream, as a query returns it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct StreamRow {
-    /// Its number.
+    /// The stream's id.
     pub id: StreamId,
-    /// Its name.
+    /// The stream's name.
     pub name: String,
-    /// Whether only members may use it.
+    /// True if only members may use the stream.
     pub private: bool,
-    /// Whether the asker may.
+    /// True if the actor who asked may use the stream.
     pub allowed: bool,
-    /// It has no record in this entry, or before it.
+    /// The stream has no record in this entry or in any earlier entry.
     pub created: GlobalSeq,
-    /// Its last record, or zero.
+    /// The stream's last record, or zero.
     pub last_seq: StreamSeq,
 }

@@ -1,4 +1,4 @@
-//! How the members of a committee are, as the active one sees them.
+//! The health of a committee's members, as the active member sees it.
 
 use std::fmt;
 
@@ -6,19 +6,21 @@ use serde::{Deserialize, Serialize};
 
 use crate::GlobalSeq;
 
+/// One member's row in a log's status.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MemberStatus {
     pub name: String,
     pub address: String,
     pub state: MemberState,
-    /// The last entry on its disk.
+    /// The last entry that the member has synced to its disk.
     pub synced_seq: u64,
     pub disk_full: bool,
-    /// Its journal waits for a disk that does not respond.
+    /// True if the member's journal is waiting for a disk that does not respond.
     #[serde(default)]
     pub disk_stalled: bool,
 }
 
+/// A member's role in the committee, as shown to operators.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum MemberState {
@@ -40,7 +42,7 @@ impl fmt::Display for MemberState {
 }
 
 impl MemberStatus {
-    /// For people to read, in a log that ends with the entry `committed`.
+    /// Describes the member for people, in a log whose last entry is `committed`.
     pub fn describe(&self, committed: GlobalSeq) -> String {
         let Self {
             state,
@@ -59,7 +61,7 @@ impl MemberStatus {
         format!("{state} at {address}; its journal is {lag} entries behind{disk}")
     }
 
-    /// What keeps its journal from taking new entries.
+    /// Says why the member's journal takes no new entries, as a phrase to follow the member's name.
     pub fn trouble(&self) -> Option<&'static str> {
         match self.state {
             MemberState::Down => Some("is down"),

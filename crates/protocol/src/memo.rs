@@ -1,10 +1,10 @@
-//! The changes to cursors and tokens that the server records in the log.
+//! Metadata records: the changes to cursors and tokens that the server writes to the log.
 
 use serde::{Deserialize, Serialize};
 
 use crate::{Scope, Token};
 
-/// Whom a cursor belongs to.
+/// The owner of a cursor.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum CursorOwner {
     /// All readers that have no token.
@@ -14,9 +14,10 @@ pub enum CursorOwner {
 }
 
 impl CursorOwner {
-    /// What [`Shared`](Self::Shared) is called in calls and listings. Every actor has a colon in it.
+    /// The name of [`Shared`](Self::Shared) in admin calls and listings. It cannot be mistaken for
+    /// an actor, because every actor contains a colon.
     pub const SHARED: &str = "shared";
-    /// What calls and listings have in the place of the owner of a cursor that release 0.1 stored.
+    /// The owner that admin calls and listings show for a cursor that release 0.1 stored.
     pub const UNOWNED: &str = "unowned";
 
     /// The actor, or [`SHARED`](Self::SHARED).
@@ -28,19 +29,21 @@ impl CursorOwner {
     }
 }
 
-/// What identifies a cursor.
+/// Identifies a cursor.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct CursorKey {
-    /// The name that its reader has chosen.
+    /// The name that the reader chose.
     pub name: String,
-    /// The records that its position counts.
+    /// The records that the cursor's position counts.
     pub scope: Scope,
-    /// Whom it belongs to.
+    /// The cursor's owner.
     pub owner: CursorOwner,
 }
 
-/// The payload of an [`Entry::Memo`](super::Entry::Memo), in `postcard`'s encoding. New kinds go at
-/// the end. Only release 0.1 has created or moved cursors without an owner.
+/// The payload of an [`Entry::Metadata`](super::Entry::Metadata), encoded with `postcard`.
+///
+/// The encoding stores the variant's index, so new variants go at the end. Only release 0.1 wrote
+/// the variants that create or move a cursor without an owner.
 #[derive(Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the fields are described with their variants")]
 pub enum Memo {
@@ -69,12 +72,12 @@ pub enum Memo {
 }
 
 impl Memo {
-    /// `None` if a repair has given the payload up, or if it is of an unknown kind.
+    /// Decodes a payload. Returns `None` if a repair discarded it, or if its variant is unknown.
     pub fn decode(payload: &[u8]) -> Option<Self> {
         postcard::from_bytes(payload).ok()
     }
 
-    /// Whether it names a token.
+    /// True if the record creates, revokes or resumes a token.
     pub fn concerns_token(&self) -> bool {
         matches!(
             self,

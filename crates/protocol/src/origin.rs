@@ -1,11 +1,11 @@
-//! Who sent something. It opens every payload, so that a batch can be read without the entries
-//! before it.
+//! The identity of a publisher: its client name and its actor. Every batch's payload starts with
+//! the identity, so a reader can interpret a batch without any earlier entry.
 
 use std::fmt;
 
 use crate::{BUCKETS, Checkpoint, StreamId, Token, crc32c};
 
-/// Whom a client acts for, without a heap.
+/// The name of the user or service on whose behalf a client acts, stored without allocation.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Actor {
     len: u8,
@@ -13,10 +13,11 @@ pub struct Actor {
 }
 
 impl Actor {
-    /// The actor of a connection without a token. No token can have it, and it is a member of no stream.
+    /// The actor of a connection without a token. No token has this actor, and it is never a member
+    /// of a stream.
     pub const ANONYMOUS: &str = "system:anonymous";
 
-    /// `None` if the text is too long.
+    /// Returns `None` if `text` is longer than [`ClientIdentity::MAX_ACTOR`].
     pub fn new(text: &str) -> Option<Self> {
         let mut bytes = [0; _];
         bytes
@@ -28,7 +29,7 @@ impl Actor {
         })
     }
 
-    /// The text.
+    /// The name as a string.
     pub fn as_str(&self) -> &str {
         str::from_utf8(&self.bytes[..self.len.into()]).expect("it was made of a text")
     }
@@ -47,22 +48,23 @@ impl<'de> serde::Deserialize<'de> for Actor {
     }
 }
 
-/// A client's name and its actor, encoded: two length bytes, then the two texts.
+/// A client's name and actor in their encoded form: two length bytes, then the two strings.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Origin([u8; Self::MAX_LEN]);
 
 impl Origin {
     /// The longest client name, in bytes.
     pub const MAX_NAME: usize = 64;
-    /// The longest actor, in bytes: `client:` and the longest name of a token.
+    /// The longest actor, in bytes: `client:` followed by the longest token name.
     pub const MAX_ACTOR: usize = "client:".len() + Token::MAX_NAME;
-    /// The longest encoding.
+    /// The longest encoding, in bytes.
     pub const MAX_LEN: usize = 2 + Self::MAX_NAME + Self::MAX_ACTOR;
 
-    /// Stands for an origin whose bytes were damaged.
+    /// Stands in for an identity whose bytes were damaged.
     pub const UNKNOWN: Self = Self([0; Self::MAX_LEN]);
 
-    /// An anonymous client has no name. Returns `None` if a text is too long or the name is empty.
+    /// Encodes an identity. `client` is `None` for an anonymous client. Returns `None` if either
+    /// string is too long, or if the name is empty.
     pub fn new(client: Option<&str>, actor: &str) -> Option<Self> {
         let name = client.unwrap_or_default();
         if client == Some("") || name.len() > Self::MAX_NAME || actor.len() > Self::MAX_ACTOR {
@@ -75,7 +77,7 @@ impl Origin {
         Some(Self(bytes))
     }
 
-    /// Splits a payload into its client, its actor, and what follows them.
+    /// Splits a payload into the client's name, the actor and the remaining bytes.
     pub fn split(payload: &[u8]) -> Option<(Option<&str>, &str, &[u8])> {
         let (&[name, actor], rest) = payload.split_first_chunk()?;
         let (name, rest) = rest.split_at_checked(name.into())?;
@@ -88,23 +90,23 @@ impl Origin {
         ))
     }
 
-    /// The origin at the start of a payload.
+    /// Parses the identity at the start of a payload.
     pub fn parse(payload: &[u8]) -> Option<Self> {
         Self::split(payload).and_then(|(client, actor, _)| Self::new(client, actor))
     }
 
-    /// Whether it is [`UNKNOWN`](Self::UNKNOWN). Any other has an actor.
+    /// True for [`UNKNOWN`](Self::UNKNOWN). Every other identity has an actor.
     #[inline]
     pub fn is_unknown(&self) -> bool {
         self.0[..2] == [0, 0]
     }
 
-    /// The encoding.
+    /// The encoded bytes.
     pub fn as_bytes(&self) -> &[u8] {
         &self.0[..2 + usize::from(self.0[0]) + usize::from(self.0[1])]
     }
 
-    /// The payload of an open, which may replace the client's checkpoint in a stream.
+    /// Builds the payload of an open. A `checkpoint` replaces the client's checkpoint in `stream`.
     pub fn opening(&self, checkpoint: Option<Checkpoint>, stream: StreamId) -> Vec<u8> {
         let rest = checkpoint
             .into_iter()
@@ -112,17 +114,17 @@ impl Origin {
         self.as_bytes().iter().copied().chain(rest).collect()
     }
 
-    /// The client's name, if it has one.
+    /// The client's name, or `None` for an anonymous client.
     pub fn client(&self) -> Option<&str> {
         Self::split(&self.0).and_then(|(client, ..)| client)
     }
 
-    /// Whom the client acts for.
+    /// The actor on whose behalf the client acts.
     pub fn actor(&self) -> &str {
         Self::split(&self.0).map_or("", |(_, actor, _)| actor)
     }
 
-    /// The bucket in which a name's sessions live.
+    /// The bucket that holds the sessions of the clients with this name.
     pub fn bucket_of(client: &str) -> usize {
         crc32c(client.as_bytes()) as usize % BUCKETS
     }

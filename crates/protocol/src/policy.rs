@@ -1,10 +1,10 @@
-//! The server's settings that its clients follow. It leaves them in its seat.
+//! The server's settings that clients must follow. The sequencer publishes them in its member slot.
 
 use std::time::Duration;
 
 use crate::{Contents, records};
 
-/// What the server asks of its clients.
+/// The limits and settings that a server imposes on its clients.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Policy {
     /// The most bytes in one record.
@@ -13,28 +13,29 @@ pub struct Policy {
     pub max_window: u16,
     /// How long a publisher waits before it sends an unanswered batch again.
     pub resend_after: Duration,
-    /// Whether those who wait only spin.
+    /// True if waiting clients spin and never sleep.
     pub spin_only: bool,
-    /// Whether entries become durable.
+    /// True if the log has a journal, so that entries become durable.
     pub journal: bool,
-    /// Whether every broker must ask for a token.
+    /// True if every broker must require a token.
     pub needs_tokens: bool,
-    /// Whether this is a follower's copy of the log, which can only be read.
+    /// True if this is a follower's copy of the log, which is read-only.
     pub is_copy: bool,
 }
 
 impl Policy {
-    /// The largest record that fits a payload beside its length and all else.
+    /// The size of the largest record that fits in a payload with its length prefix and the
+    /// payload's other fields.
     pub fn record_that_fits(max_payload: u32) -> u32 {
         max_payload.saturating_sub((Contents::MAX_OVERHEAD + records::MAX_PREFIX) as u32)
     }
 
-    /// The most bytes in one batch, with its records' lengths: the largest record just fits.
+    /// The most bytes in one batch, including length prefixes. The largest record just fits.
     pub fn max_batch(&self) -> usize {
         self.max_record as usize + records::MAX_PREFIX
     }
 
-    /// The words for the seat.
+    /// Encodes the policy for the member slot.
     pub fn encode(self) -> [u64; POLICY_WORDS] {
         let Self {
             max_record,
@@ -82,5 +83,5 @@ impl Policy {
     }
 }
 
-/// Words in which a sequencer tells clients its settings.
+/// The number of words in which a sequencer publishes its settings to clients.
 pub const POLICY_WORDS: usize = 8;

@@ -1,23 +1,25 @@
-//! The order in which members are preferred. Everyone computes it alike, from their names and the log's length.
+//! The order in which a committee's members are preferred as the active member. Every member
+//! computes the same order, by consistent hashing of the members' names and the log's length.
 
 use std::num::NonZeroU64;
 
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-/// With one position each, the arcs that members are nearest to would differ severalfold.
+/// With one position for each member, the members' shares of the ring would differ severalfold.
 const POSITIONS: u64 = 1024;
 
-/// Members at their positions on a circle. The log is cut into ranges, each of which has a position too.
+/// A hash ring with many positions for each member. The log is cut into ranges of equal length.
+/// Each range has a position too, and members rank by their distance from it.
 pub struct Ring {
     circumference: u64,
-    /// Each member's, in order.
+    /// The sorted positions of each member.
     positions: Vec<Vec<u64>>,
     range: NonZeroU64,
     position_of_range: fn(u64) -> u64,
 }
 
 impl Ring {
-    /// The members are known by their places among the names.
+    /// Places the members on the ring. A ranking names each member by its index in `names`.
     pub fn new(names: impl IntoIterator<Item = impl AsRef<str>>, range: NonZeroU64) -> Self {
         let place = |name: &str| {
             let mut positions: Vec<_> = (0..POSITIONS)
@@ -39,7 +41,7 @@ impl Ring {
         length / self.range
     }
 
-    /// The members, nearest first.
+    /// The members' indexes for a log of this length, best first.
     pub fn ranking(&self, length: u64) -> Vec<usize> {
         let target = (self.position_of_range)(self.range_of(length));
         let distance = |position: u64| {
@@ -94,7 +96,7 @@ mod tests {
         }
     }
 
-    /// Members of different releases must agree.
+    /// Members of different releases must agree on the ranking.
     #[test]
     fn ranking_never_changes() {
         let ring = Ring::new(["a", "b", "c"], NonZeroU64::MIN);

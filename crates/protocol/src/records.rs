@@ -1,9 +1,9 @@
-//! How records lie in a payload: each after its length, which is LEB128.
+//! The framing of records in a payload: each record follows its length, which is in LEB128.
 
-/// The most bytes that a record's length takes.
+/// The most bytes in a record's length prefix.
 pub const MAX_PREFIX: usize = 5;
 
-/// A record's length, encoded.
+/// The encoded length of a record.
 #[derive(Clone, Copy)]
 pub struct Prefix {
     bytes: [u8; MAX_PREFIX],
@@ -27,20 +27,20 @@ impl Prefix {
         prefix
     }
 
-    /// The encoding, and zeros after it.
+    /// The encoded bytes, padded with zeros.
     #[inline]
     pub fn padded(&self) -> [u8; MAX_PREFIX] {
         self.bytes
     }
 
-    /// The encoding.
+    /// The encoded bytes.
     #[inline]
     pub fn as_bytes(&self) -> &[u8] {
         &self.bytes[..self.len]
     }
 }
 
-/// Appends a record, which is shorter than 4 GiB.
+/// Appends a record with its length prefix. The record must be shorter than 4 GiB.
 #[inline]
 pub fn append(framed: &mut Vec<u8>, record: &[u8]) {
     match u32::try_from(record.len()).expect("a record is shorter than 4 GiB") {
@@ -50,8 +50,8 @@ pub fn append(framed: &mut Vec<u8>, record: &[u8]) {
     framed.extend_from_slice(record);
 }
 
-/// Appends the record that is the first `len` of these bytes. A short one is copied with what follows it,
-/// since a copy of a fixed size needs no branch that its length decides.
+/// Appends the first `len` of `bytes` as a record. A short record is copied together with the bytes
+/// after it, because a copy of fixed size needs no branch on the length.
 #[inline(always)]
 pub fn append_first(framed: &mut Vec<u8>, bytes: &[u8], len: usize) {
     let Some(chunk) = bytes.first_chunk::<0x80>().filter(|_| len < 0x80) else {
@@ -63,19 +63,19 @@ pub fn append_first(framed: &mut Vec<u8>, bytes: &[u8], len: usize) {
     framed.truncate(end);
 }
 
-/// The records of a batch, in order.
+/// Iterates over the length-prefixed records of a batch.
 #[derive(Clone, Debug)]
 pub struct Records<'a>(pub &'a [u8]);
 
 impl<'a> Records<'a> {
-    /// Whether the bytes are exactly `count` records.
+    /// True if the bytes are exactly `count` records, with nothing left over.
     pub fn are_exactly(mut self, count: u32) -> bool {
         self.are_uniform(count as usize)
             || self.by_ref().count() == count as usize && self.0.is_empty()
     }
 
-    /// Whether they are `count` records of one length. Unlike a walk, that needs no load to wait for
-    /// the one before it.
+    /// True if the bytes are `count` records of equal length. This is faster than iterating,
+    /// because no load depends on the result of the previous one.
     fn are_uniform(&self, count: usize) -> bool {
         let mut rest = self.clone();
         let Some(first) = rest.next() else {
@@ -92,7 +92,7 @@ impl<'a> Records<'a> {
             && (0..stride - first.len()).all(is_as_first)
     }
 
-    /// The first record and what follows it, whatever its length.
+    /// Splits off the first record, for a length prefix of any size.
     fn split(bytes: &'a [u8]) -> Option<(&'a [u8], &'a [u8])> {
         let mut len = 0;
         for (i, &byte) in bytes.iter().take(MAX_PREFIX).enumerate() {
@@ -105,8 +105,8 @@ impl<'a> Records<'a> {
     }
 }
 
-/// A batch's records as text, each followed by one byte. Making that counts and checks them too, which
-/// spares a program that prints them a second walk.
+/// A buffer that holds a batch's records, each followed by a delimiter byte. Filling the buffer
+/// also counts and validates the records, so a program that prints them needs only one pass.
 #[derive(Debug)]
 pub struct Lines {
     end: u8,
@@ -116,7 +116,7 @@ pub struct Lines {
 }
 
 impl Lines {
-    /// None yet, each of which is to be followed by `end`.
+    /// Creates an empty buffer that puts `end` after each record.
     pub fn new(end: u8) -> Self {
         Self {
             end,
@@ -126,24 +126,26 @@ impl Lines {
         }
     }
 
-    /// The text.
+    /// The records with their delimiters.
     pub fn bytes(&self) -> &[u8] {
         &self.buffer[..self.len]
     }
 
-    /// The records in it.
+    /// The number of records in the buffer.
     pub fn count(&self) -> u64 {
         self.count
     }
 
-    /// Becomes these records, and returns how many they are, unless bytes are left over.
+    /// Replaces the buffer's contents with a batch's records. Returns their count, or `None` if
+    /// bytes are left over after the last whole record.
     pub fn fill(&mut self, Records(mut framed): Records) -> Option<u64> {
-        /// What is copied on the chance that all its records are short.
+        /// The bytes that are copied at once, in the hope that all their records are short.
         const WINDOW: usize = 2048;
         self.buffer.resize(self.buffer.len().max(framed.len()), 0);
         let (into, end, mut at, mut count) = (&mut self.buffer[..], self.end, 0, 0);
         loop {
-            // Short records lie as they are to be printed, with each one's length where the last is to end.
+            // Records with one-byte prefixes already have the layout of the output: each prefix
+            // only has to be replaced by the delimiter of the record before it.
             if let [..0x80, window @ ..] = &framed[..framed.len().min(WINDOW)] {
                 let joined = &mut into[at..][..window.len()];
                 joined.copy_from_slice(window);

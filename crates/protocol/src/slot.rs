@@ -1,15 +1,15 @@
 //! The raw form of a header and of a verdict, as the region stores them.
 
-/// A copy of one 64-byte header.
+/// A copy of one 64-byte lane header, with the producer's words not yet interpreted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Slot {
-    /// The low half of the header's position in its lane.
+    /// The low 32 bits of the header's position in its lane.
     pub position: u32,
-    /// Where its payload starts, in bytes since the lane began.
+    /// Where the payload starts, in bytes since the lane was created.
     pub payload_at: u64,
-    /// Its payload's length.
+    /// The payload's length in bytes.
     pub len: u32,
-    /// The producer's own words.
+    /// The producer's request, which this crate does not interpret.
     pub words: [u64; 6],
 }
 
@@ -40,13 +40,13 @@ impl Slot {
     }
 }
 
-/// A verdict, without its meaning.
+/// A verdict as the region stores it, with its code and detail not yet interpreted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RawVerdict {
-    /// The entry that names the header: below 2⁵⁶.
+    /// The GOI entry that answers the header: below 2⁵⁶.
     pub global_seq: u64,
-    /// From 1 to 127.
+    /// The kind of verdict, from 1 to 127.
     pub code: u8,
-    /// Depends on the code.
+    /// A value whose meaning depends on the code.
     pub detail: u64,
 }

@@ -1,4 +1,4 @@
-//! A look at a running log, taken from its region at no cost to the sequencer.
+//! [`Status`], the state of a running log. It is read from the region, at no cost to the sequencer.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
@@ -9,23 +9,23 @@ use crate::{Counter, Counters, GlobalSeq, Latencies};
 /// The state of a log. It serializes to what `embarcadero status --json` prints.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Status {
-    /// Every entry up to here is ordered.
+    /// The last ordered entry.
     pub committed_seq: GlobalSeq,
-    /// Every entry up to here is on disk: none, with the journal off.
+    /// The last entry that is on disk, or zero with the journal off.
     pub durable_seq: GlobalSeq,
     /// The active sequencer's term.
     pub term: u64,
     /// The active member's name.
     pub active: String,
-    /// The journals that an entry must be in to be durable.
+    /// The number of journals that must hold an entry before the entry is durable.
     #[serde(default)]
     #[doc(hidden)]
     pub copies: usize,
-    /// A lone server has none.
+    /// The committee's members. Empty for a lone server.
     #[serde(default)]
     #[doc(hidden)]
     pub members: Vec<MemberStatus>,
-    /// Why nothing becomes durable, while that is so.
+    /// Why `durable_seq` cannot advance, or `None` if it can.
     #[serde(default)]
     #[doc(hidden)]
     pub durable_waits: Option<String>,
@@ -41,40 +41,42 @@ pub struct Status {
     pub region: RegionStatus,
     #[doc(hidden)]
     pub reliable_readers: usize,
-    /// Entries that the slowest of them has yet to read.
+    /// The number of entries that the slowest reliable reader has yet to read.
     #[doc(hidden)]
     pub reliable_lag: u64,
-    /// Its process, or that of its broker.
+    /// The process id of the slowest reliable reader, or of that reader's broker.
     #[doc(hidden)]
     pub reliable_process: Option<u32>,
     #[serde(serialize_with = "by_name", deserialize_with = "from_names")]
     #[doc(hidden)]
     pub counters: Counters,
-    /// By error code.
+    /// The number of refused batches, by error code.
     #[doc(hidden)]
     pub refusals: BTreeMap<String, u64>,
     #[doc(hidden)]
     pub commit_latency: Latencies,
     #[doc(hidden)]
     pub sync_latency: Latencies,
-    /// Those that have an owner, or hold something.
+    /// The lanes that have an owner, are quarantined, or hold data.
     #[doc(hidden)]
     pub lanes: Vec<LaneStatus>,
     #[doc(hidden)]
     pub shards: Vec<ShardStatus>,
 }
 
+/// The ownership and load of one lane.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct LaneStatus {
     pub lane: u16,
     pub owned: bool,
     pub quarantined: bool,
-    /// Since the region began.
+    /// The number of headers written since the region was created.
     pub headers: u64,
     pub backlog: u64,
     pub fill: f64,
 }
 
+/// The counters of one sequencer shard.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct ShardStatus {
     pub admitted: u64,
@@ -82,6 +84,7 @@ pub struct ShardStatus {
     pub held: u64,
 }
 
+/// The location, backing and geometry of the region.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct RegionStatus {
     pub path: PathBuf,
@@ -97,7 +100,7 @@ pub struct RegionStatus {
 }
 
 impl RegionStatus {
-    /// It says that only on the server's host.
+    /// True if the region's file has been deleted. Meaningful only on the server's host.
     pub fn is_deleted(&self) -> bool {
         matches!(self.path.try_exists(), Ok(false))
     }
@@ -111,7 +114,7 @@ fn by_name<S: serde::Serializer>(counters: &Counters, serializer: S) -> Result<S
     )
 }
 
-/// A server of another release may have more counters, or fewer.
+/// Reads counters by name. Unknown names are ignored, and missing counters are zero.
 fn from_names<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Counters, D::Error> {
     let values: HashMap<String, u64> = serde::Deserialize::deserialize(deserializer)?;
     Ok(Counters(std::array::from_fn(|it| {
@@ -120,7 +123,7 @@ fn from_names<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Count
 }
 
 impl Status {
-    /// One of the sequencer's counters, by the name that it has in `embarcadero status --json`.
+    /// Returns one of the sequencer's counters, by its name in `embarcadero status --json`.
     pub fn counter(&self, name: &str) -> Option<u64> {
         Counter::ALL
             .iter()

@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// A histogram of times.
+/// A histogram of latencies, with buckets that double in width.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Latencies {
-    /// Of those up to 1 µs, then up to 2, 4, 8 and so on, and last of any longer.
+    /// The number of samples up to 1 µs, up to 2 µs, up to 4 µs, and so on. The last bucket counts
+    /// all longer samples.
     pub counts: [u64; Latencies::BUCKETS],
-    /// Their sum.
+    /// The sum of all samples.
     pub nanoseconds: u64,
 }
 
@@ -17,7 +18,7 @@ impl Latencies {
     /// The number of buckets.
     pub const BUCKETS: usize = 23;
 
-    /// Each bucket's bound, which the last has not, and its count.
+    /// Each bucket's upper bound and count. The last bucket has no bound.
     pub fn buckets(&self) -> impl Iterator<Item = (Option<Duration>, u64)> + use<> {
         let bound = |bucket: usize| {
             (bucket + 1 < Self::BUCKETS).then(|| Duration::from_micros(1 << bucket))

@@ -1,7 +1,9 @@
-//! The three clocks: ticks for timers, timestamps for entries, and the log's age for all that expires.
+//! The three clocks: monotonic time for timers, timestamps for entries, and the log's age for
+//! everything that expires.
 //!
-//! The wall clock can be wrong by years, so nothing expires by it. An entry stores only a timestamp. The age is
-//! a fold of those: it advances with the timestamps, except across the entries that record a step of the clock.
+//! The wall clock can be wrong by years, so nothing expires by it. An entry stores only a timestamp.
+//! The age is a fold of the timestamps: it advances with them, except across the entries that record
+//! a step of the wall clock.
 
 use std::ops::Add;
 use std::time::{Duration, SystemTime};
@@ -10,15 +12,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::Entry;
 
-/// Nanoseconds on a clock that is never set. Only differences mean anything.
+/// Nanoseconds on a clock that is never set. Only differences between two values have a meaning.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Tick(pub u64);
 
 impl Tick {
-    /// The sequencer looks at its timers this often. Nothing waits for an epoch to end.
+    /// The interval at which the sequencer checks its timers. No batch waits for an epoch to end.
     pub const EPOCH: Duration = Duration::from_micros(500);
 
-    /// The time from `earlier` to this, or zero.
+    /// The time since `earlier`, or zero if `earlier` is later.
     #[inline]
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
@@ -37,16 +39,17 @@ impl Add<Duration> for Tick {
     }
 }
 
-/// An entry's timestamp, in nanoseconds since 1970. It follows the wall clock, and goes back only at an entry that
-/// records a step of the clock.
+/// An entry's timestamp, in nanoseconds since 1970. Timestamps follow the wall clock, and go back
+/// only at an entry that records a step of that clock.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct LogTime(pub u64);
 
 impl LogTime {
-    /// After the wall clock has been set back by up to this much, timestamps stand still until it has caught up.
+    /// If the wall clock is set back by at most this much, timestamps stand still until the wall
+    /// clock has caught up.
     pub const ABSORBED_STEP: Duration = Duration::from_secs(5);
 
-    /// The time from `earlier` to this, or zero.
+    /// The time since `earlier`, or zero if `earlier` is later.
     #[inline]
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
@@ -81,19 +84,19 @@ impl From<LogTime> for SystemTime {
     }
 }
 
-/// Nanoseconds for which servers of the log have been running, from an arbitrary start. It never goes back, and
-/// never advances faster than real time.
+/// The total running time of the log's servers, in nanoseconds from an arbitrary start. The age
+/// never goes back, and never advances faster than real time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Age(pub u64);
 
 impl Age {
-    /// Whole seconds, which is all that sessions and bans need.
+    /// The age in whole seconds, which is precise enough for the expiry of sessions and bans.
     #[inline]
     pub fn seconds(self) -> u32 {
         (self.0 / 1_000_000_000) as u32
     }
 
-    /// The time from `earlier` to this, or zero.
+    /// The time since `earlier`, or zero if `earlier` is later.
     #[inline]
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
@@ -119,7 +122,8 @@ pub struct LogClock {
 }
 
 impl LogClock {
-    /// The clock of a log that has recorded no step, as in snapshots before version 4.
+    /// The clock of a log that has recorded no step of the wall clock, as in snapshots before
+    /// version 4.
     pub fn without_steps(time: LogTime) -> Self {
         Self {
             time,
@@ -127,7 +131,7 @@ impl LogClock {
         }
     }
 
-    /// Moves on to a later timestamp, with no step of the clock in between.
+    /// Advances to a later timestamp, given that the wall clock was not set in between.
     #[inline]
     pub fn advance_to(&mut self, time: LogTime) {
         self.age.0 = self
@@ -142,7 +146,8 @@ impl LogClock {
     pub fn apply(&mut self, entry: &Entry, time: LogTime) {
         match *entry {
             Entry::Clock { before, .. } => self.advance_to(before),
-            // Nobody has measured the time between two regions, or knows what steps a hole has swallowed.
+            // No server measured the time between two regions, and a hole may have replaced entries
+            // that recorded steps of the clock.
             Entry::Began { .. } | Entry::Hole { .. } => {}
             _ => self.advance_to(time),
         }
@@ -153,17 +158,17 @@ impl LogClock {
 /// One reading of the monotonic clock and the wall clock.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Now {
-    /// For timers.
+    /// The monotonic time, for timers.
     pub tick: Tick,
-    /// For entries' timestamps.
+    /// The wall clock's time, for the timestamps of entries.
     pub time: LogTime,
 }
 
-/// The time as a shard sees it.
+/// The clocks that a shard decides by.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ShardTime {
-    /// For holds and retries.
+    /// The time that counts against held batches, for their deadlines and retry requests.
     pub tick: Tick,
-    /// For the expiry of sessions and bans.
+    /// The log's age, for the expiry of sessions and bans.
     pub age: Age,
 }

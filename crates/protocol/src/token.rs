@@ -1,8 +1,8 @@
-//! What the log keeps of a token: a hash of its secret, and whom it stands for.
+//! Access tokens as the log stores them: a hash of the secret, and the actor that it stands for.
 
 use serde::{Deserialize, Serialize};
 
-/// The SHA-256 of a secret. Secrets are random, so a slow hash would add nothing.
+/// The SHA-256 of a token's secret. Secrets are random, so a slow hash would add no protection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TokenHash(pub [u8; 32]);
 
@@ -15,15 +15,17 @@ impl TokenHash {
     }
 }
 
-/// Shows that its maker holds a token's secret, to a server that keeps only the secret's hash.
+/// Proves that its sender holds a token's secret, to a server that stores only the secret's hash.
 ///
-/// As in SCRAM, the secret is masked with bytes that are derived from its hash and a challenge. The server can
-/// remove the mask and hash the result. Without the hash a proof reveals nothing, and the hash alone cannot make one.
+/// As in SCRAM, the secret is masked with bytes derived from its hash and a challenge. The server
+/// removes the mask and hashes the result. A proof reveals nothing to someone without the hash, and
+/// the hash alone is not enough to make a proof.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TokenProof {
-    /// What the proof answers. A verifier fills in the challenge that it has set, and never the prover's.
+    /// The challenge that the proof answers. A verifier must fill in the challenge that it issued,
+    /// and never one that the prover supplied.
     pub challenge: [u8; 32],
-    /// The secret, combined with the mask by exclusive or.
+    /// The secret, XORed with the mask.
     pub masked_secret: Vec<u8>,
 }
 
@@ -40,13 +42,13 @@ impl TokenProof {
         }
     }
 
-    /// Whether it was made with the secret that has this hash.
+    /// True if the proof was made with the secret that has this hash.
     pub fn is_of(&self, hash: &TokenHash) -> bool {
         if self.masked_secret.len() != Token::PREFIX.len() + 64 {
             return false;
         }
         let secret = Self::toggle_mask(&self.masked_secret, hash, &self.challenge);
-        // The bytes are hashed as they are, so that the time taken says nothing about the mask.
+        // The bytes are hashed without being validated, so timing reveals nothing about the mask.
         aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &secret).as_ref() == hash.0
     }
 
@@ -74,33 +76,33 @@ impl TokenProof {
     }
 }
 
-/// A token, as memos and snapshots store it.
+/// A token as metadata records and snapshots store it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Token {
-    /// Its name.
+    /// The token's name.
     pub name: String,
-    /// Its secret's hash.
+    /// The hash of the token's secret.
     pub hash: TokenHash,
-    /// Whether it stands for a person.
+    /// True if the token stands for a person, and false if it stands for a program.
     pub is_user: bool,
-    /// Whether it allows administrative calls.
+    /// True if the token allows admin calls.
     pub is_admin: bool,
 }
 
 impl Token {
-    /// What every secret begins with, before its 64 hexadecimal digits.
+    /// The start of every secret, before its 64 hexadecimal digits.
     pub const PREFIX: &str = "emb_";
 
-    /// Whether a text has the form of a secret.
+    /// True if `text` has the form of a secret.
     pub fn is_secret(text: &str) -> bool {
         text.strip_prefix(Self::PREFIX)
             .is_some_and(|it| it.len() == 64 && it.bytes().all(|byte| byte.is_ascii_hexdigit()))
     }
 
-    /// The longest name, in bytes. A UUID fits.
+    /// The longest token name, in bytes. A UUID fits.
     pub const MAX_NAME: usize = 36;
 
-    /// Whom its holder acts for.
+    /// The actor on whose behalf the token's holder acts.
     pub fn actor(&self) -> String {
         format!(
             "{}:{}",

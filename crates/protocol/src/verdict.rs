@@ -1,23 +1,24 @@
-//! The sequencer's answer to one header, as a code and a number, and rarely an extra one.
+//! Verdicts: the sequencer's answers to headers. A verdict is encoded as a code and a number. A few
+//! verdicts come with one extra number, which travels separately.
 
 use crate::{ClientSeq, ErrorCode, GlobalSeq, SessionId, StreamSeq};
 
 /// Why a session ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum EndCause {
-    /// Its publisher closed it.
+    /// The publisher closed the session.
     Closed,
-    /// Its publisher died.
+    /// The publisher died.
     Abandoned,
-    /// It was idle for too long.
+    /// The session was idle for too long.
     Expired,
-    /// Its client's name was opened again.
+    /// The same client opened a new session.
     Fenced,
-    /// An operator deleted its client.
+    /// An operator deleted the client.
     Deleted,
     /// An Order 5 batch stayed missing.
     Invalidated,
-    /// It lost too many Order 4 batches.
+    /// The client lost too many Order 4 batches.
     Banned,
 }
 
@@ -32,8 +33,8 @@ impl EndCause {
         Self::Banned,
     ];
 
-    /// Whether the session's history can be forgotten. An invalidated or banned one still answers
-    /// resends, until it ends a second time for one of the other causes.
+    /// True if the sequencer may forget the session's outcomes. An invalidated or banned session
+    /// still answers resends, until it ends a second time for one of the other causes.
     pub fn is_final(self) -> bool {
         !matches!(self, Self::Invalidated | Self::Banned)
     }
@@ -43,16 +44,16 @@ impl EndCause {
     }
 }
 
-/// Where a keyed batch was appended.
+/// The position at which the first batch with a given idempotency key was appended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Original {
-    /// Its entry.
+    /// The batch's entry.
     pub entry: GlobalSeq,
-    /// Its first record's number.
+    /// The number of the batch's first record.
     pub first: StreamSeq,
 }
 
-/// Why a header was turned down. Snapshots store these, so new ones go at the end.
+/// Why a header was refused. Snapshots store the variant's index, so new variants go at the end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Refusal {
     /// There is no such stream.
@@ -65,27 +66,27 @@ pub enum Refusal {
     UnknownSession,
     /// There is no room for another session, stream or member.
     TableFull,
-    /// An open's name, bucket or window is not valid, or a change's text.
+    /// An open has an invalid name, bucket or window, or a stream change has an invalid payload.
     Malformed,
-    /// The session has ended, or the client may not open one.
+    /// The session has ended, or the client may not open a session.
     Ended(EndCause),
-    /// The stream is private, and the actor is no member.
+    /// The stream is private, and the actor is not a member.
     NotAMember,
-    /// The stream has the key, for other contents.
+    /// The stream already has the key, from a batch with different contents.
     KeyReused,
-    /// The stream does not end with the record that was expected, but with this.
+    /// The stream does not end with the expected record. The value is the stream's last record.
     Mismatch(StreamSeq),
     /// There is no room for another key.
     KeysFull,
-    /// The stream has the key, for these very contents. To its publisher that is a commit, and it stops
-    /// no session.
+    /// The stream already has the key, from a batch with the same contents. The publisher treats
+    /// this as a commit, and it does not stop the session.
     Repeat(Original),
 }
 
 impl Refusal {
     const REPEAT: u8 = 10;
 
-    /// Whether a stream's rules have turned a batch down, which has so used up its `client_seq`.
+    /// True if the stream's rules refused the batch. Such a batch has used up its `client_seq`.
     pub fn is_by_stream(self) -> bool {
         matches!(
             self,
@@ -98,7 +99,7 @@ impl Refusal {
         )
     }
 
-    /// What a program is told.
+    /// The error code that the publishing program sees.
     pub fn code(self) -> ErrorCode {
         match self {
             Self::UnknownStream => ErrorCode::UnknownStream,
@@ -116,7 +117,7 @@ impl Refusal {
         }
     }
 
-    /// Its code on the wire, and its number if it has one.
+    /// The refusal's code on the wire, and its number if it has one.
     pub(super) fn encode(self) -> (u8, Option<u64>) {
         match self {
             Self::Repeat(original) => (Self::REPEAT, Some(original.first.0)),
@@ -158,30 +159,32 @@ impl Refusal {
 /// The answer to one header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
-    /// The batch is in the log, and this is its first record's number.
+    /// The batch is in the log. The value is the number of its first record.
     Committed(StreamSeq),
     /// The session is open.
     Opened(SessionId),
     /// An earlier copy of the batch was committed.
     Duplicate,
-    /// An earlier copy is held. This is no outcome.
+    /// An earlier copy of the batch is in the hold buffer, so the batch has no outcome yet.
     Pending,
-    /// The batch cannot be held now, while the session waits for this one. Send it again.
+    /// The batch is early and cannot be held, so the publisher must send it again. The value is the
+    /// batch that the session is waiting for.
     Returned(ClientSeq),
     /// The batch has been declared lost.
     Lost,
-    /// The batch had an outcome so long ago that it is forgotten.
+    /// The batch has an outcome, but the sequencer no longer remembers which.
     Forgotten,
-    /// A header that is no batch and no open has been heard.
+    /// The sequencer has processed a header that is neither a batch nor an open.
     Noted,
-    /// The open does not replace its client's latest session, which is this one.
+    /// The open did not name the client's latest session as the one to replace. The value is that
+    /// latest session.
     Taken(SessionId),
-    /// The header is turned down. With it comes the session's last number in the log, or zero.
+    /// The header is refused. The second value is the session's last batch in the log, or zero.
     Refused(Refusal, ClientSeq),
 }
 
 impl Verdict {
-    /// The code and the number.
+    /// Encodes the verdict as a code and a number.
     #[inline]
     pub fn encode(self) -> (u8, u64) {
         match self {
@@ -201,7 +204,7 @@ impl Verdict {
         }
     }
 
-    /// The entry that a repeat names, which the code and the number leave out.
+    /// The original's entry, if the verdict is a repeat. [`encode`](Self::encode) leaves it out.
     #[inline]
     pub fn original(self) -> Option<GlobalSeq> {
         let Self::Refused(Refusal::Repeat(original), _) = self else {
@@ -210,7 +213,7 @@ impl Verdict {
         Some(original.entry)
     }
 
-    /// Puts that back.
+    /// Restores the original's entry in a decoded repeat. `entry` is called only for a repeat.
     #[inline]
     pub fn with_original(mut self, entry: impl FnOnce() -> u64) -> Self {
         if let Self::Refused(Refusal::Repeat(original), _) = &mut self {
@@ -219,7 +222,7 @@ impl Verdict {
         self
     }
 
-    /// One that a lane's owner has read.
+    /// Decodes a verdict that a lane's owner has read from the region.
     #[inline]
     pub fn of(raw: crate::RawVerdict) -> Self {
         Self::decode(raw.code, raw.detail).expect("the sequencer writes valid verdicts")

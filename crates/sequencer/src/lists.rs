@@ -1,14 +1,14 @@
-//! Many sorted lists in one fixed array.
+//! Many sorted, doubly linked lists that share one preallocated array of nodes.
 //!
-//! Each list remembers where it was last added to, and searches from there. Batches come in
-//! ascending runs, one from each lane, so a search is nearly always a step or two.
+//! Each list remembers its last insertion, and searches from there. Batches arrive in ascending
+//! sequences, one from each lane, so a search nearly always takes one or two steps.
 
-/// A node's place in the array.
+/// The index of a node in its [`SortedListArena`].
 pub type Node = u32;
 
 const NIL: Node = Node::MAX;
 
-/// One list. Its nodes live in a [`Lists`].
+/// A handle to one list, whose nodes are stored in a [`SortedListArena`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct List {
     head: Node,
@@ -37,6 +37,7 @@ struct Cell<T> {
     value: T,
 }
 
+/// Stores the nodes of many [`SortedList`]s.
 pub struct Lists<T> {
     cells: Vec<Cell<T>>,
     free: Node,
@@ -66,7 +67,7 @@ impl<T: Copy> Lists<T> {
         self.cells[node as usize].key
     }
 
-    /// The caller keeps the list sorted.
+    /// Changes a node's key. The caller must keep the list sorted.
     pub fn set_key(&mut self, node: Node, key: u64) {
         self.cells[node as usize].key = key;
     }
@@ -83,7 +84,7 @@ impl<T: Copy> Lists<T> {
         some(self.cells[node as usize].next)
     }
 
-    /// The node after `node`, or the first if there is none.
+    /// The node after `node`, or the list's first node if `node` is `None`.
     pub fn after(&self, list: List, node: Option<Node>) -> Option<Node> {
         node.map_or(list.first(), |node| self.next(node))
     }
@@ -103,8 +104,10 @@ impl<T: Copy> Lists<T> {
         Some(node)
     }
 
-    /// Adds a node after `floor`, which is [`floor`](Self::floor) of its key. Past its capacity the
-    /// array grows, so live decisions ask [`has_room`](Self::has_room) first.
+    /// Inserts a node after `floor`, which must be the [`floor`](Self::floor) of `key`.
+    ///
+    /// The array grows beyond its capacity if it must, which replay relies on. A running sequencer
+    /// must not allocate, so it checks [`has_room`](Self::has_room) first.
     pub fn insert(&mut self, list: &mut List, floor: Option<Node>, key: u64, value: T) -> Node {
         let next = self.after(*list, floor).unwrap_or(NIL);
         let cell = Cell {

@@ -1,8 +1,9 @@
-//! Sets of `client_seq`, kept as ranges in one fixed array that a shard's sessions share.
+//! Sets of `client_seq` numbers, stored as ranges in one array that a shard's sessions share.
 
 use crate::lists::{List, Lists};
 
-/// Each node's key is the first number of a range, and its value is the last.
+/// Stores many sets of numbers. A node's key is the first number of a range, and its value is the
+/// last.
 pub struct Ranges(Lists<u64>);
 
 impl Ranges {
@@ -30,7 +31,8 @@ impl Ranges {
             .is_some_and(|node| number <= *self.0.value(node))
     }
 
-    /// Adds a range that is either new or in the set already, joining it to its neighbours.
+    /// Adds a range and merges it with its neighbours. The range must be either wholly new or
+    /// wholly in the set already.
     pub fn insert(&mut self, set: &mut List, first: u64, mut last: u64) {
         let below = self.0.floor(*set, first);
         if let Some(above) = self

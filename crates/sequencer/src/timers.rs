@@ -1,4 +1,4 @@
-//! A fixed-size heap of timers, each of which can be moved or cancelled through its key.
+//! A preallocated binary heap of timers. Each timer has a key by which it is moved or cancelled.
 
 use embarcadero_protocol::Tick;
 
@@ -6,12 +6,12 @@ const UNSET: u32 = u32::MAX;
 
 pub struct Timers {
     heap: Vec<(Tick, u32)>,
-    /// Where each key is in the heap.
+    /// The position in `heap` of each key's timer.
     places: Vec<u32>,
 }
 
 impl Timers {
-    /// Keys are dense, from zero.
+    /// Creates an empty heap. Keys must be small integers, because they index an array.
     pub fn new(capacity: u32) -> Self {
         let capacity = capacity as usize;
         Self {
@@ -20,7 +20,7 @@ impl Timers {
         }
     }
 
-    /// The key of a timer that is due.
+    /// The key of the earliest timer, if that timer is due.
     pub fn due(&self, now: Tick) -> Option<u32> {
         self.heap
             .first()
@@ -52,7 +52,7 @@ impl Timers {
         }
     }
 
-    /// Moves the hole at `place` up or down until `timer` belongs in it.
+    /// Moves the hole at `position` up or down until `timer` belongs in it, and puts `timer` there.
     fn settle(&mut self, mut place: usize, timer: (Tick, u32)) {
         while place > 0 && self.heap[(place - 1) / 2].0 > timer.0 {
             self.put(place, self.heap[(place - 1) / 2]);

@@ -1,4 +1,5 @@
-//! The server's clocks, read once for each step.
+//! The server's clocks: the source of `Now`, which an agent reads once for each step, and the
+//! clocks that derive the log's age, the entries' timestamps and hold times from it.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -7,10 +8,12 @@ use std::time::{Duration, Instant, SystemTime};
 
 use embarcadero_protocol::{Age, LogClock, LogTime, Now, Tick};
 
-/// One reading of the monotonic clock gives both times, since the wall clock is kept as an offset.
+/// The source of monotonic and wall-clock time. One reading of the monotonic clock gives both,
+/// since the wall clock is kept as an offset, which all clones share.
 #[derive(Clone)]
 pub struct Clock {
     started: Instant,
+    /// The wall clock minus the monotonic clock. Relaxed: the value publishes no other data.
     offset: Arc<AtomicU64>,
 }
 
@@ -24,7 +27,7 @@ impl Clock {
         clock
     }
 
-    /// The wall clock's time in the result may step in either direction.
+    /// Reads the clock. Between two calls, the wall-clock time may step in either direction.
     #[inline]
     pub fn now(&self) -> Now {
         let tick = Tick(0) + self.started.elapsed();
@@ -34,13 +37,15 @@ impl Clock {
         }
     }
 
+    /// Measures the wall clock's offset again, so that `now` notices that the clock has been set.
     pub fn follow_wall_clock(&self) {
         loop {
-            // In this order, a short pause between the readings makes timestamps late and never early.
+            // In this order, a short pause between the readings makes timestamps late and never
+            // early.
             let before = self.now().tick;
             let wall = LogTime::from(SystemTime::now());
             let after = self.now().tick;
-            // A long pause would pass for a step of the wall clock.
+            // A long pause would look like a step of the wall clock, so measure again after one.
             if after.since(before) < Duration::from_millis(100) {
                 return self.offset.store(wall.0.wrapping_sub(after.0), Relaxed);
             }
@@ -48,7 +53,8 @@ impl Clock {
     }
 }
 
-/// The log's age as one sequencer measures it: the age at the start of its term, plus its running time.
+/// The log's age as one sequencer measures it: the age at the start of the sequencer's term, plus
+/// the time for which the sequencer has run.
 #[derive(Clone, Copy)]
 pub struct RunningAge {
     at_start: Age,
@@ -63,7 +69,7 @@ impl RunningAge {
         }
     }
 
-    /// The first call starts the measurement.
+    /// Returns the log's age at `now`. The first call starts the measurement.
     #[inline]
     pub fn at(&mut self, now: Tick) -> Age {
         self.at_start + now.since(*self.started.get_or_insert(now))
@@ -77,8 +83,8 @@ pub struct TimestampClock {
 }
 
 impl TimestampClock {
-    /// In one term, the log's age gains at most this much on the sequencer's running time. Without any tolerance,
-    /// the jitter of the clock's readings would be recorded as steps.
+    /// In one term, the log's age gains at most this much on the sequencer's running time. Without
+    /// any tolerance, the jitter of the clock's readings would be recorded as steps.
     const TOLERANCE: Duration = Duration::from_secs(1);
 
     pub fn new(log: LogClock) -> Self {
@@ -94,7 +100,8 @@ impl TimestampClock {
         self.log
     }
 
-    /// Follows the wall clock. If that has been set, the reading stays as it is and the result is false.
+    /// Advances the reading with the wall clock. If the wall clock has stepped, this leaves the
+    /// reading unchanged and returns false, and the caller must record the step.
     #[inline]
     pub fn follow(&mut self, now: Now) -> bool {
         // A log without a journal begins with no entry, and so with no timestamp to step from.
@@ -110,7 +117,8 @@ impl TimestampClock {
         true
     }
 
-    /// Takes the wall clock's time after a step, and returns the timestamp that it replaces.
+    /// Adopts the wall clock's time after a step. Returns the timestamp that the log would have
+    /// had without the step.
     pub fn step(&mut self, now: Now) -> LogTime {
         let age = self.running.at(now.tick).max(self.log.age);
         let before = LogTime(self.log.time.0.saturating_add(age.0 - self.log.age.0));
@@ -125,7 +133,7 @@ impl TimestampClock {
 /// Measures for how long a log has had no new entry.
 #[derive(Default)]
 pub struct IdleTimer {
-    /// The last entry, and when it was first seen.
+    /// The number of the log's last entry, and when this timer first saw that number.
     last: Option<(u64, Tick)>,
 }
 
@@ -141,14 +149,15 @@ impl IdleTimer {
     }
 }
 
-/// The time that counts against a held batch. Overload must expire nobody, so it runs only as far as
-/// every lane has been drained, stands still while a lane is blocked, and skips the sequencer's own
-/// pauses, in which it could ask for nothing again.
+/// The time that counts against a held batch. Overload must expire no batch, so this clock advances
+/// only as far as every lane has been drained, and stands still while a lane is blocked. It also
+/// skips the sequencer's own pauses, during which the sequencer could send no retry request.
 pub struct HoldClock {
     counted: Tick,
     drained: Tick,
-    /// The time up to which it has counted, and the time before which it will not count again.
+    /// The monotonic time that `counted` covers.
     counted_to: Tick,
+    /// Reports of drained lanes are not counted until they reach this time.
     resumes_at: Tick,
     /// The most that one step of this clock counts for.
     longest_step: Duration,
@@ -165,7 +174,7 @@ impl HoldClock {
         }
     }
 
-    /// Every lane has been drained past this.
+    /// The time up to which every lane has been drained.
     pub fn drained(&self) -> Tick {
         self.drained
     }
@@ -176,7 +185,8 @@ impl HoldClock {
         self.counted + now.since(self.counted_to).min(self.longest_step)
     }
 
-    /// Word has come `now` that the lanes have been drained past `drained`.
+    /// Takes in a report, received at `now`, that every lane has been drained past `drained`.
+    /// Returns the clock's new reading.
     pub fn advance(&mut self, drained: Tick, now: Tick, paused: bool) -> Tick {
         self.drained = drained;
         if drained >= self.resumes_at {
@@ -185,7 +195,8 @@ impl HoldClock {
             }
             self.counted_to = drained;
             // A shard that is behind takes in one collector's newer headers before another's older
-            // sweeps. Those must not count against them, so the whole backlog is one step.
+            // sweeps. The sweeps must not count against those headers, so the whole backlog is one
+            // step.
             if now.since(drained) > self.longest_step {
                 self.resumes_at = now;
             }
@@ -202,8 +213,9 @@ mod tests {
     const SECOND: u64 = 1_000_000_000;
     const START: u64 = 1_800_000_000 * SECOND;
 
-    /// Shows the clock a wall clock for each of the ticks 0, 1 s, 2 s and so on, and folds what it would write.
-    /// Returns the fold, and the number of steps that were recorded.
+    /// Gives a `TimestampClock` one wall-clock reading for each of the ticks 0, 1 s, 2 s and so on,
+    /// and applies the entries that a sequencer would write. Returns the resulting log clock, and
+    /// the number of steps that were recorded.
     fn follow(wall_clock: impl IntoIterator<Item = u64>) -> (LogClock, usize) {
         let mut fold = LogClock {
             time: LogTime(START),

@@ -1,8 +1,10 @@
-//! How far a long task has got. It is an event for `tracing`, so that any program can show it.
+//! Progress reports of long tasks. A report is a `tracing` event, so that any program can show it.
 
+/// The `tracing` target of progress reports.
 pub const TARGET: &str = "embarcadero::progress";
 
-/// A task is over once `done` reaches its `total`, which is `u64::MAX` if it is unknown.
+/// Reports a task's progress. The task is over once `done` reaches `total`. An unknown total is
+/// `u64::MAX`.
 pub fn report(task: &'static str, unit: &'static str, done: u64, total: u64) {
     tracing::trace!(target: TARGET, task, unit, done, total);
 }

@@ -1,4 +1,4 @@
-//! Which agents there are and which core each runs on, as data.
+//! The sequencer's thread topology, as data: which pipeline stages exist, and the core of each.
 
 use std::fmt;
 
@@ -6,14 +6,15 @@ use embarcadero_protocol::{Error, Result};
 
 use crate::settings::{Shape, Values};
 
-/// By the model in `docs/performance.md`, this many collectors and shards keep the GOI writer busy, and
-/// more add nothing.
+/// By the model in `docs/performance.md`, this many collectors and shards keep the GOI writer busy,
+/// and more add nothing.
 const COLLECTORS: usize = 2;
 const SHARDS: usize = 3;
-/// Sharding makes every batch cross between cores twice more, and pays only from tens of millions of them a
-/// second. So it is chosen unasked only with this many cores to spare.
+/// Sharding makes every batch cross between cores twice more, and pays only from tens of millions
+/// of batches a second. So "auto" chooses it only with this many cores to spare.
 const CORES_FOR_SHARDING: usize = 8;
 
+/// A stage of the ordering pipeline, which one agent runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     /// Collector, shard and GOI writer, calling each other directly.
@@ -30,6 +31,7 @@ pub struct Thread {
     pub roles: Vec<Role>,
 }
 
+/// The stages of a sequencer, and their assignment to pinned threads.
 #[derive(Clone, Debug)]
 pub struct Topology {
     pub shape: Shape,
@@ -39,7 +41,8 @@ pub struct Topology {
 }
 
 impl Topology {
-    /// Follows the settings where they speak, and the number of cores where they do not.
+    /// Chooses a topology for a process that may use the cores `allowed`. Explicit settings come
+    /// first, and the number of cores decides whatever is "auto".
     pub fn plan(settings: &Values, allowed: &[usize]) -> Result<Self> {
         let cores = settings.cores.as_ref().map_or(allowed, |cores| &cores.0);
         let is_usable =
@@ -50,7 +53,7 @@ impl Topology {
         }
         let collectors = settings.collectors.map(|count| count.0 as usize);
         let shards = settings.shards.map(|count| count.0 as usize);
-        // Unless cores are named for the sequencer, half are left to those who produce its load.
+        // Unless cores are named for the sequencer, half are left to publishers and brokers.
         // A cgroup's quota pauses all threads at once, so cores beyond the quota are of no use.
         let quota = settings
             .process
@@ -90,7 +93,8 @@ impl Topology {
                 (collectors, shards, stages.chain([Role::Writer]).collect())
             }
         };
-        // The lowest cores take most interrupts. With too few, neighbouring stages share a thread.
+        // The lowest cores take most interrupts, so use the highest. With too few cores,
+        // neighbouring stages share a thread.
         let cores = &cores[cores.len() - usable.min(roles.len())..];
         let share = |thread: usize| thread * roles.len() / cores.len();
         let threads = (0..cores.len())
@@ -107,6 +111,7 @@ impl Topology {
         })
     }
 
+    /// The index in `threads` of the thread that runs a stage.
     pub fn thread_of(&self, role: Role) -> usize {
         let thread = self
             .threads
@@ -117,7 +122,7 @@ impl Topology {
 }
 
 impl Thread {
-    /// At most 15 bytes, which is all that the kernel keeps.
+    /// The thread's name. It has at most 15 bytes, which is all that the kernel keeps.
     pub fn name(&self) -> String {
         match self.roles[..] {
             [Role::Fused] => "emb-sequencer".into(),

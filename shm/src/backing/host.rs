@@ -1,4 +1,4 @@
-//! What the kernel says about this host's memory, through `/proc` and `/sys`.
+//! Reads the host's devdax sizes, huge page pools and free memory from `/proc` and `/sys`.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -43,8 +43,8 @@ pub fn huge_page_mounts() -> Vec<PathBuf> {
     mounts.lines().filter_map(mount_point).collect()
 }
 
-/// The bytes that a new file on this file system could take, if the process may be charged for
-/// `free_memory` more.
+/// The bytes that a new file on this file system could take. `free_memory` is the memory that the
+/// process may still be charged for, which limits a file on tmpfs.
 pub fn free_bytes(file_system: &Statfs, free_memory: u64) -> u64 {
     let block = file_system.block_size() as u64;
     // A file system mounted without a size reports no blocks.
@@ -71,7 +71,8 @@ fn free_huge_pages(page: u64) -> u64 {
         .saturating_sub(pool("resv_hugepages").unwrap_or(0))
 }
 
-/// A tmpfs may promise more than the host has, and taking that wakes the OOM killer.
+/// The host's `MemAvailable`. A tmpfs may be larger than the host's memory, and filling such a
+/// tmpfs triggers the OOM killer.
 fn available_memory() -> Option<u64> {
     let text = fs::read_to_string("/proc/meminfo").ok()?;
     let value = text

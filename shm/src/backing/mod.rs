@@ -49,6 +49,7 @@ impl Backing {
     }
 }
 
+/// An open file or device, and a mapping of all of it.
 pub(crate) struct Opened {
     pub file: File,
     pub map: Arc<MmapRaw>,
@@ -56,7 +57,8 @@ pub(crate) struct Opened {
 }
 
 impl Opened {
-    /// Maps from offset zero: a device maps the wrong place, silently, from an unaligned one.
+    /// Maps `len` bytes from offset zero. Given an unaligned offset, a devdax device silently maps
+    /// the wrong addresses.
     fn map(file: File, path: &Path, backing: Backing, len: u64) -> Result<Self, Error> {
         let map = MmapOptions::new().len(len as usize).map_raw(&file);
         Ok(Self {
@@ -85,7 +87,8 @@ pub(crate) fn open(path: &Path) -> Result<Opened, Error> {
     Opened::map(file, path, Backing::of(&file_system), metadata.len())
 }
 
-/// Other users can write to `/dev/shm`, so a symbolic link there is never followed.
+/// Opens for reading and writing, and never follows a symbolic link, since other users can create
+/// links in `/dev/shm`.
 fn options() -> fs::OpenOptions {
     let mut options = File::options();
     options
@@ -100,7 +103,7 @@ pub(crate) fn is_ours(file: &File) -> bool {
         .is_ok_and(|it| it.is_file() && it.uid() == nix::unistd::geteuid().as_raw())
 }
 
-/// Whether this is a file of our user's in which no superblock was ever written.
+/// True if `path` is a file of this process's user in which no superblock was ever written.
 pub(crate) fn is_unfinished(path: &Path) -> bool {
     let Ok(file) = options().open(path) else {
         return false;

@@ -1,4 +1,4 @@
-//! Choosing where a new region goes, and reserving its memory.
+//! Chooses where a new region goes, and reserves its memory.
 
 use std::fs::{self, Permissions};
 use std::io::ErrorKind;
@@ -15,17 +15,17 @@ use super::{Backing, Opened, host};
 use crate::Error;
 
 const MIB: u64 = 1 << 20;
-/// Fewer free huge pages than this are not worth a smaller region.
+/// An automatically sized region goes to `/dev/shm` if fewer bytes of huge pages are free.
 const LEAST_ON_HUGE_PAGES: u64 = 32 * MIB;
 
-/// What the user asked for.
+/// The user's settings for where a region goes and how large it is.
 #[derive(Clone, Debug)]
 pub struct Placement {
     /// A device, a directory to put the region in, or a file that does not exist yet.
     pub path: Option<PathBuf>,
-    /// With none: the whole of a device, or as much of `auto_size` as fits what is free.
+    /// `None` means the whole of a device, or as much of `auto_size` as fits in the free space.
     pub size: Option<u64>,
-    /// The largest file that is made when no size is given.
+    /// The size limit of a new file when `size` is `None`.
     pub auto_size: u64,
     /// The memory that the process may still be charged for. A file on tmpfs counts against it.
     pub free_memory: u64,
@@ -35,7 +35,7 @@ pub struct Placement {
     pub overwrite_device: bool,
 }
 
-/// A place that seems to have room for a region.
+/// A path and size for a new region. The space was free when checked, and is not yet reserved.
 #[derive(Clone, Debug)]
 pub struct Site {
     path: PathBuf,
@@ -58,11 +58,11 @@ impl Default for Placement {
 }
 
 impl Placement {
-    /// With 32 lanes, this has room for 4 MiB batches.
+    /// The default `auto_size`. With 32 lanes, it has room for 4 MiB batches.
     pub const DEFAULT_SIZE: u64 = 576 * MIB;
 
-    /// The sites to try, best first. A configured path is the only one; otherwise they are the
-    /// hugetlbfs mounts that have free pages, then `/dev/shm`. A new file is called `name`.
+    /// The locations to try, best first, for a new file called `name`. A configured path is the
+    /// only location. Otherwise they are the hugetlbfs mounts with free pages, then `/dev/shm`.
     pub fn sites(&self, name: &str) -> Vec<Result<Site, Error>> {
         if let Some(path) = &self.path {
             return vec![self.configured(path, name)];
@@ -77,7 +77,7 @@ impl Placement {
             .collect()
     }
 
-    /// Where a region called `name` is, if any of those sites has been used for it.
+    /// Every path at which these options could have put an existing region called `name`.
     pub fn candidates(&self, name: &str) -> Vec<PathBuf> {
         let Some(path) = &self.path else {
             let directories = host::huge_page_mounts()
@@ -119,7 +119,8 @@ impl Placement {
         let backing = Backing::of(&file_system);
         let free = host::free_bytes(&file_system, self.free_memory);
         let page = file_system.block_size() as u64;
-        // Huge pages are set aside for this. Other memory is shared, so a quarter is left alone.
+        // Huge pages are reserved for uses like this one, so the region may take them all. Other
+        // memory is shared with the rest of the host, so a quarter of it stays free.
         let share = if backing == Backing::HugePages {
             free
         } else {
@@ -152,7 +153,7 @@ impl Site {
         &self.path
     }
 
-    /// What kind of memory it is.
+    /// The kind of memory at the path.
     pub fn backing(&self) -> Backing {
         self.backing
     }
@@ -162,8 +163,8 @@ impl Site {
         self.size
     }
 
-    /// Treats an existing file as a device: formatted in place and never removed. This is for tests
-    /// on hosts that have no device.
+    /// Treats an existing file as a device, which is formatted in place and never removed. Tests
+    /// use this on hosts that have no device.
     pub fn emulated_device(path: &Path, size: u64, overwrite_device: bool) -> Self {
         let placement = Placement {
             overwrite_device,
@@ -176,8 +177,8 @@ impl Site {
         self.placement.overwrite_device
     }
 
-    /// Opens the device, or creates the file with all of its memory. A page that is only promised
-    /// would raise SIGBUS when it is first touched.
+    /// Opens the device, or creates the file and allocates all of its memory. In a sparse file,
+    /// the first touch of a page raises SIGBUS if memory has run out by then.
     pub(crate) fn reserve(&self) -> Result<Opened, Error> {
         let Self {
             path,
@@ -199,8 +200,8 @@ impl Site {
         opened.inspect_err(|_| drop(super::unlink(path)))
     }
 
-    /// The file gets its name only once it has all of its memory. If the process is killed for
-    /// taking that memory, the kernel therefore frees it.
+    /// Creates the file without a name, and links it only once it has all of its memory. If the
+    /// OOM killer ends the process during the allocation, the kernel therefore frees the memory.
     fn create_file(&self) -> Result<fs::File, Error> {
         let path = &self.path;
         let creation_failed = |error: std::io::Error| match error.kind() {
@@ -213,7 +214,7 @@ impl Site {
             .mode(0o600)
             .open(directory);
         let Ok(unnamed) = unnamed else {
-            // Not every file system has unnamed files.
+            // Not every file system supports `O_TMPFILE`.
             let created = super::options().create_new(true).mode(0o600).open(path);
             let file = created.map_err(creation_failed)?;
             self.allocate(&file)
@@ -230,12 +231,12 @@ impl Site {
             AtFlags::AT_SYMLINK_FOLLOW,
         )
         .map_err(|errno| creation_failed(errno.into()))?;
-        // A mapping shows in `/proc` under the name that its file was opened by.
+        // Reopen the file, because `/proc/PID/maps` shows the name that a file was opened by.
         let named = super::options().open(path).ok().filter(super::is_ours);
         Ok(named.unwrap_or(unnamed))
     }
 
-    /// In pieces, since tmpfs undoes a call that a signal interrupts.
+    /// Allocates in pieces, since tmpfs undoes a whole `fallocate` that a signal interrupts.
     fn allocate(&self, file: &fs::File) -> Result<(), Error> {
         let mut done = 0;
         while done < self.size {

@@ -1,33 +1,36 @@
-//! Who may commit: Disk Paxos, with the region as the disk.
+//! Decides which committee member may commit: Disk Paxos, with the region as the disk.
 //!
-//! The active member stores what it proposes and then reads the claims. A claimer stores its claim and then
-//! reads what is proposed. With a full fence in between, at least one of them sees the other. So whatever is
-//! committed was proposed before a later claimer looked, and is in that one's copy.
+//! The active member stores its proposal and then reads the other members' claims. A member that
+//! wants to take over stores its claim and then reads the proposal. With a full fence between the
+//! store and the read, at least one of the two sees the other. So every committed entry was
+//! proposed before any later claimer read the proposal, and is in that claimer's copy of the log.
 //!
-//! This is all of the protocol. It runs on the region, and in `tests/ballot.rs` on a model of memory.
+//! This file is the whole protocol. It runs on the region, and in `tests/ballot.rs` on a model of
+//! memory with store buffers.
 
-/// The words that each member has.
+/// The three shared words that each member has in the protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Word {
-    /// The highest term that it has tried to start.
+    /// The highest term that the member has tried to start.
     Claim,
-    /// The last term that it has started.
+    /// The last term that the member has started.
     Term,
-    /// The last entry in its seat that may have been committed.
+    /// The last entry in the member's slot that may have been committed.
     Proposed,
 }
 
-/// The memory that members share, as one of them uses it.
+/// One member's access to the memory that the committee shares.
 pub trait Board {
-    /// Which member that is, and how many there are.
+    /// This member's index, and the number of members.
     fn place(&self) -> (usize, usize);
-    /// Reads any member's word.
+    /// Reads a field of any member.
     fn load(&mut self, member: usize, word: Word) -> u64;
-    /// Writes its own.
+    /// Writes a field of this member.
     fn store(&mut self, word: Word, value: u64);
     /// Lets no later load overtake an earlier store.
     fn fence(&mut self);
-    /// Copies another's seat, up to an entry, into its own. The other may be changing it. Says whether it could.
+    /// Copies the slot of member `source`, up to entry `proposed`, into this member's slot. The
+    /// source may be changing its slot meanwhile. Returns false if the copy is not possible.
     fn copy(&mut self, source: usize, proposed: u64) -> bool;
 }
 
@@ -40,13 +43,14 @@ fn highest_rival(board: &mut impl Board) -> u64 {
         .unwrap_or(0)
 }
 
-/// Whether no later term has been claimed.
+/// True if no other member has claimed a term after `term`.
 #[inline]
 pub fn stands(board: &mut impl Board, term: u64) -> bool {
     highest_rival(board) < term
 }
 
-/// Says whether the entries up to `head`, which are in the member's seat, may be committed in its term.
+/// Proposes the entries up to `head`, which are in this member's slot. Returns true if the member
+/// may commit them in `term`.
 #[inline]
 pub fn propose(board: &mut impl Board, term: u64, head: u64) -> bool {
     board.store(Word::Proposed, head);
@@ -54,27 +58,29 @@ pub fn propose(board: &mut impl Board, term: u64, head: u64) -> bool {
     stands(board, term)
 }
 
-/// Starts a term, unless a later one is claimed meanwhile. Returns it, and the last entry that it has taken
-/// over. Those entries are committed only once they have been [`propose`]d again.
+/// Starts a new term, unless another member claims a later term meanwhile. Returns the term, and
+/// the last entry taken over. The caller must [`propose`] the entries again before committing them.
 pub fn take_over(board: &mut impl Board) -> Option<(u64, u64)> {
     let (me, members) = board.place();
-    // A term is a count and its member, so no two claims are equal.
+    // A term encodes a count and the member's index, so no two members claim the same term.
     let count = highest_rival(board).max(board.load(me, Word::Claim)) / members as u64 + 1;
     let term = count * members as u64 + me as u64;
     board.store(Word::Claim, term);
     board.fence();
 
     let source = (0..members).max_by_key(|&it| (board.load(it, Word::Term), it == me))?;
-    // A later claimer may have looked before that term started, and be copying this member's seat.
+    // A later claimer may have chosen its source before the term of `source` started, and so be
+    // copying this member's slot. A member that has lost must therefore not rewrite its slot.
     if !stands(board, term) {
         return None;
     }
     let proposed = board.load(source, Word::Proposed);
-    // By the same check, the source changes what it has proposed only under a claim that is higher.
+    // Because of the check above, the source rewrites what it has proposed only under a higher
+    // claim. So if this claim is still the highest after the copy, the copy is not torn.
     if !((source == me || board.copy(source, proposed)) && stands(board, term)) {
         return None;
     }
-    // In this order, whoever reads the term reads a proposal of that term.
+    // The proposal is stored first, so a member that reads the term reads a proposal of that term.
     board.store(Word::Proposed, proposed);
     board.store(Word::Term, term);
     Some((term, proposed))

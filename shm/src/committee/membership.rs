@@ -1,4 +1,4 @@
-//! The right to be one member of a committee.
+//! A committee member's ownership of its slot: joining, status, takeover and closing the region.
 
 use std::sync::Arc;
 
@@ -12,19 +12,19 @@ use crate::memory::{LINE, Memory, full_fence};
 use crate::seat::announce;
 use crate::{Duties, Error, Patrol, Pins, Region, SeatState, SeatView, SeatWriter, Term};
 
-/// Holds a member's seat. If it is just dropped, the seat is left as a crash would leave it.
+/// Holds the lock on one member's slot. Dropping this value leaves the slot as a crash would.
 pub struct Membership {
     region: Region,
     seat: SeatView,
     words: Memory,
     pins: Pins,
     lock: Arc<Lock>,
-    /// Shared with the mandate of its last term, for as long as that term's agents may write the seat.
+    /// The last term's `CommitGuard` holds a clone for as long as that term may write the slot.
     term: Arc<()>,
 }
 
 impl Membership {
-    /// Takes the seat of the member that the region is used [through](Region::through).
+    /// Claims the slot of the member that was given to [`Region::for_member`].
     pub fn take(region: &Region) -> Result<Self, Error> {
         let index = region
             .member()
@@ -39,8 +39,8 @@ impl Membership {
         })
     }
 
-    /// Makes the seat and its lanes those of the host that has started as `boot`. Says whether it could: the
-    /// clients of a device's earlier region must have let go of them.
+    /// Assigns the slot and its lanes to the host whose boot id is `boot`. Returns false while
+    /// clients of the device's previous region still hold one of the lanes or reader slots.
     pub fn move_in(&mut self, boot: u64) -> bool {
         let (region, parts, index) = (&self.region, self.region.parts(), self.seat.index());
         self.words.invalidate(0, self.words.words());
@@ -56,7 +56,7 @@ impl Membership {
             if before == 0 && claims.any(|claim| region.is_held(claim)) {
                 return false;
             }
-            // This host may have old copies of lines that it is about to write in part.
+            // This host may have stale copies of cache lines that it is about to write in part.
             let forget = |words: &Memory| words.invalidate(0, words.words());
             [
                 &self.seat.control,
@@ -80,7 +80,8 @@ impl Membership {
                 .map(|slot| parts.readers().window(slot * STRIDE, STRIDE));
             for cursors in lanes.into_iter().map(|lane| lane.control).chain(slots) {
                 forget(&cursors);
-                // One of those clients may have woken since the device was wiped.
+                // A client of the previous region may have woken and written its cursors since
+                // the device was wiped.
                 if before == 0 {
                     (0..cursors.words()).for_each(|at| cursors.store(at, [0]));
                     cursors.write_back(0, cursors.words());
@@ -91,18 +92,19 @@ impl Membership {
         true
     }
 
-    /// Says what its directory holds.
+    /// Publishes a summary of what the member's data directory holds, for a cold start.
     pub fn write_note(&mut self, bytes: &[u8]) {
         Note(self.words.window(member::NOTE, NOTE_WORDS)).write(bytes);
     }
 
-    /// Shows the others that it runs, and wakes them if it has news.
+    /// Publishes the member's status and a heartbeat. Wakes the other members if the status is new.
     pub fn post(&mut self, bulletin: Bulletin) {
         let is_new = self.words.observe(member::BULLETIN) != bulletin.encode();
         if is_new {
             self.words.publish(member::BULLETIN, bulletin.encode());
         }
-        // Last, so that whoever sees it move reads no bulletin of an earlier process.
+        // The heartbeat goes last, so a member that sees it move never reads the status of an
+        // earlier process.
         self.words
             .publish(member::PULSE, self.words.observe(member::PULSE) + 1);
         if is_new {
@@ -110,12 +112,12 @@ impl Membership {
         }
     }
 
-    /// Says where its journal ends, before that is written to.
+    /// Publishes the last entry in the member's journal, before the journal agent has started.
     pub fn vouch(&mut self, synced: u64) {
         self.words.publish(member::SYNCED, synced);
     }
 
-    /// What it does whoever is active.
+    /// The handles for work that the member does whether or not it is the active member.
     pub fn duties(&self) -> Duties {
         self.region.prefault();
         let report = self.region.spans_hosts().then(|| self.words.clone());
@@ -123,8 +125,8 @@ impl Membership {
         Duties::new(&self.seat, patrol, &self.lock)
     }
 
-    /// Has a seat that has never been used propose the region's first entry, which follows `base`. That is what
-    /// it takes over if no term has started.
+    /// If the slot has never been used, proposes the region's first entry, which follows entry
+    /// `base`. The member takes that proposal over if no other member has started a term.
     pub fn prepare(&mut self, base: u64, entry: [u64; LINE]) {
         if self.words.observe(member::CLAIM) == 0 {
             let goi = self.region.parts().goi(self.seat.index());
@@ -138,11 +140,11 @@ impl Membership {
         }
     }
 
-    /// Starts a term and commits what it has taken over, unless another member claims a later one meanwhile.
-    /// An entry is then durable once `copies` journals have it.
+    /// Starts a term and commits the entries taken over. Returns `None` if another member claims a
+    /// later term meanwhile. In the new term, an entry is durable once `copies` journals have it.
     ///
     /// # Panics
-    /// While the writer of its last term exists.
+    /// If the writer of this member's previous term still exists.
     pub fn take_over(&mut self, policy: [u64; POLICY_WORDS], copies: usize) -> Option<Term> {
         assert!(
             Arc::get_mut(&mut self.term).is_some(),
@@ -159,11 +161,13 @@ impl Membership {
         (!writer.is_deposed()).then(|| Term::new(writer, self.seat.clone(), &self.lock))
     }
 
-    /// Gives the region up for good. If it is the active member and all is durable, clients are told that
-    /// nothing more will be committed. Otherwise they learn from the next region what has survived.
+    /// Marks the region as closed, permanently. If this member is active and every entry is
+    /// durable, clients are told that nothing more will be committed. Otherwise clients learn from
+    /// the next region which entries have survived.
     pub fn close(&mut self) {
         self.words.publish(member::CLOSING, 1);
-        // Pairs with the fence in `ballot::take_over`, after which a member that copies looks for this.
+        // Pairs with the fence in `ballot::take_over`, after which a member that copies a slot
+        // reads `CLOSING`.
         full_fence();
         let mut benches = Benches::new(self.region.parts(), self.seat.index());
         if ballot::stands(&mut benches, self.seat.term())

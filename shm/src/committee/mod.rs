@@ -1,5 +1,5 @@
-//! A region that several servers share. Each *member* has a seat, and some words beside it in which it
-//! tells the others how it is.
+//! A region that several servers share. Each *member* has a member slot, and status words through
+//! which the other members see its health and progress.
 
 pub mod ballot;
 mod membership;
@@ -15,23 +15,23 @@ use crate::lock::Resource;
 use crate::memory::Memory;
 use crate::{Bell, Region};
 
-/// How far a member has got. One that has died still says what it last did.
+/// How far a member has come towards leading. A dead member still shows its last phase.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
-    /// It has never come, or has left.
+    /// The member has never joined, or has left.
     #[default]
     Absent,
-    /// It has come, and has yet to learn or to accept what the log is.
+    /// The member runs, and has yet to learn or accept the committee's history of the log.
     Joining,
-    /// Its journal is a part of the log, and too short for it to take over.
+    /// The member's journal is a prefix of the log, but too short for a takeover.
     Behind,
-    /// Its journal keeps up, and its state has yet to.
+    /// The member's journal keeps up, and the member is still replaying it to rebuild its state.
     Refolding,
-    /// It could take over.
+    /// The member could take over.
     Ready,
-    /// It is taking over.
+    /// The member is taking over.
     Claiming,
-    /// It is ordering.
+    /// The member is ordering batches.
     Leading,
 }
 
@@ -47,20 +47,20 @@ impl Role {
     ];
 }
 
-/// What a member tells the others, in one word.
+/// The status that a member publishes to the other members, encoded in one word.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Bulletin {
-    /// How far it has got.
+    /// How far the member has come towards leading.
     pub role: Role,
-    /// It has been asked to stop.
+    /// The member has been asked to stop.
     pub is_leaving: bool,
-    /// Its journal waits for space.
+    /// The member's journal waits for disk space.
     pub is_full: bool,
-    /// Its journal waits for a disk that does not respond.
+    /// The member's journal waits for a disk that does not respond.
     pub is_stalled: bool,
-    /// The member that it asks to take over from it.
+    /// The member that this member asks to take over.
     pub heir: Option<u8>,
-    /// A bit for each member that it takes to be alive.
+    /// A bit for each member that this member considers alive.
     pub up: u8,
 }
 
@@ -103,50 +103,50 @@ impl Bulletin {
     }
 }
 
-/// A member as anyone may see it.
+/// Read-only access to one member's status words.
 pub struct Member(Memory);
 
 impl Member {
-    /// The highest term that it has tried to start.
+    /// The highest term that the member has tried to start.
     pub fn claim(&self) -> u64 {
         self.0.observe(member::CLAIM)
     }
 
-    /// The last entry on its disk.
+    /// The last entry on the member's disk.
     pub fn synced(&self) -> u64 {
         self.0.observe(member::SYNCED)
     }
 
-    /// A counter that moves while it runs. Observers time it by their own clocks.
+    /// A counter that advances while the member runs. Observers time it by their own clocks.
     pub fn pulse(&self) -> u64 {
         self.0.observe(member::PULSE)
     }
 
-    /// What it last told the others.
+    /// The status that the member last published.
     pub fn bulletin(&self) -> Bulletin {
         Bulletin::decode(self.0.observe(member::BULLETIN))
     }
 
-    /// Stands for the start of the host that it last ran on. Zero if it has never taken its seat.
+    /// The boot id of the host that the member last ran on. Zero if it has never claimed its slot.
     pub fn boot(&self) -> u64 {
         self.0.observe(member::BOOT)
     }
 
-    /// What it said of its directory when it came.
+    /// The summary of its data directory that the member published when it joined.
     pub fn note(&self) -> Note {
         Note(self.0.window(member::NOTE, NOTE_WORDS))
     }
 }
 
-/// A committee as anyone may see it.
+/// The part of a region in which a committee keeps its configuration and its members' status.
 pub struct Committee {
     region: Region,
-    /// In the order of their seats.
+    /// The members, in the order of their slots.
     pub members: Box<[Member]>,
 }
 
 impl Region {
-    /// Its committee, unless it is a lone server's.
+    /// The committee's shared state, or `None` in a lone server's region.
     pub fn committee(&self) -> Option<Committee> {
         self.geometry().is_committee.then(|| Committee {
             region: self.clone(),
@@ -156,34 +156,36 @@ impl Region {
 }
 
 impl Committee {
-    /// What the founder wrote as it made the region.
+    /// The committee's configuration, written by the member that created the region.
     pub fn charter(&self) -> Note {
         Note(self.region.parts().note(0))
     }
 
-    /// What the founder wrote once it had heard from the members.
+    /// The history that the log continues from. The member that created the region writes it once
+    /// it has the other members' journal summaries.
     pub fn decision(&self) -> Note {
         Note(self.region.parts().note(1))
     }
 
-    /// Rung when a member has told the others something new.
+    /// Rung when a member has published a new status.
     pub fn bell(&self) -> Bell {
         self.region.parts().committee_bell()
     }
 
-    /// Whether a member has given the region up. That is final.
+    /// True if any member has closed the region. Closing is final.
     pub fn is_closing(&self) -> bool {
         self.members
             .iter()
             .any(|member| member.0.observe(member::CLOSING) != 0)
     }
 
-    /// Whether a member is alive, as the one with the highest term last saw it.
+    /// True if the member with the highest term last saw this member alive.
     pub fn is_up(&self, seat: usize) -> bool {
         self.members[self.region.seat().index()].bulletin().up >> seat & 1 == 1
     }
 
-    /// Whether it is certain that no process has a seat. Across hosts it never is.
+    /// True if no process holds this member's slot. Always false if the region spans hosts, since
+    /// the locks of other hosts cannot be seen.
     pub fn is_vacant(&self, seat: usize) -> bool {
         !self.region.spans_hosts() && !self.region.is_held(Resource::Seat(seat))
     }

@@ -1,18 +1,19 @@
-//! A few kilobytes that one party leaves for the others. A reader gets all of one version, or nothing.
+//! A few kilobytes in the region that one member writes and the other members read.
 
 use embarcadero_protocol::crc32c_append;
 
 use crate::layout::NOTE_WORDS;
 use crate::memory::Memory;
 
-/// A place for bytes: their length and checksum in one word, and then they.
+/// Shared bytes with one writer. A reader gets one whole version or nothing, because the first
+/// word holds the length and checksum of the bytes that follow.
 pub struct Note(pub(super) Memory);
 
 impl Note {
-    /// The most bytes that one holds.
+    /// The most bytes that a blob holds.
     pub const MAX_LEN: usize = (NOTE_WORDS - 1) * 8;
 
-    /// `None` if there are none, or they are being written.
+    /// Returns the bytes, or `None` if the blob is empty or is being written.
     pub fn read(&self) -> Option<Vec<u8>> {
         let head = self.0.observe(0);
         let len = Some(head as u32 as usize).filter(|len| (1..=Self::MAX_LEN).contains(len))?;
@@ -21,7 +22,7 @@ impl Note {
         (crc32c_append(0, &bytes) == (head >> 32) as u32).then_some(bytes)
     }
 
-    /// Only its one writer may.
+    /// Replaces the bytes. Only the blob's one writer may call this.
     pub fn write(&self, bytes: &[u8]) {
         assert!(bytes.len() <= Self::MAX_LEN);
         for (chunk, at) in bytes.chunks(8).zip(1..) {

@@ -1,4 +1,5 @@
-//! The [ballot](super::ballot) on a real region: copying a seat, and committing in one.
+//! Runs the [ballot](super::ballot) on a real region: copies the previous leader's slot at a
+//! takeover, and checks before each commit that no other member has claimed a later term.
 
 use std::sync::Arc;
 
@@ -9,13 +10,13 @@ use crate::layout::{Parts, mailbox, member, seat};
 use crate::memory::{LINE, Memory, full_fence, validation_fence};
 use crate::{Geometry, RingWriter, SeatView};
 
-/// Every member's words, as one of them uses them.
+/// One member's access to every member's ballot fields and slot in the region.
 pub(super) struct Benches {
     parts: Parts,
     me: usize,
     members: Box<[Memory]>,
     seats: Box<[Memory]>,
-    /// Those of the seat that was copied: released, durable and committed.
+    /// The released, durable and committed watermarks of the slot that was copied.
     watermarks: [u64; 3],
 }
 
@@ -43,14 +44,15 @@ impl Benches {
         }
     }
 
-    /// Moves a cursor of its own seat up to a value.
+    /// Advances a cursor of this member's slot to `value`, unless the cursor is further already.
     fn raise(&self, cursor: usize, value: u64) {
         if value > self.seats[self.me].observe(cursor) {
             self.seats[self.me].publish(cursor, value);
         }
     }
 
-    /// What it has committed itself is the same in every later seat, and stays for readers that have yet to follow.
+    /// Copies the source's GOI entries up to `proposed`. The entries that this member committed
+    /// earlier are the same in every later slot, and stay in place for readers that still use them.
     fn copy_entries(&self, source: &SeatView, proposed: u64) -> bool {
         let (from, into) = (source.goi(), self.parts.goi(self.me));
         loop {
@@ -60,13 +62,14 @@ impl Benches {
                 return false;
             }
             self.raise(seat::GOI_RECLAIMED, oldest);
-            // Pairs with the fence in `RingReader::copy`.
+            // Pairs with the fence in `BroadcastReader::copy`.
             full_fence();
             for (at, words) in into.spans(LINE, first, proposed) {
                 into.copy_from(&from.slots, at, words);
             }
             validation_fence();
-            // A source that has yet to see the claim can still overwrite what is released.
+            // A source that has yet to see the claim can still overwrite released entries. If it
+            // has done so, copy again.
             if from.oldest() == oldest {
                 return true;
             }
@@ -75,7 +78,7 @@ impl Benches {
 
     fn copy_verdicts(&self, source: usize, lane: LaneId, proposed: u64) {
         let [from, into] = [source, self.me].map(|seat| self.parts.mailbox(seat, lane));
-        // In this order, no header is answered that is not collected.
+        // `ANSWERED` is read before `COLLECTED`, so every answered header counts as collected.
         let cursors = [
             mailbox::ANSWERED,
             mailbox::QUARANTINE,
@@ -83,7 +86,8 @@ impl Benches {
             mailbox::COLLECTED + 1,
         ];
         let values = cursors.map(|cursor| from.control.observe(cursor));
-        // Its own seat may have verdicts, from a term in which it was deposed, that the source never reached.
+        // This member's slot may have verdicts that the source never reached, from a term in which
+        // this member was deposed.
         let slots = from.slots_used().max(into.slots_used());
         into.verdicts.copy_from(&from.verdicts, 0, 2 * slots);
         into.extras.copy_from(&from.extras, 0, slots);
@@ -110,7 +114,8 @@ impl Board for Benches {
 
     #[inline]
     fn store(&mut self, word: Word, value: u64) {
-        // Only now is the copy known to be whole, and from the next store on clients follow it.
+        // Only now is the copy known to be whole. Clients follow this slot as soon as the term is
+        // stored, so the watermarks go first.
         if word == Word::Term {
             let cursors = [seat::RELEASED, seat::DURABLE, seat::COMMITTED];
             cursors
@@ -145,20 +150,20 @@ impl Board for Benches {
         }
         (0..self.parts.geometry.lanes)
             .for_each(|it| self.copy_verdicts(source, LaneId(it), proposed));
-        // Notices repeat, so only their numbers go on.
+        // Notices are repeated until they are acted on, so only their numbering is carried over.
         let notices = from.notices().head().max(own.observe(seat::NOTICES_HEAD));
         self.raise(seat::NOTICES_RECLAIMED, notices);
         self.raise(seat::NOTICES_HEAD, notices);
         self.raise(seat::HEARTBEAT, from.heartbeat());
         own.publish(seat::TOKENS, from.tokens());
-        // In this order, none is ahead of the next.
+        // Reading in this order keeps released <= durable <= committed.
         self.watermarks = [from.released(), from.durable(), from.committed()];
         validation_fence();
         true
     }
 }
 
-/// A member's right to commit, for as long as no other claims a later term.
+/// A member's right to commit, which lasts until another member claims a later term.
 pub(crate) struct Mandate {
     benches: Benches,
     term: u64,
@@ -182,8 +187,9 @@ impl Mandate {
         }
     }
 
-    /// Finds the last entry that enough journals have. Returns the last that this member's has too, since its
-    /// administrative calls rest on that one.
+    /// Advances the durable watermark to the last entry that `copies` journals have. Returns the
+    /// last durable entry that is in this member's journal too, since the member answers
+    /// administrative calls from its own journal.
     pub fn count_journals(&mut self) -> u64 {
         let Benches {
             me, members, seats, ..
@@ -195,13 +201,13 @@ impl Mandate {
             .for_each(|(it, words)| *it = words.observe(member::SYNCED));
         let own = synced[*me];
         synced.sort_unstable_by(|a, b| b.cmp(a));
-        // Journals may have what an earlier term has committed, and this one has yet to.
+        // Journals may have entries that an earlier term committed and this term has yet to commit.
         let counted = synced[self.copies - 1].min(seats[*me].observe(seat::COMMITTED));
         self.durable.0 = self.durable.0.max(counted);
         own.min(self.durable.0)
     }
 
-    /// Says whether what has been pushed may be committed.
+    /// Proposes the entries pushed to `goi`, and returns true if they may be committed.
     pub fn confirm(&mut self, goi: &RingWriter) -> bool {
         self.is_revoked = self.is_revoked
             || if goi.has_unpublished() {
@@ -213,7 +219,7 @@ impl Mandate {
         !self.is_revoked
     }
 
-    /// Publishes what was counted, and says whether that is new.
+    /// Publishes the durable watermark, and returns true if it has moved.
     pub fn publish_durable(&mut self) -> bool {
         let is_new = std::mem::replace(&mut self.durable.1, self.durable.0) != self.durable.0;
         if is_new {

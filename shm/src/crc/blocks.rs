@@ -1,5 +1,5 @@
-//! Copies that take their checksum on the way. A copy to or from another core mostly waits for memory, and
-//! for about as long as its checksum takes, so one hides the other.
+//! Copies that compute a CRC32C on the way, with SSE 4.2. A copy to or from another core mostly
+//! waits for memory, for about as long as the checksum takes, so the wait hides the checksum.
 
 use std::arch::x86_64::{__m128i, _mm_crc32_u64, _mm_sfence, _mm_stream_si128};
 
@@ -9,11 +9,12 @@ use super::copy_and_append;
 use crate::cache;
 
 pub const LINE: usize = 64;
-/// The instruction takes three cycles, and one can start in each. So a block is summed in three legs.
+/// The CRC instruction takes three cycles, and one can start in each cycle. So a block is summed
+/// as three independent stripes.
 const LEG: usize = 8 * LINE;
 pub const BLOCK: usize = 3 * LEG;
 
-/// What each byte of a remainder becomes when a leg of zeros follows it.
+/// For each byte of a CRC remainder, the byte's contribution after a stripe of zeros follows.
 static PAST_A_LEG: [[u32; 256]; 4] = {
     let (mut table, mut bit) = ([[0; 256]; 4], 0);
     while bit < 32 {
@@ -30,7 +31,7 @@ static PAST_A_LEG: [[u32; 256]; 4] = {
     table
 };
 
-/// Appends a block to a checksum, and calls `meanwhile` with the number of each of its lines in turn.
+/// Appends a block to a checksum. Calls `meanwhile` with the index of each line of the block.
 #[inline]
 #[target_feature(enable = "sse4.2")]
 fn append(before: u32, block: &[u8; BLOCK], mut meanwhile: impl FnMut(usize)) -> u32 {
@@ -49,27 +50,29 @@ fn append(before: u32, block: &[u8; BLOCK], mut meanwhile: impl FnMut(usize)) ->
     })
 }
 
+/// Fills `into` from `from`, and appends the copied bytes to the checksum `sum`.
+///
 /// # Safety
-/// `from` can be read for as many bytes as `into` has, and does not overlap it.
+/// `from` must be readable for `into.len()` bytes, and must not overlap `into`.
 #[target_feature(enable = "sse4.2")]
 pub unsafe fn fill(mut sum: u32, into: &mut [u8], from: *const u8) -> u32 {
     let (to, last, mut at) = (into.as_ptr(), into.len() - 1, 0);
     let (blocks, rest) = into.as_chunks_mut::<BLOCK>();
     for block in blocks {
-        // SAFETY: the block lies within `into`, so its source does within `from`.
+        // SAFETY: the block lies within `into`, so the block's source lies within `from`.
         unsafe {
             from.add(at)
                 .copy_to_nonoverlapping(block.as_mut_ptr(), BLOCK)
         };
         at += BLOCK;
         sum = append(sum, block, |line| {
-            // Never past the end, where another core may be writing.
+            // Never prefetch past the end, where another core may be writing.
             let ahead = last.min(at + BLOCK + line * LINE);
             cache::prefetch(from.wrapping_add(ahead));
             cache::preown(to.wrapping_add(ahead));
         });
     }
-    // SAFETY: as above.
+    // SAFETY: `rest` lies within `into`, so its source lies within `from`.
     unsafe {
         from.add(at)
             .copy_to_nonoverlapping(rest.as_mut_ptr(), rest.len())
@@ -77,7 +80,8 @@ pub unsafe fn fill(mut sum: u32, into: &mut [u8], from: *const u8) -> u32 {
     crc32c_append(sum, rest)
 }
 
-/// `into` starts at a line, and is as long as `from`.
+/// Copies with non-temporal stores, and appends the bytes to the checksum `sum`. `into` must start
+/// at a cache line, and be as long as `from`.
 #[target_feature(enable = "sse4.2")]
 pub fn stream(mut sum: u32, into: &mut [u8], from: &[u8]) -> u32 {
     assert!(into.as_ptr().addr().is_multiple_of(LINE) && into.len() == from.len());
@@ -89,13 +93,13 @@ pub fn stream(mut sum: u32, into: &mut [u8], from: &[u8]) -> u32 {
         );
         sum = append(sum, source, |line| {
             for at in 4 * line..4 * line + 4 {
-                // SAFETY: both lie within their blocks, `to` is aligned, and the fence below comes before
-                // any other use of these bytes.
+                // SAFETY: both addresses lie within their blocks, `to` is aligned, and the fence
+                // below comes before any other use of these bytes.
                 unsafe { _mm_stream_si128(to.add(at), from.add(at).read_unaligned()) }
             }
         });
     }
-    // No release orders these stores.
+    // A release store does not order non-temporal stores, so they need their own fence.
     _mm_sfence();
     copy_and_append(sum, rest, tail)
 }

@@ -1,4 +1,5 @@
-//! CRC32C, the checksum of payloads and of every stored format. Its instructions are chosen at run time.
+//! CRC32C, the checksum of payloads and of every stored format. The instructions that compute it
+//! are chosen at run time.
 
 #[cfg(target_arch = "x86_64")]
 mod blocks;
@@ -9,12 +10,12 @@ use embarcadero_protocol::crc32c_append;
 #[inline]
 pub fn copy_and_append(before: u32, into: &mut [u8], tail: &[u8]) -> u32 {
     let start = into.len().checked_sub(tail.len()).expect("the tail fits");
-    // SAFETY: `tail` has that many bytes, and they are not those of `into`.
+    // SAFETY: `tail` has `into.len() - start` bytes, and a shared slice cannot overlap `into`.
     unsafe { fill(before, into, start, tail.as_ptr()) }
 }
 
-/// The same, for bytes that another core reads next. Many of them go past the caches, straight to memory:
-/// to take each line back from its last reader can cost twice as much.
+/// Like [`copy_and_append`], for bytes that another core reads next. A large copy bypasses the
+/// caches, since taking each line back from the core that last read it can cost twice as much.
 #[inline]
 pub fn stream_and_append(before: u32, into: &mut [u8], tail: &[u8]) -> u32 {
     #[cfg(target_arch = "x86_64")]
@@ -22,31 +23,31 @@ pub fn stream_and_append(before: u32, into: &mut [u8], tail: &[u8]) -> u32 {
         let start = into.len() - tail.len();
         let (lead, tail) = tail.split_at(into[start..].as_ptr().align_offset(blocks::LINE));
         let (head, aligned) = into.split_at_mut(start + lead.len());
-        // SAFETY: the processor has the instruction.
+        // SAFETY: the processor has SSE 4.2.
         return unsafe { blocks::stream(copy_and_append(before, head, lead), aligned, tail) };
     }
     copy_and_append(before, into, tail)
 }
 
-/// Like [`copy_and_append`], from memory that may be changing: the checksum is of the copy.
+/// Like [`copy_and_append`], from memory that may be changing. The checksum is of the copy.
 ///
 /// # Safety
-/// `from` can be read for as many bytes as `into` has after `start`, and does not overlap it.
+/// `from` must be readable for `into.len() - start` bytes, and must not overlap `into`.
 #[inline]
 pub(crate) unsafe fn fill(before: u32, into: &mut [u8], start: usize, from: *const u8) -> u32 {
     #[cfg(target_arch = "x86_64")]
     if into.len() - start >= 2 * blocks::BLOCK && is_x86_feature_detected!("sse4.2") {
         let (head, tail) = into.split_at_mut(start);
-        // SAFETY: the processor has the instruction, and the caller vouches for `from`.
+        // SAFETY: the processor has SSE 4.2, and the caller guarantees that `from` is valid.
         return unsafe { blocks::fill(crc32c_append(before, head), tail, from) };
     }
     let tail = &mut into[start..];
-    // SAFETY: the caller vouches for `from`.
+    // SAFETY: the caller guarantees that `from` is valid.
     unsafe { from.copy_to_nonoverlapping(tail.as_mut_ptr(), tail.len()) };
     crc32c_append(before, into)
 }
 
-/// The definition: a remainder after one more bit, which is zero.
+/// The definition of CRC32C: the remainder after one more zero bit.
 #[cfg(any(test, target_arch = "x86_64"))]
 const fn shift(remainder: u32) -> u32 {
     (remainder >> 1) ^ ((remainder & 1) * 0x82F6_3B78)

@@ -1,4 +1,6 @@
-//! A seat: everything that one sequencer writes. The GOI, verdicts, notices, watermarks, counters.
+//! A member slot is everything that one sequencer writes in the region: the GOI (global order
+//! index), verdicts, notices, watermarks and counters. This file has the handles through which a
+//! server's threads share the right to write a slot.
 
 mod view;
 mod writer;
@@ -18,48 +20,48 @@ pub(crate) use writer::announce;
 #[cfg(test)]
 pub(crate) use writer::past;
 
-/// The right to order for one term, in the pieces that the sequencer's agents take.
+/// The write handles for one term of ordering, which the sequencer divides among its agents.
 pub struct Term {
     /// For the GOI writer.
     pub writer: SeatWriter,
     /// For the collectors: one for each lane.
     pub lanes: Vec<LaneReader>,
-    /// For the agents that count.
+    /// One block for each agent that keeps counters.
     pub counters: Vec<CounterBlock>,
-    /// What they write to.
+    /// A view of the slot that these handles write.
     pub seat: SeatView,
 }
 
-/// What the holder of a seat does for as long as it runs, whoever orders.
+/// The handles that a slot's server uses for as long as it runs, whether or not it orders.
 pub struct Duties {
     /// For a thread that may make system calls.
     pub patrol: Patrol,
-    /// For the journal.
+    /// For the journal agent.
     pub durable: DurableMark,
-    /// For the journal too.
+    /// The journal agent's counters.
     pub counters: CounterBlock,
-    /// For the thread that watches the journal, which cannot count while its disk hangs.
+    /// For the thread that monitors the journal agent, which cannot count while its disk hangs.
     pub monitor_counters: CounterBlock,
-    /// For whoever keeps the tokens.
+    /// For the thread that manages the tokens.
     pub tokens: TokenMark,
 }
 
-/// The right to be a region's only sequencer.
+/// Every write handle to the one member slot of a lone server.
 pub struct Seat {
     /// For the sequencer.
     pub term: Term,
-    /// For the threads beside it.
+    /// For the server's other threads.
     pub duties: Duties,
-    /// For whoever stops the others.
+    /// For the thread that shuts the server down.
     pub tenure: Tenure,
 }
 
 impl Term {
-    /// The `writer` has revoked what the lanes' readers must not take for verdicts.
+    /// `writer` has revoked the uncommitted verdicts, which the lane readers must not see.
     pub(crate) fn new(writer: SeatWriter, seat: SeatView, lock: &Arc<Lock>) -> Self {
         let (parts, index) = (&seat.parts, seat.index());
         let lanes = (0..parts.geometry.lanes).map(|it| LaneReader::new(parts, index, LaneId(it)));
-        // The first two blocks are among the `Duties`.
+        // The first two blocks belong to the `BackgroundHandles`.
         let counters = (2..COUNTER_BLOCKS).map(|block| CounterBlock::new(&seat, block, lock));
         Self {
             writer,
@@ -95,7 +97,7 @@ impl Duties {
     }
 }
 
-/// The right to say what is on one disk.
+/// The right to publish the last entry that one server's journal has synced.
 pub struct DurableMark {
     words: Memory,
     cursors: &'static [usize],
@@ -104,7 +106,8 @@ pub struct DurableMark {
 }
 
 impl DurableMark {
-    /// For a lone seat that orders nothing, and whose entries are all in its journal and none in its GOI.
+    /// Adapts the writer for a follower, which orders nothing. A follower's entries are all in its
+    /// journal and never in its GOI, so every watermark moves together.
     pub fn for_copy(self) -> Self {
         Self {
             cursors: &[seat::GOI_RECLAIMED, seat::COMMITTED, seat::DURABLE],
@@ -112,7 +115,8 @@ impl DurableMark {
         }
     }
 
-    /// Publishes the last entry there. It wakes clients, and the GOI writer, which can then release more.
+    /// Publishes the last synced entry. Wakes the clients, and wakes the GOI writer, which can then
+    /// release more space.
     pub fn publish(&mut self, global_seq: u64) {
         self.cursors
             .iter()
@@ -121,14 +125,14 @@ impl DurableMark {
     }
 }
 
-/// The right to say that the tokens have changed.
+/// The right to tell brokers that the log's tokens have changed.
 pub struct TokenMark {
     view: SeatView,
     _lock: Arc<Lock>,
 }
 
 impl TokenMark {
-    /// Publishes their digest, if it is new.
+    /// Publishes the digest of the tokens, if it has changed.
     pub fn publish(&mut self, digest: u64) {
         if self.view.tokens() != digest {
             self.view.control.publish(seat::TOKENS, digest);
@@ -136,8 +140,8 @@ impl TokenMark {
     }
 }
 
-/// Keeps the seat while its agents stop. If it is just dropped, the seat is left as a crash would
-/// leave it, for the next sequencer.
+/// Keeps a lone server's slot locked while its agents stop. Dropping the guard without calling
+/// `stop` leaves the slot as a crash would, for the next sequencer.
 pub struct Tenure {
     pub(crate) view: SeatView,
     pub(crate) _lock: Arc<Lock>,
@@ -171,7 +175,7 @@ impl CounterBlock {
         block
     }
 
-    /// Publishes `N` counters, from the one numbered `at`.
+    /// Publishes `N` counters, starting at index `at`.
     #[inline]
     pub fn publish<const N: usize>(&mut self, at: usize, values: [u64; N]) {
         self.words.store(at, values);

@@ -1,4 +1,4 @@
-//! A seat as its clients see it.
+//! Read-only access to a member slot: the GOI, notices, watermarks and counters of one sequencer.
 
 use embarcadero_protocol::{LaneId, POLICY_WORDS};
 
@@ -6,35 +6,35 @@ use crate::RingReader;
 use crate::layout::{COUNTER_BLOCKS, COUNTERS_PER_BLOCK, Parts, lane, mailbox, member, seat};
 use crate::memory::{LINE, Memory};
 
-/// What a seat's sequencer last said of itself. One that died may still say `Serving`.
+/// The state that a slot's sequencer last published. A dead sequencer may still show `Serving`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SeatState {
-    /// It has not started.
+    /// No sequencer has started.
     Vacant,
-    /// It is ordering.
+    /// The sequencer is ordering.
     Serving,
-    /// It has committed its last entry, and the region is given up.
+    /// The sequencer has committed its last entry, and the region is closed.
     Stopped,
 }
 
-/// What a lane holds at one moment.
+/// How full a lane is at one moment.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct LaneLoad {
-    /// Headers that no collector has taken yet.
+    /// The number of headers that the sequencer has yet to collect.
     pub backlog: u64,
-    /// The share of its headers or of its bytes, whichever is larger, that cannot be reused yet.
+    /// The share of the header slots or payload bytes, whichever is larger, that is not reusable.
     pub fill: f64,
 }
 
-/// A seat as clients see it.
+/// Read-only access to the part of the region that one sequencer writes.
 #[derive(Clone)]
 pub struct SeatView {
     pub(crate) parts: Parts,
     index: usize,
     pub(crate) control: Memory,
-    /// In a committee, the control words of every seat.
+    /// The control words of every slot of a committee. Empty for a lone server.
     rivals: Box<[Memory]>,
-    /// The words of the member whose journal its user has.
+    /// The status words of the member on this host, whose journal this process reads.
     journal: Option<Memory>,
 }
 
@@ -50,13 +50,13 @@ impl SeatView {
         }
     }
 
-    /// Which seat it is.
+    /// The slot's index, which is also its member's index.
     pub fn index(&self) -> usize {
         self.index
     }
 
-    /// Becomes the view of the seat with the highest started term, and says whether that is another.
-    /// Watermarks, entries and verdicts must all be taken from one seat.
+    /// Switches to the slot with the highest started term, and returns true if that is a different
+    /// slot. Watermarks, entries and verdicts must all be read from the same slot.
     #[inline]
     pub fn follow(&mut self) -> bool {
         let rivals = self.rivals.iter().enumerate();
@@ -69,12 +69,12 @@ impl SeatView {
         }
     }
 
-    /// The term that the seat has started, or zero.
+    /// The last term that the slot's sequencer has started, or zero.
     pub fn term(&self) -> u64 {
         self.control.observe(seat::TERM)
     }
 
-    /// What its sequencer last said of itself.
+    /// The state that the slot's sequencer last published.
     pub fn state(&self) -> SeatState {
         match self.control.observe(seat::STATE) {
             state if state == SeatState::Serving as u64 => SeatState::Serving,
@@ -88,25 +88,25 @@ impl SeatView {
         self.control.observe(seat::HEARTBEAT)
     }
 
-    /// Every entry up to here is ordered.
+    /// `committed_seq`: the last entry that is ordered.
     #[inline]
     pub fn committed(&self) -> u64 {
         self.control.observe(seat::COMMITTED)
     }
 
-    /// Every entry up to here is on disk, in as many journals as are needed.
+    /// `durable_seq`: the last entry that is on disk, in as many journals as are required.
     #[inline]
     pub fn durable(&self) -> u64 {
         self.control.observe(seat::DURABLE)
     }
 
-    /// In a committee, the last entry in the one journal that its user has.
+    /// In a committee, the last entry in the journal of the member on this host.
     #[inline]
     pub fn synced(&self) -> Option<u64> {
         self.journal.as_ref().map(|it| it.observe(member::SYNCED))
     }
 
-    /// The highest `durable_seq` of any seat. A member that was deposed a moment ago may have the highest.
+    /// The highest `durable_seq` of any slot. A member that was just deposed may have the highest.
     pub fn durable_in_any(&self) -> u64 {
         self.rivals
             .iter()
@@ -114,13 +114,13 @@ impl SeatView {
             .fold(self.durable(), u64::max)
     }
 
-    /// The space of every entry up to here may be reused.
+    /// The last entry whose space may be reused.
     #[inline]
     pub fn released(&self) -> u64 {
         self.control.observe(seat::RELEASED)
     }
 
-    /// Changes whenever a watermark moves, a notice is added, or another seat starts a term.
+    /// A value that changes whenever a watermark moves, a notice is added, or a term starts.
     #[inline]
     pub fn stamp(&self) -> u64 {
         let cursors = [
@@ -166,7 +166,7 @@ impl SeatView {
         )
     }
 
-    /// `N` of each agent's counters, from the one numbered `at`.
+    /// For each agent, `N` of its counters, starting at index `at`.
     pub fn counters<const N: usize>(&self, at: usize) -> impl Iterator<Item = [u64; N]> {
         let counters = self.parts.counters(self.index);
         (0..COUNTER_BLOCKS).map(move |block| {
@@ -176,7 +176,8 @@ impl SeatView {
         })
     }
 
-    /// How full a lane is. Its owner frees space only when it needs some, so this looks at the verdicts.
+    /// How full a lane is. An owner frees space only when it needs some, so this reads the verdicts
+    /// to find what could be freed.
     pub fn load_of(&self, id: LaneId) -> LaneLoad {
         let (lane, mailbox) = (self.parts.lane(id), self.parts.mailbox(self.index, id));
         let [free, head, payload_head] =
@@ -205,7 +206,7 @@ impl SeatView {
         }
     }
 
-    /// Whether the sequencer ignores the lane, because it found garbage there.
+    /// True if the sequencer ignores the lane because it found garbage there.
     pub fn is_quarantined(&self, lane: LaneId) -> bool {
         self.parts
             .mailbox(self.index, lane)

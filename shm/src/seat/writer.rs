@@ -1,4 +1,4 @@
-//! The GOI writer's end of a seat.
+//! The sequencer's writes to its member slot: GOI entries, verdicts, notices and watermarks.
 
 use std::sync::Arc;
 
@@ -10,14 +10,16 @@ use crate::lock::Lock;
 use crate::memory::{LINE, Memory, full_fence};
 use crate::{Bell, Pins, RingWriter, SeatState, SeatView};
 
+/// The writer's progress in answering one lane.
 struct Answers {
     mailbox: Mailbox,
     /// One past the highest position answered.
     answered: u64,
+    /// True if `answered` has changed since the last commit.
     changed: bool,
 }
 
-/// Writes a seat's entries, verdicts and notices, and publishes them together.
+/// Writes a member slot's entries, verdicts and notices, and publishes them together.
 pub struct SeatWriter {
     control: Memory,
     goi: RingWriter,
@@ -35,8 +37,8 @@ pub struct SeatWriter {
 }
 
 impl SeatWriter {
-    /// It goes on after the entry `head`, which its seat has. With a journal, nothing is released before it
-    /// is durable.
+    /// Continues after entry `head`, which the slot must have. If `journaled`, no entry is released
+    /// before it is durable.
     pub(crate) fn new(
         view: &SeatView,
         head: u64,
@@ -74,7 +76,7 @@ impl SeatWriter {
         }
     }
 
-    /// Starts a lone server's next term. A member's has started already.
+    /// Starts a lone server's next term. A committee member's term was started by its takeover.
     pub fn start(&mut self, policy: [u64; POLICY_WORDS]) {
         if self.mandate.is_none() {
             announce(&self.control, policy);
@@ -83,7 +85,8 @@ impl SeatWriter {
         }
     }
 
-    /// Whether a commit has found that another member has claimed a later term. It then commits no more.
+    /// True once a commit has found that another member has claimed a later term. The writer then
+    /// commits nothing more.
     pub fn is_deposed(&self) -> bool {
         self.mandate
             .as_ref()
@@ -96,7 +99,7 @@ impl SeatWriter {
         self.control.publish(seat::HEARTBEAT, self.heartbeat);
     }
 
-    /// Entries that can be appended before the journal or a reliable reader must move on.
+    /// How many entries can be appended before the journal or a reliable reader must advance.
     #[inline]
     pub fn room(&self) -> u64 {
         self.goi.room()
@@ -107,13 +110,13 @@ impl SeatWriter {
         self.goi.head()
     }
 
-    /// Appends an entry that names no header.
+    /// Appends an entry that answers no header.
     pub fn append(&mut self, entry: [u64; LINE]) {
         self.goi.push(&[entry], |&entry| entry);
     }
 
-    /// Appends an `entry` for each of these headers of one lane, and then writes each one's `verdict`:
-    /// the low half of its position, a code and a detail.
+    /// Appends an entry for each of these headers of one lane, and then writes their verdicts.
+    /// `verdict` returns the low 32 bits of the header's position, a code and a detail.
     #[inline(always)]
     pub fn answer<T>(
         &mut self,
@@ -124,7 +127,7 @@ impl SeatWriter {
     ) {
         let (answers, first) = (&mut self.lanes[lane.index()], self.goi.head() + 1);
         let (verdicts, answered) = (answers.mailbox.verdicts(), answers.answered);
-        // The verdicts' lines are taken from the lane's owner while the entries are written.
+        // While the entries are written, prefetch the verdicts' cache lines from the lane's owner.
         let mut likely = answered;
         self.goi.push(
             headers,
@@ -170,16 +173,17 @@ impl SeatWriter {
         self.notices.push(&[notice], |&notice| notice);
     }
 
-    /// Whether entries have been appended since the last commit.
+    /// True if entries have been appended since the last commit.
     #[inline]
     pub fn has_uncommitted(&self) -> bool {
         self.goi.has_unpublished()
     }
 
-    /// Publishes what was written, releases what is durable and read, and wakes those who wait.
-    /// Returns whether there was anything new.
+    /// Publishes the new entries, verdicts and notices, releases the entries that are durable and
+    /// read, and wakes the clients. Returns true if anything was published.
     pub fn commit(&mut self) -> bool {
-        // First, so that the stores to the watermarks' line come together, and no client takes it between them.
+        // Do these loads first, so that the stores to the watermarks' cache line come together, and
+        // no client takes the line between them.
         let durable = self.durable();
         let (released, newcomer) = self.releasable(durable);
         for lane in self.changed_lanes.drain(..) {
@@ -197,7 +201,7 @@ impl SeatWriter {
             }
             news = mandate.publish_durable();
         }
-        // Notices last: whoever reads one can also read every verdict that came before it.
+        // Notices go after entries, so a client that reads a notice can read every earlier verdict.
         news |= self.goi.publish() | self.notices.publish() | self.release(released, newcomer);
         if news {
             self.progress.ring();
@@ -205,7 +209,7 @@ impl SeatWriter {
         news
     }
 
-    /// The last entry that no journal needs the region for.
+    /// The last entry that no longer has to stay in the region for the sake of a journal.
     #[inline]
     fn durable(&mut self) -> u64 {
         match &mut self.mandate {
@@ -215,13 +219,14 @@ impl SeatWriter {
         }
     }
 
-    /// The last entry that is durable and read, and the slot and generation of a pin that is not yet in force.
+    /// Returns the last entry that is durable and that every reliable reader has read. Also returns
+    /// the reader slot and generation of a pin that is not yet in force, if there is one.
     #[inline]
     fn releasable(&self, durable: u64) -> (u64, Option<(usize, u64)>) {
         let (mut released, mut newcomer) = (durable, None);
         for index in 0..READER_SLOTS {
             if let Some((generation, position)) = self.pins.get(index) {
-                // One that is still catching up in the journal holds nobody back.
+                // A reader that is still catching up from the journal holds no publisher back.
                 if !self.journaled || position >= self.goi.oldest() {
                     released = released.min(position);
                 }
@@ -242,7 +247,7 @@ impl SeatWriter {
             self.control.publish(seat::RELEASED, released);
         }
         if let Some((index, generation)) = newcomer {
-            // Puts `released` ahead of the fence in the reader's `LaneView::keeps`.
+            // Orders the store of `RELEASED` before the fence in `LaneView::is_retained`.
             full_fence();
             self.pinned[index] = generation;
             self.control.publish(seat::PINNED + index, generation);
@@ -251,14 +256,14 @@ impl SeatWriter {
     }
 }
 
-/// Readies a seat for the store that starts its term.
+/// Publishes a slot's policy and state, ahead of the store that starts its term.
 pub(crate) fn announce(control: &Memory, policy: [u64; POLICY_WORDS]) {
     control.store(seat::POLICY, policy);
     control.write_back(seat::POLICY, POLICY_WORDS);
     control.publish(seat::STATE, SeatState::Serving as u64);
 }
 
-/// How far a cursor must move to pass a position that is known only by its low half.
+/// How far a cursor must move to pass a position of which only the low 32 bits are known.
 #[inline]
 pub(crate) fn past(cursor: u64, position: u32) -> i32 {
     position.wrapping_add(1).wrapping_sub(cursor as u32) as i32

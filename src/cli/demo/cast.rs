@@ -6,7 +6,7 @@ use embarcadero_client::Fate;
 
 use crate::Order;
 
-/// Its one record tells the reader that the others are done.
+/// This client publishes a single record, which tells the reader that the other clients are done.
 pub const END_CLIENT: &str = "demo-end";
 pub const BROKERS: usize = 3;
 
@@ -50,17 +50,19 @@ pub const CAST: [Role; 4] = [
 ];
 
 impl Trouble {
-    /// How often the client is willing to send a batch again.
+    /// How many times the client may resend a batch.
     pub fn resends(self) -> u32 {
         match self {
             Self::Drops => u32::MAX,
-            // It gives up in the end, as no gap shows behind a last batch.
+            // The client must give up eventually: if its last batch is the one that is dropped, no
+            // later batch reveals the gap to the sequencer.
             Self::BlackHoles => 4,
             Self::Amnesia => 0,
         }
     }
 
-    /// The fate of one copy of a batch, out of `batches`.
+    /// Decides what happens to one transmission of batch number `batch`, of `batches` in all.
+    /// `copy` is 0 for the first transmission and counts the resends.
     pub fn fate(self, batch: u64, copy: u32, batches: u64, random: &mut fastrand::Rng) -> Fate {
         let is_one_of = |count: u64| {
             let every = batches.div_ceil(count);

@@ -11,7 +11,8 @@ use crate::{Batch, Error, ErrorCode, Result};
 
 const FILE: &str = "input";
 const ORDERS: usize = 1_000_000;
-/// Enough batches to show disorder, unless that makes them larger than this.
+/// The input is cut into about this many batches, which is enough to show reordering. A large input
+/// gives more, because no batch exceeds `BATCH_SIZE`.
 const BATCHES: usize = 4000;
 const BATCH_SIZE: usize = 4 << 10;
 
@@ -67,7 +68,7 @@ impl Input {
         }
     }
 
-    /// Leaves the lines where the other processes find them.
+    /// Writes the lines to a file in `dir`, from which the child processes load them.
     pub fn save(&self, dir: &Path, max_record: usize) -> Result<()> {
         if let Some(index) = self.lines().position(|line| line.len() > max_record) {
             let why = format!(

@@ -1,5 +1,5 @@
-//! `demo`: clients, brokers, a reader and a sequencer in processes of their own. Under load a broker is
-//! killed, and then the sequencer, whose successor runs in this process.
+//! `demo`: runs clients, brokers, a reader and a sequencer, each in a child process. Under load it
+//! kills a broker and then the sequencer. The replacement sequencer runs in this process.
 
 mod cast;
 mod input;
@@ -31,8 +31,9 @@ use super::output;
 use crate::{Ack, Broker, Error, Log, Result, Sequencer, Settings};
 
 const SETTINGS_FILE: &str = "demo.toml";
-/// Shorter timers than a shared host's defaults, so that the injected faults pass quickly. On a busy host
-/// the short hold declares many gaps, which must not get the Order 4 client banned.
+/// Timers that are shorter than a shared host's defaults, so that the injected faults pass quickly.
+/// On a busy host the short hold declares many gaps, so the ban thresholds are raised to keep the
+/// Order 4 client from being banned.
 const SETTINGS: [(&str, &str); 6] = [
     ("region.lanes", "16"),
     ("retry.first_request", "5ms"),
@@ -53,7 +54,7 @@ pub struct Demo {
     settings: SettingsFlags,
 }
 
-/// One of the demo's other processes.
+/// The hidden subcommand that runs one of the demo's child processes.
 #[derive(Subcommand)]
 pub enum Part {
     Broker {
@@ -76,7 +77,7 @@ pub enum Part {
 impl Part {
     pub fn run(self) -> Result<()> {
         signals::die_with_parent()?;
-        // Tells the parent that this part is ready, and waits for its word.
+        // Prints a line to tell the parent that this child is ready, and waits for the go-ahead.
         let cue = |news: &str| {
             output::print(news)?;
             std::io::stdin()
@@ -140,7 +141,8 @@ impl Demo {
             .iter_mut()
             .map(Process::await_ready)
             .collect::<Result<Vec<_>>>()?;
-        // The reader keeps to those that will live, where it knows every session's name from its open.
+        // The reader uses only the brokers that are not killed. It then never reconnects, so it
+        // sees every session open and knows the session's client name.
         let (all, lasting) = (addresses.join(","), addresses[..BROKERS - 1].join(","));
         let mut reader = Process::start("reader", dir.path(), &[&lasting])?;
         let publishers = (0..CAST.len())
@@ -204,7 +206,7 @@ impl Demo {
     }
 }
 
-/// Kills a sequencer, and starts another.
+/// Kills the sequencer's process, and starts a replacement in this process.
 fn replace(
     doomed: Process,
     region: &Region,

@@ -1,4 +1,4 @@
-//! The demo's other processes, as their parent sees them.
+//! Starts and controls the demo's child processes.
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 
 use crate::{Error, Result};
 
-/// A part that is running. Dropping it kills it.
+/// A running child process, which is killed when this value is dropped.
 pub struct Process {
     name: &'static str,
     child: Child,
@@ -25,7 +25,8 @@ impl Process {
                 .args(["demo-part", name])
                 .arg(dir)
                 .args(arguments)
-                // A group of its own keeps Ctrl-C from it: the demo ends its parts itself.
+                // A separate process group shields the child from Ctrl-C. The demo kills its
+                // children itself.
                 .process_group(0)
                 .stdin(Stdio::piped())
                 .stdout(Stdio::piped())
@@ -39,7 +40,7 @@ impl Process {
         })
     }
 
-    /// Returns what the part has to say once it is.
+    /// Waits for the line with which the child reports that it is ready, and returns the line.
     pub fn await_ready(&mut self) -> Result<String> {
         let mut line = String::new();
         match self.output.read_line(&mut line) {

@@ -1,4 +1,4 @@
-//! One of the demo's clients: it stripes the input over the brokers, through the faults of its role.
+//! One of the demo's clients. It stripes the input over the brokers, with faults injected.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -11,10 +11,10 @@ use super::cast::CAST;
 use super::input::Input;
 use crate::{Batch, ErrorCode, Log, Publisher, Result};
 
-/// Batches on their way at once.
+/// The most batches in flight.
 const WINDOW: u32 = 256;
 
-/// What a client says of its run.
+/// What a client sent, and which faults it met.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Sent {
     pub batches: u64,
@@ -22,7 +22,7 @@ pub struct Sent {
     pub dropped: u64,
     pub resent: u64,
     pub lost: u64,
-    /// If it was invalidated: its last valid batch, and how many it was handed back.
+    /// If the session was invalidated: its last valid batch, and the number of batches handed back.
     pub invalidated: Option<(u64, u64)>,
 }
 
@@ -73,7 +73,7 @@ pub fn run(
     match result {
         Err(error) if error.code() == ErrorCode::Lost => {}
         Err(error) if error.code() == ErrorCode::SessionInvalidated => {
-            // What an application does: it goes on in a new session, from what it was handed back.
+            // Recover as an application would: send the uncommitted batches in a new session.
             let handed_back = publisher.take_uncommitted();
             sent.invalidated = Some((totals.last_committed.0, handed_back.len() as u64));
             drop(publisher);
@@ -86,7 +86,7 @@ pub fn run(
     Ok(sent)
 }
 
-/// Leaves in `batches` those that the publisher did not take.
+/// Sends and flushes `batches`. After an error, `batches` holds the ones that were not accepted.
 fn send(publisher: &mut Publisher, batches: &mut &[Batch]) -> Result<()> {
     while let [batch, rest @ ..] = batches {
         publisher.send_batch(batch)?;

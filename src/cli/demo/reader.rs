@@ -1,4 +1,5 @@
-//! The demo's reader: it compares what the log gives it with the input, and trusts no other account.
+//! The demo's reader. It compares the log's records with the input, and does not rely on what the
+//! clients or the sequencer report.
 
 use std::time::{Duration, Instant};
 
@@ -15,7 +16,7 @@ pub struct Seen {
     pub gaps: u64,
     pub lost_batches: u64,
     pub invalidations: u64,
-    /// Order 5: its records are the input. Order 4: they are, once its declared gaps are filled in.
+    /// Whether the client's records equal the input. For Order 4, declared gaps are filled in first.
     pub is_exact: bool,
 }
 
@@ -26,7 +27,7 @@ pub struct Received {
     pub time: Duration,
 }
 
-/// One client's progress through the input.
+/// Compares one client's records with the part of the input that is still expected.
 #[derive(Clone)]
 struct Check<'a> {
     expected: &'a [u8],

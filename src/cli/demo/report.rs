@@ -17,12 +17,12 @@ use crate::cli::output::{counted, grouped, print, table};
 use crate::cli::service::describe_region;
 use crate::{Error, Order, Result};
 
-/// Where the first sequencer was when it was killed.
+/// The state of the log when the first sequencer was killed.
 pub struct Crash {
     pub committed: u64,
     pub durable: u64,
     pub counters: Counters,
-    /// Until the next had started.
+    /// The time until the replacement had started.
     pub outage: Duration,
 }
 

@@ -7,24 +7,26 @@ use crate::{Error, Result, Settings};
 
 const MIB: u64 = 1 << 20;
 
-/// What the processes take with no input.
+/// The memory that the processes use without any input.
 const OVERHEAD: u64 = 112 * MIB;
 const LEAST_REGION: u64 = 16 * MIB;
 /// The memory that one byte of input takes. Six processes have it as text and as batches, the
-/// publishers' windows may hold all of it, and the directory, which may be on tmpfs, has five copies.
+/// publishers' windows may hold all of it, and the directory, which may be on tmpfs, has five
+/// copies.
 const INPUT_COPIES: u64 = 28;
 const LEAST_INPUT: u64 = MIB / 2;
 /// The demo is to take seconds, so it uses only about this much of a file.
 const MOST_INPUT: u64 = 64 * MIB;
 
-/// Returns the settings with a region that fits, and the bytes of input that fit beside that region.
-/// An automatic region takes at most half of what the overhead leaves.
+/// Returns the settings with a region that fits, and the bytes of input that fit beside the region.
+/// An automatically sized region takes at most half of what the overhead leaves.
 pub fn fit(mut settings: Settings) -> Result<(Settings, usize)> {
     let values = settings.values();
     let free = values.free_memory();
     let spare = free.saturating_sub(OVERHEAD);
 
-    // If there is no site, the sequencer says why. Only a region on tmpfs is charged as memory.
+    // If the region can be placed nowhere, the sequencer reports why. Only a region on tmpfs counts
+    // against the memory limit.
     let site = values
         .placement()
         .sites("embarcadero-demo")

@@ -14,7 +14,7 @@ const SYNCS: usize = 15;
 /// Several times what an SSD with a protected cache takes.
 const SLOW: Duration = Duration::from_millis(2);
 
-/// Checks the data directory, or if that is yet to be made, the one that it would be made in.
+/// Runs `examine` on the data directory or, if that does not exist yet, on its nearest ancestor.
 fn check(patient: &Patient, examine: impl FnOnce(&Path) -> io::Result<Finding>) -> Finding {
     let dir = match patient
         .dir

@@ -1,11 +1,12 @@
-//! Reading what the kernel and systemd say. Whatever is missing or unreadable is `None`, or empty.
+//! Reads the files in which the kernel and systemd describe the host. A missing or unreadable file
+//! gives `None` or an empty list.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use embarcadero_io::cores;
 
-/// The root of its file system.
+/// The host's files under a root directory, which is `/` except in tests.
 pub struct Host(pub PathBuf);
 
 impl Host {
@@ -19,7 +20,7 @@ impl Host {
             .map(|text| text.trim().to_owned())
     }
 
-    /// The rest of a file's first line that begins with this.
+    /// The rest of the file's first line that begins with `prefix`.
     pub fn field(&self, path: impl AsRef<Path>, prefix: &str) -> Option<String> {
         self.text(path)?
             .lines()

@@ -19,7 +19,7 @@ const FAST_CLOCKS: [&str; 4] = [
 ];
 
 impl Patient {
-    /// The soft and the hard one. `None` is no limit.
+    /// The soft and the hard limit of a resource. `None` means unlimited.
     fn limits(&self, name: &str) -> [Option<u64>; 2] {
         let line = self
             .host
@@ -68,7 +68,7 @@ pub fn io_uring(patient: &Patient) -> Finding {
 }
 
 pub fn open_files(patient: &Patient) -> Finding {
-    // A reader takes two, and the server raises its soft limit by itself.
+    // A reader's connection takes two descriptors. The server raises its own soft limit.
     let wanted = 2 * u64::from(patient.settings.sizes().connections) + 128;
     match patient.limits("Max open files") {
         [_, Some(hard)] if hard < wanted => Note.found(

@@ -18,7 +18,7 @@ use super::{Finding, Patient, ok};
 use crate::{Error, Result};
 
 const HUGE_PAGES: &str = "sudo tune.sh apply hugepages --user USER, and restart the server";
-/// systemd leaves the files of the users up to this one alone.
+/// systemd-logind never removes the files of users up to this id.
 const LAST_SYSTEM_USER: u32 = 999;
 
 pub struct Place {
@@ -29,7 +29,7 @@ pub struct Place {
 }
 
 impl Patient {
-    /// The log's own. A server has it, or the next will adopt it.
+    /// The log's existing region, which a server is using or the next server will adopt.
     fn region(&self) -> Option<Region> {
         Locator::read(&Directory::open(self.dir.as_ref()?).ok()?)
             .ok()??
@@ -190,7 +190,8 @@ pub fn numa(patient: &Patient) -> Finding {
     }
 }
 
-/// The node that a device is attached to, or those of a file's pages that the server has touched.
+/// The NUMA node that a device is attached to, or the nodes of the region file's pages that the
+/// server has touched.
 fn nodes_of(patient: &Patient, path: &Path) -> BTreeSet<usize> {
     if patient.is_on(Backing::Device) {
         let device = Path::new("sys/bus/dax/devices").join(path.file_name().unwrap_or_default());
@@ -286,7 +287,7 @@ pub fn left_regions(patient: &Patient) -> Finding {
                 bytes += path.metadata().map_or(0, |it| it.size());
                 left.push(format!("{path:?} of {:?}", region.home()));
             }
-            // It is another user's, or of another release.
+            // The file belongs to another user, or has another release's layout.
             Err(_) => {}
         }
     }
@@ -300,7 +301,7 @@ pub fn left_regions(patient: &Patient) -> Finding {
     }
 }
 
-/// Whether a directory of its log is still there, and would go on with it.
+/// Whether a data directory of the region's log still exists, so a server would adopt the region.
 fn is_awaited(region: &Region) -> bool {
     let members = region
         .committee()

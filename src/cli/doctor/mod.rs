@@ -1,4 +1,5 @@
-//! `doctor`: what on this host affects a log's safety or speed, each with its fix. It changes nothing.
+//! `doctor`: reports what on this host affects a log's safety or speed, each finding with its fix.
+//! The command changes nothing.
 
 mod disk;
 mod host;
@@ -39,16 +40,16 @@ pub struct Doctor {
     root: PathBuf,
 }
 
-/// What is examined.
+/// The server under examination: a running one, or one that would start with the given settings.
 struct Patient {
     host: Host,
     dir: Option<PathBuf>,
     settings: Values,
-    /// With a server that is serving, its state.
+    /// The status of the running server, if there is one.
     status: Option<Status>,
-    /// Why a server that is there does not say.
+    /// Why a running server's status could not be read.
     outage: Option<Error>,
-    /// That server's directory in `/proc`, or else this process's.
+    /// The running server's directory in `/proc`, or else this process's.
     process: String,
 }
 
@@ -190,7 +191,7 @@ impl Doctor {
             String::from("proc/self"),
         );
         let status = server.map(|(dir, socket)| {
-            // In another PID namespace its id is zero.
+            // The process id is zero if the server is in another PID namespace.
             if let Ok(id @ 1..) =
                 getsockopt(&socket, sockopt::PeerCredentials).map(|peer| peer.pid())
             {

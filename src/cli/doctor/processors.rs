@@ -9,7 +9,7 @@ use super::{Finding, Patient, ok};
 use crate::Result;
 
 impl Patient {
-    /// Those of all of the process's threads, some of which a server has pinned.
+    /// The union of the cores of all the process's threads, since a server pins some threads.
     fn allowed_cores(&self) -> Vec<usize> {
         let threads = self.host.list(format!("{}/task", self.process)).into_iter();
         let lists: Vec<_> = threads

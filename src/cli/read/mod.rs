@@ -15,7 +15,7 @@ use super::target::find_stream;
 use super::{Target, output};
 use crate::{Error, ErrorCode, Item, Level, Log, Reader, Result};
 
-/// How soon an idle follower notices that its pipe has been closed.
+/// How soon an idle `read --follow` notices that its pipe has been closed.
 const HANGUP_POLL: Duration = Duration::from_millis(200);
 /// How often a cursor is saved while records come.
 const SAVE_EVERY: Duration = Duration::from_millis(200);
@@ -157,7 +157,8 @@ impl Read {
         relay.failure.map_or(Ok(()), Err)
     }
 
-    /// A stopped member may have stored records that were acknowledged after it last noted what is durable.
+    /// Warns about records beyond a stopped member's last known durable position. Publishers may
+    /// have had acknowledgements for them.
     fn mention_later_records(&self, log: &Log) {
         if matches!(self.level, Some(LevelFlag::Ordered)) {
             return;
@@ -207,11 +208,11 @@ impl Read {
     }
 }
 
-/// Takes items from the reader to the printer.
+/// Passes items from the reader to the printer, and saves the cursor now and then.
 struct Relay {
     reader: Reader,
     printer: Printer,
-    /// With a cursor: when it was last saved.
+    /// When the cursor was last saved. `None` without `--cursor`.
     saved_at: Option<Instant>,
     /// The reader's last error.
     failure: Option<Error>,
@@ -252,10 +253,10 @@ impl Relay {
         self.deliver().map(drop)
     }
 
-    /// Writes out what has been printed, and only then moves the cursor. Says whether that worked.
+    /// Flushes the output, and only then moves the cursor. Returns false if the save failed.
     fn deliver(&mut self) -> io::Result<bool> {
         self.printer.out.flush()?;
-        // With no server it cannot be saved, and after a rewind it must not be.
+        // The cursor cannot be saved without a server, and must not be saved after a rewind.
         let is_cut_off = self
             .failure
             .as_ref()
@@ -263,7 +264,7 @@ impl Relay {
         if self.saved_at.is_none() || is_cut_off {
             return Ok(true);
         }
-        // Unless --count has cut a batch short, all that the reader has passed is done with.
+        // Everything that the reader has passed is printed, unless --count cut a batch short.
         let passed = self.reader.passed().filter(|_| self.printer.left > 0);
         let Some(last) = passed.or(self.printer.last) else {
             return Ok(true);

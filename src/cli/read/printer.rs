@@ -23,7 +23,7 @@ pub struct Printer {
     pub end: u8,
     /// Records still to print.
     pub left: u64,
-    /// Whether to say so if the first record printed is not its stream's first.
+    /// Whether to print a note if the first record printed is not its stream's first.
     pub mention_trim: bool,
     /// The position of the last record printed.
     pub last: Option<StreamSeq>,

@@ -1,4 +1,5 @@
-//! `top`: a live view of a log. Threads take the samples, so a server that is stuck never freezes the keys.
+//! `top`: a live view of a log. Separate threads take the samples, so a stuck server never freezes
+//! the keyboard.
 
 mod view;
 

@@ -25,9 +25,9 @@ pub struct View {
     before: Status,
     now: Status,
     taken_at: Instant,
-    /// Between those two.
+    /// The time between `previous` and `latest`.
     seconds: f64,
-    /// Why there is no newer one.
+    /// Why the last attempt to get a status failed.
     outage: Option<Error>,
     /// Records each second, newest first.
     history: VecDeque<u64>,
@@ -50,7 +50,7 @@ fn text(name: &str) -> String {
     Printable(name.replace('\t', "\\t").as_bytes()).to_string()
 }
 
-/// The bound of the bucket in which a quantile of the times between two samples lies.
+/// Formats a quantile of the latencies recorded between two samples, as its bucket's upper bound.
 fn quantile(before: &Latencies, now: &Latencies, share: f64) -> String {
     let fresh = || {
         now.buckets()
@@ -75,7 +75,8 @@ fn pane(title: impl std::fmt::Display) -> Block<'static> {
         .padding(Padding::horizontal(1))
 }
 
-/// A table whose columns after the first are flush right. Its title says so if some rows do not fit.
+/// Draws a table whose columns after the first are right-aligned. If some rows do not fit, the
+/// title says how many are shown.
 fn table<const N: usize>(
     frame: &mut Frame,
     area: Rect,
@@ -138,7 +139,7 @@ impl View {
         }
     }
 
-    /// How fast a count grows. It is zero if a sample lacks it, or a restart has begun it again.
+    /// A count's growth per second. It is zero if a sample lacks the count or a restart reset it.
     fn rate(&self, count: impl Fn(&Status) -> Option<u64>) -> f64 {
         let growth = count(&self.now)
             .zip(count(&self.before))

@@ -1,4 +1,4 @@
-//! Describing a reader.
+//! [`ReaderBuilder`]: the options of a reader, and opening it.
 
 use std::time::{Duration, SystemTime};
 
@@ -14,21 +14,21 @@ use crate::{Log, Stream};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Level {
-    /// All that is ordered. If the region is lost, the last of it may be taken back, and the reader
-    /// then gets [`ErrorCode::Rewound`](crate::ErrorCode::Rewound).
+    /// Every ordered record. If the region is lost, the latest records may be lost with it, and the
+    /// reader then gets [`ErrorCode::Rewound`](crate::ErrorCode::Rewound).
     Ordered,
-    /// All that is on disk. A server without a journal refuses this.
+    /// Every record that is on disk. A server without a journal refuses this level.
     Durable,
 }
 
-/// Describes a [`Reader`]. It comes from [`Log::reader`], and by default reads the stream `default`, from
-/// the first record that is still kept to the end of the log as it is now.
+/// The options of a [`Reader`], from [`Log::reader`]. By default a reader reads the stream
+/// `default`, from the first record that is still kept to the current end of the log.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ReaderBuilder {
     pub(super) log: Log,
     pub(super) scope: Scope,
-    /// The name and the address of the stream that it has been given.
+    /// The handle that was passed to [`stream`](Self::stream).
     pub(super) stream: Option<(String, Address)>,
     pub(super) start: Start,
     pub(super) cursor: Option<String>,
@@ -58,10 +58,12 @@ impl ReaderBuilder {
         }
     }
 
-    /// Reads this stream. That costs time for its own records, and not for the rest of the log.
+    /// Reads only `stream`. The time that takes depends on the stream's own records, and not on the
+    /// rest of the log.
     ///
-    /// If it is private, the reader gets [`ErrorCode::NotAMember`](crate::ErrorCode::NotAMember) as it opens,
-    /// or as it comes to the revocation of its actor's grant.
+    /// If the stream is private and the reader's actor is not a member, the reader fails with
+    /// [`ErrorCode::NotAMember`](crate::ErrorCode::NotAMember): when it opens, or when it reaches
+    /// the entry that revokes the actor's grant.
     pub fn stream(self, stream: &Stream) -> Self {
         Self {
             stream: Some((stream.name.clone(), stream.address)),
@@ -69,9 +71,9 @@ impl ReaderBuilder {
         }
     }
 
-    /// Reads every stream that the actor may, in the order of the log. [`from`](Self::from) and a
-    /// cursor then count [positions](crate::Record::position), and [`last`](Self::last) counts the
-    /// records that the actor may read.
+    /// Reads every stream that the actor may read, in the order of the log. [`from`](Self::from)
+    /// and a cursor then count [positions](crate::Record::position), and [`last`](Self::last)
+    /// counts the records that the actor may read.
     pub fn all(self) -> Self {
         self.within(Scope::All)
     }
@@ -100,7 +102,7 @@ impl ReaderBuilder {
         }
     }
 
-    /// Starts this many records before the end, or at the first that is kept.
+    /// Starts this many records before the end, or at the first kept record if there are fewer.
     pub fn last(self, records: u64) -> Self {
         Self {
             start: Start::Last(records),
@@ -116,9 +118,9 @@ impl ReaderBuilder {
         }
     }
 
-    /// Starts after the record that this named cursor was last [moved](Reader::save_cursor) to. Only
-    /// if it does not exist yet does any other start count. Each stream has cursors of its
-    /// own. They need a server with a journal.
+    /// Starts after the record that the cursor `name` was last [moved](Reader::save_cursor) to. Any
+    /// other start applies only if the cursor does not exist yet. Each stream has its own cursors.
+    /// Cursors need a server with a journal.
     ///
     /// A cursor belongs to the actor of the reader's token. Readers without a token share their
     /// cursors, except those of [all](Self::all) streams.
@@ -129,7 +131,7 @@ impl ReaderBuilder {
         }
     }
 
-    /// How far to read. The default is [`Level::Durable`], unless the server has no journal.
+    /// Sets how far to read. The default is [`Level::Durable`], unless the server has no journal.
     pub fn level(self, level: Level) -> Self {
         Self {
             level: Some(level),
@@ -137,7 +139,7 @@ impl ReaderBuilder {
         }
     }
 
-    /// Waits for more at the end of the log.
+    /// Waits for new records at the end of the log.
     pub fn follow(self) -> Self {
         Self {
             follow: true,
@@ -145,10 +147,12 @@ impl ReaderBuilder {
         }
     }
 
-    /// Makes publishers wait rather than overwrite what this reader has yet to read, and keeps
-    /// retention from removing it. That lasts
-    /// while the reader's process lives, even if it is paused. A log has room for 16 such readers.
-    /// Over TCP its broker holds the place for it, so the hold lapses while it moves to another.
+    /// Makes publishers wait rather than overwrite records that this reader has yet to read, and
+    /// keeps retention from removing those records.
+    ///
+    /// The hold lasts while the reader's process lives, even if the process is paused. A log has
+    /// room for 16 reliable readers. Over TCP the reader's broker keeps the hold, so the hold lapses
+    /// while the reader moves to another broker.
     pub fn reliable(self) -> Self {
         Self {
             reliable: true,
@@ -164,12 +168,13 @@ impl ReaderBuilder {
         }
     }
 
-    /// How long to wait for a server or brokers that are gone or show no sign of life. The default is 30 seconds.
+    /// Sets how long to wait for a server or brokers that are gone or show no sign of life. The
+    /// default is 30 seconds.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
 
-    /// Also returns each batch's records as text, each followed by `end`.
+    /// Also returns each batch's records as one text, with `end` after each record.
     #[doc(hidden)]
     pub fn joining(self, end: u8) -> Self {
         Self {
@@ -178,7 +183,8 @@ impl ReaderBuilder {
         }
     }
 
-    /// Finds the start. From here on, a reliable reader misses nothing.
+    /// Opens the reader, and blocks until its start is found. A reliable reader misses no record
+    /// from then on.
     pub fn open(self) -> Result<Reader> {
         match self.clone().open_as_given() {
             Err(error) if error.code() == ErrorCode::UnknownStream => {
@@ -188,8 +194,9 @@ impl ReaderBuilder {
         }
     }
 
-    /// A follower or a backup can have a stream without knowing the incarnation in which its handle
-    /// was looked up. Returns `None` unless the name has the same number and creation there.
+    /// Looks the stream up again by name, since a follower or a backup can have a stream without
+    /// knowing the incarnation in which the handle was looked up. Returns `None` unless the name
+    /// still has the same stream id and creation entry.
     fn looked_up_again(self) -> Option<Self> {
         let (name, given) = self.stream.as_ref()?;
         let found = self.log.stream(name).ok()?;
@@ -203,14 +210,16 @@ impl ReaderBuilder {
         Ok(reader)
     }
 
-    /// Like [`open`](Self::open), for any executor.
+    /// Like [`open`](Self::open), but does not block. Works on any executor.
     pub async fn open_async(self) -> Result<Reader> {
         Helper::once(|| self.open()).await
     }
 
-    /// Like [`open`](Self::open), but does not wait for the sequencer to take note of a reliable
-    /// reader, nor for what has just been ordered to reach the disk. This is for the thread that
-    /// steps the sequencer, and only for the stream `default`: a reader asks the sequencer about any other.
+    /// Like [`open`](Self::open), but does not wait for the sequencer to register a reliable reader,
+    /// nor for newly ordered records to reach the disk.
+    ///
+    /// Use this on the thread that steps the sequencer, and only for the stream `default`: a reader
+    /// of any other stream asks the sequencer about that stream.
     pub fn start(self) -> Result<Reader> {
         let mut reader = Reader::new(self)?;
         reader.source().begin()?;

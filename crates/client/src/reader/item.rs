@@ -1,4 +1,4 @@
-//! What a reader returns.
+//! The batches, events and records that a reader returns.
 
 use std::time::SystemTime;
 
@@ -9,87 +9,91 @@ use embarcadero_protocol::{ClientSeq, EventKind, GlobalSeq, Key, SessionId, Stre
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Item<'a> {
-    /// Committed records.
+    /// The committed records of one batch.
     Batch(Delivery<'a>),
-    /// Something that happened to a session. Only a reader that asked for events gets these.
+    /// A gap, an invalidation or a ban. Only a reader that asked for events gets these.
     Event(Event<'a>),
 }
 
 /// The records of one batch that the reader asked for.
 #[derive(Clone, Debug)]
 pub struct Delivery<'a> {
-    /// The batch's entry.
+    /// The batch's entry in the log.
     pub global_seq: GlobalSeq,
-    /// Its stream.
+    /// The name of the batch's stream.
     pub stream: &'a str,
-    /// The number of the first of these records. The others follow it.
+    /// The first record's number in its stream. The other records are numbered consecutively.
     pub stream_seq: StreamSeq,
-    /// That record's [position](Record::position).
+    /// The first record's [position](Record::position).
     pub position: StreamSeq,
-    /// The client that sent it, unless that was anonymous.
+    /// The name of the client that sent the batch, or `None` for an anonymous client.
     pub client: Option<&'a str>,
-    /// Whom the client acted for.
+    /// The actor that the client acted for.
     pub actor: &'a str,
-    /// Its session.
+    /// The session that sent the batch.
     pub session: SessionId,
-    /// Its place in the session.
+    /// The batch's number in its session.
     pub client_seq: ClientSeq,
-    /// When it was ordered, by the server's wall clock. Times go back where that clock was corrected.
+    /// When the batch was ordered, by the server's wall clock. Times go backwards where that clock
+    /// was corrected.
     pub time: SystemTime,
     pub(crate) records: Records<'a>,
     #[doc(hidden)]
     pub key: Option<Key>,
-    /// The same records, if the reader [joins](super::ReaderBuilder::joining) them and has skipped none.
+    /// The same records as one text, if the reader joins lines and has skipped none of the batch.
     #[doc(hidden)]
     pub lines: Option<&'a Lines>,
 }
 
 impl<'a> Delivery<'a> {
-    /// The records, in order.
+    /// Returns the records, in order.
     pub fn records(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
         self.records.clone()
     }
 }
 
-/// Something that happened to a session.
+/// A gap in a session, or the session's end by invalidation or ban.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Event<'a> {
-    /// The event's entry.
+    /// The event's entry in the log.
     pub global_seq: GlobalSeq,
-    /// The session.
+    /// The session that the event concerns.
     pub session: SessionId,
-    /// Its client's name, if it has one and the reader has seen the session before. Through a broker of
-    /// a log with streams, another actor's client is named only once a batch of that session has been read.
+    /// The client's name, if the client has one and the reader has seen the session before. Through
+    /// a broker of a log with streams, another actor's client is named only once the reader has
+    /// read a batch of that session.
     pub client: Option<&'a str>,
-    /// When it happened.
+    /// When the event happened.
     pub time: SystemTime,
     /// What happened.
     pub kind: EventKind,
 }
 
-/// A copy of one record. See [`Delivery`] for the fields that it has from its batch.
+/// An owned copy of one record, with the fields of its batch's [`Delivery`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Record {
-    /// Its batch's entry.
+    /// The batch's entry in the log.
     pub global_seq: GlobalSeq,
-    /// Its stream.
+    /// The name of the record's stream.
     pub stream: String,
-    /// Its place there.
+    /// The record's number in its stream.
     pub stream_seq: StreamSeq,
-    /// What a [cursor](crate::Reader::save_cursor) is moved to. It is `stream_seq`, but for a reader of
-    /// [all](crate::ReaderBuilder::all) streams it counts all of the log's records.
+    /// The number to [save a cursor](crate::Reader::save_cursor) at. It equals `stream_seq`, except
+    /// for a reader of [all](crate::ReaderBuilder::all) streams, where it counts all of the log's
+    /// records.
     pub position: StreamSeq,
-    /// The client that sent it, unless that was anonymous.
+    /// The name of the client that sent the record, or `None` for an anonymous client.
     pub client: Option<String>,
-    /// Whom the client acted for.
+    /// The actor that the client acted for.
     pub actor: String,
-    /// Its session.
+    /// The session that sent the record.
     pub session: SessionId,
-    /// Its batch's place in the session.
+    /// The batch's number in its session.
     pub client_seq: ClientSeq,
-    /// When it was ordered, by the server's wall clock. Times go back where that clock was corrected.
+    /// When the batch was ordered, by the server's wall clock. Times go backwards where that clock
+    /// was corrected.
     pub time: SystemTime,
     /// The bytes that were sent.
     pub data: Vec<u8>,

@@ -1,4 +1,4 @@
-//! Administrative calls through any broker.
+//! Makes administrative calls over TCP, through any one broker.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use embarcadero_protocol::{Error, ErrorCode, Result};
 
 use super::{Fleet, Remote, Spread};
 
-/// It keeps its connection from one call to the next.
+/// A client for administrative calls. It keeps its broker connection from one call to the next.
 pub struct Caller(Fleet);
 
 impl Caller {
@@ -16,12 +16,13 @@ impl Caller {
         Fleet::new(remote, Spread::One, timeout).map(Self)
     }
 
+    /// Makes a call and blocks for the reply. An error in the reply is returned as `Err`.
     pub fn call(&mut self, call: &Call) -> Result<Reply> {
         self.exchange(call)?.into_result()
     }
 
-    /// If the connection breaks before the reply, the call is made again only if that can do no harm.
-    /// An error is that of the network; the server's own is in the reply.
+    /// Makes a call and blocks for the reply. `Err` is a network error; the server's own errors are
+    /// in the reply. If the connection breaks before the reply, only an idempotent call is retried.
     pub fn exchange(&mut self, call: &Call) -> Result<Reply> {
         let json = serde_json::to_vec(call).map_err(Error::system("write JSON"))?;
         if json.len() >= wire::MAX_CALL {
@@ -34,7 +35,7 @@ impl Caller {
             self.0.send(line, ToBroker::Call { json: Rest(&json) });
             self.0.expect(line, self.0.remote().stopwatch.now());
             let reply = self.await_reply(line).inspect_err(|error| {
-                // A late reply must not be taken for the next call's.
+                // Close the connection, so that a late reply is not taken for the next call's.
                 self.0
                     .hang_up(line, error.clone(), self.0.remote().stopwatch.now());
             });
@@ -52,7 +53,7 @@ impl Caller {
         }
     }
 
-    /// `None` if the line goes down first.
+    /// Blocks for the reply. Returns `None` if the connection closes first.
     fn await_reply(&mut self, line: usize) -> Result<Option<Reply>> {
         self.0.block_on(|fleet, now| {
             fleet.maintain(now);

@@ -1,4 +1,5 @@
-//! A log that is reached through its brokers.
+//! Reaching a log over TCP: the addresses and credentials of its brokers, and the state that all
+//! connections of one `Log` share.
 
 mod caller;
 mod fleet;
@@ -24,10 +25,11 @@ pub use fleet::{Change, Fleet, Spread};
 #[cfg(feature = "tls")]
 use embarcadero_io::net::member::MemberKey;
 
-/// A publisher keeps a bit for each.
+/// The most brokers that a client can use. A publisher keeps one bit of a `u64` for each broker.
 pub const MAX_BROKERS: usize = 64;
 
-/// Which brokers to [connect](crate::Log::connect) to, and how. A plain text converts into this.
+/// Which brokers to [connect](crate::Log::connect) to, and how. A string of addresses converts into
+/// this type.
 ///
 /// ```
 /// let brokers = embarcadero::Brokers::new("log-1.example.com:7400,log-2.example.com:7400")
@@ -45,7 +47,7 @@ pub struct Brokers {
 }
 
 impl Brokers {
-    /// Up to 64 brokers of one log, each as `HOST:PORT`, with commas between them.
+    /// Takes up to 64 brokers of one log, each as `HOST:PORT`, with commas between them.
     pub fn new(addresses: impl Into<String>) -> Self {
         Self {
             addresses: addresses.into(),
@@ -56,8 +58,9 @@ impl Brokers {
         }
     }
 
-    /// The secret to authenticate with, from [`Log::create_token`](crate::Log::create_token).
-    /// Without TLS it is sent only to loopback addresses, unless the brokers are [`insecure`](Self::insecure).
+    /// Sets the secret to authenticate with, from [`Log::create_token`](crate::Log::create_token).
+    /// Without TLS the secret is sent only to loopback addresses, unless the brokers are marked
+    /// [`insecure`](Self::insecure).
     pub fn token(self, secret: impl Into<String>) -> Self {
         Self {
             token: Some(secret.into()),
@@ -82,8 +85,8 @@ impl Brokers {
         }
     }
 
-    /// How long connecting, and each administrative call, waits for a sign of life. The default is
-    /// 30 seconds. Publishers and readers have timeouts of their own.
+    /// Sets how long connecting, and each administrative call, waits for a sign of life. The
+    /// default is 30 seconds. Publishers and readers have their own timeouts.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
@@ -134,7 +137,7 @@ impl<T: AsRef<str>> From<T> for Brokers {
     }
 }
 
-/// It leaves the token out.
+/// Leaves the token out.
 impl fmt::Debug for Brokers {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Brokers")
@@ -144,7 +147,7 @@ impl fmt::Debug for Brokers {
     }
 }
 
-/// A token's secret, without what a file may have around it.
+/// Returns the token's secret in `text`, without the byte order mark and white space of a file.
 pub fn secret_in(text: &str) -> Result<&str> {
     Some(text.trim_start_matches('\u{FEFF}').trim())
         .filter(|it| Token::is_secret(it))
@@ -159,25 +162,27 @@ pub fn secret_in(text: &str) -> Result<&str> {
         })
 }
 
-/// What the publishers, readers and callers of one [`Log`](crate::Log) share. Each has its own connections.
+/// A log that is reached through brokers: the state that the publishers, readers and administrative
+/// calls of one [`Log`](crate::Log) share. Each of those has its own connections.
 #[derive(Clone)]
 pub struct Remote {
     pub network: Arc<dyn Network>,
     pub stopwatch: Stopwatch,
     pub timeout: Duration,
     token: Arc<str>,
-    /// For a client that is a committee's member, or can read its region.
+    /// Set for a client that is a committee member, or that can read the committee's region.
     #[cfg(feature = "tls")]
     member_key: Option<MemberKey>,
-    /// What the latest welcome said.
+    /// The policy in the latest welcome from any broker.
     policy: ForkSafeCache<Policy>,
     pub(super) lineage: KnownLineage,
-    /// `None` for a follower or a member, which compares each welcome with the log in its directory.
+    /// `None` for a follower or a member, which compares each welcome with the log in its own data
+    /// directory.
     served_log: Option<ForkSafeCache<ServedLog>>,
 }
 
 impl Remote {
-    /// With why each broker is of no use for now, if any is not.
+    /// Blocks until a broker serves the log. Also returns the error of each unusable broker.
     pub fn connect(brokers: &Brokers) -> Result<(Self, Vec<Error>)> {
         let remote = Self {
             served_log: Some(ForkSafeCache::default()),
@@ -188,7 +193,7 @@ impl Remote {
             .map(|absent| (remote, absent))
     }
 
-    /// One that has yet to hear from any of them.
+    /// Returns a log for `brokers`, without connecting to any of them.
     pub fn new(brokers: &Brokers) -> Result<Self> {
         let token = brokers.token.as_deref().map(secret_in).transpose()?;
         let tcp = brokers.network()?;
@@ -206,7 +211,7 @@ impl Remote {
         })
     }
 
-    /// The same, for a client that proves to the brokers that it holds their committee's secret.
+    /// Returns a copy that proves to the brokers that it holds their committee's secret.
     #[cfg(feature = "tls")]
     pub fn as_member(&self, secret: &str) -> Result<Self> {
         Ok(Self {
@@ -215,7 +220,7 @@ impl Remote {
         })
     }
 
-    /// The proof needs TLS.
+    /// Always fails, since proving the committee's secret needs TLS.
     #[cfg(not(feature = "tls"))]
     pub fn as_member(&self, _secret: &str) -> Result<Self> {
         Err(Error::invalid(
@@ -224,7 +229,7 @@ impl Remote {
         .with_help("turn on the feature `tls`"))
     }
 
-    /// Prepares a stream that has just been dialled for the hello.
+    /// Wraps a newly dialled socket in the members' TLS, if this client has a member key.
     fn secure(&self, stream: Box<dyn Stream>) -> std::io::Result<Box<dyn Stream>> {
         #[cfg(feature = "tls")]
         if let Some(key) = &self.member_key {
@@ -233,6 +238,7 @@ impl Remote {
         Ok(stream)
     }
 
+    /// Returns a log whose brokers are on `network`, which may be simulated.
     pub fn over(network: Arc<dyn Network>, stopwatch: Stopwatch, policy: Policy) -> Self {
         Self {
             network,

@@ -1,20 +1,20 @@
-//! Keeping all the publishers, readers and calls of one [`Log`](crate::Log) on one log, whichever
-//! broker each of them reaches.
+//! Keeps all the publishers, readers and calls of one [`Log`](crate::Log) on the same log,
+//! whichever broker each of them reaches.
 
-/// The log that the first welcome has named.
+/// The log that every broker must serve, which is the log named in the first welcome.
 #[derive(Default)]
 pub struct ServedLog {
     id: Option<u128>,
     has_journal: bool,
-    /// A bit for each broker that has been admitted.
+    /// One bit for each broker that has been admitted, by the broker's index.
     brokers: u64,
 }
 
 impl ServedLog {
-    /// Returns false if the broker with this index serves another log.
+    /// Records a broker's welcome. Returns false if that broker serves another log.
     ///
-    /// Without a journal, each start of the server begins a new log. Only a broker that has served
-    /// an earlier one can show that a new log is its successor.
+    /// Without a journal, each start of the server begins a new log. The new log is accepted only
+    /// from a broker that has served an earlier one, which shows that the new log is the successor.
     pub fn admit(&mut self, broker: usize, log: u128, has_journal: bool) -> bool {
         let is_successor = !self.has_journal && self.brokers & (1 << broker) != 0;
         if self.id.is_some_and(|id| id != log) && !is_successor {

@@ -8,14 +8,14 @@ use serde::{Deserialize, Serialize};
 /// No turn begins while a chain has this many links, or bytes.
 const FULL: (usize, usize) = (4096, 4 << 20);
 
-/// An intent, as it is to end.
+/// One planned record of a chain: the way in which an intent is to end.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Link {
-    /// Its id.
+    /// The intent's id.
     pub intent: Key,
-    /// Whose it is.
+    /// The member that submitted the intent.
     pub sender: usize,
-    /// Its record, or why it is reverted.
+    /// The intent's record, or the reason why the intent is reverted.
     pub result: Result<Vec<u8>, String>,
 }
 
@@ -30,11 +30,11 @@ impl Link {
     }
 }
 
-/// Links at consecutive positions, which are the `stream_seq` that they are to get.
+/// Links at consecutive positions. A link's position is the `stream_seq` that it is meant to get.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "(u64, VecDeque<Link>)")]
 pub struct Chain {
-    /// The record before the first link. Its holder may have yet to read that.
+    /// The position before the first link. This member may not have read that far yet.
     base: u64,
     links: VecDeque<Link>,
     #[serde(skip)]
@@ -51,13 +51,13 @@ impl From<(u64, VecDeque<Link>)> for Chain {
     }
 }
 
-/// What a record of the log means for a chain.
+/// How a record that was read from the log compares with a chain.
 pub(super) enum Fit {
-    /// It lies before the chain.
+    /// The record lies before the chain.
     Earlier,
-    /// It is this link, which has left the chain.
+    /// The record is the chain's first link, which has been removed from the chain.
     Same(Link),
-    /// The chain has another record there, or has ended. No more of it can be committed.
+    /// The chain has another record at that position, or none. No more of it can be committed.
     Other,
 }
 
@@ -78,7 +78,7 @@ impl Chain {
         self.base + self.links.len() as u64
     }
 
-    /// Whether it has this many times what a coordinator lets its own grow to.
+    /// Whether the chain has reached `times` the size at which a coordinator stops adding links.
     pub(super) fn is_full(&self, times: usize) -> bool {
         self.links.len() >= times * FULL.0 || self.bytes >= times * FULL.1
     }
@@ -129,6 +129,7 @@ impl Chain {
         cut
     }
 
+    /// Compares the log's record at `position` with the first link, and removes a link that matches.
     pub(super) fn meet(&mut self, position: u64, key: Option<Key>, record: &[u8]) -> Fit {
         if position <= self.base {
             return Fit::Earlier;

@@ -1,4 +1,4 @@
-//! What members say to each other. Any message may be lost, but none arrives twice.
+//! The messages between a group's members. Any message may be lost, but none arrives twice.
 
 #![allow(missing_docs, reason = "each message's line describes its fields")]
 
@@ -7,21 +7,22 @@ use serde::{Deserialize, Serialize};
 
 use super::chain::{Chain, Link};
 
-/// One version of a coordinator's chain. Within it, links are only added.
+/// Numbers the versions of a coordinator's chain. Within an epoch, links are only added.
 pub type Epoch = u64;
 
-/// A *height* is the last record that its sender has read from the log.
+/// A message between members. A `height` is the last record that the message's author has read.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Message {
-    /// A sender asks a coordinator to take these on.
+    /// A sender asks a coordinator to take these intents on.
     Delegate { height: u64, intents: Vec<Key> },
-    /// It has.
+    /// The coordinator has accepted a delegation.
     Accepted,
-    /// It will not: it is in another range, or a better-ranked member is at work.
+    /// The member will not coordinate: it is in another range, or a better-ranked member is active.
     Rejected { height: u64, intents: Vec<Key> },
-    /// It had taken them on, and has stopped coordinating before it dispatched them.
+    /// The coordinator had accepted these intents, but stepped down before it dispatched them.
     Returned { height: u64, intents: Vec<Key> },
-    /// A coordinator is alive, and has these of the recipient's intents in flight. It names the members whose answers are overdue.
+    /// A coordinator is alive, and has these of the recipient's intents in flight. `awaited` lists
+    /// the members whose answers are overdue.
     Heartbeat {
         height: u64,
         intents: Vec<Key>,
@@ -33,7 +34,8 @@ pub enum Message {
         height: u64,
         chain: Chain,
     },
-    /// It is the sender's turn to add these to the chain, which ends at `after`. No turn is offered twice.
+    /// Gives the sender a turn to add these intents to the chain, which ends at `after`. No turn is
+    /// offered twice.
     Assemble {
         epoch: Epoch,
         after: u64,
@@ -45,26 +47,27 @@ pub enum Message {
         after: u64,
         links: Vec<Link>,
     },
-    /// A member has checked the chain this far, and objects to just these links.
+    /// A member has checked the chain up to `through`, and objects only to the listed links.
     Endorsed {
         epoch: Epoch,
         through: u64,
         objections: Vec<(u64, String)>,
     },
-    /// May the coordinator dispatch those of these links that are the recipient's?
+    /// Asks the recipient whether its own links from `first` to `last` may be dispatched.
     Confirm { epoch: Epoch, first: u64, last: u64 },
-    /// It may.
+    /// The sender's links up to `through` may be dispatched.
     Granted { epoch: Epoch, through: u64 },
-    /// This one's intent is with another coordinator now, or has ended.
+    /// The intent of the link at `position` is with another coordinator now, or has ended.
     Denied { epoch: Epoch, position: u64 },
     /// What a coordinator had dispatched when it stopped, for its successor to build on.
     HandOn { chain: Chain },
-    /// A coordinator gets nowhere with the log. It has forgotten all intents, and wants none for a while.
+    /// The coordinator's appends or reads make no progress. It has forgotten all intents, and wants
+    /// none for a while.
     Resigned,
 }
 
 impl Message {
-    /// Whether its numbers are safe to compute with, in a group of this size.
+    /// Whether the member indexes and positions are safe to compute with, in a group of this size.
     pub fn is_sound(&self, members: usize) -> bool {
         let are_known = |links: &mut dyn Iterator<Item = &Link>| {
             links

@@ -1,8 +1,9 @@
-//! A member's copy of a coordinator's chain, and the state at its end. The member endorses links as they
-//! come, and assembles its own on that state.
+//! A member's copy of a coordinator's chain, and the speculative state at the chain's end. The
+//! member endorses links as they arrive, and assembles its own intents on that state.
 //!
-//! The state is the member's own reading of the log, and then the links beyond that. Where the coordinator had
-//! other links for the part that was read, nothing later in its chain can be committed.
+//! The state comes from the member's own reading of the log, followed by the links beyond that
+//! point. If the coordinator had different links for the part that the member read, nothing later
+//! in its chain can be committed, so the difference does no harm.
 
 use std::collections::{HashSet, VecDeque};
 
@@ -22,15 +23,15 @@ pub struct Requests {
 
 pub struct Mirror<S> {
     pub epoch: Epoch,
-    /// The coordinator's.
+    /// The last record that the coordinator has read.
     pub height: u64,
     pub chain: Chain,
-    /// They wait until the log has reached the chain.
+    /// The requests wait until this member has read the log up to the chain's base.
     pub requests: Requests,
-    /// The state, and the link that it ends with. It is made when it is first needed.
+    /// The state after the checked links, and the last link's position. Cloned when first needed.
     view: Option<(S, u64)>,
     objections: VecDeque<(u64, String)>,
-    /// A link that `apply` has panicked on. There is no state after it.
+    /// The position of a link on which `apply` panicked. No state exists after that link.
     dead_end: Option<u64>,
     /// This member's intents in the chain, as far as it has been checked.
     own: HashSet<Key>,
@@ -54,13 +55,13 @@ impl<S: State> Mirror<S> {
         }
     }
 
-    /// Takes in more of the same chain.
+    /// Appends more links of the same epoch.
     pub fn extend(&mut self, height: u64, chain: Chain) {
         self.chain.merge(chain);
         (self.height, self.owes_endorsement) = (height, true);
     }
 
-    /// Says whether the chain still stands.
+    /// Handles a record from the log. Returns false if the chain has diverged from the log.
     pub fn read(&mut self, position: u64, key: Option<Key>, record: &[u8]) -> bool {
         self.objections.pop_front_if(|(at, _)| *at == position);
         self.view.take_if(|(_, through)| *through < position);
@@ -98,7 +99,7 @@ impl<S: State> Mirror<S> {
         }
     }
 
-    /// Whether it has no state at the chain's end to assemble on.
+    /// Whether `apply` has panicked, so that there is no state at the chain's end to assemble on.
     pub fn is_stuck(&self) -> bool {
         self.dead_end.is_some()
     }
@@ -107,7 +108,7 @@ impl<S: State> Mirror<S> {
         self.own.contains(intent)
     }
 
-    /// Adds a link of this member's, which is made from the state at the chain's end.
+    /// Appends one of this member's own links, which `make` builds from the state at the chain's end.
     pub fn add(&mut self, confirmed: &S, me: usize, make: impl FnOnce(&S) -> Link) -> Link {
         let link = make(self.view.as_ref().map_or(confirmed, |(state, _)| state));
         self.chain.push(link.clone());

@@ -1,5 +1,5 @@
-//! The protocol, without clocks, threads or I/O. Each member is a sender, an endorser and, when its
-//! turn comes, a coordinator.
+//! The delegation protocol, without clocks, threads or I/O. Each member is a sender, an endorser
+//! and, when it ranks first, a coordinator.
 
 mod chain;
 mod coordinator;
@@ -27,8 +27,8 @@ pub use message::Message;
 pub const MAX_PENDING: usize = 4096;
 const MAX_REASON: usize = 1024;
 
-/// Calls a function of the program's for a record that is not committed. Its panic is a reason like any other, so that
-/// no intent can halt a member each time that it is opened.
+/// Calls one of the program's functions for a record that is not committed. A panic becomes an
+/// ordinary reason to revert, so that no stored intent can halt a member each time it is opened.
 fn consult<T>(name: &str, function: impl FnOnce() -> Result<T, String>) -> Result<T, String> {
     let answer = catch_unwind(AssertUnwindSafe(function));
     answer
@@ -42,35 +42,35 @@ fn consult<T>(name: &str, function: impl FnOnce() -> Result<T, String>) -> Resul
 /// What all the members of a group must agree on.
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct Charter {
-    /// In order. A member is known by its index here.
+    /// The members' names, sorted. A member is identified by its index here.
     pub names: Vec<String>,
-    /// The records after which the ranking changes.
+    /// The number of records after which the ranking changes.
     pub range: NonZeroU64,
-    /// The members that must endorse a record.
+    /// The number of members that must endorse a record.
     pub endorsements: usize,
-    /// How long a coordinator may leave a delegation unanswered. Every other time is a part of this.
+    /// How long a coordinator may leave a delegation unanswered. All other timers derive from this.
     pub dead_after: Duration,
 }
 
-/// A record for the log.
+/// A record to append to the group's stream.
 #[derive(Clone, Debug)]
 pub struct Append {
-    /// The appends of one run go through one session, which stops at its first refusal.
+    /// Appends with the same number go through one session, which stops at its first refusal.
     pub run: u64,
     /// The intent's id.
     pub key: Key,
-    /// The record that it is to follow.
+    /// The `stream_seq` that this record must directly follow.
     pub expect: u64,
     /// Empty for a revert.
     pub record: Vec<u8>,
 }
 
-/// What the machine asks of the world.
+/// An action that the machine asks its caller to carry out.
 #[derive(Debug)]
 pub enum Effect {
     /// A message for another member.
     Send(usize, Message),
-    /// If it fails, the machine is to be told that its run has [stopped](Machine::stopped).
+    /// An append. If it fails, call [`MemberMachine::on_append_failed`].
     Append(Append),
     /// One of this member's intents has ended.
     End(End),
@@ -79,28 +79,29 @@ pub enum Effect {
 /// What a member has done as a coordinator.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counts {
-    /// Appends.
+    /// The appends that the member has requested.
     pub dispatched: u64,
-    /// Those that it gave up without having read them from the log.
+    /// The appends that the member gave up on without having read them from the log.
     pub refused: u64,
 }
 
-/// One member. Tell it what has happened, and then let it [`step`](Self::step).
+/// The state machine of one member. Give it inputs, and then call [`step`](Self::step).
 pub struct Machine<S> {
-    /// As of the outlook's height.
+    /// The program's state after the records up to the view's height.
     state: S,
     outlook: Outlook,
     sender: Sender,
     coordinator: Coordinator,
-    /// By coordinator.
+    /// This member's copy of each coordinator's chain, by the coordinator's index.
     mirrors: Vec<Option<Mirror<S>>>,
-    /// The members that its coordinator has last said it waits for.
+    /// The members that the chosen coordinator last reported waiting for.
     awaited: Vec<usize>,
     effects: Vec<Effect>,
 }
 
 impl<S: State> Machine<S> {
-    /// The member `me`, with the state after the record `height`. The `nonce` tells this run of it from all others.
+    /// Creates the member `me`, with the state after the record `height`. The `nonce` is the first
+    /// epoch, and must be random so that it differs from those of the member's earlier starts.
     pub fn new(
         charter: &Charter,
         me: usize,
@@ -120,17 +121,17 @@ impl<S: State> Machine<S> {
         }
     }
 
-    /// The state, and the record that it ends with.
+    /// The state, and the last record that it includes.
     pub fn state(&self) -> (&S, u64) {
         (&self.state, self.outlook.height)
     }
 
-    /// Whom it delegates to.
+    /// The member to which this member delegates.
     pub fn choice(&self) -> usize {
         self.outlook.choice()
     }
 
-    /// The members whose silence holds its intents up.
+    /// The members whose missing answers hold up this member's intents.
     pub fn awaited(&self) -> &[usize] {
         if self.pending() > 0 {
             &self.awaited
@@ -139,27 +140,28 @@ impl<S: State> Machine<S> {
         }
     }
 
-    /// What it has done as a coordinator.
+    /// What this member has done as a coordinator.
     pub fn counts(&self) -> Counts {
         self.coordinator.counts
     }
 
-    /// Its own intents that have not ended.
+    /// The number of this member's own intents that have not ended.
     pub fn pending(&self) -> usize {
         self.sender.pending()
     }
 
-    /// How soon it wants its next step. `None` until something happens.
+    /// How soon the machine needs its next step. `None` if it needs none before the next input.
     pub fn patience(&self) -> Option<Duration> {
         (self.pending() > 0 || self.coordinator.has_work()).then(|| self.outlook.lag())
     }
 
-    /// Takes on an intent. After a restart, it must be shown every record that could be this one's.
+    /// Adds one of this member's intents. After a restart, the caller must also pass every record
+    /// that could be the intent's to [`on_record`](Self::on_record).
     pub fn submit(&mut self, id: Key, intent: Vec<u8>) {
         self.sender.submit(id, intent);
     }
 
-    /// Takes in the log's next durable record, or one that the state has already.
+    /// Handles the log's next durable record, or an earlier one that the state already includes.
     pub fn read(&mut self, stream_seq: StreamSeq, key: Option<Key>, record: &[u8], now: Tick) {
         let is_new = stream_seq.0 > self.outlook.height;
         let state = is_new.then_some(&self.state);
@@ -179,13 +181,13 @@ impl<S: State> Machine<S> {
         }
     }
 
-    /// An append of this run has been refused, or its outcome is unknown.
+    /// Reports that an append of this session was refused, or that its outcome is unknown.
     pub fn stopped(&mut self, run: u64, now: Tick) {
         self.outlook.now = now;
         self.coordinator.stopped(run, &self.outlook);
     }
 
-    /// Takes in a member's message.
+    /// Handles a message from a member.
     pub fn receive(&mut self, from: usize, message: Message, now: Tick) {
         let Self {
             outlook,
@@ -259,7 +261,8 @@ impl<S: State> Machine<S> {
 
     fn reflect(&mut self, from: usize, epoch: u64, height: u64, mut chain: Chain) {
         match &mut self.mirrors[from] {
-            // One that is far behind in the log lets go of the chain, and waits until it has read that part.
+            // A mirror grows only so far. A member that is far behind in the log drops the old
+            // links, and waits until it has read that part from the log.
             Some(mirror)
                 if mirror.epoch == epoch
                     && chain.base() <= mirror.chain.tip()
@@ -275,8 +278,9 @@ impl<S: State> Machine<S> {
         }
     }
 
-    /// Acts on all that it has been told, and on the time. The program's functions may be slow, so it reads the
-    /// `clock` as it goes, and leaves its own work for the next step once the others are due to hear from it.
+    /// Acts on the inputs so far and on the time, and returns the effects. The program's functions
+    /// may be slow, so this reads `clock` as it goes. After a heartbeat interval it returns and
+    /// leaves the remaining work for the next step, so that the others hear from this member.
     pub fn step(&mut self, clock: impl Fn() -> Tick) -> Vec<Effect> {
         let (me, since, mut outward) = (self.outlook.me, clock(), Vec::new());
         self.outlook.now = since;
@@ -299,6 +303,7 @@ impl<S: State> Machine<S> {
         }
     }
 
+    /// Checks the new links of each mirrored chain, and answers its coordinator's requests.
     fn serve_coordinators(&mut self) {
         let Self {
             state,

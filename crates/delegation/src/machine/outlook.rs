@@ -1,4 +1,4 @@
-//! Where one member thinks that the log is, and who it thinks should coordinate.
+//! One member's view of the group: how far it has read the log, and who should coordinate.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ const RESPITE: u32 = 5;
 
 #[derive(Clone, Copy, Default)]
 struct Impression {
-    /// It has left a delegation unanswered, and has not been heard since.
+    /// The peer has left a delegation unanswered, and has sent nothing since.
     is_suspected: bool,
     last_heartbeat: Option<Tick>,
     resigned_until: Tick,
@@ -48,7 +48,7 @@ impl Outlook {
         self.dead_after / 10
     }
 
-    /// How long a member waits for a log that others have seen more of.
+    /// How long a member waits before it retries, for example when others have read further.
     pub fn lag(&self) -> Duration {
         self.dead_after / 100
     }
@@ -96,7 +96,8 @@ impl Outlook {
         self.impressions[member].is_suspected = member != self.me;
     }
 
-    /// Whom this member delegates to. One that has resigned will do if all have.
+    /// The best-ranked member that is not suspected. A member that has resigned is chosen only if
+    /// all the candidates have.
     pub fn choice(&self) -> usize {
         let available = self
             .ranking
@@ -121,12 +122,12 @@ impl Outlook {
             .take_while(move |&other| other != member)
     }
 
-    /// Whether this member should coordinate rather than that one.
+    /// Whether this member should coordinate rather than `member`.
     pub fn outranks(&self, member: usize) -> bool {
         !self.has_resigned(self.me) && self.betters(member).any(|other| other == self.me)
     }
 
-    /// The best member that is ranked above this one, and has lately offered to coordinate.
+    /// The best-ranked peer above `member` that has sent a heartbeat within `dead_after`.
     pub fn rival_of(&self, member: usize) -> Option<usize> {
         let is_fresh = |at: Tick| self.now.since(at) <= self.dead_after;
         self.betters(member).find(|&other| {
@@ -134,7 +135,7 @@ impl Outlook {
         })
     }
 
-    /// Whether a member at that height is the right coordinator, as far as this one can tell.
+    /// Whether `member`, which has read up to `height`, is the right coordinator in this view.
     pub fn recognises(&self, member: usize, height: u64) -> bool {
         self.rival_of(member).is_none() && (self.shares_range(height) || self.choice() == member)
     }

@@ -1,4 +1,5 @@
-//! A member's own intents. It keeps each with one coordinator until the log has its end.
+//! The sender's role. It keeps each of the member's own intents delegated to one coordinator until
+//! the intent's record appears in the log.
 
 use std::collections::BTreeMap;
 
@@ -19,11 +20,11 @@ const TURN_BYTES: usize = 1 << 20;
 struct Intent {
     bytes: Vec<u8>,
     coordinator: Option<usize>,
-    /// When it is next delegated.
+    /// When the intent is next delegated, unless a heartbeat lists it first.
     due: Tick,
-    /// Its coordinator may have dispatched it, so it stays there through a switchover.
+    /// The coordinator may have dispatched the intent, so it is not moved to a new coordinator.
     is_granted: bool,
-    /// Why it is reverted, in the last link of it that was granted.
+    /// The reason for the revert, from the last granted link that reverted this intent.
     reason: Option<String>,
 }
 
@@ -37,9 +38,10 @@ pub struct Sender {
     intents: BTreeMap<Key, Intent>,
     max_record: usize,
     coordinator: usize,
-    /// When the coordinator was sent a delegation, if it has not been heard since.
+    /// When the coordinator was sent a delegation, if it has sent nothing since.
     unanswered: Option<Tick>,
-    /// A member that had read this far has turned intents away, so the choice may be out of date.
+    /// The height of a member that turned intents away. The ranking may differ there, so nothing is
+    /// delegated until this member has read as far.
     horizon: u64,
     /// No intent is due before this.
     next_due: Tick,
@@ -91,13 +93,13 @@ impl Sender {
         }
     }
 
-    /// A heartbeat has listed these.
+    /// Postpones delegating again the intents that a coordinator's heartbeat lists.
     pub fn reassure(&mut self, from: usize, ids: &[Key], outlook: &Outlook) {
         let due = outlook.now + MISSED_BEATS * outlook.beat();
         self.each_with(from, ids, |intent| intent.due = due);
     }
 
-    /// A member at this height has rejected or returned these.
+    /// Takes back intents that a member, which has read up to `height`, has rejected or returned.
     pub fn take_back(&mut self, from: usize, height: u64, ids: &[Key], outlook: &Outlook) {
         let is_settled = from != self.coordinator || height > outlook.height;
         let due = if is_settled {
@@ -109,7 +111,7 @@ impl Sender {
         (self.horizon, self.next_due) = (self.horizon.max(height), self.next_due.min(due));
     }
 
-    /// A member has forgotten all that it had.
+    /// Takes back all intents from a coordinator that has resigned.
     pub fn lose(&mut self, from: usize, outlook: &Outlook) {
         let due = outlook.now + outlook.lag();
         self.intents
@@ -119,7 +121,8 @@ impl Sender {
         self.next_due = self.next_due.min(due);
     }
 
-    /// The end of the intent that this record is for, if it has one. The record follows `state`, if that is known.
+    /// Ends the pending intent that a record belongs to, if there is one. `state` is the state just
+    /// before the record, if that is known.
     pub fn read(
         &mut self,
         stream_seq: StreamSeq,
@@ -186,7 +189,7 @@ impl Sender {
         }
     }
 
-    /// Does what a coordinator has asked. The mirror has caught up with its chain.
+    /// Assembles and confirms what a coordinator has asked for. The mirror must have caught up.
     pub fn answer<S: State>(
         &mut self,
         to: usize,

@@ -1,13 +1,14 @@
-//! How two members prove that they hold their tokens, and protect the connection on which they have done so.
+//! How two members prove that they hold their tokens, and then encrypt their connection.
 //!
 //! 1. The dialer's `Hello` and the listener's `Challenge` each carry a new X25519 public key.
 //! 2. The dialer sends a [`TokenProof`], and the listener has the log check it.
 //! 3. The listener sends its own proof, and the dialer has the log check that.
 //! 4. The dialer sends its messages, encrypted with a key that is derived from the exchange.
 //!
-//! Each proof answers a digest of the group, both names, both public keys and the prover's role, so it is good
-//! for no other connection. A relay that replaces a public key spoils the proofs. A relay that passes both keys
-//! on cannot derive the encryption key, so it can neither read nor forge a message.
+//! Each proof answers a digest of the group, both names, both public keys and the prover's role, so
+//! the proof is good for no other connection. A relay that replaces a public key invalidates the
+//! proofs. A relay that passes both keys on cannot derive the encryption key, so it can neither
+//! read nor forge a message.
 
 use std::sync::Arc;
 use std::task::Waker;
@@ -46,7 +47,7 @@ pub struct KeyExchange {
     pub public_key: Vec<u8>,
 }
 
-/// What one end knows once the keys have been exchanged.
+/// One end's state after the keys have been exchanged, and before the peer's proof has arrived.
 pub struct Handshake {
     /// The proof to send to the peer.
     pub own_proof: Vec<u8>,
@@ -145,7 +146,8 @@ impl Handshake {
 /// Encrypts or decrypts one connection's messages, which all go from the dialer to the listener.
 struct Cipher {
     key: LessSafeKey,
-    /// The number of messages so far. It is the next nonce, so a repeated or reordered message fails to decrypt.
+    /// The number of messages so far. This count is the next nonce, so a repeated or reordered
+    /// message fails to decrypt.
     messages: u128,
 }
 
@@ -161,7 +163,8 @@ impl Cipher {
     }
 }
 
-/// A connection on which the peer has sent its proof.
+/// A peer that has sent its token proof, with the cipher for its messages. The peer is trusted only
+/// once [`is_verified`](Self::is_verified) is true.
 pub struct Session {
     peer_name: String,
     peer_proof: TokenProof,
@@ -179,8 +182,8 @@ impl Session {
         self.checked_at.is_some()
     }
 
-    /// Takes in the log's answer, and asks again when that is due. It fails if the proof is wrong, or if the
-    /// token has since been revoked.
+    /// Collects the log's answer about the proof, and starts a new check when one is due. Fails if
+    /// the proof is wrong, or if the token has since been revoked.
     pub fn poll(&mut self, verifier: &Verifier, now: Tick) -> Result<()> {
         let is_due = self
             .checked_at
@@ -233,13 +236,13 @@ impl Session {
     }
 }
 
-/// Asks the log about proofs, on a thread of its own.
+/// Asks the log whether token proofs are valid, on a thread of its own.
 pub struct Verifier {
     log: Log,
     helper: Helper,
     /// Each check that waits for the helper holds a clone.
     waiting: Arc<()>,
-    /// It is woken when a check ends.
+    /// Woken when a check ends.
     waker: Waker,
 }
 

@@ -1,4 +1,5 @@
-//! A member's connections. It dials each other member to speak to it, and is dialled to be spoken to.
+//! The TCP connections between the members of a delegation group. Each connection carries messages
+//! one way: a member dials each peer to send, and accepts each peer's connection to receive.
 
 mod handshake;
 mod inbound;
@@ -26,15 +27,15 @@ use crate::machine::Message;
 /// The version of the frames between members, and of the messages in them.
 const VERSION: u16 = 1;
 pub const MAX_MEMBERS: usize = 64;
-/// Room for a whole chain.
+/// The largest frame between members. It has room for a whole chain.
 const MAX_FRAME: usize = 8 << 20;
-/// The time in which a connection must be let in.
+/// The time in which a new connection must finish its handshake.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Who a member is to the others.
+/// What a member presents to its peers in a handshake.
 #[derive(Clone)]
 pub struct Credentials {
-    /// A digest of all that they must agree on.
+    /// A digest of the configuration on which all members must agree.
     pub group: u64,
     pub names: Vec<String>,
     pub me: usize,
@@ -42,7 +43,7 @@ pub struct Credentials {
     pub token: Option<String>,
 }
 
-/// Rings when a socket has news, or when it is told to.
+/// Blocks the member's thread until a socket is ready or another thread wakes it.
 pub struct Alarm {
     vigil: Vigil,
     has_rung: AtomicBool,
@@ -95,7 +96,7 @@ impl Mesh {
         })
     }
 
-    /// Why it has failed to reach each member that it has, and why it has last refused one.
+    /// Why each unreachable peer cannot be reached, and why this member last refused a connection.
     pub fn troubles(&self) -> impl Iterator<Item = Error> {
         self.outbound.troubles().chain(
             self.inbound
@@ -105,7 +106,8 @@ impl Mesh {
         )
     }
 
-    /// Reads every socket, and says whether one may have more.
+    /// Reads every socket, and passes each message with its sender's index to `deliver`. Returns
+    /// true if a socket may have more to read.
     pub fn poll(&mut self, now: Tick, deliver: impl FnMut(usize, Message)) -> bool {
         self.outbound.poll(&self.verifier, now);
         self.inbound.poll(&self.verifier, now, deliver)

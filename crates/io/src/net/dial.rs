@@ -1,4 +1,4 @@
-//! Connecting to a broker without ever blocking, not even to resolve its name.
+//! Connects to a broker without ever blocking, not even to resolve its name.
 
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
@@ -49,7 +49,7 @@ impl Address {
             })
     }
 
-    /// It blocks, unless the host is an IP address.
+    /// Looks up the host's addresses. This blocks, unless the host is an IP address.
     pub fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
         (self.host.as_str(), self.port)
             .to_socket_addrs()
@@ -68,25 +68,26 @@ impl fmt::Display for Address {
     }
 }
 
-/// The way to some brokers. It may be simulated.
+/// How a client reaches a fixed list of brokers. The simulator has its own implementation.
 pub trait Network: Send + Sync {
-    /// What each broker is called in messages.
+    /// The name of each broker, for messages.
     fn brokers(&self) -> Vec<String>;
-    /// A dialer for one publisher, reader or caller.
+    /// Makes a dialer for one publisher, reader or admin caller.
     fn dialer(&self) -> io::Result<Box<dyn Dialer>>;
 }
 
 /// Makes one client's connections.
 pub trait Dialer: Send + Sync {
-    /// Begins to connect to the broker with this index. A failure shows when the stream is used.
+    /// Begins to connect to the broker with this index. A failure to connect is reported by the
+    /// socket's first read or write.
     fn dial(&mut self, broker: usize) -> io::Result<Box<dyn Stream>>;
-    /// Waits for the streams that it has made.
+    /// Returns a handle that blocks until one of this dialer's sockets is ready.
     fn vigil(&self) -> Vigil;
-    /// A random number, which keeps clients from all doing the same at once.
+    /// A random number, which keeps clients from all choosing one broker or retrying together.
     fn jitter(&mut self) -> u64;
 }
 
-/// The real network.
+/// Reaches brokers through the kernel's TCP, with or without TLS.
 #[derive(Clone)]
 pub struct Tcp {
     pub addresses: Arc<[Address]>,
@@ -104,11 +105,11 @@ impl Network for Tcp {
     }
 }
 
-/// The real network, for a client whose connections must not leave this host. It dials only those
-/// of a broker's addresses that are loopback.
+/// A [`TcpNetwork`] for a client whose connections must not leave this host. It dials only a
+/// broker's loopback addresses.
 pub struct LoopbackOnly(pub Tcp);
 
-/// The kind of the error of a stream from [`LoopbackOnly`] whose broker has no such address.
+/// The error kind of a socket from [`LoopbackOnlyNetwork`] whose broker has no loopback address.
 pub const NOT_LOOPBACK: ErrorKind = ErrorKind::Unsupported;
 
 impl Network for LoopbackOnly {
@@ -163,7 +164,7 @@ impl Dialer for TcpDialer {
             if is_loopback_only {
                 resolved = resolved.and_then(|all| keep_loopback(&wanted, all));
             }
-            // Each dial begins with another of the host's addresses, in case one swallows connections.
+            // Each dial begins with the host's next address, in case one of them drops packets.
             let resolved = resolved.map(|mut all| {
                 let first = turn % all.len().max(1);
                 all.rotate_left(first);
@@ -196,7 +197,8 @@ impl Dialer for TcpDialer {
     }
 }
 
-/// A stream that would block until one of its host's addresses has accepted it.
+/// An outgoing connection. Reads and writes return `WouldBlock` until the host's name has been
+/// resolved and one of its addresses has accepted the connection.
 struct Dialing {
     stage: Stage,
     waiter: Arc<Waiter>,
@@ -204,14 +206,15 @@ struct Dialing {
 
 enum Stage {
     Resolving(Shared<Option<io::Result<Vec<SocketAddr>>>>),
-    /// With the addresses that have yet to be tried.
+    /// The socket that is connecting, and the addresses to try if it fails.
     Connecting(CloseOnFork<TcpStream>, std::vec::IntoIter<SocketAddr>),
     Connected(CloseOnFork<TcpStream>),
     Failed(io::Error),
 }
 
 impl Dialing {
-    /// A forked child does not keep the socket, so that the peer notices when this process closes it or dies.
+    /// A forked child does not keep the socket, so that the peer notices when this process closes
+    /// the socket or dies.
     fn open_socket(&self, address: SocketAddr) -> io::Result<CloseOnFork<TcpStream>> {
         let socket =
             CloseOnFork::open(|| mio::net::TcpStream::connect(address).map(TcpStream::from))?;
@@ -234,7 +237,7 @@ impl Dialing {
         Stage::Failed(failure)
     }
 
-    /// The next stage, and whether it is another.
+    /// Returns the next stage, and true if that differs from `stage`.
     fn advance(&self, stage: Stage) -> (Stage, bool) {
         let next = match stage {
             Stage::Resolving(resolving) => match resolving.clone().lock().take() {

@@ -1,11 +1,11 @@
-//! The connection on which the members of a committee prove to each other that they hold its secret.
+//! The handshake in which the members of a committee prove to each other that they hold its secret.
 //!
 //! Both ends derive one Ed25519 key from the secret, and run TLS 1.3 with it as a raw public key
 //! (RFC 7250) in both directions. So the secret is never sent, a recorded handshake is of no use,
 //! and whoever relays the connection can neither read it nor add to it.
 //!
-//! The end that dials sends a `Member` frame and is then the TLS *server*. The broker therefore speaks
-//! next, and no byte of TLS can reach it before it has switched.
+//! The end that dials sends a `Member` frame and then acts as the TLS *server*. The broker
+//! therefore speaks next, and no byte of TLS can reach the broker before it has switched to TLS.
 
 use std::io::{self, Read, Write};
 use std::sync::Arc;
@@ -115,7 +115,8 @@ impl MemberKey {
     }
 }
 
-/// A stream that sends the `Member` frame before it reads, and reports a broker's refusal as an error.
+/// The dialer's socket beneath TLS. It sends the `Member` frame before its first read, and turns a
+/// broker's plaintext refusal into an I/O error.
 struct Opening {
     inner: Box<dyn Stream>,
     unsent: Vec<u8>,

@@ -1,4 +1,4 @@
-//! TLS through rustls, around any stream.
+//! TLS around any [`Socket`], through rustls, with certificates that are reloaded when they change.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
@@ -26,9 +26,9 @@ use super::Stream;
 use crate::Shared;
 use crate::tcp::TcpInfo;
 
-/// A system's whole bundle of authorities is a twentieth of this.
+/// The largest PEM file that is read. A system's whole CA bundle is a twentieth of this.
 const MAX_PEM: u64 = 4 << 20;
-/// How often a server looks whether the files of its certificate and key have changed.
+/// How often a server checks whether the files of its certificate and key have changed.
 const RELOAD_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) fn provider() -> Arc<CryptoProvider> {
@@ -86,8 +86,8 @@ impl FileVersion {
     }
 }
 
-/// A client's side. Each new connection trusts what the file has at that time, so a follower or a member that
-/// runs for years follows the renewals of its peers' certificates.
+/// The client's side of TLS. Each new connection trusts the certificates that the CA file has at
+/// that time, so a follower or a member that runs for years follows its peers' renewals.
 #[derive(Clone)]
 pub struct Connector {
     path: Arc<Path>,
@@ -123,7 +123,7 @@ impl Trust {
 }
 
 impl Connector {
-    /// One that trusts the certificates in this file, and no others.
+    /// Makes a connector that trusts the certificates in the PEM file `path`, and no others.
     pub fn trusting(path: &Path) -> Result<Self> {
         let trust = Shared::new(Trust::load(path)?);
         let path = std::path::absolute(path).map_err(Error::file("read", path))?;
@@ -133,7 +133,8 @@ impl Connector {
         })
     }
 
-    /// While the file is missing or half written, the certificates that it last had stay trusted.
+    /// Returns the configuration for a new connection, and reloads the CA file if it has changed.
+    /// While the file is missing or half written, the certificates last loaded stay trusted.
     fn config(&self) -> Arc<ClientConfig> {
         let version = FileVersion::of(&self.path);
         let mut trust = self.trust.lock();
@@ -156,9 +157,9 @@ impl Connector {
     }
 }
 
-/// The usual checks, but a broker may also present one of the trusted certificates itself, whoever has issued it.
-/// The usual checks would refuse one from an authority that is not trusted, and one from `openssl req -x509`,
-/// which is an authority's.
+/// Does the WebPKI checks, but also lets a broker present one of the trusted certificates itself,
+/// whoever issued it. WebPKI would refuse such a certificate if its issuer is not trusted, or if it
+/// is a CA certificate, which is what `openssl req -x509` makes.
 #[derive(Debug)]
 struct Verifier {
     chains: Arc<WebPkiServerVerifier>,
@@ -233,8 +234,8 @@ impl ServerCertVerifier for Verifier {
     }
 }
 
-/// A server's side. Until its last clone is dropped, a thread reloads the certificate and the key when their files
-/// change. Connections that are open keep the certificate with which they began.
+/// The server's side of TLS. Until the last clone is dropped, a thread reloads the certificate and
+/// the key when their files change. Open connections keep the certificate with which they began.
 #[derive(Clone)]
 pub struct Acceptor {
     files: Arc<IdentityFiles>,
@@ -262,10 +263,10 @@ impl IdentityFiles {
         ]
     }
 
-    /// Refuses a certificate that has expired, since every client would.
+    /// Reads both files. It refuses a certificate that has expired, since every client would.
     fn load(&self) -> Result<Identity> {
         let Self { certificate, key } = self;
-        // Before the contents, so that a change in between is loaded at the next check.
+        // Read the versions before the contents, so that the next check sees a change in between.
         let versions = self.versions();
         let chain = certificates(certificate)?;
         let validity = validity(&chain[0]).map_err(Error::file("read", certificate))?;
@@ -297,7 +298,7 @@ impl IdentityFiles {
         })
     }
 
-    /// Replaces `identity` with what the files have now, unless clients would refuse that.
+    /// Replaces `loaded` with the files' contents, unless clients would refuse that certificate.
     fn reload(&self, identity: &Shared<Identity>) -> Result<Validity> {
         let renewed = self.load()?;
         let validity = renewed.validity;
@@ -311,8 +312,9 @@ impl IdentityFiles {
         Ok(validity)
     }
 
-    /// Reloads on each request and on each change, until all senders of `requests` are gone. Files that cannot be
-    /// used are tried again at each check, since a renewal writes the certificate and the key one after the other.
+    /// Reloads on each request and on each change, until all senders of `requests` are gone.
+    /// Unusable files are tried again at each check, since a renewal writes the certificate and the
+    /// key one after the other.
     fn watch(&self, identity: &Shared<Identity>, requests: &Receiver<()>) {
         let mut last_failure = None;
         loop {
@@ -370,12 +372,12 @@ impl Acceptor {
         Ok(acceptor)
     }
 
-    /// Has the files read again, whether or not they seem to have changed. It does not wait for that.
+    /// Asks the reloading thread to read the files again, even if they seem unchanged. This does
+    /// not wait for the reload.
     pub fn reload(&self) {
         let _ = self.reload_requests.send(());
     }
 
-    /// The certificate's file.
     pub fn path(&self) -> &Path {
         &self.files.certificate
     }
@@ -410,12 +412,12 @@ impl Tls {
         Self { tls, inner }
     }
 
-    /// Writes the records that wait, and says whether that was all of them.
+    /// Writes the pending TLS records. Returns false if the inner socket could not take them all.
     fn push(&mut self) -> io::Result<bool> {
         while self.tls.wants_write() {
             match self.tls.write_tls(&mut self.inner) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
-                // An inner stream that is TLS itself says so instead.
+                // An inner socket that is itself TLS writes nothing in place of `WouldBlock`.
                 Ok(0) => return Ok(false),
                 written => written?,
             };
@@ -426,7 +428,8 @@ impl Tls {
     fn pull(&mut self) -> io::Result<()> {
         self.tls.read_tls(&mut self.inner)?;
         let processed = self.tls.process_new_packets();
-        // The handshake's next message, or an alert. If that fails, so does the next read.
+        // Send the handshake's next message, or an alert. If this write fails, so will the next
+        // read.
         let _ = self.push();
         processed.map(drop).map_err(|error| {
             let why = match error {
@@ -449,7 +452,8 @@ impl Read for Tls {
         self.read_vectored(&mut [IoSliceMut::new(into)])
     }
 
-    /// The end of the stream and a failure both last, so either can wait for the next call.
+    /// If the connection ends or fails after some bytes, this returns the bytes. Both conditions
+    /// persist, so the next call reports them.
     fn read_vectored(&mut self, mut parts: &mut [IoSliceMut]) -> io::Result<usize> {
         let mut total = 0;
         while let Some(part) = parts.first_mut() {

@@ -1,4 +1,4 @@
-//! How a client's threads wait: for a bell in the region, or for their sockets.
+//! How a client's threads block: on a doorbell in the region, or on the client's sockets.
 
 use std::io;
 use std::os::fd::RawFd;
@@ -13,17 +13,19 @@ use mio::{Events, Interest, Poll, Registry, Token, Waker};
 
 use crate::Idler;
 
-/// What to wait on. It may keep a region mapped, so it is for one wait.
+/// Blocks a client's thread until its transport may have progressed. A handle can keep a region
+/// mapped, so get a new one for each wait.
 #[derive(Clone)]
 pub enum Vigil {
-    /// It rings when there is news.
+    /// A doorbell that is rung when the log progresses.
     Bell(Bell),
-    /// A client's connections.
+    /// The poller of a client's connections.
     Sockets(Arc<Waiter>),
 }
 
 impl Vigil {
-    /// Calls `look` until it finds something, for about `timeout` at most. It may give up sooner.
+    /// Calls `poll` until it returns a value, for about `timeout` at most. The wait can end early
+    /// with `None`.
     pub fn wait<T>(
         &self,
         idler: &mut Idler,
@@ -36,7 +38,7 @@ impl Vigil {
         }
     }
 
-    /// Has a socket's news end the waits too.
+    /// Makes the readiness of another socket end waits too.
     pub fn watch(&self, socket: &impl std::os::fd::AsRawFd) -> io::Result<()> {
         match self {
             Self::Bell(_) => Err(io::ErrorKind::Unsupported.into()),
@@ -44,7 +46,7 @@ impl Vigil {
         }
     }
 
-    /// Ends the waits.
+    /// Wakes the threads that wait on this handle.
     pub fn ring(&self) {
         match self {
             Self::Bell(bell) => bell.ring(),
@@ -53,7 +55,8 @@ impl Vigil {
     }
 }
 
-/// Lets any number of threads wait for a few sockets. One of them polls, and the others wait for it.
+/// Lets any number of threads wait for a few sockets. One thread calls epoll, and the others wait
+/// until that call returns.
 pub struct Waiter {
     poll: Mutex<(Poll, Events)>,
     registry: Registry,
@@ -83,7 +86,8 @@ impl Waiter {
         )
     }
 
-    /// A thread that has read a socket calls this: it may have taken what another waits for.
+    /// Wakes the waiting threads. A thread calls this after it has read a socket, since it may have
+    /// consumed the bytes that another thread waits for.
     pub(super) fn ring(&self) {
         if self.waiting.load(SeqCst) > 0 {
             let _ = self.waker.wake();

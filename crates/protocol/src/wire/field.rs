@@ -1,4 +1,5 @@
-//! How values lie in a frame: numbers are little-endian, and a text follows its length in two bytes.
+//! The encoding of a frame's fields. Numbers are little-endian, and a string follows its length in
+//! two bytes.
 
 use super::Start;
 use crate::{
@@ -6,14 +7,16 @@ use crate::{
     Verdict,
 };
 
+/// A value that can be a field of a frame.
 pub trait Field<'a>: Sized {
-    /// Appends it, unless it is a [`Rest`], which is returned so that it need not be copied.
+    /// Appends the value to `out` and returns an empty slice. Only [`TrailingBytes`] appends nothing
+    /// and returns its bytes instead, so that the caller can send them without a copy.
     fn put(self, out: &mut Vec<u8>) -> &'a [u8];
-    /// Takes it from the start of `input`.
+    /// Decodes a value from the start of `input`, and advances `input` past it.
     fn take(input: &mut &'a [u8]) -> Option<Self>;
 }
 
-/// All that is left of a frame. Only its last field can be this.
+/// The remaining bytes of a frame. Only a frame's last field can have this type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rest<'a>(pub &'a [u8]);
 
@@ -48,7 +51,7 @@ macro_rules! numbers {
 
 numbers!(u8, u16, u32, u64, u128);
 
-/// Types that travel as another, with the conversions to it and back.
+/// Encodes each type as another field type, given the conversions in both directions.
 macro_rules! converted {
     ($($type:ty as $inner:ty: $to:expr, $from:expr;)*) => {$(
         impl<'a> Field<'a> for $type {

@@ -1,7 +1,7 @@
-//! The frames that clients and brokers exchange. `docs/protocol.md` says what each means.
+//! The frames that clients and brokers exchange. `docs/protocol.md` gives the meaning of each.
 //!
-//! A frame is its length in four bytes, its kind in one, and its fields. Bytes after the last field
-//! are ignored, so that a later release can add fields.
+//! A frame consists of its length in four bytes, its kind in one byte, and its fields. A decoder
+//! ignores bytes after the last field, so that a later release can add fields.
 
 #![allow(missing_docs, reason = "the fields are described in docs/protocol.md")]
 
@@ -16,25 +16,27 @@ use crate::{
 
 pub use field::Rest;
 
-/// Opens a client's first frame.
+/// The first field of a client's first frame.
 pub const MAGIC: u32 = u32::from_le_bytes(*b"EMBR");
-/// The latest version. A broker speaks the lower of its own and its client's.
+/// The latest protocol version. A broker uses the lower of its own version and the client's.
 pub const VERSION: u16 = 1;
-/// The bytes of a frame's length, which does not count them.
+/// The size of a frame's length field. The length does not include these bytes.
 pub const PREFIX: usize = 4;
-/// The longest frame to a broker, other than a batch or a call; and from one, before its welcome.
+/// The longest frame that a broker accepts, apart from batches and calls. It is also the longest
+/// frame that a client accepts before the broker's welcome.
 pub const MAX_CONTROL: usize = 4096;
-/// The kind of a call's frame, and the longest that it is.
+/// The kind byte of a call frame.
 pub const CALL: u8 = 9;
+/// The longest call frame.
 pub const MAX_CALL: usize = 64 << 10;
-/// The kind of a batch's frame.
+/// The kind byte of a batch frame.
 pub const BATCH: u8 = 4;
-/// A batch's frame without its payload and its prefix.
+/// The size of a batch frame without its length field and its payload.
 pub const BATCH_HEAD: usize = 22;
-/// The `end` of a read that follows the log.
+/// The `end` of a read that follows the log indefinitely.
 pub const ENDLESS: u64 = u64::MAX;
 
-/// Where a reader asks to start.
+/// The position at which a reader asks to start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Start {
     FirstKept,
@@ -67,23 +69,23 @@ impl Start {
     }
 }
 
-/// Why bytes are no frame.
+/// Why bytes could not be decoded as a frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flaw {
     UnknownKind(u8),
-    /// It is too short for its kind, or a field has a value that it cannot have.
+    /// The frame is too short for its kind, or a field has an impossible value.
     Malformed,
 }
 
-/// The frames of one direction.
+/// Encodes and decodes the frames that one kind of peer sends.
 pub trait Frame<'a>: Copy {
-    /// Appends all of it but its [`Rest`], which it returns.
+    /// Appends the frame without its [`TrailingBytes`], and returns those bytes.
     fn encode_head(self, out: &mut Vec<u8>) -> &'a [u8];
 
-    /// Interprets what follows a frame's length.
+    /// Decodes the bytes that follow a frame's length field.
     fn decode(body: &'a [u8]) -> Result<Self, Flaw>;
 
-    /// Appends all of it.
+    /// Appends the whole frame.
     #[inline]
     fn encode(self, out: &mut Vec<u8>) {
         let rest = self.encode_head(out);
@@ -129,7 +131,7 @@ macro_rules! frames {
 }
 
 frames! {
-    /// What a client sends.
+    /// A frame that a client sends to a broker.
     ToBroker {
         1 Hello { magic: u32, version: u16, incarnation: u64, token: &'a str }
         2 Open {
@@ -148,10 +150,10 @@ frames! {
     }
 }
 
-/// The most rows of a lineage in a welcome, which must fit into [`MAX_CONTROL`].
+/// The most incarnations that a welcome lists. A welcome must fit in [`MAX_CONTROL_FRAME`].
 const MAX_LINEAGE: usize = 128;
 
-/// The latest rows of a lineage, as a welcome carries them.
+/// Encodes the latest rows of an incarnation history for a welcome.
 pub fn encode_lineage(lineage: &[(u64, u64)]) -> Vec<u8> {
     let mut bytes = Vec::new();
     for &row in &lineage[lineage.len().saturating_sub(MAX_LINEAGE)..] {
@@ -160,13 +162,13 @@ pub fn encode_lineage(lineage: &[(u64, u64)]) -> Vec<u8> {
     bytes
 }
 
-/// The rows of a welcome's lineage.
+/// Decodes the incarnation history of a welcome.
 pub fn decode_lineage(mut bytes: &[u8]) -> Vec<(u64, u64)> {
     std::iter::from_fn(|| Field::take(&mut bytes)).collect()
 }
 
 frames! {
-    /// What a broker sends.
+    /// A frame that a broker sends to a client.
     FromBroker {
         128 Welcome {
             version: u16, log: u128, incarnation: u64, survivor: u64, is_exact: bool, journal: bool,
@@ -199,7 +201,8 @@ frames! {
 }
 
 frames! {
-    /// What the members of a delegation group send each other. The one that has dialled sends a hello and messages.
+    /// A frame between two members of a delegation group. The member that dialled sends the hello
+    /// and the messages.
     InGroup {
         64 Hello { magic: u32, version: u16, group: u64, from: &'a str, to: &'a str, key: &'a [u8] }
         65 Message { crc: u32, body: Rest<'a> }

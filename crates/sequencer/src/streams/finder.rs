@@ -1,7 +1,9 @@
-//! A hash index into somebody else's array, which grows by one page at a time and so never pauses.
+//! A hash index into an array that the caller owns. The index grows by one page at a time, so no
+//! insertion has to rehash the whole table.
 //!
-//! It is extendible hashing. A tag's top bits choose a page, and its low bits the slot from which that is
-//! probed. A page that fills up drops its dead slots, and splits if that is not enough.
+//! The scheme is extendible hashing. A hash's top bits choose a page, and its low bits choose the
+//! slot at which linear probing starts. A page that fills up first drops its dead slots, and splits
+//! if that does not free enough room.
 
 use std::collections::TryReserveError;
 use std::hash::{BuildHasher, RandomState};
@@ -9,30 +11,32 @@ use std::hash::{BuildHasher, RandomState};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 const SLOTS: usize = 512;
-/// Probes get long beyond this.
+/// A page counts as full at this many used slots, because probes get long beyond it.
 const FULL: u16 = 416;
 const EMPTY: u64 = 0;
 const REMOVED: u32 = u32::MAX;
 
-/// A hash of whatever is looked for. It is never zero.
+/// The hash by which a [`HashIndex`] finds a value. A computed hash is never zero.
 #[derive(Clone, Copy, Default)]
 pub struct Tag(u32);
 
+/// The fill level and hash depth of one page.
 #[derive(Clone, Copy)]
 struct Usage {
     slots: u16,
-    /// The top bits that its tags share.
+    /// The number of top bits that all hashes in the page share.
     depth: u32,
 }
 
+/// Maps hashes to 32-bit values. The caller stores the keys, and resolves collisions.
 #[derive(Clone)]
 pub struct Finder {
-    /// Random, so that nobody can choose what collides. No decision depends on it.
+    /// Random, so that a client cannot choose keys that collide. No decision depends on the seed.
     seed: u64,
-    /// The page for each value of a tag's top `depth` bits.
+    /// The page for each value of a hash's top `depth` bits.
     directory: Vec<u32>,
     depth: u32,
-    /// A slot is a tag above a value.
+    /// Each slot has a hash in its upper half and a value in its lower half.
     pages: Vec<[u64; SLOTS]>,
     usage: Vec<Usage>,
 }
@@ -64,7 +68,7 @@ fn put(page: &mut [u64; SLOTS], slot: u64) {
 impl Finder {
     /// Reserves address space for this many live values.
     pub fn reserve(&mut self, values: usize) -> Result<(), TryReserveError> {
-        // Pages split in halves, and practically never one that is half full on average.
+        // A page splits into halves, and a page that is half full on average almost never splits.
         let halved = (2 * values).div_ceil(usize::from(FULL)).next_power_of_two();
         let pages = 1 + halved.min(4 * values / usize::from(FULL));
         self.pages
@@ -75,7 +79,7 @@ impl Finder {
             .try_reserve((2 * pages.next_power_of_two()).saturating_sub(self.directory.len()))
     }
 
-    /// The tag of some bytes that belong to the stream `scope`.
+    /// Hashes `bytes` that belong to the stream with the id `scope`.
     #[inline]
     pub fn tag(&self, scope: u32, bytes: &[u8]) -> Tag {
         let seed = self.seed ^ u64::from(scope).wrapping_mul(0x9E37_79B9_7F4A_7C15);
@@ -87,7 +91,7 @@ impl Finder {
         self.directory[(u64::from(tag) >> (32 - self.depth)) as usize] as usize
     }
 
-    /// Brings a tag's slot into the cache. In a loop of these, the misses overlap.
+    /// Loads the first slot for a hash into the cache. In a loop of such loads, the misses overlap.
     #[inline]
     pub fn touch(&self, tag: Tag) {
         std::hint::black_box(self.pages[self.page_of(tag)][tag.0 as usize % SLOTS]);
@@ -107,7 +111,7 @@ impl Finder {
         None
     }
 
-    /// The value with this tag that `is_it`.
+    /// Finds the value with this hash for which `is_match` returns true.
     #[inline]
     pub fn find(&self, tag: Tag, is_it: impl FnMut(u32) -> bool) -> Option<u32> {
         self.probe(tag, is_it)
@@ -120,7 +124,8 @@ impl Finder {
         }
     }
 
-    /// Adds a value, which is not `u32::MAX`. Any that is not `is_live` may be dropped to make room.
+    /// Adds a value, which must not be `u32::MAX`. To make room, the index may drop any value for
+    /// which `is_live` returns false.
     #[inline]
     pub fn insert(&mut self, tag: Tag, value: u32, is_live: impl Fn(u32) -> bool) {
         let mut page = self.page_of(tag);
@@ -155,7 +160,7 @@ impl Finder {
         }
     }
 
-    /// Gives the upper half of an emptied page's tags, of which this is one, to a new page.
+    /// Moves the upper half of an emptied page's hash range to a new page. `hash` is in that range.
     fn split(&mut self, page: usize, Tag(tag): Tag) {
         if self.usage[page].depth == self.depth {
             self.depth += 1;

@@ -1,5 +1,5 @@
-//! The live idempotency keys, oldest first. The log's age never runs backwards, so they expire from the front,
-//! and any number of them does so by one move of a cursor.
+//! The live idempotency keys, oldest first. The log's age never goes back, so keys expire from the
+//! front, and any number of them expires with one move of a cursor.
 
 use std::collections::{TryReserveError, VecDeque};
 use std::time::Duration;
@@ -9,12 +9,12 @@ use serde::{Deserialize, Serialize};
 
 use super::finder::{Finder, Tag};
 
-/// Rows in one allocation.
+/// The number of rows in one allocation.
 const BLOCK: u64 = 1 << 16;
-/// The finder has these bits of a row's position. They tell it from any other that is live.
+/// The bits of a row's position that the hash index stores. They are unique among the live rows.
 const POSITION: u64 = (1 << 31) - 1;
 
-/// A key, with its first result.
+/// An idempotency key, with the result of the first batch that used it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[repr(Rust, packed(4))]
 #[allow(missing_docs, reason = "they are those of its batch")]
@@ -28,23 +28,23 @@ pub struct KeyRow {
 
 const _: () = assert!(size_of::<KeyRow>() == 52);
 
-/// The keys of all streams.
+/// The live idempotency keys of all streams.
 pub struct Keys {
     ttl: Duration,
-    /// The first has the row at `oldest`, or will have.
+    /// The rows. The first block holds position `oldest`, or will hold it once that row is added.
     blocks: VecDeque<Vec<KeyRow>>,
-    /// The last is the one that was used last, so that memory which has been touched is used first.
+    /// A stack with the most recently used block on top, so that touched memory is reused first.
     spares: Vec<Vec<KeyRow>>,
-    /// Positions, which count all the rows that there have been.
+    /// The position of the oldest live row. A position counts all rows that were ever added.
     oldest: u64,
     next: u64,
     finder: Finder,
-    /// The entry of the last key that has expired.
+    /// The entry of the newest key that has expired.
     expired_through: GlobalSeq,
 }
 
 impl Keys {
-    /// An empty table, whose keys live for `ttl`.
+    /// Creates an empty table whose keys live for `ttl`.
     pub fn new(ttl: Duration) -> Self {
         Self {
             ttl,
@@ -57,7 +57,7 @@ impl Keys {
         }
     }
 
-    /// Reserves address space for this many.
+    /// Reserves address space for `keys` live keys.
     pub fn reserve(&mut self, keys: usize) -> Result<(), TryReserveError> {
         let blocks = keys.div_ceil(BLOCK as usize) + 1;
         self.blocks.try_reserve(blocks)?;
@@ -70,37 +70,37 @@ impl Keys {
         self.finder.reserve(keys)
     }
 
-    /// How many are live.
+    /// The number of live keys.
     #[inline]
     pub fn live(&self) -> u64 {
         self.next - self.oldest
     }
 
-    /// The row that has this many before it.
+    /// The live row that has `older` live rows before it.
     #[inline]
     fn row(&self, older: u64) -> &KeyRow {
         let at = self.oldest % BLOCK + older;
         &self.blocks[(at / BLOCK) as usize][(at % BLOCK) as usize]
     }
 
-    /// The live ones, oldest first.
+    /// The live rows, oldest first.
     pub fn iter(&self) -> impl Iterator<Item = KeyRow> {
         (0..self.live()).map(|older| *self.row(older))
     }
 
-    /// Forgets those that have expired by `now`.
+    /// Removes the keys that have expired by `now`.
     #[inline]
     pub fn expire(&mut self, now: Age) {
         let ttl = self.ttl;
         self.expire_while(|row| row.age + ttl <= now);
     }
 
-    /// Forgets the keys of the entries up to `last`, however young they are.
+    /// Removes the keys of the entries up to `last`, whatever their age.
     pub fn expire_through(&mut self, last: GlobalSeq) {
         self.expire_while(|row| { row.original.entry } <= last);
     }
 
-    /// The entry of the last key that has expired, or zero.
+    /// The entry of the newest key that has expired, or zero.
     #[inline]
     pub fn expired_through(&self) -> GlobalSeq {
         self.expired_through
@@ -110,7 +110,7 @@ impl Keys {
     fn expire_while(&mut self, has_expired: impl Fn(&KeyRow) -> bool) {
         let is_expired = |older| older < self.live() && has_expired(self.row(older));
         if is_expired(0) {
-            // Doubling first, since mostly few have.
+            // An exponential search, because usually only a few keys have expired.
             let (mut last, mut step) = (0, 1);
             while is_expired(last + step) {
                 (last, step) = (last + step, 2 * step);
@@ -124,7 +124,7 @@ impl Keys {
         }
     }
 
-    /// Forgets this many of the oldest.
+    /// Removes the `count` oldest keys.
     pub fn forget(&mut self, count: u64) {
         for _ in 0..(self.oldest % BLOCK + count) / BLOCK {
             self.spares.extend(self.blocks.pop_front());
@@ -132,13 +132,13 @@ impl Keys {
         self.oldest += count;
     }
 
-    /// What a key is found by.
+    /// The hash that [`find`](Self::find) and [`insert`](Self::insert) need for a key.
     #[inline]
     pub fn tag(&self, stream: StreamId, key: &Key) -> Tag {
         self.finder.tag(stream.0, &key.0)
     }
 
-    /// Brings what `find` reads first into the cache.
+    /// Loads the first memory that [`find`](Self::find) reads into the cache.
     #[inline]
     pub fn touch(&self, tag: Tag) {
         self.finder.touch(tag);
@@ -158,13 +158,13 @@ impl Keys {
         })
     }
 
-    /// A key that is live.
+    /// The row of a live key.
     #[inline]
     pub fn find(&self, tag: Tag, stream: StreamId, key: &Key) -> Option<&KeyRow> {
         self.at(self.position(tag, stream, key)?)
     }
 
-    /// Adds a key that is not live.
+    /// Adds a key, which must not be live.
     #[inline]
     pub fn insert(&mut self, tag: Tag, row: KeyRow) {
         if self.next.is_multiple_of(BLOCK) {
@@ -186,7 +186,8 @@ impl Keys {
         self.next += 1;
     }
 
-    /// Adds a key from the log. It may be live still, if it had expired under a shorter `keys.ttl`.
+    /// Adds a key while the log is replayed. An earlier use of the key may still be live here, if
+    /// that use had expired under a shorter `keys.ttl`.
     pub fn recall(&mut self, row: KeyRow) {
         let tag = self.tag(row.stream, &row.key);
         if let Some(earlier) = self.position(tag, row.stream, &row.key) {

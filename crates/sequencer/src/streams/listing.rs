@@ -28,6 +28,7 @@ impl Streams {
             .collect()
     }
 
+    /// Returns up to one page of rows as `actor` sees them, starting at the stream `from`.
     pub fn page(&self, from: StreamId, count: u32, actor: Option<&str>) -> Vec<StreamRow> {
         let ids = from.0..from.0.saturating_add(count.min(Listing::PAGE));
         ids.map_while(|id| self.row(StreamId(id), actor)).collect()

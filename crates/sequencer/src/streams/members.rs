@@ -1,4 +1,4 @@
-//! Who belongs to which private stream.
+//! The members of the private streams.
 
 use std::collections::TryReserveError;
 
@@ -7,8 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use super::finder::{Finder, Tag};
 
+/// A stream and an actor that may use it.
 type Grant = (StreamId, Actor);
 
+/// A set of membership grants.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Members {
     grants: Vec<Grant>,
@@ -17,12 +19,13 @@ pub struct Members {
 }
 
 impl Members {
-    /// Makes what has been deserialized ready for use.
+    /// Builds the hash index after deserialization.
     pub fn index(&mut self) {
         (0..self.grants.len()).for_each(|at| self.enrol(at));
     }
 
-    /// Drops the grants to anonymous connections from what has been deserialized, before it is indexed.
+    /// Removes grants to anonymous connections. Call it after deserialization, before the hash
+    /// index is built.
     pub fn drop_anonymous(&mut self) {
         self.grants
             .retain(|(_, actor)| actor.as_str() != Actor::ANONYMOUS);

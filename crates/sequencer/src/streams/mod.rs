@@ -1,7 +1,7 @@
-//! What is known of the streams: their names, counts, members and idempotency keys, as folds of the log.
+//! The tables of streams, their members and their idempotency keys. Each is a fold of the log.
 //!
-//! The sequencer decides by these tables, and a reader with no server folds its own. Once a table has its
-//! memory reserved, it allocates nothing, and no one change to it takes long.
+//! The sequencer decides by these tables, and a reader without a server folds its own copy. Once a
+//! table has reserved its memory it never allocates, and no single change to it takes long.
 
 mod finder;
 mod keys;

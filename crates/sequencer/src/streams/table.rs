@@ -1,4 +1,5 @@
-//! The streams themselves: [`Streams::apply`] is how they come to be, and how their members change.
+//! The table of streams, with their names, record counts and members. [`StreamTable::apply`] creates
+//! streams and changes their members.
 
 use std::collections::TryReserveError;
 
@@ -10,14 +11,15 @@ use serde::{Deserialize, Serialize};
 use super::finder::Finder;
 use super::members::Members;
 
-/// All that a batch needs of its stream: the count of its records, under a bit that says it is private.
+/// A stream's record count, with a top bit that marks the stream as private. This word is all that
+/// the GOI writer needs to append a batch to a public stream.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Count(u64);
 
 impl Count {
     const PRIVATE: u64 = 1 << 63;
 
-    /// Whether only members may use the stream.
+    /// True if only members may use the stream.
     #[inline]
     pub fn is_private(self) -> bool {
         self.0 & Self::PRIVATE != 0
@@ -29,7 +31,7 @@ impl Count {
         StreamSeq(self.0 & !Self::PRIVATE)
     }
 
-    /// Counts a batch's records in, and returns the number of the first.
+    /// Adds a batch's records to the count, and returns the number of the first record.
     #[inline]
     pub fn number(&mut self, batch: &Batch) -> StreamSeq {
         let first = StreamSeq(self.last().0 + 1);
@@ -38,24 +40,25 @@ impl Count {
     }
 }
 
-/// Every stream, by its number.
+/// Every stream of a log, indexed by stream id.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Streams {
-    /// The records of them all.
+    /// The total number of records in all streams.
     records: u64,
     counts: Vec<Count>,
     created: Vec<GlobalSeq>,
-    /// The names end to end, and where each ends.
+    /// All names, concatenated. `name_ends` has the offset at which each name ends.
     names: String,
     name_ends: Vec<u32>,
     members: Members,
-    /// The members whose revocation a repair may have given up. They have no rights until a new grant.
+    /// Members whose revocation a repair may have discarded. They have no rights until they are
+    /// granted again.
     suspended: Members,
     #[serde(skip)]
     by_name: Finder,
 }
 
-/// The same in snapshots of version 3.
+/// A [`StreamTable`] as snapshots of version 3 store it.
 #[derive(Deserialize)]
 pub struct StreamsV3 {
     records: u64,
@@ -83,7 +86,7 @@ impl From<StreamsV3> for Streams {
 }
 
 impl Streams {
-    /// Those of a log that has only the default stream, with this many records.
+    /// The table of a log that has only the default stream, with `records` records in it.
     pub fn lone(records: u64) -> Self {
         let mut streams = Self {
             records,
@@ -99,7 +102,7 @@ impl Streams {
         streams
     }
 
-    /// Makes what has been deserialized ready for use.
+    /// Builds the hash indexes after deserialization.
     pub fn indexed(mut self) -> Self {
         self.by_name = Finder::default();
         (0..self.counts.len() as u32).for_each(|id| self.enrol(StreamId(id)));
@@ -108,7 +111,7 @@ impl Streams {
         self
     }
 
-    /// Reserves address space for this many streams beside the default one, and this many members.
+    /// Reserves address space for `streams` streams beside the default one, and `members` members.
     pub fn reserve(&mut self, streams: usize, members: usize) -> Result<(), TryReserveError> {
         let more = (streams + 1).saturating_sub(self.counts.len());
         self.counts.try_reserve(more)?;
@@ -119,25 +122,25 @@ impl Streams {
         self.members.reserve(members)
     }
 
-    /// The number that the next stream will have.
+    /// The id that the next new stream will get.
     #[inline]
     pub fn next_id(&self) -> StreamId {
         StreamId(self.counts.len() as u32)
     }
 
-    /// The records of all streams.
+    /// The total number of records in all streams.
     #[inline]
     pub fn records(&self) -> u64 {
         self.records
     }
 
-    /// `None` if there is no such stream.
+    /// A copy of a stream's record count, or `None` if there is no such stream.
     #[inline]
     pub fn count(&self, stream: StreamId) -> Option<Count> {
         self.counts.get(stream.index()).copied()
     }
 
-    /// Takes back a stream's count, once batches have been numbered from it.
+    /// Stores a stream's count, after batches have been numbered from a copy of it.
     #[inline]
     pub fn advance(&mut self, stream: StreamId, count: Count) {
         self.records += count.0 - std::mem::replace(&mut self.counts[stream.index()], count).0;
@@ -152,7 +155,7 @@ impl Streams {
         &self.names[start as usize..self.name_ends[stream.index()] as usize]
     }
 
-    /// The stream of this name.
+    /// Finds a stream by its name.
     pub fn find(&self, name: &str) -> Option<StreamId> {
         let tag = self.by_name.tag(0, name.as_bytes());
         self.by_name
@@ -160,32 +163,32 @@ impl Streams {
             .map(StreamId)
     }
 
-    /// Whether an actor has been granted a stream.
+    /// True if `actor` is a member of `stream`.
     pub fn has_member(&self, stream: StreamId, actor: &str) -> bool {
         Actor::new(actor).is_some_and(|actor| self.members.contains(&(stream, actor)))
     }
 
-    /// Each member of each stream, in no order.
+    /// Every member of every stream, in no particular order.
     pub fn grants(&self) -> &[(StreamId, Actor)] {
         self.members.grants()
     }
 
-    /// Whether a repair has suspended an actor's grant of a stream.
+    /// True if a repair has suspended the membership of `actor` in `stream`.
     pub fn is_suspended(&self, stream: StreamId, actor: &str) -> bool {
         Actor::new(actor).is_some_and(|actor| self.suspended.contains(&(stream, actor)))
     }
 
-    /// Each suspended member of each stream, in no order.
+    /// Every suspended member of every stream, in no particular order.
     pub fn suspended_grants(&self) -> &[(StreamId, Actor)] {
         self.suspended.grants()
     }
 
-    /// Whether any stream is private.
+    /// True if any stream is private.
     pub fn has_private(&self) -> bool {
         self.counts.iter().any(|count| count.is_private())
     }
 
-    /// A stream as it is to an actor. With none, it is allowed.
+    /// Describes a stream to `actor`. Without an actor, the stream counts as allowed.
     pub fn row(&self, id: StreamId, actor: Option<&str>) -> Option<StreamRow> {
         let count = self.count(id)?;
         Some(StreamRow {
@@ -198,17 +201,17 @@ impl Streams {
         })
     }
 
-    /// Folds in the entry `seq`, with its payload. A void one has an empty payload.
+    /// Applies entry number `seq`. The payload of a void entry is empty.
     pub fn apply(&mut self, entry: &Entry, seq: GlobalSeq, payload: &[u8]) {
         match *entry {
             Entry::Committed { batch, first } => {
                 self.reach(batch.stream().index() + 1);
                 let count = &mut self.counts[batch.stream().index()];
-                // The entry knows better than the count, which a hole may have raised too far.
+                // The entry's numbers override the count, which a hole may have raised too far.
                 count.0 = count.0 & Count::PRIVATE | first.last_of(batch.records()).0;
                 self.records += u64::from(batch.records());
             }
-            // Nobody knows whose records they were, so no stream may use their numbers again.
+            // The lost records may have been in any stream, so every stream skips that many numbers.
             Entry::Hole { records, .. } => {
                 self.counts.iter_mut().for_each(|count| count.0 += records);
                 self.records += records;
@@ -229,13 +232,13 @@ impl Streams {
             0
         });
         match (kind, Actor::new(text)) {
-            // Release 0.1 wrote such grants.
+            // Release 0.1 wrote grants to anonymous connections. They have no effect.
             (ChangeKind::Grant, _) if text == Actor::ANONYMOUS => {}
             (ChangeKind::Grant, Some(actor)) if !text.is_empty() => {
                 self.suspended.remove(&(stream, actor));
                 self.members.insert((stream, actor));
             }
-            // A repair has given up the name of the actor that was revoked.
+            // A repair has discarded the name of the revoked actor.
             (ChangeKind::Revoke, _) if text.is_empty() => self.suspend_members(|id| id == stream),
             (ChangeKind::Revoke, Some(actor)) => {
                 self.suspended.remove(&(stream, actor));
@@ -266,8 +269,11 @@ impl Streams {
         }
     }
 
-    /// Only after a repair can an entry name a stream whose creation is not in the log. Whether that was
-    /// private is lost with it, so it is. So is its count, which is at most that of all streams.
+    /// Adds placeholder streams until there are `streams` of them.
+    ///
+    /// Only after a repair can an entry name a stream whose creation is not in the log. Such a
+    /// stream may have been private, so the placeholder is private. Its record count is lost too, so
+    /// the placeholder starts from the total of all streams, which is an upper bound.
     #[inline]
     fn reach(&mut self, streams: usize) {
         while self.counts.len() < streams {
@@ -284,7 +290,7 @@ impl Streams {
         self.push(&name, count, created);
     }
 
-    /// Frees the name that a nameless stream was given, for a later one that really has it.
+    /// Renames a placeholder stream, because a later stream was really created with its name.
     #[cold]
     fn rename(&mut self, id: StreamId) {
         let taken = self.name(id).to_owned();

@@ -1,4 +1,4 @@
-//! The clerk puts the server's own changes through its lane and the log, like any batch, and waits until
+//! Writes the server's own changes through its lane and the log, like any batch, and waits until
 //! they are durable.
 
 use std::time::{Duration, Instant};
@@ -11,9 +11,10 @@ use super::stopping;
 /// How long a change may take to reach the disk, while other callers wait.
 const TIMEOUT: Duration = Duration::from_secs(10);
 
+/// Appends administrative changes to the log.
 pub struct Clerk {
     pub region: Region,
-    /// Says whether the server still runs.
+    /// Returns false once the server has begun to stop.
     pub is_running: Box<dyn Fn() -> bool + Send + Sync>,
 }
 
@@ -31,7 +32,7 @@ impl Clerk {
         }
     }
 
-    /// The last entry that is durable, and in this server's own journal and registry.
+    /// The last entry that is durable, and is also in this server's own journal and metadata.
     pub(super) fn durable(&self) -> u64 {
         self.settled_in(&self.region.seat())
     }
@@ -40,8 +41,8 @@ impl Clerk {
         self.durable_in(seat).min(seat.synced().unwrap_or(u64::MAX))
     }
 
-    /// Writes a header for each payload, given its checksum, and returns their verdicts. None waits for
-    /// the one before it.
+    /// Appends the payloads without waiting between them, and returns their verdicts in order.
+    /// `request` makes a payload's header from its checksum.
     pub(super) fn submit(
         &self,
         payloads: &[impl AsRef<[u8]>],
@@ -54,7 +55,7 @@ impl Clerk {
         self.wait_until(|| {
             let seat = self.region.seat();
             lane.follow(&seat);
-            // Those before the first are for a call that was given up.
+            // Verdicts before `first` belong to an earlier call that timed out.
             lane.poll(self.settled_in(&seat), |position, raw| {
                 verdicts.extend(
                     first

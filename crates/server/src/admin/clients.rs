@@ -1,4 +1,4 @@
-//! The calls about named clients, whose sessions only their shards know.
+//! The calls about named clients. Only the shards know the sessions, so these calls ask them.
 
 use std::cmp::Reverse;
 use std::iter::successors;
@@ -13,7 +13,8 @@ use embarcadero_sequencer::ClientRow;
 use super::{Admin, SEQUENCER_TIMEOUT};
 use crate::pipeline::{Ask, Desk};
 
-/// A client's streams that are copied while the journal waits, and the most sessions that are listed as holding.
+/// The most streams of a client that are copied under one hold of the metadata lock, which blocks
+/// the journal. Also the most sessions that are listed as holding.
 const PAGE: usize = 1024;
 
 impl Admin {
@@ -117,7 +118,7 @@ impl Admin {
     }
 }
 
-/// Why an action on the clients that a name stands for was not taken.
+/// Fails unless the name matches exactly one client, and the action applies to that client.
 fn objection(
     action: Action,
     name: &str,

@@ -18,7 +18,7 @@ const MAX_CURSORS: usize = 65_536;
 const KEYS_IN_MEMO: usize = 32;
 /// How long a listing may read the journal to count lags.
 const LISTING_BUDGET: Duration = Duration::from_secs(1);
-/// The same for the lookup of one cursor, behind which other readers wait to start.
+/// The same budget for looking up one cursor. It is short because starting readers queue behind it.
 const LOOKUP_BUDGET: Duration = Duration::from_millis(10);
 
 /// A cursor that is to be described.
@@ -35,12 +35,12 @@ enum Source {
     Owned,
     /// An unowned cursor stands in for the key.
     Inherited,
-    /// It is the unowned cursor itself, and the key says `Shared`.
+    /// The unowned cursor itself. Its key has the owner `Shared`.
     Unowned,
 }
 
 impl Found {
-    /// Whether others may have made the cursor, so that only the members of its stream may know of it.
+    /// Whether others may have made the cursor, so that only its stream's members may see it.
     fn needs_membership(&self) -> bool {
         self.source != Source::Owned || self.key.owner == CursorOwner::Shared
     }
@@ -56,7 +56,7 @@ fn reply(described: Vec<Described>) -> Reply {
     Reply::Cursors(described.into_iter().map(|cursor| cursor.info).collect())
 }
 
-/// Every cursor, by whether its name is a secret.
+/// Every cursor, divided by whether its name may be shown to anyone.
 #[derive(Debug, Default)]
 pub struct CursorsByVisibility {
     /// The shared and the unowned cursors of public streams.
@@ -117,7 +117,7 @@ impl<'a> Selection<'a> {
 
     fn find(&self, cursors: &Cursors, scope: Scope) -> Option<Found> {
         let key = self.key(scope);
-        // Nothing says whether another actor's readers have a token.
+        // Whether another actor's readers have a token is unknown, so assume that they have none.
         let has_token = self.caller.has_token && key.owner == self.caller.owner_in(scope);
         let position = cursors.position(&key, has_token)?;
         let source = if cursors.owned.contains_key(&key) {
@@ -132,7 +132,7 @@ impl<'a> Selection<'a> {
         })
     }
 
-    /// Whether an admin has left open whose cursor it means.
+    /// Whether the caller is an admin who has not said whose cursor is meant.
     fn is_admins_default(&self) -> bool {
         self.caller.is_admin && self.owner.is_none()
     }
@@ -160,7 +160,7 @@ impl<'a> Selection<'a> {
 }
 
 impl Admin {
-    /// The scope that a call names, if it names one. With a `member`, that actor must be allowed to use it.
+    /// The scope that a call names, if any. Fails if `member` is given and may not use the stream.
     fn named_scope(&self, of: &CursorOf, member: Option<String>) -> Result<Option<Scope>> {
         self.require_journal()?;
         Ok(match of.stream.as_deref() {
@@ -173,8 +173,8 @@ impl Admin {
         })
     }
 
-    /// Each scope's stream, as it is to the actor that comes with it. All streams together are
-    /// described as the default stream with every record.
+    /// Looks up each scope's stream, with the rights of the actor paired with it. The scope of all
+    /// streams is described as the default stream holding every record.
     fn scope_rows(&self, scopes: &[(Scope, Option<String>)]) -> Result<Vec<StreamRow>> {
         let (records, has_streams) = {
             let registry = self.registry.lock();
@@ -201,8 +201,8 @@ impl Admin {
         Ok(rows)
     }
 
-    /// Describes cursors to a caller. Unless it is an admin, those in streams that it may not use
-    /// are left out if they are shared or inherited.
+    /// Describes cursors to a caller. A caller who is not an admin is not shown the shared or
+    /// inherited cursors of streams that they may not use.
     fn describe(
         &self,
         cursors: Vec<Found>,
@@ -323,7 +323,7 @@ impl Admin {
             .map(reply)
     }
 
-    /// The cursors that exist of a selection, but for those that the caller may not know of.
+    /// The existing cursors of a selection, except those that the caller may not see.
     fn existing(&self, selection: &Selection) -> Result<Vec<Found>> {
         let registry = self.registry.lock();
         let scopes = registry.cursors.scopes_of(selection.name).into_iter();
@@ -397,7 +397,7 @@ impl Admin {
         }
         let scope = match named_scope {
             Some(scope) => scope,
-            // A reader's call is never for whichever cursor there is.
+            // Only readers set `seen_in`, and a reader that names no stream reads the default one.
             None if seen_in.is_some() => Scope::DEFAULT,
             None => self.implied_scope(&selection)?,
         };
@@ -420,7 +420,7 @@ impl Admin {
                 _ => Ok(row.last_seq.0),
             }
         };
-        // The record may be ordered, and not yet counted.
+        // The record may be ordered but not yet counted in the metadata, so wait and check again.
         if position > last()? {
             let ordered = region.seat().committed();
             self.clerk.wait_until(|| self.clerk.durable() >= ordered)?;
@@ -473,7 +473,8 @@ impl Admin {
             if key.scope == Scope::All {
                 self.backlogs.forget(key.owner.as_str());
             }
-            // An admin is shown the unowned cursor, and not an inherited one, so that is what it means.
+            // An admin's listing shows the unowned cursor and not the inherited one, so the admin
+            // means the unowned cursor.
             if source == Source::Inherited && selection.is_admins_default() {
                 self.record(Memo::DeleteCursor {
                     name: key.name,
@@ -483,14 +484,15 @@ impl Admin {
                 keys.push(key);
             }
         }
-        // A name can have a cursor in every stream, and a memo must fit the server's lane.
+        // A name can have a cursor in every stream, and each record must fit the server's lane.
         for keys in keys.chunks(KEYS_IN_MEMO) {
             self.record(Memo::DeleteOwnedCursors(keys.to_vec()))?;
         }
         Ok(Reply::Done)
     }
 
-    /// Deletes a name's unowned cursors for all who inherit them. Only an admin can name another owner.
+    /// Deletes a name's unowned cursors for all who inherit them. Only an admin gets here, because
+    /// only an admin can name an owner.
     fn delete_unowned(&self, name: String, of: &CursorOf) -> Result<Reply> {
         let scope = self.named_scope(of, None)?;
         let registry = self.registry.lock();

@@ -15,7 +15,7 @@ use embarcadero_storage::journal::{Disk, Journal};
 
 use super::Admin;
 
-/// The entries that are read between two looks at the deadline.
+/// The entries that are read between two checks of the deadline.
 const STRIDE: usize = 1 << 14;
 /// For this long after its deadline, a call still reads one stride for each further cursor.
 const OVERTIME: Duration = Duration::from_secs(1);
@@ -23,7 +23,7 @@ const OVERTIME: Duration = Duration::from_secs(1);
 /// What has been counted of the records after a cursor.
 #[derive(Clone, Default)]
 struct Backlog {
-    /// The term in which it was counted. Another member may have changed the members since.
+    /// The term in which the count was made. In another term, the streams' members may have changed.
     term: u64,
     /// The records after `counted.start`, up to and including `counted.end`.
     counted: Range<u64>,
@@ -33,7 +33,7 @@ struct Backlog {
     trimmed: u64,
 }
 
-/// The backlogs of the cursors of all streams.
+/// Remembers the backlog of each cursor of all streams between calls.
 pub struct Backlogs {
     disk: Arc<dyn Disk>,
     /// By the actor, and then by the cursor's name.
@@ -55,9 +55,9 @@ impl Backlogs {
 }
 
 impl Admin {
-    /// The records after `position` that an actor may read. Records that are trimmed, damaged or not
-    /// reached by the deadline are included only `with_unknown`, since they may be private. The next
-    /// call goes on with those not reached.
+    /// Counts the records after `position` that an actor may read. Records that are trimmed,
+    /// damaged or not reached by the deadline may be private, so they count only `with_unknown`.
+    /// The next call continues with the records that this call did not reach.
     pub(super) fn lag_in_all(
         &self,
         actor: &str,
@@ -77,7 +77,7 @@ impl Admin {
             return Ok(if with_unknown { records - position } else { 0 });
         }
         let term = self.office()?.term;
-        // If `forget` removes this entry meanwhile, the result is out of date and is not kept.
+        // If `invalidate` removes this entry meanwhile, the result is out of date and is not kept.
         let known = {
             let mut counts = self.backlogs.counts.lock();
             counts
@@ -93,7 +93,8 @@ impl Admin {
             hidden: 0,
             trimmed: 0,
         };
-        // Reading what the cursor has passed is of use only while that is less than what it has not.
+        // Reuse the last count by subtracting what the cursor has passed since, but only if that is
+        // less to read than counting the rest again.
         if known.term == term
             && known.counted.contains(&position)
             && position - known.counted.start <= known.counted.end - position
@@ -128,7 +129,7 @@ impl Admin {
     }
 
     /// Counts the durable records after `wanted.start`, up to and including `wanted.end`, that an
-    /// actor may not read. It reads at least one stride, however late it is.
+    /// actor may not read. Reads at least one stride, even after the deadline.
     fn count_hidden(&self, actor: &str, wanted: Range<u64>, deadline: Instant) -> Result<Count> {
         let mut count = Count {
             counted: wanted.start..wanted.start,

@@ -1,7 +1,7 @@
 //! Answers administrative calls on the data directory's socket.
 //!
-//! Calls that change something, or that take long, are answered one at a time. What publishers and readers
-//! ask as they start does not wait for those.
+//! Calls that change something, or that take long, are queued and answered one at a time. The
+//! lookups that publishers and readers make as they start bypass that queue.
 
 mod clerk;
 mod clients;
@@ -34,14 +34,15 @@ pub use lag::Backlogs;
 const CALLER_TIMEOUT: Duration = Duration::from_secs(2);
 const SEQUENCER_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// Answers administrative calls, and holds the parts of a server that the calls need.
 pub struct Admin {
-    /// There is none while its server does not order.
+    /// The channels to the sequencer. `None` while this server is not the one that orders.
     pub office: Shared<Option<Office>>,
-    /// The member that its steward is asked to hand over to.
+    /// The index of the committee member that a `handover` call wants to become active.
     pub heir: Shared<Option<usize>>,
     pub clerk: Clerk,
     pub registry: Shared<Registry>,
-    /// There is none with the journal off.
+    /// `None` with the journal off.
     pub catalog: Option<Arc<Catalog>>,
     pub backlogs: Backlogs,
     pub mark: Shared<TokenMark>,
@@ -49,7 +50,7 @@ pub struct Admin {
     pub settings: String,
 }
 
-/// A call that waits for its turn.
+/// A call that waits for its turn, with the socket on which to reply.
 pub struct Waiting(CloseOnFork<UnixStream>, Call);
 
 impl Waiting {
@@ -77,7 +78,7 @@ impl Admin {
         socket.get()?.set_read_timeout(Some(CALLER_TIMEOUT))?;
         socket.get()?.set_write_timeout(Some(CALLER_TIMEOUT))?;
         let mut line = Vec::new();
-        // A broker adds to what it has been sent.
+        // Allow twice the wire's limit, because a broker adds fields to a call that it forwards.
         BufReader::new(socket.get()?.take(2 * wire::MAX_CALL as u64))
             .read_until(b'\n', &mut line)?;
         let reply = match serde_json::from_slice(&line) {
@@ -175,22 +176,22 @@ impl Admin {
         }
     }
 
-    /// Makes a change to the registry.
+    /// Changes the metadata, and returns once the change is durable.
     fn record(&self, memo: Memo) -> Result<Reply> {
         match self.clerk.has_journal() {
             true => {
                 let bytes = postcard::to_allocvec(&memo).expect("a vector takes any value");
                 self.clerk.submit(&[bytes], |crc| Request::Memo { crc })?;
             }
-            // Nothing would ever fold it.
+            // Without a journal nothing applies the log to the metadata, so apply the change here.
             false => self.registry.lock().note(memo),
         }
         self.announce_tokens();
         Ok(Reply::Done)
     }
 
-    /// Has the manifest vouch for a revocation that has just become durable. Until it does, a start
-    /// would take damage to that entry for a torn tail, and so undo the revocation.
+    /// Records in the manifest that a revocation is durable. Until then, recovery would take damage
+    /// to the revocation's entry for a torn tail, and so undo the revocation.
     fn vouch_for_revocation(&self) -> Result<Reply> {
         if let Some(catalog) = &self.catalog {
             catalog.vouch(false, self.clerk.region.seat().durable()).map_err(|error| {

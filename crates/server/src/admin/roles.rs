@@ -1,4 +1,4 @@
-//! Which calls a server answers, by what it is just now, and the call that changes that.
+//! Decides which calls a server answers in its current role, and handles the `handover` call.
 
 use std::time::{Duration, Instant};
 
@@ -19,7 +19,7 @@ impl Admin {
             (Some(committee), _) => self.answer_as_member(&committee, call),
             _ if !self.clerk.region.policy().is_copy => self.carry_out(call),
             (_, Call::Tokens | Call::TokenHashes | Call::IsPublic) => self.carry_out(call),
-            // The caller then finds them in the journal.
+            // On this error the caller looks the streams up in the journal.
             (_, Call::Stream { .. } | Call::Streams { .. }) => Err(Error::new(
                 ErrorCode::NoServer,
                 "a follower has no sequencer",
@@ -52,12 +52,12 @@ impl Admin {
                 | Call::List
                 | Call::Holding
         );
-        // Other journals may have made durable what the registry has yet to see.
+        // Other members' journals may have made entries durable that this server has not applied.
         let durable = self.clerk.region.seat().durable();
         let reply = (self.clerk)
             .wait_until(|| needs_only_sequencer || is_handover || self.clerk.durable() >= durable)
             .and_then(|()| self.carry_out(call));
-        // What it has looked at may have been out of date.
+        // If this member was deposed during the call, the reply may rest on stale state.
         let is_void = !(is_active() && (self.clerk.is_running)() || is_handover && reply.is_ok());
         if is_void && is_repeatable {
             Ok(Reply::NotActive)
@@ -91,7 +91,7 @@ impl Admin {
                     break Err(stopping());
                 }
                 Role::Absent => "is down",
-                // One that has just come is given the time to be seen.
+                // A member that has just started gets a moment to be seen as up.
                 _ if !committee.is_up(heir) && since.elapsed() > HANDOVER_TIMEOUT / 50 => "is down",
                 _ if bulletin.is_leaving => "is stopping",
                 _ if bulletin.is_full => "has a full disk",

@@ -1,5 +1,5 @@
-//! The calls about streams and their members. The ledger has the one copy of those, so they ask the GOI
-//! writer, a page at a time.
+//! The calls about streams and their members. The GOI writer has the only copy of those tables, so
+//! these calls query it, a page at a time.
 
 use std::sync::mpsc::RecvTimeoutError;
 use std::time::Instant;
@@ -14,7 +14,7 @@ use embarcadero_sequencer::streams::Streams;
 
 use super::{Admin, SEQUENCER_TIMEOUT, check_name, stopping};
 
-/// Members that are looked at in one enquiry.
+/// The most grants that one query of the GOI writer examines.
 const GRANTS: usize = 8192;
 
 pub(super) fn check_actor(actor: &str) -> Result<()> {
@@ -52,7 +52,8 @@ impl Admin {
         }
     }
 
-    /// A stream's number may be given out again until its creation is durable, so nobody hears of it before.
+    /// Lists the streams that `pick` chooses, except those whose creation is not durable yet. After
+    /// a crash, such a stream's number could be given to another stream.
     fn list(
         &self,
         pick: impl FnOnce(&Streams) -> Vec<StreamRow> + Send + 'static,
@@ -65,7 +66,7 @@ impl Admin {
         Ok(listing)
     }
 
-    /// A list of the one stream of this name, if the actor may use it.
+    /// Lists the one stream of this name. Fails if there is none, or the actor may not use it.
     pub(super) fn stream(&self, name: String, actor: Option<String>) -> Result<Listing> {
         let (wanted, asker) = (name.clone(), actor.clone());
         let listing = self.list(move |streams| streams.rows_named(&wanted, asker.as_deref()))?;
@@ -86,11 +87,11 @@ impl Admin {
         self.rows_for(&ids.into_iter().map(|id| (id, None)).collect::<Vec<_>>())
     }
 
-    /// The streams that have these numbers, each as it is to the actor that comes with it.
+    /// The streams that have these numbers, each with the rights of the actor paired with it.
     pub(super) fn rows_for(&self, wanted: &[(StreamId, Option<String>)]) -> Result<Vec<StreamRow>> {
         let mut rows = Vec::new();
         for page in wanted.chunks(Listing::PAGE as usize).map(<[_]>::to_vec) {
-            // A repair can give up the last streams, and keep what mentions them.
+            // A repair can drop the newest streams but keep entries that mention them.
             let row = |streams: &Streams, (id, actor): (StreamId, Option<String>)| {
                 let found = streams.row(id, actor.as_deref());
                 found.unwrap_or_else(|| StreamRow {
@@ -111,7 +112,7 @@ impl Admin {
         names
             .iter()
             .try_for_each(|name| check_name("stream", name, StreamId::MAX_NAME))?;
-        // A creation that its caller gave up on must show before this looks.
+        // An earlier call may have timed out with its creation pending. Wait until that shows.
         let ordered = self.clerk.region.seat().committed();
         self.clerk.wait_until(|| self.clerk.durable() >= ordered)?;
         let clash = self
@@ -149,7 +150,7 @@ impl Admin {
         }
     }
 
-    /// Those of these streams that exist.
+    /// Lists the named streams that exist.
     fn named(&self, names: &[String]) -> Result<Listing> {
         let mut listing = self.list(|_| Vec::new())?;
         for names in names.chunks(Listing::PAGE as usize).map(<[_]>::to_vec) {
@@ -211,8 +212,8 @@ impl Admin {
         }
     }
 
-    /// The grants in one of the ledger's lists whose stream `is_wanted`. Nothing is granted or
-    /// revoked meanwhile, since those calls wait for their turn.
+    /// The grants in `list` whose stream `is_wanted`. Paging is safe because grants and revocations
+    /// queue behind this call.
     fn grants(
         &self,
         list: fn(&Streams) -> &[(StreamId, Actor)],

@@ -89,8 +89,8 @@ impl Admin {
         self.vouch_for_revocation()
     }
 
-    /// The change is recorded even if the token is not suspended here. A copy of the log that was
-    /// folded without this server's snapshot may have suspended more.
+    /// Records the change even if the token is not suspended here. A copy of the log that was
+    /// replayed without this server's snapshot may have suspended more tokens.
     pub(super) fn resume_token(&self, name: String) -> Result<Reply> {
         self.require_token(&name)?;
         self.record(Memo::ResumeToken { name })
@@ -106,9 +106,10 @@ impl Admin {
         ))
     }
 
-    /// Lets the brokers know if the tokens have changed.
+    /// Publishes the digest of the tokens in the region, so that brokers notice a change.
     pub fn announce_tokens(&self) {
-        // A member's registry may be behind the digest that it has taken over.
+        // After a takeover the metadata may be older than the digest that the previous active member
+        // published. Publish nothing until the metadata has caught up.
         let (mut mark, synced) = (self.mark.lock(), self.clerk.region.seat().synced());
         if synced.is_some_and(|synced| !self.office().is_ok_and(|office| synced >= office.since)) {
             return;

@@ -1,4 +1,4 @@
-//! The Unix socket on which a server takes calls.
+//! The Unix socket on which a server accepts administrative calls.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
@@ -9,7 +9,8 @@ use embarcadero_shm::fork::CloseOnFork;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{Shutdown, shutdown};
 
-/// A forked child keeps neither the socket nor its connections, so callers notice when the server dies.
+/// The listening admin socket. A forked child keeps neither the socket nor its connections, so
+/// callers notice when the server dies.
 pub struct AdminListener(CloseOnFork<UnixListener>);
 
 impl AdminListener {
@@ -19,10 +20,11 @@ impl AdminListener {
         Ok(Self(listener))
     }
 
-    /// Blocks until there is a caller, and returns its blocking socket. Fails after [`stop`](Self::stop).
+    /// Blocks until there is a caller, and returns a blocking socket to that caller. Fails after
+    /// [`stop`](Self::stop).
     pub fn accept(&self) -> io::Result<CloseOnFork<UnixStream>> {
         let listener = self.0.get()?;
-        // Forks wait for `CloseOnFork::open`, so the thread must not block in there.
+        // A fork waits for `CloseOnFork::open` to return, so the thread must block here instead.
         poll(
             &mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)],
             PollTimeout::NONE,
@@ -30,7 +32,7 @@ impl AdminListener {
         CloseOnFork::open(|| listener.accept().map(|(socket, _)| socket))
     }
 
-    /// Refuses new callers, and wakes the thread that waits for one.
+    /// Refuses new callers, and wakes the thread that is blocked in `accept`.
     pub fn stop(&self) {
         if let Ok(listener) = self.0.get() {
             let _ = shutdown(listener.as_raw_fd(), Shutdown::Both);

@@ -1,13 +1,13 @@
-//! The data directory as its server uses it: with space set aside for a full disk, and with a wait
-//! for a free descriptor in place of a failure.
+//! The data directory as its server uses it: space is set aside for a full disk, and an open waits
+//! for a free file descriptor instead of failing.
 //!
 //! A restart and retention both have to write before they can free anything. A full XFS cannot
 //! create the server's socket, and a full btrfs cannot overwrite a block. So the server keeps a
 //! file of allocated, unwritten blocks, and shrinks it for the moment that such a write takes.
-//! The journal grows only while that file is whole, so records never take its place.
+//! The journal grows only while that file has its full size, so records never take its place.
 //!
-//! btrfs keeps metadata in space of its own, which can run out separately. There the server also
-//! keeps a file of extended attributes, which lie in that space.
+//! btrfs keeps metadata in separate space, which can run out on its own. On btrfs the server
+//! therefore also keeps a file of extended attributes, which occupy metadata space.
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -27,24 +27,26 @@ use nix::unistd::syncfs;
 use rustix::fs::{XattrFlags, fgetxattr, fsetxattr};
 
 const RESERVE_FILE: &str = "reserve";
-/// The reserve grows and shrinks by multiples of this. btrfs frees only the whole of an allocation.
+/// The reserve grows and shrinks by multiples of this, since btrfs frees only whole allocations.
 const PIECE: u64 = 256 << 10;
 const METADATA_FILE: &str = "reserve.metadata";
-/// Together these are 8 MiB. btrfs begins to exchange two names only with more than 4 MiB free.
+/// The attributes add up to 8 MiB. btrfs begins to exchange two names only with more than 4 MiB of
+/// metadata space free.
 const ATTRIBUTES: usize = 1 << 12;
 const ATTRIBUTE_SIZE: usize = 2 << 10;
 /// How long the server waits for a file descriptor before it fails.
 const DESCRIPTOR_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// A data directory with a space reserve.
 pub struct ServerDisk {
     directory: Arc<Directory>,
     reserve: Shared<Reserve>,
 }
 
 struct Reserve {
-    /// The bytes that the file has allocated.
+    /// The bytes that the reserve file has allocated.
     held: u64,
-    /// The most that the file may have on this file system.
+    /// The most that the reserve file may allocate on this file system.
     ceiling: u64,
     metadata: MetadataReserve,
 }
@@ -52,14 +54,14 @@ struct Reserve {
 #[derive(Clone, Copy, PartialEq)]
 enum MetadataReserve {
     Unneeded,
-    /// The attributes before this one are known to exist.
+    /// This many attributes are known to exist.
     Reaches(usize),
 }
 
 impl ServerDisk {
     /// The caller must hold the directory's lock. This changes nothing on disk.
     pub fn new(directory: Arc<Directory>) -> Self {
-        // A copy of the file may be sparse.
+        // In a copied directory the reserve file may be sparse, and then reserves nothing.
         let metadata = std::fs::metadata(directory.short_path(RESERVE_FILE)).ok();
         let allocated = metadata.filter(|file| file.blocks() * 512 >= file.len());
         let held = allocated.map_or(0, |file| file.len() / PIECE * PIECE);
@@ -101,7 +103,8 @@ impl ServerDisk {
         Ok(())
     }
 
-    /// Returns whether there was a file to remove. btrfs can remove a file even when it can change nothing else.
+    /// Removes the metadata reserve, and returns whether there was one. btrfs can remove a file
+    /// even when it can change nothing else.
     fn release_metadata_reserve(&self, reserve: &mut Reserve) -> bool {
         if reserve.metadata == MetadataReserve::Unneeded || self.remove(METADATA_FILE).is_err() {
             return false;
@@ -145,8 +148,8 @@ impl ServerDisk {
     }
 }
 
-/// Clients cannot use up the server's descriptors, but the program that it runs in can, and so can
-/// other processes under the host's limit.
+/// Retries `open` while no file descriptor is free. Clients cannot use up the server's descriptors,
+/// but the program that embeds the server can, and so can other processes under the host's limit.
 fn wait_for_descriptor<T>(mut open: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     let mut deadline = None;
     loop {
@@ -243,10 +246,10 @@ impl Disk for ServerDisk {
             return outcome;
         }
         let mut has_released_metadata = false;
-        // Another program may take whatever is released, so this begins with little.
+        // Another program may take whatever is released, so release little at first.
         let mut released = (growth + 1).next_multiple_of(PIECE);
         while is_full(&outcome) && reserve.held > 0 {
-            // If this fails for lack of metadata space, the next round has some.
+            // If shrinking fails for lack of metadata space, the next round has released some.
             let _ = self.shrink_reserve(&mut reserve, size.saturating_sub(released));
             outcome = write();
             released *= 2;
@@ -254,7 +257,8 @@ impl Disk for ServerDisk {
                 has_released_metadata = self.release_metadata_reserve(&mut reserve);
             }
         }
-        // Whatever is still missing is made up before the journal's next write.
+        // If the reserve cannot be restored now, `keep_reserve` does so before the journal's next
+        // write.
         let _ = self.grow_reserve(&mut reserve, size);
         if has_released_metadata {
             let _ = self.grow_metadata_reserve(&mut reserve);

@@ -1,26 +1,30 @@
-//! The ordering guarantees, as checks on a sequence of entries. They share no code with the sequencer.
+//! The ordering guarantees, as checks on a sequence of entries. The checks deliberately share no
+//! code with the sequencer.
 
 use std::collections::{BTreeMap, HashMap};
 
 use embarcadero_protocol::{Batch, Contents, Entry, LaneId, LogTime, Order, SessionId, Source};
 use embarcadero_storage::journal::Point;
 
-/// At least a lane's slots. A header's second entry would come before its slot is used again.
+/// At least the number of header slots in a lane. A second entry for one header would come before
+/// that header's slot is reused, so remembering this many headers is enough to find it.
 const WINDOW: usize = 1 << 14;
 
+/// What the checker has seen of one session.
 struct Session {
     id: SessionId,
     order: Order,
-    /// The first and last of each run of numbers that have an outcome.
+    /// The ranges of batch numbers that have an outcome, as a map from first to last.
     settled: BTreeMap<u64, u64>,
     has_ended: bool,
 }
 
+/// Checks timestamps, sessions and order levels, one entry after another.
 #[derive(Default)]
 pub struct Invariants {
     /// The latest session of each slot.
     sessions: HashMap<usize, Session>,
-    /// The latest header that has been named in each slot of each lane.
+    /// For each lane and slot, the position of the latest header that an entry has answered.
     named: HashMap<LaneId, Vec<Option<u32>>>,
     time: LogTime,
     incarnation: u64,
@@ -28,12 +32,13 @@ pub struct Invariants {
     is_partial: bool,
 }
 
+/// Fails with the message from `otherwise` unless the rule `holds`.
 pub fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Result<(), String> {
     if holds { Ok(()) } else { Err(otherwise()) }
 }
 
 impl Invariants {
-    /// Some entries are passed over.
+    /// Notes that some entries will not be checked, and forgets what they may have changed.
     pub fn skip(&mut self) {
         *self = Self {
             incarnation: self.incarnation,
@@ -42,7 +47,7 @@ impl Invariants {
         };
     }
 
-    /// Checks the entry that ends at `point`. The payload is empty if it is damaged or void.
+    /// Checks the entry that ends at this position. The payload is empty if it is damaged or void.
     pub fn check(&mut self, entry: &Entry, point: Point, payload: &[u8]) -> Result<(), String> {
         let earliest = std::mem::replace(&mut self.time, point.time);
         let time_before_step = match *entry {
@@ -158,7 +163,8 @@ mod tests {
         ClientSeq, EndCause, GapCause, Open, Payload, Request, StreamId, StreamSeq, Terms,
     };
 
-    /// The first complaint about a session whose entries are numbers, `g` and a number, or `end`.
+    /// The first broken rule in a session whose entries are given as words: a number is a batch,
+    /// `g` and a number is a gap, and `end` ends the session.
     fn complaint(order: Order, story: &str) -> Option<String> {
         let (session, lane) = (SessionId::new(0, 1), LaneId(0));
         let terms = Terms {

@@ -1,4 +1,5 @@
-//! The streams' guarantees, as checks on a sequence of entries. They share no code with the ledger.
+//! The streams' guarantees, as checks on a sequence of entries. The checks deliberately share no
+//! code with the sequencer.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
@@ -10,28 +11,30 @@ use embarcadero_sequencer::streams::Streams;
 
 use super::invariants::require;
 
-/// Keyed batches that are remembered, to check the repeats of them.
+/// The number of keyed batches that are remembered, to check their repeats against.
 const KEYED: usize = 1 << 22;
 
-/// What is not known of a stream, as after retention or a repair, is `None`.
+/// What the checker has seen of one stream. After retention or a repair, unknown facts are `None`.
 #[derive(Default)]
 struct Stream {
     last: Option<u64>,
-    /// It has reached this record for certain.
+    /// The stream has certainly reached this record.
     at_least: u64,
     is_private: Option<bool>,
-    /// Whether each actor that the log mentions is a member, and whether that is all of them.
+    /// For each actor that the log mentions, whether the actor is a member.
     members: HashMap<String, bool>,
+    /// Whether `members` covers the stream's whole history.
     has_every_member: bool,
 }
 
+/// Checks record numbers, membership, expectations and keys, one entry after another.
 pub struct Numbering {
     streams: HashMap<StreamId, Stream>,
     names: HashSet<Vec<u8>>,
     /// The number of the next stream, unless one may have been created unseen.
     next: Option<StreamId>,
     keyed: VecDeque<(Original, StreamId)>,
-    /// Every keyed batch after this entry is among those.
+    /// Every keyed batch after this entry is in `keyed`.
     keyed_after: GlobalSeq,
 }
 
@@ -57,7 +60,7 @@ impl Default for Numbering {
 }
 
 impl Numbering {
-    /// The entries up to this one are passed over.
+    /// Notes that the entries up to `through` will not be checked.
     pub fn skip(&mut self, through: u64) {
         (self.next, self.keyed_after) = (None, GlobalSeq(through));
         for stream in self.streams.values_mut() {
@@ -239,7 +242,7 @@ mod tests {
     use super::*;
     use embarcadero_protocol::{ClientSeq, LaneId, Origin, Payload, Request, SessionId, Source};
 
-    /// A batch of one record from `user:a`, which expects this.
+    /// A batch of one record from `user:a`. With `Batch::EXPECT`, it expects the record `expect`.
     fn batch(stream: u32, flags: u8, expect: u64) -> (Batch, Vec<u8>) {
         let mut payload = [Origin::new(None, "user:a").unwrap().as_bytes(), b"\x01x"].concat();
         let framed = payload.len() - 2;
@@ -276,7 +279,7 @@ mod tests {
         )
     }
 
-    /// The first complaint about entries that are each a verb, a stream and a number.
+    /// The first broken rule in entries that are each given as a verb, a stream and a number.
     fn complaint(story: &str) -> Option<String> {
         let mut numbering = Numbering::default();
         story.split(", ").zip(1..).find_map(|(step, seq)| {

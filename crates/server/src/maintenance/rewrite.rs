@@ -1,4 +1,4 @@
-//! Writing a segment anew, from what is left of it.
+//! Writes the replacement for a damaged segment, from the entries that are still readable.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -8,11 +8,11 @@ use embarcadero_storage::journal::{
     Disk, DiskFile, Filled, Group, Point, SegmentHeader, write_failed,
 };
 
-/// Entries and bytes that are gathered before they are written.
+/// The entries, and the payload bytes, that are buffered before they are written.
 const ENTRIES: usize = 1024;
 const BYTES: usize = 1 << 20;
 
-/// A segment in the making, under a name that is not a segment's.
+/// Writes a replacement segment, under a temporary name that is not a segment's.
 pub struct Draft {
     path: PathBuf,
     file: Arc<dyn DiskFile>,
@@ -39,7 +39,7 @@ impl Draft {
         })
     }
 
-    /// An entry that has lost its payload is made void.
+    /// Appends an entry. An entry that has lost its payload is stored as void.
     pub fn push(&mut self, mut words: Words, payload: Option<&[u8]>) -> Result<()> {
         match payload {
             Some(payload) => self.payloads.extend_from_slice(payload),

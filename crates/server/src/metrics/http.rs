@@ -1,4 +1,5 @@
-//! As much of an HTTP server as a scraper needs: one `GET` on each connection, within bounds.
+//! A minimal HTTP server for scrapers and probes: one `GET` per connection, with bounds on size,
+//! time and concurrency.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -11,10 +12,10 @@ use nix::sys::socket::{Shutdown, shutdown};
 
 use crate::broker::DescriptorUser;
 
-/// Any more are closed at once.
+/// Connections beyond this number are closed at once.
 const MAX_CONNECTIONS: usize = 32;
 const MAX_REQUEST: usize = 8 << 10;
-/// For the whole request, and for each write of the response.
+/// The time allowed for the whole request, and for each write of the response.
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Response {
@@ -39,7 +40,7 @@ pub struct Server {
 }
 
 impl Server {
-    /// `answer` is given a path, on a thread of that connection's own.
+    /// Serves until dropped. `answer` maps a path to a response, on a new thread per connection.
     pub fn start(
         listener: TcpListener,
         answer: impl Fn(&str) -> Response + Send + Sync + 'static,
@@ -89,7 +90,7 @@ fn converse(mut socket: TcpStream, answer: &impl Fn(&str) -> Response) -> io::Re
         content_type,
         mut body,
     } = loop {
-        // With no time left, this is an error.
+        // A timeout of zero is an error, which ends a request whose time is up.
         socket.set_read_timeout(Some(TIMEOUT.saturating_sub(since.elapsed())))?;
         let read = socket.read(&mut bytes[len..])?;
         len += read;

@@ -1,4 +1,5 @@
-//! Metrics and probes over HTTP, from threads that only read what the agents publish anyway.
+//! Serves metrics and health probes over HTTP, from threads that only read what the agents publish
+//! anyway.
 
 mod http;
 mod page;
@@ -24,7 +25,7 @@ pub struct Exporter {
     sources: Shared<Sources>,
 }
 
-/// What the answers are made from.
+/// The parts of the process that the exporter reads to answer a request.
 #[derive(Clone, Default)]
 struct Sources {
     subject: Subject,
@@ -34,7 +35,7 @@ struct Sources {
     is_on_loopback: bool,
 }
 
-/// What the process is.
+/// What the exporter's process is running.
 #[derive(Clone, Default)]
 enum Subject {
     #[default]
@@ -43,14 +44,15 @@ enum Subject {
         log: Log,
         admin: Weak<Admin>,
     },
-    /// A process that has only brokers. The log's figures come from its server's exporter.
+    /// A process that runs only brokers. The log's metrics come from its server's exporter.
     Broker {
         log: Log,
     },
 }
 
 impl Exporter {
-    /// It says that the server is starting, until it is given one to [`watch`](Self::watch).
+    /// Listens on `address`. The exporter answers that the server is starting until it is given a
+    /// server to [`watch`](Self::watch).
     pub fn start(address: &str) -> Result<Self> {
         let listener = TcpListener::bind(address)
             .map_err(Error::system(&format!("serve metrics on {address}")))?;
@@ -72,7 +74,7 @@ impl Exporter {
         Ok(Self { server, sources })
     }
 
-    /// Where it listens.
+    /// The address on which the exporter listens.
     pub fn address(&self) -> SocketAddr {
         self.server.address
     }
@@ -110,7 +112,7 @@ fn running(admin: &Weak<Admin>) -> Result<Arc<Admin>> {
 }
 
 impl Sources {
-    /// An error is the cause for a 503.
+    /// Answers a request. The caller turns an error into status 503.
     fn answer(&self, path: &str) -> Result<Response> {
         match path {
             "/metrics" => self.metrics(),
@@ -137,13 +139,14 @@ impl Sources {
         })
     }
 
-    /// Succeeds if a new publisher could get an acknowledgement, unless a reliable reader holds it back.
+    /// Succeeds if a new publisher could get an acknowledgement. A reliable reader that holds
+    /// publishers back does not count.
     fn require_ready(&self) -> Result<()> {
         let (log, seat) = match &self.subject {
             Subject::Starting => return Err(unavailable("the server is starting")),
             Subject::Server { log, admin } => {
                 let region = &running(admin)?.clerk.region;
-                // Before the status, which reads a file from that disk.
+                // Check this first, because `log.status()` reads a file from that disk.
                 if is_disk_stalled(region) {
                     return Err(unavailable("the disk does not respond"));
                 }
@@ -165,14 +168,16 @@ impl Sources {
     }
 }
 
-/// Whether this server's own disk does not respond. In a committee, the status has the active member's counters.
+/// True if this server's own disk does not respond. The status cannot tell, since in a committee it
+/// has the active member's counters.
 fn is_disk_stalled(region: &Region) -> bool {
     region
         .seat_at(region.member().unwrap_or(0))
         .is_disk_stalled()
 }
 
-/// A scrape matters most when the sequencer is stuck, and must then not wait for it.
+/// True if the sequencer's heartbeat advances within 200 epochs. A scrape matters most when the
+/// sequencer is stuck, and must then skip the queries that would wait for it.
 fn is_beating(admin: &Admin) -> bool {
     let seat = admin.clerk.region.seat();
     let before = seat.heartbeat();
@@ -202,7 +207,8 @@ fn gather(log: &Log, admin: &Admin, is_on_loopback: bool) -> Result<Page> {
     if !is_disk_stalled && is_beating(admin) {
         cursors = admin.cursors().ok();
     }
-    // A scraper shows no token, so it learns only the names that it could ask a broker on loopback for.
+    // A scraper shows no token, so it learns only the names that a broker on loopback would tell an
+    // anonymous client.
     let shows_public_names = is_on_loopback && !region.policy().needs_tokens;
     let cursors = cursors.map(|mut cursors| {
         if !shows_public_names {

@@ -1,4 +1,4 @@
-//! One look at a server, under the names that Prometheus knows it by.
+//! One sample of a server's state, and its encoding under the metric names that Prometheus sees.
 
 use std::cmp::Reverse;
 use std::fmt;
@@ -13,18 +13,18 @@ use prometheus_client::encoding::{DescriptorEncoder, EncodeGaugeValue, NoLabelSe
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 
-/// The cursors that get labels of their own: the public ones that are furthest behind.
+/// How many cursors get labels of their own. They are the public cursors that are furthest behind.
 const NAMED_CURSORS: usize = 32;
 
 #[derive(Debug)]
 pub struct Page {
     pub status: Status,
-    /// `None` if there is no journal, or their streams cannot be asked about now.
+    /// `None` if there is no journal, or if the cursors' streams cannot be queried now.
     pub cursors: Option<CursorLags>,
-    /// The free bytes of the journal's file system, and all of them.
+    /// The space on the journal's file system.
     pub disk: Option<[u64; 2]>,
     pub is_disk_stalled: bool,
-    /// Which of the members this server is.
+    /// This server's index among the committee's members.
     pub seat: Option<usize>,
 }
 
@@ -32,11 +32,11 @@ impl Page {
     pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 }
 
-/// What a scraper may know of the cursors.
+/// The part of the cursors' state that a scraper may see.
 #[derive(Debug)]
 pub struct CursorLags {
     pub count: usize,
-    /// Those whose names, and whose streams' names, may be shown.
+    /// The cursors whose names and stream names may be shown.
     pub named: Vec<CursorInfo>,
     pub largest_other_lag: Option<u64>,
 }
@@ -65,7 +65,7 @@ impl CursorLags {
     }
 }
 
-/// The text for a scrape. A process that has only brokers has no `page`.
+/// Renders the body of a scrape. A process that runs only brokers has no `sample`.
 pub fn render(page: Option<Page>, certificate: Option<&Acceptor>) -> String {
     let mut registry = Registry::default();
     if let Some(page) = page {
@@ -78,7 +78,7 @@ pub fn render(page: Option<Page>, certificate: Option<&Acceptor>) -> String {
     body
 }
 
-/// The one series of a process that speaks TLS.
+/// The time series of the certificate's expiry, which only a process with TLS has.
 #[derive(Debug)]
 struct CertificateExpiry(Option<(Labels, u64)>);
 

@@ -1,8 +1,8 @@
 //! Readers' saved positions.
 //!
-//! Release 0.1 stored cursors without an owner, and nothing says who used them. Such a cursor never
-//! moves again. Each owner that could have used it *inherits* its position, until that owner sets or
-//! deletes the cursor of that name, or an admin deletes the unowned cursor.
+//! Release 0.1 stored cursors without an owner, and nothing says who used them. An unowned cursor
+//! never moves again. Each owner that could have used it *inherits* its position, until that owner
+//! sets or deletes the cursor of that name, or an admin deletes the unowned cursor.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,13 +11,15 @@ use serde::{Deserialize, Serialize};
 
 use super::tokens::Tokens;
 
+/// A cursor that release 0.1 stored.
 #[derive(Serialize, Deserialize)]
 pub struct UnownedCursor {
     pub position: u64,
-    /// The owners that no longer inherit it.
+    /// The owners that no longer inherit this cursor.
     superseded_for: BTreeSet<CursorOwner>,
 }
 
+/// The positions of all named cursors in a log.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Cursors {
     pub owned: BTreeMap<CursorKey, u64>,
@@ -30,7 +32,7 @@ pub struct Cursors {
 }
 
 impl Cursors {
-    /// The position that a reader with this key, and with or without a token, goes on from.
+    /// The position at which a reader with this key resumes.
     pub fn position(&self, key: &CursorKey, has_token: bool) -> Option<u64> {
         self.owned
             .get(key)
@@ -38,14 +40,14 @@ impl Cursors {
             .or_else(|| self.inherited(key, has_token))
     }
 
-    /// The position of the unowned cursor that stands in for this key.
+    /// The position of the unowned cursor that this key inherits, if any.
     pub fn inherited(&self, key: &CursorKey, has_token: bool) -> Option<u64> {
         let cursor = self.unowned.get(&(key.name.clone(), key.scope))?;
         let could_have_used_it = match &key.owner {
             CursorOwner::Shared => true,
             CursorOwner::Actor(actor) if self.early_actors.contains(actor) => true,
             // Logins and anonymous connections own only their cursors of all streams. A `--user`
-            // token has the same kind of actor as a login, so the actor alone does not tell them apart.
+            // token has the same kind of actor as a login, so only `has_token` tells them apart.
             CursorOwner::Actor(actor) => {
                 !has_token && key.scope == Scope::All && !actor.starts_with("client:")
             }
@@ -54,7 +56,7 @@ impl Cursors {
         is_inherited.then_some(cursor.position)
     }
 
-    /// Whether there is an unowned cursor of this key's name and scope that another owner may inherit.
+    /// Whether another owner may inherit an unowned cursor of this key's name and scope.
     pub fn has_other_heir(&self, key: &CursorKey) -> bool {
         let Some(cursor) = self.unowned.get(&(key.name.clone(), key.scope)) else {
             return false;
@@ -108,12 +110,12 @@ impl Cursors {
         }
     }
 
-    /// Lets these actors inherit. Their tokens may be gone, but may have used the unowned cursors.
+    /// Lets these actors inherit. Their tokens may be revoked, but may have used unowned cursors.
     pub fn add_early_actors(&mut self, actors: BTreeSet<String>) {
         self.early_actors.extend(actors);
     }
 
-    /// Folds in the move of an unowned cursor, at a time when the log had these tokens.
+    /// Applies the move of an unowned cursor, which happened while the log had these tokens.
     pub fn set_unowned(&mut self, name: String, scope: Scope, position: u64, tokens: &Tokens) {
         if self.early_digest != tokens.digest() {
             self.early_digest = tokens.digest();

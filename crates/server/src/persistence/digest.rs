@@ -1,22 +1,24 @@
-//! The journal's latest entries without their records, kept in memory. A snapshot is folded from these
-//! where it can be, since the bulk of the journal bypasses the page cache.
+//! The journal's latest entries without their records, kept in memory. A snapshot is built from
+//! these where possible, because bulk writes bypass the page cache and would be read back from disk.
 
 use embarcadero_protocol::{Contents, Entry, Words};
 
-/// A segment with more entries than this has no bulk, and is read back cheaply.
+/// A segment with more entries than this has small payloads, and is cheap to read back.
 const MOST_ENTRIES: usize = 1 << 17;
 
+/// The entries that were last appended to the journal, with the parts of their payloads that a
+/// replay reads.
 #[derive(Default)]
 pub struct Digest {
-    /// The entry before the first of these.
+    /// The entry before the first one held.
     pub after: u64,
-    /// Each with the length of what is kept of its payload.
+    /// Each entry, with the length of its part of `payloads`.
     entries: Vec<(Words, usize)>,
     payloads: Vec<u8>,
 }
 
 impl Digest {
-    /// An empty one, for the entries after this.
+    /// An empty list, whose first entry will be the one after `after`.
     pub fn after(after: u64) -> Self {
         Self {
             after,
@@ -50,7 +52,7 @@ impl Digest {
             .map(move |(words, len)| (words, payloads.split_off(..*len).expect("it was pushed")))
     }
 
-    /// Takes out those up to the entry `seq`, which has been pushed.
+    /// Removes and returns the entries up to `seq`, which must have been pushed.
     pub fn take_through(&mut self, seq: u64) -> Self {
         let entries = self
             .entries
@@ -72,7 +74,7 @@ impl Digest {
         }
     }
 
-    /// Frees its memory.
+    /// Drops every entry, and frees the memory.
     pub fn forget(&mut self) {
         self.take_through(self.after + self.entries.len() as u64);
     }

@@ -1,4 +1,4 @@
-//! Merging neighbouring runs of the index into one, a piece at a time.
+//! Merges neighbouring index files into one, a bounded number of rows at a time.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -8,22 +8,24 @@ use embarcadero_protocol::Result;
 use embarcadero_storage::index::{Row, Run, RunReader, RunWriter};
 use embarcadero_storage::journal::Disk;
 
-/// Fewer runs than this are not worth merging.
+/// Fewer files than this are not worth merging.
 const FAN_IN: usize = 4;
 
+/// A k-way merge of index files that is in progress.
 pub struct Merge {
     pub output: RunWriter,
-    /// With the number of each one's next row.
+    /// Each input, with the number of its next row.
     inputs: Vec<(RunReader, u64)>,
-    /// The lowest row that is left of each input.
+    /// The lowest remaining row of each input, with that input's position in `inputs`.
     heads: BinaryHeap<Reverse<(Row, usize)>>,
-    /// Rows up to this entry are left out.
+    /// Rows up to this entry are left out, because retention has removed their entries.
     trimmed: u64,
 }
 
 impl Merge {
-    /// The runs at the end that are due. The first of them has no more than a third of the others' rows,
-    /// so there are few runs, and a row is copied once each time that the index grows fourfold.
+    /// The newest files, if they are due for a merge: the first of them has at most a third as many
+    /// rows as the others together. So there are few files, and a row is copied once each time that
+    /// the index grows fourfold.
     pub fn due(runs: &[Run]) -> Option<&[Run]> {
         let mut tails = (0..runs.len())
             .map(|first| &runs[first..])
@@ -52,7 +54,7 @@ impl Merge {
         })
     }
 
-    /// Copies this many rows, and says whether that was all.
+    /// Copies up to this many rows, and returns true once the inputs are exhausted.
     pub fn advance(&mut self, rows: usize) -> Result<bool> {
         for _ in 0..rows {
             let Some(mut head) = self.heads.peek_mut() else {

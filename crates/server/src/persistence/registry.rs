@@ -1,4 +1,5 @@
-//! The state that lies in payloads, and that the sequencer does not need: clients' standings, cursors and tokens.
+//! The state that is stored in payloads, and that the sequencer does not need: clients' progress,
+//! cursors and tokens. The timeline is kept with them.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +12,7 @@ use super::cursors::Cursors;
 use super::standings::Standings;
 use super::tokens::{TokenHistory, Tokens, TokensV3};
 
-/// A fold of the journal.
+/// The metadata of a log, as the result of applying its entries in order.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Registry {
     /// The records so far, in all streams.
@@ -20,12 +21,12 @@ pub struct Registry {
     pub standings: Standings,
     pub cursors: Cursors,
     pub tokens: Tokens,
-    /// It is also set once entries are lost, since a stream whose creation is lost becomes private.
+    /// Also set once entries are lost, since a stream whose creation is lost becomes private.
     pub may_have_private_stream: bool,
     pub timeline: Timeline,
 }
 
-/// The same in snapshots of version 3.
+/// [`MetadataState`] as snapshots of version 3 store it.
 #[derive(Deserialize)]
 pub struct RegistryV3 {
     records: u64,
@@ -35,7 +36,7 @@ pub struct RegistryV3 {
     tokens: TokensV3,
 }
 
-/// The same in snapshots of versions 1 and 2: the records, checkpoints, cursors and tokens.
+/// [`MetadataState`] as snapshots of versions 1 and 2 store it.
 #[derive(Deserialize)]
 pub struct RegistryV2(
     u64,
@@ -61,7 +62,7 @@ impl From<RegistryV2> for RegistryV3 {
 }
 
 impl RegistryV3 {
-    /// The history of the result's tokens covers only those that still exist.
+    /// The result's highest token privilege covers only the tokens that still exist.
     pub fn upgrade(self, streams: &Streams, timeline: Timeline) -> Registry {
         let tokens = Tokens::from(self.tokens);
         let mut cursors = Cursors::default();
@@ -81,7 +82,7 @@ impl RegistryV3 {
 }
 
 impl Registry {
-    /// That of a log whose entries up to `point` are all lost.
+    /// The metadata of a log whose entries up to this position are all lost.
     pub fn forgotten(point: Point) -> Self {
         let mut registry = Self {
             records: point.records,
@@ -102,7 +103,7 @@ impl Registry {
         self.last_stream != StreamId::DEFAULT
     }
 
-    /// Folds in one entry. A void one has an empty payload.
+    /// Applies one entry. A void entry has an empty payload.
     #[inline]
     pub fn apply(&mut self, words: &Words, payload: &[u8]) {
         match Entry::committed(words) {
@@ -142,7 +143,7 @@ impl Registry {
         self.may_have_private_stream = true;
     }
 
-    /// Whether a repair has given this stream up. The next stream to have its number must not
+    /// Whether a repair has given up the scope's stream. The next stream to get its number must not
     /// inherit its cursors.
     fn is_lost(&self, scope: Scope) -> bool {
         matches!(scope, Scope::Stream(stream) if stream > self.last_stream)

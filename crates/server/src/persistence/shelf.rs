@@ -1,7 +1,7 @@
-//! Idempotency keys in files of their own, which snapshots name. Keys are only added at one end and expire
-//! at the other, so each file is written once, and no snapshot has to hold or copy them all.
+//! Idempotency keys in files of their own, which snapshots refer to. Keys are only added at one end
+//! and expire at the other, so each file is written once, and no snapshot has to hold them all.
 //!
-//! Like a snapshot, a shelf outlives the entries that could rebuild it, and so is kept twice.
+//! Like a snapshot, a key file outlives the entries that could rebuild it, and so is kept twice.
 
 use embarcadero_protocol::{Age, Error, GlobalSeq, Result};
 use embarcadero_sequencer::streams::KeyRow;
@@ -15,22 +15,22 @@ const ENVELOPE: Envelope = Envelope {
     additions: &[],
 };
 
-/// The keys of the entries from `first` to `last`.
+/// Describes the file that has the idempotency keys of the entries from `first` to `last`.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Shelf {
     pub first: GlobalSeq,
     pub last: GlobalSeq,
-    /// The log's age at the entry `last`. It is a part of the snapshot's format, and decides nothing.
+    /// The log's age at the entry `last`. The snapshot's format has this field; nothing reads it.
     pub age: Age,
 }
 
 impl Shelf {
-    /// How many keys go on one, where there are `max_keys` at most.
+    /// The number of keys in each file, in a log that keeps at most `max_keys`.
     pub fn size(max_keys: u32) -> usize {
         (max_keys as usize / 8).clamp(1, 1 << 16)
     }
 
-    /// The shelf for these keys, of which there is one at least.
+    /// Describes the file for these keys. There must be at least one.
     pub fn of(keys: &[KeyRow]) -> Self {
         let (oldest, newest) = (keys[0], keys[keys.len() - 1]);
         Self {
@@ -40,12 +40,13 @@ impl Shelf {
         }
     }
 
-    /// Its two copies.
+    /// The file names of the two copies.
     pub fn files(&self) -> [String; 2] {
         [1, 2].map(|copy| format!("{PREFIX}{}-{}.{copy}", self.first, self.last))
     }
 
-    /// Their names are durable once the directory is synced, which writing a snapshot begins with.
+    /// Writes both copies. Their names are durable once the directory is synced, which is the first
+    /// step of writing a snapshot.
     pub fn write(&self, disk: &dyn Disk, keys: &[KeyRow]) -> Result<()> {
         let bytes = ENVELOPE.seal(&keys);
         self.files()
@@ -53,7 +54,7 @@ impl Shelf {
             .try_for_each(|name| disk.write(name, &bytes).map(drop))
     }
 
-    /// Its keys, and what is wrong with the other copy if anything is. An error is that of both.
+    /// Returns the keys, and the error of one copy if it is unusable. Fails if both are.
     pub fn read(&self, disk: &dyn Disk) -> Result<(Vec<KeyRow>, Option<Error>)> {
         let read = |name: &String| {
             ENVELOPE
@@ -66,7 +67,7 @@ impl Shelf {
         }
     }
 
-    /// Removes the files of any shelves but these.
+    /// Removes every key file that is not among `kept`.
     pub fn sweep(disk: &dyn Disk, kept: &[Self]) -> Result<()> {
         let kept: std::collections::HashSet<_> = kept.iter().flat_map(Self::files).collect();
         let mut strays = disk

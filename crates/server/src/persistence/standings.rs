@@ -10,9 +10,11 @@ use serde::{Deserialize, Serialize};
 /// The slot that a named client keeps through all of its sessions, and a stream.
 type Pair = (u32, StreamId);
 
-/// A checksum of a client's origin, in case a repair has given up the entry at which its slot changed hands.
+/// A checksum of a client's name and actor. It shows that a slot has passed to another client, even
+/// if a repair has given up the entry that recorded this.
 type Owner = u32;
 
+/// What one named client has appended to one stream.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Standing {
     owner: Owner,
@@ -20,10 +22,11 @@ pub struct Standing {
     pub last_seq: StreamSeq,
 }
 
+/// The record counts and checkpoints of all named clients, by stream.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Standings {
     standings: BTreeMap<Pair, Standing>,
-    /// Apart, since most pairs have none.
+    /// A map of its own, since most clients have no checkpoint in most streams.
     checkpoints: BTreeMap<Pair, (Owner, Checkpoint)>,
 }
 
@@ -56,7 +59,7 @@ impl Standings {
             .map(|&(_, checkpoint)| checkpoint)
     }
 
-    /// The first stream, from this one on, in which a session's client has records or a checkpoint.
+    /// The first stream at or after `from` in which a session's client has records or a checkpoint.
     pub fn next_of(
         &self,
         session: SessionId,
@@ -77,7 +80,7 @@ impl Standings {
         ))
     }
 
-    /// Folds in a batch whose first record is `first`.
+    /// Applies a committed batch whose first record is `first`.
     #[inline]
     pub fn commit(&mut self, batch: &Batch, first: StreamSeq, payload: &[u8]) {
         let is_named = payload.first().is_some_and(|&name| name > 0);
@@ -98,7 +101,8 @@ impl Standings {
         }
     }
 
-    /// Folds in any other entry. A checkpoint for a stream after the last is not kept.
+    /// Applies an entry that is not a committed batch. A checkpoint for a stream after
+    /// `last_stream` is dropped.
     pub fn apply(&mut self, entry: &Entry, payload: &[u8], last_stream: StreamId) {
         let session = entry.session();
         match (entry, Origin::split(payload)) {

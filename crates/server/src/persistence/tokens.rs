@@ -1,4 +1,4 @@
-//! The log's tokens, and what has to be remembered of those that are gone.
+//! A log's tokens, and what must be remembered about the tokens that have been revoked.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,10 +9,11 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::progress;
 
-/// The shortest memo that creates a token: its kind, a name of one byte, the hash and two flags.
+/// The length of the shortest metadata record that creates a token: its kind, a name of one byte,
+/// the hash and two flags.
 const SHORTEST_CREATION: u32 = 37;
 
-/// The most privileged token that a log has ever had. It only rises.
+/// The privilege of the most privileged token that a log has ever had. It never falls.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum TokenHistory {
     #[default]
@@ -22,6 +23,7 @@ pub enum TokenHistory {
     Admin,
 }
 
+/// The tokens that a log has now.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Tokens {
     by_name: BTreeMap<String, Token>,
@@ -32,7 +34,7 @@ pub struct Tokens {
     pub history: TokenHistory,
 }
 
-/// The same in snapshots of versions 1 to 3: the tokens by name, and a digest that is no longer used.
+/// [`TokenStore`] as snapshots of versions 1 to 3 store it.
 #[derive(Deserialize)]
 pub struct TokensV3(BTreeMap<String, Token>, #[expect(dead_code)] u64);
 
@@ -98,7 +100,7 @@ impl Tokens {
         self.fingerprints ^= self.fingerprint(name);
     }
 
-    /// Folds in a lost entry, which may have revoked any token or created an admin token.
+    /// Applies a lost entry, which may have revoked any token or created an admin token.
     pub fn suspend_all(&mut self) {
         self.suspended = self.by_name.keys().cloned().collect();
         self.fingerprints = self
@@ -119,7 +121,8 @@ impl TokenHistory {
     }
 }
 
-/// What the journal says of the tokens before a snapshot that is too old to record revoked ones.
+/// The tokens that the journal shows were created before a snapshot. Snapshots of versions 2 and 3
+/// record nothing about revoked tokens, so the journal is searched for them.
 #[derive(Default)]
 pub struct PastTokens {
     pub history: TokenHistory,
@@ -127,8 +130,8 @@ pub struct PastTokens {
 }
 
 impl PastTokens {
-    /// Reads the entries up to `end`. Those that retention has removed or that cannot be read count
-    /// as lost. Unless the caller `wants_actors`, it stops as soon as the history is known.
+    /// Reads the entries up to `end`. Entries that retention has removed, or that cannot be read,
+    /// count as lost. Unless the caller `wants_actors`, the search stops at the first admin token.
     pub fn search(journal: &Journal, end: u64, wants_actors: bool) -> Self {
         let mut past = Self::default();
         if journal.manifest.first > 1 {

@@ -7,11 +7,11 @@ use std::sync::LazyLock;
 /// What a process may use. `None` means that there is no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct ProcessLimits {
-    /// Bytes of memory: the lowest limit of its cgroups, or else all that the host has.
+    /// Bytes of memory: the lowest limit of the process's cgroups, or else all that the host has.
     pub memory: Option<u64>,
-    /// Bytes that it may map, whether or not it touches them.
+    /// Bytes that the process may map, whether or not it touches them.
     pub address_space: Option<u64>,
-    /// The CPU quota of its cgroups, in cores.
+    /// The CPU quota of the process's cgroups, in cores.
     pub cpu_quota: Option<f64>,
 }
 
@@ -76,6 +76,7 @@ fn field(file: &Path, prefix: &str) -> Option<u64> {
     rest.split_whitespace().next()?.parse().ok()
 }
 
+/// Reads a number of KiB as `read_number` does, and returns it in bytes.
 fn kibibytes(file: &Path, prefix: &str) -> Option<u64> {
     field(file, prefix).map(|kibibytes| kibibytes << 10)
 }
@@ -115,7 +116,7 @@ fn cgroups(root: &Path, process: &str, controller: &str) -> Vec<PathBuf> {
     let read = |path: PathBuf| fs::read_to_string(path).unwrap_or_default();
     let names_controller = |list: &str| list.split(',').any(|name| name == controller);
 
-    // Each line is `ID:CONTROLLERS:PATH`. Version 2 has the controllers that no line names.
+    // Each line is `ID:CONTROLLERS:PATH`. A controller that no line names belongs to cgroup v2.
     let memberships = read(root.join(process).join("cgroup"));
     let memberships = memberships
         .lines()

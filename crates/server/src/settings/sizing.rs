@@ -1,9 +1,9 @@
 //! The sizes that are "auto", derived from the memory and the address space that the process has.
 //!
 //! Each of the two limits is divided in the same way. A fixed overhead comes off first. The region
-//! takes what it wants of the remainder, up to three quarters. Of the rest, an eighth is for a
-//! broker's large frames, and five eighths are for the four tables, which shrink by one factor. The
-//! brokers' connections get what those leave.
+//! takes its configured size from the remainder, up to three quarters. Of the rest, an eighth is
+//! for a broker's large frames, and five eighths are for the four tables (keys, sessions, streams
+//! and members), which shrink by one factor. The brokers' connections get whatever is left.
 
 use std::fmt;
 
@@ -16,26 +16,29 @@ use super::{ProcessLimits, Values};
 
 const MIB: u64 = 1 << 20;
 
-/// The journal's buffers, the threads' stacks and the tables of a fixed size.
+/// The memory for the journal's buffers, the threads' stacks and the tables of a fixed size.
 const MEMORY_OVERHEAD: u64 = 48 * MIB;
-/// The same as address space, in which the untouched parts of each count too.
+/// The address space for the same things, whose untouched parts count too.
 const ADDRESS_SPACE_OVERHEAD: u64 = 192 * MIB;
 /// From this much address space on, the "auto" sizes fit.
 const LEAST_ADDRESS_SPACE: u64 = 224 * MIB;
-/// A server can have two mappings at once: of its last region and its next, or its own and its broker's.
+/// A server can map two regions at once: its last and its next, or its own and its broker's view.
 const REGION_MAPPINGS: u64 = 2;
 
 const LARGE_FRAMES: u64 = 256 * MIB;
-/// What a reader that has stopped reading can hold: its frames, its journal buffer and its socket's unsent bytes.
+/// The memory that a stalled reader's connection can hold: its frames, its journal buffer and its
+/// socket's unsent bytes.
 const CONNECTION_BYTES: u64 = 768 << 10;
 const MAX_CONNECTIONS: u64 = 10_000;
-/// A process serves this many connections however small its share is. The overhead has room for them.
+/// A process serves this many connections however small its share of memory is. The overhead has
+/// room for them.
 const MIN_CONNECTIONS: u64 = 32;
 /// The address space for one batch in a shard's hold buffer.
 const HELD_BATCH: u64 = 200;
 
+/// What one of the sequencer's tables costs.
 struct Table {
-    /// Its entries where memory is plentiful.
+    /// The table's capacity where memory is plentiful.
     full: u32,
     /// The bytes that one entry takes at the peak, when a snapshot has its own copies of the table.
     peak: u64,
@@ -65,7 +68,7 @@ const MEMBERS: Table = Table {
     reserved: 88,
 };
 
-/// The sizes in force.
+/// The capacities in force, with each "auto" resolved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sizes {
     pub keys: u32,
@@ -109,6 +112,7 @@ impl Values {
             .map_or_else(|| self.auto_region_size(), |size| size.0)
     }
 
+    /// Where a new region may be created, and how large.
     pub fn placement(&self) -> Placement {
         let free_memory = free_cgroup_memory().unwrap_or(u64::MAX);
         Placement {
@@ -146,12 +150,12 @@ impl Values {
         ))
     }
 
-    /// A size that the settings give is never changed.
+    /// The capacities in a process with one broker. An explicit setting is never changed.
     pub fn sizes(&self) -> Sizes {
         self.sizes_with_brokers(1)
     }
 
-    /// The sizes in a process that has this many brokers, which share the memory for connections.
+    /// The capacities in a process with this many brokers, which share the memory for connections.
     pub fn sizes_with_brokers(&self, brokers: usize) -> Sizes {
         const STEPS: u64 = 1024;
         let rest = self.bytes_beside_region();
@@ -228,7 +232,7 @@ impl Values {
         ))
     }
 
-    /// The same check at the start, before anything has been allocated.
+    /// Checks the address space at start-up, before the region or any table has been allocated.
     pub fn require_address_space_for_new_region(&self) -> Result<()> {
         self.require_address_space(self.region_size())
     }

@@ -7,10 +7,11 @@ use embarcadero_shm::Coherence;
 
 use crate::broker::Backend;
 
+/// The type of a setting.
 pub trait Value: Sized {
-    /// The error says what was expected.
+    /// Parses a value as a user writes it. The error describes the values that are accepted.
     fn parse(text: &str) -> Result<Self, String>;
-    /// In a form that `parse` takes back.
+    /// The value in a form that `parse` accepts.
     fn show(&self) -> toml::Value;
 }
 
@@ -65,7 +66,7 @@ impl Value for Size {
 impl Value for Duration {
     fn parse(text: &str) -> Result<Self, String> {
         const YEARS_10: Duration = Duration::from_secs(10 * 365 * 86_400);
-        // Some write that for minutes, and some for months.
+        // Some people write "M" for minutes, and some for months.
         let is_unclear = text
             .split(|c: char| !c.is_alphabetic())
             .any(|unit| unit == "M");
@@ -143,7 +144,7 @@ impl<T: Value> Value for Option<T> {
     }
 }
 
-/// A bound or a file, or "off".
+/// A setting that can be turned off. `None` is written "off".
 #[derive(Clone, Copy, Debug)]
 pub struct Limit<T>(pub Option<T>);
 
@@ -185,7 +186,7 @@ impl Value for Mode {
     }
 }
 
-/// Core numbers, each once.
+/// Core numbers, without duplicates.
 #[derive(Clone, Debug)]
 pub struct Cores(pub Vec<usize>);
 
@@ -206,18 +207,21 @@ impl Value for Cores {
     }
 }
 
+/// The `profile` setting: whether the server shares its cores with other programs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Profile {
     Shared,
     Dedicated,
 }
 
+/// The `sequencer.topology` setting: one fused agent, or separate collectors, shards and writer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shape {
     Fused,
     Sharded,
 }
 
+/// Implements `SettingValue` for an enum of two variants.
 macro_rules! one_of {
     ($type:ident: $a:ident = $a_name:literal, $b:ident = $b_name:literal) => {
         impl Value for $type {

@@ -1,5 +1,5 @@
-//! What one incarnation of a log has inherited from the earlier ones. A client needs that to tell whether a
-//! stream that was looked up in an earlier incarnation still has its number.
+//! Which entries an incarnation of a log has inherited from the earlier ones. A client needs this
+//! to tell whether a stream that it looked up in an earlier incarnation still has the same number.
 
 use embarcadero_protocol::{GlobalSeq, Identity, Lineage};
 use embarcadero_shm::fork::ForkSafeCache;
@@ -7,7 +7,7 @@ use embarcadero_shm::fork::ForkSafeCache;
 /// The most incarnations that a client remembers.
 const MAX_INCARNATIONS: usize = 1 << 16;
 
-/// One incarnation, and how much of each earlier one is in its log.
+/// One incarnation, and how many entries of each earlier incarnation are in its log.
 #[derive(Default)]
 pub struct Ancestry {
     pub identity: Identity,
@@ -27,8 +27,8 @@ impl Ancestry {
     }
 }
 
-/// The lineages that the clients of one [`Log`](crate::Log) have been told, joined end to end. A server
-/// remembers only its latest incarnations, and a program may hold a stream for longer.
+/// The incarnation histories that the clients of one `Log` have seen, joined end to end. A server
+/// remembers only its latest incarnations, and a program may hold a stream handle for longer.
 #[derive(Clone, Default)]
 pub struct KnownLineage(ForkSafeCache<Known>);
 
@@ -48,7 +48,7 @@ impl Known {
 }
 
 impl KnownLineage {
-    /// Takes in the lineage of a directory or a broker.
+    /// Adds the history that a directory or a broker has reported.
     pub fn learn(&self, log: u128, lineage: &[(u64, u64)]) {
         let (Some(&(first, _)), Some(&(last, _))) = (lineage.first(), lineage.last()) else {
             return;
@@ -59,7 +59,8 @@ impl KnownLineage {
             .is_some_and(|it| it < known.lineage.len());
         match known.rows_through(log, first) {
             Some(_) if is_behind => {}
-            // A lineage's first row may say that nothing was inherited only because its past is unknown.
+            // The new history's first row is skipped. It may say that nothing was inherited only
+            // because its own past is unknown.
             Some(rows) => {
                 known.lineage.truncate(rows);
                 known
@@ -77,7 +78,7 @@ impl KnownLineage {
         }
     }
 
-    /// An incarnation whose lineage has not been learned has no ancestors.
+    /// An incarnation whose history has not been learned has inherited nothing.
     pub fn ancestry_of(&self, identity: Identity) -> Ancestry {
         let known = self.0.lock();
         let rows = known
@@ -104,7 +105,7 @@ impl KnownLineage {
 mod tests {
     use super::*;
 
-    /// The last entry of each of the incarnations 1 to 4 that is in the incarnation `current`, up to 99.
+    /// For each of the incarnations 1 to 4, its last entry below 100 that `current` has.
     fn survivors(lineages: &[&[(u64, u64)]], current: u64) -> [Option<u64>; 4] {
         let known = KnownLineage::default();
         for lineage in lineages {

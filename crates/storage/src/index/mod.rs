@@ -1,7 +1,8 @@
 //! The index: for each stream, the frames of the journal that have its batches.
 //!
-//! It is a few sorted runs that are never changed, and a list of them. So any process can read it, with or
-//! without a server. It is derived: where it is missing, damaged or behind, a reader scans the journal.
+//! The index is a few sorted files that never change, and a manifest that lists them. So any
+//! process can read it, with or without a server. It is derived from the journal: where the index
+//! is missing, damaged or behind, a reader scans the journal instead.
 
 mod run;
 mod trail;
@@ -15,32 +16,33 @@ use crate::journal::{Disk, Journal};
 
 pub use trail::Trail;
 
-/// Its version is that of the runs too.
+/// The manifest's format version covers the index files too.
 const ENVELOPE: Envelope = Envelope {
     magic: *b"EMBRCIDX",
     additions: &[],
 };
 const SPARE: &str = "index.spare";
 
-/// Rows for the holes that a repair has left, which concern every stream, are filed under this.
+/// The stream id of the rows for holes. A repair leaves holes, and they concern every stream.
 pub const HOLES: StreamId = StreamId(u32::MAX);
 
-/// The list of the runs.
+/// The list of the index's files.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Index {
-    /// It has every row for the entries after this one.
+    /// The index has every row for the entries after this one.
     pub after: u64,
-    /// Oldest first. Each begins where the one before it ends.
+    /// Oldest first. Each file begins where the one before it ends.
     pub runs: Vec<Run>,
-    /// The number and the marker of the segment in which it ends.
+    /// The segment in which the index ends, which ties the index to one journal.
     pub anchor: (u64, u64),
 }
 
 impl Index {
-    /// Its file.
+    /// The name of the manifest's file.
     pub const FILE: &str = "index";
 
-    /// The index of a journal that is `durable` up to there, if it has one.
+    /// Returns `None` if there is no index, or if it is not the index of this journal, whose last
+    /// durable entry is `durable`.
     pub fn read(journal: &Journal, durable: u64) -> Result<Option<Self>> {
         let fits = |index: &Self| {
             index.end() <= durable
@@ -51,12 +53,12 @@ impl Index {
         Ok(ENVELOPE.read(journal.disk(), Self::FILE)?.filter(fits))
     }
 
-    /// Replaces the list, durably.
+    /// Replaces the manifest's file, durably.
     pub fn write(&self, disk: &dyn Disk) -> Result<()> {
         disk.replace(Self::FILE, SPARE, &ENVELOPE.seal(self))
     }
 
-    /// Removes the files of any runs but these.
+    /// Removes every index file that is not among `kept`.
     pub fn sweep<'a>(disk: &dyn Disk, kept: impl Iterator<Item = &'a Run>) -> Result<()> {
         let kept: Vec<_> = kept.map(Run::name).collect();
         let mut strays = disk
@@ -66,12 +68,12 @@ impl Index {
         strays.try_for_each(|name| disk.discard(&name))
     }
 
-    /// The last entry that it covers.
+    /// The last entry that the index covers.
     pub fn end(&self) -> u64 {
         self.runs.last().map_or(self.after, |run| run.through)
     }
 
-    /// A stream's last row that has only records before `wanted`.
+    /// A stream's last row whose records all come before `wanted`.
     pub fn last_before(
         &self,
         disk: &dyn Disk,

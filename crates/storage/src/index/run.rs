@@ -1,4 +1,4 @@
-//! One run of the index: rows in order of stream and entry, in blocks that each have a checksum.
+//! One file of the index: rows in order of stream and entry, in blocks that each have a checksum.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -10,26 +10,28 @@ use crate::journal::{Disk, DiskFile, Spot, damaged, damaged_at, write_failed};
 
 const BLOCK: usize = 4096;
 const ROW: usize = 32;
-/// The last row's room in a block has the checksum.
+/// The space of a block's last row holds the checksum.
 const ROWS: usize = BLOCK / ROW - 1;
 /// Bytes that are gathered before they are written.
 const SPILL: usize = 64 * BLOCK;
 
-/// A stream's batches in one frame. In a stream, both of a row's numbers only grow.
+/// Points to one stream's batches in one frame. Within a stream, `entry` and `last_record` both
+/// grow from row to row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Row {
     /// The stream.
     pub stream: StreamId,
-    /// The last of those batches' entries.
+    /// The entry of the last of those batches.
     pub entry: u64,
-    /// Its last record.
+    /// The last record of that batch.
     pub last: StreamSeq,
-    /// The frame.
+    /// The frame that has the batches.
     pub spot: Spot,
 }
 
 impl Row {
-    /// Only the low half of the segment's number is kept. A reader that finds no frame there scans.
+    /// Only the low 32 bits of the segment's number are stored. A reader that finds no frame at
+    /// the stored location scans the journal instead.
     fn encode(&self) -> [[u8; 8]; 4] {
         let Self {
             stream,
@@ -61,26 +63,27 @@ impl Row {
     }
 }
 
-/// The rows for some entries.
+/// Describes the index file that has the rows for a range of entries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Run {
-    /// The entry before the first.
+    /// The entry before the first one that the file covers.
     pub after: u64,
-    /// The last.
+    /// The last entry that the file covers.
     pub through: u64,
-    /// How many rows there are.
+    /// The number of rows.
     pub rows: u64,
 }
 
 impl Run {
     pub(super) const PREFIX: &str = "index-";
 
-    /// Its file.
+    /// The file's name.
     pub fn name(&self) -> String {
         format!("{}{}-{}", Self::PREFIX, self.after + 1, self.through)
     }
 
-    /// It covers the block's place too, so that no other block can pass for it.
+    /// The checksum also covers the file's range and the block's number, so that a misplaced block
+    /// fails it.
     fn checksum(&self, block: u64, bytes: &[u8]) -> [u8; 4] {
         let place = crc32c(
             [self.after, self.through, block]
@@ -91,18 +94,18 @@ impl Run {
     }
 }
 
-/// Reads a run's rows in any order, and fastest in their own.
+/// Reads the rows of an index file in any order, and fastest in ascending order.
 pub struct RunReader {
     run: Run,
     path: PathBuf,
-    /// `None` while it is [`closed`](Self::close).
+    /// `None` after [`close`](Self::close).
     file: Option<Arc<dyn DiskFile>>,
     block: Box<[u8; BLOCK]>,
     loaded: Option<u64>,
 }
 
 impl RunReader {
-    /// Opens a run's file.
+    /// Opens an index file.
     pub fn open(disk: &dyn Disk, run: Run) -> Result<Self> {
         let mut reader = Self {
             run,
@@ -114,12 +117,12 @@ impl RunReader {
         reader.reopen(disk).map(|()| reader)
     }
 
-    /// Gives up its descriptor, and keeps its block.
+    /// Releases the file descriptor, and keeps the loaded block.
     pub(super) fn close(&mut self) {
         self.file = None;
     }
 
-    /// Makes sure that the row `at` can be read.
+    /// Opens the file again, unless the row `at` is in the loaded block.
     pub(super) fn reopen_for(&mut self, disk: &dyn Disk, at: u64) -> Result<()> {
         if self.loaded == Some(at / ROWS as u64) {
             Ok(())
@@ -134,12 +137,12 @@ impl RunReader {
         Ok(())
     }
 
-    /// The run that it reads.
+    /// The description of the file that is being read.
     pub fn run(&self) -> Run {
         self.run
     }
 
-    /// The row that has this many before it.
+    /// The row with this number, counting from zero.
     #[inline]
     pub fn row(&mut self, at: u64) -> Result<Row> {
         let (block, within) = (at / ROWS as u64, at as usize % ROWS);
@@ -165,7 +168,7 @@ impl RunReader {
         Ok(())
     }
 
-    /// How many rows at the start are `is_early`.
+    /// The number of leading rows for which `is_early` is true, found by binary search.
     pub fn partition_point(&mut self, is_early: impl Fn(&Row) -> bool) -> Result<u64> {
         let (mut low, mut high) = (0, self.run.rows);
         while low < high {
@@ -180,7 +183,7 @@ impl RunReader {
     }
 }
 
-/// Writes a run's rows in order.
+/// Writes an index file. The rows must be pushed in ascending order.
 pub struct RunWriter {
     run: Run,
     path: PathBuf,
@@ -190,7 +193,7 @@ pub struct RunWriter {
 }
 
 impl RunWriter {
-    /// Begins the run for the entries after `after`, up to `through`.
+    /// Creates the file for the entries after `after`, up to and including `through`.
     pub fn begin(disk: &dyn Disk, after: u64, through: u64) -> Result<Self> {
         let run = Run {
             after,
@@ -208,7 +211,7 @@ impl RunWriter {
         })
     }
 
-    /// The run so far.
+    /// The description of the file, with the rows pushed so far.
     pub fn run(&self) -> &Run {
         &self.run
     }
@@ -247,7 +250,7 @@ impl RunWriter {
         Ok(())
     }
 
-    /// Writes the rest, and syncs the file.
+    /// Writes the buffered rows, and syncs the file.
     pub fn finish(mut self) -> Result<Run> {
         if !self.buffer.len().is_multiple_of(BLOCK) {
             self.seal_block();

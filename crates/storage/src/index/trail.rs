@@ -1,21 +1,21 @@
-//! Following one stream's rows from run to run.
+//! Follows one stream's rows through the files of the index.
 
 use embarcadero_protocol::{Result, StreamId};
 
 use super::{Index, Row, RunReader};
 use crate::journal::Disk;
 
-/// A place among one stream's rows, which moves only forward. It keeps no file open.
+/// A position among one stream's index rows, which only moves forward. It keeps no file open.
 pub struct Trail {
     stream: StreamId,
-    /// The runs before this one are done with.
+    /// The current file's position in the index's list.
     run: usize,
-    /// In that run, once it has been entered: the next row to look at.
+    /// Once the current file has been searched: its reader, and the next row to look at.
     place: Option<(RunReader, u64)>,
 }
 
 impl Trail {
-    /// One at the start.
+    /// A cursor before the stream's first row.
     pub fn new(stream: StreamId) -> Self {
         Self {
             stream,
@@ -24,7 +24,7 @@ impl Trail {
         }
     }
 
-    /// The first row with an entry after `position`, in the same index as at every earlier call.
+    /// The stream's first row whose entry is after `position`. Every call must pass the same index.
     pub fn next(&mut self, index: &Index, disk: &dyn Disk, position: u64) -> Result<Option<Row>> {
         while let Some(&run) = index.runs.get(self.run) {
             if self.place.is_none() && run.through > position {

@@ -1,4 +1,5 @@
-//! The manifest of a journal that is being written. Its writer and its retention both change it.
+//! Keeps the manifest of a journal that is being written. The journal's writer and retention both
+//! change the manifest, from different threads.
 
 use std::sync::Arc;
 
@@ -7,16 +8,16 @@ use embarcadero_protocol::{Error, Result};
 
 use super::{Disk, DiskFile, Journal, Manifest, Point, SegmentHeader, segment_name};
 
-/// The right to add segments to a journal, and to remove them.
+/// The right to add segments to a journal, to remove them, and to update its manifest.
 pub struct Catalog {
     pub(super) disk: Arc<dyn Disk>,
     manifest: Shared<Manifest>,
-    /// Apart from the manifest, so that the writer does not wait while that is synced.
+    /// Has its own lock, so that the writer does not wait while the manifest is synced.
     durable: Shared<Point>,
 }
 
 impl SegmentHeader {
-    /// The header of a new segment.
+    /// The header of a new segment, with a random marker.
     pub fn new(log: u128, number: u64, start: Point) -> Result<Self> {
         let marker = getrandom::u64().map_err(Error::system("choose a segment's marker"))?;
         Ok(Self {
@@ -29,9 +30,9 @@ impl SegmentHeader {
 }
 
 impl Catalog {
-    /// Takes charge of a directory's journal. If it has none, this begins one with the id `log`.
+    /// Takes charge of a directory's journal. If there is none, this creates one for the given log.
     pub fn open(disk: &Arc<dyn Disk>, log: u128) -> Result<Self> {
-        // The last server may have died before it synced a name that this one will rely on.
+        // The last server may have died before it synced a file name that this server relies on.
         disk.sync_names()?;
         let manifest = match Journal::open(disk)? {
             Some(journal) => journal.manifest,
@@ -60,7 +61,7 @@ impl Catalog {
         Ok(catalog)
     }
 
-    /// The journal as it is now.
+    /// The journal with the segments that it has now.
     pub fn journal(&self) -> Journal {
         Journal {
             disk: self.disk.clone(),
@@ -68,7 +69,7 @@ impl Catalog {
         }
     }
 
-    /// The end of what its writer has synced.
+    /// The position up to which the writer has synced the journal.
     pub fn durable(&self) -> Point {
         *self.durable.lock()
     }
@@ -77,7 +78,7 @@ impl Catalog {
         *self.durable.lock() = durable;
     }
 
-    /// Begins the next segment. It is in the manifest before any frame is in it.
+    /// Creates the next segment. The manifest lists the segment before any frame is written to it.
     pub(super) fn add_segment(&self, start: Point) -> Result<(SegmentHeader, Arc<dyn DiskFile>)> {
         let Manifest { log, last, .. } = *self.manifest.lock();
         let header = SegmentHeader::new(log, last + 1, start)?;
@@ -89,8 +90,9 @@ impl Catalog {
             .map(|()| (header, file))
     }
 
-    /// Records how far the journal is durable, so that damage up to there is never taken for a torn write.
-    /// It `is_closed` if nothing more will be written. `region_durable` is the region's durable mark.
+    /// Records in the manifest how far the journal is durable, so that damage up to there is never
+    /// taken for a torn write. `is_closed` says that nothing more will be written, and
+    /// `region_durable` is the region's `durable_seq`.
     pub fn vouch(&self, is_closed: bool, region_durable: u64) -> Result<()> {
         self.update(|manifest| {
             manifest.is_closed = is_closed;
@@ -113,12 +115,12 @@ impl Catalog {
         })
     }
 
-    /// Comes before the first entry of a stream other than the default one is written.
+    /// Must be called before the first entry of a stream other than the default one is written.
     pub fn note_streams(&self) -> Result<()> {
         self.update(|manifest| manifest.has_streams = true)
     }
 
-    /// Removes the segments before `first`, and any that a crash left behind.
+    /// Removes the segments before `first`, including any that a crash has left behind.
     pub fn trim(&self, first: u64) -> Result<()> {
         self.update(|manifest| manifest.first = first)?;
         let old = Manifest::segments_in(&*self.disk)?

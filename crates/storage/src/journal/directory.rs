@@ -1,4 +1,4 @@
-//! A real directory as a [`Disk`].
+//! A directory of the operating system as a [`Disk`], and the lock that keeps other writers out.
 
 use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, ErrorKind};
@@ -15,16 +15,18 @@ use nix::unistd::geteuid;
 
 use super::{Disk, DiskFile, Manifest, write_failed};
 
-/// A server that was killed in the middle of a sync takes a moment to let go.
+/// A server that was killed in the middle of a sync takes a moment to release its lock.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
 const LOCK_FILE: &str = "lock";
 
-/// An open directory. If it is moved or deleted, this never touches another that takes its name.
+/// An open directory. After the directory is moved or deleted, this handle never touches another
+/// directory that takes its path.
 pub struct Directory {
     location: PathBuf,
     handle: File,
-    /// The permissions of new files, and their owner and group unless those are ours.
+    /// The permissions of new files.
     mode: u32,
+    /// The user and group that new files are given to, unless they stay this process's.
     owner: Option<(u32, u32)>,
 }
 
@@ -45,8 +47,8 @@ impl Directory {
 
     /// Opens a directory, creating it and its parents durably if need be.
     ///
-    /// If the directory or its journal is another user's, new files are given to that user. Otherwise
-    /// one start as root would leave files that the service's user cannot open.
+    /// If the directory or its journal belongs to another user, new files are given to that user.
+    /// Otherwise one start as root would leave files that the service's user cannot open.
     pub fn create(path: &Path, mode: u32) -> Result<Self> {
         let create = || {
             let path = std::path::absolute(path)?;
@@ -71,7 +73,7 @@ impl Directory {
         })
     }
 
-    /// Gives new files the owner and permissions of one that it has.
+    /// Makes new files get the owner and permissions of the file `name`, if that file exists.
     pub fn like(self, name: &str) -> Self {
         let Ok(model) = fs::metadata(self.short_path(name)) else {
             return self;
@@ -85,15 +87,15 @@ impl Directory {
 
     /// Keeps every other server and repair out, until the result is dropped.
     ///
-    /// This takes two locks. The one on the directory itself holds even if its files are deleted,
-    /// and is the only one that the first release takes. NFS keeps that lock to one host, so there
-    /// is a second one on a regular file. That file is never removed, since a process that had just
+    /// This takes two locks. The lock on the directory itself holds even if its files are deleted,
+    /// and is the only one that release 0.1 takes. NFS confines that lock to one host, so there is
+    /// a second lock on a regular file. That file is never removed, since a process that had just
     /// opened it would then lock a file that nobody else can find.
     pub fn lock(&self) -> Result<Exclusive> {
         self.lock_or("another server is already serving it")
     }
 
-    /// The same, with what to say if another has the lock.
+    /// Like [`lock`](Self::lock), with the reason to report if another process holds the lock.
     pub fn lock_or(&self, taken: &str) -> Result<Exclusive> {
         let directory = CloseOnFork::open(|| File::open(self.short_path("")))
             .map_err(Error::file("lock", &self.location))?;
@@ -108,8 +110,8 @@ impl Directory {
         })
     }
 
-    /// `None` if there is no such file and this process may not create one, as when a repair
-    /// examines a read-only copy.
+    /// Returns `None` if there is no lock file and this process may not create one, as when a
+    /// repair examines a read-only copy.
     fn open_lock_file(&self) -> Result<Option<CloseOnFork<File>>> {
         let (path, shown) = (self.short_path(LOCK_FILE), self.location.join(LOCK_FILE));
         let is_writable = match Disk::open(self, LOCK_FILE, true).map_err(|it| (it.kind(), it)) {
@@ -146,13 +148,13 @@ impl Directory {
         }
     }
 
-    /// A path to one of its files that is short enough for a socket's, which has 107 bytes.
+    /// A path to a file in the directory that fits the 107 bytes of a socket address.
     pub fn short_path(&self, name: &str) -> PathBuf {
         format!("/proc/self/fd/{}/{name}", self.handle.as_raw_fd()).into()
     }
 }
 
-/// The lock on a [`Directory`].
+/// Holds the exclusive lock on a [`Directory`] until it is dropped.
 pub struct Exclusive {
     _file: Option<Locked>,
     _directory: Locked,
@@ -161,7 +163,8 @@ pub struct Exclusive {
 struct Locked(CloseOnFork<File>);
 
 impl Drop for Locked {
-    /// Closing is not enough while a child of `posix_spawn` shares the open file, until its exec.
+    /// Closing the file would not release the lock while a child of `posix_spawn` shares the open
+    /// file, which the child does until it calls exec.
     fn drop(&mut self) {
         let _ = self.0.get().and_then(File::unlock);
     }
@@ -187,7 +190,8 @@ impl Disk for Directory {
         let (path, mut options) = (self.short_path(name), File::options());
         match options.read(true).write(writable).open(&path) {
             Err(error) if writable && error.kind() == ErrorKind::NotFound => {
-                // This follows no symbolic link, so a file that is given away is in this directory.
+                // `create_new` follows no symbolic link, so the file that is given to another user
+                // below is always in this directory.
                 let file = match options.clone().create_new(true).mode(0o600).open(&path) {
                     Err(error) if error.kind() == ErrorKind::AlreadyExists => {
                         return Ok(Arc::new(options.open(&path)?));
@@ -196,9 +200,9 @@ impl Disk for Directory {
                 };
                 file.set_permissions(Permissions::from_mode(self.mode))?;
                 if let Some((user, group)) = self.owner {
-                    // Only root can give a file away, and anyone else's stays theirs.
+                    // Only root can give a file away. Any other user keeps the file.
                     let _ = std::os::unix::fs::fchown(&file, Some(user), Some(group));
-                    // A root that is confined may give a file away, and then not open it.
+                    // A confined root may be able to give a file away, and then not to open it.
                     if options.open(&path).is_err() {
                         std::os::unix::fs::fchown(&file, Some(geteuid().as_raw()), None)?;
                     }

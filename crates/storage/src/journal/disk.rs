@@ -1,4 +1,4 @@
-//! What the journal needs of a directory, and nothing that a simulated one cannot give.
+//! The file operations that storage needs, as traits, so that the simulator can replace the disk.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -8,28 +8,31 @@ use std::sync::Arc;
 use embarcadero_protocol::{Error, ErrorCode, Result};
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
-/// A flat directory. A change to its names survives a power cut only after [`sync`](Self::sync).
+/// A flat directory. Creating, renaming or removing a file survives a power cut only after
+/// [`sync`](Self::sync).
 pub trait Disk: Send + Sync {
-    /// Where it is, for messages.
+    /// The directory's path, for messages.
     fn location(&self) -> &Path;
-    /// Its device and inode. The device number is stable only while the file system stays mounted.
+    /// The directory's device and inode numbers. The device number is stable only while the file
+    /// system stays mounted.
     fn identity(&self) -> io::Result<(u64, u64)>;
-    /// Its files' names.
+    /// The names of the directory's files.
     fn list(&self) -> io::Result<Vec<String>>;
-    /// Opens a file for reading, or for writing too, in which case it is created if need be.
+    /// Opens a file. A `writable` file is created if it does not exist.
     fn open(&self, name: &str, writable: bool) -> io::Result<Arc<dyn DiskFile>>;
-    /// Gives a file a name in one step. If it can, it gives the first name to the file displaced.
+    /// Atomically renames `from` to `to`. Where the file system allows, the file that was at `to`
+    /// takes the name `from`.
     fn exchange(&self, from: &str, to: &str) -> io::Result<()>;
-    /// Removes a name.
+    /// Unlinks a file.
     fn remove(&self, name: &str) -> io::Result<()>;
-    /// Makes the names durable.
+    /// Makes all earlier changes to the directory's names durable.
     fn sync(&self) -> io::Result<()>;
-    /// Sets this many bytes aside for [`with_reserve`](Self::with_reserve), or fails with `DISK_FULL`.
+    /// Sets `size` bytes aside for [`with_reserve`](Self::with_reserve), or fails with `DISK_FULL`.
     fn keep_reserve(&self, _size: u64) -> Result<()> {
         Ok(())
     }
-    /// Does a write that a restart or retention depends on, and that keeps `growth` more bytes of the
-    /// disk. After `DISK_FULL`, the write is repeated in the space that has been set aside.
+    /// Runs a write that a restart or retention depends on, and that takes `growth` more bytes of
+    /// the disk. After `DISK_FULL`, the write is repeated in the space that has been set aside.
     fn with_reserve(&self, _growth: u64, write: &mut dyn FnMut() -> Result<()>) -> Result<()> {
         write()
     }
@@ -37,17 +40,18 @@ pub trait Disk: Send + Sync {
 
 /// An open file. A change survives a power cut only after [`sync`](Self::sync).
 pub trait DiskFile: Send + Sync {
-    /// Its length.
+    /// The file's length in bytes.
     fn size(&self) -> io::Result<u64>;
-    /// Fills `into` unless the file ends first, and returns how many bytes that was.
+    /// Fills `into` unless the file ends first, and returns the number of bytes read.
     fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<usize>;
-    /// Writes all of the bytes, or fails having written some.
+    /// Writes all of the bytes. After an error, some of them may have been written.
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
-    /// Sets its length.
+    /// Sets the file's length.
     fn truncate(&self, len: u64) -> io::Result<()>;
-    /// Makes its bytes and length durable.
+    /// Makes the file's bytes and length durable.
     fn sync(&self) -> io::Result<()>;
-    /// Drops the cached pages that count as written, so that the next read shows what the disk has.
+    /// Drops the file's clean pages from the page cache, so that the next read shows what the disk
+    /// really has.
     fn drop_cache(&self) -> io::Result<()> {
         let Some(file) = self.as_file() else {
             return Ok(());
@@ -59,7 +63,7 @@ pub trait DiskFile: Send + Sync {
             PosixFadviseAdvice::POSIX_FADV_DONTNEED,
         )?)
     }
-    /// The kernel's file, if it is one.
+    /// The operating system's file, or `None` for a simulated one.
     fn as_file(&self) -> Option<&File> {
         None
     }
@@ -74,7 +78,7 @@ impl dyn Disk + '_ {
         self.list().map_err(Error::file("list", self.location()))
     }
 
-    /// A file for reading, if it exists.
+    /// Opens a file for reading, or returns `None` if it does not exist.
     pub fn find(&self, name: &str) -> Result<Option<Arc<dyn DiskFile>>> {
         match self.open(name, false) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
@@ -84,7 +88,7 @@ impl dyn Disk + '_ {
         }
     }
 
-    /// A whole file, if it exists.
+    /// Reads a whole file, or returns `None` if it does not exist.
     pub fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
         let read = |file: Arc<dyn DiskFile>| {
             let mut bytes = vec![0; file.size()? as usize];
@@ -103,7 +107,7 @@ impl dyn Disk + '_ {
             })
     }
 
-    /// Gives a file these contents and syncs it, writing over the blocks that it has.
+    /// Overwrites a file in place with these bytes, and syncs it.
     pub fn write(&self, name: &str, bytes: &[u8]) -> Result<Arc<dyn DiskFile>> {
         let path = self.path(name);
         let file = self.open(name, true).map_err(write_failed(&path))?;
@@ -111,7 +115,8 @@ impl dyn Disk + '_ {
             .write(0, bytes)
             .and_then(|()| file.truncate(bytes.len() as u64));
         written.map_err(write_failed(&path))?;
-        // Some file systems find no space only now. Another attempt writes every byte again.
+        // Some file systems report a full disk only at the sync. A retry is safe here, because it
+        // writes every byte again.
         match file.sync() {
             Ok(()) => Ok(file),
             Err(error) if is_out_of_space(&error) => Err(write_failed(&path)(error)),
@@ -119,8 +124,9 @@ impl dyn Disk + '_ {
         }
     }
 
-    /// Replaces a file in one durable step. The file that it displaces is kept as the `spare` for the
-    /// next time, so that this takes no more space than the file has grown by, and works on a full disk.
+    /// Replaces a file atomically and durably. The displaced file is kept as the `spare` for the
+    /// next replacement, which then needs only the space that the file has grown by, and so works
+    /// on a full disk.
     pub fn replace(&self, name: &str, spare: &str, bytes: &[u8]) -> Result<()> {
         let spare_size = self
             .find(spare)?
@@ -160,7 +166,8 @@ impl dyn Disk + '_ {
     }
 }
 
-/// For `map_err`. A write that found no space can be tried again, which a failed sync never can.
+/// Converts a write's error, for `map_err`. A full disk becomes `DISK_FULL`, because such a write
+/// can be retried. A failed sync never can.
 pub fn write_failed(path: &Path) -> impl FnOnce(io::Error) -> Error {
     move |error| {
         if !is_out_of_space(&error) {

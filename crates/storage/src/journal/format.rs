@@ -1,4 +1,4 @@
-//! The bytes of a segment. Everything is in little-endian 64-bit words, but for the payloads.
+//! The byte layout of a segment. All but the payloads is in little-endian 64-bit words.
 //!
 //! ```text
 //! segment  = segment header, frame…
@@ -11,14 +11,14 @@
 use embarcadero_protocol::{Entry, LogTime, Words, crc32c};
 use serde::{Deserialize, Serialize};
 
-/// The version of segments, and of the entries and payloads in them.
+/// The format version of segments, and of the entries and payloads in them.
 pub const VERSION: u64 = 1;
 const MAGIC: u64 = u64::from_le_bytes(*b"EMBRCSEG");
 const SUFFIX: &str = ".segment";
 
 pub const ENTRY_LEN: usize = size_of::<Words>();
 
-/// A segment's file.
+/// The file name of the segment with this number.
 pub fn segment_name(number: u64) -> String {
     format!("{number:012}{SUFFIX}")
 }
@@ -31,8 +31,8 @@ pub fn segment_number(name: &str) -> Option<u64> {
         .filter(|&number| segment_name(number) == name)
 }
 
-/// A place between two entries, as the totals of all that comes before it. Each of them only grows,
-/// so a search can go by any one.
+/// A position between two entries, given as the totals of all entries before it. Each total grows
+/// along the log, so a binary search can use any of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Point {
     /// The last entry's `global_seq`.
@@ -44,14 +44,15 @@ pub struct Point {
 }
 
 impl Point {
-    /// No log counts this far, so sums of such numbers cannot overflow.
+    /// No log counts this far, so sums of numbers below this limit cannot overflow.
     pub(super) const LIMIT: u64 = 1 << 56;
 
     pub(super) fn is_possible(&self) -> bool {
         self.seq.max(self.records) < Self::LIMIT
     }
 
-    /// The point after an entry that has not been checked, unless no log can have that entry here.
+    /// The position after an entry from an untrusted source, or `None` if no log can have that
+    /// entry here.
     #[inline]
     pub fn checked_after(mut self, entry: &Words) -> Option<Self> {
         if !Entry::is_possible(entry) {
@@ -88,7 +89,7 @@ pub fn put_words(words: &[u64], into: &mut [u8]) {
         .for_each(|(to, word)| *to = word.to_le_bytes());
 }
 
-/// A header ends with the checksum of the rest of it.
+/// Encodes a header, and ends it with the CRC32C of its other bytes.
 fn seal<const LEN: usize>(words: &[u64]) -> [u8; LEN] {
     let mut bytes = [0; LEN];
     put_words(words, &mut bytes);
@@ -102,24 +103,25 @@ fn unseal<const N: usize>(bytes: &[u8]) -> Option<[u64; N]> {
     (crc32c(body) == u32::from_le_bytes(*crc)).then(|| words(bytes))
 }
 
-/// What a segment says of itself.
+/// The header at the start of a segment's file.
 #[derive(Clone, Copy, Debug)]
 pub struct SegmentHeader {
     /// The log's id.
     pub log: u128,
-    /// Segments are numbered from 1, with no holes.
+    /// Segments are numbered consecutively from 1.
     pub number: u64,
-    /// Opens each of its frames. It is random, so no publisher can forge a frame inside a payload.
+    /// The first word of each frame in the segment. The marker is random, so that no publisher can
+    /// forge a frame inside a payload.
     pub marker: u64,
-    /// Where it begins.
+    /// The position before the segment's first entry.
     pub start: Point,
 }
 
 impl SegmentHeader {
-    /// Its bytes, and so the offset of the first frame.
+    /// The header's length in bytes, which is also the offset of the first frame.
     pub const LEN: u64 = 80;
 
-    /// Its encoding.
+    /// The header's bytes, including their checksum.
     pub fn encode(&self) -> [u8; Self::LEN as usize] {
         let Self {
             log,
@@ -140,7 +142,7 @@ impl SegmentHeader {
         ])
     }
 
-    /// The header and its version.
+    /// Returns the header and the segment's format version, or `None` if the bytes are damaged.
     pub(super) fn decode(bytes: &[u8]) -> Option<(Self, u64)> {
         let [
             MAGIC,
@@ -171,14 +173,14 @@ impl SegmentHeader {
     }
 }
 
-/// What opens a group of entries and their payloads.
+/// The header of a frame, which precedes the frame's entries and their payloads.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs, reason = "docs/storage.md has the format")]
 pub struct FrameHeader {
-    /// Where it lies in its file. A copy of it anywhere else is no frame.
+    /// The frame's offset in its file. A copy of the header at any other offset is not a frame.
     pub offset: u64,
     pub start: Point,
-    /// Every entry up to here was on disk before this frame was written.
+    /// Every entry up to this one was on disk before the frame was written.
     pub synced: u64,
     pub entries: u32,
     pub payload_bytes: u32,
@@ -186,10 +188,10 @@ pub struct FrameHeader {
 }
 
 impl FrameHeader {
-    /// Its bytes.
+    /// The header's length in bytes.
     pub const LEN: usize = 64;
 
-    /// Its encoding, in a segment with this marker.
+    /// The header's bytes, for a segment with this marker.
     pub fn encode(&self, marker: u64) -> [u8; Self::LEN] {
         let Self {
             offset,
@@ -210,7 +212,7 @@ impl FrameHeader {
         ])
     }
 
-    /// The header that these bytes are, if they are one that belongs at this offset.
+    /// Returns `None` unless the bytes are an intact header for this segment and this offset.
     pub fn decode(bytes: &[u8], marker: u64, offset: u64) -> Option<Self> {
         let [
             its_marker,
@@ -238,13 +240,13 @@ impl FrameHeader {
         })
     }
 
-    /// Where its entries lie.
+    /// The file offsets of the frame's entries.
     pub fn entries_at(&self) -> std::ops::Range<u64> {
         let start = self.offset + Self::LEN as u64;
         start..start + u64::from(self.entries) * ENTRY_LEN as u64
     }
 
-    /// Where the next frame lies.
+    /// The file offset at which the frame ends and the next one begins.
     pub fn end(&self) -> u64 {
         self.entries_at().end + u64::from(self.payload_bytes)
     }

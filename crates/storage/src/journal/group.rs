@@ -1,4 +1,4 @@
-//! Frames that are written and synced together.
+//! Builds, in memory, the frames that one group commit writes and syncs together.
 
 use embarcadero_io::Pages;
 use embarcadero_protocol::{Entry, Words, crc32c};
@@ -8,42 +8,45 @@ use super::format::{ENTRY_LEN, FrameHeader, put_words};
 
 /// A reader loads a whole frame to get at one entry, so a frame ends once it has this many bytes.
 const FRAME_SIZE: usize = 128 << 10;
-/// A group is bulky from this size on, if it has this many bytes for each entry.
+/// A group counts as bulk from this size on, if it also averages `BULK_BYTES_PER_ENTRY`.
 const BULKY_SIZE: usize = 256 << 10;
 const BULKY_ENTRY: u64 = 1024;
-/// A group is small under this size. Syncing it takes as long as syncing one record does.
+/// A group counts as small under this size. Its sync takes as long as that of one record.
 const SMALL_SIZE: usize = 16 << 10;
 
-/// What has become of the space for an entry's payload.
+/// What the caller of [`WriteGroup::push_frame`] did with the space for an entry's payload.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Filled {
-    /// It has the payload.
+    /// The payload was copied into the space.
     Intact,
-    /// The payload is lost, and the entry is stored without.
+    /// The payload is lost, and the entry is stored without it.
     Void,
-    /// It must come from elsewhere, so the frame ends before this entry.
+    /// The payload must be fetched from another journal, so the frame ends before this entry.
     Missing,
 }
 
-/// Frames in memory. They learn where they lie when they are sealed.
+/// The frames of one group commit. Their headers are written last, by [`seal`](Self::seal), once
+/// the group's segment and offset are known.
 #[derive(Default)]
 pub struct Group {
     buffer: Pages,
-    /// Where in it the frames begin.
+    /// The offset in `buffer` of the first frame.
     base: usize,
     len: usize,
-    /// The zeros that are written after them.
+    /// The number of zeros that are written after the last frame.
     padding: usize,
-    /// With offsets from `base`.
+    /// The frames' headers, with offsets relative to `base`.
     frames: Vec<FrameHeader>,
     end: Point,
 }
 
 impl Group {
-    /// Once a bulky group is sealed, each multiple of this in its file is one in memory too.
+    /// The alignment that `O_DIRECT` needs. Once a bulk group is sealed, each byte whose file
+    /// offset is a multiple of this has such an address in memory too.
     pub const PAGE: usize = 4096;
 
-    /// Empties it, for the entries after `start`, which will probably be written at `offset`.
+    /// Empties the group, for the entries after `start`, which will probably be written at
+    /// `offset`.
     pub fn begin(&mut self, start: Point, offset: u64) {
         self.frames.clear();
         self.reserve(0);
@@ -58,13 +61,13 @@ impl Group {
         self.buffer.grow(Self::PAGE + len);
     }
 
-    /// Whether it is large, and nearly all payloads, which the server will not read again.
+    /// Whether the group is large and nearly all payloads, which the server will not read again.
     pub fn is_bulky(&self) -> bool {
         self.len >= BULKY_SIZE
             && self.len as u64 >= BULKY_ENTRY * (self.end.seq - self.frames[0].start.seq)
     }
 
-    /// Where its last frame ends in the log.
+    /// The position after the group's last entry.
     pub fn end(&self) -> Point {
         self.end
     }
@@ -73,25 +76,26 @@ impl Group {
         self.len < SMALL_SIZE
     }
 
-    /// The bytes of its frames.
+    /// The length of the frames in bytes, without the padding.
     pub(super) fn size(&self) -> u64 {
         self.len as u64
     }
 
-    /// Its frames, which are whole once it is sealed, and its padding.
+    /// The frames and their padding. The frames' headers are valid only once the group is sealed.
     pub fn bytes(&self) -> &[u8] {
         &self.buffer[self.base..][..self.len + self.padding]
     }
 
-    /// Has this many zeros follow its last frame.
+    /// Makes this many zeros follow the last frame.
     pub(super) fn pad(&mut self, padding: usize) {
         self.reserve(self.len + padding);
         self.buffer[self.base + self.len..][..padding].fill(0);
         self.padding = padding;
     }
 
-    /// Adds a frame of about `room` bytes at most, with one entry at least unless that is missing. Returns how
-    /// many it has. `fill` gets each entry, with space for its payload.
+    /// Adds a frame of at most about `room` bytes, and returns how many of the entries it took.
+    /// That is at least one, unless the first payload is missing. `fill` is called with each entry
+    /// and the space for its payload.
     pub fn push(
         &mut self,
         entries: &[Words],
@@ -137,8 +141,8 @@ impl Group {
         taken
     }
 
-    /// Writes the frames' headers, for the place at `offset` in the segment that has this `marker`.
-    /// Everything before the group is on disk.
+    /// Writes the frames' headers, for `offset` in the segment that has this `marker`. The headers
+    /// record that every entry before the group is on disk, so that must be true.
     pub fn seal(&mut self, marker: u64, offset: u64) {
         let base = Self::base_for(offset);
         if base != self.base && self.is_bulky() {

@@ -1,4 +1,5 @@
-//! What a journal must hold. Without this, a lost file would look like a shorter log.
+//! The file that lists a journal's segments. Without it, a lost segment would look like a shorter
+//! log.
 
 use embarcadero_protocol::Result;
 use serde::{Deserialize, Serialize};
@@ -20,27 +21,30 @@ pub struct Manifest {
     pub log: u128,
     /// The first segment that retention has kept.
     pub first: u64,
-    /// The last segment, or zero in a log that has none yet.
+    /// The last segment, or zero in a log that has no segment yet.
     pub last: u64,
-    /// Everything before this was on disk.
+    /// Every entry before this position was on disk when the manifest was written.
     pub durable: Point,
-    /// Whether that is the end, as it is after a clean stop.
+    /// Whether `durable` is the end of the journal, as it is after a clean stop.
     pub is_closed: bool,
-    /// Whether there may be streams beside the default one. Until then, a [`Point`] counts its records.
+    /// Whether there may be streams beside the default one. While there are none, the record count
+    /// of a [`LogPosition`] is the default stream's.
     pub has_streams: bool,
-    /// In a member's journal, the last entry that is known to be durable in the committee. The log may go on
-    /// without the later ones. In any other journal, all that is on disk is durable.
+    /// In a member's journal, the last entry that is known to be durable in the committee. The log
+    /// may continue without the later entries. In any other journal this is `None`, and all that
+    /// is on disk is durable.
     pub committee_durable: Option<u64>,
 }
 
 impl Manifest {
-    /// Its file.
+    /// The name of the manifest's file.
     pub const FILE: &str = "manifest";
 
     /// The directory's manifest, or `None` if the directory holds no journal.
     pub fn read(disk: &dyn Disk) -> Result<Option<Self>> {
         let manifest = match ENVELOPE.read(disk, Self::FILE)? {
-            // A new log's manifest comes before its first segment, so it is looked for again.
+            // A server may be creating the log right now. It writes the manifest before the first
+            // segment, so a second read finds the manifest.
             None if !Self::segments_in(disk)?.is_empty() => {
                 let missing = || damaged(format!("{:?} is missing", disk.path(Self::FILE)));
                 ENVELOPE
@@ -64,7 +68,7 @@ impl Manifest {
         }
     }
 
-    /// What the segments in a directory say that its manifest was, if any of them can.
+    /// Reconstructs a lost manifest from the directory's segments, if any has an intact header.
     pub fn guess(disk: &dyn Disk) -> Result<Option<Self>> {
         let numbers = Self::segments_in(disk)?;
         let log = numbers.iter().rev().find_map(|&number| {
@@ -90,7 +94,7 @@ impl Manifest {
         disk.replace(Self::FILE, "manifest.spare", &ENVELOPE.seal(self))
     }
 
-    /// The segments that really are in a directory, in order.
+    /// The numbers of the segments whose files are in a directory, in ascending order.
     pub fn segments_in(disk: &dyn Disk) -> Result<Vec<u64>> {
         let mut numbers: Vec<_> = disk
             .names()?

@@ -1,4 +1,4 @@
-//! The log on disk: numbered segments of checksummed frames, and a manifest that says which exist.
+//! The log on disk: numbered segments of checksummed frames, and a manifest that lists them.
 //!
 //! The journal stores entries and their payloads, and does not interpret them. All of its I/O goes
 //! through [`Disk`], so the same code runs on a directory and in the simulator.
@@ -44,27 +44,28 @@ pub use writer::Writer;
 
 use embarcadero_protocol::{Error, ErrorCode};
 
-/// A stored file is not as it was written.
+/// The error for a stored file that is missing, or whose bytes are not the ones that were written.
 pub fn damaged(message: String) -> Error {
     Error::new(ErrorCode::Damaged, message)
         .with_help("restore a backup, or see what `embarcadero repair` would give up")
 }
 
-/// The same, at a known place.
+/// A [`damaged`] error that names the file and the offset of the damage.
 pub fn damaged_at(path: &std::path::Path, offset: u64, why: impl std::fmt::Display) -> Error {
     damaged(format!("{path:?} at offset {offset}: {why}")).with_number(offset)
 }
 
-/// While a directory has this file, some of its journal's are being replaced, and may not fit together.
+/// The file that commits a truncation or a snapshot install. While a directory has this file, some
+/// of the journal's files are being replaced, and they may not fit together.
 pub const GRAFT: &str = "graft";
 
-/// A directory that had a journal has none.
+/// The error for a directory whose `region` file says that it has a journal, and that has none.
 pub fn vanished(disk: &dyn Disk) -> Error {
     damaged(format!("the journal's files are missing from {:?}", disk.location()))
         .with_help("put the files back or restore a backup; to go on without them, move this directory away, and a member then copies the log from the others")
 }
 
-/// Retention has overtaken a reader.
+/// The error for a reader whose next entry has been removed by retention.
 pub fn trimmed() -> Error {
     Error::new(
         ErrorCode::Trimmed,

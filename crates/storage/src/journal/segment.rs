@@ -1,4 +1,4 @@
-//! Reading one segment: its frames by offset, and finding a frame from anywhere.
+//! Reads one segment: loads and checks the frame at an offset, or finds a frame from any offset.
 //!
 //! A frame can be recognised wherever a search lands, so a segment is its own index.
 
@@ -12,24 +12,25 @@ use super::envelope::unknown_version;
 use super::format::{ENTRY_LEN, FrameHeader, VERSION, words};
 use super::{Disk, DiskFile, Point, SegmentHeader, damaged_at, segment_name};
 
-/// Read beyond a frame, so that small frames do not cost a system call each.
+/// Bytes read beyond a frame, so that small frames do not cost a system call each.
 const READ_AHEAD: usize = 128 << 10;
-/// Read at once while looking for a frame.
+/// Bytes read at once while searching for a frame.
 const PROBE: u64 = 16 << 10;
-/// What one bad sector costs.
+/// The unit that is lost with one bad sector.
 const BLOCK: u64 = 4096;
 
-/// How much is read along with a frame's entries.
+/// How much of the file is read along with a frame's entries.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reach {
-    /// Its payloads, and some of what follows.
+    /// The frame's payloads, and some of the file after the frame.
     Onward,
-    /// Its payloads.
+    /// The frame's payloads.
     Frame,
-    /// What follows it if it is small, and otherwise not even its payloads.
+    /// Nothing, not even the payloads. A small frame is still read whole, with read-ahead.
     Entries,
 }
 
+/// An open segment, with a buffer that holds the frame that was loaded last.
 pub struct Segment {
     pub header: SegmentHeader,
     pub path: PathBuf,
@@ -37,18 +38,19 @@ pub struct Segment {
     buffer: Vec<u8>,
     /// The part of the file that is in the buffer.
     buffered: Range<u64>,
-    /// The first block that the disk could not read for it. Such blocks are zeros there.
+    /// The first block of the buffer that the disk could not read. Such blocks are zeros in the
+    /// buffer.
     unreadable: Option<u64>,
 }
 
-/// One entry of a frame that is loaded.
+/// One entry of the loaded frame, and the file offset of its payload.
 #[derive(Clone, Copy, Default)]
 pub struct Stored {
     pub words: Words,
     payload_at: u64,
 }
 
-/// The entries of a loaded frame that are yet to be taken.
+/// The entries of the loaded frame that have not been returned yet.
 #[derive(Clone, Default)]
 pub struct Unread {
     entries: Range<u64>,
@@ -69,7 +71,7 @@ fn payload_len(entry: &Words) -> u64 {
 }
 
 impl Segment {
-    /// `None` if there is no such file.
+    /// Opens a segment and checks its header. Returns `None` if the file does not exist.
     pub fn open(disk: &dyn Disk, log: u128, number: u64) -> Result<Option<Self>> {
         let Some(mut segment) = Self::unchecked(disk, log, number)? else {
             return Ok(None);
@@ -86,7 +88,7 @@ impl Segment {
         Ok(Some(segment))
     }
 
-    /// A segment whose header is made up.
+    /// Opens a segment without reading its header. The `header` field has no marker and no start.
     pub fn unchecked(disk: &dyn Disk, log: u128, number: u64) -> Result<Option<Self>> {
         let name = segment_name(number);
         let header = SegmentHeader {
@@ -117,7 +119,8 @@ impl Segment {
         })
     }
 
-    /// Fewer bytes than `len` mean that the file ends.
+    /// Returns `len` bytes at `offset`, or fewer if the file ends. If they are not in the buffer,
+    /// `ahead` more bytes are read along with them.
     pub fn read(&mut self, offset: u64, len: u64, ahead: usize) -> Result<&[u8]> {
         if offset < self.buffered.start || offset + len > self.buffered.end {
             let wanted = len as usize + ahead;
@@ -149,19 +152,19 @@ impl Segment {
         Ok((end - offset) as usize)
     }
 
-    /// Bytes that are in the buffer.
+    /// The bytes at these file offsets, which must be in the buffer.
     #[inline]
     pub fn bytes(&self, range: Range<u64>) -> &[u8] {
         &self.buffer[(range.start - self.buffered.start) as usize..]
             [..(range.end - range.start) as usize]
     }
 
-    /// Forgets what was read ahead, which may have been a torn tail that has been cut since.
+    /// Discards the bytes that were read ahead. They may be a torn tail that has been cut since.
     pub fn refresh(&mut self) {
         self.buffered = 0..0;
     }
 
-    /// Takes over the memory of a segment that is no longer read.
+    /// Takes over the buffer of a segment that is no longer read, to save an allocation.
     pub fn inherit(&mut self, earlier: &mut Self) {
         (self.buffer, self.buffered) = (std::mem::take(&mut earlier.buffer), 0..0);
         earlier.refresh();
@@ -176,7 +179,8 @@ impl Segment {
         ))
     }
 
-    /// Reads the frame that must be at `offset` and begin at `start`, and checks all but its payloads.
+    /// Reads the frame that must be at `offset` and begin at `start`, and checks everything but
+    /// its payloads.
     pub fn load(&mut self, offset: u64, start: Point, reach: Reach) -> Result<FrameHeader> {
         let Some(frame) = self.header_at(offset)?.filter(|frame| frame.start == start) else {
             let what = if offset >= self.size()? {
@@ -192,11 +196,11 @@ impl Segment {
         let (len, ahead) = match (reach, frame.end() - offset) {
             (Reach::Frame, len) => (len, 0),
             (Reach::Entries, PROBE..) => (frame.entries_at().end - offset, 0),
-            // Of a large frame, whatever was read ahead would be read again.
+            // After a large frame, bytes that were read ahead would only be read again.
             (_, len @ PROBE..) => (len, FrameHeader::LEN),
             (_, len) => (len, READ_AHEAD),
         };
-        // No memory is spent on a length that the file does not bear out.
+        // A damaged length must not make the buffer larger than the file.
         let readable = if len > READ_AHEAD as u64 {
             len.min(self.size()?.saturating_sub(offset))
         } else {
@@ -228,7 +232,7 @@ impl Segment {
         Ok(frame)
     }
 
-    /// The next entry of the frame that was last loaded.
+    /// The next entry of the loaded frame.
     #[inline]
     pub fn take(&self, unread: &mut Unread) -> Option<Stored> {
         let at = Some(unread.entries.start).filter(|&at| at < unread.entries.end)?;
@@ -241,7 +245,7 @@ impl Segment {
         Some(stored)
     }
 
-    /// The payload of an entry of that frame, unchecked.
+    /// The payload of an entry of the loaded frame, without checking it.
     #[inline]
     pub fn payload(&self, stored: &Stored) -> &[u8] {
         self.bytes(stored.payload_at..stored.payload_at + payload_len(&stored.words))
@@ -262,7 +266,7 @@ impl Segment {
         }
     }
 
-    /// Like `load`, but checks the payloads too. Returns where the frame ends in the log.
+    /// Like `load_frame`, but checks the payloads too. Also returns the position after the frame.
     pub fn load_whole(&mut self, offset: u64, mut point: Point) -> Result<(FrameHeader, Point)> {
         let frame = self.load(offset, point, Reach::Onward)?;
         let mut unread = Unread::of(&frame);
@@ -273,10 +277,10 @@ impl Segment {
         Ok((frame, point))
     }
 
-    /// Like `load_whole`, but also returns the frame's bytes, every one of which has been checked.
+    /// Like `load_checked_frame`, but also returns the frame's bytes, all of which are checked.
     pub fn load_bytes(&mut self, offset: u64, start: Point) -> Result<(FrameHeader, Point, &[u8])> {
         let (frame, end) = self.load_whole(offset, start)?;
-        // The header was decoded from an earlier read than the one that has filled the buffer.
+        // The header was decoded from an earlier read than the one that filled the buffer.
         let bytes = self.bytes(offset..frame.end());
         if bytes[..FrameHeader::LEN] != frame.encode(self.header.marker) {
             return Err(self.damage(offset, "a frame's header has changed while it was read"));
@@ -302,8 +306,8 @@ impl Segment {
         Ok(None)
     }
 
-    /// The last entry that any frame from a flaw on says was on disk. It is zero if the flaw has gone,
-    /// because a running server has written there since.
+    /// The last entry that was on disk, according to the frames at and after a damaged frame.
+    /// Returns zero if that frame is intact now, because a running server has written it since.
     pub fn vouched_beyond(&mut self, flaw: u64, start: Point) -> Result<u64> {
         let (size, mut offset, mut vouched) = (self.size()?, flaw, 0);
         while let Some(frame) = self.find(offset..size)? {
@@ -317,7 +321,8 @@ impl Segment {
         })
     }
 
-    /// The bytes from this offset on, without the zeros that a writer keeps ahead of itself.
+    /// The number of bytes from `offset` to the end of the file, without the trailing zeros that
+    /// the writer pads a segment with.
     pub fn written_from(&mut self, offset: u64) -> Result<u64> {
         let mut written = 0;
         for at in (offset..self.size()?).step_by(PROBE as usize) {
@@ -328,7 +333,7 @@ impl Segment {
         Ok(written)
     }
 
-    /// The offset and start of the last frame whose start `is_early`, or else of the first.
+    /// The offset and start of the last frame whose start `is_early`, or else of the first frame.
     pub fn bisect(&mut self, is_early: impl Fn(&Point) -> bool) -> Result<(u64, Point)> {
         let (mut low, mut high) = ((SegmentHeader::LEN, self.header.start), self.size()?);
         while high > low.0 + 1 {

@@ -1,4 +1,5 @@
-//! Writing and syncing one group: in the background through io_uring, or at once with plain calls.
+//! The two ways to write and sync a group of frames: in the background through io_uring, or at
+//! once with `pwrite` and `fdatasync`.
 
 use std::fs::File;
 use std::io;
@@ -11,31 +12,31 @@ use embarcadero_io::uring::{Completion, SyncedWrites, Write};
 
 use super::{DiskFile, Group};
 
-/// A group, and where it goes.
+/// A group of frames to write and sync, and its destination.
 pub struct Job {
-    /// The segment.
+    /// The segment's file.
     pub file: Arc<dyn DiskFile>,
-    /// The place in it.
+    /// The offset in that file.
     pub offset: u64,
-    /// The bytes.
+    /// The frames, already sealed.
     pub group: Group,
 }
 
-/// Why a job is not durable.
+/// Why a [`WriteRequest`] did not become durable.
 pub enum Failure {
-    /// Not all of it was written.
+    /// The write failed, perhaps after writing a part.
     Write(io::Error),
-    /// Nobody knows what is on disk.
+    /// The sync failed, so nobody knows what is on disk.
     Sync(io::Error),
 }
 
-/// Does one job at a time.
+/// Writes and syncs one [`WriteRequest`] at a time.
 pub trait Spool: Send {
-    /// How it writes, for people to read.
+    /// The backend's name, for the log.
     fn name(&self) -> &'static str;
-    /// Begins a job.
+    /// Starts a request.
     fn submit(&mut self, job: Job);
-    /// Gives the job back if it is over, or is within `wait`.
+    /// Returns the request and its result, if the request completes within `wait`.
     fn reap(&mut self, wait: Duration) -> Option<(Job, Result<(), Failure>)>;
 }
 
@@ -50,7 +51,7 @@ impl Job {
     }
 }
 
-/// Does its job when it is asked for the result.
+/// Writes and syncs with blocking calls, at the moment that it is asked for the result.
 #[derive(Default)]
 pub struct PlainSpool(Option<Job>);
 
@@ -68,18 +69,19 @@ impl Spool for PlainSpool {
     }
 }
 
-/// Leaves its job to the kernel, so that the next group is gathered meanwhile.
+/// Leaves the write and the sync to the kernel, so that the next group is filled meanwhile.
 ///
-/// The whole pages of a bulky group go straight to the disk. Allocating and filling page cache for them
-/// would take several times as long as the disk does. No page is ever written both ways.
+/// The whole pages of a bulk group go straight to the disk with `O_DIRECT`. Allocating and filling
+/// page cache for them would take several times as long as the disk does. No page is ever written
+/// both directly and through the cache.
 pub struct UringSpool {
-    /// With each job, its file opened for direct writes, if it is to have any.
+    /// Each request comes with its file opened for `O_DIRECT`, if it has pages to write that way.
     ring: SyncedWrites<(Job, Option<File>)>,
-    /// Takes a job that the ring does not.
+    /// Takes small requests, and any request that the ring refuses.
     plain: PlainSpool,
 }
 
-/// Not every file system allows this.
+/// Opens the file again with `O_DIRECT`, unless its file system refuses that.
 fn open_direct(file: &File) -> Option<File> {
     let path = format!("/proc/self/fd/{}", file.as_raw_fd());
     File::options()
@@ -120,7 +122,7 @@ impl Spool for UringSpool {
     }
 
     fn submit(&mut self, job: Job) {
-        // The ring would hand it to a worker of the kernel's and back, which is two more wake-ups.
+        // The ring would hand the write to a kernel worker and back, at two more wake-ups.
         if job.group.is_small() {
             return self.plain.submit(job);
         }
@@ -138,7 +140,7 @@ impl Spool for UringSpool {
         self.plain.reap(wait).or_else(|| {
             Some(match self.ring.reap(wait)? {
                 ((job, _), Completion::Synced(synced)) => (job, synced.map_err(Failure::Sync)),
-                // A short write does not say why. Plain calls finish it, or do.
+                // A short write gives no reason. Blocking calls either finish it or report why not.
                 ((job, _), Completion::Unfinished) => job.run(),
             })
         })

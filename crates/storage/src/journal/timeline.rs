@@ -1,8 +1,9 @@
-//! Where a log's regions began and where its clock was set. These are the few entries that cannot be found by
-//! bisecting the journal, and that still matter after retention has removed them.
+//! The entries at which each incarnation of a log began, and at which its clock was set. These are
+//! the few entries that a binary search of the journal cannot find, and that still matter after
+//! retention has removed them.
 //!
-//! The timeline is a fold of the log, and a part of each snapshot. The journal's writer also keeps a copy of it in a
-//! file, for readers and brokers in other processes.
+//! The timeline is built by replaying the log, and is a part of each snapshot. The journal agent
+//! also keeps its index in the file `timeline`, for readers and brokers in other processes.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -27,27 +28,28 @@ pub struct Correction {
     pub seq: u64,
     /// The timestamp of the entry before it.
     pub before: LogTime,
-    /// Its own timestamp.
+    /// The entry's own timestamp.
     pub after: LogTime,
 }
 
-/// The part of the timeline that readers and brokers need. It changes only at a start or a correction.
+/// The part of the timeline that readers and brokers need. It changes only when an incarnation
+/// begins or the clock is corrected.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct TimelineIndex {
-    /// Entries, each with the incarnation that has written the log from there on.
+    /// The first entry of each incarnation, oldest first.
     starts: VecDeque<(u64, u64)>,
     /// The corrections of the clock, oldest first.
     pub corrections: VecDeque<Correction>,
 }
 
-/// See the module's description.
+/// A log's incarnations and clock steps, from which the age of any entry can be computed.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Timeline {
     /// The starts and the corrections.
     pub index: TimelineIndex,
     /// The entries at which the timestamp and the age have moved by different amounts.
     steps: VecDeque<(u64, LogClock)>,
-    /// The last entry that has been folded in, and the clock there.
+    /// The last entry that has been applied, and the clock at that entry.
     seq: u64,
     clock: LogClock,
 }
@@ -60,10 +62,10 @@ fn push_bounded<T>(rows: &mut VecDeque<T>, row: T) {
 }
 
 impl TimelineIndex {
-    /// Its file.
+    /// The name of the index's file.
     pub const FILE: &str = "timeline";
 
-    /// `None` until a server has written the file.
+    /// Returns `None` until a server has written the file.
     pub fn read(disk: &dyn Disk) -> Result<Option<Self>> {
         ENVELOPE
             .read(disk, Self::FILE)
@@ -90,7 +92,7 @@ impl TimelineIndex {
         )
     }
 
-    /// The incarnation that has written the entry `seq`, if that is still known.
+    /// The incarnation that wrote the entry `seq`, if that is still known.
     pub fn incarnation_of(&self, seq: u64) -> Option<u64> {
         let earlier = self.starts.partition_point(|&(first, _)| first <= seq);
         Some(self.starts[earlier.checked_sub(1)?].1)
@@ -98,7 +100,8 @@ impl TimelineIndex {
 }
 
 impl Timeline {
-    /// The timeline of a log of which only this point is known, and the incarnation there unless that is zero.
+    /// The timeline of a log of which only one position is known. `incarnation` wrote the entry at
+    /// that position, or is zero if unknown.
     pub fn starting_at(point: Point, incarnation: u64) -> Self {
         let mut timeline = Self {
             seq: point.seq,
@@ -112,19 +115,19 @@ impl Timeline {
         timeline
     }
 
-    /// The last entry that has been folded in.
+    /// The last entry that has been applied.
     pub fn last_entry(&self) -> u64 {
         self.seq
     }
 
-    /// Folds in an entry that is known to be a batch.
+    /// Applies an entry that is known to be a batch.
     #[inline]
     pub fn apply_batch(&mut self, words: &Words) {
         self.seq += 1;
         self.clock.advance_to(LogTime(words[7]));
     }
 
-    /// Folds in any entry.
+    /// Applies an entry of any kind.
     pub fn apply(&mut self, entry: &Entry, time: LogTime) {
         self.seq += match *entry {
             Entry::Hole { entries, .. } => entries,
@@ -142,7 +145,8 @@ impl Timeline {
                 after: time,
             };
             push_bounded(&mut self.index.corrections, correction);
-            // Before its first step, a log has only its timestamps to go by, and those have just proved wrong.
+            // Before its first step, a log has only its timestamps to measure age by, and this
+            // correction has just proved them wrong.
             let known_from = self
                 .steps
                 .get(1)
@@ -156,12 +160,14 @@ impl Timeline {
         }
     }
 
-    /// For how long servers have run between a point and the last entry. It is never more than the true time.
+    /// How long servers have run between a position and the last entry. The result is never more
+    /// than the true time.
     pub fn running_time_since(&self, point: Point) -> Duration {
         self.clock.age.since(self.age_at(point))
     }
 
-    /// The age at a point, or a later one if the point is older than all the steps that are kept.
+    /// The log's age at a position. For a position before all of the steps that are kept, this is
+    /// the age at the oldest of them.
     fn age_at(&self, point: Point) -> Age {
         let earlier = self.steps.partition_point(|&(seq, _)| seq <= point.seq);
         let limit = self

@@ -1,8 +1,8 @@
-//! Appending to the journal, with group commit: what arrives while one group is being written and
-//! synced becomes the next.
+//! Appends to the journal, with group commit: the entries that arrive while one group is being
+//! written and synced become the next group.
 //!
-//! While groups are small, it keeps a *runway* of zeros ahead of them. A sync of blocks that the file has
-//! already need not wait for the file system's own journal.
+//! While groups are small, the writer pads the segment with zeros ahead of them. A sync of blocks
+//! that the file already has need not wait for the file system's own journal.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -17,22 +17,23 @@ use super::{
 
 /// A larger group gains little, and keeps its publishers waiting longer.
 const GROUP_SIZE: u64 = 8 << 20;
-/// The runway is extended by this much at a time, once there have been this many small groups in a row.
+/// The zeros that are added at a time, after `SMALL_GROUPS_BEFORE_PADDING` small groups in a row.
 const RUNWAY: u64 = 512 << 10;
 const STREAK: u32 = 16;
 /// The space that is set aside for a full disk, beyond the size of a group. A start may have to
 /// rewrite the last group, which can exceed its size by one batch.
 const RESERVE_BEYOND_GROUP: u64 = 5 << 20;
 
+/// The state of the group before the one that is being filled.
 enum Flight {
-    /// With the group that is filled next.
+    /// No write is in progress. Holds the spare group, whose buffer is filled next.
     Idle(Group),
     Writing,
-    /// The disk was full.
+    /// The write found the disk full, and will be submitted again.
     Stalled(Job),
 }
 
-/// The end of the journal.
+/// Appends entries to the last segment of a journal, and starts new segments.
 pub struct Writer {
     catalog: Arc<Catalog>,
     spool: Box<dyn Spool>,
@@ -42,12 +43,13 @@ pub struct Writer {
     /// The end of what is durable, in the file and in the log.
     offset: u64,
     durable: Point,
-    /// Set until the segment has been cut at `offset`, to the number of torn bytes that must be saved first.
+    /// The number of torn bytes at `offset` that must be saved before the segment is truncated
+    /// there. `None` once it has been truncated.
     uncut: Option<u64>,
-    /// Set until the first group has been tried. That group has the entry with which a new region
-    /// begins, and a committee serves no reads until that entry is durable.
+    /// True until the first group has been tried. That group has the entry that begins a new
+    /// incarnation, and a committee serves no reads until that entry is durable.
     is_first_group: bool,
-    /// Where the runway ends, if there is one.
+    /// The file offset at which the zero padding ends, if there is any.
     runway: Option<u64>,
     streak: u32,
     filling: Group,
@@ -55,8 +57,8 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// Goes on from a tail that has been [made durable](Tail::make_durable), and moves any torn bytes after it
-    /// to a file of their own.
+    /// Continues after a tail that has been [made durable](JournalTail::make_durable), and moves
+    /// any torn bytes after it to a file of their own.
     pub fn resume(
         catalog: Arc<Catalog>,
         tail: &Tail,
@@ -89,7 +91,7 @@ impl Writer {
         let disk = writer.catalog.disk.clone();
         let cut = disk.with_reserve(tail.torn, &mut || writer.cut_tail());
         match cut.and_then(|()| writer.keep_reserve()) {
-            // The next write tries again. Until then the journal can be read.
+            // The next write tries again. Until then the journal can still be read.
             Err(error) if error.code() == ErrorCode::DiskFull => Ok(writer),
             outcome => outcome.map(|()| writer),
         }
@@ -105,7 +107,8 @@ impl Writer {
             .keep_reserve(self.group_size() + RESERVE_BEYOND_GROUP)
     }
 
-    /// Removes what the last server left after the last whole frame, once the torn bytes in it have been saved.
+    /// Saves any torn bytes that the last server left after the last whole frame, and truncates
+    /// the segment there.
     fn cut_tail(&mut self) -> Result<()> {
         let Some(torn) = self.uncut else {
             return Ok(());
@@ -124,12 +127,13 @@ impl Writer {
         Ok(())
     }
 
-    /// A write that a crash has interrupted looks the same as damage to the last acknowledged write.
+    /// The bytes are kept because a write that a crash interrupted looks the same as damage to the
+    /// last acknowledged write.
     fn save_torn_bytes(&self, len: u64) -> Result<()> {
         let disk = &*self.catalog.disk;
         let mut segment = self.catalog.journal().segment(self.header.number)?;
         let bytes = segment.read(self.offset, len, 0)?;
-        // With the checksum in the name, a second tear at the same offset does not replace the first.
+        // With the checksum in the name, a second torn write at this offset gets another file.
         let name = format!(
             "torn-{:012}-{}-{:08x}",
             self.header.number,
@@ -137,7 +141,7 @@ impl Writer {
             crc32c(bytes)
         );
         if let Err(error) = disk.write(&name, bytes) {
-            // The bytes are still in the segment, and a part of them would only take up space.
+            // The bytes are still in the segment, and a partial copy would only take up space.
             disk.discard(&name)?;
             return Err(error);
         }
@@ -152,27 +156,27 @@ impl Writer {
         Ok(())
     }
 
-    /// How it writes, for people to read.
+    /// The write backend's name, for the log.
     pub fn backend(&self) -> &'static str {
         self.spool.name()
     }
 
-    /// The manifest of the journal that it writes.
+    /// The catalog of the journal that is being written.
     pub fn catalog(&self) -> &Catalog {
         &self.catalog
     }
 
-    /// The end of what has been appended.
+    /// The position after the last entry that has been appended.
     pub fn end(&self) -> Point {
         self.filling.end()
     }
 
-    /// The end of what is on disk.
+    /// The position after the last entry that is on disk.
     pub fn durable(&self) -> Point {
         self.durable
     }
 
-    /// Whether a group is on its way to the disk.
+    /// Whether a group is being written or synced.
     pub fn is_writing(&self) -> bool {
         matches!(self.flight, Flight::Writing)
     }
@@ -182,7 +186,7 @@ impl Writer {
         self.group_size().saturating_sub(self.filling.size()) as usize
     }
 
-    /// Appends some of these entries, and returns how many. See [`Group::push`].
+    /// Appends some of these entries, and returns how many. See [`WriteGroup::push_frame`].
     pub fn append(
         &mut self,
         entries: &[Words],
@@ -192,9 +196,10 @@ impl Writer {
         self.filling.push(entries, room, fill)
     }
 
-    /// Sends what has been appended to the disk, unless a group is on its way.
+    /// Starts to write the entries that have been appended, unless a write is in progress.
     ///
-    /// After `DISK_FULL`, from this or any other call, it can be called again. Any other error is final.
+    /// After `DISK_FULL`, from this or any other method, the call can be repeated. Any other error
+    /// is fatal to the writer.
     pub fn flush(&mut self) -> Result<()> {
         let len = self.filling.size();
         let needs_reserve = match self.flight {
@@ -232,7 +237,7 @@ impl Writer {
     fn tend_runway(&mut self) -> Result<()> {
         if !self.filling.is_small() {
             self.streak = 0;
-            // A bulky group bypasses the page cache, which must have none of its pages.
+            // A bulk group bypasses the page cache, so the cache must hold none of its pages.
             return if self.filling.is_bulky() {
                 self.cut_runway()
             } else {
@@ -249,7 +254,7 @@ impl Writer {
         Ok(())
     }
 
-    /// Makes the segment end with its last frame, on disk. No group may be on its way.
+    /// Durably truncates the segment after its last frame. No write may be in progress.
     pub fn cut_runway(&mut self) -> Result<()> {
         if self.runway.is_some_and(|runway| runway > self.offset) {
             self.file
@@ -263,7 +268,7 @@ impl Writer {
         Ok(())
     }
 
-    /// Says whether the group on its way has become durable, waiting about `wait` for that.
+    /// Waits about `wait` for the write in progress, and returns true if its group is now durable.
     pub fn reap(&mut self, wait: Duration) -> Result<bool> {
         let Some((mut job, mut result)) = self.spool.reap(wait) else {
             return Ok(false);
@@ -281,7 +286,7 @@ impl Writer {
                 Ok(true)
             }
             Err(Failure::Write(error)) => {
-                // There may be room for the group alone.
+                // The disk may have room for the group without its padding.
                 job.group.pad(0);
                 self.flight = Flight::Stalled(job);
                 Err(write_failed(&self.path())(error))
@@ -290,7 +295,7 @@ impl Writer {
         }
     }
 
-    /// Writes and syncs a job in the space that is set aside, and says whether there was enough.
+    /// Writes and syncs a request in the reserved space. Returns false if that was not enough.
     fn write_in_reserve(&self, job: &Job) -> Result<bool> {
         let path = self.path();
         let outcome = self.catalog.disk.with_reserve(job.group.size(), &mut || {
@@ -305,7 +310,7 @@ impl Writer {
         }
     }
 
-    /// Frees the buffers that a burst has grown, and says so, unless they are in use.
+    /// Frees the buffers that a burst has grown. Returns false if they are in use.
     pub fn shrink(&mut self) -> bool {
         let is_idle = matches!(self.flight, Flight::Idle(_)) && self.filling.size() == 0;
         if is_idle {
@@ -315,12 +320,13 @@ impl Writer {
         is_idle
     }
 
-    /// Where the last segment begins.
+    /// The position at which the last segment begins.
     pub fn segment_start(&self) -> Point {
         self.header.start
     }
 
-    /// Ends the segment unless a write is on its way, so that retention by age can reach its entries.
+    /// Starts a new segment unless a write is in progress, so that retention by age can remove the
+    /// entries of the current one.
     pub fn roll_if_idle(&mut self) -> Result<()> {
         match self.flight {
             Flight::Idle(_) => self.roll(),

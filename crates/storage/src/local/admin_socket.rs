@@ -12,21 +12,23 @@ use embarcadero_protocol::{Error, ErrorCode, Result};
 
 use crate::journal::Directory;
 
+/// The name of the admin socket in the data directory.
 pub const SOCKET: &str = "admin.sock";
 
-/// Longer than the server itself waits for its sequencer.
+/// How long a client waits for a reply. This is longer than the server waits for its sequencer.
 pub const TIMEOUT: Duration = Duration::from_secs(30);
 
+/// Connects to the admin socket of the data directory `dir`.
 pub fn connect(dir: &Path) -> std::io::Result<UnixStream> {
     let dir = Directory::open(dir)?;
     UnixStream::connect(dir.short_path(SOCKET))
 }
 
-/// Why a call has no reply.
+/// Why an administrative call got no reply.
 pub enum Silence {
-    /// It was not made.
+    /// The call did not reach the server.
     Unreachable(Error),
-    /// It may have been carried out.
+    /// The call was sent, and may have been carried out.
     Unanswered(Error),
 }
 
@@ -37,7 +39,8 @@ impl Silence {
     }
 }
 
-/// Makes a call on a directory's socket, and waits until the timeout or until that `is_futile`.
+/// Makes a call on the admin socket of `dir`. Blocks until the reply comes, `timeout` passes, or
+/// `is_futile` returns true.
 pub fn exchange(
     dir: &Path,
     call: &Call,

@@ -1,8 +1,9 @@
-//! A committee member's directory, as an attached client reads it.
+//! A committee member's data directory, as an attached client reads it.
 //!
-//! An operator may remove that directory, or move it away, and start the member in a new one, which
-//! then copies the log. The region and its clients outlive that, so the clients must change to the
-//! new directory. They do so only once it belongs to the same member of the same log.
+//! An operator may remove the directory, or move it away, and start the member in a new directory
+//! at the same path. The member then copies the log. The region and its clients outlive the old
+//! directory, so the clients must switch to the new one. They switch only once the new directory
+//! belongs to the same member of the same log.
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -12,7 +13,7 @@ use std::sync::{Arc, OnceLock};
 use crate::history::locator::Locator;
 use crate::journal::{Directory, Disk, DiskFile};
 
-/// The directory for a client that has just opened it.
+/// Returns `directory` as a disk. If it is a member's, the disk follows the directory's replacements.
 pub fn follow_if_member(directory: Directory) -> Arc<dyn Disk> {
     match Owner::of(&directory) {
         Some(owner) => Arc::new(MemberDirectory {
@@ -24,6 +25,7 @@ pub fn follow_if_member(directory: Directory) -> Arc<dyn Disk> {
     }
 }
 
+/// The log and the committee member that a data directory belongs to.
 #[derive(Clone, Copy, PartialEq)]
 struct Owner {
     log: u128,
@@ -40,10 +42,11 @@ impl Owner {
     }
 }
 
+/// A member's data directory, and the chain of directories that have replaced it.
 struct MemberDirectory {
     directory: Directory,
     owner: Owner,
-    /// The directory that has taken this one's place.
+    /// The directory that has replaced this one.
     successor: OnceLock<Box<Self>>,
 }
 
@@ -59,6 +62,8 @@ impl MemberDirectory {
         }
     }
 
+    /// Opens the directory that is now at this one's path, if that is another directory with the
+    /// same owner.
     fn find_successor(&self) -> Option<Self> {
         let path = self.directory.location();
         let at_path = std::fs::metadata(path).ok()?;

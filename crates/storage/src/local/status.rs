@@ -8,15 +8,15 @@ use embarcadero_shm::{Coherence, LaneLoad, RefusalCounts, Region, Timed};
 
 use crate::history::notes::Charter;
 
-/// The name of a lone server, which is a committee of one.
+/// The value of `active` for a lone server, which is a committee of one.
 const LONE_MEMBER: &str = "solo";
 
-/// What stands there for a follower, which does not know who is active.
+/// The value of `active` for a follower, which does not know the active member.
 const FOLLOWER: &str = "follower";
 
 pub fn read_status(region: &Region) -> Status {
     let (seat, geometry, readers) = (region.seat(), region.geometry(), region.reliable_readers());
-    // In this order, `durable_seq` is never ahead.
+    // Read `durable` first, so that `durable_seq` is never ahead of `committed_seq`.
     let (durable, committed, policy) = (seat.durable(), seat.committed(), region.policy());
     let lane = |id: LaneId| {
         let LaneLoad { backlog, fill } = seat.load_of(id);
@@ -145,7 +145,7 @@ fn members_of(region: &Region, charter: &Charter) -> Vec<MemberStatus> {
         .collect()
 }
 
-/// Why too few journals take new entries, if that is so.
+/// Explains why fewer than `copies` journals take new entries. Returns `None` if enough do.
 fn shortage(members: &[MemberStatus], copies: usize) -> Option<String> {
     let trouble = |it: &MemberStatus| Some(format!("{} {}", it.name, it.trouble()?));
     let troubles: Vec<_> = members.iter().filter_map(trouble).collect();

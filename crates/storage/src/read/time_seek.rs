@@ -1,4 +1,5 @@
-//! Which entries come before a time, in a log whose timestamps go back wherever its clock was corrected.
+//! Decides which entries come before a given time, in a log whose timestamps go backwards wherever
+//! the server's clock was corrected.
 
 use std::ops::Range;
 use std::time::SystemTime;
@@ -9,13 +10,15 @@ use embarcadero_protocol::{LogTime, Result};
 use super::feed::{Feed, Flaw};
 use crate::journal::{Correction, TimelineIndex};
 
-/// Splits the log in two: the entries before a time, and all the entries from the first that is not.
+/// Splits the log in two at the time `since`: a prefix of entries that are before that time, and
+/// all the remaining entries.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct TimeBound {
     since: LogTime,
-    /// The entries up to this one are before the time, whatever their timestamps say.
+    /// The entries up to this one are before `since`, whatever their timestamps say.
     before_through: u64,
-    /// The timestamps decide up to this entry, and never go back in that range. No later entry is before the time.
+    /// From `before_through` up to this entry, timestamps never go backwards, and they decide. No
+    /// later entry is before `since`.
     compared_through: u64,
 }
 
@@ -27,7 +30,7 @@ impl TimeBound {
         compared_through: 0,
     };
 
-    /// The bound for a reader's start, in the log as far as the feed sees it.
+    /// Returns the bound for a reader's `start`, in the part of the log that the cursor can see.
     pub fn of(start: Start, feed: &Feed) -> Result<Self> {
         let Start::Since(since) = start else {
             return Ok(Self::NONE);
@@ -47,19 +50,22 @@ impl TimeBound {
         })
     }
 
-    /// Corrections divide the log into ranges in which timestamps never go back. The bound lies in the first range
-    /// that reaches `since`, unless it does so only with corrected timestamps that are later than the wall clock
-    /// `now`. Those were wrong, so their entries count as no later than their correction. Any other timestamp is
-    /// believed, since it may have been the correction that was wrong.
+    /// Clock corrections divide the log into ranges in which timestamps never go backwards. The
+    /// bound lies in the first range that reaches `since`, with one exception: a range that reaches
+    /// `since` only with timestamps that were corrected afterwards and are later than the wall clock
+    /// `now`. Such timestamps were wrong, so their entries count as no later than their correction.
+    /// Any other timestamp is believed, since the correction may have been the mistake.
     ///
-    /// `first_time` gives a range's first timestamp that is not before `since`, if that entry is still kept.
+    /// `first_time` returns the first timestamp in a range of entries that is not before `since`,
+    /// if that entry is still kept.
     fn new(
         since: LogTime,
         corrections: &[Correction],
         now: LogTime,
         first_time: impl Fn(Range<u64>) -> Result<Option<LogTime>>,
     ) -> Result<Self> {
-        // A broker's clock that is behind the time which its client asks for proves no timestamp wrong.
+        // If this host's clock is behind the time that the client asks for, the clock cannot prove
+        // any timestamp wrong.
         let trusts_now = since.since(now) <= LogTime::ABSORBED_STEP;
         let mut range_start = 1;
         let mut found = None;
@@ -87,14 +93,14 @@ impl TimeBound {
         })
     }
 
-    /// Whether the entry `seq`, whose timestamp is `time`, is before the time.
+    /// True if the entry `seq`, whose timestamp is `time`, is before the bound.
     #[inline]
     pub fn is_before(&self, seq: u64, time: LogTime) -> bool {
         seq <= self.before_through || seq <= self.compared_through && time < self.since
     }
 
-    /// The same for a reader that passes each entry in turn. Once it has reached the time, a later correction of
-    /// the clock hides no entry from it.
+    /// Like [`is_before`](Self::is_before), for a reader that passes each entry in turn. Once the
+    /// reader has reached the bound, a later correction of the clock hides no entry.
     #[inline]
     pub fn pass(&mut self, seq: u64, time: LogTime) -> bool {
         let is_before = self.is_before(seq, time);
@@ -105,7 +111,7 @@ impl TimeBound {
     }
 }
 
-/// The first timestamp among these entries that is not before `since`, as far as the entries are kept.
+/// Returns the first timestamp that is not before `since`, among those of `entries` that are kept.
 fn first_time_in(feed: &Feed, entries: Range<u64>, since: LogTime) -> Result<Option<LogTime>> {
     let mut scout = feed.scout();
     if feed.has_journal() {
@@ -130,6 +136,7 @@ fn first_time_in(feed: &Feed, entries: Range<u64>, since: LogTime) -> Result<Opt
     Ok(None)
 }
 
+/// Finds the clock corrections of a log without a journal, by scanning the GOI.
 fn corrections_in_region(feed: &Feed) -> Vec<Correction> {
     let goi = feed
         .live()
@@ -159,7 +166,7 @@ fn corrections_in_region(feed: &Feed) -> Vec<Correction> {
 mod tests {
     use super::*;
 
-    /// The timestamps that a reader gets from a log which has these.
+    /// Returns the timestamps that a reader gets from a log whose entries have the timestamps `times`.
     fn read_since(times: &[u64], since: u64, now: u64) -> Vec<u64> {
         let corrections = times
             .windows(2)

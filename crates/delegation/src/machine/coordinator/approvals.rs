@@ -1,21 +1,24 @@
-//! What the members have said of one epoch of a coordinator's chain.
+//! Counts the members' endorsements and confirmations for one epoch of a coordinator's chain.
 
+/// How far one member has been sent, has checked and has confirmed the chain.
 #[derive(Clone, Default)]
 pub struct Standing {
-    /// The last link that it has been sent.
+    /// The last link sent to the member.
     pub sent: Option<u64>,
-    /// The last that it has checked, and those that it objects to.
+    /// The last link that the member has checked.
     pub checked: u64,
+    /// The links that the member objects to, by position, with its reasons.
     pub objections: Vec<(u64, String)>,
-    /// The last of its own links that it has been asked to confirm, and the last that it has.
+    /// The last of the member's own links that it has been asked to confirm.
     pub asked: u64,
+    /// The last link that the member has confirmed.
     pub granted: u64,
 }
 
 pub enum Judgement<'a> {
     Open,
     Endorsed,
-    /// So many object that it cannot be endorsed. This is the first one's reason.
+    /// So many members object that the link cannot be endorsed. Holds the first objector's reason.
     Vetoed(&'a str),
 }
 
@@ -43,7 +46,8 @@ impl Approvals {
             .collect()
     }
 
-    /// When the answers are `overdue`, and enough have come to endorse it, no more are waited for.
+    /// Counts the endorsements of a link. If answers are `overdue` and as many members have answered
+    /// as must endorse, the silent members are not waited for, and an objection is a veto.
     pub fn judge(&self, position: u64, overdue: bool) -> Judgement<'_> {
         let (mut endorsers, mut objectors, mut reason) = (0, 0, None);
         for member in self

@@ -1,7 +1,9 @@
-//! Chaining the intents that have been delegated, and dispatching each once it is endorsed and confirmed.
+//! The coordinator's role. It builds a chain of records from the delegated intents, and dispatches
+//! (appends) each record once the members have endorsed it and its sender has confirmed it.
 //!
-//! A link is dispatched only when each link before it has been read from the log, or has been dispatched in
-//! the same run, which stops at its first refusal. So it is committed after just those links, or not at all.
+//! A link is dispatched only when each earlier link has been read from the log, or was dispatched
+//! in the same session, which stops at its first refusal. So a link is committed directly after
+//! exactly those links, or not at all.
 
 mod approvals;
 mod pace;
@@ -18,6 +20,7 @@ use super::message::{Epoch, Message};
 use super::outlook::Outlook;
 use super::{Append, Charter, Counts, Effect, Key};
 
+/// A request to one sender to assemble intents at the chain's end. One turn is open at a time.
 struct Turn {
     sender: usize,
     intents: Vec<Key>,
@@ -25,7 +28,7 @@ struct Turn {
 }
 
 pub struct Coordinator {
-    /// The range in which it last accepted a delegation, until it gives the role up.
+    /// The range in which this member last accepted a delegation. `None` once it gives the role up.
     term: Option<u64>,
     queue: Queue,
     turn: Option<Turn>,
@@ -33,21 +36,25 @@ pub struct Coordinator {
     epoch: Epoch,
     chain: Chain,
     approvals: Approvals,
-    /// The last link that a predecessor has dispatched, that anyone has, and that is endorsed.
+    /// The last link that a previous coordinator dispatched.
     inherited: u64,
+    /// The last link that any coordinator has dispatched.
     dispatched: u64,
+    /// The last link that has enough endorsements.
     endorsed: u64,
-    /// Since when the first link that is not dispatched has been the first.
+    /// When the first undispatched link became the first.
     front_since: Tick,
     /// The members whose answers were overdue, unless a link has been dispatched since.
     awaited: Vec<usize>,
-    /// Since when it has needed the log to move, and has read nothing.
+    /// Since when the coordinator has waited for a record from the log without reading one.
     unread_since: Option<Tick>,
-    /// Since the log last caught up with its appends, or refused one.
+    /// The resignations since the log last caught up with this member's appends, or refused one.
     resignations: u32,
+    /// Numbers the session through which records are appended.
     run: u64,
-    /// No turn begins before this time, or on a chain that ends before a record which a sender has read.
+    /// No turn begins before this time.
     not_before: Tick,
+    /// The last record that any sender has read. No turn begins on a chain that ends before it.
     horizon: u64,
     next_heartbeat: Tick,
     must_announce: bool,
@@ -88,7 +95,7 @@ impl Coordinator {
         0..self.approvals.members.len()
     }
 
-    /// Takes in a member's answer.
+    /// Handles a member's answer to `Assemble`, `Links` or `Confirm`.
     pub fn receive(&mut self, from: usize, answer: Message, outlook: &Outlook) {
         let standing = &mut self.approvals.members[from];
         match answer {
@@ -132,11 +139,11 @@ impl Coordinator {
             self.queue.adopt(from, link.intent);
             self.chain.push(link);
         }
-        // The sender has put them in its mirror itself.
+        // The sender has already added the links to its own mirror.
         self.approvals.members[from].sent = Some(self.chain.tip());
     }
 
-    /// Begins an epoch without the links after this position, whose intents wait to be assembled again.
+    /// Drops the links after `position`, queues their intents again, and begins a new epoch.
     fn cut(&mut self, position: u64, outlook: &Outlook) {
         if let Some(Turn {
             sender, intents, ..
@@ -156,7 +163,7 @@ impl Coordinator {
         (self.endorsed, self.front_since) = (self.dispatched, outlook.now);
     }
 
-    /// Gives the whole chain up, and with it the run.
+    /// Drops the whole chain. If appends are in flight, later ones use a new session.
     fn start_over(&mut self, outlook: &Outlook) {
         let unread = self
             .dispatched
@@ -170,7 +177,7 @@ impl Coordinator {
         self.chain = Chain::at(outlook.height);
     }
 
-    /// Takes in the record at the outlook's height.
+    /// Handles the log's record at the view's height.
     pub fn read(&mut self, key: Option<Key>, record: &[u8], outlook: &Outlook) {
         self.unread_since = None;
         match self.chain.meet(outlook.height, key, record) {
@@ -180,7 +187,7 @@ impl Coordinator {
                 if self.dispatched == outlook.height && self.inherited < outlook.height {
                     self.resignations = 0;
                 }
-                // Another coordinator may have come to the very same link.
+                // Another coordinator may have appended the very same link.
                 self.dispatched = self.dispatched.max(outlook.height);
                 self.endorsed = self.endorsed.max(outlook.height);
             }
@@ -188,12 +195,12 @@ impl Coordinator {
         }
     }
 
-    /// The log takes nothing more from this run.
+    /// Handles the failure of an append session, from which the log takes nothing more.
     pub fn stopped(&mut self, run: u64, outlook: &Outlook) {
         if run == self.run {
             self.start_over(outlook);
             (self.run, self.not_before) = (run + 1, outlook.now + outlook.lag());
-            // A log that refuses is not one that needs more time.
+            // The log has answered, so it is not slow, and the backoff starts again.
             self.resignations = 0;
         }
     }
@@ -214,7 +221,8 @@ impl Coordinator {
         self.beat(outlook, effects);
     }
 
-    /// Asks everything anew when an answer is overdue, and without the sender that owes it.
+    /// When an answer is overdue, begins a new epoch, which asks all members again. If a sender
+    /// owes the answer, its intents are dropped.
     fn end_stall(&mut self, outlook: &Outlook) {
         let is_overdue = |since| self.pace.is_overdue(since, outlook);
         let front = self
@@ -240,7 +248,7 @@ impl Coordinator {
         self.pace.note_stall();
     }
 
-    /// Asks the senders to confirm the links that have been endorsed.
+    /// Asks the senders to confirm newly endorsed links, and turns a vetoed link into a revert.
     fn count_endorsements(&mut self, outlook: &Outlook, effects: &mut Vec<Effect>) {
         let (before, mut veto) = (self.endorsed, None);
         let is_overdue = self.pace.is_overdue(self.front_since, outlook);
@@ -311,7 +319,8 @@ impl Coordinator {
     fn begin_turn(&mut self, outlook: &Outlook, effects: &mut Vec<Effect>) {
         let (after, waiting) = (self.chain.tip(), self.chain.tip() - self.dispatched);
         let has_room = self.turn.is_none() && self.pace.room(waiting) > 0 && !self.chain.is_full(1);
-        // Members go through the whole chain in each epoch, which may be what they had no time for.
+        // Members check the whole chain again in each epoch, and that may have caused the stall. So
+        // after a stall, let the dispatched links reach the log before adding more.
         let is_draining = self.pace.has_stalled() && outlook.height < self.dispatched;
         if !has_room || is_draining || outlook.now < self.not_before || after < self.horizon {
             return;

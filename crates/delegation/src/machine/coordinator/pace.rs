@@ -1,5 +1,6 @@
-//! How much a coordinator asks of the members at once, and how long it waits for them. The program's functions
-//! may take any time, so both follow how long links take from their turn to their dispatch.
+//! Limits how many links a coordinator has waiting, and decides when an answer is overdue. The
+//! program's functions may take any time, so both adapt to how long a link takes from its turn to
+//! its dispatch.
 
 use embarcadero_protocol::Tick;
 
@@ -13,7 +14,7 @@ const BACKOFFS: u32 = 2;
 pub struct Pace {
     /// The most links that wait for their dispatch.
     window: u64,
-    /// Whether that has limited a turn, since it last changed.
+    /// Whether `max_waiting` has limited a turn since it last grew.
     has_limited: bool,
     /// The link that is being timed, and when its turn began.
     probe: Option<(u64, Tick)>,
@@ -28,12 +29,12 @@ impl Pace {
         stalls: 0,
     };
 
-    /// The size of a turn, while so many links wait.
+    /// The most intents in the next turn, given that `waiting` links wait for their dispatch.
     pub fn room(&self, waiting: u64) -> usize {
         self.window.saturating_sub(waiting).min(TURN) as usize
     }
 
-    /// A turn of this size begins after the link `tip`.
+    /// Notes that a turn of `size` intents begins after the link `tip`.
     pub fn note_turn(&mut self, tip: u64, size: usize, waiting: u64, now: Tick) {
         self.has_limited |= waiting + size as u64 >= self.window;
         self.probe.get_or_insert((tip + 1, now));
@@ -51,12 +52,12 @@ impl Pace {
         }
     }
 
-    /// The link that was being timed may be gone.
+    /// Stops timing, because the timed link may have been dropped from the chain.
     pub fn note_cut(&mut self) {
         self.probe = None;
     }
 
-    /// An answer is overdue, or the log has not taken what was dispatched.
+    /// Shrinks the window to one link, because an answer is overdue or an append was not committed.
     pub fn note_stall(&mut self) {
         *self = Self {
             stalls: BACKOFFS.min(self.stalls + 1),

@@ -1,4 +1,4 @@
-//! The intents that a coordinator has taken on, and whose turn it is to assemble those that wait.
+//! The intents that a coordinator has accepted, and the round robin in which senders assemble them.
 
 use std::collections::{HashSet, VecDeque};
 
@@ -7,9 +7,9 @@ use embarcadero_protocol::Key;
 use crate::machine::MAX_PENDING;
 
 pub struct Queue {
-    /// By sender.
+    /// The intents that wait for a turn, by sender.
     waiting: Vec<VecDeque<Key>>,
-    /// Those, and the ones that are being assembled or are in the chain.
+    /// The waiting intents, and those that are being assembled or are in the chain.
     known: HashSet<Key>,
     last_served: usize,
 }
@@ -27,7 +27,7 @@ impl Queue {
         self.known.is_empty()
     }
 
-    /// An intent that is delegated again keeps its place.
+    /// Queues a sender's intents. An intent that is delegated again keeps its place.
     pub fn admit(&mut self, sender: usize, intents: Vec<Key>) {
         let room = MAX_PENDING.saturating_sub(self.waiting[sender].len());
         let new = intents
@@ -36,14 +36,14 @@ impl Queue {
         self.waiting[sender].extend(new.take(room));
     }
 
-    /// Takes on an intent that has its place in the chain already.
+    /// Registers an intent that is already in the chain.
     pub fn adopt(&mut self, sender: usize, intent: Key) {
         if !self.known.insert(intent) {
             self.waiting[sender].retain(|&it| it != intent);
         }
     }
 
-    /// Makes an intent that had left the queue its sender's next.
+    /// Returns an intent to the front of its sender's queue.
     pub fn put_back(&mut self, sender: usize, intent: Key) {
         self.waiting[sender].push_front(intent);
     }
@@ -57,7 +57,7 @@ impl Queue {
         self.waiting[sender].iter().copied()
     }
 
-    /// Forgets and returns the sender's intents that wait.
+    /// Forgets and returns the sender's waiting intents.
     pub fn dismiss(&mut self, sender: usize) -> Vec<Key> {
         self.waiting[sender]
             .drain(..)
@@ -65,7 +65,7 @@ impl Queue {
             .collect()
     }
 
-    /// The next sender that has any, with up to `count` of its intents.
+    /// Picks the next sender that has waiting intents, and takes up to `count` of them.
     pub fn next_turn(&mut self, count: usize) -> Option<(usize, Vec<Key>)> {
         let members = self.waiting.len();
         let mut senders = (1..=members).map(|later| (self.last_served + later) % members);

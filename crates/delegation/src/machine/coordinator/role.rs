@@ -31,16 +31,19 @@ impl Coordinator {
         Message::Accepted
     }
 
-    /// A member that is ranked below this one is coordinating, and its senders are to hear that they need not use it.
+    /// Sends a heartbeat at the next step even without work. A lower-ranked member is coordinating,
+    /// and the heartbeat brings its senders back to this member.
     pub fn announce(&mut self) {
         self.must_announce = true;
     }
 
-    /// Another member is building a chain, which it will hand on if it stops.
+    /// Waits a heartbeat interval, because another member is building a chain. That member hands
+    /// the chain on if it stops.
     pub fn defer(&mut self, outlook: &Outlook) {
         self.not_before = outlook.now + outlook.beat();
     }
 
+    /// Builds on the links that the previous coordinator had dispatched when it stepped down.
     pub fn inherit(&mut self, mut chain: Chain, outlook: &Outlook) {
         self.not_before = outlook.now;
         chain.skip_to(outlook.height);
@@ -90,7 +93,8 @@ impl Coordinator {
             .collect()
     }
 
-    /// Resigns if its appends do not come back, or it cannot read what a sender has. Another may have better luck.
+    /// Resigns if this member's appends do not show up in the log, or it cannot read as far as a
+    /// sender has. Another member may have a better connection to the log.
     pub(super) fn review_log(&mut self, outlook: &Outlook, effects: &mut Vec<Effect>) {
         if !self.has_work() {
             self.unread_since = None;
@@ -112,7 +116,8 @@ impl Coordinator {
         }
     }
 
-    /// Gives the role up when it is another's. What is dispatched goes on, and the rest goes back.
+    /// Gives the role up if another member should have it. The dispatched links are handed on to
+    /// the successor, and the other intents are returned to their senders.
     pub(super) fn review_role(&mut self, outlook: &Outlook, effects: &mut Vec<Effect>) {
         if let Some(range) = self.term {
             let by_range =
