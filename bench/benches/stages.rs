@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use embarcadero::{ClientSeq, Item, Order, SessionId, Settings, SteppedSequencer};
-use embarcadero_protocol::{BUCKETS, Origin, Request, StreamId, Terms, Verdict, crc32c};
+use embarcadero_protocol::{
+    ClientIdentity, LATENCY_BUCKETS, LaneRequest, SessionTerms, StreamId, Verdict, crc32c,
+};
 use embarcadero_shm::LaneWriter;
 
 /// Batches or records in one iteration.
@@ -25,31 +27,31 @@ fn sequencer(changes: &[(&str, &str)]) -> (SteppedSequencer, tempfile::TempDir) 
 }
 
 /// A lane and its sessions, with each one's next number.
-struct Feeder {
+struct LaneFeeder {
     lane: LaneWriter,
     sessions: Vec<(SessionId, u64)>,
     random: fastrand::Rng,
 }
 
-impl Feeder {
+impl LaneFeeder {
     fn new(sequencer: &mut SteppedSequencer, count: usize) -> Self {
         let log = sequencer.log();
         let (region, mut sessions) = (log.region().unwrap(), Vec::new());
         let (mut lane, origin) = (
             region.claim_lane().unwrap().unwrap(),
-            Origin::new(None, "").unwrap(),
+            ClientIdentity::new(None, "").unwrap(),
         );
-        let terms = Terms {
+        let terms = SessionTerms {
             order: Order::Strict,
             window: 1000,
             window_bytes: 0,
             owner: None,
         };
-        for bucket in (0..count).map(|index| (index % BUCKETS) as u8) {
+        for bucket in (0..count).map(|index| (index % LATENCY_BUCKETS) as u8) {
             assert!(lane.reserve(origin.as_bytes().len()));
             lane.payload().copy_from_slice(origin.as_bytes());
             lane.push(
-                Request::Open {
+                LaneRequest::Open {
                     bucket,
                     terms,
                     replaces: None,
@@ -60,7 +62,7 @@ impl Feeder {
             lane.publish();
             while sequencer.step() {}
             lane.poll(
-                region.seat().committed(),
+                region.active_slot().committed(),
                 |_, verdict| match Verdict::decode(verdict.code, verdict.detail) {
                     Some(Verdict::Opened(session)) => sessions.push((session, 1)),
                     other => panic!("an open is answered {other:?}"),
@@ -92,7 +94,7 @@ impl Feeder {
         while !rest.is_empty() {
             let written = self.lane.push_many(rest, 0, |&(session, client_seq), _| {
                 let stream = StreamId::DEFAULT;
-                Request::Batch {
+                LaneRequest::Batch {
                     session,
                     client_seq,
                     crc: 0,
@@ -127,10 +129,10 @@ fn ordering(criterion: &mut Criterion) {
         group.bench_function(name, |bencher| {
             let ((sequencer, _), feeder) = state.get_or_insert_with(|| {
                 let mut running = sequencer(&[("sequencer.topology", topology)]);
-                let feeder = Feeder::new(&mut running.0, sessions);
+                let feeder = LaneFeeder::new(&mut running.0, sessions);
                 (running, feeder)
             });
-            let seat = sequencer.log().region().unwrap().seat();
+            let seat = sequencer.log().region().unwrap().active_slot();
             bencher.iter_custom(|rounds| {
                 let round = |_| {
                     feeder.feed(swapped);

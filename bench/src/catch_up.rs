@@ -11,7 +11,7 @@ use crate::ratio::summarize;
 use crate::workload;
 
 #[derive(Args)]
-pub struct CatchUp {
+pub struct CatchUpBench {
     /// Streams in the smaller log. They take turns, with one record of 100 bytes in each batch
     #[arg(long, default_value_t = 1000, value_parser = value_parser!(u32).range(1..))]
     streams: u32,
@@ -35,7 +35,7 @@ pub struct CatchUp {
     set: Vec<String>,
 }
 
-struct Filled {
+struct PopulatedLog {
     streams: Vec<Stream>,
     sequencer: Sequencer,
     _dir: TempDir,
@@ -45,7 +45,7 @@ fn record(stream: &Stream, number: u64) -> Vec<u8> {
     format!("{:<80}{number:20}", stream.name).into_bytes()
 }
 
-impl CatchUp {
+impl CatchUpBench {
     pub fn compare(&self, as_json: bool) -> Result<()> {
         ensure!(
             (1..=self.records).contains(&self.page),
@@ -83,7 +83,7 @@ impl CatchUp {
         Ok(())
     }
 
-    fn fill(&self, streams: u32) -> Result<Filled> {
+    fn fill(&self, streams: u32) -> Result<PopulatedLog> {
         let dir = tempfile::tempdir()?;
         let sequencer = Sequencer::start(&dir, &workload::change(Settings::default(), &self.set)?)?;
         let streams = sequencer.log().create_streams(
@@ -103,7 +103,7 @@ impl CatchUp {
             publisher.send_batch(&batch)?;
         }
         publisher.close()?;
-        Ok(Filled {
+        Ok(PopulatedLog {
             streams,
             sequencer,
             _dir: dir,
@@ -113,9 +113,9 @@ impl CatchUp {
     /// From opening the reader to its last record.
     fn read_page(
         &self,
-        Filled {
+        PopulatedLog {
             streams, sequencer, ..
-        }: &Filled,
+        }: &PopulatedLog,
         random: &mut fastrand::Rng,
     ) -> Result<Duration> {
         let (stream, from) = (

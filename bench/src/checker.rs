@@ -4,23 +4,23 @@ use std::collections::{BTreeSet, HashMap};
 
 use anyhow::{Context, Result, bail, ensure};
 use embarcadero::{Order, SessionId, StreamSeq};
-use embarcadero_protocol::{Batch, Entry, StreamId};
+use embarcadero_protocol::{BatchHeader, Entry, StreamId};
 
 #[derive(Clone, Copy)]
-struct Expected {
+struct ExpectedBatch {
     session: SessionId,
     /// The lowest number that is not accounted for.
     next: u64,
 }
 
-const NOBODY: Expected = Expected {
+const NO_SESSION: ExpectedBatch = ExpectedBatch {
     session: SessionId(0),
     next: 0,
 };
 
 /// Counts a batch in if its records are the next, and says whether they are.
 #[inline]
-fn count_in(records: &mut u64, batch: &Batch, first: StreamSeq) -> bool {
+fn count_in(records: &mut u64, batch: &BatchHeader, first: StreamSeq) -> bool {
     let is_next = first.0 == *records + 1;
     if is_next {
         *records += u64::from(batch.records());
@@ -30,12 +30,12 @@ fn count_in(records: &mut u64, batch: &Batch, first: StreamSeq) -> bool {
 
 #[inline]
 fn in_order(
-    sessions: &mut [Expected],
+    sessions: &mut [ExpectedBatch],
     entries: &[[u64; 8]],
-    mut is_numbered: impl FnMut(&Batch, StreamSeq) -> bool,
+    mut is_numbered: impl FnMut(&BatchHeader, StreamSeq) -> bool,
 ) -> usize {
     let is_next = |words: &&[u64; 8]| {
-        let Some((batch, first)) = Entry::committed(words) else {
+        let Some((batch, first)) = Entry::decode_committed(words) else {
             return false;
         };
         let Some(it) = sessions.get_mut(batch.session().index()) else {
@@ -55,9 +55,9 @@ fn in_order(
 
 /// Follows the sessions that it is told to watch.
 #[derive(Default)]
-pub struct Checker {
+pub struct OrderChecker {
     /// By session index. An entry whose session is not here is for one that has ended, or never was.
-    sessions: Vec<Expected>,
+    sessions: Vec<ExpectedBatch>,
     orders: Vec<Order>,
     /// Orders 0 and 2: the numbers above `next` that are accounted for.
     ahead: HashMap<SessionId, BTreeSet<u64>>,
@@ -66,7 +66,7 @@ pub struct Checker {
     streams: Vec<u64>,
 }
 
-impl Checker {
+impl OrderChecker {
     /// One for a log that has this many streams beside the default one.
     pub fn new(streams: u32) -> Self {
         Self {
@@ -77,10 +77,10 @@ impl Checker {
 
     pub fn watch(&mut self, session: SessionId, order: Order) {
         let len = self.sessions.len().max(session.index() + 1);
-        self.sessions.resize(len, NOBODY);
+        self.sessions.resize(len, NO_SESSION);
         self.orders.resize(len, order);
         (self.sessions[session.index()], self.orders[session.index()]) =
-            (Expected { session, next: 1 }, order);
+            (ExpectedBatch { session, next: 1 }, order);
     }
 
     /// The lowest number of a watched session that is not accounted for.
@@ -91,7 +91,7 @@ impl Checker {
     /// Checks the entries at the start that are simply the next batches of watched sessions, as
     /// `numbered` and `account` would, and returns how many there are.
     #[inline(never)]
-    pub fn run_in_order(&mut self, entries: &[[u64; 8]]) -> usize {
+    pub fn check_in_order_prefix(&mut self, entries: &[[u64; 8]]) -> usize {
         let (sessions, mut records) = (&mut self.sessions[..], self.records);
         match &mut self.streams[..] {
             _ if !self.ahead.is_empty() => 0,
@@ -112,7 +112,7 @@ impl Checker {
 
     /// Each stream's records are numbered without holes. This takes every session's batches, watched or not.
     #[inline]
-    pub fn numbered(&mut self, batch: &Batch, first: StreamSeq) -> Result<()> {
+    pub fn numbered(&mut self, batch: &BatchHeader, first: StreamSeq) -> Result<()> {
         let records = match batch.stream().index().checked_sub(1) {
             Some(index) => self
                 .streams
@@ -139,7 +139,7 @@ impl Checker {
     /// accounted for.
     pub fn ended(&mut self, session: SessionId, last: u64) -> Result<u64> {
         self.order(session)?;
-        let next = std::mem::replace(&mut self.sessions[session.index()], NOBODY).next;
+        let next = std::mem::replace(&mut self.sessions[session.index()], NO_SESSION).next;
         ensure!(
             last + 1 == next,
             "session {session} ends at {last}, and the log has it at {}",
@@ -196,8 +196,8 @@ mod tests {
 
     const SESSION: SessionId = SessionId(1 << 40);
 
-    fn check(order: Order, log: &[u64]) -> Result<Checker> {
-        let mut checker = Checker::default();
+    fn check(order: Order, log: &[u64]) -> Result<OrderChecker> {
+        let mut checker = OrderChecker::default();
         checker.watch(SESSION, order);
         log.iter()
             .try_for_each(|&client_seq| checker.account(SESSION, client_seq))?;

@@ -15,13 +15,13 @@ use tempfile::TempDir;
 
 use crate::workload;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const INTENT_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Args)]
-pub struct Contention {
+pub struct ContentionBench {
     /// How the senders get their records in
     #[arg(long, default_value = "delegating")]
-    way: Way,
+    way: ContentionStrategy,
     /// The senders, each of which is a member of the group
     #[arg(long, default_value_t = 8, value_parser = value_parser!(u8).range(1..=16))]
     senders: u8,
@@ -37,7 +37,7 @@ pub struct Contention {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Way {
+enum ContentionStrategy {
     /// Each submits intents to its member, and all endorse each record
     Delegating,
     /// Each reads what is ordered, appends one record with `expect`, and tries again if that is refused
@@ -47,7 +47,7 @@ enum Way {
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Tally {
+pub struct AppendCounts {
     pub confirmed: u64,
     pub appends: u64,
     pub refused: u64,
@@ -57,9 +57,9 @@ pub struct Tally {
 
 /// An intent is its sender and its number there, and spends that number. A record adds the balance that it leaves.
 #[derive(Clone)]
-struct Account(u64);
+struct BenchAccount(u64);
 
-impl Account {
+impl BenchAccount {
     const OPENING: Self = Self(u64::MAX);
 }
 
@@ -67,7 +67,7 @@ fn intent(sender: usize, number: u64) -> [u8; 16] {
     ((sender as u128) << 64 | u128::from(number)).to_le_bytes()
 }
 
-impl State for Account {
+impl State for BenchAccount {
     fn assemble(&self, intent: &[u8]) -> Result<Vec<u8>, String> {
         let amount = u64::from_le_bytes(*intent.first_chunk().ok_or("it has no amount")?);
         let left = self.0.checked_sub(amount).ok_or("it would overdraw")?;
@@ -95,13 +95,13 @@ impl State for Account {
 }
 
 /// A sender's own view of the account.
-struct Follower {
+struct AccountReplica {
     reader: Reader,
-    account: Account,
+    account: BenchAccount,
     height: u64,
 }
 
-impl Follower {
+impl AccountReplica {
     fn catch_up(&mut self) -> Result<()> {
         while let Some(Item::Batch(batch)) = self.reader.next_item_within(Duration::ZERO)? {
             for record in batch.records() {
@@ -113,11 +113,11 @@ impl Follower {
     }
 }
 
-impl Contention {
+impl ContentionBench {
     pub fn report(&self, as_json: bool) -> Result<()> {
         let (
             rate,
-            Tally {
+            AppendCounts {
                 confirmed,
                 appends,
                 refused,
@@ -139,7 +139,7 @@ impl Contention {
     }
 
     /// With the intents confirmed in a second. Whatever is pending at the end is waited for, on the clock.
-    pub fn run(&self, dir: &TempDir) -> Result<(f64, Tally)> {
+    pub fn run(&self, dir: &TempDir) -> Result<(f64, AppendCounts)> {
         let settings = workload::change(Settings::default(), &self.set)?;
         let server = Sequencer::start(dir.path().join("log"), &settings)?;
         let log = &server.log();
@@ -159,7 +159,7 @@ impl Contention {
                 .map(|it| it.join().expect("it does not panic"))
                 .collect::<Result<Vec<_>>>()
         })?;
-        let (elapsed, mut total) = (since.elapsed(), Tally::default());
+        let (elapsed, mut total) = (since.elapsed(), AppendCounts::default());
         total.fewest = tallies.iter().map(|it| it.confirmed).min().unwrap_or(0);
         for tally in &tallies {
             total.confirmed += tally.confirmed;
@@ -178,8 +178,8 @@ impl Contention {
     }
 
     /// None, unless the senders delegate.
-    fn members(&self, log: &Log, dir: &Path) -> Result<Vec<Member<Account>>> {
-        let count = if self.way == Way::Delegating {
+    fn members(&self, log: &Log, dir: &Path) -> Result<Vec<Member<BenchAccount>>> {
+        let count = if self.way == ContentionStrategy::Delegating {
             self.senders
         } else {
             0
@@ -197,12 +197,17 @@ impl Contention {
             .collect::<Result<_>>()?;
         let open = |(name, _): &(String, _)| {
             Ok(Member::builder(log, "account", name, group.clone())
-                .open(dir.join(name), Account::OPENING)?)
+                .open(dir.join(name), BenchAccount::OPENING)?)
         };
         group.iter().map(open).collect()
     }
 
-    fn delegate(&self, sender: usize, member: &Member<Account>, since: Instant) -> Result<Tally> {
+    fn delegate(
+        &self,
+        sender: usize,
+        member: &Member<BenchAccount>,
+        since: Instant,
+    ) -> Result<AppendCounts> {
         let (mut submitted, mut confirmed, pending) = (0, 0, u64::from(self.pending));
         loop {
             // Half of them at a time, so that they share a sync.
@@ -210,13 +215,13 @@ impl Contention {
                 member.submit_all((submitted..confirmed + pending).map(|it| intent(sender, it)))?;
                 submitted = confirmed + pending;
             } else if submitted == confirmed {
-                return Ok(Tally {
+                return Ok(AppendCounts {
                     confirmed,
-                    ..Tally::default()
+                    ..AppendCounts::default()
                 });
             }
             let end = member
-                .next_end(PATIENCE)?
+                .next_end(INTENT_TIMEOUT)?
                 .context("an intent has not ended")?;
             ensure!(
                 matches!(end.outcome, Outcome::Confirmed(_)),
@@ -228,19 +233,25 @@ impl Contention {
         }
     }
 
-    fn race(&self, sender: usize, log: &Log, stream: &Stream, since: Instant) -> Result<Tally> {
+    fn race(
+        &self,
+        sender: usize,
+        log: &Log,
+        stream: &Stream,
+        since: Instant,
+    ) -> Result<AppendCounts> {
         let reader = log
             .reader()
             .stream(stream)
             .level(Level::Ordered)
             .follow()
             .open()?;
-        let mut follower = Follower {
+        let mut follower = AccountReplica {
             reader,
-            account: Account::OPENING,
+            account: BenchAccount::OPENING,
             height: 0,
         };
-        let row = if self.way == Way::Chaining {
+        let row = if self.way == ContentionStrategy::Chaining {
             self.pending
         } else {
             1
@@ -251,7 +262,8 @@ impl Contention {
                 .stop_on_refusal(row > 1)
                 .open()
         };
-        let (mut publisher, mut tally, mut batch) = (open()?, Tally::default(), Batch::new());
+        let (mut publisher, mut tally, mut batch) =
+            (open()?, AppendCounts::default(), Batch::new());
         while since.elapsed() < self.duration {
             follower.catch_up()?;
             let (mut account, before) = (follower.account.clone(), publisher.totals().records);
@@ -279,7 +291,7 @@ impl Contention {
                 publisher = open()?;
             }
         }
-        Ok(Tally {
+        Ok(AppendCounts {
             refused: tally.appends - tally.confirmed,
             ..tally
         })
@@ -287,12 +299,12 @@ impl Contention {
 }
 
 /// The stream has each confirmed intent once, on the balance that precedes it, and nothing else.
-fn audit(log: &Log, stream: &Stream, tallies: &[Tally]) -> Result<()> {
+fn audit(log: &Log, stream: &Stream, tallies: &[AppendCounts]) -> Result<()> {
     let mut unseen: Vec<_> = tallies
         .iter()
         .map(|it| vec![true; it.confirmed as usize])
         .collect();
-    let mut account = Account::OPENING;
+    let mut account = BenchAccount::OPENING;
     for record in log.reader().stream(stream).open()? {
         let record = record?.data;
         account.endorse(&record).map_err(anyhow::Error::msg)?;

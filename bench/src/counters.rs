@@ -6,16 +6,16 @@ use perf_event::events::{Event, Hardware, Software};
 use perf_event::{Builder, Counter};
 
 /// One event, summed over the threads.
-pub struct Reading {
+pub struct PerfReading {
     pub name: &'static str,
     pub is_hardware: bool,
     /// Or why the machine will not count it.
     pub value: Result<u64, String>,
 }
 
-pub struct Counters(Vec<(&'static str, bool, std::io::Result<Vec<Counter>>)>);
+pub struct PerfCounters(Vec<(&'static str, bool, std::io::Result<Vec<Counter>>)>);
 
-impl Counters {
+impl PerfCounters {
     pub fn start() -> Self {
         let events: [(_, Event); 6] = [
             ("cycles", Hardware::CPU_CYCLES.into()),
@@ -43,10 +43,10 @@ impl Counters {
         Self(events.map(open).into())
     }
 
-    pub fn stop(self) -> Vec<Reading> {
+    pub fn stop(self) -> Vec<PerfReading> {
         let read = |(name, is_hardware, counters): (_, _, std::io::Result<Vec<Counter>>)| {
             let value = counters.and_then(|mut it| it.iter_mut().map(Counter::read).sum());
-            Reading {
+            PerfReading {
                 name,
                 is_hardware,
                 value: value.map_err(|error| error.to_string()),

@@ -7,10 +7,10 @@ use anyhow::{Result, bail, ensure};
 use clap::{Args, value_parser};
 use plotters::prelude::*;
 
-use crate::placement::Placement;
+use crate::core_distance::CoreDistance;
 use crate::ratio::median;
 use crate::report::require_writable;
-use crate::run::{self, Outcome};
+use crate::run::{self, WorkloadResult};
 use crate::workload::Workload;
 
 /// The loads that are offered, as shares of the most that a run without a rate has carried.
@@ -21,7 +21,7 @@ const QUANTILES: [(&str, f64, RGBColor); 2] = [
 ];
 
 #[derive(Args)]
-pub struct Curve {
+pub struct LatencyCurveBench {
     /// Runs at each load that must have the same placement
     #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..))]
     rounds: u32,
@@ -32,17 +32,17 @@ pub struct Curve {
     workload: Workload,
 }
 
-type Run = (Outcome, Option<Placement>);
+type PlacedResult = (WorkloadResult, Option<CoreDistance>);
 
 /// The medians of the runs at one load.
-struct Point {
+struct CurvePoint {
     placement: &'static str,
     offered: f64,
     carried: f64,
     nanoseconds: [f64; 2],
 }
 
-impl Curve {
+impl LatencyCurveBench {
     pub fn measure(&self, as_json: bool) -> Result<()> {
         ensure!(
             self.workload.rate.is_none(),
@@ -56,7 +56,7 @@ impl Curve {
             .fold(0.0, f64::max);
         let mut loads = Vec::from(SHARES.map(|share| ((saturation * share).ceil(), Vec::new())));
         // In turns, so that a bad moment of the host spoils one run of each and not one load.
-        for _ in 0..Placement::PATIENCE * self.rounds {
+        for _ in 0..CoreDistance::MAX_ROUNDS_FACTOR * self.rounds {
             for (offered, runs) in &mut loads {
                 runs.push(self.run(Some(*offered as u64))?);
             }
@@ -67,7 +67,7 @@ impl Curve {
                 let more = (1.25 * offered).ceil();
                 loads.push((more, vec![self.run(Some(more as u64))?]));
             }
-            for placement in [Placement::Near, Placement::Far] {
+            for placement in [CoreDistance::Near, CoreDistance::Far] {
                 let points = loads
                     .iter()
                     .map(|(offered, runs)| self.point(*offered, runs, placement));
@@ -84,36 +84,41 @@ impl Curve {
     }
 
     /// `None` until enough of the runs have had this placement.
-    fn point(&self, offered: f64, runs: &[Run], placement: Placement) -> Option<Point> {
+    fn point(
+        &self,
+        offered: f64,
+        runs: &[PlacedResult],
+        placement: CoreDistance,
+    ) -> Option<CurvePoint> {
         let runs = || {
             runs.iter()
                 .filter(|run| run.1 == Some(placement))
                 .map(|run| &run.0)
         };
-        (runs().count() >= self.rounds as usize).then(|| Point {
-            placement: Placement::name(Some(placement)),
+        (runs().count() >= self.rounds as usize).then(|| CurvePoint {
+            placement: CoreDistance::name(Some(placement)),
             offered,
-            carried: median(runs().map(Outcome::rate)),
+            carried: median(runs().map(WorkloadResult::rate)),
             nanoseconds: QUANTILES.map(|(_, quantile, _)| {
                 median(runs().map(|run| run.latency.value_at_quantile(quantile) as f64))
             }),
         })
     }
 
-    fn run(&self, rate: Option<u64>) -> Result<Run> {
+    fn run(&self, rate: Option<u64>) -> Result<PlacedResult> {
         let mut workload = self.workload.clone();
         workload.rate = rate;
-        let (outcome, placement) = Placement::during(|| run::run(&workload))?;
+        let (outcome, placement) = CoreDistance::during(|| run::run(&workload))?;
         eprintln!(
             "  {:.3} M batches/s, {}",
             outcome.rate() / 1e6,
-            Placement::name(placement)
+            CoreDistance::name(placement)
         );
         Ok((outcome, placement))
     }
 }
 
-impl Point {
+impl CurvePoint {
     fn print(&self, as_json: bool) {
         let Self {
             placement,
@@ -134,8 +139,8 @@ impl Point {
     }
 }
 
-fn draw(points: &[Point], path: &Path) -> Result<()> {
-    let most = |of: fn(&Point) -> f64| points.iter().map(of).fold(0.0, f64::max);
+fn draw(points: &[CurvePoint], path: &Path) -> Result<()> {
+    let most = |of: fn(&CurvePoint) -> f64| points.iter().map(of).fold(0.0, f64::max);
     let title = format!(
         "From the intended send time until the batch is ordered, with {} cores",
         points[0].placement

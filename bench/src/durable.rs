@@ -10,7 +10,7 @@ use bytesize::ByteSize;
 use clap::{Args, value_parser};
 use embarcadero::{Ack, Log, Sequencer, Settings};
 
-use crate::numbered::Numbered;
+use crate::numbered::NumberedRecords;
 use crate::ratio::summarize;
 use crate::{report, workload};
 
@@ -18,7 +18,7 @@ use crate::{report, workload};
 const BLOCK: usize = 8 << 20;
 
 #[derive(Args)]
-pub struct Durable {
+pub struct DurableBench {
     /// A directory on the disk to measure [default: the temporary directory]
     #[arg(long)]
     dir: Option<PathBuf>,
@@ -48,7 +48,7 @@ fn noise(len: usize) -> Vec<u8> {
     bytes
 }
 
-impl Durable {
+impl DurableBench {
     pub fn compare(&self, as_json: bool) -> Result<()> {
         ensure!(
             (8..=self.size.0).contains(&self.record_size.0),
@@ -103,7 +103,7 @@ impl Durable {
         let sequencer = Sequencer::start(dir, &workload::change(Settings::default(), &self.set)?)?;
         let mut publisher = sequencer.log().publisher().ack(Ack::Durable).open()?;
         let (mut records, count) = (
-            Numbered::new(self.record_size.0 as usize),
+            NumberedRecords::new(self.record_size.0 as usize),
             self.size.0 / self.record_size.0,
         );
         let since = self.start_clock(dir)?;

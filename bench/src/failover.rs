@@ -24,10 +24,10 @@ const NAMES: [&str; 3] = ["a", "b", "c"];
 const ALLOWANCE: Duration = Duration::from_millis(10);
 /// The time in which a deposed member folds its journal again, on the same cores.
 const AFTERMATH: Duration = Duration::from_millis(200);
-const PATIENCE: Duration = Duration::from_secs(60);
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Args)]
-pub struct Failover {
+pub struct FailoverBench {
     /// Takeovers of each kind
     #[arg(long, default_value_t = 21, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
@@ -46,45 +46,45 @@ pub struct Failover {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Blow {
+enum FailoverTrigger {
     Kill,
     Freeze,
     Handover,
     /// Nothing is done, to show what the host adds by itself.
-    Feint,
+    Nothing,
 }
 
-const BLOWS: [(Blow, &str); 4] = [
-    (Blow::Kill, "kill"),
-    (Blow::Freeze, "freeze"),
-    (Blow::Handover, "handover"),
-    (Blow::Feint, "nothing"),
+const TRIGGERS: [(FailoverTrigger, &str); 4] = [
+    (FailoverTrigger::Kill, "kill"),
+    (FailoverTrigger::Freeze, "freeze"),
+    (FailoverTrigger::Handover, "handover"),
+    (FailoverTrigger::Nothing, "nothing"),
 ];
 
-struct Member(Child);
+struct MemberProcess(Child);
 
-impl Member {
+impl MemberProcess {
     fn signal(&self, signal: Signal) -> Result<()> {
         Ok(kill(Pid::from_raw(self.0.id() as i32), signal)?)
     }
 }
 
-impl Drop for Member {
+impl Drop for MemberProcess {
     fn drop(&mut self) {
         let _ = self.0.kill().and_then(|()| self.0.wait());
     }
 }
 
-struct Committee {
-    members: Vec<Member>,
+struct BenchCommittee {
+    members: Vec<MemberProcess>,
     addresses: Vec<String>,
     settings: Vec<String>,
     dirs: TempDir,
     _memory: TempDir,
 }
 
-impl Committee {
-    fn start(options: &Failover) -> Result<Self> {
+impl BenchCommittee {
+    fn start(options: &FailoverBench) -> Result<Self> {
         let (dirs, memory) = (tempfile::tempdir()?, tempfile::tempdir_in("/dev/shm")?);
         let free = NAMES
             .iter()
@@ -125,7 +125,7 @@ impl Committee {
         self.dirs.path().join(NAMES[member])
     }
 
-    fn spawn(&self, member: usize) -> Result<Member> {
+    fn spawn(&self, member: usize) -> Result<MemberProcess> {
         let mut command = crate::embarcadero("serve", &self.dir(member));
         command.args([
             "--member",
@@ -135,7 +135,7 @@ impl Committee {
             "--log-level=error",
         ]);
         command.args(self.settings.iter().map(|it| format!("--set={it}")));
-        Ok(Member(command.stdin(Stdio::null()).spawn()?))
+        Ok(MemberProcess(command.stdin(Stdio::null()).spawn()?))
     }
 
     /// Waits for a term after this one, and with `all` for every member. Returns it, and its member.
@@ -167,7 +167,7 @@ impl Committee {
                     .iter_mut()
                     .any(|it| !matches!(it.0.try_wait(), Ok(None)));
             ensure!(
-                !has_failed && since.elapsed() < PATIENCE,
+                !has_failed && since.elapsed() < SETTLE_TIMEOUT,
                 "the committee has not settled"
             );
             sleep(Duration::from_millis(5));
@@ -177,9 +177,9 @@ impl Committee {
 
 /// The times between a publisher's acknowledgements: how many there have been, and the longest.
 #[derive(Default)]
-struct Watch(Mutex<(u64, Duration)>);
+struct AckGapTracker(Mutex<(u64, Duration)>);
 
-impl Watch {
+impl AckGapTracker {
     fn lock(&self) -> MutexGuard<'_, (u64, Duration)> {
         self.0.lock().expect("nothing panics with it")
     }
@@ -193,16 +193,16 @@ impl Watch {
     fn take(&self) -> Result<Duration> {
         let (before, since) = (self.lock().0, Instant::now());
         while self.lock().0 == before {
-            ensure!(since.elapsed() < PATIENCE, "the publisher is stuck");
+            ensure!(since.elapsed() < SETTLE_TIMEOUT, "the publisher is stuck");
             sleep(Duration::from_micros(200));
         }
         Ok(std::mem::take(&mut self.lock().1))
     }
 }
 
-impl Failover {
+impl FailoverBench {
     pub fn measure(&self, json: bool) -> Result<()> {
-        let mut committee = Committee::start(self)?;
+        let mut committee = BenchCommittee::start(self)?;
         committee.await_term(0, true)?;
         let log = Log::attach(committee.dir(0))?;
         let ack = if self.ordered {
@@ -219,7 +219,7 @@ impl Failover {
         }
         publisher.flush()?;
 
-        let (watch, is_done) = (Watch::default(), AtomicBool::new(false));
+        let (watch, is_done) = (AckGapTracker::default(), AtomicBool::new(false));
         let (sent, pauses) = std::thread::scope(|scope| {
             let publishing = scope.spawn(|| {
                 let (mut sent, mut last) = (self.history, Instant::now());
@@ -232,9 +232,9 @@ impl Failover {
                 }
                 anyhow::Ok(sent)
             });
-            let blows = (0..self.rounds).flat_map(|_| BLOWS.map(|(blow, _)| blow));
+            let blows = (0..self.rounds).flat_map(|_| TRIGGERS.map(|(blow, _)| blow));
             let pauses =
-                blows.map(|blow| Ok((blow, self.strike(&mut committee, &log, blow, &watch)?)));
+                blows.map(|blow| Ok((blow, self.measure_one(&mut committee, &log, blow, &watch)?)));
             let pauses = pauses.collect::<Result<Vec<_>>>();
             is_done.store(true, Relaxed);
             anyhow::Ok((publishing.join().expect("it does not panic")?, pauses?))
@@ -253,14 +253,14 @@ impl Failover {
             "{sent} records were sent, and {read} came back"
         );
 
-        for (blow, name) in BLOWS {
+        for (blow, name) in TRIGGERS {
             let of_it = || pauses.iter().filter(|it| it.0 == blow);
             let [pause, aftermath] = [0, 1].map(|part| {
                 summarize(of_it().map(|it| it.1[part].as_secs_f64() * 1e3).collect())
                     .expect("there was a round")
                     .0
             });
-            let is_a_death = matches!(blow, Blow::Kill | Blow::Freeze);
+            let is_a_death = matches!(blow, FailoverTrigger::Kill | FailoverTrigger::Freeze);
             let target = (ALLOWANCE + self.dead_after * is_a_death.into()).as_secs_f64() * 1e3;
             let ([least, median, most], after) = (pause, aftermath[1]);
             let met = median <= target;
@@ -280,12 +280,12 @@ impl Failover {
 
     /// Returns the longest time between two acknowledgements, from before the blow until the next member has
     /// been acknowledging for a while, and the longest in the aftermath.
-    fn strike(
+    fn measure_one(
         &self,
-        committee: &mut Committee,
+        committee: &mut BenchCommittee,
         log: &Log,
-        blow: Blow,
-        watch: &Watch,
+        blow: FailoverTrigger,
+        watch: &AckGapTracker,
     ) -> Result<[Duration; 2]> {
         committee.await_term(0, true)?;
         // The member that has just come back has yet to fold the log.
@@ -293,20 +293,20 @@ impl Failover {
         let (term, active) = committee.await_term(0, true)?;
         watch.take()?;
         match blow {
-            Blow::Kill => committee.members[active].signal(Signal::SIGKILL)?,
-            Blow::Freeze => committee.members[active].signal(Signal::SIGSTOP)?,
-            Blow::Handover => log.hand_over(NAMES[(active + 1) % NAMES.len()])?,
-            Blow::Feint => {}
+            FailoverTrigger::Kill => committee.members[active].signal(Signal::SIGKILL)?,
+            FailoverTrigger::Freeze => committee.members[active].signal(Signal::SIGSTOP)?,
+            FailoverTrigger::Handover => log.hand_over(NAMES[(active + 1) % NAMES.len()])?,
+            FailoverTrigger::Nothing => {}
         }
-        committee.await_term(term - u64::from(blow == Blow::Feint), false)?;
+        committee.await_term(term - u64::from(blow == FailoverTrigger::Nothing), false)?;
         sleep(ALLOWANCE);
         let pause = watch.take()?;
         sleep(AFTERMATH);
         let aftermath = watch.take()?;
         match blow {
-            Blow::Kill => committee.members[active] = committee.spawn(active)?,
-            Blow::Freeze => committee.members[active].signal(Signal::SIGCONT)?,
-            Blow::Handover | Blow::Feint => {}
+            FailoverTrigger::Kill => committee.members[active] = committee.spawn(active)?,
+            FailoverTrigger::Freeze => committee.members[active].signal(Signal::SIGCONT)?,
+            FailoverTrigger::Handover | FailoverTrigger::Nothing => {}
         }
         Ok([pause, aftermath])
     }

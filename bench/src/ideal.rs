@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use crossbeam_utils::CachePadded;
 use embarcadero_shm::prefetch;
 
-use crate::placement::on_two_cores;
+use crate::core_distance::on_two_cores;
 use crate::producer::draw;
 
 const SLOTS: usize = 65_536;
@@ -19,11 +19,11 @@ const CHUNK: usize = 256;
 
 #[derive(Clone, Copy, Default)]
 #[repr(align(64))]
-struct Line([u64; 8]);
+struct AlignedCacheLine([u64; 8]);
 
 /// Headers ordered each second.
 pub fn rate(clients: u32, duration: Duration) -> anyhow::Result<f64> {
-    let (mut headers, mut inbox) = rtrb::RingBuffer::<Line>::new(SLOTS);
+    let (mut headers, mut inbox) = rtrb::RingBuffer::<AlignedCacheLine>::new(SLOTS);
     let produce = move || {
         let (mut next, mut random) = (vec![0u64; clients as usize], fastrand::Rng::with_seed(1));
         let chosen = |dice: u64| ((dice >> 32) * u64::from(clients)) >> 32;
@@ -39,13 +39,15 @@ pub fn rate(clients: u32, duration: Duration) -> anyhow::Result<f64> {
                 let client = chosen(random.u64(..));
                 let next = &mut next[client as usize];
                 *next += 1;
-                Line([client, *next, 0, 0, 0, 0, 0, 0])
+                AlignedCacheLine([client, *next, 0, 0, 0, 0, 0, 0])
             }));
         }
     };
     let order = move || {
-        let (mut next_seq, mut entries) =
-            (vec![1u64; clients as usize], vec![Line::default(); SLOTS]);
+        let (mut next_seq, mut entries) = (
+            vec![1u64; clients as usize],
+            vec![AlignedCacheLine::default(); SLOTS],
+        );
         let (watermark, mut ordered, began) =
             (CachePadded::new(AtomicU64::new(0)), 0, Instant::now());
         while !(ordered % SLOTS == 0 && began.elapsed() >= duration) {

@@ -6,18 +6,18 @@
 mod catch_up;
 mod checker;
 mod contention;
+mod core_distance;
 mod counters;
 mod curve;
 mod durable;
 mod failover;
-mod faults;
 mod ideal;
-mod nuisance;
+mod misbehaving;
 mod numbered;
-mod placement;
 mod producer;
 mod ratio;
 mod report;
+mod resends;
 mod run;
 mod stages;
 mod tables;
@@ -37,22 +37,22 @@ use workload::Workload;
 /// Embarcadero's load harness. Run it with --release, on a machine that is doing nothing else.
 #[derive(Parser)]
 #[command(max_term_width = 100)]
-struct Cli {
+struct BenchArgs {
     #[command(subcommand)]
-    command: Command,
+    command: BenchCommand,
     /// Print JSON
     #[arg(long, global = true)]
     json: bool,
 }
 
 #[derive(Subcommand)]
-enum Command {
+enum BenchCommand {
     /// Run each speed target beside its baseline, and say whether it is met
-    Targets(targets::Targets),
+    Targets(targets::TargetsBench),
     /// Run one workload, check its output, and report rate, latency and counters
     Run(Workload),
     /// Offer a workload at rising rates, and report its latency at each
-    Curve(curve::Curve),
+    Curve(curve::LatencyCurveBench),
     /// Time each stage on its own, and model the sharded topology from that
     Stages {
         /// Runs of each
@@ -68,22 +68,22 @@ enum Command {
         rounds: u32,
         /// The baseline
         #[arg(long, default_value = "ideal")]
-        against: ratio::Baseline,
+        against: ratio::BaselineWorkload,
         #[command(flatten)]
         workload: Workload,
     },
     /// Alternate durable publishing with plain writes and fsync to the same disk, and compare them
-    Durable(durable::Durable),
+    Durable(durable::DurableBench),
     /// Alternate publishing through a broker with a bare TCP stream on loopback, and compare them
-    Tcp(tcp::Tcp),
+    Tcp(tcp::TcpBench),
     /// Alternate reading a page of one stream from a log, and from a larger one, and compare the times
-    CatchUp(catch_up::CatchUp),
+    CatchUp(catch_up::CatchUpBench),
     /// Kill, freeze and relieve a committee's active member, and report how long a publisher pauses
-    Failover(failover::Failover),
+    Failover(failover::FailoverBench),
     /// Have senders update one state at once, and report the rate and the refusals
-    Contention(contention::Contention),
+    Contention(contention::ContentionBench),
     /// Fill the tables of streams and keys, let the keys expire, and report memory and the longest steps
-    Tables(tables::Tables),
+    Tables(tables::TablesBench),
 }
 
 /// Under this name, the program is the `embarcadero` command.
@@ -103,7 +103,7 @@ fn main() -> anyhow::Result<ExitCode> {
     {
         return Ok(embarcadero::cli::main());
     }
-    let Cli { command, json } = Cli::parse();
+    let BenchArgs { command, json } = BenchArgs::parse();
     // What shadow mode finds is only logged.
     let shadow = filter::Targets::new()
         .with_target("embarcadero_server::pipeline::shadow", LevelFilter::ERROR);
@@ -114,17 +114,17 @@ fn main() -> anyhow::Result<ExitCode> {
         .with(lines.with_filter(shadow))
         .init();
     match command {
-        Command::Targets(targets) => targets.run(json)?,
-        Command::Run(workload) => report::print(&run::run(&workload)?, json),
-        Command::Curve(curve) => curve.measure(json)?,
-        Command::Stages { rounds, workload } => stages::measure(&workload, rounds, json)?,
-        Command::Durable(durable) => durable.compare(json)?,
-        Command::Tcp(tcp) => tcp.compare(json)?,
-        Command::CatchUp(catch_up) => catch_up.compare(json)?,
-        Command::Failover(failover) => failover.measure(json)?,
-        Command::Contention(contention) => contention.report(json)?,
-        Command::Tables(tables) => tables.measure(json)?,
-        Command::Ratio {
+        BenchCommand::Targets(targets) => targets.run(json)?,
+        BenchCommand::Run(workload) => report::print(&run::run(&workload)?, json),
+        BenchCommand::Curve(curve) => curve.measure(json)?,
+        BenchCommand::Stages { rounds, workload } => stages::measure(&workload, rounds, json)?,
+        BenchCommand::Durable(durable) => durable.compare(json)?,
+        BenchCommand::Tcp(tcp) => tcp.compare(json)?,
+        BenchCommand::CatchUp(catch_up) => catch_up.compare(json)?,
+        BenchCommand::Failover(failover) => failover.measure(json)?,
+        BenchCommand::Contention(contention) => contention.report(json)?,
+        BenchCommand::Tables(tables) => tables.measure(json)?,
+        BenchCommand::Ratio {
             rounds,
             against,
             workload,

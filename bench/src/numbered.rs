@@ -11,12 +11,12 @@ const STRIDE: u64 = 1024;
 
 /// Each is its number from zero, and then the same noise.
 #[derive(Clone)]
-pub struct Numbered {
+pub struct NumberedRecords {
     record: Vec<u8>,
     pub count: u64,
 }
 
-impl Numbered {
+impl NumberedRecords {
     pub fn new(size: usize) -> Self {
         let mut record = vec![0; size];
         fastrand::Rng::with_seed(1).fill(&mut record);

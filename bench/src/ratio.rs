@@ -2,12 +2,12 @@
 
 use anyhow::Result;
 
-use crate::placement::Placement;
+use crate::core_distance::CoreDistance;
 use crate::workload::Workload;
 use crate::{ideal, run};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-pub enum Baseline {
+pub enum BaselineWorkload {
     /// The ideal loop
     Ideal,
     /// The same workload without --streams and --keys
@@ -16,7 +16,7 @@ pub enum Baseline {
     Headers,
 }
 
-impl Baseline {
+impl BaselineWorkload {
     fn rate(self, workload: &Workload) -> Result<f64> {
         let mut simpler = workload.clone();
         (simpler.streams, simpler.keys) = (0, false);
@@ -30,18 +30,24 @@ impl Baseline {
 }
 
 /// A rate, with the cores' placement if that was the same before and after it was measured.
-fn probed(name: &str, measure: impl FnOnce() -> Result<f64>) -> Result<(f64, Option<Placement>)> {
-    let (rate, placement) = Placement::during(measure)?;
+fn probed(
+    name: &str,
+    measure: impl FnOnce() -> Result<f64>,
+) -> Result<(f64, Option<CoreDistance>)> {
+    let (rate, placement) = CoreDistance::during(measure)?;
     eprintln!(
         "{name:5} {:6.1} M/s   {}",
         rate / 1e6,
-        Placement::name(placement)
+        CoreDistance::name(placement)
     );
     Ok((rate, placement))
 }
 
 /// The summary of the rates that had this placement.
-fn spread(runs: &[(f64, Option<Placement>)], placement: Placement) -> Option<([f64; 3], usize)> {
+fn spread(
+    runs: &[(f64, Option<CoreDistance>)],
+    placement: CoreDistance,
+) -> Option<([f64; 3], usize)> {
     summarize(
         runs.iter()
             .filter(|run| run.1 == Some(placement))
@@ -72,13 +78,18 @@ pub fn median(figures: impl IntoIterator<Item = f64>) -> f64 {
         .0[1]
 }
 
-pub fn compare(workload: &Workload, baseline: Baseline, rounds: u32, as_json: bool) -> Result<()> {
+pub fn compare(
+    workload: &Workload,
+    baseline: BaselineWorkload,
+    rounds: u32,
+    as_json: bool,
+) -> Result<()> {
     let (mut ours, mut baselines) = (Vec::new(), Vec::new());
     for _ in 0..rounds {
         ours.push(probed("ours", || Ok(run::run(workload)?.rate()))?);
         baselines.push(probed("base", || baseline.rate(workload))?);
     }
-    for (placement, name) in [(Placement::Near, "near"), (Placement::Far, "far")] {
+    for (placement, name) in [(CoreDistance::Near, "near"), (CoreDistance::Far, "far")] {
         let Some((ours, base)) = spread(&ours, placement).zip(spread(&baselines, placement)) else {
             eprintln!("{name}: the cores were not so placed for a run of each");
             continue;

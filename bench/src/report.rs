@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use serde_json::{Map, Value, json};
 
-use crate::counters::Reading;
-use crate::producer::Tally;
-use crate::run::Outcome;
+use crate::counters::PerfReading;
+use crate::producer::BatchCounts;
+use crate::run::WorkloadResult;
 
 const QUANTILES: [(&str, f64); 4] = [("p50", 0.5), ("p99", 0.99), ("p99.9", 0.999), ("max", 1.0)];
 const SEQUENCER_COUNTERS: [&str; 8] = [
@@ -20,8 +20,8 @@ const SEQUENCER_COUNTERS: [&str; 8] = [
     "banned",
 ];
 
-pub fn print(outcome: &Outcome, as_json: bool) {
-    let Tally {
+pub fn print(outcome: &WorkloadResult, as_json: bool) {
+    let BatchCounts {
         sent,
         committed,
         dropped,
@@ -29,7 +29,7 @@ pub fn print(outcome: &Outcome, as_json: bool) {
         lost,
         handed_back,
         order5,
-    } = outcome.tally;
+    } = outcome.counts;
     let latency =
         QUANTILES.map(|(name, quantile)| (name, outcome.latency.value_at_quantile(quantile)));
     let counted =
@@ -91,7 +91,7 @@ pub fn print(outcome: &Outcome, as_json: bool) {
             .counters
             .iter()
             .filter(|it| it.is_hardware == is_hardware);
-        let per_batch = |it: &Reading| {
+        let per_batch = |it: &PerfReading| {
             Some(format!(
                 "{:.3} {}",
                 *it.value.as_ref().ok()? as f64 / committed.max(1) as f64,

@@ -8,32 +8,32 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use embarcadero::{Sequencer, Status};
 use embarcadero_io::cores;
-use embarcadero_server::Exporter;
+use embarcadero_server::MetricsExporter;
 use hdrhistogram::Histogram;
 
-use crate::counters::{Counters, Reading};
-use crate::producer::{Producer, Tally};
+use crate::counters::{PerfCounters, PerfReading};
+use crate::producer::{BatchCounts, LoadGenerator};
 use crate::workload::Workload;
 
 /// A run whose output has passed its checks.
-pub struct Outcome {
+pub struct WorkloadResult {
     pub topology: String,
     pub backing: &'static str,
     /// From the first batch sent to the last outcome.
     pub time: Duration,
-    pub tally: Tally,
+    pub counts: BatchCounts,
     pub latency: Histogram<u64>,
     pub status: Status,
-    pub counters: Vec<Reading>,
+    pub counters: Vec<PerfReading>,
 }
 
-impl Outcome {
+impl WorkloadResult {
     pub fn rate(&self) -> f64 {
-        self.tally.committed as f64 / self.time.as_secs_f64()
+        self.counts.committed as f64 / self.time.as_secs_f64()
     }
 }
 
-pub fn run(workload: &Workload) -> Result<Outcome> {
+pub fn run(workload: &Workload) -> Result<WorkloadResult> {
     workload.validate()?;
     let dir = tempfile::tempdir()?;
     let sequencer = Sequencer::start(&dir, &workload.settings()?)?;
@@ -42,7 +42,7 @@ pub fn run(workload: &Workload) -> Result<Outcome> {
     let exporter = workload
         .metrics
         .as_deref()
-        .map(Exporter::start)
+        .map(MetricsExporter::start)
         .transpose()?;
     let hold = |news| match &exporter {
         Some(exporter) => {
@@ -58,17 +58,18 @@ pub fn run(workload: &Workload) -> Result<Outcome> {
     hold("Ready.")?;
     workload.create_streams(&log)?;
     // Nobody else attaches. Without a name, the memory is freed however this process ends.
-    if region.backing() != embarcadero_shm::Backing::Device {
+    if region.backing() != embarcadero_shm::BackingKind::Device {
         region.remove()?;
     }
-    let producers = (0..workload.producers).map(|index| Producer::new(workload, &region, index));
+    let producers =
+        (0..workload.producers).map(|index| LoadGenerator::new(workload, &region, index));
     let producers = producers.collect::<Result<Vec<_>>>()?;
 
     let unready = &AtomicUsize::new(producers.len() + 1);
     // The sequencer takes the highest cores, so producers share the others.
     let spare_cores = cores[..(cores.len() - 1).max(1)].iter().cycle();
     let (counters, results) = thread::scope(|scope| {
-        let start = |(mut producer, &core): (Producer, &usize)| {
+        let start = |(mut producer, &core): (LoadGenerator, &usize)| {
             thread::Builder::new()
                 .name("producer".into())
                 .spawn_scoped(scope, move || {
@@ -88,7 +89,7 @@ pub fn run(workload: &Workload) -> Result<Outcome> {
         while unready.load(SeqCst) > 1 {
             thread::sleep(Duration::from_millis(1));
         }
-        let counters = Counters::start();
+        let counters = PerfCounters::start();
         unready.store(0, SeqCst);
         let results: Vec<_> = threads
             .into_iter()
@@ -97,7 +98,8 @@ pub fn run(workload: &Workload) -> Result<Outcome> {
         (counters.stop(), results)
     });
 
-    let (mut time, mut tally, mut latency) = (Duration::ZERO, Tally::default(), Histogram::new(3)?);
+    let (mut time, mut tally, mut latency) =
+        (Duration::ZERO, BatchCounts::default(), Histogram::new(3)?);
     for result in results {
         let (took, part, histogram) = result?;
         time = time.max(took);
@@ -119,11 +121,11 @@ pub fn run(workload: &Workload) -> Result<Outcome> {
     );
     hold("Done.")?;
     let (topology, backing) = (sequencer.topology().to_string(), region.backing().name());
-    Ok(Outcome {
+    Ok(WorkloadResult {
         topology,
         backing,
         time,
-        tally,
+        counts: tally,
         latency,
         status,
         counters,

@@ -11,15 +11,15 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use embarcadero::SteppedSequencer;
 
-use crate::placement::{Placement, on_two_cores};
-use crate::producer::Producer;
+use crate::core_distance::{CoreDistance, on_two_cores};
+use crate::producer::LoadGenerator;
 use crate::ratio::median;
 use crate::workload::Workload;
 
 /// A stage's name, its topology, and which of that one's agents it is.
-type Stage = (&'static str, &'static str, usize);
+type TimedStage = (&'static str, &'static str, usize);
 
-const STAGES: [Stage; 4] = [
+const STAGES: [TimedStage; 4] = [
     ("fused", "fused", 0),
     ("collector", "sharded", 0),
     ("shard", "sharded", 1),
@@ -35,16 +35,16 @@ pub fn measure(workload: &Workload, rounds: u32, as_json: bool) -> Result<()> {
     let mut runs = STAGES.map(|_| Vec::new());
     for _ in 0..rounds {
         for (stage, runs) in STAGES.into_iter().zip(&mut runs) {
-            let (cost, placement) = Placement::during(|| cost(workload, stage))?;
+            let (cost, placement) = CoreDistance::during(|| cost(workload, stage))?;
             eprintln!(
                 "  {}: {cost:.1} ns, {}",
                 stage.0,
-                Placement::name(placement)
+                CoreDistance::name(placement)
             );
             runs.push((cost, placement));
         }
     }
-    for placement in [Placement::Near, Placement::Far].map(Some) {
+    for placement in [CoreDistance::Near, CoreDistance::Far].map(Some) {
         let placed = runs.each_ref().map(|runs| {
             runs.iter()
                 .filter(|run| run.1 == placement)
@@ -52,14 +52,14 @@ pub fn measure(workload: &Workload, rounds: u32, as_json: bool) -> Result<()> {
                 .collect::<Vec<_>>()
         });
         if placed.iter().all(|costs| !costs.is_empty()) {
-            print(Placement::name(placement), placed.map(median), as_json);
+            print(CoreDistance::name(placement), placed.map(median), as_json);
         }
     }
     Ok(())
 }
 
 /// Nanoseconds for each batch.
-fn cost(workload: &Workload, (_, topology, timed): Stage) -> Result<f64> {
+fn cost(workload: &Workload, (_, topology, timed): TimedStage) -> Result<f64> {
     let settings = [
         ("sequencer.topology", topology),
         ("sequencer.collectors", "1"),
@@ -79,7 +79,7 @@ fn cost(workload: &Workload, (_, topology, timed): Stage) -> Result<f64> {
         }
         creating.join().expect("it does not panic")
     })?;
-    let mut producer = Producer::new(workload, &sequencer.log().region().unwrap(), 0)?;
+    let mut producer = LoadGenerator::new(workload, &sequencer.log().region().unwrap(), 0)?;
     // With the time that the stage has worked.
     let shared = Mutex::new((sequencer, Duration::ZERO));
     let lock = || shared.lock().expect("no step panics");
@@ -100,7 +100,7 @@ fn cost(workload: &Workload, (_, topology, timed): Stage) -> Result<f64> {
             producer.open_sessions(order, || true)?;
             lock().1 = Duration::ZERO;
             producer.take_turns(order)?;
-            Ok(lock().1.as_nanos() as f64 / producer.tally.committed as f64)
+            Ok(lock().1.as_nanos() as f64 / producer.counts.committed as f64)
         };
         outcome.get_or_init(run);
     };

@@ -8,10 +8,10 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, value_parser};
 use embarcadero::{ClientSeq, Order, Settings, SteppedSequencer};
 use embarcadero_protocol::{
-    Batch, ChangeKind, Conditions, Counter, LogTime, Now, Origin, Request, StreamId, Terms, Tick,
-    Verdict, crc32c, records,
+    AppendConditions, BatchHeader, ClientIdentity, ClockReading, Counter, LaneRequest, LogTime,
+    MonotonicTime, SessionTerms, StreamChangeKind, StreamId, Verdict, crc32c, records,
 };
-use embarcadero_shm::{LaneWriter, SeatView};
+use embarcadero_shm::{LaneWriter, MemberSlotView};
 use hdrhistogram::Histogram;
 use nix::time::{ClockId, clock_gettime};
 
@@ -22,7 +22,7 @@ const ROUND: u64 = 256;
 const LEAP: Duration = Duration::from_secs(2 * 86_400);
 
 #[derive(Args)]
-pub struct Tables {
+pub struct TablesBench {
     /// Streams to create, with names of 36 bytes
     #[arg(long, default_value_t = 1_000_000, value_parser = value_parser!(u64).range(1..))]
     streams: u64,
@@ -37,16 +37,16 @@ pub struct Tables {
     set: Vec<String>,
 }
 
-struct Stand {
+struct TimedSequencer {
     sequencer: SteppedSequencer,
     lane: LaneWriter,
-    seat: SeatView,
-    now: Now,
+    slot: MemberSlotView,
+    now: ClockReading,
     pause: Duration,
 }
 
 /// What some headers have cost.
-struct Phase {
+struct PhaseCost {
     bytes_each: f64,
     steps: Histogram<u64>,
     last: Verdict,
@@ -67,13 +67,13 @@ fn thread_time() -> Result<Duration> {
     Ok(clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID)?.into())
 }
 
-impl Stand {
+impl TimedSequencer {
     /// Has `count` headers answered, none with a refusal. `make` writes each one's payload.
     fn play(
         &mut self,
         count: u64,
-        mut make: impl FnMut(u64, &mut Vec<u8>) -> Request,
-    ) -> Result<Phase> {
+        mut make: impl FnMut(u64, &mut Vec<u8>) -> LaneRequest,
+    ) -> Result<PhaseCost> {
         let (mut steps, mut payload, mut last) = (
             Histogram::new_with_max(60_000_000_000, 2)?,
             Vec::new(),
@@ -93,14 +93,14 @@ impl Stand {
                 sent += 1;
             }
             self.lane.publish();
-            self.now = Now {
-                tick: self.now.tick + Duration::from_micros(20),
-                time: LogTime(self.now.time.0 + 20_000),
+            self.now = ClockReading {
+                monotonic: self.now.monotonic + Duration::from_micros(20),
+                wall: LogTime(self.now.wall.0 + 20_000),
             };
             let since = thread_time()?;
             self.sequencer.step_at(self.now);
             steps.saturating_record((thread_time()? - since).as_nanos() as u64);
-            self.lane.poll(self.seat.committed(), |_, raw| {
+            self.lane.poll(self.slot.committed(), |_, raw| {
                 last = Verdict::of(raw);
                 is_refused |= !matches!(
                     last,
@@ -113,7 +113,7 @@ impl Stand {
             );
         }
         std::thread::sleep(self.pause);
-        Ok(Phase {
+        Ok(PhaseCost {
             bytes_each: (resident()? - before) / count as f64,
             steps,
             last,
@@ -121,7 +121,7 @@ impl Stand {
     }
 }
 
-impl Tables {
+impl TablesBench {
     pub fn measure(&self, as_json: bool) -> Result<()> {
         let settings = Settings::default()
             .with("journal.enabled", "false")?
@@ -130,29 +130,29 @@ impl Tables {
         let sequencer = SteppedSequencer::start(&dir, &workload::change(settings, &self.set)?)?;
         let (region, now) = (
             sequencer.log().region().unwrap(),
-            Now {
-                tick: Tick(0),
-                time: std::time::SystemTime::now().into(),
+            ClockReading {
+                monotonic: MonotonicTime(0),
+                wall: std::time::SystemTime::now().into(),
             },
         );
-        let mut stand = Stand {
+        let mut stand = TimedSequencer {
             lane: region.claim_lane()?.context("no lane is free")?,
-            seat: region.seat(),
+            slot: region.active_slot(),
             sequencer,
             now,
             pause: self.pause,
         };
 
-        let origin = Origin::new(None, "user:bench").expect("it is short");
+        let origin = ClientIdentity::new(None, "user:bench").expect("it is short");
         let opened = stand.play(1, |_, payload| {
             payload.extend(origin.as_bytes());
-            let terms = Terms {
+            let terms = SessionTerms {
                 order: Order::Strict,
                 window: 1000,
                 window_bytes: 0,
                 owner: None,
             };
-            Request::Open {
+            LaneRequest::Open {
                 bucket: 0,
                 terms,
                 replaces: None,
@@ -174,10 +174,10 @@ impl Tables {
                     [client_seq.0.to_le_bytes(); 3]
                         .as_flattened()
                         .iter()
-                        .take(Conditions::len(flags)),
+                        .take(AppendConditions::encoded_len(flags)),
                 );
-                Conditions::seal(flags, &mut payload[origin.as_bytes().len()..]);
-                Request::Batch {
+                AppendConditions::write_fingerprint(flags, &mut payload[origin.as_bytes().len()..]);
+                LaneRequest::Batch {
                     session,
                     client_seq,
                     crc: crc32c(payload),
@@ -189,18 +189,18 @@ impl Tables {
         };
         let streams = stand.play(self.streams, |number, payload| {
             payload.extend(format!("{number:036}").as_bytes());
-            Request::Change {
-                kind: ChangeKind::CreatePublic,
+            LaneRequest::ChangeStream {
+                kind: StreamChangeKind::CreatePublic,
                 stream: StreamId::DEFAULT,
                 crc: crc32c(payload),
             }
         })?;
         let unkeyed = stand.play(self.keys, append(0, 0))?;
-        let keys = stand.play(self.keys, append(self.keys, Batch::KEY))?;
-        stand.now.tick = stand.now.tick + LEAP;
-        stand.now.time.0 += LEAP.as_nanos() as u64;
-        let renewed = stand.play(self.keys, append(2 * self.keys, Batch::KEY))?;
-        let counters = stand.seat.total_counters();
+        let keys = stand.play(self.keys, append(self.keys, BatchHeader::KEY))?;
+        stand.now.monotonic = stand.now.monotonic + LEAP;
+        stand.now.wall.0 += LEAP.as_nanos() as u64;
+        let renewed = stand.play(self.keys, append(2 * self.keys, BatchHeader::KEY))?;
+        let counters = stand.slot.total_counters();
         ensure!(
             [counters[Counter::Streams], counters[Counter::Keys]] == [self.streams, self.keys],
             "the tables hold something else"
@@ -208,7 +208,7 @@ impl Tables {
 
         for (
             name,
-            Phase {
+            PhaseCost {
                 bytes_each, steps, ..
             },
         ) in [

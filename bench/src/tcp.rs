@@ -11,12 +11,12 @@ use clap::{Args, value_parser};
 use embarcadero::{Broker, Item, Log, Sequencer, Settings};
 use embarcadero_io::cores;
 
-use crate::nuisance::Nuisance;
+use crate::misbehaving::MisbehavingClient;
 use crate::ratio::summarize;
 use crate::workload;
 
 #[derive(Args)]
-pub struct Tcp {
+pub struct TcpBench {
     /// Bytes in each batch, which is one record: 8 or more
     #[arg(long, value_name = "SIZE", default_value = "64KiB")]
     batch_size: ByteSize,
@@ -31,13 +31,13 @@ pub struct Tcp {
     rounds: u32,
     /// Compare runs beside such a client with runs alone, and not with a bare stream
     #[arg(long, value_name = "CLIENT")]
-    beside: Option<Nuisance>,
+    beside: Option<MisbehavingClient>,
     /// A setting for the sequencer and the brokers
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
 }
 
-impl Tcp {
+impl TcpBench {
     pub fn compare(&self, as_json: bool) -> Result<()> {
         ensure!(
             self.batch_size.0 >= 8,
@@ -86,7 +86,7 @@ impl Tcp {
     }
 
     /// The clock stops when the last batch is known to be ordered.
-    pub fn publish(&self, nuisance: Option<Nuisance>) -> Result<f64> {
+    pub fn publish(&self, nuisance: Option<MisbehavingClient>) -> Result<f64> {
         // A client that is stuck stays so for the whole run.
         let settings = Settings::default()
             .with("journal.enabled", "false")?

@@ -10,15 +10,15 @@ const RULES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tools/alerts.yml");
 const DASHBOARD: &str = include_str!("../../tools/dashboard.json");
 
 /// A process that does not outlive its test.
-struct Running(Child);
+struct KillOnDrop(Child);
 
-impl Drop for Running {
+impl Drop for KillOnDrop {
     fn drop(&mut self) {
         let _ = self.0.kill().and_then(|()| self.0.wait());
     }
 }
 
-impl Running {
+impl KillOnDrop {
     /// Starts a command, and returns the address that follows a phrase on its standard error.
     fn start(
         command: &mut Command,
@@ -96,7 +96,7 @@ fn order_5_metrics_are_what_the_harness_has_injected() {
     {
         return eprintln!("skipped: prometheus is not installed");
     }
-    let mut runs = [0, 1].map(|it| Running::start(&mut harness(it), "Ready."));
+    let mut runs = [0, 1].map(|it| KillOnDrop::start(&mut harness(it), "Ready."));
     let (dir, targets) = (
         tempfile::tempdir().unwrap(),
         runs.each_ref().map(|it| it.1.clone()),
@@ -112,7 +112,7 @@ fn order_5_metrics_are_what_the_harness_has_injected() {
         "--storage.tsdb.path=data",
         "--web.listen-address=127.0.0.1:0",
     ]);
-    let (_prometheus, server, _log) = Running::start(&mut command, "Listening on");
+    let (_prometheus, server, _log) = KillOnDrop::start(&mut command, "Listening on");
     await_value(&server, "sum(up) == 2");
     runs.iter_mut().for_each(|run| run.0.cue());
     runs.iter_mut()

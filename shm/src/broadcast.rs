@@ -5,22 +5,22 @@
 //! slot. A reader copies slots and then checks `reclaimed`, and so gets either intact slots or
 //! [`Overwritten`].
 
-use crate::memory::{AHEAD, LINE, Memory, full_fence, validation_fence};
+use crate::memory::{LINE, PREFETCH_DISTANCE, SharedWords, full_fence, validation_fence};
 
 /// The error of reading slots or payload bytes that their writer has already reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Lapped;
+pub struct Overwritten;
 
 /// Reads a broadcast ring. Positions count slots from zero.
 #[derive(Clone)]
-pub struct RingReader {
-    pub(crate) slots: Memory,
-    pub(crate) control: Memory,
+pub struct BroadcastReader {
+    pub(crate) slots: SharedWords,
+    pub(crate) control: SharedWords,
     pub(crate) head_at: usize,
     pub(crate) reclaimed_at: usize,
 }
 
-impl RingReader {
+impl BroadcastReader {
     /// The number of slots published so far.
     #[inline]
     pub fn head(&self) -> u64 {
@@ -36,13 +36,17 @@ impl RingReader {
     /// Copies slots, starting at position `from`. All of them must lie below a
     /// [`head`](Self::head) that the caller has seen.
     #[inline]
-    pub fn copy(&self, from: u64, into: &mut [[u64; LINE]]) -> Result<(), Lapped> {
-        self.slots
-            .slots(LINE, from, from + into.len() as u64, Memory::invalidate);
+    pub fn copy(&self, from: u64, into: &mut [[u64; LINE]]) -> Result<(), Overwritten> {
+        self.slots.flush_slots(
+            LINE,
+            from,
+            from + into.len() as u64,
+            SharedWords::invalidate,
+        );
         self.slots.ring().copy(from, into);
         validation_fence();
         if self.oldest() > from {
-            Err(Lapped)
+            Err(Overwritten)
         } else {
             Ok(())
         }
@@ -55,8 +59,8 @@ impl RingReader {
 }
 
 /// Writes a broadcast ring.
-pub struct RingWriter {
-    ring: RingReader,
+pub struct BroadcastWriter {
+    ring: BroadcastReader,
     head: u64,
     published: u64,
     /// Positions below this one can be written without advancing `reclaimed`.
@@ -65,8 +69,8 @@ pub struct RingWriter {
     kept: u64,
 }
 
-impl RingWriter {
-    pub(crate) fn new(ring: RingReader) -> Self {
+impl BroadcastWriter {
+    pub(crate) fn new(ring: BroadcastReader) -> Self {
         let (head, writable) = (ring.head(), ring.oldest() + ring.capacity());
         Self {
             ring,
@@ -109,7 +113,7 @@ impl RingWriter {
         }
         let ring = self.ring.slots.ring();
         for (item, position) in items.iter().zip(self.head..) {
-            ring.preown(position + AHEAD);
+            ring.preown(position + PREFETCH_DISTANCE);
             ring.fill(position, slot(item));
         }
         self.head = head;
@@ -149,7 +153,7 @@ impl RingWriter {
     pub(crate) fn write_back(&self) {
         self.ring
             .slots
-            .slots(LINE, self.published, self.head, Memory::write_back);
+            .flush_slots(LINE, self.published, self.head, SharedWords::write_back);
     }
 
     /// Publishes the pushed slots. Returns false if there were none.

@@ -5,7 +5,7 @@ mod arch {
     use std::arch::asm;
     use std::arch::x86_64::{__cpuid, __cpuid_count};
 
-    pub fn available() -> bool {
+    pub fn can_flush() -> bool {
         const CLFLUSHOPT_AND_CLWB: u32 = 1 << 23 | 1 << 24;
         __cpuid(0).eax >= 7 && __cpuid_count(7, 0).ebx & CLFLUSHOPT_AND_CLWB == CLFLUSHOPT_AND_CLWB
     }
@@ -71,27 +71,27 @@ mod arch {
 }
 
 pub use arch::prefetch;
-pub(crate) use arch::{available, preown};
+pub(crate) use arch::{can_flush, preown};
 
-use crate::stale::{self, Instruction};
+use crate::incoherent_hosts::{self, CacheInstruction};
 
 #[inline]
 pub(crate) fn write_back<T>(line: &T) {
-    if !stale::simulates(Instruction::WriteBack(std::ptr::from_ref(line).addr())) {
+    if !incoherent_hosts::simulates(CacheInstruction::WriteBack(std::ptr::from_ref(line).addr())) {
         arch::write_back(line);
     }
 }
 
 #[inline]
 pub(crate) fn evict<T>(line: &T) {
-    if !stale::simulates(Instruction::Evict(std::ptr::from_ref(line).addr())) {
+    if !incoherent_hosts::simulates(CacheInstruction::Evict(std::ptr::from_ref(line).addr())) {
         arch::evict(line);
     }
 }
 
 #[inline]
 pub(crate) fn fence() {
-    if !stale::simulates(Instruction::Fence) {
+    if !incoherent_hosts::simulates(CacheInstruction::Fence) {
         arch::fence();
     }
 }

@@ -3,10 +3,10 @@
 
 use std::time::Duration;
 
-use embarcadero_protocol::{Counter, Counters, ErrorCode, Latencies, Refusal};
+use embarcadero_protocol::{Counter, CounterValues, ErrorCode, LatencyHistogram, Refusal};
 
 use crate::layout::COUNTERS_PER_BLOCK;
-use crate::seat::{CounterBlock, SeatView};
+use crate::member_slot::{CounterBlock, MemberSlotView};
 
 /// The index of the flag that is 1 while the disk does not respond. The liveness monitor sets it.
 const DISK_STALLED: usize = 46;
@@ -19,10 +19,10 @@ const REFUSALS: usize = 48;
 const LATENCIES: usize = 64;
 
 const _: () = assert!(Counter::ALL.len() <= DISK_STALLED);
-const _: () = assert!(LATENCIES + 2 * (Latencies::BUCKETS + 1) <= COUNTERS_PER_BLOCK);
+const _: () = assert!(LATENCIES + 2 * (LatencyHistogram::BUCKETS + 1) <= COUNTERS_PER_BLOCK);
 
 /// Reads `N` counters from index `at` on, each summed over the slot's agents.
-fn summed<const N: usize>(seat: &SeatView, at: usize) -> [u64; N] {
+fn summed<const N: usize>(seat: &MemberSlotView, at: usize) -> [u64; N] {
     let add =
         |sums: [u64; N], block: [u64; N]| std::array::from_fn(|i| sums[i].wrapping_add(block[i]));
     seat.counters(at).fold([0; N], add)
@@ -48,7 +48,7 @@ impl RefusalCounts {
     ];
 
     /// Reads the count for every code, summed over a member slot's agents.
-    pub fn of(seat: &SeatView) -> impl Iterator<Item = (ErrorCode, u64)> + use<> {
+    pub fn of(seat: &MemberSlotView) -> impl Iterator<Item = (ErrorCode, u64)> + use<> {
         Self::CODES.into_iter().zip(Self(summed(seat, REFUSALS)).0)
     }
 
@@ -66,28 +66,30 @@ impl RefusalCounts {
 
 /// The operation that a [`LatencyHistogram`] measures.
 #[derive(Clone, Copy)]
-pub enum Timed {
+pub enum LatencyKind {
     /// The time from when a collector first sees a header until the header has its verdict.
     Commit,
     /// The time to write and sync one group of journal entries.
     Sync,
 }
 
-impl Timed {
-    fn at(self) -> usize {
-        LATENCIES + self as usize * (Latencies::BUCKETS + 1)
+impl LatencyKind {
+    fn first_counter(self) -> usize {
+        LATENCIES + self as usize * (LatencyHistogram::BUCKETS + 1)
     }
 }
 
-impl SeatView {
+impl MemberSlotView {
     /// Each counter, summed over all agents.
-    pub fn total_counters(&self) -> Counters {
-        Counters(summed(self, 0))
+    pub fn total_counters(&self) -> CounterValues {
+        CounterValues(summed(self, 0))
     }
 
     /// The counters of each shard, in the order of the shards.
-    pub fn shard_counters(&self) -> Vec<Counters> {
-        let blocks = self.counters(SHARD).zip(self.counters(0).map(Counters));
+    pub fn shard_counters(&self) -> Vec<CounterValues> {
+        let blocks = self
+            .counters(SHARD)
+            .zip(self.counters(0).map(CounterValues));
         let mut shards: Vec<_> = blocks.filter(|([number], _)| *number > 0).collect();
         shards.sort_by_key(|(number, _)| *number);
         shards.into_iter().map(|(_, counters)| counters).collect()
@@ -99,9 +101,10 @@ impl SeatView {
     }
 
     /// One latency histogram, summed over all agents.
-    pub fn latencies(&self, timed: Timed) -> Latencies {
-        let [nanoseconds, counts @ ..] = summed::<{ Latencies::BUCKETS + 1 }>(self, timed.at());
-        Latencies {
+    pub fn latencies(&self, timed: LatencyKind) -> LatencyHistogram {
+        let [nanoseconds, counts @ ..] =
+            summed::<{ LatencyHistogram::BUCKETS + 1 }>(self, timed.first_counter());
+        LatencyHistogram {
             counts,
             nanoseconds,
         }
@@ -109,7 +112,7 @@ impl SeatView {
 }
 
 impl CounterBlock {
-    /// Sets what [`SeatView::is_disk_stalled`] returns. The flag is not a [`Counter`], because one
+    /// Sets what [`MemberSlotView::is_disk_stalled`] returns. The flag is not a [`Counter`], because one
     /// more counter would add a cache line to what every commit publishes.
     pub fn publish_disk_stalled(&mut self, is_stalled: bool) {
         self.publish(DISK_STALLED, [is_stalled.into()]);
@@ -122,19 +125,27 @@ impl CounterBlock {
 
     /// Publishes the counters of the agent that owns this block.
     #[inline]
-    pub fn publish_counters(&mut self, counters: &Counters) {
+    pub fn publish_counters(&mut self, counters: &CounterValues) {
         self.publish(0, counters.0);
     }
 
     /// Adds a time to the agent's histogram, and publishes the words that changed.
     #[inline(never)]
-    pub fn record_latency(&mut self, latencies: &mut Latencies, time: Duration, timed: Timed) {
+    pub fn record_latency(
+        &mut self,
+        latencies: &mut LatencyHistogram,
+        time: Duration,
+        timed: LatencyKind,
+    ) {
         let nanoseconds = time.as_nanos() as u64;
         let bucket = (nanoseconds.div_ceil(1000).next_power_of_two().ilog2() as usize)
-            .min(Latencies::BUCKETS - 1);
+            .min(LatencyHistogram::BUCKETS - 1);
         latencies.counts[bucket] += 1;
         latencies.nanoseconds += nanoseconds;
-        self.publish(timed.at(), [latencies.nanoseconds]);
-        self.publish(timed.at() + 1 + bucket, [latencies.counts[bucket]]);
+        self.publish(timed.first_counter(), [latencies.nanoseconds]);
+        self.publish(
+            timed.first_counter() + 1 + bucket,
+            [latencies.counts[bucket]],
+        );
     }
 }

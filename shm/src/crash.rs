@@ -7,48 +7,48 @@ use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 #[derive(Clone, Copy, PartialEq)]
-enum Life {
-    Safe,
+enum CrashState {
+    Disarmed,
     /// The thread survives this many more crash points.
-    Doomed(u32),
-    Dead,
+    CrashAfter(u32),
+    Crashed,
 }
 
-thread_local!(static LIFE: Cell<Life> = const { Cell::new(Life::Safe) });
+thread_local!(static LIFE: Cell<CrashState> = const { Cell::new(CrashState::Disarmed) });
 
 /// The panic payload that unwinds the killed code.
-struct Killed;
+struct SimulatedKill;
 
 /// Runs `work`, and kills it at the crash point after the first `points`. Returns `None` if killed.
-pub fn after<T>(points: u32, work: impl FnOnce() -> T) -> Option<T> {
-    LIFE.set(Life::Doomed(points));
+pub fn kill_after<T>(points: u32, work: impl FnOnce() -> T) -> Option<T> {
+    LIFE.set(CrashState::CrashAfter(points));
     let result = catch_unwind(AssertUnwindSafe(work));
-    LIFE.set(Life::Safe);
+    LIFE.set(CrashState::Disarmed);
     match result {
-        Err(panic) if !panic.is::<Killed>() => resume_unwind(panic),
+        Err(panic) if !panic.is::<SimulatedKill>() => resume_unwind(panic),
         result => result.ok(),
     }
 }
 
 /// Drops a value as if its process had been killed: its locks are released, and its destructors
 /// publish nothing.
-pub fn bury<T>(remains: T) {
-    LIFE.set(Life::Dead);
+pub fn drop_as_killed<T>(remains: T) {
+    LIFE.set(CrashState::Crashed);
     drop(remains);
-    LIFE.set(Life::Safe);
+    LIFE.set(CrashState::Disarmed);
 }
 
 /// A crash point. Returns false if the caller counts as dead, and must skip its next write.
 #[inline]
 pub fn point() -> bool {
     match LIFE.get() {
-        Life::Safe => {}
-        Life::Dead => return false,
-        Life::Doomed(0) => {
-            LIFE.set(Life::Dead);
-            resume_unwind(Box::new(Killed));
+        CrashState::Disarmed => {}
+        CrashState::Crashed => return false,
+        CrashState::CrashAfter(0) => {
+            LIFE.set(CrashState::Crashed);
+            resume_unwind(Box::new(SimulatedKill));
         }
-        Life::Doomed(left) => LIFE.set(Life::Doomed(left - 1)),
+        CrashState::CrashAfter(left) => LIFE.set(CrashState::CrashAfter(left - 1)),
     }
     true
 }

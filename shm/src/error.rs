@@ -8,7 +8,7 @@ use bytesize::ByteSize;
 /// A failure to place, create or open a region. [`RegionError::help`] says what to do about it.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "each variant's message is its documentation")]
-pub enum Error {
+pub enum RegionError {
     #[error("cannot {action} {path:?}: {source}")]
     Io {
         action: &'static str,
@@ -46,7 +46,7 @@ pub enum Error {
     NoFlush,
 }
 
-impl Error {
+impl RegionError {
     /// What the user can do next, if the message does not make that plain.
     pub fn help(&self) -> Option<&'static str> {
         Some(match self {
@@ -81,8 +81,8 @@ impl Error {
 }
 
 #[doc(hidden)]
-impl From<Error> for embarcadero_protocol::Error {
-    fn from(error: Error) -> Self {
+impl From<RegionError> for embarcadero_protocol::Error {
+    fn from(error: RegionError) -> Self {
         let converted = Self::new(embarcadero_protocol::ErrorCode::System, error.to_string());
         match error.help() {
             Some(help) => converted.with_help(help),

@@ -63,13 +63,13 @@ extern "C" fn after_fork_in_child() {
 /// The error of using, in a forked child, a handle that the parent opened.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 #[error("this handle was opened before a fork, and belongs to the parent process")]
-pub struct Inherited;
+pub struct InheritedHandleError;
 
 /// Distinguishes a process from the children that it forks, and from their descendants.
 #[derive(Clone, Copy, Debug)]
-pub struct ProcessId(u64);
+pub struct ForkGeneration(u64);
 
-impl ProcessId {
+impl ForkGeneration {
     /// The generation of the calling process.
     pub fn current() -> Self {
         static INSTALL_HANDLERS: Once = Once::new();
@@ -96,11 +96,11 @@ impl ProcessId {
 
     /// Fails if the caller is a forked descendant of this process.
     #[inline]
-    pub fn require_current(self) -> Result<(), Inherited> {
+    pub fn require_current(self) -> Result<(), InheritedHandleError> {
         if self.is_current() {
             Ok(())
         } else {
-            Err(Inherited)
+            Err(InheritedHandleError)
         }
     }
 }
@@ -108,7 +108,7 @@ impl ProcessId {
 /// A value that is dropped only in the process that made it. A forked child leaks its copy.
 pub struct ProcessBound<T> {
     value: ManuallyDrop<T>,
-    owner: ProcessId,
+    owner: ForkGeneration,
 }
 
 impl<T> ProcessBound<T> {
@@ -116,13 +116,13 @@ impl<T> ProcessBound<T> {
     pub fn new(value: T) -> Self {
         Self {
             value: ManuallyDrop::new(value),
-            owner: ProcessId::current(),
+            owner: ForkGeneration::current(),
         }
     }
 
     /// The process that made the value. Check this before any use that could affect that process.
     #[inline]
-    pub fn owner(&self) -> ProcessId {
+    pub fn owner(&self) -> ForkGeneration {
         self.owner
     }
 }
@@ -155,14 +155,14 @@ impl<T> Drop for ProcessBound<T> {
 /// A file or socket that is closed in a forked child, as `O_CLOEXEC` closes one at an exec.
 pub struct CloseOnFork<T: AsRawFd> {
     file: ManuallyDrop<T>,
-    owner: ProcessId,
+    owner: ForkGeneration,
 }
 
 impl<T: AsRawFd> CloseOnFork<T> {
     /// Calls `open`, which must return the sole owner of a descriptor. Forks wait until `open`
     /// returns, so it should not block.
     pub fn open(open: impl FnOnce() -> io::Result<T>) -> io::Result<Self> {
-        let owner = ProcessId::current();
+        let owner = ForkGeneration::current();
         let mut descriptors = descriptors();
         let file = open()?;
         descriptors.insert(file.as_raw_fd());
@@ -204,26 +204,26 @@ impl<T: AsRawFd> Drop for CloseOnFork<T> {
 /// value to a mutex of its own, or begins with the default value if the old mutex is held.
 /// Poisoning is ignored.
 #[derive(Default)]
-pub struct ForkSafeCache<T>(Arc<CacheSlot<T>>);
+pub struct ForkSafeCache<T>(Arc<PerProcessValue<T>>);
 
 /// One process's value in a [`ForkSafeCache`], with a link to the value of a forked child.
-struct CacheSlot<T> {
+struct PerProcessValue<T> {
     value: Mutex<T>,
-    owner: ProcessId,
-    in_child: OnceLock<Box<CacheSlot<T>>>,
+    owner: ForkGeneration,
+    in_child: OnceLock<Box<PerProcessValue<T>>>,
 }
 
-impl<T> CacheSlot<T> {
+impl<T> PerProcessValue<T> {
     fn new(value: T) -> Self {
         Self {
             value: Mutex::new(value),
-            owner: ProcessId::current(),
+            owner: ForkGeneration::current(),
             in_child: OnceLock::new(),
         }
     }
 }
 
-impl<T: Default> Default for CacheSlot<T> {
+impl<T: Default> Default for PerProcessValue<T> {
     fn default() -> Self {
         Self::new(T::default())
     }
@@ -232,7 +232,7 @@ impl<T: Default> Default for CacheSlot<T> {
 impl<T: Default> ForkSafeCache<T> {
     /// A cache that holds this value.
     pub fn new(value: T) -> Self {
-        Self(Arc::new(CacheSlot::new(value)))
+        Self(Arc::new(PerProcessValue::new(value)))
     }
 
     /// Locks the calling process's value.
@@ -244,7 +244,7 @@ impl<T: Default> ForkSafeCache<T> {
                     .value
                     .try_lock()
                     .map(|mut value| std::mem::take(&mut *value));
-                Box::new(CacheSlot::new(inherited.unwrap_or_default()))
+                Box::new(PerProcessValue::new(inherited.unwrap_or_default()))
             });
         }
         slot.value.lock().unwrap_or_else(PoisonError::into_inner)

@@ -2,17 +2,17 @@
 
 use embarcadero_protocol::LaneId;
 
-use crate::Error;
-use crate::layout::{Layout, PAGE};
+use crate::RegionError;
+use crate::layout::{PAGE, RegionLayout};
 
 /// The sizes of a region's parts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Geometry {
+pub struct RegionGeometry {
     /// The number of producers that can write at once. The last lanes are reserved for servers,
     /// one for each member slot.
     pub lanes: u16,
     /// The number of sequencers that can take turns.
-    pub seats: u16,
+    pub member_slots: u16,
     /// True if the member slots belong to a committee. Otherwise there is one slot.
     pub is_committee: bool,
     /// Headers in each lane: a power of two.
@@ -25,11 +25,11 @@ pub struct Geometry {
     pub notice_slots: u32,
 }
 
-impl Geometry {
+impl RegionGeometry {
     /// The most lanes that a region can have for clients.
     pub const MAX_LANES: u16 = 1024;
     /// The most members of a committee. With that many, each member's host has two reader slots.
-    pub const MAX_SEATS: u16 = 8;
+    pub const MAX_MEMBERS: u16 = 8;
     const MAX_LANE_BYTES: u64 = 1 << 40;
 
     /// Divides `size` bytes among `clients` lanes, and the slots of a committee's `members` or of a
@@ -38,13 +38,15 @@ impl Geometry {
     ///
     /// However large the region, the rings that the sequencer walks stay small enough for a
     /// last-level cache, where a store costs half as much as in memory.
-    pub fn fit(size: u64, clients: u16, members: Option<u16>) -> Result<Self, Error> {
+    pub fn fit(size: u64, clients: u16, members: Option<u16>) -> Result<Self, RegionError> {
         let seats = members.unwrap_or(1);
-        assert!((1..=Self::MAX_LANES).contains(&clients) && (1..=Self::MAX_SEATS).contains(&seats));
+        assert!(
+            (1..=Self::MAX_LANES).contains(&clients) && (1..=Self::MAX_MEMBERS).contains(&seats)
+        );
         let lanes = clients + seats;
         let least = Self {
             lanes,
-            seats,
+            member_slots: seats,
             is_committee: members.is_some(),
             lane_slots: 128,
             lane_bytes: 32 << 10,
@@ -52,7 +54,7 @@ impl Geometry {
             notice_slots: 2048,
         };
         if size < least.bytes() {
-            return Err(Error::TooSmall {
+            return Err(RegionError::TooSmall {
                 size,
                 lanes: clients,
                 least: least.bytes(),
@@ -79,20 +81,20 @@ impl Geometry {
 
     /// The number of lanes that clients can claim.
     pub fn client_lanes(&self) -> u16 {
-        self.lanes.saturating_sub(self.seats)
+        self.lanes.saturating_sub(self.member_slots)
     }
 
     /// The index of the member on whose host a lane's owners run.
     pub fn host_of(&self, lane: LaneId) -> usize {
         lane.0
             .checked_sub(self.client_lanes())
-            .unwrap_or(lane.0 % self.seats)
+            .unwrap_or(lane.0 % self.member_slots)
             .into()
     }
 
     /// The bytes that the region needs.
     pub fn bytes(&self) -> u64 {
-        Layout::of(self).words as u64 * 8
+        RegionLayout::of(self).words as u64 * 8
     }
 
     /// The largest payload: a quarter of a lane. So a lane that has no room is over half full.
@@ -102,7 +104,7 @@ impl Geometry {
 
     pub(crate) fn is_valid(&self) -> bool {
         (1..=Self::MAX_LANES).contains(&self.client_lanes())
-            && (1..=Self::MAX_SEATS).contains(&self.seats)
+            && (1..=Self::MAX_MEMBERS).contains(&self.member_slots)
             && (8..=Self::MAX_LANE_BYTES).contains(&self.lane_bytes)
             && self.lane_bytes.is_multiple_of(8)
             && [self.lane_slots, self.goi_slots, self.notice_slots]

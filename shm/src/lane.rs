@@ -2,15 +2,15 @@
 //!
 //! A lane is one producer's ring of 64-byte headers and ring of payload bytes.
 
-use crate::Lapped;
-use crate::layout::{LaneParts, lane};
+use crate::Overwritten;
+use crate::layout::{LaneAreas, lane};
 use crate::memory::{LINE, full_fence, validation_fence};
 
 /// No cursor is ever this many bytes ahead of a payload that the GOI still names, and no payload is
 /// this far from the previous payload. A larger distance means that the lane holds garbage.
-pub(crate) const IMPOSSIBLY_FAR: u64 = 1 << 46;
+pub(crate) const MAX_PLAUSIBLE_DISTANCE: u64 = 1 << 46;
 
-impl LaneParts {
+impl LaneAreas {
     #[inline]
     pub fn slots(&self) -> u64 {
         (self.headers.words() / LINE) as u64
@@ -43,7 +43,7 @@ impl LaneParts {
 
 /// Reads a lane's payloads.
 #[derive(Clone)]
-pub struct LaneView(pub(crate) LaneParts);
+pub struct LaneView(pub(crate) LaneAreas);
 
 impl LaneView {
     /// Copies the payload that starts at `at`. The copy is intact unless this returns
@@ -51,30 +51,30 @@ impl LaneView {
     ///
     /// An implausible value in the lane's cursors does not count as an overwrite, so garbage there
     /// costs readers only the payloads whose checksums fail.
-    pub fn copy(&self, at: u64, into: &mut [u8]) -> Result<(), Lapped> {
+    pub fn copy(&self, at: u64, into: &mut [u8]) -> Result<(), Overwritten> {
         self.0.copy_payload(at, into);
         self.validate(at)
     }
 
     /// Like [`copy`](Self::copy), and also returns the copy's CRC32C at little extra cost.
     #[inline]
-    pub fn copy_summed(&self, at: u64, into: &mut [u8]) -> (u32, Result<(), Lapped>) {
-        let read = |sum, (offset, piece)| self.0.payload.read_summed(offset, piece, sum);
+    pub fn copy_with_checksum(&self, at: u64, into: &mut [u8]) -> (u32, Result<(), Overwritten>) {
+        let read = |sum, (offset, piece)| self.0.payload.read_with_checksum(offset, piece, sum);
         (self.0.pieces(at, into).fold(0, read), self.validate(at))
     }
 
     #[inline]
-    fn validate(&self, at: u64) -> Result<(), Lapped> {
+    fn validate(&self, at: u64) -> Result<(), Overwritten> {
         validation_fence();
         if self.has_passed(lane::RECLAIMED, at) {
-            Err(Lapped)
+            Err(Overwritten)
         } else {
             Ok(())
         }
     }
 
     /// True if the payload at `at` is intact, and will stay so under a pin that is in force.
-    pub fn keeps(&self, at: u64) -> bool {
+    pub fn is_retained(&self, at: u64) -> bool {
         // Pairs with the first fence in `LaneWriter::reclaim`: either this thread sees the owner's
         // `INTENT`, or the owner sees the pin and backs off.
         full_fence();
@@ -92,6 +92,6 @@ impl LaneView {
     }
 
     fn has_passed(&self, cursor: usize, at: u64) -> bool {
-        (1..IMPOSSIBLY_FAR).contains(&self.0.control.observe(cursor).wrapping_sub(at))
+        (1..MAX_PLAUSIBLE_DISTANCE).contains(&self.0.control.observe(cursor).wrapping_sub(at))
     }
 }

@@ -4,21 +4,21 @@
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
 
-use embarcadero_protocol::{LaneId, Slot};
+use embarcadero_protocol::{LaneId, RawHeader};
 
 use crate::cache;
-use crate::lane::IMPOSSIBLY_FAR;
-use crate::layout::{LaneParts, Parts, lane, mailbox, seat};
-use crate::memory::{AHEAD, LINE, Memory};
+use crate::lane::MAX_PLAUSIBLE_DISTANCE;
+use crate::layout::{LaneAreas, RegionAreas, lane, mailbox, seat};
+use crate::memory::{LINE, PREFETCH_DISTANCE, SharedWords};
 
 /// The high half of a quarantine token, so that no simple fill of memory looks like a token's echo.
-const TOKEN: u64 = 0x5EA1_ED0F << 32;
+const QUARANTINE_TAG: u64 = 0x5EA1_ED0F << 32;
 
 /// Takes headers from one lane, in order, each once.
 pub struct LaneReader {
     id: LaneId,
-    lane: LaneParts,
-    mailbox: Memory,
+    lane: LaneAreas,
+    reply_control: SharedWords,
     max_payload: u32,
     /// The position of the next header to take.
     next: u64,
@@ -27,7 +27,7 @@ pub struct LaneReader {
     /// The head as last observed.
     head: u64,
     /// Headers that an earlier sequencer collected and never answered.
-    leftovers: VecDeque<Slot>,
+    unanswered: VecDeque<RawHeader>,
     quarantines: u32,
     quarantined: bool,
 }
@@ -35,9 +35,9 @@ pub struct LaneReader {
 impl LaneReader {
     /// Continues where the last sequencer stopped. That sequencer's uncommitted verdicts must have
     /// been revoked already.
-    pub(crate) fn new(parts: &Parts, seat: usize, id: LaneId) -> Self {
-        let (lane, mailbox) = (parts.lane(id), parts.mailbox(seat, id));
-        let committed = parts.seat_control(seat).observe(seat::COMMITTED);
+    pub(crate) fn new(parts: &RegionAreas, seat: usize, id: LaneId) -> Self {
+        let (lane, mailbox) = (parts.lane(id), parts.replies(seat, id));
+        let committed = parts.slot_control(seat).observe(seat::COMMITTED);
         let [token, next, payload_end] = [
             mailbox::QUARANTINE,
             mailbox::COLLECTED,
@@ -48,14 +48,15 @@ impl LaneReader {
             next.saturating_sub(lane.slots()),
             parts.geometry.max_payload(),
         );
-        lane.headers.slots(LINE, first, next, Memory::invalidate);
+        lane.headers
+            .flush_slots(LINE, first, next, SharedWords::invalidate);
         let leftovers =
             (first..next).filter(|&it| mailbox.verdicts().read(it, committed).is_none());
         let leftovers =
             leftovers.map(
-                |position| match Slot::decode(lane.headers.ring().load(position)) {
+                |position| match RawHeader::decode(lane.headers.ring().load(position)) {
                     slot if slot.position == position as u32 && slot.len <= max_payload => slot,
-                    _ => Slot {
+                    _ => RawHeader {
                         position: position as u32,
                         payload_at: 0,
                         len: 0,
@@ -70,9 +71,9 @@ impl LaneReader {
         };
         Self {
             id,
-            leftovers: leftovers.collect(),
+            unanswered: leftovers.collect(),
             lane,
-            mailbox: mailbox.control,
+            reply_control: mailbox.control,
             max_payload,
             next,
             payload_end,
@@ -85,8 +86,8 @@ impl LaneReader {
     /// The headers below [`position`](Self::position) that must be processed again, because an
     /// earlier sequencer took them and died before answering. An overwritten header is all zeros.
     #[inline]
-    pub fn leftovers(&mut self) -> &mut VecDeque<Slot> {
-        &mut self.leftovers
+    pub fn unanswered(&mut self) -> &mut VecDeque<RawHeader> {
+        &mut self.unanswered
     }
 
     /// The lane's number.
@@ -104,7 +105,7 @@ impl LaneReader {
     /// One past the highest header that has a verdict.
     #[inline]
     pub fn answered(&self) -> u64 {
-        self.mailbox.observe(mailbox::ANSWERED)
+        self.reply_control.observe(mailbox::ANSWERED)
     }
 
     /// Where the last header's payload ends.
@@ -129,7 +130,7 @@ impl LaneReader {
     }
 
     /// A counter that changes whenever the lane's owner reports congestion.
-    pub fn pleas(&self) -> u64 {
+    pub fn congestion_reports(&self) -> u64 {
         self.lane.control.observe(lane::PLEAS)
     }
 
@@ -141,7 +142,7 @@ impl LaneReader {
 
     /// Prefetches the next header, so that it crosses from the producer's core along with the head.
     #[inline]
-    pub fn expect(&self) {
+    pub fn prefetch_next(&self) {
         if !self.lane.headers.flushes() {
             self.lane.headers.ring::<LINE>().prefetch(self.next);
         }
@@ -160,7 +161,7 @@ impl LaneReader {
             } else {
                 self.lane
                     .headers
-                    .slots(LINE, self.head, head, Memory::invalidate);
+                    .flush_slots(LINE, self.head, head, SharedWords::invalidate);
                 self.head = head;
             }
         }
@@ -176,25 +177,27 @@ impl LaneReader {
     /// Copies the next headers, stores what `parse` makes of them in `into`, and returns their
     /// number. Stops before a header that is malformed or that `parse` rejects.
     #[inline(always)]
-    pub fn take<T>(&mut self, into: &mut [T], parse: impl Fn(Slot) -> Option<T>) -> usize {
+    pub fn take<T>(&mut self, into: &mut [T], parse: impl Fn(RawHeader) -> Option<T>) -> usize {
         let (headers, max_payload) = (self.lane.headers.ring(), self.max_payload);
         let (mut next, mut payload_end) = (self.next, self.payload_end);
         let end = next + self.backlog().min(into.len() as u64);
         'stretches: while next < end {
-            let slots = headers.stretch(next, self.head);
+            let slots = headers.contiguous(next, self.head);
             let last = slots.as_ptr_range().end.wrapping_sub(1);
             for (slot, parsed) in slots.iter().zip(&mut into[(next - self.next) as usize..]) {
-                cache::prefetch(last.min(std::ptr::from_ref(slot).wrapping_add(AHEAD as usize)));
-                let slot = Slot::decode(slot.each_ref().map(|word| word.load(Relaxed)));
+                cache::prefetch(
+                    last.min(std::ptr::from_ref(slot).wrapping_add(PREFETCH_DISTANCE as usize)),
+                );
+                let slot = RawHeader::decode(slot.each_ref().map(|word| word.load(Relaxed)));
                 // The distance may be negative, since a crash can come between the stores of the
                 // two `COLLECTED` words.
                 let distance = slot
                     .payload_at
                     .wrapping_sub(payload_end)
-                    .wrapping_add(IMPOSSIBLY_FAR / 2);
+                    .wrapping_add(MAX_PLAUSIBLE_DISTANCE / 2);
                 let in_place = slot.position == next as u32
                     && slot.len <= max_payload
-                    && distance < IMPOSSIBLY_FAR;
+                    && distance < MAX_PLAUSIBLE_DISTANCE;
                 let Some(header) = parse(slot).filter(|_| in_place) else {
                     break 'stretches;
                 };
@@ -203,10 +206,11 @@ impl LaneReader {
             }
         }
         self.payload_end = payload_end;
-        self.mailbox.store(mailbox::COLLECTED, [next, payload_end]);
-        if self.mailbox.flushes() {
+        self.reply_control
+            .store(mailbox::COLLECTED, [next, payload_end]);
+        if self.reply_control.flushes() {
             // The GOI writer's fence runs on another core, and would not wait for this write-back.
-            self.mailbox.write_back(mailbox::COLLECTED, 2);
+            self.reply_control.write_back(mailbox::COLLECTED, 2);
             cache::fence();
         }
         (next - std::mem::replace(&mut self.next, next)) as usize
@@ -218,19 +222,20 @@ impl LaneReader {
         self.head = self.next;
         self.quarantined = true;
         self.quarantines = self.quarantines.wrapping_add(1);
-        self.mailbox.publish(mailbox::QUARANTINE, self.token());
+        self.reply_control
+            .publish(mailbox::QUARANTINE, self.token());
     }
 
     #[cold]
     fn try_resume(&mut self) -> bool {
         if self.lane.control.observe(lane::REPAIRED) == self.token() {
             self.quarantined = false;
-            self.mailbox.publish(mailbox::QUARANTINE, 0);
+            self.reply_control.publish(mailbox::QUARANTINE, 0);
         }
         !self.quarantined
     }
 
     fn token(&self) -> u64 {
-        TOKEN | u64::from(self.quarantines)
+        QUARANTINE_TAG | u64::from(self.quarantines)
     }
 }

@@ -8,22 +8,22 @@
 
 use std::ops::Range;
 
-use embarcadero_protocol::{LaneId, RawVerdict, Slot};
+use embarcadero_protocol::{LaneId, RawHeader, RawVerdict};
 
-use crate::lane::IMPOSSIBLY_FAR;
-use crate::layout::{LaneParts, Mailbox, Parts, lane, mailbox, seat};
-use crate::lock::Lock;
-use crate::memory::{AHEAD, LINE, Memory, full_fence};
-use crate::{Bell, SeatView};
+use crate::lane::MAX_PLAUSIBLE_DISTANCE;
+use crate::layout::{LaneAreas, LaneReplyAreas, RegionAreas, lane, mailbox, seat};
+use crate::lock::RegionLock;
+use crate::memory::{LINE, PREFETCH_DISTANCE, SharedWords, full_fence};
+use crate::{Doorbell, MemberSlotView};
 
 /// The right to write one lane.
 pub struct LaneWriter {
     id: LaneId,
-    lane: LaneParts,
-    mailbox: Mailbox,
-    seat_index: usize,
-    seat: Memory,
-    work: Bell,
+    lane: LaneAreas,
+    replies: LaneReplyAreas,
+    slot_index: usize,
+    slot_control: SharedWords,
+    work_doorbell: Doorbell,
     generation: u32,
 
     head: u64,
@@ -54,7 +54,7 @@ pub struct LaneWriter {
     /// The length that `reserve` has made room for.
     reserved: Option<usize>,
 
-    _lock: Option<Lock>,
+    _lock: Option<RegionLock>,
 }
 
 impl LaneWriter {
@@ -63,12 +63,12 @@ impl LaneWriter {
     /// If the cursors are garbage that the sequencer has yet to notice, this publishes an invalid
     /// head so that the sequencer quarantines the lane, and returns `None`.
     pub(crate) fn inherit(
-        parts: &Parts,
+        parts: &RegionAreas,
         seat: usize,
         id: LaneId,
-        lock: Option<Lock>,
+        lock: Option<RegionLock>,
     ) -> Option<Self> {
-        let (lane, mailbox) = (parts.lane(id), parts.mailbox(seat, id));
+        let (lane, mailbox) = (parts.lane(id), parts.replies(seat, id));
         let control = &lane.control;
         let token = mailbox.control.observe(mailbox::QUARANTINE);
         if token != 0 && control.observe(lane::REPAIRED) != token {
@@ -93,18 +93,18 @@ impl LaneWriter {
             && within(reclaimed, intent, lane.bytes()))
         {
             control.publish(lane::HEAD, u64::MAX);
-            parts.work_bell().ring();
+            parts.work_doorbell().ring();
             return None;
         }
         let generation = (control.observe(lane::GENERATION) as u32).wrapping_add(1);
         control.publish(lane::WAITS_FOR, 0);
         control.publish(lane::GENERATION, generation.into());
-        let (seat_index, seat) = (seat, parts.seat_control(seat));
+        let (seat_index, seat) = (seat, parts.slot_control(seat));
         // It is unknown which entries the last owner freed, but all of them were committed.
         let freed_through = seat.observe(seat::COMMITTED);
         Some(Self {
             id,
-            work: parts.work_bell(),
+            work_doorbell: parts.work_doorbell(),
             generation,
             head,
             published: head,
@@ -123,9 +123,9 @@ impl LaneWriter {
             intent,
             reserved: None,
             lane,
-            mailbox,
-            seat_index,
-            seat,
+            replies: mailbox,
+            slot_index: seat_index,
+            slot_control: seat,
             _lock: lock,
         })
     }
@@ -133,10 +133,10 @@ impl LaneWriter {
     /// Reads verdicts from this member slot from now on. Call this after
     /// [`MemberSlotView::follow`] has found a takeover.
     #[inline]
-    pub fn follow(&mut self, seat: &SeatView) {
-        if self.seat_index != seat.index() {
-            (self.seat_index, self.seat) = (seat.index(), seat.control.clone());
-            (self.mailbox, self.polled) = (seat.parts.mailbox(seat.index(), self.id), 0);
+    pub fn follow(&mut self, seat: &MemberSlotView) {
+        if self.slot_index != seat.index() {
+            (self.slot_index, self.slot_control) = (seat.index(), seat.control.clone());
+            (self.replies, self.polled) = (seat.areas.replies(seat.index(), self.id), 0);
         }
     }
 
@@ -159,7 +159,7 @@ impl LaneWriter {
     /// True if the sequencer has found garbage in the lane. The sequencer then ignores the lane
     /// until it has a new owner.
     pub fn is_quarantined(&self) -> bool {
-        let token = self.mailbox.control.observe(mailbox::QUARANTINE);
+        let token = self.replies.control.observe(mailbox::QUARANTINE);
         token != 0 && self.lane.control.observe(lane::REPAIRED) != token
     }
 
@@ -233,13 +233,13 @@ impl LaneWriter {
                     .split_off_mut(..len)
                     .expect("there is one for each"),
             );
-            let slot = Slot {
+            let slot = RawHeader {
                 position: position as u32,
                 payload_at,
                 len: len as u32,
                 words,
             };
-            headers.preown(position + AHEAD);
+            headers.preown(position + PREFETCH_DISTANCE);
             headers.fill(position, slot.encode());
             payload_at += len as u64;
         }
@@ -255,19 +255,19 @@ impl LaneWriter {
         if self.head != self.published {
             self.lane
                 .headers
-                .slots(LINE, self.published, self.head, Memory::write_back);
+                .flush_slots(LINE, self.published, self.head, SharedWords::write_back);
             self.lane
                 .control
                 .publish(lane::PAYLOAD_HEAD, self.payload_head);
             self.lane.control.publish(lane::HEAD, self.head);
             self.published = self.head;
-            self.work.ring();
+            self.work_doorbell.ring();
         }
     }
 
     /// Tells the sequencer that batches are delayed on their way to the lane, for a reason other
     /// than a full lane. A report counts only briefly, so a frozen owner stops counting as congested.
-    pub fn plead_congestion(&mut self) {
+    pub fn report_congestion(&mut self) {
         let pleas = self.lane.control.observe(lane::PLEAS);
         self.lane
             .control
@@ -277,20 +277,20 @@ impl LaneWriter {
     /// True if a header has a verdict that has not been read. This may miss the verdict of a header
     /// that the sequencer had held.
     #[inline]
-    pub fn has_news(&self) -> bool {
-        self.mailbox.control.observe(mailbox::ANSWERED) > self.scanned
+    pub fn has_unread_verdict(&self) -> bool {
+        self.replies.control.observe(mailbox::ANSWERED) > self.scanned
     }
 
     /// Calls `each` with the position and verdict of every header that `committed` newly covers.
     #[inline]
     pub fn poll(&mut self, committed: u64, mut each: impl FnMut(u64, RawVerdict)) {
-        let (verdicts, inherited) = (self.mailbox.verdicts(), self.inherited);
+        let (verdicts, inherited) = (self.replies.verdicts(), self.inherited);
         // With one header outstanding, prefetch its verdict and skip the `ANSWERED` cursor.
         // Otherwise the wait would fetch three cache lines, one after the other.
         let is_lone = self.scanned + 1 == self.published;
         if std::mem::replace(&mut self.polled, committed) == committed {
             if is_lone {
-                verdicts.expect(self.scanned);
+                verdicts.prefetch(self.scanned);
             }
             return;
         }
@@ -311,16 +311,20 @@ impl LaneWriter {
         {
             self.published
         } else {
-            self.mailbox
+            self.replies
                 .control
                 .observe(mailbox::ANSWERED)
                 .min(self.published)
         };
         while self.scanned < answered {
             let (scanned, through) = if self.scanned < inherited {
-                verdicts.read_run(self.scanned..inherited.min(answered), committed, |_, _| {})
+                verdicts.read_consecutive(
+                    self.scanned..inherited.min(answered),
+                    committed,
+                    |_, _| {},
+                )
             } else {
-                verdicts.read_run(self.scanned..answered, committed, &mut each)
+                verdicts.read_consecutive(self.scanned..answered, committed, &mut each)
             };
             if scanned == self.scanned {
                 self.waiting.push(scanned);
@@ -332,9 +336,9 @@ impl LaneWriter {
 
     /// The third word of a verdict that has such a word. Read it before the next `reserve`.
     pub fn extra(&self, position: u64) -> u64 {
-        self.mailbox
+        self.replies
             .extras
-            .observe(position as usize % self.mailbox.extras.words())
+            .observe(position as usize % self.replies.extras.words())
     }
 
     /// Copies a payload out of the lane. A payload is intact until the first `reserve` after its
@@ -364,7 +368,7 @@ impl LaneWriter {
     /// publishes the entry whose release the lane waits for.
     #[inline(never)]
     fn make_room(&mut self, payload_end: u64) -> bool {
-        let released = self.seat.observe(seat::RELEASED);
+        let released = self.slot_control.observe(seat::RELEASED);
         let unreleased = self.free_headers(released);
         let needed = payload_end.saturating_sub(self.lane.bytes());
         let blocker = if self.head - self.free == self.lane.slots() || needed > self.free_bytes {
@@ -392,7 +396,7 @@ impl LaneWriter {
         }
         while free < answered {
             let seq = self
-                .mailbox
+                .replies
                 .verdicts()
                 .read(free, u64::MAX)
                 .map_or(0, |verdict| verdict.global_seq);
@@ -410,7 +414,7 @@ impl LaneWriter {
         let first_in_use = if free == self.head {
             self.payload_head
         } else {
-            Slot::decode(self.lane.headers.ring().load(free)).payload_at
+            RawHeader::decode(self.lane.headers.ring().load(free)).payload_at
         };
         // A header inherited from a damaged lane may hold any value.
         if (self.free_bytes..=self.payload_head).contains(&first_in_use) {
@@ -423,7 +427,8 @@ impl LaneWriter {
     /// the ring more, so that the fences are rare and late readers still keep most of the ring.
     fn reclaim(&mut self, needed: u64) -> bool {
         // A new reliable reader moves `released` back, to protect payloads that are free already.
-        let unpinned = |this: &Self| this.seat.observe(seat::RELEASED) >= this.freed_through;
+        let unpinned =
+            |this: &Self| this.slot_control.observe(seat::RELEASED) >= this.freed_through;
         if !unpinned(self) {
             return false;
         }
@@ -451,7 +456,7 @@ impl LaneWriter {
 }
 
 /// Rewrites a quarantined lane's cursors from the positions that the sequencer has recorded.
-fn repair(lane: &LaneParts, mailbox: &Mailbox, token: u64) {
+fn repair(lane: &LaneAreas, mailbox: &LaneReplyAreas, token: u64) {
     let control = &lane.control;
     let head = mailbox.control.observe(mailbox::COLLECTED);
     let collected = mailbox.control.observe(mailbox::COLLECTED + 1);
@@ -459,7 +464,7 @@ fn repair(lane: &LaneParts, mailbox: &Mailbox, token: u64) {
     // must not move back.
     let claimed = control.observe(lane::RECLAIMED);
     let least = collected.saturating_sub(lane.bytes());
-    let reclaimed = if claimed.wrapping_sub(least) < IMPOSSIBLY_FAR / 2 {
+    let reclaimed = if claimed.wrapping_sub(least) < MAX_PLAUSIBLE_DISTANCE / 2 {
         claimed
     } else {
         least

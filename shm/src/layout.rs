@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use embarcadero_protocol::LaneId;
 
-use crate::memory::{LINE, Memory};
-use crate::{Bell, Geometry};
+use crate::memory::{LINE, SharedWords};
+use crate::{Doorbell, RegionGeometry};
 
 /// Words between the lines of different writers: two lines, since processors fetch them in pairs.
 pub(crate) const STRIDE: usize = 2 * LINE;
 pub(crate) const PAGE: u64 = 4096;
-pub(crate) const NOTE_WORDS: usize = 1024;
+pub(crate) const BLOB_WORDS: usize = 1024;
 pub(crate) const SUPERBLOCK_WORDS: usize = 2 * STRIDE;
 
 /// The number of reliable readers that can hold publishers back at once.
@@ -109,7 +109,7 @@ pub(crate) mod mailbox {
 
 /// A committee member's status words. Each of the member's threads has cache lines of its own.
 pub(crate) mod member {
-    use super::{NOTE_WORDS, READER_SLOTS, STRIDE};
+    use super::{BLOB_WORDS, READER_SLOTS, STRIDE};
 
     // The active member reads this line at every commit, so it holds nothing that changes often.
     /// The highest term that the member has tried to start.
@@ -127,21 +127,21 @@ pub(crate) mod member {
     pub const NOTE: usize = 4 * STRIDE;
     /// For each reader slot, and then for each lane, the last generation of owner that the member
     /// has found dead. Only the slots and lanes of the member's own host are filled in.
-    pub const DEAD_READERS: usize = NOTE + NOTE_WORDS;
+    pub const DEAD_READERS: usize = NOTE + BLOB_WORDS;
     pub const DEAD_OWNERS: usize = DEAD_READERS + READER_SLOTS;
 }
 
 /// The position of `count` areas of equal size that lie end to end.
 #[derive(Clone, Copy)]
-struct Array {
+struct AreaArray {
     at: usize,
     words: usize,
     stride: usize,
     count: usize,
 }
 
-impl Array {
-    fn get(self, memory: &Memory, index: usize) -> Memory {
+impl AreaArray {
+    fn get(self, memory: &SharedWords, index: usize) -> SharedWords {
         assert!(index < self.count);
         memory.window(self.at + index * self.stride, self.words)
     }
@@ -149,32 +149,35 @@ impl Array {
 
 /// The position of each kind of area in a region of some geometry.
 #[derive(Clone)]
-pub(crate) struct Layout {
-    home: Array,
-    bells: Array,
-    notes: Array,
-    members: Array,
-    lane_controls: Array,
-    readers: Array,
-    seat_controls: Array,
-    mailboxes: Array,
-    counters: Array,
-    notices: Array,
-    verdicts: Array,
-    extras: Array,
-    headers: Array,
-    gois: Array,
-    payloads: Array,
+pub(crate) struct RegionLayout {
+    data_dir: AreaArray,
+    doorbells: AreaArray,
+    blobs: AreaArray,
+    members: AreaArray,
+    lane_controls: AreaArray,
+    readers: AreaArray,
+    slot_controls: AreaArray,
+    reply_controls: AreaArray,
+    counters: AreaArray,
+    notices: AreaArray,
+    verdicts: AreaArray,
+    extras: AreaArray,
+    headers: AreaArray,
+    gois: AreaArray,
+    payloads: AreaArray,
     pub words: usize,
 }
 
-impl Layout {
-    pub fn of(geometry: &Geometry) -> Self {
-        let (lanes, seats) = (usize::from(geometry.lanes), usize::from(geometry.seats));
+impl RegionLayout {
+    pub fn of(geometry: &RegionGeometry) -> Self {
+        let (lanes, seats) = (
+            usize::from(geometry.lanes),
+            usize::from(geometry.member_slots),
+        );
         let slots = geometry.lane_slots as usize;
         let mut end = SUPERBLOCK_WORDS;
         let mut array = |count: usize, words: usize| {
-            let array = Array {
+            let array = AreaArray {
                 at: end,
                 words,
                 stride: words.next_multiple_of(STRIDE),
@@ -188,14 +191,14 @@ impl Layout {
         let counter_blocks = if cfg!(test) { 0 } else { COUNTER_BLOCKS };
         let committee = usize::from(geometry.is_committee);
         Self {
-            home: array(usize::from(!cfg!(test)), PAGE as usize / 8),
-            bells: array(2 + committee, 1),
-            notes: array(2 * committee, NOTE_WORDS),
+            data_dir: array(usize::from(!cfg!(test)), PAGE as usize / 8),
+            doorbells: array(2 + committee, 1),
+            blobs: array(2 * committee, BLOB_WORDS),
             members: array(seats * committee, member::DEAD_OWNERS + lanes),
             lane_controls: array(lanes, lane::WORDS),
             readers: array(1, READER_SLOTS * STRIDE),
-            seat_controls: array(seats, seat::WORDS),
-            mailboxes: array(seats * lanes, mailbox::WORDS),
+            slot_controls: array(seats, seat::WORDS),
+            reply_controls: array(seats * lanes, mailbox::WORDS),
             counters: array(seats, counter_blocks * COUNTERS_PER_BLOCK),
             notices: array(seats, geometry.notice_slots as usize * LINE),
             verdicts: array(seats * lanes, slots * 2),
@@ -215,115 +218,115 @@ impl Layout {
 
 /// A region's memory, divided into areas by its layout.
 #[derive(Clone)]
-pub(crate) struct Parts {
-    pub geometry: Geometry,
-    layout: Layout,
-    memory: Memory,
+pub(crate) struct RegionAreas {
+    pub geometry: RegionGeometry,
+    layout: RegionLayout,
+    memory: SharedWords,
     /// Process-local doorbells that replace the region's if the region may span hosts.
-    bells: Option<Arc<[Bell; 3]>>,
+    local_doorbells: Option<Arc<[Doorbell; 3]>>,
 }
 
 /// The areas of a lane that its owner writes.
 #[derive(Clone)]
-pub(crate) struct LaneParts {
-    pub control: Memory,
-    pub headers: Memory,
-    pub payload: Memory,
+pub(crate) struct LaneAreas {
+    pub control: SharedWords,
+    pub headers: SharedWords,
+    pub payload: SharedWords,
 }
 
 /// The areas in which one member slot's sequencer replies to one lane.
-pub(crate) struct Mailbox {
-    pub control: Memory,
-    pub verdicts: Memory,
-    pub extras: Memory,
+pub(crate) struct LaneReplyAreas {
+    pub control: SharedWords,
+    pub verdicts: SharedWords,
+    pub extras: SharedWords,
 }
 
-impl Parts {
-    pub fn new(memory: Memory, geometry: Geometry, spans_hosts: bool) -> Self {
-        let bells = spans_hosts.then(|| Arc::new([(); 3].map(|()| Bell::polled())));
+impl RegionAreas {
+    pub fn new(memory: SharedWords, geometry: RegionGeometry, spans_hosts: bool) -> Self {
+        let bells = spans_hosts.then(|| Arc::new([(); 3].map(|()| Doorbell::polled())));
         Self {
             geometry,
-            layout: Layout::of(&geometry),
+            layout: RegionLayout::of(&geometry),
             memory,
-            bells,
+            local_doorbells: bells,
         }
     }
 
     pub fn spans_hosts(&self) -> bool {
-        self.bells.is_some()
+        self.local_doorbells.is_some()
     }
 
     /// The path of the server's data directory, terminated by a zero byte.
-    pub fn home(&self) -> Memory {
-        self.layout.home.get(&self.memory, 0)
+    pub fn data_dir(&self) -> SharedWords {
+        self.layout.data_dir.get(&self.memory, 0)
     }
 
-    fn bell(&self, index: usize) -> Bell {
-        match &self.bells {
+    fn doorbell(&self, index: usize) -> Doorbell {
+        match &self.local_doorbells {
             Some(bells) => bells[index].clone(),
-            None => Bell::shared(self.layout.bells.get(&self.memory, index)),
+            None => Doorbell::shared(self.layout.doorbells.get(&self.memory, index)),
         }
     }
 
-    pub fn work_bell(&self) -> Bell {
-        self.bell(0)
+    pub fn work_doorbell(&self) -> Doorbell {
+        self.doorbell(0)
     }
 
-    pub fn progress_bell(&self) -> Bell {
-        self.bell(1)
+    pub fn progress_doorbell(&self) -> Doorbell {
+        self.doorbell(1)
     }
 
-    pub fn committee_bell(&self) -> Bell {
-        self.bell(2)
+    pub fn committee_doorbell(&self) -> Doorbell {
+        self.doorbell(2)
     }
 
-    pub fn note(&self, index: usize) -> Memory {
-        self.layout.notes.get(&self.memory, index)
+    pub fn blob(&self, index: usize) -> SharedWords {
+        self.layout.blobs.get(&self.memory, index)
     }
 
-    pub fn member(&self, seat: usize) -> Memory {
+    pub fn member(&self, seat: usize) -> SharedWords {
         self.layout.members.get(&self.memory, seat)
     }
 
     /// Every committee member's status words. A lone server's region has none.
-    pub fn members(&self) -> Box<[Memory]> {
+    pub fn members(&self) -> Box<[SharedWords]> {
         (0..self.layout.members.count)
             .map(|seat| self.member(seat))
             .collect()
     }
 
-    pub fn lane(&self, lane: LaneId) -> LaneParts {
-        LaneParts {
+    pub fn lane(&self, lane: LaneId) -> LaneAreas {
+        LaneAreas {
             control: self.layout.lane_controls.get(&self.memory, lane.index()),
             headers: self.layout.headers.get(&self.memory, lane.index()),
             payload: self.layout.payloads.get(&self.memory, lane.index()),
         }
     }
 
-    pub fn readers(&self) -> Memory {
+    pub fn readers(&self) -> SharedWords {
         self.layout.readers.get(&self.memory, 0)
     }
 
-    pub fn seat_control(&self, seat: usize) -> Memory {
-        self.layout.seat_controls.get(&self.memory, seat)
+    pub fn slot_control(&self, seat: usize) -> SharedWords {
+        self.layout.slot_controls.get(&self.memory, seat)
     }
 
-    pub fn counters(&self, seat: usize) -> Memory {
+    pub fn counters(&self, seat: usize) -> SharedWords {
         self.layout.counters.get(&self.memory, seat)
     }
 
-    pub fn goi(&self, seat: usize) -> Memory {
+    pub fn goi(&self, seat: usize) -> SharedWords {
         self.layout.gois.get(&self.memory, seat)
     }
 
-    pub fn notices(&self, seat: usize) -> Memory {
+    pub fn notices(&self, seat: usize) -> SharedWords {
         self.layout.notices.get(&self.memory, seat)
     }
 
-    pub fn mailbox(&self, seat: usize, lane: LaneId) -> Mailbox {
+    pub fn replies(&self, seat: usize, lane: LaneId) -> LaneReplyAreas {
         let index = seat * usize::from(self.geometry.lanes) + lane.index();
-        Mailbox {
-            control: self.layout.mailboxes.get(&self.memory, index),
+        LaneReplyAreas {
+            control: self.layout.reply_controls.get(&self.memory, index),
             verdicts: self.layout.verdicts.get(&self.memory, index),
             extras: self.layout.extras.get(&self.memory, index),
         }

@@ -11,47 +11,48 @@
 #![warn(missing_docs)]
 
 mod backing;
-mod bell;
 mod broadcast;
 mod cache;
 pub mod committee;
 mod counters;
 pub mod crash;
 pub mod crc;
+mod doorbell;
 mod error;
 pub mod fork;
 mod geometry;
+pub mod incoherent_hosts;
 mod lane;
 mod lane_reader;
 mod lane_writer;
 mod layout;
 mod lock;
+mod member_slot;
 mod memory;
 #[cfg(test)]
 mod model_check;
 mod pin;
 mod region;
-mod seat;
-pub mod stale;
 mod superblock;
 mod verdict;
 
-pub use backing::{Backing, Placement, Site, huge_page_mounts};
-pub use bell::{Alarm, Bell};
-pub use broadcast::{Lapped, RingReader, RingWriter};
+pub use backing::{BackingKind, CandidateLocation, PlacementOptions, huge_page_mounts};
+pub use broadcast::{BroadcastReader, BroadcastWriter, Overwritten};
 pub use cache::prefetch;
-pub use counters::{RefusalCounts, Timed};
-pub use error::Error;
-pub use geometry::Geometry;
+pub use counters::{LatencyKind, RefusalCounts};
+pub use doorbell::{ArmedDoorbell, Doorbell};
+pub use error::RegionError;
+pub use geometry::RegionGeometry;
 pub use lane::LaneView;
 pub use lane_reader::LaneReader;
 pub use lane_writer::LaneWriter;
 pub use layout::{COUNTER_BLOCKS, COUNTERS_PER_BLOCK, READER_SLOTS};
-pub use memory::Coherence;
-pub use pin::{Lease, Patrol, Pins, ReaderPin};
-pub use region::{Region, WeakRegion};
-pub use seat::{
-    CounterBlock, DurableMark, Duties, LaneLoad, Seat, SeatState, SeatView, SeatWriter, Tenure,
-    Term, TokenMark,
+pub use member_slot::{
+    BackgroundHandles, CounterBlock, DurableSeqWriter, LaneLoad, LoneServerHandles,
+    MemberSlotGuard, MemberSlotState, MemberSlotView, MemberSlotWriter, SequencerHandles,
+    TokenDigestWriter,
 };
+pub use memory::Coherence;
+pub use pin::{DeadOwnerScan, ReaderLease, ReaderPin, ReaderPinTable};
+pub use region::{Region, WeakRegion};
 pub use superblock::LAYOUT_VERSION;

@@ -16,19 +16,19 @@ use crate::fork::CloseOnFork;
 
 /// A part of a region that a process can lock.
 #[derive(Clone, Copy)]
-pub(crate) enum Resource {
+pub(crate) enum LockTarget {
     /// Shared by every process that has the region mapped, and exclusive during formatting.
     Mapping,
-    Seat(usize),
+    MemberSlot(usize),
     Reader(usize),
     Lane(LaneId),
 }
 
-impl Resource {
+impl LockTarget {
     fn request(self, kind: libc::c_int) -> libc::flock {
         let byte = match self {
             Self::Mapping => 0,
-            Self::Seat(seat) => 0x100 + seat,
+            Self::MemberSlot(seat) => 0x100 + seat,
             Self::Reader(slot) => 0x200 + slot,
             Self::Lane(lane) => 0x400 + lane.index(),
         };
@@ -75,30 +75,31 @@ pub(crate) fn reopen(file: &File) -> io::Result<File> {
 }
 
 /// Ownership of one part of a region, until this value is dropped or the process dies.
-pub(crate) struct Lock {
+pub(crate) struct RegionLock {
     file: CloseOnFork<File>,
-    resource: Resource,
+    target: LockTarget,
 }
 
-impl Lock {
+impl RegionLock {
     /// Takes the lock, or returns `None` if it is held.
     ///
     /// The lock is on a new open file that is never mapped. So the lock conflicts with other claims
     /// by the same process, and neither a mapping nor a forked child can keep it alive.
-    pub fn try_acquire(region: &File, resource: Resource) -> io::Result<Option<Self>> {
+    pub fn try_acquire(region: &File, resource: LockTarget) -> io::Result<Option<Self>> {
         let file = CloseOnFork::open(|| reopen(region))?;
-        Ok(resource
-            .try_own(file.get()?)?
-            .then_some(Self { file, resource }))
+        Ok(resource.try_own(file.get()?)?.then_some(Self {
+            file,
+            target: resource,
+        }))
     }
 }
 
-impl Drop for Lock {
+impl Drop for RegionLock {
     /// Unlocks explicitly. Closing is not enough, because a child of `posix_spawn` shares the open
     /// file until its exec.
     fn drop(&mut self) {
         if let Ok(file) = self.file.get() {
-            let _ = self.resource.try_set(file, libc::F_UNLCK);
+            let _ = self.target.try_set(file, libc::F_UNLCK);
         }
     }
 }

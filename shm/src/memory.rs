@@ -18,7 +18,7 @@ pub(crate) use std::sync::atomic::{AtomicU64, fence};
 pub(crate) use loom::sync::atomic::{AtomicU64, fence};
 use memmap2::MmapRaw;
 
-use crate::stale::{self, Instruction};
+use crate::incoherent_hosts::{self, CacheInstruction};
 use crate::{cache, crc};
 
 /// Words in a cache line.
@@ -26,7 +26,7 @@ pub(crate) const LINE: usize = 8;
 
 /// How many cache lines ahead a loop prefetches in a ring. The lines are in another core's cache or
 /// in the last-level cache, and the processor's own prefetcher stops at each page boundary.
-pub(crate) const AHEAD: u64 = 32;
+pub(crate) const PREFETCH_DISTANCE: u64 = 32;
 
 /// How one process's stores to a region become visible to other processes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,13 +40,13 @@ pub enum Coherence {
 impl Coherence {
     /// True if this processor has the instructions that the mode needs.
     pub fn is_available(self) -> bool {
-        self == Self::Coherent || cache::available()
+        self == Self::Coherent || cache::can_flush()
     }
 }
 
 /// A window of shared 64-bit words, which keeps the underlying memory alive.
 #[derive(Clone)]
-pub(crate) struct Memory {
+pub(crate) struct SharedWords {
     base: NonNull<AtomicU64>,
     words: usize,
     coherence: Coherence,
@@ -54,11 +54,11 @@ pub(crate) struct Memory {
 }
 
 // SAFETY: `_owner` owns the memory and is `Send`. The memory is accessed as atomics or by copying.
-unsafe impl Send for Memory {}
+unsafe impl Send for SharedWords {}
 // SAFETY: as for `Send`. The only `&mut` into the memory is from `bytes_mut`, given `&mut self`.
-unsafe impl Sync for Memory {}
+unsafe impl Sync for SharedWords {}
 
-impl Memory {
+impl SharedWords {
     pub fn mapped(map: Arc<MmapRaw>, coherence: Coherence) -> Self {
         let base = NonNull::new(map.as_mut_ptr().cast()).expect("a mapping is never at zero");
         Self {
@@ -122,10 +122,10 @@ impl Memory {
 
     /// The window as a ring of `N`-word slots. The number of slots must be a power of two.
     #[inline]
-    pub fn ring<const N: usize>(&self) -> Ring<'_, N> {
+    pub fn ring<const N: usize>(&self) -> SlotRing<'_, N> {
         let slots = self.all().as_chunks().0;
         assert!(!slots.is_empty());
-        Ring(slots)
+        SlotRing(slots)
     }
 
     /// Stores a cursor. A reader that observes the value also sees all data written back before.
@@ -151,7 +151,7 @@ impl Memory {
     pub fn observe(&self, at: usize) -> u64 {
         self.invalidate(at, 1);
         if cfg!(debug_assertions) && self.flushes() {
-            stale::simulates(Instruction::LoadCursor);
+            incoherent_hosts::simulates(CacheInstruction::LoadCursor);
         }
         // Acquire: pairs with the Release in `publish`.
         self.all()[at].load(Acquire)
@@ -195,7 +195,7 @@ impl Memory {
 
     /// In flush mode, calls `each(self, at, words)` on the [`spans`](Self::spans) of `from..to`.
     #[inline]
-    pub fn slots(&self, width: usize, from: u64, to: u64, each: fn(&Self, usize, usize)) {
+    pub fn flush_slots(&self, width: usize, from: u64, to: u64, each: fn(&Self, usize, usize)) {
         if self.flushes() {
             self.spans(width, from, to)
                 .into_iter()
@@ -249,7 +249,7 @@ impl Memory {
 
     /// Like `read_bytes`, and returns the checksum `before` extended by the copied bytes.
     #[inline]
-    pub fn read_summed(&self, at: usize, into: &mut [u8], before: u32) -> u32 {
+    pub fn read_with_checksum(&self, at: usize, into: &mut [u8], before: u32) -> u32 {
         assert!(at + into.len() <= self.words * 8);
         self.invalidate(at / 8, (at + into.len()).div_ceil(8) - at / 8);
         // SAFETY: as in `read_bytes`.
@@ -270,9 +270,9 @@ impl Memory {
 
 /// A power-of-two ring of `N`-word slots, indexed by position. A loop over it checks no bounds.
 #[derive(Clone, Copy)]
-pub(crate) struct Ring<'a, const N: usize>(&'a [[AtomicU64; N]]);
+pub(crate) struct SlotRing<'a, const N: usize>(&'a [[AtomicU64; N]]);
 
-impl<'a, const N: usize> Ring<'a, N> {
+impl<'a, const N: usize> SlotRing<'a, N> {
     #[inline]
     pub fn load(self, position: u64) -> [u64; N] {
         self.0[position as usize & (self.0.len() - 1)]
@@ -342,7 +342,7 @@ impl<'a, const N: usize> Ring<'a, N> {
 
     /// The slots from `position` on, up to `end` or to the end of the ring.
     #[inline]
-    pub fn stretch(self, position: u64, end: u64) -> &'a [[AtomicU64; N]] {
+    pub fn contiguous(self, position: u64, end: u64) -> &'a [[AtomicU64; N]] {
         let slots = &self.0[position as usize & (self.0.len() - 1)..];
         &slots[..slots.len().min((end - position) as usize)]
     }

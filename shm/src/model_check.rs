@@ -1,61 +1,63 @@
 //! `loom` runs the production ring and watermark code through every interleaving with up to three
 //! preemptions, and the reordered loads that the memory model allows in each.
 
-use embarcadero_protocol::{LaneId, Slot};
+use embarcadero_protocol::{LaneId, RawHeader};
 use loom::thread;
 
-use crate::layout::{Layout, Parts};
-use crate::memory::Memory;
-use crate::seat::past;
+use crate::layout::{RegionAreas, RegionLayout};
+use crate::member_slot::distance_past;
+use crate::memory::SharedWords;
 use crate::{
-    Geometry, LaneReader, LaneView, LaneWriter, Lapped, Pins, ReaderPin, SeatView, SeatWriter,
+    LaneReader, LaneView, LaneWriter, MemberSlotView, MemberSlotWriter, Overwritten, ReaderPin,
+    ReaderPinTable, RegionGeometry,
 };
 
 const LANE: LaneId = LaneId(0);
 
 /// Two header slots, four 8-byte payloads and two entries: small enough to wrap at once.
-struct Tiny {
-    parts: Parts,
-    seat: SeatView,
-    sequencer: SeatWriter,
+struct TinyRegion {
+    areas: RegionAreas,
+    slot: MemberSlotView,
+    sequencer: MemberSlotWriter,
     collector: LaneReader,
 }
 
-impl Tiny {
+impl TinyRegion {
     fn new() -> Self {
-        let geometry = Geometry {
+        let geometry = RegionGeometry {
             lanes: 1,
-            seats: 1,
+            member_slots: 1,
             is_committee: false,
             lane_slots: 2,
             lane_bytes: 32,
             goi_slots: 2,
             notice_slots: 2,
         };
-        let parts = Parts::new(
-            Memory::private(Layout::of(&geometry).words),
+        let parts = RegionAreas::new(
+            SharedWords::private(RegionLayout::of(&geometry).words),
             geometry,
             false,
         );
-        let seat = SeatView::new(&parts, 0, None);
-        let sequencer = SeatWriter::new(&seat, 0, false, Pins::new(&parts), None, None);
+        let seat = MemberSlotView::new(&parts, 0, None);
+        let sequencer =
+            MemberSlotWriter::new(&seat, 0, false, ReaderPinTable::new(&parts), None, None);
         Self {
             collector: LaneReader::new(&parts, 0, LANE),
-            parts,
-            seat,
+            areas: parts,
+            slot: seat,
             sequencer,
         }
     }
 
     fn producer(&self) -> LaneWriter {
-        LaneWriter::inherit(&self.parts, 0, LANE, None).expect("the lane is in order")
+        LaneWriter::inherit(&self.areas, 0, LANE, None).expect("the lane is in order")
     }
 
     fn lane(&self) -> LaneView {
-        LaneView(self.parts.lane(LANE))
+        LaneView(self.areas.lane(LANE))
     }
 
-    fn collect(&mut self) -> Vec<Slot> {
+    fn collect(&mut self) -> Vec<RawHeader> {
         let mut slots = [None; 2];
         self.collector.refresh();
         self.collector.take(&mut slots, |slot| Some(Some(slot)));
@@ -87,7 +89,7 @@ impl Tiny {
         for value in 1..=4 {
             assert!(send(&mut producer, value));
             self.order();
-            producer.poll(self.seat.committed(), |_, _| {});
+            producer.poll(self.slot.committed(), |_, _| {});
         }
         producer
     }
@@ -103,7 +105,7 @@ fn send(producer: &mut LaneWriter, value: u64) -> bool {
     room
 }
 
-fn payload(lane: &LaneView, at: u64) -> Result<u64, Lapped> {
+fn payload(lane: &LaneView, at: u64) -> Result<u64, Overwritten> {
     let mut bytes = [0; 8];
     lane.copy(at, &mut bytes)
         .map(|()| u64::from_le_bytes(bytes))
@@ -119,7 +121,7 @@ fn model(scenario: fn()) {
 #[test]
 fn collector_sees_a_header_and_its_payload_whole_or_not_at_all() {
     model(|| {
-        let mut tiny = Tiny::new();
+        let mut tiny = TinyRegion::new();
         let mut producer = tiny.producer();
         let producer = thread::spawn(move || assert!(send(&mut producer, 7)));
         for slot in tiny.collect() {
@@ -134,8 +136,8 @@ fn collector_sees_a_header_and_its_payload_whole_or_not_at_all() {
 #[test]
 fn watermark_covers_only_whole_entries_and_their_verdicts() {
     model(|| {
-        let mut tiny = Tiny::new();
-        let (mut producer, seat) = (tiny.producer(), tiny.seat.clone());
+        let mut tiny = TinyRegion::new();
+        let (mut producer, seat) = (tiny.producer(), tiny.slot.clone());
         assert!(send(&mut producer, 7));
         let sequencer = thread::spawn(move || (tiny.order(), tiny));
         let (committed, mut verdicts) = (seat.committed(), Vec::new());
@@ -156,8 +158,8 @@ fn watermark_covers_only_whole_entries_and_their_verdicts() {
 #[test]
 fn header_slot_is_not_reused_before_it_is_collected() {
     model(|| {
-        let mut tiny = Tiny::new();
-        let (mut producer, seat) = (tiny.producer(), tiny.seat.clone());
+        let mut tiny = TinyRegion::new();
+        let (mut producer, seat) = (tiny.producer(), tiny.slot.clone());
         assert!(send(&mut producer, 1) && send(&mut producer, 2));
         let producer = thread::spawn(move || {
             producer.poll(seat.committed(), |_, _| {});
@@ -172,11 +174,11 @@ fn header_slot_is_not_reused_before_it_is_collected() {
 #[test]
 fn goi_reader_gets_an_intact_entry_or_is_told_that_it_was_lapped() {
     model(|| {
-        let Tiny {
-            seat,
+        let TinyRegion {
+            slot: seat,
             mut sequencer,
             ..
-        } = Tiny::new();
+        } = TinyRegion::new();
         sequencer.append([1; 8]);
         sequencer.append([2; 8]);
         sequencer.commit();
@@ -192,10 +194,10 @@ fn goi_reader_gets_an_intact_entry_or_is_told_that_it_was_lapped() {
 #[test]
 fn payload_reader_gets_intact_bytes_or_is_told_that_it_was_lapped() {
     model(|| {
-        let mut tiny = Tiny::new();
+        let mut tiny = TinyRegion::new();
         let mut producer = tiny.producer_about_to_wrap();
         let producer = thread::spawn(move || assert!(send(&mut producer, 5)));
-        assert!(matches!(payload(&tiny.lane(), 0), Ok(1) | Err(Lapped)));
+        assert!(matches!(payload(&tiny.lane(), 0), Ok(1) | Err(Overwritten)));
         producer.join().unwrap();
     });
 }
@@ -203,13 +205,13 @@ fn payload_reader_gets_intact_bytes_or_is_told_that_it_was_lapped() {
 #[test]
 fn payload_that_a_new_pin_finds_intact_stays_intact() {
     model(|| {
-        let mut tiny = Tiny::new();
+        let mut tiny = TinyRegion::new();
         let mut producer = tiny.producer_about_to_wrap();
-        let pin = ReaderPin::new(&tiny.parts, 0, 0, None);
+        let pin = ReaderPin::new(&tiny.areas, 0, 0, None);
         let producer = thread::spawn(move || send(&mut producer, 5));
         tiny.sequencer.commit();
         assert!(pin.is_in_force());
-        let kept = tiny.lane().keeps(0);
+        let kept = tiny.lane().is_retained(0);
         producer.join().unwrap();
         if kept {
             assert_eq!(payload(&tiny.lane(), 0), Ok(1));
@@ -220,7 +222,10 @@ fn payload_that_a_new_pin_finds_intact_stays_intact() {
 #[test]
 fn sleeper_either_sees_the_news_or_is_woken() {
     model(|| {
-        let (bell, news) = (Tiny::new().parts.work_bell(), Memory::private(1));
+        let (bell, news) = (
+            TinyRegion::new().areas.work_doorbell(),
+            SharedWords::private(1),
+        );
         let ringer = thread::spawn({
             let (bell, news) = (bell.clone(), news.clone());
             move || {
@@ -237,7 +242,7 @@ fn sleeper_either_sees_the_news_or_is_woken() {
 #[test]
 fn answered_cursor_follows_positions_through_their_32_bit_wrap() {
     let wrap = 1 << 32;
-    assert_eq!(past(wrap - 2, u32::MAX), 2);
-    assert_eq!(past(wrap - 2, 5), 8);
-    assert_eq!(past(wrap + 6, u32::MAX - 1), -7);
+    assert_eq!(distance_past(wrap - 2, u32::MAX), 2);
+    assert_eq!(distance_past(wrap - 2, 5), 8);
+    assert_eq!(distance_past(wrap + 6, u32::MAX - 1), -7);
 }

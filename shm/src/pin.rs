@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use embarcadero_protocol::LaneId;
 
-use crate::layout::{Parts, READER_SLOTS, STRIDE, member, reader, seat};
-use crate::lock::Lock;
-use crate::memory::Memory;
-use crate::{Bell, Region};
+use crate::layout::{READER_SLOTS, RegionAreas, STRIDE, member, reader, seat};
+use crate::lock::RegionLock;
+use crate::memory::SharedWords;
+use crate::{Doorbell, Region};
 
 /// The position of a reader that has left.
 const GONE: u64 = u64::MAX;
@@ -20,28 +20,33 @@ pub(crate) const RELAXED: u64 = 1 << 62;
 
 /// A reliable reader's hold on every entry after its position.
 pub struct ReaderPin {
-    slot: Memory,
-    acknowledgement: Memory,
+    slot: SharedWords,
+    acknowledgement: SharedWords,
     generation: u64,
-    work: Bell,
-    _lock: Option<Lock>,
+    work_doorbell: Doorbell,
+    _lock: Option<RegionLock>,
 }
 
 impl ReaderPin {
-    pub(crate) fn new(parts: &Parts, seat: usize, index: usize, lock: Option<Lock>) -> Self {
+    pub(crate) fn new(
+        parts: &RegionAreas,
+        seat: usize,
+        index: usize,
+        lock: Option<RegionLock>,
+    ) -> Self {
         let slot = parts.readers().window(index * STRIDE, STRIDE);
         let generation = slot.observe(reader::GENERATION).wrapping_add(1).max(1);
         slot.publish(reader::POSITION, 0);
         slot.publish(reader::LEASE, 0);
         slot.publish(reader::GENERATION, generation);
-        let acknowledgement = parts.seat_control(seat).window(seat::PINNED + index, 1);
-        let work = parts.work_bell();
+        let acknowledgement = parts.slot_control(seat).window(seat::PINNED + index, 1);
+        let work = parts.work_doorbell();
         work.ring();
         Self {
             slot,
             acknowledgement,
             generation,
-            work,
+            work_doorbell: work,
             _lock: lock,
         }
     }
@@ -52,10 +57,10 @@ impl ReaderPin {
     }
 
     /// Makes the pin end permanently once the returned lease has not been renewed for `duration`.
-    pub fn lease(&mut self, duration: Duration) -> Lease {
+    pub fn lease(&mut self, duration: Duration) -> ReaderLease {
         let milliseconds = u64::try_from(duration.as_millis()).unwrap_or(u64::MAX);
         self.slot.publish(reader::LEASE, milliseconds.max(1));
-        Lease {
+        ReaderLease {
             slot: self.slot.clone(),
             generation: self.generation,
         }
@@ -75,7 +80,7 @@ impl ReaderPin {
     /// Releases the entries up to and including `global_seq`.
     pub fn advance(&mut self, global_seq: u64) {
         self.slot.publish(reader::POSITION, global_seq);
-        self.work.ring();
+        self.work_doorbell.ring();
     }
 }
 
@@ -86,12 +91,12 @@ impl Drop for ReaderPin {
 }
 
 /// Keeps a [`ReaderPin`] in force. One thread can renew the lease while another has the pin.
-pub struct Lease {
-    slot: Memory,
+pub struct ReaderLease {
+    slot: SharedWords,
     generation: u64,
 }
 
-impl Lease {
+impl ReaderLease {
     /// Shows that the pin's owner still runs. Returns false if the lease has expired already.
     pub fn renew(&mut self) -> bool {
         // The pin may have been dropped, and its slot taken by another reader.
@@ -114,14 +119,14 @@ struct LeaseTimer {
 
 /// The sequencer's view of the reader slots.
 #[derive(Clone)]
-pub struct Pins {
-    slots: Memory,
+pub struct ReaderPinTable {
+    slots: SharedWords,
     /// For each slot, the generation that the last scan found dead, or zero.
     dead: Arc<[AtomicU64; READER_SLOTS]>,
 }
 
-impl Pins {
-    pub(crate) fn new(parts: &Parts) -> Self {
+impl ReaderPinTable {
+    pub(crate) fn new(parts: &RegionAreas) -> Self {
         Self {
             slots: parts.readers(),
             dead: Arc::default(),
@@ -145,16 +150,16 @@ impl Pins {
 ///
 /// The scan makes system calls, so it does not run on the GOI writer's thread. Locks are visible
 /// only within one host, so each committee member reports the dead owners of its own host.
-pub struct Patrol {
+pub struct DeadOwnerScan {
     region: Region,
-    pins: Pins,
+    pins: ReaderPinTable,
     /// This member's status words, if members on other hosts rely on its reports.
-    report: Option<Memory>,
+    report: Option<SharedWords>,
     leases: [LeaseTimer; READER_SLOTS],
 }
 
-impl Patrol {
-    pub(crate) fn new(region: Region, pins: Pins, report: Option<Memory>) -> Self {
+impl DeadOwnerScan {
+    pub(crate) fn new(region: Region, pins: ReaderPinTable, report: Option<SharedWords>) -> Self {
         Self {
             region,
             pins,
@@ -165,7 +170,7 @@ impl Patrol {
 
     /// Ends the pins of dead readers, and the pins whose leases have expired. `elapsed` is the time
     /// since the last scan that counts against a lease.
-    pub fn sweep(&mut self, elapsed: Duration) {
+    pub fn scan_readers(&mut self, elapsed: Duration) {
         for index in 0..READER_SLOTS {
             // A reader takes the lock before it takes a generation. So if the lock is free after
             // this load, the loaded generation is dead, whoever claims the slot meanwhile.
@@ -176,9 +181,9 @@ impl Patrol {
             // Release: pairs with the Acquire in `ReaderPinTable::get`, so that a reader which
             // finds an entry overwritten also finds its lease expired.
             if self.pins.dead[index].swap(dead, Release) != dead {
-                self.region.work_bell().ring();
+                self.region.work_doorbell().ring();
             }
-            self.tell(
+            self.report_dead(
                 self.region.host_of_reader(index),
                 member::DEAD_READERS + index,
                 dead,
@@ -190,7 +195,7 @@ impl Patrol {
     fn check_lease(&mut self, index: usize, generation: u64, elapsed: Duration) {
         if self
             .region
-            .report_of(self.region.host_of_reader(index))
+            .remote_member_words(self.region.host_of_reader(index))
             .is_some()
         {
             return;
@@ -220,19 +225,19 @@ impl Patrol {
             self.region.geometry().host_of(lane),
             member::DEAD_OWNERS + lane.index(),
         );
-        if let Some(report) = self.region.report_of(host) {
+        if let Some(report) = self.region.remote_member_words(host) {
             return report.observe(at) as u32;
         }
         // An owner takes the lock before it takes a generation. So the loaded generation is dead if
         // the lock is free afterwards, and the previous generation is dead in any case.
         let generation = self.region.lane(lane).generation();
-        let dead =
-            generation.wrapping_sub((generation != before && self.region.is_owned(lane)).into());
-        self.tell(host, at, dead.into());
+        let dead = generation
+            .wrapping_sub((generation != before && self.region.is_lane_owned(lane)).into());
+        self.report_dead(host, at, dead.into());
         dead
     }
 
-    fn tell(&self, host: usize, at: usize, generation: u64) {
+    fn report_dead(&self, host: usize, at: usize, generation: u64) {
         if let Some(report) = self
             .report
             .as_ref()

@@ -8,28 +8,29 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use embarcadero_protocol::{Identity, LaneId, Policy};
+use embarcadero_protocol::{ClientPolicy, LaneId, RegionIdentity};
 use memmap2::{Advice, MmapRaw};
 
-use crate::backing::{self, Opened};
-use crate::committee::Committee;
-use crate::layout::{Layout, Parts, READER_SLOTS, STRIDE, member, reader, seat};
-use crate::lock::{Lock, Resource};
-use crate::memory::Memory;
+use crate::backing::{self, MappedFile};
+use crate::committee::CommitteeSharedState;
+use crate::layout::{READER_SLOTS, RegionAreas, RegionLayout, STRIDE, member, reader, seat};
+use crate::lock::{LockTarget, RegionLock};
+use crate::memory::SharedWords;
 use crate::pin::RELAXED;
 use crate::superblock::Superblock;
 use crate::{
-    Backing, Bell, Coherence, Duties, Error, Geometry, LaneView, LaneWriter, Patrol, Pins,
-    ReaderPin, Seat, SeatView, SeatWriter, Site, Tenure, Term, cache,
+    BackgroundHandles, BackingKind, CandidateLocation, Coherence, DeadOwnerScan, Doorbell,
+    LaneView, LaneWriter, LoneServerHandles, MemberSlotGuard, MemberSlotView, MemberSlotWriter,
+    ReaderPin, ReaderPinTable, RegionError, RegionGeometry, SequencerHandles, cache,
 };
 
 /// A shared-memory region, mapped into this process. Clones share the mapping.
 #[derive(Clone)]
-pub struct Region(Arc<Mapped>);
+pub struct Region(Arc<RegionMapping>);
 
 /// A handle to a [`Region`] that does not keep the mapping alive.
 #[derive(Clone, Default)]
-pub struct WeakRegion(Weak<Mapped>);
+pub struct WeakRegion(Weak<RegionMapping>);
 
 impl WeakRegion {
     /// The region, if another handle in this process still has it mapped.
@@ -38,38 +39,38 @@ impl WeakRegion {
     }
 }
 
-struct Mapped {
+struct RegionMapping {
     path: PathBuf,
-    opened: Opened,
+    mapped: MappedFile,
     superblock: Superblock,
-    memory: Memory,
-    parts: Parts,
+    memory: SharedWords,
+    areas: RegionAreas,
     member: OnceLock<usize>,
 }
 
 impl Region {
     /// The settings that the active sequencer asks its clients to follow.
-    pub fn policy(&self) -> Policy {
-        Policy::decode(self.seat().policy())
+    pub fn policy(&self) -> ClientPolicy {
+        ClientPolicy::decode(self.active_slot().policy())
     }
 
     /// Reserves the memory at a location, and formats a new region there.
     pub fn create(
-        site: &Site,
-        geometry: Geometry,
+        site: &CandidateLocation,
+        geometry: RegionGeometry,
         coherence: Coherence,
-        identity: Identity,
-    ) -> Result<Self, Error> {
+        identity: RegionIdentity,
+    ) -> Result<Self, RegionError> {
         assert!(geometry.is_valid() && geometry.bytes() <= site.size());
-        require(coherence)?;
+        require_available(coherence)?;
         let opened = site.reserve()?;
         let path = site.path();
-        let memory = Memory::mapped(opened.map.clone(), coherence);
-        let indexes = Layout::of(&geometry).payloads_at();
-        if opened.backing == Backing::Device {
-            take_device(&opened.file, path)?;
+        let memory = SharedWords::mapped(opened.map.clone(), coherence);
+        let indexes = RegionLayout::of(&geometry).payloads_at();
+        if opened.backing == BackingKind::Device {
+            lock_device(&opened.file, path)?;
             if !site.may_overwrite() && !Superblock::is_vacant(&memory) {
-                return Err(Error::ForeignBytes {
+                return Err(RegionError::ForeignBytes {
                     path: path.to_owned(),
                 });
             }
@@ -89,47 +90,47 @@ impl Region {
     }
 
     /// Maps an existing region.
-    pub fn open(path: &Path) -> Result<Self, Error> {
+    pub fn open(path: &Path) -> Result<Self, RegionError> {
         Self::attach(path, backing::open(path)?)
     }
 
-    fn attach(path: &Path, opened: Opened) -> Result<Self, Error> {
-        if !Resource::Mapping
+    fn attach(path: &Path, opened: MappedFile) -> Result<Self, RegionError> {
+        if !LockTarget::Mapping
             .try_share(&opened.file)
-            .map_err(Error::io("lock", path))?
+            .map_err(RegionError::io("lock", path))?
         {
-            return Err(Error::NotARegion {
+            return Err(RegionError::NotARegion {
                 path: path.to_owned(),
                 why: "it is being formatted",
             });
         }
         // Until the superblock gives the coherence mode, assume that this host's cache is stale.
-        let wary = if cache::available() {
+        let wary = if cache::can_flush() {
             Coherence::Flush
         } else {
             Coherence::Coherent
         };
-        let superblock = Superblock::read(&Memory::mapped(opened.map.clone(), wary), path)?;
-        require(superblock.coherence)?;
-        let memory = Memory::mapped(opened.map.clone(), superblock.coherence);
+        let superblock = Superblock::read(&SharedWords::mapped(opened.map.clone(), wary), path)?;
+        require_available(superblock.coherence)?;
+        let memory = SharedWords::mapped(opened.map.clone(), superblock.coherence);
         let spans_hosts = superblock.geometry.is_committee
-            && (opened.backing == Backing::Device || superblock.coherence == Coherence::Flush);
-        let parts = Parts::new(memory.clone(), superblock.geometry, spans_hosts);
+            && (opened.backing == BackingKind::Device || superblock.coherence == Coherence::Flush);
+        let parts = RegionAreas::new(memory.clone(), superblock.geometry, spans_hosts);
         let (path, member) = (path.to_owned(), OnceLock::new());
-        Ok(Self(Arc::new(Mapped {
+        Ok(Self(Arc::new(RegionMapping {
             path,
-            opened,
+            mapped: opened,
             superblock,
             memory,
-            parts,
+            areas: parts,
             member,
         })))
     }
 
     /// Declares that this process runs on the host of `member`, and so uses that member's share of
     /// the lanes and that member's journal.
-    pub fn through(self, member: usize) -> Self {
-        assert!(self.geometry().is_committee && member < self.geometry().seats.into());
+    pub fn for_member(self, member: usize) -> Self {
+        assert!(self.geometry().is_committee && member < self.geometry().member_slots.into());
         assert_eq!(*self.0.member.get_or_init(|| member), member);
         self
     }
@@ -141,16 +142,16 @@ impl Region {
 
     /// True if other hosts may have the region mapped. Locks and wake-ups do not cross hosts.
     pub fn spans_hosts(&self) -> bool {
-        self.0.parts.spans_hosts()
+        self.0.areas.spans_hosts()
     }
 
-    pub(crate) fn parts(&self) -> &Parts {
-        &self.0.parts
+    pub(crate) fn areas(&self) -> &RegionAreas {
+        &self.0.areas
     }
 
     /// Records which log a committee's region holds. Only the member that created the region may
     /// call this, and only once.
-    pub fn name(&self, identity: Identity) {
+    pub fn set_identity(&self, identity: RegionIdentity) {
         Superblock {
             identity,
             ..self.0.superblock
@@ -161,7 +162,7 @@ impl Region {
     /// True if the region's path still leads to the region.
     pub fn is_in_place(&self) -> bool {
         match self.backing() {
-            Backing::Device => Superblock::read(&self.0.memory, self.path()).is_ok(),
+            BackingKind::Device => Superblock::read(&self.0.memory, self.path()).is_ok(),
             _ => self.file().metadata().is_ok_and(|it| it.nlink() > 0),
         }
     }
@@ -169,14 +170,14 @@ impl Region {
     /// Faults in everything but the payloads, so that a sequencer's first lap has no page faults.
     pub(crate) fn prefault(&self) {
         prefault(
-            &self.0.opened.map,
-            Layout::of(self.geometry()).payloads_at() * 8,
+            &self.0.mapped.map,
+            RegionLayout::of(self.geometry()).payloads_at() * 8,
         );
     }
 
     /// Unlinks the file, or retires the device. Existing mappings stay readable.
-    pub fn remove(&self) -> Result<(), Error> {
-        if self.backing() == Backing::Device {
+    pub fn remove(&self) -> Result<(), RegionError> {
+        if self.backing() == BackingKind::Device {
             Superblock::retire(&self.0.memory);
             return Ok(());
         }
@@ -190,18 +191,20 @@ impl Region {
 
     /// Removes the region of `identity` that a crash left at `path`, even if its creation was not
     /// finished. Anything else at the path is left alone.
-    pub fn remove_leftover(path: &Path, identity: Identity) -> Result<(), Error> {
+    pub fn remove_leftover(path: &Path, identity: RegionIdentity) -> Result<(), RegionError> {
         if fs::symlink_metadata(path).is_err() {
             return Ok(());
         }
         match Self::open(path) {
             Ok(region) if region.identity() != identity => Ok(()),
-            Ok(region) if region.is_served() => Err(Error::InUse {
+            Ok(region) if region.is_served() => Err(RegionError::InUse {
                 path: path.to_owned(),
             }),
             Ok(region) => region.remove(),
-            Err(Error::NotARegion { .. }) if backing::is_unfinished(path) => backing::unlink(path),
-            Err(Error::NotARegion { .. }) => Ok(()),
+            Err(RegionError::NotARegion { .. }) if backing::is_unfinished(path) => {
+                backing::unlink(path)
+            }
+            Err(RegionError::NotARegion { .. }) => Ok(()),
             Err(error) => Err(error),
         }
     }
@@ -212,14 +215,14 @@ impl Region {
     }
 
     /// True if the region is mapped elsewhere on this host, which keeps its memory allocated.
-    pub fn is_shared(&self) -> bool {
-        self.is_held(Resource::Mapping)
+    pub fn is_mapped_elsewhere(&self) -> bool {
+        self.is_held(LockTarget::Mapping)
     }
 
     /// True for a device, or for a file of this process's user. Other users can also create files
     /// in `/dev/shm`.
-    pub fn is_ours(&self) -> bool {
-        self.backing() == Backing::Device || backing::is_ours(self.file())
+    pub fn is_owned_by_this_user(&self) -> bool {
+        self.backing() == BackingKind::Device || backing::is_owned_by_this_user(self.file())
     }
 
     /// The region's file or device.
@@ -229,15 +232,15 @@ impl Region {
 
     /// The data directory that the region's last server [recorded](Self::set_data_dir). It is for
     /// diagnostics only.
-    pub fn home(&self) -> PathBuf {
-        let home = self.0.parts.home();
+    pub fn data_dir(&self) -> PathBuf {
+        let home = self.0.areas.data_dir();
         let bytes = (0..home.words()).flat_map(|at| home.observe(at).to_le_bytes());
         OsString::from_vec(bytes.take_while(|&byte| byte != 0).collect()).into()
     }
 
     /// Records the server's data directory. Only the region's server may call this.
-    pub fn note_home(&self, dir: &Path) {
-        let (home, mut bytes) = (self.0.parts.home(), dir.as_os_str().as_bytes().to_vec());
+    pub fn set_data_dir(&self, dir: &Path) {
+        let (home, mut bytes) = (self.0.areas.data_dir(), dir.as_os_str().as_bytes().to_vec());
         bytes.resize(home.words() * 8, 0);
         let words = bytes
             .as_chunks()
@@ -254,24 +257,24 @@ impl Region {
     /// swapped.
     pub fn lock_memory(&self) -> std::io::Result<()> {
         match self.backing() {
-            Backing::Tmpfs | Backing::File => self.0.opened.map.lock(),
-            Backing::HugePages | Backing::Device => Ok(()),
+            BackingKind::Tmpfs | BackingKind::File => self.0.mapped.map.lock(),
+            BackingKind::HugePages | BackingKind::Device => Ok(()),
         }
     }
 
     /// The kind of memory behind the region.
-    pub fn backing(&self) -> Backing {
-        self.0.opened.backing
+    pub fn backing(&self) -> BackingKind {
+        self.0.mapped.backing
     }
 
     /// The bytes that are mapped.
     pub fn size(&self) -> u64 {
-        self.0.opened.map.len() as u64
+        self.0.mapped.map.len() as u64
     }
 
     /// Which log the region holds. A committee's region has its identity only after
     /// [`set_identity`](Self::set_identity), and loses it if another host formats the device.
-    pub fn identity(&self) -> Identity {
+    pub fn identity(&self) -> RegionIdentity {
         match self.geometry().is_committee {
             true => Superblock::identity(&self.0.memory),
             false => self.0.superblock.identity,
@@ -279,8 +282,8 @@ impl Region {
     }
 
     /// The sizes of the region's parts.
-    pub fn geometry(&self) -> &Geometry {
-        &self.0.parts.geometry
+    pub fn geometry(&self) -> &RegionGeometry {
+        &self.0.areas.geometry
     }
 
     /// How the region's users make their stores visible to each other.
@@ -289,13 +292,13 @@ impl Region {
     }
 
     /// Rung when there is work for the sequencer.
-    pub fn work_bell(&self) -> Bell {
-        self.0.parts.work_bell()
+    pub fn work_doorbell(&self) -> Doorbell {
+        self.0.areas.work_doorbell()
     }
 
     /// Rung when the sequencer has published something.
-    pub fn progress_bell(&self) -> Bell {
-        self.0.parts.progress_bell()
+    pub fn progress_doorbell(&self) -> Doorbell {
+        self.0.areas.progress_doorbell()
     }
 
     /// The id of every lane.
@@ -305,50 +308,50 @@ impl Region {
 
     /// A lane, for reading.
     pub fn lane(&self, lane: LaneId) -> LaneView {
-        LaneView(self.0.parts.lane(lane))
+        LaneView(self.0.areas.lane(lane))
     }
 
     /// The member slot with the highest started term.
-    pub fn seat(&self) -> SeatView {
-        let mut seat = self.seat_at(0);
+    pub fn active_slot(&self) -> MemberSlotView {
+        let mut seat = self.member_slot(0);
         seat.follow();
         seat
     }
 
     /// One member slot, whatever its term.
-    pub fn seat_at(&self, index: usize) -> SeatView {
-        SeatView::new(&self.0.parts, index, self.member())
+    pub fn member_slot(&self, index: usize) -> MemberSlotView {
+        MemberSlotView::new(&self.0.areas, index, self.member())
     }
 
     /// True if a process on this host holds any member slot. The process may be paused.
     pub fn is_served(&self) -> bool {
-        (0..self.geometry().seats.into()).any(|seat| self.is_seat_held(seat))
+        (0..self.geometry().member_slots.into()).any(|seat| self.is_member_slot_held(seat))
     }
 
     /// True if a server on this host holds this member slot.
-    pub fn is_seat_held(&self, seat: usize) -> bool {
-        self.is_held(Resource::Seat(seat))
+    pub fn is_member_slot_held(&self, seat: usize) -> bool {
+        self.is_held(LockTarget::MemberSlot(seat))
     }
 
     /// The status words of member `host`, if its locks cannot be seen from this process's host.
-    pub(crate) fn report_of(&self, host: usize) -> Option<Memory> {
-        (self.spans_hosts() && self.member() != Some(host)).then(|| self.0.parts.member(host))
+    pub(crate) fn remote_member_words(&self, host: usize) -> Option<SharedWords> {
+        (self.spans_hosts() && self.member() != Some(host)).then(|| self.0.areas.member(host))
     }
 
     /// True if a process owns the lane. For a lane of another host, this is what that host's member
     /// last reported.
-    pub fn is_owned(&self, lane: LaneId) -> bool {
-        match self.report_of(self.geometry().host_of(lane)) {
+    pub fn is_lane_owned(&self, lane: LaneId) -> bool {
+        match self.remote_member_words(self.geometry().host_of(lane)) {
             Some(report) => {
                 report.observe(member::DEAD_OWNERS + lane.index()) as u32
                     != self.lane(lane).generation()
             }
-            None => self.is_held(Resource::Lane(lane)),
+            None => self.is_held(LockTarget::Lane(lane)),
         }
     }
 
     pub(crate) fn host_of_reader(&self, slot: usize) -> usize {
-        slot % usize::from(self.geometry().seats)
+        slot % usize::from(self.geometry().member_slots)
     }
 
     /// True if a reader slot's last owner is alive.
@@ -357,18 +360,19 @@ impl Region {
     /// since the owner may be a part of that member, or have died with the host. A wrong guess is
     /// safe, because the reader can continue from a journal.
     pub(crate) fn has_reader(&self, slot: usize) -> bool {
-        let word = |at: usize| self.0.parts.readers().observe(slot * STRIDE + at);
+        let word = |at: usize| self.0.areas.readers().observe(slot * STRIDE + at);
         let generation = word(reader::GENERATION);
         if word(reader::EXPIRED) == generation {
             return false;
         }
         let host = self.host_of_reader(slot);
-        let is_alive = match self.report_of(host) {
+        let is_alive = match self.remote_member_words(host) {
             Some(report) => report.observe(member::DEAD_READERS + slot) != generation,
-            None => self.is_held(Resource::Reader(slot)),
+            None => self.is_held(LockTarget::Reader(slot)),
         };
-        let counts =
-            |it: Committee| self.is_on_this_host(host) || it.is_up(host) || it.is_vacant(host);
+        let counts = |it: CommitteeSharedState| {
+            self.is_on_this_host(host) || it.is_up(host) || it.is_vacant(host)
+        };
         is_alive && self.committee().is_none_or(counts)
     }
 
@@ -392,7 +396,7 @@ impl Region {
     /// The position and process id of each live reliable reader, slowest first. The id is as seen in
     /// the reader's own PID namespace.
     pub fn reliable_readers(&self) -> Vec<(u64, u32)> {
-        let (pins, slots) = (Pins::new(&self.0.parts), self.0.parts.readers());
+        let (pins, slots) = (ReaderPinTable::new(&self.0.areas), self.0.areas.readers());
         let live = (0..READER_SLOTS).filter(|&slot| self.has_reader(slot));
         let describe = |slot| {
             Some((
@@ -409,7 +413,7 @@ impl Region {
     ///
     /// The lane with the fewest headers so far is preferred. Short-lived publishers then spread over
     /// the whole region, which keeps as many payloads as possible for late readers.
-    pub fn claim_lane(&self) -> Result<Option<LaneWriter>, Error> {
+    pub fn claim_lane(&self) -> Result<Option<LaneWriter>, RegionError> {
         let mut lanes = self.local_lanes();
         lanes.sort_by_cached_key(|&lane| self.lane(lane).head());
         lanes
@@ -419,29 +423,29 @@ impl Region {
     }
 
     /// Claims the lane that is reserved for the server on this host.
-    pub fn claim_server_lane(&self) -> Result<Option<LaneWriter>, Error> {
+    pub fn claim_server_lane(&self) -> Result<Option<LaneWriter>, RegionError> {
         self.try_claim(LaneId(
             self.geometry().client_lanes() + self.member().unwrap_or(0) as u16,
         ))
     }
 
-    fn try_claim(&self, lane: LaneId) -> Result<Option<LaneWriter>, Error> {
-        let lock = self.try_lock(Resource::Lane(lane))?;
+    fn try_claim(&self, lane: LaneId) -> Result<Option<LaneWriter>, RegionError> {
+        let lock = self.try_lock(LockTarget::Lane(lane))?;
         // The active slot is read after locking, so the last owner cannot have used a later one.
-        let (parts, seat) = (&self.0.parts, self.seat().index());
+        let (parts, seat) = (&self.0.areas, self.active_slot().index());
         Ok(lock.and_then(|lock| LaneWriter::inherit(parts, seat, lane, Some(lock))))
     }
 
     /// Claims a free reader slot, if there is one.
-    pub fn claim_pin(&self) -> Result<Option<ReaderPin>, Error> {
+    pub fn claim_pin(&self) -> Result<Option<ReaderPin>, RegionError> {
         for slot in self.local_reader_slots() {
-            if let Some(lock) = self.try_lock(Resource::Reader(slot))? {
-                let seat = self.seat().index();
+            if let Some(lock) = self.try_lock(LockTarget::Reader(slot))? {
+                let seat = self.active_slot().index();
                 self.0
-                    .parts
+                    .areas
                     .readers()
                     .publish(slot * STRIDE + reader::PROCESS, std::process::id().into());
-                return Ok(Some(ReaderPin::new(&self.0.parts, seat, slot, Some(lock))));
+                return Ok(Some(ReaderPin::new(&self.0.areas, seat, slot, Some(lock))));
             }
         }
         Ok(None)
@@ -449,10 +453,10 @@ impl Region {
 
     /// Claims a lone server's member slot. `journal` is the last entry on disk, if there is a
     /// journal. A new slot begins after that entry, and a used slot continues from its last commit.
-    pub fn claim_seat(&self, journal: Option<u64>) -> Result<Seat, Error> {
+    pub fn claim_lone_slot(&self, journal: Option<u64>) -> Result<LoneServerHandles, RegionError> {
         assert!(!self.geometry().is_committee);
-        let (view, pins) = (self.seat_at(0), Pins::new(&self.0.parts));
-        let lock = self.lock_seat(0)?;
+        let (view, pins) = (self.member_slot(0), ReaderPinTable::new(&self.0.areas));
+        let lock = self.lock_member_slot(0)?;
         if let Some(durable) = journal {
             let begun = [seat::COMMITTED, seat::RELEASED, seat::GOI_RECLAIMED];
             let cursors = begun
@@ -463,9 +467,9 @@ impl Region {
         }
         let (head, patrol) = (
             view.committed(),
-            Patrol::new(self.clone(), pins.clone(), None),
+            DeadOwnerScan::new(self.clone(), pins.clone(), None),
         );
-        let writer = SeatWriter::new(
+        let writer = MemberSlotWriter::new(
             &view,
             head,
             journal.is_some(),
@@ -473,60 +477,63 @@ impl Region {
             None,
             Some(lock.clone()),
         );
-        Ok(Seat {
-            term: Term::new(writer, view.clone(), &lock),
-            duties: Duties::new(&view, patrol, &lock),
-            tenure: Tenure { view, _lock: lock },
+        Ok(LoneServerHandles {
+            sequencer: SequencerHandles::new(writer, view.clone(), &lock),
+            background: BackgroundHandles::new(&view, patrol, &lock),
+            guard: MemberSlotGuard { view, _lock: lock },
         })
     }
 
-    pub(crate) fn lock_seat(&self, index: usize) -> Result<Arc<Lock>, Error> {
-        let lock = self.try_lock(Resource::Seat(index))?;
-        lock.map(Arc::new).ok_or_else(|| Error::InUse {
+    pub(crate) fn lock_member_slot(&self, index: usize) -> Result<Arc<RegionLock>, RegionError> {
+        let lock = self.try_lock(LockTarget::MemberSlot(index))?;
+        lock.map(Arc::new).ok_or_else(|| RegionError::InUse {
             path: self.path().to_owned(),
         })
     }
 
     /// For fault tests: overwrites everything that the lane's owner writes, as a wild pointer might.
-    pub fn scribble(&self, owner: &mut LaneWriter, mut noise: impl FnMut() -> u64) {
-        let lane = self.0.parts.lane(owner.id());
+    pub fn corrupt_lane(&self, owner: &mut LaneWriter, mut noise: impl FnMut() -> u64) {
+        let lane = self.0.areas.lane(owner.id());
         for part in [lane.payload, lane.headers, lane.control] {
             (0..part.words()).for_each(|at| part.publish(at, noise()));
         }
     }
 
-    pub(crate) fn is_held(&self, resource: Resource) -> bool {
+    pub(crate) fn is_held(&self, resource: LockTarget) -> bool {
         resource.is_held(self.file())
     }
 
-    fn try_lock(&self, resource: Resource) -> Result<Option<Lock>, Error> {
-        Lock::try_acquire(self.file(), resource).map_err(Error::io("lock", self.path()))
+    fn try_lock(&self, resource: LockTarget) -> Result<Option<RegionLock>, RegionError> {
+        RegionLock::try_acquire(self.file(), resource).map_err(RegionError::io("lock", self.path()))
     }
 
     fn file(&self) -> &File {
-        &self.0.opened.file
+        &self.0.mapped.file
     }
 }
 
 /// Locks a device exclusively, waiting up to a second for other processes to unmap it. A client
 /// that looks for a server maps the device briefly.
-fn take_device(file: &File, path: &Path) -> Result<(), Error> {
+fn lock_device(file: &File, path: &Path) -> Result<(), RegionError> {
     for _ in 0..100 {
-        if Resource::Mapping
+        if LockTarget::Mapping
             .try_own(file)
-            .map_err(Error::io("lock", path))?
+            .map_err(RegionError::io("lock", path))?
         {
             return Ok(());
         }
         std::thread::sleep(Duration::from_millis(10));
     }
-    Err(Error::InUse {
+    Err(RegionError::InUse {
         path: path.to_owned(),
     })
 }
 
-fn require(coherence: Coherence) -> Result<(), Error> {
-    coherence.is_available().then_some(()).ok_or(Error::NoFlush)
+fn require_available(coherence: Coherence) -> Result<(), RegionError> {
+    coherence
+        .is_available()
+        .then_some(())
+        .ok_or(RegionError::NoFlush)
 }
 
 /// Faults in the first `bytes` of a mapping. Older kernels refuse, which only costs speed.

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use embarcadero_protocol::Identity;
+use embarcadero_protocol::RegionIdentity;
 
-use crate::memory::Memory;
-use crate::{Coherence, Error, Geometry};
+use crate::memory::SharedWords;
+use crate::{Coherence, RegionError, RegionGeometry};
 
 /// The version of the region's layout, and of the formats that other crates store in a region.
 pub const LAYOUT_VERSION: u64 = 3;
@@ -20,14 +20,14 @@ const FIELDS: usize = 12;
 /// The decoded header at the start of a region.
 #[derive(Clone, Copy)]
 pub(crate) struct Superblock {
-    pub identity: Identity,
-    pub geometry: Geometry,
+    pub identity: RegionIdentity,
+    pub geometry: RegionGeometry,
     pub coherence: Coherence,
 }
 
 impl Superblock {
     /// Writes the superblock. The magic goes last, so a region that has its magic is complete.
-    pub fn write(&self, memory: &Memory) {
+    pub fn write(&self, memory: &SharedWords) {
         let Self {
             identity,
             geometry,
@@ -44,7 +44,7 @@ impl Superblock {
             identity.incarnation,
             (coherence == Coherence::Flush).into(),
             geometry.lanes.into(),
-            geometry.seats.into(),
+            geometry.member_slots.into(),
             geometry.lane_slots.into(),
             geometry.lane_bytes,
             geometry.goi_slots.into(),
@@ -56,8 +56,8 @@ impl Superblock {
         memory.publish(0, MAGIC);
     }
 
-    pub fn read(memory: &Memory, path: &Path) -> Result<Self, Error> {
-        let unusable = |why| Error::NotARegion {
+    pub fn read(memory: &SharedWords, path: &Path) -> Result<Self, RegionError> {
+        let unusable = |why| RegionError::NotARegion {
             path: path.to_owned(),
             why,
         };
@@ -67,7 +67,7 @@ impl Superblock {
         memory.invalidate(1, FIELDS);
         let [version, _, _, _, flush, sizes @ .., bytes] = memory.load::<FIELDS>(1);
         if !(LONE_VERSION..=LAYOUT_VERSION).contains(&version) {
-            return Err(Error::LayoutVersion {
+            return Err(RegionError::LayoutVersion {
                 path: path.to_owned(),
                 found: version,
             });
@@ -80,9 +80,9 @@ impl Superblock {
             goi_slots,
             notice_slots,
         ] = sizes;
-        let geometry = Geometry {
+        let geometry = RegionGeometry {
             lanes: lanes as u16,
-            seats: seats as u16,
+            member_slots: seats as u16,
             is_committee: version != LONE_VERSION,
             lane_slots: lane_slots as u32,
             lane_bytes,
@@ -107,21 +107,21 @@ impl Superblock {
         })
     }
 
-    pub fn identity(memory: &Memory) -> Identity {
+    pub fn identity(memory: &SharedWords) -> RegionIdentity {
         let [low, high, incarnation] = [2, 3, 4].map(|at| memory.observe(at));
-        Identity {
+        RegionIdentity {
             log: u128::from(high) << 64 | u128::from(low),
             incarnation,
         }
     }
 
     /// Marks a device as free for any log.
-    pub fn retire(memory: &Memory) {
+    pub fn retire(memory: &SharedWords) {
         memory.publish(0, RETIRED);
     }
 
     /// True if a device may be formatted, because it is retired or holds only zeros.
-    pub fn is_vacant(memory: &Memory) -> bool {
+    pub fn is_vacant(memory: &SharedWords) -> bool {
         memory.observe(0) == RETIRED || (0..memory.words()).all(|at| memory.load(at) == [0])
     }
 }

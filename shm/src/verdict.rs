@@ -8,23 +8,23 @@ use std::ops::Range;
 
 use embarcadero_protocol::RawVerdict;
 
-use crate::layout::{Mailbox, mailbox};
-use crate::memory::{AHEAD, Memory, Ring};
+use crate::layout::{LaneReplyAreas, mailbox};
+use crate::memory::{PREFETCH_DISTANCE, SharedWords, SlotRing};
 
 /// One lane's verdicts. Each slot gets one verdict per lap of the ring, so one bit is enough to
 /// distinguish this lap's verdict from the previous lap's.
 #[derive(Clone, Copy)]
-pub(crate) struct Verdicts<'a> {
-    ring: Ring<'a, 2>,
+pub(crate) struct VerdictRing<'a> {
+    ring: SlotRing<'a, 2>,
     /// The ring's memory, in flush mode only.
-    memory: Option<&'a Memory>,
+    memory: Option<&'a SharedWords>,
 }
 
-impl Mailbox {
+impl LaneReplyAreas {
     #[inline]
-    pub fn verdicts(&self) -> Verdicts<'_> {
+    pub fn verdicts(&self) -> VerdictRing<'_> {
         let memory = self.verdicts.flushes().then_some(&self.verdicts);
-        Verdicts {
+        VerdictRing {
             ring: self.verdicts.ring(),
             memory,
         }
@@ -56,7 +56,7 @@ impl Mailbox {
     }
 }
 
-impl Verdicts<'_> {
+impl VerdictRing<'_> {
     /// Writes verdicts, each given with the low 32 bits of its header's position.
     #[inline(always)]
     pub fn write(self, verdicts: impl Iterator<Item = (u32, RawVerdict)>) {
@@ -76,11 +76,11 @@ impl Verdicts<'_> {
         };
         for (position, verdict) in verdicts {
             write(position.into(), verdict);
-            memory.slots(
+            memory.flush_slots(
                 2,
                 position.into(),
                 u64::from(position) + 1,
-                Memory::write_back,
+                SharedWords::write_back,
             );
         }
     }
@@ -94,7 +94,7 @@ impl Verdicts<'_> {
     /// Prefetches a header's verdict. In flush mode it does nothing, since a prefetch could leave a
     /// stale line in the cache.
     #[inline]
-    pub fn expect(self, position: u64) {
+    pub fn prefetch(self, position: u64) {
         if self.memory.is_none() {
             self.ring.prefetch(position);
         }
@@ -104,7 +104,7 @@ impl Verdicts<'_> {
     #[inline]
     pub fn read(self, position: u64, committed: u64) -> Option<RawVerdict> {
         self.memory
-            .inspect(|it| it.slots(2, position, position + 1, Memory::invalidate));
+            .inspect(|it| it.flush_slots(2, position, position + 1, SharedWords::invalidate));
         let [first, detail] = self.ring.load(position);
         let verdict = RawVerdict {
             global_seq: first >> 8,
@@ -118,14 +118,15 @@ impl Verdicts<'_> {
     /// Calls `each` with the verdicts of these headers, up to the first header that has none.
     /// Returns the position at which it stopped, and the highest `global_seq` seen.
     #[inline(always)]
-    pub fn read_run(
+    pub fn read_consecutive(
         self,
         positions: Range<u64>,
         committed: u64,
         mut each: impl FnMut(u64, RawVerdict),
     ) -> (u64, u64) {
-        self.memory
-            .inspect(|it| it.slots(2, positions.start, positions.end, Memory::invalidate));
+        self.memory.inspect(|it| {
+            it.flush_slots(2, positions.start, positions.end, SharedWords::invalidate)
+        });
         let (fresh, mut through) = (
             Self {
                 memory: None,
@@ -134,12 +135,12 @@ impl Verdicts<'_> {
             0,
         );
         // Four verdicts share a line.
-        let (ahead, first) = (4 * AHEAD, positions.start);
+        let (ahead, first) = (4 * PREFETCH_DISTANCE, positions.start);
         (first..positions.end.min(first + ahead))
             .step_by(4)
-            .for_each(|it| self.expect(it));
+            .for_each(|it| self.prefetch(it));
         for position in positions.clone() {
-            self.expect((position + ahead).min(positions.end - 1));
+            self.prefetch((position + ahead).min(positions.end - 1));
             let Some(verdict) = fresh.read(position, committed) else {
                 return (position, through);
             };

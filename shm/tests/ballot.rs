@@ -7,7 +7,7 @@
 
 use std::collections::VecDeque;
 
-use embarcadero_shm::committee::ballot::{self, Board, Word};
+use embarcadero_shm::committee::ballot::{self, BallotField, BallotMemory};
 use stateright::{Checker, Model, Property};
 
 const MEMBERS: usize = 3;
@@ -15,30 +15,30 @@ const FIRST_TERM: u8 = MEMBERS as u8;
 
 /// A member's words: claim, term, proposed and committed, then one entry in two halves that can be
 /// torn.
-type Seat = [u8; 6];
+type ModelSlot = [u8; 6];
 const COMMITTED: usize = 3;
 const HALVES: [usize; 2] = [4, 5];
 
 #[derive(Clone, Copy, PartialEq)]
-enum Flaw {
+enum InjectedBallotBug {
     NoFence,
     NoSecondCheck,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-struct Member {
+struct ModelMember {
     /// The member's words as the other members see them.
-    seat: Seat,
+    slot: ModelSlot,
     /// The member's stores that the other members cannot see yet.
     buffer: VecDeque<(usize, u8)>,
     /// The result of each operation so far, or `None` once the member's program has ended.
     history: Option<Vec<u8>>,
 }
 
-type State = [Member; MEMBERS];
+type State = [ModelMember; MEMBERS];
 
 /// One step of one member.
-struct Replay<'a> {
+struct MemberStep<'a> {
     state: &'a mut State,
     me: usize,
     history: Vec<u8>,
@@ -49,10 +49,10 @@ struct Replay<'a> {
     /// this step have no effect.
     is_waiting: bool,
     has_copied: bool,
-    flaw: Option<Flaw>,
+    flaw: Option<InjectedBallotBug>,
 }
 
-impl Replay<'_> {
+impl MemberStep<'_> {
     fn once(&mut self, act: impl FnOnce(&mut Self) -> Option<u8>) -> u8 {
         if self.next == self.history.len() && !self.is_waiting {
             match act(self) {
@@ -67,7 +67,9 @@ impl Replay<'_> {
 
     fn read(&mut self, member: usize, at: usize) -> u8 {
         self.once(|it| {
-            let Member { seat, buffer, .. } = &it.state[member];
+            let ModelMember {
+                slot: seat, buffer, ..
+            } = &it.state[member];
             if member == it.me {
                 return Some(
                     buffer
@@ -112,29 +114,33 @@ impl Replay<'_> {
     }
 }
 
-impl Board for Replay<'_> {
-    fn place(&self) -> (usize, usize) {
+impl BallotMemory for MemberStep<'_> {
+    fn own_index_and_count(&self) -> (usize, usize) {
         (self.me, MEMBERS)
     }
 
-    fn load(&mut self, member: usize, word: Word) -> u64 {
+    fn load(&mut self, member: usize, word: BallotField) -> u64 {
         match word {
-            Word::Claim if self.has_copied && self.flaw == Some(Flaw::NoSecondCheck) => 0,
+            BallotField::Claim
+                if self.has_copied && self.flaw == Some(InjectedBallotBug::NoSecondCheck) =>
+            {
+                0
+            }
             _ => self.read(member, word as usize).into(),
         }
     }
 
-    fn store(&mut self, word: Word, value: u64) {
+    fn store(&mut self, word: BallotField, value: u64) {
         self.write(word as usize, value as u8);
     }
 
     fn fence(&mut self) {
-        if self.flaw != Some(Flaw::NoFence) {
+        if self.flaw != Some(InjectedBallotBug::NoFence) {
             self.once(|it| it.state[it.me].buffer.is_empty().then_some(0));
         }
     }
 
-    fn copy(&mut self, source: usize, proposed: u64) -> bool {
+    fn copy_slot(&mut self, source: usize, proposed: u64) -> bool {
         for half in HALVES.into_iter().filter(|_| proposed > 0) {
             let value = self.read(source, half);
             self.write(half, value);
@@ -151,38 +157,38 @@ enum Action {
     Drain(usize),
 }
 
-struct Takeover(Option<Flaw>);
+struct TakeoverModel(Option<InjectedBallotBug>);
 
-fn entry(seat: &Seat) -> [u8; 2] {
+fn entry(seat: &ModelSlot) -> [u8; 2] {
     HALVES.map(|half| seat[half])
 }
 
 fn committed(state: &State) -> impl Iterator<Item = [u8; 2]> {
     state
         .iter()
-        .filter(|it| it.seat[COMMITTED] > 0)
-        .map(|it| entry(&it.seat))
+        .filter(|it| it.slot[COMMITTED] > 0)
+        .map(|it| entry(&it.slot))
 }
 
 /// The slot with the highest term, which clients follow and the next claimer copies.
-fn highest(state: &State) -> &Seat {
+fn highest(state: &State) -> &ModelSlot {
     state
         .iter()
-        .map(|it| &it.seat)
-        .max_by_key(|seat| seat[Word::Term as usize])
+        .map(|it| &it.slot)
+        .max_by_key(|seat| seat[BallotField::Term as usize])
         .unwrap()
 }
 
-impl Model for Takeover {
+impl Model for TakeoverModel {
     type State = State;
     type Action = Action;
 
     fn init_states(&self) -> Vec<State> {
-        let mut state: State = std::array::from_fn(|_| Member {
+        let mut state: State = std::array::from_fn(|_| ModelMember {
             history: Some(Vec::new()),
-            ..Member::default()
+            ..ModelMember::default()
         });
-        state[0].seat[..2].fill(FIRST_TERM);
+        state[0].slot[..2].fill(FIRST_TERM);
         vec![state]
     }
 
@@ -196,12 +202,12 @@ impl Model for Takeover {
         match action {
             Action::Drain(member) => {
                 let (at, value) = next[member].buffer.pop_front()?;
-                next[member].seat[at] = value;
+                next[member].slot[at] = value;
             }
             Action::Step(me) => {
                 let (history, flaw) = (next[me].history.take()?, self.0);
                 let (has_read, is_waiting, has_copied) = Default::default();
-                let mut replay = Replay {
+                let mut replay = MemberStep {
                     state: &mut next,
                     me,
                     history,
@@ -221,21 +227,21 @@ impl Model for Takeover {
     fn properties(&self) -> Vec<Property<Self>> {
         let kept = |_: &Self, state: &State| {
             let seat = highest(state);
-            committed(state).all(|it| seat[Word::Proposed as usize] > 0 && it == entry(seat))
+            committed(state).all(|it| seat[BallotField::Proposed as usize] > 0 && it == entry(seat))
         };
         let whole = |_: &Self, state: &State| {
             let (seat, [first, second]) = (highest(state), entry(highest(state)));
-            seat[Word::Proposed as usize] == 0 || first == second && first > 0
+            seat[BallotField::Proposed as usize] == 0 || first == second && first > 0
         };
         let mut properties = Vec::new();
         // A search for a flaw ends only once every property has failed, so it has just one.
-        if self.0 != Some(Flaw::NoSecondCheck) {
+        if self.0 != Some(InjectedBallotBug::NoSecondCheck) {
             properties.push(Property::always(
                 "what any member has committed, the highest term has",
                 kept,
             ));
         }
-        if self.0 != Some(Flaw::NoFence) {
+        if self.0 != Some(InjectedBallotBug::NoFence) {
             properties.push(Property::always(
                 "what the highest term proposes, some member has written",
                 whole,
@@ -245,7 +251,7 @@ impl Model for Takeover {
             properties.push(Property::sometimes(
                 "a claimer commits what the paused member has proposed",
                 |_, state: &State| {
-                    state[0].seat[COMMITTED] == 0
+                    state[0].slot[COMMITTED] == 0
                         && committed(state).any(|it| it == [FIRST_TERM; 2])
                 },
             ));
@@ -258,8 +264,8 @@ impl Model for Takeover {
     }
 }
 
-fn check(flaw: Option<Flaw>) -> impl Checker<Takeover> {
-    let checker = Takeover(flaw).checker().threads(2).spawn_dfs().join();
+fn check(flaw: Option<InjectedBallotBug>) -> impl Checker<TakeoverModel> {
+    let checker = TakeoverModel(flaw).checker().threads(2).spawn_dfs().join();
     println!("{} states", checker.unique_state_count());
     checker
 }
@@ -271,12 +277,12 @@ fn no_interleaving_loses_changes_or_tears_an_entry() {
 
 #[test]
 fn without_the_fence_a_committed_entry_is_lost() {
-    check(Some(Flaw::NoFence))
+    check(Some(InjectedBallotBug::NoFence))
         .assert_any_discovery("what any member has committed, the highest term has");
 }
 
 #[test]
 fn without_the_second_check_a_torn_copy_is_taken_over() {
-    check(Some(Flaw::NoSecondCheck))
+    check(Some(InjectedBallotBug::NoSecondCheck))
         .assert_any_discovery("what the highest term proposes, some member has written");
 }

@@ -4,34 +4,40 @@ use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
-use embarcadero_protocol::{Identity, LaneId};
-use embarcadero_shm::{Backing, Coherence, Error, Geometry, Placement, Region, Site};
+use embarcadero_protocol::{LaneId, RegionIdentity};
+use embarcadero_shm::{
+    BackingKind, CandidateLocation, Coherence, PlacementOptions, Region, RegionError,
+    RegionGeometry,
+};
 
 const SIZE: u64 = 4 << 20;
-const IDENTITY: Identity = Identity {
+const IDENTITY: RegionIdentity = RegionIdentity {
     log: 7,
     incarnation: 1,
 };
 
-fn placement(path: Option<&Path>) -> Placement {
-    Placement {
+fn placement(path: Option<&Path>) -> PlacementOptions {
+    PlacementOptions {
         path: path.map(Into::into),
         size: Some(SIZE),
-        ..Placement::default()
+        ..PlacementOptions::default()
     }
 }
 
-fn create(site: &Site, coherence: Coherence) -> Result<Region, Error> {
+fn create(site: &CandidateLocation, coherence: Coherence) -> Result<Region, RegionError> {
     Region::create(
         site,
-        Geometry::fit(site.size(), 2, None)?,
+        RegionGeometry::fit(site.size(), 2, None)?,
         coherence,
         IDENTITY,
     )
 }
 
-fn create_in(path: &Path, coherence: Coherence) -> Result<Region, Error> {
-    create(&placement(Some(path)).sites("region").remove(0)?, coherence)
+fn create_in(path: &Path, coherence: Coherence) -> Result<Region, RegionError> {
+    create(
+        &placement(Some(path)).locations("region").remove(0)?,
+        coherence,
+    )
 }
 
 /// Sends payloads of random lengths through a second mapping until every ring has wrapped.
@@ -40,9 +46,9 @@ fn wrap_every_ring(region: &Region) {
         fastrand::Rng::with_seed(1),
         Region::open(region.path()).unwrap(),
     );
-    let mut seat = region.claim_seat(None).unwrap().term;
+    let mut seat = region.claim_lone_slot(None).unwrap().sequencer;
     let mut lane = client.claim_lane().unwrap().unwrap();
-    let (id, view) = (lane.id(), client.seat());
+    let (id, view) = (lane.id(), client.active_slot());
     for number in 0..3 * u64::from(region.geometry().goi_slots) {
         let longest = if number % 100 == 0 {
             region.geometry().max_payload()
@@ -85,7 +91,7 @@ fn rings_wrap_on_tmpfs_in_both_coherence_modes() {
     for coherence in [Coherence::Coherent, Coherence::Flush] {
         let dir = tempfile::tempdir_in("/dev/shm").unwrap();
         match create_in(dir.path(), coherence) {
-            Err(error @ Error::NoFlush) => eprintln!("skipped: {error}"),
+            Err(error @ RegionError::NoFlush) => eprintln!("skipped: {error}"),
             region => wrap_every_ring(&region.unwrap()),
         }
     }
@@ -95,11 +101,11 @@ fn rings_wrap_on_tmpfs_in_both_coherence_modes() {
 fn rings_wrap_on_huge_pages() {
     let placement = placement(None);
     let site = placement
-        .sites(&format!("embarcadero-test-{}", std::process::id()))
+        .locations(&format!("embarcadero-test-{}", std::process::id()))
         .remove(0);
     let region = create(&site.unwrap(), Coherence::Coherent).unwrap();
     match region.backing() {
-        Backing::HugePages => wrap_every_ring(&region),
+        BackingKind::HugePages => wrap_every_ring(&region),
         _ => eprintln!("skipped: no hugetlbfs mount has free pages"),
     }
     region.remove().unwrap();
@@ -113,17 +119,20 @@ fn device_with_foreign_bytes_is_overwritten_only_when_asked() {
     fs::write(&device, &foreign).unwrap();
     let format = |overwrite| {
         create(
-            &Site::emulated_device(device.path(), SIZE, overwrite),
+            &CandidateLocation::emulated_device(device.path(), SIZE, overwrite),
             Coherence::Coherent,
         )
     };
-    assert!(matches!(format(false), Err(Error::ForeignBytes { .. })));
+    assert!(matches!(
+        format(false),
+        Err(RegionError::ForeignBytes { .. })
+    ));
     assert!(fs::read(&device).unwrap() == foreign);
 
     fs::write(&device, vec![0xA5; SIZE as usize]).unwrap();
     let region = format(true).unwrap();
     wrap_every_ring(&region);
-    assert!(matches!(format(true), Err(Error::InUse { .. })));
+    assert!(matches!(format(true), Err(RegionError::InUse { .. })));
     region.remove().unwrap();
     drop(region);
     wrap_every_ring(&format(false).unwrap());
@@ -138,14 +147,17 @@ fn configured_path_is_used_or_refused_and_never_followed() {
     for path in [&file, dir.path()] {
         assert!(matches!(
             create_in(path, Coherence::Coherent),
-            Err(Error::Occupied { .. })
+            Err(RegionError::Occupied { .. })
         ));
     }
     assert!(matches!(
         create_in("/dev/null".as_ref(), Coherence::Coherent),
-        Err(Error::NotARegion { .. })
+        Err(RegionError::NotARegion { .. })
     ));
-    assert!(matches!(Region::open(&file), Err(Error::NotARegion { .. })));
+    assert!(matches!(
+        Region::open(&file),
+        Err(RegionError::NotARegion { .. })
+    ));
     assert_eq!(fs::read_to_string(&file).unwrap(), "precious");
 }
 
@@ -163,7 +175,7 @@ fn lane_has_one_owner_and_the_next_inherits_its_cursors() {
     first.push([0; 6]);
     first.publish();
     drop(first);
-    assert!(!region.is_owned(LaneId(0)) && region.is_owned(LaneId(1)));
+    assert!(!region.is_lane_owned(LaneId(0)) && region.is_lane_owned(LaneId(1)));
     let mut heir = region.claim_lane().unwrap().unwrap();
     assert!(heir.reserve(1));
     assert_eq!((heir.push([0; 6]), heir.generation()), ((1, 10), 2));
@@ -177,9 +189,11 @@ fn geometry_fits_any_size_that_it_accepts() {
             random.u64(..1 << 36) >> random.u8(..18),
             random.u16(1..=1024),
         );
-        match Geometry::fit(size, lanes, Some(random.u16(..=3)).filter(|&it| it > 0)) {
+        match RegionGeometry::fit(size, lanes, Some(random.u16(..=3)).filter(|&it| it > 0)) {
             Ok(geometry) => assert!(geometry.bytes() <= size, "{geometry:?} in {size}"),
-            Err(error) => assert!(matches!(error, Error::TooSmall { least, .. } if least > size)),
+            Err(error) => {
+                assert!(matches!(error, RegionError::TooSmall { least, .. } if least > size))
+            }
         }
     }
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use embarcadero_server::maintenance;
 
-use super::{Directory, output, verify};
+use super::{DataDirFlag, output, verify};
 use crate::Result;
 
 #[derive(Args)]
@@ -13,17 +13,17 @@ use crate::Result;
     after_help = "The copy has all that was durable when this began, and is verified. To restore it, serve it.\n\n\
     Example:\n  embarcadero backup --dir /tmp/log /tmp/log-copy"
 )]
-pub struct Backup {
+pub struct BackupArgs {
     #[command(flatten)]
-    directory: Directory,
+    directory: DataDirFlag,
     /// A directory that is empty or does not exist
     #[arg(value_name = "DEST")]
     destination: PathBuf,
 }
 
-impl Backup {
+impl BackupArgs {
     pub fn run(self) -> Result<()> {
-        super::logging::only_progress();
+        super::logging::init_progress_only();
         let summary = maintenance::backup(&self.directory.disk()?, &self.destination)?;
         output::print(format_args!(
             "copied and verified {}",

@@ -2,40 +2,40 @@
 
 use clap::{Args, Subcommand};
 
-use super::Target;
-use super::output::{self, Printable};
+use super::TargetFlags;
+use super::output::{self, EscapedBytes};
 use crate::{ClientInfo, ClientStream, Result};
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  embarcadero client show gateway-1 --dir /tmp/log")]
-pub struct Client {
+pub struct ClientArgs {
     #[command(subcommand)]
-    action: Action,
+    action: ClientSubcommand,
     #[command(flatten)]
-    target: Target,
+    target: TargetFlags,
     /// Print one object for each client
     #[arg(long, global = true)]
     json: bool,
 }
 
 #[derive(Subcommand)]
-enum Action {
+enum ClientSubcommand {
     /// Show every named client
     #[command(after_help = "Example:\n  embarcadero client list --dir /tmp/log")]
     List,
     /// Show one, and what it has in each stream
     #[command(after_help = "Example:\n  embarcadero client show gateway-1 --dir /tmp/log")]
-    Show(Name),
+    Show(ClientNameArgs),
     /// Declare a client's current Order 4 gap lost now
     #[command(after_help = "Example:\n  embarcadero client skip telemetry --dir /tmp/log")]
-    Skip(Name),
+    Skip(ClientNameArgs),
     /// Forget a client, ending its session and any ban
     #[command(after_help = "Example:\n  embarcadero client delete gateway-1 --dir /tmp/log")]
-    Delete(Name),
+    Delete(ClientNameArgs),
 }
 
 #[derive(Args)]
-struct Name {
+struct ClientNameArgs {
     /// The client's name
     name: String,
     /// Whose client it is, if several actors have one of that name
@@ -43,21 +43,23 @@ struct Name {
     actor: Option<String>,
 }
 
-impl Client {
+impl ClientArgs {
     pub fn run(self) -> Result<()> {
         let log = self.target.open()?;
         let clients = match &self.action {
-            Action::List => log.clients()?,
-            Action::Show(Name { name, actor }) => vec![log.client(name, actor.as_deref())?],
-            Action::Skip(Name { name, actor }) => {
+            ClientSubcommand::List => log.clients()?,
+            ClientSubcommand::Show(ClientNameArgs { name, actor }) => {
+                vec![log.client(name, actor.as_deref())?]
+            }
+            ClientSubcommand::Skip(ClientNameArgs { name, actor }) => {
                 let skipped = log.skip_gap(name, actor.as_deref())?;
                 output::note(format_args!(
                     "client {name:?}: batches {} are declared lost",
-                    gap(&skipped)
+                    format_gap(&skipped)
                 ));
                 return Ok(());
             }
-            Action::Delete(Name { name, actor }) => {
+            ClientSubcommand::Delete(ClientNameArgs { name, actor }) => {
                 return log.delete_client(name, actor.as_deref()).map(drop);
             }
         };
@@ -76,7 +78,7 @@ impl Client {
         .map(String::from);
         let rows: Vec<_> = [titles]
             .into_iter()
-            .chain(clients.iter().map(row))
+            .chain(clients.iter().map(client_row))
             .collect();
         output::print(output::table(&rows))?;
         let streams = clients
@@ -95,21 +97,21 @@ impl Client {
     }
 }
 
-fn gap(client: &ClientInfo) -> String {
+fn format_gap(client: &ClientInfo) -> String {
     client
         .gap
         .map_or("-".into(), |(first, last)| format!("{first} to {last}"))
 }
 
-fn row(client: &ClientInfo) -> [String; 7] {
+fn client_row(client: &ClientInfo) -> [String; 7] {
     [
-        Printable(client.name.as_bytes()).to_string(),
-        Printable(client.actor.as_bytes()).to_string(),
+        EscapedBytes(client.name.as_bytes()).to_string(),
+        EscapedBytes(client.actor.as_bytes()).to_string(),
         u8::from(client.order).to_string(),
         format!("{:?}", client.state).to_lowercase(),
         client.last_client_seq.to_string(),
         client.held.to_string(),
-        gap(client),
+        format_gap(client),
     ]
 }
 
@@ -118,7 +120,7 @@ fn stream_row(it: &ClientStream) -> [String; 4] {
         format!("{:032x}", u128::from_be_bytes(bytes))
     });
     [
-        Printable(it.stream.as_bytes()).to_string(),
+        EscapedBytes(it.stream.as_bytes()).to_string(),
         it.records.to_string(),
         it.last_seq.to_string(),
         checkpoint,

@@ -10,12 +10,12 @@ use crate::Result;
 #[command(
     after_help = "Example:\n  embarcadero completions bash > ~/.local/share/bash-completion/completions/embarcadero"
 )]
-pub struct Completions {
+pub struct CompletionsArgs {
     /// The shell
     shell: Shell,
 }
 
-impl Completions {
+impl CompletionsArgs {
     pub fn run(self) -> Result<()> {
         let (all, mut script) = (Cli::command(), Vec::new());
         // The generators would also complete hidden subcommands, so leave those out.

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::{Target, output};
+use super::{TargetFlags, output};
 use crate::{ErrorCode, Result, Settings};
 
 #[derive(Args)]
@@ -13,11 +13,11 @@ pub struct SettingsFlags {
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Change one setting; this wins over the file
-    #[arg(long, value_name = "KEY=VALUE", value_parser = assignment)]
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_assignment)]
     set: Vec<(String, String)>,
 }
 
-fn assignment(text: &str) -> Result<(String, String), &'static str> {
+fn parse_assignment(text: &str) -> Result<(String, String), &'static str> {
     let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
     let value = value.trim();
     let unquoted = value
@@ -32,7 +32,7 @@ impl SettingsFlags {
     }
 
     /// Applies the file, then the `--set`s, to a command's own defaults.
-    pub fn over(&self, defaults: Settings) -> Result<Settings> {
+    pub fn apply_to(&self, defaults: Settings) -> Result<Settings> {
         let settings = self.config.iter().try_fold(defaults, Settings::with_file)?;
         self.set
             .iter()
@@ -45,16 +45,16 @@ impl SettingsFlags {
     after_help = "With --dir or --brokers alone, it asks that log's server. Otherwise it prints what `serve` would use.\n\n\
     Example:\n  embarcadero config --set profile=dedicated > embarcadero.toml"
 )]
-pub struct Config {
+pub struct ConfigArgs {
     #[command(flatten)]
-    target: Target,
+    target: TargetFlags,
     #[command(flatten)]
     settings: SettingsFlags,
 }
 
-impl Config {
+impl ConfigArgs {
     pub fn run(self) -> Result<()> {
-        if self.target.is_named() && self.settings.is_empty() {
+        if self.target.is_given() && self.settings.is_empty() {
             match self.target.open().and_then(|log| log.settings()) {
                 Err(error) if error.code() == ErrorCode::NoServer => {
                     output::note(format_args!(
@@ -66,7 +66,7 @@ impl Config {
         }
         output::print(
             self.settings
-                .over(Settings::default())?
+                .apply_to(Settings::default())?
                 .to_string()
                 .trim_end(),
         )

@@ -1,11 +1,11 @@
 //! `cursor`: readers' saved positions, with their lag.
 
 use clap::{Args, Subcommand};
-use embarcadero_protocol::admin::{Call, CursorCaller, CursorOf};
-use embarcadero_protocol::{CursorOwner, Scope};
+use embarcadero_protocol::admin::{AdminCall, CursorCaller, CursorSelector};
+use embarcadero_protocol::{CursorOwner, ReadScope};
 
-use super::Target;
-use super::output::{self, Printable};
+use super::TargetFlags;
+use super::output::{self, EscapedBytes};
 use crate::{Log, Result};
 
 #[derive(Args)]
@@ -13,11 +13,11 @@ use crate::{Log, Result};
     after_help = "A cursor's position is the last record that was delivered, and its lag is the records after that which its actor may read. A cursor belongs to the actor of the token that made it; those of one stream that were made without a token are shared.\n\n\
     Example:\n  embarcadero cursor set billing 0 --dir /tmp/log   # read it all again"
 )]
-pub struct Cursor {
+pub struct CursorArgs {
     #[command(subcommand)]
-    action: Action,
+    action: CursorSubcommand,
     #[command(flatten)]
-    target: Target,
+    target: TargetFlags,
     /// Only the cursors in this stream [default for set: the name's only cursor, or for a new one `default`]
     #[arg(long, value_name = "S", global = true)]
     stream: Option<String>,
@@ -33,7 +33,7 @@ pub struct Cursor {
 }
 
 #[derive(Subcommand)]
-enum Action {
+enum CursorSubcommand {
     /// Show every cursor; for a token that is not an admin's, its own
     #[command(after_help = "Example:\n  embarcadero cursor list --dir /tmp/log")]
     List,
@@ -54,37 +54,39 @@ enum Action {
     },
 }
 
-impl Cursor {
+impl CursorArgs {
     pub fn run(self) -> Result<()> {
         let log = self.target.open()?;
         let Self {
             stream, all, actor, ..
         } = self;
-        let caller = CursorCaller::local(embarcadero_io::actor());
-        let of = CursorOf::new(stream.clone(), all, actor.clone(), caller);
+        let caller = CursorCaller::local(embarcadero_io::process_actor());
+        let of = CursorSelector::new(stream.clone(), all, actor.clone(), caller);
         let mut cursors = match self.action {
-            Action::List => log.cursors()?,
-            Action::Set { name, position } => {
-                log.call(&Call::SetCursor {
+            CursorSubcommand::List => log.cursors()?,
+            CursorSubcommand::Set { name, position } => {
+                log.call(&AdminCall::SetCursor {
                     name: name.clone(),
                     of,
                     position,
                     seen_in: None,
                 })?;
                 if actor.is_none() {
-                    note_namesake(&log, &name);
+                    note_other_actors_cursor(&log, &name);
                 }
                 return Ok(());
             }
-            Action::Delete { name } => return log.call(&Call::DeleteCursor { name, of }).map(drop),
+            CursorSubcommand::Delete { name } => {
+                return log.call(&AdminCall::DeleteCursor { name, of }).map(drop);
+            }
         };
         if let Some(wanted) = &actor {
-            let own = log.identity()?;
+            let own = log.cursor_caller()?;
             cursors.retain(|cursor| {
                 let scope = if cursor.stream.is_some() {
-                    Scope::DEFAULT
+                    ReadScope::DEFAULT
                 } else {
-                    Scope::All
+                    ReadScope::All
                 };
                 cursor
                     .actor
@@ -94,7 +96,7 @@ impl Cursor {
             });
         }
         if let Some(name) = &stream {
-            log.call(&Call::Stream {
+            log.call(&AdminCall::Stream {
                 name: name.clone(),
                 actor: None,
             })?;
@@ -105,14 +107,14 @@ impl Cursor {
         }
         let rows = cursors.iter().map(|it| {
             let stream = it.stream.as_ref().map_or("(all)".into(), |name| {
-                Printable(name.as_bytes()).to_string()
+                EscapedBytes(name.as_bytes()).to_string()
             });
             [
-                Printable(it.name.as_bytes()).to_string(),
+                EscapedBytes(it.name.as_bytes()).to_string(),
                 it.position.to_string(),
                 it.lag.to_string(),
                 stream,
-                Printable(it.actor.as_deref().unwrap_or("(own)").as_bytes()).to_string(),
+                EscapedBytes(it.actor.as_deref().unwrap_or("(own)").as_bytes()).to_string(),
             ]
         });
         let titles = ["NAME", "POSITION", "LAG", "STREAM", "ACTOR"].map(String::from);
@@ -124,7 +126,7 @@ impl Cursor {
 
 /// Tells an admin who has moved their own cursor that another actor has a cursor of the same name,
 /// in case they meant that actor's.
-fn note_namesake(log: &Log, name: &str) {
+fn note_other_actors_cursor(log: &Log, name: &str) {
     let cursors = log.cursors().unwrap_or_default();
     let mut owners = cursors
         .iter()

@@ -2,11 +2,11 @@
 //! the copy.
 
 use clap::Args;
-use embarcadero_client::remote::Remote;
+use embarcadero_client::remote::RemoteLog;
 use embarcadero_server::follower;
 
-use super::service::{Service, ServiceFlags};
-use super::target::Location;
+use super::service::{ServiceFlags, ServiceProcess};
+use super::target::LogLocationFlags;
 use crate::{Result, Settings};
 
 #[derive(Args)]
@@ -15,33 +15,35 @@ use crate::{Result, Settings};
     and `serve` the copy. --insecure also lets it send its token without TLS to an address other than loopback.\n\n\
     Example:\n  embarcadero follow --brokers 127.0.0.1:7400 --dir /tmp/copy --listen 127.0.0.1:7500"
 )]
-pub struct Follow {
+pub struct FollowArgs {
     #[command(flatten)]
-    location: Location,
+    location: LogLocationFlags,
     #[command(flatten)]
     service: ServiceFlags,
 }
 
-impl Follow {
+impl FollowArgs {
     pub fn run(self) -> Result<()> {
-        self.service.logs.around(|| self.follow())
+        self.service.logging.run_with_logging(|| self.follow())
     }
 
     fn follow(&self) -> Result<()> {
-        let (brokers, dir) = self.location.both(self.service.listen.insecure)?;
+        let (brokers, dir) = self
+            .location
+            .brokers_and_copy_dir(self.service.listen.insecure)?;
         let (source, settings) = (
-            Remote::new(&brokers)?,
-            self.service.settings.over(Settings::default())?,
+            RemoteLog::new(&brokers)?,
+            self.service.settings.apply_to(Settings::default())?,
         );
         let shown = dir.clone();
-        let mut service = Service::bind(&self.service, &settings, move |node| {
+        let mut service = ServiceProcess::bind(&self.service, &settings, move |node| {
             tracing::info!(
                 "serving {shown:?} as a follower, from entry {}",
-                node.region.seat().durable()
+                node.region.active_slot().durable()
             );
         })?;
         let log = service.open(&dir, &settings)?;
         let result = follower::run(&source, &dir, &log, &settings, &mut service);
-        service.end(result)
+        service.shut_down(result)
     }
 }

@@ -35,22 +35,22 @@ pub fn open(path: &Path) -> Result<File> {
 
 /// One record, borrowed from the input buffer.
 #[derive(Clone, Copy)]
-pub struct Line<'a> {
+pub struct InputLine<'a> {
     /// The record's bytes and the rest of the buffer, so that a short record can be copied with one
     /// fixed-size move.
-    onward: &'a [u8],
+    padded: &'a [u8],
     len: usize,
 }
 
-impl<'a> Line<'a> {
+impl<'a> InputLine<'a> {
     #[inline]
     pub fn bytes(self) -> &'a [u8] {
-        &self.onward[..self.len]
+        &self.padded[..self.len]
     }
 
     #[inline(always)]
     pub fn add_to(self, batch: &mut Batch) {
-        records::append_first(&mut batch.framed, self.onward, self.len);
+        records::append_first(&mut batch.framed, self.padded, self.len);
         batch.records += 1;
     }
 }
@@ -58,7 +58,7 @@ impl<'a> Line<'a> {
 /// Returns a mask with a bit for each byte of `block` that equals `delimiter`. Lines are short, so
 /// a separate search for each line would be mostly overhead.
 #[inline]
-fn delimiters(block: &[u8; BLOCK], delimiter: u8) -> u64 {
+fn delimiter_mask(block: &[u8; BLOCK], delimiter: u8) -> u64 {
     let bits = |&bytes| {
         u8x16::from_array(bytes)
             .simd_eq(u8x16::splat(delimiter))
@@ -71,21 +71,21 @@ fn delimiters(block: &[u8; BLOCK], delimiter: u8) -> u64 {
         .rfold(0, |later, bytes| later << 16 | u64::from(bits(bytes)))
 }
 
-pub struct Lines {
+pub struct LineSplitter {
     input: File,
     /// With `None`, the whole input is one record.
     delimiter: Option<u8>,
     max_record: usize,
     buffer: Vec<u8>,
     /// The length of the unfinished record at the start of the buffer.
-    partial: usize,
+    partial_len: usize,
     records: u64,
     /// The bytes read so far, and the input's size (`u64::MAX` if unknown). `None` for a terminal,
     /// where a progress bar would disturb typing.
     extent: Option<(u64, u64)>,
 }
 
-impl Lines {
+impl LineSplitter {
     pub fn new(input: File, delimiter: Option<u8>, max_record: usize) -> Self {
         let size = input
             .metadata()
@@ -98,7 +98,7 @@ impl Lines {
             delimiter,
             max_record,
             buffer: Vec::new(),
-            partial: 0,
+            partial_len: 0,
             records: 0,
             extent,
         }
@@ -106,29 +106,31 @@ impl Lines {
 
     /// Waits for input or its end. Returns false if `timeout` passes first.
     pub fn is_ready_within(&self, timeout: Duration) -> bool {
-        embarcadero_io::is_readable(&self.input, timeout)
+        embarcadero_io::wait_until_readable(&self.input, timeout)
     }
 
     /// Reads once, and calls `each` with the records that the read completes. Returns false at the
     /// end of the input.
-    pub fn read(&mut self, mut each: impl FnMut(Line) -> Result<()>) -> Result<bool> {
-        self.buffer
-            .resize(self.buffer.len().max(self.partial + READ_SIZE + BLOCK), 0);
+    pub fn read(&mut self, mut each: impl FnMut(InputLine) -> Result<()>) -> Result<bool> {
+        self.buffer.resize(
+            self.buffer.len().max(self.partial_len + READ_SIZE + BLOCK),
+            0,
+        );
         let filled = match self
             .input
-            .read(&mut self.buffer[self.partial..][..READ_SIZE])
+            .read(&mut self.buffer[self.partial_len..][..READ_SIZE])
         {
             Err(error) if error.kind() == ErrorKind::Interrupted => return Ok(true),
-            read => self.partial + read.map_err(Error::system("read the input"))?,
+            read => self.partial_len + read.map_err(Error::system("read the input"))?,
         };
         if let Some((read, size)) = &mut self.extent {
-            *read += (filled - self.partial) as u64;
+            *read += (filled - self.partial_len) as u64;
             progress::report("publishing", "bytes", *read, *size);
         }
-        if filled == self.partial {
+        if filled == self.partial_len {
             if filled > 0 || self.delimiter.is_none() {
-                each(Line {
-                    onward: &self.buffer,
+                each(InputLine {
+                    padded: &self.buffer,
                     len: filled,
                 })?;
             }
@@ -136,31 +138,31 @@ impl Lines {
         }
         let mut start = 0;
         if let Some(delimiter) = self.delimiter {
-            let blocks = self.buffer[self.partial..].as_chunks().0;
-            for (block, at) in blocks.iter().zip((self.partial..filled).step_by(BLOCK)) {
+            let blocks = self.buffer[self.partial_len..].as_chunks().0;
+            for (block, at) in blocks.iter().zip((self.partial_len..filled).step_by(BLOCK)) {
                 let was_read = u64::MAX >> (at + BLOCK).saturating_sub(filled);
-                let mut ends = delimiters(block, delimiter) & was_read;
+                let mut ends = delimiter_mask(block, delimiter) & was_read;
                 while ends != 0 {
                     let end = at + ends.trailing_zeros() as usize;
-                    self.check(end - start)?;
-                    each(Line {
-                        onward: &self.buffer[start..],
+                    self.check_length(end - start)?;
+                    each(InputLine {
+                        padded: &self.buffer[start..],
                         len: end - start,
                     })?;
                     (self.records, start, ends) = (self.records + 1, end + 1, ends & (ends - 1));
                 }
             }
         }
-        self.check(filled - start)?;
+        self.check_length(filled - start)?;
         if start > 0 {
             self.buffer.copy_within(start..filled, 0);
         }
-        self.partial = filled - start;
+        self.partial_len = filled - start;
         Ok(true)
     }
 
     #[inline]
-    fn check(&self, len: usize) -> Result<()> {
+    fn check_length(&self, len: usize) -> Result<()> {
         if len <= self.max_record {
             Ok(())
         } else {
@@ -204,8 +206,8 @@ mod tests {
             .and_then(|()| file.rewind())
             .unwrap();
 
-        let (mut lines, mut batch) = (Lines::new(file, Some(b'\n'), 200), Batch::new());
-        let mut add = |line: Line| {
+        let (mut lines, mut batch) = (LineSplitter::new(file, Some(b'\n'), 200), Batch::new());
+        let mut add = |line: InputLine| {
             line.add_to(&mut batch);
             Ok(())
         };

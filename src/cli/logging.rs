@@ -8,40 +8,40 @@ use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::filter::LevelFilter;
 use tracing_subscriber::prelude::*;
 
-use super::bar;
+use super::progress_bar;
 use crate::Result;
 
 /// The most lines that may wait to be written.
 const BACKLOG: usize = 1024;
 
 #[derive(Args)]
-pub struct LogFlags {
+pub struct LoggingFlags {
     /// How lines on standard error look
     #[arg(long, default_value = "text", value_name = "FORMAT")]
-    log_format: Format,
+    log_format: LogFormatFlag,
     /// The least that is logged
     #[arg(long, default_value = "info", value_name = "LEVEL")]
-    log_level: Level,
+    log_level: LogLevelFlag,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Format {
+enum LogFormatFlag {
     Text,
     Json,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Level {
+enum LogLevelFlag {
     Info,
     Warn,
     Error,
 }
 
-struct Stderr;
+struct StderrLogWriter;
 
-impl Write for Stderr {
+impl Write for StderrLogWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        bar::aside(|| io::stderr().write(bytes))
+        progress_bar::suspend(|| io::stderr().write(bytes))
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -49,12 +49,12 @@ impl Write for Stderr {
     }
 }
 
-impl LogFlags {
+impl LoggingFlags {
     /// Sets up logging and runs a command. In the JSON format, the command's final error is also
     /// logged as an object.
-    pub fn around(&self, command: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub fn run_with_logging(&self, command: impl FnOnce() -> Result<()>) -> Result<()> {
         let (guard, done) = (self.start(), command());
-        if let (Format::Json, Err(error)) = (self.log_format, &done) {
+        if let (LogFormatFlag::Json, Err(error)) = (self.log_format, &done) {
             tracing::error!(code = %error.code(), help = error.help(), "{}", error.message());
             drop(guard);
             std::process::exit(1);
@@ -67,33 +67,35 @@ impl LogFlags {
         let (writer, guard) = NonBlockingBuilder::default()
             .buffered_lines_limit(BACKLOG)
             .thread_name("emb-log")
-            .finish(Stderr);
+            .finish(StderrLogWriter);
         let lines = tracing_subscriber::fmt::layer()
             .with_writer(writer)
             .with_target(false)
             .log_internal_errors(false);
         let lines = match self.log_format {
-            Format::Text => lines.with_ansi(false).boxed(),
-            Format::Json => lines
+            LogFormatFlag::Text => lines.with_ansi(false).boxed(),
+            LogFormatFlag::Json => lines
                 .json()
                 .flatten_event(true)
                 .with_thread_names(true)
                 .boxed(),
         };
         let level = match self.log_level {
-            Level::Info => LevelFilter::INFO,
-            Level::Warn => LevelFilter::WARN,
-            Level::Error => LevelFilter::ERROR,
+            LogLevelFlag::Info => LevelFilter::INFO,
+            LogLevelFlag::Warn => LevelFilter::WARN,
+            LogLevelFlag::Error => LevelFilter::ERROR,
         };
         tracing_subscriber::registry()
             .with(lines.with_filter(level))
-            .with(bar::layer())
+            .with(progress_bar::layer())
             .init();
         guard
     }
 }
 
 /// Sets up only the progress bar, for commands that do not log.
-pub fn only_progress() {
-    tracing_subscriber::registry().with(bar::layer()).init();
+pub fn init_progress_only() {
+    tracing_subscriber::registry()
+        .with(progress_bar::layer())
+        .init();
 }

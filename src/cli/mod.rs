@@ -1,7 +1,6 @@
 //! The `embarcadero` command: one file for each of its commands.
 
 mod backup;
-mod bar;
 mod broker;
 mod client;
 mod completions;
@@ -14,6 +13,7 @@ mod handover;
 mod lines;
 mod logging;
 mod output;
+mod progress_bar;
 mod publish;
 mod read;
 mod repair;
@@ -22,7 +22,7 @@ mod serve;
 mod service;
 mod status;
 mod stream;
-mod supervisor;
+mod systemd;
 mod target;
 mod token;
 mod top;
@@ -33,7 +33,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use embarcadero_io::heap;
 use embarcadero_server::settings::ProcessLimits;
-use target::{Directory, Target};
+use target::{DataDirFlag, TargetFlags};
 
 /// One total order for many writers, at memory speed.
 #[derive(Parser)]
@@ -44,55 +44,55 @@ use target::{Directory, Target};
 )]
 struct Cli {
     #[command(subcommand)]
-    command: Command,
+    command: CliCommand,
 }
 
 #[derive(Subcommand)]
-enum Command {
+enum CliCommand {
     /// Run the whole system, with faults injected, in a temporary directory
-    Demo(demo::Demo),
+    Demo(demo::DemoArgs),
     /// Run the sequencer and the journal for a directory, and brokers if asked
-    Serve(serve::Serve),
+    Serve(serve::ServeArgs),
     /// Serve a log on this host over TCP, from a process of its own
-    Broker(broker::Broker),
+    Broker(broker::BrokerArgs),
     /// Keep a copy of a log on another host, and serve reads from it
-    Follow(follow::Follow),
+    Follow(follow::FollowArgs),
     /// Make another member of a committee the active one
-    Handover(handover::Handover),
+    Handover(handover::HandoverArgs),
     /// Publish one record for each line of a file or of standard input
-    Publish(publish::Publish),
+    Publish(publish::PublishArgs),
     /// Print records, one on each line
-    Read(read::Read),
+    Read(read::ReadArgs),
     /// Show the state of a log; exits 0 only while a sequencer is serving
-    Status(status::Status),
+    Status(status::StatusArgs),
     /// Watch a log live: rates, latency, lanes, shards, sessions that are holding, and readers
-    Top(top::Top),
+    Top(top::TopArgs),
     /// Create or show streams, and say who their members are
-    Stream(stream::Stream),
+    Stream(stream::StreamArgs),
     /// Show or change the state of named clients
-    Client(client::Client),
+    Client(client::ClientArgs),
     /// Show or change readers' saved positions
-    Cursor(cursor::Cursor),
+    Cursor(cursor::CursorArgs),
     /// Make, show or revoke the tokens with which clients authenticate
-    Token(token::Token),
+    Token(token::TokenArgs),
     /// Check every checksum and every ordering invariant of a journal
-    Verify(verify::Verify),
+    Verify(verify::VerifyArgs),
     /// Show what it would cost to go on from a damaged journal, and with --yes do it
-    Repair(repair::Repair),
+    Repair(repair::RepairArgs),
     /// Copy a log, whose server may be running, into a new directory
-    Backup(backup::Backup),
+    Backup(backup::BackupArgs),
     /// Print the settings in force, as TOML
-    Config(config::Config),
+    Config(config::ConfigArgs),
     /// Check this host for what affects safety or speed, and say how to fix it
-    Doctor(doctor::Doctor),
+    Doctor(doctor::DoctorArgs),
     /// Print a script that completes commands and flags in a shell
-    Completions(completions::Completions),
+    Completions(completions::CompletionsArgs),
     #[command(subcommand, hide = true)]
-    DemoPart(demo::Part),
+    DemoPart(demo::DemoChildCommand),
 }
 
 /// Reports a usage mistake that the parser cannot detect, and exits with status 2.
-fn wrong_usage(message: &str) -> ! {
+fn exit_with_usage_error(message: &str) -> ! {
     Cli::command()
         .error(clap::error::ErrorKind::ArgumentConflict, message)
         .exit()
@@ -103,28 +103,28 @@ pub fn main() -> ExitCode {
     let is_address_space_limited = ProcessLimits::current().address_space.is_some();
     heap::limit_arenas(if is_address_space_limited { 1 } else { 4 });
     let done = match Cli::parse().command {
-        Command::Demo(command) => command.run(),
-        Command::Serve(command) => command.run(),
-        Command::Broker(command) => command.run(),
-        Command::Follow(command) => command.run(),
-        Command::Handover(command) => command.run(),
-        Command::Token(command) => command.run(),
-        Command::Publish(command) => command.run(),
-        Command::Read(command) => command.run(),
-        Command::Status(command) => command.run(),
-        Command::Stream(command) => command.run(),
-        Command::Client(command) => command.run(),
-        Command::Cursor(command) => command.run(),
-        Command::Verify(command) => command.run(),
-        Command::Repair(command) => command.run(),
-        Command::Backup(command) => command.run(),
-        Command::Config(command) => command.run(),
-        Command::Top(command) => command.run(),
-        Command::Doctor(command) => command.run(),
-        Command::Completions(command) => command.run(),
-        Command::DemoPart(part) => part.run(),
+        CliCommand::Demo(command) => command.run(),
+        CliCommand::Serve(command) => command.run(),
+        CliCommand::Broker(command) => command.run(),
+        CliCommand::Follow(command) => command.run(),
+        CliCommand::Handover(command) => command.run(),
+        CliCommand::Token(command) => command.run(),
+        CliCommand::Publish(command) => command.run(),
+        CliCommand::Read(command) => command.run(),
+        CliCommand::Status(command) => command.run(),
+        CliCommand::Stream(command) => command.run(),
+        CliCommand::Client(command) => command.run(),
+        CliCommand::Cursor(command) => command.run(),
+        CliCommand::Verify(command) => command.run(),
+        CliCommand::Repair(command) => command.run(),
+        CliCommand::Backup(command) => command.run(),
+        CliCommand::Config(command) => command.run(),
+        CliCommand::Top(command) => command.run(),
+        CliCommand::Doctor(command) => command.run(),
+        CliCommand::Completions(command) => command.run(),
+        CliCommand::DemoPart(part) => part.run(),
     };
-    bar::clear();
+    progress_bar::clear();
     match done {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

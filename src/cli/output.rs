@@ -4,13 +4,13 @@
 use std::fmt::{self, Display, Write as _};
 use std::io::{self, ErrorKind, Write};
 
-use super::bar;
+use super::progress_bar;
 use crate::{Error, Result};
 
 /// Writes a line to standard output.
 pub fn print(text: impl Display) -> Result<()> {
-    bar::clear();
-    quietly(writeln!(io::stdout(), "{text}"))
+    progress_bar::clear();
+    ignore_broken_pipe(writeln!(io::stdout(), "{text}"))
 }
 
 pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
@@ -19,10 +19,10 @@ pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
 
 /// Writes a line to standard error, and ignores a failure.
 pub fn note(text: impl Display) {
-    let _ = bar::aside(|| writeln!(io::stderr(), "{text}"));
+    let _ = progress_bar::suspend(|| writeln!(io::stderr(), "{text}"));
 }
 
-pub fn quietly(written: io::Result<()>) -> Result<()> {
+pub fn ignore_broken_pipe(written: io::Result<()>) -> Result<()> {
     match written {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         written => written.map_err(Error::system("write to standard output")),
@@ -30,9 +30,9 @@ pub fn quietly(written: io::Result<()>) -> Result<()> {
 }
 
 /// Displays bytes with control characters and invalid UTF-8 as escapes.
-pub struct Printable<'a>(pub &'a [u8]);
+pub struct EscapedBytes<'a>(pub &'a [u8]);
 
-impl Display for Printable<'_> {
+impl Display for EscapedBytes<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for chunk in self.0.utf8_chunks() {
             for c in chunk.valid().chars() {

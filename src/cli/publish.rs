@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 use embarcadero_client::TOO_LARGE_HELP;
-use embarcadero_protocol::{Policy, StreamId, records};
+use embarcadero_protocol::{ClientPolicy, StreamId, records};
 
-use super::lines::{self, Line, Lines};
-use super::resume::{self, Progress};
+use super::lines::{self, InputLine, LineSplitter};
+use super::resume::{self, ResumeProgress};
 use super::target::find_stream;
-use super::{Target, output, wrong_usage};
+use super::{TargetFlags, exit_with_usage_error, output};
 use crate::{
     Ack, Batch, Error, ErrorCode, Log, Order, Publisher, PublisherBuilder, Receipt, Result,
     StreamSeq,
@@ -32,14 +32,14 @@ enum AckFlag {
     after_help = "Exits 0 only when every record has its acknowledgement.\n\n\
     Example:\n  echo 'buy 100 ACME' | embarcadero publish --dir /tmp/log --client gateway-1 --json"
 )]
-pub struct Publish {
+pub struct PublishArgs {
     #[command(flatten)]
-    target: Target,
+    target: TargetFlags,
     /// The stream to publish to
     #[arg(long, value_name = "S", default_value = StreamId::DEFAULT_NAME)]
     stream: String,
     /// 0: at most once. 2: once, in any order. 4: in order, gaps declared. 5: in order, no gaps
-    #[arg(long, value_name = "0|2|4|5", default_value = "5", value_parser = order)]
+    #[arg(long, value_name = "0|2|4|5", default_value = "5", value_parser = parse_order)]
     order: Order,
     /// What counts as an acknowledgement [default: durable; ordered with the journal off; none for Order 0]
     #[arg(long)]
@@ -73,12 +73,12 @@ pub struct Publish {
     file: PathBuf,
 }
 
-fn order(text: &str) -> Result<Order, &'static str> {
+fn parse_order(text: &str) -> Result<Order, &'static str> {
     Order::try_from(text.parse().unwrap_or(u8::MAX))
 }
 
 #[derive(serde::Serialize)]
-struct Summary {
+struct PublishSummary {
     records: u64,
     first_seq: Option<StreamSeq>,
     last_seq: Option<StreamSeq>,
@@ -88,23 +88,25 @@ struct Summary {
     skipped: Option<u64>,
 }
 
-impl Publish {
+impl PublishArgs {
     pub fn run(self) -> Result<()> {
-        super::logging::only_progress();
+        super::logging::init_progress_only();
         if self.order == Order::AtMostOnce && self.ack.is_some_and(|ack| ack != AckFlag::None) {
-            wrong_usage("--order 0 has no acknowledgements, so --ack can only be none");
+            exit_with_usage_error("--order 0 has no acknowledgements, so --ack can only be none");
         }
         if self.order == Order::AtMostOnce && self.is_atomic() {
-            wrong_usage(
+            exit_with_usage_error(
                 "--order 0 has no acknowledgements, so it could not say what became of --key or --expect",
             );
         }
         if self.resume && self.order != Order::Strict {
-            wrong_usage("--resume needs Order 5, in which the log holds a prefix of the input");
+            exit_with_usage_error(
+                "--resume needs Order 5, in which the log holds a prefix of the input",
+            );
         }
         let log = self.target.open_within(self.timeout)?;
         let policy = log.policy()?;
-        if self.resume && !policy.journal {
+        if self.resume && !policy.has_journal {
             return Err(embarcadero_protocol::admin::no_journal(
                 "it keeps no checkpoints to resume from",
             ));
@@ -113,7 +115,7 @@ impl Publish {
         // running publisher.
         let stream = find_stream(&log, &self.stream)?;
         let delimiter = (!self.whole).then_some(if self.null { b'\0' } else { b'\n' });
-        let lines = Lines::new(
+        let lines = LineSplitter::new(
             lines::open(&self.file)?,
             delimiter,
             policy.max_record as usize,
@@ -128,8 +130,8 @@ impl Publish {
             None => builder,
         };
         let summary = match self.is_atomic() {
-            true => self.append(builder, lines, policy),
-            false => self.copy(&log, builder, lines, policy),
+            true => self.publish_one_batch(builder, lines, policy),
+            false => self.publish_streaming(&log, builder, lines, policy),
         }?;
         if self.json {
             output::print_json(&summary)
@@ -143,14 +145,14 @@ impl Publish {
     }
 
     /// Publishes the input as one batch.
-    fn append(
+    fn publish_one_batch(
         &self,
         builder: PublisherBuilder,
-        mut lines: Lines,
-        policy: Policy,
-    ) -> Result<Summary> {
+        mut lines: LineSplitter,
+        policy: ClientPolicy,
+    ) -> Result<PublishSummary> {
         let mut batch = Batch::new();
-        let mut add = |line: Line| {
+        let mut add = |line: InputLine| {
             line.add_to(&mut batch);
             let why = || {
                 format!(
@@ -178,7 +180,7 @@ impl Publish {
         let mut publisher = builder.stop_on_refusal(false).open()?;
         let receipt = publisher
             .append(&batch)
-            .map_err(|error| error.within(format_args!("stream {:?}", self.stream)))?;
+            .map_err(|error| error.with_context(format_args!("stream {:?}", self.stream)))?;
         publisher.close()?;
         let (
             records,
@@ -188,7 +190,7 @@ impl Publish {
                 ..
             },
         ) = (batch.len() as u64, receipt);
-        Ok(Summary {
+        Ok(PublishSummary {
             records,
             first_seq: Some(first),
             last_seq: Some(StreamSeq(first.0 + records - 1)),
@@ -198,25 +200,25 @@ impl Publish {
     }
 
     /// Publishes the input as it comes.
-    fn copy(
+    fn publish_streaming(
         &self,
         log: &Log,
         mut builder: PublisherBuilder,
-        lines: Lines,
-        policy: Policy,
-    ) -> Result<Summary> {
+        lines: LineSplitter,
+        policy: ClientPolicy,
+    ) -> Result<PublishSummary> {
         let (has_checkpoint, is_resumable) = (
-            self.client.is_some() && policy.journal,
+            self.client.is_some() && policy.has_journal,
             self.order == Order::Strict,
         );
         if has_checkpoint && !self.resume {
-            builder = builder.checkpoint(Progress::reset(is_resumable));
+            builder = builder.checkpoint(ResumeProgress::initial_checkpoint(is_resumable));
         }
         let mut publisher = builder.open()?;
         let progress = if self.resume {
             let checkpoint = publisher.checkpoint()?;
             if let (None, Some(name)) = (checkpoint, &self.client) {
-                resume::refuse_other_actors_run(log, name, &self.stream)?;
+                resume::check_no_other_actor_published(log, name, &self.stream)?;
                 // A broker may hide other actors' clients, so finding none proves nothing.
                 if log.local().is_err() {
                     output::note(format_args!(
@@ -224,44 +226,44 @@ impl Publish {
                     ));
                 }
             }
-            Some(Progress::resuming(checkpoint)?)
+            Some(ResumeProgress::from_checkpoint(checkpoint)?)
         } else {
-            (has_checkpoint && is_resumable).then(Progress::default)
+            (has_checkpoint && is_resumable).then(ResumeProgress::default)
         };
         let skipped = progress
             .as_ref()
             .filter(|_| self.resume)
-            .map(Progress::skipped);
-        let mut copier = Copier {
+            .map(ResumeProgress::skipped);
+        let mut copier = LinePublisher {
             publisher,
             progress,
             batch: Batch::new(),
             batch_size: BATCH_SIZE.min(policy.max_batch()),
             sent: 0,
         };
-        let copied = copier.copy(lines);
-        let Copier {
+        let copied = copier.publish_all(lines);
+        let LinePublisher {
             mut publisher,
             sent,
             ..
         } = copier;
         // Even after bad input, what came before it gets its outcome.
-        let settled = publisher.settle();
+        let settled = publisher.wait_for_outcomes();
         let records = publisher.totals().records;
         copied.and(settled).map_err(|error| {
             let earlier = skipped
                 .map(|count| format!(", beside the {count} of earlier runs"))
                 .unwrap_or_default();
-            error.and_so(format_args!(
+            error.with_consequence(format_args!(
                 "{records} of the {sent} records read were committed{earlier}"
             ))
         })?;
         let (first_seq, last_seq) = if self.json {
-            publisher.extent()
+            publisher.stream_seq_range()
         } else {
             (None, None)
         };
-        publisher.close().map(|_| Summary {
+        publisher.close().map(|_| PublishSummary {
             records,
             first_seq,
             last_seq,
@@ -272,50 +274,53 @@ impl Publish {
 }
 
 /// Packs input lines into batches and sends them.
-struct Copier {
+struct LinePublisher {
     publisher: Publisher,
-    progress: Option<Progress>,
+    progress: Option<ResumeProgress>,
     batch: Batch,
     batch_size: usize,
     /// The number of records handed to the publisher, whether or not they were committed.
     sent: u64,
 }
 
-impl Copier {
+impl LinePublisher {
     /// Sends the lines of each read at once, so that a line from a slow pipe waits for no other.
-    fn copy(&mut self, mut lines: Lines) -> Result<()> {
+    fn publish_all(&mut self, mut lines: LineSplitter) -> Result<()> {
         loop {
             while !lines.is_ready_within(IDLE_POLL) {
-                self.publisher.alive()?;
+                self.publisher.require_alive()?;
             }
             let more = lines.read(|line| {
                 if self.batch.size() + records::MAX_PREFIX + line.bytes().len() > self.batch_size
                     || self
                         .progress
                         .as_ref()
-                        .is_some_and(|it| it.ends_skipping(&self.batch))
+                        .is_some_and(|it| it.is_at_resume_point(&self.batch))
                 {
-                    self.send()?;
+                    self.send_batch()?;
                 }
                 line.add_to(&mut self.batch);
                 Ok(())
             });
-            self.send()?;
+            self.send_batch()?;
             if !more? {
-                return self.progress.as_ref().map_or(Ok(()), Progress::finish);
+                return self
+                    .progress
+                    .as_ref()
+                    .map_or(Ok(()), ResumeProgress::finish);
             }
         }
     }
 
     #[inline(never)]
-    fn send(&mut self) -> Result<()> {
+    fn send_batch(&mut self) -> Result<()> {
         if self.batch.is_empty() {
             return Ok(());
         }
         let is_new = self
             .progress
             .as_mut()
-            .map_or(Ok(true), |it| it.pass(&mut self.batch));
+            .map_or(Ok(true), |it| it.advance(&mut self.batch));
         let sent = is_new.and_then(|is_new| {
             self.sent += u64::from(is_new) * self.batch.len() as u64;
             is_new

@@ -5,8 +5,8 @@ use std::io::IsTerminal;
 use clap::Args;
 use embarcadero_server::maintenance;
 
-use super::verify::SHOWN;
-use super::{Directory, output};
+use super::verify::MAX_PROBLEMS_SHOWN;
+use super::{DataDirFlag, output};
 use crate::{Error, Result};
 
 #[derive(Args)]
@@ -14,9 +14,9 @@ use crate::{Error, Result};
     after_help = "The server must be stopped. Damaged files are moved to DIR/damaged.N, and never deleted.\n\n\
     Example:\n  embarcadero repair --dir /tmp/log --yes"
 )]
-pub struct Repair {
+pub struct RepairArgs {
     #[command(flatten)]
-    directory: Directory,
+    directory: DataDirFlag,
     /// Go ahead without asking
     #[arg(long)]
     yes: bool,
@@ -25,13 +25,16 @@ pub struct Repair {
     without: Vec<String>,
 }
 
-impl Repair {
+impl RepairArgs {
     pub fn run(self) -> Result<()> {
-        let plan = maintenance::Repair::plan(self.directory.path(), &self.without)?;
+        let plan = maintenance::RepairPlan::new(self.directory.path(), &self.without)?;
         if !plan.is_needed() {
             return output::print("nothing needs repair");
         }
-        plan.flaws.iter().take(SHOWN).try_for_each(output::print)?;
+        plan.damage
+            .iter()
+            .take(MAX_PROBLEMS_SHOWN)
+            .try_for_each(output::print)?;
         output::print(if plan.losses.is_empty() {
             "A repair gives up nothing."
         } else {

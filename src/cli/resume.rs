@@ -10,7 +10,7 @@ use crate::{Batch, Error, ErrorCode, Log, Result};
 const NOT_RESUMABLE: u64 = u64::MAX;
 
 #[derive(Default)]
-pub struct Progress {
+pub struct ResumeProgress {
     records: u64,
     hash: Xxh3Default,
     /// The count and the hash of the records that earlier runs have committed.
@@ -21,7 +21,7 @@ fn encode(records: u64, hash: u64) -> Checkpoint {
     (u128::from(hash) << 64 | u128::from(records)).to_le_bytes()
 }
 
-fn refusal(why: String) -> Error {
+fn cannot_resume(why: String) -> Error {
     Error::invalid(format!("cannot resume: {why}"))
         .with_help("give it the same input, or leave --resume out to publish all of this one")
 }
@@ -31,7 +31,7 @@ fn refusal(why: String) -> Error {
 /// checkpoint in the stream.
 ///
 /// The broker shows other actors' clients only to a caller who may administer them.
-pub fn refuse_other_actors_run(log: &Log, name: &str, stream: &str) -> Result<()> {
+pub fn check_no_other_actor_published(log: &Log, name: &str, stream: &str) -> Result<()> {
     match log.client(name, None) {
         // Several actors have a client of this name.
         Err(error) if error.code() == ErrorCode::Invalid => {}
@@ -44,7 +44,9 @@ pub fn refuse_other_actors_run(log: &Log, name: &str, stream: &str) -> Result<()
             .iter()
             .find(|it| it.stream == stream)
             .and_then(|it| it.checkpoint);
-        if checkpoint.is_some_and(|checkpoint| checkpoint != Progress::reset(true)) {
+        if checkpoint
+            .is_some_and(|checkpoint| checkpoint != ResumeProgress::initial_checkpoint(true))
+        {
             return Err(Error::invalid(format!(
                 "cannot resume: client {name:?} has published to stream {stream:?} as the actor \
                  {actor:?}, and each actor resumes only its own runs"
@@ -58,16 +60,18 @@ pub fn refuse_other_actors_run(log: &Log, name: &str, stream: &str) -> Result<()
     Ok(())
 }
 
-impl Progress {
+impl ResumeProgress {
     /// The checkpoint that starts the count from zero.
-    pub fn reset(is_resumable: bool) -> Checkpoint {
+    pub fn initial_checkpoint(is_resumable: bool) -> Checkpoint {
         encode(if is_resumable { 0 } else { NOT_RESUMABLE }, 0)
     }
 
-    pub fn resuming(checkpoint: Option<Checkpoint>) -> Result<Self> {
+    pub fn from_checkpoint(checkpoint: Option<Checkpoint>) -> Result<Self> {
         let both = u128::from_le_bytes(checkpoint.unwrap_or_default());
         match (both as u64, (both >> 64) as u64) {
-            (NOT_RESUMABLE, _) => Err(refusal("this client's last run did not use Order 5".into())),
+            (NOT_RESUMABLE, _) => Err(cannot_resume(
+                "this client's last run did not use Order 5".into(),
+            )),
             committed => Ok(Self {
                 committed,
                 ..Self::default()
@@ -80,17 +84,17 @@ impl Progress {
     }
 
     /// Whether the batch must end here, because the next record is the first that is not skipped.
-    pub fn ends_skipping(&self, batch: &Batch) -> bool {
+    pub fn is_at_resume_point(&self, batch: &Batch) -> bool {
         self.records + batch.len() as u64 == self.committed.0
     }
 
     /// Counts the next batch and sets its checkpoint. Returns false if the batch is to be skipped.
-    pub fn pass(&mut self, batch: &mut Batch) -> Result<bool> {
+    pub fn advance(&mut self, batch: &mut Batch) -> Result<bool> {
         self.records += batch.len() as u64;
         self.hash.update(&batch.framed);
         let (count, hash) = self.committed;
         if self.records == count && self.hash.digest() != hash {
-            return Err(refusal(format!(
+            return Err(cannot_resume(format!(
                 "the first {count} records of the input differ from those that this client has committed"
             )));
         }
@@ -101,7 +105,7 @@ impl Progress {
     /// Checks, at the end of the input, that the input had all the records committed earlier.
     pub fn finish(&self) -> Result<()> {
         match (self.records, self.committed.0) {
-            (read, count) if read < count => Err(refusal(format!(
+            (read, count) if read < count => Err(cannot_resume(format!(
                 "the input has {read} records, and this client has committed {count}"
             ))),
             _ => Ok(()),

@@ -5,10 +5,10 @@ use std::path::Path;
 use std::time::Duration;
 
 use clap::Args;
-use embarcadero_server::{Host, Node, committee};
+use embarcadero_server::{LifecycleHooks, Server, committee};
 
-use super::Directory;
-use super::service::{Service, ServiceFlags, describe_region};
+use super::DataDirFlag;
+use super::service::{ServiceFlags, ServiceProcess, describe_region};
 use crate::{Result, Sequencer, Settings};
 
 #[derive(Args)]
@@ -17,9 +17,9 @@ use crate::{Result, Sequencer, Settings};
     hands over first, and only the last one removes the region. SIGHUP reloads the TLS certificate.\n\n\
     Example:\n  embarcadero serve --dir /tmp/log --listen 127.0.0.1:7400 --set region.size=64MiB"
 )]
-pub struct Serve {
+pub struct ServeArgs {
     #[command(flatten)]
-    directory: Directory,
+    directory: DataDirFlag,
     /// Be this one of committee.members
     #[arg(long, value_name = "NAME")]
     member: Option<String>,
@@ -30,15 +30,15 @@ pub struct Serve {
     service: ServiceFlags,
 }
 
-impl Serve {
+impl ServeArgs {
     pub fn run(self) -> Result<()> {
-        self.service.logs.around(|| self.serve())
+        self.service.logging.run_with_logging(|| self.serve())
     }
 
     fn serve(&self) -> Result<()> {
         let (dir, mut settings) = (
             self.directory.path(),
-            self.service.settings.over(Settings::default())?,
+            self.service.settings.apply_to(Settings::default())?,
         );
         for (key, value) in [
             ("committee.member", &self.member),
@@ -48,14 +48,14 @@ impl Serve {
                 .iter()
                 .try_fold(settings, |settings, value| settings.with(key, value))?;
         }
-        let (roster, shown) = (settings.values().roster()?, dir.to_owned());
+        let (roster, shown) = (settings.resolve().committee()?, dir.to_owned());
         let mut service =
-            Service::bind(&self.service, &settings, move |node| announce(node, &shown))?;
+            ServiceProcess::bind(&self.service, &settings, move |node| announce(node, &shown))?;
         let result = match roster {
             None => alone(dir, &settings, &mut service),
             Some(roster) => {
-                let (name, address) = &roster.members[roster.me];
-                if !service.listens() {
+                let (name, address) = &roster.members[roster.own_slot];
+                if !service.has_listeners() {
                     tracing::warn!(
                         "there is no --listen, so a broker must serve {address} for the others to catch up from {name}"
                     );
@@ -64,26 +64,26 @@ impl Serve {
                 committee::run(dir, &log, &settings, &mut service)
             }
         };
-        service.end(result)
+        service.shut_down(result)
     }
 }
 
-fn alone(dir: &Path, settings: &Settings, service: &mut Service) -> Result<()> {
+fn alone(dir: &Path, settings: &Settings, service: &mut ServiceProcess) -> Result<()> {
     let sequencer = Sequencer::start(dir, settings)?;
-    service.make_way(&sequencer.node);
+    service.avoid_pinned_cores(&sequencer.server);
     service.start_brokers(&sequencer.log())?;
-    service.started(&sequencer.node);
-    while !service.is_stopping()? && sequencer.check().is_ok() {
+    service.started(&sequencer.server);
+    while !service.should_stop()? && sequencer.check().is_ok() {
         std::thread::sleep(Duration::from_millis(20));
     }
     sequencer.stop()
 }
 
-fn announce(node: &Node, dir: &Path) {
+fn announce(node: &Server, dir: &Path) {
     tracing::info!("region: {}", describe_region(&node.region));
     tracing::info!("sequencer: {}", node.topology);
-    let seat = node.region.seat();
-    match node.backend {
+    let seat = node.region.active_slot();
+    match node.journal_backend {
         Some(backend) => {
             let entries = seat.synced().unwrap_or(seat.committed());
             tracing::info!(

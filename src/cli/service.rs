@@ -6,55 +6,55 @@ use std::sync::Arc;
 
 use bytesize::ByteSize;
 use clap::Args;
-use embarcadero_io::net::tls::Acceptor;
+use embarcadero_io::net::tls::TlsAcceptor;
 use embarcadero_io::signals::{ReloadSignal, StopSignal};
-use embarcadero_io::{Shared, Stopwatch, cores};
-use embarcadero_server::{Bound, Exporter, Host, Liveness, Node};
+use embarcadero_io::{MonotonicClock, SharedMutex, cores};
+use embarcadero_server::{BoundBroker, LifecycleHooks, LivenessProbe, MetricsExporter, Server};
 use embarcadero_shm::Region;
 use embarcadero_storage::journal::Directory;
 
-use super::broker::{self, Listen};
+use super::broker::{self, ListenFlags};
 use super::config::SettingsFlags;
-use super::logging::LogFlags;
-use super::supervisor::Supervisor;
+use super::logging::LoggingFlags;
+use super::systemd::SystemdNotifier;
 use crate::{Broker, Log, Result, Settings};
 
 #[derive(Args)]
 pub struct ServiceFlags {
     #[command(flatten)]
-    pub listen: Listen,
+    pub listen: ListenFlags,
     /// Serve Prometheus metrics at /metrics, and the probes /live and /ready, on this HOST:PORT
-    #[arg(long, value_name = "ADDR", value_parser = broker::address)]
+    #[arg(long, value_name = "ADDR", value_parser = broker::parse_address)]
     metrics: Option<String>,
     #[command(flatten)]
     pub settings: SettingsFlags,
     #[command(flatten)]
-    pub logs: LogFlags,
+    pub logging: LoggingFlags,
 }
 
-pub struct Service {
+pub struct ServiceProcess {
     stop: StopSignal,
     reload: ReloadSignal,
-    tls: Option<Acceptor>,
-    bound: Vec<Bound>,
+    tls: Option<TlsAcceptor>,
+    bound: Vec<BoundBroker>,
     brokers: Vec<Broker>,
-    exporter: Option<Exporter>,
-    supervisor: Supervisor,
+    exporter: Option<MetricsExporter>,
+    systemd: SystemdNotifier,
     /// The liveness check of the server's latest start.
-    liveness: Shared<Liveness>,
+    liveness: SharedMutex<LivenessProbe>,
     /// The threads that existed before the server started its own.
-    threads: Vec<nix::unistd::Pid>,
+    other_threads: Vec<nix::unistd::Pid>,
     /// Logs what has started.
-    announce: Box<dyn Fn(&Node)>,
+    announce: Box<dyn Fn(&Server)>,
 }
 
-impl Service {
+impl ServiceProcess {
     /// Binds the sockets before the server starts, so that a bad address fails before the log is
     /// touched, and early clients wait in the kernel's queue.
     pub fn bind(
         flags: &ServiceFlags,
         settings: &Settings,
-        announce: impl Fn(&Node) + 'static,
+        announce: impl Fn(&Server) + 'static,
     ) -> Result<Self> {
         let mut service = Self::start(flags)?;
         service.announce = Box::new(announce);
@@ -67,13 +67,17 @@ impl Service {
     pub fn start(flags: &ServiceFlags) -> Result<Self> {
         let stop = StopSignal::for_service()?;
         let reload = ReloadSignal::install()?;
-        let exporter = flags.metrics.as_deref().map(Exporter::start).transpose()?;
+        let exporter = flags
+            .metrics
+            .as_deref()
+            .map(MetricsExporter::start)
+            .transpose()?;
         if let Some(exporter) = &exporter {
             tracing::info!(address = %exporter.address(), "exporting /metrics, /live and /ready");
         }
-        let liveness = Shared::new(Liveness::default());
+        let liveness = SharedMutex::new(LivenessProbe::default());
         let latest = liveness.clone();
-        let supervisor = Supervisor::start(move || {
+        let supervisor = SystemdNotifier::start(move || {
             // A check can take seconds, so it is made without the lock.
             let liveness = latest.lock().clone();
             liveness.is_live()
@@ -85,23 +89,23 @@ impl Service {
             bound: Vec::new(),
             brokers: Vec::new(),
             exporter,
-            supervisor,
+            systemd: supervisor,
             liveness,
-            threads: Vec::new(),
+            other_threads: Vec::new(),
             announce: Box::new(|_| {}),
         })
     }
 
     /// Loads the certificate, and binds the brokers' sockets.
-    pub fn listen(&mut self, listen: &Listen, settings: &Settings) -> Result<()> {
+    pub fn listen(&mut self, listen: &ListenFlags, settings: &Settings) -> Result<()> {
         if !listen.is_empty() {
-            self.tls = Bound::acceptor(settings)?;
+            self.tls = BoundBroker::load_certificate(settings)?;
         }
         self.bound = listen.bind(settings, self.tls.as_ref())?;
         if let (Some(exporter), Some(tls)) = (&self.exporter, &self.tls) {
             exporter.watch_certificate(tls.clone());
         }
-        self.threads = cores::threads();
+        self.other_threads = cores::thread_ids();
         Ok(())
     }
 
@@ -110,21 +114,21 @@ impl Service {
         if let Some(exporter) = &self.exporter {
             exporter.watch_broker(log.clone());
         }
-        self.supervisor.ready();
+        self.systemd.ready();
     }
 
-    pub fn listens(&self) -> bool {
+    pub fn has_listeners(&self) -> bool {
         !(self.bound.is_empty() && self.brokers.is_empty())
     }
 
     /// Opens the log of a directory whose server may restart many times, and starts the brokers,
     /// which keep serving through those restarts.
     pub fn open(&mut self, dir: &Path, settings: &Settings) -> Result<Log> {
-        let directory = Directory::create(dir, settings.values().mode.0)?;
+        let directory = Directory::create(dir, settings.resolve().mode.0)?;
         drop(directory.lock()?);
-        let log = Log::on(Arc::new(directory), Stopwatch::real());
+        let log = Log::on_disk(Arc::new(directory), MonotonicClock::real());
         self.start_brokers(&log)?;
-        self.threads = cores::threads();
+        self.other_threads = cores::thread_ids();
         Ok(log)
     }
 
@@ -134,14 +138,14 @@ impl Service {
     }
 
     /// Keeps the other threads off the server's pinned cores. Threads that they start inherit this.
-    pub fn make_way(&self, node: &Node) {
-        self.threads
+    pub fn avoid_pinned_cores(&self, node: &Server) {
+        self.other_threads
             .iter()
-            .for_each(|&it| _ = cores::confine(it, &node.threads.spare_cores));
+            .for_each(|&it| _ = cores::set_affinity(it, &node.threads.spare_cores));
     }
 
     /// The brokers stop last, so that they pass on the server's final verdicts.
-    pub fn end(self, result: Result<()>) -> Result<()> {
+    pub fn shut_down(self, result: Result<()>) -> Result<()> {
         result.and(self.brokers.iter().try_for_each(Broker::check))?;
         drop(self);
         tracing::info!("stopped");
@@ -149,28 +153,28 @@ impl Service {
     }
 }
 
-impl Host for Service {
-    fn started(&mut self, node: &Node) {
-        self.make_way(node);
+impl LifecycleHooks for ServiceProcess {
+    fn started(&mut self, node: &Server) {
+        self.avoid_pinned_cores(node);
         self.exporter
             .iter()
-            .for_each(|exporter| exporter.watch_node(node));
+            .for_each(|exporter| exporter.watch_server(node));
         (self.announce)(node);
-        *self.liveness.lock() = Liveness::of(node);
-        self.supervisor.ready();
+        *self.liveness.lock() = LivenessProbe::of(node);
+        self.systemd.ready();
     }
 
-    fn is_stopping(&mut self) -> Result<bool> {
+    fn should_stop(&mut self) -> Result<bool> {
         self.brokers.iter().try_for_each(Broker::check)?;
         if self.reload.take() {
             match &self.tls {
-                Some(tls) => tls.reload(),
+                Some(tls) => tls.request_reload(),
                 None => tracing::info!("ignoring SIGHUP: there is no certificate to reload"),
             }
         }
         let is_stopping = self.stop.is_raised();
         if is_stopping {
-            self.supervisor.stopping();
+            self.systemd.stopping();
         }
         Ok(is_stopping)
     }

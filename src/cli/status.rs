@@ -4,21 +4,21 @@ use bytesize::ByteSize;
 use clap::Args;
 use embarcadero_protocol::Counter;
 
-use super::Target;
+use super::TargetFlags;
 use super::output::{self, grouped};
 use crate::Result;
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  embarcadero status --dir /tmp/log --json")]
-pub struct Status {
+pub struct StatusArgs {
     #[command(flatten)]
-    target: Target,
+    target: TargetFlags,
     /// Print one object
     #[arg(long)]
     json: bool,
 }
 
-impl Status {
+impl StatusArgs {
     pub fn run(self) -> Result<()> {
         let status = self.target.open()?.status()?;
         if self.json {

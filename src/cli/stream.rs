@@ -2,8 +2,8 @@
 
 use clap::{Args, Subcommand};
 
-use super::Target;
-use super::output::{self, Printable};
+use super::TargetFlags;
+use super::output::{self, EscapedBytes};
 use crate::{Result, Visibility};
 
 #[derive(Args)]
@@ -11,18 +11,18 @@ use crate::{Result, Visibility};
     after_help = "Example:\n  embarcadero stream create lobby --dir /tmp/log\n  \
     embarcadero stream create staff --private --dir /tmp/log\n  embarcadero stream grant staff user:alice --dir /tmp/log"
 )]
-pub struct Stream {
+pub struct StreamArgs {
     #[command(subcommand)]
-    action: Action,
+    action: StreamSubcommand,
     #[command(flatten)]
-    target: Target,
+    target: TargetFlags,
     /// Print one object for each stream or member
     #[arg(long, global = true)]
     json: bool,
 }
 
 #[derive(Subcommand)]
-enum Action {
+enum StreamSubcommand {
     /// Create streams; one that exists already is left as it is
     #[command(after_help = "Example:\n  embarcadero stream create lobby --dir /tmp/log")]
     Create {
@@ -38,10 +38,10 @@ enum Action {
     List,
     /// Make an actor a member of a private stream
     #[command(after_help = "Example:\n  embarcadero stream grant staff user:alice --dir /tmp/log")]
-    Grant(Membership),
+    Grant(StreamMemberArgs),
     /// Take a grant back, and end the actor's follows of the stream
     #[command(after_help = "Example:\n  embarcadero stream revoke staff user:alice --dir /tmp/log")]
-    Revoke(Membership),
+    Revoke(StreamMemberArgs),
     /// Show the members of a private stream
     #[command(after_help = "Example:\n  embarcadero stream members staff --dir /tmp/log")]
     Members {
@@ -55,7 +55,7 @@ enum Action {
 }
 
 #[derive(Args)]
-struct Membership {
+struct StreamMemberArgs {
     /// The stream's name
     #[arg(value_name = "S")]
     stream: String,
@@ -63,12 +63,12 @@ struct Membership {
     actor: String,
 }
 
-impl Stream {
+impl StreamArgs {
     pub fn run(self) -> Result<()> {
         let log = self.target.open()?;
-        let text = |text: &str| Printable(text.as_bytes()).to_string();
+        let text = |text: &str| EscapedBytes(text.as_bytes()).to_string();
         let streams = match self.action {
-            Action::Create { names, private } => {
+            StreamSubcommand::Create { names, private } => {
                 let created = log.create_streams(
                     names,
                     if private {
@@ -82,10 +82,14 @@ impl Stream {
                     .filter(|_| self.json)
                     .try_for_each(output::print_json);
             }
-            Action::List => log.streams()?,
-            Action::Grant(Membership { stream, actor }) => return log.grant(&stream, &actor),
-            Action::Revoke(Membership { stream, actor }) => return log.revoke(&stream, &actor),
-            Action::Members { stream } => {
+            StreamSubcommand::List => log.streams()?,
+            StreamSubcommand::Grant(StreamMemberArgs { stream, actor }) => {
+                return log.grant(&stream, &actor);
+            }
+            StreamSubcommand::Revoke(StreamMemberArgs { stream, actor }) => {
+                return log.revoke(&stream, &actor);
+            }
+            StreamSubcommand::Members { stream } => {
                 return log
                     .members(&stream)?
                     .iter()
@@ -94,7 +98,7 @@ impl Stream {
                         false => output::print(text(actor)),
                     });
             }
-            Action::Suspended => {
+            StreamSubcommand::Suspended => {
                 let members = log.suspended_members()?;
                 if self.json {
                     return members.iter().try_for_each(output::print_json);

@@ -7,14 +7,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clap::Args;
-use embarcadero_client::Route;
+use embarcadero_client::LogBackend;
 use embarcadero_io::DEFAULT_TIMEOUT;
-use embarcadero_io::net::Address;
-use embarcadero_protocol::{StreamId, Token};
+use embarcadero_io::net::HostPort;
+use embarcadero_protocol::{StoredToken, StreamId};
 use embarcadero_storage::journal::{self, Disk};
-use embarcadero_storage::local::Local;
+use embarcadero_storage::local_log::LocalLog;
 
-use super::{output, wrong_usage};
+use super::{exit_with_usage_error, output};
 use crate::{Brokers, Error, Log, Result, Stream};
 
 /// The most bytes read from a token file: far more than a token and any whitespace around it.
@@ -22,17 +22,17 @@ const MAX_TOKEN_FILE: u64 = 4096;
 
 /// A log on this host.
 #[derive(Args)]
-pub struct Directory {
+pub struct DataDirFlag {
     /// The log's data directory
     #[arg(long, env = "EMBARCADERO_DIR", global = true)]
     dir: Option<PathBuf>,
 }
 
-impl Directory {
+impl DataDirFlag {
     pub fn path(&self) -> &Path {
-        self.dir
-            .as_ref()
-            .unwrap_or_else(|| wrong_usage("name the log with --dir DIR, or EMBARCADERO_DIR"))
+        self.dir.as_ref().unwrap_or_else(|| {
+            exit_with_usage_error("name the log with --dir DIR, or EMBARCADERO_DIR")
+        })
     }
 
     pub fn disk(&self) -> Result<Arc<dyn Disk>> {
@@ -44,9 +44,9 @@ impl Directory {
 
 /// A log on this host, or behind brokers. A flag wins over either variable.
 #[derive(Args)]
-pub struct Target {
+pub struct TargetFlags {
     #[command(flatten)]
-    location: Location,
+    location: LogLocationFlags,
     /// Send the token without TLS to an address other than loopback [env: EMBARCADERO_INSECURE=1]
     #[arg(long, global = true)]
     insecure: bool,
@@ -54,7 +54,7 @@ pub struct Target {
 
 /// The flags of [`TargetFlags`] except `--insecure`, which `follow` defines for its own listeners.
 #[derive(Args)]
-pub struct Location {
+pub struct LogLocationFlags {
     /// The log's data directory, on this host [env: EMBARCADERO_DIR]
     #[arg(long, global = true)]
     dir: Option<PathBuf>,
@@ -69,7 +69,7 @@ pub struct Location {
     tls_ca: Option<PathBuf>,
 }
 
-fn variable(name: &str) -> Option<std::ffi::OsString> {
+fn env_var(name: &str) -> Option<std::ffi::OsString> {
     std::env::var_os(name).filter(|value| !value.is_empty())
 }
 
@@ -81,9 +81,9 @@ pub fn find_stream(log: &Log, name: &str) -> Result<Option<Stream>> {
         .transpose()
 }
 
-impl Target {
-    pub fn is_named(&self) -> bool {
-        self.location.names() != (None, None)
+impl TargetFlags {
+    pub fn is_given(&self) -> bool {
+        self.location.dir_and_brokers() != (None, None)
     }
 
     pub fn open(&self) -> Result<Log> {
@@ -95,29 +95,31 @@ impl Target {
     }
 }
 
-impl Location {
-    fn names(&self) -> (Option<PathBuf>, Option<String>) {
+impl LogLocationFlags {
+    fn dir_and_brokers(&self) -> (Option<PathBuf>, Option<String>) {
         if self.dir.is_some() || self.brokers.is_some() {
             return (self.dir.clone(), self.brokers.clone());
         }
         (
-            variable("EMBARCADERO_DIR").map(Into::into),
-            variable("EMBARCADERO_BROKERS").map(|it| it.to_string_lossy().into()),
+            env_var("EMBARCADERO_DIR").map(Into::into),
+            env_var("EMBARCADERO_BROKERS").map(|it| it.to_string_lossy().into()),
         )
     }
 
     fn open(&self, timeout: Duration, is_insecure: bool) -> Result<Log> {
-        match self.names() {
+        match self.dir_and_brokers() {
             (Some(_), None) if self.token_file.is_some() || self.tls_ca.is_some() => {
-                wrong_usage("--token-file and --tls-ca go with --brokers")
+                exit_with_usage_error("--token-file and --tls-ca go with --brokers")
             }
             (Some(dir), None)
-                if !dir.exists() && dir.to_str().is_some_and(|it| Address::parse(it).is_ok()) =>
+                if !dir.exists() && dir.to_str().is_some_and(|it| HostPort::parse(it).is_ok()) =>
             {
-                wrong_usage("--dir takes a directory; a HOST:PORT goes with --brokers")
+                exit_with_usage_error("--dir takes a directory; a HOST:PORT goes with --brokers")
             }
-            (Some(dir), None) => Local::attach(&dir, embarcadero_client::relay::to_active)
-                .map(|local| Log(Route::Local(local.within(timeout)))),
+            (Some(dir), None) => {
+                LocalLog::attach(&dir, embarcadero_client::relay::call_active_member)
+                    .map(|local| Log(LogBackend::Local(local.with_timeout(timeout))))
+            }
             (None, Some(addresses)) => {
                 let warn = |error: Error| {
                     output::note(format_args!(
@@ -125,55 +127,64 @@ impl Location {
                         error.message()
                     ))
                 };
-                Log::connect_or_tell(&self.reach(addresses, is_insecure)?.timeout(timeout), warn)
+                Log::connect_reporting_absent(
+                    &self
+                        .configure_brokers(addresses, is_insecure)?
+                        .timeout(timeout),
+                    warn,
+                )
             }
-            (Some(_), Some(_)) => wrong_usage(
+            (Some(_), Some(_)) => exit_with_usage_error(
                 "both a directory and brokers are named; choose with either --dir or --brokers",
             ),
-            (None, None) => wrong_usage(
+            (None, None) => exit_with_usage_error(
                 "name the log with --dir DIR or --brokers HOST:PORT, or EMBARCADERO_DIR or EMBARCADERO_BROKERS",
             ),
         }
     }
 
     /// Returns the source's brokers and the copy's directory, for `follow`, which needs both.
-    pub fn both(&self, is_insecure: bool) -> Result<(Brokers, PathBuf)> {
+    pub fn brokers_and_copy_dir(&self, is_insecure: bool) -> Result<(Brokers, PathBuf)> {
         let addresses = self
             .brokers
             .clone()
-            .or_else(|| Some(variable("EMBARCADERO_BROKERS")?.to_string_lossy().into()));
+            .or_else(|| Some(env_var("EMBARCADERO_BROKERS")?.to_string_lossy().into()));
         match (
             addresses,
             self.dir
                 .clone()
-                .or_else(|| variable("EMBARCADERO_DIR").map(Into::into)),
+                .or_else(|| env_var("EMBARCADERO_DIR").map(Into::into)),
         ) {
-            (Some(addresses), Some(dir)) => Ok((self.reach(addresses, is_insecure)?, dir)),
-            _ => wrong_usage("name the log with --brokers HOST:PORT, and its copy with --dir DIR"),
+            (Some(addresses), Some(dir)) => {
+                Ok((self.configure_brokers(addresses, is_insecure)?, dir))
+            }
+            _ => exit_with_usage_error(
+                "name the log with --brokers HOST:PORT, and its copy with --dir DIR",
+            ),
         }
     }
 
-    fn reach(&self, addresses: String, is_insecure: bool) -> Result<Brokers> {
+    fn configure_brokers(&self, addresses: String, is_insecure: bool) -> Result<Brokers> {
         let mut brokers = self
             .token()?
             .into_iter()
             .fold(Brokers::new(addresses), Brokers::token);
-        if is_insecure || variable("EMBARCADERO_INSECURE").is_some_and(|it| it == "1") {
+        if is_insecure || env_var("EMBARCADERO_INSECURE").is_some_and(|it| it == "1") {
             brokers = brokers.insecure();
         }
         let authority = self
             .tls_ca
             .clone()
-            .or_else(|| variable("EMBARCADERO_TLS_CA").map(Into::into));
+            .or_else(|| env_var("EMBARCADERO_TLS_CA").map(Into::into));
         Ok(authority.into_iter().fold(brokers, Brokers::tls_ca))
     }
 
     fn token(&self) -> Result<Option<String>> {
         let Some(path) = &self.token_file else {
-            return Ok(variable("EMBARCADERO_TOKEN").map(|token| token.to_string_lossy().into()));
+            return Ok(env_var("EMBARCADERO_TOKEN").map(|token| token.to_string_lossy().into()));
         };
-        if path.to_str().is_some_and(Token::is_secret) {
-            wrong_usage(
+        if path.to_str().is_some_and(StoredToken::is_secret) {
+            exit_with_usage_error(
                 "--token-file takes a file's name; the token itself goes in EMBARCADERO_TOKEN",
             );
         }

@@ -2,26 +2,26 @@
 
 use clap::{Args, Subcommand};
 
-use super::Target;
-use super::output::{self, Printable};
+use super::TargetFlags;
+use super::output::{self, EscapedBytes};
 use crate::{Result, TokenKind};
 
 #[derive(Args)]
 #[command(
     after_help = "Example:\n  embarcadero token create gateway-1 --dir /tmp/log > gateway-1.token"
 )]
-pub struct Token {
+pub struct TokenArgs {
     #[command(subcommand)]
-    action: Action,
+    action: TokenSubcommand,
     #[command(flatten)]
-    target: Target,
+    target: TargetFlags,
     /// Print one object for each token in a list
     #[arg(long, global = true)]
     json: bool,
 }
 
 #[derive(Subcommand)]
-enum Action {
+enum TokenSubcommand {
     /// Make a token and print its secret, which cannot be shown again
     #[command(
         after_help = "Example:\n  embarcadero token create gateway-1 --dir /tmp/log > gateway-1.token"
@@ -53,21 +53,21 @@ enum Action {
     },
 }
 
-impl Token {
+impl TokenArgs {
     pub fn run(self) -> Result<()> {
         let log = self.target.open()?;
         let tokens = match self.action {
-            Action::Create { name, user, admin } => {
+            TokenSubcommand::Create { name, user, admin } => {
                 return output::print(log.create_token(&name, TokenKind { user, admin })?);
             }
-            Action::List => log.tokens()?,
-            Action::Revoke { name } => return log.revoke_token(&name),
-            Action::Resume { name } => return log.resume_token(&name),
+            TokenSubcommand::List => log.tokens()?,
+            TokenSubcommand::Revoke { name } => return log.revoke_token(&name),
+            TokenSubcommand::Resume { name } => return log.resume_token(&name),
         };
         if self.json {
             return tokens.iter().try_for_each(output::print_json);
         }
-        let text = |text: &str| Printable(text.as_bytes()).to_string();
+        let text = |text: &str| EscapedBytes(text.as_bytes()).to_string();
         let flag = |is_set| text(if is_set { "yes" } else { "no" });
         let rows = tokens.iter().map(|it| {
             [

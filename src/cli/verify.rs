@@ -1,33 +1,33 @@
 //! `verify`: checks a journal from its first byte to its last.
 
 use clap::Args;
-use embarcadero_server::maintenance::{self, Summary};
+use embarcadero_server::maintenance::{self, VerifyReport};
 use embarcadero_storage::journal::damaged;
 
-use super::Directory;
+use super::DataDirFlag;
 use super::output::{self, counted};
 use crate::Result;
 
 /// Further problems are counted but not printed.
-pub const SHOWN: usize = 100;
+pub const MAX_PROBLEMS_SHOWN: usize = 100;
 
 #[derive(Args)]
 #[command(
     after_help = "It changes nothing, and the server may be running. Exits 0 only if it finds no problem.\n\n\
     Example:\n  embarcadero verify --dir /tmp/log"
 )]
-pub struct Verify {
+pub struct VerifyArgs {
     #[command(flatten)]
-    directory: Directory,
+    directory: DataDirFlag,
     /// Print the summary as one object
     #[arg(long)]
     json: bool,
 }
 
-impl Verify {
+impl VerifyArgs {
     pub fn run(self) -> Result<()> {
-        super::logging::only_progress();
-        let mut turns = 0..SHOWN;
+        super::logging::init_progress_only();
+        let mut turns = 0..MAX_PROBLEMS_SHOWN;
         let summary = maintenance::verify(&self.directory.disk()?, |problem| {
             turns.next().inspect(|_| output::note(problem));
         })?;
@@ -49,8 +49,8 @@ impl Verify {
     }
 }
 
-pub fn describe(summary: &Summary) -> String {
-    let Summary {
+pub fn describe(summary: &VerifyReport) -> String {
+    let VerifyReport {
         segments,
         records,
         last_global_seq,

@@ -3,27 +3,27 @@
 use std::time::Duration;
 
 use embarcadero::Log;
-use embarcadero_server::broker::{Hub, Limits, OneByOne};
+use embarcadero_server::broker::{BrokerCore, BrokerLimits, UnbatchedSocketIo};
 use embarcadero_shm::crash;
 
-use crate::network::{SimulatedNetwork, Tap};
+use crate::network::{ReadinessProbe, SimulatedNetwork};
 
-const LIMITS: Limits = Limits {
+const LIMITS: BrokerLimits = BrokerLimits {
     needs_tokens: false,
-    connections: 1000,
+    max_connections: 1000,
     timeout: Duration::from_secs(1),
-    large_frames: 1 << 20,
+    large_frame_bytes: 1 << 20,
     frames_per_epoch: 50,
 };
 
-pub struct Broker {
+pub struct SimulatedBroker {
     index: usize,
     log: Log,
     network: SimulatedNetwork,
-    running: Option<(Hub, Vec<(u64, Tap)>)>,
+    running: Option<(BrokerCore, Vec<(u64, ReadinessProbe)>)>,
 }
 
-impl Broker {
+impl SimulatedBroker {
     pub fn new(index: usize, log: Log, network: SimulatedNetwork) -> Self {
         Self {
             index,
@@ -35,23 +35,25 @@ impl Broker {
 
     pub fn step(&mut self) {
         let (hub, taps) = self.running.get_or_insert_with(|| {
-            let mut hub = Hub::new(&self.log, LIMITS, None).unwrap();
-            hub.rename_anonymous("system:simulated");
+            let mut hub = BrokerCore::new(&self.log, LIMITS, None).unwrap();
+            hub.set_anonymous_actor("system:simulated");
             (hub, Vec::new())
         });
-        let accepted = self.network.fabric().backlogs[self.index].replace(Vec::new());
+        let accepted = self.network.state().backlogs[self.index].replace(Vec::new());
         for (end, tap) in accepted.into_iter().flatten() {
-            taps.push((hub.admit(Box::new(end), "a client".into()), tap));
+            taps.push((hub.add_connection(Box::new(end), "a client".into()), tap));
         }
         taps.retain(|(id, tap)| {
-            tap.news().into_iter().for_each(|news| hub.note(*id, news));
+            tap.take_readiness()
+                .into_iter()
+                .for_each(|news| hub.set_ready(*id, news));
             !tap.is_closed()
         });
-        hub.step(&mut OneByOne);
+        hub.step(&mut UnbatchedSocketIo);
     }
 
     pub fn kill(&mut self) {
-        self.network.fabric().backlogs[self.index] = None;
-        crash::bury(self.running.take());
+        self.network.state().backlogs[self.index] = None;
+        crash::drop_as_killed(self.running.take());
     }
 }

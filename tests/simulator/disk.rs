@@ -8,18 +8,18 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use embarcadero_shm::crash;
-use embarcadero_storage::journal::{Disk, DiskFile, Failure, Job, Spool};
+use embarcadero_storage::journal::{Disk, DiskFile, WriteBackend, WriteFailure, WriteRequest};
 use fastrand::Rng;
 
 const SECTOR: usize = 512;
 const BLOCK: usize = 4096;
 
-enum Change {
+enum UnsyncedChange {
     Write(usize, Vec<u8>),
     Resize(usize),
 }
 
-impl Change {
+impl UnsyncedChange {
     fn apply(&self, bytes: &mut Vec<u8>) {
         match self {
             Self::Resize(len) => bytes.resize(*len, 0),
@@ -32,16 +32,16 @@ impl Change {
 }
 
 #[derive(Default)]
-struct Inode {
+struct SimulatedInode {
     cached: Vec<u8>,
     stored: Vec<u8>,
-    dirty: Vec<Change>,
+    dirty: Vec<UnsyncedChange>,
     /// After a failed sync, the number of reads until the cache drops what the disk has not got.
     reads_until_drop: Option<u32>,
 }
 
-impl Inode {
-    fn change(&mut self, change: Change) {
+impl SimulatedInode {
+    fn change(&mut self, change: UnsyncedChange) {
         change.apply(&mut self.cached);
         self.dirty.push(change);
     }
@@ -67,21 +67,21 @@ impl Inode {
 }
 
 /// Names, and the inodes that they get in one step.
-type Renaming = Vec<(String, Option<usize>)>;
+type DirectoryUpdate = Vec<(String, Option<usize>)>;
 
 #[derive(Default)]
-pub struct Platter {
-    inodes: Vec<Inode>,
+pub struct SimulatedDiskState {
+    inodes: Vec<SimulatedInode>,
     names: BTreeMap<String, usize>,
     stored_names: BTreeMap<String, usize>,
-    dirty_names: Vec<Renaming>,
+    dirty_names: Vec<DirectoryUpdate>,
     random: Rng,
     /// No file gets another block.
     pub is_full: bool,
     pub fails_next_sync: bool,
 }
 
-fn rename(names: &mut BTreeMap<String, usize>, renaming: &Renaming) {
+fn rename(names: &mut BTreeMap<String, usize>, renaming: &DirectoryUpdate) {
     for (name, inode) in renaming {
         match inode {
             Some(inode) => names.insert(name.clone(), *inode),
@@ -90,8 +90,8 @@ fn rename(names: &mut BTreeMap<String, usize>, renaming: &Renaming) {
     }
 }
 
-impl Platter {
-    fn rename(&mut self, renaming: Renaming) {
+impl SimulatedDiskState {
+    fn rename(&mut self, renaming: DirectoryUpdate) {
         rename(&mut self.names, &renaming);
         self.dirty_names.push(renaming);
     }
@@ -120,24 +120,24 @@ impl Platter {
 }
 
 #[derive(Clone)]
-pub struct SimulatedDisk(Arc<Mutex<Platter>>);
+pub struct SimulatedDisk(Arc<Mutex<SimulatedDiskState>>);
 
 impl SimulatedDisk {
     pub fn new(random: Rng) -> Self {
-        Self(Arc::new(Mutex::new(Platter {
+        Self(Arc::new(Mutex::new(SimulatedDiskState {
             random,
-            ..Platter::default()
+            ..SimulatedDiskState::default()
         })))
     }
 
-    pub fn platter(&self) -> MutexGuard<'_, Platter> {
+    pub fn state(&self) -> MutexGuard<'_, SimulatedDiskState> {
         self.0.lock().unwrap()
     }
 
     /// The caller may be killed just before it changes anything.
-    fn for_change(&self) -> io::Result<MutexGuard<'_, Platter>> {
+    fn for_change(&self) -> io::Result<MutexGuard<'_, SimulatedDiskState>> {
         crash::point()
-            .then(|| self.platter())
+            .then(|| self.state())
             .ok_or_else(|| io::Error::other("the process is dead"))
     }
 }
@@ -147,24 +147,24 @@ impl Disk for SimulatedDisk {
         Path::new("/dev/null/simulated")
     }
 
-    fn identity(&self) -> io::Result<(u64, u64)> {
+    fn device_and_inode(&self) -> io::Result<(u64, u64)> {
         Ok((0, 0))
     }
 
     fn list(&self) -> io::Result<Vec<String>> {
-        Ok(self.platter().names.keys().cloned().collect())
+        Ok(self.state().names.keys().cloned().collect())
     }
 
     fn open(&self, name: &str, writable: bool) -> io::Result<Arc<dyn DiskFile>> {
-        if writable && self.platter().find(name).is_err() {
+        if writable && self.state().find(name).is_err() {
             let mut platter = self.for_change()?;
             let inode = platter.inodes.len();
-            platter.inodes.push(Inode::default());
+            platter.inodes.push(SimulatedInode::default());
             platter.rename(vec![(name.into(), Some(inode))]);
         }
-        Ok(Arc::new(File {
+        Ok(Arc::new(SimulatedFile {
             disk: self.clone(),
-            inode: self.platter().find(name)?,
+            inode: self.state().find(name)?,
         }))
     }
 
@@ -195,18 +195,18 @@ impl Disk for SimulatedDisk {
     }
 }
 
-struct File {
+struct SimulatedFile {
     disk: SimulatedDisk,
     inode: usize,
 }
 
-impl DiskFile for File {
+impl DiskFile for SimulatedFile {
     fn size(&self) -> io::Result<u64> {
-        Ok(self.disk.platter().inodes[self.inode].cached.len() as u64)
+        Ok(self.disk.state().inodes[self.inode].cached.len() as u64)
     }
 
     fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<usize> {
-        let inode = &mut self.disk.platter().inodes[self.inode];
+        let inode = &mut self.disk.state().inodes[self.inode];
         if inode.reads_until_drop == Some(0) {
             inode.drop_clean_pages();
         }
@@ -228,22 +228,25 @@ impl DiskFile for File {
             let platter = &mut *if may_die {
                 self.disk.for_change()?
             } else {
-                self.disk.platter()
+                self.disk.state()
             };
             let inode = &mut platter.inodes[self.inode];
             if platter.is_full && at + len > inode.cached.len().next_multiple_of(BLOCK) {
                 return Err(ErrorKind::StorageFull.into());
             }
-            inode.change(Change::Write(at, bytes.split_off(..len).unwrap().into()));
+            inode.change(UnsyncedChange::Write(
+                at,
+                bytes.split_off(..len).unwrap().into(),
+            ));
             at += len;
         }
         Ok(())
     }
 
     fn truncate(&self, len: u64) -> io::Result<()> {
-        self.disk
-            .for_change()
-            .map(|mut platter| platter.inodes[self.inode].change(Change::Resize(len as usize)))
+        self.disk.for_change().map(|mut platter| {
+            platter.inodes[self.inode].change(UnsyncedChange::Resize(len as usize))
+        })
     }
 
     fn sync(&self) -> io::Result<()> {
@@ -263,39 +266,42 @@ impl DiskFile for File {
     }
 
     fn drop_cache(&self) -> io::Result<()> {
-        self.disk.platter().inodes[self.inode].drop_clean_pages();
+        self.disk.state().inodes[self.inode].drop_clean_pages();
         Ok(())
     }
 }
 
 /// Writes and syncs at two later times, as io_uring does.
-pub struct SlowSpool {
+pub struct DeferredWriteBackend {
     random: Rng,
-    job: Option<(Job, bool)>,
+    job: Option<(WriteRequest, bool)>,
 }
 
-impl SlowSpool {
+impl DeferredWriteBackend {
     pub fn new(random: Rng) -> Self {
         Self { random, job: None }
     }
 }
 
-impl Spool for SlowSpool {
+impl WriteBackend for DeferredWriteBackend {
     fn name(&self) -> &'static str {
         "a simulation"
     }
 
-    fn submit(&mut self, job: Job) {
+    fn submit(&mut self, job: WriteRequest) {
         self.job = Some((job, false));
     }
 
-    fn reap(&mut self, _: Duration) -> Option<(Job, Result<(), Failure>)> {
+    fn wait_for_completion(
+        &mut self,
+        _: Duration,
+    ) -> Option<(WriteRequest, Result<(), WriteFailure>)> {
         let (job, is_written) = self.job.as_mut().filter(|_| self.random.bool())?;
         let result = match std::mem::replace(is_written, true) {
-            false => Err(Failure::Write(
+            false => Err(WriteFailure::Write(
                 job.file.write(job.offset, job.group.bytes()).err()?,
             )),
-            true => job.file.sync().map_err(Failure::Sync),
+            true => job.file.sync().map_err(WriteFailure::Sync),
         };
         self.job.take().map(|(job, _)| (job, result))
     }

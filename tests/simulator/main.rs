@@ -6,27 +6,27 @@
 mod broker;
 #[cfg(feature = "delegation")]
 mod delegation;
+mod deployment;
 mod disk;
 mod network;
 mod oracle;
-mod pod;
 mod publisher;
 mod reader;
 mod server;
+mod simulation;
 mod streams;
-mod world;
 
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
 use std::time::Instant;
 
+use deployment::DeploymentKind;
 use embarcadero_shm::Coherence;
-use pod::Shape;
-use world::World;
+use simulation::Simulation;
 
 /// What the fixed seeds must come across, or they would show little.
-const KINDS: &[&str] = &[
+const LONE_EVENTS: &[&str] = &[
     "batches deduplicated",
     "batches read from all streams",
     "batches read from a private stream",
@@ -56,7 +56,7 @@ const KINDS: &[&str] = &[
     "readers trimmed",
     "sessions invalidated",
 ];
-const OF_A_COMMITTEE: &[&str] = &[
+const COMMITTEE_EVENTS: &[&str] = &[
     "batches committed through brokers",
     "batches deduplicated",
     "batches read from all streams",
@@ -73,9 +73,9 @@ const OF_A_COMMITTEE: &[&str] = &[
 
 /// How often each kind of thing has happened.
 #[derive(Debug, Default, PartialEq)]
-pub struct Tally(BTreeMap<&'static str, u64>);
+pub struct EventCounts(BTreeMap<&'static str, u64>);
 
-impl Tally {
+impl EventCounts {
     fn add(&mut self, kind: &'static str, count: u64) {
         *self.0.entry(kind).or_default() += count;
     }
@@ -87,10 +87,10 @@ impl Tally {
 
 /// Runs seeds on every core, until they run out or one fails.
 fn simulate(
-    run: impl Fn(u64, &mut Tally) + Sync,
+    run: impl Fn(u64, &mut EventCounts) + Sync,
     seeds: impl Iterator<Item = u64> + Send,
-) -> Tally {
-    let shared = Mutex::new((seeds, Tally::default(), None));
+) -> EventCounts {
+    let shared = Mutex::new((seeds, EventCounts::default(), None));
     let next = || match &mut *shared.lock().unwrap() {
         (seeds, _, None) => seeds.next(),
         _ => None,
@@ -99,7 +99,7 @@ fn simulate(
         for _ in 0..std::thread::available_parallelism().map_or(1, usize::from) {
             scope.spawn(|| {
                 while let Some(seed) = next() {
-                    let mut tally = Tally::default();
+                    let mut tally = EventCounts::default();
                     let result = catch_unwind(AssertUnwindSafe(|| run(seed, &mut tally)));
                     let (_, total, failed) = &mut *shared.lock().unwrap();
                     total.count("seeds");
@@ -119,7 +119,7 @@ fn simulate(
 }
 
 /// Runs the seeds below `fixed`, which must come across these kinds, unless the environment names others.
-fn check(run: impl Fn(u64, &mut Tally) + Sync, fixed: u64, kinds: &[&[&str]]) {
+fn check(run: impl Fn(u64, &mut EventCounts) + Sync, fixed: u64, kinds: &[&[&str]]) {
     if let Ok(time) = std::env::var("EMBARCADERO_SIMULATE") {
         let (time, since, first) = (
             humantime::parse_duration(&time).unwrap(),
@@ -142,8 +142,8 @@ fn check(run: impl Fn(u64, &mut Tally) + Sync, fixed: u64, kinds: &[&[&str]]) {
     }
 }
 
-fn world(shape: Shape) -> impl Fn(u64, &mut Tally) + Sync {
-    move |seed, tally| World::run(shape, seed, tally)
+fn world(shape: DeploymentKind) -> impl Fn(u64, &mut EventCounts) + Sync {
+    move |seed, tally| Simulation::run(shape, seed, tally)
 }
 
 fn has_stale_caches() -> bool {
@@ -158,37 +158,53 @@ fn has_stale_caches() -> bool {
 
 #[test]
 fn lone_server_keeps_every_guarantee_through_every_fault() {
-    check(world(Shape::Lone), 350, &[KINDS, &["regions adopted"]]);
+    check(
+        world(DeploymentKind::Lone),
+        350,
+        &[LONE_EVENTS, &["regions adopted"]],
+    );
 }
 
 /// Under this seed, a publisher hears of its session's end, and is then left with one broker, which has stalled.
 #[test]
 fn stalled_broker_does_not_make_outcomes_unknown() {
-    World::run(Shape::Lone, 161_397_113_583_965, &mut Tally::default());
+    Simulation::run(
+        DeploymentKind::Lone,
+        161_397_113_583_965,
+        &mut EventCounts::default(),
+    );
 }
 
 #[test]
 fn committee_keeps_every_guarantee_through_every_fault() {
-    check(world(Shape::Committee), 100, &[OF_A_COMMITTEE]);
+    check(world(DeploymentKind::Committee), 100, &[COMMITTEE_EVENTS]);
 }
 
 /// Under this seed, a reader asks a member whose snapshot is ahead of what it says it has synced.
 #[test]
 fn stream_in_a_members_snapshot_is_not_called_unknown() {
-    World::run(Shape::Committee, 130_976_616_690_632, &mut Tally::default());
+    Simulation::run(
+        DeploymentKind::Committee,
+        130_976_616_690_632,
+        &mut EventCounts::default(),
+    );
 }
 
 /// Under this seed, a member is killed while it replaces its segments, which a reader then needs.
 #[test]
 fn journal_that_is_being_replaced_is_not_called_damaged() {
-    World::run(Shape::Committee, 150_288_920_295_643, &mut Tally::default());
+    Simulation::run(
+        DeploymentKind::Committee,
+        150_288_920_295_643,
+        &mut EventCounts::default(),
+    );
 }
 
 #[test]
 fn flush_mode_keeps_them_on_hosts_with_stale_caches() {
     if has_stale_caches() {
         check(
-            world(Shape::Stale("flush")),
+            world(DeploymentKind::IncoherentHosts("flush")),
             12,
             &[&["entries", "cold starts", "hosts lost", "members deposed"]],
         );
@@ -198,7 +214,13 @@ fn flush_mode_keeps_them_on_hosts_with_stale_caches() {
 #[test]
 fn coherent_mode_breaks_them_on_hosts_with_stale_caches() {
     for seed in (0..3).filter(|_| has_stale_caches()) {
-        let run = || World::run(Shape::Stale("coherent"), seed, &mut Tally::default());
+        let run = || {
+            Simulation::run(
+                DeploymentKind::IncoherentHosts("coherent"),
+                seed,
+                &mut EventCounts::default(),
+            )
+        };
         let failure = catch_unwind(run).expect_err("the model of stale caches has no effect");
         let message = failure.downcast_ref::<String>().map_or("", String::as_str);
         println!("seed {seed}: {message}");
@@ -207,7 +229,7 @@ fn coherent_mode_breaks_them_on_hosts_with_stale_caches() {
 
 #[test]
 fn a_seed_replays_exactly() {
-    for shape in [Shape::Lone, Shape::Committee] {
+    for shape in [DeploymentKind::Lone, DeploymentKind::Committee] {
         assert_eq!(simulate(world(shape), 0..6), simulate(world(shape), 0..6));
     }
 }

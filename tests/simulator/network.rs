@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use embarcadero_io::net::{Dialer, Network, Readiness, Stream, Vigil};
-use embarcadero_shm::Bell;
+use embarcadero_io::net::{Dialer, Network, Readiness, Socket, WaitHandle};
+use embarcadero_shm::Doorbell;
 use fastrand::Rng;
 
-const NO_NEWS: Readiness = Readiness {
+const NOT_READY: Readiness = Readiness {
     read: false,
     write: false,
     closed: false,
@@ -17,36 +17,36 @@ const CLIENT: usize = 0;
 const BROKER: usize = 1;
 
 /// One direction of a connection.
-struct Flow {
+struct OneWayPipe {
     bytes: VecDeque<u8>,
     /// How many of those have arrived, and whether the end of the stream has.
     arrived: usize,
     has_ended: bool,
     is_finished: bool,
     /// A write has found no room, so its writer is told when there is some.
-    is_choked: bool,
+    is_writer_blocked: bool,
     stalled_until: u64,
 }
 
-pub struct Wire {
+pub struct SimulatedConnection {
     /// From each side.
-    flows: [Flow; 2],
+    pipes: [OneWayPipe; 2],
     capacity: usize,
     /// Each side has been dropped, or has had a reset.
     is_gone: [bool; 2],
     /// As a poller would tell the broker: each change once.
-    news: Readiness,
+    readiness: Readiness,
 }
 
 /// One side of a connection.
-pub struct End(Arc<Mutex<Wire>>, usize);
+pub struct SimulatedSocket(Arc<Mutex<SimulatedConnection>>, usize);
 
 /// Lets a broker ask for the news of a connection whose end it has given away.
-pub struct Tap(Arc<Mutex<Wire>>);
+pub struct ReadinessProbe(Arc<Mutex<SimulatedConnection>>);
 
-impl Tap {
-    pub fn news(&self) -> Option<Readiness> {
-        let news = std::mem::replace(&mut self.0.lock().unwrap().news, NO_NEWS);
+impl ReadinessProbe {
+    pub fn take_readiness(&self) -> Option<Readiness> {
+        let news = std::mem::replace(&mut self.0.lock().unwrap().readiness, NOT_READY);
         (news.read || news.write || news.closed).then_some(news)
     }
 
@@ -55,16 +55,16 @@ impl Tap {
     }
 }
 
-impl Read for End {
+impl Read for SimulatedSocket {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         self.read_vectored(&mut [IoSliceMut::new(into)])
     }
 
     fn read_vectored(&mut self, parts: &mut [IoSliceMut]) -> io::Result<usize> {
-        let Wire {
-            flows,
+        let SimulatedConnection {
+            pipes: flows,
             is_gone,
-            news,
+            readiness: news,
             ..
         } = &mut *self.0.lock().unwrap();
         let (flow, mut total) = (&mut flows[1 - self.1], 0);
@@ -73,7 +73,7 @@ impl Read for End {
             flow.bytes.read_exact(&mut part[..count])?;
             (flow.arrived, total) = (flow.arrived - count, total + count);
         }
-        news.write |= total > 0 && self.1 == CLIENT && std::mem::take(&mut flow.is_choked);
+        news.write |= total > 0 && self.1 == CLIENT && std::mem::take(&mut flow.is_writer_blocked);
         match total {
             0 if is_gone[self.1] => Err(ErrorKind::ConnectionReset.into()),
             0 if !flow.has_ended => Err(ErrorKind::WouldBlock.into()),
@@ -82,14 +82,14 @@ impl Read for End {
     }
 }
 
-impl Write for End {
+impl Write for SimulatedSocket {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.write_vectored(&[IoSlice::new(bytes)])
     }
 
     fn write_vectored(&mut self, parts: &[IoSlice]) -> io::Result<usize> {
-        let Wire {
-            flows,
+        let SimulatedConnection {
+            pipes: flows,
             is_gone,
             capacity,
             ..
@@ -102,7 +102,7 @@ impl Write for End {
         for part in parts {
             let count = part.len().min(*capacity - flow.bytes.len());
             flow.bytes.extend(&part[..count]);
-            flow.is_choked |= count < part.len();
+            flow.is_writer_blocked |= count < part.len();
         }
         Some(flow.bytes.len() - before)
             .filter(|&count| count > 0)
@@ -114,27 +114,27 @@ impl Write for End {
     }
 }
 
-impl Stream for End {
-    fn finish(&mut self) {
-        self.0.lock().unwrap().flows[self.1].is_finished = true;
+impl Socket for SimulatedSocket {
+    fn shutdown_write(&mut self) {
+        self.0.lock().unwrap().pipes[self.1].is_finished = true;
     }
 }
 
 /// What it has written is still delivered, however late.
-impl Drop for End {
+impl Drop for SimulatedSocket {
     fn drop(&mut self) {
         let mut wire = self
             .0
             .lock()
             .unwrap_or_else(|poisoned| poisoned.into_inner());
-        (wire.flows[self.1].is_finished, wire.is_gone[self.1]) = (true, true);
+        (wire.pipes[self.1].is_finished, wire.is_gone[self.1]) = (true, true);
     }
 }
 
-impl Wire {
-    fn carry(&mut self, now: u64, random: &mut Rng) {
+impl SimulatedConnection {
+    fn deliver(&mut self, now: u64, random: &mut Rng) {
         for side in [CLIENT, BROKER] {
-            let flow = &mut self.flows[side];
+            let flow = &mut self.pipes[side];
             if now < flow.stalled_until {
                 continue;
             }
@@ -155,56 +155,56 @@ impl Wire {
             let ends = count == waiting
                 && flow.is_finished
                 && !std::mem::replace(&mut flow.has_ended, true);
-            self.news.read |= side == CLIENT && count > 0;
-            self.news.closed |= side == CLIENT && ends;
+            self.readiness.read |= side == CLIENT && count > 0;
+            self.readiness.closed |= side == CLIENT && ends;
         }
     }
 
     /// The side reads what has arrived, and no more.
     fn reset(&mut self, side: usize) {
-        let flow = &mut self.flows[1 - side];
+        let flow = &mut self.pipes[1 - side];
         flow.bytes.truncate(flow.arrived);
         (flow.is_finished, self.is_gone[side]) = (true, true);
-        self.news.closed |= side == BROKER;
+        self.readiness.closed |= side == BROKER;
     }
 }
 
-pub struct Fabric {
-    wires: Vec<Arc<Mutex<Wire>>>,
+pub struct SimulatedNetworkState {
+    connections: Vec<Arc<Mutex<SimulatedConnection>>>,
     /// For each broker that is alive, the connections that it has yet to accept.
-    pub backlogs: Vec<Option<Vec<(End, Tap)>>>,
+    pub backlogs: Vec<Option<Vec<(SimulatedSocket, ReadinessProbe)>>>,
     random: Rng,
 }
 
 #[derive(Clone)]
-pub struct SimulatedNetwork(Arc<Mutex<Fabric>>);
+pub struct SimulatedNetwork(Arc<Mutex<SimulatedNetworkState>>);
 
 impl SimulatedNetwork {
     pub fn new(brokers: usize, random: Rng) -> Self {
-        Self(Arc::new(Mutex::new(Fabric {
-            wires: Vec::new(),
+        Self(Arc::new(Mutex::new(SimulatedNetworkState {
+            connections: Vec::new(),
             backlogs: (0..brokers).map(|_| None).collect(),
             random,
         })))
     }
 
-    pub fn fabric(&self) -> MutexGuard<'_, Fabric> {
+    pub fn state(&self) -> MutexGuard<'_, SimulatedNetworkState> {
         self.0.lock().unwrap()
     }
 }
 
-impl Fabric {
+impl SimulatedNetworkState {
     pub fn step(&mut self, now: u64) {
-        self.wires.retain(|wire| {
+        self.connections.retain(|wire| {
             let mut wire = wire.lock().unwrap();
-            wire.carry(now, &mut self.random);
+            wire.deliver(now, &mut self.random);
             wire.is_gone != [true; 2]
         });
     }
 
     /// Resets one side of some connection, and perhaps the other. Says whether there was one.
     pub fn cut(&mut self) -> bool {
-        let Some(wire) = self.random.choice(&self.wires) else {
+        let Some(wire) = self.random.choice(&self.connections) else {
             return false;
         };
         let sides: &[usize] = self
@@ -219,17 +219,17 @@ impl Fabric {
 
     /// Stops one direction of some connection until then. Says whether there was one.
     pub fn stall(&mut self, until: u64) -> bool {
-        let Some(wire) = self.random.choice(&self.wires) else {
+        let Some(wire) = self.random.choice(&self.connections) else {
             return false;
         };
-        wire.lock().unwrap().flows[self.random.usize(..2)].stalled_until = until;
+        wire.lock().unwrap().pipes[self.random.usize(..2)].stalled_until = until;
         true
     }
 }
 
 impl Network for SimulatedNetwork {
-    fn brokers(&self) -> Vec<String> {
-        (0..self.fabric().backlogs.len())
+    fn broker_names(&self) -> Vec<String> {
+        (0..self.state().backlogs.len())
             .map(|index| format!("broker {index}"))
             .collect()
     }
@@ -240,44 +240,47 @@ impl Network for SimulatedNetwork {
 }
 
 impl Dialer for SimulatedNetwork {
-    fn dial(&mut self, broker: usize) -> io::Result<Box<dyn Stream>> {
-        let Fabric {
-            wires,
+    fn dial(&mut self, broker: usize) -> io::Result<Box<dyn Socket>> {
+        let SimulatedNetworkState {
+            connections: wires,
             backlogs,
             random,
-        } = &mut *self.fabric();
+        } = &mut *self.state();
         let backlog = backlogs[broker]
             .as_mut()
             .ok_or(ErrorKind::ConnectionRefused)?;
         let flow = |_| {
             let (bytes, arrived, has_ended, is_finished, is_choked, stalled_until) =
                 Default::default();
-            Flow {
+            OneWayPipe {
                 bytes,
                 arrived,
                 has_ended,
                 is_finished,
-                is_choked,
+                is_writer_blocked: is_choked,
                 stalled_until,
             }
         };
         let capacity = random.choice([3 << 10, 64 << 10, 1 << 20]).unwrap();
-        let wire = Arc::new(Mutex::new(Wire {
-            flows: [0, 1].map(flow),
+        let wire = Arc::new(Mutex::new(SimulatedConnection {
+            pipes: [0, 1].map(flow),
             capacity,
             is_gone: [false; 2],
-            news: NO_NEWS,
+            readiness: NOT_READY,
         }));
-        backlog.push((End(wire.clone(), BROKER), Tap(wire.clone())));
+        backlog.push((
+            SimulatedSocket(wire.clone(), BROKER),
+            ReadinessProbe(wire.clone()),
+        ));
         wires.push(wire.clone());
-        Ok(Box::new(End(wire, CLIENT)))
+        Ok(Box::new(SimulatedSocket(wire, CLIENT)))
     }
 
-    fn vigil(&self) -> Vigil {
-        Vigil::Bell(Bell::private())
+    fn wait_handle(&self) -> WaitHandle {
+        WaitHandle::Doorbell(Doorbell::private())
     }
 
     fn jitter(&mut self) -> u64 {
-        self.fabric().random.u64(..)
+        self.state().random.u64(..)
     }
 }

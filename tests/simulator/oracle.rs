@@ -5,28 +5,30 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use embarcadero::{Ack, GlobalSeq, Order, Outcome, SessionId};
-use embarcadero_protocol::{Age, Batch, Contents, EndCause, Entry, LogTime, Refusal, Words};
-use embarcadero_shm::{Region, SeatView};
+use embarcadero_protocol::{
+    BatchHeader, BatchPayload, Entry, EntryWords, LogAge, LogTime, Refusal, SessionEndCause,
+};
+use embarcadero_shm::{MemberSlotView, Region};
 use embarcadero_storage::read::GoiCursor;
 
-use crate::streams::Book;
+use crate::streams::StreamOracle;
 
 /// Names a batch, and determines its records.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Label {
-    pub run: usize,
+pub struct BatchLabel {
+    pub publisher: usize,
     pub batch: u64,
     /// Its place in its client's input, through all of that client's runs. Zero if it has none.
     pub line: u64,
 }
 
-impl Label {
+impl BatchLabel {
     pub fn records(self, longest: usize) -> Vec<Vec<u8>> {
-        let mut random = fastrand::Rng::with_seed((self.run as u64) << 32 | self.batch);
+        let mut random = fastrand::Rng::with_seed((self.publisher as u64) << 32 | self.batch);
         let record = |index| {
             format!(
                 "{} {} {} {index} {}",
-                self.run,
+                self.publisher,
                 self.batch,
                 self.line,
                 ".".repeat(random.usize(..longest))
@@ -45,7 +47,7 @@ impl Label {
             .map(|it| it.parse::<u64>().unwrap());
         let [run, batch, line] = [(); 3].map(|()| numbers.next().unwrap());
         Self {
-            run: run as usize,
+            publisher: run as usize,
             batch,
             line,
         }
@@ -61,7 +63,7 @@ pub fn keyed_records(key: u8, is_odd: bool) -> Vec<Vec<u8>> {
 
 /// What a publisher has asked for.
 #[derive(Clone, Copy)]
-pub struct Terms {
+pub struct PublisherSpec {
     pub client: usize,
     pub order: Order,
     pub stops: bool,
@@ -70,24 +72,24 @@ pub struct Terms {
 }
 
 /// One publisher, from its start to its death.
-pub struct Run {
-    pub terms: Terms,
+pub struct PublisherHistory {
+    pub spec: PublisherSpec,
     /// What it has been told of its batches, in order.
     pub outcomes: Vec<Outcome>,
     /// Those that have had their turn in the log, with their entries.
-    turns: BTreeMap<u64, u64>,
+    entries: BTreeMap<u64, u64>,
     /// Those that had, until a region was lost.
     rewound: Vec<u64>,
 }
 
-pub struct Committed {
-    pub words: Words,
+pub struct ObservedEntry {
+    pub words: EntryWords,
     pub payload: Vec<u8>,
-    label: Option<Label>,
-    age: Age,
+    label: Option<BatchLabel>,
+    age: LogAge,
 }
 
-impl Committed {
+impl ObservedEntry {
     pub fn entry(&self) -> Entry {
         Entry::decode(self.words).unwrap().0
     }
@@ -105,9 +107,9 @@ impl Committed {
     }
 }
 
-pub struct Oracle {
-    pub log: Vec<Committed>,
-    pub book: Book,
+pub struct LogOracle {
+    pub log: Vec<ObservedEntry>,
+    pub streams: StreamOracle,
     /// Each record's entry, in all streams.
     pub records: Vec<u64>,
     /// The highest `durable_seq` that was ever published, or entry that was read as durable.
@@ -115,7 +117,7 @@ pub struct Oracle {
     /// Where the log was cut each time that a region was lost.
     pub cuts: Vec<u64>,
     pub has_expired_any: bool,
-    pub runs: Vec<Run>,
+    pub publishers: Vec<PublisherHistory>,
     /// Each session's run, and its first batch there.
     pub sessions: HashMap<SessionId, (usize, u64)>,
     lines: HashMap<usize, u64>,
@@ -123,33 +125,33 @@ pub struct Oracle {
     checked: Vec<u64>,
 }
 
-impl Oracle {
+impl LogOracle {
     pub fn new(key_ttl: Duration) -> Self {
         let (log, records, durable, cuts, has_expired_any, runs, sessions, lines) =
             Default::default();
         Self {
             log,
-            book: Book::new(key_ttl),
+            streams: StreamOracle::new(key_ttl),
             records,
             durable,
             cuts,
             has_expired_any,
-            runs,
+            publishers: runs,
             sessions,
             lines,
             checked: Vec::new(),
         }
     }
 
-    pub fn begin_run(&mut self, terms: Terms) -> usize {
+    pub fn add_publisher(&mut self, terms: PublisherSpec) -> usize {
         let (outcomes, turns, rewound) = Default::default();
-        self.runs.push(Run {
-            terms,
+        self.publishers.push(PublisherHistory {
+            spec: terms,
             outcomes,
-            turns,
+            entries: turns,
             rewound,
         });
-        self.runs.len() - 1
+        self.publishers.len() - 1
     }
 
     pub fn end(&self) -> u64 {
@@ -158,10 +160,10 @@ impl Oracle {
 
     /// Takes in what the region has committed since the last look.
     pub fn observe(&mut self, region: &Region) {
-        let seats = region.geometry().seats.into();
+        let seats = region.geometry().member_slots.into();
         self.checked.resize(seats, 0);
         let seats: Vec<_> = (0..seats)
-            .map(|it| region.seat_at(it))
+            .map(|it| region.member_slot(it))
             .filter(|it| it.term() > 0 || !region.geometry().is_committee)
             .collect();
         assert!(
@@ -176,7 +178,7 @@ impl Oracle {
     }
 
     /// A member that has been deposed may still commit, and one that takes over commits the same again.
-    fn compare(&mut self, seat: &SeatView) {
+    fn compare(&mut self, seat: &MemberSlotView) {
         let (goi, mut words) = (seat.goi(), [[0; 8]]);
         let from = std::mem::replace(&mut self.checked[seat.index()], seat.committed());
         for position in from.max(goi.oldest())..seat.committed().min(self.end()) {
@@ -192,28 +194,30 @@ impl Oracle {
     }
 
     /// The log's age at its next entry. A timestamp goes back only where the log records a step.
-    fn age_at(&self, entry: &Entry, time: LogTime) -> Age {
+    fn age_at(&self, entry: &Entry, time: LogTime) -> LogAge {
         let Some(last) = self.log.last() else {
-            return Age(0);
+            return LogAge(0);
         };
         let reached = match *entry {
-            Entry::Began { .. } => return last.age,
+            Entry::IncarnationBegan { .. } => return last.age,
             Entry::Clock { before, .. } => before,
             _ => time,
         };
-        Age(last.age.0
-            + reached
-                .0
-                .checked_sub(last.words[7])
-                .expect("a timestamp has gone back"))
+        LogAge(
+            last.age.0
+                + reached
+                    .0
+                    .checked_sub(last.words[7])
+                    .expect("a timestamp has gone back"),
+        )
     }
 
     /// The running time that the log has counted.
-    pub fn age(&self) -> Age {
-        self.log.last().map_or(Age(0), |last| last.age)
+    pub fn age(&self) -> LogAge {
+        self.log.last().map_or(LogAge(0), |last| last.age)
     }
 
-    fn extend(&mut self, region: &Region, seat: &SeatView) {
+    fn extend(&mut self, region: &Region, seat: &MemberSlotView) {
         if seat.committed() <= self.end() {
             return;
         }
@@ -225,7 +229,7 @@ impl Oracle {
             self.has_expired_any |= matches!(
                 entry,
                 Entry::Ended {
-                    cause: EndCause::Expired,
+                    cause: SessionEndCause::Expired,
                     ..
                 }
             );
@@ -242,52 +246,52 @@ impl Oracle {
                 payload.resize(place.len as usize, 0);
                 region
                     .lane(lane)
-                    .copy(place.at, &mut payload)
+                    .copy(place.offset, &mut payload)
                     .expect("G10: a payload was overwritten before its commit");
             }
             let age = self.age_at(&entry, time);
-            self.book.observe(&entry, self.end() + 1, age, &payload);
+            self.streams.observe(&entry, self.end() + 1, age, &payload);
             let label = match entry {
                 Entry::Committed { batch, .. } => Some(self.commit(&batch, &payload)),
                 Entry::Refused { batch, .. } => Some(self.label_of(&batch)),
                 _ => None,
             };
             payload.truncate(Entry::payload(&words).map_or(0, |(_, place)| place.len as usize));
-            self.log.push(Committed {
+            self.log.push(ObservedEntry {
                 words,
                 payload,
                 label,
                 age,
             });
-            label.inspect(|&label| self.take_turn(label));
+            label.inspect(|&label| self.check_batch_order(label));
         }
     }
 
-    fn label_of(&self, batch: &Batch) -> Label {
+    fn label_of(&self, batch: &BatchHeader) -> BatchLabel {
         let (run, first) = self.sessions[&batch.session()];
-        Label {
-            run,
+        BatchLabel {
+            publisher: run,
             batch: first + batch.client_seq().0 - 1,
             line: 0,
         }
     }
 
-    fn commit(&mut self, batch: &Batch, payload: &[u8]) -> Label {
+    fn commit(&mut self, batch: &BatchHeader, payload: &[u8]) -> BatchLabel {
         let (records, entry): (Vec<_>, _) = (
-            Contents::parse(batch.flags(), payload)
+            BatchPayload::parse(batch.flags(), payload)
                 .unwrap()
                 .records
                 .collect(),
             self.end() + 1,
         );
         self.records.extend(records.iter().map(|_| entry));
-        if batch.has(Batch::KEY) {
+        if batch.has_any_flag(BatchHeader::KEY) {
             return self.label_of(batch);
         }
-        let label = Label::of(records[0]);
-        let Terms {
+        let label = BatchLabel::of(records[0]);
+        let PublisherSpec {
             client, longest, ..
-        } = self.runs[label.run].terms;
+        } = self.publishers[label.publisher].spec;
         assert_eq!(
             records,
             label.records(longest),
@@ -305,14 +309,14 @@ impl Oracle {
     }
 
     /// The last entry is this batch's.
-    fn take_turn(&mut self, label: Label) {
+    fn check_batch_order(&mut self, label: BatchLabel) {
         let entry = self.end();
-        let (run, is_in) = (&mut self.runs[label.run], |entry: u64| {
+        let (run, is_in) = (&mut self.publishers[label.publisher], |entry: u64| {
             self.log[entry as usize - 1].records().is_some()
         });
         // A refusal that its publisher never heard of is void once its session has expired.
         let session = |entry: u64| self.log[entry as usize - 1].entry().session();
-        while let Some(turn) = run.turns.last_entry()
+        while let Some(turn) = run.entries.last_entry()
             && !(is_in(*turn.get())
                 || session(*turn.get()) == session(entry)
                 || *turn.key() as usize <= run.outcomes.len())
@@ -320,14 +324,14 @@ impl Oracle {
             turn.remove();
         }
         let (before, its_entry) = run
-            .turns
+            .entries
             .last_key_value()
             .map_or((0, None), |(&batch, &entry)| (batch, Some(entry)));
         assert!(
-            run.turns.insert(label.batch, entry).is_none(),
+            run.entries.insert(label.batch, entry).is_none(),
             "G5: {label:?} is in the log twice"
         );
-        match run.terms.order {
+        match run.spec.order {
             Order::Gapped => assert!(label.batch > before, "G3: {label:?} follows batch {before}"),
             Order::Strict => assert_eq!(label.batch, before + 1, "G4: {label:?} is not the next"),
             _ => {}
@@ -335,7 +339,7 @@ impl Oracle {
         let outcome = run.outcomes.get(label.batch as usize - 1);
         if is_in(entry) {
             assert!(
-                !run.terms.stops || its_entry.is_none_or(is_in),
+                !run.spec.stops || its_entry.is_none_or(is_in),
                 "G4: {label:?} is committed after a refusal"
             );
             assert!(
@@ -366,24 +370,24 @@ impl Oracle {
             .rev()
             .filter_map(|it| it.label)
         {
-            let run = &mut self.runs[label.run];
+            let run = &mut self.publishers[label.publisher];
             let is_acknowledged = matches!(
                 run.outcomes.get(label.batch as usize - 1),
                 Some(Outcome::Committed { .. } | Outcome::Refused)
             );
             assert!(
-                !(is_acknowledged && run.terms.ack == Ack::Durable),
+                !(is_acknowledged && run.spec.ack == Ack::Durable),
                 "G6: {label:?} was acknowledged as durable, and is gone"
             );
-            run.turns.remove(&label.batch);
+            run.entries.remove(&label.batch);
             run.rewound.push(label.batch);
             if label.line > 0 {
-                self.lines.insert(run.terms.client, label.line - 1);
+                self.lines.insert(run.spec.client, label.line - 1);
             }
         }
         self.records
             .truncate(self.records.partition_point(|&entry| entry <= base));
-        self.book.cut(base);
+        self.streams.cut(base);
         self.cuts.push(base);
         self.checked.clear();
         self.durable = base;
@@ -391,14 +395,14 @@ impl Oracle {
 
     /// A publisher reports the outcome of its next batch.
     pub fn report(&mut self, run: usize, batch: u64, outcome: Outcome, may_be_unknown: bool) {
-        let Run {
-            terms: Terms {
+        let PublisherHistory {
+            spec: PublisherSpec {
                 order, stops, ack, ..
             },
             outcomes,
-            turns,
+            entries: turns,
             rewound,
-        } = &mut self.runs[run];
+        } = &mut self.publishers[run];
         outcomes.push(outcome);
         assert_eq!(
             batch,
@@ -454,18 +458,20 @@ impl Oracle {
 
     /// The records that a run has in the log, or has repeated.
     pub fn records_of(&self, run: usize) -> u64 {
-        self.runs[run]
-            .turns
+        self.publishers[run]
+            .entries
             .values()
             .filter_map(|&entry| self.log[entry as usize - 1].records())
             .sum()
     }
 
     /// Whether a run has been told of a commit or a refusal that is no longer in the log.
-    pub fn has_misled(&self, run: usize) -> bool {
-        let Run {
-            outcomes, turns, ..
-        } = &self.runs[run];
+    pub fn has_lost_acknowledged(&self, run: usize) -> bool {
+        let PublisherHistory {
+            outcomes,
+            entries: turns,
+            ..
+        } = &self.publishers[run];
         outcomes.iter().zip(1..).any(|(it, batch)| {
             matches!(it, Outcome::Committed { .. } | Outcome::Refused)
                 && !turns.contains_key(&batch)

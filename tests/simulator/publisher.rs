@@ -7,17 +7,17 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
 use embarcadero::{Ack, Batch, ErrorCode, Log, Order, Outcome, Report, Stream};
-use embarcadero_client::{Core, Fate};
-use embarcadero_server::Assembly;
+use embarcadero_client::{InjectedFault, PublisherCore};
+use embarcadero_server::ServerCore;
 use embarcadero_shm::crash;
 use fastrand::Rng;
 
-use crate::Tally;
-use crate::oracle::{Label, Oracle, Terms, keyed_records};
+use crate::EventCounts;
+use crate::oracle::{BatchLabel, LogOracle, PublisherSpec, keyed_records};
 
-pub const MOST_LANES: usize = 2;
+pub const MAX_LANES: usize = 2;
 
-pub struct Client {
+pub struct SimulatedClient {
     index: usize,
     log: Log,
     is_remote: bool,
@@ -26,22 +26,22 @@ pub struct Client {
     stops: bool,
     ack: Ack,
     /// Whether it sends batches that may be refused or deduplicated.
-    is_demanding: bool,
+    sends_conditions: bool,
     /// Of 100 copies of batches, how many are dropped, delayed or doubled.
-    trouble: u8,
+    fault_percent: u8,
     longest: usize,
-    is_calm: Arc<AtomicBool>,
-    running: Option<Running>,
+    faults_stopped: Arc<AtomicBool>,
+    running: Option<RunningPublisher>,
     /// A run has died with its open on the way, which may be ordered after the next run's.
     has_stray_open: bool,
     /// Batches that it has had committed.
     pub progress: u64,
 }
 
-struct Running {
-    core: Core,
+struct RunningPublisher {
+    core: PublisherCore,
     reports: Receiver<Report>,
-    run: usize,
+    id: usize,
     sent: u64,
     /// The line of its input before its first batch, once it has asked.
     resumed_at: Option<u64>,
@@ -51,7 +51,7 @@ struct Running {
     cuts: usize,
 }
 
-impl Client {
+impl SimulatedClient {
     pub fn new(
         index: usize,
         (log, is_remote): (Log, bool),
@@ -85,16 +85,16 @@ impl Client {
         };
         Self {
             stops,
-            is_demanding,
+            sends_conditions: is_demanding,
             index,
             log,
             is_remote,
             name,
             order,
             ack,
-            trouble,
+            fault_percent: trouble,
             longest,
-            is_calm,
+            faults_stopped: is_calm,
             running: None,
             has_stray_open: false,
             progress: 0,
@@ -102,18 +102,19 @@ impl Client {
     }
 
     fn resumes(&self) -> bool {
-        self.name.is_some() && self.order == Order::Strict && !self.is_demanding
+        self.name.is_some() && self.order == Order::Strict && !self.sends_conditions
     }
 
-    fn start(&self, oracle: &mut Oracle, random: &mut Rng) -> Option<Running> {
+    fn start(&self, oracle: &mut LogOracle, random: &mut Rng) -> Option<RunningPublisher> {
         let ((sender, reports), mut fates) = (mpsc::channel(), random.fork());
-        let (trouble, is_calm, order) = (self.trouble, self.is_calm.clone(), self.order);
+        let (trouble, is_calm, order) =
+            (self.fault_percent, self.faults_stopped.clone(), self.order);
         let fate = move |_, _| match (fates.u8(..3), Duration::from_micros(fates.u64(..50_000))) {
-            _ if is_calm.load(Relaxed) || fates.u8(..100) >= trouble => Fate::Deliver,
-            (0, delay) => Fate::Delay(delay),
+            _ if is_calm.load(Relaxed) || fates.u8(..100) >= trouble => InjectedFault::Deliver,
+            (0, delay) => InjectedFault::Delay(delay),
             // Order 0 never sends a second copy, and so the sequencer looks for none.
-            (1, delay) if order != Order::AtMostOnce => Fate::Duplicate(delay),
-            _ => Fate::Drop,
+            (1, delay) if order != Order::AtMostOnce => InjectedFault::Duplicate(delay),
+            _ => InjectedFault::Drop,
         };
         let builder = self
             .log
@@ -125,18 +126,18 @@ impl Client {
             .faults(fate)
             .timeout(Duration::MAX);
         let builder = builder
-            .lanes(random.usize(1..=MOST_LANES))
+            .lanes(random.usize(1..=MAX_LANES))
             .window(random.choice([1, 8, 500]).unwrap(), 1 << 20);
         let builder = builder.resends(random.choice([1, u32::MAX, u32::MAX]).unwrap());
         match self
             .name
             .iter()
             .fold(builder, |builder, name| builder.client(name))
-            .core()
+            .build_core()
         {
             Err(error) if error.code() == ErrorCode::NoServer => None,
             started => {
-                let run = oracle.begin_run(Terms {
+                let run = oracle.add_publisher(PublisherSpec {
                     client: self.index,
                     order,
                     stops: self.stops,
@@ -144,10 +145,10 @@ impl Client {
                     longest: self.longest,
                 });
                 let resumed_at = (!self.resumes()).then_some(0);
-                Some(Running {
+                Some(RunningPublisher {
                     core: started.unwrap().0,
                     reports,
-                    run,
+                    id: run,
                     sent: 0,
                     resumed_at,
                     asked_at: None,
@@ -162,10 +163,10 @@ impl Client {
         &mut self,
         load: u32,
         streams: &[Stream],
-        server: Option<(&Assembly, u64)>,
-        oracle: &mut Oracle,
+        server: Option<(&ServerCore, u64)>,
+        oracle: &mut LogOracle,
         random: &mut Rng,
-        tally: &mut Tally,
+        tally: &mut EventCounts,
     ) {
         let resumes = self.resumes();
         let Some(running) = &mut self.running else {
@@ -189,15 +190,15 @@ impl Client {
                 break;
             };
             let number = running.sent + 1;
-            let label = Label {
-                run: running.run,
+            let label = BatchLabel {
+                publisher: running.id,
                 batch: number,
                 line: if resumes { resumed_at + number } else { 0 },
             };
             let batch = compose(
                 label,
                 self.longest,
-                self.is_demanding && random.u8(..3) == 0,
+                self.sends_conditions && random.u8(..3) == 0,
                 streams,
                 oracle,
                 random,
@@ -207,17 +208,18 @@ impl Client {
             };
             running.sent = id.0;
         }
-        self.introduce(oracle);
+        self.register_session(oracle);
         let Some(running) = &mut self.running else {
             return;
         };
         // A network keeps batches back for longer than any deadline, and loses answers.
         let (is_troubled, may_have_lost_acks) = (
-            self.trouble > 0 || self.is_remote,
+            self.fault_percent > 0 || self.is_remote,
             self.ack != Ack::Durable && oracle.cuts.len() > running.cuts,
         );
         // As its session ends it asks once more about the batches in doubt, and that copy may be dropped.
-        let may_go_unanswered = self.trouble > 0 && !(self.order == Order::Strict && self.stops);
+        let may_go_unanswered =
+            self.fault_percent > 0 && !(self.order == Order::Strict && self.stops);
         let has_forgotten = oracle.has_expired_any
             || may_go_unanswered
             || may_have_lost_acks && self.order == Order::Unordered;
@@ -237,7 +239,7 @@ impl Client {
                 .error()
                 .inspect(|error| tally.count(refusal_of(error.code()).unwrap()));
             oracle.report(
-                running.run,
+                running.id,
                 batch.0,
                 outcome,
                 self.is_remote && has_forgotten,
@@ -253,7 +255,7 @@ impl Client {
                 "G8: a batch was lost to overload"
             );
         }
-        if let Err(error) = running.core.alive() {
+        if let Err(error) = running.core.require_alive() {
             let may_have_expired_with_holes =
                 self.order == Order::Unordered && oracle.has_expired_any;
             let has_cause = match error.code() {
@@ -263,37 +265,37 @@ impl Client {
                 ErrorCode::Banned => is_troubled,
                 ErrorCode::Fenced => self.has_stray_open && !self.is_remote,
                 ErrorCode::NoServer => self.is_remote && running.sent == 0,
-                code => self.stops && self.is_demanding && refusal_of(code).is_some(),
+                code => self.stops && self.sends_conditions && refusal_of(code).is_some(),
             };
             assert!(
                 has_cause,
                 "G8: run {} has failed for no reason: {error}",
-                running.run
+                running.id
             );
             tally.add(
                 "sessions invalidated",
                 (error.code() != ErrorCode::NoServer).into(),
             );
-            self.review(oracle);
+            self.check_final_state(oracle);
             self.running = None;
         }
     }
 
     /// Tells the oracle which session its batches are in.
-    pub fn introduce(&self, oracle: &mut Oracle) {
-        if let Some(Running { core, run, .. }) = &self.running {
+    pub fn register_session(&self, oracle: &mut LogOracle) {
+        if let Some(RunningPublisher { core, id: run, .. }) = &self.running {
             oracle.sessions.extend(
                 core.session()
-                    .map(|session| (session, (*run, core.first_of_session().0))),
+                    .map(|session| (session, (*run, core.first_batch_of_session().0))),
             );
         }
     }
 
     /// Checks a publisher that has nothing on its way.
-    pub fn review(&mut self, oracle: &Oracle) {
-        let Some(Running {
+    pub fn check_final_state(&mut self, oracle: &LogOracle) {
+        let Some(RunningPublisher {
             core,
-            run,
+            id: run,
             sent,
             cuts,
             ..
@@ -301,7 +303,7 @@ impl Client {
         else {
             return;
         };
-        let outcomes = &oracle.runs[*run].outcomes;
+        let outcomes = &oracle.publishers[*run].outcomes;
         assert_eq!(
             outcomes.len() as u64,
             *sent,
@@ -316,9 +318,9 @@ impl Client {
             uncommitted,
             "G4: what is not committed is handed back"
         );
-        if self.order != Order::AtMostOnce && core.alive().is_ok() {
+        if self.order != Order::AtMostOnce && core.require_alive().is_ok() {
             assert!(
-                !oracle.has_misled(*run),
+                !oracle.has_lost_acknowledged(*run),
                 "G6: run {run} has lost acknowledged batches, and goes on"
             );
         }
@@ -329,7 +331,7 @@ impl Client {
             && oracle.cuts.len() > *cuts;
         let is_exact =
             self.order != Order::AtMostOnce && !may_be_short && core.totals().unknown == 0;
-        if is_exact && (self.ack == Ack::Durable || !oracle.has_misled(*run)) {
+        if is_exact && (self.ack == Ack::Durable || !oracle.has_lost_acknowledged(*run)) {
             assert_eq!(
                 core.totals().records,
                 oracle.records_of(*run),
@@ -343,7 +345,7 @@ impl Client {
     }
 
     pub fn kill(&mut self) {
-        crash::bury(self.end());
+        crash::drop_as_killed(self.end());
     }
 
     /// Closes the session as a program that ends would, if nothing is on its way.
@@ -353,7 +355,7 @@ impl Client {
             .for_each(|running| running.core.close());
     }
 
-    fn end(&mut self) -> Option<Running> {
+    fn end(&mut self) -> Option<RunningPublisher> {
         self.running
             .take()
             .inspect(|running| self.has_stray_open |= running.core.session().is_none())
@@ -372,11 +374,11 @@ fn refusal_of(code: ErrorCode) -> Option<&'static str> {
 
 /// A batch for any stream, which nothing can refuse unless it `is_demanding`.
 fn compose(
-    label: Label,
+    label: BatchLabel,
     longest: usize,
     is_demanding: bool,
     streams: &[Stream],
-    oracle: &Oracle,
+    oracle: &LogOracle,
     random: &mut Rng,
 ) -> Batch {
     let (mut batch, mut records, mut stream) = (Batch::new(), label.records(longest), 0);
@@ -391,7 +393,7 @@ fn compose(
     }
     match random.u8(..8) {
         _ if !is_demanding => {}
-        0 => batch.set_expect(oracle.book.streams[stream].records.len() as u64),
+        0 => batch.set_expect(oracle.streams.streams[stream].records.len() as u64),
         1 => {}
         _ => {
             let key = random.u8(..14);
@@ -403,21 +405,21 @@ fn compose(
     batch
 }
 
-impl std::fmt::Display for Client {
+impl std::fmt::Display for SimulatedClient {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let Self {
             name,
             order,
             stops,
             ack,
-            trouble,
+            fault_percent: trouble,
             is_remote,
             ..
         } = self;
         let running = self
             .running
             .as_ref()
-            .map(|it| (it.run, it.core.session(), it.sent, it.core.totals()));
+            .map(|it| (it.id, it.core.session(), it.sent, it.core.totals()));
         write!(
             f,
             "{name:?}, {order:?}, stops: {stops}, {ack:?}, remote: {is_remote}, {trouble}% trouble; run, session, batches sent: {running:?}"

@@ -3,26 +3,26 @@
 use std::time::Duration;
 
 use embarcadero::{Error, ErrorCode, Item, Level, Log, Reader, Stream};
-use embarcadero_protocol::{Contents, Entry, Scope, StreamId, Words};
+use embarcadero_protocol::{BatchPayload, Entry, EntryWords, ReadScope, StreamId};
 use embarcadero_shm::crash;
 use fastrand::Rng;
 
-use crate::Tally;
-use crate::oracle::Oracle;
+use crate::EventCounts;
+use crate::oracle::LogOracle;
 
-pub struct Subscriber {
+pub struct SimulatedSubscriber {
     log: Log,
     is_remote: bool,
     level: Level,
     pub is_reliable: bool,
-    running: Option<Running>,
+    running: Option<RunningReader>,
 }
 
-struct Running {
+struct RunningReader {
     /// It began in the journal of a member that did not run.
     is_at_stopped_member: bool,
     reader: Reader,
-    scope: Scope,
+    scope: ReadScope,
     /// The last entry that was on disk when it began.
     began: u64,
     /// The record that must come next, if that is known.
@@ -32,7 +32,7 @@ struct Running {
     /// The last entry that it has returned, or that its start was counted back from.
     reached: u64,
     /// The last entry that it has returned, as the log then had it.
-    last: Option<(u64, Option<Words>)>,
+    last: Option<(u64, Option<EntryWords>)>,
     /// Whether it has found nothing since then.
     has_waited: bool,
     /// The regions that had been replaced when it began.
@@ -40,24 +40,24 @@ struct Running {
 }
 
 /// The entry of each record in a scope.
-fn records_in(scope: Scope, oracle: &Oracle) -> &[u64] {
+fn records_in(scope: ReadScope, oracle: &LogOracle) -> &[u64] {
     match scope {
-        Scope::Stream(stream) => &oracle.book.streams[stream.index()].records,
-        Scope::All => &oracle.records,
+        ReadScope::Stream(stream) => &oracle.streams.streams[stream.index()].records,
+        ReadScope::All => &oracle.records,
     }
 }
 
 /// Whether the record at this position of all streams may be kept from a reader that `began` at this entry.
-fn may_be_hidden(position: u64, actor: &str, began: u64, oracle: &Oracle) -> bool {
+fn may_be_hidden(position: u64, actor: &str, began: u64, oracle: &LogOracle) -> bool {
     let entry = oracle.records[position as usize - 1];
-    let (batch, _) = Entry::committed(&oracle.log[entry as usize - 1].words).unwrap();
-    oracle.book.streams[batch.stream().index()].has_been(false, actor, began.max(entry))
+    let (batch, _) = Entry::decode_committed(&oracle.log[entry as usize - 1].words).unwrap();
+    oracle.streams.streams[batch.stream().index()].has_been(false, actor, began.max(entry))
 }
 
-impl Subscriber {
-    fn actor<'a>(&self, oracle: &'a Oracle) -> &'a str {
+impl SimulatedSubscriber {
+    fn actor<'a>(&self, oracle: &'a LogOracle) -> &'a str {
         oracle
-            .book
+            .streams
             .actors
             .iter()
             .find(|actor| actor.starts_with("system:") == self.is_remote)
@@ -79,7 +79,7 @@ impl Subscriber {
         &mut self,
         streams: &[Stream],
         is_at_stopped_member: bool,
-        oracle: &Oracle,
+        oracle: &LogOracle,
         has_retention: bool,
         random: &mut Rng,
     ) {
@@ -101,9 +101,9 @@ impl Subscriber {
             builder = builder.reliable();
         }
         let (builder, scope) = match random.choice(streams.iter().zip(0..u32::MAX)) {
-            _ if random.u8(..4) == 0 => (builder.all(), Scope::All),
-            Some((stream, id)) => (builder.stream(stream), Scope::Stream(StreamId(id))),
-            None => (builder, Scope::DEFAULT),
+            _ if random.u8(..4) == 0 => (builder.all(), ReadScope::All),
+            Some((stream, id)) => (builder.stream(stream), ReadScope::Stream(StreamId(id))),
+            None => (builder, ReadScope::DEFAULT),
         };
         let records = records_in(scope, oracle);
         let (record, entry) = (
@@ -133,7 +133,7 @@ impl Subscriber {
             Err(error) if error.code() == ErrorCode::NoServer && is_at_stopped_member => None,
             Err(error) if error.code() == ErrorCode::NotAMember => None,
             Err(error) if is_failed_sync(&error) => None,
-            reader => Some(Running {
+            reader => Some(RunningReader {
                 scope,
                 is_at_stopped_member,
                 began: oracle.durable,
@@ -150,13 +150,13 @@ impl Subscriber {
 
     pub fn step(
         &mut self,
-        oracle: &mut Oracle,
+        oracle: &mut LogOracle,
         has_retention: bool,
         random: &mut Rng,
-        tally: &mut Tally,
+        tally: &mut EventCounts,
     ) {
         let actor = &self.actor(oracle).to_owned();
-        let Some(Running {
+        let Some(RunningReader {
             reader,
             scope,
             is_at_stopped_member,
@@ -216,12 +216,12 @@ impl Subscriber {
                                 })
                         }
                         ErrorCode::NotAMember => match *scope {
-                            Scope::Stream(stream) => {
+                            ReadScope::Stream(stream) => {
                                 oracle.cuts.len() > *cuts
-                                    || oracle.book.streams[stream.index()]
+                                    || oracle.streams.streams[stream.index()]
                                         .has_been(false, actor, *began)
                             }
-                            Scope::All => false,
+                            ReadScope::All => false,
                         },
                         _ => false,
                     };
@@ -241,7 +241,7 @@ impl Subscriber {
             tally.add("batches read through brokers", self.is_remote.into());
             tally.add(
                 "batches read from all streams",
-                (*scope == Scope::All).into(),
+                (*scope == ReadScope::All).into(),
             );
             tally.add(
                 "batches read from a private stream",
@@ -257,7 +257,7 @@ impl Subscriber {
                 oracle.cuts.len() == *cuts,
             );
             let is_next = skipped.start == first
-                || *scope == Scope::All
+                || *scope == ReadScope::All
                     && !skipped.is_empty()
                     && (!is_steady || skipped.all(|it| may_be_hidden(it, actor, *began, oracle)));
             assert!(
@@ -266,15 +266,15 @@ impl Subscriber {
                 self.is_remote
             );
             let is_in_log = oracle.log.get(entry as usize - 1).is_some_and(|logged| {
-                let Some((its, _)) = Entry::committed(&logged.words) else {
+                let Some((its, _)) = Entry::decode_committed(&logged.words) else {
                     return false;
                 };
-                let stream = &oracle.book.streams[its.stream().index()];
+                let stream = &oracle.streams.streams[its.stream().index()];
                 assert!(
                     !is_steady || stream.has_been(true, actor, entry.max(*began)),
                     "entry {entry} is read by one who is no member"
                 );
-                let expected: Vec<_> = Contents::parse(its.flags(), &logged.payload)
+                let expected: Vec<_> = BatchPayload::parse(its.flags(), &logged.payload)
                     .unwrap()
                     .records
                     .collect();
@@ -285,7 +285,7 @@ impl Subscriber {
                 let ends_here = |(entries, first): (&[u64], u64)| {
                     entries.partition_point(|&it| it <= entry) == first as usize - 1 + records.len()
                 };
-                scope.has(its.stream())
+                scope.includes(its.stream())
                     && stream.name == batch.stream
                     && expected.ends_with(&records)
                     && numbers.into_iter().all(ends_here)
@@ -298,7 +298,7 @@ impl Subscriber {
             if self.level == Level::Durable {
                 oracle.durable = oracle.durable.max(entry);
             }
-            let still_stands = |(entry, words): &(u64, Option<Words>)| {
+            let still_stands = |(entry, words): &(u64, Option<EntryWords>)| {
                 oracle.log.get(*entry as usize - 1).map(|it| it.words) == *words && words.is_some()
             };
             // Until it has waited it is in the same region, whose entries may match the next one's by chance.
@@ -318,9 +318,9 @@ impl Subscriber {
         self.running.is_some()
     }
 
-    pub fn is_at_end(&self, oracle: &Oracle) -> bool {
+    pub fn is_at_end(&self, oracle: &LogOracle) -> bool {
         self.running.as_ref().is_some_and(
-            |&Running {
+            |&RunningReader {
                  scope,
                  next,
                  began,
@@ -328,7 +328,7 @@ impl Subscriber {
                  ..
              }| {
                 let is_excused = |it| {
-                    scope == Scope::All
+                    scope == ReadScope::All
                         && (oracle.cuts.len() > cuts
                             || may_be_hidden(it, self.actor(oracle), began, oracle))
                 };
@@ -340,7 +340,7 @@ impl Subscriber {
     }
 
     pub fn kill(&mut self) {
-        crash::bury(self.running.take());
+        crash::drop_as_killed(self.running.take());
     }
 }
 

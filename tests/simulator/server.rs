@@ -3,21 +3,21 @@
 use std::sync::Arc;
 
 use embarcadero::{Error, ErrorCode, Log, Settings};
-use embarcadero_protocol::{Counter, Now};
-use embarcadero_server::committee::Joining;
-use embarcadero_server::{Assembly, is_start_over};
+use embarcadero_protocol::{ClockReading, Counter};
+use embarcadero_server::committee::Startup;
+use embarcadero_server::{ServerCore, is_start_over};
 use embarcadero_shm::crash;
 use embarcadero_storage::journal::Disk;
 use fastrand::Rng;
 
-use crate::Tally;
-use crate::disk::{SimulatedDisk, SlowSpool};
+use crate::EventCounts;
+use crate::disk::{DeferredWriteBackend, SimulatedDisk};
 
 /// For each setting, the values that a seed chooses from.
-pub type Choices = &'static [(&'static str, &'static [&'static str])];
+pub type SettingChoices = &'static [(&'static str, &'static [&'static str])];
 
 /// The first few are chosen at every start.
-pub const CHOICES: Choices = &[
+pub const CHOICES: SettingChoices = &[
     ("sequencer.shards", &["1", "1", "2", "5"]),
     ("sequencer.collectors", &["1", "1", "2"]),
     ("journal.segment_size", &["2KiB", "50KiB", "1MiB"]),
@@ -43,9 +43,9 @@ pub const CHOICES: Choices = &[
 pub const MAX_KEYS: usize = 24;
 const CHOSEN_AT_EVERY_START: usize = 4;
 
-pub struct Server {
-    pub running: Option<Assembly>,
-    joining: Option<Box<Joining>>,
+pub struct SimulatedServer {
+    pub running: Option<ServerCore>,
+    joining: Option<Box<Startup>>,
     pub disk: SimulatedDisk,
     pub has_started: bool,
     pub restart_at: u64,
@@ -54,13 +54,13 @@ pub struct Server {
     peers: Option<Log>,
 }
 
-pub fn choose(settings: Settings, choices: Choices, random: &mut Rng) -> Settings {
+pub fn choose(settings: Settings, choices: SettingChoices, random: &mut Rng) -> Settings {
     choices.iter().fold(settings, |it, (key, values)| {
         it.with(key, random.choice(*values).unwrap()).unwrap()
     })
 }
 
-impl Server {
+impl SimulatedServer {
     pub fn new(settings: Settings, peers: Option<Log>, random: &mut Rng) -> Self {
         let disk = SimulatedDisk::new(random.fork());
         Self {
@@ -83,20 +83,26 @@ impl Server {
     }
 
     /// Starts it, or lets a member go on joining. It is killed if it comes to more than `life` points.
-    pub fn start(&mut self, life: u32, now: Now, random: &mut Rng, tally: &mut Tally) {
+    pub fn start(
+        &mut self,
+        life: u32,
+        now: ClockReading,
+        random: &mut Rng,
+        tally: &mut EventCounts,
+    ) {
         // A committee's region has a size of its own.
         let choices = &CHOICES[..CHOSEN_AT_EVERY_START - usize::from(self.peers.is_some())];
         let (disk, mut random) = (self.disk(), random.fork());
-        let started = crash::after(life, || {
+        let started = crash::kill_after(life, || {
             if let Some(joining) = &mut self.joining {
                 return joining.step(now);
             }
             let settings = choose(self.settings.clone(), choices, &mut random);
-            let spool = Box::new(SlowSpool::new(random));
+            let spool = Box::new(DeferredWriteBackend::new(random));
             if self.peers.is_none() {
-                return Assembly::start(disk, &settings, spool, now.time).map(Some);
+                return ServerCore::start(disk, &settings, spool, now.wall).map(Some);
             }
-            self.joining = Some(Box::new(Joining::begin(
+            self.joining = Some(Box::new(Startup::begin(
                 disk,
                 &settings,
                 spool,
@@ -115,65 +121,68 @@ impl Server {
             Some(Err(error))
                 if error.code() == ErrorCode::DiskFull
                     && (!self.has_started || self.peers.is_some()) => {}
-            Some(Err(error)) => excuse(&error, tally),
+            Some(Err(error)) => assert_injected(&error, tally),
         }
-        crash::bury(self.joining.take());
+        crash::drop_as_killed(self.joining.take());
     }
 
     /// Steps one of its parts, which is killed, and the rest with it, if it comes to more than `life` points.
-    pub fn step(&mut self, part: usize, life: u32, now: Now, tally: &mut Tally) {
+    pub fn step(&mut self, part: usize, life: u32, now: ClockReading, tally: &mut EventCounts) {
         let Some(server) = &mut self.running else {
             return;
         };
-        let ordered = server.orders();
-        match crash::after(life, || server.step(part, now)) {
-            Some(Ok(_)) if server.steward().is_some_and(|it| it.has_ended()) => {
+        let ordered = server.has_sequencer();
+        match crash::kill_after(life, || server.step(part, now)) {
+            Some(Ok(_)) if server.controller().is_some_and(|it| it.has_exited()) => {
                 return self.stop(life, tally);
             }
             Some(Ok(_)) => {
-                return tally.add("members deposed", (ordered && !server.orders()).into());
+                return tally.add(
+                    "members deposed",
+                    (ordered && !server.has_sequencer()).into(),
+                );
             }
             Some(Err(error)) if is_start_over(&error) => tally.count("journals seeded"),
-            Some(Err(error)) => excuse(&error, tally),
+            Some(Err(error)) => assert_injected(&error, tally),
             None => tally.count("kills in the middle of a step"),
         }
         self.kill();
     }
 
     /// As SIGTERM does.
-    pub fn leave(&mut self, life: u32, tally: &mut Tally) {
+    pub fn leave(&mut self, life: u32, tally: &mut EventCounts) {
         if let Some(joining) = self.joining.take() {
-            crash::after(life, || joining.leave().unwrap());
+            crash::kill_after(life, || joining.leave().unwrap());
         }
-        match self.running.as_mut().and_then(Assembly::steward) {
-            Some(steward) => steward.leave(),
+        match self.running.as_mut().and_then(ServerCore::controller) {
+            Some(steward) => steward.request_stop(),
             None => self.stop(life, tally),
         }
     }
 
-    fn stop(&mut self, life: u32, tally: &mut Tally) {
+    fn stop(&mut self, life: u32, tally: &mut EventCounts) {
         let Some(server) = self.running.take().inspect(check_shadow) else {
             return;
         };
-        match crash::after(life, || server.stop()) {
+        match crash::kill_after(life, || server.stop()) {
             Some(Ok(())) => tally.count("clean stops"),
-            Some(Err(error)) => excuse(&error, tally),
+            Some(Err(error)) => assert_injected(&error, tally),
             None => tally.count("kills during a stop"),
         }
     }
 
     pub fn kill(&mut self) {
-        crash::bury((
+        crash::drop_as_killed((
             self.joining.take(),
             self.running.take().inspect(check_shadow),
         ));
     }
 }
 
-fn check_shadow(server: &Assembly) {
+fn check_shadow(server: &ServerCore) {
     let seat = server
         .region()
-        .seat_at(server.region().member().unwrap_or(0));
+        .member_slot(server.region().member().unwrap_or(0));
     assert_eq!(
         seat.total_counters()[Counter::ShadowDifferences],
         0,
@@ -182,7 +191,7 @@ fn check_shadow(server: &Assembly) {
 }
 
 /// Nothing but a failed sync may stop a server, or keep it from starting.
-fn excuse(error: &Error, tally: &mut Tally) {
+fn assert_injected(error: &Error, tally: &mut EventCounts) {
     assert!(
         error.to_string().ends_with("injected"),
         "the server has failed: {error}"

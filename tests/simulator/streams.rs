@@ -5,28 +5,28 @@ use std::time::Duration;
 
 use embarcadero::{Log, Stream};
 use embarcadero_protocol::{
-    Age, Batch, Change, ChangeKind, Conditions, Contents, Entry, Key, Original, Refusal, Request,
-    StreamId, crc32c,
+    AppendConditions, BatchHeader, BatchPayload, Entry, Key, LaneRequest, LogAge, OriginalAppend,
+    Refusal, StreamChange, StreamChangeKind, StreamId, crc32c,
 };
 use embarcadero_shm::Region;
 use fastrand::Rng;
 
-const NAMES: [(&str, ChangeKind); 3] = [
-    ("open", ChangeKind::CreatePublic),
-    ("private", ChangeKind::CreatePrivate),
-    ("rare", ChangeKind::CreatePublic),
+const NAMES: [(&str, StreamChangeKind); 3] = [
+    ("open", StreamChangeKind::CreatePublic),
+    ("private", StreamChangeKind::CreatePrivate),
+    ("rare", StreamChangeKind::CreatePublic),
 ];
 
 /// One use of a key.
-struct Use {
-    original: Original,
-    age: Age,
+struct KeyUse {
+    original: OriginalAppend,
+    age: LogAge,
     /// Its records and what it expected.
     contents: (Vec<Vec<u8>>, Option<u64>),
 }
 
 #[derive(Default)]
-pub struct Facts {
+pub struct ExpectedStream {
     pub name: String,
     pub is_private: bool,
     created: u64,
@@ -34,10 +34,10 @@ pub struct Facts {
     pub records: Vec<u64>,
     /// Each grant's and revocation's entry and actor, and whether it is a grant.
     changes: Vec<(u64, String, bool)>,
-    keys: HashMap<Key, Vec<Use>>,
+    keys: HashMap<Key, Vec<KeyUse>>,
 }
 
-impl Facts {
+impl ExpectedStream {
     /// Whether an actor has been allowed, or has not, at any time from this entry on.
     pub fn has_been(&self, is_allowed: bool, actor: &str, from: u64) -> bool {
         let own = || self.changes.iter().filter(|change| change.1 == actor);
@@ -50,19 +50,19 @@ impl Facts {
 }
 
 /// Every stream, by its number.
-pub struct Book {
-    pub streams: Vec<Facts>,
+pub struct StreamOracle {
+    pub streams: Vec<ExpectedStream>,
     /// Those that have committed anything.
     pub actors: BTreeSet<String>,
     key_ttl: Duration,
 }
 
-impl Book {
+impl StreamOracle {
     pub fn new(key_ttl: Duration) -> Self {
         Self {
-            streams: vec![Facts {
+            streams: vec![ExpectedStream {
                 name: "default".into(),
-                ..Facts::default()
+                ..ExpectedStream::default()
             }],
             actors: BTreeSet::new(),
             key_ttl,
@@ -70,11 +70,11 @@ impl Book {
     }
 
     /// Checks the entry `seq`, and takes it in. A repeat's payload cannot be had.
-    pub fn observe(&mut self, entry: &Entry, seq: u64, age: Age, payload: &[u8]) {
+    pub fn observe(&mut self, entry: &Entry, seq: u64, age: LogAge, payload: &[u8]) {
         match *entry {
-            Entry::Committed { batch, first } => self.judge(
+            Entry::Committed { batch, first } => self.check_batch(
                 &batch,
-                Ok(Original {
+                Ok(OriginalAppend {
                     entry: embarcadero::GlobalSeq(seq),
                     first,
                 }),
@@ -99,8 +99,10 @@ impl Book {
                 refusal: Refusal::AfterRefusal,
                 ..
             } => {}
-            Entry::Refused { batch, refusal } => self.judge(&batch, Err(refusal), age, payload),
-            Entry::Changed(Change { kind, stream, .. }) => {
+            Entry::Refused { batch, refusal } => {
+                self.check_batch(&batch, Err(refusal), age, payload)
+            }
+            Entry::StreamChanged(StreamChange { kind, stream, .. }) => {
                 let text = String::from_utf8(payload.into()).unwrap();
                 if kind.creates() {
                     assert!(
@@ -108,17 +110,17 @@ impl Book {
                             && self.streams.iter().all(|it| it.name != text),
                         "{text} is not new"
                     );
-                    self.streams.push(Facts {
+                    self.streams.push(ExpectedStream {
                         name: text,
-                        is_private: kind == ChangeKind::CreatePrivate,
+                        is_private: kind == StreamChangeKind::CreatePrivate,
                         created: seq,
-                        ..Facts::default()
+                        ..ExpectedStream::default()
                     });
                 } else {
                     self.streams[stream.index()].changes.push((
                         seq,
                         text,
-                        kind == ChangeKind::Grant,
+                        kind == StreamChangeKind::Grant,
                     ));
                 }
             }
@@ -126,19 +128,21 @@ impl Book {
         }
     }
 
-    fn is_live(&self, used: &Use, now: Age) -> bool {
+    fn is_live(&self, used: &KeyUse, now: LogAge) -> bool {
         Duration::from_nanos(now.0 - used.age.0) < self.key_ttl
     }
 
-    fn judge(
+    fn check_batch(
         &mut self,
-        batch: &Batch,
-        result: Result<Original, Refusal>,
-        age: Age,
+        batch: &BatchHeader,
+        result: Result<OriginalAppend, Refusal>,
+        age: LogAge,
         payload: &[u8],
     ) {
-        let Contents { actor, records, .. } = Contents::parse(batch.flags(), payload).unwrap();
-        let Conditions { expect, key } = Conditions::parse(batch.flags(), payload).unwrap();
+        let BatchPayload { actor, records, .. } =
+            BatchPayload::parse(batch.flags(), payload).unwrap();
+        let AppendConditions { expect, key } =
+            AppendConditions::parse(batch.flags(), payload).unwrap();
         let (stream, contents) = (
             &self.streams[batch.stream().index()],
             (records.map(Vec::from).collect(), expect.map(|it| it.0)),
@@ -184,7 +188,7 @@ impl Book {
             .records
             .extend((0..batch.records()).map(|_| original.entry.0));
         key.inspect(|(key, _)| {
-            stream.keys.entry(*key).or_default().push(Use {
+            stream.keys.entry(*key).or_default().push(KeyUse {
                 original,
                 age,
                 contents,
@@ -198,7 +202,7 @@ impl Book {
     /// The entries after `base` are gone.
     pub fn cut(&mut self, base: u64) {
         self.streams.retain(|stream| stream.created <= base);
-        for Facts {
+        for ExpectedStream {
             records,
             changes,
             keys,
@@ -215,15 +219,15 @@ impl Book {
 
 /// It writes to the server's lane as the admin socket's thread would.
 #[derive(Default)]
-pub struct Operator {
+pub struct SimulatedOperator {
     /// The streams that clients can know of, by their numbers. There are none before the first is created.
     pub handles: Vec<Stream>,
 }
 
-impl Operator {
+impl SimulatedOperator {
     /// `log` and `region` are those of the active server.
-    pub fn step(&mut self, log: &Log, region: &Region, book: &Book, random: &mut Rng) {
-        let durable = region.seat().durable();
+    pub fn step(&mut self, log: &Log, region: &Region, book: &StreamOracle, random: &mut Rng) {
+        let durable = region.active_slot().durable();
         let known = book
             .streams
             .iter()
@@ -246,9 +250,9 @@ impl Operator {
         let (kind, stream, text) = match (private, random.choice(NAMES).unwrap()) {
             (Some((stream, actor)), _) if random.bool() => {
                 let kind = if random.u8(..4) == 0 {
-                    ChangeKind::Revoke
+                    StreamChangeKind::Revoke
                 } else {
-                    ChangeKind::Grant
+                    StreamChangeKind::Grant
                 };
                 (kind, StreamId(stream as u32), actor.as_str())
             }
@@ -259,7 +263,7 @@ impl Operator {
         if lane.reserve(text.len()) {
             lane.payload().copy_from_slice(text.as_bytes());
             lane.push(
-                Request::Change {
+                LaneRequest::ChangeStream {
                     kind,
                     stream,
                     crc: crc32c(text.as_bytes()),

@@ -9,16 +9,16 @@ use embarcadero::Order;
 use nix::sys::signal::Signal::{SIGINT, SIGTERM};
 use serde_json::json;
 
-use crate::support::broker::Broker;
-use crate::support::process::{Process, Site, command, is_empty, lines};
+use crate::support::lane::ScriptedLane;
+use crate::support::process::{ChildProcess, TestServer, command, is_empty, lines};
 use crate::support::{NO_JOURNAL, wait_until};
 
 #[test]
 fn every_byte_but_the_newline_is_kept() {
-    let site = Site::serving(&[]);
+    let site = TestServer::serving(&[]);
     let input = b"\xEF\xBB\xBFbom\r\n\n\0nul\n\xFF\xFE\n\x1b[2Jlast";
     let summary = site
-        .feed(&["publish", "--json", "--client=a\"b"], input)
+        .start_with_input(&["publish", "--json", "--client=a\"b"], input)
         .wait()
         .json();
     assert_eq!(
@@ -56,11 +56,17 @@ fn every_byte_but_the_newline_is_kept() {
 
 #[test]
 fn records_can_end_with_nul_or_be_the_whole_input() {
-    let site = Site::serving(&[]);
-    site.feed(&["publish", "-z"], b"a\nb\0c").wait().ok();
-    site.feed(&["publish", "--whole"], b"d\ne\n").wait().ok();
+    let site = TestServer::serving(&[]);
+    site.start_with_input(&["publish", "-z"], b"a\nb\0c")
+        .wait()
+        .ok();
+    site.start_with_input(&["publish", "--whole"], b"d\ne\n")
+        .wait()
+        .ok();
     assert_eq!(
-        site.feed(&["publish", "--json"], b"").wait().json()[0]["records"],
+        site.start_with_input(&["publish", "--json"], b"")
+            .wait()
+            .json()[0]["records"],
         0
     );
     assert_eq!(site.run(&["read", "-z"]).ok(), b"a\nb\0c\0d\ne\n\0");
@@ -69,9 +75,9 @@ fn records_can_end_with_nul_or_be_the_whole_input() {
 
 #[test]
 fn every_order_level_publishes() {
-    let site = Site::serving(&[]);
+    let site = TestServer::serving(&[]);
     for order in ["0", "2", "4", "5"] {
-        site.feed(&["publish", "--order", order], order.as_bytes())
+        site.start_with_input(&["publish", "--order", order], order.as_bytes())
             .wait()
             .ok();
     }
@@ -80,7 +86,7 @@ fn every_order_level_publishes() {
 
 #[test]
 fn line_from_a_slow_pipe_is_published_at_once() {
-    let site = Site::serving(&[]);
+    let site = TestServer::serving(&[]);
     let (reader, mut publisher) = (site.start(&["read", "--follow"]), site.start(&["publish"]));
     let mut stdin = publisher.stdin();
     stdin.write_all(b"first\nsec").unwrap();
@@ -92,8 +98,8 @@ fn line_from_a_slow_pipe_is_published_at_once() {
 
 #[test]
 fn closed_pipe_ends_a_follower_quietly() {
-    let site = Site::serving(&[]);
-    site.feed(&["publish"], b"one\n").wait().ok();
+    let site = TestServer::serving(&[]);
+    site.start_with_input(&["publish"], b"one\n").wait().ok();
     let mut follow = site.command(&["read", "--follow"]);
     let mut reader = follow
         .stdout(Stdio::piped())
@@ -115,8 +121,8 @@ fn closed_pipe_ends_a_follower_quietly() {
 
 #[test]
 fn operator_sees_a_gap_skips_it_and_deletes_the_client() {
-    let site = Site::serving(&["order4.hold=1h"]);
-    let mut broker = Broker::new(&site.log());
+    let site = TestServer::serving(&["order4.hold=1h"]);
+    let mut broker = ScriptedLane::new(&site.log());
     let session = broker.open(Some("feed\x1b[2J"), Order::Gapped);
     broker.send(session, 3);
     let listed = site.run(&["client", "list"]).text();
@@ -143,7 +149,7 @@ fn operator_sees_a_gap_skips_it_and_deletes_the_client() {
 
 #[test]
 fn sigterm_exits_0_and_removes_the_region() {
-    let mut site = Site::serving(&[]);
+    let mut site = TestServer::serving(&[]);
     assert!(fs::exists(site.status("/region/path").as_str().unwrap()).unwrap());
     assert_eq!(
         (site.status("/term"), site.status("/active")),
@@ -157,13 +163,13 @@ fn sigterm_exits_0_and_removes_the_region() {
 
 #[test]
 fn printed_settings_are_a_settings_file_however_it_is_saved() {
-    let site = Site::serving(&["profile=dedicated", "order4.hold=2.5ms"]);
+    let site = TestServer::serving(&["profile=dedicated", "order4.hold=2.5ms"]);
     let printed = site.run(&["config"]).text();
     assert!(printed.contains("order5.deadline = \"15ms\"") && printed.contains("\"2.5ms\""));
     let saved = format!("\u{FEFF}{}", printed.trim_end().replace('\n', "\r\n"));
     let mut again = command(&["config", "--config"]);
     assert_eq!(
-        Process::start(again.arg(site.file(saved.as_bytes())))
+        ChildProcess::start(again.arg(site.file(saved.as_bytes())))
             .wait()
             .text(),
         printed
@@ -172,7 +178,7 @@ fn printed_settings_are_a_settings_file_however_it_is_saved() {
 
 #[test]
 fn commands_fail_at_once_with_no_server() {
-    let site = Site::new();
+    let site = TestServer::new();
     for arguments in [
         &["publish"][..],
         &["read"],
@@ -187,9 +193,9 @@ fn commands_fail_at_once_with_no_server() {
 
 #[test]
 fn second_server_on_a_directory_is_refused_and_the_first_goes_on() {
-    let site = Site::serving(&[]);
-    site.feed(&["publish"], b"kept\n").wait().ok();
-    Process::start(&mut site.serve_command(&[]))
+    let site = TestServer::serving(&[]);
+    site.start_with_input(&["publish"], b"kept\n").wait().ok();
+    ChildProcess::start(&mut site.serve_command(&[]))
         .wait()
         .fails(1, &["another server"]);
     assert_eq!(site.run(&["read"]).text(), "kept\n");
@@ -198,8 +204,8 @@ fn second_server_on_a_directory_is_refused_and_the_first_goes_on() {
 
 #[test]
 fn copied_directory_never_shares_the_originals_region() {
-    let (site, mut copy) = (Site::serving(&[]), Site::new());
-    site.feed(&["publish"], b"kept\n").wait().ok();
+    let (site, mut copy) = (TestServer::serving(&[]), TestServer::new());
+    site.start_with_input(&["publish"], b"kept\n").wait().ok();
     assert!(
         Command::new("cp")
             .arg("-r")
@@ -210,13 +216,13 @@ fn copied_directory_never_shares_the_originals_region() {
     );
     copy.run(&["publish"]).fails(1, &["NO_SERVER"]);
     copy.serve(&[]);
-    copy.feed(&["publish"], b"other\n").wait().ok();
+    copy.start_with_input(&["publish"], b"other\n").wait().ok();
     assert_eq!(site.run(&["read"]).text(), "kept\n");
 }
 
 #[test]
 fn bad_settings_are_named_and_leave_nothing_behind() {
-    let site = Site::new();
+    let site = TestServer::new();
     for (change, phrases) in [
         (
             "region.size=900TiB",
@@ -231,7 +237,7 @@ fn bad_settings_are_named_and_leave_nothing_behind() {
         ("region.path=/nonexistent/region", &["/nonexistent"]),
         ("sequencer.cores=60000", &["cannot use the cores"]),
     ] {
-        Process::start(&mut site.serve_command(&[change]))
+        ChildProcess::start(&mut site.serve_command(&[change]))
             .wait()
             .fails(1, phrases);
         assert!(is_empty(site.memory.path()));
@@ -240,7 +246,7 @@ fn bad_settings_are_named_and_leave_nothing_behind() {
 
 #[test]
 fn another_layout_version_is_refused() {
-    let site = Site::serving(&[]);
+    let site = TestServer::serving(&[]);
     let region = fs::File::options()
         .write(true)
         .open(site.status("/region/path").as_str().unwrap());
@@ -254,7 +260,7 @@ fn another_layout_version_is_refused() {
 
 #[test]
 fn endless_line_is_refused_at_once_and_the_lines_before_it_are_kept() {
-    let site = Site::serving(&[]);
+    let site = TestServer::serving(&[]);
     let mut publisher = site.start(&["publish"]);
     let mut stdin = publisher.stdin();
     stdin.write_all(b"short\n").unwrap();
@@ -271,7 +277,7 @@ fn endless_line_is_refused_at_once_and_the_lines_before_it_are_kept() {
 
 #[test]
 fn publish_names_what_it_cannot_have() {
-    let site = Site::serving(&["region.lanes=1", NO_JOURNAL]);
+    let site = TestServer::serving(&["region.lanes=1", NO_JOURNAL]);
     site.run(&["publish", "--stream=orders"])
         .fails(1, &["UNKNOWN_STREAM"]);
     site.run(&["publish", "--ack=durable"])
@@ -280,13 +286,13 @@ fn publish_names_what_it_cannot_have() {
         .fails(1, &["/nonexistent"]);
     site.run(&["publish", "--order=3"])
         .fails(2, &["0, 2, 4 and 5"]);
-    let _owner = Broker::new(&site.log());
+    let _owner = ScriptedLane::new(&site.log());
     site.run(&["publish", "--timeout=50ms"])
         .fails(1, &["NO_FREE_LANE"]);
 }
 
 /// The demo, with all that it creates kept inside the site.
-fn demo(site: &Site) -> Command {
+fn demo(site: &TestServer) -> Command {
     fs::create_dir_all(&site.dir).unwrap();
     let mut demo = command(&["demo", "--set=region.size=48MiB"]);
     demo.arg(format!(
@@ -299,9 +305,9 @@ fn demo(site: &Site) -> Command {
 
 #[test]
 fn demo_shows_its_faults_passes_its_checks_and_cleans_up() {
-    let site = Site::new();
+    let site = TestServer::new();
     for input in [lines("p", 20_000, 120), b"one line".to_vec()] {
-        let report = Process::start(demo(&site).arg(site.file(&input)))
+        let report = ChildProcess::start(demo(&site).arg(site.file(&input)))
             .wait()
             .text();
         assert_eq!(report.matches(" ok: ").count(), 4, "{report}");
@@ -315,7 +321,7 @@ fn demo_shows_its_faults_passes_its_checks_and_cleans_up() {
 
 #[test]
 fn interrupted_demo_cleans_up() {
-    let site = Site::new();
+    let site = TestServer::new();
     // With no retries, it waits for its dropped batches until it is interrupted.
     let stuck = [
         "retry.first_request",
@@ -326,7 +332,7 @@ fn interrupted_demo_cleans_up() {
     let mut demo = demo(&site);
     demo.args(stuck.map(|key| format!("--set={key}=1h")))
         .arg(site.file(&lines("p", 100, 9)));
-    let mut demo = Process::start(&mut demo);
+    let mut demo = ChildProcess::start(&mut demo);
     let children = format!("/proc/{0}/task/{0}/children", demo.id());
     let children = || fs::read_to_string(&children).unwrap_or_default();
     wait_until("it is running", || !demo.stdout().is_empty());
@@ -343,7 +349,7 @@ fn interrupted_demo_cleans_up() {
 
 #[test]
 fn since_takes_ages_and_the_spellings_of_date_in_local_time() {
-    let site = Site::serving(&[]);
+    let site = TestServer::serving(&[]);
     site.publish(b"a\n");
     let time = site
         .log()
@@ -361,14 +367,18 @@ fn since_takes_ages_and_the_spellings_of_date_in_local_time() {
     // This zone is nine hours ahead of UTC, and needs no zone database.
     let zone = "JST-9";
     let read = |since: &str| {
-        Process::start(site.command(&["read", "--since", since]).env("TZ", zone)).wait()
+        ChildProcess::start(site.command(&["read", "--since", since]).env("TZ", zone)).wait()
     };
     let spell = |second: u64, format: &str| {
         let mut date = std::process::Command::new("date");
         date.env("TZ", zone)
             .env("LC_ALL", "C")
             .args(["-d", &format!("@{second}"), format]);
-        Process::start(&mut date).wait().text().trim().to_owned()
+        ChildProcess::start(&mut date)
+            .wait()
+            .text()
+            .trim()
+            .to_owned()
     };
     for (format, resolution) in [
         ("+%F", 86_400),
@@ -413,7 +423,7 @@ fn since_takes_ages_and_the_spellings_of_date_in_local_time() {
 
 #[test]
 fn root_of_a_new_volume_takes_a_log_and_a_backup() {
-    let (mut site, mut copy) = (Site::new(), Site::new());
+    let (mut site, mut copy) = (TestServer::new(), TestServer::new());
     for volume in [&site, &copy] {
         fs::create_dir_all(volume.dir.join("lost+found")).unwrap();
     }

@@ -9,13 +9,13 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use embarcadero::{Batch, ErrorCode, Log, Visibility};
-use embarcadero_protocol::Scope;
-use embarcadero_protocol::wire::{ENDLESS, FromBroker, Start, ToBroker};
+use embarcadero_protocol::ReadScope;
+use embarcadero_protocol::wire::{BrokerFrame, ClientFrame, NO_END, ReadStart};
 use tempfile::TempDir;
 
-use crate::support::committee::Committee;
-use crate::support::network::{Cluster, Peer, encoded, hello, private_address};
-use crate::support::process::{PROGRAM, Process, Site, is_empty, lines};
+use crate::support::committee::CommitteeProcesses;
+use crate::support::network::{RawWireClient, ServerWithBrokers, encoded, hello, private_address};
+use crate::support::process::{ChildProcess, PROGRAM, TestServer, is_empty, lines};
 use crate::support::wait_until;
 
 /// The default region, as opposed to the small one that other tests use.
@@ -24,7 +24,7 @@ const DEFAULTS: [&str; 2] = ["region.size=auto", "region.lanes=32"];
 const SMALL_SEGMENTS: &str = "journal.segment_size=4MiB";
 
 /// `serve` with default sizes, in a shell that first runs `prelude`.
-fn serve_after(prelude: &str, site: &Site, changes: &[&str]) -> Command {
+fn serve_after(prelude: &str, site: &TestServer, changes: &[&str]) -> Command {
     let mut command = Command::new("sh");
     command.args(["-c", &format!(r#"{prelude} && exec "$0" "$@""#), PROGRAM]);
     command.args(
@@ -35,7 +35,7 @@ fn serve_after(prelude: &str, site: &Site, changes: &[&str]) -> Command {
 }
 
 /// Publishes about this many megabytes, and waits for a snapshot.
-fn load(site: &Site, megabytes: usize) {
+fn load(site: &TestServer, megabytes: usize) {
     let input = lines("p", 1000, 20_000);
     for _ in 0..megabytes / 10 {
         site.publish(&input);
@@ -48,7 +48,7 @@ fn load(site: &Site, megabytes: usize) {
 #[test]
 fn default_sizes_shrink_to_fit_the_address_space() {
     for limit in ["-v 300000", "-v 1000000", "-v 3000000", "-d 500000"] {
-        let mut site = Site::new();
+        let mut site = TestServer::new();
         let mut serve = serve_after(&format!("ulimit {limit}"), &site, &[SMALL_SEGMENTS]);
         site.serve_with(serve.args(["--listen", &private_address()]));
         load(&site, 20);
@@ -71,9 +71,9 @@ fn sizes_that_do_not_fit_the_address_space_are_refused_and_leave_no_region() {
         (1_000_000, "hold.per_shard=16000000"),
         (1_000_000, "region.size=900MiB"),
     ] {
-        let site = Site::new();
+        let site = TestServer::new();
         let mut serve = serve_after(&format!("ulimit -v {limit}"), &site, &[change]);
-        Process::start(&mut serve)
+        ChildProcess::start(&mut serve)
             .wait()
             .fails(1, &["address space", "ulimit -v", "keys.max"]);
         assert!(is_empty(site.memory.path()), "{change}");
@@ -82,8 +82,8 @@ fn sizes_that_do_not_fit_the_address_space_are_refused_and_leave_no_region() {
 
 #[test]
 fn address_space_too_small_for_any_sizes_is_refused_with_a_limit_that_works() {
-    let mut site = Site::new();
-    let refusal = Process::start(&mut serve_after("ulimit -v 150000", &site, &[])).wait();
+    let mut site = TestServer::new();
+    let refusal = ChildProcess::start(&mut serve_after("ulimit -v 150000", &site, &[])).wait();
     assert!(!refusal.stderr.contains("region"), "{}", refusal.stderr);
     let (_, advice) = refusal.stderr.split_once("by at least ").unwrap();
     let missing: u64 = advice.split(' ').next().unwrap().parse().unwrap();
@@ -101,7 +101,7 @@ fn address_space_too_small_for_any_sizes_is_refused_with_a_limit_that_works() {
 #[test]
 fn default_server_maps_no_more_than_the_manual_says() {
     assert!(include_str!("../../docs/settings.md").contains("3.3 GiB of address space"));
-    let mut site = Site::new();
+    let mut site = TestServer::new();
     let mut serve = site.serve_command(&[&DEFAULTS[..], &[SMALL_SEGMENTS]].concat());
     site.serve_with(serve.args(["--listen", &private_address()]));
     load(&site, 20);
@@ -110,9 +110,9 @@ fn default_server_maps_no_more_than_the_manual_says() {
 }
 
 /// A memory cgroup, which is removed when this is dropped.
-struct MemoryCgroup(PathBuf);
+struct TempMemoryCgroup(PathBuf);
 
-impl MemoryCgroup {
+impl TempMemoryCgroup {
     /// `None` where this user may not make one.
     fn new(limit: &str) -> Option<Self> {
         let v1 = Path::new("/sys/fs/cgroup/memory");
@@ -135,7 +135,7 @@ impl MemoryCgroup {
     }
 }
 
-impl Drop for MemoryCgroup {
+impl Drop for TempMemoryCgroup {
     fn drop(&mut self) {
         let _ = fs::remove_dir(&self.0);
     }
@@ -162,12 +162,12 @@ fn fill_keys_and_streams(log: &Log) {
 
 #[test]
 fn default_sizes_shrink_to_fit_a_memory_cgroup() {
-    let Some(group) = MemoryCgroup::new("96M") else {
+    let Some(group) = TempMemoryCgroup::new("96M") else {
         return eprintln!("skipped: this user cannot make a memory cgroup");
     };
-    let mut site = Site::new();
+    let mut site = TestServer::new();
     let mut too_large = serve_after(&group.enter(), &site, &["region.size=90MiB"]);
-    Process::start(&mut too_large)
+    ChildProcess::start(&mut too_large)
         .wait()
         .fails(1, &["cannot reserve", "lower region.size"]);
     assert!(is_empty(site.memory.path()));
@@ -184,17 +184,17 @@ fn default_sizes_shrink_to_fit_a_memory_cgroup() {
 }
 
 /// Opens up to `count` readers of the whole log that never read, and returns those that the broker has taken.
-fn stalled_readers(address: &str, count: usize) -> Vec<Peer> {
+fn stalled_readers(address: &str, count: usize) -> Vec<RawWireClient> {
     let open = |_| {
-        let mut reader = Peer::connect(address);
+        let mut reader = RawWireClient::connect(address);
         reader.socket.write_all(&encoded(hello(""))).ok()?;
-        if !matches!(reader.next()?, FromBroker::Welcome { .. }) {
+        if !matches!(reader.next()?, BrokerFrame::Welcome { .. }) {
             return None;
         }
-        reader.send(ToBroker::Read {
-            scope: Scope::DEFAULT,
-            start: Start::FirstKept,
-            end: ENDLESS,
+        reader.send(ClientFrame::Read {
+            scope: ReadScope::DEFAULT,
+            start: ReadStart::FirstKept,
+            end: NO_END,
             durable: false,
             reliable: false,
             events: false,
@@ -209,10 +209,10 @@ fn stalled_readers(address: &str, count: usize) -> Vec<Peer> {
 
 #[test]
 fn readers_that_never_read_fit_a_memory_cgroup() {
-    let Some(group) = MemoryCgroup::new("128M") else {
+    let Some(group) = TempMemoryCgroup::new("128M") else {
         return eprintln!("skipped: this user cannot make a memory cgroup");
     };
-    let (mut site, address) = (Site::new(), private_address());
+    let (mut site, address) = (TestServer::new(), private_address());
     site.serve_with(serve_after(&group.enter(), &site, &[]).args(["--listen", &address]));
     fill_keys_and_streams(&site.log());
     load(&site, 80);
@@ -228,7 +228,7 @@ fn readers_that_never_read_fit_a_memory_cgroup() {
 
 #[test]
 fn reader_that_never_reads_keeps_little_in_the_brokers_socket() {
-    let cluster = Cluster::start(1, &[]);
+    let cluster = ServerWithBrokers::start(1, &[]);
     cluster.site.publish(&lines("p", 1000, 10_000));
     let reader = stalled_readers(&cluster.addresses[0], 1).remove(0);
     let hexadecimal = |address: SocketAddr| {
@@ -259,11 +259,12 @@ fn reader_that_never_reads_keeps_little_in_the_brokers_socket() {
 
 #[test]
 fn demo_fits_a_memory_cgroup_or_refuses_to_start() {
-    let Some((tiny, small)) = MemoryCgroup::new("64M").zip(MemoryCgroup::new("192M")) else {
+    let Some((tiny, small)) = TempMemoryCgroup::new("64M").zip(TempMemoryCgroup::new("192M"))
+    else {
         return eprintln!("skipped: this user cannot make a memory cgroup");
     };
-    let site = Site::new();
-    let demo = |group: &MemoryCgroup, arguments: &[&str]| {
+    let site = TestServer::new();
+    let demo = |group: &TempMemoryCgroup, arguments: &[&str]| {
         let mut command = Command::new("sh");
         command.args([
             "-c",
@@ -276,7 +277,7 @@ fn demo_fits_a_memory_cgroup_or_refuses_to_start() {
         ));
         // The journal is charged to the cgroup too.
         command.env("TMPDIR", site.memory.path());
-        let ended = Process::start(command.args(arguments)).wait();
+        let ended = ChildProcess::start(command.args(arguments)).wait();
         assert!(is_empty(site.memory.path()), "{}", ended.stderr);
         ended
     };
@@ -291,7 +292,7 @@ fn demo_fits_a_memory_cgroup_or_refuses_to_start() {
 
 #[test]
 fn connections_and_waiting_calls_leave_the_journal_its_descriptors() {
-    let (mut site, address, metrics) = (Site::new(), private_address(), private_address());
+    let (mut site, address, metrics) = (TestServer::new(), private_address(), private_address());
     let changes = [
         "region.size=16MiB",
         "journal.segment_size=64KiB",
@@ -341,11 +342,11 @@ fn connections_and_waiting_calls_leave_the_journal_its_descriptors() {
 
 #[test]
 fn journal_waits_while_the_process_has_no_descriptor_to_spare() {
-    let mut site = Site::serving(&["journal.segment_size=64KiB"]);
+    let mut site = TestServer::serving(&["journal.segment_size=64KiB"]);
     let pid = format!("--pid={}", site.server().id());
     let set_soft_limit = |limit: &str| {
         let mut prlimit = Command::new("prlimit");
-        Process::start(prlimit.args([&pid, &format!("--nofile={limit}:")]))
+        ChildProcess::start(prlimit.args([&pid, &format!("--nofile={limit}:")]))
             .wait()
             .ok();
     };
@@ -369,7 +370,7 @@ fn journal_waits_while_the_process_has_no_descriptor_to_spare() {
 /// that host. The first release locked only the directory.
 #[test]
 fn server_takes_and_respects_the_locks_on_both_the_directory_and_a_file() {
-    let mut site = Site::serving(&[]);
+    let mut site = TestServer::serving(&[]);
     let paths = [site.dir.clone(), site.dir.join("lock")];
     for path in &paths {
         assert!(
@@ -381,7 +382,7 @@ fn server_takes_and_respects_the_locks_on_both_the_directory_and_a_file() {
     for path in &paths {
         let holder = File::open(path).unwrap();
         holder.try_lock().unwrap();
-        Process::start(&mut site.serve_command(&[]))
+        ChildProcess::start(&mut site.serve_command(&[]))
             .wait()
             .fails(1, &["already serving"]);
         site.run(&["repair"]).fails(1, &["already serving"]);
@@ -391,12 +392,12 @@ fn server_takes_and_respects_the_locks_on_both_the_directory_and_a_file() {
 #[test]
 fn files_that_root_creates_belong_to_the_owner_of_the_directory_or_its_journal() {
     const SERVICE: u32 = 54321;
-    let mut site = Site::new();
+    let mut site = TestServer::new();
     fs::create_dir(&site.dir).unwrap();
     if chown(&site.dir, Some(SERVICE), Some(SERVICE)).is_err() {
         return eprintln!("skipped: this user cannot give a directory away");
     }
-    let assert_files_are_the_services = |site: &Site| {
+    let assert_files_are_the_services = |site: &TestServer| {
         assert!(site.dir.join("lock").exists());
         for file in fs::read_dir(&site.dir).unwrap().map(Result::unwrap) {
             let metadata = file.metadata().unwrap();
@@ -407,7 +408,7 @@ fn files_that_root_creates_belong_to_the_owner_of_the_directory_or_its_journal()
             );
         }
     };
-    Process::start(&mut site.serve_command(&["region.size=1000TiB"]))
+    ChildProcess::start(&mut site.serve_command(&["region.size=1000TiB"]))
         .wait()
         .fails(1, &[]);
     assert_files_are_the_services(&site);
@@ -426,7 +427,7 @@ fn files_that_root_creates_belong_to_the_owner_of_the_directory_or_its_journal()
 
 #[test]
 fn repair_of_a_directory_without_a_journal_leaves_no_file() {
-    let site = Site::new();
+    let site = TestServer::new();
     fs::create_dir(&site.dir).unwrap();
     site.run(&["repair", "--yes"])
         .fails(1, &["holds no journal"]);
@@ -435,11 +436,11 @@ fn repair_of_a_directory_without_a_journal_leaves_no_file() {
 
 #[test]
 fn server_creates_no_file_through_a_symbolic_link() {
-    let site = Site::new();
+    let site = TestServer::new();
     let target = site.dir.with_file_name("elsewhere");
     fs::create_dir(&site.dir).unwrap();
     symlink(&target, site.dir.join("lock")).unwrap();
-    Process::start(&mut site.serve_command(&[]))
+    ChildProcess::start(&mut site.serve_command(&[]))
         .wait()
         .fails(1, &["lock"]);
     assert!(!target.exists());
@@ -447,11 +448,11 @@ fn server_creates_no_file_through_a_symbolic_link() {
 
 #[test]
 fn start_that_fails_after_making_its_region_removes_the_region() {
-    let mut site = Site::serving(&[]);
+    let mut site = TestServer::serving(&[]);
     site.stop();
     // The index is read only once there is a region.
     fs::create_dir(site.dir.join("index")).unwrap();
-    Process::start(&mut site.serve_command(&[]))
+    ChildProcess::start(&mut site.serve_command(&[]))
         .wait()
         .fails(1, &["index"]);
     assert!(is_empty(site.memory.path()));
@@ -459,9 +460,9 @@ fn start_that_fails_after_making_its_region_removes_the_region() {
 
 #[test]
 fn member_that_fails_as_the_last_to_join_a_new_region_removes_the_region() {
-    let mut committee = Committee::new(&["committee.copies=1"]);
-    fs::create_dir_all(committee.sites[0].dir.join("index")).unwrap();
+    let mut committee = CommitteeProcesses::new(&["committee.copies=1"]);
+    fs::create_dir_all(committee.members[0].dir.join("index")).unwrap();
     committee.start(0, &["--without=b,c"]);
-    committee.sites[0].server().wait().fails(1, &["index"]);
-    assert!(is_empty(committee.sites[0].memory.path()));
+    committee.members[0].server().wait().fails(1, &["index"]);
+    assert!(is_empty(committee.members[0].memory.path()));
 }

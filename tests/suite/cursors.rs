@@ -4,12 +4,12 @@ use std::fs::File;
 
 use serde_json::json;
 
-use crate::support::process::{Site, lines};
+use crate::support::process::{TestServer, lines};
 use crate::support::{NO_JOURNAL, wait_until};
 
 #[test]
 fn cursor_goes_on_after_the_last_record_printed_through_a_lost_region() {
-    let mut site = Site::serving(&[]);
+    let mut site = TestServer::serving(&[]);
     site.publish(b"a\nb\nc\nd\ne\n");
     assert_eq!(
         site.run(&["read", "--cursor=c", "--from=2", "--count=2"])
@@ -48,7 +48,7 @@ fn cursor_goes_on_after_the_last_record_printed_through_a_lost_region() {
 
 #[test]
 fn cursor_stays_where_it_is_when_the_records_cannot_be_delivered() {
-    let site = Site::serving(&[]);
+    let site = TestServer::serving(&[]);
     site.publish(b"a\nb\n");
     let (unread, closed) = std::io::pipe().unwrap();
     drop(unread);
@@ -73,7 +73,7 @@ fn cursor_stays_where_it_is_when_the_records_cannot_be_delivered() {
 
 #[test]
 fn follower_saves_its_cursor_as_it_goes_and_through_a_restart() {
-    let (mut site, input) = (Site::serving(&[]), lines("p", 20_000, 400));
+    let (mut site, input) = (TestServer::serving(&[]), lines("p", 20_000, 400));
     let reader = site.reliable_reader(&["--cursor=c"]);
     for round in 1..=2 {
         site.publish(&input);
@@ -92,7 +92,7 @@ fn follower_saves_its_cursor_as_it_goes_and_through_a_restart() {
 
 #[test]
 fn what_needs_the_journal_is_refused_without_it() {
-    let site = Site::serving(&[NO_JOURNAL]);
+    let site = TestServer::serving(&[NO_JOURNAL]);
     for arguments in [
         &["cursor", "list"][..],
         &["read", "--cursor=c"],
@@ -105,7 +105,7 @@ fn what_needs_the_journal_is_refused_without_it() {
 
 #[test]
 fn new_cursor_is_saved_even_if_nothing_is_printed() {
-    let site = Site::serving(&[]);
+    let site = TestServer::serving(&[]);
     site.publish(b"old\n");
     assert_eq!(site.run(&["read", "--cursor=c", "--last=0"]).text(), "");
     site.publish(b"new\n");
@@ -120,7 +120,7 @@ fn new_cursor_is_saved_even_if_nothing_is_printed() {
 
 #[test]
 fn reliable_reader_is_seen_at_its_place_while_it_saves_its_cursor() {
-    let site = Site::serving(&[]);
+    let site = TestServer::serving(&[]);
     site.publish(b"a\n");
     let log = site.log();
     let (region, mut reader) = (

@@ -6,17 +6,17 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use embarcadero_protocol::Origin;
+use embarcadero_protocol::ClientIdentity;
 use embarcadero_storage::journal::{Directory, Disk, DiskFile};
 
-use crate::support::process::{Ended, Process, Site, lines, split_lines};
+use crate::support::process::{ChildProcess, ProcessOutput, TestServer, lines, split_lines};
 use crate::support::{seed, wait_until};
 
 const SMALL_SEGMENTS: &str = "journal.segment_size=100KiB";
 
 /// A stopped log that holds its input in several segments, with snapshots at the last.
-fn stored(changes: &[&str]) -> (Site, Vec<u8>) {
-    let (mut site, input) = (Site::serving(changes), lines("p", 6000, 200));
+fn stored(changes: &[&str]) -> (TestServer, Vec<u8>) {
+    let (mut site, input) = (TestServer::serving(changes), lines("p", 6000, 200));
     let mut rest = &input[..];
     while !rest.is_empty() {
         let part;
@@ -45,16 +45,18 @@ fn name(path: &Path) -> &str {
     path.file_name().unwrap().to_str().unwrap()
 }
 
-fn try_serve(site: &Site) -> Ended {
-    Process::start(&mut site.serve_command(&[])).wait()
+fn try_serve(site: &TestServer) -> ProcessOutput {
+    ChildProcess::start(&mut site.serve_command(&[])).wait()
 }
 
 /// After a repair: all that is read is the input's, under its old numbers, and new records follow them.
-fn lines_left(site: &mut Site, input: &[u8]) -> usize {
+fn lines_left(site: &mut TestServer, input: &[u8]) -> usize {
     site.run(&["verify"]).ok();
     site.serve(&[]);
     assert_eq!(
-        site.feed(&["publish", "--json"], b"new\n").wait().json()[0]["first_seq"],
+        site.start_with_input(&["publish", "--json"], b"new\n")
+            .wait()
+            .json()[0]["first_seq"],
         6001
     );
     let (read, input) = (
@@ -177,9 +179,11 @@ fn torn_tail_is_moved_to_a_file_but_a_shortened_journal_is_an_error() {
 
 #[test]
 fn region_vouches_for_what_the_manifest_has_not_heard_of() {
-    let mut site = Site::serving(&[]);
+    let mut site = TestServer::serving(&[]);
     let manifest = fs::read(site.dir.join("manifest")).unwrap();
-    site.feed(&["publish"], b"one\ntwo\n").wait().ok();
+    site.start_with_input(&["publish"], b"one\ntwo\n")
+        .wait()
+        .ok();
     site.server = None;
     let segment = site.segments().remove(0);
     fs::write(site.dir.join("manifest"), manifest).unwrap();
@@ -196,7 +200,9 @@ fn region_vouches_for_what_the_manifest_has_not_heard_of() {
     );
     site.serve(&[]);
     assert_eq!(
-        site.feed(&["publish", "--json"], b"three\n").wait().json()[0]["first_seq"],
+        site.start_with_input(&["publish", "--json"], b"three\n")
+            .wait()
+            .json()[0]["first_seq"],
         3
     );
 }
@@ -299,7 +305,7 @@ fn zeroed_first_sector_costs_one_frame_and_the_new_file_has_the_old_ones_permiss
 
 #[test]
 fn repair_says_so_when_it_cannot_know_how_many_records_are_gone() {
-    let mut site = Site::serving(&[]);
+    let mut site = TestServer::serving(&[]);
     site.publish(b"a\n");
     site.lose_region();
     fs::remove_file(site.segments().remove(0)).unwrap();
@@ -323,11 +329,11 @@ fn repair_says_so_when_it_cannot_know_how_many_records_are_gone() {
 fn client_whose_open_is_given_up_keeps_its_name_its_checkpoint_and_its_session_id() {
     let rival = (0..)
         .map(|it| format!("n{it}"))
-        .find(|it| Origin::bucket_of(it) == Origin::bucket_of("alice"))
+        .find(|it| ClientIdentity::bucket_of(it) == ClientIdentity::bucket_of("alice"))
         .unwrap();
     // In the open's payload, and in its entry.
     for before in [0, 30] {
-        let mut site = Site::serving(&[]);
+        let mut site = TestServer::serving(&[]);
         let mut alice = site.start(&["publish", "--client=alice"]);
         let mut stdin = alice.stdin();
         stdin.write_all(b"a1\n").unwrap();
@@ -337,14 +343,14 @@ fn client_whose_open_is_given_up_keeps_its_name_its_checkpoint_and_its_session_i
         flip(&segment, offset_of(&segment, "alice") - before);
         site.run(&["repair", "--yes"]).ok();
         site.serve(&[]);
-        site.feed(&["publish", "--resume", "--client", &rival], b"n1\nn2\n")
+        site.start_with_input(&["publish", "--resume", "--client", &rival], b"n1\nn2\n")
             .wait()
             .ok();
 
         stdin.write_all(b"a2\n").ok();
         drop(stdin);
         assert_eq!(alice.wait().status.success(), before == 0);
-        site.feed(&["publish", "--resume", "--client=alice"], b"a1\na2\n")
+        site.start_with_input(&["publish", "--resume", "--client=alice"], b"a1\na2\n")
             .wait()
             .ok();
         assert_eq!(site.run(&["read"]).text(), "a1\nn1\nn2\na2\n");
@@ -362,7 +368,8 @@ fn retention_removes_a_segment_whose_header_is_damaged() {
     wait_until("it can start without the old segments", || {
         site.stop();
         flip(&segments[1], 20);
-        let mut server = Process::start(&mut site.serve_command(&["journal.retain_size=100KiB"]));
+        let mut server =
+            ChildProcess::start(&mut site.serve_command(&["journal.retain_size=100KiB"]));
         wait_until("it has tried", || {
             server.has_ended() || server.stderr().contains("serving \"")
         });
@@ -378,22 +385,22 @@ fn retention_removes_a_segment_whose_header_is_damaged() {
 }
 
 /// A directory in which one block of each segment cannot be read.
-struct BadSector<T>(T);
+struct BadSectorDisk<T>(T);
 
 const BAD_BLOCK: u64 = 40 * 4096;
 
-impl Disk for BadSector<Directory> {
+impl Disk for BadSectorDisk<Directory> {
     fn location(&self) -> &Path {
         self.0.location()
     }
-    fn identity(&self) -> io::Result<(u64, u64)> {
-        self.0.identity()
+    fn device_and_inode(&self) -> io::Result<(u64, u64)> {
+        self.0.device_and_inode()
     }
     fn list(&self) -> io::Result<Vec<String>> {
         self.0.list()
     }
     fn open(&self, name: &str, writable: bool) -> io::Result<Arc<dyn DiskFile>> {
-        Ok(Arc::new(BadSector(self.0.open(name, writable)?)))
+        Ok(Arc::new(BadSectorDisk(self.0.open(name, writable)?)))
     }
     fn exchange(&self, _: &str, _: &str) -> io::Result<()> {
         Err(io::ErrorKind::ReadOnlyFilesystem.into())
@@ -406,7 +413,7 @@ impl Disk for BadSector<Directory> {
     }
 }
 
-impl DiskFile for BadSector<Arc<dyn DiskFile>> {
+impl DiskFile for BadSectorDisk<Arc<dyn DiskFile>> {
     fn size(&self) -> io::Result<u64> {
         self.0.size()
     }
@@ -434,7 +441,7 @@ impl DiskFile for BadSector<Arc<dyn DiskFile>> {
 fn block_that_cannot_be_read_is_damage_like_any_other() {
     let (site, _) = stored(&[]);
     let (disk, mut problems): (Arc<dyn Disk>, _) = (
-        Arc::new(BadSector(Directory::open(&site.dir).unwrap())),
+        Arc::new(BadSectorDisk(Directory::open(&site.dir).unwrap())),
         Vec::new(),
     );
     let summary = embarcadero_server::maintenance::verify(&disk, |problem| {
@@ -450,7 +457,7 @@ fn block_that_cannot_be_read_is_damage_like_any_other() {
 
 #[test]
 fn later_frames_vouch_for_a_last_segment_that_has_lost_its_start() {
-    let (mut site, input) = (Site::serving(&[]), lines("p", 6000, 200));
+    let (mut site, input) = (TestServer::serving(&[]), lines("p", 6000, 200));
     let stale = fs::read(site.dir.join("manifest")).unwrap();
     let (first, rest) = split_lines(&input, 200);
     [first, rest]

@@ -7,21 +7,21 @@ use embarcadero::{ClientState, Order};
 use embarcadero_protocol::Verdict;
 use nix::sys::signal::Signal::{SIGCONT, SIGKILL, SIGSTOP};
 
-use crate::support::broker::Broker;
-use crate::support::process::{Process, Site, lines, lines_of};
+use crate::support::lane::ScriptedLane;
+use crate::support::process::{ChildProcess, TestServer, lines, lines_of};
 use crate::support::{NO_JOURNAL, seed, wait_until};
 
 #[test]
 fn eight_publishers_and_two_readers_agree_on_one_order() {
     for topology in ["sequencer.topology=fused", "sequencer.shards=4"] {
-        let site = Site::serving(&[topology, "sequencer.shadow=true"]);
+        let site = TestServer::serving(&[topology, "sequencer.shadow=true"]);
         let mut readers = [(); 2].map(|()| site.reliable_reader(&["--count=400000"]));
         let inputs: Vec<_> = (0..8)
             .map(|it| (format!("p{it}"), lines(&format!("p{it}"), 50_000, 60)))
             .collect();
         let mut publishers: Vec<_> = inputs
             .iter()
-            .map(|(name, input)| site.feed(&["publish", "--client", name], input))
+            .map(|(name, input)| site.start_with_input(&["publish", "--client", name], input))
             .collect();
         publishers
             .iter_mut()
@@ -40,16 +40,16 @@ fn eight_publishers_and_two_readers_agree_on_one_order() {
 
 #[test]
 fn reliable_reader_gets_every_byte_of_ten_times_the_region() {
-    let site = Site::serving(&["region.size=4MiB", "region.lanes=4", NO_JOURNAL]);
+    let site = TestServer::serving(&["region.size=4MiB", "region.lanes=4", NO_JOURNAL]);
     let input = lines("big", 90_000, 1000);
     assert!(input.len() > 10 * (4 << 20));
     let mut reader = site.reliable_reader(&["--count=90000"]);
-    site.feed(&["publish"], &input).wait().ok();
+    site.start_with_input(&["publish"], &input).wait().ok();
     assert!(reader.wait().ok() == input);
 }
 
 /// A publisher that is busy until it is killed, once it has committed something.
-fn endless_publisher(site: &Site, name: &str) -> Process {
+fn endless_publisher(site: &TestServer, name: &str) -> ChildProcess {
     let mut publisher = site.start(&["publish", "--client", name]);
     let (mut stdin, text) = (publisher.stdin(), name.to_owned());
     std::thread::spawn(move || {
@@ -66,7 +66,7 @@ fn endless_publisher(site: &Site, name: &str) -> Process {
 #[test]
 fn publishers_killed_or_frozen_mid_write_harm_nobody_and_their_lanes_come_back() {
     let mut random = fastrand::Rng::with_seed(seed());
-    let site = Site::serving(&["region.lanes=3"]);
+    let site = TestServer::serving(&["region.lanes=3"]);
     let reader = site.reliable_reader(&[]);
     let frozen = endless_publisher(&site, "frozen");
     frozen.signal(SIGSTOP);
@@ -98,7 +98,7 @@ fn publishers_killed_or_frozen_mid_write_harm_nobody_and_their_lanes_come_back()
     wait_until("their sessions end", || {
         log.clients().unwrap().iter().all(is_abandoned)
     });
-    site.feed(&["publish"], b"end\n").wait().ok();
+    site.start_with_input(&["publish"], b"end\n").wait().ok();
     wait_until("all is read", || reader.stdout().ends_with(b"\nend\n"));
 
     let output = reader.stdout();
@@ -118,7 +118,7 @@ fn publishers_killed_or_frozen_mid_write_harm_nobody_and_their_lanes_come_back()
 #[test]
 fn random_bytes_in_one_lane_harm_no_other_and_the_lane_is_repaired() {
     let mut random = fastrand::Rng::with_seed(seed());
-    let site = Site::serving(&["region.lanes=2"]);
+    let site = TestServer::serving(&["region.lanes=2"]);
     let (log, input) = (site.log(), lines("healthy", 20_000, 100));
     let mut reader = site.reliable_reader(&["--count=20010"]);
     let mut healthy = site.start(&["publish"]);
@@ -127,12 +127,12 @@ fn random_bytes_in_one_lane_harm_no_other_and_the_lane_is_repaired() {
         site.status("/region/lanes_in_use") == 1
     });
     for (round, part) in input.chunks(input.len().div_ceil(10)).enumerate() {
-        let mut wild = Broker::new(&log);
+        let mut wild = ScriptedLane::new(&log);
         stdin.write_all(part).unwrap();
         if round % 2 == 0 {
             log.region()
                 .unwrap()
-                .scribble(&mut wild.lane, || random.u64(..));
+                .corrupt_lane(&mut wild.lane, || random.u64(..));
         } else {
             assert!(wild.lane.reserve(0));
             wild.lane.push(std::array::from_fn(|_| random.u64(..)));
@@ -142,7 +142,7 @@ fn random_bytes_in_one_lane_harm_no_other_and_the_lane_is_repaired() {
             site.status("/region/lanes_quarantined") == 1
         });
         drop(wild);
-        site.feed(&["publish"], format!("heir {round}\n").as_bytes())
+        site.start_with_input(&["publish"], format!("heir {round}\n").as_bytes())
             .wait()
             .ok();
         wait_until("the reader has it", || {
@@ -157,9 +157,9 @@ fn random_bytes_in_one_lane_harm_no_other_and_the_lane_is_repaired() {
 
 #[test]
 fn client_stuck_in_a_gap_does_not_block_others_on_its_lane() {
-    let site = Site::serving(&["order5.deadline=1h"]);
+    let site = TestServer::serving(&["order5.deadline=1h"]);
     let log = site.log();
-    let mut broker = Broker::new(&log);
+    let mut broker = ScriptedLane::new(&log);
     let [stuck, busy] = ["stuck", "busy"].map(|name| broker.open(Some(name), Order::Strict));
     let laps = 20 * u64::from(log.region().unwrap().geometry().lane_slots);
     broker.send(stuck, 2);
@@ -179,10 +179,11 @@ fn client_stuck_in_a_gap_does_not_block_others_on_its_lane() {
 
 #[test]
 fn frozen_reliable_reader_holds_publishers_back_and_a_dead_one_does_not() {
-    let site = Site::serving(&[]);
+    let site = TestServer::serving(&[]);
     let reader = site.reliable_reader(&[]);
     reader.signal(SIGSTOP);
-    let mut publisher = site.feed(&["publish", "--timeout=1s"], &lines("p", 20_000, 1000));
+    let mut publisher =
+        site.start_with_input(&["publish", "--timeout=1s"], &lines("p", 20_000, 1000));
     wait_until("its lane fills", || {
         site.status("/reliable_lag").as_u64() > Some(10)
     });
@@ -197,7 +198,7 @@ fn frozen_reliable_reader_holds_publishers_back_and_a_dead_one_does_not() {
 
 #[test]
 fn without_a_journal_a_killed_server_fails_its_clients_and_the_next_begins_a_new_log() {
-    let mut site = Site::serving(&[NO_JOURNAL]);
+    let mut site = TestServer::serving(&[NO_JOURNAL]);
     let mut reader = site.reliable_reader(&[]);
     let mut publisher = endless_publisher(&site, "p");
     site.server = None;
@@ -213,7 +214,7 @@ fn without_a_journal_a_killed_server_fails_its_clients_and_the_next_begins_a_new
 
 #[test]
 fn publisher_rides_out_a_frozen_server_or_says_that_the_outcome_is_unknown() {
-    let mut site = Site::serving(&[]);
+    let mut site = TestServer::serving(&[]);
     let mut publishers = ["--timeout=300ms", "--timeout=1m"].map(|it| site.start(&["publish", it]));
     site.await_sessions(2);
     site.server().signal(SIGSTOP);

@@ -5,23 +5,23 @@ use std::process::Command;
 
 use embarcadero::{ErrorCode, Log};
 
-use crate::support::committee::Committee;
+use crate::support::committee::CommitteeProcesses;
 use crate::support::network::private_address;
-use crate::support::process::Site;
+use crate::support::process::TestServer;
 use crate::support::{texts, wait_until};
 
-fn serve(site: &mut Site, address: &str) {
+fn serve(site: &mut TestServer, address: &str) {
     site.serve_with(site.serve_command(&[]).args(["--listen", address]));
 }
 
-fn backup(original: &Site) -> Site {
-    let backup = Site::new();
+fn backup(original: &TestServer) -> TestServer {
+    let backup = TestServer::new();
     original.run(&["backup", backup.dir.to_str().unwrap()]).ok();
     backup
 }
 
 /// Copies the files of one directory into another, over those that it has.
-fn copy(from: &Site, to: &Site) {
+fn copy(from: &TestServer, to: &TestServer) {
     let copied = Command::new("cp")
         .arg("-aT")
         .args([&from.dir, &to.dir])
@@ -30,7 +30,7 @@ fn copy(from: &Site, to: &Site) {
 }
 
 /// Has clients use `first` from its second record on, and then find `second` in its place.
-fn switch(address: &str, first: &mut Site, second: impl FnOnce(&mut Site) -> Log) {
+fn switch(address: &str, first: &mut TestServer, second: impl FnOnce(&mut TestServer) -> Log) {
     if first.server.is_none() {
         serve(first, address);
     }
@@ -66,15 +66,15 @@ fn switch(address: &str, first: &mut Site, second: impl FnOnce(&mut Site) -> Log
 }
 
 /// Gives it more entries than the other history has.
-fn lengthen(site: &Site) {
+fn lengthen(site: &TestServer) {
     [b"2", b"3", b"4"]
         .into_iter()
         .for_each(|record| site.publish(record));
 }
 
 /// A running log that has the records 1 to 4, and a backup that has the first.
-fn log_and_early_backup() -> (Site, Site) {
-    let original = Site::serving(&[]);
+fn log_and_early_backup() -> (TestServer, TestServer) {
+    let original = TestServer::serving(&[]);
     original.publish(b"1");
     let early = backup(&original);
     lengthen(&original);
@@ -95,7 +95,7 @@ fn clients_of_one_backup_do_not_go_on_in_a_later_one() {
 
 #[test]
 fn clients_of_a_backup_do_not_go_on_in_that_of_a_later_start() {
-    let (mut original, mut later, address) = (Site::serving(&[]), None, private_address());
+    let (mut original, mut later, address) = (TestServer::serving(&[]), None, private_address());
     original.publish(b"1");
     let mut earlier = backup(&original);
     original.stop();
@@ -112,7 +112,11 @@ fn clients_of_a_backup_do_not_go_on_in_that_of_a_later_start() {
 
 #[test]
 fn clients_do_not_go_on_in_files_that_were_copied_back_into_the_directory() {
-    let (mut site, saved, address) = (Site::serving(&[]), Site::new(), private_address());
+    let (mut site, saved, address) = (
+        TestServer::serving(&[]),
+        TestServer::new(),
+        private_address(),
+    );
     site.publish(b"1");
     site.stop();
     copy(&site, &saved);
@@ -143,7 +147,8 @@ fn clients_do_not_go_on_in_a_fuller_backup_that_was_copied_over_the_first() {
 
 #[test]
 fn clients_of_a_backup_do_not_go_on_in_a_follower_that_has_refused_it() {
-    let (mut original, mut follower, address) = (Site::new(), Site::new(), private_address());
+    let (mut original, mut follower, address) =
+        (TestServer::new(), TestServer::new(), private_address());
     serve(&mut original, &address);
     original.publish(b"1");
     let mut restored = backup(&original);
@@ -176,17 +181,17 @@ fn clients_of_a_backup_do_not_go_on_in_the_repaired_original() {
 }
 
 /// A stopped committee that has the records 1 to 4, and the backup of a drill that has parted from it after the first.
-fn committee_and_fork() -> (Committee, Site) {
-    let mut committee = Committee::serving(&[]);
-    committee.sites[2].publish(b"1");
+fn committee_and_fork() -> (CommitteeProcesses, TestServer) {
+    let mut committee = CommitteeProcesses::serving(&[]);
+    committee.members[2].publish(b"1");
     committee.await_status("c has it", |it| {
         it["members"][2]["synced_seq"] == it["committed_seq"]
     });
-    let mut drill = backup(&committee.sites[2]);
+    let mut drill = backup(&committee.members[2]);
     drill.serve(&[]);
     drill.publish(b"only in the drill");
     drill.stop();
-    lengthen(&committee.sites[0]);
+    lengthen(&committee.members[0]);
     committee.stop_and_compare();
     (committee, backup(&drill))
 }
@@ -194,32 +199,32 @@ fn committee_and_fork() -> (Committee, Site) {
 #[test]
 fn fork_that_was_copied_over_a_members_files_does_not_pass_for_that_members() {
     let (mut committee, fork) = committee_and_fork();
-    copy(&fork, &committee.sites[2]);
+    copy(&fork, &committee.members[2]);
     (0..3).for_each(|member| committee.start(member, &[]));
-    committee.sites[0]
+    committee.members[0]
         .server()
         .wait()
         .fails(1, &["\"c\" has been served or repaired outside"]);
     [1, 2]
         .into_iter()
-        .for_each(|member| drop(committee.sites[member].stop()));
+        .for_each(|member| drop(committee.members[member].stop()));
     [0, 1]
         .into_iter()
         .for_each(|member| committee.start(member, &["--without=c"]));
     committee.settle();
     committee.start(2, &[]);
     committee.stop_and_compare();
-    assert_eq!(texts(&committee.sites[2].log()), ["1", "2", "3", "4"]);
+    assert_eq!(texts(&committee.members[2].log()), ["1", "2", "3", "4"]);
 }
 
 #[test]
 fn reader_of_a_fork_does_not_go_on_once_that_has_become_a_member() {
     let (mut committee, fork) = committee_and_fork();
     committee.start_all();
-    committee.sites[2].stop();
-    std::fs::remove_dir_all(&committee.sites[2].dir).unwrap();
-    copy(&fork, &committee.sites[2]);
-    let mut reader = committee.sites[2].log().reader().follow().open().unwrap();
+    committee.members[2].stop();
+    std::fs::remove_dir_all(&committee.members[2].dir).unwrap();
+    copy(&fork, &committee.members[2]);
+    let mut reader = committee.members[2].log().reader().follow().open().unwrap();
     assert_eq!(reader.nth(1).unwrap().unwrap().data, b"only in the drill");
     committee.start(2, &[]);
     assert_eq!(
@@ -231,7 +236,7 @@ fn reader_of_a_fork_does_not_go_on_once_that_has_become_a_member() {
 
 #[test]
 fn readers_go_on_in_a_backup_that_has_all_they_have_read() {
-    let (mut original, address) = (Site::new(), private_address());
+    let (mut original, address) = (TestServer::new(), private_address());
     serve(&mut original, &address);
     original.publish(b"1");
     let reader = Log::connect(&address)
@@ -256,7 +261,7 @@ fn readers_go_on_in_a_backup_that_has_all_they_have_read() {
 
 #[test]
 fn copy_that_has_been_served_follows_no_more_and_says_why() {
-    let (mut original, address) = (Site::new(), private_address());
+    let (mut original, address) = (TestServer::new(), private_address());
     serve(&mut original, &address);
     original.publish(b"1");
     let mut copy = backup(&original);

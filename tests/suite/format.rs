@@ -9,13 +9,13 @@ use embarcadero::{Brokers, ErrorCode, Log, TokenKind, Visibility};
 use embarcadero_protocol::{crc32c, crc32c_append};
 use serde_json::json;
 
-use crate::support::committee::Committee;
+use crate::support::committee::CommitteeProcesses;
 use crate::support::network::private_address;
-use crate::support::process::{Process, Site};
+use crate::support::process::{ChildProcess, TestServer};
 use crate::support::{numbers, texts, wait_until};
 
-fn copy_of(fixture: &str) -> Site {
-    let site = Site::new();
+fn copy_of(fixture: &str) -> TestServer {
+    let site = TestServer::new();
     fs::create_dir(&site.dir).unwrap();
     for entry in fs::read_dir(format!(
         "{}/tests/fixtures/{fixture}",
@@ -52,7 +52,9 @@ fn version_1_opens_whole() {
     ];
     assert_eq!(site.run(&["cursor", "list", "--json"]).json(), cursors);
     assert_eq!(
-        site.feed(&["publish", "--json"], b"305\n").wait().json()[0]["first_seq"],
+        site.start_with_input(&["publish", "--json"], b"305\n")
+            .wait()
+            .json()[0]["first_seq"],
         305
     );
 
@@ -148,7 +150,7 @@ fn version_3_opens_whole() {
             ["publish", "--stream=room", "--json", "--key"],
         );
         let summary = site
-            .feed(&[&arguments[..], &[&key]].concat(), key.as_bytes())
+            .start_with_input(&[&arguments[..], &[&key]].concat(), key.as_bytes())
             .wait()
             .json();
         assert_eq!(
@@ -163,7 +165,9 @@ fn log_whose_timestamps_were_stuck_in_the_future_follows_the_clock_again() {
     let mut site = copy_of("v3");
     site.serve(&[]);
     let before = SystemTime::now();
-    site.feed(&["publish", "--stream=room"], b"now").wait().ok();
+    site.start_with_input(&["publish", "--stream=room"], b"now")
+        .wait()
+        .ok();
     let log = site.log();
     let records = log
         .reader()
@@ -193,11 +197,11 @@ fn version_4_opens_whole() {
         40
     );
 
-    let mut committee = Committee::new(&[]);
-    fs::rename(&copy_of("v4").dir, &committee.sites[0].dir).unwrap();
+    let mut committee = CommitteeProcesses::new(&[]);
+    fs::rename(&copy_of("v4").dir, &committee.members[0].dir).unwrap();
     committee.start_all();
-    committee.sites[2].run(&["handover", "c"]).ok();
-    let log = committee.sites[2].log();
+    committee.members[2].run(&["handover", "c"]).ok();
+    let log = committee.members[2].log();
     assert_eq!(texts(&log), numbers(1..=40));
     assert_eq!(log.cursors().unwrap()[0].position.0, 5);
     assert_eq!(log.client("early", None).unwrap().streams[0].records, 40);
@@ -205,7 +209,7 @@ fn version_4_opens_whole() {
 }
 
 /// Serves a fixture with a broker, and returns the broker's address.
-fn listen(site: &mut Site) -> String {
+fn listen(site: &mut TestServer) -> String {
     let address = private_address();
     let mut command = site.serve_command(&["journal.segment_size=2KiB"]);
     site.serve_with(command.args(["--listen", &address]));
@@ -213,7 +217,7 @@ fn listen(site: &mut Site) -> String {
 }
 
 /// Restarts the server once it has replaced both snapshots.
-fn restart_from_new_snapshot(site: &mut Site) -> String {
+fn restart_from_new_snapshot(site: &mut TestServer) -> String {
     let path = site.dir.join("snapshot.2");
     let before = fs::read(&path).ok();
     wait_until("there is a new snapshot", || {
@@ -302,13 +306,13 @@ fn cursors_without_an_owner_go_on_for_each_actor_that_could_have_used_them() {
 fn intents_of_version_1_go_on() {
     use embarcadero::delegation::Outcome::{Confirmed, Reverted};
 
-    use crate::delegation::{Account, builder, next_end, roster};
+    use crate::delegation::{TestAccount, builder, next_end, roster};
 
     let (mut site, home) = (copy_of("v4"), copy_of("intents-v1"));
     site.serve_with(site.serve_command(&[]).arg("--without=b"));
     let log = site.log();
     let member = builder(&log, "a", &roster(&log, &["a"]))
-        .open(&home.dir, Account::default())
+        .open(&home.dir, TestAccount::default())
         .unwrap();
     let outcomes = [
         Confirmed(embarcadero::StreamSeq(1)),
@@ -330,7 +334,7 @@ fn later_version_is_refused_and_left_alone() {
         site.command(&["read"]),
         site.command(&["repair", "--yes"]),
     ] {
-        Process::start(&mut command)
+        ChildProcess::start(&mut command)
             .wait()
             .fails(1, &["format version 9", "later release"]);
     }

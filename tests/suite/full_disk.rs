@@ -9,8 +9,8 @@ use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sys::statvfs::statvfs;
 use tempfile::{NamedTempFile, TempDir};
 
-use crate::support::committee::Committee;
-use crate::support::process::{Process, Site, lines};
+use crate::support::committee::CommitteeProcesses;
+use crate::support::process::{ChildProcess, TestServer, lines};
 use crate::support::wait_until;
 
 const SMALL_SEGMENTS: &str = "journal.segment_size=1MiB";
@@ -18,15 +18,15 @@ const RETENTION: &str = "journal.retain_size=2MiB";
 
 /// A file system on a loop device. It is mounted in the namespace of one process, and so goes away
 /// with that process however the test ends.
-struct Volume {
+struct LoopMount {
     root: PathBuf,
     /// The most empty files that one [`fill`](Self::fill) creates.
     files_per_fill: usize,
-    _holder: Process,
+    _holder: ChildProcess,
     _scratch: TempDir,
 }
 
-impl Volume {
+impl LoopMount {
     /// Says that the test is skipped, and returns `None`, where it cannot be made or mounted.
     fn new(kind: &str) -> Option<Self> {
         const MOUNT: &str = r#"PATH=$PATH:/usr/sbin:/sbin && cd "$1" && mkdir mount &&
@@ -38,7 +38,7 @@ impl Volume {
             .args(["-m", "sh", "-c", MOUNT, kind])
             .arg(scratch.path())
             .stdin(Stdio::piped());
-        let mut holder = Process::start(&mut command);
+        let mut holder = ChildProcess::start(&mut command);
         wait_until("it has tried", || {
             holder.has_ended() || !holder.stdout().is_empty()
         });
@@ -102,10 +102,10 @@ impl Volume {
 }
 
 fn server_restarts_serves_reads_and_is_cured_by_retention(kind: &str) {
-    let Some(volume) = Volume::new(kind) else {
+    let Some(volume) = LoopMount::new(kind) else {
         return;
     };
-    let mut site = Site::new();
+    let mut site = TestServer::new();
     site.dir = volume.root.join("log");
     site.serve(&[SMALL_SEGMENTS]);
     let input = lines("p", 4000, 10_000);
@@ -113,7 +113,7 @@ fn server_restarts_serves_reads_and_is_cured_by_retention(kind: &str) {
     site.publish(&first);
     volume.shrink_free_space_to(4 << 20);
 
-    let mut publisher = site.feed(&["publish", "--timeout=90s"], &input);
+    let mut publisher = site.start_with_input(&["publish", "--timeout=90s"], &input);
     let everything = [&first[..], &input].concat();
     for round in 0..6 {
         wait_until("the disk is full", || {
@@ -162,11 +162,11 @@ fn server_on_a_full_btrfs_restarts_serves_reads_and_is_cured_by_retention() {
 
 #[test]
 fn server_restarts_and_serves_reads_on_a_btrfs_that_is_out_of_metadata_space_too() {
-    let Some(mut volume) = Volume::new("btrfs") else {
+    let Some(mut volume) = LoopMount::new("btrfs") else {
         return;
     };
     volume.files_per_fill = usize::MAX;
-    let mut site = Site::new();
+    let mut site = TestServer::new();
     site.dir = volume.root.join("log");
     site.serve(&[SMALL_SEGMENTS]);
     let input = lines("p", 1000, 10_000);
@@ -188,31 +188,31 @@ fn server_restarts_and_serves_reads_on_a_btrfs_that_is_out_of_metadata_space_too
 #[test]
 fn committee_whose_disks_are_all_full_starts_cold_and_serves_reads() {
     for kind in ["xfs", "btrfs"] {
-        let Some(volume) = Volume::new(kind) else {
+        let Some(volume) = LoopMount::new(kind) else {
             continue;
         };
-        let mut committee = Committee::new(&[SMALL_SEGMENTS]);
-        for (site, name) in committee.sites.iter_mut().zip(["a", "b", "c"]) {
+        let mut committee = CommitteeProcesses::new(&[SMALL_SEGMENTS]);
+        for (site, name) in committee.members.iter_mut().zip(["a", "b", "c"]) {
             site.dir = volume.root.join(name);
         }
         committee.start_all();
         let input = lines("p", 1000, 10_000);
-        committee.sites[0].publish(&input);
+        committee.members[0].publish(&input);
         committee.stop_and_compare();
         volume.shrink_free_space_to(1 << 20);
         volume.fill();
 
         committee.start_all();
-        assert!(committee.sites[1].run(&["read"]).ok() == input);
+        assert!(committee.members[1].run(&["read"]).ok() == input);
         committee
-            .sites
+            .members
             .iter_mut()
             .for_each(|site| drop(site.stop()));
         volume.fill();
 
         committee.settings.push(RETENTION.into());
         committee.start_all();
-        committee.sites[2].publish(b"more\n");
+        committee.members[2].publish(b"more\n");
         fs::remove_file(volume.root.join("filler")).unwrap();
         committee.stop_and_compare();
     }

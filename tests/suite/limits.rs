@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use embarcadero::Order::{Gapped, Strict};
 use embarcadero::{ClientSeq, ClientState};
-use embarcadero_protocol::{Counter, EndCause, Refusal, Verdict};
+use embarcadero_protocol::{Counter, Refusal, SessionEndCause, Verdict};
 
-use crate::support::rig::{Rig, rigged};
+use crate::support::harness::{SequencerHarness, on_both_topologies};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -15,14 +15,18 @@ fn refused(refusal: Refusal) -> Verdict {
 }
 
 /// Leaves out every other batch, each of which becomes a gap.
-fn make_gaps(rig: &mut Rig, session: embarcadero::SessionId, gaps: std::ops::Range<u64>) {
+fn make_gaps(
+    rig: &mut SequencerHarness,
+    session: embarcadero::SessionId,
+    gaps: std::ops::Range<u64>,
+) {
     rig.send(session, gaps.map(|gap| 2 * gap + 2));
     (0..4).for_each(|_| rig.age(Duration::ZERO));
 }
 
 #[test]
 fn client_is_banned_for_five_minutes_after_100_gaps_in_one() {
-    rigged(&[], |rig| {
+    on_both_topologies(&[], |rig| {
         let session = rig.open_as(Some("lossy"), Gapped, 1000);
         make_gaps(rig, session, 0..100);
         assert_eq!(
@@ -32,10 +36,10 @@ fn client_is_banned_for_five_minutes_after_100_gaps_in_one() {
         make_gaps(rig, session, 100..101);
         rig.send(session, [203]);
         assert!(
-            rig.story(session)
+            rig.history(session)
                 .ends_with("203 refused as banned after 202")
         );
-        let banned = refused(Refusal::Ended(EndCause::Banned));
+        let banned = refused(Refusal::Ended(SessionEndCause::Banned));
         rig.age(299 * SECOND);
         assert_eq!(rig.try_open(Some("lossy"), Gapped, 1000), banned);
         rig.age(2 * SECOND);
@@ -45,7 +49,7 @@ fn client_is_banned_for_five_minutes_after_100_gaps_in_one() {
 
 #[test]
 fn gaps_count_against_a_name_for_a_minute_whatever_its_sessions() {
-    rigged(&["order4.ban_gaps=3"], |rig| {
+    on_both_topologies(&["order4.ban_gaps=3"], |rig| {
         let session = rig.open_as(Some("lossy"), Gapped, 100);
         make_gaps(rig, session, 0..3);
         rig.age(61 * SECOND);
@@ -59,7 +63,7 @@ fn gaps_count_against_a_name_for_a_minute_whatever_its_sessions() {
 
 #[test]
 fn client_is_banned_after_losing_10000_batches_until_it_is_deleted() {
-    rigged(&[], |rig| {
+    on_both_topologies(&[], |rig| {
         let session = rig.open_as(Some("lossy"), Gapped, 10_000);
         rig.play(session, "e0:{5001} e10:{10002}");
         rig.until(20);
@@ -77,32 +81,32 @@ fn client_is_banned_after_losing_10000_batches_until_it_is_deleted() {
 
 #[test]
 fn session_holds_1000_batches_and_gets_the_next_back() {
-    rigged(&["region.size=128MiB"], |rig| {
+    on_both_topologies(&["region.size=128MiB"], |rig| {
         let session = rig.open(Strict);
         rig.send(session, 2..=1002);
-        assert_eq!(rig.story(session), "e0: 1002 returned");
+        assert_eq!(rig.history(session), "e0: 1002 returned");
         assert_eq!(rig.count(Counter::Held), 1000);
     });
 }
 
 #[test]
 fn held_batch_is_returned_once_it_has_half_of_its_lane_behind_it() {
-    rigged(&[], |rig| {
+    on_both_topologies(&[], |rig| {
         let (stuck, busy) = (rig.open(Strict), rig.open(Strict));
         let half = u64::from(rig.log.region().unwrap().geometry().lane_slots) / 2;
         rig.send(stuck, [2]);
         rig.send(busy, 1..half);
-        assert_eq!(rig.story(stuck), "");
+        assert_eq!(rig.history(stuck), "");
         rig.send(busy, half..=5 * half);
         assert_eq!(rig.committed(busy).len() as u64, 5 * half);
         rig.send(stuck, [1, 2]);
-        assert_eq!(rig.story(stuck), "e0: 2 returned, 1, 2");
+        assert_eq!(rig.history(stuck), "e0: 2 returned, 1, 2");
     });
 }
 
 #[test]
 fn window_over_the_largest_is_refused() {
-    rigged(&[], |rig| {
+    on_both_topologies(&[], |rig| {
         assert_eq!(
             rig.try_open(None, Strict, 10_001),
             refused(Refusal::Malformed)
@@ -113,7 +117,7 @@ fn window_over_the_largest_is_refused() {
 
 #[test]
 fn full_table_refuses_new_clients_and_still_takes_known_ones() {
-    let mut rig = Rig::new(&["sessions.max=2"]);
+    let mut rig = SequencerHarness::new(&["sessions.max=2"]);
     rig.open_as(Some("a"), Strict, 1);
     rig.open_as(Some("b"), Strict, 1);
     assert_eq!(
@@ -128,7 +132,7 @@ fn full_table_refuses_new_clients_and_still_takes_known_ones() {
 #[test]
 fn idle_session_expires_after_seven_days_and_its_batches_are_refused() {
     const DAY: Duration = Duration::from_secs(86_400);
-    rigged(&[], |rig| {
+    on_both_topologies(&[], |rig| {
         let [idle, busy] = ["idle", "busy"].map(|name| rig.open_as(Some(name), Strict, 9));
         rig.send(idle, [1]);
         rig.age(7 * DAY - SECOND);
@@ -137,9 +141,9 @@ fn idle_session_expires_after_seven_days_and_its_batches_are_refused() {
         rig.send(idle, [1]);
         rig.send(busy, [2]);
         assert_eq!(
-            rig.story(idle),
+            rig.history(idle),
             "e0: 1; e2: expired after 1, 1 refused as expired after 1"
         );
-        assert_eq!(rig.story(busy), "e1: 1; e2: 2");
+        assert_eq!(rig.history(busy), "e1: 1; e2: 2");
     });
 }

@@ -7,18 +7,20 @@ use std::time::Duration;
 
 use embarcadero::{ClientSeq, GlobalSeq, Order, SessionId, StreamSeq};
 use embarcadero_protocol::{
-    Age, Batch, ChangeKind, Conditions, Entry, Header, LaneId, LogTime, Notice, Origin, Request,
-    ShardTime, Slot, StreamId, Terms, Tick, crc32c,
+    AppendConditions, BatchHeader, ClientIdentity, Entry, LaneHeader, LaneId, LaneRequest, LogAge,
+    LogTime, MonotonicTime, RawHeader, SessionNotice, SessionTerms, ShardTime, StreamChangeKind,
+    StreamId, crc32c,
 };
 use embarcadero_sequencer::{
-    Effects, Input, Ledger, LedgerModel, Limits, Mark, Model, Payloads, Sessions, Shard, Stamp,
+    EntryStamp, LaneProgress, PayloadReader, SequencerLimits, SessionTable, Shard, ShardInput,
+    ShardModel, ShardOutput, StreamRules, StreamRulesModel,
 };
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-const LIMITS: Limits = Limits {
-    first_retry: Tick::EPOCH,
+const LIMITS: SequencerLimits = SequencerLimits {
+    first_retry: MonotonicTime::EPOCH,
     order4_hold: Duration::from_micros(1500),
     order5_deadline: Duration::from_millis(15),
     held_per_shard: 7,
@@ -43,7 +45,7 @@ const ACTORS: [&str; 3] = ["user:a", "user:b", "user:c"];
 
 /// What a batch asks of its stream.
 #[derive(Clone, Debug)]
-struct Append {
+struct GeneratedAppend {
     stream: u32,
     actor: &'static str,
     record: u8,
@@ -52,7 +54,7 @@ struct Append {
 }
 
 #[derive(Clone, Debug)]
-enum Step {
+enum ScheduleStep {
     Open {
         name: Option<&'static str>,
         order: Order,
@@ -66,11 +68,11 @@ enum Step {
     /// A batch this far from the one that its session expects.
     Send {
         offset: i64,
-        append: Append,
+        append: GeneratedAppend,
         stops: bool,
     },
     Change {
-        kind: ChangeKind,
+        kind: StreamChangeKind,
         stream: u32,
         text: &'static str,
     },
@@ -85,7 +87,7 @@ enum Step {
     Wait(Duration),
 }
 
-fn steps() -> impl Strategy<Value = Vec<(Step, Index, u16)>> {
+fn steps() -> impl Strategy<Value = Vec<(ScheduleStep, Index, u16)>> {
     let orders = [
         Order::AtMostOnce,
         Order::Unordered,
@@ -113,7 +115,7 @@ fn steps() -> impl Strategy<Value = Vec<(Step, Index, u16)>> {
         key,
         expect,
     )
-        .prop_map(|(stream, actor, is_odd, key, expect)| Append {
+        .prop_map(|(stream, actor, is_odd, key, expect)| GeneratedAppend {
             stream,
             actor,
             record: is_odd.into(),
@@ -121,53 +123,56 @@ fn steps() -> impl Strategy<Value = Vec<(Step, Index, u16)>> {
             expect,
         });
     let kinds = [
-        ChangeKind::CreatePublic,
-        ChangeKind::CreatePrivate,
-        ChangeKind::Grant,
-        ChangeKind::Grant,
-        ChangeKind::Revoke,
+        StreamChangeKind::CreatePublic,
+        StreamChangeKind::CreatePrivate,
+        StreamChangeKind::Grant,
+        StreamChangeKind::Grant,
+        StreamChangeKind::Revoke,
     ];
     let step = prop_oneof![
         8 => (select(kinds.to_vec()), 0..4u32, select([&ACTORS[..], &[""]].concat()))
-            .prop_map(|(kind, stream, text)| Step::Change { kind, stream, text }),
-        6 => open.prop_map(|(name, order, window, owned)| Step::Open { name, order, window, owned }),
+            .prop_map(|(kind, stream, text)| ScheduleStep::Change { kind, stream, text }),
+        6 => open.prop_map(|(name, order, window, owned)| ScheduleStep::Open { name, order, window, owned }),
         80 => (prop_oneof![Just(0), -3..9i64, 1..4i64], append, prop::bool::weighted(0.2))
-            .prop_map(|(offset, append, stops)| Step::Send { offset, append, stops }),
-        2 => (select(&[None, Some("a"), Some("b")]), any::<bool>()).prop_map(|(name, broken)| Step::Join { name, broken }),
-        3 => (-1..3i64).prop_map(|offset| Step::CannotRetry { offset }),
-        3 => select(&[Step::Close, Step::Skip, Step::Skip, Step::Delete, Step::Vacate]),
-        8 => Just(Step::Mark),
-        16 => select(&[1, 1, 1, 2, 3, 20]).prop_map(|epochs| Step::Wait(Tick::EPOCH * epochs)),
-        1 => (1..70u64).prop_map(|seconds| Step::Wait(Duration::from_secs(seconds))),
+            .prop_map(|(offset, append, stops)| ScheduleStep::Send { offset, append, stops }),
+        2 => (select(&[None, Some("a"), Some("b")]), any::<bool>()).prop_map(|(name, broken)| ScheduleStep::Join { name, broken }),
+        3 => (-1..3i64).prop_map(|offset| ScheduleStep::CannotRetry { offset }),
+        3 => select(&[ScheduleStep::Close, ScheduleStep::Skip, ScheduleStep::Skip, ScheduleStep::Delete, ScheduleStep::Vacate]),
+        8 => Just(ScheduleStep::Mark),
+        16 => select(&[1, 1, 1, 2, 3, 20]).prop_map(|epochs| ScheduleStep::Wait(MonotonicTime::EPOCH * epochs)),
+        1 => (1..70u64).prop_map(|seconds| ScheduleStep::Wait(Duration::from_secs(seconds))),
     ];
     prop::collection::vec((step, any::<Index>(), 0..LIMITS.lanes), 1..400)
 }
 
 /// Every payload, end to end.
 #[derive(Default)]
-struct Bytes(Vec<u8>);
+struct PayloadArena(Vec<u8>);
 
-impl Payloads for Bytes {
+impl PayloadReader for PayloadArena {
     fn read(&self, _: LaneId, at: u64, into: &mut [u8]) {
         into.copy_from_slice(&self.0[at as usize..][..into.len()]);
     }
 }
 
 /// What the GOI writer does with a shard's effects. It has room for only so many in each call.
-struct Output {
-    ledger: Ledger,
-    model: LedgerModel,
-    payloads: Bytes,
-    stamp: Stamp,
+struct RecordedShardOutput {
+    ledger: StreamRules,
+    model: StreamRulesModel,
+    payloads: PayloadArena,
+    stamp: EntryStamp,
     /// As the shard gives them, and as they go in the log.
     entries: Vec<Entry>,
     log: Vec<Entry>,
     room: usize,
 }
 
-impl Output {
+impl RecordedShardOutput {
     fn append(&mut self, given: Entry, entered: Entry) {
-        assert_eq!(entered, self.model.enter(given, self.stamp, &self.payloads));
+        assert_eq!(
+            entered,
+            self.model.decide_entry(given, self.stamp, &self.payloads)
+        );
         assert_eq!(
             Entry::decode(entered.encode(LogTime(7))),
             Some((entered, LogTime(7)))
@@ -178,15 +183,15 @@ impl Output {
     }
 }
 
-impl Effects for Output {
+impl ShardOutput for RecordedShardOutput {
     fn room(&self) -> usize {
         self.room
     }
 
-    fn batches(&mut self, batches: &[Batch]) {
+    fn batches(&mut self, batches: &[BatchHeader]) {
         let mut judged = Vec::new();
         self.ledger
-            .judge(batches, self.stamp, &self.payloads, |entry| {
+            .decide_batches(batches, self.stamp, &self.payloads, |entry| {
                 judged.push(entry)
             });
         for (&batch, entered) in batches.iter().zip(judged) {
@@ -201,26 +206,35 @@ impl Effects for Output {
     }
 
     fn entry(&mut self, entry: Entry) {
-        let entered = self.ledger.enter(entry, self.stamp, &self.payloads);
+        let entered = self.ledger.decide_entry(entry, self.stamp, &self.payloads);
         self.append(entry, entered);
     }
 
-    fn notice(&mut self, notice: Notice) {
-        assert_eq!(Notice::decode(notice.encode(GlobalSeq(7))), Some(notice));
+    fn notice(&mut self, notice: SessionNotice) {
+        assert_eq!(
+            SessionNotice::decode(notice.encode(GlobalSeq(7))),
+            Some(notice)
+        );
     }
 }
 
 /// A schedule as it is played: it needs to know the sessions and how far each has got.
 #[derive(Default)]
-struct Player {
+struct ScheduleRunner {
     sessions: Vec<SessionId>,
     reached: HashMap<SessionId, u64>,
     positions: [u32; LIMITS.lanes as usize],
     now: ShardTime,
 }
 
-impl Player {
-    fn input(&mut self, step: Step, who: Index, lane: LaneId, Bytes(bytes): &mut Bytes) -> Input {
+impl ScheduleRunner {
+    fn input(
+        &mut self,
+        step: ScheduleStep,
+        who: Index,
+        lane: LaneId,
+        PayloadArena(bytes): &mut PayloadArena,
+    ) -> ShardInput {
         let recent = &self.sessions[self.sessions.len().saturating_sub(3)..];
         let session = if recent.is_empty() {
             SessionId(1 << 40)
@@ -232,42 +246,42 @@ impl Player {
         let position = &mut self.positions[lane.index()];
         let (mut origin, payload_at) = (None, bytes.len());
         let request = match step {
-            Step::Open {
+            ScheduleStep::Open {
                 name,
                 order,
                 window,
                 owned,
             } => {
-                origin = Origin::new(name, "user:test");
-                let terms = Terms {
+                origin = ClientIdentity::new(name, "user:test");
+                let terms = SessionTerms {
                     order,
                     window,
                     window_bytes: 0,
                     owner: owned.then_some(1),
                 };
                 let (bucket, replaces) = (
-                    name.map_or(0, Origin::bucket_of) as u8,
+                    name.map_or(0, ClientIdentity::bucket_of) as u8,
                     (window % 3 == 0).then_some(session),
                 );
-                Request::Open {
+                LaneRequest::Open {
                     bucket,
                     terms,
                     replaces,
                     crc: 0,
                 }
             }
-            Step::Join { name, broken } => {
-                origin = Origin::new(name, "user:test");
-                Request::Join {
+            ScheduleStep::Join { name, broken } => {
+                origin = ClientIdentity::new(name, "user:test");
+                LaneRequest::Join {
                     session,
                     broken,
                     crc: 0,
                 }
             }
-            Step::Send {
+            ScheduleStep::Send {
                 offset,
                 append:
-                    Append {
+                    GeneratedAppend {
                         stream,
                         actor,
                         record,
@@ -277,9 +291,9 @@ impl Player {
                 stops,
             } => {
                 let flags = u8::from(stops)
-                    + u8::from(key.is_some()) * Batch::KEY
-                    + u8::from(expect.is_some()) * Batch::EXPECT;
-                bytes.extend(Origin::new(None, actor).unwrap().as_bytes());
+                    + u8::from(key.is_some()) * BatchHeader::KEY
+                    + u8::from(expect.is_some()) * BatchHeader::EXPECT;
+                bytes.extend(ClientIdentity::new(None, actor).unwrap().as_bytes());
                 let framed = bytes.len();
                 bytes.extend(
                     [1, record]
@@ -287,8 +301,8 @@ impl Player {
                         .chain(expect.into_iter().flat_map(u64::to_le_bytes)),
                 );
                 bytes.extend(key.into_iter().flat_map(|key| [key; 24]));
-                Conditions::seal(flags, &mut bytes[framed..]);
-                Request::Batch {
+                AppendConditions::write_fingerprint(flags, &mut bytes[framed..]);
+                LaneRequest::Batch {
                     session,
                     client_seq: number(offset),
                     crc: 0,
@@ -297,49 +311,49 @@ impl Player {
                     flags,
                 }
             }
-            Step::Change { kind, stream, text } => {
+            ScheduleStep::Change { kind, stream, text } => {
                 bytes.extend(text.as_bytes());
-                Request::Change {
+                LaneRequest::ChangeStream {
                     kind,
                     stream: StreamId(stream),
                     crc: crc32c(text.as_bytes()),
                 }
             }
-            Step::CannotRetry { offset } => Request::CannotRetry {
+            ScheduleStep::CannotRetry { offset } => LaneRequest::CannotRetry {
                 session,
                 client_seq: number(offset),
             },
-            Step::Close => Request::Close { session },
-            Step::Skip => return Input::Skip(session),
-            Step::Delete => return Input::Delete(session),
-            Step::Vacate => return Input::Vacated(lane, 1),
-            Step::Mark => {
-                let mark = Mark {
+            ScheduleStep::Close => LaneRequest::Close { session },
+            ScheduleStep::Skip => return ShardInput::SkipGap(session),
+            ScheduleStep::Delete => return ShardInput::DeleteClient(session),
+            ScheduleStep::Vacate => return ShardInput::OwnerDied(lane, 1),
+            ScheduleStep::Mark => {
+                let mark = LaneProgress {
                     lane,
                     position: *position,
                     payload_end: payload_at as u64,
                     quarantined: false,
                 };
-                return Input::Mark(mark);
+                return ShardInput::LaneProgress(mark);
             }
-            Step::Wait(time) => {
-                let tick = self.now.tick + time;
+            ScheduleStep::Wait(time) => {
+                let tick = self.now.hold_time + time;
                 self.now = ShardTime {
-                    tick,
-                    age: Age(tick.0),
+                    hold_time: tick,
+                    age: LogAge(tick.0),
                 };
-                return Input::Tick;
+                return ShardInput::Tick;
             }
         };
         let (payload_at, len) = (payload_at as u64, (bytes.len() - payload_at) as u32);
-        let slot = Slot {
+        let slot = RawHeader {
             position: *position,
             payload_at,
             len,
             words: request.encode(),
         };
         *position += 1;
-        Input::Header(Header::decode(lane, slot).unwrap(), origin)
+        ShardInput::Header(LaneHeader::decode(lane, slot).unwrap(), origin)
     }
 
     fn observe(&mut self, entry: &Entry) {
@@ -376,17 +390,20 @@ fn shard_and_ledger_agree_with_the_plain_model_on_random_schedules() {
     };
     let refusals = Mutex::new(BTreeSet::new());
     let result = TestRunner::new(config).run(&(steps(), 1..4usize), |(steps, room)| {
-        let (mut shard, mut model) = (Shard::new(Sessions::new(LIMITS, 0, 1)), Model::new(LIMITS));
+        let (mut shard, mut model) = (
+            Shard::new(SessionTable::new(LIMITS, 0, 1)),
+            ShardModel::new(LIMITS),
+        );
         let (ledger, stamp) = (
-            Ledger::new(&LIMITS),
-            Stamp {
+            StreamRules::new(&LIMITS),
+            EntryStamp {
                 seq: GlobalSeq(1),
-                age: Age(0),
+                age: LogAge(0),
             },
         );
         let (payloads, entries, log) = Default::default();
-        let mut out = Output {
-            model: LedgerModel::new(LIMITS, &ledger),
+        let mut out = RecordedShardOutput {
+            model: StreamRulesModel::new(LIMITS, &ledger),
             ledger,
             payloads,
             stamp,
@@ -394,21 +411,23 @@ fn shard_and_ledger_agree_with_the_plain_model_on_random_schedules() {
             log,
             room,
         };
-        let mut player = Player::default();
+        let mut player = ScheduleRunner::default();
         for (step, who, lane) in steps {
             let input = player.input(step, who, LaneId(lane), &mut out.payloads);
             (out.room, out.stamp.age) = (room, player.now.age);
             while !shard.handle(&input, player.now, &mut out) {
                 out.room = room;
             }
-            let expected = model.handle(&input, player.now, shard.opened());
+            let expected = model.handle(&input, player.now, shard.last_opened());
             prop_assert_eq!(
                 by_session(&out.entries),
                 by_session(&expected),
                 "after {:?}",
                 input
             );
-            prop_assert!(out.entries.len() <= LIMITS.burst() || matches!(input, Input::Tick));
+            prop_assert!(
+                out.entries.len() <= LIMITS.max_burst() || matches!(input, ShardInput::Tick)
+            );
             out.entries
                 .drain(..)
                 .for_each(|entry| player.observe(&entry));

@@ -2,15 +2,15 @@
 
 use embarcadero::Order::{self, AtMostOnce, Gapped, Strict, Unordered};
 use embarcadero::{ClientSeq, SessionId, StreamSeq};
-use embarcadero_protocol::{Batch, Counter, Request, StreamId};
+use embarcadero_protocol::{BatchHeader, Counter, LaneRequest, StreamId};
 
-use crate::support::rig::rigged;
+use crate::support::harness::on_both_topologies;
 
 fn case(order: Order, arrivals: &str, story: &str) {
-    rigged(&[], |rig| {
+    on_both_topologies(&[], |rig| {
         let session = rig.open(order);
         rig.play(session, arrivals);
-        assert_eq!(rig.whole_story(session), story);
+        assert_eq!(rig.final_history(session), story);
     });
 }
 
@@ -45,13 +45,13 @@ fn order4_gives_a_later_batch_its_own_full_hold() {
 
 #[test]
 fn late_batch_after_declared_gap_is_answered_lost_on_any_lane() {
-    rigged(&[], |rig| {
+    on_both_topologies(&[], |rig| {
         let session = rig.open(Gapped);
         rig.play(session, "e0:{2} e5:{1}");
         rig.until(6);
-        rig.brokers[1].try_send(session, 1);
+        rig.lanes[1].try_send(session, 1);
         assert_eq!(
-            rig.whole_story(session),
+            rig.final_history(session),
             "e3: gap 1, 2; e5: 1 lost; e6: 1 lost"
         );
     });
@@ -59,7 +59,7 @@ fn late_batch_after_declared_gap_is_answered_lost_on_any_lane() {
 
 #[test]
 fn skip_declares_the_current_gap_at_once() {
-    rigged(&[], |rig| {
+    on_both_topologies(&[], |rig| {
         let session = rig.open_as(Some("feed"), Gapped, 100);
         rig.play(session, "e0:{2}");
         rig.settle();
@@ -68,7 +68,7 @@ fn skip_declares_the_current_gap_at_once() {
             (before.held, before.gap),
             (1, Some((ClientSeq(1), ClientSeq(1))))
         );
-        assert_eq!(rig.story(session), "e0: gap 1, 2");
+        assert_eq!(rig.history(session), "e0: gap 1, 2");
         let error = rig.call(|log| log.skip_gap("feed", None)).unwrap_err();
         assert!(error.to_string().contains("no gap"), "{error}");
     });
@@ -76,12 +76,12 @@ fn skip_declares_the_current_gap_at_once() {
 
 #[test]
 fn skip_never_makes_a_gap_in_order5() {
-    rigged(&[], |rig| {
+    on_both_topologies(&[], |rig| {
         let session = rig.open_as(Some("feed"), Strict, 100);
         rig.play(session, "e0:{2}");
         rig.settle();
         assert!(rig.call(|log| log.skip_gap("feed", None)).is_err());
-        assert_eq!(rig.story(session), "");
+        assert_eq!(rig.history(session), "");
     });
 }
 
@@ -92,11 +92,11 @@ fn order5_session_lives_on_when_the_first_copy_fills_its_gap() {
 
 #[test]
 fn order5_second_gap_has_a_deadline_and_retry_requests_of_its_own() {
-    rigged(&[], |rig| {
+    on_both_topologies(&[], |rig| {
         let session = rig.open(Strict);
         rig.play(session, "e0:{2,4} e1:{1}");
         assert_eq!(
-            rig.whole_story(session),
+            rig.final_history(session),
             "e1: 1, 2; e31: invalidated after 2, 4 refused as invalidated after 2"
         );
         let requests = rig.retry_requests(session);
@@ -127,16 +127,16 @@ fn order5_deadline_starts_again_with_each_advance() {
 
 #[test]
 fn order5_retry_that_arrives_leaves_no_gap() {
-    rigged(&[], |rig| {
+    on_both_topologies(&[], |rig| {
         let session = rig.open(Strict);
         rig.play(session, "e0:{1,4,6}");
         rig.until(1);
         assert_eq!(rig.retry_requests(session), "e1: 2-3, 5");
         for number in [5, 2, 3, 3] {
-            rig.brokers[1].try_send_to(StreamId::DEFAULT, Batch::RESENT, session, number);
+            rig.lanes[1].try_send_to(StreamId::DEFAULT, BatchHeader::RESENT, session, number);
         }
         assert_eq!(
-            rig.whole_story(session),
+            rig.final_history(session),
             "e0: 1; e1: 2, 3, 4, 5, 6, 3 duplicate"
         );
         assert_eq!(rig.count(Counter::Order5RetriesSucceeded), 3);
@@ -145,11 +145,11 @@ fn order5_retry_that_arrives_leaves_no_gap() {
 
 #[test]
 fn order5_retry_that_never_arrives_invalidates_and_drops_all_that_was_held() {
-    rigged(&[], |rig| {
+    on_both_topologies(&[], |rig| {
         let session = rig.open(Strict);
         rig.play(session, "e0:{1,3,4} e31:{2,1}");
         assert_eq!(
-            rig.whole_story(session),
+            rig.final_history(session),
             "e0: 1; e30: invalidated after 1, 3 refused as invalidated after 1, \
              4 refused as invalidated after 1; e31: 2 refused as invalidated after 1, 1 duplicate"
         );
@@ -165,23 +165,23 @@ fn order5_retry_that_never_arrives_invalidates_and_drops_all_that_was_held() {
 
 #[test]
 fn cannot_retry_for_a_batch_that_came_is_ignored() {
-    rigged(&[], |rig| {
+    on_both_topologies(&[], |rig| {
         let session = rig.open(Strict);
         rig.play(session, "e0:{2} e1:{1}");
         rig.cannot_retry(session, 1);
         rig.play(session, "e2:{3}");
-        assert_eq!(rig.whole_story(session), "e1: 1, 2, 1 duplicate; e2: 3");
+        assert_eq!(rig.final_history(session), "e1: 1, 2, 1 duplicate; e2: 3");
     });
 }
 
 #[test]
 fn cannot_retry_for_a_missing_batch_invalidates_at_once() {
-    rigged(&[], |rig| {
+    on_both_topologies(&[], |rig| {
         let session = rig.open(Strict);
         rig.play(session, "e0:{2}");
         rig.cannot_retry(session, 1);
         assert_eq!(
-            rig.story(session),
+            rig.history(session),
             "e0: invalidated after 0, 2 refused as invalidated after 0, \
              1 refused as invalidated after 0"
         );
@@ -191,7 +191,7 @@ fn cannot_retry_for_a_missing_batch_invalidates_at_once() {
 #[test]
 fn order5_session_is_whole_or_an_unbroken_prefix() {
     for (resent, committed) in [(true, 1000), (false, 499)] {
-        rigged(&["region.size=64MiB"], |rig| {
+        on_both_topologies(&["region.size=64MiB"], |rig| {
             let session = rig.open(Strict);
             rig.send(session, (1..=1000).filter(|&number| number != 500));
             rig.until(if resent { 29 } else { 31 });
@@ -206,13 +206,13 @@ fn order5_session_is_whole_or_an_unbroken_prefix() {
 #[test]
 fn paused_sequencer_reads_every_lane_before_it_expires_anyone() {
     for order in [Gapped, Strict] {
-        rigged(&[], |rig| {
+        on_both_topologies(&[], |rig| {
             let session = rig.open(order);
             rig.play(session, "e0:{2}");
             rig.until(1);
-            rig.brokers[1].try_send(session, 1);
+            rig.lanes[1].try_send(session, 1);
             rig.pause(100);
-            assert_eq!(rig.whole_story(session), "e101: 1, 2");
+            assert_eq!(rig.final_history(session), "e101: 1, 2");
         });
     }
 }
@@ -220,11 +220,11 @@ fn paused_sequencer_reads_every_lane_before_it_expires_anyone() {
 #[test]
 fn overflowing_hold_buffer_returns_the_batch_and_admits_the_expected_one() {
     for order in [Gapped, Strict] {
-        rigged(&["hold.per_session=2"], |rig| {
+        on_both_topologies(&["hold.per_session=2"], |rig| {
             let session = rig.open(order);
             rig.play(session, "e0:{3,4,5} e1:{1,2} e9:{5}");
             assert_eq!(
-                rig.whole_story(session),
+                rig.final_history(session),
                 "e0: 5 returned; e1: 1, 2, 3, 4; e9: 5"
             );
         });
@@ -233,12 +233,12 @@ fn overflowing_hold_buffer_returns_the_batch_and_admits_the_expected_one() {
 
 #[test]
 fn returned_batch_that_comes_again_is_not_counted_as_a_retry() {
-    rigged(&["hold.per_session=1"], |rig| {
+    on_both_topologies(&["hold.per_session=1"], |rig| {
         let session = rig.open(Strict);
         rig.play(session, "e0:{2,3}");
         rig.settle();
         for number in [1, 3] {
-            rig.brokers[0].try_send_to(StreamId::DEFAULT, Batch::RESENT, session, number);
+            rig.lanes[0].try_send_to(StreamId::DEFAULT, BatchHeader::RESENT, session, number);
         }
         assert_eq!(rig.committed(session), [1, 2, 3]);
         assert_eq!(rig.count(Counter::Order5RetriesSucceeded), 1);
@@ -247,11 +247,11 @@ fn returned_batch_that_comes_again_is_not_counted_as_a_retry() {
 
 #[test]
 fn order4_overflow_advances_nothing_and_what_is_held_expires_as_usual() {
-    rigged(&["hold.per_shard=2"], |rig| {
+    on_both_topologies(&["hold.per_shard=2"], |rig| {
         let session = rig.open(Gapped);
         rig.play(session, "e0:{2,3,4} e50:{4}");
         assert_eq!(
-            rig.whole_story(session),
+            rig.final_history(session),
             "e0: 4 returned; e3: gap 1, 2, 3; e50: 4"
         );
     });
@@ -259,11 +259,11 @@ fn order4_overflow_advances_nothing_and_what_is_held_expires_as_usual() {
 
 #[test]
 fn nothing_is_held_above_a_returned_batch_so_no_deadline_can_lose_it() {
-    rigged(&["hold.per_session=1"], |rig| {
+    on_both_topologies(&["hold.per_session=1"], |rig| {
         let session = rig.open(Gapped);
         rig.play(session, "e0:{2,3} e1:{1,4} e50:{3,4}");
         assert_eq!(
-            rig.whole_story(session),
+            rig.final_history(session),
             "e0: 3 returned; e1: 1, 2, 4 returned; e50: 3, 4"
         );
     });
@@ -272,21 +272,21 @@ fn nothing_is_held_above_a_returned_batch_so_no_deadline_can_lose_it() {
 #[test]
 fn deadlines_stand_still_while_a_reliable_reader_keeps_a_lane_full() {
     for order in [Gapped, Strict] {
-        rigged(&[], |rig| {
+        on_both_topologies(&[], |rig| {
             let (session, filler) = (rig.open(order), rig.open(Strict));
             let reader = rig.log.reader().follow().reliable().start().unwrap();
             let mut next = 1;
-            while rig.brokers[1].try_send(filler, next).is_some() {
+            while rig.lanes[1].try_send(filler, next).is_some() {
                 rig.settle();
                 next += 1;
             }
             rig.play(session, "e0:{2}");
             rig.until(100);
-            assert_eq!(rig.brokers[1].try_send(session, 1), None);
+            assert_eq!(rig.lanes[1].try_send(session, 1), None);
             drop(reader);
             rig.settle();
-            rig.brokers[1].try_send(session, 1).unwrap();
-            assert_eq!(rig.whole_story(session), "e100: 1, 2");
+            rig.lanes[1].try_send(session, 1).unwrap();
+            assert_eq!(rig.final_history(session), "e100: 1, 2");
         });
     }
 }
@@ -305,10 +305,10 @@ fn number_outside_the_window_is_refused_and_changes_nothing() {
 
 #[test]
 fn window_of_one_admits_only_the_next_batch() {
-    rigged(&[], |rig| {
+    on_both_topologies(&[], |rig| {
         let session = rig.open_as(None, Strict, 1);
         rig.play(session, "e0:{1,3}");
-        assert_eq!(rig.whole_story(session), "e0: 1, 3 sequencegap after 1");
+        assert_eq!(rig.final_history(session), "e0: 1, 3 sequencegap after 1");
     });
 }
 
@@ -327,15 +327,15 @@ fn order0_never_waits() {
 #[test]
 fn refused_batch_is_refused_again_through_another_broker() {
     for order in [Unordered, Gapped, Strict] {
-        rigged(&[], |rig| {
+        on_both_topologies(&[], |rig| {
             let session = rig.open(order);
             rig.send(session, 1..=6);
-            rig.brokers[0].try_send_to(StreamId(9), 0, session, 7);
+            rig.lanes[0].try_send_to(StreamId(9), 0, session, 7);
             rig.play(session, "e1:{8}");
             rig.until(2);
-            rig.brokers[1].try_send_to(StreamId(9), 0, session, 7);
+            rig.lanes[1].try_send_to(StreamId(9), 0, session, 7);
             assert_eq!(
-                rig.whole_story(session),
+                rig.final_history(session),
                 "e0: 1, 2, 3, 4, 5, 6, 7 unknownstream; e1: 8; e2: 7 unknownstream"
             );
             let last = rig.log.reader().open().unwrap().last().unwrap().unwrap();
@@ -346,12 +346,12 @@ fn refused_batch_is_refused_again_through_another_broker() {
 
 #[test]
 fn refusal_stops_a_session_that_asked_for_that() {
-    rigged(&[], |rig| {
+    on_both_topologies(&[], |rig| {
         let session = rig.open(Strict);
         rig.play(session, "e0:{1,3}");
-        rig.brokers[0].try_send_to(StreamId(9), Batch::STOP_ON_REFUSAL, session, 2);
+        rig.lanes[0].try_send_to(StreamId(9), BatchHeader::STOP_ON_REFUSAL, session, 2);
         assert_eq!(
-            rig.whole_story(session),
+            rig.final_history(session),
             "e0: 1, 2 unknownstream, 3 afterrefusal"
         );
     });
@@ -359,56 +359,56 @@ fn refusal_stops_a_session_that_asked_for_that() {
 
 #[test]
 fn batch_for_an_unknown_or_closed_session_is_refused() {
-    rigged(&[], |rig| {
+    on_both_topologies(&[], |rig| {
         let (closed, unknown) = (rig.open(Strict), SessionId(0x0123_4567_89AB_CDEF));
         rig.send(closed, [1]);
-        rig.brokers[0].write(&[], |_| Request::Close { session: closed });
+        rig.lanes[0].write(&[], |_| LaneRequest::Close { session: closed });
         // One of these takes the closed session's slot.
         (0..64).for_each(|_| assert_ne!(rig.open(Strict), closed));
         rig.send(closed, [1]);
         rig.send(unknown, [1]);
         assert_eq!(
-            rig.story(closed),
+            rig.history(closed),
             "e0: 1, closed after 1, 0 noted, 1 unknownsession"
         );
-        assert_eq!(rig.story(unknown), "e0: 1 unknownsession");
+        assert_eq!(rig.history(unknown), "e0: 1 unknownsession");
     });
 }
 
 #[test]
 fn opening_a_name_again_fences_its_old_run() {
-    rigged(&[], |rig| {
+    on_both_topologies(&[], |rig| {
         let old = rig.open_as(Some("gateway"), Strict, 100);
         rig.play(old, "e0:{1,3}");
         let new = rig.open_as(Some("gateway"), Strict, 100);
         rig.play(old, "e1:{2}");
         rig.play(new, "e1:{1}");
         assert_eq!(
-            rig.whole_story(old),
+            rig.final_history(old),
             "e0: 1, fenced after 1, 3 refused as fenced after 1; e1: 2 refused as fenced after 0"
         );
-        assert_eq!(rig.story(new), "e1: 1");
+        assert_eq!(rig.history(new), "e1: 1");
     });
 }
 
 #[test]
 fn watermark_follows_the_one_busy_shard() {
-    rigged(&[], |rig| {
+    on_both_topologies(&[], |rig| {
         let session = rig.open(Strict);
         rig.send(session, 1..=100);
         rig.settle();
-        assert_eq!(rig.log.region().unwrap().seat().committed(), 101);
+        assert_eq!(rig.log.region().unwrap().active_slot().committed(), 101);
     });
 }
 
 #[test]
 fn header_that_its_producer_never_finished_is_not_seen_and_stops_nobody() {
-    rigged(&[], |rig| {
+    on_both_topologies(&[], |rig| {
         let (session, other) = (rig.open(Strict), rig.open(Strict));
-        let mut dying = crate::support::broker::Broker::new(&rig.log);
+        let mut dying = crate::support::lane::ScriptedLane::new(&rig.log);
         assert!(dying.lane.reserve(0));
         let (client_seq, stream) = (ClientSeq(1), StreamId::DEFAULT);
-        let request = Request::Batch {
+        let request = LaneRequest::Batch {
             session,
             client_seq,
             crc: 0,
@@ -419,7 +419,7 @@ fn header_that_its_producer_never_finished_is_not_seen_and_stops_nobody() {
         dying.lane.push(request.encode());
         drop(dying);
         rig.play(other, "e0:{1} e50:{2}");
-        assert_eq!(rig.whole_story(other), "e0: 1; e50: 2");
-        assert_eq!(rig.story(session), "");
+        assert_eq!(rig.final_history(other), "e0: 1; e50: 2");
+        assert_eq!(rig.history(session), "");
     });
 }

@@ -7,30 +7,30 @@ use embarcadero::{
     Ack, Batch, BatchId, ClientSeq, ClientState, ErrorCode, GlobalSeq, Order, Outcome, Publisher,
     SessionId, StreamSeq,
 };
-use embarcadero_client::Fate;
-use embarcadero_client::outbox::{Errand, Handover, Outbox, Rules};
-use embarcadero_protocol::{EndCause, Notice, Refusal, Tick, Verdict};
+use embarcadero_client::InjectedFault;
+use embarcadero_client::outbox::{Outbox, OutboxConfig, Resend, SendGuarantee};
+use embarcadero_protocol::{MonotonicTime, Refusal, SessionEndCause, SessionNotice, Verdict};
 
-use crate::support::rig::Rig;
-use crate::support::{Embedded, NO_JOURNAL, counter, numbers, seed, texts, wait_until};
+use crate::support::harness::SequencerHarness;
+use crate::support::{EmbeddedSequencer, NO_JOURNAL, counter, numbers, seed, texts, wait_until};
 
 /// Every record is a batch, so batch `n` holds the text of `n`.
 fn send(publisher: &mut Publisher, range: std::ops::RangeInclusive<u64>) {
     range.for_each(|number| _ = publisher.send(number.to_string().as_bytes()).unwrap());
 }
 
-fn drop_if(is_dropped: bool) -> Fate {
+fn drop_if(is_dropped: bool) -> InjectedFault {
     if is_dropped {
-        Fate::Drop
+        InjectedFault::Drop
     } else {
-        Fate::Deliver
+        InjectedFault::Deliver
     }
 }
 
 #[test]
 fn dropped_batch_is_asked_for_sent_again_and_committed_in_its_place() {
     // With no resend timer to speak of, only a retry request can bring the batch back.
-    let server = Embedded::start(&["retry.resend_after=1h"]);
+    let server = EmbeddedSequencer::start(&["retry.resend_after=1h"]);
     let builder = server.log.publisher().batch_size(0).lanes(3);
     let mut publisher = builder
         .faults(|id, copy| drop_if(id.0 == 5 && copy == 0))
@@ -46,7 +46,7 @@ fn dropped_batch_is_asked_for_sent_again_and_committed_in_its_place() {
 #[test]
 fn dropped_last_batch_is_resent_though_nothing_follows_it() {
     for order in [Order::Unordered, Order::Gapped, Order::Strict] {
-        let server = Embedded::start(&["retry.resend_after=5ms"]);
+        let server = EmbeddedSequencer::start(&["retry.resend_after=5ms"]);
         let builder = server.log.publisher().order(order).batch_size(0);
         let mut publisher = builder
             .faults(|id, copy| drop_if(id.0 == 3 && copy < 2))
@@ -60,7 +60,7 @@ fn dropped_last_batch_is_resent_though_nothing_follows_it() {
 
 #[test]
 fn invalidated_publisher_learns_its_last_valid_batch_and_is_handed_the_rest() {
-    let server = Embedded::start(&[
+    let server = EmbeddedSequencer::start(&[
         "retry.first_request=1h",
         "retry.resend_after=1h",
         "order5.deadline=2s",
@@ -91,7 +91,7 @@ fn invalidated_publisher_learns_its_last_valid_batch_and_is_handed_the_rest() {
 
 #[test]
 fn order4_publisher_hears_exactly_which_batches_were_lost_and_goes_on() {
-    let server = Embedded::start(&["order4.hold=50ms"]);
+    let server = EmbeddedSequencer::start(&["order4.hold=50ms"]);
     let (reports, outcomes) = mpsc::channel();
     let builder = server
         .log
@@ -133,12 +133,12 @@ fn records_survive_drops_delays_and_returns_in_every_topology_and_mode() {
             continue;
         }
         let patient = [variant, "sequencer.shadow=true", "order5.deadline=1h"];
-        let server = Embedded::start(&[&cramped[..], &patient].concat());
+        let server = EmbeddedSequencer::start(&[&cramped[..], &patient].concat());
         let mut random = fastrand::Rng::with_seed(seed);
         let faults = move |_, _| match random.u8(..100) {
-            0 => Fate::Drop,
-            1..10 => Fate::Delay(Duration::from_micros(random.u64(..3000))),
-            _ => Fate::Deliver,
+            0 => InjectedFault::Drop,
+            1..10 => InjectedFault::Delay(Duration::from_micros(random.u64(..3000))),
+            _ => InjectedFault::Deliver,
         };
         let builder = server
             .log
@@ -165,7 +165,7 @@ fn records_survive_drops_delays_and_returns_in_every_topology_and_mode() {
 
 #[test]
 fn threads_that_share_a_session_each_keep_their_own_order() {
-    let server = Embedded::start(&[]);
+    let server = EmbeddedSequencer::start(&[]);
     let mut publisher = server.log.publisher().open().unwrap();
     std::thread::scope(|scope| {
         for thread in 0..4 {
@@ -187,7 +187,7 @@ fn threads_that_share_a_session_each_keep_their_own_order() {
 
 #[test]
 fn record_is_published_without_a_flush() {
-    let server = Embedded::start(&[]);
+    let server = EmbeddedSequencer::start(&[]);
     let mut publisher = server.log.publisher().open().unwrap();
     send(&mut publisher, 1..=100);
     wait_until("all are in the log", || {
@@ -197,7 +197,7 @@ fn record_is_published_without_a_flush() {
 
 #[test]
 fn claim_sends_only_when_committed_and_keeps_its_place_among_sends() {
-    let server = Embedded::start(&[]);
+    let server = EmbeddedSequencer::start(&[]);
     let mut publisher = server.log.publisher().open().unwrap();
     send(&mut publisher, 1..=2);
     publisher.claim(3).unwrap().bytes().copy_from_slice(b"not");
@@ -215,7 +215,7 @@ fn claim_sends_only_when_committed_and_keeps_its_place_among_sends() {
 
 #[test]
 fn try_send_says_when_there_is_no_room_and_loses_nothing() {
-    let server = Embedded::start(&[]);
+    let server = EmbeddedSequencer::start(&[]);
     let reader = server.log.reader().follow().reliable().open().unwrap();
     let mut publisher = server.log.publisher().batch_size(0).open().unwrap();
     let record = |number: u64| format!("{number:10000}").into_bytes();
@@ -234,7 +234,7 @@ fn try_send_says_when_there_is_no_room_and_loses_nothing() {
 
 #[test]
 fn largest_record_fits_and_one_byte_more_is_refused_without_harm() {
-    let server = Embedded::start(&[]);
+    let server = EmbeddedSequencer::start(&[]);
     let largest = server.log.status().unwrap().max_record as usize;
     let mut publisher = server
         .log
@@ -271,7 +271,7 @@ fn largest_record_fits_and_one_byte_more_is_refused_without_harm() {
 
 #[test]
 fn fenced_publisher_is_told_and_commits_nothing_more() {
-    let server = Embedded::start(&[]);
+    let server = EmbeddedSequencer::start(&[]);
     let mut old = server.log.publisher().client("gateway").open().unwrap();
     send(&mut old, 1..=1);
     old.flush().unwrap();
@@ -289,7 +289,7 @@ fn fenced_publisher_is_told_and_commits_nothing_more() {
 
 #[test]
 fn publisher_whose_session_expired_just_opens_another() {
-    let server = Embedded::start(&["sessions.ttl=1s"]);
+    let server = EmbeddedSequencer::start(&["sessions.ttl=1s"]);
     let mut publisher = server.log.publisher().open().unwrap();
     send(&mut publisher, 1..=2);
     publisher.flush().unwrap();
@@ -301,7 +301,7 @@ fn publisher_whose_session_expired_just_opens_another() {
 
 #[test]
 fn publisher_waits_for_a_lane_and_names_the_cause_if_none_comes() {
-    let server = Embedded::start(&["region.lanes=1"]);
+    let server = EmbeddedSequencer::start(&["region.lanes=1"]);
     let first = server.log.publisher().open().unwrap();
     let error = server
         .log
@@ -318,7 +318,7 @@ fn publisher_waits_for_a_lane_and_names_the_cause_if_none_comes() {
 
 #[test]
 fn without_a_journal_durable_is_refused_and_a_stop_hands_batches_back() {
-    let mut server = Embedded::start(&[NO_JOURNAL]);
+    let mut server = EmbeddedSequencer::start(&[NO_JOURNAL]);
     assert!(server.log.publisher().ack(Ack::Durable).open().is_err());
     let mut publisher = server.log.publisher().open().unwrap();
     server.sequencer = None;
@@ -338,7 +338,7 @@ fn without_a_journal_durable_is_refused_and_a_stop_hands_batches_back() {
 
 #[test]
 fn flush_fails_when_a_batch_is_handed_back_though_a_later_one_is_committed() {
-    let server = Embedded::start(&["retry.resend_after=1h"]);
+    let server = EmbeddedSequencer::start(&["retry.resend_after=1h"]);
     let builder = || {
         server
             .log
@@ -363,76 +363,76 @@ fn flush_fails_when_a_batch_is_handed_back_though_a_later_one_is_committed() {
 
 #[test]
 fn deleted_client_that_missed_the_notice_does_not_open_its_name_again() {
-    let rules = Rules {
+    let rules = OutboxConfig {
         order: Order::Strict,
-        stops: true,
+        stops_on_refusal: true,
         is_named: true,
         window: 9,
         window_bytes: 9,
         resend_after: Duration::MAX,
-        resends: 0,
+        max_resends: 0,
     };
     let mut outbox = Outbox::new(rules);
-    outbox.opened(SessionId(1));
+    outbox.on_opened(SessionId(1));
     outbox.push((), 1);
-    outbox.sent(BatchId(1), Handover::Lodged, Tick(0));
-    outbox.verdict(
+    outbox.on_sent(BatchId(1), SendGuarantee::InLane, MonotonicTime(0));
+    outbox.on_verdict(
         BatchId(1),
         Verdict::Refused(Refusal::UnknownSession, ClientSeq(0)),
         GlobalSeq(1),
-        Tick(0),
+        MonotonicTime(0),
     );
-    assert_eq!(outbox.end(), Some(Refusal::Ended(EndCause::Deleted)));
+    assert_eq!(outbox.end(), Some(Refusal::Ended(SessionEndCause::Deleted)));
 }
 
 #[test]
 fn cannot_retry_that_came_before_its_turn_is_repeated_at_its_turn() {
-    let (hour, now) = (Duration::from_secs(3600), Tick(0));
-    let mut outbox = Outbox::new(Rules {
+    let (hour, now) = (Duration::from_secs(3600), MonotonicTime(0));
+    let mut outbox = Outbox::new(OutboxConfig {
         order: Order::Gapped,
-        stops: false,
+        stops_on_refusal: false,
         is_named: false,
         window: 9,
         window_bytes: 9,
         resend_after: hour,
-        resends: 0,
+        max_resends: 0,
     });
-    outbox.opened(SessionId(1));
-    for (id, handover) in [(1, Handover::Lodged), (2, Handover::Uncertain)] {
+    outbox.on_opened(SessionId(1));
+    for (id, handover) in [(1, SendGuarantee::InLane), (2, SendGuarantee::Uncertain)] {
         outbox.push((), 1);
-        outbox.sent(BatchId(id), handover, now);
+        outbox.on_sent(BatchId(id), handover, now);
     }
-    outbox.notice(Notice::Retry {
+    outbox.on_notice(SessionNotice::Retry {
         session: SessionId(1),
         first: ClientSeq(2),
         last: ClientSeq(2),
     });
-    outbox.sent(BatchId(2), Handover::Lodged, now);
-    outbox.verdict(BatchId(2), Verdict::Noted, GlobalSeq(1), now);
-    outbox.tick(now);
-    assert_eq!(outbox.errand(), None);
-    outbox.verdict(
+    outbox.on_sent(BatchId(2), SendGuarantee::InLane, now);
+    outbox.on_verdict(BatchId(2), Verdict::Noted, GlobalSeq(1), now);
+    outbox.check_timers(now);
+    assert_eq!(outbox.next_resend(), None);
+    outbox.on_verdict(
         BatchId(1),
         Verdict::Committed(StreamSeq(1)),
         GlobalSeq(2),
         now,
     );
-    outbox.pop();
-    outbox.tick(now);
-    assert_eq!(outbox.errand(), Some(Errand::CannotRetry(BatchId(2))));
+    outbox.pop_settled();
+    outbox.check_timers(now);
+    assert_eq!(outbox.next_resend(), Some(Resend::CannotRetry(BatchId(2))));
 }
 
 #[test]
 fn dead_publishers_batch_in_another_lane_is_ordered_though_its_first_lane_is_reused() {
-    let mut rig = Rig::new(&["region.lanes=4"]);
-    let mut striped = rig.log.publisher().lanes(2).core().unwrap().0;
+    let mut rig = SequencerHarness::new(&["region.lanes=4"]);
+    let mut striped = rig.log.publisher().lanes(2).build_core().unwrap().0;
     striped.advance();
     rig.settle();
     striped.advance();
     let session = striped.session().unwrap();
     assert!(striped.try_send(b"last words").unwrap().is_some());
     drop(striped);
-    let mut heir = rig.log.publisher().core().unwrap().0;
+    let mut heir = rig.log.publisher().build_core().unwrap().0;
     heir.advance();
     rig.until(10);
     heir.advance();
@@ -443,7 +443,7 @@ fn dead_publishers_batch_in_another_lane_is_ordered_though_its_first_lane_is_reu
 /// A flood goes round the publisher's lock, so the tending thread and a clone each have to win that back.
 #[test]
 fn flood_of_any_sizes_arrives_whole_and_in_order_through_pauses_and_clones() {
-    let (server, seed) = (Embedded::start(&[NO_JOURNAL]), seed());
+    let (server, seed) = (EmbeddedSequencer::start(&[NO_JOURNAL]), seed());
     let (mut noise, mut pace) = (vec![0; 40_000], fastrand::Rng::with_seed(seed));
     pace.fill(&mut noise);
     let records = || {
@@ -484,7 +484,7 @@ fn flood_of_any_sizes_arrives_whole_and_in_order_through_pauses_and_clones() {
 
 #[test]
 fn clone_sends_and_flushes_on_the_thread_that_holds_a_claim() {
-    let server = Embedded::start(&[]);
+    let server = EmbeddedSequencer::start(&[]);
     let settings = crate::support::settings(&[]);
     let broker = embarcadero::Broker::start(&server.log, "127.0.0.1:0", &settings).unwrap();
     let remote = embarcadero::Log::connect(broker.address().to_string()).unwrap();
@@ -517,7 +517,7 @@ fn clone_sends_and_flushes_on_the_thread_that_holds_a_claim() {
 
 #[test]
 fn claim_that_outlives_its_session_is_handed_back() {
-    let server = Embedded::start(&[]);
+    let server = EmbeddedSequencer::start(&[]);
     let open = || server.log.publisher().client("gateway").open().unwrap();
     let mut publisher = open();
     let mut clone = publisher.clone();

@@ -3,10 +3,10 @@
 use std::time::{Duration, SystemTime};
 
 use embarcadero::{Batch, ClientSeq, ErrorCode, EventKind, Item, Log, Order, ReaderBuilder};
-use embarcadero_protocol::{Request, StreamId};
+use embarcadero_protocol::{LaneRequest, StreamId};
 
-use crate::support::broker::Broker;
-use crate::support::{Embedded, NO_JOURNAL, numbers, wait_until};
+use crate::support::lane::ScriptedLane;
+use crate::support::{EmbeddedSequencer, NO_JOURNAL, numbers, wait_until};
 
 /// Publishes numbers, three to a batch.
 fn publish(log: &Log, range: std::ops::RangeInclusive<u64>) {
@@ -30,8 +30,8 @@ fn read(builder: ReaderBuilder) -> Vec<String> {
 
 #[test]
 fn reader_starts_at_any_record_even_inside_a_batch() {
-    starts_at_any_record(&Embedded::start(&[]).log, 4);
-    starts_at_any_record(&Embedded::start(&[NO_JOURNAL]).log, 3);
+    starts_at_any_record(&EmbeddedSequencer::start(&[]).log, 4);
+    starts_at_any_record(&EmbeddedSequencer::start(&[NO_JOURNAL]).log, 3);
 }
 
 fn starts_at_any_record(log: &Log, second_batch: u64) {
@@ -52,7 +52,7 @@ fn starts_at_any_record(log: &Log, second_batch: u64) {
 
 #[test]
 fn lapped_reader_is_told_and_a_late_one_learns_the_first_record_kept() {
-    let Embedded { log, .. } = &Embedded::start(&[NO_JOURNAL]);
+    let EmbeddedSequencer { log, .. } = &EmbeddedSequencer::start(&[NO_JOURNAL]);
     publish(log, 1..=3);
     let mut slow = log.reader().follow().open().unwrap();
     assert_eq!(slow.by_ref().take(3).count(), 3);
@@ -69,7 +69,8 @@ fn lapped_reader_is_told_and_a_late_one_learns_the_first_record_kept() {
 
 #[test]
 fn reader_that_races_a_wrapping_lane_never_sees_torn_bytes() {
-    let Embedded { log, .. } = &Embedded::start(&["region.size=4MiB", NO_JOURNAL]);
+    let EmbeddedSequencer { log, .. } =
+        &EmbeddedSequencer::start(&["region.size=4MiB", NO_JOURNAL]);
     let mut intact = 0;
     std::thread::scope(|scope| {
         let writer = scope.spawn(|| {
@@ -90,11 +91,11 @@ fn reader_that_races_a_wrapping_lane_never_sees_torn_bytes() {
 
 #[test]
 fn damaged_batch_is_reported_and_the_reader_goes_on() {
-    let Embedded { log, .. } = &Embedded::start(&[]);
-    let mut broker = Broker::new(log);
+    let EmbeddedSequencer { log, .. } = &EmbeddedSequencer::start(&[]);
+    let mut broker = ScriptedLane::new(log);
     let session = broker.open(None, Order::Strict);
     let (client_seq, stream) = (ClientSeq(1), StreamId::DEFAULT);
-    broker.write(b"\0\0\x01x", |crc| Request::Batch {
+    broker.write(b"\0\0\x01x", |crc| LaneRequest::Batch {
         session,
         client_seq,
         crc: !crc,
@@ -113,9 +114,10 @@ fn damaged_batch_is_reported_and_the_reader_goes_on() {
 
 #[test]
 fn gaps_and_invalidations_reach_a_reader_that_asks_with_their_clients_names() {
-    let Embedded { log, .. } = &Embedded::start(&["order4.hold=1ms", "order5.deadline=1ms"]);
+    let EmbeddedSequencer { log, .. } =
+        &EmbeddedSequencer::start(&["order4.hold=1ms", "order5.deadline=1ms"]);
     let mut reader = log.reader().follow().events().open().unwrap();
-    let mut broker = Broker::new(log);
+    let mut broker = ScriptedLane::new(log);
     let gap = EventKind::Gap {
         first: ClientSeq(1),
         last: ClientSeq(2),
@@ -141,7 +143,7 @@ fn gaps_and_invalidations_reach_a_reader_that_asks_with_their_clients_names() {
 
 #[test]
 fn seventeenth_reliable_reader_is_refused_until_one_leaves() {
-    let Embedded { log, .. } = &Embedded::start(&[]);
+    let EmbeddedSequencer { log, .. } = &EmbeddedSequencer::start(&[]);
     let open = || log.reader().follow().reliable().open();
     let mut readers: Vec<_> = (0..16).map(|_| open().unwrap()).collect();
     assert_eq!(open().unwrap_err().code(), ErrorCode::TableFull);

@@ -5,12 +5,12 @@ use std::os::unix::process::CommandExt;
 use std::time::{Duration, Instant};
 
 use embarcadero::{Ack, ClientSeq, ErrorCode, Level, Order, Settings, SteppedSequencer};
-use embarcadero_protocol::{EndCause, Refusal, Request, Verdict};
+use embarcadero_protocol::{LaneRequest, Refusal, SessionEndCause, Verdict};
 use nix::libc;
 use nix::sys::signal::Signal::{SIGCONT, SIGSTOP};
 
-use crate::support::broker::Broker;
-use crate::support::process::{Process, Site, is_empty, lines};
+use crate::support::lane::ScriptedLane;
+use crate::support::process::{ChildProcess, TestServer, is_empty, lines};
 use crate::support::{NO_JOURNAL, numbers, seed, texts, wait_until};
 
 const SMALL_SEGMENTS: &str = "journal.segment_size=256KiB";
@@ -18,7 +18,7 @@ const SMALL_SEGMENTS: &str = "journal.segment_size=256KiB";
 #[test]
 fn file_comes_back_exactly_once_through_100_kills_at_random_moments() {
     let mut random = fastrand::Rng::with_seed(seed());
-    let (mut site, input) = (Site::new(), lines("p", 200_000, 200));
+    let (mut site, input) = (TestServer::new(), lines("p", 200_000, 200));
     site.serve(&[SMALL_SEGMENTS]);
     let mut reader = site.reliable_reader(&["--count=200000", "--timeout=90s"]);
     let mut publisher = site.start(&["publish", "--client=p", "--timeout=90s"]);
@@ -45,7 +45,7 @@ fn file_comes_back_exactly_once_through_100_kills_at_random_moments() {
                 site.serve(&changes);
                 life = since.elapsed().min(Duration::from_millis(50));
             } else {
-                site.server = Some(Process::start(&mut site.serve_command(&changes)));
+                site.server = Some(ChildProcess::start(&mut site.serve_command(&changes)));
             }
         }
         drop(parts);
@@ -62,7 +62,7 @@ fn file_comes_back_exactly_once_through_100_kills_at_random_moments() {
 #[test]
 fn resume_finishes_a_file_exactly_once_after_publisher_server_and_region_die() {
     let mut random = fastrand::Rng::with_seed(seed());
-    let (mut site, input) = (Site::new(), lines("p", 100_000, 200));
+    let (mut site, input) = (TestServer::new(), lines("p", 100_000, 200));
     for round in 1..=5 {
         site.serve(&[SMALL_SEGMENTS]);
         let ack = ["--ack=durable", "--ack=ordered"][round % 2];
@@ -76,7 +76,7 @@ fn resume_finishes_a_file_exactly_once_after_publisher_server_and_region_die() {
     }
     site.serve(&[]);
     let resume = || {
-        site.feed(&["publish", "--client=p", "--resume", "--json"], &input)
+        site.start_with_input(&["publish", "--client=p", "--resume", "--json"], &input)
             .wait()
             .json()
             .remove(0)
@@ -92,9 +92,9 @@ fn resume_finishes_a_file_exactly_once_after_publisher_server_and_region_die() {
 
 #[test]
 fn resume_refuses_other_input_and_a_run_without_it_starts_the_count_again() {
-    let site = Site::serving(&[]);
+    let site = TestServer::serving(&[]);
     let publish = |flags: &[&str], input: &str| {
-        site.feed(
+        site.start_with_input(
             &[&["publish", "--client=p"], flags].concat(),
             input.as_bytes(),
         )
@@ -116,7 +116,7 @@ fn resume_refuses_other_input_and_a_run_without_it_starts_the_count_again() {
 
 #[test]
 fn clients_ride_through_clean_restarts_and_a_lost_region_while_the_settings_change() {
-    let (mut site, input) = (Site::serving(&[]), lines("p", 40_000, 200));
+    let (mut site, input) = (TestServer::serving(&[]), lines("p", 40_000, 200));
     let mut reader = site.reliable_reader(&["--count=40000"]);
     let mut publisher = site.start(&["publish"]);
     let (mut stdin, mut parts) = (publisher.stdin(), input.chunks(input.len().div_ceil(4)));
@@ -139,7 +139,7 @@ fn clients_ride_through_clean_restarts_and_a_lost_region_while_the_settings_chan
 
 #[test]
 fn clients_give_up_when_no_server_comes_back_in_time() {
-    let mut site = Site::serving(&[]);
+    let mut site = TestServer::serving(&[]);
     let mut reader = site.reliable_reader(&["--timeout=200ms"]);
     let mut publisher = site.start(&["publish", "--timeout=200ms"]);
     site.await_sessions(1);
@@ -153,18 +153,18 @@ fn clients_give_up_when_no_server_comes_back_in_time() {
     reader
         .wait()
         .fails(1, &["NO_SERVER", "none has taken its place"]);
-    site.feed(&["publish"], b"y\n")
+    site.start_with_input(&["publish"], b"y\n")
         .wait()
         .fails(1, &["NO_SERVER"]);
 }
 
 #[test]
 fn invalidation_gap_and_held_batch_all_outlive_a_crash() {
-    let mut site = Site::serving(&["order4.hold=1ms"]);
-    let mut broker = Broker::new(&site.log());
+    let mut site = TestServer::serving(&["order4.hold=1ms"]);
+    let mut broker = ScriptedLane::new(&site.log());
     let [broken, gapped, holding] =
         [Order::Strict, Order::Gapped, Order::Strict].map(|it| broker.open(None, it));
-    broker.write(&[], |_| Request::CannotRetry {
+    broker.write(&[], |_| LaneRequest::CannotRetry {
         session: broken,
         client_seq: ClientSeq(1),
     });
@@ -181,7 +181,7 @@ fn invalidation_gap_and_held_batch_all_outlive_a_crash() {
     };
     assert_eq!(
         answer(broken),
-        Verdict::Refused(Refusal::Ended(EndCause::Invalidated), ClientSeq(0))
+        Verdict::Refused(Refusal::Ended(SessionEndCause::Invalidated), ClientSeq(0))
     );
     assert_eq!(answer(gapped), Verdict::Lost);
     assert!(matches!(answer(holding), Verdict::Committed(_)));
@@ -193,7 +193,7 @@ fn invalidation_gap_and_held_batch_all_outlive_a_crash() {
 
 #[test]
 fn reader_and_publisher_are_told_when_what_was_only_ordered_is_lost() {
-    let mut site = Site::serving(&[]);
+    let mut site = TestServer::serving(&[]);
     site.publish(b"1\n");
     let log = site.log();
     let mut publisher = log.publisher().ack(Ack::Ordered).open().unwrap();
@@ -227,7 +227,7 @@ fn reader_and_publisher_are_told_when_what_was_only_ordered_is_lost() {
 
 #[test]
 fn region_is_adopted_after_a_remount_and_is_left_alone_by_a_copy() {
-    let mut site = Site::serving(&[]);
+    let mut site = TestServer::serving(&[]);
     site.publish(b"1\n");
     site.server = None;
     let mut copy = site.copy();
@@ -266,17 +266,17 @@ fn stepped_sequencer_goes_on_with_the_log_of_the_one_before() {
 #[test]
 fn refused_start_costs_nothing() {
     for journal in ["journal.enabled=true", NO_JOURNAL] {
-        let mut site = Site::serving(&[journal]);
+        let mut site = TestServer::serving(&[journal]);
         site.publish(b"kept\n");
         if journal == NO_JOURNAL {
             site.server = None;
         } else {
             site.stop();
-            Process::start(&mut site.serve_command(&[NO_JOURNAL]))
+            ChildProcess::start(&mut site.serve_command(&[NO_JOURNAL]))
                 .wait()
                 .fails(1, &["holds a journal"]);
         }
-        Process::start(&mut site.serve_command(&[journal, "region.size=100TiB"]))
+        ChildProcess::start(&mut site.serve_command(&[journal, "region.size=100TiB"]))
             .wait()
             .fails(1, &["cannot reserve"]);
         assert_eq!(site.run(&["read"]).text(), "kept\n");
@@ -323,14 +323,14 @@ fn block_io_uring() -> std::io::Result<()> {
 
 #[test]
 fn plain_writes_are_chosen_where_io_uring_is_blocked() {
-    let (mut site, input) = (Site::new(), lines("p", 10_000, 200));
+    let (mut site, input) = (TestServer::new(), lines("p", 10_000, 200));
     let [mut insisting, mut choosing] = ["io.backend=uring", "io.backend=auto"].map(|backend| {
         let mut command = site.serve_command(&[backend]);
         // SAFETY: it only makes system calls.
         unsafe { command.pre_exec(block_io_uring) };
         command
     });
-    Process::start(&mut insisting)
+    ChildProcess::start(&mut insisting)
         .wait()
         .fails(1, &["cannot use io_uring"]);
     site.serve_with(&mut choosing);
@@ -342,10 +342,10 @@ fn plain_writes_are_chosen_where_io_uring_is_blocked() {
 #[test]
 fn clients_that_come_while_the_server_starts_neither_stop_it_nor_miss_it() {
     let mut random = fastrand::Rng::with_seed(seed());
-    let mut site = Site::serving(&[]);
+    let mut site = TestServer::serving(&[]);
     for round in 0..10 {
         site.stop();
-        site.server = Some(Process::start(
+        site.server = Some(ChildProcess::start(
             &mut site.serve_command(&["region.size=48MiB"]),
         ));
         let (log, mut readers) = (site.log(), Vec::new());
@@ -368,7 +368,7 @@ fn clients_that_come_while_the_server_starts_neither_stop_it_nor_miss_it() {
 
 #[test]
 fn publisher_that_was_idle_through_a_stop_gives_up_in_time_when_it_sends() {
-    let mut site = Site::serving(&[]);
+    let mut site = TestServer::serving(&[]);
     let mut publisher = site.start(&["publish", "--timeout=200ms"]);
     site.await_sessions(1);
     site.stop();

@@ -6,17 +6,19 @@ use std::time::{Duration, Instant};
 
 use embarcadero::Order;
 use embarcadero_io::cores;
-use embarcadero_protocol::{Batch, ChangeKind, Counter, Request, StreamId, Verdict};
+use embarcadero_protocol::{
+    BatchHeader, Counter, LaneRequest, StreamChangeKind, StreamId, Verdict,
+};
 
-use crate::support::broker::Broker;
-use crate::support::process::{PROGRAM, Process, Site, lines};
-use crate::support::rig::Rig;
+use crate::support::harness::SequencerHarness;
+use crate::support::lane::ScriptedLane;
+use crate::support::process::{ChildProcess, PROGRAM, TestServer, lines};
 use crate::support::{counter, seed, wait_until};
 
 #[test]
 fn sequencer_allocates_nothing_whatever_arrives() {
     for topology in ["sequencer.topology=fused", "sequencer.shards=3"] {
-        let mut rig = Rig::new(&[
+        let mut rig = SequencerHarness::new(&[
             topology,
             "hold.per_session=3",
             "order4.ban_gaps=10",
@@ -31,7 +33,7 @@ fn sequencer_allocates_nothing_whatever_arrives() {
         ];
         let (mut sessions, mut allocations) = (Vec::new(), 0);
         for round in 0..4000 {
-            let broker = &mut rig.brokers[round % 2];
+            let broker = &mut rig.lanes[round % 2];
             if round % 8 == 0 {
                 let name = format!("client {}", random.u8(..40));
                 broker.try_open(
@@ -41,10 +43,10 @@ fn sequencer_allocates_nothing_whatever_arrives() {
                 );
             }
             let kinds = [
-                ChangeKind::CreatePublic,
-                ChangeKind::CreatePrivate,
-                ChangeKind::Grant,
-                ChangeKind::Revoke,
+                StreamChangeKind::CreatePublic,
+                StreamChangeKind::CreatePrivate,
+                StreamChangeKind::Grant,
+                StreamChangeKind::Revoke,
             ];
             let (kind, stream) = (kinds[random.usize(..4)], StreamId(random.u32(..40)));
             let text = if kind.creates() {
@@ -52,7 +54,11 @@ fn sequencer_allocates_nothing_whatever_arrives() {
             } else {
                 "user:test".into()
             };
-            broker.write(text.as_bytes(), |crc| Request::Change { kind, stream, crc });
+            broker.write(text.as_bytes(), |crc| LaneRequest::ChangeStream {
+                kind,
+                stream,
+                crc,
+            });
             for (_, verdict) in broker.verdicts.drain(..) {
                 if let Verdict::Opened(session) = verdict {
                     sessions.insert(0, (session, 0));
@@ -62,12 +68,15 @@ fn sequencer_allocates_nothing_whatever_arrives() {
             for (session, last) in &mut sessions {
                 *last += 1;
                 match random.u8(..100) {
-                    0 => broker.write(&[], |_| Request::Close { session: *session }),
+                    0 => broker.write(&[], |_| LaneRequest::Close { session: *session }),
                     1..6 => None,
                     6..9 => broker.try_send(*session, *last - 1),
-                    9..50 => {
-                        broker.try_send_to(StreamId(random.u32(..40)), Batch::KEY, *session, *last)
-                    }
+                    9..50 => broker.try_send_to(
+                        StreamId(random.u32(..40)),
+                        BatchHeader::KEY,
+                        *session,
+                        *last,
+                    ),
                     _ => broker.try_send(*session, *last),
                 };
             }
@@ -98,9 +107,9 @@ fn sequencer_allocates_nothing_whatever_arrives() {
 #[test]
 fn a_million_idle_sessions_take_at_most_200_bytes_each() {
     const SESSIONS: u64 = 1_000_000;
-    let mut site = Site::serving(&["sessions.max=1048576"]);
+    let mut site = TestServer::serving(&["sessions.max=1048576"]);
     let (log, before) = (site.log(), site.server().status_field("RssAnon:"));
-    let mut broker = Broker::new(&log);
+    let mut broker = ScriptedLane::new(&log);
     for client in 0..SESSIONS {
         let name = format!("{client:064}");
         while broker.try_open(Some(&name), Order::Strict, 100).is_none() {
@@ -116,7 +125,7 @@ fn a_million_idle_sessions_take_at_most_200_bytes_each() {
 }
 
 /// The time that all of a process's threads have spent on a core.
-fn cpu_time(process: &Process) -> Duration {
+fn cpu_time(process: &ChildProcess) -> Duration {
     let threads = fs::read_dir(format!("/proc/{}/task", process.id())).unwrap();
     let nanoseconds = threads.map(|thread| {
         let statistics = fs::read_to_string(thread.unwrap().path().join("schedstat")).unwrap();
@@ -135,7 +144,7 @@ fn idle_server_reader_and_publisher_use_under_3_percent_of_a_core() {
     if !fs::exists("/proc/self/schedstat").unwrap() {
         return eprintln!("skipped: this kernel keeps no schedstat");
     }
-    let site = Site::serving(&["region.lanes=32"]);
+    let site = TestServer::serving(&["region.lanes=32"]);
     let (reader, publisher) = (site.reliable_reader(&[]), site.start(&["publish"]));
     wait_until("the publisher is open", || {
         site.status("/counters/sessions") == 1
@@ -164,7 +173,7 @@ fn everything_works_confined_to_one_cpu() {
             "sequencer.shards=2",
             "profile=dedicated",
         ] {
-            let mut site = Site::serving(&[variant]);
+            let mut site = TestServer::serving(&[variant]);
             assert!(
                 site.server()
                     .stderr()
@@ -172,11 +181,11 @@ fn everything_works_confined_to_one_cpu() {
             );
             let input = lines("p", 30_000, 200);
             let mut reader = site.reliable_reader(&["--count=30000"]);
-            site.feed(&["publish"], &input).wait().ok();
+            site.start_with_input(&["publish"], &input).wait().ok();
             assert!(reader.wait().ok() == input);
         }
-        let input = Site::new();
-        Process::start(
+        let input = TestServer::new();
+        ChildProcess::start(
             Command::new(PROGRAM)
                 .arg("demo")
                 .arg(input.file(&lines("p", 5000, 80))),

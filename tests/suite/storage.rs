@@ -5,11 +5,11 @@ use std::io::Write;
 use std::process::{Command, Stdio};
 
 use embarcadero::{ClientSeq, ErrorCode, Order};
-use embarcadero_protocol::{Request, StreamId};
+use embarcadero_protocol::{LaneRequest, StreamId};
 use nix::sys::signal::Signal::{SIGCONT, SIGSTOP};
 
-use crate::support::broker::Broker;
-use crate::support::process::{Process, Site, lines, split_lines};
+use crate::support::lane::ScriptedLane;
+use crate::support::process::{ChildProcess, TestServer, lines, split_lines};
 use crate::support::{seed, wait_until};
 
 const SMALL_SEGMENTS: &str = "journal.segment_size=256KiB";
@@ -27,7 +27,7 @@ fn bytes_read(pid: &str) -> u64 {
 fn reading_starts_anywhere_without_scanning_with_a_server_and_without() {
     let mut random = fastrand::Rng::with_seed(seed());
     let (mut site, input) = (
-        Site::serving(&["journal.segment_size=8MiB"]),
+        TestServer::serving(&["journal.segment_size=8MiB"]),
         lines("p", 400_000, 200),
     );
     site.publish(&input);
@@ -71,7 +71,10 @@ fn reading_starts_anywhere_without_scanning_with_a_server_and_without() {
 
 #[test]
 fn lapped_reader_goes_on_from_the_journal_and_back_into_the_live_tail() {
-    let (site, input) = (Site::serving(&[SMALL_SEGMENTS]), lines("p", 90_000, 400));
+    let (site, input) = (
+        TestServer::serving(&[SMALL_SEGMENTS]),
+        lines("p", 90_000, 400),
+    );
     let (early, rest) = split_lines(&input, 30_000);
     let (missed, late) = split_lines(rest, 30_000);
     site.publish(early);
@@ -89,14 +92,14 @@ fn lapped_reader_goes_on_from_the_journal_and_back_into_the_live_tail() {
 
 #[test]
 fn batch_that_its_publisher_has_damaged_keeps_its_numbers_and_is_reported() {
-    let mut site = Site::serving(&[]);
-    let mut broker = Broker::new(&site.log());
+    let mut site = TestServer::serving(&[]);
+    let mut broker = ScriptedLane::new(&site.log());
     let (session, client_seq, stream) = (
         broker.open(None, Order::Strict),
         ClientSeq(1),
         StreamId::DEFAULT,
     );
-    broker.write(b"garbled", |crc| Request::Batch {
+    broker.write(b"garbled", |crc| LaneRequest::Batch {
         session,
         client_seq,
         crc: !crc,
@@ -118,10 +121,10 @@ fn batch_that_its_publisher_has_damaged_keeps_its_numbers_and_is_reported() {
 #[test]
 fn retention_by_size_keeps_the_newest_and_all_state_and_spares_a_reliable_reader() {
     let (mut site, input) = (
-        Site::serving(&["journal.retain_size=1MiB"]),
+        TestServer::serving(&["journal.retain_size=1MiB"]),
         lines("p", 50_000, 200),
     );
-    site.feed(&["publish", "--client=early"], b"first\n")
+    site.start_with_input(&["publish", "--client=early"], b"first\n")
         .wait()
         .ok();
     site.run(&["cursor", "set", "c", "1"]).ok();
@@ -129,7 +132,7 @@ fn retention_by_size_keeps_the_newest_and_all_state_and_spares_a_reliable_reader
     let [mut slow, reliable] =
         [log.reader(), log.reader().reliable()].map(|it| it.follow().open().unwrap());
     slow.next();
-    let mut publisher = site.feed(&["publish"], &input);
+    let mut publisher = site.start_with_input(&["publish"], &input);
     assert_eq!(reliable.map(Result::unwrap).take(50_001).count(), 50_001);
     publisher.wait().ok();
 
@@ -152,7 +155,7 @@ fn retention_by_size_keeps_the_newest_and_all_state_and_spares_a_reliable_reader
     site.run(&["read", "--cursor=c"])
         .fails(1, &["TRIMMED", &first_kept.to_string()]);
     assert_eq!(
-        site.feed(
+        site.start_with_input(
             &["publish", "--client=early", "--resume", "--json"],
             b"first\nsecond\n"
         )
@@ -165,13 +168,15 @@ fn retention_by_size_keeps_the_newest_and_all_state_and_spares_a_reliable_reader
 
 #[test]
 fn retention_by_age_empties_an_idle_log_and_its_numbers_go_on() {
-    let mut site = Site::serving(&["journal.retain_age=200ms"]);
+    let mut site = TestServer::serving(&["journal.retain_age=200ms"]);
     site.publish(b"a\nb\n");
     wait_until("they are gone", || site.run(&["read"]).ok().is_empty());
     site.lose_region();
     site.serve(&[]);
     assert_eq!(
-        site.feed(&["publish", "--json"], b"c\n").wait().json()[0]["first_seq"],
+        site.start_with_input(&["publish", "--json"], b"c\n")
+            .wait()
+            .json()[0]["first_seq"],
         3
     );
 }
@@ -180,15 +185,15 @@ fn retention_by_age_empties_an_idle_log_and_its_numbers_go_on() {
 fn backup_of_a_live_log_has_all_that_was_acknowledged_and_can_be_served_beside_it() {
     for retention in ["journal.retain_size=off", "journal.retain_size=8MiB"] {
         let (site, input) = (
-            Site::serving(&[SMALL_SEGMENTS, retention]),
+            TestServer::serving(&[SMALL_SEGMENTS, retention]),
             lines("p", 150_000, 200),
         );
-        site.feed(&["publish", "--client=p"], split_lines(&input, 100_000).0)
+        site.start_with_input(&["publish", "--client=p"], split_lines(&input, 100_000).0)
             .wait()
             .ok();
         let (mut copy, mut publisher) = (
-            Site::new(),
-            site.feed(&["publish", "--client=p", "--resume"], &input),
+            TestServer::new(),
+            site.start_with_input(&["publish", "--client=p", "--resume"], &input),
         );
         site.run(&["verify"]).ok();
         site.run(&["backup", copy.dir.to_str().unwrap()]).ok();
@@ -198,7 +203,7 @@ fn backup_of_a_live_log_has_all_that_was_acknowledged_and_can_be_served_beside_i
 
         copy.serve(&[]);
         let finished = copy
-            .feed(&["publish", "--client=p", "--resume", "--json"], &input)
+            .start_with_input(&["publish", "--client=p", "--resume", "--json"], &input)
             .wait()
             .json();
         assert!(finished[0]["skipped"].as_u64() >= Some(100_000));
@@ -211,19 +216,19 @@ fn backup_of_a_live_log_has_all_that_was_acknowledged_and_can_be_served_beside_i
 
 #[test]
 fn runway_of_zeros_is_neither_damage_nor_a_torn_tail_and_goes_at_a_clean_stop() {
-    let (mut site, input) = (Site::serving(&[]), lines("p", 40, 50));
-    let trickle = |site: &Site| {
+    let (mut site, input) = (TestServer::serving(&[]), lines("p", 40, 50));
+    let trickle = |site: &TestServer| {
         let mut publisher = site.log().publisher().open().unwrap();
         for line in input.split_inclusive(|&byte| byte == b'\n') {
             publisher.send(&line[..line.len() - 1]).unwrap();
             publisher.flush().unwrap();
         }
     };
-    let size = |site: &Site| fs::metadata(site.segments().last().unwrap()).unwrap().len();
+    let size = |site: &TestServer| fs::metadata(site.segments().last().unwrap()).unwrap().len();
     trickle(&site);
     assert!(size(&site) > 512 << 10);
     assert_eq!(site.run(&["verify", "--json"]).json()[0]["torn_bytes"], 0);
-    let copy = Site::new();
+    let copy = TestServer::new();
     site.run(&["backup", copy.dir.to_str().unwrap()]).ok();
     assert!(size(&copy) < 64 << 10);
     assert_eq!(copy.run(&["read"]).ok(), input);
@@ -241,7 +246,7 @@ fn runway_of_zeros_is_neither_damage_nor_a_torn_tail_and_goes_at_a_clean_stop() 
 
 #[test]
 fn on_a_full_disk_publishers_wait_and_reads_and_restarts_work() {
-    let (mut site, mount) = (Site::new(), tempfile::tempdir().unwrap());
+    let (mut site, mount) = (TestServer::new(), tempfile::tempdir().unwrap());
     let mut holder = Command::new("unshare");
     holder.args([
         "-rm",
@@ -249,7 +254,7 @@ fn on_a_full_disk_publishers_wait_and_reads_and_restarts_work() {
         "-c",
         r#"mount -t tmpfs -o size=6m none "$0" && echo mounted && cat"#,
     ]);
-    let mut holder = Process::start(holder.arg(mount.path()).stdin(Stdio::piped()));
+    let mut holder = ChildProcess::start(holder.arg(mount.path()).stdin(Stdio::piped()));
     wait_until("it has tried", || {
         holder.has_ended() || !holder.stdout().is_empty()
     });
@@ -269,7 +274,7 @@ fn on_a_full_disk_publishers_wait_and_reads_and_restarts_work() {
     site.serve(&[SMALL_SEGMENTS]);
 
     let input = lines("p", 40_000, 200);
-    let mut publisher = site.feed(&["publish"], &input);
+    let mut publisher = site.start_with_input(&["publish"], &input);
     for round in 0..3 {
         wait_until("the disk is full", || {
             site.status("/counters/disk_full") == 1
@@ -294,7 +299,7 @@ fn on_a_full_disk_publishers_wait_and_reads_and_restarts_work() {
 #[test]
 fn memory_descriptors_and_the_work_of_a_restart_stay_flat_while_ten_times_more_is_written() {
     const SEGMENTS: &str = "journal.segment_size=1MiB";
-    let (mut site, input) = (Site::serving(&[SEGMENTS]), lines("p", 20_000, 1000));
+    let (mut site, input) = (TestServer::serving(&[SEGMENTS]), lines("p", 20_000, 1000));
     let mut publisher = site.start(&["publish"]);
     let (mut stdin, mut written, log) = (publisher.stdin(), 0, site.log());
     let [before, after] = [1, 10].map(|rounds| {

@@ -2,11 +2,11 @@
 
 use anyhow::Result;
 use embarcadero::{Order, SessionId};
-use embarcadero_protocol::Tick;
+use embarcadero_protocol::MonotonicTime;
 use embarcadero_shm::prefetch;
 
-use super::{NEVER, PAUSED, Producer};
-use crate::faults::{Debt, Kind};
+use super::{LoadGenerator, NEVER, PAUSED};
+use crate::resends::{PendingHeader, SendAttempt};
 
 /// How many batches get through before one is dropped.
 pub fn until_a_drop(random: &mut fastrand::Rng, probability: f64) -> u64 {
@@ -27,7 +27,7 @@ pub fn lookahead<T>(table: &[T], dice: &fastrand::Rng) -> Option<fastrand::Rng> 
     })
 }
 
-impl Producer {
+impl LoadGenerator {
     /// Queues the next batches of random clients, but for those that a fault keeps back.
     #[inline(never)]
     pub(super) fn draw(
@@ -35,17 +35,17 @@ impl Producer {
         most: u64,
         due: u64,
         interval: Option<u64>,
-        now: Tick,
+        now: MonotonicTime,
     ) -> Result<()> {
         let (start, count) = (
             self.queue.len(),
-            most.min(due.saturating_sub(self.tally.sent)) as usize,
+            most.min(due.saturating_sub(self.counts.sent)) as usize,
         );
-        let blank = Debt {
+        let blank = PendingHeader {
             session: SessionId(0),
             client_seq: 0,
             intended: now,
-            kind: Kind::First,
+            kind: SendAttempt::First,
         };
         self.queue.resize(start + count, blank);
         let paused = match self.reorder_below {
@@ -54,19 +54,19 @@ impl Producer {
         };
         if paused {
             self.queue.retain(|debt| debt.client_seq & PAUSED == 0);
-            self.debts
+            self.resends
                 .overtaken
                 .retain(|debt| debt.client_seq & PAUSED == 0);
         }
         if let Some(interval) = interval {
             let drawn = self.queue[start..]
                 .iter_mut()
-                .chain(&mut self.debts.overtaken);
-            for (debt, sent) in drawn.zip(self.tally.sent..) {
-                debt.intended = Tick(sent.min(due - 1) * interval / 1000);
+                .chain(&mut self.resends.overtaken);
+            for (debt, sent) in drawn.zip(self.counts.sent..) {
+                debt.intended = MonotonicTime(sent.min(due - 1) * interval / 1000);
             }
         }
-        self.tally.sent += (self.queue.len() - start + self.debts.overtaken.len()) as u64;
+        self.counts.sent += (self.queue.len() - start + self.resends.overtaken.len()) as u64;
         let mut at = start;
         while self.undropped < (self.queue.len() - at) as u64 {
             at += self.undropped as usize;
@@ -85,7 +85,7 @@ impl Producer {
         let (clients, queue, overtaken) = (
             &mut self.clients[..],
             &mut self.queue[start..],
-            &mut self.debts.overtaken,
+            &mut self.resends.overtaken,
         );
         let (mut random, reorder_below, mut paused, mut count) =
             (self.random.fork(), self.reorder_below, 0, 0);
@@ -116,27 +116,27 @@ impl Producer {
     }
 
     #[cold]
-    fn drop_batch(&mut self, debt: Debt, now: Tick) -> Result<()> {
-        self.tally.dropped += 1;
+    fn drop_batch(&mut self, debt: PendingHeader, now: MonotonicTime) -> Result<()> {
+        self.counts.dropped += 1;
         if self
             .client(debt.session)
             .is_some_and(|client| self.orders[client] == Order::AtMostOnce)
         {
-            self.tally.vanished += 1;
+            self.counts.vanished += 1;
             return self.checker.account(debt.session, debt.client_seq);
         }
         let answer = match self.random.f64() < self.workload.retry_success {
-            true => Debt {
-                kind: Kind::Resend,
+            true => PendingHeader {
+                kind: SendAttempt::Resend,
                 ..debt
             },
-            false => Debt {
-                kind: Kind::CannotRetry,
+            false => PendingHeader {
+                kind: SendAttempt::CannotRetry,
                 intended: NEVER,
                 ..debt
             },
         };
-        self.debts.dropped(
+        self.resends.dropped(
             answer,
             now + self.policy.resend_after + self.workload.retry_delay,
         );

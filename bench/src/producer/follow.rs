@@ -5,11 +5,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use embarcadero::{Order, SessionId};
 use embarcadero_protocol::{
-    EndCause, Entry, LaneId, Notice, Refusal, Source, Tick, Verdict, crc32c,
+    Entry, HeaderId, LaneId, MonotonicTime, Refusal, SessionEndCause, SessionNotice, Verdict,
+    crc32c,
 };
 
-use super::{CHUNK, Client, NEVER, PAUSED, Producer};
-use crate::faults::{Debt, Kind};
+use super::{CHUNK, LoadGenerator, LoadSession, NEVER, PAUSED};
+use crate::resends::{PendingHeader, SendAttempt};
 
 /// Latency is recorded for one batch in this many, a power of two, unless the rate is fixed and at most
 /// the second. To record more would make the harness what saturates.
@@ -17,11 +18,11 @@ const SAMPLE_EVERY: u64 = 64;
 const RECORDS_ALL: u64 = 2_000_000;
 const REVIEW_EVERY: Duration = Duration::from_micros(50);
 
-impl Producer {
+impl LoadGenerator {
     /// Reads what is new in the log: entries, verdicts and notices.
     #[inline(never)]
     pub(super) fn follow(&mut self) -> Result<()> {
-        let committed = self.seat.committed();
+        let committed = self.slot.committed();
         let now = self.now();
         if self.read < committed {
             let mut buffer = std::mem::take(&mut self.entries);
@@ -41,7 +42,7 @@ impl Producer {
         Ok(())
     }
 
-    pub(super) fn review_at_times(&mut self, now: Tick) {
+    pub(super) fn review_at_times(&mut self, now: MonotonicTime) {
         if now.since(self.reviewed_at) >= REVIEW_EVERY {
             self.review(now);
         }
@@ -58,11 +59,11 @@ impl Producer {
         self.acknowledged += acknowledged;
     }
 
-    fn check(&mut self, mut entries: &[[u64; 8]], now: Tick) -> Result<()> {
+    fn check(&mut self, mut entries: &[[u64; 8]], now: MonotonicTime) -> Result<()> {
         while let [first, ..] = entries {
-            let run = self.checker.run_in_order(entries);
+            let run = self.checker.check_in_order_prefix(entries);
             self.read += run.max(1) as u64;
-            match Entry::committed(first) {
+            match Entry::decode_committed(first) {
                 _ if run > 0 => self.committed(&entries[..run], now)?,
                 Some((batch, stream_seq)) => {
                     self.checker.numbered(&batch, stream_seq)?;
@@ -80,8 +81,8 @@ impl Producer {
     }
 
     /// Checks the payloads of our committed batches, and records their latency.
-    fn committed(&mut self, entries: &[[u64; 8]], now: Tick) -> Result<()> {
-        let batch = |words| Entry::committed(words).expect("these are batches").0;
+    fn committed(&mut self, entries: &[[u64; 8]], now: MonotonicTime) -> Result<()> {
+        let batch = |words| Entry::decode_committed(words).expect("these are batches").0;
         let with_payloads = if self.template.len() == 0 {
             &[]
         } else {
@@ -93,7 +94,7 @@ impl Producer {
             let intact = batch.payload().len as usize == self.template.len()
                 && self.brokers[broker]
                     .view
-                    .copy(batch.payload().at, &mut self.read_back)
+                    .copy(batch.payload().offset, &mut self.read_back)
                     .is_ok()
                 && crc32c(&self.read_back) == batch.payload().crc
                 && self.template.is_of(&batch, &self.read_back);
@@ -104,7 +105,7 @@ impl Producer {
         } else {
             SAMPLE_EVERY
         };
-        let skip = self.tally.committed.wrapping_neg() & (every - 1);
+        let skip = self.counts.committed.wrapping_neg() & (every - 1);
         let timed = if self.workload.check_in_pauses {
             &[]
         } else {
@@ -117,28 +118,28 @@ impl Producer {
             self.latency
                 .saturating_record(now.0.saturating_sub(intended));
         }
-        self.tally.committed += entries.len() as u64;
+        self.counts.committed += entries.len() as u64;
         Ok(())
     }
 
     #[inline(never)]
-    fn event(&mut self, words: &[u64; 8], now: Tick) -> Result<()> {
+    fn event(&mut self, words: &[u64; 8], now: MonotonicTime) -> Result<()> {
         let (entry, _) = Entry::decode(*words).context("it cannot be decoded")?;
         let session = entry.session();
-        let note = entry.answer().and_then(|(source, _)| self.note(source));
+        let note = entry.verdict().and_then(|(source, _)| self.note(source));
         match (entry, note, self.client(session)) {
             (Entry::Opened { .. }, Some(client), _) => {
                 self.client_of
                     .resize(self.client_of.len().max(session.index() + 1), None);
                 self.client_of[session.index()] = Some(client as u32);
-                self.clients[client as usize] = Client { session, next: 1 };
+                self.clients[client as usize] = LoadSession { session, next: 1 };
                 self.checker.watch(session, self.orders[client as usize]);
                 self.opening -= 1;
             }
             (Entry::Answered { .. }, Some(intended), _) if self.ending.contains(&session) => {
-                match Tick(intended) {
+                match MonotonicTime(intended) {
                     NEVER => _ = self.ending.remove(&session),
-                    _ => self.tally.order5.dropped_on_invalidation += 1,
+                    _ => self.counts.order5.dropped_on_invalidation += 1,
                 }
             }
             (
@@ -150,11 +151,11 @@ impl Producer {
                 Some(intended),
                 Some(client),
             ) => {
-                let debt = Debt {
+                let debt = PendingHeader {
                     session,
                     client_seq: client_seq.0,
-                    intended: Tick(intended),
-                    kind: Kind::Resend,
+                    intended: MonotonicTime(intended),
+                    kind: SendAttempt::Resend,
                 };
                 self.answered(client, debt, verdict, now)?;
             }
@@ -170,23 +171,23 @@ impl Producer {
             }
             (Entry::Gap { first, last, .. }, _, Some(_)) => {
                 self.checker.gap(session, first.0, last.0)?;
-                self.tally.lost += last.0 - first.0 + 1;
+                self.counts.lost += last.0 - first.0 + 1;
             }
             (Entry::Ended { last, cause, .. }, _, Some(client)) => {
-                if cause == EndCause::Invalidated {
-                    self.tally.order5.invalidations += 1;
+                if cause == SessionEndCause::Invalidated {
+                    self.counts.order5.invalidations += 1;
                     self.ending.insert(session);
                 }
                 let ended = std::mem::replace(
                     &mut self.clients[client],
-                    Client {
+                    LoadSession {
                         session: SessionId(0),
                         next: PAUSED,
                     },
                 );
-                self.tally.handed_back +=
+                self.counts.handed_back +=
                     (ended.next & !PAUSED) - 1 - self.checker.ended(session, last.0)?;
-                self.debts.forget(session);
+                self.resends.forget(session);
                 self.unopened.push(client as u32);
             }
             (Entry::Refused { refusal, .. }, ..) => bail!("a batch is refused: {refusal:?}"),
@@ -195,7 +196,13 @@ impl Producer {
         Ok(())
     }
 
-    fn answered(&mut self, client: usize, debt: Debt, verdict: Verdict, now: Tick) -> Result<()> {
+    fn answered(
+        &mut self,
+        client: usize,
+        debt: PendingHeader,
+        verdict: Verdict,
+        now: MonotonicTime,
+    ) -> Result<()> {
         let missing = match verdict {
             Verdict::Returned(expected) => expected.0,
             // The harness keeps no window, and lets the sequencer tell it where that ends.
@@ -206,8 +213,8 @@ impl Producer {
             _ => return Ok(()),
         };
         self.clients[client].next |= PAUSED;
-        self.debts.bounced(debt);
-        self.debts.requested(
+        self.resends.bounced(debt);
+        self.resends.requested(
             debt.session,
             missing,
             missing,
@@ -216,25 +223,28 @@ impl Producer {
         Ok(())
     }
 
-    pub(super) fn review(&mut self, now: Tick) {
+    pub(super) fn review(&mut self, now: MonotonicTime) {
         self.reviewed_at = now;
         let (notices, read) = &mut self.notices;
         for position in std::mem::replace(read, notices.head()).max(notices.oldest())..*read {
             let mut words = [[0; 8]];
             if notices.copy(position, &mut words).is_ok()
-                && let Some(Notice::Retry {
+                && let Some(SessionNotice::Retry {
                     session,
                     first,
                     last,
-                }) = Notice::decode(words[0])
+                }) = SessionNotice::decode(words[0])
             {
-                let resends =
-                    self.debts
-                        .requested(session, first.0, last.0, now + self.workload.retry_delay);
+                let resends = self.resends.requested(
+                    session,
+                    first.0,
+                    last.0,
+                    now + self.workload.retry_delay,
+                );
                 let client = self.client_of.get(session.index()).copied().flatten();
                 if client.is_some_and(|it| self.orders[it as usize] == Order::Strict) {
-                    self.tally.order5.retry_requests += 1;
-                    self.tally.order5.retries += resends;
+                    self.counts.order5.retry_requests += 1;
+                    self.counts.order5.retries += resends;
                 }
             }
         }
@@ -242,7 +252,7 @@ impl Producer {
             let client = self.client_of[session.index()].expect("only our sessions have debts");
             self.clients[client as usize].next &= !PAUSED;
         };
-        self.debts.review(
+        self.resends.review(
             now,
             self.policy.resend_after,
             |session| self.checker.next(session),
@@ -253,10 +263,10 @@ impl Producer {
     /// What was noted of a header, if it is ours.
     fn note(
         &mut self,
-        Source {
+        HeaderId {
             lane: LaneId(lane),
             position,
-        }: Source,
+        }: HeaderId,
     ) -> Option<u64> {
         Some(*self.brokers[self.broker_of[usize::from(lane)]?].note(position))
     }

@@ -11,24 +11,25 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, ensure};
 use embarcadero::{ClientSeq, Order, SessionId};
 use embarcadero_protocol::{
-    self, BUCKETS, Counter, Origin, Policy, Request, StreamId, Terms, Tick, crc32c,
+    self, ClientIdentity, ClientPolicy, Counter, LATENCY_BUCKETS, LaneRequest, MonotonicTime,
+    SessionTerms, StreamId, crc32c,
 };
-use embarcadero_shm::{LaneView, LaneWriter, ReaderPin, Region, RingReader, SeatView};
+use embarcadero_shm::{BroadcastReader, LaneView, LaneWriter, MemberSlotView, ReaderPin, Region};
 use hdrhistogram::Histogram;
-use template::Template;
+use template::PayloadTemplate;
 
-use crate::checker::Checker;
-use crate::faults::{Debt, Debts, Kind};
+use crate::checker::OrderChecker;
+use crate::resends::{PendingHeader, ResendSchedule, SendAttempt};
 use crate::workload::Workload;
 
 /// Headers written to a lane between two publications of its cursor, as in the ideal loop.
 const CHUNK: usize = 256;
 /// The run fails if the log stands still for this long while batches have no outcome.
-const PATIENCE: Duration = Duration::from_secs(30);
+const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What became of a producer's batches.
 #[derive(Clone, Copy, Default)]
-pub struct Tally {
+pub struct BatchCounts {
     pub sent: u64,
     pub committed: u64,
     pub dropped: u64,
@@ -36,12 +37,12 @@ pub struct Tally {
     pub vanished: u64,
     pub lost: u64,
     pub handed_back: u64,
-    pub order5: Order5,
+    pub order5: Order5Counts,
 }
 
 /// What the faults have come to in Order 5, counted apart from the sequencer.
 #[derive(Clone, Copy, Default)]
-pub struct Order5 {
+pub struct Order5Counts {
     /// Requests that were heard.
     pub retry_requests: u64,
     /// Dropped batches that were sent again for one of those.
@@ -52,7 +53,7 @@ pub struct Order5 {
 }
 
 #[derive(Clone, Copy)]
-struct Client {
+struct LoadSession {
     session: SessionId,
     /// Its next number, with `PAUSED` set while it has no session or has batches to send again.
     next: u64,
@@ -60,44 +61,45 @@ struct Client {
 
 const PAUSED: u64 = 1 << 63;
 /// The time that is noted for a cannot-retry.
-const NEVER: Tick = Tick(u64::MAX);
+const NEVER: MonotonicTime = MonotonicTime(u64::MAX);
 
-struct Broker {
+struct LoadLane {
     lane: LaneWriter,
     view: LaneView,
     /// Parallel to the headers: when a batch was meant to be sent, or which client an open is for.
     notes: Box<[u64]>,
 }
 
-impl Broker {
+impl LoadLane {
     /// Writes as many of these as fit, each payload stamped with its batch's name. Returns how many.
     #[inline(never)]
-    fn write(&mut self, debts: &[Debt], template: &Template) -> usize {
-        let header = |debt: &Debt, (crc, records, stream, flags): (u32, u32, StreamId, u8)| {
-            let (session, client_seq) = (debt.session, ClientSeq(debt.client_seq));
-            let flags = flags
-                | if debt.kind == Kind::Resend {
-                    embarcadero_protocol::Batch::RESENT
-                } else {
-                    0
-                };
-            match debt.kind {
-                Kind::CannotRetry => Request::CannotRetry {
-                    session,
-                    client_seq,
+    fn write(&mut self, debts: &[PendingHeader], template: &PayloadTemplate) -> usize {
+        let header =
+            |debt: &PendingHeader, (crc, records, stream, flags): (u32, u32, StreamId, u8)| {
+                let (session, client_seq) = (debt.session, ClientSeq(debt.client_seq));
+                let flags = flags
+                    | if debt.kind == SendAttempt::Resend {
+                        embarcadero_protocol::BatchHeader::RESENT
+                    } else {
+                        0
+                    };
+                match debt.kind {
+                    SendAttempt::CannotRetry => LaneRequest::CannotRetry {
+                        session,
+                        client_seq,
+                    }
+                    .encode(),
+                    _ => LaneRequest::Batch {
+                        session,
+                        client_seq,
+                        crc,
+                        records,
+                        stream,
+                        flags,
+                    }
+                    .encode(),
                 }
-                .encode(),
-                _ => Request::Batch {
-                    session,
-                    client_seq,
-                    crc,
-                    records,
-                    stream,
-                    flags,
-                }
-                .encode(),
-            }
-        };
+            };
         let positions = match template.len() {
             0 => self.lane.push_many(debts, 0, |debt, _| {
                 header(debt, (0, 0, StreamId::DEFAULT, 0))
@@ -129,60 +131,60 @@ impl Broker {
     }
 }
 
-pub struct Producer {
+pub struct LoadGenerator {
     workload: Workload,
-    policy: Policy,
-    seat: SeatView,
-    brokers: Vec<Broker>,
+    policy: ClientPolicy,
+    slot: MemberSlotView,
+    brokers: Vec<LoadLane>,
     /// For each lane of the region, which of `brokers` it is.
     broker_of: Vec<Option<usize>>,
-    clients: Vec<Client>,
+    clients: Vec<LoadSession>,
     orders: Vec<Order>,
     /// By session index.
     client_of: Vec<Option<u32>>,
     unopened: Vec<u32>,
     opening: usize,
-    template: Template,
+    template: PayloadTemplate,
     /// For reading a payload back.
     read_back: Vec<u8>,
-    origin: Origin,
+    origin: ClientIdentity,
     /// The batches that get through before the next is dropped.
     undropped: u64,
     /// A threshold for a random `u32`.
     reorder_below: u64,
     random: fastrand::Rng,
-    debts: Debts,
+    resends: ResendSchedule,
     /// Sessions that have been invalidated, and whose cannot-retry has yet to be answered.
     ending: HashSet<SessionId>,
     /// Headers that are about to be written.
-    queue: Vec<Debt>,
-    reviewed_at: Tick,
-    goi: RingReader,
+    queue: Vec<PendingHeader>,
+    reviewed_at: MonotonicTime,
+    goi: BroadcastReader,
     /// Entries read, and a buffer for the next.
     read: u64,
     entries: Vec<[u64; 8]>,
     /// Entries between two pauses for checking.
     burst: u64,
     pin: Option<ReaderPin>,
-    notices: (RingReader, u64),
-    checker: Checker,
+    notices: (BroadcastReader, u64),
+    checker: OrderChecker,
     /// Verdicts that said "committed". They must agree with the entries.
     acknowledged: u64,
     began: Instant,
-    pub tally: Tally,
+    pub counts: BatchCounts,
     pub latency: Histogram<u64>,
 }
 
-impl Producer {
+impl LoadGenerator {
     /// All producers must be made before any of them sends.
     pub fn new(workload: &Workload, region: &Region, index: u16) -> Result<Self> {
-        let (seat, step) = (region.seat(), workload.producers.into());
+        let (seat, step) = (region.active_slot(), workload.producers.into());
         let claim = |_| {
             let lane = region
                 .claim_lane()?
                 .context("there are more brokers than region.lanes")?;
             let notes = vec![0; region.geometry().lane_slots as usize].into();
-            Ok(Broker {
+            Ok(LoadLane {
                 view: region.lane(lane.id()),
                 lane,
                 notes,
@@ -198,7 +200,7 @@ impl Producer {
             .collect();
         let (policy, origin) = (
             region.policy(),
-            Origin::new(None, "user:bench").expect("it is short"),
+            ClientIdentity::new(None, "user:bench").expect("it is short"),
         );
         let size = workload.batch_size.0;
         ensure!(
@@ -206,7 +208,7 @@ impl Producer {
             "the largest record has {} bytes",
             policy.max_record
         );
-        let (template, read) = (Template::new(workload, &origin), seat.committed());
+        let (template, read) = (PayloadTemplate::new(workload, &origin), seat.committed());
         let mut pin = region
             .claim_pin()?
             .context("there are more producers than reader slots")?;
@@ -220,7 +222,7 @@ impl Producer {
                 .collect(),
             brokers,
             clients: vec![
-                Client {
+                LoadSession {
                     session: SessionId(0),
                     next: PAUSED
                 };
@@ -237,24 +239,24 @@ impl Producer {
             // Each overtaking makes two batches, of which one is out of order.
             reorder_below: threshold(workload.reorder / (1.0 - workload.reorder)),
             random,
-            debts: Debts::default(),
+            resends: ResendSchedule::default(),
             ending: HashSet::new(),
             queue: Vec::with_capacity(CHUNK),
-            reviewed_at: Tick(0),
+            reviewed_at: MonotonicTime(0),
             goi: seat.goi(),
             read,
             burst: u64::from(region.geometry().goi_slots) / 8 * 7,
             entries: vec![[0; 8]; CHUNK],
             pin: Some(pin),
             notices: (seat.notices(), 0),
-            checker: Checker::new(workload.streams),
+            checker: OrderChecker::new(workload.streams),
             acknowledged: 0,
             began: Instant::now(),
-            tally: Tally::default(),
+            counts: BatchCounts::default(),
             latency: Histogram::new_with_max(3_600_000_000_000, 3)?,
             workload: workload.clone(),
             policy,
-            seat,
+            slot: seat,
         })
     }
 
@@ -272,7 +274,7 @@ impl Producer {
 
     /// Like [`run`](Self::run), but it writes a chunk to each lane, has them ordered, and then checks them.
     pub fn take_turns(&mut self, order: impl Fn()) -> Result<()> {
-        (self.began, self.reviewed_at) = (Instant::now(), Tick(0));
+        (self.began, self.reviewed_at) = (Instant::now(), MonotonicTime(0));
         while self.began.elapsed() < self.workload.duration {
             let now = self.now();
             (0..self.brokers.len())
@@ -286,29 +288,30 @@ impl Producer {
     /// Sends for the workload's duration, and returns once every batch has its outcome.
     pub fn run(&mut self) -> Result<()> {
         self.began = Instant::now();
-        self.reviewed_at = Tick(0);
+        self.reviewed_at = MonotonicTime(0);
         // A pin would keep the lanes from being reused between pauses.
         self.pin.take_if(|_| self.workload.check_in_pauses);
-        let end = Tick(0) + self.workload.duration;
+        let end = MonotonicTime(0) + self.workload.duration;
         // Picoseconds between this producer's batches. At a fixed rate every batch of the schedule
         // is sent, however late that is.
         let second = 1_000_000_000_000 * u64::from(self.workload.producers);
         let interval = self.workload.rate.map(|rate| (second / rate).max(1));
-        let due_by =
-            |time: Tick| interval.map_or(u64::MAX, |interval| time.0 * 1000 / interval + 1);
+        let due_by = |time: MonotonicTime| {
+            interval.map_or(u64::MAX, |interval| time.0 * 1000 / interval + 1)
+        };
         let mut progress = (0, end);
         for broker in (0..self.brokers.len()).cycle() {
             let now = self.now();
             let due = due_by(now.min(end));
             if now >= end {
-                if interval.is_none() || self.tally.sent >= due {
+                if interval.is_none() || self.counts.sent >= due {
                     break;
                 }
-                if self.tally.sent != progress.0 {
-                    progress = (self.tally.sent, now);
+                if self.counts.sent != progress.0 {
+                    progress = (self.counts.sent, now);
                 }
                 ensure!(
-                    now.since(progress.1) < PATIENCE,
+                    now.since(progress.1) < STALL_TIMEOUT,
                     "the sequencer takes no more batches"
                 );
             }
@@ -328,14 +331,14 @@ impl Producer {
 
     fn await_outcomes(&mut self, order: impl Fn()) -> Result<()> {
         self.work_until(order, |this| {
-            let Tally {
+            let BatchCounts {
                 sent,
                 committed,
                 vanished,
                 lost,
                 handed_back,
                 ..
-            } = this.tally;
+            } = this.counts;
             sent == committed + vanished + lost + handed_back
                 && this.acknowledged == committed
                 && this.brokers.iter().all(|it| it.lane.unanswered() == 0)
@@ -360,17 +363,17 @@ impl Producer {
                 .map(|it| it.lane.unanswered())
                 .sum::<u64>()
         };
-        let committed = self.seat.committed();
+        let committed = self.slot.committed();
         self.read_verdicts(committed);
         if !is_over && committed + unanswered(self) - self.read < self.burst {
             return Ok(());
         }
-        while unanswered(self) > self.seat.total_counters()[Counter::Held] {
+        while unanswered(self) > self.slot.total_counters()[Counter::Held] {
             ensure!(
-                self.now().since(Tick(0)) < self.workload.duration + PATIENCE,
+                self.now().since(MonotonicTime(0)) < self.workload.duration + STALL_TIMEOUT,
                 "some headers were never answered"
             );
-            self.read_verdicts(self.seat.committed());
+            self.read_verdicts(self.slot.committed());
         }
         let stopped = Instant::now();
         self.follow()?;
@@ -379,8 +382,8 @@ impl Producer {
     }
 
     /// Stops holding the other producers back.
-    pub fn finish(self) -> (Duration, Tally, Histogram<u64>) {
-        (self.began.elapsed(), self.tally, self.latency)
+    pub fn finish(self) -> (Duration, BatchCounts, Histogram<u64>) {
+        (self.began.elapsed(), self.counts, self.latency)
     }
 
     /// Pays debts and reads the log, but sends nothing new.
@@ -395,7 +398,7 @@ impl Producer {
                 progress = (self.read, Instant::now());
             }
             ensure!(
-                progress.1.elapsed() < PATIENCE + self.workload.retry_delay,
+                progress.1.elapsed() < STALL_TIMEOUT + self.workload.retry_delay,
                 "some batches never got an outcome"
             );
             std::thread::yield_now();
@@ -403,17 +406,23 @@ impl Producer {
         Ok(())
     }
 
-    fn now(&self) -> Tick {
-        Tick(0) + self.began.elapsed()
+    fn now(&self) -> MonotonicTime {
+        MonotonicTime(0) + self.began.elapsed()
     }
 
     /// Writes a chunk to one lane: opens, debts, and new batches until `due` have been sent. At a fixed
     /// rate those are `interval` picoseconds apart.
     #[inline(never)]
-    fn fill(&mut self, broker: usize, due: u64, interval: Option<u64>, now: Tick) -> Result<()> {
+    fn fill(
+        &mut self,
+        broker: usize,
+        due: u64,
+        interval: Option<u64>,
+        now: MonotonicTime,
+    ) -> Result<()> {
         self.open_some(broker);
         if self.queue.is_empty() {
-            self.debts.collect(&mut self.queue);
+            self.resends.collect(&mut self.queue);
             self.draw(
                 CHUNK.saturating_sub(self.queue.len()) as u64,
                 due,
@@ -433,15 +442,15 @@ impl Producer {
         while let Some(client) = self.unopened.pop_if(|_| broker.lane.reserve(origin.len())) {
             broker.lane.payload().copy_from_slice(origin);
             let (order, window) = (self.orders[client as usize], self.policy.max_window);
-            let terms = Terms {
+            let terms = SessionTerms {
                 order,
                 window,
                 window_bytes: u32::MAX,
                 owner: None,
             };
-            let (bucket, crc) = ((client as usize % BUCKETS) as u8, crc32c(origin));
+            let (bucket, crc) = ((client as usize % LATENCY_BUCKETS) as u8, crc32c(origin));
             let (position, _) = broker.lane.push(
-                Request::Open {
+                LaneRequest::Open {
                     bucket,
                     terms,
                     replaces: None,
@@ -455,7 +464,7 @@ impl Producer {
     }
 }
 
-impl std::ops::AddAssign for Tally {
+impl std::ops::AddAssign for BatchCounts {
     fn add_assign(&mut self, other: Self) {
         self.sent += other.sent;
         self.committed += other.committed;

@@ -1,12 +1,12 @@
 //! What a batch holds, and where it goes. Both follow from its session and its number.
 
 use embarcadero::{ClientSeq, SessionId};
-use embarcadero_protocol::{Batch, Conditions, Origin, StreamId, records};
+use embarcadero_protocol::{AppendConditions, BatchHeader, ClientIdentity, StreamId, records};
 
 use crate::workload::Workload;
 
 /// A payload of one record, which ends with its batch's stamp. That is also its key, if it has one.
-pub struct Template {
+pub struct PayloadTemplate {
     pub flags: u8,
     bytes: Vec<u8>,
     /// Where the framed record lies.
@@ -19,15 +19,15 @@ fn stamp(session: SessionId, client_seq: ClientSeq) -> [u8; 16] {
     (u128::from(session.0) << 64 | u128::from(client_seq.0)).to_le_bytes()
 }
 
-impl Template {
-    pub fn new(workload: &Workload, origin: &Origin) -> Self {
-        let (flags, mut bytes) = (u8::from(workload.keys) * Batch::KEY, Vec::new());
+impl PayloadTemplate {
+    pub fn new(workload: &Workload, origin: &ClientIdentity) -> Self {
+        let (flags, mut bytes) = (u8::from(workload.keys) * BatchHeader::KEY, Vec::new());
         if workload.batch_size.0 > 0 {
             bytes.extend(origin.as_bytes());
             records::append(&mut bytes, &vec![b'x'; workload.batch_size.0 as usize]);
         }
         let framed = origin.as_bytes().len()..bytes.len();
-        bytes.resize(bytes.len() + Conditions::len(flags), 0);
+        bytes.resize(bytes.len() + AppendConditions::encoded_len(flags), 0);
         Self {
             flags,
             bytes,
@@ -56,13 +56,13 @@ impl Template {
         payload[end - stamp.len()..end].copy_from_slice(&stamp);
         if let Some(key) = payload[end..].first_chunk_mut() {
             *key = stamp;
-            Conditions::seal(self.flags, &mut payload[self.framed.start..]);
+            AppendConditions::write_fingerprint(self.flags, &mut payload[self.framed.start..]);
         }
     }
 
     /// Whether a batch is in its stream, and this is its payload.
     #[inline]
-    pub fn is_of(&self, batch: &Batch, payload: &[u8]) -> bool {
+    pub fn is_of(&self, batch: &BatchHeader, payload: &[u8]) -> bool {
         let (session, client_seq) = (batch.session(), batch.client_seq());
         batch.stream() == self.stream(session, client_seq)
             && payload[..self.framed.end].ends_with(&stamp(session, client_seq))

@@ -5,12 +5,12 @@ use std::path::Path;
 use anyhow::Result;
 use plotters::prelude::*;
 
-use super::contest::Standing;
+use super::compare::SpeedTargetResult;
 
 const MET: RGBColor = RGBColor(0x2a, 0x7a, 0xb0);
 const MISSED: RGBColor = RGBColor(0xe0, 0x82, 0x14);
 
-pub fn draw(standings: &[Standing], path: &Path) -> Result<()> {
+pub fn draw(standings: &[SpeedTargetResult], path: &Path) -> Result<()> {
     let bars: Vec<_> = standings
         .iter()
         .flat_map(|it| it.labelled().map(move |(label, found)| (label, it, found)))

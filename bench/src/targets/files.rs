@@ -10,20 +10,20 @@ use anyhow::{Context, Result, ensure};
 use embarcadero::Sequencer;
 use tempfile::TempDir;
 
-use super::Targets;
-use super::contest::Figure;
+use super::TargetsBench;
+use super::compare::Measurement;
 use crate::embarcadero;
 
 /// A larger file is a table that some program wrote.
 const LARGEST: u64 = 256 << 10;
 
 /// The text, and a log that has it.
-pub struct Corpus {
+pub struct TextCorpus {
     dir: TempDir,
     size: u64,
 }
 
-impl Corpus {
+impl TextCorpus {
     fn text(&self) -> PathBuf {
         self.dir.path().join("text")
     }
@@ -33,16 +33,16 @@ impl Corpus {
     }
 
     /// Times a command that moves it.
-    fn time(&self, command: &mut Command) -> Result<Figure> {
+    fn time(&self, command: &mut Command) -> Result<Measurement> {
         let since = Instant::now();
         let status = command.stdout(Stdio::null()).status()?;
         ensure!(status.success(), "{command:?} has failed");
-        Ok(Figure::Rate(
+        Ok(Measurement::Rate(
             self.size as f64 / since.elapsed().as_secs_f64(),
         ))
     }
 
-    fn publish(&self, options: &Targets, dir: &Path) -> Result<Figure> {
+    fn publish(&self, options: &TargetsBench, dir: &Path) -> Result<Measurement> {
         let sequencer = Sequencer::start(dir, &options.settings(true)?)?;
         let figure = self.time(embarcadero("publish", dir).arg(self.text()))?;
         sequencer.stop()?;
@@ -79,8 +79,8 @@ fn find_texts(dir: &Path, found: &mut Vec<PathBuf>) -> Result<()> {
     Ok(())
 }
 
-impl Targets {
-    fn corpus(&self) -> Result<&Corpus> {
+impl TargetsBench {
+    fn corpus(&self) -> Result<&TextCorpus> {
         if let Some(corpus) = self.corpus.get() {
             return Ok(corpus);
         }
@@ -103,7 +103,7 @@ impl Targets {
         ensure!(texts().next().is_some(), "{source:?} has no text");
 
         let (mut corpus, mut lines) = (
-            Corpus {
+            TextCorpus {
                 dir: self.scratch()?,
                 size: 0,
             },
@@ -128,7 +128,7 @@ impl Targets {
     }
 
     /// With the text in the page cache.
-    fn warm_corpus(&self) -> Result<&Corpus> {
+    fn warm_corpus(&self) -> Result<&TextCorpus> {
         let corpus = self.corpus()?;
         corpus
             .time(Command::new("cat").arg(corpus.text()))
@@ -136,12 +136,12 @@ impl Targets {
     }
 }
 
-pub fn publish(options: &Targets) -> Result<Figure> {
+pub fn publish(options: &TargetsBench) -> Result<Measurement> {
     let dir = options.scratch()?;
     options.warm_corpus()?.publish(options, dir.path())
 }
 
-pub fn dd(options: &Targets) -> Result<Figure> {
+pub fn dd(options: &TargetsBench) -> Result<Measurement> {
     let (dir, corpus) = (options.scratch()?, options.warm_corpus()?);
     let paths = [
         format!("if={}", corpus.text().display()),
@@ -154,13 +154,13 @@ pub fn dd(options: &Targets) -> Result<Figure> {
     )
 }
 
-pub fn read(options: &Targets) -> Result<Figure> {
+pub fn read(options: &TargetsBench) -> Result<Measurement> {
     let corpus = options.corpus()?;
     corpus.check(&corpus.log())?;
     corpus.time(&mut embarcadero("read", &corpus.log()))
 }
 
-pub fn cat(options: &Targets) -> Result<Figure> {
+pub fn cat(options: &TargetsBench) -> Result<Measurement> {
     let corpus = options.warm_corpus()?;
     corpus.time(Command::new("cat").arg(corpus.text()))
 }

@@ -7,14 +7,14 @@ use anyhow::{Context, Result};
 use embarcadero::{Item, Sequencer, SteppedSequencer};
 use embarcadero_io::cores;
 
-use super::Targets;
-use super::contest::Figure;
-use crate::numbered::Numbered;
-use crate::placement::on_two_cores;
+use super::TargetsBench;
+use super::compare::Measurement;
+use crate::core_distance::on_two_cores;
+use crate::numbered::NumberedRecords;
 
 /// The other core has both the sequencer and the reader, on one thread. The clock stops when that has
 /// checked the last record.
-pub fn stream(options: &Targets, size: usize) -> Result<Figure> {
+pub fn stream(options: &TargetsBench, size: usize) -> Result<Measurement> {
     let dir = tempfile::tempdir()?;
     let sequencer = SteppedSequencer::start(
         &dir,
@@ -23,7 +23,7 @@ pub fn stream(options: &Targets, size: usize) -> Result<Figure> {
     let (log, sent) = (sequencer.log(), OnceLock::<Result<(u64, Instant)>>::new());
     let reader = log.reader().follow().reliable().start()?;
     let publish = || {
-        let (mut publisher, mut records) = (log.publisher().open()?, Numbered::new(size));
+        let (mut publisher, mut records) = (log.publisher().open()?, NumberedRecords::new(size));
         let since = Instant::now();
         records.send_for(&mut publisher, options.duration)?;
         publisher.close()?;
@@ -32,7 +32,7 @@ pub fn stream(options: &Targets, size: usize) -> Result<Figure> {
     let read = || {
         // Both end with it, or after a failure the publisher would wait for them.
         let (mut sequencer, mut reader) = (sequencer, reader);
-        let mut records = Numbered::new(size);
+        let mut records = NumberedRecords::new(size);
         while sent
             .get()
             .is_none_or(|it| it.as_ref().is_ok_and(|(count, _)| records.count < *count))
@@ -46,21 +46,23 @@ pub fn stream(options: &Targets, size: usize) -> Result<Figure> {
     };
     let ended = on_two_cores(|| drop(sent.set(publish())), read)??;
     let (count, since) = sent.into_inner().context("the publisher has not ended")??;
-    Ok(Figure::Rate(count as f64 / (ended - since).as_secs_f64()))
+    Ok(Measurement::Rate(
+        count as f64 / (ended - since).as_secs_f64(),
+    ))
 }
 
-pub fn round_trip(options: &Targets) -> Result<Figure> {
+pub fn round_trip(options: &TargetsBench) -> Result<Measurement> {
     let dir = tempfile::tempdir()?;
     let sequencer = Sequencer::start(
         &dir,
         &options.settings(false)?.with("profile", "dedicated")?,
     )?;
-    let (log, mut records) = (sequencer.log(), Numbered::new(32));
+    let (log, mut records) = (sequencer.log(), NumberedRecords::new(32));
     let mut time = || {
         cores::pin(cores::allowed()[0]);
         records.time_each(&mut log.publisher().open()?, options.duration)
     };
     let times =
         std::thread::scope(|scope| scope.spawn(&mut time).join().expect("it does not panic"))?;
-    records.check_log(&log).map(|()| Figure::of(&times))
+    records.check_log(&log).map(|()| Measurement::of(&times))
 }

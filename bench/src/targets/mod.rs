@@ -1,7 +1,7 @@
 //! The speed targets: each row of work beside its baseline, in alternating runs.
 
 mod chart;
-mod contest;
+mod compare;
 mod files;
 mod local;
 mod peers;
@@ -14,20 +14,20 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use clap::{Args, value_parser};
-use contest::{Figure, Goal, Row, Side};
+use compare::{Measurement, NamedMeasureFn, RatioTarget, SpeedTarget};
 use embarcadero::Settings;
-use files::Corpus;
+use files::TextCorpus;
 
-use crate::contention::Contention;
-use crate::placement::Placement;
+use crate::contention::ContentionBench;
+use crate::core_distance::CoreDistance;
 use crate::report::require_writable;
-use crate::tcp::Tcp;
+use crate::tcp::TcpBench;
 use crate::workload::{self, Workload};
 use crate::{ideal, run};
 
 #[derive(Args)]
 #[command(after_help = "The rows with peers need `bench/peers/install.sh` first.")]
-pub struct Targets {
+pub struct TargetsBench {
     /// The rows to run [default: all]
     #[arg(value_parser = clap::builder::PossibleValuesParser::new(ROWS.map(|row| row.name)))]
     names: Vec<String>,
@@ -53,93 +53,103 @@ pub struct Targets {
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
     #[arg(skip)]
-    corpus: OnceLock<Corpus>,
+    corpus: OnceLock<TextCorpus>,
 }
 
-const IDEAL: Side = ("the ideal loop", |it| {
-    ideal::rate(10_000, it.duration).map(Figure::Rate)
+const IDEAL: NamedMeasureFn = ("the ideal loop", |it| {
+    ideal::rate(10_000, it.duration).map(Measurement::Rate)
 });
-const ORDER: Side = ("order", |it| it.order("--check-in-pauses"));
+const ORDER: NamedMeasureFn = ("order", |it| it.order("--check-in-pauses"));
 
-const ROWS: [Row; 13] = [
-    Row {
+const ROWS: [SpeedTarget; 13] = [
+    SpeedTarget {
         name: "order",
         unit: "batches/s",
-        goal: |cores| Goal::AtLeast(if cores == Placement::Near { 0.3 } else { 0.7 }),
+        goal: |cores| {
+            RatioTarget::AtLeast(if cores == CoreDistance::Near {
+                0.3
+            } else {
+                0.7
+            })
+        },
         ours: ORDER.1,
         baselines: &[IDEAL],
     },
-    Row {
+    SpeedTarget {
         name: "order-million",
         unit: "batches/s",
-        goal: |_| Goal::AtLeast(0.4),
+        goal: |_| RatioTarget::AtLeast(0.4),
         ours: |it| it.order("--check-in-pauses --clients=1000000"),
         baselines: &[(IDEAL.0, |it| {
-            ideal::rate(1_000_000, it.duration).map(Figure::Rate)
+            ideal::rate(1_000_000, it.duration).map(Measurement::Rate)
         })],
     },
-    Row {
+    SpeedTarget {
         name: "order-disorder",
         unit: "batches/s",
-        goal: |_| Goal::AtLeast(0.6),
+        goal: |_| RatioTarget::AtLeast(0.6),
         ours: |it| it.order("--check-in-pauses --reorder=0.25 --drop=0.001"),
         baselines: &[ORDER],
     },
-    Row {
+    SpeedTarget {
         name: "ipc-small",
         unit: "records/s",
-        goal: |_| Goal::AtLeast(2.0),
+        goal: |_| RatioTarget::AtLeast(2.0),
         ours: |it| local::stream(it, 32),
         baselines: &[
             ("Aeron IPC", |it| it.peer("aeron stream --size=32")),
             ("iceoryx2", |it| it.peer("iceoryx2 stream --size=32")),
         ],
     },
-    Row {
+    SpeedTarget {
         name: "ipc-large",
         unit: "records/s",
-        goal: |_| Goal::AtLeast(1.0),
+        goal: |_| RatioTarget::AtLeast(1.0),
         ours: |it| local::stream(it, 1024),
         baselines: &[
             ("Aeron IPC", |it| it.peer("aeron stream --size=1024")),
             ("iceoryx2", |it| it.peer("iceoryx2 stream --size=1024")),
         ],
     },
-    Row {
+    SpeedTarget {
         name: "ipc-latency",
         unit: "ns",
-        goal: |_| Goal::AtMost(2.0),
+        goal: |_| RatioTarget::AtMost(2.0),
         ours: local::round_trip,
         baselines: &[
             ("Aeron IPC", |it| it.peer("aeron round-trip --size=32")),
             ("iceoryx2", |it| it.peer("iceoryx2 round-trip --size=32")),
         ],
     },
-    Row {
+    SpeedTarget {
         name: "tcp-bulk",
         unit: "bytes/s",
-        goal: |_| Goal::AtLeast(0.8),
-        ours: |it| it.parse::<Tcp>("")?.publish(None).map(Figure::Rate),
+        goal: |_| RatioTarget::AtLeast(0.8),
+        ours: |it| {
+            it.parse::<TcpBench>("")?
+                .publish(None)
+                .map(Measurement::Rate)
+        },
         baselines: &[
             ("a bare stream", |it| it.bare_stream(0)),
             ("a bare stream on two cores", |it| it.bare_stream(1)),
             ("a bare stream on one core", |it| it.bare_stream(2)),
         ],
     },
-    Row {
+    SpeedTarget {
         name: "tcp-durable",
         unit: "records/s",
-        goal: |_| Goal::AtLeast(15.0),
+        goal: |_| RatioTarget::AtLeast(15.0),
         ours: remote::stream,
         baselines: &[
             ("Redis Streams", |it| it.peer("redis stream --size=100")),
             ("JetStream", |it| it.peer("nats stream --size=100")),
         ],
     },
-    Row {
+    SpeedTarget {
         name: "durable-latency",
         unit: "ns",
-        goal: |_| Goal::AtMost(0.7),
+        goal: |_| RatioTarget::AtMost(0.7),
         ours: remote::round_trip,
         baselines: &[
             ("Redis Streams", |it| it.peer("redis round-trip --size=100")),
@@ -148,37 +158,37 @@ const ROWS: [Row; 13] = [
             }),
         ],
     },
-    Row {
+    SpeedTarget {
         name: "durable-file",
         unit: "bytes/s",
-        goal: |_| Goal::AtLeast(0.8),
+        goal: |_| RatioTarget::AtLeast(0.8),
         ours: files::publish,
         baselines: &[("dd", files::dd)],
     },
-    Row {
+    SpeedTarget {
         name: "replay",
         unit: "bytes/s",
-        goal: |_| Goal::AtLeast(0.4),
+        goal: |_| RatioTarget::AtLeast(0.4),
         ours: files::read,
         baselines: &[("cat", files::cat)],
     },
-    Row {
+    SpeedTarget {
         name: "delegation",
         unit: "intents/s",
-        goal: |_| Goal::AtLeast(5.0),
+        goal: |_| RatioTarget::AtLeast(5.0),
         ours: |it| it.contend("delegating"),
         baselines: &[("retrying", |it| it.contend("retrying"))],
     },
-    Row {
+    SpeedTarget {
         name: "delegation-chains",
         unit: "intents/s",
-        goal: |_| Goal::AtLeast(5.0),
+        goal: |_| RatioTarget::AtLeast(5.0),
         ours: |it| it.contend("delegating"),
         baselines: &[("chaining", |it| it.contend("chaining"))],
     },
 ];
 
-impl Targets {
+impl TargetsBench {
     pub fn run(&self, as_json: bool) -> Result<()> {
         self.chart.as_deref().map_or(Ok(()), require_writable)?;
         let (mut results, mut failures) = (Vec::new(), 0);
@@ -186,7 +196,7 @@ impl Targets {
             .iter()
             .filter(|row| self.names.is_empty() || self.names.iter().any(|it| it == row.name))
         {
-            match row.contest(self) {
+            match row.measure(self) {
                 Ok(found) => results.extend(found.into_iter().inspect(|it| it.print(as_json))),
                 Err(error) => {
                     eprintln!("{}: not measured: {error:#}", row.name);
@@ -214,28 +224,28 @@ impl Targets {
         workload::parse(arguments.split_whitespace().map(String::from).chain(own))
     }
 
-    fn order(&self, arguments: &str) -> Result<Figure> {
+    fn order(&self, arguments: &str) -> Result<Measurement> {
         // A pause of the host must not invalidate a session.
         let arguments = format!("--set=profile=dedicated --set=order5.deadline=10s {arguments}");
-        Ok(Figure::Rate(
+        Ok(Measurement::Rate(
             run::run(&self.parse::<Workload>(&arguments)?)?.rate(),
         ))
     }
 
-    fn contend(&self, way: &str) -> Result<Figure> {
+    fn contend(&self, way: &str) -> Result<Measurement> {
         let (rate, tally) = self
-            .parse::<Contention>(&format!("--way={way}"))?
+            .parse::<ContentionBench>(&format!("--way={way}"))?
             .run(&self.scratch()?)?;
-        Ok(Figure::Contended(
+        Ok(Measurement::Contended(
             rate,
             tally.refused as f64 / tally.appends as f64,
         ))
     }
 
-    fn bare_stream(&self, pinning: usize) -> Result<Figure> {
-        self.parse::<Tcp>("")?
+    fn bare_stream(&self, pinning: usize) -> Result<Measurement> {
+        self.parse::<TcpBench>("")?
             .stream(crate::tcp::placements()[pinning])
-            .map(Figure::Rate)
+            .map(Measurement::Rate)
     }
 
     fn settings(&self, journal: bool) -> Result<Settings> {

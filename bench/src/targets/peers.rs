@@ -4,16 +4,16 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::Targets;
-use super::contest::Figure;
+use super::TargetsBench;
+use super::compare::Measurement;
 
 const PROGRAM: &str = concat!(
     env!("CARGO_MANIFEST_DIR"),
     "/../target/peers/bin/embarcadero-peers"
 );
 
-impl Targets {
-    pub fn peer(&self, arguments: &str) -> Result<Figure> {
+impl TargetsBench {
+    pub fn peer(&self, arguments: &str) -> Result<Measurement> {
         let (mut command, dir) = (Command::new(PROGRAM), self.scratch()?);
         command
             .args(arguments.split(' '))
@@ -31,8 +31,10 @@ impl Targets {
         let report: serde_json::Value = serde_json::from_slice(&output.stdout)?;
         let [rate, p50, p99] =
             ["per_second", "p50_ns", "p99_ns"].map(|field| report[field].as_f64());
-        rate.map(Figure::Rate)
-            .or(p50.zip(p99).map(|(p50, p99)| Figure::Nanoseconds(p50, p99)))
+        rate.map(Measurement::Rate)
+            .or(p50
+                .zip(p99)
+                .map(|(p50, p99)| Measurement::Nanoseconds(p50, p99)))
             .context("a peer has reported nothing")
     }
 }

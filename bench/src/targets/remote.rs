@@ -5,19 +5,19 @@ use std::time::Instant;
 use anyhow::Result;
 use embarcadero::{Ack, Broker, Log, Publisher, Sequencer};
 
-use super::Targets;
-use super::contest::Figure;
-use crate::numbered::Numbered;
+use super::TargetsBench;
+use super::compare::Measurement;
+use crate::numbered::NumberedRecords;
 
 /// Runs some work on a new log, and then checks what is on its disk.
 fn durably(
-    options: &Targets,
-    work: impl FnOnce(&mut Numbered, &mut Publisher) -> Result<Figure>,
-) -> Result<Figure> {
+    options: &TargetsBench,
+    work: impl FnOnce(&mut NumberedRecords, &mut Publisher) -> Result<Measurement>,
+) -> Result<Measurement> {
     let (dir, settings, mut records) = (
         options.scratch()?,
         options.settings(true)?,
-        Numbered::new(100),
+        NumberedRecords::new(100),
     );
     let sequencer = Sequencer::start(&dir, &settings)?;
     let broker = Broker::start(&sequencer.log(), "127.0.0.1:0", &settings)?;
@@ -32,19 +32,21 @@ fn durably(
     records.check_log(&Log::attach(&dir)?).map(|()| figure)
 }
 
-pub fn stream(options: &Targets) -> Result<Figure> {
+pub fn stream(options: &TargetsBench) -> Result<Measurement> {
     durably(options, |records, publisher| {
         let since = Instant::now();
         records.send_for(publisher, options.duration)?;
         publisher.flush()?;
-        Ok(Figure::Rate(
+        Ok(Measurement::Rate(
             records.count as f64 / since.elapsed().as_secs_f64(),
         ))
     })
 }
 
-pub fn round_trip(options: &Targets) -> Result<Figure> {
+pub fn round_trip(options: &TargetsBench) -> Result<Measurement> {
     durably(options, |records, publisher| {
-        Ok(Figure::of(&records.time_each(publisher, options.duration)?))
+        Ok(Measurement::of(
+            &records.time_each(publisher, options.duration)?,
+        ))
     })
 }

@@ -1,10 +1,10 @@
 //! A batch that a program puts together itself.
 
-use embarcadero_protocol::records::{self, Records};
+use embarcadero_protocol::records::{self, RecordIter};
 use embarcadero_protocol::{Error, Key, Result, StreamSeq};
 
-use crate::streams::{Address, Stream};
-use crate::wrapping::Wrapping;
+use crate::streams::{Stream, StreamAddress};
+use crate::wrapping::BatchOptions;
 
 /// Records that are committed together or not at all.
 ///
@@ -25,8 +25,8 @@ pub struct Batch {
     pub framed: Vec<u8>,
     #[doc(hidden)]
     pub records: u32,
-    pub(super) stream: Option<Address>,
-    pub(super) wrapping: Wrapping,
+    pub(super) stream: Option<StreamAddress>,
+    pub(super) options: BatchOptions,
     pub(super) history: SetterHistory,
 }
 
@@ -64,9 +64,7 @@ impl SetterCalls {
 /// Batches are equal if they would append the same, in whichever order they were put together.
 impl PartialEq for Batch {
     fn eq(&self, other: &Self) -> bool {
-        self.framed == other.framed
-            && self.stream == other.stream
-            && self.wrapping == other.wrapping
+        self.framed == other.framed && self.stream == other.stream && self.options == other.options
     }
 }
 
@@ -101,7 +99,7 @@ impl Batch {
     pub fn set_key(&mut self, key: impl Into<Key>) {
         self.history
             .key
-            .set(&mut self.wrapping.key, key.into(), self.records);
+            .set(&mut self.options.key, key.into(), self.records);
     }
 
     /// Has it appended only if its stream then ends with this record, or with zero is empty. Otherwise it
@@ -109,7 +107,7 @@ impl Batch {
     pub fn set_expect(&mut self, last_seq: u64) {
         self.history
             .expect
-            .set(&mut self.wrapping.expect, StreamSeq(last_seq), self.records);
+            .set(&mut self.options.expect, StreamSeq(last_seq), self.records);
     }
 
     /// Adds 16 bytes of the publisher's own, such as its place in its input. They are committed with
@@ -117,13 +115,13 @@ impl Batch {
     /// [`Publisher::checkpoint`](crate::Publisher::checkpoint). A later call replaces them, so they can be
     /// set after each record.
     pub fn set_checkpoint(&mut self, checkpoint: [u8; 16]) {
-        self.wrapping.checkpoint = Some(checkpoint);
+        self.options.checkpoint = Some(checkpoint);
     }
 
     /// Removes the records and all that was set, and keeps the memory.
     pub fn clear(&mut self) {
         self.framed.clear();
-        (self.records, self.stream, self.wrapping) = (0, None, Wrapping::NONE);
+        (self.records, self.stream, self.options) = (0, None, BatchOptions::NONE);
         self.history = SetterHistory::default();
     }
 
@@ -164,6 +162,6 @@ impl Batch {
 
     /// The records, in order.
     pub fn records(&self) -> impl Iterator<Item = &[u8]> {
-        Records(&self.framed)
+        RecordIter(&self.framed)
     }
 }

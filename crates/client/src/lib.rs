@@ -21,11 +21,13 @@ mod wrapping;
 pub use batch::Batch;
 pub use log::Log;
 #[doc(hidden)]
-pub use log::Route;
+pub use log::LogBackend;
 pub use outbox::{BatchId, Outcome};
 #[doc(hidden)]
 pub use publisher::TOO_LARGE_HELP;
-pub use publisher::{Ack, Claim, Core, Fate, Publisher, PublisherBuilder, Receipt, Report, Totals};
+pub use publisher::{
+    Ack, Claim, InjectedFault, Publisher, PublisherBuilder, PublisherCore, Receipt, Report, Totals,
+};
 pub use reader::{Delivery, Event, Item, Level, Reader, ReaderBuilder, Record};
 pub use remote::Brokers;
 pub use streams::{Stream, Visibility};

@@ -1,13 +1,13 @@
 //! [`Stream`], a program's handle on a named stream.
 
-use embarcadero_io::Helper;
+use embarcadero_io::BlockingPool;
 use embarcadero_protocol::admin::{
-    Call, Listing, Reply, SuspendedMember, check_name, unexpected_reply,
+    AdminCall, AdminReply, StreamListing, SuspendedMember, check_name, unexpected_reply,
 };
 use embarcadero_protocol::{
     Error, ErrorCode, GlobalSeq, Result, StreamId, StreamRow, StreamSeq, wire,
 };
-use embarcadero_storage::history::ancestry::Ancestry;
+use embarcadero_storage::history::inherited_entries::InheritedEntries;
 
 use crate::Log;
 
@@ -51,13 +51,13 @@ pub struct Stream {
     /// yet.
     pub last_seq: StreamSeq,
     #[serde(skip)]
-    pub(super) address: Address,
+    pub(super) address: StreamAddress,
 }
 
 impl Stream {
     /// Returns the id of the log that the stream is in.
     #[doc(hidden)]
-    pub fn log(&self) -> u128 {
+    pub fn log_id(&self) -> u128 {
         self.address.log
     }
 }
@@ -65,7 +65,7 @@ impl Stream {
 /// A stream's id, with the facts needed to check that the id still means the same stream. An id is
 /// valid only in a log that has the entry that created the stream.
 #[derive(Clone, Copy, Debug)]
-pub struct Address {
+pub struct StreamAddress {
     pub log: u128,
     pub id: StreamId,
     /// The entry that created the stream, or a later one.
@@ -75,18 +75,18 @@ pub struct Address {
 }
 
 /// Two addresses of one stream are equal, even if they were looked up at different times.
-impl PartialEq for Address {
+impl PartialEq for StreamAddress {
     fn eq(&self, other: &Self) -> bool {
         self.log == other.log && self.id == other.id
     }
 }
 
-impl Eq for Address {}
+impl Eq for StreamAddress {}
 
-impl Address {
+impl StreamAddress {
     /// True if the id is known to mean the same stream in the given incarnation.
     #[inline]
-    fn is_in(&self, ancestry: &Ancestry) -> bool {
+    fn is_in(&self, ancestry: &InheritedEntries) -> bool {
         self.log == ancestry.identity.log
             && (ancestry.has_entry(self.created, self.incarnation) || self.id == StreamId::DEFAULT)
     }
@@ -100,7 +100,7 @@ impl Address {
 
     /// Fails unless the id is known to mean the same stream in the given incarnation.
     #[inline]
-    pub fn require_in(&self, ancestry: &Ancestry) -> Result<()> {
+    pub fn require_in(&self, ancestry: &InheritedEntries) -> Result<()> {
         if self.is_in(ancestry) {
             Ok(())
         } else {
@@ -131,8 +131,8 @@ pub enum Visibility {
     Private,
 }
 
-fn handles(reply: Reply) -> Result<impl ExactSizeIterator<Item = Stream>> {
-    let Reply::Streams(Listing {
+fn stream_handles(reply: AdminReply) -> Result<impl ExactSizeIterator<Item = Stream>> {
+    let AdminReply::Streams(StreamListing {
         log,
         incarnation,
         streams,
@@ -152,7 +152,7 @@ fn handles(reply: Reply) -> Result<impl ExactSizeIterator<Item = Stream>> {
         name,
         private,
         last_seq,
-        address: Address {
+        address: StreamAddress {
             log,
             id,
             created,
@@ -166,11 +166,11 @@ impl Log {
     /// Looks up a stream that the caller may use. Never creates the stream.
     pub fn stream(&self, name: &str) -> Result<Stream> {
         check_name("stream", name, StreamId::MAX_NAME)?;
-        let call = Call::Stream {
+        let call = AdminCall::Stream {
             name: name.into(),
-            actor: Some(embarcadero_io::actor()),
+            actor: Some(embarcadero_io::process_actor()),
         };
-        handles(self.call(&call)?)?
+        stream_handles(self.call(&call)?)?
             .next()
             .ok_or_else(unexpected_reply)
     }
@@ -178,20 +178,20 @@ impl Log {
     /// Like [`stream`](Self::stream), but does not block. Works on any executor.
     pub async fn stream_async(&self, name: &str) -> Result<Stream> {
         let (log, name) = (self.clone(), name.to_owned());
-        Helper::once(move || log.stream(&name)).await
+        BlockingPool::once(move || log.stream(&name)).await
     }
 
     /// Lists every stream, oldest first. A connection without a token gets only the public streams.
     pub fn streams(&self) -> Result<Vec<Stream>> {
-        let (mut call, mut streams) = (self.caller()?, Vec::new());
+        let (mut call, mut streams) = (self.admin_connection()?, Vec::new());
         loop {
             let from = StreamId(streams.len() as u32);
-            let page = handles(call(&Call::Streams {
+            let page = stream_handles(call(&AdminCall::Streams {
                 from,
-                count: Listing::PAGE,
+                count: StreamListing::PAGE_ROWS,
                 actor: None,
             })?)?;
-            let is_last = page.len() < Listing::PAGE as usize;
+            let is_last = page.len() < StreamListing::PAGE_ROWS as usize;
             streams.extend(page);
             if is_last {
                 // A broker sends an empty row in the place of a stream that it hides.
@@ -220,17 +220,17 @@ impl Log {
         names
             .iter()
             .try_for_each(|name| check_name("stream", name, StreamId::MAX_NAME))?;
-        let (mut call, mut streams) = (self.caller()?, Vec::with_capacity(names.len()));
+        let (mut call, mut streams) = (self.admin_connection()?, Vec::with_capacity(names.len()));
         let mut names = names.into_iter().peekable();
         while names.peek().is_some() {
-            let mut room = wire::MAX_CALL - wire::MAX_CONTROL;
+            let mut room = wire::MAX_CALL_FRAME - wire::MAX_CONTROL_FRAME;
             let mut fits = |name: &String| {
                 room = room
                     .saturating_sub(serde_json::to_string(name).map_or(0, |json| json.len()) + 1);
                 room > 0
             };
             let names = std::iter::from_fn(|| names.next_if(&mut fits)).collect();
-            streams.extend(handles(call(&Call::CreateStreams {
+            streams.extend(stream_handles(call(&AdminCall::CreateStreams {
                 names,
                 private: visibility == Visibility::Private,
             })?)?);
@@ -241,7 +241,7 @@ impl Log {
     /// Makes an actor, such as `user:alice`, a member of a private stream, durably. The actor can
     /// then read the stream from its first record.
     pub fn grant(&self, stream: &str, actor: &str) -> Result<()> {
-        self.call(&Call::Grant {
+        self.call(&AdminCall::Grant {
             stream: stream.into(),
             member: actor.into(),
         })
@@ -251,7 +251,7 @@ impl Log {
     /// Revokes a grant, durably. The actor can append nothing more to the stream, and cannot read
     /// records that are appended later.
     pub fn revoke(&self, stream: &str, actor: &str) -> Result<()> {
-        self.call(&Call::Revoke {
+        self.call(&AdminCall::Revoke {
             stream: stream.into(),
             member: actor.into(),
         })
@@ -260,10 +260,10 @@ impl Log {
 
     /// Lists the members of a private stream, sorted by name.
     pub fn members(&self, stream: &str) -> Result<Vec<String>> {
-        match self.call(&Call::Members {
+        match self.call(&AdminCall::Members {
             stream: stream.into(),
         })? {
-            Reply::Members(members) => Ok(members),
+            AdminReply::Members(members) => Ok(members),
             _ => Err(unexpected_reply()),
         }
     }
@@ -271,8 +271,8 @@ impl Log {
     /// Lists the members that a repair has suspended, sorted by stream. [`grant`](Self::grant)
     /// restores such a member, and [`revoke`](Self::revoke) removes it.
     pub fn suspended_members(&self) -> Result<Vec<SuspendedMember>> {
-        match self.call(&Call::SuspendedMembers)? {
-            Reply::SuspendedMembers(members) => Ok(members),
+        match self.call(&AdminCall::SuspendedMembers)? {
+            AdminReply::SuspendedMembers(members) => Ok(members),
             _ => Err(unexpected_reply()),
         }
     }

@@ -7,19 +7,21 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use embarcadero_client::Log;
-use embarcadero_client::remote::secret_in;
-use embarcadero_io::net::tls::{Acceptor, Connector};
-use embarcadero_io::net::{self, Address, Exposure, Tcp};
+use embarcadero_client::remote::parse_secret;
+use embarcadero_io::net::tls::{TlsAcceptor, TlsConnector};
+use embarcadero_io::net::{self, HostPort, MissingProtection, TcpNetwork};
 use embarcadero_protocol::admin::check_name;
-use embarcadero_protocol::{Error, ErrorCode, Result, StreamSeq, Tick, Token, TokenProof};
+use embarcadero_protocol::{
+    Error, ErrorCode, MonotonicTime, Result, StoredToken, StreamSeq, TokenProof,
+};
 use embarcadero_shm::fork::ProcessBound;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::driver::Driver;
-use crate::ledger::{Ledger, Sheaf};
-use crate::machine::{Charter, Machine};
-use crate::mesh::{Credentials, MAX_MEMBERS, Mesh};
-use crate::store::{Owner, Store};
+use crate::driver::MemberDriver;
+use crate::group_stream::{GroupStream, ReadAheadRecords};
+use crate::machine::{GroupConfig, MemberMachine};
+use crate::mesh::{GroupCredentials, MAX_MEMBERS, PeerMesh};
+use crate::store::{IntentOwner, IntentStore};
 use crate::{MAX_SIZE, Member, State};
 
 /// Configures a [`Member`]. Get one from [`Member::builder`].
@@ -152,12 +154,12 @@ impl<S: State> MemberBuilder<S> {
     /// Applies the stream's records to `state`, and joins the group. Intents that are stored in
     /// `dir` are resumed. The log must have a journal.
     pub fn open(self, dir: impl AsRef<Path>, state: S) -> Result<Member<S>> {
-        let (charter, me) = self.charter()?;
-        let ledger = Ledger {
+        let (charter, me) = self.group_config()?;
+        let ledger = GroupStream {
             stream: self.log.stream(&self.stream)?,
             log: self.log.clone(),
         };
-        let (log, last) = (ledger.stream.log(), ledger.stream.last_seq.0);
+        let (log, last) = (ledger.stream.log_id(), ledger.stream.last_seq.0);
         if self.after > last {
             let why = format!(
                 "the state is after record {}, and the stream ends with {last}",
@@ -168,35 +170,35 @@ impl<S: State> MemberBuilder<S> {
             );
         }
         let nonce = getrandom::u64().map_err(Error::system("draw a random number"))?;
-        let owner = Owner {
+        let owner = IntentOwner {
             log,
             stream: self.stream.clone(),
             member: self.name.clone(),
         };
-        let store = Store::open(dir.as_ref(), owner, nonce)?;
+        let store = IntentStore::open(dir.as_ref(), owner, nonce)?;
         let max_record = MAX_SIZE.min(self.log.policy()?.max_record as usize);
-        let mut machine = Machine::new(&charter, me, (state, self.after), max_record, nonce);
+        let mut machine = MemberMachine::new(&charter, me, (state, self.after), max_record, nonce);
         catch_up(&mut machine, &store, &ledger)?;
 
         let agreed =
             postcard::to_allocvec(&(log, &self.stream, &charter)).expect("it is plain data");
-        let mesh = self.mesh(xxh3_64(&agreed), charter.names.clone(), me)?;
+        let mesh = self.open_mesh(xxh3_64(&agreed), charter.names.clone(), me)?;
         let store = Arc::new(Mutex::new(store));
         let kept = Arc::downgrade(&store);
         let tidy = move || {
             if let Some(Ok(mut store)) = kept.upgrade().as_deref().map(Mutex::try_lock) {
-                store.tidy();
+                store.save_if_due();
             }
         };
         Ok(Member {
-            driver: ProcessBound::new(Driver::start(machine, mesh, ledger, tidy)?),
+            driver: ProcessBound::new(MemberDriver::start(machine, mesh, ledger, tidy)?),
             store: ProcessBound::new(store),
             names: charter.names,
         })
     }
 
     /// Validates the settings, and returns them with this member's index.
-    fn charter(&self) -> Result<(Charter, usize)> {
+    fn group_config(&self) -> Result<(GroupConfig, usize)> {
         let Self {
             name,
             endorsements,
@@ -206,7 +208,7 @@ impl<S: State> MemberBuilder<S> {
         let names: Vec<_> = self.members.iter().map(|(name, _)| name.clone()).collect();
         names
             .iter()
-            .try_for_each(|name| check_name("member", name, Token::MAX_NAME))?;
+            .try_for_each(|name| check_name("member", name, StoredToken::MAX_NAME))?;
         let me = names.iter().position(|it| it == name);
         let me = me.ok_or_else(|| Error::invalid(format!("{name:?} is not among the members")))?;
         let why = if names.len() > MAX_MEMBERS {
@@ -226,7 +228,7 @@ impl<S: State> MemberBuilder<S> {
         } else if let Some(range) = NonZeroU64::new(self.range) {
             let (endorsements, dead_after) = (*endorsements, *dead_after);
             return Ok((
-                Charter {
+                GroupConfig {
                     names,
                     range,
                     endorsements,
@@ -240,25 +242,25 @@ impl<S: State> MemberBuilder<S> {
         Err(Error::invalid(why))
     }
 
-    fn mesh(&self, group: u64, names: Vec<String>, me: usize) -> Result<Mesh> {
+    fn open_mesh(&self, group: u64, names: Vec<String>, me: usize) -> Result<PeerMesh> {
         let addresses = self
             .members
             .iter()
-            .map(|(_, address)| Address::parse(address));
-        let network = Tcp {
+            .map(|(_, address)| HostPort::parse(address));
+        let network = TcpNetwork {
             addresses: addresses.collect::<Result<_>>()?,
             tls: self
                 .tls
                 .as_ref()
-                .map(|[.., ca]| Connector::trusting(ca))
+                .map(|[.., ca]| TlsConnector::trusting(ca))
                 .transpose()?,
         };
         let tls = self
             .tls
             .as_ref()
-            .map(|[cert, key, _]| Acceptor::new(cert, key))
+            .map(|[cert, key, _]| TlsAcceptor::new(cert, key))
             .transpose()?;
-        let token = self.token.as_deref().map(secret_in).transpose()?;
+        let token = self.token.as_deref().map(parse_secret).transpose()?;
         if let Some(token) = token {
             // No handshake has this challenge, since each of those is a SHA-256 digest.
             let proof = TokenProof::new(token, [0; 32]);
@@ -273,26 +275,30 @@ impl<S: State> MemberBuilder<S> {
                 })?;
         }
         let is_exempt = self.is_insecure || tls.is_some() && token.is_some();
-        let own = Address::parse(self.listen.as_ref().unwrap_or(&self.members[me].1))?;
+        let own = HostPort::parse(self.listen.as_ref().unwrap_or(&self.members[me].1))?;
         let help = "give it `tls` and `token`, or on a network that you trust `insecure`";
-        let exposure = (!is_exempt).then_some(Exposure {
-            lacking: "TLS and a token",
+        let exposure = (!is_exempt).then_some(MissingProtection {
+            description: "TLS and a token",
             help,
         });
         let listeners = net::listen(&own, exposure)?;
-        let credentials = Credentials {
-            group,
+        let credentials = GroupCredentials {
+            group_digest: group,
             names,
-            me,
+            own_index: me,
             token: token.map(Into::into),
         };
-        Mesh::new(credentials, &network, (listeners, tls), &self.log)
+        PeerMesh::new(credentials, &network, (listeners, tls), &self.log)
     }
 }
 
 /// Submits the stored intents, and reads the stream to its end. A stored intent may have ended
 /// before the state's last record, so reading starts at the oldest intent's position.
-fn catch_up(machine: &mut Machine<impl State>, store: &Store, ledger: &Ledger) -> Result<()> {
+fn catch_up(
+    machine: &mut MemberMachine<impl State>,
+    store: &IntentStore,
+    ledger: &GroupStream,
+) -> Result<()> {
     let mut after = machine.state().1;
     for (&id, stored) in store.intents() {
         machine.submit(id, stored.intent.clone());
@@ -305,9 +311,9 @@ fn catch_up(machine: &mut Machine<impl State>, store: &Store, ledger: &Ledger) -
         false => "begin `after` a state that was saved later",
     };
     let mut read = || {
-        let (mut reader, mut sheaf) = (ledger.reader(after).open()?, Sheaf::default());
+        let (mut reader, mut sheaf) = (ledger.reader(after).open()?, ReadAheadRecords::default());
         while sheaf.refill(&mut reader)? || !reader.is_finished() {
-            sheaf.show_next(machine, Tick::default());
+            sheaf.deliver_next(machine, MonotonicTime::default());
         }
         Ok(())
     };

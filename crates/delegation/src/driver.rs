@@ -10,76 +10,76 @@ use std::task::Wake;
 use std::time::Duration;
 
 use embarcadero_client::Reader;
-use embarcadero_io::Stopwatch;
-use embarcadero_protocol::{Error, ErrorCode, Result, Tick};
+use embarcadero_io::MonotonicClock;
+use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result};
 
-use crate::ledger::{Ledger, Sheaf};
-use crate::machine::{Append, Effect, Machine};
-use crate::mesh::{Alarm, Mesh};
+use crate::group_stream::{GroupStream, ReadAheadRecords};
+use crate::machine::{AppendRequest, MemberEffect, MemberMachine};
+use crate::mesh::{MeshWaker, PeerMesh};
 use crate::{End, State};
 
 /// How long an idle member sleeps. It wakes only to close connections that never authenticated.
-const NAP: Duration = Duration::from_secs(1);
+const IDLE_SLEEP: Duration = Duration::from_secs(1);
 /// The lock is not fair. A thread that has kept it for the first of these times leaves it to others for the second.
 const COURTESY: (Duration, Duration) = (Duration::from_millis(2), Duration::from_micros(100));
 
 /// The parts of a member that are dropped when it halts.
-pub struct Running<S> {
-    pub machine: Machine<S>,
-    pub mesh: Mesh,
-    appends: Sender<Append>,
+pub struct RunningMember<S> {
+    pub machine: MemberMachine<S>,
+    pub mesh: PeerMesh,
+    appends: Sender<AppendRequest>,
     /// Why the last append failed. `None` if it only lost a race, or a record has been read since.
-    pub trouble: Option<Error>,
+    pub append_error: Option<Error>,
 }
 
-struct Inside<S> {
-    running: Result<Running<S>>,
+struct MemberDriverState<S> {
+    running: Result<RunningMember<S>>,
     ends: VecDeque<End>,
-    is_napping: bool,
+    is_idle: bool,
 }
 
 /// Shares a member's state machine between its threads and the program's.
-pub struct Driver<S> {
-    inside: Mutex<Inside<S>>,
-    has_news: Condvar,
-    alarm: Arc<Alarm>,
-    stopwatch: Stopwatch,
+pub struct MemberDriver<S> {
+    state: Mutex<MemberDriverState<S>>,
+    end_or_halt: Condvar,
+    alarm: Arc<MeshWaker>,
+    stopwatch: MonotonicClock,
 }
 
-impl<S: State> Driver<S> {
+impl<S: State> MemberDriver<S> {
     /// Starts the threads. The reader's thread also calls `chore`, many times a second.
     pub fn start(
-        machine: Machine<S>,
-        mesh: Mesh,
-        ledger: Ledger,
+        machine: MemberMachine<S>,
+        mesh: PeerMesh,
+        ledger: GroupStream,
         chore: impl Fn() + Send + 'static,
     ) -> Result<Arc<Self>> {
         let reader = ledger.reader(machine.state().1).follow().open()?;
-        let ((appends, queue), alarm) = (mpsc::channel(), mesh.alarm.clone());
-        let running = Ok(Running {
+        let ((appends, queue), alarm) = (mpsc::channel(), mesh.waker.clone());
+        let running = Ok(RunningMember {
             machine,
             mesh,
             appends,
-            trouble: None,
+            append_error: None,
         });
-        let inside = Mutex::new(Inside {
+        let inside = Mutex::new(MemberDriverState {
             running,
             ends: VecDeque::new(),
-            is_napping: false,
+            is_idle: false,
         });
         let driver = Arc::new(Self {
-            inside,
-            has_news: Condvar::new(),
+            state: inside,
+            end_or_halt: Condvar::new(),
             alarm,
-            stopwatch: Stopwatch::real(),
+            stopwatch: MonotonicClock::real(),
         });
-        driver.spawn("emb-group", Self::converse);
-        driver.spawn("emb-group-reader", |it| it.follow(reader, chore));
+        driver.spawn("emb-group", Self::network_loop);
+        driver.spawn("emb-group-reader", |it| it.reader_loop(reader, chore));
         driver.spawn("emb-group-writer", move |it| {
-            ledger.append_all(&queue, |run, error| it.note_stop(run, error));
+            ledger.append_all(&queue, |run, error| it.on_append_failed(run, error));
             Ok(())
         });
-        driver.look(|_| ()).map(|()| driver)
+        driver.inspect(|_| ()).map(|()| driver)
     }
 
     fn spawn(
@@ -96,9 +96,9 @@ impl<S: State> Driver<S> {
         spawned.map_or_else(|error| self.halt(error), drop);
     }
 
-    fn converse(&self) -> Result<()> {
+    fn network_loop(&self) -> Result<()> {
         loop {
-            let has_more = self.tell(|Running { machine, mesh, .. }, now| {
+            let has_more = self.update(|RunningMember { machine, mesh, .. }, now| {
                 mesh.poll(now, |from, message| machine.receive(from, message, now))
             })?;
             if !has_more {
@@ -108,56 +108,59 @@ impl<S: State> Driver<S> {
                     .as_ref()
                     .map_err(Error::clone)?
                     .machine
-                    .patience();
-                inside.is_napping = patience.is_none();
+                    .next_step_in();
+                inside.is_idle = patience.is_none();
                 drop(inside);
-                self.alarm.wait(patience.unwrap_or(NAP));
+                self.alarm.wait(patience.unwrap_or(IDLE_SLEEP));
             }
         }
     }
 
-    fn follow(&self, mut reader: Reader, chore: impl Fn()) -> Result<()> {
-        let mut sheaf = Sheaf::default();
+    fn reader_loop(&self, mut reader: Reader, chore: impl Fn()) -> Result<()> {
+        let mut sheaf = ReadAheadRecords::default();
         loop {
             chore();
             match sheaf.refill(&mut reader)? {
-                true => self.tell(|it, now| {
+                true => self.update(|it, now| {
                     let has_time = || self.stopwatch.now() < now + COURTESY.0;
-                    while sheaf.show_next(&mut it.machine, now) && has_time() {}
-                    it.trouble = None;
+                    while sheaf.deliver_next(&mut it.machine, now) && has_time() {}
+                    it.append_error = None;
                 })?,
-                false => self.look(|_| ())?,
+                false => self.inspect(|_| ())?,
             }
         }
     }
 
-    fn note_stop(&self, run: u64, error: Error) {
+    fn on_append_failed(&self, run: u64, error: Error) {
         let is_race = matches!(
             error.code(),
             ErrorCode::SequenceMismatch | ErrorCode::IdempotencyKeyReused
         );
         // This fails only if the member has halted, and then the failure no longer matters.
-        let _ = self.tell(|it, now| {
-            it.machine.stopped(run, now);
-            it.trouble = (!is_race).then(|| error.within("cannot append"));
+        let _ = self.update(|it, now| {
+            it.machine.on_append_failed(run, now);
+            it.append_error = (!is_race).then(|| error.with_context("cannot append"));
         });
     }
 
-    fn lock(&self) -> MutexGuard<'_, Inside<S>> {
-        self.inside.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> MutexGuard<'_, MemberDriverState<S>> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn look<T>(&self, at: impl FnOnce(&Running<S>) -> T) -> Result<T> {
+    pub fn inspect<T>(&self, at: impl FnOnce(&RunningMember<S>) -> T) -> Result<T> {
         self.lock().running.as_ref().map(at).map_err(Error::clone)
     }
 
     /// Gives the machine an input, steps it, and carries out its effects. A panic halts the member.
-    pub fn tell<T>(&self, news: impl FnOnce(&mut Running<S>, Tick) -> T) -> Result<T> {
+    pub fn update<T>(
+        &self,
+        news: impl FnOnce(&mut RunningMember<S>, MonotonicTime) -> T,
+    ) -> Result<T> {
         let mut inside = self.lock();
-        let Inside {
+        let MemberDriverState {
             running,
             ends,
-            is_napping,
+            is_idle: is_napping,
         } = &mut *inside;
         let (it, known) = (running.as_mut().map_err(|error| error.clone())?, ends.len());
         let now = self.stopwatch.now();
@@ -165,23 +168,23 @@ impl<S: State> Driver<S> {
             let told = news(it, now);
             for effect in it.machine.step(|| self.stopwatch.now()) {
                 match effect {
-                    Effect::Send(to, message) => it.mesh.outbound.send(to, &message, now),
-                    Effect::Append(append) => drop(it.appends.send(append)),
-                    Effect::End(end) => ends.push_back(end),
+                    MemberEffect::Send(to, message) => it.mesh.outbound.send(to, &message, now),
+                    MemberEffect::Append(append) => drop(it.appends.send(append)),
+                    MemberEffect::End(end) => ends.push_back(end),
                 }
             }
             told
         }));
         let Ok(told) = told else {
-            return Err(self.halt_inside(inside, panicked()));
+            return Err(self.halt_locked(inside, panicked()));
         };
         it.mesh.outbound.flush();
-        if *is_napping && it.machine.patience().is_some() {
+        if *is_napping && it.machine.next_step_in().is_some() {
             *is_napping = false;
             self.alarm.wake_by_ref();
         }
         if ends.len() > known {
-            self.has_news.notify_all();
+            self.end_or_halt.notify_all();
         }
         drop(inside);
         if self.stopwatch.now() >= now + COURTESY.0 {
@@ -192,22 +195,22 @@ impl<S: State> Driver<S> {
 
     /// Closes the member's sockets, and makes its threads exit.
     pub fn halt(&self, error: Error) {
-        self.halt_inside(self.lock(), error);
+        self.halt_locked(self.lock(), error);
     }
 
     /// Returns the error of the first halt, which is `error` unless the member had halted already.
-    fn halt_inside(&self, mut inside: MutexGuard<Inside<S>>, error: Error) -> Error {
+    fn halt_locked(&self, mut inside: MutexGuard<MemberDriverState<S>>, error: Error) -> Error {
         let error = inside.running.as_ref().err().cloned().unwrap_or(error);
         inside.running = Err(error.clone());
-        self.has_news.notify_all();
+        self.end_or_halt.notify_all();
         self.alarm.wake_by_ref();
         error
     }
 
     pub fn next_end(&self, timeout: Duration) -> Result<Option<End>> {
-        let is_idle = |it: &mut Inside<S>| it.ends.is_empty() && it.running.is_ok();
+        let is_idle = |it: &mut MemberDriverState<S>| it.ends.is_empty() && it.running.is_ok();
         let waited = self
-            .has_news
+            .end_or_halt
             .wait_timeout_while(self.lock(), timeout, is_idle);
         let (mut inside, _) = waited.unwrap_or_else(PoisonError::into_inner);
         match inside.ends.pop_front() {

@@ -54,7 +54,7 @@
 
 mod builder;
 mod driver;
-mod ledger;
+mod group_stream;
 #[doc(hidden)]
 pub mod machine;
 mod member;

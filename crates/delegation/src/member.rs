@@ -7,9 +7,9 @@ use embarcadero_client::Log;
 use embarcadero_protocol::{Error, ErrorCode, Key, Result, StreamSeq};
 use embarcadero_shm::fork::ProcessBound;
 
-use crate::driver::{Driver, Running};
-use crate::machine::{Counts, MAX_PENDING};
-use crate::store::Store;
+use crate::driver::{MemberDriver, RunningMember};
+use crate::machine::{DispatchCounts, MAX_PENDING};
+use crate::store::IntentStore;
 use crate::{End, MemberBuilder, State};
 
 /// One party to a stream's state, with threads of its own. A program's threads can share it.
@@ -21,8 +21,8 @@ use crate::{End, MemberBuilder, State};
 ///
 /// The [module](super) has an example.
 pub struct Member<S: State> {
-    pub(super) driver: ProcessBound<Arc<Driver<S>>>,
-    pub(super) store: ProcessBound<Arc<Mutex<Store>>>,
+    pub(super) driver: ProcessBound<Arc<MemberDriver<S>>>,
+    pub(super) store: ProcessBound<Arc<Mutex<IntentStore>>>,
     pub(super) names: Vec<String>,
 }
 
@@ -73,16 +73,16 @@ impl<S: State> Member<S> {
         // Collect before locking, because the program's iterator may call this member.
         let intents: Vec<_> = intents.into_iter().take(MAX_PENDING + 1).collect();
         let mut store = self.store()?;
-        let ids = store.add(intents, self.driver()?.look(|it| it.machine.state().1)?)?;
+        let ids = store.add(intents, self.driver()?.inspect(|it| it.machine.state().1)?)?;
         // The intents are stored, so if the member has halted they resume when it is next opened.
-        let _ = self.driver.tell(|it, _| {
+        let _ = self.driver.update(|it, _| {
             ids.iter()
                 .for_each(|id| it.machine.submit(*id, store.intents()[id].intent.clone()));
         });
         Ok(ids)
     }
 
-    fn store(&self) -> Result<MutexGuard<'_, Store>> {
+    fn store(&self) -> Result<MutexGuard<'_, IntentStore>> {
         self.store
             .owner()
             .require_current()
@@ -90,7 +90,7 @@ impl<S: State> Member<S> {
         Ok(self.store.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
-    fn driver(&self) -> Result<&Driver<S>> {
+    fn driver(&self) -> Result<&MemberDriver<S>> {
         self.driver
             .owner()
             .require_current()
@@ -131,7 +131,7 @@ impl<S: State> Member<S> {
     /// number of the last record. The state includes the record of every end returned so far. The
     /// member is locked meanwhile, so `look` must not call it.
     pub fn state<T>(&self, look: impl FnOnce(&S, StreamSeq) -> T) -> Result<T> {
-        self.driver()?.look(|it| {
+        self.driver()?.inspect(|it| {
             let (state, height) = it.machine.state();
             look(state, StreamSeq(height))
         })
@@ -139,14 +139,14 @@ impl<S: State> Member<S> {
 
     /// Reports how the member is doing. Check this when intents do not end.
     pub fn status(&self) -> Result<Status> {
-        self.driver()?.look(
-            |Running {
+        self.driver()?.inspect(
+            |RunningMember {
                  machine,
                  mesh,
-                 trouble,
+                 append_error: trouble,
                  ..
              }| {
-                let coordinator = self.names[machine.choice()].clone();
+                let coordinator = self.names[machine.chosen_coordinator()].clone();
                 let awaited = machine.awaited().iter().map(|&member| {
                     let why = format!(
                         "the coordinator {coordinator:?} waits for {:?}",
@@ -156,7 +156,7 @@ impl<S: State> Member<S> {
                         .with_help("see whether that one runs, and the status of both")
                 });
                 let troubles = awaited
-                    .chain(mesh.troubles())
+                    .chain(mesh.errors())
                     .chain(trouble.clone())
                     .collect();
                 Status {
@@ -170,8 +170,8 @@ impl<S: State> Member<S> {
 
     /// The member's appends as a coordinator, for the load harness.
     #[doc(hidden)]
-    pub fn counts(&self) -> Result<Counts> {
-        self.driver()?.look(|it| it.machine.counts())
+    pub fn counts(&self) -> Result<DispatchCounts> {
+        self.driver()?.inspect(|it| it.machine.counts())
     }
 }
 

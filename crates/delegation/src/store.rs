@@ -5,8 +5,8 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use embarcadero_protocol::{Error, ErrorCode, Key, Result};
-use embarcadero_storage::journal::envelope::Envelope;
-use embarcadero_storage::journal::{Directory, Disk, Exclusive};
+use embarcadero_storage::journal::file_format::FileFormat;
+use embarcadero_storage::journal::{Directory, DirectoryLock, Disk};
 use serde::{Deserialize, Serialize};
 
 use crate::MAX_SIZE;
@@ -14,7 +14,7 @@ use crate::machine::MAX_PENDING;
 
 const FILE: &str = "intents";
 const SPARE: &str = "intents.spare";
-const ENVELOPE: Envelope = Envelope {
+const ENVELOPE: FileFormat = FileFormat {
     magic: *b"EMBINTNT",
     additions: &[],
 };
@@ -22,47 +22,47 @@ const ENVELOPE: Envelope = Envelope {
 const MAX_BYTES: usize = 4 << 20;
 
 /// How long a forgotten intent may stay in the file, if nothing is submitted.
-const LINGER: Duration = Duration::from_secs(1);
+const SAVE_DELAY: Duration = Duration::from_secs(1);
 
 /// The member, stream and log that a file of intents belongs to.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Owner {
+pub struct IntentOwner {
     pub log: u128,
     pub stream: String,
     pub member: String,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Stored {
+pub struct StoredIntent {
     /// The member's height at submission. The intent's record, if it has one, comes after this.
     pub after: u64,
     pub intent: Vec<u8>,
 }
 
-pub struct Store {
+pub struct IntentStore {
     directory: Directory,
-    _lock: Exclusive,
-    owner: Owner,
-    intents: BTreeMap<Key, Stored>,
+    _lock: DirectoryLock,
+    owner: IntentOwner,
+    intents: BTreeMap<Key, StoredIntent>,
     /// The upper half is random, and the lower half is a counter.
     next_id: u128,
     /// The time of the first unsaved change.
     changed_at: Option<Instant>,
 }
 
-impl Store {
-    pub fn open(dir: &Path, owner: Owner, nonce: u64) -> Result<Self> {
+impl IntentStore {
+    pub fn open(dir: &Path, owner: IntentOwner, nonce: u64) -> Result<Self> {
         let directory = Directory::create(dir, 0o600)?;
-        let _lock = directory.lock_or("a member or a server has it open")?;
+        let _lock = directory.lock_with_message("a member or a server has it open")?;
         let found = ENVELOPE
-            .read::<(Owner, BTreeMap<_, _>)>(&directory, FILE)
+            .read::<(IntentOwner, BTreeMap<_, _>)>(&directory, FILE)
             .map_err(|error| match error.code() {
                 ErrorCode::Damaged => error.with_help("remove it to go on without its intents"),
                 _ => error,
             })?;
         let intents = match found {
             Some((theirs, intents)) if theirs != owner && !intents.is_empty() => {
-                let Owner {
+                let IntentOwner {
                     log,
                     stream,
                     member,
@@ -89,7 +89,7 @@ impl Store {
         })
     }
 
-    pub fn intents(&self) -> &BTreeMap<Key, Stored> {
+    pub fn intents(&self) -> &BTreeMap<Key, StoredIntent> {
         &self.intents
     }
 
@@ -113,7 +113,7 @@ impl Store {
             self.next_id += 1;
             new.push((
                 Key::from(self.next_id),
-                Stored {
+                StoredIntent {
                     after,
                     intent: intent.into(),
                 },
@@ -127,7 +127,7 @@ impl Store {
             .inspect_err(|_| ids.iter().for_each(|id| self.forget(id)));
         saved.map(|()| ids).map_err(|error| match error.code() {
             ErrorCode::DiskFull => error,
-            _ => error.recoded(
+            _ => error.escalate(
                 ErrorCode::OutcomeUnknown,
                 "a restart may find the intents stored",
             ),
@@ -143,15 +143,15 @@ impl Store {
 
     /// Saves changes that are older than `SAVE_DELAY`. If the save keeps failing, the member only
     /// repeats some ends when it is next opened.
-    pub fn tidy(&mut self) {
-        if self.changed_at.is_some_and(|it| it.elapsed() >= LINGER) && self.save().is_err() {
+    pub fn save_if_due(&mut self) {
+        if self.changed_at.is_some_and(|it| it.elapsed() >= SAVE_DELAY) && self.save().is_err() {
             self.changed_at = Some(Instant::now());
         }
     }
 
     pub fn save(&mut self) -> Result<()> {
         if self.changed_at.is_some() {
-            let bytes = ENVELOPE.seal(&(&self.owner, &self.intents));
+            let bytes = ENVELOPE.encode(&(&self.owner, &self.intents));
             <dyn Disk>::replace(&self.directory, FILE, SPARE, &bytes)?;
             self.changed_at = None;
         }

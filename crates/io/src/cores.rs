@@ -18,11 +18,11 @@ pub fn allowed() -> Vec<usize> {
 /// mask, but may still pin threads to them.
 pub fn isolated() -> Vec<usize> {
     let list = std::fs::read_to_string("/sys/devices/system/cpu/isolated").unwrap_or_default();
-    parse(&list).unwrap_or_default()
+    parse_list(&list).unwrap_or_default()
 }
 
 /// Parses a list of cores such as `2-5,8`. The result has each core once, lowest first.
-pub fn parse(list: &str) -> Option<Vec<usize>> {
+pub fn parse_list(list: &str) -> Option<Vec<usize>> {
     let range = |part: &str| {
         let (first, last) = part.split_once('-').unwrap_or((part, part));
         let (first, last) = (first.trim().parse::<u16>().ok()?, last.trim().parse().ok()?);
@@ -35,11 +35,11 @@ pub fn parse(list: &str) -> Option<Vec<usize>> {
 
 /// Pins the calling thread to one core. Returns false if the kernel refuses.
 pub fn pin(core: usize) -> bool {
-    confine(THIS_THREAD, &[core])
+    set_affinity(THIS_THREAD, &[core])
 }
 
 /// The ids of this process's threads.
-pub fn threads() -> Vec<Pid> {
+pub fn thread_ids() -> Vec<Pid> {
     let tasks = std::fs::read_dir("/proc/self/task")
         .into_iter()
         .flatten()
@@ -52,7 +52,7 @@ pub fn threads() -> Vec<Pid> {
 
 /// Restricts a thread, and the threads that it starts later, to `cores`. Returns false, and changes
 /// nothing, if `cores` is empty or the kernel refuses.
-pub fn confine(thread: Pid, cores: &[usize]) -> bool {
+pub fn set_affinity(thread: Pid, cores: &[usize]) -> bool {
     let mut mask = CpuSet::new();
     !cores.is_empty()
         && cores.iter().all(|&core| mask.set(core).is_ok())

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 use std::{hint, thread};
 
-use embarcadero_shm::Bell;
+use embarcadero_shm::Doorbell;
 
 /// How many polls a spinning thread makes between two readings of the clock.
 const SPINS: u32 = 64;
@@ -19,14 +19,14 @@ static SPINNING_HELPS: LazyLock<bool> =
 
 /// One thread's policy and state for waiting: spin, then yield, then park.
 #[derive(Clone)]
-pub struct Idler {
+pub struct IdleStrategy {
     spin_only: bool,
     spins: u32,
     /// True if the last wait found nothing, so that an idle thread does not spin at each timeout.
-    drowsy: bool,
+    parks_at_once: bool,
 }
 
-impl Idler {
+impl IdleStrategy {
     /// With `spin_only`, the thread never yields or parks.
     pub fn new(spin_only: bool) -> Self {
         let spins = if spin_only || *SPINNING_HELPS {
@@ -37,7 +37,7 @@ impl Idler {
         Self {
             spin_only,
             spins,
-            drowsy: false,
+            parks_at_once: false,
         }
     }
 
@@ -45,21 +45,25 @@ impl Idler {
     /// `None` if the doorbell rings and `poll` still finds nothing.
     pub fn wait<T>(
         &mut self,
-        bell: &Bell,
+        bell: &Doorbell,
         timeout: Duration,
         mut look: impl FnMut() -> Option<T>,
     ) -> Option<T> {
-        let awake = if self.drowsy {
+        let awake = if self.parks_at_once {
             None
         } else {
-            self.stay_awake(timeout, &mut look)
+            self.spin_and_yield(timeout, &mut look)
         };
         let found = awake.or_else(|| self.park(bell, timeout, &mut look));
-        self.drowsy = found.is_none() && !self.spin_only;
+        self.parks_at_once = found.is_none() && !self.spin_only;
         found
     }
 
-    fn stay_awake<T>(&self, timeout: Duration, look: &mut impl FnMut() -> Option<T>) -> Option<T> {
+    fn spin_and_yield<T>(
+        &self,
+        timeout: Duration,
+        look: &mut impl FnMut() -> Option<T>,
+    ) -> Option<T> {
         let limit = if self.spin_only {
             timeout
         } else {
@@ -84,7 +88,7 @@ impl Idler {
 
     fn park<T>(
         &self,
-        bell: &Bell,
+        bell: &Doorbell,
         timeout: Duration,
         look: &mut impl FnMut() -> Option<T>,
     ) -> Option<T> {

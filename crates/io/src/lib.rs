@@ -4,34 +4,34 @@
 
 #![deny(unsafe_code)]
 
+#[cfg(feature = "server")]
+mod aligned_buffer;
 #[allow(unsafe_code)]
-mod barrier;
-#[allow(unsafe_code)]
-mod biased;
+mod biased_mutex;
+mod blocking_pool;
 mod clock;
 #[cfg(feature = "server")]
 pub mod cores;
 #[cfg(feature = "server")]
 #[allow(unsafe_code)]
 pub mod heap;
-mod helper;
 mod idle;
+#[allow(unsafe_code)]
+mod membarrier;
 pub mod net;
-#[cfg(feature = "server")]
-mod pages;
 #[cfg(feature = "process")]
 mod pipes;
-mod shared;
+mod shared_mutex;
 #[cfg(feature = "process")]
 pub mod signals;
 #[cfg(feature = "server")]
 #[allow(unsafe_code)]
-pub mod sockets;
+pub mod socket_ring;
 #[allow(unsafe_code)]
 pub mod tcp;
 #[cfg(feature = "server")]
 #[allow(unsafe_code)]
-pub mod uring;
+pub mod write_sync_ring;
 
 use std::fs;
 use std::sync::LazyLock;
@@ -40,18 +40,18 @@ use std::thread::JoinHandle;
 use embarcadero_protocol::{Error, Result};
 use nix::unistd::{User, geteuid};
 
-pub use biased::{Biased, Guard};
-pub use clock::{CHECK_EVERY, DEFAULT_TIMEOUT, Patience, Stopwatch};
-pub use helper::{Helper, Task};
-pub use idle::Idler;
 #[cfg(feature = "server")]
-pub use pages::Pages;
+pub use aligned_buffer::PageAlignedBuffer;
+pub use biased_mutex::{BiasedMutex, BiasedMutexGuard};
+pub use blocking_pool::{BlockingPool, BlockingTask};
+pub use clock::{DEFAULT_TIMEOUT, Deadline, HEALTH_CHECK_INTERVAL, MonotonicClock};
+pub use idle::IdleStrategy;
 #[cfg(feature = "process")]
-pub use pipes::{is_hung_up, is_readable};
-pub use shared::Shared;
+pub use pipes::{is_hung_up, wait_until_readable};
+pub use shared_mutex::SharedMutex;
 
 /// The name that this process runs under, or its number if it has none.
-pub fn login() -> String {
+pub fn user_name() -> String {
     let uid = geteuid();
     User::from_uid(uid)
         .ok()
@@ -75,10 +75,10 @@ pub fn boot_id() -> &'static str {
 }
 
 /// Whom this process acts for, on the log's own host.
-pub fn actor() -> String {
+pub fn process_actor() -> String {
     // Stored clients and grants depend on this limit, so it does not follow that of an actor.
     const LONGEST_LOGIN: usize = 35;
-    let by_name = Some(login())
+    let by_name = Some(user_name())
         .filter(|it| it.len() <= LONGEST_LOGIN)
         .map(|it| format!("user:{it}"));
     by_name.unwrap_or_else(|| format!("user:{}", nix::unistd::geteuid()))

@@ -15,7 +15,7 @@ pub fn is_hung_up(file: &File) -> bool {
 }
 
 /// Waits until a read from `file` would not block. Returns false if the timeout passes first.
-pub fn is_readable(file: &File, timeout: Duration) -> bool {
+pub fn wait_until_readable(file: &File, timeout: Duration) -> bool {
     let timeout = PollTimeout::try_from(timeout).unwrap_or(PollTimeout::MAX);
     poll(&mut [PollFd::new(file.as_fd(), PollFlags::POLLIN)], timeout) != Ok(0)
 }

@@ -35,7 +35,7 @@ impl ReloadSignal {
 
 impl StopSignal {
     /// For an interactive command, which SIGHUP stops too, since its terminal has gone.
-    pub fn install() -> Result<Self> {
+    pub fn for_command() -> Result<Self> {
         let stop = Self::for_service()?;
         if !hangups_are_ignored() {
             raise_on(SIGHUP, &stop.0)?;

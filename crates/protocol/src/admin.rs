@@ -5,16 +5,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::status::Status;
 use crate::{
-    Checkpoint, ClientSeq, CursorOwner, Error, ErrorCode, Lineage, Order, Result, Scope, SessionId,
-    StreamId, StreamSeq, Token, TokenHash, TokenProof,
+    Checkpoint, ClientSeq, CursorOwner, Error, ErrorCode, IncarnationHistory, Order, ReadScope,
+    Result, SessionId, StoredToken, StreamId, StreamSeq, TokenHash, TokenProof,
 };
 
-pub use crate::listing::Listing;
+pub use crate::listing::StreamListing;
 
 /// A request to the server. The names of the variants and fields are part of the wire format.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "call", rename_all = "snake_case")]
-pub enum Call {
+pub enum AdminCall {
     /// Returns the server's settings.
     Settings,
     /// Lists the named clients.
@@ -23,7 +23,7 @@ pub enum Call {
     Holding,
     /// Shows or changes one named client.
     Client {
-        action: Action,
+        action: ClientAction,
         name: String,
         actor: Option<String>,
     },
@@ -43,21 +43,21 @@ pub enum Call {
     Cursor {
         name: String,
         #[serde(flatten)]
-        of: CursorOf,
+        of: CursorSelector,
     },
     /// Creates or moves a cursor. A reader sets `seen_in` to the incarnation in which it read the
     /// record `position`.
     SetCursor {
         name: String,
         #[serde(flatten)]
-        of: CursorOf,
+        of: CursorSelector,
         position: u64,
         seen_in: Option<u64>,
     },
     DeleteCursor {
         name: String,
         #[serde(flatten)]
-        of: CursorOf,
+        of: CursorSelector,
     },
     /// Returns a listing of this one stream, if the actor may use it.
     Stream {
@@ -121,7 +121,7 @@ pub enum Call {
 /// Selects among the cursors that share a name: by the stream that they count, and by their owner.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct CursorOf {
+pub struct CursorSelector {
     pub stream: Option<String>,
     /// True for a cursor of readers of all streams.
     pub all: bool,
@@ -132,7 +132,7 @@ pub struct CursorOf {
     pub caller: Option<CursorCaller>,
 }
 
-impl CursorOf {
+impl CursorSelector {
     /// Returns a selector for a call that does not come from a reader. With neither `stream` nor
     /// `all`, the server infers the stream from the cursor's name.
     pub fn new(
@@ -171,8 +171,8 @@ impl CursorCaller {
 
     /// Returns the owner of the cursors that this caller's readers use in `scope`. Readers of all
     /// streams never share a cursor, since each skips the records that its actor may not read.
-    pub fn owner_in(&self, scope: Scope) -> CursorOwner {
-        if self.has_token || scope == Scope::All {
+    pub fn owner_in(&self, scope: ReadScope) -> CursorOwner {
+        if self.has_token || scope == ReadScope::All {
             CursorOwner::Actor(self.actor.clone())
         } else {
             CursorOwner::Shared
@@ -183,7 +183,7 @@ impl CursorCaller {
 /// What an [`AdminCall::Client`] does: show the client, skip its current gap, or delete it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Action {
+pub enum ClientAction {
     Show,
     Skip,
     Delete,
@@ -192,13 +192,13 @@ pub enum Action {
 /// The server's answer to an [`AdminCall`]. The names of the variants are part of the wire format.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Reply {
+pub enum AdminReply {
     Settings(String),
-    Lineage(Lineage),
+    Lineage(IncarnationHistory),
     Clients(Vec<ClientInfo>),
     Checkpoint(Option<Checkpoint>),
     Cursors(Vec<CursorInfo>),
-    Streams(Listing),
+    Streams(StreamListing),
     Members(Vec<String>),
     SuspendedMembers(Vec<SuspendedMember>),
     Status(Box<Status>),
@@ -213,10 +213,10 @@ pub enum Reply {
     Error(Error),
 }
 
-impl Call {
+impl AdminCall {
     /// True if making the call twice has the same effect as making it once.
-    pub fn is_repeatable(&self) -> bool {
-        use Action::{Delete, Skip};
+    pub fn is_idempotent(&self) -> bool {
+        use ClientAction::{Delete, Skip};
         !matches!(
             self,
             Self::Client {
@@ -230,13 +230,15 @@ impl Call {
     }
 }
 
-impl Reply {
+impl AdminReply {
     /// Parses a reply from a broker, and escapes control characters in its error text.
     pub fn from_json(json: &[u8]) -> Self {
         match serde_json::from_slice(json) {
-            Ok(Self::Error(error)) => Self::Error(error.tamed()),
+            Ok(Self::Error(error)) => Self::Error(error.escape_control_chars()),
             reply => reply.unwrap_or_else(|why| {
-                Self::Error(Error::system("understand the broker's reply")(why).tamed())
+                Self::Error(
+                    Error::system("understand the broker's reply")(why).escape_control_chars(),
+                )
             }),
         }
     }
@@ -254,7 +256,7 @@ impl Reply {
 pub struct TokenTable {
     pub digest: u64,
     /// The tokens that are valid.
-    pub tokens: Vec<Token>,
+    pub tokens: Vec<StoredToken>,
     pub suspended: Vec<TokenHash>,
     pub has_had_admin: bool,
 }
@@ -488,7 +490,7 @@ pub fn unexpected_reply() -> Error {
 }
 
 /// The error for an attempt to change a follower's copy of the log.
-pub fn only_a_copy() -> Error {
+pub fn read_only_follower() -> Error {
     Error::invalid("this is a follower's copy of the log, which can only be read")
         .with_help("use the log that it follows")
 }

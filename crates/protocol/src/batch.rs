@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::header::{BATCH, pack, unpack};
-use crate::{ClientSeq, LaneId, Payload, SessionId, Slot, Source, StreamId};
+use crate::{ClientSeq, HeaderId, LaneId, PayloadRef, RawHeader, SessionId, StreamId};
 
 /// The header of a batch: one or more records for one stream, committed together or not at all.
 //
@@ -11,9 +11,9 @@ use crate::{ClientSeq, LaneId, Payload, SessionId, Slot, Source, StreamId};
 // Those are also the first six words of the batch's entry, so each stage copies whole words and
 // unpacks only the fields that it needs.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub struct Batch(pub(super) [u64; 6]);
+pub struct BatchHeader(pub(super) [u64; 6]);
 
-impl Batch {
+impl BatchHeader {
     /// Flag: if this batch is refused, every later batch of the session is refused too.
     pub const STOP_ON_REFUSAL: u8 = 1;
     /// Flag: the publisher has sent this batch before.
@@ -25,16 +25,16 @@ impl Batch {
     /// Flag: the payload contains the record number at which the stream must end.
     pub const EXPECT: u8 = 16;
     /// The flags that give a batch [`AppendConditions`](super::AppendConditions).
-    pub const CONDITIONS: u8 = Self::KEY | Self::EXPECT;
+    pub const CONDITION_FLAGS: u8 = Self::KEY | Self::EXPECT;
     /// Every valid flag.
-    pub const FLAGS: u8 =
-        Self::STOP_ON_REFUSAL | Self::RESENT | Self::CHECKPOINT | Self::CONDITIONS;
+    pub const ALL_FLAGS: u8 =
+        Self::STOP_ON_REFUSAL | Self::RESENT | Self::CHECKPOINT | Self::CONDITION_FLAGS;
 
     /// Decodes a copy of a header slot. Returns `None` if the slot holds another kind of header, or
     /// if no correct producer could have written it.
     #[inline(always)]
-    pub fn decode(lane: LaneId, slot: Slot) -> Option<Self> {
-        const FLAGS: u32 = (Batch::FLAGS as u32) << 8;
+    pub fn decode(lane: LaneId, slot: RawHeader) -> Option<Self> {
+        const FLAGS: u32 = (BatchHeader::ALL_FLAGS as u32) << 8;
         let [session, client_seq, contents, tags, spare, more_spare] = slot.words;
         let place = pack(slot.len, slot.position);
         // Every record takes at least one byte. Checking that keeps a garbage header from using up
@@ -54,8 +54,8 @@ impl Batch {
 
     /// The header's lane and position.
     #[inline]
-    pub fn source(&self) -> Source {
-        Source {
+    pub fn source(&self) -> HeaderId {
+        HeaderId {
             lane: LaneId((self.0[5] >> 48) as u16),
             position: unpack(self.0[1]).1,
         }
@@ -75,9 +75,9 @@ impl Batch {
 
     /// The location of the payload. [`BatchPayload`](super::BatchPayload) describes its layout.
     #[inline]
-    pub fn payload(&self) -> Payload {
-        Payload {
-            at: self.0[0],
+    pub fn payload(&self) -> PayloadRef {
+        PayloadRef {
+            offset: self.0[0],
             len: unpack(self.0[1]).0,
             crc: unpack(self.0[4]).0,
         }
@@ -98,8 +98,9 @@ impl Batch {
     /// True if `other` comes from the same lane, goes to the same stream, and has the same kinds of
     /// conditions.
     #[inline]
-    pub fn goes_with(&self, other: &Self) -> bool {
-        (self.0[5] ^ other.0[5]) & (0xFFFF_0000_FFFF_FFFF | (Self::CONDITIONS as u64) << 40) == 0
+    pub fn has_same_route(&self, other: &Self) -> bool {
+        (self.0[5] ^ other.0[5]) & (0xFFFF_0000_FFFF_FFFF | (Self::CONDITION_FLAGS as u64) << 40)
+            == 0
     }
 
     /// The batch's flags.
@@ -110,12 +111,12 @@ impl Batch {
 
     /// True if any of `flags` is set.
     #[inline]
-    pub fn has(&self, flags: u8) -> bool {
+    pub fn has_any_flag(&self, flags: u8) -> bool {
         self.flags() & flags != 0
     }
 }
 
-impl fmt::Debug for Batch {
+impl fmt::Debug for BatchHeader {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,

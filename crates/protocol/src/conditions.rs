@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
 
-use crate::{Batch, StreamSeq};
+use crate::{BatchHeader, StreamSeq};
 
 /// An idempotency key: 16 bytes that identify one append to a stream, however often it is sent.
 ///
@@ -53,9 +53,9 @@ impl From<&str> for Key {
 /// A hash of a batch's records and expected record number. It distinguishes a retry of a keyed
 /// batch from a different batch that reuses the key.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Fingerprint(pub [u8; 8]);
+pub struct BatchFingerprint(pub [u8; 8]);
 
-impl Fingerprint {
+impl BatchFingerprint {
     /// Hashes a batch's length-prefixed records and its expected record number.
     #[inline]
     pub fn of(framed: &[u8], expect: Option<StreamSeq>) -> Self {
@@ -65,34 +65,34 @@ impl Fingerprint {
 
 /// The conditions of a batch. A payload stores the conditions that are present in field order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Conditions {
+pub struct AppendConditions {
     /// The stream must end with this record.
     pub expect: Option<StreamSeq>,
     /// The stream must not have this key yet.
-    pub key: Option<(Key, Fingerprint)>,
+    pub key: Option<(Key, BatchFingerprint)>,
 }
 
-impl Conditions {
+impl AppendConditions {
     /// The encoded length when every condition is present.
-    pub const MAX_LEN: usize = Self::len(Batch::CONDITIONS);
+    pub const MAX_LEN: usize = Self::encoded_len(BatchHeader::CONDITION_FLAGS);
 
     /// The encoded length of the conditions that a batch with `flags` has.
     #[inline]
-    pub const fn len(flags: u8) -> usize {
-        (flags & Batch::EXPECT != 0) as usize * size_of::<StreamSeq>()
-            + (flags & Batch::KEY != 0) as usize * size_of::<(Key, Fingerprint)>()
+    pub const fn encoded_len(flags: u8) -> usize {
+        (flags & BatchHeader::EXPECT != 0) as usize * size_of::<StreamSeq>()
+            + (flags & BatchHeader::KEY != 0) as usize * size_of::<(Key, BatchFingerprint)>()
     }
 
     /// Parses the conditions at the end of `payload`. Returns `None` if the payload is too short.
     #[inline]
     pub fn parse(flags: u8, mut payload: &[u8]) -> Option<Self> {
         let mut conditions = Self::default();
-        if flags & Batch::KEY != 0 {
+        if flags & BatchHeader::KEY != 0 {
             let (rest, fingerprint) = payload.split_last_chunk()?;
             let (rest, key) = rest.split_last_chunk()?;
-            (payload, conditions.key) = (rest, Some((Key(*key), Fingerprint(*fingerprint))));
+            (payload, conditions.key) = (rest, Some((Key(*key), BatchFingerprint(*fingerprint))));
         }
-        if flags & Batch::EXPECT != 0 {
+        if flags & BatchHeader::EXPECT != 0 {
             conditions.expect = Some(StreamSeq(u64::from_le_bytes(*payload.last_chunk()?)));
         }
         Some(conditions)
@@ -101,11 +101,15 @@ impl Conditions {
     /// Computes the fingerprint and writes it into the last bytes. Returns `None`, and writes
     /// nothing, if the batch has no key.
     #[inline]
-    pub fn seal(flags: u8, framed_and_conditions: &mut [u8]) -> Option<Fingerprint> {
+    pub fn write_fingerprint(
+        flags: u8,
+        framed_and_conditions: &mut [u8],
+    ) -> Option<BatchFingerprint> {
         let Self { expect, .. } =
             Self::parse(flags, framed_and_conditions).filter(|it| it.key.is_some())?;
-        let framed = &framed_and_conditions[..framed_and_conditions.len() - Self::len(flags)];
-        let fingerprint = Fingerprint::of(framed, expect);
+        let framed =
+            &framed_and_conditions[..framed_and_conditions.len() - Self::encoded_len(flags)];
+        let fingerprint = BatchFingerprint::of(framed, expect);
         *framed_and_conditions.last_chunk_mut()? = fingerprint.0;
         Some(fingerprint)
     }

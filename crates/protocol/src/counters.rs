@@ -94,9 +94,9 @@ const COUNT: usize = Counter::ALL.len();
 
 /// A value for each [`Counter`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Counters(pub [u64; COUNT]);
+pub struct CounterValues(pub [u64; COUNT]);
 
-impl Index<Counter> for Counters {
+impl Index<Counter> for CounterValues {
     type Output = u64;
 
     #[inline]
@@ -105,7 +105,7 @@ impl Index<Counter> for Counters {
     }
 }
 
-impl IndexMut<Counter> for Counters {
+impl IndexMut<Counter> for CounterValues {
     #[inline]
     fn index_mut(&mut self, counter: Counter) -> &mut u64 {
         &mut self.0[counter as usize]

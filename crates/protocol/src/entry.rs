@@ -16,12 +16,13 @@
 
 use crate::header::{BATCH, pack, unpack};
 use crate::{
-    Batch, Change, ChangeKind, ClientSeq, EndCause, GlobalSeq, LaneId, LogTime, Open, Payload,
-    Refusal, SessionId, Source, StreamId, StreamSeq, Terms, Verdict,
+    BatchHeader, ClientSeq, GlobalSeq, HeaderId, LaneId, LogTime, OpenHeader, PayloadRef, Refusal,
+    SessionEndCause, SessionId, SessionTerms, StreamChange, StreamChangeKind, StreamId, StreamSeq,
+    Verdict,
 };
 
 /// An encoded entry or notice.
-pub type Words = [u64; 8];
+pub type EntryWords = [u64; 8];
 
 /// Why batches were declared lost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +34,7 @@ pub enum GapCause {
     /// An operator skipped the gap.
     Skipped,
     /// The publisher closed the session or died.
-    Departed,
+    PublisherLeft,
 }
 
 impl GapCause {
@@ -41,7 +42,7 @@ impl GapCause {
         Self::Timeout,
         Self::CannotRetry,
         Self::Skipped,
-        Self::Departed,
+        Self::PublisherLeft,
     ];
 }
 
@@ -53,29 +54,38 @@ impl GapCause {
 #[allow(missing_docs, reason = "the fields are described with their variants")]
 pub enum Entry {
     /// A batch is committed, and its records are numbered from `first`.
-    Committed { batch: Batch, first: StreamSeq },
+    Committed {
+        batch: BatchHeader,
+        first: StreamSeq,
+    },
     /// A batch was in order, but the stream's rules did not append it. See [`Entry::refused`].
-    Refused { batch: Batch, refusal: Refusal },
+    Refused {
+        batch: BatchHeader,
+        refusal: Refusal,
+    },
     /// A session begins. `previous` is the last batch of the client's previous session.
     Opened {
-        open: Open,
+        open: OpenHeader,
         session: SessionId,
         previous: ClientSeq,
     },
     /// A session from an earlier region continues, and ends when this `owner` of the source's lane
     /// dies.
     Resumed {
-        source: Source,
+        source: HeaderId,
         session: SessionId,
         owner: u32,
     },
     /// A [`MetadataRecord`](super::MetadataRecord) of the server's, such as a cursor's position.
-    Memo { source: Source, payload: Payload },
+    Metadata {
+        source: HeaderId,
+        payload: PayloadRef,
+    },
     /// A stream is created, or gains or loses a member.
-    Changed(Change),
+    StreamChanged(StreamChange),
     /// The verdict on a header that none of the variants above covers.
     Answered {
-        source: Source,
+        source: HeaderId,
         session: SessionId,
         client_seq: ClientSeq,
         verdict: Verdict,
@@ -91,10 +101,10 @@ pub enum Entry {
     Ended {
         session: SessionId,
         last: ClientSeq,
-        cause: EndCause,
+        cause: SessionEndCause,
     },
     /// A new region begins. The lanes and positions in earlier entries do not refer to it.
-    Began { incarnation: u64 },
+    IncarnationBegan { incarnation: u64 },
     /// Replaces entries that a repair discarded from the journal, and keeps their numbers in use.
     Hole { entries: u64, records: u64 },
     /// A reading of the clock. The timestamp would have been `before` if the wall clock had not
@@ -112,7 +122,7 @@ pub enum Entry {
 /// repeated, and an event is repeated in the verdict of every batch that the event affects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the fields are described with their variants")]
-pub enum Notice {
+pub enum SessionNotice {
     /// Send the batches from `first` to `last` again.
     Retry {
         session: SessionId,
@@ -131,29 +141,29 @@ const GAP: u8 = 5;
 const ENDED: u8 = 6;
 const RETRY: u8 = 7;
 const RESUMED: u8 = 8;
-const MEMO: u8 = 9;
-const BEGAN: u8 = 10;
+const METADATA: u8 = 9;
+const INCARNATION_BEGAN: u8 = 10;
 const HOLE: u8 = 11;
-const CHANGED: u8 = 12;
+const STREAM_CHANGED: u8 = 12;
 const CLOCK: u8 = 13;
 /// XOR with this mask switches the kind in word 5 between `COMMITTED` and `REFUSED`.
 const TO_REFUSED: u64 = ((COMMITTED ^ REFUSED) as u64) << 32;
 
 /// The unpacked fields of an encoded entry. The table at the top of this file gives their places.
 #[derive(Default)]
-struct Fields {
+struct EntryFields {
     kind: u8,
     code: u8,
     lane: u16,
     position: u32,
     session: u64,
     client_seq: u64,
-    payload: Payload,
+    payload: PayloadRef,
     stream: u32,
     number: u64,
 }
 
-impl Fields {
+impl EntryFields {
     #[inline]
     fn event(kind: u8, code: u8, session: SessionId, client_seq: ClientSeq, number: u64) -> Self {
         Self {
@@ -167,7 +177,7 @@ impl Fields {
     }
 
     #[inline]
-    fn naming(self, source: Source) -> Self {
+    fn with_source(self, source: HeaderId) -> Self {
         Self {
             lane: source.lane.0,
             position: source.position,
@@ -176,10 +186,10 @@ impl Fields {
     }
 
     #[inline]
-    fn encode(self, time: LogTime) -> Words {
+    fn encode(self, time: LogTime) -> EntryWords {
         let tags = u32::from(self.lane) << 16 | u32::from(self.code) << 8 | u32::from(self.kind);
         [
-            self.payload.at,
+            self.payload.offset,
             pack(self.payload.len, self.position),
             self.session,
             self.client_seq,
@@ -191,11 +201,15 @@ impl Fields {
     }
 
     #[inline]
-    fn decode([at, place, session, client_seq, contents, tags, number, _]: Words) -> Self {
+    fn decode([at, place, session, client_seq, contents, tags, number, _]: EntryWords) -> Self {
         let ((len, position), (crc, _)) = (unpack(place), unpack(contents));
         let (stream, tags) = unpack(tags);
         let (kind, code, lane) = (tags as u8, (tags >> 8) as u8, (tags >> 16) as u16);
-        let payload = Payload { at, len, crc };
+        let payload = PayloadRef {
+            offset: at,
+            len,
+            crc,
+        };
         Self {
             kind,
             code,
@@ -214,7 +228,7 @@ impl Entry {
     /// The entry for a batch that is not appended. The log does not keep such a batch's payload, so
     /// a repeat stores its original's entry number in place of the payload's offset.
     #[inline]
-    pub fn refused(mut batch: Batch, refusal: Refusal) -> Self {
+    pub fn refused(mut batch: BatchHeader, refusal: Refusal) -> Self {
         if let Refusal::Repeat(original) = refusal {
             batch.0[0] = original.entry.0;
         }
@@ -223,16 +237,16 @@ impl Entry {
 
     /// Encodes the entry with its timestamp.
     #[inline(always)]
-    pub fn encode(self, time: LogTime) -> Words {
+    pub fn encode(self, time: LogTime) -> EntryWords {
         let fields = match self {
             Self::Committed {
-                batch: Batch([a, b, c, d, e, tags]),
+                batch: BatchHeader([a, b, c, d, e, tags]),
                 first,
             } => {
                 return [a, b, c, d, e, tags, first.0, time.0];
             }
             Self::Refused {
-                batch: Batch([a, b, c, d, e, tags]),
+                batch: BatchHeader([a, b, c, d, e, tags]),
                 refusal,
             } => {
                 let (code, number) = refusal.encode();
@@ -243,10 +257,11 @@ impl Entry {
                 open,
                 session,
                 previous,
-            } => Fields {
+            } => EntryFields {
                 payload: open.payload,
                 stream: open.terms.window_bytes,
-                ..Fields::event(OPENED, 0, session, previous, open.terms.word()).naming(open.source)
+                ..EntryFields::event(OPENED, 0, session, previous, open.terms.to_word())
+                    .with_source(open.source)
             },
             Self::Answered {
                 source,
@@ -255,13 +270,14 @@ impl Entry {
                 verdict,
             } => {
                 let (code, number) = verdict.encode();
-                let payload = Payload {
-                    at: verdict.original().unwrap_or_default().0,
-                    ..Payload::default()
+                let payload = PayloadRef {
+                    offset: verdict.original().unwrap_or_default().0,
+                    ..PayloadRef::default()
                 };
-                Fields {
+                EntryFields {
                     payload,
-                    ..Fields::event(ANSWERED, code, session, client_seq, number).naming(source)
+                    ..EntryFields::event(ANSWERED, code, session, client_seq, number)
+                        .with_source(source)
                 }
             }
             Self::Gap {
@@ -269,48 +285,49 @@ impl Entry {
                 first,
                 last,
                 cause,
-            } => Fields::event(GAP, cause as u8, session, first, last.0),
+            } => EntryFields::event(GAP, cause as u8, session, first, last.0),
             Self::Ended {
                 session,
                 last,
                 cause,
-            } => Fields::event(ENDED, cause as u8, session, last, 0),
+            } => EntryFields::event(ENDED, cause as u8, session, last, 0),
             Self::Resumed {
                 source,
                 session,
                 owner,
-            } => Fields::event(RESUMED, 0, session, ClientSeq(0), owner.into()).naming(source),
-            Self::Memo { source, payload } => Fields {
-                kind: MEMO,
+            } => EntryFields::event(RESUMED, 0, session, ClientSeq(0), owner.into())
+                .with_source(source),
+            Self::Metadata { source, payload } => EntryFields {
+                kind: METADATA,
                 payload,
-                ..Fields::default()
+                ..EntryFields::default()
             }
-            .naming(source),
-            Self::Changed(Change {
+            .with_source(source),
+            Self::StreamChanged(StreamChange {
                 source,
                 kind,
                 stream: StreamId(stream),
                 payload,
-            }) => Fields {
-                kind: CHANGED,
+            }) => EntryFields {
+                kind: STREAM_CHANGED,
                 code: kind as u8,
                 stream,
                 payload,
-                ..Fields::default()
+                ..EntryFields::default()
             }
-            .naming(source),
-            Self::Began { incarnation } => Fields {
-                kind: BEGAN,
+            .with_source(source),
+            Self::IncarnationBegan { incarnation } => EntryFields {
+                kind: INCARNATION_BEGAN,
                 number: incarnation,
-                ..Fields::default()
+                ..EntryFields::default()
             },
             Self::Hole { entries, records } => {
-                Fields::event(HOLE, 0, SessionId::NONE, ClientSeq(entries), records)
+                EntryFields::event(HOLE, 0, SessionId::NONE, ClientSeq(entries), records)
             }
             Self::Clock {
                 before,
                 expired_keys,
-            } => Fields::event(
+            } => EntryFields::event(
                 CLOCK,
                 0,
                 SessionId::NONE,
@@ -323,8 +340,8 @@ impl Entry {
 
     /// The inverse of [`encode`](Self::encode).
     #[inline]
-    pub fn decode(words: Words) -> Option<(Self, LogTime)> {
-        let entry = match Self::committed(&words) {
+    pub fn decode(words: EntryWords) -> Option<(Self, LogTime)> {
+        let entry = match Self::decode_committed(&words) {
             Some((batch, first)) => Self::Committed { batch, first },
             None => Self::decode_other(words)?,
         };
@@ -333,46 +350,49 @@ impl Entry {
 
     /// Decodes an [`Entry::Committed`]. Returns `None` for every other kind of entry.
     #[inline(always)]
-    pub fn committed(&[a, b, c, d, e, tags, first, _]: &Words) -> Option<(Batch, StreamSeq)> {
+    pub fn decode_committed(
+        &[a, b, c, d, e, tags, first, _]: &EntryWords,
+    ) -> Option<(BatchHeader, StreamSeq)> {
         ((tags >> 32) as u8 == COMMITTED)
-            .then_some((Batch([a, b, c, d, e, tags]), StreamSeq(first)))
+            .then_some((BatchHeader([a, b, c, d, e, tags]), StreamSeq(first)))
     }
 
     /// The location of the payload that the log keeps with an encoded entry, if it keeps one.
     #[inline]
-    pub fn payload(words: &Words) -> Option<(LaneId, Payload)> {
-        let Fields {
+    pub fn payload(words: &EntryWords) -> Option<(LaneId, PayloadRef)> {
+        let EntryFields {
             kind,
             lane,
             payload,
             ..
-        } = Fields::decode(*words);
-        matches!(kind, COMMITTED | OPENED | MEMO | CHANGED).then_some((LaneId(lane), payload))
+        } = EntryFields::decode(*words);
+        matches!(kind, COMMITTED | OPENED | METADATA | STREAM_CHANGED)
+            .then_some((LaneId(lane), payload))
     }
 
     /// Removes a damaged payload from an encoded entry, which makes the entry *void*. The entry
     /// keeps its sequence numbers.
-    pub fn void(words: &mut Words) {
+    pub fn clear_payload(words: &mut EntryWords) {
         (words[1], words[4]) = (pack(0, unpack(words[1]).1), pack(0, unpack(words[4]).1));
     }
 
     /// True if the entry's stream id and sequence numbers are in the range that a sequencer writes.
     /// Readers do arithmetic on those numbers, and rely on this check against overflow.
     #[inline]
-    pub fn is_possible(words: &Words) -> bool {
-        match Fields::decode(*words) {
-            Fields {
-                kind: COMMITTED | CHANGED,
+    pub fn has_valid_numbers(words: &EntryWords) -> bool {
+        match EntryFields::decode(*words) {
+            EntryFields {
+                kind: COMMITTED | STREAM_CHANGED,
                 stream,
                 ..
             } if stream > StreamId::MAX.0 => false,
-            Fields {
+            EntryFields {
                 kind: COMMITTED | REFUSED | GAP,
                 client_seq,
                 number,
                 ..
             } => client_seq | number < 1 << 62,
-            Fields {
+            EntryFields {
                 kind: HOLE,
                 client_seq,
                 number,
@@ -384,12 +404,12 @@ impl Entry {
 
     /// The count of `global_seq` numbers, and then of record numbers, that an encoded entry uses.
     #[inline]
-    pub fn extent(words: &Words) -> (u64, u64) {
-        match Fields::decode(*words) {
-            Fields {
+    pub fn extent(words: &EntryWords) -> (u64, u64) {
+        match EntryFields::decode(*words) {
+            EntryFields {
                 kind: COMMITTED, ..
             } => (1, unpack(words[4]).1.into()),
-            Fields {
+            EntryFields {
                 kind: HOLE,
                 client_seq,
                 number,
@@ -399,30 +419,30 @@ impl Entry {
         }
     }
 
-    fn decode_other(words @ [a, b, c, d, e, tags, ..]: Words) -> Option<Self> {
-        let fields = Fields::decode(words);
-        let Fields {
+    fn decode_other(words @ [a, b, c, d, e, tags, ..]: EntryWords) -> Option<Self> {
+        let fields = EntryFields::decode(words);
+        let EntryFields {
             code,
             payload,
             number,
             ..
         } = fields;
         let (session, client_seq) = (SessionId(fields.session), ClientSeq(fields.client_seq));
-        let source = Source {
+        let source = HeaderId {
             lane: LaneId(fields.lane),
             position: fields.position,
         };
         Some(match fields.kind {
             REFUSED => {
-                let batch = Batch([a, b, c, d, e, tags ^ TO_REFUSED]);
+                let batch = BatchHeader([a, b, c, d, e, tags ^ TO_REFUSED]);
                 Self::Refused {
                     batch,
                     refusal: Refusal::decode(number as u8, number >> 8, a)?,
                 }
             }
             OPENED => {
-                let terms = Terms::from_word(number, fields.stream)?;
-                let open = Open {
+                let terms = SessionTerms::from_word(number, fields.stream)?;
+                let open = OpenHeader {
                     source,
                     bucket: session.bucket() as u8,
                     terms,
@@ -456,24 +476,27 @@ impl Entry {
             ENDED => Self::Ended {
                 session,
                 last: client_seq,
-                cause: EndCause::from_code(code)?,
+                cause: SessionEndCause::from_code(code)?,
             },
             RESUMED => Self::Resumed {
                 source,
                 session,
                 owner: number as u32,
             },
-            MEMO => Self::Memo { source, payload },
-            CHANGED => {
-                let (kind, stream) = (ChangeKind::from_code(code.into())?, StreamId(fields.stream));
-                Self::Changed(Change {
+            METADATA => Self::Metadata { source, payload },
+            STREAM_CHANGED => {
+                let (kind, stream) = (
+                    StreamChangeKind::from_code(code.into())?,
+                    StreamId(fields.stream),
+                );
+                Self::StreamChanged(StreamChange {
                     source,
                     kind,
                     stream,
                     payload,
                 })
             }
-            BEGAN => Self::Began {
+            INCARNATION_BEGAN => Self::IncarnationBegan {
                 incarnation: number,
             },
             HOLE => Self::Hole {
@@ -497,9 +520,9 @@ impl Entry {
             | Self::Gap { session, .. }
             | Self::Resumed { session, .. }
             | Self::Ended { session, .. } => session,
-            Self::Memo { .. }
-            | Self::Changed(_)
-            | Self::Began { .. }
+            Self::Metadata { .. }
+            | Self::StreamChanged(_)
+            | Self::IncarnationBegan { .. }
             | Self::Hole { .. }
             | Self::Clock { .. } => SessionId::NONE,
         }
@@ -507,7 +530,7 @@ impl Entry {
 
     /// The header that the entry names, and that header's verdict. Events have neither.
     #[inline]
-    pub fn answer(&self) -> Option<(Source, Verdict)> {
+    pub fn verdict(&self) -> Option<(HeaderId, Verdict)> {
         match *self {
             Self::Committed { batch, first } => Some((batch.source(), Verdict::Committed(first))),
             Self::Refused { batch, refusal } => {
@@ -518,35 +541,35 @@ impl Entry {
                 source, verdict, ..
             } => Some((source, verdict)),
             Self::Resumed { source, .. }
-            | Self::Memo { source, .. }
-            | Self::Changed(Change { source, .. }) => Some((source, Verdict::Noted)),
+            | Self::Metadata { source, .. }
+            | Self::StreamChanged(StreamChange { source, .. }) => Some((source, Verdict::Noted)),
             Self::Gap { .. }
             | Self::Ended { .. }
-            | Self::Began { .. }
+            | Self::IncarnationBegan { .. }
             | Self::Hole { .. }
             | Self::Clock { .. } => None,
         }
     }
 }
 
-impl Notice {
+impl SessionNotice {
     /// Encodes the notice. `after` is the last entry that was written before it.
-    pub fn encode(self, after: GlobalSeq) -> Words {
+    pub fn encode(self, after: GlobalSeq) -> EntryWords {
         let time = LogTime(after.0);
         match self {
             Self::Retry {
                 session,
                 first,
                 last,
-            } => Fields::event(RETRY, 0, session, first, last.0).encode(time),
+            } => EntryFields::event(RETRY, 0, session, first, last.0).encode(time),
             Self::Event(entry) => entry.encode(time),
         }
     }
 
     /// The inverse of [`encode`](Self::encode).
-    pub fn decode(words: Words) -> Option<Self> {
-        match Fields::decode(words) {
-            Fields {
+    pub fn decode(words: EntryWords) -> Option<Self> {
+        match EntryFields::decode(words) {
+            EntryFields {
                 kind: RETRY,
                 session,
                 client_seq,
@@ -563,7 +586,7 @@ impl Notice {
 
     /// The last entry that was written before an encoded notice. An event notice is durable only
     /// once that entry is durable.
-    pub fn after(words: &Words) -> GlobalSeq {
+    pub fn preceding_entry(words: &EntryWords) -> GlobalSeq {
         GlobalSeq(words[7])
     }
 

@@ -87,10 +87,10 @@ error_codes! {
 
 /// An error of this library. Its `Display` form says what failed and why.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
-pub struct Error(Box<Details>);
+pub struct Error(Box<ErrorDetails>);
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
-struct Details {
+struct ErrorDetails {
     code: ErrorCode,
     message: String,
     help: Option<String>,
@@ -129,12 +129,14 @@ impl Error {
     #[doc(hidden)]
     pub fn from_json(json: &[u8]) -> Self {
         let unknown = |_| Self::new(ErrorCode::System, String::from_utf8_lossy(json));
-        serde_json::from_slice(json).unwrap_or_else(unknown).tamed()
+        serde_json::from_slice(json)
+            .unwrap_or_else(unknown)
+            .escape_control_chars()
     }
 
     /// Escapes the control characters in an error whose text came from the network.
     #[doc(hidden)]
-    pub fn tamed(mut self) -> Self {
+    pub fn escape_control_chars(mut self) -> Self {
         let tame = |c: char| {
             if c.is_control() {
                 c.escape_default().to_string()
@@ -151,7 +153,7 @@ impl Error {
     #[cold]
     #[doc(hidden)]
     pub fn new(code: ErrorCode, message: impl Into<String>) -> Self {
-        Self(Box::new(Details {
+        Self(Box::new(ErrorDetails {
             code,
             message: message.into(),
             help: None,
@@ -196,21 +198,21 @@ impl Error {
 
     /// Changes the code to that of the failure that this error causes, and appends the consequence.
     #[doc(hidden)]
-    pub fn recoded(mut self, code: ErrorCode, consequence: impl fmt::Display) -> Self {
+    pub fn escalate(mut self, code: ErrorCode, consequence: impl fmt::Display) -> Self {
         self.0.code = code;
-        self.and_so(consequence)
+        self.with_consequence(consequence)
     }
 
     /// Appends the state in which the failure left things to the message.
     #[doc(hidden)]
-    pub fn and_so(mut self, result: impl fmt::Display) -> Self {
+    pub fn with_consequence(mut self, result: impl fmt::Display) -> Self {
         self.0.message = format!("{}; {result}", self.0.message);
         self
     }
 
     /// Prefixes the message with the place where the failure happened.
     #[doc(hidden)]
-    pub fn within(mut self, place: impl fmt::Display) -> Self {
+    pub fn with_context(mut self, place: impl fmt::Display) -> Self {
         self.0.message = format!("{place}: {}", self.0.message);
         self
     }

@@ -9,7 +9,9 @@
 //! | 3 | the stream (in an open, the window's bytes), and above it the kind and the flags |
 //! | 4, 5 | zero; in an open, the session to replace and whether one is given |
 
-use crate::{BUCKETS, Batch, ClientSeq, LaneId, SessionId, Slot, StreamId, crc32c};
+use crate::{
+    BatchHeader, ClientSeq, LATENCY_BUCKETS, LaneId, RawHeader, SessionId, StreamId, crc32c,
+};
 
 /// The guarantee that a session has about the order of its batches.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -52,7 +54,7 @@ impl TryFrom<u8> for Order {
 
 /// Identifies a header by its lane and its position in that lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Source {
+pub struct HeaderId {
     /// The lane that holds the header.
     pub lane: LaneId,
     /// The header's position in the lane, modulo 2³².
@@ -61,26 +63,26 @@ pub struct Source {
 
 /// The location and checksum of a header's payload in its lane.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Payload {
+pub struct PayloadRef {
     /// The offset of the first byte, counted from the first byte that the lane ever held.
-    pub at: u64,
+    pub offset: u64,
     /// The length in bytes.
     pub len: u32,
     /// The CRC32C that the publisher computed over the payload.
     pub crc: u32,
 }
 
-impl Payload {
+impl PayloadRef {
     /// True if `bytes` have the checksum that the publisher computed.
     #[inline]
-    pub fn matches(&self, bytes: &[u8]) -> bool {
+    pub fn crc_matches(&self, bytes: &[u8]) -> bool {
         crc32c(bytes) == self.crc
     }
 }
 
 /// The parameters that a client requests when it opens a session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Terms {
+pub struct SessionTerms {
     /// The session's order level.
     pub order: Order,
     /// The most batches that the client sends from its first batch without an outcome onwards.
@@ -92,8 +94,8 @@ pub struct Terms {
     pub owner: Option<u32>,
 }
 
-impl Terms {
-    pub(super) fn word(self) -> u64 {
+impl SessionTerms {
+    pub(super) fn to_word(self) -> u64 {
         let owner = self
             .owner
             .map_or(0, |generation| u64::from(generation) << 32 | 1 << 24);
@@ -114,25 +116,25 @@ impl Terms {
 
 /// A header that requests a new session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Open {
+pub struct OpenHeader {
     /// The header's location.
-    pub source: Source,
+    pub source: HeaderId,
     /// The bucket of the client's name. An anonymous client picks any bucket.
     pub bucket: u8,
     /// The requested parameters.
-    pub terms: Terms,
+    pub terms: SessionTerms,
     /// If set, the session opens only if the client is new or this is the client's latest session.
     /// An open that the network has delayed therefore cannot fence the open that was sent in its
     /// place. The log does not store this field.
     pub replaces: Option<SessionId>,
     /// A [`ClientIdentity`](super::ClientIdentity), optionally followed by an initial checkpoint
     /// and the checkpoint's stream.
-    pub payload: Payload,
+    pub payload: PayloadRef,
 }
 
 /// The operation that a [`StreamChange`] performs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ChangeKind {
+pub enum StreamChangeKind {
     /// Creates a stream that anyone may use. The payload is its name.
     CreatePublic,
     /// Creates a stream that only its members may use. The payload is its name.
@@ -143,7 +145,7 @@ pub enum ChangeKind {
     Revoke,
 }
 
-impl ChangeKind {
+impl StreamChangeKind {
     pub(super) fn from_code(code: u64) -> Option<Self> {
         [
             Self::CreatePublic,
@@ -163,57 +165,57 @@ impl ChangeKind {
 
 /// The creation of a stream, or a change to a stream's members.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Change {
+pub struct StreamChange {
     /// The location of the header that requested the change.
-    pub source: Source,
+    pub source: HeaderId,
     /// The operation.
-    pub kind: ChangeKind,
+    pub kind: StreamChangeKind,
     /// The stream to change. The GOI writer fills in the id of a new stream when it commits.
     pub stream: StreamId,
     /// The name of the new stream, or the actor of the member.
-    pub payload: Payload,
+    pub payload: PayloadRef,
 }
 
 /// A header as the sequencer reads it from a lane: a [`LaneRequest`] together with the locations of
 /// the header and of its payload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "see `Request`")]
-pub enum Header {
-    Batch(Batch),
-    Open(Open),
+pub enum LaneHeader {
+    Batch(BatchHeader),
+    Open(OpenHeader),
     Close {
-        source: Source,
+        source: HeaderId,
         session: SessionId,
     },
     CannotRetry {
-        source: Source,
+        source: HeaderId,
         session: SessionId,
         client_seq: ClientSeq,
     },
     Resume {
-        source: Source,
+        source: HeaderId,
         session: SessionId,
         owner: u32,
         broken: bool,
     },
     Join {
-        source: Source,
+        source: HeaderId,
         session: SessionId,
         broken: bool,
-        payload: Payload,
+        payload: PayloadRef,
     },
-    Memo {
-        source: Source,
-        payload: Payload,
+    Metadata {
+        source: HeaderId,
+        payload: PayloadRef,
     },
-    Change(Change),
+    ChangeStream(StreamChange),
 }
 
 /// A header as its producer writes it. The lane adds the header's position and the payload's
 /// location.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the fields are those of `Batch` and `Open`")]
-pub enum Request {
+pub enum LaneRequest {
     /// Commit the records in the payload.
     Batch {
         session: SessionId,
@@ -226,7 +228,7 @@ pub enum Request {
     /// Open a session.
     Open {
         bucket: u8,
-        terms: Terms,
+        terms: SessionTerms,
         replaces: Option<SessionId>,
         crc: u32,
     },
@@ -252,10 +254,10 @@ pub enum Request {
         crc: u32,
     },
     /// Append a metadata record to the log. The sequencer does not interpret the payload.
-    Memo { crc: u32 },
+    Metadata { crc: u32 },
     /// Create a stream, or change a stream's members.
-    Change {
-        kind: ChangeKind,
+    ChangeStream {
+        kind: StreamChangeKind,
         stream: StreamId,
         crc: u32,
     },
@@ -266,9 +268,9 @@ const OPEN: u8 = 2;
 const CLOSE: u8 = 3;
 const CANNOT_RETRY: u8 = 4;
 const RESUME: u8 = 5;
-const MEMO: u8 = 6;
+const METADATA: u8 = 6;
 const JOIN: u8 = 7;
-const CHANGE: u8 = 8;
+const CHANGE_STREAM: u8 = 8;
 
 #[inline]
 pub(super) fn pack(low: u32, high: u32) -> u64 {
@@ -280,7 +282,7 @@ pub(super) fn unpack(word: u64) -> (u32, u32) {
     (word as u32, (word >> 32) as u32)
 }
 
-impl Request {
+impl LaneRequest {
     /// Encodes the request as the six words of a header slot.
     #[inline]
     pub fn encode(self) -> [u64; 6] {
@@ -313,7 +315,7 @@ impl Request {
                 let (replaced, is_named) = (replaces.map_or(0, |it| it.0), replaces.is_some());
                 [
                     bucket.into(),
-                    terms.word(),
+                    terms.to_word(),
                     crc.into(),
                     kind,
                     replaced,
@@ -356,12 +358,12 @@ impl Request {
                 0,
                 0,
             ],
-            Self::Memo { crc } => [0, 0, crc.into(), pack(0, MEMO.into()), 0, 0],
-            Self::Change { kind, stream, crc } => [
+            Self::Metadata { crc } => [0, 0, crc.into(), pack(0, METADATA.into()), 0, 0],
+            Self::ChangeStream { kind, stream, crc } => [
                 0,
                 kind as u64,
                 crc.into(),
-                pack(stream.0, CHANGE.into()),
+                pack(stream.0, CHANGE_STREAM.into()),
                 0,
                 0,
             ],
@@ -369,26 +371,26 @@ impl Request {
     }
 }
 
-impl Header {
+impl LaneHeader {
     /// Decodes a copy of a header slot. Returns `None` if no correct producer could have written it.
-    pub fn decode(lane: LaneId, slot: Slot) -> Option<Self> {
+    pub fn decode(lane: LaneId, slot: RawHeader) -> Option<Self> {
         let [session, number, contents, kind, replaced, is_named] = slot.words;
         let ((crc, _), (stream, kind)) = (unpack(contents), unpack(kind));
-        let source = Source {
+        let source = HeaderId {
             lane,
             position: slot.position,
         };
-        let payload = Payload {
-            at: slot.payload_at,
+        let payload = PayloadRef {
+            offset: slot.payload_at,
             len: slot.len,
             crc,
         };
         let (session, client_seq) = (SessionId(session), ClientSeq(number));
         match kind.try_into() {
-            Ok(OPEN) if session.0 < BUCKETS as u64 && is_named <= 1 => {
-                let terms = Terms::from_word(number, stream)?;
+            Ok(OPEN) if session.0 < LATENCY_BUCKETS as u64 && is_named <= 1 => {
+                let terms = SessionTerms::from_word(number, stream)?;
                 let replaces = (is_named == 1).then_some(SessionId(replaced));
-                Some(Self::Open(Open {
+                Some(Self::Open(OpenHeader {
                     source,
                     bucket: session.0 as u8,
                     terms,
@@ -418,24 +420,24 @@ impl Header {
                     broken: broken != 0,
                 })
             }
-            Ok(MEMO) => Some(Self::Memo { source, payload }),
-            Ok(CHANGE) => {
-                let (kind, stream) = (ChangeKind::from_code(number)?, StreamId(stream));
-                Some(Self::Change(Change {
+            Ok(METADATA) => Some(Self::Metadata { source, payload }),
+            Ok(CHANGE_STREAM) => {
+                let (kind, stream) = (StreamChangeKind::from_code(number)?, StreamId(stream));
+                Some(Self::ChangeStream(StreamChange {
                     source,
                     kind,
                     stream,
                     payload,
                 }))
             }
-            _ => Batch::decode(lane, slot).map(Self::Batch),
+            _ => BatchHeader::decode(lane, slot).map(Self::Batch),
         }
     }
 
     /// The payload that holds the client's identity, for the headers whose identity a shard needs.
-    pub fn origin(&self) -> Option<(LaneId, Payload)> {
+    pub fn identity_payload(&self) -> Option<(LaneId, PayloadRef)> {
         match *self {
-            Self::Open(Open {
+            Self::Open(OpenHeader {
                 source, payload, ..
             })
             | Self::Join {
@@ -455,7 +457,7 @@ impl Header {
             | Self::CannotRetry { session, .. }
             | Self::Join { session, .. }
             | Self::Resume { session, .. } => session.bucket(),
-            Self::Memo { .. } | Self::Change(_) => SessionId::NONE.bucket(),
+            Self::Metadata { .. } | Self::ChangeStream(_) => SessionId::NONE.bucket(),
         }
     }
 }

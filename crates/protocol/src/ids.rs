@@ -36,7 +36,7 @@ impl StreamSeq {
 
     /// Describes a batch of `records` records that starts at `self`, as in "records 5 to 9".
     #[doc(hidden)]
-    pub fn describe(self, records: u32) -> String {
+    pub fn describe_range(self, records: u32) -> String {
         match records {
             1 => format!("record {self}"),
             _ => format!("records {self} to {}", self.last_of(records)),
@@ -86,27 +86,27 @@ impl StreamId {
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
 )]
-pub enum Scope {
+pub enum ReadScope {
     /// The records of one stream, numbered as in that stream.
     Stream(StreamId),
     /// The records of all streams, numbered from 1 in the order of the log.
     All,
 }
 
-impl Scope {
+impl ReadScope {
     /// The default stream.
     pub const DEFAULT: Self = Self::Stream(StreamId::DEFAULT);
 
     /// True if the scope includes the records of `stream`.
     #[inline]
-    pub fn has(self, stream: StreamId) -> bool {
+    pub fn includes(self, stream: StreamId) -> bool {
         self == Self::All || self == Self::Stream(stream)
     }
 }
 
 /// Client names are hashed into this many buckets, and each bucket belongs to one shard. A session
 /// id contains its bucket, so the id leads to its shard for any number of shards.
-pub const BUCKETS: usize = 64;
+pub const LATENCY_BUCKETS: usize = 64;
 
 /// Identifies a session: one client's publishing, from its open to its end. A log never assigns an
 /// id twice.
@@ -132,14 +132,14 @@ impl SessionId {
     /// Stands in for the id of a session that has been requested in `bucket` but has not been
     /// opened. The placeholder has generation zero, which no real session has.
     #[doc(hidden)]
-    pub fn wanted_in(bucket: usize) -> Self {
+    pub fn placeholder_in(bucket: usize) -> Self {
         Self(bucket as u64)
     }
 
     #[inline]
     #[doc(hidden)]
     pub fn bucket(self) -> usize {
-        self.0 as usize % BUCKETS
+        self.0 as usize % LATENCY_BUCKETS
     }
 
     /// The slot and the bucket together, which form a dense index over all sessions.
@@ -152,7 +152,7 @@ impl SessionId {
     #[inline]
     #[doc(hidden)]
     pub fn slot(self) -> usize {
-        self.index() / BUCKETS
+        self.index() / LATENCY_BUCKETS
     }
 
     #[inline]
@@ -188,7 +188,7 @@ impl std::fmt::Display for LaneId {
 
 /// Which log a region holds, and which incarnation of that log.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Identity {
+pub struct RegionIdentity {
     /// The log's id.
     pub log: u128,
     /// Distinguishes this region from the log's earlier and later regions.
@@ -196,4 +196,4 @@ pub struct Identity {
 }
 
 /// A log's latest incarnations, oldest first, each with the last entry that it took over.
-pub type Lineage = Vec<(u64, u64)>;
+pub type IncarnationHistory = Vec<(u64, u64)>;

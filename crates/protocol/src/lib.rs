@@ -8,18 +8,18 @@
 pub mod admin;
 mod batch;
 mod conditions;
-mod contents;
 mod counters;
 mod crc;
 mod entry;
 mod error;
 mod event;
 mod header;
+mod identity;
 mod ids;
 mod listing;
 pub mod member_status;
-mod memo;
-mod origin;
+mod metadata;
+mod payload;
 mod policy;
 pub mod ranking;
 pub mod records;
@@ -31,24 +31,28 @@ mod token;
 mod verdict;
 pub mod wire;
 
-pub use batch::Batch;
-pub use conditions::{Conditions, Fingerprint, Key};
-pub use contents::{Checkpoint, Contents};
-pub use counters::{Counter, Counters};
+pub use batch::BatchHeader;
+pub use conditions::{AppendConditions, BatchFingerprint, Key};
+pub use counters::{Counter, CounterValues};
 pub use crc::{crc32c, crc32c_append};
-pub use entry::{Entry, GapCause, Notice, Words};
+pub use entry::{Entry, EntryWords, GapCause, SessionNotice};
 pub use error::{Error, ErrorCode, Result};
 pub use event::EventKind;
-pub use header::{Change, ChangeKind, Header, Open, Order, Payload, Request, Source, Terms};
+pub use header::{
+    HeaderId, LaneHeader, LaneRequest, OpenHeader, Order, PayloadRef, SessionTerms, StreamChange,
+    StreamChangeKind,
+};
+pub use identity::{ActorName, ClientIdentity};
 pub use ids::{
-    BUCKETS, ClientSeq, GlobalSeq, Identity, LaneId, Lineage, Scope, SessionId, StreamId, StreamSeq,
+    ClientSeq, GlobalSeq, IncarnationHistory, LATENCY_BUCKETS, LaneId, ReadScope, RegionIdentity,
+    SessionId, StreamId, StreamSeq,
 };
 pub use listing::StreamRow;
-pub use memo::{CursorKey, CursorOwner, Memo};
-pub use origin::{Actor, Origin};
-pub use policy::{POLICY_WORDS, Policy};
-pub use slot::{RawVerdict, Slot};
-pub use tallies::Latencies;
-pub use time::{Age, LogClock, LogTime, Now, ShardTime, Tick};
-pub use token::{Token, TokenHash, TokenProof};
-pub use verdict::{EndCause, Original, Refusal, Verdict};
+pub use metadata::{CursorKey, CursorOwner, MetadataRecord};
+pub use payload::{BatchPayload, Checkpoint};
+pub use policy::{ClientPolicy, POLICY_WORDS};
+pub use slot::{RawHeader, RawVerdict};
+pub use tallies::LatencyHistogram;
+pub use time::{ClockReading, LogAge, LogClock, LogTime, MonotonicTime, ShardTime};
+pub use token::{StoredToken, TokenHash, TokenProof};
+pub use verdict::{OriginalAppend, Refusal, SessionEndCause, Verdict};

@@ -7,7 +7,7 @@ use crate::{Error, ErrorCode, GlobalSeq, Result, StreamId, StreamSeq};
 
 /// Some of a log's streams, as they were after the entry `as_of`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Listing {
+pub struct StreamListing {
     #[serde(with = "hex")]
     pub log: u128,
     pub incarnation: u64,
@@ -30,13 +30,13 @@ mod hex {
     }
 }
 
-impl Listing {
+impl StreamListing {
     /// The most rows that the sequencer copies at once.
-    pub const PAGE: u32 = 256;
+    pub const PAGE_ROWS: u32 = 256;
     pub const MEMBERS_HELP: &str = "an admin can add one with `embarcadero stream grant`";
 
     /// Fails unless the listing has the stream that was asked for by name, and `actor` may use it.
-    pub fn require(self, name: &str, actor: Option<&str>) -> Result<Self> {
+    pub fn require_access(self, name: &str, actor: Option<&str>) -> Result<Self> {
         match self.streams.first() {
             Some(row) if row.allowed => Ok(self),
             Some(_) => Err(Self::not_a_member(name, actor.unwrap_or_default())),

@@ -8,7 +8,7 @@ use crate::GlobalSeq;
 
 /// One member's row in a log's status.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct MemberStatus {
+pub struct MemberHealth {
     pub name: String,
     pub address: String,
     pub state: MemberState,
@@ -41,7 +41,7 @@ impl fmt::Display for MemberState {
     }
 }
 
-impl MemberStatus {
+impl MemberHealth {
     /// Describes the member for people, in a log whose last entry is `committed`.
     pub fn describe(&self, committed: GlobalSeq) -> String {
         let Self {
@@ -62,7 +62,7 @@ impl MemberStatus {
     }
 
     /// Says why the member's journal takes no new entries, as a phrase to follow the member's name.
-    pub fn trouble(&self) -> Option<&'static str> {
+    pub fn journal_problem(&self) -> Option<&'static str> {
         match self.state {
             MemberState::Down => Some("is down"),
             _ if self.disk_stalled => Some("has a disk that does not respond"),

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use crate::{Contents, records};
+use crate::{BatchPayload, records};
 
 /// The limits and settings that a server imposes on its clients.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Policy {
+pub struct ClientPolicy {
     /// The most bytes in one record.
     pub max_record: u32,
     /// The largest window, in batches.
@@ -16,18 +16,18 @@ pub struct Policy {
     /// True if waiting clients spin and never sleep.
     pub spin_only: bool,
     /// True if the log has a journal, so that entries become durable.
-    pub journal: bool,
+    pub has_journal: bool,
     /// True if every broker must require a token.
     pub needs_tokens: bool,
     /// True if this is a follower's copy of the log, which is read-only.
-    pub is_copy: bool,
+    pub is_follower: bool,
 }
 
-impl Policy {
+impl ClientPolicy {
     /// The size of the largest record that fits in a payload with its length prefix and the
     /// payload's other fields.
-    pub fn record_that_fits(max_payload: u32) -> u32 {
-        max_payload.saturating_sub((Contents::MAX_OVERHEAD + records::MAX_PREFIX) as u32)
+    pub fn largest_record(max_payload: u32) -> u32 {
+        max_payload.saturating_sub((BatchPayload::MAX_OVERHEAD + records::MAX_PREFIX) as u32)
     }
 
     /// The most bytes in one batch, including length prefixes. The largest record just fits.
@@ -42,9 +42,9 @@ impl Policy {
             max_window,
             resend_after,
             spin_only,
-            journal,
+            has_journal: journal,
             needs_tokens,
-            is_copy,
+            is_follower: is_copy,
         } = self;
         let resend_after = resend_after.as_nanos() as u64;
         [
@@ -76,9 +76,9 @@ impl Policy {
             max_window: max_window as u16,
             resend_after: Duration::from_nanos(resend_after),
             spin_only: spin_only != 0,
-            journal: journal != 0,
+            has_journal: journal != 0,
             needs_tokens: needs_tokens != 0,
-            is_copy: is_copy != 0,
+            is_follower: is_copy != 0,
         }
     }
 }

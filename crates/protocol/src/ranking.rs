@@ -6,23 +6,23 @@ use std::num::NonZeroU64;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 /// With one position for each member, the members' shares of the ring would differ severalfold.
-const POSITIONS: u64 = 1024;
+const POSITIONS_PER_MEMBER: u64 = 1024;
 
 /// A hash ring with many positions for each member. The log is cut into ranges of equal length.
 /// Each range has a position too, and members rank by their distance from it.
-pub struct Ring {
+pub struct RankingRing {
     circumference: u64,
     /// The sorted positions of each member.
     positions: Vec<Vec<u64>>,
-    range: NonZeroU64,
+    range_length: NonZeroU64,
     position_of_range: fn(u64) -> u64,
 }
 
-impl Ring {
+impl RankingRing {
     /// Places the members on the ring. A ranking names each member by its index in `names`.
     pub fn new(names: impl IntoIterator<Item = impl AsRef<str>>, range: NonZeroU64) -> Self {
         let place = |name: &str| {
-            let mut positions: Vec<_> = (0..POSITIONS)
+            let mut positions: Vec<_> = (0..POSITIONS_PER_MEMBER)
                 .map(|seed| xxh3_64_with_seed(name.as_bytes(), seed) >> 1)
                 .collect();
             positions.sort_unstable();
@@ -31,14 +31,14 @@ impl Ring {
         Self {
             circumference: 1 << 63,
             positions: names.into_iter().map(|name| place(name.as_ref())).collect(),
-            range,
+            range_length: range,
             position_of_range: |range| xxh3_64(&range.to_le_bytes()) >> 1,
         }
     }
 
     /// The number of the range that a log of this length is in.
     pub fn range_of(&self, length: u64) -> u64 {
-        length / self.range
+        length / self.range_length
     }
 
     /// The members' indexes for a log of this length, best first.
@@ -68,10 +68,10 @@ mod tests {
     #[test]
     fn nearest_member_leads_a_range_and_the_next_nearest_stands_in() {
         let [a, b, c, d] = [0, 1, 2, 3];
-        let ring = Ring {
+        let ring = RankingRing {
             circumference: 360,
             positions: vec![vec![315], vec![45], vec![225], vec![135]],
-            range: NonZeroU64::new(4).unwrap(),
+            range_length: NonZeroU64::new(4).unwrap(),
             position_of_range: |range| [310, 55, 120][range as usize],
         };
         let leaders: Vec<_> = (0..12).map(|length| ring.ranking(length)[0]).collect();
@@ -83,7 +83,7 @@ mod tests {
     fn every_member_leads_about_equally_often_and_so_does_every_stand_in() {
         let names = ["a", "b", "c", "host-4.example.com", "e", "f", "g", "h"];
         for members in 2..=names.len() {
-            let ring = Ring::new(&names[..members], NonZeroU64::new(1000).unwrap());
+            let ring = RankingRing::new(&names[..members], NonZeroU64::new(1000).unwrap());
             let (ranges, mut counts) = (10_000 * members, vec![[0; 2]; members]);
             for ranking in (0..ranges as u64).map(|range| ring.ranking(range * 1000)) {
                 (0..2).for_each(|rank| counts[ranking[rank]][rank] += 1);
@@ -99,7 +99,7 @@ mod tests {
     /// Members of different releases must agree on the ranking.
     #[test]
     fn ranking_never_changes() {
-        let ring = Ring::new(["a", "b", "c"], NonZeroU64::MIN);
+        let ring = RankingRing::new(["a", "b", "c"], NonZeroU64::MIN);
         let leaders: Vec<_> = (0..12).map(|length| ring.ranking(length)[0]).collect();
         assert_eq!(leaders, [2, 0, 1, 1, 0, 2, 2, 2, 1, 0, 1, 0]);
     }

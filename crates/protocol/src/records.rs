@@ -5,12 +5,12 @@ pub const MAX_PREFIX: usize = 5;
 
 /// The encoded length of a record.
 #[derive(Clone, Copy)]
-pub struct Prefix {
+pub struct LengthPrefix {
     bytes: [u8; MAX_PREFIX],
     len: usize,
 }
 
-impl Prefix {
+impl LengthPrefix {
     /// Encodes `len`.
     #[inline]
     pub fn new(mut len: u32) -> Self {
@@ -45,7 +45,7 @@ impl Prefix {
 pub fn append(framed: &mut Vec<u8>, record: &[u8]) {
     match u32::try_from(record.len()).expect("a record is shorter than 4 GiB") {
         short @ ..0x80 => framed.push(short as u8),
-        long => framed.extend_from_slice(Prefix::new(long).as_bytes()),
+        long => framed.extend_from_slice(LengthPrefix::new(long).as_bytes()),
     }
     framed.extend_from_slice(record);
 }
@@ -65,18 +65,18 @@ pub fn append_first(framed: &mut Vec<u8>, bytes: &[u8], len: usize) {
 
 /// Iterates over the length-prefixed records of a batch.
 #[derive(Clone, Debug)]
-pub struct Records<'a>(pub &'a [u8]);
+pub struct RecordIter<'a>(pub &'a [u8]);
 
-impl<'a> Records<'a> {
+impl<'a> RecordIter<'a> {
     /// True if the bytes are exactly `count` records, with nothing left over.
-    pub fn are_exactly(mut self, count: u32) -> bool {
-        self.are_uniform(count as usize)
+    pub fn has_exactly(mut self, count: u32) -> bool {
+        self.has_uniform_length(count as usize)
             || self.by_ref().count() == count as usize && self.0.is_empty()
     }
 
     /// True if the bytes are `count` records of equal length. This is faster than iterating,
     /// because no load depends on the result of the previous one.
-    fn are_uniform(&self, count: usize) -> bool {
+    fn has_uniform_length(&self, count: usize) -> bool {
         let mut rest = self.clone();
         let Some(first) = rest.next() else {
             return false;
@@ -108,14 +108,14 @@ impl<'a> Records<'a> {
 /// A buffer that holds a batch's records, each followed by a delimiter byte. Filling the buffer
 /// also counts and validates the records, so a program that prints them needs only one pass.
 #[derive(Debug)]
-pub struct Lines {
+pub struct DelimitedRecords {
     end: u8,
     buffer: Vec<u8>,
     len: usize,
     count: u64,
 }
 
-impl Lines {
+impl DelimitedRecords {
     /// Creates an empty buffer that puts `end` after each record.
     pub fn new(end: u8) -> Self {
         Self {
@@ -138,7 +138,7 @@ impl Lines {
 
     /// Replaces the buffer's contents with a batch's records. Returns their count, or `None` if
     /// bytes are left over after the last whole record.
-    pub fn fill(&mut self, Records(mut framed): Records) -> Option<u64> {
+    pub fn fill(&mut self, RecordIter(mut framed): RecordIter) -> Option<u64> {
         /// The bytes that are copied at once, in the hope that all their records are short.
         const WINDOW: usize = 2048;
         self.buffer.resize(self.buffer.len().max(framed.len()), 0);
@@ -159,7 +159,7 @@ impl Lines {
                 }
                 (framed, at) = (&framed[done..], at + done);
             }
-            let Some((record, rest)) = Records::split(framed) else {
+            let Some((record, rest)) = RecordIter::split(framed) else {
                 break;
             };
             into[at..][..record.len()].copy_from_slice(record);
@@ -171,7 +171,7 @@ impl Lines {
     }
 }
 
-impl<'a> Iterator for Records<'a> {
+impl<'a> Iterator for RecordIter<'a> {
     type Item = &'a [u8];
 
     #[inline]
@@ -196,16 +196,16 @@ mod tests {
         records
             .iter()
             .for_each(|record| append(&mut framed, record));
-        assert!(Records(&framed).eq(records.iter().map(Vec::as_slice)));
-        assert!(Records(&framed).are_exactly(7));
-        assert!(!Records(&framed).are_exactly(6));
-        assert!(!Records(&framed[..framed.len() - 1]).are_exactly(6));
-        assert!(!Records(&[0xFF; 9]).are_exactly(0));
+        assert!(RecordIter(&framed).eq(records.iter().map(Vec::as_slice)));
+        assert!(RecordIter(&framed).has_exactly(7));
+        assert!(!RecordIter(&framed).has_exactly(6));
+        assert!(!RecordIter(&framed[..framed.len() - 1]).has_exactly(6));
+        assert!(!RecordIter(&[0xFF; 9]).has_exactly(0));
     }
 
     #[test]
     fn shortcuts_agree_with_a_plain_walk_on_whole_and_damaged_bytes() {
-        let mut joined = Lines::new(b'\n');
+        let mut joined = DelimitedRecords::new(b'\n');
         for seed in 0..5000 {
             let mut random = fastrand::Rng::with_seed(seed);
             let most = if random.bool() { 9 } else { 90 };
@@ -223,13 +223,17 @@ mod tests {
                     1 << random.u8(..8);
             }
             let (mut rest, mut lines, mut found) = (&framed[..], Vec::new(), 0);
-            while let Some((record, after)) = Records::split(rest) {
+            while let Some((record, after)) = RecordIter::split(rest) {
                 lines.extend(record.iter().chain(b"\n"));
                 (rest, found) = (after, found + 1);
             }
             let is_exact = rest.is_empty() && found == count;
-            assert_eq!(Records(&framed).are_exactly(count), is_exact, "seed {seed}");
-            let counted = joined.fill(Records(&framed));
+            assert_eq!(
+                RecordIter(&framed).has_exactly(count),
+                is_exact,
+                "seed {seed}"
+            );
+            let counted = joined.fill(RecordIter(&framed));
             assert_eq!(
                 counted,
                 rest.is_empty().then_some(found.into()),

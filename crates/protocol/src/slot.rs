@@ -2,7 +2,7 @@
 
 /// A copy of one 64-byte lane header, with the producer's words not yet interpreted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Slot {
+pub struct RawHeader {
     /// The low 32 bits of the header's position in its lane.
     pub position: u32,
     /// Where the payload starts, in bytes since the lane was created.
@@ -13,7 +13,7 @@ pub struct Slot {
     pub words: [u64; 6],
 }
 
-impl Slot {
+impl RawHeader {
     #[inline]
     pub fn encode(self) -> [u64; 8] {
         let [a, b, c, d, e, f] = self.words;

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 
-use crate::member_status::MemberStatus;
-use crate::{Counter, Counters, GlobalSeq, Latencies};
+use crate::member_status::MemberHealth;
+use crate::{Counter, CounterValues, GlobalSeq, LatencyHistogram};
 
 /// The state of a log. It serializes to what `embarcadero status --json` prints.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
@@ -24,7 +24,7 @@ pub struct Status {
     /// The committee's members. Empty for a lone server.
     #[serde(default)]
     #[doc(hidden)]
-    pub members: Vec<MemberStatus>,
+    pub members: Vec<MemberHealth>,
     /// Why `durable_seq` cannot advance, or `None` if it can.
     #[serde(default)]
     #[doc(hidden)]
@@ -47,16 +47,19 @@ pub struct Status {
     /// The process id of the slowest reliable reader, or of that reader's broker.
     #[doc(hidden)]
     pub reliable_process: Option<u32>,
-    #[serde(serialize_with = "by_name", deserialize_with = "from_names")]
+    #[serde(
+        serialize_with = "serialize_counters",
+        deserialize_with = "deserialize_counters"
+    )]
     #[doc(hidden)]
-    pub counters: Counters,
+    pub counters: CounterValues,
     /// The number of refused batches, by error code.
     #[doc(hidden)]
     pub refusals: BTreeMap<String, u64>,
     #[doc(hidden)]
-    pub commit_latency: Latencies,
+    pub commit_latency: LatencyHistogram,
     #[doc(hidden)]
-    pub sync_latency: Latencies,
+    pub sync_latency: LatencyHistogram,
     /// The lanes that have an owner, are quarantined, or hold data.
     #[doc(hidden)]
     pub lanes: Vec<LaneStatus>,
@@ -106,7 +109,10 @@ impl RegionStatus {
     }
 }
 
-fn by_name<S: serde::Serializer>(counters: &Counters, serializer: S) -> Result<S::Ok, S::Error> {
+fn serialize_counters<S: serde::Serializer>(
+    counters: &CounterValues,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
     serializer.collect_map(
         Counter::ALL
             .iter()
@@ -115,9 +121,11 @@ fn by_name<S: serde::Serializer>(counters: &Counters, serializer: S) -> Result<S
 }
 
 /// Reads counters by name. Unknown names are ignored, and missing counters are zero.
-fn from_names<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Counters, D::Error> {
+fn deserialize_counters<'de, D: serde::Deserializer<'de>>(
+    deserializer: D,
+) -> Result<CounterValues, D::Error> {
     let values: HashMap<String, u64> = serde::Deserialize::deserialize(deserializer)?;
-    Ok(Counters(std::array::from_fn(|it| {
+    Ok(CounterValues(std::array::from_fn(|it| {
         values.get(Counter::ALL[it].1).copied().unwrap_or(0)
     })))
 }

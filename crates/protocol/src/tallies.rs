@@ -6,15 +6,15 @@ use serde::{Deserialize, Serialize};
 
 /// A histogram of latencies, with buckets that double in width.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Latencies {
+pub struct LatencyHistogram {
     /// The number of samples up to 1 µs, up to 2 µs, up to 4 µs, and so on. The last bucket counts
     /// all longer samples.
-    pub counts: [u64; Latencies::BUCKETS],
+    pub counts: [u64; LatencyHistogram::BUCKETS],
     /// The sum of all samples.
     pub nanoseconds: u64,
 }
 
-impl Latencies {
+impl LatencyHistogram {
     /// The number of buckets.
     pub const BUCKETS: usize = 23;
 

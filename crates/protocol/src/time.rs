@@ -14,9 +14,9 @@ use crate::Entry;
 
 /// Nanoseconds on a clock that is never set. Only differences between two values have a meaning.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Tick(pub u64);
+pub struct MonotonicTime(pub u64);
 
-impl Tick {
+impl MonotonicTime {
     /// The interval at which the sequencer checks its timers. No batch waits for an epoch to end.
     pub const EPOCH: Duration = Duration::from_micros(500);
 
@@ -27,7 +27,7 @@ impl Tick {
     }
 }
 
-impl Add<Duration> for Tick {
+impl Add<Duration> for MonotonicTime {
     type Output = Self;
 
     #[inline]
@@ -69,7 +69,7 @@ impl LogTime {
 impl From<SystemTime> for LogTime {
     fn from(time: SystemTime) -> Self {
         Self(
-            (Tick(0)
+            (MonotonicTime(0)
                 + time
                     .duration_since(SystemTime::UNIX_EPOCH)
                     .unwrap_or_default())
@@ -87,9 +87,9 @@ impl From<LogTime> for SystemTime {
 /// The total running time of the log's servers, in nanoseconds from an arbitrary start. The age
 /// never goes back, and never advances faster than real time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Age(pub u64);
+pub struct LogAge(pub u64);
 
-impl Age {
+impl LogAge {
     /// The age in whole seconds, which is precise enough for the expiry of sessions and bans.
     #[inline]
     pub fn seconds(self) -> u32 {
@@ -103,12 +103,12 @@ impl Age {
     }
 }
 
-impl Add<Duration> for Age {
+impl Add<Duration> for LogAge {
     type Output = Self;
 
     #[inline]
     fn add(self, duration: Duration) -> Self {
-        Self((Tick(self.0) + duration).0)
+        Self((MonotonicTime(self.0) + duration).0)
     }
 }
 
@@ -118,7 +118,7 @@ pub struct LogClock {
     /// The entry's timestamp.
     pub time: LogTime,
     /// The log's age at the entry.
-    pub age: Age,
+    pub age: LogAge,
 }
 
 impl LogClock {
@@ -127,7 +127,7 @@ impl LogClock {
     pub fn without_steps(time: LogTime) -> Self {
         Self {
             time,
-            age: Age(time.0),
+            age: LogAge(time.0),
         }
     }
 
@@ -148,7 +148,7 @@ impl LogClock {
             Entry::Clock { before, .. } => self.advance_to(before),
             // No server measured the time between two regions, and a hole may have replaced entries
             // that recorded steps of the clock.
-            Entry::Began { .. } | Entry::Hole { .. } => {}
+            Entry::IncarnationBegan { .. } | Entry::Hole { .. } => {}
             _ => self.advance_to(time),
         }
         self.time = time;
@@ -157,18 +157,18 @@ impl LogClock {
 
 /// One reading of the monotonic clock and the wall clock.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Now {
+pub struct ClockReading {
     /// The monotonic time, for timers.
-    pub tick: Tick,
+    pub monotonic: MonotonicTime,
     /// The wall clock's time, for the timestamps of entries.
-    pub time: LogTime,
+    pub wall: LogTime,
 }
 
 /// The clocks that a shard decides by.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ShardTime {
     /// The time that counts against held batches, for their deadlines and retry requests.
-    pub tick: Tick,
+    pub hold_time: MonotonicTime,
     /// The log's age, for the expiry of sessions and bans.
-    pub age: Age,
+    pub age: LogAge,
 }

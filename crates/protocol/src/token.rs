@@ -33,7 +33,7 @@ pub struct TokenProof {
 impl TokenProof {
     /// Answers a challenge. The secret must have [the right form](Token::is_secret).
     pub fn new(secret: &str, challenge: [u8; 32]) -> Self {
-        assert!(Token::is_secret(secret));
+        assert!(StoredToken::is_secret(secret));
         let masked_secret =
             Self::toggle_mask(secret.as_bytes(), &TokenHash::of(secret), &challenge);
         Self {
@@ -43,8 +43,8 @@ impl TokenProof {
     }
 
     /// True if the proof was made with the secret that has this hash.
-    pub fn is_of(&self, hash: &TokenHash) -> bool {
-        if self.masked_secret.len() != Token::PREFIX.len() + 64 {
+    pub fn matches(&self, hash: &TokenHash) -> bool {
+        if self.masked_secret.len() != StoredToken::PREFIX.len() + 64 {
             return false;
         }
         let secret = Self::toggle_mask(&self.masked_secret, hash, &self.challenge);
@@ -55,8 +55,8 @@ impl TokenProof {
     fn toggle_mask(bytes: &[u8], hash: &TokenHash, challenge: &[u8; 32]) -> Vec<u8> {
         use aws_lc_rs::hkdf::{HKDF_SHA256, KeyType, Salt};
 
-        struct Length(usize);
-        impl KeyType for Length {
+        struct HkdfOutputLength(usize);
+        impl KeyType for HkdfOutputLength {
             fn len(&self) -> usize {
                 self.0
             }
@@ -65,7 +65,7 @@ impl TokenProof {
         let mut mask = vec![0; bytes.len()];
         Salt::new(HKDF_SHA256, b"embarcadero token proof")
             .extract(&hash.0)
-            .expand(&[challenge], Length(mask.len()))
+            .expand(&[challenge], HkdfOutputLength(mask.len()))
             .and_then(|output| output.fill(&mut mask))
             .expect("HKDF gives far more bytes than a secret has");
         bytes
@@ -78,7 +78,7 @@ impl TokenProof {
 
 /// A token as metadata records and snapshots store it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Token {
+pub struct StoredToken {
     /// The token's name.
     pub name: String,
     /// The hash of the token's secret.
@@ -89,7 +89,7 @@ pub struct Token {
     pub is_admin: bool,
 }
 
-impl Token {
+impl StoredToken {
     /// The start of every secret, before its 64 hexadecimal digits.
     pub const PREFIX: &str = "emb_";
 

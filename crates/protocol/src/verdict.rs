@@ -5,7 +5,7 @@ use crate::{ClientSeq, ErrorCode, GlobalSeq, SessionId, StreamSeq};
 
 /// Why a session ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub enum EndCause {
+pub enum SessionEndCause {
     /// The publisher closed the session.
     Closed,
     /// The publisher died.
@@ -22,7 +22,7 @@ pub enum EndCause {
     Banned,
 }
 
-impl EndCause {
+impl SessionEndCause {
     const ALL: [Self; 7] = [
         Self::Closed,
         Self::Abandoned,
@@ -46,7 +46,7 @@ impl EndCause {
 
 /// The position at which the first batch with a given idempotency key was appended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct Original {
+pub struct OriginalAppend {
     /// The batch's entry.
     pub entry: GlobalSeq,
     /// The number of the batch's first record.
@@ -69,7 +69,7 @@ pub enum Refusal {
     /// An open has an invalid name, bucket or window, or a stream change has an invalid payload.
     Malformed,
     /// The session has ended, or the client may not open a session.
-    Ended(EndCause),
+    Ended(SessionEndCause),
     /// The stream is private, and the actor is not a member.
     NotAMember,
     /// The stream already has the key, from a batch with different contents.
@@ -80,14 +80,14 @@ pub enum Refusal {
     KeysFull,
     /// The stream already has the key, from a batch with the same contents. The publisher treats
     /// this as a commit, and it does not stop the session.
-    Repeat(Original),
+    Repeat(OriginalAppend),
 }
 
 impl Refusal {
     const REPEAT: u8 = 10;
 
     /// True if the stream's rules refused the batch. Such a batch has used up its `client_seq`.
-    pub fn is_by_stream(self) -> bool {
+    pub fn is_from_stream_rules(self) -> bool {
         matches!(
             self,
             Self::UnknownStream
@@ -109,8 +109,8 @@ impl Refusal {
             Self::SequenceGap => ErrorCode::SequenceGap,
             Self::TableFull | Self::KeysFull => ErrorCode::TableFull,
             Self::Malformed => ErrorCode::Invalid,
-            Self::Ended(EndCause::Fenced | EndCause::Deleted) => ErrorCode::Fenced,
-            Self::Ended(EndCause::Banned) => ErrorCode::Banned,
+            Self::Ended(SessionEndCause::Fenced | SessionEndCause::Deleted) => ErrorCode::Fenced,
+            Self::Ended(SessionEndCause::Banned) => ErrorCode::Banned,
             Self::Ended(_) | Self::UnknownSession | Self::AfterRefusal | Self::Repeat(_) => {
                 ErrorCode::SessionInvalidated
             }
@@ -137,7 +137,7 @@ impl Refusal {
 
     pub(super) fn decode(code: u8, number: u64, extra: u64) -> Option<Self> {
         Some(match code {
-            Self::REPEAT => Self::Repeat(Original {
+            Self::REPEAT => Self::Repeat(OriginalAppend {
                 entry: GlobalSeq(extra),
                 first: StreamSeq(number),
             }),
@@ -151,7 +151,7 @@ impl Refusal {
             39 => Self::KeyReused,
             40 => Self::Mismatch(StreamSeq(number)),
             41 => Self::KeysFull,
-            _ => Self::Ended(EndCause::from_code(code.checked_sub(64)?)?),
+            _ => Self::Ended(SessionEndCause::from_code(code.checked_sub(64)?)?),
         })
     }
 }
@@ -178,7 +178,7 @@ pub enum Verdict {
     Noted,
     /// The open did not name the client's latest session as the one to replace. The value is that
     /// latest session.
-    Taken(SessionId),
+    NameTaken(SessionId),
     /// The header is refused. The second value is the session's last batch in the log, or zero.
     Refused(Refusal, ClientSeq),
 }
@@ -196,7 +196,7 @@ impl Verdict {
             Self::Lost => (6, 0),
             Self::Forgotten => (7, 0),
             Self::Noted => (8, 0),
-            Self::Taken(session) => (9, session.0),
+            Self::NameTaken(session) => (9, session.0),
             Self::Refused(refusal, last) => {
                 let (code, number) = refusal.encode();
                 (code, number.unwrap_or(last.0))
@@ -240,7 +240,7 @@ impl Verdict {
             6 => Self::Lost,
             7 => Self::Forgotten,
             8 => Self::Noted,
-            9 => Self::Taken(SessionId(number)),
+            9 => Self::NameTaken(SessionId(number)),
             _ => {
                 let refusal = Refusal::decode(code, number, 0)?;
                 Self::Refused(refusal, ClientSeq(refusal.encode().1.map_or(number, |_| 0)))

@@ -3,39 +3,44 @@
 //!
 //! A [`Shard`] puts its sessions' batches in order, and the [`Ledger`] applies the streams' rules to
 //! the result. Each keeps its lasting state by applying the entries that it decides, so folding the
-//! log through the same `apply` rebuilds that state. The [`Model`] is a plain second opinion.
+//! log through the same `apply` rebuilds that state. The [`ShardModel`] is a plain second opinion.
 //!
 //! This crate is a part of the `embarcadero` crate, and has no stable API of its own.
 
 #![forbid(unsafe_code)]
 
-mod holds;
-mod ledger;
-mod lists;
+mod hold_buffer;
 mod model;
 mod names;
-mod ranges;
+mod range_sets;
 mod refusals;
 mod session;
 mod sessions;
 mod shard;
+mod sorted_lists;
 mod state;
+mod stream_rules;
 pub mod streams;
-mod timers;
+mod timer_heap;
 
 use std::time::Duration;
 
-use embarcadero_protocol::{BUCKETS, Batch, Entry, Header, LaneId, Notice, Origin, SessionId};
+use embarcadero_protocol::{
+    BatchHeader, ClientIdentity, Entry, LATENCY_BUCKETS, LaneHeader, LaneId, SessionId,
+    SessionNotice,
+};
 
-pub use ledger::{Ledger, Payloads, Stamp};
-pub use model::{LedgerModel, Model};
-pub use sessions::Sessions;
-pub use shard::{ClientRow, Shard};
-pub use state::{SavedState, SavedStateV2, SavedStateV3, State};
+pub use model::{ShardModel, StreamRulesModel};
+pub use sessions::SessionTable;
+pub use shard::{ClientSessionRow, Shard};
+pub use state::{
+    SavedSequencerState, SavedSequencerStateV2, SavedSequencerStateV3, SequencerState,
+};
+pub use stream_rules::{EntryStamp, PayloadReader, StreamRules};
 
 /// Everything that bounds a shard and the ledger.
 #[derive(Clone, Copy, Debug)]
-pub struct Limits {
+pub struct SequencerLimits {
     /// From the start of a hold to the first retry request.
     pub first_retry: Duration,
     /// The longest that an Order 4 batch is held.
@@ -76,23 +81,23 @@ pub struct Limits {
     pub lane_bytes: u64,
 }
 
-impl Limits {
-    /// The most effects that a shard has between two looks at [`Effects::room`]. The worst case
+impl SequencerLimits {
+    /// The most effects that a shard has between two looks at [`ShardOutput::room`]. The worst case
     /// is an open that releases one session's holds, with a gap before each, and fences another.
-    pub fn burst(&self) -> usize {
+    pub fn max_burst(&self) -> usize {
         3 * self.held_per_session as usize + shard::MAX_RETRY_RANGES + 8
     }
 
     /// Slots in one bucket: its share of the sessions, and five deviations for an unlucky hash.
     fn bucket_slots(&self) -> usize {
-        let share = (self.max_sessions as usize).div_ceil(BUCKETS);
+        let share = (self.max_sessions as usize).div_ceil(LATENCY_BUCKETS);
         (share + 5 * share.isqrt() + 8).min(self.max_sessions as usize)
     }
 }
 
 /// How far a lane has been drained.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Mark {
+pub struct LaneProgress {
     /// The lane.
     pub lane: LaneId,
     /// The low half of its next header's position.
@@ -103,40 +108,40 @@ pub struct Mark {
     pub quarantined: bool,
 }
 
-impl Mark {
+impl LaneProgress {
     /// Whether a held batch has half of this lane behind it, and so is about to block the lane.
-    fn crowds(&self, held: &Batch, limits: &Limits) -> bool {
+    fn is_blocked_by(&self, held: &BatchHeader, limits: &SequencerLimits) -> bool {
         self.quarantined
             || self.position.wrapping_sub(held.source().position) > limits.lane_slots / 2
-            || self.payload_end.wrapping_sub(held.payload().at) > limits.lane_bytes / 2
+            || self.payload_end.wrapping_sub(held.payload().offset) > limits.lane_bytes / 2
     }
 }
 
 /// Anything that a shard reacts to.
 #[derive(Clone, Copy, Debug)]
-pub enum Input {
+pub enum ShardInput {
     /// A header. An open or a join comes with the origin in its payload, if that was intact.
-    Header(Header, Option<Origin>),
+    Header(LaneHeader, Option<ClientIdentity>),
     /// A lane has advanced.
-    Mark(Mark),
+    LaneProgress(LaneProgress),
     /// Every lane has been drained past now, so deadlines up to now count.
     Tick,
     /// The lane's owners, up to this generation, are dead, and what they wrote has been drained.
-    Vacated(LaneId, u32),
+    OwnerDied(LaneId, u32),
     /// An operator declares this session's current gap lost.
-    Skip(SessionId),
+    SkipGap(SessionId),
     /// An operator deletes this session's client.
-    Delete(SessionId),
+    DeleteClient(SessionId),
 }
 
 /// Where a shard's decisions go.
-pub trait Effects {
+pub trait ShardOutput {
     /// How many effects can be taken, with [`Limits::burst`] to spare before the last of them.
     fn room(&self) -> usize;
     /// It is these batches' turn. The [`Ledger`] has yet to number or refuse them.
-    fn batches(&mut self, batches: &[Batch]);
+    fn batches(&mut self, batches: &[BatchHeader]);
     /// Any other entry.
     fn entry(&mut self, entry: Entry);
     /// A retry request.
-    fn notice(&mut self, notice: Notice);
+    fn notice(&mut self, notice: SessionNotice);
 }

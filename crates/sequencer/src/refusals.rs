@@ -5,27 +5,29 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use embarcadero_protocol::{BUCKETS, Batch, ClientSeq, Entry, Refusal, SessionId, Verdict};
+use embarcadero_protocol::{
+    BatchHeader, ClientSeq, Entry, LATENCY_BUCKETS, Refusal, SessionId, Verdict,
+};
 use serde::{Deserialize, Serialize};
 
-use crate::Limits;
+use crate::SequencerLimits;
 
 /// Refusals that can be repeated. A resend of an older one is answered `Forgotten`.
 pub(super) const KEPT: usize = 1 << 16;
 
 /// What refusals have done to one session.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Scar {
+pub(super) struct SessionRefusalState {
     /// The refused batch after which the session commits nothing, or zero.
     pub stopped_at: u64,
     /// The highest number whose refusal is forgotten.
     horizon: u64,
-    /// Whether the session is among [`Refusals::stopped`].
+    /// Whether the session is among [`RefusalHistory::stopped`].
     counted: bool,
 }
 
-pub(super) struct Refusals {
-    /// For each session slot, the id and the [`Scar`] of the last session there that had one. Plain
+pub(super) struct RefusalHistory {
+    /// For each session slot, the id and the [`SessionRefusalState`] of the last session there that had one. Plain
     /// words, so that the array costs no memory until it is written.
     scars: Vec<[u64; 4]>,
     /// Live sessions that have stopped. While there is none, a batch needs no look at `scars`.
@@ -37,16 +39,16 @@ pub(super) struct Refusals {
 /// As a snapshot stores them.
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct SavedRefusals {
-    pub scars: Vec<(SessionId, Scar)>,
+    pub scars: Vec<(SessionId, SessionRefusalState)>,
     /// Oldest first.
     pub recent: Vec<(SessionId, ClientSeq, Refusal)>,
 }
 
-impl Refusals {
+impl RefusalHistory {
     /// With all the memory that it will need.
-    pub fn restore(limits: &Limits, saved: &SavedRefusals) -> Self {
+    pub fn restore(limits: &SequencerLimits, saved: &SavedRefusals) -> Self {
         let mut refusals = Self {
-            scars: vec![[0; 4]; limits.bucket_slots() * BUCKETS],
+            scars: vec![[0; 4]; limits.bucket_slots() * LATENCY_BUCKETS],
             stopped: 0,
             // At half load or less, the table clears its tombstones in place and never grows.
             recent: HashMap::with_capacity(2 * KEPT + 2),
@@ -123,7 +125,7 @@ impl Refusals {
             | Entry::Answered {
                 session,
                 client_seq: last,
-                verdict: Verdict::Taken(_),
+                verdict: Verdict::NameTaken(_),
                 ..
             }
             | Entry::Ended { session, last, .. } => *last = self.reached(*session, *last),
@@ -156,7 +158,7 @@ impl Refusals {
                     self.stopped -= 1;
                     self.set_scar(
                         *session,
-                        Scar {
+                        SessionRefusalState {
                             counted: false,
                             ..scar
                         },
@@ -167,10 +169,13 @@ impl Refusals {
         }
     }
 
-    fn remember(&mut self, batch: &Batch, refusal: Refusal) {
+    fn remember(&mut self, batch: &BatchHeader, refusal: Refusal) {
         let mut scar = self.scar(batch.session());
-        if batch.has(Batch::STOP_ON_REFUSAL) && refusal.is_by_stream() && scar.stopped_at == 0 {
-            scar = Scar {
+        if batch.has_any_flag(BatchHeader::STOP_ON_REFUSAL)
+            && refusal.is_from_stream_rules()
+            && scar.stopped_at == 0
+        {
+            scar = SessionRefusalState {
                 stopped_at: batch.client_seq().0,
                 counted: true,
                 ..scar
@@ -186,7 +191,7 @@ impl Refusals {
                 let scar = self.scar(session);
                 self.set_scar(
                     session,
-                    Scar {
+                    SessionRefusalState {
                         horizon: scar.horizon.max(client_seq.0),
                         ..scar
                     },
@@ -198,18 +203,18 @@ impl Refusals {
         self.order.push_back((batch.session(), batch.client_seq()));
     }
 
-    fn scar(&self, session: SessionId) -> Scar {
+    fn scar(&self, session: SessionId) -> SessionRefusalState {
         match self.scars.get(session.index()) {
-            Some(&[id, stopped_at, horizon, counted]) if id == session.0 => Scar {
+            Some(&[id, stopped_at, horizon, counted]) if id == session.0 => SessionRefusalState {
                 stopped_at,
                 horizon,
                 counted: counted != 0,
             },
-            _ => Scar::default(),
+            _ => SessionRefusalState::default(),
         }
     }
 
-    fn set_scar(&mut self, session: SessionId, scar: Scar) {
+    fn set_scar(&mut self, session: SessionId, scar: SessionRefusalState) {
         // A session may date from a time when `sessions.max` was higher.
         if self.scars.len() <= session.index() {
             self.scars.resize(session.index() + 1, [0; 4]);

@@ -1,14 +1,14 @@
 //! What is remembered of one session: 16 bytes that every batch touches, and the rest.
 
-use embarcadero_protocol::{ClientSeq, EndCause, Order, Origin, SessionId};
+use embarcadero_protocol::{ClientIdentity, ClientSeq, Order, SessionEndCause, SessionId};
 use serde::{Deserialize, Serialize};
 
-use crate::holds::StallId;
-use crate::lists::List;
+use crate::hold_buffer::GapStateId;
+use crate::sorted_lists::SortedList;
 
 /// All that a batch which arrives in its turn needs.
 #[derive(Clone, Copy)]
-pub struct Hot {
+pub struct HotSessionState {
     /// The lowest `client_seq` without an outcome.
     pub next: u64,
     /// The generation, with [`Self::DETOUR`] set unless a batch in its turn can simply be passed on.
@@ -17,9 +17,9 @@ pub struct Hot {
     pub active_at: u32,
 }
 
-const _: () = assert!(size_of::<Hot>() == 16 && size_of::<Session>() <= 160);
+const _: () = assert!(size_of::<HotSessionState>() == 16 && size_of::<ColdSessionState>() <= 160);
 
-impl Hot {
+impl HotSessionState {
     pub const DETOUR: u32 = !SessionId::LAST_GENERATION;
 
     pub fn generation(&self) -> u32 {
@@ -33,19 +33,19 @@ impl Hot {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Status {
+pub enum SessionSlotStatus {
     Open,
     /// Invalidated or banned. It still repeats its outcomes.
-    Broken(EndCause),
+    Broken(SessionEndCause),
     /// Ended for good. Only a named client is remembered after that.
-    Over(EndCause),
+    Over(SessionEndCause),
     /// The slot waits for another session.
     Free,
 }
 
 /// A client's recent Order 4 gaps.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub struct Strikes {
+pub struct RecentGapCounts {
     /// When the minute began or, for a banned client, the ban.
     pub since: u32,
     pub gaps: u32,
@@ -54,9 +54,9 @@ pub struct Strikes {
 
 /// An index, or none, in four bytes.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Link(u32);
+pub struct OptionalIndex(u32);
 
-impl Link {
+impl OptionalIndex {
     pub const NONE: Self = Self(u32::MAX);
 
     pub fn to(index: u32) -> Self {
@@ -70,16 +70,16 @@ impl Link {
 
 /// The rest of a session.
 #[derive(Clone, Copy)]
-pub struct Session {
-    pub status: Status,
+pub struct ColdSessionState {
+    pub status: SessionSlotStatus,
     pub order: Order,
     pub window: u16,
-    /// Its [`StallId`], while it holds something. This alone is not a fold of the log.
-    pub stall: Link,
+    /// Its [`GapStateId`], while it holds something. This alone is not a fold of the log.
+    pub stall: OptionalIndex,
     /// Numbers above `next`. In Order 2, those with an outcome; in Orders 4 and 5, those returned.
-    pub ahead: List,
+    pub ahead: SortedList,
     /// Recent numbers that were declared lost.
-    pub lost: List,
+    pub lost: SortedList,
     /// Nothing is held for this many more numbers, as `ahead` had no room for one that was returned.
     pub unheld: u16,
     pub has_lost: bool,
@@ -87,56 +87,59 @@ pub struct Session {
     pub forgot: bool,
     /// Whether the slot is in the expiry queue.
     pub queued: bool,
-    pub strikes: Strikes,
+    pub strikes: RecentGapCounts,
     /// The generation at which this client got the slot. Those since then are its fenced sessions.
     pub first_generation: u32,
     /// The next slot whose name has the same hash, or the next free slot.
-    pub chain: Link,
-    pub origin: Origin,
+    pub chain: OptionalIndex,
+    pub origin: ClientIdentity,
 }
 
-impl Session {
+impl ColdSessionState {
     /// A slot that no session has had.
     pub const VACANT: Self = Self {
-        status: Status::Free,
+        status: SessionSlotStatus::Free,
         order: Order::Strict,
         window: 0,
-        stall: Link::NONE,
-        ahead: List::EMPTY,
-        lost: List::EMPTY,
+        stall: OptionalIndex::NONE,
+        ahead: SortedList::EMPTY,
+        lost: SortedList::EMPTY,
         unheld: 0,
         has_lost: false,
         forgot: false,
         queued: false,
-        strikes: Strikes {
+        strikes: RecentGapCounts {
             since: 0,
             gaps: 0,
             batches: 0,
         },
         first_generation: 0,
-        chain: Link::NONE,
-        origin: Origin::UNKNOWN,
+        chain: OptionalIndex::NONE,
+        origin: ClientIdentity::UNKNOWN,
     };
 
-    pub fn stall(&self) -> Option<StallId> {
+    pub fn stall(&self) -> Option<GapStateId> {
         self.stall.get()
     }
 
     /// Whether it has yet to end for good.
     pub fn is_live(&self) -> bool {
-        matches!(self.status, Status::Open | Status::Broken(_))
+        matches!(
+            self.status,
+            SessionSlotStatus::Open | SessionSlotStatus::Broken(_)
+        )
     }
 
-    pub fn end_cause(&self) -> Option<EndCause> {
+    pub fn end_cause(&self) -> Option<SessionEndCause> {
         match self.status {
-            Status::Broken(cause) | Status::Over(cause) => Some(cause),
-            Status::Open | Status::Free => None,
+            SessionSlotStatus::Broken(cause) | SessionSlotStatus::Over(cause) => Some(cause),
+            SessionSlotStatus::Open | SessionSlotStatus::Free => None,
         }
     }
 
     pub fn is_plain(&self) -> bool {
-        self.status == Status::Open
-            && self.stall == Link::NONE
+        self.status == SessionSlotStatus::Open
+            && self.stall == OptionalIndex::NONE
             && self.ahead.is_empty()
             && self.unheld == 0
     }

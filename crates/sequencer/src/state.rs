@@ -1,19 +1,19 @@
 //! All that the sequencer remembers, apart from the agents that use it. Recovery and snapshots
 //! build it by folding the log.
 
-use embarcadero_protocol::{Entry, GlobalSeq, LogClock, LogTime, Origin};
+use embarcadero_protocol::{ClientIdentity, Entry, GlobalSeq, LogClock, LogTime};
 use serde::{Deserialize, Serialize};
 
 use crate::refusals::SavedRefusals;
-use crate::sessions::SavedSessions;
-use crate::{Ledger, Limits, Sessions, Stamp};
+use crate::sessions::SavedSessionTable;
+use crate::{EntryStamp, SequencerLimits, SessionTable, StreamRules};
 
 /// The fold of a log.
-pub struct State {
+pub struct SequencerState {
     /// One for each shard.
-    pub shards: Vec<Sessions>,
+    pub shards: Vec<SessionTable>,
     /// The streams.
-    pub ledger: Ledger,
+    pub rules: StreamRules,
     /// The clock at the last entry.
     pub clock: LogClock,
     /// The log has recorded that the keys of the entries up to this one have expired.
@@ -24,8 +24,8 @@ pub struct State {
 
 /// A [`State`] as a snapshot stores it, but for the streams and their keys. The default is an empty log's.
 #[derive(Default, PartialEq, Serialize, Deserialize)]
-pub struct SavedState {
-    pub(super) sessions: SavedSessions,
+pub struct SavedSequencerState {
+    pub(super) sessions: SavedSessionTable,
     pub(super) refusals: SavedRefusals,
     clock: LogClock,
     expired_keys: GlobalSeq,
@@ -34,32 +34,36 @@ pub struct SavedState {
 
 /// The same in version 3.
 #[derive(Deserialize)]
-pub struct SavedStateV3(SavedSessions, SavedRefusals, LogTime, u64);
+pub struct SavedSequencerStateV3(SavedSessionTable, SavedRefusals, LogTime, u64);
 
-impl From<SavedStateV3> for SavedState {
-    fn from(SavedStateV3(sessions, refusals, time, incarnation): SavedStateV3) -> Self {
+impl From<SavedSequencerStateV3> for SavedSequencerState {
+    fn from(
+        SavedSequencerStateV3(sessions, refusals, time, incarnation): SavedSequencerStateV3,
+    ) -> Self {
         Self {
             sessions,
             refusals,
             incarnation,
-            ..Self::forgotten(time)
+            ..Self::empty_at(time)
         }
     }
 }
 
 /// The same in versions 1 and 2, with the count of their one stream's records.
 #[derive(Deserialize)]
-pub struct SavedStateV2(SavedSessions, u64, SavedRefusals, LogTime, u64);
+pub struct SavedSequencerStateV2(SavedSessionTable, u64, SavedRefusals, LogTime, u64);
 
-impl From<SavedStateV2> for SavedState {
-    fn from(SavedStateV2(sessions, _records, refusals, time, incarnation): SavedStateV2) -> Self {
-        SavedStateV3(sessions, refusals, time, incarnation).into()
+impl From<SavedSequencerStateV2> for SavedSequencerState {
+    fn from(
+        SavedSequencerStateV2(sessions, _records, refusals, time, incarnation): SavedSequencerStateV2,
+    ) -> Self {
+        SavedSequencerStateV3(sessions, refusals, time, incarnation).into()
     }
 }
 
-impl SavedState {
+impl SavedSequencerState {
     /// The state of a log of which only this is known.
-    pub fn forgotten(time: LogTime) -> Self {
+    pub fn empty_at(time: LogTime) -> Self {
         Self {
             clock: LogClock::without_steps(time),
             ..Self::default()
@@ -72,17 +76,17 @@ impl SavedState {
     }
 }
 
-impl State {
+impl SequencerState {
     /// Deals a saved state out to any number of shards.
-    pub fn restore(limits: Limits, shards: usize, saved: &SavedState) -> Self {
+    pub fn restore(limits: SequencerLimits, shards: usize, saved: &SavedSequencerState) -> Self {
         let mut shards: Vec<_> = (0..shards)
-            .map(|shard| Sessions::new(limits, shard, shards))
+            .map(|shard| SessionTable::new(limits, shard, shards))
             .collect();
         saved.sessions.restore(&mut shards);
-        let ledger = Ledger::restore(&limits, &saved.refusals);
+        let ledger = StreamRules::restore(&limits, &saved.refusals);
         Self {
             shards,
-            ledger,
+            rules: ledger,
             clock: saved.clock,
             expired_keys: saved.expired_keys,
             incarnation: saved.incarnation,
@@ -90,9 +94,12 @@ impl State {
     }
 
     /// The inverse of [`restore`](Self::restore).
-    pub fn save(&self) -> SavedState {
-        let (sessions, refusals) = (SavedSessions::of(&self.shards), self.ledger.refusals.save());
-        SavedState {
+    pub fn save(&self) -> SavedSequencerState {
+        let (sessions, refusals) = (
+            SavedSessionTable::of(&self.shards),
+            self.rules.refusals.save(),
+        );
+        SavedSequencerState {
             sessions,
             refusals,
             clock: self.clock,
@@ -102,7 +109,7 @@ impl State {
     }
 
     /// Takes the limits of the region that it is to serve.
-    pub fn fit(&mut self, limits: Limits) {
+    pub fn set_limits(&mut self, limits: SequencerLimits) {
         self.shards.iter_mut().for_each(|shard| shard.fit(limits));
     }
 
@@ -110,25 +117,25 @@ impl State {
     pub fn apply(&mut self, entry: &Entry, payload: &[u8], seq: GlobalSeq, time: LogTime) {
         self.clock.apply(entry, time);
         let age = self.clock.age;
-        self.ledger.apply(entry, payload, Stamp { seq, age });
+        self.rules.apply(entry, payload, EntryStamp { seq, age });
         let shard = entry.session().bucket() % self.shards.len();
         match *entry {
             Entry::Clock { expired_keys, .. } => {
                 self.expired_keys = expired_keys;
-                self.ledger.keys.expire_through(expired_keys);
+                self.rules.keys.expire_through(expired_keys);
             }
-            Entry::Began { incarnation } => {
+            Entry::IncarnationBegan { incarnation } => {
                 self.incarnation = incarnation;
                 self.shards
                     .iter_mut()
                     .for_each(|shard| shard.apply(entry, None, age));
             }
             Entry::Committed { batch, .. } => {
-                self.shards[shard].recall(batch.session(), || Origin::parse(payload), age);
+                self.shards[shard].recall(batch.session(), || ClientIdentity::parse(payload), age);
                 self.shards[shard].apply(entry, None, age);
             }
             Entry::Opened { session, .. } => {
-                self.shards[shard].apply(entry, Origin::parse(payload).as_ref(), age);
+                self.shards[shard].apply(entry, ClientIdentity::parse(payload).as_ref(), age);
                 self.shards[shard].delete_namesake(session.index() as u32, age);
             }
             _ => self.shards[shard].apply(entry, None, age),

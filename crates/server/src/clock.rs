@@ -1,4 +1,4 @@
-//! The server's clocks: the source of `Now`, which an agent reads once for each step, and the
+//! The server's clocks: the source of `ClockReading`, which an agent reads once for each step, and the
 //! clocks that derive the log's age, the entries' timestamps and hold times from it.
 
 use std::sync::Arc;
@@ -6,22 +6,22 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, SystemTime};
 
-use embarcadero_protocol::{Age, LogClock, LogTime, Now, Tick};
+use embarcadero_protocol::{ClockReading, LogAge, LogClock, LogTime, MonotonicTime};
 
 /// The source of monotonic and wall-clock time. One reading of the monotonic clock gives both,
 /// since the wall clock is kept as an offset, which all clones share.
 #[derive(Clone)]
-pub struct Clock {
+pub struct ServerClock {
     started: Instant,
     /// The wall clock minus the monotonic clock. Relaxed: the value publishes no other data.
-    offset: Arc<AtomicU64>,
+    wall_offset: Arc<AtomicU64>,
 }
 
-impl Clock {
+impl ServerClock {
     pub fn new() -> Self {
         let clock = Self {
             started: Instant::now(),
-            offset: Arc::default(),
+            wall_offset: Arc::default(),
         };
         clock.follow_wall_clock();
         clock
@@ -29,11 +29,11 @@ impl Clock {
 
     /// Reads the clock. Between two calls, the wall-clock time may step in either direction.
     #[inline]
-    pub fn now(&self) -> Now {
-        let tick = Tick(0) + self.started.elapsed();
-        Now {
-            tick,
-            time: LogTime(tick.0.wrapping_add(self.offset.load(Relaxed))),
+    pub fn now(&self) -> ClockReading {
+        let tick = MonotonicTime(0) + self.started.elapsed();
+        ClockReading {
+            monotonic: tick,
+            wall: LogTime(tick.0.wrapping_add(self.wall_offset.load(Relaxed))),
         }
     }
 
@@ -42,12 +42,14 @@ impl Clock {
         loop {
             // In this order, a short pause between the readings makes timestamps late and never
             // early.
-            let before = self.now().tick;
+            let before = self.now().monotonic;
             let wall = LogTime::from(SystemTime::now());
-            let after = self.now().tick;
+            let after = self.now().monotonic;
             // A long pause would look like a step of the wall clock, so measure again after one.
             if after.since(before) < Duration::from_millis(100) {
-                return self.offset.store(wall.0.wrapping_sub(after.0), Relaxed);
+                return self
+                    .wall_offset
+                    .store(wall.0.wrapping_sub(after.0), Relaxed);
             }
         }
     }
@@ -57,12 +59,12 @@ impl Clock {
 /// the time for which the sequencer has run.
 #[derive(Clone, Copy)]
 pub struct RunningAge {
-    at_start: Age,
-    started: Option<Tick>,
+    at_start: LogAge,
+    started: Option<MonotonicTime>,
 }
 
 impl RunningAge {
-    pub fn new(at_start: Age) -> Self {
+    pub fn new(at_start: LogAge) -> Self {
         Self {
             at_start,
             started: None,
@@ -71,7 +73,7 @@ impl RunningAge {
 
     /// Returns the log's age at `now`. The first call starts the measurement.
     #[inline]
-    pub fn at(&mut self, now: Tick) -> Age {
+    pub fn at(&mut self, now: MonotonicTime) -> LogAge {
         self.at_start + now.since(*self.started.get_or_insert(now))
     }
 }
@@ -103,14 +105,14 @@ impl TimestampClock {
     /// Advances the reading with the wall clock. If the wall clock has stepped, this leaves the
     /// reading unchanged and returns false, and the caller must record the step.
     #[inline]
-    pub fn follow(&mut self, now: Now) -> bool {
+    pub fn follow(&mut self, now: ClockReading) -> bool {
         // A log without a journal begins with no entry, and so with no timestamp to step from.
         if self.log.time == LogTime(0) {
-            self.log.time = now.time;
+            self.log.time = now.wall;
         }
-        let next = self.log.time.next(now.time);
+        let next = self.log.time.next(now.wall);
         let age = self.log.age + next.since(self.log.time);
-        if next < self.log.time || age > self.running.at(now.tick) + Self::TOLERANCE {
+        if next < self.log.time || age > self.running.at(now.monotonic) + Self::TOLERANCE {
             return false;
         }
         self.log = LogClock { time: next, age };
@@ -119,11 +121,11 @@ impl TimestampClock {
 
     /// Adopts the wall clock's time after a step. Returns the timestamp that the log would have
     /// had without the step.
-    pub fn step(&mut self, now: Now) -> LogTime {
-        let age = self.running.at(now.tick).max(self.log.age);
+    pub fn accept_step(&mut self, now: ClockReading) -> LogTime {
+        let age = self.running.at(now.monotonic).max(self.log.age);
         let before = LogTime(self.log.time.0.saturating_add(age.0 - self.log.age.0));
         self.log = LogClock {
-            time: now.time,
+            time: now.wall,
             age,
         };
         before
@@ -134,11 +136,11 @@ impl TimestampClock {
 #[derive(Default)]
 pub struct IdleTimer {
     /// The number of the log's last entry, and when this timer first saw that number.
-    last: Option<(u64, Tick)>,
+    last: Option<(u64, MonotonicTime)>,
 }
 
 impl IdleTimer {
-    pub fn idle_for(&mut self, last_entry: u64, now: Tick) -> Duration {
+    pub fn idle_for(&mut self, last_entry: u64, now: MonotonicTime) -> Duration {
         match self.last {
             Some((entry, seen_at)) if entry == last_entry => now.since(seen_at),
             _ => {
@@ -153,12 +155,12 @@ impl IdleTimer {
 /// only as far as every lane has been drained, and stands still while a lane is blocked. It also
 /// skips the sequencer's own pauses, during which the sequencer could send no retry request.
 pub struct HoldClock {
-    counted: Tick,
-    drained: Tick,
+    counted: MonotonicTime,
+    drained: MonotonicTime,
     /// The monotonic time that `counted` covers.
-    counted_to: Tick,
+    counted_until: MonotonicTime,
     /// Reports of drained lanes are not counted until they reach this time.
-    resumes_at: Tick,
+    resumes_at: MonotonicTime,
     /// The most that one step of this clock counts for.
     longest_step: Duration,
 }
@@ -166,34 +168,39 @@ pub struct HoldClock {
 impl HoldClock {
     pub fn new(longest_step: Duration) -> Self {
         Self {
-            counted: Tick(0),
-            drained: Tick(0),
-            counted_to: Tick(0),
-            resumes_at: Tick(0),
+            counted: MonotonicTime(0),
+            drained: MonotonicTime(0),
+            counted_until: MonotonicTime(0),
+            resumes_at: MonotonicTime(0),
             longest_step,
         }
     }
 
     /// The time up to which every lane has been drained.
-    pub fn drained(&self) -> Tick {
+    pub fn drained(&self) -> MonotonicTime {
         self.drained
     }
 
     /// What this clock will show when the lanes have been drained past `now`.
     #[inline]
-    pub fn at(&self, now: Tick) -> Tick {
-        self.counted + now.since(self.counted_to).min(self.longest_step)
+    pub fn at(&self, now: MonotonicTime) -> MonotonicTime {
+        self.counted + now.since(self.counted_until).min(self.longest_step)
     }
 
     /// Takes in a report, received at `now`, that every lane has been drained past `drained`.
     /// Returns the clock's new reading.
-    pub fn advance(&mut self, drained: Tick, now: Tick, paused: bool) -> Tick {
+    pub fn advance(
+        &mut self,
+        drained: MonotonicTime,
+        now: MonotonicTime,
+        paused: bool,
+    ) -> MonotonicTime {
         self.drained = drained;
         if drained >= self.resumes_at {
             if !paused {
                 self.counted = self.at(drained);
             }
-            self.counted_to = drained;
+            self.counted_until = drained;
             // A shard that is behind takes in one collector's newer headers before another's older
             // sweeps. The sweeps must not count against those headers, so the whole backlog is one
             // step.
@@ -219,22 +226,22 @@ mod tests {
     fn follow(wall_clock: impl IntoIterator<Item = u64>) -> (LogClock, usize) {
         let mut fold = LogClock {
             time: LogTime(START),
-            age: Age(0),
+            age: LogAge(0),
         };
         let (mut clock, mut steps) = (TimestampClock::new(fold), 0);
         for (second, wall) in (0..).zip(wall_clock) {
-            let now = Now {
-                tick: Tick(second * SECOND),
-                time: LogTime(wall),
+            let now = ClockReading {
+                monotonic: MonotonicTime(second * SECOND),
+                wall: LogTime(wall),
             };
             if clock.follow(now) {
                 fold.advance_to(clock.reading().time);
             } else {
                 let entry = Entry::Clock {
-                    before: clock.step(now),
+                    before: clock.accept_step(now),
                     expired_keys: GlobalSeq(0),
                 };
-                fold.apply(&entry, now.time);
+                fold.apply(&entry, now.wall);
                 steps += 1;
             }
             assert_eq!(fold, clock.reading());
@@ -248,7 +255,7 @@ mod tests {
         let (clock, steps) = follow([START, START + years, 5 * SECOND, START + 3 * SECOND]);
         assert_eq!(
             (clock.age, clock.time, steps),
-            (Age(3 * SECOND), LogTime(START + 3 * SECOND), 3)
+            (LogAge(3 * SECOND), LogTime(START + 3 * SECOND), 3)
         );
     }
 
@@ -269,16 +276,19 @@ mod tests {
 
     #[test]
     fn backlog_of_sweeps_does_not_count_against_a_batch_that_came_after_it() {
-        let (mut clock, now) = (HoldClock::new(Duration::from_nanos(10)), Tick(1000));
+        let (mut clock, now) = (
+            HoldClock::new(Duration::from_nanos(10)),
+            MonotonicTime(1000),
+        );
         let held_at = clock.at(now);
         let shown = (1..=200)
-            .map(|sweep| clock.advance(Tick(5 * sweep), now, false))
+            .map(|sweep| clock.advance(MonotonicTime(5 * sweep), now, false))
             .last()
             .unwrap();
         assert!(shown.since(held_at) <= Duration::from_nanos(10));
         assert_eq!(
-            clock.advance(Tick(1005), Tick(1005), false),
-            Tick(shown.0 + 5)
+            clock.advance(MonotonicTime(1005), MonotonicTime(1005), false),
+            MonotonicTime(shown.0 + 5)
         );
     }
 }

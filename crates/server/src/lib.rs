@@ -5,33 +5,33 @@
 #![forbid(unsafe_code)]
 
 mod admin;
-mod assembly;
 pub mod broker;
 mod clock;
 pub mod committee;
-mod door;
+mod data_dir;
 pub mod follower;
-pub mod home;
-mod liveness;
+mod liveness_monitor;
+mod liveness_probe;
 pub mod maintenance;
 mod metrics;
 mod persistence;
 mod pipeline;
 pub mod progress;
 mod recovery;
+pub mod region_lifecycle;
 mod runner;
 mod server;
+mod server_core;
 pub mod settings;
-mod threads;
+mod thread_group;
 mod topology;
-mod warden;
 
-pub use assembly::Assembly;
-pub use broker::{Bound, Broker};
-pub use liveness::Liveness;
-pub use metrics::Exporter;
-pub use runner::{Host, Node};
+pub use broker::{BoundBroker, Broker};
+pub use liveness_probe::LivenessProbe;
+pub use metrics::MetricsExporter;
+pub use runner::{LifecycleHooks, Server};
 pub use server::{Sequencer, SteppedSequencer};
+pub use server_core::ServerCore;
 pub use settings::Settings;
 pub use topology::Topology;
 

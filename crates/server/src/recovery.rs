@@ -6,58 +6,62 @@
 
 use std::sync::Arc;
 
-use embarcadero_protocol::{Batch, Entry, Error, GlobalSeq, Identity, LogTime, Result};
-use embarcadero_sequencer::{SavedState, State};
-use embarcadero_shm::{Region, Seat};
-use embarcadero_storage::history::locator::{Locator, incarnation_after};
-use embarcadero_storage::journal::{self, Catalog, Disk, Journal, Spool, Tail, Writer};
+use embarcadero_protocol::{BatchHeader, Entry, Error, GlobalSeq, LogTime, RegionIdentity, Result};
+use embarcadero_sequencer::{SavedSequencerState, SequencerState};
+use embarcadero_shm::{LoneServerHandles, Region};
+use embarcadero_storage::history::region_file::{RegionFile, incarnation_after};
+use embarcadero_storage::journal::{
+    self, Disk, Journal, JournalTail, JournalWriter, SegmentCatalog, WriteBackend,
+};
 use embarcadero_storage::read::GoiCursor;
 
-use crate::home;
-use crate::persistence::{Fold, Registry, graft};
-use crate::settings::Values;
+use crate::persistence::{MetadataState, ReplayedState, graft};
+use crate::region_lifecycle;
+use crate::settings::ResolvedSettings;
 
 pub struct Recovered {
     pub region: Region,
-    pub seat: Seat,
+    pub seat: LoneServerHandles,
     /// The fold of all that the seat has committed.
-    pub state: State,
-    pub stored: Option<Stored>,
+    pub state: SequencerState,
+    pub stored: Option<OpenJournal>,
 }
 
 /// A journal, ready for more.
-pub struct Stored {
-    pub catalog: Arc<Catalog>,
-    pub writer: Writer,
+pub struct OpenJournal {
+    pub catalog: Arc<SegmentCatalog>,
+    pub writer: JournalWriter,
     /// The fold of the journal.
-    pub registry: Registry,
-    /// See [`Fold::secured`].
+    pub registry: MetadataState,
+    /// See [`ReplayedState::secured`].
     pub secured: u64,
 }
 
 /// A journal that has been found sound, and has not been changed.
-pub struct Found {
-    pub catalog: Arc<Catalog>,
-    pub tail: Tail,
-    pub fold: Fold,
+pub struct CheckedJournal {
+    pub catalog: Arc<SegmentCatalog>,
+    pub tail: JournalTail,
+    pub fold: ReplayedState,
 }
 
 /// What every start begins with. Returns the directory's locator, and whether it has a journal.
-pub fn survey(disk: &Arc<dyn Disk>) -> Result<(Option<Locator>, bool)> {
-    graft::complete(&**disk)?;
-    let (locator, has_journal) = (Locator::read(&**disk)?, Journal::open(disk)?.is_some());
+pub fn survey(disk: &Arc<dyn Disk>) -> Result<(Option<RegionFile>, bool)> {
+    graft::finish_pending(&**disk)?;
+    let (locator, has_journal) = (RegionFile::read(&**disk)?, Journal::open(disk)?.is_some());
     match locator {
-        Some(Locator { journal: true, .. }) if !has_journal => Err(journal::vanished(&**disk)),
+        Some(RegionFile {
+            has_journal: true, ..
+        }) if !has_journal => Err(journal::journal_missing(&**disk)),
         locator => Ok((locator, has_journal)),
     }
 }
 
-impl Found {
+impl CheckedJournal {
     /// `vouched` is what a region says was on disk.
     pub fn examine(
-        catalog: Catalog,
+        catalog: SegmentCatalog,
         vouched: u64,
-        settings: &Values,
+        settings: &ResolvedSettings,
         shards: usize,
     ) -> Result<Self> {
         let journal = catalog.journal();
@@ -66,10 +70,10 @@ impl Found {
         tail.damage().map_or(Ok(()), Err)?;
         // The fold reads the tail again, and a member promises it to the others.
         tail.make_durable(journal.disk())?;
-        let fold = Fold::whole(
+        let fold = ReplayedState::load(
             &journal,
             tail.end.seq,
-            settings.limits_at_rest(),
+            settings.replay_limits(),
             shards,
             || {},
         )?;
@@ -83,25 +87,26 @@ impl Found {
     /// Readies the journal for more entries, and returns it with its fold.
     pub fn resume(
         self,
-        spool: Box<dyn Spool>,
-        settings: &Values,
+        spool: Box<dyn WriteBackend>,
+        settings: &ResolvedSettings,
         is_member: bool,
-    ) -> Result<(Stored, State)> {
+    ) -> Result<(OpenJournal, SequencerState)> {
         let Self {
             catalog,
             tail,
             fold:
-                Fold {
+                ReplayedState {
                     state,
-                    registry,
-                    secured,
+                    metadata: registry,
+                    snapshot_segment: secured,
                     ..
                 },
         } = self;
-        let writer = Writer::resume(catalog.clone(), &tail, spool, settings.segment_bytes())?;
+        let writer =
+            JournalWriter::resume(catalog.clone(), &tail, spool, settings.segment_bytes())?;
         catalog.reopen(is_member)?;
         Ok((
-            Stored {
+            OpenJournal {
                 catalog,
                 writer,
                 registry,
@@ -113,7 +118,11 @@ impl Found {
 }
 
 /// Begins a new log that has no journal.
-pub fn afresh(disk: &Arc<dyn Disk>, settings: &Values, shards: usize) -> Result<Recovered> {
+pub fn afresh(
+    disk: &Arc<dyn Disk>,
+    settings: &ResolvedSettings,
+    shards: usize,
+) -> Result<Recovered> {
     if Journal::open(disk)?.is_some() {
         return Err(Error::invalid(format!(
             "{:?} holds a journal, and journal.enabled is false",
@@ -121,20 +130,24 @@ pub fn afresh(disk: &Arc<dyn Disk>, settings: &Values, shards: usize) -> Result<
         ))
         .with_help("leave the journal on, or choose another directory"));
     }
-    let before = Locator::read(&**disk)?;
-    let identity = Identity {
-        log: home::random_id()?,
+    let before = RegionFile::read(&**disk)?;
+    let identity = RegionIdentity {
+        log: region_lifecycle::random_id()?,
         incarnation: 1,
     };
-    let locator = Locator::new(&**disk, identity, None, before.as_ref())?;
-    let region = home::place(&**disk, settings, locator, before.as_ref())?;
+    let locator = RegionFile::new(&**disk, identity, None, before.as_ref())?;
+    let region = region_lifecycle::replace_region(&**disk, settings, locator, before.as_ref())?;
     if before.is_some() {
         tracing::warn!(
             "the last server did not stop cleanly; with the journal off, its log is gone"
         );
     }
-    let seat = region.claim_seat(None).map_err(Error::from)?;
-    let state = State::restore(settings.limits_at_rest(), shards, &SavedState::default());
+    let seat = region.claim_lone_slot(None).map_err(Error::from)?;
+    let state = SequencerState::restore(
+        settings.replay_limits(),
+        shards,
+        &SavedSequencerState::default(),
+    );
     Ok(Recovered {
         region,
         seat,
@@ -146,41 +159,44 @@ pub fn afresh(disk: &Arc<dyn Disk>, settings: &Values, shards: usize) -> Result<
 /// Goes on with the directory's log, or begins one.
 pub fn recover(
     disk: &Arc<dyn Disk>,
-    settings: &Values,
+    settings: &ResolvedSettings,
     shards: usize,
-    spool: Box<dyn Spool>,
+    spool: Box<dyn WriteBackend>,
     now: LogTime,
 ) -> Result<Recovered> {
     let (locator, _) = survey(disk)?;
-    home::require_leave(locator.as_ref(), &settings.without.0, &[])?;
-    let catalog = Catalog::open(disk, home::random_id()?)?;
+    region_lifecycle::require_members_accounted_for(locator.as_ref(), &settings.without.0, &[])?;
+    let catalog = SegmentCatalog::open(disk, region_lifecycle::random_id()?)?;
     let journal = catalog.journal();
-    let survivor = home::survivor(locator.as_ref(), journal.manifest.log)?;
+    let survivor = region_lifecycle::surviving_region(locator.as_ref(), journal.manifest.log_id)?;
     let vouched = survivor
         .as_ref()
-        .map_or(0, |region| region.seat().durable());
-    let (stored, mut state) =
-        Found::examine(catalog, vouched, settings, shards)?.resume(spool, settings, false)?;
+        .map_or(0, |region| region.active_slot().durable());
+    let (stored, mut state) = CheckedJournal::examine(catalog, vouched, settings, shards)?
+        .resume(spool, settings, false)?;
     let end = stored.writer.end().seq;
     // Another history's journal may have been copied over this one's.
-    let past = locator.as_ref().filter(|it| !it.disowns(state.incarnation));
-    let (region, seat) = match survivor.filter(|it| past.is_some() && it.seat().committed() >= end)
+    let past = locator
+        .as_ref()
+        .filter(|it| !it.is_foreign_incarnation(state.incarnation));
+    let (region, seat) = match survivor
+        .filter(|it| past.is_some() && it.active_slot().committed() >= end)
     {
         Some(region) => {
             settings.limits(region.geometry())?;
             if let Some(locator) = &locator {
-                locator.note_remount(&**disk)?;
+                locator.record_remount(&**disk)?;
             }
-            let seat = region.claim_seat(Some(end)).map_err(Error::from)?;
+            let seat = region.claim_lone_slot(Some(end)).map_err(Error::from)?;
             fold_region(&region, end, &mut state);
-            let ordered = seat.term.writer.head() - end;
+            let ordered = seat.sequencer.writer.head() - end;
             tracing::warn!(
                 "the last server did not stop cleanly; adopted its region as it is, with {ordered} entries that are not yet on disk"
             );
             (region, seat)
         }
         None => {
-            if let Some(Locator { path, .. }) =
+            if let Some(RegionFile { path, .. }) =
                 locator.as_ref().filter(|_| !journal.manifest.is_closed)
             {
                 tracing::warn!(
@@ -194,25 +210,29 @@ pub fn recover(
             let incarnation = if (last, end) == (0, 0) {
                 1
             } else {
-                incarnation_after(last, now, home::random_id()? as u64)
+                incarnation_after(last, now, region_lifecycle::random_id()? as u64)
             };
-            let identity = Identity {
-                log: journal.manifest.log,
+            let identity = RegionIdentity {
+                log: journal.manifest.log_id,
                 incarnation,
             };
-            let base = if past.is_none_or(|it| it.describes(state.incarnation, end)) {
+            let base = if past.is_none_or(|it| it.matches_journal(state.incarnation, end)) {
                 end
             } else {
                 0
             };
-            let mut next = Locator::new(&**disk, identity, Some(base), past)?;
-            next.descend_from(state.incarnation);
-            let region = home::place(&**disk, settings, next, locator.as_ref())?;
-            let mut seat = region.claim_seat(Some(end)).map_err(Error::from)?;
+            let mut next = RegionFile::new(&**disk, identity, Some(base), past)?;
+            next.set_parent_incarnation(state.incarnation);
+            let region =
+                region_lifecycle::replace_region(&**disk, settings, next, locator.as_ref())?;
+            let mut seat = region.claim_lone_slot(Some(end)).map_err(Error::from)?;
             // Before the term starts, so that a region which can be adopted has it.
-            let (began, time) = (Entry::Began { incarnation }, state.clock.time.next(now));
-            seat.term.writer.append(began.encode(time));
-            seat.term.writer.commit();
+            let (began, time) = (
+                Entry::IncarnationBegan { incarnation },
+                state.clock.time.next(now),
+            );
+            seat.sequencer.writer.append(began.encode(time));
+            seat.sequencer.writer.commit();
             state.apply(&began, &[], GlobalSeq(end + 1), time);
             (region, seat)
         }
@@ -226,19 +246,19 @@ pub fn recover(
 }
 
 /// Folds in what the region has committed after the entry `end`.
-fn fold_region(region: &Region, end: u64, state: &mut State) {
-    let (seat, mut bytes) = (region.seat(), Vec::new());
+fn fold_region(region: &Region, end: u64, state: &mut SequencerState) {
+    let (seat, mut bytes) = (region.active_slot(), Vec::new());
     let mut cursor = GoiCursor::new(&seat, GlobalSeq(end));
     while let Some((entry, time)) = cursor
         .advance(seat.committed())
         .expect("an entry is kept until it is durable")
     {
         bytes.clear();
-        let is_plain = matches!(entry, Entry::Committed { batch, .. } if !batch.has(Batch::KEY));
+        let is_plain = matches!(entry, Entry::Committed { batch, .. } if !batch.has_any_flag(BatchHeader::KEY));
         if let Some((lane, payload)) = Entry::payload(&entry.encode(time)).filter(|_| !is_plain) {
             bytes.resize(payload.len as usize, 0);
-            let _ = region.lane(lane).copy(payload.at, &mut bytes);
-            bytes.truncate(if payload.matches(&bytes) {
+            let _ = region.lane(lane).copy(payload.offset, &mut bytes);
+            bytes.truncate(if payload.crc_matches(&bytes) {
                 usize::MAX
             } else {
                 0

@@ -8,23 +8,23 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use embarcadero_client::Log;
-use embarcadero_io::{Idler, Shared, Stopwatch};
+use embarcadero_io::{IdleStrategy, MonotonicClock, SharedMutex};
 use embarcadero_protocol::{Error, Result};
 use embarcadero_shm::Region;
-use embarcadero_storage::journal::{PlainSpool, Spool, UringSpool};
+use embarcadero_storage::journal::{PwriteBackend, UringWriteBackend, WriteBackend};
 
-use crate::admin::{Admin, Backlogs, Clerk};
-use crate::assembly::{Assembly, Remains, Staff};
-use crate::broker::{Backend, DescriptorUser};
-use crate::clock::Clock;
-use crate::committee::Steward;
-use crate::door::Door;
-use crate::persistence::{Archivist, Indexer, Scribe};
-use crate::pipeline::{Crew, Pipeline};
-use crate::settings::{Profile, Settings, Values};
-use crate::threads::Threads;
+use crate::admin::{AdminService, AdminWriter, CursorBacklogCache};
+use crate::broker::{FileDescriptorClass, IoBackend};
+use crate::clock::ServerClock;
+use crate::committee::MemberController;
+use crate::data_dir::DataDirLock;
+use crate::liveness_monitor;
+use crate::persistence::{IndexAgent, JournalAgent, SnapshotAgent};
+use crate::pipeline::{AgentGroup, Pipeline};
+use crate::server_core::{BackgroundAgents, Remains, ServerCore};
+use crate::settings::{ResolvedSettings, Settings, TuningProfile};
+use crate::thread_group::ThreadGroup;
 use crate::topology::Topology;
-use crate::warden;
 
 /// How long a stop waits for a reliable reader or a full disk that keeps the lanes from being drained.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
@@ -36,30 +36,32 @@ const GATHER_EVERY: Duration = Duration::from_millis(1);
 const WAITING_CALLS: usize = 256;
 
 /// The program around a member or a follower, which may start many times in it.
-pub trait Host {
+pub trait LifecycleHooks {
     /// It has started, or has started over.
-    fn started(&mut self, node: &Node);
+    fn started(&mut self, node: &Server);
     /// Says whether it is to stop, or fails. This is called often.
-    fn is_stopping(&mut self) -> Result<bool>;
+    fn should_stop(&mut self) -> Result<bool>;
 }
 
-pub struct Node {
+pub struct Server {
     pub log: Log,
     pub region: Region,
-    pub clock: Clock,
+    pub clock: ServerClock,
     pub topology: Topology,
     /// How the journal is written, if there is one.
-    pub backend: Option<&'static str>,
-    pub threads: Threads,
-    pub(super) admin: Arc<Admin>,
-    keepers: Option<(Shared<Scribe>, Shared<Archivist>)>,
+    pub journal_backend: Option<&'static str>,
+    pub threads: ThreadGroup,
+    pub(super) admin: Arc<AdminService>,
+    keepers: Option<(SharedMutex<JournalAgent>, SharedMutex<SnapshotAgent>)>,
     /// `None` once it has stopped.
     remains: Option<Remains>,
-    door: Door,
+    door: DataDirLock,
 }
 
-pub(super) fn spool(settings: &Values) -> Result<Box<dyn Spool>> {
-    match (settings.journal && settings.backend != Some(Backend::Poll)).then(UringSpool::new) {
+pub(super) fn new_write_backend(settings: &ResolvedSettings) -> Result<Box<dyn WriteBackend>> {
+    match (settings.journal && settings.backend != Some(IoBackend::Poll))
+        .then(UringWriteBackend::new)
+    {
         Some(Ok(spool)) => return Ok(Box::new(spool)),
         Some(Err(why)) if settings.backend.is_some() => {
             return Err(Error::system("use io_uring")(why).with_help("set io.backend=auto"));
@@ -67,42 +69,42 @@ pub(super) fn spool(settings: &Values) -> Result<Box<dyn Spool>> {
         Some(Err(why)) => tracing::info!("not using io_uring: {why}"),
         None => {}
     }
-    Ok(Box::new(PlainSpool::default()))
+    Ok(Box::new(PwriteBackend::default()))
 }
 
-impl Node {
+impl Server {
     /// A lone server. Returns its crews too, for the caller to run.
-    pub fn start(dir: &Path, settings: &Settings) -> Result<(Self, Vec<Crew>)> {
-        let (values, clock) = (settings.values(), Clock::new());
-        values.roster()?;
+    pub fn start(dir: &Path, settings: &Settings) -> Result<(Self, Vec<AgentGroup>)> {
+        let (values, clock) = (settings.resolve(), ServerClock::new());
+        values.committee()?;
         values.require_address_space_for_new_region()?;
         Topology::plan(&values, &embarcadero_io::cores::allowed())?;
         // Before recovery, so that clients can tell a server that is starting from none.
-        let door = Door::open(dir, values.mode.0)?;
-        let assembly = Assembly::start(
-            door.directory.clone(),
+        let door = DataDirLock::acquire(dir, values.mode.0)?;
+        let assembly = ServerCore::start(
+            door.disk.clone(),
             settings,
-            spool(&values)?,
-            clock.now().time,
+            new_write_backend(&values)?,
+            clock.now().wall,
         )?;
-        let log = Log::on(door.for_clients.clone(), Stopwatch::real());
+        let log = Log::on_disk(door.client_directory.clone(), MonotonicClock::real());
         Self::run(door, assembly, log, settings, clock)
     }
 
     /// Gives an assembly its threads, but for the crews'.
     pub(super) fn run(
-        door: Door,
-        Assembly {
+        door: DataDirLock,
+        ServerCore {
             pipeline,
             staff,
             topology,
             mut remains,
-        }: Assembly,
+        }: ServerCore,
         log: Log,
         settings: &Settings,
-        clock: Clock,
-    ) -> Result<(Self, Vec<Crew>)> {
-        let Staff {
+        clock: ServerClock,
+    ) -> Result<(Self, Vec<AgentGroup>)> {
+        let BackgroundAgents {
             mut warden,
             keepers,
             indexer,
@@ -111,37 +113,42 @@ impl Node {
             ..
         } = staff;
         let (crews, office) = pipeline
-            .map(|Pipeline { crews, office }| (crews, office))
+            .map(
+                |Pipeline {
+                     agent_groups: crews,
+                     queries: office,
+                 }| (crews, office),
+            )
             .unzip();
         let (region, listener) = (remains.region.clone(), door.listener.clone());
-        if settings.values().has_reduced_sizes() {
-            let sizes = settings.values().sizes();
+        if settings.resolve().has_reduced_sizes() {
+            let sizes = settings.resolve().sizes();
             tracing::info!("the process's memory or address space allows only {sizes}");
         }
         let mut spare_cores = Vec::new();
-        if settings.values().profile == Profile::Dedicated {
+        if settings.resolve().profile == TuningProfile::Dedicated {
             spare_cores = embarcadero_io::cores::allowed();
             spare_cores.retain(|&core| topology.threads.iter().all(|thread| thread.core != core));
             if let Err(error) = region.lock_memory() {
                 tracing::warn!(%error, "cannot lock the region, so it may be swapped out; raise `ulimit -l`, or use huge pages");
             }
         }
-        let mut threads = Threads::new(spare_cores);
-        threads.bells.push(region.progress_bell());
-        let admin = Arc::new(Admin {
-            office: Shared::new(office),
-            heir: remains
+        let mut threads = ThreadGroup::new(spare_cores);
+        threads.doorbells.push(region.progress_doorbell());
+        let admin = Arc::new(AdminService {
+            office: SharedMutex::new(office),
+            handover_target: remains
                 .steward()
                 .map(|steward| steward.heir())
                 .unwrap_or_default(),
-            clerk: Clerk {
+            writer: AdminWriter {
                 region: region.clone(),
-                is_running: threads.probe(),
+                is_running: threads.running_probe(),
             },
-            registry,
+            metadata: registry,
             catalog: keepers.as_ref().map(|(_, archivist)| archivist.catalog()),
-            backlogs: Backlogs::new(remains.disk.clone()),
-            mark: Shared::new(tokens),
+            backlogs: CursorBacklogCache::new(remains.disk.clone()),
+            token_mark: SharedMutex::new(tokens),
             clock: clock.clone(),
             settings: settings.to_string(),
         });
@@ -150,22 +157,22 @@ impl Node {
             region,
             clock: clock.clone(),
             topology,
-            backend: keepers.as_ref().map(|(scribe, _)| scribe.backend()),
+            journal_backend: keepers.as_ref().map(|(scribe, _)| scribe.backend_name()),
             admin: admin.clone(),
             threads,
             keepers: keepers
-                .map(|(scribe, archivist)| (Shared::new(scribe), Shared::new(archivist))),
+                .map(|(scribe, archivist)| (SharedMutex::new(scribe), SharedMutex::new(archivist))),
             remains: Some(remains),
             door,
         };
-        node.log.local()?.remember(&node.region);
+        node.log.local()?.cache_region(&node.region);
         let late = admin.clone();
         node.threads.spawn("emb-warden", move || {
             // A change that its caller has given up waiting for may have come through since.
-            late.announce_tokens();
+            late.publish_token_digest();
             clock.follow_wall_clock();
-            warden.patrol(clock.now().tick);
-            thread::park_timeout(warden::ROUND);
+            warden.step(clock.now().monotonic);
+            thread::park_timeout(liveness_monitor::CHECK_INTERVAL);
             Ok(())
         })?;
         let ((queue, waiting), clerk) = (mpsc::sync_channel(WAITING_CALLS), admin.clone());
@@ -173,16 +180,16 @@ impl Node {
         node.threads.spawn("emb-admin", move || {
             match listener.accept().map(|socket| admin.receive(socket)) {
                 Ok(Ok(Some(call))) => {
-                    let Some(descriptor) = DescriptorUser::Call.budget().take(1) else {
-                        let _ = call.turn_away();
+                    let Some(descriptor) = FileDescriptorClass::Call.budget().try_acquire(1) else {
+                        let _ = call.reject();
                         return Ok(());
                     };
                     if let Err(TrySendError::Full((call, _))) = queue.try_send((call, descriptor)) {
-                        let _ = call.turn_away();
+                        let _ = call.reject();
                     }
                 }
                 Ok(_) => {}
-                Err(_) => thread::park_timeout(warden::ROUND),
+                Err(_) => thread::park_timeout(liveness_monitor::CHECK_INTERVAL),
             }
             Ok(())
         })?;
@@ -196,11 +203,11 @@ impl Node {
             .map(|()| (node, crews.unwrap_or_default()))
     }
 
-    fn spawn_indexer(&mut self, mut indexer: Indexer) -> Result<()> {
+    fn spawn_indexer(&mut self, mut indexer: IndexAgent) -> Result<()> {
         let clock = self.clock.clone();
         self.threads.spawn("emb-indexer", move || {
             if !indexer.step(clock.now())? {
-                thread::park_timeout(Archivist::ROUND);
+                thread::park_timeout(SnapshotAgent::IDLE_INTERVAL);
             }
             Ok(())
         })
@@ -210,10 +217,10 @@ impl Node {
         let Some((scribe, archivist)) = self.keepers.clone() else {
             return Ok(());
         };
-        let (clock, mut idler) = (self.clock.clone(), Idler::new(false));
+        let (clock, mut idler) = (self.clock.clone(), IdleStrategy::new(false));
         self.threads.spawn("emb-journal", move || {
             let mut scribe = scribe.lock();
-            let vigil = scribe.vigil();
+            let vigil = scribe.wait_handle();
             let step = || {
                 scribe
                     .step(clock.now(), GATHER_EVERY)
@@ -221,7 +228,7 @@ impl Node {
                     .transpose()
             };
             vigil
-                .wait(&mut idler, Archivist::ROUND, step)
+                .wait(&mut idler, SnapshotAgent::IDLE_INTERVAL, step)
                 .unwrap_or(Ok(()))
         })?;
         // Recovery, like a snapshot, leaves a large heap behind.
@@ -232,14 +239,14 @@ impl Node {
                 embarcadero_io::heap::trim();
             }
             if !is_busy {
-                thread::park_timeout(Archivist::ROUND);
+                thread::park_timeout(SnapshotAgent::IDLE_INTERVAL);
             }
             Ok(())
         })
     }
 
     /// A member's.
-    pub(super) fn steward(&mut self) -> &mut Steward {
+    pub(super) fn steward(&mut self) -> &mut MemberController {
         self.remains
             .as_mut()
             .and_then(Remains::steward)
@@ -253,7 +260,7 @@ impl Node {
 
     /// Lets the crews commit what has been published. They run during each `pause`.
     pub fn drain(&self, pause: impl FnMut()) {
-        if (self.admin.clerk.is_running)() && !self.admin.drain(DRAIN_TIMEOUT, pause) {
+        if (self.admin.writer.is_running)() && !self.admin.drain(DRAIN_TIMEOUT, pause) {
             tracing::warn!(
                 "stopping with batches still in their lanes; their publishers keep them"
             );
@@ -273,14 +280,14 @@ impl Node {
         remains.close(Some((&mut scribe.lock(), &archivist.lock())))?;
         // A member's fellows and its own brokers may well have it mapped.
         let (since, is_alone) = (Instant::now(), self.region.member().is_none());
-        while is_alone && self.region.is_shared() && since.elapsed() < RELEASE_TIMEOUT {
+        while is_alone && self.region.is_mapped_elsewhere() && since.elapsed() < RELEASE_TIMEOUT {
             thread::sleep(Duration::from_millis(2));
         }
         Ok(())
     }
 }
 
-impl Drop for Node {
+impl Drop for Server {
     fn drop(&mut self) {
         if let Err(error) = self.stop() {
             tracing::error!("{error}");

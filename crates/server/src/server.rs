@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use embarcadero_client::Log;
-use embarcadero_protocol::{Error, Now, Result};
+use embarcadero_protocol::{ClockReading, Error, Result};
 use embarcadero_shm::fork::ProcessBound;
 
-use crate::pipeline::{Crew, Desk};
-use crate::runner::Node;
+use crate::pipeline::{AgentGroup, ShardQueryClient};
+use crate::runner::Server;
 use crate::settings::Settings;
 
 /// A sequencer on pinned threads of its own. It serves its directory exactly as
@@ -24,7 +24,7 @@ use crate::settings::Settings;
 /// ```
 pub struct Sequencer {
     #[doc(hidden)]
-    pub node: ProcessBound<Node>,
+    pub server: ProcessBound<Server>,
 }
 
 /// A sequencer that orders only while the caller [`step`](Self::step)s it, so that it can share a
@@ -44,56 +44,56 @@ pub struct Sequencer {
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct SteppedSequencer {
-    crews: ProcessBound<Vec<Crew>>,
-    node: ProcessBound<Node>,
+    agent_groups: ProcessBound<Vec<AgentGroup>>,
+    server: ProcessBound<Server>,
 }
 
 impl Sequencer {
     /// Serves the log in `dir`, recovering it first. With none there, it begins one.
     pub fn start(dir: impl AsRef<Path>, settings: &Settings) -> Result<Self> {
-        let (mut node, crews) = Node::start(dir.as_ref(), settings)?;
+        let (mut node, crews) = Server::start(dir.as_ref(), settings)?;
         node.threads
-            .run(crews, &node.topology, &settings.values(), &node.clock)?;
+            .spawn_pipeline(crews, &node.topology, &settings.resolve(), &node.clock)?;
         Ok(Self {
-            node: ProcessBound::new(node),
+            server: ProcessBound::new(node),
         })
     }
 
     /// The log that it serves.
     pub fn log(&self) -> Log {
-        self.node.log.clone()
+        self.server.log.clone()
     }
 
     /// The failure that has halted it, if one has: a failed sync, or a thread's panic. Its clients
     /// then wait for it to be dropped, and for another to start.
     pub fn check(&self) -> Result<()> {
-        self.node
+        self.server
             .owner()
             .require_current()
             .map_err(Error::inherited)?;
-        self.node.check()
+        self.server.check()
     }
 
     /// Commits what has been published, makes it durable, and removes the region.
     pub fn stop(mut self) -> Result<()> {
-        self.node
+        self.server
             .owner()
             .require_current()
             .map_err(Error::inherited)?;
-        self.node.drain(Desk::nap);
-        self.node.stop()
+        self.server.drain(ShardQueryClient::sleep_briefly);
+        self.server.stop()
     }
 
     /// Which stages run on which cores, for people to read.
     pub fn topology(&self) -> impl std::fmt::Display {
-        &self.node.topology
+        &self.server.topology
     }
 }
 
 impl Drop for Sequencer {
     fn drop(&mut self) {
-        if self.node.owner().is_current() {
-            self.node.drain(Desk::nap);
+        if self.server.owner().is_current() {
+            self.server.drain(ShardQueryClient::sleep_briefly);
         }
     }
 }
@@ -101,50 +101,50 @@ impl Drop for Sequencer {
 impl SteppedSequencer {
     /// Recovers the log in `dir`, or begins one.
     pub fn start(dir: impl AsRef<Path>, settings: &Settings) -> Result<Self> {
-        let (node, crews) = Node::start(dir.as_ref(), settings)?;
+        let (node, crews) = Server::start(dir.as_ref(), settings)?;
         Ok(Self {
-            crews: ProcessBound::new(crews),
-            node: ProcessBound::new(node),
+            agent_groups: ProcessBound::new(crews),
+            server: ProcessBound::new(node),
         })
     }
 
     /// The log that it serves.
     pub fn log(&self) -> Log {
-        self.node.log.clone()
+        self.server.log.clone()
     }
 
     /// See [`Sequencer::check`].
     pub fn check(&self) -> Result<()> {
-        self.node
+        self.server
             .owner()
             .require_current()
             .map_err(Error::inherited)?;
-        self.node.check()
+        self.server.check()
     }
 
     /// Does a bounded piece of work without blocking, and says whether there was any. Call it every
     /// few milliseconds even when there is none: it is also the heartbeat, and the timers.
     pub fn step(&mut self) -> bool {
-        self.node.owner().is_current() && self.step_at(self.node.clock.now())
+        self.server.owner().is_current() && self.step_at(self.server.clock.now())
     }
 
     #[doc(hidden)]
-    pub fn step_at(&mut self, now: Now) -> bool {
-        step_all(&mut self.crews, now)
+    pub fn step_at(&mut self, now: ClockReading) -> bool {
+        step_all(&mut self.agent_groups, now)
     }
 
     #[doc(hidden)]
     pub fn step_agent(&mut self, index: usize) -> bool {
         let agent = self
-            .crews
+            .agent_groups
             .iter_mut()
             .flat_map(|crew| &mut crew.agents)
             .nth(index);
-        agent.is_some_and(|agent| agent.step(self.node.clock.now()))
+        agent.is_some_and(|agent| agent.step(self.server.clock.now()))
     }
 }
 
-fn step_all(crews: &mut [Crew], now: Now) -> bool {
+fn step_all(crews: &mut [AgentGroup], now: ClockReading) -> bool {
     crews
         .iter_mut()
         .fold(false, |worked, crew| crew.step(now) | worked)
@@ -152,7 +152,10 @@ fn step_all(crews: &mut [Crew], now: Now) -> bool {
 
 impl Drop for SteppedSequencer {
     fn drop(&mut self) {
-        let Self { crews, node } = self;
+        let Self {
+            agent_groups: crews,
+            server: node,
+        } = self;
         if node.owner().is_current() {
             node.drain(|| _ = step_all(crews, node.clock.now()));
         }

@@ -4,19 +4,19 @@ use std::fmt;
 
 use embarcadero_protocol::{Error, Result};
 
-use crate::settings::{Shape, Values};
+use crate::settings::{ResolvedSettings, TopologyShape};
 
 /// By the model in `docs/performance.md`, this many collectors and shards keep the GOI writer busy,
 /// and more add nothing.
-const COLLECTORS: usize = 2;
-const SHARDS: usize = 3;
+const MAX_AUTO_COLLECTORS: usize = 2;
+const MAX_AUTO_SHARDS: usize = 3;
 /// Sharding makes every batch cross between cores twice more, and pays only from tens of millions
 /// of batches a second. So "auto" chooses it only with this many cores to spare.
 const CORES_FOR_SHARDING: usize = 8;
 
 /// A stage of the ordering pipeline, which one agent runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
+pub enum PipelineStage {
     /// Collector, shard and GOI writer, calling each other directly.
     Fused,
     Collector(usize),
@@ -26,24 +26,24 @@ pub enum Role {
 
 /// One pinned thread, which steps its agents in turn.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Thread {
+pub struct PinnedThread {
     pub core: usize,
-    pub roles: Vec<Role>,
+    pub stages: Vec<PipelineStage>,
 }
 
 /// The stages of a sequencer, and their assignment to pinned threads.
 #[derive(Clone, Debug)]
 pub struct Topology {
-    pub shape: Shape,
+    pub shape: TopologyShape,
     pub collectors: usize,
     pub shards: usize,
-    pub threads: Vec<Thread>,
+    pub threads: Vec<PinnedThread>,
 }
 
 impl Topology {
     /// Chooses a topology for a process that may use the cores `allowed`. Explicit settings come
     /// first, and the number of cores decides whatever is "auto".
-    pub fn plan(settings: &Values, allowed: &[usize]) -> Result<Self> {
+    pub fn plan(settings: &ResolvedSettings, allowed: &[usize]) -> Result<Self> {
         let cores = settings.cores.as_ref().map_or(allowed, |cores| &cores.0);
         let is_usable =
             |core| allowed.contains(core) || embarcadero_io::cores::isolated().contains(core);
@@ -70,7 +70,7 @@ impl Topology {
             usable / 2
         };
         let shape = match (settings.shape, collectors.max(shards)) {
-            (Some(Shape::Fused), Some(2..)) => {
+            (Some(TopologyShape::Fused), Some(2..)) => {
                 return Err(
                     Error::invalid("a fused sequencer has one collector and one shard").with_help(
                         "set sequencer.topology=sharded, or leave the counts at \"auto\"",
@@ -78,19 +78,23 @@ impl Topology {
                 );
             }
             (Some(shape), _) => shape,
-            (None, Some(2..)) => Shape::Sharded,
-            (None, None) if spare >= CORES_FOR_SHARDING => Shape::Sharded,
-            (None, _) => Shape::Fused,
+            (None, Some(2..)) => TopologyShape::Sharded,
+            (None, None) if spare >= CORES_FOR_SHARDING => TopologyShape::Sharded,
+            (None, _) => TopologyShape::Fused,
         };
         let (collectors, shards, roles) = match shape {
-            Shape::Fused => (1, 1, vec![Role::Fused]),
-            Shape::Sharded => {
-                let collectors = collectors.unwrap_or((spare / 3).clamp(1, COLLECTORS));
-                let shards = shards.unwrap_or((spare / 2).clamp(2, SHARDS));
+            TopologyShape::Fused => (1, 1, vec![PipelineStage::Fused]),
+            TopologyShape::Sharded => {
+                let collectors = collectors.unwrap_or((spare / 3).clamp(1, MAX_AUTO_COLLECTORS));
+                let shards = shards.unwrap_or((spare / 2).clamp(2, MAX_AUTO_SHARDS));
                 let stages = (0..collectors)
-                    .map(Role::Collector)
-                    .chain((0..shards).map(Role::Shard));
-                (collectors, shards, stages.chain([Role::Writer]).collect())
+                    .map(PipelineStage::Collector)
+                    .chain((0..shards).map(PipelineStage::Shard));
+                (
+                    collectors,
+                    shards,
+                    stages.chain([PipelineStage::Writer]).collect(),
+                )
             }
         };
         // The lowest cores take most interrupts, so use the highest. With too few cores,
@@ -98,9 +102,9 @@ impl Topology {
         let cores = &cores[cores.len() - usable.min(roles.len())..];
         let share = |thread: usize| thread * roles.len() / cores.len();
         let threads = (0..cores.len())
-            .map(|i| Thread {
+            .map(|i| PinnedThread {
                 core: cores[i],
-                roles: roles[share(i)..share(i + 1)].to_vec(),
+                stages: roles[share(i)..share(i + 1)].to_vec(),
             })
             .collect();
         Ok(Self {
@@ -112,23 +116,23 @@ impl Topology {
     }
 
     /// The index in `threads` of the thread that runs a stage.
-    pub fn thread_of(&self, role: Role) -> usize {
+    pub fn thread_of(&self, role: PipelineStage) -> usize {
         let thread = self
             .threads
             .iter()
-            .position(|thread| thread.roles.contains(&role));
+            .position(|thread| thread.stages.contains(&role));
         thread.expect("every role has a thread")
     }
 }
 
-impl Thread {
+impl PinnedThread {
     /// The thread's name. It has at most 15 bytes, which is all that the kernel keeps.
     pub fn name(&self) -> String {
-        match self.roles[..] {
-            [Role::Fused] => "emb-sequencer".into(),
-            [Role::Collector(index)] => format!("emb-collect-{index}"),
-            [Role::Shard(index)] => format!("emb-shard-{index}"),
-            [Role::Writer] => "emb-writer".into(),
+        match self.stages[..] {
+            [PipelineStage::Fused] => "emb-sequencer".into(),
+            [PipelineStage::Collector(index)] => format!("emb-collect-{index}"),
+            [PipelineStage::Shard(index)] => format!("emb-shard-{index}"),
+            [PipelineStage::Writer] => "emb-writer".into(),
             _ => format!("emb-core-{}", self.core),
         }
     }
@@ -136,14 +140,14 @@ impl Thread {
 
 impl fmt::Display for Topology {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = |role: &Role| match role {
-            Role::Fused => "collector, shard and GOI writer fused".into(),
-            Role::Collector(index) => format!("collector {index}"),
-            Role::Shard(index) => format!("shard {index}"),
-            Role::Writer => "GOI writer".into(),
+        let name = |role: &PipelineStage| match role {
+            PipelineStage::Fused => "collector, shard and GOI writer fused".into(),
+            PipelineStage::Collector(index) => format!("collector {index}"),
+            PipelineStage::Shard(index) => format!("shard {index}"),
+            PipelineStage::Writer => "GOI writer".into(),
         };
-        let describe = |thread: &Thread| {
-            let roles: Vec<_> = thread.roles.iter().map(name).collect();
+        let describe = |thread: &PinnedThread| {
+            let roles: Vec<_> = thread.stages.iter().map(name).collect();
             format!("{} on core {}", roles.join(", "), thread.core)
         };
         f.write_str(
@@ -174,7 +178,7 @@ mod tests {
         let settings = changes
             .iter()
             .try_fold(Settings::default(), |it, (k, v)| it.with(k, v))?;
-        let mut values = settings.values();
+        let mut values = settings.resolve();
         values.process.cpu_quota = quota;
         Ok(Topology::plan(&values, &cores.collect::<Vec<_>>())?.to_string())
     }

@@ -7,6 +7,6 @@
 pub mod history;
 pub mod index;
 pub mod journal;
-pub mod local;
+pub mod local_log;
 pub mod read;
 pub mod stored;

@@ -1,19 +1,19 @@
 //! How a snapshot begins. That much of it is for readers too, who need the streams when no server runs.
 
 use embarcadero_protocol::Result;
-use embarcadero_sequencer::streams::Streams;
-use embarcadero_sequencer::streams::StreamsV3;
+use embarcadero_sequencer::streams::StreamTable;
+use embarcadero_sequencer::streams::StreamTableV3;
 use serde::{Deserialize, Serialize};
 
-use crate::journal::envelope::Envelope;
-use crate::journal::{Journal, Point, damaged};
+use crate::journal::file_format::FileFormat;
+use crate::journal::{Journal, LogPosition, damaged};
 
 /// The two copies of the snapshot.
 pub const FILES: [&str; 2] = ["snapshot.1", "snapshot.2"];
 /// What the names of the files of its keys begin with.
-pub const SHELF_PREFIX: &str = "keys-";
+pub const KEY_FILE_PREFIX: &str = "keys-";
 /// The envelope of both copies.
-pub const ENVELOPE: Envelope = Envelope {
+pub const ENVELOPE: FileFormat = FileFormat {
     magic: *b"EMBRCSNP",
     additions: &[&[0, 0], &[], &[]],
 };
@@ -26,28 +26,28 @@ pub const WITH_OWNERS: u32 = 4;
 
 /// Which place in which log a snapshot is of.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Landmark {
+pub struct SnapshotHeader {
     /// The log's id.
-    pub log: u128,
+    pub log_id: u128,
     /// A segment.
     pub segment: u64,
     /// Where that starts.
-    pub point: Point,
+    pub position: LogPosition,
 }
 
-impl Landmark {
+impl SnapshotHeader {
     /// An error unless the journal goes on from the snapshot in this file.
-    pub fn require_in(&self, journal: &Journal, name: &str) -> Result<()> {
+    pub fn require_match(&self, journal: &Journal, name: &str) -> Result<()> {
         let (
             Self {
-                log,
+                log_id: log,
                 segment,
-                point,
+                position: point,
             },
             manifest,
         ) = (*self, journal.manifest);
-        if log == manifest.log
-            && (manifest.first..=manifest.last).contains(&segment)
+        if log == manifest.log_id
+            && (manifest.first_segment..=manifest.last_segment).contains(&segment)
             && journal.start_of(segment)? == point
         {
             return Ok(());
@@ -60,15 +60,18 @@ impl Landmark {
 }
 
 /// Takes a snapshot's place and its streams off its start. They have yet to be [`indexed`](Streams::indexed).
-pub fn take(version: u32, bytes: &[u8]) -> postcard::Result<(Landmark, Streams, &[u8])> {
-    let (landmark, rest): (Landmark, _) = postcard::take_from_bytes(bytes)?;
+pub fn take(version: u32, bytes: &[u8]) -> postcard::Result<(SnapshotHeader, StreamTable, &[u8])> {
+    let (landmark, rest): (SnapshotHeader, _) = postcard::take_from_bytes(bytes)?;
     let (streams, rest) = match version {
         WITH_OWNERS.. => postcard::take_from_bytes(rest)?,
         WITH_STREAMS => {
-            let (streams, rest): (StreamsV3, _) = postcard::take_from_bytes(rest)?;
+            let (streams, rest): (StreamTableV3, _) = postcard::take_from_bytes(rest)?;
             (streams.into(), rest)
         }
-        _ => (Streams::lone(landmark.point.records), rest),
+        _ => (
+            StreamTable::with_default_stream(landmark.position.records),
+            rest,
+        ),
     };
     Ok((landmark, streams, rest))
 }

@@ -5,15 +5,15 @@ use std::path::{Path, PathBuf};
 
 use nix::sys::statfs::Statfs;
 
-use super::Backing;
-use crate::Error;
+use super::BackingKind;
+use crate::RegionError;
 
-fn number(path: impl AsRef<Path>) -> Option<u64> {
+fn read_number(path: impl AsRef<Path>) -> Option<u64> {
     fs::read_to_string(path).ok()?.trim().parse().ok()
 }
 
 /// The mappable size of a devdax device, whose `st_size` is zero.
-pub fn device_size(path: &Path, device: u64) -> Result<u64, Error> {
+pub fn device_size(path: &Path, device: u64) -> Result<u64, RegionError> {
     let sysfs = format!(
         "/sys/dev/char/{}:{}",
         libc::major(device),
@@ -21,12 +21,12 @@ pub fn device_size(path: &Path, device: u64) -> Result<u64, Error> {
     );
     let sysfs = Path::new(&sysfs);
     let is_dax = fs::read_link(sysfs.join("subsystem")).is_ok_and(|link| link.ends_with("dax"));
-    let align = number(sysfs.join("align"))
+    let align = read_number(sysfs.join("align"))
         .filter(|&align| align > 0)
         .unwrap_or(2 << 20);
-    match number(sysfs.join("size")) {
+    match read_number(sysfs.join("size")) {
         Some(size) if is_dax && size >= align => Ok(size / align * align),
-        _ => Err(Error::NotARegion {
+        _ => Err(RegionError::NotARegion {
             path: path.to_owned(),
             why: "it is not a devdax device",
         }),
@@ -52,16 +52,16 @@ pub fn free_bytes(file_system: &Statfs, free_memory: u64) -> u64 {
         0 => u64::MAX,
         _ => file_system.blocks_available().saturating_mul(block),
     };
-    quota.min(match Backing::of(file_system) {
-        Backing::HugePages => free_huge_pages(block) * block,
-        Backing::Tmpfs => free_memory.min(available_memory().unwrap_or(u64::MAX)),
-        Backing::Device | Backing::File => u64::MAX,
+    quota.min(match BackingKind::of(file_system) {
+        BackingKind::HugePages => free_huge_pages(block) * block,
+        BackingKind::Tmpfs => free_memory.min(available_memory().unwrap_or(u64::MAX)),
+        BackingKind::Device | BackingKind::File => u64::MAX,
     })
 }
 
 fn free_huge_pages(page: u64) -> u64 {
     let pool = |name| {
-        number(format!(
+        read_number(format!(
             "/sys/kernel/mm/hugepages/hugepages-{}kB/{name}",
             page >> 10
         ))

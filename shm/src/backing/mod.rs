@@ -1,7 +1,7 @@
 //! The memory behind a region: a devdax device, a file on hugetlbfs, or a file on tmpfs.
 
 mod host;
-mod site;
+mod placement;
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Read};
@@ -12,13 +12,13 @@ use std::sync::Arc;
 pub use host::huge_page_mounts;
 use memmap2::{MmapOptions, MmapRaw};
 use nix::sys::statfs::{self, Statfs};
-pub use site::{Placement, Site};
+pub use placement::{CandidateLocation, PlacementOptions};
 
-use crate::{Error, stale};
+use crate::{RegionError, incoherent_hosts};
 
 /// The kind of memory behind a region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Backing {
+pub enum BackingKind {
     /// A devdax character device, such as CXL memory.
     Device,
     /// A file on hugetlbfs.
@@ -29,7 +29,7 @@ pub enum Backing {
     File,
 }
 
-impl Backing {
+impl BackingKind {
     fn of(file_system: &Statfs) -> Self {
         match file_system.filesystem_type() {
             statfs::HUGETLBFS_MAGIC => Self::HugePages,
@@ -50,19 +50,19 @@ impl Backing {
 }
 
 /// An open file or device, and a mapping of all of it.
-pub(crate) struct Opened {
+pub(crate) struct MappedFile {
     pub file: File,
     pub map: Arc<MmapRaw>,
-    pub backing: Backing,
+    pub backing: BackingKind,
 }
 
-impl Opened {
+impl MappedFile {
     /// Maps `len` bytes from offset zero. Given an unaligned offset, a devdax device silently maps
     /// the wrong addresses.
-    fn map(file: File, path: &Path, backing: Backing, len: u64) -> Result<Self, Error> {
+    fn map(file: File, path: &Path, backing: BackingKind, len: u64) -> Result<Self, RegionError> {
         let map = MmapOptions::new().len(len as usize).map_raw(&file);
         Ok(Self {
-            map: stale::view(&file, map.map_err(Error::io("map", path))?),
+            map: incoherent_hosts::view(&file, map.map_err(RegionError::io("map", path))?),
             file,
             backing,
         })
@@ -70,26 +70,28 @@ impl Opened {
 }
 
 /// Opens and maps the whole of an existing file or device.
-pub(crate) fn open(path: &Path) -> Result<Opened, Error> {
-    let file = options().open(path).map_err(Error::io("open", path))?;
-    let metadata = file.metadata().map_err(Error::io("examine", path))?;
+pub(crate) fn open(path: &Path) -> Result<MappedFile, RegionError> {
+    let file = open_options()
+        .open(path)
+        .map_err(RegionError::io("open", path))?;
+    let metadata = file.metadata().map_err(RegionError::io("examine", path))?;
     if metadata.file_type().is_char_device() {
         let size = host::device_size(path, metadata.rdev())?;
-        return Opened::map(file, path, Backing::Device, size);
+        return MappedFile::map(file, path, BackingKind::Device, size);
     }
     if !metadata.is_file() || metadata.len() == 0 {
-        return Err(Error::NotARegion {
+        return Err(RegionError::NotARegion {
             path: path.to_owned(),
             why: "it has no superblock",
         });
     }
-    let file_system = statfs::fstatfs(&file).map_err(Error::io("examine", path))?;
-    Opened::map(file, path, Backing::of(&file_system), metadata.len())
+    let file_system = statfs::fstatfs(&file).map_err(RegionError::io("examine", path))?;
+    MappedFile::map(file, path, BackingKind::of(&file_system), metadata.len())
 }
 
 /// Opens for reading and writing, and never follows a symbolic link, since other users can create
 /// links in `/dev/shm`.
-fn options() -> fs::OpenOptions {
+fn open_options() -> fs::OpenOptions {
     let mut options = File::options();
     options
         .read(true)
@@ -98,25 +100,27 @@ fn options() -> fs::OpenOptions {
     options
 }
 
-pub(crate) fn is_ours(file: &File) -> bool {
+pub(crate) fn is_owned_by_this_user(file: &File) -> bool {
     file.metadata()
         .is_ok_and(|it| it.is_file() && it.uid() == nix::unistd::geteuid().as_raw())
 }
 
 /// True if `path` is a file of this process's user in which no superblock was ever written.
 pub(crate) fn is_unfinished(path: &Path) -> bool {
-    let Ok(file) = options().open(path) else {
+    let Ok(file) = open_options().open(path) else {
         return false;
     };
     let mut magic = Vec::new();
-    is_ours(&file)
+    is_owned_by_this_user(&file)
         && file.take(8).read_to_end(&mut magic).is_ok()
         && magic.iter().all(|&byte| byte == 0)
 }
 
-pub(crate) fn unlink(path: &Path) -> Result<(), Error> {
+pub(crate) fn unlink(path: &Path) -> Result<(), RegionError> {
     match fs::remove_file(path) {
-        Err(error) if error.kind() != ErrorKind::NotFound => Err(Error::io("remove", path)(error)),
+        Err(error) if error.kind() != ErrorKind::NotFound => {
+            Err(RegionError::io("remove", path)(error))
+        }
         _ => Ok(()),
     }
 }

@@ -2,22 +2,22 @@
 //! which the other members see its health and progress.
 
 pub mod ballot;
-mod membership;
-mod note;
-mod succession;
+mod blob;
+mod slot_owner;
+mod takeover;
 
-pub use membership::Membership;
-pub use note::Note;
-pub(crate) use succession::Mandate;
+pub use blob::SharedBlob;
+pub use slot_owner::CommitteeSlotOwner;
+pub(crate) use takeover::CommitGuard;
 
-use crate::layout::{NOTE_WORDS, member};
-use crate::lock::Resource;
-use crate::memory::Memory;
-use crate::{Bell, Region};
+use crate::layout::{BLOB_WORDS, member};
+use crate::lock::LockTarget;
+use crate::memory::SharedWords;
+use crate::{Doorbell, Region};
 
 /// How far a member has come towards leading. A dead member still shows its last phase.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Role {
+pub enum MemberPhase {
     /// The member has never joined, or has left.
     #[default]
     Absent,
@@ -26,7 +26,7 @@ pub enum Role {
     /// The member's journal is a prefix of the log, but too short for a takeover.
     Behind,
     /// The member's journal keeps up, and the member is still replaying it to rebuild its state.
-    Refolding,
+    Replaying,
     /// The member could take over.
     Ready,
     /// The member is taking over.
@@ -35,12 +35,12 @@ pub enum Role {
     Leading,
 }
 
-impl Role {
+impl MemberPhase {
     const ALL: [Self; 7] = [
         Self::Absent,
         Self::Joining,
         Self::Behind,
-        Self::Refolding,
+        Self::Replaying,
         Self::Ready,
         Self::Claiming,
         Self::Leading,
@@ -49,9 +49,9 @@ impl Role {
 
 /// The status that a member publishes to the other members, encoded in one word.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Bulletin {
+pub struct MemberStatusWord {
     /// How far the member has come towards leading.
-    pub role: Role,
+    pub phase: MemberPhase,
     /// The member has been asked to stop.
     pub is_leaving: bool,
     /// The member's journal waits for disk space.
@@ -59,27 +59,27 @@ pub struct Bulletin {
     /// The member's journal waits for a disk that does not respond.
     pub is_stalled: bool,
     /// The member that this member asks to take over.
-    pub heir: Option<u8>,
+    pub successor: Option<u8>,
     /// A bit for each member that this member considers alive.
-    pub up: u8,
+    pub live_members: u8,
 }
 
-impl Bulletin {
+impl MemberStatusWord {
     /// Whether the member's disk takes writes.
     pub fn has_working_disk(&self) -> bool {
         !self.is_full && !self.is_stalled
     }
 
     fn encode(self) -> u64 {
-        let heir = self.heir.map_or(0, |heir| heir + 1);
+        let heir = self.successor.map_or(0, |heir| heir + 1);
         let [is_leaving, is_full, is_stalled] =
             [self.is_leaving, self.is_full, self.is_stalled].map(u8::from);
         u64::from_le_bytes([
-            self.role as u8,
+            self.phase as u8,
             is_leaving,
             is_full,
             heir,
-            self.up,
+            self.live_members,
             is_stalled,
             0,
             0,
@@ -88,25 +88,25 @@ impl Bulletin {
 
     fn decode(word: u64) -> Self {
         let [role, is_leaving, is_full, heir, up, is_stalled, ..] = word.to_le_bytes();
-        let role = Role::ALL
+        let role = MemberPhase::ALL
             .get(usize::from(role))
             .copied()
             .unwrap_or_default();
         Self {
-            role,
+            phase: role,
             is_leaving: is_leaving != 0,
             is_full: is_full != 0,
             is_stalled: is_stalled != 0,
-            heir: heir.checked_sub(1),
-            up,
+            successor: heir.checked_sub(1),
+            live_members: up,
         }
     }
 }
 
 /// Read-only access to one member's status words.
-pub struct Member(Memory);
+pub struct CommitteeMemberView(SharedWords);
 
-impl Member {
+impl CommitteeMemberView {
     /// The highest term that the member has tried to start.
     pub fn claim(&self) -> u64 {
         self.0.observe(member::CLAIM)
@@ -118,58 +118,63 @@ impl Member {
     }
 
     /// A counter that advances while the member runs. Observers time it by their own clocks.
-    pub fn pulse(&self) -> u64 {
+    pub fn heartbeat(&self) -> u64 {
         self.0.observe(member::PULSE)
     }
 
     /// The status that the member last published.
-    pub fn bulletin(&self) -> Bulletin {
-        Bulletin::decode(self.0.observe(member::BULLETIN))
+    pub fn status(&self) -> MemberStatusWord {
+        MemberStatusWord::decode(self.0.observe(member::BULLETIN))
     }
 
     /// The boot id of the host that the member last ran on. Zero if it has never claimed its slot.
-    pub fn boot(&self) -> u64 {
+    pub fn boot_id(&self) -> u64 {
         self.0.observe(member::BOOT)
     }
 
     /// The summary of its data directory that the member published when it joined.
-    pub fn note(&self) -> Note {
-        Note(self.0.window(member::NOTE, NOTE_WORDS))
+    pub fn journal_summary(&self) -> SharedBlob {
+        SharedBlob(self.0.window(member::NOTE, BLOB_WORDS))
     }
 }
 
 /// The part of a region in which a committee keeps its configuration and its members' status.
-pub struct Committee {
+pub struct CommitteeSharedState {
     region: Region,
     /// The members, in the order of their slots.
-    pub members: Box<[Member]>,
+    pub members: Box<[CommitteeMemberView]>,
 }
 
 impl Region {
     /// The committee's shared state, or `None` in a lone server's region.
-    pub fn committee(&self) -> Option<Committee> {
-        self.geometry().is_committee.then(|| Committee {
+    pub fn committee(&self) -> Option<CommitteeSharedState> {
+        self.geometry().is_committee.then(|| CommitteeSharedState {
             region: self.clone(),
-            members: self.parts().members().into_iter().map(Member).collect(),
+            members: self
+                .areas()
+                .members()
+                .into_iter()
+                .map(CommitteeMemberView)
+                .collect(),
         })
     }
 }
 
-impl Committee {
+impl CommitteeSharedState {
     /// The committee's configuration, written by the member that created the region.
-    pub fn charter(&self) -> Note {
-        Note(self.region.parts().note(0))
+    pub fn config(&self) -> SharedBlob {
+        SharedBlob(self.region.areas().blob(0))
     }
 
     /// The history that the log continues from. The member that created the region writes it once
     /// it has the other members' journal summaries.
-    pub fn decision(&self) -> Note {
-        Note(self.region.parts().note(1))
+    pub fn start_decision(&self) -> SharedBlob {
+        SharedBlob(self.region.areas().blob(1))
     }
 
     /// Rung when a member has published a new status.
-    pub fn bell(&self) -> Bell {
-        self.region.parts().committee_bell()
+    pub fn doorbell(&self) -> Doorbell {
+        self.region.areas().committee_doorbell()
     }
 
     /// True if any member has closed the region. Closing is final.
@@ -181,12 +186,17 @@ impl Committee {
 
     /// True if the member with the highest term last saw this member alive.
     pub fn is_up(&self, seat: usize) -> bool {
-        self.members[self.region.seat().index()].bulletin().up >> seat & 1 == 1
+        self.members[self.region.active_slot().index()]
+            .status()
+            .live_members
+            >> seat
+            & 1
+            == 1
     }
 
     /// True if no process holds this member's slot. Always false if the region spans hosts, since
     /// the locks of other hosts cannot be seen.
     pub fn is_vacant(&self, seat: usize) -> bool {
-        !self.region.spans_hosts() && !self.region.is_held(Resource::Seat(seat))
+        !self.region.spans_hosts() && !self.region.is_held(LockTarget::MemberSlot(seat))
     }
 }

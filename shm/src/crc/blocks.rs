@@ -11,15 +11,15 @@ use crate::cache;
 pub const LINE: usize = 64;
 /// The CRC instruction takes three cycles, and one can start in each cycle. So a block is summed
 /// as three independent stripes.
-const LEG: usize = 8 * LINE;
-pub const BLOCK: usize = 3 * LEG;
+const STRIPE: usize = 8 * LINE;
+pub const BLOCK: usize = 3 * STRIPE;
 
 /// For each byte of a CRC remainder, the byte's contribution after a stripe of zeros follows.
-static PAST_A_LEG: [[u32; 256]; 4] = {
+static SHIFT_BY_STRIPE: [[u32; 256]; 4] = {
     let (mut table, mut bit) = ([[0; 256]; 4], 0);
     while bit < 32 {
         let (mut moved, mut step) = (1 << bit, 0);
-        while step < 8 * LEG {
+        while step < 8 * STRIPE {
             (moved, step) = (super::shift(moved), step + 1);
         }
         let (row, high, mut low) = (&mut table[bit / 8], 1 << (bit % 8), 0);
@@ -36,16 +36,16 @@ static PAST_A_LEG: [[u32; 256]; 4] = {
 #[target_feature(enable = "sse4.2")]
 fn append(before: u32, block: &[u8; BLOCK], mut meanwhile: impl FnMut(usize)) -> u32 {
     let (words, mut legs) = (block.as_chunks().0, [0; 3]);
-    for line in 0..LEG / LINE {
+    for line in 0..STRIPE / LINE {
         (3 * line..3 * line + 3).for_each(&mut meanwhile);
         for word in 8 * line..8 * line + 8 {
             for (leg, sum) in legs.iter_mut().enumerate() {
-                *sum = _mm_crc32_u64(*sum, u64::from_le_bytes(words[leg * LEG / 8 + word]));
+                *sum = _mm_crc32_u64(*sum, u64::from_le_bytes(words[leg * STRIPE / 8 + word]));
             }
         }
     }
     !legs.into_iter().fold(!before, |remainder, leg| {
-        let parts = remainder.to_le_bytes().into_iter().zip(&PAST_A_LEG);
+        let parts = remainder.to_le_bytes().into_iter().zip(&SHIFT_BY_STRIPE);
         parts.fold(leg as u32, |sum, (byte, row)| sum ^ row[usize::from(byte)])
     })
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use embarcadero_client::TOO_LARGE_HELP;
 
-use crate::cli::lines::{self, Lines};
+use crate::cli::lines::{self, LineSplitter};
 use crate::{Batch, Error, ErrorCode, Result};
 
 const FILE: &str = "input";
@@ -16,16 +16,16 @@ const ORDERS: usize = 1_000_000;
 const BATCHES: usize = 4000;
 const BATCH_SIZE: usize = 4 << 10;
 
-pub struct Input {
+pub struct DemoInput {
     /// Every line ends with a newline.
     text: Vec<u8>,
-    pub is_cut_short: bool,
+    pub is_truncated: bool,
 }
 
-impl Input {
+impl DemoInput {
     /// Stops after about `max_size` bytes.
     pub fn read(path: &Path, max_record: usize, max_size: usize) -> Result<Self> {
-        let mut lines = Lines::new(lines::open(path)?, Some(b'\n'), max_record);
+        let mut lines = LineSplitter::new(lines::open(path)?, Some(b'\n'), max_record);
         let (mut text, mut more) = (Vec::new(), true);
         while more && text.len() < max_size {
             more = lines.read(|line| {
@@ -41,11 +41,11 @@ impl Input {
         }
         Ok(Self {
             text,
-            is_cut_short: more,
+            is_truncated: more,
         })
     }
 
-    pub fn order_flow(max_size: usize) -> Self {
+    pub fn generate_orders(max_size: usize) -> Self {
         let (mut text, mut random) = (Vec::new(), fastrand::Rng::with_seed(1));
         for id in 1..=ORDERS {
             if text.len() >= max_size {
@@ -64,7 +64,7 @@ impl Input {
         }
         Self {
             text,
-            is_cut_short: false,
+            is_truncated: false,
         }
     }
 
@@ -83,7 +83,7 @@ impl Input {
     pub fn load(dir: &Path) -> Result<Self> {
         Ok(Self {
             text: fs::read(dir.join(FILE)).map_err(Error::file("read from", dir))?,
-            is_cut_short: false,
+            is_truncated: false,
         })
     }
 

@@ -1,7 +1,7 @@
 //! `demo`: runs clients, brokers, a reader and a sequencer, each in a child process. Under load it
 //! kills a broker and then the sequencer. The replacement sequencer runs in this process.
 
-mod cast;
+mod clients;
 mod input;
 mod process;
 mod publisher;
@@ -12,19 +12,19 @@ mod sizing;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use cast::{BROKERS, CAST, END_CLIENT};
 use clap::{Args, Subcommand};
+use clients::{BROKERS, CLIENTS, END_CLIENT};
 use embarcadero_io::cores;
 use embarcadero_io::signals::{self, StopSignal};
 use embarcadero_protocol::Counter;
-use embarcadero_server::{Topology, home};
+use embarcadero_server::{Topology, region_lifecycle};
 use embarcadero_shm::Region;
-use embarcadero_storage::history::locator::Locator;
+use embarcadero_storage::history::region_file::RegionFile;
 use embarcadero_storage::journal::Directory;
 use hdrhistogram::Histogram;
-use input::Input;
-use process::Process;
-use report::Crash;
+use input::DemoInput;
+use process::DemoChildProcess;
+use report::SequencerCrashReport;
 
 use super::config::SettingsFlags;
 use super::output;
@@ -47,7 +47,7 @@ const PROBE_TIME: Duration = Duration::from_millis(200);
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  embarcadero demo /var/lib/dpkg/status")]
-pub struct Demo {
+pub struct DemoArgs {
     /// Text whose lines each client publishes; `-` is standard input [default: a generated order flow]
     file: Option<PathBuf>,
     #[command(flatten)]
@@ -56,7 +56,7 @@ pub struct Demo {
 
 /// The hidden subcommand that runs one of the demo's child processes.
 #[derive(Subcommand)]
-pub enum Part {
+pub enum DemoChildCommand {
     Broker {
         dir: PathBuf,
     },
@@ -74,7 +74,7 @@ pub enum Part {
     },
 }
 
-impl Part {
+impl DemoChildCommand {
     pub fn run(self) -> Result<()> {
         signals::die_with_parent()?;
         // Prints a line to tell the parent that this child is ready, and waits for the go-ahead.
@@ -92,7 +92,7 @@ impl Part {
                 cue(&broker.address().to_string())
             }
             Self::Publisher { dir, brokers, role } => {
-                let (log, input) = (Log::connect(brokers)?, Input::load(&dir)?);
+                let (log, input) = (Log::connect(brokers)?, DemoInput::load(&dir)?);
                 output::print_json(&publisher::run(&log, &input, role, || cue("ready"))?)
             }
             Self::Sequencer { dir } => {
@@ -100,83 +100,87 @@ impl Part {
                 cue("ready")
             }
             Self::Reader { dir, brokers } => {
-                let (log, input) = (Log::connect(brokers)?, Input::load(&dir)?);
+                let (log, input) = (Log::connect(brokers)?, DemoInput::load(&dir)?);
                 output::print_json(&reader::run(&log, &input, || cue("ready"))?)
             }
         }
     }
 }
 
-impl Demo {
+impl DemoArgs {
     pub fn run(self) -> Result<()> {
         let defaults = SETTINGS
             .iter()
             .try_fold(Settings::default(), |it, (key, value)| it.with(key, value))?;
-        let (settings, input_size) = sizing::fit(self.settings.over(defaults)?)?;
+        let (settings, input_size) = sizing::fit_to_memory(self.settings.apply_to(defaults)?)?;
         let input = match &self.file {
-            Some(file) => Input::read(file, settings.values().max_batch.0 as usize, input_size)?,
-            None => Input::order_flow(input_size),
+            Some(file) => {
+                DemoInput::read(file, settings.resolve().max_batch.0 as usize, input_size)?
+            }
+            None => DemoInput::generate_orders(input_size),
         };
         // From here on there is something to clean up. Everything is dropped in reverse order.
-        let stop = StopSignal::install()?;
+        let stop = StopSignal::for_command()?;
         let dir = tempfile::Builder::new()
             .prefix("embarcadero-demo-")
             .tempdir();
         let dir = dir.map_err(Error::system("create a temporary directory"))?;
-        let topology = Topology::plan(&settings.values(), &cores::allowed())?;
-        let _sweeper = Sweeper(dir.path());
+        let topology = Topology::plan(&settings.resolve(), &cores::allowed())?;
+        let _sweeper = RegionCleanupGuard(dir.path());
         std::fs::write(dir.path().join(SETTINGS_FILE), settings.to_string())
             .map_err(Error::file("write to", dir.path()))?;
-        let mut doomed = Process::start("sequencer", dir.path(), &[])?;
-        doomed.await_ready()?;
+        let mut doomed = DemoChildProcess::start("sequencer", dir.path(), &[])?;
+        doomed.wait_until_ready()?;
         let log = Log::attach(&dir)?;
         let (region, policy) = (log.local()?.region()?, log.policy()?);
         input.save(dir.path(), policy.max_record as usize)?;
-        report::setting(&region, &topology, &input, self.file.as_deref())?;
+        report::print_setup(&region, &topology, &input, self.file.as_deref())?;
 
         let mut brokers = (0..BROKERS)
-            .map(|_| Process::start("broker", dir.path(), &[]))
+            .map(|_| DemoChildProcess::start("broker", dir.path(), &[]))
             .collect::<Result<Vec<_>>>()?;
         let addresses = brokers
             .iter_mut()
-            .map(Process::await_ready)
+            .map(DemoChildProcess::wait_until_ready)
             .collect::<Result<Vec<_>>>()?;
         // The reader uses only the brokers that are not killed. It then never reconnects, so it
         // sees every session open and knows the session's client name.
         let (all, lasting) = (addresses.join(","), addresses[..BROKERS - 1].join(","));
-        let mut reader = Process::start("reader", dir.path(), &[&lasting])?;
-        let publishers = (0..CAST.len())
-            .map(|role| Process::start("publisher", dir.path(), &[&all, &role.to_string()]));
+        let mut reader = DemoChildProcess::start("reader", dir.path(), &[&lasting])?;
+        let publishers = (0..CLIENTS.len()).map(|role| {
+            DemoChildProcess::start("publisher", dir.path(), &[&all, &role.to_string()])
+        });
         let mut publishers = publishers.collect::<Result<Vec<_>>>()?;
         publishers
             .iter_mut()
             .chain([&mut reader])
-            .try_for_each(|part| part.await_ready().map(drop))?;
+            .try_for_each(|part| part.wait_until_ready().map(drop))?;
         publishers
             .iter_mut()
             .chain([&mut reader])
-            .try_for_each(Process::cue)?;
-        let third = (input.batches().len() * CAST.len() / 3) as u64;
+            .try_for_each(DemoChildProcess::send_go)?;
+        let third = (input.batches().len() * CLIENTS.len() / 3) as u64;
         let mut await_batches = |count| {
-            while region.seat().total_counters()[Counter::Batches] < count
+            while region.active_slot().total_counters()[Counter::Batches] < count
                 && !stop.is_raised()
-                && !publishers.iter_mut().all(Process::has_ended)
+                && !publishers.iter_mut().all(DemoChildProcess::has_exited)
             {
                 std::thread::sleep(Duration::from_micros(200));
             }
         };
         await_batches(third / 2);
         brokers.pop();
-        let (crash, _sequencer) = if policy.journal {
+        let (crash, _sequencer) = if policy.has_journal {
             await_batches(third);
-            let (crash, sequencer) = replace(doomed, &region, dir.path(), &settings)?;
+            let (crash, sequencer) =
+                kill_and_restart_sequencer(doomed, &region, dir.path(), &settings)?;
             (Some(crash), Some(sequencer))
         } else {
             (None, None)
         };
         let sent = publishers
             .iter_mut()
-            .map(|it| it.report(&stop))
+            .map(|it| it.wait_for_report(&stop))
             .collect::<Result<Vec<_>>>()?;
         let mut counters = log.status()?.counters;
         crash
@@ -184,18 +188,18 @@ impl Demo {
             .flat_map(|crash| crash.counters.0.iter().enumerate())
             .for_each(|(index, count)| counters.0[index] += count);
         log.publisher().client(END_CLIENT).open()?.send(b"")?;
-        let received = reader.report(&stop)?;
+        let received = reader.wait_for_report(&stop)?;
 
         let (remote, mut latencies) = (Log::connect(&addresses[0])?, Vec::new());
         for (ack, goal) in [(Ack::Ordered, "ordered"), (Ack::Durable, "on disk")]
             .into_iter()
-            .take(1 + usize::from(policy.journal))
+            .take(1 + usize::from(policy.has_journal))
         {
             for (log, way) in [(&log, "shared memory"), (&remote, "TCP")] {
-                latencies.push((format!("{goal}, through {way}"), probe(log, ack)?));
+                latencies.push((format!("{goal}, through {way}"), measure_latency(log, ack)?));
             }
         }
-        report::results(
+        report::print_results(
             &input,
             &sent,
             &received,
@@ -207,18 +211,18 @@ impl Demo {
 }
 
 /// Kills the sequencer's process, and starts a replacement in this process.
-fn replace(
-    doomed: Process,
+fn kill_and_restart_sequencer(
+    doomed: DemoChildProcess,
     region: &Region,
     dir: &Path,
     settings: &Settings,
-) -> Result<(Crash, Sequencer)> {
+) -> Result<(SequencerCrashReport, Sequencer)> {
     drop(doomed);
-    let (seat, since) = (region.seat(), Instant::now());
+    let (seat, since) = (region.active_slot(), Instant::now());
     let (committed, durable, counters) = (seat.committed(), seat.durable(), seat.total_counters());
     let sequencer = Sequencer::start(dir, settings)?;
     Ok((
-        Crash {
+        SequencerCrashReport {
             committed,
             durable,
             counters,
@@ -229,18 +233,18 @@ fn replace(
 }
 
 /// Removes the region of a sequencer that was killed and not replaced.
-struct Sweeper<'a>(&'a Path);
+struct RegionCleanupGuard<'a>(&'a Path);
 
-impl Drop for Sweeper<'_> {
+impl Drop for RegionCleanupGuard<'_> {
     fn drop(&mut self) {
-        if let Ok(Ok(Some(locator))) = Directory::open(self.0).map(|dir| Locator::read(&dir)) {
-            let _ = home::clear_away(&locator);
+        if let Ok(Ok(Some(locator))) = Directory::open(self.0).map(|dir| RegionFile::read(&dir)) {
+            let _ = region_lifecycle::remove_previous_region(&locator);
         }
     }
 }
 
 /// Times one record after another, from `send` until its acknowledgement.
-fn probe(log: &Log, ack: Ack) -> Result<Histogram<u64>> {
+fn measure_latency(log: &Log, ack: Ack) -> Result<Histogram<u64>> {
     let mut publisher = log.publisher().ack(ack).open()?;
     let mut latency = Histogram::new(3).expect("three digits are supported");
     let began = Instant::now();

@@ -12,13 +12,13 @@ use serde::de::DeserializeOwned;
 use crate::{Error, Result};
 
 /// A running child process, which is killed when this value is dropped.
-pub struct Process {
+pub struct DemoChildProcess {
     name: &'static str,
     child: Child,
     output: BufReader<ChildStdout>,
 }
 
-impl Process {
+impl DemoChildProcess {
     pub fn start(name: &'static str, dir: &Path, arguments: &[&str]) -> Result<Self> {
         let mut child =
             Command::new(std::env::current_exe().map_err(Error::system("find this program"))?)
@@ -41,39 +41,39 @@ impl Process {
     }
 
     /// Waits for the line with which the child reports that it is ready, and returns the line.
-    pub fn await_ready(&mut self) -> Result<String> {
+    pub fn wait_until_ready(&mut self) -> Result<String> {
         let mut line = String::new();
         match self.output.read_line(&mut line) {
             Ok(1..) => Ok(line.trim_end().into()),
-            _ => Err(self.failed()),
+            _ => Err(self.failure()),
         }
     }
 
-    pub fn cue(&mut self) -> Result<()> {
+    pub fn send_go(&mut self) -> Result<()> {
         let mut input = self.child.stdin.take().expect("it is cued once");
-        input.write_all(b"\n").map_err(|_| self.failed())
+        input.write_all(b"\n").map_err(|_| self.failure())
     }
 
-    pub fn has_ended(&mut self) -> bool {
+    pub fn has_exited(&mut self) -> bool {
         !matches!(self.child.try_wait(), Ok(None))
     }
 
-    pub fn report<T: DeserializeOwned>(&mut self, stop: &StopSignal) -> Result<T> {
+    pub fn wait_for_report<T: DeserializeOwned>(&mut self, stop: &StopSignal) -> Result<T> {
         while !stop.is_raised() {
-            if self.has_ended() {
-                return serde_json::from_reader(&mut self.output).map_err(|_| self.failed());
+            if self.has_exited() {
+                return serde_json::from_reader(&mut self.output).map_err(|_| self.failure());
             }
             std::thread::sleep(Duration::from_millis(2));
         }
         Err(Error::system("finish the demo")("it was interrupted"))
     }
 
-    fn failed(&self) -> Error {
+    fn failure(&self) -> Error {
         Error::system("finish the demo")(format!("a {} has failed", self.name))
     }
 }
 
-impl Drop for Process {
+impl Drop for DemoChildProcess {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();

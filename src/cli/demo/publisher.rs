@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use embarcadero_client::Fate;
+use embarcadero_client::InjectedFault;
 use serde::{Deserialize, Serialize};
 
-use super::cast::CAST;
-use super::input::Input;
+use super::clients::CLIENTS;
+use super::input::DemoInput;
 use crate::{Batch, ErrorCode, Log, Publisher, Result};
 
 /// The most batches in flight.
@@ -16,7 +16,7 @@ const WINDOW: u32 = 256;
 
 /// What a client sent, and which faults it met.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Sent {
+pub struct DemoPublisherReport {
     pub batches: u64,
     pub delayed: u64,
     pub dropped: u64,
@@ -28,11 +28,11 @@ pub struct Sent {
 
 pub fn run(
     log: &Log,
-    input: &Input,
+    input: &DemoInput,
     role: usize,
     cue: impl FnOnce() -> Result<()>,
-) -> Result<Sent> {
-    let (mut random, role) = (fastrand::Rng::with_seed(role as u64), &CAST[role]);
+) -> Result<DemoPublisherReport> {
+    let (mut random, role) = (fastrand::Rng::with_seed(role as u64), &CLIENTS[role]);
     let batches = input.batches();
     let count = batches.len() as u64;
     let builder = || {
@@ -44,15 +44,15 @@ pub fn run(
     let [delayed, dropped] = [(); 2].map(|()| Arc::new(AtomicU64::new(0)));
     let tallies = (delayed.clone(), dropped.clone());
     let mut publisher = builder()
-        .resends(role.trouble.resends())
+        .resends(role.faults.max_resends())
         .faults(move |batch, copy| {
-            let fate = role.trouble.fate(batch.0, copy, count, &mut random);
+            let fate = role.faults.fault_for(batch.0, copy, count, &mut random);
             tallies
                 .0
-                .fetch_add(matches!(fate, Fate::Delay(_)).into(), Relaxed);
+                .fetch_add(matches!(fate, InjectedFault::Delay(_)).into(), Relaxed);
             tallies
                 .1
-                .fetch_add((fate == Fate::Drop && copy == 0).into(), Relaxed);
+                .fetch_add((fate == InjectedFault::Drop && copy == 0).into(), Relaxed);
             fate
         })
         .open()?;
@@ -62,7 +62,7 @@ pub fn run(
     let result = send(&mut publisher, &mut unsent);
     let totals = publisher.totals();
     let (delayed, dropped) = (delayed.load(Relaxed), dropped.load(Relaxed));
-    let mut sent = Sent {
+    let mut sent = DemoPublisherReport {
         batches: count,
         delayed,
         dropped,

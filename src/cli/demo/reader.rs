@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::cast::{CAST, END_CLIENT};
-use super::input::Input;
+use super::clients::{CLIENTS, END_CLIENT};
+use super::input::DemoInput;
 use crate::{Batch, Delivery, EventKind, Item, Log, Order, Result};
 
 /// What the reader saw of one client.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Seen {
+pub struct DemoClientAudit {
     pub lines: u64,
     pub gaps: u64,
     pub lost_batches: u64,
@@ -21,20 +21,20 @@ pub struct Seen {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Received {
-    pub clients: Vec<Seen>,
+pub struct DemoReaderReport {
+    pub clients: Vec<DemoClientAudit>,
     pub bytes: u64,
     pub time: Duration,
 }
 
 /// Compares one client's records with the part of the input that is still expected.
 #[derive(Clone)]
-struct Check<'a> {
+struct InputComparer<'a> {
     expected: &'a [u8],
-    seen: Seen,
+    audit: DemoClientAudit,
 }
 
-impl Check<'_> {
+impl InputComparer<'_> {
     fn expect<'r>(&mut self, records: impl Iterator<Item = &'r [u8]>) -> u64 {
         let matches = |record| match self
             .expected
@@ -42,34 +42,38 @@ impl Check<'_> {
             .and_then(|rest| rest.strip_prefix(b"\n"))
         {
             Some(rest) => self.expected = rest,
-            None => self.seen.is_exact = false,
+            None => self.audit.is_exact = false,
         };
         records.map(matches).count() as u64
     }
 
-    fn batch(&mut self, batch: &Delivery) {
-        self.seen.lines += self.expect(batch.records());
+    fn on_batch(&mut self, batch: &Delivery) {
+        self.audit.lines += self.expect(batch.records());
     }
 
-    fn gap(&mut self, order: Order, lost: &[Batch]) {
-        self.seen.gaps += 1;
-        self.seen.lost_batches += lost.len() as u64;
-        self.seen.is_exact &= order == Order::Gapped;
+    fn on_gap(&mut self, order: Order, lost: &[Batch]) {
+        self.audit.gaps += 1;
+        self.audit.lost_batches += lost.len() as u64;
+        self.audit.is_exact &= order == Order::Gapped;
         self.expect(lost.iter().flat_map(Batch::records));
     }
 }
 
-pub fn run(log: &Log, input: &Input, cue: impl FnOnce() -> Result<()>) -> Result<Received> {
+pub fn run(
+    log: &Log,
+    input: &DemoInput,
+    cue: impl FnOnce() -> Result<()>,
+) -> Result<DemoReaderReport> {
     let batches = input.batches();
-    let check = Check {
+    let check = InputComparer {
         expected: input.text(),
-        seen: Seen {
+        audit: DemoClientAudit {
             is_exact: true,
-            ..Seen::default()
+            ..DemoClientAudit::default()
         },
     };
-    let mut checks = vec![check; CAST.len()];
-    let role_of = |client: Option<&str>| CAST.iter().position(|role| Some(role.name) == client);
+    let mut checks = vec![check; CLIENTS.len()];
+    let role_of = |client: Option<&str>| CLIENTS.iter().position(|role| Some(role.name) == client);
     let mut reader = log.reader().follow().reliable().events().open()?;
     cue()?;
 
@@ -82,7 +86,7 @@ pub fn run(log: &Log, input: &Input, cue: impl FnOnce() -> Result<()>) -> Result
                 let Some(role) = role_of(batch.client) else {
                     continue;
                 };
-                checks[role].batch(&batch);
+                checks[role].on_batch(&batch);
                 bytes += batch
                     .records()
                     .map(|record| record.len() as u64)
@@ -95,24 +99,24 @@ pub fn run(log: &Log, input: &Input, cue: impl FnOnce() -> Result<()>) -> Result
                 };
                 match event.kind {
                     EventKind::Gap { first, last } => {
-                        checks[role].gap(
-                            CAST[role].order,
+                        checks[role].on_gap(
+                            CLIENTS[role].order,
                             &batches[first.0 as usize - 1..last.0 as usize],
                         );
                     }
-                    EventKind::Invalidated { .. } => checks[role].seen.invalidations += 1,
-                    EventKind::Banned => checks[role].seen.is_exact = false,
+                    EventKind::Invalidated { .. } => checks[role].audit.invalidations += 1,
+                    EventKind::Banned => checks[role].audit.is_exact = false,
                     _ => unreachable!("every kind of event is listed"),
                 }
             }
             _ => unreachable!("an item is a batch or an event"),
         }
     }
-    let verdict = |check: Check| Seen {
-        is_exact: check.seen.is_exact && check.expected.is_empty(),
-        ..check.seen
+    let verdict = |check: InputComparer| DemoClientAudit {
+        is_exact: check.audit.is_exact && check.expected.is_empty(),
+        ..check.audit
     };
-    Ok(Received {
+    Ok(DemoReaderReport {
         clients: checks.into_iter().map(verdict).collect(),
         bytes,
         time,

@@ -4,37 +4,37 @@ use std::path::Path;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use embarcadero_protocol::{Counter, Counters};
+use embarcadero_protocol::{Counter, CounterValues};
 use embarcadero_server::Topology;
 use embarcadero_shm::Region;
 use hdrhistogram::Histogram;
 
-use super::cast::{BROKERS, CAST};
-use super::input::Input;
-use super::publisher::Sent;
-use super::reader::Received;
+use super::clients::{BROKERS, CLIENTS};
+use super::input::DemoInput;
+use super::publisher::DemoPublisherReport;
+use super::reader::DemoReaderReport;
 use crate::cli::output::{counted, grouped, print, table};
 use crate::cli::service::describe_region;
 use crate::{Error, Order, Result};
 
 /// The state of the log when the first sequencer was killed.
-pub struct Crash {
+pub struct SequencerCrashReport {
     pub committed: u64,
     pub durable: u64,
-    pub counters: Counters,
+    pub counters: CounterValues,
     /// The time until the replacement had started.
     pub outage: Duration,
 }
 
-fn section(rows: &[(&str, String)]) -> Result<()> {
+fn print_section(rows: &[(&str, String)]) -> Result<()> {
     rows.iter()
         .try_for_each(|(title, text)| print(format_args!("{title:<13}{text}")))
 }
 
-pub fn setting(
+pub fn print_setup(
     region: &Region,
     topology: &Topology,
-    input: &Input,
+    input: &DemoInput,
     file: Option<&Path>,
 ) -> Result<()> {
     let source = match file {
@@ -42,12 +42,12 @@ pub fn setting(
         Some(file) if file == "-" => "standard input".into(),
         Some(file) => format!("{file:?}"),
     };
-    let part = if input.is_cut_short { "the first " } else { "" };
+    let part = if input.is_truncated { "the first " } else { "" };
     let (lines, size) = (
         counted(input.lines().count() as u64, "line"),
         ByteSize(input.text().len() as u64),
     );
-    section(&[
+    print_section(&[
         ("Region", describe_region(region)),
         ("Sequencer", topology.to_string()),
         ("Input", format!("{part}{lines} ({size}) of {source}")),
@@ -55,21 +55,21 @@ pub fn setting(
             "Processes",
             format!(
                 "{} clients, each striping the input over {BROKERS} TCP brokers, and a reader\n",
-                CAST.len()
+                CLIENTS.len()
             ),
         ),
     ])
 }
 
-pub fn results(
-    input: &Input,
-    sent: &[Sent],
-    received: &Received,
-    counters: &Counters,
-    crash: Option<&Crash>,
+pub fn print_results(
+    input: &DemoInput,
+    sent: &[DemoPublisherReport],
+    received: &DemoReaderReport,
+    counters: &CounterValues,
+    crash: Option<&SequencerCrashReport>,
     latencies: &[(String, Histogram<u64>)],
 ) -> Result<()> {
-    let clients = || CAST.iter().zip(sent).zip(&received.clients);
+    let clients = || CLIENTS.iter().zip(sent).zip(&received.clients);
     let titles = [
         "client",
         "order",
@@ -141,7 +141,7 @@ pub fn results(
         "Broker",
         "SIGKILL hit one of the three, and what it had not answered went through the others".into(),
     ));
-    if let Some(&Crash {
+    if let Some(&SequencerCrashReport {
         committed,
         durable,
         outage,
@@ -180,7 +180,7 @@ pub fn results(
             format!("p50 {p50:.1?}, p99 {p99:.1?} from send to {goal}"),
         ));
     }
-    section(&rows)?;
+    print_section(&rows)?;
     print("")?;
 
     let lines = counted(input.lines().count() as u64, "line");
@@ -200,7 +200,7 @@ pub fn results(
             }
             _ => format!("ok: its {lines} came back exactly once, in order"),
         };
-        section(&[("Check", format!("{} {finding}", role.name))])?;
+        print_section(&[("Check", format!("{} {finding}", role.name))])?;
     }
     passed
         .then_some(())

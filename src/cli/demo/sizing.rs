@@ -1,7 +1,7 @@
 //! How the demo's ten processes share the memory of one cgroup or host.
 
 use bytesize::ByteSize;
-use embarcadero_shm::Backing;
+use embarcadero_shm::BackingKind;
 
 use crate::{Error, Result, Settings};
 
@@ -9,19 +9,19 @@ const MIB: u64 = 1 << 20;
 
 /// The memory that the processes use without any input.
 const OVERHEAD: u64 = 112 * MIB;
-const LEAST_REGION: u64 = 16 * MIB;
+const MIN_REGION: u64 = 16 * MIB;
 /// The memory that one byte of input takes. Six processes have it as text and as batches, the
 /// publishers' windows may hold all of it, and the directory, which may be on tmpfs, has five
 /// copies.
 const INPUT_COPIES: u64 = 28;
-const LEAST_INPUT: u64 = MIB / 2;
+const MIN_INPUT: u64 = MIB / 2;
 /// The demo is to take seconds, so it uses only about this much of a file.
-const MOST_INPUT: u64 = 64 * MIB;
+const MAX_INPUT: u64 = 64 * MIB;
 
 /// Returns the settings with a region that fits, and the bytes of input that fit beside the region.
 /// An automatically sized region takes at most half of what the overhead leaves.
-pub fn fit(mut settings: Settings) -> Result<(Settings, usize)> {
-    let values = settings.values();
+pub fn fit_to_memory(mut settings: Settings) -> Result<(Settings, usize)> {
+    let values = settings.resolve();
     let free = values.free_memory();
     let spare = free.saturating_sub(OVERHEAD);
 
@@ -29,33 +29,33 @@ pub fn fit(mut settings: Settings) -> Result<(Settings, usize)> {
     // against the memory limit.
     let site = values
         .placement()
-        .sites("embarcadero-demo")
+        .locations("embarcadero-demo")
         .into_iter()
         .flatten()
         .next();
     let mut region = site
-        .filter(|it| it.backing() == Backing::Tmpfs)
+        .filter(|it| it.backing() == BackingKind::Tmpfs)
         .map_or(0, |it| it.size());
-    let share = (spare / 2 / MIB * MIB).max(LEAST_REGION);
+    let share = (spare / 2 / MIB * MIB).max(MIN_REGION);
     if values.size.is_none() && region > share {
         region = share;
         settings = settings.with("region.size", &format!("{}MiB", region / MIB))?;
     }
 
     let input = spare.saturating_sub(region) / INPUT_COPIES;
-    if input < LEAST_INPUT {
+    if input < MIN_INPUT {
         let mut help = String::from("raise the memory limit of its container or cgroup");
-        if values.size.is_some() && region > LEAST_REGION {
+        if values.size.is_some() && region > MIN_REGION {
             help += ", or lower region.size";
         } else {
-            region = LEAST_REGION;
+            region = MIN_REGION;
         }
-        let needed = ByteSize(OVERHEAD + region + LEAST_INPUT * INPUT_COPIES);
+        let needed = ByteSize(OVERHEAD + region + MIN_INPUT * INPUT_COPIES);
         let why = format!(
             "its processes need {needed} of memory, and {} is free",
             ByteSize(free)
         );
         return Err(Error::system("run the demo")(why).with_help(help));
     }
-    Ok((settings, input.min(MOST_INPUT) as usize))
+    Ok((settings, input.min(MAX_INPUT) as usize))
 }

@@ -7,15 +7,18 @@ use std::time::{Duration, Instant};
 use bytesize::ByteSize;
 use nix::sys::statfs::{self, statfs};
 
-use super::Grade::{Fail, Note, Warn};
-use super::{Finding, Patient, ok};
+use super::FindingSeverity::{Fail, Note, Warn};
+use super::{CheckedServer, DoctorFinding, ok};
 
 const SYNCS: usize = 15;
 /// Several times what an SSD with a protected cache takes.
-const SLOW: Duration = Duration::from_millis(2);
+const SLOW_SYNC: Duration = Duration::from_millis(2);
 
 /// Runs `examine` on the data directory or, if that does not exist yet, on its nearest ancestor.
-fn check(patient: &Patient, examine: impl FnOnce(&Path) -> io::Result<Finding>) -> Finding {
+fn check_directory(
+    patient: &CheckedServer,
+    examine: impl FnOnce(&Path) -> io::Result<DoctorFinding>,
+) -> DoctorFinding {
     let dir = match patient
         .dir
         .as_ref()
@@ -36,8 +39,8 @@ fn check(patient: &Patient, examine: impl FnOnce(&Path) -> io::Result<Finding>) 
     })
 }
 
-pub fn space(patient: &Patient) -> Finding {
-    check(patient, |dir| {
+pub fn space(patient: &CheckedServer) -> DoctorFinding {
+    check_directory(patient, |dir| {
         let disk = nix::sys::statvfs::statvfs(dir)?;
         let [free, size] =
             [disk.blocks_available(), disk.blocks()].map(|it| ByteSize(it * disk.fragment_size()));
@@ -59,8 +62,8 @@ pub fn space(patient: &Patient) -> Finding {
     })
 }
 
-pub fn sync(patient: &Patient) -> Finding {
-    check(patient, |dir| {
+pub fn sync(patient: &CheckedServer) -> DoctorFinding {
+    check_directory(patient, |dir| {
         let kind = statfs(dir)?.filesystem_type();
         if kind == statfs::TMPFS_MAGIC || kind == statfs::OVERLAYFS_SUPER_MAGIC {
             let end = if kind == statfs::TMPFS_MAGIC {
@@ -89,7 +92,7 @@ pub fn sync(patient: &Patient) -> Finding {
             times[SYNCS / 2],
             times[SYNCS - 1]
         );
-        Ok(match times[SYNCS / 2] > SLOW {
+        Ok(match times[SYNCS / 2] > SLOW_SYNC {
             true => Note.found(what, "each durable acknowledgement waits for that; use a local SSD with power-loss protection"),
             false => ok(what),
         })

@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use embarcadero_io::cores;
 
 /// The host's files under a root directory, which is `/` except in tests.
-pub struct Host(pub PathBuf);
+pub struct HostFiles(pub PathBuf);
 
-impl Host {
-    pub fn has(&self, path: &str) -> bool {
+impl HostFiles {
+    pub fn exists(&self, path: &str) -> bool {
         self.0.join(path).exists()
     }
 
@@ -29,7 +29,7 @@ impl Host {
 
     pub fn cores(&self, path: impl AsRef<Path>) -> Vec<usize> {
         self.text(path)
-            .and_then(|list| cores::parse(&list))
+            .and_then(|list| cores::parse_list(&list))
             .unwrap_or_default()
     }
 
@@ -47,6 +47,6 @@ impl Host {
 }
 
 /// The number at the start of some text.
-pub fn number(text: &str) -> Option<u64> {
+pub fn leading_number(text: &str) -> Option<u64> {
     text.split_whitespace().next()?.parse().ok()
 }

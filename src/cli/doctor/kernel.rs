@@ -1,14 +1,14 @@
 //! The checks of what the kernel offers, and of the limits that it sets.
 
 use bytesize::ByteSize;
-use embarcadero_io::sockets::SocketRing;
-use embarcadero_server::broker::Backend;
-use embarcadero_shm::Backing;
-use embarcadero_storage::journal::UringSpool;
+use embarcadero_io::socket_ring::SocketRing;
+use embarcadero_server::broker::IoBackend;
+use embarcadero_shm::BackingKind;
+use embarcadero_storage::journal::UringWriteBackend;
 
-use super::Grade::{Fail, Note, Warn};
-use super::host::number;
-use super::{Finding, Patient, ok};
+use super::FindingSeverity::{Fail, Note, Warn};
+use super::host::leading_number;
+use super::{CheckedServer, DoctorFinding, ok};
 
 /// The clock sources that a program reads without a system call.
 const FAST_CLOCKS: [&str; 4] = [
@@ -18,19 +18,19 @@ const FAST_CLOCKS: [&str; 4] = [
     "arch_sys_counter",
 ];
 
-impl Patient {
+impl CheckedServer {
     /// The soft and the hard limit of a resource. `None` means unlimited.
     fn limits(&self, name: &str) -> [Option<u64>; 2] {
         let line = self
             .host
-            .field(format!("{}/limits", self.process), name)
+            .field(format!("{}/limits", self.proc_dir), name)
             .unwrap_or_default();
-        let mut values = line.split_whitespace().map(number);
+        let mut values = line.split_whitespace().map(leading_number);
         [(); 2].map(|()| values.next().flatten())
     }
 }
 
-pub fn clock_source(patient: &Patient) -> Finding {
+pub fn clock_source(patient: &CheckedServer) -> DoctorFinding {
     match patient
         .host
         .text("sys/devices/system/clocksource/clocksource0/current_clocksource")
@@ -44,18 +44,18 @@ pub fn clock_source(patient: &Patient) -> Finding {
     }
 }
 
-pub fn io_uring(patient: &Patient) -> Finding {
-    let refusal = UringSpool::new()
+pub fn io_uring(patient: &CheckedServer) -> DoctorFinding {
+    let refusal = UringWriteBackend::new()
         .map(drop)
         .and_then(|()| SocketRing::new(1).map(drop))
         .err();
     let fix = "use Linux 6.1 or later, set kernel.io_uring_disabled=0, and allow io_uring in a container's seccomp profile";
     match (patient.settings.backend, refusal) {
-        (Some(Backend::Poll), _) => Note.found(
+        (Some(IoBackend::Poll), _) => Note.found(
             "io.backend turns it off, which slows bulk writes",
             "set io.backend=auto",
         ),
-        (Some(Backend::Uring), Some(why)) => Fail.found(
+        (Some(IoBackend::Uring), Some(why)) => Fail.found(
             format!("io.backend demands it, and it is refused: {why}"),
             fix,
         ),
@@ -67,7 +67,7 @@ pub fn io_uring(patient: &Patient) -> Finding {
     }
 }
 
-pub fn open_files(patient: &Patient) -> Finding {
+pub fn open_files(patient: &CheckedServer) -> DoctorFinding {
     // A reader's connection takes two descriptors. The server raises its own soft limit.
     let wanted = 2 * u64::from(patient.settings.sizes().connections) + 128;
     match patient.limits("Max open files") {
@@ -79,20 +79,20 @@ pub fn open_files(patient: &Patient) -> Finding {
     }
 }
 
-pub fn locked_memory(patient: &Patient) -> Finding {
-    let size = patient.place().map_or(0, |place| place.size);
+pub fn locked_memory(patient: &CheckedServer) -> DoctorFinding {
+    let size = patient.region_location().map_or(0, |place| place.size);
     let is_locked = patient
         .host
-        .field(format!("{}/status", patient.process), "VmLck:")
-        .and_then(|it| number(&it))
+        .field(format!("{}/status", patient.proc_dir), "VmLck:")
+        .and_then(|it| leading_number(&it))
         >= Some(size >> 10);
     let has_swap = patient
         .host
         .field("proc/meminfo", "SwapTotal:")
-        .and_then(|it| number(&it))
+        .and_then(|it| leading_number(&it))
         > Some(0);
     match patient.limits("Max locked memory") {
-        _ if !(patient.is_on(Backing::Tmpfs) && has_swap) || is_locked => {
+        _ if !(patient.is_on(BackingKind::Tmpfs) && has_swap) || is_locked => {
             ok("the region cannot be swapped out")
         }
         _ if !patient.is_dedicated() => Note.found(
@@ -110,7 +110,7 @@ pub fn locked_memory(patient: &Patient) -> Finding {
     }
 }
 
-pub fn address_space(patient: &Patient) -> Finding {
+pub fn address_space(patient: &CheckedServer) -> DoctorFinding {
     let Some(limit) = patient.settings.process.address_space else {
         return ok("it is not limited");
     };
@@ -123,7 +123,7 @@ pub fn address_space(patient: &Patient) -> Finding {
     }
 }
 
-pub fn table_sizes(patient: &Patient) -> Finding {
+pub fn table_sizes(patient: &CheckedServer) -> DoctorFinding {
     let sizes = patient.settings.sizes();
     if !patient.settings.has_reduced_sizes() {
         return ok(sizes.to_string());

@@ -5,46 +5,46 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use bytesize::ByteSize;
-use embarcadero_server::home;
-use embarcadero_shm::{Backing, Region, huge_page_mounts};
-use embarcadero_storage::history::locator::Locator;
-use embarcadero_storage::history::notes::Testimony;
+use embarcadero_server::region_lifecycle;
+use embarcadero_shm::{BackingKind, Region, huge_page_mounts};
+use embarcadero_storage::history::notes::JournalSummary;
+use embarcadero_storage::history::region_file::RegionFile;
 use embarcadero_storage::journal::Directory;
 use nix::unistd::{AccessFlags, access, geteuid};
 
-use super::Grade::{Fail, Note, Warn};
-use super::host::number;
-use super::{Finding, Patient, ok};
+use super::FindingSeverity::{Fail, Note, Warn};
+use super::host::leading_number;
+use super::{CheckedServer, DoctorFinding, ok};
 use crate::{Error, Result};
 
-const HUGE_PAGES: &str = "sudo tune.sh apply hugepages --user USER, and restart the server";
+const HUGE_PAGES_FIX: &str = "sudo tune.sh apply hugepages --user USER, and restart the server";
 /// systemd-logind never removes the files of users up to this id.
 const LAST_SYSTEM_USER: u32 = 999;
 
-pub struct Place {
+pub struct RegionLocation {
     pub path: PathBuf,
     pub backing: String,
     pub size: u64,
     max_record: u32,
 }
 
-impl Patient {
+impl CheckedServer {
     /// The log's existing region, which a server is using or the next server will adopt.
     fn region(&self) -> Option<Region> {
-        Locator::read(&Directory::open(self.dir.as_ref()?).ok()?)
+        RegionFile::read(&Directory::open(self.dir.as_ref()?).ok()?)
             .ok()??
-            .open()
+            .open_region()
             .ok()?
     }
 
-    pub fn place(&self) -> Result<Place> {
+    pub fn region_location(&self) -> Result<RegionLocation> {
         if let Some(region) = self.region() {
             let (path, backing, size) = (
                 region.path().into(),
                 region.backing().name().into(),
                 region.size(),
             );
-            return Ok(Place {
+            return Ok(RegionLocation {
                 path,
                 backing,
                 size,
@@ -54,15 +54,15 @@ impl Patient {
         let mut places = self
             .settings
             .placement()
-            .sites("embarcadero-…")
+            .locations("embarcadero-…")
             .into_iter()
             .map(|site| {
                 let site = site.map_err(Error::from)?;
                 let max_record = self
                     .settings
-                    .policy(&home::geometry(&self.settings, site.size())?)
+                    .policy(&region_lifecycle::geometry(&self.settings, site.size())?)
                     .max_record;
-                Ok(Place {
+                Ok(RegionLocation {
                     path: site.path().into(),
                     backing: site.backing().name().into(),
                     size: site.size(),
@@ -73,24 +73,24 @@ impl Patient {
         places.fold(first, Result::or)
     }
 
-    pub fn is_on(&self, backing: Backing) -> bool {
-        self.place()
+    pub fn is_on(&self, backing: BackingKind) -> bool {
+        self.region_location()
             .is_ok_and(|place| place.backing == backing.name())
     }
 }
 
-pub fn backing(patient: &Patient) -> Finding {
-    let Place {
+pub fn backing(patient: &CheckedServer) -> DoctorFinding {
+    let RegionLocation {
         path,
         backing,
         size,
         max_record,
-    } = match patient.place() {
+    } = match patient.region_location() {
         Ok(place) => place,
         Err(error) => return error.into(),
     };
     let what = format!("{} of {backing} at {path:?}", ByteSize(size));
-    match patient.outage.as_ref() {
+    match patient.attach_error.as_ref() {
         Some(error) => Fail.found(
             format!(
                 "a server holds the directory, and no client can attach: {}",
@@ -98,7 +98,7 @@ pub fn backing(patient: &Patient) -> Finding {
             ),
             "wait if it is starting; otherwise restart it, and see remove_ipc",
         ),
-        _ if backing == Backing::File.name() => Warn.found(
+        _ if backing == BackingKind::File.name() => Warn.found(
             format!("{what} is written back to a disk, which stalls the sequencer"),
             "set region.path to huge pages or /dev/shm",
         ),
@@ -113,12 +113,12 @@ pub fn backing(patient: &Patient) -> Finding {
     }
 }
 
-pub fn huge_pages(patient: &Patient) -> Finding {
+pub fn huge_pages(patient: &CheckedServer) -> DoctorFinding {
     let field = |name| {
         patient
             .host
             .field("proc/meminfo", name)
-            .and_then(|it| number(&it))
+            .and_then(|it| leading_number(&it))
             .unwrap_or(0)
     };
     let free = ByteSize::kib(
@@ -128,17 +128,17 @@ pub fn huge_pages(patient: &Patient) -> Finding {
         .iter()
         .any(|mount| access(mount, AccessFlags::W_OK).is_ok());
     match (free.0, is_mounted) {
-        _ if patient.is_on(Backing::HugePages) => {
+        _ if patient.is_on(BackingKind::HugePages) => {
             ok(format!("the region is on them, and {free} are free"))
         }
-        _ if patient.is_on(Backing::Device) => ok("a device needs none"),
+        _ if patient.is_on(BackingKind::Device) => ok("a device needs none"),
         (0, _) => Note.found(
             "none are free, so the sequencer has more TLB misses",
-            HUGE_PAGES,
+            HUGE_PAGES_FIX,
         ),
         (_, false) => Note.found(
             format!("{free} are free, and this user can write to no hugetlbfs mount"),
-            HUGE_PAGES,
+            HUGE_PAGES_FIX,
         ),
         (_, true) => Note.found(
             format!("{free} are free, and the region is not on them"),
@@ -147,7 +147,7 @@ pub fn huge_pages(patient: &Patient) -> Finding {
     }
 }
 
-pub fn numa(patient: &Patient) -> Finding {
+pub fn numa(patient: &CheckedServer) -> DoctorFinding {
     let host = &patient.host;
     let nodes = host.cores("sys/devices/system/node/online");
     if nodes.len() < 2 {
@@ -161,8 +161,8 @@ pub fn numa(patient: &Patient) -> Finding {
     };
     let near: BTreeSet<_> = nodes.into_iter().filter(has_core).collect();
     let memory = patient
-        .place()
-        .map(|place| nodes_of(patient, &place.path))
+        .region_location()
+        .map(|place| numa_nodes_of(patient, &place.path))
         .unwrap_or_default();
     if near.len() > 1 {
         Note.found(
@@ -192,8 +192,8 @@ pub fn numa(patient: &Patient) -> Finding {
 
 /// The NUMA node that a device is attached to, or the nodes of the region file's pages that the
 /// server has touched.
-fn nodes_of(patient: &Patient, path: &Path) -> BTreeSet<usize> {
-    if patient.is_on(Backing::Device) {
+fn numa_nodes_of(patient: &CheckedServer, path: &Path) -> BTreeSet<usize> {
+    if patient.is_on(BackingKind::Device) {
         let device = Path::new("sys/bus/dax/devices").join(path.file_name().unwrap_or_default());
         return patient
             .host
@@ -204,7 +204,7 @@ fn nodes_of(patient: &Patient, path: &Path) -> BTreeSet<usize> {
     }
     let maps = patient
         .host
-        .text(format!("{}/numa_maps", patient.process))
+        .text(format!("{}/numa_maps", patient.proc_dir))
         .unwrap_or_default();
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let fields = maps
@@ -216,7 +216,7 @@ fn nodes_of(patient: &Patient, path: &Path) -> BTreeSet<usize> {
         .collect()
 }
 
-pub fn remove_ipc(patient: &Patient) -> Finding {
+pub fn remove_ipc(patient: &CheckedServer) -> DoctorFinding {
     let host = &patient.host;
     let mut drop_ins: Vec<_> = ["usr/lib", "run", "etc"]
         .into_iter()
@@ -242,12 +242,12 @@ pub fn remove_ipc(patient: &Patient) -> Finding {
         ["no", "n", "false", "f", "off", "0"].contains(&&*value.trim().to_lowercase())
     });
     let user = host
-        .field(format!("{}/status", patient.process), "Uid:")
-        .and_then(|it| number(&it))
+        .field(format!("{}/status", patient.proc_dir), "Uid:")
+        .and_then(|it| leading_number(&it))
         .map_or(geteuid().as_raw(), |it| it as u32);
-    match patient.place() {
+    match patient.region_location() {
         Ok(place) if !place.path.starts_with("/dev/shm") => ok("the region is not in /dev/shm"),
-        _ if is_off || !host.has("run/systemd/system") => ok("systemd-logind deletes nothing at logout"),
+        _ if is_off || !host.exists("run/systemd/system") => ok("systemd-logind deletes nothing at logout"),
         _ if user <= LAST_SYSTEM_USER => ok("it does not apply to a system user"),
         _ => Warn.found(
             "systemd-logind deletes the region when its user logs out",
@@ -256,7 +256,7 @@ pub fn remove_ipc(patient: &Patient) -> Finding {
     }
 }
 
-pub fn left_regions(patient: &Patient) -> Finding {
+pub fn left_regions(patient: &CheckedServer) -> DoctorFinding {
     let configured = patient.settings.path.iter().map(|path| {
         if path.is_dir() {
             path.clone()
@@ -282,10 +282,10 @@ pub fn left_regions(patient: &Patient) -> Finding {
     for (path, region) in files.map(|path| (path.clone(), Region::open(&path))) {
         match region {
             Ok(region) if region.is_served() => {}
-            Ok(region) if is_awaited(&region) => waiting += 1,
+            Ok(region) if has_data_directory(&region) => waiting += 1,
             Ok(region) => {
                 bytes += path.metadata().map_or(0, |it| it.size());
-                left.push(format!("{path:?} of {:?}", region.home()));
+                left.push(format!("{path:?} of {:?}", region.data_dir()));
             }
             // The file belongs to another user, or has another release's layout.
             Err(_) => {}
@@ -302,19 +302,19 @@ pub fn left_regions(patient: &Patient) -> Finding {
 }
 
 /// Whether a data directory of the region's log still exists, so a server would adopt the region.
-fn is_awaited(region: &Region) -> bool {
+fn has_data_directory(region: &Region) -> bool {
     let members = region
         .committee()
         .map(|committee| committee.members)
         .unwrap_or_default();
     let member_homes = members
         .iter()
-        .filter_map(Testimony::of)
+        .filter_map(JournalSummary::of)
         .map(|testimony| testimony.home);
     member_homes
-        .chain([region.home()])
+        .chain([region.data_dir()])
         .any(|home| match Directory::open(&home) {
-            Ok(dir) => Locator::read(&dir).map_or(true, |it| {
+            Ok(dir) => RegionFile::read(&dir).map_or(true, |it| {
                 it.is_some_and(|it| it.identity() == region.identity())
             }),
             Err(error) => error.kind() != std::io::ErrorKind::NotFound,

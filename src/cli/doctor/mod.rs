@@ -11,9 +11,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use embarcadero_server::settings::{ProcessLimits, Values};
-use embarcadero_storage::local::admin_socket;
-use host::Host;
+use embarcadero_server::settings::{ProcessLimits, ResolvedSettings};
+use embarcadero_storage::local_log::admin_socket;
+use host::HostFiles;
 use nix::sys::socket::{getsockopt, sockopt};
 
 use super::config::SettingsFlags;
@@ -26,7 +26,7 @@ use crate::{Error, Log, Result, Settings, Status};
     settings. A `note` costs speed, a `warn` may cost data or service, and with a `FAIL` it exits 1.\n\n\
     Example:\n  embarcadero doctor --dir /var/lib/embarcadero --set profile=dedicated"
 )]
-pub struct Doctor {
+pub struct DoctorArgs {
     /// The log's data directory, which need not exist yet
     #[arg(long, env = "EMBARCADERO_DIR")]
     dir: Option<PathBuf>,
@@ -41,21 +41,21 @@ pub struct Doctor {
 }
 
 /// The server under examination: a running one, or one that would start with the given settings.
-struct Patient {
-    host: Host,
+struct CheckedServer {
+    host: HostFiles,
     dir: Option<PathBuf>,
-    settings: Values,
+    settings: ResolvedSettings,
     /// The status of the running server, if there is one.
     status: Option<Status>,
     /// Why a running server's status could not be read.
-    outage: Option<Error>,
+    attach_error: Option<Error>,
     /// The running server's directory in `/proc`, or else this process's.
-    process: String,
+    proc_dir: String,
 }
 
 #[derive(Clone, Copy, PartialEq, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
-enum Grade {
+enum FindingSeverity {
     Ok,
     Note,
     Warn,
@@ -63,15 +63,15 @@ enum Grade {
 }
 
 #[derive(serde::Serialize)]
-struct Finding {
-    grade: Grade,
+struct DoctorFinding {
+    grade: FindingSeverity,
     finding: String,
     fix: Option<String>,
 }
 
-impl Grade {
-    fn found(self, finding: impl Into<String>, fix: impl Into<String>) -> Finding {
-        Finding {
+impl FindingSeverity {
+    fn found(self, finding: impl Into<String>, fix: impl Into<String>) -> DoctorFinding {
+        DoctorFinding {
             grade: self,
             finding: finding.into(),
             fix: Some(fix.into()),
@@ -79,17 +79,17 @@ impl Grade {
     }
 }
 
-fn ok(finding: impl Into<String>) -> Finding {
-    Finding {
-        grade: Grade::Ok,
+fn ok(finding: impl Into<String>) -> DoctorFinding {
+    DoctorFinding {
+        grade: FindingSeverity::Ok,
         finding: finding.into(),
         fix: None,
     }
 }
 
-impl From<Error> for Finding {
+impl From<Error> for DoctorFinding {
     fn from(error: Error) -> Self {
-        Grade::Fail.found(
+        FindingSeverity::Fail.found(
             error.message(),
             error
                 .help()
@@ -98,9 +98,9 @@ impl From<Error> for Finding {
     }
 }
 
-type Check = fn(&Patient) -> Finding;
+type DoctorCheck = fn(&CheckedServer) -> DoctorFinding;
 
-const CHECKS: [(&str, Check); 17] = [
+const CHECKS: [(&str, DoctorCheck); 17] = [
     ("backing", memory::backing),
     ("huge_pages", memory::huge_pages),
     ("numa", memory::numa),
@@ -120,7 +120,7 @@ const CHECKS: [(&str, Check); 17] = [
     ("readers", readers),
 ];
 
-fn readers(patient: &Patient) -> Finding {
+fn readers(patient: &CheckedServer) -> DoctorFinding {
     let slowest = |status: &Status| {
         Some((
             status.reliable_process?,
@@ -142,20 +142,20 @@ fn readers(patient: &Patient) -> Finding {
         });
     stuck.map_or(ok("no reliable reader stands still"), |(process, entry)| {
         let what = format!("a reliable reader in process {process} stands still at entry {entry}, and publishers will wait for it");
-        Grade::Warn.found(what, "wake that process, or end it")
+        FindingSeverity::Warn.found(what, "wake that process, or end it")
     })
 }
 
-impl Doctor {
+impl DoctorArgs {
     pub fn run(self) -> Result<()> {
-        let (patient, mut failures) = (self.admit()?, 0);
+        let (patient, mut failures) = (self.find_server()?, 0);
         for (check, examine) in CHECKS {
-            let Finding {
+            let DoctorFinding {
                 grade,
                 finding,
                 fix,
             } = examine(&patient);
-            failures += u64::from(grade == Grade::Fail);
+            failures += u64::from(grade == FindingSeverity::Fail);
             if self.json {
                 output::print_json(
                     &serde_json::json!({ "check": check, "grade": grade, "finding": finding, "fix": fix }),
@@ -179,7 +179,7 @@ impl Doctor {
         }
     }
 
-    fn admit(&self) -> Result<Patient> {
+    fn find_server(&self) -> Result<CheckedServer> {
         let dir = self.dir.as_deref().filter(|_| self.settings.is_empty());
         let server = dir.and_then(|dir| Some((dir, admin_socket::connect(dir).ok()?)));
         output::note(match server {
@@ -187,7 +187,7 @@ impl Doctor {
             None => "Checking this host for a server that you would start.",
         });
         let (mut settings, mut process) = (
-            self.settings.over(Settings::default())?,
+            self.settings.apply_to(Settings::default())?,
             String::from("proc/self"),
         );
         let status = server.map(|(dir, socket)| {
@@ -200,23 +200,23 @@ impl Doctor {
             drop(socket);
             let log = Log::attach(dir)?;
             let status = log.status()?;
-            settings = Settings::of_server(&log.settings()?);
+            settings = Settings::from_server_output(&log.settings()?);
             Ok(status)
         });
         let (outage, status) = (
             status.clone().and_then(Result::err),
             status.and_then(Result::ok),
         );
-        let (host, dir) = (Host(self.root.clone()), self.dir.clone());
-        let mut settings = settings.values();
+        let (host, dir) = (HostFiles(self.root.clone()), self.dir.clone());
+        let mut settings = settings.resolve();
         settings.process = ProcessLimits::read(&self.root, &process);
-        Ok(Patient {
+        Ok(CheckedServer {
             host,
             dir,
             settings,
             status,
-            outage,
-            process,
+            attach_error: outage,
+            proc_dir: process,
         })
     }
 }

@@ -2,20 +2,23 @@
 
 use embarcadero_io::cores;
 use embarcadero_server::Topology;
-use embarcadero_server::settings::Profile;
+use embarcadero_server::settings::TuningProfile;
 
-use super::Grade::{Note, Warn};
-use super::{Finding, Patient, ok};
+use super::FindingSeverity::{Note, Warn};
+use super::{CheckedServer, DoctorFinding, ok};
 use crate::Result;
 
-impl Patient {
+impl CheckedServer {
     /// The union of the cores of all the process's threads, since a server pins some threads.
     fn allowed_cores(&self) -> Vec<usize> {
-        let threads = self.host.list(format!("{}/task", self.process)).into_iter();
+        let threads = self
+            .host
+            .list(format!("{}/task", self.proc_dir))
+            .into_iter();
         let lists: Vec<_> = threads
             .filter_map(|it| self.host.field(it.join("status"), "Cpus_allowed_list:"))
             .collect();
-        cores::parse(&lists.join(",")).unwrap_or_else(cores::allowed)
+        cores::parse_list(&lists.join(",")).unwrap_or_else(cores::allowed)
     }
 
     fn topology(&self) -> Result<Topology> {
@@ -29,11 +32,11 @@ impl Patient {
     }
 
     pub fn is_dedicated(&self) -> bool {
-        self.settings.profile == Profile::Dedicated
+        self.settings.profile == TuningProfile::Dedicated
     }
 }
 
-pub fn cpuset(patient: &Patient) -> Finding {
+pub fn cpuset(patient: &CheckedServer) -> DoctorFinding {
     let (topology, allowed) = match patient.topology() {
         Ok(topology) => (topology, patient.allowed_cores()),
         Err(error) => return error.into(),
@@ -58,7 +61,7 @@ pub fn cpuset(patient: &Patient) -> Finding {
     }
 }
 
-pub fn isolation(patient: &Patient) -> Finding {
+pub fn isolation(patient: &CheckedServer) -> DoctorFinding {
     let (isolated, mut shared) = (
         patient.host.cores("sys/devices/system/cpu/isolated"),
         patient.pinned_cores(),
@@ -74,7 +77,7 @@ pub fn isolation(patient: &Patient) -> Finding {
     }
 }
 
-pub fn governor(patient: &Patient) -> Finding {
+pub fn governor(patient: &CheckedServer) -> DoctorFinding {
     let governor = |core: &usize| {
         patient.host.text(format!(
             "sys/devices/system/cpu/cpu{core}/cpufreq/scaling_governor"

@@ -9,10 +9,10 @@ use std::time::{Duration, Instant, SystemTime};
 
 use clap::{Args, ValueEnum};
 use embarcadero_protocol::StreamId;
-use printer::{Format, Printer};
+use printer::{RecordFormat, RecordPrinter};
 
 use super::target::find_stream;
-use super::{Target, output};
+use super::{TargetFlags, output};
 use crate::{Error, ErrorCode, Item, Level, Log, Reader, Result};
 
 /// How soon an idle `read --follow` notices that its pipe has been closed.
@@ -21,7 +21,7 @@ const HANGUP_POLL: Duration = Duration::from_millis(200);
 const SAVE_EVERY: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum LevelFlag {
+enum ReadLevelFlag {
     Ordered,
     Durable,
 }
@@ -31,9 +31,9 @@ enum LevelFlag {
     after_help = "On a terminal, control characters in records are shown as escapes. A pipe or a file gets \
     every byte.\n\nExample:\n  embarcadero read --dir /tmp/log --last 10 --follow --json"
 )]
-pub struct Read {
+pub struct ReadArgs {
     #[command(flatten)]
-    target: Target,
+    target: TargetFlags,
     /// The stream to read
     #[arg(long, value_name = "S", default_value = StreamId::DEFAULT_NAME)]
     stream: String,
@@ -45,7 +45,7 @@ pub struct Read {
     from: Option<u64>,
     /// Start this long ago (5m), or at a time that `date -d` takes ('2026-01-31 09:30', yesterday,
     /// @1769851800); a time without a zone is local
-    #[arg(long, value_name = "TIME", group = "start", value_parser = time, allow_hyphen_values = true)]
+    #[arg(long, value_name = "TIME", group = "start", value_parser = parse_time, allow_hyphen_values = true)]
     since: Option<SystemTime>,
     /// Start this many records before the end
     #[arg(long, value_name = "N", group = "start")]
@@ -61,7 +61,7 @@ pub struct Read {
     cursor: Option<String>,
     /// Read what is ordered, or only what is on disk [default: durable; ordered with the journal off]
     #[arg(long)]
-    level: Option<LevelFlag>,
+    level: Option<ReadLevelFlag>,
     /// How long to wait for a server that is gone or shows no sign of life
     #[arg(long, value_name = "T", default_value = "30s", value_parser = humantime::parse_duration)]
     timeout: Duration,
@@ -79,7 +79,7 @@ pub struct Read {
     json: bool,
 }
 
-fn time(text: &str) -> Result<SystemTime, &'static str> {
+fn parse_time(text: &str) -> Result<SystemTime, &'static str> {
     const HELP: &str = "write an age such as 5m, or a time such as '2026-01-31 09:30', \
         2026-01-31T09:30:00Z, '2 hours ago' or @1769851800";
     // An age comes first, because `date` reads "10m" as ten o'clock in the military zone M, and
@@ -102,7 +102,7 @@ fn time(text: &str) -> Result<SystemTime, &'static str> {
     zoned.timestamp().try_into().map_err(|_| HELP)
 }
 
-impl Read {
+impl ReadArgs {
     pub fn run(self) -> Result<()> {
         self.print()
             .map_err(|error| match (error.code(), error.number(), &self.cursor) {
@@ -126,41 +126,41 @@ impl Read {
             .as_fd()
             .try_clone_to_owned()
             .map_err(Error::system("use standard output"))?;
-        let printer = Printer {
+        let printer = RecordPrinter {
             format: match self.json {
-                true => Format::Json,
-                false if stdout.is_terminal() => Format::Escaped,
-                false => Format::Raw,
+                true => RecordFormat::Json,
+                false if stdout.is_terminal() => RecordFormat::Escaped,
+                false => RecordFormat::Raw,
             },
-            end: if self.null { b'\0' } else { b'\n' },
-            left: self.count.unwrap_or(u64::MAX),
-            mention_trim: self.from.is_none()
+            terminator: if self.null { b'\0' } else { b'\n' },
+            remaining: self.count.unwrap_or(u64::MAX),
+            note_trimmed_start: self.from.is_none()
                 && self.since.is_none()
                 && self.last.is_none()
                 && self.cursor.is_none(),
-            last: None,
+            last_printed: None,
             // A full batch is larger, and so is not copied again.
             out: BufWriter::with_capacity(32 << 10, File::from(stdout)),
         };
         let log = self.target.open_within(self.timeout)?;
-        self.mention_later_records(&log);
-        let mut relay = Relay {
+        self.note_records_beyond_durable(&log);
+        let mut relay = PrintLoop {
             reader: self.open(
                 &log,
-                matches!(printer.format, Format::Raw).then_some(printer.end),
+                matches!(printer.format, RecordFormat::Raw).then_some(printer.terminator),
             )?,
             printer,
             saved_at: self.cursor.as_ref().map(|_| Instant::now()),
             failure: None,
         };
-        output::quietly(relay.run())?;
+        output::ignore_broken_pipe(relay.run())?;
         relay.failure.map_or(Ok(()), Err)
     }
 
     /// Warns about records beyond a stopped member's last known durable position. Publishers may
     /// have had acknowledgements for them.
-    fn mention_later_records(&self, log: &Log) {
-        if matches!(self.level, Some(LevelFlag::Ordered)) {
+    fn note_records_beyond_durable(&self, log: &Log) {
+        if matches!(self.level, Some(ReadLevelFlag::Ordered)) {
             return;
         }
         if let Ok(records @ 1..) = log.local().and_then(|log| log.records_beyond_durable()) {
@@ -185,8 +185,8 @@ impl Read {
             _ => builder,
         };
         builder = match self.level {
-            Some(LevelFlag::Ordered) => builder.level(Level::Ordered),
-            Some(LevelFlag::Durable) => builder.level(Level::Durable),
+            Some(ReadLevelFlag::Ordered) => builder.level(Level::Ordered),
+            Some(ReadLevelFlag::Durable) => builder.level(Level::Durable),
             None => builder,
         };
         if let Some(name) = &self.cursor {
@@ -202,26 +202,26 @@ impl Read {
             builder = builder.events();
         }
         if let Some(end) = line_end {
-            builder = builder.joining(end);
+            builder = builder.join_lines(end);
         }
         builder.timeout(self.timeout).open()
     }
 }
 
 /// Passes items from the reader to the printer, and saves the cursor now and then.
-struct Relay {
+struct PrintLoop {
     reader: Reader,
-    printer: Printer,
+    printer: RecordPrinter,
     /// When the cursor was last saved. `None` without `--cursor`.
     saved_at: Option<Instant>,
     /// The reader's last error.
     failure: Option<Error>,
 }
 
-impl Relay {
+impl PrintLoop {
     fn run(&mut self) -> io::Result<()> {
         let mut patience = Duration::ZERO;
-        while self.printer.left > 0 && !self.reader.is_finished() {
+        while self.printer.remaining > 0 && !self.reader.is_finished() {
             let out = &self.printer.out;
             match self.reader.next_item_within(std::mem::take(&mut patience)) {
                 Ok(Some(Item::Batch(batch))) => self.printer.print_batch(&batch)?,
@@ -238,7 +238,7 @@ impl Relay {
                 }
                 Err(error) if error.code() == ErrorCode::Corrupt => {
                     output::note(format_args!("warning: {error}"));
-                    self.printer.mention_trim = false;
+                    self.printer.note_trimmed_start = false;
                     self.failure = Some(Error::new(
                         ErrorCode::Corrupt,
                         "damaged records were left out",
@@ -246,15 +246,17 @@ impl Relay {
                 }
                 Err(error) => self.failure = Some(error),
             }
-            if self.saved_at.is_some_and(|it| it.elapsed() >= SAVE_EVERY) && !self.deliver()? {
+            if self.saved_at.is_some_and(|it| it.elapsed() >= SAVE_EVERY)
+                && !self.flush_and_save_cursor()?
+            {
                 return Ok(());
             }
         }
-        self.deliver().map(drop)
+        self.flush_and_save_cursor().map(drop)
     }
 
     /// Flushes the output, and only then moves the cursor. Returns false if the save failed.
-    fn deliver(&mut self) -> io::Result<bool> {
+    fn flush_and_save_cursor(&mut self) -> io::Result<bool> {
         self.printer.out.flush()?;
         // The cursor cannot be saved without a server, and must not be saved after a rewind.
         let is_cut_off = self
@@ -265,14 +267,17 @@ impl Relay {
             return Ok(true);
         }
         // Everything that the reader has passed is printed, unless --count cut a batch short.
-        let passed = self.reader.passed().filter(|_| self.printer.left > 0);
-        let Some(last) = passed.or(self.printer.last) else {
+        let passed = self
+            .reader
+            .last_passed()
+            .filter(|_| self.printer.remaining > 0);
+        let Some(last) = passed.or(self.printer.last_printed) else {
             return Ok(true);
         };
         let saved = self
             .reader
             .save_cursor(last)
-            .map_err(|error| error.within("the cursor has not been moved"));
+            .map_err(|error| error.with_context("the cursor has not been moved"));
         self.saved_at = Some(Instant::now());
         Ok(saved.map_err(|error| self.failure = Some(error)).is_ok())
     }

@@ -8,30 +8,30 @@ use base64::Engine;
 use embarcadero_protocol::{LogTime, StreamId};
 use serde::Serialize;
 
-use crate::cli::output::{self, Printable};
+use crate::cli::output::{self, EscapedBytes};
 use crate::{ClientSeq, Delivery, Event, EventKind, GlobalSeq, SessionId, StreamSeq};
 
 #[derive(Clone, Copy)]
-pub enum Format {
+pub enum RecordFormat {
     Raw,
     Escaped,
     Json,
 }
 
-pub struct Printer {
-    pub format: Format,
-    pub end: u8,
+pub struct RecordPrinter {
+    pub format: RecordFormat,
+    pub terminator: u8,
     /// Records still to print.
-    pub left: u64,
+    pub remaining: u64,
     /// Whether to print a note if the first record printed is not its stream's first.
-    pub mention_trim: bool,
+    pub note_trimmed_start: bool,
     /// The position of the last record printed.
-    pub last: Option<StreamSeq>,
+    pub last_printed: Option<StreamSeq>,
     pub out: BufWriter<File>,
 }
 
 #[derive(Serialize)]
-struct RecordLine<'a> {
+struct RecordJson<'a> {
     global_seq: GlobalSeq,
     stream: &'a str,
     stream_seq: u64,
@@ -41,11 +41,11 @@ struct RecordLine<'a> {
     actor: &'a str,
     time: &'a str,
     #[serde(flatten)]
-    data: Data<'a>,
+    data: RecordDataJson<'a>,
 }
 
 #[derive(Serialize)]
-enum Data<'a> {
+enum RecordDataJson<'a> {
     #[serde(rename = "data")]
     Text(&'a str),
     #[serde(rename = "data_base64")]
@@ -53,10 +53,10 @@ enum Data<'a> {
 }
 
 #[derive(Serialize)]
-struct EventLine<'a> {
+struct EventJson<'a> {
     global_seq: GlobalSeq,
     #[serde(flatten)]
-    kind: Kind,
+    kind: EventKindJson,
     client: Option<&'a str>,
     session: SessionId,
     time: String,
@@ -64,7 +64,7 @@ struct EventLine<'a> {
 
 #[derive(Serialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
-enum Kind {
+enum EventKindJson {
     Gap {
         first_client_seq: ClientSeq,
         last_client_seq: ClientSeq,
@@ -80,9 +80,9 @@ fn rfc3339(time: SystemTime) -> String {
     format!("{:.9}", time.expect("64 bits of nanoseconds are in range"))
 }
 
-impl Printer {
+impl RecordPrinter {
     pub fn print_batch(&mut self, batch: &Delivery) -> io::Result<()> {
-        if std::mem::take(&mut self.mention_trim) && batch.stream_seq.0 > 1 {
+        if std::mem::take(&mut self.note_trimmed_start) && batch.stream_seq.0 > 1 {
             let of = Some(batch.stream)
                 .filter(|&it| it != StreamId::DEFAULT_NAME)
                 .map(|it| format!(" of {it:?}"));
@@ -94,24 +94,24 @@ impl Printer {
         }
         if let Some(lines) = batch
             .lines
-            .filter(|it| (1..=self.left).contains(&it.count()))
+            .filter(|it| (1..=self.remaining).contains(&it.count()))
         {
             self.out.write_all(lines.bytes())?;
-            self.left -= lines.count();
-            self.last = Some(StreamSeq(batch.position.0 + lines.count() - 1));
+            self.remaining -= lines.count();
+            self.last_printed = Some(StreamSeq(batch.position.0 + lines.count() - 1));
             return Ok(());
         }
-        let time = matches!(self.format, Format::Json)
+        let time = matches!(self.format, RecordFormat::Json)
             .then(|| rfc3339(batch.time))
             .unwrap_or_default();
         let wanted = batch
             .records()
-            .take(self.left.try_into().unwrap_or(usize::MAX));
+            .take(self.remaining.try_into().unwrap_or(usize::MAX));
         for (record, later) in wanted.zip(0..) {
             match self.format {
-                Format::Raw => self.out.write_all(record)?,
-                Format::Escaped => write!(self.out, "{}", Printable(record))?,
-                Format::Json => {
+                RecordFormat::Raw => self.out.write_all(record)?,
+                RecordFormat::Escaped => write!(self.out, "{}", EscapedBytes(record))?,
+                RecordFormat::Json => {
                     let Delivery {
                         global_seq,
                         stream,
@@ -121,13 +121,16 @@ impl Printer {
                         actor,
                         ..
                     } = *batch;
-                    let encode =
-                        |_| Data::Bytes(base64::engine::general_purpose::STANDARD.encode(record));
+                    let encode = |_| {
+                        RecordDataJson::Bytes(
+                            base64::engine::general_purpose::STANDARD.encode(record),
+                        )
+                    };
                     let (time, data) = (
                         &time,
-                        str::from_utf8(record).map_or_else(encode, Data::Text),
+                        str::from_utf8(record).map_or_else(encode, RecordDataJson::Text),
                     );
-                    let line = RecordLine {
+                    let line = RecordJson {
                         global_seq,
                         stream,
                         stream_seq: batch.stream_seq.0 + later,
@@ -141,8 +144,11 @@ impl Printer {
                     serde_json::to_writer(&mut self.out, &line)?;
                 }
             }
-            self.out.write_all(&[self.end])?;
-            (self.left, self.last) = (self.left - 1, Some(StreamSeq(batch.position.0 + later)));
+            self.out.write_all(&[self.terminator])?;
+            (self.remaining, self.last_printed) = (
+                self.remaining - 1,
+                Some(StreamSeq(batch.position.0 + later)),
+            );
         }
         Ok(())
     }
@@ -157,25 +163,25 @@ impl Printer {
         } = *event;
         let (kind, text) = match event.kind {
             EventKind::Gap { first, last } => (
-                Kind::Gap {
+                EventKindJson::Gap {
                     first_client_seq: first,
                     last_client_seq: last,
                 },
                 format!("gap: batches {first} to {last} are lost"),
             ),
             EventKind::Invalidated { last_valid } => (
-                Kind::Invalidated {
+                EventKindJson::Invalidated {
                     last_valid_client_seq: last_valid,
                 },
                 format!("invalidated after batch {last_valid}"),
             ),
-            EventKind::Banned => (Kind::Banned, "banned".into()),
+            EventKind::Banned => (EventKindJson::Banned, "banned".into()),
             _ => unreachable!("every kind of event is listed"),
         };
-        if let Format::Json = self.format {
+        if let RecordFormat::Json = self.format {
             serde_json::to_writer(
                 &mut self.out,
-                &EventLine {
+                &EventJson {
                     global_seq,
                     kind,
                     client,

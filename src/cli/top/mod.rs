@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 
 use clap::Args;
 use embarcadero_io::signals::StopSignal;
-use embarcadero_protocol::admin::Call;
+use embarcadero_protocol::admin::AdminCall;
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
-use view::View;
+use view::TopScreen;
 
-use super::Target;
+use super::TargetFlags;
 use crate::{ClientInfo, CursorInfo, Error, Log, Result, Status};
 
 /// How soon a new sample is drawn.
@@ -25,43 +25,49 @@ const POLL: Duration = Duration::from_millis(50);
     after_help = "q quits. Through brokers, the sessions and the cursors need an admin token.\n\n\
     Example:\n  embarcadero top --dir /tmp/log"
 )]
-pub struct Top {
+pub struct TopArgs {
     #[command(flatten)]
-    target: Target,
+    target: TargetFlags,
     /// The time between two samples
     #[arg(long, value_name = "T", default_value = "1s", value_parser = humantime::parse_duration)]
     interval: Duration,
 }
 
-enum Sample {
+enum TopSample {
     Status(Result<Box<Status>>, Instant),
     Holding(Result<Vec<ClientInfo>>),
     Cursors(Result<Vec<CursorInfo>>),
 }
 
-impl Top {
+impl TopArgs {
     pub fn run(self) -> Result<()> {
         if !io::stdout().is_terminal() {
             return Err(Error::invalid("top needs a terminal")
                 .with_help("for a script, there is `embarcadero status --json`"));
         }
         let (log, (sender, samples)) = (self.target.open()?, mpsc::channel());
-        let view = View::new(log.status()?);
-        self.sample(&log, &sender, |log| {
-            Sample::Status(log.status().map(Box::new), Instant::now())
+        let view = TopScreen::new(log.status()?);
+        self.spawn_sampler(&log, &sender, |log| {
+            TopSample::Status(log.status().map(Box::new), Instant::now())
         })?;
-        self.sample(&log, &sender, |log| {
-            Sample::Holding(log.ask_about_clients(&Call::Holding))
+        self.spawn_sampler(&log, &sender, |log| {
+            TopSample::Holding(log.query_clients(&AdminCall::Holding))
         })?;
-        self.sample(&log, &sender, |log| Sample::Cursors(log.cursors()))?;
-        let stop = StopSignal::install()?;
-        let shown = ratatui::try_init().and_then(|terminal| show(terminal, view, &samples, &stop));
+        self.spawn_sampler(&log, &sender, |log| TopSample::Cursors(log.cursors()))?;
+        let stop = StopSignal::for_command()?;
+        let shown = ratatui::try_init()
+            .and_then(|terminal| run_event_loop(terminal, view, &samples, &stop));
         shown
             .and(ratatui::try_restore())
             .map_err(Error::system("use the terminal"))
     }
 
-    fn sample(&self, log: &Log, sender: &Sender<Sample>, take: fn(&Log) -> Sample) -> Result<()> {
+    fn spawn_sampler(
+        &self,
+        log: &Log,
+        sender: &Sender<TopSample>,
+        take: fn(&Log) -> TopSample,
+    ) -> Result<()> {
         let (log, sender, interval) = (log.clone(), sender.clone(), self.interval.max(POLL));
         let thread = embarcadero_io::spawn("emb-sampler", move || {
             while sender.send(take(&log)).is_ok() {
@@ -72,15 +78,15 @@ impl Top {
     }
 }
 
-fn show(
+fn run_event_loop(
     mut terminal: DefaultTerminal,
-    mut view: View,
-    samples: &Receiver<Sample>,
+    mut view: TopScreen,
+    samples: &Receiver<TopSample>,
     stop: &StopSignal,
 ) -> io::Result<()> {
     let mut is_stale = true;
     while !stop.is_raised() {
-        is_stale |= samples.try_iter().map(|sample| view.take(sample)).count() > 0;
+        is_stale |= samples.try_iter().map(|sample| view.update(sample)).count() > 0;
         if std::mem::take(&mut is_stale) {
             terminal.draw(|frame| view.draw(frame))?;
         }

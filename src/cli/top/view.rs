@@ -5,8 +5,8 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use bytesize::ByteSize;
-use embarcadero_protocol::member_status::MemberStatus;
-use embarcadero_protocol::{Counter, Latencies};
+use embarcadero_protocol::member_status::MemberHealth;
+use embarcadero_protocol::{Counter, LatencyHistogram};
 use ratatui::Frame;
 use ratatui::layout::Constraint::{self, Fill, Length};
 use ratatui::layout::{Layout, Rect};
@@ -14,21 +14,21 @@ use ratatui::style::Stylize;
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Padding, Paragraph, RenderDirection, Row, Sparkline, Table, Wrap};
 
-use super::Sample;
-use crate::cli::output::{Printable, grouped};
+use super::TopSample;
+use crate::cli::output::{EscapedBytes, grouped};
 use crate::{ClientInfo, CursorInfo, Error, Result, Status};
 
 /// Samples that the chart keeps.
 const HISTORY: usize = 512;
 
-pub struct View {
-    before: Status,
-    now: Status,
+pub struct TopScreen {
+    previous: Status,
+    latest: Status,
     taken_at: Instant,
     /// The time between `previous` and `latest`.
     seconds: f64,
     /// Why the last attempt to get a status failed.
-    outage: Option<Error>,
+    status_error: Option<Error>,
     /// Records each second, newest first.
     history: VecDeque<u64>,
     holding: Result<Vec<ClientInfo>>,
@@ -36,7 +36,7 @@ pub struct View {
 }
 
 /// A number in at most six characters.
-fn short(number: f64) -> String {
+fn abbreviate(number: f64) -> String {
     match [(1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")]
         .into_iter()
         .find(|(unit, _)| number >= *unit)
@@ -46,12 +46,12 @@ fn short(number: f64) -> String {
     }
 }
 
-fn text(name: &str) -> String {
-    Printable(name.replace('\t', "\\t").as_bytes()).to_string()
+fn escape(name: &str) -> String {
+    EscapedBytes(name.replace('\t', "\\t").as_bytes()).to_string()
 }
 
 /// Formats a quantile of the latencies recorded between two samples, as its bucket's upper bound.
-fn quantile(before: &Latencies, now: &Latencies, share: f64) -> String {
+fn quantile(before: &LatencyHistogram, now: &LatencyHistogram, share: f64) -> String {
     let fresh = || {
         now.buckets()
             .zip(before.counts)
@@ -77,7 +77,7 @@ fn pane(title: impl std::fmt::Display) -> Block<'static> {
 
 /// Draws a table whose columns after the first are right-aligned. If some rows do not fit, the
 /// title says how many are shown.
-fn table<const N: usize>(
+fn draw_table<const N: usize>(
     frame: &mut Frame,
     area: Rect,
     title: &str,
@@ -106,43 +106,43 @@ fn table<const N: usize>(
     );
 }
 
-impl View {
+impl TopScreen {
     pub fn new(status: Status) -> Self {
         let (holding, cursors, history) = (Ok(Vec::new()), Ok(Vec::new()), VecDeque::new());
         Self {
-            before: status.clone(),
-            now: status,
+            previous: status.clone(),
+            latest: status,
             taken_at: Instant::now(),
             seconds: 1.0,
-            outage: None,
+            status_error: None,
             history,
             holding,
             cursors,
         }
     }
 
-    pub fn take(&mut self, sample: Sample) {
+    pub fn update(&mut self, sample: TopSample) {
         match sample {
-            Sample::Status(Ok(status), at) => {
-                self.before = std::mem::replace(&mut self.now, *status);
+            TopSample::Status(Ok(status), at) => {
+                self.previous = std::mem::replace(&mut self.latest, *status);
                 self.seconds = (at - std::mem::replace(&mut self.taken_at, at)).as_secs_f64();
-                self.outage = None;
+                self.status_error = None;
                 self.history
                     .push_front(self.rate(|it| Some(it.counters[Counter::Records])) as u64);
                 self.history.truncate(HISTORY);
             }
-            Sample::Status(Err(error), _) => {
-                (self.before, self.outage) = (self.now.clone(), Some(error))
+            TopSample::Status(Err(error), _) => {
+                (self.previous, self.status_error) = (self.latest.clone(), Some(error))
             }
-            Sample::Holding(holding) => self.holding = holding,
-            Sample::Cursors(cursors) => self.cursors = cursors,
+            TopSample::Holding(holding) => self.holding = holding,
+            TopSample::Cursors(cursors) => self.cursors = cursors,
         }
     }
 
     /// A count's growth per second. It is zero if a sample lacks the count or a restart reset it.
     fn rate(&self, count: impl Fn(&Status) -> Option<u64>) -> f64 {
-        let growth = count(&self.now)
-            .zip(count(&self.before))
+        let growth = count(&self.latest)
+            .zip(count(&self.previous))
             .map_or(0, |(now, before)| now.saturating_sub(before));
         growth as f64 / self.seconds
     }
@@ -150,7 +150,7 @@ impl View {
     pub fn draw(&self, frame: &mut Frame) {
         let chart = if frame.area().height >= 32 { 6 } else { 0 };
         let [title, summary, chart, upper, lower] = Layout::vertical([
-            Length(2 + u16::from(!self.now.members.is_empty())),
+            Length(2 + u16::from(!self.latest.members.is_empty())),
             Length(8),
             Length(chart),
             Fill(1),
@@ -161,8 +161,8 @@ impl View {
         let ([rates, latency], [lanes, shards], [holding, readers]) =
             (halves(summary), halves(upper), halves(lower));
         frame.render_widget(self.title(), title);
-        self.rates(frame, rates);
-        self.latency(frame, latency);
+        self.draw_rates(frame, rates);
+        self.draw_latency(frame, latency);
         let peak = self.history.iter().max().copied().unwrap_or(0);
         let history = Sparkline::default()
             .data(&self.history)
@@ -170,12 +170,12 @@ impl View {
         frame.render_widget(
             history.cyan().block(pane(format_args!(
                 "Records each second, up to {}",
-                short(peak as f64)
+                abbreviate(peak as f64)
             ))),
             chart,
         );
-        self.lanes(frame, lanes);
-        self.shards(frame, shards);
+        self.draw_lanes(frame, lanes);
+        self.draw_shards(frame, shards);
         self.holding(frame, holding);
         self.readers(frame, readers);
     }
@@ -189,37 +189,41 @@ impl View {
             durable_seq,
             journal,
             ..
-        } = &self.now;
+        } = &self.latest;
         let first = format!(
             " {}, term {term}, {} of {}; q quits",
-            text(active),
+            escape(active),
             ByteSize(region.size),
-            text(&region.backing)
+            escape(&region.backing)
         );
         let (committed, unsynced) = (
             grouped(committed_seq.0),
             grouped(committed_seq.0 - durable_seq.0),
         );
-        let second = match &self.outage {
+        let second = match &self.status_error {
             Some(error) => error.to_string().red().bold(),
-            None if let Some(why) = &self.now.durable_waits => {
-                format!("Publishers wait: {}", text(why)).red().bold()
+            None if let Some(why) = &self.latest.durable_waits => {
+                format!("Publishers wait: {}", escape(why)).red().bold()
             }
             None if *journal => {
                 format!("{committed} entries ordered, {unsynced} not yet on disk").into()
             }
             None => format!("{committed} entries ordered; the journal is off").into(),
         };
-        let member = |it: &MemberStatus| {
-            let lag = short(committed_seq.0.saturating_sub(it.synced_seq) as f64);
-            let span = Span::from(format!("{} {}, {lag} behind;  ", text(&it.name), it.state));
-            if it.trouble().is_some() {
+        let member = |it: &MemberHealth| {
+            let lag = abbreviate(committed_seq.0.saturating_sub(it.synced_seq) as f64);
+            let span = Span::from(format!(
+                "{} {}, {lag} behind;  ",
+                escape(&it.name),
+                it.state
+            ));
+            if it.journal_problem().is_some() {
                 span.red()
             } else {
                 span
             }
         };
-        let members = self.now.members.iter().map(member).collect();
+        let members = self.latest.members.iter().map(member).collect();
         Paragraph::new(vec![
             Line::from(vec!["Embarcadero".bold(), first.into()]),
             second.into(),
@@ -227,10 +231,12 @@ impl View {
         ])
     }
 
-    fn rates(&self, frame: &mut Frame, area: Rect) {
+    fn draw_rates(&self, frame: &mut Frame, area: Rect) {
         use Counter::*;
         let rate = |counters: &[Counter]| {
-            short(self.rate(|it| Some(counters.iter().map(|&counter| it.counters[counter]).sum())))
+            abbreviate(
+                self.rate(|it| Some(counters.iter().map(|&counter| it.counters[counter]).sum())),
+            )
         };
         let rows = [
             (
@@ -269,17 +275,17 @@ impl View {
         );
     }
 
-    fn latency(&self, frame: &mut Frame, area: Rect) {
-        let row = |name: &str, of: fn(&Status) -> &Latencies| {
+    fn draw_latency(&self, frame: &mut Frame, area: Rect) {
+        let row = |name: &str, of: fn(&Status) -> &LatencyHistogram| {
             let [p50, p99, most] =
-                [0.5, 0.99, 1.0].map(|share| quantile(of(&self.before), of(&self.now), share));
+                [0.5, 0.99, 1.0].map(|share| quantile(of(&self.previous), of(&self.latest), share));
             [name.into(), p50, p99, most]
         };
         let rows = vec![
             row("commit", |it| &it.commit_latency),
             row("sync", |it| &it.sync_latency),
         ];
-        table(
+        draw_table(
             frame,
             area,
             "Latency",
@@ -293,8 +299,8 @@ impl View {
         );
     }
 
-    fn lanes(&self, frame: &mut Frame, area: Rect) {
-        let mut lanes: Vec<_> = self.now.lanes.iter().collect();
+    fn draw_lanes(&self, frame: &mut Frame, area: Rect) {
+        let mut lanes: Vec<_> = self.latest.lanes.iter().collect();
         lanes.sort_by_key(|it| Reverse((it.quarantined, (it.fill * 10.0) as u8)));
         let rows = lanes.into_iter().map(|lane| {
             let rate = self
@@ -306,16 +312,16 @@ impl View {
             };
             [
                 lane.lane.to_string(),
-                short(rate),
-                short(lane.backlog as f64),
+                abbreviate(rate),
+                abbreviate(lane.backlog as f64),
                 fill,
             ]
         });
         let title = format!(
             "Lanes ({} of {} in use)",
-            self.now.region.lanes_in_use, self.now.region.lanes
+            self.latest.region.lanes_in_use, self.latest.region.lanes
         );
-        table(
+        draw_table(
             frame,
             area,
             &title,
@@ -329,17 +335,17 @@ impl View {
         );
     }
 
-    fn shards(&self, frame: &mut Frame, area: Rect) {
-        let rows = self.now.shards.iter().enumerate().map(|(index, shard)| {
+    fn draw_shards(&self, frame: &mut Frame, area: Rect) {
+        let rows = self.latest.shards.iter().enumerate().map(|(index, shard)| {
             let rate = self.rate(|status| Some(status.shards.get(index)?.admitted));
             [
                 index.to_string(),
-                short(rate),
-                short(shard.sessions as f64),
-                short(shard.held as f64),
+                abbreviate(rate),
+                abbreviate(shard.sessions as f64),
+                abbreviate(shard.held as f64),
             ]
         });
-        table(
+        draw_table(
             frame,
             area,
             "Shards",
@@ -369,7 +375,7 @@ impl View {
             let name = if it.name.is_empty() {
                 format!("#{}", it.session)
             } else {
-                text(&it.name)
+                escape(&it.name)
             };
             let missing = it.gap.map_or("-".into(), |(first, _)| first.to_string());
             [
@@ -379,7 +385,7 @@ impl View {
                 missing,
             ]
         });
-        table(
+        draw_table(
             frame,
             area,
             "Holding",
@@ -399,14 +405,14 @@ impl View {
             reliable_lag,
             journal,
             ..
-        } = self.now;
+        } = self.latest;
         let mut cursors: Vec<_> = self.cursors.iter().flatten().collect();
         cursors.sort_by_key(|cursor| Reverse(cursor.lag));
         let reliable = reliable_process.map(|process| {
             [
                 format!("process {process}"),
                 "(reliable)".into(),
-                short(reliable_lag as f64),
+                abbreviate(reliable_lag as f64),
             ]
         });
         let failure = self
@@ -418,15 +424,15 @@ impl View {
         let cursors = cursors.into_iter().map(|it| {
             [
                 match &it.actor {
-                    Some(actor) => text(&format!("{} ({actor})", it.name)),
-                    None => text(&it.name),
+                    Some(actor) => escape(&format!("{} ({actor})", it.name)),
+                    None => escape(&it.name),
                 },
-                it.stream.as_deref().map_or("(all)".into(), text),
-                short(it.lag as f64),
+                it.stream.as_deref().map_or("(all)".into(), escape),
+                abbreviate(it.lag as f64),
             ]
         });
         let rows = reliable.into_iter().chain(failure).chain(cursors).collect();
-        table(
+        draw_table(
             frame,
             area,
             "Readers",

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use embarcadero::delegation::Outcome::{Confirmed, Reverted};
 use embarcadero::{Key, StreamSeq};
-use embarcadero_delegation::machine::{Charter, Message};
-use embarcadero_protocol::Tick;
-use embarcadero_protocol::ranking::Ring;
+use embarcadero_delegation::machine::{GroupConfig, GroupMessage};
+use embarcadero_protocol::MonotonicTime;
+use embarcadero_protocol::ranking::RankingRing;
 
-use super::group::{Action, DEAD_AFTER, Group};
-use super::stream::{Session, Stream};
+use super::group::{DEAD_AFTER, GroupAction, SimulatedGroup};
+use super::stream::{InFlightAppends, StreamModel};
 
 const RANGE: u64 = 100;
 /// The parts are the members' ranks in the first range. `NEW` leads the second.
@@ -19,55 +19,55 @@ const NEW: usize = 2;
 const SENDER: usize = 3;
 const PARTS: [&str; 4] = ["old", "stand-in", "new", "sender"];
 
-struct Stage {
-    group: Group,
+struct TracedGroup {
+    group: SimulatedGroup,
     /// What has happened, as in "sender>old Delegate", "old appends" and "old reads".
     trace: Vec<String>,
     /// What would be traced with one of these endings does not happen for now.
     held: Vec<&'static str>,
 }
 
-impl Stage {
+impl TracedGroup {
     /// The stream is this many records short of the second range.
     fn new(endorsements: usize, short: u64) -> Self {
         let range = RANGE.try_into().unwrap();
         let casts = (0..).map(|it| PARTS.map(|part| format!("{part} {it}")).to_vec());
         let mut casts = casts.filter(|names| {
-            let ring = Ring::new(names, range);
+            let ring = RankingRing::new(names, range);
             ring.ranking(0) == [OLD, STAND_IN, NEW, SENDER] && ring.ranking(RANGE)[0] == NEW
         });
-        let charter = Charter {
+        let charter = GroupConfig {
             names: casts.next().unwrap(),
             range,
             endorsements,
             dead_after: DEAD_AFTER,
         };
-        let mut stream = Stream::default();
+        let mut stream = StreamModel::default();
         (short..RANGE).for_each(|_| stream.deposit());
         Self {
-            group: Group::new(charter, stream),
+            group: SimulatedGroup::new(charter, stream),
             trace: Vec::new(),
             held: Vec::new(),
         }
     }
 
-    fn describe(&self, action: Action) -> String {
+    fn describe(&self, action: GroupAction) -> String {
         match action {
-            Action::Deliver(from, to) => {
-                let message = &self.group.wires[&(from, to)][0];
+            GroupAction::Deliver(from, to) => {
+                let message = &self.group.links[&(from, to)][0];
                 let text = format!("{message:?}");
                 let kind = text.split(' ').next().unwrap();
                 let detail = match message {
-                    Message::Rejected { height, .. } => format!(" at {height}"),
-                    Message::Heartbeat { intents, .. } => format!(" of {}", intents.len()),
+                    GroupMessage::Rejected { height, .. } => format!(" at {height}"),
+                    GroupMessage::Heartbeat { intents, .. } => format!(" of {}", intents.len()),
                     _ => String::new(),
                 };
                 format!("{}>{} {kind}{detail}", PARTS[from], PARTS[to])
             }
-            Action::Decide(index) => {
+            GroupAction::Decide(index) => {
                 format!("{} appends", PARTS[self.group.sessions[index].member])
             }
-            Action::Read(member) => format!("{} reads", PARTS[member]),
+            GroupAction::Read(member) => format!("{} reads", PARTS[member]),
         }
     }
 
@@ -139,7 +139,7 @@ impl Stage {
 
 #[test]
 fn happy_path_and_then_silence() {
-    let mut stage = Stage::new(4, RANGE);
+    let mut stage = TracedGroup::new(4, RANGE);
     let id = stage.pay(SENDER);
     stage.finish();
     assert_eq!(stage.group.ends[&id], Confirmed(StreamSeq(1)));
@@ -175,7 +175,7 @@ fn happy_path_and_then_silence() {
 #[test]
 fn nothing_is_dispatched_without_each_endorsement_or_without_the_senders_word() {
     for lacking in ["new>old Endorsed", "Granted"] {
-        let mut stage = Stage::new(4, RANGE);
+        let mut stage = TracedGroup::new(4, RANGE);
         stage.held.push(lacking);
         stage.pay(SENDER);
         stage.wait(3 * DEAD_AFTER);
@@ -186,7 +186,7 @@ fn nothing_is_dispatched_without_each_endorsement_or_without_the_senders_word() 
 
 #[test]
 fn records_of_all_senders_are_dispatched_before_the_first_is_committed() {
-    let mut stage = Stage::new(4, RANGE);
+    let mut stage = TracedGroup::new(4, RANGE);
     stage.held.push("appends");
     (0..40).for_each(|it| _ = stage.pay(it % 4));
     stage.until(|it| {
@@ -205,7 +205,7 @@ fn intent_is_reverted_for_the_state_before_it_or_by_too_many_objections() {
         (4, Reverted("it is odd".into())),
         (3, Confirmed(StreamSeq(4))),
     ] {
-        let mut stage = Stage::new(endorsements, RANGE);
+        let mut stage = TracedGroup::new(endorsements, RANGE);
         let ids = ["-70 fine", "-70 fine", "-1 bad", "-1 odd", "-29 fine"]
             .map(|it| stage.group.submit(NEW, it));
         stage.finish();
@@ -226,7 +226,7 @@ fn intent_is_reverted_for_the_state_before_it_or_by_too_many_objections() {
 
 #[test]
 fn switchover_flushes_what_is_dispatched_returns_the_rest_and_hands_the_state_on() {
-    let mut stage = Stage::new(4, 1);
+    let mut stage = TracedGroup::new(4, 1);
     stage.held.push("old appends");
     let dispatched = [SENDER, STAND_IN, SENDER].map(|it| stage.pay(it));
     stage.until(|it| {
@@ -238,7 +238,7 @@ fn switchover_flushes_what_is_dispatched_returns_the_rest_and_hands_the_state_on
     stage.held.push("old>sender Assemble");
     let returned = stage.pay(SENDER);
     stage.through("sender>old Delegate");
-    stage.group.act(Action::Decide(0));
+    stage.group.act(GroupAction::Decide(0));
     stage.until(|it| it.count("old reads") == 1);
     stage.held.pop();
     stage.through("sender>new Granted");
@@ -262,20 +262,20 @@ fn switchover_flushes_what_is_dispatched_returns_the_rest_and_hands_the_state_on
 }
 
 /// The second range begins, unknown to this member, once the old coordinator has an intent that waits for its sender's word.
-fn switch_over_without(laggard: usize) -> Stage {
-    let mut stage = Stage::new(4, 1);
+fn switch_over_without(laggard: usize) -> TracedGroup {
+    let mut stage = TracedGroup::new(4, 1);
     stage.held.push("old>sender Confirm");
     stage.pay(SENDER);
     stage.until(|it| it.count("Endorsed") >= 4 && it.group.actions().count() == 1);
-    stage.group.nodes[laggard].is_behind = true;
+    stage.group.members[laggard].is_behind = true;
     stage.group.stream.deposit();
     stage.until(|it| it.count("reads") == 3);
     stage.held.clear();
     stage
 }
 
-fn catch_up_and_finish(mut stage: Stage, laggard: usize) {
-    stage.group.nodes[laggard].is_behind = false;
+fn catch_up_and_finish(mut stage: TracedGroup, laggard: usize) {
+    stage.group.members[laggard].is_behind = false;
     stage.finish();
     assert_eq!((stage.count("new appends"), stage.group.refusals), (1, 0));
 }
@@ -299,8 +299,8 @@ fn old_coordinator_that_is_behind_cannot_dispatch() {
 
 #[test]
 fn sender_that_is_behind_is_rejected_with_the_height_and_waits_for_it() {
-    let mut stage = Stage::new(4, 1);
-    stage.group.nodes[SENDER].is_behind = true;
+    let mut stage = TracedGroup::new(4, 1);
+    stage.group.members[SENDER].is_behind = true;
     stage.group.stream.deposit();
     stage.until(|it| it.count("reads") == 3);
     stage.pay(SENDER);
@@ -316,7 +316,7 @@ fn sender_that_is_behind_is_rejected_with_the_height_and_waits_for_it() {
 /// after the coordinator dispatches. Neither stores anything there.
 #[test]
 fn sender_or_coordinator_restarts_at_each_point() {
-    let mut model = Stage::new(4, RANGE);
+    let mut model = TracedGroup::new(4, RANGE);
     model.pay(SENDER);
     model.finish();
     model.has_seen(&[
@@ -328,7 +328,7 @@ fn sender_or_coordinator_restarts_at_each_point() {
     ]);
     for point in 0..=model.trace.len() {
         for (member, have_left) in [(SENDER, true), (OLD, true), (OLD, false)] {
-            let mut stage = Stage::new(4, RANGE);
+            let mut stage = TracedGroup::new(4, RANGE);
             let id = stage.pay(SENDER);
             stage.until(|it| it.trace.len() == point);
             stage.group.crash(member, have_left);
@@ -346,7 +346,7 @@ fn sender_or_coordinator_restarts_at_each_point() {
 
 #[test]
 fn sender_denies_a_coordinator_that_it_has_left() {
-    let mut stage = Stage::new(2, RANGE);
+    let mut stage = TracedGroup::new(2, RANGE);
     stage.held.extend([
         "old>sender Confirm",
         "stand-in appends",
@@ -368,7 +368,7 @@ fn next_ranked_member_stands_in_until_the_preferred_one_returns() {
         "sender>old Assembled",
         "sender>old Granted",
     ] {
-        let mut stage = Stage::new(3, RANGE);
+        let mut stage = TracedGroup::new(3, RANGE);
         stage.pay(SENDER);
         stage.through(last_word);
         stage.group.crash(OLD, false);
@@ -395,11 +395,11 @@ fn next_ranked_member_stands_in_until_the_preferred_one_returns() {
 
 #[test]
 fn intent_that_the_heartbeats_leave_out_is_delegated_again() {
-    let mut stage = Stage::new(4, RANGE);
+    let mut stage = TracedGroup::new(4, RANGE);
     stage.pay(SENDER);
     stage.through("old>sender Accepted");
     stage.group.crash(OLD, false);
-    stage.group.wires.clear();
+    stage.group.links.clear();
     stage.group.start(OLD, 0);
     stage.held.push("appends");
     stage.pay(NEW);
@@ -420,10 +420,10 @@ fn intent_that_the_heartbeats_leave_out_is_delegated_again() {
 
 #[test]
 fn two_coordinators_in_a_partition_keep_the_log_right_and_one_remains_when_it_heals() {
-    let mut stage = Stage::new(2, RANGE);
+    let mut stage = TracedGroup::new(2, RANGE);
     [STAND_IN, SENDER]
         .into_iter()
-        .for_each(|it| stage.group.nodes[it].side = 1);
+        .for_each(|it| stage.group.members[it].side = 1);
     stage.group.submit(SENDER, "0 fine");
     stage.finish();
     stage.held.push("appends");
@@ -449,8 +449,8 @@ fn two_coordinators_in_a_partition_keep_the_log_right_and_one_remains_when_it_he
     [NEW, SENDER].into_iter().for_each(|it| _ = stage.pay(it));
     stage.trace.clear();
     stage.until(|it| it.count("Confirm") == 2);
-    stage.group.wires.clear();
-    stage.group.nodes.iter_mut().for_each(|it| it.side = 0);
+    stage.group.links.clear();
+    stage.group.members.iter_mut().for_each(|it| it.side = 0);
     stage.trace.clear();
     stage.finish();
     stage.has_seen(&["old>stand-in Heartbeat of 0", "stand-in>sender Returned"]);
@@ -470,9 +470,9 @@ fn slow_functions_slow_the_group_down_and_no_more() {
     ];
     for (microseconds, count) in cases {
         for slow in [&[SENDER][..], &[OLD], &[OLD, STAND_IN, NEW, SENDER]] {
-            let mut stage = Stage::new(4, RANGE);
+            let mut stage = TracedGroup::new(4, RANGE);
             for &member in slow {
-                stage.group.nodes[member].costs = microseconds.map(Duration::from_micros);
+                stage.group.members[member].costs = microseconds.map(Duration::from_micros);
                 stage.group.start(member, 0);
             }
             (0..count).for_each(|it| _ = stage.group.submit([OLD, SENDER][it % 2], "1 fine"));
@@ -480,7 +480,7 @@ fn slow_functions_slow_the_group_down_and_no_more() {
             (1..=count).for_each(|ended| stage.until(|it| it.group.ends.len() >= ended));
             stage.finish();
             assert!(
-                stage.group.now.since(Tick(0)) < 4 * work,
+                stage.group.now.since(MonotonicTime(0)) < 4 * work,
                 "{microseconds:?} for {slow:?}: {:?}",
                 stage.group.now
             );
@@ -490,7 +490,7 @@ fn slow_functions_slow_the_group_down_and_no_more() {
 
 #[test]
 fn split_vote_that_waits_for_a_member_which_is_down_is_a_revert() {
-    let mut stage = Stage::new(3, RANGE);
+    let mut stage = TracedGroup::new(3, RANGE);
     stage.group.crash(STAND_IN, false);
     let ids = ["-1 odd", "-1 fine"].map(|it| stage.group.submit(NEW, it));
     stage.finish();
@@ -503,10 +503,10 @@ fn split_vote_that_waits_for_a_member_which_is_down_is_a_revert() {
 #[test]
 fn coordinator_that_cannot_append_or_cannot_read_resigns() {
     for is_gagged in [true, false] {
-        let mut stage = Stage::new(2, RANGE);
+        let mut stage = TracedGroup::new(2, RANGE);
         (
-            stage.group.nodes[OLD].is_gagged,
-            stage.group.nodes[OLD].is_behind,
+            stage.group.members[OLD].is_cut_off_from_log,
+            stage.group.members[OLD].is_behind,
         ) = (is_gagged, !is_gagged);
         stage.group.stream.deposit();
         stage.wait(DEAD_AFTER);
@@ -517,20 +517,20 @@ fn coordinator_that_cannot_append_or_cannot_read_resigns() {
             "sender>stand-in Delegate",
             "stand-in appends",
         ]);
-        assert!(stage.group.now.since(Tick(0)) < 3 * DEAD_AFTER);
+        assert!(stage.group.now.since(MonotonicTime(0)) < 3 * DEAD_AFTER);
     }
 }
 
 #[test]
 fn coordinator_whose_appends_are_refused_resigns_as_soon_each_time() {
-    let mut stage = Stage::new(2, RANGE);
-    stage.group.nodes[OLD].is_gagged = true;
+    let mut stage = TracedGroup::new(2, RANGE);
+    stage.group.members[OLD].is_cut_off_from_log = true;
     for round in 1..=4 {
         let deadline = stage.group.now + 2 * DEAD_AFTER;
         stage.pay(SENDER);
         while !stage.group.has_ended() {
             stage.tick();
-            let is_refused = |it: &Session| it.member == OLD && !it.has_stopped;
+            let is_refused = |it: &InFlightAppends| it.member == OLD && !it.has_stopped;
             stage
                 .group
                 .sessions

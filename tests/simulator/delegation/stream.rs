@@ -8,39 +8,39 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use embarcadero::Key;
 use embarcadero::delegation::State;
-use embarcadero_delegation::machine::Append;
+use embarcadero_delegation::machine::AppendRequest;
 
 /// An intent is `AMOUNT NOTE`, and its record adds the digest of the state that it was assembled on.
 #[derive(Clone)]
-pub struct Account {
+pub struct DigestAccount {
     pub balance: i64,
     pub digest: u64,
     /// Every member objects to the note "bad", and one that is fussy also to "odd".
-    pub is_fussy: bool,
+    pub rejects_odd: bool,
     /// Its member's clock, and the nanoseconds that `assemble` and `endorse` put on that.
-    pub toil: Option<(Arc<AtomicU64>, [u64; 2])>,
+    pub work_costs: Option<(Arc<AtomicU64>, [u64; 2])>,
 }
 
 fn word(text: &[u8], index: usize) -> &str {
     str::from_utf8(text).unwrap().split(' ').nth(index).unwrap()
 }
 
-impl Account {
+impl DigestAccount {
     pub const OPENING: Self = Self {
         balance: 100,
         digest: 0,
-        is_fussy: false,
-        toil: None,
+        rejects_odd: false,
+        work_costs: None,
     };
 
     fn work(&self, function: usize) {
-        self.toil
+        self.work_costs
             .iter()
             .for_each(|(clock, costs)| _ = clock.fetch_add(costs[function], Relaxed));
     }
 
     /// The state after these records.
-    pub fn after(records: &[Record]) -> Self {
+    pub fn after(records: &[KeyedRecord]) -> Self {
         let mut account = Self::OPENING;
         records
             .iter()
@@ -50,7 +50,7 @@ impl Account {
     }
 }
 
-impl State for Account {
+impl State for DigestAccount {
     fn assemble(&self, intent: &[u8]) -> Result<Vec<u8>, String> {
         self.work(0);
         match self.balance + word(intent, 0).parse::<i64>().unwrap() {
@@ -63,7 +63,7 @@ impl State for Account {
     fn endorse(&self, record: &[u8]) -> Result<(), String> {
         self.work(1);
         match word(record, 1) {
-            "odd" if self.is_fussy => Err("it is odd".into()),
+            "odd" if self.rejects_odd => Err("it is odd".into()),
             "bad" => Err("it is bad".into()),
             _ => Ok(()),
         }
@@ -77,35 +77,35 @@ impl State for Account {
     }
 }
 
-pub type Record = (Option<Key>, Vec<u8>);
+pub type KeyedRecord = (Option<Key>, Vec<u8>);
 
 /// One run's appends on their way. They may outlive their member.
-pub struct Session {
+pub struct InFlightAppends {
     pub member: usize,
     /// The life of the member, and its run.
     pub origin: (u64, u64),
-    pub waiting: VecDeque<Append>,
+    pub waiting: VecDeque<AppendRequest>,
     pub has_stopped: bool,
 }
 
 #[derive(Default)]
-pub struct Stream {
-    pub records: Vec<Record>,
+pub struct StreamModel {
+    pub records: Vec<KeyedRecord>,
     keys: HashMap<Key, usize>,
     /// As if each had expired at once.
     pub forgets_keys: bool,
 }
 
-impl Stream {
+impl StreamModel {
     /// Says whether it is committed, or repeats one that was.
     pub fn append(
         &mut self,
-        Append {
+        AppendRequest {
             key,
             expect,
             record,
             ..
-        }: Append,
+        }: AppendRequest,
     ) -> bool {
         if let Some(&index) = self.keys.get(&key).filter(|_| !self.forgets_keys) {
             return index as u64 == expect && self.records[index].1 == record;

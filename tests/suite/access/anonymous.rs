@@ -2,28 +2,30 @@
 
 use embarcadero::ErrorCode::{NotAMember, Unauthenticated, UnknownClient, UnknownCursor};
 use embarcadero::{ClientSeq, Item, Log, Order, SessionId, TokenKind, Visibility};
-use embarcadero_protocol::wire::{FromBroker, Rest, Start, ToBroker};
-use embarcadero_protocol::{Scope, StreamId, Verdict};
+use embarcadero_protocol::wire::{BrokerFrame, ClientFrame, ReadStart, TrailingBytes};
+use embarcadero_protocol::{ReadScope, StreamId, Verdict};
 use serde_json::{Value, json};
 
-use super::{SMALL_SEGMENTS, Server, append, assert_fails, await_copy, connect, stores, texts};
-use crate::support::network::{Peer, open, private_address};
-use crate::support::process::{Process, Site, lines};
+use super::{
+    ListeningServer, SMALL_SEGMENTS, append, assert_fails, await_copy, connect, stores, texts,
+};
+use crate::support::network::{RawWireClient, open, private_address};
+use crate::support::process::{ChildProcess, TestServer, lines};
 use crate::support::{NO_JOURNAL, wait_until};
 
 /// The reply to a call that is written by hand.
-fn call(server: &Server, call: Value) -> String {
-    let mut peer = Peer::greeted(&server.address, "");
-    peer.send(ToBroker::Call {
-        json: Rest(call.to_string().as_bytes()),
+fn call(server: &ListeningServer, call: Value) -> String {
+    let mut peer = RawWireClient::greeted(&server.address, "");
+    peer.send(ClientFrame::Call {
+        json: TrailingBytes(call.to_string().as_bytes()),
     });
-    let Some(FromBroker::Reply { json }) = peer.next() else {
+    let Some(BrokerFrame::Reply { json }) = peer.next() else {
         panic!("there is no reply")
     };
     String::from_utf8(json.0.into()).unwrap()
 }
 
-fn administers_public_streams(server: &Server) -> bool {
+fn administers_public_streams(server: &ListeningServer) -> bool {
     match server
         .anonymous()
         .create_stream("lobby", Visibility::Public)
@@ -36,7 +38,7 @@ fn administers_public_streams(server: &Server) -> bool {
 
 #[test]
 fn no_call_sees_or_changes_private_streams_members_or_tokens() {
-    let server = Server::start(&[]);
+    let server = ListeningServer::start(&[]);
     let token = server.token("clerk");
     server.private_stream("payroll", &["client:clerk"]);
     let clerk = server.with_token(&token);
@@ -111,18 +113,18 @@ fn no_call_sees_or_changes_private_streams_members_or_tokens() {
 
 #[test]
 fn reading_a_private_stream_by_its_number_does_not_give_its_name_away() {
-    let server = Server::start(&[]);
+    let server = ListeningServer::start(&[]);
     server.private_stream("payroll", &[]);
-    let mut peer = Peer::greeted(&server.address, "");
-    peer.send(ToBroker::Read {
-        scope: Scope::Stream(StreamId(1)),
-        start: Start::FirstKept,
+    let mut peer = RawWireClient::greeted(&server.address, "");
+    peer.send(ClientFrame::Read {
+        scope: ReadScope::Stream(StreamId(1)),
+        start: ReadStart::FirstKept,
         end: 0,
         durable: true,
         reliable: false,
         events: false,
     });
-    let error = peer.last_words();
+    let error = peer.final_error();
     assert!(
         error.contains("NOT_A_MEMBER") && !error.contains("payroll"),
         "{error}"
@@ -131,15 +133,15 @@ fn reading_a_private_stream_by_its_number_does_not_give_its_name_away() {
 
 #[test]
 fn events_name_a_client_only_to_those_who_may_know_it() {
-    let server = Server::start(&[]);
+    let server = ListeningServer::start(&[]);
     let token = server.token("clerk");
     server.private_stream("payroll", &["client:clerk"]);
-    let mut peer = Peer::greeted(&server.address, &token);
+    let mut peer = RawWireClient::greeted(&server.address, &token);
     assert!(matches!(
         peer.ask(open(Order::Gapped, "payer", SessionId(0))),
         Verdict::Opened(_)
     ));
-    peer.ask(ToBroker::CannotRetry {
+    peer.ask(ClientFrame::CannotRetry {
         client_seq: ClientSeq(1),
     });
     server.site.publish(b"makes the gap durable");
@@ -160,7 +162,7 @@ fn events_name_a_client_only_to_those_who_may_know_it() {
 
 #[test]
 fn listing_has_every_public_stream_however_many_private_ones_lie_between() {
-    let server = Server::start(&[]);
+    let server = ListeningServer::start(&[]);
     let names = |prefix: &'static str| (0..300).map(move |number| format!("{prefix}{number}"));
     server
         .site
@@ -182,7 +184,7 @@ fn listing_has_every_public_stream_however_many_private_ones_lie_between() {
 
 #[test]
 fn last_page_of_a_listing_has_no_row_for_a_private_stream() {
-    let server = Server::start(&[]);
+    let server = ListeningServer::start(&[]);
     server.private_stream("payroll", &[]);
     server
         .anonymous()
@@ -205,7 +207,7 @@ fn last_page_of_a_listing_has_no_row_for_a_private_stream() {
 
 #[test]
 fn revoking_the_last_admin_token_makes_nobody_an_admin_without_a_journal() {
-    let server = Server::start(&[NO_JOURNAL]);
+    let server = ListeningServer::start(&[NO_JOURNAL]);
     assert!(administers_public_streams(&server));
     server.admin_token("root");
     server.site.log().revoke_token("root").unwrap();
@@ -215,7 +217,7 @@ fn revoking_the_last_admin_token_makes_nobody_an_admin_without_a_journal() {
 #[test]
 fn having_had_an_admin_token_outlasts_restarts_retention_and_copies() {
     let settings = [SMALL_SEGMENTS, "journal.retain_size=1MiB"];
-    let mut server = Server::start(&settings);
+    let mut server = ListeningServer::start(&settings);
     server.await_snapshot();
     server.site.stop();
     server.serve(&settings);
@@ -234,8 +236,8 @@ fn having_had_an_admin_token_outlasts_restarts_retention_and_copies() {
     server.serve(&settings);
     assert!(!administers_public_streams(&server));
 
-    let mut restored = Server {
-        site: Site::new(),
+    let mut restored = ListeningServer {
+        site: TestServer::new(),
         address: private_address(),
     };
     server
@@ -252,7 +254,7 @@ fn copying_ends_before_the_first_private_stream_or_token_and_cannot_begin_again(
         &["stream", "create", "hush", "--private"][..],
         &["token", "create", "hush"],
     ] {
-        let (server, copy) = (Server::start(&[]), Site::new());
+        let (server, copy) = (ListeningServer::start(&[]), TestServer::new());
         server.site.publish(b"public");
         let mut follower = server.follow(&copy, "", &[]);
         await_copy(&copy, &server.site);
@@ -263,7 +265,7 @@ fn copying_ends_before_the_first_private_stream_or_token_and_cannot_begin_again(
         assert!(stores(&copy, "public") && !stores(&copy, "hush"));
 
         // A copy that has the creation already gets nothing that follows it.
-        let backup = Site::new();
+        let backup = TestServer::new();
         server
             .site
             .run(&["backup", backup.dir.to_str().unwrap()])
@@ -279,10 +281,14 @@ fn copying_ends_before_the_first_private_stream_or_token_and_cannot_begin_again(
 
 #[test]
 fn follower_needs_tokens_whenever_its_log_does_even_while_that_is_down() {
-    let (mut server, copy, address) = (Server::start(&[]), Site::new(), private_address());
+    let (mut server, copy, address) = (
+        ListeningServer::start(&[]),
+        TestServer::new(),
+        private_address(),
+    );
     let (admin, plain) = (server.admin_token("root"), server.token("plain"));
     server.site.publish(b"1");
-    let start = |server: &Server| {
+    let start = |server: &ListeningServer| {
         let follower = server.follow(&copy, &admin, &["--listen", &address]);
         wait_until("it serves", || follower.stderr().contains("serving"));
         follower
@@ -325,7 +331,7 @@ fn follower_needs_tokens_whenever_its_log_does_even_while_that_is_down() {
 
 #[test]
 fn follower_needs_tokens_while_any_of_its_brokers_does_and_until_all_have_said_otherwise() {
-    let (server, copy) = (Server::start(&[]), Site::new());
+    let (server, copy) = (ListeningServer::start(&[]), TestServer::new());
     let (second, address) = (private_address(), private_address());
     let admin = server.admin_token("root");
     let start_second = |setting| {
@@ -338,7 +344,7 @@ fn follower_needs_tokens_while_any_of_its_brokers_does_and_until_all_have_said_o
     let follow = || {
         let brokers = format!("{},{second}", server.address);
         let mut command = copy.command(&["follow", "--brokers", &brokers, "--listen", &address]);
-        let follower = Process::start(command.env("EMBARCADERO_TOKEN", &admin));
+        let follower = ChildProcess::start(command.env("EMBARCADERO_TOKEN", &admin));
         server.site.publish(b"record");
         await_copy(&copy, &server.site);
         wait_until("its broker serves", || connect(&address, &admin).is_ok());

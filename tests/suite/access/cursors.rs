@@ -4,7 +4,7 @@ use embarcadero::ErrorCode::{Invalid, NotAMember, Unauthenticated, UnknownCursor
 use embarcadero::{Log, ReaderBuilder};
 use serde_json::json;
 
-use super::{SMALL_SEGMENTS, Server, append, assert_fails, texts};
+use super::{ListeningServer, SMALL_SEGMENTS, append, assert_fails, texts};
 use crate::support::{NO_JOURNAL, numbers, seed, wait_until};
 
 /// Reads some records with the cursor `billing`, and saves it.
@@ -26,7 +26,7 @@ fn lags(log: &Log) -> Vec<u64> {
 
 #[test]
 fn tokens_never_share_a_cursor_and_readers_without_one_share_all_but_those_of_all_streams() {
-    let mut server = Server::start(&[SMALL_SEGMENTS]);
+    let mut server = ListeningServer::start(&[SMALL_SEGMENTS]);
     let [one, two] = ["one", "two"].map(|name| server.with_token(&server.token(name)));
     let (local, anonymous) = (server.site.log(), server.anonymous());
     append(&local, "default", 1..=20);
@@ -55,7 +55,7 @@ fn tokens_never_share_a_cursor_and_readers_without_one_share_all_but_those_of_al
 
 #[test]
 fn actor_manages_its_own_cursors_and_only_an_admin_those_of_others() {
-    let server = Server::start(&[]);
+    let server = ListeningServer::start(&[]);
     let [one, two] = ["one", "two"].map(|name| server.with_token(&server.token(name)));
     let root = server.with_token(&server.admin_token("root"));
     append(&one, "default", 1..=9);
@@ -111,7 +111,7 @@ fn actor_manages_its_own_cursors_and_only_an_admin_those_of_others() {
 
 #[test]
 fn cursor_in_a_stream_that_its_actor_has_left_shows_no_lag_and_can_only_be_deleted() {
-    let server = Server::start(&[]);
+    let server = ListeningServer::start(&[]);
     let one = server.with_token(&server.token("one"));
     server.private_stream("staff", &["client:one"]);
     append(&one, "staff", 1..=3);
@@ -126,7 +126,7 @@ fn cursor_in_a_stream_that_its_actor_has_left_shows_no_lag_and_can_only_be_delet
 #[test]
 fn last_counts_only_the_records_that_the_actor_may_read() {
     for journal in [SMALL_SEGMENTS, NO_JOURNAL] {
-        let server = Server::start(&[journal]);
+        let server = ListeningServer::start(&[journal]);
         let [one, two] = ["one", "two"].map(|name| server.with_token(&server.token(name)));
         server.private_stream("one", &["client:one"]);
         server.private_stream("two", &["client:two"]);
@@ -149,7 +149,7 @@ fn last_counts_only_the_records_that_the_actor_may_read() {
 #[test]
 fn lag_in_all_streams_is_always_what_the_reader_has_yet_to_get() {
     let mut random = fastrand::Rng::with_seed(seed());
-    let server = Server::start(&[SMALL_SEGMENTS]);
+    let server = ListeningServer::start(&[SMALL_SEGMENTS]);
     let [reader, writer] = ["reader", "writer"].map(|it| server.with_token(&server.token(it)));
     server.private_stream("hidden", &["client:writer"]);
     server.private_stream("varying", &["client:writer"]);
@@ -184,7 +184,7 @@ fn lag_in_all_streams_is_always_what_the_reader_has_yet_to_get() {
 
 #[test]
 fn lag_in_all_streams_tells_only_an_admin_of_private_records_that_retention_has_removed() {
-    let server = Server::start(&[SMALL_SEGMENTS, "journal.retain_size=8KiB"]);
+    let server = ListeningServer::start(&[SMALL_SEGMENTS, "journal.retain_size=8KiB"]);
     let [reader, writer] = ["reader", "writer"].map(|it| server.with_token(&server.token(it)));
     server.private_stream("hidden", &["client:writer"]);
     append(&writer, "default", [0]);

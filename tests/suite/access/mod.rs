@@ -9,21 +9,21 @@ mod upgrade;
 use embarcadero::{Brokers, ErrorCode, Log, TokenKind, Visibility};
 
 use crate::support::network::private_address;
-use crate::support::process::{Process, Site};
+use crate::support::process::{ChildProcess, TestServer};
 use crate::support::wait_until;
 
 const SMALL_SEGMENTS: &str = "journal.segment_size=4KiB";
 
 /// A server with a broker of its own.
-struct Server {
-    site: Site,
+struct ListeningServer {
+    site: TestServer,
     address: String,
 }
 
-impl Server {
+impl ListeningServer {
     fn start(settings: &[&str]) -> Self {
         let mut server = Self {
-            site: Site::new(),
+            site: TestServer::new(),
             address: private_address(),
         };
         server.serve(settings);
@@ -69,9 +69,9 @@ impl Server {
     }
 
     /// Starts a follower of this server, with a token unless that is empty.
-    fn follow(&self, copy: &Site, token: &str, arguments: &[&str]) -> Process {
+    fn follow(&self, copy: &TestServer, token: &str, arguments: &[&str]) -> ChildProcess {
         let mut command = copy.command(&["follow", "--brokers", &self.address]);
-        Process::start(command.args(arguments).env("EMBARCADERO_TOKEN", token))
+        ChildProcess::start(command.args(arguments).env("EMBARCADERO_TOKEN", token))
     }
 
     /// Publishes until the snapshots cover all that has happened so far.
@@ -124,7 +124,7 @@ fn contains(bytes: &[u8], text: &str) -> bool {
 }
 
 /// Whether any file of a directory holds this text.
-fn stores(site: &Site, text: &str) -> bool {
+fn stores(site: &TestServer, text: &str) -> bool {
     let paths = std::fs::read_dir(&site.dir)
         .unwrap()
         .map(|it| it.unwrap().path());
@@ -134,7 +134,7 @@ fn stores(site: &Site, text: &str) -> bool {
 }
 
 #[track_caller]
-fn await_copy(copy: &Site, original: &Site) {
+fn await_copy(copy: &TestServer, original: &TestServer) {
     let end = original.log().status().unwrap().durable_seq;
     wait_until("the copy has it all", || {
         Log::attach(&copy.dir)
@@ -146,7 +146,7 @@ fn await_copy(copy: &Site, original: &Site) {
 #[test]
 fn token_named_by_a_uuid_works_as_any_other_through_a_snapshot() {
     const NAME: &str = "0199c2f4-7b1e-7c3a-9d52-6f1e8a4b2c90";
-    let mut server = Server::start(&[SMALL_SEGMENTS]);
+    let mut server = ListeningServer::start(&[SMALL_SEGMENTS]);
     let token = server.token(NAME);
     let actor = format!("client:{NAME}");
     server.private_stream("own", &[&actor]);

@@ -6,12 +6,12 @@ use std::path::Path;
 use embarcadero::ErrorCode::{NotAMember, Unauthenticated};
 use serde_json::json;
 
-use super::{SMALL_SEGMENTS, Server, append, assert_fails, connect, texts};
-use crate::support::process::Process;
+use super::{ListeningServer, SMALL_SEGMENTS, append, assert_fails, connect, texts};
+use crate::support::process::ChildProcess;
 use crate::support::{counter, wait_until};
 
 /// Damages the last place in the journal that has this text.
-fn damage_last(server: &Server, text: &str) {
+fn damage_last(server: &ListeningServer, text: &str) {
     let path = server.site.segments().pop().unwrap();
     let mut bytes = fs::read(&path).unwrap();
     let at = bytes
@@ -32,7 +32,7 @@ fn truncate(path: &Path, len: u64) {
 }
 
 #[track_caller]
-fn assert_suspended(server: &Server, token: &str) {
+fn assert_suspended(server: &ListeningServer, token: &str) {
     let error = connect(&server.address, token).unwrap_err();
     assert!(
         error.code() == Unauthenticated && error.to_string().contains("suspended"),
@@ -42,7 +42,7 @@ fn assert_suspended(server: &Server, token: &str) {
 
 #[test]
 fn lost_revocation_of_a_token_suspends_the_older_tokens_until_an_admin_resumes_them() {
-    let mut server = Server::start(&[]);
+    let mut server = ListeningServer::start(&[]);
     let [fired, kept] = ["fired", "kept"].map(|name| server.token(name));
     server.site.log().revoke_token("fired").unwrap();
     let later = server.admin_token("later");
@@ -87,7 +87,7 @@ fn lost_revocation_of_a_token_suspends_the_older_tokens_until_an_admin_resumes_t
 
 #[test]
 fn lost_revocation_of_a_member_suspends_the_older_members_of_that_stream_only() {
-    let mut server = Server::start(&[]);
+    let mut server = ListeningServer::start(&[]);
     let [fired, kept] = ["fired", "kept"].map(|name| server.token(name));
     server.private_stream("other", &["client:fired"]);
     server.private_stream("staff", &["client:fired", "client:kept"]);
@@ -137,7 +137,7 @@ fn lost_revocation_of_a_member_suspends_the_older_members_of_that_stream_only() 
 #[test]
 fn lost_end_of_the_journal_suspends_tokens_and_members_even_if_nothing_records_the_loss() {
     for is_manifest_lost in [false, true] {
-        let mut server = Server::start(&[]);
+        let mut server = ListeningServer::start(&[]);
         let fired = server.token("fired");
         server.private_stream("staff", &["client:fired"]);
         server.site.stop();
@@ -162,7 +162,7 @@ fn lost_end_of_the_journal_suspends_tokens_and_members_even_if_nothing_records_t
 #[test]
 fn damage_to_a_revocation_just_before_a_crash_is_not_taken_for_a_torn_tail() {
     for is_of_token in [true, false] {
-        let mut server = Server::start(&[]);
+        let mut server = ListeningServer::start(&[]);
         let fired = server.token("fired");
         server.private_stream("staff", &["client:fired"]);
         if is_of_token {
@@ -173,7 +173,7 @@ fn damage_to_a_revocation_just_before_a_crash_is_not_taken_for_a_torn_tail() {
         server.site.lose_region();
         damage_last(&server, "fired");
         server.site.run(&["verify"]).fails(1, &["DAMAGED"]);
-        Process::start(&mut server.site.serve_command(&[]))
+        ChildProcess::start(&mut server.site.serve_command(&[]))
             .wait()
             .fails(1, &["DAMAGED"]);
         server.site.run(&["repair", "--yes"]).ok();
@@ -188,7 +188,7 @@ fn damage_to_a_revocation_just_before_a_crash_is_not_taken_for_a_torn_tail() {
 
 #[test]
 fn damage_that_cannot_hide_a_revocation_suspends_nothing() {
-    let mut server = Server::start(&[SMALL_SEGMENTS]);
+    let mut server = ListeningServer::start(&[SMALL_SEGMENTS]);
     let token = server.token("kept");
     server.private_stream("staff", &["client:kept"]);
     server.await_snapshot();

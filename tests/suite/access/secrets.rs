@@ -7,13 +7,13 @@ use std::sync::{Arc, Mutex};
 use std::{fs, thread};
 
 use embarcadero::{Brokers, ErrorCode, Log};
-use embarcadero_storage::history::notes::Charter;
+use embarcadero_storage::history::notes::CommitteeConfig;
 
-use super::{Server, assert_fails, await_copy, connect, contains};
-use crate::support::committee::Committee;
-use crate::support::network::{Peer, private_address};
-use crate::support::process::{Process, Site, command, lines};
-use crate::support::{PATIENCE, texts, wait_until};
+use super::{ListeningServer, assert_fails, await_copy, connect, contains};
+use crate::support::committee::CommitteeProcesses;
+use crate::support::network::{RawWireClient, private_address};
+use crate::support::process::{ChildProcess, TestServer, command, lines};
+use crate::support::{TEST_TIMEOUT, texts, wait_until};
 
 /// An address that is not loopback by its number, and at which Linux still reaches this port of 127.0.0.1.
 fn not_loopback(port: u16) -> String {
@@ -27,7 +27,7 @@ fn no_client_sends_its_token_in_clear_to_an_address_other_than_loopback() {
     let address = not_loopback(listener.local_addr().unwrap().port());
     assert_fails(connect(&address, &token), ErrorCode::Invalid);
 
-    let copy = Site::new();
+    let copy = TestServer::new();
     let mut commands = vec![command(&["status"]), copy.command(&["follow"])];
     if Command::new("python3").arg("--version").output().is_ok() {
         let mut python = Command::new("python3");
@@ -40,7 +40,7 @@ fn no_client_sends_its_token_in_clear_to_an_address_other_than_loopback() {
         eprintln!("skipped in part: there is no python3 here");
     }
     for mut command in commands {
-        Process::start(
+        ChildProcess::start(
             command
                 .args(["--brokers", &address])
                 .env("EMBARCADERO_TOKEN", &token),
@@ -54,8 +54,8 @@ fn no_client_sends_its_token_in_clear_to_an_address_other_than_loopback() {
 
 #[test]
 fn token_goes_in_clear_to_loopback_by_any_name_and_elsewhere_when_that_is_asked_for() {
-    let mut server = Server {
-        site: Site::new(),
+    let mut server = ListeningServer {
+        site: TestServer::new(),
         address: "127.0.0.1:0".into(),
     };
     server.serve(&[]);
@@ -78,11 +78,11 @@ fn token_goes_in_clear_to_loopback_by_any_name_and_elsewhere_when_that_is_asked_
         status.env("EMBARCADERO_TOKEN", &token);
         status
     };
-    Process::start(status().arg("--insecure")).wait().ok();
-    Process::start(status().env("EMBARCADERO_INSECURE", "1"))
+    ChildProcess::start(status().arg("--insecure")).wait().ok();
+    ChildProcess::start(status().env("EMBARCADERO_INSECURE", "1"))
         .wait()
         .ok();
-    let copy = Site::new();
+    let copy = TestServer::new();
     let mut follower = server.follow(&copy, &token, &["--insecure"]);
     await_copy(&copy, &server.site);
     follower.signal(nix::sys::signal::SIGTERM);
@@ -90,10 +90,10 @@ fn token_goes_in_clear_to_loopback_by_any_name_and_elsewhere_when_that_is_asked_
 }
 
 /// The bytes that went one way on one connection.
-type Recording = Arc<Mutex<Vec<u8>>>;
+type RecordedBytes = Arc<Mutex<Vec<u8>>>;
 
 /// Passes on connections, and records what the dialer and the broker send on each.
-fn relay(from: &str, to: String) -> Arc<Mutex<Vec<[Recording; 2]>>> {
+fn relay(from: &str, to: String) -> Arc<Mutex<Vec<[RecordedBytes; 2]>>> {
     let listener = TcpListener::bind(from).unwrap();
     let connections = Arc::<Mutex<Vec<_>>>::default();
     let recorded = connections.clone();
@@ -104,7 +104,7 @@ fn relay(from: &str, to: String) -> Arc<Mutex<Vec<[Recording; 2]>>> {
             };
             let pass_on = |from: &TcpStream, to: &TcpStream| {
                 let (mut from, mut to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
-                let recording = Recording::default();
+                let recording = RecordedBytes::default();
                 let bytes = recording.clone();
                 thread::spawn(move || {
                     let mut buffer = vec![0; 64 << 10];
@@ -129,21 +129,23 @@ fn relay(from: &str, to: String) -> Arc<Mutex<Vec<[Recording; 2]>>> {
 
 #[test]
 fn whatever_listens_on_a_members_address_learns_nothing_and_cannot_replay_what_it_saw() {
-    let mut committee = Committee::new(&["auth.required=true"]);
+    let mut committee = CommitteeProcesses::new(&["auth.required=true"]);
     let recorded = [0, 1].map(|member| {
         let advertised = std::mem::replace(&mut committee.addresses[member], private_address());
         relay(&advertised, committee.addresses[member].clone())
     });
     committee.start_all();
-    committee.sites[0].publish(&lines("confidential", 20_000, 200));
-    committee.sites[2].stop();
+    committee.members[0].publish(&lines("confidential", 20_000, 200));
+    committee.members[2].stop();
     committee.lose_region();
-    fs::remove_dir_all(&committee.sites[2].dir).unwrap();
+    fs::remove_dir_all(&committee.members[2].dir).unwrap();
     committee.start_all();
-    assert_eq!(texts(&committee.sites[2].log()).len(), 20_000);
+    assert_eq!(texts(&committee.members[2].log()).len(), 20_000);
 
-    let region = committee.sites[0].log().region().unwrap();
-    let secret = Charter::of(&region.committee().unwrap()).unwrap().secret;
+    let region = committee.members[0].log().region().unwrap();
+    let secret = CommitteeConfig::of(&region.committee().unwrap())
+        .unwrap()
+        .secret;
     let mut connections = Vec::new();
     for (member, recorded) in recorded.iter().enumerate() {
         for ways in recorded.lock().unwrap().iter() {
@@ -165,7 +167,7 @@ fn whatever_listens_on_a_members_address_learns_nothing_and_cannot_replay_what_i
     // The broker hangs up after its own part of the handshake, which is far shorter than a copy.
     let address = &committee.addresses[*member];
     let mut socket = TcpStream::connect(address).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
     let (opening, rest) = dialer.split_at(9);
     socket.write_all(opening).unwrap();
     socket.peek(&mut [0]).unwrap();
@@ -173,39 +175,39 @@ fn whatever_listens_on_a_members_address_learns_nothing_and_cannot_replay_what_i
     let mut answer = Vec::new();
     let _ = socket.read_to_end(&mut answer);
     assert!(answer.len() < 4096);
-    let server = committee.sites[*member].server();
+    let server = committee.members[*member].server();
     wait_until("the broker has said why", || {
         server.stderr().contains("TLS has failed")
     });
 
-    let mut peer = Peer::connect(address);
+    let mut peer = RawWireClient::connect(address);
     peer.send(crate::support::network::hello(&secret));
-    assert!(peer.last_words().contains("UNAUTHENTICATED"));
+    assert!(peer.final_error().contains("UNAUTHENTICATED"));
 }
 
 #[test]
 fn member_of_another_committee_is_neither_served_nor_trusted() {
-    let theirs = Committee::serving(&[]);
-    theirs.sites[0].publish(b"theirs");
-    let mut ours = Committee::new(&[]);
+    let theirs = CommitteeProcesses::serving(&[]);
+    theirs.members[0].publish(b"theirs");
+    let mut ours = CommitteeProcesses::new(&[]);
     for member in [0, 1] {
         let advertised = std::mem::replace(&mut ours.addresses[member], private_address());
         relay(&advertised, theirs.addresses[member].clone());
     }
     ours.start_all();
-    ours.sites[0].publish(b"ours");
+    ours.members[0].publish(b"ours");
     ours.lose_region();
-    fs::remove_dir_all(&ours.sites[2].dir).unwrap();
+    fs::remove_dir_all(&ours.members[2].dir).unwrap();
     (0..3).for_each(|member| ours.start(member, &[]));
     ours.await_line(2, "cannot fetch");
-    let said = theirs.sites[0]
+    let said = theirs.members[0]
         .server
         .iter()
-        .chain(&theirs.sites[1].server)
-        .map(Process::stderr);
+        .chain(&theirs.members[1].server)
+        .map(ChildProcess::stderr);
     assert!(
         said.collect::<String>()
             .contains("does not hold this committee's secret")
     );
-    assert!(!super::stores(&ours.sites[2], "theirs"));
+    assert!(!super::stores(&ours.members[2], "theirs"));
 }

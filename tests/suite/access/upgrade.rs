@@ -11,18 +11,18 @@ use std::fs;
 use embarcadero::ErrorCode::{Invalid, NotAMember, UnknownCursor};
 use embarcadero::{Log, ReaderBuilder, TokenKind};
 
-use super::{Server, assert_fails, texts};
+use super::{ListeningServer, assert_fails, texts};
 use crate::support::http;
 use crate::support::network::private_address;
-use crate::support::process::Site;
+use crate::support::process::TestServer;
 
 const CLERK: &str = "emb_d8ce585910efea96e08756572a5f2895c2bd6647f0bc039c673afd2f8ca1b82f";
 const OUTSIDER: &str = "emb_b84c20ab74694b5f43fdb1c1db78e6cc192a6830d8ea0414723e9c3a898c2308";
 const ROOT: &str = "emb_8b05404a51185992140d0ee67509ffe6c350496abbe453ab16b6857207598b9f";
 
 /// Serves the fixture, and returns the address of its metrics too.
-fn upgraded() -> (Server, String) {
-    let (mut site, address, metrics) = (Site::new(), private_address(), private_address());
+fn upgraded() -> (ListeningServer, String) {
+    let (mut site, address, metrics) = (TestServer::new(), private_address(), private_address());
     fs::create_dir(&site.dir).unwrap();
     let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/v3-private");
     for entry in fs::read_dir(fixture).unwrap().map(Result::unwrap) {
@@ -32,7 +32,7 @@ fn upgraded() -> (Server, String) {
         site.serve_command(&[])
             .args(["--listen", &address, "--metrics", &metrics]),
     );
-    (Server { site, address }, metrics)
+    (ListeningServer { site, address }, metrics)
 }
 
 /// Reads one record with a cursor, saves the cursor, and returns the record's position.

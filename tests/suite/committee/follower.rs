@@ -4,14 +4,14 @@ use std::io::Write;
 
 use embarcadero::{Ack, ErrorCode, Log};
 use embarcadero_protocol::LogTime;
-use embarcadero_protocol::wire::{FromBroker, ToBroker};
+use embarcadero_protocol::wire::{BrokerFrame, ClientFrame};
 
-use crate::support::committee::{Committee, entries};
-use crate::support::network::{Cluster, Peer, client, private_address};
-use crate::support::process::{Process, Site, lines};
+use crate::support::committee::{CommitteeProcesses, entries};
+use crate::support::network::{RawWireClient, ServerWithBrokers, client, private_address};
+use crate::support::process::{ChildProcess, TestServer, lines};
 use crate::support::{NO_JOURNAL, texts, wait_until};
 
-fn follow(copy: &mut Site, brokers: &str, arguments: &[&str]) {
+fn follow(copy: &mut TestServer, brokers: &str, arguments: &[&str]) {
     copy.serve_with(
         copy.command(&["follow", "--brokers", brokers])
             .args(arguments),
@@ -19,7 +19,7 @@ fn follow(copy: &mut Site, brokers: &str, arguments: &[&str]) {
 }
 
 #[track_caller]
-fn await_copy(copy: &Site, original: &Site) {
+fn await_copy(copy: &TestServer, original: &TestServer) {
     let end = original.log().status().unwrap().durable_seq;
     wait_until("the copy has it all", || {
         copy.log().status().is_ok_and(|it| it.durable_seq >= end)
@@ -28,17 +28,20 @@ fn await_copy(copy: &Site, original: &Site) {
 
 #[test]
 fn follower_serves_reads_through_restarts_and_its_directory_can_be_served_as_the_log() {
-    let (mut original, mut copy, address) =
-        (Cluster::start(1, &[]), Site::new(), private_address());
+    let (mut original, mut copy, address) = (
+        ServerWithBrokers::start(1, &[]),
+        TestServer::new(),
+        private_address(),
+    );
     let text = lines("a", 30_000, 300);
     original.site.publish(&text);
     original.site.run(&["stream", "create", "room"]).ok();
     original
         .site
-        .feed(&["publish", "--stream=room", "--key=k"], b"hello")
+        .start_with_input(&["publish", "--stream=room", "--key=k"], b"hello")
         .wait()
         .ok();
-    follow(&mut copy, &original.list(), &["--listen", &address]);
+    follow(&mut copy, &original.broker_list(), &["--listen", &address]);
     let arguments = ["read", "--follow", "--count=30002"];
     let mut readers = [copy.start(&arguments), client(&address, &arguments)];
     await_copy(&copy, &original.site);
@@ -49,7 +52,7 @@ fn follower_serves_reads_through_restarts_and_its_directory_can_be_served_as_the
         client(&address, &["read", "--stream=room"]).wait().text(),
         "hello\n"
     );
-    copy.feed(&["publish"], b"x")
+    copy.start_with_input(&["publish"], b"x")
         .wait()
         .fails(1, &["can only be read"]);
     client(&address, &["publish", copy.file(b"x").to_str().unwrap()])
@@ -64,7 +67,7 @@ fn follower_serves_reads_through_restarts_and_its_directory_can_be_served_as_the
     await_copy(&copy, &original.site);
     copy.server = None;
     original.site.publish(b"after ours");
-    follow(&mut copy, &original.list(), &["--listen", &address]);
+    follow(&mut copy, &original.broker_list(), &["--listen", &address]);
     let all = [&text[..], b"after its restart\nafter ours\n"].concat();
     assert!(readers.iter_mut().all(|reader| reader.wait().ok() == all));
 
@@ -73,17 +76,19 @@ fn follower_serves_reads_through_restarts_and_its_directory_can_be_served_as_the
     original.site.stop();
     copy.stop();
     assert!(entries(&original.site).starts_with(&entries(&copy)));
-    follow(&mut copy, &original.list(), &[]);
+    follow(&mut copy, &original.broker_list(), &[]);
     assert!(copy.run(&["read"]).ok() == all);
     copy.server = None;
     copy.serve(&[]);
     let summary = copy
-        .feed(&["publish", "--json", "--stream=room", "--key=k"], b"hello")
+        .start_with_input(&["publish", "--json", "--stream=room", "--key=k"], b"hello")
         .wait()
         .json();
     assert_eq!(summary[0]["deduplicated"], true);
     assert_eq!(
-        copy.feed(&["publish", "--json"], b"ours").wait().json()[0]["first_seq"],
+        copy.start_with_input(&["publish", "--json"], b"ours")
+            .wait()
+            .json()[0]["first_seq"],
         30_003
     );
     copy.stop();
@@ -93,7 +98,7 @@ fn follower_serves_reads_through_restarts_and_its_directory_can_be_served_as_the
     original.site.publish(&lines("b", 3, 10));
     original.site.publish(&lines("c", 3, 10));
     let before = entries(&copy);
-    let mut follower = copy.start(&["follow", "--brokers", &original.list()]);
+    let mut follower = copy.start(&["follow", "--brokers", &original.broker_list()]);
     wait_until("it objects", || {
         follower.has_ended() || follower.stderr().contains("cannot fetch")
     });
@@ -105,18 +110,18 @@ fn follower_serves_reads_through_restarts_and_its_directory_can_be_served_as_the
 
 #[test]
 fn follower_of_a_committee_has_only_what_is_durable_and_rides_out_a_takeover() {
-    let (mut committee, mut copy) = (Committee::serving(&[]), Site::new());
+    let (mut committee, mut copy) = (CommitteeProcesses::serving(&[]), TestServer::new());
     follow(&mut copy, &committee.brokers(), &[]);
-    let mut publisher = committee.sites[0]
+    let mut publisher = committee.members[0]
         .log()
         .publisher()
         .ack(Ack::Ordered)
         .open()
         .unwrap();
-    let mut durable = committee.sites[0].start(&["publish"]);
+    let mut durable = committee.members[0].start(&["publish"]);
     durable.stdin().write_all(b"1").unwrap();
     durable.wait().ok();
-    await_copy(&copy, &committee.sites[0]);
+    await_copy(&copy, &committee.members[0]);
     [1, 2].into_iter().for_each(|member| committee.kill(member));
     publisher
         .send(b"2")
@@ -133,20 +138,24 @@ fn follower_of_a_committee_has_only_what_is_durable_and_rides_out_a_takeover() {
 
 #[test]
 fn follower_needs_a_journal_an_admin_token_and_the_same_history() {
-    let start = |copy: &Site, cluster: &Cluster, token: &str| {
-        Process::start(
-            copy.command(&["follow", "--brokers", &cluster.list()])
+    let start = |copy: &TestServer, cluster: &ServerWithBrokers, token: &str| {
+        ChildProcess::start(
+            copy.command(&["follow", "--brokers", &cluster.broker_list()])
                 .env("EMBARCADERO_TOKEN", token),
         )
     };
-    start(&Site::new(), &Cluster::start(1, &[NO_JOURNAL]), "")
-        .wait()
-        .fails(1, &["no journal"]);
-    Site::new().run(&["follow"]).fails(2, &["--brokers"]);
+    start(
+        &TestServer::new(),
+        &ServerWithBrokers::start(1, &[NO_JOURNAL]),
+        "",
+    )
+    .wait()
+    .fails(1, &["no journal"]);
+    TestServer::new().run(&["follow"]).fails(2, &["--brokers"]);
 
     let (mut original, copy) = (
-        Cluster::start(1, &["auth.required=true", "journal.retain_size=1MiB"]),
-        Site::new(),
+        ServerWithBrokers::start(1, &["auth.required=true", "journal.retain_size=1MiB"]),
+        TestServer::new(),
     );
     let [plain, admin] = [&["plain"][..], &["root", "--admin"]].map(|it| {
         original
@@ -162,13 +171,13 @@ fn follower_needs_a_journal_an_admin_token_and_the_same_history() {
         .fails(1, &["needs an admin token"]);
 
     // A new copy begins with what retention has kept.
-    let outgrow = |site: &Site| {
+    let outgrow = |site: &TestServer| {
         let last = site.segments().pop().unwrap();
         site.publish(&lines("a", 20_000, 400));
         wait_until("retention has moved on", || !last.exists());
     };
     outgrow(&original.site);
-    let backup = Site::new();
+    let backup = TestServer::new();
     original
         .site
         .run(&["backup", backup.dir.to_str().unwrap()])
@@ -181,7 +190,7 @@ fn follower_needs_a_journal_an_admin_token_and_the_same_history() {
         "lost with the disk\n"
     );
     drop(follower);
-    start(&copy, &Cluster::start(1, &[]), "")
+    start(&copy, &ServerWithBrokers::start(1, &[]), "")
         .wait()
         .fails(1, &["another log"]);
 
@@ -195,7 +204,7 @@ fn follower_needs_a_journal_an_admin_token_and_the_same_history() {
     std::fs::rename(&backup.dir, &original.site.dir).unwrap();
     original.serve();
     original.kill(0);
-    original.revive(0);
+    original.restart_broker(0);
     start(&copy, &original, &admin)
         .wait()
         .fails(1, &["REWOUND"]);
@@ -210,8 +219,8 @@ fn follower_needs_a_journal_an_admin_token_and_the_same_history() {
 
 #[test]
 fn history_is_known_by_its_incarnation_even_after_retention_has_removed_the_entry() {
-    let mut original = Cluster::start(1, &["journal.retain_age=200ms"]);
-    let address = original.list();
+    let mut original = ServerWithBrokers::start(1, &["journal.retain_age=200ms"]);
+    let address = original.broker_list();
     let site = &mut original.site;
     site.publish(b"removed");
     wait_until("the session has ended", || {
@@ -229,9 +238,9 @@ fn history_is_known_by_its_incarnation_even_after_retention_has_removed_the_entr
     site.publish(b"next");
     client(&address, &["read", "--last=1"]).wait().ok();
     let ask = |incarnation| {
-        let mut peer = Peer::greeted(&address, "");
+        let mut peer = RawWireClient::greeted(&address, "");
         let time = LogTime(0);
-        peer.send(ToBroker::Copy {
+        peer.send(ClientFrame::Copy {
             after,
             time,
             durable: true,
@@ -240,10 +249,10 @@ fn history_is_known_by_its_incarnation_even_after_retention_has_removed_the_entr
         });
         peer
     };
-    assert!(ask(Some(incarnation + 1)).last_words().contains("REWOUND"));
-    assert!(ask(Some(0)).last_words().contains("TRIMMED"));
+    assert!(ask(Some(incarnation + 1)).final_error().contains("REWOUND"));
+    assert!(ask(Some(0)).final_error().contains("TRIMMED"));
     // Release 0.1 sends no incarnation, and exits on an error of this code.
-    let refusal = ask(None).last_words();
+    let refusal = ask(None).final_error();
     assert!(
         refusal.contains("INVALID") && refusal.contains("upgrade this follower"),
         "{refusal}"
@@ -252,16 +261,16 @@ fn history_is_known_by_its_incarnation_even_after_retention_has_removed_the_entr
     let mut peer = ask(Some(incarnation));
     let frame = peer.next();
     assert!(
-        matches!(frame, Some(FromBroker::Entries { after: its, .. }) if its == after),
+        matches!(frame, Some(BrokerFrame::Entries { after: its, .. }) if its == after),
         "{frame:?}"
     );
 }
 
 #[test]
 fn clients_learn_of_the_loss_when_a_follower_that_missed_a_restart_is_served() {
-    let (mut original, mut copy) = (Cluster::start(1, &[]), Site::new());
+    let (mut original, mut copy) = (ServerWithBrokers::start(1, &[]), TestServer::new());
     original.site.publish(b"1");
-    follow(&mut copy, &original.list(), &[]);
+    follow(&mut copy, &original.broker_list(), &[]);
     await_copy(&copy, &original.site);
     wait_until("it is connected", || copy.status("/counters/cut_off") == 0);
     original.site.stop();
@@ -271,7 +280,7 @@ fn clients_learn_of_the_loss_when_a_follower_that_missed_a_restart_is_served() {
     copy.stop();
     original.serve();
     wait_until("the broker is back", || {
-        Log::connect(original.list()).is_ok()
+        Log::connect(original.broker_list()).is_ok()
     });
     let log = original.log();
     let (mut reader, mut publisher) = (
@@ -289,7 +298,7 @@ fn clients_learn_of_the_loss_when_a_follower_that_missed_a_restart_is_served() {
     [b"2", b"3", b"4"]
         .into_iter()
         .for_each(|record| copy.publish(record));
-    let _broker = copy.start(&["broker", "--listen", &original.list()]);
+    let _broker = copy.start(&["broker", "--listen", &original.broker_list()]);
     assert_eq!(
         reader.next().unwrap().unwrap_err().code(),
         ErrorCode::Rewound
@@ -312,11 +321,11 @@ fn clients_learn_of_the_loss_when_a_follower_that_missed_a_restart_is_served() {
 #[test]
 fn reader_goes_on_at_a_follower_that_has_missed_the_start_in_which_it_read() {
     for is_new_follower in [false, true] {
-        let mut original = Cluster::start(2, &[]);
-        let mut copy = Site::new();
+        let mut original = ServerWithBrokers::start(2, &[]);
+        let mut copy = TestServer::new();
         original.site.publish(b"1");
         if !is_new_follower {
-            follow(&mut copy, &original.list(), &[]);
+            follow(&mut copy, &original.broker_list(), &[]);
             await_copy(&copy, &original.site);
             copy.stop();
         }

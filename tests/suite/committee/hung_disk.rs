@@ -1,13 +1,13 @@
 //! Members whose disks stop responding.
 
-use embarcadero_protocol::Scope;
-use embarcadero_protocol::wire::{ENDLESS, Start, ToBroker};
+use embarcadero_protocol::ReadScope;
+use embarcadero_protocol::wire::{ClientFrame, NO_END, ReadStart};
 use serde_json::Value;
 
-use crate::support::committee::Committee;
-use crate::support::hang::Hang;
+use crate::support::committee::CommitteeProcesses;
+use crate::support::hang::HungFile;
 use crate::support::http::get;
-use crate::support::network::{Peer, client, private_address};
+use crate::support::network::{RawWireClient, client, private_address};
 use crate::support::process::lines;
 
 const SMALL_SEGMENTS: &str = "journal.segment_size=1MiB";
@@ -23,18 +23,18 @@ fn has_stalled_disk(status: &Value, member: usize) -> bool {
 
 #[test]
 fn healthy_majority_goes_on_when_the_disk_of_the_active_member_hangs() {
-    let mut committee = Committee::serving(&[SMALL_SEGMENTS]);
+    let mut committee = CommitteeProcesses::serving(&[SMALL_SEGMENTS]);
     let metrics = private_address();
     committee.start(0, &["--metrics", &metrics]);
     committee.settle();
-    committee.sites[1].run(&["handover", "a"]).ok();
-    let hang = Hang::writes_of(&committee.sites[0]);
-    let input = committee.sites[1].file(&flood());
+    committee.members[1].run(&["handover", "a"]).ok();
+    let hang = HungFile::writes_of(&committee.members[0]);
+    let input = committee.members[1].file(&flood());
     client(&committee.brokers(), &["publish", input.to_str().unwrap()])
         .wait()
         .ok();
 
-    let healthy = &committee.sites[1];
+    let healthy = &committee.members[1];
     let status = healthy.status("");
     assert!(
         status["active"] != "a" && has_stalled_disk(&status, 0),
@@ -68,9 +68,9 @@ fn healthy_majority_goes_on_when_the_disk_of_the_active_member_hangs() {
 
 #[test]
 fn status_names_the_hung_disks_that_keep_entries_from_becoming_durable() {
-    let mut committee = Committee::serving(&[SMALL_SEGMENTS]);
-    let hangs = [0, 1].map(|member| Hang::writes_of(&committee.sites[member]));
-    let mut publisher = committee.sites[2].feed(&["publish"], &flood());
+    let mut committee = CommitteeProcesses::serving(&[SMALL_SEGMENTS]);
+    let hangs = [0, 1].map(|member| HungFile::writes_of(&committee.members[member]));
+    let mut publisher = committee.members[2].start_with_input(&["publish"], &flood());
     let reason = "a has a disk that does not respond, b has a disk that does not respond";
     committee.await_status("it gives the reason", |status| {
         status["durable_waits"]
@@ -79,33 +79,33 @@ fn status_names_the_hung_disks_that_keep_entries_from_becoming_durable() {
     });
     drop(hangs);
     publisher.wait().ok();
-    assert!(committee.sites[2].run(&["read"]).ok() == flood());
+    assert!(committee.members[2].run(&["read"]).ok() == flood());
     committee.stop_and_compare();
 }
 
 #[test]
 fn reader_that_waits_for_a_hung_disk_is_sent_to_another_broker() {
-    let committee = Committee::serving(&[SMALL_SEGMENTS]);
-    let site = &committee.sites[0];
+    let committee = CommitteeProcesses::serving(&[SMALL_SEGMENTS]);
+    let site = &committee.members[0];
     site.publish(&flood());
     committee.await_status("a has it all", |status| {
         status["members"][0]["synced_seq"] == status["committed_seq"]
     });
-    let _writes = Hang::writes_of(site);
-    committee.sites[1].publish(&flood());
+    let _writes = HungFile::writes_of(site);
+    committee.members[1].publish(&flood());
     committee.await_status("the disk is stalled", |status| has_stalled_disk(status, 0));
-    let _reads = Hang::reads_of(&site.segments()[0]);
+    let _reads = HungFile::reads_of(&site.segments()[0]);
 
-    let mut reader = Peer::greeted(&committee.addresses[0], "");
-    reader.send(ToBroker::Read {
-        scope: Scope::DEFAULT,
-        start: Start::FirstKept,
-        end: ENDLESS,
+    let mut reader = RawWireClient::greeted(&committee.addresses[0], "");
+    reader.send(ClientFrame::Read {
+        scope: ReadScope::DEFAULT,
+        start: ReadStart::FirstKept,
+        end: NO_END,
         durable: false,
         reliable: false,
         events: false,
     });
-    let error = reader.last_words();
+    let error = reader.final_error();
     assert!(
         error.contains("NO_SERVER") && error.contains("disk has not responded"),
         "{error}"

@@ -5,36 +5,36 @@ use std::fs;
 use embarcadero::{Ack, ErrorCode, Level};
 use nix::sys::signal::SIGTERM;
 
-use crate::support::committee::Committee;
-use crate::support::process::{Process, Site, is_empty, lines};
+use crate::support::committee::CommitteeProcesses;
+use crate::support::process::{ChildProcess, TestServer, is_empty, lines};
 use crate::support::{numbers, texts, wait_until};
 
 #[test]
 fn member_that_was_down_or_has_an_empty_disk_catches_up_from_another() {
-    let mut committee = Committee::serving(&[]);
+    let mut committee = CommitteeProcesses::serving(&[]);
     // Many times what a lane holds.
     let text = lines("a", 60_000, 400);
-    committee.sites[1].stop();
-    committee.sites[0].publish(&text);
+    committee.members[1].stop();
+    committee.members[0].publish(&text);
     committee.start(1, &[]);
     committee.settle();
     committee.kill(0);
-    fs::remove_dir_all(&committee.sites[0].dir).unwrap();
+    fs::remove_dir_all(&committee.members[0].dir).unwrap();
     committee.start(0, &[]);
     committee.settle();
-    committee.sites[2].run(&["handover", "a"]).ok();
-    assert!(committee.sites[0].run(&["read"]).ok() == text);
+    committee.members[2].run(&["handover", "a"]).ok();
+    assert!(committee.members[0].run(&["read"]).ok() == text);
     committee.stop_and_compare();
 }
 
 #[test]
 fn member_that_retention_has_overtaken_goes_on_from_a_snapshot_with_all_its_state() {
-    let mut committee = Committee::serving(&["journal.retain_size=1MiB", "keys.max=16"]);
-    committee.sites[2].stop();
-    let site = &committee.sites[0];
+    let mut committee = CommitteeProcesses::serving(&["journal.retain_size=1MiB", "keys.max=16"]);
+    committee.members[2].stop();
+    let site = &committee.members[0];
     site.run(&["stream", "create", "room"]).ok();
-    let keyed = |site: &Site, key| {
-        site.feed(&["publish", "--json", "--stream=room", "--key", key], b"x")
+    let keyed = |site: &TestServer, key| {
+        site.start_with_input(&["publish", "--json", "--stream=room", "--key", key], b"x")
             .wait()
             .json()
     };
@@ -44,7 +44,7 @@ fn member_that_retention_has_overtaken_goes_on_from_a_snapshot_with_all_its_stat
     site.run(&["cursor", "set", "early", "2", "--stream=room"])
         .ok();
     site.publish(&lines("a", 30_000, 400));
-    for site in &committee.sites[..2] {
+    for site in &committee.members[..2] {
         wait_until("its start is gone", || {
             !site.segments()[0].ends_with("000000000001.segment")
         });
@@ -52,7 +52,7 @@ fn member_that_retention_has_overtaken_goes_on_from_a_snapshot_with_all_its_stat
     committee.start(2, &[]);
     committee.await_line(2, "retention has overtaken");
     committee.settle();
-    let site = &committee.sites[2];
+    let site = &committee.members[2];
     site.run(&["handover", "c"]).ok();
     assert_eq!(keyed(site, "1")[0]["deduplicated"], true);
     assert_eq!(site.log().cursors().unwrap()[0].lag, 3);
@@ -65,10 +65,10 @@ fn member_that_retention_has_overtaken_goes_on_from_a_snapshot_with_all_its_stat
 }
 
 /// Leaves `a` with the records 1 to 3, and the others with the durable 1 alone. Then the region is lost.
-fn lose_region_with_a_longer_tail(committee: &mut Committee) {
-    let log = committee.sites[0].log();
+fn lose_region_with_a_longer_tail(committee: &mut CommitteeProcesses) {
+    let log = committee.members[0].log();
     let mut publisher = log.publisher().ack(Ack::Ordered).open().unwrap();
-    committee.sites[1].publish(b"1");
+    committee.members[1].publish(b"1");
     committee.await_status("all have it", |it| {
         (0..3).all(|member| it["members"][member]["synced_seq"] == it["committed_seq"])
     });
@@ -85,7 +85,7 @@ fn lose_region_with_a_longer_tail(committee: &mut Committee) {
 
 #[test]
 fn cold_start_waits_for_every_member_and_takes_the_best_journal() {
-    let mut committee = Committee::serving(&[]);
+    let mut committee = CommitteeProcesses::serving(&[]);
     lose_region_with_a_longer_tail(&mut committee);
     [1, 2]
         .into_iter()
@@ -93,27 +93,31 @@ fn cold_start_waits_for_every_member_and_takes_the_best_journal() {
     committee.await_line(1, "waiting for a to join");
     committee.start(0, &[]);
     committee.settle();
-    assert_eq!(texts(&committee.sites[2].log()), numbers(1..=3));
+    assert_eq!(texts(&committee.members[2].log()), numbers(1..=3));
     committee.stop_and_compare();
 
     // One that gives up waiting leaves nothing behind.
     committee.start(0, &[]);
     committee.await_line(0, "waiting for b and c to join");
-    committee.sites[0].stop();
-    assert!(is_empty(committee.sites[0].memory.path()));
+    committee.members[0].stop();
+    assert!(is_empty(committee.members[0].memory.path()));
 }
 
 #[test]
 fn members_that_do_not_share_memory_are_not_told_to_give_each_other_up() {
-    let mut committee = Committee::new(&[]);
+    let mut committee = CommitteeProcesses::new(&[]);
     for member in 0..3 {
-        let own_memory = committee.sites[member].memory.path().display().to_string();
+        let own_memory = committee.members[member]
+            .memory
+            .path()
+            .display()
+            .to_string();
         committee.start(member, &[&format!("--set=region.path={own_memory}")]);
     }
     for member in 0..3 {
         committee.await_line(member, "all members must share one memory");
         assert!(
-            !committee.sites[member]
+            !committee.members[member]
                 .server()
                 .stderr()
                 .contains("--without")
@@ -123,13 +127,13 @@ fn members_that_do_not_share_memory_are_not_told_to_give_each_other_up() {
 
 #[test]
 fn read_of_a_stopped_member_or_its_backup_returns_only_what_was_durable() {
-    let mut committee = Committee::serving(&[]);
+    let mut committee = CommitteeProcesses::serving(&[]);
     lose_region_with_a_longer_tail(&mut committee);
-    let backup = Site::new();
-    committee.sites[0]
+    let backup = TestServer::new();
+    committee.members[0]
         .run(&["backup", backup.dir.to_str().unwrap()])
         .ok();
-    for site in [&committee.sites[0], &backup] {
+    for site in [&committee.members[0], &backup] {
         assert!(numbers(1..=1).starts_with(&texts(&site.log())));
         assert!(
             site.run(&["read"])
@@ -145,25 +149,25 @@ fn read_of_a_stopped_member_or_its_backup_returns_only_what_was_durable() {
 
     committee.start_all();
     committee.stop_and_compare();
-    for site in &committee.sites {
+    for site in &committee.members {
         assert_eq!(texts(&site.log()), numbers(1..=3));
     }
 }
 
 #[test]
 fn ordered_read_of_a_stopped_member_has_the_streams_beyond_its_durable_mark() {
-    let mut committee = Committee::serving(&[]);
-    let site = &committee.sites[0];
+    let mut committee = CommitteeProcesses::serving(&[]);
+    let site = &committee.members[0];
     let earlier_manifest = fs::read(site.dir.join("manifest")).unwrap();
     site.run(&["stream", "create", "late"]).ok();
-    site.feed(&["publish", "--stream=late"], b"1\n2\n")
+    site.start_with_input(&["publish", "--stream=late"], b"1\n2\n")
         .wait()
         .ok();
     committee.await_status("a has it", |it| {
         it["members"][0]["synced_seq"] == it["committed_seq"]
     });
     committee.lose_region();
-    let site = &committee.sites[0];
+    let site = &committee.members[0];
     fs::write(site.dir.join("manifest"), earlier_manifest).unwrap();
 
     assert_eq!(site.run(&["read", "--all"]).text(), "");
@@ -183,30 +187,30 @@ fn ordered_read_of_a_stopped_member_has_the_streams_beyond_its_durable_mark() {
 
 #[test]
 fn lagging_member_is_not_served_alone_after_a_remount_or_from_a_copy() {
-    let mut committee = Committee::serving(&[]);
-    committee.sites[0].publish(b"1");
-    committee.sites[2].stop();
-    committee.sites[0].publish(b"2");
-    committee.sites[0].stop();
-    committee.sites[1].stop();
-    for site in &committee.sites {
+    let mut committee = CommitteeProcesses::serving(&[]);
+    committee.members[0].publish(b"1");
+    committee.members[2].stop();
+    committee.members[0].publish(b"2");
+    committee.members[0].stop();
+    committee.members[1].stop();
+    for site in &committee.members {
         site.change_device_number();
     }
-    for site in [&committee.sites[2], &committee.sites[2].copy()] {
-        Process::start(&mut site.serve_command(&[]))
+    for site in [&committee.members[2], &committee.members[2].copy()] {
+        ChildProcess::start(&mut site.serve_command(&[]))
             .wait()
             .fails(1, &["--without a,b"]);
     }
 
     committee.start_all();
-    assert_eq!(texts(&committee.sites[2].log()), numbers(1..=2));
+    assert_eq!(texts(&committee.members[2].log()), numbers(1..=2));
     committee.stop_and_compare();
 }
 
 #[test]
 fn member_that_the_log_has_gone_on_without_sets_its_tail_aside() {
-    let mut committee = Committee::serving(&[]);
-    let mut reader = committee.sites[1]
+    let mut committee = CommitteeProcesses::serving(&[]);
+    let mut reader = committee.members[1]
         .log()
         .reader()
         .level(Level::Ordered)
@@ -219,7 +223,7 @@ fn member_that_the_log_has_gone_on_without_sets_its_tail_aside() {
         .into_iter()
         .for_each(|member| committee.start(member, &["--without=a"]));
     committee.settle();
-    committee.sites[2].publish(b"other");
+    committee.members[2].publish(b"other");
     assert_eq!(
         reader.next().unwrap().unwrap_err().code(),
         ErrorCode::Rewound
@@ -228,8 +232,8 @@ fn member_that_the_log_has_gone_on_without_sets_its_tail_aside() {
     committee.start(0, &[]);
     committee.await_line(0, "set aside");
     committee.stop_and_compare();
-    assert_eq!(texts(&committee.sites[0].log()), ["1", "other"]);
-    let names = fs::read_dir(&committee.sites[0].dir)
+    assert_eq!(texts(&committee.members[0].log()), ["1", "other"]);
+    let names = fs::read_dir(&committee.members[0].dir)
         .unwrap()
         .map(|it| it.unwrap().file_name());
     assert_eq!(
@@ -242,19 +246,22 @@ fn member_that_the_log_has_gone_on_without_sets_its_tail_aside() {
 
 #[test]
 fn member_with_another_list_or_log_or_a_name_in_use_is_refused() {
-    let mut committee = Committee::serving(&[]);
+    let mut committee = CommitteeProcesses::serving(&[]);
     let region = format!(
         "region.path={}",
-        committee.sites[0].status("/region/path").as_str().unwrap()
+        committee.members[0]
+            .status("/region/path")
+            .as_str()
+            .unwrap()
     );
-    let stranger = |committee: &Committee, name: &str, changes: &[&str]| {
+    let stranger = |committee: &CommitteeProcesses, name: &str, changes: &[&str]| {
         let settings = committee
             .settings
             .iter()
             .map(String::as_str)
             .chain(changes.iter().copied());
-        Process::start(
-            Site::new()
+        ChildProcess::start(
+            TestServer::new()
                 .serve_command(&settings.collect::<Vec<_>>())
                 .args(["--member", name]),
         )
@@ -269,14 +276,14 @@ fn member_with_another_list_or_log_or_a_name_in_use_is_refused() {
     stranger(&committee, "b", &["journal.enabled=false"]).fails(1, &["needs the journal"]);
     stranger(&committee, "b", &["committee.members.e=nowhere"]).fails(1, &["HOST:PORT"]);
 
-    committee.sites[2].stop();
-    let start = |committee: &Committee, changes: &[&str]| {
-        Process::start(&mut committee.command(2, changes)).wait()
+    committee.members[2].stop();
+    let start = |committee: &CommitteeProcesses, changes: &[&str]| {
+        ChildProcess::start(&mut committee.command(2, changes)).wait()
     };
     start(&committee, &[longer]).fails(1, &["different member list"]);
     start(&committee, &["committee.copies=3"]).fails(1, &["different committee.copies"]);
-    let site = &mut committee.sites[2];
-    Process::start(site.serve_command(&[]).arg("--without=a,b"))
+    let site = &mut committee.members[2];
+    ChildProcess::start(site.serve_command(&[]).arg("--without=a,b"))
         .wait()
         .fails(1, &["still has its region"]);
     site.run(&["repair", "--yes"])
@@ -289,16 +296,16 @@ fn member_with_another_list_or_log_or_a_name_in_use_is_refused() {
 
 #[test]
 fn lone_log_becomes_a_committee_and_is_served_alone_again_only_when_told_to() {
-    let (mut committee, text) = (Committee::new(&[]), lines("a", 5000, 100));
-    committee.sites[1].serve(&[]);
-    committee.sites[1].publish(&text);
-    committee.sites[1].stop();
+    let (mut committee, text) = (CommitteeProcesses::new(&[]), lines("a", 5000, 100));
+    committee.members[1].serve(&[]);
+    committee.members[1].publish(&text);
+    committee.members[1].stop();
     committee.start_all();
-    committee.sites[0].publish(b"more");
+    committee.members[0].publish(b"more");
     committee.stop_and_compare();
 
-    let site = &mut committee.sites[2];
-    Process::start(&mut site.serve_command(&[]))
+    let site = &mut committee.members[2];
+    ChildProcess::start(&mut site.serve_command(&[]))
         .wait()
         .fails(1, &["--without a,b"]);
     site.serve_with(site.serve_command(&[]).arg("--without=a,b"));
@@ -308,32 +315,32 @@ fn lone_log_becomes_a_committee_and_is_served_alone_again_only_when_told_to() {
 
 #[test]
 fn region_outlives_all_its_members_but_not_all_their_directories() {
-    let mut committee = Committee::serving(&[]);
-    committee.sites[0].publish(b"1");
-    let incarnation = committee.sites[0].status("/incarnation");
+    let mut committee = CommitteeProcesses::serving(&[]);
+    committee.members[0].publish(b"1");
+    let incarnation = committee.members[0].status("/incarnation");
     (0..3).for_each(|member| committee.kill(member));
-    committee.sites[0]
+    committee.members[0]
         .run(&["status"])
         .fails(1, &["no member running"]);
     [1, 2]
         .into_iter()
         .for_each(|member| committee.start(member, &[]));
     committee.settle();
-    committee.sites[1].publish(b"2");
-    assert_eq!(committee.sites[1].status("/incarnation"), incarnation);
+    committee.members[1].publish(b"2");
+    assert_eq!(committee.members[1].status("/incarnation"), incarnation);
 
     (0..3).for_each(|member| committee.kill(member));
     committee
-        .sites
+        .members
         .iter()
         .for_each(|site| fs::remove_dir_all(&site.dir).unwrap());
     committee.start_all();
-    assert!(texts(&committee.sites[0].log()).is_empty());
-    committee.sites[0].server().signal(SIGTERM);
-    committee.sites[0].server().wait().ok();
+    assert!(texts(&committee.members[0].log()).is_empty());
+    committee.members[0].server().signal(SIGTERM);
+    committee.members[0].server().wait().ok();
 }
 
-fn cut_short(site: &Site) {
+fn cut_short(site: &TestServer) {
     let segment = fs::File::options()
         .write(true)
         .open(site.segments().pop().unwrap())
@@ -345,32 +352,32 @@ fn cut_short(site: &Site) {
 
 #[test]
 fn repaired_journal_never_passes_for_a_members() {
-    let mut committee = Committee::serving(&[]);
-    committee.sites[0].publish(b"1\n2\n3");
+    let mut committee = CommitteeProcesses::serving(&[]);
+    committee.members[0].publish(b"1\n2\n3");
     committee.stop_and_compare();
     assert_eq!(
-        committee.sites[0].run(&["repair"]).text(),
+        committee.members[0].run(&["repair"]).text(),
         "nothing needs repair\n"
     );
-    cut_short(&committee.sites[0]);
-    Process::start(&mut committee.command(0, &[]))
+    cut_short(&committee.members[0]);
+    ChildProcess::start(&mut committee.command(0, &[]))
         .wait()
         .fails(1, &["DAMAGED", "empty the directory"]);
-    committee.sites[0]
+    committee.members[0]
         .run(&["repair", "--yes"])
         .fails(1, &["empty the directory", "--without"]);
-    committee.sites[0]
+    committee.members[0]
         .run(&["repair", "--yes", "--without=b,c"])
         .ok();
     (0..3).for_each(|member| committee.start(member, &[]));
-    committee.sites[0]
+    committee.members[0]
         .server()
         .wait()
         .fails(1, &["\"a\" has been served or repaired outside"]);
 
     [1, 2]
         .into_iter()
-        .for_each(|member| drop(committee.sites[member].stop()));
+        .for_each(|member| drop(committee.members[member].stop()));
     committee.kill(0);
     [1, 2]
         .into_iter()
@@ -379,106 +386,106 @@ fn repaired_journal_never_passes_for_a_members() {
     committee.start(0, &[]);
     committee.await_line(0, "set aside");
     committee.stop_and_compare();
-    assert_eq!(texts(&committee.sites[0].log()), numbers(1..=3));
+    assert_eq!(texts(&committee.members[0].log()), numbers(1..=3));
 }
 
 #[test]
 fn backup_that_has_been_served_displaces_the_members_only_once_they_are_emptied() {
-    let (mut committee, mut drill) = (Committee::serving(&[]), Site::new());
-    committee.sites[2].publish(b"1");
+    let (mut committee, mut drill) = (CommitteeProcesses::serving(&[]), TestServer::new());
+    committee.members[2].publish(b"1");
     committee.await_status("c has it", |it| {
         it["members"][2]["synced_seq"] == it["committed_seq"]
     });
-    committee.sites[2]
+    committee.members[2]
         .run(&["backup", drill.dir.to_str().unwrap()])
         .ok();
     drill.serve(&[]);
     drill.stop();
-    committee.sites[0].publish(b"2");
+    committee.members[0].publish(b"2");
     committee.stop_and_compare();
-    fs::remove_dir_all(&committee.sites[2].dir).unwrap();
-    fs::rename(&drill.dir, &committee.sites[2].dir).unwrap();
+    fs::remove_dir_all(&committee.members[2].dir).unwrap();
+    fs::rename(&drill.dir, &committee.members[2].dir).unwrap();
     (0..3).for_each(|member| committee.start(member, &[]));
-    committee.sites[0]
+    committee.members[0]
         .server()
         .wait()
         .fails(1, &["\"c\" has been served or repaired outside"]);
-    assert_eq!(texts(&committee.sites[0].log()), numbers(1..=2));
+    assert_eq!(texts(&committee.members[0].log()), numbers(1..=2));
 
     [1, 2]
         .into_iter()
-        .for_each(|member| drop(committee.sites[member].stop()));
-    committee.sites[..2]
+        .for_each(|member| drop(committee.members[member].stop()));
+    committee.members[..2]
         .iter()
         .for_each(|site| fs::remove_dir_all(&site.dir).unwrap());
     committee.start_all();
-    assert_eq!(texts(&committee.sites[2].log()), ["1"]);
+    assert_eq!(texts(&committee.members[2].log()), ["1"]);
     committee.stop_and_compare();
 }
 
 #[test]
 fn served_backup_of_a_lagging_member_does_not_displace_the_backups_of_the_others() {
-    let mut committee = Committee::serving(&[]);
-    committee.sites[0].publish(b"1");
-    committee.sites[2].stop();
-    committee.sites[0].publish(b"2");
-    committee.sites[0].stop();
-    committee.sites[1].stop();
-    for site in &committee.sites {
-        let backup = Site::new();
+    let mut committee = CommitteeProcesses::serving(&[]);
+    committee.members[0].publish(b"1");
+    committee.members[2].stop();
+    committee.members[0].publish(b"2");
+    committee.members[0].stop();
+    committee.members[1].stop();
+    for site in &committee.members {
+        let backup = TestServer::new();
         site.run(&["backup", backup.dir.to_str().unwrap()]).ok();
         fs::remove_dir_all(&site.dir).unwrap();
         fs::rename(&backup.dir, &site.dir).unwrap();
     }
-    committee.sites[2].serve(&[]);
-    committee.sites[2].stop();
+    committee.members[2].serve(&[]);
+    committee.members[2].stop();
 
     for member in 0..3 {
         committee.start(member, &[]);
     }
-    committee.sites[0]
+    committee.members[0]
         .server()
         .wait()
         .fails(1, &["\"c\" has been served or repaired outside"]);
-    committee.sites[1].stop();
-    committee.sites[2].stop();
-    fs::remove_dir_all(&committee.sites[2].dir).unwrap();
+    committee.members[1].stop();
+    committee.members[2].stop();
+    fs::remove_dir_all(&committee.members[2].dir).unwrap();
     committee.start_all();
-    assert_eq!(texts(&committee.sites[2].log()), numbers(1..=2));
+    assert_eq!(texts(&committee.members[2].log()), numbers(1..=2));
     committee.stop_and_compare();
 }
 
 #[test]
 fn cold_start_waits_while_empty_directories_may_stand_for_the_only_copies() {
-    let mut committee = Committee::serving(&[]);
-    committee.sites[0].publish(b"1");
+    let mut committee = CommitteeProcesses::serving(&[]);
+    committee.members[0].publish(b"1");
     committee.await_status("a has it", |it| {
         it["members"][0]["synced_seq"] == it["committed_seq"]
     });
-    committee.sites[0].stop();
-    committee.sites[1].publish(b"2");
-    committee.sites[1].stop();
-    committee.sites[2].stop();
-    let unmounted = [1, 2].map(|member| committee.sites[member].dir.with_extension("unmounted"));
+    committee.members[0].stop();
+    committee.members[1].publish(b"2");
+    committee.members[1].stop();
+    committee.members[2].stop();
+    let unmounted = [1, 2].map(|member| committee.members[member].dir.with_extension("unmounted"));
     for member in 0..3 {
         if member > 0 {
-            fs::rename(&committee.sites[member].dir, &unmounted[member - 1]).unwrap();
+            fs::rename(&committee.members[member].dir, &unmounted[member - 1]).unwrap();
         }
         committee.start(member, &[]);
     }
     committee.await_line(0, "the directories of b,c are empty");
 
     // One journal that has the entry is enough.
-    committee.sites[1].stop();
-    fs::remove_dir_all(&committee.sites[1].dir).unwrap();
-    fs::rename(&unmounted[0], &committee.sites[1].dir).unwrap();
+    committee.members[1].stop();
+    fs::remove_dir_all(&committee.members[1].dir).unwrap();
+    fs::rename(&unmounted[0], &committee.members[1].dir).unwrap();
     committee.start(1, &[]);
     committee.settle();
-    assert_eq!(texts(&committee.sites[2].log()), numbers(1..=2));
+    assert_eq!(texts(&committee.members[2].log()), numbers(1..=2));
     committee.stop_and_compare();
 
     for member in [0, 2] {
-        fs::remove_dir_all(&committee.sites[member].dir).unwrap();
+        fs::remove_dir_all(&committee.members[member].dir).unwrap();
     }
     for member in 0..3 {
         committee.start(member, &[]);
@@ -494,15 +501,15 @@ fn cold_start_waits_while_empty_directories_may_stand_for_the_only_copies() {
     committee.start(0, &[]);
     committee.start(2, &[]);
     committee.settle();
-    assert_eq!(texts(&committee.sites[0].log()), numbers(1..=2));
+    assert_eq!(texts(&committee.members[0].log()), numbers(1..=2));
 }
 
 #[test]
 fn member_that_has_gone_on_alone_sets_that_aside_when_the_others_have_too() {
-    let mut committee = Committee::serving(&[]);
-    committee.sites[0].publish(b"1");
+    let mut committee = CommitteeProcesses::serving(&[]);
+    committee.members[0].publish(b"1");
     committee.stop_and_compare();
-    let site = &mut committee.sites[0];
+    let site = &mut committee.members[0];
     site.serve_with(site.serve_command(&[]).arg("--without=b,c"));
     site.publish(b"alone");
     site.stop();
@@ -512,39 +519,39 @@ fn member_that_has_gone_on_alone_sets_that_aside_when_the_others_have_too() {
     committee.settle();
     [b"2", b"3", b"4"]
         .into_iter()
-        .for_each(|record| committee.sites[1].publish(record));
+        .for_each(|record| committee.members[1].publish(record));
     committee.start(0, &[]);
     committee.stop_and_compare();
-    assert_eq!(texts(&committee.sites[0].log()), numbers(1..=4));
+    assert_eq!(texts(&committee.members[0].log()), numbers(1..=4));
 }
 
 /// The runbook's steps.
 #[test]
 fn region_that_has_outlived_the_journals_before_it_can_be_given_up() {
-    let (mut committee, away) = (Committee::serving(&[]), Site::new());
-    committee.sites[2].publish(b"1");
+    let (mut committee, away) = (CommitteeProcesses::serving(&[]), TestServer::new());
+    committee.members[2].publish(b"1");
     committee.await_status("c has it", |it| {
         it["members"][2]["synced_seq"] == it["committed_seq"]
     });
-    committee.sites[2].stop();
-    committee.sites[0].publish(&lines("lost", 20_000, 400));
-    let empty_all = |committee: &Committee| {
+    committee.members[2].stop();
+    committee.members[0].publish(&lines("lost", 20_000, 400));
+    let empty_all = |committee: &CommitteeProcesses| {
         committee
-            .sites
+            .members
             .iter()
             .for_each(|it| _ = fs::remove_dir_all(&it.dir))
     };
     (0..3).for_each(|member| committee.kill(member));
-    fs::rename(&committee.sites[2].dir, &away.dir).unwrap();
+    fs::rename(&committee.members[2].dir, &away.dir).unwrap();
     empty_all(&committee);
     committee.start_all();
     committee.stop_and_compare();
     empty_all(&committee);
-    let site = &mut committee.sites[2];
+    let site = &mut committee.members[2];
     fs::rename(&away.dir, &site.dir).unwrap();
     site.serve_with(site.serve_command(&[]).arg("--without=a,b"));
     site.stop();
     committee.start_all();
     committee.stop_and_compare();
-    assert_eq!(texts(&committee.sites[0].log()), ["1"]);
+    assert_eq!(texts(&committee.members[0].log()), ["1"]);
 }

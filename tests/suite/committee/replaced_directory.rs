@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use embarcadero::{ErrorCode, Log};
 
-use crate::support::committee::Committee;
-use crate::support::process::{Site, lines};
+use crate::support::committee::CommitteeProcesses;
+use crate::support::process::{TestServer, lines};
 use crate::support::texts;
 
 /// Many times what a lane holds, so that its start can be read only from a journal.
@@ -38,9 +38,9 @@ fn empty(dir: &Path) {
 
 #[test]
 fn attached_clients_go_on_once_their_member_has_a_new_directory() {
-    let mut committee = Committee::serving(&["journal.segment_size=1MiB"]);
-    let (log, text) = (committee.sites[0].log(), long_text());
-    committee.sites[1].publish(&text);
+    let mut committee = CommitteeProcesses::serving(&["journal.segment_size=1MiB"]);
+    let (log, text) = (committee.members[0].log(), long_text());
+    committee.members[1].publish(&text);
     let mut expected = text.clone();
     let mut publisher = log.publisher().open().unwrap();
     for replace in [remove, move_away, empty] {
@@ -50,7 +50,7 @@ fn attached_clients_go_on_once_their_member_has_a_new_directory() {
         let mut read = reader.next().unwrap().unwrap().data;
         read.push(b'\n');
         committee.kill(0);
-        replace(&committee.sites[0].dir);
+        replace(&committee.members[0].dir);
         std::thread::scope(|scope| {
             scope.spawn(|| {
                 for record in reader {
@@ -67,7 +67,7 @@ fn attached_clients_go_on_once_their_member_has_a_new_directory() {
             .send(b"more")
             .and_then(|_| publisher.flush())
             .unwrap();
-        committee.sites[1].publish(&text);
+        committee.members[1].publish(&text);
         expected.extend([b"more\n", &text[..]].concat());
         committee.settle();
         assert!(read_all(&log) == expected);
@@ -76,16 +76,16 @@ fn attached_clients_go_on_once_their_member_has_a_new_directory() {
 
 #[test]
 fn reader_of_a_member_that_has_no_directory_waits_for_the_member() {
-    let mut committee = Committee::serving(&["journal.segment_size=1MiB"]);
-    committee.sites[0].publish(&long_text());
-    let log = committee.sites[0].log();
+    let mut committee = CommitteeProcesses::serving(&["journal.segment_size=1MiB"]);
+    committee.members[0].publish(&long_text());
+    let log = committee.members[0].log();
     let mut reader = log
         .reader()
         .timeout(Duration::from_millis(500))
         .open()
         .unwrap();
     committee.kill(0);
-    remove(&committee.sites[0].dir);
+    remove(&committee.members[0].dir);
     let error = reader.find_map(Result::err).unwrap();
     assert_eq!(error.code(), ErrorCode::NoServer, "{error}");
     assert!(error.help().unwrap().contains("start the member"));
@@ -94,7 +94,7 @@ fn reader_of_a_member_that_has_no_directory_waits_for_the_member() {
 #[test]
 fn reader_of_a_removed_log_neither_reads_nor_blames_the_log_in_its_place() {
     for replace in [remove, empty] {
-        let mut site = Site::serving(&["journal.segment_size=1MiB"]);
+        let mut site = TestServer::serving(&["journal.segment_size=1MiB"]);
         site.publish(&long_text());
         let reader = site.log().reader().open().unwrap();
         site.server = None;
@@ -111,14 +111,14 @@ fn reader_of_a_removed_log_neither_reads_nor_blames_the_log_in_its_place() {
 
 #[test]
 fn doctor_keeps_a_region_that_any_member_still_needs() {
-    let mut committee = Committee::serving(&[]);
+    let mut committee = CommitteeProcesses::serving(&[]);
     let place = format!(
         "--set=region.path={}",
-        committee.sites[0].memory.path().display()
+        committee.members[0].memory.path().display()
     );
-    let region = committee.sites[0].status("/region/path");
+    let region = committee.members[0].status("/region/path");
     (0..3).for_each(|member| committee.kill(member));
-    for (removed, site) in committee.sites.iter().enumerate() {
+    for (removed, site) in committee.members.iter().enumerate() {
         remove(&site.dir);
         let findings = String::from_utf8(site.run(&["doctor", &place]).stdout).unwrap();
         assert_eq!(

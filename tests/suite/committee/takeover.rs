@@ -8,18 +8,18 @@ use nix::sys::signal::{SIGCONT, SIGTERM};
 use rcgen::{CertificateParams, KeyPair};
 use serde_json::json;
 
-use crate::support::committee::{Committee, NAMES};
-use crate::support::network::{Peer, client};
-use crate::support::process::{Process, is_empty, lines, lines_of, split_lines};
+use crate::support::committee::{CommitteeProcesses, NAMES};
+use crate::support::network::{RawWireClient, client};
+use crate::support::process::{ChildProcess, is_empty, lines, lines_of, split_lines};
 use crate::support::{numbers, texts, wait_until};
 
 const QUICK: &str = "committee.dead_after=100ms";
 
 /// Has another member take over from the active one, in one of three ways, and brings that one back.
-fn depose(committee: &mut Committee, way: usize) {
+fn depose(committee: &mut CommitteeProcesses, way: usize) {
     let active = committee.settle();
     let term = committee.await_status("there is a term", |_| true)["term"].as_u64();
-    let await_successor = |committee: &Committee| {
+    let await_successor = |committee: &CommitteeProcesses| {
         committee.await_status("another has taken over", |status| {
             status["term"].as_u64() > term
         });
@@ -31,15 +31,15 @@ fn depose(committee: &mut Committee, way: usize) {
             committee.start(active, &[]);
         }
         1 => {
-            committee.sites[active].server().freeze();
+            committee.members[active].server().freeze();
             await_successor(committee);
-            committee.sites[active].server().signal(SIGCONT);
+            committee.members[active].server().signal(SIGCONT);
         }
         _ => {
             // On a busy host a member may seem down for a moment.
             let heir = NAMES[(active + 1 + way / 3 % 2) % 3];
             wait_until("it hands over", || {
-                committee.sites[active].log().hand_over(heir).is_ok()
+                committee.members[active].log().hand_over(heir).is_ok()
             });
             await_successor(committee);
         }
@@ -48,14 +48,14 @@ fn depose(committee: &mut Committee, way: usize) {
 
 #[test]
 fn file_comes_back_exactly_once_through_100_takeovers() {
-    let mut committee = Committee::serving(&[QUICK, "journal.segment_size=1MiB"]);
+    let mut committee = CommitteeProcesses::serving(&[QUICK, "journal.segment_size=1MiB"]);
     let texts = ["near", "far"].map(|name| lines(name, 100_000, 200));
     let mut publishers = [
-        committee.sites[0].start(&["publish"]),
+        committee.members[0].start(&["publish"]),
         client(&committee.brokers(), &["publish"]),
     ];
     let mut readers = [
-        committee.sites[1].start(&["read", "--follow", "--count=200000"]),
+        committee.members[1].start(&["read", "--follow", "--count=200000"]),
         client(
             &committee.brokers(),
             &["read", "--follow", "--count=200000", "--level=ordered"],
@@ -91,7 +91,7 @@ fn file_comes_back_exactly_once_through_100_takeovers() {
     committee.stop_and_compare();
     assert!(
         committee
-            .sites
+            .members
             .iter()
             .all(|site| site.run(&["read"]).ok() == near)
     );
@@ -99,23 +99,23 @@ fn file_comes_back_exactly_once_through_100_takeovers() {
 
 #[test]
 fn keys_cursors_streams_and_held_batches_survive_each_kind_of_takeover() {
-    let mut committee = Committee::serving(&[QUICK, "order5.deadline=1h"]);
+    let mut committee = CommitteeProcesses::serving(&[QUICK, "order5.deadline=1h"]);
     // Its connection must outlive every member.
     let address = crate::support::network::private_address();
-    let broker = committee.sites[0].start(&["broker", "--listen", &address]);
+    let broker = committee.members[0].start(&["broker", "--listen", &address]);
     wait_until("the broker serves", || broker.stderr().contains("serving"));
-    let (mut peer, _) = Peer::opened(&address, Order::Strict, "holder");
+    let (mut peer, _) = RawWireClient::opened(&address, Order::Strict, "holder");
     for way in 0..3 {
         let (name, first) = (format!("stream {way}"), 2 * way as u64 + 1);
-        let keyed = |committee: &Committee, member: usize| {
-            committee.sites[member]
-                .feed(&["publish", "--json", "--stream", &name, "--key=k"], b"x")
+        let keyed = |committee: &CommitteeProcesses, member: usize| {
+            committee.members[member]
+                .start_with_input(&["publish", "--json", "--stream", &name, "--key=k"], b"x")
                 .wait()
                 .json()
         };
-        committee.sites[1].run(&["stream", "create", &name]).ok();
+        committee.members[1].run(&["stream", "create", &name]).ok();
         assert_eq!(keyed(&committee, 2)[0]["deduplicated"], false);
-        committee.sites[2]
+        committee.members[2]
             .run(&["cursor", "set", &name, "1", "--stream", &name])
             .ok();
         peer.publish(first + 1);
@@ -135,29 +135,32 @@ fn keys_cursors_streams_and_held_batches_survive_each_kind_of_takeover() {
             keyed(&committee, 0),
             [json!({"records": 1, "first_seq": 1, "last_seq": 1, "deduplicated": true})]
         );
-        assert_eq!(committee.sites[way].log().cursors().unwrap().len(), way + 1);
+        assert_eq!(
+            committee.members[way].log().cursors().unwrap().len(),
+            way + 1
+        );
     }
-    assert_eq!(texts(&committee.sites[1].log()), numbers(1..=6));
+    assert_eq!(texts(&committee.members[1].log()), numbers(1..=6));
 }
 
 #[test]
 fn with_too_few_journals_durable_writes_wait_and_status_says_why() {
-    let mut committee = Committee::serving(&[QUICK]);
-    let log = committee.sites[0].log();
+    let mut committee = CommitteeProcesses::serving(&[QUICK]);
+    let log = committee.members[0].log();
     let mut ordered = log.publisher().ack(Ack::Ordered).open().unwrap();
     let mut durable = log.publisher().open().unwrap();
-    committee.sites[1].stop();
-    committee.sites[2].server().freeze();
+    committee.members[1].stop();
+    committee.members[2].server().freeze();
     committee.await_status("it knows", |status| {
         status["members"][2]["state"] == "down" && status["active"] == "a"
     });
     let why = "only 1 of the 2 journals that committee.copies asks for take entries: b is down, c is down";
-    assert_eq!(committee.sites[0].status("/durable_waits"), why);
-    assert!(committee.sites[0].run(&["status"]).text().contains(why));
-    committee.sites[0]
+    assert_eq!(committee.members[0].status("/durable_waits"), why);
+    assert!(committee.members[0].run(&["status"]).text().contains(why));
+    committee.members[0]
         .run(&["handover", "b"])
         .fails(1, &["\"b\", which is down"]);
-    committee.sites[0]
+    committee.members[0]
         .run(&["handover", "z"])
         .fails(1, &["no member \"z\""]);
 
@@ -171,7 +174,7 @@ fn with_too_few_journals_durable_writes_wait_and_status_says_why() {
         status["members"][0]["synced_seq"] == status["committed_seq"]
     });
     assert!(durable.try_flush().unwrap().is_none() && texts(&log).is_empty());
-    committee.sites[2].server().signal(SIGCONT);
+    committee.members[2].server().signal(SIGCONT);
     assert_eq!(durable.close().unwrap().records, 1);
     committee.await_status("nothing waits", |status| status["durable_waits"].is_null());
 }
@@ -179,17 +182,17 @@ fn with_too_few_journals_durable_writes_wait_and_status_says_why() {
 #[test]
 fn rolling_restart_hands_over_and_the_last_member_removes_the_region() {
     // No takeover here can be for silence.
-    let mut committee = Committee::serving(&["committee.dead_after=1h"]);
+    let mut committee = CommitteeProcesses::serving(&["committee.dead_after=1h"]);
     let (text, mut publisher) = (
         lines("a", 6000, 100),
-        committee.sites[0].start(&["publish"]),
+        committee.members[0].start(&["publish"]),
     );
     let (mut input, mut rest) = (publisher.stdin(), &text[..]);
     for _ in 0..6 {
         let (active, (now, later)) = (committee.settle(), split_lines(rest, 1000));
         rest = input.write_all(now).map(|()| later).unwrap();
         assert!(
-            committee.sites[active]
+            committee.members[active]
                 .stop()
                 .contains("another member has taken over")
         );
@@ -199,27 +202,27 @@ fn rolling_restart_hands_over_and_the_last_member_removes_the_region() {
     publisher.wait().ok();
     committee.settle();
     committee
-        .sites
+        .members
         .iter_mut()
         .for_each(|site| site.server().signal(SIGTERM));
     committee
-        .sites
+        .members
         .iter_mut()
         .for_each(|site| drop(site.server().wait().ok()));
-    assert!(is_empty(committee.sites[0].memory.path()));
+    assert!(is_empty(committee.members[0].memory.path()));
     committee.start_all();
-    assert!(committee.sites[2].run(&["read"]).ok() == text);
+    assert!(committee.members[2].run(&["read"]).ok() == text);
 }
 
 #[test]
 fn rotation_gives_every_member_its_turn() {
-    let mut committee = Committee::serving(&[
+    let mut committee = CommitteeProcesses::serving(&[
         "committee.rotate=true",
         "committee.range=20",
         "committee.dead_after=1h",
     ]);
     let (log, mut leaders, mut sent) = (
-        committee.sites[0].log(),
+        committee.members[0].log(),
         std::collections::BTreeSet::new(),
         0,
     );
@@ -244,12 +247,12 @@ fn members_that_share_only_the_region_reach_each_other_with_tls_and_no_token() {
     if !embarcadero_shm::Coherence::Flush.is_available() {
         return eprintln!("skipped: this processor cannot flush cache lines");
     }
-    let mut committee = Committee::new(&[
+    let mut committee = CommitteeProcesses::new(&[
         "region.coherence=flush",
         "auth.required=true",
         "committee.dead_after=300ms",
     ]);
-    let (key, site) = (KeyPair::generate().unwrap(), &committee.sites[0]);
+    let (key, site) = (KeyPair::generate().unwrap(), &committee.members[0]);
     let hosts = committee
         .addresses
         .each_ref()
@@ -273,11 +276,11 @@ fn members_that_share_only_the_region_reach_each_other_with_tls_and_no_token() {
 
     let (active, text) = (committee.settle(), lines("a", 30_000, 300));
     let (standby, other) = ((active + 1) % 3, (active + 2) % 3);
-    let token = committee.sites[standby]
+    let token = committee.members[standby]
         .run(&["token", "create", "app"])
         .ok();
     committee.kill(other);
-    committee.sites[standby].publish(&text);
+    committee.members[standby].publish(&text);
     committee.start(other, &[]);
     committee.settle();
     committee.kill(active);
@@ -287,8 +290,8 @@ fn members_that_share_only_the_region_reach_each_other_with_tls_and_no_token() {
     read.arg("--tls-ca")
         .arg(certificate)
         .arg("--token-file")
-        .arg(committee.sites[0].file(&token));
-    assert!(Process::start(&mut read).wait().ok() == text);
+        .arg(committee.members[0].file(&token));
+    assert!(ChildProcess::start(&mut read).wait().ok() == text);
     committee.start(active, &[]);
     committee.stop_and_compare();
 }

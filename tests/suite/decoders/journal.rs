@@ -7,27 +7,27 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use embarcadero::Log;
-use embarcadero_io::Stopwatch;
-use embarcadero_protocol::{Entry, LogTime, Words, crc32c, crc32c_append};
+use embarcadero_io::MonotonicClock;
+use embarcadero_protocol::{Entry, EntryWords, LogTime, crc32c, crc32c_append};
 use embarcadero_server::maintenance::verify;
-use embarcadero_storage::journal::envelope::Envelope;
+use embarcadero_storage::journal::file_format::FileFormat;
 use embarcadero_storage::journal::{
-    Disk, DiskFile, FrameHeader, Manifest, Point, SegmentHeader, segment_name,
+    Disk, DiskFile, FrameHeader, LogPosition, Manifest, SegmentHeader, segment_name,
 };
 
-struct Files(BTreeMap<String, Arc<Bytes>>);
-struct Bytes(Vec<u8>);
+struct InMemoryDisk(BTreeMap<String, Arc<InMemoryFile>>);
+struct InMemoryFile(Vec<u8>);
 
 fn read_only<T>() -> io::Result<T> {
     Err(ErrorKind::ReadOnlyFilesystem.into())
 }
 
-impl Disk for Files {
+impl Disk for InMemoryDisk {
     fn location(&self) -> &Path {
         Path::new("/dev/null/imagined")
     }
 
-    fn identity(&self) -> io::Result<(u64, u64)> {
+    fn device_and_inode(&self) -> io::Result<(u64, u64)> {
         Ok((1, 1))
     }
 
@@ -52,7 +52,7 @@ impl Disk for Files {
     }
 }
 
-impl DiskFile for Bytes {
+impl DiskFile for InMemoryFile {
     fn size(&self) -> io::Result<u64> {
         Ok(self.0.len() as u64)
     }
@@ -75,9 +75,9 @@ impl DiskFile for Bytes {
 }
 
 /// Gives zeros once the bytes have run out.
-struct Dice<'a>(&'a [u8]);
+struct FuzzInput<'a>(&'a [u8]);
 
-impl<'a> Dice<'a> {
+impl<'a> FuzzInput<'a> {
     fn bytes(&mut self, len: usize) -> &'a [u8] {
         self.0
             .split_off(..len.min(self.0.len()))
@@ -106,8 +106,8 @@ impl<'a> Dice<'a> {
         }
     }
 
-    fn point(&mut self, Point { seq, records, time }: Point) -> Point {
-        Point {
+    fn point(&mut self, LogPosition { seq, records, time }: LogPosition) -> LogPosition {
+        LogPosition {
             seq: self.or(seq),
             records: self.or(records),
             time: LogTime(self.or(time.0)),
@@ -115,10 +115,10 @@ impl<'a> Dice<'a> {
     }
 
     /// Appends a frame of one entry, and moves `point` past it.
-    fn frame(&mut self, file: &mut Vec<u8>, point: &mut Point) {
+    fn frame(&mut self, file: &mut Vec<u8>, point: &mut LogPosition) {
         let len = self.byte() % 16;
         let payload = self.bytes(len.into());
-        let mut words: Words = std::array::from_fn(|_| self.number());
+        let mut words: EntryWords = std::array::from_fn(|_| self.number());
         let tags = u64::from(self.byte() % 12) | u64::from(self.byte()) << 8 | self.or(0) << 16;
         (words[1], words[4], words[5]) = (
             self.or(payload.len() as u64),
@@ -137,7 +137,7 @@ impl<'a> Dice<'a> {
         };
         file.extend([&header.encode(MARKER)[..], &entry, payload].concat());
         let (entries, records) = Entry::extent(&words);
-        *point = Point {
+        *point = LogPosition {
             seq: point.seq.wrapping_add(entries),
             records: point.records.wrapping_add(records),
             time: LogTime(words[7]),
@@ -147,13 +147,13 @@ impl<'a> Dice<'a> {
 
 const MARKER: u64 = 0x5EED_5EED_5EED_5EED;
 
-fn directory(mut dice: Dice) -> Files {
-    let (mut files, mut point) = (BTreeMap::new(), Point::default());
+fn directory(mut dice: FuzzInput) -> InMemoryDisk {
+    let (mut files, mut point) = (BTreeMap::new(), LogPosition::default());
     let last = 1 + u64::from(dice.byte() % 2);
     for number in 1..=last {
         point = dice.point(point);
         let mut file = SegmentHeader {
-            log: 1,
+            log_id: 1,
             number,
             marker: MARKER,
             start: point,
@@ -172,9 +172,9 @@ fn directory(mut dice: Dice) -> Files {
         files.insert(segment_name(number), file);
     }
     let manifest = Manifest {
-        log: 1,
-        first: dice.or(1),
-        last: dice.or(last),
+        log_id: 1,
+        first_segment: dice.or(1),
+        last_segment: dice.or(last),
         durable: dice.point(point),
         is_closed: dice.byte() % 2 == 1,
         has_streams: dice.byte() % 2 == 1,
@@ -182,11 +182,11 @@ fn directory(mut dice: Dice) -> Files {
     };
     files.insert(
         Manifest::FILE.into(),
-        Envelope {
+        FileFormat {
             magic: *b"EMBRCMAN",
             additions: &[&[0]],
         }
-        .seal(&manifest),
+        .encode(&manifest),
     );
     let others = [
         ("manifest", b"EMBRCMAN", 1u32),
@@ -203,25 +203,27 @@ fn directory(mut dice: Dice) -> Files {
             [&head[..], &crc.to_le_bytes(), dice.0].concat(),
         );
     }
-    Files(
+    InMemoryDisk(
         files
             .into_iter()
-            .map(|(name, bytes)| (name, Arc::new(Bytes(bytes))))
+            .map(|(name, bytes)| (name, Arc::new(InMemoryFile(bytes))))
             .collect(),
     )
 }
 
 /// Whatever `verify` passes can be read to its end, and nothing at all panics or goes on for ever.
 pub fn journal(bytes: &[u8]) {
-    let disk: Arc<dyn Disk> = Arc::new(directory(Dice(bytes)));
+    let disk: Arc<dyn Disk> = Arc::new(directory(FuzzInput(bytes)));
     // Each segment that is missing is reported, which takes its time.
-    if Manifest::read(&*disk).is_ok_and(|manifest| manifest.is_some_and(|it| it.last > 1000)) {
+    if Manifest::read(&*disk)
+        .is_ok_and(|manifest| manifest.is_some_and(|it| it.last_segment > 1000))
+    {
         return;
     }
     let summary = verify(&disk, drop)
         .ok()
         .filter(|it| it.problems == 0 && it.void_records == 0);
-    let log = Log::on(disk, Stopwatch::Real(Instant::now()));
+    let log = Log::on_disk(disk, MonotonicClock::Real(Instant::now()));
     for (index, builder) in [
         log.reader().all().events(),
         log.reader().events(),

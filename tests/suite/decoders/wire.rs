@@ -11,30 +11,35 @@ use std::time::Duration;
 use embarcadero::{
     Batch, ClientSeq, GlobalSeq, Item, Order, SessionId, Settings, SteppedSequencer,
 };
-use embarcadero_io::Stopwatch;
-use embarcadero_io::net::{Dialer, Network, Readiness, Stream, Vigil};
-use embarcadero_protocol::wire::{self, Frame, FromBroker, InGroup, Start, ToBroker};
-use embarcadero_protocol::{Policy, StreamId, Verdict, crc32c, crc32c_append};
-use embarcadero_server::broker::{Hub, Limits, OneByOne};
+use embarcadero_io::MonotonicClock;
+use embarcadero_io::net::{Dialer, Network, Readiness, Socket, WaitHandle};
+use embarcadero_protocol::wire::{
+    self, BrokerFrame, ClientFrame, DelegationFrame, ReadStart, WireFrame,
+};
+use embarcadero_protocol::{ClientPolicy, StreamId, Verdict, crc32c, crc32c_append};
+use embarcadero_server::broker::{BrokerCore, BrokerLimits, UnbatchedSocketIo};
 
 pub fn frames(bytes: &[u8]) {
     let (mut to, mut from, mut among) = (Vec::new(), Vec::new(), Vec::new());
-    if let Ok(frame) = ToBroker::decode(bytes) {
+    if let Ok(frame) = ClientFrame::decode(bytes) {
         frame.encode(&mut to);
-        assert_eq!(ToBroker::decode(&to[wire::PREFIX..]), Ok(frame));
+        assert_eq!(ClientFrame::decode(&to[wire::LENGTH_BYTES..]), Ok(frame));
     }
-    if let Ok(frame) = FromBroker::decode(bytes) {
+    if let Ok(frame) = BrokerFrame::decode(bytes) {
         frame.encode(&mut from);
-        assert_eq!(FromBroker::decode(&from[wire::PREFIX..]), Ok(frame));
+        assert_eq!(BrokerFrame::decode(&from[wire::LENGTH_BYTES..]), Ok(frame));
     }
-    if let Ok(frame) = InGroup::decode(bytes) {
+    if let Ok(frame) = DelegationFrame::decode(bytes) {
         frame.encode(&mut among);
-        assert_eq!(InGroup::decode(&among[wire::PREFIX..]), Ok(frame));
+        assert_eq!(
+            DelegationFrame::decode(&among[wire::LENGTH_BYTES..]),
+            Ok(frame)
+        );
     }
     assert!(
         [to, from, among]
             .iter()
-            .all(|it| it.len() <= wire::PREFIX + bytes.len())
+            .all(|it| it.len() <= wire::LENGTH_BYTES + bytes.len())
     );
 }
 
@@ -53,18 +58,18 @@ fn framed(mut bytes: &[u8], out: &mut Vec<u8>, mend: impl Fn(&mut Vec<u8>)) {
 
 /// A stream with so many bytes to read, which keeps what is written to it.
 #[derive(Clone, Default)]
-struct Script(Arc<Mutex<Tape>>);
+struct ScriptedSocket(Arc<Mutex<ScriptedSocketState>>);
 
 #[derive(Default)]
-struct Tape {
+struct ScriptedSocketState {
     input: VecDeque<u8>,
     output: Vec<u8>,
     has_ended: bool,
 }
 
-impl Read for Script {
+impl Read for ScriptedSocket {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        let Tape {
+        let ScriptedSocketState {
             input, has_ended, ..
         } = &mut *self.0.lock().unwrap();
         if input.is_empty() && !*has_ended {
@@ -75,7 +80,7 @@ impl Read for Script {
     }
 }
 
-impl Write for Script {
+impl Write for ScriptedSocket {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.0.lock().unwrap().output.write(bytes)
     }
@@ -85,24 +90,24 @@ impl Write for Script {
     }
 }
 
-impl Stream for Script {}
+impl Socket for ScriptedSocket {}
 
-impl Script {
+impl ScriptedSocket {
     fn of(input: Vec<u8>) -> Self {
-        Self(Arc::new(Mutex::new(Tape {
+        Self(Arc::new(Mutex::new(ScriptedSocketState {
             input: input.into(),
-            ..Tape::default()
+            ..ScriptedSocketState::default()
         })))
     }
 }
 
-struct Server {
-    hub: Hub,
+struct FuzzedBroker {
+    hub: BrokerCore,
     sequencer: SteppedSequencer,
     _dir: tempfile::TempDir,
 }
 
-impl Server {
+impl FuzzedBroker {
     fn start() -> Self {
         let dir = tempfile::tempdir_in("/dev/shm").unwrap();
         let settings = [
@@ -117,15 +122,15 @@ impl Server {
             .try_fold(Settings::default(), |it, (key, value)| it.with(key, value));
         let sequencer =
             SteppedSequencer::start(dir.path().join("log"), &settings.unwrap()).unwrap();
-        let limits = Limits {
+        let limits = BrokerLimits {
             needs_tokens: false,
-            connections: 1,
+            max_connections: 1,
             timeout: Duration::MAX,
-            large_frames: 1,
+            large_frame_bytes: 1,
             frames_per_epoch: u32::MAX,
         };
         Self {
-            hub: Hub::new(&sequencer.log(), limits, None).unwrap(),
+            hub: BrokerCore::new(&sequencer.log(), limits, None).unwrap(),
             sequencer,
             _dir: dir,
         }
@@ -134,7 +139,7 @@ impl Server {
 
 /// The first byte says how far a well-behaved client has got before the rest comes.
 pub fn broker(bytes: &[u8]) {
-    thread_local!(static SERVER: RefCell<Server> = RefCell::new(Server::start()));
+    thread_local!(static SERVER: RefCell<FuzzedBroker> = RefCell::new(FuzzedBroker::start()));
     let Some((&stage, bytes)) = bytes.split_first() else {
         return;
     };
@@ -143,13 +148,13 @@ pub fn broker(bytes: &[u8]) {
         SessionId(0),
     );
     let opening = [
-        ToBroker::Hello {
+        ClientFrame::Hello {
             magic: wire::MAGIC,
             version: wire::VERSION,
             incarnation: 0,
             token: "",
         },
-        ToBroker::Open {
+        ClientFrame::Open {
             order,
             durable: false,
             window: 9,
@@ -166,30 +171,34 @@ pub fn broker(bytes: &[u8]) {
         .take(usize::from(stage & 3))
         .for_each(|frame| frame.encode(&mut input));
     framed(bytes, &mut input, |body| match body.first() {
-        Some(&wire::BATCH) if body.len() >= wire::BATCH_HEAD => {
-            let crc = crc32c_append(crc32c(b"\0\x10system:anonymous"), &body[wire::BATCH_HEAD..]);
-            body[wire::BATCH_HEAD - 4..wire::BATCH_HEAD].copy_from_slice(&crc.to_le_bytes());
+        Some(&wire::BATCH_KIND) if body.len() >= wire::BATCH_HEAD_BYTES => {
+            let crc = crc32c_append(
+                crc32c(b"\0\x10system:anonymous"),
+                &body[wire::BATCH_HEAD_BYTES..],
+            );
+            body[wire::BATCH_HEAD_BYTES - 4..wire::BATCH_HEAD_BYTES]
+                .copy_from_slice(&crc.to_le_bytes());
         }
         // A call would wait for the sequencer, which shares this thread. It stays one that cannot be read.
-        Some(&wire::CALL) => body.insert(1, b'!'),
+        Some(&wire::CALL_KIND) => body.insert(1, b'!'),
         // So would a read of any stream but the default one.
         Some(7) => body.iter_mut().skip(1).take(4).for_each(|byte| *byte = 0),
         _ => {}
     });
-    let script = Script::of(input);
-    SERVER.with_borrow_mut(|Server { hub, sequencer, .. }| {
-        let before = sequencer.log().region().unwrap().seat().committed();
-        let id = hub.admit(Box::new(script.clone()), "the script".into());
+    let script = ScriptedSocket::of(input);
+    SERVER.with_borrow_mut(|FuzzedBroker { hub, sequencer, .. }| {
+        let before = sequencer.log().region().unwrap().active_slot().committed();
+        let id = hub.add_connection(Box::new(script.clone()), "the script".into());
         for has_ended in [false, true] {
             script.0.lock().unwrap().has_ended = has_ended;
-            hub.note(
+            hub.set_ready(
                 id,
                 Readiness {
                     closed: has_ended,
                     ..Readiness::ASSUMED
                 },
             );
-            while hub.step(&mut OneByOne) | sequencer.step() {}
+            while hub.step(&mut UnbatchedSocketIo) | sequencer.step() {}
         }
         for record in sequencer
             .log()
@@ -204,17 +213,17 @@ pub fn broker(bytes: &[u8]) {
     let mut output = &script.0.lock().unwrap().output[..];
     while let Some((len, rest)) = output.split_first_chunk() {
         let (body, rest) = rest.split_at(u32::from_le_bytes(*len) as usize);
-        FromBroker::decode(body).expect("the broker writes only frames");
+        BrokerFrame::decode(body).expect("the broker writes only frames");
         output = rest;
     }
 }
 
 /// A broker that says this on every connection.
 #[derive(Clone)]
-struct Parrot(Vec<u8>);
+struct CannedReplyNetwork(Vec<u8>);
 
-impl Network for Parrot {
-    fn brokers(&self) -> Vec<String> {
+impl Network for CannedReplyNetwork {
+    fn broker_names(&self) -> Vec<String> {
         vec!["one".into(), "another".into()]
     }
 
@@ -223,13 +232,15 @@ impl Network for Parrot {
     }
 }
 
-impl Dialer for Parrot {
-    fn dial(&mut self, _: usize) -> io::Result<Box<dyn Stream>> {
-        Ok(Box::new(Trickle(Script::of(self.0.clone()))))
+impl Dialer for CannedReplyNetwork {
+    fn dial(&mut self, _: usize) -> io::Result<Box<dyn Socket>> {
+        Ok(Box::new(ShortReadSocket(ScriptedSocket::of(
+            self.0.clone(),
+        ))))
     }
 
-    fn vigil(&self) -> Vigil {
-        Vigil::Bell(embarcadero_shm::Bell::private())
+    fn wait_handle(&self) -> WaitHandle {
+        WaitHandle::Doorbell(embarcadero_shm::Doorbell::private())
     }
 
     fn jitter(&mut self) -> u64 {
@@ -238,15 +249,15 @@ impl Dialer for Parrot {
 }
 
 /// Gives a few bytes at a time, so that the client acts between frames.
-struct Trickle(Script);
+struct ShortReadSocket(ScriptedSocket);
 
-impl Read for Trickle {
+impl Read for ShortReadSocket {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         self.0.read(&mut into[..24])
     }
 }
 
-impl Write for Trickle {
+impl Write for ShortReadSocket {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         Ok(bytes.len())
     }
@@ -256,7 +267,7 @@ impl Write for Trickle {
     }
 }
 
-impl Stream for Trickle {}
+impl Socket for ShortReadSocket {}
 
 /// The first byte says how far a well-behaved broker has got before the rest comes.
 pub fn clients(bytes: &[u8]) {
@@ -265,7 +276,7 @@ pub fn clients(bytes: &[u8]) {
     };
     let (entry, verdict) = (GlobalSeq(1), Verdict::Opened(SessionId(1)));
     let opening = [
-        FromBroker::Welcome {
+        BrokerFrame::Welcome {
             version: 1,
             log: 1,
             incarnation: 1,
@@ -279,18 +290,18 @@ pub fn clients(bytes: &[u8]) {
             needs_token: Some(false),
             lineage: None,
         },
-        FromBroker::Pulse {
+        BrokerFrame::Pulse {
             heartbeat: 1,
             durable: 1,
         },
-        FromBroker::Session {
+        BrokerFrame::Session {
             entry,
             verdict,
             previous: ClientSeq(0),
             seed: 0,
         },
-        FromBroker::Position {
-            restart: Start::FirstKept,
+        BrokerFrame::Position {
+            restart: ReadStart::FirstKept,
             end: 9,
             rests_on: 0,
             next_record: 1,
@@ -304,23 +315,23 @@ pub fn clients(bytes: &[u8]) {
     framed(bytes, &mut said, |body| {
         body.resize(body.len().max(60), 0);
         body[0] |= 128;
-        if let Ok(FromBroker::Records { payload, .. }) = FromBroker::decode(body) {
+        if let Ok(BrokerFrame::Records { payload, .. }) = BrokerFrame::decode(body) {
             let crc = crc32c(payload.0);
             body[46..50].copy_from_slice(&crc.to_le_bytes());
         }
     });
     let (clock, policy) = (
         Arc::<AtomicU64>::default(),
-        Policy {
+        ClientPolicy {
             max_record: 99,
             max_window: 9,
-            journal: true,
-            ..Policy::default()
+            has_journal: true,
+            ..ClientPolicy::default()
         },
     );
     let log = embarcadero::Log::over(
-        Arc::new(Parrot(said)),
-        Stopwatch::Virtual(clock.clone()),
+        Arc::new(CannedReplyNetwork(said)),
+        MonotonicClock::Virtual(clock.clone()),
         policy,
     );
     let ((reports, outcomes), mut batch, mut sent) = (std::sync::mpsc::channel(), Batch::new(), 0);
@@ -330,7 +341,7 @@ pub fn clients(bytes: &[u8]) {
         .publisher()
         .order(order)
         .outcomes(reports)
-        .core()
+        .build_core()
         .unwrap();
     let mut reader = log.reader().follow().events().start().ok();
     for _ in 0..60 {
@@ -349,5 +360,5 @@ pub fn clients(bytes: &[u8]) {
         reported.iter().copied().eq(1..=reported.len() as u64),
         "each batch has one outcome: {reported:?}"
     );
-    assert!(publisher.alive().is_ok() || reported.len() as u64 == sent);
+    assert!(publisher.require_alive().is_ok() || reported.len() as u64 == sent);
 }

@@ -6,19 +6,19 @@ use std::net::TcpStream;
 use embarcadero::delegation::Outcome::Confirmed;
 use embarcadero::{Brokers, ErrorCode, Log, StreamSeq, TokenKind};
 
-use super::{Account, await_trouble, builder, next_end, roster, settle};
-use crate::support::Embedded;
-use crate::support::network::Cluster;
+use super::{TestAccount, await_trouble, builder, next_end, roster, settle};
+use crate::support::EmbeddedSequencer;
+use crate::support::network::ServerWithBrokers;
 
 #[test]
 fn members_talk_through_tls_and_only_with_their_own_tokens() {
     let (cluster, dir) = (
-        Cluster::start(1, &["auth.required=true"]),
+        ServerWithBrokers::start(1, &["auth.required=true"]),
         tempfile::tempdir().unwrap(),
     );
     let (local, site) = (cluster.site.log(), &cluster.site);
     let [of_a, of_b] = ["a", "b"].map(|it| local.create_token(it, TokenKind::default()).unwrap());
-    let remote = Log::connect(Brokers::new(cluster.list()).token(&of_b)).unwrap();
+    let remote = Log::connect(Brokers::new(cluster.broker_list()).token(&of_b)).unwrap();
     let roster = roster(&local, &["a", "b"]);
     let certify = || {
         let hosts: Vec<_> = roster
@@ -32,9 +32,10 @@ fn members_talk_through_tls_and_only_with_their_own_tokens() {
     let a = builder(&local, "a", &roster)
         .tls(&cert, &key, &cert)
         .token(format!("\u{FEFF}{of_a}\r\n"));
-    let a = a.open(dir.path().join("a"), Account(0)).unwrap();
+    let a = a.open(dir.path().join("a"), TestAccount(0)).unwrap();
     let b = || builder(&remote, "b", &roster);
-    let open = |builder: super::MemberBuilder<_>| builder.open(dir.path().join("b"), Account(0));
+    let open =
+        |builder: super::MemberBuilder<_>| builder.open(dir.path().join("b"), TestAccount(0));
 
     let unknown = format!("emb_{}", "0".repeat(64));
     for (token, why) in [
@@ -67,14 +68,14 @@ fn members_talk_through_tls_and_only_with_their_own_tokens() {
 
 #[test]
 fn member_with_other_terms_is_refused_and_says_so() {
-    let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
+    let (server, dir) = (EmbeddedSequencer::start(&[]), tempfile::tempdir().unwrap());
     let (log, roster) = (&server.log, roster(&server.log, &["a", "b"]));
     let a = builder(log, "a", &roster)
-        .open(dir.path().join("a"), Account(0))
+        .open(dir.path().join("a"), TestAccount(0))
         .unwrap();
     let b = builder(log, "b", &roster)
         .range(7)
-        .open(dir.path().join("b"), Account(0))
+        .open(dir.path().join("b"), TestAccount(0))
         .unwrap();
     b.submit("1").unwrap();
     await_trouble(
@@ -87,11 +88,11 @@ fn member_with_other_terms_is_refused_and_says_so() {
 
 #[test]
 fn strangers_are_hung_up_on_and_hold_nobody_up() {
-    let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
+    let (server, dir) = (EmbeddedSequencer::start(&[]), tempfile::tempdir().unwrap());
     let (log, roster) = (&server.log, roster(&server.log, &["a", "b"]));
     let [a, _b] = ["a", "b"].map(|it| {
         builder(log, it, &roster)
-            .open(dir.path().join(it), Account(0))
+            .open(dir.path().join(it), TestAccount(0))
             .unwrap()
     });
     let _silent: Vec<_> = (0..150)
@@ -115,7 +116,7 @@ fn strangers_are_hung_up_on_and_hold_nobody_up() {
 
 #[test]
 fn description_that_cannot_work_is_refused() {
-    let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
+    let (server, dir) = (EmbeddedSequencer::start(&[]), tempfile::tempdir().unwrap());
     let (log, roster) = (&server.log, roster(&server.log, &["a", "b"]));
     let a = || builder(log, "a", &roster);
     let with = |name: &str, address: &str| {
@@ -146,7 +147,7 @@ fn description_that_cannot_work_is_refused() {
             "UNKNOWN_STREAM",
         ),
     ] {
-        let error = builder.open(&dir, Account(0)).unwrap_err().to_string();
+        let error = builder.open(&dir, TestAccount(0)).unwrap_err().to_string();
         assert!(error.contains(why), "{error}");
     }
 }

@@ -10,9 +10,9 @@ use embarcadero::Log;
 use embarcadero::delegation::State;
 use nix::sys::signal::SIGCONT;
 
-use super::{Account, STREAM, builder, roster};
-use crate::support::network::Cluster;
-use crate::support::process::Process;
+use super::{STREAM, TestAccount, builder, roster};
+use crate::support::network::ServerWithBrokers;
+use crate::support::process::ChildProcess;
 use crate::support::{seed, wait_until};
 
 const NAMES: [&str; 4] = ["a", "b", "c", "d"];
@@ -20,7 +20,7 @@ const NAMES: [&str; 4] = ["a", "b", "c", "d"];
 const PART: &str = "EMBARCADERO_TEST_MEMBER";
 
 #[derive(serde::Serialize, serde::Deserialize)]
-struct Part {
+struct GroupMemberProcess {
     name: String,
     roster: Vec<(String, String)>,
     home: std::path::PathBuf,
@@ -31,21 +31,21 @@ struct Part {
 }
 
 fn play(
-    Part {
+    GroupMemberProcess {
         name,
         roster,
         home,
         log,
         life,
         spends,
-    }: Part,
+    }: GroupMemberProcess,
 ) -> embarcadero::Result<()> {
     thread::spawn(|| process::exit(std::io::stdin().read(&mut [0]).map_or(1, |_| 0)));
     let log = log.map_or_else(Log::connect, Log::attach)?;
     let builder = builder(&log, &name, &roster).endorsements(3).range(50);
     let member = builder
         .dead_after(Duration::from_millis(200))
-        .open(home, Account(0))?;
+        .open(home, TestAccount(0))?;
     println!("open");
     for number in 0.. {
         if spends && member.status()?.pending < 20 {
@@ -65,7 +65,7 @@ fn play(
     Ok(())
 }
 
-fn said(process: &Process) -> String {
+fn said(process: &ChildProcess) -> String {
     String::from_utf8(process.stdout()).unwrap()
 }
 
@@ -74,12 +74,15 @@ fn every_stored_intent_has_one_end_through_kills_freezes_and_a_lost_region() {
     if let Ok(part) = env::var(PART) {
         return play(serde_json::from_str(&part).unwrap()).unwrap();
     }
-    let (mut cluster, homes) = (Cluster::start(1, &[]), tempfile::tempdir().unwrap());
+    let (mut cluster, homes) = (
+        ServerWithBrokers::start(1, &[]),
+        tempfile::tempdir().unwrap(),
+    );
     let (log, mut random) = (cluster.site.log(), fastrand::Rng::with_seed(seed()));
     let (roster, dir, brokers) = (
         roster(&log, &NAMES),
         cluster.site.dir.clone(),
-        cluster.list(),
+        cluster.broker_list(),
     );
     let start = |member: usize, life, spends| {
         let (name, roster) = (NAMES[member].to_owned(), roster.clone());
@@ -88,7 +91,7 @@ fn every_stored_intent_has_one_end_through_kills_freezes_and_a_lost_region() {
         } else {
             Err(brokers.clone())
         };
-        let part = Part {
+        let part = GroupMemberProcess {
             home: homes.path().join(&name),
             name,
             roster,
@@ -103,7 +106,7 @@ fn every_stored_intent_has_one_end_through_kills_freezes_and_a_lost_region() {
             "--nocapture",
             "--quiet",
         ]);
-        let mut process = Process::start(
+        let mut process = ChildProcess::start(
             command
                 .env(PART, serde_json::to_string(&part).unwrap())
                 .stdin(Stdio::piped()),
@@ -124,7 +127,7 @@ fn every_stored_intent_has_one_end_through_kills_freezes_and_a_lost_region() {
         [0, 1, 2, 3].map(|it| Some(start(it, 0, true))),
         String::new(),
     );
-    let kill = |member: &mut Option<Process>, history: &mut String| {
+    let kill = |member: &mut Option<ChildProcess>, history: &mut String| {
         let mut process = member.take().unwrap();
         process.signal(nix::sys::signal::SIGKILL);
         process.wait();
@@ -174,7 +177,7 @@ fn every_stored_intent_has_one_end_through_kills_freezes_and_a_lost_region() {
             .all(|it| ends.contains_key(it))
             && log.stream(STREAM).unwrap().last_seq.0 == ends.len() as u64
     });
-    let (mut account, mut seen) = (Account(0), HashSet::new());
+    let (mut account, mut seen) = (TestAccount(0), HashSet::new());
     for record in log
         .reader()
         .stream(&stream)

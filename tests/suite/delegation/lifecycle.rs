@@ -7,23 +7,27 @@ use embarcadero::delegation::Outcome::{Confirmed, Reverted};
 use embarcadero::delegation::{Member, State};
 use embarcadero::{Batch, ErrorCode, StreamSeq};
 
-use super::{Account, STREAM, await_trouble, builder, next_end, roster, settle};
-use crate::support::{Embedded, NO_JOURNAL, PATIENCE, wait_until};
+use super::{STREAM, TestAccount, await_trouble, builder, next_end, roster, settle};
+use crate::support::{EmbeddedSequencer, NO_JOURNAL, TEST_TIMEOUT, wait_until};
 
 #[test]
 fn end_is_repeated_until_it_is_forgotten_even_from_a_later_state() {
-    let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
+    let (server, dir) = (EmbeddedSequencer::start(&[]), tempfile::tempdir().unwrap());
     let (log, roster) = (&server.log, roster(&server.log, &["a"]));
-    let member = builder(log, "a", &roster).open(&dir, Account(0)).unwrap();
+    let member = builder(log, "a", &roster)
+        .open(&dir, TestAccount(0))
+        .unwrap();
     member.submit_all(["5", "-9", "2"]).unwrap();
     let ends = [(); 3].map(|()| next_end(&member));
     assert_eq!(ends[1].outcome, Reverted("the balance is 5".into()));
     member.forget(&ends[2]);
     let (state, after) = member.state(|state, after| (state.clone(), after)).unwrap();
-    assert_eq!((&state, after), (&Account(7), StreamSeq(3)));
+    assert_eq!((&state, after), (&TestAccount(7), StreamSeq(3)));
     drop(member);
 
-    let member = builder(log, "a", &roster).open(&dir, Account(0)).unwrap();
+    let member = builder(log, "a", &roster)
+        .open(&dir, TestAccount(0))
+        .unwrap();
     assert_eq!([(); 2].map(|()| next_end(&member)), ends[..2]);
     member.forget(&ends[1]);
     drop(member);
@@ -37,9 +41,11 @@ fn end_is_repeated_until_it_is_forgotten_even_from_a_later_state() {
 
 #[test]
 fn records_of_other_writers_count() {
-    let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
+    let (server, dir) = (EmbeddedSequencer::start(&[]), tempfile::tempdir().unwrap());
     let (log, roster) = (&server.log, roster(&server.log, &["a"]));
-    let member = builder(log, "a", &roster).open(&dir, Account(0)).unwrap();
+    let member = builder(log, "a", &roster)
+        .open(&dir, TestAccount(0))
+        .unwrap();
     let mut publisher = log
         .publisher()
         .stream(&log.stream(STREAM).unwrap())
@@ -59,9 +65,11 @@ fn records_of_other_writers_count() {
 
 #[test]
 fn what_is_over_a_limit_is_refused_whole() {
-    let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
+    let (server, dir) = (EmbeddedSequencer::start(&[]), tempfile::tempdir().unwrap());
     let (log, roster) = (&server.log, roster(&server.log, &["a"]));
-    let member = builder(log, "a", &roster).open(&dir, Account(0)).unwrap();
+    let member = builder(log, "a", &roster)
+        .open(&dir, TestAccount(0))
+        .unwrap();
     let padded = |len: usize| format!("1 {}", ".".repeat(len - 2));
     let refusals = [
         member.submit_all(["1".into(), padded(65_537)]),
@@ -81,11 +89,11 @@ fn what_is_over_a_limit_is_refused_whole() {
 
 #[test]
 fn largest_records_all_go_through_at_once() {
-    let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
+    let (server, dir) = (EmbeddedSequencer::start(&[]), tempfile::tempdir().unwrap());
     let (log, roster) = (&server.log, roster(&server.log, &["a", "b", "c"]));
     let members = ["a", "b", "c"].map(|it| {
         builder(log, it, &roster)
-            .open(dir.path().join(it), Account(0))
+            .open(dir.path().join(it), TestAccount(0))
             .unwrap()
     });
     members.iter().for_each(|it| {
@@ -103,9 +111,9 @@ fn largest_records_all_go_through_at_once() {
 
 #[test]
 fn directory_is_one_members_and_its_damage_is_named() {
-    let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
+    let (server, dir) = (EmbeddedSequencer::start(&[]), tempfile::tempdir().unwrap());
     let (log, roster) = (&server.log, roster(&server.log, &["a", "b"]));
-    let open = |name| builder(log, name, &roster).open(&dir, Account(0));
+    let open = |name| builder(log, name, &roster).open(&dir, TestAccount(0));
     let member = open("a").unwrap();
     member.submit("1").unwrap();
     await_trouble(&member, "the member \"b\": Connection refused");
@@ -126,9 +134,11 @@ fn directory_is_one_members_and_its_damage_is_named() {
 
 #[test]
 fn panic_reverts_an_intent_but_on_a_committed_record_halts_the_member() {
-    let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
+    let (server, dir) = (EmbeddedSequencer::start(&[]), tempfile::tempdir().unwrap());
     let (log, roster) = (&server.log, roster(&server.log, &["a"]));
-    let member = builder(log, "a", &roster).open(&dir, Account(0)).unwrap();
+    let member = builder(log, "a", &roster)
+        .open(&dir, TestAccount(0))
+        .unwrap();
     assert_eq!(
         settle(&member, "no amount"),
         Reverted("`assemble` has panicked".into())
@@ -149,9 +159,9 @@ fn panic_reverts_an_intent_but_on_a_committed_record_halts_the_member() {
 
 #[test]
 fn forgotten_intent_leaves_the_file_by_itself_and_an_iterator_may_forget() {
-    let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
+    let (server, dir) = (EmbeddedSequencer::start(&[]), tempfile::tempdir().unwrap());
     let member = builder(&server.log, "a", &roster(&server.log, &["a"]))
-        .open(&dir, Account(0))
+        .open(&dir, TestAccount(0))
         .unwrap();
     member.submit("1 again").unwrap();
     let retries = [next_end(&member)]
@@ -170,15 +180,18 @@ fn forgotten_intent_leaves_the_file_by_itself_and_an_iterator_may_forget() {
 
 #[test]
 fn log_without_a_journal_or_without_room_for_keys_says_so() {
-    let (server, dir) = (Embedded::start(&[NO_JOURNAL]), tempfile::tempdir().unwrap());
+    let (server, dir) = (
+        EmbeddedSequencer::start(&[NO_JOURNAL]),
+        tempfile::tempdir().unwrap(),
+    );
     let error = builder(&server.log, "a", &roster(&server.log, &["a"]))
-        .open(&dir, Account(0))
+        .open(&dir, TestAccount(0))
         .unwrap_err();
     assert!(error.to_string().contains("no journal"));
 
-    let server = Embedded::start(&["keys.max=16"]);
+    let server = EmbeddedSequencer::start(&["keys.max=16"]);
     let member = builder(&server.log, "a", &roster(&server.log, &["a"]))
-        .open(&dir, Account(0))
+        .open(&dir, TestAccount(0))
         .unwrap();
     member.submit_all(["1"; 17]).unwrap();
     await_trouble(&member, "TABLE_FULL: cannot append");
@@ -189,9 +202,9 @@ fn log_without_a_journal_or_without_room_for_keys_says_so() {
 
 /// Each call takes this long.
 #[derive(Clone)]
-struct Slow(Duration);
+struct SlowState(Duration);
 
-impl State for Slow {
+impl State for SlowState {
     fn assemble(&self, intent: &[u8]) -> Result<Vec<u8>, String> {
         self.endorse(intent).map(|()| intent.into())
     }
@@ -208,13 +221,13 @@ impl State for Slow {
 
 #[test]
 fn backlog_that_takes_many_times_dead_after_goes_through() {
-    let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
+    let (server, dir) = (EmbeddedSequencer::start(&[]), tempfile::tempdir().unwrap());
     let roster = roster(&server.log, &["a", "b", "c"]);
     let members = ["a", "b", "c"].map(|name| {
         let builder = Member::builder(&server.log, STREAM, name, roster.clone());
         let builder = builder.dead_after(Duration::from_millis(200));
         builder
-            .open(dir.path().join(name), Slow(Duration::from_millis(1)))
+            .open(dir.path().join(name), SlowState(Duration::from_millis(1)))
             .unwrap()
     });
     members
@@ -228,9 +241,9 @@ fn backlog_that_takes_many_times_dead_after_goes_through() {
 
 #[test]
 fn member_that_is_far_behind_answers_its_program_meanwhile() {
-    let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
+    let (server, dir) = (EmbeddedSequencer::start(&[]), tempfile::tempdir().unwrap());
     let (log, roster) = (&server.log, roster(&server.log, &["a"]));
-    let slow = Slow(Duration::from_millis(20));
+    let slow = SlowState(Duration::from_millis(20));
     let member = Member::builder(log, STREAM, "a", roster)
         .open(&dir, slow)
         .unwrap();
@@ -251,9 +264,9 @@ fn member_that_is_far_behind_answers_its_program_meanwhile() {
 
 /// Each record takes an amount from a stock, which `assemble` fails to check.
 #[derive(Clone)]
-struct Stock(u8);
+struct StockCountState(u8);
 
-impl State for Stock {
+impl State for StockCountState {
     fn assemble(&self, intent: &[u8]) -> Result<Vec<u8>, String> {
         Ok(intent.into())
     }
@@ -272,11 +285,13 @@ impl State for Stock {
 
 #[test]
 fn record_that_cannot_be_applied_is_reverted_and_halts_nobody() {
-    let (server, dir) = (Embedded::start(&[]), tempfile::tempdir().unwrap());
+    let (server, dir) = (EmbeddedSequencer::start(&[]), tempfile::tempdir().unwrap());
     let roster = roster(&server.log, &["a", "b"]);
     let members = ["a", "b"].map(|name| {
         let builder = Member::builder(&server.log, STREAM, name, roster.clone());
-        builder.open(dir.path().join(name), Stock(100)).unwrap()
+        builder
+            .open(dir.path().join(name), StockCountState(100))
+            .unwrap()
     });
     for member in &members {
         member
@@ -285,7 +300,7 @@ fn record_that_cannot_be_applied_is_reverted_and_halts_nobody() {
     }
     for member in &members {
         for _ in 0..35 {
-            let end = member.next_end(PATIENCE).unwrap().unwrap();
+            let end = member.next_end(TEST_TIMEOUT).unwrap().unwrap();
             assert_eq!(
                 matches!(end.outcome, Confirmed(_)),
                 end.intent == [1],

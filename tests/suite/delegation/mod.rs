@@ -9,13 +9,13 @@ use embarcadero::delegation::{End, Member, MemberBuilder, Outcome, State};
 use embarcadero::{Log, Visibility};
 
 use crate::support::network::private_address;
-use crate::support::{PATIENCE, wait_until};
+use crate::support::{TEST_TIMEOUT, wait_until};
 
 const STREAM: &str = "account";
 
 /// An intent begins with an amount. Its record is the balance that this leaves, and then the intent.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Account(i64);
+pub struct TestAccount(i64);
 
 fn number(text: &[u8]) -> i64 {
     String::from_utf8_lossy(text)
@@ -26,7 +26,7 @@ fn number(text: &[u8]) -> i64 {
         .expect("it has an amount")
 }
 
-impl State for Account {
+impl State for TestAccount {
     fn assemble(&self, intent: &[u8]) -> Result<Vec<u8>, String> {
         match self.0 + number(intent) {
             left @ 0.. => Ok([format!("{left} ").as_bytes(), intent].concat()),
@@ -52,20 +52,20 @@ pub fn roster(log: &Log, names: &[&str]) -> Vec<(String, String)> {
         .collect()
 }
 
-pub fn builder(log: &Log, name: &str, roster: &[(String, String)]) -> MemberBuilder<Account> {
+pub fn builder(log: &Log, name: &str, roster: &[(String, String)]) -> MemberBuilder<TestAccount> {
     Member::builder(log, STREAM, name, roster.to_vec())
 }
 
 #[track_caller]
-pub fn next_end(member: &Member<Account>) -> End {
+pub fn next_end(member: &Member<TestAccount>) -> End {
     member
-        .next_end(PATIENCE)
+        .next_end(TEST_TIMEOUT)
         .unwrap()
         .expect("no intent has ended")
 }
 
 #[track_caller]
-fn settle(member: &Member<Account>, intent: &str) -> Outcome {
+fn settle(member: &Member<TestAccount>, intent: &str) -> Outcome {
     let (id, end) = (member.submit(intent).unwrap(), next_end(member));
     assert_eq!((end.id, &end.intent[..]), (id, intent.as_bytes()));
     member.forget(&end);
@@ -73,7 +73,7 @@ fn settle(member: &Member<Account>, intent: &str) -> Outcome {
 }
 
 #[track_caller]
-fn await_trouble(member: &Member<Account>, phrase: &str) {
+fn await_trouble(member: &Member<TestAccount>, phrase: &str) {
     wait_until(phrase, || {
         member
             .status()

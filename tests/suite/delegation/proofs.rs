@@ -8,28 +8,28 @@ use std::thread;
 use embarcadero::delegation::Member;
 use embarcadero::delegation::Outcome::Confirmed;
 use embarcadero::{StreamSeq, TokenKind};
-use embarcadero_protocol::wire::{Frame, InGroup, PREFIX};
+use embarcadero_protocol::wire::{DelegationFrame, LENGTH_BYTES, WireFrame};
 use embarcadero_protocol::{TokenHash, TokenProof};
 use tempfile::TempDir;
 
-use super::{Account, await_trouble, builder, roster, settle};
+use super::{TestAccount, await_trouble, builder, roster, settle};
 use crate::support::network::private_address;
-use crate::support::{Embedded, PATIENCE, wait_until};
+use crate::support::{EmbeddedSequencer, TEST_TIMEOUT, wait_until};
 
 /// The members "a" and "b". The test listens at b's address in the roster, and b at another.
-struct Pair {
-    a: Member<Account>,
-    b: Member<Account>,
+struct InterceptedMemberPair {
+    a: Member<TestAccount>,
+    b: Member<TestAccount>,
     secrets: [String; 2],
     public_port_of_b: TcpListener,
     real_address_of_b: String,
-    server: Embedded,
+    server: EmbeddedSequencer,
     _dir: TempDir,
 }
 
-impl Pair {
+impl InterceptedMemberPair {
     fn start() -> Self {
-        let server = Embedded::start(&[]);
+        let server = EmbeddedSequencer::start(&[]);
         let dir = tempfile::tempdir().unwrap();
         let log = &server.log;
         let roster = roster(log, &["a", "b"]);
@@ -41,8 +41,8 @@ impl Pair {
             .token(&secrets[1])
             .listen(&real_address_of_b);
         Self {
-            a: a.open(dir.path().join("a"), Account(0)).unwrap(),
-            b: b.open(dir.path().join("b"), Account(0)).unwrap(),
+            a: a.open(dir.path().join("a"), TestAccount(0)).unwrap(),
+            b: b.open(dir.path().join("b"), TestAccount(0)).unwrap(),
             secrets,
             public_port_of_b,
             real_address_of_b,
@@ -77,7 +77,7 @@ impl Pair {
     }
 }
 
-impl Drop for Pair {
+impl Drop for InterceptedMemberPair {
     /// Ends the relay's thread.
     fn drop(&mut self) {
         use std::os::fd::AsRawFd;
@@ -88,18 +88,18 @@ impl Drop for Pair {
 }
 
 fn read_frame(socket: &mut TcpStream) -> Option<Vec<u8>> {
-    let mut prefix = [0; PREFIX];
+    let mut prefix = [0; LENGTH_BYTES];
     socket.read_exact(&mut prefix).ok()?;
     let mut body = vec![0; u32::from_le_bytes(prefix) as usize];
     socket.read_exact(&mut body).ok()?;
     Some([&prefix[..], &body].concat())
 }
 
-fn decode(frame: &[u8]) -> InGroup<'_> {
-    InGroup::decode(&frame[PREFIX..]).unwrap()
+fn decode(frame: &[u8]) -> DelegationFrame<'_> {
+    DelegationFrame::decode(&frame[LENGTH_BYTES..]).unwrap()
 }
 
-fn encode(frame: InGroup) -> Vec<u8> {
+fn encode(frame: DelegationFrame) -> Vec<u8> {
     let mut bytes = Vec::new();
     frame.encode(&mut bytes);
     bytes
@@ -107,7 +107,7 @@ fn encode(frame: InGroup) -> Vec<u8> {
 
 #[test]
 fn recorded_connection_has_no_secret_and_no_record_and_cannot_be_replayed() {
-    let pair = Pair::start();
+    let pair = InterceptedMemberPair::start();
     let recorded = Arc::new(Mutex::new(Vec::new()));
     let recorder = recorded.clone();
     pair.relay(move |frame| recorder.lock().unwrap().push(frame.clone()));
@@ -124,22 +124,22 @@ fn recorded_connection_has_no_secret_and_no_record_and_cannot_be_replayed() {
     let (hello, proof) = (&frames[0], &frames[2]);
     assert!(matches!(
         (decode(hello), decode(proof)),
-        (InGroup::Hello { .. }, InGroup::Proof { .. })
+        (DelegationFrame::Hello { .. }, DelegationFrame::Proof { .. })
     ));
     let mut replay = TcpStream::connect(&pair.real_address_of_b).unwrap();
     replay.write_all(&[&hello[..], proof].concat()).unwrap();
     assert!(matches!(
         decode(&read_frame(&mut replay).unwrap()),
-        InGroup::Challenge { .. }
+        DelegationFrame::Challenge { .. }
     ));
     assert!(String::from_utf8_lossy(&read_frame(&mut replay).unwrap()).contains("UNAUTHENTICATED"));
 }
 
 #[test]
 fn relay_that_replaces_a_public_key_spoils_the_proof() {
-    let pair = Pair::start();
+    let pair = InterceptedMemberPair::start();
     pair.relay(|frame| {
-        if matches!(decode(frame), InGroup::Hello { .. }) {
+        if matches!(decode(frame), DelegationFrame::Hello { .. }) {
             let last_of_key = frame.len() - 1;
             frame[last_of_key] ^= 1;
         }
@@ -151,13 +151,13 @@ fn relay_that_replaces_a_public_key_spoils_the_proof() {
 #[test]
 fn relay_that_passes_the_handshake_on_can_neither_change_nor_repeat_a_message() {
     let alterations: [fn(&mut Vec<u8>); 2] = [
-        |frame| frame[PREFIX + 1] ^= 1,
+        |frame| frame[LENGTH_BYTES + 1] ^= 1,
         |frame| frame.extend_from_within(..),
     ];
     for alter in alterations {
-        let pair = Pair::start();
+        let pair = InterceptedMemberPair::start();
         pair.relay(move |frame| {
-            if matches!(decode(frame), InGroup::Encrypted { .. }) {
+            if matches!(decode(frame), DelegationFrame::Encrypted { .. }) {
                 alter(frame);
             }
         });
@@ -169,22 +169,24 @@ fn relay_that_passes_the_handshake_on_can_neither_change_nor_repeat_a_message() 
 #[test]
 fn process_that_has_taken_a_members_port_is_sent_no_message() {
     for reflects_the_proof in [false, true] {
-        let pair = Pair::start();
+        let pair = InterceptedMemberPair::start();
         pair.a.submit("1").unwrap();
         let (mut socket, _) = pair.public_port_of_b.accept().unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
         let hello = read_frame(&mut socket).unwrap();
-        let InGroup::Hello { key, .. } = decode(&hello) else {
+        let DelegationFrame::Hello { key, .. } = decode(&hello) else {
             panic!("that is no hello")
         };
         if reflects_the_proof {
             socket
-                .write_all(&encode(InGroup::Challenge { key }))
+                .write_all(&encode(DelegationFrame::Challenge { key }))
                 .unwrap();
             let proof = read_frame(&mut socket).unwrap();
             socket.write_all(&proof).unwrap();
         } else {
-            socket.write_all(&encode(InGroup::Welcome {})).unwrap();
+            socket
+                .write_all(&encode(DelegationFrame::Welcome {}))
+                .unwrap();
         }
         assert_eq!(read_frame(&mut socket), None);
         let why = if reflects_the_proof {
@@ -198,7 +200,7 @@ fn process_that_has_taken_a_members_port_is_sent_no_message() {
 
 #[test]
 fn member_whose_token_is_revoked_is_cut_off_from_open_connections() {
-    let pair = Pair::start();
+    let pair = InterceptedMemberPair::start();
     pair.relay(|_| {});
     assert_eq!(settle(&pair.a, "1"), Confirmed(StreamSeq(1)));
     pair.server.log.revoke_token("b").unwrap();
@@ -228,18 +230,18 @@ fn proof_needs_the_secret_and_answers_one_challenge() {
     let secret = format!("emb_{}", "ab".repeat(32));
     let hash = TokenHash::of(&secret);
     let proof = TokenProof::new(&secret, [1; 32]);
-    assert!(proof.is_of(&hash));
-    assert!(!proof.is_of(&TokenHash::of("another")));
+    assert!(proof.matches(&hash));
+    assert!(!proof.matches(&TokenHash::of("another")));
     assert!(
         !TokenProof {
             challenge: [2; 32],
             ..proof.clone()
         }
-        .is_of(&hash)
+        .matches(&hash)
     );
     for len in [0, 67, 69, 10_000] {
         let mut resized = proof.clone();
         resized.masked_secret.resize(len, 0);
-        assert!(!resized.is_of(&hash));
+        assert!(!resized.matches(&hash));
     }
 }

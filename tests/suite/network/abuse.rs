@@ -6,14 +6,15 @@ use std::process::Command;
 use std::time::Duration;
 
 use embarcadero::{ClientSeq, Order, SessionId};
-use embarcadero_protocol::wire::{ENDLESS, FromBroker, Rest, Start, ToBroker};
+use embarcadero_protocol::wire::{BrokerFrame, ClientFrame, NO_END, ReadStart, TrailingBytes};
 use embarcadero_protocol::{StreamId, Verdict, crc32c};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use crate::support::network::{
-    Cluster, Peer, client, encoded, hello, on_both_backends, open, private_address,
+    RawWireClient, ServerWithBrokers, client, encoded, hello, on_both_backends, open,
+    private_address,
 };
-use crate::support::process::{Process, Site, lines, lines_of};
+use crate::support::process::{ChildProcess, TestServer, lines, lines_of};
 use crate::support::{counter, seed, wait_until};
 
 on_both_backends!(
@@ -25,23 +26,23 @@ on_both_backends!(
     connection_that_is_reset_while_it_is_not_read_is_let_go,
 );
 
-const FOLLOW: ToBroker = ToBroker::Read {
-    scope: embarcadero_protocol::Scope::DEFAULT,
-    start: Start::Last(0),
-    end: ENDLESS,
+const FOLLOW: ClientFrame = ClientFrame::Read {
+    scope: embarcadero_protocol::ReadScope::DEFAULT,
+    start: ReadStart::Last(0),
+    end: NO_END,
     durable: false,
     reliable: false,
     events: false,
 };
 
 /// Its private memory, in KiB.
-fn memory(process: &Process) -> u64 {
+fn memory(process: &ChildProcess) -> u64 {
     process.status_field("RssAnon:")
 }
 
 fn bad_peers_are_dropped_with_a_reason_and_few_log_lines(backend: &str) {
     let (cluster, mut random) = (
-        Cluster::start(1, &[backend, "broker.timeout=1s"]),
+        ServerWithBrokers::start(1, &[backend, "broker.timeout=1s"]),
         fastrand::Rng::with_seed(seed()),
     );
     let (address, since) = (&cluster.addresses[0], std::time::Instant::now());
@@ -57,18 +58,18 @@ fn bad_peers_are_dropped_with_a_reason_and_few_log_lines(backend: &str) {
     ];
     let mut peers: Vec<_> = strangers
         .iter()
-        .map(|&(bytes, why)| (Peer::connect(address), bytes.to_vec(), why))
+        .map(|&(bytes, why)| (RawWireClient::connect(address), bytes.to_vec(), why))
         .collect();
     let batch = |flags, records, payload: &[u8]| {
         let (client_seq, stream) = (ClientSeq(1), StreamId::DEFAULT);
         let crc = crc32c(&[b"\0\x10system:anonymous", payload].concat());
-        encoded(ToBroker::Batch {
+        encoded(ClientFrame::Batch {
             client_seq,
             flags,
             stream,
             records,
             crc,
-            payload: Rest(payload),
+            payload: TrailingBytes(payload),
         })
     };
     let mut damaged = batch(0, 1, b"\x01a");
@@ -90,13 +91,13 @@ fn bad_peers_are_dropped_with_a_reason_and_few_log_lines(backend: &str) {
     ];
     peers.extend(publishers.map(|(bytes, why)| {
         (
-            Peer::opened(address, Order::Strict, "").0,
+            RawWireClient::opened(address, Order::Strict, "").0,
             bytes.to_vec(),
             why,
         )
     }));
     peers.push((
-        Peer::greeted(address, ""),
+        RawWireClient::greeted(address, ""),
         encoded(open(Order::Strict, &"n".repeat(65), SessionId(0))),
         "64 bytes at most",
     ));
@@ -106,9 +107,9 @@ fn bad_peers_are_dropped_with_a_reason_and_few_log_lines(backend: &str) {
     for _ in 0..300 {
         let (mut peer, mut noise) = (
             if random.bool() {
-                Peer::connect(address)
+                RawWireClient::connect(address)
             } else {
-                Peer::greeted(address, "")
+                RawWireClient::greeted(address, "")
             },
             vec![0; random.usize(..3000)],
         );
@@ -117,17 +118,17 @@ fn bad_peers_are_dropped_with_a_reason_and_few_log_lines(backend: &str) {
             .socket
             .write_all(&noise)
             .and_then(|()| peer.socket.shutdown(Shutdown::Write));
-        peer.last_words();
+        peer.final_error();
     }
     for (mut peer, bytes, why) in peers {
-        let words = peer.last_words();
+        let words = peer.final_error();
         assert!(
             words.contains(why),
             "{} was answered with {words:?}",
             bytes.escape_ascii()
         );
     }
-    cluster.feed(&["publish"], b"unharmed\n").ok();
+    cluster.run_with_input(&["publish"], b"unharmed\n").ok();
     assert_eq!(cluster.run(&["read"]).text(), "unharmed\n");
     let (log, memory) = (cluster.brokers[0].stderr(), memory(&cluster.brokers[0]));
     assert!(
@@ -148,9 +149,9 @@ fn five_thousand_connections_take_bounded_memory(backend: &str) {
         return eprintln!("skipped: a process can have only {most} descriptors here");
     }
     setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
-    let cluster = Cluster::start(1, &[backend, "broker.max_connections=5000"]);
+    let cluster = ServerWithBrokers::start(1, &[backend, "broker.max_connections=5000"]);
     let mut peers: Vec<_> = (0..5000)
-        .map(|_| Peer::greeted(&cluster.addresses[0], ""))
+        .map(|_| RawWireClient::greeted(&cluster.addresses[0], ""))
         .collect();
     cluster
         .run(&["status"])
@@ -160,7 +161,7 @@ fn five_thousand_connections_take_bounded_memory(backend: &str) {
     readers.iter_mut().for_each(|reader| reader.send(FOLLOW));
     readers
         .iter_mut()
-        .for_each(|reader| assert!(matches!(reader.next(), Some(FromBroker::Position { .. }))));
+        .for_each(|reader| assert!(matches!(reader.next(), Some(BrokerFrame::Position { .. }))));
     publishers
         .iter_mut()
         .for_each(|peer| peer.send(open(Order::Strict, "", SessionId(0))));
@@ -169,7 +170,7 @@ fn five_thousand_connections_take_bounded_memory(backend: &str) {
         .for_each(|peer| assert!(matches!(peer.verdict(), Verdict::Opened(_))));
     publishers[0].publish(1);
     for reader in readers {
-        while !matches!(reader.next().unwrap(), FromBroker::Records { .. }) {}
+        while !matches!(reader.next().unwrap(), BrokerFrame::Records { .. }) {}
         reader.socket.shutdown(Shutdown::Both).unwrap();
     }
     publishers[1..].iter_mut().for_each(|peer| {
@@ -190,7 +191,7 @@ fn five_thousand_connections_take_bounded_memory(backend: &str) {
 }
 
 fn running_out_of_descriptors_is_survived(backend: &str) {
-    let (mut site, address) = (Site::new(), private_address());
+    let (mut site, address) = (TestServer::new(), private_address());
     let (server, mut limited) = (
         site.serve_command(&[backend, "journal.segment_size=64KiB"]),
         Command::new("sh"),
@@ -200,8 +201,8 @@ fn running_out_of_descriptors_is_survived(backend: &str) {
         .arg(server.get_program())
         .args(server.get_args());
     site.serve_with(limited.args(["--listen", &address]));
-    let (mut early, _) = Peer::opened(&address, Order::Strict, "");
-    let crowd: Vec<_> = (0..400).map(|_| Peer::connect(&address)).collect();
+    let (mut early, _) = RawWireClient::opened(&address, Order::Strict, "");
+    let crowd: Vec<_> = (0..400).map(|_| RawWireClient::connect(&address)).collect();
     wait_until("some are refused", || {
         site.server().stderr().contains("file descriptors")
     });
@@ -219,7 +220,7 @@ fn running_out_of_descriptors_is_survived(backend: &str) {
 
 #[test]
 fn broker_goes_on_after_accept_has_failed_for_want_of_descriptors() {
-    let cluster = Cluster::start(1, &[]);
+    let cluster = ServerWithBrokers::start(1, &[]);
     let limit = |soft: u32| {
         Command::new("prlimit")
             .args([
@@ -231,27 +232,27 @@ fn broker_goes_on_after_accept_has_failed_for_want_of_descriptors() {
     if !limit(3).is_ok_and(|status| status.success()) {
         return eprintln!("skipped: there is no prlimit here");
     }
-    let mut waiting = Peer::connect(&cluster.addresses[0]);
+    let mut waiting = RawWireClient::connect(&cluster.addresses[0]);
     waiting.send(hello(""));
     wait_until("it has noticed", || {
         cluster.brokers[0].stderr().contains("cannot accept")
     });
     assert!(limit(500).unwrap().success());
-    assert!(matches!(waiting.next(), Some(FromBroker::Welcome { .. })));
+    assert!(matches!(waiting.next(), Some(BrokerFrame::Welcome { .. })));
 }
 
 fn client_that_is_stuck_or_never_reads_stops_nobody(backend: &str) {
     let (cluster, text) = (
-        Cluster::start(1, &[backend, "order5.deadline=1h"]),
+        ServerWithBrokers::start(1, &[backend, "order5.deadline=1h"]),
         lines("a", 100_000, 300),
     );
     let (address, log) = (&cluster.addresses[0], cluster.site.log());
-    let (mut stuck, _) = Peer::opened(address, Order::Strict, "");
+    let (mut stuck, _) = RawWireClient::opened(address, Order::Strict, "");
     (2..100).for_each(|number| stuck.publish(number));
-    let mut reader = Peer::greeted(address, "");
+    let mut reader = RawWireClient::greeted(address, "");
     reader.send(FOLLOW);
     // Each of these is answered, until the broker stops reading them.
-    let (mut deaf, _) = Peer::opened(address, Order::Strict, "");
+    let (mut deaf, _) = RawWireClient::opened(address, Order::Strict, "");
     let frames = deaf.batch(1, b"again").repeat(10_000);
     deaf.socket
         .set_write_timeout(Some(Duration::from_secs(1)))
@@ -262,18 +263,18 @@ fn client_that_is_stuck_or_never_reads_stops_nobody(backend: &str) {
             && std::mem::replace(&mut before, counter(&log, "duplicates")) == before
     });
 
-    cluster.feed(&["publish"], &text).ok();
+    cluster.run_with_input(&["publish"], &text).ok();
     assert!(lines_of("a", &cluster.run(&["read"]).ok()) == text);
     assert!(memory(&cluster.brokers[0]) < 16 << 10);
     assert_eq!(stuck.verdict(), Verdict::Returned(ClientSeq(1)));
 }
 
 fn half_frames_cannot_keep_the_memory_for_large_ones(backend: &str) {
-    let cluster = Cluster::start(
+    let cluster = ServerWithBrokers::start(
         1,
         &[backend, "broker.large_frames=300KiB", "broker.timeout=2s"],
     );
-    let (mut hoarder, _) = Peer::opened(&cluster.addresses[0], Order::Strict, "");
+    let (mut hoarder, _) = RawWireClient::opened(&cluster.addresses[0], Order::Strict, "");
     let (frame, mut socket) = (
         hoarder.batch(1, &[0; 250_000]),
         hoarder.socket.try_clone().unwrap(),
@@ -295,43 +296,46 @@ fn half_frames_cannot_keep_the_memory_for_large_ones(backend: &str) {
             .records,
         1
     );
-    assert!(hoarder.last_words().contains("has not"));
+    assert!(hoarder.final_error().contains("has not"));
     assert!(dribble.join().unwrap().is_err());
 }
 
 fn connection_that_is_reset_while_it_is_not_read_is_let_go(backend: &str) {
-    let mut cluster = Cluster::start(1, &[backend, "broker.max_connections=2"]);
-    let mut deaf = Peer::greeted(&cluster.addresses[0], "");
-    let calls = encoded(ToBroker::Call { json: Rest(b"?") }).repeat(10_000);
+    let mut cluster = ServerWithBrokers::start(1, &[backend, "broker.max_connections=2"]);
+    let mut deaf = RawWireClient::greeted(&cluster.addresses[0], "");
+    let calls = encoded(ClientFrame::Call {
+        json: TrailingBytes(b"?"),
+    })
+    .repeat(10_000);
     deaf.socket
         .set_write_timeout(Some(Duration::from_secs(1)))
         .unwrap();
     while deaf.socket.write_all(&calls).is_ok() {}
-    let mut caller = Peer::greeted(&cluster.addresses[0], "");
+    let mut caller = RawWireClient::greeted(&cluster.addresses[0], "");
     cluster.site.server().freeze();
-    caller.send(ToBroker::Call {
-        json: Rest(br#"{"call":"cursors"}"#),
+    caller.send(ClientFrame::Call {
+        json: TrailingBytes(br#"{"call":"cursors"}"#),
     });
     drop((deaf, caller));
     wait_until("both places are free", || {
-        let mut peers = [(); 2].map(|()| Peer::connect(&cluster.addresses[0]));
+        let mut peers = [(); 2].map(|()| RawWireClient::connect(&cluster.addresses[0]));
         peers.iter_mut().all(|peer| {
             peer.socket.write_all(&encoded(hello(""))).is_ok()
-                && matches!(peer.next(), Some(FromBroker::Welcome { .. }))
+                && matches!(peer.next(), Some(BrokerFrame::Welcome { .. }))
         })
     });
 }
 
 #[test]
 fn status_is_answered_while_other_calls_are_stuck() {
-    let mut cluster = Cluster::start(1, &[]);
+    let mut cluster = ServerWithBrokers::start(1, &[]);
     cluster.site.server().freeze();
     let mut callers: Vec<_> = (0..20)
-        .map(|_| Peer::greeted(&cluster.addresses[0], ""))
+        .map(|_| RawWireClient::greeted(&cluster.addresses[0], ""))
         .collect();
     callers.iter_mut().for_each(|caller| {
-        caller.send(ToBroker::Call {
-            json: Rest(br#"{"call":"cursors"}"#),
+        caller.send(ClientFrame::Call {
+            json: TrailingBytes(br#"{"call":"cursors"}"#),
         })
     });
     cluster
@@ -341,7 +345,7 @@ fn status_is_answered_while_other_calls_are_stuck() {
 
 #[test]
 fn batch_that_waits_for_memory_is_not_lost() {
-    let cluster = Cluster::start(
+    let cluster = ServerWithBrokers::start(
         2,
         &[
             "broker.large_frames=300KiB",
@@ -349,18 +353,18 @@ fn batch_that_waits_for_memory_is_not_lost() {
             "order4.hold=500ms",
         ],
     );
-    let (mut hoarder, _) = Peer::opened(&cluster.addresses[0], Order::Strict, "");
+    let (mut hoarder, _) = RawWireClient::opened(&cluster.addresses[0], Order::Strict, "");
     hoarder
         .socket
         .write_all(&hoarder.batch(1, &[0; 250_000])[..1000])
         .unwrap();
-    let (mut first, session) = Peer::opened(&cluster.addresses[0], Order::Gapped, "");
+    let (mut first, session) = RawWireClient::opened(&cluster.addresses[0], Order::Gapped, "");
     let (frame, mut socket) = (
         first.batch(1, &[1; 250_000]),
         first.socket.try_clone().unwrap(),
     );
     socket.write_all(&frame[..1000]).unwrap();
-    Peer::joined(&cluster.addresses[1], session, "").publish(2);
+    RawWireClient::joined(&cluster.addresses[1], session, "").publish(2);
     let writer = std::thread::spawn(move || socket.write_all(&frame[1000..]));
     assert!(matches!(first.verdict(), Verdict::Committed(_)));
     writer.join().unwrap().unwrap();
@@ -368,7 +372,7 @@ fn batch_that_waits_for_memory_is_not_lost() {
 
 #[test]
 fn publishers_that_wait_for_a_reliable_reader_leave_it_memory() {
-    let cluster = Cluster::start(
+    let cluster = ServerWithBrokers::start(
         1,
         &["broker.large_frames=600KiB", crate::support::NO_JOURNAL],
     );
@@ -385,17 +389,21 @@ fn publishers_that_wait_for_a_reliable_reader_leave_it_memory() {
 
 #[test]
 fn anonymous_session_whose_publisher_has_vanished_is_freed_and_a_live_one_goes_on() {
-    let cluster = Cluster::start(1, &["sessions.anonymous_ttl=1s"]);
+    let cluster = ServerWithBrokers::start(1, &["sessions.anonymous_ttl=1s"]);
     let (log, mut remote) = (
         cluster.site.log(),
         cluster.log().publisher().open().unwrap(),
     );
     let _lasting = (
         log.publisher().open().unwrap(),
-        Peer::opened(&cluster.addresses[0], Order::Strict, "named"),
+        RawWireClient::opened(&cluster.addresses[0], Order::Strict, "named"),
     );
     remote.send(b"before").and_then(|_| remote.flush()).unwrap();
-    drop(Peer::opened(&cluster.addresses[0], Order::Strict, ""));
+    drop(RawWireClient::opened(
+        &cluster.addresses[0],
+        Order::Strict,
+        "",
+    ));
     wait_until("both have expired", || counter(&log, "sessions") == 2);
     assert_eq!(
         remote

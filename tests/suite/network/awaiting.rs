@@ -9,12 +9,12 @@ use std::time::Instant;
 use embarcadero::{Batch, ErrorCode, Log, StreamSeq, Visibility};
 use nix::sys::signal::SIGCONT;
 
-use crate::support::network::Cluster;
-use crate::support::{PATIENCE, numbers};
+use crate::support::network::ServerWithBrokers;
+use crate::support::{TEST_TIMEOUT, numbers};
 
-struct Unpark(Thread);
+struct TestThreadWaker(Thread);
 
-impl Wake for Unpark {
+impl Wake for TestThreadWaker {
     fn wake(self: Arc<Self>) {
         self.0.unpark();
     }
@@ -24,15 +24,15 @@ impl Wake for Unpark {
 fn block_on<T>(future: impl Future<Output = T> + Send) -> T {
     let (mut future, waker) = (
         pin!(future),
-        Waker::from(Arc::new(Unpark(thread::current()))),
+        Waker::from(Arc::new(TestThreadWaker(thread::current()))),
     );
     loop {
         if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
             return output;
         }
         let since = Instant::now();
-        thread::park_timeout(PATIENCE);
-        assert!(since.elapsed() < PATIENCE, "the task was never woken");
+        thread::park_timeout(TEST_TIMEOUT);
+        assert!(since.elapsed() < TEST_TIMEOUT, "the task was never woken");
     }
 }
 
@@ -42,10 +42,11 @@ fn is_pending<T>(future: Pin<&mut impl Future<Output = T>>) -> bool {
         .is_pending()
 }
 
-fn on_both_transports(test: fn(&mut Cluster, Log)) {
-    let connect = |cluster: &Cluster| block_on(Log::connect_async(cluster.list())).unwrap();
-    for open in [connect, |cluster: &Cluster| cluster.site.log()] {
-        let mut cluster = Cluster::start(2, &[]);
+fn on_both_transports(test: fn(&mut ServerWithBrokers, Log)) {
+    let connect =
+        |cluster: &ServerWithBrokers| block_on(Log::connect_async(cluster.broker_list())).unwrap();
+    for open in [connect, |cluster: &ServerWithBrokers| cluster.site.log()] {
+        let mut cluster = ServerWithBrokers::start(2, &[]);
         let log = open(&cluster);
         test(&mut cluster, log);
     }

@@ -8,18 +8,18 @@ use nix::sys::signal::SIGHUP;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 
 use crate::support::http::get;
-use crate::support::network::{Cluster, client, private_address};
-use crate::support::process::{Ended, PROGRAM, Process, Site};
+use crate::support::network::{ServerWithBrokers, client, private_address};
+use crate::support::process::{ChildProcess, PROGRAM, ProcessOutput, TestServer};
 use crate::support::{texts, wait_until};
 
 /// A certificate for one broker, from an authority that no client is given.
-struct Certificate {
+struct SelfIssuedCertificate {
     pem: String,
     key: String,
     expiry: i64,
 }
 
-impl Certificate {
+impl SelfIssuedCertificate {
     fn valid(address: &str, first_year: i32, last_year: i32) -> Self {
         let mut authority = CertificateParams::default();
         authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
@@ -41,17 +41,17 @@ impl Certificate {
 }
 
 /// The addresses and the files of a process that speaks TLS.
-struct Endpoint {
-    site: Site,
+struct TlsProcessConfig {
+    site: TestServer,
     address: String,
     metrics: String,
     certificate: PathBuf,
     key: PathBuf,
 }
 
-impl Endpoint {
+impl TlsProcessConfig {
     fn new() -> Self {
-        let site = Site::new();
+        let site = TestServer::new();
         let certificate = site.file(b"");
         let key = site.file(b"");
         Self {
@@ -64,8 +64,8 @@ impl Endpoint {
     }
 
     /// Writes a new certificate and its key over the old ones.
-    fn renew(&self, first_year: i32, last_year: i32) -> Certificate {
-        let certificate = Certificate::valid(&self.address, first_year, last_year);
+    fn renew(&self, first_year: i32, last_year: i32) -> SelfIssuedCertificate {
+        let certificate = SelfIssuedCertificate::valid(&self.address, first_year, last_year);
         fs::write(&self.certificate, &certificate.pem).unwrap();
         fs::write(&self.key, &certificate.key).unwrap();
         certificate
@@ -83,7 +83,7 @@ impl Endpoint {
         self.site.serve_with(&mut command);
     }
 
-    fn client(&self, trusted: &Certificate, arguments: &[&str]) -> Process {
+    fn client(&self, trusted: &SelfIssuedCertificate, arguments: &[&str]) -> ChildProcess {
         let trusted = format!(
             "--tls-ca={}",
             self.site.file(trusted.pem.as_bytes()).display()
@@ -91,7 +91,7 @@ impl Endpoint {
         client(&self.address, &[arguments, &[&trusted]].concat())
     }
 
-    fn status(&self, trusted: &Certificate) -> Ended {
+    fn status(&self, trusted: &SelfIssuedCertificate) -> ProcessOutput {
         self.client(trusted, &["status"]).wait()
     }
 
@@ -113,21 +113,21 @@ impl Endpoint {
 }
 
 /// The commands that have brokers. The last two use the log of `cluster`.
-fn command(name: &str, endpoint: &Endpoint, cluster: &Cluster) -> Command {
+fn command(name: &str, endpoint: &TlsProcessConfig, cluster: &ServerWithBrokers) -> Command {
     match name {
         "serve" => endpoint.site.serve_command(&[]),
         "broker" => cluster.site.command(&["broker"]),
         _ => endpoint
             .site
-            .command(&["follow", "--brokers", &cluster.list()]),
+            .command(&["follow", "--brokers", &cluster.broker_list()]),
     }
 }
 
 #[test]
 fn sighup_and_a_change_of_the_files_each_reload_the_certificate_and_connections_go_on() {
     for name in ["serve", "broker", "follow"] {
-        let cluster = Cluster::start(1, &[]);
-        let mut endpoint = Endpoint::new();
+        let cluster = ServerWithBrokers::start(1, &[]);
+        let mut endpoint = TlsProcessConfig::new();
         let old = endpoint.renew(2000, 3000);
         endpoint.start(command(name, &endpoint, &cluster));
         assert_eq!(endpoint.exported_expiry(), old.expiry);
@@ -160,7 +160,7 @@ fn sighup_and_a_change_of_the_files_each_reload_the_certificate_and_connections_
 
 #[test]
 fn sighup_does_not_stop_a_server_that_has_no_certificate() {
-    let mut site = Site::serving(&[]);
+    let mut site = TestServer::serving(&[]);
     site.server().signal(SIGHUP);
     wait_until("the signal has come", || {
         site.server().stderr().contains("ignoring SIGHUP")
@@ -170,7 +170,7 @@ fn sighup_does_not_stop_a_server_that_has_no_certificate() {
 
 #[test]
 fn renewal_that_clients_would_refuse_leaves_the_old_certificate_in_use() {
-    let mut endpoint = Endpoint::new();
+    let mut endpoint = TlsProcessConfig::new();
     let old = endpoint.renew(2000, 3000);
     endpoint.start(endpoint.site.serve_command(&[]));
     endpoint.renew(2000, 2001);
@@ -180,7 +180,7 @@ fn renewal_that_clients_would_refuse_leaves_the_old_certificate_in_use() {
     fs::remove_file(&endpoint.certificate).unwrap();
     endpoint.await_log("No such file");
 
-    let new = Certificate::valid(&endpoint.address, 2000, 3001);
+    let new = SelfIssuedCertificate::valid(&endpoint.address, 2000, 3001);
     fs::write(&endpoint.certificate, &new.pem).unwrap();
     endpoint.await_log("the key is not that certificate's");
     endpoint.status(&old).ok();
@@ -193,12 +193,12 @@ fn renewal_that_clients_would_refuse_leaves_the_old_certificate_in_use() {
 
 #[test]
 fn expired_certificate_is_refused_at_start() {
-    let cluster = Cluster::start(1, &[]);
+    let cluster = ServerWithBrokers::start(1, &[]);
     for name in ["serve", "broker", "follow"] {
-        let endpoint = Endpoint::new();
+        let endpoint = TlsProcessConfig::new();
         endpoint.renew(2000, 2001);
         let mut command = endpoint.configure(command(name, &endpoint, &cluster));
-        Process::start(&mut command)
+        ChildProcess::start(&mut command)
             .wait()
             .fails(1, &["expired at 2001-01-01", "renew it"]);
         assert!(!endpoint.site.dir.exists());
@@ -207,12 +207,12 @@ fn expired_certificate_is_refused_at_start() {
 
 #[test]
 fn brokers_own_certificate_is_trusted_only_for_its_name_and_within_its_dates() {
-    let mut endpoint = Endpoint::new();
+    let mut endpoint = TlsProcessConfig::new();
     let early = endpoint.renew(2999, 3000);
     endpoint.start(endpoint.site.serve_command(&[]));
     endpoint.status(&early).fails(1, &["not valid yet"]);
 
-    let misnamed = Certificate::valid("elsewhere:1", 2000, 3001);
+    let misnamed = SelfIssuedCertificate::valid("elsewhere:1", 2000, 3001);
     fs::write(&endpoint.certificate, &misnamed.pem).unwrap();
     fs::write(&endpoint.key, &misnamed.key).unwrap();
     wait_until("it is in use", || {
@@ -236,10 +236,10 @@ fn brokers_own_certificate_is_trusted_only_for_its_name_and_within_its_dates() {
 
 #[test]
 fn follower_trusts_the_renewed_certificate_of_its_log_without_a_restart() {
-    let mut log = Endpoint::new();
+    let mut log = TlsProcessConfig::new();
     log.renew(2000, 3000);
     log.start(log.site.serve_command(&[]));
-    let mut copy = Site::new();
+    let mut copy = TestServer::new();
     let mut follow = copy.command(&["follow", "--brokers", &log.address]);
     copy.serve_with(follow.arg("--tls-ca").arg(&log.certificate));
 

@@ -6,8 +6,8 @@ use std::process::Command;
 use nix::sys::signal::SIGTERM;
 use serde_json::json;
 
-use crate::support::network::{Cluster, client, on_both_backends, private_address};
-use crate::support::process::{Process, Site, command, lines, split_lines};
+use crate::support::network::{ServerWithBrokers, client, on_both_backends, private_address};
+use crate::support::process::{ChildProcess, TestServer, command, lines, split_lines};
 use crate::support::{NO_JOURNAL, wait_until};
 
 on_both_backends!(
@@ -16,11 +16,16 @@ on_both_backends!(
 );
 
 fn every_command_with_a_target_works_through_brokers(backend: &str) {
-    let (cluster, text) = (Cluster::start(2, &[backend]), lines("a", 5000, 300));
+    let (cluster, text) = (
+        ServerWithBrokers::start(2, &[backend]),
+        lines("a", 5000, 300),
+    );
     let (start, _) = split_lines(&text, 2000);
-    cluster.feed(&["publish", "--client=importer"], start).ok();
+    cluster
+        .run_with_input(&["publish", "--client=importer"], start)
+        .ok();
     let resumed = cluster
-        .feed(
+        .run_with_input(
             &["publish", "--client=importer", "--resume", "--json"],
             &text,
         )
@@ -32,7 +37,7 @@ fn every_command_with_a_target_works_through_brokers(backend: &str) {
         ]
     );
     cluster
-        .feed(
+        .run_with_input(
             &["publish", "--whole", "--order=2", "--ack=ordered"],
             b"\xFF\r\n\0",
         )
@@ -94,19 +99,19 @@ fn every_command_with_a_target_works_through_brokers(backend: &str) {
 
 fn reliable_reader_misses_nothing_with_the_journal_off(backend: &str) {
     let (cluster, text) = (
-        Cluster::start(1, &[backend, NO_JOURNAL]),
+        ServerWithBrokers::start(1, &[backend, NO_JOURNAL]),
         lines("a", 100_000, 400),
     );
     let reader = cluster.client(&["read", "--follow", "--reliable", "--from=1"]);
     wait_until("the reader is attached", || {
         cluster.site.status("/reliable_readers") == 1
     });
-    cluster.feed(&["publish"], &text).ok();
+    cluster.run_with_input(&["publish"], &text).ok();
     wait_until("it has it all", || reader.stdout_len() >= text.len());
     assert!(reader.stdout() == text);
     cluster.run(&["read", "--from=1"]).fails(1, &["TRIMMED"]);
     cluster
-        .feed(&["publish", "--ack=durable"], b"x")
+        .run_with_input(&["publish", "--ack=durable"], b"x")
         .fails(1, &["no journal"]);
     drop(reader);
     wait_until("its hold has ended", || {
@@ -116,7 +121,7 @@ fn reliable_reader_misses_nothing_with_the_journal_off(backend: &str) {
 
 #[test]
 fn reliable_reader_saves_its_cursor_while_it_holds_publishers_back() {
-    let (cluster, text) = (Cluster::start(1, &[]), lines("a", 200_000, 400));
+    let (cluster, text) = (ServerWithBrokers::start(1, &[]), lines("a", 200_000, 400));
     let mut reader = cluster
         .log()
         .reader()
@@ -146,7 +151,7 @@ fn ports(log: &str) -> Vec<&str> {
 
 #[test]
 fn serve_runs_a_broker_for_each_address_by_name_or_number() {
-    let (mut site, has_ipv6) = (Site::new(), TcpListener::bind("[::1]:0").is_ok());
+    let (mut site, has_ipv6) = (TestServer::new(), TcpListener::bind("[::1]:0").is_ok());
     let hosts = ["localhost", if has_ipv6 { "[::1]" } else { "127.0.0.1" }];
     if !has_ipv6 {
         eprintln!("skipped: IPv6, which this host has not");
@@ -167,7 +172,7 @@ fn serve_runs_a_broker_for_each_address_by_name_or_number() {
     .wait()
     .ok();
     assert_eq!(
-        Process::start(command(&["read"]).env("EMBARCADERO_BROKERS", &addresses[1]))
+        ChildProcess::start(command(&["read"]).env("EMBARCADERO_BROKERS", &addresses[1]))
             .wait()
             .text(),
         "hello\n"
@@ -178,8 +183,8 @@ fn serve_runs_a_broker_for_each_address_by_name_or_number() {
 
 #[test]
 fn commands_fail_at_once_and_say_why_when_nothing_is_serving() {
-    let mut cluster = Cluster::start(1, &[]);
-    let (nowhere, somewhere) = (private_address(), cluster.list());
+    let mut cluster = ServerWithBrokers::start(1, &[]);
+    let (nowhere, somewhere) = (private_address(), cluster.broker_list());
     client(&format!("{nowhere},{somewhere}"), &["status"])
         .wait()
         .ok();
@@ -204,7 +209,7 @@ fn commands_fail_at_once_and_say_why_when_nothing_is_serving() {
         .run(&["status", "--brokers", &somewhere])
         .fails(2, &["either --dir or --brokers"]);
     cluster.site.run(&["broker"]).fails(2, &["--listen"]);
-    Process::start(
+    ChildProcess::start(
         cluster
             .site
             .serve_command(&[])
@@ -216,7 +221,7 @@ fn commands_fail_at_once_and_say_why_when_nothing_is_serving() {
 
 #[test]
 fn broker_waits_for_its_server_and_stops_on_sigterm() {
-    let (mut site, address) = (Site::new(), private_address());
+    let (mut site, address) = (TestServer::new(), private_address());
     std::fs::create_dir(&site.dir).unwrap();
     let mut broker = site.start(&["broker", "--listen", &address]);
     wait_until("it waits", || {
@@ -238,12 +243,12 @@ fn python_client_agrees_with_ours_and_outlives_a_broker() {
         return eprintln!("skipped: there is no python3 here");
     }
     let (mut cluster, text) = (
-        Cluster::start(2, &["auth.required=true"]),
+        ServerWithBrokers::start(2, &["auth.required=true"]),
         lines("é", 3000, 200),
     );
     let token = cluster.site.run(&["token", "create", "script"]).text();
     let (list, script) = (
-        cluster.list(),
+        cluster.broker_list(),
         concat!(env!("CARGO_MANIFEST_DIR"), "/examples/client.py"),
     );
     let python = |arguments: &[&str]| {
@@ -253,7 +258,7 @@ fn python_client_agrees_with_ours_and_outlives_a_broker() {
             .args(arguments)
             .args(["--brokers", &list])
             .env("EMBARCADERO_TOKEN", token.trim());
-        Process::start(python.stdin(std::process::Stdio::piped()))
+        ChildProcess::start(python.stdin(std::process::Stdio::piped()))
     };
     let (follower, mut publisher) = (
         python(&["read", "--follow"]),
@@ -298,7 +303,7 @@ fn python_client_agrees_with_ours_and_outlives_a_broker() {
         cluster.site.file(token.as_bytes()).display()
     );
     cluster
-        .feed(
+        .run_with_input(
             &["publish", &token, "--stream=staff", "--key=k", "--expect=1"],
             b"two\n",
         )
@@ -311,55 +316,64 @@ fn python_client_agrees_with_ours_and_outlives_a_broker() {
 
 #[test]
 fn list_of_brokers_with_a_stranger_is_refused_and_with_an_absent_one_is_warned_of() {
-    let ([ours, theirs], absent) = ([(); 2].map(|()| Cluster::start(1, &[])), private_address());
-    client(&format!("{},{}", ours.list(), theirs.list()), &["read"])
-        .wait()
-        .fails(1, &["another log", &ours.list(), &theirs.list()]);
-    let read = client(&format!("{},{absent}", ours.list()), &["read"]).wait();
+    let ([ours, theirs], absent) = (
+        [(); 2].map(|()| ServerWithBrokers::start(1, &[])),
+        private_address(),
+    );
+    client(
+        &format!("{},{}", ours.broker_list(), theirs.broker_list()),
+        &["read"],
+    )
+    .wait()
+    .fails(
+        1,
+        &["another log", &ours.broker_list(), &theirs.broker_list()],
+    );
+    let read = client(&format!("{},{absent}", ours.broker_list()), &["read"]).wait();
     read.fails(0, &["warning", &absent, "nothing listens there"]);
 }
 
 #[test]
 fn resuming_another_actors_run_is_refused_until_a_run_without_resume() {
     let (cluster, resume) = (
-        Cluster::start(1, &[]),
+        ServerWithBrokers::start(1, &[]),
         ["publish", "--client=c", "--resume"],
     );
     let site = &cluster.site;
-    site.feed(&resume, b"1\n").wait().ok();
+    site.start_with_input(&resume, b"1\n").wait().ok();
     for _ in 0..2 {
         cluster
-            .feed(&resume, b"1\n")
+            .run_with_input(&resume, b"1\n")
             .fails(1, &["cannot resume", "user:", "leave --resume out"]);
     }
-    site.feed(&resume, b"1\n2\n").wait().ok();
+    site.start_with_input(&resume, b"1\n2\n").wait().ok();
     assert_eq!(site.run(&["read"]).text(), "1\n2\n");
 
     // In another stream, the first run is the other actor's.
     site.run(&["stream", "create", "room"]).ok();
     let in_room = [&resume[..], &["--stream=room"]].concat();
-    cluster.feed(&in_room, b"1\n").ok();
-    site.feed(&in_room, b"1\n")
+    cluster.run_with_input(&in_room, b"1\n").ok();
+    site.start_with_input(&in_room, b"1\n")
         .wait()
         .fails(1, &["cannot resume", "system:anonymous"]);
     assert_eq!(site.run(&["read", "--stream=room"]).text(), "1\n");
 
-    cluster.feed(&["publish", "--client=c"], b"").ok();
-    cluster.feed(&resume, b"3\n").ok();
+    cluster.run_with_input(&["publish", "--client=c"], b"").ok();
+    cluster.run_with_input(&resume, b"3\n").ok();
     assert_eq!(site.run(&["read"]).text(), "1\n2\n3\n");
 }
 
 #[test]
 fn resuming_shows_another_actors_run_only_to_an_admin() {
     let (cluster, resume) = (
-        Cluster::start(1, &[]),
+        ServerWithBrokers::start(1, &[]),
         ["publish", "--client=c", "--resume"],
     );
-    cluster.site.feed(&resume, b"1\n").wait().ok();
+    cluster.site.start_with_input(&resume, b"1\n").wait().ok();
     let resume_with_token = |creation: &[&str]| {
         let token = cluster.site.file(&cluster.site.run(creation).ok());
         let flag = format!("--token-file={}", token.display());
-        cluster.feed(&[&resume[..], &[&flag]].concat(), b"2\n")
+        cluster.run_with_input(&[&resume[..], &[&flag]].concat(), b"2\n")
     };
     resume_with_token(&["token", "create", "ops", "--admin"]).fails(1, &["cannot resume"]);
     let ordinary = resume_with_token(&["token", "create", "app"]);

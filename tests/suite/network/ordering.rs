@@ -4,12 +4,12 @@ use std::io::Write;
 use std::time::Duration;
 
 use embarcadero::{BatchId, ClientSeq, ErrorCode, Order, SessionId, StreamSeq};
-use embarcadero_client::Fate;
-use embarcadero_protocol::wire::{FromBroker, ToBroker};
-use embarcadero_protocol::{EndCause, Refusal, StreamId, Verdict};
+use embarcadero_client::InjectedFault;
+use embarcadero_protocol::wire::{BrokerFrame, ClientFrame};
+use embarcadero_protocol::{Refusal, SessionEndCause, StreamId, Verdict};
 use nix::sys::signal::{SIGCONT, SIGSTOP};
 
-use crate::support::network::{Cluster, Peer, on_both_backends, open};
+use crate::support::network::{RawWireClient, ServerWithBrokers, on_both_backends, open};
 use crate::support::{NO_JOURNAL, counter, numbers, texts, wait_until};
 
 on_both_backends!(
@@ -21,7 +21,7 @@ on_both_backends!(
 
 fn batch_that_waits_in_the_socket_of_a_broker_with_a_full_lane_is_not_lost(backend: &str) {
     const HOLD: Duration = Duration::from_millis(200);
-    let cluster = Cluster::start(
+    let cluster = ServerWithBrokers::start(
         2,
         &[
             backend,
@@ -34,12 +34,12 @@ fn batch_that_waits_in_the_socket_of_a_broker_with_a_full_lane_is_not_lost(backe
         unreachable!()
     };
     let sessions = [Order::Gapped, Order::Strict].map(|order| {
-        let (first, session) = Peer::opened(full, order, "");
-        (first, Peer::joined(free, session, ""))
+        let (first, session) = RawWireClient::opened(full, order, "");
+        (first, RawWireClient::joined(free, session, ""))
     });
     let reader = log.reader().follow().reliable().open().unwrap();
     // A lane has over a mebibyte, and under two.
-    let (mut filler, _) = Peer::opened(full, Order::Strict, "");
+    let (mut filler, _) = RawWireClient::opened(full, Order::Strict, "");
     let frames: Vec<_> = (1..=40)
         .flat_map(|number| filler.batch(number, &[b'.'; 50_000]))
         .collect();
@@ -66,9 +66,9 @@ fn batch_that_waits_in_the_socket_of_a_broker_with_a_full_lane_is_not_lost(backe
 }
 
 fn refused_batch_is_refused_again_after_its_broker_dies(backend: &str) {
-    let mut cluster = Cluster::start(2, &[backend]);
+    let mut cluster = ServerWithBrokers::start(2, &[backend]);
     for order in [Order::Unordered, Order::Gapped, Order::Strict] {
-        let (mut first, session) = Peer::opened(&cluster.addresses[0], order, "");
+        let (mut first, session) = RawWireClient::opened(&cluster.addresses[0], order, "");
         let (frame, refused) = (
             first.batch_to(StreamId(9), 1, b"astray"),
             Verdict::Refused(Refusal::UnknownStream, ClientSeq(0)),
@@ -76,16 +76,16 @@ fn refused_batch_is_refused_again_after_its_broker_dies(backend: &str) {
         first.socket.write_all(&frame).unwrap();
         assert_eq!(first.verdict(), refused);
         cluster.kill(0);
-        let mut second = Peer::joined(&cluster.addresses[1], session, "");
+        let mut second = RawWireClient::joined(&cluster.addresses[1], session, "");
         second.socket.write_all(&frame).unwrap();
         assert_eq!(second.verdict(), refused);
-        cluster.revive(0);
+        cluster.restart_broker(0);
     }
 }
 
 fn lost_batch_is_answered_lost_after_a_reconnect_and_a_restart(backend: &str) {
-    let mut cluster = Cluster::start(1, &[backend, "order4.hold=20ms"]);
-    let (mut peer, session) = Peer::opened(&cluster.addresses[0], Order::Gapped, "sensor");
+    let mut cluster = ServerWithBrokers::start(1, &[backend, "order4.hold=20ms"]);
+    let (mut peer, session) = RawWireClient::opened(&cluster.addresses[0], Order::Gapped, "sensor");
     peer.publish(2);
     assert_eq!(peer.verdict(), Verdict::Committed(StreamSeq(1)));
     for restarts in [false, true] {
@@ -93,7 +93,7 @@ fn lost_batch_is_answered_lost_after_a_reconnect_and_a_restart(backend: &str) {
             cluster.site.stop();
             cluster.serve();
         }
-        let mut peer = Peer::joined(&cluster.addresses[0], session, "sensor");
+        let mut peer = RawWireClient::joined(&cluster.addresses[0], session, "sensor");
         let verdicts = [1, 2].map(|number| {
             peer.publish(number);
             peer.verdict()
@@ -103,15 +103,15 @@ fn lost_batch_is_answered_lost_after_a_reconnect_and_a_restart(backend: &str) {
 }
 
 fn retry_request_comes_through_any_broker(backend: &str) {
-    let mut cluster = Cluster::start(2, &[backend, "order5.deadline=10m"]);
-    let (mut first, session) = Peer::opened(&cluster.addresses[0], Order::Strict, "");
-    let mut second = Peer::joined(&cluster.addresses[1], session, "");
+    let mut cluster = ServerWithBrokers::start(2, &[backend, "order5.deadline=10m"]);
+    let (mut first, session) = RawWireClient::opened(&cluster.addresses[0], Order::Strict, "");
+    let mut second = RawWireClient::joined(&cluster.addresses[1], session, "");
     first.publish(3);
     wait_until("it is held", || counter(&cluster.site.log(), "held") == 1);
     cluster.kill(0);
     assert!(matches!(
         second.next(),
-        Some(FromBroker::Retry {
+        Some(BrokerFrame::Retry {
             first: ClientSeq(1),
             last: ClientSeq(2),
             ..
@@ -119,23 +119,23 @@ fn retry_request_comes_through_any_broker(backend: &str) {
     ));
     second.publish(1);
     assert_eq!(second.verdict(), Verdict::Committed(StreamSeq(1)));
-    let verdict = second.ask(ToBroker::CannotRetry {
+    let verdict = second.ask(ClientFrame::CannotRetry {
         client_seq: ClientSeq(2),
     });
     assert_eq!(
         verdict,
-        Verdict::Refused(Refusal::Ended(EndCause::Invalidated), ClientSeq(1))
+        Verdict::Refused(Refusal::Ended(SessionEndCause::Invalidated), ClientSeq(1))
     );
 }
 
 #[test]
 fn last_batch_of_a_session_is_sent_again_if_it_is_dropped() {
-    let cluster = Cluster::start(2, &["retry.resend_after=20ms"]);
+    let cluster = ServerWithBrokers::start(2, &["retry.resend_after=20ms"]);
     let fate = |batch, copy| {
         if batch == BatchId(3) && copy < 2 {
-            Fate::Drop
+            InjectedFault::Drop
         } else {
-            Fate::Deliver
+            InjectedFault::Deliver
         }
     };
     let mut publisher = cluster
@@ -154,14 +154,14 @@ fn last_batch_of_a_session_is_sent_again_if_it_is_dropped() {
 
 #[test]
 fn open_that_a_frozen_broker_delivers_late_does_not_fence_the_one_sent_in_its_place() {
-    let cluster = Cluster::start(2, &[]);
-    let (_, earlier) = Peer::opened(&cluster.addresses[0], Order::Strict, "gateway");
-    let mut late = Peer::greeted(&cluster.addresses[0], "");
+    let cluster = ServerWithBrokers::start(2, &[]);
+    let (_, earlier) = RawWireClient::opened(&cluster.addresses[0], Order::Strict, "gateway");
+    let mut late = RawWireClient::greeted(&cluster.addresses[0], "");
     cluster.brokers[0].freeze();
     late.send(open(Order::Strict, "gateway", earlier));
     let mut publisher = cluster.log().publisher().client("gateway").open().unwrap();
     cluster.brokers[0].signal(SIGCONT);
-    assert!(matches!(late.verdict(), Verdict::Taken(SessionId(_))));
+    assert!(matches!(late.verdict(), Verdict::NameTaken(SessionId(_))));
     assert_eq!(
         publisher
             .send(b"1")
@@ -174,7 +174,7 @@ fn open_that_a_frozen_broker_delivers_late_does_not_fence_the_one_sent_in_its_pl
 
 #[test]
 fn name_that_is_opened_again_fences_its_run_on_every_broker() {
-    let cluster = Cluster::start(2, &[]);
+    let cluster = ServerWithBrokers::start(2, &[]);
     let mut old = cluster
         .log()
         .publisher()
@@ -201,7 +201,7 @@ fn name_that_is_opened_again_fences_its_run_on_every_broker() {
 
 #[test]
 fn order0_is_never_sent_twice() {
-    let mut cluster = Cluster::start(2, &[]);
+    let mut cluster = ServerWithBrokers::start(2, &[]);
     let mut publisher = cluster
         .log()
         .publisher()

@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 
 use embarcadero::{Brokers, ClientSeq, ErrorCode, Log, Order, SessionId, TokenKind};
-use embarcadero_protocol::wire::{FromBroker, Rest, ToBroker};
+use embarcadero_protocol::wire::{BrokerFrame, ClientFrame, TrailingBytes};
 use embarcadero_protocol::{Refusal, Verdict};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use serde_json::json;
 
-use crate::support::network::{Cluster, Peer, client, on_both_backends, open};
-use crate::support::process::{Process, Site, command, lines};
+use crate::support::network::{RawWireClient, ServerWithBrokers, client, on_both_backends, open};
+use crate::support::process::{ChildProcess, TestServer, command, lines};
 use crate::support::{NO_JOURNAL, wait_until};
 
 on_both_backends!(
@@ -19,17 +19,17 @@ on_both_backends!(
 
 const TOKENS: &str = "auth.required=true";
 
-fn token(cluster: &Cluster, name: &str, kind: TokenKind) -> String {
+fn token(cluster: &ServerWithBrokers, name: &str, kind: TokenKind) -> String {
     cluster.site.log().create_token(name, kind).unwrap()
 }
 
-fn log_with(cluster: &Cluster, token: &str) -> embarcadero::Result<Log> {
-    Log::connect(Brokers::new(cluster.list()).token(token))
+fn log_with(cluster: &ServerWithBrokers, token: &str) -> embarcadero::Result<Log> {
+    Log::connect(Brokers::new(cluster.broker_list()).token(token))
 }
 
 #[test]
 fn actor_comes_from_the_token_and_only_its_hash_is_stored() {
-    let mut cluster = Cluster::start(1, &[TOKENS, "journal.segment_size=2KiB"]);
+    let mut cluster = ServerWithBrokers::start(1, &[TOKENS, "journal.segment_size=2KiB"]);
     let secrets = [&["app"][..], &["ada", "--user"]].map(|it| {
         cluster
             .site
@@ -57,7 +57,7 @@ fn actor_comes_from_the_token_and_only_its_hash_is_stored() {
         .site
         .file(format!("\u{FEFF}{}\r\n", secrets[0].trim()).as_bytes());
     cluster
-        .feed(
+        .run_with_input(
             &["publish", "--token-file", file.to_str().unwrap()],
             &lines("a", 3000, 100),
         )
@@ -69,8 +69,8 @@ fn actor_comes_from_the_token_and_only_its_hash_is_stored() {
     cluster.site.stop();
     cluster.serve();
     let input = cluster.site.file(b"last\n");
-    Process::start(
-        command(&["publish", "--brokers", &cluster.list()])
+    ChildProcess::start(
+        command(&["publish", "--brokers", &cluster.broker_list()])
             .arg(input)
             .env("EMBARCADERO_TOKEN", &secrets[1]),
     )
@@ -104,7 +104,7 @@ fn actor_comes_from_the_token_and_only_its_hash_is_stored() {
 
 fn revoking_a_token_ends_its_connections_and_no_others(backend: &str) {
     for journal in ["journal.enabled=true", NO_JOURNAL] {
-        let cluster = Cluster::start(2, &[backend, TOKENS, journal]);
+        let cluster = ServerWithBrokers::start(2, &[backend, TOKENS, journal]);
         let [doomed, other] =
             ["doomed", "other"].map(|name| token(&cluster, name, TokenKind::default()));
         let [log, other_log] = [&doomed, &other].map(|secret| log_with(&cluster, secret).unwrap());
@@ -113,10 +113,10 @@ fn revoking_a_token_ends_its_connections_and_no_others(backend: &str) {
             log.reader().follow().open().unwrap(),
         );
         let [mut idle, mut bystander] =
-            [&doomed, &other].map(|secret| Peer::greeted(&cluster.addresses[1], secret));
+            [&doomed, &other].map(|secret| RawWireClient::greeted(&cluster.addresses[1], secret));
         cluster.site.run(&["token", "revoke", "doomed"]).ok();
 
-        assert!(idle.last_words().contains("UNAUTHENTICATED"));
+        assert!(idle.final_error().contains("UNAUTHENTICATED"));
         assert_eq!(
             reader.next().unwrap().unwrap_err().code(),
             ErrorCode::Unauthenticated
@@ -136,7 +136,7 @@ fn revoking_a_token_ends_its_connections_and_no_others(backend: &str) {
 
 #[test]
 fn administrative_calls_need_an_admin_token() {
-    let cluster = Cluster::start(1, &[]);
+    let cluster = ServerWithBrokers::start(1, &[]);
     cluster.log().clients().unwrap();
     let (plain, admin) = (
         token(&cluster, "plain", TokenKind::default()),
@@ -187,18 +187,18 @@ fn administrative_calls_need_an_admin_token() {
     log.revoke_token("plain")
         .and(log.delete_client("own", Some("client:plain")))
         .unwrap();
-    let mut peer = Peer::greeted(&cluster.addresses[0], &admin);
-    peer.send(ToBroker::Call {
-        json: Rest(br#"{"call":"token_hashes"}"#),
+    let mut peer = RawWireClient::greeted(&cluster.addresses[0], &admin);
+    peer.send(ClientFrame::Call {
+        json: TrailingBytes(br#"{"call":"token_hashes"}"#),
     });
     assert!(
-        matches!(peer.next(), Some(FromBroker::Reply { json }) if json.0.starts_with(br#"{"error""#))
+        matches!(peer.next(), Some(BrokerFrame::Reply { json }) if json.0.starts_with(br#"{"error""#))
     );
 }
 
 #[test]
 fn nobody_can_fence_join_or_look_into_the_session_of_another_actor() {
-    let cluster = Cluster::start(1, &[TOKENS]);
+    let cluster = ServerWithBrokers::start(1, &[TOKENS]);
     let [ours, theirs] = ["ours", "theirs"].map(|name| token(&cluster, name, TokenKind::default()));
     let mut publisher = log_with(&cluster, &ours)
         .unwrap()
@@ -222,18 +222,18 @@ fn nobody_can_fence_join_or_look_into_the_session_of_another_actor() {
         (Some([7; 16]), None)
     );
 
-    let mut stranger = Peer::greeted(&cluster.addresses[0], &theirs);
-    stranger.send(ToBroker::Call {
-        json: Rest(
+    let mut stranger = RawWireClient::greeted(&cluster.addresses[0], &theirs);
+    stranger.send(ClientFrame::Call {
+        json: TrailingBytes(
             json!({"call": "checkpoint", "session": session})
                 .to_string()
                 .as_bytes(),
         ),
     });
     assert!(
-        matches!(stranger.next(), Some(FromBroker::Reply { json }) if json.0.starts_with(br#"{"error""#))
+        matches!(stranger.next(), Some(BrokerFrame::Reply { json }) if json.0.starts_with(br#"{"error""#))
     );
-    let verdict = stranger.ask(ToBroker::Join {
+    let verdict = stranger.ask(ClientFrame::Join {
         session,
         durable: false,
         broken: true,
@@ -244,7 +244,7 @@ fn nobody_can_fence_join_or_look_into_the_session_of_another_actor() {
         Verdict::Refused(Refusal::UnknownSession, ClientSeq(0))
     );
     stranger.publish(1);
-    assert!(stranger.last_words().contains("no session"));
+    assert!(stranger.final_error().contains("no session"));
     assert_eq!(
         publisher
             .send(b"still mine")
@@ -266,8 +266,8 @@ fn authority(name: &str, host: &str, last_year: i32) -> CertifiedIssuer<'static,
 }
 
 /// A server with a broker on localhost that has this certificate and key, and that broker's port.
-fn serving_tls(backend: &str, certificate: &str, key: &KeyPair) -> (Site, String) {
-    let mut site = Site::new();
+fn serving_tls(backend: &str, certificate: &str, key: &KeyPair) -> (TestServer, String) {
+    let mut site = TestServer::new();
     let [certificate, key] =
         [certificate, &key.serialize_pem()].map(|pem| as_saved_on_windows(&site, pem));
     let (certificate, key) = (
@@ -290,7 +290,7 @@ fn serving_tls(backend: &str, certificate: &str, key: &KeyPair) -> (Site, String
     (site, port)
 }
 
-fn as_saved_on_windows(site: &Site, pem: &str) -> PathBuf {
+fn as_saved_on_windows(site: &TestServer, pem: &str) -> PathBuf {
     site.file(format!("\u{FEFF}{}", pem.trim_end().replace('\n', "\r\n")).as_bytes())
 }
 
@@ -331,7 +331,7 @@ fn tls_carries_a_file_and_refuses_what_it_cannot_trust(backend: &str) {
     client(&address, &["status", "--tls-ca=/dev/null"])
         .wait()
         .fails(1, &["no PEM certificate"]);
-    Cluster::start(1, &[backend])
+    ServerWithBrokers::start(1, &[backend])
         .run(&["status", &right])
         .fails(1, &["does not speak TLS"]);
 }
@@ -365,7 +365,7 @@ fn self_signed_certificate_is_trusted_as_its_own_authority() {
 
 #[test]
 fn address_other_than_loopback_needs_tls_and_tokens_or_insecure() {
-    let (mut site, own) = (Site::new(), authority("own", "localhost", 4000));
+    let (mut site, own) = (TestServer::new(), authority("own", "localhost", 4000));
     let files = [own.pem(), own.key().serialize_pem()].map(|pem| site.file(pem.as_bytes()));
     let [certificate, key] = [
         format!("tls.cert={}", files[0].display()),
@@ -378,7 +378,7 @@ fn address_other_than_loopback_needs_tls_and_tokens_or_insecure() {
         (&[&certificate, TOKENS], "go together"),
     ];
     for (settings, complaint) in refusals {
-        Process::start(site.serve_command(settings).arg("--listen=0.0.0.0:0"))
+        ChildProcess::start(site.serve_command(settings).arg("--listen=0.0.0.0:0"))
             .wait()
             .fails(1, &[complaint]);
         assert!(!site.dir.exists());

@@ -12,9 +12,9 @@ use embarcadero_storage::journal::{Directory, Disk, Journal};
 use nix::sys::signal::{SIGCONT, SIGSTOP};
 use serde_json::json;
 
-use crate::support::network::{Cluster, client, on_both_backends};
-use crate::support::process::Site;
-use crate::support::proxy::{Proxy, Weather};
+use crate::support::network::{ServerWithBrokers, client, on_both_backends};
+use crate::support::process::TestServer;
+use crate::support::proxy::{FaultyProxy, ProxyFaultRates};
 use crate::support::{NO_JOURNAL, counter, numbers, seed, texts, wait_until};
 
 on_both_backends!(
@@ -46,7 +46,7 @@ fn summary_of(text: &[u8]) -> serde_json::Value {
 }
 
 /// The lanes that have carried a committed batch.
-fn lanes_used(site: &Site) -> BTreeSet<u16> {
+fn lanes_used(site: &TestServer) -> BTreeSet<u16> {
     let disk: Arc<dyn Disk> = Arc::new(Directory::open(&site.dir).unwrap());
     let mut cursor = Journal::open(&disk)
         .unwrap()
@@ -67,12 +67,12 @@ fn lanes_used(site: &Site) -> BTreeSet<u16> {
 }
 
 fn file_comes_back_exactly_once_while_brokers_and_the_server_are_killed_and_frozen(backend: &str) {
-    let (mut cluster, text) = (Cluster::start(3, &[backend]), real_file(48 << 20));
+    let (mut cluster, text) = (ServerWithBrokers::start(3, &[backend]), real_file(48 << 20));
     let (mut publisher, follower) = (
         cluster.client(&["publish", "--json", "--client=importer"]),
         cluster.client(&["read", "--follow"]),
     );
-    let faults: [fn(&mut Cluster); 12] = [
+    let faults: [fn(&mut ServerWithBrokers); 12] = [
         |it| {
             wait_until("every broker has carried batches", || {
                 lanes_used(&it.site).len() == 3
@@ -80,10 +80,10 @@ fn file_comes_back_exactly_once_while_brokers_and_the_server_are_killed_and_froz
             it.kill(0)
         },
         |it| it.brokers[1].signal(SIGSTOP),
-        |it| it.revive(0),
+        |it| it.restart_broker(0),
         |it| it.kill(2),
         |it| it.brokers[1].signal(SIGCONT),
-        |it| it.revive(2),
+        |it| it.restart_broker(2),
         |it| {
             it.site.server = None;
             it.serve()
@@ -98,9 +98,13 @@ fn file_comes_back_exactly_once_while_brokers_and_the_server_are_killed_and_froz
         },
         |it| {
             (0..3).for_each(|index| it.kill(index));
-            it.revive(1)
+            it.restart_broker(1)
         },
-        |it| [0, 2].into_iter().for_each(|index| it.revive(index)),
+        |it| {
+            [0, 2]
+                .into_iter()
+                .for_each(|index| it.restart_broker(index))
+        },
         |it| it.brokers[1].signal(SIGSTOP),
     ];
     let (mut input, (cue, cues)) = (publisher.stdin(), mpsc::channel());
@@ -137,12 +141,15 @@ fn file_comes_back_exactly_once_while_brokers_and_the_server_are_killed_and_froz
     cluster.site.run(&["verify"]).ok();
 }
 
-fn behind_proxies(cluster: &Cluster, weather: Weather) -> (Vec<Proxy>, String) {
+fn behind_proxies(
+    cluster: &ServerWithBrokers,
+    weather: ProxyFaultRates,
+) -> (Vec<FaultyProxy>, String) {
     let proxies: Vec<_> = cluster
         .addresses
         .iter()
         .zip(seed()..)
-        .map(|(address, seed)| Proxy::start(address, weather, seed))
+        .map(|(address, seed)| FaultyProxy::start(address, weather, seed))
         .collect();
     let list = proxies
         .iter()
@@ -153,10 +160,10 @@ fn behind_proxies(cluster: &Cluster, weather: Weather) -> (Vec<Proxy>, String) {
 }
 
 fn file_comes_back_exactly_once_through_proxies_that_cut_delay_and_stall(backend: &str) {
-    let (cluster, text) = (Cluster::start(3, &[backend]), real_file(24 << 20));
+    let (cluster, text) = (ServerWithBrokers::start(3, &[backend]), real_file(24 << 20));
     let (proxies, list) = behind_proxies(
         &cluster,
-        Weather {
+        ProxyFaultRates {
             cut: 2 << 20,
             delay: 1 << 20,
             stall: 4 << 20,
@@ -185,7 +192,8 @@ fn file_comes_back_exactly_once_through_proxies_that_cut_delay_and_stall(backend
         "the follower has a hole or a repeat"
     );
     let tallies = proxies.iter().map(|it| {
-        [&it.tally.cuts, &it.tally.delays, &it.tally.stalls].map(|count| count.load(Relaxed))
+        [&it.counters.cuts, &it.counters.delays, &it.counters.stalls]
+            .map(|count| count.load(Relaxed))
     });
     let totals = tallies.fold([0; 3], |sums, it| {
         [0, 1, 2].map(|kind| sums[kind] + it[kind])
@@ -213,7 +221,7 @@ fn number_of(record: &[u8]) -> u64 {
 }
 
 fn order4_reports_exactly_the_ranges_that_were_lost(backend: &str) {
-    let cluster = Cluster::start(
+    let cluster = ServerWithBrokers::start(
         3,
         &[
             backend,
@@ -224,7 +232,7 @@ fn order4_reports_exactly_the_ranges_that_were_lost(backend: &str) {
     );
     let (_proxies, list) = behind_proxies(
         &cluster,
-        Weather {
+        ProxyFaultRates {
             cut: 500 << 10,
             delay: 500 << 10,
             stall: 8 << 20,
@@ -272,10 +280,10 @@ fn order4_reports_exactly_the_ranges_that_were_lost(backend: &str) {
 }
 
 fn invalidated_publisher_gets_back_exactly_what_was_not_committed(backend: &str) {
-    let cluster = Cluster::start(3, &[backend]);
+    let cluster = ServerWithBrokers::start(3, &[backend]);
     let (_proxies, list) = behind_proxies(
         &cluster,
-        Weather {
+        ProxyFaultRates {
             cut: 1 << 20,
             delay: 1 << 20,
             stall: 0,
@@ -315,7 +323,7 @@ fn invalidated_publisher_gets_back_exactly_what_was_not_committed(backend: &str)
 
 fn largest_records_get_through_beside_each_other(backend: &str) {
     // Only two such frames can be held at once.
-    let cluster = Cluster::start(2, &[backend, "broker.large_frames=700KiB"]);
+    let cluster = ServerWithBrokers::start(2, &[backend, "broker.large_frames=700KiB"]);
     let (log, longest) = (
         cluster.log(),
         cluster.log().status().unwrap().max_record as usize,
@@ -359,13 +367,13 @@ fn largest_records_get_through_beside_each_other(backend: &str) {
 
 #[test]
 fn broker_that_does_not_keep_up_is_given_little() {
-    let cluster = Cluster::start(2, &[]);
-    let fast = Proxy::start(&cluster.addresses[0], Weather::default(), seed());
-    let slow = Proxy::start(
+    let cluster = ServerWithBrokers::start(2, &[]);
+    let fast = FaultyProxy::start(&cluster.addresses[0], ProxyFaultRates::default(), seed());
+    let slow = FaultyProxy::start(
         &cluster.addresses[1],
-        Weather {
+        ProxyFaultRates {
             delay: 1,
-            ..Weather::default()
+            ..ProxyFaultRates::default()
         },
         seed(),
     );
@@ -376,7 +384,7 @@ fn broker_that_does_not_keep_up_is_given_little() {
         .unwrap();
     (1..=20_000).for_each(|number| _ = publisher.send_batch(&numbered(number)).unwrap());
     assert_eq!(publisher.close().unwrap().records, 20_000);
-    let [fast, slow] = [fast, slow].map(|proxy| proxy.tally.bytes.load(Relaxed));
+    let [fast, slow] = [fast, slow].map(|proxy| proxy.counters.bytes.load(Relaxed));
     assert!(
         slow < fast / 2,
         "{slow} bytes went the slow way, and {fast} the fast"
@@ -385,7 +393,7 @@ fn broker_that_does_not_keep_up_is_given_little() {
 
 #[test]
 fn ordered_publisher_and_reader_are_told_what_was_lost_with_the_region() {
-    let mut cluster = Cluster::start(2, &[]);
+    let mut cluster = ServerWithBrokers::start(2, &[]);
     let mut publisher = cluster.log().publisher().ack(Ack::Ordered).open().unwrap();
     let mut reader = cluster
         .log()
@@ -432,7 +440,7 @@ fn ordered_publisher_and_reader_are_told_what_was_lost_with_the_region() {
 
 #[test]
 fn publisher_that_loses_every_broker_says_what_it_cannot_know() {
-    let mut cluster = Cluster::start(1, &[]);
+    let mut cluster = ServerWithBrokers::start(1, &[]);
     let mut publisher = cluster
         .log()
         .publisher()
@@ -456,7 +464,7 @@ fn publisher_that_loses_every_broker_says_what_it_cannot_know() {
 
 #[test]
 fn publisher_does_not_go_on_in_a_new_log() {
-    let mut cluster = Cluster::start(1, &[NO_JOURNAL]);
+    let mut cluster = ServerWithBrokers::start(1, &[NO_JOURNAL]);
     let (log, mut publisher) = (cluster.log(), cluster.log().publisher().open().unwrap());
     publisher
         .send(b"old")
@@ -476,11 +484,14 @@ fn publisher_does_not_go_on_in_a_new_log() {
 #[test]
 fn broker_of_another_log_is_refused_however_late_it_answers() {
     for changes in [&[][..], &[NO_JOURNAL]] {
-        let (mut ours, mut theirs) = (Cluster::start(1, changes), Cluster::start(1, changes));
+        let (mut ours, mut theirs) = (
+            ServerWithBrokers::start(1, changes),
+            ServerWithBrokers::start(1, changes),
+        );
         theirs.site.publish(b"theirs");
         theirs.kill(0);
-        let log = Log::connect(format!("{},{}", ours.list(), theirs.list())).unwrap();
-        theirs.revive(0);
+        let log = Log::connect(format!("{},{}", ours.broker_list(), theirs.broker_list())).unwrap();
+        theirs.restart_broker(0);
         ours.kill(0);
 
         let results = [
@@ -492,7 +503,7 @@ fn broker_of_another_log_is_refused_however_late_it_answers() {
         for result in results {
             let error = result.unwrap_err().to_string();
             assert!(
-                error.contains(&format!("{} serves another log", theirs.list())),
+                error.contains(&format!("{} serves another log", theirs.broker_list())),
                 "{error}"
             );
         }
@@ -501,9 +512,9 @@ fn broker_of_another_log_is_refused_however_late_it_answers() {
 
 #[test]
 fn totals_have_no_number_that_the_answer_to_a_resend_leaves_in_doubt() {
-    let cluster = Cluster::start(1, &[]);
+    let cluster = ServerWithBrokers::start(1, &[]);
     let (proxy, direct) = (
-        Proxy::start(&cluster.addresses[0], Weather::default(), 0),
+        FaultyProxy::start(&cluster.addresses[0], ProxyFaultRates::default(), 0),
         cluster.site.log(),
     );
     let log = Log::connect(&proxy.address).unwrap();
@@ -550,9 +561,9 @@ fn totals_have_no_number_that_the_answer_to_a_resend_leaves_in_doubt() {
 
 #[test]
 fn publish_reports_the_first_number_of_a_session_that_has_expired() {
-    let cluster = Cluster::start(1, &["sessions.anonymous_ttl=2s"]);
+    let cluster = ServerWithBrokers::start(1, &["sessions.anonymous_ttl=2s"]);
     let (proxy, direct) = (
-        Proxy::start(&cluster.addresses[0], Weather::default(), 0),
+        FaultyProxy::start(&cluster.addresses[0], ProxyFaultRates::default(), 0),
         cluster.site.log(),
     );
     let mut publish = client(&proxy.address, &["publish", "--json"]);

@@ -5,13 +5,13 @@ use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
 use embarcadero::{ErrorCode, Log, Order};
-use embarcadero_protocol::Scope;
-use embarcadero_protocol::wire::{ENDLESS, Start, ToBroker};
+use embarcadero_protocol::ReadScope;
+use embarcadero_protocol::wire::{ClientFrame, NO_END, ReadStart};
 use nix::libc;
 use nix::sys::signal::SIGCONT;
 
-use crate::support::network::{Cluster, Peer, client, on_both_backends};
-use crate::support::process::{Process, Site, lines};
+use crate::support::network::{RawWireClient, ServerWithBrokers, client, on_both_backends};
+use crate::support::process::{ChildProcess, TestServer, lines};
 use crate::support::{NO_JOURNAL, wait_until};
 
 on_both_backends!(reliable_reader_loses_its_hold_when_its_host_vanishes);
@@ -45,12 +45,12 @@ fn vanish(socket: &TcpStream) {
 }
 
 /// A reliable reader that never reads from its socket.
-fn reliable_reader(cluster: &Cluster) -> Peer {
-    let mut reader = Peer::greeted(&cluster.addresses[0], "");
-    reader.send(ToBroker::Read {
-        scope: Scope::DEFAULT,
-        start: Start::Last(0),
-        end: ENDLESS,
+fn reliable_reader(cluster: &ServerWithBrokers) -> RawWireClient {
+    let mut reader = RawWireClient::greeted(&cluster.addresses[0], "");
+    reader.send(ClientFrame::Read {
+        scope: ReadScope::DEFAULT,
+        start: ReadStart::Last(0),
+        end: NO_END,
         durable: false,
         reliable: true,
         events: false,
@@ -71,7 +71,7 @@ fn flood() -> Vec<u8> {
 
 /// Returns once a reliable reader has kept `publisher` from committing anything for `time`.
 #[track_caller]
-fn await_hold(cluster: &Cluster, publisher: &mut Process, time: Duration) {
+fn await_hold(cluster: &ServerWithBrokers, publisher: &mut ChildProcess, time: Duration) {
     let mut committed = cluster.site.status("/committed_seq");
     let mut since = Instant::now();
     wait_until("the publisher is held back", || {
@@ -87,10 +87,14 @@ fn await_hold(cluster: &Cluster, publisher: &mut Process, time: Duration) {
 }
 
 fn reliable_reader_loses_its_hold_when_its_host_vanishes(backend: &str) {
-    let cluster = Cluster::start(1, &[backend, SHORT_TIMEOUT]);
+    let cluster = ServerWithBrokers::start(1, &[backend, SHORT_TIMEOUT]);
     let reader = reliable_reader(&cluster);
     vanish(&reader.socket);
-    cluster.site.feed(&["publish"], &flood()).wait().ok();
+    cluster
+        .site
+        .start_with_input(&["publish"], &flood())
+        .wait()
+        .ok();
     assert_eq!(cluster.site.status("/reliable_readers"), 0);
     wait_until("the broker says why", || {
         cluster.brokers[0]
@@ -101,9 +105,9 @@ fn reliable_reader_loses_its_hold_when_its_host_vanishes(backend: &str) {
 
 #[test]
 fn reliable_reader_loses_its_hold_when_it_vanishes_behind_a_closed_window() {
-    let cluster = Cluster::start(1, &[SHORT_TIMEOUT]);
+    let cluster = ServerWithBrokers::start(1, &[SHORT_TIMEOUT]);
     let reader = reliable_reader(&cluster);
-    let mut publisher = cluster.site.feed(&["publish"], &flood());
+    let mut publisher = cluster.site.start_with_input(&["publish"], &flood());
     await_hold(&cluster, &mut publisher, Duration::from_secs(1));
     vanish(&reader.socket);
     publisher.wait().ok();
@@ -113,10 +117,10 @@ fn reliable_reader_loses_its_hold_when_it_vanishes_behind_a_closed_window() {
 #[test]
 fn reliable_reader_that_speaks_tls_loses_its_hold_when_its_host_vanishes() {
     let identity = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
-    let files = Site::new();
+    let files = TestServer::new();
     let certificate = files.file(identity.cert.pem().as_bytes());
     let key = files.file(identity.signing_key.serialize_pem().as_bytes());
-    let cluster = Cluster::start(
+    let cluster = ServerWithBrokers::start(
         1,
         &[
             SHORT_TIMEOUT,
@@ -144,7 +148,11 @@ fn reliable_reader_that_speaks_tls_loses_its_hold_when_its_host_vanishes() {
         cluster.site.status("/reliable_readers") == 1
     });
     to_broker.iter().for_each(vanish);
-    cluster.site.feed(&["publish"], &flood()).wait().ok();
+    cluster
+        .site
+        .start_with_input(&["publish"], &flood())
+        .wait()
+        .ok();
     assert_eq!(cluster.site.status("/reliable_readers"), 0);
     for socket in to_broker {
         let _ = socket.shutdown(Shutdown::Both);
@@ -161,7 +169,7 @@ fn forward(from: &TcpStream, to: &TcpStream) {
 #[test]
 fn reliable_reader_that_is_alive_keeps_its_hold_however_long_it_does_not_read() {
     // Without a journal, a reader whose hold had lapsed would miss records.
-    let cluster = Cluster::start(1, &[SHORT_TIMEOUT, NO_JOURNAL]);
+    let cluster = ServerWithBrokers::start(1, &[SHORT_TIMEOUT, NO_JOURNAL]);
     let mut reader = cluster.client(&["read", "--follow", "--reliable", "--count=4001"]);
     wait_until("the reader is attached", || {
         cluster.site.status("/reliable_readers") == 1
@@ -169,7 +177,7 @@ fn reliable_reader_that_is_alive_keeps_its_hold_however_long_it_does_not_read() 
     cluster.site.publish(b"first\n");
     wait_until("the reader has begun", || reader.stdout_len() > 0);
     reader.freeze();
-    let mut publisher = cluster.site.feed(&["publish"], &flood());
+    let mut publisher = cluster.site.start_with_input(&["publish"], &flood());
     await_hold(&cluster, &mut publisher, Duration::from_secs(5));
     reader.signal(SIGCONT);
     publisher.wait().ok();
@@ -178,7 +186,7 @@ fn reliable_reader_that_is_alive_keeps_its_hold_however_long_it_does_not_read() 
 
 #[test]
 fn frozen_broker_loses_its_holds_and_its_reader_misses_nothing() {
-    let cluster = Cluster::start(2, &[SHORT_TIMEOUT]);
+    let cluster = ServerWithBrokers::start(2, &[SHORT_TIMEOUT]);
     let mut reader = cluster.client(&["read", "--follow", "--reliable", "--count=4001"]);
     cluster.site.publish(b"first\n");
     wait_until("the reader has begun", || reader.stdout_len() > 0);
@@ -189,7 +197,11 @@ fn frozen_broker_loses_its_holds_and_its_reader_misses_nothing() {
         .position(|it| holder == it.id())
         .unwrap();
     cluster.brokers[frozen].freeze();
-    cluster.site.feed(&["publish"], &flood()).wait().ok();
+    cluster
+        .site
+        .start_with_input(&["publish"], &flood())
+        .wait()
+        .ok();
     assert!(reader.wait().ok() == [&b"first\n"[..], &flood()].concat());
     wait_until("no hold is left", || {
         cluster.site.status("/reliable_readers") == 0
@@ -198,7 +210,7 @@ fn frozen_broker_loses_its_holds_and_its_reader_misses_nothing() {
 
 #[test]
 fn reader_gets_a_new_hold_from_a_broker_that_wakes() {
-    let cluster = Cluster::start(1, &[SHORT_TIMEOUT, NO_JOURNAL]);
+    let cluster = ServerWithBrokers::start(1, &[SHORT_TIMEOUT, NO_JOURNAL]);
     let mut reader = cluster.client(&["read", "--follow", "--reliable", "--count=4001"]);
     cluster.site.publish(b"first\n");
     wait_until("the reader has begun", || reader.stdout_len() > 0);
@@ -216,21 +228,29 @@ fn reader_gets_a_new_hold_from_a_broker_that_wakes() {
     wait_until("there is a new hold", || {
         cluster.site.status("/reliable_readers") == 1
     });
-    cluster.site.feed(&["publish"], &flood()).wait().ok();
+    cluster
+        .site
+        .start_with_input(&["publish"], &flood())
+        .wait()
+        .ok();
     assert!(reader.wait().ok() == [&b"first\n"[..], &flood()].concat());
 }
 
 #[test]
 fn reader_is_told_of_records_that_were_overwritten_while_its_broker_was_frozen() {
     for has_read_a_record in [false, true] {
-        let cluster = Cluster::start(1, &[SHORT_TIMEOUT, NO_JOURNAL]);
+        let cluster = ServerWithBrokers::start(1, &[SHORT_TIMEOUT, NO_JOURNAL]);
         let mut reader = cluster.log().reader().follow().reliable().open().unwrap();
         if has_read_a_record {
             cluster.site.publish(b"first\n");
             reader.next().unwrap().unwrap();
         }
         cluster.brokers[0].freeze();
-        cluster.site.feed(&["publish"], &flood()).wait().ok();
+        cluster
+            .site
+            .start_with_input(&["publish"], &flood())
+            .wait()
+            .ok();
         cluster.brokers[0].signal(SIGCONT);
         let error = reader.next().unwrap().map(drop).unwrap_err();
         assert_eq!(error.code(), ErrorCode::Lagged, "{error}");
@@ -239,12 +259,12 @@ fn reader_is_told_of_records_that_were_overwritten_while_its_broker_was_frozen()
 
 #[test]
 fn publisher_that_vanishes_before_its_answer_gives_up_its_connection() {
-    let cluster = Cluster::start(1, &[SHORT_TIMEOUT, "broker.max_connections=1"]);
-    let (mut publisher, _) = Peer::opened(&cluster.addresses[0], Order::Strict, "");
+    let cluster = ServerWithBrokers::start(1, &[SHORT_TIMEOUT, "broker.max_connections=1"]);
+    let (mut publisher, _) = RawWireClient::opened(&cluster.addresses[0], Order::Strict, "");
     vanish(&publisher.socket);
     publisher.publish(1);
     wait_until("the broker takes another connection", || {
         std::thread::sleep(Duration::from_millis(100));
-        Log::connect(cluster.list()).is_ok()
+        Log::connect(cluster.broker_list()).is_ok()
     });
 }

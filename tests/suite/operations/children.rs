@@ -12,9 +12,11 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid, fork};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
-use crate::support::network::{Peer, on_both_backends, private_address};
-use crate::support::process::{Site, in_own_process};
-use crate::support::{Embedded, PATIENCE, counter, numbers, settings, texts, wait_until};
+use crate::support::network::{RawWireClient, on_both_backends, private_address};
+use crate::support::process::{TestServer, in_own_process};
+use crate::support::{
+    EmbeddedSequencer, TEST_TIMEOUT, counter, numbers, settings, texts, wait_until,
+};
 
 /// Forks a child that does `work` with its copy of `state`. Returns the child, and the parent's copy.
 fn fork_with<T>(state: T, work: impl FnOnce(T)) -> (Pid, T) {
@@ -23,7 +25,7 @@ fn fork_with<T>(state: T, work: impl FnOnce(T)) -> (Pid, T) {
         ForkResult::Parent { child } => (child, state),
         ForkResult::Child => {
             // A child that hangs must not outlive its test.
-            nix::unistd::alarm::set(PATIENCE.as_secs() as u32);
+            nix::unistd::alarm::set(TEST_TIMEOUT.as_secs() as u32);
             let has_failed = catch_unwind(AssertUnwindSafe(|| work(state))).is_err();
             // SAFETY: it ends the child without running the parent's destructors.
             unsafe { libc::_exit(has_failed.into()) }
@@ -57,10 +59,10 @@ fn assert_inherited<T: std::fmt::Debug>(result: Result<T>) {
 /// Runs a case through shared memory and through a broker. It also gets the log through shared memory.
 fn both_ways(case: impl Fn(&Log, &Log)) {
     in_own_process(|| {
-        let site = Site::serving(&[]);
+        let site = TestServer::serving(&[]);
         case(&site.log(), &site.log());
 
-        let mut site = Site::new();
+        let mut site = TestServer::new();
         let address = private_address();
         site.serve_with(site.serve_command(&[]).args(["--listen", &address]));
         case(&Log::connect(address).unwrap(), &site.log());
@@ -169,7 +171,7 @@ fn child_that_outlives_its_parent_keeps_neither_its_hold_nor_its_lane() {
             local.client("parent", None).unwrap().state == ClientState::Abandoned
         });
         // The echo shows that the orphan has been alive all along.
-        test_end.set_read_timeout(Some(PATIENCE)).unwrap();
+        test_end.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
         test_end
             .write_all(&[1])
             .and_then(|()| test_end.read_exact(&mut [0]))
@@ -181,7 +183,7 @@ on_both_backends!(child_that_outlives_an_embedded_server_and_broker_keeps_none_o
 
 fn child_that_outlives_an_embedded_server_and_broker_keeps_none_of_their_sockets(backend: &str) {
     in_own_process(|| {
-        let (site, address) = (Site::new(), private_address());
+        let (site, address) = (TestServer::new(), private_address());
         let region = format!("region.path={}", site.memory.path().display());
         let (parent, (mut test_end, _)) =
             fork_with(UnixStream::pair().unwrap(), |(test_end, mut own_end)| {
@@ -201,12 +203,12 @@ fn child_that_outlives_an_embedded_server_and_broker_keeps_none_of_their_sockets
                 });
                 raise(Signal::SIGKILL).unwrap();
             });
-        test_end.set_read_timeout(Some(PATIENCE)).unwrap();
+        test_end.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
         test_end.read_exact(&mut [0]).unwrap();
         let admin_socket = site.dir.join("admin.sock");
         let mut caller = UnixStream::connect(&admin_socket).unwrap();
-        caller.set_read_timeout(Some(PATIENCE)).unwrap();
-        let mut peer = Peer::greeted(&address, "");
+        caller.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
+        let mut peer = RawWireClient::greeted(&address, "");
         test_end.write_all(&[1]).unwrap();
         assert_eq!(
             await_child(parent),
@@ -257,19 +259,19 @@ fn child_that_drops_an_embedded_server_and_broker_stops_neither() {
 #[cfg(feature = "delegation")]
 #[test]
 fn child_can_neither_use_nor_halt_its_parents_delegation_member() {
-    use crate::delegation::{Account, builder, next_end, roster};
+    use crate::delegation::{TestAccount, builder, next_end, roster};
     in_own_process(|| {
-        let site = Site::serving(&[]);
+        let site = TestServer::serving(&[]);
         let (log, dir) = (site.log(), tempfile::tempdir().unwrap());
         let roster = roster(&log, &["a"]);
         let member = builder(&log, "a", &roster)
-            .open(&dir, Account::default())
+            .open(&dir, TestAccount::default())
             .unwrap();
         let member = in_child(member, |inherited| assert_inherited(inherited.submit("1")));
 
         let twin = builder(&log, "a", &roster)
             .listen("127.0.0.1:0")
-            .open(&dir, Account::default());
+            .open(&dir, TestAccount::default());
         assert!(twin.is_err(), "the directory is no longer locked");
         member.submit("2").unwrap();
         assert_eq!(next_end(&member).intent, b"2");
@@ -279,7 +281,7 @@ fn child_can_neither_use_nor_halt_its_parents_delegation_member() {
 #[test]
 fn flood_is_delivered_without_a_flush_after_the_program_has_lost_membarrier() {
     in_own_process(|| {
-        let server = Embedded::start(&[]);
+        let server = EmbeddedSequencer::start(&[]);
         let mut publisher = server.log.publisher().open().unwrap();
         let filter = SeccompFilter::new(
             [(libc::SYS_membarrier, Vec::new())].into(),

@@ -7,23 +7,23 @@ use std::time::{Duration, Instant, SystemTime};
 
 use embarcadero::{Log, Order};
 
-use crate::support::broker::Broker;
+use crate::support::lane::ScriptedLane;
 use crate::support::network::private_address;
-use crate::support::process::{Site, lines};
+use crate::support::process::{TestServer, lines};
 use crate::support::{NO_JOURNAL, counter, numbers, texts, wait_until};
 
 const HOUR: i64 = 3600;
 const YEAR: i64 = 365 * 24 * HOUR;
 
 /// A wall clock that only the servers which are started with it see.
-struct WallClock {
+struct FakeWallClock {
     library: String,
     file: PathBuf,
     offset: i64,
 }
 
-impl WallClock {
-    fn new(site: &Site) -> Option<Self> {
+impl FakeWallClock {
+    fn new(site: &TestServer) -> Option<Self> {
         let mut faketime = Command::new("faketime");
         let Ok(output) = faketime
             .args(["-m", "-f", "+0", "printenv", "LD_PRELOAD"])
@@ -41,12 +41,12 @@ impl WallClock {
     }
 
     /// Sets the clock this many seconds ahead of the true time.
-    fn set(&mut self, site: &Site, offset: i64) {
+    fn set(&mut self, site: &TestServer, offset: i64) {
         fs::rename(site.file(format!("{offset:+}").as_bytes()), &self.file).unwrap();
         self.offset = offset;
     }
 
-    fn command(&self, site: &Site, changes: &[&str]) -> Command {
+    fn command(&self, site: &TestServer, changes: &[&str]) -> Command {
         let mut command = site.serve_command(changes);
         command
             .env("LD_PRELOAD", &self.library)
@@ -75,7 +75,7 @@ impl WallClock {
     }
 
     /// Publishes `text` until a record has this clock's time.
-    fn await_stamp(&self, site: &Site, text: &str) {
+    fn await_stamp(&self, site: &TestServer, text: &str) {
         wait_until("the server has followed its clock", || {
             site.publish(text.as_bytes());
             self.has_stamped(&site.log())
@@ -83,8 +83,8 @@ impl WallClock {
     }
 }
 
-fn is_deduplicated(site: &Site, key: &str) -> bool {
-    site.feed(&["publish", "--json", "--key", key], b"pay")
+fn is_deduplicated(site: &TestServer, key: &str) -> bool {
+    site.start_with_input(&["publish", "--json", "--key", key], b"pay")
         .wait()
         .json()[0]["deduplicated"]
         == true
@@ -107,8 +107,8 @@ fn let_retention_run() {
 
 #[test]
 fn step_of_the_wall_clock_either_way_ends_no_session_and_reorders_nothing() {
-    let (mut site, address) = (Site::new(), private_address());
-    let Some(mut clock) = WallClock::new(&site) else {
+    let (mut site, address) = (TestServer::new(), private_address());
+    let Some(mut clock) = FakeWallClock::new(&site) else {
         return;
     };
     let changes = ["sessions.ttl=30m", "order5.deadline=30m", "order4.hold=30m"];
@@ -116,7 +116,7 @@ fn step_of_the_wall_clock_either_way_ends_no_session_and_reorders_nothing() {
     let (log, remote) = (site.log(), Log::connect(address).unwrap());
     let mut idle =
         [remote.publisher(), log.publisher().client("named")].map(|it| it.open().unwrap());
-    let (mut busy, mut broker) = (remote.publisher().open().unwrap(), Broker::new(&log));
+    let (mut busy, mut broker) = (remote.publisher().open().unwrap(), ScriptedLane::new(&log));
     for order in [Order::Strict, Order::Gapped] {
         let session = broker.open(None, order);
         broker.send(session, 2);
@@ -155,8 +155,8 @@ fn step_of_the_wall_clock_either_way_ends_no_session_and_reorders_nothing() {
 #[test]
 fn clock_that_is_years_ahead_at_a_start_or_later_removes_nothing_and_leaves_no_wrong_time() {
     let changes = ["journal.retain_age=7d", "journal.segment_size=100KiB"];
-    let (mut site, input) = (Site::serving(&changes), lines("p", 6000, 200));
-    let Some(mut clock) = WallClock::new(&site) else {
+    let (mut site, input) = (TestServer::serving(&changes), lines("p", 6000, 200));
+    let Some(mut clock) = FakeWallClock::new(&site) else {
         return;
     };
     site.publish(&input);
@@ -186,8 +186,8 @@ fn clock_that_is_years_ahead_at_a_start_or_later_removes_nothing_and_leaves_no_w
 #[test]
 fn reading_since_a_time_works_across_corrections_of_the_clock() {
     for changes in [&[][..], &[NO_JOURNAL]] {
-        let mut site = Site::new();
-        let Some(mut clock) = WallClock::new(&site) else {
+        let mut site = TestServer::new();
+        let Some(mut clock) = FakeWallClock::new(&site) else {
             return;
         };
         site.serve_with(&mut clock.command(&site, changes));
@@ -219,7 +219,7 @@ fn reading_since_a_time_works_across_corrections_of_the_clock() {
         };
         check(&site.log());
         if changes.is_empty() {
-            let backup = Site::new();
+            let backup = TestServer::new();
             site.run(&["backup", backup.dir.to_str().unwrap()]).ok();
             check(&backup.log());
         }
@@ -228,8 +228,8 @@ fn reading_since_a_time_works_across_corrections_of_the_clock() {
 
 #[test]
 fn retention_by_age_removes_records_that_were_stamped_in_the_future() {
-    let mut site = Site::new();
-    let Some(mut clock) = WallClock::new(&site) else {
+    let mut site = TestServer::new();
+    let Some(mut clock) = FakeWallClock::new(&site) else {
         return;
     };
     clock.set(&site, 70 * YEAR);
@@ -244,7 +244,7 @@ fn retention_by_age_removes_records_that_were_stamped_in_the_future() {
 
 #[test]
 fn longer_ttl_does_not_revive_a_key() {
-    let mut site = Site::serving(&[]);
+    let mut site = TestServer::serving(&[]);
     assert!(!is_deduplicated(&site, "first"));
     site.stop();
     site.serve(&["keys.ttl=1s"]);

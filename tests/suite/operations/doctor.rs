@@ -2,13 +2,18 @@
 
 use std::fs;
 
-use crate::support::process::Site;
+use crate::support::process::TestServer;
 
 /// Each with its path and its text.
-type Files<'a> = &'a [(&'a str, &'a str)];
+type FakeHostFiles<'a> = &'a [(&'a str, &'a str)];
 
 /// One check's grade, finding and fix. With `files`, those are all that the kernel says.
-fn examine(site: &Site, check: &str, changes: &[&str], files: Option<Files>) -> String {
+fn examine(
+    site: &TestServer,
+    check: &str,
+    changes: &[&str],
+    files: Option<FakeHostFiles>,
+) -> String {
     let (root, mut doctor) = (
         tempfile::tempdir().unwrap(),
         site.command(&["doctor", "--json"]),
@@ -57,9 +62,9 @@ fn each_trouble_of_a_host_is_named_with_its_fix() {
         "Max address space 1000000000 unlimited bytes",
     );
     const SWAP: (&str, &str) = ("proc/meminfo", "SwapTotal: 1024 kB");
-    let (site, dedicated) = (Site::new(), "profile=dedicated");
+    let (site, dedicated) = (TestServer::new(), "profile=dedicated");
     let clock = "sys/devices/system/clocksource/clocksource0/current_clocksource";
-    let cases: [(&str, &str, Files, &str, &str); _] = [
+    let cases: [(&str, &str, FakeHostFiles, &str, &str); _] = [
         (
             "backing",
             "region.size=900TiB",
@@ -258,7 +263,7 @@ fn each_trouble_of_a_host_is_named_with_its_fix() {
 
 #[test]
 fn running_server_is_checked_as_it_is() {
-    let mut site = Site::new();
+    let mut site = TestServer::new();
     site.dir = site.memory.path().join("log");
     site.serve(&["region.lanes=2"]);
     assert!(examine(&site, "backing", &[], None).contains("16.0 MiB of tmpfs"));
@@ -276,12 +281,12 @@ fn running_server_is_checked_as_it_is() {
 
 #[test]
 fn region_is_called_left_behind_only_once_its_log_is_gone() {
-    let mut site = Site::serving(&[]);
+    let mut site = TestServer::serving(&[]);
     let (region, place) = (
         site.status("/region/path"),
         format!("region.path={}", site.memory.path().display()),
     );
-    let is_named = |site: &Site| {
+    let is_named = |site: &TestServer| {
         examine(site, "left_regions", &[&place], None).contains(region.as_str().unwrap())
     };
     assert!(!is_named(&site));

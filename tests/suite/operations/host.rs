@@ -9,7 +9,7 @@ use nix::libc;
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 use crate::support::network::private_address;
-use crate::support::process::{PROGRAM, Process, Site, lines};
+use crate::support::process::{ChildProcess, PROGRAM, TestServer, lines};
 use crate::support::wait_until;
 
 /// Has io_uring refused to this thread and its children, as a container's profile does.
@@ -33,7 +33,7 @@ fn demo_runs_as_an_ordinary_user_with_no_locked_memory_no_io_uring_and_64_mib_of
     const MEAN: &str = r#"mount -t tmpfs -o size=64m none /dev/shm && ulimit -l 0 &&
         exec unshare --map-user=1000 --map-group=1000 "$0" "$@""#;
     let run = |program: &str, arguments: &[&str]| {
-        Process::start(
+        ChildProcess::start(
             Command::new("unshare")
                 .args(["-rm", "sh", "-c", MEAN, program])
                 .args(arguments),
@@ -65,7 +65,7 @@ fn dedicated_server_keeps_its_other_threads_off_the_sequencers_core() {
     let [_, .., last] = cores::allowed()[..] else {
         return eprintln!("skipped: there is only one core");
     };
-    let mut site = Site::new();
+    let mut site = TestServer::new();
     site.serve_with(
         site.serve_command(&["profile=dedicated", "sequencer.topology=fused"])
             .args([
@@ -90,7 +90,7 @@ fn dedicated_server_keeps_its_other_threads_off_the_sequencers_core() {
                 .to_owned()
         };
         let there = statuses.filter(|it| {
-            cores::parse(&field(it, "Cpus_allowed_list:"))
+            cores::parse_list(&field(it, "Cpus_allowed_list:"))
                 .unwrap()
                 .contains(&last)
         });

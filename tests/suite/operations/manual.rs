@@ -5,13 +5,13 @@ use std::process::Command;
 
 use embarcadero::Settings;
 
-use super::metrics::Watched;
-use crate::support::process::{Process, Site, command};
+use super::metrics::ServerWithMetrics;
+use crate::support::process::{ChildProcess, TestServer, command};
 
 const ALERTS: &str = include_str!("../../../tools/alerts.yml");
 
 fn printed(arguments: &[&str]) -> String {
-    Process::start(&mut command(arguments)).wait().text()
+    ChildProcess::start(&mut command(arguments)).wait().text()
 }
 
 #[test]
@@ -56,9 +56,10 @@ fn manual_has_every_setting_with_its_defaults_and_no_other() {
 
 #[test]
 fn settings_as_people_write_them_are_read_correctly_or_refused() {
-    let site = Site::new();
-    let read =
-        |text: &[u8]| Process::start(command(&["config", "--config"]).arg(site.file(text))).wait();
+    let site = TestServer::new();
+    let read = |text: &[u8]| {
+        ChildProcess::start(command(&["config", "--config"]).arg(site.file(text))).wait()
+    };
     for (written, meant) in [
         ("region.size = \"64 MB\"", "region.size = \"62500KiB\""),
         (
@@ -128,8 +129,8 @@ fn bash_completes_commands_and_flags() {
             "{}\nCOMP_WORDS=({words}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1)); _embarcadero embarcadero ${{COMP_WORDS[-1]}} ${{COMP_WORDS[-2]}}; echo ${{COMPREPLY[@]}}",
             printed(&["completions", "bash"])
         );
-        let site = Site::new();
-        Process::start(Command::new("bash").arg(site.file(script.as_bytes())))
+        let site = TestServer::new();
+        ChildProcess::start(Command::new("bash").arg(site.file(script.as_bytes())))
             .wait()
             .text()
     };
@@ -144,7 +145,7 @@ fn bash_completes_commands_and_flags() {
 
 #[test]
 fn each_metric_is_in_the_manual_and_each_that_is_used_exists() {
-    let server = Watched::start(&[]);
+    let server = ServerWithMetrics::start(&[]);
     let (_reader, page) = (server.site.reliable_reader(&[]), server.page());
     let mut exported = BTreeSet::new();
     for (name, kind) in page

@@ -10,21 +10,21 @@ use embarcadero::Order;
 use nix::libc;
 use nix::sys::signal::SIGCONT;
 
-use crate::support::broker::Broker;
-use crate::support::committee::Committee;
-use crate::support::hang::Hang;
-use crate::support::network::{Cluster, private_address};
-use crate::support::process::{PROGRAM, Process, Site, lines};
-use crate::support::{PATIENCE, http, wait_until};
+use crate::support::committee::CommitteeProcesses;
+use crate::support::hang::HungFile;
+use crate::support::lane::ScriptedLane;
+use crate::support::network::{ServerWithBrokers, private_address};
+use crate::support::process::{ChildProcess, PROGRAM, TestServer, lines};
+use crate::support::{TEST_TIMEOUT, http, wait_until};
 
-pub struct Watched {
-    pub site: Site,
+pub struct ServerWithMetrics {
+    pub site: TestServer,
     address: String,
 }
 
-impl Watched {
+impl ServerWithMetrics {
     pub fn start(changes: &[&str]) -> Self {
-        let (mut site, address) = (Site::new(), private_address());
+        let (mut site, address) = (TestServer::new(), private_address());
         site.serve_with(site.serve_command(changes).args(["--metrics", &address]));
         Self { site, address }
     }
@@ -62,14 +62,15 @@ impl Watched {
 
 #[test]
 fn metrics_count_what_has_happened() {
-    let server = Watched::start(&["order4.hold=1h", "order5.deadline=1h", "sequencer.shards=2"]);
+    let server =
+        ServerWithMetrics::start(&["order4.hold=1h", "order5.deadline=1h", "sequencer.shards=2"]);
     let site = &server.site;
     site.publish(b"a\nb\nc\n");
-    site.feed(&["publish", "--expect=0"], b"x")
+    site.start_with_input(&["publish", "--expect=0"], b"x")
         .wait()
         .fails(1, &["SEQUENCE_MISMATCH"]);
     site.run(&["cursor", "set", "a\"b\\\n} 1", "1"]).ok();
-    let mut broker = Broker::new(&site.log());
+    let mut broker = ScriptedLane::new(&site.log());
     let (strict, gapped) = (
         broker.open(None, Order::Strict),
         broker.open(Some("g"), Order::Gapped),
@@ -114,7 +115,7 @@ fn metrics_count_what_has_happened() {
 
 #[test]
 fn reader_that_holds_publishers_back_shows_as_lag_and_a_full_lane_until_it_goes_on() {
-    let server = Watched::start(&[]);
+    let server = ServerWithMetrics::start(&[]);
     let fullest = || {
         server
             .scrape()
@@ -124,7 +125,9 @@ fn reader_that_holds_publishers_back_shows_as_lag_and_a_full_lane_until_it_goes_
     };
     let reader = server.site.reliable_reader(&[]);
     reader.freeze();
-    let mut publisher = server.site.feed(&["publish"], &lines("p", 40_000, 200));
+    let mut publisher = server
+        .site
+        .start_with_input(&["publish"], &lines("p", 40_000, 200));
     wait_until("the lane is full", || {
         fullest() > 0.9 && server.scrape()["reader_lag_entries"] > 0.0
     });
@@ -137,7 +140,7 @@ fn reader_that_holds_publishers_back_shows_as_lag_and_a_full_lane_until_it_goes_
 
 #[test]
 fn only_the_cursors_that_are_furthest_behind_get_labels() {
-    let server = Watched::start(&[]);
+    let server = ServerWithMetrics::start(&[]);
     server.site.publish(&lines("p", 100, 9));
     (0..50).for_each(|it| server.site.log().set_cursor(&format!("c{it}"), it).unwrap());
     let page = server.scrape();
@@ -157,11 +160,11 @@ fn only_the_cursors_that_are_furthest_behind_get_labels() {
 }
 
 /// Makes a public cursor that is 1 record behind, and others with "secret" in their names, up to 4 behind.
-fn make_cursors(site: &Site) {
+fn make_cursors(site: &TestServer) {
     site.run(&["stream", "create", "news"]).ok();
     site.run(&["stream", "create", "secret-room", "--private"])
         .ok();
-    site.feed(&["publish", "--stream=news"], b"1\n2\n3\n4\n")
+    site.start_with_input(&["publish", "--stream=news"], b"1\n2\n3\n4\n")
         .wait()
         .ok();
     for arguments in [
@@ -187,7 +190,7 @@ fn cursor_lags(page: &str) -> Vec<&str> {
 
 #[test]
 fn metrics_never_name_a_private_stream_or_an_actors_cursor() {
-    let server = Watched::start(&[]);
+    let server = ServerWithMetrics::start(&[]);
     make_cursors(&server.site);
     let page = server.page();
     assert!(!page.contains("secret"), "{page}");
@@ -202,7 +205,7 @@ fn metrics_never_name_a_private_stream_or_an_actors_cursor() {
 
 #[test]
 fn metrics_name_no_cursor_where_tokens_are_required_or_other_hosts_can_scrape() {
-    let mut site = Site::new();
+    let mut site = TestServer::new();
     site.serve_with(site.serve_command(&[]).args(["--metrics", "0.0.0.0:0"]));
     let log = site.server().stderr();
     let port = log
@@ -212,11 +215,11 @@ fn metrics_name_no_cursor_where_tokens_are_required_or_other_hosts_can_scrape() 
         .lines()
         .next()
         .unwrap();
-    let exposed = Watched {
+    let exposed = ServerWithMetrics {
         site,
         address: format!("127.0.0.1:{port}"),
     };
-    for server in [exposed, Watched::start(&["auth.required=true"])] {
+    for server in [exposed, ServerWithMetrics::start(&["auth.required=true"])] {
         make_cursors(&server.site);
         let page = server.page();
         assert!(
@@ -231,7 +234,7 @@ fn metrics_name_no_cursor_where_tokens_are_required_or_other_hosts_can_scrape() 
 
 #[test]
 fn health_names_its_cause_and_bad_requests_harm_no_scrape() {
-    let server = Watched::start(&[]);
+    let server = ServerWithMetrics::start(&[]);
     let mut silent = TcpStream::connect(&server.address).unwrap();
     assert_eq!(server.get("/health?verbose"), (200, "ok\n".into()));
     assert_eq!(server.get("/").0, 404);
@@ -247,7 +250,7 @@ fn health_names_its_cause_and_bad_requests_harm_no_scrape() {
             .exchange(b"HEAD /metrics HTTP/1.0\r\n\r\n")
             .ends_with("\r\n\r\n")
     );
-    silent.set_read_timeout(Some(PATIENCE)).unwrap();
+    silent.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
     assert_eq!(silent.read(&mut [0]).unwrap(), 0);
 
     std::fs::remove_file(server.site.status("/region/path").as_str().unwrap()).unwrap();
@@ -256,8 +259,8 @@ fn health_names_its_cause_and_bad_requests_harm_no_scrape() {
         (503, "the region has been deleted\n".into())
     );
     assert_eq!(server.scrape()["region_deleted"], 1.0);
-    let other = Site::new();
-    Process::start(
+    let other = TestServer::new();
+    ChildProcess::start(
         other
             .serve_command(&[])
             .args(["--metrics", &server.address]),
@@ -267,14 +270,14 @@ fn health_names_its_cause_and_bad_requests_harm_no_scrape() {
 }
 
 /// Stands in for systemd, with a watchdog of 400 ms.
-struct Systemd(UnixDatagram);
+struct FakeSystemd(UnixDatagram);
 
-impl Systemd {
+impl FakeSystemd {
     /// Runs `command` as the server of `site`.
-    fn start(site: &mut Site, command: &Command) -> Self {
+    fn start(site: &mut TestServer, command: &Command) -> Self {
         let path = site.dir.with_file_name("notify");
         let socket = UnixDatagram::bind(&path).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
         let mut service = Command::new("sh");
         service
             .args(["-c", r#"WATCHDOG_PID=$$ exec "$0" "$@""#, PROGRAM])
@@ -282,7 +285,7 @@ impl Systemd {
         service
             .env("NOTIFY_SOCKET", &path)
             .env("WATCHDOG_USEC", "400000");
-        site.server = Some(Process::start(&mut service));
+        site.server = Some(ChildProcess::start(&mut service));
         Self(socket)
     }
 
@@ -315,9 +318,9 @@ impl Systemd {
 
 #[test]
 fn systemd_hears_that_it_is_ready_alive_and_stopping() {
-    let mut site = Site::new();
+    let mut site = TestServer::new();
     let serve = site.serve_command(&[]);
-    let systemd = Systemd::start(&mut site, &serve);
+    let systemd = FakeSystemd::start(&mut site, &serve);
     systemd.hear("READY=1");
     site.publish(b"a\n");
     systemd.hear("WATCHDOG=1");
@@ -328,13 +331,13 @@ fn systemd_hears_that_it_is_ready_alive_and_stopping() {
 
 #[test]
 fn server_that_recovers_or_whose_disk_hangs_is_live_and_not_ready() {
-    let mut site = Site::serving(&[]);
+    let mut site = TestServer::serving(&[]);
     site.publish(b"a\n");
     site.stop();
-    let recovery = Hang::reads_of(&site.segments()[0]);
+    let recovery = HungFile::reads_of(&site.segments()[0]);
     let address = private_address();
     let mut serve = site.serve_command(&["journal.segment_size=1MiB"]);
-    let systemd = Systemd::start(&mut site, serve.args(["--metrics", &address]));
+    let systemd = FakeSystemd::start(&mut site, serve.args(["--metrics", &address]));
     systemd.await_feeding();
     assert_eq!(http::get(&address, "/live"), (200, "ok\n".into()));
     assert_eq!(
@@ -345,8 +348,8 @@ fn server_that_recovers_or_whose_disk_hangs_is_live_and_not_ready() {
     systemd.hear("READY=1");
     assert_eq!(http::get(&address, "/ready").0, 200);
 
-    let hang = Hang::writes_of(&site);
-    let mut publisher = site.feed(&["publish"], &lines("p", 1_000, 4_000));
+    let hang = HungFile::writes_of(&site);
+    let mut publisher = site.start_with_input(&["publish"], &lines("p", 1_000, 4_000));
     wait_until("status gives the reason", || {
         site.status("/durable_waits") == "the disk does not respond"
     });
@@ -363,13 +366,19 @@ fn server_that_recovers_or_whose_disk_hangs_is_live_and_not_ready() {
 
 #[test]
 fn follower_that_recovers_again_after_it_was_ready_keeps_feeding_the_watchdog() {
-    let mut log = Cluster::start(1, &[]);
-    let mut copy = Site::new();
+    let mut log = ServerWithBrokers::start(1, &[]);
+    let mut copy = TestServer::new();
     let address = private_address();
-    let follow = copy.command(&["follow", "--brokers", &log.list(), "--metrics", &address]);
-    let systemd = Systemd::start(&mut copy, &follow);
+    let follow = copy.command(&[
+        "follow",
+        "--brokers",
+        &log.broker_list(),
+        "--metrics",
+        &address,
+    ]);
+    let systemd = FakeSystemd::start(&mut copy, &follow);
     systemd.hear("READY=1");
-    let recovery = Hang::reads_of(&copy.dir.join("region"));
+    let recovery = HungFile::reads_of(&copy.dir.join("region"));
     log.site.stop();
     log.serve();
     wait_until("it starts over", || {
@@ -394,7 +403,7 @@ struct StoppedThread(libc::pid_t);
 
 impl StoppedThread {
     /// Returns `None` where `ptrace` is forbidden.
-    fn named(name: &str, process: &Process) -> Option<Self> {
+    fn named(name: &str, process: &ChildProcess) -> Option<Self> {
         let mut thread = None;
         wait_until("the thread has its name", || {
             thread = std::fs::read_dir(format!("/proc/{}/task", process.id()))
@@ -426,10 +435,10 @@ impl Drop for StoppedThread {
 
 #[test]
 fn server_whose_sequencer_is_stuck_is_not_live_and_starves_the_watchdog() {
-    let mut site = Site::new();
+    let mut site = TestServer::new();
     let address = private_address();
     let mut serve = site.serve_command(&["sequencer.topology=fused"]);
-    let systemd = Systemd::start(&mut site, serve.args(["--metrics", &address]));
+    let systemd = FakeSystemd::start(&mut site, serve.args(["--metrics", &address]));
     systemd.hear("READY=1");
     let Some(sequencer) = StoppedThread::named("emb-sequencer", site.server()) else {
         return eprintln!("skipped: ptrace is forbidden here");
@@ -446,7 +455,7 @@ fn server_whose_sequencer_is_stuck_is_not_live_and_starves_the_watchdog() {
 
 #[test]
 fn broker_is_live_while_it_waits_for_a_server_and_ready_while_it_has_one() {
-    let mut site = Site::new();
+    let mut site = TestServer::new();
     let address = private_address();
     let broker = site.start(&[
         "broker",
@@ -479,17 +488,17 @@ fn broker_is_live_while_it_waits_for_a_server_and_ready_while_it_has_one() {
 
 #[test]
 fn logs_are_json_if_asked_and_faults_are_summed_up() {
-    let mut site = Site::new();
+    let mut site = TestServer::new();
     site.serve_with(
         site.serve_command(&["order5.deadline=20ms"])
             .arg("--log-format=json"),
     );
-    let (mut broker, since) = (Broker::new(&site.log()), std::time::Instant::now());
+    let (mut broker, since) = (ScriptedLane::new(&site.log()), std::time::Instant::now());
     for _ in 0..50 {
         let session = broker.open(None, Order::Strict);
         broker.send(session, 2);
     }
-    let counts = |site: &mut Site| {
+    let counts = |site: &mut TestServer| {
         let log = site.server().stderr();
         let lines = log
             .split_inclusive('\n')
@@ -504,7 +513,7 @@ fn logs_are_json_if_asked_and_faults_are_summed_up() {
         counts(&mut site).iter().sum::<u64>() == 50
     });
     assert!(counts(&mut site).len() as u64 <= since.elapsed().as_secs() + 1);
-    let refused = Process::start(site.serve_command(&[]).arg("--log-format=json")).wait();
+    let refused = ChildProcess::start(site.serve_command(&[]).arg("--log-format=json")).wait();
     assert_eq!(
         serde_json::from_str::<serde_json::Value>(&refused.stderr).unwrap()["level"],
         "ERROR"
@@ -514,17 +523,17 @@ fn logs_are_json_if_asked_and_faults_are_summed_up() {
 
 #[test]
 fn standby_exports_how_every_member_is() {
-    let (mut committee, address) = (Committee::serving(&[]), private_address());
+    let (mut committee, address) = (CommitteeProcesses::serving(&[]), private_address());
     committee.start(1, &["--metrics", &address]);
-    committee.sites[0].run(&["handover", "a"]).ok();
+    committee.members[0].run(&["handover", "a"]).ok();
     committee.settle();
-    let standby = Watched {
-        site: Site::new(),
+    let standby = ServerWithMetrics {
+        site: TestServer::new(),
         address,
     };
     assert_eq!(standby.get("/health").0, 200);
     committee.kill(2);
-    committee.sites[0].publish(b"x");
+    committee.members[0].publish(b"x");
     wait_until("it knows", || {
         standby.scrape()["member_up{member=\"c\"}"] == 0.0
     });

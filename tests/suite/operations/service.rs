@@ -5,18 +5,18 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::process::Command;
 
-use crate::support::PATIENCE;
+use crate::support::TEST_TIMEOUT;
 use crate::support::network::private_address;
-use crate::support::process::{Process, Site, command};
+use crate::support::process::{ChildProcess, TestServer, command};
 
 const SHIPPED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tuning/systemd");
 
 #[test]
 fn server_notifies_an_abstract_socket() {
-    let mut site = Site::new();
+    let mut site = TestServer::new();
     let name = site.dir.display().to_string();
     let systemd = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name).unwrap()).unwrap();
-    systemd.set_read_timeout(Some(PATIENCE)).unwrap();
+    systemd.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
     site.serve_with(
         site.serve_command(&[])
             .env("NOTIFY_SOCKET", format!("@{name}")),
@@ -28,7 +28,7 @@ fn server_notifies_an_abstract_socket() {
 
 #[test]
 fn shipped_settings_require_a_token_and_the_first_is_made_through_the_directory() {
-    let mut site = Site::new();
+    let mut site = TestServer::new();
     let address = private_address();
     let mut serve = site.serve_command(&["profile=shared"]);
     serve.args([
@@ -45,10 +45,10 @@ fn shipped_settings_require_a_token_and_the_first_is_made_through_the_directory(
     let token = site.run(&["token", "create", "ops", "--admin"]).text();
     for address in [address, second_address] {
         let mut status = command(&["status", "--brokers", &address]);
-        Process::start(&mut status)
+        ChildProcess::start(&mut status)
             .wait()
             .fails(1, &["UNAUTHENTICATED"]);
-        Process::start(status.env("EMBARCADERO_TOKEN", &token))
+        ChildProcess::start(status.env("EMBARCADERO_TOKEN", &token))
             .wait()
             .ok();
     }
@@ -77,7 +77,7 @@ fn broker_unit_listens_on_the_address_that_names_its_instance() {
         };
         let unescaped = String::from_utf8(unescaped.stdout).unwrap();
         let mut shell = Command::new("sh");
-        let arguments = Process::start(shell.args(["-c", &script, unescaped.trim()]))
+        let arguments = ChildProcess::start(shell.args(["-c", &script, unescaped.trim()]))
             .wait()
             .text();
         assert!(

@@ -8,19 +8,19 @@ use std::sync::{Arc, Mutex};
 use embarcadero::Order;
 use nix::pty::{Winsize, openpty};
 
-use crate::support::broker::Broker;
-use crate::support::committee::Committee;
-use crate::support::process::{PROGRAM, Site, lines};
+use crate::support::committee::CommitteeProcesses;
+use crate::support::lane::ScriptedLane;
+use crate::support::process::{PROGRAM, TestServer, lines};
 use crate::support::wait_until;
 
 /// A command whose output goes to a terminal of its own, of 80 by 24.
-struct Terminal {
+struct CommandOnPty {
     child: Child,
     keyboard: File,
     screen: Arc<Mutex<vt100::Parser>>,
 }
 
-impl Terminal {
+impl CommandOnPty {
     fn start(command: &Command, stdin: Option<Stdio>) -> Self {
         let pty = openpty(
             &Winsize {
@@ -93,7 +93,7 @@ impl Terminal {
     }
 }
 
-impl Drop for Terminal {
+impl Drop for CommandOnPty {
     fn drop(&mut self) {
         let _ = self.child.kill().and_then(|()| self.child.wait());
         if std::thread::panicking() {
@@ -104,15 +104,15 @@ impl Drop for Terminal {
 
 #[test]
 fn top_shows_who_holds_and_who_lags_through_a_restart_and_gives_the_terminal_back() {
-    let mut site = Site::serving(&["order5.deadline=1h"]);
+    let mut site = TestServer::serving(&["order5.deadline=1h"]);
     site.run(&["top"]).fails(1, &["needs a terminal"]);
     site.publish(b"a\nb\nc\n");
     site.run(&["cursor", "set", "billing", "1"]).ok();
-    let mut broker = Broker::new(&site.log());
+    let mut broker = ScriptedLane::new(&site.log());
     let session = broker.open(Some("x\x1b[2J"), Order::Strict);
     (7..10).for_each(|it| broker.send(session, it));
 
-    let mut top = Terminal::start(&site.command(&["top", "--interval=100ms"]), None);
+    let mut top = CommandOnPty::start(&site.command(&["top", "--interval=100ms"]), None);
     for phrase in [
         "x\\u{1b}[2J 5 3 1",
         "billing default 2",
@@ -132,8 +132,8 @@ fn top_shows_who_holds_and_who_lags_through_a_restart_and_gives_the_terminal_bac
 
 #[test]
 fn long_publish_shows_a_bar_on_a_terminal_and_takes_it_away() {
-    let site = Site::serving(&[]);
-    let mut publish = Terminal::start(&site.command(&["publish"]), Some(Stdio::piped()));
+    let site = TestServer::serving(&[]);
+    let mut publish = CommandOnPty::start(&site.command(&["publish"]), Some(Stdio::piped()));
     let mut input = publish.child.stdin.take().unwrap();
     wait_until("there is a bar", || {
         input.write_all(&lines("p", 10, 9)).unwrap();
@@ -145,8 +145,8 @@ fn long_publish_shows_a_bar_on_a_terminal_and_takes_it_away() {
 
 #[test]
 fn top_shows_the_members_and_why_publishers_wait() {
-    let mut committee = Committee::serving(&[]);
-    let top = Terminal::start(&committee.sites[0].command(&["top"]), None);
+    let mut committee = CommitteeProcesses::serving(&[]);
+    let top = CommandOnPty::start(&committee.members[0].command(&["top"]), None);
     top.await_text("standby, 0 behind");
     [1, 2].into_iter().for_each(|member| committee.kill(member));
     ["Publishers wait: only 1 of the 2", "a active", "c down"]

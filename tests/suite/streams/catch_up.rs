@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use embarcadero::{ErrorCode, Log, Stream, Visibility};
 
 use super::{batch, both_ways, filled, read};
-use crate::support::process::Site;
+use crate::support::process::TestServer;
 use crate::support::{NO_JOURNAL, numbers, seed, wait_until};
 
 const RECORDS: u64 = 300;
@@ -77,7 +77,7 @@ fn check_every_start(log: &Log, stream: &Stream) {
     assert!(read(reader().last(0)).is_empty());
 }
 
-fn index_files(site: &Site) -> Vec<PathBuf> {
+fn index_files(site: &TestServer) -> Vec<PathBuf> {
     let paths = fs::read_dir(&site.dir)
         .unwrap()
         .map(|it| it.unwrap().path());
@@ -92,7 +92,7 @@ fn index_files(site: &Site) -> Vec<PathBuf> {
         .collect()
 }
 
-fn await_index(site: &Site) {
+fn await_index(site: &TestServer) {
     let end = format!("-{}", site.status("/durable_seq"));
     wait_until("the index has it all", || {
         site.dir.join("index").exists()
@@ -125,7 +125,7 @@ fn every_start_is_found_in_the_region_and_in_the_journal() {
 
 #[test]
 fn index_that_is_damaged_or_missing_changes_no_answer_and_is_rebuilt() {
-    let mut site = Site::serving(&SETTINGS);
+    let mut site = TestServer::serving(&SETTINGS);
     let (log, streams) = (site.log(), scatter(&site.log(), 100));
     let garble = |path: PathBuf| {
         fs::write(&path, vec![7; fs::metadata(&path).unwrap().len() as usize]).unwrap()
@@ -154,7 +154,7 @@ fn page_of_one_stream_reads_little_of_a_large_log() {
     if !fs::exists("/proc/thread-self/io").unwrap() {
         return eprintln!("skipped: this kernel does not count what is read");
     }
-    let mut site = Site::serving(&[]);
+    let mut site = TestServer::serving(&[]);
     let (log, streams) = (site.log(), scatter(&site.log(), 1000));
     await_index(&site);
     site.stop();
@@ -185,7 +185,7 @@ fn page_of_one_stream_reads_little_of_a_large_log() {
 
 #[test]
 fn retention_trims_each_stream_at_its_own_number() {
-    let site = Site::serving(&[SETTINGS[0], "journal.retain_size=1MiB"]);
+    let site = TestServer::serving(&[SETTINGS[0], "journal.retain_size=1MiB"]);
     let log = site.log();
     let (early, mut idle) = (
         filled(&log, "early", 7),
@@ -220,16 +220,20 @@ fn retention_trims_each_stream_at_its_own_number() {
             && read(log.reader().stream(&early)).is_empty()
     );
     // It has been overtaken, and has missed nothing of its own.
-    site.feed(&["publish", "--stream=idle"], b"3").wait().ok();
+    site.start_with_input(&["publish", "--stream=idle"], b"3")
+        .wait()
+        .ok();
     assert_eq!(idle.next().unwrap().unwrap().data, b"3");
 }
 
 #[test]
 fn hole_that_a_repair_leaves_is_told_to_the_streams_that_had_records_in_it() {
-    let mut site = Site::serving(&SETTINGS);
+    let mut site = TestServer::serving(&SETTINGS);
     let log = site.log();
     let (quiet, streams) = (filled(&log, "quiet", 1), scatter(&log, 100));
-    site.feed(&["publish", "--stream=quiet"], b"2").wait().ok();
+    site.start_with_input(&["publish", "--stream=quiet"], b"2")
+        .wait()
+        .ok();
     site.stop();
     fs::remove_file(&site.segments()[5]).unwrap();
     site.run(&["repair", "--yes"]).ok();

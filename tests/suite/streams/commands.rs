@@ -2,11 +2,11 @@
 
 use serde_json::json;
 
-use crate::support::process::{Site, lines};
+use crate::support::process::{TestServer, lines};
 
 #[test]
 fn stream_is_never_created_by_a_typo_and_creating_it_again_changes_nothing() {
-    let site = Site::serving(&[]);
+    let site = TestServer::serving(&[]);
     site.run(&["stream", "create", "orders"]).ok();
     for arguments in [
         &["publish", "--stream=ordres"][..],
@@ -16,7 +16,7 @@ fn stream_is_never_created_by_a_typo_and_creating_it_again_changes_nothing() {
     ] {
         site.run(arguments).fails(1, &["UNKNOWN_STREAM"]);
     }
-    site.feed(&["publish", "--stream=orders"], b"a\nb\n")
+    site.start_with_input(&["publish", "--stream=orders"], b"a\nb\n")
         .wait()
         .ok();
     site.run(&["stream", "create", "orders", "default"]).ok();
@@ -35,10 +35,12 @@ fn stream_is_never_created_by_a_typo_and_creating_it_again_changes_nothing() {
 
 #[test]
 fn name_is_any_text_up_to_255_bytes_and_stays_text() {
-    let (mut site, longest) = (Site::serving(&[]), "é".repeat(127) + "x");
+    let (mut site, longest) = (TestServer::serving(&[]), "é".repeat(127) + "x");
     for name in ["../../etc", "a b\t\"c\"\n", "\x1b[2J", "日本語", &longest] {
         site.run(&["stream", "create", name]).ok();
-        site.feed(&["publish", "--stream", name], b"x").wait().ok();
+        site.start_with_input(&["publish", "--stream", name], b"x")
+            .wait()
+            .ok();
         assert_eq!(
             site.run(&["read", "--json", "--stream", name]).json()[0]["stream"],
             name
@@ -58,12 +60,12 @@ fn name_is_any_text_up_to_255_bytes_and_stays_text() {
 
 #[test]
 fn input_with_a_key_or_an_expectation_is_one_batch() {
-    let site = Site::serving(&["batch.max_size=100KiB"]);
+    let site = TestServer::serving(&["batch.max_size=100KiB"]);
     let (fits, too_much) = (lines("p", 1000, 150), lines("p", 2000, 150));
-    site.feed(&["publish", "--key=k"], &too_much)
+    site.start_with_input(&["publish", "--key=k"], &too_much)
         .wait()
         .fails(1, &["TOO_LARGE", "one batch"]);
-    site.feed(&["publish", "--expect=0"], b"")
+    site.start_with_input(&["publish", "--expect=0"], b"")
         .wait()
         .fails(1, &["no record"]);
     for arguments in [
@@ -75,7 +77,7 @@ fn input_with_a_key_or_an_expectation_is_one_batch() {
     }
     let uuid = "--key=123E4567-e89b-12d3-a456-426614174000";
     let summaries = [uuid, &uuid.to_lowercase()].map(|key| {
-        site.feed(&["publish", key, "--expect=0", "--json"], &fits)
+        site.start_with_input(&["publish", key, "--expect=0", "--json"], &fits)
             .wait()
             .json()
             .remove(0)
@@ -86,7 +88,7 @@ fn input_with_a_key_or_an_expectation_is_one_batch() {
             |it| json!({"records": 1000, "first_seq": 1, "last_seq": 1000, "deduplicated": it})
         )
     );
-    site.feed(&["publish", uuid], b"other")
+    site.start_with_input(&["publish", uuid], b"other")
         .wait()
         .fails(1, &["IDEMPOTENCY_KEY_REUSED"]);
     let records = site.run(&["read", "--json"]).json();
@@ -100,10 +102,10 @@ fn input_with_a_key_or_an_expectation_is_one_batch() {
 
 #[test]
 fn resuming_counts_for_each_stream() {
-    let site = Site::serving(&[]);
+    let site = TestServer::serving(&[]);
     site.run(&["stream", "create", "a", "b"]).ok();
     let publish = |stream, input: &[u8]| {
-        site.feed(
+        site.start_with_input(
             &[
                 "publish",
                 "--client=c",
@@ -126,7 +128,7 @@ fn resuming_counts_for_each_stream() {
         ],
         [0, 0, 2]
     );
-    site.feed(&["publish", "--client=c", "--stream=b"], b"")
+    site.start_with_input(&["publish", "--client=c", "--stream=b"], b"")
         .wait()
         .ok();
     assert_eq!([publish("a", b"1\n2\n3\n"), publish("b", b"y\n")], [3, 0]);
@@ -144,12 +146,12 @@ fn resuming_counts_for_each_stream() {
 
 #[test]
 fn cursor_belongs_to_its_stream_and_one_for_all_goes_on_when_streams_come() {
-    let site = Site::serving(&[]);
+    let site = TestServer::serving(&[]);
     let read = |scope| site.run(&["read", "--cursor=c", "--count=2", scope]).text();
     site.publish(b"d1\nd2\nd3\n");
     assert_eq!(read("--all"), "d1\nd2\n");
     site.run(&["stream", "create", "a"]).ok();
-    site.feed(&["publish", "--stream=a"], b"a1\na2\na3\n")
+    site.start_with_input(&["publish", "--stream=a"], b"a1\na2\na3\n")
         .wait()
         .ok();
     assert_eq!(

@@ -3,11 +3,11 @@
 use std::sync::mpsc;
 
 use embarcadero::{Batch, ErrorCode, Order, Outcome, Stream};
-use embarcadero_client::Fate;
+use embarcadero_client::InjectedFault;
 
 use super::{batch, both_ways, contents, filled, writer};
-use crate::support::network::Cluster;
-use crate::support::{Embedded, numbers};
+use crate::support::network::ServerWithBrokers;
+use crate::support::{EmbeddedSequencer, numbers};
 
 fn expecting(stream: &Stream, last: u64, text: &str) -> Batch {
     let mut batch = batch(stream, text);
@@ -17,7 +17,7 @@ fn expecting(stream: &Stream, last: u64, text: &str) -> Batch {
 
 #[test]
 fn of_thirty_that_race_to_be_first_one_wins() {
-    let cluster = Cluster::start(2, &[]);
+    let cluster = ServerWithBrokers::start(2, &[]);
     cluster.run(&["stream", "create", "lock"]).ok();
     let arguments = ["publish", "--stream=lock", "--expect=0"];
     let mut racers: Vec<_> = (0..30)
@@ -91,9 +91,9 @@ fn session_that_stops_commits_nothing_after_a_refusal_and_is_handed_back_the_res
             // All four are sent before any has its outcome.
             let fate = |id: embarcadero::BatchId, copy| {
                 if id.0 == 1 && copy == 0 {
-                    Fate::Drop
+                    InjectedFault::Drop
                 } else {
-                    Fate::Deliver
+                    InjectedFault::Deliver
                 }
             };
             let builder = log
@@ -144,7 +144,13 @@ fn session_that_stops_commits_nothing_after_a_refusal_and_is_handed_back_the_res
 fn append_after_a_stop_does_not_take_the_refusal_for_its_own() {
     both_ways(&[], |log| {
         let room = filled(log, "room", 3);
-        let hold_back = |_, copy| if copy == 0 { Fate::Drop } else { Fate::Deliver };
+        let hold_back = |_, copy| {
+            if copy == 0 {
+                InjectedFault::Drop
+            } else {
+                InjectedFault::Deliver
+            }
+        };
         let mut publisher = log.publisher().faults(hold_back).open().unwrap();
         publisher.send_batch(&expecting(&room, 0, "wrong")).unwrap();
         // The first is on its way as the session stops, and the second comes after that.
@@ -194,7 +200,7 @@ fn session_that_goes_on_hears_of_each_refusal_once() {
 
 #[test]
 fn what_an_order_cannot_promise_is_refused() {
-    let server = Embedded::start(&[]);
+    let server = EmbeddedSequencer::start(&[]);
     let with = |order| server.log.publisher().order(order);
     assert_eq!(
         with(Order::Unordered)

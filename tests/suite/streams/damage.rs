@@ -8,12 +8,12 @@ use embarcadero::{Broker, Log};
 
 use super::handles::assert_refused;
 use super::{batch, filled, keyed, writer};
-use crate::support::process::{Process, Site, lines};
+use crate::support::process::{ChildProcess, TestServer, lines};
 use crate::support::{settings, wait_until};
 
 const SMALL_SEGMENTS: &str = "journal.segment_size=8KiB";
 
-fn begin_segment(site: &Site) {
+fn begin_segment(site: &TestServer) {
     let before = site.segments().len();
     wait_until("a segment begins", || {
         site.publish(&lines("p", 200, 100));
@@ -22,7 +22,11 @@ fn begin_segment(site: &Site) {
 }
 
 /// Gives up the segments that `work` writes, and the snapshots that remember them.
-fn lose<T>(site: &mut Site, work: impl FnOnce(&Site) -> T, later: impl FnOnce(&Site, T)) {
+fn lose<T>(
+    site: &mut TestServer,
+    work: impl FnOnce(&TestServer) -> T,
+    later: impl FnOnce(&TestServer, T),
+) {
     begin_segment(site);
     let (first, made) = (site.segments().len() - 1, work(site));
     begin_segment(site);
@@ -45,7 +49,7 @@ fn lose<T>(site: &mut Site, work: impl FnOnce(&Site) -> T, later: impl FnOnce(&S
 
 #[test]
 fn stream_whose_creation_is_given_up_never_gives_a_number_out_again() {
-    let mut site = Site::serving(&[SMALL_SEGMENTS]);
+    let mut site = TestServer::serving(&[SMALL_SEGMENTS]);
     lose(
         &mut site,
         |site| {
@@ -71,7 +75,7 @@ fn stream_whose_creation_is_given_up_never_gives_a_number_out_again() {
 
 #[test]
 fn stream_that_takes_a_lost_ones_place_inherits_no_cursor_or_checkpoint() {
-    let mut site = Site::serving(&[SMALL_SEGMENTS]);
+    let mut site = TestServer::serving(&[SMALL_SEGMENTS]);
     lose(
         &mut site,
         |site| filled(&site.log(), "old", 2),
@@ -103,7 +107,7 @@ fn stream_that_takes_a_lost_ones_place_inherits_no_cursor_or_checkpoint() {
 
 #[test]
 fn handle_is_refused_after_a_repair_has_given_up_its_stream() {
-    let (mut site, mut lost) = (Site::serving(&[SMALL_SEGMENTS]), None);
+    let (mut site, mut lost) = (TestServer::serving(&[SMALL_SEGMENTS]), None);
     let log = site.log();
     lose(
         &mut site,
@@ -122,7 +126,7 @@ fn handle_is_refused_after_a_repair_has_given_up_its_stream() {
 
 #[test]
 fn handle_is_refused_after_its_stream_was_given_up_with_the_snapshots() {
-    let mut site = Site::serving(&[SMALL_SEGMENTS, "journal.retain_size=32KiB"]);
+    let mut site = TestServer::serving(&[SMALL_SEGMENTS, "journal.retain_size=32KiB"]);
     let lost = filled(&site.log(), "lost", 0);
     let first = site.segments().remove(0);
     wait_until("retention removes the stream's creation", || {
@@ -141,9 +145,9 @@ fn handle_is_refused_after_its_stream_was_given_up_with_the_snapshots() {
 #[test]
 fn snapshots_are_given_up_for_lost_keys_only_if_the_journal_can_stand_in() {
     let settings = [SMALL_SEGMENTS, "keys.max=16"];
-    let mut site = Site::serving(&settings);
+    let mut site = TestServer::serving(&settings);
     let room = filled(&site.log(), "room", 0);
-    let append = |site: &Site, key| {
+    let append = |site: &TestServer, key| {
         writer(&site.log())
             .append(&keyed(&room, key, "first segment"))
             .unwrap()
@@ -151,7 +155,7 @@ fn snapshots_are_given_up_for_lost_keys_only_if_the_journal_can_stand_in() {
     ["a", "b"]
         .into_iter()
         .for_each(|key| _ = append(&site, key));
-    let shelves = |site: &Site| {
+    let shelves = |site: &TestServer| {
         let paths = fs::read_dir(&site.dir)
             .unwrap()
             .map(|it| it.unwrap().path());
@@ -172,7 +176,7 @@ fn snapshots_are_given_up_for_lost_keys_only_if_the_journal_can_stand_in() {
         fs::read(&site.segments()[0]).unwrap(),
     );
     fs::write(&segment, &intact[..200]).unwrap();
-    Process::start(&mut site.serve_command(&settings))
+    ChildProcess::start(&mut site.serve_command(&settings))
         .wait()
         .fails(1, &["DAMAGED"]);
     assert!(site.dir.join("snapshot.1").exists() && site.dir.join("snapshot.2").exists());
@@ -184,7 +188,7 @@ fn snapshots_are_given_up_for_lost_keys_only_if_the_journal_can_stand_in() {
 
 #[test]
 fn stream_is_read_from_the_journal_while_its_server_is_frozen() {
-    let mut site = Site::serving(&[]);
+    let mut site = TestServer::serving(&[]);
     filled(&site.log(), "room", 2);
     site.server().freeze();
     assert_eq!(
@@ -195,7 +199,7 @@ fn stream_is_read_from_the_journal_while_its_server_is_frozen() {
 
 #[test]
 fn lookups_are_answered_however_many_changes_wait() {
-    let site = Site::serving(&[]);
+    let site = TestServer::serving(&[]);
     filled(&site.log(), "room", 1);
     // Each answer is more than a socket holds, and is not read, so it takes the server's whole timeout.
     let names = vec!["room"; 5000];
@@ -215,11 +219,11 @@ fn lookups_are_answered_however_many_changes_wait() {
 
 #[test]
 fn stream_that_has_lost_its_name_never_takes_that_of_another() {
-    let mut site = Site::serving(&[]);
+    let mut site = TestServer::serving(&[]);
     ["PAYROLL", "lost-1"]
         .into_iter()
         .for_each(|name| _ = filled(&site.log(), name, 1));
-    site.feed(&["publish", "--stream=lost-1"], b"two\nTHREE\n")
+    site.start_with_input(&["publish", "--stream=lost-1"], b"two\nTHREE\n")
         .wait()
         .ok();
     site.stop();

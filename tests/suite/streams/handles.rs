@@ -7,9 +7,9 @@ use embarcadero::{ErrorCode, Log, Result, Sequencer, Stream, Visibility};
 use nix::sys::signal::Signal::{SIGCONT, SIGSTOP};
 
 use super::{batch, contents, filled, read, writer};
-use crate::support::committee::Committee;
-use crate::support::network::Cluster;
-use crate::support::process::Site;
+use crate::support::committee::CommitteeProcesses;
+use crate::support::network::ServerWithBrokers;
+use crate::support::process::TestServer;
 use crate::support::{settings, wait_until};
 
 #[track_caller]
@@ -54,14 +54,14 @@ fn assert_accepted(log: &Log, stream: &Stream) {
     );
 }
 
-fn back_up(site: &Site) -> Site {
-    let backup = Site::new();
+fn back_up(site: &TestServer) -> TestServer {
+    let backup = TestServer::new();
     site.run(&["backup", backup.dir.to_str().unwrap()]).ok();
     backup
 }
 
 /// Puts the backup in the place of the cluster's directory, and leaves its broker stopped.
-fn restore(cluster: &mut Cluster, backup: Site) {
+fn restore(cluster: &mut ServerWithBrokers, backup: TestServer) {
     cluster.kill(0);
     cluster.site.stop();
     fs::remove_dir_all(&cluster.site.dir).unwrap();
@@ -71,7 +71,7 @@ fn restore(cluster: &mut Cluster, backup: Site) {
 
 #[test]
 fn handle_is_refused_if_a_restored_backup_lacks_its_stream() {
-    let mut cluster = Cluster::start(1, &[]);
+    let mut cluster = ServerWithBrokers::start(1, &[]);
     let remote = cluster.log();
     let kept = filled(&remote, "kept", 1);
     let backup = back_up(&cluster.site);
@@ -81,7 +81,7 @@ fn handle_is_refused_if_a_restored_backup_lacks_its_stream() {
     let lost_after_restart = cluster.site.log().stream("lost").unwrap();
 
     restore(&mut cluster, backup);
-    cluster.revive(0);
+    cluster.restart_broker(0);
     let successor = filled(&remote, "successor", 1);
     for log in [cluster.site.log(), remote, cluster.log()] {
         assert_refused(&log, &lost, &successor);
@@ -92,7 +92,7 @@ fn handle_is_refused_if_a_restored_backup_lacks_its_stream() {
 
 #[test]
 fn batch_on_its_way_during_a_restore_does_not_go_to_another_stream() {
-    let mut cluster = Cluster::start(1, &[]);
+    let mut cluster = ServerWithBrokers::start(1, &[]);
     let remote = cluster.log();
     let mut publisher = writer(&remote);
     let backup = back_up(&cluster.site);
@@ -102,7 +102,7 @@ fn batch_on_its_way_during_a_restore_does_not_go_to_another_stream() {
 
     restore(&mut cluster, backup);
     let successor = filled(&cluster.site.log(), "successor", 1);
-    cluster.revive(0);
+    cluster.restart_broker(0);
     let error = publisher.flush().unwrap_err();
     assert!(
         error.to_string().contains("since the stream was looked up"),
@@ -113,7 +113,7 @@ fn batch_on_its_way_during_a_restore_does_not_go_to_another_stream() {
 
 #[test]
 fn batch_that_is_handed_back_keeps_the_age_of_its_handle() {
-    let site = Site::serving(&[]);
+    let site = TestServer::serving(&[]);
     let mut backup = back_up(&site);
     let mut refused = batch(&filled(&site.log(), "lost", 0), "stray");
     refused.set_expect(1);
@@ -129,9 +129,9 @@ fn batch_that_is_handed_back_keeps_the_age_of_its_handle() {
 
 #[test]
 fn promoted_follower_and_its_original_refuse_each_others_later_streams() {
-    let (original, mut copy) = (Cluster::start(1, &[]), Site::new());
+    let (original, mut copy) = (ServerWithBrokers::start(1, &[]), TestServer::new());
     let kept = filled(&original.log(), "kept", 1);
-    let mut follow = copy.command(&["follow", "--brokers", &original.list()]);
+    let mut follow = copy.command(&["follow", "--brokers", &original.broker_list()]);
     follow.arg(format!(
         "--set=region.path={}",
         copy.memory.path().display()
@@ -166,7 +166,7 @@ fn promoted_follower_and_its_original_refuse_each_others_later_streams() {
 
 #[test]
 fn reader_finds_its_stream_in_a_backup_that_has_never_been_served() {
-    let site = Site::serving(&[]);
+    let site = TestServer::serving(&[]);
     let kept = filled(&site.log(), "kept", 2);
     let backup = back_up(&site);
     assert_eq!(read(backup.log().reader().stream(&kept)), ["1", "2"]);
@@ -181,14 +181,14 @@ fn reader_finds_its_stream_in_a_backup_that_has_never_been_served() {
 
 #[test]
 fn handle_stays_good_through_a_stop_a_crash_and_a_lost_region() {
-    let mut cluster = Cluster::start(1, &[]);
+    let mut cluster = ServerWithBrokers::start(1, &[]);
     let room = filled(&cluster.log(), "room", 1);
     let logs = [cluster.site.log(), cluster.log()];
     let mut publishers = logs.each_ref().map(writer);
-    let endings: [fn(&mut Site); 3] = [
+    let endings: [fn(&mut TestServer); 3] = [
         |site| _ = site.stop(),
         |site| site.server = None,
-        Site::lose_region,
+        TestServer::lose_region,
     ];
     for end in endings {
         end(&mut cluster.site);
@@ -203,7 +203,7 @@ fn handle_stays_good_through_a_stop_a_crash_and_a_lost_region() {
 
 #[test]
 fn handle_stays_good_through_a_takeover_and_a_cold_start() {
-    let mut committee = Committee::serving(&[]);
+    let mut committee = CommitteeProcesses::serving(&[]);
     let active = committee.settle();
     let room = filled(&Log::connect(committee.brokers()).unwrap(), "room", 1);
     committee.kill(active);
@@ -214,13 +214,13 @@ fn handle_stays_good_through_a_takeover_and_a_cold_start() {
     committee.start_all();
     let active = committee.settle();
     assert_accepted(&Log::connect(committee.brokers()).unwrap(), &room);
-    assert_accepted(&committee.sites[active].log(), &room);
+    assert_accepted(&committee.members[active].log(), &room);
 }
 
 #[test]
 fn publisher_that_has_not_noticed_a_restart_waits_with_a_newer_handle() {
-    let mut cluster = Cluster::start(1, &[]);
-    let (mut publisher, _) = cluster.log().publisher().core().unwrap();
+    let mut cluster = ServerWithBrokers::start(1, &[]);
+    let (mut publisher, _) = cluster.log().publisher().build_core().unwrap();
     wait_until("the session opens", || {
         publisher.check_health();
         publisher.session().is_some()

@@ -6,13 +6,13 @@ use embarcadero::{ClientSeq, ErrorCode, Log, Order, StreamSeq};
 use embarcadero_protocol::{Refusal, Verdict};
 
 use super::{batch, both_ways, contents, filled, keyed, read, writer};
-use crate::support::network::{Cluster, Peer};
-use crate::support::process::{Site, lines};
+use crate::support::network::{RawWireClient, ServerWithBrokers};
+use crate::support::process::{TestServer, lines};
 use crate::support::{counter, numbers, wait_until};
 
 #[test]
 fn retry_from_any_process_session_or_broker_gets_the_first_result() {
-    let cluster = Cluster::start(2, &[]);
+    let cluster = ServerWithBrokers::start(2, &[]);
     let room = filled(&cluster.site.log(), "room", 10);
     let first = writer(&cluster.site.log())
         .append(&keyed(&room, "k", "11 12"))
@@ -35,7 +35,7 @@ fn retry_from_any_process_session_or_broker_gets_the_first_result() {
         );
     }
     let printed = cluster
-        .feed(
+        .run_with_input(
             &["publish", "--stream=room", "--key=k", "--json"],
             b"11\n12",
         )
@@ -116,7 +116,7 @@ fn keys_outlive_crashes_and_retention() {
         "journal.retain_size=32KiB",
         "keys.max=160",
     ];
-    let mut site = Site::serving(&settings);
+    let mut site = TestServer::serving(&settings);
     let (log, append_all) = (site.log(), |log: &Log, room| {
         let mut publisher = writer(log);
         (1..=150)
@@ -134,9 +134,9 @@ fn keys_outlive_crashes_and_retention() {
         read(log.reader().stream(&room)).is_empty()
     });
     for crash in [
-        |site: &mut Site| site.server = None,
-        Site::lose_region,
-        |site: &mut Site| drop(site.stop()),
+        |site: &mut TestServer| site.server = None,
+        TestServer::lose_region,
+        |site: &mut TestServer| drop(site.stop()),
     ] {
         crash(&mut site);
         site.serve(&settings);
@@ -147,7 +147,7 @@ fn keys_outlive_crashes_and_retention() {
             );
         }
     }
-    let copy = Site::new();
+    let copy = TestServer::new();
     site.run(&["backup", copy.dir.to_str().unwrap()]).ok();
     let mut copy = copy;
     copy.serve(&settings);
@@ -161,7 +161,7 @@ fn keys_outlive_crashes_and_retention() {
 
 #[test]
 fn expired_key_is_new_again_and_every_replay_agrees() {
-    let mut site = Site::serving(&["keys.ttl=300ms"]);
+    let mut site = TestServer::serving(&["keys.ttl=300ms"]);
     let (log, room) = (site.log(), filled(&site.log(), "room", 0));
     writer(&log).append(&keyed(&room, "k", "old")).unwrap();
     wait_until("it has expired", || counter(&log, "keys") == 0);
@@ -189,8 +189,8 @@ fn expired_key_is_new_again_and_every_replay_agrees() {
 
 #[test]
 fn batch_number_that_is_old_next_ahead_or_beyond_the_window_has_its_own_answer() {
-    let cluster = Cluster::start(1, &[]);
-    let (mut peer, _) = Peer::opened(&cluster.addresses[0], Order::Strict, "c");
+    let cluster = ServerWithBrokers::start(1, &[]);
+    let (mut peer, _) = RawWireClient::opened(&cluster.addresses[0], Order::Strict, "c");
     let mut answer = |numbers: &[u64]| {
         numbers.iter().for_each(|&it| {
             peer.socket

@@ -3,23 +3,23 @@
 use std::io::Write;
 
 use embarcadero::{Brokers, ClientSeq, ErrorCode, Log, Order, TokenKind, Visibility};
-use embarcadero_protocol::wire::{Start, ToBroker};
-use embarcadero_protocol::{Refusal, Scope, StreamId, Verdict};
+use embarcadero_protocol::wire::{ClientFrame, ReadStart};
+use embarcadero_protocol::{ReadScope, Refusal, StreamId, Verdict};
 
 use super::{batch, both_ways, read, writer};
-use crate::support::network::{Cluster, Peer};
-use crate::support::process::{Process, Site};
+use crate::support::network::{RawWireClient, ServerWithBrokers};
+use crate::support::process::{ChildProcess, TestServer};
 use crate::support::{NO_JOURNAL, wait_until};
 
 /// A log with the private stream `staff`, of which `alice` is a member, and `bob` and the admin `root` are not.
-struct Office {
-    cluster: Cluster,
+struct PrivateStreamFixture {
+    cluster: ServerWithBrokers,
     tokens: [(&'static str, String); 3],
 }
 
-impl Office {
+impl PrivateStreamFixture {
     fn open(settings: &[&str]) -> Self {
-        let cluster = Cluster::start(1, settings);
+        let cluster = ServerWithBrokers::start(1, settings);
         let (log, plain) = (cluster.site.log(), TokenKind::default());
         let tokens = [("alice", plain), ("bob", plain), ("root", plain.admin())]
             .map(|(name, kind)| (name, log.create_token(name, kind).unwrap()));
@@ -32,7 +32,7 @@ impl Office {
         &self.tokens.iter().find(|(name, _)| *name == who).unwrap().1
     }
 
-    fn start(&self, who: &str, arguments: &str) -> Process {
+    fn start(&self, who: &str, arguments: &str) -> ChildProcess {
         let token = format!(
             "--token-file={}",
             self.cluster.site.file(self.token(who).as_bytes()).display()
@@ -50,7 +50,7 @@ impl Office {
 
 #[test]
 fn only_members_write_or_read_also_through_all_and_cursors() {
-    let office = Office::open(&[]);
+    let office = PrivateStreamFixture::open(&[]);
     [
         ("default", "open"),
         ("staff", "secret"),
@@ -121,10 +121,10 @@ fn only_members_write_or_read_also_through_all_and_cursors() {
 
 #[test]
 fn knowing_a_streams_number_gives_no_way_in() {
-    let office = Office::open(&[]);
+    let office = PrivateStreamFixture::open(&[]);
     office.say("alice", "staff", "secret");
     let (address, staff) = (&office.cluster.addresses[0], StreamId(1));
-    let (mut peer, _) = Peer::opened(address, Order::Unordered, "");
+    let (mut peer, _) = RawWireClient::opened(address, Order::Unordered, "");
     peer.socket
         .write_all(&peer.batch_to(staff, 1, b"forged"))
         .unwrap();
@@ -133,26 +133,26 @@ fn knowing_a_streams_number_gives_no_way_in() {
         Verdict::Refused(Refusal::NotAMember, ClientSeq(0))
     );
     for (stream, code) in [(staff, "NOT_A_MEMBER"), (StreamId(77), "UNKNOWN_STREAM")] {
-        let mut peer = Peer::greeted(address, office.token("bob"));
-        peer.send(ToBroker::Read {
-            scope: Scope::Stream(stream),
-            start: Start::FirstKept,
+        let mut peer = RawWireClient::greeted(address, office.token("bob"));
+        peer.send(ClientFrame::Read {
+            scope: ReadScope::Stream(stream),
+            start: ReadStart::FirstKept,
             end: 0,
             durable: true,
             reliable: false,
             events: true,
         });
         assert!(format!("{:?}", peer.next()).starts_with("Some(Error"));
-        let mut peer = Peer::greeted(address, office.token("bob"));
-        peer.send(ToBroker::Read {
-            scope: Scope::Stream(stream),
-            start: Start::Last(1),
+        let mut peer = RawWireClient::greeted(address, office.token("bob"));
+        peer.send(ClientFrame::Read {
+            scope: ReadScope::Stream(stream),
+            start: ReadStart::Last(1),
             end: 0,
             durable: false,
             reliable: false,
             events: false,
         });
-        assert!(peer.last_words().contains(code));
+        assert!(peer.final_error().contains(code));
     }
     let as_bob = Log::connect(Brokers::new(address).token(office.token("bob"))).unwrap();
     let handle = office.cluster.site.log().streams().unwrap().remove(1);
@@ -171,7 +171,7 @@ fn knowing_a_streams_number_gives_no_way_in() {
 #[test]
 fn revocation_ends_an_open_follow_and_hides_what_comes_later_from_all() {
     for journal in ["journal.enabled=true", NO_JOURNAL] {
-        let office = Office::open(&[journal]);
+        let office = PrivateStreamFixture::open(&[journal]);
         let log = office.cluster.site.log();
         log.grant("staff", "client:bob").unwrap();
         office.say("alice", "staff", "before");
@@ -249,7 +249,7 @@ fn revocation_stops_a_publisher_and_a_reader_that_leaps_over_it() {
 
 #[test]
 fn members_outlive_a_crash_and_count_with_no_server() {
-    let mut site = Site::serving(&[]);
+    let mut site = TestServer::serving(&[]);
     site.publish(b"who am I");
     let (log, me) = (
         site.log(),

@@ -13,12 +13,12 @@ use embarcadero::{
     Batch, Broker, Brokers, Log, Publisher, ReaderBuilder, Stream, TokenKind, Visibility,
 };
 
-use crate::support::{Embedded, settings};
+use crate::support::{EmbeddedSequencer, settings};
 
 /// Runs a case through shared memory, and on another log through two brokers with an admin token.
 fn both_ways(changes: &[&str], case: impl Fn(&Log)) {
-    case(&Embedded::start(changes).log);
-    let server = Embedded::start(changes);
+    case(&EmbeddedSequencer::start(changes).log);
+    let server = EmbeddedSequencer::start(changes);
     let brokers =
         [(); 2].map(|()| Broker::start(&server.log, "127.0.0.1:0", &settings(changes)).unwrap());
     println!("through brokers");

@@ -8,9 +8,9 @@ use std::{fs, thread};
 use embarcadero::{Ack, ErrorCode, Log, Outcome, Receipt, Visibility};
 
 use super::{batch, both_ways, contents, filled, keyed, read, writer};
-use crate::support::network::Cluster;
-use crate::support::process::{Process, Site, lines};
-use crate::support::proxy::{Proxy, Weather};
+use crate::support::network::ServerWithBrokers;
+use crate::support::process::{ChildProcess, TestServer, lines};
+use crate::support::proxy::{FaultyProxy, ProxyFaultRates};
 use crate::support::{NO_JOURNAL, counter, numbers, seed, wait_until};
 
 /// What each of some threads gets, which start together.
@@ -129,7 +129,7 @@ fn writers_that_race_with_one_key_get_one_number_and_leave_no_hole() {
 
 #[test]
 fn crashes_between_numbering_and_the_disk_leave_no_hole_and_no_double() {
-    let (mut site, mut random) = (Site::serving(&[]), fastrand::Rng::with_seed(seed()));
+    let (mut site, mut random) = (TestServer::serving(&[]), fastrand::Rng::with_seed(seed()));
     let (log, mut next) = (site.log(), 1);
     let room = filled(&log, "room", 0);
     for round in 0..6 {
@@ -171,10 +171,10 @@ fn crashes_between_numbering_and_the_disk_leave_no_hole_and_no_double() {
 
 #[test]
 fn lost_counts_are_rebuilt_from_the_journal_or_else_stop_the_server() {
-    let lose_snapshots = |site: &Site| {
+    let lose_snapshots = |site: &TestServer| {
         ["snapshot.1", "snapshot.2"].map(|name| fs::remove_file(site.dir.join(name)).unwrap())
     };
-    let mut site = Site::serving(&["journal.segment_size=8KiB"]);
+    let mut site = TestServer::serving(&["journal.segment_size=8KiB"]);
     let room = filled(&site.log(), "room", 10);
     (0..5).for_each(|_| site.publish(&lines("p", 200, 100)));
     wait_until("there is a snapshot", || {
@@ -210,7 +210,7 @@ fn lost_counts_are_rebuilt_from_the_journal_or_else_stop_the_server() {
         .fails(1, &["TRIMMED", "is 12"]);
     site.stop();
     lose_snapshots(&site);
-    Process::start(&mut site.serve_command(&[]))
+    ChildProcess::start(&mut site.serve_command(&[]))
         .wait()
         .fails(1, &["DAMAGED", "no usable snapshot"]);
 }
@@ -274,12 +274,12 @@ fn one_session_writes_to_many_streams_and_hears_both_numbers() {
 
 #[test]
 fn receipt_has_its_numbers_even_if_only_a_resend_was_answered() {
-    let cluster = Cluster::start(1, &[]);
-    let proxy = Proxy::start(
+    let cluster = ServerWithBrokers::start(1, &[]);
+    let proxy = FaultyProxy::start(
         &cluster.addresses[0],
-        Weather {
+        ProxyFaultRates {
             cut: 3000,
-            ..Weather::default()
+            ..ProxyFaultRates::default()
         },
         seed(),
     );
@@ -341,7 +341,11 @@ fn tables_that_are_full_refuse_and_lose_nothing() {
 
 #[test]
 fn handle_from_another_log_is_refused() {
-    let other = filled(&crate::support::Embedded::start(&[]).log, "theirs", 0);
+    let other = filled(
+        &crate::support::EmbeddedSequencer::start(&[]).log,
+        "theirs",
+        0,
+    );
     both_ways(&[], |log| {
         let ours = filled(log, "ours", 1);
         let errors = [

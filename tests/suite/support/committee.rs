@@ -4,27 +4,27 @@ use std::fs;
 use std::process::Command;
 
 use embarcadero::Log;
-use embarcadero_protocol::Words;
+use embarcadero_protocol::EntryWords;
 use embarcadero_storage::journal::{Directory, Disk, Journal};
 use serde_json::Value;
 
 use super::network::private_address;
-use super::process::{Process, Site};
+use super::process::{ChildProcess, TestServer};
 use super::wait_until;
 
 pub const NAMES: [&str; 3] = ["a", "b", "c"];
 
-pub struct Committee {
-    pub sites: [Site; 3],
+pub struct CommitteeProcesses {
+    pub members: [TestServer; 3],
     pub addresses: [String; 3],
     pub settings: Vec<String>,
 }
 
-impl Committee {
+impl CommitteeProcesses {
     /// One whose members have yet to be started.
     pub fn new(changes: &[&str]) -> Self {
         let (sites, addresses) = (
-            [(); 3].map(|()| Site::new()),
+            [(); 3].map(|()| TestServer::new()),
             [(); 3].map(|()| private_address()),
         );
         let members = NAMES
@@ -40,7 +40,7 @@ impl Committee {
             .chain(changes.iter().map(|&it| it.into()))
             .collect();
         Self {
-            sites,
+            members: sites,
             addresses,
             settings,
         }
@@ -58,7 +58,7 @@ impl Committee {
             .iter()
             .map(String::as_str)
             .chain(changes.iter().copied());
-        let mut command = self.sites[member].serve_command(&settings.collect::<Vec<_>>());
+        let mut command = self.members[member].serve_command(&settings.collect::<Vec<_>>());
         command.args([
             "--member",
             NAMES[member],
@@ -71,7 +71,9 @@ impl Committee {
     /// Kills the member first, if it runs.
     pub fn start(&mut self, member: usize, arguments: &[&str]) {
         self.kill(member);
-        self.sites[member].server = Some(Process::start(self.command(member, &[]).args(arguments)));
+        self.members[member].server = Some(ChildProcess::start(
+            self.command(member, &[]).args(arguments),
+        ));
     }
 
     pub fn start_all(&mut self) {
@@ -80,13 +82,13 @@ impl Committee {
     }
 
     pub fn kill(&mut self, member: usize) {
-        self.sites[member].server = None;
+        self.members[member].server = None;
     }
 
     /// Kills every member, and takes the region away.
     pub fn lose_region(&mut self) {
         (0..3).for_each(|member| self.kill(member));
-        self.sites[0].lose_region();
+        self.members[0].lose_region();
     }
 
     pub fn brokers(&self) -> String {
@@ -95,7 +97,7 @@ impl Committee {
 
     #[track_caller]
     pub fn await_line(&mut self, member: usize, phrase: &str) {
-        let server = self.sites[member].server();
+        let server = self.members[member].server();
         wait_until(phrase, || {
             let has_ended = server.has_ended();
             let has_said_so = server.stderr().contains(phrase);
@@ -110,7 +112,7 @@ impl Committee {
         let mut found = Value::Null;
         wait_until(what, || {
             let running = self
-                .sites
+                .members
                 .iter()
                 .filter(|site| site.server.is_some() && site.dir.join("region").exists());
             let status = running
@@ -126,7 +128,7 @@ impl Committee {
     #[track_caller]
     pub fn settle(&mut self) -> usize {
         let running: Vec<_> = (0..3)
-            .filter(|&it| self.sites[it].server.is_some())
+            .filter(|&it| self.members[it].server.is_some())
             .collect();
         running
             .iter()
@@ -152,16 +154,16 @@ impl Committee {
         self.await_status("every journal has it all", |status| {
             (0..3).all(|it| status["members"][it]["synced_seq"] == status["committed_seq"])
         });
-        self.sites.iter_mut().for_each(|site| drop(site.stop()));
+        self.members.iter_mut().for_each(|site| drop(site.stop()));
         assert_eq!(
-            fs::read_dir(&self.sites[0].memory).unwrap().count(),
+            fs::read_dir(&self.members[0].memory).unwrap().count(),
             0,
             "the region is left"
         );
-        self.sites
+        self.members
             .iter()
             .for_each(|site| drop(site.run(&["verify"]).ok()));
-        let journals = self.sites.each_ref().map(entries);
+        let journals = self.members.each_ref().map(entries);
         // Retention may have removed more of one than of another, and a session may have ended since the wait.
         let first = journals.iter().map(|it| it[0].0).max().unwrap();
         let last = journals
@@ -182,7 +184,7 @@ impl Committee {
 }
 
 /// Each entry of a stopped server's journal, with its number and its payload.
-pub fn entries(site: &Site) -> Vec<(u64, Words, Vec<u8>)> {
+pub fn entries(site: &TestServer) -> Vec<(u64, EntryWords, Vec<u8>)> {
     let disk: std::sync::Arc<dyn Disk> = std::sync::Arc::new(Directory::open(&site.dir).unwrap());
     let journal = Journal::open(&disk).unwrap().unwrap();
     let (mut cursor, end, mut entries) = (
@@ -190,10 +192,10 @@ pub fn entries(site: &Site) -> Vec<(u64, Words, Vec<u8>)> {
         journal.tail(0).unwrap().end,
         Vec::new(),
     );
-    while cursor.point() != end {
+    while cursor.position() != end {
         cursor.advance().unwrap();
         entries.push((
-            cursor.point().seq,
+            cursor.position().seq,
             *cursor.words(),
             cursor.checked_payload().unwrap().into(),
         ));

@@ -7,18 +7,18 @@ use std::path::Path;
 
 use nix::libc;
 
-use super::process::Site;
+use super::process::TestServer;
 use super::wait_until;
 
 /// From `fcntl.h`. The `libc` crate does not have it.
 const F_SETSIG: libc::c_int = 10;
 
 /// Dropping it ends the hang.
-pub struct Hang(File);
+pub struct HungFile(File);
 
-impl Hang {
+impl HungFile {
     /// Blocks the journal of a server when it begins its next segment.
-    pub fn writes_of(site: &Site) -> Self {
+    pub fn writes_of(site: &TestServer) -> Self {
         let last = site.segments().pop().unwrap();
         let number: u64 = last.file_stem().unwrap().to_str().unwrap().parse().unwrap();
         let next = site.dir.join(format!("{:012}.segment", number + 1));
@@ -47,7 +47,7 @@ impl Hang {
     }
 }
 
-impl Drop for Hang {
+impl Drop for HungFile {
     /// Closing is not enough while a child that another test has forked shares the open file.
     fn drop(&mut self) {
         self.control(libc::F_SETLEASE, libc::F_UNLCK);

@@ -1,13 +1,13 @@
 //! What the tests share.
 
-pub mod broker;
 pub mod committee;
 pub mod hang;
+pub mod harness;
 pub mod http;
+pub mod lane;
 pub mod network;
 pub mod process;
 pub mod proxy;
-pub mod rig;
 
 use std::time::{Duration, Instant};
 
@@ -15,14 +15,14 @@ use embarcadero::{Log, Sequencer, Settings};
 use tempfile::TempDir;
 
 /// Only a test that has failed waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(90);
+pub const TEST_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// Settings that every test starts from.
-pub const SMALL: [&str; 2] = ["region.size=16MiB", "region.lanes=12"];
+pub const SMALL_REGION: [&str; 2] = ["region.size=16MiB", "region.lanes=12"];
 pub const NO_JOURNAL: &str = "journal.enabled=false";
 
 pub fn settings(changes: &[&str]) -> Settings {
-    SMALL
+    SMALL_REGION
         .iter()
         .chain(changes)
         .fold(Settings::default(), |settings, change| {
@@ -35,7 +35,10 @@ pub fn settings(changes: &[&str]) -> Settings {
 pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
     let since = Instant::now();
     while !holds() {
-        assert!(since.elapsed() < PATIENCE, "it never came true that {what}");
+        assert!(
+            since.elapsed() < TEST_TIMEOUT,
+            "it never came true that {what}"
+        );
         std::thread::sleep(Duration::from_millis(1));
     }
 }
@@ -48,13 +51,13 @@ pub fn seed() -> u64 {
 }
 
 /// A sequencer on threads of the test's process.
-pub struct Embedded {
+pub struct EmbeddedSequencer {
     pub log: Log,
     pub sequencer: Option<Sequencer>,
     _dir: TempDir,
 }
 
-impl Embedded {
+impl EmbeddedSequencer {
     pub fn start(changes: &[&str]) -> Self {
         let dir = tempfile::tempdir().unwrap();
         let sequencer = Sequencer::start(&dir, &settings(changes)).unwrap();

@@ -6,11 +6,11 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use embarcadero::{ClientSeq, Log, Order, SessionId};
-use embarcadero_protocol::wire::{self, Frame, FromBroker, Rest, ToBroker};
+use embarcadero_protocol::wire::{self, BrokerFrame, ClientFrame, TrailingBytes, WireFrame};
 use embarcadero_protocol::{StreamId, Verdict, crc32c_append, records};
 
-use super::process::{Ended, Process, Site, command};
-use super::{PATIENCE, wait_until};
+use super::process::{ChildProcess, ProcessOutput, TestServer, command};
+use super::{TEST_TIMEOUT, wait_until};
 
 /// Makes two tests of each function, which takes the setting for an I/O backend.
 macro_rules! on_both_backends {
@@ -45,18 +45,18 @@ pub fn private_address() -> String {
 }
 
 /// A server and its brokers, each a process.
-pub struct Cluster {
-    pub site: Site,
-    pub brokers: Vec<Process>,
+pub struct ServerWithBrokers {
+    pub site: TestServer,
+    pub brokers: Vec<ChildProcess>,
     pub addresses: Vec<String>,
     settings: Vec<String>,
 }
 
-impl Cluster {
+impl ServerWithBrokers {
     /// The brokers take their settings from the server.
     pub fn start(brokers: usize, settings: &[&str]) -> Self {
         let (site, addresses) = (
-            Site::serving(settings),
+            TestServer::serving(settings),
             (0..brokers).map(|_| private_address()).collect(),
         );
         let mut cluster = Self {
@@ -70,7 +70,7 @@ impl Cluster {
         cluster
     }
 
-    fn spawn(&self, index: usize) -> Process {
+    fn spawn(&self, index: usize) -> ChildProcess {
         self.site
             .start(&["broker", "--listen", &self.addresses[index]])
     }
@@ -88,7 +88,7 @@ impl Cluster {
         self.brokers[index].wait();
     }
 
-    pub fn revive(&mut self, index: usize) {
+    pub fn restart_broker(&mut self, index: usize) {
         self.brokers[index] = self.spawn(index);
         self.await_broker(index);
     }
@@ -99,49 +99,49 @@ impl Cluster {
             .serve(&self.settings.iter().map(String::as_str).collect::<Vec<_>>());
     }
 
-    pub fn list(&self) -> String {
+    pub fn broker_list(&self) -> String {
         self.addresses.join(",")
     }
 
     pub fn log(&self) -> Log {
-        Log::connect(self.list()).unwrap()
+        Log::connect(self.broker_list()).unwrap()
     }
 
-    pub fn client(&self, arguments: &[&str]) -> Process {
-        client(&self.list(), arguments)
+    pub fn client(&self, arguments: &[&str]) -> ChildProcess {
+        client(&self.broker_list(), arguments)
     }
 
     #[track_caller]
-    pub fn run(&self, arguments: &[&str]) -> Ended {
+    pub fn run(&self, arguments: &[&str]) -> ProcessOutput {
         self.client(arguments).wait()
     }
 
     #[track_caller]
-    pub fn feed(&self, arguments: &[&str], input: &[u8]) -> Ended {
+    pub fn run_with_input(&self, arguments: &[&str], input: &[u8]) -> ProcessOutput {
         self.run(&[arguments, &[self.site.file(input).to_str().unwrap()]].concat())
     }
 }
 
 /// A command that uses these brokers.
-pub fn client(brokers: &str, arguments: &[&str]) -> Process {
-    Process::start(command(arguments).args(["--brokers", brokers]))
+pub fn client(brokers: &str, arguments: &[&str]) -> ChildProcess {
+    ChildProcess::start(command(arguments).args(["--brokers", brokers]))
 }
 
 /// One connection.
-pub struct Peer {
+pub struct RawWireClient {
     pub socket: TcpStream,
     frame: Vec<u8>,
     seed: u32,
 }
 
-pub fn encoded(frame: ToBroker) -> Vec<u8> {
+pub fn encoded(frame: ClientFrame) -> Vec<u8> {
     let mut bytes = Vec::new();
     frame.encode(&mut bytes);
     bytes
 }
 
-pub fn hello(token: &str) -> ToBroker<'_> {
-    ToBroker::Hello {
+pub fn hello(token: &str) -> ClientFrame<'_> {
+    ClientFrame::Hello {
         magic: wire::MAGIC,
         version: wire::VERSION,
         incarnation: 0,
@@ -149,8 +149,8 @@ pub fn hello(token: &str) -> ToBroker<'_> {
     }
 }
 
-pub fn open(order: Order, client: &str, replaces: SessionId) -> ToBroker<'_> {
-    ToBroker::Open {
+pub fn open(order: Order, client: &str, replaces: SessionId) -> ClientFrame<'_> {
+    ClientFrame::Open {
         order,
         durable: false,
         window: 10_000,
@@ -162,11 +162,11 @@ pub fn open(order: Order, client: &str, replaces: SessionId) -> ToBroker<'_> {
     }
 }
 
-impl Peer {
+impl RawWireClient {
     pub fn connect(address: &str) -> Self {
         let socket = TcpStream::connect(address).unwrap();
         socket
-            .set_read_timeout(Some(PATIENCE))
+            .set_read_timeout(Some(TEST_TIMEOUT))
             .and(socket.set_nodelay(true))
             .unwrap();
         Self {
@@ -182,7 +182,7 @@ impl Peer {
         peer.send(hello(token));
         let welcome = peer.next();
         assert!(
-            matches!(welcome, Some(FromBroker::Welcome { .. })),
+            matches!(welcome, Some(BrokerFrame::Welcome { .. })),
             "{welcome:?}"
         );
         peer
@@ -202,7 +202,7 @@ impl Peer {
     pub fn joined(address: &str, session: SessionId, client: &str) -> Self {
         let mut peer = Self::greeted(address, "");
         assert_eq!(
-            peer.ask(ToBroker::Join {
+            peer.ask(ClientFrame::Join {
                 session,
                 durable: false,
                 broken: false,
@@ -213,14 +213,14 @@ impl Peer {
         peer
     }
 
-    pub fn send(&mut self, frame: ToBroker) {
+    pub fn send(&mut self, frame: ClientFrame) {
         self.socket.write_all(&encoded(frame)).unwrap();
     }
 
     /// The next frame that is no pulse, unless the connection ends first.
-    pub fn next(&mut self) -> Option<FromBroker<'_>> {
+    pub fn next(&mut self) -> Option<BrokerFrame<'_>> {
         loop {
-            let mut len = [0; wire::PREFIX];
+            let mut len = [0; wire::LENGTH_BYTES];
             let read = self.socket.read_exact(&mut len);
             read.inspect_err(|error| {
                 assert_ne!(
@@ -233,10 +233,10 @@ impl Peer {
             self.frame.resize(u32::from_le_bytes(len) as usize, 0);
             self.socket.read_exact(&mut self.frame).ok()?;
             if !matches!(
-                FromBroker::decode(&self.frame),
-                Ok(FromBroker::Pulse { .. })
+                BrokerFrame::decode(&self.frame),
+                Ok(BrokerFrame::Pulse { .. })
             ) {
-                return Some(FromBroker::decode(&self.frame).unwrap());
+                return Some(BrokerFrame::decode(&self.frame).unwrap());
             }
         }
     }
@@ -246,19 +246,19 @@ impl Peer {
     pub fn verdict(&mut self) -> Verdict {
         loop {
             match self.next().expect("the connection has ended") {
-                FromBroker::Verdict { verdict, .. } => return verdict,
-                FromBroker::Session { verdict, seed, .. } => {
+                BrokerFrame::Verdict { verdict, .. } => return verdict,
+                BrokerFrame::Session { verdict, seed, .. } => {
                     self.seed = seed;
                     return verdict;
                 }
-                FromBroker::Error { json } => panic!("{}", json.0.escape_ascii()),
+                BrokerFrame::Error { json } => panic!("{}", json.0.escape_ascii()),
                 _ => {}
             }
         }
     }
 
     #[track_caller]
-    pub fn ask(&mut self, frame: ToBroker) -> Verdict {
+    pub fn ask(&mut self, frame: ClientFrame) -> Verdict {
         self.send(frame);
         self.verdict()
     }
@@ -268,13 +268,13 @@ impl Peer {
         let mut payload = Vec::new();
         records::append(&mut payload, record);
         let (client_seq, crc) = (ClientSeq(number), crc32c_append(self.seed, &payload));
-        encoded(ToBroker::Batch {
+        encoded(ClientFrame::Batch {
             client_seq,
             flags: 0,
             stream,
             records: 1,
             crc,
-            payload: Rest(&payload),
+            payload: TrailingBytes(&payload),
         })
     }
 
@@ -289,10 +289,10 @@ impl Peer {
     }
 
     /// Reads to the end of the connection, and returns the error that came last.
-    pub fn last_words(&mut self) -> String {
+    pub fn final_error(&mut self) -> String {
         let mut error = String::new();
         while let Some(frame) = self.next() {
-            if let FromBroker::Error { json } = frame {
+            if let BrokerFrame::Error { json } = frame {
                 error = String::from_utf8_lossy(json.0).into();
             }
         }

@@ -11,19 +11,19 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::{NamedTempFile, TempDir};
 
-use super::{SMALL, wait_until};
+use super::{SMALL_REGION, wait_until};
 
 pub const PROGRAM: &str = env!("CARGO_BIN_EXE_embarcadero");
 
 /// A running command, whose output goes to files.
-pub struct Process {
+pub struct ChildProcess {
     child: Child,
     stdout: NamedTempFile,
     stderr: NamedTempFile,
 }
 
 /// A command that has ended.
-pub struct Ended {
+pub struct ProcessOutput {
     pub status: ExitStatus,
     pub stdout: Vec<u8>,
     pub stderr: String,
@@ -38,7 +38,7 @@ pub fn command(arguments: &[&str]) -> Command {
     command
 }
 
-impl Process {
+impl ChildProcess {
     pub fn start(command: &mut Command) -> Self {
         let [stdout, stderr] = [(); 2].map(|()| NamedTempFile::new().unwrap());
         command
@@ -94,10 +94,10 @@ impl Process {
     }
 
     #[track_caller]
-    pub fn wait(&mut self) -> Ended {
+    pub fn wait(&mut self) -> ProcessOutput {
         self.child.stdin = None;
         wait_until("the process ends", || self.has_ended());
-        Ended {
+        ProcessOutput {
             status: self.child.wait().unwrap(),
             stdout: self.stdout(),
             stderr: self.stderr(),
@@ -118,7 +118,7 @@ impl Process {
     }
 }
 
-impl Drop for Process {
+impl Drop for ChildProcess {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();
@@ -128,7 +128,7 @@ impl Drop for Process {
     }
 }
 
-impl Ended {
+impl ProcessOutput {
     #[track_caller]
     pub fn ok(self) -> Vec<u8> {
         assert!(self.status.success(), "{}: {}", self.status, self.stderr);
@@ -163,15 +163,15 @@ impl Ended {
 }
 
 /// A data directory, and the server on it if there is one.
-pub struct Site {
-    pub server: Option<Process>,
+pub struct TestServer {
+    pub server: Option<ChildProcess>,
     pub dir: PathBuf,
     scratch: TempDir,
     /// Where its regions go, so that a killed server leaves nothing behind.
     pub memory: TempDir,
 }
 
-impl Site {
+impl TestServer {
     pub fn new() -> Self {
         let (scratch, memory) = (
             TempDir::new().unwrap(),
@@ -204,7 +204,7 @@ impl Site {
             self.memory.path().display()
         ));
         command.args(
-            SMALL
+            SMALL_REGION
                 .iter()
                 .chain(changes)
                 .map(|change| format!("--set={change}")),
@@ -217,14 +217,14 @@ impl Site {
     }
 
     pub fn serve_with(&mut self, command: &mut Command) {
-        let server = self.server.insert(Process::start(command));
+        let server = self.server.insert(ChildProcess::start(command));
         wait_until("the server serves", || {
             assert!(!server.has_ended(), "the server has ended");
             server.stderr().contains("serving")
         });
     }
 
-    pub fn server(&mut self) -> &mut Process {
+    pub fn server(&mut self) -> &mut ChildProcess {
         self.server.as_mut().unwrap()
     }
 
@@ -287,26 +287,26 @@ impl Site {
 
     #[track_caller]
     pub fn publish(&self, input: &[u8]) {
-        self.feed(&["publish"], input).wait().ok();
+        self.start_with_input(&["publish"], input).wait().ok();
     }
 
     pub fn log(&self) -> Log {
         Log::attach(&self.dir).unwrap()
     }
 
-    pub fn start(&self, arguments: &[&str]) -> Process {
-        Process::start(&mut self.command(arguments))
+    pub fn start(&self, arguments: &[&str]) -> ChildProcess {
+        ChildProcess::start(&mut self.command(arguments))
     }
 
     #[track_caller]
-    pub fn run(&self, arguments: &[&str]) -> Ended {
+    pub fn run(&self, arguments: &[&str]) -> ProcessOutput {
         self.start(arguments).wait()
     }
 
     /// Starts a command that reads this input from a file.
-    pub fn feed(&self, arguments: &[&str], input: &[u8]) -> Process {
+    pub fn start_with_input(&self, arguments: &[&str], input: &[u8]) -> ChildProcess {
         let file = File::open(self.file(input)).unwrap();
-        Process::start(self.command(arguments).stdin(file))
+        ChildProcess::start(self.command(arguments).stdin(file))
     }
 
     pub fn file(&self, contents: &[u8]) -> PathBuf {
@@ -335,7 +335,7 @@ impl Site {
     }
 
     /// Starts a reader that publishers wait for, and returns once they do.
-    pub fn reliable_reader(&self, arguments: &[&str]) -> Process {
+    pub fn reliable_reader(&self, arguments: &[&str]) -> ChildProcess {
         let before = self.status("/reliable_readers");
         let reader = self.start(&[&["read", "--follow", "--reliable"], arguments].concat());
         wait_until("the reader is attached", || {
@@ -389,7 +389,7 @@ pub fn in_own_process(test: impl FnOnce()) {
     command
         .args(["--exact", &name, "--nocapture"])
         .env(MARKER, "1");
-    let ended = Process::start(&mut command).wait();
+    let ended = ChildProcess::start(&mut command).wait();
     eprint!("{}", ended.stderr);
     assert!(ended.text().contains("1 passed"));
 }

@@ -12,7 +12,7 @@ use fastrand::Rng;
 
 /// How often each fault strikes: once in so many bytes on average, or with zero never.
 #[derive(Clone, Copy, Default)]
-pub struct Weather {
+pub struct ProxyFaultRates {
     pub cut: usize,
     /// By up to 30 ms.
     pub delay: usize,
@@ -21,7 +21,7 @@ pub struct Weather {
 }
 
 #[derive(Default)]
-pub struct Tally {
+pub struct ProxyCounters {
     pub bytes: AtomicU64,
     pub cuts: AtomicU64,
     pub delays: AtomicU64,
@@ -32,20 +32,20 @@ pub struct Tally {
     clients: Mutex<Vec<Weak<TcpStream>>>,
 }
 
-pub struct Proxy {
+pub struct FaultyProxy {
     pub address: String,
-    pub tally: Arc<Tally>,
+    pub counters: Arc<ProxyCounters>,
 }
 
-impl Proxy {
-    pub fn start(target: &str, weather: Weather, seed: u64) -> Self {
+impl FaultyProxy {
+    pub fn start(target: &str, weather: ProxyFaultRates, seed: u64) -> Self {
         let (listener, tally) = (
             TcpListener::bind("127.0.0.1:0").unwrap(),
-            Arc::<Tally>::default(),
+            Arc::<ProxyCounters>::default(),
         );
         let proxy = Self {
             address: listener.local_addr().unwrap().to_string(),
-            tally: tally.clone(),
+            counters: tally.clone(),
         };
         let (target, mut random) = (target.to_owned(), Rng::with_seed(seed));
         thread::spawn(move || {
@@ -71,19 +71,19 @@ impl Proxy {
 
     /// Drops all that the target sends during `work`, and then cuts every connection.
     pub fn lose_answers(&self, work: impl FnOnce()) {
-        self.tally.drops_answers.store(true, Relaxed);
+        self.counters.drops_answers.store(true, Relaxed);
         work();
-        let clients = self.tally.clients.lock().unwrap();
+        let clients = self.counters.clients.lock().unwrap();
         for client in clients.iter().filter_map(Weak::upgrade) {
             let _ = client.shutdown(Shutdown::Both);
         }
-        self.tally.drops_answers.store(false, Relaxed);
+        self.counters.drops_answers.store(false, Relaxed);
     }
 }
 
-impl Drop for Proxy {
+impl Drop for FaultyProxy {
     fn drop(&mut self) {
-        self.tally.is_over.store(true, Relaxed);
+        self.counters.is_over.store(true, Relaxed);
         let _ = TcpStream::connect(&self.address);
     }
 }
@@ -92,8 +92,8 @@ fn relay(
     mut from: &TcpStream,
     mut to: &TcpStream,
     is_answer: bool,
-    weather: Weather,
-    tally: &Tally,
+    weather: ProxyFaultRates,
+    tally: &ProxyCounters,
     mut random: Rng,
 ) {
     let (mut buffer, _) = (vec![0; 32 << 10], to.set_nodelay(true));

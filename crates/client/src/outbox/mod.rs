@@ -10,8 +10,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use embarcadero_protocol::{
-    ClientSeq, EndCause, Entry, GlobalSeq, Notice, Order, Original, Refusal, SessionId, StreamSeq,
-    Tick, Verdict,
+    ClientSeq, Entry, GlobalSeq, MonotonicTime, Order, OriginalAppend, Refusal, SessionEndCause,
+    SessionId, SessionNotice, StreamSeq, Verdict,
 };
 
 /// Counts a publisher's batches from 1.
@@ -51,11 +51,11 @@ impl Outcome {
 
 /// How a session sends.
 #[derive(Clone, Copy, Debug)]
-pub struct Rules {
+pub struct OutboxConfig {
     /// Its order level.
     pub order: Order,
     /// Whether a batch that its stream refuses ends it.
-    pub stops: bool,
+    pub stops_on_refusal: bool,
     /// Whether its client has a name.
     pub is_named: bool,
     /// The most batches from the first without an outcome on.
@@ -65,32 +65,32 @@ pub struct Rules {
     /// The first wait for a verdict.
     pub resend_after: Duration,
     /// How often a missing batch is sent again before the publisher says that it cannot.
-    pub resends: u32,
+    pub max_resends: u32,
 }
 
 /// How far the transport got with a copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Handover {
+pub enum SendGuarantee {
     /// It is in a lane of ours. It cannot go missing, and its verdict will reach us.
-    Lodged,
+    InLane,
     /// It is in a connection. It needs no timer, as the transport says if it goes [`missing`](Outbox::missing).
-    Carried,
+    InConnection,
     /// It is on its way.
     Uncertain,
 }
 
 /// What the transport is to send next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Errand {
+pub enum Resend {
     /// Another copy of this batch.
-    Resend(BatchId),
+    Batch(BatchId),
     /// Word that there will be none.
     CannotRetry(BatchId),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
-    Sent(Handover),
+    Sent(SendGuarantee),
     /// The sequencer sent it back. It goes again when its turn comes.
     Returned,
     /// It is among the errands.
@@ -112,12 +112,12 @@ struct Slot<B> {
     misses: u32,
     /// How often it has been sent again for any reason. Its timer backs off with this.
     repeats: u32,
-    due: Tick,
+    due: MonotonicTime,
 }
 
 /// The batches that a publisher retains. `B` is the transport's hold on a batch's bytes.
 pub struct Outbox<B> {
-    rules: Rules,
+    rules: OutboxConfig,
     session: Option<SessionId>,
     end: Option<Refusal>,
     /// The refusal at which the session stops. It ends once the batches before that have their outcomes.
@@ -134,12 +134,12 @@ pub struct Outbox<B> {
     /// Why each batch that is refused was.
     reasons: BTreeMap<u64, Refusal>,
     /// No slot is due before this.
-    next_due: Option<Tick>,
+    next_due: Option<MonotonicTime>,
 }
 
 impl<B> Outbox<B> {
     /// An outbox that has no session yet.
-    pub fn new(rules: Rules) -> Self {
+    pub fn new(rules: OutboxConfig) -> Self {
         Self {
             rules,
             session: None,
@@ -169,7 +169,7 @@ impl<B> Outbox<B> {
     }
 
     /// A session has been opened. What is retained becomes its first batches.
-    pub fn opened(&mut self, session: SessionId) {
+    pub fn on_opened(&mut self, session: SessionId) {
         (self.session, self.base) = (Some(session), self.first - 1);
         self.send_all_again();
     }
@@ -189,7 +189,7 @@ impl<B> Outbox<B> {
     pub fn resumed(&mut self, verdict: Verdict, is_broken: bool) {
         match verdict {
             Verdict::Refused(_, last) if is_broken => {
-                self.close(Refusal::Ended(EndCause::Invalidated), last)
+                self.close(Refusal::Ended(SessionEndCause::Invalidated), last)
             }
             Verdict::Refused(refusal, last) => self.refused(BatchId(self.first), refusal, last),
             _ => self.send_all_again(),
@@ -253,7 +253,7 @@ impl<B> Outbox<B> {
             state: State::Wanted,
             misses: 0,
             repeats: 0,
-            due: Tick(0),
+            due: MonotonicTime(0),
         });
         self.bytes += u64::from(bytes);
     }
@@ -264,13 +264,13 @@ impl<B> Outbox<B> {
     }
 
     /// What to send next. It stays the same until it is reported [`sent`](Self::sent).
-    pub fn errand(&mut self) -> Option<Errand> {
+    pub fn next_resend(&mut self) -> Option<Resend> {
         self.session.filter(|_| !self.suspended)?;
         while let Some(&id) = self.errands.front() {
             match self.slot(id).map(|slot| slot.state) {
-                Some(State::Wanted) => return Some(Errand::Resend(BatchId(id))),
+                Some(State::Wanted) => return Some(Resend::Batch(BatchId(id))),
                 Some(State::GivenUp { told: false }) => {
-                    return Some(Errand::CannotRetry(BatchId(id)));
+                    return Some(Resend::CannotRetry(BatchId(id)));
                 }
                 _ => self.errands.pop_front(),
             };
@@ -279,23 +279,32 @@ impl<B> Outbox<B> {
     }
 
     /// The errand for this batch has been run.
-    pub fn sent(&mut self, BatchId(id): BatchId, handover: Handover, now: Tick) {
+    pub fn on_sent(&mut self, BatchId(id): BatchId, handover: SendGuarantee, now: MonotonicTime) {
         let fire_and_forget = self.rules.order == Order::AtMostOnce;
         let state = match self.slot(id).map(|slot| slot.state) {
             Some(State::GivenUp { .. }) => State::GivenUp { told: true },
-            _ if fire_and_forget && handover == Handover::Uncertain => {
+            _ if fire_and_forget && handover == SendGuarantee::Uncertain => {
                 State::Settled(Outcome::Unknown)
             }
             _ => State::Sent(handover),
         };
         self.set(id, state);
-        if !matches!(state, State::Sent(Handover::Lodged | Handover::Carried)) {
+        if !matches!(
+            state,
+            State::Sent(SendGuarantee::InLane | SendGuarantee::InConnection)
+        ) {
             self.start_timer(id, now);
         }
     }
 
     /// Takes in the verdict on a copy of a batch, or on its cannot-retry.
-    pub fn verdict(&mut self, BatchId(id): BatchId, verdict: Verdict, entry: GlobalSeq, now: Tick) {
+    pub fn on_verdict(
+        &mut self,
+        BatchId(id): BatchId,
+        verdict: Verdict,
+        entry: GlobalSeq,
+        now: MonotonicTime,
+    ) {
         let Some(state) = self.unsettled(id) else {
             return;
         };
@@ -322,7 +331,7 @@ impl<B> Outbox<B> {
             Verdict::Noted if state == (State::GivenUp { told: true }) => {
                 self.set(id, State::Premature)
             }
-            Verdict::Pending | Verdict::Noted | Verdict::Opened(_) | Verdict::Taken(_) => {}
+            Verdict::Pending | Verdict::Noted | Verdict::Opened(_) | Verdict::NameTaken(_) => {}
         }
     }
 
@@ -332,7 +341,7 @@ impl<B> Outbox<B> {
     }
 
     /// No verdict is to come for the copies that were sent, so another goes when the batch's turn comes.
-    pub fn defer(&mut self, BatchId(id): BatchId, now: Tick) {
+    pub fn defer(&mut self, BatchId(id): BatchId, now: MonotonicTime) {
         if let Some(State::Sent(_)) = self.unsettled(id) {
             self.set(id, State::Returned);
             self.start_timer(id, now);
@@ -371,7 +380,7 @@ impl<B> Outbox<B> {
             self.reasons.insert(id, refusal);
             self.settle(id, Outcome::Refused);
         }
-        if self.rules.stops {
+        if self.rules.stops_on_refusal {
             self.stop = self
                 .stop
                 .filter(|&it| it != Refusal::AfterRefusal)
@@ -387,13 +396,13 @@ impl<B> Outbox<B> {
 
     /// Whether every batch is committed up to where the session has got.
     pub fn commits_a_prefix(&self) -> bool {
-        self.rules.order == Order::Strict && self.rules.stops
+        self.rules.order == Order::Strict && self.rules.stops_on_refusal
     }
 
     /// The sequencer turns a batch down. The session has got as far as `last`.
     pub fn refused(&mut self, BatchId(id): BatchId, refusal: Refusal, last: ClientSeq) {
         match refusal {
-            Refusal::Repeat(Original { entry, first }) => self.settle(
+            Refusal::Repeat(OriginalAppend { entry, first }) => self.settle(
                 id,
                 Outcome::Committed {
                     at: Some((entry, first)),
@@ -408,11 +417,11 @@ impl<B> Outbox<B> {
             | Refusal::KeysFull => self.turn_down(id, refusal),
             // A name outlives its session's expiry, so this one has been deleted.
             Refusal::UnknownSession if self.rules.is_named => {
-                self.close(Refusal::Ended(EndCause::Deleted), last)
+                self.close(Refusal::Ended(SessionEndCause::Deleted), last)
             }
             // The session went idle and expired. Another can carry the batches that have no
             // outcome, unless a later one has.
-            Refusal::UnknownSession | Refusal::Ended(EndCause::Expired)
+            Refusal::UnknownSession | Refusal::Ended(SessionEndCause::Expired)
                 if self.stop.is_none()
                     && self
                         .ids()
@@ -430,28 +439,28 @@ impl<B> Outbox<B> {
     }
 
     /// Takes in a notice for any session.
-    pub fn notice(&mut self, notice: Notice) {
+    pub fn on_notice(&mut self, notice: SessionNotice) {
         if Some(notice.session()) != self.session {
             return;
         }
         match notice {
-            Notice::Retry { first, last, .. } => {
+            SessionNotice::Retry { first, last, .. } => {
                 self.ids_of(first, last).for_each(|id| self.miss(id))
             }
-            Notice::Event(Entry::Gap { first, last, .. }) => {
+            SessionNotice::Event(Entry::Gap { first, last, .. }) => {
                 self.ids_of(first, last)
                     .for_each(|id| self.settle(id, Outcome::Lost));
             }
             // An expired session is replaced only when there is something to send: to open one
             // now could fence a newer run of the same client.
-            Notice::Event(Entry::Ended {
-                cause: EndCause::Expired,
+            SessionNotice::Event(Entry::Ended {
+                cause: SessionEndCause::Expired,
                 ..
             }) => {}
-            Notice::Event(Entry::Ended { last, cause, .. }) => {
+            SessionNotice::Event(Entry::Ended { last, cause, .. }) => {
                 self.close(Refusal::Ended(cause), last)
             }
-            Notice::Event(_) => {}
+            SessionNotice::Event(_) => {}
         }
     }
 
@@ -478,7 +487,7 @@ impl<B> Outbox<B> {
 
     /// Lets go of the oldest batch, if it has its outcome.
     #[inline]
-    pub fn pop(&mut self) -> Option<(BatchId, Outcome, B)> {
+    pub fn pop_settled(&mut self) -> Option<(BatchId, Outcome, B)> {
         let State::Settled(outcome) = self.slots.front()?.state else {
             return None;
         };

@@ -1,15 +1,15 @@
 //! When a batch is sent again, and when its publisher gives it up.
 
-use embarcadero_protocol::{Order, Tick};
+use embarcadero_protocol::{MonotonicTime, Order};
 
-use super::{Handover, Outbox, Outcome, Rules, Slot, State};
+use super::{Outbox, OutboxConfig, Outcome, SendGuarantee, Slot, State};
 
 /// Resends back off to this many times the first wait.
 const MAX_BACKOFF: u32 = 16;
 
 impl<B> Outbox<B> {
     /// Looks at the timers, and at whether the returned batches' turn has come.
-    pub fn tick(&mut self, now: Tick) {
+    pub fn check_timers(&mut self, now: MonotonicTime) {
         if self.unsettled(self.first) == Some(State::Premature) {
             self.miss(self.first);
         }
@@ -34,14 +34,14 @@ impl<B> Outbox<B> {
         let (is_moving, mut resend_returned) = (
             matches!(
                 first,
-                Some(State::Sent(Handover::Carried) | State::Returned)
+                Some(State::Sent(SendGuarantee::InConnection) | State::Returned)
             ),
             false,
         );
         for id in self.ids() {
             let Slot { state, due, .. } = self.slots[(id - self.first) as usize];
             match state {
-                State::Sent(Handover::Lodged | Handover::Carried)
+                State::Sent(SendGuarantee::InLane | SendGuarantee::InConnection)
                 | State::Wanted
                 | State::Settled(_) => {}
                 State::Returned if is_moving => self.start_timer(id, now),
@@ -57,10 +57,14 @@ impl<B> Outbox<B> {
 
     /// The sequencer does not seem to have this batch.
     pub(super) fn miss(&mut self, id: u64) {
-        let Rules { order, resends, .. } = self.rules;
+        let OutboxConfig {
+            order,
+            max_resends: resends,
+            ..
+        } = self.rules;
         let Some(slot) = self.slot(id) else { return };
         let state = match slot.state {
-            State::Sent(Handover::Lodged) => return,
+            State::Sent(SendGuarantee::InLane) => return,
             State::Sent(_) if order == Order::AtMostOnce => {
                 return self.settle(id, Outcome::Unknown);
             }
@@ -83,7 +87,7 @@ impl<B> Outbox<B> {
             .for_each(|slot| slot.repeats = slot.repeats.saturating_add(1));
     }
 
-    pub(super) fn start_timer(&mut self, id: u64, now: Tick) {
+    pub(super) fn start_timer(&mut self, id: u64, now: MonotonicTime) {
         let wait = self.rules.resend_after;
         let Some(slot) = self.slot(id) else { return };
         let due = now + wait * 2u32.saturating_pow(slot.repeats).min(MAX_BACKOFF);

@@ -2,10 +2,10 @@
 
 use std::future::poll_fn;
 
-use embarcadero_io::Helper;
+use embarcadero_io::BlockingPool;
 use embarcadero_protocol::{Error, Result};
 
-use super::{Core, Publisher, Totals, try_flush};
+use super::{Publisher, PublisherCore, Totals, try_flush};
 use crate::{Batch, BatchId};
 
 /// These never block, and work on any executor. A send that is dropped before it ends has sent nothing.
@@ -30,17 +30,17 @@ impl Publisher {
     /// Like [`checkpoint`](Self::checkpoint).
     pub async fn checkpoint_async(&mut self) -> Result<Option<[u8; 16]>> {
         let mut handle = self.clone();
-        Helper::once(move || handle.checkpoint()).await
+        BlockingPool::once(move || handle.checkpoint()).await
     }
 
     /// Like [`close`](Self::close). Use it for the last handle, since dropping that one waits.
     pub async fn close_async(self) -> Result<Totals> {
-        Helper::once(|| self.close()).await
+        BlockingPool::once(|| self.close()).await
     }
 
     pub(super) async fn until<T>(
         &self,
-        mut attempt: impl FnMut(&mut Core) -> Result<Option<T>>,
+        mut attempt: impl FnMut(&mut PublisherCore) -> Result<Option<T>>,
     ) -> Result<T> {
         poll_fn(|context| {
             self.tender

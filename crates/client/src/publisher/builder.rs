@@ -3,23 +3,25 @@
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
-use embarcadero_io::{DEFAULT_TIMEOUT, Helper};
-use embarcadero_protocol::{Checkpoint, Error, ErrorCode, Order, Origin, Policy, Result, Terms};
+use embarcadero_io::{BlockingPool, DEFAULT_TIMEOUT};
+use embarcadero_protocol::{
+    Checkpoint, ClientIdentity, ClientPolicy, Error, ErrorCode, Order, Result, SessionTerms,
+};
 use embarcadero_shm::{LaneWriter, Region};
-use embarcadero_storage::local::Local;
-use embarcadero_storage::local::watch::Watch;
+use embarcadero_storage::local_log::LocalLog;
+use embarcadero_storage::local_log::server_monitor::ServerMonitor;
 
 use super::Publisher;
 use super::account::{Account, Report};
-use super::core::Core;
-use super::lanes::Lanes;
-use super::link::{Fate, Faults, Link};
-use super::run::{Charter, Run};
-use super::stripes::Stripes;
-use crate::outbox::{BatchId, Outbox, Rules};
-use crate::remote::{Fleet, Spread};
-use crate::streams::Address;
-use crate::{Log, Route, Stream};
+use super::core::PublisherCore;
+use super::lanes::ShmTransport;
+use super::link::{Faults, InjectedFault, Transport};
+use super::run::{SessionConfig, SessionState};
+use super::stripes::TcpTransport;
+use crate::outbox::{BatchId, Outbox, OutboxConfig};
+use crate::remote::{BrokerPool, ConnectTo};
+use crate::streams::StreamAddress;
+use crate::{Log, LogBackend, Stream};
 
 /// How often a publisher that found no free lane looks again.
 const LANE_POLL: Duration = Duration::from_millis(10);
@@ -41,7 +43,7 @@ pub enum Ack {
 pub struct PublisherBuilder {
     log: Log,
     client: Option<String>,
-    stream: Option<Address>,
+    stream: Option<StreamAddress>,
     checkpoint: Option<Checkpoint>,
     stops: Option<bool>,
     order: Order,
@@ -157,7 +159,10 @@ impl PublisherBuilder {
 
     /// Delays or drops copies of batches on purpose, for demonstrations and tests.
     #[doc(hidden)]
-    pub fn faults(mut self, faults: impl FnMut(BatchId, u32) -> Fate + Send + 'static) -> Self {
+    pub fn faults(
+        mut self,
+        faults: impl FnMut(BatchId, u32) -> InjectedFault + Send + 'static,
+    ) -> Self {
         self.faults = Some(Box::new(faults));
         self
     }
@@ -171,20 +176,20 @@ impl PublisherBuilder {
 
     /// Like [`open`](Self::open), for any executor.
     pub async fn open_async(self) -> Result<Publisher> {
-        Helper::once(|| self.open()).await
+        BlockingPool::once(|| self.open()).await
     }
 
     /// Like [`open`](Self::open), but does not wait for the sequencer to answer. This is for the
     /// thread that steps the sequencer.
     pub fn start(self) -> Result<Publisher> {
         let timeout = self.timeout;
-        let (core, ack) = self.core()?;
+        let (core, ack) = self.build_core()?;
         Publisher::new(core, ack, timeout)
     }
 
     /// The publisher without its thread, for the simulator.
     #[doc(hidden)]
-    pub fn core(self) -> Result<(Core, Ack)> {
+    pub fn build_core(self) -> Result<(PublisherCore, Ack)> {
         let (origin, stops) = (
             self.origin()?,
             self.stops.unwrap_or(self.order == Order::Strict),
@@ -194,17 +199,21 @@ impl PublisherBuilder {
                 "only in Orders 4 and 5 can a session stop on a refusal",
             ));
         }
-        let (link, policy): (Box<dyn Link>, _) = match &self.log.0 {
-            Route::Local(local) => {
+        let (link, policy): (Box<dyn Transport>, _) = match &self.log.0 {
+            LogBackend::Local(local) => {
                 let (region, lanes) = self.claim_lanes(local)?;
-                let watch = Watch::new(local, &region, self.timeout);
+                let watch = ServerMonitor::new(local, &region, self.timeout);
                 (
-                    Box::new(Lanes::new(origin, watch, &region, lanes)),
+                    Box::new(ShmTransport::new(origin, watch, &region, lanes)),
                     region.policy(),
                 )
             }
-            Route::Remote(remote) => (
-                Box::new(Stripes::new(Fleet::new(remote, Spread::All, self.timeout)?)),
+            LogBackend::Remote(remote) => (
+                Box::new(TcpTransport::new(BrokerPool::new(
+                    remote,
+                    ConnectTo::All,
+                    self.timeout,
+                )?)),
                 remote.policy(),
             ),
         };
@@ -221,22 +230,22 @@ impl PublisherBuilder {
         } = self;
         let window = window.clamp(1, policy.max_window.into()) as u16;
         let (is_named, resend_after) = (client.is_some(), policy.resend_after);
-        let outbox = Outbox::new(Rules {
+        let outbox = Outbox::new(OutboxConfig {
             order,
-            stops,
+            stops_on_refusal: stops,
             is_named,
             window,
             window_bytes,
             resend_after,
-            resends,
+            max_resends: resends,
         });
-        let terms = Terms {
+        let terms = SessionTerms {
             order,
             window,
             window_bytes,
             owner: None,
         };
-        let charter = Charter {
+        let charter = SessionConfig {
             client,
             terms,
             stream,
@@ -244,20 +253,26 @@ impl PublisherBuilder {
             checkpoint,
             durable: ack == Ack::Durable,
         };
-        let run = Run::new(
+        let run = SessionState::new(
             charter,
             policy,
             outbox,
             Account::new(order, self.reports),
             self.faults,
         );
-        let core = Core::new(log, link, run, self.batch_size, self.timeout);
+        let core = PublisherCore::new(log, link, run, self.batch_size, self.timeout);
         checkpoint
             .map_or(Ok(()), |_| core.require_checkpoints())
             .map(|()| (core, ack))
     }
 
-    fn checked_ack(&self, Policy { journal, .. }: Policy) -> Result<Ack> {
+    fn checked_ack(
+        &self,
+        ClientPolicy {
+            has_journal: journal,
+            ..
+        }: ClientPolicy,
+    ) -> Result<Ack> {
         match (self.order, self.ack) {
             (Order::AtMostOnce, None | Some(Ack::None)) => Ok(Ack::None),
             (Order::AtMostOnce, _) => Err(Error::invalid("Order 0 has no acknowledgements")),
@@ -269,24 +284,26 @@ impl PublisherBuilder {
     }
 
     /// Over TCP it only checks the name, since the broker sets the actor.
-    fn origin(&self) -> Result<Origin> {
-        Origin::new(self.client.as_deref(), &embarcadero_io::actor()).ok_or_else(|| {
-            let len = self.client.as_ref().map_or(0, String::len);
-            Error::invalid(format!(
-                "a client's name has 1 to {} bytes, and this one has {len}",
-                Origin::MAX_NAME
-            ))
-        })
+    fn origin(&self) -> Result<ClientIdentity> {
+        ClientIdentity::new(self.client.as_deref(), &embarcadero_io::process_actor()).ok_or_else(
+            || {
+                let len = self.client.as_ref().map_or(0, String::len);
+                Error::invalid(format!(
+                    "a client's name has 1 to {} bytes, and this one has {len}",
+                    ClientIdentity::MAX_NAME
+                ))
+            },
+        )
     }
 
     /// All or none, so that publishers that want several cannot starve each other.
-    fn claim_lanes(&self, local: &Local) -> Result<(Region, Vec<LaneWriter>)> {
+    fn claim_lanes(&self, local: &LocalLog) -> Result<(Region, Vec<LaneWriter>)> {
         let since = Instant::now();
         loop {
             let region = local.served_region()?;
             let total = region.local_lanes().len();
-            if region.policy().is_copy {
-                return Err(embarcadero_protocol::admin::only_a_copy());
+            if region.policy().is_follower {
+                return Err(embarcadero_protocol::admin::read_only_follower());
             }
             if !(1..=total).contains(&self.lanes) {
                 return Err(Error::invalid(format!(

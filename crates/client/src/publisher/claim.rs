@@ -1,8 +1,8 @@
 //! Writing a record in place, where that holds up nobody else.
 
-use embarcadero_io::Guard;
+use embarcadero_io::BiasedMutexGuard;
 use embarcadero_protocol::Result;
-use embarcadero_shm::fork::ProcessId;
+use embarcadero_shm::fork::ForkGeneration;
 
 use super::tender::State;
 use super::{Publisher, block_on};
@@ -68,12 +68,15 @@ impl Publisher {
 #[must_use = "a claim sends nothing until it is committed"]
 pub struct Claim<'a> {
     storage: Storage<'a>,
-    owner: ProcessId,
+    owner: ForkGeneration,
 }
 
 enum Storage<'a> {
     /// The record begins at `at` in the lane's reserved batch. The publisher stays locked meanwhile.
-    Lane { state: Guard<'a, State>, at: usize },
+    Lane {
+        state: BiasedMutexGuard<'a, State>,
+        at: usize,
+    },
     /// The record is in the handle's `claim_buffer`, and nothing is locked.
     Buffer(&'a mut Publisher),
 }

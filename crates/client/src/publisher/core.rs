@@ -3,42 +3,42 @@
 
 use std::time::Duration;
 
-use embarcadero_protocol::records::Prefix;
-use embarcadero_protocol::{Error, ErrorCode, Order, Result, SessionId, Tick};
-use embarcadero_storage::history::ancestry::Ancestry;
+use embarcadero_protocol::records::LengthPrefix;
+use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Order, Result, SessionId};
+use embarcadero_storage::history::inherited_entries::InheritedEntries;
 
 use super::account::Totals;
 use super::explain::{self, unknown_batches};
 use super::filling::Filling;
-use super::link::{Cargo, Failure, Link};
-use super::run::{Run, check_size, too_large};
+use super::link::{Cargo, Failure, Transport};
+use super::run::{SessionState, check_size, too_large};
 use crate::outbox::{BatchId, Outcome};
-use crate::streams::Address;
-use crate::wrapping::Wrapping;
+use crate::streams::StreamAddress;
+use crate::wrapping::BatchOptions;
 use crate::{Batch, Log};
 
 /// A publisher without its thread.
-pub struct Core {
+pub struct PublisherCore {
     pub(super) log: Log,
-    pub(super) link: Box<dyn Link>,
-    pub(super) run: Run,
+    pub(super) link: Box<dyn Transport>,
+    pub(super) run: SessionState,
     filling: Filling,
     /// The last batch that was offered found no room.
     lacks_room: bool,
     failure: Option<Error>,
     closed: bool,
     /// That of the link's incarnation, as of the last look for news.
-    ancestry: Ancestry,
+    ancestry: InheritedEntries,
     /// A later incarnation in which a batch's stream was looked up, and since when the batch has waited for it.
-    awaited: Option<(u64, Tick)>,
+    awaited: Option<(u64, MonotonicTime)>,
     timeout: Duration,
 }
 
-impl Core {
+impl PublisherCore {
     pub(super) fn new(
         log: Log,
-        link: Box<dyn Link>,
-        run: Run,
+        link: Box<dyn Transport>,
+        run: SessionState,
         batch_size: usize,
         timeout: Duration,
     ) -> Self {
@@ -51,7 +51,7 @@ impl Core {
             lacks_room: false,
             failure: None,
             closed: false,
-            ancestry: Ancestry::default(),
+            ancestry: InheritedEntries::default(),
             awaited: None,
             timeout,
         }
@@ -63,7 +63,7 @@ impl Core {
     }
 
     /// The batch that is the session's first, or will be.
-    pub fn first_of_session(&self) -> BatchId {
+    pub fn first_batch_of_session(&self) -> BatchId {
         self.run.outbox.id_of(embarcadero_protocol::ClientSeq(1))
     }
 
@@ -79,7 +79,7 @@ impl Core {
 
     /// The error that has ended this publisher, if one has.
     #[inline]
-    pub fn alive(&self) -> Result<()> {
+    pub fn require_alive(&self) -> Result<()> {
         self.failure
             .as_ref()
             .map_or(Ok(()), |failure| Err(failure.clone()))
@@ -135,7 +135,7 @@ impl Core {
         if let Some(id) = self.gather(record) {
             return Ok(Some(id));
         }
-        self.alive()?;
+        self.require_alive()?;
         if !self.filling.takes(record) {
             return self.try_send_after_filling(record);
         }
@@ -167,10 +167,10 @@ impl Core {
         }
         batch.check_setters()?;
         check_size(&self.run.policy, batch.size())?;
-        if batch.wrapping.checkpoint.is_some() {
+        if batch.options.checkpoint.is_some() {
             self.require_checkpoints()?;
         }
-        if !(self.try_seal()? && self.try_reserve(batch.size(), &batch.wrapping)) {
+        if !(self.try_seal()? && self.try_reserve(batch.size(), &batch.options)) {
             return Ok(None);
         }
         if let Some(stream) = &batch.stream
@@ -189,7 +189,7 @@ impl Core {
 
     /// True if the stream is in the log because the newest that the publisher has used is.
     #[inline]
-    fn is_known(&self, stream: &Address) -> bool {
+    fn is_known(&self, stream: &StreamAddress) -> bool {
         self.run.newest_stream.as_ref().is_some_and(|newest| {
             stream.log == newest.log
                 && stream.incarnation == newest.incarnation
@@ -199,7 +199,7 @@ impl Core {
 
     /// Checks that a stream's number means the same stream in the link's incarnation. Returns false
     /// while the link may have yet to notice the restart after which the stream was looked up.
-    fn try_admit(&mut self, stream: &Address) -> Result<bool> {
+    fn try_admit(&mut self, stream: &StreamAddress) -> Result<bool> {
         if let Err(error) = stream.require_in(&self.ancestry) {
             let current = self.ancestry.identity;
             if stream.log != current.log || stream.incarnation < current.incarnation {
@@ -231,7 +231,7 @@ impl Core {
         }
         self.run
             .policy
-            .journal
+            .has_journal
             .then_some(())
             .ok_or_else(|| embarcadero_protocol::admin::no_journal("it keeps no checkpoints"))
     }
@@ -241,9 +241,9 @@ impl Core {
         if len > self.run.policy.max_record as usize {
             return Err(too_large("record", len, self.run.policy.max_record));
         }
-        let prefix = Prefix::new(len as u32);
+        let prefix = LengthPrefix::new(len as u32);
         let prefix = prefix.as_bytes();
-        if !(self.try_seal()? && self.try_reserve(prefix.len() + len, &Wrapping::NONE)) {
+        if !(self.try_seal()? && self.try_reserve(prefix.len() + len, &BatchOptions::NONE)) {
             return Ok(None);
         }
         self.link.framed()[..prefix.len()].copy_from_slice(prefix);
@@ -281,7 +281,7 @@ impl Core {
     pub fn try_seal(&mut self) -> Result<bool> {
         let now = self.now();
         self.catch_up(now);
-        self.alive()?;
+        self.require_alive()?;
         self.seal(now);
         Ok(!self.is_filling())
     }
@@ -293,22 +293,24 @@ impl Core {
         }
     }
 
-    fn seal(&mut self, now: Tick) {
+    fn seal(&mut self, now: MonotonicTime) {
         self.filling.watch();
-        if self.is_filling() && self.try_reserve(self.filling.cargo().tail.len(), &Wrapping::NONE) {
+        if self.is_filling()
+            && self.try_reserve(self.filling.cargo().tail.len(), &BatchOptions::NONE)
+        {
             self.link.send(&mut self.run, self.filling.cargo(), now);
             self.filling.clear();
         }
     }
 
-    fn try_reserve(&mut self, size: usize, wrapping: &Wrapping) -> bool {
+    fn try_reserve(&mut self, size: usize, wrapping: &BatchOptions) -> bool {
         self.lacks_room =
             !(self.run.outbox.has_room(size) && self.link.reserve(&self.run, size, wrapping));
         !self.lacks_room
     }
 
     /// Like [`advance`](Self::advance), but it spares a stream of sends most of its system calls.
-    fn catch_up(&mut self, now: Tick) {
+    fn catch_up(&mut self, now: MonotonicTime) {
         if self.lacks_room || !self.link.is_fresh(now) {
             self.advance_at(now);
         } else if self.run.outbox.is_empty() {
@@ -322,7 +324,7 @@ impl Core {
     }
 
     #[inline(never)]
-    fn advance_at(&mut self, now: Tick) {
+    fn advance_at(&mut self, now: MonotonicTime) {
         if self.failure.is_some() {
             return;
         }
@@ -335,7 +337,7 @@ impl Core {
         }
     }
 
-    fn receive(&mut self, now: Tick) -> Result<(), Failure> {
+    fn receive(&mut self, now: MonotonicTime) -> Result<(), Failure> {
         let Self {
             log,
             link,
@@ -362,7 +364,7 @@ impl Core {
         // checkpoint, and before any batch is sent again. A broken session commits nothing more.
         let identity = link.identity();
         if identity != ancestry.identity {
-            *ancestry = log.lineage().ancestry_of(identity);
+            *ancestry = log.known_history().inherited_by(identity);
             if let Some(stream) = run.newest_stream.filter(|_| !run.is_broken) {
                 let has_sent = run.latest != SessionId::NONE;
                 let outcome = if has_sent {
@@ -423,15 +425,15 @@ impl Core {
             unknown
                 if outcome == Outcome::Unknown && error.code() != ErrorCode::Unauthenticated =>
             {
-                error.recoded(ErrorCode::OutcomeUnknown, unknown_batches(unknown))
+                error.escalate(ErrorCode::OutcomeUnknown, unknown_batches(unknown))
             }
             _ if self.run.order() == Order::AtMostOnce => error,
-            unknown => error.and_so(unknown_batches(unknown)),
+            unknown => error.with_consequence(unknown_batches(unknown)),
         });
         self.link.let_go();
     }
 
-    fn now(&self) -> Tick {
-        self.log.stopwatch().now()
+    fn now(&self) -> MonotonicTime {
+        self.log.clock().now()
     }
 }

@@ -1,7 +1,7 @@
 //! What a publisher tells its program when a batch is not committed.
 
-use embarcadero_protocol::admin::Listing;
-use embarcadero_protocol::{EndCause, Error, ErrorCode, Refusal};
+use embarcadero_protocol::admin::StreamListing;
+use embarcadero_protocol::{Error, ErrorCode, Refusal, SessionEndCause};
 
 use crate::outbox::BatchId;
 
@@ -33,14 +33,14 @@ pub fn ending(cause: Refusal, BatchId(last): BatchId, is_broken: bool) -> Error 
         ),
         false => refusal(cause),
     };
-    let error = match cause.is_by_stream() && !is_broken {
-        true => error.and_so("the session stops at a refusal"),
+    let error = match cause.is_from_stream_rules() && !is_broken {
+        true => error.with_consequence("the session stops at a refusal"),
         false => error,
     };
     let number = error.number().unwrap_or(last);
     match last {
         0 => error,
-        _ => error.and_so(format_args!("the last batch committed is {last}")),
+        _ => error.with_consequence(format_args!("the last batch committed is {last}")),
     }
     .with_number(number)
 }
@@ -60,7 +60,7 @@ pub fn refusal(refusal: Refusal) -> Error {
         Refusal::UnknownStream => ("a batch was for a stream that does not exist", None),
         Refusal::NotAMember => (
             "the stream is private, and this actor is not a member",
-            Some(Listing::MEMBERS_HELP),
+            Some(StreamListing::MEMBERS_HELP),
         ),
         Refusal::KeyReused => (
             "the stream has this key already, for other records or another expectation",
@@ -77,16 +77,16 @@ pub fn refusal(refusal: Refusal) -> Error {
             Some("raise sessions.max, or forget old clients with `embarcadero client delete`"),
         ),
         Refusal::Malformed => ("the server could not read the session's terms", None),
-        Refusal::Ended(EndCause::Fenced) => (
+        Refusal::Ended(SessionEndCause::Fenced) => (
             "another publisher has opened this client's name",
             Some("give each publisher that runs at once a name of its own"),
         ),
-        Refusal::Ended(EndCause::Deleted) => ("this client has been deleted", None),
-        Refusal::Ended(EndCause::Banned) => (
+        Refusal::Ended(SessionEndCause::Deleted) => ("this client has been deleted", None),
+        Refusal::Ended(SessionEndCause::Banned) => (
             "this client has lost too many batches",
             Some("wait for order4.ban to pass, or lift the ban with `embarcadero client delete`"),
         ),
-        Refusal::Ended(EndCause::Invalidated) => (
+        Refusal::Ended(SessionEndCause::Invalidated) => (
             "a batch stayed missing",
             Some("send what was not committed in a new session"),
         ),

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use embarcadero_protocol::Tick;
-use embarcadero_protocol::records::{MAX_PREFIX, Prefix};
+use embarcadero_protocol::MonotonicTime;
+use embarcadero_protocol::records::{LengthPrefix, MAX_PREFIX};
 
 use super::link::Cargo;
 use crate::Batch;
@@ -24,7 +24,7 @@ pub struct Filling {
     size: usize,
     records: u32,
     /// When its first record came, and how many it may have before anything is looked at again.
-    begun_at: Tick,
+    begun_at: MonotonicTime,
     unwatched: u32,
     /// The records of the flood's earlier batches.
     flooded: u32,
@@ -36,7 +36,7 @@ impl Filling {
             buffer: vec![0; capacity],
             size: 0,
             records: 0,
-            begun_at: Tick(0),
+            begun_at: MonotonicTime(0),
             unwatched: 0,
             flooded: 0,
         }
@@ -81,7 +81,7 @@ impl Filling {
 
     /// Adds a record that it [`takes`](Self::takes), and says whether it is to be left to fill.
     #[inline]
-    pub fn add(&mut self, record: &[u8], now: Tick) -> bool {
+    pub fn add(&mut self, record: &[u8], now: MonotonicTime) -> bool {
         if self.is_empty() {
             if now.since(self.begun_at) > SUSTAINED.1 {
                 self.flooded = 0;
@@ -157,7 +157,7 @@ impl Filling {
             return false;
         }
         let (prefix, room) = (
-            Prefix::new(record.len() as u32),
+            LengthPrefix::new(record.len() as u32),
             &mut self.buffer[self.size..],
         );
         room[..MAX_PREFIX].copy_from_slice(&prefix.padded());
@@ -186,7 +186,7 @@ mod tests {
         let (mut filling, mut expected) = (Filling::new(64 << 10), Batch::new());
         for len in 0..300 {
             let record: Vec<_> = (0..len).map(|at| (len + 7 * at) as u8).collect();
-            _ = filling.gather(&record) || filling.add(&record, Tick(0));
+            _ = filling.gather(&record) || filling.add(&record, MonotonicTime(0));
             expected.push(&record);
         }
         assert_eq!(filling.take(), expected);
@@ -194,7 +194,7 @@ mod tests {
 
     #[test]
     fn only_a_sustained_flood_goes_round_the_lock_and_a_pause_ends_it() {
-        let (mut filling, mut now) = (Filling::new(64 << 10), Tick(0));
+        let (mut filling, mut now) = (Filling::new(64 << 10), MonotonicTime(0));
         let mut burst = |pause_in_microseconds| {
             now = now + Duration::from_micros(pause_in_microseconds);
             (0..100).for_each(|_| _ = filling.gather(b"tick") || filling.add(b"tick", now));

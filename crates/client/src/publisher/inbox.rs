@@ -2,24 +2,24 @@
 
 use std::collections::VecDeque;
 
-use embarcadero_protocol::Notice;
-use embarcadero_shm::{Region, RingReader, SeatView};
+use embarcadero_protocol::SessionNotice;
+use embarcadero_shm::{BroadcastReader, MemberSlotView, Region};
 
 use crate::outbox::Outbox;
 
 pub struct Inbox {
-    seat: SeatView,
+    seat: MemberSlotView,
     journal: bool,
     watermark: u64,
-    notices: RingReader,
+    notices: BroadcastReader,
     unread: std::ops::Range<u64>,
     /// Events of the session, each with the entry that the watermark has yet to cover.
-    deferred: VecDeque<(u64, Notice)>,
+    deferred: VecDeque<(u64, SessionNotice)>,
 }
 
 impl Inbox {
     pub fn new(region: &Region) -> Self {
-        let (seat, journal) = (region.seat(), region.policy().journal);
+        let (seat, journal) = (region.active_slot(), region.policy().has_journal);
         let (notices, head) = (seat.notices(), seat.notices().head());
         Self {
             seat,
@@ -52,7 +52,7 @@ impl Inbox {
 
     /// The seat that the last watermark is from.
     #[inline]
-    pub fn seat(&self) -> &SeatView {
+    pub fn seat(&self) -> &MemberSlotView {
         &self.seat
     }
 
@@ -85,11 +85,13 @@ impl Inbox {
                 self.unread.start = self.notices.oldest();
                 continue;
             }
-            match Notice::decode(words[0]).filter(|it| Some(it.session()) == outbox.session()) {
-                Some(event @ Notice::Event(_)) => {
-                    self.deferred.push_back((Notice::after(&words[0]).0, event))
-                }
-                Some(request) => outbox.notice(request),
+            match SessionNotice::decode(words[0])
+                .filter(|it| Some(it.session()) == outbox.session())
+            {
+                Some(event @ SessionNotice::Event(_)) => self
+                    .deferred
+                    .push_back((SessionNotice::preceding_entry(&words[0]).0, event)),
+                Some(request) => outbox.on_notice(request),
                 None => {}
             }
         }
@@ -98,7 +100,7 @@ impl Inbox {
             .deferred
             .pop_front_if(|deferred| deferred.0 <= watermark)
         {
-            outbox.notice(event);
+            outbox.on_notice(event);
             heard = entry;
         }
         heard

@@ -6,20 +6,21 @@
 
 use std::time::Duration;
 
-use embarcadero_io::net::Vigil;
+use embarcadero_io::net::WaitHandle;
 use embarcadero_protocol::{
-    self, ClientSeq, Conditions, Error, ErrorCode, GlobalSeq, Identity, Origin, RawVerdict,
-    Refusal, Request, SessionId, StreamId, Tick, Verdict, crc32c, crc32c_append,
+    self, AppendConditions, ClientIdentity, ClientSeq, Error, ErrorCode, GlobalSeq, LaneRequest,
+    MonotonicTime, RawVerdict, Refusal, RegionIdentity, SessionId, StreamId, Verdict, crc32c,
+    crc32c_append,
 };
 use embarcadero_shm::crc::stream_and_append;
 use embarcadero_shm::{LaneWriter, Region};
-use embarcadero_storage::local::watch::{News, Watch};
+use embarcadero_storage::local_log::server_monitor::{ServerEvent, ServerMonitor};
 
 use super::inbox::Inbox;
-use super::link::{Body, Bytes, Cargo, Failure, Fate, Link, Shape};
-use super::run::{Run, lost_track};
-use crate::outbox::{BatchId, Errand, Handover, Outcome};
-use crate::wrapping::Wrapping;
+use super::link::{Body, Bytes, Cargo, Failure, InjectedFault, Shape, Transport};
+use super::run::{SessionState, lost_track};
+use crate::outbox::{BatchId, Outcome, Resend, SendGuarantee};
+use crate::wrapping::BatchOptions;
 
 /// A send that follows an acknowledgement so closely does not look for news again.
 const FRESH: Duration = Duration::from_micros(1);
@@ -40,7 +41,7 @@ struct Port {
 }
 
 impl Port {
-    fn push(&mut self, request: Request, tag: Tag) -> u64 {
+    fn push(&mut self, request: LaneRequest, tag: Tag) -> u64 {
         let (position, payload_at) = self.lane.push(request.encode());
         self.tags[position as usize & (self.tags.len() - 1)] = tag;
         payload_at
@@ -49,15 +50,15 @@ impl Port {
 
 /// A copy that a fault is keeping back.
 struct Delayed {
-    until: Tick,
+    until: MonotonicTime,
     id: BatchId,
-    request: Request,
+    request: LaneRequest,
     payload: Vec<u8>,
 }
 
-pub struct Lanes {
-    origin: Origin,
-    watch: Watch,
+pub struct ShmTransport {
+    origin: ClientIdentity,
+    watch: ServerMonitor,
     /// How many lanes it wants.
     count: usize,
     /// None, and no inbox, between two regions.
@@ -68,11 +69,16 @@ pub struct Lanes {
     verdicts: Vec<(RawVerdict, Tag, u64)>,
     reserved: Shape,
     delayed: Vec<Delayed>,
-    looked_at: Tick,
+    looked_at: MonotonicTime,
 }
 
-impl Lanes {
-    pub fn new(origin: Origin, watch: Watch, region: &Region, lanes: Vec<LaneWriter>) -> Self {
+impl ShmTransport {
+    pub fn new(
+        origin: ClientIdentity,
+        watch: ServerMonitor,
+        region: &Region,
+        lanes: Vec<LaneWriter>,
+    ) -> Self {
         let (ports, inbox, port, verdicts, reserved, delayed, looked_at) = Default::default();
         let mut link = Self {
             origin,
@@ -104,10 +110,10 @@ impl Lanes {
     /// is not in the log, and is taken along to the `next`.
     fn follow(
         &mut self,
-        run: &mut Run,
+        run: &mut SessionState,
         next: Option<&Region>,
         survivor: u64,
-        now: Tick,
+        now: MonotonicTime,
     ) -> Result<(), Error> {
         self.inbox.iter_mut().for_each(Inbox::follow);
         self.receive_up_to(run, survivor, now);
@@ -125,7 +131,7 @@ impl Lanes {
         let lanes: Vec<_> = claims.take(self.count).collect();
         if !lanes.is_empty() {
             self.attach(region, lanes);
-            self.watch.follow(region);
+            self.watch.switch_region(region);
         }
         Ok(())
     }
@@ -135,23 +141,28 @@ impl Lanes {
         self.ports.iter().all(|port| port.lane.unanswered() == 0)
     }
 
-    fn run_errand(&mut self, errand: Errand, run: &mut Run, now: Tick) -> Option<()> {
-        let (Errand::Resend(id) | Errand::CannotRetry(id)) = errand;
+    fn run_errand(
+        &mut self,
+        errand: Resend,
+        run: &mut SessionState,
+        now: MonotonicTime,
+    ) -> Option<()> {
+        let (Resend::Batch(id) | Resend::CannotRetry(id)) = errand;
         let (session, client_seq, heading) = (
             run.outbox.session()?,
             run.outbox.client_seq(id),
             run.heading(),
         );
-        let handover = if errand == Errand::CannotRetry(id) {
+        let handover = if errand == Resend::CannotRetry(id) {
             self.reserve_anywhere(0).then_some(())?;
             self.ports[self.port].push(
-                Request::CannotRetry {
+                LaneRequest::CannotRetry {
                     session,
                     client_seq,
                 },
                 Tag::Batch(id),
             );
-            Handover::Lodged
+            SendGuarantee::InLane
         } else {
             let body = run.outbox.body_mut(id)?;
             own(&self.ports, body);
@@ -166,17 +177,19 @@ impl Lanes {
             );
             body.copies += 1;
             self.lodge(id, request, run.fate(id, copies), now)
-                .map_or(Handover::Uncertain, |_| Handover::Lodged)
+                .map_or(SendGuarantee::Uncertain, |_| SendGuarantee::InLane)
         };
-        run.outbox.sent(id, handover, now);
+        run.outbox.on_sent(id, handover, now);
         Some(())
     }
 
     /// Asks for a session, or for this one to go on in a new region. Either goes through the first
     /// lane, with whose owner the session is to end.
-    fn open(&mut self, run: &Run) {
+    fn open(&mut self, run: &SessionState) {
         let resumed = run.outbox.session();
-        let payload = self.origin.opening(run.charter.checkpoint, run.stream());
+        let payload = self
+            .origin
+            .open_payload(run.charter.checkpoint, run.stream());
         let len = if resumed.is_some() { 0 } else { payload.len() };
         let Some(port) = self.ports.first_mut() else {
             return;
@@ -187,7 +200,7 @@ impl Lanes {
         let owner = port.lane.generation();
         if let Some(session) = resumed {
             port.push(
-                Request::Resume {
+                LaneRequest::Resume {
                     session,
                     owner,
                     broken: run.is_broken,
@@ -196,15 +209,18 @@ impl Lanes {
             );
         } else {
             port.lane.payload().copy_from_slice(&payload);
-            let any_bucket = port.lane.id().index() % embarcadero_protocol::BUCKETS;
-            let bucket = self.origin.client().map_or(any_bucket, Origin::bucket_of) as u8;
-            let terms = embarcadero_protocol::Terms {
+            let any_bucket = port.lane.id().index() % embarcadero_protocol::LATENCY_BUCKETS;
+            let bucket = self
+                .origin
+                .client()
+                .map_or(any_bucket, ClientIdentity::bucket_of) as u8;
+            let terms = embarcadero_protocol::SessionTerms {
                 owner: Some(owner),
                 ..run.charter.terms
             };
             let crc = crc32c(port.lane.payload());
             port.push(
-                Request::Open {
+                LaneRequest::Open {
                     bucket,
                     terms,
                     replaces: None,
@@ -217,7 +233,7 @@ impl Lanes {
     }
 
     /// Gives the outbox the verdicts of all lanes in the order of the log, and then the notices.
-    fn receive_up_to(&mut self, run: &mut Run, watermark: u64, now: Tick) {
+    fn receive_up_to(&mut self, run: &mut SessionState, watermark: u64, now: MonotonicTime) {
         let Some(inbox) = &mut self.inbox else { return };
         for Port { lane, tags } in &mut self.ports {
             let start = self.verdicts.len();
@@ -254,7 +270,7 @@ impl Lanes {
                     ) {
                         run.heard = entry.0;
                     }
-                    run.outbox.verdict(id, verdict, entry, now);
+                    run.outbox.on_verdict(id, verdict, entry, now);
                 }
                 (Tag::Open, Verdict::Opened(session)) => {
                     run.opened(session, entry, ClientSeq(extra))
@@ -276,9 +292,15 @@ impl Lanes {
     }
 
     /// Pushes the reserved payload's header, unless a fault strikes. Returns where the payload lies.
-    fn lodge(&mut self, id: BatchId, request: Request, fate: Fate, now: Tick) -> Option<u64> {
+    fn lodge(
+        &mut self,
+        id: BatchId,
+        request: LaneRequest,
+        fate: InjectedFault,
+        now: MonotonicTime,
+    ) -> Option<u64> {
         let port = &mut self.ports[self.port];
-        if let Fate::Delay(delay) | Fate::Duplicate(delay) = fate {
+        if let InjectedFault::Delay(delay) | InjectedFault::Duplicate(delay) = fate {
             let payload = port.lane.payload().to_vec();
             self.delayed.push(Delayed {
                 until: now + delay,
@@ -287,26 +309,26 @@ impl Lanes {
                 payload,
             });
         }
-        matches!(fate, Fate::Deliver | Fate::Duplicate(_))
+        matches!(fate, InjectedFault::Deliver | InjectedFault::Duplicate(_))
             .then(|| port.push(request, Tag::Batch(id)))
     }
 }
 
-impl Link for Lanes {
+impl Transport for ShmTransport {
     /// Reads only lines that change when there may be some.
     #[inline]
     fn has_news(&self, durable: bool) -> bool {
         match durable {
             true => self.inbox.as_ref().is_some_and(Inbox::has_become_durable),
-            false => self.ports.iter().any(|port| port.lane.has_news()),
+            false => self.ports.iter().any(|port| port.lane.has_unread_verdict()),
         }
     }
 
-    fn is_fresh(&self, now: Tick) -> bool {
+    fn is_fresh(&self, now: MonotonicTime) -> bool {
         now.since(self.looked_at) < FRESH && self.is_quiet()
     }
 
-    fn is_resuming(&self, run: &Run) -> bool {
+    fn is_resuming(&self, run: &SessionState) -> bool {
         run.outbox.is_suspended() && self.inbox.is_some()
     }
 
@@ -314,7 +336,7 @@ impl Link for Lanes {
         self.is_quiet()
     }
 
-    fn identity(&self) -> Identity {
+    fn identity(&self) -> RegionIdentity {
         self.watch.identity()
     }
 
@@ -326,11 +348,11 @@ impl Link for Lanes {
         self.inbox.as_ref().map_or(0, Inbox::stamp)
     }
 
-    fn vigil(&self) -> Vigil {
-        self.watch.vigil()
+    fn vigil(&self) -> WaitHandle {
+        self.watch.wait_handle()
     }
 
-    fn reserve(&mut self, _: &Run, size: usize, wrapping: &Wrapping) -> bool {
+    fn reserve(&mut self, _: &SessionState, size: usize, wrapping: &BatchOptions) -> bool {
         let shape = Shape::new(self.origin.as_bytes().len(), size, wrapping);
         (self.port, self.reserved) = (
             if self.port + 1 < self.ports.len() {
@@ -340,7 +362,8 @@ impl Link for Lanes {
             },
             shape,
         );
-        let reserved = self.reserve_anywhere(shape.framed().end + Conditions::len(shape.flags));
+        let reserved =
+            self.reserve_anywhere(shape.framed().end + AppendConditions::encoded_len(shape.flags));
         if reserved {
             let (origin, rest) = self.ports[self.port]
                 .lane
@@ -356,13 +379,13 @@ impl Link for Lanes {
         &mut self.ports[self.port].lane.payload()[self.reserved.framed()]
     }
 
-    fn send(&mut self, run: &mut Run, cargo: Cargo, now: Tick) -> BatchId {
+    fn send(&mut self, run: &mut SessionState, cargo: Cargo, now: MonotonicTime) -> BatchId {
         let (id, port, shape) = (run.outbox.next_id(), self.port, self.reserved);
         let payload = self.ports[port].lane.payload();
         let (len, framed) = (payload.len(), shape.framed());
         let mut crc = stream_and_append(0, &mut payload[..framed.end], cargo.tail);
         if framed.end < len {
-            Conditions::seal(shape.flags, &mut payload[framed.start..]);
+            AppendConditions::write_fingerprint(shape.flags, &mut payload[framed.start..]);
             crc = crc32c_append(crc, &payload[framed.end..]);
         }
         let mut body = Body::new(cargo, shape, crc, Bytes::Owned(Vec::new()));
@@ -378,19 +401,19 @@ impl Link for Lanes {
         );
         let handover;
         (body.bytes, handover) = match self.lodge(id, request, run.fate(id, 0), now) {
-            Some(at) => (Bytes::InLane { port, at, len }, Handover::Lodged),
+            Some(at) => (Bytes::InLane { port, at, len }, SendGuarantee::InLane),
             None => (
                 Bytes::Owned(self.ports[port].lane.payload().to_vec()),
-                Handover::Uncertain,
+                SendGuarantee::Uncertain,
             ),
         };
         self.ports[port].lane.publish();
         run.outbox.push(Body { copies: 1, ..body }, len as u32);
-        run.outbox.sent(id, handover, now);
+        run.outbox.on_sent(id, handover, now);
         id
     }
 
-    fn receive(&mut self, run: &mut Run, now: Tick) -> Result<(), Failure> {
+    fn receive(&mut self, run: &mut SessionState, now: MonotonicTime) -> Result<(), Failure> {
         self.looked_at = now;
         // A session's id must not be used before it is sure never to be given out again.
         let durable = run.charter.durable || run.outbox.session().is_none();
@@ -400,12 +423,12 @@ impl Link for Lanes {
         Ok(())
     }
 
-    fn transmit(&mut self, run: &mut Run, now: Tick) {
+    fn transmit(&mut self, run: &mut SessionState, now: MonotonicTime) {
         if (run.outbox.session().is_none() || run.outbox.is_suspended()) && self.is_quiet() {
             self.open(run);
         }
-        run.outbox.tick(now);
-        while let Some(errand) = run.outbox.errand()
+        run.outbox.check_timers(now);
+        while let Some(errand) = run.outbox.next_resend()
             && self.run_errand(errand, run, now).is_some()
         {}
         while let Some(index) = self.delayed.iter().position(|copy| copy.until <= now)
@@ -428,9 +451,9 @@ impl Link for Lanes {
 
     fn check_health(
         &mut self,
-        run: &mut Run,
+        run: &mut SessionState,
         is_waiting: bool,
-        now: Tick,
+        now: MonotonicTime,
     ) -> Result<bool, Failure> {
         let unsure = |is_unsure| {
             if is_unsure {
@@ -440,7 +463,7 @@ impl Link for Lanes {
             }
         };
         let failure = match self.watch.check(is_waiting) {
-            Some(News::Moved {
+            Some(ServerEvent::RegionReplaced {
                 next,
                 survivor,
                 is_exact: true,
@@ -450,8 +473,10 @@ impl Link for Lanes {
                     .map(|()| true)
                     .map_err(|error| Failure(Outcome::Invalidated, error));
             }
-            Some(News::Moved { .. }) => return Err(lost_track(unsure(self.inbox.is_some()))),
-            Some(News::Failed { error, is_final }) => Failure(unsure(!is_final), error),
+            Some(ServerEvent::RegionReplaced { .. }) => {
+                return Err(lost_track(unsure(self.inbox.is_some())));
+            }
+            Some(ServerEvent::Failed { error, is_final }) => Failure(unsure(!is_final), error),
             None if self.ports.iter().any(|port| port.lane.is_quarantined()) => {
                 let why = "the server found garbage in this publisher's lane, and ignores it";
                 Failure(
@@ -468,9 +493,9 @@ impl Link for Lanes {
         Outcome::Invalidated
     }
 
-    fn close(&mut self, session: SessionId, _: Tick) {
+    fn close(&mut self, session: SessionId, _: MonotonicTime) {
         if self.reserve_anywhere(0) {
-            self.ports[self.port].push(Request::Close { session }, Tag::Close);
+            self.ports[self.port].push(LaneRequest::Close { session }, Tag::Close);
             self.ports[self.port].lane.publish();
         }
     }
@@ -481,7 +506,7 @@ impl Link for Lanes {
 
     fn let_go(&mut self) {
         (self.ports, self.inbox, self.delayed) = Default::default();
-        self.watch.let_go();
+        self.watch.release_region();
     }
 }
 
@@ -491,8 +516,8 @@ fn request(
     session: SessionId,
     client_seq: ClientSeq,
     (stream, flags): (StreamId, u8),
-) -> Request {
-    Request::Batch {
+) -> LaneRequest {
+    LaneRequest::Batch {
         session,
         client_seq,
         crc: body.crc,

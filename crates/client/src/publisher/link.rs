@@ -2,19 +2,19 @@
 
 use std::time::Duration;
 
-use embarcadero_io::net::Vigil;
-use embarcadero_protocol::{Error, Identity, SessionId, StreamId, Tick};
+use embarcadero_io::net::WaitHandle;
+use embarcadero_protocol::{Error, MonotonicTime, RegionIdentity, SessionId, StreamId};
 
-use super::run::Run;
+use super::run::SessionState;
 use crate::Batch;
 use crate::outbox::{BatchId, Outcome};
-use crate::streams::Address;
-use crate::wrapping::Wrapping;
+use crate::streams::StreamAddress;
+use crate::wrapping::BatchOptions;
 
 /// What an injected fault does to one copy of a batch, as a network might.
 #[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
+pub enum InjectedFault {
     Deliver,
     Delay(Duration),
     Duplicate(Duration),
@@ -22,7 +22,7 @@ pub enum Fate {
 }
 
 /// Decides the fate of a batch's copy. The first is copy zero.
-pub type Faults = Box<dyn FnMut(BatchId, u32) -> Fate + Send>;
+pub type Faults = Box<dyn FnMut(BatchId, u32) -> InjectedFault + Send>;
 
 /// Ends a publisher. The batches that are on their way get this outcome.
 pub struct Failure(pub Outcome, pub Error);
@@ -39,7 +39,7 @@ pub struct Shape {
 
 impl Shape {
     #[inline]
-    pub fn new(origin: usize, size: usize, wrapping: &Wrapping) -> Self {
+    pub fn new(origin: usize, size: usize, wrapping: &BatchOptions) -> Self {
         Self {
             origin: origin as u8,
             flags: wrapping.flags(),
@@ -50,7 +50,7 @@ impl Shape {
     /// Where the records lie.
     #[inline]
     pub fn framed(self) -> std::ops::Range<usize> {
-        let start = usize::from(self.origin) + Wrapping::margins(self.flags).0;
+        let start = usize::from(self.origin) + BatchOptions::margins(self.flags).0;
         start..start + self.size as usize
     }
 }
@@ -122,34 +122,34 @@ impl Body {
     }
 
     /// What its program gave, once its bytes are its own. Its stream is no newer than `newest_stream`.
-    pub fn to_batch(&self, newest_stream: Option<Address>) -> Batch {
+    pub fn to_batch(&self, newest_stream: Option<StreamAddress>) -> Batch {
         let Shape {
             origin,
             flags,
             size,
         } = self.shape;
         let (wrapping, framed) =
-            Wrapping::read(flags, size as usize, &self.payload()[origin.into()..]);
+            BatchOptions::read(flags, size as usize, &self.payload()[origin.into()..]);
         Batch {
             framed: framed.to_vec(),
             records: self.records,
             stream: self
                 .stream
                 .zip(newest_stream)
-                .map(|(id, newest)| Address { id, ..newest }),
-            wrapping,
+                .map(|(id, newest)| StreamAddress { id, ..newest }),
+            options: wrapping,
             ..Batch::new()
         }
     }
 }
 
 /// Nothing here blocks.
-pub trait Link: Send {
+pub trait Transport: Send {
     /// Whether a verdict is known to be waiting, or one that is `durable`. It is asked for every record.
     fn has_news(&self, durable: bool) -> bool;
 
     /// Whether it has looked for news so lately that a send need not pay for another look.
-    fn is_fresh(&self, _now: Tick) -> bool {
+    fn is_fresh(&self, _now: MonotonicTime) -> bool {
         false
     }
 
@@ -159,7 +159,7 @@ pub trait Link: Send {
     }
 
     /// Whether it waits for the sequencer to take the session up again.
-    fn is_resuming(&self, run: &Run) -> bool;
+    fn is_resuming(&self, run: &SessionState) -> bool;
 
     /// Whether the request to close has been answered, or will not be.
     fn is_closed(&self) -> bool;
@@ -170,7 +170,7 @@ pub trait Link: Send {
     }
 
     /// The log's id and its incarnation, which are zero until they are known.
-    fn identity(&self) -> Identity;
+    fn identity(&self) -> RegionIdentity;
 
     /// The last entry that is known to be on disk.
     fn durable(&self) -> u64;
@@ -179,33 +179,37 @@ pub trait Link: Send {
     fn stamp(&self) -> u64;
 
     /// Waits for that.
-    fn vigil(&self) -> Vigil;
+    fn vigil(&self) -> WaitHandle;
 
     /// Makes room for a new batch with `size` bytes of framed records, if there is any.
-    fn reserve(&mut self, run: &Run, size: usize, wrapping: &Wrapping) -> bool;
+    fn reserve(&mut self, run: &SessionState, size: usize, wrapping: &BatchOptions) -> bool;
 
     /// Where the reserved batch's framed records go.
     fn framed(&mut self) -> &mut [u8];
 
     /// Sends the reserved batch, and has the outbox retain it.
-    fn send(&mut self, run: &mut Run, cargo: Cargo, now: Tick) -> BatchId;
+    fn send(&mut self, run: &mut SessionState, cargo: Cargo, now: MonotonicTime) -> BatchId;
 
     /// Gives the outbox the new verdicts and notices.
-    fn receive(&mut self, run: &mut Run, now: Tick) -> Result<(), Failure>;
+    fn receive(&mut self, run: &mut SessionState, now: MonotonicTime) -> Result<(), Failure>;
 
     /// Asks for a session if there is none, and sends what the outbox wants sent while there is room.
-    fn transmit(&mut self, run: &mut Run, now: Tick);
+    fn transmit(&mut self, run: &mut SessionState, now: MonotonicTime);
 
     /// Follows the log to its next server, and says whether it has. It fails if what the publisher
     /// `is_waiting` for will never come.
-    fn check_health(&mut self, run: &mut Run, is_waiting: bool, now: Tick)
-    -> Result<bool, Failure>;
+    fn check_health(
+        &mut self,
+        run: &mut SessionState,
+        is_waiting: bool,
+        now: MonotonicTime,
+    ) -> Result<bool, Failure>;
 
     /// The outcome of the retained batches, if the publisher stops as it finds a new server.
     fn outcome_if_stopped(&self) -> Outcome;
 
     /// Asks to end the session, if there is room to.
-    fn close(&mut self, session: SessionId, now: Tick);
+    fn close(&mut self, session: SessionId, now: MonotonicTime);
 
     /// Makes the bytes of a batch its own.
     fn reclaim(&self, _body: &mut Body) {}

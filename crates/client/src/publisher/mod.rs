@@ -1,4 +1,4 @@
-//! The publisher as programs see it: handles that block, around a [`Core`] that does not.
+//! The publisher as programs see it: handles that block, around a [`PublisherCore`] that does not.
 
 mod account;
 mod awaiting;
@@ -19,8 +19,8 @@ mod tender;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use embarcadero_io::{CHECK_EVERY, Idler};
-use embarcadero_protocol::admin::{Call, Reply, unexpected_reply};
+use embarcadero_io::{HEALTH_CHECK_INTERVAL, IdleStrategy};
+use embarcadero_protocol::admin::{AdminCall, AdminReply, unexpected_reply};
 use embarcadero_protocol::{ClientSeq, Error, ErrorCode, Result, SessionId};
 use embarcadero_shm::fork::ProcessBound;
 
@@ -30,11 +30,11 @@ use crate::{Batch, BatchId};
 
 pub use builder::{Ack, PublisherBuilder};
 pub use claim::Claim;
-pub use link::Fate;
+pub use link::InjectedFault;
 pub use receipt::Receipt;
 
 pub use self::account::{Report, Totals};
-pub use self::core::Core;
+pub use self::core::PublisherCore;
 
 /// The advice that goes with a `TOO_LARGE` error.
 pub const TOO_LARGE_HELP: &str =
@@ -78,7 +78,7 @@ pub const TOO_LARGE_HELP: &str =
 pub struct Publisher {
     tender: Tender,
     session: Arc<Session>,
-    idler: Idler,
+    idler: IdleStrategy,
     /// Those at this handle's last flush. Each handle hears of each once.
     flushed: Setbacks,
     /// Holds a claimed record that is not written in place.
@@ -89,15 +89,15 @@ pub struct Publisher {
 struct Session {
     tenure: ProcessBound<Tenure>,
     ack: Ack,
-    idler: Idler,
+    idler: IdleStrategy,
     timeout: Duration,
     /// True if batches go through shared memory, and not through brokers.
     is_local: bool,
 }
 
 impl Publisher {
-    fn new(core: Core, ack: Ack, timeout: Duration) -> Result<Self> {
-        let idler = Idler::new(core.run.policy.spin_only);
+    fn new(core: PublisherCore, ack: Ack, timeout: Duration) -> Result<Self> {
+        let idler = IdleStrategy::new(core.run.policy.spin_only);
         let is_local = core.log.remote().is_none();
         let tenure = ProcessBound::new(Tenure::start(core)?);
         let session = Session {
@@ -120,7 +120,7 @@ impl Publisher {
     fn await_session(&mut self) -> Result<SessionId> {
         self.block_on(|core| {
             core.advance();
-            core.alive().map(|()| core.session())
+            core.require_alive().map(|()| core.session())
         })
     }
 
@@ -187,7 +187,7 @@ impl Publisher {
             .owner
             .require_current()
             .map_err(Error::inherited)?;
-        let settled = self.settle();
+        let settled = self.wait_for_outcomes();
         if let Some(mut session) = Arc::into_inner(self.session) {
             session.close();
             session.patiently(|core| core.link.is_closed());
@@ -197,7 +197,7 @@ impl Publisher {
 
     /// Waits for every outcome, even if no acknowledgement was asked for.
     #[doc(hidden)]
-    pub fn settle(&mut self) -> Result<Totals> {
+    pub fn wait_for_outcomes(&mut self) -> Result<Totals> {
         self.flush_for(Ack::Ordered)
     }
 
@@ -212,12 +212,12 @@ impl Publisher {
 
     /// The error that has ended the session, if one has.
     #[doc(hidden)]
-    pub fn alive(&self) -> Result<()> {
+    pub fn require_alive(&self) -> Result<()> {
         self.tender
             .owner
             .require_current()
             .map_err(Error::inherited)?;
-        self.tender.lock().core.alive()
+        self.tender.lock().core.require_alive()
     }
 
     /// What has become of the batches so far.
@@ -264,7 +264,7 @@ impl Publisher {
         let session = self.await_session()?;
         let since = Instant::now();
         loop {
-            match log.call(&Call::Checkpoint {
+            match log.call(&AdminCall::Checkpoint {
                 session,
                 stream,
                 client: client.clone(),
@@ -273,9 +273,9 @@ impl Publisher {
                     if error.code() == ErrorCode::NoServer
                         && since.elapsed() < self.session.timeout =>
                 {
-                    std::thread::sleep(CHECK_EVERY);
+                    std::thread::sleep(HEALTH_CHECK_INTERVAL);
                 }
-                Ok(Reply::Checkpoint(checkpoint)) => return Ok(checkpoint),
+                Ok(AdminReply::Checkpoint(checkpoint)) => return Ok(checkpoint),
                 reply => return reply.and(Err(unexpected_reply())),
             }
         }
@@ -284,11 +284,11 @@ impl Publisher {
     /// The batches that were handed back when the session ended, in the order sent, with any whose
     /// refusal ended it. None of them is in the log, so a new publisher can [send](Self::send_batch) them.
     pub fn take_uncommitted(&mut self) -> Vec<Batch> {
-        self.with_or_default(Core::take_uncommitted)
+        self.with_or_default(PublisherCore::take_uncommitted)
     }
 
     /// For the calls that cannot fail. A forked child gets the default value.
-    fn with_or_default<T: Default>(&self, work: impl FnOnce(&mut Core) -> T) -> T {
+    fn with_or_default<T: Default>(&self, work: impl FnOnce(&mut PublisherCore) -> T) -> T {
         if self.tender.owner.is_current() {
             self.tender.with(work)
         } else {
@@ -299,7 +299,7 @@ impl Publisher {
     #[inline]
     fn block_on<T>(
         &mut self,
-        mut attempt: impl FnMut(&mut Core) -> Result<Option<T>>,
+        mut attempt: impl FnMut(&mut PublisherCore) -> Result<Option<T>>,
     ) -> Result<T> {
         let tender = &self.tender;
         block_on(tender, &mut self.idler, || tender.with(&mut attempt))
@@ -317,7 +317,9 @@ impl Publisher {
         {
             _ if self.session.ack == Ack::None => Ok(totals),
             _ if unknown > 0 => Err(explain::unknown(unknown)),
-            Some(refusal) if lost > 0 => Err(explain::refusal(refusal).and_so(explain::lost(lost))),
+            Some(refusal) if lost > 0 => {
+                Err(explain::refusal(refusal).with_consequence(explain::lost(lost)))
+            }
             Some(refusal) => Err(explain::refusal(refusal)),
             None if lost > 0 => Err(explain::lost(lost)),
             None => Ok(totals),
@@ -328,7 +330,7 @@ impl Publisher {
 #[inline]
 fn block_on<T>(
     tender: &Tender,
-    idler: &mut Idler,
+    idler: &mut IdleStrategy,
     mut attempt: impl FnMut() -> Result<Option<T>>,
 ) -> Result<T> {
     tender.owner.require_current().map_err(Error::inherited)?;
@@ -338,15 +340,19 @@ fn block_on<T>(
             return done;
         }
         let vigil = tender.lock().core.link.vigil();
-        done = vigil.wait(idler, CHECK_EVERY, || attempt().transpose());
+        done = vigil.wait(idler, HEALTH_CHECK_INTERVAL, || attempt().transpose());
         if done.is_none() {
-            tender.with(Core::check_health);
+            tender.with(PublisherCore::check_health);
         }
     }
 }
 
-fn try_flush(core: &mut Core, through: BatchId, ack: Ack) -> Result<Option<(Totals, Setbacks)>> {
-    let sent = |core: &Core| core.run.outbox.next_id() > through;
+fn try_flush(
+    core: &mut PublisherCore,
+    through: BatchId,
+    ack: Ack,
+) -> Result<Option<(Totals, Setbacks)>> {
+    let sent = |core: &PublisherCore| core.run.outbox.next_id() > through;
     // Later records are left to fill their batch.
     if sent(core) {
         core.advance();
@@ -362,7 +368,7 @@ fn try_flush(core: &mut Core, through: BatchId, ack: Ack) -> Result<Option<(Tota
             .first_stranded
             .is_some_and(|it| it <= through)
     {
-        core.alive()?;
+        core.require_alive()?;
     }
     let done = if ack == Ack::None {
         sent(core) && !core.link.has_unsent()
@@ -374,7 +380,7 @@ fn try_flush(core: &mut Core, through: BatchId, ack: Ack) -> Result<Option<(Tota
 
 impl Session {
     /// Waits until `done`, a failure or the timeout.
-    fn patiently(&mut self, mut done: impl FnMut(&mut Core) -> bool) {
+    fn patiently(&mut self, mut done: impl FnMut(&mut PublisherCore) -> bool) {
         let since = Instant::now();
         let tender = &self.tenure.tender;
         let _ = block_on(tender, &mut self.idler, || {
@@ -388,7 +394,7 @@ impl Session {
 
     fn close(&mut self) {
         self.patiently(|core| core.is_settled(core.newest()));
-        self.tenure.tender.with(Core::close);
+        self.tenure.tender.with(PublisherCore::close);
         self.patiently(|core| !core.link.must_see_close() || core.link.is_closed());
     }
 }

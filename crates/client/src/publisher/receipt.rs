@@ -2,15 +2,15 @@
 
 use std::sync::{Arc, OnceLock};
 
-use embarcadero_io::Helper;
+use embarcadero_io::BlockingPool;
 use embarcadero_protocol::{
-    ClientSeq, Error, ErrorCode, GlobalSeq, Order, Refusal, Result, Scope, SessionId, StreamId,
+    ClientSeq, Error, ErrorCode, GlobalSeq, Order, ReadScope, Refusal, Result, SessionId, StreamId,
     StreamSeq,
 };
 
 use super::account::Report;
-use super::{Core, Publisher, explain};
-use crate::streams::Address;
+use super::{Publisher, PublisherCore, explain};
+use crate::streams::StreamAddress;
 use crate::{Batch, Delivery, Item, Level, Log, Outcome};
 
 /// Where a batch is in the log.
@@ -44,7 +44,7 @@ struct Appending {
 }
 
 impl Appending {
-    fn begin(core: &mut Core, batch: &Batch) -> Result<Option<Self>> {
+    fn begin(core: &mut PublisherCore, batch: &Batch) -> Result<Option<Self>> {
         if core.run.order() == Order::AtMostOnce {
             return Err(Error::invalid("Order 0 has no acknowledgements"));
         }
@@ -54,7 +54,9 @@ impl Appending {
         let Some(id) = sent? else { return Ok(None) };
         let (run, ticket) = (&mut core.run, Ticket::default());
         run.account.tickets.push_back((id, ticket.clone()));
-        let stream = batch.stream.map_or(run.stream(), |Address { id, .. }| id);
+        let stream = batch
+            .stream
+            .map_or(run.stream(), |StreamAddress { id, .. }| id);
         let appending = Self {
             ticket,
             stream,
@@ -65,7 +67,7 @@ impl Appending {
     }
 
     /// Its outcome, once it has one. Any but a commit is an error.
-    fn check(&self, core: &mut Core) -> Result<Option<Claimed>> {
+    fn check(&self, core: &mut PublisherCore) -> Result<Option<Claimed>> {
         core.advance();
         let Some(&claimed) = self.ticket.get() else {
             return Ok(None);
@@ -74,15 +76,15 @@ impl Appending {
             Outcome::Committed { .. } => return Ok(Some(claimed)),
             Outcome::Lost => Some(explain::lost(1)),
             Outcome::Refused => core
-                .alive()
+                .require_alive()
                 .err()
                 .filter(|_| core.run.charter.stops)
                 .or(claimed.report.error()),
             Outcome::Unknown => core
-                .alive()
+                .require_alive()
                 .err()
                 .filter(|it| it.code() == ErrorCode::OutcomeUnknown),
-            Outcome::Invalidated => stopped_earlier(core).or(core.alive().err()),
+            Outcome::Invalidated => stopped_earlier(core).or(core.require_alive().err()),
         };
         Err(error.unwrap_or_else(|| explain::unknown(1)))
     }
@@ -127,11 +129,13 @@ impl Appending {
 }
 
 /// If a refusal has ended the session: an error that no other batch can take for its own refusal.
-fn stopped_earlier(core: &Core) -> Option<Error> {
-    let ending = core
-        .alive()
-        .err()
-        .filter(|_| core.run.outbox.end().is_some_and(Refusal::is_by_stream))?;
+fn stopped_earlier(core: &PublisherCore) -> Option<Error> {
+    let ending = core.require_alive().err().filter(|_| {
+        core.run
+            .outbox
+            .end()
+            .is_some_and(Refusal::is_from_stream_rules)
+    })?;
     let error = Error::new(
         ErrorCode::SessionInvalidated,
         format!("an earlier batch was refused with {ending}"),
@@ -161,7 +165,7 @@ fn scan(
 ) -> Result<()> {
     let mut reader = log
         .reader()
-        .within(Scope::Stream(stream))
+        .with_scope(ReadScope::Stream(stream))
         .from_entry(from)
         .level(Level::Ordered)
         .open()?;
@@ -195,7 +199,7 @@ impl Publisher {
         let claimed = self.until(|core| appending.check(core)).await?;
         match (claimed.receipt(), self.log()) {
             (Some(receipt), _) => Ok(receipt),
-            (None, log) => Helper::once(move || appending.look_up(&log, claimed)).await,
+            (None, log) => BlockingPool::once(move || appending.look_up(&log, claimed)).await,
         }
     }
 
@@ -206,7 +210,7 @@ impl Publisher {
     /// The first and last of its records in its own stream. The answer to a resend has no numbers, so
     /// this may have to find them in the log.
     #[doc(hidden)]
-    pub fn extent(&self) -> (Option<StreamSeq>, Option<StreamSeq>) {
+    pub fn stream_seq_range(&self) -> (Option<StreamSeq>, Option<StreamSeq>) {
         let state = self.tender.lock();
         let (run, log) = (&state.core.run, state.core.log.clone());
         let (session, stream, opened, placed) = (

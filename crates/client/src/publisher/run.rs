@@ -1,22 +1,22 @@
 //! What a publisher knows of its session, whichever transport carries that.
 
 use embarcadero_protocol::{
-    Batch, Checkpoint, ClientSeq, EndCause, Error, ErrorCode, GlobalSeq, Order, Policy, Refusal,
-    SessionId, StreamId, Terms,
+    BatchHeader, Checkpoint, ClientPolicy, ClientSeq, Error, ErrorCode, GlobalSeq, Order, Refusal,
+    SessionEndCause, SessionId, SessionTerms, StreamId,
 };
 
 use super::account::{Account, Report};
-use super::link::{Body, Failure, Fate, Faults, Link};
+use super::link::{Body, Failure, Faults, InjectedFault, Transport};
 use super::receipt::Claimed;
 use crate::outbox::{BatchId, Outbox, Outcome};
-use crate::streams::Address;
+use crate::streams::StreamAddress;
 
 /// What a publisher asks for when it opens a session.
-pub struct Charter {
+pub struct SessionConfig {
     pub client: Option<String>,
-    pub terms: Terms,
+    pub terms: SessionTerms,
     /// Where the batches go that name no stream, unless that is the default one.
-    pub stream: Option<Address>,
+    pub stream: Option<StreamAddress>,
     /// Whether a refusal ends the session.
     pub stops: bool,
     /// Replaces the client's checkpoint there when the first session opens.
@@ -25,9 +25,9 @@ pub struct Charter {
     pub durable: bool,
 }
 
-pub struct Run {
-    pub charter: Charter,
-    pub policy: Policy,
+pub struct SessionState {
+    pub charter: SessionConfig,
+    pub policy: ClientPolicy,
     pub outbox: Outbox<Body>,
     pub account: Account,
     pub faults: Option<Faults>,
@@ -41,13 +41,13 @@ pub struct Run {
     /// How far the client's session before the first of ours got.
     pub previous: Option<ClientSeq>,
     /// The last to be created of the streams that the publisher has used. A log that has it has them all.
-    pub newest_stream: Option<Address>,
+    pub newest_stream: Option<StreamAddress>,
 }
 
-impl Run {
+impl SessionState {
     pub fn new(
-        charter: Charter,
-        policy: Policy,
+        charter: SessionConfig,
+        policy: ClientPolicy,
         outbox: Outbox<Body>,
         account: Account,
         faults: Option<Faults>,
@@ -84,35 +84,35 @@ impl Run {
     pub fn heading(&self) -> impl Fn(&Body) -> (StreamId, u8) + use<> {
         let (own, stops) = (
             self.stream(),
-            u8::from(self.charter.stops) * Batch::STOP_ON_REFUSAL,
+            u8::from(self.charter.stops) * BatchHeader::STOP_ON_REFUSAL,
         );
         move |body| {
             (
                 body.stream.unwrap_or(own),
-                body.shape.flags | stops | (u8::from(body.copies > 0) * Batch::RESENT),
+                body.shape.flags | stops | (u8::from(body.copies > 0) * BatchHeader::RESENT),
             )
         }
     }
 
     /// What is to become of one copy of a batch.
     #[inline]
-    pub fn fate(&mut self, id: BatchId, copy: u32) -> Fate {
+    pub fn fate(&mut self, id: BatchId, copy: u32) -> InjectedFault {
         self.account.totals.resends += u64::from(copy > 0);
         self.faults
             .as_mut()
-            .map_or(Fate::Deliver, |faults| faults(id, copy))
+            .map_or(InjectedFault::Deliver, |faults| faults(id, copy))
     }
 
     pub fn opened(&mut self, session: SessionId, entry: GlobalSeq, previous: ClientSeq) {
         (self.latest, self.opened_at, self.charter.checkpoint) = (session, entry.0, None);
         self.previous.get_or_insert(previous);
-        self.outbox.opened(session);
+        self.outbox.on_opened(session);
     }
 
     /// Accounts for the batches that have their outcomes, oldest first.
-    pub fn settle(&mut self, link: &mut dyn Link) {
+    pub fn settle(&mut self, link: &mut dyn Transport) {
         let before = self.account.settled;
-        while let Some((batch, outcome, mut body)) = self.outbox.pop() {
+        while let Some((batch, outcome, mut body)) = self.outbox.pop_settled() {
             self.report(batch, body.records, body.stream, outcome);
             if outcome == Outcome::Invalidated || outcome == Outcome::Refused && self.charter.stops
             {
@@ -164,7 +164,7 @@ impl Run {
     }
 
     /// The log has a new region, and the entries after `survivor` are gone.
-    pub fn rewind(&mut self, link: &mut dyn Link, survivor: u64) -> Result<(), Error> {
+    pub fn rewind(&mut self, link: &mut dyn Transport, survivor: u64) -> Result<(), Error> {
         self.settle(link);
         self.account.revoke(survivor);
         self.is_broken |= self.heard > survivor && self.order() != Order::AtMostOnce;
@@ -172,7 +172,7 @@ impl Run {
         if self.is_broken && self.outbox.session().is_none() {
             // It has expired, and another must not go on as if nothing had been lost.
             self.outbox
-                .close(Refusal::Ended(EndCause::Invalidated), ClientSeq(0));
+                .close(Refusal::Ended(SessionEndCause::Invalidated), ClientSeq(0));
         } else if self.opened_at > survivor {
             let why = "the log has been put back to before the session";
             return Err(Error::new(ErrorCode::SessionInvalidated, why));
@@ -181,7 +181,7 @@ impl Run {
     }
 
     /// Takes on the limits of a new server, unless a batch that is retained is over them.
-    pub fn adopt(&mut self, policy: Policy) -> Result<(), Error> {
+    pub fn adopt(&mut self, policy: ClientPolicy) -> Result<(), Error> {
         self.policy = policy;
         self.charter.terms.window = self.charter.terms.window.min(policy.max_window);
         self.outbox.narrow(policy.max_window);
@@ -192,7 +192,7 @@ impl Run {
 }
 
 #[inline]
-pub fn check_size(policy: &Policy, size: usize) -> Result<(), Error> {
+pub fn check_size(policy: &ClientPolicy, size: usize) -> Result<(), Error> {
     if size > policy.max_batch() {
         Err(too_large("batch", size, policy.max_record))
     } else {

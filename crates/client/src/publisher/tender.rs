@@ -9,11 +9,11 @@ use std::task::{Poll, Waker};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::Duration;
 
-use embarcadero_io::{Biased, Guard, Idler};
+use embarcadero_io::{BiasedMutex, BiasedMutexGuard, IdleStrategy};
 use embarcadero_protocol::{Error, Result};
-use embarcadero_shm::fork::ProcessId;
+use embarcadero_shm::fork::ForkGeneration;
 
-use super::core::Core;
+use super::core::PublisherCore;
 use crate::BatchId;
 
 /// The longest that a record waits for others to share its batch.
@@ -26,7 +26,7 @@ const LONG_NAP: Duration = Duration::from_millis(8);
 const SLEEP: Duration = Duration::from_millis(200);
 
 pub struct State {
-    pub core: Core,
+    pub core: PublisherCore,
     /// Once it has started.
     thread: Option<Thread>,
     nap: Duration,
@@ -48,7 +48,7 @@ impl State {
         if self.nap > LINGER && (lingers || self.nap > LONG_NAP && self.core.is_busy()) {
             self.nap = LINGER;
             match self.is_watching {
-                true => self.core.link.vigil().ring(),
+                true => self.core.link.vigil().wake(),
                 false => self.end_nap(),
             }
         }
@@ -61,9 +61,9 @@ impl State {
 
 /// A handle on the state.
 pub struct Tender {
-    state: Biased<State>,
+    state: BiasedMutex<State>,
     /// A forked child must not take the lock, which a thread that the child lacks may hold.
-    pub owner: ProcessId,
+    pub owner: ForkGeneration,
 }
 
 impl Clone for Tender {
@@ -90,7 +90,7 @@ impl Tender {
         let mut state = self.lock();
         state.thread = Some(thread::current());
         let mut sent = state.core.run.outbox.next_id();
-        let mut idler = Idler::new(state.core.run.policy.spin_only);
+        let mut idler = IdleStrategy::new(state.core.run.policy.spin_only);
         while !state.dismissed {
             let core = &mut state.core;
             if core.is_busy() {
@@ -119,7 +119,11 @@ impl Tender {
     }
 
     /// Wakes the tasks when there is news, or when the nap is over.
-    fn watch<'a>(&'a self, mut state: Guard<'a, State>, idler: &mut Idler) -> Guard<'a, State> {
+    fn watch<'a>(
+        &'a self,
+        mut state: BiasedMutexGuard<'a, State>,
+        idler: &mut IdleStrategy,
+    ) -> BiasedMutexGuard<'a, State> {
         let (vigil, nap, stamp) = (
             state.core.link.vigil(),
             state.nap.min(LONG_NAP),
@@ -143,13 +147,13 @@ impl Tender {
 
     /// A program may panic while it holds a claim, which leaves nothing half done.
     #[inline]
-    pub fn lock(&self) -> Guard<'_, State> {
+    pub fn lock(&self) -> BiasedMutexGuard<'_, State> {
         self.state.lock()
     }
 
     /// Works on the core, and sees to it that whatever that leaves undone is tended in time.
     #[inline]
-    pub fn with<T>(&self, work: impl FnOnce(&mut Core) -> T) -> T {
+    pub fn with<T>(&self, work: impl FnOnce(&mut PublisherCore) -> T) -> T {
         let mut state = self.lock();
         let result = work(&mut state.core);
         state.nudge();
@@ -182,7 +186,11 @@ impl Tender {
     }
 
     /// Makes an attempt for a task, which is woken to make another if this one finds nothing.
-    pub fn poll<T>(&self, task: &Waker, attempt: impl FnOnce(&mut Core) -> Option<T>) -> Poll<T> {
+    pub fn poll<T>(
+        &self,
+        task: &Waker,
+        attempt: impl FnOnce(&mut PublisherCore) -> Option<T>,
+    ) -> Poll<T> {
         let mut state = self.lock();
         let stamp = state.core.link.stamp();
         let found = attempt(&mut state.core);
@@ -199,9 +207,9 @@ impl Tender {
 }
 
 impl Tenure {
-    pub fn start(mut core: Core) -> Result<Self> {
+    pub fn start(mut core: PublisherCore) -> Result<Self> {
         core.advance();
-        let state = Biased::new(State {
+        let state = BiasedMutex::new(State {
             core,
             thread: None,
             nap: LINGER,
@@ -213,7 +221,7 @@ impl Tenure {
         });
         let tender = Tender {
             state,
-            owner: ProcessId::current(),
+            owner: ForkGeneration::current(),
         };
         let its_own = tender.clone();
         Ok(Self {

@@ -7,10 +7,10 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use embarcadero_io::{CHECK_EVERY, Helper, Task};
+use embarcadero_io::{BlockingPool, BlockingTask, HEALTH_CHECK_INTERVAL};
 use embarcadero_protocol::{Error, Result, StreamSeq};
 
-use super::{Item, Reader, Record, Source, is_last_word};
+use super::{Item, Reader, ReaderSource, Record, is_last_word};
 
 /// About the most bytes that are fetched at once.
 const HAUL: usize = 256 << 10;
@@ -22,7 +22,7 @@ enum Proceeds {
 
 /// It stays in the reader, so that nothing is lost when a future is dropped.
 pub struct Loan {
-    task: Task<(Box<dyn Source>, Proceeds)>,
+    task: BlockingTask<(Box<dyn ReaderSource>, Proceeds)>,
     recall: Recall,
 }
 
@@ -43,11 +43,11 @@ impl Drop for Recall {
 }
 
 /// Waits for a record, and takes those that follow it at once too.
-fn fetch(source: &mut dyn Source, is_recalled: &AtomicBool) -> Proceeds {
+fn fetch(source: &mut dyn ReaderSource, is_recalled: &AtomicBool) -> Proceeds {
     let (mut records, mut bytes) = (VecDeque::new(), 0);
     while bytes < HAUL && !source.is_at_end() && !is_recalled.load(Relaxed) {
         match source.next_within(if records.is_empty() {
-            CHECK_EVERY
+            HEALTH_CHECK_INTERVAL
         } else {
             Duration::ZERO
         }) {
@@ -114,12 +114,12 @@ impl Reader {
 
     fn lend(
         &mut self,
-        work: impl FnOnce(&mut dyn Source, &AtomicBool) -> Proceeds + Send + 'static,
+        work: impl FnOnce(&mut dyn ReaderSource, &AtomicBool) -> Proceeds + Send + 'static,
     ) -> Result<()> {
         let helper = self
             .helper
             .take()
-            .map_or_else(|| Helper::start("emb-reader", 1), Ok)?;
+            .map_or_else(|| BlockingPool::start("emb-reader", 1), Ok)?;
         let (mut source, recall) = (
             self.source.take().expect("it is not on loan"),
             Recall::default(),
@@ -154,7 +154,7 @@ impl Reader {
         }
     }
 
-    fn take_back(&mut self, (source, proceeds): (Box<dyn Source>, Proceeds)) -> Result<()> {
+    fn take_back(&mut self, (source, proceeds): (Box<dyn ReaderSource>, Proceeds)) -> Result<()> {
         (self.source, self.loan) = (Some(source), None);
         match proceeds {
             Proceeds::Records(mut records) => {

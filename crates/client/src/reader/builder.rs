@@ -2,12 +2,12 @@
 
 use std::time::{Duration, SystemTime};
 
-use embarcadero_io::{DEFAULT_TIMEOUT, Helper};
-use embarcadero_protocol::wire::Start;
-use embarcadero_protocol::{ErrorCode, GlobalSeq, Result, Scope, StreamSeq};
+use embarcadero_io::{BlockingPool, DEFAULT_TIMEOUT};
+use embarcadero_protocol::wire::ReadStart;
+use embarcadero_protocol::{ErrorCode, GlobalSeq, ReadScope, Result, StreamSeq};
 
 use super::Reader;
-use crate::streams::Address;
+use crate::streams::StreamAddress;
 use crate::{Log, Stream};
 
 /// How far a reader reads.
@@ -27,10 +27,10 @@ pub enum Level {
 #[must_use]
 pub struct ReaderBuilder {
     pub(super) log: Log,
-    pub(super) scope: Scope,
+    pub(super) scope: ReadScope,
     /// The handle that was passed to [`stream`](Self::stream).
-    pub(super) stream: Option<(String, Address)>,
-    pub(super) start: Start,
+    pub(super) stream: Option<(String, StreamAddress)>,
+    pub(super) start: ReadStart,
     pub(super) cursor: Option<String>,
     pub(super) level: Option<Level>,
     pub(super) follow: bool,
@@ -42,10 +42,10 @@ pub struct ReaderBuilder {
 
 impl ReaderBuilder {
     pub(crate) fn new(log: &Log) -> Self {
-        let (log, start, timeout) = (log.clone(), Start::FirstKept, DEFAULT_TIMEOUT);
+        let (log, start, timeout) = (log.clone(), ReadStart::FirstKept, DEFAULT_TIMEOUT);
         Self {
             log,
-            scope: Scope::DEFAULT,
+            scope: ReadScope::DEFAULT,
             stream: None,
             start,
             cursor: None,
@@ -67,7 +67,7 @@ impl ReaderBuilder {
     pub fn stream(self, stream: &Stream) -> Self {
         Self {
             stream: Some((stream.name.clone(), stream.address)),
-            ..self.within(Scope::Stream(stream.address.id))
+            ..self.with_scope(ReadScope::Stream(stream.address.id))
         }
     }
 
@@ -75,10 +75,10 @@ impl ReaderBuilder {
     /// and a cursor then count [positions](crate::Record::position), and [`last`](Self::last)
     /// counts the records that the actor may read.
     pub fn all(self) -> Self {
-        self.within(Scope::All)
+        self.with_scope(ReadScope::All)
     }
 
-    pub(crate) fn within(self, scope: Scope) -> Self {
+    pub(crate) fn with_scope(self, scope: ReadScope) -> Self {
         Self {
             scope,
             stream: None,
@@ -89,7 +89,7 @@ impl ReaderBuilder {
     /// Starts at the record with this `stream_seq`.
     pub fn from(self, stream_seq: u64) -> Self {
         Self {
-            start: Start::Record(StreamSeq(stream_seq.max(1))),
+            start: ReadStart::Record(StreamSeq(stream_seq.max(1))),
             ..self
         }
     }
@@ -97,7 +97,7 @@ impl ReaderBuilder {
     /// Starts at the entry with this `global_seq`.
     pub fn from_entry(self, global_seq: u64) -> Self {
         Self {
-            start: Start::Entry(GlobalSeq(global_seq.max(1))),
+            start: ReadStart::Entry(GlobalSeq(global_seq.max(1))),
             ..self
         }
     }
@@ -105,7 +105,7 @@ impl ReaderBuilder {
     /// Starts this many records before the end, or at the first kept record if there are fewer.
     pub fn last(self, records: u64) -> Self {
         Self {
-            start: Start::Last(records),
+            start: ReadStart::Last(records),
             ..self
         }
     }
@@ -113,7 +113,7 @@ impl ReaderBuilder {
     /// Starts at the first record that was ordered at this time or later.
     pub fn since(self, time: SystemTime) -> Self {
         Self {
-            start: Start::Since(time.into()),
+            start: ReadStart::Since(time.into()),
             ..self
         }
     }
@@ -176,7 +176,7 @@ impl ReaderBuilder {
 
     /// Also returns each batch's records as one text, with `end` after each record.
     #[doc(hidden)]
-    pub fn joining(self, end: u8) -> Self {
+    pub fn join_lines(self, end: u8) -> Self {
         Self {
             line_end: Some(end),
             ..self
@@ -212,7 +212,7 @@ impl ReaderBuilder {
 
     /// Like [`open`](Self::open), but does not block. Works on any executor.
     pub async fn open_async(self) -> Result<Reader> {
-        Helper::once(|| self.open()).await
+        BlockingPool::once(|| self.open()).await
     }
 
     /// Like [`open`](Self::open), but does not wait for the sequencer to register a reliable reader,

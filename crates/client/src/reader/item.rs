@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use embarcadero_protocol::records::{Lines, Records};
+use embarcadero_protocol::records::{DelimitedRecords, RecordIter};
 use embarcadero_protocol::{ClientSeq, EventKind, GlobalSeq, Key, SessionId, StreamSeq};
 
 /// A batch or an event, borrowed from the reader.
@@ -37,12 +37,12 @@ pub struct Delivery<'a> {
     /// When the batch was ordered, by the server's wall clock. Times go backwards where that clock
     /// was corrected.
     pub time: SystemTime,
-    pub(crate) records: Records<'a>,
+    pub(crate) records: RecordIter<'a>,
     #[doc(hidden)]
     pub key: Option<Key>,
     /// The same records as one text, if the reader joins lines and has skipped none of the batch.
     #[doc(hidden)]
-    pub lines: Option<&'a Lines>,
+    pub lines: Option<&'a DelimitedRecords>,
 }
 
 impl<'a> Delivery<'a> {

@@ -2,34 +2,34 @@
 
 mod awaiting;
 mod builder;
-mod distant;
 mod item;
-mod nearby;
+mod local_source;
+mod remote_source;
 mod view;
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use awaiting::Loan;
-use distant::Distant;
-use embarcadero_io::Helper;
-use embarcadero_protocol::admin::{Call, CursorCaller, CursorOf, no_journal};
-use embarcadero_protocol::records::Lines;
-use embarcadero_protocol::wire::{ENDLESS, Start};
-use embarcadero_protocol::{Error, ErrorCode, Result, Scope, StreamSeq};
-use embarcadero_shm::fork::ProcessId;
-use embarcadero_storage::read::Query;
-use nearby::Nearby;
+use embarcadero_io::BlockingPool;
+use embarcadero_protocol::admin::{AdminCall, CursorCaller, CursorSelector, no_journal};
+use embarcadero_protocol::records::DelimitedRecords;
+use embarcadero_protocol::wire::{NO_END, ReadStart};
+use embarcadero_protocol::{Error, ErrorCode, ReadScope, Result, StreamSeq};
+use embarcadero_shm::fork::ForkGeneration;
+use embarcadero_storage::read::ReadQuery;
+use local_source::LocalSource;
+use remote_source::RemoteSource;
 
-use crate::Route;
+use crate::LogBackend;
 
 pub use builder::{Level, ReaderBuilder};
 pub use item::{Delivery, Event, Item, Record};
 
 /// Where a reader gets its items. An error other than [`ErrorCode::Corrupt`] is its last word.
-trait Source: Send + Sync {
+trait ReaderSource: Send + Sync {
     /// Has it join each batch's records as it checks them.
-    fn join_into(&mut self, lines: Lines);
+    fn join_into(&mut self, lines: DelimitedRecords);
     /// Looks for the start, without waiting.
     fn begin(&mut self) -> Result<()>;
     fn await_place(&mut self) -> Result<()>;
@@ -38,20 +38,20 @@ trait Source: Send + Sync {
     /// The last record that it has returned or passed over, once it has come to its start.
     fn passed(&self) -> Option<StreamSeq>;
     /// The inner error is a refusal, after which it can go on.
-    fn save_cursor(&mut self, cursor: &Cursor, position: StreamSeq) -> Result<Result<()>>;
+    fn save_cursor(&mut self, cursor: &NamedCursor, position: StreamSeq) -> Result<Result<()>>;
 }
 
 #[derive(Clone)]
-struct Cursor {
+struct NamedCursor {
     name: String,
-    of: CursorOf,
+    of: CursorSelector,
 }
 
-impl Cursor {
+impl NamedCursor {
     /// The call that moves it to a record which was read in this incarnation.
-    fn moving(&self, StreamSeq(position): StreamSeq, incarnation: u64) -> Call {
+    fn moving(&self, StreamSeq(position): StreamSeq, incarnation: u64) -> AdminCall {
         let Self { name, of } = self.clone();
-        Call::SetCursor {
+        AdminCall::SetCursor {
             name,
             of,
             position,
@@ -86,16 +86,16 @@ impl Cursor {
 /// ```
 pub struct Reader {
     /// `None` while it is on `loan` to the `helper`, which works for an executor's task.
-    source: Option<Box<dyn Source>>,
+    source: Option<Box<dyn ReaderSource>>,
     loan: Option<Loan>,
-    helper: Option<Helper>,
+    helper: Option<BlockingPool>,
     /// Its cursor, and where that is known to be.
-    cursor: Option<Cursor>,
+    cursor: Option<NamedCursor>,
     saved: Option<StreamSeq>,
     /// What has been taken from the source and not yet returned.
     records: VecDeque<Result<Record>>,
     failed: bool,
-    owner: ProcessId,
+    owner: ForkGeneration,
 }
 
 fn is_last_word(error: &Error) -> bool {
@@ -122,32 +122,34 @@ impl Reader {
             line_end,
         } = builder;
         let (stream, address) = stream.unzip();
-        let cursor = cursor.map(|name| Cursor {
+        let cursor = cursor.map(|name| NamedCursor {
             name,
-            of: CursorOf {
-                actor: Some(embarcadero_io::actor()),
-                ..CursorOf::new(
+            of: CursorSelector {
+                actor: Some(embarcadero_io::process_actor()),
+                ..CursorSelector::new(
                     stream,
-                    scope == Scope::All,
+                    scope == ReadScope::All,
                     None,
-                    CursorCaller::local(embarcadero_io::actor()),
+                    CursorCaller::local(embarcadero_io::process_actor()),
                 )
             },
         });
         let saved = cursor
             .clone()
-            .map(|Cursor { name, of }| log.ask_about_cursors(&Call::Cursor { name, of }))
+            .map(|NamedCursor { name, of }| log.query_cursors(&AdminCall::Cursor { name, of }))
             .transpose()?;
         let saved = saved
             .and_then(|mut found| found.pop())
             .map(|cursor| cursor.position);
-        let start = saved.map_or(start, |position| Start::Record(StreamSeq(position.0 + 1)));
+        let start = saved.map_or(start, |position| {
+            ReadStart::Record(StreamSeq(position.0 + 1))
+        });
         let (end, durable) = (
-            if follow { ENDLESS } else { 0 },
+            if follow { NO_END } else { 0 },
             level != Some(Level::Ordered),
         );
         let (query, needs_journal) = (
-            Query {
+            ReadQuery {
                 scope,
                 start,
                 end,
@@ -157,18 +159,24 @@ impl Reader {
             },
             level == Some(Level::Durable),
         );
-        let mut source: Box<dyn Source> = match &log.0 {
-            Route::Local(local) => {
-                Box::new(Nearby::new(local, query, address, needs_journal, timeout)?)
-            }
-            Route::Remote(remote) if needs_journal && !remote.policy().journal => {
+        let mut source: Box<dyn ReaderSource> = match &log.0 {
+            LogBackend::Local(local) => Box::new(LocalSource::new(
+                local,
+                query,
+                address,
+                needs_journal,
+                timeout,
+            )?),
+            LogBackend::Remote(remote) if needs_journal && !remote.policy().has_journal => {
                 return Err(nothing_durable());
             }
-            Route::Remote(remote) => Box::new(Distant::new(remote, query, address, timeout)?),
+            LogBackend::Remote(remote) => {
+                Box::new(RemoteSource::new(remote, query, address, timeout)?)
+            }
         };
         line_end
             .into_iter()
-            .for_each(|end| source.join_into(Lines::new(end)));
+            .for_each(|end| source.join_into(DelimitedRecords::new(end)));
         let (loan, helper, records, failed) = Default::default();
         Ok(Self {
             source: Some(source),
@@ -178,7 +186,7 @@ impl Reader {
             saved,
             records,
             failed,
-            owner: ProcessId::current(),
+            owner: ForkGeneration::current(),
         })
     }
 
@@ -195,7 +203,7 @@ impl Reader {
     }
 
     #[inline]
-    fn source(&mut self) -> &mut dyn Source {
+    fn source(&mut self) -> &mut dyn ReaderSource {
         if self.loan.is_some() {
             self.call_in_loan();
         }
@@ -228,7 +236,7 @@ impl Reader {
         self.note_saved(delivered, saved)
     }
 
-    fn cursor_to_move(&self, delivered: StreamSeq) -> Result<Option<Cursor>> {
+    fn cursor_to_move(&self, delivered: StreamSeq) -> Result<Option<NamedCursor>> {
         let cursor = self
             .cursor
             .clone()
@@ -244,7 +252,7 @@ impl Reader {
 
     /// The last record that it has returned or passed over, once it has come to its start.
     #[doc(hidden)]
-    pub fn passed(&self) -> Option<StreamSeq> {
+    pub fn last_passed(&self) -> Option<StreamSeq> {
         self.source.as_ref()?.passed()
     }
 

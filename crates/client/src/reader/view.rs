@@ -1,38 +1,38 @@
 //! Turns what a scan of the log has found into the item that a program is shown.
 
-use embarcadero_protocol::{Contents, StreamSeq};
-use embarcadero_storage::read::{Found, Walk, What};
+use embarcadero_protocol::{BatchPayload, StreamSeq};
+use embarcadero_storage::read::{LogScan, ScanItem, ScanItemBody};
 
 use super::item::{Delivery, Event, Item};
 
 #[inline]
 pub fn view(
-    walk: &Walk,
-    Found {
+    walk: &LogScan,
+    ScanItem {
         global_seq,
         time,
-        what,
-    }: Found,
+        body: what,
+    }: ScanItem,
 ) -> Item<'_> {
     let time = time.into();
     match what {
-        What::Batch {
+        ScanItemBody::Batch {
             batch,
             first,
             position,
             skip,
         } => {
             let (session, client_seq) = (batch.session(), batch.client_seq());
-            let Contents {
+            let BatchPayload {
                 client,
                 actor,
                 mut records,
                 key,
                 ..
-            } = Contents::parse(batch.flags(), walk.payload()).expect("it was checked");
+            } = BatchPayload::parse(batch.flags(), walk.payload()).expect("it was checked");
             records.by_ref().take(skip as usize).for_each(drop);
             let (stream, [stream_seq, position]) = (
-                walk.stream_of(&batch),
+                walk.stream_name(&batch),
                 [first, position].map(|it| StreamSeq(it.0 + skip)),
             );
             Item::Batch(Delivery {
@@ -50,10 +50,10 @@ pub fn view(
                 lines: walk.lines().filter(|_| skip == 0),
             })
         }
-        What::Event(session, kind) => Item::Event(Event {
+        ScanItemBody::Event(session, kind) => Item::Event(Event {
             global_seq,
             session,
-            client: walk.client_of(session),
+            client: walk.client_name(session),
             time,
             kind,
         }),

@@ -1,29 +1,29 @@
 //! Reaching a log over TCP: the addresses and credentials of its brokers, and the state that all
 //! connections of one `Log` share.
 
-mod caller;
-mod fleet;
+mod admin_client;
+mod broker_pool;
+mod expected_log;
 mod reasons;
-mod served_log;
 
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use embarcadero_io::net::{Address, LoopbackOnly, Network, Stream, Tcp};
-use embarcadero_io::{DEFAULT_TIMEOUT, Stopwatch};
-use embarcadero_protocol::{Error, ErrorCode, Policy, Result, Token};
+use embarcadero_io::net::{HostPort, LoopbackOnlyNetwork, Network, Socket, TcpNetwork};
+use embarcadero_io::{DEFAULT_TIMEOUT, MonotonicClock};
+use embarcadero_protocol::{ClientPolicy, Error, ErrorCode, Result, StoredToken};
 use embarcadero_shm::fork::ForkSafeCache;
-use embarcadero_storage::history::ancestry::KnownLineage;
+use embarcadero_storage::history::inherited_entries::IncarnationHistoryCache;
 
-use self::served_log::ServedLog;
+use self::expected_log::ExpectedLog;
 
-pub use caller::Caller;
-pub use fleet::{Change, Fleet, Spread};
+pub use admin_client::RemoteAdminClient;
+pub use broker_pool::{BrokerPool, ConnectTo, PoolEvent};
 
 #[cfg(feature = "tls")]
-use embarcadero_io::net::member::MemberKey;
+use embarcadero_io::net::committee_key::CommitteeKey;
 
 /// The most brokers that a client can use. A publisher keeps one bit of a `u64` for each broker.
 pub const MAX_BROKERS: usize = 64;
@@ -91,7 +91,7 @@ impl Brokers {
         Self { timeout, ..self }
     }
 
-    fn network(&self) -> Result<Tcp> {
+    fn network(&self) -> Result<TcpNetwork> {
         let mut addresses = Vec::new();
         for text in self
             .addresses
@@ -99,7 +99,7 @@ impl Brokers {
             .map(str::trim)
             .filter(|text| !text.is_empty())
         {
-            let address = Address::parse(text)?;
+            let address = HostPort::parse(text)?;
             if !addresses.contains(&address) {
                 addresses.push(address);
             }
@@ -119,13 +119,13 @@ impl Brokers {
             )
             .with_help("turn on the feature `tls`"));
         }
-        Ok(Tcp {
+        Ok(TcpNetwork {
             addresses: addresses.into(),
             #[cfg(feature = "tls")]
             tls: self
                 .tls_ca
                 .as_deref()
-                .map(embarcadero_io::net::tls::Connector::trusting)
+                .map(embarcadero_io::net::tls::TlsConnector::trusting)
                 .transpose()?,
         })
     }
@@ -148,9 +148,9 @@ impl fmt::Debug for Brokers {
 }
 
 /// Returns the token's secret in `text`, without the byte order mark and white space of a file.
-pub fn secret_in(text: &str) -> Result<&str> {
+pub fn parse_secret(text: &str) -> Result<&str> {
     Some(text.trim_start_matches('\u{FEFF}').trim())
-        .filter(|it| Token::is_secret(it))
+        .filter(|it| StoredToken::is_secret(it))
         .ok_or_else(|| {
             Error::new(
                 ErrorCode::Unauthenticated,
@@ -165,45 +165,45 @@ pub fn secret_in(text: &str) -> Result<&str> {
 /// A log that is reached through brokers: the state that the publishers, readers and administrative
 /// calls of one [`Log`](crate::Log) share. Each of those has its own connections.
 #[derive(Clone)]
-pub struct Remote {
+pub struct RemoteLog {
     pub network: Arc<dyn Network>,
-    pub stopwatch: Stopwatch,
+    pub clock: MonotonicClock,
     pub timeout: Duration,
     token: Arc<str>,
     /// Set for a client that is a committee member, or that can read the committee's region.
     #[cfg(feature = "tls")]
-    member_key: Option<MemberKey>,
+    member_key: Option<CommitteeKey>,
     /// The policy in the latest welcome from any broker.
-    policy: ForkSafeCache<Policy>,
-    pub(super) lineage: KnownLineage,
+    policy: ForkSafeCache<ClientPolicy>,
+    pub(super) known_history: IncarnationHistoryCache,
     /// `None` for a follower or a member, which compares each welcome with the log in its own data
     /// directory.
-    served_log: Option<ForkSafeCache<ServedLog>>,
+    expected_log: Option<ForkSafeCache<ExpectedLog>>,
 }
 
-impl Remote {
+impl RemoteLog {
     /// Blocks until a broker serves the log. Also returns the error of each unusable broker.
     pub fn connect(brokers: &Brokers) -> Result<(Self, Vec<Error>)> {
         let remote = Self {
-            served_log: Some(ForkSafeCache::default()),
+            expected_log: Some(ForkSafeCache::default()),
             ..Self::new(brokers)?
         };
-        Fleet::new(&remote, Spread::All, remote.timeout)?
-            .survey()
+        BrokerPool::new(&remote, ConnectTo::All, remote.timeout)?
+            .probe_brokers()
             .map(|absent| (remote, absent))
     }
 
     /// Returns a log for `brokers`, without connecting to any of them.
     pub fn new(brokers: &Brokers) -> Result<Self> {
-        let token = brokers.token.as_deref().map(secret_in).transpose()?;
+        let token = brokers.token.as_deref().map(parse_secret).transpose()?;
         let tcp = brokers.network()?;
         let network: Arc<dyn Network> =
             if token.is_some() && brokers.tls_ca.is_none() && !brokers.is_insecure {
-                Arc::new(LoopbackOnly(tcp))
+                Arc::new(LoopbackOnlyNetwork(tcp))
             } else {
                 Arc::new(tcp)
             };
-        let remote = Self::over(network, Stopwatch::real(), Policy::default());
+        let remote = Self::on_network(network, MonotonicClock::real(), ClientPolicy::default());
         Ok(Self {
             timeout: brokers.timeout,
             token: token.unwrap_or_default().into(),
@@ -215,7 +215,7 @@ impl Remote {
     #[cfg(feature = "tls")]
     pub fn as_member(&self, secret: &str) -> Result<Self> {
         Ok(Self {
-            member_key: Some(MemberKey::new(secret)?),
+            member_key: Some(CommitteeKey::new(secret)?),
             ..self.clone()
         })
     }
@@ -230,7 +230,7 @@ impl Remote {
     }
 
     /// Wraps a newly dialled socket in the members' TLS, if this client has a member key.
-    fn secure(&self, stream: Box<dyn Stream>) -> std::io::Result<Box<dyn Stream>> {
+    fn secure(&self, stream: Box<dyn Socket>) -> std::io::Result<Box<dyn Socket>> {
         #[cfg(feature = "tls")]
         if let Some(key) = &self.member_key {
             return key.secure_dialed(stream);
@@ -239,21 +239,25 @@ impl Remote {
     }
 
     /// Returns a log whose brokers are on `network`, which may be simulated.
-    pub fn over(network: Arc<dyn Network>, stopwatch: Stopwatch, policy: Policy) -> Self {
+    pub fn on_network(
+        network: Arc<dyn Network>,
+        stopwatch: MonotonicClock,
+        policy: ClientPolicy,
+    ) -> Self {
         Self {
             network,
-            stopwatch,
+            clock: stopwatch,
             timeout: DEFAULT_TIMEOUT,
             token: "".into(),
             #[cfg(feature = "tls")]
             member_key: None,
             policy: ForkSafeCache::new(policy),
-            lineage: KnownLineage::default(),
-            served_log: None,
+            known_history: IncarnationHistoryCache::default(),
+            expected_log: None,
         }
     }
 
-    pub fn policy(&self) -> Policy {
+    pub fn policy(&self) -> ClientPolicy {
         *self.policy.lock()
     }
 }

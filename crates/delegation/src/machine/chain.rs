@@ -10,7 +10,7 @@ const FULL: (usize, usize) = (4096, 4 << 20);
 
 /// One planned record of a chain: the way in which an intent is to end.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Link {
+pub struct ChainLink {
     /// The intent's id.
     pub intent: Key,
     /// The member that submitted the intent.
@@ -19,7 +19,7 @@ pub struct Link {
     pub result: Result<Vec<u8>, String>,
 }
 
-impl Link {
+impl ChainLink {
     /// A revert is an empty record, so that the log decides every end.
     pub fn record(&self) -> &[u8] {
         self.result.as_deref().unwrap_or_default()
@@ -32,37 +32,37 @@ impl Link {
 
 /// Links at consecutive positions. A link's position is the `stream_seq` that it is meant to get.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(from = "(u64, VecDeque<Link>)")]
-pub struct Chain {
+#[serde(from = "(u64, VecDeque<ChainLink>)")]
+pub struct RecordChain {
     /// The position before the first link. This member may not have read that far yet.
     base: u64,
-    links: VecDeque<Link>,
+    links: VecDeque<ChainLink>,
     #[serde(skip)]
     bytes: usize,
 }
 
-impl From<(u64, VecDeque<Link>)> for Chain {
-    fn from((base, links): (u64, VecDeque<Link>)) -> Self {
+impl From<(u64, VecDeque<ChainLink>)> for RecordChain {
+    fn from((base, links): (u64, VecDeque<ChainLink>)) -> Self {
         Self {
             base,
-            bytes: links.iter().map(Link::size).sum(),
+            bytes: links.iter().map(ChainLink::size).sum(),
             links,
         }
     }
 }
 
 /// How a record that was read from the log compares with a chain.
-pub(super) enum Fit {
+pub(super) enum ChainMatch {
     /// The record lies before the chain.
-    Earlier,
+    BeforeChain,
     /// The record is the chain's first link, which has been removed from the chain.
-    Same(Link),
+    Committed(ChainLink),
     /// The chain has another record at that position, or none. No more of it can be committed.
-    Other,
+    Diverged,
 }
 
-impl Chain {
-    pub(super) fn at(base: u64) -> Self {
+impl RecordChain {
+    pub(super) fn empty_at(base: u64) -> Self {
         Self {
             base,
             links: VecDeque::new(),
@@ -84,17 +84,17 @@ impl Chain {
     }
 
     /// The number of links up to this position.
-    fn count(&self, position: u64) -> usize {
+    fn links_up_to(&self, position: u64) -> usize {
         (position.clamp(self.base, self.tip()) - self.base) as usize
     }
 
-    pub(super) fn after(&self, position: u64) -> impl Iterator<Item = (u64, &Link)> {
-        let skipped = self.count(position);
+    pub(super) fn links_after(&self, position: u64) -> impl Iterator<Item = (u64, &ChainLink)> {
+        let skipped = self.links_up_to(position);
         (self.base + skipped as u64 + 1..).zip(self.links.range(skipped..))
     }
 
     pub(super) fn copy_after(&self, position: u64) -> Self {
-        let skipped = self.count(position);
+        let skipped = self.links_up_to(position);
         (
             self.base + skipped as u64,
             self.links.range(skipped..).cloned().collect(),
@@ -102,7 +102,7 @@ impl Chain {
             .into()
     }
 
-    pub(super) fn push(&mut self, link: Link) {
+    pub(super) fn push(&mut self, link: ChainLink) {
         self.bytes += link.size();
         self.links.push_back(link);
     }
@@ -117,22 +117,27 @@ impl Chain {
     /// Drops the links up to this position.
     pub(super) fn skip_to(&mut self, position: u64) {
         self.links
-            .drain(..self.count(position))
+            .drain(..self.links_up_to(position))
             .for_each(|link| self.bytes -= link.size());
         self.base = self.base.max(position);
     }
 
     /// Removes the links after this position.
-    pub(super) fn cut(&mut self, position: u64) -> VecDeque<Link> {
-        let cut = self.links.split_off(self.count(position));
+    pub(super) fn split_off_after(&mut self, position: u64) -> VecDeque<ChainLink> {
+        let cut = self.links.split_off(self.links_up_to(position));
         cut.iter().for_each(|link| self.bytes -= link.size());
         cut
     }
 
     /// Compares the log's record at `position` with the first link, and removes a link that matches.
-    pub(super) fn meet(&mut self, position: u64, key: Option<Key>, record: &[u8]) -> Fit {
+    pub(super) fn match_record(
+        &mut self,
+        position: u64,
+        key: Option<Key>,
+        record: &[u8],
+    ) -> ChainMatch {
         if position <= self.base {
-            return Fit::Earlier;
+            return ChainMatch::BeforeChain;
         }
         match self
             .links
@@ -140,9 +145,9 @@ impl Chain {
         {
             Some(link) => {
                 (self.base, self.bytes) = (position, self.bytes - link.size());
-                Fit::Same(link)
+                ChainMatch::Committed(link)
             }
-            None => Fit::Other,
+            None => ChainMatch::Diverged,
         }
     }
 }

@@ -5,14 +5,14 @@
 use embarcadero_protocol::Key;
 use serde::{Deserialize, Serialize};
 
-use super::chain::{Chain, Link};
+use super::chain::{ChainLink, RecordChain};
 
 /// Numbers the versions of a coordinator's chain. Within an epoch, links are only added.
-pub type Epoch = u64;
+pub type ChainEpoch = u64;
 
 /// A message between members. A `height` is the last record that the message's author has read.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Message {
+pub enum GroupMessage {
     /// A sender asks a coordinator to take these intents on.
     Delegate { height: u64, intents: Vec<Key> },
     /// The coordinator has accepted a delegation.
@@ -30,46 +30,50 @@ pub enum Message {
     },
     /// More of a coordinator's chain, to be endorsed.
     Links {
-        epoch: Epoch,
+        epoch: ChainEpoch,
         height: u64,
-        chain: Chain,
+        chain: RecordChain,
     },
     /// Gives the sender a turn to add these intents to the chain, which ends at `after`. No turn is
     /// offered twice.
     Assemble {
-        epoch: Epoch,
+        epoch: ChainEpoch,
         after: u64,
         intents: Vec<Key>,
     },
     /// The chain's next links. The coordinator forgets the turn's other intents.
     Assembled {
-        epoch: Epoch,
+        epoch: ChainEpoch,
         after: u64,
-        links: Vec<Link>,
+        links: Vec<ChainLink>,
     },
     /// A member has checked the chain up to `through`, and objects only to the listed links.
     Endorsed {
-        epoch: Epoch,
+        epoch: ChainEpoch,
         through: u64,
         objections: Vec<(u64, String)>,
     },
     /// Asks the recipient whether its own links from `first` to `last` may be dispatched.
-    Confirm { epoch: Epoch, first: u64, last: u64 },
+    Confirm {
+        epoch: ChainEpoch,
+        first: u64,
+        last: u64,
+    },
     /// The sender's links up to `through` may be dispatched.
-    Granted { epoch: Epoch, through: u64 },
+    Granted { epoch: ChainEpoch, through: u64 },
     /// The intent of the link at `position` is with another coordinator now, or has ended.
-    Denied { epoch: Epoch, position: u64 },
+    Denied { epoch: ChainEpoch, position: u64 },
     /// What a coordinator had dispatched when it stopped, for its successor to build on.
-    HandOn { chain: Chain },
+    HandOn { chain: RecordChain },
     /// The coordinator's appends or reads make no progress. It has forgotten all intents, and wants
     /// none for a while.
     Resigned,
 }
 
-impl Message {
+impl GroupMessage {
     /// Whether the member indexes and positions are safe to compute with, in a group of this size.
-    pub fn is_sound(&self, members: usize) -> bool {
-        let are_known = |links: &mut dyn Iterator<Item = &Link>| {
+    pub fn is_in_bounds(&self, members: usize) -> bool {
+        let are_known = |links: &mut dyn Iterator<Item = &ChainLink>| {
             links
                 .map(|link| link.sender)
                 .max()
@@ -77,7 +81,8 @@ impl Message {
         };
         match self {
             Self::Links { chain, .. } | Self::HandOn { chain } => {
-                chain.base() < u64::MAX / 2 && are_known(&mut chain.after(0).map(|(_, link)| link))
+                chain.base() < u64::MAX / 2
+                    && are_known(&mut chain.links_after(0).map(|(_, link)| link))
             }
             Self::Heartbeat { awaited, .. } => awaited.iter().all(|&member| member < members),
             Self::Assembled { links, .. } => are_known(&mut links.iter()),
@@ -91,21 +96,21 @@ impl Message {
 
 #[cfg(test)]
 mod tests {
-    use super::Message::*;
+    use super::GroupMessage::*;
     use super::*;
 
     /// Members of different releases must understand each other.
     #[test]
     fn encoding_never_changes() {
         let (epoch, height, intents) = (1, 2, || vec![Key([b'k'; 16])]);
-        let link = |result| Link {
+        let link = |result| ChainLink {
             intent: intents()[0],
             sender: 3,
             result,
         };
-        let (links, mut chain) = (vec![link(Err("no".into()))], Chain::at(4));
+        let (links, mut chain) = (vec![link(Err("no".into()))], RecordChain::empty_at(4));
         chain.push(link(Ok(b"r".into())));
-        let messages: [(Message, &[u8]); 14] = [
+        let messages: [(GroupMessage, &[u8]); 14] = [
             (
                 Delegate {
                     height,
@@ -181,7 +186,7 @@ mod tests {
             (Denied { epoch, position: 2 }, b"\x0b\x01\x02"),
             (
                 HandOn {
-                    chain: Chain::at(300),
+                    chain: RecordChain::empty_at(300),
                 },
                 b"\x0c\xac\x02\0",
             ),

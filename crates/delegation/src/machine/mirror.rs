@@ -7,39 +7,39 @@
 
 use std::collections::{HashSet, VecDeque};
 
-use super::chain::{Chain, Fit, Link};
-use super::message::{Epoch, Message};
-use super::{Key, consult};
+use super::chain::{ChainLink, ChainMatch, RecordChain};
+use super::message::{ChainEpoch, GroupMessage};
+use super::{Key, call_guarded};
 use crate::State;
 
 /// What a coordinator has asked of a sender.
 #[derive(Default)]
-pub struct Requests {
+pub struct CoordinatorRequests {
     /// Intents to assemble after a position.
     pub turn: Option<(u64, Vec<Key>)>,
     /// The first and the last link to be confirmed.
     pub confirmation: Option<(u64, u64)>,
 }
 
-pub struct Mirror<S> {
-    pub epoch: Epoch,
+pub struct ChainMirror<S> {
+    pub epoch: ChainEpoch,
     /// The last record that the coordinator has read.
     pub height: u64,
-    pub chain: Chain,
+    pub chain: RecordChain,
     /// The requests wait until this member has read the log up to the chain's base.
-    pub requests: Requests,
+    pub requests: CoordinatorRequests,
     /// The state after the checked links, and the last link's position. Cloned when first needed.
-    view: Option<(S, u64)>,
+    speculative: Option<(S, u64)>,
     objections: VecDeque<(u64, String)>,
     /// The position of a link on which `apply` panicked. No state exists after that link.
-    dead_end: Option<u64>,
+    panicked_at: Option<u64>,
     /// This member's intents in the chain, as far as it has been checked.
-    own: HashSet<Key>,
+    own_intents: HashSet<Key>,
     owes_endorsement: bool,
 }
 
-impl<S: State> Mirror<S> {
-    pub fn new(epoch: Epoch, height: u64, chain: Chain) -> Self {
+impl<S: State> ChainMirror<S> {
+    pub fn new(epoch: ChainEpoch, height: u64, chain: RecordChain) -> Self {
         let ((requests, view, objections, dead_end, own), owes_endorsement) =
             (Default::default(), true);
         Self {
@@ -47,29 +47,29 @@ impl<S: State> Mirror<S> {
             height,
             chain,
             requests,
-            view,
+            speculative: view,
             objections,
-            dead_end,
-            own,
+            panicked_at: dead_end,
+            own_intents: own,
             owes_endorsement,
         }
     }
 
     /// Appends more links of the same epoch.
-    pub fn extend(&mut self, height: u64, chain: Chain) {
+    pub fn extend(&mut self, height: u64, chain: RecordChain) {
         self.chain.merge(chain);
         (self.height, self.owes_endorsement) = (height, true);
     }
 
     /// Handles a record from the log. Returns false if the chain has diverged from the log.
-    pub fn read(&mut self, position: u64, key: Option<Key>, record: &[u8]) -> bool {
+    pub fn on_record(&mut self, position: u64, key: Option<Key>, record: &[u8]) -> bool {
         self.objections.pop_front_if(|(at, _)| *at == position);
-        self.view.take_if(|(_, through)| *through < position);
-        self.dead_end.take_if(|at| *at <= position);
-        match self.chain.meet(position, key, record) {
-            Fit::Same(link) => _ = self.own.remove(&link.intent),
-            Fit::Earlier => {}
-            Fit::Other => return false,
+        self.speculative.take_if(|(_, through)| *through < position);
+        self.panicked_at.take_if(|at| *at <= position);
+        match self.chain.match_record(position, key, record) {
+            ChainMatch::Committed(link) => _ = self.own_intents.remove(&link.intent),
+            ChainMatch::BeforeChain => {}
+            ChainMatch::Diverged => return false,
         }
         true
     }
@@ -80,46 +80,58 @@ impl<S: State> Mirror<S> {
         if self.chain.tip() == base || self.is_stuck() {
             return;
         }
-        let (state, through) = self.view.get_or_insert_with(|| (confirmed.clone(), base));
-        for (position, link) in self.chain.after(*through) {
-            self.own.extend((link.sender == me).then_some(link.intent));
+        let (state, through) = self
+            .speculative
+            .get_or_insert_with(|| (confirmed.clone(), base));
+        for (position, link) in self.chain.links_after(*through) {
+            self.own_intents
+                .extend((link.sender == me).then_some(link.intent));
             (*through, self.owes_endorsement) = (position, true);
             let Ok(record) = &link.result else { continue };
-            let objection = consult("endorse", || state.endorse(record)).err();
-            let panic = consult("apply", || {
+            let objection = call_guarded("endorse", || state.endorse(record)).err();
+            let panic = call_guarded("apply", || {
                 state.apply(record);
                 Ok(())
             });
-            self.dead_end = panic.is_err().then_some(position);
+            self.panicked_at = panic.is_err().then_some(position);
             self.objections
                 .extend(objection.or(panic.err()).map(|why| (position, why)));
-            if self.dead_end.is_some() {
-                return self.view = None;
+            if self.panicked_at.is_some() {
+                return self.speculative = None;
             }
         }
     }
 
     /// Whether `apply` has panicked, so that there is no state at the chain's end to assemble on.
     pub fn is_stuck(&self) -> bool {
-        self.dead_end.is_some()
+        self.panicked_at.is_some()
     }
 
     pub fn has_own(&self, intent: &Key) -> bool {
-        self.own.contains(intent)
+        self.own_intents.contains(intent)
     }
 
     /// Appends one of this member's own links, which `make` builds from the state at the chain's end.
-    pub fn add(&mut self, confirmed: &S, me: usize, make: impl FnOnce(&S) -> Link) -> Link {
-        let link = make(self.view.as_ref().map_or(confirmed, |(state, _)| state));
+    pub fn assemble_link(
+        &mut self,
+        confirmed: &S,
+        me: usize,
+        make: impl FnOnce(&S) -> ChainLink,
+    ) -> ChainLink {
+        let link = make(
+            self.speculative
+                .as_ref()
+                .map_or(confirmed, |(state, _)| state),
+        );
         self.chain.push(link.clone());
         self.catch_up(confirmed, me);
         link
     }
 
-    pub fn endorsement(&mut self) -> Option<Message> {
-        std::mem::take(&mut self.owes_endorsement).then(|| Message::Endorsed {
+    pub fn take_endorsement(&mut self) -> Option<GroupMessage> {
+        std::mem::take(&mut self.owes_endorsement).then(|| GroupMessage::Endorsed {
             epoch: self.epoch,
-            through: self.dead_end.unwrap_or(self.chain.tip()),
+            through: self.panicked_at.unwrap_or(self.chain.tip()),
             objections: self.objections.iter().cloned().collect(),
         })
     }

@@ -3,25 +3,25 @@
 
 mod chain;
 mod coordinator;
+mod group_view;
 mod message;
 mod mirror;
-mod outlook;
 mod sender;
 
 use std::num::NonZeroU64;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
-use chain::Chain;
-use coordinator::Coordinator;
-use embarcadero_protocol::{Key, StreamSeq, Tick};
-use mirror::Mirror;
-use outlook::Outlook;
-use sender::Sender;
+use chain::RecordChain;
+use coordinator::GroupCoordinator;
+use embarcadero_protocol::{Key, MonotonicTime, StreamSeq};
+use group_view::GroupView;
+use mirror::ChainMirror;
+use sender::IntentSender;
 
 use crate::{End, State};
 
-pub use message::Message;
+pub use message::GroupMessage;
 
 /// The most intents that one member has at once.
 pub const MAX_PENDING: usize = 4096;
@@ -29,7 +29,7 @@ const MAX_REASON: usize = 1024;
 
 /// Calls one of the program's functions for a record that is not committed. A panic becomes an
 /// ordinary reason to revert, so that no stored intent can halt a member each time it is opened.
-fn consult<T>(name: &str, function: impl FnOnce() -> Result<T, String>) -> Result<T, String> {
+fn call_guarded<T>(name: &str, function: impl FnOnce() -> Result<T, String>) -> Result<T, String> {
     let answer = catch_unwind(AssertUnwindSafe(function));
     answer
         .unwrap_or_else(|_| Err(format!("`{name}` has panicked")))
@@ -41,7 +41,7 @@ fn consult<T>(name: &str, function: impl FnOnce() -> Result<T, String>) -> Resul
 
 /// What all the members of a group must agree on.
 #[derive(Clone, Debug, serde::Serialize)]
-pub struct Charter {
+pub struct GroupConfig {
     /// The members' names, sorted. A member is identified by its index here.
     pub names: Vec<String>,
     /// The number of records after which the ranking changes.
@@ -54,9 +54,9 @@ pub struct Charter {
 
 /// A record to append to the group's stream.
 #[derive(Clone, Debug)]
-pub struct Append {
+pub struct AppendRequest {
     /// Appends with the same number go through one session, which stops at its first refusal.
-    pub run: u64,
+    pub session: u64,
     /// The intent's id.
     pub key: Key,
     /// The `stream_seq` that this record must directly follow.
@@ -67,18 +67,18 @@ pub struct Append {
 
 /// An action that the machine asks its caller to carry out.
 #[derive(Debug)]
-pub enum Effect {
+pub enum MemberEffect {
     /// A message for another member.
-    Send(usize, Message),
+    Send(usize, GroupMessage),
     /// An append. If it fails, call [`MemberMachine::on_append_failed`].
-    Append(Append),
+    Append(AppendRequest),
     /// One of this member's intents has ended.
     End(End),
 }
 
 /// What a member has done as a coordinator.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Counts {
+pub struct DispatchCounts {
     /// The appends that the member has requested.
     pub dispatched: u64,
     /// The appends that the member gave up on without having read them from the log.
@@ -86,36 +86,36 @@ pub struct Counts {
 }
 
 /// The state machine of one member. Give it inputs, and then call [`step`](Self::step).
-pub struct Machine<S> {
+pub struct MemberMachine<S> {
     /// The program's state after the records up to the view's height.
     state: S,
-    outlook: Outlook,
-    sender: Sender,
-    coordinator: Coordinator,
+    view: GroupView,
+    sender: IntentSender,
+    coordinator: GroupCoordinator,
     /// This member's copy of each coordinator's chain, by the coordinator's index.
-    mirrors: Vec<Option<Mirror<S>>>,
+    mirrors: Vec<Option<ChainMirror<S>>>,
     /// The members that the chosen coordinator last reported waiting for.
     awaited: Vec<usize>,
-    effects: Vec<Effect>,
+    effects: Vec<MemberEffect>,
 }
 
-impl<S: State> Machine<S> {
+impl<S: State> MemberMachine<S> {
     /// Creates the member `me`, with the state after the record `height`. The `nonce` is the first
     /// epoch, and must be random so that it differs from those of the member's earlier starts.
     pub fn new(
-        charter: &Charter,
+        charter: &GroupConfig,
         me: usize,
         (state, height): (S, u64),
         max_record: usize,
         nonce: u64,
     ) -> Self {
-        let outlook = Outlook::new(charter, me, height);
+        let outlook = GroupView::new(charter, me, height);
         Self {
             state,
-            sender: Sender::new(&outlook, max_record),
-            coordinator: Coordinator::new(charter, height, nonce),
+            sender: IntentSender::new(&outlook, max_record),
+            coordinator: GroupCoordinator::new(charter, height, nonce),
             mirrors: charter.names.iter().map(|_| None).collect(),
-            outlook,
+            view: outlook,
             awaited: Vec::new(),
             effects: Vec::new(),
         }
@@ -123,12 +123,12 @@ impl<S: State> Machine<S> {
 
     /// The state, and the last record that it includes.
     pub fn state(&self) -> (&S, u64) {
-        (&self.state, self.outlook.height)
+        (&self.state, self.view.height)
     }
 
     /// The member to which this member delegates.
-    pub fn choice(&self) -> usize {
-        self.outlook.choice()
+    pub fn chosen_coordinator(&self) -> usize {
+        self.view.chosen_coordinator()
     }
 
     /// The members whose missing answers hold up this member's intents.
@@ -141,7 +141,7 @@ impl<S: State> Machine<S> {
     }
 
     /// What this member has done as a coordinator.
-    pub fn counts(&self) -> Counts {
+    pub fn counts(&self) -> DispatchCounts {
         self.coordinator.counts
     }
 
@@ -151,8 +151,8 @@ impl<S: State> Machine<S> {
     }
 
     /// How soon the machine needs its next step. `None` if it needs none before the next input.
-    pub fn patience(&self) -> Option<Duration> {
-        (self.pending() > 0 || self.coordinator.has_work()).then(|| self.outlook.lag())
+    pub fn next_step_in(&self) -> Option<Duration> {
+        (self.pending() > 0 || self.coordinator.has_work()).then(|| self.view.retry_interval())
     }
 
     /// Adds one of this member's intents. After a restart, the caller must also pass every record
@@ -162,82 +162,89 @@ impl<S: State> Machine<S> {
     }
 
     /// Handles the log's next durable record, or an earlier one that the state already includes.
-    pub fn read(&mut self, stream_seq: StreamSeq, key: Option<Key>, record: &[u8], now: Tick) {
-        let is_new = stream_seq.0 > self.outlook.height;
+    pub fn on_record(
+        &mut self,
+        stream_seq: StreamSeq,
+        key: Option<Key>,
+        record: &[u8],
+        now: MonotonicTime,
+    ) {
+        let is_new = stream_seq.0 > self.view.height;
         let state = is_new.then_some(&self.state);
-        let end = key.and_then(|id| self.sender.read(stream_seq, id, record, state));
-        self.effects.extend(end.map(Effect::End));
+        let end = key.and_then(|id| self.sender.on_record(stream_seq, id, record, state));
+        self.effects.extend(end.map(MemberEffect::End));
         if !is_new {
             return;
         }
         if !record.is_empty() {
             self.state.apply(record);
         }
-        self.outlook.now = now;
-        self.outlook.rise(stream_seq.0);
-        self.coordinator.read(key, record, &self.outlook);
+        self.view.now = now;
+        self.view.advance_to(stream_seq.0);
+        self.coordinator.on_record(key, record, &self.view);
         for mirror in &mut self.mirrors {
-            mirror.take_if(|mirror| !mirror.read(stream_seq.0, key, record));
+            mirror.take_if(|mirror| !mirror.on_record(stream_seq.0, key, record));
         }
     }
 
     /// Reports that an append of this session was refused, or that its outcome is unknown.
-    pub fn stopped(&mut self, run: u64, now: Tick) {
-        self.outlook.now = now;
-        self.coordinator.stopped(run, &self.outlook);
+    pub fn on_append_failed(&mut self, run: u64, now: MonotonicTime) {
+        self.view.now = now;
+        self.coordinator.on_append_failed(run, &self.view);
     }
 
     /// Handles a message from a member.
-    pub fn receive(&mut self, from: usize, message: Message, now: Tick) {
+    pub fn receive(&mut self, from: usize, message: GroupMessage, now: MonotonicTime) {
         let Self {
-            outlook,
+            view: outlook,
             sender,
             coordinator,
             ..
         } = self;
         outlook.now = now;
-        outlook.hear(from);
-        sender.hear(from);
+        outlook.note_message(from);
+        sender.note_message(from);
         let mirror = self.mirrors[from].as_mut();
         match message {
-            Message::Delegate { height, intents } => {
-                let answer = coordinator.delegate(from, height, intents, outlook);
-                self.effects.push(Effect::Send(from, answer));
+            GroupMessage::Delegate { height, intents } => {
+                let answer = coordinator.on_delegate(from, height, intents, outlook);
+                self.effects.push(MemberEffect::Send(from, answer));
             }
-            Message::Accepted => {}
-            Message::Rejected { height, intents } | Message::Returned { height, intents } => {
+            GroupMessage::Accepted => {}
+            GroupMessage::Rejected { height, intents }
+            | GroupMessage::Returned { height, intents } => {
                 sender.take_back(from, height, &intents, outlook);
             }
-            Message::Resigned => {
-                outlook.hear_resignation(from);
-                sender.lose(from, outlook);
+            GroupMessage::Resigned => {
+                outlook.note_resignation(from);
+                sender.on_resignation(from, outlook);
             }
-            Message::Heartbeat {
+            GroupMessage::Heartbeat {
                 height,
                 intents,
                 awaited,
             } => {
-                if from == outlook.choice() {
+                if from == outlook.chosen_coordinator() {
                     self.awaited = awaited;
                 }
-                outlook.hear_heartbeat(from);
-                sender.reassure(from, &intents, outlook);
+                outlook.note_heartbeat(from);
+                sender.on_heartbeat(from, &intents, outlook);
                 mirror.into_iter().for_each(|mirror| mirror.height = height);
                 if outlook.shares_range(height) && outlook.outranks(from) {
-                    coordinator.announce();
+                    coordinator.request_heartbeat();
                 }
             }
-            Message::Links {
+            GroupMessage::Links {
                 epoch,
                 height,
                 chain,
             } => {
                 if from != outlook.me {
-                    coordinator.defer(outlook);
+                    coordinator.delay_next_turn(outlook);
                 }
-                self.reflect(from, epoch, height, chain);
+                self.update_mirror(from, epoch, height, chain);
             }
-            Message::Assemble {
+            GroupMessage::Assemble {
                 epoch,
                 after,
                 intents,
@@ -246,20 +253,20 @@ impl<S: State> Machine<S> {
                     mirror.requests.turn = Some((after, intents));
                 }
             }
-            Message::Confirm { epoch, first, last } => {
+            GroupMessage::Confirm { epoch, first, last } => {
                 if let Some(mirror) = mirror.filter(|it| it.epoch == epoch) {
                     mirror.requests.confirmation = Some((first, last));
                 }
             }
-            Message::HandOn { chain } => coordinator.inherit(chain, outlook),
-            answer @ (Message::Assembled { .. }
-            | Message::Endorsed { .. }
-            | Message::Granted { .. }
-            | Message::Denied { .. }) => coordinator.receive(from, answer, outlook),
+            GroupMessage::HandOn { chain } => coordinator.inherit_chain(chain, outlook),
+            answer @ (GroupMessage::Assembled { .. }
+            | GroupMessage::Endorsed { .. }
+            | GroupMessage::Granted { .. }
+            | GroupMessage::Denied { .. }) => coordinator.on_answer(from, answer, outlook),
         }
     }
 
-    fn reflect(&mut self, from: usize, epoch: u64, height: u64, mut chain: Chain) {
+    fn update_mirror(&mut self, from: usize, epoch: u64, height: u64, mut chain: RecordChain) {
         match &mut self.mirrors[from] {
             // A mirror grows only so far. A member that is far behind in the log drops the old
             // links, and waits until it has read that part from the log.
@@ -270,10 +277,10 @@ impl<S: State> Machine<S> {
             {
                 mirror.extend(height, chain);
             }
-            mirror if chain.tip() < self.outlook.height => *mirror = None,
+            mirror if chain.tip() < self.view.height => *mirror = None,
             mirror => {
-                chain.skip_to(self.outlook.height);
-                *mirror = Some(Mirror::new(epoch, height, chain));
+                chain.skip_to(self.view.height);
+                *mirror = Some(ChainMirror::new(epoch, height, chain));
             }
         }
     }
@@ -281,23 +288,25 @@ impl<S: State> Machine<S> {
     /// Acts on the inputs so far and on the time, and returns the effects. The program's functions
     /// may be slow, so this reads `clock` as it goes. After a heartbeat interval it returns and
     /// leaves the remaining work for the next step, so that the others hear from this member.
-    pub fn step(&mut self, clock: impl Fn() -> Tick) -> Vec<Effect> {
-        let (me, since, mut outward) = (self.outlook.me, clock(), Vec::new());
-        self.outlook.now = since;
+    pub fn step(&mut self, clock: impl Fn() -> MonotonicTime) -> Vec<MemberEffect> {
+        let (me, since, mut outward) = (self.view.me, clock(), Vec::new());
+        self.view.now = since;
         loop {
-            self.sender.step(&mut self.outlook, &mut self.effects);
+            self.sender.step(&mut self.view, &mut self.effects);
             self.serve_coordinators();
-            self.coordinator.step(&self.outlook, &mut self.effects);
+            self.coordinator.step(&self.view, &mut self.effects);
             if self.effects.is_empty() {
                 return outward;
             }
             for effect in std::mem::take(&mut self.effects) {
                 match effect {
-                    Effect::Send(to, message) if to == me => self.receive(me, message, clock()),
+                    MemberEffect::Send(to, message) if to == me => {
+                        self.receive(me, message, clock())
+                    }
                     effect => outward.push(effect),
                 }
             }
-            if self.outlook.now.since(since) > self.outlook.beat() {
+            if self.view.now.since(since) > self.view.heartbeat_interval() {
                 return outward;
             }
         }
@@ -307,7 +316,7 @@ impl<S: State> Machine<S> {
     fn serve_coordinators(&mut self) {
         let Self {
             state,
-            outlook,
+            view: outlook,
             sender,
             effects,
             ..
@@ -320,9 +329,13 @@ impl<S: State> Machine<S> {
                 continue;
             };
             mirror.catch_up(state, outlook.me);
-            sender.answer(coordinator, mirror, (state, outlook.me), effects);
+            sender.answer_requests(coordinator, mirror, (state, outlook.me), effects);
             if outlook.recognises(coordinator, mirror.height) {
-                effects.extend(mirror.endorsement().map(|it| Effect::Send(coordinator, it)));
+                effects.extend(
+                    mirror
+                        .take_endorsement()
+                        .map(|it| MemberEffect::Send(coordinator, it)),
+                );
             }
         }
     }

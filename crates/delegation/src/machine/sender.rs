@@ -3,59 +3,59 @@
 
 use std::collections::BTreeMap;
 
-use embarcadero_protocol::{StreamSeq, Tick};
+use embarcadero_protocol::{MonotonicTime, StreamSeq};
 
-use super::chain::Link;
-use super::message::Message;
-use super::mirror::Mirror;
-use super::outlook::Outlook;
-use super::{Effect, Key, consult};
+use super::chain::ChainLink;
+use super::group_view::GroupView;
+use super::message::GroupMessage;
+use super::mirror::ChainMirror;
+use super::{Key, MemberEffect, call_guarded};
 use crate::{End, Outcome, State};
 
 /// An intent is delegated again when this many heartbeats should have listed it, and none has.
-const MISSED_BEATS: u32 = 3;
+const MISSED_HEARTBEATS: u32 = 3;
 /// A turn ends once its links have this many bytes.
 const TURN_BYTES: usize = 1 << 20;
 
-struct Intent {
+struct PendingIntent {
     bytes: Vec<u8>,
     coordinator: Option<usize>,
     /// When the intent is next delegated, unless a heartbeat lists it first.
-    due: Tick,
+    due: MonotonicTime,
     /// The coordinator may have dispatched the intent, so it is not moved to a new coordinator.
     is_granted: bool,
     /// The reason for the revert, from the last granted link that reverted this intent.
     reason: Option<String>,
 }
 
-impl Intent {
-    fn recall(&mut self, due: Tick) {
+impl PendingIntent {
+    fn recall(&mut self, due: MonotonicTime) {
         (self.coordinator, self.due, self.is_granted) = (None, due, false);
     }
 }
 
-pub struct Sender {
-    intents: BTreeMap<Key, Intent>,
+pub struct IntentSender {
+    intents: BTreeMap<Key, PendingIntent>,
     max_record: usize,
     coordinator: usize,
     /// When the coordinator was sent a delegation, if it has sent nothing since.
-    unanswered: Option<Tick>,
+    unanswered_since: Option<MonotonicTime>,
     /// The height of a member that turned intents away. The ranking may differ there, so nothing is
     /// delegated until this member has read as far.
-    horizon: u64,
+    required_height: u64,
     /// No intent is due before this.
-    next_due: Tick,
+    next_due: MonotonicTime,
 }
 
-impl Sender {
-    pub fn new(outlook: &Outlook, max_record: usize) -> Self {
+impl IntentSender {
+    pub fn new(outlook: &GroupView, max_record: usize) -> Self {
         let (intents, unanswered, horizon, next_due) = Default::default();
         Self {
             intents,
             max_record,
-            coordinator: outlook.choice(),
-            unanswered,
-            horizon,
+            coordinator: outlook.chosen_coordinator(),
+            unanswered_since: unanswered,
+            required_height: horizon,
             next_due,
         }
     }
@@ -68,7 +68,7 @@ impl Sender {
         let (coordinator, due, is_granted, reason) = Default::default();
         self.intents.insert(
             id,
-            Intent {
+            PendingIntent {
                 bytes,
                 coordinator,
                 due,
@@ -79,11 +79,17 @@ impl Sender {
         self.next_due = due;
     }
 
-    pub fn hear(&mut self, member: usize) {
-        self.unanswered.take_if(|_| member == self.coordinator);
+    pub fn note_message(&mut self, member: usize) {
+        self.unanswered_since
+            .take_if(|_| member == self.coordinator);
     }
 
-    fn each_with(&mut self, member: usize, ids: &[Key], mut change: impl FnMut(&mut Intent)) {
+    fn update_delegated_to(
+        &mut self,
+        member: usize,
+        ids: &[Key],
+        mut change: impl FnMut(&mut PendingIntent),
+    ) {
         for id in ids {
             let intent = self
                 .intents
@@ -94,26 +100,27 @@ impl Sender {
     }
 
     /// Postpones delegating again the intents that a coordinator's heartbeat lists.
-    pub fn reassure(&mut self, from: usize, ids: &[Key], outlook: &Outlook) {
-        let due = outlook.now + MISSED_BEATS * outlook.beat();
-        self.each_with(from, ids, |intent| intent.due = due);
+    pub fn on_heartbeat(&mut self, from: usize, ids: &[Key], outlook: &GroupView) {
+        let due = outlook.now + MISSED_HEARTBEATS * outlook.heartbeat_interval();
+        self.update_delegated_to(from, ids, |intent| intent.due = due);
     }
 
     /// Takes back intents that a member, which has read up to `height`, has rejected or returned.
-    pub fn take_back(&mut self, from: usize, height: u64, ids: &[Key], outlook: &Outlook) {
+    pub fn take_back(&mut self, from: usize, height: u64, ids: &[Key], outlook: &GroupView) {
         let is_settled = from != self.coordinator || height > outlook.height;
         let due = if is_settled {
             outlook.now
         } else {
-            outlook.now + outlook.lag()
+            outlook.now + outlook.retry_interval()
         };
-        self.each_with(from, ids, |intent| intent.recall(due));
-        (self.horizon, self.next_due) = (self.horizon.max(height), self.next_due.min(due));
+        self.update_delegated_to(from, ids, |intent| intent.recall(due));
+        (self.required_height, self.next_due) =
+            (self.required_height.max(height), self.next_due.min(due));
     }
 
     /// Takes back all intents from a coordinator that has resigned.
-    pub fn lose(&mut self, from: usize, outlook: &Outlook) {
-        let due = outlook.now + outlook.lag();
+    pub fn on_resignation(&mut self, from: usize, outlook: &GroupView) {
+        let due = outlook.now + outlook.retry_interval();
         self.intents
             .values_mut()
             .filter(|it| it.coordinator == Some(from))
@@ -123,14 +130,14 @@ impl Sender {
 
     /// Ends the pending intent that a record belongs to, if there is one. `state` is the state just
     /// before the record, if that is known.
-    pub fn read(
+    pub fn on_record(
         &mut self,
         stream_seq: StreamSeq,
         id: Key,
         record: &[u8],
         state: Option<&impl State>,
     ) -> Option<End> {
-        let Intent {
+        let PendingIntent {
             bytes: intent,
             reason,
             ..
@@ -151,25 +158,30 @@ impl Sender {
         })
     }
 
-    pub fn step(&mut self, outlook: &mut Outlook, effects: &mut Vec<Effect>) {
+    pub fn step(&mut self, outlook: &mut GroupView, effects: &mut Vec<MemberEffect>) {
         let now = outlook.now;
         if self
-            .unanswered
+            .unanswered_since
             .is_some_and(|since| now.since(since) > outlook.dead_after)
         {
             outlook.suspect(self.coordinator);
         }
-        if std::mem::replace(&mut self.coordinator, outlook.choice()) != self.coordinator {
+        if std::mem::replace(&mut self.coordinator, outlook.chosen_coordinator())
+            != self.coordinator
+        {
             self.intents
                 .values_mut()
                 .filter(|it| !it.is_granted)
                 .for_each(|it| it.recall(now));
-            (self.unanswered, self.next_due) = (None, now);
+            (self.unanswered_since, self.next_due) = (None, now);
         }
-        if now < self.next_due || outlook.height < self.horizon {
+        if now < self.next_due || outlook.height < self.required_height {
             return;
         }
-        let (mut intents, due) = (Vec::new(), now + MISSED_BEATS * outlook.beat());
+        let (mut intents, due) = (
+            Vec::new(),
+            now + MISSED_HEARTBEATS * outlook.heartbeat_interval(),
+        );
         self.next_due = due;
         for (&id, intent) in &mut self.intents {
             if intent.due <= now {
@@ -180,22 +192,22 @@ impl Sender {
             self.next_due = self.next_due.min(intent.due);
         }
         if !intents.is_empty() {
-            let delegation = Message::Delegate {
+            let delegation = GroupMessage::Delegate {
                 height: outlook.height,
                 intents,
             };
-            effects.push(Effect::Send(self.coordinator, delegation));
-            self.unanswered.get_or_insert(now);
+            effects.push(MemberEffect::Send(self.coordinator, delegation));
+            self.unanswered_since.get_or_insert(now);
         }
     }
 
     /// Assembles and confirms what a coordinator has asked for. The mirror must have caught up.
-    pub fn answer<S: State>(
+    pub fn answer_requests<S: State>(
         &mut self,
         to: usize,
-        mirror: &mut Mirror<S>,
+        mirror: &mut ChainMirror<S>,
         (confirmed, me): (&S, usize),
-        effects: &mut Vec<Effect>,
+        effects: &mut Vec<MemberEffect>,
     ) {
         let (epoch, tip) = (mirror.epoch, mirror.chain.tip());
         let turn = mirror
@@ -214,11 +226,11 @@ impl Sender {
                     continue;
                 };
                 if size >= TURN_BYTES || mirror.is_stuck() {
-                    intent.recall(Tick::default());
+                    intent.recall(MonotonicTime::default());
                     self.next_due = intent.due;
                     continue;
                 }
-                let link = mirror.add(confirmed, me, |state| Link {
+                let link = mirror.assemble_link(confirmed, me, |state| ChainLink {
                     intent: id,
                     sender: me,
                     result: assemble(state, &intent.bytes, self.max_record),
@@ -226,9 +238,9 @@ impl Sender {
                 (size, intent.is_granted) = (size + link.size(), false);
                 links.push(link);
             }
-            effects.push(Effect::Send(
+            effects.push(MemberEffect::Send(
                 to,
-                Message::Assembled {
+                GroupMessage::Assembled {
                     epoch,
                     after,
                     links,
@@ -238,21 +250,21 @@ impl Sender {
         if let Some((first, last)) = mirror.requests.confirmation.take_if(|it| it.1 <= tip) {
             let asked = mirror
                 .chain
-                .after(first.saturating_sub(1))
+                .links_after(first.saturating_sub(1))
                 .take_while(|it| it.0 <= last);
             let mut own = asked.filter(|(_, link)| link.sender == me);
             let answer = match own.find(|(_, link)| !self.grant(to, link)) {
-                Some((position, _)) => Message::Denied { epoch, position },
-                None => Message::Granted {
+                Some((position, _)) => GroupMessage::Denied { epoch, position },
+                None => GroupMessage::Granted {
                     epoch,
                     through: last,
                 },
             };
-            effects.push(Effect::Send(to, answer));
+            effects.push(MemberEffect::Send(to, answer));
         }
     }
 
-    fn grant(&mut self, to: usize, link: &Link) -> bool {
+    fn grant(&mut self, to: usize, link: &ChainLink) -> bool {
         let intent = self
             .intents
             .get_mut(&link.intent)
@@ -267,7 +279,7 @@ impl Sender {
 }
 
 fn assemble(state: &impl State, intent: &[u8], max_record: usize) -> Result<Vec<u8>, String> {
-    let record = consult("assemble", || state.assemble(intent))?;
+    let record = call_guarded("assemble", || state.assemble(intent))?;
     match record.len() {
         len if (1..=max_record).contains(&len) => Ok(record),
         len => Err(format!(

@@ -3,15 +3,22 @@
 use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
 
-use embarcadero_io::net::tls::Acceptor;
-use embarcadero_io::net::{self, Accepted, Channel, Readiness};
-use embarcadero_protocol::wire::{self, Flaw, Frame, InGroup, Rest};
-use embarcadero_protocol::{Error, ErrorCode, Result, Tick, crc32c};
+use embarcadero_io::net::tls::TlsAcceptor;
+use embarcadero_io::net::{self, AcceptedSocket, FramedSocket, Readiness};
+use embarcadero_protocol::wire::{
+    self, DelegationFrame, FrameDecodeError, TrailingBytes, WireFrame,
+};
+use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result, crc32c};
 use embarcadero_shm::fork::CloseOnFork;
 
-use super::handshake::{Handshake, KeyExchange, Role, Session, Verifier, unauthenticated};
-use super::{Alarm, Credentials, GREETING_TIMEOUT, MAX_FRAME, MAX_MEMBERS, VERSION};
-use crate::machine::Message;
+use super::token_proof::{
+    AuthenticatedPeer, HandshakeRole, KeyExchange, ProofExchange, TokenProofVerifier,
+    unauthenticated,
+};
+use super::{
+    GroupCredentials, HANDSHAKE_TIMEOUT, MAX_FRAME_BYTES, MAX_MEMBERS, MeshWaker, VERSION,
+};
+use crate::machine::GroupMessage;
 
 /// The most connections that have yet to be let in. A new one displaces the oldest.
 const MAX_STRANGERS: usize = 128;
@@ -19,43 +26,47 @@ const MAX_STRANGERS: usize = 128;
 const CHUNK: usize = 64 << 10;
 
 /// How far a caller has got. The number is the index of the member that it says it is.
-enum Stage {
+enum InboundHandshakeStage {
     AwaitingHello,
-    AwaitingProof(usize, Handshake),
+    AwaitingProof(usize, ProofExchange),
     /// The log is checking the caller's proof. This member's own is sent only if that succeeds.
     Checking {
         member: usize,
-        session: Session,
+        session: AuthenticatedPeer,
         own_proof: Vec<u8>,
     },
     /// It has a session if the members have tokens.
-    Open(usize, Option<Session>),
+    Open(usize, Option<AuthenticatedPeer>),
 }
 
-struct Connection {
-    channel: Channel,
-    stage: Stage,
-    since: Tick,
+struct InboundConnection {
+    channel: FramedSocket,
+    stage: InboundHandshakeStage,
+    since: MonotonicTime,
 }
 
-pub struct Inbound {
+pub struct InboundConnections {
     listeners: Vec<CloseOnFork<TcpListener>>,
-    tls: Option<Acceptor>,
-    alarm: Arc<Alarm>,
-    credentials: Credentials,
+    tls: Option<TlsAcceptor>,
+    alarm: Arc<MeshWaker>,
+    credentials: GroupCredentials,
     /// Oldest first.
-    connections: Vec<Connection>,
+    connections: Vec<InboundConnection>,
     /// The last that it has given a caller, for a while.
-    pub refusal: Option<(Tick, Error)>,
+    pub refusal: Option<(MonotonicTime, Error)>,
 }
 
 /// Checks a caller's first frame. Returns the member that it says it is, and its public key.
 fn check_hello<'a>(
-    credentials: &Credentials,
-    frame: Result<InGroup<'a>, Flaw>,
+    credentials: &GroupCredentials,
+    frame: Result<DelegationFrame<'a>, FrameDecodeError>,
 ) -> Result<(usize, &'a [u8])> {
-    let Credentials { names, me, .. } = credentials;
-    let Ok(InGroup::Hello {
+    let GroupCredentials {
+        names,
+        own_index: me,
+        ..
+    } = credentials;
+    let Ok(DelegationFrame::Hello {
         magic: wire::MAGIC,
         version,
         group,
@@ -76,7 +87,7 @@ fn check_hello<'a>(
     }
     let member = names.iter().position(|name| name == from);
     let member = member
-        .filter(|it| it != me && group == credentials.group)
+        .filter(|it| it != me && group == credentials.group_digest)
         .ok_or_else(|| {
             Error::invalid(
                 "it has another log, stream, list of names, range, endorsements or dead_after",
@@ -95,27 +106,27 @@ fn check_hello<'a>(
 }
 
 /// Takes the next frame of a handshake, if all of it has come.
-fn take_control_frame(channel: &mut Channel) -> Result<Option<Vec<u8>>> {
+fn take_control_frame(channel: &mut FramedSocket) -> Result<Option<Vec<u8>>> {
     loop {
         if channel
-            .peek()
-            .is_some_and(|(len, _)| len > wire::MAX_CONTROL)
+            .peek_frame()
+            .is_some_and(|(len, _)| len > wire::MAX_CONTROL_FRAME)
         {
             return Err(Error::invalid("it does not speak TLS, or this is no hello"));
         }
-        if channel.lacking() == Some(0) {
-            let frame = channel.take();
-            return Ok(Some(channel.recall(frame).to_vec()));
+        if channel.missing_bytes() == Some(0) {
+            let frame = channel.take_frame();
+            return Ok(Some(channel.frame_bytes(frame).to_vec()));
         }
-        if !channel.fill(wire::MAX_CONTROL) {
+        if !channel.receive(wire::MAX_CONTROL_FRAME) {
             return Ok(None);
         }
     }
 }
 
-impl Connection {
+impl InboundConnection {
     fn member(&self) -> Option<usize> {
-        if let Stage::Open(member, _) = self.stage {
+        if let InboundHandshakeStage::Open(member, _) = self.stage {
             Some(member)
         } else {
             None
@@ -123,57 +134,64 @@ impl Connection {
     }
 
     /// Takes the handshake as far as it can go now. After an error the connection must be dropped.
-    fn admit(&mut self, credentials: &Credentials, verifier: &Verifier, now: Tick) -> Result<()> {
+    fn admit(
+        &mut self,
+        credentials: &GroupCredentials,
+        verifier: &TokenProofVerifier,
+        now: MonotonicTime,
+    ) -> Result<()> {
         let channel = &mut self.channel;
-        let mut stage = std::mem::replace(&mut self.stage, Stage::AwaitingHello);
+        let mut stage = std::mem::replace(&mut self.stage, InboundHandshakeStage::AwaitingHello);
         self.stage = loop {
             stage = match stage {
-                Stage::AwaitingHello => {
+                InboundHandshakeStage::AwaitingHello => {
                     let Some(frame) = take_control_frame(channel)? else {
                         break stage;
                     };
-                    let (member, key) = check_hello(credentials, InGroup::decode(&frame))?;
+                    let (member, key) = check_hello(credentials, DelegationFrame::decode(&frame))?;
                     if credentials.token.is_none() {
-                        channel.send(InGroup::Welcome {});
-                        break Stage::Open(member, None);
+                        channel.send(DelegationFrame::Welcome {});
+                        break InboundHandshakeStage::Open(member, None);
                     }
                     let exchange = KeyExchange::new()?;
                     let own_key = exchange.public_key.clone();
-                    let handshake = exchange.finish(credentials, Role::Listener, member, key)?;
-                    channel.send(InGroup::Challenge { key: &own_key });
-                    Stage::AwaitingProof(member, handshake)
+                    let handshake =
+                        exchange.finish(credentials, HandshakeRole::Listener, member, key)?;
+                    channel.send(DelegationFrame::Challenge { key: &own_key });
+                    InboundHandshakeStage::AwaitingProof(member, handshake)
                 }
-                Stage::AwaitingProof(member, handshake) => {
+                InboundHandshakeStage::AwaitingProof(member, handshake) => {
                     let Some(frame) = take_control_frame(channel)? else {
-                        break Stage::AwaitingProof(member, handshake);
+                        break InboundHandshakeStage::AwaitingProof(member, handshake);
                     };
-                    let Ok(InGroup::Proof { proof }) = InGroup::decode(&frame) else {
+                    let Ok(DelegationFrame::Proof { proof }) = DelegationFrame::decode(&frame)
+                    else {
                         return Err(unauthenticated("it needs proof of a token"));
                     };
                     let own_proof = handshake.own_proof.clone();
-                    Stage::Checking {
+                    InboundHandshakeStage::Checking {
                         member,
                         session: handshake.accept(proof, verifier)?,
                         own_proof,
                     }
                 }
-                Stage::Checking {
+                InboundHandshakeStage::Checking {
                     member,
                     mut session,
                     own_proof,
                 } => {
                     session.poll(verifier, now)?;
                     if !session.is_verified() {
-                        break Stage::Checking {
+                        break InboundHandshakeStage::Checking {
                             member,
                             session,
                             own_proof,
                         };
                     }
-                    channel.send(InGroup::Proof { proof: &own_proof });
-                    Stage::Open(member, Some(session))
+                    channel.send(DelegationFrame::Proof { proof: &own_proof });
+                    InboundHandshakeStage::Open(member, Some(session))
                 }
-                Stage::Open(..) => break stage,
+                InboundHandshakeStage::Open(..) => break stage,
             };
         };
         Ok(())
@@ -181,15 +199,15 @@ impl Connection {
 
     fn serve(
         &mut self,
-        credentials: &Credentials,
-        verifier: &Verifier,
-        now: Tick,
-        mut deliver: impl FnMut(usize, Message),
+        credentials: &GroupCredentials,
+        verifier: &TokenProofVerifier,
+        now: MonotonicTime,
+        mut deliver: impl FnMut(usize, GroupMessage),
     ) -> Result<()> {
         if self.member().is_none() {
             self.admit(credentials, verifier, now)?;
         }
-        let Stage::Open(member, session) = &mut self.stage else {
+        let InboundHandshakeStage::Open(member, session) = &mut self.stage else {
             return Ok(());
         };
         if let Some(session) = session {
@@ -197,35 +215,41 @@ impl Connection {
         }
         let channel = &mut self.channel;
         let garbled = || Error::new(ErrorCode::NoServer, "a message has been damaged on its way");
-        let lacking = channel.lacking().unwrap_or(0);
-        channel.fill(
+        let lacking = channel.missing_bytes().unwrap_or(0);
+        channel.receive(
             CHUNK.max(
                 Some(lacking)
-                    .filter(|&it| it <= MAX_FRAME)
+                    .filter(|&it| it <= MAX_FRAME_BYTES)
                     .ok_or_else(garbled)?,
             ),
         );
-        while channel.lacking() == Some(0) {
-            let frame = channel.take();
-            let decode = |body: &[u8]| postcard::from_bytes::<Message>(body).ok();
-            let message = match (InGroup::decode(channel.recall(frame)), session.as_mut()) {
+        while channel.missing_bytes() == Some(0) {
+            let frame = channel.take_frame();
+            let decode = |body: &[u8]| postcard::from_bytes::<GroupMessage>(body).ok();
+            let message = match (
+                DelegationFrame::decode(channel.frame_bytes(frame)),
+                session.as_mut(),
+            ) {
                 (
-                    Ok(InGroup::Message {
+                    Ok(DelegationFrame::Message {
                         crc,
-                        body: Rest(body),
+                        body: TrailingBytes(body),
                     }),
                     None,
                 ) if crc == crc32c(body) => decode(body),
-                (Ok(InGroup::Encrypted { body: Rest(body) }), Some(session)) => {
-                    session.decrypt(&mut body.to_vec()).and_then(decode)
-                }
+                (
+                    Ok(DelegationFrame::Encrypted {
+                        body: TrailingBytes(body),
+                    }),
+                    Some(session),
+                ) => session.decrypt(&mut body.to_vec()).and_then(decode),
                 _ => None,
             };
             let members = credentials.names.len();
             deliver(
                 *member,
                 message
-                    .filter(|it| it.is_sound(members))
+                    .filter(|it| it.is_in_bounds(members))
                     .ok_or_else(garbled)?,
             );
         }
@@ -233,16 +257,16 @@ impl Connection {
     }
 }
 
-impl Inbound {
+impl InboundConnections {
     pub fn new(
-        credentials: Credentials,
+        credentials: GroupCredentials,
         listeners: Vec<CloseOnFork<TcpListener>>,
-        tls: Option<Acceptor>,
-        alarm: &Arc<Alarm>,
+        tls: Option<TlsAcceptor>,
+        alarm: &Arc<MeshWaker>,
     ) -> Result<Self> {
         let watched = listeners
             .iter()
-            .try_for_each(|it| alarm.vigil.watch(it.get()?));
+            .try_for_each(|it| alarm.wait_handle.watch(it.get()?));
         watched.map_err(Error::system("watch sockets"))?;
         Ok(Self {
             listeners,
@@ -254,16 +278,20 @@ impl Inbound {
         })
     }
 
-    fn connection(&self, socket: CloseOnFork<TcpStream>, now: Tick) -> std::io::Result<Connection> {
-        net::tune(socket.get()?)?;
-        self.alarm.vigil.watch(socket.get()?)?;
+    fn connection(
+        &self,
+        socket: CloseOnFork<TcpStream>,
+        now: MonotonicTime,
+    ) -> std::io::Result<InboundConnection> {
+        net::configure_socket(socket.get()?)?;
+        self.alarm.wait_handle.watch(socket.get()?)?;
         let stream = match &self.tls {
-            Some(tls) => tls.accept(Box::new(Accepted(socket)))?,
-            None => Box::new(Accepted(socket)),
+            Some(tls) => tls.accept(Box::new(AcceptedSocket(socket)))?,
+            None => Box::new(AcceptedSocket(socket)),
         };
-        Ok(Connection {
-            channel: Channel::new(stream),
-            stage: Stage::AwaitingHello,
+        Ok(InboundConnection {
+            channel: FramedSocket::new(stream),
+            stage: InboundHandshakeStage::AwaitingHello,
             since: now,
         })
     }
@@ -271,9 +299,9 @@ impl Inbound {
     /// Says whether a socket may have more.
     pub(super) fn poll(
         &mut self,
-        verifier: &Verifier,
-        now: Tick,
-        mut deliver: impl FnMut(usize, Message),
+        verifier: &TokenProofVerifier,
+        now: MonotonicTime,
+        mut deliver: impl FnMut(usize, GroupMessage),
     ) -> bool {
         let sockets = self
             .listeners
@@ -285,23 +313,26 @@ impl Inbound {
             self.connections.extend(self.connection(socket, now));
         }
         self.connections.retain_mut(|connection| {
-            connection.channel.note(Readiness::ASSUMED);
+            connection.channel.set_ready(Readiness::ASSUMED);
             let served = connection.serve(&self.credentials, verifier, now, &mut deliver);
             let (is_in, channel) = (connection.member().is_some(), &mut connection.channel);
             if let Err(error) = &served {
-                channel.send(InGroup::Error {
-                    json: Rest(&error.to_json()),
+                channel.send(DelegationFrame::Error {
+                    json: TrailingBytes(&error.to_json()),
                 });
-                self.refusal = Some((now, error.clone().within("this member has told a caller")));
+                self.refusal = Some((
+                    now,
+                    error.clone().with_context("this member has told a caller"),
+                ));
             }
             channel.flush();
             has_more |= is_in && channel.is_readable();
-            let is_late = !is_in && now.since(connection.since) > GREETING_TIMEOUT;
+            let is_late = !is_in && now.since(connection.since) > HANDSHAKE_TIMEOUT;
             served.is_ok() && channel.failure().is_none() && !is_late
         });
         self.thin_out();
         self.refusal
-            .take_if(|(at, _)| now.since(*at) > GREETING_TIMEOUT);
+            .take_if(|(at, _)| now.since(*at) > HANDSHAKE_TIMEOUT);
         has_more
     }
 

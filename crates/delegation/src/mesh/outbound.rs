@@ -2,45 +2,48 @@
 
 use std::time::Duration;
 
-use embarcadero_io::net::{Channel, Dialer, Readiness};
-use embarcadero_protocol::wire::{self, Frame, InGroup, Rest};
-use embarcadero_protocol::{Error, ErrorCode, Tick, crc32c};
+use embarcadero_io::net::{Dialer, FramedSocket, Readiness};
+use embarcadero_protocol::wire::{self, DelegationFrame, TrailingBytes, WireFrame};
+use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, crc32c};
 
-use super::handshake::{Handshake, KeyExchange, Role, Session, Verifier, unauthenticated};
-use super::{Credentials, GREETING_TIMEOUT, MAX_FRAME, VERSION};
-use crate::machine::Message;
+use super::token_proof::{
+    AuthenticatedPeer, HandshakeRole, KeyExchange, ProofExchange, TokenProofVerifier,
+    unauthenticated,
+};
+use super::{GroupCredentials, HANDSHAKE_TIMEOUT, MAX_FRAME_BYTES, VERSION};
+use crate::machine::GroupMessage;
 
 /// How soon a member that cannot be reached is dialled again, and one that has refused this one.
 const REDIAL: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(1));
 
 /// How far a connection has got in proving the members' tokens.
 #[derive(Default)]
-enum Stage {
+enum OutboundHandshakeStage {
     /// The members have no tokens, so messages follow the hello at once.
     #[default]
     Plain,
     AwaitingChallenge(KeyExchange),
-    AwaitingProof(Handshake),
-    ProofReceived(Session),
+    AwaitingProof(ProofExchange),
+    ProofReceived(AuthenticatedPeer),
 }
 
 #[derive(Default)]
-struct Line {
-    channel: Option<Channel>,
-    stage: Stage,
+struct OutboundConnection {
+    channel: Option<FramedSocket>,
+    stage: OutboundHandshakeStage,
     /// Encoded messages that wait until the listener has proved its token, and the sum of their sizes.
     queued: Vec<Vec<u8>>,
     queued_bytes: usize,
     /// When it was dialled, until it has been let in.
-    greeting: Option<Tick>,
-    not_before: Tick,
+    greeting: Option<MonotonicTime>,
+    not_before: MonotonicTime,
     trouble: Option<Error>,
 }
 
-pub struct Outbound {
-    credentials: Credentials,
+pub struct OutboundConnections {
+    credentials: GroupCredentials,
     dialer: Box<dyn Dialer>,
-    lines: Vec<Line>,
+    lines: Vec<OutboundConnection>,
     encoded: Vec<u8>,
 }
 
@@ -48,8 +51,8 @@ fn unreachable(why: impl ToString) -> Error {
     Error::new(ErrorCode::NoServer, why.to_string())
 }
 
-impl Line {
-    fn hang_up(&mut self, error: Error, now: Tick) {
+impl OutboundConnection {
+    fn hang_up(&mut self, error: Error, now: MonotonicTime) {
         let not_before = now
             + if error.code() == ErrorCode::NoServer {
                 REDIAL.0
@@ -66,21 +69,21 @@ impl Line {
     fn dial(
         &mut self,
         dialer: &mut dyn Dialer,
-        credentials: &Credentials,
+        credentials: &GroupCredentials,
         to: usize,
-        now: Tick,
+        now: MonotonicTime,
     ) -> Result<(), Error> {
-        let Credentials {
-            group,
+        let GroupCredentials {
+            group_digest: group,
             names,
-            me,
+            own_index: me,
             token,
         } = credentials;
         let exchange = token.as_ref().map(|_| KeyExchange::new()).transpose()?;
         let stream = dialer.dial(to).map_err(unreachable)?;
         self.channel
-            .insert(Channel::new(stream))
-            .send(InGroup::Hello {
+            .insert(FramedSocket::new(stream))
+            .send(DelegationFrame::Hello {
                 magic: wire::MAGIC,
                 version: VERSION,
                 group: *group,
@@ -90,7 +93,10 @@ impl Line {
                     .as_ref()
                     .map_or(&[], |exchange| &exchange.public_key),
             });
-        self.stage = exchange.map_or(Stage::Plain, Stage::AwaitingChallenge);
+        self.stage = exchange.map_or(
+            OutboundHandshakeStage::Plain,
+            OutboundHandshakeStage::AwaitingChallenge,
+        );
         self.greeting = Some(now);
         Ok(())
     }
@@ -101,16 +107,16 @@ impl Line {
             return;
         };
         match &mut self.stage {
-            Stage::Plain => {
-                channel.send(InGroup::Message {
+            OutboundHandshakeStage::Plain => {
+                channel.send(DelegationFrame::Message {
                     crc: crc32c(message),
-                    body: Rest(message),
+                    body: TrailingBytes(message),
                 });
             }
-            Stage::ProofReceived(session) if session.is_verified() => {
+            OutboundHandshakeStage::ProofReceived(session) if session.is_verified() => {
                 session.encrypt(message);
-                channel.send(InGroup::Encrypted {
-                    body: Rest(message),
+                channel.send(DelegationFrame::Encrypted {
+                    body: TrailingBytes(message),
                 });
             }
             _ => {
@@ -121,8 +127,8 @@ impl Line {
     }
 
     /// Takes in the log's opinion of the listener's proof, and sends what has waited for it.
-    fn verify(&mut self, verifier: &Verifier, now: Tick) -> Result<(), Error> {
-        let Stage::ProofReceived(session) = &mut self.stage else {
+    fn verify(&mut self, verifier: &TokenProofVerifier, now: MonotonicTime) -> Result<(), Error> {
+        let OutboundHandshakeStage::ProofReceived(session) = &mut self.stage else {
             return Ok(());
         };
         session.poll(verifier, now)?;
@@ -138,53 +144,63 @@ impl Line {
 
     fn listen(
         &mut self,
-        credentials: &Credentials,
+        credentials: &GroupCredentials,
         peer: usize,
-        verifier: &Verifier,
-        now: Tick,
+        verifier: &TokenProofVerifier,
+        now: MonotonicTime,
     ) -> Result<(), Error> {
         let Some(channel) = &mut self.channel else {
             return Ok(());
         };
-        channel.note(Readiness::ASSUMED);
+        channel.set_ready(Readiness::ASSUMED);
         channel.flush();
-        while channel.unread().len() <= wire::MAX_CONTROL && channel.fill(wire::MAX_CONTROL) {}
+        while channel.unread().len() <= wire::MAX_CONTROL_FRAME
+            && channel.receive(wire::MAX_CONTROL_FRAME)
+        {}
         let stranger = || Error::invalid("what answers there is no member");
-        while channel.lacking() == Some(0) {
-            let frame = channel.take();
-            let frame = channel.recall(frame).to_vec();
-            self.stage = match (InGroup::decode(&frame), std::mem::take(&mut self.stage)) {
-                (Ok(InGroup::Error { json }), _) => return Err(Error::from_json(json.0)),
-                (Ok(InGroup::Welcome {}), Stage::Plain) => {
+        while channel.missing_bytes() == Some(0) {
+            let frame = channel.take_frame();
+            let frame = channel.frame_bytes(frame).to_vec();
+            self.stage = match (
+                DelegationFrame::decode(&frame),
+                std::mem::take(&mut self.stage),
+            ) {
+                (Ok(DelegationFrame::Error { json }), _) => return Err(Error::from_json(json.0)),
+                (Ok(DelegationFrame::Welcome {}), OutboundHandshakeStage::Plain) => {
                     (self.greeting, self.trouble) = (None, None);
-                    Stage::Plain
+                    OutboundHandshakeStage::Plain
                 }
-                (Ok(InGroup::Welcome {}), _) => {
+                (Ok(DelegationFrame::Welcome {}), _) => {
                     return Err(unauthenticated(
                         "what answers there has not proved its token",
                     ));
                 }
-                (Ok(InGroup::Challenge { key }), Stage::AwaitingChallenge(exchange)) => {
-                    let handshake = exchange.finish(credentials, Role::Dialer, peer, key)?;
-                    channel.send(InGroup::Proof {
+                (
+                    Ok(DelegationFrame::Challenge { key }),
+                    OutboundHandshakeStage::AwaitingChallenge(exchange),
+                ) => {
+                    let handshake =
+                        exchange.finish(credentials, HandshakeRole::Dialer, peer, key)?;
+                    channel.send(DelegationFrame::Proof {
                         proof: &handshake.own_proof,
                     });
-                    Stage::AwaitingProof(handshake)
+                    OutboundHandshakeStage::AwaitingProof(handshake)
                 }
-                (Ok(InGroup::Proof { proof }), Stage::AwaitingProof(handshake)) => {
-                    Stage::ProofReceived(handshake.accept(proof, verifier)?)
-                }
+                (
+                    Ok(DelegationFrame::Proof { proof }),
+                    OutboundHandshakeStage::AwaitingProof(handshake),
+                ) => OutboundHandshakeStage::ProofReceived(handshake.accept(proof, verifier)?),
                 _ => return Err(stranger()),
             };
         }
         let is_late = self
             .greeting
-            .is_some_and(|since| now.since(since) > GREETING_TIMEOUT);
+            .is_some_and(|since| now.since(since) > HANDSHAKE_TIMEOUT);
         match channel.failure() {
-            _ if channel.lacking() > Some(wire::MAX_CONTROL) => Err(stranger()),
+            _ if channel.missing_bytes() > Some(wire::MAX_CONTROL_FRAME) => Err(stranger()),
             Some(failure) => Err(unreachable(failure)),
             None if is_late => Err(unreachable("it does not answer")),
-            None if channel.backlog() + self.queued_bytes > 2 * MAX_FRAME => {
+            None if channel.unsent_bytes() + self.queued_bytes > 2 * MAX_FRAME_BYTES => {
                 Err(unreachable("it does not read"))
             }
             None => Ok(()),
@@ -192,9 +208,13 @@ impl Line {
     }
 }
 
-impl Outbound {
-    pub fn new(credentials: Credentials, dialer: Box<dyn Dialer>) -> Self {
-        let lines = credentials.names.iter().map(|_| Line::default()).collect();
+impl OutboundConnections {
+    pub fn new(credentials: GroupCredentials, dialer: Box<dyn Dialer>) -> Self {
+        let lines = credentials
+            .names
+            .iter()
+            .map(|_| OutboundConnection::default())
+            .collect();
         Self {
             credentials,
             dialer,
@@ -203,7 +223,7 @@ impl Outbound {
         }
     }
 
-    pub fn send(&mut self, to: usize, message: &Message, now: Tick) {
+    pub fn send(&mut self, to: usize, message: &GroupMessage, now: MonotonicTime) {
         let line = &mut self.lines[to];
         if line.channel.is_none()
             && now >= line.not_before
@@ -224,10 +244,10 @@ impl Outbound {
         self.lines
             .iter_mut()
             .flat_map(|line| &mut line.channel)
-            .for_each(Channel::flush);
+            .for_each(FramedSocket::flush);
     }
 
-    pub(super) fn poll(&mut self, verifier: &Verifier, now: Tick) {
+    pub(super) fn poll(&mut self, verifier: &TokenProofVerifier, now: MonotonicTime) {
         for (peer, line) in self.lines.iter_mut().enumerate() {
             let heard = line.listen(&self.credentials, peer, verifier, now);
             if let Err(error) = heard.and_then(|()| line.verify(verifier, now)) {
@@ -237,11 +257,11 @@ impl Outbound {
     }
 
     pub(super) fn troubles(&self) -> impl Iterator<Item = Error> {
-        let named = |(line, name): (&Line, &String)| {
+        let named = |(line, name): (&OutboundConnection, &String)| {
             Some(
                 line.trouble
                     .clone()?
-                    .within(format_args!("the member {name:?}")),
+                    .with_context(format_args!("the member {name:?}")),
             )
         };
         self.lines

@@ -10,17 +10,17 @@ use std::sync::Arc;
 use embarcadero_protocol::{Error, Result};
 use embarcadero_shm::fork::CloseOnFork;
 
-use super::{Stream, Vigil, Waiter};
-use crate::Shared;
+use super::{SharedPoller, Socket, WaitHandle};
+use crate::SharedMutex;
 
 /// A host's name or IP address, and a port.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Address {
+pub struct HostPort {
     pub host: String,
     pub port: u16,
 }
 
-impl Address {
+impl HostPort {
     pub fn parse(text: &str) -> Result<Self> {
         if let Ok(address) = text.parse::<SocketAddr>() {
             return Ok(Self {
@@ -57,7 +57,7 @@ impl Address {
     }
 }
 
-impl fmt::Display for Address {
+impl fmt::Display for HostPort {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { host, port } = self;
         if host.contains(':') {
@@ -71,7 +71,7 @@ impl fmt::Display for Address {
 /// How a client reaches a fixed list of brokers. The simulator has its own implementation.
 pub trait Network: Send + Sync {
     /// The name of each broker, for messages.
-    fn brokers(&self) -> Vec<String>;
+    fn broker_names(&self) -> Vec<String>;
     /// Makes a dialer for one publisher, reader or admin caller.
     fn dialer(&self) -> io::Result<Box<dyn Dialer>>;
 }
@@ -80,24 +80,24 @@ pub trait Network: Send + Sync {
 pub trait Dialer: Send + Sync {
     /// Begins to connect to the broker with this index. A failure to connect is reported by the
     /// socket's first read or write.
-    fn dial(&mut self, broker: usize) -> io::Result<Box<dyn Stream>>;
+    fn dial(&mut self, broker: usize) -> io::Result<Box<dyn Socket>>;
     /// Returns a handle that blocks until one of this dialer's sockets is ready.
-    fn vigil(&self) -> Vigil;
+    fn wait_handle(&self) -> WaitHandle;
     /// A random number, which keeps clients from all choosing one broker or retrying together.
     fn jitter(&mut self) -> u64;
 }
 
 /// Reaches brokers through the kernel's TCP, with or without TLS.
 #[derive(Clone)]
-pub struct Tcp {
-    pub addresses: Arc<[Address]>,
+pub struct TcpNetwork {
+    pub addresses: Arc<[HostPort]>,
     #[cfg(feature = "tls")]
-    pub tls: Option<super::tls::Connector>,
+    pub tls: Option<super::tls::TlsConnector>,
 }
 
-impl Network for Tcp {
-    fn brokers(&self) -> Vec<String> {
-        self.addresses.iter().map(Address::to_string).collect()
+impl Network for TcpNetwork {
+    fn broker_names(&self) -> Vec<String> {
+        self.addresses.iter().map(HostPort::to_string).collect()
     }
 
     fn dialer(&self) -> io::Result<Box<dyn Dialer>> {
@@ -107,14 +107,14 @@ impl Network for Tcp {
 
 /// A [`TcpNetwork`] for a client whose connections must not leave this host. It dials only a
 /// broker's loopback addresses.
-pub struct LoopbackOnly(pub Tcp);
+pub struct LoopbackOnlyNetwork(pub TcpNetwork);
 
 /// The error kind of a socket from [`LoopbackOnlyNetwork`] whose broker has no loopback address.
 pub const NOT_LOOPBACK: ErrorKind = ErrorKind::Unsupported;
 
-impl Network for LoopbackOnly {
-    fn brokers(&self) -> Vec<String> {
-        self.0.brokers()
+impl Network for LoopbackOnlyNetwork {
+    fn broker_names(&self) -> Vec<String> {
+        self.0.broker_names()
     }
 
     fn dialer(&self) -> io::Result<Box<dyn Dialer>> {
@@ -122,7 +122,7 @@ impl Network for LoopbackOnly {
     }
 }
 
-fn keep_loopback(address: &Address, mut all: Vec<SocketAddr>) -> io::Result<Vec<SocketAddr>> {
+fn keep_loopback(address: &HostPort, mut all: Vec<SocketAddr>) -> io::Result<Vec<SocketAddr>> {
     all.retain(|it| it.ip().to_canonical().is_loopback());
     if all.is_empty() {
         return Err(io::Error::new(
@@ -134,30 +134,34 @@ fn keep_loopback(address: &Address, mut all: Vec<SocketAddr>) -> io::Result<Vec<
 }
 
 struct TcpDialer {
-    network: Tcp,
-    waiter: Arc<Waiter>,
+    network: TcpNetwork,
+    poller: Arc<SharedPoller>,
     /// How often each broker has been dialled.
-    dials: Vec<usize>,
+    dial_counts: Vec<usize>,
     is_loopback_only: bool,
 }
 
 impl TcpDialer {
-    fn boxed(network: &Tcp, is_loopback_only: bool) -> io::Result<Box<dyn Dialer>> {
+    fn boxed(network: &TcpNetwork, is_loopback_only: bool) -> io::Result<Box<dyn Dialer>> {
         Ok(Box::new(Self {
             network: network.clone(),
-            waiter: Arc::new(Waiter::new()?),
-            dials: vec![0; network.addresses.len()],
+            poller: Arc::new(SharedPoller::new()?),
+            dial_counts: vec![0; network.addresses.len()],
             is_loopback_only,
         }))
     }
 }
 
 impl Dialer for TcpDialer {
-    fn dial(&mut self, broker: usize) -> io::Result<Box<dyn Stream>> {
-        let (address, resolving) = (&self.network.addresses[broker], Shared::new(None));
+    fn dial(&mut self, broker: usize) -> io::Result<Box<dyn Socket>> {
+        let (address, resolving) = (&self.network.addresses[broker], SharedMutex::new(None));
         let found = resolving.clone();
-        let (wanted, waiter, turn) = (address.clone(), self.waiter.clone(), self.dials[broker]);
-        self.dials[broker] += 1;
+        let (wanted, waiter, turn) = (
+            address.clone(),
+            self.poller.clone(),
+            self.dial_counts[broker],
+        );
+        self.dial_counts[broker] += 1;
         let is_loopback_only = self.is_loopback_only;
         let resolve = move || {
             let mut resolved = wanted.resolve();
@@ -171,15 +175,15 @@ impl Dialer for TcpDialer {
                 all
             });
             *found.lock() = Some(resolved);
-            waiter.ring();
+            waiter.wake();
         };
         match address.host.parse::<IpAddr>() {
             Ok(_) => resolve(),
             Err(_) => drop(crate::spawn("emb-resolver", resolve).map_err(io::Error::other)?),
         }
-        let stream = Box::new(Dialing {
-            stage: Stage::Resolving(resolving),
-            waiter: self.waiter.clone(),
+        let stream = Box::new(DialedSocket {
+            stage: DialStage::Resolving(resolving),
+            poller: self.poller.clone(),
         });
         #[cfg(feature = "tls")]
         if let Some(tls) = &self.network.tls {
@@ -188,8 +192,8 @@ impl Dialer for TcpDialer {
         Ok(stream)
     }
 
-    fn vigil(&self) -> Vigil {
-        Vigil::Sockets(self.waiter.clone())
+    fn wait_handle(&self) -> WaitHandle {
+        WaitHandle::Sockets(self.poller.clone())
     }
 
     fn jitter(&mut self) -> u64 {
@@ -199,27 +203,27 @@ impl Dialer for TcpDialer {
 
 /// An outgoing connection. Reads and writes return `WouldBlock` until the host's name has been
 /// resolved and one of its addresses has accepted the connection.
-struct Dialing {
-    stage: Stage,
-    waiter: Arc<Waiter>,
+struct DialedSocket {
+    stage: DialStage,
+    poller: Arc<SharedPoller>,
 }
 
-enum Stage {
-    Resolving(Shared<Option<io::Result<Vec<SocketAddr>>>>),
+enum DialStage {
+    Resolving(SharedMutex<Option<io::Result<Vec<SocketAddr>>>>),
     /// The socket that is connecting, and the addresses to try if it fails.
     Connecting(CloseOnFork<TcpStream>, std::vec::IntoIter<SocketAddr>),
     Connected(CloseOnFork<TcpStream>),
     Failed(io::Error),
 }
 
-impl Dialing {
+impl DialedSocket {
     /// A forked child does not keep the socket, so that the peer notices when this process closes
     /// the socket or dies.
     fn open_socket(&self, address: SocketAddr) -> io::Result<CloseOnFork<TcpStream>> {
         let socket =
             CloseOnFork::open(|| mio::net::TcpStream::connect(address).map(TcpStream::from))?;
-        super::tune(socket.get()?)?;
-        self.waiter.watch(socket.get()?.as_raw_fd())?;
+        super::configure_socket(socket.get()?)?;
+        self.poller.watch(socket.get()?.as_raw_fd())?;
         Ok(socket)
     }
 
@@ -227,29 +231,29 @@ impl Dialing {
         &self,
         mut addresses: std::vec::IntoIter<SocketAddr>,
         mut failure: io::Error,
-    ) -> Stage {
+    ) -> DialStage {
         while let Some(address) = addresses.next() {
             match self.open_socket(address) {
-                Ok(socket) => return Stage::Connecting(socket, addresses),
+                Ok(socket) => return DialStage::Connecting(socket, addresses),
                 Err(error) => failure = error,
             }
         }
-        Stage::Failed(failure)
+        DialStage::Failed(failure)
     }
 
     /// Returns the next stage, and true if that differs from `stage`.
-    fn advance(&self, stage: Stage) -> (Stage, bool) {
+    fn advance(&self, stage: DialStage) -> (DialStage, bool) {
         let next = match stage {
-            Stage::Resolving(resolving) => match resolving.clone().lock().take() {
+            DialStage::Resolving(resolving) => match resolving.clone().lock().take() {
                 Some(Ok(all)) => {
                     self.connect(all.into_iter(), io::Error::other("its name has no address"))
                 }
-                Some(Err(error)) => Stage::Failed(error),
-                None => return (Stage::Resolving(resolving), false),
+                Some(Err(error)) => DialStage::Failed(error),
+                None => return (DialStage::Resolving(resolving), false),
             },
-            Stage::Connecting(socket, others) => match socket.get().and_then(is_connected) {
-                Ok(true) => Stage::Connected(socket),
-                Ok(false) => return (Stage::Connecting(socket, others), false),
+            DialStage::Connecting(socket, others) => match socket.get().and_then(is_connected) {
+                Ok(true) => DialStage::Connected(socket),
+                Ok(false) => return (DialStage::Connecting(socket, others), false),
                 Err(error) => self.connect(others, error),
             },
             last => return (last, false),
@@ -259,15 +263,18 @@ impl Dialing {
 
     #[inline]
     fn connected(&mut self) -> io::Result<&TcpStream> {
-        let mut has_moved = !matches!(self.stage, Stage::Connected(_));
+        let mut has_moved = !matches!(self.stage, DialStage::Connected(_));
         while has_moved {
-            let stage = std::mem::replace(&mut self.stage, Stage::Failed(ErrorKind::Other.into()));
+            let stage =
+                std::mem::replace(&mut self.stage, DialStage::Failed(ErrorKind::Other.into()));
             (self.stage, has_moved) = self.advance(stage);
         }
         match &self.stage {
-            Stage::Connected(socket) => socket.get(),
-            Stage::Failed(error) => Err(io::Error::new(error.kind(), error.to_string())),
-            Stage::Resolving(_) | Stage::Connecting(..) => Err(ErrorKind::WouldBlock.into()),
+            DialStage::Connected(socket) => socket.get(),
+            DialStage::Failed(error) => Err(io::Error::new(error.kind(), error.to_string())),
+            DialStage::Resolving(_) | DialStage::Connecting(..) => {
+                Err(ErrorKind::WouldBlock.into())
+            }
         }
     }
 }
@@ -287,13 +294,13 @@ fn is_connected(socket: &TcpStream) -> io::Result<bool> {
     Ok(true)
 }
 
-impl Read for Dialing {
+impl Read for DialedSocket {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         self.connected()?.read(into)
     }
 }
 
-impl Write for Dialing {
+impl Write for DialedSocket {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.connected()?.write(bytes)
     }
@@ -307,4 +314,4 @@ impl Write for Dialing {
     }
 }
 
-impl Stream for Dialing {}
+impl Socket for DialedSocket {}

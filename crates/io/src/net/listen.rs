@@ -7,20 +7,20 @@ use embarcadero_protocol::{Error, Result};
 use embarcadero_shm::fork::CloseOnFork;
 use nix::sys::socket::{self, Backlog};
 
-use super::Address;
+use super::HostPort;
 
 /// What keeps a listener off any network but loopback.
-pub struct Exposure {
+pub struct MissingProtection {
     /// The protection that it lacks.
-    pub lacking: &'static str,
+    pub description: &'static str,
     pub help: &'static str,
 }
 
 /// Listens, without blocking, on each address of the host that this machine has. A forked child does not
 /// keep the sockets, so the port is free once this process has closed them or died.
 pub fn listen(
-    address: &Address,
-    exposure: Option<Exposure>,
+    address: &HostPort,
+    exposure: Option<MissingProtection>,
 ) -> Result<Vec<CloseOnFork<TcpListener>>> {
     let failed = |cause| Error::system(&format!("listen on {address}"))(cause);
     let mut wanted = address.resolve().map_err(failed)?;
@@ -29,7 +29,14 @@ pub fn listen(
     let exposed = wanted
         .iter()
         .find(|it| !it.ip().to_canonical().is_loopback());
-    if let Some((address, Exposure { lacking, help })) = exposed.zip(exposure) {
+    if let Some((
+        address,
+        MissingProtection {
+            description: lacking,
+            help,
+        },
+    )) = exposed.zip(exposure)
+    {
         let why = format!("{address} is not a loopback address, so it needs {lacking}");
         return Err(Error::invalid(why).with_help(help));
     }

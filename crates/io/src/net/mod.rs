@@ -1,13 +1,13 @@
 //! What clients and brokers both need of a connection: bytes without blocking, TLS, and frames.
 
-mod channel;
+#[cfg(feature = "tls")]
+pub mod committee_key;
 mod dial;
+mod framed_socket;
 mod listen;
 #[cfg(feature = "tls")]
-pub mod member;
-#[cfg(feature = "tls")]
 pub mod tls;
-mod vigil;
+mod wait_handle;
 
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::net::{Shutdown, TcpStream};
@@ -18,15 +18,15 @@ use nix::sys::socket::{setsockopt, sockopt};
 
 use crate::tcp::TcpInfo;
 
-pub use channel::{Channel, Readiness};
-pub use dial::{Address, Dialer, LoopbackOnly, NOT_LOOPBACK, Network, Tcp};
-pub use listen::{Exposure, accept, listen};
-pub use vigil::{Vigil, Waiter};
+pub use dial::{Dialer, HostPort, LoopbackOnlyNetwork, NOT_LOOPBACK, Network, TcpNetwork};
+pub use framed_socket::{FramedSocket, Readiness};
+pub use listen::{MissingProtection, accept, listen};
+pub use wait_handle::{SharedPoller, WaitHandle};
 
 /// One end of a connection. It never blocks, and a short read or write means that the next would.
-pub trait Stream: Read + Write + Send + Sync {
+pub trait Socket: Read + Write + Send + Sync {
     /// The socket, if its bytes are the stream's.
-    fn socket(&self) -> Option<BorrowedFd<'_>> {
+    fn raw_fd(&self) -> Option<BorrowedFd<'_>> {
         None
     }
 
@@ -36,16 +36,16 @@ pub trait Stream: Read + Write + Send + Sync {
     }
 
     /// Tells the peer that nothing more will be written.
-    fn finish(&mut self) {}
+    fn shutdown_write(&mut self) {}
 }
 
 /// Stands in for a stream that has been taken away. It is at its end.
-impl Stream for io::Empty {}
+impl Socket for io::Empty {}
 
 /// A connection that a listener has accepted.
-pub struct Accepted(pub CloseOnFork<TcpStream>);
+pub struct AcceptedSocket(pub CloseOnFork<TcpStream>);
 
-impl Read for Accepted {
+impl Read for AcceptedSocket {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         self.0.get()?.read(into)
     }
@@ -56,7 +56,7 @@ impl Read for Accepted {
     }
 }
 
-impl Write for Accepted {
+impl Write for AcceptedSocket {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.0.get()?.write(bytes)
     }
@@ -70,8 +70,8 @@ impl Write for Accepted {
     }
 }
 
-impl Stream for Accepted {
-    fn socket(&self) -> Option<BorrowedFd<'_>> {
+impl Socket for AcceptedSocket {
+    fn raw_fd(&self) -> Option<BorrowedFd<'_>> {
         self.0.get().ok().map(AsFd::as_fd)
     }
 
@@ -79,7 +79,7 @@ impl Stream for Accepted {
         self.0.get().and_then(TcpInfo::of).ok()
     }
 
-    fn finish(&mut self) {
+    fn shutdown_write(&mut self) {
         let _ = self
             .0
             .get()
@@ -88,7 +88,7 @@ impl Stream for Accepted {
 }
 
 /// Sets a new socket up. While it is idle, the kernel then finds a peer whose host has vanished in about a minute.
-pub fn tune(socket: &TcpStream) -> io::Result<()> {
+pub fn configure_socket(socket: &TcpStream) -> io::Result<()> {
     socket.set_nonblocking(true)?;
     socket.set_nodelay(true)?;
     setsockopt(socket, sockopt::KeepAlive, &true)?;

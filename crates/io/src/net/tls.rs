@@ -22,12 +22,12 @@ use rustls::{
 use x509_cert::der::Decode;
 use x509_cert::time::Validity;
 
-use super::Stream;
-use crate::Shared;
+use super::Socket;
+use crate::SharedMutex;
 use crate::tcp::TcpInfo;
 
 /// The largest PEM file that is read. A system's whole CA bundle is a twentieth of this.
-const MAX_PEM: u64 = 4 << 20;
+const MAX_PEM_BYTES: u64 = 4 << 20;
 /// How often a server checks whether the files of its certificate and key have changed.
 const RELOAD_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -38,9 +38,9 @@ pub(super) fn provider() -> Arc<CryptoProvider> {
 fn read_pem(path: &Path) -> Result<Vec<u8>> {
     let mut pem = Vec::new();
     File::open(path)
-        .and_then(|file| file.take(MAX_PEM + 1).read_to_end(&mut pem))
+        .and_then(|file| file.take(MAX_PEM_BYTES + 1).read_to_end(&mut pem))
         .map_err(Error::file("read", path))?;
-    if pem.len() as u64 > MAX_PEM {
+    if pem.len() as u64 > MAX_PEM_BYTES {
         return Err(Error::file("read", path)(
             "it is over 4 MiB, so it is not a PEM file",
         ));
@@ -51,7 +51,7 @@ fn read_pem(path: &Path) -> Result<Vec<u8>> {
         .to_vec())
 }
 
-fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
+fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&read_pem(path)?).collect();
     Some(found.map_err(Error::file("read", path))?)
         .filter(|found| !found.is_empty())
@@ -89,24 +89,24 @@ impl FileVersion {
 /// The client's side of TLS. Each new connection trusts the certificates that the CA file has at
 /// that time, so a follower or a member that runs for years follows its peers' renewals.
 #[derive(Clone)]
-pub struct Connector {
+pub struct TlsConnector {
     path: Arc<Path>,
-    trust: Shared<Trust>,
+    trust: SharedMutex<TrustedCertificates>,
 }
 
-struct Trust {
+struct TrustedCertificates {
     version: Option<FileVersion>,
     config: Arc<ClientConfig>,
 }
 
-impl Trust {
+impl TrustedCertificates {
     fn load(path: &Path) -> Result<Self> {
         let version = FileVersion::of(path);
-        let (trusted, mut roots) = (certificates(path)?, RootCertStore::empty());
+        let (trusted, mut roots) = (read_certificates(path)?, RootCertStore::empty());
         roots.add_parsable_certificates(trusted.iter().cloned());
         let chains =
             WebPkiServerVerifier::builder_with_provider(Arc::new(roots), provider()).build();
-        let verifier = Verifier {
+        let verifier = BrokerCertificateVerifier {
             chains: chains.map_err(Error::file("trust", path))?,
             trusted,
         };
@@ -122,10 +122,10 @@ impl Trust {
     }
 }
 
-impl Connector {
+impl TlsConnector {
     /// Makes a connector that trusts the certificates in the PEM file `path`, and no others.
     pub fn trusting(path: &Path) -> Result<Self> {
-        let trust = Shared::new(Trust::load(path)?);
+        let trust = SharedMutex::new(TrustedCertificates::load(path)?);
         let path = std::path::absolute(path).map_err(Error::file("read", path))?;
         Ok(Self {
             path: path.into(),
@@ -140,17 +140,17 @@ impl Connector {
         let mut trust = self.trust.lock();
         if version.is_some()
             && version != trust.version
-            && let Ok(reloaded) = Trust::load(&self.path)
+            && let Ok(reloaded) = TrustedCertificates::load(&self.path)
         {
             *trust = reloaded;
         }
         trust.config.clone()
     }
 
-    pub fn connect(&self, host: &str, inner: Box<dyn Stream>) -> io::Result<Box<dyn Stream>> {
+    pub fn connect(&self, host: &str, inner: Box<dyn Socket>) -> io::Result<Box<dyn Socket>> {
         let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
         let tls = ClientConnection::new(self.config(), name).map_err(io::Error::other)?;
-        Ok(Box::new(Tls {
+        Ok(Box::new(TlsSocket {
             tls: tls.into(),
             inner,
         }))
@@ -161,7 +161,7 @@ impl Connector {
 /// whoever issued it. WebPKI would refuse such a certificate if its issuer is not trusted, or if it
 /// is a CA certificate, which is what `openssl req -x509` makes.
 #[derive(Debug)]
-struct Verifier {
+struct BrokerCertificateVerifier {
     chains: Arc<WebPkiServerVerifier>,
     trusted: Vec<CertificateDer<'static>>,
 }
@@ -187,7 +187,7 @@ fn verify_dates(certificate: &CertificateDer, now: UnixTime) -> Result<(), Certi
     Ok(())
 }
 
-impl ServerCertVerifier for Verifier {
+impl ServerCertVerifier for BrokerCertificateVerifier {
     fn verify_server_cert(
         &self,
         own: &CertificateDer,
@@ -237,25 +237,25 @@ impl ServerCertVerifier for Verifier {
 /// The server's side of TLS. Until the last clone is dropped, a thread reloads the certificate and
 /// the key when their files change. Open connections keep the certificate with which they began.
 #[derive(Clone)]
-pub struct Acceptor {
-    files: Arc<IdentityFiles>,
-    identity: Shared<Identity>,
+pub struct TlsAcceptor {
+    files: Arc<CertificateFiles>,
+    loaded: SharedMutex<LoadedCertificate>,
     reload_requests: Sender<()>,
 }
 
-struct IdentityFiles {
+struct CertificateFiles {
     certificate: PathBuf,
     key: PathBuf,
 }
 
 /// A certificate with its key, as they were loaded.
-struct Identity {
+struct LoadedCertificate {
     versions: [Option<FileVersion>; 2],
     validity: Validity,
     config: Arc<ServerConfig>,
 }
 
-impl IdentityFiles {
+impl CertificateFiles {
     fn versions(&self) -> [Option<FileVersion>; 2] {
         [
             FileVersion::of(&self.certificate),
@@ -264,11 +264,11 @@ impl IdentityFiles {
     }
 
     /// Reads both files. It refuses a certificate that has expired, since every client would.
-    fn load(&self) -> Result<Identity> {
+    fn load(&self) -> Result<LoadedCertificate> {
         let Self { certificate, key } = self;
         // Read the versions before the contents, so that the next check sees a change in between.
         let versions = self.versions();
-        let chain = certificates(certificate)?;
+        let chain = read_certificates(certificate)?;
         let validity = validity(&chain[0]).map_err(Error::file("read", certificate))?;
         if validity.not_after.to_system_time() < SystemTime::now() {
             let why = format!(
@@ -291,7 +291,7 @@ impl IdentityFiles {
                 error => error.to_string(),
             })
             .map_err(Error::system(&format!("use {certificate:?} with {key:?}")))?;
-        Ok(Identity {
+        Ok(LoadedCertificate {
             versions,
             validity,
             config: Arc::new(config),
@@ -299,7 +299,7 @@ impl IdentityFiles {
     }
 
     /// Replaces `loaded` with the files' contents, unless clients would refuse that certificate.
-    fn reload(&self, identity: &Shared<Identity>) -> Result<Validity> {
+    fn reload(&self, identity: &SharedMutex<LoadedCertificate>) -> Result<Validity> {
         let renewed = self.load()?;
         let validity = renewed.validity;
         if validity.not_before.to_system_time() > SystemTime::now() {
@@ -315,7 +315,7 @@ impl IdentityFiles {
     /// Reloads on each request and on each change, until all senders of `requests` are gone.
     /// Unusable files are tried again at each check, since a renewal writes the certificate and the
     /// key one after the other.
-    fn watch(&self, identity: &Shared<Identity>, requests: &Receiver<()>) {
+    fn watch(&self, identity: &SharedMutex<LoadedCertificate>, requests: &Receiver<()>) {
         let mut last_failure = None;
         loop {
             match requests.recv_timeout(RELOAD_CHECK_INTERVAL) {
@@ -354,18 +354,18 @@ impl IdentityFiles {
     }
 }
 
-impl Acceptor {
+impl TlsAcceptor {
     pub fn new(certificate: &Path, key: &Path) -> Result<Self> {
         let absolute = |path| std::path::absolute(path).map_err(Error::file("read", path));
-        let files = Arc::new(IdentityFiles {
+        let files = Arc::new(CertificateFiles {
             certificate: absolute(certificate)?,
             key: absolute(key)?,
         });
-        let identity = Shared::new(files.load()?);
+        let identity = SharedMutex::new(files.load()?);
         let (reload_requests, requests) = mpsc::channel();
         let acceptor = Self {
             files: files.clone(),
-            identity: identity.clone(),
+            loaded: identity.clone(),
             reload_requests,
         };
         crate::spawn("emb-certificate", move || files.watch(&identity, &requests))?;
@@ -374,17 +374,17 @@ impl Acceptor {
 
     /// Asks the reloading thread to read the files again, even if they seem unchanged. This does
     /// not wait for the reload.
-    pub fn reload(&self) {
+    pub fn request_reload(&self) {
         let _ = self.reload_requests.send(());
     }
 
-    pub fn path(&self) -> &Path {
+    pub fn certificate_path(&self) -> &Path {
         &self.files.certificate
     }
 
     /// When the certificate that is in use expires, in seconds since 1970.
-    pub fn expiry(&self) -> u64 {
-        self.identity
+    pub fn expiry_unix_seconds(&self) -> u64 {
+        self.loaded
             .lock()
             .validity
             .not_after
@@ -392,28 +392,28 @@ impl Acceptor {
             .as_secs()
     }
 
-    pub fn accept(&self, inner: Box<dyn Stream>) -> io::Result<Box<dyn Stream>> {
-        let config = self.identity.lock().config.clone();
+    pub fn accept(&self, inner: Box<dyn Socket>) -> io::Result<Box<dyn Socket>> {
+        let config = self.loaded.lock().config.clone();
         let tls = ServerConnection::new(config).map_err(io::Error::other)?;
-        Ok(Box::new(Tls {
+        Ok(Box::new(TlsSocket {
             tls: tls.into(),
             inner,
         }))
     }
 }
 
-pub(super) struct Tls {
+pub(super) struct TlsSocket {
     tls: Connection,
-    inner: Box<dyn Stream>,
+    inner: Box<dyn Socket>,
 }
 
-impl Tls {
-    pub(super) fn new(tls: Connection, inner: Box<dyn Stream>) -> Self {
+impl TlsSocket {
+    pub(super) fn new(tls: Connection, inner: Box<dyn Socket>) -> Self {
         Self { tls, inner }
     }
 
     /// Writes the pending TLS records. Returns false if the inner socket could not take them all.
-    fn push(&mut self) -> io::Result<bool> {
+    fn write_records(&mut self) -> io::Result<bool> {
         while self.tls.wants_write() {
             match self.tls.write_tls(&mut self.inner) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
@@ -425,12 +425,12 @@ impl Tls {
         self.inner.flush().map(|()| true)
     }
 
-    fn pull(&mut self) -> io::Result<()> {
+    fn read_records(&mut self) -> io::Result<()> {
         self.tls.read_tls(&mut self.inner)?;
         let processed = self.tls.process_new_packets();
         // Send the handshake's next message, or an alert. If this write fails, so will the next
         // read.
-        let _ = self.push();
+        let _ = self.write_records();
         processed.map(drop).map_err(|error| {
             let why = match error {
                 rustls::Error::InvalidMessage(_) if self.tls.is_handshaking() => {
@@ -447,7 +447,7 @@ impl Tls {
     }
 }
 
-impl Read for Tls {
+impl Read for TlsSocket {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         self.read_vectored(&mut [IoSliceMut::new(into)])
     }
@@ -464,7 +464,7 @@ impl Read for Tls {
                     IoSliceMut::advance_slices(&mut parts, count);
                     continue;
                 }
-                Err(error) if error.kind() == ErrorKind::WouldBlock => self.pull(),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => self.read_records(),
                 Err(error) => Err(error),
             };
             match pulled {
@@ -476,7 +476,7 @@ impl Read for Tls {
     }
 }
 
-impl Write for Tls {
+impl Write for TlsSocket {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.write_vectored(&[IoSlice::new(bytes)])
     }
@@ -484,7 +484,7 @@ impl Write for Tls {
     fn write_vectored(&mut self, parts: &[IoSlice]) -> io::Result<usize> {
         let (mut parts, mut total) = (parts.to_vec(), 0);
         let mut parts = &mut parts[..];
-        while self.push()? && !parts.is_empty() {
+        while self.write_records()? && !parts.is_empty() {
             let count = self.tls.writer().write_vectored(parts)?;
             if count == 0 {
                 break;
@@ -496,19 +496,19 @@ impl Write for Tls {
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.push().map(drop)
+        self.write_records().map(drop)
     }
 }
 
-impl Stream for Tls {
+impl Socket for TlsSocket {
     fn tcp_info(&self) -> Option<TcpInfo> {
         self.inner.tcp_info()
     }
 
-    fn finish(&mut self) {
+    fn shutdown_write(&mut self) {
         self.tls.send_close_notify();
-        if self.push().unwrap_or(true) {
-            self.inner.finish();
+        if self.write_records().unwrap_or(true) {
+            self.inner.shutdown_write();
         }
     }
 }

@@ -1,14 +1,14 @@
 //! The encoding of a frame's fields. Numbers are little-endian, and a string follows its length in
 //! two bytes.
 
-use super::Start;
+use super::ReadStart;
 use crate::{
-    Checkpoint, ClientSeq, GlobalSeq, LogTime, Order, Scope, SessionId, StreamId, StreamSeq,
+    Checkpoint, ClientSeq, GlobalSeq, LogTime, Order, ReadScope, SessionId, StreamId, StreamSeq,
     Verdict,
 };
 
 /// A value that can be a field of a frame.
-pub trait Field<'a>: Sized {
+pub trait WireField<'a>: Sized {
     /// Appends the value to `out` and returns an empty slice. Only [`TrailingBytes`] appends nothing
     /// and returns its bytes instead, so that the caller can send them without a copy.
     fn put(self, out: &mut Vec<u8>) -> &'a [u8];
@@ -18,9 +18,9 @@ pub trait Field<'a>: Sized {
 
 /// The remaining bytes of a frame. Only a frame's last field can have this type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Rest<'a>(pub &'a [u8]);
+pub struct TrailingBytes<'a>(pub &'a [u8]);
 
-impl<'a> Field<'a> for Rest<'a> {
+impl<'a> WireField<'a> for TrailingBytes<'a> {
     fn put(self, _: &mut Vec<u8>) -> &'a [u8] {
         self.0
     }
@@ -32,7 +32,7 @@ impl<'a> Field<'a> for Rest<'a> {
 
 macro_rules! numbers {
     ($($number:ty),*) => {$(
-        impl<'a> Field<'a> for $number {
+        impl<'a> WireField<'a> for $number {
             #[inline]
             fn put(self, out: &mut Vec<u8>) -> &'a [u8] {
                 out.extend_from_slice(&self.to_le_bytes());
@@ -54,7 +54,7 @@ numbers!(u8, u16, u32, u64, u128);
 /// Encodes each type as another field type, given the conversions in both directions.
 macro_rules! converted {
     ($($type:ty as $inner:ty: $to:expr, $from:expr;)*) => {$(
-        impl<'a> Field<'a> for $type {
+        impl<'a> WireField<'a> for $type {
             #[inline]
             fn put(self, out: &mut Vec<u8>) -> &'a [u8] {
                 let to: fn(Self) -> $inner = $to;
@@ -77,18 +77,18 @@ converted! {
     StreamSeq as u64: |it| it.0, |it| Some(StreamSeq(it));
     SessionId as u64: |it| it.0, |it| Some(SessionId(it));
     StreamId as u32: |it| it.0, |it| Some(StreamId(it));
-    Scope as u32:
-        |it| if let Scope::Stream(stream) = it { stream.0 } else { u32::MAX },
-        |it| Some(if it == u32::MAX { Scope::All } else { Scope::Stream(StreamId(it)) });
+    ReadScope as u32:
+        |it| if let ReadScope::Stream(stream) = it { stream.0 } else { u32::MAX },
+        |it| Some(if it == u32::MAX { ReadScope::All } else { ReadScope::Stream(StreamId(it)) });
     LogTime as u64: |it| it.0, |it| Some(LogTime(it));
     Verdict as (u8, u64): Verdict::encode, |(code, number)| Verdict::decode(code, number);
-    Start as (u8, u64): Start::encode, Start::decode;
+    ReadStart as (u8, u64): ReadStart::encode, ReadStart::decode;
     Option<Checkpoint> as (bool, u128):
         |it| (it.is_some(), it.map_or(0, u128::from_le_bytes)),
         |(is_some, bytes)| Some(is_some.then(|| bytes.to_le_bytes()));
 }
 
-impl<'a, A: Field<'a>, B: Field<'a>> Field<'a> for (A, B) {
+impl<'a, A: WireField<'a>, B: WireField<'a>> WireField<'a> for (A, B) {
     #[inline]
     fn put(self, out: &mut Vec<u8>) -> &'a [u8] {
         self.0.put(out);
@@ -102,7 +102,7 @@ impl<'a, A: Field<'a>, B: Field<'a>> Field<'a> for (A, B) {
 }
 
 /// A last field that earlier releases do not send.
-impl<'a, T: Field<'a>> Field<'a> for Option<T> {
+impl<'a, T: WireField<'a>> WireField<'a> for Option<T> {
     fn put(self, out: &mut Vec<u8>) -> &'a [u8] {
         self.map_or(&[], |value| value.put(out))
     }
@@ -116,7 +116,7 @@ impl<'a, T: Field<'a>> Field<'a> for Option<T> {
     }
 }
 
-impl<'a> Field<'a> for &'a [u8] {
+impl<'a> WireField<'a> for &'a [u8] {
     fn put(self, out: &mut Vec<u8>) -> &'a [u8] {
         u16::try_from(self.len())
             .expect("names, tokens and keys have been checked")
@@ -131,7 +131,7 @@ impl<'a> Field<'a> for &'a [u8] {
     }
 }
 
-impl<'a> Field<'a> for &'a str {
+impl<'a> WireField<'a> for &'a str {
     fn put(self, out: &mut Vec<u8>) -> &'a [u8] {
         self.as_bytes().put(out)
     }

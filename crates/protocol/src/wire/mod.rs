@@ -7,38 +7,38 @@
 
 mod field;
 
-use field::Field;
+use field::WireField;
 
 use crate::{
-    Checkpoint, ClientSeq, GlobalSeq, LogTime, Order, Scope, SessionId, StreamId, StreamSeq,
+    Checkpoint, ClientSeq, GlobalSeq, LogTime, Order, ReadScope, SessionId, StreamId, StreamSeq,
     Verdict,
 };
 
-pub use field::Rest;
+pub use field::TrailingBytes;
 
 /// The first field of a client's first frame.
 pub const MAGIC: u32 = u32::from_le_bytes(*b"EMBR");
 /// The latest protocol version. A broker uses the lower of its own version and the client's.
 pub const VERSION: u16 = 1;
 /// The size of a frame's length field. The length does not include these bytes.
-pub const PREFIX: usize = 4;
+pub const LENGTH_BYTES: usize = 4;
 /// The longest frame that a broker accepts, apart from batches and calls. It is also the longest
 /// frame that a client accepts before the broker's welcome.
-pub const MAX_CONTROL: usize = 4096;
+pub const MAX_CONTROL_FRAME: usize = 4096;
 /// The kind byte of a call frame.
-pub const CALL: u8 = 9;
+pub const CALL_KIND: u8 = 9;
 /// The longest call frame.
-pub const MAX_CALL: usize = 64 << 10;
+pub const MAX_CALL_FRAME: usize = 64 << 10;
 /// The kind byte of a batch frame.
-pub const BATCH: u8 = 4;
+pub const BATCH_KIND: u8 = 4;
 /// The size of a batch frame without its length field and its payload.
-pub const BATCH_HEAD: usize = 22;
+pub const BATCH_HEAD_BYTES: usize = 22;
 /// The `end` of a read that follows the log indefinitely.
-pub const ENDLESS: u64 = u64::MAX;
+pub const NO_END: u64 = u64::MAX;
 
 /// The position at which a reader asks to start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Start {
+pub enum ReadStart {
     FirstKept,
     Record(StreamSeq),
     Entry(GlobalSeq),
@@ -46,7 +46,7 @@ pub enum Start {
     Since(LogTime),
 }
 
-impl Start {
+impl ReadStart {
     fn encode(self) -> (u8, u64) {
         match self {
             Self::FirstKept => (0, 0),
@@ -71,19 +71,19 @@ impl Start {
 
 /// Why bytes could not be decoded as a frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Flaw {
+pub enum FrameDecodeError {
     UnknownKind(u8),
     /// The frame is too short for its kind, or a field has an impossible value.
     Malformed,
 }
 
 /// Encodes and decodes the frames that one kind of peer sends.
-pub trait Frame<'a>: Copy {
+pub trait WireFrame<'a>: Copy {
     /// Appends the frame without its [`TrailingBytes`], and returns those bytes.
     fn encode_head(self, out: &mut Vec<u8>) -> &'a [u8];
 
     /// Decodes the bytes that follow a frame's length field.
-    fn decode(body: &'a [u8]) -> Result<Self, Flaw>;
+    fn decode(body: &'a [u8]) -> Result<Self, FrameDecodeError>;
 
     /// Appends the whole frame.
     #[inline]
@@ -101,29 +101,29 @@ macro_rules! frames {
             $($variant { $($field: $type),* },)*
         }
 
-        impl<'a> Frame<'a> for $name<'a> {
+        impl<'a> WireFrame<'a> for $name<'a> {
             #[inline]
             fn encode_head(self, out: &mut Vec<u8>) -> &'a [u8] {
                 let start = out.len();
-                out.extend_from_slice(&[0; PREFIX]);
+                out.extend_from_slice(&[0; LENGTH_BYTES]);
                 let rest = match self {
                     $(Self::$variant { $($field),* } => {
                         let [.., rest] = [u8::put($kind, out) $(, $field.put(out))*];
                         rest
                     })*
                 };
-                let len = (out.len() - start - PREFIX + rest.len()) as u32;
-                out[start..][..PREFIX].copy_from_slice(&len.to_le_bytes());
+                let len = (out.len() - start - LENGTH_BYTES + rest.len()) as u32;
+                out[start..][..LENGTH_BYTES].copy_from_slice(&len.to_le_bytes());
                 rest
             }
 
             #[inline]
-            fn decode(mut body: &'a [u8]) -> Result<Self, Flaw> {
-                match u8::take(&mut body).ok_or(Flaw::Malformed)? {
+            fn decode(mut body: &'a [u8]) -> Result<Self, FrameDecodeError> {
+                match u8::take(&mut body).ok_or(FrameDecodeError::Malformed)? {
                     $($kind => Ok(Self::$variant {
-                        $($field: Field::take(&mut body).ok_or(Flaw::Malformed)?),*
+                        $($field: WireField::take(&mut body).ok_or(FrameDecodeError::Malformed)?),*
                     }),)*
-                    kind => Err(Flaw::UnknownKind(kind)),
+                    kind => Err(FrameDecodeError::UnknownKind(kind)),
                 }
             }
         }
@@ -132,50 +132,50 @@ macro_rules! frames {
 
 frames! {
     /// A frame that a client sends to a broker.
-    ToBroker {
+    ClientFrame {
         1 Hello { magic: u32, version: u16, incarnation: u64, token: &'a str }
         2 Open {
             order: Order, durable: bool, window: u16, window_bytes: u32, replaces: SessionId,
             checkpoint: Option<Checkpoint>, stream: StreamId, client: &'a str,
         }
         3 Join { session: SessionId, durable: bool, broken: bool, client: &'a str }
-        4 Batch { client_seq: ClientSeq, flags: u8, stream: StreamId, records: u32, crc: u32, payload: Rest<'a> }
+        4 Batch { client_seq: ClientSeq, flags: u8, stream: StreamId, records: u32, crc: u32, payload: TrailingBytes<'a> }
         5 CannotRetry { client_seq: ClientSeq }
         6 Close {}
-        7 Read { scope: Scope, start: Start, end: u64, durable: bool, reliable: bool, events: bool }
+        7 Read { scope: ReadScope, start: ReadStart, end: u64, durable: bool, reliable: bool, events: bool }
         8 Relax { relaxed: bool }
-        9 Call { json: Rest<'a> }
+        9 Call { json: TrailingBytes<'a> }
         10 Copy { after: u64, time: LogTime, durable: bool, may_seed: bool, incarnation: Option<u64> }
         11 Member { magic: u32 }
     }
 }
 
 /// The most incarnations that a welcome lists. A welcome must fit in [`MAX_CONTROL_FRAME`].
-const MAX_LINEAGE: usize = 128;
+const MAX_HISTORY_ROWS: usize = 128;
 
 /// Encodes the latest rows of an incarnation history for a welcome.
-pub fn encode_lineage(lineage: &[(u64, u64)]) -> Vec<u8> {
+pub fn encode_incarnation_history(lineage: &[(u64, u64)]) -> Vec<u8> {
     let mut bytes = Vec::new();
-    for &row in &lineage[lineage.len().saturating_sub(MAX_LINEAGE)..] {
+    for &row in &lineage[lineage.len().saturating_sub(MAX_HISTORY_ROWS)..] {
         row.put(&mut bytes);
     }
     bytes
 }
 
 /// Decodes the incarnation history of a welcome.
-pub fn decode_lineage(mut bytes: &[u8]) -> Vec<(u64, u64)> {
-    std::iter::from_fn(|| Field::take(&mut bytes)).collect()
+pub fn decode_incarnation_history(mut bytes: &[u8]) -> Vec<(u64, u64)> {
+    std::iter::from_fn(|| WireField::take(&mut bytes)).collect()
 }
 
 frames! {
     /// A frame that a broker sends to a client.
-    FromBroker {
+    BrokerFrame {
         128 Welcome {
             version: u16, log: u128, incarnation: u64, survivor: u64, is_exact: bool, journal: bool,
             max_record: u32, max_window: u16, resend_after: u64, actor: &'a str,
             needs_token: Option<bool>, lineage: Option<&'a [u8]>,
         }
-        129 Error { json: Rest<'a> }
+        129 Error { json: TrailingBytes<'a> }
         130 Pulse { heartbeat: u64, durable: u64 }
         131 Session { entry: GlobalSeq, verdict: Verdict, previous: ClientSeq, seed: u32 }
         132 Verdict { entry: GlobalSeq, verdict: Verdict, client_seq: ClientSeq, original: GlobalSeq }
@@ -184,18 +184,18 @@ frames! {
         135 Ended { entry: GlobalSeq, verdict: Verdict }
         136 Records {
             entry: GlobalSeq, time: LogTime, session: SessionId, client_seq: ClientSeq, first: StreamSeq,
-            skip: u32, flags: u8, crc: u32, position: StreamSeq, stream: &'a str, payload: Rest<'a>,
+            skip: u32, flags: u8, crc: u32, position: StreamSeq, stream: &'a str, payload: TrailingBytes<'a>,
         }
         137 Event {
             entry: GlobalSeq, time: LogTime, session: SessionId, kind: u8, first: ClientSeq, last: ClientSeq,
             client: &'a str,
         }
-        138 Position { restart: Start, end: u64, rests_on: u64, next_record: u64 }
-        139 Skipped { json: Rest<'a> }
+        138 Position { restart: ReadStart, end: u64, rests_on: u64, next_record: u64 }
+        139 Skipped { json: TrailingBytes<'a> }
         140 End {}
-        141 Reply { json: Rest<'a> }
-        142 Entries { after: u64, count: u32, crc: u32, bytes: Rest<'a> }
-        143 File { name: &'a str, offset: u64, crc: u32, bytes: Rest<'a> }
+        141 Reply { json: TrailingBytes<'a> }
+        142 Entries { after: u64, count: u32, crc: u32, bytes: TrailingBytes<'a> }
+        143 File { name: &'a str, offset: u64, crc: u32, bytes: TrailingBytes<'a> }
         144 Seeded { first: u64, has_streams: bool }
     }
 }
@@ -203,12 +203,12 @@ frames! {
 frames! {
     /// A frame between two members of a delegation group. The member that dialled sends the hello
     /// and the messages.
-    InGroup {
+    DelegationFrame {
         64 Hello { magic: u32, version: u16, group: u64, from: &'a str, to: &'a str, key: &'a [u8] }
-        65 Message { crc: u32, body: Rest<'a> }
+        65 Message { crc: u32, body: TrailingBytes<'a> }
         66 Proof { proof: &'a [u8] }
-        67 Encrypted { body: Rest<'a> }
-        129 Error { json: Rest<'a> }
+        67 Encrypted { body: TrailingBytes<'a> }
+        129 Error { json: TrailingBytes<'a> }
         192 Welcome {}
         193 Challenge { key: &'a [u8] }
     }

@@ -1,54 +1,55 @@
 //! The rules once more, as plainly as they can be written: maps, sets and scans, with no fixed
 //! arrays, timers or fast path. Property tests and shadow mode hold the real sequencer to this.
 //!
-//! [`Model`] is one shard, without its retry requests, which are advice. [`LedgerModel`] is what becomes of
+//! [`ShardModel`] is one shard, without its retry requests, which are advice. [`StreamRulesModel`] is what becomes of
 //! the shards' entries, and needs them in the order of the log.
 
-mod ledger;
 mod lifecycle;
+mod stream_rules;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use embarcadero_protocol::{
-    Batch, ClientSeq, EndCause, Entry, GapCause, Header, LaneId, Order, Origin, Refusal, SessionId,
-    ShardTime, Source, StreamSeq, Terms, Tick, Verdict,
+    BatchHeader, ClientIdentity, ClientSeq, Entry, GapCause, HeaderId, LaneHeader, LaneId,
+    MonotonicTime, Order, Refusal, SessionEndCause, SessionId, SessionTerms, ShardTime, StreamSeq,
+    Verdict,
 };
 
 use crate::shard::MAX_CLIENT_SEQ;
-use crate::{Input, Limits, Mark};
+use crate::{LaneProgress, SequencerLimits, ShardInput};
 
-pub use ledger::LedgerModel;
+pub use stream_rules::StreamRulesModel;
 
-struct Session {
-    origin: Origin,
-    terms: Terms,
+struct ModelSession {
+    identity: ClientIdentity,
+    terms: SessionTerms,
     next: u64,
     /// Order 2: numbers above `next` that have an outcome.
     settled: BTreeSet<u64>,
-    held: BTreeMap<u64, (Batch, Tick)>,
+    held: BTreeMap<u64, (BatchHeader, MonotonicTime)>,
     returned: BTreeSet<u64>,
     lost: BTreeSet<u64>,
     /// When it began to wait for `next`.
-    waiting_since: Tick,
+    waiting_since: MonotonicTime,
     active_at: u32,
-    ended: Option<EndCause>,
-    over: bool,
+    ended: Option<SessionEndCause>,
+    is_closed: bool,
     /// The second at which the minute or the ban began; the gaps since; their batches.
-    strikes: (u32, u32, u64),
-    earlier: Vec<SessionId>,
+    recent_gaps: (u32, u32, u64),
+    fenced_sessions: Vec<SessionId>,
 }
 
-impl Session {
+impl ModelSession {
     fn last(&self) -> ClientSeq {
         ClientSeq(self.next - 1)
     }
 }
 
 /// A plain, slow shard.
-pub struct Model {
-    limits: Limits,
-    sessions: HashMap<SessionId, Session>,
-    names: HashMap<Origin, SessionId>,
+pub struct ShardModel {
+    limits: SequencerLimits,
+    sessions: HashMap<SessionId, ModelSession>,
+    names: HashMap<ClientIdentity, SessionId>,
     fenced: HashSet<SessionId>,
     /// By lane and bucket: a session, and the owner that it ends with.
     bound: HashMap<(LaneId, usize), (SessionId, u32)>,
@@ -61,9 +62,9 @@ pub struct Model {
     entries: Vec<Entry>,
 }
 
-impl Model {
+impl ShardModel {
     /// A model with no sessions.
-    pub fn new(limits: Limits) -> Self {
+    pub fn new(limits: SequencerLimits) -> Self {
         Self {
             limits,
             sessions: HashMap::new(),
@@ -83,20 +84,20 @@ impl Model {
     /// open takes the id that the real shard `granted` it, which must be new.
     pub fn handle(
         &mut self,
-        input: &Input,
+        input: &ShardInput,
         now: ShardTime,
         granted: Option<SessionId>,
     ) -> Vec<Entry> {
         self.now = now;
         match *input {
-            Input::Header(Header::Batch(batch), _) => self.batch(batch),
-            Input::Header(Header::Open(open), origin) => self.open(open, origin, granted),
-            Input::Header(Header::Close { source, session }, _) => {
-                self.end_if_live(session, EndCause::Closed);
+            ShardInput::Header(LaneHeader::Batch(batch), _) => self.admit(batch),
+            ShardInput::Header(LaneHeader::Open(open), origin) => self.open(open, origin, granted),
+            ShardInput::Header(LaneHeader::Close { source, session }, _) => {
+                self.end_if_live(session, SessionEndCause::Closed);
                 self.answer(source, session, 0, Verdict::Noted);
             }
-            Input::Header(
-                Header::CannotRetry {
+            ShardInput::Header(
+                LaneHeader::CannotRetry {
                     source,
                     session,
                     client_seq,
@@ -105,8 +106,8 @@ impl Model {
             ) => {
                 self.cannot_retry(source, session, client_seq.0);
             }
-            Input::Header(
-                Header::Resume {
+            ShardInput::Header(
+                LaneHeader::Resume {
                     source,
                     session,
                     owner,
@@ -116,8 +117,8 @@ impl Model {
             ) => {
                 self.resume(source, session, owner, broken);
             }
-            Input::Header(
-                Header::Join {
+            ShardInput::Header(
+                LaneHeader::Join {
                     source,
                     session,
                     broken,
@@ -127,21 +128,27 @@ impl Model {
             ) => {
                 self.join(source, session, broken, origin);
             }
-            Input::Header(Header::Memo { source, payload }, _) => {
-                self.emit(Entry::Memo { source, payload })
+            ShardInput::Header(LaneHeader::Metadata { source, payload }, _) => {
+                self.emit(Entry::Metadata { source, payload })
             }
-            Input::Header(Header::Change(change), _) => self.emit(Entry::Changed(change)),
-            Input::Mark(mark) => self.mark(mark),
-            Input::Tick => self.tick(),
-            Input::Vacated(lane, generation) => self.vacate(lane, generation),
-            Input::Skip(id) => self.skip(id),
-            Input::Delete(id) if self.sessions.contains_key(&id) => self.end(id, EndCause::Deleted),
-            Input::Delete(_) => {}
+            ShardInput::Header(LaneHeader::ChangeStream(change), _) => {
+                self.emit(Entry::StreamChanged(change))
+            }
+            ShardInput::LaneProgress(mark) => self.return_blocking_batches(mark),
+            ShardInput::Tick => self.tick(),
+            ShardInput::OwnerDied(lane, generation) => {
+                self.end_sessions_of_dead_owner(lane, generation)
+            }
+            ShardInput::SkipGap(id) => self.skip(id),
+            ShardInput::DeleteClient(id) if self.sessions.contains_key(&id) => {
+                self.end(id, SessionEndCause::Deleted)
+            }
+            ShardInput::DeleteClient(_) => {}
         }
         std::mem::take(&mut self.entries)
     }
 
-    fn session(&mut self, id: SessionId) -> &mut Session {
+    fn session(&mut self, id: SessionId) -> &mut ModelSession {
         self.sessions
             .get_mut(&id)
             .expect("the session was looked up before")
@@ -154,7 +161,7 @@ impl Model {
         self.entries.push(entry);
     }
 
-    fn answer(&mut self, source: Source, session: SessionId, number: u64, verdict: Verdict) {
+    fn answer(&mut self, source: HeaderId, session: SessionId, number: u64, verdict: Verdict) {
         self.emit(Entry::Answered {
             source,
             session,
@@ -164,11 +171,11 @@ impl Model {
     }
 
     /// The verdict on a number that its session is not waiting for.
-    fn foregone(&self, id: SessionId, number: u64) -> Option<Verdict> {
+    fn known_verdict(&self, id: SessionId, number: u64) -> Option<Verdict> {
         let refused = |refusal, last| Some(Verdict::Refused(refusal, last));
         let Some(session) = self.sessions.get(&id) else {
             return match self.fenced.contains(&id) {
-                true => refused(Refusal::Ended(EndCause::Fenced), ClientSeq(0)),
+                true => refused(Refusal::Ended(SessionEndCause::Fenced), ClientSeq(0)),
                 false => refused(Refusal::UnknownSession, ClientSeq(0)),
             };
         };
@@ -177,7 +184,7 @@ impl Model {
             session.terms.order == Order::AtMostOnce,
         );
         let settled = (1..session.next).contains(&number) || session.settled.contains(&number);
-        if settled && !session.over && !fire_and_forget {
+        if settled && !session.is_closed && !fire_and_forget {
             return Some(
                 if !session.lost.is_empty() && number + window < session.next {
                     Verdict::Forgotten
@@ -203,12 +210,12 @@ impl Model {
         }
     }
 
-    fn batch(&mut self, batch: Batch) {
+    fn admit(&mut self, batch: BatchHeader) {
         let (id, number) = (batch.session(), batch.client_seq().0);
-        if let Some(verdict) = self.foregone(id, number) {
+        if let Some(verdict) = self.known_verdict(id, number) {
             return self.answer(batch.source(), id, number, verdict);
         }
-        let (limits, now, held) = (self.limits, self.now.tick, self.held);
+        let (limits, now, held) = (self.limits, self.now.hold_time, self.held);
         let session = self.session(id);
         if number == session.next
             || matches!(session.terms.order, Order::AtMostOnce | Order::Unordered)
@@ -227,12 +234,12 @@ impl Model {
             self.holding.insert(id);
             self.held += 1;
         } else {
-            self.send_back(batch);
-            self.send_back_from(id, number);
+            self.return_batch(batch);
+            self.return_held_from(id, number);
         }
     }
 
-    fn commit(&mut self, batch: Batch) {
+    fn commit(&mut self, batch: BatchHeader) {
         self.settle(batch.session(), batch.client_seq().0);
         self.emit(Entry::Committed {
             batch,
@@ -241,7 +248,7 @@ impl Model {
     }
 
     fn settle(&mut self, id: SessionId, number: u64) {
-        let now = self.now.tick;
+        let now = self.now.hold_time;
         let session = self.session(id);
         session.waiting_since = now;
         session.returned.remove(&number);
@@ -255,7 +262,7 @@ impl Model {
         }
     }
 
-    fn unhold(&mut self, id: SessionId, from: u64, to: u64) -> Option<Batch> {
+    fn take_held(&mut self, id: SessionId, from: u64, to: u64) -> Option<BatchHeader> {
         let session = self.session(id);
         let number = *session.held.range(from..=to).next()?.0;
         let (batch, _) = session.held.remove(&number)?;
@@ -267,12 +274,12 @@ impl Model {
     }
 
     fn release(&mut self, id: SessionId) {
-        while let Some(batch) = self.unhold(id, 0, self.sessions[&id].next) {
+        while let Some(batch) = self.take_held(id, 0, self.sessions[&id].next) {
             self.commit(batch);
         }
     }
 
-    fn send_back(&mut self, batch: Batch) {
+    fn return_batch(&mut self, batch: BatchHeader) {
         let session = self.session(batch.session());
         session.returned.insert(batch.client_seq().0);
         let verdict = Verdict::Returned(ClientSeq(session.next));
@@ -284,28 +291,30 @@ impl Model {
         );
     }
 
-    fn send_back_from(&mut self, id: SessionId, number: u64) {
-        while let Some(batch) = self.unhold(id, number, u64::MAX) {
-            self.send_back(batch);
+    fn return_held_from(&mut self, id: SessionId, number: u64) {
+        while let Some(batch) = self.take_held(id, number, u64::MAX) {
+            self.return_batch(batch);
         }
     }
 
-    fn mark(&mut self, mark: Mark) {
+    fn return_blocking_batches(&mut self, mark: LaneProgress) {
         let held = self
             .holding
             .iter()
             .flat_map(|id| self.sessions[id].held.values());
         let mut crowded: Vec<_> = held
             .map(|&(batch, _)| batch)
-            .filter(|batch| batch.source().lane == mark.lane && mark.crowds(batch, &self.limits))
+            .filter(|batch| {
+                batch.source().lane == mark.lane && mark.is_blocked_by(batch, &self.limits)
+            })
             .collect();
         crowded.sort_by_key(|batch| batch.source().position.wrapping_sub(mark.position) as i32);
         for batch in crowded {
-            self.send_back_from(batch.session(), batch.client_seq().0);
+            self.return_held_from(batch.session(), batch.client_seq().0);
         }
     }
 
-    fn lose(&mut self, id: SessionId, first: u64, last: u64, cause: GapCause) {
+    fn declare_lost(&mut self, id: SessionId, first: u64, last: u64, cause: GapCause) {
         (first..=last).for_each(|number| self.settle(id, number));
         let now = self.now.age.seconds();
         let session = self.session(id);
@@ -313,11 +322,11 @@ impl Model {
         if session.terms.order == Order::Gapped
             && matches!(cause, GapCause::Timeout | GapCause::CannotRetry)
         {
-            let (since, gaps, batches) = match session.strikes {
+            let (since, gaps, batches) = match session.recent_gaps {
                 (since, gaps @ 1.., batches) if now < since + 60 => (since, gaps, batches),
                 _ => (now, 0, 0),
             };
-            session.strikes = (since, gaps + 1, batches + last - first + 1);
+            session.recent_gaps = (since, gaps + 1, batches + last - first + 1);
         }
         self.emit(Entry::Gap {
             session: id,
@@ -328,17 +337,17 @@ impl Model {
         self.release(id);
     }
 
-    fn lose_below(&mut self, id: SessionId, number: u64, cause: GapCause) {
+    fn declare_lost_below(&mut self, id: SessionId, number: u64, cause: GapCause) {
         while let Some((&lowest, _)) = self.sessions[&id].held.range(..=number).next() {
-            self.lose(id, self.sessions[&id].next, lowest - 1, cause);
+            self.declare_lost(id, self.sessions[&id].next, lowest - 1, cause);
         }
     }
 
-    fn ban_if_deserved(&mut self, id: SessionId) {
-        let (_, gaps, batches) = self.sessions[&id].strikes;
+    fn ban_if_over_limit(&mut self, id: SessionId) {
+        let (_, gaps, batches) = self.sessions[&id].recent_gaps;
         if gaps > self.limits.ban_gaps || batches > self.limits.ban_batches.into() {
-            self.session(id).strikes = (self.now.age.seconds(), 0, 0);
-            self.end(id, EndCause::Banned);
+            self.session(id).recent_gaps = (self.now.age.seconds(), 0, 0);
+            self.end(id, SessionEndCause::Banned);
         }
     }
 
@@ -351,15 +360,15 @@ impl Model {
             && session.terms.order == Order::Gapped
             && session.ended.is_none()
         {
-            self.lose(id, session.next, seen - 1, GapCause::Skipped);
+            self.declare_lost(id, session.next, seen - 1, GapCause::Skipped);
         }
     }
 
-    fn cannot_retry(&mut self, source: Source, id: SessionId, number: u64) {
-        if self.foregone(id, number).is_none() {
+    fn cannot_retry(&mut self, source: HeaderId, id: SessionId, number: u64) {
+        if self.known_verdict(id, number).is_none() {
             let session = self.session(id);
             match session.terms.order {
-                Order::Strict => self.end(id, EndCause::Invalidated),
+                Order::Strict => self.end(id, SessionEndCause::Invalidated),
                 Order::AtMostOnce => {}
                 Order::Gapped if number != session.next => {
                     if session.returned.first() == Some(&number) {
@@ -368,8 +377,8 @@ impl Model {
                 }
                 // Order 2, or Order 4 at the batch that the session waits for.
                 _ => {
-                    self.lose(id, number, number, GapCause::CannotRetry);
-                    self.ban_if_deserved(id);
+                    self.declare_lost(id, number, number, GapCause::CannotRetry);
+                    self.ban_if_over_limit(id);
                 }
             }
         }
@@ -377,12 +386,12 @@ impl Model {
             source,
             id,
             number,
-            self.foregone(id, number).unwrap_or(Verdict::Noted),
+            self.known_verdict(id, number).unwrap_or(Verdict::Noted),
         );
     }
 
     fn tick(&mut self) {
-        let (limits, now, second) = (self.limits, self.now.tick, self.now.age.seconds());
+        let (limits, now, second) = (self.limits, self.now.hold_time, self.now.age.seconds());
         for id in self.holding.clone() {
             let session = &self.sessions[&id];
             let overdue = session
@@ -391,21 +400,21 @@ impl Model {
                 .rfind(|(_, held)| held.1 + limits.order4_hold <= now);
             if session.terms.order == Order::Strict {
                 if session.waiting_since + limits.order5_deadline <= now {
-                    self.end(id, EndCause::Invalidated);
+                    self.end(id, SessionEndCause::Invalidated);
                 }
             } else if let Some((&number, _)) = overdue {
-                self.lose_below(id, number, GapCause::Timeout);
-                self.ban_if_deserved(id);
+                self.declare_lost_below(id, number, GapCause::Timeout);
+                self.ban_if_over_limit(id);
             }
         }
         let awake_since = *self.awake_since.get_or_insert(second);
         if std::mem::replace(&mut self.scanned_at, second) == second {
             return;
         }
-        let is_orphan = |id, it: &Session| {
-            it.origin.client().is_none() && self.bound.values().all(|bound| bound.0 != id)
+        let is_orphan = |id, it: &ModelSession| {
+            it.identity.client().is_none() && self.bound.values().all(|bound| bound.0 != id)
         };
-        let is_idle = |&(&id, it): &(&SessionId, &Session)| {
+        let is_idle = |&(&id, it): &(&SessionId, &ModelSession)| {
             let is_overdue = second - it.active_at > limits.ttl_seconds
                 || second - it.active_at.max(awake_since) > limits.orphan_seconds
                     && is_orphan(id, it);
@@ -418,6 +427,6 @@ impl Model {
             .map(|(&id, _)| id)
             .collect();
         idle.into_iter()
-            .for_each(|id| self.end_if_live(id, EndCause::Expired));
+            .for_each(|id| self.end_if_live(id, SessionEndCause::Expired));
     }
 }

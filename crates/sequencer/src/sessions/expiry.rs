@@ -2,9 +2,9 @@
 
 use std::cmp::Reverse;
 
-use super::Sessions;
+use super::SessionTable;
 
-impl Sessions {
+impl SessionTable {
     /// The least time for which a slot's session lasts while it is idle.
     fn least_ttl(&self, index: u32) -> u32 {
         let is_named = self.slots.session(index).origin.client().is_some();

@@ -9,17 +9,19 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use embarcadero_protocol::{
-    Age, BUCKETS, Batch, ClientSeq, EndCause, Entry, GapCause, LaneId, Open, Order, Origin,
-    Refusal, SessionId, Verdict,
+    BatchHeader, ClientIdentity, ClientSeq, Entry, GapCause, LATENCY_BUCKETS, LaneId, LogAge,
+    OpenHeader, Order, Refusal, SessionEndCause, SessionId, Verdict,
 };
 
-use crate::Limits;
-use crate::names::Names;
-use crate::ranges::Ranges;
-use crate::session::{Hot, Link, Session, Status, Strikes};
+use crate::SequencerLimits;
+use crate::names::ClientNameIndex;
+use crate::range_sets::RangeSetArena;
+use crate::session::{
+    ColdSessionState, HotSessionState, OptionalIndex, RecentGapCounts, SessionSlotStatus,
+};
 
-pub use saved::SavedSessions;
-pub use slots::Slots;
+pub use saved::SavedSessionTable;
+pub use slots::SessionSlots;
 
 /// Ranges that a shard can remember of each kind.
 const RANGES: u32 = 1 << 17;
@@ -29,15 +31,15 @@ const RANGES: u32 = 1 << 17;
 const AHEAD: usize = 24;
 
 /// The sessions of one shard.
-pub struct Sessions {
-    limits: Limits,
-    slots: Slots,
+pub struct SessionTable {
+    limits: SequencerLimits,
+    slots: SessionSlots,
     /// The top of each bucket's stack of free slots.
-    free: [Link; BUCKETS],
+    free: [OptionalIndex; LATENCY_BUCKETS],
     len: u32,
-    names: Names,
-    ahead: Ranges,
-    lost: Ranges,
+    names: ClientNameIndex,
+    ahead: RangeSetArena,
+    lost: RangeSetArena,
     exhaustions: u64,
     /// When to look next at each live session's idleness. Activity does not move these.
     expiry: BinaryHeap<Reverse<(u32, u32)>>,
@@ -45,43 +47,45 @@ pub struct Sessions {
     awake_since: Option<u32>,
     /// For each lane and bucket, the session that ends with an owner of the lane, and that owner's
     /// generation. By bucket, so that it is the same for any number of shards.
-    bound: Vec<[Option<(SessionId, u32)>; BUCKETS]>,
+    bound: Vec<[Option<(SessionId, u32)>; LATENCY_BUCKETS]>,
 }
 
-impl Sessions {
+impl SessionTable {
     /// Reserves all the memory that one of `shards` shards will need. Pages are touched only as
     /// sessions open.
-    pub fn new(limits: Limits, shard: usize, shards: usize) -> Self {
+    pub fn new(limits: SequencerLimits, shard: usize, shards: usize) -> Self {
         let is_own = |bucket| bucket % shards == shard;
-        let capacity = (0..BUCKETS).filter(|&it| is_own(it)).count() * limits.bucket_slots();
+        let capacity =
+            (0..LATENCY_BUCKETS).filter(|&it| is_own(it)).count() * limits.bucket_slots();
         Self {
             limits,
-            slots: Slots::new(limits.bucket_slots(), is_own),
-            free: [Link::NONE; BUCKETS],
+            slots: SessionSlots::new(limits.bucket_slots(), is_own),
+            free: [OptionalIndex::NONE; LATENCY_BUCKETS],
             len: 0,
-            names: Names::new(capacity),
-            ahead: Ranges::new(RANGES),
-            lost: Ranges::new(RANGES),
+            names: ClientNameIndex::new(capacity),
+            ahead: RangeSetArena::new(RANGES),
+            lost: RangeSetArena::new(RANGES),
             exhaustions: 0,
             expiry: BinaryHeap::with_capacity(capacity),
             awake_since: None,
-            bound: vec![[None; BUCKETS]; limits.lanes.into()],
+            bound: vec![[None; LATENCY_BUCKETS]; limits.lanes.into()],
         }
     }
 
     /// Takes the limits of the region that it is to serve.
-    pub(super) fn fit(&mut self, limits: Limits) {
+    pub(super) fn fit(&mut self, limits: SequencerLimits) {
         self.limits = limits;
-        self.bound.resize(limits.lanes.into(), [None; BUCKETS]);
+        self.bound
+            .resize(limits.lanes.into(), [None; LATENCY_BUCKETS]);
     }
 
     /// Folds in one entry of this shard's. An `Opened` comes with the origin in its payload, unless
     /// that has been damaged since.
-    pub fn apply(&mut self, entry: &Entry, origin: Option<&Origin>, age: Age) {
+    pub fn apply(&mut self, entry: &Entry, origin: Option<&ClientIdentity>, age: LogAge) {
         let now = age.seconds();
         match entry {
             Entry::Opened { open, session, .. } => self.open(open, *session, origin, now),
-            Entry::Began { .. } => self.bound.fill([None; BUCKETS]),
+            Entry::IncarnationBegan { .. } => self.bound.fill([None; LATENCY_BUCKETS]),
             _ => {}
         }
         let Ok(index) = self.find(entry.session()) else {
@@ -123,7 +127,7 @@ impl Sessions {
     /// What `apply` does for batches of plain sessions that arrive in their turn, up to the first
     /// that is not one. Returns how many were.
     #[inline]
-    pub(super) fn advance(&mut self, batches: &[Batch], seconds: u32) -> usize {
+    pub(super) fn advance(&mut self, batches: &[BatchHeader], seconds: u32) -> usize {
         let is_large = self.slots.is_large();
         for (at, batch) in batches.iter().enumerate() {
             if is_large && let Some(later) = batches.get(at + AHEAD) {
@@ -145,19 +149,19 @@ impl Sessions {
     /// overtaken. Returns a bit for each of those, and how many it has looked at. No branch depends on
     /// whether a batch is early, since none could be predicted.
     #[inline]
-    pub(super) fn advance_any(&mut self, batches: &[Batch], seconds: u32) -> (u64, usize) {
+    pub(super) fn advance_any(&mut self, batches: &[BatchHeader], seconds: u32) -> (u64, usize) {
         match self.slots.all_wait() {
             true => self.advance_each(batches, seconds, |_, _| true),
-            false => self.advance_each(batches, seconds, Slots::waits),
+            false => self.advance_each(batches, seconds, SessionSlots::waits),
         }
     }
 
     #[inline(never)]
     fn advance_each(
         &mut self,
-        batches: &[Batch],
+        batches: &[BatchHeader],
         seconds: u32,
-        waits: impl Fn(&Slots, SessionId) -> bool,
+        waits: impl Fn(&SessionSlots, SessionId) -> bool,
     ) -> (u64, usize) {
         let (mut advanced, mut seen) = (0u64, 0);
         for batch in batches {
@@ -180,36 +184,44 @@ impl Sessions {
         )
     }
 
-    fn open(&mut self, open: &Open, id: SessionId, origin: Option<&Origin>, now: u32) {
+    fn open(
+        &mut self,
+        open: &OpenHeader,
+        id: SessionId,
+        origin: Option<&ClientIdentity>,
+        now: u32,
+    ) {
         let (index, generation) = (id.index() as u32, id.generation());
         self.slots.reach(index, open.terms.order);
         // Only after a hole in the log can a slot be taken from a session that has not ended.
         let before = *self.slots.session(index);
-        if before.status != Status::Free && origin.is_some_and(|it| *it != before.origin) {
-            self.end(index, EndCause::Deleted, now);
+        if before.status != SessionSlotStatus::Free && origin.is_some_and(|it| *it != before.origin)
+        {
+            self.end(index, SessionEndCause::Deleted, now);
         }
         let before = *self.slots.session(index);
-        let (status, order, window) = (Status::Open, open.terms.order, open.terms.window);
-        let mut session = Session {
+        let (status, order, window) =
+            (SessionSlotStatus::Open, open.terms.order, open.terms.window);
+        let mut session = ColdSessionState {
             status,
             order,
             window,
             queued: true,
-            ..Session::VACANT
+            ..ColdSessionState::VACANT
         };
-        if before.status == Status::Free {
+        if before.status == SessionSlotStatus::Free {
             self.unfree(index);
             (session.first_generation, session.origin) =
-                (generation, *origin.unwrap_or(&Origin::UNKNOWN));
+                (generation, *origin.unwrap_or(&ClientIdentity::UNKNOWN));
         } else {
-            let Session {
+            let ColdSessionState {
                 strikes,
                 first_generation,
                 chain,
                 origin,
                 ..
             } = before;
-            session = Session {
+            session = ColdSessionState {
                 strikes,
                 first_generation,
                 chain,
@@ -219,14 +231,14 @@ impl Sessions {
         }
         let (hot_slot, session_slot) = self.slots.both_mut(index);
         (*hot_slot, *session_slot) = (
-            Hot {
+            HotSessionState {
                 next: 1,
                 gate: generation,
                 active_at: now,
             },
             session,
         );
-        if before.status == Status::Free {
+        if before.status == SessionSlotStatus::Free {
             self.enrol(index);
         }
         // A deleted client leaves a look behind that comes too late for an anonymous session.
@@ -247,21 +259,24 @@ impl Sessions {
     }
 
     fn free(&mut self, index: u32) {
-        let top = std::mem::replace(&mut self.free[index as usize % BUCKETS], Link::to(index));
+        let top = std::mem::replace(
+            &mut self.free[index as usize % LATENCY_BUCKETS],
+            OptionalIndex::to(index),
+        );
         self.slots.session_mut(index).chain = top;
     }
 
     /// Takes a slot off its stack. It is on top, unless it is new or the log has a hole.
     fn unfree(&mut self, index: u32) {
         let (top, below) = (
-            &mut self.free[index as usize % BUCKETS],
+            &mut self.free[index as usize % LATENCY_BUCKETS],
             self.slots.session(index).chain,
         );
         let mut stack = std::iter::successors(top.get(), |&it| self.slots.session(it).chain.get());
-        if *top == Link::to(index) {
+        if *top == OptionalIndex::to(index) {
             *top = below;
         } else if let Some(above) =
-            stack.find(|&it| self.slots.session(it).chain == Link::to(index))
+            stack.find(|&it| self.slots.session(it).chain == OptionalIndex::to(index))
         {
             self.slots.session_mut(above).chain = below;
         }
@@ -270,7 +285,7 @@ impl Sessions {
     fn bind(&mut self, lane: LaneId, session: SessionId, owner: u32) {
         // An earlier region may have had more lanes.
         if self.bound.len() <= lane.index() {
-            self.bound.resize(lane.index() + 1, [None; BUCKETS]);
+            self.bound.resize(lane.index() + 1, [None; LATENCY_BUCKETS]);
         }
         self.bound[lane.index()][session.bucket()] = Some((session, owner));
     }
@@ -335,9 +350,9 @@ impl Sessions {
         {
             let strikes = &mut session.strikes;
             if strikes.gaps == 0 || now.saturating_sub(strikes.since) >= 60 {
-                *strikes = Strikes {
+                *strikes = RecentGapCounts {
                     since: now,
-                    ..Strikes::default()
+                    ..RecentGapCounts::default()
                 };
             }
             strikes.gaps = strikes.gaps.saturating_add(1);
@@ -345,19 +360,19 @@ impl Sessions {
         }
     }
 
-    fn end(&mut self, index: u32, cause: EndCause, now: u32) {
+    fn end(&mut self, index: u32, cause: SessionEndCause, now: u32) {
         let (hot, session) = self.slots.both_mut(index);
-        if cause == EndCause::Banned {
-            session.strikes = Strikes {
+        if cause == SessionEndCause::Banned {
+            session.strikes = RecentGapCounts {
                 since: now,
-                ..Strikes::default()
+                ..RecentGapCounts::default()
             };
         }
         if !cause.is_final() {
-            session.status = Status::Broken(cause);
+            session.status = SessionSlotStatus::Broken(cause);
             return;
         }
-        session.status = Status::Over(session.end_cause().unwrap_or(cause));
+        session.status = SessionSlotStatus::Over(session.end_cause().unwrap_or(cause));
         self.ahead.clear(&mut session.ahead);
         self.lost.clear(&mut session.lost);
         let (origin, worn_out) = (
@@ -365,25 +380,30 @@ impl Sessions {
             hot.generation() == SessionId::LAST_GENERATION,
         );
         match origin.client() {
-            Some(_) if cause != EndCause::Deleted => return,
+            Some(_) if cause != SessionEndCause::Deleted => return,
             Some(name) => self.names.remove(&mut self.slots, index, name),
             None => {}
         }
         self.len -= 1;
-        self.slots.session_mut(index).status = Status::Free;
+        self.slots.session_mut(index).status = SessionSlotStatus::Free;
         if !worn_out {
             self.free(index);
         }
     }
 
-    pub(super) fn set_stall(&mut self, index: u32, stall: Link) {
+    pub(super) fn set_stall(&mut self, index: u32, stall: OptionalIndex) {
         self.slots.session_mut(index).stall = stall;
         self.set_gate(index);
     }
 
     fn set_gate(&mut self, index: u32) {
         let (hot, session) = self.slots.both_mut(index);
-        hot.gate = hot.generation() | if session.is_plain() { 0 } else { Hot::DETOUR };
+        hot.gate = hot.generation()
+            | if session.is_plain() {
+                0
+            } else {
+                HotSessionState::DETOUR
+            };
     }
 
     /// The slot of a session that is remembered, or why there is none.
@@ -391,13 +411,13 @@ impl Sessions {
         let hot = self.slots.get(id).ok_or(Refusal::UnknownSession)?;
         let (index, generation) = (id.index() as u32, id.generation());
         match self.slots.session(index) {
-            Session {
-                status: Status::Free,
+            ColdSessionState {
+                status: SessionSlotStatus::Free,
                 ..
             } => Err(Refusal::UnknownSession),
             _ if generation == hot.generation() => Ok(index),
             session if (session.first_generation..hot.generation()).contains(&generation) => {
-                Err(Refusal::Ended(EndCause::Fenced))
+                Err(Refusal::Ended(SessionEndCause::Fenced))
             }
             _ => Err(Refusal::UnknownSession),
         }
@@ -407,15 +427,15 @@ impl Sessions {
         SessionId::new(index, self.slots.hot(index).generation())
     }
 
-    pub(super) fn hot(&self, index: u32) -> &Hot {
+    pub(super) fn hot(&self, index: u32) -> &HotSessionState {
         self.slots.hot(index)
     }
 
-    pub(super) fn session(&self, index: u32) -> &Session {
+    pub(super) fn session(&self, index: u32) -> &ColdSessionState {
         self.slots.session(index)
     }
 
-    pub(super) fn limits(&self) -> &Limits {
+    pub(super) fn limits(&self) -> &SequencerLimits {
         &self.limits
     }
 
@@ -453,7 +473,7 @@ impl Sessions {
             _ if self.len >= self.limits.max_sessions => None,
             Some(index) => self.successor(index),
             None if slots >= self.limits.bucket_slots() => None,
-            None => Some(SessionId::new((slots * BUCKETS + bucket) as u32, 1)),
+            None => Some(SessionId::new((slots * LATENCY_BUCKETS + bucket) as u32, 1)),
         }
     }
 
@@ -505,7 +525,7 @@ impl Sessions {
 
     pub(super) fn is_banned(&self, index: u32, now: u32) -> bool {
         let session = self.slots.session(index);
-        session.end_cause() == Some(EndCause::Banned)
+        session.end_cause() == Some(SessionEndCause::Banned)
             && now.saturating_sub(session.strikes.since) <= self.limits.ban_seconds
     }
 

@@ -1,18 +1,18 @@
 //! Sessions as a snapshot stores them: plain rows, the same for any number of shards.
 
-use embarcadero_protocol::{BUCKETS, LaneId, Order, Origin, SessionId};
+use embarcadero_protocol::{ClientIdentity, LATENCY_BUCKETS, LaneId, Order, SessionId};
 use serde::{Deserialize, Serialize};
 
-use super::Sessions;
-use crate::session::{Hot, Session, Status, Strikes};
+use super::SessionTable;
+use crate::session::{ColdSessionState, HotSessionState, RecentGapCounts, SessionSlotStatus};
 
-/// See [`Hot`] and [`Session`] for the fields.
+/// See [`HotSessionState`] and [`Session`] for the fields.
 #[derive(PartialEq, Serialize, Deserialize)]
 pub struct SavedSession {
     pub id: SessionId,
     pub next: u64,
     pub active_at: u32,
-    pub status: Status,
+    pub status: SessionSlotStatus,
     pub order: Order,
     pub window: u16,
     pub ahead: Vec<(u64, u64)>,
@@ -20,13 +20,13 @@ pub struct SavedSession {
     pub unheld: u16,
     pub has_lost: bool,
     pub forgot: bool,
-    pub strikes: Strikes,
+    pub strikes: RecentGapCounts,
     pub first_generation: u32,
-    pub origin: Origin,
+    pub origin: ClientIdentity,
 }
 
 #[derive(Default, PartialEq, Serialize, Deserialize)]
-pub struct SavedSessions {
+pub struct SavedSessionTable {
     /// Free slots too, whose generations must never be given out again.
     pub slots: Vec<SavedSession>,
     /// The stacks of free slots, each from its top.
@@ -35,12 +35,12 @@ pub struct SavedSessions {
     pub bound: Vec<(u16, SessionId, u32)>,
 }
 
-impl SavedSessions {
-    pub fn of(shards: &[Sessions]) -> Self {
+impl SavedSessionTable {
+    pub fn of(shards: &[SessionTable]) -> Self {
         let mut saved = Self::default();
-        for bucket in 0..BUCKETS {
+        for bucket in 0..LATENCY_BUCKETS {
             let shard = &shards[bucket % shards.len()];
-            let indexes = (0..shard.slots.len(bucket)).map(|slot| slot * BUCKETS + bucket);
+            let indexes = (0..shard.slots.len(bucket)).map(|slot| slot * LATENCY_BUCKETS + bucket);
             saved
                 .slots
                 .extend(indexes.map(|index| shard.save(index as u32)));
@@ -58,7 +58,7 @@ impl SavedSessions {
     }
 
     /// Fills shards that are empty.
-    pub fn restore(&self, shards: &mut [Sessions]) {
+    pub fn restore(&self, shards: &mut [SessionTable]) {
         let count = shards.len();
         self.slots
             .iter()
@@ -66,14 +66,14 @@ impl SavedSessions {
         self.free
             .iter()
             .rev()
-            .for_each(|&index| shards[index as usize % BUCKETS % count].free(index));
+            .for_each(|&index| shards[index as usize % LATENCY_BUCKETS % count].free(index));
         for &(lane, id, owner) in &self.bound {
             shards[id.bucket() % count].bind(LaneId(lane), id, owner);
         }
     }
 }
 
-impl Sessions {
+impl SessionTable {
     fn save(&self, index: u32) -> SavedSession {
         let (hot, session) = (self.slots.hot(index), self.slots.session(index));
         SavedSession {
@@ -116,21 +116,21 @@ impl Sessions {
         let index = id.index() as u32;
         self.slots.reach(index, order);
         let (hot, session) = self.slots.both_mut(index);
-        *hot = Hot {
+        *hot = HotSessionState {
             next,
             gate: id.generation(),
             active_at,
         };
-        *session = Session {
+        *session = ColdSessionState {
             status,
             order,
             window,
             unheld,
             has_lost,
             forgot,
-            ..Session::VACANT
+            ..ColdSessionState::VACANT
         };
-        *session = Session {
+        *session = ColdSessionState {
             strikes,
             first_generation,
             origin,
@@ -146,7 +146,7 @@ impl Sessions {
             session.queued = true;
             self.watch_idleness(index, active_at);
         }
-        if status != Status::Free {
+        if status != SessionSlotStatus::Free {
             self.enrol(index);
         }
         self.set_gate(index);

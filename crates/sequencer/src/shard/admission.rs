@@ -1,17 +1,17 @@
 //! What becomes of a batch that arrives: it is passed on, held, returned or answered.
 
 use embarcadero_protocol::{
-    Batch, ClientSeq, Counter, Entry, Order, Refusal, SessionId, StreamSeq, Verdict,
+    BatchHeader, ClientSeq, Counter, Entry, Order, Refusal, SessionId, StreamSeq, Verdict,
 };
 
-use super::{MAX_CLIENT_SEQ, Turn};
-use crate::holds::StallId;
-use crate::session::Link;
-use crate::{Effects, Limits, Mark};
+use super::{MAX_CLIENT_SEQ, ShardInputHandler};
+use crate::hold_buffer::GapStateId;
+use crate::session::OptionalIndex;
+use crate::{LaneProgress, SequencerLimits, ShardOutput};
 
-impl<E: Effects> Turn<'_, E> {
+impl<E: ShardOutput> ShardInputHandler<'_, E> {
     /// Passes a batch on. Whether the ledger numbers or refuses it is all one to its session.
-    fn pass(&mut self, batch: Batch) {
+    fn pass(&mut self, batch: BatchHeader) {
         let entry = Entry::Committed {
             batch,
             first: StreamSeq::default(),
@@ -54,9 +54,9 @@ impl<E: Effects> Turn<'_, E> {
     }
 
     #[inline(never)]
-    pub(super) fn admit(&mut self, batch: Batch) {
+    pub(super) fn admit(&mut self, batch: BatchHeader) {
         let awaiting = self.awaiting(batch.session(), batch.client_seq());
-        if batch.has(Batch::RESENT) {
+        if batch.has_any_flag(BatchHeader::RESENT) {
             self.count_retry(batch, awaiting.is_ok());
         }
         let index = match awaiting {
@@ -81,7 +81,7 @@ impl<E: Effects> Turn<'_, E> {
     }
 
     /// A batch that comes again because it was returned is no retry.
-    fn count_retry(&mut self, batch: Batch, was_missing: bool) {
+    fn count_retry(&mut self, batch: BatchHeader, was_missing: bool) {
         let Ok(index) = self.sessions.find(batch.session()) else {
             return;
         };
@@ -96,7 +96,7 @@ impl<E: Effects> Turn<'_, E> {
     }
 
     /// Nothing is held above a returned batch, or a deadline could lose what was only sent back.
-    fn may_hold(&self, index: u32, batch: Batch) -> bool {
+    fn may_hold(&self, index: u32, batch: BatchHeader) -> bool {
         let held = self
             .sessions
             .session(index)
@@ -110,18 +110,18 @@ impl<E: Effects> Turn<'_, E> {
                 .is_none_or(|lowest| batch.client_seq().0 <= lowest)
     }
 
-    fn hold(&mut self, index: u32, batch: Batch) {
+    fn hold(&mut self, index: u32, batch: BatchHeader) {
         self.sessions.forget_returned(index, batch.client_seq().0);
         let session = self.sessions.session(index);
         let order = session.order;
         let stall = session.stall().unwrap_or_else(|| {
             let stall = self.holds.begin(batch.session());
-            self.sessions.set_stall(index, Link::to(stall));
+            self.sessions.set_stall(index, OptionalIndex::to(stall));
             self.restart_timers(stall, order);
             stall
         });
-        self.holds.insert(stall, batch, self.now.tick);
-        let expires = self.now.tick + self.limits().order4_hold;
+        self.holds.insert(stall, batch, self.now.hold_time);
+        let expires = self.now.hold_time + self.limits().order4_hold;
         if order == Order::Gapped && expires < self.holds.stall(stall).deadline {
             self.holds.schedule(stall, |stall| stall.deadline = expires);
         }
@@ -130,15 +130,15 @@ impl<E: Effects> Turn<'_, E> {
     }
 
     /// A session has begun to wait for a different batch.
-    fn restart_timers(&mut self, stall: StallId, order: Order) {
+    fn restart_timers(&mut self, stall: GapStateId, order: Order) {
         let (
             now,
-            Limits {
+            SequencerLimits {
                 first_retry,
                 order5_deadline,
                 ..
             },
-        ) = (self.now.tick, *self.limits());
+        ) = (self.now.hold_time, *self.limits());
         self.holds.schedule(stall, |stall| {
             (stall.retry_at, stall.backoff) = (now + first_retry, first_retry);
             if order == Order::Strict {
@@ -148,7 +148,7 @@ impl<E: Effects> Turn<'_, E> {
     }
 
     /// Takes out a session's lowest held batch from `client_seq` up.
-    pub(super) fn unhold(&mut self, index: u32, client_seq: u64) -> Option<Batch> {
+    pub(super) fn unhold(&mut self, index: u32, client_seq: u64) -> Option<BatchHeader> {
         let session = self.sessions.session(index);
         let stall = session.stall()?;
         let batch = self.holds.take_from(stall, client_seq)?;
@@ -156,7 +156,7 @@ impl<E: Effects> Turn<'_, E> {
         self.counters[Counter::Order5Held] -= u64::from(session.order == Order::Strict);
         if self.holds.stall(stall).len == 0 {
             self.holds.end(stall);
-            self.sessions.set_stall(index, Link::NONE);
+            self.sessions.set_stall(index, OptionalIndex::NONE);
         }
         Some(batch)
     }
@@ -186,9 +186,9 @@ impl<E: Effects> Turn<'_, E> {
     }
 
     /// Returns the held batches that are about to block a lane.
-    pub(super) fn relieve(&mut self, mark: Mark) -> bool {
+    pub(super) fn relieve(&mut self, mark: LaneProgress) -> bool {
         while let Some(&batch) = self.holds.oldest_in(mark.lane)
-            && mark.crowds(&batch, self.limits())
+            && mark.is_blocked_by(&batch, self.limits())
         {
             if self.out.room() == 0 {
                 return false;

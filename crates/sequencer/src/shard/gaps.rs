@@ -1,26 +1,31 @@
 //! What happens while a batch stays missing: retry requests, then a declared gap or an invalidation.
 
 use embarcadero_protocol::{
-    ClientSeq, Counter, EndCause, Entry, GapCause, Notice, Order, SessionId, Source, Tick, Verdict,
+    ClientSeq, Counter, Entry, GapCause, HeaderId, MonotonicTime, Order, SessionEndCause,
+    SessionId, SessionNotice, Verdict,
 };
 
-use super::Turn;
-use crate::holds::{Holds, Stall, StallId};
-use crate::session::Status;
-use crate::{Effects, Sessions};
+use super::ShardInputHandler;
+use crate::hold_buffer::{GapState, GapStateId, HoldBuffer};
+use crate::session::SessionSlotStatus;
+use crate::{SessionTable, ShardOutput};
 
 /// The most missing ranges that one round of retry requests names. The next round names more.
 pub const MAX_RETRY_RANGES: usize = 64;
 
 /// The numbers below the first batch that an open session is known to have sent beyond its turn.
-pub(super) fn current_gap(sessions: &Sessions, holds: &Holds, index: u32) -> Option<(u64, u64)> {
+pub(super) fn current_gap(
+    sessions: &SessionTable,
+    holds: &HoldBuffer,
+    index: u32,
+) -> Option<(u64, u64)> {
     let (next, session) = (sessions.hot(index).next, sessions.session(index));
     let held = session.stall().and_then(|stall| holds.lowest(stall));
     let seen = held.or(sessions.lowest_returned(index))?;
-    (session.status == Status::Open && seen > next).then_some((next, seen - 1))
+    (session.status == SessionSlotStatus::Open && seen > next).then_some((next, seen - 1))
 }
 
-impl<E: Effects> Turn<'_, E> {
+impl<E: ShardOutput> ShardInputHandler<'_, E> {
     fn lose(&mut self, index: u32, first: u64, last: u64, cause: GapCause) {
         let (session, first, last) = (self.sessions.id(index), ClientSeq(first), ClientSeq(last));
         self.emit(Entry::Gap {
@@ -44,7 +49,7 @@ impl<E: Effects> Turn<'_, E> {
 
     fn ban_if_deserved(&mut self, index: u32) {
         if self.sessions.deserves_ban(index) {
-            self.end(index, EndCause::Banned);
+            self.end(index, SessionEndCause::Banned);
         }
     }
 
@@ -57,11 +62,11 @@ impl<E: Effects> Turn<'_, E> {
         }
     }
 
-    pub(super) fn cannot_retry(&mut self, source: Source, id: SessionId, client_seq: ClientSeq) {
+    pub(super) fn cannot_retry(&mut self, source: HeaderId, id: SessionId, client_seq: ClientSeq) {
         let verdict = self.awaiting(id, client_seq).map_or_else(Some, |index| {
             let in_turn = client_seq.0 == self.sessions.hot(index).next;
             match self.sessions.session(index).order {
-                Order::Strict => self.end(index, EndCause::Invalidated),
+                Order::Strict => self.end(index, SessionEndCause::Invalidated),
                 Order::Gapped | Order::Unordered if in_turn => self.give_up(index, client_seq),
                 Order::Unordered if self.sessions.can_settle_ahead() => {
                     self.give_up(index, client_seq)
@@ -80,10 +85,10 @@ impl<E: Effects> Turn<'_, E> {
 
     pub(super) fn expire(&mut self) -> bool {
         while self.out.room() > 0 {
-            if let Some(stall) = self.holds.due(self.now.tick) {
+            if let Some(stall) = self.holds.due(self.now.hold_time) {
                 self.time_out(stall);
             } else if let Some(index) = self.sessions.next_idle(self.now.age.seconds()) {
-                self.end(index, EndCause::Expired);
+                self.end(index, SessionEndCause::Expired);
             } else {
                 return true;
             }
@@ -91,20 +96,20 @@ impl<E: Effects> Turn<'_, E> {
         false
     }
 
-    fn time_out(&mut self, id: StallId) {
-        let Stall {
+    fn time_out(&mut self, id: GapStateId) {
+        let GapState {
             session, deadline, ..
         } = *self.holds.stall(id);
         let (index, now, hold) = (
             session.index() as u32,
-            self.now.tick,
+            self.now.hold_time,
             self.limits().order4_hold,
         );
         if deadline > now {
             return self.request_retries(id, index);
         }
         if self.sessions.session(index).order == Order::Strict {
-            return self.end(index, EndCause::Invalidated);
+            return self.end(index, SessionEndCause::Invalidated);
         }
         if let Some(overdue) = self
             .holds
@@ -127,7 +132,7 @@ impl<E: Effects> Turn<'_, E> {
         }
     }
 
-    fn request_retries(&mut self, id: StallId, index: u32) {
+    fn request_retries(&mut self, id: GapStateId, index: u32) {
         let (limits, session) = (*self.limits(), self.sessions.id(index));
         let (counter, patience) = match self.sessions.session(index).order {
             Order::Strict => (Counter::Order5RetryRequests, limits.order5_deadline),
@@ -140,16 +145,16 @@ impl<E: Effects> Turn<'_, E> {
             (first < held).then_some((ClientSeq(first), ClientSeq(held - 1)))
         });
         for (first, last) in missing.take(MAX_RETRY_RANGES) {
-            self.out.notice(Notice::Retry {
+            self.out.notice(SessionNotice::Retry {
                 session,
                 first,
                 last,
             });
             self.counters[counter] += 1;
         }
-        let (now, longest) = (self.now.tick, (patience / 8).max(limits.first_retry));
+        let (now, longest) = (self.now.hold_time, (patience / 8).max(limits.first_retry));
         self.holds.schedule(id, |stall| {
-            stall.backoff = (stall.backoff * 2).min(longest).max(Tick::EPOCH);
+            stall.backoff = (stall.backoff * 2).min(longest).max(MonotonicTime::EPOCH);
             stall.retry_at = now + stall.backoff;
         });
     }

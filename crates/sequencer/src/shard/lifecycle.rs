@@ -1,18 +1,18 @@
 //! How sessions begin and end.
 
 use embarcadero_protocol::{
-    BUCKETS, ClientSeq, Counter, EndCause, Entry, GapCause, LaneId, Open, Order, Origin, Refusal,
-    SessionId, Source, Verdict,
+    ClientIdentity, ClientSeq, Counter, Entry, GapCause, HeaderId, LATENCY_BUCKETS, LaneId,
+    OpenHeader, Order, Refusal, SessionEndCause, SessionId, Verdict,
 };
 
-use super::Turn;
-use crate::Effects;
+use super::ShardInputHandler;
+use crate::ShardOutput;
 
-impl<E: Effects> Turn<'_, E> {
-    pub(super) fn end(&mut self, index: u32, cause: EndCause) {
-        let departed = matches!(cause, EndCause::Closed | EndCause::Abandoned);
+impl<E: ShardOutput> ShardInputHandler<'_, E> {
+    pub(super) fn end(&mut self, index: u32, cause: SessionEndCause) {
+        let departed = matches!(cause, SessionEndCause::Closed | SessionEndCause::Abandoned);
         if departed && self.sessions.session(index).order == Order::Gapped {
-            self.lose_below(index, u64::MAX, GapCause::Departed);
+            self.lose_below(index, u64::MAX, GapCause::PublisherLeft);
         }
         let (session, last) = (self.sessions.id(index), self.sessions.hot(index).last());
         // Before the refusals, since a crash may come between any two entries.
@@ -24,20 +24,20 @@ impl<E: Effects> Turn<'_, E> {
         while let Some(batch) = self.unhold(index, 0) {
             self.answer_batch(batch, Verdict::Refused(Refusal::Ended(cause), last));
             self.counters[Counter::DroppedOnInvalidation] +=
-                u64::from(cause == EndCause::Invalidated);
+                u64::from(cause == SessionEndCause::Invalidated);
         }
     }
 
     /// Ends the sessions of a lane's dead owners. Says whether there was room for them all.
     pub(super) fn vacate(&mut self, lane: LaneId, generation: u32) -> bool {
-        for bucket in 0..BUCKETS {
+        for bucket in 0..LATENCY_BUCKETS {
             if let Some((index, owner)) = self.sessions.bound_to(lane, bucket)
                 && generation.wrapping_sub(owner) as i32 >= 0
             {
                 if self.out.room() == 0 {
                     return false;
                 }
-                self.end(index, EndCause::Abandoned);
+                self.end(index, SessionEndCause::Abandoned);
             }
         }
         true
@@ -46,11 +46,17 @@ impl<E: Effects> Turn<'_, E> {
     /// A lane has one owner, so the session of the one before has nobody left to use it.
     fn displace(&mut self, lane: LaneId, bucket: usize) {
         if let Some((index, _)) = self.sessions.bound_to(lane, bucket) {
-            self.end(index, EndCause::Abandoned);
+            self.end(index, SessionEndCause::Abandoned);
         }
     }
 
-    pub(super) fn resume(&mut self, source: Source, session: SessionId, owner: u32, broken: bool) {
+    pub(super) fn resume(
+        &mut self,
+        source: HeaderId,
+        session: SessionId,
+        owner: u32,
+        broken: bool,
+    ) {
         self.displace(source.lane, session.bucket());
         match self.objection(session, broken) {
             Some(verdict) => self.answer(source, session, ClientSeq(0), verdict),
@@ -65,10 +71,10 @@ impl<E: Effects> Turn<'_, E> {
     /// To anyone else, a session is as unknown as one that does not exist.
     pub(super) fn join(
         &mut self,
-        source: Source,
+        source: HeaderId,
         id: SessionId,
         broken: bool,
-        origin: Option<&Origin>,
+        origin: Option<&ClientIdentity>,
     ) {
         let is_foreign = |index| Some(&self.sessions.session(index).origin) != origin;
         if self.sessions.find(id).is_ok_and(is_foreign) {
@@ -85,7 +91,7 @@ impl<E: Effects> Turn<'_, E> {
             Err(why) => return Some(Verdict::Refused(why, ClientSeq(0))),
         };
         if broken && self.sessions.session(index).end_cause().is_none() {
-            self.end(index, EndCause::Invalidated);
+            self.end(index, SessionEndCause::Invalidated);
         }
         let cause = self.sessions.session(index).end_cause()?;
         Some(Verdict::Refused(
@@ -95,32 +101,41 @@ impl<E: Effects> Turn<'_, E> {
     }
 
     /// Turns down a header that has no session.
-    fn refuse(&mut self, source: Source, bucket: usize, refusal: Refusal) {
+    fn refuse(&mut self, source: HeaderId, bucket: usize, refusal: Refusal) {
         let verdict = Verdict::Refused(refusal, ClientSeq(0));
-        self.answer(source, SessionId::wanted_in(bucket), ClientSeq(0), verdict);
+        self.answer(
+            source,
+            SessionId::placeholder_in(bucket),
+            ClientSeq(0),
+            verdict,
+        );
     }
 
-    pub(super) fn close(&mut self, source: Source, id: SessionId) {
+    pub(super) fn close(&mut self, source: HeaderId, id: SessionId) {
         if let Ok(index) = self.sessions.find(id)
             && self.sessions.session(index).is_live()
         {
-            self.end(index, EndCause::Closed);
+            self.end(index, SessionEndCause::Closed);
         }
         self.answer(source, id, ClientSeq(0), Verdict::Noted);
     }
 
-    pub(super) fn open(&mut self, open: Open, origin: Option<&Origin>) -> Option<SessionId> {
+    pub(super) fn open(
+        &mut self,
+        open: OpenHeader,
+        origin: Option<&ClientIdentity>,
+    ) -> Option<SessionId> {
         if let Some((replaces, index)) = open.replaces.zip(origin.and_then(|it| self.client(it)))
             && replaces != self.sessions.id(index)
         {
             let (latest, last) = (self.sessions.id(index), self.sessions.hot(index).last());
-            self.answer(open.source, latest, last, Verdict::Taken(latest));
+            self.answer(open.source, latest, last, Verdict::NameTaken(latest));
             return None;
         }
         match self.make_way(&open, origin) {
             Ok((session, previous)) => {
                 let entry = Entry::Opened {
-                    open: Open {
+                    open: OpenHeader {
                         replaces: None,
                         ..open
                     },
@@ -139,7 +154,7 @@ impl<E: Effects> Turn<'_, E> {
     }
 
     /// The slot of a named client.
-    fn client(&self, origin: &Origin) -> Option<u32> {
+    fn client(&self, origin: &ClientIdentity) -> Option<u32> {
         self.sessions
             .named(origin.client()?)
             .find(|&it| self.sessions.session(it).origin == *origin)
@@ -149,15 +164,15 @@ impl<E: Effects> Turn<'_, E> {
     /// far the client's earlier one got.
     fn make_way(
         &mut self,
-        open: &Open,
-        origin: Option<&Origin>,
+        open: &OpenHeader,
+        origin: Option<&ClientIdentity>,
     ) -> Result<(SessionId, ClientSeq), Refusal> {
         let (bucket, window) = (usize::from(open.bucket), open.terms.window);
         let origin = origin
             .filter(|origin| {
                 origin
                     .client()
-                    .is_none_or(|name| Origin::bucket_of(name) == bucket)
+                    .is_none_or(|name| ClientIdentity::bucket_of(name) == bucket)
             })
             .filter(|_| (1..=self.limits().max_window).contains(&window))
             .ok_or(Refusal::Malformed)?;
@@ -171,11 +186,11 @@ impl<E: Effects> Turn<'_, E> {
             ));
         };
         if self.sessions.is_banned(index, self.now.age.seconds()) {
-            return Err(Refusal::Ended(EndCause::Banned));
+            return Err(Refusal::Ended(SessionEndCause::Banned));
         }
         let id = self.sessions.successor(index).ok_or(Refusal::TableFull)?;
         if self.sessions.session(index).is_live() {
-            self.end(index, EndCause::Fenced);
+            self.end(index, SessionEndCause::Fenced);
         }
         Ok((id, self.sessions.hot(index).last()))
     }

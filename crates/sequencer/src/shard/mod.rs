@@ -5,37 +5,37 @@ mod gaps;
 mod lifecycle;
 
 use embarcadero_protocol::{
-    Batch, ClientSeq, Counter, Counters, EndCause, Entry, Header, LaneId, Order, Origin, SessionId,
-    ShardTime, Source, Verdict,
+    BatchHeader, ClientIdentity, ClientSeq, Counter, CounterValues, Entry, HeaderId, LaneHeader,
+    LaneId, Order, SessionEndCause, SessionId, ShardTime, Verdict,
 };
 pub(super) use gaps::MAX_RETRY_RANGES;
 use gaps::current_gap;
 
-use crate::holds::Holds;
-use crate::{Effects, Input, Sessions};
+use crate::hold_buffer::HoldBuffer;
+use crate::{SessionTable, ShardInput, ShardOutput};
 
 /// Order 0 has no window. This keeps its numbers far from overflow.
 pub(super) const MAX_CLIENT_SEQ: u64 = 1 << 62;
 
 /// Puts the batches of some sessions in order.
 pub struct Shard {
-    sessions: Sessions,
-    holds: Holds,
-    counters: Counters,
-    opened: Option<SessionId>,
+    sessions: SessionTable,
+    holds: HoldBuffer,
+    counters: CounterValues,
+    last_opened: Option<SessionId>,
 }
 
 /// A named client, for an operator.
 #[derive(Clone, Copy, Debug)]
-pub struct ClientRow {
+pub struct ClientSessionRow {
     /// Its name and actor.
-    pub origin: Origin,
+    pub identity: ClientIdentity,
     /// Its latest session.
     pub session: SessionId,
     /// That session's order level.
     pub order: Order,
     /// Why the session ended, if it has.
-    pub ended: Option<EndCause>,
+    pub ended: Option<SessionEndCause>,
     /// How far the session has got.
     pub last: ClientSeq,
     /// The batches that it holds.
@@ -46,13 +46,13 @@ pub struct ClientRow {
 
 impl Shard {
     /// A shard that holds nothing. Batches that an earlier one held are still in their lanes.
-    pub fn new(sessions: Sessions) -> Self {
-        let holds = Holds::new(sessions.limits());
+    pub fn new(sessions: SessionTable) -> Self {
+        let holds = HoldBuffer::new(sessions.limits());
         Self {
             holds,
             sessions,
-            counters: Counters::default(),
-            opened: None,
+            counters: CounterValues::default(),
+            last_opened: None,
         }
     }
 
@@ -62,7 +62,12 @@ impl Shard {
     /// Batches that arrive in their turn are passed on in runs. The loop that finds a run is so
     /// short that the processor overlaps the cache misses of many sessions.
     #[inline]
-    pub fn admit(&mut self, batches: &[Batch], now: ShardTime, out: &mut impl Effects) -> usize {
+    pub fn admit(
+        &mut self,
+        batches: &[BatchHeader],
+        now: ShardTime,
+        out: &mut impl ShardOutput,
+    ) -> usize {
         let (mut admitted, seconds) = (0, now.age.seconds());
         loop {
             let rest = &batches[admitted..];
@@ -88,13 +93,13 @@ impl Shard {
     /// stops at one of those whose session takes batches as they arrive. `out` must have room for all.
     /// Returns those admitted, which it has moved to the start, and how many it has dealt with.
     #[inline]
-    pub fn sift<'a>(
+    pub fn admit_or_defer<'a>(
         &mut self,
-        batches: &'a mut [Batch],
-        aside: &mut Vec<Batch>,
+        batches: &'a mut [BatchHeader],
+        aside: &mut Vec<BatchHeader>,
         now: ShardTime,
-        out: &mut impl Effects,
-    ) -> (&'a [Batch], usize) {
+        out: &mut impl ShardOutput,
+    ) -> (&'a [BatchHeader], usize) {
         let seconds = now.age.seconds();
         let mut admitted = self.sessions.advance(batches, seconds);
         let mut sifted = admitted;
@@ -116,23 +121,32 @@ impl Shard {
     }
 
     /// Counts batches that were set aside, and whose turn has come since.
-    pub fn count_early(&mut self, batches: usize) {
+    pub fn count_out_of_order(&mut self, batches: usize) {
         self.counters[Counter::OutOfOrder] += batches as u64;
     }
 
     /// Reacts to any input. If that takes more room than `out` has, this returns false, and is to be
     /// called with the same input and time before any other.
     #[must_use]
-    pub fn handle(&mut self, input: &Input, now: ShardTime, out: &mut impl Effects) -> bool {
+    pub fn handle(
+        &mut self,
+        input: &ShardInput,
+        now: ShardTime,
+        out: &mut impl ShardOutput,
+    ) -> bool {
         let mut turn = self.turn(now, out);
         match *input {
-            Input::Header(Header::Batch(batch), _) => return self.admit(&[batch], now, out) == 1,
-            Input::Header(Header::Open(open), ref origin) => {
-                self.opened = turn.open(open, origin.as_ref())
+            ShardInput::Header(LaneHeader::Batch(batch), _) => {
+                return self.admit(&[batch], now, out) == 1;
             }
-            Input::Header(Header::Close { source, session }, _) => turn.close(source, session),
-            Input::Header(
-                Header::CannotRetry {
+            ShardInput::Header(LaneHeader::Open(open), ref origin) => {
+                self.last_opened = turn.open(open, origin.as_ref())
+            }
+            ShardInput::Header(LaneHeader::Close { source, session }, _) => {
+                turn.close(source, session)
+            }
+            ShardInput::Header(
+                LaneHeader::CannotRetry {
                     source,
                     session,
                     client_seq,
@@ -141,8 +155,8 @@ impl Shard {
             ) => {
                 turn.cannot_retry(source, session, client_seq);
             }
-            Input::Header(
-                Header::Resume {
+            ShardInput::Header(
+                LaneHeader::Resume {
                     source,
                     session,
                     owner,
@@ -152,8 +166,8 @@ impl Shard {
             ) => {
                 turn.resume(source, session, owner, broken);
             }
-            Input::Header(
-                Header::Join {
+            ShardInput::Header(
+                LaneHeader::Join {
                     source,
                     session,
                     broken,
@@ -163,17 +177,19 @@ impl Shard {
             ) => {
                 turn.join(source, session, broken, origin.as_ref());
             }
-            Input::Header(Header::Memo { source, payload }, _) => {
-                turn.emit(Entry::Memo { source, payload })
+            ShardInput::Header(LaneHeader::Metadata { source, payload }, _) => {
+                turn.emit(Entry::Metadata { source, payload })
             }
-            Input::Header(Header::Change(change), _) => turn.emit(Entry::Changed(change)),
-            Input::Mark(mark) => return turn.relieve(mark),
-            Input::Tick => return turn.expire(),
-            Input::Vacated(lane, generation) => return turn.vacate(lane, generation),
-            Input::Skip(session) => turn.skip(session),
-            Input::Delete(session) => {
+            ShardInput::Header(LaneHeader::ChangeStream(change), _) => {
+                turn.emit(Entry::StreamChanged(change))
+            }
+            ShardInput::LaneProgress(mark) => return turn.relieve(mark),
+            ShardInput::Tick => return turn.expire(),
+            ShardInput::OwnerDied(lane, generation) => return turn.vacate(lane, generation),
+            ShardInput::SkipGap(session) => turn.skip(session),
+            ShardInput::DeleteClient(session) => {
                 if let Ok(index) = turn.sessions.find(session) {
-                    turn.end(index, EndCause::Deleted);
+                    turn.end(index, SessionEndCause::Deleted);
                 }
             }
         }
@@ -181,55 +197,59 @@ impl Shard {
     }
 
     /// The lane of a header that would end the session of that lane's last owner.
-    pub fn displaces(&self, header: &Header) -> Option<LaneId> {
+    pub fn displaced_lane(&self, header: &LaneHeader) -> Option<LaneId> {
         let lane = match *header {
-            Header::Open(open) if open.terms.owner.is_some() => open.source.lane,
-            Header::Resume { source, .. } => source.lane,
+            LaneHeader::Open(open) if open.terms.owner.is_some() => open.source.lane,
+            LaneHeader::Resume { source, .. } => source.lane,
             _ => return None,
         };
         self.sessions.bound_to(lane, header.bucket()).map(|_| lane)
     }
 
     /// The id that the latest open was given, unless it was refused.
-    pub fn opened(&self) -> Option<SessionId> {
-        self.opened
+    pub fn last_opened(&self) -> Option<SessionId> {
+        self.last_opened
     }
 
     /// What this shard has counted.
-    pub fn counters(&mut self) -> &Counters {
+    pub fn counters(&mut self) -> &CounterValues {
         self.counters[Counter::Sessions] = self.sessions.len().into();
         self.counters[Counter::RangesExhausted] = self.sessions.exhaustions();
         &self.counters
     }
 
     /// The clients with this name: one for each actor that has used it.
-    pub fn named<'a>(&'a self, name: &'a str) -> impl Iterator<Item = ClientRow> {
+    pub fn clients_named<'a>(&'a self, name: &'a str) -> impl Iterator<Item = ClientSessionRow> {
         self.sessions.named(name).map(|index| self.row(index))
     }
 
     /// The sessions that hold batches, named or not.
-    pub fn holding(&self) -> impl Iterator<Item = ClientRow> {
+    pub fn holding_sessions(&self) -> impl Iterator<Item = ClientSessionRow> {
         self.holds
             .sessions()
             .map(|session| self.row(session.index() as u32))
     }
 
     /// The named clients among `count` slots from `from`, and where to go on, if anywhere.
-    pub fn page(&self, from: u32, count: u32) -> (impl Iterator<Item = ClientRow>, Option<u32>) {
+    pub fn client_page(
+        &self,
+        from: u32,
+        count: u32,
+    ) -> (impl Iterator<Item = ClientSessionRow>, Option<u32>) {
         let end = self.sessions.end_index();
         let until = end.min(from + count);
         let rows = (from..until).filter(|&index| self.sessions.exists(index));
         let rows = rows
             .map(|index| self.row(index))
-            .filter(|row| row.origin.client().is_some());
+            .filter(|row| row.identity.client().is_some());
         (rows, (until < end).then_some(until))
     }
 
-    fn row(&self, index: u32) -> ClientRow {
+    fn row(&self, index: u32) -> ClientSessionRow {
         let session = self.sessions.session(index);
         let gap = current_gap(&self.sessions, &self.holds, index);
-        ClientRow {
-            origin: session.origin,
+        ClientSessionRow {
+            identity: session.origin,
             session: self.sessions.id(index),
             order: session.order,
             ended: session.end_cause(),
@@ -242,14 +262,14 @@ impl Shard {
     }
 
     #[inline]
-    fn turn<'a, E>(&'a mut self, now: ShardTime, out: &'a mut E) -> Turn<'a, E> {
+    fn turn<'a, E>(&'a mut self, now: ShardTime, out: &'a mut E) -> ShardInputHandler<'a, E> {
         let Self {
             sessions,
             holds,
             counters,
             ..
         } = self;
-        Turn {
+        ShardInputHandler {
             sessions,
             holds,
             counters,
@@ -269,16 +289,16 @@ fn set_bits(mut bits: u64) -> impl Iterator<Item = usize> {
 }
 
 /// A shard in the middle of one input.
-struct Turn<'a, E> {
-    sessions: &'a mut Sessions,
-    holds: &'a mut Holds,
-    counters: &'a mut Counters,
+struct ShardInputHandler<'a, E> {
+    sessions: &'a mut SessionTable,
+    holds: &'a mut HoldBuffer,
+    counters: &'a mut CounterValues,
     now: ShardTime,
     out: &'a mut E,
 }
 
-impl<E: Effects> Turn<'_, E> {
-    fn limits(&self) -> &super::Limits {
+impl<E: ShardOutput> ShardInputHandler<'_, E> {
+    fn limits(&self) -> &super::SequencerLimits {
         self.sessions.limits()
     }
 
@@ -289,7 +309,7 @@ impl<E: Effects> Turn<'_, E> {
 
     fn answer(
         &mut self,
-        source: Source,
+        source: HeaderId,
         session: SessionId,
         client_seq: ClientSeq,
         verdict: Verdict,
@@ -302,7 +322,7 @@ impl<E: Effects> Turn<'_, E> {
         });
     }
 
-    fn answer_batch(&mut self, batch: Batch, verdict: Verdict) {
+    fn answer_batch(&mut self, batch: BatchHeader, verdict: Verdict) {
         self.answer(batch.source(), batch.session(), batch.client_seq(), verdict);
     }
 }

@@ -4,70 +4,70 @@
 use std::collections::{TryReserveError, VecDeque};
 use std::time::Duration;
 
-use embarcadero_protocol::{Age, Fingerprint, GlobalSeq, Key, Original, StreamId};
+use embarcadero_protocol::{BatchFingerprint, GlobalSeq, Key, LogAge, OriginalAppend, StreamId};
 use serde::{Deserialize, Serialize};
 
-use super::finder::{Finder, Tag};
+use super::hash_index::{HashIndex, IndexHash};
 
 /// The number of rows in one allocation.
-const BLOCK: u64 = 1 << 16;
+const BLOCK_ROWS: u64 = 1 << 16;
 /// The bits of a row's position that the hash index stores. They are unique among the live rows.
-const POSITION: u64 = (1 << 31) - 1;
+const POSITION_MASK: u64 = (1 << 31) - 1;
 
 /// An idempotency key, with the result of the first batch that used it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[repr(Rust, packed(4))]
 #[allow(missing_docs, reason = "they are those of its batch")]
-pub struct KeyRow {
+pub struct IdempotencyKeyRow {
     pub stream: StreamId,
     pub key: Key,
-    pub fingerprint: Fingerprint,
-    pub original: Original,
-    pub age: Age,
+    pub fingerprint: BatchFingerprint,
+    pub original: OriginalAppend,
+    pub age: LogAge,
 }
 
-const _: () = assert!(size_of::<KeyRow>() == 52);
+const _: () = assert!(size_of::<IdempotencyKeyRow>() == 52);
 
 /// The live idempotency keys of all streams.
-pub struct Keys {
+pub struct IdempotencyKeyTable {
     ttl: Duration,
     /// The rows. The first block holds position `oldest`, or will hold it once that row is added.
-    blocks: VecDeque<Vec<KeyRow>>,
+    blocks: VecDeque<Vec<IdempotencyKeyRow>>,
     /// A stack with the most recently used block on top, so that touched memory is reused first.
-    spares: Vec<Vec<KeyRow>>,
+    spare_blocks: Vec<Vec<IdempotencyKeyRow>>,
     /// The position of the oldest live row. A position counts all rows that were ever added.
     oldest: u64,
     next: u64,
-    finder: Finder,
+    index: HashIndex,
     /// The entry of the newest key that has expired.
     expired_through: GlobalSeq,
 }
 
-impl Keys {
+impl IdempotencyKeyTable {
     /// Creates an empty table whose keys live for `ttl`.
     pub fn new(ttl: Duration) -> Self {
         Self {
             ttl,
             blocks: VecDeque::new(),
-            spares: Vec::new(),
+            spare_blocks: Vec::new(),
             oldest: 0,
             next: 0,
-            finder: Finder::default(),
+            index: HashIndex::default(),
             expired_through: GlobalSeq(0),
         }
     }
 
     /// Reserves address space for `keys` live keys.
     pub fn reserve(&mut self, keys: usize) -> Result<(), TryReserveError> {
-        let blocks = keys.div_ceil(BLOCK as usize) + 1;
+        let blocks = keys.div_ceil(BLOCK_ROWS as usize) + 1;
         self.blocks.try_reserve(blocks)?;
-        self.spares.try_reserve(blocks + self.blocks.len())?;
-        while self.blocks.len() + self.spares.len() < blocks {
+        self.spare_blocks.try_reserve(blocks + self.blocks.len())?;
+        while self.blocks.len() + self.spare_blocks.len() < blocks {
             let mut block = Vec::new();
-            block.try_reserve_exact(BLOCK as usize)?;
-            self.spares.insert(0, block);
+            block.try_reserve_exact(BLOCK_ROWS as usize)?;
+            self.spare_blocks.insert(0, block);
         }
-        self.finder.reserve(keys)
+        self.index.reserve(keys)
     }
 
     /// The number of live keys.
@@ -78,19 +78,19 @@ impl Keys {
 
     /// The live row that has `older` live rows before it.
     #[inline]
-    fn row(&self, older: u64) -> &KeyRow {
-        let at = self.oldest % BLOCK + older;
-        &self.blocks[(at / BLOCK) as usize][(at % BLOCK) as usize]
+    fn row(&self, older: u64) -> &IdempotencyKeyRow {
+        let at = self.oldest % BLOCK_ROWS + older;
+        &self.blocks[(at / BLOCK_ROWS) as usize][(at % BLOCK_ROWS) as usize]
     }
 
     /// The live rows, oldest first.
-    pub fn iter(&self) -> impl Iterator<Item = KeyRow> {
+    pub fn iter(&self) -> impl Iterator<Item = IdempotencyKeyRow> {
         (0..self.live()).map(|older| *self.row(older))
     }
 
     /// Removes the keys that have expired by `now`.
     #[inline]
-    pub fn expire(&mut self, now: Age) {
+    pub fn expire(&mut self, now: LogAge) {
         let ttl = self.ttl;
         self.expire_while(|row| row.age + ttl <= now);
     }
@@ -107,7 +107,7 @@ impl Keys {
     }
 
     #[inline]
-    fn expire_while(&mut self, has_expired: impl Fn(&KeyRow) -> bool) {
+    fn expire_while(&mut self, has_expired: impl Fn(&IdempotencyKeyRow) -> bool) {
         let is_expired = |older| older < self.live() && has_expired(self.row(older));
         if is_expired(0) {
             // An exponential search, because usually only a few keys have expired.
@@ -120,58 +120,58 @@ impl Keys {
                 last += step * u64::from(is_expired(last + step));
             }
             self.expired_through = self.row(last).original.entry;
-            self.forget(last + 1);
+            self.remove_oldest(last + 1);
         }
     }
 
     /// Removes the `count` oldest keys.
-    pub fn forget(&mut self, count: u64) {
-        for _ in 0..(self.oldest % BLOCK + count) / BLOCK {
-            self.spares.extend(self.blocks.pop_front());
+    pub fn remove_oldest(&mut self, count: u64) {
+        for _ in 0..(self.oldest % BLOCK_ROWS + count) / BLOCK_ROWS {
+            self.spare_blocks.extend(self.blocks.pop_front());
         }
         self.oldest += count;
     }
 
     /// The hash that [`find`](Self::find) and [`insert`](Self::insert) need for a key.
     #[inline]
-    pub fn tag(&self, stream: StreamId, key: &Key) -> Tag {
-        self.finder.tag(stream.0, &key.0)
+    pub fn hash(&self, stream: StreamId, key: &Key) -> IndexHash {
+        self.index.hash(stream.0, &key.0)
     }
 
     /// Loads the first memory that [`find`](Self::find) reads into the cache.
     #[inline]
-    pub fn touch(&self, tag: Tag) {
-        self.finder.touch(tag);
+    pub fn prefetch(&self, tag: IndexHash) {
+        self.index.prefetch(tag);
     }
 
     #[inline]
-    fn at(&self, position: u32) -> Option<&KeyRow> {
-        let older = u64::from(position).wrapping_sub(self.oldest) & POSITION;
+    fn row_at(&self, position: u32) -> Option<&IdempotencyKeyRow> {
+        let older = u64::from(position).wrapping_sub(self.oldest) & POSITION_MASK;
         (older < self.live()).then(|| self.row(older))
     }
 
     #[inline]
-    fn position(&self, tag: Tag, stream: StreamId, key: &Key) -> Option<u32> {
-        self.finder.find(tag, |it| {
-            self.at(it)
+    fn position(&self, tag: IndexHash, stream: StreamId, key: &Key) -> Option<u32> {
+        self.index.find(tag, |it| {
+            self.row_at(it)
                 .is_some_and(|row| row.key == *key && row.stream == stream)
         })
     }
 
     /// The row of a live key.
     #[inline]
-    pub fn find(&self, tag: Tag, stream: StreamId, key: &Key) -> Option<&KeyRow> {
-        self.at(self.position(tag, stream, key)?)
+    pub fn find(&self, tag: IndexHash, stream: StreamId, key: &Key) -> Option<&IdempotencyKeyRow> {
+        self.row_at(self.position(tag, stream, key)?)
     }
 
     /// Adds a key, which must not be live.
     #[inline]
-    pub fn insert(&mut self, tag: Tag, row: KeyRow) {
-        if self.next.is_multiple_of(BLOCK) {
+    pub fn insert(&mut self, tag: IndexHash, row: IdempotencyKeyRow) {
+        if self.next.is_multiple_of(BLOCK_ROWS) {
             let mut block = self
-                .spares
+                .spare_blocks
                 .pop()
-                .unwrap_or_else(|| Vec::with_capacity(BLOCK as usize));
+                .unwrap_or_else(|| Vec::with_capacity(BLOCK_ROWS as usize));
             block.clear();
             self.blocks.push_back(block);
         }
@@ -180,18 +180,18 @@ impl Keys {
             .expect("there is one for each position")
             .push(row);
         let (oldest, live) = (self.oldest, self.live());
-        let is_live = |position| u64::from(position).wrapping_sub(oldest) & POSITION < live;
-        self.finder
-            .insert(tag, (self.next & POSITION) as u32, is_live);
+        let is_live = |position| u64::from(position).wrapping_sub(oldest) & POSITION_MASK < live;
+        self.index
+            .insert(tag, (self.next & POSITION_MASK) as u32, is_live);
         self.next += 1;
     }
 
     /// Adds a key while the log is replayed. An earlier use of the key may still be live here, if
     /// that use had expired under a shorter `keys.ttl`.
-    pub fn recall(&mut self, row: KeyRow) {
-        let tag = self.tag(row.stream, &row.key);
+    pub fn insert_or_replace(&mut self, row: IdempotencyKeyRow) {
+        let tag = self.hash(row.stream, &row.key);
         if let Some(earlier) = self.position(tag, row.stream, &row.key) {
-            self.finder.remove(tag, earlier);
+            self.index.remove(tag, earlier);
         }
         self.insert(tag, row);
     }
@@ -202,57 +202,57 @@ mod tests {
     use super::*;
     use embarcadero_protocol::StreamSeq;
 
-    fn row(key: u64, time: u64) -> KeyRow {
-        let original = Original {
+    fn row(key: u64, time: u64) -> IdempotencyKeyRow {
+        let original = OriginalAppend {
             entry: GlobalSeq(time),
             first: StreamSeq(time),
         };
         let (stream, key) = (StreamId(1), u128::from(key).into());
-        KeyRow {
+        IdempotencyKeyRow {
             stream,
             key,
-            fingerprint: Fingerprint::default(),
+            fingerprint: BatchFingerprint::default(),
             original,
-            age: Age(time),
+            age: LogAge(time),
         }
     }
 
-    fn find(keys: &Keys, key: u64) -> Option<KeyRow> {
-        let KeyRow { stream, key, .. } = row(key, 0);
-        keys.find(keys.tag(stream, &key), stream, &key).copied()
+    fn find(keys: &IdempotencyKeyTable, key: u64) -> Option<IdempotencyKeyRow> {
+        let IdempotencyKeyRow { stream, key, .. } = row(key, 0);
+        keys.find(keys.hash(stream, &key), stream, &key).copied()
     }
 
     #[test]
     fn key_lives_for_exactly_its_ttl_across_blocks_and_the_wrap_of_positions() {
-        let start = POSITION + 1 - 2 * BLOCK;
-        let mut keys = Keys {
+        let start = POSITION_MASK + 1 - 2 * BLOCK_ROWS;
+        let mut keys = IdempotencyKeyTable {
             oldest: start,
             next: start,
-            ..Keys::new(Duration::from_nanos(100_000))
+            ..IdempotencyKeyTable::new(Duration::from_nanos(100_000))
         };
         for now in 0..400_000 {
-            keys.recall(row(now, now));
+            keys.insert_or_replace(row(now, now));
             if now % 997 == 0 {
-                keys.expire(Age(now));
+                keys.expire(LogAge(now));
                 assert_eq!(keys.live(), (now + 1).min(100_000));
                 let oldest = now + 1 - keys.live();
                 assert_eq!(find(&keys, oldest), Some(row(oldest, oldest)));
                 assert_eq!(find(&keys, oldest.wrapping_sub(1)), None);
             }
         }
-        assert!(keys.blocks.len() + keys.spares.len() <= 3);
-        keys.expire(Age(u64::MAX));
+        assert!(keys.blocks.len() + keys.spare_blocks.len() <= 3);
+        keys.expire(LogAge(u64::MAX));
         assert_eq!(keys.live(), 0);
     }
 
     #[test]
     fn later_use_of_a_key_hides_the_earlier() {
-        let mut keys = Keys::new(Duration::from_nanos(10));
+        let mut keys = IdempotencyKeyTable::new(Duration::from_nanos(10));
         [row(7, 1), row(7, 5)]
             .into_iter()
-            .for_each(|it| keys.recall(it));
+            .for_each(|it| keys.insert_or_replace(it));
         assert_eq!(find(&keys, 7), Some(row(7, 5)));
-        keys.expire(Age(12));
+        keys.expire(LogAge(12));
         assert_eq!(find(&keys, 7), Some(row(7, 5)));
     }
 }

@@ -1,18 +1,18 @@
 //! Copies rows of the stream table, for the admin calls that list streams.
 
-use embarcadero_protocol::admin::Listing;
-use embarcadero_protocol::{GlobalSeq, Identity, StreamId, StreamRow};
+use embarcadero_protocol::admin::StreamListing;
+use embarcadero_protocol::{GlobalSeq, RegionIdentity, StreamId, StreamRow};
 
-use super::Streams;
+use super::StreamTable;
 
-impl Streams {
+impl StreamTable {
     pub fn listing(
         &self,
-        Identity { log, incarnation }: Identity,
+        RegionIdentity { log, incarnation }: RegionIdentity,
         as_of: GlobalSeq,
         streams: Vec<StreamRow>,
-    ) -> Listing {
-        Listing {
+    ) -> StreamListing {
+        StreamListing {
             log,
             incarnation,
             as_of,
@@ -30,7 +30,7 @@ impl Streams {
 
     /// Returns up to one page of rows as `actor` sees them, starting at the stream `from`.
     pub fn page(&self, from: StreamId, count: u32, actor: Option<&str>) -> Vec<StreamRow> {
-        let ids = from.0..from.0.saturating_add(count.min(Listing::PAGE));
+        let ids = from.0..from.0.saturating_add(count.min(StreamListing::PAGE_ROWS));
         ids.map_while(|id| self.row(StreamId(id), actor)).collect()
     }
 }

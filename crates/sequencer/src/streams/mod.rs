@@ -3,12 +3,12 @@
 //! The sequencer decides by these tables, and a reader without a server folds its own copy. Once a
 //! table has reserved its memory it never allocates, and no single change to it takes long.
 
-mod finder;
+mod hash_index;
 mod keys;
 mod listing;
 mod members;
 mod table;
 
-pub use finder::Tag;
-pub use keys::{KeyRow, Keys};
-pub use table::{Count, Streams, StreamsV3};
+pub use hash_index::IndexHash;
+pub use keys::{IdempotencyKeyRow, IdempotencyKeyTable};
+pub use table::{StreamRecordCount, StreamTable, StreamTableV3};

@@ -4,19 +4,20 @@
 use std::collections::TryReserveError;
 
 use embarcadero_protocol::{
-    Actor, Batch, Change, ChangeKind, Entry, GlobalSeq, StreamId, StreamRow, StreamSeq,
+    ActorName, BatchHeader, Entry, GlobalSeq, StreamChange, StreamChangeKind, StreamId, StreamRow,
+    StreamSeq,
 };
 use serde::{Deserialize, Serialize};
 
-use super::finder::Finder;
-use super::members::Members;
+use super::hash_index::HashIndex;
+use super::members::StreamMembers;
 
 /// A stream's record count, with a top bit that marks the stream as private. This word is all that
 /// the GOI writer needs to append a batch to a public stream.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Count(u64);
+pub struct StreamRecordCount(u64);
 
-impl Count {
+impl StreamRecordCount {
     const PRIVATE: u64 = 1 << 63;
 
     /// True if only members may use the stream.
@@ -33,7 +34,7 @@ impl Count {
 
     /// Adds a batch's records to the count, and returns the number of the first record.
     #[inline]
-    pub fn number(&mut self, batch: &Batch) -> StreamSeq {
+    pub fn assign_numbers(&mut self, batch: &BatchHeader) -> StreamSeq {
         let first = StreamSeq(self.last().0 + 1);
         self.0 += u64::from(batch.records());
         first
@@ -42,35 +43,35 @@ impl Count {
 
 /// Every stream of a log, indexed by stream id.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Streams {
+pub struct StreamTable {
     /// The total number of records in all streams.
     records: u64,
-    counts: Vec<Count>,
+    counts: Vec<StreamRecordCount>,
     created: Vec<GlobalSeq>,
     /// All names, concatenated. `name_ends` has the offset at which each name ends.
     names: String,
     name_ends: Vec<u32>,
-    members: Members,
+    members: StreamMembers,
     /// Members whose revocation a repair may have discarded. They have no rights until they are
     /// granted again.
-    suspended: Members,
+    suspended: StreamMembers,
     #[serde(skip)]
-    by_name: Finder,
+    by_name: HashIndex,
 }
 
 /// A [`StreamTable`] as snapshots of version 3 store it.
 #[derive(Deserialize)]
-pub struct StreamsV3 {
+pub struct StreamTableV3 {
     records: u64,
-    counts: Vec<Count>,
+    counts: Vec<StreamRecordCount>,
     created: Vec<GlobalSeq>,
     names: String,
     name_ends: Vec<u32>,
-    members: Members,
+    members: StreamMembers,
 }
 
-impl From<StreamsV3> for Streams {
-    fn from(mut stored: StreamsV3) -> Self {
+impl From<StreamTableV3> for StreamTable {
+    fn from(mut stored: StreamTableV3) -> Self {
         stored.members.drop_anonymous();
         Self {
             records: stored.records,
@@ -79,35 +80,39 @@ impl From<StreamsV3> for Streams {
             names: stored.names,
             name_ends: stored.name_ends,
             members: stored.members,
-            suspended: Members::default(),
-            by_name: Finder::default(),
+            suspended: StreamMembers::default(),
+            by_name: HashIndex::default(),
         }
     }
 }
 
-impl Streams {
+impl StreamTable {
     /// The table of a log that has only the default stream, with `records` records in it.
-    pub fn lone(records: u64) -> Self {
+    pub fn with_default_stream(records: u64) -> Self {
         let mut streams = Self {
             records,
             counts: Vec::new(),
             created: Vec::new(),
             names: String::new(),
             name_ends: Vec::new(),
-            members: Members::default(),
-            suspended: Members::default(),
-            by_name: Finder::default(),
+            members: StreamMembers::default(),
+            suspended: StreamMembers::default(),
+            by_name: HashIndex::default(),
         };
-        streams.push(StreamId::DEFAULT_NAME, Count(records), GlobalSeq(0));
+        streams.push(
+            StreamId::DEFAULT_NAME,
+            StreamRecordCount(records),
+            GlobalSeq(0),
+        );
         streams
     }
 
     /// Builds the hash indexes after deserialization.
     pub fn indexed(mut self) -> Self {
-        self.by_name = Finder::default();
-        (0..self.counts.len() as u32).for_each(|id| self.enrol(StreamId(id)));
-        self.members.index();
-        self.suspended.index();
+        self.by_name = HashIndex::default();
+        (0..self.counts.len() as u32).for_each(|id| self.add_to_index(StreamId(id)));
+        self.members.rebuild_index();
+        self.suspended.rebuild_index();
         self
     }
 
@@ -136,13 +141,13 @@ impl Streams {
 
     /// A copy of a stream's record count, or `None` if there is no such stream.
     #[inline]
-    pub fn count(&self, stream: StreamId) -> Option<Count> {
+    pub fn count(&self, stream: StreamId) -> Option<StreamRecordCount> {
         self.counts.get(stream.index()).copied()
     }
 
     /// Stores a stream's count, after batches have been numbered from a copy of it.
     #[inline]
-    pub fn advance(&mut self, stream: StreamId, count: Count) {
+    pub fn set_count(&mut self, stream: StreamId, count: StreamRecordCount) {
         self.records += count.0 - std::mem::replace(&mut self.counts[stream.index()], count).0;
     }
 
@@ -157,7 +162,7 @@ impl Streams {
 
     /// Finds a stream by its name.
     pub fn find(&self, name: &str) -> Option<StreamId> {
-        let tag = self.by_name.tag(0, name.as_bytes());
+        let tag = self.by_name.hash(0, name.as_bytes());
         self.by_name
             .find(tag, |id| self.name(StreamId(id)) == name)
             .map(StreamId)
@@ -165,21 +170,21 @@ impl Streams {
 
     /// True if `actor` is a member of `stream`.
     pub fn has_member(&self, stream: StreamId, actor: &str) -> bool {
-        Actor::new(actor).is_some_and(|actor| self.members.contains(&(stream, actor)))
+        ActorName::new(actor).is_some_and(|actor| self.members.contains(&(stream, actor)))
     }
 
     /// Every member of every stream, in no particular order.
-    pub fn grants(&self) -> &[(StreamId, Actor)] {
+    pub fn grants(&self) -> &[(StreamId, ActorName)] {
         self.members.grants()
     }
 
     /// True if a repair has suspended the membership of `actor` in `stream`.
     pub fn is_suspended(&self, stream: StreamId, actor: &str) -> bool {
-        Actor::new(actor).is_some_and(|actor| self.suspended.contains(&(stream, actor)))
+        ActorName::new(actor).is_some_and(|actor| self.suspended.contains(&(stream, actor)))
     }
 
     /// Every suspended member of every stream, in no particular order.
-    pub fn suspended_grants(&self) -> &[(StreamId, Actor)] {
+    pub fn suspended_grants(&self) -> &[(StreamId, ActorName)] {
         self.suspended.grants()
     }
 
@@ -205,10 +210,10 @@ impl Streams {
     pub fn apply(&mut self, entry: &Entry, seq: GlobalSeq, payload: &[u8]) {
         match *entry {
             Entry::Committed { batch, first } => {
-                self.reach(batch.stream().index() + 1);
+                self.ensure_stream_count(batch.stream().index() + 1);
                 let count = &mut self.counts[batch.stream().index()];
                 // The entry's numbers override the count, which a hole may have raised too far.
-                count.0 = count.0 & Count::PRIVATE | first.last_of(batch.records()).0;
+                count.0 = count.0 & StreamRecordCount::PRIVATE | first.last_of(batch.records()).0;
                 self.records += u64::from(batch.records());
             }
             // The lost records may have been in any stream, so every stream skips that many numbers.
@@ -217,30 +222,37 @@ impl Streams {
                 self.records += records;
                 self.suspend_members(|_| true);
             }
-            Entry::Changed(change) => {
-                self.change(change, seq, str::from_utf8(payload).unwrap_or_default())
+            Entry::StreamChanged(change) => {
+                self.apply_change(change, seq, str::from_utf8(payload).unwrap_or_default())
             }
             _ => {}
         }
     }
 
-    fn change(&mut self, Change { kind, stream, .. }: Change, seq: GlobalSeq, text: &str) {
-        self.reach(stream.index() + usize::from(!kind.creates()));
-        let count = Count(if kind == ChangeKind::CreatePrivate {
-            Count::PRIVATE
+    fn apply_change(
+        &mut self,
+        StreamChange { kind, stream, .. }: StreamChange,
+        seq: GlobalSeq,
+        text: &str,
+    ) {
+        self.ensure_stream_count(stream.index() + usize::from(!kind.creates()));
+        let count = StreamRecordCount(if kind == StreamChangeKind::CreatePrivate {
+            StreamRecordCount::PRIVATE
         } else {
             0
         });
-        match (kind, Actor::new(text)) {
+        match (kind, ActorName::new(text)) {
             // Release 0.1 wrote grants to anonymous connections. They have no effect.
-            (ChangeKind::Grant, _) if text == Actor::ANONYMOUS => {}
-            (ChangeKind::Grant, Some(actor)) if !text.is_empty() => {
+            (StreamChangeKind::Grant, _) if text == ActorName::ANONYMOUS => {}
+            (StreamChangeKind::Grant, Some(actor)) if !text.is_empty() => {
                 self.suspended.remove(&(stream, actor));
                 self.members.insert((stream, actor));
             }
             // A repair has discarded the name of the revoked actor.
-            (ChangeKind::Revoke, _) if text.is_empty() => self.suspend_members(|id| id == stream),
-            (ChangeKind::Revoke, Some(actor)) => {
+            (StreamChangeKind::Revoke, _) if text.is_empty() => {
+                self.suspend_members(|id| id == stream)
+            }
+            (StreamChangeKind::Revoke, Some(actor)) => {
                 self.suspended.remove(&(stream, actor));
                 self.members.remove(&(stream, actor));
             }
@@ -249,7 +261,7 @@ impl Streams {
             _ => {
                 self.find(text)
                     .into_iter()
-                    .for_each(|nameless| self.rename(nameless));
+                    .for_each(|nameless| self.release_placeholder_name(nameless));
                 self.push(text, count, seq)
             }
         }
@@ -275,14 +287,17 @@ impl Streams {
     /// stream may have been private, so the placeholder is private. Its record count is lost too, so
     /// the placeholder starts from the total of all streams, which is an upper bound.
     #[inline]
-    fn reach(&mut self, streams: usize) {
+    fn ensure_stream_count(&mut self, streams: usize) {
         while self.counts.len() < streams {
-            self.push_nameless(Count(Count::PRIVATE | self.records), GlobalSeq(0));
+            self.push_nameless(
+                StreamRecordCount(StreamRecordCount::PRIVATE | self.records),
+                GlobalSeq(0),
+            );
         }
     }
 
     #[cold]
-    fn push_nameless(&mut self, count: Count, created: GlobalSeq) {
+    fn push_nameless(&mut self, count: StreamRecordCount, created: GlobalSeq) {
         let mut name = format!("lost-{}", self.next_id().0);
         while self.find(&name).is_some() {
             name.push('+');
@@ -292,7 +307,7 @@ impl Streams {
 
     /// Renames a placeholder stream, because a later stream was really created with its name.
     #[cold]
-    fn rename(&mut self, id: StreamId) {
+    fn release_placeholder_name(&mut self, id: StreamId) {
         let taken = self.name(id).to_owned();
         let mut names = "_+=~.:"
             .chars()
@@ -300,22 +315,22 @@ impl Streams {
         if let Some(name) = names.find(|it| it.len() == taken.len() && self.find(it).is_none()) {
             let end = self.name_ends[id.index()] as usize;
             self.names.replace_range(end - name.len()..end, &name);
-            self.enrol(id);
+            self.add_to_index(id);
         }
     }
 
-    fn push(&mut self, name: &str, count: Count, created: GlobalSeq) {
+    fn push(&mut self, name: &str, count: StreamRecordCount, created: GlobalSeq) {
         let id = self.next_id();
         self.counts.push(count);
         self.created.push(created);
         self.names.push_str(name);
         self.name_ends.push(self.names.len() as u32);
-        self.enrol(id);
+        self.add_to_index(id);
     }
 
-    fn enrol(&mut self, id: StreamId) {
+    fn add_to_index(&mut self, id: StreamId) {
         self.by_name
-            .insert(self.by_name.tag(0, self.name(id).as_bytes()), id.0, |_| {
+            .insert(self.by_name.hash(0, self.name(id).as_bytes()), id.0, |_| {
                 true
             });
     }

@@ -4,77 +4,87 @@ use std::cmp::Reverse;
 use std::iter::successors;
 use std::time::Instant;
 
-use embarcadero_protocol::admin::{Action, ClientInfo, ClientState, ClientStream, Reply};
-use embarcadero_protocol::{
-    EndCause, Error, ErrorCode, Order, Origin, Result, SessionId, StreamId, Tick,
+use embarcadero_protocol::admin::{
+    AdminReply, ClientAction, ClientInfo, ClientState, ClientStream,
 };
-use embarcadero_sequencer::ClientRow;
+use embarcadero_protocol::{
+    ClientIdentity, Error, ErrorCode, MonotonicTime, Order, Result, SessionEndCause, SessionId,
+    StreamId,
+};
+use embarcadero_sequencer::ClientSessionRow;
 
-use super::{Admin, SEQUENCER_TIMEOUT};
-use crate::pipeline::{Ask, Desk};
+use super::{AdminService, SEQUENCER_TIMEOUT};
+use crate::pipeline::{ShardQueryClient, ShardQueryKind};
 
 /// The most streams of a client that are copied under one hold of the metadata lock, which blocks
 /// the journal. Also the most sessions that are listed as holding.
 const PAGE: usize = 1024;
 
-impl Admin {
-    pub(super) fn clients(&self) -> Result<Reply> {
+impl AdminService {
+    pub(super) fn clients(&self) -> Result<AdminReply> {
         let (now, shards, mut clients) = (
-            self.clock.now().tick,
-            self.office()?.desk.lock().shards(),
+            self.clock.now().monotonic,
+            self.office()?.shards.lock().shards(),
             Vec::new(),
         );
         for shard in 0..shards {
             let mut page = Some(0);
             while let Some(from) = page {
-                page = self.ask(shard, Ask::Page(from), now, &mut clients)?;
+                page = self.ask(shard, ShardQueryKind::ClientPage(from), now, &mut clients)?;
             }
         }
         clients.sort_by(|a, b| (&a.name, &a.actor).cmp(&(&b.name, &b.actor)));
-        Ok(Reply::Clients(clients))
+        Ok(AdminReply::Clients(clients))
     }
 
-    pub(super) fn holding(&self) -> Result<Reply> {
-        let (shards, mut clients) = (self.office()?.desk.lock().shards(), Vec::new());
-        (0..shards)
-            .try_for_each(|it| self.ask(it, Ask::Holding, Tick(0), &mut clients).map(drop))?;
+    pub(super) fn holding(&self) -> Result<AdminReply> {
+        let (shards, mut clients) = (self.office()?.shards.lock().shards(), Vec::new());
+        (0..shards).try_for_each(|it| {
+            self.ask(
+                it,
+                ShardQueryKind::HoldingSessions,
+                MonotonicTime(0),
+                &mut clients,
+            )
+            .map(drop)
+        })?;
         clients.sort_by_key(|client| (Reverse(client.held), client.session));
         clients.truncate(PAGE);
-        Ok(Reply::Clients(clients))
+        Ok(AdminReply::Clients(clients))
     }
 
     pub(super) fn client(
         &self,
-        action: Action,
+        action: ClientAction,
         name: String,
         actor: Option<String>,
-    ) -> Result<Reply> {
+    ) -> Result<AdminReply> {
         let (shard, mut clients) = (
-            Origin::bucket_of(&name) % self.office()?.desk.lock().shards(),
+            ClientIdentity::bucket_of(&name) % self.office()?.shards.lock().shards(),
             Vec::new(),
         );
         self.ask(
             shard,
-            Ask::Client {
+            ShardQueryKind::Client {
                 action,
                 name: name.clone(),
                 actor: actor.clone(),
             },
-            self.clock.now().tick,
+            self.clock.now().monotonic,
             &mut clients,
         )?;
-        objection(action, &name, actor.as_deref(), &clients).map_or(Ok(()), Err)?;
-        if action == Action::Show {
+        check_action(action, &name, actor.as_deref(), &clients).map_or(Ok(()), Err)?;
+        if action == ClientAction::Show {
             clients[0].streams = self.streams_of(clients[0].session)?;
         }
-        Ok(Reply::Clients(clients))
+        Ok(AdminReply::Clients(clients))
     }
 
     fn streams_of(&self, session: SessionId) -> Result<Vec<ClientStream>> {
         let (mut found, mut from) = (Vec::new(), StreamId::DEFAULT);
         loop {
-            let registry = self.registry.lock();
-            let next = |from| registry.standings.next_of(session, from);
+            let registry = self.metadata.lock();
+            let next = |from| registry.clients.next_stream_of(session, from);
             let page: Vec<_> = successors(next(from), |(id, ..)| next(StreamId(id.0 + 1)))
                 .take(PAGE)
                 .collect();
@@ -97,15 +107,15 @@ impl Admin {
     fn ask(
         &self,
         shard: usize,
-        ask: Ask,
-        after: Tick,
+        ask: ShardQueryKind,
+        after: MonotonicTime,
         clients: &mut Vec<ClientInfo>,
     ) -> Result<Option<u32>> {
         let office = self.office()?;
-        let mut desk = office.desk.lock();
+        let mut desk = office.shards.lock();
         let deadline = Instant::now() + SEQUENCER_TIMEOUT;
         let reply = desk
-            .ask(shard, ask, after, deadline, Desk::nap)
+            .query(shard, ask, after, deadline, ShardQueryClient::sleep_briefly)
             .ok_or_else(|| {
                 let why = format!(
                     "the sequencer has not taken the call in {SEQUENCER_TIMEOUT:?}, and may yet"
@@ -119,8 +129,8 @@ impl Admin {
 }
 
 /// Fails unless the name matches exactly one client, and the action applies to that client.
-fn objection(
-    action: Action,
+fn check_action(
+    action: ClientAction,
     name: &str,
     actor: Option<&str>,
     clients: &[ClientInfo],
@@ -140,29 +150,31 @@ fn objection(
             Error::invalid(format!("the actors {actors:?} each have a client {name:?}"))
                 .with_help("name one with --actor")
         }
-        (Action::Skip, [client]) if client.order != Order::Gapped => Error::invalid(format!(
+        (ClientAction::Skip, [client]) if client.order != Order::Gapped => Error::invalid(format!(
             "client {name:?} uses Order {}, and only Order 4 allows gaps",
             u8::from(client.order)
         )),
-        (Action::Skip, [ClientInfo { gap: None, .. }]) => {
+        (ClientAction::Skip, [ClientInfo { gap: None, .. }]) => {
             Error::invalid(format!("client {name:?} has no gap to skip"))
         }
         _ => return None,
     })
 }
 
-fn describe(row: &ClientRow) -> ClientInfo {
+fn describe(row: &ClientSessionRow) -> ClientInfo {
     let state = match row.ended {
         None => ClientState::Open,
         // A fenced session is followed at once by another, and a deleted one by nothing.
-        Some(EndCause::Closed | EndCause::Fenced | EndCause::Deleted) => ClientState::Closed,
-        Some(EndCause::Abandoned) => ClientState::Abandoned,
-        Some(EndCause::Expired) => ClientState::Expired,
-        Some(EndCause::Invalidated) => ClientState::Invalidated,
-        Some(EndCause::Banned) => ClientState::Banned,
+        Some(SessionEndCause::Closed | SessionEndCause::Fenced | SessionEndCause::Deleted) => {
+            ClientState::Closed
+        }
+        Some(SessionEndCause::Abandoned) => ClientState::Abandoned,
+        Some(SessionEndCause::Expired) => ClientState::Expired,
+        Some(SessionEndCause::Invalidated) => ClientState::Invalidated,
+        Some(SessionEndCause::Banned) => ClientState::Banned,
     };
-    let name = row.origin.client().unwrap_or_default().into();
-    let actor = row.origin.actor().into();
+    let name = row.identity.client().unwrap_or_default().into();
+    let actor = row.identity.actor().into();
     let mut info = ClientInfo::new(name, actor, row.session, row.order, state, row.last);
     info.held = row.held;
     info.gap = row.gap;

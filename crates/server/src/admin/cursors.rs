@@ -3,19 +3,21 @@
 
 use std::time::{Duration, Instant};
 
-use embarcadero_protocol::admin::{CursorCaller, CursorInfo, CursorOf, Listing, Reply};
+use embarcadero_protocol::admin::{
+    AdminReply, CursorCaller, CursorInfo, CursorSelector, StreamListing,
+};
 use embarcadero_protocol::{
-    CursorKey, CursorOwner, Error, ErrorCode, Memo, Origin, Result, Scope, StreamId, StreamRow,
-    StreamSeq,
+    ClientIdentity, CursorKey, CursorOwner, Error, ErrorCode, MetadataRecord, ReadScope, Result,
+    StreamId, StreamRow, StreamSeq,
 };
 
 use super::streams::check_actor;
-use super::{Admin, check_name};
-use crate::persistence::Cursors;
+use super::{AdminService, check_name};
+use crate::persistence::SavedCursors;
 
 const MAX_CURSORS: usize = 65_536;
 /// The most cursors that one entry deletes.
-const KEYS_IN_MEMO: usize = 32;
+const KEYS_PER_RECORD: usize = 32;
 /// How long a listing may read the journal to count lags.
 const LISTING_BUDGET: Duration = Duration::from_secs(1);
 /// The same budget for looking up one cursor. It is short because starting readers queue behind it.
@@ -23,15 +25,15 @@ const LOOKUP_BUDGET: Duration = Duration::from_millis(10);
 
 /// A cursor that is to be described.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Found {
+struct FoundCursor {
     key: CursorKey,
-    source: Source,
+    ownership: CursorOwnership,
     position: u64,
 }
 
 /// Where a cursor's position comes from.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Source {
+enum CursorOwnership {
     Owned,
     /// An unowned cursor stands in for the key.
     Inherited,
@@ -39,21 +41,21 @@ enum Source {
     Unowned,
 }
 
-impl Found {
+impl FoundCursor {
     /// Whether others may have made the cursor, so that only its stream's members may see it.
     fn needs_membership(&self) -> bool {
-        self.source != Source::Owned || self.key.owner == CursorOwner::Shared
+        self.ownership != CursorOwnership::Owned || self.key.owner == CursorOwner::Shared
     }
 }
 
-struct Described {
+struct DescribedCursor {
     info: CursorInfo,
     /// Whether the cursor is shared or unowned, and in a public stream.
     is_public: bool,
 }
 
-fn reply(described: Vec<Described>) -> Reply {
-    Reply::Cursors(described.into_iter().map(|cursor| cursor.info).collect())
+fn reply(described: Vec<DescribedCursor>) -> AdminReply {
+    AdminReply::Cursors(described.into_iter().map(|cursor| cursor.info).collect())
 }
 
 /// Every cursor, divided by whether its name may be shown to anyone.
@@ -65,18 +67,18 @@ pub struct CursorsByVisibility {
 }
 
 /// The cursors that a call is about.
-struct Selection<'a> {
+struct CursorSelection<'a> {
     name: &'a str,
     caller: CursorCaller,
     /// The owner that the call has named, if any.
     owner: Option<CursorOwner>,
 }
 
-impl<'a> Selection<'a> {
-    fn new(name: &'a str, of: &CursorOf) -> Result<Self> {
-        check_name("cursor", name, Origin::MAX_NAME)?;
+impl<'a> CursorSelection<'a> {
+    fn new(name: &'a str, of: &CursorSelector) -> Result<Self> {
+        check_name("cursor", name, ClientIdentity::MAX_NAME)?;
         let caller = of.caller.clone().unwrap_or_else(|| {
-            let local = CursorCaller::local(embarcadero_io::actor());
+            let local = CursorCaller::local(embarcadero_io::process_actor());
             CursorCaller {
                 actor: of.actor.clone().unwrap_or(local.actor),
                 ..local
@@ -103,7 +105,7 @@ impl<'a> Selection<'a> {
         })
     }
 
-    fn key(&self, scope: Scope) -> CursorKey {
+    fn key(&self, scope: ReadScope) -> CursorKey {
         let owner = self
             .owner
             .clone()
@@ -115,42 +117,43 @@ impl<'a> Selection<'a> {
         }
     }
 
-    fn find(&self, cursors: &Cursors, scope: Scope) -> Option<Found> {
+    fn find(&self, cursors: &SavedCursors, scope: ReadScope) -> Option<FoundCursor> {
         let key = self.key(scope);
         // Whether another actor's readers have a token is unknown, so assume that they have none.
         let has_token = self.caller.has_token && key.owner == self.caller.owner_in(scope);
         let position = cursors.position(&key, has_token)?;
         let source = if cursors.owned.contains_key(&key) {
-            Source::Owned
+            CursorOwnership::Owned
         } else {
-            Source::Inherited
+            CursorOwnership::Inherited
         };
-        Some(Found {
+        Some(FoundCursor {
             key,
-            source,
+            ownership: source,
             position,
         })
     }
 
     /// Whether the caller is an admin who has not said whose cursor is meant.
-    fn is_admins_default(&self) -> bool {
+    fn is_admin_without_owner(&self) -> bool {
         self.caller.is_admin && self.owner.is_none()
     }
 
     /// Another owner that has a cursor of this name, in `scope` or else in any.
-    fn other_owner(&self, cursors: &Cursors, scope: Option<Scope>) -> Option<String> {
-        let is_wanted = |other: Scope| scope.is_none_or(|scope| scope == other);
+    fn other_owner(&self, cursors: &SavedCursors, scope: Option<ReadScope>) -> Option<String> {
+        let is_wanted = |other: ReadScope| scope.is_none_or(|scope| scope == other);
         let mut owned = cursors.named(self.name);
         if let Some(key) = owned.find(|key| is_wanted(key.scope) && **key != self.key(key.scope)) {
             return Some(key.owner.as_str().into());
         }
         let mut scopes = cursors.scopes_of(self.name).into_iter();
-        let has_heir = scopes.any(|it| is_wanted(it) && cursors.has_other_heir(&self.key(it)));
+        let has_heir =
+            scopes.any(|it| is_wanted(it) && cursors.is_inherited_by_others(&self.key(it)));
         has_heir.then(|| CursorOwner::UNOWNED.into())
     }
 
     /// The actor that must be a member of a private stream for the call to reach its cursors.
-    fn member(&self, of: &CursorOf) -> Option<String> {
+    fn required_member(&self, of: &CursorSelector) -> Option<String> {
         if self.caller.is_admin {
             of.actor.clone()
         } else {
@@ -159,15 +162,19 @@ impl<'a> Selection<'a> {
     }
 }
 
-impl Admin {
+impl AdminService {
     /// The scope that a call names, if any. Fails if `member` is given and may not use the stream.
-    fn named_scope(&self, of: &CursorOf, member: Option<String>) -> Result<Option<Scope>> {
+    fn named_scope(
+        &self,
+        of: &CursorSelector,
+        member: Option<String>,
+    ) -> Result<Option<ReadScope>> {
         self.require_journal()?;
         Ok(match of.stream.as_deref() {
-            _ if of.all => Some(Scope::All),
+            _ if of.all => Some(ReadScope::All),
             None => None,
-            Some(StreamId::DEFAULT_NAME) => Some(Scope::DEFAULT),
-            Some(stream) => Some(Scope::Stream(
+            Some(StreamId::DEFAULT_NAME) => Some(ReadScope::DEFAULT),
+            Some(stream) => Some(ReadScope::Stream(
                 self.stream(stream.into(), member)?.streams[0].id,
             )),
         })
@@ -175,9 +182,9 @@ impl Admin {
 
     /// Looks up each scope's stream, with the rights of the actor paired with it. The scope of all
     /// streams is described as the default stream holding every record.
-    fn scope_rows(&self, scopes: &[(Scope, Option<String>)]) -> Result<Vec<StreamRow>> {
+    fn scope_rows(&self, scopes: &[(ReadScope, Option<String>)]) -> Result<Vec<StreamRow>> {
         let (records, has_streams) = {
-            let registry = self.registry.lock();
+            let registry = self.metadata.lock();
             (registry.records, registry.has_streams())
         };
         let whole_log = StreamRow {
@@ -190,7 +197,7 @@ impl Admin {
         let mut places = Vec::new();
         let mut wanted = Vec::new();
         for (place, (scope, actor)) in scopes.iter().enumerate() {
-            if has_streams && let Scope::Stream(id) = *scope {
+            if has_streams && let ReadScope::Stream(id) = *scope {
                 places.push(place);
                 wanted.push((id, actor.clone()));
             }
@@ -205,10 +212,10 @@ impl Admin {
     /// inherited cursors of streams that they may not use.
     fn describe(
         &self,
-        cursors: Vec<Found>,
+        cursors: Vec<FoundCursor>,
         caller: Option<&CursorCaller>,
         budget: Duration,
-    ) -> Result<Vec<Described>> {
+    ) -> Result<Vec<DescribedCursor>> {
         let deadline = Instant::now() + budget;
         let restricted = caller.filter(|caller| !caller.is_admin);
         let reader_of = |key: &CursorKey| match &key.owner {
@@ -224,13 +231,13 @@ impl Admin {
             if restricted.is_some() && !row.allowed && found.needs_membership() {
                 continue;
             }
-            let Found {
+            let FoundCursor {
                 key,
-                source,
+                ownership: source,
                 position,
             } = found;
             let lag = match (&key.owner, key.scope) {
-                (CursorOwner::Actor(actor), Scope::All) => {
+                (CursorOwner::Actor(actor), ReadScope::All) => {
                     self.lag_in_all(actor, &key.name, position, restricted.is_none(), deadline)?
                 }
                 _ if row.allowed => row.last_seq.0.saturating_sub(position),
@@ -238,22 +245,22 @@ impl Admin {
             };
             let own = caller.map_or(CursorOwner::Shared, |caller| caller.owner_in(key.scope));
             let is_public =
-                key.owner == CursorOwner::Shared && key.scope != Scope::All && !row.private;
-            let actor = if source == Source::Unowned {
+                key.owner == CursorOwner::Shared && key.scope != ReadScope::All && !row.private;
+            let actor = if source == CursorOwnership::Unowned {
                 Some(CursorOwner::UNOWNED.into())
             } else {
                 (key.owner != own).then(|| key.owner.as_str().into())
             };
-            let stream = (key.scope != Scope::All).then_some(row.name);
+            let stream = (key.scope != ReadScope::All).then_some(row.name);
             let info = CursorInfo::new(key.name, stream, StreamSeq(position), lag, actor);
-            described.push(Described { info, is_public });
+            described.push(DescribedCursor { info, is_public });
         }
         Ok(described)
     }
 
     pub fn cursors(&self) -> Result<CursorsByVisibility> {
         let mut cursors = CursorsByVisibility::default();
-        for Described { info, is_public } in self.describe_all(None)? {
+        for DescribedCursor { info, is_public } in self.describe_all(None)? {
             if is_public {
                 cursors.public.push(info);
             } else {
@@ -263,20 +270,20 @@ impl Admin {
         Ok(cursors)
     }
 
-    pub(super) fn list_cursors(&self, caller: Option<&CursorCaller>) -> Result<Reply> {
+    pub(super) fn list_cursors(&self, caller: Option<&CursorCaller>) -> Result<AdminReply> {
         self.describe_all(caller).map(reply)
     }
 
-    fn describe_all(&self, caller: Option<&CursorCaller>) -> Result<Vec<Described>> {
+    fn describe_all(&self, caller: Option<&CursorCaller>) -> Result<Vec<DescribedCursor>> {
         self.require_journal()?;
         let sees_all = caller.is_none_or(|caller| caller.is_admin);
         let mut listed = Vec::new();
-        let registry = self.registry.lock();
+        let registry = self.metadata.lock();
         for (key, &position) in &registry.cursors.owned {
             if sees_all || caller.is_some_and(|caller| caller.owner_in(key.scope) == key.owner) {
-                listed.push(Found {
+                listed.push(FoundCursor {
                     key: key.clone(),
-                    source: Source::Owned,
+                    ownership: CursorOwnership::Owned,
                     position,
                 });
             }
@@ -289,18 +296,18 @@ impl Admin {
             };
             let position = cursor.position;
             let Some(caller) = caller.filter(|_| !sees_all) else {
-                listed.push(Found {
+                listed.push(FoundCursor {
                     key: key(CursorOwner::Shared),
-                    source: Source::Unowned,
+                    ownership: CursorOwnership::Unowned,
                     position,
                 });
                 continue;
             };
             let key = key(caller.owner_in(*scope));
             if registry.cursors.inherited(&key, caller.has_token).is_some() {
-                listed.push(Found {
+                listed.push(FoundCursor {
                     key,
-                    source: Source::Inherited,
+                    ownership: CursorOwnership::Inherited,
                     position,
                 });
             }
@@ -310,13 +317,13 @@ impl Admin {
         self.describe(listed, caller, LISTING_BUDGET)
     }
 
-    pub(super) fn cursor(&self, name: String, of: &CursorOf) -> Result<Reply> {
-        let selection = Selection::new(&name, of)?;
+    pub(super) fn cursor(&self, name: String, of: &CursorSelector) -> Result<AdminReply> {
+        let selection = CursorSelection::new(&name, of)?;
         let scope = self
-            .named_scope(of, selection.member(of))?
-            .unwrap_or(Scope::DEFAULT);
+            .named_scope(of, selection.required_member(of))?
+            .unwrap_or(ReadScope::DEFAULT);
         let found = selection
-            .find(&self.registry.lock().cursors, scope)
+            .find(&self.metadata.lock().cursors, scope)
             .into_iter()
             .collect();
         self.describe(found, Some(&selection.caller), LOOKUP_BUDGET)
@@ -324,15 +331,15 @@ impl Admin {
     }
 
     /// The existing cursors of a selection, except those that the caller may not see.
-    fn existing(&self, selection: &Selection) -> Result<Vec<Found>> {
-        let registry = self.registry.lock();
+    fn existing(&self, selection: &CursorSelection) -> Result<Vec<FoundCursor>> {
+        let registry = self.metadata.lock();
         let scopes = registry.cursors.scopes_of(selection.name).into_iter();
         let found: Vec<_> = scopes
             .filter_map(|scope| selection.find(&registry.cursors, scope))
             .collect();
         drop(registry);
         let caller = &selection.caller;
-        if caller.is_admin || !found.iter().any(Found::needs_membership) {
+        if caller.is_admin || !found.iter().any(FoundCursor::needs_membership) {
             return Ok(found);
         }
         let scopes: Vec<_> = found
@@ -349,9 +356,9 @@ impl Admin {
     }
 
     /// The scope of a selection's only cursor, or the default stream if it has none.
-    fn implied_scope(&self, selection: &Selection) -> Result<Scope> {
+    fn implied_scope(&self, selection: &CursorSelection) -> Result<ReadScope> {
         match &self.existing(selection)?[..] {
-            [] => Ok(Scope::DEFAULT),
+            [] => Ok(ReadScope::DEFAULT),
             [only] => Ok(only.key.scope),
             _ => Err(
                 Error::invalid(format!("there are several cursors {:?}", selection.name))
@@ -361,8 +368,12 @@ impl Admin {
     }
 
     /// Refuses to create a cursor for an admin that probably means to move another owner's.
-    fn require_own_or_new(&self, selection: &Selection, scope: Option<Scope>) -> Result<()> {
-        let cursors = &self.registry.lock().cursors;
+    fn require_own_or_new(
+        &self,
+        selection: &CursorSelection,
+        scope: Option<ReadScope>,
+    ) -> Result<()> {
+        let cursors = &self.metadata.lock().cursors;
         let has_own = cursors.named(selection.name).any(|key| {
             scope.is_none_or(|scope| scope == key.scope) && *key == selection.key(key.scope)
         });
@@ -370,7 +381,9 @@ impl Admin {
             return Ok(());
         };
         let name = selection.name;
-        let own = selection.caller.owner_in(scope.unwrap_or(Scope::DEFAULT));
+        let own = selection
+            .caller
+            .owner_in(scope.unwrap_or(ReadScope::DEFAULT));
         let why = if other == CursorOwner::UNOWNED {
             format!("the cursor {name:?} is unowned, so --actor must say whose reader is meant")
         } else {
@@ -385,28 +398,28 @@ impl Admin {
     pub(super) fn set_cursor(
         &self,
         name: String,
-        of: &CursorOf,
+        of: &CursorSelector,
         position: u64,
         seen_in: Option<u64>,
-    ) -> Result<Reply> {
-        let selection = Selection::new(&name, of)?;
-        let member = selection.member(of);
+    ) -> Result<AdminReply> {
+        let selection = CursorSelection::new(&name, of)?;
+        let member = selection.required_member(of);
         let named_scope = self.named_scope(of, member.clone())?;
-        if seen_in.is_none() && selection.is_admins_default() {
+        if seen_in.is_none() && selection.is_admin_without_owner() {
             self.require_own_or_new(&selection, named_scope)?;
         }
         let scope = match named_scope {
             Some(scope) => scope,
             // Only readers set `seen_in`, and a reader that names no stream reads the default one.
-            None if seen_in.is_some() => Scope::DEFAULT,
+            None if seen_in.is_some() => ReadScope::DEFAULT,
             None => self.implied_scope(&selection)?,
         };
         let key = selection.key(scope);
-        if scope == Scope::All && key.owner == CursorOwner::Shared {
+        if scope == ReadScope::All && key.owner == CursorOwner::Shared {
             return Err(Error::invalid("a cursor of all streams is never shared")
                 .with_help("name its actor with --actor"));
         }
-        let region = &self.clerk.region;
+        let region = &self.writer.region;
         if seen_in.is_some_and(|it| it != region.identity().incarnation) {
             return Err(Error::new(
                 ErrorCode::NoServer,
@@ -416,14 +429,15 @@ impl Admin {
         let last = || {
             let row = self.scope_rows(&[(scope, member.clone())])?.remove(0);
             match &member {
-                Some(actor) if !row.allowed => Err(Listing::not_a_member(&row.name, actor)),
+                Some(actor) if !row.allowed => Err(StreamListing::not_a_member(&row.name, actor)),
                 _ => Ok(row.last_seq.0),
             }
         };
         // The record may be ordered but not yet counted in the metadata, so wait and check again.
         if position > last()? {
-            let ordered = region.seat().committed();
-            self.clerk.wait_until(|| self.clerk.durable() >= ordered)?;
+            let ordered = region.active_slot().committed();
+            self.writer
+                .wait_until(|| self.writer.durable_and_applied() >= ordered)?;
             let last = last()?;
             if position > last {
                 return Err(Error::invalid(format!(
@@ -431,7 +445,7 @@ impl Admin {
                 )));
             }
         }
-        let registry = self.registry.lock();
+        let registry = self.metadata.lock();
         if registry.cursors.owned.len() >= MAX_CURSORS
             && selection.find(&registry.cursors, scope).is_none()
         {
@@ -442,16 +456,18 @@ impl Admin {
             .with_help("forget one with `embarcadero cursor delete`"));
         }
         drop(registry);
-        self.record(Memo::SetOwnedCursor { key, position })
+        self.write_metadata(MetadataRecord::SetOwnedCursor { key, position })
     }
 
-    pub(super) fn delete_cursor(&self, name: String, of: &CursorOf) -> Result<Reply> {
+    pub(super) fn delete_cursor(&self, name: String, of: &CursorSelector) -> Result<AdminReply> {
         if of.owner.as_deref() == Some(CursorOwner::UNOWNED) {
             return self.delete_unowned(name, of);
         }
-        let selection = Selection::new(&name, of)?;
+        let selection = CursorSelection::new(&name, of)?;
         // A token's actor may delete its cursor in a stream that it is no longer a member of.
-        let member = selection.member(of).filter(|_| !selection.caller.has_token);
+        let member = selection
+            .required_member(of)
+            .filter(|_| !selection.caller.has_token);
         let scope = self.named_scope(of, member)?;
         let mut found = self.existing(&selection)?;
         found.retain(|cursor| scope.is_none_or(|scope| scope == cursor.key.scope));
@@ -460,7 +476,7 @@ impl Admin {
                 ErrorCode::UnknownCursor,
                 format!("there is no cursor {name:?}"),
             );
-            let other = selection.other_owner(&self.registry.lock().cursors, scope);
+            let other = selection.other_owner(&self.metadata.lock().cursors, scope);
             return Err(match other.filter(|_| selection.caller.is_admin) {
                 Some(other) => error.with_help(format!(
                     "there is another cursor of that name; to delete it, add `--actor {other}`"
@@ -469,14 +485,19 @@ impl Admin {
             });
         }
         let mut keys = Vec::new();
-        for Found { key, source, .. } in found {
-            if key.scope == Scope::All {
-                self.backlogs.forget(key.owner.as_str());
+        for FoundCursor {
+            key,
+            ownership: source,
+            ..
+        } in found
+        {
+            if key.scope == ReadScope::All {
+                self.backlogs.invalidate(key.owner.as_str());
             }
             // An admin's listing shows the unowned cursor and not the inherited one, so the admin
             // means the unowned cursor.
-            if source == Source::Inherited && selection.is_admins_default() {
-                self.record(Memo::DeleteCursor {
+            if source == CursorOwnership::Inherited && selection.is_admin_without_owner() {
+                self.write_metadata(MetadataRecord::DeleteCursor {
                     name: key.name,
                     scope: key.scope,
                 })?;
@@ -485,17 +506,17 @@ impl Admin {
             }
         }
         // A name can have a cursor in every stream, and each record must fit the server's lane.
-        for keys in keys.chunks(KEYS_IN_MEMO) {
-            self.record(Memo::DeleteOwnedCursors(keys.to_vec()))?;
+        for keys in keys.chunks(KEYS_PER_RECORD) {
+            self.write_metadata(MetadataRecord::DeleteOwnedCursors(keys.to_vec()))?;
         }
-        Ok(Reply::Done)
+        Ok(AdminReply::Done)
     }
 
     /// Deletes a name's unowned cursors for all who inherit them. Only an admin gets here, because
     /// only an admin can name an owner.
-    fn delete_unowned(&self, name: String, of: &CursorOf) -> Result<Reply> {
+    fn delete_unowned(&self, name: String, of: &CursorSelector) -> Result<AdminReply> {
         let scope = self.named_scope(of, None)?;
-        let registry = self.registry.lock();
+        let registry = self.metadata.lock();
         let exists = registry
             .cursors
             .unowned
@@ -508,9 +529,9 @@ impl Admin {
             let why = format!("there is no unowned cursor {name:?}");
             return Err(Error::new(ErrorCode::UnknownCursor, why));
         }
-        self.record(match scope {
-            Some(scope) => Memo::DeleteCursor { name, scope },
-            None => Memo::DeleteCursors { name },
+        self.write_metadata(match scope {
+            Some(scope) => MetadataRecord::DeleteCursor { name, scope },
+            None => MetadataRecord::DeleteCursors { name },
         })
     }
 }

@@ -9,11 +9,11 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use embarcadero_io::Shared;
+use embarcadero_io::SharedMutex;
 use embarcadero_protocol::{Entry, Result, StreamId};
 use embarcadero_storage::journal::{Disk, Journal};
 
-use super::Admin;
+use super::AdminService;
 
 /// The entries that are read between two checks of the deadline.
 const STRIDE: usize = 1 << 14;
@@ -22,7 +22,7 @@ const OVERTIME: Duration = Duration::from_secs(1);
 
 /// What has been counted of the records after a cursor.
 #[derive(Clone, Default)]
-struct Backlog {
+struct CursorBacklog {
     /// The term in which the count was made. In another term, the streams' members may have changed.
     term: u64,
     /// The records after `counted.start`, up to and including `counted.end`.
@@ -34,27 +34,27 @@ struct Backlog {
 }
 
 /// Remembers the backlog of each cursor of all streams between calls.
-pub struct Backlogs {
+pub struct CursorBacklogCache {
     disk: Arc<dyn Disk>,
     /// By the actor, and then by the cursor's name.
-    counts: Shared<HashMap<String, HashMap<String, Backlog>>>,
+    counts: SharedMutex<HashMap<String, HashMap<String, CursorBacklog>>>,
 }
 
-impl Backlogs {
+impl CursorBacklogCache {
     pub fn new(disk: Arc<dyn Disk>) -> Self {
         Self {
             disk,
-            counts: Shared::default(),
+            counts: SharedMutex::default(),
         }
     }
 
     /// Drops what has been counted for an actor, whose rights or cursors have changed.
-    pub(super) fn forget(&self, actor: &str) {
+    pub(super) fn invalidate(&self, actor: &str) {
         self.counts.lock().remove(actor);
     }
 }
 
-impl Admin {
+impl AdminService {
     /// Counts the records after `position` that an actor may read. Records that are trimmed,
     /// damaged or not reached by the deadline may be private, so they count only `with_unknown`.
     /// The next call continues with the records that this call did not reach.
@@ -67,7 +67,7 @@ impl Admin {
         deadline: Instant,
     ) -> Result<u64> {
         let (records, may_be_hidden) = {
-            let registry = self.registry.lock();
+            let registry = self.metadata.lock();
             (registry.records, registry.may_have_private_stream)
         };
         if !may_be_hidden || position >= records {
@@ -87,7 +87,7 @@ impl Admin {
                 .or_default()
                 .clone()
         };
-        let mut backlog = Backlog {
+        let mut backlog = CursorBacklog {
             term,
             counted: position..position,
             hidden: 0,
@@ -130,8 +130,13 @@ impl Admin {
 
     /// Counts the durable records after `wanted.start`, up to and including `wanted.end`, that an
     /// actor may not read. Reads at least one stride, even after the deadline.
-    fn count_hidden(&self, actor: &str, wanted: Range<u64>, deadline: Instant) -> Result<Count> {
-        let mut count = Count {
+    fn count_hidden(
+        &self,
+        actor: &str,
+        wanted: Range<u64>,
+        deadline: Instant,
+    ) -> Result<HiddenRecordCount> {
+        let mut count = HiddenRecordCount {
             counted: wanted.start..wanted.start,
             hidden: 0,
             has_reached_end: false,
@@ -159,28 +164,28 @@ impl Admin {
         &self,
         wanted: Range<u64>,
         deadline: Instant,
-        count: &mut Count,
+        count: &mut HiddenRecordCount,
         by_stream: &mut BTreeMap<StreamId, u64>,
     ) -> Result<()> {
-        let durable = self.clerk.durable();
+        let durable = self.writer.durable_and_applied();
         let Some(journal) = Journal::open(&self.backlogs.disk)? else {
             return Ok(());
         };
         let mut cursor = journal
             .seek(|point| point.seq <= durable && point.records <= wanted.start)?
-            .skimming();
-        if cursor.point().records > wanted.start {
-            count.counted = cursor.point().records..cursor.point().records;
+            .without_payloads();
+        if cursor.position().records > wanted.start {
+            count.counted = cursor.position().records..cursor.position().records;
         }
         loop {
             for _ in 0..STRIDE {
-                if cursor.point().seq >= durable || count.counted.end >= wanted.end {
+                if cursor.position().seq >= durable || count.counted.end >= wanted.end {
                     count.has_reached_end = true;
                     return Ok(());
                 }
                 let (entry, _) = cursor.advance()?;
                 let through = cursor
-                    .point()
+                    .position()
                     .records
                     .min(wanted.end)
                     .max(count.counted.end);
@@ -197,7 +202,7 @@ impl Admin {
 }
 
 /// The result of one pass over the journal.
-struct Count {
+struct HiddenRecordCount {
     counted: Range<u64>,
     hidden: u64,
     /// Whether the pass has come to the last record that was wanted, or that is durable.

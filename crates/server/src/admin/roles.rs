@@ -2,35 +2,41 @@
 
 use std::time::{Duration, Instant};
 
-use embarcadero_protocol::admin::{Call, Reply, only_a_copy};
+use embarcadero_protocol::admin::{AdminCall, AdminReply, read_only_follower};
 use embarcadero_protocol::{Error, ErrorCode, Result};
-use embarcadero_shm::committee::{Committee, Role};
-use embarcadero_storage::history::notes::Charter;
+use embarcadero_shm::committee::{CommitteeSharedState, MemberPhase};
+use embarcadero_storage::history::notes::CommitteeConfig;
 
-use super::{Admin, stopping};
+use super::{AdminService, stopping_error};
 
 /// How long a handover waits for its member to catch up.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(10);
 
-impl Admin {
-    pub(super) fn answer(&self, call: Call) -> Result<Reply> {
-        match (self.clerk.region.committee(), &call) {
-            (_, Call::Settings) => self.carry_out(call),
+impl AdminService {
+    pub(super) fn answer(&self, call: AdminCall) -> Result<AdminReply> {
+        match (self.writer.region.committee(), &call) {
+            (_, AdminCall::Settings) => self.execute(call),
             (Some(committee), _) => self.answer_as_member(&committee, call),
-            _ if !self.clerk.region.policy().is_copy => self.carry_out(call),
-            (_, Call::Tokens | Call::TokenHashes | Call::IsPublic) => self.carry_out(call),
+            _ if !self.writer.region.policy().is_follower => self.execute(call),
+            (_, AdminCall::Tokens | AdminCall::TokenHashes | AdminCall::IsPublic) => {
+                self.execute(call)
+            }
             // On this error the caller looks the streams up in the journal.
-            (_, Call::Stream { .. } | Call::Streams { .. }) => Err(Error::new(
+            (_, AdminCall::Stream { .. } | AdminCall::Streams { .. }) => Err(Error::new(
                 ErrorCode::NoServer,
                 "a follower has no sequencer",
             )),
-            _ => Err(only_a_copy()),
+            _ => Err(read_only_follower()),
         }
     }
 
-    fn answer_as_member(&self, committee: &Committee, call: Call) -> Result<Reply> {
+    fn answer_as_member(
+        &self,
+        committee: &CommitteeSharedState,
+        call: AdminCall,
+    ) -> Result<AdminReply> {
         let Ok(term) = self.office().map(|office| office.term) else {
-            return Ok(Reply::NotActive);
+            return Ok(AdminReply::NotActive);
         };
         let is_active = || {
             committee
@@ -39,58 +45,62 @@ impl Admin {
                 .all(|member| member.claim() <= term)
         };
         if !is_active() {
-            return Ok(Reply::NotActive);
+            return Ok(AdminReply::NotActive);
         }
-        let (is_repeatable, is_handover) =
-            (call.is_repeatable(), matches!(call, Call::Handover { .. }));
+        let (is_repeatable, is_handover) = (
+            call.is_idempotent(),
+            matches!(call, AdminCall::Handover { .. }),
+        );
         let needs_only_sequencer = matches!(
             call,
-            Call::Stream { .. }
-                | Call::Streams { .. }
-                | Call::Members { .. }
-                | Call::SuspendedMembers
-                | Call::List
-                | Call::Holding
+            AdminCall::Stream { .. }
+                | AdminCall::Streams { .. }
+                | AdminCall::Members { .. }
+                | AdminCall::SuspendedMembers
+                | AdminCall::List
+                | AdminCall::Holding
         );
         // Other members' journals may have made entries durable that this server has not applied.
-        let durable = self.clerk.region.seat().durable();
-        let reply = (self.clerk)
-            .wait_until(|| needs_only_sequencer || is_handover || self.clerk.durable() >= durable)
-            .and_then(|()| self.carry_out(call));
+        let durable = self.writer.region.active_slot().durable();
+        let reply = (self.writer)
+            .wait_until(|| {
+                needs_only_sequencer || is_handover || self.writer.durable_and_applied() >= durable
+            })
+            .and_then(|()| self.execute(call));
         // If this member was deposed during the call, the reply may rest on stale state.
-        let is_void = !(is_active() && (self.clerk.is_running)() || is_handover && reply.is_ok());
+        let is_void = !(is_active() && (self.writer.is_running)() || is_handover && reply.is_ok());
         if is_void && is_repeatable {
-            Ok(Reply::NotActive)
+            Ok(AdminReply::NotActive)
         } else {
             reply
         }
     }
 
-    pub(super) fn hand_over(&self, name: &str) -> Result<Reply> {
-        let region = &self.clerk.region;
+    pub(super) fn hand_over(&self, name: &str) -> Result<AdminReply> {
+        let region = &self.writer.region;
         let committee = region.committee().ok_or_else(|| {
             Error::invalid("this log has one server, and no committee")
                 .with_help("set committee.members, and start each with `serve --member NAME`")
         })?;
-        let charter = Charter::of(&committee).expect("a member has read it");
+        let charter = CommitteeConfig::of(&committee).expect("a member has read it");
         let names: Vec<_> = charter.members.iter().map(|(name, _)| name).collect();
         let heir = names.iter().position(|it| *it == name).ok_or_else(|| {
             Error::invalid(format!("there is no member {name:?}; there are {names:?}"))
         })?;
-        let (since, bell) = (Instant::now(), committee.bell());
-        *self.heir.lock() = Some(heir);
+        let (since, bell) = (Instant::now(), committee.doorbell());
+        *self.handover_target.lock() = Some(heir);
         bell.ring();
         let result = loop {
-            let (alarm, active) = (bell.arm(), region.seat().index());
-            let bulletin = committee.members[heir].bulletin();
-            let why = match bulletin.role {
-                Role::Leading if active == heir => break Ok(Reply::Done),
-                _ if !(self.clerk.is_running)()
+            let (alarm, active) = (bell.arm(), region.active_slot().index());
+            let bulletin = committee.members[heir].status();
+            let why = match bulletin.phase {
+                MemberPhase::Leading if active == heir => break Ok(AdminReply::Done),
+                _ if !(self.writer.is_running)()
                     || ![region.member(), Some(heir)].contains(&Some(active)) =>
                 {
-                    break Err(stopping());
+                    break Err(stopping_error());
                 }
-                Role::Absent => "is down",
+                MemberPhase::Absent => "is down",
                 // A member that has just started gets a moment to be seen as up.
                 _ if !committee.is_up(heir) && since.elapsed() > HANDOVER_TIMEOUT / 50 => "is down",
                 _ if bulletin.is_leaving => "is stopping",
@@ -107,7 +117,7 @@ impl Admin {
                     .with_help("`embarcadero status` shows how the members are"),
             );
         };
-        *self.heir.lock() = None;
+        *self.handover_target.lock() = None;
         result
     }
 }

@@ -4,15 +4,15 @@
 use std::sync::mpsc::RecvTimeoutError;
 use std::time::Instant;
 
-use embarcadero_io::CHECK_EVERY;
-use embarcadero_protocol::admin::{Listing, Reply, SuspendedMember};
+use embarcadero_io::HEALTH_CHECK_INTERVAL;
+use embarcadero_protocol::admin::{AdminReply, StreamListing, SuspendedMember};
 use embarcadero_protocol::{
-    Actor, ChangeKind, Error, ErrorCode, GlobalSeq, Origin, Refusal, Request, Result, StreamId,
-    StreamRow, Verdict,
+    ActorName, ClientIdentity, Error, ErrorCode, GlobalSeq, LaneRequest, Refusal, Result,
+    StreamChangeKind, StreamId, StreamRow, Verdict,
 };
-use embarcadero_sequencer::streams::Streams;
+use embarcadero_sequencer::streams::StreamTable;
 
-use super::{Admin, SEQUENCER_TIMEOUT, check_name, stopping};
+use super::{AdminService, SEQUENCER_TIMEOUT, check_name, stopping_error};
 
 /// The most grants that one query of the GOI writer examines.
 const GRANTS: usize = 8192;
@@ -22,7 +22,9 @@ pub(super) fn check_actor(actor: &str) -> Result<()> {
         .split_once(':')
         .filter(|(_, name)| !name.is_empty())
         .map(|(kind, _)| kind);
-    if matches!(kind, Some("user" | "client" | "system")) && actor.len() <= Origin::MAX_ACTOR {
+    if matches!(kind, Some("user" | "client" | "system"))
+        && actor.len() <= ClientIdentity::MAX_ACTOR
+    {
         return Ok(());
     }
     Err(Error::invalid(format!("{actor:?} is no actor")).with_help(
@@ -30,16 +32,16 @@ pub(super) fn check_actor(actor: &str) -> Result<()> {
     ))
 }
 
-impl Admin {
+impl AdminService {
     fn enquire<T: Send + 'static>(
         &self,
-        look: impl FnOnce(&Streams, GlobalSeq) -> T + Send + 'static,
+        look: impl FnOnce(&StreamTable, GlobalSeq) -> T + Send + 'static,
     ) -> Result<T> {
-        let (answer, since) = (self.office()?.window.lock().enquire(look), Instant::now());
+        let (answer, since) = (self.office()?.streams.lock().query(look), Instant::now());
         loop {
-            match answer.recv_timeout(CHECK_EVERY) {
+            match answer.recv_timeout(HEALTH_CHECK_INTERVAL) {
                 Ok(answer) => return Ok(answer),
-                _ if !(self.clerk.is_running)() => return Err(stopping()),
+                _ if !(self.writer.is_running)() => return Err(stopping_error()),
                 Err(RecvTimeoutError::Timeout)
                     if since.elapsed() < SEQUENCER_TIMEOUT && self.office().is_ok() => {}
                 Err(_) => {
@@ -56,21 +58,21 @@ impl Admin {
     /// a crash, such a stream's number could be given to another stream.
     fn list(
         &self,
-        pick: impl FnOnce(&Streams) -> Vec<StreamRow> + Send + 'static,
-    ) -> Result<Listing> {
-        let identity = self.clerk.region.identity();
+        pick: impl FnOnce(&StreamTable) -> Vec<StreamRow> + Send + 'static,
+    ) -> Result<StreamListing> {
+        let identity = self.writer.region.identity();
         let mut listing =
             self.enquire(move |streams, seq| streams.listing(identity, seq, pick(streams)))?;
-        let durable = GlobalSeq(self.clerk.durable_in(&self.clerk.region.seat()));
+        let durable = GlobalSeq(self.writer.durable_in(&self.writer.region.active_slot()));
         listing.streams.retain(|row| row.created <= durable);
         Ok(listing)
     }
 
     /// Lists the one stream of this name. Fails if there is none, or the actor may not use it.
-    pub(super) fn stream(&self, name: String, actor: Option<String>) -> Result<Listing> {
+    pub(super) fn stream(&self, name: String, actor: Option<String>) -> Result<StreamListing> {
         let (wanted, asker) = (name.clone(), actor.clone());
         let listing = self.list(move |streams| streams.rows_named(&wanted, asker.as_deref()))?;
-        listing.require(&name, actor.as_deref())
+        listing.require_access(&name, actor.as_deref())
     }
 
     pub(super) fn streams(
@@ -78,7 +80,7 @@ impl Admin {
         from: StreamId,
         count: u32,
         actor: Option<String>,
-    ) -> Result<Listing> {
+    ) -> Result<StreamListing> {
         self.list(move |streams| streams.page(from, count, actor.as_deref()))
     }
 
@@ -90,9 +92,12 @@ impl Admin {
     /// The streams that have these numbers, each with the rights of the actor paired with it.
     pub(super) fn rows_for(&self, wanted: &[(StreamId, Option<String>)]) -> Result<Vec<StreamRow>> {
         let mut rows = Vec::new();
-        for page in wanted.chunks(Listing::PAGE as usize).map(<[_]>::to_vec) {
+        for page in wanted
+            .chunks(StreamListing::PAGE_ROWS as usize)
+            .map(<[_]>::to_vec)
+        {
             // A repair can drop the newest streams but keep entries that mention them.
-            let row = |streams: &Streams, (id, actor): (StreamId, Option<String>)| {
+            let row = |streams: &StreamTable, (id, actor): (StreamId, Option<String>)| {
                 let found = streams.row(id, actor.as_deref());
                 found.unwrap_or_else(|| StreamRow {
                     id,
@@ -108,13 +113,14 @@ impl Admin {
         Ok(rows)
     }
 
-    pub(super) fn create_streams(&self, names: &[String], private: bool) -> Result<Reply> {
+    pub(super) fn create_streams(&self, names: &[String], private: bool) -> Result<AdminReply> {
         names
             .iter()
             .try_for_each(|name| check_name("stream", name, StreamId::MAX_NAME))?;
         // An earlier call may have timed out with its creation pending. Wait until that shows.
-        let ordered = self.clerk.region.seat().committed();
-        self.clerk.wait_until(|| self.clerk.durable() >= ordered)?;
+        let ordered = self.writer.region.active_slot().committed();
+        self.writer
+            .wait_until(|| self.writer.durable_and_applied() >= ordered)?;
         let clash = self
             .named(names)?
             .streams
@@ -127,11 +133,11 @@ impl Admin {
             )));
         }
         let kind = if private {
-            ChangeKind::CreatePrivate
+            StreamChangeKind::CreatePrivate
         } else {
-            ChangeKind::CreatePublic
+            StreamChangeKind::CreatePublic
         };
-        let verdicts = self.clerk.submit(names, |crc| Request::Change {
+        let verdicts = self.writer.submit(names, |crc| LaneRequest::ChangeStream {
             kind,
             stream: StreamId::DEFAULT,
             crc,
@@ -146,15 +152,18 @@ impl Admin {
                 format!("the log has no room for the stream {name:?}, or any after it"),
             )
             .with_help("raise streams.max")),
-            None => self.named(names).map(Reply::Streams),
+            None => self.named(names).map(AdminReply::Streams),
         }
     }
 
     /// Lists the named streams that exist.
-    fn named(&self, names: &[String]) -> Result<Listing> {
+    fn named(&self, names: &[String]) -> Result<StreamListing> {
         let mut listing = self.list(|_| Vec::new())?;
-        for names in names.chunks(Listing::PAGE as usize).map(<[_]>::to_vec) {
-            let named = move |streams: &Streams| {
+        for names in names
+            .chunks(StreamListing::PAGE_ROWS as usize)
+            .map(<[_]>::to_vec)
+        {
+            let named = move |streams: &StreamTable| {
                 names
                     .iter()
                     .flat_map(|name| streams.rows_named(name, None))
@@ -179,31 +188,33 @@ impl Admin {
 
     pub(super) fn change_members(
         &self,
-        kind: ChangeKind,
+        kind: StreamChangeKind,
         stream: String,
         member: &str,
-    ) -> Result<Reply> {
+    ) -> Result<AdminReply> {
         check_actor(member)?;
-        if kind == ChangeKind::Grant && member == Actor::ANONYMOUS {
+        if kind == StreamChangeKind::Grant && member == ActorName::ANONYMOUS {
             return Err(Error::invalid(format!(
                 "{member:?} cannot be a member: a connection without a token never uses a private stream"
             ))
             .with_help("make a token with `embarcadero token create`, and grant the stream to its actor"));
         }
         let StreamRow { id, name, .. } = self.private(stream)?;
-        let verdicts = self.clerk.submit(&[member], |crc| Request::Change {
-            kind,
-            stream: id,
-            crc,
-        });
-        self.backlogs.forget(member);
+        let verdicts = self
+            .writer
+            .submit(&[member], |crc| LaneRequest::ChangeStream {
+                kind,
+                stream: id,
+                crc,
+            });
+        self.backlogs.invalidate(member);
         match verdicts?[..] {
-            [Verdict::Noted] if kind == ChangeKind::Revoke => self.vouch_for_revocation(),
-            [Verdict::Noted] => Ok(Reply::Done),
-            [Verdict::Refused(Refusal::NotAMember, _)] => Err(Listing::not_a_member(&name, member)
-                .with_help(
-                    "there is nothing to revoke; `embarcadero stream members` shows who is",
-                )),
+            [Verdict::Noted] if kind == StreamChangeKind::Revoke => self.persist_revocation(),
+            [Verdict::Noted] => Ok(AdminReply::Done),
+            [Verdict::Refused(Refusal::NotAMember, _)] => Err(StreamListing::not_a_member(
+                &name, member,
+            )
+            .with_help("there is nothing to revoke; `embarcadero stream members` shows who is")),
             _ => Err(Error::new(
                 ErrorCode::TableFull,
                 "the log has no room for another member",
@@ -216,9 +227,9 @@ impl Admin {
     /// queue behind this call.
     fn grants(
         &self,
-        list: fn(&Streams) -> &[(StreamId, Actor)],
+        list: fn(&StreamTable) -> &[(StreamId, ActorName)],
         is_wanted: impl Fn(StreamId) -> bool + Copy + Send + 'static,
-    ) -> Result<Vec<(StreamId, Actor)>> {
+    ) -> Result<Vec<(StreamId, ActorName)>> {
         let mut grants = Vec::new();
         for page in 0.. {
             let found = self.enquire(move |streams, _| {
@@ -236,25 +247,25 @@ impl Admin {
         Ok(grants)
     }
 
-    pub(super) fn members(&self, stream: String) -> Result<Reply> {
+    pub(super) fn members(&self, stream: String) -> Result<AdminReply> {
         let wanted = self.private(stream)?.id;
-        let grants = self.grants(Streams::grants, move |id| id == wanted)?;
+        let grants = self.grants(StreamTable::grants, move |id| id == wanted)?;
         let mut members: Vec<_> = grants
             .iter()
             .map(|(_, actor)| actor.as_str().into())
             .collect();
         members.sort_unstable();
-        Ok(Reply::Members(members))
+        Ok(AdminReply::Members(members))
     }
 
-    pub(super) fn suspended_members(&self) -> Result<Reply> {
-        let grants = self.grants(Streams::suspended_grants, |_| true)?;
+    pub(super) fn suspended_members(&self) -> Result<AdminReply> {
+        let grants = self.grants(StreamTable::suspended_grants, |_| true)?;
         let rows = self.rows(grants.iter().map(|(id, _)| *id).collect())?;
         let mut members = Vec::new();
         for (row, (_, actor)) in rows.into_iter().zip(grants) {
             members.push(SuspendedMember::new(row.name, actor.as_str().into()));
         }
         members.sort_unstable();
-        Ok(Reply::SuspendedMembers(members))
+        Ok(AdminReply::SuspendedMembers(members))
     }
 }

@@ -3,50 +3,50 @@
 
 use std::time::Duration;
 
-use embarcadero_io::net::member::MemberKey;
-use embarcadero_protocol::wire::{self, FromBroker};
-use embarcadero_protocol::{Error, ErrorCode, Policy, Result};
-use embarcadero_shm::{Region, SeatView};
-use embarcadero_storage::history::locator::Locator;
-use embarcadero_storage::history::notes::Charter;
-use embarcadero_storage::local::Local;
-use embarcadero_storage::local::watch::Watch;
+use embarcadero_io::net::committee_key::CommitteeKey;
+use embarcadero_protocol::wire::{self, BrokerFrame};
+use embarcadero_protocol::{ClientPolicy, Error, ErrorCode, Result};
+use embarcadero_shm::{MemberSlotView, Region};
+use embarcadero_storage::history::notes::CommitteeConfig;
+use embarcadero_storage::history::region_file::RegionFile;
+use embarcadero_storage::local_log::LocalLog;
+use embarcadero_storage::local_log::server_monitor::ServerMonitor;
 
 use super::port::Port;
 
 pub struct Berth {
     pub region: Region,
-    pub seat: SeatView,
-    pub policy: Policy,
+    pub seat: MemberSlotView,
+    pub policy: ClientPolicy,
     /// None while every lane has another owner.
     pub port: Option<Port>,
     /// What a committee's members prove to each other's brokers that they hold.
-    pub member_key: Option<MemberKey>,
-    locator: Locator,
+    pub member_key: Option<CommitteeKey>,
+    locator: RegionFile,
     /// The lineage of the locator, encoded for a welcome.
     lineage: Vec<u8>,
-    watch: Watch,
+    watch: ServerMonitor,
 }
 
 impl Berth {
     /// A place in the region that is being served now, if there is one.
-    pub fn find(log: &Local) -> Result<Option<Self>> {
-        let Some(locator) = Locator::read(&*log.disk)? else {
+    pub fn find(log: &LocalLog) -> Result<Option<Self>> {
+        let Some(locator) = RegionFile::read(&*log.disk)? else {
             return Ok(None);
         };
         let Some(region) = log.map_region(&locator)? else {
             return Ok(None);
         };
         let (seat, policy, watch) = (
-            region.seat(),
+            region.active_slot(),
             region.policy(),
-            Watch::new(log, &region, Duration::MAX),
+            ServerMonitor::new(log, &region, Duration::MAX),
         );
-        let charter = region.committee().as_ref().and_then(Charter::of);
+        let charter = region.committee().as_ref().and_then(CommitteeConfig::of);
         let member_key = charter
-            .map(|charter| MemberKey::new(&charter.secret))
+            .map(|charter| CommitteeKey::new(&charter.secret))
             .transpose()?;
-        let lineage = wire::encode_lineage(&locator.lineage);
+        let lineage = wire::encode_incarnation_history(&locator.history);
         let mut berth = Self {
             region,
             seat,
@@ -64,7 +64,7 @@ impl Berth {
     }
 
     pub fn claim_lane(&mut self) {
-        if self.port.is_none() && !self.policy.is_copy {
+        if self.port.is_none() && !self.policy.is_follower {
             self.port = self
                 .region
                 .claim_lane()
@@ -75,8 +75,8 @@ impl Berth {
     }
 
     pub fn port(&mut self) -> Result<&mut Port> {
-        if self.policy.is_copy {
-            return Err(embarcadero_protocol::admin::only_a_copy());
+        if self.policy.is_follower {
+            return Err(embarcadero_protocol::admin::read_only_follower());
         }
         self.port.as_mut().ok_or_else(|| {
             Error::new(ErrorCode::NoFreeLane, "the broker has found no free lane")
@@ -90,7 +90,7 @@ impl Berth {
 
     /// Whether any but a committee's members may come in.
     pub fn is_open(&self) -> bool {
-        self.locator.is_open(&self.region)
+        self.locator.admits_clients(&self.region)
     }
 
     /// Whether it must be given up. A server that adopts the region after a crash is no reason, unless
@@ -105,10 +105,10 @@ impl Berth {
     /// Other clients wait for a committee's next region to open. A broker must be in it before, since the
     /// members that are behind catch up through it.
     fn is_superseded(&self) -> bool {
-        let is_later = |it: Locator| it.identity() != self.locator.identity();
+        let is_later = |it: RegionFile| it.identity() != self.locator.identity();
         self.member_key.is_some()
             && !self.is_served()
-            && Locator::read(&*self.watch.log().disk)
+            && RegionFile::read(&*self.watch.log().disk)
                 .ok()
                 .flatten()
                 .is_some_and(is_later)
@@ -117,15 +117,15 @@ impl Berth {
     /// With no journal, an entry is as durable as it will ever be once it is ordered.
     #[inline]
     pub fn durable(&self) -> u64 {
-        if self.policy.journal {
+        if self.policy.has_journal {
             self.seat.durable()
         } else {
             self.seat.committed()
         }
     }
 
-    pub fn pulse(&self) -> FromBroker<'static> {
-        FromBroker::Pulse {
+    pub fn pulse(&self) -> BrokerFrame<'static> {
+        BrokerFrame::Pulse {
             heartbeat: self.seat.heartbeat(),
             durable: self.durable(),
         }
@@ -138,19 +138,19 @@ impl Berth {
         seen: u64,
         actor: &'a str,
         needs_token: bool,
-    ) -> FromBroker<'a> {
-        let Policy {
+    ) -> BrokerFrame<'a> {
+        let ClientPolicy {
             max_record,
             max_window,
             resend_after,
-            journal,
+            has_journal: journal,
             ..
         } = self.policy;
         let (identity, (survivor, is_exact)) = (
             self.region.identity(),
-            self.locator.survivor_of(seen.min(u64::MAX - 1)),
+            self.locator.surviving_entries(seen.min(u64::MAX - 1)),
         );
-        FromBroker::Welcome {
+        BrokerFrame::Welcome {
             version: version.min(wire::VERSION),
             log: identity.log,
             incarnation: identity.incarnation,

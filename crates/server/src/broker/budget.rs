@@ -6,18 +6,18 @@ use std::sync::atomic::Ordering::Relaxed;
 
 /// Clones share what is in use.
 #[derive(Clone)]
-pub struct Budget {
+pub struct ResourceBudget {
     used: Arc<AtomicUsize>,
     capacity: usize,
 }
 
 /// A share, which goes back when this is dropped.
-pub struct Grant {
+pub struct BudgetPermit {
     used: Arc<AtomicUsize>,
     amount: usize,
 }
 
-impl Budget {
+impl ResourceBudget {
     pub fn new(capacity: usize) -> Self {
         Self {
             used: Arc::default(),
@@ -45,20 +45,20 @@ impl Budget {
         used == 0 || used + amount <= self.capacity
     }
 
-    pub fn take(&self, amount: usize) -> Option<Grant> {
+    pub fn try_acquire(&self, amount: usize) -> Option<BudgetPermit> {
         self.used
             .fetch_update(Relaxed, Relaxed, |used| {
                 self.fits(used, amount).then(|| used + amount)
             })
             .ok()?;
-        Some(Grant {
+        Some(BudgetPermit {
             used: self.used.clone(),
             amount,
         })
     }
 }
 
-impl Drop for Grant {
+impl Drop for BudgetPermit {
     fn drop(&mut self) {
         self.used.fetch_sub(self.amount, Relaxed);
     }

@@ -1,28 +1,30 @@
 //! Administrative calls from the network: who may make which, and passing them on to the server.
 
-use embarcadero_io::{Helper, Task};
-use embarcadero_protocol::admin::{Action, Call, CursorCaller, Listing, Reply, unexpected_reply};
+use embarcadero_io::{BlockingPool, BlockingTask};
+use embarcadero_protocol::admin::{
+    AdminCall, AdminReply, ClientAction, CursorCaller, StreamListing, unexpected_reply,
+};
 use embarcadero_protocol::{Error, ErrorCode, Result, StreamRow};
-use embarcadero_storage::history::locator::Locator;
-use embarcadero_storage::local::{Local, admin_socket};
+use embarcadero_storage::history::region_file::RegionFile;
+use embarcadero_storage::local_log::{LocalLog, admin_socket};
 
-use super::budget::Budget;
+use super::budget::ResourceBudget;
 use super::gate::{Pass, Rights, needs_admin, require_public, unauthenticated};
 
 /// The most calls that wait for one helper. A caller may hang up long before its turn.
 const QUEUE: usize = 1024;
 
 pub struct Switchboard {
-    to_server: (Helper, Budget),
+    to_server: (BlockingPool, ResourceBudget),
     /// Readers start, and a status is wanted most, while the other calls are stuck.
-    for_lookups: (Helper, Budget),
-    for_status: (Helper, Budget),
-    for_members: (Helper, Budget),
+    for_lookups: (BlockingPool, ResourceBudget),
+    for_status: (BlockingPool, ResourceBudget),
+    for_members: (BlockingPool, ResourceBudget),
 }
 
 impl Switchboard {
-    pub fn new(helper: impl Fn(&'static str) -> Result<Helper>) -> Result<Self> {
-        let line = |name| helper(name).map(|helper| (helper, Budget::new(QUEUE)));
+    pub fn new(helper: impl Fn(&'static str) -> Result<BlockingPool>) -> Result<Self> {
+        let line = |name| helper(name).map(|helper| (helper, ResourceBudget::new(QUEUE)));
         Ok(Self {
             to_server: line("emb-calls")?,
             for_lookups: line("emb-lookups")?,
@@ -36,8 +38,8 @@ impl Switchboard {
         json: &[u8],
         pass: &Pass,
         rights: Rights,
-        log: &Local,
-    ) -> Result<Task<Result<Reply>>> {
+        log: &LocalLog,
+    ) -> Result<BlockingTask<Result<AdminReply>>> {
         let call = serde_json::from_slice(json).map_err(|why| {
             Error::invalid(format!("the broker does not understand the call: {why}"))
         })?;
@@ -49,13 +51,13 @@ impl Switchboard {
         let (helper, queue) = match call {
             // The other helpers may all be waiting for the member that has passed this on.
             _ if pass.is_member => &self.for_members,
-            Call::Status | Call::Lineage => &self.for_status,
-            Call::Stream { .. } | Call::Cursor { .. } | Call::CheckProof { .. } => {
+            AdminCall::Status | AdminCall::Lineage => &self.for_status,
+            AdminCall::Stream { .. } | AdminCall::Cursor { .. } | AdminCall::CheckProof { .. } => {
                 &self.for_lookups
             }
             _ => &self.to_server,
         };
-        let place = queue.take(1).ok_or_else(|| {
+        let place = queue.try_acquire(1).ok_or_else(|| {
             Error::new(
                 ErrorCode::TableFull,
                 format!("{QUEUE} calls wait at the broker already"),
@@ -65,7 +67,7 @@ impl Switchboard {
         Ok(helper.run(move || {
             let _place = place;
             if is_member {
-                log.ask_here(&call, admin_socket::TIMEOUT)
+                log.call_own_server(&call, admin_socket::ADMIN_TIMEOUT)
             } else if rights == Rights::AdministerPublic {
                 answer_publicly(call, &actor, &log)
             } else {
@@ -75,16 +77,16 @@ impl Switchboard {
     }
 }
 
-fn own_client(name: String, actor: &str) -> Call {
-    Call::Client {
-        action: Action::Show,
+fn own_client(name: String, actor: &str) -> AdminCall {
+    AdminCall::Client {
+        action: ClientAction::Show,
         name,
         actor: Some(actor.into()),
     }
 }
 
 /// Replaces whatever a call says of its caller with what the connection has proved.
-fn identify(call: &mut Call, pass: &Pass, rights: Rights) {
+fn identify(call: &mut AdminCall, pass: &Pass, rights: Rights) {
     let is_admin = rights == Rights::Administer;
     let caller = CursorCaller {
         actor: pass.actor.clone(),
@@ -92,13 +94,15 @@ fn identify(call: &mut Call, pass: &Pass, rights: Rights) {
         is_admin,
     };
     let actor = match call {
-        Call::Stream { actor, .. } => actor,
-        Call::Streams { actor, .. } if !is_admin => actor,
-        Call::Cursor { of, .. } | Call::SetCursor { of, .. } | Call::DeleteCursor { of, .. } => {
+        AdminCall::Stream { actor, .. } => actor,
+        AdminCall::Streams { actor, .. } if !is_admin => actor,
+        AdminCall::Cursor { of, .. }
+        | AdminCall::SetCursor { of, .. }
+        | AdminCall::DeleteCursor { of, .. } => {
             of.caller = Some(caller);
             &mut of.actor
         }
-        Call::Cursors { caller: claimed } => {
+        AdminCall::Cursors { caller: claimed } => {
             *claimed = Some(caller);
             return;
         }
@@ -110,49 +114,51 @@ fn identify(call: &mut Call, pass: &Pass, rights: Rights) {
     }
 }
 
-fn authorize(mut call: Call, pass: &Pass, rights: Rights) -> Result<Call> {
+fn authorize(mut call: AdminCall, pass: &Pass, rights: Rights) -> Result<AdminCall> {
     identify(&mut call, pass, rights);
     let administers_public = rights == Rights::AdministerPublic;
     let is_allowed = match &call {
-        Call::TokenHashes => {
+        AdminCall::TokenHashes => {
             return Err(unauthenticated("tokens' hashes stay on the server's host"));
         }
         _ if rights == Rights::Administer => true,
-        Call::Cursor { of, .. } | Call::SetCursor { of, .. } | Call::DeleteCursor { of, .. }
+        AdminCall::Cursor { of, .. }
+        | AdminCall::SetCursor { of, .. }
+        | AdminCall::DeleteCursor { of, .. }
             if of.owner.as_ref().is_some_and(|owner| *owner != pass.actor) =>
         {
             return Err(needs_admin("another actor's cursor"));
         }
         // What publishers, readers and the members of a delegation group need for themselves.
-        Call::Status
-        | Call::CheckProof { .. }
-        | Call::Lineage
-        | Call::Checkpoint {
+        AdminCall::Status
+        | AdminCall::CheckProof { .. }
+        | AdminCall::Lineage
+        | AdminCall::Checkpoint {
             client: Some(_), ..
         }
-        | Call::Stream { .. }
-        | Call::Cursor { .. }
-        | Call::SetCursor {
+        | AdminCall::Stream { .. }
+        | AdminCall::Cursor { .. }
+        | AdminCall::SetCursor {
             seen_in: Some(_), ..
         } => true,
-        Call::Cursors { .. } | Call::SetCursor { .. } | Call::DeleteCursor { .. } => {
-            pass.has_token() || administers_public
-        }
-        Call::Client {
-            action: Action::Show,
+        AdminCall::Cursors { .. }
+        | AdminCall::SetCursor { .. }
+        | AdminCall::DeleteCursor { .. } => pass.has_token() || administers_public,
+        AdminCall::Client {
+            action: ClientAction::Show,
             name,
             actor,
         } if !administers_public && actor.as_ref().is_none_or(|it| *it == pass.actor) => {
             return Ok(own_client(name.clone(), &pass.actor));
         }
         // `answer_publicly` keeps these from what is private.
-        Call::Streams { .. }
-        | Call::CreateStreams { private: false, .. }
-        | Call::Client { .. }
-        | Call::List
-        | Call::Holding
-        | Call::Settings
-        | Call::Handover { .. } => administers_public,
+        AdminCall::Streams { .. }
+        | AdminCall::CreateStreams { private: false, .. }
+        | AdminCall::Client { .. }
+        | AdminCall::List
+        | AdminCall::Holding
+        | AdminCall::Settings
+        | AdminCall::Handover { .. } => administers_public,
         _ => false,
     };
     if is_allowed {
@@ -163,9 +169,9 @@ fn authorize(mut call: Call, pass: &Pass, rights: Rights) -> Result<Call> {
 }
 
 /// Answers an anonymous connection that administers what is public.
-fn answer_publicly(mut call: Call, actor: &str, log: &Local) -> Result<Reply> {
+fn answer_publicly(mut call: AdminCall, actor: &str, log: &LocalLog) -> Result<AdminReply> {
     // Another actor's client may be a token's, or may write to a private stream.
-    if let Call::Client { actor: whose, .. } = &mut call
+    if let AdminCall::Client { actor: whose, .. } = &mut call
         && whose.as_deref() != Some(actor)
         && let Err(refusal) = require_public(log, "another actor's client")
     {
@@ -175,13 +181,13 @@ fn answer_publicly(mut call: Call, actor: &str, log: &Local) -> Result<Reply> {
         *whose = Some(actor.into());
     }
     let page_size = match call {
-        Call::Streams { count, .. } => Some(count.min(Listing::PAGE) as usize),
+        AdminCall::Streams { count, .. } => Some(count.min(StreamListing::PAGE_ROWS) as usize),
         _ => None,
     };
-    let lists_clients = matches!(call, Call::List | Call::Holding);
+    let lists_clients = matches!(call, AdminCall::List | AdminCall::Holding);
     let mut reply = answer(call, actor, log)?;
     match &mut reply {
-        Reply::Streams(listing) if let Some(page_size) = page_size => {
+        AdminReply::Streams(listing) if let Some(page_size) = page_size => {
             // Clients count a full page's rows to find the next page, so there a hidden stream
             // leaves an empty row. The last page needs none.
             if listing.streams.len() < page_size {
@@ -195,18 +201,18 @@ fn answer_publicly(mut call: Call, actor: &str, log: &Local) -> Result<Reply> {
                 };
             }
         }
-        Reply::Clients(_) if lists_clients => require_public(log, "listing its clients")?,
+        AdminReply::Clients(_) if lists_clients => require_public(log, "listing its clients")?,
         _ => {}
     }
     Ok(reply)
 }
 
-fn answer(call: Call, actor: &str, log: &Local) -> Result<Reply> {
-    if let Call::Lineage = call {
-        let lineage = Locator::read(&*log.disk)?.map(|locator| locator.lineage);
-        return Ok(Reply::Lineage(lineage.unwrap_or_default()));
+fn answer(call: AdminCall, actor: &str, log: &LocalLog) -> Result<AdminReply> {
+    if let AdminCall::Lineage = call {
+        let lineage = RegionFile::read(&*log.disk)?.map(|locator| locator.history);
+        return Ok(AdminReply::Lineage(lineage.unwrap_or_default()));
     }
-    let Call::Checkpoint {
+    let AdminCall::Checkpoint {
         client: Some(name),
         stream,
         ..
@@ -215,7 +221,7 @@ fn answer(call: Call, actor: &str, log: &Local) -> Result<Reply> {
         return log.call(&call);
     };
     match log.call(&own_client(name, actor))? {
-        Reply::Clients(found) if found.len() == 1 => log.call(&Call::Checkpoint {
+        AdminReply::Clients(found) if found.len() == 1 => log.call(&AdminCall::Checkpoint {
             session: found[0].session,
             stream,
             client: None,

@@ -3,19 +3,21 @@
 
 use std::task::Waker;
 
-use embarcadero_io::Task;
-use embarcadero_io::net::Channel;
-use embarcadero_protocol::wire::{Frame, FromBroker, Rest};
-use embarcadero_protocol::{ChangeKind, Entry, Error, ErrorCode, LogTime, Memo, Result, crc32c};
+use embarcadero_io::BlockingTask;
+use embarcadero_io::net::FramedSocket;
+use embarcadero_protocol::wire::{BrokerFrame, TrailingBytes, WireFrame};
+use embarcadero_protocol::{
+    Entry, Error, ErrorCode, LogTime, MetadataRecord, Result, StreamChangeKind, crc32c,
+};
 use embarcadero_storage::journal::TimelineIndex;
-use embarcadero_storage::local::Local;
-use embarcadero_storage::read::feed::{Feed, Flaw};
+use embarcadero_storage::local_log::LocalLog;
+use embarcadero_storage::read::log_cursor::{LogCursor, LogCursorError};
 
 use super::berth::Berth;
-use super::budget::Grant;
+use super::budget::BudgetPermit;
 use super::connection::Next;
 use super::gate::{not_public, require_public};
-use super::hub::Commons;
+use super::hub::BrokerContext;
 use super::outage;
 use super::seed::Seed;
 
@@ -48,18 +50,18 @@ enum Stage {
 /// The part that a helper can borrow.
 struct Copier {
     order: Order,
-    log: Local,
-    feed: Feed,
+    log: LocalLog,
+    feed: LogCursor,
     stage: Stage,
 }
 
 /// A copier with a helper, which gives it back with the frames that it has made.
-type Errand = Task<(Box<Copier>, Result<Vec<u8>>)>;
+type Errand = BlockingTask<(Box<Copier>, Result<Vec<u8>>)>;
 
 pub struct Copying {
     here: Option<Box<Copier>>,
     away: Option<Errand>,
-    _descriptor: Grant,
+    _descriptor: BudgetPermit,
 }
 
 fn diverged(after: u64, why: &str) -> Error {
@@ -70,10 +72,12 @@ fn diverged(after: u64, why: &str) -> Error {
 }
 
 /// Whether a log is still without tokens and private streams after the entry that a feed has just loaded.
-fn is_public(entry: &Entry, feed: &Feed) -> bool {
+fn is_public(entry: &Entry, feed: &LogCursor) -> bool {
     match entry {
-        Entry::Changed(change) => change.kind == ChangeKind::CreatePublic,
-        Entry::Memo { .. } => Memo::decode(feed.payload()).is_some_and(|it| !it.concerns_token()),
+        Entry::StreamChanged(change) => change.kind == StreamChangeKind::CreatePublic,
+        Entry::Metadata { .. } => {
+            MetadataRecord::decode(feed.payload()).is_some_and(|it| !it.concerns_token())
+        }
         Entry::Hole { .. } => false,
         _ => true,
     }
@@ -179,7 +183,7 @@ impl Copier {
             let loaded = self.feed.advance().and_then(|next| {
                 let payload = next.and_then(|(entry, time)| Entry::payload(&entry.encode(time)));
                 payload
-                    .map_or(Ok(()), |(lane, place)| self.feed.load(lane, place))
+                    .map_or(Ok(()), |(lane, place)| self.feed.load_payload(lane, place))
                     .map(|()| next)
             });
             match loaded {
@@ -193,11 +197,13 @@ impl Copier {
                 Ok(None) => {
                     return Err(outage(format!("its journal lacks entry {}", position + 1)));
                 }
-                Err(Flaw::Journal(error)) => {
+                Err(LogCursorError::Journal(error)) => {
                     self.feed.go_to(position);
                     return Err(error);
                 }
-                Err(Flaw::Lapped | Flaw::Garbled) => self.feed.fall_back(position),
+                Err(LogCursorError::Lapped | LogCursorError::BadChecksum) => {
+                    self.feed.fall_back_to_journal(position)
+                }
             }
         }
     }
@@ -219,11 +225,11 @@ impl Copier {
         }
         let crc = crc32c(&bytes);
         bytes.append(&mut payloads);
-        FromBroker::Entries {
+        BrokerFrame::Entries {
             after,
             count,
             crc,
-            bytes: Rest(&bytes),
+            bytes: TrailingBytes(&bytes),
         }
         .encode(out);
         Ok(())
@@ -231,18 +237,18 @@ impl Copier {
 }
 
 impl Copying {
-    pub fn begin(order: Order, berth: &Berth, commons: &Commons) -> Result<Self> {
-        let committed = berth.region.seat().committed();
+    pub fn begin(order: Order, berth: &Berth, commons: &BrokerContext) -> Result<Self> {
+        let committed = berth.region.active_slot().committed();
         if order.incarnation.is_none() {
             return Err(Error::invalid(
                 "upgrade this follower: release 0.1 would lose the log's cursors, and serve it without tokens",
             )
             .with_help("start the current release's `embarcadero follow` on the same directory"));
-        } else if !berth.policy.journal {
+        } else if !berth.policy.has_journal {
             return Err(embarcadero_protocol::admin::no_journal(
                 "it cannot be copied",
             ));
-        } else if order.after > committed && (berth.policy.is_copy || !order.durable) {
+        } else if order.after > committed && (berth.policy.is_follower || !order.durable) {
             return Err(outage(format!(
                 "it has only the entries up to {committed} so far"
             )));
@@ -252,8 +258,8 @@ impl Copying {
                 &format!("and the log with entry {committed}"),
             ));
         }
-        let mut feed = Feed::new(Some(commons.log.disk.clone()), 0, order.durable);
-        feed.switch(Some(&berth.region), u64::MAX);
+        let mut feed = LogCursor::new(Some(commons.log.disk.clone()), 0, order.durable);
+        feed.switch_region(Some(&berth.region), u64::MAX);
         let here = Some(Box::new(Copier {
             order,
             log: commons.log.clone(),
@@ -270,18 +276,18 @@ impl Copying {
     /// Gives the channel its next helping, if it has taken the last.
     pub fn serve(
         &mut self,
-        channel: &mut Channel,
-        commons: &Commons,
+        channel: &mut FramedSocket,
+        commons: &BrokerContext,
         waker: &Waker,
     ) -> Result<Next> {
         if let Some(task) = &mut self.away {
-            let Some((copier, frames)) = task.check(waker) else {
+            let Some((copier, frames)) = task.try_take(waker) else {
                 return Ok(Next::Event);
             };
             (self.here, self.away) = (Some(copier), None);
-            channel.outbox().append(&mut frames?);
+            channel.write_buffer().append(&mut frames?);
         }
-        if channel.backlog() > 0 {
+        if channel.unsent_bytes() > 0 {
             return Ok(Next::Room);
         }
         let Some(mut copier) = self.here.take_if(|it| it.has_more()) else {

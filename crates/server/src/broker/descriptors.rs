@@ -8,16 +8,16 @@ use std::sync::LazyLock;
 
 use nix::sys::resource::{Resource, getrlimit};
 
-use super::budget::Budget;
+use super::budget::ResourceBudget;
 
 /// Descriptors that no client can have: the journal's, the index's and the server's own.
 const RESERVED: u64 = 96;
 
-static IN_USE: LazyLock<Budget> = LazyLock::new(|| Budget::new(0));
+static IN_USE: LazyLock<ResourceBudget> = LazyLock::new(|| ResourceBudget::new(0));
 
 /// A kind of client that holds descriptors for as long as it likes.
 #[derive(Clone, Copy)]
-pub enum DescriptorUser {
+pub enum FileDescriptorClass {
     /// A broker's connection, or the journal file of its reader.
     Connection,
     /// A call that waits for its turn at the server.
@@ -26,9 +26,9 @@ pub enum DescriptorUser {
     Scrape,
 }
 
-impl DescriptorUser {
+impl FileDescriptorClass {
     /// The budget of this kind under the current `ulimit -n`.
-    pub fn budget(self) -> Budget {
+    pub fn budget(self) -> ResourceBudget {
         let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft.min(1 << 30));
         let for_clients = limit.saturating_sub(RESERVED).max(limit / 4);
         let for_scrapes = (for_clients / 16).clamp(1, 32);

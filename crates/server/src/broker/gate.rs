@@ -4,10 +4,12 @@
 use std::collections::{HashMap, HashSet};
 use std::task::Waker;
 
-use embarcadero_io::{Helper, Task};
-use embarcadero_protocol::admin::{Call, Reply, TokenTable, unexpected_reply, unknown_token};
-use embarcadero_protocol::{Actor, Error, ErrorCode, Result, Token, TokenHash};
-use embarcadero_storage::local::Local;
+use embarcadero_io::{BlockingPool, BlockingTask};
+use embarcadero_protocol::admin::{
+    AdminCall, AdminReply, TokenTable, unexpected_reply, unknown_token,
+};
+use embarcadero_protocol::{ActorName, Error, ErrorCode, Result, StoredToken, TokenHash};
+use embarcadero_storage::local_log::LocalLog;
 
 const MEMBER: &str = "system:member";
 
@@ -47,12 +49,12 @@ pub enum Rights {
 pub struct Gate {
     pub anonymous_actor: &'static str,
     digest: u64,
-    tokens: HashMap<TokenHash, Token>,
+    tokens: HashMap<TokenHash, StoredToken>,
     suspended: HashSet<TokenHash>,
     has_had_admin: bool,
     /// A thread of its own, so that no slow call delays a revocation.
-    helper: Helper,
-    fetch: Option<Task<Result<Reply>>>,
+    helper: BlockingPool,
+    fetch: Option<BlockingTask<Result<AdminReply>>>,
 }
 
 pub fn unauthenticated(why: &str) -> Error {
@@ -66,10 +68,10 @@ pub fn needs_admin(what: &str) -> Error {
 
 /// Refuses an anonymous connection unless the log has never had a token or a private stream. It
 /// blocks, since it asks the server.
-pub fn require_public(log: &Local, what: &str) -> Result<()> {
-    match log.call(&Call::IsPublic)? {
-        Reply::IsPublic(true) => Ok(()),
-        Reply::IsPublic(false) => Err(not_public(what)),
+pub fn require_public(log: &LocalLog, what: &str) -> Result<()> {
+    match log.call(&AdminCall::IsPublic)? {
+        AdminReply::IsPublic(true) => Ok(()),
+        AdminReply::IsPublic(false) => Err(not_public(what)),
         _ => Err(unexpected_reply()),
     }
 }
@@ -81,9 +83,9 @@ pub fn not_public(what: &str) -> Error {
 }
 
 impl Gate {
-    pub fn new(helper: Helper) -> Self {
+    pub fn new(helper: BlockingPool) -> Self {
         Self {
-            anonymous_actor: Actor::ANONYMOUS,
+            anonymous_actor: ActorName::ANONYMOUS,
             digest: 0,
             tokens: HashMap::new(),
             suspended: HashSet::new(),
@@ -98,23 +100,23 @@ impl Gate {
     }
 
     /// Begins to fetch the tokens, unless it has those with this digest.
-    pub fn request(&mut self, digest: u64, log: &Local) {
+    pub fn request(&mut self, digest: u64, log: &LocalLog) {
         if !self.is_at(digest) && self.fetch.is_none() {
             let log = log.clone();
             self.fetch = Some(self.helper.run(move || match digest {
-                0 => Ok(Reply::TokenHashes(TokenTable::default())),
-                _ => log.call(&Call::TokenHashes),
+                0 => Ok(AdminReply::TokenHashes(TokenTable::default())),
+                _ => log.call(&AdminCall::TokenHashes),
             }));
         }
     }
 
     /// Takes in the tokens if they have come, and says whether they have.
     pub fn update(&mut self, waker: &Waker) -> bool {
-        let Some(reply) = self.fetch.as_mut().and_then(|fetch| fetch.check(waker)) else {
+        let Some(reply) = self.fetch.as_mut().and_then(|fetch| fetch.try_take(waker)) else {
             return false;
         };
         self.fetch = None;
-        let Ok(Reply::TokenHashes(table)) = reply else {
+        let Ok(AdminReply::TokenHashes(table)) = reply else {
             return false;
         };
         self.digest = table.digest;

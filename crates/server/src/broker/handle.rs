@@ -3,13 +3,13 @@
 use std::net::SocketAddr;
 
 use embarcadero_client::Log;
-use embarcadero_io::net::tls::Acceptor;
-use embarcadero_io::net::{self, Address, Exposure};
+use embarcadero_io::net::tls::TlsAcceptor;
+use embarcadero_io::net::{self, HostPort, MissingProtection};
 use embarcadero_protocol::{Error, Result};
 use embarcadero_shm::fork::ProcessBound;
 
 use crate::Settings;
-use crate::broker::{Listener, Worker};
+use crate::broker::{BrokerThread, Listener};
 
 /// Serves a log on this host over TCP, on threads of its own, exactly as `embarcadero broker` does. It
 /// goes on through restarts of the server. Dropping it stops it, once its clients have their answers.
@@ -18,23 +18,23 @@ use crate::broker::{Listener, Worker};
 /// See [`Log::connect`] for an example.
 pub struct Broker {
     #[doc(hidden)]
-    pub worker: ProcessBound<Worker>,
+    pub thread: ProcessBound<BrokerThread>,
     #[doc(hidden)]
     pub addresses: Vec<SocketAddr>,
 }
 
 /// A broker that has its sockets, and has yet to serve.
-pub struct Bound {
+pub struct BoundBroker {
     listener: Listener,
     settings: Settings,
 }
 
-impl Bound {
+impl BoundBroker {
     /// Loads the certificate that the settings name, if they name one. A process's brokers can share it.
-    pub fn acceptor(settings: &Settings) -> Result<Option<Acceptor>> {
-        let values = settings.values();
+    pub fn load_certificate(settings: &Settings) -> Result<Option<TlsAcceptor>> {
+        let values = settings.resolve();
         match (&values.tls_cert.0, &values.tls_key.0) {
-            (Some(certificate), Some(key)) => Acceptor::new(&certificate.0, &key.0).map(Some),
+            (Some(certificate), Some(key)) => TlsAcceptor::new(&certificate.0, &key.0).map(Some),
             (None, None) => Ok(None),
             _ => Err(Error::invalid(
                 "tls.cert and tls.key go together: set both, or neither",
@@ -42,13 +42,13 @@ impl Bound {
         }
     }
 
-    pub fn new(
+    pub fn bind(
         address: &str,
         settings: &Settings,
-        tls: Option<Acceptor>,
+        tls: Option<TlsAcceptor>,
         is_insecure: bool,
     ) -> Result<Self> {
-        let values = settings.values();
+        let values = settings.resolve();
         let lacking = match (tls.is_some(), values.auth_required) {
             (true, true) => None,
             (true, false) => Some("tokens (auth.required=true)"),
@@ -58,8 +58,11 @@ impl Bound {
         let help = "set that, or on a network that you trust pass --insecure";
         let exposure = lacking
             .filter(|_| !is_insecure)
-            .map(|lacking| Exposure { lacking, help });
-        let listener = Listener::new(net::listen(&Address::parse(address)?, exposure)?, tls);
+            .map(|lacking| MissingProtection {
+                description: lacking,
+                help,
+            });
+        let listener = Listener::new(net::listen(&HostPort::parse(address)?, exposure)?, tls);
         Ok(Self {
             listener: listener.map_err(Error::system("watch sockets"))?,
             settings: settings.clone(),
@@ -67,9 +70,9 @@ impl Bound {
     }
 
     pub fn serve(self, log: &Log) -> Result<Broker> {
-        let (values, addresses) = (self.settings.values(), self.listener.addresses().to_vec());
+        let (values, addresses) = (self.settings.resolve(), self.listener.addresses().to_vec());
         Ok(Broker {
-            worker: ProcessBound::new(Worker::start(
+            thread: ProcessBound::new(BrokerThread::start(
                 log,
                 self.listener,
                 values.broker_limits(),
@@ -85,7 +88,13 @@ impl Broker {
     /// `tls.*`, `auth.*`, `broker.*` and `io.backend`. An address other than loopback needs TLS and tokens.
     /// It refuses a certificate that has expired, and reloads the certificate when its files change.
     pub fn start(log: &Log, address: &str, settings: &Settings) -> Result<Self> {
-        Bound::new(address, settings, Bound::acceptor(settings)?, false)?.serve(log)
+        BoundBroker::bind(
+            address,
+            settings,
+            BoundBroker::load_certificate(settings)?,
+            false,
+        )?
+        .serve(log)
     }
 
     /// Where it listens.
@@ -95,10 +104,10 @@ impl Broker {
 
     /// The failure that has halted it, if one has: its thread's panic.
     pub fn check(&self) -> Result<()> {
-        self.worker
+        self.thread
             .owner()
             .require_current()
             .map_err(Error::inherited)?;
-        self.worker.check()
+        self.thread.check()
     }
 }

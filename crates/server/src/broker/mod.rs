@@ -1,7 +1,7 @@
 //! A broker: it owns a lane, and serves publishers, readers and administrative calls over TCP. It keeps
 //! nothing that matters, so any broker can die at any time.
 //!
-//! The [`Hub`] makes every decision, on streams and a clock that may be simulated. The [`Worker`] gives
+//! The [`BrokerCore`] makes every decision, on streams and a clock that may be simulated. The [`BrokerThread`] gives
 //! it a thread, sockets and a poller.
 
 mod berth;
@@ -26,24 +26,24 @@ use std::time::Duration;
 
 use embarcadero_protocol::{Error, ErrorCode};
 
-pub use descriptors::DescriptorUser;
-pub use handle::{Bound, Broker};
-pub use hub::{Hub, OneByOne};
+pub use descriptors::FileDescriptorClass;
+pub use handle::{BoundBroker, Broker};
+pub use hub::{BrokerCore, UnbatchedSocketIo};
 pub use listener::Listener;
-pub use poller::Backend;
-pub use worker::Worker;
+pub use poller::IoBackend;
+pub use worker::BrokerThread;
 
 /// What bounds a broker.
 #[derive(Clone, Copy, Debug)]
-pub struct Limits {
+pub struct BrokerLimits {
     /// Whether it asks for a token even if its server does not.
     pub needs_tokens: bool,
     /// Connections at once.
-    pub connections: usize,
+    pub max_connections: usize,
     /// To authenticate, and to go on with a frame that has come in part.
     pub timeout: Duration,
     /// The bytes of all the large frames that it holds.
-    pub large_frames: usize,
+    pub large_frame_bytes: usize,
     /// Frames from one connection in an epoch.
     pub frames_per_epoch: u32,
 }

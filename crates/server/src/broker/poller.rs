@@ -5,34 +5,34 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Duration;
 
-use embarcadero_io::net::{Channel, Readiness};
-use embarcadero_io::sockets::{SocketRing, Transfer};
+use embarcadero_io::net::{FramedSocket, Readiness};
+use embarcadero_io::socket_ring::{SocketRing, SocketTransfer};
 use embarcadero_protocol::{Error, Result};
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 use nix::libc;
 
 use super::ConnectionId;
-use super::hub::{Mover, ROUND};
+use super::hub::{ROUND, SocketIo};
 
 /// How a server or a broker does its I/O.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Backend {
+pub enum IoBackend {
     Uring,
     Poll,
 }
 
 /// It tells of each change once, and not again while it lasts.
-pub trait Poller: Mover {
+pub trait Poller: SocketIo {
     fn name(&self) -> &'static str;
-    /// Watches a descriptor until its token is [forgotten](Mover::forget).
+    /// Watches a descriptor until its token is [forgotten](SocketIo::forget).
     fn watch(&mut self, descriptor: BorrowedFd, token: u64) -> io::Result<()>;
     fn wait(&mut self, timeout: Duration, each: &mut dyn FnMut(u64, Readiness));
 }
 
 /// With no backend named, it is io_uring unless that is blocked.
-pub fn open(backend: Option<Backend>) -> Result<Box<dyn Poller>> {
-    match (backend != Some(Backend::Poll)).then(|| SocketRing::new(ROUND)) {
+pub fn open(backend: Option<IoBackend>) -> Result<Box<dyn Poller>> {
+    match (backend != Some(IoBackend::Poll)).then(|| SocketRing::new(ROUND)) {
         Some(Ok(ring)) => return Ok(Box::new(ring)),
         Some(Err(why)) if backend.is_some() => {
             return Err(
@@ -53,7 +53,7 @@ struct Epoll {
     events: Events,
 }
 
-impl Mover for Epoll {}
+impl SocketIo for Epoll {}
 
 impl Poller for Epoll {
     fn name(&self) -> &'static str {
@@ -86,27 +86,27 @@ impl Poller for Epoll {
     }
 }
 
-impl Mover for SocketRing {
-    fn receive(&mut self, channels: &mut dyn Iterator<Item = (&mut Channel, usize)>) {
+impl SocketIo for SocketRing {
+    fn receive(&mut self, channels: &mut dyn Iterator<Item = (&mut FramedSocket, usize)>) {
         let mut channels: Vec<_> = channels.collect();
         let transfers = channels.iter_mut().map(|(it, len)| {
-            it.lend_inbox(*len)
-                .map(|(socket, room)| Transfer::Receive(socket, room))
+            it.begin_receive(*len)
+                .map(|(socket, room)| SocketTransfer::Receive(socket, room))
         });
         for (index, result) in self.transfer(transfers) {
             let (channel, len) = &mut channels[index];
-            channel.filled(result, *len);
+            channel.complete_receive(result, *len);
         }
     }
 
-    fn send(&mut self, channels: &mut dyn Iterator<Item = &mut Channel>) {
+    fn send(&mut self, channels: &mut dyn Iterator<Item = &mut FramedSocket>) {
         let mut channels: Vec<_> = channels.collect();
         let transfers = channels.iter_mut().map(|it| {
-            it.lend_outbox()
-                .map(|(socket, bytes)| Transfer::Send(socket, bytes))
+            it.begin_flush()
+                .map(|(socket, bytes)| SocketTransfer::Send(socket, bytes))
         });
         for (index, result) in self.transfer(transfers) {
-            channels[index].flushed(result);
+            channels[index].complete_flush(result);
         }
     }
 

@@ -3,11 +3,11 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use embarcadero_protocol::wire::FromBroker;
+use embarcadero_protocol::wire::BrokerFrame;
 use embarcadero_protocol::{
-    ClientSeq, Entry, GlobalSeq, Notice, Refusal, Request, SessionId, Verdict,
+    ClientSeq, Entry, GlobalSeq, LaneRequest, Refusal, SessionId, SessionNotice, Verdict,
 };
-use embarcadero_shm::{LaneWriter, Region, RingReader, SeatView};
+use embarcadero_shm::{BroadcastReader, LaneWriter, MemberSlotView, Region};
 
 use super::ConnectionId;
 
@@ -25,17 +25,17 @@ pub enum Subject {
     Batch(ClientSeq),
 }
 
-pub type Mail = (ConnectionId, FromBroker<'static>);
+pub type Mail = (ConnectionId, BrokerFrame<'static>);
 
 pub struct Port {
     lane: LaneWriter,
-    seat: SeatView,
+    seat: MemberSlotView,
     journal: bool,
     /// Parallel to the lane's headers.
     tags: Box<[(Addressee, Subject)]>,
     /// Somebody waits for room, and nobody may overtake them.
     pub is_full: bool,
-    notices: RingReader,
+    notices: BroadcastReader,
     next_notice: u64,
     /// The connections of each session, and whether each waits for the disk.
     members: BTreeMap<(SessionId, ConnectionId), bool>,
@@ -47,8 +47,8 @@ pub struct Port {
 impl Port {
     pub fn new(region: &Region, lane: LaneWriter) -> Self {
         let (seat, journal, slots) = (
-            region.seat(),
-            region.policy().journal,
+            region.active_slot(),
+            region.policy().has_journal,
             region.geometry().lane_slots,
         );
         let (notices, tags) = (
@@ -88,12 +88,12 @@ impl Port {
 
     /// A batch waits in its socket for memory, which must stop the deadlines as a full lane does.
     pub fn plead_congestion(&mut self) {
-        self.lane.plead_congestion();
+        self.lane.report_congestion();
     }
 
     /// Writes the header of the reserved payload.
     #[inline]
-    pub fn push(&mut self, request: Request, addressee: Addressee, subject: Subject) {
+    pub fn push(&mut self, request: LaneRequest, addressee: Addressee, subject: Subject) {
         let (position, _) = self.lane.push(request.encode());
         self.tags[position as usize % self.tags.len()] = (addressee, subject);
     }
@@ -150,20 +150,22 @@ impl Port {
             let frame = match (subject, verdict) {
                 (Subject::Batch(client_seq), _) => {
                     let verdict = verdict.with_original(|| self.lane.extra(position));
-                    FromBroker::Verdict {
+                    BrokerFrame::Verdict {
                         entry,
                         verdict,
                         client_seq,
                         original: verdict.original().unwrap_or_default(),
                     }
                 }
-                (Subject::Session, Verdict::Opened(_) | Verdict::Taken(_)) => FromBroker::Session {
-                    entry,
-                    verdict,
-                    previous: ClientSeq(self.lane.extra(position)),
-                    seed: 0,
-                },
-                (Subject::Session, _) => FromBroker::Session {
+                (Subject::Session, Verdict::Opened(_) | Verdict::NameTaken(_)) => {
+                    BrokerFrame::Session {
+                        entry,
+                        verdict,
+                        previous: ClientSeq(self.lane.extra(position)),
+                        seed: 0,
+                    }
+                }
+                (Subject::Session, _) => BrokerFrame::Session {
                     entry,
                     verdict,
                     previous: ClientSeq(0),
@@ -180,31 +182,31 @@ impl Port {
                 .notices
                 .copy(serial, &mut words)
                 .ok()
-                .and_then(|()| Notice::decode(words[0]))
+                .and_then(|()| SessionNotice::decode(words[0]))
             else {
                 continue;
             };
-            let (session, entry) = (notice.session(), Notice::after(&words[0]));
+            let (session, entry) = (notice.session(), SessionNotice::preceding_entry(&words[0]));
             let (frame, entry) = match notice {
-                Notice::Retry { first, last, .. } => (
-                    FromBroker::Retry {
+                SessionNotice::Retry { first, last, .. } => (
+                    BrokerFrame::Retry {
                         serial,
                         first,
                         last,
                     },
                     GlobalSeq(0),
                 ),
-                Notice::Event(Entry::Gap { first, last, .. }) => {
-                    (FromBroker::Gap { entry, first, last }, entry)
+                SessionNotice::Event(Entry::Gap { first, last, .. }) => {
+                    (BrokerFrame::Gap { entry, first, last }, entry)
                 }
-                Notice::Event(Entry::Ended { last, cause, .. }) => (
-                    FromBroker::Ended {
+                SessionNotice::Event(Entry::Ended { last, cause, .. }) => (
+                    BrokerFrame::Ended {
                         entry,
                         verdict: Verdict::Refused(Refusal::Ended(cause), last),
                     },
                     entry,
                 ),
-                Notice::Event(_) => continue,
+                SessionNotice::Event(_) => continue,
             };
             for (&(_, connection), &durable) in self
                 .members

@@ -1,11 +1,12 @@
 //! A connection that publishes: its frames become headers and payloads in the broker's lane.
 
-use embarcadero_io::net::Channel;
-use embarcadero_protocol::records::Records;
-use embarcadero_protocol::wire::{FromBroker, Rest, ToBroker};
+use embarcadero_io::net::FramedSocket;
+use embarcadero_protocol::records::RecordIter;
+use embarcadero_protocol::wire::{BrokerFrame, ClientFrame, TrailingBytes};
 use embarcadero_protocol::{
-    BUCKETS, Batch, Checkpoint, ClientSeq, Conditions, Error, ErrorCode, Fingerprint, Origin,
-    Policy, Refusal, Request, Result, SessionId, Terms, Verdict, crc32c, crc32c_append,
+    AppendConditions, BatchFingerprint, BatchHeader, Checkpoint, ClientIdentity, ClientPolicy,
+    ClientSeq, Error, ErrorCode, LATENCY_BUCKETS, LaneRequest, Refusal, Result, SessionId,
+    SessionTerms, Verdict, crc32c, crc32c_append,
 };
 
 use super::port::{Addressee, Port, Subject};
@@ -16,7 +17,7 @@ pub const PEEK: usize = 64;
 
 pub struct Publishing {
     addressee: Addressee,
-    origin: Origin,
+    origin: ClientIdentity,
     /// The checksum of the origin, from which that of each payload goes on.
     seed: u32,
     pub session: Option<SessionId>,
@@ -39,31 +40,31 @@ pub enum Lodging {
 impl Publishing {
     /// Asks for what an open or a join does. `None` if the lane has no room for that.
     pub fn begin(
-        frame: ToBroker,
+        frame: ClientFrame,
         connection: ConnectionId,
         actor: &str,
         port: &mut Port,
     ) -> Result<Option<Self>> {
-        let (ToBroker::Open {
+        let (ClientFrame::Open {
             client, durable, ..
         }
-        | ToBroker::Join {
+        | ClientFrame::Join {
             client, durable, ..
         }) = frame
         else {
             return Err(violation("a session begins with an open or a join"));
         };
-        let origin =
-            Origin::new(Some(client).filter(|name| !name.is_empty()), actor).ok_or_else(|| {
+        let origin = ClientIdentity::new(Some(client).filter(|name| !name.is_empty()), actor)
+            .ok_or_else(|| {
                 violation(format_args!(
                     "a client's name has {} bytes at most",
-                    Origin::MAX_NAME
+                    ClientIdentity::MAX_NAME
                 ))
             })?;
         let payload = match frame {
-            ToBroker::Open {
+            ClientFrame::Open {
                 checkpoint, stream, ..
-            } => origin.opening(checkpoint, stream),
+            } => origin.open_payload(checkpoint, stream),
             _ => origin.as_bytes().into(),
         };
         let Some(room) = port.reserve(payload.len()) else {
@@ -78,18 +79,18 @@ impl Publishing {
             crc32c(&payload),
         );
         let session = match frame {
-            ToBroker::Open {
+            ClientFrame::Open {
                 order,
                 window,
                 window_bytes,
                 replaces,
                 ..
             } => {
-                let bucket = origin
-                    .client()
-                    .map_or(connection as usize % BUCKETS, Origin::bucket_of)
-                    as u8;
-                let terms = Terms {
+                let bucket = origin.client().map_or(
+                    connection as usize % LATENCY_BUCKETS,
+                    ClientIdentity::bucket_of,
+                ) as u8;
+                let terms = SessionTerms {
                     order,
                     window,
                     window_bytes,
@@ -101,7 +102,7 @@ impl Publishing {
                     ..addressee
                 };
                 port.push(
-                    Request::Open {
+                    LaneRequest::Open {
                         bucket,
                         terms,
                         replaces: Some(replaces),
@@ -112,11 +113,11 @@ impl Publishing {
                 );
                 None
             }
-            ToBroker::Join {
+            ClientFrame::Join {
                 session, broken, ..
             } => {
                 port.push(
-                    Request::Join {
+                    LaneRequest::Join {
                         session,
                         broken,
                         crc,
@@ -141,12 +142,12 @@ impl Publishing {
 
     /// Takes in an answer or a notice, and returns it as the client is to get it.
     #[inline]
-    pub fn hear(&mut self, frame: FromBroker<'static>, port: &mut Port) -> FromBroker<'static> {
+    pub fn hear(&mut self, frame: BrokerFrame<'static>, port: &mut Port) -> BrokerFrame<'static> {
         self.owed -= u32::from(matches!(
             frame,
-            FromBroker::Verdict { .. } | FromBroker::Session { .. }
+            BrokerFrame::Verdict { .. } | BrokerFrame::Session { .. }
         ));
-        let FromBroker::Session {
+        let BrokerFrame::Session {
             entry,
             verdict,
             previous,
@@ -164,7 +165,7 @@ impl Publishing {
         self.is_asking = false;
         self.session
             .inspect(|&session| port.enrol(session, self.addressee));
-        FromBroker::Session {
+        BrokerFrame::Session {
             entry,
             verdict,
             previous,
@@ -183,8 +184,8 @@ impl Publishing {
         if port.reserve(0).is_none() {
             return Ok(Lodging::NoRoom);
         }
-        let request = client_seq.map_or(Request::Close { session }, |client_seq| {
-            Request::CannotRetry {
+        let request = client_seq.map_or(LaneRequest::Close { session }, |client_seq| {
+            LaneRequest::CannotRetry {
                 session,
                 client_seq,
             }
@@ -203,12 +204,12 @@ impl Publishing {
     #[inline]
     pub fn lodge(
         &mut self,
-        frame: ToBroker,
-        channel: &mut Channel,
-        policy: &Policy,
+        frame: ClientFrame,
+        channel: &mut FramedSocket,
+        policy: &ClientPolicy,
         port: &mut Port,
     ) -> Result<Lodging> {
-        let ToBroker::Batch {
+        let ClientFrame::Batch {
             client_seq,
             flags,
             stream,
@@ -220,17 +221,18 @@ impl Publishing {
             unreachable!("it is a batch")
         };
         let (session, origin) = (self.session()?, self.origin.as_bytes());
-        let (len, body) = channel.peek().expect("its head has come");
+        let (len, body) = channel.peek_frame().expect("its head has come");
         let (arrived, lacking) = (
-            &body[embarcadero_protocol::wire::BATCH_HEAD..],
+            &body[embarcadero_protocol::wire::BATCH_HEAD_BYTES..],
             len - body.len(),
         );
-        let preamble =
-            origin.len() + usize::from(flags & Batch::CHECKPOINT != 0) * size_of::<Checkpoint>();
+        let preamble = origin.len()
+            + usize::from(flags & BatchHeader::CHECKPOINT != 0) * size_of::<Checkpoint>();
         // The broker adds a key's fingerprint itself, so that no client needs the hash, or can forge it.
         let sent = origin.len() + arrived.len() + lacking;
-        let total = sent + usize::from(flags & Batch::KEY != 0) * size_of::<Fingerprint>();
-        let framed = preamble..total.saturating_sub(Conditions::len(flags));
+        let total =
+            sent + usize::from(flags & BatchHeader::KEY != 0) * size_of::<BatchFingerprint>();
+        let framed = preamble..total.saturating_sub(AppendConditions::encoded_len(flags));
         if framed.len() > policy.max_batch() {
             return Err(too_large(framed.len(), policy));
         }
@@ -241,8 +243,8 @@ impl Publishing {
         payload[..origin.len()].copy_from_slice(origin);
         payload[origin.len()..sent - lacking].copy_from_slice(arrived);
         if lacking == 0 {
-            channel.take();
-        } else if !channel.divert(&mut payload[sent - lacking..], PEEK) {
+            channel.take_frame();
+        } else if !channel.receive_rest_into(&mut payload[sent - lacking..], PEEK) {
             return Ok(Lodging::Incomplete);
         }
         if crc32c(payload) != crc {
@@ -253,16 +255,16 @@ impl Publishing {
         }
         let is_whole = payload
             .get(framed)
-            .is_some_and(|framed| Records(framed).are_exactly(records));
-        if records == 0 || !is_whole || flags & !Batch::FLAGS != 0 {
+            .is_some_and(|framed| RecordIter(framed).has_exactly(records));
+        if records == 0 || !is_whole || flags & !BatchHeader::ALL_FLAGS != 0 {
             return Err(violation(format_args!(
                 "batch {client_seq} is not {records} records, or has unknown flags"
             )));
         }
-        let fingerprint = Conditions::seal(flags, &mut whole[preamble..]);
+        let fingerprint = AppendConditions::write_fingerprint(flags, &mut whole[preamble..]);
         let crc = fingerprint.map_or(crc, |it| crc32c_append(crc, &it.0));
         port.push(
-            Request::Batch {
+            LaneRequest::Batch {
                 session,
                 client_seq,
                 crc,
@@ -279,8 +281,8 @@ impl Publishing {
 }
 
 /// A batch's frame without its payload, which no longer borrows from the channel.
-pub fn head_of(frame: ToBroker) -> Option<ToBroker<'static>> {
-    let ToBroker::Batch {
+pub fn head_of(frame: ClientFrame) -> Option<ClientFrame<'static>> {
+    let ClientFrame::Batch {
         client_seq,
         flags,
         stream,
@@ -291,17 +293,17 @@ pub fn head_of(frame: ToBroker) -> Option<ToBroker<'static>> {
     else {
         return None;
     };
-    Some(ToBroker::Batch {
+    Some(ClientFrame::Batch {
         client_seq,
         flags,
         stream,
         records,
         crc,
-        payload: Rest(&[]),
+        payload: TrailingBytes(&[]),
     })
 }
 
-pub fn too_large(size: usize, policy: &Policy) -> Error {
+pub fn too_large(size: usize, policy: &ClientPolicy) -> Error {
     Error::new(
         ErrorCode::TooLarge,
         format!(

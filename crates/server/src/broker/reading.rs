@@ -4,17 +4,19 @@
 use std::task::Waker;
 use std::time::Duration;
 
-use embarcadero_io::Task;
-use embarcadero_io::net::Channel;
-use embarcadero_protocol::wire::{Frame, FromBroker, Rest};
-use embarcadero_protocol::{Batch, Counter, ErrorCode, Result, Tick};
-use embarcadero_shm::Lease;
-use embarcadero_storage::read::{Found, NameAccess, Query, SYNC_PATIENCE, Walk, What};
+use embarcadero_io::BlockingTask;
+use embarcadero_io::net::FramedSocket;
+use embarcadero_protocol::wire::{BrokerFrame, TrailingBytes, WireFrame};
+use embarcadero_protocol::{BatchHeader, Counter, ErrorCode, MonotonicTime, Result};
+use embarcadero_shm::ReaderLease;
+use embarcadero_storage::read::{
+    ClientNameAccess, INITIAL_SYNC_WAIT, LogScan, ReadQuery, ScanItem, ScanItemBody,
+};
 
 use super::berth::Berth;
-use super::budget::{Budget, Grant};
+use super::budget::{BudgetPermit, ResourceBudget};
 use super::connection::Next;
-use super::hub::Commons;
+use super::hub::BrokerContext;
 use super::{LARGE, outage};
 
 /// About the most bytes that a reader is given at once.
@@ -41,15 +43,15 @@ enum Pause {
 
 /// The part of a reader that a helper can borrow.
 struct Feeder {
-    walk: Walk,
+    walk: LogScan,
     is_placed: bool,
     /// For a large batch among what it was last given.
-    grant: Option<Grant>,
+    grant: Option<BudgetPermit>,
 }
 
 enum Whereabouts {
     Here(Box<Feeder>),
-    Away(Task<(Box<Feeder>, Vec<u8>, Result<Pause>)>),
+    Away(BlockingTask<(Box<Feeder>, Vec<u8>, Result<Pause>)>),
     Gone,
 }
 
@@ -58,30 +60,36 @@ pub struct Reading {
     pause: Pause,
     /// The start is sought once this entry can be read, or at this time. The reader then has what was
     /// acknowledged as ordered just before it came.
-    due: (u64, Tick),
+    due: (u64, MonotonicTime),
     is_relaxed: bool,
     /// Ends a reliable reader's hold if the broker freezes.
-    lease: Option<Lease>,
+    lease: Option<ReaderLease>,
     /// For the journal's file.
-    _descriptor: Grant,
+    _descriptor: BudgetPermit,
 }
 
 impl Feeder {
-    fn position(&self) -> FromBroker<'static> {
+    fn position(&self) -> BrokerFrame<'static> {
         let ((restart, end), next_record) = (
-            self.walk.bookmark(),
-            self.walk.passed().map_or(0, |it| it.0 + 1),
+            self.walk.resume_point(),
+            self.walk.last_passed().map_or(0, |it| it.0 + 1),
         );
-        FromBroker::Position {
+        BrokerFrame::Position {
             restart,
             end,
-            rests_on: self.walk.rests_on(),
+            rests_on: self.walk.depends_on(),
             next_record,
         }
     }
 
-    fn fill(&mut self, out: &mut Vec<u8>, large: &Budget, may_block: bool) -> Result<Pause> {
-        self.walk.ration(RATIONS[usize::from(may_block)], may_block);
+    fn fill(
+        &mut self,
+        out: &mut Vec<u8>,
+        large: &ResourceBudget,
+        may_block: bool,
+    ) -> Result<Pause> {
+        self.walk
+            .set_budget(RATIONS[usize::from(may_block)], may_block);
         if !self.is_placed {
             if !self.walk.place()? {
                 return Ok(Pause::CaughtUp);
@@ -94,23 +102,23 @@ impl Feeder {
             // The frame and the walk's own copy.
             let fits = |len| {
                 wanted = Some(2 * len).filter(|_| len > LARGE);
-                self.grant = wanted.and_then(|wanted| large.take(wanted));
+                self.grant = wanted.and_then(|wanted| large.try_acquire(wanted));
                 wanted.is_some() == self.grant.is_some()
             };
-            match (self.walk.find_if(fits), wanted) {
+            match (self.walk.next_item_if(fits), wanted) {
                 (Ok(Some(found)), _) => self.encode(found, out),
                 (Ok(None), Some(wanted)) => return Ok(Pause::Starved(wanted)),
-                (Ok(None), None) if self.walk.is_held_up() => break,
+                (Ok(None), None) if self.walk.is_out_of_budget() => break,
                 (Ok(None), None) if !self.walk.is_at_end() => return Ok(Pause::CaughtUp),
                 (Ok(None), None) => {
-                    [self.position(), FromBroker::End {}]
+                    [self.position(), BrokerFrame::End {}]
                         .into_iter()
                         .for_each(|frame| frame.encode(out));
                     return Ok(Pause::Ended);
                 }
                 (Err(error), _) if error.code() == ErrorCode::Corrupt => {
-                    FromBroker::Skipped {
-                        json: Rest(&error.to_json()),
+                    BrokerFrame::Skipped {
+                        json: TrailingBytes(&error.to_json()),
                     }
                     .encode(out);
                     self.position().encode(out);
@@ -123,38 +131,38 @@ impl Feeder {
 
     fn encode(
         &self,
-        Found {
+        ScanItem {
             global_seq: entry,
             time,
-            what,
-        }: Found,
+            body: what,
+        }: ScanItem,
         out: &mut Vec<u8>,
     ) {
         match what {
-            What::Batch {
+            ScanItemBody::Batch {
                 batch,
                 first,
                 position,
                 skip,
-            } => FromBroker::Records {
+            } => BrokerFrame::Records {
                 entry,
                 time,
                 first,
                 session: batch.session(),
                 client_seq: batch.client_seq(),
                 skip: skip as u32,
-                flags: batch.flags() & (Batch::CHECKPOINT | Batch::CONDITIONS),
+                flags: batch.flags() & (BatchHeader::CHECKPOINT | BatchHeader::CONDITION_FLAGS),
                 position,
                 crc: batch.payload().crc,
-                stream: self.walk.stream_of(&batch),
-                payload: Rest(self.walk.feed.payload()),
+                stream: self.walk.stream_name(&batch),
+                payload: TrailingBytes(self.walk.cursor.payload()),
             },
-            What::Event(session, kind) => {
+            ScanItemBody::Event(session, kind) => {
                 let ((kind, first, last), client) = (
                     kind.encode(),
-                    self.walk.client_of(session).unwrap_or_default(),
+                    self.walk.client_name(session).unwrap_or_default(),
                 );
-                FromBroker::Event {
+                BrokerFrame::Event {
                     entry,
                     time,
                     session,
@@ -170,17 +178,22 @@ impl Feeder {
 }
 
 impl Reading {
-    pub fn begin(query: Query, actor: &str, berth: &Berth, commons: &Commons) -> Result<Self> {
+    pub fn begin(
+        query: ReadQuery,
+        actor: &str,
+        berth: &Berth,
+        commons: &BrokerContext,
+    ) -> Result<Self> {
         let descriptor = commons.spare_descriptor()?;
-        let mut walk = Walk::in_region(&commons.log, &berth.region, query, actor.into())?;
-        walk.patience = JOURNAL_PATIENCE;
+        let mut walk = LogScan::in_region(&commons.log, &berth.region, query, actor.into())?;
+        walk.journal_timeout = JOURNAL_PATIENCE;
         // A follower has no sequencer to count its streams.
         let may_have_streams =
-            berth.policy.is_copy || berth.seat.total_counters()[Counter::Streams] > 0;
+            berth.policy.is_follower || berth.seat.total_counters()[Counter::Streams] > 0;
         walk.name_access = if may_have_streams {
-            NameAccess::Own
+            ClientNameAccess::Own
         } else {
-            NameAccess::UntilStreams
+            ClientNameAccess::UntilStreams
         };
         let lease = walk.lease(MIN_LEASE.max(commons.limits.timeout.saturating_mul(2)));
         let feeder = Feeder {
@@ -191,7 +204,7 @@ impl Reading {
         Ok(Self {
             feeder: Whereabouts::Here(Box::new(feeder)),
             pause: Pause::Full,
-            due: (berth.seat.committed(), commons.now + SYNC_PATIENCE),
+            due: (berth.seat.committed(), commons.now + INITIAL_SYNC_WAIT),
             is_relaxed: false,
             lease,
             _descriptor: descriptor,
@@ -205,7 +218,7 @@ impl Reading {
     /// Keeps a reliable reader's hold in force. Fails if the hold has ended, so that the reader connects again
     /// and gets a new one.
     pub fn renew_lease(&mut self) -> Result<()> {
-        if self.is_over() || self.lease.as_mut().is_none_or(Lease::renew) {
+        if self.is_over() || self.lease.as_mut().is_none_or(ReaderLease::renew) {
             return Ok(());
         }
         Err(outage(
@@ -220,12 +233,12 @@ impl Reading {
     pub fn relax(&mut self, is_relaxed: bool) {
         self.is_relaxed = is_relaxed;
         if let Whereabouts::Here(feeder) = &mut self.feeder {
-            feeder.walk.relax(is_relaxed);
+            feeder.walk.set_relaxed(is_relaxed);
         }
     }
 
     /// Where it has got to, if that can be told now.
-    pub fn position(&self) -> Option<FromBroker<'static>> {
+    pub fn position(&self) -> Option<BrokerFrame<'static>> {
         let Whereabouts::Here(feeder) = &self.feeder else {
             return None;
         };
@@ -235,17 +248,17 @@ impl Reading {
     /// Gives the channel its next helping, if it has taken the last.
     pub fn serve(
         &mut self,
-        channel: &mut Channel,
-        commons: &Commons,
+        channel: &mut FramedSocket,
+        commons: &BrokerContext,
         waker: &Waker,
     ) -> Result<Next> {
         if let Whereabouts::Away(task) = &mut self.feeder {
-            let Some((feeder, mut frames, pause)) = task.check(waker) else {
+            let Some((feeder, mut frames, pause)) = task.try_take(waker) else {
                 return Ok(Next::Event);
             };
-            match channel.backlog() {
-                0 => std::mem::swap(channel.outbox(), &mut frames),
-                _ => channel.outbox().append(&mut frames),
+            match channel.unsent_bytes() {
+                0 => std::mem::swap(channel.write_buffer(), &mut frames),
+                _ => channel.write_buffer().append(&mut frames),
             }
             self.feeder = Whereabouts::Here(feeder);
             // The log may have moved since the helper looked, and that news has gone by.
@@ -260,20 +273,22 @@ impl Reading {
         let Whereabouts::Here(feeder) = &mut self.feeder else {
             return Ok(Next::Event);
         };
-        if channel.backlog() > 0 {
+        if channel.unsent_bytes() > 0 {
             // By the time there is room, the next entry may be only in the journal.
             self.pause = Pause::Full;
             return Ok(Next::Room);
         }
         feeder.grant = None;
-        if !feeder.is_placed && feeder.walk.feed.refresh() < self.due.0 && commons.now < self.due.1
+        if !feeder.is_placed
+            && feeder.walk.cursor.refresh() < self.due.0
+            && commons.now < self.due.1
         {
             return Ok(Next::Log);
         }
         match self.pause {
             Pause::Starved(wanted) if !commons.outbound.has_room(wanted) => Ok(Next::Memory),
             Pause::CaughtUp if feeder.is_placed => {
-                let pause = feeder.fill(channel.outbox(), &commons.outbound, false)?;
+                let pause = feeder.fill(channel.write_buffer(), &commons.outbound, false)?;
                 self.paused(pause)
             }
             _ => {
@@ -282,8 +297,10 @@ impl Reading {
                 else {
                     unreachable!()
                 };
-                let (large, mut frames) =
-                    (commons.outbound.clone(), std::mem::take(channel.outbox()));
+                let (large, mut frames) = (
+                    commons.outbound.clone(),
+                    std::mem::take(channel.write_buffer()),
+                );
                 self.feeder = Whereabouts::Away(commons.reads.run(move || {
                     let pause = feeder.fill(&mut frames, &large, true);
                     (feeder, frames, pause)
@@ -295,9 +312,9 @@ impl Reading {
 
     fn paused(&mut self, pause: Pause) -> Result<Next> {
         if let Whereabouts::Here(feeder) = &mut self.feeder {
-            feeder.walk.feed.slim(LARGE);
+            feeder.walk.cursor.release_buffers(LARGE);
             if self.is_relaxed {
-                feeder.walk.relax(true);
+                feeder.walk.set_relaxed(true);
             }
         }
         self.pause = pause;

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use embarcadero_protocol::wire::{Frame, FromBroker, Rest};
+use embarcadero_protocol::wire::{BrokerFrame, TrailingBytes, WireFrame};
 use embarcadero_protocol::{Error, Result, crc32c};
 use embarcadero_storage::journal::{DiskFile, Journal, segment_name};
 use embarcadero_storage::stored::{self, ENVELOPE};
@@ -32,14 +32,15 @@ impl Seed {
             let bytes = disk.read(name).ok()??;
             let landmark = |version, bytes: &[u8]| stored::take(version, bytes).map(|it| it.0);
             let at = ENVELOPE
-                .open(&disk.path(name), bytes.clone(), landmark)
+                .decode(&disk.path(name), bytes.clone(), landmark)
                 .ok()?;
-            (at.require_in(&journal, name).is_ok() && at.point.seq <= limit).then_some((at, bytes))
+            (at.require_match(&journal, name).is_ok() && at.position.seq <= limit)
+                .then_some((at, bytes))
         };
         let (at, snapshot) = (stored::FILES.into_iter().find_map(read))
             .ok_or_else(|| outage("it has no snapshot to start a copy from just now"))?;
         let mut shelves = disk.names()?;
-        shelves.retain(|name| name.starts_with(stored::SHELF_PREFIX));
+        shelves.retain(|name| name.starts_with(stored::KEY_FILE_PREFIX));
         let (name, first) = (stored::FILES[0].into(), at.segment);
         Ok(Self {
             journal,
@@ -61,11 +62,11 @@ impl Seed {
         };
         let bytes = &buffer[..len.map_err(Error::file("read", &self.journal.disk().path(name)))?];
         if !bytes.is_empty() {
-            FromBroker::File {
+            BrokerFrame::File {
                 name,
                 offset: *offset,
                 crc: crc32c(bytes),
-                bytes: Rest(bytes),
+                bytes: TrailingBytes(bytes),
             }
             .encode(out);
             self.offset += bytes.len() as u64;
@@ -74,7 +75,7 @@ impl Seed {
         let has_more = self.open_next()?;
         if !has_more {
             let has_streams = self.journal.manifest.has_streams;
-            FromBroker::Seeded {
+            BrokerFrame::Seeded {
                 first: self.first,
                 has_streams,
             }
@@ -90,7 +91,7 @@ impl Seed {
         {
             (self.file, self.name) = (self.journal.disk().find(&name)?, name);
         }
-        if self.file.is_none() && self.first > self.journal.manifest.first {
+        if self.file.is_none() && self.first > self.journal.manifest.first_segment {
             self.name = segment_name(self.first - 1);
             self.file = self.journal.disk().find(&self.name)?;
             self.first -= u64::from(self.file.is_some());

@@ -9,14 +9,14 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use embarcadero_client::Log;
-use embarcadero_io::{CHECK_EVERY, Helper, Task};
+use embarcadero_io::{BlockingPool, BlockingTask, HEALTH_CHECK_INTERVAL};
 use embarcadero_protocol::{Error, Result};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use super::berth::Berth;
-use super::hub::Hub;
-use super::poller::{self, Backend, Poller};
-use super::{Limits, Listener, outage};
+use super::hub::BrokerCore;
+use super::poller::{self, IoBackend, Poller};
+use super::{BrokerLimits, Listener, outage};
 
 /// Tokens from this one up are not those of connections.
 const DOORBELL: u64 = 1 << 60;
@@ -40,33 +40,33 @@ impl Wake for Doorbell {
 }
 
 /// Dropping it stops the broker.
-pub struct Worker {
+pub struct BrokerThread {
     doorbell: Arc<Doorbell>,
     thread: Option<JoinHandle<()>>,
     /// How it does its I/O, for people to read.
-    pub backend: &'static str,
+    pub backend_name: &'static str,
 }
 
 struct Loop {
-    hub: Hub,
+    hub: BrokerCore,
     poller: Box<dyn Poller>,
     doorbell: Arc<Doorbell>,
     listener: Listener,
     /// When to look for new connections.
     accept_at: Option<Instant>,
     /// A poller cannot wait for the region's bell, so while the broker sleeps this does.
-    sentry: Helper,
-    watch: Option<Task<()>>,
+    sentry: BlockingPool,
+    watch: Option<BlockingTask<()>>,
     worked_at: Instant,
 }
 
-impl Worker {
+impl BrokerThread {
     /// Returns once the broker has its lane.
     pub fn start(
         log: &Log,
         listener: Listener,
-        limits: Limits,
-        backend: Option<Backend>,
+        limits: BrokerLimits,
+        backend: Option<IoBackend>,
     ) -> Result<Self> {
         let counter = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
             .map_err(Error::system("make an eventfd"))?;
@@ -74,11 +74,11 @@ impl Worker {
             counter,
             is_stopping: AtomicBool::new(false),
         });
-        let mut hub = Hub::new(log, limits, Some(doorbell.clone().into()))?;
+        let mut hub = BrokerCore::new(log, limits, Some(doorbell.clone().into()))?;
         hub.commons
             .berth
             .as_mut()
-            .filter(|it| !it.policy.is_copy)
+            .filter(|it| !it.policy.is_follower)
             .map(Berth::port)
             .transpose()?;
         let ((started, start), rung) = (mpsc::channel(), doorbell.clone());
@@ -93,7 +93,7 @@ impl Worker {
             }
         })?;
         Ok(Self {
-            backend: start.recv().map_err(Error::system("start a broker"))??,
+            backend_name: start.recv().map_err(Error::system("start a broker"))??,
             doorbell,
             thread: Some(thread),
         })
@@ -108,7 +108,7 @@ impl Worker {
     }
 }
 
-impl Drop for Worker {
+impl Drop for BrokerThread {
     fn drop(&mut self) {
         self.doorbell.is_stopping.store(true, Relaxed);
         self.doorbell.clone().wake();
@@ -119,17 +119,17 @@ impl Drop for Worker {
 
 impl Loop {
     fn new(
-        hub: Hub,
+        hub: BrokerCore,
         listener: Listener,
         doorbell: Arc<Doorbell>,
-        backend: Option<Backend>,
+        backend: Option<IoBackend>,
     ) -> Result<Self> {
         let mut poller = poller::open(backend)?;
         (poller
             .watch(doorbell.counter.as_fd(), DOORBELL)
             .and_then(|()| listener.watch(&mut *poller, LISTENER)))
         .map_err(Error::system("watch sockets"))?;
-        let (sentry, now) = (Helper::start("emb-sentry", 1)?, Instant::now());
+        let (sentry, now) = (BlockingPool::start("emb-sentry", 1)?, Instant::now());
         Ok(Self {
             hub,
             poller,
@@ -166,7 +166,7 @@ impl Loop {
             Err(error) => {
                 self.hub
                     .complain(format_args!("cannot accept connections for now: {error}"));
-                Some(Instant::now() + CHECK_EVERY)
+                Some(Instant::now() + HEALTH_CHECK_INTERVAL)
             }
         };
     }
@@ -197,16 +197,16 @@ impl Loop {
                 if self
                     .watch
                     .as_mut()
-                    .is_none_or(|watch| watch.check(&waker).is_some())
+                    .is_none_or(|watch| watch.try_take(&waker).is_some())
                 {
-                    let (bell, seat) = (region.progress_bell(), region.seat());
+                    let (bell, seat) = (region.progress_doorbell(), region.active_slot());
                     let watch = self.watch.insert(self.sentry.run(move || {
                         let alarm = bell.arm();
                         if seat.stamp() == stamp {
-                            alarm.wait(2 * CHECK_EVERY);
+                            alarm.wait(2 * HEALTH_CHECK_INTERVAL);
                         }
                     }));
-                    if watch.check(&waker).is_some() {
+                    if watch.try_take(&waker).is_some() {
                         (self.watch, timeout) = (None, Duration::ZERO);
                     }
                 }
@@ -216,7 +216,7 @@ impl Loop {
         self.poller.wait(timeout, &mut |token, news| match token {
             DOORBELL => {}
             LISTENER => _ = self.accept_at.get_or_insert(now),
-            connection => self.hub.note(connection, news),
+            connection => self.hub.set_ready(connection, news),
         });
     }
 }

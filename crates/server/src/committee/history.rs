@@ -1,12 +1,12 @@
 //! Which journal a new region goes on from, and how much of any other is a part of the same history.
 
 use embarcadero_protocol::LogTime;
-use embarcadero_storage::history::locator::{LINEAGE, incarnation_after};
-use embarcadero_storage::history::notes::{Charter, Decision, Testimony};
+use embarcadero_storage::history::notes::{CommitteeConfig, HistoryDecision, JournalSummary};
+use embarcadero_storage::history::region_file::{MAX_HISTORY_LEN, incarnation_after};
 
 /// That of the latest incarnation, and then the longest.
-fn best(testimonies: &[Testimony]) -> (usize, &Testimony) {
-    let merit = |(_, it): &(_, &Testimony)| (it.incarnation, it.end, !it.is_stranger);
+fn best_journal(testimonies: &[JournalSummary]) -> (usize, &JournalSummary) {
+    let merit = |(_, it): &(_, &JournalSummary)| (it.incarnation, it.end, !it.is_stranger);
     testimonies
         .iter()
         .enumerate()
@@ -16,8 +16,8 @@ fn best(testimonies: &[Testimony]) -> (usize, &Testimony) {
 
 /// The best journal, if it has gone its own way outside the committee, and would displace another. Only an
 /// operator can choose between those.
-pub fn usurper(testimonies: &[Testimony]) -> Option<usize> {
-    let (index, best) = best(testimonies);
+pub fn diverged_best_journal(testimonies: &[JournalSummary]) -> Option<usize> {
+    let (index, best) = best_journal(testimonies);
     let members = || {
         testimonies
             .iter()
@@ -26,7 +26,7 @@ pub fn usurper(testimonies: &[Testimony]) -> Option<usize> {
     let is_known = members()
         .flat_map(|it| &it.lineage)
         .any(|it| it.0 == best.incarnation);
-    let is_displaced = |other: &Testimony| {
+    let is_displaced = |other: &JournalSummary| {
         other.log.is_some() && (!other.is_stranger || other.incarnation != best.incarnation)
     };
     (best.is_stranger && !is_known && testimonies.iter().any(is_displaced)).then_some(index)
@@ -35,8 +35,8 @@ pub fn usurper(testimonies: &[Testimony]) -> Option<usize> {
 /// The members that have come with an empty directory, if a durable entry may have been in no journal but theirs
 /// and those that the operator has given up. `heard` has a testimony for each seat whose member has come.
 pub fn blank_members_to_await<'a>(
-    heard: &[Option<Testimony>],
-    charter: &'a Charter,
+    heard: &[Option<JournalSummary>],
+    charter: &'a CommitteeConfig,
 ) -> Vec<&'a str> {
     let was_member = |seat: &usize| {
         heard
@@ -59,8 +59,13 @@ pub fn blank_members_to_await<'a>(
 }
 
 /// All are of the log `log`, or empty.
-pub fn decide(testimonies: &[Testimony], log: u128, now: LogTime, random: u64) -> Decision {
-    let (_, best) = best(testimonies);
+pub fn decide(
+    testimonies: &[JournalSummary],
+    log: u128,
+    now: LogTime,
+    random: u64,
+) -> HistoryDecision {
+    let (_, best) = best_journal(testimonies);
     // An incarnation that members have accepted keeps its number, even if it never reached a journal.
     let accepted = testimonies
         .iter()
@@ -69,9 +74,9 @@ pub fn decide(testimonies: &[Testimony], log: u128, now: LogTime, random: u64) -
     let last = accepted.fold(best.incarnation, u64::max);
     let incarnation = incarnation_after(last, now, random);
     let kept = &best.lineage[..best.lineage.partition_point(|it| it.0 <= best.incarnation)];
-    let kept = &kept[kept.len().saturating_sub(LINEAGE - 1)..];
+    let kept = &kept[kept.len().saturating_sub(MAX_HISTORY_LEN - 1)..];
     let lineage = [kept, &[(incarnation, best.end)]].concat();
-    Decision {
+    HistoryDecision {
         log,
         lineage,
         parent: best.incarnation,
@@ -80,7 +85,7 @@ pub fn decide(testimonies: &[Testimony], log: u128, now: LogTime, random: u64) -
 }
 
 /// A journal's entries up to this one are the log's, as far as it has them. In doubt it is zero.
-pub fn last_shared(own: &Testimony, decision: &Decision) -> u64 {
+pub fn last_shared_entry(own: &JournalSummary, decision: &HistoryDecision) -> u64 {
     let is_in = |lineage: &[(u64, u64)]| lineage.iter().any(|it| it.0 == own.incarnation);
     // A directory that was restored or copied has no lineage, and is known only by its journal.
     let by_number = match is_in(&decision.lineage) {
@@ -107,16 +112,16 @@ pub fn last_shared(own: &Testimony, decision: &Decision) -> u64 {
 mod tests {
     use super::*;
 
-    fn journal(incarnation: u64, end: u64, lineage: &[(u64, u64)]) -> Testimony {
-        Testimony {
+    fn journal(incarnation: u64, end: u64, lineage: &[(u64, u64)]) -> JournalSummary {
+        JournalSummary {
             incarnation,
             end,
             lineage: lineage.into(),
-            ..Testimony::default()
+            ..JournalSummary::default()
         }
     }
 
-    fn decide(testimonies: &[Testimony], log: u128) -> Decision {
+    fn decide(testimonies: &[JournalSummary], log: u128) -> HistoryDecision {
         super::decide(testimonies, log, LogTime(0), 0)
     }
 
@@ -125,14 +130,14 @@ mod tests {
         let half = |random| super::decide(&[journal(1, 50, &[(1, 0)])], 7, LogTime(0), random);
         let (first, second) = (half(5), half(6));
         assert_eq!(
-            last_shared(&journal(first.beginning().0, 55, &first.lineage), &second),
+            last_shared_entry(&journal(first.beginning().0, 55, &first.lineage), &second),
             50
         );
     }
 
     #[test]
     fn history_that_was_left_behind_never_beats_a_later_one() {
-        let start = [journal(1, 50, &[(1, 0)]), Testimony::default()];
+        let start = [journal(1, 50, &[(1, 0)]), JournalSummary::default()];
         let [earlier, later] = [(5_000_000_000, 9), (6_000_000_000, 1)].map(|(now, random)| {
             let decision = super::decide(&start, 7, LogTime(now), random);
             journal(decision.beginning().0, 60, &decision.lineage)
@@ -145,14 +150,17 @@ mod tests {
 
     #[test]
     fn journal_that_was_served_alone_does_not_displace_others_that_were_too() {
-        let stranger = |incarnation, end| Testimony {
+        let stranger = |incarnation, end| JournalSummary {
             log: Some(7),
             is_stranger: true,
             ..journal(incarnation, end, &[])
         };
-        assert_eq!(usurper(&[stranger(1, 20), stranger(2, 11)]), Some(1));
         assert_eq!(
-            usurper(&[stranger(1, 20), stranger(1, 10), Testimony::default()]),
+            diverged_best_journal(&[stranger(1, 20), stranger(2, 11)]),
+            Some(1)
+        );
+        assert_eq!(
+            diverged_best_journal(&[stranger(1, 20), stranger(1, 10), JournalSummary::default()]),
             None
         );
     }
@@ -163,10 +171,13 @@ mod tests {
             journal(1, 90, &[(1, 0)]),
             journal(2, 60, &[(1, 0), (2, 50)]),
         );
-        let decision = decide(&[longer.clone(), later.clone(), Testimony::default()], 7);
+        let decision = decide(
+            &[longer.clone(), later.clone(), JournalSummary::default()],
+            7,
+        );
         assert_eq!(decision.lineage, [(1, 0), (2, 50), (3, 60)]);
         assert_eq!(
-            [&longer, &later].map(|it| last_shared(it, &decision)),
+            [&longer, &later].map(|it| last_shared_entry(it, &decision)),
             [50, 60]
         );
     }
@@ -176,9 +187,9 @@ mod tests {
         let accepted = [(1, 0), (2, 50)];
         let decision = decide(&[journal(1, 40, &accepted), journal(1, 30, &accepted)], 7);
         assert_eq!(decision.lineage, [(1, 0), (3, 40)]);
-        assert_eq!(last_shared(&journal(2, 51, &accepted), &decision), 40);
+        assert_eq!(last_shared_entry(&journal(2, 51, &accepted), &decision), 40);
         assert_eq!(
-            last_shared(&journal(3, 45, &decision.lineage), &decision),
+            last_shared_entry(&journal(3, 45, &decision.lineage), &decision),
             u64::MAX
         );
     }
@@ -187,14 +198,14 @@ mod tests {
     fn restored_journal_is_known_by_its_incarnation_and_an_unknown_one_shares_nothing() {
         let decision = decide(&[journal(5, 80, &[])], 7);
         assert_eq!(
-            last_shared(&journal(5, 70, &[(4, 10), (5, 60)]), &decision),
+            last_shared_entry(&journal(5, 70, &[(4, 10), (5, 60)]), &decision),
             80
         );
-        assert_eq!(last_shared(&journal(4, 70, &[(4, 10)]), &decision), 0);
+        assert_eq!(last_shared_entry(&journal(4, 70, &[(4, 10)]), &decision), 0);
         let decision = decide(&[journal(2, 60, &[(1, 0), (2, 50)])], 7);
-        assert_eq!(last_shared(&journal(1, 55, &[]), &decision), 50);
+        assert_eq!(last_shared_entry(&journal(1, 55, &[]), &decision), 50);
         assert_eq!(
-            last_shared(&journal(2, 55, &[(1, 0), (2, 45)]), &decision),
+            last_shared_entry(&journal(2, 55, &[(1, 0), (2, 45)]), &decision),
             45
         );
     }

@@ -7,25 +7,29 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use embarcadero_client::remote::Remote;
+use embarcadero_client::remote::RemoteLog;
 use embarcadero_client::{Log, relay};
 use embarcadero_io::cores;
-use embarcadero_protocol::{Entry, Error, ErrorCode, Identity, Now, Result, Tick};
-use embarcadero_shm::committee::{Bulletin, Member, Membership, Role};
-use embarcadero_shm::{Error as RegionError, Region};
-use embarcadero_storage::history::locator::{Locator, Seating};
-use embarcadero_storage::history::notes::{self, Charter, Decision, Testimony};
-use embarcadero_storage::journal::{Catalog, Disk, Spool};
+use embarcadero_protocol::{
+    ClockReading, Entry, Error, ErrorCode, MonotonicTime, RegionIdentity, Result,
+};
+use embarcadero_shm::committee::{
+    CommitteeMemberView, CommitteeSlotOwner, MemberPhase, MemberStatusWord,
+};
+use embarcadero_shm::{Region, RegionError};
+use embarcadero_storage::history::notes::{self, CommitteeConfig, HistoryDecision, JournalSummary};
+use embarcadero_storage::history::region_file::{MemberIdentity, RegionFile};
+use embarcadero_storage::journal::{Disk, SegmentCatalog, WriteBackend};
 
-use super::steward::{Sitting, Steward, Workshop};
-use super::understudy::Understudy;
-use super::venue::{self, Venue};
-use crate::assembly::{Assembly, Post, Remains, Staff};
+use super::controller::{MemberContext, MemberController, PipelineDependencies};
+use super::region_finder::{self, CommitteeRegionFinder};
+use super::standby_replay::StandbyReplay;
 use crate::committee::history;
-use crate::persistence::{Courier, graft};
-use crate::recovery::{self, Found};
-use crate::settings::{Roster, Settings, Values};
-use crate::{Topology, home};
+use crate::persistence::{ReplicaFetcher, graft};
+use crate::recovery::{self, CheckedJournal};
+use crate::server_core::{BackgroundAgents, Post, Remains, ServerCore};
+use crate::settings::{CommitteeSettings, ResolvedSettings, Settings};
+use crate::{Topology, region_lifecycle};
 
 /// It says what it waits for after this long, and then this often.
 const REMIND: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(30));
@@ -33,84 +37,91 @@ const REMIND: (Duration, Duration) = (Duration::from_millis(500), Duration::from
 const MAX_HOME: usize = 512;
 
 /// A member that has yet to take its seat.
-pub struct Joining {
+pub struct Startup {
     disk: Arc<dyn Disk>,
-    settings: Values,
-    roster: Roster,
+    settings: ResolvedSettings,
+    roster: CommitteeSettings,
     topology: Topology,
-    spool: Option<Box<dyn Spool>>,
-    peers: Option<Remote>,
-    locator: Option<Locator>,
-    found: Option<Found>,
-    testimony: Testimony,
-    venue: Venue,
-    sitting: Option<Sitting>,
+    spool: Option<Box<dyn WriteBackend>>,
+    peers: Option<RemoteLog>,
+    locator: Option<RegionFile>,
+    found: Option<CheckedJournal>,
+    testimony: JournalSummary,
+    venue: CommitteeRegionFinder,
+    sitting: Option<MemberContext>,
     /// The pulse of its own seat on another host, and since when that has been watched.
-    double: Option<(u64, Tick)>,
+    double: Option<(u64, MonotonicTime)>,
     is_first_sitting: bool,
-    reminds_at: Option<Tick>,
+    reminds_at: Option<MonotonicTime>,
 }
 
-impl Joining {
+impl Startup {
     /// Reads the directory, which the caller has to itself. It reaches the other members through the brokers of
     /// `peers`, or by their addresses.
     pub fn begin(
         disk: Arc<dyn Disk>,
         settings: &Settings,
-        spool: Box<dyn Spool>,
+        spool: Box<dyn WriteBackend>,
         peers: Option<&Log>,
     ) -> Result<Self> {
-        let settings = settings.values();
+        let settings = settings.resolve();
         let roster = settings
-            .roster()?
+            .committee()?
             .ok_or_else(|| Error::invalid("committee.member is not set"))?;
         let (topology, venue) = (
             Topology::plan(&settings, &cores::allowed())?,
-            Venue::new(&settings, &roster)?,
+            CommitteeRegionFinder::new(&settings, &roster)?,
         );
         let (locator, has_journal) = recovery::survey(&disk)?;
         require_own(locator.as_ref(), &roster, &venue)?;
-        home::require_leave(
+        region_lifecycle::require_members_accounted_for(
             locator.as_ref(),
             &settings.without.0,
             &roster.names().collect::<Vec<_>>(),
         )?;
-        let examine = || Found::examine(Catalog::open(&disk, 0)?, 0, &settings, topology.shards);
+        let examine = || {
+            CheckedJournal::examine(
+                SegmentCatalog::open(&disk, 0)?,
+                0,
+                &settings,
+                topology.shards,
+            )
+        };
         let found = has_journal.then(examine).transpose().map_err(as_member)?;
-        let mut testimony = Testimony::default();
-        if let Some(Found {
+        let mut testimony = JournalSummary::default();
+        if let Some(CheckedJournal {
             catalog,
             tail,
             fold,
         }) = &found
         {
-            let log = catalog.journal().manifest.log;
+            let log = catalog.journal().manifest.log_id;
             let last = fold.state.incarnation;
             let is_members_backup =
                 locator.is_none() && catalog.journal().manifest.committee_durable.is_some();
             let locator = locator
                 .as_ref()
-                .filter(|it| it.identity().log == log && !it.disowns(last));
-            let past = locator.filter(|it| it.describes(last, tail.end.seq));
+                .filter(|it| it.identity().log == log && !it.is_foreign_incarnation(last));
+            let past = locator.filter(|it| it.matches_journal(last, tail.end.seq));
             // A repair begins an incarnation, which has yet to reach the journal.
             let own = locator
                 .iter()
                 .filter(|it| it.is_lone())
                 .map(|it| it.identity().incarnation);
             let has_entries = tail.end.seq > 0;
-            testimony = Testimony {
+            testimony = JournalSummary {
                 log: has_entries.then_some(log),
                 incarnation: own.filter(|_| has_entries).fold(last, u64::max),
                 is_stranger: has_entries
                     && !is_members_backup
-                    && past.is_none_or(|it| it.seating.is_none()),
+                    && past.is_none_or(|it| it.member.is_none()),
                 end: tail.end.seq,
                 time: tail.end.time,
-                lineage: past.map(|it| it.lineage.clone()).unwrap_or_default(),
+                lineage: past.map(|it| it.history.clone()).unwrap_or_default(),
                 ..testimony
             };
         }
-        let seating = locator.as_ref().and_then(|it| it.seating.as_ref());
+        let seating = locator.as_ref().and_then(|it| it.member.as_ref());
         testimony.is_blank = testimony.log.is_none() && seating.is_none();
         if let (Some(seating), Some(found)) = (seating, &found)
             && found.catalog.journal().manifest.committee_durable != Some(0)
@@ -143,31 +154,31 @@ impl Joining {
     }
 
     /// Goes as far as the other members let it. Once it returns the member, it is of no more use.
-    pub fn step(&mut self, now: Now) -> Result<Option<Assembly>> {
+    pub fn step(&mut self, now: ClockReading) -> Result<Option<ServerCore>> {
         let Some(sitting) = &mut self.sitting else {
-            return self.sit(now.tick).map(|()| None);
+            return self.sit(now.monotonic).map(|()| None);
         };
         if sitting.committee.is_closing() || !sitting.region.is_in_place() {
             let mut sitting = self.sitting.take().expect("it has just been used");
-            return venue::leave(&mut sitting, false).map(|()| None);
+            return region_finder::leave(&mut sitting, false).map(|()| None);
         }
-        sitting.membership.post(Bulletin {
-            role: Role::Joining,
-            ..Bulletin::default()
+        sitting.membership.publish_status(MemberStatusWord {
+            phase: MemberPhase::Joining,
+            ..MemberStatusWord::default()
         });
-        sitting.look(now.tick);
-        let Some(decision) = Decision::of(&sitting.committee) else {
+        sitting.look(now.monotonic);
+        let Some(decision) = HistoryDecision::of(&sitting.committee) else {
             return self.decide(now).map(|()| None);
         };
         // An empty directory must not bring a region back to life that only a crash has kept.
         if self.testimony.log.is_none() && is_open(&sitting.region) {
-            let is_blank = |(living, member): (&Option<Bulletin>, &Member)| {
-                living.is_some_and(|it| it.role == Role::Joining)
-                    && Testimony::of(member).is_some_and(|it| it.log.is_none())
+            let is_blank = |(living, member): (&Option<MemberStatusWord>, &CommitteeMemberView)| {
+                living.is_some_and(|it| it.phase == MemberPhase::Joining)
+                    && JournalSummary::of(member).is_some_and(|it| it.log.is_none())
             };
             if sitting
                 .outlook
-                .living
+                .alive
                 .iter()
                 .zip(&sitting.committee.members)
                 .all(is_blank)
@@ -179,13 +190,13 @@ impl Joining {
             }
             if !sitting
                 .outlook
-                .living
+                .alive
                 .iter()
                 .flatten()
-                .any(|it| it.role > Role::Joining)
+                .any(|it| it.phase > MemberPhase::Joining)
             {
                 self.remind(
-                    now.tick,
+                    now.monotonic,
                     "this directory is empty, so it waits for a member that has the log",
                 );
                 return Ok(None);
@@ -200,17 +211,17 @@ impl Joining {
             return Ok(());
         };
         let closes = !is_open(&sitting.region) && sitting.outlook.is_last(sitting.me);
-        venue::leave(&mut sitting, closes)
+        region_finder::leave(&mut sitting, closes)
     }
 
-    fn remind(&mut self, now: Tick, what: &str) {
+    fn remind(&mut self, now: MonotonicTime, what: &str) {
         if now >= *self.reminds_at.get_or_insert(now + REMIND.0) {
             self.reminds_at = Some(now + REMIND.1);
             tracing::info!("{what}");
         }
     }
 
-    fn await_members(&mut self, now: Tick, seats: impl Iterator<Item = usize>) {
+    fn await_members(&mut self, now: MonotonicTime, seats: impl Iterator<Item = usize>) {
         let names = seats
             .map(|seat| self.roster.members[seat].0.as_str())
             .collect::<Vec<_>>()
@@ -222,7 +233,7 @@ impl Joining {
         ));
     }
 
-    fn sit(&mut self, now: Tick) -> Result<()> {
+    fn sit(&mut self, now: MonotonicTime) -> Result<()> {
         let Some((region, charter)) = self.venue.find(&self.settings, &self.roster, now)? else {
             self.await_members(now, [self.roster.founder()].into_iter());
             return Ok(());
@@ -230,24 +241,26 @@ impl Joining {
         self.settings.limits(region.geometry())?;
         let (committee, me) = (
             region.committee().expect("it has a charter"),
-            self.roster.me,
+            self.roster.own_slot,
         );
         let own = &committee.members[me];
         let running =
             || Error::invalid(format!("member {:?} is running already", charter.name(me)));
-        if ![0, venue::boot()].contains(&own.boot()) && own.bulletin().role != Role::Absent {
-            let (pulse, since) = *self.double.get_or_insert((own.pulse(), now));
-            if own.pulse() != pulse {
-                return Err(running().and_so("it is on another host"));
+        if ![0, region_finder::boot_hash()].contains(&own.boot_id())
+            && own.status().phase != MemberPhase::Absent
+        {
+            let (pulse, since) = *self.double.get_or_insert((own.heartbeat(), now));
+            if own.heartbeat() != pulse {
+                return Err(running().with_consequence("it is on another host"));
             } else if now.since(since) <= self.settings.dead_after {
                 return Ok(());
             }
         }
-        let mut membership = Membership::take(&region).map_err(|error| match error {
+        let mut membership = CommitteeSlotOwner::claim(&region).map_err(|error| match error {
             RegionError::InUse { .. } => running().with_help("give each server a name of its own"),
             error => Error::from(error),
         })?;
-        if !membership.move_in(venue::boot()) {
+        if !membership.bind_to_host(region_finder::boot_hash()) {
             self.remind(
                 now,
                 "waiting for this host's clients to let go of the device's last region",
@@ -255,8 +268,8 @@ impl Joining {
             return Ok(());
         }
         // A region that is not open holds nothing. Making another is the simplest way out of any doubt about it.
-        let has_changed = Testimony::of(own)
-            .is_some_and(|it| region.seat().term() == 0 || it.end > self.testimony.end);
+        let has_changed = JournalSummary::of(own)
+            .is_some_and(|it| region.active_slot().term() == 0 || it.end > self.testimony.end);
         let gives_up_more = self.roster.founder() == me
             && self
                 .roster
@@ -269,23 +282,23 @@ impl Joining {
         {
             membership.close();
         }
-        membership.vouch(own.synced().min(self.testimony.end));
-        membership.write_note(&notes::encode(&self.testimony));
-        let mut sitting = Sitting::new(region, charter, membership, self.settings.dead_after);
+        membership.publish_synced(own.synced().min(self.testimony.end));
+        membership.publish_journal_summary(&notes::encode(&self.testimony));
+        let mut sitting = MemberContext::new(region, charter, membership, self.settings.dead_after);
         sitting.look(now);
         (self.sitting, self.double) = (Some(sitting), None);
         Ok(())
     }
 
-    fn decide(&mut self, now: Now) -> Result<()> {
-        let Sitting {
+    fn decide(&mut self, now: ClockReading) -> Result<()> {
+        let MemberContext {
             region,
             committee,
             charter,
             me,
             ..
         } = self.sitting.as_ref().expect("it sits");
-        let heard: Vec<_> = committee.members.iter().map(Testimony::of).collect();
+        let heard: Vec<_> = committee.members.iter().map(JournalSummary::of).collect();
         let awaited: Vec<_> = (0..heard.len())
             .filter(|it| heard[*it].is_none() && !charter.without.contains(it))
             .collect();
@@ -297,14 +310,14 @@ impl Joining {
                 .collect::<Vec<_>>()
                 .join(",");
             let blank = blank.join(",");
-            self.remind(now.tick, &format!(
+            self.remind(now.monotonic, &format!(
                 "waiting, since the directories of {blank} are empty, and may have had the only copies of durable entries; mount or restore them and restart those members; only if their disks are lost for good, stop all members, start the others with --without {missing} and a committee.copies that they can meet, start the empty ones with that committee.copies, and once they have caught up restart all with the usual settings"
             ));
             return Ok(());
         }
         if !awaited.is_empty() || charter.founder != *me {
             let founder = awaited.is_empty().then_some(charter.founder);
-            self.await_members(now.tick, awaited.into_iter().chain(founder));
+            self.await_members(now.monotonic, awaited.into_iter().chain(founder));
             return Ok(());
         }
         let mut logs = heard
@@ -320,13 +333,14 @@ impl Joining {
             ))
             .with_help("move the wrong one's directory away"));
         }
-        let log = first.map_or_else(home::random_id, |it| Ok(it.1))?;
+        let log = first.map_or_else(region_lifecycle::random_id, |it| Ok(it.1))?;
         let (seats, heard): (Vec<_>, Vec<_>) = heard
             .into_iter()
             .enumerate()
             .filter_map(|(seat, it)| Some((seat, it?)))
             .unzip();
-        if let Some(name) = history::usurper(&heard).map(|it| charter.name(seats[it])) {
+        if let Some(name) = history::diverged_best_journal(&heard).map(|it| charter.name(seats[it]))
+        {
             let why = format!(
                 "the directory of {name:?} has been served or repaired outside the committee, and would displace the others' journals"
             );
@@ -334,18 +348,19 @@ impl Joining {
                 "stop all members; move the directory of {name:?} away, or to go on from that one, all the others'"
             )));
         }
-        let decision = history::decide(&heard, log, now.time, home::random_id()? as u64);
-        region.name(Identity {
+        let decision =
+            history::decide(&heard, log, now.wall, region_lifecycle::random_id()? as u64);
+        region.set_identity(RegionIdentity {
             log,
             incarnation: decision.beginning().0,
         });
-        region.note_home(self.disk.location());
-        committee.decision().write(&notes::encode(&decision));
+        region.set_data_dir(self.disk.location());
+        committee.start_decision().write(&notes::encode(&decision));
         Ok(())
     }
 
     /// Makes its journal a part of the decided history.
-    fn conform(&mut self, decision: &Decision) -> Result<Found> {
+    fn conform(&mut self, decision: &HistoryDecision) -> Result<CheckedJournal> {
         if self.testimony.log.is_some_and(|log| log != decision.log) {
             return Err(Error::invalid(format!(
                 "{:?} holds another log than its committee's",
@@ -353,28 +368,28 @@ impl Joining {
             ))
             .with_help("move the directory away, and this member copies the committee's"));
         }
-        let shared = history::last_shared(&self.testimony, decision);
+        let shared = history::last_shared_entry(&self.testimony, decision);
         match self.found.take() {
             Some(found)
                 if found.tail.end.seq <= shared
-                    && found.catalog.journal().manifest.log == decision.log =>
+                    && found.catalog.journal().manifest.log_id == decision.log =>
             {
                 return Ok(found);
             }
-            Some(Found { catalog, tail, .. }) => {
-                graft::cut(&catalog.journal(), tail.end, shared, decision.log)?
+            Some(CheckedJournal { catalog, tail, .. }) => {
+                graft::truncate(&catalog.journal(), tail.end, shared, decision.log)?
             }
             None => {}
         }
-        Found::examine(
-            Catalog::open(&self.disk, decision.log)?,
+        CheckedJournal::examine(
+            SegmentCatalog::open(&self.disk, decision.log)?,
             0,
             &self.settings,
             self.topology.shards,
         )
     }
 
-    fn accept(&mut self, decision: &Decision, now: Now) -> Result<Assembly> {
+    fn accept(&mut self, decision: &HistoryDecision, now: ClockReading) -> Result<ServerCore> {
         let (found, spool) = (
             self.conform(decision)?,
             self.spool.take().expect("it joins once"),
@@ -382,7 +397,7 @@ impl Joining {
         let (stored, state) = found.resume(spool, &self.settings, true)?;
         let region = self.sitting.as_ref().expect("it sits").region.clone();
         let (end, (incarnation, base)) = (stored.writer.end().seq, decision.beginning());
-        let identity = Identity {
+        let identity = RegionIdentity {
             log: decision.log,
             incarnation,
         };
@@ -390,10 +405,11 @@ impl Joining {
         let peers = self.peers(&self.sitting.as_ref().expect("it sits").charter)?;
         // The seat stays in `self` until nothing can fail, so that `leave` gives it up after an error.
         let sitting = self.sitting.as_mut().expect("it sits");
-        sitting.membership.vouch(end);
-        if end == base && region.seat().term() == 0 {
-            let began = Entry::Began { incarnation }.encode(decision.time.next(now.time));
-            sitting.membership.prepare(base, began);
+        sitting.membership.publish_synced(end);
+        if end == base && region.active_slot().term() == 0 {
+            let began =
+                Entry::IncarnationBegan { incarnation }.encode(decision.time.next(now.wall));
+            sitting.membership.propose_first_entry(base, began);
         }
 
         let (disk, settings, topology) = (
@@ -401,43 +417,41 @@ impl Joining {
             self.settings.clone(),
             self.topology.clone(),
         );
-        let mut staff = Staff::new(
+        let mut staff = BackgroundAgents::new(
             &region,
-            sitting.membership.duties(),
+            sitting.membership.background_handles(),
             Some(stored),
             &settings,
         )?;
         let (scribe, archivist) = staff.keepers.as_mut().expect("it has a journal");
         if let Some(peers) = peers {
-            scribe.employ(Courier::new(peers, identity, disk.clone(), true), base);
+            scribe.set_fetcher(
+                ReplicaFetcher::new(peers, identity, disk.clone(), true),
+                base,
+            );
         }
         let limits = settings.limits(region.geometry())?;
-        let understudy = Understudy::new(
+        let understudy = StandbyReplay::new(
             (state, end),
             disk.clone(),
             &region,
             limits,
-            archivist.refold.clone(),
+            archivist.replay_request.clone(),
         )?;
-        let workshop = Workshop {
+        let workshop = PipelineDependencies {
             settings,
             topology: topology.clone(),
             vacancies: staff.vacancies.clone(),
         };
         let sitting = self.sitting.take().expect("it sits");
-        let steward = Steward::new(
-            sitting,
-            workshop,
-            understudy,
-            scribe.condition.clone(),
-            base,
-        );
+        let steward =
+            MemberController::new(sitting, workshop, understudy, scribe.health.clone(), base);
         let remains = Remains {
             disk,
             region,
             post: Post::Member(Box::new(steward)),
         };
-        Ok(Assembly {
+        Ok(ServerCore {
             pipeline: None,
             staff,
             topology,
@@ -445,41 +459,47 @@ impl Joining {
         })
     }
 
-    fn note_region(&self, region: &Region, identity: Identity, decision: &Decision) -> Result<()> {
-        let before = self.locator.as_ref().filter(|it| it.seating.is_none());
-        before.map_or(Ok(()), home::clear_away)?;
+    fn note_region(
+        &self,
+        region: &Region,
+        identity: RegionIdentity,
+        decision: &HistoryDecision,
+    ) -> Result<()> {
+        let before = self.locator.as_ref().filter(|it| it.member.is_none());
+        before.map_or(Ok(()), region_lifecycle::remove_previous_region)?;
         let (
             names,
-            Roster {
-                me: seat,
-                authority,
+            CommitteeSettings {
+                own_slot: seat,
+                ca_file: authority,
                 ..
             },
         ) = (
             self.roster.names().map(Into::into).collect(),
             self.roster.clone(),
         );
-        let mut locator = Locator::new(&*self.disk, identity, Some(decision.beginning().1), None)?;
-        (locator.path, locator.lineage) = (region.path().into(), decision.lineage.clone());
-        locator.descend_from(decision.parent);
-        locator.seating = Some(Seating {
+        let mut locator =
+            RegionFile::new(&*self.disk, identity, Some(decision.beginning().1), None)?;
+        (locator.path, locator.history) = (region.path().into(), decision.lineage.clone());
+        locator.set_parent_incarnation(decision.parent);
+        locator.member = Some(MemberIdentity {
             names,
-            seat,
-            authority,
+            slot: seat,
+            ca_file: authority,
         });
         locator.write(&*self.disk)
     }
 
     /// A committee of one has none.
-    fn peers(&self, charter: &Charter) -> Result<Option<Remote>> {
-        let Roster {
+    fn peers(&self, charter: &CommitteeConfig) -> Result<Option<RemoteLog>> {
+        let CommitteeSettings {
             members,
-            me,
-            authority,
+            own_slot: me,
+            ca_file: authority,
             ..
         } = &self.roster;
         let others = (0..members.len()).filter(|seat| seat != me);
-        let by_address = || relay::members(charter, others, authority.as_deref());
+        let by_address = || relay::member_brokers(charter, others, authority.as_deref());
         let given = self
             .peers
             .as_ref()
@@ -492,27 +512,33 @@ impl Joining {
 
 fn as_member(error: Error) -> Error {
     match error.code() {
-        ErrorCode::Damaged => error.with_help(home::RECOPY),
+        ErrorCode::Damaged => error.with_help(region_lifecycle::RECOPY_HELP),
         _ => error,
     }
 }
 
-/// See [`Locator::is_open`].
+/// See [`RegionFile::is_open`].
 fn is_open(region: &Region) -> bool {
-    let decision = region.committee().as_ref().and_then(Decision::of);
-    decision.is_some_and(|decision| region.seat().durable() > decision.beginning().1)
+    let decision = region.committee().as_ref().and_then(HistoryDecision::of);
+    decision.is_some_and(|decision| region.active_slot().durable() > decision.beginning().1)
 }
 
 /// Refuses a directory whose region is still needed, and is not the one that this member would join.
-fn require_own(locator: Option<&Locator>, roster: &Roster, venue: &Venue) -> Result<()> {
-    let Some(locator) = locator.filter(|it| it.journal) else {
+fn require_own(
+    locator: Option<&RegionFile>,
+    roster: &CommitteeSettings,
+    venue: &CommitteeRegionFinder,
+) -> Result<()> {
+    let Some(locator) = locator.filter(|it| it.has_journal) else {
         return Ok(());
     };
-    let name = &roster.members[roster.me].0;
-    if let Some(Seating { names, seat, .. }) = locator
-        .seating
+    let name = &roster.members[roster.own_slot].0;
+    if let Some(MemberIdentity {
+        names, slot: seat, ..
+    }) = locator
+        .member
         .as_ref()
-        .filter(|it| it.names[it.seat] != *name)
+        .filter(|it| it.names[it.slot] != *name)
     {
         return Err(Error::invalid(format!(
             "this directory is that of the member {:?}, and not of {name:?}",
@@ -520,14 +546,19 @@ fn require_own(locator: Option<&Locator>, roster: &Roster, venue: &Venue) -> Res
         ))
         .with_help("give each member a directory of its own"));
     }
-    match locator.open()?.filter(|region| !home::is_spent(region)) {
+    match locator
+        .open_region()?
+        .filter(|region| !region_lifecycle::is_disposable(region))
+    {
         Some(region) if region.member().is_none() => Err(Error::invalid(format!(
             "a lone server has left entries in {:?} that may not be on disk",
             region.path()
         ))
         .with_help("serve this directory alone once more, and stop it cleanly")),
-        Some(region) if !venue.has(region.path()) => Err(home::committee_lives(&region)
-            .and_so("this member has a different member list or region.path")),
+        Some(region) if !venue.has(region.path()) => {
+            Err(region_lifecycle::committee_region_in_use(&region)
+                .with_consequence("this member has a different member list or region.path"))
+        }
         _ => Ok(()),
     }
 }

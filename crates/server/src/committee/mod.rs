@@ -1,12 +1,12 @@
 //! A server that is one member of a committee. It [joins](Joining) the committee's region, and from then on
-//! its [`Steward`] decides when it orders.
+//! its [`MemberController`] decides when it orders.
 
-mod election;
+mod controller;
+mod failure_detector;
 pub mod history;
 mod joining;
-mod steward;
-mod understudy;
-mod venue;
+mod region_finder;
+mod standby_replay;
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -14,16 +14,16 @@ use std::time::{Duration, Instant};
 use embarcadero_client::Log;
 use embarcadero_protocol::Result;
 
-use crate::clock::Clock;
-use crate::door::Door;
-use crate::pipeline::{Desk, Pipeline};
-use crate::runner::{self, Host, Node};
-use crate::threads::Threads;
-use crate::{Assembly, Settings, is_start_over};
+use crate::clock::ServerClock;
+use crate::data_dir::DataDirLock;
+use crate::pipeline::{Pipeline, ShardQueryClient};
+use crate::runner::{self, LifecycleHooks, Server};
+use crate::thread_group::ThreadGroup;
+use crate::{ServerCore, Settings, is_start_over};
 
-pub use election::{Lookout, Outlook, Sighting};
-pub use joining::Joining;
-pub use steward::{Steward, Turn};
+pub use controller::{MemberController, RoleAction};
+pub use failure_detector::{CommitteeView, FailureDetector, MemberObservation};
+pub use joining::Startup;
 
 /// How often a member looks whether the others have come.
 const JOIN_EVERY: Duration = Duration::from_millis(2);
@@ -31,14 +31,22 @@ const JOIN_EVERY: Duration = Duration::from_millis(2);
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Is a member, of one region after another, until the host says to stop. `log` is that of `dir`.
-pub fn run(dir: &Path, log: &Log, settings: &Settings, host: &mut dyn Host) -> Result<()> {
-    settings.values().require_address_space_for_new_region()?;
-    while !host.is_stopping()? {
-        let (clock, door) = (Clock::new(), Door::open(dir, settings.values().mode.0)?);
+pub fn run(
+    dir: &Path,
+    log: &Log,
+    settings: &Settings,
+    host: &mut dyn LifecycleHooks,
+) -> Result<()> {
+    settings.resolve().require_address_space_for_new_region()?;
+    while !host.should_stop()? {
+        let (clock, door) = (
+            ServerClock::new(),
+            DataDirLock::acquire(dir, settings.resolve().mode.0)?,
+        );
         let Some(assembly) = join(&door, settings, &clock, host)? else {
             break;
         };
-        let (mut node, _) = Node::run(door, assembly, log.clone(), settings, clock)?;
+        let (mut node, _) = Server::run(door, assembly, log.clone(), settings, clock)?;
         host.started(&node);
         let served = serve(&mut node, settings, host);
         match served.and(node.stop()) {
@@ -52,15 +60,15 @@ pub fn run(dir: &Path, log: &Log, settings: &Settings, host: &mut dyn Host) -> R
 }
 
 fn join(
-    door: &Door,
+    door: &DataDirLock,
     settings: &Settings,
-    clock: &Clock,
-    host: &mut dyn Host,
-) -> Result<Option<Assembly>> {
-    let spool = runner::spool(&settings.values())?;
-    let mut joining = Joining::begin(door.directory.clone(), settings, spool, None)?;
+    clock: &ServerClock,
+    host: &mut dyn LifecycleHooks,
+) -> Result<Option<ServerCore>> {
+    let spool = runner::new_write_backend(&settings.resolve())?;
+    let mut joining = Startup::begin(door.disk.clone(), settings, spool, None)?;
     let mut wait = || {
-        while !host.is_stopping()? {
+        while !host.should_stop()? {
             match joining.step(clock.now())? {
                 None => std::thread::sleep(JOIN_EVERY),
                 joined => return Ok(joined),
@@ -73,43 +81,52 @@ fn join(
 }
 
 /// The calling thread is the steward's.
-fn serve(node: &mut Node, settings: &Settings, host: &mut dyn Host) -> Result<()> {
-    let (values, bell) = (settings.values(), node.steward().bell());
+fn serve(node: &mut Server, settings: &Settings, host: &mut dyn LifecycleHooks) -> Result<()> {
+    let (values, bell) = (settings.resolve(), node.steward().bell());
     let look_every =
         (values.dead_after / 8).clamp(Duration::from_micros(250), Duration::from_millis(2));
-    let mut sequencer: Option<Threads> = None;
+    let mut sequencer: Option<ThreadGroup> = None;
     loop {
-        if host.is_stopping()? {
-            node.steward().leave();
+        if host.should_stop()? {
+            node.steward().request_stop();
         }
         sequencer
             .iter()
-            .try_for_each(Threads::check)
+            .try_for_each(ThreadGroup::check)
             .and(node.check())?;
         let (alarm, now) = (bell.arm(), node.clock.now());
         match node.steward().step(now)? {
-            Turn::Rest => alarm.wait(look_every),
-            Turn::Again => {}
-            Turn::Lead(Pipeline { crews, office }) => {
-                let (threads, term) = (Threads::new(node.threads.spare_cores.clone()), office.term);
+            RoleAction::Rest => alarm.wait(look_every),
+            RoleAction::Again => {}
+            RoleAction::Lead(Pipeline {
+                agent_groups: crews,
+                queries: office,
+            }) => {
+                let (threads, term) = (
+                    ThreadGroup::new(node.threads.spare_cores.clone()),
+                    office.term,
+                );
                 *node.admin.office.lock() = Some(office);
-                sequencer
-                    .insert(threads)
-                    .run(crews, &node.topology, &values, &node.clock)?;
+                sequencer.insert(threads).spawn_pipeline(
+                    crews,
+                    &node.topology,
+                    &values,
+                    &node.clock,
+                )?;
                 tracing::info!(term, "this member is active");
             }
-            Turn::StepDown => (*node.admin.office.lock(), sequencer) = (None, None),
-            Turn::End if sequencer.is_some() && node.steward().is_last() => break,
-            Turn::End => return Ok(()),
+            RoleAction::StepDown => (*node.admin.office.lock(), sequencer) = (None, None),
+            RoleAction::End if sequencer.is_some() && node.steward().is_last() => break,
+            RoleAction::End => return Ok(()),
         }
     }
-    node.drain(Desk::nap);
-    let (seat, since) = (node.region.seat(), Instant::now());
+    node.drain(ShardQueryClient::sleep_briefly);
+    let (seat, since) = (node.region.active_slot(), Instant::now());
     while seat.durable() < seat.committed()
         && node.steward().has_quorum()
         && since.elapsed() < SETTLE_TIMEOUT
     {
-        Desk::nap();
+        ShardQueryClient::sleep_briefly();
     }
     Ok(())
 }

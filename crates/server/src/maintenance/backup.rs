@@ -7,12 +7,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use embarcadero_protocol::{Error, ErrorCode, Result};
-use embarcadero_storage::history::locator::Locator;
+use embarcadero_storage::history::region_file::RegionFile;
 use embarcadero_storage::journal::{
     Directory, Disk, Manifest, TimelineIndex, segment_name, trimmed, write_failed,
 };
 
-use super::{Summary, verify};
+use super::{VerifyReport, verify};
 use crate::persistence::snapshot::{self, Snapshot};
 use crate::progress;
 
@@ -32,7 +32,7 @@ fn contents(disk: &dyn Disk) -> Result<Vec<String>> {
 }
 
 /// Copies all that is durable now into an empty directory, and verifies the copy.
-pub fn backup(source: &Arc<dyn Disk>, destination: &Path) -> Result<Summary> {
+pub fn backup(source: &Arc<dyn Disk>, destination: &Path) -> Result<VerifyReport> {
     super::open(source)?;
     let directory = Directory::create(destination, 0o600)?;
     if let Some(name) = contents(&directory)?.first() {
@@ -63,7 +63,7 @@ pub fn backup(source: &Arc<dyn Disk>, destination: &Path) -> Result<Summary> {
     let mut first_problem = None;
     let summary = verify(&target, |problem| _ = first_problem.get_or_insert(problem))?;
     first_problem.map_or(Ok(summary), |problem| {
-        Err(problem.within("the copy is complete, and has a flaw"))
+        Err(problem.with_context("the copy is complete, and has a flaw"))
     })
 }
 
@@ -71,20 +71,23 @@ fn copy(source: &Arc<dyn Disk>, target: &dyn Disk) -> Result<()> {
     // Before the manifest, which then names the snapshot's segment unless that has been removed.
     let snapshots = snapshot::FILES.map(|name| Snapshot::read(&**source, name).ok().flatten());
     let by_region =
-        super::region_of(&super::open(source)?).map_or(0, |region| region.seat().durable());
-    let region = Locator::read(&**source)
+        super::region_of(&super::open(source)?).map_or(0, |region| region.active_slot().durable());
+    let region = RegionFile::read(&**source)
         .ok()
         .flatten()
-        .and_then(|it| it.open().ok()?);
-    let in_committee = region.map_or(0, |region| region.seat().durable());
+        .and_then(|it| it.open_region().ok()?);
+    let in_committee = region.map_or(0, |region| region.active_slot().durable());
     let journal = super::open(source)?;
     let Manifest {
-        log, first, last, ..
+        log_id: log,
+        first_segment: first,
+        last_segment: last,
+        ..
     } = journal.manifest;
     let mut files = (first..=last).map(|number| {
         let path = source.path(&segment_name(number));
         File::open(&path).map_err(|error| match error.kind() {
-            io::ErrorKind::NotFound => journal.missing(number),
+            io::ErrorKind::NotFound => journal.missing_segment_error(number),
             _ => Error::file("read", &path)(error),
         })
     });
@@ -100,10 +103,10 @@ fn copy(source: &Arc<dyn Disk>, target: &dyn Disk) -> Result<()> {
     match snapshots
         .into_iter()
         .flatten()
-        .filter(|it| it.at.log == log)
-        .max_by_key(|it| it.at.segment)
+        .filter(|it| it.header.log_id == log)
+        .max_by_key(|it| it.header.segment)
     {
-        Some(snapshot) if snapshot.at.segment < first => return Err(trimmed()),
+        Some(snapshot) if snapshot.header.segment < first => return Err(trimmed()),
         Some(snapshot) => copy_snapshot(&snapshot, &**source, target)?,
         None => {}
     }
@@ -152,10 +155,10 @@ fn copy(source: &Arc<dyn Disk>, target: &dyn Disk) -> Result<()> {
 }
 
 fn copy_snapshot(snapshot: &Snapshot, source: &dyn Disk, target: &dyn Disk) -> Result<()> {
-    for shelf in &snapshot.shelves {
+    for shelf in &snapshot.key_files {
         let (keys, _) = shelf.read(source).map_err(|error| {
             match Snapshot::read(source, snapshot::FILES[0]) {
-                Ok(Some(later)) if !later.shelves.contains(shelf) => trimmed(),
+                Ok(Some(later)) if !later.key_files.contains(shelf) => trimmed(),
                 _ => error,
             }
         })?;

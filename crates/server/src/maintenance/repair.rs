@@ -9,20 +9,22 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use embarcadero_protocol::{
-    Batch, ChangeKind, Counter, Entry, Error, Identity, LogTime, Result, Words,
+    BatchHeader, Counter, Entry, EntryWords, Error, LogTime, RegionIdentity, Result,
+    StreamChangeKind,
 };
 use embarcadero_shm::Region;
-use embarcadero_storage::history::locator::{Locator, incarnation_after};
-use embarcadero_storage::index::Index;
-use embarcadero_storage::journal::survey::Finding;
+use embarcadero_storage::history::region_file::{RegionFile, incarnation_after};
+use embarcadero_storage::index::IndexManifest;
+use embarcadero_storage::journal::integrity_scan::IntegrityEvent;
 use embarcadero_storage::journal::{
-    Directory, Disk, Exclusive, Journal, Manifest, Point, SegmentHeader, segment_name, write_failed,
+    Directory, DirectoryLock, Disk, Journal, LogPosition, Manifest, SegmentHeader, segment_name,
+    write_failed,
 };
 
-use super::rewrite::Draft;
-use crate::home;
-use crate::persistence::Shelf;
+use super::segment_rewriter::SegmentRewriter;
+use crate::persistence::KeyFile;
 use crate::persistence::snapshot::{self, Snapshot};
+use crate::region_lifecycle;
 
 const STALE_HANDLES: &str = "the streams that programs have looked up: those programs get UNKNOWN_STREAM until they look the streams up again";
 const LEFT_REGION: &str = "any region that a crash has left, with its entries that are not on disk";
@@ -30,9 +32,9 @@ const TOKENS_SUSPENDED: &str = "older tokens are suspended unless a snapshot sho
 const MEMBERS_SUSPENDED: &str = "older members are suspended unless a snapshot shows that they were not revoked: see `stream suspended`, and `stream grant` those that are valid";
 
 /// A plan, with the lock that keeps it true.
-pub struct Repair {
+pub struct RepairPlan {
     /// What is wrong.
-    pub flaws: Vec<Error>,
+    pub damage: Vec<Error>,
     /// What it would give up, for people to read.
     pub losses: Vec<String>,
     disk: Arc<dyn Disk>,
@@ -42,20 +44,20 @@ pub struct Repair {
     segments: BTreeSet<u64>,
     files: Vec<&'static str>,
     /// Keys that are lost, and whose files are written anew without them.
-    shelves: Vec<Shelf>,
+    shelves: Vec<KeyFile>,
     /// Where the first segment will start, where the last one's entries end, and where it will end.
-    start: Point,
-    readable: Point,
-    end: Point,
+    start: LogPosition,
+    readable: LogPosition,
+    end: LogPosition,
     /// Whether any entry is given up whole, and whether the last thing that was found is a flaw.
     has_hole: bool,
     ends_in_flaw: bool,
     /// Whether streams are given up with the snapshots, so that new streams may get their numbers.
     loses_streams: bool,
-    _lock: Exclusive,
+    _lock: DirectoryLock,
 }
 
-fn describe(from: Point, to: Point) -> String {
+fn describe(from: LogPosition, to: LogPosition) -> String {
     let entries = if from.seq + 1 == to.seq {
         format!("entry {}", to.seq)
     } else {
@@ -68,27 +70,29 @@ fn describe(from: Point, to: Point) -> String {
     }
 }
 
-fn describe_void(words: &Words, from: Point, to: Point) -> String {
+fn describe_void(words: &EntryWords, from: LogPosition, to: LogPosition) -> String {
     match Entry::decode(*words).map(|(entry, _)| entry) {
-        Some(Entry::Memo { .. }) => {
+        Some(Entry::Metadata { .. }) => {
             format!(
                 "one change to a cursor or a token (entry {}). A cursor may be back as it was, and {TOKENS_SUSPENDED}",
                 to.seq
             )
         }
-        Some(Entry::Changed(change)) if change.kind.creates() => {
+        Some(Entry::StreamChanged(change)) if change.kind.creates() => {
             format!(
                 "the name of a stream (entry {}), which may become \"lost-{}\"",
                 to.seq, change.stream.0
             )
         }
-        Some(Entry::Changed(change)) if change.kind == ChangeKind::Revoke => {
+        Some(Entry::StreamChanged(change)) if change.kind == StreamChangeKind::Revoke => {
             format!(
                 "one revocation (entry {}). In its stream, {MEMBERS_SUSPENDED}",
                 to.seq
             )
         }
-        Some(Entry::Changed(_)) => format!("one grant (entry {}), which may be undone", to.seq),
+        Some(Entry::StreamChanged(_)) => {
+            format!("one grant (entry {}), which may be undone", to.seq)
+        }
         Some(Entry::Opened { session, .. }) => {
             format!(
                 "the name and first checkpoint of session {session} (entry {}), unless it has sent a batch",
@@ -100,14 +104,14 @@ fn describe_void(words: &Words, from: Point, to: Point) -> String {
                 0 => String::new(),
                 id => format!(" of the stream in row {} of `stream list`", id + 1),
             };
-            let key = if batch.has(Batch::KEY) {
+            let key = if batch.has_any_flag(BatchHeader::KEY) {
                 ", and perhaps its idempotency key"
             } else {
                 ""
             };
             format!(
                 "the bytes of {}{stream} (entry {}){key}",
-                first.describe(batch.records()),
+                first.describe_range(batch.records()),
                 to.seq
             )
         }
@@ -117,12 +121,12 @@ fn describe_void(words: &Words, from: Point, to: Point) -> String {
 
 /// Where a region's log ends. Its counter says how many records there have been, or if an earlier
 /// release has left it, its last batch.
-fn end_of(region: &Region, known: Point) -> Point {
-    let (goi, mut words) = (region.seat().goi(), [[0; 8]]);
+fn end_of(region: &Region, known: LogPosition) -> LogPosition {
+    let (goi, mut words) = (region.active_slot().goi(), [[0; 8]]);
     let records = known
         .records
-        .max(region.seat().total_counters()[Counter::LogRecords]);
-    let mut end = Point {
+        .max(region.active_slot().total_counters()[Counter::LogRecords]);
+    let mut end = LogPosition {
         seq: goi.head(),
         records,
         ..known
@@ -131,8 +135,8 @@ fn end_of(region: &Region, known: Point) -> Point {
         goi.copy(position, &mut words)
             .expect("no server is running");
         end.time = end.time.max(LogTime(words[0][7]));
-        if let Some((batch, first)) = Entry::committed(&words[0]) {
-            return Point {
+        if let Some((batch, first)) = Entry::decode_committed(&words[0]) {
+            return LogPosition {
                 records: records.max(first.last_of(batch.records()).0),
                 ..end
             };
@@ -141,10 +145,10 @@ fn end_of(region: &Region, known: Point) -> Point {
     end
 }
 
-impl Repair {
+impl RepairPlan {
     /// Reads the whole journal, and changes nothing. A member's directory is repaired only `without` its
     /// fellows, whose journals it would no longer equal.
-    pub fn plan(dir: &Path, without: &[String]) -> Result<Self> {
+    pub fn new(dir: &Path, without: &[String]) -> Result<Self> {
         let directory = Directory::open(dir).map_err(Error::file("open", dir))?;
         let model = Manifest::segments_in(&directory)?
             .first()
@@ -153,26 +157,29 @@ impl Repair {
         if model.is_none() && !directory.short_path(Manifest::FILE).exists() {
             return Err(super::no_journal(&directory));
         }
-        let directory = directory.like(model.as_deref().unwrap_or(Manifest::FILE));
+        let directory = directory.with_permissions_of(model.as_deref().unwrap_or(Manifest::FILE));
         let (lock, disk): (_, Arc<dyn Disk>) = (directory.lock()?, Arc::new(directory));
-        let locator = Locator::read(&*disk).ok().flatten();
-        let region = locator.as_ref().and_then(|it| it.open().ok()?);
-        if let Some(region) = region.filter(|it| it.member().is_some() && !home::is_spent(it)) {
-            return Err(home::committee_lives(&region).with_help(home::RECOPY));
+        let locator = RegionFile::read(&*disk).ok().flatten();
+        let region = locator.as_ref().and_then(|it| it.open_region().ok()?);
+        if let Some(region) =
+            region.filter(|it| it.member().is_some() && !region_lifecycle::is_disposable(it))
+        {
+            return Err(region_lifecycle::committee_region_in_use(&region)
+                .with_help(region_lifecycle::RECOPY_HELP));
         }
         let (mut flaws, mut files) = (Vec::new(), Vec::new());
         let journal = match super::damage(super::open(&disk))? {
             Ok(journal) => journal,
             Err(flaw) => {
-                let manifest = Manifest::guess(&*disk)?.ok_or_else(|| flaw.clone())?;
+                let manifest = Manifest::reconstruct(&*disk)?.ok_or_else(|| flaw.clone())?;
                 (flaws, files) = (vec![flaw], vec![Manifest::FILE]);
-                let reached = super::landmarks(&Journal::with(&disk, manifest))
+                let reached = super::landmarks(&Journal::with_manifest(&disk, manifest))
                     .into_iter()
                     .map(|it| it.0);
-                Journal::with(
+                Journal::with_manifest(
                     &disk,
                     Manifest {
-                        last: reached.fold(manifest.last, u64::max),
+                        last_segment: reached.fold(manifest.last_segment, u64::max),
                         ..manifest
                     },
                 )
@@ -181,11 +188,11 @@ impl Repair {
         let region = super::region_of(&journal);
         let vouched = super::vouched(
             &journal,
-            region.as_ref().map_or(0, |it| it.seat().durable()),
+            region.as_ref().map_or(0, |it| it.active_slot().durable()),
         )?;
         let (losses, segments, start, readable, end, has_hole, ends_in_flaw) = Default::default();
         let mut repair = Self {
-            flaws,
+            damage: flaws,
             losses,
             disk,
             journal,
@@ -204,38 +211,40 @@ impl Repair {
         let starts = repair.plan_segments()?;
         repair.plan_end(region.as_ref());
         repair.plan_snapshots(&starts)?;
-        if let Err(flaw) = super::damage(Locator::read(&*repair.disk))? {
-            repair.flaws.push(flaw);
-            repair.files.push(Locator::FILE);
+        if let Err(flaw) = super::damage(RegionFile::read(&*repair.disk))? {
+            repair.damage.push(flaw);
+            repair.files.push(RegionFile::FILE);
             repair.losses.push(LEFT_REGION.into());
         }
         let damaged = locator.as_ref().filter(|_| repair.is_needed());
-        home::require_leave(damaged, without, &[]).map_err(|error| {
-            error.with_help(format!(
-                "{}; if none has, name them all in --without",
-                home::RECOPY
-            ))
-        })?;
+        region_lifecycle::require_members_accounted_for(damaged, without, &[]).map_err(
+            |error| {
+                error.with_help(format!(
+                    "{}; if none has, name them all in --without",
+                    region_lifecycle::RECOPY_HELP
+                ))
+            },
+        )?;
         Ok(repair)
     }
 
     /// Returns where each segment will start.
-    fn plan_segments(&mut self) -> Result<Vec<(u64, Option<Point>)>> {
+    fn plan_segments(&mut self) -> Result<Vec<(u64, Option<LogPosition>)>> {
         let (mut starts, mut first, mut number) = (Vec::new(), None, 0);
         let journal = self.journal.clone();
         self.readable = journal.survey(self.vouched, &super::landmarks(&journal), |finding| {
             self.ends_in_flaw = match finding {
-                Finding::Torn(_) => self.ends_in_flaw,
-                _ => matches!(finding, Finding::Flaw(_)),
+                IntegrityEvent::TornTail(_) => self.ends_in_flaw,
+                _ => matches!(finding, IntegrityEvent::Damage(_)),
             };
             match finding {
-                Finding::Segment(next, start) => {
+                IntegrityEvent::SegmentStart(next, start) => {
                     (number, first) = (next, first.or(start));
                     starts.push((number, start));
                 }
-                Finding::Entry(words, point, payload) => {
+                IntegrityEvent::Entry(words, point, payload) => {
                     let (entries, records) = Entry::extent(words);
-                    let before = Point {
+                    let before = LogPosition {
                         seq: point.seq - entries,
                         records: point.records - records,
                         ..point
@@ -247,20 +256,20 @@ impl Repair {
                             .then(|| describe_void(words, before, point)),
                     );
                 }
-                Finding::Flaw(flaw) => {
-                    self.flaws.push(flaw);
+                IntegrityEvent::Damage(flaw) => {
+                    self.damage.push(flaw);
                     self.segments.insert(number);
                 }
-                Finding::Lost(from, to) => {
+                IntegrityEvent::LostEntries(from, to) => {
                     self.has_hole = true;
                     self.losses.push(describe(from, to));
                     self.segments.insert(number);
                 }
                 // With the manifest gone, nothing says that it was not acknowledged.
-                Finding::Torn(_) if self.files.contains(&Manifest::FILE) => {
+                IntegrityEvent::TornTail(_) if self.files.contains(&Manifest::FILE) => {
                     _ = self.segments.insert(number)
                 }
-                Finding::Torn(_) => {}
+                IntegrityEvent::TornTail(_) => {}
             }
             Ok(())
         })?;
@@ -283,7 +292,7 @@ impl Repair {
     /// region is given up, since its clients may rely on what was in that.
     fn plan_end(&mut self, region: Option<&Region>) {
         let Manifest {
-            last,
+            last_segment: last,
             durable,
             is_closed,
             ..
@@ -301,7 +310,7 @@ impl Repair {
         };
         let known = region.map_or(known, |region| end_of(region, known));
         if known.seq.max(self.vouched) > self.readable.seq {
-            self.end = Point {
+            self.end = LogPosition {
                 seq: known.seq.max(self.vouched),
                 ..known
             };
@@ -335,29 +344,29 @@ impl Repair {
         }
     }
 
-    fn plan_snapshots(&mut self, starts: &[(u64, Option<Point>)]) -> Result<()> {
-        let mut is_rebuildable = self.journal.manifest.first == 1;
+    fn plan_snapshots(&mut self, starts: &[(u64, Option<LogPosition>)]) -> Result<()> {
+        let mut is_rebuildable = self.journal.manifest.first_segment == 1;
         for name in snapshot::FILES {
             let fits = |it: &Snapshot| {
-                it.at.log == self.journal.manifest.log
-                    && starts.contains(&(it.at.segment, Some(it.at.point)))
+                it.header.log_id == self.journal.manifest.log_id
+                    && starts.contains(&(it.header.segment, Some(it.header.position)))
             };
             match super::damage(Snapshot::read(&*self.disk, name))? {
                 Ok(None) => {}
                 Ok(Some(copy)) if fits(&copy) => {
                     is_rebuildable = true;
-                    copy.shelves
+                    copy.key_files
                         .into_iter()
                         .try_for_each(|shelf| self.plan_shelf(shelf))?;
                 }
                 unusable => {
-                    self.flaws.extend(unusable.err());
+                    self.damage.extend(unusable.err());
                     self.files.push(name);
                 }
             }
         }
         if !is_rebuildable {
-            self.flaws.push(snapshot::lost(&*self.disk));
+            self.damage.push(snapshot::no_usable_snapshot(&*self.disk));
             self.files.extend(snapshot::FILES);
             self.losses.push(format!(
                 "the sessions, checkpoints, cursors, tokens, keys, and streams' names and members from before entry {}",
@@ -373,12 +382,12 @@ impl Repair {
     }
 
     /// While the journal has all of its entries, the next start rebuilds a shelf.
-    fn plan_shelf(&mut self, shelf: Shelf) -> Result<()> {
-        if self.journal.manifest.first > 1
+    fn plan_shelf(&mut self, shelf: KeyFile) -> Result<()> {
+        if self.journal.manifest.first_segment > 1
             && !self.shelves.contains(&shelf)
             && let Err(flaw) = super::damage(shelf.read(&*self.disk))?
         {
-            self.flaws.push(flaw);
+            self.damage.push(flaw);
             self.shelves.push(shelf);
             self.losses.push(format!(
                 "the idempotency keys of entries {} to {}, so that a retry appends again",
@@ -404,7 +413,7 @@ impl Repair {
             .expect("there is no end to them");
         let keeper = Directory::create(&aside, 0o600)?;
         let segments: Vec<_> = self.segments.iter().copied().map(segment_name).collect();
-        let shelves: Vec<_> = self.shelves.iter().flat_map(Shelf::files).collect();
+        let shelves: Vec<_> = self.shelves.iter().flat_map(KeyFile::names).collect();
         for name in segments
             .iter()
             .chain(&shelves)
@@ -425,14 +434,14 @@ impl Repair {
         shelves
             .iter()
             .map(String::as_str)
-            .chain([Index::FILE])
+            .chain([IndexManifest::FILE])
             .try_for_each(|name| disk.discard(name))?;
         self.shelves
             .iter()
             .try_for_each(|shelf| shelf.write(disk, &[]))?;
 
         // First, since the region may be all else that knows where the log ended.
-        if !self.segments.contains(&manifest.last) {
+        if !self.segments.contains(&manifest.last_segment) {
             let mut tail = self.journal.tail(0)?;
             if tail.end.seq < self.readable.seq {
                 return Err(Error::file("repair", disk.location())(
@@ -454,7 +463,7 @@ impl Repair {
         .write(disk)?;
         if self.has_hole
             || self.loses_streams
-            || !matches!(Locator::read(disk), Ok(Some(it)) if it.seating.is_none())
+            || !matches!(RegionFile::read(disk), Ok(Some(it)) if it.member.is_none())
         {
             self.give_up_region()?;
         }
@@ -474,11 +483,13 @@ impl Repair {
         .write(disk)?;
         disk.sync_names()?;
         let journal = super::open(&self.disk)?;
-        if manifest.first > 1 && snapshot::FILES.iter().all(|name| !disk.path(name).exists()) {
-            Snapshot::blank(
-                manifest.log,
-                manifest.first,
-                journal.start_of(manifest.first)?,
+        if manifest.first_segment > 1
+            && snapshot::FILES.iter().all(|name| !disk.path(name).exists())
+        {
+            Snapshot::empty(
+                manifest.log_id,
+                manifest.first_segment,
+                journal.start_of(manifest.first_segment)?,
             )
             .write(disk)?;
         }
@@ -486,20 +497,20 @@ impl Repair {
     }
 
     fn write_drafts(&self) -> Result<()> {
-        let mut draft: Option<Draft> = None;
+        let mut draft: Option<SegmentRewriter> = None;
         self.journal.survey(
             self.vouched,
             &super::landmarks(&self.journal),
             |finding| match (finding, &mut draft) {
-                (Finding::Segment(number, start), draft) => {
-                    draft.take().map_or(Ok(()), Draft::finish)?;
+                (IntegrityEvent::SegmentStart(number, start), draft) => {
+                    draft.take().map_or(Ok(()), SegmentRewriter::finish)?;
                     if self.segments.contains(&number) {
                         let header = SegmentHeader::new(
-                            self.journal.manifest.log,
+                            self.journal.manifest.log_id,
                             number,
                             start.unwrap_or(self.start),
                         )?;
-                        *draft = Some(Draft::begin(
+                        *draft = Some(SegmentRewriter::begin(
                             &*self.disk,
                             &draft_name(&segment_name(number)),
                             header,
@@ -507,30 +518,37 @@ impl Repair {
                     }
                     Ok(())
                 }
-                (Finding::Entry(words, _, payload), Some(draft)) => draft.push(*words, payload),
-                (Finding::Lost(from, to), Some(draft)) => draft.push_hole(from, to),
+                (IntegrityEvent::Entry(words, _, payload), Some(draft)) => {
+                    draft.push(*words, payload)
+                }
+                (IntegrityEvent::LostEntries(from, to), Some(draft)) => draft.push_hole(from, to),
                 _ => Ok(()),
             },
         )?;
         if let Some(draft) = draft.as_mut().filter(|_| self.end != self.readable) {
             draft.push_hole(self.readable, self.end)?;
         }
-        draft.map_or(Ok(()), Draft::finish)
+        draft.map_or(Ok(()), SegmentRewriter::finish)
     }
 
     /// Clients that are still attached find their region missing from the lineage, and trust nothing.
     fn give_up_region(&self) -> Result<()> {
-        let before = Locator::read(&*self.disk).ok().flatten();
-        before.as_ref().map_or(Ok(()), home::clear_away)?;
+        let before = RegionFile::read(&*self.disk).ok().flatten();
+        before
+            .as_ref()
+            .map_or(Ok(()), region_lifecycle::remove_previous_region)?;
         // The last incarnation's number may be gone with the rest. One is left out, so that none leads to this.
         let last = before.map_or(0, |it| it.identity().incarnation);
-        let incarnation =
-            incarnation_after(last, SystemTime::now().into(), home::random_id()? as u64) + 1;
-        let identity = Identity {
-            log: self.journal.manifest.log,
+        let incarnation = incarnation_after(
+            last,
+            SystemTime::now().into(),
+            region_lifecycle::random_id()? as u64,
+        ) + 1;
+        let identity = RegionIdentity {
+            log: self.journal.manifest.log_id,
             incarnation,
         };
-        Locator::new(&*self.disk, identity, Some(0), None)?.write(&*self.disk)
+        RegionFile::new(&*self.disk, identity, Some(0), None)?.write(&*self.disk)
     }
 }
 

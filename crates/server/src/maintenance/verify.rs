@@ -3,19 +3,21 @@
 use std::sync::Arc;
 
 use embarcadero_protocol::{Entry, Error, Result};
-use embarcadero_storage::history::locator::Locator;
-use embarcadero_storage::index::{Index, RunReader};
-use embarcadero_storage::journal::survey::Finding;
-use embarcadero_storage::journal::{Disk, Journal, Point, TimelineIndex, damaged, segment_name};
+use embarcadero_storage::history::region_file::RegionFile;
+use embarcadero_storage::index::{IndexFileReader, IndexManifest};
+use embarcadero_storage::journal::integrity_scan::IntegrityEvent;
+use embarcadero_storage::journal::{
+    Disk, Journal, LogPosition, TimelineIndex, damaged, segment_name,
+};
 
-use super::invariants::Invariants;
-use super::numbering::Numbering;
+use super::ordering_checker::OrderingChecker;
+use super::stream_checker::StreamChecker;
 use crate::persistence::snapshot::{self, Snapshot};
 use crate::progress;
 
 /// What a journal holds.
 #[derive(Clone, Copy, Debug, Default, serde::Serialize)]
-pub struct Summary {
+pub struct VerifyReport {
     /// Its segments.
     pub segments: u64,
     /// The entries that were checked.
@@ -33,35 +35,33 @@ pub struct Summary {
 }
 
 /// Checks the journal in a directory, and gives each problem to `report`.
-pub fn verify(disk: &Arc<dyn Disk>, mut report: impl FnMut(Error)) -> Result<Summary> {
+pub fn verify(disk: &Arc<dyn Disk>, mut report: impl FnMut(Error)) -> Result<VerifyReport> {
     // Before the manifest, so that all that the region calls durable is in the segments that it names.
     let by_region =
-        super::region_of(&super::open(disk)?).map_or(0, |region| region.seat().durable());
+        super::region_of(&super::open(disk)?).map_or(0, |region| region.active_slot().durable());
     let journal = super::open(disk)?;
     let vouched = super::vouched(&journal, by_region)?;
     let (mut summary, mut invariants, mut problems) =
-        (Summary::default(), Invariants::default(), 0);
+        (VerifyReport::default(), OrderingChecker::default(), 0);
     let mut report = |problem| {
         problems += 1;
         report(problem);
     };
     let (mut path, mut reached, mut is_explained) =
-        (disk.location().to_owned(), Point::default(), false);
+        (disk.location().to_owned(), LogPosition::default(), false);
     let first = journal
-        .start_of(journal.manifest.first)
+        .start_of(journal.manifest.first_segment)
         .map_or(0, |start| start.seq);
-    let (mut is_sound, mut numbering) = (true, Numbering::default());
+    let (mut is_sound, mut numbering) = (true, StreamChecker::default());
     let snapshots =
-        snapshot::FILES.map(|name| Some((name, Snapshot::read_for(&journal, name).ok()??)));
+        snapshot::FILES.map(|name| Some((name, Snapshot::read_matching(&journal, name).ok()??)));
     let end = journal.survey(vouched, &super::landmarks(&journal), |finding| {
         match finding {
-            Finding::Segment(number, _) => {
+            IntegrityEvent::SegmentStart(number, _) => {
                 (path, summary.segments) = (disk.path(&segment_name(number)), summary.segments + 1);
-                for (name, copy) in snapshots
-                    .iter()
-                    .flatten()
-                    .filter(|it| is_sound && it.1.at.point == reached && it.1.at.segment == number)
-                {
+                for (name, copy) in snapshots.iter().flatten().filter(|it| {
+                    is_sound && it.1.header.position == reached && it.1.header.segment == number
+                }) {
                     if let Err(why) = numbering.compare(&copy.streams) {
                         report(Error::invalid(format!(
                             "{:?} breaks a rule: {why}",
@@ -70,7 +70,7 @@ pub fn verify(disk: &Arc<dyn Disk>, mut report: impl FnMut(Error)) -> Result<Sum
                     }
                 }
             }
-            Finding::Entry(words, point, payload) => {
+            IntegrityEvent::Entry(words, point, payload) => {
                 let (entries, records) = Entry::extent(words);
                 if std::mem::replace(&mut reached, point).seq + entries != point.seq {
                     invariants.skip();
@@ -106,20 +106,20 @@ pub fn verify(disk: &Arc<dyn Disk>, mut report: impl FnMut(Error)) -> Result<Sum
                     )));
                 }
             }
-            Finding::Flaw(flaw) => {
+            IntegrityEvent::Damage(flaw) => {
                 (is_explained, is_sound) = (true, false);
                 report(flaw);
             }
-            Finding::Lost(..) if is_explained => {}
-            Finding::Lost(from, to) => report(ends_early(&path, from.seq, to.seq)),
-            Finding::Torn(bytes) => summary.torn_bytes = bytes,
+            IntegrityEvent::LostEntries(..) if is_explained => {}
+            IntegrityEvent::LostEntries(from, to) => report(ends_early(&path, from.seq, to.seq)),
+            IntegrityEvent::TornTail(bytes) => summary.torn_bytes = bytes,
         }
         Ok(())
     })?;
     if end.seq < vouched && !is_explained {
         report(ends_early(&path, end.seq, vouched));
     }
-    super::damage(Locator::read(&**disk))?
+    super::damage(RegionFile::read(&**disk))?
         .err()
         .into_iter()
         .for_each(&mut report);
@@ -135,12 +135,12 @@ pub fn verify(disk: &Arc<dyn Disk>, mut report: impl FnMut(Error)) -> Result<Sum
         let flaw = settled(|| check_index(disk))?;
         flaw.into_iter().for_each(|flaw| {
             report(
-                flaw.and_so("the next start rebuilds the index")
+                flaw.with_consequence("the next start rebuilds the index")
                     .with_help("restart the server"),
             )
         });
     }
-    Ok(Summary {
+    Ok(VerifyReport {
         last_global_seq: end.seq,
         problems,
         ..summary
@@ -156,22 +156,25 @@ fn ends_early(path: &std::path::Path, last: u64, due: u64) -> Error {
 fn snapshot_problems(disk: &Arc<dyn Disk>) -> Result<Vec<Error>> {
     // A running server may replace a snapshot between our reading of the manifest and of that.
     let read = |name| {
-        let attempt =
-            || super::open(disk).and_then(|journal: Journal| Snapshot::read_for(&journal, name));
+        let attempt = || {
+            super::open(disk).and_then(|journal: Journal| Snapshot::read_matching(&journal, name))
+        };
         super::damage(attempt().or_else(|_| attempt()).map(|copy| copy.is_some()))
     };
     let copies = snapshot::FILES
         .into_iter()
         .map(read)
         .collect::<Result<Vec<_>>>()?;
-    let is_rebuildable =
-        copies.iter().any(|it| matches!(it, Ok(true))) || super::open(disk)?.manifest.first == 1;
+    let is_rebuildable = copies.iter().any(|it| matches!(it, Ok(true)))
+        || super::open(disk)?.manifest.first_segment == 1;
     let problems = copies.into_iter().filter_map(Result::err);
     Ok(match is_rebuildable {
         true => problems
-            .map(|error| error.and_so("the next start rebuilds it"))
+            .map(|error| error.with_consequence("the next start rebuilds it"))
             .collect(),
-        false => problems.chain([snapshot::lost(&**disk)]).collect(),
+        false => problems
+            .chain([snapshot::no_usable_snapshot(&**disk)])
+            .collect(),
     })
 }
 
@@ -185,27 +188,26 @@ fn check_shelves(disk: &Arc<dyn Disk>) -> Result<()> {
         .iter()
         .filter_map(|name| Snapshot::read(&**disk, name).ok()?);
     let shelves = copies
-        .max_by_key(|it| it.at.segment)
-        .map(|it| it.shelves)
+        .max_by_key(|it| it.header.segment)
+        .map(|it| it.key_files)
         .unwrap_or_default();
     shelves.iter().try_for_each(|shelf| {
-        shelf
-            .read(&**disk)?
-            .1
-            .map_or(Ok(()), |flaw| Err(flaw.and_so("the next start mends it")))
+        shelf.read(&**disk)?.1.map_or(Ok(()), |flaw| {
+            Err(flaw.with_consequence("the next start mends it"))
+        })
     })
 }
 
 fn check_index(disk: &Arc<dyn Disk>) -> Result<()> {
-    let runs = Index::read(&super::open(disk)?, u64::MAX)?
+    let runs = IndexManifest::read(&super::open(disk)?, u64::MAX)?
         .unwrap_or_default()
-        .runs;
+        .files;
     // All at once, since an open file outlives the merge that replaces it.
     let readers = runs
         .into_iter()
-        .map(|run| RunReader::open(&**disk, run))
+        .map(|run| IndexFileReader::open(&**disk, run))
         .collect::<Result<Vec<_>>>()?;
     readers.into_iter().try_for_each(|mut reader| {
-        (0..reader.run().rows).try_for_each(|at| reader.row(at).map(drop))
+        (0..reader.info().rows).try_for_each(|at| reader.row(at).map(drop))
     })
 }

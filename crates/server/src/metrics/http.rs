@@ -10,21 +10,21 @@ use std::time::{Duration, Instant};
 use embarcadero_protocol::{Error, Result};
 use nix::sys::socket::{Shutdown, shutdown};
 
-use crate::broker::DescriptorUser;
+use crate::broker::FileDescriptorClass;
 
 /// Connections beyond this number are closed at once.
 const MAX_CONNECTIONS: usize = 32;
-const MAX_REQUEST: usize = 8 << 10;
+const MAX_REQUEST_BYTES: usize = 8 << 10;
 /// The time allowed for the whole request, and for each write of the response.
 const TIMEOUT: Duration = Duration::from_secs(2);
 
-pub struct Response {
+pub struct HttpResponse {
     pub status: u16,
     pub content_type: &'static str,
     pub body: String,
 }
 
-impl Response {
+impl HttpResponse {
     pub fn text(status: u16, line: impl std::fmt::Display) -> Self {
         Self {
             status,
@@ -34,16 +34,16 @@ impl Response {
     }
 }
 
-pub struct Server {
+pub struct HttpServer {
     pub address: SocketAddr,
     listener: Arc<TcpListener>,
 }
 
-impl Server {
+impl HttpServer {
     /// Serves until dropped. `answer` maps a path to a response, on a new thread per connection.
     pub fn start(
         listener: TcpListener,
-        answer: impl Fn(&str) -> Response + Send + Sync + 'static,
+        answer: impl Fn(&str) -> HttpResponse + Send + Sync + 'static,
     ) -> Result<Self> {
         let address = listener
             .local_addr()
@@ -57,13 +57,14 @@ impl Server {
             for socket in listener.incoming() {
                 match socket {
                     Ok(socket) if Arc::strong_count(&answer) <= MAX_CONNECTIONS => {
-                        let Some(descriptor) = DescriptorUser::Scrape.budget().take(1) else {
+                        let Some(descriptor) = FileDescriptorClass::Scrape.budget().try_acquire(1)
+                        else {
                             continue;
                         };
                         let answer = answer.clone();
                         let _ = embarcadero_io::spawn("emb-scrape", move || {
                             let _descriptor = descriptor;
-                            let _ = converse(socket, &*answer);
+                            let _ = serve_request(socket, &*answer);
                         });
                     }
                     Ok(_) => {}
@@ -77,15 +78,15 @@ impl Server {
     }
 }
 
-impl Drop for Server {
+impl Drop for HttpServer {
     fn drop(&mut self) {
         let _ = shutdown(self.listener.as_raw_fd(), Shutdown::Both);
     }
 }
 
-fn converse(mut socket: TcpStream, answer: &impl Fn(&str) -> Response) -> io::Result<()> {
-    let (mut bytes, mut len, since) = ([0; MAX_REQUEST], 0, Instant::now());
-    let Response {
+fn serve_request(mut socket: TcpStream, answer: &impl Fn(&str) -> HttpResponse) -> io::Result<()> {
+    let (mut bytes, mut len, since) = ([0; MAX_REQUEST_BYTES], 0, Instant::now());
+    let HttpResponse {
         status,
         content_type,
         mut body,
@@ -101,7 +102,7 @@ fn converse(mut socket: TcpStream, answer: &impl Fn(&str) -> Response) -> io::Re
             (Ok(httparse::Status::Complete(_)), Some("GET" | "HEAD"), Some(target)) => {
                 break answer(target.split_once('?').map_or(target, |(path, _)| path));
             }
-            _ => break Response::text(400, "this takes a GET of at most 8 KiB"),
+            _ => break HttpResponse::text(400, "this takes a GET of at most 8 KiB"),
         }
     };
     let head = format!(

@@ -2,47 +2,47 @@
 //! anyway.
 
 mod http;
-mod page;
+mod sample;
 
 use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, Weak};
 
 use embarcadero_client::Log;
-use embarcadero_io::Shared;
-use embarcadero_io::net::tls::Acceptor;
-use embarcadero_protocol::{Counter, Error, ErrorCode, Result, Tick};
+use embarcadero_io::SharedMutex;
+use embarcadero_io::net::tls::TlsAcceptor;
+use embarcadero_protocol::{Counter, Error, ErrorCode, MonotonicTime, Result};
+use embarcadero_shm::LatencyKind;
 use embarcadero_shm::Region;
-use embarcadero_shm::Timed;
-use http::{Response, Server};
-use page::{CursorLags, Page};
+use http::{HttpResponse, HttpServer};
+use sample::{CursorLags, MetricsSample};
 
-use crate::admin::Admin;
-use crate::{Liveness, Node, Sequencer};
+use crate::admin::AdminService;
+use crate::{LivenessProbe, Sequencer, Server};
 
 /// Answers `/metrics`, `/live` and `/ready` until it is dropped.
-pub struct Exporter {
-    server: Server,
-    sources: Shared<Sources>,
+pub struct MetricsExporter {
+    server: HttpServer,
+    sources: SharedMutex<MetricsSources>,
 }
 
 /// The parts of the process that the exporter reads to answer a request.
 #[derive(Clone, Default)]
-struct Sources {
-    subject: Subject,
-    liveness: Liveness,
-    certificate: Option<Acceptor>,
+struct MetricsSources {
+    process: MonitoredProcess,
+    liveness: LivenessProbe,
+    certificate: Option<TlsAcceptor>,
     /// Whether only this host can reach the exporter.
     is_on_loopback: bool,
 }
 
 /// What the exporter's process is running.
 #[derive(Clone, Default)]
-enum Subject {
+enum MonitoredProcess {
     #[default]
     Starting,
     Server {
         log: Log,
-        admin: Weak<Admin>,
+        admin: Weak<AdminService>,
     },
     /// A process that runs only brokers. The log's metrics come from its server's exporter.
     Broker {
@@ -50,7 +50,7 @@ enum Subject {
     },
 }
 
-impl Exporter {
+impl MetricsExporter {
     /// Listens on `address`. The exporter answers that the server is starting until it is given a
     /// server to [`watch`](Self::watch).
     pub fn start(address: &str) -> Result<Self> {
@@ -60,16 +60,16 @@ impl Exporter {
             .local_addr()
             .map_err(Error::system("serve metrics"))?;
         let is_on_loopback = bound.ip().to_canonical().is_loopback();
-        let sources = Shared::new(Sources {
+        let sources = SharedMutex::new(MetricsSources {
             is_on_loopback,
-            ..Sources::default()
+            ..MetricsSources::default()
         });
         let latest = sources.clone();
-        let server = Server::start(listener, move |path| {
+        let server = HttpServer::start(listener, move |path| {
             let sources = latest.lock().clone();
             sources
                 .answer(path)
-                .unwrap_or_else(|error| Response::text(503, error.message()))
+                .unwrap_or_else(|error| HttpResponse::text(503, error.message()))
         })?;
         Ok(Self { server, sources })
     }
@@ -80,24 +80,24 @@ impl Exporter {
     }
 
     /// Reports on this sequencer from now on.
-    pub fn watch(&self, Sequencer { node }: &Sequencer) {
-        self.watch_node(node);
+    pub fn watch(&self, Sequencer { server: node }: &Sequencer) {
+        self.watch_server(node);
     }
 
-    pub fn watch_node(&self, node: &Node) {
+    pub fn watch_server(&self, node: &Server) {
         let mut sources = self.sources.lock();
-        sources.subject = Subject::Server {
+        sources.process = MonitoredProcess::Server {
             log: node.log.clone(),
             admin: Arc::downgrade(&node.admin),
         };
-        sources.liveness = Liveness::of(node);
+        sources.liveness = LivenessProbe::of(node);
     }
 
     pub fn watch_broker(&self, log: Log) {
-        self.sources.lock().subject = Subject::Broker { log };
+        self.sources.lock().process = MonitoredProcess::Broker { log };
     }
 
-    pub fn watch_certificate(&self, certificate: Acceptor) {
+    pub fn watch_certificate(&self, certificate: TlsAcceptor) {
         self.sources.lock().certificate = Some(certificate);
     }
 }
@@ -106,35 +106,38 @@ fn unavailable(why: impl Into<String>) -> Error {
     Error::new(ErrorCode::NoServer, why)
 }
 
-fn running(admin: &Weak<Admin>) -> Result<Arc<Admin>> {
-    let admin = admin.upgrade().filter(|admin| (admin.clerk.is_running)());
+fn running_admin(admin: &Weak<AdminService>) -> Result<Arc<AdminService>> {
+    let admin = admin.upgrade().filter(|admin| (admin.writer.is_running)());
     admin.ok_or_else(|| unavailable("the server is stopping, or starting over"))
 }
 
-impl Sources {
+impl MetricsSources {
     /// Answers a request. The caller turns an error into status 503.
-    fn answer(&self, path: &str) -> Result<Response> {
+    fn answer(&self, path: &str) -> Result<HttpResponse> {
         match path {
             "/metrics" => self.metrics(),
-            "/live" if self.liveness.is_live() => Ok(Response::text(200, "ok")),
+            "/live" if self.liveness.is_live() => Ok(HttpResponse::text(200, "ok")),
             "/live" => Err(unavailable("the server's main loop stands still")),
-            "/ready" | "/health" => self.require_ready().map(|()| Response::text(200, "ok")),
-            _ => Ok(Response::text(404, "there are /metrics, /live and /ready")),
+            "/ready" | "/health" => self.require_ready().map(|()| HttpResponse::text(200, "ok")),
+            _ => Ok(HttpResponse::text(
+                404,
+                "there are /metrics, /live and /ready",
+            )),
         }
     }
 
-    fn metrics(&self) -> Result<Response> {
-        let page = match &self.subject {
-            Subject::Starting => return Err(unavailable("the server is starting")),
-            Subject::Server { log, admin } => {
-                Some(gather(log, &*running(admin)?, self.is_on_loopback)?)
+    fn metrics(&self) -> Result<HttpResponse> {
+        let page = match &self.process {
+            MonitoredProcess::Starting => return Err(unavailable("the server is starting")),
+            MonitoredProcess::Server { log, admin } => {
+                Some(sample(log, &*running_admin(admin)?, self.is_on_loopback)?)
             }
-            Subject::Broker { .. } => None,
+            MonitoredProcess::Broker { .. } => None,
         };
-        let body = page::render(page, self.certificate.as_ref());
-        Ok(Response {
+        let body = sample::render(page, self.certificate.as_ref());
+        Ok(HttpResponse {
             status: 200,
-            content_type: Page::CONTENT_TYPE,
+            content_type: MetricsSample::CONTENT_TYPE,
             body,
         })
     }
@@ -142,17 +145,17 @@ impl Sources {
     /// Succeeds if a new publisher could get an acknowledgement. A reliable reader that holds
     /// publishers back does not count.
     fn require_ready(&self) -> Result<()> {
-        let (log, seat) = match &self.subject {
-            Subject::Starting => return Err(unavailable("the server is starting")),
-            Subject::Server { log, admin } => {
-                let region = &running(admin)?.clerk.region;
+        let (log, seat) = match &self.process {
+            MonitoredProcess::Starting => return Err(unavailable("the server is starting")),
+            MonitoredProcess::Server { log, admin } => {
+                let region = &running_admin(admin)?.writer.region;
                 // Check this first, because `log.status()` reads a file from that disk.
                 if is_disk_stalled(region) {
                     return Err(unavailable("the disk does not respond"));
                 }
                 (log, region.member())
             }
-            Subject::Broker { log } => (log, None),
+            MonitoredProcess::Broker { log } => (log, None),
         };
         let status = log.status()?;
         if status.region.is_deleted() {
@@ -161,7 +164,7 @@ impl Sources {
         if let Some(why) = status.durable_waits {
             return Err(unavailable(why));
         }
-        match seat.and_then(|seat| status.members[seat].trouble()) {
+        match seat.and_then(|seat| status.members[seat].journal_problem()) {
             Some(trouble) => Err(unavailable(format!("this member {trouble}"))),
             None => Ok(()),
         }
@@ -172,25 +175,25 @@ impl Sources {
 /// has the active member's counters.
 fn is_disk_stalled(region: &Region) -> bool {
     region
-        .seat_at(region.member().unwrap_or(0))
+        .member_slot(region.member().unwrap_or(0))
         .is_disk_stalled()
 }
 
 /// True if the sequencer's heartbeat advances within 200 epochs. A scrape matters most when the
 /// sequencer is stuck, and must then skip the queries that would wait for it.
-fn is_beating(admin: &Admin) -> bool {
-    let seat = admin.clerk.region.seat();
+fn has_sequencer_heartbeat(admin: &AdminService) -> bool {
+    let seat = admin.writer.region.active_slot();
     let before = seat.heartbeat();
     (0..200).any(|_| {
-        std::thread::sleep(Tick::EPOCH);
+        std::thread::sleep(MonotonicTime::EPOCH);
         seat.heartbeat() != before
     })
 }
 
-fn gather(log: &Log, admin: &Admin, is_on_loopback: bool) -> Result<Page> {
-    let region = &admin.clerk.region;
-    let mut status = embarcadero_storage::local::read_status(region);
-    if let Some(own) = region.member().map(|seat| region.seat_at(seat)) {
+fn sample(log: &Log, admin: &AdminService, is_on_loopback: bool) -> Result<MetricsSample> {
+    let region = &admin.writer.region;
+    let mut status = embarcadero_storage::local_log::read_status(region);
+    if let Some(own) = region.member().map(|seat| region.member_slot(seat)) {
         let counters = own.total_counters();
         for counter in [
             Counter::DiskFull,
@@ -199,12 +202,12 @@ fn gather(log: &Log, admin: &Admin, is_on_loopback: bool) -> Result<Page> {
         ] {
             status.counters[counter] = counters[counter];
         }
-        status.sync_latency = own.latencies(Timed::Sync);
+        status.sync_latency = own.latencies(LatencyKind::Sync);
     }
     let is_disk_stalled = is_disk_stalled(region);
     let mut cursors = None;
     // Counting a cursor's lag can read the journal.
-    if !is_disk_stalled && is_beating(admin) {
+    if !is_disk_stalled && has_sequencer_heartbeat(admin) {
         cursors = admin.cursors().ok();
     }
     // A scraper shows no token, so it learns only the names that a broker on loopback would tell an
@@ -231,11 +234,11 @@ fn gather(log: &Log, admin: &Admin, is_on_loopback: bool) -> Result<Page> {
                 [it.blocks_available(), it.blocks()].map(|blocks| blocks * it.fragment_size())
             });
     }
-    Ok(Page {
+    Ok(MetricsSample {
         status,
         cursors,
         disk,
         is_disk_stalled,
-        seat: region.member(),
+        member_slot: region.member(),
     })
 }

@@ -6,10 +6,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use embarcadero_protocol::{CursorKey, CursorOwner, Scope};
+use embarcadero_protocol::{CursorKey, CursorOwner, ReadScope};
 use serde::{Deserialize, Serialize};
 
-use super::tokens::Tokens;
+use super::tokens::TokenStore;
 
 /// A cursor that release 0.1 stored.
 #[derive(Serialize, Deserialize)]
@@ -21,9 +21,9 @@ pub struct UnownedCursor {
 
 /// The positions of all named cursors in a log.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Cursors {
+pub struct SavedCursors {
     pub owned: BTreeMap<CursorKey, u64>,
-    pub unowned: BTreeMap<(String, Scope), UnownedCursor>,
+    pub unowned: BTreeMap<(String, ReadScope), UnownedCursor>,
     /// The actors that may have used an unowned cursor with a token. Later tokens inherit nothing.
     early_actors: BTreeSet<String>,
     /// The digest of the tokens that were last added to `early_actors`.
@@ -31,7 +31,7 @@ pub struct Cursors {
     early_digest: u64,
 }
 
-impl Cursors {
+impl SavedCursors {
     /// The position at which a reader with this key resumes.
     pub fn position(&self, key: &CursorKey, has_token: bool) -> Option<u64> {
         self.owned
@@ -49,7 +49,7 @@ impl Cursors {
             // Logins and anonymous connections own only their cursors of all streams. A `--user`
             // token has the same kind of actor as a login, so only `has_token` tells them apart.
             CursorOwner::Actor(actor) => {
-                !has_token && key.scope == Scope::All && !actor.starts_with("client:")
+                !has_token && key.scope == ReadScope::All && !actor.starts_with("client:")
             }
         };
         let is_inherited = could_have_used_it && !cursor.superseded_for.contains(&key.owner);
@@ -57,14 +57,14 @@ impl Cursors {
     }
 
     /// Whether another owner may inherit an unowned cursor of this key's name and scope.
-    pub fn has_other_heir(&self, key: &CursorKey) -> bool {
+    pub fn is_inherited_by_others(&self, key: &CursorKey) -> bool {
         let Some(cursor) = self.unowned.get(&(key.name.clone(), key.scope)) else {
             return false;
         };
         let actors = self.early_actors.iter().cloned().map(CursorOwner::Actor);
         let mut owners = actors.chain([CursorOwner::Shared]);
         // Any login may inherit a cursor of all streams.
-        key.scope == Scope::All
+        key.scope == ReadScope::All
             || owners.any(|owner| owner != key.owner && !cursor.superseded_for.contains(&owner))
     }
 
@@ -72,7 +72,7 @@ impl Cursors {
     pub fn named<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a CursorKey> {
         let first = CursorKey {
             name: name.into(),
-            scope: Scope::DEFAULT,
+            scope: ReadScope::DEFAULT,
             owner: CursorOwner::Shared,
         };
         self.owned
@@ -82,10 +82,10 @@ impl Cursors {
     }
 
     /// The scopes in which there is any cursor of this name.
-    pub fn scopes_of(&self, name: &str) -> BTreeSet<Scope> {
+    pub fn scopes_of(&self, name: &str) -> BTreeSet<ReadScope> {
         let unowned = self
             .unowned
-            .range((name.into(), Scope::DEFAULT)..=(name.into(), Scope::All));
+            .range((name.into(), ReadScope::DEFAULT)..=(name.into(), ReadScope::All));
         self.named(name)
             .map(|key| key.scope)
             .chain(unowned.map(|((_, scope), _)| *scope))
@@ -116,7 +116,13 @@ impl Cursors {
     }
 
     /// Applies the move of an unowned cursor, which happened while the log had these tokens.
-    pub fn set_unowned(&mut self, name: String, scope: Scope, position: u64, tokens: &Tokens) {
+    pub fn set_unowned(
+        &mut self,
+        name: String,
+        scope: ReadScope,
+        position: u64,
+        tokens: &TokenStore,
+    ) {
         if self.early_digest != tokens.digest() {
             self.early_digest = tokens.digest();
             self.early_actors

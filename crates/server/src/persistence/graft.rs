@@ -4,26 +4,26 @@
 //! finds the plan carries it out, however often that is cut short.
 
 use embarcadero_protocol::{Error, Result};
-use embarcadero_storage::index::Index;
-use embarcadero_storage::journal::envelope::Envelope;
+use embarcadero_storage::index::IndexManifest;
+use embarcadero_storage::journal::file_format::FileFormat;
 use embarcadero_storage::journal::{
-    Disk, GRAFT, Journal, Manifest, Point, SegmentHeader, TimelineIndex, damaged, segment_name,
-    segment_number, write_failed,
+    Disk, Journal, LogPosition, Manifest, REWRITE_PLAN_FILE, SegmentHeader, TimelineIndex, damaged,
+    segment_name, segment_number, write_failed,
 };
-use embarcadero_storage::stored::SHELF_PREFIX;
+use embarcadero_storage::stored::KEY_FILE_PREFIX;
 use serde::{Deserialize, Serialize};
 
 use super::snapshot::{self, Snapshot};
-use crate::home;
+use crate::region_lifecycle;
 
-const ENVELOPE: Envelope = Envelope {
+const ENVELOPE: FileFormat = FileFormat {
     magic: *b"EMBRCGFT",
     additions: &[],
 };
 const INCOMING: &str = "incoming-";
 
 #[derive(Serialize, Deserialize)]
-struct Plan {
+struct RewritePlan {
     manifest: PlannedManifest,
     /// Segments that are kept under names with this prefix.
     aside: (std::ops::RangeInclusive<u64>, String),
@@ -37,7 +37,7 @@ struct PlannedManifest {
     log: u128,
     first: u64,
     last: u64,
-    durable: Point,
+    durable: LogPosition,
     is_closed: bool,
     has_streams: bool,
 }
@@ -52,7 +52,7 @@ pub fn is_seed(name: &str) -> bool {
         |rest: &str| rest.len() < 64 && rest.chars().all(|c| "0123456789-.".contains(c));
     name == snapshot::FILES[0]
         || segment_number(name).is_some()
-        || name.strip_prefix(SHELF_PREFIX).is_some_and(is_numbers)
+        || name.strip_prefix(KEY_FILE_PREFIX).is_some_and(is_numbers)
 }
 
 /// Stores a piece of such a file.
@@ -74,7 +74,7 @@ fn arrivals(disk: &dyn Disk) -> Result<Vec<String>> {
 
 /// Removes what has been received, unless there is a plan for it.
 pub fn abandon(disk: &dyn Disk) -> Result<()> {
-    match disk.find(GRAFT)? {
+    match disk.find(REWRITE_PLAN_FILE)? {
         Some(_) => Ok(()),
         None => arrivals(disk)?
             .iter()
@@ -86,12 +86,16 @@ pub fn abandon(disk: &dyn Disk) -> Result<()> {
 pub fn seed(disk: &dyn Disk, log: u128, first: u64, has_streams: bool) -> Result<()> {
     let incomplete = || damaged("the other journal has changed while it was copied".into());
     let name = incoming(snapshot::FILES[0]);
-    let Snapshot { at, shelves, .. } = Snapshot::read(disk, &name)?.ok_or_else(incomplete)?;
+    let Snapshot {
+        header: at,
+        key_files: shelves,
+        ..
+    } = Snapshot::read(disk, &name)?.ok_or_else(incomplete)?;
     let arrived = arrivals(disk)?;
     let mut needed = (first..at.segment)
         .map(segment_name)
-        .chain(shelves.iter().flat_map(|it| it.files()));
-    if at.log != log
+        .chain(shelves.iter().flat_map(|it| it.names()));
+    if at.log_id != log
         || !(1..=at.segment).contains(&first)
         || !needed.all(|it| arrived.contains(&it))
     {
@@ -110,13 +114,13 @@ pub fn seed(disk: &dyn Disk, log: u128, first: u64, has_streams: bool) -> Result
         log,
         first,
         last: at.segment,
-        durable: at.point,
+        durable: at.position,
         is_closed: false,
         has_streams,
     };
     commit(
         disk,
-        Plan {
+        RewritePlan {
             manifest,
             aside: (std::ops::RangeInclusive::new(1, 0), String::new()),
             obsolete: Vec::new(),
@@ -126,12 +130,12 @@ pub fn seed(disk: &dyn Disk, log: u128, first: u64, has_streams: bool) -> Result
 
 /// Sets aside every segment that has an entry after `shared`, in a journal that ends at `end`. With no snapshot
 /// before those, that is all of them. What is left is the start of the log `log`.
-pub fn cut(journal: &Journal, end: Point, shared: u64, log: u128) -> Result<()> {
+pub fn truncate(journal: &Journal, end: LogPosition, shared: u64, log: u128) -> Result<()> {
     let (
         disk,
         Manifest {
-            first,
-            last,
+            first_segment: first,
+            last_segment: last,
             has_streams,
             ..
         },
@@ -141,18 +145,18 @@ pub fn cut(journal: &Journal, end: Point, shared: u64, log: u128) -> Result<()> 
         .rev()
         .filter_map(start)
         .find(|(_, start)| start.seq <= shared);
-    let fits = |name: &&str| match (Snapshot::read_for(journal, name), kept) {
-        (Ok(Some(snapshot)), Some((number, _))) => snapshot.at.segment <= number,
+    let fits = |name: &&str| match (Snapshot::read_matching(journal, name), kept) {
+        (Ok(Some(snapshot)), Some((number, _))) => snapshot.header.segment <= number,
         _ => false,
     };
     let (snapshots, mut obsolete): (Vec<_>, Vec<_>) = snapshot::FILES.into_iter().partition(fits);
     let kept =
-        kept.filter(|_| log == journal.manifest.log && (first == 1 || !snapshots.is_empty()));
+        kept.filter(|_| log == journal.manifest.log_id && (first == 1 || !snapshots.is_empty()));
     let empty = PlannedManifest {
         log,
         first: 1,
         last: 1,
-        durable: Point::default(),
+        durable: LogPosition::default(),
         is_closed: false,
         has_streams,
     };
@@ -171,7 +175,7 @@ pub fn cut(journal: &Journal, end: Point, shared: u64, log: u128) -> Result<()> 
             (first, empty)
         }
     };
-    let prefix = format!("aside-{:016x}-", home::random_id()? as u64);
+    let prefix = format!("aside-{:016x}-", region_lifecycle::random_id()? as u64);
     if end.seq > shared {
         tracing::warn!(
             "the log has gone on without this journal's entries {} to {}; they are set aside in {:?}",
@@ -183,17 +187,17 @@ pub fn cut(journal: &Journal, end: Point, shared: u64, log: u128) -> Result<()> 
     let obsolete = obsolete.into_iter().map(Into::into);
     commit(
         disk,
-        Plan {
+        RewritePlan {
             manifest,
             aside: (from..=last, prefix),
             obsolete: obsolete.collect(),
         },
     )?;
-    complete(disk)
+    finish_pending(disk)
 }
 
 /// The journal will end with an empty segment.
-fn commit(disk: &dyn Disk, plan: Plan) -> Result<()> {
+fn commit(disk: &dyn Disk, plan: RewritePlan) -> Result<()> {
     let PlannedManifest {
         log, last, durable, ..
     } = plan.manifest;
@@ -201,10 +205,10 @@ fn commit(disk: &dyn Disk, plan: Plan) -> Result<()> {
         &incoming(&segment_name(last)),
         &SegmentHeader::new(log, last, durable)?.encode(),
     )?;
-    let draft = incoming(GRAFT);
-    disk.write(&draft, &ENVELOPE.seal(&plan))?;
+    let draft = incoming(REWRITE_PLAN_FILE);
+    disk.write(&draft, &ENVELOPE.encode(&plan))?;
     disk.sync_names()?;
-    rename(disk, &draft, GRAFT).and_then(|()| disk.sync_names())
+    rename(disk, &draft, REWRITE_PLAN_FILE).and_then(|()| disk.sync_names())
 }
 
 fn rename(disk: &dyn Disk, from: &str, to: &str) -> Result<()> {
@@ -214,12 +218,12 @@ fn rename(disk: &dyn Disk, from: &str, to: &str) -> Result<()> {
 }
 
 /// Carries out the plan that a directory has, if it has one.
-pub fn complete(disk: &dyn Disk) -> Result<()> {
-    let Some(Plan {
+pub fn finish_pending(disk: &dyn Disk) -> Result<()> {
+    let Some(RewritePlan {
         manifest,
         aside: (aside, prefix),
         obsolete,
-    }) = ENVELOPE.read(disk, GRAFT)?
+    }) = ENVELOPE.read(disk, REWRITE_PLAN_FILE)?
     else {
         return abandon(disk);
     };
@@ -237,7 +241,7 @@ pub fn complete(disk: &dyn Disk) -> Result<()> {
     obsolete
         .iter()
         .map(String::as_str)
-        .chain([Index::FILE, TimelineIndex::FILE])
+        .chain([IndexManifest::FILE, TimelineIndex::FILE])
         .try_for_each(|it| disk.discard(it))?;
     disk.sync_names()?;
     arrivals(disk)?
@@ -258,14 +262,15 @@ pub fn complete(disk: &dyn Disk) -> Result<()> {
         .and_then(|old| old.committee_durable);
     let committee_durable = known.map(|known| known.min(durable.seq));
     Manifest {
-        log,
-        first,
-        last,
+        log_id: log,
+        first_segment: first,
+        last_segment: last,
         durable,
         is_closed,
         has_streams,
         committee_durable,
     }
     .write(disk)?;
-    disk.discard(GRAFT).and_then(|()| disk.sync_names())
+    disk.discard(REWRITE_PLAN_FILE)
+        .and_then(|()| disk.sync_names())
 }

@@ -4,14 +4,14 @@
 //! it. So it is kept twice.
 
 use embarcadero_protocol::{Error, Result};
-use embarcadero_sequencer::streams::{KeyRow, Streams};
-use embarcadero_sequencer::{SavedState, SavedStateV2, SavedStateV3};
-use embarcadero_storage::journal::{Disk, Journal, Point, Timeline, damaged};
-use embarcadero_storage::stored::{self, ENVELOPE, Landmark};
+use embarcadero_sequencer::streams::{IdempotencyKeyRow, StreamTable};
+use embarcadero_sequencer::{SavedSequencerState, SavedSequencerStateV2, SavedSequencerStateV3};
+use embarcadero_storage::journal::{Disk, Journal, LogPosition, Timeline, damaged};
+use embarcadero_storage::stored::{self, ENVELOPE, SnapshotHeader};
 use serde::Serialize;
 
-use super::registry::{Registry, RegistryV2, RegistryV3};
-use super::shelf::Shelf;
+use super::key_file::KeyFile;
+use super::metadata_state::{MetadataState, MetadataStateV2, MetadataStateV3};
 
 pub use embarcadero_storage::stored::FILES;
 
@@ -19,13 +19,13 @@ const SPARE: &str = "snapshot.spare";
 
 #[derive(Serialize)]
 pub struct Snapshot {
-    pub at: Landmark,
-    pub streams: Streams,
-    pub state: SavedState,
-    pub registry: Registry,
+    pub header: SnapshotHeader,
+    pub streams: StreamTable,
+    pub state: SavedSequencerState,
+    pub metadata: MetadataState,
     /// The live keys, oldest first: those in files of their own, and then the rest.
-    pub shelves: Vec<Shelf>,
-    pub keys: Vec<KeyRow>,
+    pub key_files: Vec<KeyFile>,
+    pub keys: Vec<IdempotencyKeyRow>,
     /// It is of a version that records nothing of the tokens which had been revoked.
     #[serde(skip)]
     pub lacks_token_history: bool,
@@ -33,21 +33,21 @@ pub struct Snapshot {
 
 impl Snapshot {
     /// For a journal whose entries before `point` are unknown, or are none.
-    pub fn blank(log: u128, segment: u64, point: Point) -> Self {
+    pub fn empty(log: u128, segment: u64, point: LogPosition) -> Self {
         Self {
-            at: Landmark {
-                log,
+            header: SnapshotHeader {
+                log_id: log,
                 segment,
-                point,
+                position: point,
             },
-            streams: Streams::lone(point.records),
-            state: SavedState::forgotten(point.time),
-            registry: if point.seq == 0 {
-                Registry::default()
+            streams: StreamTable::with_default_stream(point.records),
+            state: SavedSequencerState::empty_at(point.time),
+            metadata: if point.seq == 0 {
+                MetadataState::default()
             } else {
-                Registry::forgotten(point)
+                MetadataState::after_lost_entries(point)
             },
-            shelves: Vec::new(),
+            key_files: Vec::new(),
             keys: Vec::new(),
             lacks_token_history: false,
         }
@@ -60,27 +60,32 @@ impl Snapshot {
             let (state, registry, shelves, keys) = match version {
                 stored::WITH_OWNERS.. => postcard::from_bytes(rest)?,
                 stored::WITH_STREAMS => {
-                    let (state, registry, shelves, keys): (SavedStateV3, RegistryV3, _, _) =
-                        postcard::from_bytes(rest)?;
-                    let state = SavedState::from(state);
-                    let timeline = Timeline::starting_at(at.point, state.incarnation());
+                    let (state, registry, shelves, keys): (
+                        SavedSequencerStateV3,
+                        MetadataStateV3,
+                        _,
+                        _,
+                    ) = postcard::from_bytes(rest)?;
+                    let state = SavedSequencerState::from(state);
+                    let timeline = Timeline::starting_at(at.position, state.incarnation());
                     (state, registry.upgrade(&streams, timeline), shelves, keys)
                 }
                 _ => {
-                    let (state, registry): (SavedStateV2, RegistryV2) = postcard::from_bytes(rest)?;
-                    let state = SavedState::from(state);
-                    let timeline = Timeline::starting_at(at.point, state.incarnation());
-                    let registry = RegistryV3::from(registry).upgrade(&streams, timeline);
+                    let (state, registry): (SavedSequencerStateV2, MetadataStateV2) =
+                        postcard::from_bytes(rest)?;
+                    let state = SavedSequencerState::from(state);
+                    let timeline = Timeline::starting_at(at.position, state.incarnation());
+                    let registry = MetadataStateV3::from(registry).upgrade(&streams, timeline);
                     (state, registry, Vec::new(), Vec::new())
                 }
             };
             let lacks_token_history = (stored::WITH_TOKENS..stored::WITH_OWNERS).contains(&version);
             Ok(Self {
-                at,
+                header: at,
                 streams,
                 state,
-                registry,
-                shelves,
+                metadata: registry,
+                key_files: shelves,
                 keys,
                 lacks_token_history,
             })
@@ -88,22 +93,22 @@ impl Snapshot {
     }
 
     /// One copy, if it exists. It is an error unless the journal goes on from it.
-    pub fn read_for(journal: &Journal, name: &str) -> Result<Option<Self>> {
+    pub fn read_matching(journal: &Journal, name: &str) -> Result<Option<Self>> {
         let Some(snapshot) = Self::read(journal.disk(), name)? else {
             return Ok(None);
         };
         snapshot
-            .at
-            .require_in(journal, name)
+            .header
+            .require_match(journal, name)
             .map(|()| Some(snapshot))
     }
 
     /// Replaces both copies, one after the other, and returns the size of one.
     pub fn write(&self, disk: &dyn Disk) -> Result<u64> {
-        if !self.shelves.is_empty() {
+        if !self.key_files.is_empty() {
             disk.sync_names()?;
         }
-        let bytes = ENVELOPE.seal(self);
+        let bytes = ENVELOPE.encode(self);
         FILES
             .iter()
             .try_for_each(|name| disk.replace(name, SPARE, &bytes))
@@ -112,7 +117,7 @@ impl Snapshot {
 }
 
 /// Neither copy is any use, and the journal no longer begins with its first entry.
-pub fn lost(disk: &dyn Disk) -> Error {
+pub fn no_usable_snapshot(disk: &dyn Disk) -> Error {
     damaged(format!(
         "{:?} has no usable snapshot, and retention has removed the entries that could rebuild one",
         disk.location()

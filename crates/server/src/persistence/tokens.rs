@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use embarcadero_protocol::{Entry, Memo, Result, Token};
+use embarcadero_protocol::{Entry, MetadataRecord, Result, StoredToken};
 use embarcadero_storage::journal::Journal;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -15,7 +15,7 @@ const SHORTEST_CREATION: u32 = 37;
 
 /// The privilege of the most privileged token that a log has ever had. It never falls.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum TokenHistory {
+pub enum HighestTokenPrivilege {
     #[default]
     None,
     Plain,
@@ -25,21 +25,21 @@ pub enum TokenHistory {
 
 /// The tokens that a log has now.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Tokens {
-    by_name: BTreeMap<String, Token>,
+pub struct TokenStore {
+    by_name: BTreeMap<String, StoredToken>,
     /// The tokens whose revocation a repair may have given up. Brokers refuse them.
     suspended: BTreeSet<String>,
     /// The exclusive or of each token's [`fingerprint`](Self::fingerprint).
     fingerprints: u64,
-    pub history: TokenHistory,
+    pub highest_privilege: HighestTokenPrivilege,
 }
 
 /// [`TokenStore`] as snapshots of versions 1 to 3 store it.
 #[derive(Deserialize)]
-pub struct TokensV3(BTreeMap<String, Token>, #[expect(dead_code)] u64);
+pub struct TokenStoreV3(BTreeMap<String, StoredToken>, #[expect(dead_code)] u64);
 
-impl From<TokensV3> for Tokens {
-    fn from(stored: TokensV3) -> Self {
+impl From<TokenStoreV3> for TokenStore {
+    fn from(stored: TokenStoreV3) -> Self {
         let mut tokens = Self::default();
         for token in stored.0.into_values() {
             tokens.create(token);
@@ -48,13 +48,13 @@ impl From<TokensV3> for Tokens {
     }
 }
 
-impl Tokens {
+impl TokenStore {
     /// Every token, suspended or not, in the order of their names.
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = &Token> {
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &StoredToken> {
         self.by_name.values()
     }
 
-    pub fn get(&self, name: &str) -> Option<&Token> {
+    pub fn get(&self, name: &str) -> Option<&StoredToken> {
         self.by_name.get(name)
     }
 
@@ -69,7 +69,7 @@ impl Tokens {
     /// A number that changes whenever brokers must fetch the tokens again. It is zero for a log
     /// that has no token and has never had an admin token.
     pub fn digest(&self) -> u64 {
-        self.fingerprints ^ u64::from(self.history == TokenHistory::Admin)
+        self.fingerprints ^ u64::from(self.highest_privilege == HighestTokenPrivilege::Admin)
     }
 
     /// What a token adds to the digest, or zero if there is no such token.
@@ -80,10 +80,12 @@ impl Tokens {
             .map_or(0, |token| xxh3_64_with_seed(&token.hash.0, seed))
     }
 
-    pub fn create(&mut self, token: Token) {
+    pub fn create(&mut self, token: StoredToken) {
         let name = token.name.clone();
         self.revoke(&name);
-        self.history = self.history.max(TokenHistory::of(&token));
+        self.highest_privilege = self
+            .highest_privilege
+            .max(HighestTokenPrivilege::of(&token));
         self.by_name.insert(name.clone(), token);
         self.fingerprints ^= self.fingerprint(&name);
     }
@@ -107,12 +109,12 @@ impl Tokens {
             .by_name
             .keys()
             .fold(0, |all, name| all ^ self.fingerprint(name));
-        self.history = TokenHistory::Admin;
+        self.highest_privilege = HighestTokenPrivilege::Admin;
     }
 }
 
-impl TokenHistory {
-    fn of(token: &Token) -> Self {
+impl HighestTokenPrivilege {
+    fn of(token: &StoredToken) -> Self {
         if token.is_admin {
             Self::Admin
         } else {
@@ -125,7 +127,7 @@ impl TokenHistory {
 /// record nothing about revoked tokens, so the journal is searched for them.
 #[derive(Default)]
 pub struct PastTokens {
-    pub history: TokenHistory,
+    pub highest_privilege: HighestTokenPrivilege,
     pub actors: BTreeSet<String>,
 }
 
@@ -134,40 +136,46 @@ impl PastTokens {
     /// count as lost. Unless the caller `wants_actors`, the search stops at the first admin token.
     pub fn search(journal: &Journal, end: u64, wants_actors: bool) -> Self {
         let mut past = Self::default();
-        if journal.manifest.first > 1 {
-            past.history = TokenHistory::Admin;
+        if journal.manifest.first_segment > 1 {
+            past.highest_privilege = HighestTokenPrivilege::Admin;
         }
         if let Err(error) = past.scan(journal, end, wants_actors) {
             tracing::warn!("assuming that the log has had an admin token: {error}");
-            past.history = TokenHistory::Admin;
+            past.highest_privilege = HighestTokenPrivilege::Admin;
         }
         progress::report("looking for tokens", "entries", end, end);
         past
     }
 
     fn scan(&mut self, journal: &Journal, end: u64, wants_actors: bool) -> Result<()> {
-        let mut entries = journal.at_segment(journal.manifest.first)?.skimming();
-        let mut payloads = journal.at_segment(journal.manifest.first)?;
-        while entries.point().seq < end && (wants_actors || self.history != TokenHistory::Admin) {
+        let mut entries = journal
+            .cursor_at_segment(journal.manifest.first_segment)?
+            .without_payloads();
+        let mut payloads = journal.cursor_at_segment(journal.manifest.first_segment)?;
+        while entries.position().seq < end
+            && (wants_actors || self.highest_privilege != HighestTokenPrivilege::Admin)
+        {
             match entries.advance()?.0 {
-                Entry::Hole { .. } => self.history = TokenHistory::Admin,
-                Entry::Memo { payload, .. } if payload.len == 0 => {
-                    self.history = TokenHistory::Admin;
+                Entry::Hole { .. } => self.highest_privilege = HighestTokenPrivilege::Admin,
+                Entry::Metadata { payload, .. } if payload.len == 0 => {
+                    self.highest_privilege = HighestTokenPrivilege::Admin;
                 }
-                Entry::Memo { payload, .. } if payload.len >= SHORTEST_CREATION => {
-                    payloads.jump(entries.spot())?;
-                    payloads.skip_to(entries.point().seq)?;
-                    if let Some(Memo::CreateToken(token)) =
-                        Memo::decode(payloads.checked_payload()?)
+                Entry::Metadata { payload, .. } if payload.len >= SHORTEST_CREATION => {
+                    payloads.jump(entries.frame_location())?;
+                    payloads.skip_to(entries.position().seq)?;
+                    if let Some(MetadataRecord::CreateToken(token)) =
+                        MetadataRecord::decode(payloads.checked_payload()?)
                     {
-                        self.history = self.history.max(TokenHistory::of(&token));
+                        self.highest_privilege = self
+                            .highest_privilege
+                            .max(HighestTokenPrivilege::of(&token));
                         self.actors.insert(token.actor());
                     }
                 }
                 _ => {}
             }
-            if entries.point().seq.is_multiple_of(1 << 16) {
-                progress::report("looking for tokens", "entries", entries.point().seq, end);
+            if entries.position().seq.is_multiple_of(1 << 16) {
+                progress::report("looking for tokens", "entries", entries.position().seq, end);
             }
         }
         Ok(())

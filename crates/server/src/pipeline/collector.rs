@@ -2,46 +2,46 @@
 
 use std::time::Duration;
 
-use embarcadero_protocol::{Counter, Counters, Latencies, Now, Tick};
-use embarcadero_sequencer::Mark;
-use embarcadero_shm::Timed;
-use embarcadero_shm::{CounterBlock, LaneReader, SeatView};
+use embarcadero_protocol::{ClockReading, Counter, CounterValues, LatencyHistogram, MonotonicTime};
+use embarcadero_sequencer::LaneProgress;
+use embarcadero_shm::LatencyKind;
+use embarcadero_shm::{CounterBlock, LaneReader, MemberSlotView};
 
-use super::tray::{DRAIN, Tray};
-use super::{Agent, Intake, Sweep};
-use crate::warden::Vacancies;
+use super::tray::{DRAIN, IngestBuffer};
+use super::{Agent, CompletedLaneSweep, HeaderSink};
+use crate::liveness_monitor::DeadLaneOwners;
 
 /// How long a plea of congestion holds. A broker renews it at least four times as often.
 const PLEA: Duration = Duration::from_millis(200);
 /// The most times that one step goes round the lanes, for the sake of batches that are set aside.
 const ROUNDS: usize = 4;
 
-struct Lane {
+struct CollectorLane {
     reader: LaneReader,
     /// The sweep under way is over, for this lane, at this position.
     sweep_until: u64,
     /// The position and quarantine that the shards were last told of.
     marked: (u64, bool),
     /// Its owner's pleas of congestion as last seen, and until when the last of them holds.
-    pleas: (u64, Tick),
-    probe: Probe,
+    pleas: (u64, MonotonicTime),
+    probe: CommitLatencyProbe,
     /// Nothing is to be done for it until its head moves, or a sweep begins.
     is_calm: bool,
 }
 
 /// Times the newest header of a lane, once an epoch at most, with the clock readings that steps make anyway.
 #[derive(Default)]
-struct Probe {
+struct CommitLatencyProbe {
     /// One past that header, until it has its verdict.
     until: Option<u64>,
-    since: Tick,
+    since: MonotonicTime,
 }
 
-impl Probe {
+impl CommitLatencyProbe {
     #[inline]
-    fn look(&mut self, reader: &LaneReader, now: Tick) -> Option<Duration> {
+    fn look(&mut self, reader: &LaneReader, now: MonotonicTime) -> Option<Duration> {
         match self.until {
-            None if reader.backlog() > 0 && now >= self.since + Tick::EPOCH => {
+            None if reader.backlog() > 0 && now >= self.since + MonotonicTime::EPOCH => {
                 *self = Self {
                     until: Some(reader.position() + reader.backlog()),
                     since: now,
@@ -59,10 +59,10 @@ impl Probe {
 
 pub struct Collector<I> {
     index: usize,
-    lanes: Box<[Lane]>,
+    lanes: Box<[CollectorLane]>,
     intake: I,
-    tray: Tray,
-    sweep_began: Tick,
+    tray: IngestBuffer,
+    sweep_began: MonotonicTime,
     sweeping: bool,
     swept: bool,
     /// Every lane is.
@@ -72,37 +72,40 @@ pub struct Collector<I> {
     last_served: usize,
     /// Batches stay aside for the next step, since the lanes have more that may come before them.
     carries_over: bool,
-    seat: SeatView,
-    vacancies: Vacancies,
-    counters: Counters,
-    latencies: Latencies,
+    seat: MemberSlotView,
+    vacancies: DeadLaneOwners,
+    counters: CounterValues,
+    latencies: LatencyHistogram,
     block: CounterBlock,
 }
 
-impl<I: Intake> Collector<I> {
+impl<I: HeaderSink> Collector<I> {
     pub fn new(
         index: usize,
         lanes: Vec<LaneReader>,
         intake: I,
-        seat: SeatView,
-        vacancies: Vacancies,
+        seat: MemberSlotView,
+        vacancies: DeadLaneOwners,
         block: CounterBlock,
     ) -> Self {
-        let lane = |reader: LaneReader| Lane {
-            pleas: (reader.pleas(), Tick(0)),
+        let lane = |reader: LaneReader| CollectorLane {
+            pleas: (reader.congestion_reports(), MonotonicTime(0)),
             reader,
             sweep_until: 0,
             marked: (0, false),
-            probe: Probe::default(),
+            probe: CommitLatencyProbe::default(),
             is_calm: false,
         };
-        let (lanes, counters) = (lanes.into_iter().map(lane).collect(), Counters::default());
+        let (lanes, counters) = (
+            lanes.into_iter().map(lane).collect(),
+            CounterValues::default(),
+        );
         Self {
             index,
             lanes,
             intake,
-            tray: Tray::default(),
-            sweep_began: Tick(0),
+            tray: IngestBuffer::default(),
+            sweep_began: MonotonicTime(0),
             sweeping: false,
             swept: false,
             is_calm: false,
@@ -111,23 +114,23 @@ impl<I: Intake> Collector<I> {
             seat,
             vacancies,
             counters,
-            latencies: Latencies::default(),
+            latencies: LatencyHistogram::default(),
             block,
         }
     }
 
     /// Takes each lane's share, and says whether the intake took anything.
-    fn drain(&mut self, now: Tick) -> bool {
+    fn drain(&mut self, now: MonotonicTime) -> bool {
         let (mut worked, last) = (false, self.last_served);
         for index in (last + 1..self.lanes.len()).chain(0..self.lanes.len().min(last + 1)) {
-            let Lane {
+            let CollectorLane {
                 reader,
                 probe,
                 is_calm,
                 ..
             } = &mut self.lanes[index];
             if index == last {
-                reader.expect();
+                reader.prefetch_next();
             }
             if *is_calm && !reader.has_moved() {
                 continue;
@@ -136,7 +139,7 @@ impl<I: Intake> Collector<I> {
             reader.refresh();
             if let Some(time) = probe.look(reader, now) {
                 self.block
-                    .record_latency(&mut self.latencies, time, Timed::Commit);
+                    .record_latency(&mut self.latencies, time, LatencyKind::Commit);
             }
             for _ in 0..DRAIN {
                 if !(self.tray.can_fill() && self.tray.fill_with_leftover(reader)) {
@@ -145,7 +148,7 @@ impl<I: Intake> Collector<I> {
                 self.last_served = index;
                 worked |= self.tray.serve(&mut self.intake);
             }
-            let share = if reader.leftovers().is_empty() {
+            let share = if reader.unanswered().is_empty() {
                 DRAIN as u64
             } else {
                 0
@@ -165,7 +168,7 @@ impl<I: Intake> Collector<I> {
     fn mark(&mut self) {
         (self.swept, self.is_calm) = (self.sweeping, true);
         for lane in self.lanes.iter_mut().filter(|lane| !lane.is_calm) {
-            let Lane {
+            let CollectorLane {
                 reader,
                 sweep_until,
                 marked,
@@ -173,7 +176,7 @@ impl<I: Intake> Collector<I> {
                 is_calm,
                 ..
             } = lane;
-            if !reader.leftovers().is_empty() {
+            if !reader.unanswered().is_empty() {
                 (self.swept, self.is_calm) = (false, false);
                 continue;
             }
@@ -190,7 +193,7 @@ impl<I: Intake> Collector<I> {
                 }
                 *marked = (position, quarantined);
                 let (lane, payload_end) = (reader.id(), reader.payload_end());
-                self.intake.mark(Mark {
+                self.intake.mark(LaneProgress {
                     lane,
                     position: position as u32,
                     payload_end,
@@ -206,7 +209,7 @@ impl<I: Intake> Collector<I> {
         if self.swept && self.tray.is_empty() && self.intake.has_room() {
             (self.sweeping, self.swept) = (false, false);
             let (collector, began, blocked) = (self.index, self.sweep_began, self.is_blocked());
-            self.intake.sweep(Sweep {
+            self.intake.sweep(CompletedLaneSweep {
                 collector,
                 began,
                 blocked,
@@ -219,10 +222,10 @@ impl<I: Intake> Collector<I> {
     fn is_blocked(&mut self) -> bool {
         let (unreleased, mut is_blocked) =
             (self.seat.released() + 1..=self.seat.committed(), false);
-        for Lane { reader, pleas, .. } in &mut self.lanes {
+        for CollectorLane { reader, pleas, .. } in &mut self.lanes {
             let (waits_for, owner) = reader.waits_for();
-            if reader.pleas() != pleas.0 {
-                *pleas = (reader.pleas(), self.sweep_began + PLEA);
+            if reader.congestion_reports() != pleas.0 {
+                *pleas = (reader.congestion_reports(), self.sweep_began + PLEA);
             }
             is_blocked |= self.sweep_began < pleas.1 && !reader.is_quarantined()
                 || unreleased.contains(&waits_for)
@@ -232,21 +235,21 @@ impl<I: Intake> Collector<I> {
     }
 }
 
-impl<I: Intake> Agent for Collector<I> {
-    fn step(&mut self, now: Now) -> bool {
+impl<I: HeaderSink> Agent for Collector<I> {
+    fn step(&mut self, now: ClockReading) -> bool {
         self.intake.begin(now);
         let mut worked = !self.carries_over && self.tray.settle(&mut self.intake);
         worked |= self.tray.serve(&mut self.intake);
         // Now as well as after draining, which under overload leaves no room for it.
         self.end_sweep();
-        if !self.sweeping && now.tick.since(self.sweep_began) >= Tick::EPOCH {
-            (self.sweeping, self.sweep_began, self.is_calm) = (true, now.tick, false);
+        if !self.sweeping && now.monotonic.since(self.sweep_began) >= MonotonicTime::EPOCH {
+            (self.sweeping, self.sweep_began, self.is_calm) = (true, now.monotonic, false);
             for lane in &mut self.lanes {
                 (lane.sweep_until, lane.is_calm) = (lane.reader.refresh(), false);
             }
         }
         for _ in 0..ROUNDS {
-            let found = self.drain(now.tick);
+            let found = self.drain(now.monotonic);
             worked |= found;
             self.carries_over = self.tray.retry(&mut self.intake) && found;
             if !self.carries_over {

@@ -1,63 +1,68 @@
 //! The sequencer's stages, as agents: each does a bounded piece of work and returns.
 //!
-//! A collector feeds an [`Intake`], and a shard feeds an [`Outlet`]. Fused, those are the
+//! A collector feeds an [`HeaderSink`], and a shard feeds an [`Outlet`]. Fused, those are the
 //! next stage itself, and the calls are direct. Sharded, they are links to other threads.
 
+mod builder;
 mod collector;
-mod links;
+mod goi_writer;
 mod query;
 mod shadow;
-mod stage;
+mod shard_stage;
+mod sharded;
 mod tray;
-mod wiring;
-mod writer;
 
-pub use query::{Ask, Desk, Office};
-pub use wiring::{Crew, Pipeline, Wiring};
+pub use builder::{AgentGroup, Pipeline, PipelineBuilder};
+pub use query::{PipelineQueryClients, ShardQueryClient, ShardQueryKind};
 
-use embarcadero_protocol::{Batch, Header, Now, Tick};
-use embarcadero_sequencer::{Effects, Mark};
+use embarcadero_protocol::{BatchHeader, ClockReading, LaneHeader, MonotonicTime};
+use embarcadero_sequencer::{LaneProgress, ShardOutput};
 
-use self::query::Query;
+use self::query::ShardQuery;
 
 pub trait Agent: Send {
     /// Does what there is to do, without blocking. Returns whether that was anything but timekeeping.
-    fn step(&mut self, now: Now) -> bool;
+    fn step(&mut self, now: ClockReading) -> bool;
 }
 
 /// One collector's word that it has drained all that its lanes held at some time.
 #[derive(Clone, Copy)]
-struct Sweep {
+struct CompletedLaneSweep {
     collector: usize,
-    began: Tick,
+    began: MonotonicTime,
     /// One of the lanes is full, and waits for a reliable reader.
     blocked: bool,
 }
 
 /// Takes what a collector finds. Each of `header`, `mark` and `sweep` needs `has_room` first.
-trait Intake: Send {
-    fn begin(&mut self, now: Now);
+trait HeaderSink: Send {
+    fn begin(&mut self, now: ClockReading);
     fn has_room(&self) -> bool;
     /// Takes as many as it has room for, and returns how many that was.
-    fn batches(&mut self, batches: &[Batch]) -> usize;
+    fn batches(&mut self, batches: &[BatchHeader]) -> usize;
     /// The same, but it may add those whose turn has not come to `aside`, and spoil those that it takes.
     /// With `again`, they were set aside before.
-    fn sift(&mut self, batches: &mut [Batch], _aside: &mut Vec<Batch>, _again: bool) -> usize {
+    fn sift(
+        &mut self,
+        batches: &mut [BatchHeader],
+        _aside: &mut Vec<BatchHeader>,
+        _again: bool,
+    ) -> usize {
         self.batches(batches)
     }
     /// Any other header.
-    fn header(&mut self, header: Header);
-    fn mark(&mut self, mark: Mark);
-    fn sweep(&mut self, sweep: Sweep);
+    fn header(&mut self, header: LaneHeader);
+    fn mark(&mut self, mark: LaneProgress);
+    fn sweep(&mut self, sweep: CompletedLaneSweep);
     /// Ends a step, and says whether later stages did any work in it.
     fn finish(&mut self) -> bool;
 }
 
 /// Takes what a shard decides.
-trait Outlet: Effects + Send {
-    fn begin(&mut self, now: Now);
+trait DecisionSink: ShardOutput + Send {
+    fn begin(&mut self, now: ClockReading);
     /// Hands a query back once everything before it is committed.
-    fn reply(&mut self, query: Box<Query>);
+    fn reply(&mut self, query: Box<ShardQuery>);
     /// Ends a step, and says whether anything was passed on.
     fn finish(&mut self) -> bool;
 }

@@ -6,65 +6,65 @@
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use embarcadero_io::Shared;
-use embarcadero_protocol::admin::Action;
-use embarcadero_protocol::{GlobalSeq, Tick};
-use embarcadero_sequencer::ClientRow;
-use embarcadero_sequencer::streams::Streams;
-use embarcadero_shm::Bell;
+use embarcadero_io::SharedMutex;
+use embarcadero_protocol::admin::ClientAction;
+use embarcadero_protocol::{GlobalSeq, MonotonicTime};
+use embarcadero_sequencer::ClientSessionRow;
+use embarcadero_sequencer::streams::StreamTable;
+use embarcadero_shm::Doorbell;
 
 /// Queries that may wait for one shard.
 pub const QUEUE: usize = 8;
 const ROWS: usize = 512;
 
-pub enum Ask {
+pub enum ShardQueryKind {
     /// Just come back.
-    Nothing,
+    Ping,
     /// The named clients in some slots from this one on.
-    Page(u32),
+    ClientPage(u32),
     /// Some of the sessions that hold batches.
-    Holding,
+    HoldingSessions,
     /// The clients of this name. If there is exactly one, the action is taken on it.
     Client {
-        action: Action,
+        action: ClientAction,
         name: String,
         actor: Option<String>,
     },
 }
 
-pub struct Query {
+pub struct ShardQuery {
     serial: u64,
     /// It waits until the lanes have been drained past this, to see all that was sent before it.
-    pub after: Tick,
-    pub ask: Ask,
-    pub rows: Vec<ClientRow>,
+    pub after: MonotonicTime,
+    pub kind: ShardQueryKind,
+    pub rows: Vec<ClientSessionRow>,
     pub next_page: Option<u32>,
 }
 
 /// Looks at the streams as they are after an entry. It runs on the writer's thread, so it must be brief.
-pub type Enquiry = Box<dyn FnOnce(&Streams, GlobalSeq) + Send>;
+pub type StreamTableQuery = Box<dyn FnOnce(&StreamTable, GlobalSeq) + Send>;
 
 /// Where the sequencer of one term takes questions.
 #[derive(Clone)]
-pub struct Office {
-    pub desk: Shared<Desk>,
-    pub window: Shared<Window>,
+pub struct PipelineQueryClients {
+    pub shards: SharedMutex<ShardQueryClient>,
+    pub streams: SharedMutex<StreamTableQueryClient>,
     pub term: u64,
     /// The last entry that the term took over.
-    pub since: u64,
+    pub inherited_through: u64,
 }
 
 /// Where enquiries are handed in.
-pub struct Window {
-    pub(super) enquiries: rtrb::Producer<Enquiry>,
-    pub(super) writer: Bell,
+pub struct StreamTableQueryClient {
+    pub(super) enquiries: rtrb::Producer<StreamTableQuery>,
+    pub(super) writer: Doorbell,
 }
 
-impl Window {
+impl StreamTableQueryClient {
     /// Returns what its answer will come through. That closes at once if too many wait already.
-    pub fn enquire<T: Send + 'static>(
+    pub fn query<T: Send + 'static>(
         &mut self,
-        look: impl FnOnce(&Streams, GlobalSeq) -> T + Send + 'static,
+        look: impl FnOnce(&StreamTable, GlobalSeq) -> T + Send + 'static,
     ) -> mpsc::Receiver<T> {
         let (answer, answered) = mpsc::sync_channel(1);
         let _ = self.enquiries.push(Box::new(move |streams, seq| {
@@ -76,35 +76,35 @@ impl Window {
 }
 
 /// The asker's end.
-pub struct Desk {
-    pub(super) shards: Vec<(rtrb::Producer<Box<Query>>, Bell)>,
-    pub(super) replies: rtrb::Consumer<Box<Query>>,
-    pub(super) collectors: Bell,
+pub struct ShardQueryClient {
+    pub(super) shards: Vec<(rtrb::Producer<Box<ShardQuery>>, Doorbell)>,
+    pub(super) replies: rtrb::Consumer<Box<ShardQuery>>,
+    pub(super) collectors: Doorbell,
     pub(super) serial: u64,
 }
 
-impl Desk {
+impl ShardQueryClient {
     pub fn shards(&self) -> usize {
         self.shards.len()
     }
 
     /// Asks one shard, and calls `pause` until the answer, the deadline or the end of the term comes.
-    pub fn ask(
+    pub fn query(
         &mut self,
         shard: usize,
-        ask: Ask,
-        after: Tick,
+        ask: ShardQueryKind,
+        after: MonotonicTime,
         deadline: Instant,
         mut pause: impl FnMut(),
-    ) -> Option<Box<Query>> {
+    ) -> Option<Box<ShardQuery>> {
         self.serial += 1;
         let (serial, (queue, bell)) = (self.serial, &mut self.shards[shard]);
         let rows = Vec::with_capacity(ROWS);
         queue
-            .push(Box::new(Query {
+            .push(Box::new(ShardQuery {
                 serial,
                 after,
-                ask,
+                kind: ask,
                 rows,
                 next_page: None,
             }))
@@ -126,7 +126,7 @@ impl Desk {
     }
 
     /// A `pause` for when other threads run the sequencer.
-    pub fn nap() {
+    pub fn sleep_briefly() {
         std::thread::sleep(Duration::from_micros(100));
     }
 }

@@ -1,4 +1,4 @@
-//! Shadow mode: the plain [`Model`] is given what each shard was given, and the log is compared with
+//! Shadow mode: the plain [`ShardModel`] is given what each shard was given, and the log is compared with
 //! what it expects. Shards interleave freely, so entries are compared session by session.
 
 use std::collections::{HashMap, HashSet, VecDeque};
@@ -6,14 +6,17 @@ use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use embarcadero_protocol::{
-    Counter, Counters, Entry, GlobalSeq, LogClock, Now, SessionId, ShardTime, Source, Tick,
+    ClockReading, Counter, CounterValues, Entry, GlobalSeq, HeaderId, LogClock, MonotonicTime,
+    SessionId, ShardTime,
 };
-use embarcadero_sequencer::{Input, LedgerModel, Limits, Model, Stamp, State};
-use embarcadero_shm::{CounterBlock, LaneReader, ReaderPin, Region, SeatView};
+use embarcadero_sequencer::{
+    EntryStamp, SequencerLimits, SequencerState, ShardInput, ShardModel, StreamRulesModel,
+};
+use embarcadero_shm::{CounterBlock, LaneReader, MemberSlotView, ReaderPin, Region};
 use embarcadero_storage::read::GoiCursor;
 
 use super::Agent;
-use super::writer::LanePayloads;
+use super::goi_writer::LanePayloads;
 
 /// Entries checked in one step.
 const DRAIN: usize = 1024;
@@ -23,9 +26,9 @@ const ROUNDS_OF_GRACE: u64 = 3;
 const LOGGED: u64 = 20;
 
 /// One input of a live shard.
-pub struct Observed {
+pub struct ObservedShardInput {
     pub shard: usize,
-    pub input: Input,
+    pub input: ShardInput,
     pub now: ShardTime,
     pub granted: Option<SessionId>,
     /// The shard has not run out of ranges, which the model knows nothing of.
@@ -34,14 +37,14 @@ pub struct Observed {
 
 /// The headers of one lane that have had their entries: all below `next`, and these.
 #[derive(Clone, Default)]
-struct Named {
+struct AnsweredHeaders {
     next: u32,
     ahead: HashSet<u32>,
 }
 
-impl Named {
+impl AnsweredHeaders {
     fn of(lane: &mut LaneReader) -> Self {
-        let (end, leftovers) = (lane.position() as u32, lane.leftovers());
+        let (end, leftovers) = (lane.position() as u32, lane.unanswered());
         let next = leftovers.front().map_or(end, |slot| slot.position);
         let mut ahead: HashSet<_> = (0..end.wrapping_sub(next))
             .map(|it| next.wrapping_add(it))
@@ -53,39 +56,39 @@ impl Named {
     }
 }
 
-pub struct Shadow {
-    inputs: Receiver<Observed>,
-    models: Vec<Model>,
-    ledger: LedgerModel,
+pub struct ShadowChecker {
+    inputs: Receiver<ObservedShardInput>,
+    models: Vec<ShardModel>,
+    ledger: StreamRulesModel,
     clock: LogClock,
     payloads: LanePayloads,
     exact: bool,
     /// With the round in which each came to be expected.
     expected: HashMap<SessionId, VecDeque<(Entry, u64)>>,
-    lanes: Vec<Named>,
+    lanes: Vec<AnsweredHeaders>,
     lane_slots: usize,
     round: u64,
-    round_began: Tick,
-    seat: SeatView,
+    round_began: MonotonicTime,
+    seat: MemberSlotView,
     cursor: GoiCursor,
     pin: ReaderPin,
-    counters: Counters,
+    counters: CounterValues,
     block: CounterBlock,
 }
 
-impl Shadow {
+impl ShadowChecker {
     /// It begins where the seat's log ends, with the `state` that the sequencer begins with.
     pub fn new(
-        inputs: Receiver<Observed>,
-        limits: Limits,
-        state: &State,
+        inputs: Receiver<ObservedShardInput>,
+        limits: SequencerLimits,
+        state: &SequencerState,
         lanes: &mut [LaneReader],
-        (region, seat): (&Region, SeatView),
+        (region, seat): (&Region, MemberSlotView),
         mut pin: ReaderPin,
         block: CounterBlock,
     ) -> Self {
         let (saved, shards) = (state.save(), state.shards.len());
-        let mut models: Vec<_> = (0..shards).map(|_| Model::new(limits)).collect();
+        let mut models: Vec<_> = (0..shards).map(|_| ShardModel::new(limits)).collect();
         models
             .iter_mut()
             .enumerate()
@@ -96,23 +99,23 @@ impl Shadow {
             models,
             exact: true,
             expected: HashMap::new(),
-            lanes: lanes.iter_mut().map(Named::of).collect(),
+            lanes: lanes.iter_mut().map(AnsweredHeaders::of).collect(),
             lane_slots: limits.lane_slots as usize,
-            ledger: LedgerModel::new(limits, &state.ledger),
+            ledger: StreamRulesModel::new(limits, &state.rules),
             clock: state.clock,
             payloads: LanePayloads(region.lane_ids().map(|lane| region.lane(lane)).collect()),
             round: 0,
-            round_began: Tick(0),
+            round_began: MonotonicTime(0),
             cursor: GoiCursor::new(&seat, GlobalSeq(seat.committed())),
             seat,
             pin,
-            counters: Counters::default(),
+            counters: CounterValues::default(),
             block,
         }
     }
 
     fn run_models(&mut self) {
-        while let Ok(Observed {
+        while let Ok(ObservedShardInput {
             shard,
             input,
             now,
@@ -142,14 +145,14 @@ impl Shadow {
         }
     }
 
-    fn check(&mut self, entry: Entry, stamp: Stamp) -> Result<(), String> {
+    fn check(&mut self, entry: Entry, stamp: EntryStamp) -> Result<(), String> {
         let named = entry
-            .answer()
+            .verdict()
             .map_or(Ok(()), |(source, _)| self.name(source));
         let queue = self.expected.entry(entry.session()).or_default();
         let expected = queue
             .pop_front()
-            .map(|(expected, _)| self.ledger.enter(expected, stamp, &self.payloads));
+            .map(|(expected, _)| self.ledger.decide_entry(expected, stamp, &self.payloads));
         if queue.is_empty() {
             self.expected.remove(&entry.session());
         }
@@ -163,8 +166,8 @@ impl Shadow {
     }
 
     /// Every header gets one entry.
-    fn name(&mut self, source: Source) -> Result<(), String> {
-        let Named { next, ahead } = &mut self.lanes[source.lane.index()];
+    fn name(&mut self, source: HeaderId) -> Result<(), String> {
+        let AnsweredHeaders { next, ahead } = &mut self.lanes[source.lane.index()];
         if (source.position.wrapping_sub(*next) as i32) < 0 || !ahead.insert(source.position) {
             return Err(format!("it is the second entry for {source:?}"));
         }
@@ -184,7 +187,7 @@ impl Shadow {
         }
     }
 
-    fn look_for_missing(&mut self, now: Tick) {
+    fn look_for_missing(&mut self, now: MonotonicTime) {
         if now.since(self.round_began) < Duration::from_secs(1)
             || self.seat.released() < self.cursor.position().0
         {
@@ -214,8 +217,8 @@ impl Shadow {
     }
 }
 
-impl Agent for Shadow {
-    fn step(&mut self, now: Now) -> bool {
+impl Agent for ShadowChecker {
+    fn step(&mut self, now: ClockReading) -> bool {
         // The inputs behind these entries were sent before the entries were committed.
         let (start, committed) = (self.cursor.position(), self.seat.committed());
         self.run_models();
@@ -231,7 +234,7 @@ impl Agent for Shadow {
             if matches!(entry, Entry::Clock { .. }) {
                 continue;
             }
-            let stamp = Stamp {
+            let stamp = EntryStamp {
                 seq: self.cursor.position(),
                 age: self.clock.age,
             };
@@ -244,16 +247,16 @@ impl Agent for Shadow {
         if until > start {
             self.pin.advance(until.0);
         } else {
-            self.look_for_missing(now.tick);
+            self.look_for_missing(now.monotonic);
         }
         self.block.publish_counters(&self.counters);
         until > start
     }
 }
 
-impl Drop for Shadow {
+impl Drop for ShadowChecker {
     fn drop(&mut self) {
-        while self.step(Now::default()) {}
+        while self.step(ClockReading::default()) {}
         let [checked, differences] =
             [Counter::ShadowChecked, Counter::ShadowDifferences].map(|it| self.counters[it]);
         tracing::info!(
@@ -264,12 +267,12 @@ impl Drop for Shadow {
 
 #[cfg(test)]
 mod tests {
-    use embarcadero_protocol::Identity;
-    use embarcadero_shm::{Coherence, Geometry};
+    use embarcadero_protocol::RegionIdentity;
+    use embarcadero_shm::{Coherence, RegionGeometry};
 
     use super::*;
     use crate::Settings;
-    use embarcadero_protocol::{ClientSeq, Header, LaneId, Verdict};
+    use embarcadero_protocol::{ClientSeq, LaneHeader, LaneId, Verdict};
 
     /// The model hears of one close. Returns the differences that it finds in a log of `verdicts`.
     fn differences(verdicts: &[Verdict]) -> u64 {
@@ -279,48 +282,48 @@ mod tests {
             .unwrap()
             .with("region.size", "8MiB")
             .unwrap()
-            .values();
-        let site = values.placement().sites("region").remove(0).unwrap();
+            .resolve();
+        let site = values.placement().locations("region").remove(0).unwrap();
         let (geometry, identity) = (
-            Geometry::fit(site.size(), 1, None).unwrap(),
-            Identity {
+            RegionGeometry::fit(site.size(), 1, None).unwrap(),
+            RegionIdentity {
                 log: 1,
                 incarnation: 1,
             },
         );
         let region = Region::create(&site, geometry, Coherence::Coherent, identity).unwrap();
         let (mut seat, (sender, inputs)) = (
-            region.claim_seat(None).unwrap().term,
+            region.claim_lone_slot(None).unwrap().sequencer,
             std::sync::mpsc::channel(),
         );
         let (limits, pin) = (
             values.limits(&geometry).unwrap(),
             region.claim_pin().unwrap().unwrap(),
         );
-        let state = State::restore(limits, 1, &Default::default());
-        let mut shadow = Shadow::new(
+        let state = SequencerState::restore(limits, 1, &Default::default());
+        let mut shadow = ShadowChecker::new(
             inputs,
             limits,
             &state,
             &mut seat.lanes,
-            (&region, region.seat()),
+            (&region, region.active_slot()),
             pin,
             seat.counters.remove(0),
         );
 
         let (source, session) = (
-            Source {
+            HeaderId {
                 lane: LaneId(0),
                 position: 0,
             },
             SessionId(1 << 40),
         );
         let (input, mut now) = (
-            Input::Header(Header::Close { source, session }, None),
-            Now::default(),
+            ShardInput::Header(LaneHeader::Close { source, session }, None),
+            ClockReading::default(),
         );
         sender
-            .send(Observed {
+            .send(ObservedShardInput {
                 shard: 0,
                 input,
                 now: ShardTime::default(),
@@ -335,13 +338,13 @@ mod tests {
                 client_seq: ClientSeq(0),
                 verdict,
             };
-            seat.writer.append(entry.encode(now.time));
+            seat.writer.append(entry.encode(now.wall));
         }
         seat.writer.commit();
         for _ in 0..10 {
             shadow.step(now);
             seat.writer.commit();
-            now.tick = now.tick + Duration::from_secs(1);
+            now.monotonic = now.monotonic + Duration::from_secs(1);
         }
         shadow.counters[Counter::ShadowDifferences]
     }

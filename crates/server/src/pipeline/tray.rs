@@ -5,10 +5,10 @@
 
 use std::ops::Range;
 
-use embarcadero_protocol::{Batch, Header, SessionId, Source};
+use embarcadero_protocol::{BatchHeader, HeaderId, LaneHeader, SessionId};
 use embarcadero_shm::LaneReader;
 
-use super::Intake;
+use super::HeaderSink;
 
 /// The most headers taken from one source before the next has its turn.
 pub const DRAIN: usize = 256;
@@ -16,20 +16,20 @@ pub const DRAIN: usize = 256;
 const ASIDE: usize = 8 * DRAIN;
 
 /// A run of batches, and the header that ended it. What a stage has no room for waits here.
-pub struct Tray {
-    batches: Box<[Batch; DRAIN]>,
+pub struct IngestBuffer {
+    batches: Box<[BatchHeader; DRAIN]>,
     unserved: Range<usize>,
-    last: Option<Header>,
+    last: Option<LaneHeader>,
     /// In the order of their arrival. Only other batches may overtake them.
-    aside: Vec<Batch>,
-    spare: Vec<Batch>,
+    aside: Vec<BatchHeader>,
+    spare: Vec<BatchHeader>,
 }
 
-impl Default for Tray {
+impl Default for IngestBuffer {
     fn default() -> Self {
         let [aside, spare] = [(); 2].map(|()| Vec::with_capacity(ASIDE));
         Self {
-            batches: Box::new([Batch::default(); DRAIN]),
+            batches: Box::new([BatchHeader::default(); DRAIN]),
             unserved: 0..0,
             last: None,
             aside,
@@ -38,7 +38,7 @@ impl Default for Tray {
     }
 }
 
-impl Tray {
+impl IngestBuffer {
     #[inline]
     pub fn can_fill(&self) -> bool {
         self.unserved.is_empty() && self.last.is_none()
@@ -54,11 +54,13 @@ impl Tray {
     #[inline(never)]
     pub fn fill_from(&mut self, lane: &mut LaneReader, limit: usize) {
         let id = lane.id();
-        self.unserved = 0..lane.take(&mut self.batches[..limit], |slot| Batch::decode(id, slot));
+        self.unserved = 0..lane.take(&mut self.batches[..limit], |slot| {
+            BatchHeader::decode(id, slot)
+        });
         if self.unserved.len() < limit
             && lane.backlog() > 0
             && lane.take(std::slice::from_mut(&mut self.last), |slot| {
-                Header::decode(id, slot).map(Some)
+                LaneHeader::decode(id, slot).map(Some)
             }) == 0
         {
             lane.quarantine();
@@ -68,15 +70,15 @@ impl Tray {
     /// Takes a header that an earlier sequencer left unanswered, and says whether there was one.
     #[inline]
     pub fn fill_with_leftover(&mut self, lane: &mut LaneReader) -> bool {
-        let Some(slot) = lane.leftovers().pop_front() else {
+        let Some(slot) = lane.unanswered().pop_front() else {
             return false;
         };
         // Even one that has been overwritten since needs its entry, or its slot is never free.
-        let source = Source {
+        let source = HeaderId {
             lane: lane.id(),
             position: slot.position,
         };
-        self.last = Header::decode(lane.id(), slot).or(Some(Header::Close {
+        self.last = LaneHeader::decode(lane.id(), slot).or(Some(LaneHeader::Close {
             source,
             session: SessionId::NONE,
         }));
@@ -85,7 +87,7 @@ impl Tray {
 
     /// Gives the intake what it has room for, and says whether that was anything.
     #[inline]
-    pub fn serve(&mut self, intake: &mut impl Intake) -> bool {
+    pub fn serve(&mut self, intake: &mut impl HeaderSink) -> bool {
         let mut worked = false;
         if !self.unserved.is_empty() {
             if self.aside.len() + self.unserved.len() > ASIDE {
@@ -118,7 +120,7 @@ impl Tray {
 
     /// Tries those that are aside again, and says whether any stay there.
     #[inline]
-    pub fn retry(&mut self, intake: &mut impl Intake) -> bool {
+    pub fn retry(&mut self, intake: &mut impl HeaderSink) -> bool {
         if !self.aside.is_empty() {
             std::mem::swap(&mut self.aside, &mut self.spare);
             let taken = intake.sift(&mut self.spare, &mut self.aside, true);
@@ -129,7 +131,7 @@ impl Tray {
 
     /// Gives the intake those that are aside, to hold if it must. Says whether it had room for any.
     #[inline]
-    pub fn settle(&mut self, intake: &mut impl Intake) -> bool {
+    pub fn settle(&mut self, intake: &mut impl HeaderSink) -> bool {
         !self.aside.is_empty() && self.aside.drain(..intake.batches(&self.aside)).len() > 0
     }
 }

@@ -1,7 +1,7 @@
 //! The server's settings: one table gives their names, types, defaults and documentation.
 
-mod process;
-mod roster;
+mod committee;
+mod process_limits;
 mod sizing;
 mod value;
 
@@ -9,26 +9,26 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use embarcadero_protocol::{BUCKETS, Error, Policy, Result, StreamId, Tick};
-use embarcadero_sequencer::Limits;
-use embarcadero_shm::{Coherence, Geometry};
-use roster::{Members, Name, Names};
-use value::{AbsolutePath, Cores, Count, Limit, Mode, Size, Value};
+use committee::{MemberAddressTable, MemberNameList, MemberNameSetting};
+use embarcadero_protocol::{ClientPolicy, Error, LATENCY_BUCKETS, MonotonicTime, Result, StreamId};
+use embarcadero_sequencer::SequencerLimits;
+use embarcadero_shm::{Coherence, RegionGeometry};
+use value::{AbsolutePath, BoundedCount, CoreList, FileMode, OrOff, SettingValue, SizeInBytes};
 
-use crate::broker::{self, Backend};
+use crate::broker::{self, IoBackend};
 
-pub use process::ProcessLimits;
-pub use roster::Roster;
-pub use value::{Profile, Shape};
+pub use committee::CommitteeSettings;
+pub use process_limits::ProcessLimits;
+pub use value::{TopologyShape, TuningProfile};
 
 /// A larger file is not a settings file.
-const MAX_FILE: u64 = 1 << 20;
+const MAX_FILE_BYTES: u64 = 1 << 20;
 
 macro_rules! settings {
     ($(#[doc = $doc:literal] $key:literal $field:ident: $type:ty = $default:literal $(| $dedicated:literal)?;)*) => {
         /// Every setting, with its default filled in.
         #[derive(Clone, Debug)]
-        pub struct Values {
+        pub struct ResolvedSettings {
             $(#[doc = $doc] pub $field: $type,)*
             /// The limits that the "auto" sizes follow.
             pub process: ProcessLimits,
@@ -36,13 +36,13 @@ macro_rules! settings {
 
         const KEYS: &[&str] = &[$($key,)*];
 
-        impl Values {
-            fn defaults(profile: Profile) -> Self {
+        impl ResolvedSettings {
+            fn defaults(profile: TuningProfile) -> Self {
                 Self {
                     $($field: {
                         let texts = [$default $(, $dedicated)?];
-                        let text = texts[if profile == Profile::Shared { 0 } else { texts.len() - 1 }];
-                        Value::parse(text).expect("the defaults are valid")
+                        let text = texts[if profile == TuningProfile::Shared { 0 } else { texts.len() - 1 }];
+                        SettingValue::parse(text).expect("the defaults are valid")
                     },)*
                     process: ProcessLimits::current(),
                 }
@@ -51,13 +51,13 @@ macro_rules! settings {
             /// `None` if there is no such key.
             fn set(&mut self, key: &str, text: &str) -> Option<Result<(), String>> {
                 match key {
-                    $($key => Some(Value::parse(text).map(|value| self.$field = value)),)*
+                    $($key => Some(SettingValue::parse(text).map(|value| self.$field = value)),)*
                     _ => Some(self.members.add(key.strip_prefix("committee.members.")?, text)),
                 }
             }
 
             fn rows(&self) -> Vec<(&'static str, toml::Value, &'static str)> {
-                vec![$(($key, self.$field.show(), $doc),)*]
+                vec![$(($key, self.$field.to_toml(), $doc),)*]
             }
         }
     };
@@ -66,57 +66,57 @@ macro_rules! settings {
 // After a bar stands the default in the dedicated profile.
 settings! {
     /// "dedicated" shortens the timers, and makes waiting threads spin.
-    "profile" profile: Profile = "shared";
+    "profile" profile: TuningProfile = "shared";
     /// A devdax device, a directory, or a new file. "auto" is huge pages, else /dev/shm.
     "region.path" path: Option<PathBuf> = "auto";
     /// "auto" is the whole of a device, else 576 MiB or what fits.
-    "region.size" size: Option<Size> = "auto";
+    "region.size" size: Option<SizeInBytes> = "auto";
     /// Local publishers and brokers that can be attached at once.
-    "region.lanes" lanes: Count<1, { Geometry::MAX_LANES as u32 }> = "32";
+    "region.lanes" lanes: BoundedCount<1, { RegionGeometry::MAX_LANES as u32 }> = "32";
     /// "flush" writes cache lines back and invalidates them by hand.
     "region.coherence" coherence: Coherence = "coherent";
     /// The permissions of the region and the directory's files. Whoever can open them is trusted.
-    "region.mode" mode: Mode = "0600";
+    "region.mode" mode: FileMode = "0600";
     /// Allows a device that holds other data to be formatted.
     "region.overwrite_device" overwrite_device: bool = "false";
     /// "fused" is one thread. "auto" is that below 16 cores, or 8 named ones, unless more stages are asked for.
-    "sequencer.topology" shape: Option<Shape> = "auto";
+    "sequencer.topology" shape: Option<TopologyShape> = "auto";
     /// Agents that drain lanes.
-    "sequencer.collectors" collectors: Option<Count<1, 8>> = "auto";
+    "sequencer.collectors" collectors: Option<BoundedCount<1, 8>> = "auto";
     /// Agents that order sessions.
-    "sequencer.shards" shards: Option<Count<1, { BUCKETS as u32 }>> = "auto";
+    "sequencer.shards" shards: Option<BoundedCount<1, { LATENCY_BUCKETS as u32 }>> = "auto";
     /// The cores to pin agents to. "auto" takes the highest that are allowed.
-    "sequencer.cores" cores: Option<Cores> = "auto";
+    "sequencer.cores" cores: Option<CoreList> = "auto";
     /// Checks every entry against a plain model, at a large cost in speed.
     "sequencer.shadow" shadow: bool = "false";
     /// With false, nothing is durable, and each start begins a new log.
     "journal.enabled" journal: bool = "true";
     /// The size of a journal file. It is a quarter of journal.retain_size at most.
-    "journal.segment_size" segment_size: Size = "64MiB";
+    "journal.segment_size" segment_size: SizeInBytes = "64MiB";
     /// The oldest file is removed while the others hold this much.
-    "journal.retain_size" retain_size: Limit<Size> = "off";
+    "journal.retain_size" retain_size: OrOff<SizeInBytes> = "off";
     /// A file is removed once all of its entries are this old.
-    "journal.retain_age" retain_age: Limit<Duration> = "off";
+    "journal.retain_age" retain_age: OrOff<Duration> = "off";
     /// "poll" is plain system calls. "auto" is "uring" unless io_uring is blocked.
-    "io.backend" backend: Option<Backend> = "auto";
+    "io.backend" backend: Option<IoBackend> = "auto";
     /// A PEM file of a broker's certificate and its chain. With one, brokers speak only TLS.
-    "tls.cert" tls_cert: Limit<AbsolutePath> = "off";
+    "tls.cert" tls_cert: OrOff<AbsolutePath> = "off";
     /// A PEM file of its private key.
-    "tls.key" tls_key: Limit<AbsolutePath> = "off";
+    "tls.key" tls_key: OrOff<AbsolutePath> = "off";
     /// The certificates by which members trust each other's brokers. With "off", those in tls.cert.
-    "tls.ca" tls_ca: Limit<AbsolutePath> = "off";
+    "tls.ca" tls_ca: OrOff<AbsolutePath> = "off";
     /// Brokers serve nobody without a token.
     "auth.required" auth_required: bool = "false";
     /// Connections to one broker. "auto" is 10000 or what fits.
-    "broker.max_connections" max_connections: Option<Count<1, { 1 << 20 }>> = "auto";
+    "broker.max_connections" max_connections: Option<BoundedCount<1, { 1 << 20 }>> = "auto";
     /// How long a connection may take to authenticate, or stand still in the middle of a frame.
     "broker.timeout" broker_timeout: Duration = "5s";
     /// What one broker holds of frames over 128 KiB on their way in, and again on their way out. "auto" is 256 MiB or what fits.
-    "broker.large_frames" large_frames: Option<Size> = "auto";
+    "broker.large_frames" large_frames: Option<SizeInBytes> = "auto";
     /// Frames that a broker reads from one connection in 500 us.
-    "broker.frames_per_epoch" frames_per_epoch: Count<1, { u32::MAX }> = "10000";
+    "broker.frames_per_epoch" frames_per_epoch: BoundedCount<1, { u32::MAX }> = "10000";
     /// The largest batch, and so the largest record. A quarter of a lane if that is less.
-    "batch.max_size" max_batch: Size = "4MiB";
+    "batch.max_size" max_batch: SizeInBytes = "4MiB";
     /// From the start of a hold to the first retry request. Later ones back off.
     "retry.first_request" first_retry: Duration = "20ms" | "500us";
     /// How long a publisher waits before it resends what is not yet ordered. It backs off.
@@ -124,47 +124,47 @@ settings! {
     /// The longest that an Order 4 batch is held before the gap below it is declared.
     "order4.hold" order4_hold: Duration = "1s" | "1.5ms";
     /// A client with more gaps than this in a minute is banned.
-    "order4.ban_gaps" ban_gaps: Count<1, { u32::MAX }> = "100";
+    "order4.ban_gaps" ban_gaps: BoundedCount<1, { u32::MAX }> = "100";
     /// So is one with more batches than this in those gaps.
-    "order4.ban_batches" ban_batches: Count<1, { u32::MAX }> = "10000";
+    "order4.ban_batches" ban_batches: BoundedCount<1, { u32::MAX }> = "10000";
     /// How long a ban lasts, rounded up to seconds.
     "order4.ban" ban: Duration = "5m";
     /// How long an Order 5 session may wait without progress before it is invalidated.
     "order5.deadline" order5_deadline: Duration = "10s" | "15ms";
     /// Batches that one shard holds. More are returned to their publishers.
-    "hold.per_shard" held_per_shard: Count<1, { 1 << 24 }> = "100000";
+    "hold.per_shard" held_per_shard: BoundedCount<1, { 1 << 24 }> = "100000";
     /// Batches that are held for one session.
-    "hold.per_session" held_per_session: Count<1, { u16::MAX as u32 }> = "1000";
+    "hold.per_session" held_per_session: BoundedCount<1, { u16::MAX as u32 }> = "1000";
     /// The most batches that a session may send ahead of its first without an outcome.
-    "sessions.max_window" max_window: Count<1, { u16::MAX as u32 }> = "10000";
+    "sessions.max_window" max_window: BoundedCount<1, { u16::MAX as u32 }> = "10000";
     /// Open sessions and remembered client names, together. "auto" is 1,048,576 or what fits.
-    "sessions.max" max_sessions: Option<Count<1, { 1 << 27 }>> = "auto";
+    "sessions.max" max_sessions: Option<BoundedCount<1, { 1 << 27 }>> = "auto";
     /// How long an idle session is kept, rounded up to seconds.
     "sessions.ttl" ttl: Duration = "7d";
     /// The same for an anonymous one over TCP, whose publisher may have died unnoticed.
     "sessions.anonymous_ttl" anonymous_ttl: Duration = "10m";
     /// Streams beside "default". "auto" is 1,048,576 or what fits.
-    "streams.max" max_streams: Option<Count<1, { StreamId::MAX.0 }>> = "auto";
+    "streams.max" max_streams: Option<BoundedCount<1, { StreamId::MAX.0 }>> = "auto";
     /// Members of all private streams together. "auto" is 4,194,304 or what fits.
-    "streams.max_members" max_members: Option<Count<1, { 1 << 26 }>> = "auto";
+    "streams.max_members" max_members: Option<BoundedCount<1, { 1 << 26 }>> = "auto";
     /// Live idempotency keys. Beyond this, a batch with a new key is refused. "auto" is 16,777,216 or what fits.
-    "keys.max" max_keys: Option<Count<1, { 1 << 28 }>> = "auto";
+    "keys.max" max_keys: Option<BoundedCount<1, { 1 << 28 }>> = "auto";
     /// How long an idempotency key lives, counting only the time in which a server runs.
     "keys.ttl" key_ttl: Duration = "7d";
     /// Each member's name, and the address of its broker. Every member has the same list.
-    "committee.members" members: Members = "{}";
+    "committee.members" members: MemberAddressTable = "{}";
     /// Which of them this server is. `serve --member` sets it.
-    "committee.member" member: Limit<Name> = "off";
+    "committee.member" member: OrOff<MemberNameSetting> = "off";
     /// The journals that an entry must be in to be durable. "auto" is a majority.
-    "committee.copies" copies: Option<Count<1, { Geometry::MAX_SEATS as u32 }>> = "auto";
+    "committee.copies" copies: Option<BoundedCount<1, { RegionGeometry::MAX_MEMBERS as u32 }>> = "auto";
     /// How long a member may be silent before it is taken for dead.
     "committee.dead_after" dead_after: Duration = "1s" | "5ms";
     /// The members are ranked anew after this many entries.
-    "committee.range" range: Count<1, { u32::MAX }> = "1048576";
+    "committee.range" range: BoundedCount<1, { u32::MAX }> = "1048576";
     /// The active member then hands over to the best-ranked one.
     "committee.rotate" rotate: bool = "false";
     /// Members that a new region does not wait for. What only they have is lost. `serve --without` sets it.
-    "committee.without" without: Names = "[]";
+    "committee.without" without: MemberNameList = "[]";
 }
 
 /// A server's settings. They display as the TOML that `embarcadero config` prints.
@@ -179,7 +179,7 @@ settings! {
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
     /// Kept apart from the defaults, which depend on a profile that may be set later.
-    changes: Vec<(String, String)>,
+    overrides: Vec<(String, String)>,
 }
 
 impl Settings {
@@ -187,14 +187,14 @@ impl Settings {
     pub fn with_file(self, path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let text = std::fs::File::open(path)
-            .and_then(|file| std::io::read_to_string(std::io::Read::take(file, MAX_FILE + 1)))
+            .and_then(|file| std::io::read_to_string(std::io::Read::take(file, MAX_FILE_BYTES + 1)))
             .map_err(|why| match why.kind() {
                 std::io::ErrorKind::InvalidData => {
                     Error::file("read", path)("it is not UTF-8").with_help("save it as UTF-8")
                 }
                 _ => Error::file("read", path)(why),
             })?;
-        if text.len() as u64 > MAX_FILE {
+        if text.len() as u64 > MAX_FILE_BYTES {
             return Err(Error::file("read", path)(
                 "it is over 1 MiB, so it is not a settings file",
             ));
@@ -204,25 +204,28 @@ impl Settings {
             table.map_err(|error: toml::de::Error| Error::invalid(error.to_string().trim_end()));
         table
             .and_then(|table| self.with_table("", table))
-            .map_err(|error| error.within(format_args!("{path:?}")))
+            .map_err(|error| error.with_context(format_args!("{path:?}")))
     }
 
     /// Changes one setting.
     pub fn with(mut self, key: &str, value: &str) -> Result<Self> {
-        let (mut values, value) = (Values::defaults(Profile::Shared), value.trim());
+        let (mut values, value) = (
+            ResolvedSettings::defaults(TuningProfile::Shared),
+            value.trim(),
+        );
         values
             .set(key, value)
-            .ok_or_else(|| unknown(key))?
+            .ok_or_else(|| unknown_key_error(key))?
             .map_err(|expected| {
                 Error::invalid(format!("{key} cannot be {value:?}: it takes {expected}"))
             })?;
-        self.changes.push((key.into(), value.into()));
+        self.overrides.push((key.into(), value.into()));
         Ok(self)
     }
 
     /// What a server has printed. One of another release may have settings that this build has not.
     #[doc(hidden)]
-    pub fn of_server(text: &str) -> Self {
+    pub fn from_server_output(text: &str) -> Self {
         let with_line = |settings: Self, line: &str| {
             line.parse()
                 .ok()
@@ -244,21 +247,21 @@ impl Settings {
     }
 
     #[doc(hidden)]
-    pub fn values(&self) -> Values {
+    pub fn resolve(&self) -> ResolvedSettings {
         let apply = |profile| {
-            let mut values = Values::defaults(profile);
-            self.changes
+            let mut values = ResolvedSettings::defaults(profile);
+            self.overrides
                 .iter()
                 .for_each(|(key, text)| drop(values.set(key, text)));
             values
         };
-        apply(apply(Profile::Shared).profile)
+        apply(apply(TuningProfile::Shared).profile)
     }
 }
 
 impl fmt::Display for Settings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.values()
+        self.resolve()
             .rows()
             .into_iter()
             .try_for_each(|(key, value, doc)| {
@@ -267,7 +270,7 @@ impl fmt::Display for Settings {
     }
 }
 
-fn unknown(key: &str) -> Error {
+fn unknown_key_error(key: &str) -> Error {
     // A key without its section is as near as can be.
     let distance = |known: &&&str| match known.rsplit_once('.') {
         Some((_, name)) if name == key => 0,
@@ -282,38 +285,38 @@ fn unknown(key: &str) -> Error {
     ))
 }
 
-impl Values {
-    pub fn policy(&self, geometry: &Geometry) -> Policy {
-        Policy {
+impl ResolvedSettings {
+    pub fn policy(&self, geometry: &RegionGeometry) -> ClientPolicy {
+        ClientPolicy {
             max_record: self
                 .max_batch
                 .0
-                .min(Policy::record_that_fits(geometry.max_payload()).into())
+                .min(ClientPolicy::largest_record(geometry.max_payload()).into())
                 as u32,
             max_window: self.max_window.0 as u16,
             resend_after: self.resend_after,
-            spin_only: self.profile == Profile::Dedicated,
-            journal: self.journal,
+            spin_only: self.profile == TuningProfile::Dedicated,
+            has_journal: self.journal,
             needs_tokens: self.auth_required,
-            is_copy: false,
+            is_follower: false,
         }
     }
 
-    pub fn broker_limits(&self) -> broker::Limits {
-        broker::Limits {
+    pub fn broker_limits(&self) -> broker::BrokerLimits {
+        broker::BrokerLimits {
             needs_tokens: self.auth_required,
-            connections: self.sizes().connections as usize,
+            max_connections: self.sizes().connections as usize,
             timeout: self.broker_timeout,
-            large_frames: self.sizes().large_frames as usize,
+            large_frame_bytes: self.sizes().large_frames as usize,
             frames_per_epoch: self.frames_per_epoch.0,
         }
     }
 
     /// The limits that a fold of the log needs, which has no region.
-    pub fn limits_at_rest(&self) -> Limits {
+    pub fn replay_limits(&self) -> SequencerLimits {
         let seconds = |time: Duration| time.as_secs_f64().ceil() as u32;
         let sizes = self.sizes();
-        Limits {
+        SequencerLimits {
             first_retry: self.first_retry,
             order4_hold: self.order4_hold,
             order5_deadline: self.order5_deadline,
@@ -336,21 +339,21 @@ impl Values {
         }
     }
 
-    pub fn limits(&self, geometry: &Geometry) -> Result<Limits> {
+    pub fn limits(&self, geometry: &RegionGeometry) -> Result<SequencerLimits> {
         self.require_address_space(geometry.bytes())?;
-        let Geometry {
+        let RegionGeometry {
             lanes,
             lane_slots,
             lane_bytes,
             ..
         } = *geometry;
-        let limits = Limits {
+        let limits = SequencerLimits {
             lanes,
             lane_slots,
             lane_bytes,
-            ..self.limits_at_rest()
+            ..self.replay_limits()
         };
-        if limits.burst() > geometry.goi_slots as usize / 2 {
+        if limits.max_burst() > geometry.goi_slots as usize / 2 {
             let why = format!(
                 "a region with room for {} entries cannot release {} held batches at once",
                 geometry.goi_slots, limits.held_per_session
@@ -366,9 +369,9 @@ impl Values {
     pub fn for_follower(self) -> Self {
         Self {
             path: None,
-            size: Some(Size(2 << 20)),
-            lanes: Count(1),
-            member: Limit(None),
+            size: Some(SizeInBytes(2 << 20)),
+            lanes: BoundedCount(1),
+            member: OrOff(None),
             journal: true,
             ..self
         }
@@ -382,7 +385,7 @@ impl Values {
     }
 
     /// How long an idle sequencer sleeps before it looks at its timers.
-    pub fn park(&self) -> Duration {
+    pub fn park_timeout(&self) -> Duration {
         let shortest = self
             .first_retry
             .min(self.order4_hold)
@@ -393,6 +396,6 @@ impl Values {
             .0
             .as_ref()
             .map_or(shortest, |_| shortest.min(self.dead_after / 2));
-        (shortest / 2).clamp(Tick::EPOCH, Duration::from_millis(10))
+        (shortest / 2).clamp(MonotonicTime::EPOCH, Duration::from_millis(10))
     }
 }

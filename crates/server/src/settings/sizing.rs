@@ -9,10 +9,10 @@ use std::fmt;
 
 use bytesize::ByteSize;
 use embarcadero_protocol::{Error, Result};
-use embarcadero_shm::Placement;
+use embarcadero_shm::PlacementOptions;
 
-use super::process::free_cgroup_memory;
-use super::{ProcessLimits, Values};
+use super::process_limits::free_cgroup_memory;
+use super::{ProcessLimits, ResolvedSettings};
 
 const MIB: u64 = 1 << 20;
 
@@ -21,7 +21,7 @@ const MEMORY_OVERHEAD: u64 = 48 * MIB;
 /// The address space for the same things, whose untouched parts count too.
 const ADDRESS_SPACE_OVERHEAD: u64 = 192 * MIB;
 /// From this much address space on, the "auto" sizes fit.
-const LEAST_ADDRESS_SPACE: u64 = 224 * MIB;
+const MIN_ADDRESS_SPACE: u64 = 224 * MIB;
 /// A server can map two regions at once: its last and its next, or its own and its broker's view.
 const REGION_MAPPINGS: u64 = 2;
 
@@ -34,43 +34,43 @@ const MAX_CONNECTIONS: u64 = 10_000;
 /// room for them.
 const MIN_CONNECTIONS: u64 = 32;
 /// The address space for one batch in a shard's hold buffer.
-const HELD_BATCH: u64 = 200;
+const HELD_BATCH_BYTES: u64 = 200;
 
 /// What one of the sequencer's tables costs.
-struct Table {
+struct TableCost {
     /// The table's capacity where memory is plentiful.
-    full: u32,
+    max_entries: u32,
     /// The bytes that one entry takes at the peak, when a snapshot has its own copies of the table.
-    peak: u64,
+    peak_bytes: u64,
     /// The address space that is reserved for one entry, in use or not.
-    reserved: u64,
+    reserved_bytes: u64,
 }
 
-const KEYS: Table = Table {
-    full: 1 << 24,
-    peak: 96,
-    reserved: 92,
+const KEYS: TableCost = TableCost {
+    max_entries: 1 << 24,
+    peak_bytes: 96,
+    reserved_bytes: 92,
 };
 /// Each snapshot reserves a second table of sessions.
-const SESSIONS: Table = Table {
-    full: 1 << 20,
-    peak: 1024,
-    reserved: 2 * 230,
+const SESSIONS: TableCost = TableCost {
+    max_entries: 1 << 20,
+    peak_bytes: 1024,
+    reserved_bytes: 2 * 230,
 };
-const STREAMS: Table = Table {
-    full: 1 << 20,
-    peak: 512,
-    reserved: 315,
+const STREAMS: TableCost = TableCost {
+    max_entries: 1 << 20,
+    peak_bytes: 512,
+    reserved_bytes: 315,
 };
-const MEMBERS: Table = Table {
-    full: 1 << 22,
-    peak: 256,
-    reserved: 88,
+const MEMBERS: TableCost = TableCost {
+    max_entries: 1 << 22,
+    peak_bytes: 256,
+    reserved_bytes: 88,
 };
 
 /// The capacities in force, with each "auto" resolved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Sizes {
+pub struct CapacityLimits {
     pub keys: u32,
     pub sessions: u32,
     pub streams: u32,
@@ -79,7 +79,7 @@ pub struct Sizes {
     pub connections: u32,
 }
 
-impl fmt::Display for Sizes {
+impl fmt::Display for CapacityLimits {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self {
             keys,
@@ -99,12 +99,12 @@ impl fmt::Display for Sizes {
     }
 }
 
-impl Values {
+impl ResolvedSettings {
     /// The largest region that "auto" gives, as far as the address space decides that.
     fn auto_region_size(&self) -> u64 {
         let limit = self.process.address_space.unwrap_or(u64::MAX);
         let share = limit.saturating_sub(ADDRESS_SPACE_OVERHEAD) / 4 * 3 / REGION_MAPPINGS;
-        (share / MIB * MIB).min(Placement::DEFAULT_SIZE)
+        (share / MIB * MIB).min(PlacementOptions::DEFAULT_SIZE)
     }
 
     fn region_size(&self) -> u64 {
@@ -113,9 +113,9 @@ impl Values {
     }
 
     /// Where a new region may be created, and how large.
-    pub fn placement(&self) -> Placement {
+    pub fn placement(&self) -> PlacementOptions {
         let free_memory = free_cgroup_memory().unwrap_or(u64::MAX);
-        Placement {
+        PlacementOptions {
             path: self.path.clone(),
             size: self.size.map(|size| size.0),
             auto_size: self.auto_region_size(),
@@ -151,27 +151,27 @@ impl Values {
     }
 
     /// The capacities in a process with one broker. An explicit setting is never changed.
-    pub fn sizes(&self) -> Sizes {
+    pub fn sizes(&self) -> CapacityLimits {
         self.sizes_with_brokers(1)
     }
 
     /// The capacities in a process with this many brokers, which share the memory for connections.
-    pub fn sizes_with_brokers(&self, brokers: usize) -> Sizes {
+    pub fn sizes_with_brokers(&self, brokers: usize) -> CapacityLimits {
         const STEPS: u64 = 1024;
         let rest = self.bytes_beside_region();
         let tables = [KEYS, SESSIONS, STREAMS, MEMBERS];
         let wanted: u64 = tables
             .iter()
-            .map(|table| u64::from(table.full) * table.peak)
+            .map(|table| u64::from(table.max_entries) * table.peak_bytes)
             .sum();
         let steps = (rest / 8 * 5 / (wanted / STEPS)).clamp(1, STEPS);
-        let auto = |table: Table| (u64::from(table.full) * steps / STEPS) as u32;
+        let auto = |table: TableCost| (u64::from(table.max_entries) * steps / STEPS) as u32;
         // A broker holds this much in each of two directions.
         let large_frames = (rest / 16).clamp(MIB, LARGE_FRAMES);
         let spare = rest.saturating_sub(wanted / STEPS * steps + 2 * large_frames);
         let connections = (spare / CONNECTION_BYTES).max(MIN_CONNECTIONS) / brokers.max(1) as u64;
         let connections = connections.clamp(1, MAX_CONNECTIONS) as u32;
-        Sizes {
+        CapacityLimits {
             keys: self.max_keys.map_or(auto(KEYS), |count| count.0),
             sessions: self.max_sessions.map_or(auto(SESSIONS), |count| count.0),
             streams: self.max_streams.map_or(auto(STREAMS), |count| count.0),
@@ -197,24 +197,25 @@ impl Values {
             return Ok(());
         };
         let sizes = self.sizes();
-        let tables = u64::from(sizes.keys) * KEYS.reserved
-            + u64::from(sizes.sessions) * SESSIONS.reserved
-            + u64::from(sizes.streams) * STREAMS.reserved
-            + u64::from(sizes.members) * MEMBERS.reserved;
+        let tables = u64::from(sizes.keys) * KEYS.reserved_bytes
+            + u64::from(sizes.sessions) * SESSIONS.reserved_bytes
+            + u64::from(sizes.streams) * STREAMS.reserved_bytes
+            + u64::from(sizes.members) * MEMBERS.reserved_bytes;
         // The overhead includes one shard's hold buffer of the default size.
         let shards = self.shards.map_or(1, |count| u64::from(count.0));
         let held = (u64::from(self.held_per_shard.0) * shards).saturating_sub(100_000);
-        let needed = (ADDRESS_SPACE_OVERHEAD + tables + held * HELD_BATCH).saturating_add(region);
+        let needed =
+            (ADDRESS_SPACE_OVERHEAD + tables + held * HELD_BATCH_BYTES).saturating_add(region);
         if needed <= limit {
             return Ok(());
         }
         if self.auto_region_size() == 0 {
             let why = format!(
                 "the server needs {} of address space with the smallest automatic sizes, and has {}",
-                ByteSize(LEAST_ADDRESS_SPACE),
+                ByteSize(MIN_ADDRESS_SPACE),
                 ByteSize(limit)
             );
-            let missing = (LEAST_ADDRESS_SPACE - limit).div_ceil(1 << 10);
+            let missing = (MIN_ADDRESS_SPACE - limit).div_ceil(1 << 10);
             return Err(Error::system("start")(why).with_help(format!(
                 "raise `ulimit -v` and `ulimit -d` by at least {missing} KiB"
             )));
@@ -243,14 +244,18 @@ mod tests {
     use super::*;
     use crate::Settings;
 
-    fn values(settings: &Settings, memory: Option<u64>, address_space: Option<u64>) -> Values {
-        Values {
+    fn values(
+        settings: &Settings,
+        memory: Option<u64>,
+        address_space: Option<u64>,
+    ) -> ResolvedSettings {
+        ResolvedSettings {
             process: ProcessLimits {
                 memory,
                 address_space,
                 cpu_quota: None,
             },
-            ..settings.values()
+            ..settings.resolve()
         }
     }
 
@@ -260,7 +265,7 @@ mod tests {
         let (keys, sessions, streams, members) = (1 << 24, 1 << 20, 1 << 20, 1 << 22);
         assert_eq!(
             values.sizes(),
-            Sizes {
+            CapacityLimits {
                 keys,
                 sessions,
                 streams,
@@ -298,7 +303,7 @@ mod tests {
 
     #[test]
     fn automatic_sizes_fit_every_address_space_that_has_room_for_the_overhead() {
-        for limit in (LEAST_ADDRESS_SPACE..8 << 30).step_by(MIB as usize) {
+        for limit in (MIN_ADDRESS_SPACE..8 << 30).step_by(MIB as usize) {
             let values = values(&Settings::default(), None, Some(limit));
             values
                 .require_address_space(REGION_MAPPINGS * values.region_size())

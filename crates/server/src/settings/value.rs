@@ -5,21 +5,21 @@ use std::time::Duration;
 
 use embarcadero_shm::Coherence;
 
-use crate::broker::Backend;
+use crate::broker::IoBackend;
 
 /// The type of a setting.
-pub trait Value: Sized {
+pub trait SettingValue: Sized {
     /// Parses a value as a user writes it. The error describes the values that are accepted.
     fn parse(text: &str) -> Result<Self, String>;
     /// The value in a form that `parse` accepts.
-    fn show(&self) -> toml::Value;
+    fn to_toml(&self) -> toml::Value;
 }
 
 /// A whole number from `MIN` to `MAX`.
 #[derive(Clone, Copy, Debug)]
-pub struct Count<const MIN: u32, const MAX: u32>(pub u32);
+pub struct BoundedCount<const MIN: u32, const MAX: u32>(pub u32);
 
-impl<const MIN: u32, const MAX: u32> Value for Count<MIN, MAX> {
+impl<const MIN: u32, const MAX: u32> SettingValue for BoundedCount<MIN, MAX> {
     fn parse(text: &str) -> Result<Self, String> {
         let count = text
             .replace('_', "")
@@ -31,16 +31,16 @@ impl<const MIN: u32, const MAX: u32> Value for Count<MIN, MAX> {
             .ok_or_else(|| format!("a whole number from {MIN} to {MAX}"))
     }
 
-    fn show(&self) -> toml::Value {
+    fn to_toml(&self) -> toml::Value {
         self.0.into()
     }
 }
 
 /// A number of bytes.
 #[derive(Clone, Copy, Debug)]
-pub struct Size(pub u64);
+pub struct SizeInBytes(pub u64);
 
-impl Value for Size {
+impl SettingValue for SizeInBytes {
     fn parse(text: &str) -> Result<Self, String> {
         // "64M" is 64 MiB to some tools and 64 MB to others, and nobody means bytes by "64".
         let is_clear = |&size: &u64| match text.ends_with(|c: char| c.is_ascii_digit()) {
@@ -53,7 +53,7 @@ impl Value for Size {
             .ok_or_else(|| "a size with its unit, such as \"64MiB\" or \"1GB\"".into())
     }
 
-    fn show(&self) -> toml::Value {
+    fn to_toml(&self) -> toml::Value {
         let units = [(30, "GiB"), (20, "MiB"), (10, "KiB")];
         let whole = units
             .into_iter()
@@ -63,7 +63,7 @@ impl Value for Size {
     }
 }
 
-impl Value for Duration {
+impl SettingValue for Duration {
     fn parse(text: &str) -> Result<Self, String> {
         const YEARS_10: Duration = Duration::from_secs(10 * 365 * 86_400);
         // Some people write "M" for minutes, and some for months.
@@ -78,7 +78,7 @@ impl Value for Duration {
         })
     }
 
-    fn show(&self) -> toml::Value {
+    fn to_toml(&self) -> toml::Value {
         match self.as_secs() {
             ..60 => format!("{self:?}").replace('µ', "u").into(),
             _ => humantime::format_duration(*self).to_string().into(),
@@ -86,19 +86,19 @@ impl Value for Duration {
     }
 }
 
-impl Value for bool {
+impl SettingValue for bool {
     fn parse(text: &str) -> Result<Self, String> {
         text.to_lowercase()
             .parse()
             .map_err(|_| "true or false".into())
     }
 
-    fn show(&self) -> toml::Value {
+    fn to_toml(&self) -> toml::Value {
         (*self).into()
     }
 }
 
-impl Value for PathBuf {
+impl SettingValue for PathBuf {
     fn parse(text: &str) -> Result<Self, String> {
         if text.is_empty() {
             Err("a path".into())
@@ -107,7 +107,7 @@ impl Value for PathBuf {
         }
     }
 
-    fn show(&self) -> toml::Value {
+    fn to_toml(&self) -> toml::Value {
         self.to_string_lossy().as_ref().into()
     }
 }
@@ -116,20 +116,20 @@ impl Value for PathBuf {
 #[derive(Clone, Debug)]
 pub struct AbsolutePath(pub PathBuf);
 
-impl Value for AbsolutePath {
+impl SettingValue for AbsolutePath {
     fn parse(text: &str) -> Result<Self, String> {
         std::path::absolute(text)
             .map(Self)
             .map_err(|_| "a path".into())
     }
 
-    fn show(&self) -> toml::Value {
-        self.0.show()
+    fn to_toml(&self) -> toml::Value {
+        self.0.to_toml()
     }
 }
 
 /// `None` is written "auto".
-impl<T: Value> Value for Option<T> {
+impl<T: SettingValue> SettingValue for Option<T> {
     fn parse(text: &str) -> Result<Self, String> {
         match &*text.to_lowercase() {
             "auto" => Ok(None),
@@ -139,16 +139,16 @@ impl<T: Value> Value for Option<T> {
         }
     }
 
-    fn show(&self) -> toml::Value {
-        self.as_ref().map_or_else(|| "auto".into(), T::show)
+    fn to_toml(&self) -> toml::Value {
+        self.as_ref().map_or_else(|| "auto".into(), T::to_toml)
     }
 }
 
 /// A setting that can be turned off. `None` is written "off".
 #[derive(Clone, Copy, Debug)]
-pub struct Limit<T>(pub Option<T>);
+pub struct OrOff<T>(pub Option<T>);
 
-impl<T: Value> Value for Limit<T> {
+impl<T: SettingValue> SettingValue for OrOff<T> {
     fn parse(text: &str) -> Result<Self, String> {
         let bound = (!text.eq_ignore_ascii_case("off"))
             .then(|| T::parse(text))
@@ -158,16 +158,16 @@ impl<T: Value> Value for Limit<T> {
             .map_err(|expected| expected + ", or \"off\"")
     }
 
-    fn show(&self) -> toml::Value {
-        self.0.as_ref().map_or_else(|| "off".into(), T::show)
+    fn to_toml(&self) -> toml::Value {
+        self.0.as_ref().map_or_else(|| "off".into(), T::to_toml)
     }
 }
 
 /// File permissions.
 #[derive(Clone, Copy, Debug)]
-pub struct Mode(pub u32);
+pub struct FileMode(pub u32);
 
-impl Value for Mode {
+impl SettingValue for FileMode {
     fn parse(text: &str) -> Result<Self, String> {
         // The zero is required, as TOML's 0o660 arrives here as 432.
         let mode = text
@@ -181,24 +181,24 @@ impl Value for Mode {
             })
     }
 
-    fn show(&self) -> toml::Value {
+    fn to_toml(&self) -> toml::Value {
         format!("{:04o}", self.0).into()
     }
 }
 
 /// Core numbers, without duplicates.
 #[derive(Clone, Debug)]
-pub struct Cores(pub Vec<usize>);
+pub struct CoreList(pub Vec<usize>);
 
-impl Value for Cores {
+impl SettingValue for CoreList {
     fn parse(text: &str) -> Result<Self, String> {
-        let cores = embarcadero_io::cores::parse(text.trim_matches(['[', ']']));
+        let cores = embarcadero_io::cores::parse_list(text.trim_matches(['[', ']']));
         cores
             .map(Self)
             .ok_or_else(|| "cores such as [2, 3] or \"2-5,8\"".into())
     }
 
-    fn show(&self) -> toml::Value {
+    fn to_toml(&self) -> toml::Value {
         self.0
             .iter()
             .map(|&core| core as i64)
@@ -209,14 +209,14 @@ impl Value for Cores {
 
 /// The `profile` setting: whether the server shares its cores with other programs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Profile {
+pub enum TuningProfile {
     Shared,
     Dedicated,
 }
 
 /// The `sequencer.topology` setting: one fused agent, or separate collectors, shards and writer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Shape {
+pub enum TopologyShape {
     Fused,
     Sharded,
 }
@@ -224,7 +224,7 @@ pub enum Shape {
 /// Implements `SettingValue` for an enum of two variants.
 macro_rules! one_of {
     ($type:ident: $a:ident = $a_name:literal, $b:ident = $b_name:literal) => {
-        impl Value for $type {
+        impl SettingValue for $type {
             fn parse(text: &str) -> Result<Self, String> {
                 match &*text.to_lowercase() {
                     $a_name => Ok(Self::$a),
@@ -233,14 +233,14 @@ macro_rules! one_of {
                 }
             }
 
-            fn show(&self) -> toml::Value {
+            fn to_toml(&self) -> toml::Value {
                 if *self == Self::$a { $a_name } else { $b_name }.into()
             }
         }
     };
 }
 
-one_of!(Profile: Shared = "shared", Dedicated = "dedicated");
-one_of!(Shape: Fused = "fused", Sharded = "sharded");
+one_of!(TuningProfile: Shared = "shared", Dedicated = "dedicated");
+one_of!(TopologyShape: Fused = "fused", Sharded = "sharded");
 one_of!(Coherence: Coherent = "coherent", Flush = "flush");
-one_of!(Backend: Uring = "uring", Poll = "poll");
+one_of!(IoBackend: Uring = "uring", Poll = "poll");

@@ -3,19 +3,19 @@
 
 use std::path::PathBuf;
 
-use embarcadero_protocol::{Lineage, LogTime};
-use embarcadero_shm::committee::{Committee, Member, Note};
+use embarcadero_protocol::{IncarnationHistory, LogTime};
+use embarcadero_shm::committee::{CommitteeMemberView, CommitteeSharedState, SharedBlob};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 /// A member's name and its broker's address.
-pub type Entrant = (String, String);
+pub type MemberEndpoint = (String, String);
 
 /// What a committee is. It lasts as long as its region.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Charter {
+pub struct CommitteeConfig {
     /// By name, which is the order of their seats.
-    pub members: Vec<Entrant>,
+    pub members: Vec<MemberEndpoint>,
     /// The journals that an entry must be in to be durable.
     pub copies: usize,
     /// The member that has made the region, and those that it does not wait for.
@@ -28,7 +28,7 @@ pub struct Charter {
 
 /// What a member's directory held when it came.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Testimony {
+pub struct JournalSummary {
     /// Where it is, on that member's host.
     pub home: PathBuf,
     /// The id of its journal's log, if that has any entry.
@@ -40,7 +40,7 @@ pub struct Testimony {
     /// That entry's time.
     pub time: LogTime,
     /// The history that the journal is a part of. It may reach beyond the journal.
-    pub lineage: Lineage,
+    pub lineage: IncarnationHistory,
     /// It was not last a member's: it has been served alone or repaired.
     pub is_stranger: bool,
     /// The directory has no entry and has never been a member's, as when its disk is new or is not mounted.
@@ -53,18 +53,18 @@ pub struct Testimony {
 
 /// What a new region goes on from: the best journal.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Decision {
+pub struct HistoryDecision {
     /// The log's id.
     pub log: u128,
     /// It ends with the new incarnation.
-    pub lineage: Lineage,
+    pub lineage: IncarnationHistory,
     /// That journal's last incarnation, which a lineage that was lost does not show.
     pub parent: u64,
     /// Its last entry's time.
     pub time: LogTime,
 }
 
-fn read<T: DeserializeOwned>(note: &Note) -> Option<T> {
+fn read<T: DeserializeOwned>(note: &SharedBlob) -> Option<T> {
     serde_json::from_slice(&note.read()?).ok()
 }
 
@@ -73,10 +73,10 @@ pub fn encode(value: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec(value).expect("it is plain data")
 }
 
-impl Charter {
+impl CommitteeConfig {
     /// `None` until the founder has written it.
-    pub fn of(committee: &Committee) -> Option<Self> {
-        read(&committee.charter())
+    pub fn of(committee: &CommitteeSharedState) -> Option<Self> {
+        read(&committee.config())
     }
 
     /// A member's name.
@@ -85,17 +85,17 @@ impl Charter {
     }
 }
 
-impl Testimony {
+impl JournalSummary {
     /// `None` until that member has come.
-    pub fn of(member: &Member) -> Option<Self> {
-        read(&member.note())
+    pub fn of(member: &CommitteeMemberView) -> Option<Self> {
+        read(&member.journal_summary())
     }
 }
 
-impl Decision {
+impl HistoryDecision {
     /// `None` until the founder has made it.
-    pub fn of(committee: &Committee) -> Option<Self> {
-        read(&committee.decision())
+    pub fn of(committee: &CommitteeSharedState) -> Option<Self> {
+        read(&committee.start_decision())
     }
 
     /// The new incarnation, and the last entry that it takes over.

@@ -4,20 +4,20 @@
 //! process can read it, with or without a server. It is derived from the journal: where the index
 //! is missing, damaged or behind, a reader scans the journal instead.
 
-mod run;
-mod trail;
+mod cursor;
+mod file;
 
 use embarcadero_protocol::{Result, StreamId, StreamSeq};
-pub use run::{Row, Run, RunReader, RunWriter};
+pub use file::{IndexFile, IndexFileReader, IndexFileWriter, IndexRow};
 use serde::{Deserialize, Serialize};
 
-use crate::journal::envelope::Envelope;
+use crate::journal::file_format::FileFormat;
 use crate::journal::{Disk, Journal};
 
-pub use trail::Trail;
+pub use cursor::IndexCursor;
 
 /// The manifest's format version covers the index files too.
-const ENVELOPE: Envelope = Envelope {
+const FORMAT: FileFormat = FileFormat {
     magic: *b"EMBRCIDX",
     additions: &[],
 };
@@ -28,16 +28,16 @@ pub const HOLES: StreamId = StreamId(u32::MAX);
 
 /// The list of the index's files.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Index {
+pub struct IndexManifest {
     /// The index has every row for the entries after this one.
     pub after: u64,
     /// Oldest first. Each file begins where the one before it ends.
-    pub runs: Vec<Run>,
+    pub files: Vec<IndexFile>,
     /// The segment in which the index ends, which ties the index to one journal.
     pub anchor: (u64, u64),
 }
 
-impl Index {
+impl IndexManifest {
     /// The name of the manifest's file.
     pub const FILE: &str = "index";
 
@@ -50,39 +50,43 @@ impl Index {
                     .marker_of(index.anchor.0)
                     .is_ok_and(|it| it == index.anchor.1)
         };
-        Ok(ENVELOPE.read(journal.disk(), Self::FILE)?.filter(fits))
+        Ok(FORMAT.read(journal.disk(), Self::FILE)?.filter(fits))
     }
 
     /// Replaces the manifest's file, durably.
     pub fn write(&self, disk: &dyn Disk) -> Result<()> {
-        disk.replace(Self::FILE, SPARE, &ENVELOPE.seal(self))
+        disk.replace(Self::FILE, SPARE, &FORMAT.encode(self))
     }
 
     /// Removes every index file that is not among `kept`.
-    pub fn sweep<'a>(disk: &dyn Disk, kept: impl Iterator<Item = &'a Run>) -> Result<()> {
-        let kept: Vec<_> = kept.map(Run::name).collect();
+    pub fn remove_other_files<'a>(
+        disk: &dyn Disk,
+        kept: impl Iterator<Item = &'a IndexFile>,
+    ) -> Result<()> {
+        let kept: Vec<_> = kept.map(IndexFile::name).collect();
         let mut strays = disk
             .names()?
             .into_iter()
-            .filter(|it| it.starts_with(Run::PREFIX) && !kept.contains(it));
+            .filter(|it| it.starts_with(IndexFile::PREFIX) && !kept.contains(it));
         strays.try_for_each(|name| disk.discard(&name))
     }
 
     /// The last entry that the index covers.
     pub fn end(&self) -> u64 {
-        self.runs.last().map_or(self.after, |run| run.through)
+        self.files.last().map_or(self.after, |run| run.through)
     }
 
     /// A stream's last row whose records all come before `wanted`.
-    pub fn last_before(
+    pub fn last_row_before(
         &self,
         disk: &dyn Disk,
         stream: StreamId,
         wanted: StreamSeq,
-    ) -> Result<Option<Row>> {
-        for run in self.runs.iter().rev() {
-            let mut reader = RunReader::open(disk, *run)?;
-            let later = reader.partition_point(|row| (row.stream, row.last) < (stream, wanted))?;
+    ) -> Result<Option<IndexRow>> {
+        for run in self.files.iter().rev() {
+            let mut reader = IndexFileReader::open(disk, *run)?;
+            let later =
+                reader.partition_point(|row| (row.stream, row.last_record) < (stream, wanted))?;
             if let Some(row) = later.checked_sub(1).map(|at| reader.row(at)).transpose()?
                 && row.stream == stream
             {

@@ -3,25 +3,25 @@
 
 use std::sync::Arc;
 
-use embarcadero_io::Shared;
+use embarcadero_io::SharedMutex;
 use embarcadero_protocol::{Error, Result};
 
-use super::{Disk, DiskFile, Journal, Manifest, Point, SegmentHeader, segment_name};
+use super::{Disk, DiskFile, Journal, LogPosition, Manifest, SegmentHeader, segment_name};
 
 /// The right to add segments to a journal, to remove them, and to update its manifest.
-pub struct Catalog {
+pub struct SegmentCatalog {
     pub(super) disk: Arc<dyn Disk>,
-    manifest: Shared<Manifest>,
+    manifest: SharedMutex<Manifest>,
     /// Has its own lock, so that the writer does not wait while the manifest is synced.
-    durable: Shared<Point>,
+    durable: SharedMutex<LogPosition>,
 }
 
 impl SegmentHeader {
     /// The header of a new segment, with a random marker.
-    pub fn new(log: u128, number: u64, start: Point) -> Result<Self> {
+    pub fn new(log: u128, number: u64, start: LogPosition) -> Result<Self> {
         let marker = getrandom::u64().map_err(Error::system("choose a segment's marker"))?;
         Ok(Self {
-            log,
+            log_id: log,
             number,
             marker,
             start,
@@ -29,7 +29,7 @@ impl SegmentHeader {
     }
 }
 
-impl Catalog {
+impl SegmentCatalog {
     /// Takes charge of a directory's journal. If there is none, this creates one for the given log.
     pub fn open(disk: &Arc<dyn Disk>, log: u128) -> Result<Self> {
         // The last server may have died before it synced a file name that this server relies on.
@@ -38,10 +38,10 @@ impl Catalog {
             Some(journal) => journal.manifest,
             None => {
                 let manifest = Manifest {
-                    log,
-                    first: 1,
-                    last: 0,
-                    durable: Point::default(),
+                    log_id: log,
+                    first_segment: 1,
+                    last_segment: 0,
+                    durable: LogPosition::default(),
                     is_closed: false,
                     has_streams: false,
                     committee_durable: None,
@@ -49,14 +49,17 @@ impl Catalog {
                 manifest.write(&**disk).map(|()| manifest)?
             }
         };
-        let (durable, is_new) = (Shared::new(manifest.durable), manifest.last == 0);
+        let (durable, is_new) = (
+            SharedMutex::new(manifest.durable),
+            manifest.last_segment == 0,
+        );
         let catalog = Self {
             disk: disk.clone(),
-            manifest: Shared::new(manifest),
+            manifest: SharedMutex::new(manifest),
             durable,
         };
         if is_new {
-            catalog.add_segment(Point::default())?;
+            catalog.add_segment(LogPosition::default())?;
         }
         Ok(catalog)
     }
@@ -70,30 +73,37 @@ impl Catalog {
     }
 
     /// The position up to which the writer has synced the journal.
-    pub fn durable(&self) -> Point {
+    pub fn durable(&self) -> LogPosition {
         *self.durable.lock()
     }
 
-    pub(super) fn note_durable(&self, durable: Point) {
+    pub(super) fn set_durable(&self, durable: LogPosition) {
         *self.durable.lock() = durable;
     }
 
     /// Creates the next segment. The manifest lists the segment before any frame is written to it.
-    pub(super) fn add_segment(&self, start: Point) -> Result<(SegmentHeader, Arc<dyn DiskFile>)> {
-        let Manifest { log, last, .. } = *self.manifest.lock();
+    pub(super) fn add_segment(
+        &self,
+        start: LogPosition,
+    ) -> Result<(SegmentHeader, Arc<dyn DiskFile>)> {
+        let Manifest {
+            log_id: log,
+            last_segment: last,
+            ..
+        } = *self.manifest.lock();
         let header = SegmentHeader::new(log, last + 1, start)?;
         let file = self
             .disk
             .write(&segment_name(header.number), &header.encode())?;
         self.disk.sync_names()?;
-        self.update(|manifest| manifest.last = header.number)
+        self.update(|manifest| manifest.last_segment = header.number)
             .map(|()| (header, file))
     }
 
     /// Records in the manifest how far the journal is durable, so that damage up to there is never
     /// taken for a torn write. `is_closed` says that nothing more will be written, and
     /// `region_durable` is the region's `durable_seq`.
-    pub fn vouch(&self, is_closed: bool, region_durable: u64) -> Result<()> {
+    pub fn record_durable(&self, is_closed: bool, region_durable: u64) -> Result<()> {
         self.update(|manifest| {
             manifest.is_closed = is_closed;
             if let Some(known) = &mut manifest.committee_durable {
@@ -116,13 +126,13 @@ impl Catalog {
     }
 
     /// Must be called before the first entry of a stream other than the default one is written.
-    pub fn note_streams(&self) -> Result<()> {
+    pub fn record_has_streams(&self) -> Result<()> {
         self.update(|manifest| manifest.has_streams = true)
     }
 
     /// Removes the segments before `first`, including any that a crash has left behind.
     pub fn trim(&self, first: u64) -> Result<()> {
-        self.update(|manifest| manifest.first = first)?;
+        self.update(|manifest| manifest.first_segment = first)?;
         let old = Manifest::segments_in(&*self.disk)?
             .into_iter()
             .take_while(|&it| it < first);

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use embarcadero_protocol::{Entry, Error, ErrorCode, LogTime, Result, Words};
+use embarcadero_protocol::{Entry, EntryWords, Error, ErrorCode, LogTime, Result};
 
-use super::segment::{Reach, Segment, Stored, Unread};
-use super::{Disk, Manifest, Point, SegmentHeader, damaged, segment_name, trimmed};
+use super::segment_reader::{FrameEntry, ReadExtent, SegmentReader, UnreadEntries};
+use super::{Disk, LogPosition, Manifest, SegmentHeader, damaged, segment_name, trimmed};
 
 /// Where a frame lies.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Spot {
+pub struct FrameLocation {
     /// Its segment's number.
     pub segment: u64,
     /// Its offset there.
@@ -31,12 +31,12 @@ impl Journal {
             return Ok(None);
         };
         // Frames follow the manifest, so only a copy of a live directory has any beyond it.
-        while let Some(next) = disk.find(&segment_name(manifest.last + 1))?
+        while let Some(next) = disk.find(&segment_name(manifest.last_segment + 1))?
             && next.size().is_ok_and(|size| size > SegmentHeader::LEN)
         {
-            manifest.last += 1;
+            manifest.last_segment += 1;
         }
-        Ok((manifest.last > 0).then(|| Self {
+        Ok((manifest.last_segment > 0).then(|| Self {
             disk: disk.clone(),
             manifest,
         }))
@@ -48,7 +48,7 @@ impl Journal {
     }
 
     /// A journal that is taken to hold this, whatever its directory says.
-    pub fn with(disk: &Arc<dyn Disk>, manifest: Manifest) -> Self {
+    pub fn with_manifest(disk: &Arc<dyn Disk>, manifest: Manifest) -> Self {
         Self {
             disk: disk.clone(),
             manifest,
@@ -58,20 +58,21 @@ impl Journal {
     /// An error unless every segment's file is there.
     pub fn require_segments(&self) -> Result<()> {
         let found = Manifest::segments_in(&*self.disk)?;
-        let mut wanted = self.manifest.first..=self.manifest.last;
+        let mut wanted = self.manifest.first_segment..=self.manifest.last_segment;
         wanted
             .find(|it| found.binary_search(it).is_err())
-            .map_or(Ok(()), |it| Err(self.missing(it)))
+            .map_or(Ok(()), |it| Err(self.missing_segment_error(it)))
     }
 
-    pub(super) fn segment(&self, number: u64) -> Result<Segment> {
-        Segment::open(&*self.disk, self.manifest.log, number)?.ok_or_else(|| self.missing(number))
+    pub(super) fn open_segment(&self, number: u64) -> Result<SegmentReader> {
+        SegmentReader::open(&*self.disk, self.manifest.log_id, number)?
+            .ok_or_else(|| self.missing_segment_error(number))
     }
 
     /// Why a segment is not there.
-    pub fn missing(&self, number: u64) -> Error {
+    pub fn missing_segment_error(&self, number: u64) -> Error {
         match Manifest::read(&*self.disk) {
-            Ok(Some(manifest)) if manifest.first > number => trimmed(),
+            Ok(Some(manifest)) if manifest.first_segment > number => trimmed(),
             _ => damaged(format!(
                 "{:?} is missing",
                 self.disk.path(&segment_name(number))
@@ -80,30 +81,31 @@ impl Journal {
     }
 
     /// Where a segment begins.
-    pub fn start_of(&self, number: u64) -> Result<Point> {
-        Ok(self.segment(number)?.header.start)
+    pub fn start_of(&self, number: u64) -> Result<LogPosition> {
+        Ok(self.open_segment(number)?.header.start)
     }
 
     /// What tells a segment from any other that has had its number.
     pub fn marker_of(&self, number: u64) -> Result<u64> {
-        Ok(self.segment(number)?.header.marker)
+        Ok(self.open_segment(number)?.header.marker)
     }
 
     /// A segment's bytes on disk, whatever state it is in.
     pub fn size_of(&self, number: u64) -> Result<u64> {
-        Segment::unchecked(&*self.disk, self.manifest.log, number)?.map_or(Ok(0), |it| it.size())
+        SegmentReader::open_unchecked(&*self.disk, self.manifest.log_id, number)?
+            .map_or(Ok(0), |it| it.size())
     }
 
     /// A cursor at the start of a segment.
-    pub fn at_segment(&self, number: u64) -> Result<Cursor> {
-        let segment = self.segment(number)?;
+    pub fn cursor_at_segment(&self, number: u64) -> Result<JournalCursor> {
+        let segment = self.open_segment(number)?;
         Ok(self.cursor((SegmentHeader::LEN, segment.header.start), segment))
     }
 
     /// A cursor at the start of the last frame whose start `is_early`, or else of the first that is
     /// kept. It reads a few blocks for each doubling of the journal's size.
-    pub fn seek(&self, is_early: impl Fn(&Point) -> bool) -> Result<Cursor> {
-        let (mut low, mut high) = (self.manifest.first, self.manifest.last + 1);
+    pub fn seek(&self, is_early: impl Fn(&LogPosition) -> bool) -> Result<JournalCursor> {
+        let (mut low, mut high) = (self.manifest.first_segment, self.manifest.last_segment + 1);
         while high > low + 1 {
             let middle = low.midpoint(high);
             // A damaged segment is in the way only of those who must read it.
@@ -112,80 +114,84 @@ impl Journal {
                 _ => high = middle,
             }
         }
-        let mut segment = self.segment(low)?;
+        let mut segment = self.open_segment(low)?;
         Ok(self.cursor(segment.bisect(is_early)?, segment))
     }
 
-    fn cursor(&self, (next_frame, point): (u64, Point), segment: Segment) -> Cursor {
+    fn cursor(
+        &self,
+        (next_frame, point): (u64, LogPosition),
+        segment: SegmentReader,
+    ) -> JournalCursor {
         let (frame, (unread, last)) = (next_frame, Default::default());
-        Cursor {
+        JournalCursor {
             journal: self.clone(),
             segment,
             frame,
             next_frame,
-            reach: Reach::Onward,
+            extent: ReadExtent::FrameAndAhead,
             unread,
             last,
-            point,
+            position: point,
         }
     }
 }
 
 /// A place in the journal. Its user knows how far the journal is durable, and reads no further.
-pub struct Cursor {
+pub struct JournalCursor {
     journal: Journal,
-    segment: Segment,
+    segment: SegmentReader,
     /// The offsets of the frame that is loaded, and of the next.
     frame: u64,
     next_frame: u64,
-    reach: Reach,
-    unread: Unread,
-    last: Stored,
-    point: Point,
+    extent: ReadExtent,
+    unread: UnreadEntries,
+    last: FrameEntry,
+    position: LogPosition,
 }
 
-impl Cursor {
+impl JournalCursor {
     /// Where it is.
     #[inline]
-    pub fn point(&self) -> Point {
-        self.point
+    pub fn position(&self) -> LogPosition {
+        self.position
     }
 
     /// Where the last entry's frame lies.
     #[inline]
-    pub fn spot(&self) -> Spot {
-        Spot {
+    pub fn frame_location(&self) -> FrameLocation {
+        FrameLocation {
             segment: self.segment.header.number,
             offset: self.frame,
         }
     }
 
     /// From now on it reads only entries, and has no payloads to give.
-    pub fn skimming(self) -> Self {
+    pub fn without_payloads(self) -> Self {
         Self {
-            reach: Reach::Entries,
+            extent: ReadExtent::EntriesOnly,
             ..self
         }
     }
 
     /// Goes on from a frame, unless it is there already. After an error it is of no more use.
-    pub fn jump(&mut self, spot: Spot) -> Result<()> {
-        let Spot { segment, offset } = spot;
+    pub fn jump(&mut self, spot: FrameLocation) -> Result<()> {
+        let FrameLocation { segment, offset } = spot;
         if segment == self.segment.header.number && (self.frame..=self.next_frame).contains(&offset)
         {
             return Ok(());
         }
         if segment != self.segment.header.number {
-            let mut next = self.journal.segment(segment)?;
-            next.inherit(&mut self.segment);
+            let mut next = self.journal.open_segment(segment)?;
+            next.reuse_buffer_of(&mut self.segment);
             self.segment = next;
         }
         let frame = self
             .segment
             .header_at(offset)?
-            .ok_or_else(|| self.segment.damage(offset, "no frame lies here"))?;
-        (self.frame, self.next_frame, self.point) = (offset, offset, frame.start);
-        (self.unread, self.reach) = (Unread::default(), Reach::Frame);
+            .ok_or_else(|| self.segment.damage_at(offset, "no frame lies here"))?;
+        (self.frame, self.next_frame, self.position) = (offset, offset, frame.start);
+        (self.unread, self.extent) = (UnreadEntries::default(), ReadExtent::FrameOnly);
         Ok(())
     }
 
@@ -193,29 +199,29 @@ impl Cursor {
     #[inline]
     pub fn advance(&mut self) -> Result<(Entry, LogTime)> {
         loop {
-            if let Some(stored) = self.segment.take(&mut self.unread) {
+            if let Some(stored) = self.segment.next_entry(&mut self.unread) {
                 self.last = stored;
-                self.point.pass(&stored.words);
-                return Entry::decode(stored.words).ok_or_else(|| self.not_understood());
+                self.position.advance(&stored.words);
+                return Entry::decode(stored.words).ok_or_else(|| self.unknown_entry_error());
             }
-            self.load()?;
+            self.load_next_frame()?;
         }
     }
 
     /// Passes the entries up to `seq`, which must exist. It stops before a hole that reaches beyond.
     pub fn skip_to(&mut self, seq: u64) -> Result<()> {
-        while self.point.seq < seq {
-            match self.segment.take(&mut self.unread.clone()) {
-                Some(next) if self.point.seq + Entry::extent(&next.words).0 > seq => break,
+        while self.position.seq < seq {
+            match self.segment.next_entry(&mut self.unread.clone()) {
+                Some(next) if self.position.seq + Entry::extent(&next.words).0 > seq => break,
                 Some(_) => drop(self.advance()?),
-                None => self.load()?,
+                None => self.load_next_frame()?,
             }
         }
         Ok(())
     }
 
     /// The last entry, as it is stored.
-    pub fn words(&self) -> &Words {
+    pub fn words(&self) -> &EntryWords {
         &self.last.words
     }
 
@@ -223,7 +229,7 @@ impl Cursor {
     #[inline]
     pub fn checked_payload(&self) -> Result<&[u8]> {
         self.segment
-            .check(&self.last, self.point.seq)
+            .check_payload(&self.last, self.position.seq)
             .map(|()| self.payload())
     }
 
@@ -234,29 +240,30 @@ impl Cursor {
     }
 
     #[cold]
-    fn not_understood(&self) -> Error {
+    fn unknown_entry_error(&self) -> Error {
         Error::file("understand", &self.segment.path)(format!(
             "entry {} is of no known kind",
-            self.point.seq
+            self.position.seq
         ))
         .with_help("use a later release")
     }
 
     #[inline(never)]
-    fn load(&mut self) -> Result<()> {
+    fn load_next_frame(&mut self) -> Result<()> {
         let loaded = self
             .segment
-            .load(self.next_frame, self.point, self.reach)
+            .load_frame(self.next_frame, self.position, self.extent)
             .or_else(|_| {
-                self.segment.refresh();
-                self.segment.load(self.next_frame, self.point, self.reach)
+                self.segment.clear_buffer();
+                self.segment
+                    .load_frame(self.next_frame, self.position, self.extent)
             });
         match loaded {
             Ok(frame) => {
                 (self.unread, self.frame, self.next_frame) =
-                    (Unread::of(&frame), frame.offset, frame.end());
-                if self.reach == Reach::Frame {
-                    self.reach = Reach::Onward;
+                    (UnreadEntries::of(&frame), frame.offset, frame.end());
+                if self.extent == ReadExtent::FrameOnly {
+                    self.extent = ReadExtent::FrameAndAhead;
                 }
             }
             Err(flaw) => {
@@ -264,14 +271,14 @@ impl Cursor {
                     self.segment.header.number,
                     self.next_frame >= self.segment.size()?,
                 );
-                match self.journal.segment(number + 1) {
-                    Ok(next) if next.header.start == self.point => {
+                match self.journal.open_segment(number + 1) {
+                    Ok(next) if next.header.start == self.position => {
                         (self.segment, self.frame, self.next_frame) =
                             (next, SegmentHeader::LEN, SegmentHeader::LEN);
                     }
                     Err(error)
                         if is_at_end
-                            && (number < self.journal.manifest.last
+                            && (number < self.journal.manifest.last_segment
                                 || error.code() != ErrorCode::Damaged) =>
                     {
                         return Err(error);

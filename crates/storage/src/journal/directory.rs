@@ -74,7 +74,7 @@ impl Directory {
     }
 
     /// Makes new files get the owner and permissions of the file `name`, if that file exists.
-    pub fn like(self, name: &str) -> Self {
+    pub fn with_permissions_of(self, name: &str) -> Self {
         let Ok(model) = fs::metadata(self.short_path(name)) else {
             return self;
         };
@@ -91,12 +91,12 @@ impl Directory {
     /// and is the only one that release 0.1 takes. NFS confines that lock to one host, so there is
     /// a second lock on a regular file. That file is never removed, since a process that had just
     /// opened it would then lock a file that nobody else can find.
-    pub fn lock(&self) -> Result<Exclusive> {
-        self.lock_or("another server is already serving it")
+    pub fn lock(&self) -> Result<DirectoryLock> {
+        self.lock_with_message("another server is already serving it")
     }
 
     /// Like [`lock`](Self::lock), with the reason to report if another process holds the lock.
-    pub fn lock_or(&self, taken: &str) -> Result<Exclusive> {
+    pub fn lock_with_message(&self, taken: &str) -> Result<DirectoryLock> {
         let directory = CloseOnFork::open(|| File::open(self.short_path("")))
             .map_err(Error::file("lock", &self.location))?;
         let directory = self.acquire(directory, taken)?;
@@ -104,7 +104,7 @@ impl Directory {
             .open_lock_file()?
             .map(|file| self.acquire(file, taken))
             .transpose()?;
-        Ok(Exclusive {
+        Ok(DirectoryLock {
             _file: file,
             _directory: directory,
         })
@@ -126,7 +126,7 @@ impl Directory {
         }
     }
 
-    fn acquire(&self, file: CloseOnFork<File>, taken: &str) -> Result<Locked> {
+    fn acquire(&self, file: CloseOnFork<File>, taken: &str) -> Result<LockedFile> {
         let since = Instant::now();
         loop {
             match file
@@ -134,7 +134,7 @@ impl Directory {
                 .map_err(TryLockError::Error)
                 .and_then(File::try_lock)
             {
-                Ok(()) => return Ok(Locked(file)),
+                Ok(()) => return Ok(LockedFile(file)),
                 Err(TryLockError::Error(why)) => {
                     return Err(Error::file("lock", &self.location)(why));
                 }
@@ -155,14 +155,14 @@ impl Directory {
 }
 
 /// Holds the exclusive lock on a [`Directory`] until it is dropped.
-pub struct Exclusive {
-    _file: Option<Locked>,
-    _directory: Locked,
+pub struct DirectoryLock {
+    _file: Option<LockedFile>,
+    _directory: LockedFile,
 }
 
-struct Locked(CloseOnFork<File>);
+struct LockedFile(CloseOnFork<File>);
 
-impl Drop for Locked {
+impl Drop for LockedFile {
     /// Closing the file would not release the lock while a child of `posix_spawn` shares the open
     /// file, which the child does until it calls exec.
     fn drop(&mut self) {
@@ -175,7 +175,7 @@ impl Disk for Directory {
         &self.location
     }
 
-    fn identity(&self) -> io::Result<(u64, u64)> {
+    fn device_and_inode(&self) -> io::Result<(u64, u64)> {
         self.handle.metadata().map(|it| (it.dev(), it.ino()))
     }
 

@@ -15,7 +15,7 @@ pub trait Disk: Send + Sync {
     fn location(&self) -> &Path;
     /// The directory's device and inode numbers. The device number is stable only while the file
     /// system stays mounted.
-    fn identity(&self) -> io::Result<(u64, u64)>;
+    fn device_and_inode(&self) -> io::Result<(u64, u64)>;
     /// The names of the directory's files.
     fn list(&self) -> io::Result<Vec<String>>;
     /// Opens a file. A `writable` file is created if it does not exist.

@@ -4,12 +4,12 @@
 use embarcadero_protocol::Result;
 use serde::{Deserialize, Serialize};
 
-use super::envelope::Envelope;
-use super::format::segment_number;
-use super::{Disk, Point, SegmentHeader, damaged, segment_name};
+use super::file_format::FileFormat;
+use super::segment_format::segment_number;
+use super::{Disk, LogPosition, SegmentHeader, damaged, segment_name};
 
 /// Version 2 added `has_streams`, and version 3 `committee_durable`.
-const ENVELOPE: Envelope = Envelope {
+const FORMAT: FileFormat = FileFormat {
     magic: *b"EMBRCMAN",
     additions: &[&[false as u8], &[0]],
 };
@@ -18,13 +18,13 @@ const ENVELOPE: Envelope = Envelope {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Manifest {
     /// The log's id.
-    pub log: u128,
+    pub log_id: u128,
     /// The first segment that retention has kept.
-    pub first: u64,
+    pub first_segment: u64,
     /// The last segment, or zero in a log that has no segment yet.
-    pub last: u64,
+    pub last_segment: u64,
     /// Every entry before this position was on disk when the manifest was written.
-    pub durable: Point,
+    pub durable: LogPosition,
     /// Whether `durable` is the end of the journal, as it is after a clean stop.
     pub is_closed: bool,
     /// Whether there may be streams beside the default one. While there are none, the record count
@@ -42,12 +42,12 @@ impl Manifest {
 
     /// The directory's manifest, or `None` if the directory holds no journal.
     pub fn read(disk: &dyn Disk) -> Result<Option<Self>> {
-        let manifest = match ENVELOPE.read(disk, Self::FILE)? {
+        let manifest = match FORMAT.read(disk, Self::FILE)? {
             // A server may be creating the log right now. It writes the manifest before the first
             // segment, so a second read finds the manifest.
             None if !Self::segments_in(disk)?.is_empty() => {
                 let missing = || damaged(format!("{:?} is missing", disk.path(Self::FILE)));
-                ENVELOPE
+                FORMAT
                     .read(disk, Self::FILE)?
                     .ok_or_else(missing)
                     .map(Some)?
@@ -55,9 +55,9 @@ impl Manifest {
             manifest => manifest,
         };
         let is_possible = |it: &Self| {
-            it.last < Point::LIMIT
-                && (1..=it.last.max(1)).contains(&it.first)
-                && it.durable.is_possible()
+            it.last_segment < LogPosition::LIMIT
+                && (1..=it.last_segment.max(1)).contains(&it.first_segment)
+                && it.durable.is_in_range()
         };
         match manifest.as_ref().is_none_or(is_possible) {
             true => Ok(manifest),
@@ -69,20 +69,20 @@ impl Manifest {
     }
 
     /// Reconstructs a lost manifest from the directory's segments, if any has an intact header.
-    pub fn guess(disk: &dyn Disk) -> Result<Option<Self>> {
+    pub fn reconstruct(disk: &dyn Disk) -> Result<Option<Self>> {
         let numbers = Self::segments_in(disk)?;
         let log = numbers.iter().rev().find_map(|&number| {
             let mut bytes = [0; SegmentHeader::LEN as usize];
             disk.open(&segment_name(number), false)
                 .and_then(|file| file.read(0, &mut bytes))
                 .ok()?;
-            Some(SegmentHeader::decode(&bytes)?.0.log)
+            Some(SegmentHeader::decode(&bytes)?.0.log_id)
         });
         Ok(log.map(|log| Self {
-            log,
-            first: numbers[0],
-            last: numbers[numbers.len() - 1],
-            durable: Point::default(),
+            log_id: log,
+            first_segment: numbers[0],
+            last_segment: numbers[numbers.len() - 1],
+            durable: LogPosition::default(),
             is_closed: false,
             has_streams: true,
             committee_durable: None,
@@ -91,7 +91,7 @@ impl Manifest {
 
     /// Replaces the file, durably.
     pub fn write(&self, disk: &dyn Disk) -> Result<()> {
-        disk.replace(Self::FILE, "manifest.spare", &ENVELOPE.seal(self))
+        disk.replace(Self::FILE, "manifest.spare", &FORMAT.encode(self))
     }
 
     /// The numbers of the segments whose files are in a directory, in ascending order.

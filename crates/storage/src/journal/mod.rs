@@ -8,39 +8,41 @@ mod catalog;
 mod cursor;
 mod directory;
 mod disk;
-pub mod envelope;
-mod format;
+pub mod file_format;
 #[cfg(feature = "write")]
-mod group;
+pub mod integrity_scan;
 mod manifest;
-mod segment;
-#[cfg(feature = "write")]
-mod spool;
-#[cfg(feature = "write")]
-pub mod survey;
+mod segment_format;
+mod segment_reader;
 mod tail;
 mod timeline;
+#[cfg(feature = "write")]
+mod write_backend;
+#[cfg(feature = "write")]
+mod write_group;
 #[cfg(feature = "write")]
 mod writer;
 
 #[cfg(feature = "write")]
-pub use catalog::Catalog;
-pub use cursor::{Cursor, Journal, Spot};
-pub use directory::{Directory, Exclusive};
+pub use catalog::SegmentCatalog;
+pub use cursor::{FrameLocation, Journal, JournalCursor};
+pub use directory::{Directory, DirectoryLock};
 #[cfg(feature = "write")]
 pub use disk::is_out_of_space;
 pub use disk::write_failed;
 pub use disk::{Disk, DiskFile};
-pub use format::{FrameHeader, Point, SegmentHeader, segment_name, segment_number};
-#[cfg(feature = "write")]
-pub use group::{Filled, Group};
 pub use manifest::Manifest;
+pub use segment_format::{FrameHeader, LogPosition, SegmentHeader, segment_name, segment_number};
+pub use tail::JournalTail;
+pub use timeline::{ClockCorrection, Timeline, TimelineIndex};
 #[cfg(feature = "write")]
-pub use spool::{Failure, Job, PlainSpool, Spool, UringSpool};
-pub use tail::Tail;
-pub use timeline::{Correction, Timeline, TimelineIndex};
+pub use write_backend::{
+    PwriteBackend, UringWriteBackend, WriteBackend, WriteFailure, WriteRequest,
+};
 #[cfg(feature = "write")]
-pub use writer::Writer;
+pub use write_group::{PayloadStatus, WriteGroup};
+#[cfg(feature = "write")]
+pub use writer::JournalWriter;
 
 use embarcadero_protocol::{Error, ErrorCode};
 
@@ -57,10 +59,10 @@ pub fn damaged_at(path: &std::path::Path, offset: u64, why: impl std::fmt::Displ
 
 /// The file that commits a truncation or a snapshot install. While a directory has this file, some
 /// of the journal's files are being replaced, and they may not fit together.
-pub const GRAFT: &str = "graft";
+pub const REWRITE_PLAN_FILE: &str = "graft";
 
 /// The error for a directory whose `region` file says that it has a journal, and that has none.
-pub fn vanished(disk: &dyn Disk) -> Error {
+pub fn journal_missing(disk: &dyn Disk) -> Error {
     damaged(format!("the journal's files are missing from {:?}", disk.location()))
         .with_help("put the files back or restore a backup; to go on without them, move this directory away, and a member then copies the log from the others")
 }

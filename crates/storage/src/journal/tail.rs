@@ -5,30 +5,31 @@
 
 use embarcadero_protocol::{Error, ErrorCode, Result};
 
-use super::{Disk, Journal, Point, SegmentHeader, segment_name, write_failed};
+use super::{Disk, Journal, LogPosition, SegmentHeader, segment_name, write_failed};
 
 /// The end of the last segment.
-pub struct Tail {
+pub struct JournalTail {
     /// That segment.
     pub header: SegmentHeader,
     /// The end of its last whole frame, in the log and in the file.
-    pub end: Point,
+    pub end: LogPosition,
     /// See `end`.
     pub offset: u64,
     /// The frames that end at `offset` and may not be on disk, exactly as they were checked.
     unsynced: Vec<u8>,
     /// The bytes after `offset`, but for any zeros that end them.
-    pub torn: u64,
+    pub torn_bytes: u64,
     /// The last entry that is known to have been on disk.
-    pub vouched: u64,
-    flaw: Error,
+    pub known_synced: u64,
+    end_reason: Error,
 }
 
-impl Tail {
+impl JournalTail {
     /// Why the journal ends too soon, if it does.
     pub fn damage(&self) -> Option<Error> {
-        let consequence = format!("entries up to {} were on disk", self.vouched);
-        (self.vouched > self.end.seq).then(|| self.flaw.clone().and_so(consequence))
+        let consequence = format!("entries up to {} were on disk", self.known_synced);
+        (self.known_synced > self.end.seq)
+            .then(|| self.end_reason.clone().with_consequence(consequence))
     }
 
     /// Puts every frame up to `offset` on disk. The journal's contents do not change.
@@ -52,14 +53,14 @@ impl Tail {
 
 impl Journal {
     /// Reads what was written since the manifest. `durable` is what a region says was on disk.
-    pub fn tail(&self, durable: u64) -> Result<Tail> {
-        let mut segment = self.segment(self.manifest.last)?;
+    pub fn tail(&self, durable: u64) -> Result<JournalTail> {
+        let mut segment = self.open_segment(self.manifest.last_segment)?;
         let mut vouched = durable.max(self.manifest.durable.seq);
         let (mut offset, mut end) =
             segment.bisect(|start| start.seq <= self.manifest.durable.seq)?;
         let mut unsynced = Vec::new();
         let flaw = loop {
-            match segment.load_bytes(offset, end) {
+            match segment.load_frame_bytes(offset, end) {
                 Ok((frame, after, bytes)) => {
                     vouched = vouched.max(frame.synced);
                     if frame.start.seq <= vouched {
@@ -74,28 +75,28 @@ impl Journal {
                 Err(error) => return Err(error),
             }
         };
-        let vouched = vouched.max(segment.vouched_beyond(offset, end)?);
-        let torn = segment.written_from(offset)?;
-        Ok(Tail {
+        let vouched = vouched.max(segment.synced_according_to_later_frames(offset, end)?);
+        let torn = segment.written_len_from(offset)?;
+        Ok(JournalTail {
             header: segment.header,
             end,
             offset,
             unsynced,
-            torn,
-            vouched,
-            flaw,
+            torn_bytes: torn,
+            known_synced: vouched,
+            end_reason: flaw,
         })
     }
 
     /// The tail as the disk has it, for a reader that has no server and may not write.
-    pub fn stored_tail(&self) -> Result<Tail> {
+    pub fn stored_tail(&self) -> Result<JournalTail> {
         let cached = self.tail(0)?;
         if cached.unsynced.is_empty() {
             return Ok(cached);
         }
         self.sync_tail()?;
         // A sync does not store the pages that an earlier sync has failed to write.
-        let segment = self.segment(self.manifest.last)?;
+        let segment = self.open_segment(self.manifest.last_segment)?;
         segment
             .file
             .drop_cache()
@@ -111,7 +112,7 @@ impl Journal {
 
     /// Syncs the last segment without writing to it.
     pub fn sync_tail(&self) -> Result<()> {
-        let segment = self.segment(self.manifest.last)?;
+        let segment = self.open_segment(self.manifest.last_segment)?;
         match segment.file.sync() {
             // A read-only medium has nothing to sync, and may say so like this.
             Err(error)

@@ -8,13 +8,13 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use embarcadero_protocol::{Age, Entry, LogClock, LogTime, Result, Words};
+use embarcadero_protocol::{Entry, EntryWords, LogAge, LogClock, LogTime, Result};
 use serde::{Deserialize, Serialize};
 
-use super::envelope::Envelope;
-use super::{Disk, Point};
+use super::file_format::FileFormat;
+use super::{Disk, LogPosition};
 
-const ENVELOPE: Envelope = Envelope {
+const FORMAT: FileFormat = FileFormat {
     magic: *b"EMBRCTML",
     additions: &[],
 };
@@ -23,7 +23,7 @@ const MAX_ROWS: usize = 1024;
 
 /// An entry whose timestamp is earlier than that of the entry before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Correction {
+pub struct ClockCorrection {
     /// The entry's number.
     pub seq: u64,
     /// The timestamp of the entry before it.
@@ -39,7 +39,7 @@ pub struct TimelineIndex {
     /// The first entry of each incarnation, oldest first.
     starts: VecDeque<(u64, u64)>,
     /// The corrections of the clock, oldest first.
-    pub corrections: VecDeque<Correction>,
+    pub corrections: VecDeque<ClockCorrection>,
 }
 
 /// A log's incarnations and clock steps, from which the age of any entry can be computed.
@@ -67,11 +67,11 @@ impl TimelineIndex {
 
     /// Returns `None` until a server has written the file.
     pub fn read(disk: &dyn Disk) -> Result<Option<Self>> {
-        ENVELOPE
+        FORMAT
             .read(disk, Self::FILE)
             .map_err(|error| match error.code() {
                 embarcadero_protocol::ErrorCode::Damaged => error
-                    .and_so("the next start writes that file again")
+                    .with_consequence("the next start writes that file again")
                     .with_help("restart the server"),
                 _ => error,
             })
@@ -79,7 +79,7 @@ impl TimelineIndex {
 
     /// Replaces the file, durably.
     pub fn write(&self, disk: &dyn Disk) -> Result<()> {
-        disk.replace(Self::FILE, "timeline.spare", &ENVELOPE.seal(self))
+        disk.replace(Self::FILE, "timeline.spare", &FORMAT.encode(self))
     }
 
     /// The entry of the latest row, which changes whenever the index does.
@@ -102,7 +102,7 @@ impl TimelineIndex {
 impl Timeline {
     /// The timeline of a log of which only one position is known. `incarnation` wrote the entry at
     /// that position, or is zero if unknown.
-    pub fn starting_at(point: Point, incarnation: u64) -> Self {
+    pub fn starting_at(point: LogPosition, incarnation: u64) -> Self {
         let mut timeline = Self {
             seq: point.seq,
             clock: LogClock::without_steps(point.time),
@@ -122,7 +122,7 @@ impl Timeline {
 
     /// Applies an entry that is known to be a batch.
     #[inline]
-    pub fn apply_batch(&mut self, words: &Words) {
+    pub fn apply_batch(&mut self, words: &EntryWords) {
         self.seq += 1;
         self.clock.advance_to(LogTime(words[7]));
     }
@@ -135,11 +135,11 @@ impl Timeline {
         };
         let (seq, previous) = (self.seq, self.clock);
         self.clock.apply(entry, time);
-        if let Entry::Began { incarnation } = *entry {
+        if let Entry::IncarnationBegan { incarnation } = *entry {
             push_bounded(&mut self.index.starts, (seq, incarnation));
         }
         if time < previous.time {
-            let correction = Correction {
+            let correction = ClockCorrection {
                 seq,
                 before: previous.time,
                 after: time,
@@ -162,13 +162,13 @@ impl Timeline {
 
     /// How long servers have run between a position and the last entry. The result is never more
     /// than the true time.
-    pub fn running_time_since(&self, point: Point) -> Duration {
+    pub fn running_time_since(&self, point: LogPosition) -> Duration {
         self.clock.age.since(self.age_at(point))
     }
 
     /// The log's age at a position. For a position before all of the steps that are kept, this is
     /// the age at the oldest of them.
-    fn age_at(&self, point: Point) -> Age {
+    fn age_at(&self, point: LogPosition) -> LogAge {
         let earlier = self.steps.partition_point(|&(seq, _)| seq <= point.seq);
         let limit = self
             .steps
@@ -191,8 +191,8 @@ mod tests {
         LogTime(seconds * 1_000_000_000)
     }
 
-    fn point(seq: u64, seconds: u64) -> Point {
-        Point {
+    fn point(seq: u64, seconds: u64) -> LogPosition {
+        LogPosition {
             seq,
             records: 0,
             time: at(seconds),
@@ -209,9 +209,9 @@ mod tests {
     #[test]
     fn only_running_time_counts_across_starts_and_steps() {
         let mut timeline = Timeline::default();
-        timeline.apply(&Entry::Began { incarnation: 1 }, at(1000));
+        timeline.apply(&Entry::IncarnationBegan { incarnation: 1 }, at(1000));
         timeline.apply(&clock_entry(1010), at(1010));
-        timeline.apply(&Entry::Began { incarnation: 7 }, at(9_000_000));
+        timeline.apply(&Entry::IncarnationBegan { incarnation: 7 }, at(9_000_000));
         timeline.apply(&clock_entry(9_000_005), at(2000));
         timeline.apply(&clock_entry(2002), at(2002));
 
@@ -227,7 +227,7 @@ mod tests {
         );
         let incarnations = [0, 2, 3, 5].map(|seq| timeline.index.incarnation_of(seq));
         assert_eq!(incarnations, [None, Some(1), Some(7), Some(7)]);
-        let correction = Correction {
+        let correction = ClockCorrection {
             seq: 4,
             before: at(9_000_000),
             after: at(2000),
@@ -239,7 +239,7 @@ mod tests {
     fn timestamps_from_before_the_timeline_count_as_age_until_they_are_corrected() {
         for (restart, age) in [(9100, 8000), (2000, 0)] {
             let mut timeline = Timeline::starting_at(point(10, 9000), 1);
-            timeline.apply(&Entry::Began { incarnation: 2 }, at(restart));
+            timeline.apply(&Entry::IncarnationBegan { incarnation: 2 }, at(restart));
             assert_eq!(timeline.running_time_since(point(5, 1000)).as_secs(), age);
         }
     }
@@ -248,7 +248,10 @@ mod tests {
     fn entry_older_than_every_kept_step_counts_as_younger_than_it_is() {
         let mut timeline = Timeline::default();
         for start in 1..=2 * MAX_ROWS as u64 {
-            timeline.apply(&Entry::Began { incarnation: start }, at(100 * start));
+            timeline.apply(
+                &Entry::IncarnationBegan { incarnation: start },
+                at(100 * start),
+            );
             timeline.apply(&clock_entry(100 * start + 1), at(100 * start + 1));
         }
         assert_eq!(

@@ -8,61 +8,62 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use embarcadero_protocol::{Error, ErrorCode, Result, Words, crc32c};
+use embarcadero_protocol::{EntryWords, Error, ErrorCode, Result, crc32c};
 
 use super::disk::{is_out_of_space, write_failed};
 use super::{
-    Catalog, DiskFile, Failure, Filled, Group, Job, Point, SegmentHeader, Spool, Tail, segment_name,
+    DiskFile, JournalTail, LogPosition, PayloadStatus, SegmentCatalog, SegmentHeader, WriteBackend,
+    WriteFailure, WriteGroup, WriteRequest, segment_name,
 };
 
 /// A larger group gains little, and keeps its publishers waiting longer.
 const GROUP_SIZE: u64 = 8 << 20;
 /// The zeros that are added at a time, after `SMALL_GROUPS_BEFORE_PADDING` small groups in a row.
-const RUNWAY: u64 = 512 << 10;
-const STREAK: u32 = 16;
+const PADDING_LEN: u64 = 512 << 10;
+const SMALL_GROUPS_BEFORE_PADDING: u32 = 16;
 /// The space that is set aside for a full disk, beyond the size of a group. A start may have to
 /// rewrite the last group, which can exceed its size by one batch.
 const RESERVE_BEYOND_GROUP: u64 = 5 << 20;
 
 /// The state of the group before the one that is being filled.
-enum Flight {
+enum GroupWriteState {
     /// No write is in progress. Holds the spare group, whose buffer is filled next.
-    Idle(Group),
+    Idle(WriteGroup),
     Writing,
     /// The write found the disk full, and will be submitted again.
-    Stalled(Job),
+    DiskFull(WriteRequest),
 }
 
 /// Appends entries to the last segment of a journal, and starts new segments.
-pub struct Writer {
-    catalog: Arc<Catalog>,
-    spool: Box<dyn Spool>,
+pub struct JournalWriter {
+    catalog: Arc<SegmentCatalog>,
+    backend: Box<dyn WriteBackend>,
     segment_size: u64,
     header: SegmentHeader,
     file: Arc<dyn DiskFile>,
     /// The end of what is durable, in the file and in the log.
     offset: u64,
-    durable: Point,
+    durable: LogPosition,
     /// The number of torn bytes at `offset` that must be saved before the segment is truncated
     /// there. `None` once it has been truncated.
-    uncut: Option<u64>,
+    torn_bytes_to_cut: Option<u64>,
     /// True until the first group has been tried. That group has the entry that begins a new
     /// incarnation, and a committee serves no reads until that entry is durable.
     is_first_group: bool,
     /// The file offset at which the zero padding ends, if there is any.
-    runway: Option<u64>,
-    streak: u32,
-    filling: Group,
-    flight: Flight,
+    padding_end: Option<u64>,
+    small_groups_in_a_row: u32,
+    filling: WriteGroup,
+    write_state: GroupWriteState,
 }
 
-impl Writer {
+impl JournalWriter {
     /// Continues after a tail that has been [made durable](JournalTail::make_durable), and moves
     /// any torn bytes after it to a file of their own.
     pub fn resume(
-        catalog: Arc<Catalog>,
-        tail: &Tail,
-        spool: Box<dyn Spool>,
+        catalog: Arc<SegmentCatalog>,
+        tail: &JournalTail,
+        spool: Box<dyn WriteBackend>,
         segment_size: u64,
     ) -> Result<Self> {
         let name = segment_name(tail.header.number);
@@ -70,26 +71,26 @@ impl Writer {
             .disk
             .open(&name, true)
             .map_err(write_failed(&catalog.disk.path(&name)))?;
-        catalog.note_durable(tail.end);
-        let mut filling = Group::default();
-        filling.begin(tail.end, tail.offset);
+        catalog.set_durable(tail.end);
+        let mut filling = WriteGroup::default();
+        filling.reset(tail.end, tail.offset);
         let mut writer = Self {
             catalog,
-            spool,
+            backend: spool,
             segment_size,
             header: tail.header,
             file,
             offset: tail.offset,
             durable: tail.end,
-            uncut: Some(tail.torn),
+            torn_bytes_to_cut: Some(tail.torn_bytes),
             is_first_group: true,
-            runway: None,
-            streak: 0,
+            padding_end: None,
+            small_groups_in_a_row: 0,
             filling,
-            flight: Flight::Idle(Group::default()),
+            write_state: GroupWriteState::Idle(WriteGroup::default()),
         };
         let disk = writer.catalog.disk.clone();
-        let cut = disk.with_reserve(tail.torn, &mut || writer.cut_tail());
+        let cut = disk.with_reserve(tail.torn_bytes, &mut || writer.cut_tail());
         match cut.and_then(|()| writer.keep_reserve()) {
             // The next write tries again. Until then the journal can still be read.
             Err(error) if error.code() == ErrorCode::DiskFull => Ok(writer),
@@ -110,12 +111,12 @@ impl Writer {
     /// Saves any torn bytes that the last server left after the last whole frame, and truncates
     /// the segment there.
     fn cut_tail(&mut self) -> Result<()> {
-        let Some(torn) = self.uncut else {
+        let Some(torn) = self.torn_bytes_to_cut else {
             return Ok(());
         };
         if torn > 0 {
             self.save_torn_bytes(torn)?;
-            self.uncut = Some(0);
+            self.torn_bytes_to_cut = Some(0);
         }
         self.file
             .truncate(self.offset)
@@ -123,7 +124,7 @@ impl Writer {
         self.file
             .sync()
             .map_err(Error::file("sync", &self.path()))?;
-        self.uncut = None;
+        self.torn_bytes_to_cut = None;
         Ok(())
     }
 
@@ -131,7 +132,7 @@ impl Writer {
     /// last acknowledged write.
     fn save_torn_bytes(&self, len: u64) -> Result<()> {
         let disk = &*self.catalog.disk;
-        let mut segment = self.catalog.journal().segment(self.header.number)?;
+        let mut segment = self.catalog.journal().open_segment(self.header.number)?;
         let bytes = segment.read(self.offset, len, 0)?;
         // With the checksum in the name, a second torn write at this offset gets another file.
         let name = format!(
@@ -157,28 +158,28 @@ impl Writer {
     }
 
     /// The write backend's name, for the log.
-    pub fn backend(&self) -> &'static str {
-        self.spool.name()
+    pub fn backend_name(&self) -> &'static str {
+        self.backend.name()
     }
 
     /// The catalog of the journal that is being written.
-    pub fn catalog(&self) -> &Catalog {
+    pub fn catalog(&self) -> &SegmentCatalog {
         &self.catalog
     }
 
     /// The position after the last entry that has been appended.
-    pub fn end(&self) -> Point {
+    pub fn end(&self) -> LogPosition {
         self.filling.end()
     }
 
     /// The position after the last entry that is on disk.
-    pub fn durable(&self) -> Point {
+    pub fn durable(&self) -> LogPosition {
         self.durable
     }
 
     /// Whether a group is being written or synced.
     pub fn is_writing(&self) -> bool {
-        matches!(self.flight, Flight::Writing)
+        matches!(self.write_state, GroupWriteState::Writing)
     }
 
     /// The bytes that the next group can still take.
@@ -189,11 +190,11 @@ impl Writer {
     /// Appends some of these entries, and returns how many. See [`WriteGroup::push_frame`].
     pub fn append(
         &mut self,
-        entries: &[Words],
+        entries: &[EntryWords],
         room: usize,
-        fill: impl FnMut(&Words, &mut [u8]) -> Filled,
+        fill: impl FnMut(&EntryWords, &mut [u8]) -> PayloadStatus,
     ) -> usize {
-        self.filling.push(entries, room, fill)
+        self.filling.push_frame(entries, room, fill)
     }
 
     /// Starts to write the entries that have been appended, unless a write is in progress.
@@ -202,61 +203,65 @@ impl Writer {
     /// is fatal to the writer.
     pub fn flush(&mut self) -> Result<()> {
         let len = self.filling.size();
-        let needs_reserve = match self.flight {
-            Flight::Idle(_) => len > 0 && !(self.is_first_group && self.filling.is_small()),
-            Flight::Stalled(_) => true,
-            Flight::Writing => false,
+        let needs_reserve = match self.write_state {
+            GroupWriteState::Idle(_) => {
+                len > 0 && !(self.is_first_group && self.filling.is_small())
+            }
+            GroupWriteState::DiskFull(_) => true,
+            GroupWriteState::Writing => false,
         };
         if needs_reserve {
             self.keep_reserve()?;
         }
-        if matches!(self.flight, Flight::Idle(_)) && len > 0 {
+        if matches!(self.write_state, GroupWriteState::Idle(_)) && len > 0 {
             self.cut_tail()?;
             if self.offset + len > self.segment_size {
                 self.roll()?;
             }
-            self.tend_runway()?;
+            self.adjust_padding()?;
         }
-        match std::mem::replace(&mut self.flight, Flight::Writing) {
-            Flight::Stalled(job) => self.spool.submit(job),
-            Flight::Idle(mut next) if len > 0 => {
-                next.begin(self.filling.end(), self.offset + len);
+        match std::mem::replace(&mut self.write_state, GroupWriteState::Writing) {
+            GroupWriteState::DiskFull(job) => self.backend.submit(job),
+            GroupWriteState::Idle(mut next) if len > 0 => {
+                next.reset(self.filling.end(), self.offset + len);
                 let mut group = std::mem::replace(&mut self.filling, next);
                 group.seal(self.header.marker, self.offset);
-                self.spool.submit(Job {
+                self.backend.submit(WriteRequest {
                     file: self.file.clone(),
                     offset: self.offset,
                     group,
                 });
             }
-            unchanged => self.flight = unchanged,
+            unchanged => self.write_state = unchanged,
         }
         Ok(())
     }
 
-    fn tend_runway(&mut self) -> Result<()> {
+    fn adjust_padding(&mut self) -> Result<()> {
         if !self.filling.is_small() {
-            self.streak = 0;
+            self.small_groups_in_a_row = 0;
             // A bulk group bypasses the page cache, so the cache must hold none of its pages.
-            return if self.filling.is_bulky() {
-                self.cut_runway()
+            return if self.filling.is_bulk() {
+                self.cut_padding()
             } else {
                 Ok(())
             };
         }
-        self.streak = self.streak.saturating_add(1);
+        self.small_groups_in_a_row = self.small_groups_in_a_row.saturating_add(1);
         let end = self.offset + self.filling.size();
-        if self.streak >= STREAK && self.runway.is_none_or(|runway| runway < end) {
-            let padding = RUNWAY.min(self.segment_size.saturating_sub(end));
+        if self.small_groups_in_a_row >= SMALL_GROUPS_BEFORE_PADDING
+            && self.padding_end.is_none_or(|runway| runway < end)
+        {
+            let padding = PADDING_LEN.min(self.segment_size.saturating_sub(end));
             self.filling.pad(padding as usize);
-            self.runway = Some(end + padding);
+            self.padding_end = Some(end + padding);
         }
         Ok(())
     }
 
     /// Durably truncates the segment after its last frame. No write may be in progress.
-    pub fn cut_runway(&mut self) -> Result<()> {
-        if self.runway.is_some_and(|runway| runway > self.offset) {
+    pub fn cut_padding(&mut self) -> Result<()> {
+        if self.padding_end.is_some_and(|runway| runway > self.offset) {
             self.file
                 .truncate(self.offset)
                 .map_err(write_failed(&self.path()))?;
@@ -264,39 +269,39 @@ impl Writer {
                 .sync()
                 .map_err(Error::file("sync", &self.path()))?;
         }
-        self.runway = None;
+        self.padding_end = None;
         Ok(())
     }
 
     /// Waits about `wait` for the write in progress, and returns true if its group is now durable.
-    pub fn reap(&mut self, wait: Duration) -> Result<bool> {
-        let Some((mut job, mut result)) = self.spool.reap(wait) else {
+    pub fn wait_for_sync(&mut self, wait: Duration) -> Result<bool> {
+        let Some((mut job, mut result)) = self.backend.wait_for_completion(wait) else {
             return Ok(false);
         };
         let may_use_reserve = std::mem::take(&mut self.is_first_group) && job.group.is_small();
-        let is_full = matches!(&result, Err(Failure::Write(error)) if is_out_of_space(error));
+        let is_full = matches!(&result, Err(WriteFailure::Write(error)) if is_out_of_space(error));
         if may_use_reserve && is_full && self.write_in_reserve(&job)? {
             result = Ok(());
         }
         match result {
             Ok(()) => {
                 (self.offset, self.durable) = (job.offset + job.group.size(), job.group.end());
-                self.catalog.note_durable(self.durable);
-                self.flight = Flight::Idle(job.group);
+                self.catalog.set_durable(self.durable);
+                self.write_state = GroupWriteState::Idle(job.group);
                 Ok(true)
             }
-            Err(Failure::Write(error)) => {
+            Err(WriteFailure::Write(error)) => {
                 // The disk may have room for the group without its padding.
                 job.group.pad(0);
-                self.flight = Flight::Stalled(job);
+                self.write_state = GroupWriteState::DiskFull(job);
                 Err(write_failed(&self.path())(error))
             }
-            Err(Failure::Sync(error)) => Err(Error::file("sync", &self.path())(error)),
+            Err(WriteFailure::Sync(error)) => Err(Error::file("sync", &self.path())(error)),
         }
     }
 
     /// Writes and syncs a request in the reserved space. Returns false if that was not enough.
-    fn write_in_reserve(&self, job: &Job) -> Result<bool> {
+    fn write_in_reserve(&self, job: &WriteRequest) -> Result<bool> {
         let path = self.path();
         let outcome = self.catalog.disk.with_reserve(job.group.size(), &mut || {
             job.file
@@ -311,25 +316,29 @@ impl Writer {
     }
 
     /// Frees the buffers that a burst has grown. Returns false if they are in use.
-    pub fn shrink(&mut self) -> bool {
-        let is_idle = matches!(self.flight, Flight::Idle(_)) && self.filling.size() == 0;
+    pub fn free_buffers(&mut self) -> bool {
+        let is_idle =
+            matches!(self.write_state, GroupWriteState::Idle(_)) && self.filling.size() == 0;
         if is_idle {
-            (self.filling, self.flight) = (Group::default(), Flight::Idle(Group::default()));
-            self.filling.begin(self.durable, self.offset);
+            (self.filling, self.write_state) = (
+                WriteGroup::default(),
+                GroupWriteState::Idle(WriteGroup::default()),
+            );
+            self.filling.reset(self.durable, self.offset);
         }
         is_idle
     }
 
     /// The position at which the last segment begins.
-    pub fn segment_start(&self) -> Point {
+    pub fn segment_start(&self) -> LogPosition {
         self.header.start
     }
 
     /// Starts a new segment unless a write is in progress, so that retention by age can remove the
     /// entries of the current one.
     pub fn roll_if_idle(&mut self) -> Result<()> {
-        match self.flight {
-            Flight::Idle(_) => self.roll(),
+        match self.write_state {
+            GroupWriteState::Idle(_) => self.roll(),
             _ => Ok(()),
         }
     }
@@ -337,7 +346,7 @@ impl Writer {
     fn roll(&mut self) -> Result<()> {
         if self.offset > SegmentHeader::LEN {
             self.cut_tail()?;
-            self.cut_runway()?;
+            self.cut_padding()?;
             (self.header, self.file) = self.catalog.add_segment(self.durable)?;
             self.offset = SegmentHeader::LEN;
         }

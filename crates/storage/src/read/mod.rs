@@ -1,27 +1,27 @@
 //! The read engine. It reads a log in order, from the region or the journal, for local readers and
 //! for brokers.
 
-mod atlas;
-pub mod feed;
 mod goi;
-mod guide;
+mod index_seek;
+pub mod log_cursor;
 pub mod offline;
+mod record_count;
 mod retrace;
+mod scan;
 mod seek;
-mod tally;
-mod time_seek;
-mod walk;
+mod stream_cache;
+mod time_bound;
 
 use std::time::Duration;
 
 use embarcadero_protocol::{Error, ErrorCode};
 
-pub use atlas::Nameplates;
 pub use goi::GoiCursor;
-pub use walk::{Found, NameAccess, Query, Walk, What};
+pub use scan::{ClientNameAccess, LogScan, ReadQuery, ScanItem, ScanItemBody};
+pub use stream_cache::SharedStreamMeta;
 
 /// How long a new reader waits for what has been ordered to reach the disk.
-pub const SYNC_PATIENCE: Duration = Duration::from_secs(1);
+pub const INITIAL_SYNC_WAIT: Duration = Duration::from_secs(1);
 
 pub fn rewound(survivor: u64) -> Error {
     Error::new(ErrorCode::Rewound, format!("the entries after {survivor} may not be in the log as they were read"))

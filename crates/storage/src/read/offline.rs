@@ -1,17 +1,17 @@
 //! A log that has no server to ask: where it ends, and its streams, folded from its snapshot and its journal.
 
-use embarcadero_protocol::admin::Listing;
-use embarcadero_protocol::{Entry, ErrorCode, GlobalSeq, Identity, Result, StreamRow};
-use embarcadero_sequencer::streams::Streams;
+use embarcadero_protocol::admin::StreamListing;
+use embarcadero_protocol::{Entry, ErrorCode, GlobalSeq, RegionIdentity, Result, StreamRow};
+use embarcadero_sequencer::streams::StreamTable;
 
-use crate::history::locator::Locator;
+use crate::history::region_file::RegionFile;
 use crate::journal::{Journal, damaged};
-use crate::local::Local;
+use crate::local_log::LocalLog;
 use crate::stored;
 
 /// A journal that has no region.
-pub struct StoredLog {
-    pub identity: Identity,
+pub struct OfflineLog {
+    pub identity: RegionIdentity,
     /// Its last entry. If the journal ends before it should, this is later, so that a reader comes to the damage
     /// and names it.
     pub end: u64,
@@ -20,34 +20,34 @@ pub struct StoredLog {
 }
 
 /// The streams as they are after the entry `position`.
-pub struct Folded {
-    identity: Identity,
-    streams: Streams,
+pub struct ReplayedStreams {
+    identity: RegionIdentity,
+    streams: StreamTable,
     position: u64,
 }
 
-impl Folded {
-    fn begin(journal: &Journal, identity: Identity) -> Result<Self> {
+impl ReplayedStreams {
+    fn begin(journal: &Journal, identity: RegionIdentity) -> Result<Self> {
         for name in stored::FILES {
             let head = |version, bytes: &[u8]| {
                 stored::take(version, bytes).map(|(at, streams, _)| (at, streams))
             };
             match stored::ENVELOPE.read_with(journal.disk(), name, head) {
-                Ok(Some((at, streams))) if at.require_in(journal, name).is_ok() => {
+                Ok(Some((at, streams))) if at.require_match(journal, name).is_ok() => {
                     return Ok(Self {
                         identity,
                         streams: streams.indexed(),
-                        position: at.point.seq,
+                        position: at.position.seq,
                     });
                 }
                 Err(error) if error.code() != ErrorCode::Damaged => return Err(error),
                 _ => {}
             }
         }
-        match journal.manifest.first {
+        match journal.manifest.first_segment {
             1 => Ok(Self {
                 identity,
-                streams: Streams::lone(0),
+                streams: StreamTable::with_default_stream(0),
                 position: 0,
             }),
             _ => Err(damaged(format!(
@@ -65,12 +65,12 @@ impl Folded {
         cursor.skip_to(self.position)?;
         while self.position < end {
             let (entry, _) = cursor.advance()?;
-            let payload = if let Entry::Changed(_) = entry {
+            let payload = if let Entry::StreamChanged(_) = entry {
                 cursor.checked_payload()?
             } else {
                 &[]
             };
-            self.position = cursor.point().seq;
+            self.position = cursor.position().seq;
             self.streams
                 .apply(&entry, GlobalSeq(self.position), payload);
         }
@@ -78,28 +78,29 @@ impl Folded {
     }
 }
 
-impl Local {
-    pub fn at_rest(&self, journal: &Journal) -> Result<StoredLog> {
+impl LocalLog {
+    pub fn at_rest(&self, journal: &Journal) -> Result<OfflineLog> {
         let end = match journal.stored_tail() {
             Err(error) if error.code() == ErrorCode::Damaged => u64::MAX,
-            tail => tail.map(|tail| tail.end.seq.max(tail.vouched))?,
+            tail => tail.map(|tail| tail.end.seq.max(tail.known_synced))?,
         };
-        let locator = Locator::read(&*self.disk)?;
-        let is_member = locator.as_ref().is_some_and(|it| it.seating.is_some());
+        let locator = RegionFile::read(&*self.disk)?;
+        let is_member = locator.as_ref().is_some_and(|it| it.member.is_some());
         // A member's last incarnation may not have been settled.
         if let Some(locator) = locator.as_ref().filter(|_| !is_member) {
-            self.lineage.learn(locator.identity().log, &locator.lineage);
+            self.known_history
+                .learn(locator.identity().log, &locator.history);
         }
         let durable = match journal.manifest.committee_durable {
             Some(known) => Some(known.min(end)),
             None if is_member => None,
             None => Some(end),
         };
-        let first = Identity {
-            log: journal.manifest.log,
+        let first = RegionIdentity {
+            log: journal.manifest.log_id,
             incarnation: 0,
         };
-        Ok(StoredLog {
+        Ok(OfflineLog {
             identity: locator.map_or(first, |it| it.identity()),
             end,
             durable,
@@ -114,7 +115,7 @@ impl Local {
         let Some(durable) = journal.manifest.committee_durable else {
             return Ok(0);
         };
-        if self.locate()?.is_some() {
+        if self.find_region()?.is_some() {
             return Ok(0);
         }
         let mut cursor = journal.seek(|point| point.seq <= durable)?;
@@ -123,7 +124,7 @@ impl Local {
             .tail(0)?
             .end
             .records
-            .saturating_sub(cursor.point().records))
+            .saturating_sub(cursor.position().records))
     }
 
     /// Lists what `pick` finds among the streams that are on disk.
@@ -131,15 +132,15 @@ impl Local {
         &self,
         journal: &Journal,
         is_for_reader: bool,
-        pick: impl FnOnce(&Streams) -> Vec<StreamRow>,
-    ) -> Result<Listing> {
-        let ((identity, durable), synced) = match self.locate()? {
+        pick: impl FnOnce(&StreamTable) -> Vec<StreamRow>,
+    ) -> Result<StreamListing> {
+        let ((identity, durable), synced) = match self.find_region()? {
             Some(region) => {
-                let seat = region.seat();
+                let seat = region.active_slot();
                 ((region.identity(), seat.durable()), seat.synced())
             }
             None => {
-                let StoredLog {
+                let OfflineLog {
                     identity,
                     end,
                     durable,
@@ -150,13 +151,14 @@ impl Local {
             }
         };
         let (mut cache, kept) = (
-            self.folded.lock(),
-            journal.start_of(journal.manifest.first)?.seq,
+            self.replayed_streams.lock(),
+            journal.start_of(journal.manifest.first_segment)?.seq,
         );
         let known = cache
             .take()
             .filter(|it| it.identity == identity && it.position >= kept);
-        let folded = cache.insert(known.map_or_else(|| Folded::begin(journal, identity), Ok)?);
+        let folded =
+            cache.insert(known.map_or_else(|| ReplayedStreams::begin(journal, identity), Ok)?);
         folded.advance(journal, durable.min(synced.unwrap_or(u64::MAX)))?;
         // A member's snapshot may be ahead of what is durable.
         let mut rows = pick(&folded.streams);

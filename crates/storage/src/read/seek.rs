@@ -1,21 +1,21 @@
 //! Finding where a reader starts in the journal: by bisecting it, or for one stream among many by the index.
 
-use embarcadero_protocol::wire::Start;
+use embarcadero_protocol::wire::ReadStart;
 use embarcadero_protocol::{Entry, Error, ErrorCode, Result, StreamId, StreamSeq};
 
-use super::atlas::Atlas;
-use super::feed::Feed;
-use super::guide::Guide;
-use super::tally::{self, Tally};
-use super::time_seek::TimeBound;
-use crate::journal::Point;
+use super::index_seek::IndexSeek;
+use super::log_cursor::LogCursor;
+use super::record_count::{self, RecordCount};
+use super::stream_cache::StreamCache;
+use super::time_bound::TimeBound;
+use crate::journal::LogPosition;
 
 /// The most records that are looked through at once for the start of [`Start::Last`].
 const LONGEST_STRETCH: u64 = 1 << 20;
 
 /// The first record that is wanted, and the first that the feed will come to. Zero is any, and unknown.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Place {
+pub struct RecordProgress {
     pub wanted: u64,
     pub upcoming: u64,
 }
@@ -23,38 +23,38 @@ pub struct Place {
 /// Moves the feed to the start, or a little before it, in a log that ends with the entry `end`. The
 /// `events` before the first record may lie further back than it does. `None` if it cannot be found yet.
 pub fn seek(
-    feed: &mut Feed,
-    atlas: &mut Atlas,
-    start: Start,
+    feed: &mut LogCursor,
+    atlas: &mut StreamCache,
+    start: ReadStart,
     bound: TimeBound,
     end: u64,
     events: bool,
-) -> Result<Option<Place>> {
-    match tally::stream_apart(feed, atlas.scope)? {
+) -> Result<Option<RecordProgress>> {
+    match record_count::stream_apart(feed, atlas.scope)? {
         Some(stream) => among_streams(feed, atlas, stream, start, bound, end, events),
         None => by_points(feed, atlas, start, bound, end, events),
     }
 }
 
-fn is_before(start: Start, bound: TimeBound, point: &Point) -> bool {
+fn is_before(start: ReadStart, bound: TimeBound, point: &LogPosition) -> bool {
     match start {
-        Start::Entry(entry) => point.seq < entry.0,
-        Start::Since(_) => bound.is_before(point.seq, point.time),
-        Start::FirstKept | Start::Record(_) | Start::Last(_) => false,
+        ReadStart::Entry(entry) => point.seq < entry.0,
+        ReadStart::Since(_) => bound.is_before(point.seq, point.time),
+        ReadStart::FirstKept | ReadStart::Record(_) | ReadStart::Last(_) => false,
     }
 }
 
 fn by_points(
-    feed: &mut Feed,
-    atlas: &mut Atlas,
-    start: Start,
+    feed: &mut LogCursor,
+    atlas: &mut StreamCache,
+    start: ReadStart,
     bound: TimeBound,
     end: u64,
     events: bool,
-) -> Result<Option<Place>> {
+) -> Result<Option<RecordProgress>> {
     let wanted = match start {
-        Start::Record(record) => record.0,
-        Start::Last(count) => match first_of_last(feed, atlas, count, end)? {
+        ReadStart::Record(record) => record.0,
+        ReadStart::Last(count) => match first_of_last(feed, atlas, count, end)? {
             Some(position) => position,
             None => return Ok(None),
         },
@@ -63,25 +63,37 @@ fn by_points(
     let found = feed.seek(|point| {
         is_before(start, bound, point) || point.records + u64::from(events) < wanted
     })?;
-    require_kept(start, bound, wanted, &found, Tally::exactly(found.records)).map(Some)
+    require_kept(
+        start,
+        bound,
+        wanted,
+        &found,
+        RecordCount::exactly(found.records),
+    )
+    .map(Some)
 }
 
 /// The position of the first of the last `count` records that the actor may read, up to the entry
 /// `end`. `None` if that cannot be told yet.
 ///
 /// Entries can only be read forwards, so it reads ever longer stretches from the end backwards.
-fn first_of_last(feed: &Feed, atlas: &mut Atlas, count: u64, end: u64) -> Result<Option<u64>> {
-    let Some(records) = tally::by_points(feed, atlas.scope, end)? else {
+fn first_of_last(
+    feed: &LogCursor,
+    atlas: &mut StreamCache,
+    count: u64,
+    end: u64,
+) -> Result<Option<u64>> {
+    let Some(records) = record_count::by_points(feed, atlas.scope, end)? else {
         return Ok(None);
     };
     if count == 0 || count >= records || !feed.journal()?.manifest.has_streams {
         return Ok(Some(records.saturating_sub(count) + 1));
     }
-    let mut scout = feed.scout();
-    let mut stretch_end = Point {
+    let mut scout = feed.fork();
+    let mut stretch_end = LogPosition {
         seq: end,
         records,
-        ..Point::default()
+        ..LogPosition::default()
     };
     let mut stretch_len = count.min(LONGEST_STRETCH);
     let mut missing = count;
@@ -93,7 +105,7 @@ fn first_of_last(feed: &Feed, atlas: &mut Atlas, count: u64, end: u64) -> Result
         let mut readable = Vec::new();
         let mut next = start.records + 1;
         while scout.position() < stretch_end.seq {
-            let (len, is_readable) = match scout.advance_anyhow()? {
+            let (len, is_readable) = match scout.advance_with_fallback()? {
                 Some(Entry::Committed { batch, .. }) => {
                     match atlas.admits(batch.stream(), &scout)? {
                         Some(is_readable) => (batch.records().into(), is_readable),
@@ -122,41 +134,45 @@ fn first_of_last(feed: &Feed, atlas: &mut Atlas, count: u64, end: u64) -> Result
 }
 
 fn among_streams(
-    feed: &mut Feed,
-    atlas: &mut Atlas,
+    feed: &mut LogCursor,
+    atlas: &mut StreamCache,
     stream: StreamId,
-    start: Start,
+    start: ReadStart,
     bound: TimeBound,
     end: u64,
     events: bool,
-) -> Result<Option<Place>> {
+) -> Result<Option<RecordProgress>> {
     let wanted = match start {
-        Start::Record(record) => record.0,
-        Start::Last(count) => match tally::of_stream(feed, atlas, stream, end)? {
+        ReadStart::Record(record) => record.0,
+        ReadStart::Last(count) => match record_count::of_stream(feed, atlas, stream, end)? {
             Some(tally) => tally.records.saturating_sub(count) + 1,
             None => return Ok(None),
         },
         _ => 0,
     };
     let found = match start {
-        Start::Entry(_) | Start::Since(_) => feed.seek(|point| is_before(start, bound, point))?,
+        ReadStart::Entry(_) | ReadStart::Since(_) => {
+            feed.seek(|point| is_before(start, bound, point))?
+        }
         _ => feed
             .journal()
-            .and_then(|journal| journal.start_of(journal.manifest.first))?,
+            .and_then(|journal| journal.start_of(journal.manifest.first_segment))?,
     };
     let row = (wanted > 1)
-        .then(|| Guide::last_before(feed, stream, StreamSeq(wanted)))
+        .then(|| IndexSeek::last_before(feed, stream, StreamSeq(wanted)))
         .flatten();
-    let (position, before) = row.map_or((atlas.created(stream), 0), |row| (row.entry, row.last.0));
-    if position >= found.seq && !(events && matches!(start, Start::Entry(_))) {
+    let (position, before) = row.map_or((atlas.created(stream), 0), |row| {
+        (row.entry, row.last_record.0)
+    });
+    if position >= found.seq && !(events && matches!(start, ReadStart::Entry(_))) {
         feed.go_to(position);
-        return Ok(Some(Place {
+        return Ok(Some(RecordProgress {
             wanted,
             upcoming: before + 1,
         }));
     }
     feed.go_to(found.seq);
-    let tally = tally::of_stream(feed, atlas, stream, found.seq)?;
+    let tally = record_count::of_stream(feed, atlas, stream, found.seq)?;
     tally
         .map(|tally| require_kept(start, bound, wanted, &found, tally))
         .transpose()
@@ -164,21 +180,25 @@ fn among_streams(
 
 /// The place at a point that has `tally` before it, unless retention has removed the start.
 fn require_kept(
-    start: Start,
+    start: ReadStart,
     bound: TimeBound,
     wanted: u64,
-    found: &Point,
-    tally: Tally,
-) -> Result<Place> {
+    found: &LogPosition,
+    tally: RecordCount,
+) -> Result<RecordProgress> {
     match start {
-        Start::Record(_) if tally.upcoming() > wanted => Err(trimmed("record", tally.upcoming())),
-        Start::Entry(_) if !is_before(start, bound, found) => Err(trimmed("entry", found.seq + 1)),
-        Start::Since(_)
+        ReadStart::Record(_) if tally.upcoming() > wanted => {
+            Err(trimmed("record", tally.upcoming()))
+        }
+        ReadStart::Entry(_) if !is_before(start, bound, found) => {
+            Err(trimmed("entry", found.seq + 1))
+        }
+        ReadStart::Since(_)
             if !is_before(start, bound, found) && found.seq > 0 && tally.records > 0 =>
         {
             Err(trimmed("record", tally.records + 1))
         }
-        _ => Ok(Place {
+        _ => Ok(RecordProgress {
             wanted,
             upcoming: tally.upcoming(),
         }),

@@ -3,13 +3,13 @@
 //! when every answer is in, and each batch that is still in doubt has been decided.
 
 use embarcadero_protocol::{
-    ClientSeq, EndCause, Error, ErrorCode, GlobalSeq, Order, Refusal, Tick,
+    ClientSeq, Error, ErrorCode, GlobalSeq, MonotonicTime, Order, Refusal, SessionEndCause,
 };
 
-use super::Stripes;
+use super::TcpTransport;
 use super::routing::{Standing, Stripe};
 use crate::outbox::Outcome;
-use crate::publisher::run::Run;
+use crate::publisher::run::SessionState;
 
 #[derive(Clone, Copy)]
 pub struct Ending {
@@ -21,7 +21,7 @@ pub struct Ending {
     has_asked: bool,
 }
 
-impl Stripes {
+impl TcpTransport {
     pub(super) fn note_end(&mut self, refusal: Refusal, last: Option<ClientSeq>, entry: GlobalSeq) {
         let last = last.or(self.expired_after);
         if self
@@ -37,7 +37,7 @@ impl Stripes {
         }
     }
 
-    pub(super) fn conclude(&mut self, run: &mut Run, now: Tick) {
+    pub(super) fn conclude(&mut self, run: &mut SessionState, now: MonotonicTime) {
         let owes = |stripe: &Stripe| stripe.owed > 0 && !stripe.is_stalled;
         let Some(ending) = self
             .ending
@@ -73,7 +73,7 @@ impl Stripes {
                 let in_doubt: Vec<_> = in_doubt.map(|(id, _)| id).collect();
                 in_doubt.into_iter().for_each(|id| run.outbox.missing(id));
             }
-            if run.outbox.errand().is_some() {
+            if run.outbox.next_resend().is_some() {
                 return;
             }
         }
@@ -102,7 +102,7 @@ impl Stripes {
         );
         if run.is_broken {
             run.outbox
-                .close(Refusal::Ended(EndCause::Invalidated), last);
+                .close(Refusal::Ended(SessionEndCause::Invalidated), last);
         } else if is_unsure && order != Order::AtMostOnce
             || !matches!(refusal, Refusal::UnknownSession | Refusal::Ended(_))
         {
@@ -114,7 +114,7 @@ impl Stripes {
     }
 
     /// Another session may follow, and no answer for this one must be taken for its own.
-    fn start_afresh(&mut self, run: &mut Run, now: Tick) {
+    fn start_afresh(&mut self, run: &mut SessionState, now: MonotonicTime) {
         self.delayed.clear();
         self.expired_after = None;
         run.outbox
@@ -122,7 +122,7 @@ impl Stripes {
             .for_each(|body| (body.carriers, body.unanswered) = (0, 0));
         for (index, stripe) in self.stripes.iter_mut().enumerate() {
             if stripe.owed > 0 {
-                self.fleet.hang_up(
+                self.fleet.disconnect(
                     index,
                     Error::new(ErrorCode::NoServer, "it has fallen silent"),
                     now,

@@ -1,30 +1,34 @@
 //! What a publisher makes of what its brokers say, and of their silence.
 
-use embarcadero_protocol::wire::FromBroker;
+use embarcadero_protocol::wire::BrokerFrame;
 use embarcadero_protocol::{
-    ClientSeq, EndCause, Entry, Error, ErrorCode, GapCause, GlobalSeq, Notice, Order, Refusal,
-    Tick, Verdict,
+    ClientSeq, Entry, Error, ErrorCode, GapCause, GlobalSeq, MonotonicTime, Order, Refusal,
+    SessionEndCause, SessionNotice, Verdict,
 };
 
-use super::Stripes;
+use super::TcpTransport;
 use super::routing::Standing;
 use crate::outbox::{BatchId, Outcome};
 use crate::publisher::link::Failure;
-use crate::publisher::run::{Run, lost_track};
-use crate::remote::Change;
+use crate::publisher::run::{SessionState, lost_track};
+use crate::remote::PoolEvent;
 
 /// Whatever was on its way may have been committed.
 fn in_doubt(error: Error) -> Failure {
     Failure(Outcome::Unknown, error)
 }
 
-impl Stripes {
-    pub(super) fn listen(&mut self, run: &mut Run, now: Tick) -> Result<(), Failure> {
+impl TcpTransport {
+    pub(super) fn listen(
+        &mut self,
+        run: &mut SessionState,
+        now: MonotonicTime,
+    ) -> Result<(), Failure> {
         self.fleet.maintain(now);
         let changed = self.follow_changes(run);
-        for index in self.fleet.indexes() {
+        for index in self.fleet.brokers() {
             while self.stripes[index].standing != Standing::Away
-                && let Some(frame) = self.fleet.pull(index, now)
+                && let Some(frame) = self.fleet.next_frame(index, now)
             {
                 self.hear(index, frame, run, now);
             }
@@ -35,22 +39,22 @@ impl Stripes {
         Ok(())
     }
 
-    pub(super) fn follow_changes(&mut self, run: &mut Run) -> Result<(), Failure> {
-        while let Some(change) = self.fleet.change().map_err(in_doubt)? {
+    pub(super) fn follow_changes(&mut self, run: &mut SessionState) -> Result<(), Failure> {
+        while let Some(change) = self.fleet.next_event().map_err(in_doubt)? {
             match change {
-                Change::Up(index) => {
-                    if self.fleet.policy().journal != run.policy.journal {
+                PoolEvent::Connected(index) => {
+                    if self.fleet.policy().has_journal != run.policy.has_journal {
                         let why = "the brokers serve another log than when they were last asked";
                         return Err(in_doubt(Error::new(ErrorCode::NoServer, why)));
                     }
                     run.adopt(self.fleet.policy()).map_err(in_doubt)?;
                     self.stripes[index].standing = Standing::Greeted;
                 }
-                Change::Down(index) => self.lose(index, run),
-                Change::Moved {
+                PoolEvent::Disconnected(index) => self.lose(index, run),
+                PoolEvent::RegionReplaced {
                     is_exact: false, ..
                 } => return Err(lost_track(Outcome::Unknown)),
-                Change::Moved { survivor, .. } => {
+                PoolEvent::RegionReplaced { survivor, .. } => {
                     run.rewind(self, survivor).map_err(in_doubt)?;
                     run.outbox.retract(|body| body.unanswered += 1);
                     (self.ending, self.expired_after, self.next_request) = (None, None, 0);
@@ -60,7 +64,7 @@ impl Stripes {
         Ok(())
     }
 
-    pub(super) fn lose(&mut self, index: usize, run: &mut Run) {
+    pub(super) fn lose(&mut self, index: usize, run: &mut SessionState) {
         let stripe = &mut self.stripes[index];
         self.opening.has_strayed |= stripe.standing == Standing::Asking;
         (stripe.standing, stripe.owed, stripe.is_stalled) = (Standing::Away, 0, false);
@@ -71,10 +75,10 @@ impl Stripes {
     }
 
     /// Has the batches sent again that this broker carries, and no other that is heard from.
-    fn miss_all_of(&self, index: usize, run: &mut Run) {
+    fn miss_all_of(&self, index: usize, run: &mut SessionState) {
         let is_carried = |carriers: u64| {
             self.fleet
-                .indexes()
+                .brokers()
                 .any(|it| carriers >> it & 1 == 1 && self.stripes[it].is_usable())
         };
         let stranded = run
@@ -85,9 +89,9 @@ impl Stripes {
         stranded.into_iter().for_each(|id| run.outbox.missing(id));
     }
 
-    fn watch_silence(&mut self, index: usize, run: &mut Run, now: Tick) {
+    fn watch_silence(&mut self, index: usize, run: &mut SessionState, now: MonotonicTime) {
         let is_silent = self.stripes[index].owed > 0
-            && self.fleet.silence(index, now) > run.policy.resend_after;
+            && self.fleet.silent_for(index, now) > run.policy.resend_after;
         let is_new =
             !std::mem::replace(&mut self.stripes[index].is_stalled, is_silent) && is_silent;
         if is_new {
@@ -101,18 +105,27 @@ impl Stripes {
             self.miss_all_of(index, run);
         }
         if is_silent {
-            self.fleet.hang_up_if_silent(index, now);
+            self.fleet.disconnect_if_silent(index, now);
         }
     }
 
-    fn hear(&mut self, index: usize, frame: std::ops::Range<usize>, run: &mut Run, now: Tick) {
-        let (frame, stripe) = (self.fleet.frame(index, frame), &mut self.stripes[index]);
-        if let FromBroker::Session { .. } | FromBroker::Verdict { .. } = frame {
+    fn hear(
+        &mut self,
+        index: usize,
+        frame: std::ops::Range<usize>,
+        run: &mut SessionState,
+        now: MonotonicTime,
+    ) {
+        let (frame, stripe) = (
+            self.fleet.decode_frame(index, frame),
+            &mut self.stripes[index],
+        );
+        if let BrokerFrame::Session { .. } | BrokerFrame::Verdict { .. } = frame {
             stripe.owed = stripe.owed.saturating_sub(1);
         }
         match (frame, stripe.standing, run.outbox.session()) {
             (
-                FromBroker::Session {
+                BrokerFrame::Session {
                     entry,
                     verdict,
                     previous,
@@ -125,7 +138,7 @@ impl Stripes {
                 self.stripes[index].standing = self.hear_of_session(verdict, entry, previous, run);
             }
             (
-                FromBroker::Verdict {
+                BrokerFrame::Verdict {
                     entry,
                     verdict,
                     client_seq,
@@ -145,7 +158,7 @@ impl Stripes {
                 );
             }
             (
-                FromBroker::Retry {
+                BrokerFrame::Retry {
                     serial,
                     first,
                     last,
@@ -155,15 +168,15 @@ impl Stripes {
             ) if serial >= self.next_request => {
                 self.next_request = serial.saturating_add(1);
                 self.blame(run.outbox.id_of(first), run, now);
-                run.outbox.notice(Notice::Retry {
+                run.outbox.on_notice(SessionNotice::Retry {
                     session,
                     first,
                     last,
                 });
             }
-            (FromBroker::Gap { entry, first, last }, Standing::Joined, Some(session)) => {
+            (BrokerFrame::Gap { entry, first, last }, Standing::Joined, Some(session)) => {
                 run.heard = run.heard.max(entry.0);
-                run.outbox.notice(Notice::Event(Entry::Gap {
+                run.outbox.on_notice(SessionNotice::Event(Entry::Gap {
                     session,
                     first,
                     last,
@@ -172,14 +185,14 @@ impl Stripes {
             }
             // An expired session is replaced only when there is something to send.
             (
-                FromBroker::Ended {
-                    verdict: Verdict::Refused(Refusal::Ended(EndCause::Expired), last),
+                BrokerFrame::Ended {
+                    verdict: Verdict::Refused(Refusal::Ended(SessionEndCause::Expired), last),
                     ..
                 },
                 ..,
             ) => self.expired_after = Some(last),
             (
-                FromBroker::Ended {
+                BrokerFrame::Ended {
                     entry,
                     verdict: Verdict::Refused(refusal, last),
                 },
@@ -193,7 +206,7 @@ impl Stripes {
     }
 
     /// Once a batch has been sent another way too, nobody can tell which of those is slow.
-    fn blame(&mut self, id: BatchId, run: &mut Run, now: Tick) {
+    fn blame(&mut self, id: BatchId, run: &mut SessionState, now: MonotonicTime) {
         if let Some(body) = run
             .outbox
             .body_mut(id)
@@ -209,7 +222,7 @@ impl Stripes {
         verdict: Verdict,
         entry: GlobalSeq,
         previous: ClientSeq,
-        run: &mut Run,
+        run: &mut SessionState,
     ) -> Standing {
         let opening = &mut self.opening;
         // A session of our own that never began hides how far the one before it got.
@@ -224,7 +237,7 @@ impl Stripes {
                 run.opened(session, entry, previous);
                 Standing::Joined
             }
-            (Verdict::Taken(latest), None) => {
+            (Verdict::NameTaken(latest), None) => {
                 opening.replaces = (latest, previous);
                 Standing::Greeted
             }
@@ -251,8 +264,8 @@ impl Stripes {
         id: BatchId,
         verdict: Verdict,
         entry: GlobalSeq,
-        run: &mut Run,
-        now: Tick,
+        run: &mut SessionState,
+        now: MonotonicTime,
     ) {
         let Some(body) = run.outbox.body_mut(id) else {
             return;
@@ -272,11 +285,11 @@ impl Stripes {
             Verdict::Pending | Verdict::Noted => {}
             _ => {
                 run.heard = run.heard.max(entry.0);
-                self.fleet.note_intact();
+                self.fleet.note_intact_batch();
                 self.stripes[index].credit();
             }
         }
-        run.outbox.verdict(id, verdict, entry, now);
+        run.outbox.on_verdict(id, verdict, entry, now);
     }
 }
 
@@ -284,7 +297,7 @@ impl Stripes {
 fn known(refusal: Refusal, last: ClientSeq) -> Option<ClientSeq> {
     let is_forgotten = matches!(
         refusal,
-        Refusal::UnknownSession | Refusal::Ended(EndCause::Fenced)
+        Refusal::UnknownSession | Refusal::Ended(SessionEndCause::Fenced)
     ) && last.0 == 0;
     (!is_forgotten).then_some(last)
 }

@@ -9,18 +9,20 @@ mod routing;
 
 use std::time::Duration;
 
-use embarcadero_io::net::Vigil;
-use embarcadero_protocol::wire::{Rest, ToBroker};
-use embarcadero_protocol::{ClientSeq, Identity, SessionId, Terms, Tick, crc32c_append};
+use embarcadero_io::net::WaitHandle;
+use embarcadero_protocol::wire::{ClientFrame, TrailingBytes};
+use embarcadero_protocol::{
+    ClientSeq, MonotonicTime, RegionIdentity, SessionId, SessionTerms, crc32c_append,
+};
 use embarcadero_shm::crc::copy_and_append;
 use ending::Ending;
 use routing::{Standing, Stripe};
 
-use super::link::{Body, Bytes, Cargo, Failure, Fate, Link, Shape};
-use super::run::Run;
-use crate::outbox::{BatchId, Errand, Handover, Outcome};
-use crate::remote::Fleet;
-use crate::wrapping::Wrapping;
+use super::link::{Body, Bytes, Cargo, Failure, InjectedFault, Shape, Transport};
+use super::run::SessionState;
+use crate::outbox::{BatchId, Outcome, Resend, SendGuarantee};
+use crate::remote::BrokerPool;
+use crate::wrapping::BatchOptions;
 
 /// A stream of sends looks for answers this often, and writes the small batches that have gathered.
 const FRESH: Duration = Duration::from_micros(50);
@@ -35,8 +37,8 @@ struct Opening {
     has_strayed: bool,
 }
 
-pub struct Stripes {
-    fleet: Fleet,
+pub struct TcpTransport {
+    fleet: BrokerPool,
     stripes: Box<[Stripe]>,
     /// The stripe in use. New batches move it on; resends stay on it, and so stay in order.
     current: usize,
@@ -51,17 +53,17 @@ pub struct Stripes {
     reserved: (Vec<u8>, Shape),
     spares: Vec<Vec<u8>>,
     /// Copies that a fault is keeping back.
-    delayed: Vec<(Tick, BatchId)>,
-    looked_at: Tick,
+    delayed: Vec<(MonotonicTime, BatchId)>,
+    looked_at: MonotonicTime,
     closing: Option<usize>,
 }
 
-impl Stripes {
-    pub fn new(fleet: Fleet) -> Self {
+impl TcpTransport {
+    pub fn new(fleet: BrokerPool) -> Self {
         let (current, ending, seed, next_request, reserved, spares, delayed, looked_at, closing) =
             Default::default();
         Self {
-            stripes: fleet.indexes().map(|_| Stripe::default()).collect(),
+            stripes: fleet.brokers().map(|_| Stripe::default()).collect(),
             opening: Opening {
                 replaces: (SessionId::NONE, ClientSeq(0)),
                 has_strayed: false,
@@ -81,21 +83,21 @@ impl Stripes {
     }
 
     /// Sends a frame that the broker answers.
-    fn ask(&mut self, index: usize, frame: ToBroker, now: Tick) {
+    fn ask(&mut self, index: usize, frame: ClientFrame, now: MonotonicTime) {
         if self.stripes[index].owed == 0 {
-            self.fleet.expect(index, now);
+            self.fleet.reset_silence(index, now);
         }
         self.stripes[index].owed += 1;
         self.fleet.send(index, frame);
     }
 
     /// Opens a session through one broker, and has the others join it.
-    fn introduce(&mut self, run: &Run, now: Tick) {
+    fn introduce(&mut self, run: &SessionState, now: MonotonicTime) {
         let (charter, client) = (
             &run.charter,
             run.charter.client.as_deref().unwrap_or_default(),
         );
-        let Terms {
+        let SessionTerms {
             order,
             window,
             window_bytes,
@@ -109,7 +111,7 @@ impl Stripes {
             .position(|stripe| stripe.standing == Standing::Greeted)
         {
             let frame = match run.outbox.session() {
-                Some(session) => ToBroker::Join {
+                Some(session) => ClientFrame::Join {
                     session,
                     durable,
                     broken: run.is_broken,
@@ -122,7 +124,7 @@ impl Stripes {
                 {
                     return;
                 }
-                None => ToBroker::Open {
+                None => ClientFrame::Open {
                     order,
                     durable,
                     window,
@@ -139,13 +141,13 @@ impl Stripes {
     }
 
     /// Sends a copy of a retained batch through the current stripe, unless a fault strikes.
-    fn dispatch(&mut self, run: &mut Run, id: BatchId, now: Tick) {
+    fn dispatch(&mut self, run: &mut SessionState, id: BatchId, now: MonotonicTime) {
         let copies = run.outbox.body_mut(id).map_or(0, |body| body.copies);
         let fate = run.fate(id, copies);
-        if let Fate::Delay(delay) | Fate::Duplicate(delay) = fate {
+        if let InjectedFault::Delay(delay) | InjectedFault::Duplicate(delay) = fate {
             self.delayed.push((now + delay, id));
         }
-        let is_delivered = matches!(fate, Fate::Deliver | Fate::Duplicate(_));
+        let is_delivered = matches!(fate, InjectedFault::Deliver | InjectedFault::Duplicate(_));
         if is_delivered {
             self.deliver(run, id, now);
         }
@@ -153,18 +155,18 @@ impl Stripes {
             .body_mut(id)
             .into_iter()
             .for_each(|body| body.copies += 1);
-        run.outbox.sent(
+        run.outbox.on_sent(
             id,
             if is_delivered {
-                Handover::Carried
+                SendGuarantee::InConnection
             } else {
-                Handover::Uncertain
+                SendGuarantee::Uncertain
             },
             now,
         );
     }
 
-    fn deliver(&mut self, run: &mut Run, id: BatchId, now: Tick) {
+    fn deliver(&mut self, run: &mut SessionState, id: BatchId, now: MonotonicTime) {
         let (heading, session) = (run.heading(), run.outbox.session());
         let client_seq = session.map(|_| run.outbox.client_seq(id));
         let Some((body, client_seq)) = run.outbox.body_mut(id).zip(client_seq) else {
@@ -172,8 +174,8 @@ impl Stripes {
         };
         body.hand_to(self.current);
         let ((stream, flags), payload, Body { records, crc, .. }) =
-            (heading(body), Rest(body.payload()), &*body);
-        let frame = ToBroker::Batch {
+            (heading(body), TrailingBytes(body.payload()), &*body);
+        let frame = ClientFrame::Batch {
             client_seq,
             flags,
             stream,
@@ -184,41 +186,46 @@ impl Stripes {
         self.ask(self.current, frame, now);
     }
 
-    fn run_errand(&mut self, errand: Errand, run: &mut Run, now: Tick) -> Option<()> {
-        let (Errand::Resend(id) | Errand::CannotRetry(id)) = errand;
+    fn run_errand(
+        &mut self,
+        errand: Resend,
+        run: &mut SessionState,
+        now: MonotonicTime,
+    ) -> Option<()> {
+        let (Resend::Batch(id) | Resend::CannotRetry(id)) = errand;
         let (client_seq, body) = (run.outbox.client_seq(id), run.outbox.body_mut(id)?);
         match self.route_again(body.carriers, now) {
             Some(index) if !self.has_room(index) => return None,
-            Some(_) if errand == Errand::Resend(id) => self.dispatch(run, id, now),
+            Some(_) if errand == Resend::Batch(id) => self.dispatch(run, id, now),
             Some(index) => {
                 body.hand_to(index);
-                self.ask(index, ToBroker::CannotRetry { client_seq }, now);
-                run.outbox.sent(id, Handover::Carried, now);
+                self.ask(index, ClientFrame::CannotRetry { client_seq }, now);
+                run.outbox.on_sent(id, SendGuarantee::InConnection, now);
             }
             // Every broker that could take it has it already.
-            None if body.carriers != 0 => run.outbox.sent(id, Handover::Carried, now),
+            None if body.carriers != 0 => run.outbox.on_sent(id, SendGuarantee::InConnection, now),
             None => return None,
         }
         Some(())
     }
 }
 
-impl Link for Stripes {
+impl Transport for TcpTransport {
     fn has_news(&self, _: bool) -> bool {
         false
     }
 
-    fn is_fresh(&self, now: Tick) -> bool {
+    fn is_fresh(&self, now: MonotonicTime) -> bool {
         now.since(self.looked_at) < FRESH
     }
 
     fn has_unsent(&self) -> bool {
         self.fleet
-            .indexes()
+            .brokers()
             .any(|index| self.fleet.backlog(index) > 0 && self.stripes[index].is_usable())
     }
 
-    fn is_resuming(&self, _: &Run) -> bool {
+    fn is_resuming(&self, _: &SessionState) -> bool {
         self.ending.is_some()
             || self
                 .stripes
@@ -235,7 +242,7 @@ impl Link for Stripes {
         true
     }
 
-    fn identity(&self) -> Identity {
+    fn identity(&self) -> RegionIdentity {
         self.fleet.identity()
     }
 
@@ -247,11 +254,11 @@ impl Link for Stripes {
         self.fleet.stamp()
     }
 
-    fn vigil(&self) -> Vigil {
-        self.fleet.vigil()
+    fn vigil(&self) -> WaitHandle {
+        self.fleet.wait_handle()
     }
 
-    fn reserve(&mut self, run: &Run, size: usize, wrapping: &Wrapping) -> bool {
+    fn reserve(&mut self, run: &SessionState, size: usize, wrapping: &BatchOptions) -> bool {
         let laggards = run
             .outbox
             .open_batches()
@@ -265,7 +272,7 @@ impl Link for Stripes {
             *payload = self.spares.pop().unwrap_or_default();
         }
         *shape = Shape::new(0, size, wrapping);
-        payload.resize(shape.framed().end + Wrapping::margins(shape.flags).1, 0);
+        payload.resize(shape.framed().end + BatchOptions::margins(shape.flags).1, 0);
         wrapping.write(size, payload);
         true
     }
@@ -274,7 +281,7 @@ impl Link for Stripes {
         &mut self.reserved.0[self.reserved.1.framed()]
     }
 
-    fn send(&mut self, run: &mut Run, cargo: Cargo, now: Tick) -> BatchId {
+    fn send(&mut self, run: &mut SessionState, cargo: Cargo, now: MonotonicTime) -> BatchId {
         let (id, is_alone, (mut payload, shape)) = (
             run.outbox.next_id(),
             run.outbox.is_empty(),
@@ -293,19 +300,19 @@ impl Link for Stripes {
         id
     }
 
-    fn receive(&mut self, run: &mut Run, now: Tick) -> Result<(), Failure> {
+    fn receive(&mut self, run: &mut SessionState, now: MonotonicTime) -> Result<(), Failure> {
         self.looked_at = now;
         self.listen(run, now)
     }
 
-    fn transmit(&mut self, run: &mut Run, now: Tick) {
+    fn transmit(&mut self, run: &mut SessionState, now: MonotonicTime) {
         if self.closing.is_none() {
             self.introduce(run, now);
         }
         if self.ending.is_none() {
-            run.outbox.tick(now);
+            run.outbox.check_timers(now);
         }
-        while let Some(errand) = run.outbox.errand()
+        while let Some(errand) = run.outbox.next_resend()
             && self.run_errand(errand, run, now).is_some()
         {}
         while let Some(index) = self.delayed.iter().position(|copy| copy.0 <= now)
@@ -317,9 +324,14 @@ impl Link for Stripes {
         self.fleet.flush();
     }
 
-    fn check_health(&mut self, _: &mut Run, is_waiting: bool, now: Tick) -> Result<bool, Failure> {
+    fn check_health(
+        &mut self,
+        _: &mut SessionState,
+        is_waiting: bool,
+        now: MonotonicTime,
+    ) -> Result<bool, Failure> {
         self.fleet
-            .check(is_waiting, now)
+            .check_timeout(is_waiting, now)
             .map(|()| false)
             .map_err(|error| Failure(Outcome::Unknown, error))
     }
@@ -328,11 +340,11 @@ impl Link for Stripes {
         Outcome::Unknown
     }
 
-    fn close(&mut self, _: SessionId, now: Tick) {
+    fn close(&mut self, _: SessionId, now: MonotonicTime) {
         self.closing = self.route_again(0, now);
         self.closing
             .into_iter()
-            .for_each(|index| self.ask(index, ToBroker::Close {}, now));
+            .for_each(|index| self.ask(index, ClientFrame::Close {}, now));
         self.fleet.flush();
     }
 
@@ -346,7 +358,7 @@ impl Link for Stripes {
     }
 
     fn let_go(&mut self) {
-        self.fleet.disband();
+        self.fleet.shut_down();
         self.stripes.fill_with(Stripe::default);
     }
 }

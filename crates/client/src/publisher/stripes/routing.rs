@@ -3,9 +3,9 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use embarcadero_protocol::Tick;
+use embarcadero_protocol::MonotonicTime;
 
-use super::Stripes;
+use super::TcpTransport;
 
 /// A broker gets no new batch while this many bytes wait for its socket.
 const BACKLOG: usize = 64 << 10;
@@ -33,7 +33,7 @@ pub struct Stripe {
     pub owed: u32,
     /// It owes some, and has been silent for so long that its batches have gone another way.
     pub is_stalled: bool,
-    benched_until: Tick,
+    benched_until: MonotonicTime,
     penalty: Duration,
     /// Once it has been benched: how many answers it may owe. Each outcome through it adds one.
     allowance: Option<u32>,
@@ -44,7 +44,7 @@ impl Stripe {
         self.standing == Standing::Joined && !self.is_stalled
     }
 
-    fn keeps_up(&self, now: Tick) -> bool {
+    fn keeps_up(&self, now: MonotonicTime) -> bool {
         now >= self.benched_until && self.allowance.is_none_or(|most| self.owed < most)
     }
 
@@ -54,7 +54,7 @@ impl Stripe {
     }
 
     /// The sequencer has had to wait for a batch that this broker carries.
-    pub fn bench(&mut self, now: Tick) {
+    pub fn bench(&mut self, now: MonotonicTime) {
         self.allowance = Some(1);
         if now >= self.benched_until {
             let is_relapse = now.since(self.benched_until) < PENALTY.end;
@@ -64,7 +64,7 @@ impl Stripe {
     }
 }
 
-impl Stripes {
+impl TcpTransport {
     pub(super) fn has_room(&self, index: usize) -> bool {
         self.fleet.backlog(index) < BACKLOG
     }
@@ -91,7 +91,7 @@ impl Stripes {
 
     /// Moves on to the stripe for a new batch, if any has room. The `laggards` carry the batch that all
     /// the others wait for, so they come last.
-    pub(super) fn route_anew(&mut self, laggards: u64, now: Tick) -> bool {
+    pub(super) fn route_anew(&mut self, laggards: u64, now: MonotonicTime) -> bool {
         let (candidates, count) = (
             self.candidates(0, |it| it.keeps_up(now)),
             self.stripes.len(),
@@ -104,7 +104,7 @@ impl Stripes {
     }
 
     /// Stays on the current stripe if it can, and returns the one that it is then on.
-    pub(super) fn route_again(&mut self, shunned: u64, now: Tick) -> Option<usize> {
+    pub(super) fn route_again(&mut self, shunned: u64, now: MonotonicTime) -> Option<usize> {
         let (candidates, count) = (
             self.candidates(shunned, |it| now >= it.benched_until),
             self.stripes.len(),

@@ -2,7 +2,7 @@
 
 /// How far one member has been sent, has checked and has confirmed the chain.
 #[derive(Clone, Default)]
-pub struct Standing {
+pub struct MemberApproval {
     /// The last link sent to the member.
     pub sent: Option<u64>,
     /// The last link that the member has checked.
@@ -10,37 +10,37 @@ pub struct Standing {
     /// The links that the member objects to, by position, with its reasons.
     pub objections: Vec<(u64, String)>,
     /// The last of the member's own links that it has been asked to confirm.
-    pub asked: u64,
+    pub confirm_requested: u64,
     /// The last link that the member has confirmed.
     pub granted: u64,
 }
 
-pub enum Judgement<'a> {
-    Open,
+pub enum EndorsementResult<'a> {
+    Undecided,
     Endorsed,
     /// So many members object that the link cannot be endorsed. Holds the first objector's reason.
     Vetoed(&'a str),
 }
 
-pub struct Approvals {
-    pub members: Vec<Standing>,
+pub struct ChainApprovals {
+    pub members: Vec<MemberApproval>,
     needed: usize,
 }
 
-impl Approvals {
+impl ChainApprovals {
     pub fn new(members: usize, needed: usize) -> Self {
         Self {
-            members: vec![Standing::default(); members],
+            members: vec![MemberApproval::default(); members],
             needed,
         }
     }
 
     pub fn reset(&mut self) {
-        self.members.fill(Standing::default());
+        self.members.fill(MemberApproval::default());
     }
 
     /// The members that have yet to check a link.
-    pub fn silent(&self, position: u64) -> Vec<usize> {
+    pub fn yet_to_check(&self, position: u64) -> Vec<usize> {
         (0..self.members.len())
             .filter(|&it| self.members[it].checked < position)
             .collect()
@@ -48,7 +48,7 @@ impl Approvals {
 
     /// Counts the endorsements of a link. If answers are `overdue` and as many members have answered
     /// as must endorse, the silent members are not waited for, and an objection is a veto.
-    pub fn judge(&self, position: u64, overdue: bool) -> Judgement<'_> {
+    pub fn tally(&self, position: u64, overdue: bool) -> EndorsementResult<'_> {
         let (mut endorsers, mut objectors, mut reason) = (0, 0, None);
         for member in self
             .members
@@ -67,10 +67,14 @@ impl Approvals {
             }
         }
         match reason {
-            _ if endorsers >= self.needed => Judgement::Endorsed,
-            Some(why) if objectors > self.members.len() - self.needed => Judgement::Vetoed(why),
-            Some(why) if overdue && endorsers + objectors >= self.needed => Judgement::Vetoed(why),
-            _ => Judgement::Open,
+            _ if endorsers >= self.needed => EndorsementResult::Endorsed,
+            Some(why) if objectors > self.members.len() - self.needed => {
+                EndorsementResult::Vetoed(why)
+            }
+            Some(why) if overdue && endorsers + objectors >= self.needed => {
+                EndorsementResult::Vetoed(why)
+            }
+            _ => EndorsementResult::Undecided,
         }
     }
 }

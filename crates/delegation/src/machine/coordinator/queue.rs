@@ -6,7 +6,7 @@ use embarcadero_protocol::Key;
 
 use crate::machine::MAX_PENDING;
 
-pub struct Queue {
+pub struct IntentQueue {
     /// The intents that wait for a turn, by sender.
     waiting: Vec<VecDeque<Key>>,
     /// The waiting intents, and those that are being assembled or are in the chain.
@@ -14,7 +14,7 @@ pub struct Queue {
     last_served: usize,
 }
 
-impl Queue {
+impl IntentQueue {
     pub fn new(members: usize) -> Self {
         Self {
             waiting: vec![VecDeque::new(); members],
@@ -53,12 +53,12 @@ impl Queue {
         self.known.remove(intent);
     }
 
-    pub fn of(&self, sender: usize) -> impl Iterator<Item = Key> {
+    pub fn waiting_of(&self, sender: usize) -> impl Iterator<Item = Key> {
         self.waiting[sender].iter().copied()
     }
 
     /// Forgets and returns the sender's waiting intents.
-    pub fn dismiss(&mut self, sender: usize) -> Vec<Key> {
+    pub fn take_waiting(&mut self, sender: usize) -> Vec<Key> {
         self.waiting[sender]
             .drain(..)
             .inspect(|intent| _ = self.known.remove(intent))

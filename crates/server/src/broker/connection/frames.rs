@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use embarcadero_protocol::wire::{self, Flaw, Frame, Rest, ToBroker};
-use embarcadero_protocol::{Checkpoint, Conditions, Error, Result, Tick};
-use embarcadero_storage::read::Query;
+use embarcadero_protocol::wire::{self, ClientFrame, FrameDecodeError, TrailingBytes, WireFrame};
+use embarcadero_protocol::{AppendConditions, Checkpoint, Error, MonotonicTime, Result};
+use embarcadero_storage::read::ReadQuery;
 
-use super::{BACKLOG, BULK, Connection, Next, Role};
+use super::{BACKLOG, BULK, BrokerConnection, Next, Role};
 use crate::broker::berth::Berth;
 use crate::broker::copying::{Copying, Order};
 use crate::broker::gate::{Pass, Rights, needs_admin};
-use crate::broker::hub::Commons;
+use crate::broker::hub::BrokerContext;
 use crate::broker::publishing::{self, Lodging, Publishing};
 use crate::broker::reading::Reading;
 use crate::broker::{LARGE, outage, violation};
@@ -20,14 +20,14 @@ const TURN_BYTES: usize = 256 << 10;
 /// How long a hello waits for the broker to find a server that has just started.
 const GRACE: Duration = Duration::from_millis(150);
 
-impl Connection {
-    pub(super) fn take_frames(&mut self, commons: &mut Commons) -> Result<Next> {
-        if commons.now.since(self.quota.0) >= Tick::EPOCH {
+impl BrokerConnection {
+    pub(super) fn take_frames(&mut self, commons: &mut BrokerContext) -> Result<Next> {
+        if commons.now.since(self.quota.0) >= MonotonicTime::EPOCH {
             self.quota = (commons.now, 0);
         }
         let mut bytes = 0;
         while self.takes_frames() && !commons.is_stopping {
-            let Some((len, body)) = self.channel.peek() else {
+            let Some((len, body)) = self.channel.peek_frame() else {
                 break;
             };
             self.check_length(len, body, commons)?;
@@ -35,7 +35,7 @@ impl Connection {
                 return Ok(Next::Again);
             }
             if len > LARGE && self.grant.is_none() {
-                self.grant = commons.inbound.take(len);
+                self.grant = commons.inbound.try_acquire(len);
                 if self.grant.is_none() {
                     return Ok(Next::Memory);
                 }
@@ -50,7 +50,7 @@ impl Connection {
             (self.grant, self.is_bulky, self.timers.hoarding) =
                 (None, len >= 4 * BULK, Duration::ZERO);
         }
-        Ok(match self.channel.backlog() {
+        Ok(match self.channel.unsent_bytes() {
             _ if commons.is_stopping => Next::Event,
             _ if self.appetite() > 0 => Next::Again,
             BACKLOG.. => Next::Room,
@@ -59,21 +59,22 @@ impl Connection {
     }
 
     /// Refuses a frame by its first bytes, before any memory is spent on it.
-    fn check_length(&self, len: usize, body: &[u8], commons: &Commons) -> Result<()> {
+    fn check_length(&self, len: usize, body: &[u8], commons: &BrokerContext) -> Result<()> {
         let policy = commons.berth.as_ref().map(|berth| &berth.policy);
         match (&self.role, policy) {
-            _ if len <= wire::MAX_CONTROL => Ok(()),
+            _ if len <= wire::MAX_CONTROL_FRAME => Ok(()),
             _ if self.pass.is_none() => Err(foreign(self.channel.unread())),
             (Role::Idle, _)
-                if len <= wire::MAX_CALL && body.first().is_none_or(|&kind| kind == wire::CALL) =>
+                if len <= wire::MAX_CALL_FRAME
+                    && body.first().is_none_or(|&kind| kind == wire::CALL_KIND) =>
             {
                 Ok(())
             }
             (Role::Publishing(_), Some(policy))
-                if body.first().is_none_or(|&kind| kind == wire::BATCH) =>
+                if body.first().is_none_or(|&kind| kind == wire::BATCH_KIND) =>
             {
-                let size = len - wire::BATCH_HEAD;
-                if size > size_of::<Checkpoint>() + Conditions::MAX_LEN + policy.max_batch() {
+                let size = len - wire::BATCH_HEAD_BYTES;
+                if size > size_of::<Checkpoint>() + AppendConditions::MAX_LEN + policy.max_batch() {
                     Err(publishing::too_large(size, policy))
                 } else {
                     Ok(())
@@ -81,14 +82,14 @@ impl Connection {
             }
             _ => Err(violation(format_args!(
                 "a frame of {len} bytes is over the limit of {}, or for a call {}",
-                wire::MAX_CONTROL,
-                wire::MAX_CALL
+                wire::MAX_CONTROL_FRAME,
+                wire::MAX_CALL_FRAME
             ))),
         }
     }
 
     /// Begins the handshake in which the peer proves that it holds the committee's secret.
-    fn secure_for_member(&mut self, commons: &Commons) -> Result<Option<Next>> {
+    fn secure_for_member(&mut self, commons: &BrokerContext) -> Result<Option<Next>> {
         let Some(berth) = commons.berth.as_ref().filter(|berth| berth.is_served()) else {
             return self.await_server();
         };
@@ -96,7 +97,7 @@ impl Connection {
             .member_key
             .clone()
             .ok_or_else(|| outage("its log has no committee"))?;
-        self.channel.take();
+        self.channel.take_frame();
         if !self.channel.unread().is_empty() {
             return Err(violation(
                 "a member must wait for the broker to begin the handshake",
@@ -119,13 +120,14 @@ impl Connection {
     }
 
     /// Returns what the frame has to wait for, if it could not be dealt with.
-    fn take_frame(&mut self, commons: &mut Commons) -> Result<Option<Next>> {
-        let frame = ToBroker::decode(self.channel.peek().expect("it has been seen").1);
+    fn take_frame(&mut self, commons: &mut BrokerContext) -> Result<Option<Next>> {
+        let frame = ClientFrame::decode(self.channel.peek_frame().expect("it has been seen").1);
         let Some(pass) = &self.pass else {
-            if frame == Ok(ToBroker::Member { magic: wire::MAGIC }) && self.member_key.is_none() {
+            if frame == Ok(ClientFrame::Member { magic: wire::MAGIC }) && self.member_key.is_none()
+            {
                 return self.secure_for_member(commons);
             }
-            let Ok(ToBroker::Hello {
+            let Ok(ClientFrame::Hello {
                 magic: wire::MAGIC,
                 version: version @ 1..,
                 incarnation,
@@ -150,17 +152,21 @@ impl Connection {
             let needs_token = commons.limits.needs_tokens || berth.policy.needs_tokens;
             let pass = self.pass.insert(match is_member {
                 true => Pass::of_member(),
-                false if !commons.gate.is_at(berth.seat.tokens()) => return Ok(Some(Next::Event)),
+                false if !commons.gate.is_at(berth.seat.token_digest()) => {
+                    return Ok(Some(Next::Event));
+                }
                 false => commons.gate.admit(token, needs_token)?,
             });
-            self.channel.take();
+            self.channel.take_frame();
             self.channel
                 .send(berth.welcome(version, incarnation, &pass.actor, needs_token));
             return Ok(None);
         };
         let frame = frame.map_err(|flaw| match flaw {
-            Flaw::UnknownKind(kind) => violation(format_args!("there is no frame of kind {kind}")),
-            Flaw::Malformed => {
+            FrameDecodeError::UnknownKind(kind) => {
+                violation(format_args!("there is no frame of kind {kind}"))
+            }
+            FrameDecodeError::Malformed => {
                 violation("a frame is too short for its kind, or has a field out of range")
             }
         })?;
@@ -169,7 +175,7 @@ impl Connection {
             .as_mut()
             .expect("no greeted connection outlives its berth");
         let lodging = match (frame, &mut self.role) {
-            (ToBroker::Batch { .. }, Role::Publishing(publishing)) => {
+            (ClientFrame::Batch { .. }, Role::Publishing(publishing)) => {
                 let (head, policy) = (
                     publishing::head_of(frame).expect("it is a batch"),
                     berth.policy,
@@ -186,18 +192,21 @@ impl Connection {
                     },
                 );
             }
-            (ToBroker::CannotRetry { client_seq }, Role::Publishing(publishing)) => {
+            (ClientFrame::CannotRetry { client_seq }, Role::Publishing(publishing)) => {
                 publishing.relay(Some(client_seq), berth.port()?)?
             }
-            (ToBroker::Close {}, Role::Publishing(publishing)) => {
+            (ClientFrame::Close {}, Role::Publishing(publishing)) => {
                 publishing.relay(None, berth.port()?)?
             }
-            (ToBroker::Open { .. } | ToBroker::Join { .. }, Role::Publishing(publishing))
+            (ClientFrame::Open { .. } | ClientFrame::Join { .. }, Role::Publishing(publishing))
                 if publishing.owed > 0 =>
             {
                 return Ok(Some(Next::Event));
             }
-            (ToBroker::Open { .. } | ToBroker::Join { .. }, Role::Idle | Role::Publishing(_)) => {
+            (
+                ClientFrame::Open { .. } | ClientFrame::Join { .. },
+                Role::Idle | Role::Publishing(_),
+            ) => {
                 let Some(publishing) =
                     Publishing::begin(frame, self.id, &pass.actor, berth.port()?)?
                 else {
@@ -207,7 +216,7 @@ impl Connection {
                 Lodging::Done
             }
             (
-                ToBroker::Read {
+                ClientFrame::Read {
                     scope,
                     start,
                     end,
@@ -218,7 +227,7 @@ impl Connection {
                 Role::Idle,
             ) => {
                 let (query, berth) = (
-                    Query {
+                    ReadQuery {
                         scope,
                         start,
                         end,
@@ -231,20 +240,20 @@ impl Connection {
                 self.role = Role::Reading(Reading::begin(query, &pass.actor, berth, commons)?);
                 Lodging::Done
             }
-            (ToBroker::Relax { relaxed }, Role::Reading(reading)) => {
+            (ClientFrame::Relax { relaxed }, Role::Reading(reading)) => {
                 reading.relax(relaxed);
                 Lodging::Done
             }
-            (ToBroker::Call { .. } | ToBroker::Copy { .. }, Role::Idle)
-                if !(pass.is_member || commons.gate.is_at(berth.seat.tokens())) =>
+            (ClientFrame::Call { .. } | ClientFrame::Copy { .. }, Role::Idle)
+                if !(pass.is_member || commons.gate.is_at(berth.seat.token_digest())) =>
             {
                 return Ok(Some(Next::Event));
             }
-            (ToBroker::Copy { .. }, Role::Idle) if commons.gate.rights(pass) == Rights::Use => {
+            (ClientFrame::Copy { .. }, Role::Idle) if commons.gate.rights(pass) == Rights::Use => {
                 return Err(needs_admin("copying the log"));
             }
             (
-                ToBroker::Copy {
+                ClientFrame::Copy {
                     after,
                     time,
                     durable,
@@ -270,7 +279,12 @@ impl Connection {
                 self.role = Role::Copying(Copying::begin(order, berth, commons)?);
                 Lodging::Done
             }
-            (ToBroker::Call { json: Rest(json) }, Role::Idle) => {
+            (
+                ClientFrame::Call {
+                    json: TrailingBytes(json),
+                },
+                Role::Idle,
+            ) => {
                 match commons
                     .calls
                     .put_through(json, pass, commons.gate.rights(pass), &commons.log)
@@ -289,7 +303,7 @@ impl Connection {
         if lodging == Lodging::NoRoom {
             return Ok(Some(Next::Lane));
         }
-        self.channel.take();
+        self.channel.take_frame();
         Ok(None)
     }
 }

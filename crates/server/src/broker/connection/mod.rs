@@ -6,18 +6,18 @@ mod timers;
 use std::task::Waker;
 use std::time::Duration;
 
-use embarcadero_io::Task;
-use embarcadero_io::net::Channel;
-use embarcadero_io::net::member::MemberKey;
-use embarcadero_protocol::admin::Reply;
-use embarcadero_protocol::wire::{self, FromBroker, Rest};
-use embarcadero_protocol::{Error, Result, Tick};
+use embarcadero_io::BlockingTask;
+use embarcadero_io::net::FramedSocket;
+use embarcadero_io::net::committee_key::CommitteeKey;
+use embarcadero_protocol::admin::AdminReply;
+use embarcadero_protocol::wire::{self, BrokerFrame, TrailingBytes};
+use embarcadero_protocol::{Error, MonotonicTime, Result};
 use timers::Timers;
 
-use super::budget::Grant;
+use super::budget::BudgetPermit;
 use super::copying::Copying;
 use super::gate::Pass;
-use super::hub::Commons;
+use super::hub::BrokerContext;
 use super::port::Port;
 use super::publishing::{PEEK, Publishing};
 use super::reading::Reading;
@@ -51,7 +51,7 @@ pub enum Next {
 
 enum Role {
     Idle,
-    Calling(Task<Result<Reply>>),
+    Calling(BlockingTask<Result<AdminReply>>),
     Publishing(Box<Publishing>),
     Reading(Reading),
     Copying(Copying),
@@ -59,10 +59,10 @@ enum Role {
     Closing(Duration),
 }
 
-pub struct Connection {
+pub struct BrokerConnection {
     id: ConnectionId,
     pub peer: String,
-    pub channel: Channel,
+    pub channel: FramedSocket,
     pub next: Next,
     /// Whether it is in the hub's queue for a turn, for the lane, and for the log.
     pub queued: [bool; 3],
@@ -70,26 +70,26 @@ pub struct Connection {
     /// None until its hello.
     pub pass: Option<Pass>,
     /// The key that its stream is secured with. Only a peer that holds the key can send a frame then.
-    member_key: Option<MemberKey>,
+    member_key: Option<CommitteeKey>,
     role: Role,
     /// Whether its last batch was large enough to be read straight into the lane.
     is_bulky: bool,
-    grant: Option<Grant>,
+    grant: Option<BudgetPermit>,
     /// When its epoch began, and the frames that it has sent in that.
-    quota: (Tick, u32),
+    quota: (MonotonicTime, u32),
     /// Counts the frames that have been dealt with.
     pub served: u64,
     timers: Timers,
-    _descriptor: Option<Grant>,
+    _descriptor: Option<BudgetPermit>,
 }
 
-impl Connection {
+impl BrokerConnection {
     pub fn new(
         id: ConnectionId,
         peer: String,
-        channel: Channel,
+        channel: FramedSocket,
         waker: Waker,
-        descriptor: Option<Grant>,
+        descriptor: Option<BudgetPermit>,
     ) -> Self {
         let (queued, pass, is_bulky, grant, quota, served, timers) = Default::default();
         let (next, role) = (Next::Again, Role::Idle);
@@ -125,15 +125,20 @@ impl Connection {
     pub fn is_spent(&self) -> bool {
         let (has_ended, is_flushed) = (
             self.channel.failure().is_some(),
-            self.channel.backlog() == 0,
+            self.channel.unsent_bytes() == 0,
         );
         match self.role {
-            _ if self.channel.is_mute() => true,
+            _ if self.channel.has_write_failed() => true,
             Role::Closing(left) => left.is_zero() || has_ended && is_flushed,
             Role::Reading(_) | Role::Copying(_) => has_ended,
             // A peer that has only finished writing still gets its answers.
             Role::Calling(_) => false,
-            _ => has_ended && is_flushed && !self.is_owed() && self.channel.lacking() != Some(0),
+            _ => {
+                has_ended
+                    && is_flushed
+                    && !self.is_owed()
+                    && self.channel.missing_bytes() != Some(0)
+            }
         }
     }
 
@@ -149,24 +154,27 @@ impl Connection {
             Role::Reading(_) | Role::Copying(_) => return true,
             Role::Idle => false,
         };
-        !is_busy && self.channel.backlog() < BACKLOG
+        !is_busy && self.channel.unsent_bytes() < BACKLOG
     }
 
     /// Whether the rest of its next frame is to go from the socket straight to the lane.
     fn is_divertible(&self) -> bool {
         let (lacking, arrived) = (
-            self.channel.lacking().unwrap_or(0),
+            self.channel.missing_bytes().unwrap_or(0),
             self.channel.unread().len(),
         );
         matches!(self.role, Role::Publishing(_))
             && lacking >= BULK
-            && (wire::PREFIX + wire::BATCH_HEAD..=CHUNK + PEEK).contains(&arrived)
+            && (wire::LENGTH_BYTES + wire::BATCH_HEAD_BYTES..=CHUNK + PEEK).contains(&arrived)
     }
 
     /// How many bytes to read into its inbox now.
     pub fn appetite(&self) -> usize {
-        let is_large = self.channel.peek().is_some_and(|(len, _)| len > LARGE);
-        match self.channel.lacking() {
+        let is_large = self
+            .channel
+            .peek_frame()
+            .is_some_and(|(len, _)| len > LARGE);
+        match self.channel.missing_bytes() {
             _ if !self.channel.is_readable() => 0,
             _ if self.is_closing() => CHUNK,
             _ if !self.takes_frames() || self.is_divertible() => 0,
@@ -183,14 +191,14 @@ impl Connection {
     }
 
     /// Deals with what has come, and gives a reader what is next.
-    pub fn serve(&mut self, commons: &mut Commons) -> Result<Next> {
+    pub fn serve(&mut self, commons: &mut BrokerContext) -> Result<Next> {
         match &mut self.role {
             Role::Closing(_) => {
                 self.channel.discard_unread();
-                if self.channel.backlog() > 0 {
+                if self.channel.unsent_bytes() > 0 {
                     return Ok(Next::Room);
                 }
-                self.channel.finish();
+                self.channel.shutdown_write();
                 return Ok(if self.channel.is_readable() {
                     Next::Again
                 } else {
@@ -198,7 +206,7 @@ impl Connection {
                 });
             }
             Role::Calling(task) => {
-                let Some(reply) = task.check(&self.waker) else {
+                let Some(reply) = task.try_take(&self.waker) else {
                     return Ok(Next::Event);
                 };
                 self.reply(reply)?;
@@ -221,10 +229,12 @@ impl Connection {
         }
     }
 
-    fn reply(&mut self, reply: Result<Reply>) -> Result<()> {
-        let json = serde_json::to_vec(&reply.unwrap_or_else(Reply::Error))
+    fn reply(&mut self, reply: Result<AdminReply>) -> Result<()> {
+        let json = serde_json::to_vec(&reply.unwrap_or_else(AdminReply::Error))
             .map_err(Error::system("write JSON"))?;
-        self.channel.send(FromBroker::Reply { json: Rest(&json) });
+        self.channel.send(BrokerFrame::Reply {
+            json: TrailingBytes(&json),
+        });
         Ok(())
     }
 
@@ -238,16 +248,16 @@ impl Connection {
 
     /// Passes on an answer or a notice.
     #[inline]
-    pub fn hear(&mut self, frame: FromBroker<'static>, port: &mut Port) {
+    pub fn hear(&mut self, frame: BrokerFrame<'static>, port: &mut Port) {
         let Role::Publishing(publishing) = &mut self.role else {
             return;
         };
         // Notices repeat, so a peer that does not read can do without.
         let is_answer = matches!(
             frame,
-            FromBroker::Verdict { .. } | FromBroker::Session { .. }
+            BrokerFrame::Verdict { .. } | BrokerFrame::Session { .. }
         );
-        if is_answer || self.channel.backlog() < BACKLOG {
+        if is_answer || self.channel.unsent_bytes() < BACKLOG {
             self.channel.send(publishing.hear(frame, port));
         }
     }
@@ -257,8 +267,8 @@ impl Connection {
         if !self.is_closing() {
             self.turn_into(Role::Closing(LINGER), port);
             error.inspect(|error| {
-                self.channel.send(FromBroker::Error {
-                    json: Rest(&error.to_json()),
+                self.channel.send(BrokerFrame::Error {
+                    json: TrailingBytes(&error.to_json()),
                 })
             });
             self.channel.discard_unread();

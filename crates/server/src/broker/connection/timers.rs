@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use embarcadero_io::net::Channel;
+use embarcadero_io::net::FramedSocket;
 use embarcadero_io::tcp::TcpInfo;
 use embarcadero_protocol::{Error, ErrorCode, Result};
 
-use super::{Connection, Next, Role};
-use crate::broker::hub::Commons;
+use super::{BrokerConnection, Next, Role};
+use crate::broker::hub::BrokerContext;
 
 /// How often a reader or a caller is sent a pulse.
 const PULSE: Duration = Duration::from_millis(200);
@@ -47,7 +47,7 @@ struct PeerMonitor {
 
 impl PeerMonitor {
     /// Lets time pass. Returns true once the peer's host has answered nothing for `limit`.
-    fn has_vanished(&mut self, channel: &Channel, elapsed: Duration, limit: Duration) -> bool {
+    fn has_vanished(&mut self, channel: &FramedSocket, elapsed: Duration, limit: Duration) -> bool {
         let (_, bytes_written) = channel.traffic();
         if bytes_written == self.acknowledged_bytes {
             return false;
@@ -76,20 +76,21 @@ impl PeerMonitor {
     }
 }
 
-impl Connection {
+impl BrokerConnection {
     /// Lets time pass. Returns whether the connection should have a turn.
     pub fn tick(
         &mut self,
         elapsed: Duration,
         is_memory_wanted: bool,
-        commons: &Commons,
+        commons: &BrokerContext,
     ) -> Result<bool> {
         if let Role::Reading(reading) = &mut self.role {
             reading.renew_lease()?;
         }
         let (timeout, bytes_read) = (commons.limits.timeout, self.channel.traffic().0);
         let has_read = std::mem::replace(&mut self.timers.bytes_read, bytes_read) != bytes_read;
-        let is_partial = !self.channel.unread().is_empty() && self.channel.lacking() != Some(0);
+        let is_partial =
+            !self.channel.unread().is_empty() && self.channel.missing_bytes() != Some(0);
         let is_stalled = is_partial && !has_read && self.next == Next::Event && self.takes_frames();
         let is_hoarding = self.grant.is_some() && self.next != Next::Lane
             || matches!(&self.role, Role::Reading(it) if it.holds_grant());
@@ -153,12 +154,12 @@ impl Connection {
             }
             Role::Reading(reading) if reading.is_over() => false,
             Role::Reading(_) | Role::Copying(_) | Role::Calling(_) => timers.since_pulse >= PULSE,
-            Role::Idle => self.pass.is_some() && self.channel.lacking() == Some(0),
+            Role::Idle => self.pass.is_some() && self.channel.missing_bytes() == Some(0),
         };
         let pulse = commons
             .berth
             .as_ref()
-            .filter(|_| wants_pulse && self.channel.backlog() == 0)
+            .filter(|_| wants_pulse && self.channel.unsent_bytes() == 0)
             .map(|berth| berth.pulse());
         if let Some(pulse) = pulse {
             let position = if let Role::Reading(reading) = &self.role {
@@ -173,18 +174,18 @@ impl Connection {
             self.timers.since_pulse = Duration::ZERO;
         }
         let awaits_start = matches!(&self.role, Role::Reading(reading) if !reading.is_over() && reading.position().is_none());
-        let is_kept_waiting = self.next == Next::Event && self.channel.lacking() == Some(0);
+        let is_kept_waiting = self.next == Next::Event && self.channel.missing_bytes() == Some(0);
         Ok(pulse.is_some() || awaits_start || is_kept_waiting || self.next == Next::Memory)
     }
 }
 
 /// Whether the broker's directory is that of a committee's member whose disk does not respond.
-fn has_stalled_member(commons: &Commons) -> bool {
+fn has_stalled_member(commons: &BrokerContext) -> bool {
     let Some(berth) = &commons.berth else {
         return false;
     };
     let member = berth.region.committee().zip(berth.region.member());
-    member.is_some_and(|(committee, seat)| committee.members[seat].bulletin().is_stalled)
+    member.is_some_and(|(committee, seat)| committee.members[seat].status().is_stalled)
 }
 
 fn overdue(what: &str, timeout: Duration) -> Error {

@@ -9,38 +9,38 @@ use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use embarcadero_client::Log;
-use embarcadero_io::net::{Channel, Readiness, Stream};
-use embarcadero_io::{CHECK_EVERY, Helper, Shared};
-use embarcadero_protocol::{Error, ErrorCode, Result, Tick};
-use embarcadero_shm::{Region, SeatState};
-use embarcadero_storage::local::Local;
+use embarcadero_io::net::{FramedSocket, Readiness, Socket};
+use embarcadero_io::{BlockingPool, HEALTH_CHECK_INTERVAL, SharedMutex};
+use embarcadero_protocol::{Error, ErrorCode, MonotonicTime, Result};
+use embarcadero_shm::{MemberSlotState, Region};
+use embarcadero_storage::local_log::LocalLog;
 
 use super::berth::Berth;
-use super::budget::{Budget, Grant};
+use super::budget::{BudgetPermit, ResourceBudget};
 use super::calls::Switchboard;
 use super::complaints::Complaints;
-use super::connection::{CHUNK, Connection, Next};
+use super::connection::{BrokerConnection, CHUNK, Next};
 use super::gate::Gate;
 use super::port::{Mail, Port};
-use super::{ConnectionId, LARGE, Limits};
+use super::{BrokerLimits, ConnectionId, LARGE};
 
 /// The most connections that have a turn in one step.
 pub const ROUND: usize = 64;
-/// Indexes of [`Connection::queued`] and [`Hub::queues`].
+/// Indexes of [`Connection::queued`] and [`BrokerCore::queues`].
 const TURN: usize = 0;
 const LANE: usize = 1;
 const LOG: usize = 2;
 
 /// Moves bytes between sockets and their channels.
-pub trait Mover {
+pub trait SocketIo {
     /// Reads into each channel, up to the number of bytes that comes with it.
-    fn receive(&mut self, channels: &mut dyn Iterator<Item = (&mut Channel, usize)>) {
-        channels.for_each(|(channel, len)| _ = channel.fill(len));
+    fn receive(&mut self, channels: &mut dyn Iterator<Item = (&mut FramedSocket, usize)>) {
+        channels.for_each(|(channel, len)| _ = channel.receive(len));
     }
 
     /// Writes each channel's backlog.
-    fn send(&mut self, channels: &mut dyn Iterator<Item = &mut Channel>) {
-        channels.for_each(Channel::flush);
+    fn send(&mut self, channels: &mut dyn Iterator<Item = &mut FramedSocket>) {
+        channels.for_each(FramedSocket::flush);
     }
 
     /// A connection has been closed.
@@ -48,30 +48,30 @@ pub trait Mover {
 }
 
 /// Makes a call for each read and write.
-pub struct OneByOne;
+pub struct UnbatchedSocketIo;
 
-impl Mover for OneByOne {}
+impl SocketIo for UnbatchedSocketIo {}
 
 /// What the connections share.
-pub struct Commons {
-    pub log: Local,
-    pub limits: Limits,
+pub struct BrokerContext {
+    pub log: LocalLog,
+    pub limits: BrokerLimits,
     pub berth: Option<Berth>,
     pub gate: Gate,
     pub calls: Switchboard,
-    pub reads: Helper,
+    pub reads: BlockingPool,
     /// For large frames. Apart, since publishers may wait for a reader while they hold theirs.
-    pub inbound: Budget,
-    pub outbound: Budget,
-    pub descriptors: Budget,
-    pub now: Tick,
+    pub inbound: ResourceBudget,
+    pub outbound: ResourceBudget,
+    pub descriptors: ResourceBudget,
+    pub now: MonotonicTime,
     pub is_stopping: bool,
 }
 
 /// Brings a connection up for a turn from another thread.
 struct Alarm {
     connection: ConnectionId,
-    woken: Shared<Vec<ConnectionId>>,
+    woken: SharedMutex<Vec<ConnectionId>>,
     hub: Waker,
 }
 
@@ -83,39 +83,39 @@ impl Wake for Alarm {
 }
 
 /// A whole broker that nothing runs yet. The simulator runs this as it is.
-pub struct Hub {
-    pub(super) commons: Commons,
-    connections: BTreeMap<ConnectionId, Box<Connection>>,
+pub struct BrokerCore {
+    pub(super) commons: BrokerContext,
+    connections: BTreeMap<ConnectionId, Box<BrokerConnection>>,
     last_id: ConnectionId,
     /// The connections that wait for a turn, for room in the lane, and for the log to move.
     queues: [VecDeque<ConnectionId>; 3],
-    round: Vec<(ConnectionId, Box<Connection>)>,
-    woken: Shared<Vec<ConnectionId>>,
+    round: Vec<(ConnectionId, Box<BrokerConnection>)>,
+    woken: SharedMutex<Vec<ConnectionId>>,
     waker: Waker,
     /// Inboxes that idle connections have given up.
     spares: Vec<Vec<u8>>,
     mail: Vec<Mail>,
     stamp: u64,
-    ticked_at: Tick,
+    ticked_at: MonotonicTime,
     complaints: Complaints,
 }
 
-impl Hub {
+impl BrokerCore {
     /// With a `waker`, which ends its thread's wait, it has threads for what may block. Without, it does
     /// that work itself.
-    pub fn new(log: &Log, limits: Limits, waker: Option<Waker>) -> Result<Self> {
+    pub fn new(log: &Log, limits: BrokerLimits, waker: Option<Waker>) -> Result<Self> {
         let (log, helper) = (log.local()?.clone(), |name, threads| {
-            Helper::start(name, threads * usize::from(waker.is_some()))
+            BlockingPool::start(name, threads * usize::from(waker.is_some()))
         });
-        let commons = Commons {
+        let commons = BrokerContext {
             berth: Berth::find(&log)?,
             gate: Gate::new(helper("emb-tokens", 1)?),
             calls: Switchboard::new(|name| helper(name, 2))?,
             reads: helper("emb-reads", 2)?,
-            inbound: Budget::new(limits.large_frames),
-            outbound: Budget::new(limits.large_frames),
-            descriptors: Budget::new(usize::MAX / 2),
-            now: log.stopwatch.now(),
+            inbound: ResourceBudget::new(limits.large_frame_bytes),
+            outbound: ResourceBudget::new(limits.large_frame_bytes),
+            descriptors: ResourceBudget::new(usize::MAX / 2),
+            now: log.clock.now(),
             is_stopping: false,
             log,
             limits,
@@ -123,7 +123,7 @@ impl Hub {
         let (connections, last_id, queues, round, spares, mail, stamp, complaints) =
             Default::default();
         let (woken, waker, ticked_at) = (
-            Shared::new(Vec::new()),
+            SharedMutex::new(Vec::new()),
             waker.unwrap_or_else(|| Waker::noop().clone()),
             commons.now,
         );
@@ -145,7 +145,10 @@ impl Hub {
 
     /// Why it cannot take another connection, if it cannot.
     pub(super) fn objection(&self) -> Option<Error> {
-        let (most, descriptors) = (self.commons.limits.connections, &self.commons.descriptors);
+        let (most, descriptors) = (
+            self.commons.limits.max_connections,
+            &self.commons.descriptors,
+        );
         let (why, help) = match self.connections.len() >= most {
             true => (
                 format!("the broker has {most} connections already"),
@@ -170,14 +173,14 @@ impl Hub {
 
     /// Gives connections without a token another actor, which can be a member of private streams.
     /// This is for a simulator, whose brokers have no server to fetch tokens from.
-    pub fn rename_anonymous(&mut self, actor: &'static str) {
+    pub fn set_anonymous_actor(&mut self, actor: &'static str) {
         self.commons.gate.anonymous_actor = actor;
     }
 
     /// Takes a connection. News of its stream must be [`note`](Self::note)d from now on.
-    pub fn admit(&mut self, stream: Box<dyn Stream>, peer: String) -> ConnectionId {
+    pub fn add_connection(&mut self, stream: Box<dyn Socket>, peer: String) -> ConnectionId {
         self.last_id += 1;
-        let (id, descriptor) = (self.last_id, self.commons.descriptors.take(1));
+        let (id, descriptor) = (self.last_id, self.commons.descriptors.try_acquire(1));
         let waker = Arc::new(Alarm {
             connection: id,
             woken: self.woken.clone(),
@@ -186,10 +189,10 @@ impl Hub {
         .into();
         self.connections.insert(
             id,
-            Box::new(Connection::new(
+            Box::new(BrokerConnection::new(
                 id,
                 peer,
-                Channel::new(stream),
+                FramedSocket::new(stream),
                 waker,
                 descriptor,
             )),
@@ -199,9 +202,9 @@ impl Hub {
     }
 
     /// Something has happened to a connection's stream.
-    pub fn note(&mut self, id: ConnectionId, news: Readiness) {
+    pub fn set_ready(&mut self, id: ConnectionId, news: Readiness) {
         if let Some(connection) = self.connections.get_mut(&id) {
-            connection.channel.note(news);
+            connection.channel.set_ready(news);
             enqueue(&mut self.queues, TURN, id, connection);
         }
     }
@@ -232,7 +235,7 @@ impl Hub {
             .berth
             .as_ref()
             .map_or(Duration::MAX, |berth| berth.policy.resend_after);
-        (resend_after / 4).clamp(Duration::from_millis(1), CHECK_EVERY)
+        (resend_after / 4).clamp(Duration::from_millis(1), HEALTH_CHECK_INTERVAL)
     }
 
     /// How long it can do without a step, if nothing happens.
@@ -251,8 +254,8 @@ impl Hub {
     }
 
     /// Does a bounded piece of work, and says whether there was any.
-    pub fn step(&mut self, mover: &mut dyn Mover) -> bool {
-        self.commons.now = self.commons.log.stopwatch.now();
+    pub fn step(&mut self, mover: &mut dyn SocketIo) -> bool {
+        self.commons.now = self.commons.log.clock.now();
         std::mem::take(&mut *self.woken.clone().lock())
             .into_iter()
             .for_each(|id| self.summon(id));
@@ -261,7 +264,7 @@ impl Hub {
             .commons
             .berth
             .as_ref()
-            .is_some_and(|it| it.seat.state() == SeatState::Stopped);
+            .is_some_and(|it| it.seat.state() == MemberSlotState::Stopped);
         let has_new_tokens = self.commons.gate.update(&self.waker);
         if has_stopped
             || has_new_tokens
@@ -331,7 +334,7 @@ impl Hub {
     }
 
     /// Reads for some connections, serves them, and writes for them.
-    fn play_round(&mut self, mover: &mut dyn Mover) {
+    fn play_round(&mut self, mover: &mut dyn SocketIo) {
         let (mut round, count) = (
             std::mem::take(&mut self.round),
             self.queues[TURN].len().min(ROUND),
@@ -343,7 +346,7 @@ impl Hub {
         );
         mover.receive(&mut round.iter_mut().filter_map(|(_, connection)| {
             let len = Some(connection.appetite()).filter(|&len| len > 0)?;
-            connection.channel.borrow_inbox(len, &mut self.spares);
+            connection.channel.reuse_read_buffer(len, &mut self.spares);
             Some((&mut connection.channel, len))
         }));
         round
@@ -364,7 +367,7 @@ impl Hub {
             }
             match connection.next {
                 Next::Again => enqueue(&mut self.queues, TURN, id, &mut connection),
-                Next::Room if connection.channel.backlog() == 0 => {
+                Next::Room if connection.channel.unsent_bytes() == 0 => {
                     enqueue(&mut self.queues, TURN, id, &mut connection)
                 }
                 Next::Lane => enqueue(&mut self.queues, LANE, id, &mut connection),
@@ -380,27 +383,27 @@ impl Hub {
             let is_resting = matches!(connection.next, Next::Event | Next::Log);
             connection
                 .channel
-                .slim_outbox(if is_resting { 4 << 10 } else { 4 * LARGE });
+                .shrink_write_buffer(if is_resting { 4 << 10 } else { 4 * LARGE });
             if connection.next != Next::Again {
                 let is_useful = |it: &Vec<u8>| {
                     (CHUNK..=LARGE + CHUNK).contains(&it.len()) && self.spares.len() < ROUND
                 };
                 self.spares
-                    .extend(connection.channel.slim_inbox().filter(is_useful));
+                    .extend(connection.channel.shrink_read_buffer().filter(is_useful));
             }
             self.connections.insert(id, connection);
         }
         self.round = round;
     }
 
-    fn serve(&mut self, connection: &mut Connection) {
+    fn serve(&mut self, connection: &mut BrokerConnection) {
         connection.next = connection.serve(&mut self.commons).unwrap_or_else(|error| {
             self.commons.expel(connection, &error, &mut self.complaints);
             Next::Room
         });
     }
 
-    fn bury(&mut self, mut connection: Box<Connection>) {
+    fn bury(&mut self, mut connection: Box<BrokerConnection>) {
         let (peer, failure) = (&connection.peer, connection.channel.failure());
         match failure.filter(|_| !connection.is_closing()) {
             Some(failure) if failure.kind() == std::io::ErrorKind::InvalidData => {
@@ -415,12 +418,12 @@ impl Hub {
     }
 }
 
-impl Commons {
+impl BrokerContext {
     /// One for the journal's file.
-    pub fn spare_descriptor(&self) -> Result<Grant> {
+    pub fn spare_descriptor(&self) -> Result<BudgetPermit> {
         let why = "the broker has no file descriptor to spare for another reader";
         self.descriptors
-            .take(1)
+            .try_acquire(1)
             .ok_or_else(|| Error::new(ErrorCode::TableFull, why))
     }
 
@@ -428,7 +431,12 @@ impl Commons {
         self.berth.as_mut()?.port.as_mut()
     }
 
-    fn expel(&mut self, connection: &mut Connection, error: &Error, complaints: &mut Complaints) {
+    fn expel(
+        &mut self,
+        connection: &mut BrokerConnection,
+        error: &Error,
+        complaints: &mut Complaints,
+    ) {
         if !connection.is_closing() {
             complaints.file(
                 format_args!("dropped {}: {}", connection.peer, error.message()),
@@ -443,7 +451,7 @@ fn enqueue(
     queues: &mut [VecDeque<ConnectionId>; 3],
     queue: usize,
     id: ConnectionId,
-    connection: &mut Connection,
+    connection: &mut BrokerConnection,
 ) {
     if !std::mem::replace(&mut connection.queued[queue], true) {
         queues[queue].push_back(id);

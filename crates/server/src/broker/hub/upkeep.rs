@@ -1,20 +1,20 @@
 //! What a hub does at each tick: it follows the server and the tokens, and runs the connections' timers.
 
-use embarcadero_io::CHECK_EVERY;
+use embarcadero_io::HEALTH_CHECK_INTERVAL;
 use embarcadero_protocol::Error;
 
-use super::{Hub, TURN, enqueue};
+use super::{BrokerCore, TURN, enqueue};
 use crate::broker::berth::Berth;
 use crate::broker::connection::Next;
 use crate::broker::gate::unauthenticated;
 use crate::broker::outage;
 
-impl Hub {
+impl BrokerCore {
     pub(super) fn tick(&mut self, has_new_tokens: bool) {
         let now = self.commons.now;
         let elapsed = now
             .since(std::mem::replace(&mut self.ticked_at, now))
-            .min(2 * CHECK_EVERY);
+            .min(2 * HEALTH_CHECK_INTERVAL);
         self.keep_berth();
         let Self {
             commons,
@@ -25,7 +25,9 @@ impl Hub {
         } = self;
         // Not at once after a fetch: what it has brought may be ahead of the digest for a moment.
         if let Some(berth) = commons.berth.as_ref().filter(|_| !has_new_tokens) {
-            commons.gate.request(berth.seat.tokens(), &commons.log);
+            commons
+                .gate
+                .request(berth.seat.token_digest(), &commons.log);
         }
         let wants_memory = |is_reader| {
             connections

@@ -1,0 +1,281 @@
+//! The handshake in which the members of a committee prove to each other that they hold its secret.
+//!
+//! Both ends derive one Ed25519 key from the secret, and run TLS 1.3 with it as a raw public key
+//! (RFC 7250) in both directions. So the secret is never sent, a recorded handshake is of no use,
+//! and whoever relays the connection can neither read it nor add to it.
+//!
+//! The end that dials sends a `Member` frame and then acts as the TLS *server*. The broker
+//! therefore speaks next, and no byte of TLS can reach the broker before it has switched to TLS.
+
+use std::io::{self, Read, Write};
+use std::sync::Arc;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use aws_lc_rs::signature::Ed25519KeyPair;
+use embarcadero_protocol::wire::{self, BrokerFrame, ClientFrame, TrailingBytes, WireFrame};
+use embarcadero_protocol::{Error, Result};
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{AlwaysResolvesClientRawPublicKeys, Resumption};
+use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls13_signature_with_raw_key};
+use rustls::pki_types::{
+    CertificateDer, PrivatePkcs8KeyDer, ServerName, SubjectPublicKeyInfoDer, UnixTime,
+};
+use rustls::server::AlwaysResolvesServerRawPublicKeys;
+use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::sign::CertifiedKey;
+use rustls::version::TLS13;
+use rustls::{
+    ClientConfig, ClientConnection, DigitallySignedStruct, DistinguishedName, ServerConfig,
+    ServerConnection, SignatureScheme,
+};
+
+use super::Socket;
+use super::tls::{TlsSocket, provider};
+
+/// The first two bytes of a TLS record that carries a handshake message.
+const HANDSHAKE_RECORD: [u8; 2] = [0x16, 3];
+
+/// The key that is derived from a committee's secret.
+#[derive(Clone)]
+pub struct CommitteeKey {
+    verifier: Arc<CommitteeKeyVerifier>,
+    for_dialer: Arc<ServerConfig>,
+    for_broker: Arc<ClientConfig>,
+}
+
+impl PartialEq for CommitteeKey {
+    fn eq(&self, other: &Self) -> bool {
+        self.verifier.public_key == other.verifier.public_key
+    }
+}
+
+impl CommitteeKey {
+    pub fn new(secret: &str) -> Result<Self> {
+        Self::derive(secret).map_err(Error::system("derive the committee's key"))
+    }
+
+    fn derive(secret: &str) -> Result<Self, Box<dyn std::error::Error>> {
+        let seed = digest(
+            &SHA256,
+            format!("embarcadero committee key {secret}").as_bytes(),
+        );
+        let document = Ed25519KeyPair::from_seed_unchecked(seed.as_ref())?.to_pkcs8v1()?;
+        let provider = provider();
+        let private_key = PrivatePkcs8KeyDer::from(document.as_ref().to_vec());
+        let signer = provider.key_provider.load_private_key(private_key.into())?;
+        let public_key = signer
+            .public_key()
+            .ok_or("it has no public key")?
+            .into_owned();
+        let identity = Arc::new(CertifiedKey::new(vec![public_key.to_vec().into()], signer));
+        let verifier = Arc::new(CommitteeKeyVerifier {
+            public_key,
+            algorithms: provider.signature_verification_algorithms,
+        });
+
+        let mut for_dialer = ServerConfig::builder_with_provider(provider.clone())
+            .with_protocol_versions(&[&TLS13])?
+            .with_client_cert_verifier(verifier.clone())
+            .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(
+                identity.clone(),
+            )));
+        for_dialer.send_tls13_tickets = 0;
+        let mut for_broker = ClientConfig::builder_with_provider(provider)
+            .with_protocol_versions(&[&TLS13])?
+            .dangerous()
+            .with_custom_certificate_verifier(verifier.clone())
+            .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(identity)));
+        for_broker.resumption = Resumption::disabled();
+        for_broker.enable_sni = false;
+        Ok(Self {
+            verifier,
+            for_dialer: for_dialer.into(),
+            for_broker: for_broker.into(),
+        })
+    }
+
+    /// Secures a connection to a member's broker on which nothing has been sent yet.
+    pub fn secure_dialed(&self, inner: Box<dyn Socket>) -> io::Result<Box<dyn Socket>> {
+        let mut unsent = Vec::new();
+        ClientFrame::Member { magic: wire::MAGIC }.encode(&mut unsent);
+        let tls = ServerConnection::new(self.for_dialer.clone()).map_err(io::Error::other)?;
+        let inner = Box::new(MemberPreambleSocket {
+            inner,
+            unsent,
+            is_answered: false,
+        });
+        Ok(Box::new(TlsSocket::new(tls.into(), inner)))
+    }
+
+    /// Secures a connection on which a broker has just read the `Member` frame.
+    pub fn secure_accepted(&self, inner: Box<dyn Socket>) -> io::Result<Box<dyn Socket>> {
+        let name = ServerName::try_from("member").map_err(io::Error::other)?;
+        let tls = ClientConnection::new(self.for_broker.clone(), name).map_err(io::Error::other)?;
+        Ok(Box::new(TlsSocket::new(tls.into(), inner)))
+    }
+}
+
+/// The dialer's socket beneath TLS. It sends the `Member` frame before its first read, and turns a
+/// broker's plaintext refusal into an I/O error.
+struct MemberPreambleSocket {
+    inner: Box<dyn Socket>,
+    unsent: Vec<u8>,
+    is_answered: bool,
+}
+
+impl Read for MemberPreambleSocket {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        if !self.unsent.is_empty() {
+            let sent = self.inner.write(&self.unsent)?;
+            self.unsent.drain(..sent);
+        }
+        let count = self.inner.read(into)?;
+        let is_first = count > 0 && !std::mem::replace(&mut self.is_answered, true);
+        if is_first
+            && !into[..count]
+                .iter()
+                .zip(HANDSHAKE_RECORD)
+                .all(|(a, b)| *a == b)
+        {
+            let body = into[..count].get(wire::LENGTH_BYTES..).unwrap_or_default();
+            let why = match BrokerFrame::decode(body) {
+                Ok(BrokerFrame::Error {
+                    json: TrailingBytes(json),
+                }) => Error::from_json(json).message().into(),
+                _ => "it does not answer as a member's broker would".to_owned(),
+            };
+            return Err(io::Error::other(why));
+        }
+        Ok(count)
+    }
+}
+
+impl Write for MemberPreambleSocket {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.inner.write(bytes)
+    }
+
+    fn write_vectored(&mut self, parts: &[io::IoSlice]) -> io::Result<usize> {
+        self.inner.write_vectored(parts)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.inner.flush()
+    }
+}
+
+impl Socket for MemberPreambleSocket {
+    fn shutdown_write(&mut self) {
+        self.inner.shutdown_write();
+    }
+}
+
+/// Accepts a peer only if it signs the handshake with this end's own key.
+#[derive(Debug)]
+struct CommitteeKeyVerifier {
+    public_key: SubjectPublicKeyInfoDer<'static>,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+type Checked<T> = Result<T, rustls::Error>;
+
+impl CommitteeKeyVerifier {
+    fn verify_key(&self, presented: &CertificateDer) -> Checked<()> {
+        if presented.as_ref() == self.public_key.as_ref() {
+            return Ok(());
+        }
+        Err(rustls::Error::General(
+            "the peer does not hold this committee's secret".into(),
+        ))
+    }
+
+    fn verify_signature(
+        &self,
+        message: &[u8],
+        signed: &DigitallySignedStruct,
+    ) -> Checked<HandshakeSignatureValid> {
+        verify_tls13_signature_with_raw_key(message, &self.public_key, signed, &self.algorithms)
+    }
+}
+
+impl ServerCertVerifier for CommitteeKeyVerifier {
+    fn verify_server_cert(
+        &self,
+        presented: &CertificateDer,
+        _chain: &[CertificateDer],
+        _name: &ServerName,
+        _ocsp: &[u8],
+        _now: UnixTime,
+    ) -> Checked<ServerCertVerified> {
+        self.verify_key(presented)
+            .map(|()| ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        _message: &[u8],
+        _presented: &CertificateDer,
+        _signed: &DigitallySignedStruct,
+    ) -> Checked<HandshakeSignatureValid> {
+        Err(rustls::PeerIncompatible::Tls12NotOffered.into())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        _presented: &CertificateDer,
+        signed: &DigitallySignedStruct,
+    ) -> Checked<HandshakeSignatureValid> {
+        self.verify_signature(message, signed)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        vec![SignatureScheme::ED25519]
+    }
+
+    fn requires_raw_public_keys(&self) -> bool {
+        true
+    }
+}
+
+impl ClientCertVerifier for CommitteeKeyVerifier {
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &[]
+    }
+
+    fn verify_client_cert(
+        &self,
+        presented: &CertificateDer,
+        _chain: &[CertificateDer],
+        _now: UnixTime,
+    ) -> Checked<ClientCertVerified> {
+        self.verify_key(presented)
+            .map(|()| ClientCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        _message: &[u8],
+        _presented: &CertificateDer,
+        _signed: &DigitallySignedStruct,
+    ) -> Checked<HandshakeSignatureValid> {
+        Err(rustls::PeerIncompatible::Tls12NotOffered.into())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        _presented: &CertificateDer,
+        signed: &DigitallySignedStruct,
+    ) -> Checked<HandshakeSignatureValid> {
+        self.verify_signature(message, signed)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        vec![SignatureScheme::ED25519]
+    }
+
+    fn requires_raw_public_keys(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,150 @@
+//! The identity of a publisher: its client name and its actor. Every batch's payload starts with
+//! the identity, so a reader can interpret a batch without any earlier entry.
+
+use std::fmt;
+
+use crate::{Checkpoint, LATENCY_BUCKETS, StoredToken, StreamId, crc32c};
+
+/// The name of the user or service on whose behalf a client acts, stored without allocation.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct ActorName {
+    len: u8,
+    bytes: [u8; ClientIdentity::MAX_ACTOR],
+}
+
+impl ActorName {
+    /// The actor of a connection without a token. No token has this actor, and it is never a member
+    /// of a stream.
+    pub const ANONYMOUS: &str = "system:anonymous";
+
+    /// Returns `None` if `text` is longer than [`ClientIdentity::MAX_ACTOR`].
+    pub fn new(text: &str) -> Option<Self> {
+        let mut bytes = [0; _];
+        bytes
+            .get_mut(..text.len())?
+            .copy_from_slice(text.as_bytes());
+        Some(Self {
+            len: text.len() as u8,
+            bytes,
+        })
+    }
+
+    /// The name as a string.
+    pub fn as_str(&self) -> &str {
+        str::from_utf8(&self.bytes[..self.len.into()]).expect("it was made of a text")
+    }
+}
+
+impl serde::Serialize for ActorName {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.as_str())
+    }
+}
+
+impl<'de> serde::Deserialize<'de> for ActorName {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Self::new(<&str>::deserialize(deserializer)?)
+            .ok_or_else(|| serde::de::Error::custom("not an actor"))
+    }
+}
+
+/// A client's name and actor in their encoded form: two length bytes, then the two strings.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct ClientIdentity([u8; Self::MAX_LEN]);
+
+impl ClientIdentity {
+    /// The longest client name, in bytes.
+    pub const MAX_NAME: usize = 64;
+    /// The longest actor, in bytes: `client:` followed by the longest token name.
+    pub const MAX_ACTOR: usize = "client:".len() + StoredToken::MAX_NAME;
+    /// The longest encoding, in bytes.
+    pub const MAX_LEN: usize = 2 + Self::MAX_NAME + Self::MAX_ACTOR;
+
+    /// Stands in for an identity whose bytes were damaged.
+    pub const UNKNOWN: Self = Self([0; Self::MAX_LEN]);
+
+    /// Encodes an identity. `client` is `None` for an anonymous client. Returns `None` if either
+    /// string is too long, or if the name is empty.
+    pub fn new(client: Option<&str>, actor: &str) -> Option<Self> {
+        let name = client.unwrap_or_default();
+        if client == Some("") || name.len() > Self::MAX_NAME || actor.len() > Self::MAX_ACTOR {
+            return None;
+        }
+        let mut bytes = [0; Self::MAX_LEN];
+        (bytes[0], bytes[1]) = (name.len() as u8, actor.len() as u8);
+        bytes[2..][..name.len()].copy_from_slice(name.as_bytes());
+        bytes[2 + name.len()..][..actor.len()].copy_from_slice(actor.as_bytes());
+        Some(Self(bytes))
+    }
+
+    /// Splits a payload into the client's name, the actor and the remaining bytes.
+    pub fn split(payload: &[u8]) -> Option<(Option<&str>, &str, &[u8])> {
+        let (&[name, actor], rest) = payload.split_first_chunk()?;
+        let (name, rest) = rest.split_at_checked(name.into())?;
+        let (actor, rest) = rest.split_at_checked(actor.into())?;
+        let name = str::from_utf8(name).ok()?;
+        Some((
+            (!name.is_empty()).then_some(name),
+            str::from_utf8(actor).ok()?,
+            rest,
+        ))
+    }
+
+    /// Parses the identity at the start of a payload.
+    pub fn parse(payload: &[u8]) -> Option<Self> {
+        Self::split(payload).and_then(|(client, actor, _)| Self::new(client, actor))
+    }
+
+    /// True for [`UNKNOWN`](Self::UNKNOWN). Every other identity has an actor.
+    #[inline]
+    pub fn is_unknown(&self) -> bool {
+        self.0[..2] == [0, 0]
+    }
+
+    /// The encoded bytes.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0[..2 + usize::from(self.0[0]) + usize::from(self.0[1])]
+    }
+
+    /// Builds the payload of an open. A `checkpoint` replaces the client's checkpoint in `stream`.
+    pub fn open_payload(&self, checkpoint: Option<Checkpoint>, stream: StreamId) -> Vec<u8> {
+        let rest = checkpoint
+            .into_iter()
+            .flat_map(|it| it.into_iter().chain(stream.0.to_le_bytes()));
+        self.as_bytes().iter().copied().chain(rest).collect()
+    }
+
+    /// The client's name, or `None` for an anonymous client.
+    pub fn client(&self) -> Option<&str> {
+        Self::split(&self.0).and_then(|(client, ..)| client)
+    }
+
+    /// The actor on whose behalf the client acts.
+    pub fn actor(&self) -> &str {
+        Self::split(&self.0).map_or("", |(_, actor, _)| actor)
+    }
+
+    /// The bucket that holds the sessions of the clients with this name.
+    pub fn bucket_of(client: &str) -> usize {
+        crc32c(client.as_bytes()) as usize % LATENCY_BUCKETS
+    }
+}
+
+impl fmt::Debug for ClientIdentity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} of {:?}", self.client(), self.actor())
+    }
+}
+
+impl serde::Serialize for ClientIdentity {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(self.as_bytes())
+    }
+}
+
+impl<'de> serde::Deserialize<'de> for ClientIdentity {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Self::parse(<&[u8]>::deserialize(deserializer)?)
+            .ok_or_else(|| serde::de::Error::custom("not an origin"))
+    }
+}

@@ -1,0 +1,87 @@
+//! Metadata records: the changes to cursors and tokens that the server writes to the log.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{ReadScope, StoredToken};
+
+/// The owner of a cursor.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum CursorOwner {
+    /// All readers that have no token.
+    Shared,
+    /// One actor.
+    Actor(String),
+}
+
+impl CursorOwner {
+    /// The name of [`Shared`](Self::Shared) in admin calls and listings. It cannot be mistaken for
+    /// an actor, because every actor contains a colon.
+    pub const SHARED: &str = "shared";
+    /// The owner that admin calls and listings show for a cursor that release 0.1 stored.
+    pub const UNOWNED: &str = "unowned";
+
+    /// The actor, or [`SHARED`](Self::SHARED).
+    pub fn as_str(&self) -> &str {
+        match self {
+            Self::Shared => Self::SHARED,
+            Self::Actor(actor) => actor,
+        }
+    }
+}
+
+/// Identifies a cursor.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct CursorKey {
+    /// The name that the reader chose.
+    pub name: String,
+    /// The records that the cursor's position counts.
+    pub scope: ReadScope,
+    /// The cursor's owner.
+    pub owner: CursorOwner,
+}
+
+/// The payload of an [`Entry::Metadata`](super::Entry::Metadata), encoded with `postcard`.
+///
+/// The encoding stores the variant's index, so new variants go at the end. Only release 0.1 wrote
+/// the variants that create or move a cursor without an owner.
+#[derive(Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the fields are described with their variants")]
+pub enum MetadataRecord {
+    /// Moves a cursor without an owner, in a log without streams.
+    SetDefaultCursor { name: String, position: u64 },
+    /// Deletes the cursors of this name that have no owner.
+    DeleteCursors { name: String },
+    /// Creates a token.
+    CreateToken(StoredToken),
+    /// Deletes a token.
+    RevokeToken { name: String },
+    /// Moves a cursor without an owner.
+    SetCursor {
+        name: String,
+        scope: ReadScope,
+        position: u64,
+    },
+    /// Deletes a cursor without an owner.
+    DeleteCursor { name: String, scope: ReadScope },
+    /// Creates or moves a cursor.
+    SetOwnedCursor { key: CursorKey, position: u64 },
+    /// Deletes cursors.
+    DeleteOwnedCursors(Vec<CursorKey>),
+    /// Ends the suspension of a token.
+    ResumeToken { name: String },
+}
+
+impl MetadataRecord {
+    /// Decodes a payload. Returns `None` if a repair discarded it, or if its variant is unknown.
+    pub fn decode(payload: &[u8]) -> Option<Self> {
+        postcard::from_bytes(payload).ok()
+    }
+
+    /// True if the record creates, revokes or resumes a token.
+    pub fn concerns_token(&self) -> bool {
+        matches!(
+            self,
+            Self::CreateToken(_) | Self::RevokeToken { .. } | Self::ResumeToken { .. }
+        )
+    }
+}

@@ -1,0 +1,92 @@
+//! Writes the replacement for a damaged segment, from the entries that are still readable.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use embarcadero_protocol::{Entry, EntryWords, Result};
+use embarcadero_storage::journal::{
+    Disk, DiskFile, LogPosition, PayloadStatus, SegmentHeader, WriteGroup, write_failed,
+};
+
+/// The entries, and the payload bytes, that are buffered before they are written.
+const ENTRIES: usize = 1024;
+const BYTES: usize = 1 << 20;
+
+/// Writes a replacement segment, under a temporary name that is not a segment's.
+pub struct SegmentRewriter {
+    path: PathBuf,
+    file: Arc<dyn DiskFile>,
+    marker: u64,
+    offset: u64,
+    group: WriteGroup,
+    entries: Vec<EntryWords>,
+    payloads: Vec<u8>,
+}
+
+impl SegmentRewriter {
+    pub fn begin(disk: &dyn Disk, name: &str, header: SegmentHeader) -> Result<Self> {
+        let (file, mut group) = (disk.write(name, &header.encode())?, WriteGroup::default());
+        group.reset(header.start, SegmentHeader::LEN);
+        let (entries, payloads) = Default::default();
+        Ok(Self {
+            path: disk.path(name),
+            file,
+            marker: header.marker,
+            offset: SegmentHeader::LEN,
+            group,
+            entries,
+            payloads,
+        })
+    }
+
+    /// Appends an entry. An entry that has lost its payload is stored as void.
+    pub fn push(&mut self, mut words: EntryWords, payload: Option<&[u8]>) -> Result<()> {
+        match payload {
+            Some(payload) => self.payloads.extend_from_slice(payload),
+            None => Entry::clear_payload(&mut words),
+        }
+        self.entries.push(words);
+        if self.entries.len() < ENTRIES && self.payloads.len() < BYTES {
+            Ok(())
+        } else {
+            self.write()
+        }
+    }
+
+    pub fn push_hole(&mut self, from: LogPosition, to: LogPosition) -> Result<()> {
+        let hole = Entry::Hole {
+            entries: to.seq - from.seq,
+            records: to.records - from.records,
+        };
+        self.push(hole.encode(to.time), Some(&[]))
+    }
+
+    pub fn finish(mut self) -> Result<()> {
+        self.write()?;
+        self.file.sync().map_err(write_failed(&self.path))
+    }
+
+    fn write(&mut self) -> Result<()> {
+        let (mut entries, mut payloads) = (&self.entries[..], &self.payloads[..]);
+        while !entries.is_empty() {
+            let pushed = self.group.push_frame(entries, usize::MAX, |_, bytes| {
+                bytes.copy_from_slice(
+                    payloads
+                        .split_off(..bytes.len())
+                        .expect("each was pushed whole"),
+                );
+                PayloadStatus::Intact
+            });
+            entries = &entries[pushed..];
+        }
+        self.group.seal(self.marker, self.offset);
+        self.file
+            .write(self.offset, self.group.bytes())
+            .map_err(write_failed(&self.path))?;
+        self.offset += self.group.bytes().len() as u64;
+        self.group.reset(self.group.end(), self.offset);
+        self.entries.clear();
+        self.payloads.clear();
+        Ok(())
+    }
+}

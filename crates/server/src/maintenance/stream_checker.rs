@@ -1,0 +1,409 @@
+//! The streams' guarantees, as checks on a sequence of entries. The checks deliberately share no
+//! code with the sequencer.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+
+use embarcadero_protocol::{
+    AppendConditions, BatchFingerprint, BatchHeader, BatchPayload, Entry, GlobalSeq,
+    OriginalAppend, Refusal, StreamChange, StreamChangeKind, StreamId, StreamSeq,
+};
+use embarcadero_sequencer::streams::StreamTable;
+
+use super::ordering_checker::require;
+
+/// The number of keyed batches that are remembered, to check their repeats against.
+const KEYED: usize = 1 << 22;
+
+/// What the checker has seen of one stream. After retention or a repair, unknown facts are `None`.
+#[derive(Default)]
+struct CheckedStream {
+    last: Option<u64>,
+    /// The stream has certainly reached this record.
+    at_least: u64,
+    is_private: Option<bool>,
+    /// For each actor that the log mentions, whether the actor is a member.
+    members: HashMap<String, bool>,
+    /// Whether `members` covers the stream's whole history.
+    has_every_member: bool,
+}
+
+/// Checks record numbers, membership, expectations and keys, one entry after another.
+pub struct StreamChecker {
+    streams: HashMap<StreamId, CheckedStream>,
+    names: HashSet<Vec<u8>>,
+    /// The number of the next stream, unless one may have been created unseen.
+    next: Option<StreamId>,
+    keyed: VecDeque<(OriginalAppend, StreamId)>,
+    /// Every keyed batch after this entry is in `keyed`.
+    keyed_after: GlobalSeq,
+}
+
+impl Default for StreamChecker {
+    fn default() -> Self {
+        let default = CheckedStream {
+            last: Some(0),
+            is_private: Some(false),
+            ..CheckedStream::default()
+        };
+        let (streams, names) = (
+            [(StreamId::DEFAULT, default)].into(),
+            [StreamId::DEFAULT_NAME.into()].into(),
+        );
+        Self {
+            streams,
+            names,
+            next: Some(StreamId(1)),
+            keyed: VecDeque::new(),
+            keyed_after: GlobalSeq(0),
+        }
+    }
+}
+
+impl StreamChecker {
+    /// Notes that the entries up to `through` will not be checked.
+    pub fn skip(&mut self, through: u64) {
+        (self.next, self.keyed_after) = (None, GlobalSeq(through));
+        for stream in self.streams.values_mut() {
+            *stream = CheckedStream {
+                at_least: stream.at_least,
+                is_private: stream.is_private,
+                ..CheckedStream::default()
+            };
+        }
+    }
+
+    /// Checks the entry `seq`. The payload is empty if it is damaged or void.
+    pub fn check(&mut self, entry: &Entry, seq: u64, payload: &[u8]) -> Result<(), String> {
+        match *entry {
+            Entry::Committed { batch, first } => self.commit(
+                &batch,
+                OriginalAppend {
+                    entry: GlobalSeq(seq),
+                    first,
+                },
+                payload,
+            ),
+            Entry::Refused {
+                batch,
+                refusal: Refusal::Repeat(original),
+            } => {
+                let found = self
+                    .keyed
+                    .binary_search_by_key(&original.entry, |(it, _)| it.entry)
+                    .ok();
+                let is_true = found.map_or(original.entry <= self.keyed_after, |at| {
+                    self.keyed[at] == (original, batch.stream())
+                });
+                require(is_true, || {
+                    format!(
+                        "no keyed batch of its stream begins with record {} in entry {}",
+                        original.first, original.entry
+                    )
+                })
+            }
+            Entry::Refused {
+                batch,
+                refusal: Refusal::Mismatch(StreamSeq(said)),
+            } => {
+                let last = self.stream(batch.stream())?.last.unwrap_or(said);
+                require(said == last, || {
+                    format!("its stream is said to end with record {said}, and ends with {last}")
+                })
+            }
+            Entry::StreamChanged(change) => self.change(change, payload),
+            Entry::Hole { .. } => {
+                self.skip(seq);
+                Ok(())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Checks a snapshot's counts against the entries before it.
+    pub fn compare(&self, saved: &StreamTable) -> Result<(), String> {
+        require(self.next.is_none_or(|next| next == saved.next_id()), || {
+            "it has other streams than the log".into()
+        })?;
+        self.streams.iter().try_for_each(|(&id, stream)| {
+            let counted = saved.count(id).map(|count| count.last().0);
+            require(
+                counted >= Some(stream.at_least)
+                    && stream.last.is_none_or(|last| counted == Some(last)),
+                || {
+                    format!(
+                        "its count of stream {} is {counted:?}, and the log has reached {}",
+                        id.0, stream.at_least
+                    )
+                },
+            )
+        })
+    }
+
+    fn stream(&mut self, id: StreamId) -> Result<&mut CheckedStream, String> {
+        require(self.next.is_none_or(|next| id < next), || {
+            format!("there is no stream {}", id.0)
+        })?;
+        Ok(self.streams.entry(id).or_default())
+    }
+
+    fn commit(
+        &mut self,
+        batch: &BatchHeader,
+        place: OriginalAppend,
+        payload: &[u8],
+    ) -> Result<(), String> {
+        if batch.has_any_flag(BatchHeader::KEY) {
+            self.keyed.push_back((place, batch.stream()));
+        }
+        if let Some((forgotten, _)) = (self.keyed.len() > KEYED)
+            .then(|| self.keyed.pop_front())
+            .flatten()
+        {
+            self.keyed_after = self.keyed_after.max(forgotten.entry);
+        }
+        let (stream, first) = (self.stream(batch.stream())?, place.first.0);
+        let last = (first + u64::from(batch.records())).saturating_sub(1);
+        let (before, reached) = (
+            stream.last.replace(last),
+            std::mem::replace(&mut stream.at_least, last),
+        );
+        require(
+            first > reached && before.is_none_or(|it| it + 1 == first),
+            || {
+                format!(
+                    "its records begin with {first}, and {} is next",
+                    reached + 1
+                )
+            },
+        )?;
+        let Some((contents, AppendConditions { expect, key })) =
+            BatchPayload::parse(batch.flags(), payload)
+                .zip(AppendConditions::parse(batch.flags(), payload))
+        else {
+            return Ok(());
+        };
+        let is_member = stream
+            .members
+            .get(contents.actor)
+            .copied()
+            .unwrap_or(!stream.has_every_member);
+        require(is_member || stream.is_private != Some(true), || {
+            format!("{:?} is not a member of its stream", contents.actor)
+        })?;
+        require(
+            expect.is_none_or(|last| last.0.checked_add(1) == Some(first)),
+            || format!("it expected another record than {}", first - 1),
+        )?;
+        require(
+            key.is_none_or(|(_, it)| it == BatchFingerprint::of(contents.records.0, expect)),
+            || "its fingerprint is not that of its records".into(),
+        )
+    }
+
+    fn change(
+        &mut self,
+        StreamChange {
+            kind, stream: id, ..
+        }: StreamChange,
+        text: &[u8],
+    ) -> Result<(), String> {
+        if kind.creates() {
+            let is_new = self
+                .next
+                .replace(StreamId(id.0 + 1))
+                .is_none_or(|next| next == id);
+            let is_private = Some(kind == StreamChangeKind::CreatePrivate);
+            let stream = CheckedStream {
+                last: Some(0),
+                is_private,
+                has_every_member: true,
+                ..CheckedStream::default()
+            };
+            require(self.streams.insert(id, stream).is_none() && is_new, || {
+                format!("stream {} is not the next", id.0)
+            })?;
+            return require(text.is_empty() || self.names.insert(text.into()), || {
+                "it gives a name out again".into()
+            });
+        }
+        let stream = self.stream(id)?;
+        match str::from_utf8(text).unwrap_or_default() {
+            "" => (stream.members, stream.has_every_member) = Default::default(),
+            actor => {
+                _ = stream
+                    .members
+                    .insert(actor.into(), kind == StreamChangeKind::Grant)
+            }
+        }
+        require(stream.is_private != Some(false), || {
+            format!("stream {} is not private", id.0)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use embarcadero_protocol::RawHeader;
+
+    use super::*;
+    use embarcadero_protocol::{
+        ClientIdentity, ClientSeq, HeaderId, LaneId, LaneRequest, PayloadRef, SessionId,
+    };
+
+    /// A batch of one record from `user:a`. With `Batch::EXPECT`, it expects the record `expect`.
+    fn batch(stream: u32, flags: u8, expect: u64) -> (BatchHeader, Vec<u8>) {
+        let mut payload = [
+            ClientIdentity::new(None, "user:a").unwrap().as_bytes(),
+            b"\x01x",
+        ]
+        .concat();
+        let framed = payload.len() - 2;
+        payload.extend(
+            expect
+                .to_le_bytes()
+                .into_iter()
+                .filter(|_| flags & BatchHeader::EXPECT != 0),
+        );
+        payload.resize(
+            payload.len() + AppendConditions::encoded_len(flags & BatchHeader::KEY),
+            7,
+        );
+        AppendConditions::write_fingerprint(flags, &mut payload[framed..]);
+        let (session, client_seq, stream) = (SessionId(0), ClientSeq(1), StreamId(stream));
+        let words = LaneRequest::Batch {
+            session,
+            client_seq,
+            crc: 0,
+            records: 1,
+            stream,
+            flags,
+        }
+        .encode();
+        (
+            BatchHeader::decode(
+                LaneId(0),
+                RawHeader {
+                    position: 0,
+                    payload_at: 0,
+                    len: 1,
+                    words,
+                },
+            )
+            .unwrap(),
+            payload,
+        )
+    }
+
+    /// The first broken rule in entries that are each given as a verb, a stream and a number.
+    fn complaint(story: &str) -> Option<String> {
+        let mut numbering = StreamChecker::default();
+        story.split(", ").zip(1..).find_map(|(step, seq)| {
+            let [verb, stream, number] = step.split(' ').collect::<Vec<_>>()[..] else {
+                panic!("{step}")
+            };
+            let (id, first) = (
+                stream.parse().unwrap(),
+                StreamSeq(number.parse().unwrap_or(0)),
+            );
+            let source = HeaderId {
+                lane: LaneId(0),
+                position: 0,
+            };
+            let change = |kind| {
+                (
+                    Entry::StreamChanged(StreamChange {
+                        source,
+                        kind,
+                        stream: StreamId(id),
+                        payload: PayloadRef::default(),
+                    }),
+                    number.into(),
+                )
+            };
+            let commit = |(batch, payload)| (Entry::Committed { batch, first }, payload);
+            let refuse = |refusal| (Entry::refused(batch(id, 0, 0).0, refusal), Vec::new());
+            let (entry, payload) = match verb {
+                "public" => change(StreamChangeKind::CreatePublic),
+                "private" => change(StreamChangeKind::CreatePrivate),
+                "grant" => change(StreamChangeKind::Grant),
+                "revoke" => change(StreamChangeKind::Revoke),
+                "append" => commit(batch(id, 0, 0)),
+                "keyed" => commit(batch(id, BatchHeader::KEY, 0)),
+                "expecting-0" => commit(batch(id, BatchHeader::EXPECT, 0)),
+                "repeat-1" => refuse(Refusal::Repeat(OriginalAppend {
+                    entry: GlobalSeq(1),
+                    first,
+                })),
+                "mismatch" => refuse(Refusal::Mismatch(first)),
+                _ => (
+                    Entry::Hole {
+                        entries: 1,
+                        records: first.0,
+                    },
+                    Vec::new(),
+                ),
+            };
+            numbering.check(&entry, seq, &payload).err()
+        })
+    }
+
+    #[test]
+    fn each_broken_rule_is_named() {
+        for (story, expected) in [
+            (
+                "public 1 a, append 1 1, append 0 1, append 1 2, mismatch 1 2",
+                None,
+            ),
+            ("append 1 1", Some("no stream 1")),
+            ("append 0 0", Some("1 is next")),
+            ("append 0 1, append 0 1", Some("2 is next")),
+            ("append 0 1, append 0 3", Some("2 is next")),
+            ("append 0 1, hole 0 5, append 0 4", None),
+            ("append 0 1, hole 0 5, append 0 1", Some("2 is next")),
+            ("public 2 a", Some("not the next")),
+            ("public 1 a, public 2 a", Some("a name out again")),
+            ("private 1 a, grant 1 user:a, append 1 1", None),
+            (
+                "private 1 a, grant 1 user:b, append 1 1",
+                Some("not a member"),
+            ),
+            (
+                "private 1 a, grant 1 user:a, revoke 1 user:a, append 1 1",
+                Some("not a member"),
+            ),
+            ("grant 0 user:a", Some("not private")),
+            ("expecting-0 0 1, expecting-0 0 2", Some("expected another")),
+            ("append 0 1, mismatch 0 2", Some("ends with 1")),
+            ("keyed 0 1, repeat-1 0 1", None),
+            ("keyed 0 1, repeat-1 0 2", Some("no keyed batch")),
+            ("append 0 1, repeat-1 0 1", Some("no keyed batch")),
+        ] {
+            let found = complaint(story);
+            let agrees = found.as_ref().map_or(expected.is_none(), |it| {
+                expected.is_some_and(|text| it.contains(text))
+            });
+            assert!(agrees, "{story}: {found:?}");
+        }
+    }
+
+    #[test]
+    fn snapshot_must_count_what_the_log_does() {
+        let (mut numbering, (batch, payload)) = (StreamChecker::default(), batch(0, 0, 0));
+        numbering
+            .check(
+                &Entry::Committed {
+                    batch,
+                    first: StreamSeq(1),
+                },
+                1,
+                &payload,
+            )
+            .unwrap();
+        assert_eq!(
+            [0, 1, 2].map(|count| numbering
+                .compare(&StreamTable::with_default_stream(count))
+                .is_ok()),
+            [false, true, false]
+        );
+    }
+}

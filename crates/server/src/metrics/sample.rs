@@ -1,0 +1,398 @@
+//! One sample of a server's state, and its encoding under the metric names that Prometheus sees.
+
+use std::cmp::Reverse;
+use std::fmt;
+
+use embarcadero_io::net::tls::TlsAcceptor;
+use embarcadero_protocol::admin::CursorInfo;
+use embarcadero_protocol::member_status::{MemberHealth, MemberState};
+use embarcadero_protocol::status::Status;
+use embarcadero_protocol::{Counter, LatencyHistogram};
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, EncodeGaugeValue, NoLabelSet, text};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::registry::Registry;
+
+/// How many cursors get labels of their own. They are the public cursors that are furthest behind.
+const MAX_NAMED_CURSORS: usize = 32;
+
+#[derive(Debug)]
+pub struct MetricsSample {
+    pub status: Status,
+    /// `None` if there is no journal, or if the cursors' streams cannot be queried now.
+    pub cursors: Option<CursorLags>,
+    /// The space on the journal's file system.
+    pub disk: Option<[u64; 2]>,
+    pub is_disk_stalled: bool,
+    /// This server's index among the committee's members.
+    pub member_slot: Option<usize>,
+}
+
+impl MetricsSample {
+    pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+}
+
+/// The part of the cursors' state that a scraper may see.
+#[derive(Debug)]
+pub struct CursorLags {
+    pub count: usize,
+    /// The cursors whose names and stream names may be shown.
+    pub named: Vec<CursorInfo>,
+    pub largest_other_lag: Option<u64>,
+}
+
+impl CursorLags {
+    fn rows(&self) -> Vec<(MetricLabels, u64)> {
+        let labels = |cursor: &str, stream: &str| {
+            [label("cursor", cursor), label("stream", stream)].concat()
+        };
+        let mut named: Vec<_> = self.named.iter().collect();
+        named.sort_by_key(|cursor| Reverse(cursor.lag));
+        let mut rows = Vec::new();
+        for cursor in named.into_iter().take(MAX_NAMED_CURSORS) {
+            let stream = cursor.stream.as_deref().unwrap_or_default();
+            let mut labels = labels(&cursor.name, stream);
+            // An unowned cursor can have the same name and stream as a shared one.
+            if let Some(actor) = &cursor.actor {
+                labels.extend(label("actor", actor));
+            }
+            rows.push((labels, cursor.lag));
+        }
+        if let Some(lag) = self.largest_other_lag {
+            rows.push((labels("", ""), lag));
+        }
+        rows
+    }
+}
+
+/// Renders the body of a scrape. A process that runs only brokers has no `sample`.
+pub fn render(page: Option<MetricsSample>, certificate: Option<&TlsAcceptor>) -> String {
+    let mut registry = Registry::default();
+    if let Some(page) = page {
+        registry.register_collector(Box::new(page));
+    }
+    let expiry = certificate.map(|tls| {
+        (
+            label("file", tls.certificate_path().display()),
+            tls.expiry_unix_seconds(),
+        )
+    });
+    registry.register_collector(Box::new(CertificateExpiry(expiry)));
+    let mut body = String::new();
+    text::encode(&mut body, &registry).expect("a string takes any text");
+    body
+}
+
+/// The time series of the certificate's expiry, which only a process with TLS has.
+#[derive(Debug)]
+struct CertificateExpiry(Option<(MetricLabels, u64)>);
+
+impl Collector for CertificateExpiry {
+    fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
+        MetricsEncoder(encoder).gauges(
+            "embarcadero_certificate_expiry_timestamp_seconds",
+            "When the TLS certificate that is in use expires.",
+            self.0.iter().cloned(),
+        )
+    }
+}
+
+/// A counter's name, without the `_total` that the encoder adds.
+fn counter_name(counter: Counter, plain: &str) -> String {
+    let order5 = match counter {
+        Counter::Order5RetryRequests => "retry_requests",
+        Counter::Order5RetriesReceived => "retries_received",
+        Counter::Order5RetriesSucceeded => "retries_succeeded",
+        Counter::Invalidated => "clients_invalidated",
+        Counter::DroppedOnInvalidation => "batches_dropped_on_invalidation",
+        Counter::Order5Held => "extended_hold_buffer_size",
+        _ => return format!("embarcadero_{plain}"),
+    };
+    format!("sequencer_order5_{order5}")
+}
+
+type MetricLabels = Vec<(&'static str, String)>;
+
+fn label(key: &'static str, value: impl ToString) -> MetricLabels {
+    vec![(key, value.to_string())]
+}
+
+struct MetricsEncoder<'a>(DescriptorEncoder<'a>);
+
+impl MetricsEncoder<'_> {
+    fn gauge(&mut self, name: &str, help: &str, value: u64) -> fmt::Result {
+        self.0
+            .encode_descriptor(name, help, None, MetricType::Gauge)?
+            .encode_gauge(&value)
+    }
+
+    fn counter(&mut self, name: &str, help: &str, value: u64) -> fmt::Result {
+        self.0
+            .encode_descriptor(name, help, None, MetricType::Counter)?
+            .encode_counter::<NoLabelSet, _, u64>(&value, None)
+    }
+
+    fn gauges(
+        &mut self,
+        name: &str,
+        help: &str,
+        mut rows: impl Iterator<Item = (MetricLabels, impl EncodeGaugeValue)>,
+    ) -> fmt::Result {
+        let mut family = self
+            .0
+            .encode_descriptor(name, help, None, MetricType::Gauge)?;
+        rows.try_for_each(|(labels, value)| family.encode_family(&labels)?.encode_gauge(&value))
+    }
+
+    fn counters(
+        &mut self,
+        name: &str,
+        help: &str,
+        mut rows: impl Iterator<Item = (MetricLabels, u64)>,
+    ) -> fmt::Result {
+        let mut family = self
+            .0
+            .encode_descriptor(name, help, None, MetricType::Counter)?;
+        rows.try_for_each(|(labels, value)| {
+            family
+                .encode_family(&labels)?
+                .encode_counter::<NoLabelSet, _, u64>(&value, None)
+        })
+    }
+
+    fn members(&mut self, status: &Status) -> fmt::Result {
+        let each = |value: fn(&MemberHealth, u64) -> u64| {
+            let row = move |it: &MemberHealth| {
+                (label("member", &it.name), value(it, status.committed_seq.0))
+            };
+            status.members.iter().map(row)
+        };
+        self.gauges(
+            "embarcadero_member_up",
+            "One if the active member finds this one alive.",
+            each(|it, _| (it.state != MemberState::Down).into()),
+        )?;
+        self.gauges(
+            "embarcadero_member_active",
+            "One for the member that orders.",
+            each(|it, _| (it.state == MemberState::Active).into()),
+        )?;
+        self.gauges(
+            "embarcadero_member_lag_entries",
+            "Ordered entries that a member's journal lacks.",
+            each(|it, committed| committed.saturating_sub(it.synced_seq)),
+        )?;
+        let sound = match &status.members[..] {
+            [] => usize::from(status.journal && status.durable_waits.is_none()),
+            members => members
+                .iter()
+                .filter(|it| it.journal_problem().is_none())
+                .count(),
+        };
+        self.gauge(
+            "embarcadero_journals",
+            "Journals that take new entries.",
+            sound as u64,
+        )?;
+        self.gauge(
+            "embarcadero_journals_needed",
+            "How many must, for any to be durable.",
+            status.copies as u64,
+        )
+    }
+
+    fn histogram(&mut self, name: &str, help: &str, times: &LatencyHistogram) -> fmt::Result {
+        let buckets: Vec<_> = times
+            .buckets()
+            .map(|(bound, count)| (bound.map_or(f64::INFINITY, |it| it.as_secs_f64()), count))
+            .collect();
+        let (sum, count) = (times.nanoseconds as f64 / 1e9, times.counts.iter().sum());
+        self.0
+            .encode_descriptor(name, help, None, MetricType::Histogram)?
+            .encode_histogram::<NoLabelSet>(sum, count, &buckets, None)
+    }
+}
+
+impl Collector for MetricsSample {
+    fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
+        let (
+            Self {
+                status,
+                cursors,
+                disk,
+                is_disk_stalled,
+                member_slot: seat,
+            },
+            mut out,
+        ) = (self, MetricsEncoder(encoder));
+        let about = [
+            ("version", env!("CARGO_PKG_VERSION")),
+            ("log", &status.log),
+            ("backing", &status.region.backing),
+            (
+                "member",
+                seat.map_or(&status.active, |seat| &status.members[seat].name),
+            ),
+        ];
+        let about = about.map(|(key, value)| (key, value.to_owned())).to_vec();
+        out.gauges(
+            "embarcadero_info",
+            "What is running.",
+            [(about, 1u64)].into_iter(),
+        )?;
+
+        for &(counter, plain) in Counter::ALL {
+            use Counter::*;
+            let (name, help, value) = (
+                counter_name(counter, plain),
+                counter.meaning(),
+                status.counters[counter],
+            );
+            match counter {
+                Refused => out.counters(
+                    &name,
+                    help,
+                    status
+                        .refusals
+                        .iter()
+                        .map(|(code, &count)| (label("code", code), count)),
+                ),
+                Admitted => out.counters(
+                    &name,
+                    help,
+                    status
+                        .shards
+                        .iter()
+                        .zip(0..)
+                        .map(|(it, index)| (label("shard", index), it.admitted)),
+                ),
+                Held | Order5Held | Sessions | DiskFull | CutOff | Streams | Keys | LogRecords => {
+                    out.gauge(&name, help, value)
+                }
+                _ => out.counter(&name, help, value),
+            }?;
+        }
+
+        let (committed, region) = (status.committed_seq.0, &status.region);
+        let unsynced = if status.journal {
+            committed - status.durable_seq.0
+        } else {
+            0
+        };
+        let [free, size] = [0, 1].map(|it| disk.map(|bytes| bytes[it]));
+        for (name, help, value) in [
+            (
+                "term",
+                "The sequencer's term, which grows with each takeover or adoption of the region.",
+                Some(status.term),
+            ),
+            (
+                "committed_seq",
+                "The last entry that is ordered.",
+                Some(committed),
+            ),
+            (
+                "durable_seq",
+                "The last entry that is on disk.",
+                status.journal.then_some(status.durable_seq.0),
+            ),
+            (
+                "unsynced_entries",
+                "Entries that wait for the disk.",
+                Some(unsynced),
+            ),
+            (
+                "disk_free_bytes",
+                "Free space on the journal's file system.",
+                free,
+            ),
+            (
+                "disk_size_bytes",
+                "The size of the journal's file system.",
+                size,
+            ),
+            (
+                "disk_stalled",
+                "One while the journal waits for a disk that does not respond.",
+                Some((*is_disk_stalled).into()),
+            ),
+            (
+                "lanes",
+                "Lanes for publishers and brokers.",
+                Some(region.lanes.into()),
+            ),
+            (
+                "lanes_in_use",
+                "Lanes that have an owner.",
+                Some(region.lanes_in_use as u64),
+            ),
+            (
+                "lanes_quarantined",
+                "Lanes that hold garbage.",
+                Some(region.lanes_quarantined as u64),
+            ),
+            (
+                "backlog_headers",
+                "Headers in lanes that no collector has taken yet.",
+                Some(status.lanes.iter().map(|it| it.backlog).sum()),
+            ),
+            (
+                "reliable_readers",
+                "Readers that can hold publishers back.",
+                Some(status.reliable_readers as u64),
+            ),
+            (
+                "reader_lag_entries",
+                "Entries that the slowest reliable reader has yet to read.",
+                Some(status.reliable_lag),
+            ),
+            (
+                "reader_seq",
+                "The last entry that the slowest reliable reader has read.",
+                status
+                    .reliable_process
+                    .map(|_| committed - status.reliable_lag),
+            ),
+            (
+                "cursors",
+                "Named cursors.",
+                cursors.as_ref().map(|it| it.count as u64),
+            ),
+            (
+                "region_deleted",
+                "One if no new client can find the region.",
+                Some(region.is_deleted().into()),
+            ),
+        ] {
+            value.map_or(Ok(()), |value| {
+                out.gauge(&format!("embarcadero_{name}"), help, value)
+            })?;
+        }
+
+        out.members(status)?;
+        let lanes = status
+            .lanes
+            .iter()
+            .map(|it| (label("lane", it.lane), it.fill));
+        out.gauges(
+            "embarcadero_lane_fill_ratio",
+            "The share of a lane that cannot be reused yet.",
+            lanes,
+        )?;
+        out.gauges(
+            "embarcadero_cursor_lag_records",
+            "Records after a cursor, for those furthest behind. Empty labels stand for all that are not named.",
+            cursors.iter().flat_map(CursorLags::rows),
+        )?;
+        out.histogram(
+            "embarcadero_commit_latency_seconds",
+            "From the first sight of a header to its verdict, sampled.",
+            &status.commit_latency,
+        )?;
+        out.histogram(
+            "embarcadero_sync_latency_seconds",
+            "Writing and syncing one group of the journal.",
+            &status.sync_latency,
+        )
+    }
+}

@@ -1,0 +1,188 @@
+//! The state that is stored in payloads, and that the sequencer does not need: clients' progress,
+//! cursors and tokens. The timeline is kept with them.
+
+use std::collections::BTreeMap;
+
+use embarcadero_protocol::{
+    Checkpoint, Entry, EntryWords, MetadataRecord, ReadScope, StreamChangeKind, StreamId,
+};
+use embarcadero_sequencer::streams::StreamTable;
+use embarcadero_storage::journal::{LogPosition, Timeline};
+use serde::{Deserialize, Serialize};
+
+use super::client_progress::ClientProgress;
+use super::cursors::SavedCursors;
+use super::tokens::{HighestTokenPrivilege, TokenStore, TokenStoreV3};
+
+/// The metadata of a log, as the result of applying its entries in order.
+#[derive(Default, Serialize, Deserialize)]
+pub struct MetadataState {
+    /// The records so far, in all streams.
+    pub records: u64,
+    last_stream: StreamId,
+    pub clients: ClientProgress,
+    pub cursors: SavedCursors,
+    pub tokens: TokenStore,
+    /// Also set once entries are lost, since a stream whose creation is lost becomes private.
+    pub may_have_private_stream: bool,
+    pub timeline: Timeline,
+}
+
+/// [`MetadataState`] as snapshots of version 3 store it.
+#[derive(Deserialize)]
+pub struct MetadataStateV3 {
+    records: u64,
+    last_stream: StreamId,
+    clients: ClientProgress,
+    cursors: BTreeMap<(String, ReadScope), u64>,
+    tokens: TokenStoreV3,
+}
+
+/// [`MetadataState`] as snapshots of versions 1 and 2 store it.
+#[derive(Deserialize)]
+pub struct MetadataStateV2(
+    u64,
+    BTreeMap<u32, (u32, Checkpoint)>,
+    BTreeMap<String, u64>,
+    TokenStoreV3,
+);
+
+impl From<MetadataStateV2> for MetadataStateV3 {
+    fn from(MetadataStateV2(records, checkpoints, cursors, tokens): MetadataStateV2) -> Self {
+        let cursors = cursors
+            .into_iter()
+            .map(|(name, position)| ((name, ReadScope::DEFAULT), position))
+            .collect();
+        Self {
+            records,
+            last_stream: StreamId::DEFAULT,
+            clients: checkpoints.into(),
+            cursors,
+            tokens,
+        }
+    }
+}
+
+impl MetadataStateV3 {
+    /// The result's highest token privilege covers only the tokens that still exist.
+    pub fn upgrade(self, streams: &StreamTable, timeline: Timeline) -> MetadataState {
+        let tokens = TokenStore::from(self.tokens);
+        let mut cursors = SavedCursors::default();
+        for ((name, scope), position) in self.cursors {
+            cursors.set_unowned(name, scope, position, &tokens);
+        }
+        MetadataState {
+            records: self.records,
+            last_stream: self.last_stream,
+            clients: self.clients,
+            cursors,
+            tokens,
+            may_have_private_stream: streams.has_private(),
+            timeline,
+        }
+    }
+}
+
+impl MetadataState {
+    /// The metadata of a log whose entries up to this position are all lost.
+    pub fn after_lost_entries(point: LogPosition) -> Self {
+        let mut registry = Self {
+            records: point.records,
+            timeline: Timeline::starting_at(point, 0),
+            ..Self::default()
+        };
+        registry.apply_lost_entries();
+        registry
+    }
+
+    /// Whether the log is known never to have had a token or a private stream.
+    pub fn is_public(&self) -> bool {
+        self.tokens.highest_privilege == HighestTokenPrivilege::None
+            && !self.may_have_private_stream
+    }
+
+    /// Whether there is any stream beside the default one.
+    pub fn has_streams(&self) -> bool {
+        self.last_stream != StreamId::DEFAULT
+    }
+
+    /// Applies one entry. A void entry has an empty payload.
+    #[inline]
+    pub fn apply(&mut self, words: &EntryWords, payload: &[u8]) {
+        match Entry::decode_committed(words) {
+            Some((batch, first)) => {
+                self.last_stream = self.last_stream.max(batch.stream());
+                self.timeline.apply_batch(words);
+                self.clients.apply_batch(&batch, first, payload);
+            }
+            None => self.apply_control_entry(words, payload),
+        }
+        self.records += Entry::extent(words).1;
+    }
+
+    fn apply_control_entry(&mut self, words: &EntryWords, payload: &[u8]) {
+        let Some((entry, time)) = Entry::decode(*words) else {
+            return;
+        };
+        self.timeline.apply(&entry, time);
+        match entry {
+            Entry::Metadata { .. } if payload.is_empty() => self.tokens.suspend_all(),
+            Entry::Metadata { .. } => {
+                if let Some(memo) = MetadataRecord::decode(payload) {
+                    self.apply_record(memo);
+                }
+            }
+            Entry::Hole { .. } => self.apply_lost_entries(),
+            Entry::StreamChanged(change) => {
+                self.last_stream = self.last_stream.max(change.stream);
+                self.may_have_private_stream |= change.kind == StreamChangeKind::CreatePrivate;
+            }
+            _ => self.clients.apply(&entry, payload, self.last_stream),
+        }
+    }
+
+    fn apply_lost_entries(&mut self) {
+        self.tokens.suspend_all();
+        self.may_have_private_stream = true;
+    }
+
+    /// Whether a repair has given up the scope's stream. The next stream to get its number must not
+    /// inherit its cursors.
+    fn is_lost(&self, scope: ReadScope) -> bool {
+        matches!(scope, ReadScope::Stream(stream) if stream > self.last_stream)
+    }
+
+    pub fn apply_record(&mut self, memo: MetadataRecord) {
+        match memo {
+            MetadataRecord::SetOwnedCursor { key, .. } if self.is_lost(key.scope) => {}
+            MetadataRecord::SetOwnedCursor { key, position } => self.cursors.set(key, position),
+            MetadataRecord::DeleteOwnedCursors(keys) => {
+                for key in &keys {
+                    self.cursors.delete(key);
+                }
+            }
+            MetadataRecord::CreateToken(token) => self.tokens.create(token),
+            MetadataRecord::RevokeToken { name } => self.tokens.revoke(&name),
+            MetadataRecord::ResumeToken { name } => self.tokens.resume(&name),
+            MetadataRecord::SetDefaultCursor { name, position } => {
+                self.cursors
+                    .set_unowned(name, ReadScope::DEFAULT, position, &self.tokens);
+            }
+            MetadataRecord::SetCursor { scope, .. } if self.is_lost(scope) => {}
+            MetadataRecord::SetCursor {
+                name,
+                scope,
+                position,
+            } => {
+                self.cursors
+                    .set_unowned(name, scope, position, &self.tokens);
+            }
+            MetadataRecord::DeleteCursors { name } => {
+                self.cursors.unowned.retain(|(it, _), _| *it != name)
+            }
+            MetadataRecord::DeleteCursor { name, scope } => {
+                self.cursors.unowned.remove(&(name, scope));
+            }
+        }
+    }
+}

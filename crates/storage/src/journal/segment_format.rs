@@ -1,0 +1,253 @@
+//! The byte layout of a segment. All but the payloads is in little-endian 64-bit words.
+//!
+//! ```text
+//! segment  = segment header, frame…
+//! frame    = frame header, entry…, payload…
+//! ```
+//!
+//! Every byte is under exactly one CRC32C: a header's own, the frame's for its entries, or the
+//! publisher's for a payload.
+
+use embarcadero_protocol::{Entry, EntryWords, LogTime, crc32c};
+use serde::{Deserialize, Serialize};
+
+/// The format version of segments, and of the entries and payloads in them.
+pub const VERSION: u64 = 1;
+const MAGIC: u64 = u64::from_le_bytes(*b"EMBRCSEG");
+const SUFFIX: &str = ".segment";
+
+pub const ENTRY_LEN: usize = size_of::<EntryWords>();
+
+/// The file name of the segment with this number.
+pub fn segment_name(number: u64) -> String {
+    format!("{number:012}{SUFFIX}")
+}
+
+/// The inverse of [`segment_name`].
+pub fn segment_number(name: &str) -> Option<u64> {
+    name.strip_suffix(SUFFIX)?
+        .parse()
+        .ok()
+        .filter(|&number| segment_name(number) == name)
+}
+
+/// A position between two entries, given as the totals of all entries before it. Each total grows
+/// along the log, so a binary search can use any of them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LogPosition {
+    /// The last entry's `global_seq`.
+    pub seq: u64,
+    /// The records so far, in all streams.
+    pub records: u64,
+    /// The last entry's time.
+    pub time: LogTime,
+}
+
+impl LogPosition {
+    /// No log counts this far, so sums of numbers below this limit cannot overflow.
+    pub(super) const LIMIT: u64 = 1 << 56;
+
+    pub(super) fn is_in_range(&self) -> bool {
+        self.seq.max(self.records) < Self::LIMIT
+    }
+
+    /// The position after an entry from an untrusted source, or `None` if no log can have that
+    /// entry here.
+    #[inline]
+    pub fn checked_after(mut self, entry: &EntryWords) -> Option<Self> {
+        if !Entry::has_valid_numbers(entry) {
+            return None;
+        }
+        self.advance(entry);
+        self.is_in_range().then_some(self)
+    }
+
+    /// Moves past an entry.
+    #[inline]
+    pub fn advance(&mut self, entry: &EntryWords) {
+        let (entries, records) = Entry::extent(entry);
+        *self = Self {
+            seq: self.seq + entries,
+            records: self.records + records,
+            time: LogTime(entry[7]),
+        };
+    }
+}
+
+#[inline]
+pub fn read_words<const N: usize>(bytes: &[u8]) -> [u64; N] {
+    let words = &bytes.as_chunks().0[..N];
+    std::array::from_fn(|i| u64::from_le_bytes(words[i]))
+}
+
+#[inline]
+pub fn write_words(words: &[u64], into: &mut [u8]) {
+    into.as_chunks_mut()
+        .0
+        .iter_mut()
+        .zip(words)
+        .for_each(|(to, word)| *to = word.to_le_bytes());
+}
+
+/// Encodes a header, and ends it with the CRC32C of its other bytes.
+fn encode_with_checksum<const LEN: usize>(words: &[u64]) -> [u8; LEN] {
+    let mut bytes = [0; LEN];
+    write_words(words, &mut bytes);
+    let crc = crc32c(&bytes[..LEN - 4]);
+    bytes[LEN - 4..].copy_from_slice(&crc.to_le_bytes());
+    bytes
+}
+
+fn decode_checked<const N: usize>(bytes: &[u8]) -> Option<[u64; N]> {
+    let (body, crc) = bytes.get(..N * 8)?.split_last_chunk()?;
+    (crc32c(body) == u32::from_le_bytes(*crc)).then(|| read_words(bytes))
+}
+
+/// The header at the start of a segment's file.
+#[derive(Clone, Copy, Debug)]
+pub struct SegmentHeader {
+    /// The log's id.
+    pub log_id: u128,
+    /// Segments are numbered consecutively from 1.
+    pub number: u64,
+    /// The first word of each frame in the segment. The marker is random, so that no publisher can
+    /// forge a frame inside a payload.
+    pub marker: u64,
+    /// The position before the segment's first entry.
+    pub start: LogPosition,
+}
+
+impl SegmentHeader {
+    /// The header's length in bytes, which is also the offset of the first frame.
+    pub const LEN: u64 = 80;
+
+    /// The header's bytes, including their checksum.
+    pub fn encode(&self) -> [u8; Self::LEN as usize] {
+        let Self {
+            log_id: log,
+            number,
+            marker,
+            start: LogPosition { seq, records, time },
+        } = *self;
+        encode_with_checksum(&[
+            MAGIC,
+            VERSION,
+            log as u64,
+            (log >> 64) as u64,
+            number,
+            marker,
+            seq,
+            records,
+            time.0,
+        ])
+    }
+
+    /// Returns the header and the segment's format version, or `None` if the bytes are damaged.
+    pub(super) fn decode(bytes: &[u8]) -> Option<(Self, u64)> {
+        let [
+            MAGIC,
+            version,
+            low,
+            high,
+            number,
+            marker,
+            seq,
+            records,
+            time,
+            _,
+        ] = decode_checked(bytes)?
+        else {
+            return None;
+        };
+        let (log, time) = (u128::from(high) << 64 | u128::from(low), LogTime(time));
+        let start = LogPosition { seq, records, time };
+        (start.is_in_range() || version != VERSION).then_some((
+            Self {
+                log_id: log,
+                number,
+                marker,
+                start,
+            },
+            version,
+        ))
+    }
+}
+
+/// The header of a frame, which precedes the frame's entries and their payloads.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "docs/storage.md has the format")]
+pub struct FrameHeader {
+    /// The frame's offset in its file. A copy of the header at any other offset is not a frame.
+    pub offset: u64,
+    pub start: LogPosition,
+    /// Every entry up to this one was on disk before the frame was written.
+    pub synced: u64,
+    pub entries: u32,
+    pub payload_bytes: u32,
+    pub entries_crc: u32,
+}
+
+impl FrameHeader {
+    /// The header's length in bytes.
+    pub const LEN: usize = 64;
+
+    /// The header's bytes, for a segment with this marker.
+    pub fn encode(&self, marker: u64) -> [u8; Self::LEN] {
+        let Self {
+            offset,
+            start: LogPosition { seq, records, time },
+            synced,
+            ..
+        } = *self;
+        let sizes = u64::from(self.payload_bytes) << 32 | u64::from(self.entries);
+        encode_with_checksum(&[
+            marker,
+            offset,
+            seq,
+            records,
+            time.0,
+            synced,
+            sizes,
+            self.entries_crc.into(),
+        ])
+    }
+
+    /// Returns `None` unless the bytes are an intact header for this segment and this offset.
+    pub fn decode(bytes: &[u8], marker: u64, offset: u64) -> Option<Self> {
+        let [
+            its_marker,
+            its_offset,
+            seq,
+            records,
+            time,
+            synced,
+            sizes,
+            crcs,
+        ] = decode_checked(bytes)?;
+        let start = LogPosition {
+            seq,
+            records,
+            time: LogTime(time),
+        };
+        let is_possible = sizes as u32 > 0 && start.is_in_range() && synced < LogPosition::LIMIT;
+        (its_marker == marker && its_offset == offset && is_possible).then_some(Self {
+            offset,
+            start,
+            synced,
+            entries: sizes as u32,
+            payload_bytes: (sizes >> 32) as u32,
+            entries_crc: crcs as u32,
+        })
+    }
+
+    /// The file offsets of the frame's entries.
+    pub fn entries_range(&self) -> std::ops::Range<u64> {
+        let start = self.offset + Self::LEN as u64;
+        start..start + u64::from(self.entries) * ENTRY_LEN as u64
+    }
+
+    /// The file offset at which the frame ends and the next one begins.
+    pub fn end(&self) -> u64 {
+        self.entries_range().end + u64::from(self.payload_bytes)
+    }
+}

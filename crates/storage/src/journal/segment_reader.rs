@@ -1,0 +1,375 @@
+//! Reads one segment: loads and checks the frame at an offset, or finds a frame from any offset.
+//!
+//! A frame can be recognised wherever a search lands, so a segment is its own index.
+
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use embarcadero_protocol::{Entry, EntryWords, Error, Result, crc32c};
+
+use super::file_format::unknown_version;
+use super::segment_format::{ENTRY_LEN, FrameHeader, VERSION, read_words};
+use super::{Disk, DiskFile, LogPosition, SegmentHeader, damaged_at, segment_name};
+
+/// Bytes read beyond a frame, so that small frames do not cost a system call each.
+const READ_AHEAD: usize = 128 << 10;
+/// Bytes read at once while searching for a frame.
+const PROBE_LEN: u64 = 16 << 10;
+/// The unit that is lost with one bad sector.
+const BLOCK_LEN: u64 = 4096;
+
+/// How much of the file is read along with a frame's entries.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ReadExtent {
+    /// The frame's payloads, and some of the file after the frame.
+    FrameAndAhead,
+    /// The frame's payloads.
+    FrameOnly,
+    /// Nothing, not even the payloads. A small frame is still read whole, with read-ahead.
+    EntriesOnly,
+}
+
+/// An open segment, with a buffer that holds the frame that was loaded last.
+pub struct SegmentReader {
+    pub header: SegmentHeader,
+    pub path: PathBuf,
+    pub file: Arc<dyn DiskFile>,
+    buffer: Vec<u8>,
+    /// The part of the file that is in the buffer.
+    buffered: Range<u64>,
+    /// The first block of the buffer that the disk could not read. Such blocks are zeros in the
+    /// buffer.
+    unreadable: Option<u64>,
+}
+
+/// One entry of the loaded frame, and the file offset of its payload.
+#[derive(Clone, Copy, Default)]
+pub struct FrameEntry {
+    pub words: EntryWords,
+    payload_at: u64,
+}
+
+/// The entries of the loaded frame that have not been returned yet.
+#[derive(Clone, Default)]
+pub struct UnreadEntries {
+    entries: Range<u64>,
+    payload_at: u64,
+}
+
+impl UnreadEntries {
+    pub fn of(frame: &FrameHeader) -> Self {
+        Self {
+            entries: frame.entries_range(),
+            payload_at: frame.entries_range().end,
+        }
+    }
+}
+
+fn payload_len(entry: &EntryWords) -> u64 {
+    Entry::payload(entry).map_or(0, |(_, payload)| payload.len.into())
+}
+
+impl SegmentReader {
+    /// Opens a segment and checks its header. Returns `None` if the file does not exist.
+    pub fn open(disk: &dyn Disk, log: u128, number: u64) -> Result<Option<Self>> {
+        let Some(mut segment) = Self::open_unchecked(disk, log, number)? else {
+            return Ok(None);
+        };
+        let header = SegmentHeader::decode(segment.read(0, SegmentHeader::LEN, 0)?);
+        segment.header = match header {
+            None => return Err(segment.damage_at(0, "its header fails its checksum")),
+            Some((_, version)) if version != VERSION => {
+                return Err(unknown_version(&segment.path, version, VERSION));
+            }
+            Some((header, _)) if (header.log_id, header.number) == (log, number) => header,
+            Some(_) => return Err(segment.damage_at(0, "it is another log's, or has been renamed")),
+        };
+        Ok(Some(segment))
+    }
+
+    /// Opens a segment without reading its header. The `header` field has no marker and no start.
+    pub fn open_unchecked(disk: &dyn Disk, log: u128, number: u64) -> Result<Option<Self>> {
+        let name = segment_name(number);
+        let header = SegmentHeader {
+            log_id: log,
+            number,
+            marker: 0,
+            start: LogPosition::default(),
+        };
+        let segment = |file| Self {
+            header,
+            path: disk.path(&name),
+            file,
+            buffer: Vec::new(),
+            buffered: 0..0,
+            unreadable: None,
+        };
+        Ok(disk.find(&name)?.map(segment))
+    }
+
+    pub fn size(&self) -> Result<u64> {
+        self.file.size().map_err(Error::file("examine", &self.path))
+    }
+
+    pub fn damage_at(&self, offset: u64, why: impl std::fmt::Display) -> Error {
+        let error = damaged_at(&self.path, offset, why);
+        self.unreadable.into_iter().fold(error, |error, at| {
+            error.with_consequence(format_args!("the disk cannot read offset {at}"))
+        })
+    }
+
+    /// Returns `len` bytes at `offset`, or fewer if the file ends. If they are not in the buffer,
+    /// `ahead` more bytes are read along with them.
+    pub fn read(&mut self, offset: u64, len: u64, ahead: usize) -> Result<&[u8]> {
+        if offset < self.buffered.start || offset + len > self.buffered.end {
+            let wanted = len as usize + ahead;
+            self.buffer.resize(self.buffer.len().max(wanted), 0);
+            (self.buffered, self.unreadable) = (0..0, None);
+            let read = match self.file.read(offset, &mut self.buffer[..wanted]) {
+                Err(error) if error.raw_os_error() == Some(nix::libc::EIO) => {
+                    self.read_by_blocks(offset, wanted)
+                }
+                read => read,
+            };
+            self.buffered = offset..offset + read.map_err(Error::file("read", &self.path))? as u64;
+        }
+        Ok(self.bytes(offset..self.buffered.end.min(offset + len)))
+    }
+
+    #[cold]
+    fn read_by_blocks(&mut self, offset: u64, len: usize) -> std::io::Result<usize> {
+        let (mut at, end) = (offset, self.file.size()?.clamp(offset, offset + len as u64));
+        while at < end {
+            let next = (at + 1).next_multiple_of(BLOCK_LEN).min(end);
+            let block = &mut self.buffer[(at - offset) as usize..(next - offset) as usize];
+            if self.file.read(at, block).is_err() {
+                block.fill(0);
+                self.unreadable.get_or_insert(at);
+            }
+            at = next;
+        }
+        Ok((end - offset) as usize)
+    }
+
+    /// The bytes at these file offsets, which must be in the buffer.
+    #[inline]
+    pub fn bytes(&self, range: Range<u64>) -> &[u8] {
+        &self.buffer[(range.start - self.buffered.start) as usize..]
+            [..(range.end - range.start) as usize]
+    }
+
+    /// Discards the bytes that were read ahead. They may be a torn tail that has been cut since.
+    pub fn clear_buffer(&mut self) {
+        self.buffered = 0..0;
+    }
+
+    /// Takes over the buffer of a segment that is no longer read, to save an allocation.
+    pub fn reuse_buffer_of(&mut self, earlier: &mut Self) {
+        (self.buffer, self.buffered) = (std::mem::take(&mut earlier.buffer), 0..0);
+        earlier.clear_buffer();
+    }
+
+    pub fn header_at(&mut self, offset: u64) -> Result<Option<FrameHeader>> {
+        let marker = self.header.marker;
+        Ok(FrameHeader::decode(
+            self.read(offset, FrameHeader::LEN as u64, 0)?,
+            marker,
+            offset,
+        ))
+    }
+
+    /// Reads the frame that must be at `offset` and begin at `start`, and checks everything but
+    /// its payloads.
+    pub fn load_frame(
+        &mut self,
+        offset: u64,
+        start: LogPosition,
+        reach: ReadExtent,
+    ) -> Result<FrameHeader> {
+        let Some(frame) = self.header_at(offset)?.filter(|frame| frame.start == start) else {
+            let what = if offset >= self.size()? {
+                "the file ends"
+            } else {
+                "a frame's header is damaged"
+            };
+            return Err(self.damage_at(
+                offset,
+                format_args!("{what} where entry {} should be", start.seq + 1),
+            ));
+        };
+        let (len, ahead) = match (reach, frame.end() - offset) {
+            (ReadExtent::FrameOnly, len) => (len, 0),
+            (ReadExtent::EntriesOnly, PROBE_LEN..) => (frame.entries_range().end - offset, 0),
+            // After a large frame, bytes that were read ahead would only be read again.
+            (_, len @ PROBE_LEN..) => (len, FrameHeader::LEN),
+            (_, len) => (len, READ_AHEAD),
+        };
+        // A damaged length must not make the buffer larger than the file.
+        let readable = if len > READ_AHEAD as u64 {
+            len.min(self.size()?.saturating_sub(offset))
+        } else {
+            len
+        };
+        if (self.read(offset, readable, ahead)?.len() as u64) < len {
+            return Err(self.damage_at(self.buffered.end, "the file ends in the middle of a frame"));
+        }
+        let entries = self.bytes(frame.entries_range());
+        let (mut payloads, mut end, mut is_possible) = (0, start, true);
+        for entry in entries.chunks_exact(ENTRY_LEN).map(read_words) {
+            let (count, records) = Entry::extent(&entry);
+            (end.seq, end.records) = (
+                end.seq.saturating_add(count),
+                end.records.saturating_add(records),
+            );
+            (payloads, is_possible) = (
+                payloads + payload_len(&entry),
+                is_possible && Entry::has_valid_numbers(&entry),
+            );
+        }
+        if crc32c(entries) != frame.entries_crc
+            || payloads != u64::from(frame.payload_bytes)
+            || !(is_possible && end.is_in_range())
+        {
+            let why = format!("the entries from {} on fail their checksum", start.seq + 1);
+            return Err(self.damage_at(frame.entries_range().start, why));
+        }
+        Ok(frame)
+    }
+
+    /// The next entry of the loaded frame.
+    #[inline]
+    pub fn next_entry(&self, unread: &mut UnreadEntries) -> Option<FrameEntry> {
+        let at = Some(unread.entries.start).filter(|&at| at < unread.entries.end)?;
+        unread.entries.start += ENTRY_LEN as u64;
+        let stored = FrameEntry {
+            words: read_words(self.bytes(at..unread.entries.start)),
+            payload_at: unread.payload_at,
+        };
+        unread.payload_at += payload_len(&stored.words);
+        Some(stored)
+    }
+
+    /// The payload of an entry of the loaded frame, without checking it.
+    #[inline]
+    pub fn payload(&self, stored: &FrameEntry) -> &[u8] {
+        self.bytes(stored.payload_at..stored.payload_at + payload_len(&stored.words))
+    }
+
+    /// Checks the payload of the entry whose number is `seq`.
+    #[inline]
+    pub fn check_payload(&self, stored: &FrameEntry, seq: u64) -> Result<()> {
+        match Entry::payload(&stored.words) {
+            Some((_, payload)) if !payload.crc_matches(self.payload(stored)) => {
+                let why = format!(
+                    "the {} bytes of entry {seq} fail their checksum",
+                    payload.len
+                );
+                Err(self.damage_at(stored.payload_at, why))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Like `load_frame`, but checks the payloads too. Also returns the position after the frame.
+    pub fn load_checked_frame(
+        &mut self,
+        offset: u64,
+        mut point: LogPosition,
+    ) -> Result<(FrameHeader, LogPosition)> {
+        let frame = self.load_frame(offset, point, ReadExtent::FrameAndAhead)?;
+        let mut unread = UnreadEntries::of(&frame);
+        while let Some(stored) = self.next_entry(&mut unread) {
+            point.advance(&stored.words);
+            self.check_payload(&stored, point.seq)?;
+        }
+        Ok((frame, point))
+    }
+
+    /// Like `load_checked_frame`, but also returns the frame's bytes, all of which are checked.
+    pub fn load_frame_bytes(
+        &mut self,
+        offset: u64,
+        start: LogPosition,
+    ) -> Result<(FrameHeader, LogPosition, &[u8])> {
+        let (frame, end) = self.load_checked_frame(offset, start)?;
+        // The header was decoded from an earlier read than the one that filled the buffer.
+        let bytes = self.bytes(offset..frame.end());
+        if bytes[..FrameHeader::LEN] != frame.encode(self.header.marker) {
+            return Err(self.damage_at(offset, "a frame's header has changed while it was read"));
+        }
+        Ok((frame, end, bytes))
+    }
+
+    /// The first intact frame header that begins among these offsets.
+    pub fn find_frame(&mut self, offsets: Range<u64>) -> Result<Option<FrameHeader>> {
+        let marker = self.header.marker;
+        let pattern = marker.to_le_bytes();
+        for at in offsets.clone().step_by(PROBE_LEN as usize) {
+            let span = PROBE_LEN.min(offsets.end - at);
+            let bytes = self.read(at, span + FrameHeader::LEN as u64, 0)?;
+            let hits =
+                memchr::memmem::find_iter(bytes, &pattern).take_while(|&hit| (hit as u64) < span);
+            if let Some(frame) =
+                { hits }.find_map(|hit| FrameHeader::decode(&bytes[hit..], marker, at + hit as u64))
+            {
+                return Ok(Some(frame));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The last entry that was on disk, according to the frames at and after a damaged frame.
+    /// Returns zero if that frame is intact now, because a running server has written it since.
+    pub fn synced_according_to_later_frames(
+        &mut self,
+        flaw: u64,
+        start: LogPosition,
+    ) -> Result<u64> {
+        let (size, mut offset, mut vouched) = (self.size()?, flaw, 0);
+        while let Some(frame) = self.find_frame(offset..size)? {
+            (vouched, offset) = (vouched.max(frame.synced), frame.offset + 1);
+        }
+        self.clear_buffer();
+        Ok(if self.load_checked_frame(flaw, start).is_ok() {
+            0
+        } else {
+            vouched
+        })
+    }
+
+    /// The number of bytes from `offset` to the end of the file, without the trailing zeros that
+    /// the writer pads a segment with.
+    pub fn written_len_from(&mut self, offset: u64) -> Result<u64> {
+        let mut written = 0;
+        for at in (offset..self.size()?).step_by(PROBE_LEN as usize) {
+            if let Some(last) = self
+                .read(at, PROBE_LEN, 0)?
+                .iter()
+                .rposition(|&byte| byte != 0)
+            {
+                written = at + last as u64 + 1 - offset;
+            }
+        }
+        Ok(written)
+    }
+
+    /// The offset and start of the last frame whose start `is_early`, or else of the first frame.
+    pub fn bisect(
+        &mut self,
+        is_early: impl Fn(&LogPosition) -> bool,
+    ) -> Result<(u64, LogPosition)> {
+        let (mut low, mut high) = ((SegmentHeader::LEN, self.header.start), self.size()?);
+        while high > low.0 + 1 {
+            let middle = low.0.midpoint(high);
+            match self
+                .find_frame(middle..high)?
+                .filter(|frame| is_early(&frame.start))
+            {
+                Some(frame) => low = (frame.offset, frame.start),
+                None => high = middle,
+            }
+        }
+        Ok(low)
+    }
+}

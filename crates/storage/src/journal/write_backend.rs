@@ -1,0 +1,159 @@
+//! The two ways to write and sync a group of frames: in the background through io_uring, or at
+//! once with `pwrite` and `fdatasync`.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use embarcadero_io::write_sync_ring::{FileWrite, WriteCompletion, WriteSyncRing};
+
+use super::{DiskFile, WriteGroup};
+
+/// A group of frames to write and sync, and its destination.
+pub struct WriteRequest {
+    /// The segment's file.
+    pub file: Arc<dyn DiskFile>,
+    /// The offset in that file.
+    pub offset: u64,
+    /// The frames, already sealed.
+    pub group: WriteGroup,
+}
+
+/// Why a [`WriteRequest`] did not become durable.
+pub enum WriteFailure {
+    /// The write failed, perhaps after writing a part.
+    Write(io::Error),
+    /// The sync failed, so nobody knows what is on disk.
+    Sync(io::Error),
+}
+
+/// Writes and syncs one [`WriteRequest`] at a time.
+pub trait WriteBackend: Send {
+    /// The backend's name, for the log.
+    fn name(&self) -> &'static str;
+    /// Starts a request.
+    fn submit(&mut self, job: WriteRequest);
+    /// Returns the request and its result, if the request completes within `wait`.
+    fn wait_for_completion(
+        &mut self,
+        wait: Duration,
+    ) -> Option<(WriteRequest, Result<(), WriteFailure>)>;
+}
+
+impl WriteRequest {
+    fn write_and_sync(self) -> (Self, Result<(), WriteFailure>) {
+        let written = self
+            .file
+            .write(self.offset, self.group.bytes())
+            .map_err(WriteFailure::Write);
+        let synced = written.and_then(|()| self.file.sync().map_err(WriteFailure::Sync));
+        (self, synced)
+    }
+}
+
+/// Writes and syncs with blocking calls, at the moment that it is asked for the result.
+#[derive(Default)]
+pub struct PwriteBackend(Option<WriteRequest>);
+
+impl WriteBackend for PwriteBackend {
+    fn name(&self) -> &'static str {
+        "pwrite"
+    }
+
+    fn submit(&mut self, job: WriteRequest) {
+        self.0 = Some(job);
+    }
+
+    fn wait_for_completion(
+        &mut self,
+        _: Duration,
+    ) -> Option<(WriteRequest, Result<(), WriteFailure>)> {
+        self.0.take().map(WriteRequest::write_and_sync)
+    }
+}
+
+/// Leaves the write and the sync to the kernel, so that the next group is filled meanwhile.
+///
+/// The whole pages of a bulk group go straight to the disk with `O_DIRECT`. Allocating and filling
+/// page cache for them would take several times as long as the disk does. No page is ever written
+/// both directly and through the cache.
+pub struct UringWriteBackend {
+    /// Each request comes with its file opened for `O_DIRECT`, if it has pages to write that way.
+    ring: WriteSyncRing<(WriteRequest, Option<File>)>,
+    /// Takes small requests, and any request that the ring refuses.
+    fallback: PwriteBackend,
+}
+
+/// Opens the file again with `O_DIRECT`, unless its file system refuses that.
+fn open_direct(file: &File) -> Option<File> {
+    let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+    File::options()
+        .write(true)
+        .custom_flags(nix::libc::O_DIRECT)
+        .open(path)
+        .ok()
+}
+
+fn split_writes((job, direct): &(WriteRequest, Option<File>)) -> Option<[FileWrite<'_>; 3]> {
+    let (file, offset, bytes) = (job.file.as_file()?, job.offset, job.group.bytes());
+    let Some(direct) = direct else {
+        return Some([(file, offset, bytes), (file, 0, &[]), (file, 0, &[])]);
+    };
+    let start = offset.next_multiple_of(WriteGroup::PAGE as u64);
+    let (head, rest) = bytes.split_at((start - offset) as usize);
+    let (pages, tail) = rest.split_at(rest.len() / WriteGroup::PAGE * WriteGroup::PAGE);
+    Some([
+        (file, offset, head),
+        (direct, start, pages),
+        (file, start + pages.len() as u64, tail),
+    ])
+}
+
+impl UringWriteBackend {
+    /// Fails where io_uring is blocked, or is too old.
+    pub fn new() -> io::Result<Self> {
+        Ok(Self {
+            ring: WriteSyncRing::new()?,
+            fallback: PwriteBackend::default(),
+        })
+    }
+}
+
+impl WriteBackend for UringWriteBackend {
+    fn name(&self) -> &'static str {
+        "io_uring"
+    }
+
+    fn submit(&mut self, job: WriteRequest) {
+        // The ring would hand the write to a kernel worker and back, at two more wake-ups.
+        if job.group.is_small() {
+            return self.fallback.submit(job);
+        }
+        let direct = job
+            .file
+            .as_file()
+            .filter(|_| job.group.is_bulk())
+            .and_then(open_direct);
+        if let Err((job, _)) = self.ring.submit((job, direct), split_writes) {
+            self.fallback.submit(job);
+        }
+    }
+
+    fn wait_for_completion(
+        &mut self,
+        wait: Duration,
+    ) -> Option<(WriteRequest, Result<(), WriteFailure>)> {
+        self.fallback.wait_for_completion(wait).or_else(|| {
+            Some(match self.ring.reap(wait)? {
+                ((job, _), WriteCompletion::Synced(synced)) => {
+                    (job, synced.map_err(WriteFailure::Sync))
+                }
+                // A short write gives no reason. Blocking calls either finish it or report why not.
+                ((job, _), WriteCompletion::Unfinished) => job.write_and_sync(),
+            })
+        })
+    }
+}

@@ -1,0 +1,234 @@
+//! Decides which entries come before a given time, in a log whose timestamps go backwards wherever
+//! the server's clock was corrected.
+
+use std::ops::Range;
+use std::time::SystemTime;
+
+use embarcadero_protocol::wire::ReadStart;
+use embarcadero_protocol::{LogTime, Result};
+
+use super::log_cursor::{LogCursor, LogCursorError};
+use crate::journal::{ClockCorrection, TimelineIndex};
+
+/// Splits the log in two at the time `since`: a prefix of entries that are before that time, and
+/// all the remaining entries.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct TimeBound {
+    since: LogTime,
+    /// The entries up to this one are before `since`, whatever their timestamps say.
+    before_through: u64,
+    /// From `before_through` up to this entry, timestamps never go backwards, and they decide. No
+    /// later entry is before `since`.
+    compared_through: u64,
+}
+
+impl TimeBound {
+    /// No entry is before this bound.
+    pub const NONE: Self = Self {
+        since: LogTime(0),
+        before_through: 0,
+        compared_through: 0,
+    };
+
+    /// Returns the bound for a reader's `start`, in the part of the log that the cursor can see.
+    pub fn of(start: ReadStart, feed: &LogCursor) -> Result<Self> {
+        let ReadStart::Since(since) = start else {
+            return Ok(Self::NONE);
+        };
+        let mut corrections: Vec<_> = if feed.has_journal() {
+            TimelineIndex::read(feed.journal()?.disk())?
+                .unwrap_or_default()
+                .corrections
+                .into()
+        } else {
+            corrections_in_region(feed)
+        };
+        corrections.retain(|correction| (1..=feed.visible()).contains(&correction.seq));
+        let now = SystemTime::now().into();
+        Self::new(since, &corrections, now, |entries| {
+            first_time_in(feed, entries, since)
+        })
+    }
+
+    /// Clock corrections divide the log into ranges in which timestamps never go backwards. The
+    /// bound lies in the first range that reaches `since`, with one exception: a range that reaches
+    /// `since` only with timestamps that were corrected afterwards and are later than the wall clock
+    /// `now`. Such timestamps were wrong, so their entries count as no later than their correction.
+    /// Any other timestamp is believed, since the correction may have been the mistake.
+    ///
+    /// `first_time` returns the first timestamp in a range of entries that is not before `since`,
+    /// if that entry is still kept.
+    fn new(
+        since: LogTime,
+        corrections: &[ClockCorrection],
+        now: LogTime,
+        first_time: impl Fn(Range<u64>) -> Result<Option<LogTime>>,
+    ) -> Result<Self> {
+        // If this host's clock is behind the time that the client asks for, the clock cannot prove
+        // any timestamp wrong.
+        let trusts_now = since.since(now) <= LogTime::ABSORBED_STEP;
+        let mut range_start = 1;
+        let mut found = None;
+        for &ClockCorrection { seq, before, after } in corrections {
+            let range = range_start..seq;
+            range_start = seq;
+            if before >= since {
+                found.get_or_insert(range.clone());
+                let is_believed = before <= now
+                    || !trusts_now
+                    || first_time(range)?.is_some_and(|time| time <= now);
+                if is_believed {
+                    break;
+                }
+            }
+            if after < since {
+                found = None;
+            }
+        }
+        let range = found.unwrap_or(range_start..u64::MAX);
+        Ok(Self {
+            since,
+            before_through: range.start - 1,
+            compared_through: range.end - 1,
+        })
+    }
+
+    /// True if the entry `seq`, whose timestamp is `time`, is before the bound.
+    #[inline]
+    pub fn is_before(&self, seq: u64, time: LogTime) -> bool {
+        seq <= self.before_through || seq <= self.compared_through && time < self.since
+    }
+
+    /// Like [`is_before`](Self::is_before), for a reader that passes each entry in turn. Once the
+    /// reader has reached the bound, a later correction of the clock hides no entry.
+    #[inline]
+    pub fn pass(&mut self, seq: u64, time: LogTime) -> bool {
+        let is_before = self.is_before(seq, time);
+        if !is_before {
+            self.compared_through = self.compared_through.min(seq - 1);
+        }
+        is_before
+    }
+}
+
+/// Returns the first timestamp that is not before `since`, among those of `entries` that are kept.
+fn first_time_in(feed: &LogCursor, entries: Range<u64>, since: LogTime) -> Result<Option<LogTime>> {
+    let mut scout = feed.fork();
+    if feed.has_journal() {
+        scout.seek(|point| {
+            point.seq < entries.start || point.seq < entries.end && point.time < since
+        })?;
+    } else {
+        let oldest = feed.region().map_or(0, |live| live.seat.goi().oldest());
+        scout.go_to(oldest.max(entries.start - 1));
+    }
+    while scout.position() + 1 < entries.end {
+        match scout.advance() {
+            Ok(Some((_, time))) if scout.position() >= entries.start && time >= since => {
+                return Ok(Some(time));
+            }
+            Ok(Some(_)) => {}
+            Err(LogCursorError::Journal(error)) => return Err(error),
+            Err(_) if feed.has_journal() => scout.fall_back_to_journal(scout.position()),
+            Ok(None) | Err(_) => break,
+        }
+    }
+    Ok(None)
+}
+
+/// Finds the clock corrections of a log without a journal, by scanning the GOI.
+fn corrections_in_region(feed: &LogCursor) -> Vec<ClockCorrection> {
+    let goi = feed
+        .region()
+        .expect("a log without a journal has a region")
+        .seat
+        .goi();
+    let mut corrections = Vec::new();
+    let mut before = LogTime(0);
+    let mut words = [[0; 8]];
+    for position in goi.oldest()..feed.visible() {
+        if goi.copy(position, &mut words).is_ok() {
+            let after = LogTime(words[0][7]);
+            if after < before {
+                corrections.push(ClockCorrection {
+                    seq: position + 1,
+                    before,
+                    after,
+                });
+            }
+            before = after;
+        }
+    }
+    corrections
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Returns the timestamps that a reader gets from a log whose entries have the timestamps `times`.
+    fn read_since(times: &[u64], since: u64, now: u64) -> Vec<u64> {
+        let corrections = times
+            .windows(2)
+            .zip(2..)
+            .filter(|(pair, _)| pair[1] < pair[0])
+            .map(|(pair, seq)| ClockCorrection {
+                seq,
+                before: LogTime(pair[0]),
+                after: LogTime(pair[1]),
+            });
+        let first_time = |entries: Range<u64>| {
+            let mut range = times[entries.start as usize - 1..entries.end as usize - 1].iter();
+            Ok(range
+                .find(|&&time| time >= since)
+                .map(|&time| LogTime(time)))
+        };
+        let corrections: Vec<_> = corrections.collect();
+        let bound = TimeBound::new(LogTime(since), &corrections, LogTime(now), first_time).unwrap();
+        let wanted = times
+            .iter()
+            .zip(1..)
+            .filter(|&(&time, seq)| !bound.is_before(seq, LogTime(time)));
+        wanted.map(|(&time, _)| time).collect()
+    }
+
+    #[test]
+    fn entries_stamped_in_the_future_count_as_no_later_than_their_correction() {
+        let times = [10, 20, 9000, 9001, 30, 40];
+        assert_eq!(read_since(&times, 15, 50), [20, 9000, 9001, 30, 40]);
+        assert_eq!(read_since(&times, 25, 50), [9000, 9001, 30, 40]);
+        assert_eq!(read_since(&times, 35, 50), [40]);
+        assert_eq!(read_since(&times, 45, 50), [0; 0]);
+    }
+
+    #[test]
+    fn entries_stamped_in_the_past_hide_none_before_them() {
+        let times = [110, 120, 1, 2, 130, 140];
+        assert_eq!(read_since(&times, 115, 150), [120, 1, 2, 130, 140]);
+        assert_eq!(read_since(&times, 135, 150), [140]);
+    }
+
+    #[test]
+    fn second_wrong_clock_hides_no_entry_that_was_stamped_rightly() {
+        let times = [110, 120, 9000, 1, 130];
+        assert_eq!(read_since(&times, 115, 150), [120, 9000, 1, 130]);
+        assert_eq!(read_since(&times, 125, 150), [130]);
+        assert_eq!(read_since(&[110, 9000, 5000, 130], 135, 150), [0; 0]);
+    }
+
+    #[test]
+    fn clock_that_is_behind_the_time_asked_for_hides_nothing() {
+        const MINUTE: u64 = 60_000_000_000;
+        assert_eq!(
+            read_since(&[9 * MINUTE, MINUTE], 8 * MINUTE, 2 * MINUTE),
+            [9 * MINUTE, MINUTE]
+        );
+    }
+
+    #[test]
+    fn correction_after_a_reader_has_started_hides_nothing_from_it() {
+        let mut bound = TimeBound::new(LogTime(20), &[], LogTime(20), |_| Ok(None)).unwrap();
+        let hidden = [(1, 10), (2, 25), (3, 5)].map(|(seq, time)| bound.pass(seq, LogTime(time)));
+        assert_eq!(hidden, [true, false, false]);
+    }
+}

@@ -1,0 +1,207 @@
+//! Simulated hosts whose caches are not coherent, for tests that run the code of many hosts on one
+//! thread.
+//!
+//! Each host has a copy of every cache line of a region. A line reaches memory, whole, only when it
+//! is written back or evicted, and is reloaded from memory only when it is evicted. Neither happens
+//! before a fence. An eviction that follows the load of a cursor with no fence in between leaves
+//! the line stale, since a processor may run the eviction before that load.
+//!
+//! Without debug assertions, all of this compiles to nothing.
+
+use std::cell::RefCell;
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+
+use memmap2::{MmapMut, MmapRaw};
+
+type LineBytes = [u8; 64];
+
+#[derive(Clone, Copy)]
+pub(crate) enum CacheInstruction {
+    WriteBack(usize),
+    Evict(usize),
+    Fence,
+    LoadCursor,
+}
+
+/// One host's copy of one region.
+struct SimulatedCache {
+    host: usize,
+    file: File,
+    inode: u64,
+    memory: MmapRaw,
+    cached: Arc<MmapRaw>,
+    /// Each line as it was last loaded or written back. A cached line that differs is dirty.
+    clean: Vec<LineBytes>,
+    /// The lines that wait for a fence, and whether each is to be evicted.
+    pending: Vec<(usize, bool)>,
+    /// True if a cursor has been loaded since the last fence.
+    has_unfenced_load: bool,
+}
+
+#[derive(Default)]
+struct SimulatedCaches {
+    host: usize,
+    caches: Vec<SimulatedCache>,
+}
+
+thread_local!(static POD: RefCell<Option<SimulatedCaches>> = const { RefCell::new(None) });
+
+impl SimulatedCache {
+    /// Pointers to a line in memory and to the same line in this cache.
+    fn lines(&self, index: usize) -> [*mut LineBytes; 2] {
+        assert!(index < self.clean.len());
+        [&self.memory, &*self.cached]
+            .map(|map| map.as_mut_ptr().cast::<LineBytes>().wrapping_add(index))
+    }
+
+    fn write_back(&mut self, index: usize) {
+        let [memory, cached] = self.lines(index);
+        // SAFETY: both lines lie within their mappings, which only this thread uses.
+        unsafe {
+            if *cached != self.clean[index] {
+                (*memory, self.clean[index]) = (*cached, *cached);
+            }
+        }
+    }
+
+    fn reload(&mut self, index: usize) {
+        let [memory, cached] = self.lines(index);
+        // SAFETY: both lines lie within their mappings, which only this thread uses.
+        unsafe { (*cached, self.clean[index]) = (*memory, *memory) }
+    }
+
+    fn complete(&mut self, (index, is_evicted): (usize, bool)) {
+        self.write_back(index);
+        if is_evicted {
+            self.reload(index);
+        }
+    }
+
+    fn begin(&mut self, address: usize, is_evicted: bool) {
+        let index = address.wrapping_sub(self.cached.as_ptr().addr()) / size_of::<LineBytes>();
+        self.pending
+            .extend((index < self.clean.len()).then_some((index, is_evicted)));
+    }
+}
+
+fn each_cache(host: Option<usize>, each: impl FnMut(&mut SimulatedCache)) -> bool {
+    POD.with_borrow_mut(|pod| {
+        let Some(SimulatedCaches {
+            host: current,
+            caches,
+        }) = pod
+        else {
+            return false;
+        };
+        caches
+            .iter_mut()
+            .filter(|it| it.host == host.unwrap_or(*current))
+            .for_each(each);
+        true
+    })
+}
+
+/// If hosts are simulated, runs the instruction on the current host's caches and returns true.
+#[inline]
+pub(crate) fn simulates(instruction: CacheInstruction) -> bool {
+    cfg!(debug_assertions)
+        && each_cache(None, |cache| match instruction {
+            CacheInstruction::WriteBack(address) => cache.begin(address, false),
+            CacheInstruction::Evict(address) => cache.begin(address, !cache.has_unfenced_load),
+            CacheInstruction::LoadCursor => cache.has_unfenced_load = true,
+            CacheInstruction::Fence => {
+                cache.has_unfenced_load = false;
+                while let Some(line) = cache.pending.pop() {
+                    cache.complete(line);
+                }
+            }
+        })
+}
+
+/// Returns the current simulated host's cached copy of a mapping, or else the mapping itself.
+pub(crate) fn view(file: &File, memory: MmapRaw) -> Arc<MmapRaw> {
+    if !cfg!(debug_assertions) {
+        return Arc::new(memory);
+    }
+    POD.with_borrow_mut(|pod| {
+        let Some(SimulatedCaches { host, caches }) = pod else {
+            return Arc::new(memory);
+        };
+        let about = |file: &File| file.metadata().expect("the file is open");
+        let inode = about(file).ino();
+        if let Some(cache) = caches
+            .iter()
+            .find(|it| (it.host, it.inode) == (*host, inode))
+        {
+            return cache.cached.clone();
+        }
+        caches.retain(|it| Arc::strong_count(&it.cached) > 1 || about(&it.file).nlink() > 0);
+        let lines = memory.len() / size_of::<LineBytes>();
+        let cache = caches.push_mut(SimulatedCache {
+            host: *host,
+            // A clone of `file` would keep the file's locks alive.
+            file: crate::lock::reopen(file).expect("the file is open"),
+            inode,
+            cached: Arc::new(
+                MmapMut::map_anon(memory.len())
+                    .expect("memory for a cache")
+                    .into(),
+            ),
+            memory,
+            clean: vec![[0; _]; lines],
+            pending: Vec::new(),
+            has_unfenced_load: false,
+        });
+        (0..lines).for_each(|index| cache.reload(index));
+        cache.cached.clone()
+    })
+}
+
+/// While this value exists, this thread sees the regions that it maps through simulated caches.
+pub struct IncoherentHosts(());
+
+impl IncoherentHosts {
+    /// Starts the simulation. Returns `None` without debug assertions.
+    pub fn simulate() -> Option<Self> {
+        cfg!(debug_assertions).then(|| {
+            POD.set(Some(SimulatedCaches::default()));
+            Self(())
+        })
+    }
+
+    /// Makes this thread act as `host` from now on.
+    pub fn enter(&self, host: usize) {
+        POD.with_borrow_mut(|pod| pod.iter_mut().for_each(|pod| pod.host = host));
+    }
+
+    /// Evicts `count` random lines of each region from a host's cache. `below(n)` must return a
+    /// random number below `n`.
+    pub fn evict(&self, host: usize, count: usize, mut below: impl FnMut(usize) -> usize) {
+        each_cache(Some(host), |cache| {
+            for _ in 0..count {
+                cache.complete((below(cache.clean.len()), true));
+            }
+        });
+    }
+
+    /// Discards a host's caches. `arrive` decides for each unfenced write-back whether it still
+    /// reaches memory.
+    pub fn crash(&self, host: usize, mut arrive: impl FnMut() -> bool) {
+        each_cache(Some(host), |cache| {
+            let pending = std::mem::take(&mut cache.pending);
+            pending
+                .into_iter()
+                .filter(|_| arrive())
+                .for_each(|line| cache.complete(line));
+            (0..cache.clean.len()).for_each(|index| cache.reload(index));
+        });
+    }
+}
+
+impl Drop for IncoherentHosts {
+    fn drop(&mut self) {
+        POD.set(None);
+    }
+}

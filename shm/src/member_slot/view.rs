@@ -1,0 +1,229 @@
+//! Read-only access to a member slot: the GOI, notices, watermarks and counters of one sequencer.
+
+use embarcadero_protocol::{LaneId, POLICY_WORDS};
+
+use crate::BroadcastReader;
+use crate::layout::{COUNTER_BLOCKS, COUNTERS_PER_BLOCK, RegionAreas, lane, mailbox, member, seat};
+use crate::memory::{LINE, SharedWords};
+
+/// The state that a slot's sequencer last published. A dead sequencer may still show `Serving`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MemberSlotState {
+    /// No sequencer has started.
+    Vacant,
+    /// The sequencer is ordering.
+    Serving,
+    /// The sequencer has committed its last entry, and the region is closed.
+    Stopped,
+}
+
+/// How full a lane is at one moment.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct LaneLoad {
+    /// The number of headers that the sequencer has yet to collect.
+    pub backlog: u64,
+    /// The share of the header slots or payload bytes, whichever is larger, that is not reusable.
+    pub fill: f64,
+}
+
+/// Read-only access to the part of the region that one sequencer writes.
+#[derive(Clone)]
+pub struct MemberSlotView {
+    pub(crate) areas: RegionAreas,
+    index: usize,
+    pub(crate) control: SharedWords,
+    /// The control words of every slot of a committee. Empty for a lone server.
+    all_slots: Box<[SharedWords]>,
+    /// The status words of the member on this host, whose journal this process reads.
+    local_member: Option<SharedWords>,
+}
+
+impl MemberSlotView {
+    pub(crate) fn new(parts: &RegionAreas, index: usize, member: Option<usize>) -> Self {
+        let rivals =
+            (0..parts.geometry.member_slots.into()).filter(|_| parts.geometry.is_committee);
+        Self {
+            areas: parts.clone(),
+            index,
+            control: parts.slot_control(index),
+            all_slots: rivals.map(|seat| parts.slot_control(seat)).collect(),
+            local_member: member.map(|seat| parts.member(seat)),
+        }
+    }
+
+    /// The slot's index, which is also its member's index.
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
+    /// Switches to the slot with the highest started term, and returns true if that is a different
+    /// slot. Watermarks, entries and verdicts must all be read from the same slot.
+    #[inline]
+    pub fn follow(&mut self) -> bool {
+        let rivals = self.all_slots.iter().enumerate();
+        match rivals.max_by_key(|&(index, it)| (it.observe(seat::TERM), index == self.index)) {
+            Some((index, control)) if index != self.index => {
+                (self.index, self.control) = (index, control.clone());
+                true
+            }
+            _ => false,
+        }
+    }
+
+    /// The last term that the slot's sequencer has started, or zero.
+    pub fn term(&self) -> u64 {
+        self.control.observe(seat::TERM)
+    }
+
+    /// The state that the slot's sequencer last published.
+    pub fn state(&self) -> MemberSlotState {
+        match self.control.observe(seat::STATE) {
+            state if state == MemberSlotState::Serving as u64 => MemberSlotState::Serving,
+            state if state == MemberSlotState::Stopped as u64 => MemberSlotState::Stopped,
+            _ => MemberSlotState::Vacant,
+        }
+    }
+
+    /// A counter that moves while the sequencer runs. Observers time it by their own clocks.
+    pub fn heartbeat(&self) -> u64 {
+        self.control.observe(seat::HEARTBEAT)
+    }
+
+    /// `committed_seq`: the last entry that is ordered.
+    #[inline]
+    pub fn committed(&self) -> u64 {
+        self.control.observe(seat::COMMITTED)
+    }
+
+    /// `durable_seq`: the last entry that is on disk, in as many journals as are required.
+    #[inline]
+    pub fn durable(&self) -> u64 {
+        self.control.observe(seat::DURABLE)
+    }
+
+    /// In a committee, the last entry in the journal of the member on this host.
+    #[inline]
+    pub fn synced(&self) -> Option<u64> {
+        self.local_member
+            .as_ref()
+            .map(|it| it.observe(member::SYNCED))
+    }
+
+    /// The highest `durable_seq` of any slot. A member that was just deposed may have the highest.
+    pub fn durable_in_any(&self) -> u64 {
+        self.all_slots
+            .iter()
+            .map(|it| it.observe(seat::DURABLE))
+            .fold(self.durable(), u64::max)
+    }
+
+    /// The last entry whose space may be reused.
+    #[inline]
+    pub fn released(&self) -> u64 {
+        self.control.observe(seat::RELEASED)
+    }
+
+    /// A value that changes whenever a watermark moves, a notice is added, or a term starts.
+    #[inline]
+    pub fn stamp(&self) -> u64 {
+        let cursors = [
+            seat::COMMITTED,
+            seat::RELEASED,
+            seat::NOTICES_HEAD,
+            seat::DURABLE,
+        ];
+        let terms = self.all_slots.iter().map(|it| it.observe(seat::TERM) << 32);
+        let own = cursors
+            .into_iter()
+            .map(|cursor| self.control.observe(cursor));
+        own.chain(terms)
+            .chain(self.synced())
+            .fold(0, u64::wrapping_add)
+    }
+
+    /// A digest of the log's tokens, which tells brokers when to ask for them again.
+    pub fn token_digest(&self) -> u64 {
+        self.control.observe(seat::TOKENS)
+    }
+
+    /// The settings that the sequencer started its term with.
+    pub fn policy(&self) -> [u64; POLICY_WORDS] {
+        std::array::from_fn(|i| self.control.observe(seat::POLICY + i))
+    }
+
+    /// The GOI. The entry at position `n` has `global_seq` `n + 1`.
+    pub fn goi(&self) -> BroadcastReader {
+        self.ring(
+            self.areas.goi(self.index),
+            seat::COMMITTED,
+            seat::GOI_RECLAIMED,
+        )
+    }
+
+    /// The notices to all sessions.
+    pub fn notices(&self) -> BroadcastReader {
+        self.ring(
+            self.areas.notices(self.index),
+            seat::NOTICES_HEAD,
+            seat::NOTICES_RECLAIMED,
+        )
+    }
+
+    /// For each agent, `N` of its counters, starting at index `at`.
+    pub fn counters<const N: usize>(&self, at: usize) -> impl Iterator<Item = [u64; N]> {
+        let counters = self.areas.counters(self.index);
+        (0..COUNTER_BLOCKS).map(move |block| {
+            let at = block * COUNTERS_PER_BLOCK + at;
+            counters.invalidate(at, N);
+            counters.load(at)
+        })
+    }
+
+    /// How full a lane is. An owner frees space only when it needs some, so this reads the verdicts
+    /// to find what could be freed.
+    pub fn load_of(&self, id: LaneId) -> LaneLoad {
+        let (lane, mailbox) = (self.areas.lane(id), self.areas.replies(self.index, id));
+        let [free, head, payload_head] =
+            [lane::FREE, lane::HEAD, lane::PAYLOAD_HEAD].map(|it| lane.control.observe(it));
+        let backlog = head.saturating_sub(mailbox.control.observe(mailbox::COLLECTED));
+        if self.is_quarantined(id) || backlog > lane.slots() || free > head {
+            return LaneLoad::default();
+        }
+        let in_use = free.max(head.saturating_sub(lane.slots()))..head;
+        let (first, _) = mailbox
+            .verdicts()
+            .read_consecutive(in_use, self.released(), |_, _| {});
+        let payload_at = lane.headers.observe((first % lane.slots()) as usize * LINE);
+        let bytes = if first < head {
+            payload_head.saturating_sub(payload_at)
+        } else {
+            0
+        };
+        let fill = f64::max(
+            (head - first) as f64 / lane.slots() as f64,
+            bytes as f64 / lane.bytes() as f64,
+        );
+        LaneLoad {
+            backlog,
+            fill: fill.min(1.0),
+        }
+    }
+
+    /// True if the sequencer ignores the lane because it found garbage there.
+    pub fn is_quarantined(&self, lane: LaneId) -> bool {
+        self.areas
+            .replies(self.index, lane)
+            .control
+            .observe(mailbox::QUARANTINE)
+            != 0
+    }
+
+    fn ring(&self, slots: SharedWords, head_at: usize, reclaimed_at: usize) -> BroadcastReader {
+        BroadcastReader {
+            slots,
+            control: self.control.clone(),
+            head_at,
+            reclaimed_at,
+        }
+    }
+}

@@ -1,0 +1,270 @@
+//! The sequencer's writes to its member slot: GOI entries, verdicts, notices and watermarks.
+
+use std::sync::Arc;
+
+use embarcadero_protocol::{LaneId, POLICY_WORDS, RawVerdict};
+
+use crate::committee::CommitGuard;
+use crate::layout::{LaneReplyAreas, READER_SLOTS, mailbox, seat};
+use crate::lock::RegionLock;
+use crate::memory::{LINE, SharedWords, full_fence};
+use crate::{BroadcastWriter, Doorbell, MemberSlotState, MemberSlotView, ReaderPinTable};
+
+/// The writer's progress in answering one lane.
+struct LaneVerdictState {
+    replies: LaneReplyAreas,
+    /// One past the highest position answered.
+    answered: u64,
+    /// True if `answered` has changed since the last commit.
+    changed: bool,
+}
+
+/// Writes a member slot's entries, verdicts and notices, and publishes them together.
+pub struct MemberSlotWriter {
+    control: SharedWords,
+    goi: BroadcastWriter,
+    notices: BroadcastWriter,
+    lanes: Box<[LaneVerdictState]>,
+    changed_lanes: Vec<LaneId>,
+    pins: ReaderPinTable,
+    pinned: [u64; READER_SLOTS],
+    journaled: bool,
+    released: u64,
+    heartbeat: u64,
+    progress_doorbell: Doorbell,
+    commit_guard: Option<Box<CommitGuard>>,
+    _lock: Option<Arc<RegionLock>>,
+}
+
+impl MemberSlotWriter {
+    /// Continues after entry `head`, which the slot must have. If `journaled`, no entry is released
+    /// before it is durable.
+    pub(crate) fn new(
+        view: &MemberSlotView,
+        head: u64,
+        journaled: bool,
+        pins: ReaderPinTable,
+        mandate: Option<CommitGuard>,
+        lock: Option<Arc<RegionLock>>,
+    ) -> Self {
+        let lanes = (0..view.areas.geometry.lanes).map(|lane| {
+            let mailbox = view.areas.replies(view.index(), LaneId(lane));
+            mailbox.revoke_after(head);
+            LaneVerdictState {
+                answered: mailbox.control.observe(mailbox::ANSWERED),
+                replies: mailbox,
+                changed: false,
+            }
+        });
+        let mut goi = BroadcastWriter::new(view.goi());
+        goi.keep_from(view.released());
+        goi.resume_at(head);
+        Self {
+            control: view.control.clone(),
+            goi,
+            notices: BroadcastWriter::new(view.notices()),
+            changed_lanes: Vec::with_capacity(lanes.len()),
+            lanes: lanes.collect(),
+            pins,
+            pinned: [0; _],
+            journaled,
+            released: view.released(),
+            heartbeat: view.heartbeat(),
+            progress_doorbell: view.areas.progress_doorbell(),
+            commit_guard: mandate.map(Box::new),
+            _lock: lock,
+        }
+    }
+
+    /// Starts a lone server's next term. A committee member's term was started by its takeover.
+    pub fn start(&mut self, policy: [u64; POLICY_WORDS]) {
+        if self.commit_guard.is_none() {
+            mark_serving(&self.control, policy);
+            self.control
+                .publish(seat::TERM, self.control.observe(seat::TERM) + 1);
+        }
+    }
+
+    /// True once a commit has found that another member has claimed a later term. The writer then
+    /// commits nothing more.
+    pub fn is_deposed(&self) -> bool {
+        self.commit_guard
+            .as_ref()
+            .is_some_and(|mandate| mandate.is_revoked)
+    }
+
+    /// Shows observers that the sequencer runs.
+    pub fn publish_heartbeat(&mut self) {
+        self.heartbeat += 1;
+        self.control.publish(seat::HEARTBEAT, self.heartbeat);
+    }
+
+    /// How many entries can be appended before the journal or a reliable reader must advance.
+    #[inline]
+    pub fn room(&self) -> u64 {
+        self.goi.room()
+    }
+
+    /// The last entry appended.
+    pub fn head(&self) -> u64 {
+        self.goi.head()
+    }
+
+    /// Appends an entry that answers no header.
+    pub fn append(&mut self, entry: [u64; LINE]) {
+        self.goi.push(&[entry], |&entry| entry);
+    }
+
+    /// Appends an entry for each of these headers of one lane, and then writes their verdicts.
+    /// `verdict` returns the low 32 bits of the header's position, a code and a detail.
+    #[inline(always)]
+    pub fn answer<T>(
+        &mut self,
+        lane: LaneId,
+        headers: &[T],
+        mut entry: impl FnMut(&T) -> [u64; LINE],
+        mut verdict: impl FnMut(&T) -> (u32, u8, u64),
+    ) {
+        let (answers, first) = (&mut self.lanes[lane.index()], self.goi.head() + 1);
+        let (verdicts, answered) = (answers.replies.verdicts(), answers.answered);
+        // While the entries are written, prefetch the verdicts' cache lines from the lane's owner.
+        let mut likely = answered;
+        self.goi.push(
+            headers,
+            #[inline(always)]
+            |header| {
+                verdicts.preown(likely);
+                likely += 1;
+                entry(header)
+            },
+        );
+        let mut furthest = 0;
+        verdicts.write(headers.iter().zip(first..).map(
+            #[inline(always)]
+            |(header, global_seq)| {
+                let (position, code, detail) = verdict(header);
+                furthest = furthest.max(distance_past(answered, position));
+                (
+                    position,
+                    RawVerdict {
+                        global_seq,
+                        code,
+                        detail,
+                    },
+                )
+            },
+        ));
+        answers.answered += furthest as u64;
+        if !std::mem::replace(&mut answers.changed, true) {
+            self.changed_lanes.push(lane);
+        }
+    }
+
+    /// Gives a header's verdict a third word.
+    pub fn answer_extra(&mut self, lane: LaneId, position: u32, extra: u64) {
+        let mailbox = &self.lanes[lane.index()].replies;
+        let slot = position as usize % mailbox.extras.words();
+        mailbox.extras.store(slot, [extra]);
+        mailbox.extras.write_back(slot, 1);
+    }
+
+    /// Adds a notice, overwriting the oldest.
+    pub fn notify(&mut self, notice: [u64; LINE]) {
+        self.notices.push(&[notice], |&notice| notice);
+    }
+
+    /// True if entries have been appended since the last commit.
+    #[inline]
+    pub fn has_uncommitted(&self) -> bool {
+        self.goi.has_unpublished()
+    }
+
+    /// Publishes the new entries, verdicts and notices, releases the entries that are durable and
+    /// read, and wakes the clients. Returns true if anything was published.
+    pub fn commit(&mut self) -> bool {
+        // Do these loads first, so that the stores to the watermarks' cache line come together, and
+        // no client takes the line between them.
+        let durable = self.durable();
+        let (released, newcomer) = self.releasable(durable);
+        for lane in self.changed_lanes.drain(..) {
+            let answers = &mut self.lanes[lane.index()];
+            answers.changed = false;
+            answers
+                .replies
+                .control
+                .publish(mailbox::ANSWERED, answers.answered);
+        }
+        let mut news = false;
+        if let Some(mandate) = &mut self.commit_guard {
+            if !mandate.confirm(&self.goi) {
+                return false;
+            }
+            news = mandate.publish_durable();
+        }
+        // Notices go after entries, so a client that reads a notice can read every earlier verdict.
+        news |= self.goi.publish() | self.notices.publish() | self.release(released, newcomer);
+        if news {
+            self.progress_doorbell.ring();
+        }
+        news
+    }
+
+    /// The last entry that no longer has to stay in the region for the sake of a journal.
+    #[inline]
+    fn durable(&mut self) -> u64 {
+        match &mut self.commit_guard {
+            Some(mandate) => mandate.update_durable(),
+            None if self.journaled => self.control.observe(seat::DURABLE),
+            None => self.goi.head(),
+        }
+    }
+
+    /// Returns the last entry that is durable and that every reliable reader has read. Also returns
+    /// the reader slot and generation of a pin that is not yet in force, if there is one.
+    #[inline]
+    fn releasable(&self, durable: u64) -> (u64, Option<(usize, u64)>) {
+        let (mut released, mut newcomer) = (durable, None);
+        for index in 0..READER_SLOTS {
+            if let Some((generation, position)) = self.pins.get(index) {
+                // A reader that is still catching up from the journal holds no publisher back.
+                if !self.journaled || position >= self.goi.oldest() {
+                    released = released.min(position);
+                }
+                if self.pinned[index] != generation {
+                    newcomer = Some((index, generation));
+                }
+            }
+        }
+        (released, newcomer)
+    }
+
+    #[inline]
+    fn release(&mut self, released: u64, newcomer: Option<(usize, u64)>) -> bool {
+        let moved = released != self.released;
+        if moved {
+            self.released = released;
+            self.goi.keep_from(released);
+            self.control.publish(seat::RELEASED, released);
+        }
+        if let Some((index, generation)) = newcomer {
+            // Orders the store of `RELEASED` before the fence in `LaneView::is_retained`.
+            full_fence();
+            self.pinned[index] = generation;
+            self.control.publish(seat::PINNED + index, generation);
+        }
+        moved || newcomer.is_some()
+    }
+}
+
+/// Publishes a slot's policy and state, ahead of the store that starts its term.
+pub(crate) fn mark_serving(control: &SharedWords, policy: [u64; POLICY_WORDS]) {
+    control.store(seat::POLICY, policy);
+    control.write_back(seat::POLICY, POLICY_WORDS);
+    control.publish(seat::STATE, MemberSlotState::Serving as u64);
+}
+
+/// How far a cursor must move to pass a position of which only the low 32 bits are known.
+#[inline]
+pub(crate) fn distance_past(cursor: u64, position: u32) -> i32 {
+    position.wrapping_add(1).wrapping_sub(cursor as u32) as i32
+}

@@ -1,0 +1,87 @@
+//! The demo's clients, and the faults that each of them suffers.
+
+use std::time::Duration;
+
+use embarcadero_client::InjectedFault;
+
+use crate::Order;
+
+/// This client publishes a single record, which tells the reader that the other clients are done.
+pub const END_CLIENT: &str = "demo-end";
+pub const BROKERS: usize = 3;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum FaultPattern {
+    /// Some batches are dropped, and arrive when they are sent again.
+    DropFirstSend,
+    /// A few batches are dropped however often they are sent.
+    DropEverySend,
+    /// One batch is dropped, and the client says that it cannot send it again.
+    DropWithoutResend,
+}
+
+pub struct DemoClient {
+    pub name: &'static str,
+    pub order: Order,
+    pub faults: FaultPattern,
+}
+
+pub const CLIENTS: [DemoClient; 4] = [
+    DemoClient {
+        name: "gateway-1",
+        order: Order::Strict,
+        faults: FaultPattern::DropFirstSend,
+    },
+    DemoClient {
+        name: "gateway-2",
+        order: Order::Strict,
+        faults: FaultPattern::DropFirstSend,
+    },
+    DemoClient {
+        name: "telemetry",
+        order: Order::Gapped,
+        faults: FaultPattern::DropEverySend,
+    },
+    DemoClient {
+        name: "forgetful",
+        order: Order::Strict,
+        faults: FaultPattern::DropWithoutResend,
+    },
+];
+
+impl FaultPattern {
+    /// How many times the client may resend a batch.
+    pub fn max_resends(self) -> u32 {
+        match self {
+            Self::DropFirstSend => u32::MAX,
+            // The client must give up eventually: if its last batch is the one that is dropped, no
+            // later batch reveals the gap to the sequencer.
+            Self::DropEverySend => 4,
+            Self::DropWithoutResend => 0,
+        }
+    }
+
+    /// Decides what happens to one transmission of batch number `batch`, of `batches` in all.
+    /// `copy` is 0 for the first transmission and counts the resends.
+    pub fn fault_for(
+        self,
+        batch: u64,
+        copy: u32,
+        batches: u64,
+        random: &mut fastrand::Rng,
+    ) -> InjectedFault {
+        let is_one_of = |count: u64| {
+            let every = batches.div_ceil(count);
+            (batch - 1) % every == (every - 1) / 2 && (batch < batches || batches == 1)
+        };
+        match self {
+            Self::DropFirstSend if copy == 0 && is_one_of(12) => InjectedFault::Drop,
+            Self::DropEverySend if is_one_of(3) => InjectedFault::Drop,
+            Self::DropWithoutResend if is_one_of(1) => InjectedFault::Drop,
+            Self::DropFirstSend | Self::DropEverySend if copy == 0 && random.u8(..20) == 0 => {
+                InjectedFault::Delay(Duration::from_micros(random.u64(20..500)))
+            }
+            _ => InjectedFault::Deliver,
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! Shows the progress of a long task: as a bar if standard error is a terminal, and as a status
+//! line to systemd if systemd supervises the process.
+
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use embarcadero_io::SharedMutex;
+use embarcadero_server::progress;
+use indicatif::{ProgressBar, ProgressStyle};
+use sd_notify::NotifyState;
+use tracing::field::{Field, Visit};
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::layer::{Context, Layer};
+use tracing_subscriber::registry::LookupSpan;
+
+/// A task that finishes within this time shows no progress.
+const SHOW_AFTER: Duration = Duration::from_millis(500);
+
+static BAR: LazyLock<SharedMutex<Option<ProgressBar>>> = LazyLock::new(SharedMutex::default);
+
+/// Hides the bar while `write` prints, so that the two do not mix on the terminal.
+pub fn suspend<T>(write: impl FnOnce() -> T) -> T {
+    let bar = BAR.lock().clone();
+    match bar {
+        Some(bar) => bar.suspend(write),
+        None => write(),
+    }
+}
+
+pub fn clear() {
+    BAR.lock().take().inspect(ProgressBar::finish_and_clear);
+}
+
+pub fn layer<S: Subscriber + for<'a> LookupSpan<'a>>() -> impl Layer<S> {
+    ProgressLayer(SharedMutex::new((String::new(), Instant::now())))
+        .with_filter(Targets::new().with_target(progress::TARGET, Level::TRACE))
+}
+
+/// Draws the bar from `tracing` events. Holds the current task and the time of the next redraw.
+struct ProgressLayer(SharedMutex<(String, Instant)>);
+
+/// The fields of one progress event.
+#[derive(Default)]
+struct ProgressEvent {
+    task: String,
+    unit: String,
+    done: u64,
+    total: u64,
+}
+
+impl Visit for ProgressEvent {
+    fn record_u64(&mut self, field: &Field, value: u64) {
+        *if field.name() == "done" {
+            &mut self.done
+        } else {
+            &mut self.total
+        } = value;
+    }
+
+    fn record_str(&mut self, field: &Field, value: &str) {
+        *if field.name() == "task" {
+            &mut self.task
+        } else {
+            &mut self.unit
+        } = value.into();
+    }
+
+    fn record_debug(&mut self, _: &Field, _: &dyn std::fmt::Debug) {}
+}
+
+impl ProgressEvent {
+    fn new_bar(&self) -> ProgressBar {
+        let Self {
+            task,
+            unit,
+            done,
+            total,
+        } = self;
+        let template = match (&**unit, *total) {
+            (_, u64::MAX) => format!("{task} {{bytes}}, {{bytes_per_sec}}"),
+            ("bytes", _) => {
+                format!("{task} {{wide_bar}} {{bytes}} of {{total_bytes}}, {{eta}} left")
+            }
+            _ => format!("{task} {{wide_bar}} {{human_pos}} of {{human_len}} {unit}, {{eta}} left"),
+        };
+        let style = ProgressStyle::with_template(&template).expect("the template is valid");
+        let bar = ProgressBar::new(*total)
+            .with_style(style)
+            .with_position(*done);
+        bar.reset_eta();
+        bar
+    }
+}
+
+impl<S: Subscriber> Layer<S> for ProgressLayer {
+    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
+        let (mut report, now) = (ProgressEvent::default(), Instant::now());
+        event.record(&mut report);
+        let (task, due) = &mut *self.0.lock();
+        if report.done >= report.total || report.task != *task {
+            (*task, *due) = (report.task, now + SHOW_AFTER);
+            clear();
+        } else if now >= *due {
+            *due = now + SHOW_AFTER / 5;
+            BAR.lock()
+                .get_or_insert_with(|| report.new_bar())
+                .set_position(report.done);
+            let ProgressEvent {
+                task,
+                unit,
+                done,
+                total,
+            } = report;
+            let _ = sd_notify::notify(&[NotifyState::Status(&format!(
+                "{task}: {done} of {total} {unit}"
+            ))]);
+        }
+    }
+}

@@ -1,0 +1,359 @@
+//! The servers of one log, the hosts that they run on, and the regions that they have had. It shows the oracle
+//! each entry as it is committed.
+
+use embarcadero::{Log, Settings};
+use embarcadero_protocol::ClockReading;
+use embarcadero_server::ServerCore;
+use embarcadero_shm::Region;
+use embarcadero_shm::committee::MemberPhase;
+use embarcadero_shm::incoherent_hosts::IncoherentHosts;
+use embarcadero_storage::history::notes::HistoryDecision;
+use embarcadero_storage::history::region_file::RegionFile;
+use fastrand::Rng;
+use tempfile::TempDir;
+
+use crate::EventCounts;
+use crate::oracle::LogOracle;
+use crate::server::{CHOICES, SettingChoices, SimulatedServer, choose};
+
+pub const MEMBERS: usize = 3;
+const NAMES: [&str; MEMBERS] = ["a", "b", "c"];
+const COMMITTEE_CHOICES: SettingChoices = &[
+    ("committee.members", &["a=a:1,b=b:1,c=c:1"]),
+    ("committee.copies", &["2", "2", "2", "1", "3"]),
+    ("committee.dead_after", &["20ms", "100ms"]),
+    ("committee.range", &["300"]),
+    ("committee.rotate", &["false", "true"]),
+    ("region.lanes", &["27"]),
+    ("region.size", &["3800KiB"]),
+];
+
+/// What a seed runs on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum DeploymentKind {
+    Lone,
+    /// Three members on one host.
+    Committee,
+    /// Three on hosts whose caches are not coherent, with this `region.coherence`.
+    IncoherentHosts(&'static str),
+}
+
+pub struct SimulatedDeployment {
+    /// Each is on the host of its own number. The oracle has the next.
+    pub servers: Vec<SimulatedServer>,
+    pub settings: Settings,
+    /// The last that clients could enter, as the oracle sees it.
+    region: Option<Region>,
+    /// Later ones, which a committee has yet to open.
+    unopened: Vec<Region>,
+    may_have_lost_entries: bool,
+    /// The member that the next region goes on without.
+    excluded_member: Option<usize>,
+    /// Two such faults together could take every copy of a durable entry.
+    has_lost_a_journal: bool,
+    memory: TempDir,
+    hosts: Option<IncoherentHosts>,
+}
+
+impl SimulatedDeployment {
+    pub fn new(shape: DeploymentKind, peers: &Log, random: &mut Rng) -> Self {
+        let memory = TempDir::new_in("/dev/shm").unwrap();
+        let mut settings = Settings::default()
+            .with("region.path", memory.path().to_str().unwrap())
+            .unwrap();
+        settings = choose(settings, CHOICES, random);
+        let mut hosts = None;
+        if let DeploymentKind::IncoherentHosts(coherence) = shape {
+            (settings, hosts) = (
+                settings.with("region.coherence", coherence).unwrap(),
+                IncoherentHosts::simulate(),
+            );
+        }
+        let servers = match shape {
+            DeploymentKind::Lone => vec![SimulatedServer::new(settings.clone(), None, random)],
+            _ => {
+                settings = choose(settings, COMMITTEE_CHOICES, random);
+                let member = |name| settings.clone().with("committee.member", name).unwrap();
+                NAMES
+                    .map(|name| SimulatedServer::new(member(name), Some(peers.clone()), random))
+                    .into()
+            }
+        };
+        let (region, unopened, may_have_lost_entries, absentee, has_lost_a_journal) =
+            Default::default();
+        Self {
+            servers,
+            settings,
+            region,
+            unopened,
+            may_have_lost_entries,
+            excluded_member: absentee,
+            has_lost_a_journal,
+            memory,
+            hosts,
+        }
+    }
+
+    pub fn is_committee(&self) -> bool {
+        self.servers.len() > 1
+    }
+
+    /// The value of a setting, without its quotes.
+    pub fn setting(&self, key: &str) -> String {
+        let settings = self.settings.to_string();
+        let line = settings
+            .lines()
+            .find(|line| line.split(' ').next() == Some(key))
+            .unwrap();
+        line.split(' ').nth(2).unwrap().replace('"', "")
+    }
+
+    /// What follows happens on this host.
+    pub fn enter(&self, host: usize) {
+        self.hosts.iter().for_each(|hosts| hosts.enter(host));
+    }
+
+    /// Has some host's cache give up some lines.
+    pub fn evict(&self, random: &mut Rng) {
+        if let Some(hosts) = &self.hosts {
+            let count = if random.u16(..200) == 0 { 20_000 } else { 8 };
+            hosts.evict(random.usize(..=MEMBERS), count, |lines| {
+                random.usize(..lines)
+            });
+        }
+    }
+
+    /// Whether a host's server runs in the region that clients can enter.
+    pub fn is_serving(&self, host: usize) -> bool {
+        self.enter(host);
+        let own = self.servers[host]
+            .running
+            .as_ref()
+            .map(|it| it.region().identity());
+        self.enter(MEMBERS);
+        own.is_some() && own == self.region.as_ref().map(Region::identity)
+    }
+
+    /// The server that orders, its host, and the last entry in its journal.
+    pub fn active(&self) -> Option<(usize, &ServerCore, u64)> {
+        self.enter(MEMBERS);
+        let region = self.region.as_ref()?;
+        let seat = region.active_slot();
+        let synced = region
+            .committee()
+            .map_or(u64::MAX, |it| it.members[seat.index()].synced());
+        let server = self.servers[seat.index()]
+            .running
+            .as_ref()
+            .filter(|it| it.has_sequencer())?;
+        self.is_serving(seat.index())
+            .then_some((seat.index(), server, synced))
+    }
+
+    /// Whether every member runs and could take over, and has the entries up to `end`.
+    pub fn all_members_ready(&self, end: u64) -> bool {
+        let is_sound = |it: &embarcadero_shm::committee::CommitteeMemberView| {
+            it.status().phase >= MemberPhase::Ready && it.synced() >= end
+        };
+        (0..self.servers.len()).all(|host| self.is_serving(host))
+            && self
+                .region
+                .as_ref()
+                .and_then(Region::committee)
+                .is_none_or(|it| it.members.iter().all(is_sound))
+    }
+
+    /// Starts a server that is due, or lets a member go on joining.
+    pub fn start(
+        &mut self,
+        host: usize,
+        life: u32,
+        now: ClockReading,
+        oracle: &mut LogOracle,
+        random: &mut Rng,
+        tally: &mut EventCounts,
+    ) {
+        if self.excluded_member == Some(host) {
+            return;
+        }
+        self.enter(host);
+        let (server, without) = (
+            &mut self.servers[host],
+            self.excluded_member.map_or("", |it| NAMES[it]),
+        );
+        if !server.is_joining() {
+            server.settings = server
+                .settings
+                .clone()
+                .with("committee.without", without)
+                .unwrap();
+        }
+        server.start(life, now, random, tally);
+        let started = server.running.as_ref().map(|it| it.region().clone());
+        if self.is_committee() {
+            self.enter(MEMBERS);
+            let seen = started.map(|region| Region::open(region.path()).unwrap());
+            // An incarnation that only a wiped member has accepted is given out again.
+            let is_new = |it: &Region| {
+                self.region
+                    .iter()
+                    .chain(&self.unopened)
+                    .all(|known| known.identity() != it.identity() || !known.is_in_place())
+            };
+            let seen = seen.filter(is_new);
+            self.unopened.extend(seen);
+        } else {
+            self.follow_lone(started, oracle, tally);
+        }
+        self.observe(oracle, tally);
+    }
+
+    fn follow_lone(
+        &mut self,
+        started: Option<Region>,
+        oracle: &mut LogOracle,
+        tally: &mut EventCounts,
+    ) {
+        self.observe(oracle, tally);
+        // Clients learn that their region is given up even from a start that gets no further.
+        let survivor =
+            |region: &Region| survivor_of(&self.servers[0].disk, region.identity().incarnation);
+        if let Some(base) = self.region.as_ref().and_then(survivor) {
+            tally.add(
+                "entries lost with a region",
+                oracle.end().saturating_sub(base),
+            );
+            oracle.cut(base, std::mem::take(&mut self.may_have_lost_entries));
+            self.region = None;
+        }
+        let Some(region) = started else { return };
+        if self
+            .region
+            .replace(region.clone())
+            .is_some_and(|it| it.identity() == region.identity())
+        {
+            tally.count("regions adopted");
+        } else {
+            oracle.cut(region.active_slot().durable(), false);
+            self.may_have_lost_entries = false;
+        }
+    }
+
+    /// Shows the oracle what has been committed since the last time.
+    pub fn observe(&mut self, oracle: &mut LogOracle, tally: &mut EventCounts) {
+        self.enter(MEMBERS);
+        self.region
+            .as_ref()
+            .inspect(|region| oracle.observe(region));
+        let Some(newest) = self.unopened.last() else {
+            return;
+        };
+        let decision = HistoryDecision::of(&newest.committee().unwrap())
+            .expect("G1: a member has joined no decision");
+        if newest.active_slot().durable() <= decision.beginning().1 {
+            return;
+        }
+        // The log may go through regions that were lost before they opened.
+        for region in std::mem::take(&mut self.unopened) {
+            let own = decision
+                .lineage
+                .iter()
+                .find(|it| it.0 == region.identity().incarnation);
+            if let Some(&(_, base)) = own.filter(|_| region.active_slot().term() > 0) {
+                tally.add(
+                    "entries lost with a region",
+                    oracle.end().saturating_sub(base),
+                );
+                oracle.cut(base, self.may_have_lost_entries);
+                oracle.observe(self.region.insert(region));
+            }
+        }
+        tally.count(
+            self.excluded_member
+                .take()
+                .map_or("cold starts", |_| "cold starts without a member"),
+        );
+        self.may_have_lost_entries = false;
+    }
+
+    pub fn has_no_region(&self) -> bool {
+        std::fs::read_dir(&self.memory).unwrap().next().is_none()
+    }
+
+    /// Does something to a server, on its host.
+    pub fn on<T>(&mut self, host: usize, act: impl FnOnce(&mut SimulatedServer) -> T) -> T {
+        self.enter(host);
+        act(&mut self.servers[host])
+    }
+
+    /// Clients that have it mapped can still read it.
+    pub fn lose_region(&mut self) {
+        (0..self.servers.len()).for_each(|host| self.on(host, SimulatedServer::kill));
+        std::fs::read_dir(&self.memory)
+            .unwrap()
+            .for_each(|it| std::fs::remove_file(it.unwrap().path()).unwrap());
+        self.may_have_lost_entries = true;
+    }
+
+    /// A host whose processes are all dead loses its caches, and what its disk has not synced.
+    pub fn cut_power(&mut self, host: usize, random: &mut Rng) {
+        self.hosts
+            .iter()
+            .for_each(|hosts| hosts.crash(host, || random.bool()));
+        self.servers[host].disk.state().cut_power();
+    }
+
+    /// Whether a member may lose its journal now, for good or for the next region. It is then taken to.
+    pub fn try_spend_journal_loss(&mut self) -> bool {
+        let may = self.setting("committee.copies") == "2" && self.region.is_some();
+        self.may_have_lost_entries |= may && !self.has_lost_a_journal;
+        may && !std::mem::replace(&mut self.has_lost_a_journal, true)
+    }
+
+    /// Loses the region, and keeps a member away until the others have opened the next.
+    pub fn go_on_without(&mut self, host: usize) {
+        self.lose_region();
+        self.excluded_member = Some(host);
+    }
+}
+
+impl std::fmt::Display for SimulatedDeployment {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.enter(MEMBERS);
+        writeln!(
+            f,
+            "copies: {}; without: {:?}",
+            self.setting("committee.copies"),
+            self.excluded_member
+        )?;
+        for region in self.region.iter().chain(&self.unopened) {
+            for (seat, member) in region
+                .committee()
+                .iter()
+                .flat_map(|it| it.members.iter().enumerate())
+            {
+                let (view, server) = (region.member_slot(seat), &self.servers[seat]);
+                let state = (server.is_joining(), server.running.is_some());
+                let marks = [
+                    view.term(),
+                    member.claim(),
+                    view.committed(),
+                    view.durable(),
+                    member.synced(),
+                ];
+                writeln!(
+                    f,
+                    "{seat}: joining, running: {state:?}; term, claim, committed, durable, synced: {marks:?}; {:?}",
+                    member.status()
+                )?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The last entry of a region that has survived it, as clients are told once it has been given up.
+fn survivor_of(disk: &dyn embarcadero_storage::journal::Disk, incarnation: u64) -> Option<u64> {
+    let locator = RegionFile::read(disk).ok()??;
+    (locator.identity().incarnation > incarnation).then(|| locator.surviving_entries(incarnation).0)
+}

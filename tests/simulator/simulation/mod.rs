@@ -1,0 +1,468 @@
+//! One seed's run: a storm of faults, a calm in which everything must get going again, and an audit.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use embarcadero::Log;
+use embarcadero_io::MonotonicClock;
+use embarcadero_protocol::{ClientPolicy, ClockReading, Entry, LogTime, MonotonicTime};
+use embarcadero_server::maintenance::verify;
+use embarcadero_shm::crash;
+use embarcadero_storage::journal::Journal;
+use fastrand::Rng;
+
+use crate::EventCounts;
+use crate::broker::SimulatedBroker;
+use crate::deployment::{DeploymentKind, MEMBERS, SimulatedDeployment};
+use crate::network::SimulatedNetwork;
+use crate::oracle::LogOracle;
+use crate::publisher::SimulatedClient;
+use crate::reader::SimulatedSubscriber;
+use crate::server::SimulatedServer;
+use crate::streams::SimulatedOperator;
+
+mod faults;
+
+const MILLISECOND: u64 = 1_000_000;
+const FOREVER: u32 = u32::MAX;
+/// The most parts that a server has, and the most clients, subscribers and brokers.
+const PARTS: usize = 14;
+const CLIENTS: usize = 4;
+const SUBSCRIBERS: usize = 3;
+const BROKERS: usize = 3;
+const ACTORS: usize = PARTS + CLIENTS + SUBSCRIBERS + BROKERS;
+/// The virtual time in which a calm world must have done what it is waited for.
+const PROGRESS_TIMEOUT: u64 = 120_000 * MILLISECOND;
+
+pub struct Simulation<'a> {
+    random: Rng,
+    clock: Arc<AtomicU64>,
+    /// The wall clock's lead over the other.
+    wall: u64,
+    faults_stopped: Arc<AtomicBool>,
+    has_retention: bool,
+    clients: Vec<SimulatedClient>,
+    subscribers: Vec<SimulatedSubscriber>,
+    brokers: Vec<SimulatedBroker>,
+    network: SimulatedNetwork,
+    operator: SimulatedOperator,
+    /// Once in how many steps the operator does something. With zero there is only the default stream.
+    operator_interval: u32,
+    /// When each actor runs again: the parts of the servers, the clients, the subscribers, then the brokers.
+    paused_until: [u64; ACTORS],
+    /// When each part of each server does.
+    servers_paused_until: [[u64; PARTS]; MEMBERS],
+    /// The most batches that a client offers in one step.
+    load: u32,
+    oracle: LogOracle,
+    events: &'a mut EventCounts,
+    deployment: SimulatedDeployment,
+}
+
+impl<'a> Simulation<'a> {
+    pub fn run(shape: DeploymentKind, seed: u64, tally: &'a mut EventCounts) {
+        let (mut random, clock, is_calm) = (
+            Rng::with_seed(seed),
+            Arc::<AtomicU64>::default(),
+            Arc::<AtomicBool>::default(),
+        );
+        // Each member has one.
+        let brokers = if shape == DeploymentKind::Lone {
+            random.usize(..=BROKERS)
+        } else {
+            BROKERS
+        };
+        let network = SimulatedNetwork::new(brokers, random.fork());
+        // What a first welcome would have said.
+        let policy = ClientPolicy {
+            max_record: 8000,
+            max_window: 10_000,
+            has_journal: true,
+            ..ClientPolicy::default()
+        };
+        let remote = || {
+            embarcadero::Log::over(
+                Arc::new(network.clone()),
+                MonotonicClock::Virtual(clock.clone()),
+                policy,
+            )
+        };
+        let pod = SimulatedDeployment::new(shape, &remote(), &mut random);
+        let log = |index: usize| {
+            Log::on_disk(
+                pod.servers[index % pod.servers.len()].disk(),
+                MonotonicClock::Virtual(clock.clone()),
+            )
+        };
+        let route = |index, random: &mut Rng| match brokers > 0 && random.u8(..3) > 0 {
+            true => (remote(), true),
+            false => (log(index), false),
+        };
+        let mut world = Self {
+            clients: (0..random.usize(2..=CLIENTS))
+                .map(|it| {
+                    SimulatedClient::new(it, route(it, &mut random), is_calm.clone(), &mut random)
+                })
+                .collect(),
+            subscribers: (0..SUBSCRIBERS)
+                .map(|it| SimulatedSubscriber::new(route(it, &mut random), &mut random))
+                .collect(),
+            brokers: (0..brokers)
+                .map(|it| SimulatedBroker::new(it, log(it), network.clone()))
+                .collect(),
+            network,
+            operator: SimulatedOperator::default(),
+            operator_interval: random.choice([0, 50, 500]).unwrap(),
+            load: random.choice([1, 3, 30]).unwrap(),
+            has_retention: ["journal.retain_size", "journal.retain_age"].map(|it| pod.setting(it))
+                != ["off"; 2],
+            wall: 1_800_000_000_000 * MILLISECOND,
+            paused_until: [0; _],
+            servers_paused_until: [[0; _]; _],
+            oracle: LogOracle::new(humantime::parse_duration(&pod.setting("keys.ttl")).unwrap()),
+            random,
+            clock,
+            faults_stopped: is_calm,
+            deployment: pod,
+            events: tally,
+        };
+        world.run_with_faults();
+        world.check_progress();
+        world.audit();
+    }
+
+    fn now(&self) -> ClockReading {
+        let tick = self.clock.load(Relaxed);
+        ClockReading {
+            monotonic: MonotonicTime(tick),
+            wall: LogTime(tick + self.wall),
+        }
+    }
+
+    /// The host of the client, subscriber or broker with this number.
+    fn host_of(&self, index: usize) -> usize {
+        index % self.deployment.servers.len()
+    }
+
+    /// Lets time pass, and one actor take a step, in which it dies if it comes to more than `life` points.
+    fn step(&mut self, life: u32) {
+        self.clock
+            .fetch_add(self.random.u64(..MILLISECOND / 4), Relaxed);
+        let (now, actor) = (self.now(), self.random.usize(..ACTORS));
+        self.restart_a_server(now);
+        self.deployment.evict(&mut self.random);
+        if self.random.u8(..4) == 0 {
+            self.network.state().step(now.monotonic.0);
+        }
+        if self.operator_interval > 0
+            && self.random.u32(..self.operator_interval) == 0
+            && let Some((host, server, synced)) = self.deployment.active()
+            && synced >= self.oracle.durable
+        {
+            let log = Log::on_disk(
+                self.deployment.servers[host].disk(),
+                MonotonicClock::Virtual(self.clock.clone()),
+            );
+            self.deployment.enter(host);
+            self.operator.step(
+                &log,
+                server.region(),
+                &self.oracle.streams,
+                &mut self.random,
+            );
+        }
+        match actor {
+            _ if now.monotonic.0 < self.paused_until[actor] => {}
+            ..PARTS => self.step_servers(actor, life, now),
+            _ if actor < PARTS + CLIENTS => self.step_client(actor - PARTS, life),
+            _ if actor < ACTORS - BROKERS => self.step_subscriber(actor - PARTS - CLIENTS),
+            _ => self.step_broker(actor - (ACTORS - BROKERS), life),
+        }
+    }
+
+    fn restart_a_server(&mut self, now: ClockReading) {
+        let Self {
+            deployment: pod,
+            oracle,
+            random,
+            events: tally,
+            ..
+        } = self;
+        let host = random.usize(..pod.servers.len());
+        let server = &mut pod.servers[host];
+        if server.running.is_some() || server.is_joining() {
+            server.restart_at =
+                now.monotonic.0 + random.choice([1, 20, 150]).unwrap() * MILLISECOND;
+        }
+        let is_due =
+            now.monotonic.0 >= server.restart_at || server.is_joining() && random.u8(..4) == 0;
+        if server.running.is_none()
+            && is_due
+            && now.monotonic.0 >= self.servers_paused_until[host][0]
+        {
+            let is_doomed = !self.faults_stopped.load(Relaxed)
+                && random.u8(..if server.is_joining() { 40 } else { 4 }) == 0;
+            let life = if is_doomed { random.u32(..40) } else { FOREVER };
+            pod.start(host, life, now, oracle, random, tally);
+        }
+    }
+
+    /// That part of each, so that a committee is about as fast as a lone server.
+    fn step_servers(&mut self, part: usize, life: u32, now: ClockReading) {
+        let (first, count) = (
+            self.random.usize(..self.deployment.servers.len()),
+            self.deployment.servers.len(),
+        );
+        for host in (first..count).chain(0..first) {
+            if now.monotonic.0 >= self.servers_paused_until[host][part] {
+                let life = if host == first { life } else { FOREVER };
+                self.deployment
+                    .on(host, |server| server.step(part, life, now, self.events));
+                self.deployment.observe(&mut self.oracle, self.events);
+            }
+        }
+    }
+
+    fn step_client(&mut self, index: usize, life: u32) {
+        let host = self.host_of(index);
+        let Self {
+            deployment: pod,
+            oracle,
+            random,
+            operator,
+            ..
+        } = self;
+        let Some(client) = self.clients.get_mut(index) else {
+            return;
+        };
+        // In the calm they offer no more than the disk takes, so that the wait for it is short.
+        let is_sated = self.faults_stopped.load(Relaxed) && oracle.end() > oracle.durable + 50;
+        let (load, server) = (
+            if is_sated {
+                0
+            } else {
+                random.u32(..=self.load)
+            },
+            pod.active().map(|it| (it.1, it.2)),
+        );
+        pod.enter(host);
+        if crash::kill_after(life, || {
+            client.step(load, &operator.handles, server, oracle, random, self.events)
+        })
+        .is_none()
+        {
+            self.events.count("publishers killed while writing");
+            client.register_session(oracle);
+            client.kill();
+        }
+    }
+
+    fn step_subscriber(&mut self, index: usize) {
+        let host = self.host_of(index);
+        let Self {
+            deployment: pod,
+            oracle,
+            random,
+            has_retention,
+            ..
+        } = self;
+        let (subscriber, server) = (&mut self.subscribers[index], &pod.servers[host]);
+        // Until an entry is durable, a committee may still begin another log.
+        let has_log = if pod.is_committee() {
+            oracle.durable > 0
+        } else {
+            server.has_started
+        };
+        let is_serving = pod.is_serving(host);
+        let is_at_stopped_member = pod.is_committee() && !is_serving;
+        let may_start = !subscriber.is_running() && server.has_started && (is_serving || has_log);
+        pod.enter(host);
+        if may_start {
+            subscriber.start(
+                &self.operator.handles,
+                is_at_stopped_member,
+                oracle,
+                *has_retention,
+                random,
+            );
+        }
+        subscriber.step(oracle, *has_retention, random, self.events);
+    }
+
+    fn step_broker(&mut self, index: usize, life: u32) {
+        self.deployment.enter(self.host_of(index));
+        if let Some(broker) = self.brokers.get_mut(index)
+            && crash::kill_after(life, || broker.step()).is_none()
+        {
+            self.events.count("brokers killed while writing");
+            broker.kill();
+        }
+    }
+
+    fn until(&mut self, what: &str, holds: impl Fn(&Self) -> bool) {
+        let deadline = self.now().monotonic.0 + PROGRESS_TIMEOUT;
+        while !holds(self) {
+            assert!(
+                self.now().monotonic.0 < deadline,
+                "no progress: it never came true that {what}"
+            );
+            self.step(FOREVER);
+        }
+    }
+
+    fn resume_all(&mut self) {
+        (self.paused_until, self.servers_paused_until) = ([0; _], [[0; _]; _]);
+    }
+
+    fn check_progress(&mut self) {
+        self.faults_stopped.store(true, Relaxed);
+        for mut platter in self
+            .deployment
+            .servers
+            .iter()
+            .map(|server| server.disk.state())
+        {
+            (platter.is_full, platter.fails_next_sync) = (false, false);
+        }
+        self.resume_all();
+        if self.deployment.is_committee() {
+            let load = std::mem::take(&mut self.load);
+            self.until("every member has caught up", |it| {
+                it.deployment.all_members_ready(0) && it.deployment.active().is_some()
+            });
+            self.load = load;
+            if self.deployment.setting("committee.copies") != "3" {
+                let frozen = self.deployment.active().unwrap().0;
+                self.servers_paused_until[frozen] = [u64::MAX; _];
+            }
+        }
+
+        self.paused_until[PARTS] = u64::MAX;
+        if !self.subscribers[0].is_reliable {
+            self.paused_until[PARTS + CLIENTS] = u64::MAX;
+        }
+        // A member may need any broker.
+        if self.brokers.len() > 1 && !self.deployment.is_committee() {
+            self.paused_until[ACTORS - BROKERS] = u64::MAX;
+        }
+        let before: Vec<_> = self.clients.iter().map(|it| it.progress).collect();
+        let has_progressed =
+            |world: &Self, index: usize| world.clients[index].progress > before[index] + 20;
+        self.until(
+            "G9: the others go on beside a frozen client, and a frozen broker or member",
+            |it| (1..before.len()).all(|index| has_progressed(it, index)),
+        );
+        self.resume_all();
+        self.until("the frozen client goes on", |it| has_progressed(it, 0));
+
+        (self.load, self.operator_interval) = (0, 0);
+        self.until("every batch has its outcome", |it| {
+            it.clients.iter().all(SimulatedClient::is_idle)
+        });
+        self.until("all is durable", |it| it.oracle.durable == it.oracle.end());
+        self.until("every reader has it all", |it| {
+            it.subscribers
+                .iter()
+                .all(|reader| reader.is_at_end(&it.oracle))
+        });
+        self.until("every journal has it all", |it| {
+            it.deployment.all_members_ready(it.oracle.end())
+        });
+        self.clients
+            .iter_mut()
+            .for_each(|client| client.check_final_state(&self.oracle));
+    }
+
+    /// After a clean stop and a power cut, each journal is the log.
+    fn audit(&mut self) {
+        self.paused_until[PARTS..].fill(u64::MAX);
+        let (hosts, settled) = (0..self.deployment.servers.len(), self.oracle.end());
+        hosts.clone().for_each(|host| {
+            self.deployment
+                .on(host, |it| it.leave(FOREVER, self.events))
+        });
+        while self
+            .deployment
+            .servers
+            .iter()
+            .any(|server| server.running.is_some())
+        {
+            self.clock.fetch_add(MILLISECOND / 8, Relaxed);
+            let part = self.random.usize(..PARTS);
+            self.step_servers(part, FOREVER, self.now());
+        }
+        self.deployment.observe(&mut self.oracle, self.events);
+        assert!(
+            self.deployment.has_no_region(),
+            "the last server has left the region behind"
+        );
+        let ends = hosts
+            .map(|host| self.audit_journal(&self.deployment.servers[host]))
+            .collect::<Vec<_>>();
+        assert!(
+            ends.iter().all(|&end| end >= settled) && ends.contains(&self.oracle.end()),
+            "G6: the journals end at {ends:?}"
+        );
+        self.events.add("entries", self.oracle.end());
+        for server in &self.deployment.servers {
+            let has_set_aside = server
+                .disk()
+                .list()
+                .unwrap()
+                .iter()
+                .any(|it| it.starts_with("aside-"));
+            self.events.add("tails set aside", has_set_aside.into());
+        }
+    }
+
+    /// Returns its last entry.
+    fn audit_journal(&self, server: &SimulatedServer) -> u64 {
+        server.disk.state().cut_power();
+        let summary = verify(&server.disk(), |problem| {
+            panic!("verify has found: {problem}")
+        })
+        .unwrap();
+        assert_eq!((summary.void_records, summary.torn_bytes), (0, 0));
+        let mut cursor = Journal::open(&server.disk())
+            .unwrap()
+            .unwrap()
+            .seek(|_| false)
+            .unwrap();
+        assert!(
+            self.has_retention || cursor.position().seq == 0,
+            "G6: the journal has lost its start"
+        );
+        for expected in
+            &self.oracle.log[cursor.position().seq as usize..summary.last_global_seq as usize]
+        {
+            cursor.advance().unwrap();
+            assert!(
+                (cursor.words(), cursor.checked_payload().unwrap())
+                    == (&expected.words, &expected.payload),
+                "G6: the journal is not the log"
+            );
+        }
+        summary.last_global_seq
+    }
+}
+
+impl Drop for Simulation<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let LogOracle {
+                log, durable, cuts, ..
+            } = &self.oracle;
+            for (index, entry) in log.iter().enumerate().skip(log.len().saturating_sub(16)) {
+                eprintln!(
+                    "{} {:?}",
+                    index + 1,
+                    Entry::decode(entry.words).map(|it| it.0)
+                );
+            }
+            self.clients.iter().for_each(|client| eprintln!("{client}"));
+            eprintln!("{}", self.deployment);
+            eprintln!("durable through {durable}; regions began after {cuts:?}");
+        }
+    }
+}
