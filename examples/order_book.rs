@@ -50,15 +50,14 @@ struct Book {
 impl Book {
     fn apply(&mut self, mut order: Order) {
         while order.quantity > 0 {
-            let best = match order.is_buy {
-                true => self
-                    .asks
+            let best = if order.is_buy {
+                self.asks
                     .first_entry()
-                    .filter(|level| *level.key() <= order.price),
-                false => self
-                    .bids
+                    .filter(|level| *level.key() <= order.price)
+            } else {
+                self.bids
                     .last_entry()
-                    .filter(|level| *level.key() >= order.price),
+                    .filter(|level| *level.key() >= order.price)
             };
             let Some(mut level) = best else {
                 let side = if order.is_buy {

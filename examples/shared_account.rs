@@ -82,7 +82,9 @@ fn spend(dir: &Path, name: &str, addresses: &[String]) -> Result<(), Box<dyn Err
         ends.push(end);
     }
     io::copy(&mut io::stdin(), &mut io::sink())?;
-    ends.iter().for_each(|end| member.forget(end));
+    for end in ends.iter() {
+        member.forget(end);
+    }
     Ok(())
 }
 

@@ -36,11 +36,10 @@ struct LaneFeeder {
 impl LaneFeeder {
     fn new(sequencer: &mut SteppedSequencer, count: usize) -> Self {
         let log = sequencer.log();
-        let (region, mut sessions) = (log.region().unwrap(), Vec::new());
-        let (mut lane, origin) = (
-            region.claim_lane().unwrap().unwrap(),
-            ClientIdentity::new(None, "").unwrap(),
-        );
+        let region = log.region().unwrap();
+        let mut sessions = Vec::new();
+        let mut lane = region.claim_lane().unwrap().unwrap();
+        let origin = ClientIdentity::new(None, "").unwrap();
         let terms = SessionTerms {
             order: Order::Strict,
             window: 1000,
@@ -162,10 +161,8 @@ fn records(criterion: &mut Criterion) {
             let (mut sequencer, _dir) =
                 sequencer(&[("region.lanes", "1"), ("region.size", "16MiB")]);
             let mut publisher = sequencer.log().publisher().start().unwrap();
-            let (mut reader, record) = (
-                sequencer.log().reader().follow().open().unwrap(),
-                vec![7; size],
-            );
+            let mut reader = sequencer.log().reader().follow().open().unwrap();
+            let record = vec![7; size];
             bencher.iter(|| {
                 for _ in 0..ROUND {
                     while publisher.try_send(&record).unwrap().is_none() {

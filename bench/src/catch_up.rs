@@ -56,7 +56,8 @@ impl CatchUpBench {
             self.fill(self.streams * self.factor)?,
         ];
         std::thread::sleep(self.pause);
-        let (mut times, mut random) = ([const { Vec::new() }; 2], fastrand::Rng::with_seed(1));
+        let mut times = [const { Vec::new() }; 2];
+        let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..self.rounds {
             for (log, times) in logs.iter().zip(&mut times) {
                 times.push(self.read_page(log, &mut random)?.as_secs_f64());
@@ -90,10 +91,8 @@ impl CatchUpBench {
             (0..streams).map(|it| format!("stream-{it}")),
             Visibility::Public,
         )?;
-        let (mut publisher, mut batch) = (
-            sequencer.log().publisher().window(8000, u32::MAX).open()?,
-            Batch::new(),
-        );
+        let mut publisher = sequencer.log().publisher().window(8000, u32::MAX).open()?;
+        let mut batch = Batch::new();
         for (number, stream) in
             (1..=self.records).flat_map(|number| streams.iter().map(move |it| (number, it)))
         {
@@ -118,19 +117,15 @@ impl CatchUpBench {
         }: &PopulatedLog,
         random: &mut fastrand::Rng,
     ) -> Result<Duration> {
-        let (stream, from) = (
-            &streams[random.usize(..streams.len())],
-            random.u64(1..=self.records - self.page + 1),
-        );
+        let stream = &streams[random.usize(..streams.len())];
+        let from = random.u64(1..=self.records - self.page + 1);
         let since = Instant::now();
         let reader = sequencer.log().reader().stream(stream).from(from).open()?;
         let page = reader
             .take(self.page as usize)
             .collect::<Result<Vec<_>, _>>()?;
-        let (time, expected) = (
-            since.elapsed(),
-            (from..from + self.page).map(|number| (number, record(stream, number))),
-        );
+        let time = since.elapsed();
+        let expected = (from..from + self.page).map(|number| (number, record(stream, number)));
         ensure!(
             page.into_iter()
                 .map(|it| (it.stream_seq.0, it.data))

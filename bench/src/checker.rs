@@ -92,7 +92,8 @@ impl OrderChecker {
     /// `numbered` and `account` would, and returns how many there are.
     #[inline(never)]
     pub fn check_in_order_prefix(&mut self, entries: &[[u64; 8]]) -> usize {
-        let (sessions, mut records) = (&mut self.sessions[..], self.records);
+        let sessions = &mut self.sessions[..];
+        let mut records = self.records;
         match &mut self.streams[..] {
             _ if !self.ahead.is_empty() => 0,
             [] => {

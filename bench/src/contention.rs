@@ -125,15 +125,16 @@ impl ContentionBench {
             },
         ) = self.run(&tempfile::tempdir()?)?;
         let least_share = fewest as f64 / confirmed as f64;
-        match as_json {
-            true => println!(
+        if as_json {
+            println!(
                 "{}",
                 json!({"rate": rate, "appends": appends, "refused": refused, "least_share": least_share})
-            ),
-            false => println!(
+            )
+        } else {
+            println!(
                 "{rate:.0} confirmed a second; {refused} of {appends} appends were refused; the unluckiest sender had {:.1}%",
                 100.0 * least_share
-            ),
+            )
         }
         Ok(())
     }
@@ -159,19 +160,20 @@ impl ContentionBench {
                 .map(|it| it.join().expect("it does not panic"))
                 .collect::<Result<Vec<_>>>()
         })?;
-        let (elapsed, mut total) = (since.elapsed(), AppendCounts::default());
-        total.fewest = tallies.iter().map(|it| it.confirmed).min().unwrap_or(0);
+        let elapsed = since.elapsed();
+        let mut total = AppendCounts {
+            fewest: tallies.iter().map(|it| it.confirmed).min().unwrap_or(0),
+            ..AppendCounts::default()
+        };
         for tally in &tallies {
             total.confirmed += tally.confirmed;
-            (total.appends, total.refused) =
-                (total.appends + tally.appends, total.refused + tally.refused);
+            total.appends += tally.appends;
+            total.refused += tally.refused;
         }
         for member in members {
             let counts = member.counts()?;
-            (total.appends, total.refused) = (
-                total.appends + counts.dispatched,
-                total.refused + counts.refused,
-            );
+            total.appends += counts.dispatched;
+            total.refused += counts.refused;
         }
         audit(log, stream, &tallies)
             .map(|()| (total.confirmed as f64 / elapsed.as_secs_f64(), total))
@@ -208,7 +210,9 @@ impl ContentionBench {
         member: &Member<BenchAccount>,
         since: Instant,
     ) -> Result<AppendCounts> {
-        let (mut submitted, mut confirmed, pending) = (0, 0, u64::from(self.pending));
+        let mut submitted = 0;
+        let mut confirmed = 0;
+        let pending = u64::from(self.pending);
         loop {
             // Half of them at a time, so that they share a sync.
             if submitted - confirmed <= pending / 2 && since.elapsed() < self.duration {
@@ -262,11 +266,13 @@ impl ContentionBench {
                 .stop_on_refusal(row > 1)
                 .open()
         };
-        let (mut publisher, mut tally, mut batch) =
-            (open()?, AppendCounts::default(), Batch::new());
+        let mut publisher = open()?;
+        let mut tally = AppendCounts::default();
+        let mut batch = Batch::new();
         while since.elapsed() < self.duration {
             follower.catch_up()?;
-            let (mut account, before) = (follower.account.clone(), publisher.totals().records);
+            let mut account = follower.account.clone();
+            let before = publisher.totals().records;
             let mut append_row = || {
                 for later in 0..u64::from(row) {
                     let intent = intent(sender, tally.confirmed + later);

@@ -26,7 +26,9 @@ impl CoreDistance {
 
     /// The result of a run, with the placement if that was the same before and after it.
     pub fn during<T>(run: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<(T, Option<Self>)> {
-        let (before, result, after) = (Self::of(round_trip()?), run()?, Self::of(round_trip()?));
+        let before = Self::of(round_trip()?);
+        let result = run()?;
+        let after = Self::of(round_trip()?);
         Ok((result, (before == after).then_some(before)))
     }
 

@@ -72,7 +72,9 @@ impl LatencyCurveBench {
                     .iter()
                     .map(|(offered, runs)| self.point(*offered, runs, placement));
                 if let Some(points) = points.collect::<Option<Vec<_>>>() {
-                    points.iter().for_each(|point| point.print(as_json));
+                    for point in points.iter() {
+                        point.print(as_json);
+                    }
                     return self
                         .chart
                         .as_ref()
@@ -166,12 +168,10 @@ fn draw(points: &[CurvePoint], path: &Path) -> Result<()> {
         .x_desc("offered load, in millions of batches a second")
         .draw()?;
     for (at, (name, _, color)) in QUANTILES.into_iter().enumerate() {
-        let (line, style) = (
-            points
-                .iter()
-                .map(|it| (it.offered / 1e6, it.nanoseconds[at])),
-            color.filled().stroke_width(2),
-        );
+        let line = points
+            .iter()
+            .map(|it| (it.offered / 1e6, it.nanoseconds[at]));
+        let style = color.filled().stroke_width(2);
         chart
             .draw_series(LineSeries::new(line, style).point_size(3))?
             .label(name)

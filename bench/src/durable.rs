@@ -88,7 +88,8 @@ impl DurableBench {
     /// what a deleted file has just left. Each run finds the same kind, whichever ran before it.
     fn start_clock(&self, dir: &Path) -> Result<Instant> {
         if self.warm {
-            let (mut file, block) = (tempfile::tempfile_in(dir)?, vec![1; BLOCK]);
+            let mut file = tempfile::tempfile_in(dir)?;
+            let block = vec![1; BLOCK];
             (0..=self.size.0 + self.size.0 / 4)
                 .step_by(BLOCK)
                 .try_for_each(|_| file.write_all(&block))?;
@@ -102,10 +103,8 @@ impl DurableBench {
     fn publish(&self, dir: &Path) -> Result<f64> {
         let sequencer = Sequencer::start(dir, &workload::change(Settings::default(), &self.set)?)?;
         let mut publisher = sequencer.log().publisher().ack(Ack::Durable).open()?;
-        let (mut records, count) = (
-            NumberedRecords::new(self.record_size.0 as usize),
-            self.size.0 / self.record_size.0,
-        );
+        let mut records = NumberedRecords::new(self.record_size.0 as usize);
+        let count = self.size.0 / self.record_size.0;
         let since = self.start_clock(dir)?;
         for _ in 0..count {
             publisher.send(records.next())?;
@@ -119,7 +118,8 @@ impl DurableBench {
     }
 
     fn write(&self, dir: &Path, sync_each: bool) -> Result<f64> {
-        let (mut file, block) = (File::create(dir.join("plain"))?, noise(BLOCK));
+        let mut file = File::create(dir.join("plain"))?;
+        let block = noise(BLOCK);
         let since = self.start_clock(dir)?;
         for written in (0..self.size.0).step_by(BLOCK) {
             file.write_all(&block[..BLOCK.min((self.size.0 - written) as usize)])?;

@@ -85,7 +85,8 @@ struct BenchCommittee {
 
 impl BenchCommittee {
     fn start(options: &FailoverBench) -> Result<Self> {
-        let (dirs, memory) = (tempfile::tempdir()?, tempfile::tempdir_in("/dev/shm")?);
+        let dirs = tempfile::tempdir()?;
+        let memory = tempfile::tempdir_in("/dev/shm")?;
         let free = NAMES
             .iter()
             .map(|_| TcpListener::bind("127.0.0.1:0"))
@@ -186,7 +187,8 @@ impl AckGapTracker {
 
     fn note(&self, gap: Duration) {
         let (count, longest) = &mut *self.lock();
-        (*count, *longest) = (*count + 1, gap.max(*longest));
+        *count += 1;
+        *longest = gap.max(*longest);
     }
 
     /// The longest since the last call, including the one that is under way.
@@ -219,10 +221,12 @@ impl FailoverBench {
         }
         publisher.flush()?;
 
-        let (watch, is_done) = (AckGapTracker::default(), AtomicBool::new(false));
+        let watch = AckGapTracker::default();
+        let is_done = AtomicBool::new(false);
         let (sent, pauses) = std::thread::scope(|scope| {
             let publishing = scope.spawn(|| {
-                let (mut sent, mut last) = (self.history, Instant::now());
+                let mut sent = self.history;
+                let mut last = Instant::now();
                 while !is_done.load(Relaxed) {
                     publisher.send(&sent.to_le_bytes())?;
                     publisher.flush()?;
@@ -264,15 +268,16 @@ impl FailoverBench {
             let target = (ALLOWANCE + self.dead_after * is_a_death.into()).as_secs_f64() * 1e3;
             let ([least, median, most], after) = (pause, aftermath[1]);
             let met = median <= target;
-            match json {
-                true => println!(
+            if json {
+                println!(
                     "{}",
                     json!({"name": name, "median_ms": median, "spread_ms": [least, most], "target_ms": target, "met": met, "aftermath_ms": after})
-                ),
-                false => println!(
+                )
+            } else {
+                println!(
                     "{name:<9} {median:.1} ms ({least:.1} to {most:.1}), {} {target:.0} ms; the longest in the next {AFTERMATH:?} is {after:.1} ms",
                     if met { "within" } else { "OVER" }
-                ),
+                )
             }
         }
         Ok(())

@@ -25,7 +25,8 @@ struct AlignedCacheLine([u64; 8]);
 pub fn rate(clients: u32, duration: Duration) -> anyhow::Result<f64> {
     let (mut headers, mut inbox) = rtrb::RingBuffer::<AlignedCacheLine>::new(SLOTS);
     let produce = move || {
-        let (mut next, mut random) = (vec![0u64; clients as usize], fastrand::Rng::with_seed(1));
+        let mut next = vec![0u64; clients as usize];
+        let mut random = fastrand::Rng::with_seed(1);
         let chosen = |dice: u64| ((dice >> 32) * u64::from(clients)) >> 32;
         let mut ahead = draw::lookahead(&next, &random);
         while !headers.is_abandoned() {
@@ -44,12 +45,11 @@ pub fn rate(clients: u32, duration: Duration) -> anyhow::Result<f64> {
         }
     };
     let order = move || {
-        let (mut next_seq, mut entries) = (
-            vec![1u64; clients as usize],
-            vec![AlignedCacheLine::default(); SLOTS],
-        );
-        let (watermark, mut ordered, began) =
-            (CachePadded::new(AtomicU64::new(0)), 0, Instant::now());
+        let mut next_seq = vec![1u64; clients as usize];
+        let mut entries = vec![AlignedCacheLine::default(); SLOTS];
+        let watermark = CachePadded::new(AtomicU64::new(0));
+        let mut ordered = 0;
+        let began = Instant::now();
         while !(ordered % SLOTS == 0 && began.elapsed() >= duration) {
             let Ok(chunk) = inbox.read_chunk(CHUNK) else {
                 continue;

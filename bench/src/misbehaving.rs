@@ -58,7 +58,8 @@ impl MisbehavingClient {
 }
 
 fn flood(mut socket: TcpStream) -> Result<Box<dyn Send>> {
-    let (mut frames, mut payload) = (Vec::new(), Vec::new());
+    let mut frames = Vec::new();
+    let mut payload = Vec::new();
     ClientFrame::Hello {
         magic: wire::MAGIC,
         version: wire::VERSION,
@@ -66,7 +67,8 @@ fn flood(mut socket: TcpStream) -> Result<Box<dyn Send>> {
         token: "",
     }
     .encode(&mut frames);
-    let (order, replaces) = (Order::AtMostOnce, SessionId(0));
+    let order = Order::AtMostOnce;
+    let replaces = SessionId(0);
     ClientFrame::Open {
         order,
         durable: false,
@@ -91,7 +93,8 @@ fn flood(mut socket: TcpStream) -> Result<Box<dyn Send>> {
         }
     };
     records::append(&mut payload, b"is anybody listening?");
-    let (crc, handle) = (crc32c_append(seed, &payload), socket.try_clone()?);
+    let crc = crc32c_append(seed, &payload);
+    let handle = socket.try_clone()?;
     let thread = thread::spawn(move || {
         let mut numbers = (1..).map(ClientSeq);
         let mut write = || {

@@ -33,7 +33,8 @@ impl NumberedRecords {
     /// One `send` for each, for this long.
     pub fn send_for(&mut self, publisher: &mut Publisher, time: Duration) -> Result<()> {
         // They are numbered a few at a time. A copy of bytes that have just been written would wait for that store.
-        let (size, since) = (self.record.len(), Instant::now());
+        let size = self.record.len();
+        let since = Instant::now();
         let mut few = self.record.repeat(16);
         while since.elapsed() < time {
             for _ in 0..STRIDE / 16 {
@@ -72,7 +73,8 @@ impl NumberedRecords {
     /// Fails unless these are the next.
     #[inline]
     pub fn check(&mut self, batch: &Delivery) -> Result<()> {
-        let (mut count, noise) = (self.count, &self.record[8..]);
+        let mut count = self.count;
+        let noise = &self.record[8..];
         for record in batch.records() {
             ensure!(
                 record.split_first_chunk() == Some((&count.to_le_bytes(), noise)),
@@ -86,7 +88,8 @@ impl NumberedRecords {
 
     /// Fails unless a log ends with those that this has made.
     pub fn check_log(&self, log: &Log) -> Result<()> {
-        let (mut reader, mut expected) = (log.reader().open()?, None);
+        let mut reader = log.reader().open()?;
+        let mut expected = None;
         while let Some(Item::Batch(batch)) = reader.next_item()? {
             expected
                 .get_or_insert_with(|| Self {

@@ -19,7 +19,8 @@ pub enum BaselineWorkload {
 impl BaselineWorkload {
     fn rate(self, workload: &Workload) -> Result<f64> {
         let mut simpler = workload.clone();
-        (simpler.streams, simpler.keys) = (0, false);
+        simpler.streams = 0;
+        simpler.keys = false;
         match self {
             Self::Ideal => return ideal::rate(workload.clients, workload.duration),
             Self::Plain => {}
@@ -84,7 +85,8 @@ pub fn compare(
     rounds: u32,
     as_json: bool,
 ) -> Result<()> {
-    let (mut ours, mut baselines) = (Vec::new(), Vec::new());
+    let mut ours = Vec::new();
+    let mut baselines = Vec::new();
     for _ in 0..rounds {
         ours.push(probed("ours", || Ok(run::run(workload)?.rate()))?);
         baselines.push(probed("base", || baseline.rate(workload))?);

@@ -126,16 +126,17 @@ pub fn print_ratio(ours: [f64; 3], name: &str, baseline: [f64; 3], as_json: bool
             highest / 1e6
         )
     };
-    match as_json {
-        true => println!(
+    if as_json {
+        println!(
             "{}",
             serde_json::json!({ "ours": ours[1], "baseline": baseline[1], "unit": "bytes/s", "ratio": ratio })
-        ),
-        false => println!(
+        )
+    } else {
+        println!(
             "{ratio:.2}x   ours {}, {name} {}",
             show(ours),
             show(baseline)
-        ),
+        )
     }
 }
 

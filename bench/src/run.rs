@@ -37,7 +37,8 @@ pub fn run(workload: &Workload) -> Result<WorkloadResult> {
     workload.validate()?;
     let dir = tempfile::tempdir()?;
     let sequencer = Sequencer::start(&dir, &workload.settings()?)?;
-    let (log, cores) = (sequencer.log(), cores::allowed());
+    let log = sequencer.log();
+    let cores = cores::allowed();
     let region = log.region().unwrap();
     let exporter = workload
         .metrics
@@ -98,8 +99,9 @@ pub fn run(workload: &Workload) -> Result<WorkloadResult> {
         (counters.stop(), results)
     });
 
-    let (mut time, mut tally, mut latency) =
-        (Duration::ZERO, BatchCounts::default(), Histogram::new(3)?);
+    let mut time = Duration::ZERO;
+    let mut tally = BatchCounts::default();
+    let mut latency = Histogram::new(3)?;
     for result in results {
         let (took, part, histogram) = result?;
         time = time.max(took);
@@ -120,7 +122,8 @@ pub fn run(workload: &Workload) -> Result<WorkloadResult> {
         "shadow mode has found a difference"
     );
     hold("Done.")?;
-    let (topology, backing) = (sequencer.topology().to_string(), region.backing().name());
+    let topology = sequencer.topology().to_string();
+    let backing = region.backing().name();
     Ok(WorkloadResult {
         topology,
         backing,

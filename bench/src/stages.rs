@@ -83,7 +83,8 @@ fn cost(workload: &Workload, (_, topology, timed): TimedStage) -> Result<f64> {
     // With the time that the stage has worked.
     let shared = Mutex::new((sequencer, Duration::ZERO));
     let lock = || shared.lock().expect("no step panics");
-    let (is_its_turn, outcome) = (AtomicBool::new(false), std::sync::OnceLock::new());
+    let is_its_turn = AtomicBool::new(false);
+    let outcome = std::sync::OnceLock::new();
     let step = |agent| {
         if agent != timed {
             lock().0.step_agent(agent);

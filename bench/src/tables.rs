@@ -74,12 +74,12 @@ impl TimedSequencer {
         count: u64,
         mut make: impl FnMut(u64, &mut Vec<u8>) -> LaneRequest,
     ) -> Result<PhaseCost> {
-        let (mut steps, mut payload, mut last) = (
-            Histogram::new_with_max(60_000_000_000, 2)?,
-            Vec::new(),
-            Verdict::Noted,
-        );
-        let (before, mut sent, mut is_refused) = (resident()?, 0, false);
+        let mut steps = Histogram::new_with_max(60_000_000_000, 2)?;
+        let mut payload = Vec::new();
+        let mut last = Verdict::Noted;
+        let before = resident()?;
+        let mut sent = 0;
+        let mut is_refused = false;
         while sent < count || self.lane.unanswered() > 0 {
             let until = count.min(sent + ROUND);
             while sent < until {
@@ -128,13 +128,11 @@ impl TablesBench {
             .with("keys.ttl", "1d")?;
         let dir = tempfile::tempdir()?;
         let sequencer = SteppedSequencer::start(&dir, &workload::change(settings, &self.set)?)?;
-        let (region, now) = (
-            sequencer.log().region().unwrap(),
-            ClockReading {
-                monotonic: MonotonicTime(0),
-                wall: std::time::SystemTime::now().into(),
-            },
-        );
+        let region = sequencer.log().region().unwrap();
+        let now = ClockReading {
+            monotonic: MonotonicTime(0),
+            wall: std::time::SystemTime::now().into(),
+        };
         let mut stand = TimedSequencer {
             lane: region.claim_lane()?.context("no lane is free")?,
             slot: region.active_slot(),
@@ -164,10 +162,8 @@ impl TablesBench {
         };
         let append = |earlier: u64, flags: u8| {
             move |number: u64, payload: &mut Vec<u8>| {
-                let (client_seq, stream) = (
-                    ClientSeq(earlier + number + 1),
-                    StreamId((number * 7919 % self.streams) as u32 + 1),
-                );
+                let client_seq = ClientSeq(earlier + number + 1);
+                let stream = StreamId((number * 7919 % self.streams) as u32 + 1);
                 payload.extend(origin.as_bytes());
                 records::append(payload, b"record");
                 payload.extend(

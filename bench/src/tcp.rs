@@ -91,7 +91,8 @@ impl TcpBench {
         let settings = Settings::default()
             .with("journal.enabled", "false")?
             .with("order5.deadline", "1h")?;
-        let (dir, settings) = (tempfile::tempdir()?, workload::change(settings, &self.set)?);
+        let dir = tempfile::tempdir()?;
+        let settings = workload::change(settings, &self.set)?;
         let sequencer = Sequencer::start(&dir, &settings)?;
         let brokers =
             (0..self.brokers).map(|_| Broker::start(&sequencer.log(), "127.0.0.1:0", &settings));
@@ -109,13 +110,16 @@ impl TcpBench {
             .map(|kind| kind.start(brokers[0].address()))
             .transpose()?;
 
-        let (mut record, mut count, since) = (self.record(), 0u64, Instant::now());
+        let mut record = self.record();
+        let mut count = 0u64;
+        let since = Instant::now();
         while since.elapsed() < self.duration {
             record[..8].copy_from_slice(&count.to_le_bytes());
             publisher.send(&record)?;
             count += 1;
         }
-        let (totals, time) = (publisher.flush()?, since.elapsed());
+        let totals = publisher.flush()?;
+        let time = since.elapsed();
         ensure!(
             totals.records == count,
             "{} of {count} records were committed",
@@ -138,7 +142,9 @@ impl TcpBench {
             listener.accept()?,
         );
         socket.set_nodelay(true)?;
-        let (block, duration, since) = (self.record(), self.duration, Instant::now());
+        let block = self.record();
+        let duration = self.duration;
+        let since = Instant::now();
         let writer = thread::spawn(move || {
             pinning.map(|[core, _]| cores::pin(core));
             while since.elapsed() < duration {
@@ -174,7 +180,8 @@ pub fn placements() -> [Option<[usize; 2]>; 3] {
 /// Checks the records that the region still has, and returns the number of the last. The broker has checked
 /// every batch's checksum.
 fn check_tail(log: &Log, record: &[u8]) -> Result<Option<u64>> {
-    let (mut reader, mut last) = (log.reader().reliable().open()?, None);
+    let mut reader = log.reader().reliable().open()?;
+    let mut last = None;
     while let Some(Item::Batch(batch)) = reader.next_item()? {
         if batch.client == Some("measured") {
             let number = batch.client_seq.0 - 1;

@@ -162,7 +162,8 @@ impl Workload {
     /// Deals the levels out in proportion to their weights.
     pub fn order_of(&self, client: u32) -> Order {
         let total: u64 = self.mix.iter().map(|share| u64::from(share.1)).sum();
-        let (place, mut below) = (u64::from(client) * total / u64::from(self.clients), 0);
+        let place = u64::from(client) * total / u64::from(self.clients);
+        let mut below = 0;
         let share = self.mix.iter().find(|share| {
             below += u64::from(share.1);
             place < below

@@ -97,10 +97,8 @@ fn order_5_metrics_are_what_the_harness_has_injected() {
         return eprintln!("skipped: prometheus is not installed");
     }
     let mut runs = [0, 1].map(|it| KillOnDrop::start(&mut harness(it), "Ready."));
-    let (dir, targets) = (
-        tempfile::tempdir().unwrap(),
-        runs.each_ref().map(|it| it.1.clone()),
-    );
+    let dir = tempfile::tempdir().unwrap();
+    let targets = runs.each_ref().map(|it| it.1.clone());
     let config = format!(
         "global: {{scrape_interval: 100ms}}\nrule_files: [{RULES:?}]\n\
         scrape_configs: [{{job_name: embarcadero, static_configs: [{{targets: {targets:?}}}]}}]"
@@ -114,9 +112,12 @@ fn order_5_metrics_are_what_the_harness_has_injected() {
     ]);
     let (_prometheus, server, _log) = KillOnDrop::start(&mut command, "Listening on");
     await_value(&server, "sum(up) == 2");
-    runs.iter_mut().for_each(|run| run.0.cue());
-    runs.iter_mut()
-        .for_each(|run| assert!(run.2.next().unwrap().starts_with("Done.")));
+    for run in runs.iter_mut() {
+        run.0.cue();
+    }
+    for run in runs.iter_mut() {
+        assert!(run.2.next().unwrap().starts_with("Done."));
+    }
     let done = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
     await_value(&server, &format!("min(timestamp(up)) > {done}"));
 

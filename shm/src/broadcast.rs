@@ -71,7 +71,8 @@ pub struct BroadcastWriter {
 
 impl BroadcastWriter {
     pub(crate) fn new(ring: BroadcastReader) -> Self {
-        let (head, writable) = (ring.head(), ring.oldest() + ring.capacity());
+        let head = ring.head();
+        let writable = ring.oldest() + ring.capacity();
         Self {
             ring,
             head,

@@ -63,7 +63,9 @@ impl RegionGeometry {
         let slots = |bytes: u64, each: u64, least: u32, most: u32| {
             1 << (bytes / each).clamp(least.into(), most.into()).ilog2()
         };
-        let (spare, lanes, seats) = (size - least.bytes(), u64::from(lanes), u64::from(seats));
+        let spare = size - least.bytes();
+        let lanes = u64::from(lanes);
+        let seats = u64::from(seats);
         let mut fitted = Self {
             goi_slots: slots(spare / 32, 64, least.goi_slots, 1 << 16),
             lane_slots: slots(

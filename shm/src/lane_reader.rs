@@ -36,7 +36,8 @@ impl LaneReader {
     /// Continues where the last sequencer stopped. That sequencer's uncommitted verdicts must have
     /// been revoked already.
     pub(crate) fn new(parts: &RegionAreas, seat: usize, id: LaneId) -> Self {
-        let (lane, mailbox) = (parts.lane(id), parts.replies(seat, id));
+        let lane = parts.lane(id);
+        let mailbox = parts.replies(seat, id);
         let committed = parts.slot_control(seat).observe(seat::COMMITTED);
         let [token, next, payload_end] = [
             mailbox::QUARANTINE,
@@ -44,10 +45,8 @@ impl LaneReader {
             mailbox::COLLECTED + 1,
         ]
         .map(|word| mailbox.control.observe(word));
-        let (first, max_payload) = (
-            next.saturating_sub(lane.slots()),
-            parts.geometry.max_payload(),
-        );
+        let first = next.saturating_sub(lane.slots());
+        let max_payload = parts.geometry.max_payload();
         lane.headers
             .flush_slots(LINE, first, next, SharedWords::invalidate);
         let leftovers =
@@ -178,8 +177,10 @@ impl LaneReader {
     /// number. Stops before a header that is malformed or that `parse` rejects.
     #[inline(always)]
     pub fn take<T>(&mut self, into: &mut [T], parse: impl Fn(RawHeader) -> Option<T>) -> usize {
-        let (headers, max_payload) = (self.lane.headers.ring(), self.max_payload);
-        let (mut next, mut payload_end) = (self.next, self.payload_end);
+        let headers = self.lane.headers.ring();
+        let max_payload = self.max_payload;
+        let mut next = self.next;
+        let mut payload_end = self.payload_end;
         let end = next + self.backlog().min(into.len() as u64);
         'stretches: while next < end {
             let slots = headers.contiguous(next, self.head);
@@ -202,7 +203,8 @@ impl LaneReader {
                     break 'stretches;
                 };
                 *parsed = header;
-                (next, payload_end) = (next + 1, slot.payload_at.wrapping_add(slot.len.into()));
+                next += 1;
+                payload_end = slot.payload_at.wrapping_add(slot.len.into());
             }
         }
         self.payload_end = payload_end;

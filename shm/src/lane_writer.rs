@@ -68,7 +68,8 @@ impl LaneWriter {
         id: LaneId,
         lock: Option<RegionLock>,
     ) -> Option<Self> {
-        let (lane, mailbox) = (parts.lane(id), parts.replies(seat, id));
+        let lane = parts.lane(id);
+        let mailbox = parts.replies(seat, id);
         let control = &lane.control;
         let token = mailbox.control.observe(mailbox::QUARANTINE);
         if token != 0 && control.observe(lane::REPAIRED) != token {
@@ -99,7 +100,8 @@ impl LaneWriter {
         let generation = (control.observe(lane::GENERATION) as u32).wrapping_add(1);
         control.publish(lane::WAITS_FOR, 0);
         control.publish(lane::GENERATION, generation.into());
-        let (seat_index, seat) = (seat, parts.slot_control(seat));
+        let seat_index = seat;
+        let seat = parts.slot_control(seat);
         // It is unknown which entries the last owner freed, but all of them were committed.
         let freed_through = seat.observe(seat::COMMITTED);
         Some(Self {
@@ -135,8 +137,10 @@ impl LaneWriter {
     #[inline]
     pub fn follow(&mut self, seat: &MemberSlotView) {
         if self.slot_index != seat.index() {
-            (self.slot_index, self.slot_control) = (seat.index(), seat.control.clone());
-            (self.replies, self.polled) = (seat.areas.replies(seat.index(), self.id), 0);
+            self.slot_index = seat.index();
+            self.slot_control = seat.control.clone();
+            self.replies = seat.areas.replies(seat.index(), self.id);
+            self.polled = 0;
         }
     }
 
@@ -213,10 +217,8 @@ impl LaneWriter {
         if items.is_empty() || !self.reserve(len) {
             return first..first;
         }
-        let (start, mut payload_at) = (
-            self.start(len),
-            self.payload_head + self.padding(len) as u64,
-        );
+        let start = self.start(len);
+        let mut payload_at = self.payload_head + self.padding(len) as u64;
         let bytes = self.lane.bytes();
         let stretch = (self.reclaimed + bytes - payload_at).min(bytes - start as u64);
         let slots = self.free + self.lane.slots() - first;
@@ -244,8 +246,10 @@ impl LaneWriter {
             payload_at += len as u64;
         }
         self.lane.payload.write_back_bytes(start, count * len);
-        (self.head, self.payload_head) = (first + count as u64, payload_at);
-        (self.offset, self.reserved) = (start + count * len, None);
+        self.head = first + count as u64;
+        self.payload_head = payload_at;
+        self.offset = start + count * len;
+        self.reserved = None;
         first..self.head
     }
 
@@ -284,7 +288,8 @@ impl LaneWriter {
     /// Calls `each` with the position and verdict of every header that `committed` newly covers.
     #[inline]
     pub fn poll(&mut self, committed: u64, mut each: impl FnMut(u64, RawVerdict)) {
-        let (verdicts, inherited) = (self.replies.verdicts(), self.inherited);
+        let verdicts = self.replies.verdicts();
+        let inherited = self.inherited;
         // With one header outstanding, prefetch its verdict and skip the `ANSWERED` cursor.
         // Otherwise the wait would fetch three cache lines, one after the other.
         let is_lone = self.scanned + 1 == self.published;
@@ -389,7 +394,8 @@ impl LaneWriter {
     /// header's `global_seq`, or zero if it has no verdict.
     fn free_headers(&mut self, released: u64) -> u64 {
         let answered = self.waiting.first().copied().unwrap_or(self.scanned);
-        let (mut free, mut unreleased) = (self.free, 0);
+        let mut free = self.free;
+        let mut unreleased = 0;
         if self.answered_through <= released {
             free = answered;
             self.freed_through = self.freed_through.max(self.answered_through);

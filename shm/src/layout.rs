@@ -170,10 +170,8 @@ pub(crate) struct RegionLayout {
 
 impl RegionLayout {
     pub fn of(geometry: &RegionGeometry) -> Self {
-        let (lanes, seats) = (
-            usize::from(geometry.lanes),
-            usize::from(geometry.member_slots),
-        );
+        let lanes = usize::from(geometry.lanes);
+        let seats = usize::from(geometry.member_slots);
         let slots = geometry.lane_slots as usize;
         let mut end = SUPERBLOCK_WORDS;
         let mut array = |count: usize, words: usize| {

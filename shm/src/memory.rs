@@ -182,7 +182,8 @@ impl SharedWords {
     /// other writer may be changing the words, so the caller must validate the copy afterwards.
     pub fn copy_from(&self, source: &Self, at: usize, words: usize) {
         source.invalidate(at, words);
-        let (from, into) = (&source.all()[at..][..words], &self.all()[at..][..words]);
+        let from = &source.all()[at..][..words];
+        let into = &self.all()[at..][..words];
         // SAFETY: both ranges were bounds-checked above, and two writers' windows do not overlap.
         // The read is as in `read_bytes`, and the write as in `SlotRing::fill`.
         unsafe {
@@ -206,10 +207,8 @@ impl SharedWords {
     /// The offset and length of the two pieces of a ring that hold the slots `from..to`, of `width`
     /// words each. The second piece is empty unless the slots wrap.
     pub fn spans(&self, width: usize, from: u64, to: u64) -> [(usize, usize); 2] {
-        let (at, words) = (
-            from as usize * width % self.words,
-            (to - from) as usize * width,
-        );
+        let at = from as usize * width % self.words;
+        let words = (to - from) as usize * width;
         let first = words.min(self.words - at);
         [(at, first), (0, (words - first).min(at))]
     }

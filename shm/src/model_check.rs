@@ -73,7 +73,8 @@ impl TinyRegion {
     fn order(&mut self) -> Vec<[u64; 6]> {
         let mut seen = Vec::new();
         for slot in self.collect() {
-            let (position, value) = (slot.position, slot.words[0]);
+            let position = slot.position;
+            let value = slot.words[0];
             self.sequencer
                 .answer(LANE, &[slot], |_| [value; 8], |_| (position, 1, value));
             seen.push(slot.words);
@@ -137,10 +138,12 @@ fn collector_sees_a_header_and_its_payload_whole_or_not_at_all() {
 fn watermark_covers_only_whole_entries_and_their_verdicts() {
     model(|| {
         let mut tiny = TinyRegion::new();
-        let (mut producer, seat) = (tiny.producer(), tiny.slot.clone());
+        let mut producer = tiny.producer();
+        let seat = tiny.slot.clone();
         assert!(send(&mut producer, 7));
         let sequencer = thread::spawn(move || (tiny.order(), tiny));
-        let (committed, mut verdicts) = (seat.committed(), Vec::new());
+        let committed = seat.committed();
+        let mut verdicts = Vec::new();
         producer.poll(committed, |position, verdict| {
             verdicts.push((position, verdict.detail))
         });
@@ -159,7 +162,8 @@ fn watermark_covers_only_whole_entries_and_their_verdicts() {
 fn header_slot_is_not_reused_before_it_is_collected() {
     model(|| {
         let mut tiny = TinyRegion::new();
-        let (mut producer, seat) = (tiny.producer(), tiny.slot.clone());
+        let mut producer = tiny.producer();
+        let seat = tiny.slot.clone();
         assert!(send(&mut producer, 1) && send(&mut producer, 2));
         let producer = thread::spawn(move || {
             producer.poll(seat.committed(), |_, _| {});
@@ -222,12 +226,11 @@ fn payload_that_a_new_pin_finds_intact_stays_intact() {
 #[test]
 fn sleeper_either_sees_the_news_or_is_woken() {
     model(|| {
-        let (bell, news) = (
-            TinyRegion::new().areas.work_doorbell(),
-            SharedWords::private(1),
-        );
+        let bell = TinyRegion::new().areas.work_doorbell();
+        let news = SharedWords::private(1);
         let ringer = thread::spawn({
-            let (bell, news) = (bell.clone(), news.clone());
+            let bell = bell.clone();
+            let news = news.clone();
             move || {
                 news.publish(0, 1);
                 bell.take_sleepers()

@@ -221,10 +221,8 @@ impl DeadOwnerScan {
     /// The last generation of a lane's owner that is known to be gone. `before` is the result of
     /// the previous call.
     pub fn last_dead(&self, lane: LaneId, before: u32) -> u32 {
-        let (host, at) = (
-            self.region.geometry().host_of(lane),
-            member::DEAD_OWNERS + lane.index(),
-        );
+        let host = self.region.geometry().host_of(lane);
+        let at = member::DEAD_OWNERS + lane.index();
         if let Some(report) = self.region.remote_member_words(host) {
             return report.observe(at) as u32;
         }

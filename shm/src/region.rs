@@ -116,7 +116,8 @@ impl Region {
         let spans_hosts = superblock.geometry.is_committee
             && (opened.backing == BackingKind::Device || superblock.coherence == Coherence::Flush);
         let parts = RegionAreas::new(memory.clone(), superblock.geometry, spans_hosts);
-        let (path, member) = (path.to_owned(), OnceLock::new());
+        let path = path.to_owned();
+        let member = OnceLock::new();
         Ok(Self(Arc::new(RegionMapping {
             path,
             mapped: opened,
@@ -240,7 +241,8 @@ impl Region {
 
     /// Records the server's data directory. Only the region's server may call this.
     pub fn set_data_dir(&self, dir: &Path) {
-        let (home, mut bytes) = (self.0.areas.data_dir(), dir.as_os_str().as_bytes().to_vec());
+        let home = self.0.areas.data_dir();
+        let mut bytes = dir.as_os_str().as_bytes().to_vec();
         bytes.resize(home.words() * 8, 0);
         let words = bytes
             .as_chunks()
@@ -275,9 +277,10 @@ impl Region {
     /// Which log the region holds. A committee's region has its identity only after
     /// [`set_identity`](Self::set_identity), and loses it if another host formats the device.
     pub fn identity(&self) -> RegionIdentity {
-        match self.geometry().is_committee {
-            true => Superblock::identity(&self.0.memory),
-            false => self.0.superblock.identity,
+        if self.geometry().is_committee {
+            Superblock::identity(&self.0.memory)
+        } else {
+            self.0.superblock.identity
         }
     }
 
@@ -396,7 +399,8 @@ impl Region {
     /// The position and process id of each live reliable reader, slowest first. The id is as seen in
     /// the reader's own PID namespace.
     pub fn reliable_readers(&self) -> Vec<(u64, u32)> {
-        let (pins, slots) = (ReaderPinTable::new(&self.0.areas), self.0.areas.readers());
+        let pins = ReaderPinTable::new(&self.0.areas);
+        let slots = self.0.areas.readers();
         let live = (0..READER_SLOTS).filter(|&slot| self.has_reader(slot));
         let describe = |slot| {
             Some((
@@ -432,7 +436,8 @@ impl Region {
     fn try_claim(&self, lane: LaneId) -> Result<Option<LaneWriter>, RegionError> {
         let lock = self.try_lock(LockTarget::Lane(lane))?;
         // The active slot is read after locking, so the last owner cannot have used a later one.
-        let (parts, seat) = (&self.0.areas, self.active_slot().index());
+        let parts = &self.0.areas;
+        let seat = self.active_slot().index();
         Ok(lock.and_then(|lock| LaneWriter::inherit(parts, seat, lane, Some(lock))))
     }
 
@@ -455,7 +460,8 @@ impl Region {
     /// journal. A new slot begins after that entry, and a used slot continues from its last commit.
     pub fn claim_lone_slot(&self, journal: Option<u64>) -> Result<LoneServerHandles, RegionError> {
         assert!(!self.geometry().is_committee);
-        let (view, pins) = (self.member_slot(0), ReaderPinTable::new(&self.0.areas));
+        let view = self.member_slot(0);
+        let pins = ReaderPinTable::new(&self.0.areas);
         let lock = self.lock_member_slot(0)?;
         if let Some(durable) = journal {
             let begun = [seat::COMMITTED, seat::RELEASED, seat::GOI_RECLAIMED];
@@ -465,10 +471,8 @@ impl Region {
                 .chain([seat::DURABLE]);
             cursors.for_each(|cursor| view.control.publish(cursor, durable));
         }
-        let (head, patrol) = (
-            view.committed(),
-            DeadOwnerScan::new(self.clone(), pins.clone(), None),
-        );
+        let head = view.committed();
+        let patrol = DeadOwnerScan::new(self.clone(), pins.clone(), None);
         let writer = MemberSlotWriter::new(
             &view,
             head,

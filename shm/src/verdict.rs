@@ -127,15 +127,14 @@ impl VerdictRing<'_> {
         self.memory.inspect(|it| {
             it.flush_slots(2, positions.start, positions.end, SharedWords::invalidate)
         });
-        let (fresh, mut through) = (
-            Self {
-                memory: None,
-                ..self
-            },
-            0,
-        );
+        let fresh = Self {
+            memory: None,
+            ..self
+        };
+        let mut through = 0;
         // Four verdicts share a line.
-        let (ahead, first) = (4 * PREFETCH_DISTANCE, positions.start);
+        let ahead = 4 * PREFETCH_DISTANCE;
+        let first = positions.start;
         (first..positions.end.min(first + ahead))
             .step_by(4)
             .for_each(|it| self.prefetch(it));

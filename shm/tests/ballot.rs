@@ -92,9 +92,9 @@ impl MemberStep<'_> {
     /// Commits as the GOI writer does: an entry that was taken over, or else a new entry.
     fn order(&mut self, term: u64, head: u64) -> bool {
         if head == 0 {
-            HALVES
-                .into_iter()
-                .for_each(|half| self.write(half, term as u8));
+            for half in HALVES.into_iter() {
+                self.write(half, term as u8);
+            }
         }
         self.has_copied = false;
         let may_commit = ballot::propose(self, term, 1);
@@ -205,7 +205,8 @@ impl Model for TakeoverModel {
                 next[member].slot[at] = value;
             }
             Action::Step(me) => {
-                let (history, flaw) = (next[me].history.take()?, self.0);
+                let history = next[me].history.take()?;
+                let flaw = self.0;
                 let (has_read, is_waiting, has_copied) = Default::default();
                 let mut replay = MemberStep {
                     state: &mut next,

@@ -42,13 +42,12 @@ fn create_in(path: &Path, coherence: Coherence) -> Result<Region, RegionError> {
 
 /// Sends payloads of random lengths through a second mapping until every ring has wrapped.
 fn wrap_every_ring(region: &Region) {
-    let (mut random, client) = (
-        fastrand::Rng::with_seed(1),
-        Region::open(region.path()).unwrap(),
-    );
+    let mut random = fastrand::Rng::with_seed(1);
+    let client = Region::open(region.path()).unwrap();
     let mut seat = region.claim_lone_slot(None).unwrap().sequencer;
     let mut lane = client.claim_lane().unwrap().unwrap();
-    let (id, view) = (lane.id(), client.active_slot());
+    let id = lane.id();
+    let view = client.active_slot();
     for number in 0..3 * u64::from(region.geometry().goi_slots) {
         let longest = if number % 100 == 0 {
             region.geometry().max_payload()
@@ -61,7 +60,8 @@ fn wrap_every_ring(region: &Region) {
         lane.push([number; 6]);
         lane.publish();
 
-        let (collector, mut slots) = (&mut seat.lanes[id.index()], [None]);
+        let collector = &mut seat.lanes[id.index()];
+        let mut slots = [None];
         collector.refresh();
         collector.take(&mut slots, |slot| Some(Some(slot)));
         let slot = slots[0].unwrap();
@@ -73,7 +73,9 @@ fn wrap_every_ring(region: &Region) {
         );
         seat.writer.commit();
 
-        let (mut verdicts, mut entry, mut copy) = (vec![], [[0; 8]], vec![0; slot.len as usize]);
+        let mut verdicts = vec![];
+        let mut entry = [[0; 8]];
+        let mut copy = vec![0; slot.len as usize];
         lane.poll(view.committed(), |at, verdict| {
             verdicts.push((at, verdict.detail))
         });
@@ -141,7 +143,8 @@ fn device_with_foreign_bytes_is_overwritten_only_when_asked() {
 #[test]
 fn configured_path_is_used_or_refused_and_never_followed() {
     let dir = tempfile::tempdir().unwrap();
-    let (file, link) = (dir.path().join("file"), dir.path().join("region"));
+    let file = dir.path().join("file");
+    let link = dir.path().join("region");
     fs::write(&file, "precious").unwrap();
     symlink(dir.path().join("elsewhere"), &link).unwrap();
     for path in [&file, dir.path()] {
@@ -185,10 +188,8 @@ fn lane_has_one_owner_and_the_next_inherits_its_cursors() {
 fn geometry_fits_any_size_that_it_accepts() {
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..10_000 {
-        let (size, lanes) = (
-            random.u64(..1 << 36) >> random.u8(..18),
-            random.u16(1..=1024),
-        );
+        let size = random.u64(..1 << 36) >> random.u8(..18);
+        let lanes = random.u16(1..=1024);
         match RegionGeometry::fit(size, lanes, Some(random.u16(..=3)).filter(|&it| it > 0)) {
             Ok(geometry) => assert!(geometry.bytes() <= size, "{geometry:?} in {size}"),
             Err(error) => {

@@ -104,7 +104,8 @@ impl BrokerArgs {
 
     /// Returns the log and its server's settings, or `None` if a stop signal comes first.
     fn wait_for_server(&self, service: &mut ServiceProcess) -> Result<Option<(Log, Settings)>> {
-        let (dir, mut has_said_so) = (self.directory.path(), false);
+        let dir = self.directory.path();
+        let mut has_said_so = false;
         while !service.should_stop()? {
             match Log::attach(dir)
                 .and_then(|log| Ok((Settings::from_server_output(&log.settings()?), log)))

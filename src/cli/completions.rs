@@ -17,7 +17,8 @@ pub struct CompletionsArgs {
 
 impl CompletionsArgs {
     pub fn run(self) -> Result<()> {
-        let (all, mut script) = (Cli::command(), Vec::new());
+        let all = Cli::command();
+        let mut script = Vec::new();
         // The generators would also complete hidden subcommands, so leave those out.
         let shown = all
             .get_subcommands()

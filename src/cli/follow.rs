@@ -31,10 +31,8 @@ impl FollowArgs {
         let (brokers, dir) = self
             .location
             .brokers_and_copy_dir(self.service.listen.insecure)?;
-        let (source, settings) = (
-            RemoteLog::new(&brokers)?,
-            self.service.settings.apply_to(Settings::default())?,
-        );
+        let source = RemoteLog::new(&brokers)?;
+        let settings = self.service.settings.apply_to(Settings::default())?;
         let shown = dir.clone();
         let mut service = ServiceProcess::bind(&self.service, &settings, move |node| {
             tracing::info!(

@@ -26,9 +26,12 @@ pub fn open(path: &Path) -> Result<File> {
             .map(File::from)
             .map_err(Error::system("use standard input"));
     }
-    let file = File::open(path).and_then(|file| match file.metadata()?.is_dir() {
-        true => Err(ErrorKind::IsADirectory.into()),
-        false => Ok(file),
+    let file = File::open(path).and_then(|file| {
+        if file.metadata()?.is_dir() {
+            Err(ErrorKind::IsADirectory.into())
+        } else {
+            Ok(file)
+        }
     });
     file.map_err(Error::file("read", path))
 }
@@ -149,7 +152,9 @@ impl LineSplitter {
                         padded: &self.buffer[start..],
                         len: end - start,
                     })?;
-                    (self.records, start, ends) = (self.records + 1, end + 1, ends & (ends - 1));
+                    self.records += 1;
+                    start = end + 1;
+                    ends = ends & (ends - 1);
                 }
             }
         }
@@ -206,7 +211,8 @@ mod tests {
             .and_then(|()| file.rewind())
             .unwrap();
 
-        let (mut lines, mut batch) = (LineSplitter::new(file, Some(b'\n'), 200), Batch::new());
+        let mut lines = LineSplitter::new(file, Some(b'\n'), 200);
+        let mut batch = Batch::new();
         let mut add = |line: InputLine| {
             line.add_to(&mut batch);
             Ok(())

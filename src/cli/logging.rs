@@ -53,7 +53,8 @@ impl LoggingFlags {
     /// Sets up logging and runs a command. In the JSON format, the command's final error is also
     /// logged as an object.
     pub fn run_with_logging(&self, command: impl FnOnce() -> Result<()>) -> Result<()> {
-        let (guard, done) = (self.start(), command());
+        let guard = self.start();
+        let done = command();
         if let (LogFormatFlag::Json, Err(error)) = (self.log_format, &done) {
             tracing::error!(code = %error.code(), help = error.help(), "{}", error.message());
             drop(guard);

@@ -95,11 +95,13 @@ impl ProgressEvent {
 
 impl<S: Subscriber> Layer<S> for ProgressLayer {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
-        let (mut report, now) = (ProgressEvent::default(), Instant::now());
+        let mut report = ProgressEvent::default();
+        let now = Instant::now();
         event.record(&mut report);
         let (task, due) = &mut *self.0.lock();
         if report.done >= report.total || report.task != *task {
-            (*task, *due) = (report.task, now + SHOW_AFTER);
+            *task = report.task;
+            *due = now + SHOW_AFTER;
             clear();
         } else if now >= *due {
             *due = now + SHOW_AFTER / 5;

@@ -129,9 +129,10 @@ impl PublishArgs {
             Some(AckFlag::Durable) => builder.ack(Ack::Durable),
             None => builder,
         };
-        let summary = match self.is_atomic() {
-            true => self.publish_one_batch(builder, lines, policy),
-            false => self.publish_streaming(&log, builder, lines, policy),
+        let summary = if self.is_atomic() {
+            self.publish_one_batch(builder, lines, policy)
+        } else {
+            self.publish_streaming(&log, builder, lines, policy)
         }?;
         if self.json {
             output::print_json(&summary)
@@ -207,10 +208,8 @@ impl PublishArgs {
         lines: LineSplitter,
         policy: ClientPolicy,
     ) -> Result<PublishSummary> {
-        let (has_checkpoint, is_resumable) = (
-            self.client.is_some() && policy.has_journal,
-            self.order == Order::Strict,
-        );
+        let has_checkpoint = self.client.is_some() && policy.has_journal;
+        let is_resumable = self.order == Order::Strict;
         if has_checkpoint && !self.resume {
             builder = builder.checkpoint(ResumeProgress::initial_checkpoint(is_resumable));
         }

@@ -56,7 +56,8 @@ impl RepairArgs {
 }
 
 fn is_confirmed() -> bool {
-    let (input, mut answer) = (std::io::stdin(), String::new());
+    let input = std::io::stdin();
+    let mut answer = String::new();
     input.is_terminal() && {
         output::note("Type yes to go ahead.");
         input.read_line(&mut answer).is_ok() && answer.trim() == "yes"

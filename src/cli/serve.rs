@@ -36,10 +36,8 @@ impl ServeArgs {
     }
 
     fn serve(&self) -> Result<()> {
-        let (dir, mut settings) = (
-            self.directory.path(),
-            self.service.settings.apply_to(Settings::default())?,
-        );
+        let dir = self.directory.path();
+        let mut settings = self.service.settings.apply_to(Settings::default())?;
         for (key, value) in [
             ("committee.member", &self.member),
             ("committee.without", &self.without),
@@ -48,7 +46,8 @@ impl ServeArgs {
                 .iter()
                 .try_fold(settings, |settings, value| settings.with(key, value))?;
         }
-        let (roster, shown) = (settings.resolve().committee()?, dir.to_owned());
+        let roster = settings.resolve().committee()?;
+        let shown = dir.to_owned();
         let mut service =
             ServiceProcess::bind(&self.service, &settings, move |node| announce(node, &shown))?;
         let result = match roster {

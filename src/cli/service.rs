@@ -181,11 +181,9 @@ impl LifecycleHooks for ServiceProcess {
 }
 
 pub fn describe_region(region: &Region) -> String {
-    let (path, size, backing) = (
-        region.path(),
-        ByteSize(region.size()),
-        region.backing().name(),
-    );
+    let path = region.path();
+    let size = ByteSize(region.size());
+    let backing = region.backing().name();
     format!(
         "{path:?} ({size} of {backing}, {} lanes)",
         region.geometry().client_lanes()

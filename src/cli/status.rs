@@ -62,7 +62,8 @@ impl StatusArgs {
             (
                 "reliable readers",
                 status.reliable_process.map_or("none".into(), |process| {
-                    let (count, lag) = (status.reliable_readers, grouped(status.reliable_lag));
+                    let count = status.reliable_readers;
+                    let lag = grouped(status.reliable_lag);
                     format!("{count}; the slowest, in process {process}, is {lag} entries behind")
                 }),
             ),

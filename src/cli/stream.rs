@@ -90,13 +90,13 @@ impl StreamArgs {
                 return log.revoke(&stream, &actor);
             }
             StreamSubcommand::Members { stream } => {
-                return log
-                    .members(&stream)?
-                    .iter()
-                    .try_for_each(|actor| match self.json {
-                        true => output::print_json(&serde_json::json!({ "actor": actor })),
-                        false => output::print(text(actor)),
-                    });
+                return log.members(&stream)?.iter().try_for_each(|actor| {
+                    if self.json {
+                        output::print_json(&serde_json::json!({ "actor": actor }))
+                    } else {
+                        output::print(text(actor))
+                    }
+                });
             }
             StreamSubcommand::Suspended => {
                 let members = log.suspended_members()?;

@@ -64,10 +64,8 @@ impl SimulatedDeployment {
         settings = choose(settings, CHOICES, random);
         let mut hosts = None;
         if let DeploymentKind::IncoherentHosts(coherence) = shape {
-            (settings, hosts) = (
-                settings.with("region.coherence", coherence).unwrap(),
-                IncoherentHosts::simulate(),
-            );
+            settings = settings.with("region.coherence", coherence).unwrap();
+            hosts = IncoherentHosts::simulate();
         }
         let servers = match shape {
             DeploymentKind::Lone => vec![SimulatedServer::new(settings.clone(), None, random)],
@@ -177,10 +175,8 @@ impl SimulatedDeployment {
             return;
         }
         self.enter(host);
-        let (server, without) = (
-            &mut self.servers[host],
-            self.excluded_member.map_or("", |it| NAMES[it]),
-        );
+        let server = &mut self.servers[host];
+        let without = self.excluded_member.map_or("", |it| NAMES[it]);
         if !server.is_joining() {
             server.settings = server
                 .settings
@@ -289,9 +285,9 @@ impl SimulatedDeployment {
     /// Clients that have it mapped can still read it.
     pub fn lose_region(&mut self) {
         (0..self.servers.len()).for_each(|host| self.on(host, SimulatedServer::kill));
-        std::fs::read_dir(&self.memory)
-            .unwrap()
-            .for_each(|it| std::fs::remove_file(it.unwrap().path()).unwrap());
+        for it in std::fs::read_dir(&self.memory).unwrap() {
+            std::fs::remove_file(it.unwrap().path()).unwrap();
+        }
         self.may_have_lost_entries = true;
     }
 
@@ -332,7 +328,8 @@ impl std::fmt::Display for SimulatedDeployment {
                 .iter()
                 .flat_map(|it| it.members.iter().enumerate())
             {
-                let (view, server) = (region.member_slot(seat), &self.servers[seat]);
+                let view = region.member_slot(seat);
+                let server = &self.servers[seat];
                 let state = (server.is_joining(), server.running.is_some());
                 let marks = [
                     view.term(),

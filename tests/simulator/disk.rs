@@ -190,7 +190,8 @@ impl Disk for SimulatedDisk {
         if std::mem::take(&mut platter.fails_next_sync) {
             return Err(io::Error::other("injected"));
         }
-        (platter.stored_names, platter.dirty_names) = (platter.names.clone(), Vec::new());
+        platter.stored_names = platter.names.clone();
+        platter.dirty_names = Vec::new();
         Ok(())
     }
 }
@@ -220,7 +221,8 @@ impl DiskFile for SimulatedFile {
     }
 
     fn write(&self, offset: u64, mut bytes: &[u8]) -> io::Result<()> {
-        let (mut at, halfway) = (offset as usize, bytes.len() / 2);
+        let mut at = offset as usize;
+        let halfway = bytes.len() / 2;
         while !bytes.is_empty() {
             let len = bytes.len().min(SECTOR - at % SECTOR);
             let may_die =
@@ -297,11 +299,12 @@ impl WriteBackend for DeferredWriteBackend {
         _: Duration,
     ) -> Option<(WriteRequest, Result<(), WriteFailure>)> {
         let (job, is_written) = self.job.as_mut().filter(|_| self.random.bool())?;
-        let result = match std::mem::replace(is_written, true) {
-            false => Err(WriteFailure::Write(
+        let result = if !std::mem::replace(is_written, true) {
+            Err(WriteFailure::Write(
                 job.file.write(job.offset, job.group.bytes()).err()?,
-            )),
-            true => job.file.sync().map_err(WriteFailure::Sync),
+            ))
+        } else {
+            job.file.sync().map_err(WriteFailure::Sync)
         };
         self.job.take().map(|(job, _)| (job, result))
     }

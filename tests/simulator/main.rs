@@ -121,11 +121,9 @@ fn simulate(
 /// Runs the seeds below `fixed`, which must come across these kinds, unless the environment names others.
 fn check(run: impl Fn(u64, &mut EventCounts) + Sync, fixed: u64, kinds: &[&[&str]]) {
     if let Ok(time) = std::env::var("EMBARCADERO_SIMULATE") {
-        let (time, since, first) = (
-            humantime::parse_duration(&time).unwrap(),
-            Instant::now(),
-            fastrand::u64(..1 << 48),
-        );
+        let time = humantime::parse_duration(&time).unwrap();
+        let since = Instant::now();
+        let first = fastrand::u64(..1 << 48);
         println!("seeds from {first} on");
         simulate(run, (first..).take_while(|_| since.elapsed() < time));
     } else if let Ok(seed) = std::env::var("EMBARCADERO_SEED") {

@@ -67,11 +67,13 @@ impl Read for SimulatedSocket {
             readiness: news,
             ..
         } = &mut *self.0.lock().unwrap();
-        let (flow, mut total) = (&mut flows[1 - self.1], 0);
+        let flow = &mut flows[1 - self.1];
+        let mut total = 0;
         for part in parts {
             let count = part.len().min(flow.arrived);
             flow.bytes.read_exact(&mut part[..count])?;
-            (flow.arrived, total) = (flow.arrived - count, total + count);
+            flow.arrived -= count;
+            total += count;
         }
         news.write |= total > 0 && self.1 == CLIENT && std::mem::take(&mut flow.is_writer_blocked);
         match total {
@@ -211,9 +213,9 @@ impl SimulatedNetworkState {
             .random
             .choice([&[CLIENT][..], &[BROKER], &[CLIENT, BROKER]])
             .unwrap();
-        sides
-            .iter()
-            .for_each(|&side| wire.lock().unwrap().reset(side));
+        for &side in sides.iter() {
+            wire.lock().unwrap().reset(side);
+        }
         true
     }
 

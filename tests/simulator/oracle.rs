@@ -179,7 +179,8 @@ impl LogOracle {
 
     /// A member that has been deposed may still commit, and one that takes over commits the same again.
     fn compare(&mut self, seat: &MemberSlotView) {
-        let (goi, mut words) = (seat.goi(), [[0; 8]]);
+        let goi = seat.goi();
+        let mut words = [[0; 8]];
         let from = std::mem::replace(&mut self.checked[seat.index()], seat.committed());
         for position in from.max(goi.oldest())..seat.committed().min(self.end()) {
             goi.copy(position, &mut words).unwrap();
@@ -233,7 +234,8 @@ impl LogOracle {
                     ..
                 }
             );
-            let (words, mut payload) = (entry.encode(time), Vec::new());
+            let words = entry.encode(time);
+            let mut payload = Vec::new();
             let place = match entry {
                 Entry::Refused {
                     refusal: Refusal::Repeat(_),
@@ -311,9 +313,8 @@ impl LogOracle {
     /// The last entry is this batch's.
     fn check_batch_order(&mut self, label: BatchLabel) {
         let entry = self.end();
-        let (run, is_in) = (&mut self.publishers[label.publisher], |entry: u64| {
-            self.log[entry as usize - 1].records().is_some()
-        });
+        let run = &mut self.publishers[label.publisher];
+        let is_in = |entry: u64| self.log[entry as usize - 1].records().is_some();
         // A refusal that its publisher never heard of is void once its session has expired.
         let session = |entry: u64| self.log[entry as usize - 1].entry().session();
         while let Some(turn) = run.entries.last_entry()

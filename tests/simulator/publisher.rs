@@ -73,10 +73,8 @@ impl SimulatedClient {
                 .choice([Ack::None, Ack::Ordered, Ack::Durable, Ack::Durable])
                 .unwrap(),
         };
-        let (trouble, longest) = (
-            random.choice([0, 0, 2, 20]).unwrap(),
-            random.choice([8, 200, 2000]).unwrap(),
-        );
+        let trouble = random.choice([0, 0, 2, 20]).unwrap();
+        let longest = random.choice([8, 200, 2000]).unwrap();
         let name = (random.u8(..3) > 0).then(|| format!("client {index}"));
         let is_demanding = order != Order::AtMostOnce && random.u8(..3) == 0;
         let stops = match order {
@@ -107,8 +105,9 @@ impl SimulatedClient {
 
     fn start(&self, oracle: &mut LogOracle, random: &mut Rng) -> Option<RunningPublisher> {
         let ((sender, reports), mut fates) = (mpsc::channel(), random.fork());
-        let (trouble, is_calm, order) =
-            (self.fault_percent, self.faults_stopped.clone(), self.order);
+        let trouble = self.fault_percent;
+        let is_calm = self.faults_stopped.clone();
+        let order = self.order;
         let fate = move |_, _| match (fates.u8(..3), Duration::from_micros(fates.u64(..50_000))) {
             _ if is_calm.load(Relaxed) || fates.u8(..100) >= trouble => InjectedFault::Deliver,
             (0, delay) => InjectedFault::Delay(delay),
@@ -213,10 +212,8 @@ impl SimulatedClient {
             return;
         };
         // A network keeps batches back for longer than any deadline, and loses answers.
-        let (is_troubled, may_have_lost_acks) = (
-            self.fault_percent > 0 || self.is_remote,
-            self.ack != Ack::Durable && oracle.cuts.len() > running.cuts,
-        );
+        let is_troubled = self.fault_percent > 0 || self.is_remote;
+        let may_have_lost_acks = self.ack != Ack::Durable && oracle.cuts.len() > running.cuts;
         // As its session ends it asks once more about the batches in doubt, and that copy may be dropped.
         let may_go_unanswered =
             self.fault_percent > 0 && !(self.order == Order::Strict && self.stops);
@@ -381,7 +378,9 @@ fn compose(
     oracle: &LogOracle,
     random: &mut Rng,
 ) -> Batch {
-    let (mut batch, mut records, mut stream) = (Batch::new(), label.records(longest), 0);
+    let mut batch = Batch::new();
+    let mut records = label.records(longest);
+    let mut stream = 0;
     if label.line > 0 {
         batch.set_checkpoint(u128::from(label.line).to_le_bytes());
     } else if let Some((index, handle)) = random.choice(streams.iter().enumerate())
@@ -401,7 +400,9 @@ fn compose(
             records = keyed_records(key, random.u8(..20) == 0);
         }
     }
-    records.iter().for_each(|record| batch.push(record));
+    for record in records.iter() {
+        batch.push(record);
+    }
     batch
 }
 

@@ -106,10 +106,8 @@ impl SimulatedSubscriber {
             None => (builder, ReadScope::DEFAULT),
         };
         let records = records_in(scope, oracle);
-        let (record, entry) = (
-            random.u64(1..=records.len() as u64 + 1),
-            random.u64(1..=oracle.durable + 1),
-        );
+        let record = random.u64(1..=records.len() as u64 + 1);
+        let entry = random.u64(1..=oracle.durable + 1);
         let mut from_entry = None;
         let (builder, next) = match random.u8(..4) {
             0 => (builder, (!has_retention).then_some(1)),
@@ -247,15 +245,11 @@ impl SimulatedSubscriber {
                 "batches read from a private stream",
                 (batch.stream == "private").into(),
             );
-            let (entry, first, records) = (
-                batch.global_seq.0,
-                batch.position.0,
-                batch.records().collect::<Vec<_>>(),
-            );
-            let (mut skipped, is_steady) = (
-                next.replace(first + records.len() as u64).unwrap_or(first)..first,
-                oracle.cuts.len() == *cuts,
-            );
+            let entry = batch.global_seq.0;
+            let first = batch.position.0;
+            let records = batch.records().collect::<Vec<_>>();
+            let mut skipped = next.replace(first + records.len() as u64).unwrap_or(first)..first;
+            let is_steady = oracle.cuts.len() == *cuts;
             let is_next = skipped.start == first
                 || *scope == ReadScope::All
                     && !skipped.is_empty()

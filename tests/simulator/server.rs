@@ -92,7 +92,8 @@ impl SimulatedServer {
     ) {
         // A committee's region has a size of its own.
         let choices = &CHOICES[..CHOSEN_AT_EVERY_START - usize::from(self.peers.is_some())];
-        let (disk, mut random) = (self.disk(), random.fork());
+        let disk = self.disk();
+        let mut random = random.fork();
         let started = crash::kill_after(life, || {
             if let Some(joining) = &mut self.joining {
                 return joining.step(now);

@@ -143,14 +143,10 @@ impl StreamOracle {
             BatchPayload::parse(batch.flags(), payload).unwrap();
         let AppendConditions { expect, key } =
             AppendConditions::parse(batch.flags(), payload).unwrap();
-        let (stream, contents) = (
-            &self.streams[batch.stream().index()],
-            (records.map(Vec::from).collect(), expect.map(|it| it.0)),
-        );
-        let (last, earlier) = (
-            stream.records.len() as u64,
-            key.and_then(|(key, _)| stream.keys.get(&key)?.last()),
-        );
+        let stream = &self.streams[batch.stream().index()];
+        let contents = (records.map(Vec::from).collect(), expect.map(|it| it.0));
+        let last = stream.records.len() as u64;
+        let earlier = key.and_then(|(key, _)| stream.keys.get(&key)?.last());
         let due = match earlier.filter(|it| self.is_live(it, age)) {
             _ if !stream.has_been(true, actor, u64::MAX) => Some(Refusal::NotAMember),
             Some(earlier) if earlier.contents == contents => {
@@ -211,8 +207,9 @@ impl StreamOracle {
         {
             records.truncate(records.partition_point(|&entry| entry <= base));
             changes.retain(|change| change.0 <= base);
-            keys.values_mut()
-                .for_each(|uses| uses.retain(|it| it.original.entry.0 <= base));
+            for uses in keys.values_mut() {
+                uses.retain(|it| it.original.entry.0 <= base);
+            }
         }
     }
 }

@@ -87,7 +87,8 @@ fn every_order_level_publishes() {
 #[test]
 fn line_from_a_slow_pipe_is_published_at_once() {
     let site = TestServer::serving(&[]);
-    let (reader, mut publisher) = (site.start(&["read", "--follow"]), site.start(&["publish"]));
+    let reader = site.start(&["read", "--follow"]);
+    let mut publisher = site.start(&["publish"]);
     let mut stdin = publisher.stdin();
     stdin.write_all(b"first\nsec").unwrap();
     wait_until("the line is read", || reader.stdout() == b"first\n");
@@ -204,7 +205,8 @@ fn second_server_on_a_directory_is_refused_and_the_first_goes_on() {
 
 #[test]
 fn copied_directory_never_shares_the_originals_region() {
-    let (site, mut copy) = (TestServer::serving(&[]), TestServer::new());
+    let site = TestServer::serving(&[]);
+    let mut copy = TestServer::new();
     site.start_with_input(&["publish"], b"kept\n").wait().ok();
     assert!(
         Command::new("cp")
@@ -423,7 +425,8 @@ fn since_takes_ages_and_the_spellings_of_date_in_local_time() {
 
 #[test]
 fn root_of_a_new_volume_takes_a_log_and_a_backup() {
-    let (mut site, mut copy) = (TestServer::new(), TestServer::new());
+    let mut site = TestServer::new();
+    let mut copy = TestServer::new();
     for volume in [&site, &copy] {
         fs::create_dir_all(volume.dir.join("lost+found")).unwrap();
     }

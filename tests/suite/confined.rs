@@ -212,7 +212,8 @@ fn readers_that_never_read_fit_a_memory_cgroup() {
     let Some(group) = TempMemoryCgroup::new("128M") else {
         return eprintln!("skipped: this user cannot make a memory cgroup");
     };
-    let (mut site, address) = (TestServer::new(), private_address());
+    let mut site = TestServer::new();
+    let address = private_address();
     site.serve_with(serve_after(&group.enter(), &site, &[]).args(["--listen", &address]));
     fill_keys_and_streams(&site.log());
     load(&site, 80);
@@ -292,7 +293,9 @@ fn demo_fits_a_memory_cgroup_or_refuses_to_start() {
 
 #[test]
 fn connections_and_waiting_calls_leave_the_journal_its_descriptors() {
-    let (mut site, address, metrics) = (TestServer::new(), private_address(), private_address());
+    let mut site = TestServer::new();
+    let address = private_address();
+    let metrics = private_address();
     let changes = [
         "region.size=16MiB",
         "journal.segment_size=64KiB",
@@ -350,7 +353,8 @@ fn journal_waits_while_the_process_has_no_descriptor_to_spare() {
             .wait()
             .ok();
     };
-    let (mut publisher, input) = (site.start(&["publish"]), lines("p", 2000, 500));
+    let mut publisher = site.start(&["publish"]);
+    let input = lines("p", 2000, 500);
     site.await_sessions(1);
 
     set_soft_limit("3");

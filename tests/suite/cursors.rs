@@ -73,7 +73,8 @@ fn cursor_stays_where_it_is_when_the_records_cannot_be_delivered() {
 
 #[test]
 fn follower_saves_its_cursor_as_it_goes_and_through_a_restart() {
-    let (mut site, input) = (TestServer::serving(&[]), lines("p", 20_000, 400));
+    let mut site = TestServer::serving(&[]);
+    let input = lines("p", 20_000, 400);
     let reader = site.reliable_reader(&["--cursor=c"]);
     for round in 1..=2 {
         site.publish(&input);
@@ -123,10 +124,8 @@ fn reliable_reader_is_seen_at_its_place_while_it_saves_its_cursor() {
     let site = TestServer::serving(&[]);
     site.publish(b"a\n");
     let log = site.log();
-    let (region, mut reader) = (
-        log.region().unwrap(),
-        log.reader().reliable().cursor("c").open().unwrap(),
-    );
+    let region = log.region().unwrap();
+    let mut reader = log.reader().reliable().cursor("c").open().unwrap();
     let before = region.reliable_readers();
     std::thread::scope(|scope| {
         let saver = scope.spawn(|| {

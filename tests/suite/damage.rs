@@ -16,7 +16,8 @@ const SMALL_SEGMENTS: &str = "journal.segment_size=100KiB";
 
 /// A stopped log that holds its input in several segments, with snapshots at the last.
 fn stored(changes: &[&str]) -> (TestServer, Vec<u8>) {
-    let (mut site, input) = (TestServer::serving(changes), lines("p", 6000, 200));
+    let mut site = TestServer::serving(changes);
+    let input = lines("p", 6000, 200);
     let mut rest = &input[..];
     while !rest.is_empty() {
         let part;
@@ -59,10 +60,8 @@ fn lines_left(site: &mut TestServer, input: &[u8]) -> usize {
             .json()[0]["first_seq"],
         6001
     );
-    let (read, input) = (
-        site.run(&["read", "--json"]).stdout,
-        str::from_utf8(input).unwrap(),
-    );
+    let read = site.run(&["read", "--json"]).stdout;
+    let input = str::from_utf8(input).unwrap();
     let expected: Vec<_> = input.lines().chain(["new"]).collect();
     let records = serde_json::Deserializer::from_slice(&read)
         .into_iter::<serde_json::Value>()
@@ -86,7 +85,8 @@ fn flipped_bit_is_named_and_never_served_and_nothing_after_it_is_cut() {
     flip(&segment, at);
     let damaged = fs::read(&segment).unwrap();
 
-    let (read, started) = (site.run(&["read"]), try_serve(&site));
+    let read = site.run(&["read"]);
+    let started = try_serve(&site);
     assert!(read.stdout == split_lines(&input, 3000).0);
     let offset: usize = started
         .stderr
@@ -457,12 +457,13 @@ fn block_that_cannot_be_read_is_damage_like_any_other() {
 
 #[test]
 fn later_frames_vouch_for_a_last_segment_that_has_lost_its_start() {
-    let (mut site, input) = (TestServer::serving(&[]), lines("p", 6000, 200));
+    let mut site = TestServer::serving(&[]);
+    let input = lines("p", 6000, 200);
     let stale = fs::read(site.dir.join("manifest")).unwrap();
     let (first, rest) = split_lines(&input, 200);
-    [first, rest]
-        .into_iter()
-        .for_each(|part| site.publish(part));
+    for part in [first, rest].into_iter() {
+        site.publish(part);
+    }
     site.lose_region();
     fs::write(site.dir.join("manifest"), stale).unwrap();
     fs::File::options()

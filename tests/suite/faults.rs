@@ -23,9 +23,9 @@ fn eight_publishers_and_two_readers_agree_on_one_order() {
             .iter()
             .map(|(name, input)| site.start_with_input(&["publish", "--client", name], input))
             .collect();
-        publishers
-            .iter_mut()
-            .for_each(|publisher| drop(publisher.wait().ok()));
+        for publisher in publishers.iter_mut() {
+            drop(publisher.wait().ok());
+        }
         let [first, second] = readers.each_mut().map(|reader| reader.wait().ok());
         assert!(first == second);
         assert!(
@@ -51,7 +51,8 @@ fn reliable_reader_gets_every_byte_of_ten_times_the_region() {
 /// A publisher that is busy until it is killed, once it has committed something.
 fn endless_publisher(site: &TestServer, name: &str) -> ChildProcess {
     let mut publisher = site.start(&["publish", "--client", name]);
-    let (mut stdin, text) = (publisher.stdin(), name.to_owned());
+    let mut stdin = publisher.stdin();
+    let text = name.to_owned();
     std::thread::spawn(move || {
         (1..).try_for_each(|number| stdin.write_all(format!("{text} {number}\n").as_bytes()))
     });
@@ -119,7 +120,8 @@ fn publishers_killed_or_frozen_mid_write_harm_nobody_and_their_lanes_come_back()
 fn random_bytes_in_one_lane_harm_no_other_and_the_lane_is_repaired() {
     let mut random = fastrand::Rng::with_seed(seed());
     let site = TestServer::serving(&["region.lanes=2"]);
-    let (log, input) = (site.log(), lines("healthy", 20_000, 100));
+    let log = site.log();
+    let input = lines("healthy", 20_000, 100);
     let mut reader = site.reliable_reader(&["--count=20010"]);
     let mut healthy = site.start(&["publish"]);
     let mut stdin = healthy.stdin();
@@ -171,9 +173,9 @@ fn client_stuck_in_a_gap_does_not_block_others_on_its_lane() {
             .iter()
             .any(|verdict| matches!(verdict.1, Verdict::Returned(_)))
     );
-    [1, 2]
-        .into_iter()
-        .for_each(|number| broker.send(stuck, number));
+    for number in [1, 2].into_iter() {
+        broker.send(stuck, number);
+    }
     assert_eq!(log.client("stuck", None).unwrap().last_client_seq.0, 2);
 }
 
@@ -218,9 +220,9 @@ fn publisher_rides_out_a_frozen_server_or_says_that_the_outcome_is_unknown() {
     let mut publishers = ["--timeout=300ms", "--timeout=1m"].map(|it| site.start(&["publish", it]));
     site.await_sessions(2);
     site.server().signal(SIGSTOP);
-    publishers
-        .iter_mut()
-        .for_each(|it| it.stdin().write_all(b"x\n").unwrap());
+    for it in publishers.iter_mut() {
+        it.stdin().write_all(b"x\n").unwrap();
+    }
     publishers[0].wait().fails(1, &["OUTCOME_UNKNOWN"]);
     site.server().signal(SIGCONT);
     publishers[1].wait().ok();

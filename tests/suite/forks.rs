@@ -35,10 +35,8 @@ fn switch(address: &str, first: &mut TestServer, second: impl FnOnce(&mut TestSe
         serve(first, address);
     }
     let log = Log::connect(address).unwrap();
-    let (mut reader, mut publisher) = (
-        log.reader().follow().open().unwrap(),
-        log.publisher().open().unwrap(),
-    );
+    let mut reader = log.reader().follow().open().unwrap();
+    let mut publisher = log.publisher().open().unwrap();
     publisher
         .send(b"only in the first")
         .and_then(|_| publisher.flush())
@@ -67,9 +65,9 @@ fn switch(address: &str, first: &mut TestServer, second: impl FnOnce(&mut TestSe
 
 /// Gives it more entries than the other history has.
 fn lengthen(site: &TestServer) {
-    [b"2", b"3", b"4"]
-        .into_iter()
-        .for_each(|record| site.publish(record));
+    for record in [b"2", b"3", b"4"].into_iter() {
+        site.publish(record);
+    }
 }
 
 /// A running log that has the records 1 to 4, and a backup that has the first.
@@ -95,7 +93,9 @@ fn clients_of_one_backup_do_not_go_on_in_a_later_one() {
 
 #[test]
 fn clients_of_a_backup_do_not_go_on_in_that_of_a_later_start() {
-    let (mut original, mut later, address) = (TestServer::serving(&[]), None, private_address());
+    let mut original = TestServer::serving(&[]);
+    let mut later = None;
+    let address = private_address();
     original.publish(b"1");
     let mut earlier = backup(&original);
     original.stop();
@@ -112,11 +112,9 @@ fn clients_of_a_backup_do_not_go_on_in_that_of_a_later_start() {
 
 #[test]
 fn clients_do_not_go_on_in_files_that_were_copied_back_into_the_directory() {
-    let (mut site, saved, address) = (
-        TestServer::serving(&[]),
-        TestServer::new(),
-        private_address(),
-    );
+    let mut site = TestServer::serving(&[]);
+    let saved = TestServer::new();
+    let address = private_address();
     site.publish(b"1");
     site.stop();
     copy(&site, &saved);
@@ -147,8 +145,9 @@ fn clients_do_not_go_on_in_a_fuller_backup_that_was_copied_over_the_first() {
 
 #[test]
 fn clients_of_a_backup_do_not_go_on_in_a_follower_that_has_refused_it() {
-    let (mut original, mut follower, address) =
-        (TestServer::new(), TestServer::new(), private_address());
+    let mut original = TestServer::new();
+    let mut follower = TestServer::new();
+    let address = private_address();
     serve(&mut original, &address);
     original.publish(b"1");
     let mut restored = backup(&original);
@@ -205,12 +204,12 @@ fn fork_that_was_copied_over_a_members_files_does_not_pass_for_that_members() {
         .server()
         .wait()
         .fails(1, &["\"c\" has been served or repaired outside"]);
-    [1, 2]
-        .into_iter()
-        .for_each(|member| drop(committee.members[member].stop()));
-    [0, 1]
-        .into_iter()
-        .for_each(|member| committee.start(member, &["--without=c"]));
+    for member in [1, 2].into_iter() {
+        drop(committee.members[member].stop());
+    }
+    for member in [0, 1].into_iter() {
+        committee.start(member, &["--without=c"]);
+    }
     committee.settle();
     committee.start(2, &[]);
     committee.stop_and_compare();
@@ -236,7 +235,8 @@ fn reader_of_a_fork_does_not_go_on_once_that_has_become_a_member() {
 
 #[test]
 fn readers_go_on_in_a_backup_that_has_all_they_have_read() {
-    let (mut original, address) = (TestServer::new(), private_address());
+    let mut original = TestServer::new();
+    let address = private_address();
     serve(&mut original, &address);
     original.publish(b"1");
     let reader = Log::connect(&address)
@@ -247,21 +247,22 @@ fn readers_go_on_in_a_backup_that_has_all_they_have_read() {
         .unwrap();
     let mut restored = backup(&original);
     let mut readers = [reader, restored.log().reader().follow().open().unwrap()];
-    readers
-        .iter_mut()
-        .for_each(|it| assert_eq!(it.next().unwrap().unwrap().data, b"1"));
+    for it in readers.iter_mut() {
+        assert_eq!(it.next().unwrap().unwrap().data, b"1");
+    }
     original.stop();
     serve(&mut restored, &address);
     restored.publish(b"2");
-    readers
-        .iter_mut()
-        .for_each(|it| assert_eq!(it.next().unwrap().unwrap().data, b"2"));
+    for it in readers.iter_mut() {
+        assert_eq!(it.next().unwrap().unwrap().data, b"2");
+    }
     restored.stop();
 }
 
 #[test]
 fn copy_that_has_been_served_follows_no_more_and_says_why() {
-    let (mut original, address) = (TestServer::new(), private_address());
+    let mut original = TestServer::new();
+    let address = private_address();
     serve(&mut original, &address);
     original.publish(b"1");
     let mut copy = backup(&original);

@@ -61,10 +61,8 @@ fn version_1_opens_whole() {
     // The names belong to the login that wrote them, so this asks as their publishers would.
     for (name, records) in [("early", 2), ("late", 1)] {
         let client = site.log().client(name, None).unwrap();
-        let (mut socket, mut reply) = (
-            UnixStream::connect(site.dir.join("admin.sock")).unwrap(),
-            String::new(),
-        );
+        let mut socket = UnixStream::connect(site.dir.join("admin.sock")).unwrap();
+        let mut reply = String::new();
         writeln!(
             socket,
             "{}",
@@ -84,7 +82,8 @@ fn version_1_opens_whole() {
 #[test]
 fn version_2_opens_whole() {
     const EARLY: &str = "emb_65ac2a34cecb5ec9f83f07891f5df2dad71cbe20654b3dd35cd29ae30596fb26";
-    let (mut site, address) = (copy_of("v2"), private_address());
+    let mut site = copy_of("v2");
+    let address = private_address();
     site.run(&["verify"]).ok();
     site.serve_with(
         site.serve_command(&["auth.required=true"])
@@ -308,7 +307,8 @@ fn intents_of_version_1_go_on() {
 
     use crate::delegation::{TestAccount, builder, next_end, roster};
 
-    let (mut site, home) = (copy_of("v4"), copy_of("intents-v1"));
+    let mut site = copy_of("v4");
+    let home = copy_of("intents-v1");
     site.serve_with(site.serve_command(&[]).arg("--without=b"));
     let log = site.log();
     let member = builder(&log, "a", &roster(&log, &["a"]))

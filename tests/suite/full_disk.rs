@@ -73,7 +73,8 @@ impl LoopMount {
     fn shrink_free_space_to(&self, bytes: u64) {
         const PIECE: i64 = 1 << 20;
         let free = || statvfs(&self.root).map(|it| it.blocks_available() * it.fragment_size());
-        let (filler, mut size) = (self.filler(), 0);
+        let filler = self.filler();
+        let mut size = 0;
         // btrfs may refuse before that, since it counts space that metadata then takes.
         while free().unwrap() > bytes
             && fallocate(&filler, FallocateFlags::empty(), size, PIECE).is_ok()

@@ -92,7 +92,8 @@ fn session_holds_1000_batches_and_gets_the_next_back() {
 #[test]
 fn held_batch_is_returned_once_it_has_half_of_its_lane_behind_it() {
     on_both_topologies(&[], |rig| {
-        let (stuck, busy) = (rig.open(Strict), rig.open(Strict));
+        let stuck = rig.open(Strict);
+        let busy = rig.open(Strict);
         let half = u64::from(rig.log.region().unwrap().geometry().lane_slots) / 2;
         rig.send(stuck, [2]);
         rig.send(busy, 1..half);

@@ -104,10 +104,8 @@ fn steps() -> impl Strategy<Value = Vec<(ScheduleStep, Index, u16)>> {
         rarely(),
     );
     let stream = || prop_oneof![6 => Just(0), 1 => 0..4u32];
-    let (key, expect) = (
-        prop::option::weighted(0.3, 0..8u8),
-        prop::option::weighted(0.05, 0..4u64),
-    );
+    let key = prop::option::weighted(0.3, 0..8u8);
+    let expect = prop::option::weighted(0.05, 0..4u64);
     let append = (
         stream(),
         select(&ACTORS),
@@ -179,7 +177,8 @@ impl RecordedShardOutput {
         );
         self.entries.push(given);
         self.log.push(entered);
-        (self.stamp.seq.0, self.room) = (self.stamp.seq.0 + 1, self.room.saturating_sub(1));
+        self.stamp.seq.0 += 1;
+        self.room = self.room.saturating_sub(1);
     }
 }
 
@@ -244,7 +243,8 @@ impl ScheduleRunner {
         let next = self.reached.get(&session).map_or(1, |last| last + 1);
         let number = |offset| ClientSeq(next.saturating_add_signed(offset));
         let position = &mut self.positions[lane.index()];
-        let (mut origin, payload_at) = (None, bytes.len());
+        let mut origin = None;
+        let payload_at = bytes.len();
         let request = match step {
             ScheduleStep::Open {
                 name,
@@ -259,10 +259,8 @@ impl ScheduleRunner {
                     window_bytes: 0,
                     owner: owned.then_some(1),
                 };
-                let (bucket, replaces) = (
-                    name.map_or(0, ClientIdentity::bucket_of) as u8,
-                    (window % 3 == 0).then_some(session),
-                );
+                let bucket = name.map_or(0, ClientIdentity::bucket_of) as u8;
+                let replaces = (window % 3 == 0).then_some(session);
                 LaneRequest::Open {
                     bucket,
                     terms,
@@ -370,9 +368,9 @@ impl ScheduleRunner {
 
 fn by_session(entries: &[Entry]) -> BTreeMap<SessionId, Vec<Entry>> {
     let mut sessions = BTreeMap::<_, Vec<_>>::new();
-    entries
-        .iter()
-        .for_each(|&entry| sessions.entry(entry.session()).or_default().push(entry));
+    for &entry in entries.iter() {
+        sessions.entry(entry.session()).or_default().push(entry);
+    }
     sessions
 }
 
@@ -390,17 +388,13 @@ fn shard_and_ledger_agree_with_the_plain_model_on_random_schedules() {
     };
     let refusals = Mutex::new(BTreeSet::new());
     let result = TestRunner::new(config).run(&(steps(), 1..4usize), |(steps, room)| {
-        let (mut shard, mut model) = (
-            Shard::new(SessionTable::new(LIMITS, 0, 1)),
-            ShardModel::new(LIMITS),
-        );
-        let (ledger, stamp) = (
-            StreamRules::new(&LIMITS),
-            EntryStamp {
-                seq: GlobalSeq(1),
-                age: LogAge(0),
-            },
-        );
+        let mut shard = Shard::new(SessionTable::new(LIMITS, 0, 1));
+        let mut model = ShardModel::new(LIMITS);
+        let ledger = StreamRules::new(&LIMITS);
+        let stamp = EntryStamp {
+            seq: GlobalSeq(1),
+            age: LogAge(0),
+        };
         let (payloads, entries, log) = Default::default();
         let mut out = RecordedShardOutput {
             model: StreamRulesModel::new(LIMITS, &ledger),
@@ -414,7 +408,8 @@ fn shard_and_ledger_agree_with_the_plain_model_on_random_schedules() {
         let mut player = ScheduleRunner::default();
         for (step, who, lane) in steps {
             let input = player.input(step, who, LaneId(lane), &mut out.payloads);
-            (out.room, out.stamp.age) = (room, player.now.age);
+            out.room = room;
+            out.stamp.age = player.now.age;
             while !shard.handle(&input, player.now, &mut out) {
                 out.room = room;
             }

@@ -273,7 +273,8 @@ fn nothing_is_held_above_a_returned_batch_so_no_deadline_can_lose_it() {
 fn deadlines_stand_still_while_a_reliable_reader_keeps_a_lane_full() {
     for order in [Gapped, Strict] {
         on_both_topologies(&[], |rig| {
-            let (session, filler) = (rig.open(order), rig.open(Strict));
+            let session = rig.open(order);
+            let filler = rig.open(Strict);
             let reader = rig.log.reader().follow().reliable().start().unwrap();
             let mut next = 1;
             while rig.lanes[1].try_send(filler, next).is_some() {
@@ -360,7 +361,8 @@ fn refusal_stops_a_session_that_asked_for_that() {
 #[test]
 fn batch_for_an_unknown_or_closed_session_is_refused() {
     on_both_topologies(&[], |rig| {
-        let (closed, unknown) = (rig.open(Strict), SessionId(0x0123_4567_89AB_CDEF));
+        let closed = rig.open(Strict);
+        let unknown = SessionId(0x0123_4567_89AB_CDEF);
         rig.send(closed, [1]);
         rig.lanes[0].write(&[], |_| LaneRequest::Close { session: closed });
         // One of these takes the closed session's slot.
@@ -404,10 +406,12 @@ fn watermark_follows_the_one_busy_shard() {
 #[test]
 fn header_that_its_producer_never_finished_is_not_seen_and_stops_nobody() {
     on_both_topologies(&[], |rig| {
-        let (session, other) = (rig.open(Strict), rig.open(Strict));
+        let session = rig.open(Strict);
+        let other = rig.open(Strict);
         let mut dying = crate::support::lane::ScriptedLane::new(&rig.log);
         assert!(dying.lane.reserve(0));
-        let (client_seq, stream) = (ClientSeq(1), StreamId::DEFAULT);
+        let client_seq = ClientSeq(1);
+        let stream = StreamId::DEFAULT;
         let request = LaneRequest::Batch {
             session,
             client_seq,

@@ -387,7 +387,8 @@ fn deleted_client_that_missed_the_notice_does_not_open_its_name_again() {
 
 #[test]
 fn cannot_retry_that_came_before_its_turn_is_repeated_at_its_turn() {
-    let (hour, now) = (Duration::from_secs(3600), MonotonicTime(0));
+    let hour = Duration::from_secs(3600);
+    let now = MonotonicTime(0);
     let mut outbox = Outbox::new(OutboxConfig {
         order: Order::Gapped,
         stops_on_refusal: false,
@@ -443,11 +444,14 @@ fn dead_publishers_batch_in_another_lane_is_ordered_though_its_first_lane_is_reu
 /// A flood goes round the publisher's lock, so the tending thread and a clone each have to win that back.
 #[test]
 fn flood_of_any_sizes_arrives_whole_and_in_order_through_pauses_and_clones() {
-    let (server, seed) = (EmbeddedSequencer::start(&[NO_JOURNAL]), seed());
-    let (mut noise, mut pace) = (vec![0; 40_000], fastrand::Rng::with_seed(seed));
+    let server = EmbeddedSequencer::start(&[NO_JOURNAL]);
+    let seed = seed();
+    let mut noise = vec![0; 40_000];
+    let mut pace = fastrand::Rng::with_seed(seed);
     pace.fill(&mut noise);
     let records = || {
-        let (mut random, noise) = (fastrand::Rng::with_seed(seed), &noise);
+        let mut random = fastrand::Rng::with_seed(seed);
+        let noise = &noise;
         (0..500_000).map(move |_| {
             let longest = if random.u16(..2000) == 0 { 20_000 } else { 80 };
             &noise[random.usize(..20_000)..][..random.usize(..longest)]

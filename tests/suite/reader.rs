@@ -13,7 +13,9 @@ fn publish(log: &Log, range: std::ops::RangeInclusive<u64>) {
     let mut publisher = log.publisher().open().unwrap();
     for chunk in numbers(range).chunks(3) {
         let mut batch = Batch::new();
-        chunk.iter().for_each(|text| batch.push(text.as_bytes()));
+        for text in chunk.iter() {
+            batch.push(text.as_bytes());
+        }
         publisher.send_batch(&batch).unwrap();
     }
     publisher.close().unwrap();
@@ -94,7 +96,8 @@ fn damaged_batch_is_reported_and_the_reader_goes_on() {
     let EmbeddedSequencer { log, .. } = &EmbeddedSequencer::start(&[]);
     let mut broker = ScriptedLane::new(log);
     let session = broker.open(None, Order::Strict);
-    let (client_seq, stream) = (ClientSeq(1), StreamId::DEFAULT);
+    let client_seq = ClientSeq(1);
+    let stream = StreamId::DEFAULT;
     broker.write(b"\0\0\x01x", |crc| LaneRequest::Batch {
         session,
         client_seq,

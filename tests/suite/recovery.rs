@@ -18,19 +18,23 @@ const SMALL_SEGMENTS: &str = "journal.segment_size=256KiB";
 #[test]
 fn file_comes_back_exactly_once_through_100_kills_at_random_moments() {
     let mut random = fastrand::Rng::with_seed(seed());
-    let (mut site, input) = (TestServer::new(), lines("p", 200_000, 200));
+    let mut site = TestServer::new();
+    let input = lines("p", 200_000, 200);
     site.serve(&[SMALL_SEGMENTS]);
     let mut reader = site.reliable_reader(&["--count=200000", "--timeout=90s"]);
     let mut publisher = site.start(&["publish", "--client=p", "--timeout=90s"]);
-    let (mut stdin, log) = (publisher.stdin(), site.log());
+    let mut stdin = publisher.stdin();
+    let log = site.log();
     wait_until("the publisher is open", || log.client("p", None).is_ok());
 
     let (parts, fed) = std::sync::mpsc::channel::<&[u8]>();
-    let (mut life, mut early_kills) = (Duration::from_millis(3), 0);
+    let mut life = Duration::from_millis(3);
+    let mut early_kills = 0;
     std::thread::scope(|scope| {
         scope.spawn(move || {
-            fed.into_iter()
-                .for_each(|part| stdin.write_all(part).unwrap())
+            for part in fed.into_iter() {
+                stdin.write_all(part).unwrap();
+            }
         });
         for part in input.chunks(input.len().div_ceil(100)) {
             let shards = format!("sequencer.shards={}", random.usize(1..4));
@@ -62,7 +66,8 @@ fn file_comes_back_exactly_once_through_100_kills_at_random_moments() {
 #[test]
 fn resume_finishes_a_file_exactly_once_after_publisher_server_and_region_die() {
     let mut random = fastrand::Rng::with_seed(seed());
-    let (mut site, input) = (TestServer::new(), lines("p", 100_000, 200));
+    let mut site = TestServer::new();
+    let input = lines("p", 100_000, 200);
     for round in 1..=5 {
         site.serve(&[SMALL_SEGMENTS]);
         let ack = ["--ack=durable", "--ack=ordered"][round % 2];
@@ -116,10 +121,12 @@ fn resume_refuses_other_input_and_a_run_without_it_starts_the_count_again() {
 
 #[test]
 fn clients_ride_through_clean_restarts_and_a_lost_region_while_the_settings_change() {
-    let (mut site, input) = (TestServer::serving(&[]), lines("p", 40_000, 200));
+    let mut site = TestServer::serving(&[]);
+    let input = lines("p", 40_000, 200);
     let mut reader = site.reliable_reader(&["--count=40000"]);
     let mut publisher = site.start(&["publish"]);
-    let (mut stdin, mut parts) = (publisher.stdin(), input.chunks(input.len().div_ceil(4)));
+    let mut stdin = publisher.stdin();
+    let mut parts = input.chunks(input.len().div_ceil(4));
     for changes in [
         ["sequencer.shards=3", "region.lanes=2"],
         ["sequencer.shards=1", "region.size=32MiB"],
@@ -207,9 +214,9 @@ fn reader_and_publisher_are_told_when_what_was_only_ordered_is_lost() {
     publisher.flush().unwrap();
     assert_eq!(ordered.nth(1).unwrap().unwrap().data, b"doomed");
     site.lose_region();
-    saved
-        .iter()
-        .for_each(|(bytes, path)| std::fs::write(path, bytes).unwrap());
+    for (bytes, path) in saved.iter() {
+        std::fs::write(path, bytes).unwrap();
+    }
     site.serve(&[]);
 
     assert_eq!(
@@ -245,10 +252,8 @@ fn region_is_adopted_after_a_remount_and_is_left_alone_by_a_copy() {
 
 #[test]
 fn stepped_sequencer_goes_on_with_the_log_of_the_one_before() {
-    let (dir, settings) = (
-        tempfile::tempdir().unwrap(),
-        Settings::default().with("region.size", "16MiB").unwrap(),
-    );
+    let dir = tempfile::tempdir().unwrap();
+    let settings = Settings::default().with("region.size", "16MiB").unwrap();
     for round in 1..=3 {
         let mut sequencer = SteppedSequencer::start(&dir, &settings).unwrap();
         let mut publisher = sequencer.log().publisher().start().unwrap();
@@ -323,7 +328,8 @@ fn block_io_uring() -> std::io::Result<()> {
 
 #[test]
 fn plain_writes_are_chosen_where_io_uring_is_blocked() {
-    let (mut site, input) = (TestServer::new(), lines("p", 10_000, 200));
+    let mut site = TestServer::new();
+    let input = lines("p", 10_000, 200);
     let [mut insisting, mut choosing] = ["io.backend=uring", "io.backend=auto"].map(|backend| {
         let mut command = site.serve_command(&[backend]);
         // SAFETY: it only makes system calls.
@@ -348,7 +354,8 @@ fn clients_that_come_while_the_server_starts_neither_stop_it_nor_miss_it() {
         site.server = Some(ChildProcess::start(
             &mut site.serve_command(&["region.size=48MiB"]),
         ));
-        let (log, mut readers) = (site.log(), Vec::new());
+        let log = site.log();
+        let mut readers = Vec::new();
         while !site.server().stderr().contains("serving") {
             assert!(!site.server().has_ended());
             readers.push(log.reader().from(round + 1).follow().open().unwrap());

@@ -31,7 +31,8 @@ fn sequencer_allocates_nothing_whatever_arrives() {
             Order::Gapped,
             Order::Strict,
         ];
-        let (mut sessions, mut allocations) = (Vec::new(), 0);
+        let mut sessions = Vec::new();
+        let mut allocations = 0;
         for round in 0..4000 {
             let broker = &mut rig.lanes[round % 2];
             if round % 8 == 0 {
@@ -48,7 +49,8 @@ fn sequencer_allocates_nothing_whatever_arrives() {
                 StreamChangeKind::Grant,
                 StreamChangeKind::Revoke,
             ];
-            let (kind, stream) = (kinds[random.usize(..4)], StreamId(random.u32(..40)));
+            let kind = kinds[random.usize(..4)];
+            let stream = StreamId(random.u32(..40));
             let text = if kind.creates() {
                 format!("stream {round}")
             } else {
@@ -108,7 +110,8 @@ fn sequencer_allocates_nothing_whatever_arrives() {
 fn a_million_idle_sessions_take_at_most_200_bytes_each() {
     const SESSIONS: u64 = 1_000_000;
     let mut site = TestServer::serving(&["sessions.max=1048576"]);
-    let (log, before) = (site.log(), site.server().status_field("RssAnon:"));
+    let log = site.log();
+    let before = site.server().status_field("RssAnon:");
     let mut broker = ScriptedLane::new(&log);
     for client in 0..SESSIONS {
         let name = format!("{client:064}");
@@ -145,7 +148,8 @@ fn idle_server_reader_and_publisher_use_under_3_percent_of_a_core() {
         return eprintln!("skipped: this kernel keeps no schedstat");
     }
     let site = TestServer::serving(&["region.lanes=32"]);
-    let (reader, publisher) = (site.reliable_reader(&[]), site.start(&["publish"]));
+    let reader = site.reliable_reader(&[]);
+    let publisher = site.start(&["publish"]);
     wait_until("the publisher is open", || {
         site.status("/counters/sessions") == 1
     });
@@ -155,7 +159,8 @@ fn idle_server_reader_and_publisher_use_under_3_percent_of_a_core() {
             .iter()
             .sum::<Duration>()
     };
-    let (before, since) = (used(), Instant::now());
+    let before = used();
+    let since = Instant::now();
     std::thread::sleep(Duration::from_secs(3));
     let share = (used() - before).div_duration_f64(since.elapsed());
     println!("{:.2}% of a core", share * 100.0);

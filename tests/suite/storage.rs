@@ -26,10 +26,8 @@ fn bytes_read(pid: &str) -> u64 {
 #[test]
 fn reading_starts_anywhere_without_scanning_with_a_server_and_without() {
     let mut random = fastrand::Rng::with_seed(seed());
-    let (mut site, input) = (
-        TestServer::serving(&["journal.segment_size=8MiB"]),
-        lines("p", 400_000, 200),
-    );
+    let mut site = TestServer::serving(&["journal.segment_size=8MiB"]);
+    let input = lines("p", 400_000, 200);
     site.publish(&input);
     let log = site.log();
     for _ in ["served", "at rest"] {
@@ -71,10 +69,8 @@ fn reading_starts_anywhere_without_scanning_with_a_server_and_without() {
 
 #[test]
 fn lapped_reader_goes_on_from_the_journal_and_back_into_the_live_tail() {
-    let (site, input) = (
-        TestServer::serving(&[SMALL_SEGMENTS]),
-        lines("p", 90_000, 400),
-    );
+    let site = TestServer::serving(&[SMALL_SEGMENTS]);
+    let input = lines("p", 90_000, 400);
     let (early, rest) = split_lines(&input, 30_000);
     let (missed, late) = split_lines(rest, 30_000);
     site.publish(early);
@@ -85,7 +81,9 @@ fn lapped_reader_goes_on_from_the_journal_and_back_into_the_live_tail() {
         reader.signal(SIGSTOP);
     }
     site.publish(missed);
-    readers.iter().for_each(|reader| reader.signal(SIGCONT));
+    for reader in readers.iter() {
+        reader.signal(SIGCONT);
+    }
     site.publish(late);
     assert!(readers.iter_mut().all(|reader| reader.wait().ok() == input));
 }
@@ -94,11 +92,9 @@ fn lapped_reader_goes_on_from_the_journal_and_back_into_the_live_tail() {
 fn batch_that_its_publisher_has_damaged_keeps_its_numbers_and_is_reported() {
     let mut site = TestServer::serving(&[]);
     let mut broker = ScriptedLane::new(&site.log());
-    let (session, client_seq, stream) = (
-        broker.open(None, Order::Strict),
-        ClientSeq(1),
-        StreamId::DEFAULT,
-    );
+    let session = broker.open(None, Order::Strict);
+    let client_seq = ClientSeq(1);
+    let stream = StreamId::DEFAULT;
     broker.write(b"garbled", |crc| LaneRequest::Batch {
         session,
         client_seq,
@@ -120,10 +116,8 @@ fn batch_that_its_publisher_has_damaged_keeps_its_numbers_and_is_reported() {
 
 #[test]
 fn retention_by_size_keeps_the_newest_and_all_state_and_spares_a_reliable_reader() {
-    let (mut site, input) = (
-        TestServer::serving(&["journal.retain_size=1MiB"]),
-        lines("p", 50_000, 200),
-    );
+    let mut site = TestServer::serving(&["journal.retain_size=1MiB"]);
+    let input = lines("p", 50_000, 200);
     site.start_with_input(&["publish", "--client=early"], b"first\n")
         .wait()
         .ok();
@@ -184,17 +178,13 @@ fn retention_by_age_empties_an_idle_log_and_its_numbers_go_on() {
 #[test]
 fn backup_of_a_live_log_has_all_that_was_acknowledged_and_can_be_served_beside_it() {
     for retention in ["journal.retain_size=off", "journal.retain_size=8MiB"] {
-        let (site, input) = (
-            TestServer::serving(&[SMALL_SEGMENTS, retention]),
-            lines("p", 150_000, 200),
-        );
+        let site = TestServer::serving(&[SMALL_SEGMENTS, retention]);
+        let input = lines("p", 150_000, 200);
         site.start_with_input(&["publish", "--client=p"], split_lines(&input, 100_000).0)
             .wait()
             .ok();
-        let (mut copy, mut publisher) = (
-            TestServer::new(),
-            site.start_with_input(&["publish", "--client=p", "--resume"], &input),
-        );
+        let mut copy = TestServer::new();
+        let mut publisher = site.start_with_input(&["publish", "--client=p", "--resume"], &input);
         site.run(&["verify"]).ok();
         site.run(&["backup", copy.dir.to_str().unwrap()]).ok();
         site.run(&["backup", copy.dir.to_str().unwrap()])
@@ -216,7 +206,8 @@ fn backup_of_a_live_log_has_all_that_was_acknowledged_and_can_be_served_beside_i
 
 #[test]
 fn runway_of_zeros_is_neither_damage_nor_a_torn_tail_and_goes_at_a_clean_stop() {
-    let (mut site, input) = (TestServer::serving(&[]), lines("p", 40, 50));
+    let mut site = TestServer::serving(&[]);
+    let input = lines("p", 40, 50);
     let trickle = |site: &TestServer| {
         let mut publisher = site.log().publisher().open().unwrap();
         for line in input.split_inclusive(|&byte| byte == b'\n') {
@@ -246,7 +237,8 @@ fn runway_of_zeros_is_neither_damage_nor_a_torn_tail_and_goes_at_a_clean_stop() 
 
 #[test]
 fn on_a_full_disk_publishers_wait_and_reads_and_restarts_work() {
-    let (mut site, mount) = (TestServer::new(), tempfile::tempdir().unwrap());
+    let mut site = TestServer::new();
+    let mount = tempfile::tempdir().unwrap();
     let mut holder = Command::new("unshare");
     holder.args([
         "-rm",
@@ -299,9 +291,12 @@ fn on_a_full_disk_publishers_wait_and_reads_and_restarts_work() {
 #[test]
 fn memory_descriptors_and_the_work_of_a_restart_stay_flat_while_ten_times_more_is_written() {
     const SEGMENTS: &str = "journal.segment_size=1MiB";
-    let (mut site, input) = (TestServer::serving(&[SEGMENTS]), lines("p", 20_000, 1000));
+    let mut site = TestServer::serving(&[SEGMENTS]);
+    let input = lines("p", 20_000, 1000);
     let mut publisher = site.start(&["publish"]);
-    let (mut stdin, mut written, log) = (publisher.stdin(), 0, site.log());
+    let mut stdin = publisher.stdin();
+    let mut written = 0;
+    let log = site.log();
     let [before, after] = [1, 10].map(|rounds| {
         (0..rounds).for_each(|_| stdin.write_all(&input).unwrap());
         written += rounds * 20_000;

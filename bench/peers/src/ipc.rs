@@ -59,7 +59,8 @@ pub fn measure(transport: &impl Transport, run: &Run) -> Result<Figures> {
 fn stream(transport: &impl Transport, run: &Run) -> Result<Figures> {
     let total = OnceLock::new();
     let send = |side: Side| {
-        let (mut out, mut sent) = (transport.sender(Channel::Out)?, Records::new(run.size));
+        let mut out = transport.sender(Channel::Out)?;
+        let mut sent = Records::new(run.size);
         side.begin()?;
         let began = Instant::now();
         while began.elapsed() < run.duration {
@@ -73,7 +74,8 @@ fn stream(transport: &impl Transport, run: &Run) -> Result<Figures> {
         Ok((began, sent.count()))
     };
     let receive = |side: Side| {
-        let (mut out, mut came) = (transport.receiver(Channel::Out)?, Records::new(run.size));
+        let mut out = transport.receiver(Channel::Out)?;
+        let mut came = Records::new(run.size);
         side.begin()?;
         while wait(&mut out, &mut came, &total, hang_back)? {}
         let ended = Instant::now();
@@ -90,8 +92,10 @@ fn stream(transport: &impl Transport, run: &Run) -> Result<Figures> {
 fn ping_pong(transport: &impl Transport, run: &Run) -> Result<Figures> {
     let total = OnceLock::new();
     let ping = |side: Side| {
-        let (mut out, mut sent) = (transport.sender(Channel::Out)?, Records::new(run.size));
-        let (mut back, mut came) = (transport.receiver(Channel::Back)?, Records::new(run.size));
+        let mut out = transport.sender(Channel::Out)?;
+        let mut sent = Records::new(run.size);
+        let mut back = transport.receiver(Channel::Back)?;
+        let mut came = Records::new(run.size);
         side.begin()?;
         let figures = round_trips(run.duration, || {
             out.send(&mut sent)?;
@@ -103,8 +107,10 @@ fn ping_pong(transport: &impl Transport, run: &Run) -> Result<Figures> {
         Ok(figures)
     };
     let pong = |side: Side| {
-        let (mut out, mut came) = (transport.receiver(Channel::Out)?, Records::new(run.size));
-        let (mut back, mut sent) = (transport.sender(Channel::Back)?, Records::new(run.size));
+        let mut out = transport.receiver(Channel::Out)?;
+        let mut came = Records::new(run.size);
+        let mut back = transport.sender(Channel::Back)?;
+        let mut sent = Records::new(run.size);
         side.begin()?;
         while wait(&mut out, &mut came, &total, spin_loop)? {
             back.send(&mut sent)?;

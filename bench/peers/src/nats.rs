@@ -120,7 +120,8 @@ impl Client for Nats {
     fn confirm(&mut self, count: usize) -> Result<()> {
         for _ in 0..count {
             self.acknowledged += 1;
-            let (due, seq) = (self.acknowledged, integer(self.answer()?, r#""seq":"#)?);
+            let due = self.acknowledged;
+            let seq = integer(self.answer()?, r#""seq":"#)?;
             ensure!(seq == due, "NATS acknowledged {seq} when {due} was due");
         }
         Ok(())

@@ -65,7 +65,8 @@ pub fn measure(mut client: impl Client, run: &Run) -> Result<Figures> {
 /// Keeps several bursts in flight, so that the server never waits for the client.
 fn stream(client: &mut impl Client, sent: &mut Records, duration: Duration) -> Result<Figures> {
     let burst = client.burst().min(BURST_BYTES / sent.size());
-    let (before, began) = (sent.count(), Instant::now());
+    let before = sent.count();
+    let began = Instant::now();
     (0..BURSTS_IN_FLIGHT).try_for_each(|_| client.publish(sent, burst))?;
     while began.elapsed() < duration {
         stop::check()?;

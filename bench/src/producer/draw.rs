@@ -37,10 +37,8 @@ impl LoadGenerator {
         interval: Option<u64>,
         now: MonotonicTime,
     ) -> Result<()> {
-        let (start, count) = (
-            self.queue.len(),
-            most.min(due.saturating_sub(self.counts.sent)) as usize,
-        );
+        let start = self.queue.len();
+        let count = most.min(due.saturating_sub(self.counts.sent)) as usize;
         let blank = PendingHeader {
             session: SessionId(0),
             client_seq: 0,
@@ -82,13 +80,13 @@ impl LoadGenerator {
     /// `REORDERS` may send its next batch but one. No branch depends on the dice, so that the harness keeps up.
     #[inline(always)]
     fn choose<const REORDERS: bool>(&mut self, start: usize) -> bool {
-        let (clients, queue, overtaken) = (
-            &mut self.clients[..],
-            &mut self.queue[start..],
-            &mut self.resends.overtaken,
-        );
-        let (mut random, reorder_below, mut paused, mut count) =
-            (self.random.fork(), self.reorder_below, 0, 0);
+        let clients = &mut self.clients[..];
+        let queue = &mut self.queue[start..];
+        let overtaken = &mut self.resends.overtaken;
+        let mut random = self.random.fork();
+        let reorder_below = self.reorder_below;
+        let mut paused = 0;
+        let mut count = 0;
         if REORDERS {
             overtaken.extend_from_slice(queue);
         }
@@ -102,7 +100,8 @@ impl LoadGenerator {
             let dice = random.u64(..);
             let client = &mut clients[chosen(dice, clients)];
             let overtakes = u64::from(REORDERS && dice & 0xFFFF_FFFF < reorder_below);
-            (debt.session, debt.client_seq) = (client.session, client.next + overtakes);
+            debt.session = client.session;
+            debt.client_seq = client.next + overtakes;
             if REORDERS {
                 (overtaken[count].session, overtaken[count].client_seq) =
                     (client.session, client.next);
@@ -125,16 +124,17 @@ impl LoadGenerator {
             self.counts.vanished += 1;
             return self.checker.account(debt.session, debt.client_seq);
         }
-        let answer = match self.random.f64() < self.workload.retry_success {
-            true => PendingHeader {
+        let answer = if self.random.f64() < self.workload.retry_success {
+            PendingHeader {
                 kind: SendAttempt::Resend,
                 ..debt
-            },
-            false => PendingHeader {
+            }
+        } else {
+            PendingHeader {
                 kind: SendAttempt::CannotRetry,
                 intended: NEVER,
                 ..debt
-            },
+            }
         };
         self.resends.dropped(
             answer,

@@ -76,7 +76,8 @@ impl LoadLane {
     fn write(&mut self, debts: &[PendingHeader], template: &PayloadTemplate) -> usize {
         let header =
             |debt: &PendingHeader, (crc, records, stream, flags): (u32, u32, StreamId, u8)| {
-                let (session, client_seq) = (debt.session, ClientSeq(debt.client_seq));
+                let session = debt.session;
+                let client_seq = ClientSeq(debt.client_seq);
                 let flags = flags
                     | if debt.kind == SendAttempt::Resend {
                         embarcadero_protocol::BatchHeader::RESENT
@@ -105,7 +106,8 @@ impl LoadLane {
                 header(debt, (0, 0, StreamId::DEFAULT, 0))
             }),
             len => self.lane.push_many(debts, len, |debt, payload| {
-                let (session, client_seq) = (debt.session, ClientSeq(debt.client_seq));
+                let session = debt.session;
+                let client_seq = ClientSeq(debt.client_seq);
                 template.fill(session, client_seq, payload);
                 header(
                     debt,
@@ -178,7 +180,8 @@ pub struct LoadGenerator {
 impl LoadGenerator {
     /// All producers must be made before any of them sends.
     pub fn new(workload: &Workload, region: &Region, index: u16) -> Result<Self> {
-        let (seat, step) = (region.active_slot(), workload.producers.into());
+        let seat = region.active_slot();
+        let step = workload.producers.into();
         let claim = |_| {
             let lane = region
                 .claim_lane()?
@@ -198,17 +201,16 @@ impl LoadGenerator {
             .step_by(step)
             .map(|it| workload.order_of(it))
             .collect();
-        let (policy, origin) = (
-            region.policy(),
-            ClientIdentity::new(None, "user:bench").expect("it is short"),
-        );
+        let policy = region.policy();
+        let origin = ClientIdentity::new(None, "user:bench").expect("it is short");
         let size = workload.batch_size.0;
         ensure!(
             size <= policy.max_record.into(),
             "the largest record has {} bytes",
             policy.max_record
         );
-        let (template, read) = (PayloadTemplate::new(workload, &origin), seat.committed());
+        let template = PayloadTemplate::new(workload, &origin);
+        let read = seat.committed();
         let mut pin = region
             .claim_pin()?
             .context("there are more producers than reader slots")?;
@@ -274,7 +276,8 @@ impl LoadGenerator {
 
     /// Like [`run`](Self::run), but it writes a chunk to each lane, has them ordered, and then checks them.
     pub fn take_turns(&mut self, order: impl Fn()) -> Result<()> {
-        (self.began, self.reviewed_at) = (Instant::now(), MonotonicTime(0));
+        self.began = Instant::now();
+        self.reviewed_at = MonotonicTime(0);
         while self.began.elapsed() < self.workload.duration {
             let now = self.now();
             (0..self.brokers.len())
@@ -438,17 +441,20 @@ impl LoadGenerator {
     }
 
     fn open_some(&mut self, broker: usize) {
-        let (broker, origin) = (&mut self.brokers[broker], self.origin.as_bytes());
+        let broker = &mut self.brokers[broker];
+        let origin = self.origin.as_bytes();
         while let Some(client) = self.unopened.pop_if(|_| broker.lane.reserve(origin.len())) {
             broker.lane.payload().copy_from_slice(origin);
-            let (order, window) = (self.orders[client as usize], self.policy.max_window);
+            let order = self.orders[client as usize];
+            let window = self.policy.max_window;
             let terms = SessionTerms {
                 order,
                 window,
                 window_bytes: u32::MAX,
                 owner: None,
             };
-            let (bucket, crc) = ((client as usize % LATENCY_BUCKETS) as u8, crc32c(origin));
+            let bucket = (client as usize % LATENCY_BUCKETS) as u8;
+            let crc = crc32c(origin);
             let (position, _) = broker.lane.push(
                 LaneRequest::Open {
                     bucket,

@@ -21,7 +21,8 @@ fn stamp(session: SessionId, client_seq: ClientSeq) -> [u8; 16] {
 
 impl PayloadTemplate {
     pub fn new(workload: &Workload, origin: &ClientIdentity) -> Self {
-        let (flags, mut bytes) = (u8::from(workload.keys) * BatchHeader::KEY, Vec::new());
+        let flags = u8::from(workload.keys) * BatchHeader::KEY;
+        let mut bytes = Vec::new();
         if workload.batch_size.0 > 0 {
             bytes.extend(origin.as_bytes());
             records::append(&mut bytes, &vec![b'x'; workload.batch_size.0 as usize]);
@@ -51,7 +52,8 @@ impl PayloadTemplate {
 
     #[inline]
     pub fn fill(&self, session: SessionId, client_seq: ClientSeq, payload: &mut [u8]) {
-        let (stamp, end) = (stamp(session, client_seq), self.framed.end);
+        let stamp = stamp(session, client_seq);
+        let end = self.framed.end;
         payload.copy_from_slice(&self.bytes);
         payload[end - stamp.len()..end].copy_from_slice(&stamp);
         if let Some(key) = payload[end..].first_chunk_mut() {
@@ -63,7 +65,8 @@ impl PayloadTemplate {
     /// Whether a batch is in its stream, and this is its payload.
     #[inline]
     pub fn is_of(&self, batch: &BatchHeader, payload: &[u8]) -> bool {
-        let (session, client_seq) = (batch.session(), batch.client_seq());
+        let session = batch.session();
+        let client_seq = batch.client_seq();
         batch.stream() == self.stream(session, client_seq)
             && payload[..self.framed.end].ends_with(&stamp(session, client_seq))
     }

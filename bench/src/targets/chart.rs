@@ -51,10 +51,8 @@ pub fn draw(standings: &[SpeedTargetResult], path: &Path) -> Result<()> {
         .draw()?;
     for (at, (_, standing, found)) in bars.iter().rev().enumerate() {
         let (goal, [bottom, top]) = (standing.goal(), [at, at + 1].map(SegmentValue::Exact));
-        let (color, target) = (
-            if standing.meets(found) { MET } else { MISSED },
-            goal.merit(goal.ratio()),
-        );
+        let color = if standing.meets(found) { MET } else { MISSED };
+        let target = goal.merit(goal.ratio());
         let mut bar = Rectangle::new(
             [
                 (0.05, bottom.clone()),

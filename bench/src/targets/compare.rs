@@ -240,14 +240,10 @@ impl SpeedTargetResult {
     pub fn print(&self, as_json: bool) {
         let (SpeedTarget { name, unit, .. }, target) = (self.row, self.goal().ratio());
         if as_json {
-            let (mut line, met) = (
-                self.comparisons[0].to_json(),
-                self.comparisons.iter().all(|it| self.meets(it)),
-            );
-            let (placement, p99) = (
-                CoreDistance::name(Some(self.placement)),
-                self.comparisons.get(1).map(BaselineComparison::to_json),
-            );
+            let mut line = self.comparisons[0].to_json();
+            let met = self.comparisons.iter().all(|it| self.meets(it));
+            let placement = CoreDistance::name(Some(self.placement));
+            let p99 = self.comparisons.get(1).map(BaselineComparison::to_json);
             let Value::Object(rest) = json!({ "name": name, "unit": unit, "met": met, "target": target, "placement": placement, "runs": self.runs, "p99": p99, "refused": self.refused })
             else {
                 unreachable!("it is written as one")

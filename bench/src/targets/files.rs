@@ -69,11 +69,12 @@ fn find_texts(dir: &Path, found: &mut Vec<PathBuf>) -> Result<()> {
         .with_context(|| format!("cannot read {dir:?}; name some text with --text"))?
     {
         let (path, metadata) = entry.and_then(|it| Ok((it.path(), it.metadata()?)))?;
-        match metadata.is_dir() {
-            true => find_texts(&path, found)?,
-            false => found.extend(
+        if metadata.is_dir() {
+            find_texts(&path, found)?
+        } else {
+            found.extend(
                 (metadata.is_file() && (1..=LARGEST).contains(&metadata.len())).then_some(path),
-            ),
+            )
         }
     }
     Ok(())
@@ -87,12 +88,11 @@ impl TargetsBench {
         let cargo = std::env::var_os("CARGO_HOME")
             .map(PathBuf::from)
             .or_else(|| Some(std::env::home_dir()?.join(".cargo")));
-        let (source, mut paths) = (
-            self.text
-                .clone()
-                .unwrap_or_else(|| cargo.unwrap_or_default().join("registry/src")),
-            Vec::new(),
-        );
+        let source = self
+            .text
+            .clone()
+            .unwrap_or_else(|| cargo.unwrap_or_default().join("registry/src"));
+        let mut paths = Vec::new();
         find_texts(&source, &mut paths)?;
         paths.sort();
         let texts = || {
@@ -102,21 +102,17 @@ impl TargetsBench {
         };
         ensure!(texts().next().is_some(), "{source:?} has no text");
 
-        let (mut corpus, mut lines) = (
-            TextCorpus {
-                dir: self.scratch()?,
-                size: 0,
-            },
-            0,
-        );
+        let mut corpus = TextCorpus {
+            dir: self.scratch()?,
+            size: 0,
+        };
+        let mut lines = 0;
         let mut file = BufWriter::new(File::create(corpus.text())?);
         for text in std::iter::repeat_with(texts).flatten() {
             let text = text.strip_suffix('\n').unwrap_or(&text);
             writeln!(file, "{text}")?;
-            (corpus.size, lines) = (
-                corpus.size + text.len() as u64 + 1,
-                lines + text.split('\n').count(),
-            );
+            corpus.size = corpus.size + text.len() as u64 + 1;
+            lines += text.split('\n').count();
             if corpus.size >= self.text_size.0 {
                 break;
             }
@@ -142,7 +138,8 @@ pub fn publish(options: &TargetsBench) -> Result<Measurement> {
 }
 
 pub fn dd(options: &TargetsBench) -> Result<Measurement> {
-    let (dir, corpus) = (options.scratch()?, options.warm_corpus()?);
+    let dir = options.scratch()?;
+    let corpus = options.warm_corpus()?;
     let paths = [
         format!("if={}", corpus.text().display()),
         format!("of={}/copy", dir.path().display()),

@@ -20,10 +20,12 @@ pub fn stream(options: &TargetsBench, size: usize) -> Result<Measurement> {
         &dir,
         &options.settings(false)?.with("profile", "dedicated")?,
     )?;
-    let (log, sent) = (sequencer.log(), OnceLock::<Result<(u64, Instant)>>::new());
+    let log = sequencer.log();
+    let sent = OnceLock::<Result<(u64, Instant)>>::new();
     let reader = log.reader().follow().reliable().start()?;
     let publish = || {
-        let (mut publisher, mut records) = (log.publisher().open()?, NumberedRecords::new(size));
+        let mut publisher = log.publisher().open()?;
+        let mut records = NumberedRecords::new(size);
         let since = Instant::now();
         records.send_for(&mut publisher, options.duration)?;
         publisher.close()?;
@@ -31,7 +33,8 @@ pub fn stream(options: &TargetsBench, size: usize) -> Result<Measurement> {
     };
     let read = || {
         // Both end with it, or after a failure the publisher would wait for them.
-        let (mut sequencer, mut reader) = (sequencer, reader);
+        let mut sequencer = sequencer;
+        let mut reader = reader;
         let mut records = NumberedRecords::new(size);
         while sent
             .get()
@@ -57,7 +60,8 @@ pub fn round_trip(options: &TargetsBench) -> Result<Measurement> {
         &dir,
         &options.settings(false)?.with("profile", "dedicated")?,
     )?;
-    let (log, mut records) = (sequencer.log(), NumberedRecords::new(32));
+    let log = sequencer.log();
+    let mut records = NumberedRecords::new(32);
     let mut time = || {
         cores::pin(cores::allowed()[0]);
         records.time_each(&mut log.publisher().open()?, options.duration)

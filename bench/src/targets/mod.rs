@@ -191,7 +191,8 @@ const ROWS: [SpeedTarget; 13] = [
 impl TargetsBench {
     pub fn run(&self, as_json: bool) -> Result<()> {
         self.chart.as_deref().map_or(Ok(()), require_writable)?;
-        let (mut results, mut failures) = (Vec::new(), 0);
+        let mut results = Vec::new();
+        let mut failures = 0;
         for row in ROWS
             .iter()
             .filter(|row| self.names.is_empty() || self.names.iter().any(|it| it == row.name))

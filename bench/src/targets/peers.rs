@@ -14,7 +14,8 @@ const PROGRAM: &str = concat!(
 
 impl TargetsBench {
     pub fn peer(&self, arguments: &str) -> Result<Measurement> {
-        let (mut command, dir) = (Command::new(PROGRAM), self.scratch()?);
+        let mut command = Command::new(PROGRAM);
+        let dir = self.scratch()?;
         command
             .args(arguments.split(' '))
             .arg(format!("--duration={}ns", self.duration.as_nanos()))

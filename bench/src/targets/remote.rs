@@ -14,11 +14,9 @@ fn durably(
     options: &TargetsBench,
     work: impl FnOnce(&mut NumberedRecords, &mut Publisher) -> Result<Measurement>,
 ) -> Result<Measurement> {
-    let (dir, settings, mut records) = (
-        options.scratch()?,
-        options.settings(true)?,
-        NumberedRecords::new(100),
-    );
+    let dir = options.scratch()?;
+    let settings = options.settings(true)?;
+    let mut records = NumberedRecords::new(100);
     let sequencer = Sequencer::start(&dir, &settings)?;
     let broker = Broker::start(&sequencer.log(), "127.0.0.1:0", &settings)?;
     let mut publisher = Log::connect(broker.address().to_string())?

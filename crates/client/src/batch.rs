@@ -121,7 +121,9 @@ impl Batch {
     /// Removes the records and all that was set, and keeps the memory.
     pub fn clear(&mut self) {
         self.framed.clear();
-        (self.records, self.stream, self.options) = (0, None, BatchOptions::NONE);
+        self.records = 0;
+        self.stream = None;
+        self.options = BatchOptions::NONE;
         self.history = SetterHistory::default();
     }
 

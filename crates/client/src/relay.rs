@@ -43,10 +43,8 @@ pub fn call_active_member(
     let since = Instant::now();
     loop {
         let region = log.served_region()?;
-        let (active, left) = (
-            region.active_slot().index(),
-            timeout.saturating_sub(since.elapsed()),
-        );
+        let active = region.active_slot().index();
+        let left = timeout.saturating_sub(since.elapsed());
         let is_futile = || call.is_idempotent() && region.active_slot().index() != active;
         let reply = match home_of(log, &region, active) {
             Some(home) => admin_socket::exchange(&home, call, left, is_futile),

@@ -177,13 +177,15 @@ impl Log {
 
     /// Like [`stream`](Self::stream), but does not block. Works on any executor.
     pub async fn stream_async(&self, name: &str) -> Result<Stream> {
-        let (log, name) = (self.clone(), name.to_owned());
+        let log = self.clone();
+        let name = name.to_owned();
         BlockingPool::once(move || log.stream(&name)).await
     }
 
     /// Lists every stream, oldest first. A connection without a token gets only the public streams.
     pub fn streams(&self) -> Result<Vec<Stream>> {
-        let (mut call, mut streams) = (self.admin_connection()?, Vec::new());
+        let mut call = self.admin_connection()?;
+        let mut streams = Vec::new();
         loop {
             let from = StreamId(streams.len() as u32);
             let page = stream_handles(call(&AdminCall::Streams {
@@ -220,7 +222,8 @@ impl Log {
         names
             .iter()
             .try_for_each(|name| check_name("stream", name, StreamId::MAX_NAME))?;
-        let (mut call, mut streams) = (self.admin_connection()?, Vec::with_capacity(names.len()));
+        let mut call = self.admin_connection()?;
+        let mut streams = Vec::with_capacity(names.len());
         let mut names = names.into_iter().peekable();
         while names.peek().is_some() {
             let mut room = wire::MAX_CALL_FRAME - wire::MAX_CONTROL_FRAME;

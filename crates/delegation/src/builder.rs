@@ -159,7 +159,8 @@ impl<S: State> MemberBuilder<S> {
             stream: self.log.stream(&self.stream)?,
             log: self.log.clone(),
         };
-        let (log, last) = (ledger.stream.log_id(), ledger.stream.last_seq.0);
+        let log = ledger.stream.log_id();
+        let last = ledger.stream.last_seq.0;
         if self.after > last {
             let why = format!(
                 "the state is after record {}, and the stream ends with {last}",
@@ -226,7 +227,8 @@ impl<S: State> MemberBuilder<S> {
         } else if !(Duration::from_millis(10)..=Duration::from_secs(3600)).contains(dead_after) {
             format!("dead_after is 10 ms to an hour, and not {dead_after:?}")
         } else if let Some(range) = NonZeroU64::new(self.range) {
-            let (endorsements, dead_after) = (*endorsements, *dead_after);
+            let endorsements = *endorsements;
+            let dead_after = *dead_after;
             return Ok((
                 GroupConfig {
                     names,
@@ -304,14 +306,14 @@ fn catch_up(
         machine.submit(id, stored.intent.clone());
         after = after.min(stored.after);
     }
-    let help = match after < machine.state().1 {
-        true => {
-            "the stored intents may have ended in those; to give the intents up, remove the file `intents`"
-        }
-        false => "begin `after` a state that was saved later",
+    let help = if after < machine.state().1 {
+        "the stored intents may have ended in those; to give the intents up, remove the file `intents`"
+    } else {
+        "begin `after` a state that was saved later"
     };
     let mut read = || {
-        let (mut reader, mut sheaf) = (ledger.reader(after).open()?, ReadAheadRecords::default());
+        let mut reader = ledger.reader(after).open()?;
+        let mut sheaf = ReadAheadRecords::default();
         while sheaf.refill(&mut reader)? || !reader.is_finished() {
             sheaf.deliver_next(machine, MonotonicTime::default());
         }

@@ -120,13 +120,14 @@ impl<S: State> MemberDriver<S> {
         let mut sheaf = ReadAheadRecords::default();
         loop {
             chore();
-            match sheaf.refill(&mut reader)? {
-                true => self.update(|it, now| {
+            if sheaf.refill(&mut reader)? {
+                self.update(|it, now| {
                     let has_time = || self.stopwatch.now() < now + COURTESY.0;
                     while sheaf.deliver_next(&mut it.machine, now) && has_time() {}
                     it.append_error = None;
-                })?,
-                false => self.inspect(|_| ())?,
+                })?
+            } else {
+                self.inspect(|_| ())?
             }
         }
     }
@@ -162,7 +163,8 @@ impl<S: State> MemberDriver<S> {
             ends,
             is_idle: is_napping,
         } = &mut *inside;
-        let (it, known) = (running.as_mut().map_err(|error| error.clone())?, ends.len());
+        let it = running.as_mut().map_err(|error| error.clone())?;
+        let known = ends.len();
         let now = self.stopwatch.now();
         let told = catch_unwind(AssertUnwindSafe(|| {
             let told = news(it, now);

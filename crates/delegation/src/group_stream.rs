@@ -81,7 +81,9 @@ impl GroupStream {
 
     /// Appends until the channel closes. Calls `stopped` with the number of each session that fails.
     pub fn append_all(&self, appends: &Receiver<AppendRequest>, stopped: impl Fn(u64, Error)) {
-        let (mut current, mut session, mut is_settled) = (None, None::<Publisher>, true);
+        let mut current = None;
+        let mut session = None::<Publisher>;
+        let mut is_settled = true;
         let mut batch = Batch::new();
         loop {
             let done = match appends.recv_timeout(if is_settled { Duration::MAX } else { POLL }) {

@@ -76,8 +76,9 @@ impl<S: State> Member<S> {
         let ids = store.add(intents, self.driver()?.inspect(|it| it.machine.state().1)?)?;
         // The intents are stored, so if the member has halted they resume when it is next opened.
         let _ = self.driver.update(|it, _| {
-            ids.iter()
-                .for_each(|id| it.machine.submit(*id, store.intents()[id].intent.clone()));
+            for id in ids.iter() {
+                it.machine.submit(*id, store.intents()[id].intent.clone());
+            }
         });
         Ok(ids)
     }

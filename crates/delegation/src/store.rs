@@ -99,13 +99,12 @@ impl IntentStore {
         intents: impl IntoIterator<Item = impl AsRef<[u8]>>,
         after: u64,
     ) -> Result<Vec<Key>> {
-        let (mut new, mut bytes) = (
-            Vec::new(),
-            self.intents
-                .values()
-                .map(|it| it.intent.len())
-                .sum::<usize>(),
-        );
+        let mut new = Vec::new();
+        let mut bytes = self
+            .intents
+            .values()
+            .map(|it| it.intent.len())
+            .sum::<usize>();
         for intent in intents {
             let intent = intent.as_ref();
             bytes += intent.len();

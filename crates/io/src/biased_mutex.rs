@@ -294,7 +294,8 @@ mod tests {
     fn favour_is_for_one_handle_and_ends_with_any_lock_even_after_a_panic() {
         let Some(_turn) = can_favour() else { return };
         let mut first = BiasedMutex::new(7);
-        let (mut second, read) = (first.clone(), |value: &mut i32| Some(*value));
+        let mut second = first.clone();
+        let read = |value: &mut i32| Some(*value);
         assert_eq!(first.if_favoured(read), None);
         second.lock().favour();
         assert_eq!(
@@ -317,8 +318,10 @@ mod tests {
         };
         let sum = BiasedMutex::new(0);
         let work = |seed| {
-            let (mut sum, mut random) = (sum.clone(), fastrand::Rng::with_seed(seed));
-            let (mut visits, mut locks) = (0, 0);
+            let mut sum = sum.clone();
+            let mut random = fastrand::Rng::with_seed(seed);
+            let mut visits = 0;
+            let mut locks = 0;
             while locks < 20_000 {
                 // Some visits outlast the patience of a thread that waits.
                 let pauses = if random.u8(..) == 0 { 4 * PATIENCE } else { 0 };

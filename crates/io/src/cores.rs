@@ -25,7 +25,8 @@ pub fn isolated() -> Vec<usize> {
 pub fn parse_list(list: &str) -> Option<Vec<usize>> {
     let range = |part: &str| {
         let (first, last) = part.split_once('-').unwrap_or((part, part));
-        let (first, last) = (first.trim().parse::<u16>().ok()?, last.trim().parse().ok()?);
+        let first = first.trim().parse::<u16>().ok()?;
+        let last = last.trim().parse().ok()?;
         (first <= last).then_some((first..=last).map(usize::from))
     };
     let ranges: Vec<_> = list.split(',').map(range).collect::<Option<_>>()?;

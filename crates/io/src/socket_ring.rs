@@ -93,9 +93,8 @@ impl SocketRing {
             .zip(TRANSFER..)
             .filter_map(|(it, index)| Some((it?, index)))
             .collect();
-        let (count, len) = (transfers.len(), |bytes: &[u8]| {
-            bytes.len().min(1 << 30) as u32
-        });
+        let count = transfers.len();
+        let len = |bytes: &[u8]| bytes.len().min(1 << 30) as u32;
         for (transfer, index) in transfers {
             let operation = match transfer {
                 SocketTransfer::Receive(socket, room) => {
@@ -122,9 +121,9 @@ impl SocketRing {
     /// The tokens that have news, or get some within the timeout, with their events.
     pub fn wait(&mut self, timeout: Duration) -> impl Iterator<Item = (u64, i16)> {
         let has_lapsed = !self.ended_polls.is_empty();
-        std::mem::take(&mut self.ended_polls)
-            .into_iter()
-            .for_each(|token| self.arm(token));
+        for token in std::mem::take(&mut self.ended_polls).into_iter() {
+            self.arm(token);
+        }
         let queue = self.ring.get_mut().expect(NOT_FORKED).submission();
         let has_work = has_lapsed || !queue.is_empty() || queue.taskrun() || queue.cq_overflow();
         drop(queue);
@@ -162,7 +161,8 @@ impl SocketRing {
         // A timeout, a signal or a full queue of completions all mean: take what there is, and come again.
         let _ = ring.submitter().submit_with_args(wanted, &arguments);
         for completion in ring.completion() {
-            let (token, result) = (completion.user_data(), completion.result());
+            let token = completion.user_data();
+            let result = completion.result();
             match token {
                 UNWATCH => {}
                 TRANSFER.. => {

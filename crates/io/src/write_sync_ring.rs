@@ -102,7 +102,8 @@ impl<T> WriteSyncRing<T> {
                 .submit_with_args(self.operations, &arguments);
         }
         let completions = Some(self.ring.completion()).filter(|it| it.len() == self.operations)?;
-        let (mut is_whole, mut errno) = (true, 0);
+        let mut is_whole = true;
+        let mut errno = 0;
         for completion in completions {
             match completion.user_data() {
                 SYNC => errno = -completion.result(),

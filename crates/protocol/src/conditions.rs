@@ -90,7 +90,8 @@ impl AppendConditions {
         if flags & BatchHeader::KEY != 0 {
             let (rest, fingerprint) = payload.split_last_chunk()?;
             let (rest, key) = rest.split_last_chunk()?;
-            (payload, conditions.key) = (rest, Some((Key(*key), BatchFingerprint(*fingerprint))));
+            payload = rest;
+            conditions.key = Some((Key(*key), BatchFingerprint(*fingerprint)));
         }
         if flags & BatchHeader::EXPECT != 0 {
             conditions.expect = Some(StreamSeq(u64::from_le_bytes(*payload.last_chunk()?)));

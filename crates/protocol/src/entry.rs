@@ -204,7 +204,9 @@ impl EntryFields {
     fn decode([at, place, session, client_seq, contents, tags, number, _]: EntryWords) -> Self {
         let ((len, position), (crc, _)) = (unpack(place), unpack(contents));
         let (stream, tags) = unpack(tags);
-        let (kind, code, lane) = (tags as u8, (tags >> 8) as u8, (tags >> 16) as u16);
+        let kind = tags as u8;
+        let code = (tags >> 8) as u8;
+        let lane = (tags >> 16) as u16;
         let payload = PayloadRef {
             offset: at,
             len,
@@ -427,7 +429,8 @@ impl Entry {
             number,
             ..
         } = fields;
-        let (session, client_seq) = (SessionId(fields.session), ClientSeq(fields.client_seq));
+        let session = SessionId(fields.session);
+        let client_seq = ClientSeq(fields.client_seq);
         let source = HeaderId {
             lane: LaneId(fields.lane),
             position: fields.position,
@@ -485,10 +488,8 @@ impl Entry {
             },
             METADATA => Self::Metadata { source, payload },
             STREAM_CHANGED => {
-                let (kind, stream) = (
-                    StreamChangeKind::from_code(code.into())?,
-                    StreamId(fields.stream),
-                );
+                let kind = StreamChangeKind::from_code(code.into())?;
+                let stream = StreamId(fields.stream);
                 Self::StreamChanged(StreamChange {
                     source,
                     kind,

@@ -312,7 +312,8 @@ impl LaneRequest {
                 crc,
             } => {
                 let kind = pack(terms.window_bytes, OPEN.into());
-                let (replaced, is_named) = (replaces.map_or(0, |it| it.0), replaces.is_some());
+                let replaced = replaces.map_or(0, |it| it.0);
+                let is_named = replaces.is_some();
                 [
                     bucket.into(),
                     terms.to_word(),
@@ -385,7 +386,8 @@ impl LaneHeader {
             len: slot.len,
             crc,
         };
-        let (session, client_seq) = (SessionId(session), ClientSeq(number));
+        let session = SessionId(session);
+        let client_seq = ClientSeq(number);
         match kind.try_into() {
             Ok(OPEN) if session.0 < LATENCY_BUCKETS as u64 && is_named <= 1 => {
                 let terms = SessionTerms::from_word(number, stream)?;
@@ -422,7 +424,8 @@ impl LaneHeader {
             }
             Ok(METADATA) => Some(Self::Metadata { source, payload }),
             Ok(CHANGE_STREAM) => {
-                let (kind, stream) = (StreamChangeKind::from_code(number)?, StreamId(stream));
+                let kind = StreamChangeKind::from_code(number)?;
+                let stream = StreamId(stream);
                 Some(Self::ChangeStream(StreamChange {
                     source,
                     kind,

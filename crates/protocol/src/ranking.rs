@@ -84,7 +84,8 @@ mod tests {
         let names = ["a", "b", "c", "host-4.example.com", "e", "f", "g", "h"];
         for members in 2..=names.len() {
             let ring = RankingRing::new(&names[..members], NonZeroU64::new(1000).unwrap());
-            let (ranges, mut counts) = (10_000 * members, vec![[0; 2]; members]);
+            let ranges = 10_000 * members;
+            let mut counts = vec![[0; 2]; members];
             for ranking in (0..ranges as u64).map(|range| ring.ranking(range * 1000)) {
                 (0..2).for_each(|rank| counts[ranking[rank]][rank] += 1);
             }

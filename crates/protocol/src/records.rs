@@ -142,31 +142,41 @@ impl DelimitedRecords {
         /// The bytes that are copied at once, in the hope that all their records are short.
         const WINDOW: usize = 2048;
         self.buffer.resize(self.buffer.len().max(framed.len()), 0);
-        let (into, end, mut at, mut count) = (&mut self.buffer[..], self.end, 0, 0);
+        let into = &mut self.buffer[..];
+        let end = self.end;
+        let mut at = 0;
+        let mut count = 0;
         loop {
             // Records with one-byte prefixes already have the layout of the output: each prefix
             // only has to be replaced by the delimiter of the record before it.
             if let [..0x80, window @ ..] = &framed[..framed.len().min(WINDOW)] {
                 let joined = &mut into[at..][..window.len()];
                 joined.copy_from_slice(window);
-                let (mut done, mut next) = (0, usize::from(framed[0]));
+                let mut done = 0;
+                let mut next = usize::from(framed[0]);
                 while let Some((&len, place)) = window.get(next).zip(joined.get_mut(next)) {
-                    (*place, done, count) = (end, next + 1, count + 1);
+                    *place = end;
+                    done = next + 1;
+                    count += 1;
                     if len >= 0x80 {
                         break;
                     }
                     next = done + usize::from(len);
                 }
-                (framed, at) = (&framed[done..], at + done);
+                framed = &framed[done..];
+                at += done;
             }
             let Some((record, rest)) = RecordIter::split(framed) else {
                 break;
             };
             into[at..][..record.len()].copy_from_slice(record);
             into[at + record.len()] = end;
-            (framed, at, count) = (rest, at + record.len() + 1, count + 1);
+            framed = rest;
+            at = at + record.len() + 1;
+            count += 1;
         }
-        (self.len, self.count) = (at, count);
+        self.len = at;
+        self.count = count;
         framed.is_empty().then_some(count)
     }
 }
@@ -193,9 +203,9 @@ mod tests {
     fn records_come_back_at_every_prefix_length() {
         let records = [0, 1, 127, 128, 16_383, 16_384, 1 << 21].map(|len| vec![len as u8; len]);
         let mut framed = Vec::new();
-        records
-            .iter()
-            .for_each(|record| append(&mut framed, record));
+        for record in records.iter() {
+            append(&mut framed, record);
+        }
         assert!(RecordIter(&framed).eq(records.iter().map(Vec::as_slice)));
         assert!(RecordIter(&framed).has_exactly(7));
         assert!(!RecordIter(&framed).has_exactly(6));
@@ -209,8 +219,10 @@ mod tests {
         for seed in 0..5000 {
             let mut random = fastrand::Rng::with_seed(seed);
             let most = if random.bool() { 9 } else { 90 };
-            let (shortest, count) = (random.usize(..200), random.u32(..most));
-            let (longest, mut framed) = (shortest + random.usize(..2) * 90, Vec::new());
+            let shortest = random.usize(..200);
+            let count = random.u32(..most);
+            let longest = shortest + random.usize(..2) * 90;
+            let mut framed = Vec::new();
             for _ in 0..count {
                 append(
                     &mut framed,
@@ -222,10 +234,13 @@ mod tests {
                 framed[stride * random.usize(..count as usize) + random.usize(..2.min(stride))] ^=
                     1 << random.u8(..8);
             }
-            let (mut rest, mut lines, mut found) = (&framed[..], Vec::new(), 0);
+            let mut rest = &framed[..];
+            let mut lines = Vec::new();
+            let mut found = 0;
             while let Some((record, after)) = RecordIter::split(rest) {
                 lines.extend(record.iter().chain(b"\n"));
-                (rest, found) = (after, found + 1);
+                rest = after;
+                found += 1;
             }
             let is_exact = rest.is_empty() && found == count;
             assert_eq!(

@@ -74,7 +74,8 @@ impl HoldBuffer {
 
     /// Begins a stall. It has no timer until it is [`schedule`](Self::schedule)d.
     pub fn begin(&mut self, session: SessionId) -> GapStateId {
-        let (never, backoff) = (MonotonicTime(u64::MAX), Duration::ZERO);
+        let never = MonotonicTime(u64::MAX);
+        let backoff = Duration::ZERO;
         let stall = GapState {
             session,
             deadline: never,

@@ -95,10 +95,8 @@ impl SequencerState {
 
     /// The inverse of [`restore`](Self::restore).
     pub fn save(&self) -> SavedSequencerState {
-        let (sessions, refusals) = (
-            SavedSessionTable::of(&self.shards),
-            self.rules.refusals.save(),
-        );
+        let sessions = SavedSessionTable::of(&self.shards);
+        let refusals = self.rules.refusals.save();
         SavedSequencerState {
             sessions,
             refusals,

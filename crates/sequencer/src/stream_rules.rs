@@ -89,11 +89,12 @@ impl StreamRules {
         let alike = batches
             .iter()
             .take_while(|batch| batch.has_same_route(first));
-        match self.refusals.have_stopped_any() {
-            false => alike.count(),
-            true => alike
+        if !self.refusals.have_stopped_any() {
+            alike.count()
+        } else {
+            alike
                 .take_while(|batch| !self.refusals.have_stopped(batch.session()))
-                .count(),
+                .count()
         }
     }
 
@@ -288,7 +289,8 @@ impl StreamRules {
                 ..
             }) = AppendConditions::parse(batch.flags(), payload)
         {
-            let (stream, original) = (batch.stream(), OriginalAppend { entry: seq, first });
+            let stream = batch.stream();
+            let original = OriginalAppend { entry: seq, first };
             self.keys.insert_or_replace(IdempotencyKeyRow {
                 stream,
                 key,
@@ -303,10 +305,8 @@ impl StreamRules {
 /// A payload that is too short for its conditions has none, and its readers find it damaged.
 #[inline]
 fn conditions_of(batch: &BatchHeader, payloads: &impl PayloadReader) -> AppendConditions {
-    let (len, payload) = (
-        AppendConditions::encoded_len(batch.flags()),
-        batch.payload(),
-    );
+    let len = AppendConditions::encoded_len(batch.flags());
+    let payload = batch.payload();
     let Some(start) = u64::from(payload.len)
         .checked_sub(len as u64)
         .filter(|_| len > 0)

@@ -228,7 +228,8 @@ mod tests {
             time: LogTime(START),
             age: LogAge(0),
         };
-        let (mut clock, mut steps) = (TimestampClock::new(fold), 0);
+        let mut clock = TimestampClock::new(fold);
+        let mut steps = 0;
         for (second, wall) in (0..).zip(wall_clock) {
             let now = ClockReading {
                 monotonic: MonotonicTime(second * SECOND),
@@ -276,10 +277,8 @@ mod tests {
 
     #[test]
     fn backlog_of_sweeps_does_not_count_against_a_batch_that_came_after_it() {
-        let (mut clock, now) = (
-            HoldClock::new(Duration::from_nanos(10)),
-            MonotonicTime(1000),
-        );
+        let mut clock = HoldClock::new(Duration::from_nanos(10));
+        let now = MonotonicTime(1000);
         let held_at = clock.at(now);
         let shown = (1..=200)
             .map(|sweep| clock.advance(MonotonicTime(5 * sweep), now, false))

@@ -75,10 +75,8 @@ struct Greeting {
 
 fn greet(source: &RemoteLog, known: Option<RegionIdentity>) -> Result<Greeting> {
     let fleet = BrokerPool::new(source, ConnectTo::One, source.timeout)?;
-    let (mut fleet, mut survivor) = (
-        known.into_iter().fold(fleet, BrokerPool::with_known_log),
-        None,
-    );
+    let mut fleet = known.into_iter().fold(fleet, BrokerPool::with_known_log);
+    let mut survivor = None;
     let deadline = source.clock.now() + GREETING_TIMEOUT;
     fleet.block_on(|fleet, now| {
         fleet.maintain(now);

@@ -47,7 +47,8 @@ pub struct CheckedJournal {
 /// What every start begins with. Returns the directory's locator, and whether it has a journal.
 pub fn survey(disk: &Arc<dyn Disk>) -> Result<(Option<RegionFile>, bool)> {
     graft::finish_pending(&**disk)?;
-    let (locator, has_journal) = (RegionFile::read(&**disk)?, Journal::open(disk)?.is_some());
+    let locator = RegionFile::read(&**disk)?;
+    let has_journal = Journal::open(disk)?.is_some();
     match locator {
         Some(RegionFile {
             has_journal: true, ..
@@ -227,10 +228,8 @@ pub fn recover(
                 region_lifecycle::replace_region(&**disk, settings, next, locator.as_ref())?;
             let mut seat = region.claim_lone_slot(Some(end)).map_err(Error::from)?;
             // Before the term starts, so that a region which can be adopted has it.
-            let (began, time) = (
-                Entry::IncarnationBegan { incarnation },
-                state.clock.time.next(now),
-            );
+            let began = Entry::IncarnationBegan { incarnation };
+            let time = state.clock.time.next(now);
             seat.sequencer.writer.append(began.encode(time));
             seat.sequencer.writer.commit();
             state.apply(&began, &[], GlobalSeq(end + 1), time);
@@ -247,7 +246,8 @@ pub fn recover(
 
 /// Folds in what the region has committed after the entry `end`.
 fn fold_region(region: &Region, end: u64, state: &mut SequencerState) {
-    let (seat, mut bytes) = (region.active_slot(), Vec::new());
+    let seat = region.active_slot();
+    let mut bytes = Vec::new();
     let mut cursor = GoiCursor::new(&seat, GlobalSeq(end));
     while let Some((entry, time)) = cursor
         .advance(seat.committed())

@@ -75,7 +75,8 @@ pub(super) fn new_write_backend(settings: &ResolvedSettings) -> Result<Box<dyn W
 impl Server {
     /// A lone server. Returns its crews too, for the caller to run.
     pub fn start(dir: &Path, settings: &Settings) -> Result<(Self, Vec<AgentGroup>)> {
-        let (values, clock) = (settings.resolve(), ServerClock::new());
+        let values = settings.resolve();
+        let clock = ServerClock::new();
         values.committee()?;
         values.require_address_space_for_new_region()?;
         Topology::plan(&values, &embarcadero_io::cores::allowed())?;
@@ -120,7 +121,8 @@ impl Server {
                  }| (crews, office),
             )
             .unzip();
-        let (region, listener) = (remains.region.clone(), door.listener.clone());
+        let region = remains.region.clone();
+        let listener = door.listener.clone();
         if settings.resolve().has_reduced_sizes() {
             let sizes = settings.resolve().sizes();
             tracing::info!("the process's memory or address space allows only {sizes}");
@@ -217,7 +219,8 @@ impl Server {
         let Some((scribe, archivist)) = self.keepers.clone() else {
             return Ok(());
         };
-        let (clock, mut idler) = (self.clock.clone(), IdleStrategy::new(false));
+        let clock = self.clock.clone();
+        let mut idler = IdleStrategy::new(false);
         self.threads.spawn("emb-journal", move || {
             let mut scribe = scribe.lock();
             let vigil = scribe.wait_handle();
@@ -232,7 +235,8 @@ impl Server {
                 .unwrap_or(Ok(()))
         })?;
         // Recovery, like a snapshot, leaves a large heap behind.
-        let (clock, mut was_busy) = (self.clock.clone(), true);
+        let clock = self.clock.clone();
+        let mut was_busy = true;
         self.threads.spawn("emb-archivist", move || {
             let is_busy = archivist.lock().step(clock.now())?;
             if std::mem::replace(&mut was_busy, is_busy) && !is_busy {
@@ -279,7 +283,8 @@ impl Server {
         self.check()?;
         remains.close(Some((&mut scribe.lock(), &archivist.lock())))?;
         // A member's fellows and its own brokers may well have it mapped.
-        let (since, is_alone) = (Instant::now(), self.region.member().is_none());
+        let since = Instant::now();
+        let is_alone = self.region.member().is_none();
         while is_alone && self.region.is_mapped_elsewhere() && since.elapsed() < RELEASE_TIMEOUT {
             thread::sleep(Duration::from_millis(2));
         }

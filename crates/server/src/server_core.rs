@@ -71,8 +71,9 @@ impl BackgroundAgents {
             monitor_counters,
             mut tokens,
         } = duties;
-        let (mut keepers, mut indexer, shared) =
-            (None, None, SharedMutex::new(MetadataState::default()));
+        let mut keepers = None;
+        let mut indexer = None;
+        let shared = SharedMutex::new(MetadataState::default());
         if let Some(OpenJournal {
             catalog,
             writer,
@@ -149,9 +150,10 @@ impl ServerCore {
                 },
             state,
             stored,
-        } = match settings.journal {
-            true => recovery::recover(&disk, settings, topology.shards, spool, now)?,
-            false => recovery::afresh(&disk, settings, topology.shards)?,
+        } = if settings.journal {
+            recovery::recover(&disk, settings, topology.shards, spool, now)?
+        } else {
+            recovery::afresh(&disk, settings, topology.shards)?
         };
         region.set_data_dir(&std::path::absolute(disk.location()).unwrap_or_default());
         let remove_region = |_: &Error| region_lifecycle::remove_if_unused(&region);
@@ -261,7 +263,8 @@ impl Remains {
     /// Makes all that is committed durable, tells the clients, and removes the region. If the journal cannot
     /// take it all, or other members stay, so does the region.
     pub fn close(self, keepers: Option<(&mut JournalAgent, &SnapshotAgent)>) -> Result<()> {
-        let (has_journal, mut is_whole) = (keepers.is_some(), true);
+        let has_journal = keepers.is_some();
+        let mut is_whole = true;
         if let Some((scribe, archivist)) = keepers {
             match scribe.finish() {
                 Err(error) if error.code() == ErrorCode::DiskFull => {

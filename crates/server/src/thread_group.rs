@@ -60,7 +60,8 @@ impl ThreadGroup {
         name: &str,
         mut round: impl FnMut() -> Result<()> + Send + 'static,
     ) -> Result<()> {
-        let (halt, cores) = (HaltOnExit(self.halt.clone()), self.spare_cores.clone());
+        let halt = HaltOnExit(self.halt.clone());
+        let cores = self.spare_cores.clone();
         let mut elsewhere = Some(cores.clone())
             .filter(|it| !it.is_empty())
             .unwrap_or_else(cores::allowed);
@@ -93,12 +94,11 @@ impl ThreadGroup {
         for (index, mut crew) in crews.into_iter().enumerate() {
             let thread = topology.threads.get(index).cloned();
             let spin_only = settings.profile == TuningProfile::Dedicated && thread.is_some();
-            let (mut idler, bell) = (IdleStrategy::new(spin_only), crew.doorbell.clone());
-            let (clock, park, mut unpinned) = (
-                clock.clone(),
-                settings.park_timeout(),
-                thread.as_ref().map(|it| it.core),
-            );
+            let mut idler = IdleStrategy::new(spin_only);
+            let bell = crew.doorbell.clone();
+            let clock = clock.clone();
+            let park = settings.park_timeout();
+            let mut unpinned = thread.as_ref().map(|it| it.core);
             self.doorbells.push(bell.clone());
             self.spawn(
                 &thread.map_or("emb-shadow".into(), |it| it.name()),

@@ -45,7 +45,9 @@ impl CommitteeSlotOwner {
     /// Assigns the slot and its lanes to the host whose boot id is `boot`. Returns false while
     /// clients of the device's previous region still hold one of the lanes or reader slots.
     pub fn bind_to_host(&mut self, boot: u64) -> bool {
-        let (region, parts, index) = (&self.region, self.region.areas(), self.slot.index());
+        let region = &self.region;
+        let parts = self.region.areas();
+        let index = self.slot.index();
         self.words.invalidate(0, self.words.words());
         let before = self.words.observe(member::BOOT);
         if before != boot && region.spans_hosts() {
@@ -136,9 +138,9 @@ impl CommitteeSlotOwner {
             goi.ring().store(base, entry);
             goi.flush_slots(LINE, base, base + 1, SharedWords::write_back);
             let cursors = [seat::GOI_RECLAIMED, seat::COMMITTED];
-            cursors
-                .into_iter()
-                .for_each(|cursor| self.slot.control.publish(cursor, base));
+            for cursor in cursors.into_iter() {
+                self.slot.control.publish(cursor, base);
+            }
             self.words.publish(member::PROPOSED, base + 1);
         }
     }
@@ -166,7 +168,8 @@ impl CommitteeSlotOwner {
             copies,
             self.writer_token.clone(),
         ));
-        let (pins, lock) = (self.pins.clone(), Some(self.lock.clone()));
+        let pins = self.pins.clone();
+        let lock = Some(self.lock.clone());
         let mut writer = MemberSlotWriter::new(&self.slot, proposed, true, pins, mandate, lock);
         writer.commit();
         self.region.progress_doorbell().ring();

@@ -54,7 +54,8 @@ impl RegionBallotMemory {
     /// Copies the source's GOI entries up to `proposed`. The entries that this member committed
     /// earlier are the same in every later slot, and stay in place for readers that still use them.
     fn copy_entries(&self, source: &MemberSlotView, proposed: u64) -> bool {
-        let (from, into) = (source.goi(), self.areas.goi(self.me));
+        let from = source.goi();
+        let into = self.areas.goi(self.me);
         loop {
             let oldest = from.oldest();
             let first = oldest.max(self.slots[self.me].observe(seat::COMMITTED));
@@ -141,10 +142,8 @@ impl BallotMemory for RegionBallotMemory {
         {
             return false;
         }
-        let (from, own) = (
-            MemberSlotView::new(&self.areas, source, None),
-            &self.slots[self.me],
-        );
+        let from = MemberSlotView::new(&self.areas, source, None);
+        let own = &self.slots[self.me];
         if !self.copy_entries(&from, proposed) {
             return false;
         }

@@ -16,13 +16,18 @@ pub const BLOCK: usize = 3 * STRIPE;
 
 /// For each byte of a CRC remainder, the byte's contribution after a stripe of zeros follows.
 static SHIFT_BY_STRIPE: [[u32; 256]; 4] = {
-    let (mut table, mut bit) = ([[0; 256]; 4], 0);
+    let mut table = [[0; 256]; 4];
+    let mut bit = 0;
     while bit < 32 {
-        let (mut moved, mut step) = (1 << bit, 0);
+        let mut moved = 1 << bit;
+        let mut step = 0;
         while step < 8 * STRIPE {
-            (moved, step) = (super::shift(moved), step + 1);
+            moved = super::shift(moved);
+            step = step + 1;
         }
-        let (row, high, mut low) = (&mut table[bit / 8], 1 << (bit % 8), 0);
+        let row = &mut table[bit / 8];
+        let high = 1 << (bit % 8);
+        let mut low = 0;
         while low < high {
             (row[high | low], low) = (row[low] ^ moved, low + 1);
         }
@@ -35,7 +40,8 @@ static SHIFT_BY_STRIPE: [[u32; 256]; 4] = {
 #[inline]
 #[target_feature(enable = "sse4.2")]
 fn append(before: u32, block: &[u8; BLOCK], mut meanwhile: impl FnMut(usize)) -> u32 {
-    let (words, mut legs) = (block.as_chunks().0, [0; 3]);
+    let words = block.as_chunks().0;
+    let mut legs = [0; 3];
     for line in 0..STRIPE / LINE {
         (3 * line..3 * line + 3).for_each(&mut meanwhile);
         for word in 8 * line..8 * line + 8 {
@@ -56,7 +62,9 @@ fn append(before: u32, block: &[u8; BLOCK], mut meanwhile: impl FnMut(usize)) ->
 /// `from` must be readable for `into.len()` bytes, and must not overlap `into`.
 #[target_feature(enable = "sse4.2")]
 pub unsafe fn fill(mut sum: u32, into: &mut [u8], from: *const u8) -> u32 {
-    let (to, last, mut at) = (into.as_ptr(), into.len() - 1, 0);
+    let to = into.as_ptr();
+    let last = into.len() - 1;
+    let mut at = 0;
     let (blocks, rest) = into.as_chunks_mut::<BLOCK>();
     for block in blocks {
         // SAFETY: the block lies within `into`, so the block's source lies within `from`.
@@ -87,10 +95,8 @@ pub fn stream(mut sum: u32, into: &mut [u8], from: &[u8]) -> u32 {
     assert!(into.as_ptr().addr().is_multiple_of(LINE) && into.len() == from.len());
     let ((blocks, rest), (sources, tail)) = (into.as_chunks_mut::<BLOCK>(), from.as_chunks());
     for (block, source) in blocks.iter_mut().zip(sources) {
-        let (to, from) = (
-            block.as_mut_ptr().cast::<__m128i>(),
-            source.as_ptr().cast::<__m128i>(),
-        );
+        let to = block.as_mut_ptr().cast::<__m128i>();
+        let from = source.as_ptr().cast::<__m128i>();
         sum = append(sum, source, |line| {
             for at in 4 * line..4 * line + 4 {
                 // SAFETY: both addresses lie within their blocks, `to` is aligned, and the fence

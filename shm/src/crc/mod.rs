@@ -68,7 +68,8 @@ mod tests {
     #[test]
     fn agrees_with_the_definition_at_any_length_alignment_and_split() {
         assert_eq!(crc32c(b"123456789"), 0xE306_9283);
-        let (mut random, mut noise) = (fastrand::Rng::with_seed(1), vec![0; 70_000]);
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut noise = vec![0; 70_000];
         random.fill(&mut noise);
         for len in (0..1100)
             .chain((3000..14_000).step_by(23))

@@ -63,7 +63,8 @@ impl SequencerHandles {
         seat: MemberSlotView,
         lock: &Arc<RegionLock>,
     ) -> Self {
-        let (parts, index) = (&seat.areas, seat.index());
+        let parts = &seat.areas;
+        let index = seat.index();
         let lanes = (0..parts.geometry.lanes).map(|it| LaneReader::new(parts, index, LaneId(it)));
         // The first two blocks belong to the `BackgroundHandles`.
         let counters = (2..COUNTER_BLOCKS).map(|block| CounterBlock::new(&seat, block, lock));
@@ -82,9 +83,10 @@ impl BackgroundHandles {
         patrol: DeadOwnerScan,
         lock: &Arc<RegionLock>,
     ) -> Self {
-        let (words, cursors): (_, &[usize]) = match seat.areas.geometry.is_committee {
-            true => (seat.areas.member(seat.index()), &[member::SYNCED]),
-            false => (seat.control.clone(), &[seat::DURABLE]),
+        let (words, cursors): (_, &[usize]) = if seat.areas.geometry.is_committee {
+            (seat.areas.member(seat.index()), &[member::SYNCED])
+        } else {
+            (seat.control.clone(), &[seat::DURABLE])
         };
         let bells = [seat.areas.progress_doorbell(), seat.areas.work_doorbell()];
         Self {

@@ -63,7 +63,8 @@ impl MemberSlotView {
         let rivals = self.all_slots.iter().enumerate();
         match rivals.max_by_key(|&(index, it)| (it.observe(seat::TERM), index == self.index)) {
             Some((index, control)) if index != self.index => {
-                (self.index, self.control) = (index, control.clone());
+                self.index = index;
+                self.control = control.clone();
                 true
             }
             _ => false,
@@ -182,7 +183,8 @@ impl MemberSlotView {
     /// How full a lane is. An owner frees space only when it needs some, so this reads the verdicts
     /// to find what could be freed.
     pub fn load_of(&self, id: LaneId) -> LaneLoad {
-        let (lane, mailbox) = (self.areas.lane(id), self.areas.replies(self.index, id));
+        let lane = self.areas.lane(id);
+        let mailbox = self.areas.replies(self.index, id);
         let [free, head, payload_head] =
             [lane::FREE, lane::HEAD, lane::PAYLOAD_HEAD].map(|it| lane.control.observe(it));
         let backlog = head.saturating_sub(mailbox.control.observe(mailbox::COLLECTED));

@@ -125,8 +125,10 @@ impl MemberSlotWriter {
         mut entry: impl FnMut(&T) -> [u64; LINE],
         mut verdict: impl FnMut(&T) -> (u32, u8, u64),
     ) {
-        let (answers, first) = (&mut self.lanes[lane.index()], self.goi.head() + 1);
-        let (verdicts, answered) = (answers.replies.verdicts(), answers.answered);
+        let answers = &mut self.lanes[lane.index()];
+        let first = self.goi.head() + 1;
+        let verdicts = answers.replies.verdicts();
+        let answered = answers.answered;
         // While the entries are written, prefetch the verdicts' cache lines from the lane's owner.
         let mut likely = answered;
         self.goi.push(
@@ -223,7 +225,8 @@ impl MemberSlotWriter {
     /// the reader slot and generation of a pin that is not yet in force, if there is one.
     #[inline]
     fn releasable(&self, durable: u64) -> (u64, Option<(usize, u64)>) {
-        let (mut released, mut newcomer) = (durable, None);
+        let mut released = durable;
+        let mut newcomer = None;
         for index in 0..READER_SLOTS {
             if let Some((generation, position)) = self.pins.get(index) {
                 // A reader that is still catching up from the journal holds no publisher back.

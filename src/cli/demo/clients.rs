@@ -13,11 +13,11 @@ pub const BROKERS: usize = 3;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum FaultPattern {
     /// Some batches are dropped, and arrive when they are sent again.
-    DropFirstSend,
+    FirstSendLost,
     /// A few batches are dropped however often they are sent.
-    DropEverySend,
+    EverySendLost,
     /// One batch is dropped, and the client says that it cannot send it again.
-    DropWithoutResend,
+    CannotResend,
 }
 
 pub struct DemoClient {
@@ -30,22 +30,22 @@ pub const CLIENTS: [DemoClient; 4] = [
     DemoClient {
         name: "gateway-1",
         order: Order::Strict,
-        faults: FaultPattern::DropFirstSend,
+        faults: FaultPattern::FirstSendLost,
     },
     DemoClient {
         name: "gateway-2",
         order: Order::Strict,
-        faults: FaultPattern::DropFirstSend,
+        faults: FaultPattern::FirstSendLost,
     },
     DemoClient {
         name: "telemetry",
         order: Order::Gapped,
-        faults: FaultPattern::DropEverySend,
+        faults: FaultPattern::EverySendLost,
     },
     DemoClient {
         name: "forgetful",
         order: Order::Strict,
-        faults: FaultPattern::DropWithoutResend,
+        faults: FaultPattern::CannotResend,
     },
 ];
 
@@ -53,11 +53,11 @@ impl FaultPattern {
     /// How many times the client may resend a batch.
     pub fn max_resends(self) -> u32 {
         match self {
-            Self::DropFirstSend => u32::MAX,
+            Self::FirstSendLost => u32::MAX,
             // The client must give up eventually: if its last batch is the one that is dropped, no
             // later batch reveals the gap to the sequencer.
-            Self::DropEverySend => 4,
-            Self::DropWithoutResend => 0,
+            Self::EverySendLost => 4,
+            Self::CannotResend => 0,
         }
     }
 
@@ -75,10 +75,10 @@ impl FaultPattern {
             (batch - 1) % every == (every - 1) / 2 && (batch < batches || batches == 1)
         };
         match self {
-            Self::DropFirstSend if copy == 0 && is_one_of(12) => InjectedFault::Drop,
-            Self::DropEverySend if is_one_of(3) => InjectedFault::Drop,
-            Self::DropWithoutResend if is_one_of(1) => InjectedFault::Drop,
-            Self::DropFirstSend | Self::DropEverySend if copy == 0 && random.u8(..20) == 0 => {
+            Self::FirstSendLost if copy == 0 && is_one_of(12) => InjectedFault::Drop,
+            Self::EverySendLost if is_one_of(3) => InjectedFault::Drop,
+            Self::CannotResend if is_one_of(1) => InjectedFault::Drop,
+            Self::FirstSendLost | Self::EverySendLost if copy == 0 && random.u8(..20) == 0 => {
                 InjectedFault::Delay(Duration::from_micros(random.u64(20..500)))
             }
             _ => InjectedFault::Deliver,

@@ -26,7 +26,8 @@ impl DemoInput {
     /// Stops after about `max_size` bytes.
     pub fn read(path: &Path, max_record: usize, max_size: usize) -> Result<Self> {
         let mut lines = LineSplitter::new(lines::open(path)?, Some(b'\n'), max_record);
-        let (mut text, mut more) = (Vec::new(), true);
+        let mut text = Vec::new();
+        let mut more = true;
         while more && text.len() < max_size {
             more = lines.read(|line| {
                 text.extend_from_slice(line.bytes());
@@ -46,14 +47,16 @@ impl DemoInput {
     }
 
     pub fn generate_orders(max_size: usize) -> Self {
-        let (mut text, mut random) = (Vec::new(), fastrand::Rng::with_seed(1));
+        let mut text = Vec::new();
+        let mut random = fastrand::Rng::with_seed(1);
         for id in 1..=ORDERS {
             if text.len() >= max_size {
                 break;
             }
             let side = ["buy", "sell"][random.usize(..2)];
             let symbol = ["ACME", "GLOBEX", "INITECH", "UMBRA"][random.usize(..4)];
-            let (lots, cents) = (random.u32(1..50), random.u32(9_500..10_500));
+            let lots = random.u32(1..50);
+            let cents = random.u32(9_500..10_500);
             writeln!(
                 text,
                 "order {id} {side} {lots}00 {symbol} at {}.{:02}",

@@ -92,7 +92,8 @@ impl DemoChildCommand {
                 cue(&broker.address().to_string())
             }
             Self::Publisher { dir, brokers, role } => {
-                let (log, input) = (Log::connect(brokers)?, DemoInput::load(&dir)?);
+                let log = Log::connect(brokers)?;
+                let input = DemoInput::load(&dir)?;
                 output::print_json(&publisher::run(&log, &input, role, || cue("ready"))?)
             }
             Self::Sequencer { dir } => {
@@ -100,7 +101,8 @@ impl DemoChildCommand {
                 cue("ready")
             }
             Self::Reader { dir, brokers } => {
-                let (log, input) = (Log::connect(brokers)?, DemoInput::load(&dir)?);
+                let log = Log::connect(brokers)?;
+                let input = DemoInput::load(&dir)?;
                 output::print_json(&reader::run(&log, &input, || cue("ready"))?)
             }
         }
@@ -132,7 +134,8 @@ impl DemoArgs {
         let mut doomed = DemoChildProcess::start("sequencer", dir.path(), &[])?;
         doomed.wait_until_ready()?;
         let log = Log::attach(&dir)?;
-        let (region, policy) = (log.local()?.region()?, log.policy()?);
+        let region = log.local()?.region()?;
+        let policy = log.policy()?;
         input.save(dir.path(), policy.max_record as usize)?;
         report::print_setup(&region, &topology, &input, self.file.as_deref())?;
 
@@ -145,7 +148,8 @@ impl DemoArgs {
             .collect::<Result<Vec<_>>>()?;
         // The reader uses only the brokers that are not killed. It then never reconnects, so it
         // sees every session open and knows the session's client name.
-        let (all, lasting) = (addresses.join(","), addresses[..BROKERS - 1].join(","));
+        let all = addresses.join(",");
+        let lasting = addresses[..BROKERS - 1].join(",");
         let mut reader = DemoChildProcess::start("reader", dir.path(), &[&lasting])?;
         let publishers = (0..CLIENTS.len()).map(|role| {
             DemoChildProcess::start("publisher", dir.path(), &[&all, &role.to_string()])
@@ -190,7 +194,8 @@ impl DemoArgs {
         log.publisher().client(END_CLIENT).open()?.send(b"")?;
         let received = reader.wait_for_report(&stop)?;
 
-        let (remote, mut latencies) = (Log::connect(&addresses[0])?, Vec::new());
+        let remote = Log::connect(&addresses[0])?;
+        let mut latencies = Vec::new();
         for (ack, goal) in [(Ack::Ordered, "ordered"), (Ack::Durable, "on disk")]
             .into_iter()
             .take(1 + usize::from(policy.has_journal))
@@ -218,8 +223,11 @@ fn kill_and_restart_sequencer(
     settings: &Settings,
 ) -> Result<(SequencerCrashReport, Sequencer)> {
     drop(doomed);
-    let (seat, since) = (region.active_slot(), Instant::now());
-    let (committed, durable, counters) = (seat.committed(), seat.durable(), seat.total_counters());
+    let seat = region.active_slot();
+    let since = Instant::now();
+    let committed = seat.committed();
+    let durable = seat.durable();
+    let counters = seat.total_counters();
     let sequencer = Sequencer::start(dir, settings)?;
     Ok((
         SequencerCrashReport {

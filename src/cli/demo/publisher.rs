@@ -32,7 +32,8 @@ pub fn run(
     role: usize,
     cue: impl FnOnce() -> Result<()>,
 ) -> Result<DemoPublisherReport> {
-    let (mut random, role) = (fastrand::Rng::with_seed(role as u64), &CLIENTS[role]);
+    let mut random = fastrand::Rng::with_seed(role as u64);
+    let role = &CLIENTS[role];
     let batches = input.batches();
     let count = batches.len() as u64;
     let builder = || {
@@ -61,7 +62,8 @@ pub fn run(
     let mut unsent = &batches[..];
     let result = send(&mut publisher, &mut unsent);
     let totals = publisher.totals();
-    let (delayed, dropped) = (delayed.load(Relaxed), dropped.load(Relaxed));
+    let delayed = delayed.load(Relaxed);
+    let dropped = dropped.load(Relaxed);
     let mut sent = DemoPublisherReport {
         batches: count,
         delayed,

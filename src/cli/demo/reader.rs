@@ -78,7 +78,8 @@ pub fn run(
     cue()?;
 
     let began = Instant::now();
-    let (mut bytes, mut time) = (0, Duration::ZERO);
+    let mut bytes = 0;
+    let mut time = Duration::ZERO;
     while let Some(item) = reader.next_item()? {
         match item {
             Item::Batch(batch) if batch.client == Some(END_CLIENT) => break,

@@ -43,10 +43,8 @@ pub fn print_setup(
         Some(file) => format!("{file:?}"),
     };
     let part = if input.is_truncated { "the first " } else { "" };
-    let (lines, size) = (
-        counted(input.lines().count() as u64, "line"),
-        ByteSize(input.text().len() as u64),
-    );
+    let lines = counted(input.lines().count() as u64, "line");
+    let size = ByteSize(input.text().len() as u64);
     print_section(&[
         ("Region", describe_region(region)),
         ("Sequencer", topology.to_string()),
@@ -105,13 +103,12 @@ pub fn print_results(
     print(table(&[titles].into_iter().chain(rows).collect::<Vec<_>>()) + "\n")?;
 
     let count = |counter, thing| counted(counters[counter], thing);
-    let (early, batches) = (
-        grouped(counters[Counter::OutOfOrder]),
-        count(Counter::Batches, "batch"),
-    );
+    let early = grouped(counters[Counter::OutOfOrder]);
+    let batches = count(Counter::Batches, "batch");
     let requests = count(Counter::Order5RetryRequests, "retry request");
     let retried = count(Counter::Order5RetriesSucceeded, "missing batch");
-    let (gaps, lost) = (count(Counter::Gaps, "gap"), count(Counter::Lost, "batch"));
+    let gaps = count(Counter::Gaps, "gap");
+    let lost = count(Counter::Lost, "batch");
     let mut rows = vec![
         (
             "Disorder",
@@ -122,11 +119,9 @@ pub fn print_results(
     ];
     for ((role, sent), _) in clients() {
         if let Some((last_valid, handed_back)) = sent.invalidated {
-            let (name, last_valid, handed_back) = (
-                role.name,
-                grouped(last_valid),
-                counted(handed_back, "batch"),
-            );
+            let name = role.name;
+            let last_valid = grouped(last_valid);
+            let handed_back = counted(handed_back, "batch");
             rows.push((
                 "Invalidated",
                 format!("{name} could not resend a batch; its last valid batch was {last_valid}"),
@@ -148,7 +143,8 @@ pub fn print_results(
         ..
     }) = crash
     {
-        let (at, unsynced) = (grouped(committed), grouped(committed - durable));
+        let at = grouped(committed);
+        let unsynced = grouped(committed - durable);
         rows.push((
             "Crash",
             format!(
@@ -160,14 +156,10 @@ pub fn print_results(
             format!("another took over in {outage:.0?}, and the clients and the reader went on"),
         ));
     }
-    let (records, seconds) = (
-        received.clients.iter().map(|seen| seen.lines).sum::<u64>(),
-        received.time.as_secs_f64(),
-    );
-    let (rate, bytes) = (
-        grouped((records as f64 / seconds) as u64),
-        ByteSize((received.bytes as f64 / seconds) as u64),
-    );
+    let records = received.clients.iter().map(|seen| seen.lines).sum::<u64>();
+    let seconds = received.time.as_secs_f64();
+    let rate = grouped((records as f64 / seconds) as u64);
+    let bytes = ByteSize((received.bytes as f64 / seconds) as u64);
     rows.push((
         "Rate",
         format!("{rate} records/s ({bytes}/s) at the reader, waits for all these faults included"),

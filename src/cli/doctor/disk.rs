@@ -51,12 +51,13 @@ pub fn space(patient: &CheckedServer) -> DoctorFinding {
             if is_bounded { "on" } else { "off" }
         );
         Ok(
-            match free.0 < (size.0 / 10).max(2 * patient.settings.segment_bytes()) {
-                true => Warn.found(
+            if free.0 < (size.0 / 10).max(2 * patient.settings.segment_bytes()) {
+                Warn.found(
                     what,
                     "make room, or set journal.retain_size; on a full disk publishers wait",
-                ),
-                false => ok(what),
+                )
+            } else {
+                ok(what)
             },
         )
     })
@@ -92,9 +93,10 @@ pub fn sync(patient: &CheckedServer) -> DoctorFinding {
             times[SYNCS / 2],
             times[SYNCS - 1]
         );
-        Ok(match times[SYNCS / 2] > SLOW_SYNC {
-            true => Note.found(what, "each durable acknowledgement waits for that; use a local SSD with power-loss protection"),
-            false => ok(what),
+        Ok(if times[SYNCS / 2] > SLOW_SYNC {
+            Note.found(what, "each durable acknowledgement waits for that; use a local SSD with power-loss protection")
+        } else {
+            ok(what)
         })
     })
 }

@@ -39,11 +39,9 @@ impl CheckedServer {
 
     pub fn region_location(&self) -> Result<RegionLocation> {
         if let Some(region) = self.region() {
-            let (path, backing, size) = (
-                region.path().into(),
-                region.backing().name().into(),
-                region.size(),
-            );
+            let path = region.path().into();
+            let backing = region.backing().name().into();
+            let size = region.size();
             return Ok(RegionLocation {
                 path,
                 backing,
@@ -278,7 +276,9 @@ pub fn left_regions(patient: &CheckedServer) -> DoctorFinding {
         .iter()
         .flat_map(|dir| patient.host.list(dir))
         .filter(|path| is_region(path) && path.is_file());
-    let (mut left, mut bytes, mut waiting) = (Vec::new(), 0, 0);
+    let mut left = Vec::new();
+    let mut bytes = 0;
+    let mut waiting = 0;
     for (path, region) in files.map(|path| (path.clone(), Region::open(&path))) {
         match region {
             Ok(region) if region.is_served() => {}

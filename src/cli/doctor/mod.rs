@@ -148,7 +148,8 @@ fn readers(patient: &CheckedServer) -> DoctorFinding {
 
 impl DoctorArgs {
     pub fn run(self) -> Result<()> {
-        let (patient, mut failures) = (self.find_server()?, 0);
+        let patient = self.find_server()?;
+        let mut failures = 0;
         for (check, examine) in CHECKS {
             let DoctorFinding {
                 grade,
@@ -186,10 +187,8 @@ impl DoctorArgs {
             Some(_) => "Checking the server of that directory.",
             None => "Checking this host for a server that you would start.",
         });
-        let (mut settings, mut process) = (
-            self.settings.apply_to(Settings::default())?,
-            String::from("proc/self"),
-        );
+        let mut settings = self.settings.apply_to(Settings::default())?;
+        let mut process = String::from("proc/self");
         let status = server.map(|(dir, socket)| {
             // The process id is zero if the server is in another PID namespace.
             if let Ok(id @ 1..) =
@@ -203,11 +202,10 @@ impl DoctorArgs {
             settings = Settings::from_server_output(&log.settings()?);
             Ok(status)
         });
-        let (outage, status) = (
-            status.clone().and_then(Result::err),
-            status.and_then(Result::ok),
-        );
-        let (host, dir) = (HostFiles(self.root.clone()), self.dir.clone());
+        let outage = status.clone().and_then(Result::err);
+        let status = status.and_then(Result::ok);
+        let host = HostFiles(self.root.clone());
+        let dir = self.dir.clone();
         let mut settings = settings.resolve();
         settings.process = ProcessLimits::read(&self.root, &process);
         Ok(CheckedServer {

@@ -62,10 +62,8 @@ pub fn cpuset(patient: &CheckedServer) -> DoctorFinding {
 }
 
 pub fn isolation(patient: &CheckedServer) -> DoctorFinding {
-    let (isolated, mut shared) = (
-        patient.host.cores("sys/devices/system/cpu/isolated"),
-        patient.pinned_cores(),
-    );
+    let isolated = patient.host.cores("sys/devices/system/cpu/isolated");
+    let mut shared = patient.pinned_cores();
     shared.retain(|core| !isolated.contains(core));
     match patient.is_dedicated() {
         _ if shared.is_empty() => ok("the sequencer shares no core"),

@@ -126,10 +126,8 @@ impl RecordPrinter {
                             base64::engine::general_purpose::STANDARD.encode(record),
                         )
                     };
-                    let (time, data) = (
-                        &time,
-                        str::from_utf8(record).map_or_else(encode, RecordDataJson::Text),
-                    );
+                    let time = &time;
+                    let data = str::from_utf8(record).map_or_else(encode, RecordDataJson::Text);
                     let line = RecordJson {
                         global_seq,
                         stream,
@@ -145,10 +143,8 @@ impl RecordPrinter {
                 }
             }
             self.out.write_all(&[self.terminator])?;
-            (self.remaining, self.last_printed) = (
-                self.remaining - 1,
-                Some(StreamSeq(batch.position.0 + later)),
-            );
+            self.remaining -= 1;
+            self.last_printed = Some(StreamSeq(batch.position.0 + later));
         }
         Ok(())
     }

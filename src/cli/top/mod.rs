@@ -68,7 +68,9 @@ impl TopArgs {
         sender: &Sender<TopSample>,
         take: fn(&Log) -> TopSample,
     ) -> Result<()> {
-        let (log, sender, interval) = (log.clone(), sender.clone(), self.interval.max(POLL));
+        let log = log.clone();
+        let sender = sender.clone();
+        let interval = self.interval.max(POLL);
         let thread = embarcadero_io::spawn("emb-sampler", move || {
             while sender.send(take(&log)).is_ok() {
                 std::thread::sleep(interval);

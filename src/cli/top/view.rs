@@ -108,7 +108,9 @@ fn draw_table<const N: usize>(
 
 impl TopScreen {
     pub fn new(status: Status) -> Self {
-        let (holding, cursors, history) = (Ok(Vec::new()), Ok(Vec::new()), VecDeque::new());
+        let holding = Ok(Vec::new());
+        let cursors = Ok(Vec::new());
+        let history = VecDeque::new();
         Self {
             previous: status.clone(),
             latest: status,
@@ -196,10 +198,8 @@ impl TopScreen {
             ByteSize(region.size),
             escape(&region.backing)
         );
-        let (committed, unsynced) = (
-            grouped(committed_seq.0),
-            grouped(committed_seq.0 - durable_seq.0),
-        );
+        let committed = grouped(committed_seq.0);
+        let unsynced = grouped(committed_seq.0 - durable_seq.0);
         let second = match &self.status_error {
             Some(error) => error.to_string().red().bold(),
             None if let Some(why) = &self.latest.durable_waits => {

@@ -100,7 +100,8 @@ impl SimulatedGroup {
         let mut state = DigestAccount::after(&self.stream.records[..after as usize]);
         state.rejects_odd = member == self.members.len() - 1;
         let node = &mut self.members[member];
-        (node.life, node.clock) = (node.life + 1, Arc::default());
+        node.life += 1;
+        node.clock = Arc::default();
         state.work_costs = Some((
             node.clock.clone(),
             node.costs.map(|it| it.as_nanos() as u64),
@@ -123,7 +124,8 @@ impl SimulatedGroup {
     }
 
     pub fn submit(&mut self, member: usize, intent: &str) -> Key {
-        let (id, after) = (Key::from(self.intents.len() as u128), self.height(member));
+        let id = Key::from(self.intents.len() as u128);
+        let after = self.height(member);
         self.intents.insert(id, intent.into());
         self.members[member]
             .stored
@@ -141,7 +143,8 @@ impl SimulatedGroup {
     }
 
     pub fn step(&mut self, member: usize) {
-        let (is_busy, node) = (self.is_busy(member), &mut self.members[member]);
+        let is_busy = self.is_busy(member);
+        let node = &mut self.members[member];
         if let Some(machine) = node
             .machine
             .as_mut()
@@ -309,7 +312,8 @@ impl SimulatedGroup {
 
     /// Each intent has one record, which was made on the state that precedes it.
     pub fn audit(&self) {
-        let (mut account, mut unseen) = (DigestAccount::OPENING, self.intents.clone());
+        let mut account = DigestAccount::OPENING;
+        let mut unseen = self.intents.clone();
         let is_unanimous = self.config.endorsements == self.members.len();
         for (key, record) in &self.stream.records {
             if let Some(id) = key {

@@ -158,19 +158,24 @@ impl GroupSimulation<'_> {
 
     /// First only as many members run as must endorse, and their intents must end. Then all do.
     fn check_progress(&mut self) {
-        (self.stuck, self.append_interval) = (None, self.append_interval.min(3));
+        self.stuck = None;
+        self.append_interval = self.append_interval.min(3);
         let mut members: Vec<_> = (0..self.group.members.len()).collect();
         self.random.shuffle(&mut members);
         let (quorum, others) = members.split_at(self.group.config.endorsements);
-        others
-            .iter()
-            .for_each(|&member| self.group.crash(member, false));
+        for &member in others.iter() {
+            self.group.crash(member, false);
+        }
         for member in quorum.iter().chain(others) {
             let node = &mut self.group.members[*member];
-            (node.side, node.is_behind, node.is_cut_off_from_log) = (0, false, false);
+            node.side = 0;
+            node.is_behind = false;
+            node.is_cut_off_from_log = false;
         }
         for wave in [quorum, others] {
-            wave.iter().for_each(|&member| self.restart(member));
+            for &member in wave.iter() {
+                self.restart(member);
+            }
             let deadline = self.group.now + 2000 * DEAD_AFTER;
             let is_at_rest = |group: &SimulatedGroup| {
                 let mut machines = group.members.iter().flat_map(|it| &it.machine);

@@ -150,10 +150,8 @@ fn happy_path_and_then_silence() {
         "sender>old Assembled",
     ]);
     for endorser in ["stand-in", "new"] {
-        let (links, endorsed) = (
-            format!("old>{endorser} Links"),
-            format!("{endorser}>old Endorsed"),
-        );
+        let links = format!("old>{endorser} Links");
+        let endorsed = format!("{endorser}>old Endorsed");
         stage.has_seen(&[
             "sender>old Assembled",
             &links,
@@ -209,10 +207,8 @@ fn intent_is_reverted_for_the_state_before_it_or_by_too_many_objections() {
         let ids = ["-70 fine", "-70 fine", "-1 bad", "-1 odd", "-29 fine"]
             .map(|it| stage.group.submit(NEW, it));
         stage.finish();
-        let (overdraft, bad) = (
-            Reverted("the balance is 30".into()),
-            Reverted("it is bad".into()),
-        );
+        let overdraft = Reverted("the balance is 30".into());
+        let bad = Reverted("it is bad".into());
         let ends = [
             Confirmed(StreamSeq(1)),
             overdraft,
@@ -421,9 +417,9 @@ fn intent_that_the_heartbeats_leave_out_is_delegated_again() {
 #[test]
 fn two_coordinators_in_a_partition_keep_the_log_right_and_one_remains_when_it_heals() {
     let mut stage = TracedGroup::new(2, RANGE);
-    [STAND_IN, SENDER]
-        .into_iter()
-        .for_each(|it| stage.group.members[it].side = 1);
+    for it in [STAND_IN, SENDER].into_iter() {
+        stage.group.members[it].side = 1;
+    }
     stage.group.submit(SENDER, "0 fine");
     stage.finish();
     stage.held.push("appends");
@@ -446,7 +442,9 @@ fn two_coordinators_in_a_partition_keep_the_log_right_and_one_remains_when_it_he
     assert_eq!(ids.map(|id| stage.group.ends[&id].clone()), ends);
 
     stage.held.push("Granted");
-    [NEW, SENDER].into_iter().for_each(|it| _ = stage.pay(it));
+    for it in [NEW, SENDER].into_iter() {
+        _ = stage.pay(it)
+    }
     stage.trace.clear();
     stage.until(|it| it.count("Confirm") == 2);
     stage.group.links.clear();

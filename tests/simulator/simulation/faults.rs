@@ -78,7 +78,8 @@ impl Simulation<'_> {
             }
         }
         // Each term of a sequencer may gain a second, and a storm has fewer than a thousand terms.
-        let (age, ran) = (self.oracle.age().0, self.now().monotonic.0);
+        let age = self.oracle.age().0;
+        let ran = self.now().monotonic.0;
         assert!(
             age <= ran + 1_000_000 * MILLISECOND,
             "the log has aged by {age} ns in {ran} ns"
@@ -112,11 +113,10 @@ impl Simulation<'_> {
     }
 
     fn inject(&mut self, fault: SimulatedFault) {
-        let (now, hosts) = (self.now().monotonic.0, self.deployment.servers.len());
-        let (client, any) = (
-            self.random.usize(..self.clients.len()),
-            self.random.usize(..hosts),
-        );
+        let now = self.now().monotonic.0;
+        let hosts = self.deployment.servers.len();
+        let client = self.random.usize(..self.clients.len());
+        let any = self.random.usize(..hosts);
         // The active member has more than its share.
         let host = self
             .deployment
@@ -202,9 +202,9 @@ impl Simulation<'_> {
                     .running
                     .as_mut()
                     .and_then(|it| it.controller());
-                steward
-                    .into_iter()
-                    .for_each(|steward| *steward.heir().lock() = Some(any));
+                for steward in steward.into_iter() {
+                    *steward.heir().lock() = Some(any);
+                }
             }
             CutHostPower => {
                 self.cut_power(host);

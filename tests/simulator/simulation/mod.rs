@@ -62,11 +62,9 @@ pub struct Simulation<'a> {
 
 impl<'a> Simulation<'a> {
     pub fn run(shape: DeploymentKind, seed: u64, tally: &'a mut EventCounts) {
-        let (mut random, clock, is_calm) = (
-            Rng::with_seed(seed),
-            Arc::<AtomicU64>::default(),
-            Arc::<AtomicBool>::default(),
-        );
+        let mut random = Rng::with_seed(seed);
+        let clock = Arc::<AtomicU64>::default();
+        let is_calm = Arc::<AtomicBool>::default();
         // Each member has one.
         let brokers = if shape == DeploymentKind::Lone {
             random.usize(..=BROKERS)
@@ -95,9 +93,12 @@ impl<'a> Simulation<'a> {
                 MonotonicClock::Virtual(clock.clone()),
             )
         };
-        let route = |index, random: &mut Rng| match brokers > 0 && random.u8(..3) > 0 {
-            true => (remote(), true),
-            false => (log(index), false),
+        let route = |index, random: &mut Rng| {
+            if brokers > 0 && random.u8(..3) > 0 {
+                (remote(), true)
+            } else {
+                (log(index), false)
+            }
         };
         let mut world = Self {
             clients: (0..random.usize(2..=CLIENTS))
@@ -149,7 +150,8 @@ impl<'a> Simulation<'a> {
     fn step(&mut self, life: u32) {
         self.clock
             .fetch_add(self.random.u64(..MILLISECOND / 4), Relaxed);
-        let (now, actor) = (self.now(), self.random.usize(..ACTORS));
+        let now = self.now();
+        let actor = self.random.usize(..ACTORS);
         self.restart_a_server(now);
         self.deployment.evict(&mut self.random);
         if self.random.u8(..4) == 0 {
@@ -210,10 +212,8 @@ impl<'a> Simulation<'a> {
 
     /// That part of each, so that a committee is about as fast as a lone server.
     fn step_servers(&mut self, part: usize, life: u32, now: ClockReading) {
-        let (first, count) = (
-            self.random.usize(..self.deployment.servers.len()),
-            self.deployment.servers.len(),
-        );
+        let first = self.random.usize(..self.deployment.servers.len());
+        let count = self.deployment.servers.len();
         for host in (first..count).chain(0..first) {
             if now.monotonic.0 >= self.servers_paused_until[host][part] {
                 let life = if host == first { life } else { FOREVER };
@@ -238,14 +238,12 @@ impl<'a> Simulation<'a> {
         };
         // In the calm they offer no more than the disk takes, so that the wait for it is short.
         let is_sated = self.faults_stopped.load(Relaxed) && oracle.end() > oracle.durable + 50;
-        let (load, server) = (
-            if is_sated {
-                0
-            } else {
-                random.u32(..=self.load)
-            },
-            pod.active().map(|it| (it.1, it.2)),
-        );
+        let load = if is_sated {
+            0
+        } else {
+            random.u32(..=self.load)
+        };
+        let server = pod.active().map(|it| (it.1, it.2));
         pod.enter(host);
         if crash::kill_after(life, || {
             client.step(load, &operator.handles, server, oracle, random, self.events)
@@ -267,7 +265,8 @@ impl<'a> Simulation<'a> {
             has_retention,
             ..
         } = self;
-        let (subscriber, server) = (&mut self.subscribers[index], &pod.servers[host]);
+        let subscriber = &mut self.subscribers[index];
+        let server = &pod.servers[host];
         // Until an entry is durable, a committee may still begin another log.
         let has_log = if pod.is_committee() {
             oracle.durable > 0
@@ -312,7 +311,8 @@ impl<'a> Simulation<'a> {
     }
 
     fn resume_all(&mut self) {
-        (self.paused_until, self.servers_paused_until) = ([0; _], [[0; _]; _]);
+        self.paused_until = [0; _];
+        self.servers_paused_until = [[0; _]; _];
     }
 
     fn check_progress(&mut self) {
@@ -323,7 +323,8 @@ impl<'a> Simulation<'a> {
             .iter()
             .map(|server| server.disk.state())
         {
-            (platter.is_full, platter.fails_next_sync) = (false, false);
+            platter.is_full = false;
+            platter.fails_next_sync = false;
         }
         self.resume_all();
         if self.deployment.is_committee() {
@@ -356,7 +357,8 @@ impl<'a> Simulation<'a> {
         self.resume_all();
         self.until("the frozen client goes on", |it| has_progressed(it, 0));
 
-        (self.load, self.operator_interval) = (0, 0);
+        self.load = 0;
+        self.operator_interval = 0;
         self.until("every batch has its outcome", |it| {
             it.clients.iter().all(SimulatedClient::is_idle)
         });
@@ -377,7 +379,8 @@ impl<'a> Simulation<'a> {
     /// After a clean stop and a power cut, each journal is the log.
     fn audit(&mut self) {
         self.paused_until[PARTS..].fill(u64::MAX);
-        let (hosts, settled) = (0..self.deployment.servers.len(), self.oracle.end());
+        let hosts = 0..self.deployment.servers.len();
+        let settled = self.oracle.end();
         hosts.clone().for_each(|host| {
             self.deployment
                 .on(host, |it| it.leave(FOREVER, self.events))

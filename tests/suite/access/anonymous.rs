@@ -254,7 +254,8 @@ fn copying_ends_before_the_first_private_stream_or_token_and_cannot_begin_again(
         &["stream", "create", "hush", "--private"][..],
         &["token", "create", "hush"],
     ] {
-        let (server, copy) = (ListeningServer::start(&[]), TestServer::new());
+        let server = ListeningServer::start(&[]);
+        let copy = TestServer::new();
         server.site.publish(b"public");
         let mut follower = server.follow(&copy, "", &[]);
         await_copy(&copy, &server.site);
@@ -281,12 +282,11 @@ fn copying_ends_before_the_first_private_stream_or_token_and_cannot_begin_again(
 
 #[test]
 fn follower_needs_tokens_whenever_its_log_does_even_while_that_is_down() {
-    let (mut server, copy, address) = (
-        ListeningServer::start(&[]),
-        TestServer::new(),
-        private_address(),
-    );
-    let (admin, plain) = (server.admin_token("root"), server.token("plain"));
+    let mut server = ListeningServer::start(&[]);
+    let copy = TestServer::new();
+    let address = private_address();
+    let admin = server.admin_token("root");
+    let plain = server.token("plain");
     server.site.publish(b"1");
     let start = |server: &ListeningServer| {
         let follower = server.follow(&copy, &admin, &["--listen", &address]);
@@ -331,8 +331,10 @@ fn follower_needs_tokens_whenever_its_log_does_even_while_that_is_down() {
 
 #[test]
 fn follower_needs_tokens_while_any_of_its_brokers_does_and_until_all_have_said_otherwise() {
-    let (server, copy) = (ListeningServer::start(&[]), TestServer::new());
-    let (second, address) = (private_address(), private_address());
+    let server = ListeningServer::start(&[]);
+    let copy = TestServer::new();
+    let second = private_address();
+    let address = private_address();
     let admin = server.admin_token("root");
     let start_second = |setting| {
         let broker = server

@@ -28,7 +28,8 @@ fn lags(log: &Log) -> Vec<u64> {
 fn tokens_never_share_a_cursor_and_readers_without_one_share_all_but_those_of_all_streams() {
     let mut server = ListeningServer::start(&[SMALL_SEGMENTS]);
     let [one, two] = ["one", "two"].map(|name| server.with_token(&server.token(name)));
-    let (local, anonymous) = (server.site.log(), server.anonymous());
+    let local = server.site.log();
+    let anonymous = server.anonymous();
     append(&local, "default", 1..=20);
     let logs = [&one, &two, &local, &anonymous];
     assert_eq!(
@@ -155,7 +156,8 @@ fn lag_in_all_streams_is_always_what_the_reader_has_yet_to_get() {
     server.private_stream("varying", &["client:writer"]);
     append(&writer, "default", [0]);
     take(reader.reader().all(), 1);
-    let (local, mut is_member) = (server.site.log(), false);
+    let local = server.site.log();
+    let mut is_member = false;
     for _ in 0..60 {
         match random.u8(..10) {
             0 if is_member => local

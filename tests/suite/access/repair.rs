@@ -105,7 +105,8 @@ fn lost_revocation_of_a_member_suspends_the_older_members_of_that_stream_only() 
     );
 
     server.serve(&[SMALL_SEGMENTS]);
-    let (fired, kept) = (server.with_token(&fired), server.with_token(&kept));
+    let fired = server.with_token(&fired);
+    let kept = server.with_token(&kept);
     assert_fails(fired.stream("staff"), NotAMember);
     assert!(texts(fired.reader().all()).is_empty());
     fired.stream("other").unwrap();

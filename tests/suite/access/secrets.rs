@@ -103,7 +103,8 @@ fn relay(from: &str, to: String) -> Arc<Mutex<Vec<[RecordedBytes; 2]>>> {
                 continue;
             };
             let pass_on = |from: &TcpStream, to: &TcpStream| {
-                let (mut from, mut to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
+                let mut from = from.try_clone().unwrap();
+                let mut to = to.try_clone().unwrap();
                 let recording = RecordedBytes::default();
                 let bytes = recording.clone();
                 thread::spawn(move || {

@@ -22,7 +22,9 @@ const ROOT: &str = "emb_8b05404a51185992140d0ee67509ffe6c350496abbe453ab16b68572
 
 /// Serves the fixture, and returns the address of its metrics too.
 fn upgraded() -> (ListeningServer, String) {
-    let (mut site, address, metrics) = (TestServer::new(), private_address(), private_address());
+    let mut site = TestServer::new();
+    let address = private_address();
+    let metrics = private_address();
     fs::create_dir(&site.dir).unwrap();
     let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/v3-private");
     for entry in fs::read_dir(fixture).unwrap().map(Result::unwrap) {
@@ -58,7 +60,8 @@ fn listed(log: &Log, name: &str) -> Vec<String> {
 #[test]
 fn inherited_cursor_of_a_private_stream_shows_only_to_its_members() {
     let (server, _) = upgraded();
-    let (clerk, outsider) = (server.with_token(CLERK), server.with_token(OUTSIDER));
+    let clerk = server.with_token(CLERK);
+    let outsider = server.with_token(OUTSIDER);
     assert_eq!(listed(&clerk, "audit"), ["own 2"]);
     assert!(listed(&outsider, "audit").is_empty());
     assert_fails(outsider.delete_cursor("audit"), UnknownCursor);
@@ -101,8 +104,10 @@ fn only_tokens_of_actors_from_before_the_upgrade_inherit() {
 #[test]
 fn admins_and_metrics_see_an_unowned_cursor_until_an_admin_deletes_it_for_everyone() {
     let (server, metrics) = upgraded();
-    let (local, root) = (server.site.log(), server.with_token(ROOT));
-    let (clerk, outsider) = (server.with_token(CLERK), server.with_token(OUTSIDER));
+    let local = server.site.log();
+    let root = server.with_token(ROOT);
+    let clerk = server.with_token(CLERK);
+    let outsider = server.with_token(OUTSIDER);
     let series = || {
         let page = http::get(&metrics, "/metrics").1;
         assert!(!page.contains("audit"), "{page}");
@@ -155,7 +160,8 @@ fn admins_and_metrics_see_an_unowned_cursor_until_an_admin_deletes_it_for_everyo
 #[test]
 fn no_grant_opens_a_private_stream_to_anonymous_connections() {
     let (mut server, _) = upgraded();
-    let (local, anonymous) = (server.site.log(), server.anonymous());
+    let local = server.site.log();
+    let anonymous = server.anonymous();
     assert_eq!(local.members("payroll").unwrap(), ["client:clerk"]);
     assert!(local.members("minutes").unwrap().is_empty());
     for name in ["payroll", "minutes"] {

@@ -28,11 +28,9 @@ fn await_copy(copy: &TestServer, original: &TestServer) {
 
 #[test]
 fn follower_serves_reads_through_restarts_and_its_directory_can_be_served_as_the_log() {
-    let (mut original, mut copy, address) = (
-        ServerWithBrokers::start(1, &[]),
-        TestServer::new(),
-        private_address(),
-    );
+    let mut original = ServerWithBrokers::start(1, &[]);
+    let mut copy = TestServer::new();
+    let address = private_address();
     let text = lines("a", 30_000, 300);
     original.site.publish(&text);
     original.site.run(&["stream", "create", "room"]).ok();
@@ -45,9 +43,9 @@ fn follower_serves_reads_through_restarts_and_its_directory_can_be_served_as_the
     let arguments = ["read", "--follow", "--count=30002"];
     let mut readers = [copy.start(&arguments), client(&address, &arguments)];
     await_copy(&copy, &original.site);
-    readers
-        .iter()
-        .for_each(|reader| wait_until("it has begun", || reader.stdout_len() > 0));
+    for reader in readers.iter() {
+        wait_until("it has begun", || reader.stdout_len() > 0);
+    }
     assert_eq!(
         client(&address, &["read", "--stream=room"]).wait().text(),
         "hello\n"
@@ -110,7 +108,8 @@ fn follower_serves_reads_through_restarts_and_its_directory_can_be_served_as_the
 
 #[test]
 fn follower_of_a_committee_has_only_what_is_durable_and_rides_out_a_takeover() {
-    let (mut committee, mut copy) = (CommitteeProcesses::serving(&[]), TestServer::new());
+    let mut committee = CommitteeProcesses::serving(&[]);
+    let mut copy = TestServer::new();
     follow(&mut copy, &committee.brokers(), &[]);
     let mut publisher = committee.members[0]
         .log()
@@ -122,7 +121,9 @@ fn follower_of_a_committee_has_only_what_is_durable_and_rides_out_a_takeover() {
     durable.stdin().write_all(b"1").unwrap();
     durable.wait().ok();
     await_copy(&copy, &committee.members[0]);
-    [1, 2].into_iter().for_each(|member| committee.kill(member));
+    for member in [1, 2].into_iter() {
+        committee.kill(member);
+    }
     publisher
         .send(b"2")
         .and_then(|_| publisher.flush())
@@ -153,10 +154,9 @@ fn follower_needs_a_journal_an_admin_token_and_the_same_history() {
     .fails(1, &["no journal"]);
     TestServer::new().run(&["follow"]).fails(2, &["--brokers"]);
 
-    let (mut original, copy) = (
-        ServerWithBrokers::start(1, &["auth.required=true", "journal.retain_size=1MiB"]),
-        TestServer::new(),
-    );
+    let mut original =
+        ServerWithBrokers::start(1, &["auth.required=true", "journal.retain_size=1MiB"]);
+    let copy = TestServer::new();
     let [plain, admin] = [&["plain"][..], &["root", "--admin"]].map(|it| {
         original
             .site
@@ -268,7 +268,8 @@ fn history_is_known_by_its_incarnation_even_after_retention_has_removed_the_entr
 
 #[test]
 fn clients_learn_of_the_loss_when_a_follower_that_missed_a_restart_is_served() {
-    let (mut original, mut copy) = (ServerWithBrokers::start(1, &[]), TestServer::new());
+    let mut original = ServerWithBrokers::start(1, &[]);
+    let mut copy = TestServer::new();
     original.site.publish(b"1");
     follow(&mut copy, &original.broker_list(), &[]);
     await_copy(&copy, &original.site);
@@ -283,10 +284,8 @@ fn clients_learn_of_the_loss_when_a_follower_that_missed_a_restart_is_served() {
         Log::connect(original.broker_list()).is_ok()
     });
     let log = original.log();
-    let (mut reader, mut publisher) = (
-        log.reader().follow().open().unwrap(),
-        log.publisher().open().unwrap(),
-    );
+    let mut reader = log.reader().follow().open().unwrap();
+    let mut publisher = log.publisher().open().unwrap();
     publisher
         .send(b"lost")
         .and_then(|_| publisher.flush())
@@ -295,9 +294,9 @@ fn clients_learn_of_the_loss_when_a_follower_that_missed_a_restart_is_served() {
 
     original.kill(0);
     copy.serve(&[]);
-    [b"2", b"3", b"4"]
-        .into_iter()
-        .for_each(|record| copy.publish(record));
+    for record in [b"2", b"3", b"4"].into_iter() {
+        copy.publish(record);
+    }
     let _broker = copy.start(&["broker", "--listen", &original.broker_list()]);
     assert_eq!(
         reader.next().unwrap().unwrap_err().code(),

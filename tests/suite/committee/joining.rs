@@ -38,9 +38,9 @@ fn member_that_retention_has_overtaken_goes_on_from_a_snapshot_with_all_its_stat
             .wait()
             .json()
     };
-    ["1", "2", "3", "4", "5"]
-        .into_iter()
-        .for_each(|key| drop(keyed(site, key)));
+    for key in ["1", "2", "3", "4", "5"].into_iter() {
+        drop(keyed(site, key));
+    }
     site.run(&["cursor", "set", "early", "2", "--stream=room"])
         .ok();
     site.publish(&lines("a", 30_000, 400));
@@ -72,10 +72,12 @@ fn lose_region_with_a_longer_tail(committee: &mut CommitteeProcesses) {
     committee.await_status("all have it", |it| {
         (0..3).all(|member| it["members"][member]["synced_seq"] == it["committed_seq"])
     });
-    [1, 2].into_iter().for_each(|member| committee.kill(member));
-    [b"2", b"3"]
-        .into_iter()
-        .for_each(|record| _ = publisher.send(record).unwrap());
+    for member in [1, 2].into_iter() {
+        committee.kill(member);
+    }
+    for record in [b"2", b"3"].into_iter() {
+        _ = publisher.send(record).unwrap()
+    }
     publisher.flush().unwrap();
     committee.await_status("it is on one disk", |it| {
         it["members"][0]["synced_seq"] == it["committed_seq"]
@@ -87,9 +89,9 @@ fn lose_region_with_a_longer_tail(committee: &mut CommitteeProcesses) {
 fn cold_start_waits_for_every_member_and_takes_the_best_journal() {
     let mut committee = CommitteeProcesses::serving(&[]);
     lose_region_with_a_longer_tail(&mut committee);
-    [1, 2]
-        .into_iter()
-        .for_each(|member| committee.start(member, &[]));
+    for member in [1, 2].into_iter() {
+        committee.start(member, &[]);
+    }
     committee.await_line(1, "waiting for a to join");
     committee.start(0, &[]);
     committee.settle();
@@ -219,9 +221,9 @@ fn member_that_the_log_has_gone_on_without_sets_its_tail_aside() {
         .unwrap();
     lose_region_with_a_longer_tail(&mut committee);
     assert_eq!(reader.by_ref().take(3).filter(Result::is_ok).count(), 3);
-    [1, 2]
-        .into_iter()
-        .for_each(|member| committee.start(member, &["--without=a"]));
+    for member in [1, 2].into_iter() {
+        committee.start(member, &["--without=a"]);
+    }
     committee.settle();
     committee.members[2].publish(b"other");
     assert_eq!(
@@ -296,7 +298,8 @@ fn member_with_another_list_or_log_or_a_name_in_use_is_refused() {
 
 #[test]
 fn lone_log_becomes_a_committee_and_is_served_alone_again_only_when_told_to() {
-    let (mut committee, text) = (CommitteeProcesses::new(&[]), lines("a", 5000, 100));
+    let mut committee = CommitteeProcesses::new(&[]);
+    let text = lines("a", 5000, 100);
     committee.members[1].serve(&[]);
     committee.members[1].publish(&text);
     committee.members[1].stop();
@@ -322,9 +325,9 @@ fn region_outlives_all_its_members_but_not_all_their_directories() {
     committee.members[0]
         .run(&["status"])
         .fails(1, &["no member running"]);
-    [1, 2]
-        .into_iter()
-        .for_each(|member| committee.start(member, &[]));
+    for member in [1, 2].into_iter() {
+        committee.start(member, &[]);
+    }
     committee.settle();
     committee.members[1].publish(b"2");
     assert_eq!(committee.members[1].status("/incarnation"), incarnation);
@@ -375,13 +378,13 @@ fn repaired_journal_never_passes_for_a_members() {
         .wait()
         .fails(1, &["\"a\" has been served or repaired outside"]);
 
-    [1, 2]
-        .into_iter()
-        .for_each(|member| drop(committee.members[member].stop()));
+    for member in [1, 2].into_iter() {
+        drop(committee.members[member].stop());
+    }
     committee.kill(0);
-    [1, 2]
-        .into_iter()
-        .for_each(|member| committee.start(member, &["--without=a"]));
+    for member in [1, 2].into_iter() {
+        committee.start(member, &["--without=a"]);
+    }
     committee.settle();
     committee.start(0, &[]);
     committee.await_line(0, "set aside");
@@ -391,7 +394,8 @@ fn repaired_journal_never_passes_for_a_members() {
 
 #[test]
 fn backup_that_has_been_served_displaces_the_members_only_once_they_are_emptied() {
-    let (mut committee, mut drill) = (CommitteeProcesses::serving(&[]), TestServer::new());
+    let mut committee = CommitteeProcesses::serving(&[]);
+    let mut drill = TestServer::new();
     committee.members[2].publish(b"1");
     committee.await_status("c has it", |it| {
         it["members"][2]["synced_seq"] == it["committed_seq"]
@@ -412,9 +416,9 @@ fn backup_that_has_been_served_displaces_the_members_only_once_they_are_emptied(
         .fails(1, &["\"c\" has been served or repaired outside"]);
     assert_eq!(texts(&committee.members[0].log()), numbers(1..=2));
 
-    [1, 2]
-        .into_iter()
-        .for_each(|member| drop(committee.members[member].stop()));
+    for member in [1, 2].into_iter() {
+        drop(committee.members[member].stop());
+    }
     committee.members[..2]
         .iter()
         .for_each(|site| fs::remove_dir_all(&site.dir).unwrap());
@@ -513,13 +517,13 @@ fn member_that_has_gone_on_alone_sets_that_aside_when_the_others_have_too() {
     site.serve_with(site.serve_command(&[]).arg("--without=b,c"));
     site.publish(b"alone");
     site.stop();
-    [1, 2]
-        .into_iter()
-        .for_each(|member| committee.start(member, &["--without=a"]));
+    for member in [1, 2].into_iter() {
+        committee.start(member, &["--without=a"]);
+    }
     committee.settle();
-    [b"2", b"3", b"4"]
-        .into_iter()
-        .for_each(|record| committee.members[1].publish(record));
+    for record in [b"2", b"3", b"4"].into_iter() {
+        committee.members[1].publish(record);
+    }
     committee.start(0, &[]);
     committee.stop_and_compare();
     assert_eq!(texts(&committee.members[0].log()), numbers(1..=4));
@@ -528,7 +532,8 @@ fn member_that_has_gone_on_alone_sets_that_aside_when_the_others_have_too() {
 /// The runbook's steps.
 #[test]
 fn region_that_has_outlived_the_journals_before_it_can_be_given_up() {
-    let (mut committee, away) = (CommitteeProcesses::serving(&[]), TestServer::new());
+    let mut committee = CommitteeProcesses::serving(&[]);
+    let away = TestServer::new();
     committee.members[2].publish(b"1");
     committee.await_status("c has it", |it| {
         it["members"][2]["synced_seq"] == it["committed_seq"]

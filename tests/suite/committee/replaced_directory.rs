@@ -39,7 +39,8 @@ fn empty(dir: &Path) {
 #[test]
 fn attached_clients_go_on_once_their_member_has_a_new_directory() {
     let mut committee = CommitteeProcesses::serving(&["journal.segment_size=1MiB"]);
-    let (log, text) = (committee.members[0].log(), long_text());
+    let log = committee.members[0].log();
+    let text = long_text();
     committee.members[1].publish(&text);
     let mut expected = text.clone();
     let mut publisher = log.publisher().open().unwrap();

@@ -62,13 +62,13 @@ fn file_comes_back_exactly_once_through_100_takeovers() {
         ),
     ];
     // Each publishes through all of it: a little at any time, and its last lines only at the end.
-    let (done, count) = (
-        std::sync::atomic::AtomicUsize::new(0),
-        std::sync::atomic::Ordering::Relaxed,
-    );
+    let done = std::sync::atomic::AtomicUsize::new(0);
+    let count = std::sync::atomic::Ordering::Relaxed;
     std::thread::scope(|scope| {
         for (publisher, text) in publishers.iter_mut().zip(&texts) {
-            let (mut input, mut rest, done) = (publisher.stdin(), &text[..], &done);
+            let mut input = publisher.stdin();
+            let mut rest = &text[..];
+            let done = &done;
             scope.spawn(move || {
                 for piece in 0..1000 {
                     wait_until("its turn has come", || done.load(count) * 10 + 9 >= piece);
@@ -83,9 +83,9 @@ fn file_comes_back_exactly_once_through_100_takeovers() {
             done.store(way + 1, count);
         }
     });
-    publishers
-        .iter_mut()
-        .for_each(|publisher| drop(publisher.wait().ok()));
+    for publisher in publishers.iter_mut() {
+        drop(publisher.wait().ok());
+    }
     let [near, far] = readers.each_mut().map(|reader| reader.wait().ok());
     assert!(near == far && ["near", "far"].map(|name| lines_of(name, &near)) == texts);
     committee.stop_and_compare();
@@ -106,7 +106,8 @@ fn keys_cursors_streams_and_held_batches_survive_each_kind_of_takeover() {
     wait_until("the broker serves", || broker.stderr().contains("serving"));
     let (mut peer, _) = RawWireClient::opened(&address, Order::Strict, "holder");
     for way in 0..3 {
-        let (name, first) = (format!("stream {way}"), 2 * way as u64 + 1);
+        let name = format!("stream {way}");
+        let first = 2 * way as u64 + 1;
         let keyed = |committee: &CommitteeProcesses, member: usize| {
             committee.members[member]
                 .start_with_input(&["publish", "--json", "--stream", &name, "--key=k"], b"x")
@@ -183,11 +184,10 @@ fn with_too_few_journals_durable_writes_wait_and_status_says_why() {
 fn rolling_restart_hands_over_and_the_last_member_removes_the_region() {
     // No takeover here can be for silence.
     let mut committee = CommitteeProcesses::serving(&["committee.dead_after=1h"]);
-    let (text, mut publisher) = (
-        lines("a", 6000, 100),
-        committee.members[0].start(&["publish"]),
-    );
-    let (mut input, mut rest) = (publisher.stdin(), &text[..]);
+    let text = lines("a", 6000, 100);
+    let mut publisher = committee.members[0].start(&["publish"]);
+    let mut input = publisher.stdin();
+    let mut rest = &text[..];
     for _ in 0..6 {
         let (active, (now, later)) = (committee.settle(), split_lines(rest, 1000));
         rest = input.write_all(now).map(|()| later).unwrap();
@@ -221,11 +221,9 @@ fn rotation_gives_every_member_its_turn() {
         "committee.range=20",
         "committee.dead_after=1h",
     ]);
-    let (log, mut leaders, mut sent) = (
-        committee.members[0].log(),
-        std::collections::BTreeSet::new(),
-        0,
-    );
+    let log = committee.members[0].log();
+    let mut leaders = std::collections::BTreeSet::new();
+    let mut sent = 0;
     let mut publisher = log.publisher().open().unwrap();
     wait_until("each has led", || {
         sent += 1;
@@ -252,7 +250,8 @@ fn members_that_share_only_the_region_reach_each_other_with_tls_and_no_token() {
         "auth.required=true",
         "committee.dead_after=300ms",
     ]);
-    let (key, site) = (KeyPair::generate().unwrap(), &committee.members[0]);
+    let key = KeyPair::generate().unwrap();
+    let site = &committee.members[0];
     let hosts = committee
         .addresses
         .each_ref()
@@ -274,8 +273,10 @@ fn members_that_share_only_the_region_reach_each_other_with_tls_and_no_token() {
         .extend(files.map(|(name, path)| format!("tls.{name}={}", path.display())));
     committee.start_all();
 
-    let (active, text) = (committee.settle(), lines("a", 30_000, 300));
-    let (standby, other) = ((active + 1) % 3, (active + 2) % 3);
+    let active = committee.settle();
+    let text = lines("a", 30_000, 300);
+    let standby = (active + 1) % 3;
+    let other = (active + 2) % 3;
     let token = committee.members[standby]
         .run(&["token", "create", "app"])
         .ok();

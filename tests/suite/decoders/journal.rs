@@ -148,7 +148,8 @@ impl<'a> FuzzInput<'a> {
 const MARKER: u64 = 0x5EED_5EED_5EED_5EED;
 
 fn directory(mut dice: FuzzInput) -> InMemoryDisk {
-    let (mut files, mut point) = (BTreeMap::new(), LogPosition::default());
+    let mut files = BTreeMap::new();
+    let mut point = LogPosition::default();
     let last = 1 + u64::from(dice.byte() % 2);
     for number in 1..=last {
         point = dice.point(point);
@@ -162,11 +163,9 @@ fn directory(mut dice: FuzzInput) -> InMemoryDisk {
         .to_vec();
         (0..dice.byte() % 8).for_each(|_| dice.frame(&mut file, &mut point));
         // Damage that no checksum was made for.
-        let (at, flipped, cut) = (
-            dice.number() as u16 as usize * 3 % file.len(),
-            dice.or(0) as u8,
-            dice.or(0) as usize,
-        );
+        let at = dice.number() as u16 as usize * 3 % file.len();
+        let flipped = dice.or(0) as u8;
+        let cut = dice.or(0) as usize;
         file[at] ^= flipped;
         file.truncate(file.len().saturating_sub(cut));
         files.insert(segment_name(number), file);

@@ -20,7 +20,9 @@ use embarcadero_protocol::{ClientPolicy, StreamId, Verdict, crc32c, crc32c_appen
 use embarcadero_server::broker::{BrokerCore, BrokerLimits, UnbatchedSocketIo};
 
 pub fn frames(bytes: &[u8]) {
-    let (mut to, mut from, mut among) = (Vec::new(), Vec::new(), Vec::new());
+    let mut to = Vec::new();
+    let mut from = Vec::new();
+    let mut among = Vec::new();
     if let Ok(frame) = ClientFrame::decode(bytes) {
         frame.encode(&mut to);
         assert_eq!(ClientFrame::decode(&to[wire::LENGTH_BYTES..]), Ok(frame));
@@ -143,10 +145,8 @@ pub fn broker(bytes: &[u8]) {
     let Some((&stage, bytes)) = bytes.split_first() else {
         return;
     };
-    let (order, replaces) = (
-        Order::try_from(stage >> 2 & 7).unwrap_or_default(),
-        SessionId(0),
-    );
+    let order = Order::try_from(stage >> 2 & 7).unwrap_or_default();
+    let replaces = SessionId(0);
     let opening = [
         ClientFrame::Hello {
             magic: wire::MAGIC,
@@ -274,7 +274,8 @@ pub fn clients(bytes: &[u8]) {
     let Some((&stage, bytes)) = bytes.split_first() else {
         return;
     };
-    let (entry, verdict) = (GlobalSeq(1), Verdict::Opened(SessionId(1)));
+    let entry = GlobalSeq(1);
+    let verdict = Verdict::Opened(SessionId(1));
     let opening = [
         BrokerFrame::Welcome {
             version: 1,
@@ -320,15 +321,13 @@ pub fn clients(bytes: &[u8]) {
             body[46..50].copy_from_slice(&crc.to_le_bytes());
         }
     });
-    let (clock, policy) = (
-        Arc::<AtomicU64>::default(),
-        ClientPolicy {
-            max_record: 99,
-            max_window: 9,
-            has_journal: true,
-            ..ClientPolicy::default()
-        },
-    );
+    let clock = Arc::<AtomicU64>::default();
+    let policy = ClientPolicy {
+        max_record: 99,
+        max_window: 9,
+        has_journal: true,
+        ..ClientPolicy::default()
+    };
     let log = embarcadero::Log::over(
         Arc::new(CannedReplyNetwork(said)),
         MonotonicClock::Virtual(clock.clone()),

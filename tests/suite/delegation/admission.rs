@@ -12,11 +12,10 @@ use crate::support::network::ServerWithBrokers;
 
 #[test]
 fn members_talk_through_tls_and_only_with_their_own_tokens() {
-    let (cluster, dir) = (
-        ServerWithBrokers::start(1, &["auth.required=true"]),
-        tempfile::tempdir().unwrap(),
-    );
-    let (local, site) = (cluster.site.log(), &cluster.site);
+    let cluster = ServerWithBrokers::start(1, &["auth.required=true"]);
+    let dir = tempfile::tempdir().unwrap();
+    let local = cluster.site.log();
+    let site = &cluster.site;
     let [of_a, of_b] = ["a", "b"].map(|it| local.create_token(it, TokenKind::default()).unwrap());
     let remote = Log::connect(Brokers::new(cluster.broker_list()).token(&of_b)).unwrap();
     let roster = roster(&local, &["a", "b"]);
@@ -68,8 +67,10 @@ fn members_talk_through_tls_and_only_with_their_own_tokens() {
 
 #[test]
 fn member_with_other_terms_is_refused_and_says_so() {
-    let (server, dir) = (EmbeddedSequencer::start(&[]), tempfile::tempdir().unwrap());
-    let (log, roster) = (&server.log, roster(&server.log, &["a", "b"]));
+    let server = EmbeddedSequencer::start(&[]);
+    let dir = tempfile::tempdir().unwrap();
+    let log = &server.log;
+    let roster = roster(&server.log, &["a", "b"]);
     let a = builder(log, "a", &roster)
         .open(dir.path().join("a"), TestAccount(0))
         .unwrap();
@@ -88,8 +89,10 @@ fn member_with_other_terms_is_refused_and_says_so() {
 
 #[test]
 fn strangers_are_hung_up_on_and_hold_nobody_up() {
-    let (server, dir) = (EmbeddedSequencer::start(&[]), tempfile::tempdir().unwrap());
-    let (log, roster) = (&server.log, roster(&server.log, &["a", "b"]));
+    let server = EmbeddedSequencer::start(&[]);
+    let dir = tempfile::tempdir().unwrap();
+    let log = &server.log;
+    let roster = roster(&server.log, &["a", "b"]);
     let [a, _b] = ["a", "b"].map(|it| {
         builder(log, it, &roster)
             .open(dir.path().join(it), TestAccount(0))
@@ -104,7 +107,8 @@ fn strangers_are_hung_up_on_and_hold_nobody_up() {
         b"\0\0\0\0",
         b"\x05\0\0\0\x41\0\0\0\0",
     ] {
-        let (mut socket, mut answer) = (TcpStream::connect(&roster[0].1).unwrap(), Vec::new());
+        let mut socket = TcpStream::connect(&roster[0].1).unwrap();
+        let mut answer = Vec::new();
         socket.write_all(bytes).unwrap();
         socket.read_to_end(&mut answer).unwrap();
         assert!(String::from_utf8_lossy(&answer).contains("INVALID"));
@@ -116,8 +120,10 @@ fn strangers_are_hung_up_on_and_hold_nobody_up() {
 
 #[test]
 fn description_that_cannot_work_is_refused() {
-    let (server, dir) = (EmbeddedSequencer::start(&[]), tempfile::tempdir().unwrap());
-    let (log, roster) = (&server.log, roster(&server.log, &["a", "b"]));
+    let server = EmbeddedSequencer::start(&[]);
+    let dir = tempfile::tempdir().unwrap();
+    let log = &server.log;
+    let roster = roster(&server.log, &["a", "b"]);
     let a = || builder(log, "a", &roster);
     let with = |name: &str, address: &str| {
         builder(

@@ -74,18 +74,16 @@ fn every_stored_intent_has_one_end_through_kills_freezes_and_a_lost_region() {
     if let Ok(part) = env::var(PART) {
         return play(serde_json::from_str(&part).unwrap()).unwrap();
     }
-    let (mut cluster, homes) = (
-        ServerWithBrokers::start(1, &[]),
-        tempfile::tempdir().unwrap(),
-    );
-    let (log, mut random) = (cluster.site.log(), fastrand::Rng::with_seed(seed()));
-    let (roster, dir, brokers) = (
-        roster(&log, &NAMES),
-        cluster.site.dir.clone(),
-        cluster.broker_list(),
-    );
+    let mut cluster = ServerWithBrokers::start(1, &[]);
+    let homes = tempfile::tempdir().unwrap();
+    let log = cluster.site.log();
+    let mut random = fastrand::Rng::with_seed(seed());
+    let roster = roster(&log, &NAMES);
+    let dir = cluster.site.dir.clone();
+    let brokers = cluster.broker_list();
     let start = |member: usize, life, spends| {
-        let (name, roster) = (NAMES[member].to_owned(), roster.clone());
+        let name = NAMES[member].to_owned();
+        let roster = roster.clone();
         let log = if member < 2 {
             Ok(dir.clone())
         } else {
@@ -123,10 +121,8 @@ fn every_stored_intent_has_one_end_through_kills_freezes_and_a_lost_region() {
         wait_until("the group goes on", || end() >= goal);
     };
 
-    let (mut members, mut history) = (
-        [0, 1, 2, 3].map(|it| Some(start(it, 0, true))),
-        String::new(),
-    );
+    let mut members = [0, 1, 2, 3].map(|it| Some(start(it, 0, true)));
+    let mut history = String::new();
     let kill = |member: &mut Option<ChildProcess>, history: &mut String| {
         let mut process = member.take().unwrap();
         process.signal(nix::sys::signal::SIGKILL);
@@ -149,9 +145,9 @@ fn every_stored_intent_has_one_end_through_kills_freezes_and_a_lost_region() {
         }
         advance();
     }
-    members
-        .iter_mut()
-        .for_each(|member| kill(member, &mut history));
+    for member in members.iter_mut() {
+        kill(member, &mut history);
+    }
     let members = [0, 1, 2, 3].map(|it| start(it, 0, false));
 
     let stream = log.stream(STREAM).unwrap();
@@ -177,7 +173,8 @@ fn every_stored_intent_has_one_end_through_kills_freezes_and_a_lost_region() {
             .all(|it| ends.contains_key(it))
             && log.stream(STREAM).unwrap().last_seq.0 == ends.len() as u64
     });
-    let (mut account, mut seen) = (TestAccount(0), HashSet::new());
+    let mut account = TestAccount(0);
+    let mut seen = HashSet::new();
     for record in log
         .reader()
         .stream(&stream)

@@ -12,8 +12,10 @@ use crate::support::{EmbeddedSequencer, NO_JOURNAL, TEST_TIMEOUT, wait_until};
 
 #[test]
 fn end_is_repeated_until_it_is_forgotten_even_from_a_later_state() {
-    let (server, dir) = (EmbeddedSequencer::start(&[]), tempfile::tempdir().unwrap());
-    let (log, roster) = (&server.log, roster(&server.log, &["a"]));
+    let server = EmbeddedSequencer::start(&[]);
+    let dir = tempfile::tempdir().unwrap();
+    let log = &server.log;
+    let roster = roster(&server.log, &["a"]);
     let member = builder(log, "a", &roster)
         .open(&dir, TestAccount(0))
         .unwrap();
@@ -41,8 +43,10 @@ fn end_is_repeated_until_it_is_forgotten_even_from_a_later_state() {
 
 #[test]
 fn records_of_other_writers_count() {
-    let (server, dir) = (EmbeddedSequencer::start(&[]), tempfile::tempdir().unwrap());
-    let (log, roster) = (&server.log, roster(&server.log, &["a"]));
+    let server = EmbeddedSequencer::start(&[]);
+    let dir = tempfile::tempdir().unwrap();
+    let log = &server.log;
+    let roster = roster(&server.log, &["a"]);
     let member = builder(log, "a", &roster)
         .open(&dir, TestAccount(0))
         .unwrap();
@@ -65,8 +69,10 @@ fn records_of_other_writers_count() {
 
 #[test]
 fn what_is_over_a_limit_is_refused_whole() {
-    let (server, dir) = (EmbeddedSequencer::start(&[]), tempfile::tempdir().unwrap());
-    let (log, roster) = (&server.log, roster(&server.log, &["a"]));
+    let server = EmbeddedSequencer::start(&[]);
+    let dir = tempfile::tempdir().unwrap();
+    let log = &server.log;
+    let roster = roster(&server.log, &["a"]);
     let member = builder(log, "a", &roster)
         .open(&dir, TestAccount(0))
         .unwrap();
@@ -89,19 +95,21 @@ fn what_is_over_a_limit_is_refused_whole() {
 
 #[test]
 fn largest_records_all_go_through_at_once() {
-    let (server, dir) = (EmbeddedSequencer::start(&[]), tempfile::tempdir().unwrap());
-    let (log, roster) = (&server.log, roster(&server.log, &["a", "b", "c"]));
+    let server = EmbeddedSequencer::start(&[]);
+    let dir = tempfile::tempdir().unwrap();
+    let log = &server.log;
+    let roster = roster(&server.log, &["a", "b", "c"]);
     let members = ["a", "b", "c"].map(|it| {
         builder(log, it, &roster)
             .open(dir.path().join(it), TestAccount(0))
             .unwrap()
     });
-    members.iter().for_each(|it| {
+    for it in members.iter() {
         drop(
             it.submit_all(vec![format!("1 {}", ".".repeat(65_500)); 64])
                 .unwrap(),
         )
-    });
+    }
     assert!(
         members
             .iter()
@@ -111,8 +119,10 @@ fn largest_records_all_go_through_at_once() {
 
 #[test]
 fn directory_is_one_members_and_its_damage_is_named() {
-    let (server, dir) = (EmbeddedSequencer::start(&[]), tempfile::tempdir().unwrap());
-    let (log, roster) = (&server.log, roster(&server.log, &["a", "b"]));
+    let server = EmbeddedSequencer::start(&[]);
+    let dir = tempfile::tempdir().unwrap();
+    let log = &server.log;
+    let roster = roster(&server.log, &["a", "b"]);
     let open = |name| builder(log, name, &roster).open(&dir, TestAccount(0));
     let member = open("a").unwrap();
     member.submit("1").unwrap();
@@ -134,8 +144,10 @@ fn directory_is_one_members_and_its_damage_is_named() {
 
 #[test]
 fn panic_reverts_an_intent_but_on_a_committed_record_halts_the_member() {
-    let (server, dir) = (EmbeddedSequencer::start(&[]), tempfile::tempdir().unwrap());
-    let (log, roster) = (&server.log, roster(&server.log, &["a"]));
+    let server = EmbeddedSequencer::start(&[]);
+    let dir = tempfile::tempdir().unwrap();
+    let log = &server.log;
+    let roster = roster(&server.log, &["a"]);
     let member = builder(log, "a", &roster)
         .open(&dir, TestAccount(0))
         .unwrap();
@@ -159,7 +171,8 @@ fn panic_reverts_an_intent_but_on_a_committed_record_halts_the_member() {
 
 #[test]
 fn forgotten_intent_leaves_the_file_by_itself_and_an_iterator_may_forget() {
-    let (server, dir) = (EmbeddedSequencer::start(&[]), tempfile::tempdir().unwrap());
+    let server = EmbeddedSequencer::start(&[]);
+    let dir = tempfile::tempdir().unwrap();
     let member = builder(&server.log, "a", &roster(&server.log, &["a"]))
         .open(&dir, TestAccount(0))
         .unwrap();
@@ -180,10 +193,8 @@ fn forgotten_intent_leaves_the_file_by_itself_and_an_iterator_may_forget() {
 
 #[test]
 fn log_without_a_journal_or_without_room_for_keys_says_so() {
-    let (server, dir) = (
-        EmbeddedSequencer::start(&[NO_JOURNAL]),
-        tempfile::tempdir().unwrap(),
-    );
+    let server = EmbeddedSequencer::start(&[NO_JOURNAL]);
+    let dir = tempfile::tempdir().unwrap();
     let error = builder(&server.log, "a", &roster(&server.log, &["a"]))
         .open(&dir, TestAccount(0))
         .unwrap_err();
@@ -221,7 +232,8 @@ impl State for SlowState {
 
 #[test]
 fn backlog_that_takes_many_times_dead_after_goes_through() {
-    let (server, dir) = (EmbeddedSequencer::start(&[]), tempfile::tempdir().unwrap());
+    let server = EmbeddedSequencer::start(&[]);
+    let dir = tempfile::tempdir().unwrap();
     let roster = roster(&server.log, &["a", "b", "c"]);
     let members = ["a", "b", "c"].map(|name| {
         let builder = Member::builder(&server.log, STREAM, name, roster.clone());
@@ -230,9 +242,9 @@ fn backlog_that_takes_many_times_dead_after_goes_through() {
             .open(dir.path().join(name), SlowState(Duration::from_millis(1)))
             .unwrap()
     });
-    members
-        .iter()
-        .for_each(|member| drop(member.submit_all(["x"; 200]).unwrap()));
+    for member in members.iter() {
+        drop(member.submit_all(["x"; 200]).unwrap());
+    }
     wait_until("all have ended", || {
         members.iter().all(|it| it.status().unwrap().pending == 0)
     });
@@ -241,8 +253,10 @@ fn backlog_that_takes_many_times_dead_after_goes_through() {
 
 #[test]
 fn member_that_is_far_behind_answers_its_program_meanwhile() {
-    let (server, dir) = (EmbeddedSequencer::start(&[]), tempfile::tempdir().unwrap());
-    let (log, roster) = (&server.log, roster(&server.log, &["a"]));
+    let server = EmbeddedSequencer::start(&[]);
+    let dir = tempfile::tempdir().unwrap();
+    let log = &server.log;
+    let roster = roster(&server.log, &["a"]);
     let slow = SlowState(Duration::from_millis(20));
     let member = Member::builder(log, STREAM, "a", roster)
         .open(&dir, slow)
@@ -285,7 +299,8 @@ impl State for StockCountState {
 
 #[test]
 fn record_that_cannot_be_applied_is_reverted_and_halts_nobody() {
-    let (server, dir) = (EmbeddedSequencer::start(&[]), tempfile::tempdir().unwrap());
+    let server = EmbeddedSequencer::start(&[]);
+    let dir = tempfile::tempdir().unwrap();
     let roster = roster(&server.log, &["a", "b"]);
     let members = ["a", "b"].map(|name| {
         let builder = Member::builder(&server.log, STREAM, name, roster.clone());

@@ -66,7 +66,8 @@ pub fn next_end(member: &Member<TestAccount>) -> End {
 
 #[track_caller]
 fn settle(member: &Member<TestAccount>, intent: &str) -> Outcome {
-    let (id, end) = (member.submit(intent).unwrap(), next_end(member));
+    let id = member.submit(intent).unwrap();
+    let end = next_end(member);
     assert_eq!((end.id, &end.intent[..]), (id, intent.as_bytes()));
     member.forget(&end);
     end.outcome

@@ -61,7 +61,8 @@ impl InterceptedMemberPair {
                     return;
                 };
                 for (from, to) in [(&near, &far), (&far, &near)] {
-                    let (mut from, mut to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
+                    let mut from = from.try_clone().unwrap();
+                    let mut to = to.try_clone().unwrap();
                     let alter = alter.clone();
                     to.set_nodelay(true).unwrap();
                     thread::spawn(move || {
@@ -121,7 +122,8 @@ fn recorded_connection_has_no_secret_and_no_record_and_cannot_be_replayed() {
         assert!(!has(&secret.as_bytes()[4..20]) && !has(&TokenHash::of(secret).0));
     }
 
-    let (hello, proof) = (&frames[0], &frames[2]);
+    let hello = &frames[0];
+    let proof = &frames[2];
     assert!(matches!(
         (decode(hello), decode(proof)),
         (DelegationFrame::Hello { .. }, DelegationFrame::Proof { .. })

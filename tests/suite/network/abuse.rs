@@ -41,11 +41,10 @@ fn memory(process: &ChildProcess) -> u64 {
 }
 
 fn bad_peers_are_dropped_with_a_reason_and_few_log_lines(backend: &str) {
-    let (cluster, mut random) = (
-        ServerWithBrokers::start(1, &[backend, "broker.timeout=1s"]),
-        fastrand::Rng::with_seed(seed()),
-    );
-    let (address, since) = (&cluster.addresses[0], std::time::Instant::now());
+    let cluster = ServerWithBrokers::start(1, &[backend, "broker.timeout=1s"]);
+    let mut random = fastrand::Rng::with_seed(seed());
+    let address = &cluster.addresses[0];
+    let since = std::time::Instant::now();
     let greeting = encoded(hello(""));
     let strangers: [(&[u8], &str); 7] = [
         (b"GET / HTTP/1.1\r\nHost: log\r\n\r\n", "is no hello"),
@@ -61,7 +60,8 @@ fn bad_peers_are_dropped_with_a_reason_and_few_log_lines(backend: &str) {
         .map(|&(bytes, why)| (RawWireClient::connect(address), bytes.to_vec(), why))
         .collect();
     let batch = |flags, records, payload: &[u8]| {
-        let (client_seq, stream) = (ClientSeq(1), StreamId::DEFAULT);
+        let client_seq = ClientSeq(1);
+        let stream = StreamId::DEFAULT;
         let crc = crc32c(&[b"\0\x10system:anonymous", payload].concat());
         encoded(ClientFrame::Batch {
             client_seq,
@@ -101,18 +101,16 @@ fn bad_peers_are_dropped_with_a_reason_and_few_log_lines(backend: &str) {
         encoded(open(Order::Strict, &"n".repeat(65), SessionId(0))),
         "64 bytes at most",
     ));
-    peers
-        .iter_mut()
-        .for_each(|(peer, bytes, _)| peer.socket.write_all(bytes).unwrap());
+    for (peer, bytes, _) in peers.iter_mut() {
+        peer.socket.write_all(bytes).unwrap();
+    }
     for _ in 0..300 {
-        let (mut peer, mut noise) = (
-            if random.bool() {
-                RawWireClient::connect(address)
-            } else {
-                RawWireClient::greeted(address, "")
-            },
-            vec![0; random.usize(..3000)],
-        );
+        let mut peer = if random.bool() {
+            RawWireClient::connect(address)
+        } else {
+            RawWireClient::greeted(address, "")
+        };
+        let mut noise = vec![0; random.usize(..3000)];
         random.fill(&mut noise);
         let _ = peer
             .socket
@@ -130,7 +128,8 @@ fn bad_peers_are_dropped_with_a_reason_and_few_log_lines(backend: &str) {
     }
     cluster.run_with_input(&["publish"], b"unharmed\n").ok();
     assert_eq!(cluster.run(&["read"]).text(), "unharmed\n");
-    let (log, memory) = (cluster.brokers[0].stderr(), memory(&cluster.brokers[0]));
+    let log = cluster.brokers[0].stderr();
+    let memory = memory(&cluster.brokers[0]);
     assert!(
         (1..=since.elapsed().as_secs() + 1).contains(&(log.matches("WARN").count() as u64)),
         "{log}"
@@ -158,16 +157,18 @@ fn five_thousand_connections_take_bounded_memory(backend: &str) {
         .fails(1, &["TABLE_FULL", "5000 connections"]);
 
     let (readers, publishers) = peers.split_at_mut(1000);
-    readers.iter_mut().for_each(|reader| reader.send(FOLLOW));
-    readers
-        .iter_mut()
-        .for_each(|reader| assert!(matches!(reader.next(), Some(BrokerFrame::Position { .. }))));
-    publishers
-        .iter_mut()
-        .for_each(|peer| peer.send(open(Order::Strict, "", SessionId(0))));
-    publishers
-        .iter_mut()
-        .for_each(|peer| assert!(matches!(peer.verdict(), Verdict::Opened(_))));
+    for reader in readers.iter_mut() {
+        reader.send(FOLLOW);
+    }
+    for reader in readers.iter_mut() {
+        assert!(matches!(reader.next(), Some(BrokerFrame::Position { .. })));
+    }
+    for peer in publishers.iter_mut() {
+        peer.send(open(Order::Strict, "", SessionId(0)));
+    }
+    for peer in publishers.iter_mut() {
+        assert!(matches!(peer.verdict(), Verdict::Opened(_)));
+    }
     publishers[0].publish(1);
     for reader in readers {
         while !matches!(reader.next().unwrap(), BrokerFrame::Records { .. }) {}
@@ -178,9 +179,9 @@ fn five_thousand_connections_take_bounded_memory(backend: &str) {
             .write_all(&peer.batch(1, &[b'.'; 3000]))
             .unwrap()
     });
-    publishers
-        .iter_mut()
-        .for_each(|peer| assert!(matches!(peer.verdict(), Verdict::Committed(_))));
+    for peer in publishers.iter_mut() {
+        assert!(matches!(peer.verdict(), Verdict::Committed(_)));
+    }
     let memory = memory(&cluster.brokers[0]);
     println!("{memory} KiB for 4,000 publishers and 1,000 readers");
     assert!(memory < 128 << 10, "{memory} KiB");
@@ -191,11 +192,10 @@ fn five_thousand_connections_take_bounded_memory(backend: &str) {
 }
 
 fn running_out_of_descriptors_is_survived(backend: &str) {
-    let (mut site, address) = (TestServer::new(), private_address());
-    let (server, mut limited) = (
-        site.serve_command(&[backend, "journal.segment_size=64KiB"]),
-        Command::new("sh"),
-    );
+    let mut site = TestServer::new();
+    let address = private_address();
+    let server = site.serve_command(&[backend, "journal.segment_size=64KiB"]);
+    let mut limited = Command::new("sh");
     limited
         .args(["-c", r#"ulimit -n 200 && exec "$@""#, "sh"])
         .arg(server.get_program())
@@ -242,11 +242,10 @@ fn broker_goes_on_after_accept_has_failed_for_want_of_descriptors() {
 }
 
 fn client_that_is_stuck_or_never_reads_stops_nobody(backend: &str) {
-    let (cluster, text) = (
-        ServerWithBrokers::start(1, &[backend, "order5.deadline=1h"]),
-        lines("a", 100_000, 300),
-    );
-    let (address, log) = (&cluster.addresses[0], cluster.site.log());
+    let cluster = ServerWithBrokers::start(1, &[backend, "order5.deadline=1h"]);
+    let text = lines("a", 100_000, 300);
+    let address = &cluster.addresses[0];
+    let log = cluster.site.log();
     let (mut stuck, _) = RawWireClient::opened(address, Order::Strict, "");
     (2..100).for_each(|number| stuck.publish(number));
     let mut reader = RawWireClient::greeted(address, "");
@@ -275,10 +274,8 @@ fn half_frames_cannot_keep_the_memory_for_large_ones(backend: &str) {
         &[backend, "broker.large_frames=300KiB", "broker.timeout=2s"],
     );
     let (mut hoarder, _) = RawWireClient::opened(&cluster.addresses[0], Order::Strict, "");
-    let (frame, mut socket) = (
-        hoarder.batch(1, &[0; 250_000]),
-        hoarder.socket.try_clone().unwrap(),
-    );
+    let frame = hoarder.batch(1, &[0; 250_000]);
+    let mut socket = hoarder.socket.try_clone().unwrap();
     socket.write_all(&frame[..200_000]).unwrap();
     let dribble = std::thread::spawn(move || {
         frame[200_000..].chunks(1).try_for_each(|byte| {
@@ -333,11 +330,11 @@ fn status_is_answered_while_other_calls_are_stuck() {
     let mut callers: Vec<_> = (0..20)
         .map(|_| RawWireClient::greeted(&cluster.addresses[0], ""))
         .collect();
-    callers.iter_mut().for_each(|caller| {
+    for caller in callers.iter_mut() {
         caller.send(ClientFrame::Call {
             json: TrailingBytes(br#"{"call":"cursors"}"#),
         })
-    });
+    }
     cluster
         .run(&["status"])
         .fails(1, &["no sign of life for 2s"]);
@@ -359,10 +356,8 @@ fn batch_that_waits_for_memory_is_not_lost() {
         .write_all(&hoarder.batch(1, &[0; 250_000])[..1000])
         .unwrap();
     let (mut first, session) = RawWireClient::opened(&cluster.addresses[0], Order::Gapped, "");
-    let (frame, mut socket) = (
-        first.batch(1, &[1; 250_000]),
-        first.socket.try_clone().unwrap(),
-    );
+    let frame = first.batch(1, &[1; 250_000]);
+    let mut socket = first.socket.try_clone().unwrap();
     socket.write_all(&frame[..1000]).unwrap();
     RawWireClient::joined(&cluster.addresses[1], session, "").publish(2);
     let writer = std::thread::spawn(move || socket.write_all(&frame[1000..]));
@@ -390,10 +385,8 @@ fn publishers_that_wait_for_a_reliable_reader_leave_it_memory() {
 #[test]
 fn anonymous_session_whose_publisher_has_vanished_is_freed_and_a_live_one_goes_on() {
     let cluster = ServerWithBrokers::start(1, &["sessions.anonymous_ttl=1s"]);
-    let (log, mut remote) = (
-        cluster.site.log(),
-        cluster.log().publisher().open().unwrap(),
-    );
+    let log = cluster.site.log();
+    let mut remote = cluster.log().publisher().open().unwrap();
     let _lasting = (
         log.publisher().open().unwrap(),
         RawWireClient::opened(&cluster.addresses[0], Order::Strict, "named"),

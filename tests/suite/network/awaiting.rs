@@ -22,10 +22,8 @@ impl Wake for TestThreadWaker {
 
 /// Futures must be `Send`, for the executors that move them.
 fn block_on<T>(future: impl Future<Output = T> + Send) -> T {
-    let (mut future, waker) = (
-        pin!(future),
-        Waker::from(Arc::new(TestThreadWaker(thread::current()))),
-    );
+    let mut future = pin!(future);
+    let waker = Waker::from(Arc::new(TestThreadWaker(thread::current())));
     loop {
         if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
             return output;
@@ -70,8 +68,8 @@ fn records_that_are_awaited_come_back_in_order() {
             assert_eq!(publisher.checkpoint_async().await?, Some([1; 16]));
             publisher.close_async().await?;
 
-            let (mut reader, mut found) =
-                (log.reader().cursor("task").open_async().await?, Vec::new());
+            let mut reader = log.reader().cursor("task").open_async().await?;
+            let mut found = Vec::new();
             while let Some(record) = reader.next_async().await {
                 found.push(String::from_utf8(record?.data).unwrap());
             }
@@ -94,10 +92,8 @@ fn append_that_is_awaited_gets_its_receipt_or_its_refusal() {
                 ErrorCode::UnknownStream
             );
             let room = log.stream_async("room").await?;
-            let (mut publisher, mut batch) = (
-                log.publisher().stream(&room).open_async().await?,
-                Batch::new(),
-            );
+            let mut publisher = log.publisher().stream(&room).open_async().await?;
+            let mut batch = Batch::new();
             batch.set_key("k");
             batch.push(b"hello");
             for is_retry in [false, true] {
@@ -118,10 +114,8 @@ fn append_that_is_awaited_gets_its_receipt_or_its_refusal() {
 #[test]
 fn futures_give_way_while_the_server_is_frozen_and_lose_nothing_when_dropped() {
     on_both_transports(|cluster, log| {
-        let (mut publisher, mut reader) = (
-            log.publisher().window(1, 1).batch_size(0).open().unwrap(),
-            log.reader().follow().open().unwrap(),
-        );
+        let mut publisher = log.publisher().window(1, 1).batch_size(0).open().unwrap();
+        let mut reader = log.reader().follow().open().unwrap();
         cluster.site.server().freeze();
         block_on(publisher.send_async(b"1")).unwrap();
         assert!(is_pending(pin!(publisher.send_async(b"dropped"))));

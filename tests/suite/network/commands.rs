@@ -16,10 +16,8 @@ on_both_backends!(
 );
 
 fn every_command_with_a_target_works_through_brokers(backend: &str) {
-    let (cluster, text) = (
-        ServerWithBrokers::start(2, &[backend]),
-        lines("a", 5000, 300),
-    );
+    let cluster = ServerWithBrokers::start(2, &[backend]);
+    let text = lines("a", 5000, 300);
     let (start, _) = split_lines(&text, 2000);
     cluster
         .run_with_input(&["publish", "--client=importer"], start)
@@ -98,10 +96,8 @@ fn every_command_with_a_target_works_through_brokers(backend: &str) {
 }
 
 fn reliable_reader_misses_nothing_with_the_journal_off(backend: &str) {
-    let (cluster, text) = (
-        ServerWithBrokers::start(1, &[backend, NO_JOURNAL]),
-        lines("a", 100_000, 400),
-    );
+    let cluster = ServerWithBrokers::start(1, &[backend, NO_JOURNAL]);
+    let text = lines("a", 100_000, 400);
     let reader = cluster.client(&["read", "--follow", "--reliable", "--from=1"]);
     wait_until("the reader is attached", || {
         cluster.site.status("/reliable_readers") == 1
@@ -121,7 +117,8 @@ fn reliable_reader_misses_nothing_with_the_journal_off(backend: &str) {
 
 #[test]
 fn reliable_reader_saves_its_cursor_while_it_holds_publishers_back() {
-    let (cluster, text) = (ServerWithBrokers::start(1, &[]), lines("a", 200_000, 400));
+    let cluster = ServerWithBrokers::start(1, &[]);
+    let text = lines("a", 200_000, 400);
     let mut reader = cluster
         .log()
         .reader()
@@ -151,7 +148,8 @@ fn ports(log: &str) -> Vec<&str> {
 
 #[test]
 fn serve_runs_a_broker_for_each_address_by_name_or_number() {
-    let (mut site, has_ipv6) = (TestServer::new(), TcpListener::bind("[::1]:0").is_ok());
+    let mut site = TestServer::new();
+    let has_ipv6 = TcpListener::bind("[::1]:0").is_ok();
     let hosts = ["localhost", if has_ipv6 { "[::1]" } else { "127.0.0.1" }];
     if !has_ipv6 {
         eprintln!("skipped: IPv6, which this host has not");
@@ -184,7 +182,8 @@ fn serve_runs_a_broker_for_each_address_by_name_or_number() {
 #[test]
 fn commands_fail_at_once_and_say_why_when_nothing_is_serving() {
     let mut cluster = ServerWithBrokers::start(1, &[]);
-    let (nowhere, somewhere) = (private_address(), cluster.broker_list());
+    let nowhere = private_address();
+    let somewhere = cluster.broker_list();
     client(&format!("{nowhere},{somewhere}"), &["status"])
         .wait()
         .ok();
@@ -221,7 +220,8 @@ fn commands_fail_at_once_and_say_why_when_nothing_is_serving() {
 
 #[test]
 fn broker_waits_for_its_server_and_stops_on_sigterm() {
-    let (mut site, address) = (TestServer::new(), private_address());
+    let mut site = TestServer::new();
+    let address = private_address();
     std::fs::create_dir(&site.dir).unwrap();
     let mut broker = site.start(&["broker", "--listen", &address]);
     wait_until("it waits", || {
@@ -242,15 +242,11 @@ fn python_client_agrees_with_ours_and_outlives_a_broker() {
     if Command::new("python3").arg("--version").output().is_err() {
         return eprintln!("skipped: there is no python3 here");
     }
-    let (mut cluster, text) = (
-        ServerWithBrokers::start(2, &["auth.required=true"]),
-        lines("é", 3000, 200),
-    );
+    let mut cluster = ServerWithBrokers::start(2, &["auth.required=true"]);
+    let text = lines("é", 3000, 200);
     let token = cluster.site.run(&["token", "create", "script"]).text();
-    let (list, script) = (
-        cluster.broker_list(),
-        concat!(env!("CARGO_MANIFEST_DIR"), "/examples/client.py"),
-    );
+    let list = cluster.broker_list();
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/client.py");
     let python = |arguments: &[&str]| {
         let mut python = Command::new("python3");
         python
@@ -260,10 +256,8 @@ fn python_client_agrees_with_ours_and_outlives_a_broker() {
             .env("EMBARCADERO_TOKEN", token.trim());
         ChildProcess::start(python.stdin(std::process::Stdio::piped()))
     };
-    let (follower, mut publisher) = (
-        python(&["read", "--follow"]),
-        python(&["publish", "--client", "python"]),
-    );
+    let follower = python(&["read", "--follow"]);
+    let mut publisher = python(&["publish", "--client", "python"]);
     let ((first, second), mut input) = (split_lines(&text, 1500), publisher.stdin());
     std::io::Write::write_all(&mut input, first).unwrap();
     wait_until("some have come back", || follower.stdout_len() > 0);
@@ -335,10 +329,8 @@ fn list_of_brokers_with_a_stranger_is_refused_and_with_an_absent_one_is_warned_o
 
 #[test]
 fn resuming_another_actors_run_is_refused_until_a_run_without_resume() {
-    let (cluster, resume) = (
-        ServerWithBrokers::start(1, &[]),
-        ["publish", "--client=c", "--resume"],
-    );
+    let cluster = ServerWithBrokers::start(1, &[]);
+    let resume = ["publish", "--client=c", "--resume"];
     let site = &cluster.site;
     site.start_with_input(&resume, b"1\n").wait().ok();
     for _ in 0..2 {
@@ -365,10 +357,8 @@ fn resuming_another_actors_run_is_refused_until_a_run_without_resume() {
 
 #[test]
 fn resuming_shows_another_actors_run_only_to_an_admin() {
-    let (cluster, resume) = (
-        ServerWithBrokers::start(1, &[]),
-        ["publish", "--client=c", "--resume"],
-    );
+    let cluster = ServerWithBrokers::start(1, &[]);
+    let resume = ["publish", "--client=c", "--resume"];
     cluster.site.start_with_input(&resume, b"1\n").wait().ok();
     let resume_with_token = |creation: &[&str]| {
         let token = cluster.site.file(&cluster.site.run(creation).ok());

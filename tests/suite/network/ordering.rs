@@ -69,10 +69,8 @@ fn refused_batch_is_refused_again_after_its_broker_dies(backend: &str) {
     let mut cluster = ServerWithBrokers::start(2, &[backend]);
     for order in [Order::Unordered, Order::Gapped, Order::Strict] {
         let (mut first, session) = RawWireClient::opened(&cluster.addresses[0], order, "");
-        let (frame, refused) = (
-            first.batch_to(StreamId(9), 1, b"astray"),
-            Verdict::Refused(Refusal::UnknownStream, ClientSeq(0)),
-        );
+        let frame = first.batch_to(StreamId(9), 1, b"astray");
+        let refused = Verdict::Refused(Refusal::UnknownStream, ClientSeq(0));
         first.socket.write_all(&frame).unwrap();
         assert_eq!(first.verdict(), refused);
         cluster.kill(0);
@@ -145,9 +143,9 @@ fn last_batch_of_a_session_is_sent_again_if_it_is_dropped() {
         .faults(fate)
         .open()
         .unwrap();
-    numbers(1..=3)
-        .iter()
-        .for_each(|number| _ = publisher.send(number.as_bytes()).unwrap());
+    for number in numbers(1..=3).iter() {
+        _ = publisher.send(number.as_bytes()).unwrap()
+    }
     assert!(publisher.flush().unwrap().resends >= 2);
     assert_eq!(texts(&cluster.log()), numbers(1..=3));
 }
@@ -182,9 +180,9 @@ fn name_that_is_opened_again_fences_its_run_on_every_broker() {
         .batch_size(0)
         .open()
         .unwrap();
-    numbers(1..=5)
-        .iter()
-        .for_each(|number| _ = old.send(number.as_bytes()).unwrap());
+    for number in numbers(1..=5).iter() {
+        _ = old.send(number.as_bytes()).unwrap()
+    }
     old.flush().unwrap();
     let mut new = cluster.log().publisher().client("gateway").open().unwrap();
     assert_eq!(new.previous(), Some(ClientSeq(5)));

@@ -108,10 +108,8 @@ fn revoking_a_token_ends_its_connections_and_no_others(backend: &str) {
         let [doomed, other] =
             ["doomed", "other"].map(|name| token(&cluster, name, TokenKind::default()));
         let [log, other_log] = [&doomed, &other].map(|secret| log_with(&cluster, secret).unwrap());
-        let (mut publisher, mut reader) = (
-            log.publisher().open().unwrap(),
-            log.reader().follow().open().unwrap(),
-        );
+        let mut publisher = log.publisher().open().unwrap();
+        let mut reader = log.reader().follow().open().unwrap();
         let [mut idle, mut bystander] =
             [&doomed, &other].map(|secret| RawWireClient::greeted(&cluster.addresses[1], secret));
         cluster.site.run(&["token", "revoke", "doomed"]).ok();
@@ -138,10 +136,8 @@ fn revoking_a_token_ends_its_connections_and_no_others(backend: &str) {
 fn administrative_calls_need_an_admin_token() {
     let cluster = ServerWithBrokers::start(1, &[]);
     cluster.log().clients().unwrap();
-    let (plain, admin) = (
-        token(&cluster, "plain", TokenKind::default()),
-        token(&cluster, "root", TokenKind::default().admin()),
-    );
+    let plain = token(&cluster, "plain", TokenKind::default());
+    let admin = token(&cluster, "root", TokenKind::default().admin());
     for log in [log_with(&cluster, &plain).unwrap(), cluster.log()] {
         log.publisher()
             .client("own")
@@ -258,10 +254,8 @@ fn nobody_can_fence_join_or_look_into_the_session_of_another_actor() {
 fn authority(name: &str, host: &str, last_year: i32) -> CertifiedIssuer<'static, KeyPair> {
     let mut params = CertificateParams::new([host.into()]).unwrap();
     params.distinguished_name.push(DnType::CommonName, name);
-    (params.is_ca, params.not_after) = (
-        IsCa::Ca(BasicConstraints::Unconstrained),
-        rcgen::date_time_ymd(last_year, 1, 1),
-    );
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    params.not_after = rcgen::date_time_ymd(last_year, 1, 1);
     CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap()
 }
 
@@ -270,10 +264,8 @@ fn serving_tls(backend: &str, certificate: &str, key: &KeyPair) -> (TestServer, 
     let mut site = TestServer::new();
     let [certificate, key] =
         [certificate, &key.serialize_pem()].map(|pem| as_saved_on_windows(&site, pem));
-    let (certificate, key) = (
-        format!("tls.cert={}", certificate.display()),
-        format!("tls.key={}", key.display()),
-    );
+    let certificate = format!("tls.cert={}", certificate.display());
+    let key = format!("tls.key={}", key.display());
     site.serve_with(
         site.serve_command(&[backend, &certificate, &key])
             .arg("--listen=127.0.0.1:0"),
@@ -295,10 +287,8 @@ fn as_saved_on_windows(site: &TestServer, pem: &str) -> PathBuf {
 }
 
 fn tls_carries_a_file_and_refuses_what_it_cannot_trust(backend: &str) {
-    let (trusted, key) = (
-        authority("trusted", "ca", 4000),
-        KeyPair::generate().unwrap(),
-    );
+    let trusted = authority("trusted", "ca", 4000);
+    let key = KeyPair::generate().unwrap();
     let certificate = CertificateParams::new(["localhost".into()])
         .unwrap()
         .signed_by(&key, &trusted)
@@ -310,7 +300,8 @@ fn tls_carries_a_file_and_refuses_what_it_cannot_trust(backend: &str) {
             as_saved_on_windows(&site, &it.pem()).display()
         )
     });
-    let (address, text) = (format!("localhost:{port}"), lines("a", 100_000, 300));
+    let address = format!("localhost:{port}");
+    let text = lines("a", 100_000, 300);
     client(
         &address,
         &["publish", &right, site.file(&text).to_str().unwrap()],
@@ -365,7 +356,8 @@ fn self_signed_certificate_is_trusted_as_its_own_authority() {
 
 #[test]
 fn address_other_than_loopback_needs_tls_and_tokens_or_insecure() {
-    let (mut site, own) = (TestServer::new(), authority("own", "localhost", 4000));
+    let mut site = TestServer::new();
+    let own = authority("own", "localhost", 4000);
     let files = [own.pem(), own.key().serialize_pem()].map(|pem| site.file(pem.as_bytes()));
     let [certificate, key] = [
         format!("tls.cert={}", files[0].display()),

@@ -27,10 +27,8 @@ on_both_backends!(
 
 /// Real text: this project's source, again and again.
 fn real_file(bytes: usize) -> Vec<u8> {
-    let (mut paths, mut text) = (
-        vec![std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("crates")],
-        Vec::new(),
-    );
+    let mut paths = vec![std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("crates")];
+    let mut text = Vec::new();
     while let Some(path) = paths.pop() {
         match std::fs::read_dir(&path) {
             Ok(entries) => paths.extend(entries.map(|entry| entry.unwrap().path())),
@@ -67,11 +65,10 @@ fn lanes_used(site: &TestServer) -> BTreeSet<u16> {
 }
 
 fn file_comes_back_exactly_once_while_brokers_and_the_server_are_killed_and_frozen(backend: &str) {
-    let (mut cluster, text) = (ServerWithBrokers::start(3, &[backend]), real_file(48 << 20));
-    let (mut publisher, follower) = (
-        cluster.client(&["publish", "--json", "--client=importer"]),
-        cluster.client(&["read", "--follow"]),
-    );
+    let mut cluster = ServerWithBrokers::start(3, &[backend]);
+    let text = real_file(48 << 20);
+    let mut publisher = cluster.client(&["publish", "--json", "--client=importer"]);
+    let follower = cluster.client(&["read", "--follow"]);
     let faults: [fn(&mut ServerWithBrokers); 12] = [
         |it| {
             wait_until("every broker has carried batches", || {
@@ -101,9 +98,9 @@ fn file_comes_back_exactly_once_while_brokers_and_the_server_are_killed_and_froz
             it.restart_broker(1)
         },
         |it| {
-            [0, 2]
-                .into_iter()
-                .for_each(|index| it.restart_broker(index))
+            for index in [0, 2].into_iter() {
+                it.restart_broker(index);
+            }
         },
         |it| it.brokers[1].signal(SIGSTOP),
     ];
@@ -160,7 +157,8 @@ fn behind_proxies(
 }
 
 fn file_comes_back_exactly_once_through_proxies_that_cut_delay_and_stall(backend: &str) {
-    let (cluster, text) = (ServerWithBrokers::start(3, &[backend]), real_file(24 << 20));
+    let cluster = ServerWithBrokers::start(3, &[backend]);
+    let text = real_file(24 << 20);
     let (proxies, list) = behind_proxies(
         &cluster,
         ProxyFaultRates {
@@ -245,14 +243,16 @@ fn order4_reports_exactly_the_ranges_that_were_lost(backend: &str) {
         .order(Order::Gapped)
         .resends(0)
         .window(100, u32::MAX);
-    let (mut publisher, mut sent) = (builder.outcomes(reports).open().unwrap(), 0);
+    let mut publisher = builder.outcomes(reports).open().unwrap();
+    let mut sent = 0;
     while publisher.totals().lost < 100 || publisher.totals().records < 2000 {
         sent += 1;
         publisher.send_batch(&numbered(sent)).unwrap();
     }
     assert_eq!(publisher.close().unwrap_err().code(), ErrorCode::Lost);
 
-    let (mut reader, mut story) = (cluster.log().reader().events().open().unwrap(), Vec::new());
+    let mut reader = cluster.log().reader().events().open().unwrap();
+    let mut story = Vec::new();
     while let Some(item) = reader.next_item().unwrap() {
         match item {
             Item::Batch(batch) => {
@@ -289,16 +289,17 @@ fn invalidated_publisher_gets_back_exactly_what_was_not_committed(backend: &str)
             stall: 0,
         },
     );
-    let (log, mut next, mut handed_back) = (Log::connect(list).unwrap(), 1, 0);
+    let log = Log::connect(list).unwrap();
+    let mut next = 1;
+    let mut handed_back = 0;
     for _ in 0..10 {
-        let (mut publisher, first) = (
-            log.publisher()
-                .client("forgetful")
-                .resends(0)
-                .open()
-                .unwrap(),
-            next,
-        );
+        let mut publisher = log
+            .publisher()
+            .client("forgetful")
+            .resends(0)
+            .open()
+            .unwrap();
+        let first = next;
         let (unsent, error) = (first..)
             .find_map(|it| Some((it, publisher.send_batch(&numbered(it)).err()?)))
             .unwrap();
@@ -324,10 +325,8 @@ fn invalidated_publisher_gets_back_exactly_what_was_not_committed(backend: &str)
 fn largest_records_get_through_beside_each_other(backend: &str) {
     // Only two such frames can be held at once.
     let cluster = ServerWithBrokers::start(2, &[backend, "broker.large_frames=700KiB"]);
-    let (log, longest) = (
-        cluster.log(),
-        cluster.log().status().unwrap().max_record as usize,
-    );
+    let log = cluster.log();
+    let longest = cluster.log().status().unwrap().max_record as usize;
     let record = |writer: u8, number: u8| {
         [[writer, number].repeat(longest / 2), vec![0; longest % 2]].concat()
     };
@@ -465,7 +464,8 @@ fn publisher_that_loses_every_broker_says_what_it_cannot_know() {
 #[test]
 fn publisher_does_not_go_on_in_a_new_log() {
     let mut cluster = ServerWithBrokers::start(1, &[NO_JOURNAL]);
-    let (log, mut publisher) = (cluster.log(), cluster.log().publisher().open().unwrap());
+    let log = cluster.log();
+    let mut publisher = cluster.log().publisher().open().unwrap();
     publisher
         .send(b"old")
         .and_then(|_| publisher.flush())
@@ -484,10 +484,8 @@ fn publisher_does_not_go_on_in_a_new_log() {
 #[test]
 fn broker_of_another_log_is_refused_however_late_it_answers() {
     for changes in [&[][..], &[NO_JOURNAL]] {
-        let (mut ours, mut theirs) = (
-            ServerWithBrokers::start(1, changes),
-            ServerWithBrokers::start(1, changes),
-        );
+        let mut ours = ServerWithBrokers::start(1, changes);
+        let mut theirs = ServerWithBrokers::start(1, changes);
         theirs.site.publish(b"theirs");
         theirs.kill(0);
         let log = Log::connect(format!("{},{}", ours.broker_list(), theirs.broker_list())).unwrap();
@@ -513,10 +511,8 @@ fn broker_of_another_log_is_refused_however_late_it_answers() {
 #[test]
 fn totals_have_no_number_that_the_answer_to_a_resend_leaves_in_doubt() {
     let cluster = ServerWithBrokers::start(1, &[]);
-    let (proxy, direct) = (
-        FaultyProxy::start(&cluster.addresses[0], ProxyFaultRates::default(), 0),
-        cluster.site.log(),
-    );
+    let proxy = FaultyProxy::start(&cluster.addresses[0], ProxyFaultRates::default(), 0);
+    let direct = cluster.site.log();
     let log = Log::connect(&proxy.address).unwrap();
     // Each publisher sends three records, and the answer to one of them is lost.
     let cases = [
@@ -562,10 +558,8 @@ fn totals_have_no_number_that_the_answer_to_a_resend_leaves_in_doubt() {
 #[test]
 fn publish_reports_the_first_number_of_a_session_that_has_expired() {
     let cluster = ServerWithBrokers::start(1, &["sessions.anonymous_ttl=2s"]);
-    let (proxy, direct) = (
-        FaultyProxy::start(&cluster.addresses[0], ProxyFaultRates::default(), 0),
-        cluster.site.log(),
-    );
+    let proxy = FaultyProxy::start(&cluster.addresses[0], ProxyFaultRates::default(), 0);
+    let direct = cluster.site.log();
     let mut publish = client(&proxy.address, &["publish", "--json"]);
     let mut input = publish.stdin();
     let mut commit = |records: usize| {

@@ -183,7 +183,8 @@ on_both_backends!(child_that_outlives_an_embedded_server_and_broker_keeps_none_o
 
 fn child_that_outlives_an_embedded_server_and_broker_keeps_none_of_their_sockets(backend: &str) {
     in_own_process(|| {
-        let (site, address) = (TestServer::new(), private_address());
+        let site = TestServer::new();
+        let address = private_address();
         let region = format!("region.path={}", site.memory.path().display());
         let (parent, (mut test_end, _)) =
             fork_with(UnixStream::pair().unwrap(), |(test_end, mut own_end)| {
@@ -262,7 +263,8 @@ fn child_can_neither_use_nor_halt_its_parents_delegation_member() {
     use crate::delegation::{TestAccount, builder, next_end, roster};
     in_own_process(|| {
         let site = TestServer::serving(&[]);
-        let (log, dir) = (site.log(), tempfile::tempdir().unwrap());
+        let log = site.log();
+        let dir = tempfile::tempdir().unwrap();
         let roster = roster(&log, &["a"]);
         let member = builder(&log, "a", &roster)
             .open(&dir, TestAccount::default())

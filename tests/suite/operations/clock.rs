@@ -107,16 +107,19 @@ fn let_retention_run() {
 
 #[test]
 fn step_of_the_wall_clock_either_way_ends_no_session_and_reorders_nothing() {
-    let (mut site, address) = (TestServer::new(), private_address());
+    let mut site = TestServer::new();
+    let address = private_address();
     let Some(mut clock) = FakeWallClock::new(&site) else {
         return;
     };
     let changes = ["sessions.ttl=30m", "order5.deadline=30m", "order4.hold=30m"];
     site.serve_with(clock.command(&site, &changes).args(["--listen", &address]));
-    let (log, remote) = (site.log(), Log::connect(address).unwrap());
+    let log = site.log();
+    let remote = Log::connect(address).unwrap();
     let mut idle =
         [remote.publisher(), log.publisher().client("named")].map(|it| it.open().unwrap());
-    let (mut busy, mut broker) = (remote.publisher().open().unwrap(), ScriptedLane::new(&log));
+    let mut busy = remote.publisher().open().unwrap();
+    let mut broker = ScriptedLane::new(&log);
     for order in [Order::Strict, Order::Gapped] {
         let session = broker.open(None, order);
         broker.send(session, 2);
@@ -155,7 +158,8 @@ fn step_of_the_wall_clock_either_way_ends_no_session_and_reorders_nothing() {
 #[test]
 fn clock_that_is_years_ahead_at_a_start_or_later_removes_nothing_and_leaves_no_wrong_time() {
     let changes = ["journal.retain_age=7d", "journal.segment_size=100KiB"];
-    let (mut site, input) = (TestServer::serving(&changes), lines("p", 6000, 200));
+    let mut site = TestServer::serving(&changes);
+    let input = lines("p", 6000, 200);
     let Some(mut clock) = FakeWallClock::new(&site) else {
         return;
     };

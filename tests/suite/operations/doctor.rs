@@ -14,10 +14,8 @@ fn examine(
     changes: &[&str],
     files: Option<FakeHostFiles>,
 ) -> String {
-    let (root, mut doctor) = (
-        tempfile::tempdir().unwrap(),
-        site.command(&["doctor", "--json"]),
-    );
+    let root = tempfile::tempdir().unwrap();
+    let mut doctor = site.command(&["doctor", "--json"]);
     doctor.args(changes.iter().map(|it| format!("--set={it}")));
     doctor.args(files.map(|_| format!("--root={}", root.path().display())));
     for (path, text) in files.into_iter().flatten() {
@@ -62,7 +60,8 @@ fn each_trouble_of_a_host_is_named_with_its_fix() {
         "Max address space 1000000000 unlimited bytes",
     );
     const SWAP: (&str, &str) = ("proc/meminfo", "SwapTotal: 1024 kB");
-    let (site, dedicated) = (TestServer::new(), "profile=dedicated");
+    let site = TestServer::new();
+    let dedicated = "profile=dedicated";
     let clock = "sys/devices/system/clocksource/clocksource0/current_clocksource";
     let cases: [(&str, &str, FakeHostFiles, &str, &str); _] = [
         (

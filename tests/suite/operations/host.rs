@@ -14,10 +14,8 @@ use crate::support::wait_until;
 
 /// Has io_uring refused to this thread and its children, as a container's profile does.
 fn forbid_io_uring() {
-    let (calls, refusal) = (
-        BTreeMap::from([(libc::SYS_io_uring_setup, Vec::new())]),
-        SeccompAction::Errno(libc::EPERM as u32),
-    );
+    let calls = BTreeMap::from([(libc::SYS_io_uring_setup, Vec::new())]);
+    let refusal = SeccompAction::Errno(libc::EPERM as u32);
     let filter = SeccompFilter::new(
         calls,
         SeccompAction::Allow,

@@ -146,7 +146,8 @@ fn bash_completes_commands_and_flags() {
 #[test]
 fn each_metric_is_in_the_manual_and_each_that_is_used_exists() {
     let server = ServerWithMetrics::start(&[]);
-    let (_reader, page) = (server.site.reliable_reader(&[]), server.page());
+    let _reader = server.site.reliable_reader(&[]);
+    let page = server.page();
     let mut exported = BTreeSet::new();
     for (name, kind) in page
         .lines()

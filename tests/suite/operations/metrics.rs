@@ -24,7 +24,8 @@ pub struct ServerWithMetrics {
 
 impl ServerWithMetrics {
     pub fn start(changes: &[&str]) -> Self {
-        let (mut site, address) = (TestServer::new(), private_address());
+        let mut site = TestServer::new();
+        let address = private_address();
         site.serve_with(site.serve_command(changes).args(["--metrics", &address]));
         Self { site, address }
     }
@@ -71,13 +72,11 @@ fn metrics_count_what_has_happened() {
         .fails(1, &["SEQUENCE_MISMATCH"]);
     site.run(&["cursor", "set", "a\"b\\\n} 1", "1"]).ok();
     let mut broker = ScriptedLane::new(&site.log());
-    let (strict, gapped) = (
-        broker.open(None, Order::Strict),
-        broker.open(Some("g"), Order::Gapped),
-    );
-    [(strict, 2), (strict, 3), (strict, 3), (gapped, 4)]
-        .into_iter()
-        .for_each(|(session, it)| broker.send(session, it));
+    let strict = broker.open(None, Order::Strict);
+    let gapped = broker.open(Some("g"), Order::Gapped);
+    for (session, it) in [(strict, 2), (strict, 3), (strict, 3), (gapped, 4)].into_iter() {
+        broker.send(session, it);
+    }
     site.run(&["client", "skip", "g"]).ok();
     wait_until("it is all on disk", || {
         server.scrape()["unsynced_entries"] == 0.0
@@ -493,7 +492,8 @@ fn logs_are_json_if_asked_and_faults_are_summed_up() {
         site.serve_command(&["order5.deadline=20ms"])
             .arg("--log-format=json"),
     );
-    let (mut broker, since) = (ScriptedLane::new(&site.log()), std::time::Instant::now());
+    let mut broker = ScriptedLane::new(&site.log());
+    let since = std::time::Instant::now();
     for _ in 0..50 {
         let session = broker.open(None, Order::Strict);
         broker.send(session, 2);
@@ -523,7 +523,8 @@ fn logs_are_json_if_asked_and_faults_are_summed_up() {
 
 #[test]
 fn standby_exports_how_every_member_is() {
-    let (mut committee, address) = (CommitteeProcesses::serving(&[]), private_address());
+    let mut committee = CommitteeProcesses::serving(&[]);
+    let address = private_address();
     committee.start(1, &["--metrics", &address]);
     committee.members[0].run(&["handover", "a"]).ok();
     committee.settle();

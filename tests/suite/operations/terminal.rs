@@ -45,12 +45,11 @@ impl CommandOnPty {
             .stderr(side())
             .spawn()
             .unwrap();
-        let (keyboard, screen) = (
-            File::from(pty.master),
-            Arc::new(Mutex::new(vt100::Parser::new(24, 80, 0))),
-        );
-        let (mut output, parser, mut bytes) =
-            (keyboard.try_clone().unwrap(), screen.clone(), [0; 4096]);
+        let keyboard = File::from(pty.master);
+        let screen = Arc::new(Mutex::new(vt100::Parser::new(24, 80, 0)));
+        let mut output = keyboard.try_clone().unwrap();
+        let parser = screen.clone();
+        let mut bytes = [0; 4096];
         std::thread::spawn(move || {
             while let Ok(len @ 1..) = output.read(&mut bytes) {
                 parser.lock().unwrap().process(&bytes[..len]);
@@ -148,8 +147,10 @@ fn top_shows_the_members_and_why_publishers_wait() {
     let mut committee = CommitteeProcesses::serving(&[]);
     let top = CommandOnPty::start(&committee.members[0].command(&["top"]), None);
     top.await_text("standby, 0 behind");
-    [1, 2].into_iter().for_each(|member| committee.kill(member));
-    ["Publishers wait: only 1 of the 2", "a active", "c down"]
-        .into_iter()
-        .for_each(|it| top.await_text(it));
+    for member in [1, 2].into_iter() {
+        committee.kill(member);
+    }
+    for it in ["Publishers wait: only 1 of the 2", "a active", "c down"].into_iter() {
+        top.await_text(it);
+    }
 }

@@ -18,11 +18,9 @@ fn scatter(log: &Log, noise: usize) -> Vec<Stream> {
     let streams = log
         .create_streams(["a", "b", "c"], Visibility::Public)
         .unwrap();
-    let (mut publisher, mut random, mut lasts) = (
-        log.publisher().batch_size(0).open().unwrap(),
-        fastrand::Rng::with_seed(seed()),
-        [0; 3],
-    );
+    let mut publisher = log.publisher().batch_size(0).open().unwrap();
+    let mut random = fastrand::Rng::with_seed(seed());
+    let mut lasts = [0; 3];
     while lasts != [RECORDS; 3] {
         let index = random.usize(..3);
         let records = numbers(lasts[index] + 1..=RECORDS.min(lasts[index] + random.u64(1..4)));
@@ -126,7 +124,8 @@ fn every_start_is_found_in_the_region_and_in_the_journal() {
 #[test]
 fn index_that_is_damaged_or_missing_changes_no_answer_and_is_rebuilt() {
     let mut site = TestServer::serving(&SETTINGS);
-    let (log, streams) = (site.log(), scatter(&site.log(), 100));
+    let log = site.log();
+    let streams = scatter(&site.log(), 100);
     let garble = |path: PathBuf| {
         fs::write(&path, vec![7; fs::metadata(&path).unwrap().len() as usize]).unwrap()
     };
@@ -155,17 +154,17 @@ fn page_of_one_stream_reads_little_of_a_large_log() {
         return eprintln!("skipped: this kernel does not count what is read");
     }
     let mut site = TestServer::serving(&[]);
-    let (log, streams) = (site.log(), scatter(&site.log(), 1000));
+    let log = site.log();
+    let streams = scatter(&site.log(), 1000);
     await_index(&site);
     site.stop();
     site.serve(&[]);
-    let (size, before) = (
-        site.segments()
-            .iter()
-            .map(|it| fs::metadata(it).unwrap().len())
-            .sum::<u64>(),
-        bytes_read(),
-    );
+    let size = site
+        .segments()
+        .iter()
+        .map(|it| fs::metadata(it).unwrap().len())
+        .sum::<u64>();
+    let before = bytes_read();
     for from in [1, 140, 296] {
         let page = log
             .reader()
@@ -187,14 +186,13 @@ fn page_of_one_stream_reads_little_of_a_large_log() {
 fn retention_trims_each_stream_at_its_own_number() {
     let site = TestServer::serving(&[SETTINGS[0], "journal.retain_size=1MiB"]);
     let log = site.log();
-    let (early, mut idle) = (
-        filled(&log, "early", 7),
-        log.reader()
-            .stream(&filled(&log, "idle", 2))
-            .follow()
-            .open()
-            .unwrap(),
-    );
+    let early = filled(&log, "early", 7);
+    let mut idle = log
+        .reader()
+        .stream(&filled(&log, "idle", 2))
+        .follow()
+        .open()
+        .unwrap();
     assert_eq!(idle.by_ref().take(2).count(), 2);
     let streams = scatter(&log, 300);
     wait_until("retention has caught up", || site.segments().len() <= 6);
@@ -230,7 +228,8 @@ fn retention_trims_each_stream_at_its_own_number() {
 fn hole_that_a_repair_leaves_is_told_to_the_streams_that_had_records_in_it() {
     let mut site = TestServer::serving(&SETTINGS);
     let log = site.log();
-    let (quiet, streams) = (filled(&log, "quiet", 1), scatter(&log, 100));
+    let quiet = filled(&log, "quiet", 1);
+    let streams = scatter(&log, 100);
     site.start_with_input(&["publish", "--stream=quiet"], b"2")
         .wait()
         .ok();

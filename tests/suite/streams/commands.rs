@@ -35,7 +35,8 @@ fn stream_is_never_created_by_a_typo_and_creating_it_again_changes_nothing() {
 
 #[test]
 fn name_is_any_text_up_to_255_bytes_and_stays_text() {
-    let (mut site, longest) = (TestServer::serving(&[]), "é".repeat(127) + "x");
+    let mut site = TestServer::serving(&[]);
+    let longest = "é".repeat(127) + "x";
     for name in ["../../etc", "a b\t\"c\"\n", "\x1b[2J", "日本語", &longest] {
         site.run(&["stream", "create", name]).ok();
         site.start_with_input(&["publish", "--stream", name], b"x")
@@ -61,7 +62,8 @@ fn name_is_any_text_up_to_255_bytes_and_stays_text() {
 #[test]
 fn input_with_a_key_or_an_expectation_is_one_batch() {
     let site = TestServer::serving(&["batch.max_size=100KiB"]);
-    let (fits, too_much) = (lines("p", 1000, 150), lines("p", 2000, 150));
+    let fits = lines("p", 1000, 150);
+    let too_much = lines("p", 2000, 150);
     site.start_with_input(&["publish", "--key=k"], &too_much)
         .wait()
         .fails(1, &["TOO_LARGE", "one batch"]);

@@ -43,14 +43,16 @@ fn of_thirty_that_race_to_be_first_one_wins() {
         cluster.run(&["read", "--stream=lock"]).text(),
         format!("{0}\n{0}\n", won[0].0)
     );
-    lost.into_iter()
-        .for_each(|(_, it)| it.fails(1, &["SEQUENCE_MISMATCH", "ends with record 2"]));
+    for (_, it) in lost.into_iter() {
+        it.fails(1, &["SEQUENCE_MISMATCH", "ends with record 2"]);
+    }
 }
 
 #[test]
 fn refused_batch_takes_no_number_and_is_told_the_actual_one() {
     both_ways(&[], |log| {
-        let (room, mut publisher) = (filled(log, "room", 3), writer(log));
+        let room = filled(log, "room", 3);
+        let mut publisher = writer(log);
         for wrong in [0, 2, 4, u64::MAX] {
             let error = publisher
                 .append(&expecting(&room, wrong, "x y z"))
@@ -179,9 +181,9 @@ fn session_that_goes_on_hears_of_each_refusal_once() {
                 .stop_on_refusal(false)
                 .open()
                 .unwrap();
-            [expecting(&room, 5, "x"), batch(&room, "1")]
-                .iter()
-                .for_each(|it| _ = publisher.send_batch(it).unwrap());
+            for it in [expecting(&room, 5, "x"), batch(&room, "1")].iter() {
+                _ = publisher.send_batch(it).unwrap()
+            }
             assert_eq!(
                 publisher.flush().unwrap_err().code(),
                 ErrorCode::SequenceMismatch

@@ -28,7 +28,8 @@ fn lose<T>(
     later: impl FnOnce(&TestServer, T),
 ) {
     begin_segment(site);
-    let (first, made) = (site.segments().len() - 1, work(site));
+    let first = site.segments().len() - 1;
+    let made = work(site);
     begin_segment(site);
     let end = site.segments().len() - 1;
     later(site, made);
@@ -36,9 +37,9 @@ fn lose<T>(
     site.segments()[first..end]
         .iter()
         .for_each(|path| fs::remove_file(path).unwrap());
-    ["snapshot.1", "snapshot.2"]
-        .iter()
-        .for_each(|name| drop(fs::remove_file(site.dir.join(name))));
+    for name in ["snapshot.1", "snapshot.2"].iter() {
+        drop(fs::remove_file(site.dir.join(name)));
+    }
     assert!(
         site.run(&["repair", "--yes"])
             .text()
@@ -107,14 +108,16 @@ fn stream_that_takes_a_lost_ones_place_inherits_no_cursor_or_checkpoint() {
 
 #[test]
 fn handle_is_refused_after_a_repair_has_given_up_its_stream() {
-    let (mut site, mut lost) = (TestServer::serving(&[SMALL_SEGMENTS]), None);
+    let mut site = TestServer::serving(&[SMALL_SEGMENTS]);
+    let mut lost = None;
     let log = site.log();
     lose(
         &mut site,
         |_| filled(&log, "lost", 2),
         |_, stream| lost = Some(stream),
     );
-    let (lost, successor) = (lost.unwrap(), filled(&log, "successor", 1));
+    let lost = lost.unwrap();
+    let successor = filled(&log, "successor", 1);
     assert_refused(&log, &lost, &successor);
     let broker = Broker::start(&log, "127.0.0.1:0", &settings(&[])).unwrap();
     assert_refused(
@@ -152,9 +155,9 @@ fn snapshots_are_given_up_for_lost_keys_only_if_the_journal_can_stand_in() {
             .append(&keyed(&room, key, "first segment"))
             .unwrap()
     };
-    ["a", "b"]
-        .into_iter()
-        .for_each(|key| _ = append(&site, key));
+    for key in ["a", "b"].into_iter() {
+        _ = append(&site, key)
+    }
     let shelves = |site: &TestServer| {
         let paths = fs::read_dir(&site.dir)
             .unwrap()
@@ -168,13 +171,11 @@ fn snapshots_are_given_up_for_lost_keys_only_if_the_journal_can_stand_in() {
         shelves(&site).len() == 2
     });
     site.stop();
-    shelves(&site)
-        .iter()
-        .for_each(|path| fs::remove_file(path).unwrap());
-    let (segment, intact) = (
-        site.segments().remove(0),
-        fs::read(&site.segments()[0]).unwrap(),
-    );
+    for path in shelves(&site).iter() {
+        fs::remove_file(path).unwrap();
+    }
+    let segment = site.segments().remove(0);
+    let intact = fs::read(&site.segments()[0]).unwrap();
     fs::write(&segment, &intact[..200]).unwrap();
     ChildProcess::start(&mut site.serve_command(&settings))
         .wait()
@@ -220,17 +221,15 @@ fn lookups_are_answered_however_many_changes_wait() {
 #[test]
 fn stream_that_has_lost_its_name_never_takes_that_of_another() {
     let mut site = TestServer::serving(&[]);
-    ["PAYROLL", "lost-1"]
-        .into_iter()
-        .for_each(|name| _ = filled(&site.log(), name, 1));
+    for name in ["PAYROLL", "lost-1"].into_iter() {
+        _ = filled(&site.log(), name, 1)
+    }
     site.start_with_input(&["publish", "--stream=lost-1"], b"two\nTHREE\n")
         .wait()
         .ok();
     site.stop();
-    let (segment, mut bytes) = (
-        site.segments().remove(0),
-        fs::read(&site.segments()[0]).unwrap(),
-    );
+    let segment = site.segments().remove(0);
+    let mut bytes = fs::read(&site.segments()[0]).unwrap();
     for text in ["PAYROLL", "THREE"] {
         let at = bytes
             .windows(text.len())

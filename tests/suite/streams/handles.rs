@@ -129,7 +129,8 @@ fn batch_that_is_handed_back_keeps_the_age_of_its_handle() {
 
 #[test]
 fn promoted_follower_and_its_original_refuse_each_others_later_streams() {
-    let (original, mut copy) = (ServerWithBrokers::start(1, &[]), TestServer::new());
+    let original = ServerWithBrokers::start(1, &[]);
+    let mut copy = TestServer::new();
     let kept = filled(&original.log(), "kept", 1);
     let mut follow = copy.command(&["follow", "--brokers", &original.broker_list()]);
     follow.arg(format!(
@@ -245,7 +246,8 @@ fn publisher_that_has_not_noticed_a_restart_waits_with_a_newer_handle() {
 
 #[test]
 fn handle_stays_good_through_more_restarts_than_the_log_remembers() {
-    let (dir, settings) = (tempfile::tempdir().unwrap(), settings(&[]));
+    let dir = tempfile::tempdir().unwrap();
+    let settings = settings(&[]);
     let mut server = Sequencer::start(&dir, &settings).unwrap();
     let log = Log::attach(&dir).unwrap();
     let room = log.create_stream("room", Visibility::Public).unwrap();

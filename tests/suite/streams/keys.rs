@@ -162,7 +162,8 @@ fn keys_outlive_crashes_and_retention() {
 #[test]
 fn expired_key_is_new_again_and_every_replay_agrees() {
     let mut site = TestServer::serving(&["keys.ttl=300ms"]);
-    let (log, room) = (site.log(), filled(&site.log(), "room", 0));
+    let log = site.log();
+    let room = filled(&site.log(), "room", 0);
     writer(&log).append(&keyed(&room, "k", "old")).unwrap();
     wait_until("it has expired", || counter(&log, "keys") == 0);
     assert_eq!(
@@ -192,11 +193,11 @@ fn batch_number_that_is_old_next_ahead_or_beyond_the_window_has_its_own_answer()
     let cluster = ServerWithBrokers::start(1, &[]);
     let (mut peer, _) = RawWireClient::opened(&cluster.addresses[0], Order::Strict, "c");
     let mut answer = |numbers: &[u64]| {
-        numbers.iter().for_each(|&it| {
+        for &it in numbers.iter() {
             peer.socket
                 .write_all(&peer.batch(it, it.to_string().as_bytes()))
                 .unwrap()
-        });
+        }
         let mut verdicts: Vec<_> = numbers.iter().map(|_| peer.verdict()).collect();
         verdicts.sort_by_key(|verdict| verdict.encode());
         verdicts

@@ -20,7 +20,8 @@ struct PrivateStreamFixture {
 impl PrivateStreamFixture {
     fn open(settings: &[&str]) -> Self {
         let cluster = ServerWithBrokers::start(1, settings);
-        let (log, plain) = (cluster.site.log(), TokenKind::default());
+        let log = cluster.site.log();
+        let plain = TokenKind::default();
         let tokens = [("alice", plain), ("bob", plain), ("root", plain.admin())]
             .map(|(name, kind)| (name, log.create_token(name, kind).unwrap()));
         log.create_stream("staff", Visibility::Private).unwrap();
@@ -51,13 +52,15 @@ impl PrivateStreamFixture {
 #[test]
 fn only_members_write_or_read_also_through_all_and_cursors() {
     let office = PrivateStreamFixture::open(&[]);
-    [
+    for (stream, text) in [
         ("default", "open"),
         ("staff", "secret"),
         ("default", "again"),
     ]
     .iter()
-    .for_each(|(stream, text)| office.say("alice", stream, text));
+    {
+        office.say("alice", stream, text);
+    }
     assert_eq!(
         office.start("alice", "read --all").wait().text(),
         "open\nsecret\nagain\n"
@@ -123,7 +126,8 @@ fn only_members_write_or_read_also_through_all_and_cursors() {
 fn knowing_a_streams_number_gives_no_way_in() {
     let office = PrivateStreamFixture::open(&[]);
     office.say("alice", "staff", "secret");
-    let (address, staff) = (&office.cluster.addresses[0], StreamId(1));
+    let address = &office.cluster.addresses[0];
+    let staff = StreamId(1);
     let (mut peer, _) = RawWireClient::opened(address, Order::Unordered, "");
     peer.socket
         .write_all(&peer.batch_to(staff, 1, b"forged"))
@@ -251,17 +255,16 @@ fn revocation_stops_a_publisher_and_a_reader_that_leaps_over_it() {
 fn members_outlive_a_crash_and_count_with_no_server() {
     let mut site = TestServer::serving(&[]);
     site.publish(b"who am I");
-    let (log, me) = (
-        site.log(),
-        site.log()
-            .reader()
-            .open()
-            .unwrap()
-            .next()
-            .unwrap()
-            .unwrap()
-            .actor,
-    );
+    let log = site.log();
+    let me = site
+        .log()
+        .reader()
+        .open()
+        .unwrap()
+        .next()
+        .unwrap()
+        .unwrap()
+        .actor;
     for stream in log
         .create_streams(["kept", "left"], Visibility::Private)
         .unwrap()

@@ -15,7 +15,8 @@ use crate::support::{NO_JOURNAL, counter, numbers, seed, wait_until};
 
 /// What each of some threads gets, which start together.
 fn racing<T: Send>(count: usize, racer: impl Fn(usize, &Barrier) -> T + Sync) -> Vec<T> {
-    let (start, racer) = (&Barrier::new(count), &racer);
+    let start = &Barrier::new(count);
+    let racer = &racer;
     thread::scope(|scope| {
         let threads: Vec<_> = (0..count)
             .map(|index| scope.spawn(move || racer(index, start)))
@@ -79,10 +80,8 @@ fn hundred_writers_that_each_send_twice_get_exactly_1_to_100() {
     both_ways(&["region.size=64MiB", "region.lanes=104"], |log| {
         let room = filled(log, "room", 0);
         let firsts = racing(100, |index, start| {
-            let (mut publisher, batch) = (
-                writer(log),
-                keyed(&room, &format!("key {index}"), &index.to_string()),
-            );
+            let mut publisher = writer(log);
+            let batch = keyed(&room, &format!("key {index}"), &index.to_string());
             start.wait();
             let [first, second] = [(); 2].map(|()| publisher.append(&batch).unwrap());
             assert_eq!(
@@ -129,8 +128,10 @@ fn writers_that_race_with_one_key_get_one_number_and_leave_no_hole() {
 
 #[test]
 fn crashes_between_numbering_and_the_disk_leave_no_hole_and_no_double() {
-    let (mut site, mut random) = (TestServer::serving(&[]), fastrand::Rng::with_seed(seed()));
-    let (log, mut next) = (site.log(), 1);
+    let mut site = TestServer::serving(&[]);
+    let mut random = fastrand::Rng::with_seed(seed());
+    let log = site.log();
+    let mut next = 1;
     let room = filled(&log, "room", 0);
     for round in 0..6 {
         // It starts again from before anything that the last round may have lost.
@@ -234,9 +235,9 @@ fn one_session_writes_to_many_streams_and_hears_both_numbers() {
                     .open()
                     .unwrap();
                 for round in ["1 2", "3 4"] {
-                    streams.iter().for_each(|stream| {
+                    for stream in streams.iter() {
                         _ = publisher.send_batch(&batch(stream, round)).unwrap()
-                    });
+                    }
                 }
                 assert_eq!(publisher.close().unwrap().first_seq, None);
                 let mut records = log.reader().all().open().unwrap().map(Result::unwrap);
@@ -283,7 +284,8 @@ fn receipt_has_its_numbers_even_if_only_a_resend_was_answered() {
         },
         seed(),
     );
-    let (direct, mut connected) = (cluster.log(), None);
+    let direct = cluster.log();
+    let mut connected = None;
     let room = filled(&direct, "room", 0);
     wait_until("a session opens", || {
         connected = Log::connect(&proxy.address)
@@ -291,7 +293,8 @@ fn receipt_has_its_numbers_even_if_only_a_resend_was_answered() {
             .ok();
         connected.is_some()
     });
-    let (mut publisher, mut last) = (connected.unwrap(), 0);
+    let mut publisher = connected.unwrap();
+    let mut last = 0;
     wait_until("answers have been lost", || {
         last += 1;
         match publisher.append(&keyed(&room, &last.to_string(), &last.to_string())) {

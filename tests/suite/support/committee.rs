@@ -23,10 +23,8 @@ pub struct CommitteeProcesses {
 impl CommitteeProcesses {
     /// One whose members have yet to be started.
     pub fn new(changes: &[&str]) -> Self {
-        let (sites, addresses) = (
-            [(); 3].map(|()| TestServer::new()),
-            [(); 3].map(|()| private_address()),
-        );
+        let sites = [(); 3].map(|()| TestServer::new());
+        let addresses = [(); 3].map(|()| private_address());
         let members = NAMES
             .iter()
             .zip(&addresses)
@@ -130,9 +128,9 @@ impl CommitteeProcesses {
         let running: Vec<_> = (0..3)
             .filter(|&it| self.members[it].server.is_some())
             .collect();
-        running
-            .iter()
-            .for_each(|&member| self.await_line(member, "serving"));
+        for &member in running.iter() {
+            self.await_line(member, "serving");
+        }
         let status = self.await_status("every member has caught up", |status| {
             let is_in = |&it: &usize| {
                 ["active", "standby"]
@@ -187,11 +185,9 @@ impl CommitteeProcesses {
 pub fn entries(site: &TestServer) -> Vec<(u64, EntryWords, Vec<u8>)> {
     let disk: std::sync::Arc<dyn Disk> = std::sync::Arc::new(Directory::open(&site.dir).unwrap());
     let journal = Journal::open(&disk).unwrap().unwrap();
-    let (mut cursor, end, mut entries) = (
-        journal.seek(|_| false).unwrap(),
-        journal.tail(0).unwrap().end,
-        Vec::new(),
-    );
+    let mut cursor = journal.seek(|_| false).unwrap();
+    let end = journal.tail(0).unwrap().end;
+    let mut entries = Vec::new();
     while cursor.position() != end {
         cursor.advance().unwrap();
         entries.push((

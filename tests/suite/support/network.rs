@@ -18,7 +18,7 @@ macro_rules! on_both_backends {
         mod $test {
             #[test]
             fn uring() {
-                match embarcadero_io::sockets::SocketRing::new(1).is_ok() {
+                match embarcadero_io::socket_ring::SocketRing::new(1).is_ok() {
                     true => super::$test("io.backend=uring"),
                     false => eprintln!("skipped: io_uring is not to be had here"),
                 }
@@ -55,10 +55,8 @@ pub struct ServerWithBrokers {
 impl ServerWithBrokers {
     /// The brokers take their settings from the server.
     pub fn start(brokers: usize, settings: &[&str]) -> Self {
-        let (site, addresses) = (
-            TestServer::serving(settings),
-            (0..brokers).map(|_| private_address()).collect(),
-        );
+        let site = TestServer::serving(settings);
+        let addresses = (0..brokers).map(|_| private_address()).collect();
         let mut cluster = Self {
             site,
             brokers: Vec::new(),
@@ -267,7 +265,8 @@ impl RawWireClient {
     pub fn batch_to(&self, stream: StreamId, number: u64, record: &[u8]) -> Vec<u8> {
         let mut payload = Vec::new();
         records::append(&mut payload, record);
-        let (client_seq, crc) = (ClientSeq(number), crc32c_append(self.seed, &payload));
+        let client_seq = ClientSeq(number);
+        let crc = crc32c_append(self.seed, &payload);
         encoded(ClientFrame::Batch {
             client_seq,
             flags: 0,

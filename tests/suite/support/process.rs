@@ -173,10 +173,8 @@ pub struct TestServer {
 
 impl TestServer {
     pub fn new() -> Self {
-        let (scratch, memory) = (
-            TempDir::new().unwrap(),
-            TempDir::new_in("/dev/shm").unwrap(),
-        );
+        let scratch = TempDir::new().unwrap();
+        let memory = TempDir::new_in("/dev/shm").unwrap();
         Self {
             server: None,
             dir: scratch.path().join("log"),
@@ -240,9 +238,9 @@ impl TestServer {
     /// Kills the server, and takes its region away as a reboot would.
     pub fn lose_region(&mut self) {
         self.server = None;
-        fs::read_dir(&self.memory)
-            .unwrap()
-            .for_each(|it| fs::remove_file(it.unwrap().path()).unwrap());
+        for it in fs::read_dir(&self.memory).unwrap() {
+            fs::remove_file(it.unwrap().path()).unwrap();
+        }
     }
 
     /// Makes the directory look as it does after a remount under another device number, which takes root.

@@ -39,15 +39,14 @@ pub struct FaultyProxy {
 
 impl FaultyProxy {
     pub fn start(target: &str, weather: ProxyFaultRates, seed: u64) -> Self {
-        let (listener, tally) = (
-            TcpListener::bind("127.0.0.1:0").unwrap(),
-            Arc::<ProxyCounters>::default(),
-        );
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let tally = Arc::<ProxyCounters>::default();
         let proxy = Self {
             address: listener.local_addr().unwrap().to_string(),
             counters: tally.clone(),
         };
-        let (target, mut random) = (target.to_owned(), Rng::with_seed(seed));
+        let target = target.to_owned();
+        let mut random = Rng::with_seed(seed);
         thread::spawn(move || {
             for near in listener
                 .incoming()
@@ -57,11 +56,14 @@ impl FaultyProxy {
                 let Ok(far) = TcpStream::connect(&target) else {
                     continue;
                 };
-                let (near, far) = (Arc::new(near), Arc::new(far));
+                let near = Arc::new(near);
+                let far = Arc::new(far);
                 tally.clients.lock().unwrap().push(Arc::downgrade(&near));
                 for (from, to, is_answer) in [(&near, &far, false), (&far, &near, true)] {
-                    let (from, to) = (from.clone(), to.clone());
-                    let (tally, random) = (tally.clone(), random.fork());
+                    let from = from.clone();
+                    let to = to.clone();
+                    let tally = tally.clone();
+                    let random = random.fork();
                     thread::spawn(move || relay(&from, &to, is_answer, weather, &tally, random));
                 }
             }
@@ -123,7 +125,7 @@ fn relay(
             break;
         }
     }
-    [from, to]
-        .iter()
-        .for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
+    for socket in [from, to].iter() {
+        drop(socket.shutdown(Shutdown::Both));
+    }
 }

@@ -170,7 +170,8 @@ impl<B> Outbox<B> {
 
     /// A session has been opened. What is retained becomes its first batches.
     pub fn on_opened(&mut self, session: SessionId) {
-        (self.session, self.base) = (Some(session), self.first - 1);
+        self.session = Some(session);
+        self.base = self.first - 1;
         self.send_all_again();
     }
 

@@ -31,13 +31,11 @@ impl<B> Outbox<B> {
         self.next_due = None;
         // Returned batches go before their turn only so that a deadline can end the wait for it. There is
         // no call for that while the first is in a connection.
-        let (is_moving, mut resend_returned) = (
-            matches!(
-                first,
-                Some(State::Sent(SendGuarantee::InConnection) | State::Returned)
-            ),
-            false,
+        let is_moving = matches!(
+            first,
+            Some(State::Sent(SendGuarantee::InConnection) | State::Returned)
         );
+        let mut resend_returned = false;
         for id in self.ids() {
             let Slot { state, due, .. } = self.slots[(id - self.first) as usize];
             match state {

@@ -139,7 +139,8 @@ impl Account {
             .tickets
             .pop_front_if(|(id, _)| *id == batch)
             .inspect(|(_, ticket)| _ = ticket.set(claimed));
-        let (setbacks, is_untold) = (&mut self.setbacks, u64::from(ticket.is_none()));
+        let setbacks = &mut self.setbacks;
+        let is_untold = u64::from(ticket.is_none());
         match outcome {
             Outcome::Committed { at, deduplicated } => {
                 let entry = at
@@ -168,8 +169,8 @@ impl Account {
                 }
             }
             Outcome::Refused => {
-                (totals.refused, setbacks.refused) =
-                    (totals.refused + 1, setbacks.refused + is_untold);
+                totals.refused += 1;
+                setbacks.refused += is_untold;
                 setbacks.last_refusal = refusal.filter(|_| is_untold > 0).or(setbacks.last_refusal);
             }
             Outcome::Lost => {
@@ -202,7 +203,8 @@ impl Account {
     /// Takes the commits after the entry `survivor` out of the totals.
     pub fn revoke(&mut self, survivor: u64) {
         let totals = &mut self.totals;
-        let (mut has_later_survivor, mut has_dropped_survivor) = (false, false);
+        let mut has_later_survivor = false;
+        let mut has_dropped_survivor = false;
         for commit in self.provisional.drain(..).rev() {
             if commit.entry <= survivor {
                 has_later_survivor = true;

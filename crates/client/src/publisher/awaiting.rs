@@ -22,7 +22,8 @@ impl Publisher {
 
     /// Like [`flush`](Self::flush).
     pub async fn flush_async(&mut self) -> Result<Totals> {
-        let (newest, ack) = (self.with_or_default(|core| core.newest()), self.session.ack);
+        let newest = self.with_or_default(|core| core.newest());
+        let ack = self.session.ack;
         let flushed = self.until(|core| try_flush(core, newest, ack)).await?;
         self.review(flushed)
     }

@@ -190,10 +190,8 @@ impl PublisherBuilder {
     /// The publisher without its thread, for the simulator.
     #[doc(hidden)]
     pub fn build_core(self) -> Result<(PublisherCore, Ack)> {
-        let (origin, stops) = (
-            self.origin()?,
-            self.stops.unwrap_or(self.order == Order::Strict),
-        );
+        let origin = self.origin()?;
+        let stops = self.stops.unwrap_or(self.order == Order::Strict);
         if stops && !matches!(self.order, Order::Gapped | Order::Strict) {
             return Err(Error::invalid(
                 "only in Orders 4 and 5 can a session stop on a refusal",
@@ -229,7 +227,8 @@ impl PublisherBuilder {
             ..
         } = self;
         let window = window.clamp(1, policy.max_window.into()) as u16;
-        let (is_named, resend_after) = (client.is_some(), policy.resend_after);
+        let is_named = client.is_some();
+        let resend_after = policy.resend_after;
         let outbox = Outbox::new(OutboxConfig {
             order,
             stops_on_refusal: stops,

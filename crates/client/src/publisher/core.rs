@@ -139,7 +139,8 @@ impl PublisherCore {
         if !self.filling.takes(record) {
             return self.try_send_after_filling(record);
         }
-        let (id, now) = (self.run.outbox.next_id(), self.now());
+        let id = self.run.outbox.next_id();
+        let now = self.now();
         if !self.filling.add(record, now)
             && (self.run.outbox.is_empty() || self.link.has_news(self.run.charter.durable))
         {
@@ -401,7 +402,8 @@ impl PublisherCore {
     pub fn check_health(&mut self) {
         self.advance();
         if self.failure.is_none() {
-            let (now, is_waiting) = (self.now(), self.is_busy() || self.lacks_room);
+            let now = self.now();
+            let is_waiting = self.is_busy() || self.lacks_room;
             match self.link.check_health(&mut self.run, is_waiting, now) {
                 Ok(false) => {}
                 Ok(true) => self.advance_at(now),
@@ -415,7 +417,8 @@ impl PublisherCore {
         self.run.outbox.abandon(outcome);
         self.run.settle(&mut *self.link);
         if self.is_filling() {
-            let (id, batch) = (self.run.outbox.next_id(), self.filling.take());
+            let id = self.run.outbox.next_id();
+            let batch = self.filling.take();
             self.run
                 .report(id, batch.records, None, Outcome::Invalidated);
             self.run.account.uncommitted.push(batch);

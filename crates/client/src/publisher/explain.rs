@@ -23,19 +23,21 @@ pub fn lost(count: u64) -> Error {
 
 /// Why a session has ended, after its batch `last`. It `is_broken` if it has lost outcomes.
 pub fn ending(cause: Refusal, BatchId(last): BatchId, is_broken: bool) -> Error {
-    let error = match is_broken {
-        true => Error::new(
+    let error = if is_broken {
+        Error::new(
             ErrorCode::SessionInvalidated,
             "batches that were acknowledged as ordered have been lost with the region",
         )
         .with_help(
             "go on after the last batch committed, in a new session; `durable` prevents this",
-        ),
-        false => refusal(cause),
+        )
+    } else {
+        refusal(cause)
     };
-    let error = match cause.is_from_stream_rules() && !is_broken {
-        true => error.with_consequence("the session stops at a refusal"),
-        false => error,
+    let error = if cause.is_from_stream_rules() && !is_broken {
+        error.with_consequence("the session stops at a refusal")
+    } else {
+        error
     };
     let number = error.number().unwrap_or(last);
     match last {

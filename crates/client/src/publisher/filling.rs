@@ -117,7 +117,9 @@ impl Filling {
         if self.records >= 16 {
             self.flooded = self.flooded.saturating_add(self.records);
         }
-        (self.size, self.records, self.unwatched) = (0, 0, 0);
+        self.size = 0;
+        self.records = 0;
+        self.unwatched = 0;
     }
 
     pub fn take(&mut self) -> Batch {
@@ -134,7 +136,8 @@ impl Filling {
     /// Two copies of a fixed size, which may overlap, take less time than a call of `memcpy`.
     #[inline(always)]
     fn push_short(&mut self, record: &[u8]) -> bool {
-        let (size, len) = (self.size, record.len());
+        let size = self.size;
+        let len = record.len();
         let room = self
             .buffer
             .get_mut(size..)
@@ -148,7 +151,9 @@ impl Filling {
             8..16 => copy_ends::<8>(room, record),
             _ => return false,
         }
-        (*prefix, self.size, self.records) = (len as u8, size + 1 + len, self.records + 1);
+        *prefix = len as u8;
+        self.size = size + 1 + len;
+        self.records += 1;
         true
     }
 
@@ -156,14 +161,13 @@ impl Filling {
         if !self.takes(record) {
             return false;
         }
-        let (prefix, room) = (
-            LengthPrefix::new(record.len() as u32),
-            &mut self.buffer[self.size..],
-        );
+        let prefix = LengthPrefix::new(record.len() as u32);
+        let room = &mut self.buffer[self.size..];
         room[..MAX_PREFIX].copy_from_slice(&prefix.padded());
         let at = prefix.as_bytes().len();
         room[at..][..record.len()].copy_from_slice(record);
-        (self.size, self.records) = (self.size + at + record.len(), self.records + 1);
+        self.size = self.size + at + record.len();
+        self.records += 1;
         true
     }
 }
@@ -183,7 +187,8 @@ mod tests {
 
     #[test]
     fn records_of_every_length_are_framed_as_a_batch_frames_them() {
-        let (mut filling, mut expected) = (Filling::new(64 << 10), Batch::new());
+        let mut filling = Filling::new(64 << 10);
+        let mut expected = Batch::new();
         for len in 0..300 {
             let record: Vec<_> = (0..len).map(|at| (len + 7 * at) as u8).collect();
             _ = filling.gather(&record) || filling.add(&record, MonotonicTime(0));
@@ -194,7 +199,8 @@ mod tests {
 
     #[test]
     fn only_a_sustained_flood_goes_round_the_lock_and_a_pause_ends_it() {
-        let (mut filling, mut now) = (Filling::new(64 << 10), MonotonicTime(0));
+        let mut filling = Filling::new(64 << 10);
+        let mut now = MonotonicTime(0);
         let mut burst = |pause_in_microseconds| {
             now = now + Duration::from_micros(pause_in_microseconds);
             (0..100).for_each(|_| _ = filling.gather(b"tick") || filling.add(b"tick", now));

@@ -19,8 +19,10 @@ pub struct Inbox {
 
 impl Inbox {
     pub fn new(region: &Region) -> Self {
-        let (seat, journal) = (region.active_slot(), region.policy().has_journal);
-        let (notices, head) = (seat.notices(), seat.notices().head());
+        let seat = region.active_slot();
+        let journal = region.policy().has_journal;
+        let notices = seat.notices();
+        let head = seat.notices().head();
         Self {
             seat,
             journal,

@@ -102,7 +102,8 @@ impl ShmTransport {
             lane,
             tags: vec![Tag::Close; slots].into(),
         };
-        (self.ports, self.port) = (lanes.into_iter().map(port).collect(), 0);
+        self.ports = lanes.into_iter().map(port).collect();
+        self.port = 0;
         self.inbox = Some(Inbox::new(region));
     }
 
@@ -148,11 +149,9 @@ impl ShmTransport {
         now: MonotonicTime,
     ) -> Option<()> {
         let (Resend::Batch(id) | Resend::CannotRetry(id)) = errand;
-        let (session, client_seq, heading) = (
-            run.outbox.session()?,
-            run.outbox.client_seq(id),
-            run.heading(),
-        );
+        let session = run.outbox.session()?;
+        let client_seq = run.outbox.client_seq(id);
+        let heading = run.heading();
         let handover = if errand == Resend::CannotRetry(id) {
             self.reserve_anywhere(0).then_some(())?;
             self.ports[self.port].push(
@@ -171,10 +170,8 @@ impl ShmTransport {
                 .lane
                 .payload()
                 .copy_from_slice(body.payload());
-            let (request, copies) = (
-                request(body, session, client_seq, heading(body)),
-                body.copies,
-            );
+            let request = request(body, session, client_seq, heading(body));
+            let copies = body.copies;
             body.copies += 1;
             self.lodge(id, request, run.fate(id, copies), now)
                 .map_or(SendGuarantee::Uncertain, |_| SendGuarantee::InLane)
@@ -251,10 +248,8 @@ impl ShmTransport {
         self.verdicts
             .sort_unstable_by_key(|(verdict, ..)| verdict.global_seq);
         for (raw, tag, extra) in self.verdicts.drain(..) {
-            let (entry, verdict) = (
-                GlobalSeq(raw.global_seq),
-                Verdict::of(raw).with_original(|| extra),
-            );
+            let entry = GlobalSeq(raw.global_seq);
+            let verdict = Verdict::of(raw).with_original(|| extra);
             match (tag, verdict) {
                 (Tag::Batch(id), _) => {
                     if !matches!(
@@ -318,9 +313,10 @@ impl Transport for ShmTransport {
     /// Reads only lines that change when there may be some.
     #[inline]
     fn has_news(&self, durable: bool) -> bool {
-        match durable {
-            true => self.inbox.as_ref().is_some_and(Inbox::has_become_durable),
-            false => self.ports.iter().any(|port| port.lane.has_unread_verdict()),
+        if durable {
+            self.inbox.as_ref().is_some_and(Inbox::has_become_durable)
+        } else {
+            self.ports.iter().any(|port| port.lane.has_unread_verdict())
         }
     }
 
@@ -354,14 +350,12 @@ impl Transport for ShmTransport {
 
     fn reserve(&mut self, _: &SessionState, size: usize, wrapping: &BatchOptions) -> bool {
         let shape = Shape::new(self.origin.as_bytes().len(), size, wrapping);
-        (self.port, self.reserved) = (
-            if self.port + 1 < self.ports.len() {
-                self.port + 1
-            } else {
-                0
-            },
-            shape,
-        );
+        self.port = if self.port + 1 < self.ports.len() {
+            self.port + 1
+        } else {
+            0
+        };
+        self.reserved = shape;
         let reserved =
             self.reserve_anywhere(shape.framed().end + AppendConditions::encoded_len(shape.flags));
         if reserved {
@@ -380,9 +374,12 @@ impl Transport for ShmTransport {
     }
 
     fn send(&mut self, run: &mut SessionState, cargo: Cargo, now: MonotonicTime) -> BatchId {
-        let (id, port, shape) = (run.outbox.next_id(), self.port, self.reserved);
+        let id = run.outbox.next_id();
+        let port = self.port;
+        let shape = self.reserved;
         let payload = self.ports[port].lane.payload();
-        let (len, framed) = (payload.len(), shape.framed());
+        let len = payload.len();
+        let framed = shape.framed();
         let mut crc = stream_and_append(0, &mut payload[..framed.end], cargo.tail);
         if framed.end < len {
             AppendConditions::write_fingerprint(shape.flags, &mut payload[framed.start..]);

@@ -110,7 +110,8 @@ impl Body {
 
     /// A broker is given a copy, or word that there will be none, and owes an answer.
     pub fn hand_to(&mut self, broker: usize) {
-        (self.carriers, self.unanswered) = (self.carriers | 1 << broker, self.unanswered + 1);
+        self.carriers |= 1 << broker;
+        self.unanswered += 1;
     }
 
     /// Its bytes, once they are its own.

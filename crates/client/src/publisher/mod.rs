@@ -135,7 +135,8 @@ impl Publisher {
 
     #[inline(never)]
     fn send_locked(&mut self, record: &[u8]) -> Result<BatchId> {
-        let (is_alone, tender) = (self.is_alone(), &self.tender);
+        let is_alone = self.is_alone();
+        let tender = &self.tender;
         block_on(tender, &mut self.idler, || {
             tender.try_send(record, is_alone)
         })
@@ -307,10 +308,8 @@ impl Publisher {
 
     fn review(&mut self, (totals, setbacks): (Totals, Setbacks)) -> Result<Totals> {
         let before = std::mem::replace(&mut self.flushed, setbacks);
-        let (lost, unknown) = (
-            setbacks.lost - before.lost,
-            setbacks.unknown - before.unknown,
-        );
+        let lost = setbacks.lost - before.lost;
+        let unknown = setbacks.unknown - before.unknown;
         match setbacks
             .last_refusal
             .filter(|_| setbacks.refused > before.refused)

@@ -52,7 +52,8 @@ impl Appending {
             .try_send_batch(batch)
             .map_err(|error| stopped_earlier(core).unwrap_or(error));
         let Some(id) = sent? else { return Ok(None) };
-        let (run, ticket) = (&mut core.run, Ticket::default());
+        let run = &mut core.run;
+        let ticket = Ticket::default();
         run.account.tickets.push_back((id, ticket.clone()));
         let stream = batch
             .stream
@@ -212,18 +213,18 @@ impl Publisher {
     #[doc(hidden)]
     pub fn stream_seq_range(&self) -> (Option<StreamSeq>, Option<StreamSeq>) {
         let state = self.tender.lock();
-        let (run, log) = (&state.core.run, state.core.log.clone());
-        let (session, stream, opened, placed) = (
-            run.latest,
-            run.stream(),
-            run.opened_at,
-            run.account.last_placed,
-        );
+        let run = &state.core.run;
+        let log = state.core.log.clone();
+        let session = run.latest;
+        let stream = run.stream();
+        let opened = run.opened_at;
+        let placed = run.account.last_placed;
         let bounds = run.account.bounds;
         // The scans know only the latest session, and an earlier one may have expired.
         let is_only_session = run.account.first_session == Some(session);
         drop(state);
-        let (mut first, mut last) = (bounds.first(), bounds.last());
+        let mut first = bounds.first();
+        let mut last = bounds.last();
         if bounds.is_first_in_doubt && is_only_session {
             let _ = scan(&log, stream, opened, |batch| {
                 first = (batch.session == session).then_some(batch.stream_seq);

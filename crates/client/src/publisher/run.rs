@@ -82,10 +82,8 @@ impl SessionState {
     /// The stream and the flags of a batch's next copy.
     #[inline]
     pub fn heading(&self) -> impl Fn(&Body) -> (StreamId, u8) + use<> {
-        let (own, stops) = (
-            self.stream(),
-            u8::from(self.charter.stops) * BatchHeader::STOP_ON_REFUSAL,
-        );
+        let own = self.stream();
+        let stops = u8::from(self.charter.stops) * BatchHeader::STOP_ON_REFUSAL;
         move |body| {
             (
                 body.stream.unwrap_or(own),
@@ -104,7 +102,9 @@ impl SessionState {
     }
 
     pub fn opened(&mut self, session: SessionId, entry: GlobalSeq, previous: ClientSeq) {
-        (self.latest, self.opened_at, self.charter.checkpoint) = (session, entry.0, None);
+        self.latest = session;
+        self.opened_at = entry.0;
+        self.charter.checkpoint = None;
         self.previous.get_or_insert(previous);
         self.outbox.on_opened(session);
     }
@@ -142,15 +142,13 @@ impl SessionState {
         } else {
             None
         };
-        let (report, client_seq) = (
-            Report {
-                batch,
-                records,
-                outcome,
-                refusal,
-            },
-            self.outbox.client_seq(batch),
-        );
+        let report = Report {
+            batch,
+            records,
+            outcome,
+            refusal,
+        };
+        let client_seq = self.outbox.client_seq(batch);
         let is_for_own_stream = stream.is_none_or(|stream| stream == self.stream());
         self.account.enter(
             Claimed {

@@ -47,9 +47,10 @@ impl State {
         self.lingered |= lingers;
         if self.nap > LINGER && (lingers || self.nap > LONG_NAP && self.core.is_busy()) {
             self.nap = LINGER;
-            match self.is_watching {
-                true => self.core.link.vigil().wake(),
-                false => self.end_nap(),
+            if self.is_watching {
+                self.core.link.vigil().wake()
+            } else {
+                self.end_nap()
             }
         }
     }
@@ -107,13 +108,12 @@ impl Tender {
                 false => SLEEP,
             };
             let nap = state.nap;
-            state = match state.tasks.is_empty() {
-                true => {
-                    drop(state);
-                    thread::park_timeout(nap);
-                    self.lock()
-                }
-                false => self.watch(state, &mut idler),
+            state = if state.tasks.is_empty() {
+                drop(state);
+                thread::park_timeout(nap);
+                self.lock()
+            } else {
+                self.watch(state, &mut idler)
             };
         }
     }
@@ -124,11 +124,9 @@ impl Tender {
         mut state: BiasedMutexGuard<'a, State>,
         idler: &mut IdleStrategy,
     ) -> BiasedMutexGuard<'a, State> {
-        let (vigil, nap, stamp) = (
-            state.core.link.vigil(),
-            state.nap.min(LONG_NAP),
-            state.stamp,
-        );
+        let vigil = state.core.link.vigil();
+        let nap = state.nap.min(LONG_NAP);
+        let stamp = state.stamp;
         state.is_watching = true;
         drop(state);
         vigil.wait(idler, nap, || {

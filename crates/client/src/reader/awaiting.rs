@@ -44,7 +44,8 @@ impl Drop for Recall {
 
 /// Waits for a record, and takes those that follow it at once too.
 fn fetch(source: &mut dyn ReaderSource, is_recalled: &AtomicBool) -> Proceeds {
-    let (mut records, mut bytes) = (VecDeque::new(), 0);
+    let mut records = VecDeque::new();
+    let mut bytes = 0;
     while bytes < HAUL && !source.is_at_end() && !is_recalled.load(Relaxed) {
         match source.next_within(if records.is_empty() {
             HEALTH_CHECK_INTERVAL
@@ -120,10 +121,8 @@ impl Reader {
             .helper
             .take()
             .map_or_else(|| BlockingPool::start("emb-reader", 1), Ok)?;
-        let (mut source, recall) = (
-            self.source.take().expect("it is not on loan"),
-            Recall::default(),
-        );
+        let mut source = self.source.take().expect("it is not on loan");
+        let recall = Recall::default();
         let is_recalled = recall.0.clone();
         let task = self.helper.insert(helper).run(move || {
             let proceeds = work(&mut *source, &is_recalled);
@@ -155,7 +154,8 @@ impl Reader {
     }
 
     fn take_back(&mut self, (source, proceeds): (Box<dyn ReaderSource>, Proceeds)) -> Result<()> {
-        (self.source, self.loan) = (Some(source), None);
+        self.source = Some(source);
+        self.loan = None;
         match proceeds {
             Proceeds::Records(mut records) => {
                 self.failed |= records

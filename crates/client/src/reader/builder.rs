@@ -42,7 +42,9 @@ pub struct ReaderBuilder {
 
 impl ReaderBuilder {
     pub(crate) fn new(log: &Log) -> Self {
-        let (log, start, timeout) = (log.clone(), ReadStart::FirstKept, DEFAULT_TIMEOUT);
+        let log = log.clone();
+        let start = ReadStart::FirstKept;
+        let timeout = DEFAULT_TIMEOUT;
         Self {
             log,
             scope: ReadScope::DEFAULT,

@@ -120,8 +120,9 @@ impl LocalSource {
                 survivor,
                 is_exact,
             }) => {
-                next.iter()
-                    .for_each(|region| self.watch.switch_region(region));
+                for region in next.iter() {
+                    self.watch.switch_region(region);
+                }
                 let certain = if is_exact {
                     survivor
                 } else {
@@ -196,9 +197,12 @@ impl ReaderSource for LocalSource {
                 idler, walk, watch, ..
             } = self;
             let is_impatient = since.elapsed() > INITIAL_SYNC_WAIT || !watch.is_served();
-            let placed = || match is_impatient || walk.cursor.refresh() >= ordered {
-                true => walk.place().map(|placed| placed.then_some(())).transpose(),
-                false => None,
+            let placed = || {
+                if is_impatient || walk.cursor.refresh() >= ordered {
+                    walk.place().map(|placed| placed.then_some(())).transpose()
+                } else {
+                    None
+                }
             };
             if let Some(placed) = watch
                 .wait_handle()

@@ -144,21 +144,17 @@ impl Reader {
         let start = saved.map_or(start, |position| {
             ReadStart::Record(StreamSeq(position.0 + 1))
         });
-        let (end, durable) = (
-            if follow { NO_END } else { 0 },
-            level != Some(Level::Ordered),
-        );
-        let (query, needs_journal) = (
-            ReadQuery {
-                scope,
-                start,
-                end,
-                durable,
-                reliable,
-                events,
-            },
-            level == Some(Level::Durable),
-        );
+        let end = if follow { NO_END } else { 0 };
+        let durable = level != Some(Level::Ordered);
+        let query = ReadQuery {
+            scope,
+            start,
+            end,
+            durable,
+            reliable,
+            events,
+        };
+        let needs_journal = level == Some(Level::Durable);
         let mut source: Box<dyn ReaderSource> = match &log.0 {
             LogBackend::Local(local) => Box::new(LocalSource::new(
                 local,
@@ -174,9 +170,9 @@ impl Reader {
                 Box::new(RemoteSource::new(remote, query, address, timeout)?)
             }
         };
-        line_end
-            .into_iter()
-            .for_each(|end| source.join_into(DelimitedRecords::new(end)));
+        for end in line_end.into_iter() {
+            source.join_into(DelimitedRecords::new(end));
+        }
         let (loan, helper, records, failed) = Default::default();
         Ok(Self {
             source: Some(source),

@@ -157,7 +157,8 @@ impl RemoteSource {
 
     /// The frame of the next item, if it has come. With `only_place` it stops once the start is known.
     fn find(&mut self, only_place: bool) -> Result<Option<Range<usize>>> {
-        let (now, mut has_looked) = (self.now(), false);
+        let now = self.now();
+        let mut has_looked = false;
         while !(self.is_at_end || only_place && self.is_placed) {
             match self
                 .line
@@ -226,7 +227,9 @@ impl RemoteSource {
                 rests_on,
                 next_record,
             } => {
-                (self.query.start, self.query.end, self.is_placed) = (restart, end, true);
+                self.query.start = restart;
+                self.query.end = end;
+                self.is_placed = true;
                 self.rests_on = self.rests_on.max(rests_on);
                 self.passed = next_record.checked_sub(1).map(StreamSeq).or(self.passed);
                 // As an end, zero would ask the next broker for more.
@@ -302,10 +305,8 @@ impl RemoteSource {
                 last,
                 client,
             } => {
-                let (client, kind) = (
-                    Some(client).filter(|name| !name.is_empty()),
-                    EventKind::decode(kind, first, last)?,
-                );
+                let client = Some(client).filter(|name| !name.is_empty());
+                let kind = EventKind::decode(kind, first, last)?;
                 Item::Event(Event {
                     global_seq: entry,
                     session,
@@ -324,7 +325,8 @@ impl RemoteSource {
         timeout: Duration,
         mut look: impl FnMut(&mut Self) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        let (mut found, mut since) = (look(self).transpose(), None);
+        let mut found = look(self).transpose();
+        let mut since = None;
         while found.is_none()
             && !timeout.is_zero()
             && since.get_or_insert_with(Instant::now).elapsed() < timeout

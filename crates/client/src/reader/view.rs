@@ -22,7 +22,8 @@ pub fn view(
             position,
             skip,
         } => {
-            let (session, client_seq) = (batch.session(), batch.client_seq());
+            let session = batch.session();
+            let client_seq = batch.client_seq();
             let BatchPayload {
                 client,
                 actor,

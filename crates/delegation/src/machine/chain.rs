@@ -125,7 +125,9 @@ impl RecordChain {
     /// Removes the links after this position.
     pub(super) fn split_off_after(&mut self, position: u64) -> VecDeque<ChainLink> {
         let cut = self.links.split_off(self.links_up_to(position));
-        cut.iter().for_each(|link| self.bytes -= link.size());
+        for link in cut.iter() {
+            self.bytes -= link.size();
+        }
         cut
     }
 
@@ -144,7 +146,8 @@ impl RecordChain {
             .pop_front_if(|link| Some(link.intent) == key && link.record() == record)
         {
             Some(link) => {
-                (self.base, self.bytes) = (position, self.bytes - link.size());
+                self.base = position;
+                self.bytes -= link.size();
                 ChainMatch::Committed(link)
             }
             None => ChainMatch::Diverged,

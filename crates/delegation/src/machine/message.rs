@@ -102,13 +102,16 @@ mod tests {
     /// Members of different releases must understand each other.
     #[test]
     fn encoding_never_changes() {
-        let (epoch, height, intents) = (1, 2, || vec![Key([b'k'; 16])]);
+        let epoch = 1;
+        let height = 2;
+        let intents = || vec![Key([b'k'; 16])];
         let link = |result| ChainLink {
             intent: intents()[0],
             sender: 3,
             result,
         };
-        let (links, mut chain) = (vec![link(Err("no".into()))], RecordChain::empty_at(4));
+        let links = vec![link(Err("no".into()))];
+        let mut chain = RecordChain::empty_at(4);
         chain.push(link(Ok(b"r".into())));
         let messages: [(GroupMessage, &[u8]); 14] = [
             (

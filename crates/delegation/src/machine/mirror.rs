@@ -58,7 +58,8 @@ impl<S: State> ChainMirror<S> {
     /// Appends more links of the same epoch.
     pub fn extend(&mut self, height: u64, chain: RecordChain) {
         self.chain.merge(chain);
-        (self.height, self.owes_endorsement) = (height, true);
+        self.height = height;
+        self.owes_endorsement = true;
     }
 
     /// Handles a record from the log. Returns false if the chain has diverged from the log.
@@ -86,7 +87,8 @@ impl<S: State> ChainMirror<S> {
         for (position, link) in self.chain.links_after(*through) {
             self.own_intents
                 .extend((link.sender == me).then_some(link.intent));
-            (*through, self.owes_endorsement) = (position, true);
+            *through = position;
+            self.owes_endorsement = true;
             let Ok(record) = &link.result else { continue };
             let objection = call_guarded("endorse", || state.endorse(record)).err();
             let panic = call_guarded("apply", || {

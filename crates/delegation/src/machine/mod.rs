@@ -229,7 +229,9 @@ impl<S: State> MemberMachine<S> {
                 }
                 outlook.note_heartbeat(from);
                 sender.on_heartbeat(from, &intents, outlook);
-                mirror.into_iter().for_each(|mirror| mirror.height = height);
+                for mirror in mirror.into_iter() {
+                    mirror.height = height;
+                }
                 if outlook.shares_range(height) && outlook.outranks(from) {
                     coordinator.request_heartbeat();
                 }

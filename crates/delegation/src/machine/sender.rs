@@ -30,7 +30,9 @@ struct PendingIntent {
 
 impl PendingIntent {
     fn recall(&mut self, due: MonotonicTime) {
-        (self.coordinator, self.due, self.is_granted) = (None, due, false);
+        self.coordinator = None;
+        self.due = due;
+        self.is_granted = false;
     }
 }
 
@@ -114,8 +116,8 @@ impl IntentSender {
             outlook.now + outlook.retry_interval()
         };
         self.update_delegated_to(from, ids, |intent| intent.recall(due));
-        (self.required_height, self.next_due) =
-            (self.required_height.max(height), self.next_due.min(due));
+        self.required_height = self.required_height.max(height);
+        self.next_due = self.next_due.min(due);
     }
 
     /// Takes back all intents from a coordinator that has resigned.
@@ -173,20 +175,20 @@ impl IntentSender {
                 .values_mut()
                 .filter(|it| !it.is_granted)
                 .for_each(|it| it.recall(now));
-            (self.unanswered_since, self.next_due) = (None, now);
+            self.unanswered_since = None;
+            self.next_due = now;
         }
         if now < self.next_due || outlook.height < self.required_height {
             return;
         }
-        let (mut intents, due) = (
-            Vec::new(),
-            now + MISSED_HEARTBEATS * outlook.heartbeat_interval(),
-        );
+        let mut intents = Vec::new();
+        let due = now + MISSED_HEARTBEATS * outlook.heartbeat_interval();
         self.next_due = due;
         for (&id, intent) in &mut self.intents {
             if intent.due <= now {
-                (intent.coordinator, intent.due, intent.is_granted) =
-                    (Some(self.coordinator), due, false);
+                intent.coordinator = Some(self.coordinator);
+                intent.due = due;
+                intent.is_granted = false;
                 intents.push(id);
             }
             self.next_due = self.next_due.min(intent.due);
@@ -209,14 +211,16 @@ impl IntentSender {
         (confirmed, me): (&S, usize),
         effects: &mut Vec<MemberEffect>,
     ) {
-        let (epoch, tip) = (mirror.epoch, mirror.chain.tip());
+        let epoch = mirror.epoch;
+        let tip = mirror.chain.tip();
         let turn = mirror
             .requests
             .turn
             .take()
             .filter(|turn| turn.0 == tip && !mirror.is_stuck());
         if let Some((after, ids)) = turn {
-            let (mut links, mut size) = (Vec::new(), 0);
+            let mut links = Vec::new();
+            let mut size = 0;
             for id in ids {
                 let wanted = self
                     .intents
@@ -235,7 +239,8 @@ impl IntentSender {
                     sender: me,
                     result: assemble(state, &intent.bytes, self.max_record),
                 });
-                (size, intent.is_granted) = (size + link.size(), false);
+                size += link.size();
+                intent.is_granted = false;
                 links.push(link);
             }
             effects.push(MemberEffect::Send(

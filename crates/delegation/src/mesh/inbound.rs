@@ -315,7 +315,8 @@ impl InboundConnections {
         self.connections.retain_mut(|connection| {
             connection.channel.set_ready(Readiness::ASSUMED);
             let served = connection.serve(&self.credentials, verifier, now, &mut deliver);
-            let (is_in, channel) = (connection.member().is_some(), &mut connection.channel);
+            let is_in = connection.member().is_some();
+            let channel = &mut connection.channel;
             if let Err(error) = &served {
                 channel.send(DelegationFrame::Error {
                     json: TrailingBytes(&error.to_json()),
@@ -338,7 +339,8 @@ impl InboundConnections {
 
     /// Keeps each member's latest connection, and the latest strangers.
     fn thin_out(&mut self) {
-        let (mut is_seen, mut strangers) = ([false; MAX_MEMBERS], 0);
+        let mut is_seen = [false; MAX_MEMBERS];
+        let mut strangers = 0;
         for index in (0..self.connections.len()).rev() {
             let is_spare = match self.connections[index].member() {
                 Some(member) => std::mem::replace(&mut is_seen[member], true),

@@ -167,7 +167,8 @@ impl OutboundConnection {
             ) {
                 (Ok(DelegationFrame::Error { json }), _) => return Err(Error::from_json(json.0)),
                 (Ok(DelegationFrame::Welcome {}), OutboundHandshakeStage::Plain) => {
-                    (self.greeting, self.trouble) = (None, None);
+                    self.greeting = None;
+                    self.trouble = None;
                     OutboundHandshakeStage::Plain
                 }
                 (Ok(DelegationFrame::Welcome {}), _) => {

@@ -267,7 +267,9 @@ impl TokenProofVerifier {
                 "it has too many tokens to check",
             ));
         }
-        let (log, name, proof) = (self.log.clone(), name.to_owned(), proof.clone());
+        let log = self.log.clone();
+        let name = name.to_owned();
+        let proof = proof.clone();
         let place = self.waiting.clone();
         Ok(self.pool.run(move || {
             let _place = place;

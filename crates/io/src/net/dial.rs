@@ -154,13 +154,12 @@ impl TcpDialer {
 
 impl Dialer for TcpDialer {
     fn dial(&mut self, broker: usize) -> io::Result<Box<dyn Socket>> {
-        let (address, resolving) = (&self.network.addresses[broker], SharedMutex::new(None));
+        let address = &self.network.addresses[broker];
+        let resolving = SharedMutex::new(None);
         let found = resolving.clone();
-        let (wanted, waiter, turn) = (
-            address.clone(),
-            self.poller.clone(),
-            self.dial_counts[broker],
-        );
+        let wanted = address.clone();
+        let waiter = self.poller.clone();
+        let turn = self.dial_counts[broker];
         self.dial_counts[broker] += 1;
         let is_loopback_only = self.is_loopback_only;
         let resolve = move || {

@@ -79,11 +79,9 @@ impl FramedSocket {
             write,
             closed,
         } = &mut self.ready;
-        (*read, *write, *closed) = (
-            *read | news.read | news.closed,
-            *write | news.write | news.closed,
-            *closed | news.closed,
-        );
+        *read = *read | news.read | news.closed;
+        *write = *write | news.write | news.closed;
+        *closed |= news.closed;
     }
 
     /// Why nothing more will be read, once that is so.
@@ -177,7 +175,8 @@ impl FramedSocket {
     /// inbox. If it is all there the frame is taken, and if not, what has come is added to it.
     pub fn receive_rest_into(&mut self, rest: &mut [u8], len: usize) -> bool {
         self.make_room(len);
-        let (wanted, room) = (rest.len(), &mut self.read_buffer[self.unread.end..][..len]);
+        let wanted = rest.len();
+        let room = &mut self.read_buffer[self.unread.end..][..len];
         let result = self
             .socket
             .read_vectored(&mut [IoSliceMut::new(rest), IoSliceMut::new(room)]);
@@ -324,7 +323,8 @@ impl FramedSocket {
             spares.pop_if(|spare| self.read_buffer.len() < len.min(spare.len()))
         {
             spare[..self.unread.len()].copy_from_slice(self.unread());
-            (self.read_buffer, self.unread) = (spare, 0..self.unread.len());
+            self.read_buffer = spare;
+            self.unread = 0..self.unread.len();
         }
     }
 
@@ -341,7 +341,8 @@ impl FramedSocket {
     /// Frees an outbox that has been written, if it has room for over `kept` bytes.
     pub fn shrink_write_buffer(&mut self, kept: usize) {
         if self.unsent_bytes() == 0 && self.write_buffer.capacity() > kept {
-            (self.write_buffer, self.written) = (Vec::new(), 0);
+            self.write_buffer = Vec::new();
+            self.written = 0;
         }
     }
 }

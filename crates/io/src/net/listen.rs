@@ -40,7 +40,8 @@ pub fn listen(
         let why = format!("{address} is not a loopback address, so it needs {lacking}");
         return Err(Error::invalid(why).with_help(help));
     }
-    let (mut sockets, mut failure) = (Vec::<CloseOnFork<TcpListener>>::new(), None);
+    let mut sockets = Vec::<CloseOnFork<TcpListener>>::new();
+    let mut failure = None;
     for mut address in wanted {
         // A port that the kernel has chosen for the first is wanted for the others too.
         let first = sockets
@@ -53,13 +54,12 @@ pub fn listen(
             Err(error) => failure = failure.or(Some(error)),
         }
     }
-    match sockets.is_empty() {
-        true => {
-            Err(failed(failure.unwrap_or_else(|| {
-                io::Error::other("its name has no address")
-            })))
-        }
-        false => Ok(sockets),
+    if sockets.is_empty() {
+        Err(failed(failure.unwrap_or_else(|| {
+            io::Error::other("its name has no address")
+        })))
+    } else {
+        Ok(sockets)
     }
 }
 

@@ -102,7 +102,8 @@ struct TrustedCertificates {
 impl TrustedCertificates {
     fn load(path: &Path) -> Result<Self> {
         let version = FileVersion::of(path);
-        let (trusted, mut roots) = (read_certificates(path)?, RootCertStore::empty());
+        let trusted = read_certificates(path)?;
+        let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(trusted.iter().cloned());
         let chains =
             WebPkiServerVerifier::builder_with_provider(Arc::new(roots), provider()).build();
@@ -482,7 +483,8 @@ impl Write for TlsSocket {
     }
 
     fn write_vectored(&mut self, parts: &[IoSlice]) -> io::Result<usize> {
-        let (mut parts, mut total) = (parts.to_vec(), 0);
+        let mut parts = parts.to_vec();
+        let mut total = 0;
         let mut parts = &mut parts[..];
         while self.write_records()? && !parts.is_empty() {
             let count = self.tls.writer().write_vectored(parts)?;

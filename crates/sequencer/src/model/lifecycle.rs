@@ -34,7 +34,8 @@ impl ShardModel {
                 Order::Unordered => session.settled = numbers(&row.ahead),
                 _ => session.returned = numbers(&row.ahead),
             }
-            (session.next, session.lost) = (row.next, numbers(&row.lost));
+            session.next = row.next;
+            session.lost = numbers(&row.lost);
             // Stands for the losses that are too old to be listed.
             session.lost.extend(row.has_lost.then_some(0));
             session.recent_gaps = (
@@ -191,7 +192,8 @@ impl ShardModel {
         if open.terms.owner.is_some() {
             self.end_session_of_previous_owner(open.source.lane, bucket);
         }
-        let (before, now) = (self.names.get(&origin).copied(), self.now.age.seconds());
+        let before = self.names.get(&origin).copied();
+        let now = self.now.age.seconds();
         if let Some(ModelSession {
             ended: Some(SessionEndCause::Banned),
             recent_gaps: strikes,

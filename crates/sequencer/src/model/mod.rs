@@ -174,15 +174,14 @@ impl ShardModel {
     fn known_verdict(&self, id: SessionId, number: u64) -> Option<Verdict> {
         let refused = |refusal, last| Some(Verdict::Refused(refusal, last));
         let Some(session) = self.sessions.get(&id) else {
-            return match self.fenced.contains(&id) {
-                true => refused(Refusal::Ended(SessionEndCause::Fenced), ClientSeq(0)),
-                false => refused(Refusal::UnknownSession, ClientSeq(0)),
+            return if self.fenced.contains(&id) {
+                refused(Refusal::Ended(SessionEndCause::Fenced), ClientSeq(0))
+            } else {
+                refused(Refusal::UnknownSession, ClientSeq(0))
             };
         };
-        let (window, fire_and_forget) = (
-            u64::from(session.terms.window),
-            session.terms.order == Order::AtMostOnce,
-        );
+        let window = u64::from(session.terms.window);
+        let fire_and_forget = session.terms.order == Order::AtMostOnce;
         let settled = (1..session.next).contains(&number) || session.settled.contains(&number);
         if settled && !session.is_closed && !fire_and_forget {
             return Some(
@@ -211,11 +210,14 @@ impl ShardModel {
     }
 
     fn admit(&mut self, batch: BatchHeader) {
-        let (id, number) = (batch.session(), batch.client_seq().0);
+        let id = batch.session();
+        let number = batch.client_seq().0;
         if let Some(verdict) = self.known_verdict(id, number) {
             return self.answer(batch.source(), id, number, verdict);
         }
-        let (limits, now, held) = (self.limits, self.now.hold_time, self.held);
+        let limits = self.limits;
+        let now = self.now.hold_time;
+        let held = self.held;
         let session = self.session(id);
         if number == session.next
             || matches!(session.terms.order, Order::AtMostOnce | Order::Unordered)
@@ -391,7 +393,9 @@ impl ShardModel {
     }
 
     fn tick(&mut self) {
-        let (limits, now, second) = (self.limits, self.now.hold_time, self.now.age.seconds());
+        let limits = self.limits;
+        let now = self.now.hold_time;
+        let second = self.now.age.seconds();
         for id in self.holding.clone() {
             let session = &self.sessions[&id];
             let overdue = session
@@ -426,7 +430,8 @@ impl ShardModel {
             .filter(is_idle)
             .map(|(&id, _)| id)
             .collect();
-        idle.into_iter()
-            .for_each(|id| self.end_if_live(id, SessionEndCause::Expired));
+        for id in idle.into_iter() {
+            self.end_if_live(id, SessionEndCause::Expired);
+        }
     }
 }

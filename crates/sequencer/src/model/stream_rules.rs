@@ -114,7 +114,8 @@ impl StreamRulesModel {
             },
             Entry::StreamChanged(change) => {
                 if let Err(verdict) = self.change(change, payloads) {
-                    let (source, session) = (change.source, SessionId::NONE);
+                    let source = change.source;
+                    let session = SessionId::NONE;
                     return Entry::Answered {
                         source,
                         session,
@@ -176,9 +177,10 @@ impl StreamRulesModel {
             .get_mut(batch.stream().index())
             .ok_or(Refusal::UnknownStream)?;
         let payload =
-            match stream.members.is_some() || batch.has_any_flag(BatchHeader::CONDITION_FLAGS) {
-                true => bytes_of(batch.source().lane, batch.payload(), payloads),
-                false => Vec::new(),
+            if stream.members.is_some() || batch.has_any_flag(BatchHeader::CONDITION_FLAGS) {
+                bytes_of(batch.source().lane, batch.payload(), payloads)
+            } else {
+                Vec::new()
             };
         if let Some(members) = &stream.members
             && !ClientIdentity::split(&payload).is_some_and(|(_, actor, _)| members.contains(actor))

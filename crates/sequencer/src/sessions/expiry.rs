@@ -38,12 +38,10 @@ impl SessionTable {
         while let Some(&Reverse((_, index))) = self.expiry.peek().filter(|due| due.0.0 < now) {
             self.expiry.pop();
             let session = self.slots.session(index);
-            let (is_live, active_at) = (
-                session.is_live(),
-                session
-                    .stall()
-                    .map_or(self.slots.hot(index).active_at, |_| now),
-            );
+            let is_live = session.is_live();
+            let active_at = session
+                .stall()
+                .map_or(self.slots.hot(index).active_at, |_| now);
             let mut due = active_at.saturating_add(self.limits.ttl_seconds);
             if is_live && self.is_orphan(index) {
                 // Its publisher cannot be blamed for the time in which there was no sequencer.

@@ -150,9 +150,10 @@ impl SessionTable {
     /// whether a batch is early, since none could be predicted.
     #[inline]
     pub(super) fn advance_any(&mut self, batches: &[BatchHeader], seconds: u32) -> (u64, usize) {
-        match self.slots.all_wait() {
-            true => self.advance_each(batches, seconds, |_, _| true),
-            false => self.advance_each(batches, seconds, SessionSlots::waits),
+        if self.slots.all_wait() {
+            self.advance_each(batches, seconds, |_, _| true)
+        } else {
+            self.advance_each(batches, seconds, SessionSlots::waits)
         }
     }
 
@@ -163,7 +164,8 @@ impl SessionTable {
         seconds: u32,
         waits: impl Fn(&SessionSlots, SessionId) -> bool,
     ) -> (u64, usize) {
-        let (mut advanced, mut seen) = (0u64, 0);
+        let mut advanced = 0u64;
+        let mut seen = 0;
         for batch in batches {
             let (id, ClientSeq(client_seq)) = (batch.session(), batch.client_seq());
             let can_wait = waits(&self.slots, id);
@@ -176,7 +178,8 @@ impl SessionTable {
             }
             hot.next += u64::from(in_turn);
             hot.active_at = std::hint::select_unpredictable(in_turn, seconds, hot.active_at);
-            (advanced, seen) = (2 * advanced + u64::from(in_turn), seen + 1);
+            advanced = 2 * advanced + u64::from(in_turn);
+            seen += 1;
         }
         (
             advanced.reverse_bits().unbounded_shr(64 - seen as u32),
@@ -191,7 +194,8 @@ impl SessionTable {
         origin: Option<&ClientIdentity>,
         now: u32,
     ) {
-        let (index, generation) = (id.index() as u32, id.generation());
+        let index = id.index() as u32;
+        let generation = id.generation();
         self.slots.reach(index, open.terms.order);
         // Only after a hole in the log can a slot be taken from a session that has not ended.
         let before = *self.slots.session(index);
@@ -200,8 +204,9 @@ impl SessionTable {
             self.end(index, SessionEndCause::Deleted, now);
         }
         let before = *self.slots.session(index);
-        let (status, order, window) =
-            (SessionSlotStatus::Open, open.terms.order, open.terms.window);
+        let status = SessionSlotStatus::Open;
+        let order = open.terms.order;
+        let window = open.terms.window;
         let mut session = ColdSessionState {
             status,
             order,
@@ -211,8 +216,8 @@ impl SessionTable {
         };
         if before.status == SessionSlotStatus::Free {
             self.unfree(index);
-            (session.first_generation, session.origin) =
-                (generation, *origin.unwrap_or(&ClientIdentity::UNKNOWN));
+            session.first_generation = generation;
+            session.origin = *origin.unwrap_or(&ClientIdentity::UNKNOWN);
         } else {
             let ColdSessionState {
                 strikes,
@@ -230,14 +235,12 @@ impl SessionTable {
             };
         }
         let (hot_slot, session_slot) = self.slots.both_mut(index);
-        (*hot_slot, *session_slot) = (
-            HotSessionState {
-                next: 1,
-                gate: generation,
-                active_at: now,
-            },
-            session,
-        );
+        *hot_slot = HotSessionState {
+            next: 1,
+            gate: generation,
+            active_at: now,
+        };
+        *session_slot = session;
         if before.status == SessionSlotStatus::Free {
             self.enrol(index);
         }
@@ -268,10 +271,8 @@ impl SessionTable {
 
     /// Takes a slot off its stack. It is on top, unless it is new or the log has a hole.
     fn unfree(&mut self, index: u32) {
-        let (top, below) = (
-            &mut self.free[index as usize % LATENCY_BUCKETS],
-            self.slots.session(index).chain,
-        );
+        let top = &mut self.free[index as usize % LATENCY_BUCKETS];
+        let below = self.slots.session(index).chain;
         let mut stack = std::iter::successors(top.get(), |&it| self.slots.session(it).chain.get());
         if *top == OptionalIndex::to(index) {
             *top = below;
@@ -375,10 +376,8 @@ impl SessionTable {
         session.status = SessionSlotStatus::Over(session.end_cause().unwrap_or(cause));
         self.ahead.clear(&mut session.ahead);
         self.lost.clear(&mut session.lost);
-        let (origin, worn_out) = (
-            session.origin,
-            hot.generation() == SessionId::LAST_GENERATION,
-        );
+        let origin = session.origin;
+        let worn_out = hot.generation() == SessionId::LAST_GENERATION;
         match origin.client() {
             Some(_) if cause != SessionEndCause::Deleted => return,
             Some(name) => self.names.remove(&mut self.slots, index, name),
@@ -409,7 +408,8 @@ impl SessionTable {
     /// The slot of a session that is remembered, or why there is none.
     pub(super) fn find(&self, id: SessionId) -> Result<u32, Refusal> {
         let hot = self.slots.get(id).ok_or(Refusal::UnknownSession)?;
-        let (index, generation) = (id.index() as u32, id.generation());
+        let index = id.index() as u32;
+        let generation = id.generation();
         match self.slots.session(index) {
             ColdSessionState {
                 status: SessionSlotStatus::Free,
@@ -479,7 +479,8 @@ impl SessionTable {
 
     /// The outcome that a batch has had already, if it has had one.
     pub(super) fn outcome(&self, index: u32, client_seq: u64) -> Option<Verdict> {
-        let (next, session) = (self.slots.hot(index).next, self.slots.session(index));
+        let next = self.slots.hot(index).next;
+        let session = self.slots.session(index);
         let settled = client_seq < next
             || session.order == Order::Unordered && self.ahead.contains(session.ahead, client_seq);
         if !settled {

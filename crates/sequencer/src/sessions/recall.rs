@@ -18,7 +18,8 @@ impl SessionTable {
         origin: impl FnOnce() -> Option<ClientIdentity>,
         age: LogAge,
     ) {
-        let (index, hot) = (id.index() as u32, self.slots.get(id));
+        let index = id.index() as u32;
+        let hot = self.slots.get(id);
         if hot.is_none_or(|hot| hot.generation() < id.generation()) {
             let terms = SessionTerms {
                 order: Order::Strict,

@@ -75,7 +75,8 @@ impl SavedSessionTable {
 
 impl SessionTable {
     fn save(&self, index: u32) -> SavedSession {
-        let (hot, session) = (self.slots.hot(index), self.slots.session(index));
+        let hot = self.slots.hot(index);
+        let session = self.slots.session(index);
         SavedSession {
             id: self.id(index),
             next: hot.next,

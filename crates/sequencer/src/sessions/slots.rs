@@ -79,10 +79,8 @@ impl SessionSlots {
     }
 
     pub fn both_mut(&mut self, index: u32) -> (&mut HotSessionState, &mut ColdSessionState) {
-        let (bucket, slot) = (
-            index as usize % LATENCY_BUCKETS,
-            index as usize / LATENCY_BUCKETS,
-        );
+        let bucket = index as usize % LATENCY_BUCKETS;
+        let slot = index as usize / LATENCY_BUCKETS;
         (&mut self.hot[bucket][slot], &mut self.rest[bucket][slot])
     }
 
@@ -102,10 +100,8 @@ impl SessionSlots {
 
     /// Makes sure that a slot exists, for a session of this order.
     pub fn reach(&mut self, index: u32, order: Order) {
-        let (bucket, slots) = (
-            index as usize % LATENCY_BUCKETS,
-            index as usize / LATENCY_BUCKETS + 1,
-        );
+        let bucket = index as usize % LATENCY_BUCKETS;
+        let slots = index as usize / LATENCY_BUCKETS + 1;
         if self.len(bucket) < slots {
             self.hot[bucket].resize(
                 slots,
@@ -118,10 +114,8 @@ impl SessionSlots {
             self.rest[bucket].resize(slots, ColdSessionState::VACANT);
             self.waits.resize(self.waits.len().max(slots), 0);
         }
-        let (bits, waits) = (
-            &mut self.waits[slots - 1],
-            matches!(order, Order::Gapped | Order::Strict),
-        );
+        let bits = &mut self.waits[slots - 1];
+        let waits = matches!(order, Order::Gapped | Order::Strict);
         *bits = *bits & !(1 << bucket) | u64::from(waits) << bucket;
         self.all_wait &= waits;
     }

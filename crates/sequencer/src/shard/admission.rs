@@ -30,7 +30,8 @@ impl<E: ShardOutput> ShardInputHandler<'_, E> {
             .sessions
             .find(id)
             .map_err(|why| Verdict::Refused(why, ClientSeq(0)))?;
-        let (hot, session) = (self.sessions.hot(index), self.sessions.session(index));
+        let hot = self.sessions.hot(index);
+        let session = self.sessions.session(index);
         let has_history = session.is_live() && session.order != Order::AtMostOnce && client_seq > 0;
         if has_history && let Some(outcome) = self.sessions.outcome(index, client_seq) {
             return Err(outcome);
@@ -140,7 +141,8 @@ impl<E: ShardOutput> ShardInputHandler<'_, E> {
             },
         ) = (self.now.hold_time, *self.limits());
         self.holds.schedule(stall, |stall| {
-            (stall.retry_at, stall.backoff) = (now + first_retry, first_retry);
+            stall.retry_at = now + first_retry;
+            stall.backoff = first_retry;
             if order == Order::Strict {
                 stall.deadline = now + order5_deadline;
             }

@@ -19,7 +19,8 @@ pub(super) fn current_gap(
     holds: &HoldBuffer,
     index: u32,
 ) -> Option<(u64, u64)> {
-    let (next, session) = (sessions.hot(index).next, sessions.session(index));
+    let next = sessions.hot(index).next;
+    let session = sessions.session(index);
     let held = session.stall().and_then(|stall| holds.lowest(stall));
     let seen = held.or(sessions.lowest_returned(index))?;
     (session.status == SessionSlotStatus::Open && seen > next).then_some((next, seen - 1))
@@ -27,7 +28,9 @@ pub(super) fn current_gap(
 
 impl<E: ShardOutput> ShardInputHandler<'_, E> {
     fn lose(&mut self, index: u32, first: u64, last: u64, cause: GapCause) {
-        let (session, first, last) = (self.sessions.id(index), ClientSeq(first), ClientSeq(last));
+        let session = self.sessions.id(index);
+        let first = ClientSeq(first);
+        let last = ClientSeq(last);
         self.emit(Entry::Gap {
             session,
             first,
@@ -100,11 +103,9 @@ impl<E: ShardOutput> ShardInputHandler<'_, E> {
         let GapState {
             session, deadline, ..
         } = *self.holds.stall(id);
-        let (index, now, hold) = (
-            session.index() as u32,
-            self.now.hold_time,
-            self.limits().order4_hold,
-        );
+        let index = session.index() as u32;
+        let now = self.now.hold_time;
+        let hold = self.limits().order4_hold;
         if deadline > now {
             return self.request_retries(id, index);
         }
@@ -133,7 +134,8 @@ impl<E: ShardOutput> ShardInputHandler<'_, E> {
     }
 
     fn request_retries(&mut self, id: GapStateId, index: u32) {
-        let (limits, session) = (*self.limits(), self.sessions.id(index));
+        let limits = *self.limits();
+        let session = self.sessions.id(index);
         let (counter, patience) = match self.sessions.session(index).order {
             Order::Strict => (Counter::Order5RetryRequests, limits.order5_deadline),
             _ => (Counter::Order4RetryRequests, limits.order4_hold),
@@ -152,7 +154,8 @@ impl<E: ShardOutput> ShardInputHandler<'_, E> {
             });
             self.counters[counter] += 1;
         }
-        let (now, longest) = (self.now.hold_time, (patience / 8).max(limits.first_retry));
+        let now = self.now.hold_time;
+        let longest = (patience / 8).max(limits.first_retry);
         self.holds.schedule(id, |stall| {
             stall.backoff = (stall.backoff * 2).min(longest).max(MonotonicTime::EPOCH);
             stall.retry_at = now + stall.backoff;

@@ -14,7 +14,8 @@ impl<E: ShardOutput> ShardInputHandler<'_, E> {
         if departed && self.sessions.session(index).order == Order::Gapped {
             self.lose_below(index, u64::MAX, GapCause::PublisherLeft);
         }
-        let (session, last) = (self.sessions.id(index), self.sessions.hot(index).last());
+        let session = self.sessions.id(index);
+        let last = self.sessions.hot(index).last();
         // Before the refusals, since a crash may come between any two entries.
         self.emit(Entry::Ended {
             session,
@@ -128,7 +129,8 @@ impl<E: ShardOutput> ShardInputHandler<'_, E> {
         if let Some((replaces, index)) = open.replaces.zip(origin.and_then(|it| self.client(it)))
             && replaces != self.sessions.id(index)
         {
-            let (latest, last) = (self.sessions.id(index), self.sessions.hot(index).last());
+            let latest = self.sessions.id(index);
+            let last = self.sessions.hot(index).last();
             self.answer(open.source, latest, last, Verdict::NameTaken(latest));
             return None;
         }
@@ -167,7 +169,8 @@ impl<E: ShardOutput> ShardInputHandler<'_, E> {
         open: &OpenHeader,
         origin: Option<&ClientIdentity>,
     ) -> Result<(SessionId, ClientSeq), Refusal> {
-        let (bucket, window) = (usize::from(open.bucket), open.terms.window);
+        let bucket = usize::from(open.bucket);
+        let window = open.terms.window;
         let origin = origin
             .filter(|origin| {
                 origin

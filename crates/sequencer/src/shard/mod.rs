@@ -68,7 +68,8 @@ impl Shard {
         now: ShardTime,
         out: &mut impl ShardOutput,
     ) -> usize {
-        let (mut admitted, seconds) = (0, now.age.seconds());
+        let mut admitted = 0;
+        let seconds = now.age.seconds();
         loop {
             let rest = &batches[admitted..];
             let rest = &rest[..rest.len().min(out.room())];

@@ -43,10 +43,8 @@ pub struct HashIndex {
 
 impl Default for HashIndex {
     fn default() -> Self {
-        let (seed, usage) = (
-            RandomState::new().hash_one(0),
-            vec![HashPageUsage { slots: 0, depth: 0 }],
-        );
+        let seed = RandomState::new().hash_one(0);
+        let usage = vec![HashPageUsage { slots: 0, depth: 0 }];
         Self {
             seed,
             directory: vec![0],
@@ -101,10 +99,12 @@ impl HashIndex {
 
     #[inline]
     fn probe(&self, tag: IndexHash, mut is_it: impl FnMut(u32) -> bool) -> Option<(usize, usize)> {
-        let (index, mut at) = (self.page_of(tag), tag.0 as usize % PAGE_SLOTS);
+        let index = self.page_of(tag);
+        let mut at = tag.0 as usize % PAGE_SLOTS;
         let page = &self.pages[index];
         while page[at] != EMPTY {
-            let (its_tag, value) = ((page[at] >> 32) as u32, page[at] as u32);
+            let its_tag = (page[at] >> 32) as u32;
+            let value = page[at] as u32;
             if its_tag == tag.0 && value != REMOVED && is_it(value) {
                 return Some((index, at));
             }
@@ -144,7 +144,8 @@ impl HashIndex {
 
     #[inline(never)]
     fn compact_or_split(&mut self, tag: IndexHash, is_live: &impl Fn(u32) -> bool) {
-        let (page, mut live) = (self.page_of(tag), 0);
+        let page = self.page_of(tag);
+        let mut live = 0;
         let mut slots = std::mem::replace(&mut self.pages[page], [EMPTY; PAGE_SLOTS]);
         for at in 0..PAGE_SLOTS {
             let slot = slots[at];

@@ -111,9 +111,11 @@ impl IdempotencyKeyTable {
         let is_expired = |older| older < self.live() && has_expired(self.row(older));
         if is_expired(0) {
             // An exponential search, because usually only a few keys have expired.
-            let (mut last, mut step) = (0, 1);
+            let mut last = 0;
+            let mut step = 1;
             while is_expired(last + step) {
-                (last, step) = (last + step, 2 * step);
+                last += step;
+                step *= 2;
             }
             while step > 1 {
                 step /= 2;
@@ -179,7 +181,8 @@ impl IdempotencyKeyTable {
             .back_mut()
             .expect("there is one for each position")
             .push(row);
-        let (oldest, live) = (self.oldest, self.live());
+        let oldest = self.oldest;
+        let live = self.live();
         let is_live = |position| u64::from(position).wrapping_sub(oldest) & POSITION_MASK < live;
         self.index
             .insert(tag, (self.next & POSITION_MASK) as u32, is_live);
@@ -207,7 +210,8 @@ mod tests {
             entry: GlobalSeq(time),
             first: StreamSeq(time),
         };
-        let (stream, key) = (StreamId(1), u128::from(key).into());
+        let stream = StreamId(1);
+        let key = u128::from(key).into();
         IdempotencyKeyRow {
             stream,
             key,
@@ -248,9 +252,9 @@ mod tests {
     #[test]
     fn later_use_of_a_key_hides_the_earlier() {
         let mut keys = IdempotencyKeyTable::new(Duration::from_nanos(10));
-        [row(7, 1), row(7, 5)]
-            .into_iter()
-            .for_each(|it| keys.insert_or_replace(it));
+        for it in [row(7, 1), row(7, 5)].into_iter() {
+            keys.insert_or_replace(it);
+        }
         assert_eq!(find(&keys, 7), Some(row(7, 5)));
         keys.expire(LogAge(12));
         assert_eq!(find(&keys, 7), Some(row(7, 5)));

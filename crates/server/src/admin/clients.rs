@@ -81,7 +81,8 @@ impl AdminService {
     }
 
     fn streams_of(&self, session: SessionId) -> Result<Vec<ClientStream>> {
-        let (mut found, mut from) = (Vec::new(), StreamId::DEFAULT);
+        let mut found = Vec::new();
+        let mut from = StreamId::DEFAULT;
         loop {
             let registry = self.metadata.lock();
             let next = |from| registry.clients.next_stream_of(session, from);

@@ -107,7 +107,8 @@ impl AdminService {
 
     /// Waits until all that has been published so far is committed, or is held.
     pub fn drain(&self, timeout: Duration, mut pause: impl FnMut()) -> bool {
-        let (after, deadline) = (self.clock.now().monotonic, Instant::now() + timeout);
+        let after = self.clock.now().monotonic;
+        let deadline = Instant::now() + timeout;
         let Ok(office) = self.office() else {
             return true;
         };
@@ -180,14 +181,12 @@ impl AdminService {
 
     /// Changes the metadata, and returns once the change is durable.
     fn write_metadata(&self, memo: MetadataRecord) -> Result<AdminReply> {
-        match self.writer.has_journal() {
-            true => {
-                let bytes = postcard::to_allocvec(&memo).expect("a vector takes any value");
-                self.writer
-                    .submit(&[bytes], |crc| LaneRequest::Metadata { crc })?;
-            }
-            // Without a journal nothing applies the log to the metadata, so apply the change here.
-            false => self.metadata.lock().apply_record(memo),
+        if self.writer.has_journal() {
+            let bytes = postcard::to_allocvec(&memo).expect("a vector takes any value");
+            self.writer
+                .submit(&[bytes], |crc| LaneRequest::Metadata { crc })?;
+        } else {
+            self.metadata.lock().apply_record(memo)
         }
         self.publish_token_digest();
         Ok(AdminReply::Done)

@@ -47,10 +47,8 @@ impl AdminService {
         if !is_active() {
             return Ok(AdminReply::NotActive);
         }
-        let (is_repeatable, is_handover) = (
-            call.is_idempotent(),
-            matches!(call, AdminCall::Handover { .. }),
-        );
+        let is_repeatable = call.is_idempotent();
+        let is_handover = matches!(call, AdminCall::Handover { .. });
         let needs_only_sequencer = matches!(
             call,
             AdminCall::Stream { .. }
@@ -87,11 +85,13 @@ impl AdminService {
         let heir = names.iter().position(|it| *it == name).ok_or_else(|| {
             Error::invalid(format!("there is no member {name:?}; there are {names:?}"))
         })?;
-        let (since, bell) = (Instant::now(), committee.doorbell());
+        let since = Instant::now();
+        let bell = committee.doorbell();
         *self.handover_target.lock() = Some(heir);
         bell.ring();
         let result = loop {
-            let (alarm, active) = (bell.arm(), region.active_slot().index());
+            let alarm = bell.arm();
+            let active = region.active_slot().index();
             let bulletin = committee.members[heir].status();
             let why = match bulletin.phase {
                 MemberPhase::Leading if active == heir => break Ok(AdminReply::Done),

@@ -70,7 +70,8 @@ impl AdminService {
 
     /// Lists the one stream of this name. Fails if there is none, or the actor may not use it.
     pub(super) fn stream(&self, name: String, actor: Option<String>) -> Result<StreamListing> {
-        let (wanted, asker) = (name.clone(), actor.clone());
+        let wanted = name.clone();
+        let asker = actor.clone();
         let listing = self.list(move |streams| streams.rows_named(&wanted, asker.as_deref()))?;
         listing.require_access(&name, actor.as_deref())
     }
@@ -176,13 +177,14 @@ impl AdminService {
 
     fn private(&self, name: String) -> Result<StreamRow> {
         let row = self.stream(name, None)?.streams.remove(0);
-        match row.private {
-            true => Ok(row),
-            false => Err(Error::invalid(format!(
+        if row.private {
+            Ok(row)
+        } else {
+            Err(Error::invalid(format!(
                 "stream {:?} is not private, so it has no members",
                 row.name
             ))
-            .with_help("anyone may use it; only `stream create --private` makes one that is")),
+            .with_help("anyone may use it; only `stream create --private` makes one that is"))
         }
     }
 

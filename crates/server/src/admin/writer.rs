@@ -51,7 +51,9 @@ impl AdminWriter {
         let lane = self.region.claim_server_lane().map_err(Error::from)?;
         let mut lane = lane
             .ok_or_else(|| Error::system("use the server's lane")("it holds garbage; try again"))?;
-        let (mut unsent, mut first, mut verdicts) = (payloads, None, Vec::new());
+        let mut unsent = payloads;
+        let mut first = None;
+        let mut verdicts = Vec::new();
         self.wait_until(|| {
             let seat = self.region.active_slot();
             lane.follow(&seat);
@@ -80,7 +82,8 @@ impl AdminWriter {
     }
 
     pub(super) fn wait_until(&self, mut holds: impl FnMut() -> bool) -> Result<()> {
-        let (bell, since) = (self.region.progress_doorbell(), Instant::now());
+        let bell = self.region.progress_doorbell();
+        let since = Instant::now();
         loop {
             let alarm = bell.arm();
             if holds() {

@@ -37,11 +37,9 @@ impl Berth {
         let Some(region) = log.map_region(&locator)? else {
             return Ok(None);
         };
-        let (seat, policy, watch) = (
-            region.active_slot(),
-            region.policy(),
-            ServerMonitor::new(log, &region, Duration::MAX),
-        );
+        let seat = region.active_slot();
+        let policy = region.policy();
+        let watch = ServerMonitor::new(log, &region, Duration::MAX);
         let charter = region.committee().as_ref().and_then(CommitteeConfig::of);
         let member_key = charter
             .map(|charter| CommitteeKey::new(&charter.secret))

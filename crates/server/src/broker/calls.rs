@@ -63,7 +63,9 @@ impl Switchboard {
                 format!("{QUEUE} calls wait at the broker already"),
             )
         })?;
-        let (actor, is_member, log) = (pass.actor.clone(), pass.is_member, log.clone());
+        let actor = pass.actor.clone();
+        let is_member = pass.is_member;
+        let log = log.clone();
         Ok(helper.run(move || {
             let _place = place;
             if is_member {

@@ -209,7 +209,9 @@ impl Copier {
     }
 
     fn add_entries(&mut self, out: &mut Vec<u8>) -> Result<()> {
-        let (after, mut bytes, mut payloads) = (self.feed.position(), Vec::new(), Vec::new());
+        let after = self.feed.position();
+        let mut bytes = Vec::new();
+        let mut payloads = Vec::new();
         let mut count = 0;
         while bytes.len() + payloads.len() < FRAME && self.feed.position() < self.feed.visible() {
             let words = match self.next() {
@@ -284,7 +286,8 @@ impl Copying {
             let Some((copier, frames)) = task.try_take(waker) else {
                 return Ok(Next::Event);
             };
-            (self.here, self.away) = (Some(copier), None);
+            self.here = Some(copier);
+            self.away = None;
             channel.write_buffer().append(&mut frames?);
         }
         if channel.unsent_bytes() > 0 {

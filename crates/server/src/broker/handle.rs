@@ -70,7 +70,8 @@ impl BoundBroker {
     }
 
     pub fn serve(self, log: &Log) -> Result<Broker> {
-        let (values, addresses) = (self.settings.resolve(), self.listener.addresses().to_vec());
+        let values = self.settings.resolve();
+        let addresses = self.listener.addresses().to_vec();
         Ok(Broker {
             thread: ProcessBound::new(BrokerThread::start(
                 log,

@@ -46,15 +46,11 @@ pub struct Port {
 
 impl Port {
     pub fn new(region: &Region, lane: LaneWriter) -> Self {
-        let (seat, journal, slots) = (
-            region.active_slot(),
-            region.policy().has_journal,
-            region.geometry().lane_slots,
-        );
-        let (notices, tags) = (
-            seat.notices(),
-            vec![(Addressee::default(), Subject::Session); slots as usize].into(),
-        );
+        let seat = region.active_slot();
+        let journal = region.policy().has_journal;
+        let slots = region.geometry().lane_slots;
+        let notices = seat.notices();
+        let tags = vec![(Addressee::default(), Subject::Session); slots as usize].into();
         let (is_full, members, undurable, verdicts) = Default::default();
         Self {
             next_notice: notices.head(),
@@ -124,7 +120,8 @@ impl Port {
             self.notices = self.seat.notices();
         }
         self.lane.follow(&self.seat);
-        let (notices, committed) = (self.notices.head(), self.seat.committed());
+        let notices = self.notices.head();
+        let committed = self.seat.committed();
         let durable = if self.journal {
             self.seat.durable()
         } else {
@@ -133,13 +130,13 @@ impl Port {
         while let Some((_, due)) = self.undurable.pop_front_if(|waiting| waiting.0 <= durable) {
             mail.push(due);
         }
-        let mut post = |addressee: Addressee, GlobalSeq(entry), frame| match addressee.durable
-            && entry > durable
-        {
-            true => self
-                .undurable
-                .push_back((entry, (addressee.connection, frame))),
-            false => mail.push((addressee.connection, frame)),
+        let mut post = |addressee: Addressee, GlobalSeq(entry), frame| {
+            if addressee.durable && entry > durable {
+                self.undurable
+                    .push_back((entry, (addressee.connection, frame)))
+            } else {
+                mail.push((addressee.connection, frame))
+            }
         };
         self.lane.poll(committed, |position, raw| {
             self.verdicts
@@ -186,7 +183,8 @@ impl Port {
             else {
                 continue;
             };
-            let (session, entry) = (notice.session(), SessionNotice::preceding_entry(&words[0]));
+            let session = notice.session();
+            let entry = SessionNotice::preceding_entry(&words[0]);
             let (frame, entry) = match notice {
                 SessionNotice::Retry { first, last, .. } => (
                     BrokerFrame::Retry {

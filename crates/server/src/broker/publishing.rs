@@ -71,13 +71,11 @@ impl Publishing {
             return Ok(None);
         };
         room.copy_from_slice(&payload);
-        let (addressee, crc) = (
-            Addressee {
-                connection,
-                durable,
-            },
-            crc32c(&payload),
-        );
+        let addressee = Addressee {
+            connection,
+            durable,
+        };
+        let crc = crc32c(&payload);
         let session = match frame {
             ClientFrame::Open {
                 order,
@@ -220,12 +218,11 @@ impl Publishing {
         else {
             unreachable!("it is a batch")
         };
-        let (session, origin) = (self.session()?, self.origin.as_bytes());
+        let session = self.session()?;
+        let origin = self.origin.as_bytes();
         let (len, body) = channel.peek_frame().expect("its head has come");
-        let (arrived, lacking) = (
-            &body[embarcadero_protocol::wire::BATCH_HEAD_BYTES..],
-            len - body.len(),
-        );
+        let arrived = &body[embarcadero_protocol::wire::BATCH_HEAD_BYTES..];
+        let lacking = len - body.len();
         let preamble = origin.len()
             + usize::from(flags & BatchHeader::CHECKPOINT != 0) * size_of::<Checkpoint>();
         // The broker adds a key's fingerprint itself, so that no client needs the hash, or can forge it.

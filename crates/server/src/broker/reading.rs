@@ -111,9 +111,9 @@ impl Feeder {
                 (Ok(None), None) if self.walk.is_out_of_budget() => break,
                 (Ok(None), None) if !self.walk.is_at_end() => return Ok(Pause::CaughtUp),
                 (Ok(None), None) => {
-                    [self.position(), BrokerFrame::End {}]
-                        .into_iter()
-                        .for_each(|frame| frame.encode(out));
+                    for frame in [self.position(), BrokerFrame::End {}].into_iter() {
+                        frame.encode(out);
+                    }
                     return Ok(Pause::Ended);
                 }
                 (Err(error), _) if error.code() == ErrorCode::Corrupt => {
@@ -297,10 +297,8 @@ impl Reading {
                 else {
                     unreachable!()
                 };
-                let (large, mut frames) = (
-                    commons.outbound.clone(),
-                    std::mem::take(channel.write_buffer()),
-                );
+                let large = commons.outbound.clone();
+                let mut frames = std::mem::take(channel.write_buffer());
                 self.feeder = Whereabouts::Away(commons.reads.run(move || {
                     let pause = feeder.fill(&mut frames, &large, true);
                     (feeder, frames, pause)

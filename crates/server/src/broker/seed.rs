@@ -41,7 +41,8 @@ impl Seed {
             .ok_or_else(|| outage("it has no snapshot to start a copy from just now"))?;
         let mut shelves = disk.names()?;
         shelves.retain(|name| name.starts_with(stored::KEY_FILE_PREFIX));
-        let (name, first) = (stored::FILES[0].into(), at.segment);
+        let name = stored::FILES[0].into();
+        let first = at.segment;
         Ok(Self {
             journal,
             snapshot,
@@ -85,11 +86,14 @@ impl Seed {
     }
 
     fn open_next(&mut self) -> Result<bool> {
-        (self.snapshot, self.offset, self.file) = (Vec::new(), 0, None);
+        self.snapshot = Vec::new();
+        self.offset = 0;
+        self.file = None;
         while self.file.is_none()
             && let Some(name) = self.shelves.pop()
         {
-            (self.file, self.name) = (self.journal.disk().find(&name)?, name);
+            self.file = self.journal.disk().find(&name)?;
+            self.name = name;
         }
         if self.file.is_none() && self.first > self.journal.manifest.first_segment {
             self.name = segment_name(self.first - 1);

@@ -101,9 +101,10 @@ impl BrokerThread {
 
     /// Fails if its thread has panicked.
     pub fn check(&self) -> Result<()> {
-        match self.thread.as_ref().is_some_and(JoinHandle::is_finished) {
-            true => Err(Error::system("go on")("a broker's thread has panicked")),
-            false => Ok(()),
+        if self.thread.as_ref().is_some_and(JoinHandle::is_finished) {
+            Err(Error::system("go on")("a broker's thread has panicked"))
+        } else {
+            Ok(())
         }
     }
 }
@@ -129,7 +130,8 @@ impl Loop {
             .watch(doorbell.counter.as_fd(), DOORBELL)
             .and_then(|()| listener.watch(&mut *poller, LISTENER)))
         .map_err(Error::system("watch sockets"))?;
-        let (sentry, now) = (BlockingPool::start("emb-sentry", 1)?, Instant::now());
+        let sentry = BlockingPool::start("emb-sentry", 1)?;
+        let now = Instant::now();
         Ok(Self {
             hub,
             poller,
@@ -172,7 +174,8 @@ impl Loop {
     }
 
     fn turn(&mut self) {
-        let (worked, now) = (self.hub.step(&mut *self.poller), Instant::now());
+        let worked = self.hub.step(&mut *self.poller);
+        let now = Instant::now();
         if worked {
             self.worked_at = now;
         }
@@ -199,7 +202,8 @@ impl Loop {
                     .as_mut()
                     .is_none_or(|watch| watch.try_take(&waker).is_some())
                 {
-                    let (bell, seat) = (region.progress_doorbell(), region.active_slot());
+                    let bell = region.progress_doorbell();
+                    let seat = region.active_slot();
                     let watch = self.watch.insert(self.sentry.run(move || {
                         let alarm = bell.arm();
                         if seat.stamp() == stamp {
@@ -207,7 +211,8 @@ impl Loop {
                         }
                     }));
                     if watch.try_take(&waker).is_some() {
-                        (self.watch, timeout) = (None, Duration::ZERO);
+                        self.watch = None;
+                        timeout = Duration::ZERO;
                     }
                 }
             }

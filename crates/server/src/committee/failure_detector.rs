@@ -76,14 +76,15 @@ impl FailureDetector {
         };
         for (record, seen) in self.members.iter_mut().zip(sightings) {
             let last = std::mem::replace(&mut record.last, seen);
-            let (has_claimed, has_beaten) =
-                (seen.claim != last.claim, seen.heartbeat != last.heartbeat);
-            record.pulse_silence = match before.is_some() && seen.pulse != last.pulse {
-                true => Some(Duration::ZERO),
-                false => record
+            let has_claimed = seen.claim != last.claim;
+            let has_beaten = seen.heartbeat != last.heartbeat;
+            record.pulse_silence = if before.is_some() && seen.pulse != last.pulse {
+                Some(Duration::ZERO)
+            } else {
+                record
                     .pulse_silence
                     .map(|timer| timer + elapsed)
-                    .filter(|_| !seen.is_vacant),
+                    .filter(|_| !seen.is_vacant)
             };
             record.heartbeat_silence = count(record.heartbeat_silence, has_claimed || has_beaten);
             record.has_led = !has_claimed

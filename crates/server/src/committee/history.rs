@@ -88,9 +88,10 @@ pub fn decide(
 pub fn last_shared_entry(own: &JournalSummary, decision: &HistoryDecision) -> u64 {
     let is_in = |lineage: &[(u64, u64)]| lineage.iter().any(|it| it.0 == own.incarnation);
     // A directory that was restored or copied has no lineage, and is known only by its journal.
-    let by_number = match is_in(&decision.lineage) {
-        true => !is_in(&own.lineage),
-        false => own.incarnation == decision.parent,
+    let by_number = if is_in(&decision.lineage) {
+        !is_in(&own.lineage)
+    } else {
+        own.incarnation == decision.parent
     };
     let common = own
         .lineage
@@ -128,7 +129,8 @@ mod tests {
     #[test]
     fn halves_that_go_on_from_the_same_entry_at_the_same_time_share_nothing_after_it() {
         let half = |random| super::decide(&[journal(1, 50, &[(1, 0)])], 7, LogTime(0), random);
-        let (first, second) = (half(5), half(6));
+        let first = half(5);
+        let second = half(6);
         assert_eq!(
             last_shared_entry(&journal(first.beginning().0, 55, &first.lineage), &second),
             50
@@ -167,10 +169,8 @@ mod tests {
 
     #[test]
     fn later_incarnation_beats_a_longer_journal_whose_tail_is_then_not_shared() {
-        let (longer, later) = (
-            journal(1, 90, &[(1, 0)]),
-            journal(2, 60, &[(1, 0), (2, 50)]),
-        );
+        let longer = journal(1, 90, &[(1, 0)]);
+        let later = journal(2, 60, &[(1, 0), (2, 50)]);
         let decision = decide(
             &[longer.clone(), later.clone(), JournalSummary::default()],
             7,

@@ -68,10 +68,8 @@ impl Startup {
         let roster = settings
             .committee()?
             .ok_or_else(|| Error::invalid("committee.member is not set"))?;
-        let (topology, venue) = (
-            Topology::plan(&settings, &cores::allowed())?,
-            CommitteeRegionFinder::new(&settings, &roster)?,
-        );
+        let topology = Topology::plan(&settings, &cores::allowed())?;
+        let venue = CommitteeRegionFinder::new(&settings, &roster)?;
         let (locator, has_journal) = recovery::survey(&disk)?;
         require_own(locator.as_ref(), &roster, &venue)?;
         region_lifecycle::require_members_accounted_for(
@@ -239,10 +237,8 @@ impl Startup {
             return Ok(());
         };
         self.settings.limits(region.geometry())?;
-        let (committee, me) = (
-            region.committee().expect("it has a charter"),
-            self.roster.own_slot,
-        );
+        let committee = region.committee().expect("it has a charter");
+        let me = self.roster.own_slot;
         let own = &committee.members[me];
         let running =
             || Error::invalid(format!("member {:?} is running already", charter.name(me)));
@@ -286,7 +282,8 @@ impl Startup {
         membership.publish_journal_summary(&notes::encode(&self.testimony));
         let mut sitting = MemberContext::new(region, charter, membership, self.settings.dead_after);
         sitting.look(now);
-        (self.sitting, self.double) = (Some(sitting), None);
+        self.sitting = Some(sitting);
+        self.double = None;
         Ok(())
     }
 
@@ -390,10 +387,8 @@ impl Startup {
     }
 
     fn accept(&mut self, decision: &HistoryDecision, now: ClockReading) -> Result<ServerCore> {
-        let (found, spool) = (
-            self.conform(decision)?,
-            self.spool.take().expect("it joins once"),
-        );
+        let found = self.conform(decision)?;
+        let spool = self.spool.take().expect("it joins once");
         let (stored, state) = found.resume(spool, &self.settings, true)?;
         let region = self.sitting.as_ref().expect("it sits").region.clone();
         let (end, (incarnation, base)) = (stored.writer.end().seq, decision.beginning());
@@ -412,11 +407,9 @@ impl Startup {
             sitting.membership.propose_first_entry(base, began);
         }
 
-        let (disk, settings, topology) = (
-            self.disk.clone(),
-            self.settings.clone(),
-            self.topology.clone(),
-        );
+        let disk = self.disk.clone();
+        let settings = self.settings.clone();
+        let topology = self.topology.clone();
         let mut staff = BackgroundAgents::new(
             &region,
             sitting.membership.background_handles(),
@@ -480,7 +473,8 @@ impl Startup {
         );
         let mut locator =
             RegionFile::new(&*self.disk, identity, Some(decision.beginning().1), None)?;
-        (locator.path, locator.history) = (region.path().into(), decision.lineage.clone());
+        locator.path = region.path().into();
+        locator.history = decision.lineage.clone();
         locator.set_parent_incarnation(decision.parent);
         locator.member = Some(MemberIdentity {
             names,

@@ -39,10 +39,8 @@ pub fn run(
 ) -> Result<()> {
     settings.resolve().require_address_space_for_new_region()?;
     while !host.should_stop()? {
-        let (clock, door) = (
-            ServerClock::new(),
-            DataDirLock::acquire(dir, settings.resolve().mode.0)?,
-        );
+        let clock = ServerClock::new();
+        let door = DataDirLock::acquire(dir, settings.resolve().mode.0)?;
         let Some(assembly) = join(&door, settings, &clock, host)? else {
             break;
         };
@@ -82,7 +80,8 @@ fn join(
 
 /// The calling thread is the steward's.
 fn serve(node: &mut Server, settings: &Settings, host: &mut dyn LifecycleHooks) -> Result<()> {
-    let (values, bell) = (settings.resolve(), node.steward().bell());
+    let values = settings.resolve();
+    let bell = node.steward().bell();
     let look_every =
         (values.dead_after / 8).clamp(Duration::from_micros(250), Duration::from_millis(2));
     let mut sequencer: Option<ThreadGroup> = None;
@@ -94,7 +93,8 @@ fn serve(node: &mut Server, settings: &Settings, host: &mut dyn LifecycleHooks) 
             .iter()
             .try_for_each(ThreadGroup::check)
             .and(node.check())?;
-        let (alarm, now) = (bell.arm(), node.clock.now());
+        let alarm = bell.arm();
+        let now = node.clock.now();
         match node.steward().step(now)? {
             RoleAction::Rest => alarm.wait(look_every),
             RoleAction::Again => {}
@@ -102,10 +102,8 @@ fn serve(node: &mut Server, settings: &Settings, host: &mut dyn LifecycleHooks) 
                 agent_groups: crews,
                 queries: office,
             }) => {
-                let (threads, term) = (
-                    ThreadGroup::new(node.threads.spare_cores.clone()),
-                    office.term,
-                );
+                let threads = ThreadGroup::new(node.threads.spare_cores.clone());
+                let term = office.term;
                 *node.admin.office.lock() = Some(office);
                 sequencer.insert(threads).spawn_pipeline(
                     crews,
@@ -121,7 +119,8 @@ fn serve(node: &mut Server, settings: &Settings, host: &mut dyn LifecycleHooks) 
         }
     }
     node.drain(ShardQueryClient::sleep_briefly);
-    let (seat, since) = (node.region.active_slot(), Instant::now());
+    let seat = node.region.active_slot();
+    let since = Instant::now();
     while seat.durable() < seat.committed()
         && node.steward().has_quorum()
         && since.elapsed() < SETTLE_TIMEOUT

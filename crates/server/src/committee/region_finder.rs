@@ -178,9 +178,10 @@ fn is_stale(region: &Region, committee: &CommitteeSharedState, me: usize) -> boo
             .map(|member| member.boot_id())
             .filter(|&it| it != 0)
     };
-    let ours = match region.spans_hosts() {
-        true => committee.members.get(me).map(|member| member.boot_id()),
-        false => boots().next(),
+    let ours = if region.spans_hosts() {
+        committee.members.get(me).map(|member| member.boot_id())
+    } else {
+        boots().next()
     };
     let is_written_through =
         region.backing() == BackingKind::Device && region.coherence() == Coherence::Flush;

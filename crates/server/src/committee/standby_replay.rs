@@ -36,7 +36,8 @@ impl StandbyReplay {
         limits: SequencerLimits,
         refold: SharedMutex<ReplayRequest>,
     ) -> Result<Self> {
-        let (mut feed, shards) = (LogCursor::new(Some(disk), 0, false), state.shards.len());
+        let mut feed = LogCursor::new(Some(disk), 0, false);
+        let shards = state.shards.len();
         feed.switch_region(Some(region), u64::MAX);
         let mut understudy = Self {
             state: None,
@@ -110,7 +111,8 @@ impl StandbyReplay {
             return Ok(None);
         };
         let is_plain = matches!(entry, Entry::Committed { batch, .. } if !batch.has_any_flag(BatchHeader::KEY));
-        let (seq, mut payload) = (self.feed.position(), &[][..]);
+        let seq = self.feed.position();
+        let mut payload = &[][..];
         if !(is_plain && self.feed.is_in_region())
             && let Some((lane, place)) = Entry::payload(&entry.encode(time))
         {

@@ -29,7 +29,8 @@ impl DataDirLock {
         let lock = for_clients.lock()?;
         let directory = Arc::new(ServerDisk::new(for_clients.clone()));
 
-        let (socket, shown) = (for_clients.short_path(ADMIN_SOCKET), dir.join(ADMIN_SOCKET));
+        let socket = for_clients.short_path(ADMIN_SOCKET);
+        let shown = dir.join(ADMIN_SOCKET);
         let mut listener = None;
         directory.with_reserve(0, &mut || {
             let _ = fs::remove_file(&socket);

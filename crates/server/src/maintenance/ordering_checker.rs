@@ -174,7 +174,8 @@ mod tests {
     /// The first broken rule in a session whose entries are given as words: a number is a batch,
     /// `g` and a number is a gap, and `end` ends the session.
     fn complaint(order: Order, story: &str) -> Option<String> {
-        let (session, lane) = (SessionId::new(0, 1), LaneId(0));
+        let session = SessionId::new(0, 1);
+        let lane = LaneId(0);
         let terms = SessionTerms {
             order,
             window: 9,

@@ -122,7 +122,8 @@ fn describe_void(words: &EntryWords, from: LogPosition, to: LogPosition) -> Stri
 /// Where a region's log ends. Its counter says how many records there have been, or if an earlier
 /// release has left it, its last batch.
 fn end_of(region: &Region, known: LogPosition) -> LogPosition {
-    let (goi, mut words) = (region.active_slot().goi(), [[0; 8]]);
+    let goi = region.active_slot().goi();
+    let mut words = [[0; 8]];
     let records = known
         .records
         .max(region.active_slot().total_counters()[Counter::LogRecords]);
@@ -167,12 +168,14 @@ impl RepairPlan {
             return Err(region_lifecycle::committee_region_in_use(&region)
                 .with_help(region_lifecycle::RECOPY_HELP));
         }
-        let (mut flaws, mut files) = (Vec::new(), Vec::new());
+        let mut flaws = Vec::new();
+        let mut files = Vec::new();
         let journal = match super::damage(super::open(&disk))? {
             Ok(journal) => journal,
             Err(flaw) => {
                 let manifest = Manifest::reconstruct(&*disk)?.ok_or_else(|| flaw.clone())?;
-                (flaws, files) = (vec![flaw], vec![Manifest::FILE]);
+                flaws = vec![flaw];
+                files = vec![Manifest::FILE];
                 let reached = super::landmarks(&Journal::with_manifest(&disk, manifest))
                     .into_iter()
                     .map(|it| it.0);
@@ -230,7 +233,9 @@ impl RepairPlan {
 
     /// Returns where each segment will start.
     fn plan_segments(&mut self) -> Result<Vec<(u64, Option<LogPosition>)>> {
-        let (mut starts, mut first, mut number) = (Vec::new(), None, 0);
+        let mut starts = Vec::new();
+        let mut first = None;
+        let mut number = 0;
         let journal = self.journal.clone();
         self.readable = journal.survey(self.vouched, &super::landmarks(&journal), |finding| {
             self.ends_in_flaw = match finding {
@@ -239,7 +244,8 @@ impl RepairPlan {
             };
             match finding {
                 IntegrityEvent::SegmentStart(next, start) => {
-                    (number, first) = (next, first.or(start));
+                    number = next;
+                    first = first.or(start);
                     starts.push((number, start));
                 }
                 IntegrityEvent::Entry(words, point, payload) => {
@@ -299,7 +305,8 @@ impl RepairPlan {
         } = self.journal.manifest;
         let is_unbounded = region.is_none() && self.files.contains(&Manifest::FILE);
         let may_be_short = self.readable.seq < self.vouched || self.ends_in_flaw || is_unbounded;
-        (self.end, self.has_hole) = (self.readable, self.has_hole || may_be_short);
+        self.end = self.readable;
+        self.has_hole = self.has_hole || may_be_short;
         if !self.has_hole {
             return;
         }
@@ -405,7 +412,8 @@ impl RepairPlan {
     /// Does it, and returns the directory that has the damaged files. If this is cut short, it can
     /// be planned and done again.
     pub fn apply(self) -> Result<PathBuf> {
-        let (disk, manifest) = (&*self.disk, self.journal.manifest);
+        let disk = &*self.disk;
+        let manifest = self.journal.manifest;
         self.write_drafts()?;
         let aside = (1..)
             .map(|it| disk.path(&format!("damaged.{it}")))
@@ -420,7 +428,8 @@ impl RepairPlan {
             .map(String::as_str)
             .chain(self.files.iter().copied())
         {
-            let (from, to) = (disk.path(name), aside.join(name));
+            let from = disk.path(name);
+            let to = aside.join(name);
             if from.exists() && !to.exists() {
                 let copy = |_| fs::copy(&from, &to).and_then(|_| fs::File::open(&to)?.sync_all());
                 fs::hard_link(&from, &to)

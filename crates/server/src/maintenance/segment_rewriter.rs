@@ -25,7 +25,8 @@ pub struct SegmentRewriter {
 
 impl SegmentRewriter {
     pub fn begin(disk: &dyn Disk, name: &str, header: SegmentHeader) -> Result<Self> {
-        let (file, mut group) = (disk.write(name, &header.encode())?, WriteGroup::default());
+        let file = disk.write(name, &header.encode())?;
+        let mut group = WriteGroup::default();
         group.reset(header.start, SegmentHeader::LEN);
         let (entries, payloads) = Default::default();
         Ok(Self {
@@ -67,7 +68,8 @@ impl SegmentRewriter {
     }
 
     fn write(&mut self) -> Result<()> {
-        let (mut entries, mut payloads) = (&self.entries[..], &self.payloads[..]);
+        let mut entries = &self.entries[..];
+        let mut payloads = &self.payloads[..];
         while !entries.is_empty() {
             let pushed = self.group.push_frame(entries, usize::MAX, |_, bytes| {
                 bytes.copy_from_slice(

@@ -45,10 +45,8 @@ impl Default for StreamChecker {
             is_private: Some(false),
             ..CheckedStream::default()
         };
-        let (streams, names) = (
-            [(StreamId::DEFAULT, default)].into(),
-            [StreamId::DEFAULT_NAME.into()].into(),
-        );
+        let streams = [(StreamId::DEFAULT, default)].into();
+        let names = [StreamId::DEFAULT_NAME.into()].into();
         Self {
             streams,
             names,
@@ -62,7 +60,8 @@ impl Default for StreamChecker {
 impl StreamChecker {
     /// Notes that the entries up to `through` will not be checked.
     pub fn skip(&mut self, through: u64) {
-        (self.next, self.keyed_after) = (None, GlobalSeq(through));
+        self.next = None;
+        self.keyed_after = GlobalSeq(through);
         for stream in self.streams.values_mut() {
             *stream = CheckedStream {
                 at_least: stream.at_least,
@@ -161,12 +160,11 @@ impl StreamChecker {
         {
             self.keyed_after = self.keyed_after.max(forgotten.entry);
         }
-        let (stream, first) = (self.stream(batch.stream())?, place.first.0);
+        let stream = self.stream(batch.stream())?;
+        let first = place.first.0;
         let last = (first + u64::from(batch.records())).saturating_sub(1);
-        let (before, reached) = (
-            stream.last.replace(last),
-            std::mem::replace(&mut stream.at_least, last),
-        );
+        let before = stream.last.replace(last);
+        let reached = std::mem::replace(&mut stream.at_least, last);
         require(
             first > reached && before.is_none_or(|it| it + 1 == first),
             || {
@@ -269,7 +267,9 @@ mod tests {
             7,
         );
         AppendConditions::write_fingerprint(flags, &mut payload[framed..]);
-        let (session, client_seq, stream) = (SessionId(0), ClientSeq(1), StreamId(stream));
+        let session = SessionId(0);
+        let client_seq = ClientSeq(1);
+        let stream = StreamId(stream);
         let words = LaneRequest::Batch {
             session,
             client_seq,
@@ -301,10 +301,8 @@ mod tests {
             let [verb, stream, number] = step.split(' ').collect::<Vec<_>>()[..] else {
                 panic!("{step}")
             };
-            let (id, first) = (
-                stream.parse().unwrap(),
-                StreamSeq(number.parse().unwrap_or(0)),
-            );
+            let id = stream.parse().unwrap();
+            let first = StreamSeq(number.parse().unwrap_or(0));
             let source = HeaderId {
                 lane: LaneId(0),
                 position: 0,

@@ -41,24 +41,28 @@ pub fn verify(disk: &Arc<dyn Disk>, mut report: impl FnMut(Error)) -> Result<Ver
         super::region_of(&super::open(disk)?).map_or(0, |region| region.active_slot().durable());
     let journal = super::open(disk)?;
     let vouched = super::vouched(&journal, by_region)?;
-    let (mut summary, mut invariants, mut problems) =
-        (VerifyReport::default(), OrderingChecker::default(), 0);
+    let mut summary = VerifyReport::default();
+    let mut invariants = OrderingChecker::default();
+    let mut problems = 0;
     let mut report = |problem| {
         problems += 1;
         report(problem);
     };
-    let (mut path, mut reached, mut is_explained) =
-        (disk.location().to_owned(), LogPosition::default(), false);
+    let mut path = disk.location().to_owned();
+    let mut reached = LogPosition::default();
+    let mut is_explained = false;
     let first = journal
         .start_of(journal.manifest.first_segment)
         .map_or(0, |start| start.seq);
-    let (mut is_sound, mut numbering) = (true, StreamChecker::default());
+    let mut is_sound = true;
+    let mut numbering = StreamChecker::default();
     let snapshots =
         snapshot::FILES.map(|name| Some((name, Snapshot::read_matching(&journal, name).ok()??)));
     let end = journal.survey(vouched, &super::landmarks(&journal), |finding| {
         match finding {
             IntegrityEvent::SegmentStart(number, _) => {
-                (path, summary.segments) = (disk.path(&segment_name(number)), summary.segments + 1);
+                path = disk.path(&segment_name(number));
+                summary.segments += 1;
                 for (name, copy) in snapshots.iter().flatten().filter(|it| {
                     is_sound && it.1.header.position == reached && it.1.header.segment == number
                 }) {
@@ -76,8 +80,8 @@ pub fn verify(disk: &Arc<dyn Disk>, mut report: impl FnMut(Error)) -> Result<Ver
                     invariants.skip();
                     numbering.skip(point.seq - entries);
                 }
-                (summary.entries, summary.records) =
-                    (summary.entries + entries, summary.records + records);
+                summary.entries += entries;
+                summary.records += records;
                 summary.void_records += if payload.is_some_and(<[u8]>::is_empty) {
                     records
                 } else {
@@ -107,7 +111,8 @@ pub fn verify(disk: &Arc<dyn Disk>, mut report: impl FnMut(Error)) -> Result<Ver
                 }
             }
             IntegrityEvent::Damage(flaw) => {
-                (is_explained, is_sound) = (true, false);
+                is_explained = true;
+                is_sound = false;
                 report(flaw);
             }
             IntegrityEvent::LostEntries(..) if is_explained => {}
@@ -133,12 +138,12 @@ pub fn verify(disk: &Arc<dyn Disk>, mut report: impl FnMut(Error)) -> Result<Ver
             .into_iter()
             .for_each(&mut report);
         let flaw = settled(|| check_index(disk))?;
-        flaw.into_iter().for_each(|flaw| {
+        for flaw in flaw.into_iter() {
             report(
                 flaw.with_consequence("the next start rebuilds the index")
                     .with_help("restart the server"),
             )
-        });
+        }
     }
     Ok(VerifyReport {
         last_global_seq: end.seq,
@@ -168,13 +173,14 @@ fn snapshot_problems(disk: &Arc<dyn Disk>) -> Result<Vec<Error>> {
     let is_rebuildable = copies.iter().any(|it| matches!(it, Ok(true)))
         || super::open(disk)?.manifest.first_segment == 1;
     let problems = copies.into_iter().filter_map(Result::err);
-    Ok(match is_rebuildable {
-        true => problems
+    Ok(if is_rebuildable {
+        problems
             .map(|error| error.with_consequence("the next start rebuilds it"))
-            .collect(),
-        false => problems
+            .collect()
+    } else {
+        problems
             .chain([snapshot::no_usable_snapshot(&**disk)])
-            .collect(),
+            .collect()
     })
 }
 

@@ -48,7 +48,8 @@ impl HttpServer {
         let address = listener
             .local_addr()
             .map_err(Error::system("serve metrics"))?;
-        let (listener, answer) = (Arc::new(listener), Arc::new(answer));
+        let listener = Arc::new(listener);
+        let answer = Arc::new(answer);
         let server = Self {
             address,
             listener: listener.clone(),
@@ -85,7 +86,9 @@ impl Drop for HttpServer {
 }
 
 fn serve_request(mut socket: TcpStream, answer: &impl Fn(&str) -> HttpResponse) -> io::Result<()> {
-    let (mut bytes, mut len, since) = ([0; MAX_REQUEST_BYTES], 0, Instant::now());
+    let mut bytes = [0; MAX_REQUEST_BYTES];
+    let mut len = 0;
+    let since = Instant::now();
     let HttpResponse {
         status,
         content_type,

@@ -206,7 +206,8 @@ impl MetricsEncoder<'_> {
             .buckets()
             .map(|(bound, count)| (bound.map_or(f64::INFINITY, |it| it.as_secs_f64()), count))
             .collect();
-        let (sum, count) = (times.nanoseconds as f64 / 1e9, times.counts.iter().sum());
+        let sum = times.nanoseconds as f64 / 1e9;
+        let count = times.counts.iter().sum();
         self.0
             .encode_descriptor(name, help, None, MetricType::Histogram)?
             .encode_histogram::<NoLabelSet>(sum, count, &buckets, None)
@@ -243,11 +244,9 @@ impl Collector for MetricsSample {
 
         for &(counter, plain) in Counter::ALL {
             use Counter::*;
-            let (name, help, value) = (
-                counter_name(counter, plain),
-                counter.meaning(),
-                status.counters[counter],
-            );
+            let name = counter_name(counter, plain);
+            let help = counter.meaning();
+            let value = status.counters[counter];
             match counter {
                 Refused => out.counters(
                     &name,
@@ -273,7 +272,8 @@ impl Collector for MetricsSample {
             }?;
         }
 
-        let (committed, region) = (status.committed_seq.0, &status.region);
+        let committed = status.committed_seq.0;
+        let region = &status.region;
         let unsynced = if status.journal {
             committed - status.durable_seq.0
         } else {

@@ -39,12 +39,10 @@ impl IndexAgent {
             Err(error) if error.code() == ErrorCode::Damaged => None,
             found => found?,
         };
-        let (index, merges, indexed_at, paused_until) = (
-            found.clone().unwrap_or_default(),
-            Vec::new(),
-            MonotonicTime(0),
-            MonotonicTime(0),
-        );
+        let index = found.clone().unwrap_or_default();
+        let merges = Vec::new();
+        let indexed_at = MonotonicTime(0);
+        let paused_until = MonotonicTime(0);
         let mut indexer = Self {
             unchecked: (index.files.clone(), 0),
             catalog,
@@ -151,7 +149,8 @@ impl IndexAgent {
             self.merges.push(merge);
             return Ok(true);
         }
-        let (merged, mut index) = (merge.output.finish()?, self.index.clone());
+        let merged = merge.output.finish()?;
+        let mut index = self.index.clone();
         let [first, end] = [merged.after, merged.through]
             .map(|it| index.files.partition_point(|run| run.through <= it));
         index.files.splice(first..end, [merged]);
@@ -163,10 +162,8 @@ impl IndexAgent {
         let Some(&run) = runs.last() else {
             return Ok(false);
         };
-        let (mut reader, until) = (
-            IndexFileReader::open(journal.disk(), run)?,
-            run.rows.min(*next + STRIDE as u64),
-        );
+        let mut reader = IndexFileReader::open(journal.disk(), run)?;
+        let until = run.rows.min(*next + STRIDE as u64);
         (*next..until).try_for_each(|at| reader.row(at).map(drop))?;
         *next = if runs.pop_if(|_| until == run.rows).is_some() {
             0
@@ -178,7 +175,8 @@ impl IndexAgent {
 
     /// Adds a run for the entries that have become durable, and drops those that retention has overtaken.
     fn extend(&mut self, now: MonotonicTime) -> Result<bool> {
-        let (durable, waited) = (self.catalog.durable().seq, now.since(self.indexed_at));
+        let durable = self.catalog.durable().seq;
+        let waited = now.since(self.indexed_at);
         let backlog = durable - self.index.end();
         if !(backlog >= STRIDE as u64
             || backlog >= SOON.0 && waited >= SOON.1
@@ -188,7 +186,8 @@ impl IndexAgent {
         }
         self.indexed_at = now;
         // The manifest names every segment that was durable before it was read.
-        let (journal, mut index) = (&self.catalog.journal(), self.index.clone());
+        let journal = &self.catalog.journal();
+        let mut index = self.index.clone();
         let mut cursor = journal
             .seek(|point| point.seq <= index.end())?
             .without_payloads();

@@ -68,7 +68,8 @@ impl IndexMerge {
             if *next == reader.info().rows {
                 PeekMut::pop(head);
             } else {
-                (*row, *next) = (reader.row(*next)?, *next + 1);
+                *row = reader.row(*next)?;
+                *next += 1;
             }
         }
         Ok(self.heads.is_empty())

@@ -87,15 +87,11 @@ impl JournalAgent {
         segment_age: Option<Duration>,
         block: CounterBlock,
     ) -> Self {
-        let (seat, lanes) = (
-            region.active_slot(),
-            region.lane_ids().map(|it| region.lane(it)).collect(),
-        );
-        let (chunk, retry_at, counters) = (
-            Box::new([[0; 8]; CHUNK]),
-            MonotonicTime(0),
-            CounterValues::default(),
-        );
+        let seat = region.active_slot();
+        let lanes = region.lane_ids().map(|it| region.lane(it)).collect();
+        let chunk = Box::new([[0; 8]; CHUNK]);
+        let retry_at = MonotonicTime(0);
+        let counters = CounterValues::default();
         let digest = SharedMutex::new(RecentEntries::after(writer.end().seq));
         let has_streams = (
             registry.lock().has_streams(),
@@ -132,7 +128,8 @@ impl JournalAgent {
 
     /// Has the courier fetch the entries up to `through`, and any later ones that the region loses.
     pub fn set_fetcher(&mut self, courier: ReplicaFetcher, through: u64) {
-        (self.fetcher, self.fetch_through) = (Some(courier), through);
+        self.fetcher = Some(courier);
+        self.fetch_through = through;
     }
 
     /// What to wait on while it has nothing to do.
@@ -272,7 +269,8 @@ impl JournalAgent {
 
     fn gather(&mut self) -> bool {
         self.follow();
-        let (start, committed) = (self.writer.end().seq, self.goi.head());
+        let start = self.writer.end().seq;
+        let committed = self.goi.head();
         while (self.fetch_through..committed).contains(&self.writer.end().seq)
             && self.writer.room() > 0
         {

@@ -32,7 +32,8 @@ impl KeyFile {
 
     /// Describes the file for these keys. There must be at least one.
     pub fn for_keys(keys: &[IdempotencyKeyRow]) -> Self {
-        let (oldest, newest) = (keys[0], keys[keys.len() - 1]);
+        let oldest = keys[0];
+        let newest = keys[keys.len() - 1];
         Self {
             first: oldest.original.entry,
             last: newest.original.entry,

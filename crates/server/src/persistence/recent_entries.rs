@@ -39,8 +39,9 @@ impl RecentEntries {
             }
             None => [payload, &[]],
         };
-        kept.iter()
-            .for_each(|part| self.payloads.extend_from_slice(part));
+        for part in kept.iter() {
+            self.payloads.extend_from_slice(part);
+        }
         self.entries.push((*words, kept[0].len() + kept[1].len()));
     }
 

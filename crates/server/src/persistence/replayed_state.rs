@@ -86,8 +86,9 @@ impl ReplayedState {
         }
         let mut state = SequencerState::restore(limits, shards, &state);
         state.rules.streams = streams.indexed();
-        keys.into_iter()
-            .for_each(|row| state.rules.keys.insert_or_replace(row));
+        for row in keys.into_iter() {
+            state.rules.keys.insert_or_replace(row);
+        }
         Ok(Self {
             state,
             metadata: registry,
@@ -107,7 +108,8 @@ impl ReplayedState {
         shards: usize,
         pause: fn(),
     ) -> Result<Self> {
-        let (mut fold, disk) = (Self::begin(journal, limits, shards)?, journal.disk());
+        let mut fold = Self::begin(journal, limits, shards)?;
+        let disk = journal.disk();
         let recent = std::mem::replace(
             &mut fold.state.rules.keys,
             IdempotencyKeyTable::new(limits.key_ttl),
@@ -141,8 +143,9 @@ impl ReplayedState {
                     }
                 })?;
             }
-            keys.into_iter()
-                .for_each(|row| fold.state.rules.keys.insert_or_replace(row));
+            for row in keys.into_iter() {
+                fold.state.rules.keys.insert_or_replace(row);
+            }
         }
         recent
             .iter()
@@ -184,10 +187,8 @@ impl ReplayedState {
 
     /// Moves the oldest keys out of the state and onto shelves, as far as they fill those.
     pub fn shelve(&mut self, disk: &dyn Disk) -> Result<()> {
-        let (keys, size) = (
-            &mut self.state.rules.keys,
-            KeyFile::capacity(self.limits.max_keys),
-        );
+        let keys = &mut self.state.rules.keys;
+        let size = KeyFile::capacity(self.limits.max_keys);
         while keys.live() >= size as u64 {
             let oldest: Vec<_> = keys.iter().take(size).collect();
             self.key_files

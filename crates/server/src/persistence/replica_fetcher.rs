@@ -113,7 +113,8 @@ impl ReplicaFetcher {
     /// Hangs up.
     pub fn disconnect(&mut self, end: LogPosition) {
         tracing::debug!("has caught up with the region at entry {}", end.seq);
-        (self.brokers, self.complains_at) = (None, None);
+        self.brokers = None;
+        self.complains_at = None;
     }
 
     /// Gives `take` the next entries after `end`, and says whether they have come. `incarnation` has written
@@ -163,7 +164,8 @@ impl ReplicaFetcher {
                     }
                     graft::abandon(&*self.disk)?;
                     self.may_seed = self.is_member || end.seq == 0;
-                    let (durable, may_seed) = (!self.is_member, self.may_seed);
+                    let durable = !self.is_member;
+                    let may_seed = self.may_seed;
                     fleet.send(
                         line,
                         ClientFrame::Copy {
@@ -231,7 +233,8 @@ impl ReplicaFetcher {
             _ if self.is_member => {}
             _ => return Err(error),
         }
-        (self.brokers, self.resumes_at) = (None, now + RETRY);
+        self.brokers = None;
+        self.resumes_at = now + RETRY;
         self.complain(&error, now);
         Ok(())
     }

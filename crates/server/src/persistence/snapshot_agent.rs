@@ -112,7 +112,8 @@ impl SnapshotAgent {
                 }
                 _ => return Err(error),
             };
-            (self.folding, self.paused_until) = (None, now.monotonic + pause);
+            self.folding = None;
+            self.paused_until = now.monotonic + pause;
             Ok(false)
         })
     }
@@ -122,7 +123,8 @@ impl SnapshotAgent {
             return Ok(());
         };
         // In this order, the manifest names every segment that has those entries.
-        let (end, journal) = (self.catalog.durable().seq, self.catalog.journal());
+        let end = self.catalog.durable().seq;
+        let journal = self.catalog.journal();
         // The log is live meanwhile, and a publisher or a scribe may be waiting for this core.
         let ReplayedState {
             state,
@@ -153,8 +155,8 @@ impl SnapshotAgent {
         if let Some((mut fold, segment, digest)) = self.folding.take() {
             if fold.advance(digest.after, STRIDE)? {
                 let snapshot = fold.into_snapshot(&digest, &journal, segment)?;
-                (self.snapshot_size, self.snapshot_segment) =
-                    (snapshot.write(journal.disk())?, segment);
+                self.snapshot_size = snapshot.write(journal.disk())?;
+                self.snapshot_segment = segment;
                 KeyFile::remove_other_files(journal.disk(), &snapshot.key_files)?;
             } else {
                 fold.shelve(journal.disk())?;
@@ -187,10 +189,8 @@ impl SnapshotAgent {
 
     /// The first segment that the settings, or a reliable reader, want kept.
     fn first_to_keep(&mut self, journal: &Journal, now: ClockReading) -> Result<u64> {
-        let (first, last) = (
-            journal.manifest.first_segment,
-            journal.manifest.last_segment,
-        );
+        let first = journal.manifest.first_segment;
+        let last = journal.manifest.last_segment;
         if self.retain_size.is_none() && self.retain_age.is_none() {
             return Ok(first);
         }

@@ -45,7 +45,8 @@ impl SourceAuthMonitor {
         disk: Arc<dyn Disk>,
         timeout: Duration,
     ) -> Result<Self> {
-        let (fleet, now) = (connect_to_all(remote, identity)?, remote.clock.now());
+        let fleet = connect_to_all(remote, identity)?;
+        let now = remote.clock.now();
         let mut policy = Self {
             remote: remote.clone(),
             identity,

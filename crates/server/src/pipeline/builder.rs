@@ -101,7 +101,8 @@ impl PipelineBuilder<'_> {
         } = *self;
         let limits = settings.limits(region.geometry())?;
         Self::prepare(&mut state, limits)?;
-        let (mut shadow, mut observer) = (None, None);
+        let mut shadow = None;
+        let mut observer = None;
         if settings.shadow {
             let no_slot =
                 || Error::invalid("shadow mode needs a reliable reader's slot, and none is free");
@@ -119,13 +120,11 @@ impl PipelineBuilder<'_> {
                 pin,
                 block,
             );
-            (shadow, observer) = (
-                Some(AgentGroup {
-                    agents: vec![Box::new(agent)],
-                    doorbell: region.progress_doorbell(),
-                }),
-                Some(sender),
-            );
+            shadow = Some(AgentGroup {
+                agents: vec![Box::new(agent)],
+                doorbell: region.progress_doorbell(),
+            });
+            observer = Some(sender);
         }
         let (replying, replies) = rtrb::RingBuffer::new(2 * query::QUEUE * topology.shards);
         let desk = ShardQueryClient {
@@ -197,7 +196,8 @@ impl PipelineBuilder<'_> {
             ..
         } = stock;
         crews.extend(shadow);
-        let (desk, window) = (SharedMutex::new(desk), SharedMutex::new(window));
+        let desk = SharedMutex::new(desk);
+        let window = SharedMutex::new(window);
         Ok(Pipeline {
             agent_groups: crews,
             queries: PipelineQueryClients {
@@ -236,7 +236,8 @@ impl PipelineBuilder<'_> {
         }
         let mut outputs = Vec::new();
         for (index, collectors) in inputs.into_iter().enumerate() {
-            let (role, burst) = (PipelineStage::Shard(index), stock.limits.max_burst());
+            let role = PipelineStage::Shard(index);
+            let burst = stock.limits.max_burst();
             let (link, receiver) = link(
                 LINK + burst,
                 self.bell(stock, role),
@@ -261,7 +262,8 @@ impl PipelineBuilder<'_> {
         lanes: Vec<LaneReader>,
         intake: impl HeaderSink + 'static,
     ) {
-        let (seat, vacancies) = (stock.seat.clone(), self.vacancies.clone());
+        let seat = stock.seat.clone();
+        let vacancies = self.vacancies.clone();
         let collector = Collector::new(index, lanes, intake, seat, vacancies, stock.block());
         self.enlist(stock, role, collector);
     }

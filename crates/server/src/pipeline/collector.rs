@@ -96,10 +96,8 @@ impl<I: HeaderSink> Collector<I> {
             probe: CommitLatencyProbe::default(),
             is_calm: false,
         };
-        let (lanes, counters) = (
-            lanes.into_iter().map(lane).collect(),
-            CounterValues::default(),
-        );
+        let lanes = lanes.into_iter().map(lane).collect();
+        let counters = CounterValues::default();
         Self {
             index,
             lanes,
@@ -121,7 +119,8 @@ impl<I: HeaderSink> Collector<I> {
 
     /// Takes each lane's share, and says whether the intake took anything.
     fn drain(&mut self, now: MonotonicTime) -> bool {
-        let (mut worked, last) = (false, self.last_served);
+        let mut worked = false;
+        let last = self.last_served;
         for index in (last + 1..self.lanes.len()).chain(0..self.lanes.len().min(last + 1)) {
             let CollectorLane {
                 reader,
@@ -135,7 +134,8 @@ impl<I: HeaderSink> Collector<I> {
             if *is_calm && !reader.has_moved() {
                 continue;
             }
-            (*is_calm, self.is_calm) = (false, false);
+            *is_calm = false;
+            self.is_calm = false;
             reader.refresh();
             if let Some(time) = probe.look(reader, now) {
                 self.block
@@ -166,7 +166,8 @@ impl<I: HeaderSink> Collector<I> {
 
     /// Tells the intake how far each lane has been drained, and notes whether the sweep is through.
     fn mark(&mut self) {
-        (self.swept, self.is_calm) = (self.sweeping, true);
+        self.swept = self.sweeping;
+        self.is_calm = true;
         for lane in self.lanes.iter_mut().filter(|lane| !lane.is_calm) {
             let CollectorLane {
                 reader,
@@ -177,10 +178,12 @@ impl<I: HeaderSink> Collector<I> {
                 ..
             } = lane;
             if !reader.unanswered().is_empty() {
-                (self.swept, self.is_calm) = (false, false);
+                self.swept = false;
+                self.is_calm = false;
                 continue;
             }
-            let (position, quarantined) = (reader.position(), reader.is_quarantined());
+            let position = reader.position();
+            let quarantined = reader.is_quarantined();
             if quarantined {
                 *sweep_until = position;
             }
@@ -192,7 +195,8 @@ impl<I: HeaderSink> Collector<I> {
                     self.block.publish_counters(&self.counters);
                 }
                 *marked = (position, quarantined);
-                let (lane, payload_end) = (reader.id(), reader.payload_end());
+                let lane = reader.id();
+                let payload_end = reader.payload_end();
                 self.intake.mark(LaneProgress {
                     lane,
                     position: position as u32,
@@ -207,8 +211,11 @@ impl<I: HeaderSink> Collector<I> {
 
     fn end_sweep(&mut self) {
         if self.swept && self.tray.is_empty() && self.intake.has_room() {
-            (self.sweeping, self.swept) = (false, false);
-            let (collector, began, blocked) = (self.index, self.sweep_began, self.is_blocked());
+            self.sweeping = false;
+            self.swept = false;
+            let collector = self.index;
+            let began = self.sweep_began;
+            let blocked = self.is_blocked();
             self.intake.sweep(CompletedLaneSweep {
                 collector,
                 began,
@@ -220,8 +227,8 @@ impl<I: HeaderSink> Collector<I> {
     /// Whether a live producer has no room because of the journal or a reliable reader, or is congested.
     /// What it cannot write may be the very batch that a session is waiting for.
     fn is_blocked(&mut self) -> bool {
-        let (unreleased, mut is_blocked) =
-            (self.seat.released() + 1..=self.seat.committed(), false);
+        let unreleased = self.seat.released() + 1..=self.seat.committed();
+        let mut is_blocked = false;
         for CollectorLane { reader, pleas, .. } in &mut self.lanes {
             let (waits_for, owner) = reader.waits_for();
             if reader.congestion_reports() != pleas.0 {
@@ -243,9 +250,12 @@ impl<I: HeaderSink> Agent for Collector<I> {
         // Now as well as after draining, which under overload leaves no room for it.
         self.end_sweep();
         if !self.sweeping && now.monotonic.since(self.sweep_began) >= MonotonicTime::EPOCH {
-            (self.sweeping, self.sweep_began, self.is_calm) = (true, now.monotonic, false);
+            self.sweeping = true;
+            self.sweep_began = now.monotonic;
+            self.is_calm = false;
             for lane in &mut self.lanes {
-                (lane.sweep_until, lane.is_calm) = (lane.reader.refresh(), false);
+                lane.sweep_until = lane.reader.refresh();
+                lane.is_calm = false;
             }
         }
         for _ in 0..ROUNDS {

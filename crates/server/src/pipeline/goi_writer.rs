@@ -67,11 +67,9 @@ impl GoiWriter {
         expired_keys: GlobalSeq,
         fittings: GoiWriterDependencies,
     ) -> Self {
-        let (beat_at, counters, judged) = (
-            MonotonicTime(0),
-            CounterValues::default(),
-            Vec::with_capacity(StreamRules::MAX_BATCHES),
-        );
+        let beat_at = MonotonicTime(0);
+        let counters = CounterValues::default();
+        let judged = Vec::with_capacity(StreamRules::MAX_BATCHES);
         Self {
             seat,
             ledger,
@@ -127,10 +125,12 @@ impl GoiWriter {
     /// Numbers a [plain run](Ledger::plain_run).
     #[inline(never)]
     fn number(&mut self, batches: &[BatchHeader]) {
-        let (stream, time) = (batches[0].stream(), self.clock.reading().time);
+        let stream = batches[0].stream();
+        let time = self.clock.reading().time;
         let before = self.ledger.streams.count(stream).expect("the run is plain");
         // Each pass counts in a copy of its own, which stays in a register.
-        let (mut for_entries, mut for_verdicts) = (before, before);
+        let mut for_entries = before;
+        let mut for_verdicts = before;
         self.seat.answer(
             batches[0].source().lane,
             batches,
@@ -156,7 +156,8 @@ impl GoiWriter {
     /// Judges the batches at the start that are from one lane, and returns how many that was.
     #[inline(never)]
     fn judge(&mut self, batches: &[BatchHeader]) -> usize {
-        let (lane, stamp) = (batches[0].source().lane, self.stamp());
+        let lane = batches[0].source().lane;
+        let stamp = self.stamp();
         let run = batches
             .iter()
             .take(StreamRules::MAX_BATCHES)
@@ -266,9 +267,10 @@ impl ShardOutput for GoiWriter {
     fn batches(&mut self, mut batches: &[BatchHeader]) {
         while !batches.is_empty() {
             let mut run = self.ledger.unconditional_prefix(batches);
-            match run >= SHORTEST_RUN.min(batches.len()) {
-                true => self.number(&batches[..run]),
-                false => run = self.judge(batches),
+            if run >= SHORTEST_RUN.min(batches.len()) {
+                self.number(&batches[..run])
+            } else {
+                run = self.judge(batches)
             }
             batches = &batches[run..];
         }

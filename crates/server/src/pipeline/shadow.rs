@@ -44,14 +44,15 @@ struct AnsweredHeaders {
 
 impl AnsweredHeaders {
     fn of(lane: &mut LaneReader) -> Self {
-        let (end, leftovers) = (lane.position() as u32, lane.unanswered());
+        let end = lane.position() as u32;
+        let leftovers = lane.unanswered();
         let next = leftovers.front().map_or(end, |slot| slot.position);
         let mut ahead: HashSet<_> = (0..end.wrapping_sub(next))
             .map(|it| next.wrapping_add(it))
             .collect();
-        leftovers
-            .iter()
-            .for_each(|slot| _ = ahead.remove(&slot.position));
+        for slot in leftovers.iter() {
+            _ = ahead.remove(&slot.position)
+        }
         Self { next, ahead }
     }
 }
@@ -87,7 +88,8 @@ impl ShadowChecker {
         mut pin: ReaderPin,
         block: CounterBlock,
     ) -> Self {
-        let (saved, shards) = (state.save(), state.shards.len());
+        let saved = state.save();
+        let shards = state.shards.len();
         let mut models: Vec<_> = (0..shards).map(|_| ShardModel::new(limits)).collect();
         models
             .iter_mut()
@@ -193,7 +195,8 @@ impl ShadowChecker {
         {
             return;
         }
-        (self.round, self.round_began) = (self.round + 1, now);
+        self.round += 1;
+        self.round_began = now;
         let overdue = self
             .expected
             .extract_if(|_, queue| queue[0].1 + ROUNDS_OF_GRACE < self.round);
@@ -220,7 +223,8 @@ impl ShadowChecker {
 impl Agent for ShadowChecker {
     fn step(&mut self, now: ClockReading) -> bool {
         // The inputs behind these entries were sent before the entries were committed.
-        let (start, committed) = (self.cursor.position(), self.seat.committed());
+        let start = self.cursor.position();
+        let committed = self.seat.committed();
         self.run_models();
         let until = GlobalSeq(committed.min(start.0 + DRAIN as u64));
         while self.cursor.position() < until
@@ -284,22 +288,18 @@ mod tests {
             .unwrap()
             .resolve();
         let site = values.placement().locations("region").remove(0).unwrap();
-        let (geometry, identity) = (
-            RegionGeometry::fit(site.size(), 1, None).unwrap(),
-            RegionIdentity {
-                log: 1,
-                incarnation: 1,
-            },
-        );
+        let geometry = RegionGeometry::fit(site.size(), 1, None).unwrap();
+        let identity = RegionIdentity {
+            log: 1,
+            incarnation: 1,
+        };
         let region = Region::create(&site, geometry, Coherence::Coherent, identity).unwrap();
         let (mut seat, (sender, inputs)) = (
             region.claim_lone_slot(None).unwrap().sequencer,
             std::sync::mpsc::channel(),
         );
-        let (limits, pin) = (
-            values.limits(&geometry).unwrap(),
-            region.claim_pin().unwrap().unwrap(),
-        );
+        let limits = values.limits(&geometry).unwrap();
+        let pin = region.claim_pin().unwrap().unwrap();
         let state = SequencerState::restore(limits, 1, &Default::default());
         let mut shadow = ShadowChecker::new(
             inputs,
@@ -311,17 +311,13 @@ mod tests {
             seat.counters.remove(0),
         );
 
-        let (source, session) = (
-            HeaderId {
-                lane: LaneId(0),
-                position: 0,
-            },
-            SessionId(1 << 40),
-        );
-        let (input, mut now) = (
-            ShardInput::Header(LaneHeader::Close { source, session }, None),
-            ClockReading::default(),
-        );
+        let source = HeaderId {
+            lane: LaneId(0),
+            position: 0,
+        };
+        let session = SessionId(1 << 40);
+        let input = ShardInput::Header(LaneHeader::Close { source, session }, None);
+        let mut now = ClockReading::default();
         sender
             .send(ObservedShardInput {
                 shard: 0,

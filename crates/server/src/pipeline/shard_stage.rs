@@ -87,7 +87,8 @@ impl<O: DecisionSink> ShardStage<O> {
     fn tell_shadow(&mut self, input: ShardInput, now: ShardTime) {
         if let Some(shadow) = &self.fittings.shadow {
             let exact = self.shard.counters()[Counter::RangesExhausted] == 0;
-            let (shard, granted) = (self.fittings.index, self.shard.last_opened());
+            let shard = self.fittings.index;
+            let granted = self.shard.last_opened();
             let _ = shadow.send(ObservedShardInput {
                 shard,
                 input,
@@ -127,7 +128,8 @@ impl<O: DecisionSink> ShardStage<O> {
     /// Ends the sessions of dead publishers, once all that they wrote has been drained.
     fn note_departures(&mut self) {
         for index in 0..self.departures.len() {
-            let (lane, departure) = (LaneId(index as u16), self.departures[index]);
+            let lane = LaneId(index as u16);
+            let departure = self.departures[index];
             let generation = self.fittings.vacancies.last_dead(lane);
             if let Some((header, came_at)) = departure.heir {
                 if came_at < self.fittings.clock.drained() && self.has_room() {

@@ -21,11 +21,13 @@ pub struct MemberNameSetting(pub String);
 impl SettingValue for MemberNameSetting {
     fn parse(text: &str) -> Result<Self, String> {
         let is_plain = |c: char| c.is_alphanumeric() || "._-".contains(c);
-        match (1..=64).contains(&text.len()) && text.chars().all(is_plain) {
-            true if !text.eq_ignore_ascii_case("off") => Ok(Self(text.into())),
-            _ => Err(
-                "a name of 1 to 64 bytes, made of letters, digits, \".\", \"_\" and \"-\"".into(),
-            ),
+        if (1..=64).contains(&text.len())
+            && text.chars().all(is_plain)
+            && !text.eq_ignore_ascii_case("off")
+        {
+            Ok(Self(text.into()))
+        } else {
+            Err("a name of 1 to 64 bytes, made of letters, digits, \".\", \"_\" and \"-\"".into())
         }
     }
 
@@ -79,7 +81,8 @@ impl MemberAddressTable {
 impl SettingValue for MemberAddressTable {
     /// An inline table, whose quotes and braces may be left out.
     fn parse(text: &str) -> Result<Self, String> {
-        let (mut members, rows) = (Self::default(), text.trim_matches(['{', '}']).split(','));
+        let mut members = Self::default();
+        let rows = text.trim_matches(['{', '}']).split(',');
         for row in rows.filter(|row| !row.trim().is_empty()) {
             let (name, address) = row.split_once('=').unwrap_or_default();
             let [name, address] = [name, address].map(|it| it.trim().trim_matches(['"', '\'']));
@@ -130,7 +133,8 @@ impl ResolvedSettings {
     /// `None` for a lone server.
     pub fn committee(&self) -> Result<Option<CommitteeSettings>> {
         let members: Vec<_> = self.members.0.clone().into_iter().collect();
-        let (count, names) = (members.len(), self.members.0.keys().collect::<Vec<_>>());
+        let count = members.len();
+        let names = self.members.0.keys().collect::<Vec<_>>();
         let refuse = |why: String, help: &str| Err(Error::invalid(why).with_help(help));
         let Some(MemberNameSetting(name)) = &self.member.0 else {
             return match count {

@@ -209,10 +209,8 @@ impl Settings {
 
     /// Changes one setting.
     pub fn with(mut self, key: &str, value: &str) -> Result<Self> {
-        let (mut values, value) = (
-            ResolvedSettings::defaults(TuningProfile::Shared),
-            value.trim(),
-        );
+        let mut values = ResolvedSettings::defaults(TuningProfile::Shared);
+        let value = value.trim();
         values
             .set(key, value)
             .ok_or_else(|| unknown_key_error(key))?

@@ -144,7 +144,8 @@ fn cgroups(root: &Path, process: &str, controller: &str) -> Vec<PathBuf> {
             _ => false,
         };
         let mut fields = mount.split(' ').skip(3);
-        let (subtree, mount_point) = (fields.next()?, fields.next()?);
+        let subtree = fields.next()?;
+        let mount_point = fields.next()?;
         let below = Path::new(group).strip_prefix(subtree).ok()?;
         is_wanted.then(|| (root.join(mount_point.trim_start_matches('/')), below))
     });

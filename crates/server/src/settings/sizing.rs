@@ -262,7 +262,10 @@ mod tests {
     #[test]
     fn fourteen_gibibytes_give_the_full_sizes() {
         let values = values(&Settings::default(), Some(14 << 30), Some(14 << 30));
-        let (keys, sessions, streams, members) = (1 << 24, 1 << 20, 1 << 20, 1 << 22);
+        let keys = 1 << 24;
+        let sessions = 1 << 20;
+        let streams = 1 << 20;
+        let members = 1 << 22;
         assert_eq!(
             values.sizes(),
             CapacityLimits {

@@ -43,9 +43,12 @@ pub struct SizeInBytes(pub u64);
 impl SettingValue for SizeInBytes {
     fn parse(text: &str) -> Result<Self, String> {
         // "64M" is 64 MiB to some tools and 64 MB to others, and nobody means bytes by "64".
-        let is_clear = |&size: &u64| match text.ends_with(|c: char| c.is_ascii_digit()) {
-            true => size >= 1 << 20,
-            false => size > 0 && text.ends_with(['b', 'B']),
+        let is_clear = |&size: &u64| {
+            if text.ends_with(|c: char| c.is_ascii_digit()) {
+                size >= 1 << 20
+            } else {
+                size > 0 && text.ends_with(['b', 'B'])
+            }
         };
         let size = text.parse::<bytesize::ByteSize>().ok().map(|size| size.0);
         size.filter(is_clear)

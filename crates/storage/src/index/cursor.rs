@@ -47,7 +47,8 @@ impl IndexCursor {
                     _ => *at += 1,
                 }
             }
-            (self.run, self.place) = (self.run + 1, None);
+            self.run += 1;
+            self.place = None;
         }
         Ok(None)
     }

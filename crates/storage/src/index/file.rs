@@ -145,7 +145,8 @@ impl IndexFileReader {
     /// The row with this number, counting from zero.
     #[inline]
     pub fn row(&mut self, at: u64) -> Result<IndexRow> {
-        let (block, within) = (at / ROWS_PER_BLOCK as u64, at as usize % ROWS_PER_BLOCK);
+        let block = at / ROWS_PER_BLOCK as u64;
+        let within = at as usize % ROWS_PER_BLOCK;
         if self.loaded != Some(block) {
             self.load(block)?;
         }
@@ -153,10 +154,8 @@ impl IndexFileReader {
     }
 
     fn load(&mut self, block: u64) -> Result<()> {
-        let (file, offset) = (
-            self.file.as_ref().expect("it is open"),
-            block * BLOCK_LEN as u64,
-        );
+        let file = self.file.as_ref().expect("it is open");
+        let offset = block * BLOCK_LEN as u64;
         self.loaded = None;
         let read = file
             .read(offset, &mut *self.block)
@@ -172,7 +171,8 @@ impl IndexFileReader {
 
     /// The number of leading rows for which `is_early` is true, found by binary search.
     pub fn partition_point(&mut self, is_early: impl Fn(&IndexRow) -> bool) -> Result<u64> {
-        let (mut low, mut high) = (0, self.info.rows);
+        let mut low = 0;
+        let mut high = self.info.rows;
         while low < high {
             let middle = low.midpoint(high);
             (low, high) = if is_early(&self.row(middle)?) {

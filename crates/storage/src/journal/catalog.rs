@@ -49,10 +49,8 @@ impl SegmentCatalog {
                 manifest.write(&**disk).map(|()| manifest)?
             }
         };
-        let (durable, is_new) = (
-            SharedMutex::new(manifest.durable),
-            manifest.last_segment == 0,
-        );
+        let durable = SharedMutex::new(manifest.durable);
+        let is_new = manifest.last_segment == 0;
         let catalog = Self {
             disk: disk.clone(),
             manifest: SharedMutex::new(manifest),

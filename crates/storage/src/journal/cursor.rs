@@ -105,7 +105,8 @@ impl Journal {
     /// A cursor at the start of the last frame whose start `is_early`, or else of the first that is
     /// kept. It reads a few blocks for each doubling of the journal's size.
     pub fn seek(&self, is_early: impl Fn(&LogPosition) -> bool) -> Result<JournalCursor> {
-        let (mut low, mut high) = (self.manifest.first_segment, self.manifest.last_segment + 1);
+        let mut low = self.manifest.first_segment;
+        let mut high = self.manifest.last_segment + 1;
         while high > low + 1 {
             let middle = low.midpoint(high);
             // A damaged segment is in the way only of those who must read it.
@@ -190,8 +191,11 @@ impl JournalCursor {
             .segment
             .header_at(offset)?
             .ok_or_else(|| self.segment.damage_at(offset, "no frame lies here"))?;
-        (self.frame, self.next_frame, self.position) = (offset, offset, frame.start);
-        (self.unread, self.extent) = (UnreadEntries::default(), ReadExtent::FrameOnly);
+        self.frame = offset;
+        self.next_frame = offset;
+        self.position = frame.start;
+        self.unread = UnreadEntries::default();
+        self.extent = ReadExtent::FrameOnly;
         Ok(())
     }
 
@@ -260,21 +264,21 @@ impl JournalCursor {
             });
         match loaded {
             Ok(frame) => {
-                (self.unread, self.frame, self.next_frame) =
-                    (UnreadEntries::of(&frame), frame.offset, frame.end());
+                self.unread = UnreadEntries::of(&frame);
+                self.frame = frame.offset;
+                self.next_frame = frame.end();
                 if self.extent == ReadExtent::FrameOnly {
                     self.extent = ReadExtent::FrameAndAhead;
                 }
             }
             Err(flaw) => {
-                let (number, is_at_end) = (
-                    self.segment.header.number,
-                    self.next_frame >= self.segment.size()?,
-                );
+                let number = self.segment.header.number;
+                let is_at_end = self.next_frame >= self.segment.size()?;
                 match self.journal.open_segment(number + 1) {
                     Ok(next) if next.header.start == self.position => {
-                        (self.segment, self.frame, self.next_frame) =
-                            (next, SegmentHeader::LEN, SegmentHeader::LEN);
+                        self.segment = next;
+                        self.frame = SegmentHeader::LEN;
+                        self.next_frame = SegmentHeader::LEN;
                     }
                     Err(error)
                         if is_at_end

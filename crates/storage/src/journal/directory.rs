@@ -113,7 +113,8 @@ impl Directory {
     /// Returns `None` if there is no lock file and this process may not create one, as when a
     /// repair examines a read-only copy.
     fn open_lock_file(&self) -> Result<Option<CloseOnFork<File>>> {
-        let (path, shown) = (self.short_path(LOCK_FILE), self.location.join(LOCK_FILE));
+        let path = self.short_path(LOCK_FILE);
+        let shown = self.location.join(LOCK_FILE);
         let is_writable = match Disk::open(self, LOCK_FILE, true).map_err(|it| (it.kind(), it)) {
             Ok(_) => true,
             Err((ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem, _)) => false,
@@ -187,7 +188,8 @@ impl Disk for Directory {
     }
 
     fn open(&self, name: &str, writable: bool) -> io::Result<Arc<dyn DiskFile>> {
-        let (path, mut options) = (self.short_path(name), File::options());
+        let path = self.short_path(name);
+        let mut options = File::options();
         match options.read(true).write(writable).open(&path) {
             Err(error) if writable && error.kind() == ErrorKind::NotFound => {
                 // `create_new` follows no symbolic link, so the file that is given to another user

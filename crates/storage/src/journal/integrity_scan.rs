@@ -113,19 +113,18 @@ impl<F: FnMut(IntegrityEvent) -> Result<()>> IntegrityScan<'_, F> {
     }
 
     fn scan_frames(&mut self, mut segment: SegmentReader) -> Result<()> {
-        let (size, is_last) = (
-            segment.size()?,
-            segment.header.number == self.journal.manifest.last_segment,
-        );
+        let size = segment.size()?;
+        let is_last = segment.header.number == self.journal.manifest.last_segment;
         let mut offset = SegmentHeader::LEN;
         while offset < size {
             let start = self.position.unwrap_or_default();
             let may_be_torn = is_last && start.seq >= self.known_synced && self.position.is_some();
-            let loaded = match may_be_torn {
-                true => segment
+            let loaded = if may_be_torn {
+                segment
                     .load_checked_frame(offset, start)
-                    .map(|(frame, _)| frame),
-                false => segment.load_frame(offset, start, ReadExtent::FrameAndAhead),
+                    .map(|(frame, _)| frame)
+            } else {
+                segment.load_frame(offset, start, ReadExtent::FrameAndAhead)
             };
             offset = match loaded {
                 Ok(frame) => self.scan_entries(&segment, &frame).map(|()| frame.end())?,
@@ -147,7 +146,8 @@ impl<F: FnMut(IntegrityEvent) -> Result<()>> IntegrityScan<'_, F> {
     }
 
     fn scan_entries(&mut self, segment: &SegmentReader, frame: &FrameHeader) -> Result<()> {
-        let (mut unread, mut point) = (UnreadEntries::of(frame), frame.start);
+        let mut unread = UnreadEntries::of(frame);
+        let mut point = frame.start;
         while let Some(stored) = segment.next_entry(&mut unread) {
             point.advance(&stored.words);
             let checked = segment.check_payload(&stored, point.seq);

@@ -59,12 +59,13 @@ impl Manifest {
                 && (1..=it.last_segment.max(1)).contains(&it.first_segment)
                 && it.durable.is_in_range()
         };
-        match manifest.as_ref().is_none_or(is_possible) {
-            true => Ok(manifest),
-            false => Err(damaged(format!(
+        if manifest.as_ref().is_none_or(is_possible) {
+            Ok(manifest)
+        } else {
+            Err(damaged(format!(
                 "{:?} has numbers that no log can have",
                 disk.path(Self::FILE)
-            ))),
+            )))
         }
     }
 

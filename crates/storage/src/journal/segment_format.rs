@@ -159,7 +159,8 @@ impl SegmentHeader {
         else {
             return None;
         };
-        let (log, time) = (u128::from(high) << 64 | u128::from(low), LogTime(time));
+        let log = u128::from(high) << 64 | u128::from(low);
+        let time = LogTime(time);
         let start = LogPosition { seq, records, time };
         (start.is_in_range() || version != VERSION).then_some((
             Self {

@@ -125,7 +125,8 @@ impl SegmentReader {
         if offset < self.buffered.start || offset + len > self.buffered.end {
             let wanted = len as usize + ahead;
             self.buffer.resize(self.buffer.len().max(wanted), 0);
-            (self.buffered, self.unreadable) = (0..0, None);
+            self.buffered = 0..0;
+            self.unreadable = None;
             let read = match self.file.read(offset, &mut self.buffer[..wanted]) {
                 Err(error) if error.raw_os_error() == Some(nix::libc::EIO) => {
                     self.read_by_blocks(offset, wanted)
@@ -139,7 +140,8 @@ impl SegmentReader {
 
     #[cold]
     fn read_by_blocks(&mut self, offset: u64, len: usize) -> std::io::Result<usize> {
-        let (mut at, end) = (offset, self.file.size()?.clamp(offset, offset + len as u64));
+        let mut at = offset;
+        let end = self.file.size()?.clamp(offset, offset + len as u64);
         while at < end {
             let next = (at + 1).next_multiple_of(BLOCK_LEN).min(end);
             let block = &mut self.buffer[(at - offset) as usize..(next - offset) as usize];
@@ -166,7 +168,8 @@ impl SegmentReader {
 
     /// Takes over the buffer of a segment that is no longer read, to save an allocation.
     pub fn reuse_buffer_of(&mut self, earlier: &mut Self) {
-        (self.buffer, self.buffered) = (std::mem::take(&mut earlier.buffer), 0..0);
+        self.buffer = std::mem::take(&mut earlier.buffer);
+        self.buffered = 0..0;
         earlier.clear_buffer();
     }
 
@@ -215,17 +218,15 @@ impl SegmentReader {
             return Err(self.damage_at(self.buffered.end, "the file ends in the middle of a frame"));
         }
         let entries = self.bytes(frame.entries_range());
-        let (mut payloads, mut end, mut is_possible) = (0, start, true);
+        let mut payloads = 0;
+        let mut end = start;
+        let mut is_possible = true;
         for entry in entries.chunks_exact(ENTRY_LEN).map(read_words) {
             let (count, records) = Entry::extent(&entry);
-            (end.seq, end.records) = (
-                end.seq.saturating_add(count),
-                end.records.saturating_add(records),
-            );
-            (payloads, is_possible) = (
-                payloads + payload_len(&entry),
-                is_possible && Entry::has_valid_numbers(&entry),
-            );
+            end.seq = end.seq.saturating_add(count);
+            end.records = end.records.saturating_add(records);
+            payloads += payload_len(&entry);
+            is_possible = is_possible && Entry::has_valid_numbers(&entry);
         }
         if crc32c(entries) != frame.entries_crc
             || payloads != u64::from(frame.payload_bytes)
@@ -326,9 +327,12 @@ impl SegmentReader {
         flaw: u64,
         start: LogPosition,
     ) -> Result<u64> {
-        let (size, mut offset, mut vouched) = (self.size()?, flaw, 0);
+        let size = self.size()?;
+        let mut offset = flaw;
+        let mut vouched = 0;
         while let Some(frame) = self.find_frame(offset..size)? {
-            (vouched, offset) = (vouched.max(frame.synced), frame.offset + 1);
+            vouched = vouched.max(frame.synced);
+            offset = frame.offset + 1;
         }
         self.clear_buffer();
         Ok(if self.load_checked_frame(flaw, start).is_ok() {
@@ -359,7 +363,8 @@ impl SegmentReader {
         &mut self,
         is_early: impl Fn(&LogPosition) -> bool,
     ) -> Result<(u64, LogPosition)> {
-        let (mut low, mut high) = ((SegmentHeader::LEN, self.header.start), self.size()?);
+        let mut low = (SegmentHeader::LEN, self.header.start);
+        let mut high = self.size()?;
         while high > low.0 + 1 {
             let middle = low.0.midpoint(high);
             match self

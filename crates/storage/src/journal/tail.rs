@@ -69,7 +69,8 @@ impl Journal {
                     if after.seq > vouched {
                         unsynced.extend_from_slice(bytes);
                     }
-                    (offset, end) = (frame.end(), after);
+                    offset = frame.end();
+                    end = after;
                 }
                 Err(flaw) if flaw.code() == ErrorCode::Damaged => break flaw,
                 Err(error) => return Err(error),

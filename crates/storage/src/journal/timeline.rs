@@ -133,7 +133,8 @@ impl Timeline {
             Entry::Hole { entries, .. } => entries,
             _ => 1,
         };
-        let (seq, previous) = (self.seq, self.clock);
+        let seq = self.seq;
+        let previous = self.clock;
         self.clock.apply(entry, time);
         if let Entry::IncarnationBegan { incarnation } = *entry {
             push_bounded(&mut self.index.starts, (seq, incarnation));

@@ -98,7 +98,9 @@ fn open_direct(file: &File) -> Option<File> {
 }
 
 fn split_writes((job, direct): &(WriteRequest, Option<File>)) -> Option<[FileWrite<'_>; 3]> {
-    let (file, offset, bytes) = (job.file.as_file()?, job.offset, job.group.bytes());
+    let file = job.file.as_file()?;
+    let offset = job.offset;
+    let bytes = job.group.bytes();
     let Some(direct) = direct else {
         return Some([(file, offset, bytes), (file, 0, &[]), (file, 0, &[])]);
     };

@@ -50,7 +50,10 @@ impl WriteGroup {
     pub fn reset(&mut self, start: LogPosition, offset: u64) {
         self.frames.clear();
         self.reserve(0);
-        (self.base, self.len, self.padding, self.end) = (Self::base_for(offset), 0, 0, start);
+        self.base = Self::base_for(offset);
+        self.len = 0;
+        self.padding = 0;
+        self.end = start;
     }
 
     fn base_for(offset: u64) -> usize {
@@ -103,16 +106,20 @@ impl WriteGroup {
         mut fill: impl FnMut(&EntryWords, &mut [u8]) -> PayloadStatus,
     ) -> usize {
         let payload_len = |entry| Entry::payload(entry).map_or(0, |it| it.1.len as usize);
-        let (mut count, mut size) = (0, 0);
+        let mut count = 0;
+        let mut size = 0;
         while count < entries.len() && size < FRAME_SIZE.min(room).max(1) {
             (count, size) = (count + 1, size + ENTRY_LEN + payload_len(&entries[count]));
         }
-        let (start, body) = (self.end, self.len + FrameHeader::LEN);
+        let start = self.end;
+        let body = self.len + FrameHeader::LEN;
         self.reserve(body + size);
         let (table, payloads) = self.buffer[self.base + body..].split_at_mut(count * ENTRY_LEN);
-        let (mut payload_bytes, mut taken) = (0, 0);
+        let mut payload_bytes = 0;
+        let mut taken = 0;
         for (entry, slot) in entries.iter().zip(table.chunks_exact_mut(ENTRY_LEN)) {
-            let (mut stored, len) = (*entry, payload_len(entry));
+            let mut stored = *entry;
+            let len = payload_len(entry);
             match fill(entry, &mut payloads[payload_bytes..][..len]) {
                 PayloadStatus::Intact => payload_bytes += len,
                 PayloadStatus::Void => Entry::clear_payload(&mut stored),
@@ -125,7 +132,8 @@ impl WriteGroup {
         if taken == 0 {
             return 0;
         }
-        let (frame, table) = (&mut self.buffer[self.base + body..], taken * ENTRY_LEN);
+        let frame = &mut self.buffer[self.base + body..];
+        let table = taken * ENTRY_LEN;
         if taken < count {
             frame.copy_within(count * ENTRY_LEN..count * ENTRY_LEN + payload_bytes, table);
         }

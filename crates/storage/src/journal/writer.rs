@@ -285,7 +285,8 @@ impl JournalWriter {
         }
         match result {
             Ok(()) => {
-                (self.offset, self.durable) = (job.offset + job.group.size(), job.group.end());
+                self.offset = job.offset + job.group.size();
+                self.durable = job.group.end();
                 self.catalog.set_durable(self.durable);
                 self.write_state = GroupWriteState::Idle(job.group);
                 Ok(true)
@@ -320,10 +321,8 @@ impl JournalWriter {
         let is_idle =
             matches!(self.write_state, GroupWriteState::Idle(_)) && self.filling.size() == 0;
         if is_idle {
-            (self.filling, self.write_state) = (
-                WriteGroup::default(),
-                GroupWriteState::Idle(WriteGroup::default()),
-            );
+            self.filling = WriteGroup::default();
+            self.write_state = GroupWriteState::Idle(WriteGroup::default());
             self.filling.reset(self.durable, self.offset);
         }
         is_idle

@@ -57,7 +57,8 @@ pub fn exchange(
         .map_err(error)
         .map_err(AdminCallFailure::NotSent)?;
     let mut converse = || {
-        let (since, mut reply) = (Instant::now(), Vec::new());
+        let since = Instant::now();
+        let mut reply = Vec::new();
         socket.set_read_timeout(Some(HEALTH_CHECK_INTERVAL))?;
         socket.write_all((serde_json::to_string(call)? + "\n").as_bytes())?;
         while let Err(cause) = socket.read_to_end(&mut reply) {

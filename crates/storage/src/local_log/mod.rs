@@ -91,7 +91,8 @@ impl LocalLog {
 
     fn status(&self) -> Result<Status> {
         let region = self.served_region()?;
-        let (heartbeat, since) = (region.active_slot().heartbeat(), Instant::now());
+        let heartbeat = region.active_slot().heartbeat();
+        let since = Instant::now();
         while region.active_slot().heartbeat() == heartbeat {
             ServerOutage::require_none(&region)?;
             if since.elapsed() > HEARTBEAT_TIMEOUT {
@@ -125,9 +126,10 @@ impl LocalLog {
         let is_for_this_server = region.member().is_none()
             || matches!(call, AdminCall::Settings)
             || matches!(self.clock, MonotonicClock::Virtual(_));
-        let reply = match is_for_this_server {
-            true => self.call_own_server(call, timeout),
-            false => (self.relay)(self, call, timeout),
+        let reply = if is_for_this_server {
+            self.call_own_server(call, timeout)
+        } else {
+            (self.relay)(self, call, timeout)
         };
         reply.inspect(|_| *self.replayed_streams.lock() = None)
     }
@@ -194,7 +196,8 @@ impl LocalLog {
 
     /// A server listens before it recovers the log, so one that is starting can be waited for.
     pub fn served_region(&self) -> Result<Region> {
-        let (dir, since) = (self.disk.location(), Instant::now());
+        let dir = self.disk.location();
+        let since = Instant::now();
         loop {
             match self
                 .region()

@@ -114,7 +114,8 @@ impl ServerMonitor {
             is_follower: is_copy,
             ..
         } = region.policy();
-        (self.identity, self.has_journal) = (region.identity(), journal);
+        self.identity = region.identity();
+        self.has_journal = journal;
         self.is_committee = region.member().is_some();
         self.heartbeat = region.active_slot().heartbeat();
         self.deadline.renew();
@@ -155,10 +156,8 @@ impl ServerMonitor {
     /// Cheap enough to call after every wake-up. The timeout runs only while the client `is_waiting`.
     pub fn check(&mut self, is_waiting: bool) -> Option<ServerEvent> {
         let now = self.log.clock.now();
-        let (elapsed, seat) = (
-            now.since(self.deadline.checked_at),
-            self.region.as_ref().map(Region::active_slot),
-        );
+        let elapsed = now.since(self.deadline.checked_at);
+        let seat = self.region.as_ref().map(Region::active_slot);
         if elapsed < HEALTH_CHECK_INTERVAL
             && seat
                 .as_ref()

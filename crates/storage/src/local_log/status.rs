@@ -15,20 +15,18 @@ const LONE_MEMBER: &str = "solo";
 const FOLLOWER: &str = "follower";
 
 pub fn read_status(region: &Region) -> Status {
-    let (seat, geometry, readers) = (
-        region.active_slot(),
-        region.geometry(),
-        region.reliable_readers(),
-    );
+    let seat = region.active_slot();
+    let geometry = region.geometry();
+    let readers = region.reliable_readers();
     // Read `durable` first, so that `durable_seq` is never ahead of `committed_seq`.
-    let (durable, committed, policy) = (seat.durable(), seat.committed(), region.policy());
+    let durable = seat.durable();
+    let committed = seat.committed();
+    let policy = region.policy();
     let lane = |id: LaneId| {
         let LaneLoad { backlog, fill } = seat.load_of(id);
-        let (owned, quarantined, headers) = (
-            region.is_lane_owned(id),
-            seat.is_quarantined(id),
-            region.lane(id).head(),
-        );
+        let owned = region.is_lane_owned(id);
+        let quarantined = seat.is_quarantined(id);
+        let headers = region.lane(id).head();
         LaneStatus {
             lane: id.0,
             owned,
@@ -52,7 +50,8 @@ pub fn read_status(region: &Region) -> Status {
     let members = charter
         .as_ref()
         .map_or_else(Vec::new, |it| members_of(region, it));
-    let (counters, copies) = (seat.total_counters(), charter.as_ref().map(|it| it.copies));
+    let counters = seat.total_counters();
+    let copies = charter.as_ref().map(|it| it.copies);
     let lone = if policy.is_follower {
         FOLLOWER
     } else {
@@ -113,10 +112,8 @@ pub fn read_status(region: &Region) -> Status {
 }
 
 fn members_of(region: &Region, charter: &CommitteeConfig) -> Vec<MemberHealth> {
-    let (committee, active) = (
-        region.committee().expect("it has a charter"),
-        region.active_slot().index(),
-    );
+    let committee = region.committee().expect("it has a charter");
+    let active = region.active_slot().index();
     let describe = |(seat, (name, address)): (usize, (String, String))| {
         let member = &committee.members[seat];
         let state = match member.status().phase {

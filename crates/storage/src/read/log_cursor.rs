@@ -93,14 +93,16 @@ impl LogCursor {
             self.log = Some(region.identity().log);
             self.is_member = region.member().is_some();
         }
-        (self.region, self.spoiled) = (region.map(live), 0);
+        self.region = region.map(live);
+        self.spoiled = 0;
         self.go_to(self.position.min(survivor));
         self.refresh();
     }
 
     /// Another feed of the same log, which sees all that is ordered.
     pub fn fork(&self) -> Self {
-        let (live, stored) = (self.region.clone(), self.stored);
+        let live = self.region.clone();
+        let stored = self.stored;
         let Self { log, is_member, .. } = *self;
         let mut scout = Self {
             region: live,
@@ -181,7 +183,8 @@ impl LogCursor {
 
     /// Makes the entry after `position` the next.
     pub fn go_to(&mut self, position: u64) {
-        (self.position, self.source) = (position, EntrySource::Undecided);
+        self.position = position;
+        self.source = EntrySource::Undecided;
     }
 
     /// Goes to a point that `is_early`, close before the first that is not, or else to the start of
@@ -191,7 +194,8 @@ impl LogCursor {
             .journal()?
             .seek(|point| point.seq <= self.stored && is_early(point))?;
         let point = cursor.position();
-        (self.position, self.source) = (point.seq, EntrySource::Journal(Box::new(cursor)));
+        self.position = point.seq;
+        self.source = EntrySource::Journal(Box::new(cursor));
         Ok(point)
     }
 
@@ -208,7 +212,8 @@ impl LogCursor {
             )));
         }
         cursor.skip_to(self.position)?;
-        (self.position, self.source) = (cursor.position().seq, EntrySource::Journal(cursor));
+        self.position = cursor.position().seq;
+        self.source = EntrySource::Journal(cursor);
         Ok(())
     }
 

@@ -74,7 +74,8 @@ pub fn of_stream(
         return Ok(None);
     };
     let mut tally = RecordCount::exactly(listing.streams[0].last_seq.0);
-    let (mut scout, mut guide) = (feed.fork(), IndexSeek::new(stream));
+    let mut scout = feed.fork();
+    let mut guide = IndexSeek::new(stream);
     scout.go_to(entry);
     while tally.records > 0 && scout.position() < listing.as_of.0 {
         if guide.lead(&mut scout) {

@@ -22,10 +22,8 @@ pub fn retrace(
     bound: TimeBound,
     mut end: u64,
 ) -> Result<Option<(RecordProgress, u64)>> {
-    let (live, scope) = (
-        feed.region().expect("there is nothing else to read"),
-        atlas.scope,
-    );
+    let live = feed.region().expect("there is nothing else to read");
+    let scope = atlas.scope;
     let has_streams = live.seat.total_counters()[Counter::Streams] > 0;
     let mut next_record = None;
     // While the default stream has every record, its batches tell the count.
@@ -42,7 +40,8 @@ pub fn retrace(
                 } else {
                     listing.streams[0].last_seq.0
                 };
-                (end, next_record) = (listing.as_of.0, Some(StreamSeq(records + 1)));
+                end = listing.as_of.0;
+                next_record = Some(StreamSeq(records + 1));
             }
             Ok(None) => return Ok(None),
             Err(error) if has_streams || error.code() != ErrorCode::NoServer => return Err(error),
@@ -106,7 +105,8 @@ fn walk_back(
             if !lanes[batch.source().lane.index()].is_retained(batch.payload().offset) {
                 break;
             }
-            (next_record, place.upcoming) = (Some(first), first.0);
+            next_record = Some(first);
+            place.upcoming = first.0;
             if let ReadStart::Last(count) = &mut wanted {
                 // A reader of one stream is told later if it is no member.
                 let is_counted = if scope == ReadScope::All {

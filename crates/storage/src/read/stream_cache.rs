@@ -103,8 +103,10 @@ impl StreamCache {
 
     /// The entries are now those of this region, or are those of the last that have survived it.
     pub fn switch(&mut self, identity: Option<RegionIdentity>) {
-        (self.identity, self.pages, self.stumped_at, self.floor) =
-            (identity.unwrap_or(self.identity), Vec::new(), None, None);
+        self.identity = identity.unwrap_or(self.identity);
+        self.pages = Vec::new();
+        self.stumped_at = None;
+        self.floor = None;
     }
 
     /// The reader has come to this entry without passing all before it.

@@ -71,7 +71,9 @@ impl TcpTransport {
                     .open_batches()
                     .filter(|(_, body)| body.unanswered > 0);
                 let in_doubt: Vec<_> = in_doubt.map(|(id, _)| id).collect();
-                in_doubt.into_iter().for_each(|id| run.outbox.missing(id));
+                for id in in_doubt.into_iter() {
+                    run.outbox.missing(id);
+                }
             }
             if run.outbox.next_resend().is_some() {
                 return;
@@ -89,17 +91,16 @@ impl TcpTransport {
             }
         });
         let decided: Vec<_> = decided.collect();
-        decided
-            .iter()
-            .for_each(|&(id, outcome)| run.outbox.decide(id, outcome));
+        for &(id, outcome) in decided.iter() {
+            run.outbox.decide(id, outcome);
+        }
         if let Some(last) = last.filter(|_| is_plain) {
             run.account.reinstate(run.outbox.id_of(last));
         }
-        (run.heard, self.ending) = (run.heard.max(entry.0), None);
-        let (last, is_unsure) = (
-            last.unwrap_or_default(),
-            decided.iter().any(|it| it.1 == Outcome::Unknown),
-        );
+        run.heard = run.heard.max(entry.0);
+        self.ending = None;
+        let last = last.unwrap_or_default();
+        let is_unsure = decided.iter().any(|it| it.1 == Outcome::Unknown);
         if run.is_broken {
             run.outbox
                 .close(Refusal::Ended(SessionEndCause::Invalidated), last);

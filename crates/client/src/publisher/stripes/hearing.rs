@@ -57,7 +57,9 @@ impl TcpTransport {
                 PoolEvent::RegionReplaced { survivor, .. } => {
                     run.rewind(self, survivor).map_err(in_doubt)?;
                     run.outbox.retract(|body| body.unanswered += 1);
-                    (self.ending, self.expired_after, self.next_request) = (None, None, 0);
+                    self.ending = None;
+                    self.expired_after = None;
+                    self.next_request = 0;
                 }
             }
         }
@@ -67,7 +69,9 @@ impl TcpTransport {
     pub(super) fn lose(&mut self, index: usize, run: &mut SessionState) {
         let stripe = &mut self.stripes[index];
         self.opening.has_strayed |= stripe.standing == Standing::Asking;
-        (stripe.standing, stripe.owed, stripe.is_stalled) = (Standing::Away, 0, false);
+        stripe.standing = Standing::Away;
+        stripe.owed = 0;
+        stripe.is_stalled = false;
         self.miss_all_of(index, run);
         run.outbox
             .bodies()
@@ -86,7 +90,9 @@ impl TcpTransport {
             .open_batches()
             .filter(|(_, body)| body.carriers >> index & 1 == 1 && !is_carried(body.carriers));
         let stranded: Vec<_> = stranded.map(|(id, _)| id).collect();
-        stranded.into_iter().for_each(|id| run.outbox.missing(id));
+        for id in stranded.into_iter() {
+            run.outbox.missing(id);
+        }
     }
 
     fn watch_silence(&mut self, index: usize, run: &mut SessionState, now: MonotonicTime) {
@@ -116,10 +122,8 @@ impl TcpTransport {
         run: &mut SessionState,
         now: MonotonicTime,
     ) {
-        let (frame, stripe) = (
-            self.fleet.decode_frame(index, frame),
-            &mut self.stripes[index],
-        );
+        let frame = self.fleet.decode_frame(index, frame);
+        let stripe = &mut self.stripes[index];
         if let BrokerFrame::Session { .. } | BrokerFrame::Verdict { .. } = frame {
             stripe.owed = stripe.owed.saturating_sub(1);
         }
@@ -270,10 +274,8 @@ impl TcpTransport {
         let Some(body) = run.outbox.body_mut(id) else {
             return;
         };
-        (body.carriers, body.unanswered) = (
-            body.carriers & !(1 << index),
-            body.unanswered.saturating_sub(1),
-        );
+        body.carriers &= !(1 << index);
+        body.unanswered = body.unanswered.saturating_sub(1);
         let is_carried = body.carriers != 0;
         match verdict {
             Verdict::Refused(refusal @ (Refusal::UnknownSession | Refusal::Ended(_)), last) => {

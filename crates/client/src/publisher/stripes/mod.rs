@@ -93,18 +93,17 @@ impl TcpTransport {
 
     /// Opens a session through one broker, and has the others join it.
     fn introduce(&mut self, run: &SessionState, now: MonotonicTime) {
-        let (charter, client) = (
-            &run.charter,
-            run.charter.client.as_deref().unwrap_or_default(),
-        );
+        let charter = &run.charter;
+        let client = run.charter.client.as_deref().unwrap_or_default();
         let SessionTerms {
             order,
             window,
             window_bytes,
             ..
         } = charter.terms;
-        let (durable, checkpoint, replaces) =
-            (charter.durable, charter.checkpoint, self.opening.replaces.0);
+        let durable = charter.durable;
+        let checkpoint = charter.checkpoint;
+        let replaces = self.opening.replaces.0;
         while let Some(index) = self
             .stripes
             .iter()
@@ -167,7 +166,8 @@ impl TcpTransport {
     }
 
     fn deliver(&mut self, run: &mut SessionState, id: BatchId, now: MonotonicTime) {
-        let (heading, session) = (run.heading(), run.outbox.session());
+        let heading = run.heading();
+        let session = run.outbox.session();
         let client_seq = session.map(|_| run.outbox.client_seq(id));
         let Some((body, client_seq)) = run.outbox.body_mut(id).zip(client_seq) else {
             return;
@@ -193,7 +193,8 @@ impl TcpTransport {
         now: MonotonicTime,
     ) -> Option<()> {
         let (Resend::Batch(id) | Resend::CannotRetry(id)) = errand;
-        let (client_seq, body) = (run.outbox.client_seq(id), run.outbox.body_mut(id)?);
+        let client_seq = run.outbox.client_seq(id);
+        let body = run.outbox.body_mut(id)?;
         match self.route_again(body.carriers, now) {
             Some(index) if !self.has_room(index) => return None,
             Some(_) if errand == Resend::Batch(id) => self.dispatch(run, id, now),

@@ -92,10 +92,8 @@ impl TcpTransport {
     /// Moves on to the stripe for a new batch, if any has room. The `laggards` carry the batch that all
     /// the others wait for, so they come last.
     pub(super) fn route_anew(&mut self, laggards: u64, now: MonotonicTime) -> bool {
-        let (candidates, count) = (
-            self.candidates(0, |it| it.keeps_up(now)),
-            self.stripes.len(),
-        );
+        let candidates = self.candidates(0, |it| it.keeps_up(now));
+        let count = self.stripes.len();
         let in_turn = (1..=count).map(|step| (self.current + step) % count);
         let found = in_turn
             .filter(|&it| candidates >> it & 1 == 1 && self.has_room(it))
@@ -105,10 +103,8 @@ impl TcpTransport {
 
     /// Stays on the current stripe if it can, and returns the one that it is then on.
     pub(super) fn route_again(&mut self, shunned: u64, now: MonotonicTime) -> Option<usize> {
-        let (candidates, count) = (
-            self.candidates(shunned, |it| now >= it.benched_until),
-            self.stripes.len(),
-        );
+        let candidates = self.candidates(shunned, |it| now >= it.benched_until);
+        let count = self.stripes.len();
         self.current = (0..count)
             .map(|step| (self.current + step) % count)
             .find(|it| candidates >> it & 1 == 1)?;

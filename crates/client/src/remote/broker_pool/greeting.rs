@@ -13,7 +13,8 @@ const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl BrokerPool {
     pub(super) fn dial(&mut self, index: usize, now: MonotonicTime) {
-        let (incarnation, token) = (self.incarnation(), &self.remote.token);
+        let incarnation = self.incarnation();
+        let token = &self.remote.token;
         match self
             .dialer
             .dial(index)
@@ -28,7 +29,8 @@ impl BrokerPool {
                     token,
                 };
                 line.channel.insert(FramedSocket::new(stream)).send(hello);
-                (line.greeting, line.at) = (Some(incarnation), now);
+                line.greeting = Some(incarnation);
+                line.at = now;
             }
             Err(error) => self.disconnect(index, broken(&error), now),
         }

@@ -379,8 +379,9 @@ impl BrokerPool {
         }
         let longest = (BACKOFF.start * 2u32.saturating_pow(line.failures.min(16))).min(BACKOFF.end);
         let wait = longest.mul_f64(0.5 + (self.dialer.jitter() % 512) as f64 / 1024.0);
-        (line.channel, line.at, line.failures) =
-            (None, now + wait, line.failures.saturating_add(1));
+        line.channel = None;
+        line.at = now + wait;
+        line.failures = line.failures.saturating_add(1);
         if !matches!(
             error.code(),
             ErrorCode::NoServer | ErrorCode::NoFreeLane | ErrorCode::TableFull | ErrorCode::Corrupt
@@ -504,11 +505,9 @@ impl BrokerPool {
         &mut self,
         mut attempt: impl FnMut(&mut Self, MonotonicTime) -> Result<Option<T>>,
     ) -> Result<T> {
-        let (vigil, stopwatch, mut idler) = (
-            self.wait_handle(),
-            self.remote.clock.clone(),
-            IdleStrategy::new(false),
-        );
+        let vigil = self.wait_handle();
+        let stopwatch = self.remote.clock.clone();
+        let mut idler = IdleStrategy::new(false);
         loop {
             if let Some(found) = vigil.wait(&mut idler, HEALTH_CHECK_INTERVAL, || {
                 attempt(self, stopwatch.now()).transpose()

@@ -49,7 +49,9 @@ impl ChainApprovals {
     /// Counts the endorsements of a link. If answers are `overdue` and as many members have answered
     /// as must endorse, the silent members are not waited for, and an objection is a veto.
     pub fn tally(&self, position: u64, overdue: bool) -> EndorsementResult<'_> {
-        let (mut endorsers, mut objectors, mut reason) = (0, 0, None);
+        let mut endorsers = 0;
+        let mut objectors = 0;
+        let mut reason = None;
         for member in self
             .members
             .iter()

@@ -111,7 +111,8 @@ impl GroupCoordinator {
                 through,
                 objections,
             } if epoch == self.epoch && through >= standing.checked => {
-                (standing.checked, standing.objections) = (through, objections);
+                standing.checked = through;
+                standing.objections = objections;
             }
             GroupMessage::Granted { epoch, through } if epoch == self.epoch => {
                 standing.granted = standing.granted.max(through);
@@ -160,7 +161,8 @@ impl GroupCoordinator {
         self.approvals.reset();
         self.window.note_truncation();
         self.epoch = self.epoch.wrapping_add(1);
-        (self.endorsed, self.front_since) = (self.dispatched, outlook.now);
+        self.endorsed = self.dispatched;
+        self.front_since = outlook.now;
     }
 
     /// Drops the whole chain. If appends are in flight, later ones use a new session.
@@ -168,10 +170,8 @@ impl GroupCoordinator {
         let unread = self
             .dispatched
             .saturating_sub(self.inherited.max(self.chain.base()));
-        (self.counts.refused, self.append_session) = (
-            self.counts.refused + unread,
-            self.append_session + unread.min(1),
-        );
+        self.counts.refused += unread;
+        self.append_session += unread.min(1);
         if unread > 0 {
             self.window.note_stall();
         }
@@ -202,8 +202,8 @@ impl GroupCoordinator {
     pub fn on_append_failed(&mut self, run: u64, outlook: &GroupView) {
         if run == self.append_session {
             self.discard_chain(outlook);
-            (self.append_session, self.next_turn_at) =
-                (run + 1, outlook.now + outlook.retry_interval());
+            self.append_session = run + 1;
+            self.next_turn_at = outlook.now + outlook.retry_interval();
             // The log has answered, so it is not slow, and the backoff starts again.
             self.resignations = 0;
         }
@@ -250,15 +250,16 @@ impl GroupCoordinator {
             |it| vec![it],
         );
         self.truncate_chain(self.dispatched, outlook);
-        laggard
-            .into_iter()
-            .for_each(|sender| drop(self.queue.take_waiting(sender)));
+        for sender in laggard.into_iter() {
+            drop(self.queue.take_waiting(sender));
+        }
         self.window.note_stall();
     }
 
     /// Asks the senders to confirm newly endorsed links, and turns a vetoed link into a revert.
     fn count_endorsements(&mut self, outlook: &GroupView, effects: &mut Vec<MemberEffect>) {
-        let (before, mut veto) = (self.endorsed, None);
+        let before = self.endorsed;
+        let mut veto = None;
         let is_overdue = self.window.is_overdue(self.front_since, outlook);
         for (position, link) in self.chain.links_after(before) {
             match self
@@ -291,7 +292,8 @@ impl GroupCoordinator {
             .enumerate()
             .filter(|it| it.1.confirm_requested > before)
         {
-            let (first, last) = (it.granted.max(self.dispatched) + 1, it.confirm_requested);
+            let first = it.granted.max(self.dispatched) + 1;
+            let last = it.confirm_requested;
             effects.push(MemberEffect::Send(
                 member,
                 GroupMessage::Confirm {
@@ -312,14 +314,17 @@ impl GroupCoordinator {
                         .min(self.approvals.members[link.sender].granted)
         };
         for (position, link) in self.chain.links_after(self.dispatched).take_while(is_ready) {
-            let (run, key, record) = (self.append_session, link.intent, link.record().into());
+            let run = self.append_session;
+            let key = link.intent;
+            let record = link.record().into();
             effects.push(MemberEffect::Append(AppendRequest {
                 session: run,
                 key,
                 expect: position - 1,
                 record,
             }));
-            (self.dispatched, self.front_since) = (position, outlook.now);
+            self.dispatched = position;
+            self.front_since = outlook.now;
             self.counts.dispatched += 1;
             self.window.note_dispatch(position, outlook);
             self.awaited.clear();
@@ -327,7 +332,8 @@ impl GroupCoordinator {
     }
 
     fn begin_turn(&mut self, outlook: &GroupView, effects: &mut Vec<MemberEffect>) {
-        let (after, waiting) = (self.chain.tip(), self.chain.tip() - self.dispatched);
+        let after = self.chain.tip();
+        let waiting = self.chain.tip() - self.dispatched;
         let has_room =
             self.turn.is_none() && self.window.room(waiting) > 0 && !self.chain.is_full(1);
         // Members check the whole chain again in each epoch, and that may have caused the stall. So
@@ -362,7 +368,8 @@ impl GroupCoordinator {
     fn send_links(&mut self, to: usize, outlook: &GroupView, effects: &mut Vec<MemberEffect>) {
         let sent = self.approvals.members[to].sent.replace(self.chain.tip());
         if sent != Some(self.chain.tip()) {
-            let (epoch, chain) = (self.epoch, self.chain.copy_after(sent.unwrap_or(0)));
+            let epoch = self.epoch;
+            let chain = self.chain.copy_after(sent.unwrap_or(0));
             effects.push(MemberEffect::Send(
                 to,
                 GroupMessage::Links {

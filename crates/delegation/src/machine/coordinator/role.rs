@@ -27,8 +27,8 @@ impl GroupCoordinator {
             };
         }
         self.queue.admit(from, intents);
-        (self.active_range, self.highest_sender_height) =
-            (Some(at.range()), self.highest_sender_height.max(height));
+        self.active_range = Some(at.range());
+        self.highest_sender_height = self.highest_sender_height.max(height);
         GroupMessage::Accepted
     }
 
@@ -124,7 +124,8 @@ impl GroupCoordinator {
                 self.members()
                     .map(|to| MemberEffect::Send(to, GroupMessage::Resigned)),
             );
-            (self.active_range, self.resignations) = (None, self.resignations.saturating_add(1));
+            self.active_range = None;
+            self.resignations = self.resignations.saturating_add(1);
         }
     }
 

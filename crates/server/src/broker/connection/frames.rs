@@ -46,9 +46,12 @@ impl BrokerConnection {
             if let Some(next) = self.take_frame(commons)? {
                 return Ok(next);
             }
-            (bytes, self.quota.1, self.served) = (bytes + len, self.quota.1 + 1, self.served + 1);
-            (self.grant, self.is_bulky, self.timers.hoarding) =
-                (None, len >= 4 * BULK, Duration::ZERO);
+            bytes += len;
+            self.quota.1 += 1;
+            self.served += 1;
+            self.grant = None;
+            self.is_bulky = len >= 4 * BULK;
+            self.timers.hoarding = Duration::ZERO;
         }
         Ok(match self.channel.unsent_bytes() {
             _ if commons.is_stopping => Next::Event,
@@ -176,10 +179,8 @@ impl BrokerConnection {
             .expect("no greeted connection outlives its berth");
         let lodging = match (frame, &mut self.role) {
             (ClientFrame::Batch { .. }, Role::Publishing(publishing)) => {
-                let (head, policy) = (
-                    publishing::head_of(frame).expect("it is a batch"),
-                    berth.policy,
-                );
+                let head = publishing::head_of(frame).expect("it is a batch");
+                let policy = berth.policy;
                 return Ok(
                     match publishing.lodge(head, &mut self.channel, &policy, berth.port()?)? {
                         Lodging::Done => None,
@@ -226,17 +227,15 @@ impl BrokerConnection {
                 },
                 Role::Idle,
             ) => {
-                let (query, berth) = (
-                    ReadQuery {
-                        scope,
-                        start,
-                        end,
-                        durable,
-                        reliable,
-                        events,
-                    },
-                    commons.berth.as_ref().expect("it has just been used"),
-                );
+                let query = ReadQuery {
+                    scope,
+                    start,
+                    end,
+                    durable,
+                    reliable,
+                    events,
+                };
+                let berth = commons.berth.as_ref().expect("it has just been used");
                 self.role = Role::Reading(Reading::begin(query, &pass.actor, berth, commons)?);
                 Lodging::Done
             }
@@ -265,17 +264,15 @@ impl BrokerConnection {
                 let is_public_only = commons.gate.rights(pass) != Rights::Administer;
                 // The server can say only of durable entries whether they are public.
                 let durable = durable || is_public_only;
-                let (order, berth) = (
-                    Order {
-                        after,
-                        time,
-                        durable,
-                        may_seed,
-                        incarnation,
-                        is_public_only,
-                    },
-                    commons.berth.as_ref().expect("it has just been used"),
-                );
+                let order = Order {
+                    after,
+                    time,
+                    durable,
+                    may_seed,
+                    incarnation,
+                    is_public_only,
+                };
+                let berth = commons.berth.as_ref().expect("it has just been used");
                 self.role = Role::Copying(Copying::begin(order, berth, commons)?);
                 Lodging::Done
             }

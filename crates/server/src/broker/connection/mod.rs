@@ -92,7 +92,8 @@ impl BrokerConnection {
         descriptor: Option<BudgetPermit>,
     ) -> Self {
         let (queued, pass, is_bulky, grant, quota, served, timers) = Default::default();
-        let (next, role) = (Next::Again, Role::Idle);
+        let next = Next::Again;
+        let role = Role::Idle;
         Self {
             id,
             peer,
@@ -123,10 +124,8 @@ impl BrokerConnection {
 
     /// Whether there is no more to do for it.
     pub fn is_spent(&self) -> bool {
-        let (has_ended, is_flushed) = (
-            self.channel.failure().is_some(),
-            self.channel.unsent_bytes() == 0,
-        );
+        let has_ended = self.channel.failure().is_some();
+        let is_flushed = self.channel.unsent_bytes() == 0;
         match self.role {
             _ if self.channel.has_write_failed() => true,
             Role::Closing(left) => left.is_zero() || has_ended && is_flushed,
@@ -159,10 +158,8 @@ impl BrokerConnection {
 
     /// Whether the rest of its next frame is to go from the socket straight to the lane.
     fn is_divertible(&self) -> bool {
-        let (lacking, arrived) = (
-            self.channel.missing_bytes().unwrap_or(0),
-            self.channel.unread().len(),
-        );
+        let lacking = self.channel.missing_bytes().unwrap_or(0);
+        let arrived = self.channel.unread().len();
         matches!(self.role, Role::Publishing(_))
             && lacking >= BULK
             && (wire::LENGTH_BYTES + wire::BATCH_HEAD_BYTES..=CHUNK + PEEK).contains(&arrived)

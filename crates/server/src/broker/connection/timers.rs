@@ -87,7 +87,8 @@ impl BrokerConnection {
         if let Role::Reading(reading) = &mut self.role {
             reading.renew_lease()?;
         }
-        let (timeout, bytes_read) = (commons.limits.timeout, self.channel.traffic().0);
+        let timeout = commons.limits.timeout;
+        let bytes_read = self.channel.traffic().0;
         let has_read = std::mem::replace(&mut self.timers.bytes_read, bytes_read) != bytes_read;
         let is_partial =
             !self.channel.unread().is_empty() && self.channel.missing_bytes() != Some(0);
@@ -110,11 +111,10 @@ impl BrokerConnection {
             };
         let timers = &mut self.timers;
         timers.awaiting_journal = count(timers.awaiting_journal, awaits_journal);
-        (timers.age, timers.since_pulse) = (timers.age + elapsed, timers.since_pulse + elapsed);
-        (timers.stalled, timers.hoarding) = (
-            count(timers.stalled, is_stalled),
-            count(timers.hoarding, is_hoarding),
-        );
+        timers.age += elapsed;
+        timers.since_pulse += elapsed;
+        timers.stalled = count(timers.stalled, is_stalled);
+        timers.hoarding = count(timers.hoarding, is_hoarding);
         let has_vanished =
             timers
                 .peer

@@ -122,11 +122,9 @@ impl BrokerCore {
         };
         let (connections, last_id, queues, round, spares, mail, stamp, complaints) =
             Default::default();
-        let (woken, waker, ticked_at) = (
-            SharedMutex::new(Vec::new()),
-            waker.unwrap_or_else(|| Waker::noop().clone()),
-            commons.now,
-        );
+        let woken = SharedMutex::new(Vec::new());
+        let waker = waker.unwrap_or_else(|| Waker::noop().clone());
+        let ticked_at = commons.now;
         Ok(Self {
             commons,
             connections,
@@ -145,10 +143,8 @@ impl BrokerCore {
 
     /// Why it cannot take another connection, if it cannot.
     pub(super) fn objection(&self) -> Option<Error> {
-        let (most, descriptors) = (
-            self.commons.limits.max_connections,
-            &self.commons.descriptors,
-        );
+        let most = self.commons.limits.max_connections;
+        let descriptors = &self.commons.descriptors;
         let (why, help) = match self.connections.len() >= most {
             true => (
                 format!("the broker has {most} connections already"),
@@ -180,7 +176,8 @@ impl BrokerCore {
     /// Takes a connection. News of its stream must be [`note`](Self::note)d from now on.
     pub fn add_connection(&mut self, stream: Box<dyn Socket>, peer: String) -> ConnectionId {
         self.last_id += 1;
-        let (id, descriptor) = (self.last_id, self.commons.descriptors.try_acquire(1));
+        let id = self.last_id;
+        let descriptor = self.commons.descriptors.try_acquire(1);
         let waker = Arc::new(Alarm {
             connection: id,
             woken: self.woken.clone(),
@@ -240,9 +237,10 @@ impl BrokerCore {
 
     /// How long it can do without a step, if nothing happens.
     pub(super) fn slack(&self) -> Duration {
-        match self.queues[TURN].is_empty() {
-            true => (self.ticked_at + self.tick_interval()).since(self.commons.now),
-            false => Duration::ZERO,
+        if self.queues[TURN].is_empty() {
+            (self.ticked_at + self.tick_interval()).since(self.commons.now)
+        } else {
+            Duration::ZERO
         }
     }
 
@@ -256,9 +254,9 @@ impl BrokerCore {
     /// Does a bounded piece of work, and says whether there was any.
     pub fn step(&mut self, mover: &mut dyn SocketIo) -> bool {
         self.commons.now = self.commons.log.clock.now();
-        std::mem::take(&mut *self.woken.clone().lock())
-            .into_iter()
-            .for_each(|id| self.summon(id));
+        for id in std::mem::take(&mut *self.woken.clone().lock()).into_iter() {
+            self.summon(id);
+        }
         self.deliver_news();
         let has_stopped = self
             .commons
@@ -293,9 +291,9 @@ impl BrokerCore {
                 let Some(connection) = self.connections.get_mut(&letters[0].0) else {
                     continue;
                 };
-                letters
-                    .iter()
-                    .for_each(|&(_, frame)| connection.hear(frame, port));
+                for &(_, frame) in letters.iter() {
+                    connection.hear(frame, port);
+                }
                 enqueue(&mut self.queues, TURN, letters[0].0, connection);
             }
             self.mail.clear();
@@ -322,9 +320,10 @@ impl BrokerCore {
             self.serve(&mut connection);
             let is_stuck = connection.next == Next::Lane && connection.served == before;
             connection.queued[LANE] = is_stuck;
-            match is_stuck {
-                true => self.queues[LANE].push_front(id),
-                false => enqueue(&mut self.queues, TURN, id, &mut connection),
+            if is_stuck {
+                self.queues[LANE].push_front(id)
+            } else {
+                enqueue(&mut self.queues, TURN, id, &mut connection)
             }
             self.connections.insert(id, connection);
             if self.commons.port().is_some_and(|port| port.is_full) {
@@ -335,10 +334,8 @@ impl BrokerCore {
 
     /// Reads for some connections, serves them, and writes for them.
     fn play_round(&mut self, mover: &mut dyn SocketIo) {
-        let (mut round, count) = (
-            std::mem::take(&mut self.round),
-            self.queues[TURN].len().min(ROUND),
-        );
+        let mut round = std::mem::take(&mut self.round);
+        let count = self.queues[TURN].len().min(ROUND);
         round.extend(
             self.queues[TURN]
                 .drain(..count)
@@ -349,9 +346,9 @@ impl BrokerCore {
             connection.channel.reuse_read_buffer(len, &mut self.spares);
             Some((&mut connection.channel, len))
         }));
-        round
-            .iter_mut()
-            .for_each(|(_, connection)| self.serve(connection));
+        for (_, connection) in round.iter_mut() {
+            self.serve(connection);
+        }
         self.commons.port().into_iter().for_each(Port::publish);
         mover.send(
             &mut round
@@ -404,7 +401,8 @@ impl BrokerCore {
     }
 
     fn bury(&mut self, mut connection: Box<BrokerConnection>) {
-        let (peer, failure) = (&connection.peer, connection.channel.failure());
+        let peer = &connection.peer;
+        let failure = connection.channel.failure();
         match failure.filter(|_| !connection.is_closing()) {
             Some(failure) if failure.kind() == std::io::ErrorKind::InvalidData => {
                 self.complain(format_args!("dropped {peer}: {failure}"))

@@ -41,13 +41,14 @@ impl BrokerCore {
                     .pass
                     .as_ref()
                     .is_some_and(|pass| commons.gate.is_revoked(pass));
-            let ticked = match is_revoked {
-                true => Err(unauthenticated("the token has been revoked")),
-                false => connection.tick(
+            let ticked = if is_revoked {
+                Err(unauthenticated("the token has been revoked"))
+            } else {
+                connection.tick(
                     elapsed,
                     is_memory_wanted[usize::from(connection.is_reader())],
                     commons,
-                ),
+                )
             };
             if ticked
                 .inspect_err(|error| commons.expel(connection, error, complaints))
@@ -64,7 +65,8 @@ impl BrokerCore {
         if self.commons.berth.as_mut().is_some_and(Berth::is_over) {
             self.deliver_news();
             self.dismiss_all(&outage("its server has stopped, or is restarting"));
-            (self.commons.berth, self.stamp) = (None, 0);
+            self.commons.berth = None;
+            self.stamp = 0;
         }
         match &mut self.commons.berth {
             Some(berth) => berth.claim_lane(),

@@ -112,7 +112,8 @@ impl LogScan {
             ..
         } = query;
         let (place, told, basis, pin, unreleased, retried) = Default::default();
-        let (names, is_open_ended) = (events.then(HashMap::new), end == 0);
+        let names = events.then(HashMap::new);
+        let is_open_ended = end == 0;
         let mut walk = Self {
             cursor: feed,
             lines: None,
@@ -176,10 +177,8 @@ impl LogScan {
         self.look_again();
         if let Some(region) = region.filter(|_| self.is_reliable) {
             let full = || {
-                let (slots, whose) = (
-                    region.local_reader_slots().count(),
-                    region.member().map_or("log", |_| "member"),
-                );
+                let slots = region.local_reader_slots().count();
+                let whose = region.member().map_or("log", |_| "member");
                 Error::new(
                     ErrorCode::TableFull,
                     format!("the {whose} has {slots} reliable readers already"),
@@ -194,8 +193,9 @@ impl LogScan {
     /// Has it stop after about this many entries. Unless it `may_block`, it also stops before it would
     /// wait for the server or the disk.
     pub fn set_budget(&mut self, entries: u64, may_block: bool) {
-        (self.looks_left, self.atlas.may_block, self.atlas.is_held_up) =
-            (entries / STRIDE + 1, may_block, false);
+        self.looks_left = entries / STRIDE + 1;
+        self.atlas.may_block = may_block;
+        self.atlas.is_held_up = false;
     }
 
     /// Whether it has found nothing only because of its ration.
@@ -308,14 +308,12 @@ impl LogScan {
             return Ok(false);
         };
         atlas.leap_to(feed.position());
-        (self.place, self.basis) = (
-            Some(place),
-            if matches!(start, ReadStart::Last(_)) {
-                end
-            } else {
-                0
-            },
-        );
+        self.place = Some(place);
+        self.basis = if matches!(start, ReadStart::Last(_)) {
+            end
+        } else {
+            0
+        };
         if let ReadScope::Stream(stream) = atlas.scope {
             self.basis = self.basis.max(atlas.created(stream));
         }
@@ -401,7 +399,8 @@ impl LogScan {
                 }
                 return Ok(None);
             }
-            let (done, next) = (self.cursor.position(), self.cursor.advance());
+            let done = self.cursor.position();
+            let next = self.cursor.advance();
             if self.unreleased
                 > if matches!(next, Ok(None)) {
                     0
@@ -424,7 +423,8 @@ impl LogScan {
             match examined {
                 Ok((None, _)) => self.place = Some(place),
                 Ok((Some(what), time)) => {
-                    (self.place, self.told) = (Some(place), done + 1);
+                    self.place = Some(place);
+                    self.told = done + 1;
                     return Ok(Some(ScanItem {
                         global_seq: GlobalSeq(done + 1),
                         time,

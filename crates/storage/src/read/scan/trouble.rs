@@ -91,10 +91,8 @@ impl LogScan {
                 Ok(true)
             }
             ReadFault::Void(batch, first) => {
-                let (records, stream) = (
-                    first.describe_range(batch.records()),
-                    self.stream_name(&batch),
-                );
+                let records = first.describe_range(batch.records());
+                let stream = self.stream_name(&batch);
                 let why = format!(
                     "the bytes of {records} of the stream {stream:?}, in entry {at}, were damaged, and are gone"
                 );
@@ -114,7 +112,8 @@ impl LogScan {
     /// The next entry is to come from the journal of a member that is behind.
     #[cold]
     pub(super) fn await_journal(&mut self) -> Result<()> {
-        let (stored, now) = (self.cursor.stored(), self.stopwatch.now());
+        let stored = self.cursor.stored();
+        let now = self.stopwatch.now();
         let (_, since) = self
             .stranded
             .filter(|it| it.0 == stored)
@@ -135,7 +134,8 @@ impl LogScan {
     }
 
     fn give_up(&mut self, at: u64, past: RecordProgress, why: String) -> Error {
-        (self.place, self.told) = (Some(past), self.cursor.position());
+        self.place = Some(past);
+        self.told = self.cursor.position();
         Error::new(ErrorCode::Corrupt, why).with_number(at)
     }
 
