@@ -1,9 +1,15 @@
-//! Threads for work that may block, so that an event loop or an executor never does.
+//! Threads for work that may block, so that an event loop or an async executor never does.
+//!
+//! [`BlockingPool::run`] runs a self-contained job. [`Offloadable`] is for a job that needs a value
+//! which its owner otherwise uses directly, such as a cursor that sometimes has to read the disk.
 
+use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Sender};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 
@@ -13,72 +19,111 @@ use crate::SharedMutex;
 
 type BlockingJob = Box<dyn FnOnce() + Send>;
 
-/// Some threads that take jobs in turn. They end once this has been dropped and the jobs are done.
-pub struct BlockingPool(Option<Sender<BlockingJob>>);
-
-/// A job's result, once there is one. Dropping this does not stop the job.
-pub struct BlockingTask<T>(SharedMutex<(Option<thread::Result<T>>, Option<Waker>)>);
+/// A fixed set of threads that take jobs from one queue. The threads end once the pool has been
+/// dropped and the queue is empty.
+pub struct BlockingPool {
+    /// `None` if the pool has no threads.
+    queue: Option<Sender<BlockingJob>>,
+    /// Accessed with `Relaxed` ordering, since the count publishes no other data.
+    pending_jobs: Arc<AtomicUsize>,
+}
 
 impl BlockingPool {
-    /// With no threads, each job is done at once by its caller.
+    /// Starts `threads` threads called `name`. A pool with no threads runs each job at once on the
+    /// caller's thread, which keeps the simulator deterministic.
     pub fn start(name: &str, threads: usize) -> Result<Self> {
-        let (jobs, queue) = mpsc::channel::<BlockingJob>();
-        let queue = SharedMutex::new(queue);
+        let (sender, receiver) = mpsc::channel();
+        let receiver = SharedMutex::new(receiver);
         for _ in 0..threads {
-            let queue = queue.clone();
-            super::spawn(name, move || {
-                std::iter::from_fn(|| queue.lock().recv().ok()).for_each(|job| job())
-            })?;
+            let receiver = receiver.clone();
+            crate::spawn(name, move || run_jobs(&receiver))?;
         }
-        Ok(Self((threads > 0).then_some(jobs)))
+        Ok(Self {
+            queue: (threads > 0).then_some(sender),
+            pending_jobs: Arc::default(),
+        })
     }
 
-    /// Does one job on a thread of its own.
+    /// Runs one job on a new thread.
     pub async fn once<T: Send + 'static>(
         job: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
         Self::start("emb-helper", 1)?.run(job).await
     }
 
+    /// The number of jobs that are queued or running. The queue has no bound of its own, so a
+    /// caller that runs jobs for its peers must compare this with a limit.
+    pub fn pending_jobs(&self) -> usize {
+        self.pending_jobs.load(Relaxed)
+    }
+
+    /// Queues a job.
     pub fn run<T: Send + 'static>(
         &self,
         job: impl FnOnce() -> T + Send + 'static,
     ) -> BlockingTask<T> {
-        let slot = SharedMutex::new((None, None::<Waker>));
+        let slot = SharedMutex::new(TaskResultSlot {
+            result: None,
+            waker: None,
+        });
         let task = BlockingTask(slot.clone());
+        let pending_jobs = self.pending_jobs.clone();
+        pending_jobs.fetch_add(1, Relaxed);
         let job = move || {
             let result = catch_unwind(AssertUnwindSafe(job));
-            let (_, waker) = std::mem::replace(&mut *slot.lock(), (Some(result), None));
-            waker.into_iter().for_each(Waker::wake);
+            pending_jobs.fetch_sub(1, Relaxed);
+            let waker = {
+                let mut slot = slot.lock();
+                slot.result = Some(result);
+                slot.waker.take()
+            };
+            if let Some(waker) = waker {
+                waker.wake();
+            }
         };
-        match &self.0 {
-            Some(jobs) => jobs
+        match &self.queue {
+            Some(queue) => queue
                 .send(Box::new(job))
-                .expect("the threads outlive the helper"),
+                .expect("the threads outlive the pool"),
             None => job(),
         }
         task
     }
 }
 
+fn run_jobs(queue: &SharedMutex<Receiver<BlockingJob>>) {
+    loop {
+        // The lock is released before the job runs, so that the other threads can take jobs.
+        let Ok(job) = queue.lock().recv() else {
+            return;
+        };
+        job();
+    }
+}
+
+/// The future result of a job in a [`BlockingPool`]. Dropping the task does not stop the job. If
+/// the job panics, the panic resumes in the thread that takes the result.
+pub struct BlockingTask<T>(SharedMutex<TaskResultSlot<T>>);
+
+struct TaskResultSlot<T> {
+    result: Option<thread::Result<T>>,
+    waker: Option<Waker>,
+}
+
 impl<T> BlockingTask<T> {
-    /// The result, or else a wake-up when there is one. A job's panic goes on from here.
+    /// Returns the result if the job has ended. Otherwise `waker` is woken when the job ends.
     pub fn try_take(&mut self, waker: &Waker) -> Option<T> {
-        let (result, waiting) = &mut *self.0.lock();
-        *waiting = Some(waker.clone());
-        result
-            .take()
-            .map(|result| result.unwrap_or_else(|panic| resume_unwind(panic)))
+        let mut slot = self.0.lock();
+        slot.waker = Some(waker.clone());
+        match slot.result.take()? {
+            Ok(value) => Some(value),
+            Err(panic) => resume_unwind(panic),
+        }
     }
 
+    /// Blocks until the job has ended.
     pub fn wait(mut self) -> T {
-        struct Unpark(Thread);
-        impl Wake for Unpark {
-            fn wake(self: Arc<Self>) {
-                self.0.unpark();
-            }
-        }
-        let waker = Arc::new(Unpark(thread::current())).into();
+        let waker = ThreadUnparker::current();
         loop {
             match self.try_take(&waker) {
                 Some(result) => return result,
@@ -94,5 +139,115 @@ impl<T> Future for BlockingTask<T> {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<T> {
         self.try_take(context.waker())
             .map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+struct ThreadUnparker(Thread);
+
+impl ThreadUnparker {
+    fn current() -> Waker {
+        Arc::new(Self(thread::current())).into()
+    }
+}
+
+impl Wake for ThreadUnparker {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+/// A value that its owner uses directly, and can move to a [`BlockingPool`] for one job at a time.
+/// Each job returns an `R`, and the value comes back when the owner collects that result.
+pub struct Offloadable<S, R> {
+    /// `None` exactly while there is a `task`.
+    value: Option<S>,
+    task: Option<BlockingTask<(S, R)>>,
+}
+
+impl<S: Send + 'static, R: Send + 'static> Offloadable<S, R> {
+    pub fn new(value: S) -> Self {
+        Self {
+            value: Some(value),
+            task: None,
+        }
+    }
+
+    /// The value, unless it is offloaded.
+    #[inline]
+    pub fn get(&self) -> Option<&S> {
+        self.value.as_ref()
+    }
+
+    /// The value, unless it is offloaded.
+    #[inline]
+    pub fn get_mut(&mut self) -> Option<&mut S> {
+        self.value.as_mut()
+    }
+
+    /// True from [`offload`](Self::offload) until the job's result has been collected.
+    #[inline]
+    pub fn is_offloaded(&self) -> bool {
+        self.value.is_none()
+    }
+
+    /// Moves the value to `pool`, and runs `job` on it there.
+    ///
+    /// # Panics
+    /// If the value is offloaded already.
+    pub fn offload(&mut self, pool: &BlockingPool, job: impl FnOnce(&mut S) -> R + Send + 'static) {
+        let mut value = self.value.take().expect("no other job has the value");
+        self.task = Some(pool.run(move || {
+            let result = job(&mut value);
+            (value, result)
+        }));
+    }
+
+    /// Collects the result of a job that has ended. Returns `None` if there is no job, or if the
+    /// job still runs, in which case `waker` is woken when it ends.
+    pub fn try_finish(&mut self, waker: &Waker) -> Option<R> {
+        let (value, result) = self.task.as_mut()?.try_take(waker)?;
+        self.task = None;
+        self.value = Some(value);
+        Some(result)
+    }
+
+    /// Blocks until the job has ended, and collects its result. Returns `None` if there is no job.
+    pub fn wait(&mut self) -> Option<R> {
+        let (value, result) = self.task.take()?.wait();
+        self.value = Some(value);
+        Some(result)
+    }
+
+    /// The async form of [`wait`](Self::wait). If the future is dropped, the result can still be
+    /// collected later.
+    pub async fn finish(&mut self) -> Option<R> {
+        poll_fn(|context| match self.try_finish(context.waker()) {
+            None if self.task.is_some() => Poll::Pending,
+            result => Poll::Ready(result),
+        })
+        .await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn offloaded_value_comes_back_with_the_result_of_its_job() {
+        let pool = BlockingPool::start("test", 1).unwrap();
+        let (release, released) = mpsc::channel();
+        let mut counter = Offloadable::new(1);
+        counter.offload(&pool, move |count| {
+            *count += released.recv().unwrap_or(0);
+            "done"
+        });
+        assert_eq!(counter.try_finish(Waker::noop()), None);
+        assert_eq!((counter.get(), pool.pending_jobs()), (None, 1));
+
+        release.send(2).unwrap();
+        assert_eq!(counter.wait(), Some("done"));
+        assert_eq!((counter.get(), pool.pending_jobs()), (Some(&3), 0));
+        assert_eq!(counter.wait(), None);
     }
 }

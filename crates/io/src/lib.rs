@@ -1,4 +1,5 @@
-//! What the rest needs of the operating system.
+//! The operating system's facilities as the other crates use them: sockets, TLS, io_uring, waiting,
+//! threads and their placement. All `unsafe` code for system calls is in this crate.
 //!
 //! This crate is a part of the `embarcadero` crate, and has no stable API of its own.
 
@@ -43,14 +44,22 @@ use nix::unistd::{User, geteuid};
 #[cfg(feature = "server")]
 pub use aligned_buffer::PageAlignedBuffer;
 pub use biased_mutex::{BiasedMutex, BiasedMutexGuard};
-pub use blocking_pool::{BlockingPool, BlockingTask};
+pub use blocking_pool::{BlockingPool, BlockingTask, Offloadable};
 pub use clock::{DEFAULT_TIMEOUT, Deadline, HEALTH_CHECK_INTERVAL, MonotonicClock};
 pub use idle::IdleStrategy;
 #[cfg(feature = "process")]
 pub use pipes::{is_hung_up, wait_until_readable};
 pub use shared_mutex::SharedMutex;
 
-/// The name that this process runs under, or its number if it has none.
+/// The kernel interface through which a server or a broker does its I/O: the setting `io.backend`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum IoBackend {
+    Uring,
+    /// epoll for sockets, and one system call for each read, write and sync.
+    Poll,
+}
+
+/// The name of this process's effective user, or the user's id if it has no name.
 pub fn user_name() -> String {
     let uid = geteuid();
     User::from_uid(uid)
@@ -67,19 +76,23 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHan
         .map_err(Error::system("start a thread"))
 }
 
-/// Changes whenever the host starts. Empty if the kernel does not say.
+/// The kernel's id for this boot of the host, or an empty string if the kernel does not give one.
 pub fn boot_id() -> &'static str {
     static ID: LazyLock<String> =
         LazyLock::new(|| fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default());
     ID.trim()
 }
 
-/// Whom this process acts for, on the log's own host.
+/// The actor for which this process acts on the log's own host: `user:NAME`, or `user:UID` if the
+/// name is too long.
 pub fn process_actor() -> String {
-    // Stored clients and grants depend on this limit, so it does not follow that of an actor.
-    const LONGEST_LOGIN: usize = 35;
-    let by_name = Some(user_name())
-        .filter(|it| it.len() <= LONGEST_LOGIN)
-        .map(|it| format!("user:{it}"));
-    by_name.unwrap_or_else(|| format!("user:{}", nix::unistd::geteuid()))
+    // Stored clients and grants depend on this limit, so it must not change when the limit on an
+    // actor's length does.
+    const MAX_USER_NAME_BYTES: usize = 35;
+    let name = user_name();
+    if name.len() <= MAX_USER_NAME_BYTES {
+        format!("user:{name}")
+    } else {
+        format!("user:{}", geteuid())
+    }
 }

@@ -8,13 +8,14 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use embarcadero_client::Log;
+use embarcadero_io::IoBackend;
 use embarcadero_io::{IdleStrategy, MonotonicClock, SharedMutex};
 use embarcadero_protocol::{Error, Result};
 use embarcadero_shm::Region;
 use embarcadero_storage::journal::{PwriteBackend, UringWriteBackend, WriteBackend};
 
 use crate::admin::{AdminService, AdminWriter, CursorBacklogCache};
-use crate::broker::{FileDescriptorClass, IoBackend};
+use crate::broker::FileDescriptorClass;
 use crate::clock::ServerClock;
 use crate::committee::MemberController;
 use crate::data_dir::DataDirLock;

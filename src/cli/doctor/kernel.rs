@@ -1,8 +1,8 @@
 //! The checks of what the kernel offers, and of the limits that it sets.
 
 use bytesize::ByteSize;
+use embarcadero_io::IoBackend;
 use embarcadero_io::socket_ring::SocketRing;
-use embarcadero_server::broker::IoBackend;
 use embarcadero_shm::BackingKind;
 use embarcadero_storage::journal::UringWriteBackend;
 

@@ -76,7 +76,13 @@ impl BoundBroker {
             thread: ProcessBound::new(BrokerThread::start(
                 log,
                 self.listener,
-                values.broker_limits(),
+                super::BrokerLimits {
+                    needs_tokens: values.auth_required,
+                    max_connections: values.sizes().connections as usize,
+                    timeout: values.broker_timeout,
+                    large_frame_bytes: values.sizes().large_frames as usize,
+                    frames_per_epoch: values.frames_per_epoch.0,
+                },
                 values.backend,
             )?),
             addresses,

@@ -30,7 +30,7 @@ pub use descriptors::FileDescriptorClass;
 pub use handle::{BoundBroker, Broker};
 pub use hub::{BrokerCore, UnbatchedSocketIo};
 pub use listener::Listener;
-pub use poller::IoBackend;
+
 pub use worker::BrokerThread;
 
 /// What bounds a broker.

@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Duration;
 
+use embarcadero_io::IoBackend;
 use embarcadero_io::net::{FramedSocket, Readiness};
 use embarcadero_io::socket_ring::{SocketRing, SocketTransfer};
 use embarcadero_protocol::{Error, Result};
@@ -14,13 +15,6 @@ use nix::libc;
 
 use super::ConnectionId;
 use super::hub::{ROUND, SocketIo};
-
-/// How a server or a broker does its I/O.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum IoBackend {
-    Uring,
-    Poll,
-}
 
 /// It tells of each change once, and not again while it lasts.
 pub trait Poller: SocketIo {

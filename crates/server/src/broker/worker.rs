@@ -9,13 +9,14 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use embarcadero_client::Log;
+use embarcadero_io::IoBackend;
 use embarcadero_io::{BlockingPool, BlockingTask, HEALTH_CHECK_INTERVAL};
 use embarcadero_protocol::{Error, Result};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use super::berth::Berth;
 use super::hub::BrokerCore;
-use super::poller::{self, IoBackend, Poller};
+use super::poller::{self, Poller};
 use super::{BrokerLimits, Listener, outage};
 
 /// Tokens from this one up are not those of connections.

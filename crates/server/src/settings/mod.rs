@@ -10,12 +10,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use committee::{MemberAddressTable, MemberNameList, MemberNameSetting};
+use embarcadero_io::IoBackend;
 use embarcadero_protocol::{ClientPolicy, Error, LATENCY_BUCKETS, MonotonicTime, Result, StreamId};
 use embarcadero_sequencer::SequencerLimits;
 use embarcadero_shm::{Coherence, RegionGeometry};
 use value::{AbsolutePath, BoundedCount, CoreList, FileMode, OrOff, SettingValue, SizeInBytes};
-
-use crate::broker::{self, IoBackend};
 
 pub use committee::CommitteeSettings;
 pub use process_limits::ProcessLimits;
@@ -297,16 +296,6 @@ impl ResolvedSettings {
             has_journal: self.journal,
             needs_tokens: self.auth_required,
             is_follower: false,
-        }
-    }
-
-    pub fn broker_limits(&self) -> broker::BrokerLimits {
-        broker::BrokerLimits {
-            needs_tokens: self.auth_required,
-            max_connections: self.sizes().connections as usize,
-            timeout: self.broker_timeout,
-            large_frame_bytes: self.sizes().large_frames as usize,
-            frames_per_epoch: self.frames_per_epoch.0,
         }
     }
 

@@ -3,9 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use embarcadero_io::IoBackend;
 use embarcadero_shm::Coherence;
-
-use crate::broker::IoBackend;
 
 /// The type of a setting.
 pub trait SettingValue: Sized {
