@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use clap::Args;
 use embarcadero_server::{LifecycleHooks, Server, committee};
+use embarcadero_storage::history::committee_messages::MemberEndpoint;
 
 use super::DataDirFlag;
 use super::service::{ServiceFlags, ServiceProcess, describe_region};
@@ -53,7 +54,7 @@ impl ServeArgs {
         let result = match roster {
             None => alone(dir, &settings, &mut service),
             Some(roster) => {
-                let (name, address) = &roster.members[roster.own_slot];
+                let MemberEndpoint { name, address } = &roster.members[roster.own_slot];
                 if !service.has_listeners() {
                     tracing::warn!(
                         "there is no --listen, so a broker must serve {address} for the others to catch up from {name}"

@@ -7,7 +7,7 @@ use embarcadero_server::ServerCore;
 use embarcadero_shm::Region;
 use embarcadero_shm::committee::MemberPhase;
 use embarcadero_shm::incoherent_hosts::IncoherentHosts;
-use embarcadero_storage::history::notes::HistoryDecision;
+use embarcadero_storage::history::committee_messages::HistoryDecision;
 use embarcadero_storage::history::region_file::RegionFile;
 use fastrand::Rng;
 use tempfile::TempDir;
@@ -246,16 +246,19 @@ impl SimulatedDeployment {
         };
         let decision = HistoryDecision::of(&newest.committee().unwrap())
             .expect("G1: a member has joined no decision");
-        if newest.active_slot().durable() <= decision.beginning().1 {
+        if newest.active_slot().durable() <= decision.new_incarnation().base {
             return;
         }
         // The log may go through regions that were lost before they opened.
         for region in std::mem::take(&mut self.unopened) {
             let own = decision
-                .lineage
+                .history
                 .iter()
-                .find(|it| it.0 == region.identity().incarnation);
-            if let Some(&(_, base)) = own.filter(|_| region.active_slot().term() > 0) {
+                .find(|it| it.incarnation == region.identity().incarnation);
+            if let Some(base) = own
+                .map(|start| start.base)
+                .filter(|_| region.active_slot().term() > 0)
+            {
                 tally.add(
                     "entries lost with a region",
                     oracle.end().saturating_sub(base),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use embarcadero::{Error, ErrorCode, Log, Settings};
 use embarcadero_protocol::{ClockReading, Counter};
 use embarcadero_server::committee::Startup;
-use embarcadero_server::{ServerCore, is_start_over};
+use embarcadero_server::{ServerCore, StopCause};
 use embarcadero_shm::crash;
 use embarcadero_storage::journal::Disk;
 use fastrand::Rng;
@@ -143,8 +143,8 @@ impl SimulatedServer {
                     (ordered && !server.has_sequencer()).into(),
                 );
             }
-            Some(Err(error)) if is_start_over(&error) => tally.count("journals seeded"),
-            Some(Err(error)) => assert_injected(&error, tally),
+            Some(Err(StopCause::Restart(_))) => tally.count("journals seeded"),
+            Some(Err(StopCause::Failed(error))) => assert_injected(&error, tally),
             None => tally.count("kills in the middle of a step"),
         }
         self.kill();

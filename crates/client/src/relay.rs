@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use embarcadero_protocol::admin::{AdminCall, AdminReply};
 use embarcadero_protocol::{Error, ErrorCode, Result};
 use embarcadero_shm::Region;
-use embarcadero_storage::history::notes::{CommitteeConfig, JournalSummary};
+use embarcadero_storage::history::committee_messages::{CommitteeConfig, JournalSummary};
 use embarcadero_storage::history::region_file::RegionFile;
 use embarcadero_storage::journal::Directory;
 use embarcadero_storage::local_log::LocalLog;
@@ -26,7 +26,9 @@ pub fn member_brokers(
     seats: impl Iterator<Item = usize>,
     authority: Option<&Path>,
 ) -> Result<RemoteLog> {
-    let addresses: Vec<_> = seats.map(|seat| charter.members[seat].1.as_str()).collect();
+    let addresses: Vec<_> = seats
+        .map(|seat| charter.members[seat].address.as_str())
+        .collect();
     let brokers = Brokers {
         tls_ca: authority.map(Into::into),
         ..Brokers::new(addresses.join(","))
@@ -74,7 +76,7 @@ fn home_of(log: &LocalLog, region: &Region, seat: usize) -> Option<PathBuf> {
         return Some(log.disk.location().into());
     }
     let committee = region.committee().filter(|_| !region.spans_hosts())?;
-    let home = JournalSummary::of(&committee.members[seat])?.home;
+    let home = JournalSummary::of(&committee.members[seat])?.data_dir;
     // In a container, the path may lead nowhere, or to another directory.
     let locator = RegionFile::read(&Directory::open(&home).ok()?).ok()??;
     let is_in_region = locator.is_unmoved() && locator.identity() == region.identity();

@@ -195,5 +195,27 @@ pub struct RegionIdentity {
     pub incarnation: u64,
 }
 
-/// A log's latest incarnations, oldest first, each with the last entry that it took over.
-pub type IncarnationHistory = Vec<(u64, u64)>;
+/// Where in the log an incarnation began. It is serialized as a pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(from = "(u64, u64)", into = "(u64, u64)")]
+pub struct IncarnationStart {
+    /// The incarnation's number.
+    pub incarnation: u64,
+    /// The last entry that the incarnation inherited from the one before it.
+    pub base: u64,
+}
+
+impl From<(u64, u64)> for IncarnationStart {
+    fn from((incarnation, base): (u64, u64)) -> Self {
+        Self { incarnation, base }
+    }
+}
+
+impl From<IncarnationStart> for (u64, u64) {
+    fn from(start: IncarnationStart) -> Self {
+        (start.incarnation, start.base)
+    }
+}
+
+/// A log's latest incarnations, oldest first.
+pub type IncarnationHistory = Vec<IncarnationStart>;

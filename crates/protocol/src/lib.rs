@@ -44,8 +44,8 @@ pub use header::{
 };
 pub use identity::{ActorName, ClientIdentity};
 pub use ids::{
-    ClientSeq, GlobalSeq, IncarnationHistory, LATENCY_BUCKETS, LaneId, ReadScope, RegionIdentity,
-    SessionId, StreamId, StreamSeq,
+    ClientSeq, GlobalSeq, IncarnationHistory, IncarnationStart, LATENCY_BUCKETS, LaneId, ReadScope,
+    RegionIdentity, SessionId, StreamId, StreamSeq,
 };
 pub use listing::StreamRow;
 pub use metadata::{CursorKey, CursorOwner, MetadataRecord};

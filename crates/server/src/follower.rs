@@ -23,7 +23,7 @@ use crate::recovery::{self, CheckedJournal, OpenJournal};
 use crate::runner::{self, LifecycleHooks, Server};
 use crate::server_core::{BackgroundAgents, Post, Remains, ServerCore};
 use crate::settings::ResolvedSettings;
-use crate::{Settings, Topology, is_start_over, region_lifecycle};
+use crate::{Settings, StopCause, Topology, region_lifecycle};
 
 /// How long one that has a copy waits for the log as it starts. It then serves what it has.
 const GREETING_TIMEOUT: Duration = Duration::from_millis(500);
@@ -50,11 +50,9 @@ pub fn run(
             std::thread::sleep(Duration::from_millis(20));
         }
         match node.stop() {
-            Err(error) if is_start_over(&error) => {
-                tracing::info!("starting over: {}", error.message())
-            }
+            Err(StopCause::Restart(reason)) => tracing::info!("starting over: {reason}"),
             Ok(()) => {}
-            Err(error) => {
+            Err(StopCause::Failed(error)) => {
                 // Its region has nothing for a next start to take over.
                 let _ = node.region.remove();
                 return Err(error);
@@ -111,8 +109,9 @@ fn goes_on_from(stored: &OpenJournal, mut courier: ReplicaFetcher) -> Result<boo
     while since.elapsed() < PROOF_TIMEOUT {
         match courier.receive(end, incarnation, |_| {}) {
             Ok(false) => std::thread::sleep(Duration::from_millis(1)),
-            Err(error) if is_start_over(&error) => break,
-            outcome => return outcome,
+            Ok(true) => return Ok(true),
+            Err(StopCause::Restart(_)) => break,
+            Err(StopCause::Failed(error)) => return Err(error),
         }
     }
     Ok(false)
@@ -132,9 +131,9 @@ fn learn_missed_starts(source: &RemoteLog, last_known: u64, lineage: &mut Incarn
             return;
         }
     };
-    missed.retain(|&(incarnation, _)| incarnation > last_known);
+    missed.retain(|start| start.incarnation > last_known);
     // The log may have started again since the greeting. This follower then starts over too.
-    let latest = |lineage: &IncarnationHistory| lineage.last().map(|&(incarnation, _)| incarnation);
+    let latest = |lineage: &IncarnationHistory| lineage.last().map(|start| start.incarnation);
     if latest(&missed) == latest(lineage) {
         lineage.pop();
         lineage.append(&mut missed);

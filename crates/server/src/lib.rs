@@ -23,6 +23,7 @@ mod runner;
 mod server;
 mod server_core;
 pub mod settings;
+mod stop_cause;
 mod thread_group;
 mod topology;
 
@@ -33,19 +34,5 @@ pub use runner::{LifecycleHooks, Server};
 pub use server::{Sequencer, SteppedSequencer};
 pub use server_core::ServerCore;
 pub use settings::Settings;
+pub use stop_cause::{RestartReason, StopCause};
 pub use topology::Topology;
-
-use embarcadero_protocol::{Error, ErrorCode};
-
-/// Tells the failure that follows from any other.
-const START_OVER: u64 = u64::MAX;
-
-/// The failure with which a member or a follower ends, to be started again at once.
-fn start_over(why: &str) -> Error {
-    Error::new(ErrorCode::NoServer, why).with_number(START_OVER)
-}
-
-/// Whether a failure is that one.
-pub fn is_start_over(error: &Error) -> bool {
-    error.code() == ErrorCode::NoServer && error.number() == Some(START_OVER)
-}

@@ -24,6 +24,7 @@ use crate::persistence::{IndexAgent, JournalAgent, SnapshotAgent};
 use crate::pipeline::{AgentGroup, Pipeline};
 use crate::server_core::{BackgroundAgents, Remains, ServerCore};
 use crate::settings::{ResolvedSettings, Settings, TuningProfile};
+use crate::stop_cause::StopCause;
 use crate::thread_group::ThreadGroup;
 use crate::topology::Topology;
 
@@ -259,7 +260,7 @@ impl Server {
     }
 
     /// The failure that has halted it, if one has.
-    pub fn check(&self) -> Result<()> {
+    pub fn check(&self) -> Result<(), StopCause> {
         self.threads.check()
     }
 
@@ -273,13 +274,14 @@ impl Server {
     }
 
     /// After a failure the journal is not touched again, and the region stays for the next server.
-    pub fn stop(&mut self) -> Result<()> {
+    pub fn stop(&mut self) -> Result<(), StopCause> {
         self.threads.stop(|| self.door.listener.stop());
         let Some(remains) = self.remains.take() else {
             return Ok(());
         };
         let Some((scribe, archivist)) = self.keepers.take() else {
-            return remains.close(None).and(self.check());
+            remains.close(None)?;
+            return self.check();
         };
         self.check()?;
         remains.close(Some((&mut scribe.lock(), &archivist.lock())))?;
@@ -295,7 +297,7 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        if let Err(error) = self.stop() {
+        if let Err(StopCause::Failed(error)) = self.stop() {
             tracing::error!("{error}");
         }
     }

@@ -9,6 +9,7 @@ use embarcadero_shm::fork::ProcessBound;
 use crate::pipeline::{AgentGroup, ShardQueryClient};
 use crate::runner::Server;
 use crate::settings::Settings;
+use crate::stop_cause::StopCause;
 
 /// A sequencer on pinned threads of its own. It serves its directory exactly as
 /// `embarcadero serve` does. Dropping it [`stop`](Self::stop)s it, except in a forked child.
@@ -71,7 +72,7 @@ impl Sequencer {
             .owner()
             .require_current()
             .map_err(Error::inherited)?;
-        self.server.check()
+        self.server.check().map_err(into_failure)
     }
 
     /// Commits what has been published, makes it durable, and removes the region.
@@ -81,7 +82,7 @@ impl Sequencer {
             .require_current()
             .map_err(Error::inherited)?;
         self.server.drain(ShardQueryClient::sleep_briefly);
-        self.server.stop()
+        self.server.stop().map_err(into_failure)
     }
 
     /// Which stages run on which cores, for people to read.
@@ -119,7 +120,7 @@ impl SteppedSequencer {
             .owner()
             .require_current()
             .map_err(Error::inherited)?;
-        self.server.check()
+        self.server.check().map_err(into_failure)
     }
 
     /// Does a bounded piece of work without blocking, and says whether there was any. Call it every
@@ -141,6 +142,13 @@ impl SteppedSequencer {
             .flat_map(|crew| &mut crew.agents)
             .nth(index);
         agent.is_some_and(|agent| agent.step(self.server.clock.now()))
+    }
+}
+
+fn into_failure(cause: StopCause) -> Error {
+    match cause {
+        StopCause::Failed(error) => error,
+        StopCause::Restart(reason) => unreachable!("a lone server never restarts, but {reason}"),
     }
 }
 

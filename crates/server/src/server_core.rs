@@ -20,6 +20,7 @@ use crate::pipeline::{AgentGroup, Pipeline, PipelineBuilder};
 use crate::recovery::{self, OpenJournal, Recovered};
 use crate::region_lifecycle;
 use crate::settings::{ResolvedSettings, Settings};
+use crate::stop_cause::StopCause;
 use crate::topology::Topology;
 
 /// Its parts beside the sequencer's agents: the scribe, archivist, indexer, warden and steward.
@@ -190,7 +191,7 @@ impl ServerCore {
     }
 
     /// Steps one of the parts that run beside each other, if it has so many. Says whether that had anything to do.
-    pub fn step(&mut self, part: usize, now: ClockReading) -> Result<bool> {
+    pub fn step(&mut self, part: usize, now: ClockReading) -> Result<bool, StopCause> {
         let BackgroundAgents {
             keepers,
             indexer,
@@ -199,11 +200,11 @@ impl ServerCore {
         } = &mut self.staff;
         match (part, keepers, &mut self.remains.post) {
             (0, Some((scribe, _)), _) => return scribe.step(now, Duration::ZERO),
-            (1, Some((_, archivist)), _) => return archivist.step(now),
+            (1, Some((_, archivist)), _) => return Ok(archivist.step(now)?),
             (2, ..) => {
                 return indexer
                     .as_mut()
-                    .map_or(Ok(false), |indexer| indexer.step(now));
+                    .map_or(Ok(false), |indexer| Ok(indexer.step(now)?));
             }
             (4, _, Post::Member(steward)) => match steward.step(now)? {
                 RoleAction::Lead(pipeline) => self.pipeline = Some(pipeline),

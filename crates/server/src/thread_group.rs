@@ -12,12 +12,13 @@ use embarcadero_shm::Doorbell;
 use crate::clock::ServerClock;
 use crate::pipeline::AgentGroup;
 use crate::settings::{ResolvedSettings, TuningProfile};
+use crate::stop_cause::StopCause;
 use crate::topology::Topology;
 
 #[derive(Default)]
 struct HaltSignal {
     is_raised: AtomicBool,
-    failure: OnceLock<Error>,
+    failure: OnceLock<StopCause>,
 }
 
 /// Halts them all when any one ends.
@@ -26,9 +27,10 @@ struct HaltOnExit(Arc<HaltSignal>);
 impl Drop for HaltOnExit {
     fn drop(&mut self) {
         if thread::panicking() {
-            let _ = self.0.failure.set(Error::system("go on")(
-                "a thread of the sequencer has panicked",
-            ));
+            let _ = self
+                .0
+                .failure
+                .set(Error::system("go on")("a thread of the sequencer has panicked").into());
         }
         self.0.is_raised.store(true, Relaxed);
     }
@@ -58,7 +60,7 @@ impl ThreadGroup {
     pub fn spawn(
         &mut self,
         name: &str,
-        mut round: impl FnMut() -> Result<()> + Send + 'static,
+        mut round: impl FnMut() -> Result<(), StopCause> + Send + 'static,
     ) -> Result<()> {
         let halt = HaltOnExit(self.halt.clone());
         let cores = self.spare_cores.clone();
@@ -121,7 +123,7 @@ impl ThreadGroup {
     }
 
     /// The failure that has halted them, if one has.
-    pub fn check(&self) -> Result<()> {
+    pub fn check(&self) -> Result<(), StopCause> {
         self.halt.failure.get().cloned().map_or(Ok(()), Err)
     }
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use bytesize::ByteSize;
 use embarcadero_server::region_lifecycle;
 use embarcadero_shm::{BackingKind, Region, huge_page_mounts};
-use embarcadero_storage::history::notes::JournalSummary;
+use embarcadero_storage::history::committee_messages::JournalSummary;
 use embarcadero_storage::history::region_file::RegionFile;
 use embarcadero_storage::journal::Directory;
 use nix::unistd::{AccessFlags, access, geteuid};
@@ -310,7 +310,7 @@ fn has_data_directory(region: &Region) -> bool {
     let member_homes = members
         .iter()
         .filter_map(JournalSummary::of)
-        .map(|testimony| testimony.home);
+        .map(|testimony| testimony.data_dir);
     member_homes
         .chain([region.data_dir()])
         .any(|home| match Directory::open(&home) {

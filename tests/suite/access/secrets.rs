@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::{fs, thread};
 
 use embarcadero::{Brokers, ErrorCode, Log};
-use embarcadero_storage::history::notes::CommitteeConfig;
+use embarcadero_storage::history::committee_messages::CommitteeConfig;
 
 use super::{ListeningServer, assert_fails, await_copy, connect, contains};
 use crate::support::committee::CommitteeProcesses;

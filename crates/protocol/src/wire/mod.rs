@@ -154,17 +154,19 @@ frames! {
 const MAX_HISTORY_ROWS: usize = 128;
 
 /// Encodes the latest rows of an incarnation history for a welcome.
-pub fn encode_incarnation_history(lineage: &[(u64, u64)]) -> Vec<u8> {
+pub fn encode_incarnation_history(lineage: &[crate::IncarnationStart]) -> Vec<u8> {
     let mut bytes = Vec::new();
     for &row in &lineage[lineage.len().saturating_sub(MAX_HISTORY_ROWS)..] {
-        row.put(&mut bytes);
+        (row.incarnation, row.base).put(&mut bytes);
     }
     bytes
 }
 
 /// Decodes the incarnation history of a welcome.
-pub fn decode_incarnation_history(mut bytes: &[u8]) -> Vec<(u64, u64)> {
-    std::iter::from_fn(|| WireField::take(&mut bytes)).collect()
+pub fn decode_incarnation_history(mut bytes: &[u8]) -> crate::IncarnationHistory {
+    std::iter::from_fn(|| <(u64, u64)>::take(&mut bytes))
+        .map(Into::into)
+        .collect()
 }
 
 frames! {

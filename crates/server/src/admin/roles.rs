@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use embarcadero_protocol::admin::{AdminCall, AdminReply, read_only_follower};
 use embarcadero_protocol::{Error, ErrorCode, Result};
 use embarcadero_shm::committee::{CommitteeSharedState, MemberPhase};
-use embarcadero_storage::history::notes::CommitteeConfig;
+use embarcadero_storage::history::committee_messages::CommitteeConfig;
 
 use super::{AdminService, stopping_error};
 
@@ -81,7 +81,7 @@ impl AdminService {
                 .with_help("set committee.members, and start each with `serve --member NAME`")
         })?;
         let charter = CommitteeConfig::of(&committee).expect("a member has read it");
-        let names: Vec<_> = charter.members.iter().map(|(name, _)| name).collect();
+        let names: Vec<_> = charter.members.iter().map(|member| &member.name).collect();
         let heir = names.iter().position(|it| *it == name).ok_or_else(|| {
             Error::invalid(format!("there is no member {name:?}; there are {names:?}"))
         })?;

@@ -7,7 +7,7 @@ use embarcadero_io::net::committee_key::CommitteeKey;
 use embarcadero_protocol::wire::{self, BrokerFrame};
 use embarcadero_protocol::{ClientPolicy, Error, ErrorCode, Result};
 use embarcadero_shm::{MemberSlotView, Region};
-use embarcadero_storage::history::notes::CommitteeConfig;
+use embarcadero_storage::history::committee_messages::CommitteeConfig;
 use embarcadero_storage::history::region_file::RegionFile;
 use embarcadero_storage::local_log::LocalLog;
 use embarcadero_storage::local_log::server_monitor::ServerMonitor;

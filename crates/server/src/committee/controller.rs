@@ -13,7 +13,7 @@ use embarcadero_shm::committee::{
     CommitteeSharedState, CommitteeSlotOwner, MemberPhase, MemberStatusWord,
 };
 use embarcadero_shm::{BackingKind, Doorbell, MemberSlotView, Region, SequencerHandles};
-use embarcadero_storage::history::notes::CommitteeConfig;
+use embarcadero_storage::history::committee_messages::CommitteeConfig;
 
 use super::region_finder;
 use super::standby_replay::StandbyReplay;
@@ -135,7 +135,10 @@ impl MemberController {
         let range = NonZeroU64::new(workshop.settings.range.0.into()).expect("it is a count");
         let (wish, posted, is_leaving, leaves_by, stepped_at, has_ended) = Default::default();
         Self {
-            ring: RankingRing::new(sitting.charter.members.iter().map(|(name, _)| name), range),
+            ring: RankingRing::new(
+                sitting.charter.members.iter().map(|member| &member.name),
+                range,
+            ),
             stance: LeadershipState::Standby,
             sitting,
             workshop,

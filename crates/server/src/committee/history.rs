@@ -1,149 +1,169 @@
-//! Which journal a new region goes on from, and how much of any other is a part of the same history.
+//! Chooses the journal that a committee's new region continues, and finds how much of each other
+//! journal belongs to the same history. These are pure functions of the members' journal summaries.
 
-use embarcadero_protocol::LogTime;
-use embarcadero_storage::history::notes::{CommitteeConfig, HistoryDecision, JournalSummary};
+use embarcadero_protocol::{IncarnationStart, LogTime};
+use embarcadero_storage::history::committee_messages::{
+    CommitteeConfig, HistoryDecision, JournalSummary,
+};
 use embarcadero_storage::history::region_file::{MAX_HISTORY_LEN, incarnation_after};
 
-/// That of the latest incarnation, and then the longest.
-fn best_journal(testimonies: &[JournalSummary]) -> (usize, &JournalSummary) {
-    let merit = |(_, it): &(_, &JournalSummary)| (it.incarnation, it.end, !it.is_stranger);
-    testimonies
-        .iter()
-        .enumerate()
-        .max_by_key(merit)
-        .expect("one has come")
+/// The index of the journal with the latest incarnation, and among those the longest.
+fn best_journal(summaries: &[JournalSummary]) -> usize {
+    (0..summaries.len())
+        .max_by_key(|&index| {
+            let summary = &summaries[index];
+            (summary.incarnation, summary.end, !summary.is_from_outside)
+        })
+        .expect("the founder's own summary is among them")
 }
 
-/// The best journal, if it has gone its own way outside the committee, and would displace another. Only an
-/// operator can choose between those.
-pub fn diverged_best_journal(testimonies: &[JournalSummary]) -> Option<usize> {
-    let (index, best) = best_journal(testimonies);
-    let members = || {
-        testimonies
-            .iter()
-            .filter(|it| it.log.is_some() && !it.is_stranger)
-    };
-    let is_known = members()
-        .flat_map(|it| &it.lineage)
-        .any(|it| it.0 == best.incarnation);
-    let is_displaced = |other: &JournalSummary| {
-        other.log.is_some() && (!other.is_stranger || other.incarnation != best.incarnation)
-    };
-    (best.is_stranger && !is_known && testimonies.iter().any(is_displaced)).then_some(index)
+fn has_incarnation(history: &[IncarnationStart], incarnation: u64) -> bool {
+    history.iter().any(|start| start.incarnation == incarnation)
 }
 
-/// The members that have come with an empty directory, if a durable entry may have been in no journal but theirs
-/// and those that the operator has given up. `heard` has a testimony for each seat whose member has come.
+/// The index of the best journal, if that journal has diverged outside the committee and would
+/// displace another. Only an operator can choose between two such journals.
+pub fn diverged_best_journal(summaries: &[JournalSummary]) -> Option<usize> {
+    let index = best_journal(summaries);
+    let best = &summaries[index];
+    let mut with_entries = summaries.iter().filter(|other| other.log.is_some());
+    let is_known_to_a_member = with_entries
+        .clone()
+        .any(|other| !other.is_from_outside && has_incarnation(&other.history, best.incarnation));
+    let displaces_another =
+        with_entries.any(|other| !other.is_from_outside || other.incarnation != best.incarnation);
+    (best.is_from_outside && !is_known_to_a_member && displaces_another).then_some(index)
+}
+
+/// The names of the members that have joined with an empty directory, if a durable entry may have
+/// been only in their journals and in the journals that the operator has given up. `summaries` is
+/// indexed by member slot, and has `None` for a member that has not joined.
 pub fn blank_members_to_await<'a>(
-    heard: &[Option<JournalSummary>],
-    charter: &'a CommitteeConfig,
+    summaries: &[Option<JournalSummary>],
+    config: &'a CommitteeConfig,
 ) -> Vec<&'a str> {
-    let was_member = |seat: &usize| {
-        heard
+    let was_member = |slot: usize| {
+        summaries
             .iter()
             .flatten()
-            .flat_map(|it| &it.earlier_members)
-            .any(|it| it == charter.name(*seat))
+            .flat_map(|summary| &summary.earlier_members)
+            .any(|name| name == config.name(slot))
     };
-    let given_up = charter.without.iter().copied().filter(was_member).count();
-    let blank: Vec<_> = (0..heard.len())
-        .filter(|seat| heard[*seat].as_ref().is_some_and(|it| it.is_blank))
-        .filter(|seat| was_member(seat) && !charter.without.contains(seat))
-        .map(|seat| charter.name(seat))
-        .collect();
-    if blank.len() + given_up >= charter.copies {
+    let given_up = config.without.iter().filter(|&&slot| was_member(slot));
+    let mut blank = Vec::new();
+    for (slot, summary) in summaries.iter().enumerate() {
+        let is_blank = summary.as_ref().is_some_and(|summary| summary.is_blank);
+        if is_blank && was_member(slot) && !config.without.contains(&slot) {
+            blank.push(config.name(slot));
+        }
+    }
+    if blank.len() + given_up.count() >= config.copies {
         blank
     } else {
         Vec::new()
     }
 }
 
-/// All are of the log `log`, or empty.
+/// Begins a new incarnation at the end of the best journal. Every journal must be of the log `log`,
+/// or empty.
 pub fn decide(
-    testimonies: &[JournalSummary],
+    summaries: &[JournalSummary],
     log: u128,
     now: LogTime,
     random: u64,
 ) -> HistoryDecision {
-    let (_, best) = best_journal(testimonies);
-    // An incarnation that members have accepted keeps its number, even if it never reached a journal.
-    let accepted = testimonies
+    let best = &summaries[best_journal(summaries)];
+    // An incarnation that members have accepted keeps its number, even if it reached no journal.
+    let highest_used = summaries
         .iter()
-        .filter_map(|it| it.lineage.last())
-        .map(|it| it.0);
-    let last = accepted.fold(best.incarnation, u64::max);
-    let incarnation = incarnation_after(last, now, random);
-    let kept = &best.lineage[..best.lineage.partition_point(|it| it.0 <= best.incarnation)];
-    let kept = &kept[kept.len().saturating_sub(MAX_HISTORY_LEN - 1)..];
-    let lineage = [kept, &[(incarnation, best.end)]].concat();
+        .filter_map(|summary| summary.history.last())
+        .map(|start| start.incarnation)
+        .fold(best.incarnation, u64::max);
+    let reached = best
+        .history
+        .partition_point(|start| start.incarnation <= best.incarnation);
+    let mut history = best.history[reached.saturating_sub(MAX_HISTORY_LEN - 1)..reached].to_vec();
+    history.push(IncarnationStart {
+        incarnation: incarnation_after(highest_used, now, random),
+        base: best.end,
+    });
     HistoryDecision {
         log,
-        lineage,
+        history,
         parent: best.incarnation,
         time: best.time,
     }
 }
 
-/// A journal's entries up to this one are the log's, as far as it has them. In doubt it is zero.
+/// The last entry that the journal `own` can share with the decided history. The journal may end
+/// before that entry. In doubt, the result is zero.
 pub fn last_shared_entry(own: &JournalSummary, decision: &HistoryDecision) -> u64 {
-    let is_in = |lineage: &[(u64, u64)]| lineage.iter().any(|it| it.0 == own.incarnation);
-    // A directory that was restored or copied has no lineage, and is known only by its journal.
-    let by_number = if is_in(&decision.lineage) {
-        !is_in(&own.lineage)
+    // A restored or copied directory has no history, so only its journal's incarnation places it.
+    let is_placed_by_incarnation = if has_incarnation(&decision.history, own.incarnation) {
+        !has_incarnation(&own.history, own.incarnation)
     } else {
         own.incarnation == decision.parent
     };
-    let common = own
-        .lineage
+    let last_in_both = own
+        .history
         .iter()
-        .rfind(|it| decision.lineage.contains(it))
-        .map(|it| it.0);
-    let Some(common) = common.max(by_number.then_some(own.incarnation)) else {
+        .rfind(|start| decision.history.contains(start))
+        .map(|start| start.incarnation);
+    let Some(common) = last_in_both.max(is_placed_by_incarnation.then_some(own.incarnation)) else {
         return 0;
     };
-    let later = own
-        .lineage
+    own.history
         .iter()
-        .chain(&decision.lineage)
-        .filter(|it| it.0 > common);
-    later.map(|it| it.1).min().unwrap_or(u64::MAX)
+        .chain(&decision.history)
+        .filter(|start| start.incarnation > common)
+        .map(|start| start.base)
+        .min()
+        .unwrap_or(u64::MAX)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn journal(incarnation: u64, end: u64, lineage: &[(u64, u64)]) -> JournalSummary {
+    fn journal(incarnation: u64, end: u64, history: &[(u64, u64)]) -> JournalSummary {
         JournalSummary {
             incarnation,
             end,
-            lineage: lineage.into(),
+            history: history.iter().map(|&pair| pair.into()).collect(),
             ..JournalSummary::default()
         }
     }
 
-    fn decide(testimonies: &[JournalSummary], log: u128) -> HistoryDecision {
-        super::decide(testimonies, log, LogTime(0), 0)
+    fn pairs(decision: &HistoryDecision) -> Vec<(u64, u64)> {
+        decision.history.iter().map(|&start| start.into()).collect()
+    }
+
+    /// A journal that has followed a decision up to the entry `end`.
+    fn journal_after(decision: &HistoryDecision, end: u64) -> JournalSummary {
+        journal(
+            decision.new_incarnation().incarnation,
+            end,
+            &pairs(decision),
+        )
+    }
+
+    fn decide(summaries: &[JournalSummary], log: u128) -> HistoryDecision {
+        super::decide(summaries, log, LogTime(0), 0)
     }
 
     #[test]
-    fn halves_that_go_on_from_the_same_entry_at_the_same_time_share_nothing_after_it() {
+    fn halves_that_continue_from_the_same_entry_at_the_same_time_share_nothing_after_it() {
         let half = |random| super::decide(&[journal(1, 50, &[(1, 0)])], 7, LogTime(0), random);
         let first = half(5);
         let second = half(6);
-        assert_eq!(
-            last_shared_entry(&journal(first.beginning().0, 55, &first.lineage), &second),
-            50
-        );
+        assert_eq!(last_shared_entry(&journal_after(&first, 55), &second), 50);
     }
 
     #[test]
     fn history_that_was_left_behind_never_beats_a_later_one() {
         let start = [journal(1, 50, &[(1, 0)]), JournalSummary::default()];
-        let [earlier, later] = [(5_000_000_000, 9), (6_000_000_000, 1)].map(|(now, random)| {
-            let decision = super::decide(&start, 7, LogTime(now), random);
-            journal(decision.beginning().0, 60, &decision.lineage)
-        });
+        let earlier = journal_after(&super::decide(&start, 7, LogTime(5_000_000_000), 9), 60);
+        let later = journal_after(&super::decide(&start, 7, LogTime(6_000_000_000), 1), 60);
         assert_eq!(
             decide(&[later.clone(), earlier], 7).parent,
             later.incarnation
@@ -152,17 +172,17 @@ mod tests {
 
     #[test]
     fn journal_that_was_served_alone_does_not_displace_others_that_were_too() {
-        let stranger = |incarnation, end| JournalSummary {
+        let outside = |incarnation, end| JournalSummary {
             log: Some(7),
-            is_stranger: true,
+            is_from_outside: true,
             ..journal(incarnation, end, &[])
         };
         assert_eq!(
-            diverged_best_journal(&[stranger(1, 20), stranger(2, 11)]),
+            diverged_best_journal(&[outside(1, 20), outside(2, 11)]),
             Some(1)
         );
         assert_eq!(
-            diverged_best_journal(&[stranger(1, 20), stranger(1, 10), JournalSummary::default()]),
+            diverged_best_journal(&[outside(1, 20), outside(1, 10), JournalSummary::default()]),
             None
         );
     }
@@ -175,9 +195,9 @@ mod tests {
             &[longer.clone(), later.clone(), JournalSummary::default()],
             7,
         );
-        assert_eq!(decision.lineage, [(1, 0), (2, 50), (3, 60)]);
+        assert_eq!(pairs(&decision), [(1, 0), (2, 50), (3, 60)]);
         assert_eq!(
-            [&longer, &later].map(|it| last_shared_entry(it, &decision)),
+            [&longer, &later].map(|summary| last_shared_entry(summary, &decision)),
             [50, 60]
         );
     }
@@ -186,10 +206,10 @@ mod tests {
     fn incarnation_that_reached_only_an_absent_journal_is_cut_off_there() {
         let accepted = [(1, 0), (2, 50)];
         let decision = decide(&[journal(1, 40, &accepted), journal(1, 30, &accepted)], 7);
-        assert_eq!(decision.lineage, [(1, 0), (3, 40)]);
+        assert_eq!(pairs(&decision), [(1, 0), (3, 40)]);
         assert_eq!(last_shared_entry(&journal(2, 51, &accepted), &decision), 40);
         assert_eq!(
-            last_shared_entry(&journal(3, 45, &decision.lineage), &decision),
+            last_shared_entry(&journal(3, 45, &pairs(&decision)), &decision),
             u64::MAX
         );
     }

@@ -17,7 +17,9 @@ use embarcadero_shm::committee::{
     CommitteeMemberView, CommitteeSlotOwner, MemberPhase, MemberStatusWord,
 };
 use embarcadero_shm::{Region, RegionError};
-use embarcadero_storage::history::notes::{self, CommitteeConfig, HistoryDecision, JournalSummary};
+use embarcadero_storage::history::committee_messages::{
+    self, CommitteeConfig, HistoryDecision, JournalSummary,
+};
 use embarcadero_storage::history::region_file::{MemberIdentity, RegionFile};
 use embarcadero_storage::journal::{Disk, SegmentCatalog, WriteBackend};
 
@@ -110,12 +112,12 @@ impl Startup {
             testimony = JournalSummary {
                 log: has_entries.then_some(log),
                 incarnation: own.filter(|_| has_entries).fold(last, u64::max),
-                is_stranger: has_entries
+                is_from_outside: has_entries
                     && !is_members_backup
                     && past.is_none_or(|it| it.member.is_none()),
                 end: tail.end.seq,
                 time: tail.end.time,
-                lineage: past.map(|it| it.history.clone()).unwrap_or_default(),
+                history: past.map(|it| it.history.clone()).unwrap_or_default(),
                 ..testimony
             };
         }
@@ -126,7 +128,7 @@ impl Startup {
         {
             testimony.earlier_members = seating.names.clone();
         }
-        testimony.home = disk
+        testimony.data_dir = disk
             .location()
             .to_str()
             .filter(|it| it.len() <= MAX_HOME)
@@ -221,7 +223,7 @@ impl Startup {
 
     fn await_members(&mut self, now: MonotonicTime, seats: impl Iterator<Item = usize>) {
         let names = seats
-            .map(|seat| self.roster.members[seat].0.as_str())
+            .map(|seat| self.roster.members[seat].name.as_str())
             .collect::<Vec<_>>()
             .join(" and ");
         // This member cannot tell one that is gone from one that runs with other memory. If each of two such
@@ -279,7 +281,7 @@ impl Startup {
             membership.close();
         }
         membership.publish_synced(own.synced().min(self.testimony.end));
-        membership.publish_journal_summary(&notes::encode(&self.testimony));
+        membership.publish_journal_summary(&committee_messages::encode(&self.testimony));
         let mut sitting = MemberContext::new(region, charter, membership, self.settings.dead_after);
         sitting.look(now);
         self.sitting = Some(sitting);
@@ -349,10 +351,12 @@ impl Startup {
             history::decide(&heard, log, now.wall, region_lifecycle::random_id()? as u64);
         region.set_identity(RegionIdentity {
             log,
-            incarnation: decision.beginning().0,
+            incarnation: decision.new_incarnation().incarnation,
         });
         region.set_data_dir(self.disk.location());
-        committee.start_decision().write(&notes::encode(&decision));
+        committee
+            .start_decision()
+            .write(&committee_messages::encode(&decision));
         Ok(())
     }
 
@@ -391,7 +395,8 @@ impl Startup {
         let spool = self.spool.take().expect("it joins once");
         let (stored, state) = found.resume(spool, &self.settings, true)?;
         let region = self.sitting.as_ref().expect("it sits").region.clone();
-        let (end, (incarnation, base)) = (stored.writer.end().seq, decision.beginning());
+        let (end, (incarnation, base)) =
+            (stored.writer.end().seq, decision.new_incarnation().into());
         let identity = RegionIdentity {
             log: decision.log,
             incarnation,
@@ -471,10 +476,14 @@ impl Startup {
             self.roster.names().map(Into::into).collect(),
             self.roster.clone(),
         );
-        let mut locator =
-            RegionFile::new(&*self.disk, identity, Some(decision.beginning().1), None)?;
+        let mut locator = RegionFile::new(
+            &*self.disk,
+            identity,
+            Some(decision.new_incarnation().base),
+            None,
+        )?;
         locator.path = region.path().into();
-        locator.history = decision.lineage.clone();
+        locator.history = decision.history.clone();
         locator.set_parent_incarnation(decision.parent);
         locator.member = Some(MemberIdentity {
             names,
@@ -514,7 +523,8 @@ fn as_member(error: Error) -> Error {
 /// See [`RegionFile::is_open`].
 fn is_open(region: &Region) -> bool {
     let decision = region.committee().as_ref().and_then(HistoryDecision::of);
-    decision.is_some_and(|decision| region.active_slot().durable() > decision.beginning().1)
+    decision
+        .is_some_and(|decision| region.active_slot().durable() > decision.new_incarnation().base)
 }
 
 /// Refuses a directory whose region is still needed, and is not the one that this member would join.
@@ -526,7 +536,7 @@ fn require_own(
     let Some(locator) = locator.filter(|it| it.has_journal) else {
         return Ok(());
     };
-    let name = &roster.members[roster.own_slot].0;
+    let name = &roster.members[roster.own_slot].name;
     if let Some(MemberIdentity {
         names, slot: seat, ..
     }) = locator

@@ -19,7 +19,7 @@ use crate::data_dir::DataDirLock;
 use crate::pipeline::{Pipeline, ShardQueryClient};
 use crate::runner::{self, LifecycleHooks, Server};
 use crate::thread_group::ThreadGroup;
-use crate::{ServerCore, Settings, is_start_over};
+use crate::{ServerCore, Settings, StopCause};
 
 pub use controller::{MemberController, RoleAction};
 pub use failure_detector::{CommitteeView, FailureDetector, MemberObservation};
@@ -48,10 +48,9 @@ pub fn run(
         host.started(&node);
         let served = serve(&mut node, settings, host);
         match served.and(node.stop()) {
-            Err(error) if is_start_over(&error) => {
-                tracing::info!("starting over: {}", error.message())
-            }
-            ended => ended?,
+            Ok(()) => {}
+            Err(StopCause::Restart(reason)) => tracing::info!("starting over: {reason}"),
+            Err(StopCause::Failed(error)) => return Err(error),
         }
     }
     Ok(())
@@ -79,7 +78,11 @@ fn join(
 }
 
 /// The calling thread is the steward's.
-fn serve(node: &mut Server, settings: &Settings, host: &mut dyn LifecycleHooks) -> Result<()> {
+fn serve(
+    node: &mut Server,
+    settings: &Settings,
+    host: &mut dyn LifecycleHooks,
+) -> Result<(), StopCause> {
     let values = settings.resolve();
     let bell = node.steward().bell();
     let look_every =

@@ -6,7 +6,7 @@ use std::time::Duration;
 use embarcadero_protocol::{Error, MonotonicTime, RegionIdentity, Result, StoredToken};
 use embarcadero_shm::committee::{CommitteeSharedState, MemberPhase, MemberStatusWord};
 use embarcadero_shm::{BackingKind, Coherence, Region, RegionError};
-use embarcadero_storage::history::notes::{self, CommitteeConfig};
+use embarcadero_storage::history::committee_messages::{self, CommitteeConfig};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use super::controller::MemberContext;
@@ -32,7 +32,10 @@ pub struct CommitteeRegionFinder {
 
 impl CommitteeRegionFinder {
     pub fn new(settings: &ResolvedSettings, roster: &CommitteeSettings) -> Result<Self> {
-        let name = format!("{PREFIX}{:032x}", xxh3_128(&notes::encode(&roster.members)));
+        let name = format!(
+            "{PREFIX}{:032x}",
+            xxh3_128(&committee_messages::encode(&roster.members))
+        );
         let venue = Self {
             paths: settings.placement().candidate_paths(&name),
             name,
@@ -64,9 +67,12 @@ impl CommitteeRegionFinder {
         {
             let charter = region.committee().as_ref().and_then(CommitteeConfig::of);
             let shares = |it: &CommitteeConfig| {
-                it.members
-                    .iter()
-                    .any(|its| roster.members.iter().any(|ours| ours.1 == its.1))
+                it.members.iter().any(|its| {
+                    roster
+                        .members
+                        .iter()
+                        .any(|ours| ours.address == its.address)
+                })
             };
             charter
                 .filter(shares)
@@ -164,7 +170,7 @@ impl CommitteeRegionFinder {
             .committee()
             .expect("it has seats")
             .config()
-            .write(&notes::encode(&charter));
+            .write(&committee_messages::encode(&charter));
         Ok((region.for_member(me), charter))
     }
 }
@@ -207,10 +213,10 @@ fn require_same(
     charter: &CommitteeConfig,
     roster: &CommitteeSettings,
 ) -> Result<()> {
-    let list = |members: &[notes::MemberEndpoint]| {
+    let list = |members: &[committee_messages::MemberEndpoint]| {
         members
             .iter()
-            .map(|(name, address)| format!("{name} = {address}"))
+            .map(|member| format!("{} = {}", member.name, member.address))
             .collect::<Vec<_>>()
             .join(", ")
     };

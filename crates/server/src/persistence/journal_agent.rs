@@ -23,6 +23,7 @@ use embarcadero_storage::journal::{JournalWriter, PayloadStatus, TimelineIndex};
 
 use super::{MetadataState, RecentEntries, ReplicaFetcher};
 use crate::clock::IdleTimer;
+use crate::stop_cause::StopCause;
 
 /// Entries that are copied from the GOI at once.
 const CHUNK: usize = 1024;
@@ -152,7 +153,7 @@ impl JournalAgent {
 
     /// Gathers the next group, and waits about `wait` for the one that is on its way to the disk.
     /// Returns whether there is or was anything to do. An error is final.
-    pub fn step(&mut self, now: ClockReading, wait: Duration) -> Result<bool> {
+    pub fn step(&mut self, now: ClockReading, wait: Duration) -> Result<bool, StopCause> {
         // A write that ends is reaped by a step that begins no other, so this also counts under a steady load.
         if !self.writer.is_writing() {
             self.health.progress.fetch_add(1, Relaxed);
@@ -215,7 +216,7 @@ impl JournalAgent {
         has_moved
     }
 
-    fn fetch(&mut self) -> Result<bool> {
+    fn fetch(&mut self) -> Result<bool, StopCause> {
         let Self {
             fetcher: Some(courier),
             writer,

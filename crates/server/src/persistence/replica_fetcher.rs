@@ -12,7 +12,7 @@ use embarcadero_protocol::{
 use embarcadero_storage::journal::{Disk, LogPosition};
 
 use super::{SourceAuthMonitor, graft};
-use crate::{is_start_over, start_over};
+use crate::stop_cause::{RestartReason, StopCause};
 
 /// How long it pauses after a failure that may pass.
 const RETRY: Duration = Duration::from_millis(200);
@@ -124,14 +124,18 @@ impl ReplicaFetcher {
         end: LogPosition,
         incarnation: Option<u64>,
         take: impl FnOnce(Parcel),
-    ) -> Result<bool> {
+    ) -> Result<bool, StopCause> {
         let now = self.remote.clock.now();
         match self.pull(end, incarnation, now, take) {
             Ok(has_come) => {
                 self.complains_at = self.complains_at.filter(|_| !has_come);
                 Ok(has_come)
             }
-            Err(error) => self.fail(error, now).map(|()| false),
+            Err(StopCause::Failed(error)) => {
+                self.fail(error, now)?;
+                Ok(false)
+            }
+            Err(restart) => Err(restart),
         }
     }
 
@@ -141,7 +145,7 @@ impl ReplicaFetcher {
         incarnation: Option<u64>,
         now: MonotonicTime,
         take: impl FnOnce(Parcel),
-    ) -> Result<bool> {
+    ) -> Result<bool, StopCause> {
         if let Some(policy) = &mut self.auth_monitor {
             policy.check(now)?;
         }
@@ -179,7 +183,7 @@ impl ReplicaFetcher {
                 }
                 PoolEvent::Disconnected(_) => {}
                 PoolEvent::RegionReplaced { .. } => {
-                    return Err(start_over("the log has a new region"));
+                    return Err(StopCause::Restart(RestartReason::NewSourceRegion));
                 }
             }
         }
@@ -212,9 +216,7 @@ impl ReplicaFetcher {
                 }
                 BrokerFrame::Seeded { first, has_streams } if self.may_seed => {
                     graft::seed(&*self.disk, self.identity.log, first, has_streams)?;
-                    return Err(start_over(
-                        "retention has overtaken this journal, and it goes on from another's snapshot",
-                    ));
+                    return Err(StopCause::Restart(RestartReason::SnapshotInstalled));
                 }
                 _ => fleet.disconnect(line, garbled(), now),
             }
@@ -228,7 +230,6 @@ impl ReplicaFetcher {
         match error.code() {
             ErrorCode::Rewound => return Err(error.with_help(help)),
             ErrorCode::Trimmed if !self.is_member => return Err(error.with_help(help)),
-            _ if is_start_over(&error) => return Err(error),
             ErrorCode::DiskFull | ErrorCode::Damaged => {}
             _ if self.is_member => {}
             _ => return Err(error),

@@ -10,7 +10,7 @@ use embarcadero_client::remote::{BrokerPool, ConnectTo, RemoteLog};
 use embarcadero_protocol::{ErrorCode, MonotonicTime, RegionIdentity, Result};
 use embarcadero_storage::journal::Disk;
 
-use crate::start_over;
+use crate::stop_cause::{RestartReason, StopCause};
 
 /// An empty file, which exists only if the log was last seen to serve them. The follower goes by it
 /// when it starts while the log is down. Without the file it asks for tokens, so losing it opens nothing.
@@ -74,13 +74,13 @@ impl SourceAuthMonitor {
     }
 
     /// Takes in what a broker has said on another connection. Fails as [`check`](Self::check) does.
-    pub fn record_answer(&mut self, broker: usize, needs_tokens: bool) -> Result<()> {
+    pub fn record_answer(&mut self, broker: usize, needs_tokens: bool) -> Result<(), StopCause> {
         self.answers[broker] = Some(needs_tokens);
         self.require_unchanged()
     }
 
     /// Fails with a request to start over once the follower's need has changed. It never blocks.
-    pub fn check(&mut self, now: MonotonicTime) -> Result<()> {
+    pub fn check(&mut self, now: MonotonicTime) -> Result<(), StopCause> {
         if now.since(self.polled_at) < POLL_EVERY {
             return Ok(());
         }
@@ -108,15 +108,15 @@ impl SourceAuthMonitor {
         while let Ok(Some(_)) = self.brokers.next_event() {}
     }
 
-    fn require_unchanged(&mut self) -> Result<()> {
+    fn require_unchanged(&mut self) -> Result<(), StopCause> {
         let before = self.needs_tokens;
         let recorded = self.decide();
         if self.needs_tokens != before {
-            return Err(start_over("the log has changed whether it needs tokens"));
+            return Err(StopCause::Restart(RestartReason::TokenPolicyChanged));
         }
         match recorded {
             Err(error) if error.code() == ErrorCode::DiskFull => Ok(()),
-            recorded => recorded,
+            recorded => Ok(recorded?),
         }
     }
 

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use embarcadero_io::net::HostPort;
 use embarcadero_protocol::{Error, Result};
 use embarcadero_shm::RegionGeometry;
-use embarcadero_storage::history::notes::MemberEndpoint;
+use embarcadero_storage::history::committee_messages::MemberEndpoint;
 
 use super::ResolvedSettings;
 use super::value::SettingValue;
@@ -120,7 +120,7 @@ impl CommitteeSettings {
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.members.iter().map(|(name, _)| name.as_str())
+        self.members.iter().map(|member| member.name.as_str())
     }
 }
 
@@ -132,7 +132,13 @@ impl ResolvedSettings {
 
     /// `None` for a lone server.
     pub fn committee(&self) -> Result<Option<CommitteeSettings>> {
-        let members: Vec<_> = self.members.0.clone().into_iter().collect();
+        let members: Vec<_> = self
+            .members
+            .0
+            .clone()
+            .into_iter()
+            .map(MemberEndpoint::from)
+            .collect();
         let count = members.len();
         let names = self.members.0.keys().collect::<Vec<_>>();
         let refuse = |why: String, help: &str| Err(Error::invalid(why).with_help(help));
@@ -158,15 +164,22 @@ impl ResolvedSettings {
         let copies = self
             .copies
             .map_or(count / 2 + 1, |copies| copies.0 as usize);
-        let shares_address =
-            |it: &MemberEndpoint| members.iter().filter(|other| other.1 == it.1).count() > 1;
+        let shares_address = |it: &MemberEndpoint| {
+            members
+                .iter()
+                .filter(|other| other.address == it.address)
+                .count()
+                > 1
+        };
         if count > RegionGeometry::MAX_MEMBERS.into() {
             let why = format!(
                 "a committee has at most {} members, and this one has {count}",
                 RegionGeometry::MAX_MEMBERS
             );
             refuse(why, "keep further copies with `embarcadero follow`")
-        } else if let Some((_, address)) = members.iter().find(|it| shares_address(it)) {
+        } else if let Some(MemberEndpoint { address, .. }) =
+            members.iter().find(|it| shares_address(it))
+        {
             refuse(
                 format!("two members have the address {address}"),
                 "give each a broker of its own",

@@ -1,7 +1,7 @@
 //! Which entries an incarnation of a log has inherited from the earlier ones. A client needs this
 //! to tell whether a stream that it looked up in an earlier incarnation still has the same number.
 
-use embarcadero_protocol::{GlobalSeq, IncarnationHistory, RegionIdentity};
+use embarcadero_protocol::{GlobalSeq, IncarnationHistory, IncarnationStart, RegionIdentity};
 use embarcadero_shm::fork::ForkSafeCache;
 
 /// The most incarnations that a client remembers.
@@ -41,31 +41,35 @@ struct JoinedHistory {
 impl JoinedHistory {
     /// The number of rows up to and including this incarnation, if it is known.
     fn rows_through(&self, log: u128, incarnation: u64) -> Option<usize> {
-        let rows = self.history.partition_point(|row| row.0 <= incarnation);
-        let is_known = self.log == log && self.history[..rows].last()?.0 == incarnation;
+        let rows = self
+            .history
+            .partition_point(|row| row.incarnation <= incarnation);
+        let is_known = self.log == log && self.history[..rows].last()?.incarnation == incarnation;
         is_known.then_some(rows)
     }
 }
 
 impl IncarnationHistoryCache {
     /// Adds the history that a directory or a broker has reported.
-    pub fn learn(&self, log: u128, lineage: &[(u64, u64)]) {
-        let (Some(&(first, _)), Some(&(last, _))) = (lineage.first(), lineage.last()) else {
+    pub fn learn(&self, log: u128, lineage: &[IncarnationStart]) {
+        let (Some(first), Some(last)) = (lineage.first(), lineage.last()) else {
             return;
         };
         let mut known = self.0.lock();
         let is_behind = known
-            .rows_through(log, last)
+            .rows_through(log, last.incarnation)
             .is_some_and(|it| it < known.history.len());
-        match known.rows_through(log, first) {
+        match known.rows_through(log, first.incarnation) {
             Some(_) if is_behind => {}
             // The new history's first row is skipped. It may say that nothing was inherited only
             // because its own past is unknown.
             Some(rows) => {
                 known.history.truncate(rows);
-                known
-                    .history
-                    .extend(lineage.iter().filter(|row| row.0 > first));
+                known.history.extend(
+                    lineage
+                        .iter()
+                        .filter(|row| row.incarnation > first.incarnation),
+                );
                 let excess = known.history.len().saturating_sub(MAX_INCARNATIONS);
                 known.history.drain(..excess);
             }
@@ -86,12 +90,12 @@ impl IncarnationHistoryCache {
             .unwrap_or(0);
         let mut survivors: Vec<(u64, u64)> = Vec::new();
         let mut survivor = u64::MAX;
-        for &(incarnation, inherited) in known.history[..rows].iter().rev() {
+        for &IncarnationStart { incarnation, base } in known.history[..rows].iter().rev() {
             // A follower has a row for each of its own starts in one incarnation.
             if survivors.last().is_none_or(|later| later.0 != incarnation) {
                 survivors.push((incarnation, survivor));
             }
-            survivor = survivor.min(inherited);
+            survivor = survivor.min(base);
         }
         survivors.reverse();
         InheritedEntries {
@@ -109,7 +113,8 @@ mod tests {
     fn survivors(lineages: &[&[(u64, u64)]], current: u64) -> [Option<u64>; 4] {
         let known = IncarnationHistoryCache::default();
         for lineage in lineages {
-            known.learn(7, lineage);
+            let history: IncarnationHistory = lineage.iter().map(|&pair| pair.into()).collect();
+            known.learn(7, &history);
         }
         let ancestry = known.inherited_by(RegionIdentity {
             log: 7,

@@ -3,11 +3,13 @@
 
 use std::path::PathBuf;
 
-use embarcadero_protocol::{Error, IncarnationHistory, LogTime, RegionIdentity, Result};
+use embarcadero_protocol::{
+    Error, IncarnationHistory, IncarnationStart, LogTime, RegionIdentity, Result,
+};
 use embarcadero_shm::Region;
 use serde::{Deserialize, Serialize};
 
-use crate::history::notes::{HistoryDecision, JournalSummary};
+use crate::history::committee_messages::{HistoryDecision, JournalSummary};
 use crate::journal::file_format::FileFormat;
 use crate::journal::{Directory, Disk};
 
@@ -109,7 +111,7 @@ impl RegionFile {
                     .get(seat)
                     .and_then(JournalSummary::of)
                     .unwrap_or_default()
-                    .home
+                    .data_dir
             }
             None => region.data_dir(),
         };
@@ -159,7 +161,10 @@ impl RegionFile {
         let earlier = before
             .filter(|it| it.log_id == identity.log)
             .map_or(&[][..], |it| &it.history);
-        let latest = [(identity.incarnation, base.unwrap_or(0))];
+        let latest = [IncarnationStart {
+            incarnation: identity.incarnation,
+            base: base.unwrap_or(0),
+        }];
         Ok(Self {
             path: PathBuf::new(),
             log_id: identity.log,
@@ -197,7 +202,7 @@ impl RegionFile {
     pub fn identity(&self) -> RegionIdentity {
         RegionIdentity {
             log: self.log_id,
-            incarnation: self.history.last().map_or(0, |latest| latest.0),
+            incarnation: self.history.last().map_or(0, |latest| latest.incarnation),
         }
     }
 
@@ -205,19 +210,26 @@ impl RegionFile {
     /// before that one, which may be of another history.
     pub fn set_parent_incarnation(&mut self, parent: u64) {
         if self.history.len() == 1 && parent > 0 {
-            self.history.insert(0, (parent, 0));
+            self.history.insert(
+                0,
+                IncarnationStart {
+                    incarnation: parent,
+                    base: 0,
+                },
+            );
         }
     }
 
     /// Whether an incarnation is of another history, which parted from this one nobody knows where.
     pub fn is_foreign_incarnation(&self, incarnation: u64) -> bool {
-        self.history[0].0 < incarnation && self.history.iter().all(|it| it.0 != incarnation)
+        self.history[0].incarnation < incarnation
+            && self.history.iter().all(|it| it.incarnation != incarnation)
     }
 
     /// Whether its lineage is true of a journal that ends in `incarnation`, with the entry `end`. It is not if
     /// another history's files have been copied into the directory. A repair's claims nothing of the past.
     pub fn matches_journal(&self, incarnation: u64, end: u64) -> bool {
-        matches!(self.history[..], [(only, _)] if only > incarnation)
+        matches!(self.history[..], [only] if only.incarnation > incarnation)
             || self.surviving_entries(incarnation).0 >= end
     }
 
@@ -229,15 +241,15 @@ impl RegionFile {
         }
         let skips_parent = incarnation == 0
             && self.member.is_none()
-            && matches!(self.history[..], [(_, 0), _, ..]);
+            && matches!(self.history[..], [IncarnationStart { base: 0, .. }, _, ..]);
         let later = self
             .history
             .iter()
             .skip(skips_parent.into())
-            .filter(|it| it.0 > incarnation);
+            .filter(|it| it.incarnation > incarnation);
         (
-            later.map(|it| it.1).min().unwrap_or(u64::MAX),
-            self.history[0].0 <= incarnation + 1,
+            later.map(|it| it.base).min().unwrap_or(u64::MAX),
+            self.history[0].incarnation <= incarnation + 1,
         )
     }
 
@@ -270,11 +282,12 @@ impl RegionFile {
     /// too few journals may have what it goes on from, and the next region may go on from less.
     pub fn admits_clients(&self, region: &Region) -> bool {
         // A member that was left out may have accepted another beginning for this incarnation.
-        let is_begun = |beginning: (u64, u64)| {
-            self.history.last() == Some(&beginning) && region.active_slot().durable() > beginning.1
+        let is_begun = |beginning: IncarnationStart| {
+            self.history.last() == Some(&beginning)
+                && region.active_slot().durable() > beginning.base
         };
-        region
-            .committee()
-            .is_none_or(|it| HistoryDecision::of(&it).is_some_and(|it| is_begun(it.beginning())))
+        region.committee().is_none_or(|it| {
+            HistoryDecision::of(&it).is_some_and(|it| is_begun(it.new_incarnation()))
+        })
     }
 }

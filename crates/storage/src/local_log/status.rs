@@ -6,7 +6,7 @@ use embarcadero_protocol::{Counter, CounterValues, GlobalSeq, LaneId};
 use embarcadero_shm::committee::{MemberPhase, MemberStatusWord};
 use embarcadero_shm::{Coherence, LaneLoad, LatencyKind, RefusalCounts, Region};
 
-use crate::history::notes::CommitteeConfig;
+use crate::history::committee_messages::{CommitteeConfig, MemberEndpoint};
 
 /// The value of `active` for a lone server, which is a committee of one.
 const LONE_MEMBER: &str = "solo";
@@ -114,7 +114,7 @@ pub fn read_status(region: &Region) -> Status {
 fn members_of(region: &Region, charter: &CommitteeConfig) -> Vec<MemberHealth> {
     let committee = region.committee().expect("it has a charter");
     let active = region.active_slot().index();
-    let describe = |(seat, (name, address)): (usize, (String, String))| {
+    let describe = |(seat, MemberEndpoint { name, address }): (usize, MemberEndpoint)| {
         let member = &committee.members[seat];
         let state = match member.status().phase {
             _ if seat == active => MemberState::Active,
